@@ -1,0 +1,45 @@
+"""What a link needs from NCCL or gloo."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+SENDER_RANK = 0
+RECEIVER_RANK = 1
+
+
+class TransportError(Exception):
+    """The peer is gone, or did not answer in time. The channel cannot be used again."""
+
+
+class Channel(Protocol):
+    """One end of a two-rank communicator that is used in one direction, by one thread.
+
+    There are no tags: sends and receives match in the order of the calls, and their sizes must be equal.
+    Every method but `abort` returns once the device has finished, or raises TransportError.
+    """
+
+    def send(self, data: Tensor, timeout_s: float) -> None:
+        """`data` is contiguous uint8 on the transport's device."""
+
+    def receive(self, data: Tensor, timeout_s: float) -> None: ...
+
+    def copy(self, operation: Callable[[], None], timeout_s: float) -> None:
+        """Runs a gather or a scatter beside the engine's compute."""
+
+    def abort(self) -> None:
+        """Gives the channel up. Any thread may call this, more than once, and it never blocks."""
+
+
+class Transport(Protocol):
+    """Makes the channels of one worker."""
+
+    device: torch.device
+
+    def open(self) -> bytes:
+        """At the sender: an address for one new channel, which both ends then pass to `connect`."""
+
+    def connect(self, address: bytes, rank: int) -> Channel:
+        """Waits for the other end, perhaps for ever: call it on a thread that can be abandoned."""

@@ -1,0 +1,60 @@
+"""What a model may ask of a kernel back end."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+Matrix = TypeVar("Matrix")
+Paging = TypeVar("Paging")
+
+
+class Span(NamedTuple):
+    """Consecutive rows of a packed batch that belong to one sequence."""
+
+    start: int  # the position of the first row in its sequence
+    length: int
+    blocks: Sequence[int]  # the sequence's block table, covering at least `start + length` tokens
+
+
+class Kernels(Protocol[Matrix, Paging]):
+    """A back end. Tensors are contiguous, with one row for each token of a packed, unpadded batch.
+
+    A *batch-invariant* back end gives a row the same bits whatever the other rows are and wherever its span starts.
+
+    `qkv` is [rows, query heads + 2 * KV heads, head size]: queries, then keys, then values.
+    `cache` is one layer's [blocks, 2, KV heads, tokens per block, head size], keys before values. A back end may order
+    the last two axes as it likes. Slots that it has not written can hold anything, NaN included.
+    """
+
+    device: torch.device
+    activation_dtype: torch.dtype
+    batch_invariant: bool
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+        """Takes a host [outputs, inputs] weight into the back end's dtype, layout and device."""
+
+    def plan_paging(self, spans: Sequence[Span], tokens_per_block: int) -> Paging:
+        """Works out, once a step, where `write_kv` and `attend` find each row's blocks."""
+
+    def embed(self, token_ids: Tensor, table: Matrix) -> Tensor:
+        """The rows of a packed weight, so that tied embeddings are stored once."""
+
+    def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
+        """`x @ weight.T + bias + residual`, as a new tensor."""
+
+    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        """`weight` is float32."""
+
+    def silu_gate(self, x: Tensor) -> Tensor:
+        """SiLU of the first half of each row, times the second half."""
+
+    def rotate(self, qkv: Tensor, num_heads: int, cos_sin: Tensor) -> None:
+        """Rotates the first `num_heads` heads in place. `cos_sin` is float32 [rows, 2, head size / 2]."""
+
+    def write_kv(self, qkv: Tensor, cache: Tensor, paging: Paging) -> None:
+        """Stores each row's key and value in its slot."""
+
+    def attend(self, qkv: Tensor, cache: Tensor, paging: Paging) -> Tensor:
+        """Causal attention over keys and values as they are stored. Gives [rows, query heads * head size]."""

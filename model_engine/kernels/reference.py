@@ -1,0 +1,74 @@
+"""The kernels in plain PyTorch: what the tuned back ends are tested against."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from model_engine.kernels.interface import Span
+
+
+class DenseMatrix(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+
+
+class ReferenceKernels:
+    batch_invariant = False
+
+    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
+        self.activation_dtype = dtype
+        self.device = device
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None) -> DenseMatrix:
+        def place(tensor: Tensor) -> Tensor:
+            return tensor.to(self.device, self.activation_dtype)
+
+        return DenseMatrix(place(weight), None if bias is None else place(bias))
+
+    def plan_paging(self, spans: Sequence[Span], tokens_per_block: int) -> Any:
+        return spans
+
+    def embed(self, token_ids: Tensor, table: DenseMatrix) -> Tensor:
+        return table.weight[token_ids]
+
+    def linear(self, x: Tensor, matrix: DenseMatrix, residual: Tensor | None = None) -> Tensor:
+        product = functional.linear(x, matrix.weight, matrix.bias)
+        return product if residual is None else product + residual
+
+    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        return functional.rms_norm(x.float(), weight.shape, weight, epsilon).to(x.dtype)
+
+    def silu_gate(self, x: Tensor) -> Tensor:
+        gate, up = x.chunk(2, dim=-1)
+        return functional.silu(gate) * up
+
+    def rotate(self, qkv: Tensor, num_heads: int, cos_sin: Tensor) -> None:
+        cos, sin = cos_sin[:, :1], cos_sin[:, 1:]
+        low, high = qkv[:, :num_heads].float().chunk(2, dim=-1)
+        qkv[:, :num_heads] = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+
+    def write_kv(self, qkv: Tensor, cache: Tensor, paging: Any) -> None:
+        kv_heads, tokens_per_block = cache.shape[2:4]
+        places = [
+            (span.blocks[position // tokens_per_block], position % tokens_per_block)
+            for span in paging
+            for position in range(span.start, span.start + span.length)
+        ]
+        blocks, slots = torch.tensor(places, device=self.device).T
+        cache[blocks, :, :, slots] = qkv[:, -2 * kv_heads :].unflatten(1, (2, kv_heads)).to(cache.dtype)
+
+    def attend(self, qkv: Tensor, cache: Tensor, paging: Any) -> Tensor:
+        queries = qkv[:, : -2 * cache.shape[2]].float().split([span.length for span in paging])
+        outputs = []
+        for span, query in zip(paging, queries, strict=True):
+            end = span.start + span.length
+            keys, values = cache[list(span.blocks)].permute(1, 2, 0, 3, 4).flatten(2, 3)[:, :, :end].float()
+            visible = torch.ones(span.length, end, dtype=torch.bool, device=self.device).tril(span.start)
+            mixed = functional.scaled_dot_product_attention(
+                query.transpose(0, 1), keys, values, attn_mask=visible, enable_gqa=True
+            )
+            outputs.append(mixed.transpose(0, 1).flatten(1))
+        return torch.cat(outputs).to(qkv.dtype)
