@@ -1,0 +1,256 @@
+"""What every kernel back end must do, as functions of `(kernels, dtype)`: the dtype of its weights and cache.
+
+Inputs are rounded to that dtype first, so a back end and the float32 reference start from the same numbers.
+"""
+
+import itertools
+import random
+from typing import NamedTuple
+
+import torch
+
+from model_engine.kernels.interface import Span
+from model_engine.kernels.reference import ReferenceKernels
+
+REFERENCE = ReferenceKernels(torch.float32, torch.device("cpu"))
+
+# By activation dtype, for results of about unit size. TF32 or a 16-bit intermediate would miss the float32 bound.
+TOLERANCES = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
+
+
+class AttentionShape(NamedTuple):
+    query_heads: int
+    kv_heads: int
+    head_size: int
+    tokens_per_block: int
+
+
+class PagedSequences:
+    """Random sequences whose blocks are scattered over a cache full of NaN."""
+
+    def __init__(self, kernels, dtype, shape, lengths):
+        self.kernels = kernels
+        self.shape = shape
+        heads = shape.query_heads + 2 * shape.kv_heads
+        self.qkv = [draw(dtype, length, heads, shape.head_size, seed=index) for index, length in enumerate(lengths)]
+
+        # Each table ends in a block that is reserved but never written.
+        counts = [-(-length // shape.tokens_per_block) + 1 for length in lengths]
+        shuffled = iter(random.Random(0).sample(range(sum(counts)), sum(counts)))
+        self.tables = [list(itertools.islice(shuffled, count)) for count in counts]
+
+        # The last block is in no table, because a back end may read a little past a block.
+        cache_shape = (sum(counts) + 1, 2, shape.kv_heads, shape.tokens_per_block, shape.head_size)
+        self.cache = torch.full(cache_shape, torch.nan, dtype=dtype, device=kernels.device)
+
+    def step(self, *chunks):
+        """Writes and attends to a batch of (sequence, start, end) chunks. Gives one output for each."""
+        spans = [Span(start, end - start, self.tables[sequence]) for sequence, start, end in chunks]
+        qkv = place(self.kernels, torch.cat([self.qkv[sequence][start:end] for sequence, start, end in chunks]))
+        paging = self.kernels.plan_paging(spans, self.shape.tokens_per_block)
+        self.kernels.write_kv(qkv, self.cache, paging)
+        return self.kernels.attend(qkv, self.cache, paging).split([span.length for span in spans])
+
+
+def draw(dtype, *shape, seed=0, scale=1.0):
+    """Normal float32 values that `dtype` holds exactly."""
+    return (torch.randn(shape, generator=torch.Generator().manual_seed(seed)) * scale).to(dtype).float()
+
+
+def draw_weight(dtype, outputs, inputs):
+    return draw(dtype, outputs, inputs, seed=1, scale=inputs**-0.5)
+
+
+def draw_cos_sin(rows, head_size):
+    angles = draw(torch.float32, rows, head_size // 2, seed=1, scale=3)
+    return torch.stack([angles.cos(), angles.sin()], dim=1)
+
+
+def place(kernels, tensor):
+    return tensor.to(kernels.device, kernels.activation_dtype, copy=True)
+
+
+def rotated(kernels, qkv, num_heads, cos_sin):
+    result = place(kernels, qkv)
+    kernels.rotate(result, num_heads, cos_sin.to(kernels.device, copy=True))
+    return result
+
+
+def assert_close(kernels, actual, expected, case):
+    assert actual.dtype == kernels.activation_dtype
+    assert actual.is_contiguous()
+    tolerance = TOLERANCES[kernels.activation_dtype]
+    torch.testing.assert_close(
+        actual.float().cpu(), expected, rtol=tolerance, atol=tolerance, msg=lambda details: f"{case}: {details}"
+    )
+
+
+def assert_same_bits(actual, expected, case):
+    assert expected.isfinite().all(), case
+    assert torch.equal(actual.view(torch.uint8), expected.view(torch.uint8)), case
+
+
+def assert_rows_independent(compute, rows):
+    """`compute` takes a slice of the rows of its inputs."""
+    together = compute(slice(0, rows))
+    for part in (slice(0, 1), slice(rows - 1, rows), slice(5, 7), slice(9, 14), slice(20, 37), slice(3, rows)):
+        assert_same_bits(compute(part), together[part], part)
+
+
+def compare_linear(kernels, dtype, rows, outputs, inputs):
+    x, weight = draw(dtype, rows, inputs), draw_weight(dtype, outputs, inputs)
+    biases, residuals = [None, draw(dtype, outputs, seed=2)], [None, draw(dtype, rows, outputs, seed=3)]
+    for bias, residual in itertools.product(biases, residuals):
+        case = f"{rows}x{inputs} -> {outputs}, bias {bias is not None}, residual {residual is not None}"
+        placed_residual = None if residual is None else place(kernels, residual)
+        actual = kernels.linear(place(kernels, x), kernels.pack(weight, bias), placed_residual)
+        assert_close(kernels, actual, REFERENCE.linear(x, REFERENCE.pack(weight, bias), residual), case)
+        if residual is not None:
+            assert_same_bits(placed_residual, place(kernels, residual), f"{case}: the residual was overwritten")
+
+
+def compare_rms_norm(kernels, dtype, rows, width):
+    weight = draw(torch.float32, width, seed=1)
+    # Epsilon dominates at the small scale, and squares overflow float16 at the large one.
+    for scale in (1e-3, 1, 300):
+        x = draw(dtype, rows, width, scale=scale)
+        actual = kernels.rms_norm(place(kernels, x), weight.to(kernels.device), 1e-5)
+        assert_close(kernels, actual, REFERENCE.rms_norm(x, weight, 1e-5), f"{rows}x{width} at scale {scale}")
+
+
+def compare_attention(kernels, dtype, shape, length):
+    """A prefill step, then one that mixes a decode, a later chunk and two new prompts."""
+    lengths = [length, 30, 1, 5]
+    tested = PagedSequences(kernels, dtype, shape, lengths)
+    reference = PagedSequences(REFERENCE, torch.float32, shape, lengths)
+    reference.qkv = tested.qkv
+    for chunks in ([(0, 0, length - 1), (1, 0, 11)], [(2, 0, 1), (1, 11, 30), (0, length - 1, length), (3, 0, 5)]):
+        for chunk, actual, expected in zip(chunks, tested.step(*chunks), reference.step(*chunks), strict=True):
+            assert_close(kernels, actual, expected, f"{shape}, chunk {chunk}")
+
+
+def compare_linear_batches(kernels, dtype, rows, outputs, inputs):
+    # Unrounded activations: products of 16-bit values often sum exactly, which would hide a change of order.
+    x, residual = draw(torch.float32, rows, inputs), draw(torch.float32, rows, outputs, seed=3)
+    matrix = kernels.pack(draw_weight(dtype, outputs, inputs), draw(dtype, outputs, seed=2))
+    assert_rows_independent(
+        lambda part: kernels.linear(place(kernels, x[part]), matrix, place(kernels, residual[part])), rows
+    )
+
+
+def compare_chunkings(kernels, dtype, shape, length):
+    def run(cuts):
+        sequences = PagedSequences(kernels, dtype, shape, [length])
+        return torch.cat([sequences.step((0, start, end))[0] for start, end in itertools.pairwise([0, *cuts, length])])
+
+    token_by_token = run(range(1, length))
+    for cuts in ([], [1, 3, 32, length - 1], [length // 3, length - 5]):
+        assert_same_bits(run(cuts), token_by_token, f"{shape}, cut at {cuts}")
+
+
+def check_embed_matches_reference(kernels, dtype):
+    table = draw(dtype, 131, 40)
+    token_ids = torch.tensor([130, 0, 64, 63, 7, 7, 128])
+    actual = kernels.embed(token_ids.to(kernels.device), kernels.pack(table))
+    assert_same_bits(actual, place(kernels, table[token_ids]), "embedding")
+
+
+def check_linear_matches_reference(kernels, dtype):
+    for rows, outputs, inputs in [(1, 1, 1), (1, 128, 64), (7, 33, 17), (67, 131, 150)]:
+        compare_linear(kernels, dtype, rows, outputs, inputs)
+
+
+def check_rms_norm_matches_reference(kernels, dtype):
+    for rows, width in [(1, 8), (5, 100), (3, 576), (2, 5000)]:
+        compare_rms_norm(kernels, dtype, rows, width)
+
+
+def check_silu_gate_matches_reference(kernels, dtype):
+    # At the large scale, exp overflows for some gates.
+    for rows, width, scale in [(1, 1, 1), (5, 37, 1), (3, 256, 40)]:
+        x = draw(dtype, rows, 2 * width, scale=scale)
+        assert_close(kernels, kernels.silu_gate(place(kernels, x)), REFERENCE.silu_gate(x), f"{rows}x{width}")
+
+
+def check_rotate_matches_reference(kernels, dtype):
+    for rows, head_size in [(1, 8), (5, 80), (3, 128)]:
+        qkv, cos_sin = draw(dtype, rows, 10, head_size), draw_cos_sin(rows, head_size)
+        actual = rotated(kernels, qkv, 8, cos_sin)
+        assert_close(kernels, actual, rotated(REFERENCE, qkv, 8, cos_sin), f"head size {head_size}")
+
+
+def check_attention_matches_reference(kernels, dtype):
+    for shape, length in [
+        (AttentionShape(query_heads=2, kv_heads=2, head_size=8, tokens_per_block=1), 37),
+        (AttentionShape(query_heads=7, kv_heads=1, head_size=16, tokens_per_block=5), 37),
+        (AttentionShape(query_heads=9, kv_heads=3, head_size=64, tokens_per_block=16), 20),
+        (AttentionShape(query_heads=3, kv_heads=1, head_size=80, tokens_per_block=7), 70),
+        (AttentionShape(query_heads=2, kv_heads=1, head_size=96, tokens_per_block=100), 37),
+        (AttentionShape(query_heads=4, kv_heads=1, head_size=128, tokens_per_block=16), 65),
+        (AttentionShape(query_heads=1, kv_heads=1, head_size=256, tokens_per_block=32), 150),
+    ]:
+        compare_attention(kernels, dtype, shape, length)
+
+
+def check_attention_survives_large_scores(kernels, dtype):
+    shape = AttentionShape(query_heads=1, kv_heads=1, head_size=16, tokens_per_block=16)
+    for sign in (1, -1):
+        sequences = PagedSequences(kernels, dtype, shape, [70])
+        # Every score is 256 or -256, out of exp's range. They are equal, so each output is a mean of values.
+        queries, keys, values = sequences.qkv[0].unbind(1)
+        queries.fill_(8 * sign)
+        keys.fill_(8)
+        means = values.cumsum(0) / torch.arange(1, 71)[:, None]
+        assert_close(kernels, sequences.step((0, 0, 70))[0], means, f"scores of {256 * sign}")
+
+
+def check_linear_is_batch_invariant(kernels, dtype):
+    compare_linear_batches(kernels, dtype, rows=70, outputs=131, inputs=300)
+
+
+def check_rms_norm_is_batch_invariant(kernels, dtype):
+    x, weight = draw(dtype, 40, 300), draw(torch.float32, 300, seed=1).to(kernels.device)
+    assert_rows_independent(lambda part: kernels.rms_norm(place(kernels, x[part]), weight, 1e-5), 40)
+
+
+def check_silu_gate_is_batch_invariant(kernels, dtype):
+    x = draw(dtype, 40, 2 * 75)
+    assert_rows_independent(lambda part: kernels.silu_gate(place(kernels, x[part])), 40)
+
+
+def check_rotate_is_batch_invariant(kernels, dtype):
+    qkv, cos_sin = draw(dtype, 40, 5, 24), draw_cos_sin(40, 24)
+    assert_rows_independent(lambda part: rotated(kernels, qkv[part], 4, cos_sin[part]), 40)
+
+
+def check_attention_ignores_neighbours(kernels, dtype):
+    shape = AttentionShape(query_heads=6, kv_heads=2, head_size=16, tokens_per_block=4)
+    alone, together = (PagedSequences(kernels, dtype, shape, [70, 9, 21]) for _ in range(2))
+    for chunks in ([(1, 0, 8), (0, 0, 69)], [(0, 69, 70), (2, 0, 21), (1, 8, 9)]):
+        for chunk, among_others in zip(chunks, together.step(*chunks), strict=True):
+            assert_same_bits(among_others, alone.step(chunk)[0], f"chunk {chunk}")
+
+
+def check_attention_ignores_chunking(kernels, dtype):
+    shape = AttentionShape(query_heads=3, kv_heads=1, head_size=24, tokens_per_block=5)
+    compare_chunkings(kernels, dtype, shape, length=75)
+
+
+ACCURACY_CHECKS = [
+    check_embed_matches_reference,
+    check_linear_matches_reference,
+    check_rms_norm_matches_reference,
+    check_silu_gate_matches_reference,
+    check_rotate_matches_reference,
+    check_attention_matches_reference,
+    check_attention_survives_large_scores,
+]
+INVARIANCE_CHECKS = [
+    check_linear_is_batch_invariant,
+    check_rms_norm_is_batch_invariant,
+    check_silu_gate_is_batch_invariant,
+    check_rotate_is_batch_invariant,
+    check_attention_ignores_neighbours,
+    check_attention_ignores_chunking,
+]
+CHECKS = ACCURACY_CHECKS + INVARIANCE_CHECKS
