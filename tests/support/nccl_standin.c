@@ -1,0 +1,283 @@
+/* A libnccl.so.2 that moves host memory between two ranks over a Unix socket.
+ *
+ * It keeps NCCL's rules for point-to-point operations. Misuse that NCCL leaves undefined is appended to the file
+ * named by NCCL_STANDIN_VIOLATIONS. The standin_* functions take the place of CUDA.
+ */
+#define _GNU_SOURCE
+#include <errno.h>
+#include <fcntl.h>
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <sys/syscall.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+enum { SUCCESS = 0, SYSTEM_ERROR = 2, INVALID_ARGUMENT = 4, INVALID_USAGE = 5, REMOTE_ERROR = 6 };
+enum { UINT8 = 1 };
+
+typedef union {
+    char bytes[128];
+    struct {
+        pid_t owner;
+        int listener;
+        socklen_t address_size;
+        struct sockaddr_un address;
+    };
+} UniqueId;
+_Static_assert(sizeof(UniqueId) == 128, "cupy passes the ID by value");
+
+typedef struct {
+    atomic_int unfinished;
+    _Atomic(void *) first_user;
+} Stream;
+
+typedef struct Operation {
+    bool is_send;
+    void *data;
+    size_t size;
+    Stream *stream;
+    struct Operation *next;
+} Operation;
+
+/* Never freed, so that use after an abort can be reported. */
+typedef struct {
+    int rank, socket;
+    bool is_warm;
+    atomic_bool is_aborted;
+    atomic_int calls_in_progress, async_error;
+    pthread_t mover;
+    pthread_mutex_t lock;
+    pthread_cond_t changed;
+    Operation *queue;
+} Communicator;
+
+static _Thread_local bool device_is_set;
+static atomic_long launcher_thread;
+static atomic_int live_communicators, calls_awaiting_peer;
+static atomic_bool aborts_stick;
+
+static int violation(const char *rule) {
+    int file = open(getenv("NCCL_STANDIN_VIOLATIONS"), O_WRONLY | O_APPEND | O_CLOEXEC);
+    if (file < 0) abort();
+    dprintf(file, "%s\n", rule);
+    close(file);
+    return INVALID_USAGE;
+}
+
+static bool enter(Communicator *comm) {
+    if (!comm || comm->is_aborted) {
+        violation("use after abort");
+        return false;
+    }
+    if (!device_is_set) violation("call from a thread with no current device");
+    if (comm->calls_in_progress++) violation("concurrent calls on one communicator");
+    return true;
+}
+
+static int leave(Communicator *comm, int result) {
+    comm->calls_in_progress--;
+    return result;
+}
+
+static bool move_bytes(int socket, bool is_send, void *data, size_t size) {
+    for (size_t done = 0; done < size;) {
+        char *rest = (char *)data + done;
+        ssize_t moved = is_send ? send(socket, rest, size - done, MSG_NOSIGNAL) : recv(socket, rest, size - done, 0);
+        if (moved > 0) done += moved;
+        else if (moved == 0 || errno != EINTR) return false;
+    }
+    return true;
+}
+
+/* Returns once the peer has made the same call. */
+static bool exchange(int socket, size_t ours, size_t *theirs) {
+    return move_bytes(socket, true, &ours, sizeof ours) && move_bytes(socket, false, theirs, sizeof *theirs);
+}
+
+static int meet_peer(Communicator *comm) {
+    size_t peer_rank;
+    calls_awaiting_peer++;
+    bool met = exchange(comm->socket, comm->rank, &peer_rank);
+    calls_awaiting_peer--;
+    return met ? SUCCESS : REMOTE_ERROR;
+}
+
+static int perform(Communicator *comm, Operation *operation) {
+    size_t peer_size;
+    if (!exchange(comm->socket, operation->size, &peer_size)) return REMOTE_ERROR;
+    if (peer_size != operation->size) return INVALID_USAGE;
+    return move_bytes(comm->socket, operation->is_send, operation->data, operation->size) ? SUCCESS : REMOTE_ERROR;
+}
+
+static void retire_oldest(Communicator *comm) {
+    Operation *operation = comm->queue;
+    comm->queue = operation->next;
+    operation->stream->unfinished--;
+    free(operation);
+}
+
+/* Like a kernel whose peer has failed, a failed operation occupies its stream until the abort. */
+static void *run_operations(void *argument) {
+    Communicator *comm = argument;
+    pthread_mutex_lock(&comm->lock);
+    while (!comm->is_aborted) {
+        Operation *operation = comm->queue;
+        if (!operation || comm->async_error) {
+            pthread_cond_wait(&comm->changed, &comm->lock);
+            continue;
+        }
+        pthread_mutex_unlock(&comm->lock);
+        comm->async_error = perform(comm, operation);
+        pthread_mutex_lock(&comm->lock);
+        if (!comm->async_error) retire_oldest(comm);
+    }
+    while (comm->queue) retire_oldest(comm);
+    pthread_mutex_unlock(&comm->lock);
+    return NULL;
+}
+
+static void enqueue(Communicator *comm, Operation operation) {
+    operation.stream->unfinished++;
+    pthread_mutex_lock(&comm->lock);
+    Operation **end = &comm->queue;
+    while (*end) end = &(*end)->next;
+    *end = malloc(sizeof operation);
+    **end = operation;
+    pthread_cond_signal(&comm->changed);
+    pthread_mutex_unlock(&comm->lock);
+}
+
+static void check_launcher_thread(void) {
+    long caller = syscall(SYS_gettid), launcher = 0;
+    if (!atomic_compare_exchange_strong(&launcher_thread, &launcher, caller) && launcher != caller)
+        violation("launches from more than one thread");
+}
+
+static int launch(Communicator *comm, Operation operation, int type, int peer) {
+    if (!enter(comm)) return INVALID_ARGUMENT;
+    if (type != UINT8 || peer != 1 - comm->rank || !operation.stream) return leave(comm, INVALID_ARGUMENT);
+    void *first_user = NULL;
+    if (!atomic_compare_exchange_strong(&operation.stream->first_user, &first_user, comm) && first_user != comm)
+        violation("two communicators on one stream");
+    if (comm->is_warm) check_launcher_thread();
+    else if (meet_peer(comm) != SUCCESS) return leave(comm, REMOTE_ERROR);
+    comm->is_warm = true;
+    enqueue(comm, operation);
+    return leave(comm, SUCCESS);
+}
+
+int ncclSend(void *data, size_t count, int type, int peer, Communicator *comm, Stream *stream) {
+    return launch(comm, (Operation){.is_send = true, .data = data, .size = count, .stream = stream}, type, peer);
+}
+
+int ncclRecv(void *data, size_t count, int type, int peer, Communicator *comm, Stream *stream) {
+    return launch(comm, (Operation){.is_send = false, .data = data, .size = count, .stream = stream}, type, peer);
+}
+
+int ncclGetUniqueId(UniqueId *id) {
+    memset(id, 0, sizeof *id);
+    id->owner = getpid();
+    id->listener = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    id->address.sun_family = AF_UNIX;
+    id->address_size = sizeof id->address;
+    /* Binding to no name has Linux choose a free abstract one. */
+    struct sockaddr *address = (struct sockaddr *)&id->address;
+    bool failed = bind(id->listener, address, sizeof(sa_family_t)) || listen(id->listener, 1) ||
+                  getsockname(id->listener, address, &id->address_size);
+    return failed ? SYSTEM_ERROR : SUCCESS;
+}
+
+static int reach_peer(UniqueId *id, int rank) {
+    int peer;
+    if (rank == 0) {
+        peer = TEMP_FAILURE_RETRY(accept4(id->listener, NULL, NULL, SOCK_CLOEXEC));
+        close(id->listener);
+        return peer;
+    }
+    peer = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    if (connect(peer, (struct sockaddr *)&id->address, id->address_size) == 0) return peer;
+    close(peer);
+    return -1;
+}
+
+/* A failed rendezvous still leaves a handle, which the caller has to abort. */
+int ncclCommInitRankConfig(Communicator **handle, int ranks, UniqueId id, int rank, void *config) {
+    (void)config;
+    if (ranks != 2 || rank < 0 || rank > 1 || (rank == 0 && id.owner != getpid())) return INVALID_ARGUMENT;
+    Communicator *comm = *handle = calloc(1, sizeof *comm);
+    live_communicators++;
+    enter(comm);
+    comm->rank = rank;
+    comm->socket = reach_peer(&id, rank);
+    pthread_mutex_init(&comm->lock, NULL);
+    pthread_cond_init(&comm->changed, NULL);
+    pthread_create(&comm->mover, NULL, run_operations, comm);
+    return leave(comm, meet_peer(comm));
+}
+
+int ncclCommGetAsyncError(Communicator *comm, int *error) {
+    if (!enter(comm)) return INVALID_ARGUMENT;
+    *error = comm->async_error;
+    return leave(comm, SUCCESS);
+}
+
+int ncclCommAbort(Communicator *comm) {
+    if (!enter(comm)) return INVALID_ARGUMENT;
+    while (aborts_stick) pause();
+    pthread_mutex_lock(&comm->lock);
+    comm->is_aborted = true;
+    pthread_cond_signal(&comm->changed);
+    pthread_mutex_unlock(&comm->lock);
+    shutdown(comm->socket, SHUT_RDWR);
+    pthread_join(comm->mover, NULL);
+    close(comm->socket);
+    live_communicators--;
+    return leave(comm, SUCCESS);
+}
+
+int ncclCommDestroy(void) {
+    violation("destroy, which can block");
+    return SUCCESS;
+}
+
+int ncclGetVersion(int *version) {
+    *version = STANDIN_VERSION;
+    return SUCCESS;
+}
+
+const char *ncclGetErrorString(int result) {
+    switch (result) {
+    case INVALID_ARGUMENT: return "invalid argument";
+    case INVALID_USAGE: return "invalid usage";
+    case REMOTE_ERROR: return "the peer is gone";
+    default: return "system error";
+    }
+}
+
+/* cupy does not load unless these exist. */
+#define UNSUPPORTED(name) int name(void) { return violation("unsupported call " #name); }
+UNSUPPORTED(ncclAllGather)
+UNSUPPORTED(ncclAllReduce)
+UNSUPPORTED(ncclBcast)
+UNSUPPORTED(ncclBroadcast)
+UNSUPPORTED(ncclCommCount)
+UNSUPPORTED(ncclCommCuDevice)
+UNSUPPORTED(ncclCommInitAll)
+UNSUPPORTED(ncclCommSplit)
+UNSUPPORTED(ncclCommUserRank)
+UNSUPPORTED(ncclGroupEnd)
+UNSUPPORTED(ncclGroupStart)
+UNSUPPORTED(ncclReduce)
+UNSUPPORTED(ncclReduceScatter)
+
+void standin_set_device(void) { device_is_set = true; }
+Stream *standin_new_stream(void) { return calloc(1, sizeof(Stream)); }
+int standin_unfinished_operations(Stream *stream) { return stream->unfinished; }
+int standin_live_communicators(void) { return live_communicators; }
+int standin_calls_awaiting_peer(void) { return calls_awaiting_peer; }
+void standin_make_aborts_stick(void) { aborts_stick = true; }
