@@ -12,8 +12,10 @@ import sys
 import threading
 import time
 import weakref
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -26,7 +28,7 @@ from tests.support.nccl_standin import HostStream, build_standin, standin_librar
 SCENARIO_LIMIT_S = 30
 NEVER_S = 600.0
 SOON_S = 0.2
-SCENARIOS = {}
+SCENARIOS: dict[str, Callable[[], None]] = {}
 
 
 def serve_scenarios():
@@ -57,6 +59,7 @@ def run_scenario(tmp_path_factory):
         )
 
     def run(name):
+        assert server.stdout is not None
         log.write_text("")
         print(name, file=server.stdin, flush=True)
         return server.stdout.readline().strip(), log.read_text(), take_violations(environment)
@@ -182,11 +185,11 @@ def test_bytes_arrive_intact_and_in_order_over_several_channels_at_once():
 
     def receive_all(address):
         channel = transport.connect(address, RECEIVER_RANK)
-        received = []
-        for size in sizes:
-            staging = blank(size)
+        received = [blank(size) for size in sizes]
+        for destination in received:
+            staging = torch.zeros_like(destination)
             channel.receive(staging, NEVER_S)
-            channel.copy(lambda staging=staging: received.append(staging.clone()), NEVER_S)
+            channel.copy(partial(destination.copy_, staging), NEVER_S)
         return received
 
     with sending_process(send_all, channel_count=4) as (_, addresses):
@@ -384,8 +387,8 @@ def test_unavailable_reason_names_a_missing_gpu():
 
 @scenario()
 def test_unavailable_reason_names_a_missing_cupy():
-    sys.modules["cupy"] = None
-    assert "cupy cannot be imported" in unavailable_reason()
+    pytest.MonkeyPatch().setitem(sys.modules, "cupy", None)
+    assert "cupy cannot be imported" in str(unavailable_reason())
 
 
 @scenario()
