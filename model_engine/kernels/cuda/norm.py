@@ -1,0 +1,37 @@
+"""RMS norm with one program for each row, so that the batch cannot change the order of its sum."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+VECTOR_BYTES = 16
+
+
+def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    # Triton compiles another variant for a misaligned view, and that one shares the sum among threads differently.
+    if x.data_ptr() % VECTOR_BYTES:
+        x = x.clone()
+    width = x.shape[-1]
+    result = torch.empty_like(x)
+    _rms_norm_kernel[(x.numel() // width,)](
+        x, weight, result, EPSILON=epsilon, WIDTH=width, PADDED_WIDTH=triton.next_power_of_2(width), num_warps=8
+    )
+    return result
+
+
+@triton.jit
+def _rms_norm_kernel(
+    x: tl.tensor,
+    weight: tl.tensor,
+    result: tl.tensor,
+    EPSILON: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PADDED_WIDTH: tl.constexpr,
+) -> None:
+    columns = tl.arange(0, PADDED_WIDTH)
+    in_row = columns < WIDTH
+    offsets = tl.program_id(0).to(tl.int64) * WIDTH + columns
+    row = tl.load(x + offsets, mask=in_row, other=0.0).to(tl.float32)
+    scale = tl.rsqrt(tl.sum(row * row, axis=0) / WIDTH + EPSILON)
+    tl.store(result + offsets, row * scale * tl.load(weight + columns, mask=in_row), mask=in_row)
