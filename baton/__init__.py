@@ -1,0 +1,43 @@
+"""Baton's public Python API: exactly the names in `__all__`. Importing it needs neither torch nor Ray."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from baton.config import ClusterConfig
+from baton.errors import BatonError, ConfigError, InvalidRequestError, OverloadedError, UnavailableError
+from baton.request import ContextPhaseParams, Request, RequestType, SamplingConfig
+from baton.response import FinishReason, Response, Result, Usage
+
+if TYPE_CHECKING:
+    from baton.async_client import AsyncClient
+    from baton.client import Client
+    from baton.config_file import load_config
+
+__all__ = [
+    "AsyncClient",
+    "BatonError",
+    "Client",
+    "ClusterConfig",
+    "ConfigError",
+    "ContextPhaseParams",
+    "FinishReason",
+    "InvalidRequestError",
+    "OverloadedError",
+    "Request",
+    "RequestType",
+    "Response",
+    "Result",
+    "SamplingConfig",
+    "UnavailableError",
+    "Usage",
+    "load_config",
+]
+
+# Loaded on first use, so that workers, which import this package too, run without gRPC and msgspec.
+_LAZY_MODULES = {"AsyncClient": "baton.async_client", "Client": "baton.client", "load_config": "baton.config_file"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY_MODULES:
+        raise AttributeError(f"module 'baton' has no attribute {name!r}")
+    return getattr(import_module(_LAZY_MODULES[name]), name)

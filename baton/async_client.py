@@ -1,0 +1,106 @@
+"""The asyncio client."""
+
+from collections.abc import AsyncIterator, Iterable, Sequence
+from contextlib import suppress
+from typing import Any, Self
+
+import grpc
+
+from baton import client_base as base
+from baton.client_base import CALL_TIMEOUT_S, GlobalIds
+from baton.errors import BatonError
+from baton.protobuf import response_from_proto, status_from_proto
+from baton.request import Request, RequestType
+from baton.response import Response
+from baton.v1 import baton_pb2 as pb
+from baton.v1.baton_pb2_grpc import BatonStub
+
+
+class AsyncClient(base.ClientBase):
+    """`Client`'s methods as coroutines. Make it inside the event loop that uses it."""
+
+    def __init__(self, address: str = base.DEFAULT_ADDRESS) -> None:
+        super().__init__(address)
+        self._channel = grpc.aio.insecure_channel(address, base.CHANNEL_OPTIONS)
+        self._stub = BatonStub(self._channel)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        with suppress(grpc.RpcError, grpc.aio.UsageError):  # the server is gone, or the client is closed already
+            await self._stub.CloseClient(pb.CloseClientRequest(client_token=self._token), timeout=base.CLOSE_TIMEOUT_S)
+        await self._channel.close()
+
+    async def generate(self, request: Request, timeout: float | None = None) -> AsyncIterator[Response]:
+        call = self._stub.Generate(self._generate_call(request), timeout=timeout)
+        try:
+            with self._baton_errors():
+                async for message in call:
+                    yield response_from_proto(message)
+        finally:
+            call.cancel()
+
+    async def run(self, requests: Iterable[Request], timeout: float | None = None) -> dict[int, list[Response]]:
+        run = base.Run(await self.enqueue(requests), timeout)
+        try:
+            while run.unfinished:
+                run.add(await self.await_responses(run.unfinished, timeout=run.seconds_left()))
+        finally:
+            with suppress(BatonError, TimeoutError):
+                for global_id in run.unfinished:
+                    await self.cancel(global_id)
+                while run.unfinished and await self.await_responses(run.unfinished, timeout=0):
+                    pass
+        return run.responses
+
+    async def enqueue(self, requests: Iterable[Request], worker: int | None = None, batch: bool = False) -> list[int]:
+        return list((await self._call("Enqueue", self._enqueue_call(requests, worker, batch))).global_ids)
+
+    async def enqueue_context(
+        self, requests: Iterable[Request], worker: int | None = None, batch: bool = False
+    ) -> list[int]:
+        return await self.enqueue(base.as_context_only(requests), worker, batch)
+
+    async def enqueue_generation(
+        self,
+        requests: Sequence[Request],
+        global_ids: Sequence[int] | None = None,
+        worker: int | None = None,
+        batch: bool = False,
+    ) -> list[int]:
+        return await self.enqueue(base.checked_for_generation(requests, global_ids), worker, batch)
+
+    async def await_responses(self, global_ids: GlobalIds = None, timeout: float | None = None) -> list[Response]:
+        return await self._await(self._filter(global_ids), timeout)
+
+    async def await_context_responses(self, timeout: float | None = None, worker: int | None = None) -> list[Response]:
+        return await self._await(self._filter(kind=RequestType.CONTEXT_ONLY, worker=worker), timeout)
+
+    async def await_generation_responses(
+        self, timeout: float | None = None, worker: int | None = None
+    ) -> list[Response]:
+        return await self._await(self._filter(kind=RequestType.GENERATION_ONLY, worker=worker), timeout)
+
+    async def num_responses_ready(self, global_ids: GlobalIds = None) -> int:
+        return (await self._call("NumResponsesReady", self._filter(global_ids))).count
+
+    async def cancel(self, global_id: int) -> None:
+        await self._call("Cancel", pb.CancelRequest(client_token=self._token, global_id=global_id))
+
+    async def can_enqueue(self) -> bool:
+        return (await self._call("CanEnqueue", pb.CanEnqueueRequest())).can_enqueue
+
+    async def status(self) -> dict[str, Any]:
+        return status_from_proto(await self._call("GetCluster", pb.GetClusterRequest()))
+
+    async def _await(self, wanted: pb.ResponseFilter, timeout: float | None) -> list[Response]:
+        call = pb.AwaitRequest(filter=wanted, timeout_seconds=timeout)
+        return base.responses_of(await self._call("AwaitResponses", call, deadline_s=None))
+
+    async def _call(self, method: str, message: object, deadline_s: float | None = CALL_TIMEOUT_S) -> Any:
+        with self._baton_errors():
+            return await getattr(self._stub, method)(message, timeout=deadline_s)

@@ -1,0 +1,116 @@
+"""Internal: what the sync and async clients share, which is everything but the waiting."""
+
+import secrets
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+import grpc
+
+from baton.errors import BatonError, InvalidRequestError, UnavailableError
+from baton.protobuf import MAX_REQUEST_BYTES, STATUS_CODES, request_to_proto, response_from_proto
+from baton.request import Request, RequestType
+from baton.response import Response
+from baton.v1 import baton_pb2 as pb
+
+DEFAULT_ADDRESS = "127.0.0.1:50051"
+CALL_TIMEOUT_S = 120.0  # for calls that do not wait for tokens
+CLOSE_TIMEOUT_S = 2.0
+CHANNEL_OPTIONS = [
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.max_send_message_length", -1),
+    # Pings notice a server that has frozen or vanished.
+    ("grpc.keepalive_time_ms", 20_000),
+    ("grpc.http2.max_pings_without_data", 0),
+]
+
+GlobalIds = int | Iterable[int] | None
+
+_ERRORS = {code: error for error, code in STATUS_CODES.items()}
+
+
+class ClientBase:
+    def __init__(self, address: str) -> None:
+        self.address = address
+        self._token = secrets.token_hex(16)
+
+    @contextmanager
+    def _baton_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except grpc.RpcError as error:
+            code, details = error.code(), error.details()
+            if code == grpc.StatusCode.DEADLINE_EXCEEDED:
+                raise TimeoutError(f"the deadline passed while waiting for {self.address}") from None
+            if code == grpc.StatusCode.UNAVAILABLE:
+                raise UnavailableError(f"Baton's gRPC server at {self.address} is unavailable: {details}") from None
+            raise _ERRORS.get(code, BatonError)(details) from None
+
+    def _generate_call(self, request: Request) -> pb.Request:
+        message = request_to_proto(request)
+        _require_sendable(message.ByteSize())
+        return message
+
+    def _enqueue_call(self, requests: Iterable[Request], worker: int | None, batch: bool) -> pb.EnqueueRequest:
+        messages = [request_to_proto(request) for request in requests]
+        call = pb.EnqueueRequest(client_token=self._token, requests=messages, worker=worker, batch=batch)
+        _require_sendable(call.ByteSize())
+        return call
+
+    def _filter(
+        self, global_ids: GlobalIds = None, kind: RequestType | None = None, worker: int | None = None
+    ) -> pb.ResponseFilter:
+        ids = [global_ids] if isinstance(global_ids, int) else global_ids
+        return pb.ResponseFilter(
+            client_token=self._token, global_ids=ids, type=kind.name if kind else None, worker=worker
+        )
+
+
+def as_context_only(requests: Iterable[Request]) -> list[Request]:
+    return [replace(request, type=RequestType.CONTEXT_ONLY) for request in requests]
+
+
+def checked_for_generation(requests: Sequence[Request], global_ids: Sequence[int] | None) -> Sequence[Request]:
+    params = [request.context_phase_params for request in requests]
+    continued_ids = [each.global_id for each in params if each]
+    if len(continued_ids) < len(requests):
+        raise InvalidRequestError("a generation request needs context_phase_params: use Request.for_generation")
+    if global_ids is not None and list(global_ids) != continued_ids:
+        raise InvalidRequestError(f"global IDs {list(global_ids)} differ from those in the params, {continued_ids}")
+    return requests
+
+
+def responses_of(reply: pb.AwaitReply) -> list[Response]:
+    return [response_from_proto(message) for message in reply.responses]
+
+
+class Run:
+    """Collects the responses of `run` until every request has its final one."""
+
+    def __init__(self, global_ids: list[int], timeout: float | None) -> None:
+        self.responses: dict[int, list[Response]] = {global_id: [] for global_id in global_ids}
+        self.unfinished = set(global_ids)
+        self._deadline = None if timeout is None else time.monotonic() + timeout
+
+    def seconds_left(self) -> float | None:
+        if self._deadline is None:
+            return None
+        left = self._deadline - time.monotonic()
+        if left <= 0:
+            raise TimeoutError(f"{len(self.unfinished)} of {len(self.responses)} requests did not finish in time")
+        return left
+
+    def add(self, responses: list[Response]) -> None:
+        if not responses and self.seconds_left() is None:
+            raise BatonError("another call on this client took the responses that `run` was waiting for")
+        self.unfinished -= {response.global_id for response in responses if response.is_final}
+        for response in responses:
+            if response.error is not None:
+                raise UnavailableError(f"request {response.global_id} failed: {response.error}")
+            self.responses[response.global_id].append(response)
+
+
+def _require_sendable(num_bytes: int) -> None:
+    if num_bytes > MAX_REQUEST_BYTES:
+        raise InvalidRequestError(f"the call has {num_bytes} bytes, and the limit is {MAX_REQUEST_BYTES}")

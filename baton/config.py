@@ -1,0 +1,145 @@
+"""A cluster's resolved settings. The field names are the YAML keys; `load_config` builds these."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any, Literal
+
+from baton.errors import ConfigError
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MAX_INSTANCES = 1024
+
+DType = Literal["auto", "float32", "bfloat16", "float16"]
+
+
+def _require_range(config: object, name: str, low: float, high: float | None = None) -> None:
+    value = getattr(config, name)
+    if value is not None and not (value >= low and (high is None or value <= high)):
+        bounds = f"at least {low}" if high is None else f"from {low} to {high}"
+        raise ConfigError(f"{name} must be {bounds}, not {value}")
+
+
+class Role(StrEnum):
+    CONTEXT = "context"
+    GENERATION = "generation"
+    MIXED = "mixed"
+
+    @property
+    def reads_prompts(self) -> bool:
+        return self is not Role.GENERATION
+
+    @property
+    def generates(self) -> bool:
+        return self is not Role.CONTEXT
+
+    def sends_to(self, other: "Role") -> bool:
+        """Mixed workers keep their requests rather than pass them among themselves."""
+        return self.reads_prompts and other.generates and self is not other
+
+
+@dataclass(frozen=True, kw_only=True)
+class KvCacheConfig:
+    tokens_per_block: int = 16
+    max_tokens: int | None = None
+    free_gpu_memory_fraction: float = 0.9
+    enable_block_reuse: bool = True
+    host_cache_size: int = 0
+    dtype: Literal["auto", "fp8"] = "auto"
+
+    def __post_init__(self) -> None:
+        _require_range(self, "tokens_per_block", low=1, high=1024)
+        _require_range(self, "max_tokens", low=max(2, self.tokens_per_block))
+        _require_range(self, "host_cache_size", low=0)
+        if not 0 < self.free_gpu_memory_fraction <= 1:
+            raise ConfigError(
+                f"free_gpu_memory_fraction must be above 0 and at most 1, not {self.free_gpu_memory_fraction}"
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerConfig:
+    dtype: DType = "auto"
+    tensor_parallel_size: int = 1
+    pipeline_parallel_size: int = 1
+    max_batch_size: int = 64
+    max_num_tokens: int | None = None
+    max_seq_len: int | None = None
+    threads: int | None = None
+    kv_cache_config: KvCacheConfig = KvCacheConfig()
+    speculative_config: dict[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("tensor_parallel_size", "pipeline_parallel_size", "max_batch_size", "max_num_tokens", "threads"):
+            _require_range(self, name, low=1)
+        _require_range(self, "max_seq_len", low=2)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RouterConfig:
+    type: Literal["round_robin", "load_balancing", "kv_cache_aware"] = "load_balancing"
+
+
+@dataclass(frozen=True, kw_only=True)
+class SectionConfig(WorkerConfig):
+    num_instances: int = 0
+    router: RouterConfig = RouterConfig()
+    instances: list[WorkerConfig] = field(default_factory=list)  # one for each worker, overrides applied
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConditionalDisaggConfig:
+    max_local_prefill_length: int = 0
+
+    def __post_init__(self) -> None:
+        _require_range(self, "max_local_prefill_length", low=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClusterConfig:
+    model: str = DEFAULT_MODEL
+    served_model_name: str | None = None
+    revision: str | None = None
+    chat_template: str | None = None
+    load_format: Literal["auto", "dummy"] = "auto"
+    hostname: str = "127.0.0.1"
+    port: int = 8000
+    grpc_port: int = 50051
+    device: Literal["auto", "cuda", "cpu"] = "auto"
+    deterministic: bool | None = None
+    max_queue_size: int = 4096
+    lease_seconds: float = 60.0
+    transfer_timeout_seconds: float = 30.0
+    worker_timeout_seconds: float = 30.0
+    context_servers: SectionConfig
+    generation_servers: SectionConfig
+    mixed_servers: SectionConfig
+    conditional_disagg_config: ConditionalDisaggConfig = ConditionalDisaggConfig()
+
+    def __post_init__(self) -> None:
+        for name in ("model", "hostname"):
+            if not getattr(self, name).strip():
+                raise ConfigError(f"{name} is empty")
+        for name in ("port", "grpc_port"):
+            _require_range(self, name, low=0, high=65535)
+        if self.port == self.grpc_port != 0:
+            raise ConfigError(f"port and grpc_port are both {self.port}")
+        _require_range(self, "max_queue_size", low=1)
+        for name in ("lease_seconds", "transfer_timeout_seconds"):
+            _require_range(self, name, low=0.1, high=86400)
+        _require_range(self, "worker_timeout_seconds", low=2, high=86400)
+        roles = [role for role in Role if self.section(role).instances]
+        if not any(role.reads_prompts for role in roles):
+            raise ConfigError("no worker would read prompts: add a context worker or a mixed one")
+        if not any(role.generates for role in roles):
+            raise ConfigError("no worker would generate: add a generation worker or a mixed one")
+
+    def section(self, role: Role) -> SectionConfig:
+        return getattr(self, f"{role}_servers")
+
+    def workers(self) -> list[tuple[str, Role, WorkerConfig]]:
+        """Each worker's name, role and settings."""
+        return [
+            (f"{role}-{index}", role, instance)
+            for role in Role
+            for index, instance in enumerate(self.section(role).instances)
+        ]

@@ -1,0 +1,191 @@
+"""Turns cluster YAML, TensorRT-LLM's `disagg_config.yaml` included, into a ClusterConfig."""
+
+import difflib
+import logging
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+import yaml
+
+from baton import config
+from baton.config import MAX_INSTANCES, ClusterConfig, Role, SectionConfig, WorkerConfig
+from baton.errors import ConfigError
+
+log = logging.getLogger("baton")
+
+Settings = dict[str, Any]
+T = TypeVar("T")
+
+MAX_FILE_BYTES = 1 << 20
+
+
+def _names(cls: Any) -> set[str]:
+    return {field.name for field in fields(cls)}
+
+
+_MEMORY_FRACTION = "free_gpu_memory_fraction"  # TensorRT-LLM also takes it outside kv_cache_config
+_WORKER_KEYS = _names(WorkerConfig) | {_MEMORY_FRACTION}
+_SECTION_KEYS = _names(SectionConfig) | _WORKER_KEYS
+_INHERITED_KEYS = _WORKER_KEYS | {"router"}
+_NESTED_KEYS = {
+    "kv_cache_config": _names(config.KvCacheConfig),
+    "router": _names(config.RouterConfig),
+    "conditional_disagg_config": _names(config.ConditionalDisaggConfig),
+}
+# TensorRT-LLM keys that tune machinery Baton does not have. None of them changes an answer.
+_FOREIGN_KEYS = {
+    "attn_backend", "backend", "cache_transceiver_config", "copy_on_partial_reuse", "cuda_graph_config",
+    "disable_overlap_scheduler", "enable_autotuner", "enable_chunked_prefill", "enable_iter_perf_stats",
+    "enable_partial_reuse", "event_buffer_max_size", "num_postprocess_workers", "print_iter_log", "stream_interval",
+    "torch_compile_config", "urls", "use_cuda_graph",
+}  # fmt: skip
+
+
+def load_config(
+    source: str | os.PathLike[str] | Mapping[str, Any] | None = None, overrides: Mapping[str, Any] | None = None
+) -> ClusterConfig:
+    """Reads a YAML file, or a mapping with the same keys. `overrides` has dotted keys, such as `a.b`, and wins."""
+    raw = _read_yaml(Path(source)) if isinstance(source, str | os.PathLike) else dict(source or {})
+    for dotted_key, value in (overrides or {}).items():
+        *parents, key = dotted_key.split(".")
+        override = {key: value}
+        for parent in reversed(parents):
+            override = {parent: override}
+        raw = _merge(raw, override)
+
+    foreign: set[str] = set()
+    top = _checked(raw, _names(ClusterConfig) | _INHERITED_KEYS, "", foreign)
+    inherited = {key: top.pop(key) for key in _INHERITED_KEYS if key in top}
+    _convert(inherited, SectionConfig, "")
+    sections = {
+        role: _checked(top[_key(role)], _SECTION_KEYS, _key(role), foreign) for role in Role if _key(role) in top
+    }
+    _count_instances(sections, raw)
+    resolved = {_key(role): _resolve(_merge(inherited, sections[role]), _key(role), foreign) for role in Role}
+    cluster = _convert(top | resolved, ClusterConfig, "")
+    if foreign:
+        log.warning("These TensorRT-LLM keys have no meaning in Baton: %s", ", ".join(sorted(foreign)))
+    return cluster
+
+
+class _UniqueKeyLoader(yaml.SafeLoader):
+    """PyYAML would silently keep the last of two equal keys."""
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f"the key {key.value!r} is given twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return node
+
+
+def _read_yaml(path: Path) -> Settings:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_FILE_BYTES + 1)
+        if len(content) > MAX_FILE_BYTES:
+            raise ConfigError(f"{path} is larger than a cluster YAML may be ({MAX_FILE_BYTES} bytes)")
+        settings = yaml.load(content, _UniqueKeyLoader)
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from error
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise ConfigError(f"{path}{line}: not valid YAML: {error.problem}") from error
+    except yaml.YAMLError as error:
+        raise ConfigError(f"{path} is not UTF-8 text: {str(error).splitlines()[0]}") from error
+    if not isinstance(settings, dict):
+        raise ConfigError(f"{path} holds no `key: value` settings")
+    return settings
+
+
+def _key(role: Role) -> str:
+    return f"{role}_servers"
+
+
+def _merge(base: Mapping[str, Any], override: Mapping[str, Any]) -> Settings:
+    merged = dict(base)
+    for key, value in override.items():
+        both_nested = isinstance(value, Mapping) and isinstance(base.get(key), Mapping)
+        merged[key] = _merge(base[key], value) if both_nested else value
+    return merged
+
+
+def _checked(settings: Any, known: set[str], where: str, foreign: set[str]) -> Settings:
+    """A copy without nulls and TensorRT-LLM's own keys, which are added to `foreign`. Any other key is an error."""
+    if not isinstance(settings, Mapping):
+        raise ConfigError(f"{where} must hold `key: value` settings, not {settings!r}")
+    checked = {}
+    for key, value in settings.items():
+        path = f"{where}.{key}" if where else str(key)
+        if key in _FOREIGN_KEYS:
+            foreign.add(key)
+        elif key not in known:
+            raise ConfigError(f"unknown key {path!r}{_suggestion(str(key), known)}")
+        elif value is not None:
+            checked[key] = _checked(value, _NESTED_KEYS[key], path, foreign) if key in _NESTED_KEYS else value
+    if _MEMORY_FRACTION in checked and "kv_cache_config" in known:
+        return _merge({"kv_cache_config": {_MEMORY_FRACTION: checked.pop(_MEMORY_FRACTION)}}, checked)
+    return checked
+
+
+def _suggestion(key: str, known: Iterable[str]) -> str:
+    homes = {"at the top level": _names(ClusterConfig), "in a section such as context_servers": _SECTION_KEYS}
+    homes |= {f"under {parent}": keys for parent, keys in _NESTED_KEYS.items()}
+    for home, keys in homes.items():
+        if key in keys:
+            return f"; it belongs {home}"
+    close = difflib.get_close_matches(key.lower(), known, n=1, cutoff=0.55)
+    return f"; did you mean {close[0]!r}?" if close else f"; the keys here are {', '.join(sorted(known))}"
+
+
+def _count_instances(sections: dict[Role, Settings], raw: Settings) -> None:
+    """Gives every role a section with a `num_instances`."""
+    urls: dict[Role, list[str]] = {role: [] for role in Role}
+    for role, section in sections.items():
+        listed = _convert(raw[_key(role)].get("urls") or [], list[str], f"{_key(role)}.urls")
+        instances = _convert(section.get("instances", []), list[Any], f"{_key(role)}.instances")
+        where = f"{_key(role)}.num_instances"
+        count = _convert(section.get("num_instances", len(listed or instances) or 1), int, where)
+        if not 0 <= count <= MAX_INSTANCES:
+            raise ConfigError(f"{where} must be from 0 to {MAX_INSTANCES}, not {count}")
+        section["num_instances"], urls[role] = count, listed[:count]
+
+    has_mixed = Role.MIXED in sections and sections[Role.MIXED]["num_instances"] > 0
+    context = sections.setdefault(Role.CONTEXT, {"num_instances": 0 if has_mixed else 1})
+    generation = sections.setdefault(Role.GENERATION, {"num_instances": 0 if has_mixed else 1})
+
+    # In TensorRT-LLM, one URL under both roles is one server that does both.
+    shared = len(set(urls[Role.CONTEXT]) & set(urls[Role.GENERATION]))
+    of_both = _merge(context, generation) if shared else {}
+    mixed = sections.setdefault(Role.MIXED, of_both | {"num_instances": 0, "instances": []})
+    mixed["num_instances"] += shared
+    context["num_instances"] -= shared
+    generation["num_instances"] -= shared
+
+
+def _resolve(section: Settings, where: str, foreign: set[str]) -> SectionConfig:
+    count, overrides = section["num_instances"], section.pop("instances", [])
+    _convert(section, SectionConfig, where)
+    if 0 < count < len(overrides):
+        raise ConfigError(f"{where}.instances has {len(overrides)} entries, but num_instances is {count}")
+    instances = []
+    for index, override in enumerate([*overrides, *[None] * count][:count]):
+        path = f"{where}.instances[{index}]"
+        settings = _merge(section, _checked(override or {}, _WORKER_KEYS, path, foreign))
+        instances.append(_convert(settings, WorkerConfig, path))
+    return _convert(section | {"instances": instances}, SectionConfig, where)
+
+
+def _convert(value: Any, kind: type[T], where: str) -> T:
+    try:
+        return msgspec.convert(value, kind, strict=False)
+    except msgspec.ValidationError as error:
+        problem, _, inner = str(error).partition(" - at `$")
+        path = (where + inner.rstrip("`")).lstrip(".")
+        raise ConfigError(f"{path}: {problem}" if path else problem) from error

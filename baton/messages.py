@@ -1,0 +1,180 @@
+"""Internal: what the orchestrator and the workers say to each other."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from baton.response import FinishReason
+
+
+class RequestKey(NamedTuple):
+    """Names one try at a request. A message whose key is no longer current is dropped."""
+
+    global_id: int
+    attempt: int
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """A SamplingConfig with every default filled in."""
+
+    seed: int = 0
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    min_tokens: int = 0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class Task:
+    """All that an answer's tokens depend on, besides the model."""
+
+    prompt: list[int]
+    max_tokens: int
+    sampling: Sampling = Sampling()
+    end_ids: list[int] = field(default_factory=list)
+    stop_words: list[list[int]] = field(default_factory=list)
+    cache_salt: str = ""
+
+
+# From the orchestrator to a worker.
+
+
+@dataclass(frozen=True, slots=True)
+class Prefill:
+    """Compute the prompt and the first token, then hold the blocks under a lease."""
+
+    key: RequestKey
+    task: Task
+
+
+@dataclass(frozen=True, slots=True)
+class Generate:
+    """Finish the answer, with the prompt's KV pulled from `source`, or computed here if there is none."""
+
+    key: RequestKey
+    task: Task
+    outputs: list[list[int]]  # each sequence's tokens so far
+    source: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Cancel:
+    key: RequestKey
+
+
+@dataclass(frozen=True, slots=True)
+class PeerLost:
+    peer: str
+
+
+# Between the ends of a link, relayed by the orchestrator.
+
+
+@dataclass(frozen=True, slots=True)
+class PeerMessage:
+    sender: str
+    recipient: str
+    key: RequestKey
+
+
+class Piece(NamedTuple):
+    """Consecutive entries of one cache group's block table, which travel as one message."""
+
+    group: int
+    first_block: int
+    num_blocks: int
+    num_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class Pull(PeerMessage):
+    """The receiver has reserved blocks, and wants the prompt's from `first_block` on."""
+
+    first_block: int
+
+
+@dataclass(frozen=True, slots=True)
+class Offer(PeerMessage):
+    """The sender has a piece ready, and will post it once that is granted."""
+
+    epoch: int
+    sequence_number: int
+    piece: Piece
+
+
+@dataclass(frozen=True, slots=True)
+class Grant(PeerMessage):
+    """The answer to an offer. If it is accepted, the receive has been posted and the send must follow."""
+
+    epoch: int
+    sequence_number: int
+    accepted: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Release(PeerMessage):
+    """The receiver needs nothing more of this lease."""
+
+
+@dataclass(frozen=True, slots=True)
+class Unavailable(PeerMessage):
+    """The sender cannot deliver, so the receiver computes the prompt itself."""
+
+
+# From a worker to the orchestrator.
+
+
+@dataclass(frozen=True, slots=True)
+class Token:
+    key: RequestKey
+    sequence_index: int
+    position: int  # in the output
+    token_id: int
+    finish_reason: FinishReason | None = None
+    stop_word: list[int] | None = None
+    cached_tokens: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Landed:
+    """The generation worker has all the KV it asked for."""
+
+    key: RequestKey
+    kv_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class Failed:
+    key: RequestKey
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class BlockCounts:
+    total: int = 0
+    in_use: int = 0  # owned by a request, a lease or a transfer
+    cached: int = 0  # free, but reusable as a prefix
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerStats:
+    kv_blocks: BlockCounts = BlockCounts()
+    kv_bytes_sent: int = 0
+    kv_bytes_received: int = 0
+    prefill_tokens: int = 0
+    steps: int = 0
+
+
+Command = Prefill | Generate | Cancel | PeerLost | PeerMessage
+Event = Token | Landed | Failed | PeerMessage
+
+
+class Report(NamedTuple):
+    """A worker's news since its last report. With no events it is a heartbeat."""
+
+    events: list[Event]
+    stats: WorkerStats

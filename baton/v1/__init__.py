@@ -1,0 +1,1 @@
+"""gRPC stubs, generated from proto/baton/v1 by `make stubs`."""

@@ -1,0 +1,299 @@
+from google.protobuf import struct_pb2 as _struct_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class RequestType(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    CONTEXT_AND_GENERATION: _ClassVar[RequestType]
+    CONTEXT_ONLY: _ClassVar[RequestType]
+    GENERATION_ONLY: _ClassVar[RequestType]
+
+class FinishReason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    NOT_FINISHED: _ClassVar[FinishReason]
+    LENGTH: _ClassVar[FinishReason]
+    END_ID: _ClassVar[FinishReason]
+    STOP_WORDS: _ClassVar[FinishReason]
+    TIMED_OUT: _ClassVar[FinishReason]
+    CANCELLED: _ClassVar[FinishReason]
+CONTEXT_AND_GENERATION: RequestType
+CONTEXT_ONLY: RequestType
+GENERATION_ONLY: RequestType
+NOT_FINISHED: FinishReason
+LENGTH: FinishReason
+END_ID: FinishReason
+STOP_WORDS: FinishReason
+TIMED_OUT: FinishReason
+CANCELLED: FinishReason
+
+class TokenIds(_message.Message):
+    __slots__ = ("ids",)
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, ids: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class ChatMessage(_message.Message):
+    __slots__ = ("role", "content", "name")
+    ROLE_FIELD_NUMBER: _ClassVar[int]
+    CONTENT_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    role: str
+    content: str
+    name: str
+    def __init__(self, role: _Optional[str] = ..., content: _Optional[str] = ..., name: _Optional[str] = ...) -> None: ...
+
+class SamplingConfig(_message.Message):
+    __slots__ = ("temperature", "top_k", "top_p", "min_p", "seed", "min_tokens", "repetition_penalty", "presence_penalty", "frequency_penalty")
+    TEMPERATURE_FIELD_NUMBER: _ClassVar[int]
+    TOP_K_FIELD_NUMBER: _ClassVar[int]
+    TOP_P_FIELD_NUMBER: _ClassVar[int]
+    MIN_P_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
+    MIN_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    REPETITION_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    PRESENCE_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    FREQUENCY_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    seed: int
+    min_tokens: int
+    repetition_penalty: float
+    presence_penalty: float
+    frequency_penalty: float
+    def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., seed: _Optional[int] = ..., min_tokens: _Optional[int] = ..., repetition_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ...) -> None: ...
+
+class ContextPhaseParams(_message.Message):
+    __slots__ = ("global_id", "first_tokens", "opaque_state")
+    GLOBAL_ID_FIELD_NUMBER: _ClassVar[int]
+    FIRST_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    OPAQUE_STATE_FIELD_NUMBER: _ClassVar[int]
+    global_id: int
+    first_tokens: _containers.RepeatedScalarFieldContainer[int]
+    opaque_state: bytes
+    def __init__(self, global_id: _Optional[int] = ..., first_tokens: _Optional[_Iterable[int]] = ..., opaque_state: _Optional[bytes] = ...) -> None: ...
+
+class Request(_message.Message):
+    __slots__ = ("input_token_ids", "prompt", "messages", "chat_template_kwargs", "max_tokens", "sampling", "end_id", "pad_id", "ignore_eos", "stop", "stop_token_ids", "stop_words", "streaming", "return_all_generated_tokens", "include_input_in_output", "client_id", "cache_salt", "type", "context_phase_params")
+    INPUT_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_FIELD_NUMBER: _ClassVar[int]
+    MESSAGES_FIELD_NUMBER: _ClassVar[int]
+    CHAT_TEMPLATE_KWARGS_FIELD_NUMBER: _ClassVar[int]
+    MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    SAMPLING_FIELD_NUMBER: _ClassVar[int]
+    END_ID_FIELD_NUMBER: _ClassVar[int]
+    PAD_ID_FIELD_NUMBER: _ClassVar[int]
+    IGNORE_EOS_FIELD_NUMBER: _ClassVar[int]
+    STOP_FIELD_NUMBER: _ClassVar[int]
+    STOP_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    STOP_WORDS_FIELD_NUMBER: _ClassVar[int]
+    STREAMING_FIELD_NUMBER: _ClassVar[int]
+    RETURN_ALL_GENERATED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    INCLUDE_INPUT_IN_OUTPUT_FIELD_NUMBER: _ClassVar[int]
+    CLIENT_ID_FIELD_NUMBER: _ClassVar[int]
+    CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
+    TYPE_FIELD_NUMBER: _ClassVar[int]
+    CONTEXT_PHASE_PARAMS_FIELD_NUMBER: _ClassVar[int]
+    input_token_ids: _containers.RepeatedScalarFieldContainer[int]
+    prompt: str
+    messages: _containers.RepeatedCompositeFieldContainer[ChatMessage]
+    chat_template_kwargs: _struct_pb2.Struct
+    max_tokens: int
+    sampling: SamplingConfig
+    end_id: int
+    pad_id: int
+    ignore_eos: bool
+    stop: _containers.RepeatedScalarFieldContainer[str]
+    stop_token_ids: _containers.RepeatedScalarFieldContainer[int]
+    stop_words: _containers.RepeatedCompositeFieldContainer[TokenIds]
+    streaming: bool
+    return_all_generated_tokens: bool
+    include_input_in_output: bool
+    client_id: int
+    cache_salt: str
+    type: RequestType
+    context_phase_params: ContextPhaseParams
+    def __init__(self, input_token_ids: _Optional[_Iterable[int]] = ..., prompt: _Optional[str] = ..., messages: _Optional[_Iterable[_Union[ChatMessage, _Mapping]]] = ..., chat_template_kwargs: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., max_tokens: _Optional[int] = ..., sampling: _Optional[_Union[SamplingConfig, _Mapping]] = ..., end_id: _Optional[int] = ..., pad_id: _Optional[int] = ..., ignore_eos: bool = ..., stop: _Optional[_Iterable[str]] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., stop_words: _Optional[_Iterable[_Union[TokenIds, _Mapping]]] = ..., streaming: bool = ..., return_all_generated_tokens: bool = ..., include_input_in_output: bool = ..., client_id: _Optional[int] = ..., cache_salt: _Optional[str] = ..., type: _Optional[_Union[RequestType, str]] = ..., context_phase_params: _Optional[_Union[ContextPhaseParams, _Mapping]] = ...) -> None: ...
+
+class Usage(_message.Message):
+    __slots__ = ("prompt_tokens", "cached_tokens", "output_tokens", "kv_bytes_moved", "context_worker", "generation_worker")
+    PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    KV_BYTES_MOVED_FIELD_NUMBER: _ClassVar[int]
+    CONTEXT_WORKER_FIELD_NUMBER: _ClassVar[int]
+    GENERATION_WORKER_FIELD_NUMBER: _ClassVar[int]
+    prompt_tokens: int
+    cached_tokens: int
+    output_tokens: int
+    kv_bytes_moved: int
+    context_worker: str
+    generation_worker: str
+    def __init__(self, prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., output_tokens: _Optional[int] = ..., kv_bytes_moved: _Optional[int] = ..., context_worker: _Optional[str] = ..., generation_worker: _Optional[str] = ...) -> None: ...
+
+class Result(_message.Message):
+    __slots__ = ("output_token_ids", "text", "is_final", "finish_reason", "stop_string", "stop_word", "context_phase_params", "usage")
+    OUTPUT_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    IS_FINAL_FIELD_NUMBER: _ClassVar[int]
+    FINISH_REASON_FIELD_NUMBER: _ClassVar[int]
+    STOP_STRING_FIELD_NUMBER: _ClassVar[int]
+    STOP_WORD_FIELD_NUMBER: _ClassVar[int]
+    CONTEXT_PHASE_PARAMS_FIELD_NUMBER: _ClassVar[int]
+    USAGE_FIELD_NUMBER: _ClassVar[int]
+    output_token_ids: _containers.RepeatedCompositeFieldContainer[TokenIds]
+    text: str
+    is_final: bool
+    finish_reason: FinishReason
+    stop_string: str
+    stop_word: TokenIds
+    context_phase_params: ContextPhaseParams
+    usage: Usage
+    def __init__(self, output_token_ids: _Optional[_Iterable[_Union[TokenIds, _Mapping]]] = ..., text: _Optional[str] = ..., is_final: bool = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., stop_string: _Optional[str] = ..., stop_word: _Optional[_Union[TokenIds, _Mapping]] = ..., context_phase_params: _Optional[_Union[ContextPhaseParams, _Mapping]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ...) -> None: ...
+
+class Response(_message.Message):
+    __slots__ = ("global_id", "client_id", "result", "error")
+    GLOBAL_ID_FIELD_NUMBER: _ClassVar[int]
+    CLIENT_ID_FIELD_NUMBER: _ClassVar[int]
+    RESULT_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    global_id: int
+    client_id: int
+    result: Result
+    error: str
+    def __init__(self, global_id: _Optional[int] = ..., client_id: _Optional[int] = ..., result: _Optional[_Union[Result, _Mapping]] = ..., error: _Optional[str] = ...) -> None: ...
+
+class EnqueueRequest(_message.Message):
+    __slots__ = ("client_token", "requests", "worker", "batch")
+    CLIENT_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    WORKER_FIELD_NUMBER: _ClassVar[int]
+    BATCH_FIELD_NUMBER: _ClassVar[int]
+    client_token: str
+    requests: _containers.RepeatedCompositeFieldContainer[Request]
+    worker: int
+    batch: bool
+    def __init__(self, client_token: _Optional[str] = ..., requests: _Optional[_Iterable[_Union[Request, _Mapping]]] = ..., worker: _Optional[int] = ..., batch: bool = ...) -> None: ...
+
+class EnqueueReply(_message.Message):
+    __slots__ = ("global_ids",)
+    GLOBAL_IDS_FIELD_NUMBER: _ClassVar[int]
+    global_ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, global_ids: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class ResponseFilter(_message.Message):
+    __slots__ = ("client_token", "global_ids", "type", "worker")
+    CLIENT_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    GLOBAL_IDS_FIELD_NUMBER: _ClassVar[int]
+    TYPE_FIELD_NUMBER: _ClassVar[int]
+    WORKER_FIELD_NUMBER: _ClassVar[int]
+    client_token: str
+    global_ids: _containers.RepeatedScalarFieldContainer[int]
+    type: RequestType
+    worker: int
+    def __init__(self, client_token: _Optional[str] = ..., global_ids: _Optional[_Iterable[int]] = ..., type: _Optional[_Union[RequestType, str]] = ..., worker: _Optional[int] = ...) -> None: ...
+
+class AwaitRequest(_message.Message):
+    __slots__ = ("filter", "timeout_seconds")
+    FILTER_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    filter: ResponseFilter
+    timeout_seconds: float
+    def __init__(self, filter: _Optional[_Union[ResponseFilter, _Mapping]] = ..., timeout_seconds: _Optional[float] = ...) -> None: ...
+
+class AwaitReply(_message.Message):
+    __slots__ = ("responses",)
+    RESPONSES_FIELD_NUMBER: _ClassVar[int]
+    responses: _containers.RepeatedCompositeFieldContainer[Response]
+    def __init__(self, responses: _Optional[_Iterable[_Union[Response, _Mapping]]] = ...) -> None: ...
+
+class NumResponsesReadyReply(_message.Message):
+    __slots__ = ("count",)
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    count: int
+    def __init__(self, count: _Optional[int] = ...) -> None: ...
+
+class CancelRequest(_message.Message):
+    __slots__ = ("client_token", "global_id")
+    CLIENT_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    GLOBAL_ID_FIELD_NUMBER: _ClassVar[int]
+    client_token: str
+    global_id: int
+    def __init__(self, client_token: _Optional[str] = ..., global_id: _Optional[int] = ...) -> None: ...
+
+class CancelReply(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class CloseClientRequest(_message.Message):
+    __slots__ = ("client_token",)
+    CLIENT_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    client_token: str
+    def __init__(self, client_token: _Optional[str] = ...) -> None: ...
+
+class CloseClientReply(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class CanEnqueueRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class CanEnqueueReply(_message.Message):
+    __slots__ = ("can_enqueue",)
+    CAN_ENQUEUE_FIELD_NUMBER: _ClassVar[int]
+    can_enqueue: bool
+    def __init__(self, can_enqueue: bool = ...) -> None: ...
+
+class GetClusterRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class BlockCounts(_message.Message):
+    __slots__ = ("total", "in_use", "cached")
+    TOTAL_FIELD_NUMBER: _ClassVar[int]
+    IN_USE_FIELD_NUMBER: _ClassVar[int]
+    CACHED_FIELD_NUMBER: _ClassVar[int]
+    total: int
+    in_use: int
+    cached: int
+    def __init__(self, total: _Optional[int] = ..., in_use: _Optional[int] = ..., cached: _Optional[int] = ...) -> None: ...
+
+class WorkerStatus(_message.Message):
+    __slots__ = ("name", "role", "state", "pid", "node", "requests", "kv_blocks", "kv_bytes_sent", "kv_bytes_received", "prefill_tokens")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    ROLE_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    PID_FIELD_NUMBER: _ClassVar[int]
+    NODE_FIELD_NUMBER: _ClassVar[int]
+    REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    KV_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    KV_BYTES_SENT_FIELD_NUMBER: _ClassVar[int]
+    KV_BYTES_RECEIVED_FIELD_NUMBER: _ClassVar[int]
+    PREFILL_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    role: str
+    state: str
+    pid: int
+    node: str
+    requests: int
+    kv_blocks: BlockCounts
+    kv_bytes_sent: int
+    kv_bytes_received: int
+    prefill_tokens: int
+    def __init__(self, name: _Optional[str] = ..., role: _Optional[str] = ..., state: _Optional[str] = ..., pid: _Optional[int] = ..., node: _Optional[str] = ..., requests: _Optional[int] = ..., kv_blocks: _Optional[_Union[BlockCounts, _Mapping]] = ..., kv_bytes_sent: _Optional[int] = ..., kv_bytes_received: _Optional[int] = ..., prefill_tokens: _Optional[int] = ...) -> None: ...
+
+class ClusterStatus(_message.Message):
+    __slots__ = ("workers", "model")
+    WORKERS_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    workers: _containers.RepeatedCompositeFieldContainer[WorkerStatus]
+    model: str
+    def __init__(self, workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., model: _Optional[str] = ...) -> None: ...
