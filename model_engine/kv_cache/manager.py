@@ -1,0 +1,76 @@
+"""Keeps each sequence's block tables, one for every cache group."""
+
+from baton.messages import BlockCounts
+from model_engine.kv_cache.block_pool import BlockPool
+from model_engine.kv_cache.prefix_index import BlockHash, chain_hash, root_hash
+from model_engine.request import Sequence
+
+
+class KvCacheManager:
+    def __init__(self, num_blocks: int, tokens_per_block: int, reuse: bool = True, num_groups: int = 1) -> None:
+        self.tokens_per_block = tokens_per_block
+        self.pools = [BlockPool(num_blocks) for _ in range(num_groups)]
+        self._reuse = reuse
+
+    def counts(self) -> BlockCounts:
+        counts = [pool.counts() for pool in self.pools]
+        return BlockCounts(
+            total=sum(each.total for each in counts),
+            in_use=sum(each.in_use for each in counts),
+            cached=sum(each.cached for each in counts),
+        )
+
+    def blocks_for(self, num_tokens: int) -> int:
+        return -(-num_tokens // self.tokens_per_block)
+
+    def allocate(self, sequence: Sequence, spare_blocks: int = 0) -> bool:
+        """Gives a sequence that has no blocks its cached prefix and room for its other tokens, or nothing."""
+        # The last token is always computed, because its logits are needed.
+        hashes = self._hashes(sequence, len(sequence.token_ids) - 1)
+        matches = [pool.index.match(hashes) for pool in self.pools]
+        num_hits = min(map(len, matches))
+        hits = [match[:num_hits] for match in matches]
+        needed = self.blocks_for(len(sequence.token_ids)) - num_hits + spare_blocks
+        if any(pool.num_free - pool.num_free_among(hit) < needed for pool, hit in zip(self.pools, hits, strict=True)):
+            return False
+        for pool, hit in zip(self.pools, hits, strict=True):
+            pool.share(hit)
+        sequence.block_tables = hits
+        sequence.num_computed = sequence.num_scheduled = num_hits * self.tokens_per_block
+        return self.grow(sequence)
+
+    def grow(self, sequence: Sequence) -> bool:
+        """Extends the block tables to cover every known token, if there is room."""
+        missing = self.blocks_for(len(sequence.token_ids)) - len(sequence.block_tables[0])
+        if missing == 0:
+            return True
+        if any(pool.num_free < missing for pool in self.pools):
+            return False
+        for pool, table in zip(self.pools, sequence.block_tables, strict=True):
+            table.extend(pool.take() for _ in range(missing))
+        return True
+
+    def mark_computed(self, sequence: Sequence, num_tokens: int) -> None:
+        """The KV of the first `num_tokens` is in place, so the blocks that it has filled become hits."""
+        first = sequence.num_computed // self.tokens_per_block
+        sequence.num_computed = num_tokens
+        if num_tokens // self.tokens_per_block > first:
+            for index, block_hash in enumerate(self._hashes(sequence, num_tokens)[first:], first):
+                for pool, table in zip(self.pools, sequence.block_tables, strict=True):
+                    pool.index.add(block_hash, table[index])
+
+    def free(self, sequence: Sequence) -> None:
+        for pool, table in zip(self.pools, sequence.block_tables, strict=False):
+            pool.release(table)
+        sequence.block_tables = []
+        sequence.num_computed = sequence.num_scheduled = 0
+
+    def _hashes(self, sequence: Sequence, num_tokens: int) -> list[BlockHash]:
+        """Of the full blocks within the first `num_tokens`."""
+        if not self._reuse:
+            return []
+        hashes, size = sequence.block_hashes, self.tokens_per_block
+        for index in range(len(hashes), num_tokens // size):
+            parent = hashes[-1] if hashes else root_hash(sequence.task.cache_salt)
+            hashes.append(chain_hash(parent, sequence.token_ids[index * size : (index + 1) * size]))
+        return hashes[: num_tokens // size]

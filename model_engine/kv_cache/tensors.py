@@ -1,0 +1,64 @@
+"""The memory behind the blocks."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from model_engine.models.spec import ModelSpec
+
+_OVERREAD_ELEMENTS = 16  # the CPU kernels load whole vectors, and so may read this far past a block
+
+
+@dataclass(frozen=True)
+class KvLayout:
+    spec: ModelSpec
+    dtype: torch.dtype
+    tokens_per_block: int
+
+    @property
+    def block_shape(self) -> tuple[int, ...]:
+        """Of one layer."""
+        return (2, self.spec.num_kv_heads, self.tokens_per_block, self.spec.head_size)
+
+    @property
+    def block_bytes(self) -> list[int]:
+        """For each cache group, over all its layers."""
+        return [len(layers) * math.prod(self.block_shape) * self.dtype.itemsize for layers in self.spec.layer_groups]
+
+
+class KvTensors:
+    """For each cache group, [layers, blocks, 2, KV heads, tokens per block, head size]."""
+
+    def __init__(self, layout: KvLayout, num_blocks: int, device: torch.device) -> None:
+        self.layout = layout
+        spare_blocks = math.ceil(_OVERREAD_ELEMENTS / math.prod(layout.block_shape))
+        self._groups = [
+            torch.empty(
+                (len(layers), num_blocks + spare_blocks, *layout.block_shape), dtype=layout.dtype, device=device
+            )
+            for layers in layout.spec.layer_groups
+        ]
+        by_layer = {
+            layer: (group, self._groups[group][index])
+            for group, layers in enumerate(layout.spec.layer_groups)
+            for index, layer in enumerate(layers)
+        }
+        self.layers = [by_layer[layer] for layer in sorted(by_layer)]  # each layer's group and blocks
+
+    def gather(self, group: int, blocks: Sequence[int], staging: Tensor) -> None:
+        """Copies blocks into a byte buffer of exactly their size."""
+        pool, index, staged = self._operands(group, blocks, staging)
+        torch.index_select(pool, 1, index, out=staged)
+
+    def scatter(self, group: int, blocks: Sequence[int], staging: Tensor) -> None:
+        pool, index, staged = self._operands(group, blocks, staging)
+        pool.index_copy_(1, index, staged)
+
+    def _operands(self, group: int, blocks: Sequence[int], staging: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        # As 8-byte words, which copy fastest. A block has K and V, an even head size and at least 2 bytes a number.
+        pool = self._groups[group].flatten(2).view(torch.int64)
+        staged = staging.view(torch.int64).view(len(pool), len(blocks), -1)
+        return pool, torch.tensor(blocks, device=pool.device), staged

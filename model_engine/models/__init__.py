@@ -1,0 +1,1 @@
+"""Model architectures: their shapes, their checkpoints and the decoder that runs them."""

@@ -1,0 +1,55 @@
+"""Where a model's tensors come from: safetensors files, or a seeded generator."""
+
+import json
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from baton.errors import ConfigError
+
+# Gives the host tensor with this Hugging Face name, which must have this shape.
+Weights = Callable[[str, tuple[int, ...]], Tensor]
+
+
+class Checkpoint:
+    """A folder with model.safetensors, or with shards and their index."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        index = folder / "model.safetensors.index.json"
+        self._shards: dict[str, str] = {}
+        if not (folder / "model.safetensors").exists():
+            try:
+                self._shards = json.loads(index.read_bytes())["weight_map"]
+            except FileNotFoundError:
+                raise ConfigError(f"{folder} has neither model.safetensors nor {index.name}") from None
+            except (ValueError, KeyError) as error:
+                raise ConfigError(f"{index} is not a safetensors index: {error!r}") from error
+
+    def __call__(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        if self._shards and name not in self._shards:
+            raise ConfigError(f"the checkpoint in {self._folder} has no tensor {name}")
+        path = self._folder / self._shards.get(name, "model.safetensors")
+        try:
+            # Opened for each tensor, so that the file's pages leave memory as loading goes on.
+            with safe_open(path, framework="pt") as file:
+                tensor = file.get_tensor(name)
+        except (OSError, SafetensorError) as error:
+            raise ConfigError(f"cannot read {name} from {path}: {error}") from error
+        if tensor.shape != shape:
+            raise ConfigError(f"{name} has the shape {tuple(tensor.shape)}, but config.json implies {shape}")
+        return tensor
+
+
+def random_weights(name: str, shape: tuple[int, ...]) -> Tensor:
+    """Seeded by name, so that every worker gets the same model."""
+    if name.endswith("norm.weight"):
+        return torch.ones(shape)
+    bound = (3 / shape[-1]) ** 0.5  # a product then keeps its input's variance
+    return torch.empty(shape).uniform_(
+        -bound, bound, generator=torch.Generator().manual_seed(zlib.crc32(name.encode()))
+    )

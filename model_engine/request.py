@@ -1,0 +1,39 @@
+"""A request as the engine sees it."""
+
+from dataclasses import dataclass, field
+
+from baton.messages import RequestKey, Task
+from model_engine.kv_cache.prefix_index import BlockHash
+
+
+@dataclass(eq=False)
+class Sequence:
+    """There are no phases, only counts: num_computed <= num_scheduled <= len(token_ids)."""
+
+    task: Task
+    index: int
+    token_ids: list[int]  # the prompt, then the output
+    num_computed: int = 0  # tokens whose KV is in the blocks
+    num_scheduled: int = 0  # those, and the ones in steps that are still running
+    finished: bool = False
+    block_tables: list[list[int]] = field(default_factory=list)  # one for each cache group
+    block_hashes: list[BlockHash] = field(default_factory=list)
+
+    @property
+    def num_outputs(self) -> int:
+        return len(self.token_ids) - len(self.task.prompt)
+
+    @property
+    def num_unscheduled(self) -> int:
+        return 0 if self.finished else len(self.token_ids) - self.num_scheduled
+
+
+class EngineRequest:
+    def __init__(self, key: RequestKey, task: Task, outputs: list[list[int]]) -> None:
+        """`outputs` has each sequence's tokens so far."""
+        self.key = key
+        self.task = task
+        self.sequences = [Sequence(task, index, task.prompt + output) for index, output in enumerate(outputs)]
+        self.cached_tokens = 0
+        self.steps_in_flight = 0
+        self.ended = False

@@ -1,0 +1,1 @@
+"""Choosing tokens and ending sequences, from the task and the tokens so far and nothing else."""

@@ -1,0 +1,55 @@
+"""Turns one row of logits into a token. It keeps no state, so any worker can continue any sequence."""
+
+import hashlib
+import struct
+
+import numpy as np
+
+from model_engine.step_plan import Draw
+
+
+def sample(logits: np.ndarray, draw: Draw) -> int | None:
+    """None if the logits are not finite."""
+    if not np.isfinite(logits.max()):
+        return None
+    scores = adjusted_scores(logits, draw)
+    if draw.sampling.temperature == 0:
+        return int(scores.argmax())
+    cumulative = np.cumsum(token_weights(scores, draw))
+    threshold = keyed_uniform(draw.sampling.seed, draw.sequence_index, draw.position) * cumulative[-1]
+    return int(np.searchsorted(cumulative, threshold))
+
+
+def keyed_uniform(seed: int, sequence_index: int, position: int) -> float:
+    """A number in (0, 1] that depends on its arguments alone."""
+    digest = hashlib.blake2b(struct.pack("<qqq", seed, sequence_index, position), digest_size=8).digest()
+    return ((int.from_bytes(digest, "little") >> 11) + 1) / 2**53
+
+
+def adjusted_scores(logits: np.ndarray, draw: Draw) -> np.ndarray:
+    """The logits after penalties and bans."""
+    sampling, scores = draw.sampling, logits.astype(np.float64)
+    if sampling.repetition_penalty != 1:
+        seen = np.unique(draw.prompt + draw.output)
+        scores[seen] *= np.where(scores[seen] > 0, 1 / sampling.repetition_penalty, sampling.repetition_penalty)
+    if draw.output:
+        emitted, counts = np.unique(draw.output, return_counts=True)
+        scores[emitted] -= sampling.presence_penalty + sampling.frequency_penalty * counts
+    scores[draw.banned_ids] = -np.inf
+    return scores
+
+
+def token_weights(scores: np.ndarray, draw: Draw) -> np.ndarray:
+    """Each token's probability relative to the likeliest, after temperature, top-k, top-p and min-p. Ties stay."""
+    sampling = draw.sampling
+    with np.errstate(over="ignore"):  # a tiny temperature sends all but the best to -inf, which is right
+        weights = np.exp((scores - scores.max()) / sampling.temperature)
+    cutoff = 0.0
+    if 0 < sampling.top_k < len(weights):
+        cutoff = np.partition(weights, -sampling.top_k)[-sampling.top_k]
+    if sampling.top_p < 1:
+        descending = np.sort(weights[weights >= cutoff])[::-1]
+        cumulative = np.cumsum(descending)
+        cutoff = descending[np.searchsorted(cumulative, sampling.top_p * cumulative[-1])]
+    weights[weights < max(cutoff, sampling.min_p)] = 0
+    return weights
