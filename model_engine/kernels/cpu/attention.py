@@ -58,7 +58,10 @@ def _run_jobs(
     all_queries, all_mixed = (queries.reshape(-1), 0, head_size), (mixed.reshape(-1), 0, mixed.shape[1])
     scale = np.float32(head_size**-0.5)
 
-    while (ticket := next_ticket(counter)) < len(jobs) * kv_heads:
+    while True:  # Numba cannot type an assignment expression here
+        ticket = next_ticket(counter)
+        if ticket >= len(jobs) * kv_heads:
+            return
         job, kv_head = divmod(ticket, kv_heads)
         first_row, position, tokens, table = jobs[job]
         rows, end = tokens * group, position + tokens  # a row is one token's query for one head of the group

@@ -31,7 +31,10 @@ def _run_jobs(
     jobs_across = -(-num_panels // _PANELS_PER_JOB)
     num_jobs = -(-num_rows // _ROWS_PER_JOB) * jobs_across
     flat_x, flat_panels, flat_out = x.reshape(-1), panels.reshape(-1), out.reshape(-1)
-    while (job := next_ticket(counter)) < num_jobs:
+    while True:  # Numba cannot type an assignment expression here
+        job = next_ticket(counter)
+        if job >= num_jobs:
+            return
         row, panel = job // jobs_across * _ROWS_PER_JOB, job % jobs_across * _PANELS_PER_JOB
         rows, vectors = min(_ROWS_PER_JOB, num_rows - row), min(_PANELS_PER_JOB, num_panels - panel)
         first, last = panel * LANES, (panel + vectors) * LANES

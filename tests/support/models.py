@@ -1,0 +1,73 @@
+"""Models for tests: tiny random ones made on the spot, and the name of a small real one."""
+
+from pathlib import Path
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedTokenizerFast
+
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+VOCAB_SIZE = 300
+END_TOKEN, END_ID = "<|endoftext|>", 0
+CHAT_TEMPLATE = (
+    "{% if greeting is defined %}{{ greeting }}\n{% endif %}"
+    "{% for message in messages %}{{ message.role }}: {{ message.content }}" + END_TOKEN + "{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
+
+_CORPUS = "the runner hands the baton on, and the next runner takes it there: déjà vu, naïve café, 接力棒, 接力赛, 🏃 🏁"
+_SHAPE = {
+    "vocab_size": VOCAB_SIZE,
+    "hidden_size": 64,
+    "intermediate_size": 112,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 512,
+    "tie_word_embeddings": False,
+    "bos_token_id": None,
+    "eos_token_id": END_ID,
+    "dtype": "bfloat16",
+}
+
+
+def save_tiny_model(folder, family="llama", **config_overrides) -> Path:
+    """Saves a seeded random model with its tokenizer. The same arguments always give the same files."""
+    config = AutoConfig.for_model(family, **_SHAPE | config_overrides)
+    model = AutoModelForCausalLM.from_config(config)
+    generator = torch.Generator().manual_seed(0)
+    for name, parameter in model.named_parameters():
+        parameter.data.copy_(_random_values(name, parameter.shape, generator))
+    model.generation_config = GenerationConfig(eos_token_id=config.eos_token_id)
+    model.save_pretrained(folder)
+    _train_tokenizer().save_pretrained(folder)
+    return Path(folder)
+
+
+def _random_values(name, shape, generator):
+    """With transformers' own small initial values, the output would hardly depend on the context."""
+    normal = torch.randn(shape, generator=generator)
+    if name.endswith("norm.weight"):
+        return 1 + 0.2 * normal
+    if name.endswith("bias"):
+        return 0.2 * normal
+    # Larger values in the head give the draws some shape, and in queries and keys they make attention selective.
+    gain = 1.5 if any(part in name for part in ("lm_head", "embed_tokens", "q_proj", "k_proj")) else 1
+    return gain * shape[-1] ** -0.5 * normal
+
+
+def _train_tokenizer():
+    """Most tokens are single bytes, so random output splits characters over tokens."""
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCAB_SIZE,
+        special_tokens=[END_TOKEN],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator([_CORPUS], trainer)
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=END_TOKEN, chat_template=CHAT_TEMPLATE)
