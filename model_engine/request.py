@@ -34,6 +34,6 @@ class EngineRequest:
         self.key = key
         self.task = task
         self.sequences = [Sequence(task, index, task.prompt + output) for index, output in enumerate(outputs)]
-        self.cached_tokens = 0
+        self.cached_tokens = len(task.prompt)  # lowered at each allocation, to what never had to be computed
         self.steps_in_flight = 0
         self.ended = False

@@ -44,7 +44,8 @@ class Scheduler:
         """The first `num_landed` tokens have their KV. Whatever is missing gets computed."""
         self._reserved.remove(request)
         for sequence in request.sequences:
-            self.cache.mark_computed(sequence, max(num_landed, sequence.num_computed))
+            usable = min(num_landed, len(sequence.token_ids) - 1)  # the last token's logits are needed
+            self.cache.mark_computed(sequence, max(usable, sequence.num_computed))
             sequence.num_scheduled = sequence.num_computed
         self._running.append(request)
 
@@ -100,7 +101,7 @@ class Scheduler:
     def _append(self, request: EngineRequest, sequence: Sequence, token_id: int | None) -> Token | Failed:
         if token_id is None:
             self.end(request)
-            return Failed(request.key, "the model's logits are not finite")
+            return Failed(request.key, "the logits are not finite, or the sampling settings allow no token")
         sequence.token_ids.append(token_id)
         reason, stop_word = finish_of(sequence)
         sequence.finished = reason is not None
@@ -137,7 +138,7 @@ class Scheduler:
         if not all(self.cache.allocate(sequence, spare_blocks=active) for sequence in request.sequences):
             self._free(request)
             return False
-        request.cached_tokens = request.sequences[0].num_computed
+        request.cached_tokens = min(request.cached_tokens, request.sequences[0].num_computed)
         return True
 
     def _free(self, request: EngineRequest) -> None:

@@ -9,10 +9,10 @@ from model_engine.step_plan import Draw
 
 
 def sample(logits: np.ndarray, draw: Draw) -> int | None:
-    """None if the logits are not finite."""
-    if not np.isfinite(logits.max()):
-        return None
+    """None if the best score is not finite, whether the model or the penalties and bans made it so."""
     scores = adjusted_scores(logits, draw)
+    if not np.isfinite(scores.max()):
+        return None
     if draw.sampling.temperature == 0:
         return int(scores.argmax())
     cumulative = np.cumsum(token_weights(scores, draw))

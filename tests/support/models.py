@@ -16,7 +16,7 @@ CHAT_TEMPLATE = (
     "{% if add_generation_prompt %}assistant:{% endif %}"
 )
 
-_CORPUS = "the runner hands the baton on, and the next runner takes it there: déjà vu, naïve café, 接力棒, 接力赛, 🏃 🏁"
+_CORPUS = "the runner hands the baton on and the next runner takes it: déjà vu, naïve café, 接力棒, 接力赛, 🏃 🏁"
 _SHAPE = {
     "vocab_size": VOCAB_SIZE,
     "hidden_size": 64,

@@ -1,0 +1,65 @@
+"""Each architecture against transformers, on tiny random models."""
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from baton.messages import Task
+from model_engine.kernels.cpu.backend import CpuKernels
+from model_engine.kernels.reference import ReferenceKernels
+from tests.engine.harness import CPU, Harness, load_decoder, oracle_log_probs, random_prompt
+from tests.support.models import save_tiny_model
+
+BACK_ENDS = {"cpu": CpuKernels(torch.float32, threads=1), "reference": ReferenceKernels(torch.float32, CPU)}
+
+
+def scaled(rope_type, **parameters):
+    return {"rope_parameters": {"rope_type": rope_type, "rope_theta": 1000.0, "factor": 4.0, **parameters}}
+
+
+def yarn(**parameters):
+    return scaled("yarn", original_max_position_embeddings=128, **parameters)
+
+
+VARIANTS = {
+    "llama": ("llama", {}),
+    "tied embeddings": ("llama", {"tie_word_embeddings": True}),
+    "attention biases": ("llama", {"attention_bias": True}),
+    "mlp biases": ("llama", {"mlp_bias": True}),
+    "no grouped heads": ("llama", {"num_key_value_heads": 4, "rms_norm_eps": 0.01}),
+    "linear scaling": ("llama", scaled("linear")),
+    "llama3 scaling": (
+        "llama",
+        scaled("llama3", original_max_position_embeddings=128, low_freq_factor=1.0, high_freq_factor=4.0),
+    ),
+    "yarn": ("llama", yarn()),
+    "yarn untruncated": ("llama", yarn(truncate=False, beta_fast=8.0, beta_slow=2.0, attention_factor=1.3)),
+    "yarn with mscale": ("llama", yarn(mscale=1.0, mscale_all_dim=0.5)),
+    "mistral": ("mistral", {"sliding_window": 128, "head_dim": 24}),
+    "qwen2": ("qwen2", {}),
+    "qwen3": ("qwen3", {"head_dim": 32}),
+    "qwen3 with biases": ("qwen3", {"attention_bias": True, "tie_word_embeddings": True}),
+}
+
+
+def assert_agrees_with_transformers(folder, kernels):
+    oracle = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    tasks = [Task(random_prompt(length, seed=length), max_tokens=16) for length in (1, 23, 100)]
+    answers = Harness(load_decoder(folder, torch.float32, kernels), torch.float32, chunk=40).generate(tasks)
+    for task, answer in zip(tasks, answers, strict=True):
+        expected = oracle_log_probs(oracle, task.prompt, answer.token_ids)
+        assert answer.token_ids == expected.argmax(-1).tolist()
+        torch.testing.assert_close(answer.log_probs, expected, rtol=0, atol=2e-4)
+
+
+@pytest.mark.parametrize("back_end", BACK_ENDS)
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_family_agrees_with_transformers(tmp_path, variant, back_end):
+    family, overrides = VARIANTS[variant]
+    assert_agrees_with_transformers(save_tiny_model(tmp_path, family, **overrides), BACK_ENDS[back_end])
+
+
+@pytest.mark.parametrize("back_end", BACK_ENDS)
+def test_sharded_checkpoint_agrees_with_transformers(sharded_folder, back_end):
+    assert len(list(sharded_folder.glob("*.safetensors"))) > 2
+    assert_agrees_with_transformers(sharded_folder, BACK_ENDS[back_end])

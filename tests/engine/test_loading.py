@@ -1,0 +1,123 @@
+"""Reading configs and checkpoints: what is refused, and dummy weights."""
+
+import json
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig
+
+from baton.errors import ConfigError
+from baton.messages import Task
+from model_engine.kernels.cpu.backend import CpuKernels
+from model_engine.models.decoder import Decoder
+from model_engine.models.spec import require_supported, spec_from_config
+from model_engine.models.weights import random_weights
+from tests.engine.harness import Harness, load_decoder, random_prompt, read_spec
+
+UP = "model.layers.1.mlp.up_proj.weight"
+
+
+@pytest.fixture
+def folder(llama_folder, tmp_path):
+    return shutil.copytree(llama_folder, tmp_path / "copy")
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"),
+        ({"model_type": "mamba", "architectures": None}, "mamba"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({"hidden_act": "gelu"}, "gelu"),
+    ],
+)
+def test_unsupported_model_is_refused_by_name(llama_folder, change, named):
+    raw_config = json.loads((llama_folder / "config.json").read_text())
+    require_supported(raw_config)
+    with pytest.raises(ConfigError, match=named):
+        require_supported(raw_config | change)
+
+
+@pytest.mark.parametrize(
+    ("rotary", "named"),
+    [({"rope_type": "dynamic", "factor": 2.0}, "dynamic"), ({"partial_rotary_factor": 0.5}, "partial_rotary_factor")],
+)
+def test_unsupported_rotary_is_refused_by_name(rotary, named):
+    config = AutoConfig.for_model("llama", rope_parameters={"rope_type": "default", "rope_theta": 1e4} | rotary)
+    with pytest.raises(ConfigError, match=named):
+        spec_from_config(config)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "max_seq_len"),
+    [
+        ("mistral", {"sliding_window": 64}, 64),
+        ("mistral", {"sliding_window": None}, 512),
+        ("qwen2", {"sliding_window": 64, "use_sliding_window": False}, 512),
+        ("qwen2", {"sliding_window": 64, "use_sliding_window": True, "max_window_layers": 1}, 64),
+        ("qwen3", {"rope_scaling": {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}}, 2048),
+    ],
+)
+def test_length_limit_follows_window_and_scaling(family, settings, max_seq_len):
+    config = AutoConfig.for_model(family, max_position_embeddings=512, **settings)
+    assert spec_from_config(config).max_seq_len == max_seq_len
+
+
+def test_missing_tensor_is_named(folder):
+    tensors = load_file(folder / "model.safetensors")
+    del tensors[UP]
+    save_file(tensors, folder / "model.safetensors")
+    with pytest.raises(ConfigError, match=UP):
+        load_decoder(folder, torch.bfloat16)
+
+
+def test_misshapen_tensor_is_named_with_both_shapes(llama_folder):
+    with pytest.raises(ConfigError, match=r"gate_proj.weight.*\(112, 64\).*\(96, 64\)"):
+        load_decoder(llama_folder, torch.bfloat16, spec=replace(read_spec(llama_folder), intermediate_size=96))
+
+
+def test_truncated_or_absent_checkpoint_is_refused(folder):
+    path = folder / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:-100])
+    with pytest.raises(ConfigError, match="cannot read"):
+        load_decoder(folder, torch.bfloat16)
+    path.unlink()
+    with pytest.raises(ConfigError, match=r"neither model\.safetensors"):
+        load_decoder(folder, torch.bfloat16)
+
+
+def test_broken_shards_are_refused(sharded_folder):
+    index = sharded_folder / "model.safetensors.index.json"
+    shards = json.loads(index.read_text())["weight_map"]
+    with pytest.raises(ConfigError, match=r"no tensor model\.layers\.2"):
+        load_decoder(sharded_folder, torch.bfloat16, spec=replace(read_spec(sharded_folder), num_layers=3))
+    (sharded_folder / shards[UP]).unlink()
+    with pytest.raises(ConfigError, match=shards[UP]):
+        load_decoder(sharded_folder, torch.bfloat16)
+    index.write_text("{")
+    with pytest.raises(ConfigError, match="not a safetensors index"):
+        load_decoder(sharded_folder, torch.bfloat16)
+
+
+def test_dummy_weights_give_the_same_answer_on_every_load(llama_folder):
+    def answer(global_seed):
+        torch.manual_seed(global_seed)
+        decoder = Decoder(read_spec(llama_folder), random_weights, CpuKernels(torch.bfloat16, threads=1))
+        return Harness(decoder).generate([Task(random_prompt(20), max_tokens=12)])[0]
+
+    first, second = answer(1), answer(2)
+    assert torch.equal(first.log_probs, second.log_probs)
+    assert len(set(first.token_ids)) > 1
+
+
+def test_dummy_weights_are_the_same_in_another_process():
+    script = f"from model_engine.models.weights import random_weights; print(random_weights('{UP}', (2, 3)).tolist())"
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=Path(__file__).parents[2])
+    assert json.loads(printed) == random_weights(UP, (2, 3)).tolist() != random_weights("another", (2, 3)).tolist()

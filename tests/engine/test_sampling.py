@@ -1,0 +1,151 @@
+"""The sampler against transformers' logits processors, and the rules that end a sequence."""
+
+import math
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from baton.messages import Sampling, Task
+from baton.response import FinishReason
+from model_engine.request import Sequence
+from model_engine.sampling.rules import finish_of, next_draw
+from model_engine.sampling.sampler import adjusted_scores, sample, token_weights
+
+PROMPT, END = [3, 4, 4, 5], 9
+
+
+def sequence_after(output, max_tokens=100, stop_words=(), index=0, **sampling):
+    task = Task(PROMPT, max_tokens, Sampling(**sampling), [END], list(stop_words))
+    return Sequence(task, index, PROMPT + output)
+
+
+def draw_after(output=(), **settings):
+    return next_draw(sequence_after(list(output), **settings))
+
+
+def random_logits(size, seed=0):
+    return np.random.default_rng(seed).normal(scale=2, size=size).astype(np.float32)
+
+
+def oracle_probabilities(logits, output, **settings):
+    sampling = Sampling(**settings)
+    processors = transformers.LogitsProcessorList(
+        [
+            transformers.RepetitionPenaltyLogitsProcessor(sampling.repetition_penalty),
+            transformers.MinNewTokensLengthLogitsProcessor(len(PROMPT), sampling.min_tokens, END),
+            transformers.TemperatureLogitsWarper(sampling.temperature),
+            transformers.TopKLogitsWarper(sampling.top_k or len(logits)),
+            transformers.TopPLogitsWarper(sampling.top_p),
+            transformers.MinPLogitsWarper(sampling.min_p),
+        ]
+    )
+    return processors(torch.tensor([PROMPT + output]), torch.tensor(logits).double()[None]).softmax(-1)[0].numpy()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"temperature": 0.3},
+        {"temperature": 2.5},
+        {"top_k": 1},
+        {"top_k": 7},
+        {"top_k": 1000},
+        {"top_p": 0.8},
+        {"top_p": 1e-9},
+        {"min_p": 0.1},
+        {"min_p": 1.0},
+        {"repetition_penalty": 1.5},
+        {"repetition_penalty": 0.7},
+        {"min_tokens": 3},
+        {"min_tokens": 4},
+        {"temperature": 1.4, "top_k": 12, "top_p": 0.9, "min_p": 0.15, "repetition_penalty": 1.3, "min_tokens": 9},
+    ],
+    ids=str,
+)
+def test_probabilities_agree_with_transformers(settings):
+    settings, output = {"temperature": 1.0} | settings, [5, 20, 20]
+    draw = draw_after(output, **settings)
+    for seed in range(25):
+        logits = random_logits(50, seed)
+        weights = token_weights(adjusted_scores(logits, draw), draw)
+        np.testing.assert_allclose(weights / weights.sum(), oracle_probabilities(logits, output, **settings), rtol=1e-9)
+
+
+@pytest.mark.parametrize(("presence", "frequency"), [(0.5, 0), (0, 0.25), (-1, 0.25)])
+def test_presence_and_frequency_penalties_count_only_the_output(presence, frequency):
+    draw = draw_after([1, 2, 2, 2], presence_penalty=presence, frequency_penalty=frequency)
+    scores = adjusted_scores(np.zeros(6, np.float32), draw)
+    assert scores.tolist() == [0, -presence - frequency, -presence - 3 * frequency, 0, 0, 0]
+
+
+@pytest.mark.parametrize("key", ["seed", "sequence_index", "position"])
+def test_draws_follow_the_probabilities_along_each_key(key):
+    settings, logits, count = {"temperature": 1.5, "top_k": 6}, random_logits(12), 6000
+    base = draw_after(**settings)
+    draws = [
+        draw_after(seed=value, **settings) if key == "seed" else replace(base, **{key: value}) for value in range(count)
+    ]
+    drawn = Counter(sample(logits, draw) for draw in draws)
+    for token_id, probability in enumerate(oracle_probabilities(logits, [], **settings)):
+        assert abs(drawn[token_id] - count * probability) <= 4 * math.sqrt(count * probability * (1 - probability))
+
+
+def test_each_token_of_each_sequence_gets_its_own_draw():
+    flat = np.zeros(100_000, np.float32)
+    draws = [draw_after([0] * length, index=index, temperature=1.0) for length in range(4) for index in range(4)]
+    assert len({sample(flat, draw) for draw in draws}) == len(draws)
+
+
+@pytest.mark.parametrize("temperature", [0, 5e-324, 1e-6])
+def test_cold_draws_take_the_best_token(temperature):
+    logits = random_logits(50)
+    assert {sample(logits, draw_after(temperature=temperature, seed=seed)) for seed in range(20)} == {logits.argmax()}
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_logits_that_are_not_finite_give_no_token(bad, temperature):
+    logits = random_logits(12)
+    logits[7] = bad
+    assert sample(logits, draw_after(temperature=temperature)) is None
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+@pytest.mark.parametrize(
+    "settings",
+    [{"min_tokens": 1, "stop_words": [[token_id] for token_id in range(12)]}, {"repetition_penalty": 5e-324}],
+    ids=["every token is banned", "a penalty overflows"],
+)
+def test_settings_that_leave_no_finite_score_give_no_token(settings, temperature):
+    assert sample(np.ones(12, np.float32), draw_after(temperature=temperature, top_p=0.9, **settings)) is None
+
+
+def test_min_tokens_bans_what_would_end_the_sequence():
+    settings = {"min_tokens": 2, "stop_words": [[7], [1, 2]]}
+    assert sorted(draw_after([1], **settings).banned_ids) == [7, END]
+    assert draw_after([1, 1], **settings).banned_ids == []
+
+
+@pytest.mark.parametrize(
+    ("output", "settings", "reason", "word"),
+    [
+        ([1], {"max_tokens": 2}, None, None),
+        ([1, 1], {"max_tokens": 2}, FinishReason.LENGTH, None),
+        ([END], {"max_tokens": 1}, FinishReason.LENGTH, None),
+        ([1, 1], {"max_tokens": 2, "min_tokens": 2}, FinishReason.LENGTH, None),
+        ([END], {}, FinishReason.END_ID, None),
+        ([1, END], {"min_tokens": 1}, FinishReason.END_ID, None),
+        ([7], {"stop_words": [[8], [7]]}, FinishReason.STOP_WORDS, [7]),
+        ([1, 2], {"stop_words": [[1, 2]]}, FinishReason.STOP_WORDS, [1, 2]),
+        ([1, 2], {"stop_words": [[1, 2]], "min_tokens": 2}, None, None),
+        ([2, 1], {"stop_words": [[1, 2]]}, None, None),
+        ([2], {"stop_words": [[PROMPT[-1], 2]]}, None, None),  # a word does not start in the prompt
+    ],
+)
+def test_finish_rules(output, settings, reason, word):
+    assert finish_of(sequence_after(output, **settings)) == (reason, word)

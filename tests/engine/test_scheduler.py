@@ -1,0 +1,285 @@
+"""The scheduler and the cache manager with no model: seeded random traffic, then single decisions."""
+
+import random
+import zlib
+from collections import Counter, deque
+
+import pytest
+
+from baton.messages import Failed, RequestKey, Task
+from model_engine.kv_cache.manager import KvCacheManager
+from model_engine.request import EngineRequest
+from model_engine.scheduler import Scheduler
+
+END = 0
+
+
+def next_token(token_ids, sequence_index):
+    return zlib.crc32(bytes([sequence_index, *token_ids])) % 16
+
+
+def expected_output(task, sequence_index):
+    output = []
+    while len(output) < task.max_tokens and not set(output[-1:]) & set(task.end_ids):
+        output.append(next_token(task.prompt + output, sequence_index))
+    return output
+
+
+class SlotRunner:
+    """Where a runner stores a token's KV, this stores all that KV depends on: the salt and the tokens up to it."""
+
+    def __init__(self, tokens_per_block):
+        self.tokens_per_block = tokens_per_block
+        self.slots = {}
+
+    def write(self, sequence, tables, positions):
+        self.slots.update(self._entries(sequence, tables, positions))
+
+    def check(self, sequence, tables, positions):
+        for slot, content in self._entries(sequence, tables, positions):
+            assert self.slots.get(slot) == content, slot
+
+    def run(self, work):
+        for sequence, chunk in work:
+            end = chunk.start + len(chunk.token_ids)
+            assert chunk.token_ids == sequence.token_ids[chunk.start : end]
+            self.write(sequence, chunk.block_tables, range(chunk.start, end))
+        drawn = []
+        for sequence, chunk in work:
+            end = chunk.start + len(chunk.token_ids)
+            self.check(sequence, chunk.block_tables, range(end))
+            if chunk.draw:
+                drawn.append(next_token(sequence.token_ids[:end], chunk.draw.sequence_index))
+        return drawn
+
+    def _entries(self, sequence, tables, positions):
+        for group, table in enumerate(tables):
+            for position in positions:
+                index, offset = divmod(position, self.tokens_per_block)
+                yield (group, table[index], offset), (sequence.task.cache_salt, sequence.token_ids[: position + 1])
+
+
+class Simulation:
+    """One scheduler under random traffic. A step runs only when it is applied, the latest that a device could."""
+
+    def __init__(self, seed, depth):
+        rng = self.rng = random.Random(seed)
+        self.depth, self.budget, self.batch_size = depth, rng.choice([1, 3, 8, 64]), rng.choice([1, 3, 8])
+        self.num_blocks, tokens_per_block = rng.randint(4, 12), rng.choice([1, 2, 4])
+        self.cache = KvCacheManager(self.num_blocks, tokens_per_block, rng.random() < 0.8, rng.randint(1, 2))
+        self.scheduler = Scheduler(self.cache, self.batch_size, self.budget)
+        self.runner = SlotRunner(tokens_per_block)
+        self.requests, self.reserved, self.suspended, self.in_flight = [], [], [], deque()
+        self.outputs, self.cut_short, self.seen = {}, set(), Counter()
+
+    def run(self):
+        actions = [self.arrive, self.cancel, self.land, self.release, self.schedule, self.apply]
+        for action in self.rng.choices(actions, weights=[3, 0.5, 1, 1, 10, 7], k=300):
+            action()
+            self.check_accounts()
+        for _ in range(10_000):
+            if not self.live() and not self.in_flight:
+                break
+            for action in [self.land, self.release, *[self.schedule] * self.depth, self.apply]:
+                action()
+        assert not self.live(), "a request never ended"
+        assert self.cache.counts().in_use == 0
+        assert self.scheduler.schedule() is None
+        for request in self.requests:
+            for index, output in enumerate(self.outputs[request.key]):
+                expected = expected_output(request.task, index)
+                assert output == (expected[: len(output)] if request in self.cut_short else expected)
+
+    def live(self):
+        return [request for request in self.requests if not request.ended]
+
+    def arrive(self):
+        rng, remote = self.rng, self.rng.random() < 0.3
+        width = 1 if remote else rng.choice([1, 1, 2])
+        capacity = self.num_blocks // width * self.cache.tokens_per_block
+        length = rng.randint(1, capacity - 1)
+        shared = rng.randint(0, length)
+        prompt = [1] * shared + rng.choices([1, 2], k=length - shared)
+        task = Task(prompt, rng.randint(1, capacity - length), end_ids=[END], cache_salt=rng.choice(["", "", "other"]))
+        output = expected_output(task, 0)
+        outputs = [output[: rng.randrange(len(output))] if remote else [] for _ in range(width)]
+        request = EngineRequest(RequestKey(len(self.requests), 0), task, outputs)
+        self.requests.append(request)
+        self.outputs[request.key] = outputs
+        if remote and self.scheduler.reserve(request):
+            self.reserved.append(request)
+        else:
+            self.scheduler.add(request)
+
+    def cancel(self):
+        if live := self.live():
+            request = self.rng.choice(live)
+            self.seen["ended in flight"] += request.steps_in_flight > 0
+            self.cut_short.add(request)
+            self.scheduler.end(request)
+
+    def land(self):
+        """All, some or none of the prompt's KV arrives."""
+        if self.reserved and not (request := self.reserved.pop(0)).ended:
+            (sequence,), length = request.sequences, len(request.task.prompt)
+            landed = self.rng.choice([length, self.rng.randint(0, length)])
+            self.runner.write(sequence, sequence.block_tables, range(sequence.num_computed, landed))
+            self.scheduler.start_reserved(request, landed)
+            self.seen["landed"] += 1
+
+    def release(self):
+        """What a suspended request holds must still be fit to send."""
+        if self.suspended and not (request := self.suspended.pop(0)).ended:
+            (sequence,) = request.sequences
+            self.runner.check(sequence, sequence.block_tables, range(len(request.task.prompt)))
+            self.scheduler.end(request)
+            self.seen["released"] += 1
+
+    def schedule(self):
+        if len(self.in_flight) == self.depth:
+            return
+        sequences = [sequence for request in self.live() for sequence in request.sequences]
+        holders = [sequence for sequence in sequences if sequence.block_tables]
+        plan = self.scheduler.schedule()
+        self.seen["preempted"] += any(not sequence.block_tables for sequence in holders)
+        if plan:
+            assert 0 < sum(len(chunk.token_ids) for chunk in plan.chunks) <= self.budget
+            work = []
+            for chunk in plan.chunks:
+                (owner,) = (sequence for sequence in sequences if sequence.block_tables == chunk.block_tables)
+                work.append((owner, chunk))
+            self.in_flight.append(work)
+
+    def apply(self):
+        if not self.in_flight:
+            return
+        ended = {request.key for request in self.requests if request.ended}
+        for token in self.scheduler.apply(self.runner.run(self.in_flight.popleft())):
+            request, output = self.requests[token.key.global_id], self.outputs[token.key][token.sequence_index]
+            assert token.key not in ended
+            assert request not in self.suspended
+            assert token.position == len(output)
+            output.append(token.token_id)
+            assert bool(token.finish_reason) == (output == expected_output(request.task, token.sequence_index))
+            assert token.cached_tokens <= len(request.task.prompt)
+            self.seen["hit"] += token.cached_tokens > 0
+            if not request.ended and len(request.sequences) == 1 and self.rng.random() < 0.1:
+                self.scheduler.suspend(request)
+                self.suspended.append(request)
+                self.cut_short.add(request)
+
+    def check_accounts(self):
+        tables = [sequence.block_tables for request in self.requests for sequence in request.sequences]
+        owned = {(group, block) for each in tables for group, table in enumerate(each) for block in table}
+        assert self.cache.counts().in_use == len(owned)
+        active = [request for request in self.live() if request not in self.suspended]
+        assert sum(bool(request.sequences[0].block_tables) for request in active) <= self.batch_size
+
+
+@pytest.mark.parametrize("depth", [1, 2, 3])
+def test_random_traffic(depth):
+    seen = Counter()
+    for seed in range(150):
+        simulation = Simulation(seed, depth)
+        try:
+            simulation.run()
+        except Exception as error:
+            error.add_note(f"seed {seed}")
+            raise
+        seen += simulation.seen
+    assert set(seen) == {"ended in flight", "landed", "released", "preempted", "hit"}
+
+
+def make_scheduler(num_blocks, max_num_tokens=64):
+    return Scheduler(KvCacheManager(num_blocks, tokens_per_block=4), max_batch_size=8, max_num_tokens=max_num_tokens)
+
+
+def make_request(prompt, max_tokens=1, output=(), **settings):
+    return EngineRequest(RequestKey(0, 0), Task(prompt, max_tokens, **settings), [list(output)])
+
+
+def add(scheduler, *arguments, **settings):
+    request = make_request(*arguments, **settings)
+    scheduler.add(request)
+    return request
+
+
+def drain(scheduler):
+    tokens = []
+    while plan := scheduler.schedule():
+        tokens += scheduler.apply([1 for chunk in plan.chunks if chunk.draw])
+    return tokens
+
+
+def cached_tokens(scheduler, prompt, **settings):
+    add(scheduler, prompt, **settings)
+    return drain(scheduler)[0].cached_tokens
+
+
+def test_a_long_prompt_does_not_stall_a_stream():
+    scheduler = make_scheduler(32, max_num_tokens=8)
+    add(scheduler, [1] * 40)
+    scheduler.schedule()
+    scheduler.apply([])
+    stream = make_request([2] * 3, max_tokens=5, output=[7])
+    assert scheduler.reserve(stream)
+    scheduler.start_reserved(stream, 3)
+    assert [chunk.token_ids for chunk in scheduler.schedule().chunks] == [[7], [1] * 7]
+
+
+def test_prompts_that_fill_the_pool_exactly_both_finish():
+    scheduler = make_scheduler(7)
+    add(scheduler, [2] * 16, max_tokens=9)
+    add(scheduler, [3] * 12, max_tokens=9)
+    assert len(drain(scheduler)) == 18
+
+
+def test_cache_is_shared_only_under_one_salt():
+    scheduler = make_scheduler(16)
+    assert [cached_tokens(scheduler, [1] * 9, cache_salt=salt) for salt in ("a", "b", "", "a")] == [0, 0, 0, 8]
+
+
+def test_a_preempted_request_does_not_count_its_own_blocks_as_cached():
+    scheduler = make_scheduler(6)
+    add(scheduler, [2] * 8, max_tokens=6)
+    preempted = add(scheduler, [3] * 8, max_tokens=8)
+    tokens = []
+    while preempted.sequences[0].block_tables or not tokens:
+        tokens += scheduler.apply([1] * len(scheduler.schedule().chunks))
+    assert not preempted.ended
+    assert {token.cached_tokens for token in drain(scheduler)} == {0}
+
+
+def test_eviction_takes_the_tail_of_the_oldest_prefix():
+    scheduler = make_scheduler(6)
+    hits = [cached_tokens(scheduler, prompt) for prompt in ([1] * 9, [2] * 9, [3] * 9, [2] * 9, [1] * 9)]
+    assert hits == [0, 0, 0, 8, 4]
+
+
+def test_reserved_blocks_are_hits_only_once_landed():
+    scheduler, reserved = make_scheduler(16), make_request([1] * 9, max_tokens=2, output=[7])
+    assert scheduler.reserve(reserved)
+    assert cached_tokens(scheduler, [1] * 5) == 0
+    scheduler.start_reserved(reserved, 9)
+    drain(scheduler)
+    assert cached_tokens(scheduler, [1] * 9) == 8
+
+
+def test_a_reservation_does_not_overtake_a_waiting_request():
+    scheduler = make_scheduler(16)
+    add(scheduler, [1])
+    assert not scheduler.reserve(make_request([2]))
+    drain(scheduler)
+    assert scheduler.reserve(make_request([2]))
+
+
+def test_a_draw_with_no_token_fails_only_its_request():
+    scheduler = make_scheduler(16)
+    add(scheduler, [1], max_tokens=3)
+    add(scheduler, [2], max_tokens=3)
+    scheduler.schedule()
+    failed, token = scheduler.apply([None, 5])
+    assert isinstance(failed, Failed)
+    assert token.token_id == 5
+    assert len(drain(scheduler)) == 2
+    assert scheduler.cache.counts().in_use == 0
