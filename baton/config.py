@@ -116,8 +116,8 @@ class ClusterConfig:
     conditional_disagg_config: ConditionalDisaggConfig = ConditionalDisaggConfig()
 
     def __post_init__(self) -> None:
-        for name in ("model", "hostname"):
-            if not getattr(self, name).strip():
+        for name in ("model", "served_model_name", "revision", "chat_template", "hostname"):
+            if (text := getattr(self, name)) is not None and not text.strip():
                 raise ConfigError(f"{name} is empty")
         for name in ("port", "grpc_port"):
             _require_range(self, name, low=0, high=65535)

@@ -3,10 +3,11 @@
 import difflib
 import logging
 import os
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Mapping
 from dataclasses import fields
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args, get_type_hints
 
 import msgspec
 import yaml
@@ -72,8 +73,22 @@ def load_config(
     return cluster
 
 
-class _UniqueKeyLoader(yaml.SafeLoader):
-    """PyYAML would silently keep the last of two equal keys."""
+class _StrictLoader(yaml.SafeLoader):
+    """PyYAML, less its silent surprises: a repeated key wins, 010 is 8, and a tag such as 2025-01-31 is a date."""
+
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        tag = super().resolve(kind, value, implicit)
+        is_number = tag.endswith((":int", ":float"))
+        if tag.endswith(":timestamp") or (is_number and re.search(r"^[-+]?0[0-9_]+$|:", value)):
+            return self.DEFAULT_SCALAR_TAG
+        return tag
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        mark = self.peek_event().start_mark
+        node = super().compose_node(parent, index)
+        if node is not None and node.end_mark is None:
+            raise yaml.MarkedYAMLError(problem="an alias is inside its own anchor", problem_mark=mark)
+        return node
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node = super().compose_mapping_node(anchor)
@@ -89,16 +104,21 @@ def _read_yaml(path: Path) -> Settings:
     try:
         with path.open("rb") as file:
             content = file.read(MAX_FILE_BYTES + 1)
-        if len(content) > MAX_FILE_BYTES:
-            raise ConfigError(f"{path} is larger than a cluster YAML may be ({MAX_FILE_BYTES} bytes)")
-        settings = yaml.load(content, _UniqueKeyLoader)
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from error
+    if len(content) > MAX_FILE_BYTES:
+        raise ConfigError(f"{path} is larger than a cluster YAML may be ({MAX_FILE_BYTES} bytes)")
+    try:
+        settings = yaml.load(content, _StrictLoader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ConfigError(f"{path}{line}: not valid YAML: {error.problem}") from error
+        problem = ", ".join(part for part in (error.context, error.problem) if part)
+        problem = "use spaces, not tabs" if repr("\t") in problem else problem
+        raise ConfigError(f"{path}{line}: not valid YAML: {problem}") from error
     except yaml.YAMLError as error:
         raise ConfigError(f"{path} is not UTF-8 text: {str(error).splitlines()[0]}") from error
+    except (ValueError, KeyError, RecursionError) as error:  # PyYAML lets these through, as for `!!int x`
+        raise ConfigError(f"{path}: not valid YAML: {error}") from error
     if not isinstance(settings, dict):
         raise ConfigError(f"{path} holds no `key: value` settings")
     return settings
@@ -134,13 +154,14 @@ def _checked(settings: Any, known: set[str], where: str, foreign: set[str]) -> S
     return checked
 
 
-def _suggestion(key: str, known: Iterable[str]) -> str:
+def _suggestion(key: str, known: set[str]) -> str:
     homes = {"at the top level": _names(ClusterConfig), "in a section such as context_servers": _SECTION_KEYS}
     homes |= {f"under {parent}": keys for parent, keys in _NESTED_KEYS.items()}
     for home, keys in homes.items():
         if key in keys:
             return f"; it belongs {home}"
-    close = difflib.get_close_matches(key.lower(), known, n=1, cutoff=0.55)
+    close = difflib.get_close_matches(key.lower(), _FOREIGN_KEYS, n=1, cutoff=0.85)
+    close = close or difflib.get_close_matches(key.lower(), known, n=1, cutoff=0.55)
     return f"; did you mean {close[0]!r}?" if close else f"; the keys here are {', '.join(sorted(known))}"
 
 
@@ -162,6 +183,8 @@ def _count_instances(sections: dict[Role, Settings], raw: Settings) -> None:
 
     # In TensorRT-LLM, one URL under both roles is one server that does both.
     shared = len(set(urls[Role.CONTEXT]) & set(urls[Role.GENERATION]))
+    if shared and any(section.get("instances") for section in sections.values()):
+        raise ConfigError("`instances` cannot be combined with a URL under both roles: use mixed_servers instead")
     of_both = _merge(context, generation) if shared else {}
     mixed = sections.setdefault(Role.MIXED, of_both | {"num_instances": 0, "instances": []})
     mixed["num_instances"] += shared
@@ -177,7 +200,7 @@ def _resolve(section: Settings, where: str, foreign: set[str]) -> SectionConfig:
     instances = []
     for index, override in enumerate([*overrides, *[None] * count][:count]):
         path = f"{where}.instances[{index}]"
-        settings = _merge(section, _checked(override or {}, _WORKER_KEYS, path, foreign))
+        settings = _merge(section, _checked({} if override is None else override, _WORKER_KEYS, path, foreign))
         instances.append(_convert(settings, WorkerConfig, path))
     return _convert(section | {"instances": instances}, SectionConfig, where)
 
@@ -187,5 +210,16 @@ def _convert(value: Any, kind: type[T], where: str) -> T:
         return msgspec.convert(value, kind, strict=False)
     except msgspec.ValidationError as error:
         problem, _, inner = str(error).partition(" - at `$")
-        path = (where + inner.rstrip("`")).lstrip(".")
+        inner = inner.rstrip("`")
+        if problem.startswith("Invalid enum value"):
+            problem = f"{problem.removeprefix('Invalid enum value ')} is not one of {_choices(kind, inner)}"
+        elif re.match(r"Expected `str.*, got `(int|float|bool)`$", problem):
+            problem += "; put the value in quotes"
+        path = (where + inner).lstrip(".")
         raise ConfigError(f"{path}: {problem}" if path else problem) from error
+
+
+def _choices(kind: Any, dotted_path: str) -> str:
+    for name in dotted_path.lstrip(".").split("."):
+        kind = get_type_hints(kind)[name]
+    return ", ".join(get_args(kind))

@@ -1,0 +1,17 @@
+# Four workers with one GPU each; KV moves over NCCL. With fewer GPUs, workers share them.
+#   baton serve --config cluster_configs/multi_gpu.yaml
+model: Qwen/Qwen2.5-7B-Instruct # must fit on one GPU: tensor parallelism is not built yet
+device: cuda
+
+# Long prompts call for more context workers, long answers for more generation workers.
+context_servers:
+  num_instances: 2
+  max_batch_size: 16
+  max_num_tokens: 8192
+  router:
+    type: load_balancing
+generation_servers:
+  num_instances: 2
+  max_batch_size: 256
+  router:
+    type: load_balancing
