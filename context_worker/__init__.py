@@ -1,0 +1,1 @@
+"""The context role: prefill, hold under a lease, send, release."""

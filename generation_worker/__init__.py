@@ -1,0 +1,1 @@
+"""The generation role: reserve, receive, admit, decode."""

@@ -1,0 +1,1 @@
+"""A worker process: one engine, the roles that it holds, and its links. It knows nothing of Ray."""

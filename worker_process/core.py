@@ -1,0 +1,94 @@
+"""A worker's decisions: commands, step results and the clock go in; step plans and events come out."""
+
+import logging
+from collections.abc import Callable
+
+from baton import messages
+from baton.messages import Command, Event, Report, WorkerStats
+from context_worker.role import ContextRole
+from generation_worker.role import GenerationRole
+from kv_transfer.plan import TransferPlanner
+from model_engine.scheduler import Scheduler
+from model_engine.step_plan import StepPlan
+
+log = logging.getLogger("baton")
+
+
+class WorkerCore:
+    """Every worker can play both roles. Which ones it does play is a matter of the commands and links it is given."""
+
+    def __init__(
+        self,
+        name: str,
+        scheduler: Scheduler,
+        planner: TransferPlanner,
+        clock: Callable[[], float],
+        lease_s: float,
+        transfer_timeout_s: float,
+    ) -> None:
+        self._events: list[Event] = []
+        self.context = ContextRole(name, scheduler, planner, self._events.append, clock, lease_s)
+        self.generation = GenerationRole(name, scheduler, planner, self._events.append, clock)
+        self._scheduler = scheduler
+        self._transfer_timeout_s = transfer_timeout_s
+        self._steps = 0
+
+    def handle(self, command: Command) -> None:
+        match command:
+            case messages.Prefill():
+                self.context.prefill(command)
+            case messages.Generate():
+                self.generation.generate(command)
+            case messages.Cancel(key):
+                self.context.release(key)
+                self.generation.cancel(key)
+            case messages.PeerLost(peer):
+                self.context.close_link(peer)
+                self.generation.close_link(peer)
+            case messages.Pull():
+                self.context.on_pull(command)
+            case messages.Offer():
+                self.generation.on_offer(command)
+            case messages.Grant():
+                self.context.on_grant(command)
+            case messages.Release():
+                self.context.release(command.key)
+            case messages.Unavailable():
+                self.generation.compute_locally(command.sender, command.key)
+        self.generation.reserve_queued()
+
+    def schedule(self) -> StepPlan | None:
+        self.generation.reserve_queued()
+        return self._scheduler.schedule()
+
+    def apply(self, token_ids: list[int | None]) -> None:
+        self._steps += 1
+        for output in self._scheduler.apply(token_ids):
+            self.context.on_output(output)
+            self.generation.on_output(output)
+            self._events.append(output)
+
+    def check_deadlines(self) -> None:
+        self.context.expire_leases()
+        for role in (self.context, self.generation):
+            for peer in [peer for peer, ledger in role.ledgers.items() if ledger.is_stalled(self._transfer_timeout_s)]:
+                log.warning("The KV link with %s made no progress for %g s", peer, self._transfer_timeout_s)
+                role.close_link(peer)
+
+    @property
+    def has_events(self) -> bool:
+        return bool(self._events)
+
+    def stats(self) -> WorkerStats:
+        return WorkerStats(
+            kv_blocks=self._scheduler.cache.counts(),
+            kv_bytes_sent=self.context.kv_bytes_sent,
+            kv_bytes_received=self.generation.kv_bytes_received,
+            prefill_tokens=self._scheduler.prefill_tokens,
+            steps=self._steps,
+        )
+
+    def take_report(self) -> Report:
+        events = self._events.copy()
+        self._events.clear()
+        return Report(events, self.stats())

@@ -1,0 +1,99 @@
+"""A worker as the orchestrator drives it: load, link, size the pool, serve."""
+
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from baton.config import Role
+from baton.errors import ConfigError
+from baton.messages import Command, Report, WorkerStats
+from kv_transfer import nccl
+from kv_transfer.gloo import GlooTransport
+from kv_transfer.link import Link
+from kv_transfer.plan import TransferPlanner
+from kv_transfer.transport import Transport
+from model_engine.engine import EngineSettings, LoadedModel
+from worker_process.core import WorkerCore
+from worker_process.loop import WorkerLoop
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerSettings:
+    name: str
+    role: Role
+    engine: EngineSettings
+    max_seq_len: int
+    shares_gpu: bool
+    staging_bytes: int
+    lease_s: float
+    transfer_timeout_s: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Started:
+    pid: int
+    node: str
+    max_seq_len: int  # as set, or what the pool holds if that is less
+    stats: WorkerStats
+
+
+class Worker:
+    """The methods before `submit` are start-up's, in the order that it calls them."""
+
+    def __init__(
+        self, settings: WorkerSettings, node: str, new_transport: Callable[[], Transport] | None = None
+    ) -> None:
+        self._settings, self._node = settings, node
+        self._new_transport = new_transport or self._transport_for_device
+        self._links: dict[str, Link] = {}
+
+    def load(self) -> None:
+        self._model = LoadedModel(self._settings.engine)
+        self._transport = self._new_transport()
+        layout = self._model.layout
+        piece_bytes = max(self._settings.staging_bytes, *layout.block_bytes)
+        self._planner = TransferPlanner(layout.tokens_per_block, layout.block_bytes, piece_bytes)
+
+    def open_link(self) -> bytes:
+        return self._transport.open()
+
+    def connect_link(self, peer: str, address: bytes, rank: int, epoch: int) -> None:
+        staging_bytes, timeout_s = self._planner.max_piece_bytes, self._settings.transfer_timeout_s
+        self._links[peer] = Link(self._transport, address, rank, epoch, staging_bytes, timeout_s)
+
+    def free_memory(self) -> tuple[str, int]:
+        """A name for the device, which is equal for the workers that share it, and its free bytes."""
+        device, free_bytes = self._model.free_memory()
+        return f"{self._node}/{device}", free_bytes
+
+    def start(self, free_bytes: int) -> Started:
+        settings = self._settings
+        scheduler, runner = self._model.build_engine(free_bytes)
+        core = WorkerCore(
+            settings.name, scheduler, self._planner, time.monotonic, settings.lease_s, settings.transfer_timeout_s
+        )
+        stats = core.stats()
+        pool_tokens = scheduler.cache.pools[0].num_free * scheduler.cache.tokens_per_block
+        self._loop = WorkerLoop(core, runner, self._links)
+        return Started(
+            pid=os.getpid(), node=self._node, max_seq_len=min(settings.max_seq_len, pool_tokens), stats=stats
+        )
+
+    def submit(self, commands: list[Command]) -> None:
+        self._loop.submit(commands)
+
+    def next_report(self) -> Report:
+        return self._loop.next_report()
+
+    def stop(self) -> None:
+        self._loop.stop()
+
+    def _transport_for_device(self) -> Transport:
+        if self._model.device.type == "cpu":
+            return GlooTransport(self._node)
+        if self._settings.shares_gpu:
+            nccl.share_gpu_with_peers(self._settings.name)
+        if reason := nccl.unavailable_reason():
+            raise ConfigError(f"device cuda needs NCCL, but {reason}")
+        return nccl.NcclTransport(self._model.device)
