@@ -1,0 +1,80 @@
+# Keep this working with GNU make 3.81, which macOS ships.
+
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+
+# cuda12, cuda13 or base. To choose it yourself: make install FLAVOR=base
+DRIVER_CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[A-Z ]*Version *: *\([0-9][0-9]*\).*/\1/p')
+FLAVOR := $(shell v='$(DRIVER_CUDA)'; [ $${v:-0} -ge 13 ] && echo cuda13 || { [ "$$v" = 12 ] && echo cuda12; } || echo base)
+CONSTRAINTS := $(if $(filter cuda12,$(FLAVOR)),constraints-cuda12.txt,constraints.txt)
+PIP_INSTALL := $(BIN)/python -m pip install --constraint $(CONSTRAINTS)
+
+# Without a GPU, the NCCL tests drive cupy against a stand-in library.
+ifeq ($(FLAVOR) $(shell uname -sm),base Linux x86_64)
+DEV_EXTRAS := dev,cuda13
+else
+DEV_EXTRAS := dev
+endif
+
+INSTALLED := $(VENV)/installed-$(FLAVOR)
+DEV_INSTALLED := $(VENV)/dev-installed
+
+# Stubs refuse a runtime older than their generator, so it matches the lower bounds in pyproject.toml.
+GRPCIO_TOOLS := 1.76.0
+PROTOC := $(VENV)/protoc/grpcio_tools-$(GRPCIO_TOOLS).dist-info
+generate_stubs = PYTHONPATH=$(VENV)/protoc $(BIN)/python -m grpc_tools.protoc -Iproto \
+	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) proto/baton/v1/baton.proto
+
+GPU_PYTHON := $(or $(wildcard $(BIN)/python),$(PYTHON))
+
+.PHONY: install install-dev demo test test-gpu lint stubs check-stubs
+
+install: $(INSTALLED)
+
+install-dev: $(DEV_INSTALLED)
+
+demo: install
+	$(BIN)/baton generate "Why is the sky blue? Answer in two sentences."
+
+test: install-dev
+	$(BIN)/python -m pytest
+
+# Installs nothing, so that it runs on a GPU machine with no network.
+test-gpu:
+	@$(GPU_PYTHON) -c 'import pytest' 2>/dev/null || { echo "$(GPU_PYTHON) has no pytest: run make install-dev" >&2; exit 1; }
+	$(GPU_PYTHON) -m pytest tests/gpu
+
+lint: install-dev check-stubs
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+stubs: $(PROTOC)
+	$(call generate_stubs,.)
+
+check-stubs: $(PROTOC)
+	rm -rf build/stubs && mkdir -p build/stubs
+	$(call generate_stubs,build/stubs)
+	@diff -r -x __init__.py -x __pycache__ build/stubs/baton/v1 baton/v1 || \
+		{ echo "baton/v1 is out of date: run make stubs" >&2; exit 1; }
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || { echo "Baton needs Python 3.11 or newer," \
+		"but $(PYTHON) is $$($(PYTHON) -V 2>&1). Name another, as in: make PYTHON=python3.12" >&2; exit 1; }
+	$(PYTHON) -m venv $(VENV)
+
+# The CUDA 12 and CUDA 13 packages overwrite each other's files, so a venv keeps its first flavor.
+$(INSTALLED): pyproject.toml $(CONSTRAINTS) constraints-common.txt | $(BIN)/pip
+	$(if $(filter-out $@,$(wildcard $(VENV)/installed-*)),$(error $(VENV) was not set up for $(FLAVOR): remove it first))
+	$(PIP_INSTALL) --editable '.$(filter-out [base],[$(FLAVOR)])'
+	@touch $@
+
+$(DEV_INSTALLED): $(INSTALLED)
+	$(PIP_INSTALL) --editable '.[$(DEV_EXTRAS)]'
+	@touch $@
+
+# In a folder of its own, because it would hold protobuf and grpcio back.
+$(PROTOC): | $(INSTALLED)
+	$(BIN)/python -m pip install --no-deps --upgrade --target $(VENV)/protoc grpcio-tools==$(GRPCIO_TOOLS)
