@@ -13,6 +13,7 @@ from model_engine.kernels.cpu.scalars import exp, narrow, next_ticket
 from model_engine.kernels.cpu.tile import LANES, multiply
 
 TOKENS_PER_JOB = 8
+_PREFETCH_BLOCKS = 2  # blocks are scattered, so the hardware cannot guess the next one
 
 
 @kernel
@@ -48,6 +49,7 @@ def _run_jobs(
     group = out.shape[1] // kv_heads
     head_vectors, block_vectors = -(-head_size // LANES), -(-block_size // LANES)
     slab = block_size * head_size
+    block_stride = 2 * kv_heads * slab
     score_stride = (jobs[0, 1] + jobs[0, 2] + block_size) // LANES * LANES + 3 * LANES
     max_rows = TOKENS_PER_JOB * group
     queries = np.empty((max_rows, head_size), np.float32)
@@ -70,20 +72,23 @@ def _run_jobs(
             for index in range(head_size):
                 queries[row, index] = query[index] * scale
 
-        for start in range(0, end, block_size):
-            keys_at = (blocks[table + start // block_size] * 2 * kv_heads + kv_head) * slab
-            keys = (flat_cache, keys_at, block_size, LANES)
-            multiply(all_queries, keys, (flat_scores, start, score_stride), rows, block_vectors, head_size, False)
+        used_blocks = blocks[table : table + -(-end // block_size)]
+        for index, block in enumerate(used_blocks):
+            keys = (flat_cache, block * block_stride + kv_head * slab, block_size, LANES)
+            block_scores = (flat_scores, index * block_size, score_stride)
+            ahead = _blocks_ahead(used_blocks, index) * block_stride
+            multiply(all_queries, keys, block_scores, rows, block_vectors, head_size, False, ahead)
 
         for row in range(rows):
             visible = position + row // group + 1
             totals[row] = _exponentiate(scores[row, :visible])
             scores[row, visible:end] = 0  # adding zeros changes no bit, so a row cannot tell where its job ends
 
-        for start in range(0, end, block_size):
-            values_at = ((blocks[table + start // block_size] * 2 + 1) * kv_heads + kv_head) * slab
-            values, depth = (flat_cache, values_at, head_size, LANES), min(block_size, end - start)
-            multiply((flat_scores, start, score_stride), values, all_mixed, rows, head_vectors, depth, start > 0)
+        for index, block in enumerate(used_blocks):
+            values = (flat_cache, block * block_stride + (kv_heads + kv_head) * slab, head_size, LANES)
+            block_scores = (flat_scores, index * block_size, score_stride)
+            depth, ahead = min(block_size, end - index * block_size), _blocks_ahead(used_blocks, index) * block_stride
+            multiply(block_scores, values, all_mixed, rows, head_vectors, depth, index > 0, ahead)
 
         for row in range(rows):
             target = out[first_row + row // group, kv_head * group + row % group]
@@ -92,7 +97,12 @@ def _run_jobs(
 
 
 @helper
-def _exponentiate(scores: np.ndarray) -> float:
+def _blocks_ahead(blocks: np.ndarray, index: int) -> int:
+    return blocks[min(index + _PREFETCH_BLOCKS, len(blocks) - 1)] - blocks[index]
+
+
+@helper
+def _exponentiate(scores: np.ndarray) -> np.float32:
     """The softmax's numerators, in place. Gives its denominator."""
     highest = _highest(scores)
     for index in range(len(scores)):
@@ -101,7 +111,7 @@ def _exponentiate(scores: np.ndarray) -> float:
 
 
 @helper
-def _highest(scores: np.ndarray) -> float:
+def _highest(scores: np.ndarray) -> np.float32:
     # LLVM vectorises a maximum of integers but not one of floats. Flipping a negative's other bits keeps the order.
     bits, highest = scores.view(np.int32), np.int32(-(2**31))
     for index in range(len(bits)):
@@ -110,7 +120,7 @@ def _highest(scores: np.ndarray) -> float:
 
 
 @reduction
-def _total(values: np.ndarray) -> float:
+def _total(values: np.ndarray) -> np.float32:
     total = np.float32(0)
     for index in range(len(values)):
         total += values[index]

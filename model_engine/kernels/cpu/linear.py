@@ -9,6 +9,7 @@ from model_engine.kernels.cpu.tile import LANES, MAX_ROWS, MAX_VECTORS, multiply
 
 _ROWS_PER_JOB = 8 * MAX_ROWS  # their activations stay in the L2 cache while the weights stream past
 _PANELS_PER_JOB = MAX_VECTORS
+_PREFETCH_BYTES = 1024
 
 
 @kernel
@@ -39,9 +40,8 @@ def _run_jobs(
         rows, vectors = min(_ROWS_PER_JOB, num_rows - row), min(_PANELS_PER_JOB, num_panels - panel)
         first, last = panel * LANES, (panel + vectors) * LANES
         weights = (flat_panels, first * depth, LANES, depth * LANES)
-        multiply(
-            (flat_x, row * depth, depth), weights, (flat_out, row * width + first, width), rows, vectors, depth, False
-        )
+        inputs, outputs = (flat_x, row * depth, depth), (flat_out, row * width + first, width)
+        multiply(inputs, weights, outputs, rows, vectors, depth, False, _PREFETCH_BYTES // panels.itemsize)
         if bias.size or residual.size:
             for index in range(row, row + rows):
                 _add(out[index, first:last], bias[first:last])

@@ -40,7 +40,7 @@ def rotate(qkv: np.ndarray, num_heads: int, cos_sin: np.ndarray) -> None:
 
 
 @reduction
-def _sum_of_squares(values: np.ndarray) -> float:
+def _sum_of_squares(values: np.ndarray) -> np.float32:
     total = np.float32(0)
     for index in range(len(values)):
         total += values[index] * values[index]

@@ -43,7 +43,7 @@ def next_ticket(typing_context: Any, counter: Any) -> Any:
 
 
 @helper
-def exp(x: float) -> float:
+def exp(x: float) -> np.float32:
     """e^x in float32 to about one unit in the last place, with x clamped to where the result is a normal number."""
     clamped = _F32(-87) if x < _F32(-87) else _F32(88) if x > _F32(88) else _F32(x)
     # x = n ln 2 + r. Adding 1.5 * 2^23 rounds n to an integer and leaves it in the low bits.

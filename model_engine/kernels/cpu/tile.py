@@ -21,7 +21,6 @@ MAX_VECTORS = 4
 
 _INT32 = ir.IntType(32)
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
-_PREFETCH_BYTES = 1024
 
 
 def _widen(builder: ir.IRBuilder, stored: ir.Value, dtype: types.Type) -> ir.Value:
@@ -66,7 +65,7 @@ def _tile(rows: int, vectors: int) -> Any:
             return builder.bitcast(pointer, ir.VectorType(pointer.type.pointee, LANES).as_pointer())
 
         a, b, c = addresser(0), addresser(1), addresser(2)
-        depth, accumulate = arguments[3:]
+        depth, accumulate, ahead = arguments[3:]
         cells = [(row, vector) for row in range(rows) for vector in range(vectors)]
         sums = {cell: cgutils.alloca_once_value(builder, _FLOATS([0.0] * LANES)) for cell in cells}
         with builder.if_then(accumulate):
@@ -77,8 +76,8 @@ def _tile(rows: int, vectors: int) -> Any:
             for vector in range(vectors):
                 pointer = b(loop.index, vector)
                 if rows < MAX_ROWS:  # few rows wait for memory, not for arithmetic
-                    ahead = builder.gep(builder.bitcast(pointer, cgutils.voidptr_t), [_INT32(_PREFETCH_BYTES)])
-                    _call(builder, "llvm.prefetch.p0", ir.VoidType(), ahead, _INT32(0), _INT32(3), _INT32(1))
+                    upcoming = builder.bitcast(builder.gep(pointer, [ahead]), cgutils.voidptr_t)
+                    _call(builder, "llvm.prefetch.p0", ir.VoidType(), upcoming, _INT32(0), _INT32(3), _INT32(1))
                 weights = _widen(builder, builder.load(as_vector(pointer), align=1), signature.args[1][0].dtype)
                 for row in range(rows):
                     factor = _broadcast(builder, builder.load(a(row, loop.index)))
@@ -90,8 +89,8 @@ def _tile(rows: int, vectors: int) -> Any:
             builder.store(builder.load(sums[cell]), as_vector(c(*cell)), align=1)
 
     @intrinsic
-    def tile(typing_context: Any, a: Any, b: Any, c: Any, depth: Any, accumulate: Any) -> Any:
-        return types.void(a, b, c, types.intp, types.boolean), emit
+    def tile(typing_context: Any, a: Any, b: Any, c: Any, depth: Any, accumulate: Any, ahead: Any) -> Any:
+        return types.void(a, b, c, types.intp, types.boolean, types.intp), emit
 
     return tile
 
@@ -101,10 +100,11 @@ _tile_1x1, _tile_2x1, _tile_3x1, _tile_4x1, _tile_5x1, _tile_6x1 = (_tile(rows, 
 
 
 @helper
-def multiply(a: Any, b: Any, c: Any, rows: int, vectors: int, depth: int, accumulate: bool) -> None:
+def multiply(a: Any, b: Any, c: Any, rows: int, vectors: int, depth: int, accumulate: bool, ahead: int) -> None:
     """`c (+)= a @ b` for `rows` by `vectors` * LANES outputs.
 
     a is (array, offset, row stride), b is (array, offset, depth stride, vector stride), c is like a.
+    While an element of b is read, the one `ahead` of it is fetched from memory.
     """
     a_array, a_offset, a_stride = a
     b_array, b_offset, b_stride, b_vector_stride = b
@@ -119,21 +119,21 @@ def multiply(a: Any, b: Any, c: Any, rows: int, vectors: int, depth: int, accumu
             out = (c_array, c_offset + row * c_stride + vector * LANES, c_stride, LANES)
             height = rows - row
             if height >= 6:
-                _tile_6x1(left, right, out, depth, accumulate)
+                _tile_6x1(left, right, out, depth, accumulate, ahead)
             elif width == 4:
-                _tile_1x4(left, right, out, depth, accumulate)
+                _tile_1x4(left, right, out, depth, accumulate, ahead)
             elif width == 2 and height == 2:
-                _tile_2x2(left, right, out, depth, accumulate)
+                _tile_2x2(left, right, out, depth, accumulate, ahead)
             elif width == 2:
-                _tile_3x2(left, right, out, depth, accumulate)
+                _tile_3x2(left, right, out, depth, accumulate, ahead)
             elif height == 5:
-                _tile_5x1(left, right, out, depth, accumulate)
+                _tile_5x1(left, right, out, depth, accumulate, ahead)
             elif height == 4:
-                _tile_4x1(left, right, out, depth, accumulate)
+                _tile_4x1(left, right, out, depth, accumulate, ahead)
             elif height == 3:
-                _tile_3x1(left, right, out, depth, accumulate)
+                _tile_3x1(left, right, out, depth, accumulate, ahead)
             elif height == 2:
-                _tile_2x1(left, right, out, depth, accumulate)
+                _tile_2x1(left, right, out, depth, accumulate, ahead)
             else:
-                _tile_1x1(left, right, out, depth, accumulate)
+                _tile_1x1(left, right, out, depth, accumulate, ahead)
         vector += width
