@@ -36,7 +36,7 @@ class AsyncClient(base.ClientBase):
         await self._channel.close()
 
     async def generate(self, request: Request, timeout: float | None = None) -> AsyncIterator[Response]:
-        call = self._stub.Generate(self._generate_call(request), timeout=timeout)
+        call = self._stub.Generate(self._generate_call(request), timeout=timeout, metadata=self._metadata)
         try:
             with self._baton_errors():
                 async for message in call:

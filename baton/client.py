@@ -38,7 +38,7 @@ class Client(base.ClientBase):
 
     def generate(self, request: Request, timeout: float | None = None) -> Iterator[Response]:
         """Yields the request's results, and raises if it fails. Leaving the loop early cancels it."""
-        call = self._stub.Generate(self._generate_call(request), timeout=timeout)
+        call = self._stub.Generate(self._generate_call(request), timeout=timeout, metadata=self._metadata)
         try:
             with self._baton_errors():
                 yield from map(response_from_proto, call)

@@ -9,7 +9,7 @@ from dataclasses import replace
 import grpc
 
 from baton.errors import BatonError, InvalidRequestError, UnavailableError
-from baton.protobuf import MAX_REQUEST_BYTES, STATUS_CODES, request_to_proto, response_from_proto
+from baton.protobuf import CLIENT_TOKEN_HEADER, MAX_REQUEST_BYTES, STATUS_CODES, request_to_proto, response_from_proto
 from baton.request import Request, RequestType
 from baton.response import Response
 from baton.v1 import baton_pb2 as pb
@@ -34,6 +34,7 @@ class ClientBase:
     def __init__(self, address: str) -> None:
         self.address = address
         self._token = secrets.token_hex(16)
+        self._metadata = ((CLIENT_TOKEN_HEADER, self._token),)
 
     @contextmanager
     def _baton_errors(self) -> Iterator[None]:

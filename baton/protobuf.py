@@ -1,6 +1,6 @@
 """Internal: requests, responses and errors to and from their gRPC forms."""
 
-from dataclasses import fields
+from collections.abc import Callable
 from typing import Any
 
 import grpc
@@ -18,10 +18,11 @@ STATUS_CODES: dict[type[BatonError], grpc.StatusCode] = {
     UnavailableError: grpc.StatusCode.UNAVAILABLE,
 }
 MAX_REQUEST_BYTES = 16 << 20
+CLIENT_TOKEN_HEADER = "baton-client-token"  # lets a client cancel its Generate call by global ID
 
 
 def request_to_proto(request: Request) -> pb.Request:
-    forms = {
+    forms: dict[str, Callable[[Any], Any]] = {
         "sampling": vars,
         "context_phase_params": vars,
         "stop": lambda stop: [stop] if isinstance(stop, str) else stop,
@@ -59,12 +60,14 @@ def type_from_proto(number: int) -> RequestType:
 
 
 def response_to_proto(response: Response) -> pb.Response:
-    return pb.Response(**vars(response) | {"result": response.result and _result_to_proto(response.result)})
+    result = _result_to_proto(response.result) if response.result else None
+    return pb.Response(global_id=response.global_id, client_id=response.client_id, result=result, error=response.error)
 
 
 def response_from_proto(message: pb.Response) -> Response:
-    result = _result_from_proto(message.result) if message.HasField("result") else None
-    return Response(**values_of(message) | {"result": result})
+    values = values_of(message)
+    values["result"] = _result_from_proto(message.result) if message.HasField("result") else None
+    return Response(**values)
 
 
 def status_from_proto(message: pb.ClusterStatus) -> dict[str, Any]:
@@ -99,7 +102,6 @@ def _result_to_proto(result: Result) -> pb.Result:
 
 
 def _result_from_proto(message: pb.Result) -> Result:
-    usage = {field.name: getattr(message.usage, field.name) for field in fields(Usage)}
     return Result(
         output_token_ids=[list(beam.ids) for beam in message.output_token_ids],
         text=message.text,
@@ -107,7 +109,7 @@ def _result_from_proto(message: pb.Result) -> Result:
         finish_reason=FinishReason[pb.FinishReason.Name(message.finish_reason)] if message.finish_reason else None,
         stop_reason=message.stop_string or list(message.stop_word.ids) or None,
         context_phase_params=_params_from_proto(message),
-        usage=Usage(**usage) if message.HasField("usage") else None,
+        usage=Usage(**values_of(message.usage)) if message.HasField("usage") else None,
     )
 
 

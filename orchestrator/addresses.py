@@ -1,0 +1,27 @@
+"""The addresses that a cluster listens on."""
+
+import socket
+
+from baton.config import ClusterConfig
+from baton.errors import ConfigError
+
+_LOOPBACK_OF_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def local_address(host: str, port: int) -> str:
+    """Where a client on this machine finds a server that listens on `host`."""
+    return join_address(_LOOPBACK_OF_WILDCARD.get(host, host), port)
+
+
+def require_free_ports(config: ClusterConfig) -> None:
+    host = config.hostname
+    for setting, port in (("port", config.port), ("grpc_port", config.grpc_port)):
+        try:
+            family = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][0]
+            socket.create_server((host, port), family=family).close()
+        except (OSError, UnicodeError) as error:
+            raise ConfigError(f"cannot listen on {join_address(host, port)} ({setting}): {error}") from error

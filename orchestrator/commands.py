@@ -1,0 +1,115 @@
+"""What each `baton` command does."""
+
+import json
+import logging
+import sys
+import time
+from argparse import Namespace
+from contextlib import ExitStack
+from dataclasses import asdict
+from typing import Any
+
+import yaml
+
+import orchestrator
+from baton import Client, ClusterConfig, ConfigError, InvalidRequestError, Request, SamplingConfig, Usage, load_config
+from baton.config import Role
+from orchestrator.addresses import require_free_ports
+from orchestrator.unbuilt import require_built, unbuilt_settings
+
+log = logging.getLogger("baton")
+
+
+def serve(arguments: Namespace) -> None:
+    overrides = dict(map(_parse_setting, arguments.set))
+    flags = {"model": arguments.model, "hostname": arguments.host, "port": arguments.port}
+    flags |= {"grpc_port": arguments.grpc_port}
+    overrides |= {key: value for key, value in flags.items() if value is not None}
+    counts = {role: getattr(arguments, role) for role in Role}
+    if any(count is not None for count in counts.values()):
+        for role, count in counts.items():
+            overrides |= {f"{role}_servers.num_instances": count or 0}
+    with _cluster(load_config(arguments.config, overrides), arguments.ray_address) as cluster:
+        print(f"Baton is ready: HTTP {cluster.http_url}, gRPC {cluster.grpc_address}", flush=True)
+        while True:
+            time.sleep(1)  # short, because a signal that another thread receives does not end a sleep
+
+
+def generate(arguments: Namespace) -> None:
+    if not arguments.prompt.strip():
+        raise InvalidRequestError("the prompt is empty")
+    request = Request(
+        messages=[{"role": "user", "content": arguments.prompt}],
+        max_tokens=arguments.max_tokens,
+        sampling=SamplingConfig(temperature=arguments.temperature, seed=arguments.seed),
+        streaming=True,
+    )
+    with ExitStack() as stack:
+        address = arguments.server
+        if address is None:
+            private = {"hostname": "127.0.0.1", "port": 0, "grpc_port": 0}
+            model = {} if arguments.model is None else {"model": arguments.model}
+            address = stack.enter_context(_cluster(load_config(arguments.config, private | model))).grpc_address
+        times = [time.monotonic()]
+        for response in stack.enter_context(Client(address)).generate(request):
+            times.append(time.monotonic())
+            assert response.result  # `generate` raises errors
+            print(response.result.text, end="\n" if response.is_final else "", flush=True)
+            if response.result.usage:
+                print(_summary(response.result.usage, times), file=sys.stderr)
+
+
+def check(arguments: Namespace) -> None:
+    config = load_config(arguments.file)
+    if unbuilt := unbuilt_settings(config):
+        log.warning("The file is valid, but `baton serve` will refuse what is not built yet: %s", ", ".join(unbuilt))
+    print(json.dumps(asdict(config), indent=2, default=str))
+
+
+def status(arguments: Namespace) -> None:
+    with Client(arguments.server) as client:
+        cluster = client.status()
+    if arguments.json:
+        print(json.dumps(cluster, indent=2))
+        return
+    rows = [["WORKER", "STATE", "NODE", "PID", "REQUESTS", "KV BLOCKS", "CACHED", "SENT", "RECEIVED", "PREFILLED"]]
+    for worker in cluster["workers"]:
+        blocks = worker["kv_blocks"]
+        row = [worker[key] for key in ("name", "state", "node", "pid", "requests")]
+        row += [f"{blocks['in_use']}/{blocks['total']}", blocks["cached"]]
+        row += [f"{worker[key] / 1e6:,.1f} MB" for key in ("kv_bytes_sent", "kv_bytes_received")]
+        rows.append([str(cell) for cell in (*row, worker["prefill_tokens"])])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def _cluster(config: ClusterConfig, ray_address: str | None = None) -> "orchestrator.Cluster":
+    # Cluster checks these too, but importing it takes seconds.
+    require_built(config)
+    require_free_ports(config)
+    log.info("Starting Baton")
+    return orchestrator.Cluster(config, ray_address=ray_address)
+
+
+def _parse_setting(setting: str) -> tuple[str, Any]:
+    key, equals, value = setting.partition("=")
+    if not equals or not key:
+        raise ConfigError(f"--set takes KEY=VALUE, not {setting!r}")
+    try:
+        return key, yaml.safe_load(value)
+    except yaml.YAMLError as error:
+        raise ConfigError(f"--set {key}: {value!r} is not a YAML value") from error
+
+
+def _summary(usage: Usage, times: list[float]) -> str:
+    """`times` has the moment of asking, then that of each token."""
+    workers = " -> ".join(dict.fromkeys(filter(None, (usage.context_worker, usage.generation_worker))))
+    parts = [
+        workers,
+        f"{usage.kv_bytes_moved:,} KV bytes moved",
+        f"first token in {(times[1] - times[0]) * 1e3:.0f} ms",
+    ]
+    if usage.output_tokens > 1:
+        parts.append(f"{(usage.output_tokens - 1) / (times[-1] - times[1]):.1f} tokens/s")
+    return " | ".join(parts)

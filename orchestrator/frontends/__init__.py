@@ -1,0 +1,1 @@
+"""gRPC and HTTP. Both only translate: the service validates and runs."""

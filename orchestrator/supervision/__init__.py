@@ -1,0 +1,1 @@
+"""Getting workers running, on Ray, and talking to them."""

@@ -1,0 +1,112 @@
+"""Joins a Ray cluster, or starts a private one that listens on loopback and contacts nothing."""
+
+import logging
+import os
+import secrets
+import shutil
+import site
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from baton.errors import ConfigError
+
+_QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1"}
+_PRIVATE = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, the one setting that binds Ray to loopback
+    "RAY_AUTH_MODE": "token",
+    "RAY_AUTH_TOKEN": secrets.token_hex(32),  # Ray reads it once a process
+}
+_OBJECT_STORE_BYTES = 100 << 20  # KV never goes through it
+
+
+class _Session:
+    """A process can be connected to one Ray, so its clusters share that."""
+
+    def __init__(self) -> None:
+        self.is_embedded = False
+        self._users = 0
+        self._lock = threading.Lock()
+        self._cleanup = ExitStack()
+        # Ray's processes die with the thread that started them, and an interrupt must not leave them half started.
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="ray")
+
+    @contextmanager
+    def use(self, address: str | None) -> Iterator[None]:
+        """With no address, it takes this process's own connection, or RAY_ADDRESS, which a Ray job has."""
+        try:
+            with self._lock:
+                self._users += 1
+                if "ray" not in sys.modules or not sys.modules["ray"].is_initialized():
+                    connecting = self._thread.submit(self._connect, address or os.environ.get("RAY_ADDRESS"))
+                    try:
+                        connecting.result()
+                    finally:
+                        if self.is_embedded:
+                            wait([connecting])
+            yield
+        finally:
+            with self._lock:
+                self._users -= 1
+                if self._users == 0:
+                    self.is_embedded = False
+                    self._cleanup.close()
+
+    def _connect(self, address: str | None) -> None:
+        self.is_embedded = address is None
+        self._cleanup.enter_context(_environment(_QUIET | _PRIVATE if self.is_embedded else _QUIET))
+        import ray  # only now: it reads its environment as it is imported
+
+        if self.is_embedded:
+            self._start_embedded()
+            return
+        try:
+            ray.init(address=address, logging_level=logging.ERROR)
+        except Exception as error:
+            raise ConfigError(f"cannot join Ray at {address}: {error}") from error
+        self._cleanup.callback(ray.shutdown)
+
+    def _start_embedded(self) -> None:
+        import ray
+        from ray._private import ray_constants
+
+        ray_constants.ENABLE_RAY_CLUSTER = False  # in case the program had imported Ray before
+        folder = Path(tempfile.mkdtemp(prefix="baton-", dir="/tmp"))  # short, because Ray puts Unix sockets in it
+        self._cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
+        self._cleanup.callback(ray.shutdown, wait_for_processes=True)
+        # Without this file in its HOME, Ray asks the cloud metadata addresses where it is running.
+        (folder / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+        # Workers inherit that HOME, so they are told where the real caches are.
+        homes = {
+            "XDG_CACHE_HOME": str(Path.home() / ".cache"),
+            "TRITON_HOME": str(Path.home()),
+            "PYTHONUSERBASE": site.getuserbase(),
+        }
+        with _environment({name: os.environ.get(name) or path for name, path in homes.items()} | {"HOME": str(folder)}):
+            ray.init(
+                address="local",
+                include_dashboard=False,
+                num_cpus=0,  # or Ray starts an idle process for each core
+                object_store_memory=_OBJECT_STORE_BYTES,
+                logging_level=logging.ERROR,
+                _temp_dir=str(folder),
+            )
+
+
+@contextmanager
+def _environment(values: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in values if name in os.environ}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            os.environ.pop(name, None)
+        os.environ.update(before)
+
+
+ray_session = _Session()

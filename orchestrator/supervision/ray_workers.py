@@ -1,0 +1,122 @@
+"""A cluster's actors: making them, feeding them commands, hearing their reports and noticing their deaths."""
+
+import asyncio
+import importlib.util
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import psutil
+import ray
+import torch
+from ray._private.utils import get_num_cpus
+
+from baton.config import ClusterConfig
+from baton.errors import BatonError, ConfigError, UnavailableError
+from baton.messages import Command, Report
+from orchestrator.supervision import placement, wire
+from orchestrator.supervision.actor import WorkerActor
+from orchestrator.supervision.settings import Hardware
+from worker_process.worker import WorkerSettings
+
+_PLACEMENT_TIMEOUT_S = 180.0
+_START_CALL_TIMEOUT_S = 3600.0
+_WATCH_INTERVAL_S = 0.25
+
+
+def find_hardware(config: ClusterConfig, weight_bytes: int, embedded: bool) -> Hardware:
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    free = ray.available_resources()
+    if embedded:  # it was told of no cores, and its figure for memory is from when it started
+        free = nodes[0] = nodes[0] | {"CPU": get_num_cpus(), "memory": psutil.virtual_memory().available}
+    why_no_nccl = None
+    if importlib.util.find_spec("cupy") is None:
+        why_no_nccl = "cupy is not installed (the cuda12 or cuda13 extra)"
+    elif torch.version.cuda is None:
+        why_no_nccl = "this build of torch has no CUDA"
+    device = placement.choose_device(config.device, nodes, why_no_nccl)
+    return placement.share_out(device, len(config.workers()), weight_bytes, nodes, free)
+
+
+class RayWorkers:
+    def __init__(self, workers: Sequence[WorkerSettings], hardware: Hardware, embedded: bool) -> None:
+        actor_class: Any = ray.remote(WorkerActor)
+        options = {"num_cpus": 0 if embedded else hardware.cpus, "num_gpus": hardware.gpus, "max_concurrency": 4}
+        options |= {"enable_task_events": False}
+        self._actors = {worker.name: actor_class.options(**options).remote(worker) for worker in workers}
+        self._outboxes: dict[str, asyncio.Queue[list[Command]]] = {name: asyncio.Queue() for name in self._actors}
+        self._supervisors: list[asyncio.Task[None]] = []
+
+    async def call(self, name: str, method: str, *arguments: Any) -> Any:
+        """For start-up."""
+        actor = self._actors[name]
+        try:
+            await asyncio.wait_for(actor.__ray_ready__.remote(), _PLACEMENT_TIMEOUT_S)
+        except TimeoutError:
+            raise ConfigError(f"Ray found no place for {name} in {_PLACEMENT_TIMEOUT_S:g} s") from None
+        except ray.exceptions.RayError as error:
+            raise UnavailableError(f"{name} could not start: {error}") from error
+        try:
+            return await asyncio.wait_for(actor.call.remote(method, *arguments), _START_CALL_TIMEOUT_S)
+        except (ray.exceptions.RayError, TimeoutError) as error:
+            if isinstance(cause := getattr(error, "cause", None), BatonError):
+                raise type(cause)(f"{name}: {cause}") from None
+            raise UnavailableError(f"{name} could not start: {method} failed: {error}") from error
+
+    def send(self, name: str, commands: list[Command]) -> None:
+        self._outboxes[name].put_nowait(commands)
+
+    def supervise(
+        self, on_report: Callable[[str, Report], None], on_lost: Callable[[str, str], None], timeout_s: float
+    ) -> None:
+        for name in self._actors:
+            self._supervisors.append(asyncio.create_task(self._supervise(name, on_report, on_lost, timeout_s)))
+
+    async def stop(self) -> None:
+        for supervisor in self._supervisors:
+            supervisor.cancel()
+        for actor in self._actors.values():
+            ray.kill(actor)
+
+    async def _supervise(
+        self, name: str, on_report: Callable[[str, Report], None], on_lost: Callable[[str, str], None], timeout_s: float
+    ) -> None:
+        actor, outbox = self._actors[name], self._outboxes[name]
+        silent_s = 0.0
+
+        async def deliver_commands() -> None:
+            # Ray does not order the calls to a threaded actor, so there is only ever one. None is tried twice.
+            while True:
+                commands = await outbox.get()
+                while not outbox.empty():
+                    commands += outbox.get_nowait()
+                await actor.submit.remote(wire.encode_commands(commands))
+
+        async def hear_reports() -> None:
+            nonlocal silent_s
+            while True:
+                async for reference in actor.reports.remote():
+                    on_report(name, wire.decode_report(await reference))
+                    silent_s = 0.0
+
+        async def notice_silence() -> None:
+            # Counted in ticks, so that time which the orchestrator itself spent suspended is not held against a worker.
+            nonlocal silent_s
+            while silent_s < timeout_s:
+                await asyncio.sleep(_WATCH_INTERVAL_S)
+                silent_s += _WATCH_INTERVAL_S
+            raise TimeoutError(f"it sent no heartbeat for {timeout_s:g} s")
+
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                for job in (deliver_commands, hear_reports, notice_silence):
+                    tasks.create_task(job())
+        except ExceptionGroup as errors:
+            ray.kill(actor)
+            on_lost(name, _cause_of(errors.exceptions[0]))
+
+
+def _cause_of(error: BaseException) -> str:
+    if isinstance(error, ray.exceptions.RayActorError):
+        return "its process ended"
+    cause = getattr(error, "cause", None) or error
+    return str(cause) if isinstance(cause, TimeoutError) else repr(cause)

@@ -1,0 +1,53 @@
+"""Takes workers from new processes to serving, through any means of calling them."""
+
+import asyncio
+import logging
+import time
+from collections import Counter
+from collections.abc import Awaitable, Callable, Sequence
+from itertools import permutations
+from typing import Any
+
+from kv_transfer.transport import RECEIVER_RANK, SENDER_RANK
+from worker_process.worker import Started, WorkerSettings
+
+log = logging.getLogger("baton")
+
+Call = Callable[..., Awaitable[Any]]  # (worker name, method, *arguments)
+
+_PROGRESS_INTERVAL_S = 15.0
+
+
+async def start_workers(workers: Sequence[WorkerSettings], call: Call) -> list[Started]:
+    await asyncio.gather(*(_load(worker.name, call) for worker in workers))
+
+    # One at a time, in one order, so that no two workers can each be waiting for a third.
+    pairs = [(one.name, other.name) for one, other in permutations(workers, 2) if one.role.sends_to(other.role)]
+    for epoch, (sender, receiver) in enumerate(pairs):
+        address = await call(sender, "open_link")
+        await asyncio.gather(
+            call(sender, "connect_link", receiver, address, SENDER_RANK, epoch),
+            call(receiver, "connect_link", sender, address, RECEIVER_RANK, epoch),
+        )
+
+    # Everyone measures before anyone allocates, and then the workers on a device divide what is left.
+    memories = await asyncio.gather(*(call(worker.name, "free_memory") for worker in workers))
+    sharers = Counter(device for device, _ in memories)
+    shares = [free_bytes // sharers[device] for device, free_bytes in memories]
+    return await asyncio.gather(
+        *(call(worker.name, "start", share) for worker, share in zip(workers, shares, strict=True))
+    )
+
+
+async def _load(name: str, call: Call) -> None:
+    began = time.monotonic()
+    loading = asyncio.ensure_future(call(name, "load"))
+    try:
+        while not (await asyncio.wait([loading], timeout=_PROGRESS_INTERVAL_S))[0]:
+            log.info(
+                "%s is still loading (%.0f s); a first start also compiles the kernels", name, time.monotonic() - began
+            )
+        loading.result()
+    finally:
+        loading.cancel()
+    log.info("%s has loaded the model (%.1f s)", name, time.monotonic() - began)
