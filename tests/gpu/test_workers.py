@@ -1,0 +1,53 @@
+"""A context and a generation worker in two processes on one GPU, over NCCL, against one mixed worker."""
+
+from dataclasses import replace
+
+import pytest
+
+from tests.support.pipeline import (
+    TINY_SPEC,
+    Pipeline,
+    check_split_equals_mixed,
+    layout,
+    split_pipeline,
+    varied_tasks,
+    worker,
+)
+
+SPEC = replace(
+    TINY_SPEC,
+    vocab_size=32000,
+    hidden_size=1024,
+    intermediate_size=2816,
+    num_layers=4,
+    num_heads=8,
+    head_size=128,
+    max_positions=4096,
+)
+ON_GPU = {"spec": SPEC, "device": "cuda", "environment": {}, "staging_bytes": 1 << 20}
+LENGTHS = [1, 15, 16, 17, 33, 64, 65, 100, 127, 128, 129, 255, 300, 512, 700, 1025, 2048]
+
+
+@pytest.fixture(scope="module")
+def mixed():
+    with Pipeline(layout(mixed=[worker(pool_tokens=32768)]), **ON_GPU) as pipeline:
+        yield pipeline
+
+
+@pytest.fixture(scope="module")
+def split():
+    with split_pipeline(worker(pool_tokens=32768, max_num_tokens=200), worker(pool_tokens=32768), **ON_GPU) as pipeline:
+        yield pipeline
+
+
+def test_split_equals_mixed(split, mixed):
+    check_split_equals_mixed(split, mixed, varied_tasks(0, LENGTHS, SPEC.vocab_size), SPEC)
+
+
+def test_a_greedy_probe_never_changes_under_load(split, mixed):
+    [probe] = varied_tasks(1, [333], SPEC.vocab_size)
+    [reference] = mixed.run([probe])
+    for round_number in range(2, 12):
+        load = varied_tasks(round_number, LENGTHS, SPEC.vocab_size)
+        cold_probe = replace(probe, cache_salt=str(round_number))
+        assert split.run([*load[:round_number], cold_probe, *load[round_number:]])[round_number] == reference

@@ -1,0 +1,198 @@
+"""Real workers, links and dispatcher with no Ray and no front end, as a GPU machine without those can run them."""
+
+import asyncio
+import multiprocessing
+import os
+import queue
+import random
+import threading
+import time
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from itertools import count
+from multiprocessing.managers import BaseManager
+from unittest import mock
+
+from baton import ClusterConfig, Request
+from baton.config import KvCacheConfig, SectionConfig, WorkerConfig
+from baton.messages import Sampling, Task
+from model_engine.models.spec import ModelSpec
+from orchestrator.requests.answer import Answer
+from orchestrator.requests.dispatcher import Dispatcher
+from orchestrator.requests.flight import NewRequest
+from orchestrator.requests.routing import WorkerRecord
+from orchestrator.supervision.settings import Hardware, worker_settings
+from orchestrator.supervision.startup import start_workers
+from worker_process.worker import Worker
+
+TINY_SPEC = ModelSpec(
+    vocab_size=500,
+    hidden_size=64,
+    intermediate_size=96,
+    num_layers=2,
+    num_heads=4,
+    num_kv_heads=2,
+    head_size=16,
+    norm_epsilon=1e-5,
+    rotary={"rope_type": "default", "rope_theta": 10000},
+    max_positions=512,
+    dtype="bfloat16",
+    tied_embeddings=False,
+    qkv_bias=False,
+    output_bias=False,
+    mlp_bias=False,
+    qk_norm=False,
+    window=None,
+)
+
+
+def worker(pool_tokens=4096, tokens_per_block=16, reuse=True, **settings):
+    kv_cache = KvCacheConfig(max_tokens=pool_tokens, tokens_per_block=tokens_per_block, enable_block_reuse=reuse)
+    return WorkerConfig(kv_cache_config=kv_cache, **settings)
+
+
+def layout(context=(), generation=(), mixed=(), **settings):
+    sections = {"context_servers": context, "generation_servers": generation, "mixed_servers": mixed}
+    sections = {key: SectionConfig(num_instances=len(each), instances=list(each)) for key, each in sections.items()}
+    return ClusterConfig(load_format="dummy", deterministic=True, **sections, **settings)
+
+
+def new_request(task, **options):
+    request = Request(input_token_ids=task.prompt, **options)
+    return NewRequest(request, task, Answer(request, task, detokenizer=None))
+
+
+def varied_tasks(seed, lengths, vocab_size=TINY_SPEC.vocab_size, max_tokens=12):
+    """Distinct prompts of these lengths; every other one is sampled, with penalties."""
+    rng = random.Random(seed)
+    sampled = Sampling(temperature=0.9, top_p=0.95, repetition_penalty=1.2, frequency_penalty=0.3)
+    return [
+        Task(
+            prompt=[rng.randrange(vocab_size) for _ in range(length)],
+            max_tokens=max_tokens,
+            sampling=replace(sampled, seed=index) if index % 2 else Sampling(),
+        )
+        for index, length in enumerate(lengths)
+    ]
+
+
+class _WorkerProcess(BaseManager):
+    pass
+
+
+_WorkerProcess.register("Worker", Worker)
+
+
+class Pipeline:
+    """`environment` puts each worker in a process of its own, started with those variables."""
+
+    def __init__(self, config, spec=TINY_SPEC, device="cpu", new_transport=None, environment=None, staging_bytes=1):
+        self._processes = []
+        hardware = Hardware(device, cpus=1, gpus=0.5 if device == "cuda" else 0)
+        settings = [
+            replace(each, staging_bytes=staging_bytes) for each in worker_settings(config, spec, None, hardware)
+        ]
+        self.workers = {each.name: self._new_worker(each, new_transport, environment) for each in settings}
+
+        def call(name, method, *arguments):
+            return asyncio.to_thread(getattr(self.workers[name], method), *arguments)
+
+        started = asyncio.run(start_workers(settings, call))
+        records = [
+            WorkerRecord(each.name, each.role, info.pid, stats=info.stats)
+            for each, info in zip(settings, started, strict=True)
+        ]
+        self.dispatcher = Dispatcher(config, records, count(1), time.monotonic)
+        self.responses = {}
+        self._reports = queue.SimpleQueue()
+        for name in self.workers:
+            threading.Thread(target=self._hear, args=(name,), daemon=True).start()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        for each in self.workers.values():
+            each.stop()
+        for process in self._processes:
+            process.shutdown()
+
+    def stats(self, name):
+        return self.dispatcher.workers[name].stats
+
+    def submit(self, tasks):
+        return [ticket.global_id for ticket in self.dispatcher.submit([new_request(task) for task in tasks])]
+
+    def tokens(self, global_ids):
+        self.run_until(lambda: all(global_id in self.responses for global_id in global_ids))
+        assert [self.responses[global_id].error for global_id in global_ids] == [None] * len(global_ids)
+        return [self.responses[global_id].result.output_token_ids[0] for global_id in global_ids]
+
+    def run(self, tasks):
+        tokens = self.tokens(self.submit(tasks))
+        self.wait_until_clean()
+        return tokens
+
+    def wait_until_clean(self):
+        self.run_until(lambda: not any(self.stats(name).kv_blocks.in_use for name in self.workers), timeout_s=2)
+
+    def run_until(self, condition, timeout_s=120):
+        deadline = time.monotonic() + timeout_s
+        while True:
+            commands, responses = self.dispatcher.take_decisions()
+            for name, batch in commands.items():
+                self.workers[name].submit(batch)
+            self.responses |= {response.global_id: response for response in responses}
+            if self._reports.empty() and condition():
+                return
+            assert time.monotonic() < deadline, {name: self.stats(name) for name in self.workers}
+            with suppress(queue.Empty):
+                name, report = self._reports.get(timeout=0.02)
+                if isinstance(report, Exception):
+                    raise report
+                self.dispatcher.on_report(name, report)
+
+    def _new_worker(self, settings, new_transport, environment):
+        if environment is None:
+            return Worker(settings, "127.0.0.1", new_transport)
+        process = _WorkerProcess(ctx=multiprocessing.get_context("spawn"))
+        with mock.patch.dict(os.environ, environment):
+            process.start()
+        self._processes.append(process)
+        return process.Worker(settings, "127.0.0.1", new_transport)
+
+    def _hear(self, name):
+        try:
+            while True:
+                self._reports.put((name, self.workers[name].next_report()))
+        except Exception as error:
+            self._reports.put((name, error))
+
+
+@contextmanager
+def split_pipeline(context=None, generation=None, **options):
+    settings = {key: options.pop(key) for key in ("lease_seconds", "transfer_timeout_seconds") if key in options}
+    with Pipeline(layout([context or worker()], [generation or worker()], **settings), **options) as pipeline:
+        yield pipeline
+
+
+def kv_bytes_of(tasks, spec=TINY_SPEC):
+    """Whole blocks of 16 tokens, in a 16-bit dtype."""
+    bytes_per_token = spec.num_layers * 2 * spec.num_kv_heads * spec.head_size * 2
+    return sum(-(-len(task.prompt) // 16) * 16 * bytes_per_token for task in tasks)
+
+
+def check_split_equals_mixed(split, mixed, tasks, spec=TINY_SPEC):
+    """On a split pipeline that has served nothing: among others and cold, then alone and from the cache."""
+    reference = [mixed.run([task])[0] for task in tasks]
+    assert len({tuple(tokens) for tokens in reference}) == len(tasks)
+
+    assert split.run(tasks) == reference
+    assert split.stats("generation-0").kv_bytes_received == kv_bytes_of(tasks, spec)
+    assert split.stats("context-0").kv_bytes_sent == kv_bytes_of(tasks, spec)
+    computed = split.stats("context-0").prefill_tokens
+    assert computed == sum(len(task.prompt) for task in tasks)
+
+    assert [split.run([task])[0] for task in tasks] == reference
+    assert split.stats("context-0").prefill_tokens - computed == sum((len(task.prompt) - 1) % 16 + 1 for task in tasks)
+    assert split.stats("generation-0").prefill_tokens == 0

@@ -1,0 +1,168 @@
+"""Real engines and links between a context and a generation worker, against one mixed worker."""
+
+import threading
+from dataclasses import replace
+
+import pytest
+
+from baton import FinishReason
+from baton.messages import Sampling
+from kv_transfer.gloo import GlooTransport
+from kv_transfer.transport import TransportError
+from tests.support.nccl_standin import build_standin, standin_transport, take_violations
+from tests.support.pipeline import (
+    Pipeline,
+    check_split_equals_mixed,
+    kv_bytes_of,
+    layout,
+    split_pipeline,
+    varied_tasks,
+    worker,
+)
+
+SEVENTEEN_LENGTHS = [1, 15, 16, 17, 31, 32, 33, 48, 50, 64, 70, 90, 100, 128, 129, 150, 200]
+
+
+@pytest.fixture(scope="module")
+def mixed():
+    with Pipeline(layout(mixed=[worker()])) as pipeline:
+        yield pipeline
+
+
+@pytest.fixture(scope="module")
+def split():
+    with split_pipeline(context=worker(max_num_tokens=17)) as pipeline:
+        yield pipeline
+
+
+class Tampering:
+    """Makes gloo transports whose sends pass through `before_send`, once a test has set that."""
+
+    def __init__(self):
+        self.before_send = lambda data: None
+
+    def __call__(self):
+        transport = GlooTransport("127.0.0.1")
+        connect = transport.connect
+
+        def tampered_connect(address, rank):
+            channel = connect(address, rank)
+            send = channel.send
+            channel.send = lambda data, timeout_s: (self.before_send(data), send(data, timeout_s))
+            return channel
+
+        transport.connect = tampered_connect
+        return transport
+
+
+@pytest.mark.parametrize(("chunk", "staging_bytes"), [(1, 1), (7, 10_000), (64, 1 << 20), (2048, 1)])
+def test_split_equals_mixed_at_any_chunk_and_piece_size(mixed, chunk, staging_bytes):
+    with split_pipeline(context=worker(max_num_tokens=chunk), staging_bytes=staging_bytes) as split:
+        check_split_equals_mixed(split, mixed, varied_tasks(chunk, SEVENTEEN_LENGTHS))
+
+
+def test_split_equals_mixed_through_the_nccl_binding(mixed, tmp_path):
+    environment = build_standin(tmp_path)
+    with split_pipeline(new_transport=standin_transport, environment=environment, staging_bytes=10_000) as split:
+        check_split_equals_mixed(split, mixed, varied_tasks(0, SEVENTEEN_LENGTHS))
+    assert take_violations(environment) == []
+
+
+def test_block_16_chunk_17_and_every_prompt_length_to_49(split, mixed):
+    tasks = varied_tasks(1, range(1, 50))
+    assert [split.run([task])[0] for task in tasks] == mixed.run(tasks)
+
+
+@pytest.mark.parametrize("max_tokens", [1, 2, 3])
+def test_short_answers_have_exactly_their_length(split, mixed, max_tokens):
+    tasks = varied_tasks(max_tokens + 100, [20], max_tokens=max_tokens)
+    before = split.stats("context-0").kv_bytes_sent
+    [tokens] = split.run(tasks)
+    assert len(tokens) == max_tokens
+    assert [tokens] == mixed.run(tasks)
+    assert split.stats("context-0").kv_bytes_sent - before == (0 if max_tokens == 1 else kv_bytes_of(tasks))
+
+
+def test_a_first_token_that_ends_the_request_moves_nothing(split, mixed):
+    [task] = varied_tasks(200, [40])
+    [reference] = mixed.run([task])
+    before = split.stats("context-0").kv_bytes_sent
+    for ending, reason in [
+        ({"end_ids": reference[:1]}, FinishReason.END_ID),
+        ({"stop_words": [reference[:1]]}, FinishReason.STOP_WORDS),
+    ]:
+        [global_id] = split.submit([replace(task, **ending)])
+        assert split.tokens([global_id]) == [reference[:1]]
+        assert split.responses[global_id].result.finish_reason is reason
+        split.wait_until_clean()
+    assert split.stats("context-0").kv_bytes_sent == before
+
+
+def test_stop_rules_reach_across_the_hand_off(split, mixed):
+    [task] = varied_tasks(201, [40])
+    [reference] = mixed.run([task])
+    assert split.run([replace(task, stop_words=[reference[:2]])]) == [reference[:2]]
+
+    held_open = replace(task, end_ids=reference[:1], sampling=Sampling(min_tokens=4))
+    [tokens] = split.run([held_open])
+    assert [tokens] == mixed.run([held_open])
+    assert len(tokens) > 4
+    assert reference[0] not in tokens[:4]
+
+
+def test_corrupted_bytes_change_the_answer(mixed):
+    tasks, tampering = varied_tasks(2, [60]), Tampering()
+    with split_pipeline(generation=worker(reuse=False), new_transport=tampering) as split:
+        [intact] = split.run(tasks)
+        tampering.before_send = lambda data: data[1::2].bitwise_xor_(0x80)  # every number's sign
+        [corrupted] = split.run(tasks)
+    assert [intact] == mixed.run(tasks)
+    assert corrupted[0] == intact[0]  # the context worker's own token
+    assert corrupted[1:] != intact[1:]
+
+
+def test_seven_generation_blocks_serve_prompts_of_exactly_four_and_three(mixed):
+    tasks = varied_tasks(3, [64, 48], max_tokens=20)
+    with split_pipeline(generation=worker(pool_tokens=7 * 16)) as split:
+        assert split.run(tasks) == mixed.run(tasks)
+
+
+def test_a_request_cancelled_in_transfer_cannot_write_to_the_next_ones_blocks(mixed):
+    first, second = varied_tasks(4, [64, 64])
+    tampering, sending, resume = Tampering(), threading.Event(), threading.Event()
+    with split_pipeline(generation=worker(pool_tokens=5 * 16), new_transport=tampering) as split:
+        tampering.before_send = lambda data: (sending.set(), resume.wait())
+        [cancelled] = split.submit([first])
+        split.run_until(sending.is_set)
+        split.dispatcher.cancel(cancelled, owner=None)
+        [global_id] = split.submit([second])
+        split.run_until(lambda: split.stats("context-0").prefill_tokens == 128)
+        resume.set()
+        assert split.tokens([global_id]) == mixed.run([second])
+        assert split.run([first]) == mixed.run([first])
+        assert split.stats("generation-0").prefill_tokens == 0
+
+
+@pytest.mark.parametrize("fault", ["breaks", "freezes"])
+def test_a_failed_link_costs_a_recompute_and_not_the_answer(mixed, fault):
+    tasks, tampering, thaw = varied_tasks(5, [40, 70]), Tampering(), threading.Event()
+
+    def fail(data):
+        if fault == "freezes":
+            thaw.wait()
+        raise TransportError("cut")
+
+    with split_pipeline(new_transport=tampering, transfer_timeout_seconds=0.5) as split:
+        tampering.before_send = fail
+        assert [split.run([task])[0] for task in tasks] == mixed.run(tasks)
+        assert split.stats("generation-0").prefill_tokens == 110
+        thaw.set()
+
+
+def test_uneven_pools_of_every_role_give_each_request_its_own_answer(mixed):
+    config = layout([worker(max_num_tokens=9), worker()], [worker(pool_tokens=256), worker()], [worker()])
+    tasks = varied_tasks(6, SEVENTEEN_LENGTHS * 2)
+    with Pipeline(config) as pipeline:
+        pipeline.run(varied_tasks(7, [30, 40, 50]))
+        assert pipeline.run(tasks) == mixed.run(tasks)
+        assert all(pipeline.stats(name).steps for name in pipeline.workers)

@@ -1,0 +1,106 @@
+import subprocess
+import sys
+from dataclasses import fields
+
+import pytest
+from msgspec import msgpack
+
+from baton import (
+    ContextPhaseParams,
+    FinishReason,
+    InvalidRequestError,
+    Request,
+    RequestType,
+    Response,
+    Result,
+    SamplingConfig,
+    Usage,
+    protobuf,
+)
+from baton.v1 import baton_pb2 as pb
+
+PARAMS = ContextPhaseParams(global_id=2**52, first_tokens=[7], opaque_state=b"\x00\xff")
+EVERY_FIELD = Request(
+    input_token_ids=[1, 2, 3],
+    prompt="",
+    messages=[{"role": "user", "content": "é"}, {"role": "user", "content": "", "name": "n"}],
+    chat_template_kwargs={"depth": 3, "nested": [0.5, None, True, {"a": "b"}]},
+    max_tokens=0,
+    sampling=SamplingConfig(temperature=0.0, top_k=0, top_p=0.1, min_p=0.3, seed=-(2**63), min_tokens=2),
+    end_id=0,
+    pad_id=0,
+    ignore_eos=True,
+    stop=["a"],
+    stop_token_ids=[4],
+    stop_words=[[5, 6], [7]],
+    streaming=True,
+    return_all_generated_tokens=True,
+    include_input_in_output=True,
+    client_id=0,
+    cache_salt="salt",
+    type=RequestType.GENERATION_ONLY,
+    context_phase_params=PARAMS,
+)
+USAGE = Usage(
+    prompt_tokens=3, cached_tokens=0, output_tokens=1, kv_bytes_moved=2**40, context_worker="c", generation_worker=""
+)
+
+
+def test_the_sample_request_sets_every_field():
+    assert [
+        each.name for each in fields(Request) if getattr(EVERY_FIELD, each.name) == getattr(Request(), each.name)
+    ] == []
+
+
+@pytest.mark.parametrize("original", [Request(prompt="x"), EVERY_FIELD])
+def test_a_request_survives_protobuf_and_msgpack(original):
+    data = protobuf.request_to_proto(original).SerializeToString()
+    assert protobuf.request_from_proto(pb.Request.FromString(data)) == original
+    assert msgpack.decode(msgpack.encode(original), type=Request) == original
+
+
+@pytest.mark.parametrize(
+    "outcome",
+    [
+        {"error": "broken"},
+        {"client_id": 0, "result": Result(output_token_ids=[[]], text="", is_final=False)},
+        {"result": Result(output_token_ids=[[1]], text="", is_final=True, context_phase_params=PARAMS, usage=USAGE)},
+        *(
+            {"result": Result(output_token_ids=[[1]], text="é", is_final=True, finish_reason=reason, stop_reason=stop)}
+            for reason in FinishReason
+            for stop in ("x", [0])
+        ),
+    ],
+)
+def test_a_response_survives_protobuf(outcome):
+    response = Response(global_id=5, **outcome)
+    data = protobuf.response_to_proto(response).SerializeToString()
+    assert protobuf.response_from_proto(pb.Response.FromString(data)) == response
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        {"input_token_ids": [2**40]},
+        {"max_tokens": "3"},
+        {"prompt": "\ud800"},
+        {"messages": [{"rol": "user"}]},
+        {"type": "x"},
+    ],
+)
+def test_a_value_that_cannot_be_sent_is_named(wrong):
+    with pytest.raises(InvalidRequestError, match=next(iter(wrong))):
+        protobuf.request_to_proto(Request(**wrong))
+
+
+@pytest.mark.parametrize(
+    ("statement", "missing"),
+    [
+        ("from baton import *", ["torch", "ray", "numpy", "transformers"]),
+        ("import tests.gpu.test_workers, tests.gpu.conftest", ["ray", "pydantic", "msgspec", "grpc"]),
+    ],
+)
+def test_clients_and_gpu_tests_import_without_what_their_machines_lack(statement, missing):
+    subprocess.run(
+        [sys.executable, "-c", f"import sys; sys.modules.update(dict.fromkeys({missing})); {statement}"], check=True
+    )

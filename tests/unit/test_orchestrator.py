@@ -1,0 +1,164 @@
+"""Routing, placement and the limits on what is kept for absent clients."""
+
+from itertools import count
+
+import pytest
+
+from baton import ConfigError, InvalidRequestError, OverloadedError, RequestType, UnavailableError, load_config
+from baton.messages import Cancel, Generate, Prefill, Report, RequestKey, Task, Token, WorkerStats
+from orchestrator.frontends.grpc_clients import IDLE_LIMIT_S, Clients
+from orchestrator.requests.dispatcher import BETWEEN_PHASES_LIMIT_S, Dispatcher
+from orchestrator.requests.routing import WorkerRecord
+from orchestrator.supervision.placement import choose_device, share_out
+from orchestrator.supervision.settings import Hardware, require_compatible_links
+from orchestrator.unbuilt import require_built
+from tests.support.pipeline import TINY_SPEC, new_request
+
+GIB = 1 << 30
+
+
+def dispatcher_for(settings, clock=lambda: 0.0):
+    config = load_config(settings)
+    return Dispatcher(config, [WorkerRecord(name, role) for name, role, _ in config.workers()], count(1), clock)
+
+
+def requests(number, **options):
+    return [new_request(Task([1, 2], max_tokens=4), **options) for _ in range(number)]
+
+
+def report_token(dispatcher, position, attempt=0):
+    dispatcher.on_report("context-0", Report([Token(RequestKey(1, attempt), 0, position, 9)], WorkerStats()))
+    return dispatcher.take_decisions()
+
+
+@pytest.mark.parametrize(("router", "after_a_cancel"), [("round_robin", [0, 1]), ("load_balancing", [2, 0])])
+def test_routers(router, after_a_cancel):
+    dispatcher = dispatcher_for({"context_servers": {"num_instances": 3, "router": {"type": router}}})
+    tickets = dispatcher.submit(requests(3))
+    assert [ticket.worker for ticket in tickets] == [0, 1, 2]
+    dispatcher.cancel(tickets[2].global_id, owner=None)
+    assert [ticket.worker for ticket in dispatcher.submit(requests(2))] == after_a_cancel
+
+
+def test_a_batch_goes_to_one_worker_and_dead_workers_get_nothing():
+    dispatcher = dispatcher_for({"context_servers": {"num_instances": 3}})
+    dispatcher.on_worker_lost("context-0", "killed")
+    assert [ticket.worker for ticket in dispatcher.submit(requests(3), batch=True)] == [1, 1, 1]
+    assert [ticket.worker for ticket in dispatcher.submit(requests(2), worker=2)] == [2, 2]
+    with pytest.raises(UnavailableError, match="context-0 is dead"):
+        dispatcher.submit(requests(1), worker=0)
+    with pytest.raises(InvalidRequestError, match="from 0 to 2"):
+        dispatcher.submit(requests(1), worker=3)
+
+
+def test_mixed_workers_keep_their_requests():
+    dispatcher = dispatcher_for({"mixed_servers": {"num_instances": 2}})
+    dispatcher.submit(requests(4))
+    commands = dispatcher.take_decisions().commands
+    assert {name: [(type(each), each.source) for each in batch] for name, batch in commands.items()} == {
+        name: [(Generate, None)] * 2 for name in ("mixed-0", "mixed-1")
+    }
+
+
+def test_a_batch_past_the_queue_limit_starts_nothing():
+    dispatcher = dispatcher_for({"max_queue_size": 3})
+    dispatcher.submit(requests(2))
+    with pytest.raises(OverloadedError, match="max_queue_size"):
+        dispatcher.submit(requests(2))
+    assert [type(each) for each in dispatcher.take_decisions().commands["context-0"]] == [Prefill] * 2
+
+
+def test_stale_and_repeated_tokens_are_dropped():
+    dispatcher = dispatcher_for({})
+    dispatcher.submit(requests(1, streaming=True))
+    assert report_token(dispatcher, 0, attempt=1).responses == []
+    assert len(report_token(dispatcher, 0).responses) == 1
+    assert report_token(dispatcher, 0).responses == []
+
+
+def test_a_context_result_that_nobody_continues_is_forgotten():
+    now = 0.0
+    dispatcher = dispatcher_for({"lease_seconds": 5, "max_queue_size": 1}, lambda: now)
+    dispatcher.submit(requests(1, type=RequestType.CONTEXT_ONLY))
+    report_token(dispatcher, 0)
+    now = BETWEEN_PHASES_LIMIT_S + 4
+    dispatcher.check_deadlines()
+    assert not dispatcher.has_room_for(1)
+    now += 1
+    dispatcher.check_deadlines()
+    assert dispatcher.has_room_for(1)
+    assert dispatcher.take_decisions() == ({"context-0": [Cancel(RequestKey(1, 0))]}, [])
+
+
+def test_only_a_client_with_no_open_call_goes_idle():
+    now, closed = 0.0, []
+    clients = Clients(closed.append, lambda: now)
+    with clients.calling("gone"):
+        pass
+    with clients.calling("waiting"):
+        now = IDLE_LIMIT_S
+        clients.close_idle()
+    assert closed == ["gone"]
+
+
+@pytest.mark.parametrize(
+    ("device", "workers", "nodes", "expected"),
+    [
+        ("cpu", 2, [{"CPU": 8}], Hardware("cpu", cpus=4)),
+        ("cpu", 3, [{"CPU": 8}, {"CPU": 3}], Hardware("cpu", cpus=3)),
+        ("cpu", 4, [{"CPU": 2}], Hardware("cpu", cpus=0.5)),
+        ("cuda", 2, [{"GPU": 8}], Hardware("cuda", cpus=0, gpus=1)),
+        ("cuda", 2, [{"GPU": 1}], Hardware("cuda", cpus=0, gpus=0.5)),
+        ("cuda", 3, [{"GPU": 1}], Hardware("cuda", cpus=0, gpus=0.333)),
+    ],
+)
+def test_resources_are_shared_out(device, workers, nodes, expected):
+    free = {name: sum(node.get(name, 0) for node in nodes) for name in ("CPU", "GPU")}
+    assert share_out(device, workers, GIB, [node | {"memory": 64 * GIB} for node in nodes], free) == expected
+
+
+def test_a_cluster_that_does_not_fit_says_what_is_missing():
+    node = {"CPU": 8, "GPU": 1, "memory": 20 * GIB}
+    with pytest.raises(ConfigError, match=r"each of its 2 workers needs 16.4 GiB.* 20.0 GiB"):
+        share_out("cpu", 2, 16 * GIB, [node], node)
+    with pytest.raises(ConfigError, match="no free GPU"):
+        share_out("cuda", 2, GIB, [node], {"CPU": 8})
+
+
+def test_choice_of_device(caplog):
+    assert choose_device("auto", [{"GPU": 1}], None) == "cuda"
+    assert choose_device("auto", [{"CPU": 1}], "no cupy") == "cpu"
+    assert not caplog.messages
+    assert choose_device("auto", [{"GPU": 1}], "no cupy") == "cpu"
+    assert "no cupy" in caplog.text
+    with pytest.raises(ConfigError, match="no GPU"):
+        choose_device("cuda", [{"CPU": 1}], None)
+
+
+@pytest.mark.parametrize(
+    ("generation", "message"),
+    [
+        ({"dtype": "float32"}, "bfloat16 on context-0 but float32 on generation-0"),
+        ({"kv_cache_config": {"tokens_per_block": 32}}, "16 on context-0 but 32 on generation-0"),
+    ],
+)
+def test_ends_of_a_link_that_differ_are_refused_naming_both(generation, message):
+    with pytest.raises(ConfigError, match=message):
+        require_compatible_links(load_config({"generation_servers": generation}), TINY_SPEC)
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("tensor_parallel_size", 2),
+        ("pipeline_parallel_size", 2),
+        ("speculative_config", {"decoding_type": "NGram"}),
+        ("router.type", "kv_cache_aware"),
+        ("kv_cache_config.host_cache_size", 1),
+        ("kv_cache_config.dtype", "fp8"),
+        ("conditional_disagg_config.max_local_prefill_length", 1),
+    ],
+)
+def test_what_is_not_built_is_refused_by_name(key, value):
+    with pytest.raises(ConfigError, match=f"not built yet: .*{key}"):
+        require_built(load_config({}, {key: value}))
