@@ -1,0 +1,131 @@
+"""The `baton` command, in processes of its own."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import urllib.request
+
+import psutil
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from baton import Client
+from tests.support.clusters import greedy, tokens_of, wait_for
+from tests.support.models import REAL_MODEL
+from tests.support.processes import BATON, spawn
+
+ANY_PORT_FLAGS = ["--port", "0", "--grpc-port", "0", "--set", "device=cpu"]
+
+
+def baton(*arguments, **options):
+    return subprocess.run([*BATON, *map(str, arguments)], capture_output=True, text=True, **options)
+
+
+def assert_refused(result, cause):
+    assert result.returncode == 2
+    assert cause in result.stderr.splitlines()[-1]
+    assert "Traceback" not in result.stderr
+
+
+def test_the_real_model_answers_as_transformers_does_and_leaves_no_process(tmp_path):
+    question = "Why do relay runners carry a baton?"
+    config = tmp_path / "cluster.yaml"
+    config.write_text(f"model: {REAL_MODEL}\ndtype: float32\ndevice: cpu\n")
+    command = [*BATON, "generate", question, "--config", str(config), "--max-tokens", "24"]
+    with spawn(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        stdout, stderr = process.communicate()
+        assert process.returncode == 0, stderr
+        assert process.family() == []
+
+    tokenizer = AutoTokenizer.from_pretrained(REAL_MODEL)
+    chat = [{"role": "user", "content": question}]
+    inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+    model = AutoModelForCausalLM.from_pretrained(REAL_MODEL, dtype=torch.float32)
+    length = inputs["input_ids"].shape[1]
+    expected = model.generate(**inputs, max_new_tokens=24, do_sample=False)[0, length:]
+    assert stdout == tokenizer.decode(expected, skip_special_tokens=True) + "\n"
+    kv_bytes = -(-length // 16) * 16 * 30 * 2 * 3 * 64 * 4  # 30 layers of 3 KV heads of 64 float32
+    assert f"context-0 -> generation-0 | {kv_bytes:,} KV bytes moved" in stderr
+
+
+def test_serve_listens_on_loopback_only_and_sigterm_stops_everything(tiny_model, cluster):
+    with spawn([*BATON, "serve", str(tiny_model), "--mixed", "1", *ANY_PORT_FLAGS], stdout=subprocess.PIPE) as server:
+        url, address = re.search(r"HTTP (\S+), gRPC (\S+)", server.stdout.readline()).groups()
+        request = greedy(range(1, 70), 30)
+        with Client(address) as mixed, cluster.client() as split:
+            assert tokens_of(mixed.generate(request)) == tokens_of(split.generate(request))
+        assert "mixed-0 | 0 KV bytes moved" in baton("generate", "hi", "--server", address, "--max-tokens", 3).stderr
+        assert re.search(r"mixed-0 +ready", baton("status", "--server", address).stdout)
+        by_grpc = json.loads(baton("status", "--server", address, "--json").stdout)
+        assert by_grpc == json.load(urllib.request.urlopen(f"{url}/v1/cluster"))
+
+        family = server.family()
+        assert by_grpc["workers"][0]["pid"] in [each.pid for each in family]
+        hosts = {
+            each.laddr.ip for member in family for each in member.net_connections() if each.status == psutil.CONN_LISTEN
+        }
+        assert {host.removeprefix("::ffff:") for host in hosts} == {"127.0.0.1"}
+
+        server.terminate()
+        assert server.wait() == 0
+        assert server.family() == []
+
+
+@pytest.mark.parametrize("moment", ["Connecting to Ray", "Starting context-0"])
+def test_ctrl_c_during_start_up_stops_everything(tiny_model, moment):
+    with spawn([*BATON, "serve", str(tiny_model), *ANY_PORT_FLAGS], stderr=subprocess.PIPE) as server:
+        assert any(moment in line for line in server.stderr)
+        wait_for(lambda: len(server.family()) > 2)
+        os.killpg(server.pid, signal.SIGINT)  # as a terminal does
+        assert "Traceback" not in server.stderr.read()
+        assert server.wait() == 0
+        assert server.family() == []
+
+
+def test_check_prints_the_resolved_settings_and_serve_refuses_what_is_not_built(tmp_path):
+    config = tmp_path / "cluster.yaml"
+    config.write_text("max_batch_size: 3\ncontext_servers: {tensor_parallel_size: 2}\n")
+    result = baton("check", config)
+    assert result.returncode == 0
+    assert json.loads(result.stdout)["generation_servers"]["instances"][0]["max_batch_size"] == 3
+    assert "tensor_parallel_size" in result.stderr
+    assert_refused(baton("serve", "--config", config), "not built yet: context_servers.tensor_parallel_size")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["serve", "--mixed", "x"], "--mixed"),
+        (["serve", "--context", "2"], "no worker would generate"),
+        (["serve", "--set", "max_bach_size=1"], "max_batch_size"),
+        (["serve", "--set", "port"], "KEY=VALUE"),
+        (["serve", "./no/such/folder", *ANY_PORT_FLAGS], "./no/such/folder"),
+        (["check", "missing.yaml"], "missing.yaml"),
+        (["generate", " "], "empty"),
+    ],
+)
+def test_a_wrong_call_exits_2_with_its_cause(arguments, cause):
+    assert_refused(baton(*arguments), cause)
+
+
+@pytest.mark.parametrize("flag", ["--port", "--grpc-port"])
+def test_a_port_in_use_is_named(flag):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert_refused(baton("serve", *ANY_PORT_FLAGS, flag, port), f"127.0.0.1:{port}")
+
+
+def test_an_unknown_architecture_is_named(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}')
+    assert_refused(baton("serve", tmp_path, *ANY_PORT_FLAGS), "GPT2LMHeadModel")
+
+
+def test_a_cut_off_checkpoint_is_named(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model, tmp_path / "cut")
+    os.truncate(folder / "model.safetensors", 5000)
+    assert_refused(baton("serve", folder, "--mixed", 1, *ANY_PORT_FLAGS), "model.safetensors")
