@@ -62,7 +62,9 @@ class ClientBase:
     def _filter(
         self, global_ids: GlobalIds = None, kind: RequestType | None = None, worker: int | None = None
     ) -> pb.ResponseFilter:
-        ids = [global_ids] if isinstance(global_ids, int) else global_ids
+        ids = None
+        if global_ids is not None:  # an empty list would match every response, whereas no request has the ID 0
+            ids = [global_ids] if isinstance(global_ids, int) else list(global_ids) or [0]
         return pb.ResponseFilter(
             client_token=self._token, global_ids=ids, type=kind.name if kind else None, worker=worker
         )

@@ -160,6 +160,7 @@ def test_a_client_sees_and_cancels_only_its_own(cluster, client):
         wait_for(lambda: client.num_responses_ready() == 2)
         assert stranger.num_responses_ready() == 0
         assert stranger.await_responses([one, two], timeout=0.05) == []
+    assert client.await_responses([]) == []
     assert [response.global_id for response in client.await_responses(two)] == [two]
     assert [response.result.finish_reason for response in client.await_responses()] == [FinishReason.LENGTH]
     assert client.await_responses() == []  # nothing is running, so it does not wait for ever
