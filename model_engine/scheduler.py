@@ -28,14 +28,19 @@ class Scheduler:
         self._waiting: deque[EngineRequest] = deque()  # these have no blocks
         self._running: list[EngineRequest] = []  # oldest first
         self._reserved: set[EngineRequest] = set()  # these have blocks, and wait for KV from elsewhere
+        self._refused: EngineRequest | None = None  # the last one that found no room to reserve, until it does
         self._in_flight: deque[list[_Work]] = deque()
 
     def add(self, request: EngineRequest) -> None:
         self._waiting.append(request)
 
     def reserve(self, request: EngineRequest) -> bool:
-        """Takes blocks and a place in the batch for a request whose KV comes from elsewhere, if there is room."""
-        if self._waiting or not self._allocate(request):
+        """Takes blocks and a place in the batch for a request whose KV comes from elsewhere, if there is room.
+
+        Such requests and the waiting ones are served in order of global ID, so that neither kind starves the other.
+        """
+        if (self._waiting and self._waiting[0].key <= request.key) or not self._allocate(request):
+            self._refused = request
             return False
         self._reserved.add(request)
         return True
@@ -57,6 +62,8 @@ class Scheduler:
         """Forgets a request, whatever its state."""
         request.ended = True
         self._reserved.discard(request)
+        if request is self._refused:
+            self._refused = None
         for queue in (self._running, self._waiting):
             if request in queue:
                 queue.remove(request)
@@ -126,7 +133,9 @@ class Scheduler:
 
     def _admissions(self) -> Iterator[EngineRequest]:
         """Lazy, so that a request takes blocks only in a step that has budget left for it."""
-        while self._waiting and self._allocate(self._waiting[0]):
+        while self._waiting:
+            if (self._refused and self._refused.key < self._waiting[0].key) or not self._allocate(self._waiting[0]):
+                return
             self._running.append(self._waiting.popleft())
             yield self._running[-1]
 
@@ -138,6 +147,8 @@ class Scheduler:
         if not all(self.cache.allocate(sequence, spare_blocks=active) for sequence in request.sequences):
             self._free(request)
             return False
+        if request is self._refused:
+            self._refused = None
         request.cached_tokens = min(request.cached_tokens, request.sequences[0].num_computed)
         return True
 

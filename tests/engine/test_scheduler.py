@@ -283,3 +283,19 @@ def test_a_draw_with_no_token_fails_only_its_request():
     assert token.token_id == 5
     assert len(drain(scheduler)) == 2
     assert scheduler.cache.counts().in_use == 0
+
+
+def test_newer_prompts_do_not_starve_a_reservation():
+    scheduler = make_scheduler(8)
+    running, remote, newer = (
+        EngineRequest(RequestKey(global_id, 0), Task([global_id] * length, max_tokens=2), [[]])
+        for global_id, length in enumerate([8, 26, 2], start=1)
+    )
+    scheduler.add(running)
+    scheduler.schedule()
+    scheduler.apply([5])
+    assert not scheduler.reserve(remote)
+    scheduler.add(newer)
+    assert len(scheduler.schedule().chunks) == 1  # there is room for the newer one, but it is not its turn
+    scheduler.apply([5])
+    assert scheduler.reserve(remote)
