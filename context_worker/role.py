@@ -13,7 +13,10 @@ from model_engine.scheduler import Scheduler
 
 @dataclass
 class _Sending:
-    """Offered blocks stay put, even through a cancel: the receiver may be about to cache what it is sent."""
+    """Offered blocks stay put, even through a cancel: the receiver may be about to cache what it is sent.
+
+    That needs no deadline of its own. A live receiver answers every offer, and a silent one is declared dead.
+    """
 
     request: EngineRequest
     unsettled: dict[int, Transfer]  # by sequence number
@@ -31,12 +34,12 @@ class ContextRole:
     ) -> None:
         self.kv_bytes_sent = 0
         self.ledgers: dict[str, Ledger[_Sending]] = {}
-        self._name, self._scheduler, self._planner, self._emit, self._clock = name, scheduler, planner, emit, clock
+        self._name, self._scheduler, self._planner, self._emit = name, scheduler, planner, emit
         self._prefilling: dict[RequestKey, EngineRequest] = {}
         self._leases: Leases[RequestKey, EngineRequest] = Leases(lease_s, clock)
 
     def add_link(self, peer: str, link: LinkEnd) -> None:
-        self.ledgers[peer] = Ledger(link, self._clock)
+        self.ledgers[peer] = Ledger(link)
 
     def prefill(self, command: Prefill) -> None:
         self._prefilling[command.key] = request = EngineRequest(command.key, command.task, outputs=[[]])
@@ -63,8 +66,7 @@ class ContextRole:
             self.release(key)
             self._emit(Unavailable(self._name, peer, key))
             return
-        sending = _Sending(request, {})
-        ledger.add(key, sending)
+        ledger.jobs[key] = sending = _Sending(request, {})
         for piece in self._planner.pieces(len(request.task.prompt), pull.first_block):
             number = ledger.next_sequence_number
             ledger.next_sequence_number += 1
@@ -94,7 +96,6 @@ class ContextRole:
                 self._emit(Unavailable(self._name, peer, key))
 
     def _settle(self, ledger: Ledger[_Sending], transfer: Transfer) -> None:
-        ledger.note_progress()
         sending = ledger.jobs[transfer.key]
         del sending.unsettled[transfer.sequence_number]
         if not sending.unsettled:

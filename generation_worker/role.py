@@ -34,9 +34,10 @@ class GenerationRole:
         self._name, self._scheduler, self._planner, self._emit, self._clock = name, scheduler, planner, emit, clock
         self._requests: dict[RequestKey, EngineRequest] = {}
         self._queued: dict[RequestKey, str] = {}  # each one's source, oldest first
+        self._last_progress: dict[str, float] = {}  # by source
 
     def add_link(self, peer: str, link: LinkEnd) -> None:
-        self.ledgers[peer] = Ledger(link, self._clock)
+        self.ledgers[peer] = Ledger(link)
 
     def generate(self, command: Generate) -> None:
         self._requests[command.key] = request = EngineRequest(command.key, command.task, command.outputs)
@@ -81,7 +82,7 @@ class GenerationRole:
         self.kv_bytes_received += transfer.piece.num_bytes
         if (ledger := self.ledgers.get(peer)) is None:
             return
-        ledger.note_progress()
+        self._last_progress[peer] = self._clock()
         receiving = ledger.jobs.get(transfer.key)
         if receiving and transfer.piece == receiving.pieces[-1]:  # pieces land in order
             del ledger.jobs[transfer.key]
@@ -93,18 +94,32 @@ class GenerationRole:
         if peer in self.ledgers and (request := _stop_receiving(self.ledgers[peer], key)):
             self._scheduler.start_reserved(request, num_landed=0)
 
+    def give_up_stalled(self, timeout_s: float) -> list[str]:
+        """Gives the sources that have stalled. Their links stay, since it may be the orchestrator that was slow."""
+        waited_for = [peer for peer, ledger in self.ledgers.items() if ledger.jobs]
+        stalled = [peer for peer in waited_for if self._clock() - self._last_progress[peer] > timeout_s]
+        for peer in stalled:
+            self._give_up_all(peer)
+        return stalled
+
     def close_link(self, peer: str) -> None:
         if ledger := self.ledgers.get(peer):
             ledger.link.close()
-            for key in list(ledger.jobs):
-                self.compute_locally(peer, key)
+            self._give_up_all(peer)
             del self.ledgers[peer]
+
+    def _give_up_all(self, peer: str) -> None:
+        for key in list(self.ledgers[peer].jobs):
+            self.compute_locally(peer, key)
 
     def _pull(self, request: EngineRequest, source: str) -> None:
         first_block = request.cached_tokens // self._planner.tokens_per_block
         pieces = self._planner.pieces(len(request.task.prompt), first_block)
         if pieces and source in self.ledgers:
-            self.ledgers[source].add(request.key, _Receiving(request, pieces))
+            jobs = self.ledgers[source].jobs
+            if not jobs:  # otherwise a stream of new requests would hide a stall
+                self._last_progress[source] = self._clock()
+            jobs[request.key] = _Receiving(request, pieces)
             self._emit(Pull(self._name, source, request.key, first_block))
         else:
             self._scheduler.start_reserved(request, num_landed=0)

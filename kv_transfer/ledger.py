@@ -1,7 +1,6 @@
 """The bookkeeping at one end of a link."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar
 
 from baton.messages import Piece, RequestKey
@@ -31,7 +30,7 @@ class LinkEnd(Protocol):
     epoch: int
 
     def post(self, transfer: Transfer) -> None:
-        """Both ends must post the same pieces in the same order."""
+        """Both ends must post the same pieces in the same order. A piece that takes too long breaks the link."""
 
     def drop(self, transfer: Transfer) -> None:
         """At the receiver: the piece still arrives, but from now on nothing is written to its blocks."""
@@ -40,23 +39,10 @@ class LinkEnd(Protocol):
         """From now on no block is read or written."""
 
 
+@dataclass
 class Ledger(Generic[Job]):
-    """The requests that are using a link, and how long it has been since any of them made progress."""
+    """The requests that are using a link."""
 
-    def __init__(self, link: LinkEnd, clock: Callable[[], float]) -> None:
-        self.link = link
-        self.jobs: dict[RequestKey, Job] = {}
-        self.next_sequence_number = 0
-        self._clock = clock
-        self._last_progress = clock()
-
-    def add(self, key: RequestKey, job: Job) -> None:
-        if not self.jobs:  # otherwise a stream of new requests would keep a dead link alive
-            self.note_progress()
-        self.jobs[key] = job
-
-    def note_progress(self) -> None:
-        self._last_progress = self._clock()
-
-    def is_stalled(self, timeout_s: float) -> bool:
-        return bool(self.jobs) and self._clock() - self._last_progress > timeout_s
+    link: LinkEnd
+    jobs: dict[RequestKey, Job] = field(default_factory=dict)
+    next_sequence_number: int = 0

@@ -70,10 +70,8 @@ class WorkerCore:
 
     def check_deadlines(self) -> None:
         self.context.expire_leases()
-        for role in (self.context, self.generation):
-            for peer in [peer for peer, ledger in role.ledgers.items() if ledger.is_stalled(self._transfer_timeout_s)]:
-                log.warning("The KV link with %s made no progress for %g s", peer, self._transfer_timeout_s)
-                role.close_link(peer)
+        for peer in self.generation.give_up_stalled(self._transfer_timeout_s):
+            log.warning("No KV came from %s for %g s, so its prompts are computed here", peer, self._transfer_timeout_s)
 
     @property
     def has_events(self) -> bool:

@@ -14,6 +14,7 @@ from worker_process.core import WorkerCore
 log = logging.getLogger("baton")
 
 HEARTBEAT_S = 0.5
+STEP_LIMIT_S = 600.0
 
 
 class WorkerLoop:
@@ -25,6 +26,7 @@ class WorkerLoop:
         self._may_have_work = threading.Condition(self._lock)
         self._may_have_news = threading.Condition(self._lock)
         self._reported: WorkerStats | None = None
+        self._heartbeats_in_step = 0  # not a clock, which would also count time that the process spent suspended
         self._end: BaseException | None = None
         for peer, link in links.items():
             role = core.context if link.sends else core.generation
@@ -41,9 +43,12 @@ class WorkerLoop:
     def next_report(self) -> Report:
         """Waits for news, or gives a heartbeat. Raises once the engine has stopped."""
         with self._lock:
-            self._may_have_news.wait_for(self._has_news, HEARTBEAT_S)
+            if not self._may_have_news.wait_for(self._has_news, HEARTBEAT_S):
+                self._heartbeats_in_step += 1
             if self._end:
                 raise self._end
+            if self._heartbeats_in_step * HEARTBEAT_S > STEP_LIMIT_S:
+                raise TimeoutError(f"a step took over {STEP_LIMIT_S:g} s")
             report = self._core.take_report()
             self._reported = report.stats
             return report
@@ -76,6 +81,7 @@ class WorkerLoop:
 
     def _step(self) -> None:
         with self._lock:
+            self._heartbeats_in_step = 0
             self._core.check_deadlines()
             plan = self._core.schedule()
             if self._core.has_events or plan is None:

@@ -54,7 +54,7 @@ def worker(pool_tokens=4096, tokens_per_block=16, reuse=True, **settings):
 def layout(context=(), generation=(), mixed=(), **settings):
     sections = {"context_servers": context, "generation_servers": generation, "mixed_servers": mixed}
     sections = {key: SectionConfig(num_instances=len(each), instances=list(each)) for key, each in sections.items()}
-    return ClusterConfig(load_format="dummy", deterministic=True, **sections, **settings)
+    return ClusterConfig(load_format="dummy", **{"deterministic": True, **sections, **settings})
 
 
 def new_request(task, **options):
@@ -120,8 +120,9 @@ class Pipeline:
     def stats(self, name):
         return self.dispatcher.workers[name].stats
 
-    def submit(self, tasks):
-        return [ticket.global_id for ticket in self.dispatcher.submit([new_request(task) for task in tasks])]
+    def submit(self, tasks, worker=None):
+        tickets = self.dispatcher.submit([new_request(task) for task in tasks], worker=worker)
+        return [ticket.global_id for ticket in tickets]
 
     def tokens(self, global_ids):
         self.run_until(lambda: all(global_id in self.responses for global_id in global_ids))
@@ -171,7 +172,7 @@ class Pipeline:
 
 @contextmanager
 def split_pipeline(context=None, generation=None, **options):
-    settings = {key: options.pop(key) for key in ("lease_seconds", "transfer_timeout_seconds") if key in options}
+    settings = {key: options.pop(key) for key in ("deterministic", "transfer_timeout_seconds") if key in options}
     with Pipeline(layout([context or worker()], [generation or worker()], **settings), **options) as pipeline:
         yield pipeline
 

@@ -130,17 +130,19 @@ def test_seven_generation_blocks_serve_prompts_of_exactly_four_and_three(mixed):
 def test_a_request_cancelled_in_transfer_cannot_write_to_the_next_ones_blocks(mixed):
     first, second = varied_tasks(4, [64, 64])
     tampering, sending, resume = Tampering(), threading.Event(), threading.Event()
-    with split_pipeline(generation=worker(pool_tokens=5 * 16), new_transport=tampering) as split:
-        tampering.before_send = lambda data: (sending.set(), resume.wait())
-        [cancelled] = split.submit([first])
+    config = layout([worker(), worker()], [worker(pool_tokens=5 * 16)])
+    with Pipeline(config, new_transport=tampering) as split:
+        tampering.before_send = lambda data: sending.is_set() or (sending.set(), resume.wait())
+        [cancelled] = split.submit([first], worker=1)
         split.run_until(sending.is_set)
         split.dispatcher.cancel(cancelled, owner=None)
-        [global_id] = split.submit([second])
-        split.run_until(lambda: split.stats("context-0").prefill_tokens == 128)
+        assert split.tokens(split.submit([second], worker=0)) == mixed.run([second])
+
+        # The first request's pieces now arrive, for blocks that have since cached the second's prompt.
         resume.set()
-        assert split.tokens([global_id]) == mixed.run([second])
-        assert split.run([first]) == mixed.run([first])
-        assert split.stats("generation-0").prefill_tokens == 0
+        split.run_until(lambda: split.stats("generation-0").kv_bytes_received == kv_bytes_of([first, second]))
+        assert split.run([second]) == mixed.run([second])
+        assert split.stats("generation-0").kv_bytes_received == kv_bytes_of([first, second])
 
 
 @pytest.mark.parametrize("fault", ["breaks", "freezes"])
@@ -154,8 +156,35 @@ def test_a_failed_link_costs_a_recompute_and_not_the_answer(mixed, fault):
 
     with split_pipeline(new_transport=tampering, transfer_timeout_seconds=0.5) as split:
         tampering.before_send = fail
-        assert [split.run([task])[0] for task in tasks] == mixed.run(tasks)
+        assert [split.tokens(split.submit([task]))[0] for task in tasks] == mixed.run(tasks)
         assert split.stats("generation-0").prefill_tokens == 110
+        thaw.set()
+        split.wait_until_clean()
+
+
+def test_a_pause_of_the_orchestrator_leaves_the_link_working(mixed):
+    delayed, later = varied_tasks(8, [40, 70])
+    with split_pipeline(transfer_timeout_seconds=2) as split:
+        held, context_submit = [], split.workers["context-0"].submit
+        global_ids = split.submit([delayed])
+        split.run_until(lambda: True)
+        split.workers["context-0"].submit = held.extend  # the pull is not relayed
+        assert split.tokens(global_ids) == mixed.run([delayed])
+        assert split.stats("generation-0").prefill_tokens == 40
+
+        split.workers["context-0"].submit = context_submit
+        context_submit(held)
+        assert split.run([later]) == mixed.run([later])
+        assert split.stats("generation-0").kv_bytes_received == kv_bytes_of([later])
+
+
+def test_a_step_that_never_ends_stops_the_heartbeat(monkeypatch):
+    thaw = threading.Event()
+    with Pipeline(layout(mixed=[worker()])) as pipeline:
+        monkeypatch.setattr("worker_process.loop.STEP_LIMIT_S", 1)
+        monkeypatch.setattr("model_engine.runner.Runner.run", lambda runner, plan: thaw.wait() and [0])
+        with pytest.raises(TimeoutError, match="step"):
+            pipeline.run(varied_tasks(9, [5]))
         thaw.set()
 
 

@@ -63,6 +63,7 @@ class ToyLinkEnd:
 
     def __init__(self):
         self.posted, self.closed = deque(), False
+        self.last_progress = 0.0
 
     def post(self, transfer):
         self.posted.append(transfer)
@@ -105,8 +106,8 @@ class Simulation:
                 break
             self.now += 0.02 if self.faults else 0  # without faults, nothing may depend on a deadline
             self.advance()
-        self.now += 100 if self.faults else 0
-        for _ in range(500):
+        for _ in range(2000):
+            self.now += 0.1 if self.faults else 0
             self.advance()
 
     def submit(self, prefix):
@@ -166,8 +167,14 @@ class Simulation:
 
     def move_piece(self, sender, receiver):
         out, into = self.links[sender, receiver]
+        for end, name, role, peer in ((out, sender, "context", receiver), (into, receiver, "generation", sender)):
+            if not end.posted:
+                end.last_progress = self.now
+            elif self.now - end.last_progress > 20 and name in self.workers:  # as a transport times out
+                getattr(self.workers[name].core, role).close_link(peer)
         if out.closed or into.closed or not (out.posted and into.posted) or not {sender, receiver} <= set(self.workers):
             return
+        out.last_progress = into.last_progress = self.now
         sent, received = out.posted.popleft(), into.posted.popleft()
         assert (sent.key, sent.piece) == (received.key, received.piece)  # no tags: the order must agree
         if not received.dropped:
