@@ -19,6 +19,8 @@ from model_engine.runner import Runner
 from model_engine.scheduler import Scheduler
 from model_engine.step_plan import Chunk, Draw, StepPlan
 
+_WARM_UP_BLOCKS = 32  # torch gathers more than 16 with another kernel
+
 
 @dataclass(frozen=True, kw_only=True)
 class EngineSettings:
@@ -72,16 +74,18 @@ class LoadedModel:
         return Scheduler(cache, settings.max_batch_size, settings.max_num_tokens), runner
 
     def _warm_up(self) -> None:
-        """Compiles and loads every kernel. On a GPU, torch also keeps the memory of the largest step from now on."""
+        """Compiles and loads the kernels now, because on a GPU a first load waits behind any posted receive."""
         settings, kv = self._settings, KvTensors(self.layout, 1, self.device)
-        num_chunks = length = 1
-        if self.device.type == "cuda":
-            num_chunks = min(settings.max_batch_size, settings.max_num_tokens)
-            length = min(-(-settings.max_num_tokens // num_chunks), settings.spec.max_seq_len)
-        tables = [[0] * -(-length // self.layout.tokens_per_block)] * len(settings.spec.layer_groups)
-        chunk = Chunk([0] * length, 0, tables, Draw(Sampling(), 0, length, [], [], []))
-        Runner(self._decoder, kv).run(StepPlan([chunk] * num_chunks))
-        for group, block_bytes in enumerate(self.layout.block_bytes):
-            staging = torch.empty(block_bytes, dtype=torch.uint8, device=self.device)
-            kv.gather(group, [0], staging)
-            kv.scatter(group, [0], staging)
+        # CUDA's libraries choose kernels by size. torch keeps the memory of the largest step, so the pool leaves it.
+        most = settings.max_num_tokens if self.device.type == "cuda" else 1
+        for num_tokens in {min(1 << power, most) for power in range(most.bit_length() + 1)}:
+            num_chunks = min(settings.max_batch_size, num_tokens)
+            length = min(-(-num_tokens // num_chunks), settings.spec.max_seq_len)
+            tables = [[0] * -(-length // self.layout.tokens_per_block)] * len(settings.spec.layer_groups)
+            chunk = Chunk([0] * length, 0, tables, Draw(Sampling(), 0, length, [], [], []))
+            Runner(self._decoder, kv).run(StepPlan([chunk] * num_chunks))
+            for group, block_bytes in enumerate(self.layout.block_bytes):
+                blocks = [0] * min(num_tokens, _WARM_UP_BLOCKS)
+                staging = torch.empty(len(blocks) * block_bytes, dtype=torch.uint8, device=self.device)
+                kv.gather(group, blocks, staging)
+                kv.scatter(group, blocks, staging)

@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from ipaddress import ip_address
 
 from baton.config import Role
 from baton.errors import ConfigError
@@ -94,6 +95,8 @@ class Worker:
             return GlooTransport(self._node)
         if self._settings.shares_gpu:
             nccl.share_gpu_with_peers(self._settings.name)
+        if ip_address(self._node).is_loopback:  # a private cluster opens nothing to other machines
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         if reason := nccl.unavailable_reason():
             raise ConfigError(f"device cuda needs NCCL, but {reason}")
         return nccl.NcclTransport(self._model.device)

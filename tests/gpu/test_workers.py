@@ -51,3 +51,12 @@ def test_a_greedy_probe_never_changes_under_load(split, mixed):
         load = varied_tasks(round_number, LENGTHS, SPEC.vocab_size)
         cold_probe = replace(probe, cache_salt=str(round_number))
         assert split.run([*load[:round_number], cold_probe, *load[round_number:]])[round_number] == reference
+
+
+def test_the_default_mode_gives_equal_answers_for_equal_steps():
+    """cuBLAS sums in an order that depends on the batch, so each request runs alone and in one chunk."""
+    tasks = varied_tasks(12, [40, 700], SPEC.vocab_size)
+    with Pipeline(layout(mixed=[worker()], deterministic=False), **ON_GPU) as mixed:
+        reference = [mixed.run([task]) for task in tasks]
+    with split_pipeline(deterministic=False, **ON_GPU) as split:
+        assert [split.run([task]) for task in tasks] == reference
