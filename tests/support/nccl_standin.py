@@ -17,7 +17,8 @@ import torch
 
 from kv_transfer.nccl import NcclTransport
 
-_LIBRARY_NAME = "libnccl.so.2"
+# A CUDA build of torch needs the real library, so there the stand-in is loaded beside it and overrides its functions.
+_LIBRARY_NAME = "libnccl_standin.so" if torch.distributed.is_nccl_available() else "libnccl.so.2"
 _VIOLATIONS_VARIABLE = "NCCL_STANDIN_VIOLATIONS"
 _STANDIN_VERSION = 29999  # No release has it, so it tells the stand-in from the real library.
 
@@ -78,6 +79,4 @@ def _skip_reason() -> str | None:
         return "the NCCL stand-in needs a C compiler"
     if importlib.util.find_spec("cupy") is None:
         return "the NCCL stand-in needs cupy (the cuda12 or cuda13 extra)"
-    if torch.distributed.is_nccl_available():
-        return "the NCCL stand-in needs a CPU build of torch: this one cannot load without the real libnccl"
     return None
