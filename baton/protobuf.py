@@ -18,6 +18,7 @@ STATUS_CODES: dict[type[BatonError], grpc.StatusCode] = {
     UnavailableError: grpc.StatusCode.UNAVAILABLE,
 }
 MAX_REQUEST_BYTES = 16 << 20
+MAX_LIST_ENTRIES = 10_000
 CLIENT_TOKEN_HEADER = "baton-client-token"  # lets a client cancel its Generate call by global ID
 
 
@@ -40,6 +41,9 @@ def request_to_proto(request: Request) -> pb.Request:
 
 
 def request_from_proto(message: pb.Request) -> Request:
+    for name in ("messages", "stop_words"):  # millions of them would fit a call, and take a minute to convert
+        if len(getattr(message, name)) > MAX_LIST_ENTRIES:
+            raise InvalidRequestError(f"{name} has more than {MAX_LIST_ENTRIES} entries")
     values = values_of(message)
     values["input_token_ids"] = list(message.input_token_ids) or None
     values["messages"] = [

@@ -36,6 +36,7 @@ class Service:
     ) -> None:
         self.model_name = config.served_model_name or config.model
         self.model_names = frozenset({self.model_name, config.model})
+        self.max_queue_size = config.max_queue_size
         self.max_seq_len = intake.max_seq_len
         self._intake, self._dispatcher, self._send = intake, dispatcher, send
         self._mailboxes: dict[int, Mailbox] = {}  # by global ID, while a phase is running

@@ -12,7 +12,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from baton import protobuf
-from baton.errors import BatonError, InvalidRequestError, UnavailableError
+from baton.errors import BatonError, InvalidRequestError, OverloadedError, UnavailableError
 from baton.v1 import baton_pb2 as pb
 from baton.v1 import baton_pb2_grpc
 from orchestrator.addresses import join_address
@@ -71,7 +71,8 @@ class _Servicer:
         token = dict(context.invocation_metadata() or ()).get(protobuf.CLIENT_TOKEN_HEADER)
         async with _status_codes(context):
             with self._clients.calling(token) if token else nullcontext():
-                async with self._service.stream([protobuf.request_from_proto(call)], token) as stream:
+                request = await asyncio.to_thread(protobuf.request_from_proto, call)
+                async with self._service.stream([request], token) as stream:
                     while responses := await stream.next():
                         for response in responses:
                             if response.error is not None:
@@ -81,6 +82,8 @@ class _Servicer:
     async def Enqueue(self, call: pb.EnqueueRequest, context: ServicerContext) -> pb.EnqueueReply:
         async with _status_codes(context):
             with self._clients.calling(call.client_token) as mailbox:
+                if len(call.requests) > (limit := self._service.max_queue_size):  # before the cost of converting them
+                    raise OverloadedError(f"the call has {len(call.requests)} requests, and max_queue_size is {limit}")
                 requests = await asyncio.to_thread(list, map(protobuf.request_from_proto, call.requests))
                 worker = call.worker if call.HasField("worker") else None
                 global_ids = await self._service.enqueue(requests, mailbox, call.client_token, worker, call.batch)

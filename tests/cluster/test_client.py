@@ -218,6 +218,7 @@ def test_leaving_a_stream_a_deadline_and_closing_all_cancel(cluster, client):
         (greedy([1], sampling=SamplingConfig(repetition_penalty=0)), "repetition_penalty"),
         (greedy([1], sampling=SamplingConfig(min_tokens=13)), "min_tokens"),
         (Request(messages=[{"content": "x"}]), "role"),
+        (Request(messages=[{"role": "user", "content": ""}] * 10_001), "more than 10000"),
         (Request(messages=[{"role": "user", "content": "x"}], chat_template_kwargs={"chat_template": "y"}), "may not"),
     ],
 )
