@@ -83,7 +83,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         arguments.run(arguments)
     except KeyboardInterrupt:
-        return 0 if arguments.run is commands.serve else 130
+        # The cluster has been stopped. A normal exit would still wait for an abandoned download or connection.
+        sys.stdout.flush()
+        os._exit(0 if arguments.run is commands.serve else 130)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails too
         return 1

@@ -3,16 +3,20 @@
 import json
 import logging
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from huggingface_hub import snapshot_download
 from transformers import AutoConfig, AutoTokenizer
 
 from baton.config import ClusterConfig
 from baton.errors import ConfigError
+from baton.request import SamplingConfig
 from model_engine.models.spec import require_supported, spec_from_config
+from orchestrator.requests.intake import checked_settings
 from orchestrator.requests.tokenizer import PromptTokenizer
 
 log = logging.getLogger("baton")
@@ -39,14 +43,12 @@ class ModelFiles:
             self.spec = spec_from_config(model_config)
         with self._reading("generation_config.json"):
             path = self.folder / "generation_config.json"
-            generation: dict[str, Any] = json.loads(path.read_bytes()) if path.exists() else {}
-        self.sampling_defaults = {key: generation[key] for key in _SAMPLING_KEYS if generation.get(key) is not None}
-        if generation.get("do_sample") is False:
-            self.sampling_defaults["temperature"] = 0.0
-        ends = generation.get("eos_token_id", model_config.eos_token_id)
-        self.end_ids = [
-            end for end in ([ends] if isinstance(ends, int) else ends or []) if 0 <= end < self.spec.vocab_size
-        ]
+            generation = json.loads(path.read_bytes()) if path.exists() else {}
+            self.sampling_defaults = _sampling_defaults(generation)
+            ends = generation.get("eos_token_id")
+            ends = model_config.eos_token_id if ends is None else ends
+            ends = msgspec.convert([ends] if isinstance(ends, int) else ends or [], list[int])
+            self.end_ids = [end for end in ends if 0 <= end < self.spec.vocab_size]
         self.tokenizer = self._load_tokenizer(config.chat_template)
 
     def fetch_weights(self) -> None:
@@ -54,15 +56,16 @@ class ModelFiles:
             self._download(_WEIGHT_FILES, revision=self.folder.name)  # a snapshot's folder is named after its commit
 
     def _download(self, patterns: list[str], revision: str | None) -> Path:
+        # On a thread that an interrupt leaves behind: the Hub's library would finish the file first.
+        pool = ThreadPoolExecutor(1, thread_name_prefix="download")
+        options: dict[str, Any] = {"revision": revision, "allow_patterns": patterns, "ignore_patterns": "*/*"}
         try:
-            return Path(
-                snapshot_download(self._name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*")
-            )
+            return Path(pool.submit(lambda: str(snapshot_download(self._name, **options))).result())
         except Exception as error:  # the Hub's errors, and those of its HTTP library, have no common base
             cause = " ".join(str(error).split())[:400]
-            raise ConfigError(
-                f"the model {self._name!r} is not a folder, and the Hub did not give it: {cause}"
-            ) from error
+            raise ConfigError(f"the model {self._name!r} is no folder, and the Hub did not give it: {cause}") from error
+        finally:
+            pool.shutdown(wait=False)
 
     def _load_tokenizer(self, chat_template: str | None) -> PromptTokenizer | None:
         if not any((self.folder / name).exists() for name in _TOKENIZER_FILES):
@@ -82,3 +85,13 @@ class ModelFiles:
             raise ConfigError(f"{self._name}: {error}") from error
         except Exception as error:  # transformers has no error type of its own for a bad file
             raise ConfigError(f"cannot read {what} for {self._name}: {error}") from error
+
+
+def _sampling_defaults(generation: dict[str, Any]) -> dict[str, Any]:
+    given = {key: generation.get(key) for key in _SAMPLING_KEYS}
+    if generation.get("do_sample") is False:
+        given["temperature"] = 0
+    if given["top_k"] == -1:  # as vLLM writes "off"
+        given["top_k"] = 0
+    settings = checked_settings(msgspec.convert(given, SamplingConfig, strict=False))
+    return {key: value for key, value in settings.items() if key in given}

@@ -31,6 +31,16 @@ _SAMPLING_RANGES: dict[str, tuple[float, float]] = {
 }
 
 
+def checked_settings(config: SamplingConfig) -> dict[str, Any]:
+    """Those that are set."""
+    given = {name: value for name, value in vars(config).items() if value is not None}
+    for name, value in given.items():
+        low, high = _SAMPLING_RANGES[name]
+        if not low <= value <= high:  # NaN fails too
+            raise InvalidRequestError(f"{name} must be from {low} to {high}, not {value}")
+    return given
+
+
 @dataclass(frozen=True, kw_only=True)
 class Intake:
     tokenizer: PromptTokenizer | None  # None for a model folder without one, which serves token IDs alone
@@ -98,11 +108,7 @@ class Intake:
         return prompt
 
     def _sampling(self, config: SamplingConfig) -> Sampling:
-        given = {name: value for name, value in vars(config).items() if value is not None}
-        for name, value in given.items():
-            low, high = _SAMPLING_RANGES[name]
-            if not low <= value <= high:  # NaN fails too
-                raise InvalidRequestError(f"{name} must be from {low} to {high}, not {value}")
+        given = checked_settings(config)
         return Sampling(**{"temperature": 1.0, "seed": secrets.randbits(63), **self.sampling_defaults, **given})
 
     def _check_stops(self, request: Request) -> None:

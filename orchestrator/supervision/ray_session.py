@@ -2,9 +2,11 @@
 
 import logging
 import os
+import re
 import secrets
 import shutil
 import site
+import socket
 import sys
 import tempfile
 import threading
@@ -21,6 +23,7 @@ _PRIVATE = {
     "RAY_AUTH_MODE": "token",
     "RAY_AUTH_TOKEN": secrets.token_hex(32),  # Ray reads it once a process
 }
+_CONNECT_TIMEOUT_S = 10
 _OBJECT_STORE_BYTES = 100 << 20  # KV never goes through it
 
 
@@ -65,6 +68,8 @@ class _Session:
             self._start_embedded()
             return
         try:
+            if place := re.fullmatch(r"\[?([^/]+?)\]?:(\d+)", address or ""):  # Ray would retry for minutes
+                socket.create_connection((place[1], int(place[2])), _CONNECT_TIMEOUT_S).close()
             ray.init(address=address, logging_level=logging.ERROR)
         except Exception as error:
             raise ConfigError(f"cannot join Ray at {address}: {error}") from error
@@ -93,7 +98,7 @@ class _Session:
                 num_cpus=0,  # or Ray starts an idle process for each core
                 object_store_memory=_OBJECT_STORE_BYTES,
                 logging_level=logging.ERROR,
-                _temp_dir=str(folder),
+                _temp_dir=str(folder / "r"),  # Ray opens this one to every user
             )
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import importlib.util
+import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,6 +18,8 @@ from orchestrator.supervision import placement, wire
 from orchestrator.supervision.actor import WorkerActor
 from orchestrator.supervision.settings import Hardware
 from worker_process.worker import WorkerSettings
+
+log = logging.getLogger("baton")
 
 _PLACEMENT_TIMEOUT_S = 180.0
 _START_CALL_TIMEOUT_S = 3600.0
@@ -111,8 +114,11 @@ class RayWorkers:
                 for job in (deliver_commands, hear_reports, notice_silence):
                     tasks.create_task(job())
         except ExceptionGroup as errors:
+            error = errors.exceptions[0]
+            if not isinstance(error, ray.exceptions.RayError | TimeoutError):
+                log.error("The orchestrator could not handle a report, and has to give %s up", name, exc_info=error)
             ray.kill(actor)
-            on_lost(name, _cause_of(errors.exceptions[0]))
+            on_lost(name, _cause_of(error))
 
 
 def _cause_of(error: BaseException) -> str:

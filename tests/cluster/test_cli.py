@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from baton import Client
 from tests.support.clusters import greedy, tokens_of, wait_for
 from tests.support.models import REAL_MODEL
-from tests.support.processes import BATON, spawn
+from tests.support.processes import BATON, free_ports, spawn
 
 ANY_PORT_FLAGS = ["--port", "0", "--grpc-port", "0", "--set", "device=cpu"]
 
@@ -85,6 +85,20 @@ def test_ctrl_c_during_start_up_stops_everything(tiny_model, moment):
         assert "Traceback" not in server.stderr.read()
         assert server.wait() == 0
         assert server.family() == []
+
+
+def test_ctrl_c_ends_a_download_that_hangs(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as silent_hub:
+        environment = os.environ | {"HF_ENDPOINT": f"http://127.0.0.1:{silent_hub.getsockname()[1]}"}
+        environment |= {"HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "0"}
+        with spawn([*BATON, "serve", "some/model", *ANY_PORT_FLAGS], env=environment) as server, silent_hub.accept()[0]:
+            server.send_signal(signal.SIGINT)
+            assert server.wait() == 0
+
+
+def test_a_ray_address_where_nothing_listens_is_named(tiny_model):
+    address = f"127.0.0.1:{free_ports(1)[0]}"
+    assert_refused(baton("serve", tiny_model, "--ray-address", address, *ANY_PORT_FLAGS), f"join Ray at {address}")
 
 
 def test_check_prints_the_resolved_settings_and_serve_refuses_what_is_not_built(tmp_path):

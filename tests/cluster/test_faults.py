@@ -1,5 +1,6 @@
 """Small pools, short leases and dying workers, on 2 + 2 workers. The tests run in order; the last kills them."""
 
+import json
 import os
 import signal
 import urllib.error
@@ -91,8 +92,10 @@ def test_generation_recomputes_after_the_lease_runs_out(client, reference):
     assert after["kv_bytes_received"] == before["kv_bytes_received"]
 
 
-def test_a_cluster_too_large_for_the_machine_is_refused(tiny_model, cluster):
-    config = {"model": str(tiny_model), "mixed_servers": {"num_instances": 1024}}
+def test_a_cluster_too_large_for_the_machine_is_refused(tiny_model, cluster, tmp_path):
+    shape = json.loads((tiny_model / "config.json").read_text()) | {"intermediate_size": 10**12}
+    (tmp_path / "config.json").write_text(json.dumps(shape))
+    config = {"model": str(tmp_path), "load_format": "dummy"}
     with pytest.raises(ConfigError, match="does not fit"), Cluster(config | ANY_PORTS):
         pass
 
