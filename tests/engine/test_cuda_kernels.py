@@ -21,6 +21,7 @@ from triton.runtime.interpreter import InterpreterBuilder, TensorHandle, interpr
 from model_engine.kernels.cuda.backend import CudaKernels
 from model_engine.kernels.interface import Span
 from tests.support import kernel_checks
+from tests.support.decoder_check import check_decoder_matches_reference
 
 CPU = torch.device("cpu")
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
@@ -100,6 +101,10 @@ def assert_suits_target(kernel, capability, dtype):
 @pytest.mark.parametrize("check", kernel_checks.CHECKS)
 def test_interpreted(interpreter, check, dtype):
     interpreter.submit(interpret, check, dtype).result()
+
+
+def test_a_whole_decoder_interpreted(interpreter):
+    interpreter.submit(interpret, check_decoder_matches_reference, torch.float32).result()
 
 
 def test_without_determinism_linear_is_left_to_torch(compile_for):

@@ -6,6 +6,7 @@ import torch
 from model_engine.kernels.cuda.backend import CudaKernels
 from model_engine.kernels.interface import Span
 from tests.support import kernel_checks
+from tests.support.decoder_check import check_decoder_matches_reference
 from tests.support.kernel_checks import AttentionShape, PagedSequences
 
 GPU = torch.device("cuda", 0)
@@ -87,3 +88,8 @@ def test_paging_never_waits_for_the_device(kernels):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     kernel_checks.assert_same_bits(actual, expected, "the repeated step")
+
+
+@pytest.mark.parametrize("deterministic", [True, False])
+def test_a_whole_decoder(deterministic):
+    check_decoder_matches_reference(CudaKernels(torch.float32, torch.device("cuda"), deterministic))

@@ -1,0 +1,32 @@
+"""A whole model on a back end, which shows that its kernels fit together as the decoder calls them."""
+
+from dataclasses import replace
+
+import torch
+
+from baton.messages import Sampling
+from model_engine.kernels.reference import ReferenceKernels
+from model_engine.kv_cache.tensors import KvLayout, KvTensors
+from model_engine.models.decoder import Decoder
+from model_engine.models.weights import random_weights
+from model_engine.runner import Runner
+from model_engine.step_plan import Chunk, Draw, StepPlan
+from tests.support.pipeline import TINY_SPEC
+
+_SPEC = replace(TINY_SPEC, qkv_bias=True, qk_norm=True)
+_DRAW = Draw(Sampling(), 0, 0, [], [], [])
+_STEPS = [
+    [Chunk(list(range(20)), 0, [[3, 1]], _DRAW)],
+    [Chunk([7], 20, [[3, 1]], _DRAW), Chunk([9, 8, 7], 0, [[2]], _DRAW)],
+]
+
+
+def _logits(kernels):
+    kv = KvTensors(KvLayout(_SPEC, torch.float32, 16), 4, kernels.device)
+    runner = Runner(Decoder(_SPEC, random_weights, kernels), kv)
+    return torch.cat([runner.logits(StepPlan(chunks)).cpu() for chunks in _STEPS])
+
+
+def check_decoder_matches_reference(kernels, dtype=torch.float32):
+    expected = _logits(ReferenceKernels(dtype, torch.device("cpu")))
+    torch.testing.assert_close(_logits(kernels), expected, atol=1e-4, rtol=0)
