@@ -22,7 +22,7 @@ def write_kv(qkv: np.ndarray, cache: np.ndarray, slots: np.ndarray) -> None:
     first_key = qkv.shape[1] - 2 * kv_heads
     for head in prange(kv_heads):
         for row in range(len(qkv)):
-            block, slot = divmod(slots[row], block_size)
+            block, slot = slots[row]
             key, value = qkv[row, first_key + head], qkv[row, first_key + kv_heads + head]
             keys, values = cache[block, 0, head].reshape(-1), cache[block, 1, head, slot]
             for index in range(head_size):

@@ -12,6 +12,7 @@ from torch.nn import functional
 from model_engine.kernels.cpu import attention, linear, rowwise
 from model_engine.kernels.cpu.tile import LANES
 from model_engine.kernels.interface import Span
+from model_engine.kernels.tiling import tile_spans
 
 _STORED_AS = {torch.float32: torch.float32, torch.bfloat16: torch.uint16, torch.float16: torch.int16}
 _NO_BIAS = np.empty(0, np.float32)
@@ -26,7 +27,7 @@ class PackedMatrix(NamedTuple):
 
 
 class Paging(NamedTuple):
-    slots: np.ndarray  # for each row, block * tokens per block + offset
+    slots: np.ndarray  # for each row: block, and slot in that block
     jobs: np.ndarray  # see attention.attend
     blocks: np.ndarray  # the block tables, end to end
 
@@ -50,17 +51,8 @@ class CpuKernels:
 
     def plan_paging(self, spans: Sequence[Span], tokens_per_block: int) -> Paging:
         numba.set_num_threads(self._threads)  # Numba keeps this for each thread, and here a step's thread is known
-        slots: list[int] = []
-        blocks: list[int] = []
-        jobs = []
-        for start, length, table in spans:
-            for offset in range(0, length, attention.TOKENS_PER_JOB):
-                tokens = min(attention.TOKENS_PER_JOB, length - offset)
-                jobs.append((len(slots) + offset, start + offset, tokens, len(blocks)))
-            for position in range(start, start + length):
-                slots.append(table[position // tokens_per_block] * tokens_per_block + position % tokens_per_block)
-            blocks += table
-        jobs.sort(key=lambda job: job[1] + job[2], reverse=True)
+        jobs, slots, blocks = tile_spans(spans, tokens_per_block, attention.TOKENS_PER_JOB)
+        jobs.sort(key=lambda job: job.first_position + job.num_rows, reverse=True)
         return Paging(*(np.array(values, np.int64) for values in (slots, jobs, blocks)))
 
     def embed(self, token_ids: Tensor, table: PackedMatrix) -> Tensor:

@@ -1,6 +1,7 @@
 """Where a step's rows live in the cache, laid out for the kernels to read."""
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from model_engine.kernels.interface import Span
+from model_engine.kernels.tiling import tile_spans
 
 ROWS_PER_TILE = 64
 
@@ -23,19 +25,10 @@ class Paging(NamedTuple):
 
 
 def plan_paging(spans: Sequence[Span], tokens_per_block: int, device: torch.device) -> Paging:
-    tiles: list[int] = []
-    slots: list[int] = []
-    block_tables: list[int] = []
-    first_row = 0
-    for start, length, blocks in spans:
-        for offset in range(0, length, ROWS_PER_TILE):
-            tiles += first_row + offset, start + offset, min(ROWS_PER_TILE, length - offset), len(block_tables)
-        for position in range(start, start + length):
-            slots += blocks[position // tokens_per_block], position % tokens_per_block
-        block_tables.extend(blocks)
-        first_row += length
-
+    tiles, slots, block_tables = tile_spans(spans, tokens_per_block, ROWS_PER_TILE)
+    parts = [list(chain.from_iterable(tiles)), list(chain.from_iterable(slots)), block_tables]
     # One copy carries all three. CUDA stages pageable memory before returning, so the host array need not outlive it.
-    packed = torch.from_numpy(np.array(tiles + slots + block_tables, dtype=np.int32)).to(device, non_blocking=True)
-    device_tiles, device_slots, device_tables = packed.split_with_sizes([len(tiles), len(slots), len(block_tables)])
-    return Paging(device_tiles, device_slots, device_tables, len(tiles) // 4, max(tiles[2::4], default=0))
+    packed = torch.from_numpy(np.fromiter(chain(*parts), np.int32)).to(device, non_blocking=True)
+    device_tiles, device_slots, device_tables = packed.split_with_sizes([len(part) for part in parts])
+    longest_tile_rows = max((tile.num_rows for tile in tiles), default=0)
+    return Paging(device_tiles, device_slots, device_tables, len(tiles), longest_tile_rows)
