@@ -25,6 +25,10 @@ class Role(StrEnum):
     MIXED = "mixed"
 
     @property
+    def section_key(self) -> str:
+        return f"{self}_servers"
+
+    @property
     def reads_prompts(self) -> bool:
         return self is not Role.GENERATION
 
@@ -134,7 +138,7 @@ class ClusterConfig:
             raise ConfigError("no worker would generate: add a generation worker or a mixed one")
 
     def section(self, role: Role) -> SectionConfig:
-        return getattr(self, f"{role}_servers")
+        return getattr(self, role.section_key)
 
     def workers(self) -> list[tuple[str, Role, WorkerConfig]]:
         """Each worker's name, role and settings."""

@@ -63,10 +63,14 @@ def load_config(
     inherited = {key: top.pop(key) for key in _INHERITED_KEYS if key in top}
     _convert(inherited, SectionConfig, "")
     sections = {
-        role: _checked(top[_key(role)], _SECTION_KEYS, _key(role), foreign) for role in Role if _key(role) in top
+        role: _checked(top[role.section_key], _SECTION_KEYS, role.section_key, foreign)
+        for role in Role
+        if role.section_key in top
     }
     _count_instances(sections, raw)
-    resolved = {_key(role): _resolve(_merge(inherited, sections[role]), _key(role), foreign) for role in Role}
+    resolved = {
+        role.section_key: _resolve(_merge(inherited, sections[role]), role.section_key, foreign) for role in Role
+    }
     cluster = _convert(top | resolved, ClusterConfig, "")
     if foreign:
         log.warning("These TensorRT-LLM keys have no meaning in Baton: %s", ", ".join(sorted(foreign)))
@@ -124,10 +128,6 @@ def _read_yaml(path: Path) -> Settings:
     return settings
 
 
-def _key(role: Role) -> str:
-    return f"{role}_servers"
-
-
 def _merge(base: Mapping[str, Any], override: Mapping[str, Any]) -> Settings:
     merged = dict(base)
     for key, value in override.items():
@@ -169,9 +169,9 @@ def _count_instances(sections: dict[Role, Settings], raw: Settings) -> None:
     """Gives every role a section with a `num_instances`."""
     urls: dict[Role, list[str]] = {role: [] for role in Role}
     for role, section in sections.items():
-        listed = _convert(raw[_key(role)].get("urls") or [], list[str], f"{_key(role)}.urls")
-        instances = _convert(section.get("instances", []), list[Any], f"{_key(role)}.instances")
-        where = f"{_key(role)}.num_instances"
+        listed = _convert(raw[role.section_key].get("urls") or [], list[str], f"{role.section_key}.urls")
+        instances = _convert(section.get("instances", []), list[Any], f"{role.section_key}.instances")
+        where = f"{role.section_key}.num_instances"
         count = _convert(section.get("num_instances", len(listed or instances) or 1), int, where)
         if not 0 <= count <= MAX_INSTANCES:
             raise ConfigError(f"{where} must be from 0 to {MAX_INSTANCES}, not {count}")

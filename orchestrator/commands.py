@@ -28,7 +28,7 @@ def serve(arguments: Namespace) -> None:
     counts = {role: getattr(arguments, role) for role in Role}
     if any(count is not None for count in counts.values()):
         for role, count in counts.items():
-            overrides |= {f"{role}_servers.num_instances": count or 0}
+            overrides |= {f"{role.section_key}.num_instances": count or 0}
     with _cluster(load_config(arguments.config, overrides), arguments.ray_address) as cluster:
         print(f"Baton is ready: HTTP {cluster.http_url}, gRPC {cluster.grpc_address}", flush=True)
         while True:

@@ -18,7 +18,7 @@ def unbuilt_settings(config: ClusterConfig) -> list[str]:
                 f"kv_cache_config.dtype: {worker.kv_cache_config.dtype}": worker.kv_cache_config.dtype != "auto",
                 f"router.type: {section.router.type}": section.router.type not in ROUTERS,
             }
-            found += [f"{role}_servers.{setting}" for setting, is_asked in asked.items() if is_asked]
+            found += [f"{role.section_key}.{setting}" for setting, is_asked in asked.items() if is_asked]
     if config.conditional_disagg_config.max_local_prefill_length:
         found.append("conditional_disagg_config.max_local_prefill_length")
     return list(dict.fromkeys(found))
