@@ -45,7 +45,7 @@ def request_from_proto(message: pb.Request) -> Request:
         if len(getattr(message, name)) > MAX_LIST_ENTRIES:
             raise InvalidRequestError(f"{name} has more than {MAX_LIST_ENTRIES} entries")
     values = values_of(message)
-    values["input_token_ids"] = list(message.input_token_ids) or None
+    values["input_token_ids"] = values["input_token_ids"] or None
     values["messages"] = [
         {name: value for name, value in values_of(turn).items() if value is not None} for turn in message.messages
     ] or None

@@ -113,7 +113,7 @@ class GenerationRole:
             self.compute_locally(peer, key)
 
     def _pull(self, request: EngineRequest, source: str) -> None:
-        first_block = request.cached_tokens // self._planner.tokens_per_block
+        first_block = request.sequences[0].num_computed // self._planner.tokens_per_block
         pieces = self._planner.pieces(len(request.task.prompt), first_block)
         if pieces and source in self.ledgers:
             jobs = self.ledgers[source].jobs

@@ -69,7 +69,10 @@ class WorkerLoop:
             self._may_have_news.notify()
 
     def _fail(self, error: BaseException) -> None:
-        self._change(setattr, self, "_end", error)
+        with self._lock:
+            self._end = error
+            self._may_have_work.notify()
+            self._may_have_news.notify()
 
     def _run(self) -> None:
         try:

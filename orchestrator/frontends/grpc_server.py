@@ -55,7 +55,8 @@ class GrpcServer:
     async def _keep_up(self) -> None:
         published = None
         while True:
-            if published != (published := self._service.can_serve()):
+            if (can_serve := self._service.can_serve()) != published:
+                published = can_serve
                 status = health_pb2.HealthCheckResponse
                 for name in ("", _SERVICE_NAME):
                     await self._health.set(name, status.SERVING if published else status.NOT_SERVING)
