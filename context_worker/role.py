@@ -42,7 +42,7 @@ class ContextRole:
         self.ledgers[peer] = Ledger(link)
 
     def prefill(self, command: Prefill) -> None:
-        self._prefilling[command.key] = request = EngineRequest(command.key, command.task, outputs=[[]])
+        self._prefilling[command.key] = request = EngineRequest(command.key, command.task, outputs=[[]], decodes=False)
         self._scheduler.add(request)
 
     def on_output(self, output: Token | Failed) -> None:

@@ -8,7 +8,10 @@ from model_engine.kv_cache.prefix_index import BlockHash
 
 @dataclass(eq=False)
 class Sequence:
-    """There are no phases, only counts: num_computed <= num_scheduled <= len(token_ids)."""
+    """There are no phases, only counts: num_computed <= num_scheduled <= len(token_ids).
+
+    A scheduler that looks ahead also schedules the token that is being drawn, which takes num_scheduled one further.
+    """
 
     task: Task
     index: int
@@ -25,14 +28,15 @@ class Sequence:
 
     @property
     def num_unscheduled(self) -> int:
-        return 0 if self.finished else len(self.token_ids) - self.num_scheduled
+        return 0 if self.finished else max(0, len(self.token_ids) - self.num_scheduled)
 
 
 class EngineRequest:
-    def __init__(self, key: RequestKey, task: Task, outputs: list[list[int]]) -> None:
-        """`outputs` has each sequence's tokens so far."""
+    def __init__(self, key: RequestKey, task: Task, outputs: list[list[int]], decodes: bool = True) -> None:
+        """`outputs` has each sequence's tokens so far. Unless it `decodes`, the request leaves after one token."""
         self.key = key
         self.task = task
+        self.decodes = decodes
         self.sequences = [Sequence(task, index, task.prompt + output) for index, output in enumerate(outputs)]
         self.cached_tokens = len(task.prompt)  # lowered at each allocation, to what never had to be computed
         self.steps_in_flight = 0

@@ -1,4 +1,4 @@
-"""Executes step plans on a device."""
+"""Executes step plans one at a time, and samples on the host."""
 
 from itertools import accumulate
 
@@ -13,16 +13,20 @@ from model_engine.step_plan import StepPlan
 
 
 class Runner:
+    steps_ahead = 0
+
     def __init__(self, model: Decoder, kv: KvTensors) -> None:
         self.model, self.kv = model, kv
 
+    def launch(self, plan: StepPlan) -> None:
+        self._plan = plan
+
+    def collect(self) -> list[int | None]:
+        return self.run(self._plan)
+
     def run(self, plan: StepPlan) -> list[int | None]:
-        """A token for each chunk that has a draw. The step's KV is in place when this returns."""
         draws = [chunk.draw for chunk in plan.chunks if chunk.draw]
-        logits = self.logits(plan)
-        if logits.is_cuda:
-            torch.cuda.current_stream().synchronize()  # not the whole device, which would wait for transfers
-        return [sample(row, draw) for row, draw in zip(logits.cpu().numpy(), draws, strict=True)]
+        return [sample(row, draw) for row, draw in zip(self.logits(plan).cpu().numpy(), draws, strict=True)]
 
     def logits(self, plan: StepPlan) -> Tensor:
         """Computes the chunks' KV, and gives a row of logits for each chunk that has a draw."""

@@ -17,14 +17,18 @@ class Scheduler:
     """In-flight batching under a token budget, with chunked prompts and preemption by recompute.
 
     Several steps may be in flight; they are applied in the order they were scheduled. A block is hashed or freed only
-    once the steps that touch it have been applied.
+    once the steps that touch it have been applied. With `looks_ahead`, a sequence's next decode is scheduled while the
+    step that draws its token still runs. If that token ends the sequence, the decode's result is dropped.
     """
 
-    def __init__(self, cache: KvCacheManager, max_batch_size: int, max_num_tokens: int) -> None:
+    def __init__(
+        self, cache: KvCacheManager, max_batch_size: int, max_num_tokens: int, looks_ahead: bool = False
+    ) -> None:
         self.cache = cache
         self.prefill_tokens = 0
         self._max_batch_size = max_batch_size
         self._max_num_tokens = max_num_tokens
+        self._looks_ahead = looks_ahead
         self._waiting: deque[EngineRequest] = deque()  # these have no blocks
         self._running: list[EngineRequest] = []  # oldest first
         self._reserved: set[EngineRequest] = set()  # these have blocks, and wait for KV from elsewhere
@@ -75,13 +79,19 @@ class Scheduler:
         # Decodes go first, so that a long prompt never stalls a stream for more than one step.
         ready = sorted(self._make_room(), key=lambda request: request.sequences[0].num_unscheduled > 1)
         budget = self._max_num_tokens
+        being_drawn = self._being_drawn()
         work: list[_Work] = []
         for request in chain(ready, self._admissions()):
             for sequence in request.sequences:
-                if count := min(sequence.num_unscheduled, budget):
-                    work.append((request, sequence, _take_chunk(sequence, count)))
-                    request.steps_in_flight += 1
-                    budget -= count
+                if budget and sequence in being_drawn and self.cache.grow(sequence, extra_tokens=1):
+                    chunk = _take_chunk(sequence, [0], carried_from=being_drawn[sequence])
+                elif count := min(sequence.num_unscheduled, budget):
+                    chunk = _take_chunk(sequence, sequence.token_ids[sequence.num_scheduled :][:count])
+                else:
+                    continue
+                work.append((request, sequence, chunk))
+                request.steps_in_flight += 1
+                budget -= len(chunk.token_ids)
             if budget == 0:
                 break
         if not work:
@@ -95,13 +105,13 @@ class Scheduler:
         events = []
         for request, sequence, chunk in self._in_flight.popleft():
             token_id = next(drawn) if chunk.draw else None
-            end = chunk.start + len(chunk.token_ids)
+            end = min(chunk.start + len(chunk.token_ids), len(sequence.token_ids))  # a cancel drops a carried token
             self.prefill_tokens += max(0, min(end, len(request.task.prompt)) - chunk.start)
             self.cache.mark_computed(sequence, end)
             request.steps_in_flight -= 1
             if request.ended:
                 self.end(request)
-            elif chunk.draw:
+            elif chunk.draw and not sequence.finished:
                 events.append(self._append(request, sequence, token_id))
         return events
 
@@ -116,6 +126,20 @@ class Scheduler:
             self.end(request)
         position = sequence.num_outputs - 1
         return Token(request.key, sequence.index, position, token_id, reason, stop_word, request.cached_tokens)
+
+    def _being_drawn(self) -> dict[Sequence, int]:
+        """The sequences that can go on from a draw of the newest step, and that draw's number."""
+        if not (self._looks_ahead and self._in_flight):
+            return {}
+        drawing = [(request, sequence) for request, sequence, chunk in self._in_flight[-1] if chunk.draw]
+        return {
+            sequence: number
+            for number, (request, sequence) in enumerate(drawing)
+            if request.decodes
+            and not sequence.finished
+            and sequence.num_scheduled == len(sequence.token_ids)
+            and sequence.num_outputs + 1 < request.task.max_tokens
+        }
 
     def _make_room(self) -> list[EngineRequest]:
         """The running requests that have blocks for all their tokens. The newest give theirs up for the oldest."""
@@ -157,12 +181,13 @@ class Scheduler:
             self.cache.free(sequence)
 
 
-def _take_chunk(sequence: Sequence, count: int) -> Chunk:
+def _take_chunk(sequence: Sequence, token_ids: list[int], carried_from: int | None = None) -> Chunk:
     start = sequence.num_scheduled
-    sequence.num_scheduled += count
+    sequence.num_scheduled += len(token_ids)
     return Chunk(
-        token_ids=sequence.token_ids[start : start + count],
+        token_ids=token_ids,
         start=start,
         block_tables=[list(table) for table in sequence.block_tables],
         draw=None if sequence.num_unscheduled else next_draw(sequence),
+        carried_from=carried_from,
     )

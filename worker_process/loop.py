@@ -7,8 +7,8 @@ from functools import partial
 from typing import Any
 
 from baton.messages import Command, Report, WorkerStats
-from kv_transfer.link import Link
-from model_engine.runner import Runner
+from kv_transfer.link import BlockStore, Link
+from model_engine.step_plan import StepRunner
 from worker_process.core import WorkerCore
 
 log = logging.getLogger("baton")
@@ -20,19 +20,20 @@ STEP_LIMIT_S = 600.0
 class WorkerLoop:
     """One lock guards the core. A step computes outside it, so commands and transfers never wait for a step."""
 
-    def __init__(self, core: WorkerCore, runner: Runner, links: dict[str, Link]) -> None:
+    def __init__(self, core: WorkerCore, runner: StepRunner, kv: BlockStore, links: dict[str, Link]) -> None:
         self._core, self._runner, self._links = core, runner, links
         self._lock = threading.Lock()
         self._may_have_work = threading.Condition(self._lock)
         self._may_have_news = threading.Condition(self._lock)
         self._reported: WorkerStats | None = None
         self._heartbeats_in_step = 0  # not a clock, which would also count time that the process spent suspended
+        self._steps_in_flight = 0
         self._end: BaseException | None = None
         for peer, link in links.items():
             role = core.context if link.sends else core.generation
             role.add_link(peer, link)
             on_done = partial(self._change, role.on_transferred, peer)
-            link.start(runner.kv, on_done, on_broken=partial(self._change, role.close_link, peer))
+            link.start(kv, on_done, on_broken=partial(self._change, role.close_link, peer))
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
 
@@ -89,7 +90,12 @@ class WorkerLoop:
             plan = self._core.schedule()
             if self._core.has_events or plan is None:
                 self._may_have_news.notify()
-            if plan is None:
+            if plan is None and not self._steps_in_flight:
                 self._may_have_work.wait(HEARTBEAT_S)
                 return
-        self._change(self._core.apply, self._runner.run(plan))
+        if plan:
+            self._runner.launch(plan)
+            self._steps_in_flight += 1
+        if plan is None or self._steps_in_flight > self._runner.steps_ahead:
+            self._change(self._core.apply, self._runner.collect())
+            self._steps_in_flight -= 1

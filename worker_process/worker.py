@@ -76,7 +76,7 @@ class Worker:
         )
         stats = core.stats()
         pool_tokens = scheduler.cache.pools[0].num_free * scheduler.cache.tokens_per_block
-        self._loop = WorkerLoop(core, runner, self._links)
+        self._loop = WorkerLoop(core, runner, runner.kv, self._links)
         return Started(
             pid=os.getpid(), node=self._node, max_seq_len=min(settings.max_seq_len, pool_tokens), stats=stats
         )

@@ -39,10 +39,10 @@ class KvCacheManager:
         sequence.num_computed = sequence.num_scheduled = num_hits * self.tokens_per_block
         return self.grow(sequence)
 
-    def grow(self, sequence: Sequence) -> bool:
-        """Extends the block tables to cover every known token, if there is room."""
-        missing = self.blocks_for(len(sequence.token_ids)) - len(sequence.block_tables[0])
-        if missing == 0:
+    def grow(self, sequence: Sequence, extra_tokens: int = 0) -> bool:
+        """Extends the block tables to cover every known token and `extra_tokens` more, if there is room."""
+        missing = self.blocks_for(len(sequence.token_ids) + extra_tokens) - len(sequence.block_tables[0])
+        if missing <= 0:
             return True
         if any(pool.num_free < missing for pool in self.pools):
             return False

@@ -6,16 +6,18 @@ from model_engine.step_plan import Draw
 
 
 def next_draw(sequence: Sequence) -> Draw:
+    """For the token that follows the scheduled ones."""
     task, sampling = sequence.task, sequence.task.sampling
     banned_ids = []
-    if sequence.num_outputs < sampling.min_tokens:
+    position = max(sequence.num_scheduled, len(sequence.token_ids))
+    if position - len(task.prompt) < sampling.min_tokens:
         banned_ids = task.end_ids + [word[0] for word in task.stop_words if len(word) == 1]
     penalises_repeats = sampling.repetition_penalty != 1
     penalises_output = penalises_repeats or sampling.presence_penalty or sampling.frequency_penalty
     return Draw(
         sampling=sampling,
         sequence_index=sequence.index,
-        position=len(sequence.token_ids),
+        position=position,
         banned_ids=banned_ids,
         prompt=task.prompt if penalises_repeats else [],
         output=sequence.token_ids[len(task.prompt) :] if penalises_output else [],

@@ -3,6 +3,7 @@
 import random
 import zlib
 from collections import Counter, deque
+from dataclasses import replace
 
 import pytest
 
@@ -31,6 +32,7 @@ class SlotRunner:
     def __init__(self, tokens_per_block):
         self.tokens_per_block = tokens_per_block
         self.slots = {}
+        self.drawn = []
 
     def write(self, sequence, tables, positions):
         self.slots.update(self._entries(sequence, tables, positions))
@@ -40,15 +42,18 @@ class SlotRunner:
             assert self.slots.get(slot) == content, slot
 
     def run(self, work):
+        work = [(replace(sequence, token_ids=list(sequence.token_ids)), chunk) for sequence, chunk in work]
         for sequence, chunk in work:
             end = chunk.start + len(chunk.token_ids)
-            assert chunk.token_ids == sequence.token_ids[chunk.start : end]
+            token_ids = chunk.token_ids if chunk.carried_from is None else [self.drawn[chunk.carried_from]]
+            sequence.token_ids[chunk.start : end] = token_ids
             self.write(sequence, chunk.block_tables, range(chunk.start, end))
-        drawn = []
+        drawn = self.drawn = []
         for sequence, chunk in work:
             end = chunk.start + len(chunk.token_ids)
             self.check(sequence, chunk.block_tables, range(end))
             if chunk.draw:
+                assert chunk.draw.position == end
                 drawn.append(next_token(sequence.token_ids[:end], chunk.draw.sequence_index))
         return drawn
 
@@ -62,12 +67,12 @@ class SlotRunner:
 class Simulation:
     """One scheduler under random traffic. A step runs only when it is applied, the latest that a device could."""
 
-    def __init__(self, seed, depth):
+    def __init__(self, seed, depth, looks_ahead):
         rng = self.rng = random.Random(seed)
         self.depth, self.budget, self.batch_size = depth, rng.choice([1, 3, 8, 64]), rng.choice([1, 3, 8])
         self.num_blocks, tokens_per_block = rng.randint(4, 12), rng.choice([1, 2, 4])
         self.cache = KvCacheManager(self.num_blocks, tokens_per_block, rng.random() < 0.8, rng.randint(1, 2))
-        self.scheduler = Scheduler(self.cache, self.batch_size, self.budget)
+        self.scheduler = Scheduler(self.cache, self.batch_size, self.budget, looks_ahead)
         self.runner = SlotRunner(tokens_per_block)
         self.requests, self.reserved, self.suspended, self.in_flight = [], [], [], deque()
         self.outputs, self.cut_short, self.seen = {}, set(), Counter()
@@ -103,7 +108,9 @@ class Simulation:
         task = Task(prompt, rng.randint(1, capacity - length), end_ids=[END], cache_salt=rng.choice(["", "", "other"]))
         output = expected_output(task, 0)
         outputs = [output[: rng.randrange(len(output))] if remote else [] for _ in range(width)]
-        request = EngineRequest(RequestKey(len(self.requests), 0), task, outputs)
+        request = EngineRequest(
+            RequestKey(len(self.requests), 0), task, outputs, decodes=width > 1 or rng.random() < 0.7
+        )
         self.requests.append(request)
         self.outputs[request.key] = outputs
         if remote and self.scheduler.reserve(request):
@@ -148,6 +155,7 @@ class Simulation:
             for chunk in plan.chunks:
                 (owner,) = (sequence for sequence in sequences if sequence.block_tables == chunk.block_tables)
                 work.append((owner, chunk))
+                self.seen["looked ahead"] += chunk.carried_from is not None
             self.in_flight.append(work)
 
     def apply(self):
@@ -163,7 +171,7 @@ class Simulation:
             assert bool(token.finish_reason) == (output == expected_output(request.task, token.sequence_index))
             assert token.cached_tokens <= len(request.task.prompt)
             self.seen["hit"] += token.cached_tokens > 0
-            if not request.ended and len(request.sequences) == 1 and self.rng.random() < 0.1:
+            if not request.ended and not request.decodes:
                 self.scheduler.suspend(request)
                 self.suspended.append(request)
                 self.cut_short.add(request)
@@ -176,17 +184,18 @@ class Simulation:
         assert sum(bool(request.sequences[0].block_tables) for request in active) <= self.batch_size
 
 
-@pytest.mark.parametrize("depth", [1, 2, 3])
-def test_random_traffic(depth):
+@pytest.mark.parametrize(("depth", "looks_ahead"), [(1, False), (2, False), (3, False), (2, True), (3, True)])
+def test_random_traffic(depth, looks_ahead):
     seen = Counter()
     for seed in range(150):
-        simulation = Simulation(seed, depth)
+        simulation = Simulation(seed, depth, looks_ahead)
         try:
             simulation.run()
         except Exception as error:
             error.add_note(f"seed {seed}")
             raise
         seen += simulation.seen
+    assert bool(seen.pop("looked ahead", 0)) == looks_ahead
     assert set(seen) == {"ended in flight", "landed", "released", "preempted", "hit"}
 
 
