@@ -32,11 +32,14 @@ class Kernels(Protocol[Matrix, Paging]):
     activation_dtype: torch.dtype
     batch_invariant: bool
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
-        """Takes a host [outputs, inputs] weight into the back end's dtype, layout and device."""
+    def pack(self, weight: Tensor, bias: Tensor | None = None, gated: bool = False) -> Matrix:
+        """Takes an [outputs, inputs] weight into the back end's dtype, layout and device.
+
+        The product with a `gated` matrix is half as wide: SiLU of its first half of outputs, times the second half.
+        """
 
     def plan_paging(self, spans: Sequence[Span], tokens_per_block: int) -> Paging:
-        """Works out, once a step, where `write_kv` and `attend` find each row's blocks."""
+        """Works out, once a step, where `rotate_and_store` and `attend` find each row's blocks."""
 
     def embed(self, token_ids: Tensor, table: Matrix) -> Tensor:
         """The rows of a packed weight, so that tied embeddings are stored once."""
@@ -47,14 +50,11 @@ class Kernels(Protocol[Matrix, Paging]):
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         """`weight` is float32."""
 
-    def silu_gate(self, x: Tensor) -> Tensor:
-        """SiLU of the first half of each row, times the second half."""
+    def rotate_and_store(self, qkv: Tensor, cos_sin: Tensor, cache: Tensor, paging: Paging) -> None:
+        """Rotates the queries in place, and stores each row's rotated key and its value in its slot.
 
-    def rotate(self, qkv: Tensor, num_heads: int, cos_sin: Tensor) -> None:
-        """Rotates the first `num_heads` heads in place. `cos_sin` is float32 [rows, 2, head size / 2]."""
-
-    def write_kv(self, qkv: Tensor, cache: Tensor, paging: Paging) -> None:
-        """Stores each row's key and value in its slot."""
+        `cos_sin` is float32 [rows, 2, head size / 2].
+        """
 
     def attend(self, qkv: Tensor, cache: Tensor, paging: Paging) -> Tensor:
         """Causal attention over keys and values as they are stored. Gives [rows, query heads * head size]."""

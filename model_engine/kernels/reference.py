@@ -13,6 +13,7 @@ from model_engine.kernels.interface import Span
 class DenseMatrix(NamedTuple):
     weight: Tensor
     bias: Tensor | None
+    gated: bool
 
 
 class ReferenceKernels:
@@ -22,11 +23,11 @@ class ReferenceKernels:
         self.activation_dtype = dtype
         self.device = device
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> DenseMatrix:
+    def pack(self, weight: Tensor, bias: Tensor | None = None, gated: bool = False) -> DenseMatrix:
         def place(tensor: Tensor) -> Tensor:
             return tensor.to(self.device, self.activation_dtype)
 
-        return DenseMatrix(place(weight), None if bias is None else place(bias))
+        return DenseMatrix(place(weight), None if bias is None else place(bias), gated)
 
     def plan_paging(self, spans: Sequence[Span], tokens_per_block: int) -> Any:
         return spans
@@ -36,22 +37,19 @@ class ReferenceKernels:
 
     def linear(self, x: Tensor, matrix: DenseMatrix, residual: Tensor | None = None) -> Tensor:
         product = functional.linear(x, matrix.weight, matrix.bias)
+        if matrix.gated:
+            gate, up = product.chunk(2, dim=-1)
+            product = functional.silu(gate) * up
         return product if residual is None else product + residual
 
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         return functional.rms_norm(x.float(), weight.shape, weight, epsilon).to(x.dtype)
 
-    def silu_gate(self, x: Tensor) -> Tensor:
-        gate, up = x.chunk(2, dim=-1)
-        return functional.silu(gate) * up
-
-    def rotate(self, qkv: Tensor, num_heads: int, cos_sin: Tensor) -> None:
-        cos, sin = cos_sin[:, :1], cos_sin[:, 1:]
-        low, high = qkv[:, :num_heads].float().chunk(2, dim=-1)
-        qkv[:, :num_heads] = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
-
-    def write_kv(self, qkv: Tensor, cache: Tensor, paging: Any) -> None:
+    def rotate_and_store(self, qkv: Tensor, cos_sin: Tensor, cache: Tensor, paging: Any) -> None:
         kv_heads, tokens_per_block = cache.shape[2:4]
+        cos, sin = cos_sin[:, :1], cos_sin[:, 1:]
+        low, high = qkv[:, :-kv_heads].float().chunk(2, dim=-1)
+        qkv[:, :-kv_heads] = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
         places = [
             (span.blocks[position // tokens_per_block], position % tokens_per_block)
             for span in paging

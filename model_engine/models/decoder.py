@@ -26,12 +26,12 @@ class Loader:
         self.spec, self.kernels = spec, kernels
         self._weights = weights
 
-    def matrix(self, outputs: dict[str, int], inputs: int, has_bias: bool = False) -> Any:
+    def matrix(self, outputs: dict[str, int], inputs: int, has_bias: bool = False, gated: bool = False) -> Any:
         """Several projections of one input become one matrix, and so one kernel call."""
         parts = [self._weights(f"{name}.weight", (size, inputs)) for name, size in outputs.items()]
         biases = [self._weights(f"{name}.bias", (size,)) for name, size in outputs.items() if has_bias]
         return self.kernels.pack(
-            torch.cat(parts) if len(parts) > 1 else parts[0], torch.cat(biases) if biases else None
+            torch.cat(parts) if len(parts) > 1 else parts[0], torch.cat(biases) if biases else None, gated
         )
 
     def scales(self, name: str, size: int) -> Tensor:
@@ -55,8 +55,7 @@ class Attention:
         sizes = {f"{name}.q_proj": query_size, f"{name}.k_proj": kv_size, f"{name}.v_proj": kv_size}
         self._qkv = loader.matrix(sizes, spec.hidden_size, spec.qkv_bias)
         self._output = loader.matrix({f"{name}.o_proj": spec.hidden_size}, query_size, spec.output_bias)
-        self._rotated_heads = spec.num_heads + spec.num_kv_heads
-        normed = {"q_norm": slice(spec.num_heads), "k_norm": slice(spec.num_heads, self._rotated_heads)}
+        normed = {"q_norm": slice(spec.num_heads), "k_norm": slice(spec.num_heads, spec.num_heads + spec.num_kv_heads)}
         self._head_norms = [
             (heads, Norm(loader, f"{name}.{part}", spec.head_size)) for part, heads in normed.items() if spec.qk_norm
         ]
@@ -66,8 +65,7 @@ class Attention:
         qkv = kernels.linear(x, self._qkv).view(rows, -1, head_size)
         for heads, norm in self._head_norms:
             qkv[:, heads] = norm(qkv[:, heads].contiguous().view(-1, head_size)).view(rows, -1, head_size)
-        kernels.rotate(qkv, self._rotated_heads, cos_sin)
-        kernels.write_kv(qkv, cache.blocks, cache.paging)
+        kernels.rotate_and_store(qkv, cos_sin, cache.blocks, cache.paging)
         return kernels.linear(kernels.attend(qkv, cache.blocks, cache.paging), self._output, residual)
 
 
@@ -76,12 +74,11 @@ class GatedMlp:
         spec = loader.spec
         self._kernels = loader.kernels
         sizes = {f"{name}.gate_proj": spec.intermediate_size, f"{name}.up_proj": spec.intermediate_size}
-        self._gate_up = loader.matrix(sizes, spec.hidden_size, spec.mlp_bias)
+        self._gate_up = loader.matrix(sizes, spec.hidden_size, spec.mlp_bias, gated=True)
         self._down = loader.matrix({f"{name}.down_proj": spec.hidden_size}, spec.intermediate_size, spec.mlp_bias)
 
     def __call__(self, x: Tensor, residual: Tensor) -> Tensor:
-        kernels = self._kernels
-        return kernels.linear(kernels.silu_gate(kernels.linear(x, self._gate_up)), self._down, residual)
+        return self._kernels.linear(self._kernels.linear(x, self._gate_up), self._down, residual)
 
 
 class Layer:

@@ -11,9 +11,7 @@ from tests.support.kernel_checks import (
     PagedSequences,
     assert_same_bits,
     draw,
-    draw_cos_sin,
     draw_weight,
-    rotated,
 )
 
 pytestmark = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
@@ -35,8 +33,7 @@ def test_threads_change_no_bit(dtype):
             "attend": torch.cat(attended),
             "linear": kernels.linear(x, kernels.pack(draw_weight(dtype, 300, 300), x[0]), x),
             "rms_norm": kernels.rms_norm(x, x[0], 1e-5),
-            "silu_gate": kernels.silu_gate(x),
-            "rotate": rotated(kernels, x.view(130, 5, 60), 4, draw_cos_sin(130, 60)),
+            "gated linear": kernels.linear(x, kernels.pack(draw_weight(dtype, 300, 300), gated=True)),
         }
 
     on_one = results(1)

@@ -33,6 +33,7 @@ class PagedSequences:
         self.shape = shape
         heads = shape.query_heads + 2 * shape.kv_heads
         self.qkv = [draw(dtype, length, heads, shape.head_size, seed=index) for index, length in enumerate(lengths)]
+        self.cos_sin = draw_cos_sin(max(lengths), shape.head_size)
 
         # Each table ends in a block that is reserved but never written.
         counts = [-(-length // shape.tokens_per_block) + 1 for length in lengths]
@@ -48,7 +49,8 @@ class PagedSequences:
         spans = [Span(start, end - start, self.tables[sequence]) for sequence, start, end in chunks]
         qkv = place(self.kernels, torch.cat([self.qkv[sequence][start:end] for sequence, start, end in chunks]))
         paging = self.kernels.plan_paging(spans, self.shape.tokens_per_block)
-        self.kernels.write_kv(qkv, self.cache, paging)
+        cos_sin = torch.cat([self.cos_sin[start:end] for _, start, end in chunks]).to(self.kernels.device)
+        self.kernels.rotate_and_store(qkv, cos_sin, self.cache, paging)
         return self.kernels.attend(qkv, self.cache, paging).split([span.length for span in spans])
 
 
@@ -62,18 +64,13 @@ def draw_weight(dtype, outputs, inputs):
 
 
 def draw_cos_sin(rows, head_size):
-    angles = draw(torch.float32, rows, head_size // 2, seed=1, scale=3)
-    return torch.stack([angles.cos(), angles.sin()], dim=1)
+    """Quarter turns, which round nothing, so a 16-bit cache holds the very keys that the reference has."""
+    angles = draw(torch.float32, rows, head_size // 2, seed=1, scale=3).round() * torch.pi / 2
+    return torch.stack([angles.cos(), angles.sin()], dim=1).round()
 
 
 def place(kernels, tensor):
     return tensor.to(kernels.device, kernels.activation_dtype, copy=True)
-
-
-def rotated(kernels, qkv, num_heads, cos_sin):
-    result = place(kernels, qkv)
-    kernels.rotate(result, num_heads, cos_sin.to(kernels.device, copy=True))
-    return result
 
 
 def assert_close(kernels, actual, expected, case):
@@ -165,18 +162,28 @@ def check_rms_norm_matches_reference(kernels, dtype):
         compare_rms_norm(kernels, dtype, rows, width)
 
 
-def check_silu_gate_matches_reference(kernels, dtype):
+def check_gated_linear_matches_reference(kernels, dtype):
     # At the large scale, exp overflows for some gates.
-    for rows, width, scale in [(1, 1, 1), (5, 37, 1), (3, 256, 40)]:
-        x = draw(dtype, rows, 2 * width, scale=scale)
-        assert_close(kernels, kernels.silu_gate(place(kernels, x)), REFERENCE.silu_gate(x), f"{rows}x{width}")
+    for rows, width, inputs, gate_scale in [(1, 1, 1, 1), (5, 37, 17, 1), (67, 144, 64, 1), (3, 256, 1, 64)]:
+        x, weight = draw(dtype, rows, inputs), draw_weight(dtype, 2 * width, inputs)
+        weight[:width] *= gate_scale
+        for bias in (None, draw(dtype, 2 * width, seed=2)):
+            actual = kernels.linear(place(kernels, x), kernels.pack(weight, bias, gated=True))
+            expected = REFERENCE.linear(x, REFERENCE.pack(weight, bias, gated=True))
+            assert_close(kernels, actual, expected, f"{rows}x{inputs} -> {width}, bias {bias is not None}")
 
 
-def check_rotate_matches_reference(kernels, dtype):
+def check_rotation_matches_reference(kernels, dtype):
     for rows, head_size in [(1, 8), (5, 80), (3, 128)]:
-        qkv, cos_sin = draw(dtype, rows, 10, head_size), draw_cos_sin(rows, head_size)
-        actual = rotated(kernels, qkv, 8, cos_sin)
-        assert_close(kernels, actual, rotated(REFERENCE, qkv, 8, cos_sin), f"head size {head_size}")
+        qkv, angles = draw(dtype, rows, 10, head_size), draw(torch.float32, rows, 1, head_size // 2, seed=1, scale=3)
+        results = []
+        for each in (kernels, REFERENCE):
+            rotated = place(each, qkv)
+            cache = torch.empty(2, 2, 2, 16, head_size, dtype=dtype, device=each.device)
+            cos_sin = torch.cat([angles.cos(), angles.sin()], dim=1).to(each.device)
+            each.rotate_and_store(rotated, cos_sin, cache, each.plan_paging([Span(0, rows, [0])], 16))
+            results.append(rotated[:, :6].contiguous())
+        assert_close(kernels, *results, f"head size {head_size}")
 
 
 def check_attention_matches_reference(kernels, dtype):
@@ -200,6 +207,7 @@ def check_attention_survives_large_scores(kernels, dtype):
         queries, keys, values = sequences.qkv[0].unbind(1)
         queries.fill_(8 * sign)
         keys.fill_(8)
+        sequences.cos_sin[:, 0], sequences.cos_sin[:, 1] = 1, 0
         means = values.cumsum(0) / torch.arange(1, 71)[:, None]
         assert_close(kernels, sequences.step((0, 0, 70))[0], means, f"scores of {256 * sign}")
 
@@ -213,14 +221,9 @@ def check_rms_norm_is_batch_invariant(kernels, dtype):
     assert_rows_independent(lambda part: kernels.rms_norm(place(kernels, x[part]), weight, 1e-5), 40)
 
 
-def check_silu_gate_is_batch_invariant(kernels, dtype):
-    x = draw(dtype, 40, 2 * 75)
-    assert_rows_independent(lambda part: kernels.silu_gate(place(kernels, x[part])), 40)
-
-
-def check_rotate_is_batch_invariant(kernels, dtype):
-    qkv, cos_sin = draw(dtype, 40, 5, 24), draw_cos_sin(40, 24)
-    assert_rows_independent(lambda part: rotated(kernels, qkv[part], 4, cos_sin[part]), 40)
+def check_gated_linear_is_batch_invariant(kernels, dtype):
+    x, matrix = draw(torch.float32, 70, 300), kernels.pack(draw_weight(dtype, 2 * 75, 300), gated=True)
+    assert_rows_independent(lambda part: kernels.linear(place(kernels, x[part]), matrix), 70)
 
 
 def check_attention_ignores_neighbours(kernels, dtype):
@@ -240,16 +243,15 @@ ACCURACY_CHECKS = [
     check_embed_matches_reference,
     check_linear_matches_reference,
     check_rms_norm_matches_reference,
-    check_silu_gate_matches_reference,
-    check_rotate_matches_reference,
+    check_gated_linear_matches_reference,
+    check_rotation_matches_reference,
     check_attention_matches_reference,
     check_attention_survives_large_scores,
 ]
 INVARIANCE_CHECKS = [
     check_linear_is_batch_invariant,
     check_rms_norm_is_batch_invariant,
-    check_silu_gate_is_batch_invariant,
-    check_rotate_is_batch_invariant,
+    check_gated_linear_is_batch_invariant,
     check_attention_ignores_neighbours,
     check_attention_ignores_chunking,
 ]

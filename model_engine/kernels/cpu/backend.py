@@ -24,6 +24,7 @@ class PackedMatrix(NamedTuple):
     stored: np.ndarray  # the same memory, for Numba
     bias: np.ndarray
     outputs: int
+    gated: bool
 
 
 class Paging(NamedTuple):
@@ -41,13 +42,13 @@ class CpuKernels:
         self._dtype = dtype
         self._threads = min(threads, numba.config.NUMBA_NUM_THREADS)
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> PackedMatrix:
+    def pack(self, weight: Tensor, bias: Tensor | None = None, gated: bool = False) -> PackedMatrix:
         outputs, inputs = weight.shape
         padded = functional.pad(weight, (0, 0, 0, -outputs % LANES)) if outputs % LANES else weight
         panels = torch.empty(len(padded) // LANES, inputs, LANES, dtype=self._dtype)
         panels.copy_(padded.view(-1, LANES, inputs).transpose(1, 2))
         float_bias = _NO_BIAS if bias is None else bias.to(self._dtype).float().numpy().copy()
-        return PackedMatrix(panels, _stored(panels), float_bias, outputs)
+        return PackedMatrix(panels, _stored(panels), float_bias, outputs, gated)
 
     def plan_paging(self, spans: Sequence[Span], tokens_per_block: int) -> Paging:
         numba.set_num_threads(self._threads)  # Numba keeps this for each thread, and here a step's thread is known
@@ -62,23 +63,22 @@ class CpuKernels:
         out = np.empty((x.shape[0], len(matrix.stored) * LANES), np.float32)
         addend = _NO_RESIDUAL if residual is None else residual.numpy()
         linear.linear(x.numpy(), matrix.stored, matrix.bias, addend, out, self._threads)
-        return torch.from_numpy(np.ascontiguousarray(out[:, : matrix.outputs]))
+        product = torch.from_numpy(np.ascontiguousarray(out[:, : matrix.outputs]))
+        return self._silu_gate(product) if matrix.gated else product
 
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         out = np.empty(x.shape, np.float32)
         rowwise.rms_norm(x.numpy(), weight.numpy(), epsilon, out)
         return torch.from_numpy(out)
 
-    def silu_gate(self, x: Tensor) -> Tensor:
+    def _silu_gate(self, x: Tensor) -> Tensor:
         rows, width = x.shape
         out = np.empty((rows, width // 2), np.float32)
         rowwise.silu_gate(x.numpy(), out)
         return torch.from_numpy(out)
 
-    def rotate(self, qkv: Tensor, num_heads: int, cos_sin: Tensor) -> None:
-        rowwise.rotate(qkv.numpy(), num_heads, cos_sin.numpy())
-
-    def write_kv(self, qkv: Tensor, cache: Tensor, paging: Paging) -> None:
+    def rotate_and_store(self, qkv: Tensor, cos_sin: Tensor, cache: Tensor, paging: Paging) -> None:
+        rowwise.rotate(qkv.numpy(), qkv.shape[1] - cache.shape[2], cos_sin.numpy())
         attention.write_kv(qkv.numpy(), _stored(cache), paging.slots)
 
     def attend(self, qkv: Tensor, cache: Tensor, paging: Paging) -> Tensor:
