@@ -52,6 +52,15 @@ class Prefill:
 
 
 @dataclass(frozen=True, slots=True)
+class Reserve:
+    """Take blocks for a prompt that `source` is still computing, and pull its KV. A Generate or a Cancel follows."""
+
+    key: RequestKey
+    task: Task
+    source: str
+
+
+@dataclass(frozen=True, slots=True)
 class Generate:
     """Finish the answer, with the prompt's KV pulled from `source`, or computed here if there is none."""
 
@@ -89,10 +98,14 @@ class Piece(NamedTuple):
     num_blocks: int
     num_bytes: int
 
+    @property
+    def end_block(self) -> int:
+        return self.first_block + self.num_blocks
+
 
 @dataclass(frozen=True, slots=True)
 class Pull(PeerMessage):
-    """The receiver has reserved blocks, and wants the prompt's from `first_block` on."""
+    """The receiver has reserved blocks, and wants the prompt's from `first_block` on, which may be none."""
 
     first_block: int
 
@@ -116,11 +129,6 @@ class Grant(PeerMessage):
 
 
 @dataclass(frozen=True, slots=True)
-class Release(PeerMessage):
-    """The receiver needs nothing more of this lease."""
-
-
-@dataclass(frozen=True, slots=True)
 class Unavailable(PeerMessage):
     """The sender cannot deliver, so the receiver computes the prompt itself."""
 
@@ -137,6 +145,13 @@ class Token:
     finish_reason: FinishReason | None = None
     stop_word: list[int] | None = None
     cached_tokens: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Allocated:
+    """The context worker has all the blocks of a prompt that takes it several steps."""
+
+    key: RequestKey
 
 
 @dataclass(frozen=True, slots=True)
@@ -169,8 +184,8 @@ class WorkerStats:
     steps: int = 0
 
 
-Command = Prefill | Generate | Cancel | PeerLost | PeerMessage
-Event = Token | Landed | Failed | PeerMessage
+Command = Prefill | Reserve | Generate | Cancel | PeerLost | PeerMessage
+Event = Token | Allocated | Landed | Failed | PeerMessage
 
 
 class Report(NamedTuple):

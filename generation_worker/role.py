@@ -1,22 +1,27 @@
 """A request's way through a generation worker: queued for blocks, receiving, then decoding.
 
-KV is only a cache. Whatever goes wrong with a transfer, the remedy is to compute the prompt here.
+A long prompt's KV arrives while the rest of it is computed, so decoding waits for both the KV and the first token.
+KV is only a cache. Whatever goes wrong with a transfer, the remedy is to compute what is missing here.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from baton.messages import Event, Failed, Generate, Grant, Landed, Offer, Piece, Pull, Release, RequestKey, Token
+from baton.messages import Event, Failed, Generate, Grant, Landed, Offer, Pull, RequestKey, Reserve, Token
 from kv_transfer.ledger import Ledger, LinkEnd, Transfer
 from kv_transfer.plan import TransferPlanner
 from model_engine.request import EngineRequest
 from model_engine.scheduler import Scheduler
 
+_STAND_IN_TOKEN = 0  # takes up the first token's room until that is known
+
 
 @dataclass
 class _Receiving:
     request: EngineRequest
-    pieces: list[Piece]
+    end_block: int
+    granted: list[int]  # for each cache group, the block that its next piece must begin with
+    landed: list[int]  # likewise, the first block that has no KV yet
     transfers: list[Transfer] = field(default_factory=list)  # one for each piece granted so far
 
 
@@ -34,12 +39,22 @@ class GenerationRole:
         self._name, self._scheduler, self._planner, self._emit, self._clock = name, scheduler, planner, emit, clock
         self._requests: dict[RequestKey, EngineRequest] = {}
         self._queued: dict[RequestKey, str] = {}  # each one's source, oldest first
+        # Those that lack their first token, and how many tokens' KV each one got, once its transfer is over.
+        self._early: dict[RequestKey, int | None] = {}
         self._last_progress: dict[str, float] = {}  # by source
 
     def add_link(self, peer: str, link: LinkEnd) -> None:
         self.ledgers[peer] = Ledger(link)
 
+    def reserve(self, command: Reserve) -> None:
+        self._requests[command.key] = EngineRequest(command.key, command.task, [[_STAND_IN_TOKEN]])
+        self._queued[command.key] = command.source
+        self._early[command.key] = None
+
     def generate(self, command: Generate) -> None:
+        if command.key in self._early:
+            self._continue_early(command)
+            return
         self._requests[command.key] = request = EngineRequest(command.key, command.task, command.outputs)
         if command.source is None:
             self._scheduler.add(request)
@@ -62,41 +77,47 @@ class GenerationRole:
     def cancel(self, key: RequestKey) -> None:
         if request := self._requests.pop(key, None):
             self._queued.pop(key, None)
+            self._early.pop(key, None)
             for ledger in self.ledgers.values():
                 _stop_receiving(ledger, key)
             self._scheduler.end(request)
 
     def on_offer(self, offer: Offer) -> None:
-        key, peer = offer.key, offer.sender
+        key, peer, piece = offer.key, offer.sender, offer.piece
         ledger = self.ledgers.get(peer)
-        transfer = ledger and _expected(ledger, offer)
-        if ledger and transfer:
+        accepted = ledger is not None and self._is_expected(ledger, offer)
+        if ledger and accepted:
+            receiving = ledger.jobs[key]
+            transfer = Transfer.of(key, offer.sequence_number, piece, receiving.request.sequences[0].block_tables)
+            receiving.transfers.append(transfer)
+            receiving.granted[piece.group] = piece.end_block
             ledger.next_sequence_number = offer.sequence_number + 1
-            ledger.jobs[key].transfers.append(transfer)
             ledger.link.post(transfer)
         else:
             self.compute_locally(peer, key)
-        self._emit(Grant(self._name, peer, key, offer.epoch, offer.sequence_number, accepted=transfer is not None))
+        self._emit(Grant(self._name, peer, key, offer.epoch, offer.sequence_number, accepted))
 
     def on_transferred(self, peer: str, transfer: Transfer) -> None:
         self.kv_bytes_received += transfer.piece.num_bytes
         if (ledger := self.ledgers.get(peer)) is None:
             return
         self._last_progress[peer] = self._clock()
-        receiving = ledger.jobs.get(transfer.key)
-        if receiving and transfer.piece == receiving.pieces[-1]:  # pieces land in order
+        if (receiving := ledger.jobs.get(transfer.key)) is None:
+            return
+        receiving.landed[transfer.piece.group] = transfer.piece.end_block  # pieces land in order
+        if min(receiving.landed) == receiving.end_block:
             del ledger.jobs[transfer.key]
-            self._scheduler.start_reserved(receiving.request, num_landed=len(receiving.request.task.prompt))
-            self._emit(Landed(transfer.key, sum(piece.num_bytes for piece in receiving.pieces)))
+            self._end_transfer(receiving.request, receiving.end_block)
+            self._emit(Landed(transfer.key, sum(each.piece.num_bytes for each in receiving.transfers)))
 
     def compute_locally(self, peer: str, key: RequestKey) -> None:
-        """Gives up the request's transfer from `peer`, if it has one."""
-        if peer in self.ledgers and (request := _stop_receiving(self.ledgers[peer], key)):
-            self._scheduler.start_reserved(request, num_landed=0)
+        """Gives up the rest of the request's transfer from `peer`, if it has one."""
+        if peer in self.ledgers and (receiving := _stop_receiving(self.ledgers[peer], key)):
+            self._end_transfer(receiving.request, min(receiving.landed))
 
     def give_up_stalled(self, timeout_s: float) -> list[str]:
         """Gives the sources that have stalled. Their links stay, since it may be the orchestrator that was slow."""
-        waited_for = [peer for peer, ledger in self.ledgers.items() if ledger.jobs]
+        waited_for = [peer for peer in self.ledgers if self._is_owed_kv_by(peer)]
         stalled = [peer for peer in waited_for if self._clock() - self._last_progress[peer] > timeout_s]
         for peer in stalled:
             self._give_up_all(peer)
@@ -112,33 +133,57 @@ class GenerationRole:
         for key in list(self.ledgers[peer].jobs):
             self.compute_locally(peer, key)
 
+    def _is_owed_kv_by(self, peer: str) -> bool:
+        """Before its first token a prompt waits for compute, which may be slow but cannot be blocked."""
+        return peer in self.ledgers and any(key not in self._early for key in self.ledgers[peer].jobs)
+
+    def _start_stall_clock(self, source: str) -> None:
+        if not self._is_owed_kv_by(source):  # otherwise a stream of new requests would hide a stall
+            self._last_progress[source] = self._clock()
+
+    def _continue_early(self, command: Generate) -> None:
+        assert command.source
+        self._start_stall_clock(command.source)
+        request = self._requests[command.key]
+        for sequence, output in zip(request.sequences, command.outputs, strict=True):
+            sequence.token_ids[len(request.task.prompt) :] = output
+        if (num_landed := self._early.pop(command.key)) is not None:
+            self._scheduler.start_reserved(request, num_landed)
+
     def _pull(self, request: EngineRequest, source: str) -> None:
         first_block = request.sequences[0].num_computed // self._planner.tokens_per_block
-        pieces = self._planner.pieces(len(request.task.prompt), first_block)
-        if pieces and source in self.ledgers:
-            jobs = self.ledgers[source].jobs
-            if not jobs:  # otherwise a stream of new requests would hide a stall
-                self._last_progress[source] = self._clock()
-            jobs[request.key] = _Receiving(request, pieces)
+        end_block = self._planner.blocks_for(len(request.task.prompt))
+        if first_block < end_block and source in self.ledgers:
+            self._start_stall_clock(source)
+            cached = [first_block] * len(self._planner.block_bytes)
+            self.ledgers[source].jobs[request.key] = _Receiving(request, end_block, cached, cached.copy())
             self._emit(Pull(self._name, source, request.key, first_block))
         else:
-            self._scheduler.start_reserved(request, num_landed=0)
-            self._emit(Release(self._name, source, request.key))
+            self._end_transfer(request, first_block)
+            self._emit(Pull(self._name, source, request.key, end_block))
+
+    def _end_transfer(self, request: EngineRequest, blocks_with_kv: int) -> None:
+        num_landed = min(blocks_with_kv * self._planner.tokens_per_block, len(request.task.prompt))
+        if request.key in self._early:
+            self._early[request.key] = num_landed
+        else:
+            self._scheduler.start_reserved(request, num_landed)
+
+    def _is_expected(self, ledger: Ledger[_Receiving], offer: Offer) -> bool:
+        """Whether it is the next part of what was reserved. The transports cannot survive a wrong size."""
+        receiving, piece = ledger.jobs.get(offer.key), offer.piece
+        return (
+            receiving is not None
+            and offer.epoch == ledger.link.epoch
+            and offer.sequence_number >= ledger.next_sequence_number
+            and self._planner.is_sound(piece)
+            and piece.first_block == receiving.granted[piece.group]
+            and piece.end_block <= receiving.end_block
+        )
 
 
-def _expected(ledger: Ledger[_Receiving], offer: Offer) -> Transfer | None:
-    """The offer's transfer, if it is exactly what was reserved. The transports cannot survive a wrong size."""
-    receiving = ledger.jobs.get(offer.key)
-    if receiving is None or offer.epoch != ledger.link.epoch or offer.sequence_number < ledger.next_sequence_number:
-        return None
-    if receiving.pieces[len(receiving.transfers) :][:1] != [offer.piece]:
-        return None
-    return Transfer.of(offer.key, offer.sequence_number, offer.piece, receiving.request.sequences[0].block_tables)
-
-
-def _stop_receiving(ledger: Ledger[_Receiving], key: RequestKey) -> EngineRequest | None:
-    if (receiving := ledger.jobs.pop(key, None)) is None:
-        return None
-    for transfer in receiving.transfers:
-        ledger.link.drop(transfer)
-    return receiving.request
+def _stop_receiving(ledger: Ledger[_Receiving], key: RequestKey) -> _Receiving | None:
+    if receiving := ledger.jobs.pop(key, None):
+        for transfer in receiving.transfers:
+            ledger.link.drop(transfer)
+    return receiving

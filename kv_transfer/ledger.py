@@ -20,7 +20,7 @@ class Transfer:
 
     @classmethod
     def of(cls, key: RequestKey, sequence_number: int, piece: Piece, block_tables: list[list[int]]) -> "Transfer":
-        blocks = block_tables[piece.group][piece.first_block : piece.first_block + piece.num_blocks]
+        blocks = block_tables[piece.group][piece.first_block : piece.end_block]
         return cls(key, sequence_number, piece, blocks)
 
 

@@ -40,4 +40,5 @@ class EngineRequest:
         self.sequences = [Sequence(task, index, task.prompt + output) for index, output in enumerate(outputs)]
         self.cached_tokens = len(task.prompt)  # lowered at each allocation, to what never had to be computed
         self.steps_in_flight = 0
+        self.is_pinned = False  # a transfer is reading its blocks
         self.ended = False

@@ -62,6 +62,15 @@ class Scheduler:
         """Stops running a request. It keeps its blocks until `end`."""
         self._running.remove(request)
 
+    def pin(self, request: EngineRequest) -> None:
+        """Keeps the blocks of a request that does not decode until `unpin`, even if it ends first."""
+        request.is_pinned = True
+
+    def unpin(self, request: EngineRequest) -> None:
+        request.is_pinned = False
+        if request.ended:
+            self.end(request)
+
     def end(self, request: EngineRequest) -> None:
         """Forgets a request, whatever its state."""
         request.ended = True
@@ -72,7 +81,7 @@ class Scheduler:
             if request in queue:
                 queue.remove(request)
                 break
-        if request.steps_in_flight == 0:
+        if request.steps_in_flight == 0 and not request.is_pinned:
             self._free(request)
 
     def schedule(self) -> StepPlan | None:
@@ -142,17 +151,22 @@ class Scheduler:
         }
 
     def _make_room(self) -> list[EngineRequest]:
-        """The running requests that have blocks for all their tokens. The newest give theirs up for the oldest."""
+        """The running requests that have blocks for all their tokens. The newest give theirs up for the oldest.
+
+        One that does not decode is never preempted. It needs no more blocks, and another pool may be waiting for it.
+        """
         ready: list[EngineRequest] = []
         while len(ready) < len(self._running):
-            request, newest = self._running[len(ready)], self._running[-1]
+            request = self._running[len(ready)]
             if all(self.cache.grow(sequence) for sequence in request.sequences):
                 ready.append(request)
-            elif newest.steps_in_flight:
+                continue
+            newest = next(each for each in reversed(self._running) if each.decodes)
+            if newest.steps_in_flight:
                 break
-            else:
-                self._free(newest)
-                self._waiting.appendleft(self._running.pop())
+            self._free(newest)
+            self._running.remove(newest)
+            self._waiting.appendleft(newest)
         return ready
 
     def _admissions(self) -> Iterator[EngineRequest]:

@@ -37,10 +37,12 @@ class WorkerCore:
         match command:
             case messages.Prefill():
                 self.context.prefill(command)
+            case messages.Reserve():
+                self.generation.reserve(command)
             case messages.Generate():
                 self.generation.generate(command)
             case messages.Cancel(key):
-                self.context.release(key)
+                self.context.cancel(key)
                 self.generation.cancel(key)
             case messages.PeerLost(peer):
                 self.context.close_link(peer)
@@ -51,22 +53,23 @@ class WorkerCore:
                 self.generation.on_offer(command)
             case messages.Grant():
                 self.context.on_grant(command)
-            case messages.Release():
-                self.context.release(command.key)
             case messages.Unavailable():
                 self.generation.compute_locally(command.sender, command.key)
         self.generation.reserve_queued()
 
     def schedule(self) -> StepPlan | None:
         self.generation.reserve_queued()
-        return self._scheduler.schedule()
+        plan = self._scheduler.schedule()
+        self.context.announce_allocated()
+        return plan
 
     def apply(self, token_ids: list[int | None]) -> None:
         self._steps += 1
         for output in self._scheduler.apply(token_ids):
+            self._events.append(output)  # before any offer, so that a stop string can still call the transfer off
             self.context.on_output(output)
             self.generation.on_output(output)
-            self._events.append(output)
+        self.context.offer_computed()
 
     def check_deadlines(self) -> None:
         self.context.expire_leases()

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from baton import messages
 from baton.config import ClusterConfig, Role
 from baton.errors import InvalidRequestError, OverloadedError
-from baton.messages import Cancel, Command, Generate, Prefill, Report, RequestKey, Token
+from baton.messages import Cancel, Command, Generate, Prefill, Report, RequestKey, Reserve, Token
 from baton.request import Request, RequestType
 from baton.response import FinishReason, Response
 from kv_transfer.leases import Leases
@@ -124,6 +124,8 @@ class Dispatcher:
                 continue
             elif isinstance(event, Token):
                 self._on_token(flight, event)
+            elif isinstance(event, messages.Allocated):
+                self._reserve_ahead(flight)
             elif isinstance(event, messages.Landed):
                 flight.kv_bytes_moved = event.kv_bytes
             else:
@@ -176,6 +178,12 @@ class Dispatcher:
             self._send(worker, Prefill(key, new.task))
         return flight
 
+    def _reserve_ahead(self, flight: Flight) -> None:
+        """Only once the context worker has its blocks, so that neither pool can be waiting for the other."""
+        if flight.generation and flight.context.role.sends_to(flight.generation.role):
+            flight.has_reserved = True
+            self._send(flight.generation, Reserve(flight.key, flight.task, flight.context.name))
+
     def _start_generation(self, flight: Flight, worker: WorkerRecord) -> None:
         flight.stage, flight.generation = Stage.GENERATION, worker
         worker.requests.add(flight.key.global_id)
@@ -192,7 +200,9 @@ class Dispatcher:
             flight.cached_tokens = token.cached_tokens
         flight.answer.add(token)
         ends_phase = True
-        if token.finish_reason:
+        if token.finish_reason and flight.stage is Stage.CONTEXT and flight.has_reserved:
+            self._abandon(flight)
+        elif token.finish_reason:
             self._forget(flight)
         elif flight.answer.finish_reason:  # a stop string, which the workers know nothing of
             self._abandon(flight)

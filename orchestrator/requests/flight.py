@@ -37,6 +37,7 @@ class Flight:
     context: WorkerRecord
     generation: WorkerRecord | None = None
     stage: Stage = Stage.CONTEXT
+    has_reserved: bool = False  # the generation worker was told of it before its first token
     params: ContextPhaseParams | None = None
     cached_tokens: int = 0
     kv_bytes_moved: int = 0

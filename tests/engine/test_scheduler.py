@@ -259,6 +259,29 @@ def test_a_preempted_request_does_not_count_its_own_blocks_as_cached():
     assert {token.cached_tokens for token in drain(scheduler)} == {0}
 
 
+def test_a_prompt_that_does_not_decode_here_is_never_preempted():
+    scheduler = make_scheduler(7, max_num_tokens=4)
+    stream = add(scheduler, [2] * 3, max_tokens=20)
+    prompt = EngineRequest(RequestKey(1, 0), Task([3] * 20, max_tokens=2), [[]], decodes=False)
+    scheduler.add(prompt)
+    progress = []
+    while not prompt.sequences[0].num_outputs:
+        scheduler.apply([1 for chunk in scheduler.schedule().chunks if chunk.draw])
+        progress.append(prompt.sequences[0].num_computed)
+    assert progress == sorted(progress)
+    assert not stream.sequences[0].block_tables
+
+
+def test_pinned_blocks_outlast_their_request():
+    scheduler = make_scheduler(8)
+    request = add(scheduler, [1] * 9)
+    scheduler.pin(request)
+    drain(scheduler)
+    assert (request.ended, scheduler.cache.counts().in_use) == (True, 3)
+    scheduler.unpin(request)
+    assert scheduler.cache.counts().in_use == 0
+
+
 def test_eviction_takes_the_tail_of_the_oldest_prefix():
     scheduler = make_scheduler(6)
     hits = [cached_tokens(scheduler, prompt) for prompt in ([1] * 9, [2] * 9, [3] * 9, [2] * 9, [1] * 9)]

@@ -1,6 +1,8 @@
 """Real engines and links between a context and a generation worker, against one mixed worker."""
 
 import threading
+import time
+from contextlib import contextmanager
 from dataclasses import replace
 
 import pytest
@@ -9,6 +11,7 @@ from baton import FinishReason
 from baton.messages import Sampling
 from kv_transfer.gloo import GlooTransport
 from kv_transfer.transport import TransportError
+from model_engine.runner import Runner
 from tests.support.nccl_standin import build_standin, standin_transport, take_violations
 from tests.support.pipeline import (
     Pipeline,
@@ -83,8 +86,8 @@ def test_short_answers_have_exactly_their_length(split, mixed, max_tokens):
     assert split.stats("context-0").kv_bytes_sent - before == (0 if max_tokens == 1 else kv_bytes_of(tasks))
 
 
-def test_a_first_token_that_ends_the_request_moves_nothing(split, mixed):
-    [task] = varied_tasks(200, [40])
+def test_a_first_token_that_ends_a_prompt_of_one_chunk_moves_nothing(split, mixed):
+    [task] = varied_tasks(200, [17])
     [reference] = mixed.run([task])
     before = split.stats("context-0").kv_bytes_sent
     for ending, reason in [
@@ -96,6 +99,58 @@ def test_a_first_token_that_ends_the_request_moves_nothing(split, mixed):
         assert split.responses[global_id].result.finish_reason is reason
         split.wait_until_clean()
     assert split.stats("context-0").kv_bytes_sent == before
+
+
+@contextmanager
+def last_chunk_held(monkeypatch, prompt):
+    """The step that would draw the prompt's first token waits until the block is left."""
+    resume, collect, launch, plans = threading.Event(), Runner.collect, Runner.launch, {}
+
+    def noting_launch(runner, plan):
+        plans[runner] = plan
+        launch(runner, plan)
+
+    def waiting_collect(runner):
+        if any(chunk.draw and chunk.draw.position == len(prompt) for chunk in plans[runner].chunks):
+            resume.wait()
+        return collect(runner)
+
+    monkeypatch.setattr(Runner, "launch", noting_launch)
+    monkeypatch.setattr(Runner, "collect", waiting_collect)
+    try:
+        yield
+    finally:
+        resume.set()
+
+
+@pytest.mark.parametrize("then", ["goes on", "first token ends it", "cancel", "link breaks", "slow step"])
+def test_finished_chunks_arrive_before_the_first_token(mixed, monkeypatch, then):
+    [task], tampering = varied_tasks(202, [100]), Tampering()
+    [reference] = mixed.run([task])
+    early_bytes = kv_bytes_of([replace(task, prompt=task.prompt[:80])])  # the full blocks of three chunks of 30
+    if then == "first token ends it":
+        task, reference = replace(task, end_ids=reference[:1]), reference[:1]
+
+    def cut(data):
+        raise TransportError("cut")
+
+    with split_pipeline(worker(max_num_tokens=30), new_transport=tampering, transfer_timeout_seconds=2) as split:
+        with last_chunk_held(monkeypatch, task.prompt):
+            [global_id] = split.submit([task])
+            split.run_until(lambda: split.stats("generation-0").kv_bytes_received == early_bytes, timeout_s=30)
+            assert split.stats("context-0").prefill_tokens == 90
+            if then == "cancel":
+                split.dispatcher.cancel(global_id, owner=None)
+                reference = []
+            elif then == "link breaks":
+                tampering.before_send = cut
+            elif then == "slow step":
+                time.sleep(3)  # longer than a transfer may stall
+        assert split.tokens([global_id]) == [reference]
+        split.wait_until_clean()
+        generation = split.stats("generation-0")
+    assert generation.kv_bytes_received == (kv_bytes_of([task]) if then in ("goes on", "slow step") else early_bytes)
+    assert generation.prefill_tokens == (20 if then == "link breaks" else 0)
 
 
 def test_stop_rules_reach_across_the_hand_off(split, mixed):

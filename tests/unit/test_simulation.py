@@ -5,13 +5,14 @@ So one wrong, stale or missing slot anywhere changes the answer.
 """
 
 import random
-from collections import Counter, defaultdict, deque
+from collections import defaultdict, deque
+from dataclasses import replace
 from itertools import accumulate, count, permutations
 
 import pytest
 
 from baton import FinishReason, RequestType
-from baton.messages import Task
+from baton.messages import Task, Token
 from kv_transfer.plan import TransferPlanner
 from model_engine.kv_cache.manager import KvCacheManager
 from model_engine.scheduler import Scheduler
@@ -22,6 +23,7 @@ from tests.support.pipeline import layout, new_request, worker
 from worker_process.core import WorkerCore
 
 BLOCK, GROUPS, VOCABULARY = 4, 2, 1000
+COMPLETE = {FinishReason.LENGTH, FinishReason.END_ID}
 
 
 def toy_kv(tokens):
@@ -32,24 +34,33 @@ def reference(task):
     tokens = list(task.prompt)
     for _ in range(task.max_tokens):
         tokens.append(hash(tuple(toy_kv(tokens) * GROUPS)) % VOCABULARY)
+        if tokens[-1] in task.end_ids:
+            break
     return tokens[len(task.prompt) :]
 
 
 class ToyWorker:
-    def __init__(self, name, rng, clock):
+    def __init__(self, name, rng, clock, looks_ahead):
         cache = KvCacheManager(rng.randint(10, 30), BLOCK, reuse=rng.random() < 0.8, num_groups=GROUPS)
-        scheduler = Scheduler(cache, max_batch_size=rng.randint(1, 6), max_num_tokens=rng.randint(1, 20))
+        scheduler = Scheduler(cache, rng.randint(1, 6), rng.randint(1, 20), looks_ahead)
         self.core = WorkerCore(name, scheduler, TransferPlanner(BLOCK, [1, 2], 4), clock, 50, 20)
         self.blocks = defaultdict(lambda: [-1] * BLOCK)  # by (group, block)
         self.inbox, self.outbox, self.plans = deque(), deque(), deque()
+        self.drawn, self.num_carried = [], 0
+        # Pieces overtake only steps that are slower than messages.
+        self.speed = 1 if name.startswith("generation") else rng.choice([0.1, 1])
 
     def execute(self, plan):
-        drawn = []
+        """A step runs only when it is applied, so KV that is sent any earlier is wrong."""
+        drawn_before, drawn = self.drawn, []
+        self.drawn = drawn
         for chunk in plan.chunks:
+            token_ids = chunk.token_ids if chunk.carried_from is None else [drawn_before[chunk.carried_from]]
+            self.num_carried += chunk.carried_from is not None
             read = []
             for group, table in enumerate(chunk.block_tables):
                 kv = [self.blocks[group, table[at // BLOCK]][at % BLOCK] for at in range(chunk.start)]
-                for at, token in enumerate(chunk.token_ids, chunk.start):
+                for at, token in enumerate(token_ids, chunk.start):
                     kv.append(hash((kv[-1] if kv else 0, token)))
                     self.blocks[group, table[at // BLOCK]][at % BLOCK] = kv[-1]
                 read += kv
@@ -76,14 +87,14 @@ class ToyLinkEnd:
 
 
 class Simulation:
-    def __init__(self, seed, faults):
+    def __init__(self, seed, faults, looks_ahead):
         self.rng = rng = random.Random(seed)
         self.now, self.faults = 0.0, faults
         mixed = rng.randint(0, 1)
         config = layout(*([worker()] * n for n in (rng.randint(1 - mixed, 2), rng.randint(1 - mixed, 2), mixed)))
         records = [WorkerRecord(name, role) for name, role, _ in config.workers()]
         self.dispatcher = Dispatcher(config, records, count(1), lambda: self.now)
-        self.workers = {record.name: ToyWorker(record.name, rng, lambda: self.now) for record in records}
+        self.workers = {record.name: ToyWorker(record.name, rng, lambda: self.now, looks_ahead) for record in records}
         self.links = {}
         for one, other in permutations(records, 2):
             if one.role.sends_to(other.role):
@@ -92,16 +103,19 @@ class Simulation:
                 self.workers[other.name].core.generation.add_link(one.name, ends[1])
         self.tasks, self.requests, self.tokens, self.endings = {}, {}, defaultdict(list), {}
         self.parked = []
+        self.have_first_token, self.sent_early = set(), set()
 
     def run(self):
         prefixes = [[self.rng.randrange(VOCABULARY) for _ in range(20)] for _ in range(2)]
+        load = self.rng.choice([0.01, 0.01, 0.03])
         for _ in range(3000):
-            if self.rng.random() < 0.01 and self.dispatcher.can_serve:
+            if self.rng.random() < load and self.dispatcher.can_serve:
                 self.submit(self.rng.choice(prefixes)[: self.rng.randint(0, 20)])
+                self.deliver()
             if self.faults and self.rng.random() < 0.01:
                 self.inject_fault()
             self.advance()
-        for turn in range(50_000):
+        for turn in range(200_000):
             if len(self.endings) == len(self.tasks) and turn > 500:
                 break
             self.now += 0.02 if self.faults else 0  # without faults, nothing may depend on a deadline
@@ -113,7 +127,10 @@ class Simulation:
     def submit(self, prefix):
         prompt = prefix + [self.rng.randrange(VOCABULARY) for _ in range(self.rng.randint(not prefix, 6))]
         kind = self.rng.choice([RequestType.CONTEXT_AND_GENERATION] * 3 + [RequestType.CONTEXT_ONLY])
-        new = new_request(Task(prompt, self.rng.randint(1, 12)), streaming=self.rng.random() < 0.5, type=kind)
+        task = Task(prompt, self.rng.randint(1, 12))
+        if self.rng.random() < 0.3:
+            task = replace(task, end_ids=[self.rng.choice(reference(task)[:2])])
+        new = new_request(task, streaming=self.rng.random() < 0.5, type=kind)
         [ticket] = self.dispatcher.submit([new])
         self.tasks[ticket.global_id], self.requests[ticket.global_id] = new.task, new.request
 
@@ -148,8 +165,9 @@ class Simulation:
                 toy.core.handle(toy.inbox.popleft())
         elif action == 1 and len(toy.plans) < 2 and (plan := toy.core.schedule()):
             toy.plans.append(plan)
-        elif action == 2 and toy.plans:
+        elif action == 2 and toy.plans and self.rng.random() < toy.speed:
             toy.core.apply(toy.execute(toy.plans.popleft()))
+            self.have_first_token.update(event.key for event in toy.core._events if isinstance(event, Token))
         elif action == 3 and toy.core.has_events:
             toy.outbox.append(wire.encode_report(toy.core.take_report()))
         elif action == 4 and toy.outbox:
@@ -177,6 +195,8 @@ class Simulation:
         out.last_progress = into.last_progress = self.now
         sent, received = out.posted.popleft(), into.posted.popleft()
         assert (sent.key, sent.piece) == (received.key, received.piece)  # no tags: the order must agree
+        if sent.key not in self.have_first_token:
+            self.sent_early.add(sent.key.global_id)
         if not received.dropped:
             for source, target in zip(sent.blocks, received.blocks, strict=True):
                 group = sent.piece.group
@@ -198,16 +218,21 @@ class Simulation:
                 self.endings[response.global_id] = result.finish_reason if result else "error"
 
 
+@pytest.mark.parametrize("looks_ahead", [False, True])
 @pytest.mark.parametrize("faults", [False, True])
-def test_every_request_ends_with_its_own_tokens_and_no_block_leaks(faults):
-    endings, bytes_moved = Counter(), 0
-    for seed in range(150):
-        simulation = Simulation(seed, faults)
+def test_every_request_ends_with_its_own_tokens_and_no_block_leaks(faults, looks_ahead):
+    endings, endings_after_early_send, num_carried = set(), set(), 0
+    for seed in range(looks_ahead, 200, 2):
+        simulation = Simulation(seed, faults, looks_ahead)
         simulation.run()
         assert simulation.endings.keys() == simulation.tasks.keys(), seed
         for global_id, task in simulation.tasks.items():
             tokens, ending = simulation.tokens[global_id], simulation.endings[global_id]
-            assert tokens == reference(task)[: None if ending is FinishReason.LENGTH else len(tokens)], seed
+            assert tokens == reference(task)[: None if ending in COMPLETE else len(tokens)], seed
+            if global_id in simulation.sent_early:
+                assert task.max_tokens > 1, seed
+                assert simulation.requests[global_id].type is RequestType.CONTEXT_AND_GENERATION, seed
+                endings_after_early_send.add("first token" if ending in COMPLETE and len(tokens) == 1 else ending)
         assert [
             toy.core.stats().kv_blocks.in_use
             for toy in simulation.workers.values()
@@ -215,8 +240,7 @@ def test_every_request_ends_with_its_own_tokens_and_no_block_leaks(faults):
         ] == [], seed
         assert not any(record.requests for record in simulation.dispatcher.workers.values()), seed
         endings.update(simulation.endings.values())
-        bytes_moved += sum(toy.core.stats().kv_bytes_received for toy in simulation.workers.values())
-    assert endings.keys() == (
-        {FinishReason.LENGTH, FinishReason.CANCELLED, "error"} if faults else {FinishReason.LENGTH}
-    )
-    assert bytes_moved > 0
+        num_carried += sum(toy.num_carried for toy in simulation.workers.values())
+    assert endings == COMPLETE | ({FinishReason.CANCELLED, "error"} if faults else set())
+    assert endings_after_early_send == endings | {"first token"}
+    assert bool(num_carried) == looks_ahead
