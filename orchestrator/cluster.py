@@ -93,7 +93,7 @@ class Cluster:
 
     async def _serve(self, service: Service, workers: "RayWorkers") -> None:
         config = self.config
-        workers.supervise(service.on_report, service.on_worker_lost, config.worker_timeout_seconds)
+        await workers.supervise(service.on_report, service.on_worker_lost, config.worker_timeout_seconds)
         try:
             grpc_server = GrpcServer(service, config.hostname, config.grpc_port)
             await grpc_server.start()

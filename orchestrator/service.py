@@ -111,7 +111,8 @@ class Service:
 
     def on_report(self, worker_name: str, report: Report) -> None:
         self._dispatcher.on_report(worker_name, report)
-        self._dispatcher.check_deadlines()  # heartbeats make this a regular call
+        if not report.events:  # heartbeats make this a regular call
+            self._dispatcher.check_deadlines()
         self._act()
 
     def on_worker_lost(self, worker_name: str, cause: str) -> None:

@@ -16,19 +16,25 @@ log = logging.getLogger("baton")
 HEARTBEAT_S = 0.5
 STEP_LIMIT_S = 600.0
 
+Publish = Callable[[Report], None]  # called under the worker's lock, so it must not wait
+
 
 class WorkerLoop:
-    """One lock guards the core. A step computes outside it, so commands and transfers never wait for a step."""
+    """One lock guards the core. A step computes outside it, so commands and transfers never wait for a step.
+
+    The thread that makes news also publishes it. Waking another would cost the engine's thread the GIL in every step.
+    """
 
     def __init__(self, core: WorkerCore, runner: StepRunner, kv: BlockStore, links: dict[str, Link]) -> None:
         self._core, self._runner, self._links = core, runner, links
         self._lock = threading.Lock()
         self._may_have_work = threading.Condition(self._lock)
-        self._may_have_news = threading.Condition(self._lock)
-        self._reported: WorkerStats | None = None
+        self._has_ended = threading.Condition(self._lock)
+        self._publish: Publish | None = None
+        self._published: WorkerStats | None = None
         self._heartbeats_in_step = 0  # not a clock, which would also count time that the process spent suspended
         self._steps_in_flight = 0
-        self._end: BaseException | None = None
+        self._end: Exception | None = None
         for peer, link in links.items():
             role = core.context if link.sends else core.generation
             role.add_link(peer, link)
@@ -38,42 +44,48 @@ class WorkerLoop:
         self._thread.start()
 
     def submit(self, commands: list[Command]) -> None:
-        for command in commands:
-            self._change(self._core.handle, command)
+        self._change(self._handle, commands)
 
-    def next_report(self) -> Report:
-        """Waits for news, or gives a heartbeat. Raises once the engine has stopped."""
+    def report_to(self, publish: Publish) -> None:
+        """Has news published as it happens, and adds heartbeats on the calling thread. Raises once the engine stops."""
         with self._lock:
-            if not self._may_have_news.wait_for(self._has_news, HEARTBEAT_S):
+            self._publish = publish
+            while not self._end:
+                if self._heartbeats_in_step * HEARTBEAT_S > STEP_LIMIT_S:
+                    raise TimeoutError(f"a step took over {STEP_LIMIT_S:g} s")
+                self._publish_news(is_heartbeat=True)
+                self._has_ended.wait(HEARTBEAT_S)
                 self._heartbeats_in_step += 1
-            if self._end:
-                raise self._end
-            if self._heartbeats_in_step * HEARTBEAT_S > STEP_LIMIT_S:
-                raise TimeoutError(f"a step took over {STEP_LIMIT_S:g} s")
-            report = self._core.take_report()
-            self._reported = report.stats
-            return report
+            raise self._end
+
+    def fail(self, error: Exception) -> None:
+        with self._lock:
+            self._end = self._end or error
+            self._may_have_work.notify()
+            self._has_ended.notify()
 
     def stop(self) -> None:
-        self._fail(RuntimeError("the worker was stopped"))
+        self.fail(RuntimeError("the worker was stopped"))
         self._thread.join()
         for link in self._links.values():
             link.close()
 
-    def _has_news(self) -> bool:
-        return self._end is not None or self._core.has_events or self._core.stats() != self._reported
+    def _handle(self, commands: list[Command]) -> None:
+        for command in commands:
+            self._core.handle(command)
 
     def _change(self, change: Callable[..., None], *arguments: Any) -> None:
         with self._lock:
             change(*arguments)
+            self._publish_news()
             self._may_have_work.notify()
-            self._may_have_news.notify()
 
-    def _fail(self, error: BaseException) -> None:
-        with self._lock:
-            self._end = error
-            self._may_have_work.notify()
-            self._may_have_news.notify()
+    def _publish_news(self, is_heartbeat: bool = False) -> None:
+        if self._publish:
+            report = self._core.take_report()
+            if is_heartbeat or report.events or report.stats != self._published:
+                self._published = report.stats
+                self._publish(report)
 
     def _run(self) -> None:
         try:
@@ -81,7 +93,7 @@ class WorkerLoop:
                 self._step()
         except Exception as error:
             log.exception("The engine failed")
-            self._fail(error)
+            self.fail(error)
 
     def _step(self) -> None:
         with self._lock:
@@ -89,7 +101,7 @@ class WorkerLoop:
             self._core.check_deadlines()
             plan = self._core.schedule()
             if self._core.has_events or plan is None:
-                self._may_have_news.notify()
+                self._publish_news()
             if plan is None and not self._steps_in_flight:
                 self._may_have_work.wait(HEARTBEAT_S)
                 return

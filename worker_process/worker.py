@@ -8,7 +8,7 @@ from ipaddress import ip_address
 
 from baton.config import Role
 from baton.errors import ConfigError
-from baton.messages import Command, Report, WorkerStats
+from baton.messages import Command, WorkerStats
 from kv_transfer import nccl
 from kv_transfer.gloo import GlooTransport
 from kv_transfer.link import Link
@@ -16,7 +16,7 @@ from kv_transfer.plan import TransferPlanner
 from kv_transfer.transport import Transport
 from model_engine.engine import EngineSettings, LoadedModel
 from worker_process.core import WorkerCore
-from worker_process.loop import WorkerLoop
+from worker_process.loop import Publish, WorkerLoop
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,8 +84,11 @@ class Worker:
     def submit(self, commands: list[Command]) -> None:
         self._loop.submit(commands)
 
-    def next_report(self) -> Report:
-        return self._loop.next_report()
+    def report_to(self, publish: Publish) -> None:
+        self._loop.report_to(publish)
+
+    def fail(self, error: Exception) -> None:
+        self._loop.fail(error)
 
     def stop(self) -> None:
         self._loop.stop()

@@ -1,20 +1,19 @@
 """A worker as a Ray actor."""
 
-from collections.abc import Iterator
+import gc
 from typing import Any
 
 import ray
 
-from orchestrator.supervision import wire
+from orchestrator.supervision.wire import Invitation
+from orchestrator.supervision.worker_end import WorkerEnd
 from worker_process.worker import Worker, WorkerSettings
-
-_REPORTS_PER_CALL = 1000  # Ray keeps some state for each item until its call ends
 
 
 class WorkerActor:
     def __init__(self, settings: WorkerSettings) -> None:
-        self._name = settings.name
-        self._worker = Worker(settings, ray.util.get_node_ip_address())
+        self._name, self._node = settings.name, ray.util.get_node_ip_address()
+        self._worker = Worker(settings, self._node)
 
     def __repr__(self) -> str:
         return self._name  # Ray puts this before each line that the worker logs
@@ -22,9 +21,11 @@ class WorkerActor:
     def call(self, method: str, *arguments: Any) -> Any:
         return getattr(self._worker, method)(*arguments)
 
-    def submit(self, commands: bytes) -> None:
-        self._worker.submit(wire.decode_commands(commands))
+    def listen(self) -> Invitation:
+        self._end = WorkerEnd(self._node)
+        return self._end.invitation
 
-    def reports(self) -> Iterator[bytes]:
-        for _ in range(_REPORTS_PER_CALL):
-            yield wire.encode_report(self._worker.next_report())
+    def serve(self) -> None:
+        """Lasts as long as the worker does, so its error tells the orchestrator what happened."""
+        gc.freeze()  # a full collection would walk all of torch in the middle of a step
+        self._end.serve(self._worker)

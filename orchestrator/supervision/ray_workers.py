@@ -1,9 +1,10 @@
-"""A cluster's actors: making them, feeding them commands, hearing their reports and noticing their deaths."""
+"""A cluster's actors: making them, connecting to them and noticing their deaths."""
 
 import asyncio
 import importlib.util
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from typing import Any
 
 import psutil
@@ -14,8 +15,9 @@ from ray._private.utils import get_num_cpus
 from baton.config import ClusterConfig
 from baton.errors import BatonError, ConfigError, UnavailableError
 from baton.messages import Command, Report
-from orchestrator.supervision import placement, wire
+from orchestrator.supervision import placement
 from orchestrator.supervision.actor import WorkerActor
+from orchestrator.supervision.orchestrator_end import OrchestratorEnd
 from orchestrator.supervision.settings import Hardware
 from worker_process.worker import WorkerSettings
 
@@ -24,6 +26,7 @@ log = logging.getLogger("baton")
 _PLACEMENT_TIMEOUT_S = 180.0
 _START_CALL_TIMEOUT_S = 3600.0
 _WATCH_INTERVAL_S = 0.25
+_WAIT_FOR_CAUSE_S = 1.0  # when a connection closes, Ray usually says why
 
 
 def find_hardware(config: ClusterConfig, weight_bytes: int, embedded: bool) -> Hardware:
@@ -46,7 +49,7 @@ class RayWorkers:
         options = {"num_cpus": 0 if embedded else hardware.cpus, "num_gpus": hardware.gpus, "max_concurrency": 4}
         options |= {"enable_task_events": False}
         self._actors = {worker.name: actor_class.options(**options).remote(worker) for worker in workers}
-        self._outboxes: dict[str, asyncio.Queue[list[Command]]] = {name: asyncio.Queue() for name in self._actors}
+        self._ends: dict[str, OrchestratorEnd] = {}
         self._supervisors: list[asyncio.Task[None]] = []
 
     async def call(self, name: str, method: str, *arguments: Any) -> Any:
@@ -66,58 +69,61 @@ class RayWorkers:
             raise UnavailableError(f"{name} could not start: {method} failed: {error}") from error
 
     def send(self, name: str, commands: list[Command]) -> None:
-        self._outboxes[name].put_nowait(commands)
+        self._ends[name].send(commands)
 
-    def supervise(
+    async def supervise(
         self, on_report: Callable[[str, Report], None], on_lost: Callable[[str, str], None], timeout_s: float
     ) -> None:
-        for name in self._actors:
-            self._supervisors.append(asyncio.create_task(self._supervise(name, on_report, on_lost, timeout_s)))
+        """Connects to each worker directly: a Ray call or a streamed item costs about a millisecond."""
+        for name, actor in self._actors.items():
+            try:
+                invitation = await actor.listen.remote()
+                serving = actor.serve.remote()
+                self._ends[name] = await OrchestratorEnd.connect(invitation, partial(on_report, name))
+            except (ray.exceptions.RayError, OSError) as error:
+                raise UnavailableError(f"the orchestrator could not connect to {name}: {error!r}") from error
+            self._supervisors.append(asyncio.create_task(self._supervise(name, serving, on_lost, timeout_s)))
 
     async def stop(self) -> None:
         for supervisor in self._supervisors:
             supervisor.cancel()
         for actor in self._actors.values():
             ray.kill(actor)
+        for end in self._ends.values():
+            end.close()
 
     async def _supervise(
-        self, name: str, on_report: Callable[[str, Report], None], on_lost: Callable[[str, str], None], timeout_s: float
+        self, name: str, serving: Awaitable[None], on_lost: Callable[[str, str], None], timeout_s: float
     ) -> None:
-        actor, outbox = self._actors[name], self._outboxes[name]
-        silent_s = 0.0
+        end = self._ends[name]
 
-        async def deliver_commands() -> None:
-            # Ray does not order the calls to a threaded actor, so there is only ever one. None is tried twice.
-            while True:
-                commands = await outbox.get()
-                while not outbox.empty():
-                    commands += outbox.get_nowait()
-                await actor.submit.remote(wire.encode_commands(commands))
+        async def notice_failure() -> None:
+            await serving
 
-        async def hear_reports() -> None:
-            nonlocal silent_s
-            while True:
-                async for reference in actor.reports.remote():
-                    on_report(name, wire.decode_report(await reference))
-                    silent_s = 0.0
+        async def notice_disconnection() -> None:
+            await end.wait_closed()
+            await asyncio.sleep(_WAIT_FOR_CAUSE_S)
+            raise ConnectionError("its connection closed")
 
         async def notice_silence() -> None:
             # Counted in ticks, so that time which the orchestrator itself spent suspended is not held against a worker.
-            nonlocal silent_s
+            silent_s = 0.0
             while silent_s < timeout_s:
+                heard = end.num_reports
                 await asyncio.sleep(_WATCH_INTERVAL_S)
-                silent_s += _WATCH_INTERVAL_S
+                silent_s = silent_s + _WATCH_INTERVAL_S if end.num_reports == heard else 0.0
             raise TimeoutError(f"it sent no heartbeat for {timeout_s:g} s")
 
         try:
             async with asyncio.TaskGroup() as tasks:
-                for job in (deliver_commands, hear_reports, notice_silence):
+                for job in (notice_failure, notice_disconnection, notice_silence):
                     tasks.create_task(job())
         except ExceptionGroup as errors:
             error = errors.exceptions[0]
-            if not isinstance(error, ray.exceptions.RayError | TimeoutError):
+            if not isinstance(error, ray.exceptions.RayError | TimeoutError | ConnectionError):
                 log.error("The orchestrator could not handle a report, and has to give %s up", name, exc_info=error)
-            ray.kill(actor)
+            end.close()
+            ray.kill(self._actors[name])
             on_lost(name, _cause_of(error))
 
 
@@ -125,4 +131,4 @@ def _cause_of(error: BaseException) -> str:
     if isinstance(error, ray.exceptions.RayActorError):
         return "its process ended"
     cause = getattr(error, "cause", None) or error
-    return str(cause) if isinstance(cause, TimeoutError) else repr(cause)
+    return str(cause) if isinstance(cause, TimeoutError | ConnectionError) else repr(cause)

@@ -1,8 +1,9 @@
 """Commands and reports as msgpack: one message for a whole step, never one for each token."""
 
+import struct
 from collections.abc import Sequence
 from dataclasses import is_dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import Raw, msgpack
 
@@ -17,6 +18,34 @@ _DECODERS = {
 }
 _COMMANDS = msgpack.Decoder(_Tagged)
 _REPORT = msgpack.Decoder(tuple[_Tagged, WorkerStats])
+_LENGTH = struct.Struct("<Q")
+
+
+class Invitation(NamedTuple):
+    """Where a worker listens, and the bytes that a caller must send first. It travels through Ray."""
+
+    host: str
+    port: int
+    secret: bytes
+
+
+def frame(message: bytes) -> bytes:
+    return _LENGTH.pack(len(message)) + message
+
+
+class FrameReader:
+    """Cuts a stream of bytes into the messages that were framed."""
+
+    def __init__(self) -> None:
+        self._unread = bytearray()
+
+    def feed(self, data: bytes | memoryview) -> list[bytes]:
+        unread, messages = self._unread, []
+        unread += data
+        while len(unread) >= _LENGTH.size and len(unread) >= (end := _LENGTH.size + _LENGTH.unpack_from(unread)[0]):
+            messages.append(bytes(unread[_LENGTH.size : end]))
+            del unread[:end]
+        return messages
 
 
 def encode_commands(commands: Sequence[Command]) -> bytes:

@@ -1,0 +1,123 @@
+"""Measures the orchestrator's CPU time for each token that it streams over HTTP, above an engine that computes nothing.
+
+Each step gives every stream one token. Steps are paced, because an engine that ran ahead would let the orchestrator put
+several tokens into one write. The cost includes admitting the chat requests, with the model's template and tokenizer.
+"""
+
+import argparse
+import asyncio
+import json
+import resource
+import time
+from dataclasses import dataclass
+from statistics import median
+
+from baton.config import DEFAULT_MODEL
+from benchmarks.errors import BenchmarkError, clean_exit
+from benchmarks.orchestrator_rig import HOST, Rig, running_rig
+
+PROMPT = "Describe, for a reader who has never seen one, how a relay team passes the baton. " * 6
+STREAM_TIMEOUT_SECONDS = 600
+
+
+@dataclass(frozen=True)
+class Run:
+    tokens: int
+    reads: int  # by the clients, so at most the orchestrator's writes
+    seconds: float
+    cpu_seconds: float
+
+
+class _Stream(asyncio.Protocol):
+    """Only stores what it reads, to leave the cores to the server."""
+
+    def __init__(self, request: bytes) -> None:
+        self.reads: list[bytes] = []
+        self.closed = asyncio.Event()
+        self._request = request
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        assert isinstance(transport, asyncio.WriteTransport)
+        transport.write(self._request)
+
+    def data_received(self, data: bytes) -> None:
+        self.reads.append(data)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.closed.set()
+
+
+def measure(rig: Rig, streams: int, output_tokens: int, offered_rate: float) -> Run:
+    rig.pace(streams / offered_rate)
+    began_at, cpu_before = time.monotonic(), _cpu_seconds(rig)
+    replies = asyncio.run(_read_streams(rig.port, streams, output_tokens))
+    seconds, cpu_seconds = time.monotonic() - began_at, _cpu_seconds(rig) - cpu_before
+    for reads in replies:
+        reply = b"".join(reads)
+        if reply.count(b'"delta":{') != output_tokens or b"data: [DONE]" not in reply:
+            raise BenchmarkError(f"a stream did not have its {output_tokens} chunks. It ended with {reply[-300:]!r}")
+    return Run(streams * output_tokens, sum(map(len, replies)), seconds, cpu_seconds)
+
+
+async def _read_streams(port: int, streams: int, output_tokens: int) -> list[list[bytes]]:
+    async def read(index: int) -> list[bytes]:
+        messages = [{"role": "user", "content": f"{index}. {PROMPT}"}]
+        body = json.dumps({"messages": messages, "max_tokens": output_tokens, "ignore_eos": True, "stream": True})
+        head = f"POST /v1/chat/completions HTTP/1.1\r\nHost: {HOST}\r\nConnection: close\r\nContent-Length: {len(body)}"
+        request = f"{head}\r\n\r\n{body}".encode()
+        _, stream = await asyncio.get_running_loop().create_connection(lambda: _Stream(request), HOST, port)
+        await stream.closed.wait()
+        return stream.reads
+
+    async with asyncio.timeout(STREAM_TIMEOUT_SECONDS):
+        return await asyncio.gather(*map(read, range(streams)))
+
+
+def _cpu_seconds(rig: Rig) -> float:
+    times = rig.orchestrator.cpu_times()
+    return times.user + times.system
+
+
+def _allow_open_files(number: int) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= hard < number:
+        raise BenchmarkError(f"this needs {number} open files, and the limit is {hard}")
+    if 0 <= soft < number:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (number, hard))
+
+
+def _print_table(runs: dict[int, list[Run]]) -> None:
+    costs = {streams: median(run.cpu_seconds / run.tokens for run in each) for streams, each in runs.items()}
+    print("| Streams | CPU a token | Tokens/s a core | Tokens/s delivered | Tokens a read |\n|---|---|---|---|---|")
+    for streams, each in runs.items():
+        cost, delivered = costs[streams], median(run.tokens / run.seconds for run in each)
+        per_read = median(run.tokens / run.reads for run in each)
+        print(f"| {streams:,} | {cost * 1e6:.1f} µs | {1 / cost:,.0f} | {delivered:,.0f} | {per_read:.2f} |")
+    if (most := max(costs)) != (fewest := min(costs)):
+        print(f"\nA token costs {costs[most] / costs[fewest]:.2f} times as much at {most:,} streams as at {fewest:,}.")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.orchestrator", description=__doc__)
+    parser.add_argument("--model", default=DEFAULT_MODEL, help="only its tokenizer and settings are read")
+    parser.add_argument("--streams", type=int, nargs="+", default=[100, 1000])
+    parser.add_argument("--output-tokens", type=int, default=128)
+    parser.add_argument("--rate", type=float, default=12_000, help="tokens/s that the engine offers, over all streams")
+    parser.add_argument("--repeats", type=int, default=3)
+    arguments = parser.parse_args()
+    if min(*arguments.streams, arguments.output_tokens, arguments.rate, arguments.repeats) <= 0:
+        parser.error("every number must be above 0")
+
+    runs: dict[int, list[Run]] = {streams: [] for streams in arguments.streams}
+    with clean_exit():
+        _allow_open_files(max(runs) + 256)
+        with running_rig(arguments.model) as rig:
+            measure(rig, min(runs), arguments.output_tokens, arguments.rate)  # a warm-up
+            for _ in range(arguments.repeats):
+                for streams, each in runs.items():
+                    each.append(measure(rig, streams, arguments.output_tokens, arguments.rate))
+        _print_table(runs)
+
+
+if __name__ == "__main__":
+    main()

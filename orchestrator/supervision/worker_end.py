@@ -1,0 +1,80 @@
+"""A worker's end of its connection to the orchestrator."""
+
+import secrets
+import socket
+import threading
+from contextlib import suppress
+from typing import Protocol
+
+from baton.messages import Command, Report
+from orchestrator.supervision import wire
+from worker_process.loop import Publish
+
+_ACCEPT_TIMEOUT_S = 60.0
+_SECRET_TIMEOUT_S = 5.0
+_SECRET_BYTES = 32
+_READ_BYTES = 1 << 16
+
+
+class ServingWorker(Protocol):
+    def submit(self, commands: list[Command]) -> None: ...
+
+    def report_to(self, publish: Publish) -> None: ...
+
+    def fail(self, error: Exception) -> None: ...
+
+
+class WorkerEnd:
+    """Listens until one caller has shown the secret in `invitation`, and then serves that caller alone."""
+
+    def __init__(self, host: str) -> None:
+        self._listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        self._listener.settimeout(_ACCEPT_TIMEOUT_S)
+        self.invitation = wire.Invitation(host, self._listener.getsockname()[1], secrets.token_bytes(_SECRET_BYTES))
+        self._unsent = bytearray()
+
+    def serve(self, worker: ServingWorker) -> None:
+        """Raises once the worker has failed or the orchestrator has gone."""
+        with self._listener:
+            self._socket = self._accept()
+        reader = threading.Thread(target=self._read_commands, args=(worker,), name="commands", daemon=True)
+        with self._socket:
+            reader.start()
+            try:
+                worker.report_to(self._send)
+            finally:
+                with suppress(OSError):
+                    self._socket.shutdown(socket.SHUT_RDWR)
+
+    def _accept(self) -> socket.socket:
+        while True:
+            caller = self._listener.accept()[0]
+            if self._shows_secret(caller):
+                caller.settimeout(None)
+                caller.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+                return caller
+            caller.close()
+
+    def _shows_secret(self, caller: socket.socket) -> bool:
+        caller.settimeout(_SECRET_TIMEOUT_S)
+        shown = b""
+        with suppress(OSError):
+            while len(shown) < _SECRET_BYTES and (data := caller.recv(_SECRET_BYTES - len(shown))):
+                shown += data
+        return secrets.compare_digest(shown, self.invitation.secret)
+
+    def _read_commands(self, worker: ServingWorker) -> None:
+        frames = wire.FrameReader()
+        try:
+            while data := self._socket.recv(_READ_BYTES):
+                for frame in frames.feed(data):
+                    worker.submit(wire.decode_commands(frame))
+            raise ConnectionError("the orchestrator closed the connection")
+        except Exception as error:
+            worker.fail(error)
+
+    def _send(self, report: Report) -> None:
+        """Never waits. What the socket has no room for goes with the next report, at the latest a heartbeat."""
+        self._unsent += wire.frame(wire.encode_report(report))
+        with suppress(OSError):  # full, or broken, which the reader notices
+            del self._unsent[: self._socket.send(self._unsent, socket.MSG_DONTWAIT)]
