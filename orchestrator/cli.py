@@ -2,10 +2,13 @@
 
 import argparse
 import logging
+import math
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import NoReturn
 
 from baton.client_base import DEFAULT_ADDRESS
@@ -59,7 +62,54 @@ def _parser() -> argparse.ArgumentParser:
     status.set_defaults(run=commands.status)
     status.add_argument("--server", default=DEFAULT_ADDRESS, metavar="HOST:PORT", help="gRPC (default: %(default)s)")
     status.add_argument("--json", action="store_true", help="the body of GET /v1/cluster")
+
+    summary = "measure any OpenAI-compatible server under load"
+    _add_bench_arguments(subparsers.add_parser("bench", help=summary, description=summary, allow_abbrev=False))
     return parser
+
+
+def _add_bench_arguments(bench: argparse.ArgumentParser) -> None:
+    bench.set_defaults(run=commands.bench)
+    count = _number(int, "a whole number above 0", lambda value: 0 < value <= sys.maxsize)
+    amount = _number(float, "a number above 0", lambda value: 0 < value < math.inf)
+    seed = _number(int, "a whole number from 0", lambda value: value >= 0)
+
+    server = bench.add_argument_group("the server")
+    server.add_argument("url", nargs="?", default="http://127.0.0.1:8000", metavar="URL", help="default: %(default)s")
+    server.add_argument("--model", metavar="NAME", help="default: the only one that the server lists")
+    server.add_argument("--api-key", metavar="KEY", help="default: OPENAI_API_KEY")
+
+    what = bench.add_argument_group("what is sent")
+    what.add_argument("--input-tokens", type=count, metavar="N", help="of each prompt (default: 128)")
+    what.add_argument("--output-tokens", type=count, metavar="N", help="of each answer (default: 64)")
+    what.add_argument("--trace", type=Path, metavar="FILE", help="lengths and times: Azure CSV or Mooncake JSONL")
+    what.add_argument("--shrink", type=amount, metavar="X", help="divides the trace's lengths by X")
+    requests_help = "default: the whole trace; else 4 a stream or a minute at --rate, and at least 16"
+    what.add_argument("--requests", type=count, metavar="N", help=requests_help)
+    what.add_argument("--seed", type=seed, metavar="N", help="of prompts and arrivals (default: a fresh one)")
+
+    when = bench.add_argument_group("when (default: at the trace's times, or one at a time)")
+    pace = when.add_mutually_exclusive_group()
+    pace.add_argument("--concurrency", type=count, metavar="N", help="keeps N requests open")
+    pace.add_argument("--rate", type=amount, metavar="R", help="Poisson arrivals, R requests a second")
+
+    results = bench.add_argument_group("the results")
+    ttft_help = "goodput's limit on the time to first token (default: 3000)"
+    results.add_argument("--ttft-ms", type=amount, default=3000.0, metavar="T", help=ttft_help)
+    gap_help = "goodput's limit on a request's p95 gap between tokens (default: 100)"
+    results.add_argument("--gap-ms", type=amount, default=100.0, metavar="G", help=gap_help)
+    results.add_argument("--json", action="store_true", help="prints JSON; the table then goes to stderr")
+    results.add_argument("--plot", type=Path, metavar="FILE", help="draws the run into a .png, .svg or .pdf")
+
+
+def _number(convert: Callable[[str], float], wanted: str, accepts: Callable[[float], bool]) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        with suppress(ValueError):
+            if accepts(value := convert(text)):
+                return value
+        raise argparse.ArgumentTypeError(f"must be {wanted}, not {text!r}")
+
+    return parse
 
 
 def _interrupt(number: int, frame: object) -> None:
@@ -69,7 +119,7 @@ def _interrupt(number: int, frame: object) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Exits 2 for a wrong call or file, 1 for a failure, and 130 if an answer was interrupted."""
+    """Exits 2 for a wrong call or file, 1 for a failure, and 130 if an answer or a measurement was interrupted."""
     arguments = _parser().parse_args(argv)
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")

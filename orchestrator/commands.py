@@ -84,6 +84,12 @@ def status(arguments: Namespace) -> None:
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
 
 
+def bench(arguments: Namespace) -> None:
+    from orchestrator.bench.command import run  # the other commands should not wait for numpy and aiohttp
+
+    run(arguments)
+
+
 def _cluster(config: ClusterConfig, ray_address: str | None = None) -> "orchestrator.Cluster":
     # Cluster checks these too, but importing it takes seconds.
     require_built(config)

@@ -1,0 +1,1 @@
+"""The load generator behind `baton bench` and benchmarks/. It knows servers only through OpenAI's HTTP API."""
