@@ -1,1 +1,1 @@
-"""Measurements of running servers, through HTTP. Run them from the repository root: `speed` and `startup`."""
+"""Measurements of whole servers, through HTTP. Run each from the repository root: `python -m benchmarks.speed`."""

@@ -5,6 +5,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from baton.errors import BatonError
+
 
 class BenchmarkError(Exception):
     """A server did not start, or did not do the work that it was asked for."""
@@ -16,7 +18,14 @@ def clean_exit() -> Iterator[None]:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         yield
-    except BenchmarkError as error:
+    except (BenchmarkError, BatonError) as error:
         sys.exit(f"error: {error}")
+    except ExceptionGroup as group:  # from a check that ran in a request's task
+        first: Exception = group
+        while isinstance(first, ExceptionGroup):
+            first = first.exceptions[0]
+        if not isinstance(first, BenchmarkError):
+            raise
+        sys.exit(f"error: {first}")
     except KeyboardInterrupt:
         sys.exit(130)

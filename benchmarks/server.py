@@ -1,20 +1,27 @@
 """Starts a server from a command line, and ends it with everything that it started."""
 
+import json
 import os
 import shlex
+import signal
 import socket
 import subprocess
+import sys
 import tempfile
 import time
+import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from http.client import HTTPException
+from typing import Any
 
 import psutil
 
 from benchmarks.errors import BenchmarkError
-from benchmarks.load import is_healthy
 
+BATON_COMMAND = f"{shlex.quote(sys.executable)} -m orchestrator serve --grpc-port 0"
+GET_TIMEOUT_SECONDS = 10
 READY_TIMEOUT_SECONDS = 600  # a first start downloads the model and compiles kernels
 STOP_TIMEOUT_SECONDS = 20
 POLL_SECONDS = 0.1
@@ -34,8 +41,15 @@ class Server:
                     found.update([process, *process.children(recursive=True)])
         return _alive(list(found))
 
+    def pause(self) -> None:
+        self._signal_all(signal.SIGSTOP)
+
+    def resume(self) -> None:
+        self._signal_all(signal.SIGCONT)
+
     def stop(self, timeout: float = STOP_TIMEOUT_SECONDS) -> list[str]:
         """Sends SIGTERM to the server alone. Kills and names whatever is still there after `timeout`."""
+        self.resume()
         remaining = self.processes()
         self.process.terminate()
         deadline = time.monotonic() + timeout
@@ -48,6 +62,11 @@ class Server:
                 process.kill()
         self.process.wait()
         return left_behind
+
+    def _signal_all(self, number: signal.Signals) -> None:
+        for process in self.processes():
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
 
 
 @contextmanager
@@ -73,13 +92,31 @@ def running(command: str) -> Iterator[Server]:
             server.stop()
 
 
+def get_json(url: str) -> Any:
+    return json.loads(_get(url))
+
+
+def workers(url: str) -> list[dict[str, Any]]:
+    return get_json(f"{url}/v1/cluster")["workers"]
+
+
+def _get(url: str) -> bytes:
+    without_proxies = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    try:
+        with without_proxies.open(url, timeout=GET_TIMEOUT_SECONDS) as reply:
+            return reply.read()
+    except (OSError, HTTPException) as error:
+        raise BenchmarkError(f"cannot read {url}: {error}") from error
+
+
 def _wait_until_ready(server: Server) -> str | None:
     """Returns what went wrong, if anything."""
     deadline = time.monotonic() + READY_TIMEOUT_SECONDS
     while time.monotonic() < deadline:
         if server.process.poll() is not None:
             return f"exited with status {server.process.returncode}"
-        if is_healthy(server.url):
+        with suppress(BenchmarkError):
+            _get(f"{server.url}/health")
             return None
         time.sleep(POLL_SECONDS)
     return f"was not ready after {READY_TIMEOUT_SECONDS} s"

@@ -1,100 +1,141 @@
-"""Compares Baton's speed with a peer's. Both get the same prompts and take turns, since timings drift."""
+"""Compares Baton's speed with a peer's and with the machine's limits. All take turns, since timings drift."""
 
-import argparse
-import random
 import statistics
-import sys
-from collections.abc import Callable
-from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 
+from baton import load_config
+from benchmarks import machine
+from benchmarks.contenders import Contender, comparison_parser, of_side, seeds_from, started
 from benchmarks.errors import BenchmarkError, clean_exit
-from benchmarks.load import Completion, Load, complete_all
-from benchmarks.server import running
+from benchmarks.exact import send_together
+from benchmarks.server import get_json
+from benchmarks.tables import median_and_range, print_header, print_row
+from model_engine.models.spec import ModelSpec
+from orchestrator.bench.timeline import Timeline
+from orchestrator.bench.workload import Shape
 
-SIDES = ("baton", "peer")
-REPEATS = 3
 WARM_UP_DIVISOR = 4  # a full-length warm-up would take a quarter of the run
+BYTES_PER_NUMBER = 2  # the limits are those of 16-bit weights and KV
 
 
-def decode_rate(completions: list[Completion]) -> float:
-    [only] = completions
-    if only.last_chunk_at == only.first_chunk_at or only.first_chunk_tokens >= only.output_tokens:
-        raise BenchmarkError("the whole answer came in one chunk, so its decoding cannot be timed")
-    return (only.output_tokens - only.first_chunk_tokens) / (only.last_chunk_at - only.first_chunk_at)
+def decode_rate(timelines: list[Timeline]) -> float:
+    [only] = timelines
+    if only.token_times[-1] == only.token_times[0]:
+        raise BenchmarkError("the whole answer came at once, so its decoding cannot be timed")
+    return (only.output_tokens - only.first_chunk_tokens) / (only.token_times[-1] - only.token_times[0])
 
 
-def prefill_rate(completions: list[Completion]) -> float:
-    [only] = completions
-    return only.prompt_tokens / (only.first_chunk_at - only.sent_at)
+def prefill_rate(timelines: list[Timeline]) -> float:
+    [only] = timelines
+    return only.shape.input_tokens / only.ttft_s
 
 
-def output_rate(completions: list[Completion]) -> float:
-    seconds = max(each.last_chunk_at for each in completions) - min(each.sent_at for each in completions)
-    return sum(each.output_tokens for each in completions) / seconds
+def output_rate(timelines: list[Timeline]) -> float:
+    seconds = max(each.token_times[-1] for each in timelines) - min(each.sent_at for each in timelines)
+    return sum(each.output_tokens for each in timelines) / seconds
+
+
+@dataclass(frozen=True)
+class Bound:
+    """A resource that limits a workload: how fast the machine supplies it, and how much one token takes."""
+
+    unit: str
+    supply_per_s: Callable[[], float]
+    need_per_token: Callable[[ModelSpec, Shape], float]
+
+
+MEMORY = Bound(
+    "GB/s read",
+    machine.read_bytes_per_s,
+    lambda spec, shape: machine.decode_bytes(spec, shape.input_tokens + shape.output_tokens / 2, BYTES_PER_NUMBER),
+)
+ARITHMETIC = Bound(
+    "GFLOP/s", machine.matrix_flops_per_s, lambda spec, shape: machine.prefill_flops_per_token(spec, shape.input_tokens)
+)
 
 
 @dataclass(frozen=True)
 class Workload:
     name: str
-    unit: str
-    figure: Callable[[list[Completion]], float]
-    load: Load
+    figure: Callable[[list[Timeline]], float]
+    shape: Shape
+    streams: int = 1
+    bound: Bound | None = None
 
 
-WORKLOADS = [
-    Workload(
-        "One stream", "tokens/s after the first", decode_rate, Load(streams=1, prompt_tokens=32, output_tokens=128)
-    ),
-    Workload("Prefill 512", "prompt tokens/s", prefill_rate, Load(streams=1, prompt_tokens=512, output_tokens=1)),
-    Workload("Prefill 2,048", "prompt tokens/s", prefill_rate, Load(streams=1, prompt_tokens=2048, output_tokens=1)),
-    Workload("16 streams", "output tokens/s", output_rate, Load(streams=16, prompt_tokens=128, output_tokens=64)),
-]
+WORKLOADS = {
+    "one": Workload("One stream, tokens/s after the first", decode_rate, Shape(32, 128), bound=MEMORY),
+    "512": Workload("Prefill 512, prompt tokens/s", prefill_rate, Shape(512, 1), bound=ARITHMETIC),
+    "2048": Workload("Prefill 2,048, prompt tokens/s", prefill_rate, Shape(2048, 1), bound=ARITHMETIC),
+    "16": Workload("16 streams, output tokens/s", output_rate, Shape(128, 64), streams=16),
+}
 
 
-def measure(workload: Workload, urls: dict[str, str], rng: random.Random) -> dict[str, list[float]]:
-    """Each side's figure in each repeat."""
-    load = workload.load
-    warm_up = replace(load, prompt_tokens=max(1, load.prompt_tokens // WARM_UP_DIVISOR)).prompts(rng)
-    for url in urls.values():
-        complete_all(url, warm_up, max(1, load.output_tokens // WARM_UP_DIVISOR))
+@dataclass(frozen=True)
+class Row:
+    """One value for each repeat."""
 
-    figures: dict[str, list[float]] = {side: [] for side in urls}
-    for _ in range(REPEATS):
-        prompts = load.prompts(rng)
-        for side, url in urls.items():
-            figures[side].append(workload.figure(complete_all(url, prompts, load.output_tokens)))
-    return figures
+    figures: dict[Contender, list[float]]
+    supplies: list[float]
+
+    def best(self, side: str) -> float | None:
+        medians = [statistics.median(self.figures[each]) for each in of_side(list(self.figures), side)]
+        return max(medians, default=None)
+
+    def ratio(self) -> str:
+        baton, peer = self.best("baton"), self.best("peer")
+        return f"{baton / peer:.2f}" if baton and peer else ""
 
 
-def table_row(workload: Workload, figures: dict[str, list[float]]) -> str:
-    medians = {side: statistics.median(figures[side]) for side in SIDES}
-    cells = [f"{medians[side]:.1f} ({min(figures[side]):.1f} to {max(figures[side]):.1f})" for side in SIDES]
-    return f"| {workload.name} | {workload.unit} | {' | '.join(cells)} | {medians['baton'] / medians['peer']:.2f} |"
+def measure(workload: Workload, contenders: Sequence[Contender], repeats: int, seeds: Iterator[int]) -> Row:
+    row = Row({contender: [] for contender in contenders}, [])
+    for repeat in range(repeats):
+        warm_up_seed, seed = next(seeds), next(seeds)
+        for contender in contenders:
+            with contender.turn() as url:
+                if repeat == 0:
+                    send_together(url, [workload.shape.shrunk(WARM_UP_DIVISOR)] * workload.streams, warm_up_seed)
+                timelines = send_together(url, [workload.shape] * workload.streams, seed)
+            row.figures[contender].append(workload.figure(timelines))
+        if workload.bound:
+            row.supplies.append(workload.bound.supply_per_s())
+    return row
+
+
+def limit_cells(workload: Workload, row: Row, spec: ModelSpec | None) -> tuple[str, str]:
+    """The machine's limit, and the share of it that Baton reaches."""
+    if not workload.bound:
+        return "", ""
+    supply = f"{median_and_range([each / 1e9 for each in row.supplies])} {workload.bound.unit}"
+    baton = row.best("baton")
+    if not (spec and baton):
+        return supply, ""
+    limit = statistics.median(row.supplies) / workload.bound.need_per_token(spec, workload.shape)
+    return supply, f"{baton / limit:.0%} of {limit:,.1f}"
+
+
+def _served_spec(baton: Contender) -> ModelSpec:
+    from orchestrator.model_files import ModelFiles  # transformers takes seconds to load
+
+    with baton.turn() as url:
+        name = get_json(f"{url}/v1/models")["data"][0]["id"]
+    return ModelFiles(load_config({"model": name})).spec
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
-    for side in SIDES:
-        source = parser.add_mutually_exclusive_group(required=True)
-        source.add_argument(f"--{side}-command", metavar="CMD", help="starts the server; `--port N` is appended")
-        source.add_argument(f"--{side}-url", metavar="URL", help="a running server, such as http://127.0.0.1:8000")
-    parser.add_argument("--seed", type=int, default=0, help="of the prompts; a server that has seen them needs another")
-    options = vars(parser.parse_args())
-
-    rng = random.Random(options["seed"])
-    with clean_exit(), ExitStack() as servers:
-        urls = {}
-        for side in SIDES:
-            if command := options[f"{side}_command"]:
-                print(f"Starting {command}", file=sys.stderr)
-                urls[side] = servers.enter_context(running(command)).url
-            else:
-                urls[side] = options[f"{side}_url"].rstrip("/").removesuffix("/v1")
-        print(f"Median of {REPEATS}, with the range.\n")
-        print("| Workload | Figure | Baton | Peer | Ratio |\n|---|---|---|---|---|", flush=True)
-        for workload in WORKLOADS:
-            print(table_row(workload, measure(workload, urls, rng)), flush=True)
+    parser = comparison_parser("speed", __doc__)
+    parser.add_argument("--rows", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), help="default: all")
+    arguments = parser.parse_args()
+    seeds = seeds_from(arguments.seed)
+    with clean_exit(), started(arguments, next(seeds)) as contenders:
+        spec = next(map(_served_spec, of_side(contenders, "baton")), None)
+        print(f"Median of {arguments.repeats}, with the range. The ratio is of each side's best candidate in that row.")
+        print_header("Workload", *(each.name for each in contenders), "Ratio", "Machine", "Baton's share of the limit")
+        for workload in (WORKLOADS[key] for key in arguments.rows):
+            row = measure(workload, contenders, arguments.repeats, seeds)
+            figures = map(median_and_range, row.figures.values())
+            print_row(workload.name, *figures, row.ratio(), *limit_cells(workload, row, spec))
 
 
 if __name__ == "__main__":

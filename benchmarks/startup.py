@@ -1,29 +1,37 @@
-"""Measures a cluster's start-up time, memory and idle CPU, and whether SIGTERM ends all of it. Needs Linux."""
+"""Measures a cluster's time to its first token, its memory and idle CPU, and whether SIGTERM ends all of it."""
 
 import argparse
-import random
-import shlex
 import sys
 import time
-from contextlib import suppress
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 import psutil
 
+from benchmarks.contenders import add_repeats
 from benchmarks.errors import clean_exit
-from benchmarks.load import Load, complete_all, get_json
-from benchmarks.server import Server, running
+from benchmarks.exact import send_together
+from benchmarks.server import BATON_COMMAND, Server, running, workers
+from benchmarks.tables import median_and_range
+from orchestrator.bench.workload import Shape
 
-DEFAULT_COMMAND = f"{shlex.quote(sys.executable)} -m orchestrator serve --grpc-port 0"
-FILLING_LOAD = Load(streams=16, prompt_tokens=256, output_tokens=16)
+FIRST_REQUEST = Shape(input_tokens=32, output_tokens=2)
+FILLING_LOAD = [Shape(input_tokens=256, output_tokens=16)] * 16
 MAX_FILLING_ROUNDS = 32
 FULL_SHARE = 0.98  # a block that a request only partly filled is not kept
 SETTLE_SECONDS = 2
 IDLE_SECONDS = 10
 
 
-def workers(url: str) -> list[dict[str, Any]]:
-    return get_json(f"{url}/v1/cluster")["workers"]
+@contextmanager
+def timed_start(command: str, ready_s: list[float], first_token_s: list[float]) -> Iterator[Server]:
+    """Appends how long it took until /health was 200, and until a request that was sent then had its first token."""
+    started_at = time.monotonic()  # the clock of asyncio, and so of a timeline
+    with running(command) as server:
+        ready_s.append(time.monotonic() - started_at)
+        [timeline] = send_together(server.url, [FIRST_REQUEST], seed=0)
+        first_token_s.append(timeline.token_times[0] - started_at)
+        yield server
 
 
 def pool_shares(url: str) -> dict[str, float]:
@@ -34,10 +42,9 @@ def pool_shares(url: str) -> dict[str, float]:
 
 def fill_pools(url: str) -> dict[str, float]:
     """A pool's pages take no memory until they are written, so this sends new prompts while any pool still grows."""
-    rng = random.Random(0)
     shares = pool_shares(url)
-    for _ in range(MAX_FILLING_ROUNDS):
-        complete_all(url, FILLING_LOAD.prompts(rng), FILLING_LOAD.output_tokens)
+    for seed in range(1, 1 + MAX_FILLING_ROUNDS):
+        send_together(url, FILLING_LOAD, seed)
         before, shares = shares, pool_shares(url)
         if all(share >= FULL_SHARE or share <= before[name] for name, share in shares.items()):
             break
@@ -81,24 +88,41 @@ def _report(label: str, value: str) -> None:
     print(f"{label + ':':<26}{value}", flush=True)
 
 
+def _report_footprint(server: Server) -> None:
+    _report("PSS when ready", memory_summary(server))
+    _report("KV pools filled to", _percentages(fill_pools(server.url)))
+    _report("PSS after that", memory_summary(server))
+    _report("Idle CPU, of one core", _percentages(idle_cpu_shares(server)))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.startup", description=__doc__)
-    parser.add_argument("--command", default=DEFAULT_COMMAND, help="starts the cluster; `--port N` is appended")
-    command = parser.parse_args().command
-    if not psutil.LINUX:
-        parser.error("only Linux reports proportional memory use (PSS)")
+    parser.add_argument("--command", default=BATON_COMMAND, help="starts the cluster; `--port N` is appended")
+    parser.add_argument("--times-only", action="store_true", help="leaves out memory and idle CPU, which take a minute")
+    add_repeats(parser)
+    arguments = parser.parse_args()
+    if not (psutil.LINUX or arguments.times_only):
+        parser.error("only Linux reports proportional memory use (PSS); use --times-only")
 
-    started_at = time.monotonic()
-    with clean_exit(), running(command) as server:
-        _report("Ready after", f"{time.monotonic() - started_at:.1f} s")
-        _report("PSS when ready", memory_summary(server))
-        _report("KV pools filled to", _percentages(fill_pools(server.url)))
-        _report("PSS after that", memory_summary(server))
-        _report("Idle CPU, of one core", _percentages(idle_cpu_shares(server)))
-        stopping_at = time.monotonic()
-        left_behind = server.stop()
-        _report("Stopped after", f"{time.monotonic() - stopping_at:.1f} s")
-        _report("Left behind by SIGTERM", ", ".join(left_behind) or "nothing")
+    ready_s: list[float] = []
+    first_token_s: list[float] = []
+    stopped_s: list[float] = []
+    left_behind: list[str] = []
+    with clean_exit():
+        for start in range(1 + arguments.repeats):  # the first one warms the caches
+            with timed_start(arguments.command, ready_s, first_token_s) as server:
+                if start == arguments.repeats and not arguments.times_only:
+                    _report_footprint(server)
+                stopping_at = time.monotonic()
+                left_behind += server.stop()
+                stopped_s.append(time.monotonic() - stopping_at)
+    for label, seconds in (
+        ("Ready after", ready_s),
+        ("First token after", first_token_s),
+        ("Stopped after", stopped_s),
+    ):
+        _report(label, f"{median_and_range(seconds[1:])} s")
+    _report("Left behind by SIGTERM", ", ".join(left_behind) or "nothing")
     sys.exit(1 if left_behind else 0)
 
 

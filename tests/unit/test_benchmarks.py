@@ -1,166 +1,285 @@
-"""The benchmarks' arithmetic and checks, against a fake server. Nothing here depends on real time."""
+"""The benchmarks' arithmetic, searches and checks, against mock servers. Nothing here depends on real time."""
 
+import asyncio
 import itertools
-import json
-import random
 import shlex
 import sys
-import threading
-from dataclasses import replace
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 
 import psutil
 import pytest
+from aiohttp import web
 
-from benchmarks import load, speed, startup
-from benchmarks.errors import BenchmarkError
-from benchmarks.load import Completion, Load, complete_all
+from benchmarks import goodput, interference, machine, speed, startup
+from benchmarks.contenders import Contender, comparison_parser, started
+from benchmarks.errors import BenchmarkError, clean_exit
+from benchmarks.exact import send_together
+from benchmarks.handoff import hand_off_of
+from benchmarks.rate_search import RateSearch
 from benchmarks.server import running
+from benchmarks.tables import median_and_range
+from orchestrator.bench.endpoint import connect
+from orchestrator.bench.sender import Sender
+from orchestrator.bench.timeline import Timeline
+from orchestrator.bench.workload import Prompts, Shape
+from tests.support.clusters import wait_for
+from tests.support.mock_openai import MockServer, simulate
 
-
-class FakeServer(ThreadingHTTPServer):
-    request_queue_size = 32
-
-    def __init__(self, requests):
-        super().__init__(("127.0.0.1", 0), FakeHandler)
-        self.url = f"http://127.0.0.1:{self.server_port}"
-        self.requests = requests
-        self.status = 200
-        self.tokens_per_chunk = 1
-        self.wrong_usage = {}
-        self.pool_blocks = {}
-        self.most_cached = {}
-
-
-class FakeHandler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        written = sum(len(body["prompt"]) for _, body in self.server.requests) // 16
-        workers = [
-            {
-                "name": name,
-                "kv_blocks": {"total": total, "in_use": 0, "cached": min(written, self.server.most_cached[name])},
-            }
-            for name, total in self.server.pool_blocks.items()
-        ]
-        self.reply(200, json.dumps({"data": [{"id": "fake"}]} if self.path == "/v1/models" else {"workers": workers}))
-
-    def do_POST(self):
-        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        self.server.requests.append((self.server.url, body))
-        step, total = self.server.tokens_per_chunk, body["max_tokens"]
-        usage = {"prompt_tokens": len(body["prompt"]), "completion_tokens": total}
-        events = [
-            {"choices": [{"text": "x"}], "usage": usage | {"completion_tokens": count}}
-            for count in range(step, total + 1, step)
-        ]
-        events.append({"choices": [], "usage": usage | self.server.wrong_usage})
-        data = "".join(f"data: {json.dumps(event)}\n\n" for event in events)
-        self.reply(self.server.status, f": keep-alive\n\n{data}data: [DONE]\n\n")
-
-    def reply(self, status, text):
-        self.send_response(status)
-        self.end_headers()
-        self.wfile.write(text.encode())
-
-    def log_message(self, *args):
-        pass
+BATON, PEER, OTHER_PEER = Contender("baton", "", ""), Contender("peer", "a", ""), Contender("peer", "b", "")
 
 
 @pytest.fixture
-def servers():
-    """Two servers that record their requests in one list."""
-    requests = []
-    pair = [FakeServer(requests), FakeServer(requests)]
-    for server in pair:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    yield pair
-    for server in pair:
-        server.shutdown()
-        server.server_close()
+def server():
+    with MockServer().on_a_thread() as server:
+        yield server
 
 
-@pytest.fixture
-def server(servers):
-    return servers[0]
+def against(server, measure):
+    async def run():
+        async with server.serving():
+            return await measure(server.url)
+
+    return simulate(run())
 
 
-@pytest.fixture
-def half_second_chunks(monkeypatch):
-    monkeypatch.setattr(load, "time", SimpleNamespace(perf_counter=itertools.count(100, 0.5).__next__))
+def answered(sent_at, token_times, input_tokens=600, output_tokens=None, first_chunk_tokens=1):
+    shape = Shape(input_tokens, output_tokens or len(token_times))
+    counts = {"output_tokens": shape.output_tokens, "first_chunk_tokens": first_chunk_tokens}
+    return Timeline(shape, sent_at, token_times[-1], token_times, failure=None, **counts)
 
 
 def test_each_figure_divides_the_right_tokens_by_the_right_time():
-    early = Completion(
-        prompt_tokens=600, output_tokens=41, first_chunk_tokens=1, sent_at=10, first_chunk_at=12, last_chunk_at=17
-    )
-    late = replace(early, output_tokens=59, sent_at=11, last_chunk_at=30)
+    early, late = answered(10, [12, 17], output_tokens=41), answered(11, [12, 30], output_tokens=59)
     assert speed.decode_rate([early]) == 8
     assert speed.prefill_rate([early]) == 300
     assert speed.output_rate([late, early]) == 5
 
 
-@pytest.mark.usefixtures("half_second_chunks")
 @pytest.mark.parametrize("tokens_per_chunk", [1, 4])
-def test_only_chunks_with_tokens_are_timed(server, tokens_per_chunk):
-    server.tokens_per_chunk = tokens_per_chunk
-    completions = complete_all(server.url, [[7] * 30], 12)
-    assert speed.prefill_rate(completions) == 60
-    assert speed.decode_rate(completions) == 2 * tokens_per_chunk
-    assert speed.output_rate(completions) == 2 * tokens_per_chunk
+def test_only_chunks_with_tokens_are_timed(tokens_per_chunk):
+    async def send(url):
+        async with connect(url) as endpoint:
+            sender = Sender(endpoint, Prompts(0))
+            await sender.concurrently([Shape(30, 12)], 1)
+        return sender.timelines
+
+    timelines = against(MockServer(ttft_s=0.5, gap_s=0.5, tokens_per_chunk=tokens_per_chunk), send)
+    assert speed.prefill_rate(timelines) == pytest.approx(60)
+    assert speed.decode_rate(timelines) == pytest.approx(2 * tokens_per_chunk)
+    assert speed.output_rate(timelines) == pytest.approx(2 * tokens_per_chunk)
 
 
 def test_an_answer_in_one_chunk_has_no_decode_rate(server):
     server.tokens_per_chunk = 12
-    with pytest.raises(BenchmarkError, match="one chunk"):
-        speed.decode_rate(complete_all(server.url, [[7] * 30], 12))
+    with pytest.raises(BenchmarkError, match="at once"):
+        speed.decode_rate(send_together(server.url, [Shape(30, 12)], seed=0))
 
 
 @pytest.mark.parametrize(
     ("wrong_usage", "message"),
     [
-        ({"completion_tokens": 11}, "completion_tokens = 11, but was asked for 12"),
-        ({"prompt_tokens": 20}, "prompt_tokens = 20, but was asked for 30"),
+        ({"completion_tokens": 11}, "output_tokens = 11, but was asked for 12"),
+        ({"prompt_tokens": 20}, "input_tokens = 20, but was asked for 30"),
         ({"prompt_tokens_details": {"cached_tokens": 16}}, "16 tokens of a prompt cached"),
     ],
 )
 def test_a_server_that_skips_work_gives_no_figure(server, wrong_usage, message):
     server.wrong_usage = wrong_usage
     with pytest.raises(BenchmarkError, match=message):
-        complete_all(server.url, [[7] * 30], 12)
+        send_together(server.url, [Shape(30, 12)], seed=0)
 
 
 def test_a_refusal_gives_no_figure(server):
-    server.status = 429
-    with pytest.raises(BenchmarkError, match="answered 429"):
-        complete_all(server.url, [[7] * 30], 12)
+    server.faults = {0: 429}
+    with pytest.raises(BenchmarkError, match="HTTP 429"):
+        send_together(server.url, [Shape(30, 12)], seed=0)
 
 
-def test_sides_take_turns_on_the_same_new_prompts_after_a_warm_up(servers):
-    baton, peer = servers
-    workload = speed.Workload(
-        "Row", "tokens", lambda done: done[0].output_tokens, Load(streams=1, prompt_tokens=40, output_tokens=8)
-    )
-    figures = speed.measure(workload, {"baton": baton.url, "peer": peer.url}, random.Random(1))
+def test_sides_take_turns_on_the_same_new_prompts_after_a_warm_up():
+    bodies = []
+    with (
+        MockServer(models=("baton",), bodies=bodies).on_a_thread() as baton,
+        MockServer(models=("peer",), bodies=bodies).on_a_thread() as peer,
+    ):
+        contenders = [replace(BATON, url=baton.url), replace(PEER, url=peer.url)]
+        bound = replace(speed.MEMORY, supply_per_s=lambda: len(bodies))
+        workload = speed.Workload("Row", lambda done: done[0].output_tokens, Shape(40, 8), bound=bound)
+        row = speed.measure(workload, contenders, 3, itertools.count())
 
-    assert figures == {"baton": [8, 8, 8], "peer": [8, 8, 8]}
-    assert [url for url, _ in baton.requests] == [baton.url, peer.url] * 4
-    bodies = [body for _, body in baton.requests]
-    assert bodies[::2] == bodies[1::2]
-    assert len({body["prompt"][0] for body in bodies}) == 4
+    assert list(row.figures.values()) == [[8, 8, 8], [8, 8, 8]]
+    assert row.supplies == [4, 6, 8]
+    assert [body["model"] for body in bodies] == ["baton", "baton", "peer", "peer", *["baton", "peer"] * 2]
+    to_baton, to_peer = ([body["prompt"] for body in bodies if body["model"] == name] for name in ("baton", "peer"))
+    assert to_baton == to_peer
+    assert len({prompt[0] for prompt in to_baton}) == 4
     assert all(body["ignore_eos"] and body["temperature"] == 0 for body in bodies)
 
 
-def test_the_ratio_is_of_the_medians():
-    row = speed.table_row(speed.WORKLOADS[0], {"baton": [90, 30, 20], "peer": [40, 41, 10]})
-    assert row.endswith("| 30.0 (20.0 to 90.0) | 40.0 (10.0 to 41.0) | 0.75 |")
+def test_the_ratio_is_of_the_medians_and_to_the_best_peer():
+    row = speed.Row({BATON: [90, 30, 20], OTHER_PEER: [99, 5, 6], PEER: [40, 41, 10]}, [])
+    assert row.ratio() == "0.75"
+    assert median_and_range(row.figures[BATON]) == "30.0 (20.0 to 90.0)"
 
 
-def test_filling_goes_on_until_every_pool_is_full_or_stops_growing(server):
-    server.pool_blocks = {"small": 256, "large": 768, "keeps half": 512}
-    server.most_cached = {"small": 256, "large": 768, "keeps half": 256}
-    assert startup.fill_pools(server.url) == {"small": 1, "large": 1, "keeps half": 0.5}
-    assert len(server.requests) == 3 * startup.FILLING_LOAD.streams
+@pytest.mark.parametrize(("tied", "parameters"), [(True, 1000 + 80), (False, 1000 + 160)])
+def test_the_limits_count_what_a_token_needs(tied, parameters):
+    shape = {"vocab_size": 10, "hidden_size": 8, "num_layers": 3, "num_heads": 4, "num_kv_heads": 2, "head_size": 5}
+    spec = SimpleNamespace(tied_embeddings=tied, num_parameters=parameters, **shape)
+    assert machine.decode_bytes(spec, context_tokens=7, bytes_per_number=2) == 2 * (1000 + 80 + 7 * 60)
+    assert machine.prefill_flops_per_token(spec, prompt_tokens=9) == 2 * (1000 + 5 * 120)
+    row = speed.Row({BATON: [60]}, [100 * 2 * (1000 + 80 + 96 * 60)])
+    assert speed.limit_cells(speed.WORKLOADS["one"], row, spec)[1] == "60% of 100.0"
+
+
+def test_only_gaps_that_overlap_a_long_prefill_are_interference():
+    steady = answered(0, [1, 9.9, 10.4, 10.5, 11.2, 30])
+    trial = interference.trial_of([steady], [answered(10, [11, 20])])
+    assert (trial.max_gap_ms, trial.p99_gap_ms, trial.ttft_ms) == pytest.approx((700, 696, 1000))
+
+
+@dataclass
+class StallingServer(MockServer):
+    """Decoding stands still while a long prompt is read."""
+
+    prefill_s: float = 0
+    reading: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+    async def before_first_token(self, body):
+        async with self.reading:
+            await asyncio.sleep(self.prefill_s if len(body["prompt"]) > 1000 else 0)
+
+    async def between_tokens(self):
+        await asyncio.sleep(self.gap_s)
+        async with self.reading:
+            pass
+
+
+@pytest.mark.parametrize(("prefill_s", "long_prompts", "ttft_ms"), [(3, 5, 3000), (9, 3, 10000)])
+def test_interference_sees_a_stall_and_gives_up_on_a_server_that_falls_behind(prefill_s, long_prompts, ttft_ms):
+    server = StallingServer(gap_s=0.5, prefill_s=prefill_s)
+    trial = against(server, lambda url: interference.run_trial(url, (1, 2)))
+    assert [len(body["prompt"]) for body in server.bodies] == [32] * 4 + [1024] * long_prompts
+    assert trial.keeps_up == (prefill_s == 3)
+    assert prefill_s <= trial.max_gap_ms / 1000 <= prefill_s + server.gap_s
+    assert trial.ttft_ms == pytest.approx(ttft_ms)
+
+
+def test_a_failed_stream_ends_interference_with_one_message():
+    with pytest.raises(SystemExit, match="HTTP 503"), clean_exit():
+        against(MockServer(gap_s=0.5, faults={1: 503}), lambda url: interference.run_trial(url, (1, 2)))
+
+
+def test_interference_is_compared_with_the_smoothest_peer_that_keeps_up():
+    trial = interference.Trial(p99_gap_ms=200, max_gap_ms=300, ttft_ms=5000, keeps_up=True)
+    results = {
+        BATON: [replace(trial, p99_gap_ms=20)],
+        Contender("peer", "large", ""): [replace(trial, p99_gap_ms=900)],
+        OTHER_PEER: [replace(trial, p99_gap_ms=100, keeps_up=False)],
+        PEER: [trial],
+    }
+    assert interference.baseline(results) == PEER
+
+
+@pytest.mark.parametrize(("start", "tried"), [(1, [1, 1, 2, 2, 4, 4, 8, 8]), (16, [16, 16, 8, 8, 4, 4])])
+def test_the_rate_search_brackets_the_limit_from_either_side(start, tried):
+    search, rates = RateSearch(start, step=2, repeats=3), []
+    while not search.is_done:
+        rates.append(search.rate)
+        search.record(search.rate < 5)
+    assert (rates, search.highest_held, search.lowest_failed) == (tried, 4, 8)
+
+
+def test_a_split_vote_gets_a_third_trial():
+    search = RateSearch(1, step=2, repeats=3)
+    for passed in (False, True, True, True, False, False):
+        assert not search.is_done
+        search.record(passed)
+    assert (search.is_done, search.highest_held, search.lowest_failed) == (True, 1, 2)
+
+
+def test_the_search_ends_if_no_rate_holds():
+    search = RateSearch(1, step=2, repeats=1)
+    for _ in range(9):
+        search.record(False)
+    assert (search.is_done, search.highest_held) == (True, None)
+
+
+@pytest.mark.parametrize(("refused", "sent"), [([3, 5], 20), ([3, 5, 6], 7)])
+def test_a_goodput_trial_stops_once_it_cannot_reach_nine_in_ten(refused, sent):
+    server = MockServer(ttft_s=0.5, faults=dict.fromkeys(refused, 429))
+    shapes = [Shape(5, 3, arrival_s=index) for index in range(20)]
+    ended = against(server, lambda url: goodput.run_trial(url, shapes, seed=0))
+    assert len(server.bodies) == sent
+    assert goodput.describe(ended).startswith(f"{len(refused)} of {sent} missed")
+
+
+def test_each_server_gets_its_own_goodput(monkeypatch, capsys):
+    async def trial(url, shapes, seed):
+        rate = len(shapes) / shapes[-1].arrival_s
+        misses = 4 if rate < float(url) else 5
+        return [answered(0, [9 if index < misses else 1]) for index in range(len(shapes))]
+
+    monkeypatch.setattr(goodput, "run_trial", trial)
+    limits = {BATON: 12, PEER: 3, OTHER_PEER: 1.5}
+    searches = {replace(each, url=str(limit)): RateSearch(2, step=2, repeats=3) for each, limit in limits.items()}
+    goodput.search(searches, [Shape(5, 3)], requests=40, seed=0)
+    goodput.print_results(searches)
+    assert capsys.readouterr().out.splitlines()[-3:] == [
+        "| Baton | 8.00 | 16.00 | 4.00 |",
+        "| Peer `a` | 2.00 | 4.00 | 1.00 |",
+        "| Peer `b` | 1.00 | 2.00 | 0.50 |",
+    ]
+
+
+def test_a_sample_has_the_mix_of_the_whole_trace_in_an_order_of_its_own():
+    trace = [Shape(length, 1) for length in range(1000)]
+    first, second = ([shape.input_tokens for shape in goodput.sample(trace, 10, seed)] for seed in (0, 1))
+    assert sorted(first) == sorted(second) == list(range(50, 1000, 100))
+    assert first != second
+
+
+def test_the_hand_off_is_counted_in_typical_decode_steps():
+    hand_off = hand_off_of(answered(0, [4, 4.1, 4.12, 4.14, 4.5]))
+    assert (hand_off.ttft_ms, hand_off.steps) == pytest.approx((4000, 5))
+
+
+@dataclass
+class ServerWithPools(MockServer):
+    """Each pool has a size, and a most that it keeps."""
+
+    pools: dict = field(default_factory=dict)
+
+    def routes(self):
+        return [*super().routes(), web.get("/v1/cluster", self._cluster)]
+
+    async def _cluster(self, http):
+        written = sum(len(body["prompt"]) for body in self.bodies) // 16
+        workers = [
+            {"name": name, "kv_blocks": {"total": total, "in_use": 0, "cached": min(written, most)}}
+            for name, (total, most) in self.pools.items()
+        ]
+        return web.json_response({"workers": workers})
+
+
+def test_filling_goes_on_until_every_pool_is_full_or_stops_growing():
+    pools = {"small": (256, 256), "large": (768, 768), "keeps half": (512, 256)}
+    with ServerWithPools(pools=pools).on_a_thread() as server:
+        assert startup.fill_pools(server.url) == {"small": 1, "large": 1, "keeps half": 0.5}
+    assert len(server.bodies) == 3 * len(startup.FILLING_LOAD)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ([], "name a server"),
+        (["--peer", "-b 8"], "needs --peer-command"),
+        (["--peer", "x", "--peer-url", "u"], "cannot go"),
+    ],
+)
+def test_candidates_that_cannot_be_started_are_refused(arguments, cause):
+    with pytest.raises(BenchmarkError, match=cause), started(comparison_parser("x", None).parse_args(arguments), 0):
+        pass
 
 
 SERVER_WITH_A_CHILD = """
@@ -200,3 +319,17 @@ def test_a_server_that_fails_to_start_shows_its_output():
     command = shlex.join([sys.executable, "-c", "raise SystemExit('no such ' + 'model')"])
     with pytest.raises(BenchmarkError, match=r"(?s)exited with status 1.*no such model"), running(command):
         pass
+
+
+def test_a_server_and_its_children_run_only_in_their_turn_and_still_stop_tidily():
+    with running(shlex.join([sys.executable, "-c", SERVER_WITH_A_CHILD, "tidy"])) as server:
+        contender = replace(PEER, server=server)
+
+        def paused():
+            return [each.status() == psutil.STATUS_STOPPED for each in server.processes()]
+
+        for _ in range(2):
+            with contender.turn():
+                assert paused() == [False, False]
+            wait_for(lambda: paused() == [True, True])
+        assert server.stop() == []

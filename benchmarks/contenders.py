@@ -1,0 +1,109 @@
+"""The servers that a benchmark compares: their arguments, and their turns on the machine."""
+
+import argparse
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+from benchmarks.errors import BenchmarkError
+from benchmarks.exact import WARM_UP, send_together
+from benchmarks.server import BATON_COMMAND, Server, running
+
+SIDES = {"baton": "Baton", "peer": "Peer"}
+REPEATS = 3
+SETTLE_SECONDS = 0.5  # a resumed server first runs its overdue timers
+# Or Baton would take the time in which it was paused for its workers' silence.
+_OUTLASTS_PAUSES = "--set worker_timeout_seconds=86400"
+
+
+@dataclass(frozen=True)
+class Contender:
+    side: str
+    flags: str
+    url: str
+    server: Server | None = None  # if the benchmark started it
+
+    @property
+    def name(self) -> str:
+        return f"{SIDES[self.side]} `{self.flags}`" if self.flags else SIDES[self.side]
+
+    @contextmanager
+    def turn(self) -> Iterator[str]:
+        """Between turns a server is paused: even an idle one takes CPU time from the one that is being measured."""
+        if self.server:
+            self.server.resume()
+            time.sleep(SETTLE_SECONDS)
+        yield self.url
+        if self.server:
+            self.server.pause()
+
+
+def comparison_parser(module: str, description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog=f"python -m benchmarks.{module}", description=description, allow_abbrev=False)
+    for side in SIDES:
+        source = parser.add_mutually_exclusive_group()
+        source.add_argument(f"--{side}-command", metavar="CMD", help="starts the server; `--port N` is appended")
+        source.add_argument(f"--{side}-url", metavar="URL", help="a running server, which is then never paused")
+        flags_help = "a candidate: the command with these flags added; may be repeated"
+        parser.add_argument(f"--{side}", action="append", default=[], metavar="FLAGS", help=flags_help)
+    add_repeats(parser)
+    parser.add_argument("--seed", type=natural, default=0, help="a server that has seen its prompts needs another")
+    return parser
+
+
+def add_repeats(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--repeats", type=positive, default=REPEATS, metavar="N", help="default: %(default)s")
+
+
+def natural(text: str) -> int:
+    if int(text) < 0:
+        raise ValueError(text)
+    return int(text)
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)
+
+
+def seeds_from(seed: int) -> Iterator[int]:
+    """One for each set of prompts in a run. Runs with different seeds share none."""
+    return iter(range(seed << 32, (seed + 1) << 32))
+
+
+@contextmanager
+def started(arguments: argparse.Namespace, warm_up_seed: int) -> Iterator[list[Contender]]:
+    """Starts and warms each candidate in turn. A side that no argument names is left out."""
+    candidates = [(side, flags) for side in SIDES for flags in _candidate_flags(arguments, side)]
+    if not candidates:
+        raise BenchmarkError("name a server with --baton, or with a command or a URL; see --help")
+    contenders = []
+    with ExitStack() as servers:
+        for side, flags in candidates:
+            if url := getattr(arguments, f"{side}_url"):
+                contender = Contender(side, flags, url.rstrip("/").removesuffix("/v1"))
+            else:
+                command = f"{getattr(arguments, f'{side}_command') or BATON_COMMAND} {flags}"
+                print(f"Starting {command}", file=sys.stderr)
+                server = servers.enter_context(running(f"{command} {_OUTLASTS_PAUSES}" if side == "baton" else command))
+                contender = Contender(side, flags, server.url, server)
+            with contender.turn() as url:
+                send_together(url, WARM_UP, warm_up_seed)
+            contenders.append(contender)
+        yield contenders
+
+
+def of_side(contenders: Sequence[Contender], side: str) -> list[Contender]:
+    return [contender for contender in contenders if contender.side == side]
+
+
+def _candidate_flags(arguments: argparse.Namespace, side: str) -> list[str]:
+    flags, command, url = (getattr(arguments, f"{side}{suffix}") for suffix in ("", "_command", "_url"))
+    if flags and url:
+        raise BenchmarkError(f"--{side} adds flags to a command, so it cannot go with --{side}-url")
+    if flags and side == "peer" and not command:
+        raise BenchmarkError("--peer adds flags to a command, so it needs --peer-command")
+    return list(dict.fromkeys(flags)) or ([""] if command or url else [])

@@ -1,0 +1,39 @@
+"""The load generator of `baton bench`, held to exact work: a server that fails or skips any gives no figure."""
+
+import asyncio
+from collections.abc import Sequence
+
+from benchmarks.errors import BenchmarkError
+from orchestrator.bench.endpoint import connect
+from orchestrator.bench.sender import Sender
+from orchestrator.bench.timeline import Timeline
+from orchestrator.bench.workload import Prompts, Shape
+
+WARM_UP = [Shape(input_tokens=300, output_tokens=4), *[Shape(input_tokens=16, output_tokens=16)] * 4]
+HANG_UP_SECONDS = 1.5  # for a server to drop cancelled requests: llama.cpp looks once a second
+
+
+def send_together(url: str, shapes: Sequence[Shape], seed: int) -> list[Timeline]:
+    async def send() -> list[Timeline]:
+        async with connect(url) as endpoint:
+            sender = Sender(endpoint, Prompts(seed))
+            await sender.concurrently(shapes, len(shapes))
+            return sender.timelines
+
+    timelines = asyncio.run(send())
+    require_exact_work(url, timelines)
+    return timelines
+
+
+def require_exact_work(url: str, timelines: Sequence[Timeline]) -> None:
+    for timeline in timelines:
+        if timeline.failure:
+            raise BenchmarkError(f"a request to {url} failed: {timeline.failure}")
+        for name in ("input_tokens", "output_tokens"):
+            done, asked = getattr(timeline, name), getattr(timeline.shape, name)
+            if done != asked:
+                raise BenchmarkError(f"{url} reports {name} = {done}, but was asked for {asked}")
+        if (timeline.cached_tokens or 0) > 1:  # two random prompts may begin with the same token
+            raise BenchmarkError(
+                f"{url} had {timeline.cached_tokens} tokens of a prompt cached: restart it, or use another --seed"
+            )

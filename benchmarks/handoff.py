@@ -1,0 +1,52 @@
+"""Measures the hand-off of a 2,048-token prompt: how many decode steps lie between its first two tokens."""
+
+import argparse
+import statistics
+from dataclasses import dataclass
+
+from benchmarks.contenders import add_repeats
+from benchmarks.errors import BenchmarkError, clean_exit
+from benchmarks.exact import send_together
+from benchmarks.server import BATON_COMMAND, running, workers
+from benchmarks.tables import median_and_range, print_header, print_row
+from orchestrator.bench.timeline import Timeline
+from orchestrator.bench.workload import Shape
+
+SHAPE = Shape(input_tokens=2048, output_tokens=32)
+
+
+@dataclass(frozen=True)
+class HandOff:
+    ttft_ms: float
+    gap_ms: float
+    step_ms: float  # the median of the later gaps
+
+    @property
+    def steps(self) -> float:
+        return self.gap_ms / self.step_ms
+
+
+def hand_off_of(timeline: Timeline) -> HandOff:
+    if len(timeline.token_times) != timeline.output_tokens:
+        raise BenchmarkError("some tokens shared a chunk, so their gaps are not decode steps")
+    first_gap, *later_gaps = timeline.gaps_s.tolist()
+    return HandOff(1000 * timeline.ttft_s, 1000 * first_gap, 1000 * statistics.median(later_gaps))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.handoff", description=__doc__)
+    parser.add_argument("--command", default=BATON_COMMAND, help="starts the cluster; `--port N` is appended")
+    add_repeats(parser)
+    arguments = parser.parse_args()
+    with clean_exit(), running(arguments.command) as server:
+        _warm_up, *timelines = (send_together(server.url, [SHAPE], seed)[0] for seed in range(1 + arguments.repeats))
+        if not any(worker["kv_bytes_received"] for worker in workers(server.url)):
+            raise BenchmarkError("no KV was moved, so there was no hand-off to measure")
+        hand_offs = [hand_off_of(timeline) for timeline in timelines]
+    print_header("First token, ms", "Token 1 to token 2, ms", "Decode step, ms", "Token 1 to token 2, in steps")
+    figures = ("ttft_ms", "gap_ms", "step_ms", "steps")
+    print_row(*(median_and_range([getattr(each, figure) for each in hand_offs]) for figure in figures))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,57 @@
+"""What this machine's cores can do at most, and what a model asks of them."""
+
+import os
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from model_engine.models.spec import ModelSpec
+
+READ_BYTES = 1 << 29  # far beyond the caches, so that memory is what is timed
+MATRIX_SIZE = 2048
+TRIES = 4
+
+
+def read_bytes_per_s() -> float:
+    """The fastest of several ways to read a buffer on all cores, since which one wins depends on the machine."""
+    buffer = np.ones(READ_BYTES // 4, np.float32)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with ThreadPoolExecutor(cores) as pool:
+        parts = np.array_split(buffer.view(np.uint32), cores)
+        seconds = [_shortest_time(lambda: list(pool.map(np.max, parts)))]
+    for width in (1024, 4096):
+        seconds.append(_shortest_time(np.matmul, buffer.reshape(-1, width), np.ones(width, np.float32)))
+    return READ_BYTES / min(seconds)
+
+
+def matrix_flops_per_s() -> float:
+    """Of numpy's BLAS in float32, which is what the CPU kernels sum in."""
+    matrix = np.ones((MATRIX_SIZE, MATRIX_SIZE), np.float32)
+    return 2 * MATRIX_SIZE**3 / _shortest_time(np.matmul, matrix, matrix.copy())
+
+
+def decode_bytes(spec: ModelSpec, context_tokens: float, bytes_per_number: int) -> float:
+    """What one stream's step must read: every matrix but the input embeddings, and its KV."""
+    kv = 2 * spec.num_layers * spec.num_kv_heads * spec.head_size * context_tokens
+    return bytes_per_number * (_layer_parameters(spec) + spec.vocab_size * spec.hidden_size + kv)
+
+
+def prefill_flops_per_token(spec: ModelSpec, prompt_tokens: int) -> float:
+    """The layers' matrices and causal attention. Logits are computed for one token only, and so left out."""
+    attention = 2 * spec.num_layers * spec.num_heads * spec.head_size * (prompt_tokens + 1) / 2
+    return 2 * (_layer_parameters(spec) + attention)
+
+
+def _layer_parameters(spec: ModelSpec) -> int:
+    return spec.num_parameters - spec.vocab_size * spec.hidden_size * (1 if spec.tied_embeddings else 2)
+
+
+def _shortest_time(work: Callable[..., object], *arguments: object) -> float:
+    seconds = []
+    for _ in range(TRIES):
+        started_at = time.perf_counter()
+        work(*arguments)
+        seconds.append(time.perf_counter() - started_at)
+    return min(seconds)

@@ -1,0 +1,58 @@
+"""Finds the highest rate that a server sustains, a trial at a time, so that several searches can take turns."""
+
+from dataclasses import dataclass, field
+
+MAX_STEPS = 8
+
+
+@dataclass
+class RateSearch:
+    """Walks up or down from `start` by a factor of `step`, until a rate that holds is next to one that does not.
+
+    A rate holds if the median of `repeats` trials passes, so it is left as soon as a majority is certain.
+    """
+
+    start: float
+    step: float
+    repeats: int
+    _trials: dict[int, list[bool]] = field(default_factory=dict)
+    _level: int = 0
+
+    @property
+    def rate(self) -> float:
+        """Of the next trial."""
+        return self._rate_at(self._level)
+
+    @property
+    def repeat(self) -> int:
+        """How many trials that rate has had."""
+        return len(self._trials.get(self._level, []))
+
+    @property
+    def highest_held(self) -> float | None:
+        return max(self._rates(held=True), default=None)
+
+    @property
+    def lowest_failed(self) -> float | None:
+        return min(self._rates(held=False), default=None)
+
+    @property
+    def is_done(self) -> bool:
+        return bool(self.highest_held and self.lowest_failed) or abs(self._level) > MAX_STEPS
+
+    def record(self, passed: bool) -> None:
+        self._trials.setdefault(self._level, []).append(passed)
+        held = self._verdict(self._trials[self._level])
+        if held is not None:
+            self._level += 1 if held else -1
+
+    def _verdict(self, trials: list[bool]) -> bool | None:
+        if 2 * trials.count(True) > self.repeats:
+            return True
+        return False if 2 * trials.count(False) >= self.repeats else None
+
+    def _rates(self, held: bool) -> list[float]:
+        return [self._rate_at(level) for level, trials in self._trials.items() if self._verdict(trials) is held]
+
+    def _rate_at(self, level: int) -> float:
+        return self.start * self.step**level
