@@ -23,6 +23,7 @@ from model_engine.kv_cache.manager import KvCacheManager
 from model_engine.scheduler import Scheduler
 from model_engine.step_plan import StepPlan
 from orchestrator.frontends.http_server import start_http
+from orchestrator.garbage import lighter_collections
 from orchestrator.model_files import ModelFiles
 from orchestrator.requests.dispatcher import Dispatcher
 from orchestrator.requests.intake import Intake
@@ -101,7 +102,7 @@ def _run_worker(step_seconds: Any, invitation_out: Connection) -> None:
     core = WorkerCore(_WORKER, scheduler, TransferPlanner(_TOKENS_PER_BLOCK, [1], 1), time.monotonic, 60, 60)
     end = WorkerEnd(HOST)
     invitation_out.send(end.invitation)
-    with suppress(ConnectionError, KeyboardInterrupt):
+    with suppress(ConnectionError, KeyboardInterrupt), lighter_collections():
         end.serve(WorkerLoop(core, _NoOpRunner(step_seconds), cast(BlockStore, None), links={}))
 
 
@@ -125,4 +126,5 @@ async def _serve(model: str, invitation: Invitation, port_out: Connection) -> No
     service = Service(config, intake, dispatcher, lambda worker, commands: end.send(commands))
     end = await OrchestratorEnd.connect(invitation, partial(service.on_report, _WORKER))
     port_out.send((await start_http(service, HOST, 0)).port)
-    await end.wait_closed()
+    with lighter_collections():
+        await end.wait_closed()

@@ -13,6 +13,7 @@ from baton import Client, ClusterConfig, ConfigError, load_config
 from orchestrator.addresses import local_address, require_free_ports
 from orchestrator.frontends.grpc_server import GrpcServer
 from orchestrator.frontends.http_server import start_http
+from orchestrator.garbage import lighter_collections
 from orchestrator.model_files import ModelFiles
 from orchestrator.requests.dispatcher import Dispatcher
 from orchestrator.requests.intake import Intake
@@ -88,6 +89,7 @@ class Cluster:
         self._cleanup.callback(lambda: self._run(workers.stop()))
         started = self._run(start_workers(settings, workers.call))
         service = _build_service(config, model, settings, started, workers)
+        self._cleanup.enter_context(lighter_collections())
         self._run(self._serve(service, workers))
         _describe(settings, service, model)
 

@@ -25,7 +25,7 @@ class ResponseStream:
 
     async def next(self) -> list[Response]:
         """The responses that are ready, waiting for at least one. Empty once every request is final."""
-        return await self._mailbox.take()
+        return await self._mailbox.take_all()
 
 
 class Service:

@@ -4,7 +4,9 @@ import asyncio
 import logging
 import re
 import time
+from collections.abc import Callable
 from contextlib import suppress
+from typing import TypeVar
 
 import msgspec
 from aiohttp import web
@@ -13,6 +15,7 @@ from aiohttp.typedefs import Handler
 from baton.errors import InvalidRequestError, OverloadedError, UnavailableError
 from baton.request import Request
 from baton.response import Result
+from orchestrator.frontends.event_stream import EventStream, event
 from orchestrator.frontends.openai_replies import (
     ChatReply,
     CompletionReply,
@@ -36,12 +39,14 @@ from orchestrator.service import ResponseStream, Service
 logger = logging.getLogger("baton")
 
 MAX_BODY_BYTES = 16 << 20
+SMALL_BODY_BYTES = 16 << 10
 MAX_REQUEST_ID_CHARS = 200
 BODY_TIMEOUT_S = 60.0
 KEEP_ALIVE_S = 10.0
 SHUTDOWN_WAIT_S = 0.25  # aiohttp waits this long twice before it cancels a handler
 LISTEN_BACKLOG = 2048  # load generators open all their connections at once
-EVENT_STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+
+T = TypeVar("T")
 
 
 class HttpServer:
@@ -114,7 +119,7 @@ class Routes:
 
     async def _tokenize(self, http: web.Request) -> web.Response:
         body = await self._read(http, TokenizeBody)
-        request = await asyncio.to_thread(body.request)
+        request = await _off_loop_if_large(http, body.request)
         tokens = await self._service.tokenize(request, add_special_tokens=body.add_special_tokens is not False)
         return _json({"count": len(tokens), "max_model_len": self._service.max_seq_len, "tokens": tokens})
 
@@ -133,7 +138,7 @@ class Routes:
     async def _generate(
         self, http: web.Request, body: CompletionBody | ChatBody, reply_type: type[Reply]
     ) -> web.StreamResponse:
-        requests, options = await asyncio.to_thread(body.requests), body.usage_options()
+        requests, options = await _off_loop_if_large(http, body.requests), body.usage_options()
         async with self._service.stream(requests) as stream:
             if request_id := _request_id(http):
                 logger.info("X-Request-Id %r has global ID %s", request_id, ", ".join(map(str, stream.global_ids)))
@@ -153,7 +158,7 @@ class Routes:
                 data = await http.read()
         except TimeoutError:
             raise HttpError(408, f"the body did not arrive within {BODY_TIMEOUT_S:g} s") from None
-        body = await asyncio.to_thread(parse_body, data, shape)  # a body near the limit can take seconds
+        body = await _off_loop_if_large(http, lambda: parse_body(data, shape))
         if body.model is not None:
             self._require_served(body.model)
         return body
@@ -177,37 +182,30 @@ async def _final_results(stream: ResponseStream) -> dict[int, Result]:
 async def _send_events(
     http: web.Request, stream: ResponseStream, reply: Reply, include_usage: bool
 ) -> web.StreamResponse:
-    """The headers wait for the first event, so that a failure before it still gets its own status."""
-    sse = web.StreamResponse(headers=EVENT_STREAM_HEADERS)
+    events = EventStream(http)
     unsent: list[bytes] = []
     with suppress(ConnectionError):  # the client has left
         try:
-            while await _gather_events(stream, reply, unsent):
-                await sse.prepare(http)
-                await sse.write(b"".join(unsent))
-                unsent.clear()
+            with events.kept_alive(KEEP_ALIVE_S):
+                while responses := await stream.next():
+                    for response in responses:
+                        unsent += reply.events(response.global_id, result_of(response))
+                    await events.write(b"".join(unsent))
+                    unsent.clear()
             if include_usage:
-                unsent.append(_event(reply.usage_chunk()))
+                unsent.append(event(reply.usage_chunk()))
             unsent.append(b"data: [DONE]\n\n")
         except Exception as error:
-            if isinstance(error, ConnectionError) or not sse.prepared:
+            if isinstance(error, ConnectionError) or not events.response.prepared:
                 raise
-            unsent.append(_event(_report(http, error).body))
-        await sse.write_eof(b"".join(unsent))
-    return sse
+            unsent.append(event(_report(http, error).body))
+        await events.response.write_eof(b"".join(unsent))
+    return events.response
 
 
-async def _gather_events(stream: ResponseStream, reply: Reply, events: list[bytes]) -> bool:
-    """Adds every chunk that is ready, or a comment after a quiet spell. False once the answers are complete."""
-    try:
-        async with asyncio.timeout(KEEP_ALIVE_S):
-            responses = await stream.next()
-    except TimeoutError:
-        events.append(b": keep-alive\n\n")
-        return True
-    for response in responses:
-        events.extend(map(_event, reply.chunks(response.global_id, result_of(response))))
-    return bool(responses)
+async def _off_loop_if_large(http: web.Request, work: Callable[[], T]) -> T:
+    """A body near the limit can take seconds. A usual one takes less than the trip to a thread."""
+    return await asyncio.to_thread(work) if len(await http.read()) > SMALL_BODY_BYTES else work()
 
 
 @web.middleware
@@ -263,7 +261,3 @@ def _request_id(http: web.Request) -> str:
 
 def _json(body: Json, status: int = 200, headers: dict[str, str] | None = None) -> web.Response:
     return web.Response(body=msgspec.json.encode(body), status=status, headers=headers, content_type="application/json")
-
-
-def _event(body: Json) -> bytes:
-    return b"data: " + msgspec.json.encode(body) + b"\n\n"

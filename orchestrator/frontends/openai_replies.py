@@ -2,16 +2,19 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import msgspec
+
 from baton.errors import UnavailableError
 from baton.response import FinishReason, Response, Result, Usage
+from orchestrator.frontends.event_stream import event
 
 Json = dict[str, Any]
 
 FINISH_REASONS = {FinishReason.LENGTH: "length", FinishReason.END_ID: "stop", FinishReason.STOP_WORDS: "stop"}
+_HOLE = b"\0"  # JSON always escapes it
 
 
 @dataclass
@@ -23,6 +26,7 @@ class Choice:
     output_tokens: int = 0
     has_begun: bool = False
     usage: Usage | None = None
+    template: list[bytes] | None = None  # a middle chunk's event, cut where its text and its usage go
 
 
 class Reply(ABC):
@@ -49,29 +53,39 @@ class Reply(ABC):
             choices.append(_choice(choice.index, self._whole_text(result.text), result))
         return self._head | {"object": self.whole_object, "choices": choices, "usage": self._total_usage()}
 
-    def chunks(self, global_id: int, result: Result) -> Iterator[Json]:
-        """One for each token, with text or without, because load generators count them. At least one."""
+    def events(self, global_id: int, result: Result) -> list[bytes]:
+        """A chunk for each token, with text or without, because load generators count them. At least one."""
         choice = self._choices[global_id]
         new_tokens = len(result.output_token_ids[0])
+        events = []
         for _ in range(new_tokens - 1):
             choice.output_tokens += 1
-            yield self._chunk(choice, None)
+            events.append(self._event(choice, "", None))
         choice.output_tokens += min(new_tokens, 1)
         choice.usage = result.usage
-        yield self._chunk(choice, result)
+        events.append(self._event(choice, result.text, result if result.finish_reason else None))
+        return events
 
     def usage_chunk(self) -> Json:
         return self._head | {"object": self.chunk_object, "choices": [], "usage": self._total_usage()}
 
-    def _chunk(self, choice: Choice, result: Result | None) -> Json:
-        text = self._chunk_text(result.text if result else "", is_first=not choice.has_begun)
-        choice.has_begun = True
+    def _event(self, choice: Choice, text: str, ending: Result | None) -> bytes:
         usage = None
         if choice.prompt_tokens is not None:
             usage = (
                 _final_usage([choice.usage]) if choice.usage else _counts(choice.prompt_tokens, choice.output_tokens)
             )
-        choices = [_choice(choice.index, text, result)]
+        if choice.template and not ending:
+            before, between, after = choice.template
+            return b"".join((before, msgspec.json.encode(text), between, msgspec.json.encode(usage), after))
+        chunk = self._chunk(choice, text, usage, ending)
+        if not ending:
+            choice.has_begun = True
+            choice.template = event(self._chunk(choice, msgspec.Raw(_HOLE), msgspec.Raw(_HOLE), None)).split(_HOLE)
+        return event(chunk)
+
+    def _chunk(self, choice: Choice, text: object, usage: object, ending: Result | None) -> Json:
+        choices = [_choice(choice.index, self._chunk_text(text, is_first=not choice.has_begun), ending)]
         return self._head | {"object": self.chunk_object, "choices": choices, "usage": usage}
 
     def _total_usage(self) -> Json:
@@ -81,7 +95,7 @@ class Reply(ABC):
     def _whole_text(self, text: str) -> Json: ...
 
     @abstractmethod
-    def _chunk_text(self, text: str, is_first: bool) -> Json: ...
+    def _chunk_text(self, text: object, is_first: bool) -> Json: ...
 
 
 class CompletionReply(Reply):
@@ -91,7 +105,7 @@ class CompletionReply(Reply):
     def _whole_text(self, text: str) -> Json:
         return {"text": text}
 
-    def _chunk_text(self, text: str, is_first: bool) -> Json:
+    def _chunk_text(self, text: object, is_first: bool) -> Json:
         return {"text": text}
 
 
@@ -103,7 +117,7 @@ class ChatReply(Reply):
     def _whole_text(self, text: str) -> Json:
         return {"message": {"role": "assistant", "content": text, "refusal": None}}
 
-    def _chunk_text(self, text: str, is_first: bool) -> Json:
+    def _chunk_text(self, text: object, is_first: bool) -> Json:
         return {"delta": {"role": "assistant", "content": text} if is_first else {"content": text}}
 
 

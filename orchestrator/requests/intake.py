@@ -76,7 +76,7 @@ class Intake:
             cache_salt=request.cache_salt,
         )
         continues = [] if request.messages else prompt
-        detokenizer = Detokenizer(self.tokenizer.backend, continues) if self.tokenizer else None
+        detokenizer = Detokenizer(self.tokenizer.whole_tokens, continues) if self.tokenizer else None
         return NewRequest(request, task, Answer(request, task, detokenizer))
 
     def tokenize(self, request: Request, add_special_tokens: bool = True) -> list[int]:

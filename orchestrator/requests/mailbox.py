@@ -13,10 +13,6 @@ _MAX_TOKENS_TAKEN = 200_000  # keeps a reply, with its text, under gRPC's defaul
 _MAX_RESPONSES_TAKEN = 4096
 
 
-def _any(ticket: Ticket) -> bool:
-    return True
-
-
 class Mailbox:
     def __init__(self) -> None:
         self.running: dict[int, Ticket] = {}
@@ -29,10 +25,18 @@ class Mailbox:
             del self.running[response.global_id]
         self._changed.set()
 
-    def count(self, wanted: Wanted = _any) -> int:
+    def count(self, wanted: Wanted) -> int:
         return sum(wanted(ticket) for ticket, _ in self._ready)
 
-    async def take(self, wanted: Wanted = _any, timeout_s: float | None = None) -> list[Response]:
+    async def take_all(self) -> list[Response]:
+        """Waits for a response while a request is running. This is each streamed token's way, so it filters nothing."""
+        while self.running and not self._ready:
+            self._changed.clear()
+            await self._changed.wait()
+        ready, self._ready = self._ready, []
+        return [response for _, response in ready]
+
+    async def take(self, wanted: Wanted, timeout_s: float | None = None) -> list[Response]:
         """Waits for a wanted response. With no timeout, it waits only while a wanted request is running."""
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):

@@ -3,17 +3,31 @@
 from collections.abc import Sequence
 
 from tokenizers import Tokenizer
-from tokenizers.decoders import DecodeStream
+from tokenizers.decoders import ByteLevel, DecodeStream
 
 _BROKEN = "\ufffd"
 _CONTEXT_TOKENS = 8
 
 
+class WholeTokens(dict[int, str | None]):
+    """By ID, the text of each token that reads the same after any whole character, or None. Filled as it is used."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.tokenizer = tokenizer
+        self._is_byte_level = isinstance(tokenizer.decoder, ByteLevel)
+
+    def __missing__(self, token_id: int) -> str | None:
+        text = self.tokenizer.decode([token_id]) if self._is_byte_level else _BROKEN
+        self[token_id] = None if _BROKEN in text else text
+        return self[token_id]
+
+
 class Detokenizer:
     """Gives only whole characters."""
 
-    def __init__(self, tokenizer: Tokenizer, continues: Sequence[int]) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, whole_tokens: WholeTokens, continues: Sequence[int]) -> None:
+        self._whole_tokens = whole_tokens
+        self._tokenizer = tokenizer = whole_tokens.tokenizer
         # Some tokenizers drop a text's leading space, so a continuation has to be decoded after what it continues.
         context = list(continues[-_CONTEXT_TOKENS:])
         if _BROKEN in tokenizer.decode(context)[-1:]:
@@ -22,6 +36,8 @@ class Detokenizer:
         self._unshown: list[int] = []
 
     def push(self, token_id: int) -> str:
+        if not self._unshown and (text := self._whole_tokens[token_id]) is not None:
+            return text
         self._unshown.append(token_id)
         try:
             text = self._stream.step(self._tokenizer, token_id)
@@ -49,6 +65,8 @@ class StopStrings:
 
     def push(self, new_text: str, may_stop: bool) -> tuple[str, str | None]:
         """The text that is safe to show, and the stop string that follows it, if one does."""
+        if not self._strings:
+            return new_text, None
         text, self._held = self._held + new_text, ""
         if may_stop:
             old = len(text) - len(new_text)

@@ -7,6 +7,7 @@ from tokenizers import Tokenizer
 
 from baton.errors import InvalidRequestError
 from baton.request import Request
+from orchestrator.requests.text import WholeTokens
 
 _MESSAGE_KEYS = {"role", "content", "name"}
 _OPEN_TEMPLATE_OPTIONS = {"add_generation_prompt", "continue_final_message", "documents"}
@@ -20,6 +21,7 @@ class PromptTokenizer:
         self.backend: Tokenizer = tokenizer.backend_tokenizer
         self.backend.no_truncation()
         self.backend.no_padding()
+        self.whole_tokens = WholeTokens(self.backend)
         self._longest_token = max(map(len, self.backend.get_vocab()))
         # A caller's variables must not reach transformers' own arguments, such as the template to run.
         self._closed_options = set(inspect.signature(tokenizer.apply_chat_template).parameters) - _OPEN_TEMPLATE_OPTIONS

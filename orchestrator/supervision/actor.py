@@ -1,10 +1,10 @@
 """A worker as a Ray actor."""
 
-import gc
 from typing import Any
 
 import ray
 
+from orchestrator.garbage import lighter_collections
 from orchestrator.supervision.wire import Invitation
 from orchestrator.supervision.worker_end import WorkerEnd
 from worker_process.worker import Worker, WorkerSettings
@@ -27,5 +27,5 @@ class WorkerActor:
 
     def serve(self) -> None:
         """Lasts as long as the worker does, so its error tells the orchestrator what happened."""
-        gc.freeze()  # a full collection would walk all of torch in the middle of a step
-        self._end.serve(self._worker)
+        with lighter_collections():
+            self._end.serve(self._worker)

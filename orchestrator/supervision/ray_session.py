@@ -23,6 +23,20 @@ _PRIVATE = {
     "RAY_AUTH_MODE": "token",
     "RAY_AUTH_TOKEN": secrets.token_hex(32),  # Ray reads it once a process
 }
+# Nothing reads a private cluster's metrics or resource reports, and Ray's timers share the kernels' cores.
+_UNHURRIED = {
+    "RAY_enable_metrics_collection": "0",
+    "RAY_event_stats": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_raylet_report_resources_period_milliseconds": "1000",
+    "RAY_raylet_check_gc_period_milliseconds": "1000",
+    "RAY_object_manager_timer_freq_ms": "1000",
+    "RAY_kill_idle_workers_interval_ms": "2000",
+    "RAY_local_fs_monitor_interval_ms": "2000",
+    "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "1",  # it then looks for new log files twice a second, not ten times
+    "REPORTER_UPDATE_INTERVAL_MS": "600000",
+    "AUTOSCALER_UPDATE_INTERVAL_S": "600",
+}
 _CONNECT_TIMEOUT_S = 10
 _OBJECT_STORE_BYTES = 100 << 20  # KV never goes through it
 
@@ -61,7 +75,7 @@ class _Session:
 
     def _connect(self, address: str | None) -> None:
         self.is_embedded = address is None
-        self._cleanup.enter_context(_environment(_QUIET | _PRIVATE if self.is_embedded else _QUIET))
+        self._cleanup.enter_context(_environment(_QUIET | _PRIVATE | _UNHURRIED if self.is_embedded else _QUIET))
         import ray  # only now: it reads its environment as it is imported
 
         if self.is_embedded:

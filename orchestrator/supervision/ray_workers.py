@@ -46,8 +46,8 @@ def find_hardware(config: ClusterConfig, weight_bytes: int, embedded: bool) -> H
 class RayWorkers:
     def __init__(self, workers: Sequence[WorkerSettings], hardware: Hardware, embedded: bool) -> None:
         actor_class: Any = ray.remote(WorkerActor)
-        options = {"num_cpus": 0 if embedded else hardware.cpus, "num_gpus": hardware.gpus, "max_concurrency": 4}
-        options |= {"enable_task_events": False}
+        # With no max_concurrency, `serve` occupies Ray's main thread, which would otherwise take the GIL every 10 ms.
+        options = {"num_cpus": 0 if embedded else hardware.cpus, "num_gpus": hardware.gpus, "enable_task_events": False}
         self._actors = {worker.name: actor_class.options(**options).remote(worker) for worker in workers}
         self._ends: dict[str, OrchestratorEnd] = {}
         self._supervisors: list[asyncio.Task[None]] = []

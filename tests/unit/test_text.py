@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
-from orchestrator.requests.text import Detokenizer, StopStrings
+from orchestrator.requests.text import Detokenizer, StopStrings, WholeTokens
 
 seeded = settings(derandomize=True, deadline=None, max_examples=300, database=None)
 
@@ -30,7 +30,7 @@ def byte_level():
 
 
 def streamed(tokenizer, token_ids, continues=()):
-    detokenizer = Detokenizer(tokenizer, continues)
+    detokenizer = Detokenizer(WholeTokens(tokenizer), continues)
     return "".join(detokenizer.push(token_id) for token_id in token_ids) + detokenizer.flush()
 
 
