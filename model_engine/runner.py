@@ -1,11 +1,14 @@
 """Executes step plans one at a time, and samples on the host."""
 
-from itertools import accumulate
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from model_engine.kernels.interface import Span
+from model_engine.kernels.interface import Kernels, Span
+from model_engine.kernels.step import Forward, Replaying, Step
 from model_engine.kv_cache.tensors import KvTensors
 from model_engine.models.decoder import Decoder, LayerCache
 from model_engine.sampling.sampler import sample
@@ -17,6 +20,12 @@ class Runner:
 
     def __init__(self, model: Decoder, kv: KvTensors) -> None:
         self.model, self.kv = model, kv
+        kernels, forward, tokens_per_block = model.kernels, partial(_forward, model, kv), kv.layout.tokens_per_block
+        self._compute: Callable[[Step], Tensor] = (
+            kernels.replayer(forward, tokens_per_block)
+            if isinstance(kernels, Replaying)
+            else partial(_call_directly, kernels, forward, tokens_per_block)
+        )
 
     def launch(self, plan: StepPlan) -> None:
         self._plan = plan
@@ -30,24 +39,32 @@ class Runner:
 
     def logits(self, plan: StepPlan) -> Tensor:
         """Computes the chunks' KV, and gives a row of logits for each chunk that has a draw."""
-        kernels, layout, chunks = self.model.kernels, self.kv.layout, plan.chunks
-        pagings = [
-            kernels.plan_paging(
-                [Span(chunk.start, len(chunk.token_ids), chunk.block_tables[group]) for chunk in chunks],
-                layout.tokens_per_block,
-            )
-            for group in range(len(layout.spec.layer_groups))
-        ]
-        hidden = self.model.hidden_states(
-            self._on_device([token_id for chunk in chunks for token_id in chunk.token_ids]),
-            self._on_device([chunk.start + offset for chunk in chunks for offset in range(len(chunk.token_ids))]),
-            [LayerCache(blocks, pagings[group]) for group, blocks in self.kv.layers],
-        )
-        ends = accumulate(len(chunk.token_ids) for chunk in chunks)
-        last_rows = [end - 1 for end, chunk in zip(ends, chunks, strict=True) if chunk.draw]
-        if not last_rows:
-            return torch.empty(0, layout.spec.vocab_size, device=kernels.device)
-        return self.model.logits(hidden[self._on_device(last_rows)])
+        return self._compute(_step_of(plan))
 
-    def _on_device(self, values: list[int]) -> Tensor:
-        return torch.tensor(values, device=self.model.kernels.device)
+
+def _step_of(plan: StepPlan) -> Step:
+    drawn = [(chunk, len(chunk.token_ids) - 1, len(chunk.token_ids)) for chunk in plan.chunks if chunk.draw]
+    others = [(chunk, 0, len(chunk.token_ids) - bool(chunk.draw)) for chunk in plan.chunks]
+    step = Step([], [], [[] for _ in plan.chunks[0].block_tables], len(drawn))
+    for chunk, first, end in drawn + others:
+        if first < end:
+            step.token_ids.extend(chunk.token_ids[first:end])
+            step.positions.extend(range(chunk.start + first, chunk.start + end))
+            for spans, blocks in zip(step.spans, chunk.block_tables, strict=True):
+                spans.append(Span(chunk.start + first, end - first, blocks))
+    return step
+
+
+def _forward(
+    model: Decoder, kv: KvTensors, token_ids: Tensor, positions: Tensor, pagings: Sequence[Any], num_draws: int
+) -> Tensor:
+    hidden = model.hidden_states(
+        token_ids, positions, [LayerCache(blocks, pagings[group]) for group, blocks in kv.layers]
+    )
+    return model.logits(hidden[:num_draws]) if num_draws else hidden.new_empty(0, model.spec.vocab_size).float()
+
+
+def _call_directly(kernels: Kernels, forward: Forward, tokens_per_block: int, step: Step) -> Tensor:
+    token_ids, positions = (torch.tensor(values, device=kernels.device) for values in (step.token_ids, step.positions))
+    pagings = [kernels.plan_paging(spans, tokens_per_block) for spans in step.spans]
+    return forward(token_ids, positions, pagings, step.num_draws)

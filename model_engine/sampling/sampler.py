@@ -10,11 +10,13 @@ from model_engine.step_plan import Draw
 
 def sample(logits: np.ndarray, draw: Draw) -> int | None:
     """None if the best score is not finite, whether the model or the penalties and bans made it so."""
-    scores = adjusted_scores(logits, draw)
-    if not np.isfinite(scores.max()):
+    is_plain_greedy = draw.sampling.temperature == 0 and not (draw.banned_ids or draw.prompt or draw.output)
+    scores = logits if is_plain_greedy else adjusted_scores(logits, draw)
+    best = int(scores.argmax())  # the first NaN, if there is one
+    if not np.isfinite(scores[best]):
         return None
     if draw.sampling.temperature == 0:
-        return int(scores.argmax())
+        return best
     cumulative = np.cumsum(token_weights(scores, draw))
     threshold = keyed_uniform(draw.sampling.seed, draw.sequence_index, draw.position) * cumulative[-1]
     return int(np.searchsorted(cumulative, threshold))

@@ -1,6 +1,5 @@
 """The CPU kernels against the reference, and against themselves on another number of threads."""
 
-import numba
 import pytest
 import torch
 
@@ -10,6 +9,8 @@ from tests.support.kernel_checks import (
     AttentionShape,
     PagedSequences,
     assert_same_bits,
+    compare_linear,
+    compare_linear_batches,
     draw,
     draw_weight,
 )
@@ -22,20 +23,34 @@ def test_kernels(check, dtype):
     check(CpuKernels(dtype, threads=2), dtype)
 
 
-@pytest.mark.skipif(numba.config.NUMBA_NUM_THREADS < 2, reason="needs two cores")
 def test_threads_change_no_bit(dtype):
     def results(threads):
         kernels, x = CpuKernels(dtype, threads), draw(torch.float32, 130, 300)
         sequences = PagedSequences(kernels, dtype, AttentionShape(6, 2, 24, 5), [150, 9])
-        attended = sequences.step((0, 0, 150), (1, 0, 9))  # first, because planning a step sets the threads
-        assert numba.get_num_threads() == threads
         return {
-            "attend": torch.cat(attended),
+            "attend": torch.cat(sequences.step((0, 0, 150), (1, 0, 9))),
             "linear": kernels.linear(x, kernels.pack(draw_weight(dtype, 300, 300), x[0]), x),
             "rms_norm": kernels.rms_norm(x, x[0], 1e-5),
             "gated linear": kernels.linear(x, kernels.pack(draw_weight(dtype, 300, 300), gated=True)),
         }
 
     on_one = results(1)
-    for name, on_two in results(2).items():
-        assert_same_bits(on_two, on_one[name], name)
+    for name, on_three in results(3).items():
+        assert_same_bits(on_three, on_one[name], name)
+
+
+def test_linear_with_every_tile_height(dtype):
+    for rows in range(1, 26):
+        compare_linear(CpuKernels(dtype, threads=2), dtype, rows, outputs=83, inputs=40)
+
+
+def test_linear_with_more_rows_than_one_job_takes(dtype):
+    compare_linear(CpuKernels(dtype, threads=2), dtype, rows=101, outputs=70, inputs=2100)
+    compare_linear_batches(CpuKernels(dtype, threads=2), dtype, rows=101, outputs=70, inputs=2100)
+
+
+def test_tensors_that_a_kernel_would_misread_are_refused(dtype):
+    kernels, x = CpuKernels(dtype, threads=1), draw(dtype, 8, 8)
+    for unfit in (x.T, x.half()):
+        with pytest.raises(ValueError, match="contiguous tensor of"):
+            kernels.linear(unfit, kernels.pack(x))

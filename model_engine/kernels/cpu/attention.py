@@ -1,127 +1,151 @@
-"""Paged attention.
+"""Paged attention. A job takes one tile of tokens and one KV head: scores, then softmax, then the mix of values.
 
-Inside a block, keys lie as [head size, tokens] and values as [tokens, head size], so that both products run along
-the vector lanes with no sum across them. Where either size is not a multiple of LANES, a tile reads on past the
-block's end and the surplus lanes are thrown away. That is why the pool ends with a spare block.
+A row of a job is one token's query for one head of the KV head's group.
 """
 
+from typing import Any, NamedTuple
+
 import numpy as np
-from numba import prange
 
-from model_engine.kernels.cpu.jit import helper, kernel, reduction
-from model_engine.kernels.cpu.scalars import exp, narrow, next_ticket
-from model_engine.kernels.cpu.tile import LANES, multiply
+from model_engine.kernels.cpu.jit import Floats, Stored, helper, shared
+from model_engine.kernels.cpu.jobs import Call, Job, claim
+from model_engine.kernels.cpu.machine import LANES
+from model_engine.kernels.cpu.operands import (
+    BAND_ROWS,
+    STRIP_STRIDE,
+    Banded,
+    Piece,
+    Pieces,
+    StoredMatrix,
+    banded_size,
+    ceil_div,
+    from_strip,
+    row_of,
+)
+from model_engine.kernels.cpu.paging import TOKENS_PER_TILE, QueryTile, QueryTiles, slab_offset, slab_stride
+from model_engine.kernels.cpu.pointers import as_pointer_to
+from model_engine.kernels.cpu.product import multiplier
+from model_engine.kernels.cpu.softmax import exponentiate
+from model_engine.kernels.cpu.vectors import lane_sum, load, load_up_to, store, store_up_to
 
-TOKENS_PER_JOB = 8
-_PREFETCH_BLOCKS = 2  # blocks are scattered, so the hardware cannot guess the next one
+_PIECES_PER_PASS = 4  # of the context. They stay in the L1 cache for all rows, while the next ones are prefetched.
+_FLOATS_PER_PIECE = 4
 
-
-@kernel
-def write_kv(qkv: np.ndarray, cache: np.ndarray, slots: np.ndarray) -> None:
-    _, _, kv_heads, block_size, head_size = cache.shape
-    first_key = qkv.shape[1] - 2 * kv_heads
-    for head in prange(kv_heads):
-        for row in range(len(qkv)):
-            block, slot = slots[row]
-            key, value = qkv[row, first_key + head], qkv[row, first_key + kv_heads + head]
-            keys, values = cache[block, 0, head].reshape(-1), cache[block, 1, head, slot]
-            for index in range(head_size):
-                keys[index * block_size + slot] = narrow(key[index], cache)
-                values[index] = narrow(value[index], cache)
-
-
-@kernel
-def attend(
-    qkv: np.ndarray, cache: np.ndarray, jobs: np.ndarray, blocks: np.ndarray, out: np.ndarray, threads: int
-) -> None:
-    """A job is (first row, first position, tokens, where its block table starts in `blocks`), longest first."""
-    counter = np.empty(1, np.int64)
-    counter[0] = 0
-    for _ in prange(threads):
-        _run_jobs(qkv, cache, jobs, blocks, out, counter)
+_multiply_band = multiplier(may_read_before=False)
+_as_pieces = as_pointer_to(Piece)
 
 
-@helper
-def _run_jobs(
-    qkv: np.ndarray, cache: np.ndarray, jobs: np.ndarray, blocks: np.ndarray, out: np.ndarray, counter: np.ndarray
-) -> None:
-    _, _, kv_heads, block_size, head_size = cache.shape
-    group = out.shape[1] // kv_heads
-    head_vectors, block_vectors = -(-head_size // LANES), -(-block_size // LANES)
-    slab = block_size * head_size
-    block_stride = 2 * kv_heads * slab
-    score_stride = (jobs[0, 1] + jobs[0, 2] + block_size) // LANES * LANES + 3 * LANES
-    max_rows = TOKENS_PER_JOB * group
-    queries = np.empty((max_rows, head_size), np.float32)
-    scores = np.empty((max_rows, score_stride), np.float32)
-    mixed = np.empty((max_rows, head_vectors * LANES), np.float32)
-    totals = np.empty(max_rows, np.float32)
-    flat_cache, flat_scores = cache.reshape(-1), scores.reshape(-1)
-    all_queries, all_mixed = (queries.reshape(-1), 0, head_size), (mixed.reshape(-1), 0, mixed.shape[1])
-    scale = np.float32(head_size**-0.5)
-
-    while True:  # Numba cannot type an assignment expression here
-        ticket = next_ticket(counter)
-        if ticket >= len(jobs) * kv_heads:
-            return
-        job, kv_head = divmod(ticket, kv_heads)
-        first_row, position, tokens, table = jobs[job]
-        rows, end = tokens * group, position + tokens  # a row is one token's query for one head of the group
-        for row in range(rows):
-            query = qkv[first_row + row // group, kv_head * group + row % group]
-            for index in range(head_size):
-                queries[row, index] = query[index] * scale
-
-        used_blocks = blocks[table : table + -(-end // block_size)]
-        for index, block in enumerate(used_blocks):
-            keys = (flat_cache, block * block_stride + kv_head * slab, block_size, LANES)
-            block_scores = (flat_scores, index * block_size, score_stride)
-            ahead = _blocks_ahead(used_blocks, index) * block_stride
-            multiply(all_queries, keys, block_scores, rows, block_vectors, head_size, False, ahead)
-
-        for row in range(rows):
-            visible = position + row // group + 1
-            totals[row] = _exponentiate(scores[row, :visible])
-            scores[row, visible:end] = 0  # adding zeros changes no bit, so a row cannot tell where its job ends
-
-        for index, block in enumerate(used_blocks):
-            values = (flat_cache, block * block_stride + (kv_heads + kv_head) * slab, head_size, LANES)
-            block_scores = (flat_scores, index * block_size, score_stride)
-            depth, ahead = min(block_size, end - index * block_size), _blocks_ahead(used_blocks, index) * block_stride
-            multiply(block_scores, values, all_mixed, rows, head_vectors, depth, index > 0, ahead)
-
-        for row in range(rows):
-            target = out[first_row + row // group, kv_head * group + row % group]
-            for index in range(head_size):
-                target[index] = mixed[row, index] / totals[row]
+class Attend(NamedTuple):
+    qkv: Floats
+    cache: Stored
+    out: Floats
+    tiles: QueryTiles
+    num_tiles: int
+    query_heads: int
+    kv_heads: int
+    block_size: int
+    head_size: int
 
 
-@helper
-def _blocks_ahead(blocks: np.ndarray, index: int) -> int:
-    return blocks[min(index + _PREFETCH_BLOCKS, len(blocks) - 1)] - blocks[index]
+def attend_call(arguments: Attend, longest_context: int) -> Call:
+    rows = TOKENS_PER_TILE * arguments.query_heads // arguments.kv_heads
+    head_pieces = ceil_div(arguments.head_size, LANES)
+    context_pieces = _count_pieces(longest_context, arguments.block_size)
+    lists = _FLOATS_PER_PIECE * (2 * head_pieces + 2 * context_pieces + _PIECES_PER_PASS)
+    scratch_floats = banded_size(rows, 2 * head_pieces + context_pieces) + rows * LANES + lists
+    return Call(_attend, arguments, arguments.kv_heads * arguments.num_tiles, scratch_floats)
 
 
-@helper
-def _exponentiate(scores: np.ndarray) -> np.float32:
-    """The softmax's numerators, in place. Gives its denominator."""
-    highest = _highest(scores)
-    for index in range(len(scores)):
-        scores[index] = exp(scores[index] - highest)
-    return _total(scores)
+@shared
+def _count_pieces(tokens: int, block_size: int) -> int:
+    """The context is cut at the end of each block, and every LANES tokens within one."""
+    return tokens // block_size * ceil_div(block_size, LANES) + ceil_div(tokens % block_size, LANES)
+
+
+def _attend(arguments: Any, job: Job) -> None:
+    call = arguments[0]
+    kv_head, tile = job.number // call.num_tiles, call.tiles[job.number % call.num_tiles]
+    group = call.query_heads // call.kv_heads
+    rows, head_pieces = tile.num_tokens * group, ceil_div(call.head_size, LANES)
+    context_pieces = _count_pieces(tile.first_position + tile.num_tokens, call.block_size)
+
+    queries = Banded(job.scratch, head_pieces)
+    mixed = Banded(queries.data + banded_size(rows, head_pieces), head_pieces)
+    scores = Banded(mixed.data + banded_size(rows, head_pieces), context_pieces)
+    totals = scores.data + banded_size(rows, context_pieces)
+    key_segments = _as_pieces(totals + rows * LANES)
+    value_strips = key_segments + head_pieces
+    key_strips = value_strips + head_pieces
+    value_segments = key_strips + context_pieces  # so that the last keys prefetch the first values
+    _list_head(call, key_segments, value_strips)
+    _list_context(call, tile, kv_head, key_strips, value_segments)
+
+    _read_queries(call, tile, kv_head, queries)
+    for first in range(0, context_pieces, _PIECES_PER_PASS):
+        count, stride = min(_PIECES_PER_PASS, context_pieces - first), slab_stride(call.block_size)
+        keys = StoredMatrix(call.cache, stride, key_strips + first, count, key_segments, head_pieces, count, 0)
+        for band in range(ceil_div(rows, BAND_ROWS)):
+            _multiply_band(queries, keys, from_strip(scores, first), band, rows, False)
+
+    for row in range(rows):
+        visible = tile.first_position + row // group + 1
+        exponentiate(row_of(scores, row), key_strips, context_pieces, visible, totals + row * LANES)
+
+    for first in range(0, context_pieces, _PIECES_PER_PASS):
+        count, stride = min(_PIECES_PER_PASS, context_pieces - first), slab_stride(call.head_size)
+        values = StoredMatrix(call.cache, stride, value_strips, head_pieces, value_segments + first, count, 0, count)
+        for band in range(ceil_div(rows, BAND_ROWS)):
+            _multiply_band(from_strip(scores, first), values, mixed, band, rows, first > 0)
+
+    if claim(job):
+        _write_outputs(call, tile, kv_head, mixed, totals)
 
 
 @helper
-def _highest(scores: np.ndarray) -> np.float32:
-    # LLVM vectorises a maximum of integers but not one of floats. Flipping a negative's other bits keeps the order.
-    bits, highest = scores.view(np.int32), np.int32(-(2**31))
-    for index in range(len(bits)):
-        highest = max(highest, np.int32(bits[index] ^ ((bits[index] >> 31) & 0x7FFFFFFF)))
-    return np.int32(highest ^ ((highest >> 31) & 0x7FFFFFFF)).view(np.float32)
+def _list_head(call: Attend, key_segments: Pieces, value_strips: Pieces) -> None:
+    for piece, start in enumerate(range(0, call.head_size, LANES)):
+        length = min(LANES, call.head_size - start)
+        key_segments[piece] = Piece(slab_offset(start, 0, call.head_size, call.block_size), length)
+        value_strips[piece] = Piece(slab_offset(0, start, call.block_size, call.head_size), length)
 
 
-@reduction
-def _total(values: np.ndarray) -> np.float32:
-    total = np.float32(0)
-    for index in range(len(values)):
-        total += values[index]
-    return total
+@helper
+def _list_context(call: Attend, tile: QueryTile, kv_head: int, key_strips: Pieces, value_segments: Pieces) -> None:
+    block_size, head_size, slab = call.block_size, call.head_size, call.block_size * call.head_size
+    remaining, piece, block, token = tile.first_position + tile.num_tokens, 0, 0, 0
+    while remaining:
+        keys = (2 * tile.blocks[block] * call.kv_heads + kv_head) * slab
+        values, length = keys + call.kv_heads * slab, min(LANES, block_size - token, remaining)
+        key_strips[piece] = Piece(keys + slab_offset(0, token, head_size, block_size), length)
+        value_segments[piece] = Piece(values + slab_offset(token, 0, block_size, head_size), length)
+        remaining, piece, token = remaining - length, piece + 1, token + length
+        if token == block_size:
+            block, token = block + 1, 0
+    for ahead in range(_PIECES_PER_PASS):
+        value_segments[piece + ahead] = value_segments[piece - 1]
+
+
+@helper
+def _read_queries(call: Attend, tile: QueryTile, kv_head: int, queries: Banded) -> None:
+    group, head_size, scale = call.query_heads // call.kv_heads, call.head_size, 1 / np.sqrt(call.head_size)
+    for token in range(tile.num_tokens):
+        first_head = (tile.first_row + token) * (call.query_heads + 2 * call.kv_heads) + kv_head * group
+        for member in range(group):
+            source, target = call.qkv + (first_head + member) * head_size, row_of(queries, token * group + member)
+            for strip in range(queries.num_strips):
+                column = strip * LANES
+                store(target + strip * STRIP_STRIDE, load_up_to(source + column, head_size - column) * scale)
+
+
+@helper
+def _write_outputs(call: Attend, tile: QueryTile, kv_head: int, mixed: Banded, totals: Floats) -> None:
+    group, head_size = call.query_heads // call.kv_heads, call.head_size
+    for token in range(tile.num_tokens):
+        first_head = (tile.first_row + token) * call.query_heads + kv_head * group
+        for member in range(group):
+            row = token * group + member
+            source, target = row_of(mixed, row), call.out + (first_head + member) * head_size
+            total = lane_sum(load(totals + row * LANES))
+            for strip in range(mixed.num_strips):
+                column = strip * LANES
+                store_up_to(target + column, head_size - column, load(source + strip * STRIP_STRIDE) / total)

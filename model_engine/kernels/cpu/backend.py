@@ -1,36 +1,25 @@
 """The CPU kernels behind the Kernels interface. Weights and KV have the model's dtype; activations are float32."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
-import numba
-import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from model_engine.kernels.cpu import attention, linear, rowwise
-from model_engine.kernels.cpu.tile import LANES
+from model_engine.kernels.cpu import weights
+from model_engine.kernels.cpu.attention import Attend, attend_call
+from model_engine.kernels.cpu.dtypes import STORED_AS
+from model_engine.kernels.cpu.jobs import Call, Program
+from model_engine.kernels.cpu.kv_write import RotateAndStore, rotate_and_store
+from model_engine.kernels.cpu.linear import linear_call
+from model_engine.kernels.cpu.memory import WeightArena
+from model_engine.kernels.cpu.paging import Extent, Paging
+from model_engine.kernels.cpu.recording import ACTIVE, Operation
+from model_engine.kernels.cpu.replay import Replayer
+from model_engine.kernels.cpu.rowwise import Embed, RmsNorm, embed, rms_norm, rowwise_call
+from model_engine.kernels.cpu.team import Team
+from model_engine.kernels.cpu.weights import PackedMatrix
 from model_engine.kernels.interface import Span
-from model_engine.kernels.tiling import tile_spans
-
-_STORED_AS = {torch.float32: torch.float32, torch.bfloat16: torch.uint16, torch.float16: torch.int16}
-_NO_BIAS = np.empty(0, np.float32)
-_NO_RESIDUAL = np.empty((0, 0), np.float32)
-
-
-class PackedMatrix(NamedTuple):
-    panels: Tensor  # [outputs / LANES, inputs, LANES], so that a tile reads its weights in one sweep
-    stored: np.ndarray  # the same memory, for Numba
-    bias: np.ndarray
-    outputs: int
-    gated: bool
-
-
-class Paging(NamedTuple):
-    slots: np.ndarray  # for each row: block, and slot in that block
-    jobs: np.ndarray  # see attention.attend
-    blocks: np.ndarray  # the block tables, end to end
+from model_engine.kernels.step import Forward
 
 
 class CpuKernels:
@@ -40,53 +29,82 @@ class CpuKernels:
 
     def __init__(self, dtype: torch.dtype, threads: int) -> None:
         self._dtype = dtype
-        self._threads = min(threads, numba.config.NUMBA_NUM_THREADS)
+        self._team = Team(threads)
+        self._arena = WeightArena()
+
+    def replayer(self, forward: Forward, tokens_per_block: int) -> Replayer:
+        return Replayer(forward, tokens_per_block, self._team, STORED_AS[self._dtype])
 
     def pack(self, weight: Tensor, bias: Tensor | None = None, gated: bool = False) -> PackedMatrix:
-        outputs, inputs = weight.shape
-        padded = functional.pad(weight, (0, 0, 0, -outputs % LANES)) if outputs % LANES else weight
-        panels = torch.empty(len(padded) // LANES, inputs, LANES, dtype=self._dtype)
-        panels.copy_(padded.view(-1, LANES, inputs).transpose(1, 2))
-        float_bias = _NO_BIAS if bias is None else bias.to(self._dtype).float().numpy().copy()
-        return PackedMatrix(panels, _stored(panels), float_bias, outputs, gated)
+        return weights.pack(weight, bias, gated, self._dtype, self._arena)
 
     def plan_paging(self, spans: Sequence[Span], tokens_per_block: int) -> Paging:
-        numba.set_num_threads(self._threads)  # Numba keeps this for each thread, and here a step's thread is known
-        jobs, slots, blocks = tile_spans(spans, tokens_per_block, attention.TOKENS_PER_JOB)
-        jobs.sort(key=lambda job: job.first_position + job.num_rows, reverse=True)
-        return Paging(*(np.array(values, np.int64) for values in (slots, jobs, blocks)))
+        paging = Paging(sum(span.length for span in spans), tokens_per_block)
+        paging.fill(spans)
+        return paging
 
     def embed(self, token_ids: Tensor, table: PackedMatrix) -> Tensor:
-        return table.panels[token_ids // LANES, :, token_ids % LANES].float().contiguous()
+        width = table.numbers.shape[1]
+        out = _empty(len(token_ids), width)
+        places = _address(token_ids, torch.int64), table.numbers.data_ptr(), _address(out)
+        self._submit(lambda extent: rowwise_call(embed, Embed(extent.rows, *places, width)), Extent(len(out)))
+        return out
 
     def linear(self, x: Tensor, matrix: PackedMatrix, residual: Tensor | None = None) -> Tensor:
-        out = np.empty((x.shape[0], len(matrix.stored) * LANES), np.float32)
-        addend = _NO_RESIDUAL if residual is None else residual.numpy()
-        linear.linear(x.numpy(), matrix.stored, matrix.bias, addend, out, self._threads)
-        product = torch.from_numpy(np.ascontiguousarray(out[:, : matrix.outputs]))
-        return self._silu_gate(product) if matrix.gated else product
+        out = _empty(len(x), matrix.outputs)
+        places = _address(x), 0 if residual is None else _address(residual), _address(out)
+        self._submit(lambda extent: linear_call(extent.rows, *places, matrix), Extent(len(x)))
+        return out
 
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        out = np.empty(x.shape, np.float32)
-        rowwise.rms_norm(x.numpy(), weight.numpy(), epsilon, out)
-        return torch.from_numpy(out)
-
-    def _silu_gate(self, x: Tensor) -> Tensor:
-        rows, width = x.shape
-        out = np.empty((rows, width // 2), np.float32)
-        rowwise.silu_gate(x.numpy(), out)
-        return torch.from_numpy(out)
+        out, width = _empty(*x.shape), x.shape[1]
+        places = _address(x), _address(weight), _address(out)
+        self._submit(
+            lambda extent: rowwise_call(rms_norm, RmsNorm(extent.rows, *places, width, epsilon)), Extent(len(x))
+        )
+        return out
 
     def rotate_and_store(self, qkv: Tensor, cos_sin: Tensor, cache: Tensor, paging: Paging) -> None:
-        rowwise.rotate(qkv.numpy(), qkv.shape[1] - cache.shape[2], cos_sin.numpy())
-        attention.write_kv(qkv.numpy(), _stored(cache), paging.slots)
+        places = _address(qkv), _address(cos_sin), _address(cache, self._dtype), paging.slots.ctypes.data
+        heads = _head_sizes(qkv, cache)
+
+        def operation(extent: Extent) -> Call:
+            return rowwise_call(rotate_and_store, RotateAndStore(extent.rows, *places, *heads))
+
+        self._submit(operation, paging.extent)
+        if recording := ACTIVE.get():
+            recording.kv_stored_after = len(recording.operations)
 
     def attend(self, qkv: Tensor, cache: Tensor, paging: Paging) -> Tensor:
-        rows, heads, head_size = qkv.shape
-        out = np.empty((rows, heads - 2 * cache.shape[2], head_size), np.float32)
-        attention.attend(qkv.numpy(), _stored(cache), paging.jobs, paging.blocks, out, self._threads)
-        return torch.from_numpy(out.reshape(rows, -1))
+        query_heads, _, _, head_size = heads = _head_sizes(qkv, cache)
+        out = _empty(len(qkv), query_heads * head_size)
+        places = _address(qkv), _address(cache, self._dtype), _address(out), paging.tiles.ctypes.data
+
+        def operation(extent: Extent) -> Call:
+            return attend_call(Attend(*places, extent.tiles, *heads), extent.longest_context)
+
+        self._submit(operation, paging.extent)
+        return out
+
+    def _submit(self, operation: Operation, whole: Extent) -> None:
+        """`whole` covers all of the operation's tensors."""
+        if recording := ACTIVE.get():
+            recording.add(operation, whole.rows)
+        else:
+            self._team.run(Program([operation(whole)], STORED_AS[self._dtype]))
 
 
-def _stored(tensor: Tensor) -> np.ndarray:
-    return tensor.view(_STORED_AS[tensor.dtype]).numpy()
+def _empty(*shape: int) -> Tensor:
+    recording = ACTIVE.get()
+    return recording.activations.empty(*shape) if recording else torch.empty(shape, dtype=torch.float32)
+
+
+def _address(tensor: Tensor, dtype: torch.dtype = torch.float32) -> int:
+    if tensor.dtype != dtype or not tensor.is_contiguous():
+        raise ValueError(f"a CPU kernel needs a contiguous tensor of {dtype}")
+    return tensor.data_ptr()
+
+
+def _head_sizes(qkv: Tensor, cache: Tensor) -> tuple[int, int, int, int]:
+    _, _, kv_heads, block_size, head_size = cache.shape
+    return qkv.shape[1] - 2 * kv_heads, kv_heads, block_size, head_size

@@ -1,23 +1,58 @@
-"""How the CPU kernels are compiled and cached."""
+"""How the CPU kernels are compiled and cached.
+
+Kernels see raw pointers, and get their arguments as a NamedTuple of 8-byte fields. They never use fast-math, so LLVM
+keeps every operation and its order.
+"""
 
 import hashlib
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, get_args, get_type_hints
 
 import numba
+from numba import types
+from numba.extending import register_jitable
+
+from model_engine.kernels.cpu.machine import UNIT
 
 # Numba checks only a function's own file for changes. A folder named after all the sources cannot go stale.
 _SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
 _CACHE_HOME = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
 _CACHE_DIR = Path(numba.config.CACHE_DIR or _CACHE_HOME / "baton" / "kernels")
-numba.config.CACHE_DIR = str(_CACHE_DIR / hashlib.sha256(_SOURCES).hexdigest()[:16])
+numba.config.CACHE_DIR = str(_CACHE_DIR / f"{UNIT.name}-{hashlib.sha256(_SOURCES).hexdigest()[:16]}")
+
+# Numba has no 16-bit floats, so integer types stand for them.
+BFLOAT16, FLOAT16 = types.uint16, types.int16
+
+# Pointers. Python code fills such a field with an address.
+Floats = Annotated[Any, types.float32]
+Integers = Annotated[Any, types.int64]
+Stored = Annotated[Any, "the model's dtype"]
 
 Decorator = Callable[[Callable[..., Any]], Any]
 
-# Without fastmath LLVM keeps every operation and its order, in a loop's vector body and scalar tail alike.
-helper: Decorator = numba.njit(nogil=True, error_model="numpy")
-kernel: Decorator = numba.njit(nogil=True, error_model="numpy", cache=True, parallel=True)
-# For a sum or maximum over one row. LLVM may vectorise it, in an order that depends on the row's length alone.
-reduction: Decorator = numba.njit(nogil=True, error_model="numpy", fastmath={"reassoc", "nsz"})
+helper: Decorator = numba.njit(error_model="numpy", forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)
+# A helper that Python code can call too.
+shared: Decorator = register_jitable(error_model="numpy", forceinline=True)
+# For large bodies: a helper is compiled once by itself and once more in each caller.
+inlined: Decorator = numba.njit(inline="always")
+
+
+def native_function(function: Callable[..., None], *parameters: types.Type) -> Any:
+    return numba.cfunc(types.void(*parameters), error_model="numpy", cache=True)(function)
+
+
+def struct_type(struct: type, stored: types.Type | None = None) -> types.Type:
+    """Numba's type for a NamedTuple of integers, floats, pointers and other such tuples."""
+
+    def field_type(hint: Any) -> types.Type:
+        if hint in (int, float):
+            return types.int64 if hint is int else types.float64
+        if not get_args(hint):
+            return struct_type(hint, stored)
+        target = stored if hint == Stored else get_args(hint)[1]
+        return types.CPointer(target if isinstance(target, types.Type) else struct_type(target, stored))
+
+    hints = get_type_hints(struct, include_extras=True)
+    return types.BaseTuple.from_types([field_type(hint) for hint in hints.values()], struct)

@@ -1,55 +1,153 @@
-"""Activations times a packed weight."""
+"""Activations times a packed weight, with the bias, the gate and the residual."""
 
-import numpy as np
-from numba import prange
+from typing import Any, NamedTuple
 
-from model_engine.kernels.cpu.jit import helper, kernel
-from model_engine.kernels.cpu.scalars import next_ticket
-from model_engine.kernels.cpu.tile import LANES, MAX_ROWS, MAX_VECTORS, multiply
+from model_engine.kernels.cpu.jit import Floats, Stored, helper
+from model_engine.kernels.cpu.jobs import Call, Job, claim
+from model_engine.kernels.cpu.machine import LANES, UNIT
+from model_engine.kernels.cpu.operands import (
+    BAND_ROWS,
+    STRIP_STRIDE,
+    Banded,
+    Pieces,
+    StoredMatrix,
+    banded_size,
+    ceil_div,
+    row_of,
+)
+from model_engine.kernels.cpu.pointers import prefetch
+from model_engine.kernels.cpu.product import multiplier
+from model_engine.kernels.cpu.vectors import Vector, exp, load, load_up_to, store, store_up_to
+from model_engine.kernels.cpu.weights import PackedMatrix
 
-_ROWS_PER_JOB = 8 * MAX_ROWS  # their activations stay in the L2 cache while the weights stream past
-_PANELS_PER_JOB = MAX_VECTORS
-_PREFETCH_BYTES = 1024
+_JOB_ACTIVATION_BYTES = 256 << 10  # they stay in the L2 cache while the weights stream past
+_LONG_JOB_ROWS = 24
+_STRIPS_PER_LONG_JOB = 4
+_FEW_ROWS = 4
+_SEGMENTS_AHEAD = 1
+
+_multiply_band = multiplier(may_read_before=True)
 
 
-@kernel
-def linear(
-    x: np.ndarray, panels: np.ndarray, bias: np.ndarray, residual: np.ndarray, out: np.ndarray, threads: int
-) -> None:
-    """`panels` is [outputs / LANES, inputs, LANES]. `bias` and `residual` are empty where there is none."""
-    counter = np.empty(1, np.int64)
-    counter[0] = 0
-    for _ in prange(threads):
-        _run_jobs(x, panels, bias, residual, out, counter)
+class Linear(NamedTuple):
+    x: Floats
+    residual: Floats
+    out: Floats
+    rows: int
+    inputs: int
+    outputs: int
+    weights: Stored
+    bias: Floats
+    strips: Pieces
+    num_strips: int
+    segments: Pieces
+    has_residual: int
+    has_bias: int
+    gated: int
+    rows_per_job: int
+    strips_per_job: int
+    strips_ahead: int
+    segments_ahead: int
+
+
+def linear_call(rows: int, x: int, residual: int, out: int, matrix: PackedMatrix) -> Call:
+    """`x`, `residual` and `out` are addresses. `residual` is 0 where there is none."""
+    num_strips, inputs, _ = matrix.numbers.shape
+    row_blocks = ceil_div(rows * inputs * 4, _JOB_ACTIVATION_BYTES)
+    rows_per_job = ceil_div(rows, row_blocks * BAND_ROWS) * BAND_ROWS
+    tile_strips = next(shape.strips for shape in UNIT.tile_shapes if shape.rows <= rows)
+    strips_per_job = max(tile_strips, _STRIPS_PER_LONG_JOB if rows > _LONG_JOB_ROWS else 2)  # a gate needs its pair
+    # One band reads its weights as fast as they come. Several bands have the time to fetch the next job's.
+    strips_ahead, segments_ahead = (0, _SEGMENTS_AHEAD) if rows <= _FEW_ROWS else (strips_per_job, 0)
+    arguments = Linear(
+        x=x,
+        residual=residual,
+        out=out,
+        rows=rows,
+        inputs=inputs,
+        outputs=matrix.outputs,
+        weights=matrix.numbers.data_ptr(),
+        bias=0 if matrix.bias is None else matrix.bias.data_ptr(),
+        strips=matrix.strips.ctypes.data,
+        num_strips=num_strips,
+        segments=matrix.segments.ctypes.data,
+        has_residual=residual != 0,
+        has_bias=matrix.bias is not None,
+        gated=matrix.gated,
+        rows_per_job=rows_per_job,
+        strips_per_job=strips_per_job,
+        strips_ahead=strips_ahead,
+        segments_ahead=segments_ahead,
+    )
+    num_jobs = ceil_div(rows, rows_per_job) * ceil_div(num_strips, strips_per_job)
+    return Call(_linear, arguments, num_jobs, banded_size(rows_per_job, ceil_div(inputs, LANES) + strips_per_job))
+
+
+def _linear(arguments: Any, job: Job) -> None:
+    call = arguments[0]
+    jobs_across, num_segments = ceil_div(call.num_strips, call.strips_per_job), ceil_div(call.inputs, LANES)
+    first_row, first_strip = (
+        job.number // jobs_across * call.rows_per_job,
+        job.number % jobs_across * call.strips_per_job,
+    )
+    rows = min(call.rows_per_job, call.rows - first_row)
+    num_strips = min(call.strips_per_job, call.num_strips - first_strip)
+
+    x = Banded(job.scratch, num_segments)
+    if job.previous // jobs_across != job.number // jobs_across:
+        _copy_to_bands(call.x + first_row * call.inputs, rows, call.inputs, x)
+    weights = StoredMatrix(
+        call.weights,
+        LANES,
+        call.strips + first_strip,
+        num_strips,
+        call.segments,
+        num_segments,
+        call.strips_ahead,
+        call.segments_ahead,
+    )
+    sums = Banded(job.scratch + banded_size(call.rows_per_job, num_segments), num_strips)
+    for band in range(ceil_div(rows, BAND_ROWS)):
+        _prefetch_results(call, first_row + band * BAND_ROWS, first_strip, num_strips)
+        _multiply_band(x, weights, sums, band, rows, False)
+    if claim(job):
+        for row in range(rows):
+            _write_row(call, row_of(sums, row), first_row + row, first_strip, num_strips)
 
 
 @helper
-def _run_jobs(
-    x: np.ndarray, panels: np.ndarray, bias: np.ndarray, residual: np.ndarray, out: np.ndarray, counter: np.ndarray
-) -> None:
-    num_rows, depth = x.shape
-    num_panels, width = len(panels), out.shape[1]
-    jobs_across = -(-num_panels // _PANELS_PER_JOB)
-    num_jobs = -(-num_rows // _ROWS_PER_JOB) * jobs_across
-    flat_x, flat_panels, flat_out = x.reshape(-1), panels.reshape(-1), out.reshape(-1)
-    while True:  # Numba cannot type an assignment expression here
-        job = next_ticket(counter)
-        if job >= num_jobs:
-            return
-        row, panel = job // jobs_across * _ROWS_PER_JOB, job % jobs_across * _PANELS_PER_JOB
-        rows, vectors = min(_ROWS_PER_JOB, num_rows - row), min(_PANELS_PER_JOB, num_panels - panel)
-        first, last = panel * LANES, (panel + vectors) * LANES
-        weights = (flat_panels, first * depth, LANES, depth * LANES)
-        inputs, outputs = (flat_x, row * depth, depth), (flat_out, row * width + first, width)
-        multiply(inputs, weights, outputs, rows, vectors, depth, False, _PREFETCH_BYTES // panels.itemsize)
-        if bias.size or residual.size:
-            for index in range(row, row + rows):
-                _add(out[index, first:last], bias[first:last])
-                if residual.size:
-                    _add(out[index, first:last], residual[index, first:last])
+def _copy_to_bands(source: Floats, rows: int, width: int, target: Banded) -> None:
+    for row in range(rows):
+        strips = row_of(target, row)
+        for strip in range(target.num_strips):
+            column = strip * LANES
+            store(strips + strip * STRIP_STRIDE, load_up_to(source + (row * width + column), width - column))
 
 
 @helper
-def _add(target: np.ndarray, addend: np.ndarray) -> None:
-    for index in range(len(addend)):
-        target[index] += addend[index]
+def _prefetch_results(call: Linear, first_row: int, first_strip: int, num_strips: int) -> None:
+    """Their lines are far apart and often in another core's cache."""
+    for row in range(first_row, min(first_row + BAND_ROWS, call.rows)):
+        for strip in range(first_strip >> call.gated, (first_strip + num_strips) >> call.gated):
+            prefetch(call.out + (row * call.outputs + strip * LANES))
+            if call.has_residual:
+                prefetch(call.residual + (row * call.outputs + strip * LANES))
+
+
+@helper
+def _write_row(call: Linear, sums: Floats, row: int, first_strip: int, num_strips: int) -> None:
+    for strip in range(0, num_strips, 1 + call.gated):
+        result = _with_bias(call, sums + strip * STRIP_STRIDE, first_strip + strip)
+        if call.gated:
+            scaled = _with_bias(call, sums + (strip + 1) * STRIP_STRIDE, first_strip + strip + 1)
+            result = result / (1.0 + exp(0.0 - result)) * scaled
+        column = ((first_strip + strip) >> call.gated) * LANES
+        offset, count = row * call.outputs + column, call.outputs - column
+        if call.has_residual:
+            result = result + load_up_to(call.residual + offset, count)
+        store_up_to(call.out + offset, count, result)
+
+
+@helper
+def _with_bias(call: Linear, sums: Floats, strip: int) -> Vector:
+    return load(sums) + load(call.bias + strip * LANES) if call.has_bias else load(sums)

@@ -1,47 +1,81 @@
 """Kernels that treat each row alone."""
 
+from typing import Any, NamedTuple
+
 import numpy as np
-from numba import prange
 
-from model_engine.kernels.cpu.jit import kernel, reduction
-from model_engine.kernels.cpu.scalars import exp
+from model_engine.kernels.cpu.dtypes import widen
+from model_engine.kernels.cpu.jit import Floats, Integers, Stored, helper
+from model_engine.kernels.cpu.jobs import Call, Job, claim
+from model_engine.kernels.cpu.machine import LANES
+from model_engine.kernels.cpu.vectors import fma, lane_sum, load_up_to, splat, store_up_to
 
-
-@kernel
-def rms_norm(x: np.ndarray, weight: np.ndarray, epsilon: float, out: np.ndarray) -> None:
-    width = x.shape[1]
-    for row in prange(len(x)):
-        source, target = x[row], out[row]
-        scale = np.float32(1 / np.sqrt(_sum_of_squares(source) / width + epsilon))
-        for index in range(width):
-            target[index] = source[index] * scale * weight[index]
+_MOST_JOBS = 16
 
 
-@kernel
-def silu_gate(x: np.ndarray, out: np.ndarray) -> None:
-    width = out.shape[1]
-    for row in prange(len(x)):
-        gate, up, target = x[row, :width], x[row, width:], out[row]
-        for index in range(width):
-            target[index] = gate[index] / (np.float32(1) + exp(-gate[index])) * up[index]
+def rowwise_call(kernel: Any, arguments: Any) -> Call:
+    return Call(kernel, arguments, min(arguments.rows, _MOST_JOBS))
 
 
-@kernel
-def rotate(qkv: np.ndarray, num_heads: int, cos_sin: np.ndarray) -> None:
-    half = cos_sin.shape[2]
-    for row in prange(len(qkv)):
-        cos, sin = cos_sin[row, 0], cos_sin[row, 1]
-        for head in range(num_heads):
-            low, high = qkv[row, head, :half], qkv[row, head, half:]
-            for index in range(half):
-                x, y = low[index], high[index]
-                low[index] = x * cos[index] - y * sin[index]
-                high[index] = y * cos[index] + x * sin[index]
+@helper
+def claimed_rows(job: Job, rows: int) -> range:
+    """These jobs are short, so they claim their rows first and work in place. A thread that is too late gets none."""
+    num_jobs = min(rows, _MOST_JOBS)
+    first = job.number * rows // num_jobs
+    return range(first, (job.number + 1) * rows // num_jobs if claim(job) else first)
 
 
-@reduction
-def _sum_of_squares(values: np.ndarray) -> np.float32:
-    total = np.float32(0)
-    for index in range(len(values)):
-        total += values[index] * values[index]
-    return total
+class RmsNorm(NamedTuple):
+    rows: int
+    x: Floats
+    weight: Floats
+    out: Floats
+    width: int
+    epsilon: float
+
+
+def rms_norm(arguments: Any, job: Job) -> None:
+    rows, x, weight, out, width, epsilon = arguments[0]
+    for row in claimed_rows(job, rows):
+        source, target, squares = x + row * width, out + row * width, splat(0)
+        for column in range(0, width, LANES):
+            numbers = load_up_to(source + column, width - column)
+            squares = fma(numbers, numbers, squares)
+        scale = 1 / np.sqrt(lane_sum(squares) / width + epsilon)
+        for column in range(0, width, LANES):
+            count = width - column
+            normed = load_up_to(source + column, count) * scale
+            store_up_to(target + column, count, normed * load_up_to(weight + column, count))
+
+
+class Embed(NamedTuple):
+    rows: int
+    token_ids: Integers
+    table: Stored
+    out: Floats
+    width: int
+
+
+def embed(arguments: Any, job: Job) -> None:
+    rows, token_ids, table, out, width = arguments[0]
+    for row in claimed_rows(job, rows):
+        strip, lane = divmod(token_ids[row], LANES)
+        for column in range(width):
+            out[row * width + column] = widen(table[(strip * width + column) * LANES + lane])
+
+
+class CopyRows(NamedTuple):
+    rows: int
+    source: Floats
+    source_rows: Integers
+    source_stride: int
+    target: Floats
+    target_stride: int
+    width: int
+
+
+def copy_rows(arguments: Any, job: Job) -> None:
+    rows, source, source_rows, source_stride, target, target_stride, width = arguments[0]
+    for row in claimed_rows(job, rows):
+        for column in range(width):
+            target[row * target_stride + column] = source[source_rows[row] * source_stride + column]

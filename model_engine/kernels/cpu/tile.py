@@ -2,10 +2,9 @@
 
 Each output is one chain of fused multiply-adds, in order of depth. So its bits depend neither on the tile's shape
 nor on its place in the tile, and that is what makes the back end batch-invariant.
-
-Numba has no 16-bit floats, so an array of uint16 here holds bfloat16 and one of int16 holds float16.
 """
 
+from types import SimpleNamespace
 from typing import Any
 
 from llvmlite import ir
@@ -13,127 +12,128 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from model_engine.kernels.cpu.jit import helper
+from model_engine.kernels.cpu.dtypes import emit_evens_then_odds, emit_reordered, emit_widened_load
+from model_engine.kernels.cpu.jit import BFLOAT16
+from model_engine.kernels.cpu.machine import AVX2, LANES, UNIT, TileShape
+from model_engine.kernels.cpu.operands import STRIP_STRIDE
+from model_engine.kernels.cpu.pointers import emit_prefetch
+from model_engine.kernels.cpu.vectors import FLOATS, emit_fma, emit_load, emit_splat, emit_store
 
-LANES = 16  # LLVM splits this into the machine's own vectors: one with AVX-512, two with AVX2, four with NEON
-MAX_ROWS = 6  # 6 rows by 16 lanes fill AVX2's registers
-MAX_VECTORS = 4
-
-_INT32 = ir.IntType(32)
-_FLOATS = ir.VectorType(ir.FloatType(), LANES)
-
-
-def _widen(builder: ir.IRBuilder, stored: ir.Value, dtype: types.Type) -> ir.Value:
-    if dtype == types.uint16:
-        words = ir.VectorType(_INT32, LANES)
-        return builder.bitcast(builder.shl(builder.zext(stored, words), words([16] * LANES)), _FLOATS)
-    if dtype == types.int16:
-        return builder.fpext(builder.bitcast(stored, ir.VectorType(ir.HalfType(), LANES)), _FLOATS)
-    return stored
+_INT64 = ir.IntType(64)
+_LINE_BYTES = 64
 
 
-def _broadcast(builder: ir.IRBuilder, scalar: ir.Value) -> ir.Value:
-    first = builder.insert_element(_FLOATS(ir.Undefined), scalar, _INT32(0))
-    return builder.shuffle_vector(first, first, ir.VectorType(_INT32, LANES)([0] * LANES))
+def tile_row(may_read_before: bool) -> Any:
+    """Makes an intrinsic that computes the tallest tiles that fit in `rows`, across all strips, and gives their height.
 
-
-def _call(builder: ir.IRBuilder, name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
-    signature = ir.FunctionType(result, [argument.type for argument in arguments])
-    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
-
-
-def _tile(rows: int, vectors: int) -> Any:
-    """Makes `c[r, v] (+)= sum over k of a[r, k] * b[k, v]`, where v counts vectors of LANES.
-
-    Each matrix is a tuple: a flat array, the offset of its first element, and its strides.
+    Tiles that read the same numbers take turns to prefetch the next ones. `turn` is (this one, how many there are).
     """
-
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: list[ir.Value]) -> None:
-        def addresser(index: int) -> Any:
-            array, offset, *strides = cgutils.unpack_tuple(builder, arguments[index])
-            data = context.make_array(signature.args[index][0])(context, builder, array).data
-
-            def address(*indices: Any) -> ir.Value:
-                total = offset
-                for step, stride in zip(indices, strides, strict=True):
-                    total = builder.add(total, builder.mul(stride, stride.type(step) if type(step) is int else step))
-                return builder.gep(data, [total])
-
-            return address
-
-        def as_vector(pointer: ir.Value) -> ir.Value:
-            return builder.bitcast(pointer, ir.VectorType(pointer.type.pointee, LANES).as_pointer())
-
-        a, b, c = addresser(0), addresser(1), addresser(2)
-        depth, accumulate, ahead = arguments[3:]
-        cells = [(row, vector) for row in range(rows) for vector in range(vectors)]
-        sums = {cell: cgutils.alloca_once_value(builder, _FLOATS([0.0] * LANES)) for cell in cells}
-        with builder.if_then(accumulate):
-            for cell in cells:
-                builder.store(builder.load(as_vector(c(*cell)), align=1), sums[cell])
-
-        with cgutils.for_range(builder, depth) as loop:
-            for vector in range(vectors):
-                pointer = b(loop.index, vector)
-                if rows < MAX_ROWS:  # few rows wait for memory, not for arithmetic
-                    upcoming = builder.bitcast(builder.gep(pointer, [ahead]), cgutils.voidptr_t)
-                    _call(builder, "llvm.prefetch.p0", ir.VoidType(), upcoming, _INT32(0), _INT32(3), _INT32(1))
-                weights = _widen(builder, builder.load(as_vector(pointer), align=1), signature.args[1][0].dtype)
-                for row in range(rows):
-                    factor = _broadcast(builder, builder.load(a(row, loop.index)))
-                    total = sums[row, vector]
-                    fused = _call(builder, f"llvm.fma.v{LANES}f32", _FLOATS, factor, weights, builder.load(total))
-                    builder.store(fused, total)
-
-        for cell in cells:
-            builder.store(builder.load(sums[cell]), as_vector(c(*cell)), align=1)
 
     @intrinsic
-    def tile(typing_context: Any, a: Any, b: Any, c: Any, depth: Any, accumulate: Any, ahead: Any) -> Any:
-        return types.void(a, b, c, types.intp, types.boolean, types.intp), emit
+    def compute(typing_context: Any, left: Any, right: Any, out: Any, rows: Any, accumulate: Any, turn: Any) -> Any:
+        def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: list[ir.Value]) -> ir.Value:
+            left_row, right_value, out_row, num_rows, accumulates, turn_value = arguments
+            matrix = SimpleNamespace(**dict(zip(right.fields, cgutils.unpack_tuple(builder, right_value), strict=True)))
+            emitter = _TileEmitter(builder, matrix, right[0].dtype, may_read_before)
+            lines = emitter.lines_to_prefetch(*cgutils.unpack_tuple(builder, turn_value))
+            height = cgutils.alloca_once_value(builder, _INT64(0))
+            for shape in UNIT.tile_shapes:
+                undecided = builder.icmp_signed("==", builder.load(height), _INT64(0))
+                with builder.if_then(builder.and_(undecided, builder.icmp_signed(">=", num_rows, _INT64(shape.rows)))):
+                    with cgutils.for_range_slice(builder, _INT64(0), matrix.num_strips, _INT64(shape.strips)) as loop:
+                        emitter.tile(shape, left_row, out_row, loop[0], accumulates, lines)
+                    builder.store(_INT64(shape.rows), height)
+            return builder.load(height)
 
-    return tile
+        return types.int64(left, right, out, types.int64, types.boolean, turn), emit
+
+    return compute
 
 
-_tile_1x4, _tile_2x2, _tile_3x2 = _tile(1, 4), _tile(2, 2), _tile(3, 2)
-_tile_1x1, _tile_2x1, _tile_3x1, _tile_4x1, _tile_5x1, _tile_6x1 = (_tile(rows, 1) for rows in range(1, 7))
+class _TileEmitter:
+    """Writes LLVM code. `right` has the fields of an `operands.StoredMatrix`."""
 
+    def __init__(self, builder: ir.IRBuilder, right: Any, dtype: types.Type, may_read_before: bool) -> None:
+        self._builder, self._right, self._dtype = builder, right, dtype
+        self._may_read_before = may_read_before
+        self._evens_first = dtype == BFLOAT16 and UNIT == AVX2
+        self._line = _LINE_BYTES * 8 // dtype.bitwidth
 
-@helper
-def multiply(a: Any, b: Any, c: Any, rows: int, vectors: int, depth: int, accumulate: bool, ahead: int) -> None:
-    """`c (+)= a @ b` for `rows` by `vectors` * LANES outputs.
+    def lines_to_prefetch(self, turn: ir.Value, turns: ir.Value) -> tuple[ir.Value, ir.Value]:
+        """This turn's part of the cache lines where a strip crosses a segment, as a range."""
+        builder, lines = self._builder, _INT64(LANES * LANES // self._line)
+        first, last = (builder.udiv(builder.mul(each, lines), turns) for each in (turn, builder.add(turn, _INT64(1))))
+        return first, last
 
-    a is (array, offset, row stride), b is (array, offset, depth stride, vector stride), c is like a.
-    While an element of b is read, the one `ahead` of it is fetched from memory.
-    """
-    a_array, a_offset, a_stride = a
-    b_array, b_offset, b_stride, b_vector_stride = b
-    c_array, c_offset, c_stride = c
-    vector = 0
-    while vector < vectors:
-        # With few rows a wider tile keeps enough independent sums going.
-        width = 4 if rows == 1 and vectors - vector >= 4 else 2 if rows in (2, 3) and vectors - vector >= 2 else 1
-        right = (b_array, b_offset + vector * b_vector_stride, b_stride, b_vector_stride)
-        for row in range(0, rows, MAX_ROWS):
-            left = (a_array, a_offset + row * a_stride, a_stride, 1)
-            out = (c_array, c_offset + row * c_stride + vector * LANES, c_stride, LANES)
-            height = rows - row
-            if height >= 6:
-                _tile_6x1(left, right, out, depth, accumulate, ahead)
-            elif width == 4:
-                _tile_1x4(left, right, out, depth, accumulate, ahead)
-            elif width == 2 and height == 2:
-                _tile_2x2(left, right, out, depth, accumulate, ahead)
-            elif width == 2:
-                _tile_3x2(left, right, out, depth, accumulate, ahead)
-            elif height == 5:
-                _tile_5x1(left, right, out, depth, accumulate, ahead)
-            elif height == 4:
-                _tile_4x1(left, right, out, depth, accumulate, ahead)
-            elif height == 3:
-                _tile_3x1(left, right, out, depth, accumulate, ahead)
-            elif height == 2:
-                _tile_2x1(left, right, out, depth, accumulate, ahead)
+    def tile(
+        self, shape: TileShape, left: ir.Value, out: ir.Value, first_strip: ir.Value, accumulate: ir.Value, lines: Any
+    ) -> None:
+        builder, right = self._builder, self._right
+        # A tile that is wider than what remains computes the last strip more than once.
+        last_strip = builder.sub(right.num_strips, _INT64(1))
+        strips = [self._minimum(builder.add(first_strip, _INT64(index)), last_strip) for index in range(shape.strips)]
+        out_strips = [self._at(out, builder.mul(strip, _INT64(STRIP_STRIDE))) for strip in strips]
+        sums = [[cgutils.alloca_once_value(builder, FLOATS(None)) for _ in range(shape.rows)] for _ in strips]
+        cells = [
+            (total, self._at(out_strip, row * LANES))
+            for column, out_strip in zip(sums, out_strips, strict=True)
+            for row, total in enumerate(column)
+        ]
+        with builder.if_then(accumulate):
+            for total, address in cells:
+                builder.store(self._reordered(emit_load(builder, address), undo=False), total)
+
+        starts = [self._piece(right.data, right.strips, strip)[0] for strip in strips]
+        later = [self._piece(right.data, right.strips, builder.add(strip, right.strips_ahead))[0] for strip in strips]
+        with cgutils.for_range(builder, right.num_segments) as segment:
+            self._prefetch(later, builder.add(segment.index, right.segments_ahead), lines)
+            factors = self._at(left, builder.mul(segment.index, _INT64(STRIP_STRIDE)))
+            self._add_segment(sums, factors, starts, segment.index)
+
+        for total, address in cells:
+            emit_store(builder, address, self._reordered(builder.load(total), undo=True))
+
+    def _prefetch(self, strips: list[ir.Value], segment: ir.Value, lines: tuple[ir.Value, ir.Value]) -> None:
+        builder = self._builder
+        with cgutils.for_range_slice(builder, *lines, _INT64(1)) as (line, _):
+            for strip in strips:
+                start = self._piece(strip, self._right.segments, segment)[0]
+                emit_prefetch(builder, self._at(start, builder.mul(line, _INT64(self._line))))
+
+    def _add_segment(self, sums: list[Any], factors: ir.Value, strips: list[ir.Value], segment: ir.Value) -> None:
+        builder, stride = self._builder, self._right.stride
+        starts, depths = zip(*(self._piece(strip, self._right.segments, segment) for strip in strips), strict=True)
+        is_regular = builder.and_(*(builder.icmp_signed("==", size, _INT64(LANES)) for size in (depths[0], stride)))
+        with builder.if_else(is_regular, likely=True) as (regular, irregular):
+            with regular:  # unrolled, with constant offsets, so that almost every instruction is a load or an FMA
+                for step in range(LANES):
+                    self._add_step(sums, self._at(factors, step), [self._at(start, step * LANES) for start in starts])
+            with irregular, cgutils.for_range(builder, depths[0]) as loop:
+                offset = builder.mul(loop.index, stride)
+                self._add_step(sums, self._at(factors, loop.index), [self._at(start, offset) for start in starts])
+
+    def _add_step(self, sums: list[Any], factors: ir.Value, strips: list[ir.Value]) -> None:
+        builder = self._builder
+        loads_twice = self._may_read_before and len(strips) == 1  # a wide tile has few rows, and waits for its loads
+        for column, strip in zip(sums, strips, strict=True):
+            if self._evens_first:
+                numbers = emit_evens_then_odds(builder, strip, loads_twice)
             else:
-                _tile_1x1(left, right, out, depth, accumulate, ahead)
-        vector += width
+                numbers = emit_widened_load(builder, strip, self._dtype)
+            for row, total in enumerate(column):
+                factor = emit_splat(builder, builder.load(self._at(factors, row * LANES)))
+                builder.store(emit_fma(builder, factor, numbers, builder.load(total)), total)
+
+    def _piece(self, base: ir.Value, pieces: ir.Value, index: ir.Value) -> tuple[ir.Value, ir.Value]:
+        """Where an `operands.Piece` starts, and its length."""
+        offset, length = cgutils.unpack_tuple(self._builder, self._builder.load(self._at(pieces, index)))
+        return self._at(base, offset), length
+
+    def _reordered(self, vector: ir.Value, undo: bool) -> ir.Value:
+        return emit_reordered(self._builder, vector, undo) if self._evens_first else vector
+
+    def _at(self, pointer: ir.Value, offset: Any) -> ir.Value:
+        return self._builder.gep(pointer, [_INT64(offset) if isinstance(offset, int) else offset])
+
+    def _minimum(self, a: ir.Value, b: ir.Value) -> ir.Value:
+        return self._builder.select(self._builder.icmp_signed("<", a, b), a, b)

@@ -1,0 +1,77 @@
+"""A kernel call is cut into jobs, and a program is a list of kernel calls in the form that native code reads."""
+
+import struct
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Annotated, Any, NamedTuple, get_type_hints
+
+import numpy as np
+from numba import types
+
+from model_engine.kernels.cpu.jit import Floats, helper, native_function, struct_type
+from model_engine.kernels.cpu.pointers import atomic_replace
+
+# A job's states. While a thread writes the results, the state is WRITING plus that thread's number.
+FREE, TAKEN, TAKEN_TWICE, DONE, WRITING = range(5)
+
+States = Annotated[Any, types.int32]
+
+
+class Job(NamedTuple):
+    """Two threads may run the same job. It must not write outside `scratch` until it has won `claim`.
+
+    Until then, later jobs may be overwriting the activations that it reads.
+    """
+
+    number: int
+    previous: int  # the job of this call that last used `scratch`, or -1
+    scratch: Floats
+    state: States
+    writing: int
+
+
+@helper
+def claim(job: Job) -> bool:
+    return atomic_replace(job.state, TAKEN, job.writing) or atomic_replace(job.state, TAKEN_TWICE, job.writing)
+
+
+class Call(NamedTuple):
+    kernel: Callable[[Any, Job], None]  # takes a pointer to `arguments`
+    arguments: tuple[Any, ...]  # a NamedTuple
+    num_jobs: int
+    scratch_floats: int = 0
+
+
+class NativeCall(NamedTuple):
+    kernel: int
+    arguments: int
+    num_jobs: int
+
+
+class Program:
+    """It holds addresses only. Whoever runs it keeps the memory behind them alive."""
+
+    def __init__(self, calls: Sequence[Call], stored: types.Type | None) -> None:
+        self._arguments = np.frombuffer(b"".join(_as_bytes(call.arguments) for call in calls), np.int64)
+        address, native_calls = self._arguments.ctypes.data, []
+        for call in calls:
+            kernel = compiled(call.kernel, type(call.arguments), stored)
+            native_calls.append(NativeCall(kernel.address, address, call.num_jobs))
+            address += _layout(type(call.arguments)).size
+        self.calls = np.array(native_calls, np.int64)
+        self.num_jobs = sum(call.num_jobs for call in calls)
+        self.scratch_floats = max(call.scratch_floats for call in calls)
+
+
+@cache
+def compiled(kernel: Callable[[Any, Job], None], arguments: type, stored: types.Type | None) -> Any:
+    return native_function(kernel, types.CPointer(struct_type(arguments, stored)), struct_type(Job))
+
+
+def _as_bytes(arguments: tuple[Any, ...]) -> bytes:
+    return _layout(type(arguments)).pack(*arguments)
+
+
+@cache
+def _layout(arguments: type) -> struct.Struct:
+    return struct.Struct("".join("d" if hint is float else "q" for hint in get_type_hints(arguments).values()))

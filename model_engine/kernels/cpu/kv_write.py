@@ -1,0 +1,45 @@
+"""Rotates queries and keys, and stores keys and values in their blocks."""
+
+from typing import Any, NamedTuple
+
+from model_engine.kernels.cpu.dtypes import narrow
+from model_engine.kernels.cpu.jit import Floats, Stored, helper
+from model_engine.kernels.cpu.jobs import Job
+from model_engine.kernels.cpu.paging import Slots, slab_offset
+from model_engine.kernels.cpu.rowwise import claimed_rows
+
+
+class RotateAndStore(NamedTuple):
+    rows: int
+    qkv: Floats
+    cos_sin: Floats
+    cache: Stored
+    slots: Slots
+    query_heads: int
+    kv_heads: int
+    block_size: int
+    head_size: int
+
+
+def rotate_and_store(arguments: Any, job: Job) -> None:
+    rows, qkv, cos_sin, cache, slots, query_heads, kv_heads, block_size, head_size = arguments[0]
+    slab = block_size * head_size
+    for row in claimed_rows(job, rows):
+        heads = qkv + row * (query_heads + 2 * kv_heads) * head_size
+        for head in range(query_heads + kv_heads):
+            _rotate(heads + head * head_size, cos_sin + row * head_size, head_size // 2)
+        block, token = slots[row]
+        for head in range(kv_heads):
+            key, keys = heads + (query_heads + head) * head_size, cache + (2 * block * kv_heads + head) * slab
+            value, values = key + kv_heads * head_size, keys + kv_heads * slab
+            for index in range(head_size):
+                keys[slab_offset(index, token, head_size, block_size)] = narrow(key[index], cache)
+                values[slab_offset(token, index, block_size, head_size)] = narrow(value[index], cache)
+
+
+@helper
+def _rotate(head: Floats, cos_sin: Floats, half: int) -> None:
+    for index in range(half):
+        low, high, cos, sin = head[index], head[half + index], cos_sin[index], cos_sin[half + index]
+        head[index] = low * cos - high * sin
+        head[half + index] = high * cos + low * sin

@@ -1,0 +1,70 @@
+"""How the operands of a product lie in memory.
+
+Columns come in *strips* of LANES, and the depth that a product sums over comes in *segments* of up to LANES.
+"""
+
+from typing import Annotated, Any, NamedTuple
+
+from model_engine.kernels.cpu.jit import Floats, Stored, helper, shared
+from model_engine.kernels.cpu.machine import LANES, UNIT
+
+BAND_ROWS = UNIT.tile_heights[0]
+STRIP_STRIDE = BAND_ROWS * LANES
+
+
+class Banded(NamedTuple):
+    """Float32 [bands of rows, strips, BAND_ROWS, LANES], so that a tile reads its rows in one sweep.
+
+    It is the left operand and the result. As the left operand, its strips match the right one's segments.
+    """
+
+    data: Floats
+    num_strips: int
+
+
+class Piece(NamedTuple):
+    """A strip or a segment of a stored matrix."""
+
+    offset: int
+    length: int
+
+
+Pieces = Annotated[Any, Piece]
+
+
+class StoredMatrix(NamedTuple):
+    """The right operand: weights, keys or values. Its pieces can lie anywhere, as KV blocks do.
+
+    Step `k` of a segment has a strip's numbers at `data + strip.offset + segment.offset + k * stride`. All LANES are
+    read even if the strip is shorter. Both lists of pieces must go on for as far as is prefetched ahead.
+    """
+
+    data: Stored
+    stride: int
+    strips: Pieces
+    num_strips: int
+    segments: Pieces
+    num_segments: int
+    strips_ahead: int
+    segments_ahead: int
+
+
+@helper
+def row_of(matrix: Banded, row: int) -> Floats:
+    """The row's first strip. Each next one is STRIP_STRIDE further."""
+    return matrix.data + (row // BAND_ROWS * matrix.num_strips * STRIP_STRIDE + row % BAND_ROWS * LANES)
+
+
+@helper
+def from_strip(matrix: Banded, strip: int) -> Banded:
+    return Banded(matrix.data + strip * STRIP_STRIDE, matrix.num_strips)
+
+
+@shared
+def ceil_div(total: int, part: int) -> int:
+    return -(-total // part)
+
+
+@shared
+def banded_size(rows: int, num_strips: int) -> int:
+    return ceil_div(rows, BAND_ROWS) * num_strips * STRIP_STRIDE

@@ -1,0 +1,76 @@
+"""Where a step's rows are in the KV blocks, and where a number is in a block."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, NamedTuple
+
+import numpy as np
+
+from model_engine.kernels.cpu.jit import Integers, helper
+from model_engine.kernels.cpu.machine import LANES
+from model_engine.kernels.interface import Span
+from model_engine.kernels.tiling import tile_spans
+
+TOKENS_PER_TILE = 8
+
+
+class Slot(NamedTuple):
+    block: int
+    token: int
+
+
+class QueryTile(NamedTuple):
+    first_row: int
+    first_position: int
+    num_tokens: int
+    blocks: Integers
+
+
+Slots = Annotated[Any, Slot]
+QueryTiles = Annotated[Any, QueryTile]
+
+
+class Extent(NamedTuple):
+    """How much work a step is."""
+
+    rows: int
+    tiles: int = 0
+    longest_context: int = 0  # rounded up, so that many steps have the same extent
+
+
+class Paging:
+    """Its arrays keep their addresses, so that a recorded step can be replayed over other spans."""
+
+    def __init__(self, most_rows: int, tokens_per_block: int) -> None:
+        self._tokens_per_block = tokens_per_block
+        self.extent = Extent(most_rows)
+        self.slots = np.empty((most_rows, len(Slot._fields)), np.int64)
+        self.tiles = np.empty((most_rows, len(QueryTile._fields)), np.int64)
+
+    def fill(self, spans: Sequence[Span]) -> None:
+        tiles, slots, blocks = tile_spans(spans, self._tokens_per_block, TOKENS_PER_TILE)
+        self._blocks = np.array(blocks, np.int64)
+        tables = self._blocks.ctypes.data
+        self.slots[: len(slots)] = slots
+        self.tiles[: len(tiles)] = [(*rows, tables + start * self._blocks.itemsize) for *rows, start in tiles]
+        self.extent = Extent(len(slots), len(tiles), power_of_two(max(span.start + span.length for span in spans)))
+
+
+def power_of_two(at_least: int) -> int:
+    return 1 << (at_least - 1).bit_length()
+
+
+@helper
+def slab_stride(columns: int) -> int:
+    return LANES if columns % LANES == 0 else columns
+
+
+@helper
+def slab_offset(step: int, column: int, depth: int, columns: int) -> int:
+    """A slab is one head's keys or values in one block, laid out as the right operand of their product.
+
+    Keys are [head size, tokens] and values [tokens, head size]. A slab is cut into strips if they are all whole.
+    If not, a tile reads on past its end and drops the surplus lanes. That is why the pool ends with a spare block.
+    """
+    if columns % LANES:
+        return step * columns + column
+    return (column // LANES * depth + step) * LANES + column % LANES

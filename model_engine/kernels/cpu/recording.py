@@ -1,0 +1,81 @@
+"""Records a forward pass once, so that each step is one native call: the CPU's version of a CUDA graph."""
+
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from model_engine.kernels.cpu.jobs import Call
+from model_engine.kernels.cpu.memory import ActivationPool
+from model_engine.kernels.cpu.paging import Extent
+from model_engine.kernels.cpu.rowwise import CopyRows, copy_rows, rowwise_call
+
+Operation = Callable[[Extent], Call]  # holds the addresses of activations, so that their memory can be used again
+
+ACTIVE: ContextVar["Recording | None"] = ContextVar("recording", default=None)
+
+
+class Recording(TorchFunctionMode):
+    """While it is entered, kernels add their calls to it instead of running. Tensors have room for `most_rows` tokens.
+
+    Between kernels, a model may take views, and copy or gather rows. Nothing else in torch can be replayed.
+    """
+
+    def __init__(self, most_rows: int) -> None:
+        super().__init__()
+        self.most_rows = most_rows
+        self.activations = ActivationPool()
+        self.operations: list[Operation] = []
+        self.kv_stored_after = 0  # this many operations
+        self._each_row = np.arange(most_rows, dtype=np.int64)
+
+    def __enter__(self) -> "Recording":
+        self._token = ACTIVE.set(self)
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        ACTIVE.reset(self._token)
+
+    def add(self, operation: Operation, rows: int) -> None:
+        """An operation can have several rows for each token, as the norm of each head does."""
+        per_token = max(rows // self.most_rows, 1)
+        self.operations.append(lambda extent: operation(Extent(extent.rows * per_token, *extent[1:])))
+
+    def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        match function, args:
+            case Tensor.__getitem__, (source, Tensor() as rows):
+                return self._copy(source, self.activations.empty(len(rows), *source.shape[1:]), rows.data_ptr())
+            case Tensor.contiguous, (source,) if not source.is_contiguous():
+                return self._copy(source, self.activations.empty(*source.shape), self._each_row.ctypes.data)
+            case Tensor.__setitem__, (target, index, Tensor() as source):
+                self._copy(source, _view_of(target, target[index], function), self._each_row.ctypes.data)
+                return None
+        result = function(*args, **kwargs or {})
+        if result is None or (function.__name__.endswith("_") and not function.__name__.endswith("__")):
+            raise _not_replayable(function)
+        return _view_of(args[0], result, function) if isinstance(result, Tensor) else result
+
+    def _copy(self, source: Tensor, target: Tensor, source_rows: int) -> Tensor:
+        if len(target) != self.most_rows or source.shape[1:] != target.shape[1:] or source.dtype != torch.float32:
+            raise NotImplementedError("only copies of a float32 row for each token can be replayed")
+        if not (source[0].is_contiguous() and target[0].is_contiguous()):
+            raise NotImplementedError("only copies of contiguous rows can be replayed")
+        places = source.data_ptr(), source_rows, source.stride(0), target.data_ptr(), target.stride(0)
+        width = target[0].numel()
+        self.operations.append(lambda extent: rowwise_call(copy_rows, CopyRows(extent.rows, *places, width)))
+        return target
+
+
+def _view_of(base: Any, result: Tensor, function: Any) -> Tensor:
+    if not isinstance(base, Tensor) or result.untyped_storage().data_ptr() != base.untyped_storage().data_ptr():
+        raise _not_replayable(function)
+    return result
+
+
+def _not_replayable(function: Any) -> NotImplementedError:
+    return NotImplementedError(f"torch's {function.__name__} cannot be replayed between CPU kernels")
