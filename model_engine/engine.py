@@ -1,25 +1,27 @@
 """Builds an engine in two stages: the model first, then a pool in the memory that is left."""
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import psutil
 import torch
 
 from baton.config import KvCacheConfig
 from baton.errors import ConfigError
-from baton.messages import Sampling
 from model_engine.kernels.select import kernels_for
 from model_engine.kv_cache.manager import KvCacheManager
 from model_engine.kv_cache.tensors import KvLayout, KvTensors
 from model_engine.models.decoder import Decoder
 from model_engine.models.spec import ModelSpec
-from model_engine.models.weights import Checkpoint, random_weights
+from model_engine.models.weights import Checkpoint, Weights, random_weights
 from model_engine.runner import Runner
 from model_engine.scheduler import Scheduler
-from model_engine.step_plan import Chunk, Draw, StepPlan
+from model_engine.warm_up import warm_up
 
-_WARM_UP_BLOCKS = 32  # torch gathers more than 16 with another kernel
+if TYPE_CHECKING:  # the CUDA modules need Triton, which a machine with no GPU may lack, so they are imported late
+    from model_engine.cuda_runner import CudaRunner
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,10 +46,14 @@ class LoadedModel:
         if self.device.type == "cpu":
             torch.set_num_threads(1)  # the kernels have threads of their own
         kernels = kernels_for(self.device, dtype, settings.deterministic, settings.threads)
-        weights = Checkpoint(settings.checkpoint) if settings.checkpoint else random_weights
+        weights: Weights
+        weights = (
+            Checkpoint(settings.checkpoint) if settings.checkpoint else partial(random_weights, device=self.device)
+        )
         try:
             self._decoder = Decoder(settings.spec, weights, kernels)
-            self._warm_up()
+            # It holds what a runner needs besides its pool, until the free memory has been measured.
+            self._stand_in = self._cpu_runner(1) if self.device.type == "cpu" else self._checked_cuda_runner()
         except torch.OutOfMemoryError as error:
             raise ConfigError(f"the model and its largest step do not fit the GPU: {error}") from error
 
@@ -57,7 +63,7 @@ class LoadedModel:
             return "host", psutil.virtual_memory().available
         return str(torch.cuda.get_device_properties(self.device).uuid), torch.cuda.mem_get_info(self.device)[0]
 
-    def build_engine(self, free_bytes: int) -> tuple[Scheduler, Runner]:
+    def build_engine(self, free_bytes: int) -> tuple[Scheduler, "Runner | CudaRunner"]:
         """`free_bytes` is this engine's part of the free memory."""
         settings, config = self._settings, self._settings.kv_cache
         num_blocks = int(free_bytes * config.free_gpu_memory_fraction) // sum(self.layout.block_bytes)
@@ -70,22 +76,33 @@ class LoadedModel:
             )
         num_groups = len(settings.spec.layer_groups)
         cache = KvCacheManager(num_blocks, config.tokens_per_block, config.enable_block_reuse, num_groups)
-        runner = Runner(self._decoder, KvTensors(self.layout, num_blocks, self.device))
-        return Scheduler(cache, settings.max_batch_size, settings.max_num_tokens), runner
+        del self._stand_in
+        torch.cuda.empty_cache()
+        runner = self._cpu_runner(num_blocks) if self.device.type == "cpu" else self._cuda_runner(num_blocks)
+        return Scheduler(cache, settings.max_batch_size, settings.max_num_tokens, runner.steps_ahead > 0), runner
 
-    def _warm_up(self) -> None:
-        """Compiles and loads the kernels now, because on a GPU a first load waits behind any posted receive."""
-        settings, kv = self._settings, KvTensors(self.layout, 1, self.device)
-        # CUDA's libraries choose kernels by size. torch keeps the memory of the largest step, so the pool leaves it.
-        most = settings.max_num_tokens if self.device.type == "cuda" else 1
-        for num_tokens in {min(1 << power, most) for power in range(most.bit_length() + 1)}:
-            num_chunks = min(settings.max_batch_size, num_tokens)
-            length = min(-(-num_tokens // num_chunks), settings.spec.max_seq_len)
-            tables = [[0] * -(-length // self.layout.tokens_per_block)] * len(settings.spec.layer_groups)
-            chunk = Chunk([0] * length, 0, tables, Draw(Sampling(), 0, length, [], [], []))
-            Runner(self._decoder, kv).run(StepPlan([chunk] * num_chunks))
-            for group, block_bytes in enumerate(self.layout.block_bytes):
-                blocks = [0] * min(num_tokens, _WARM_UP_BLOCKS)
-                staging = torch.empty(len(blocks) * block_bytes, dtype=torch.uint8, device=self.device)
-                kv.gather(group, blocks, staging)
-                kv.scatter(group, blocks, staging)
+    def _checked_cuda_runner(self) -> "CudaRunner":
+        from model_engine import cuda_self_check
+
+        cuda_self_check.require_agreement_with_pytorch(self.layout, self._decoder.kernels)
+        cuda_self_check.require_agreement_with_host_sampler(self.layout.spec.vocab_size, self.device)
+        torch.cuda.empty_cache()  # of those checks, and of the weights' copies on their way in
+        runner = self._cuda_runner(-(-cuda_self_check.PROBE_TOKENS // self.layout.tokens_per_block))
+        if self._settings.deterministic:
+            cuda_self_check.require_batch_invariance(runner, self._settings.max_num_tokens)
+        return runner
+
+    def _cuda_runner(self, num_blocks: int) -> "CudaRunner":
+        from model_engine.cuda_graphs import graph_shapes
+        from model_engine.cuda_runner import CudaRunner
+
+        limits = self._settings.max_batch_size, self._settings.max_num_tokens
+        kv = KvTensors(self.layout, num_blocks, self.device)
+        runner = CudaRunner(self._decoder, kv, graph_shapes(*limits, self.layout.tokens_per_block))
+        warm_up(runner, kv, *limits)
+        return runner
+
+    def _cpu_runner(self, num_blocks: int) -> Runner:
+        runner = Runner(self._decoder, KvTensors(self.layout, num_blocks, self.device))
+        warm_up(runner, runner.kv, max_batch_size=1, max_num_tokens=1)  # one set of kernels serves every size
+        return runner

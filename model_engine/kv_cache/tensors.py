@@ -33,7 +33,7 @@ class KvTensors:
     """For each cache group, [layers, blocks, 2, KV heads, tokens per block, head size]."""
 
     def __init__(self, layout: KvLayout, num_blocks: int, device: torch.device) -> None:
-        self.layout = layout
+        self.layout, self.device = layout, device
         spare_blocks = math.ceil(_OVERREAD_ELEMENTS / math.prod(layout.block_shape))
         self._groups = [
             torch.empty(
@@ -50,15 +50,20 @@ class KvTensors:
 
     def gather(self, group: int, blocks: Sequence[int], staging: Tensor) -> None:
         """Copies blocks into a byte buffer of exactly their size."""
-        pool, index, staged = self._operands(group, blocks, staging)
-        torch.index_select(pool, 1, index, out=staged)
+        self._copy(group, blocks, staging, gathers=True)
 
     def scatter(self, group: int, blocks: Sequence[int], staging: Tensor) -> None:
-        pool, index, staged = self._operands(group, blocks, staging)
-        pool.index_copy_(1, index, staged)
+        self._copy(group, blocks, staging, gathers=False)
 
-    def _operands(self, group: int, blocks: Sequence[int], staging: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _copy(self, group: int, blocks: Sequence[int], staging: Tensor, gathers: bool) -> None:
         # As 8-byte words, which copy fastest. A block has K and V, an even head size and at least 2 bytes a number.
         pool = self._groups[group].flatten(2).view(torch.int64)
         staged = staging.view(torch.int64).view(len(pool), len(blocks), -1)
-        return pool, torch.tensor(blocks, device=pool.device), staged
+        if pool.is_cuda:
+            from model_engine.kernels.cuda.block_copy import copy_blocks  # a machine with no GPU may lack Triton
+
+            copy_blocks(pool, blocks, staged, gathers)
+        elif gathers:
+            torch.index_select(pool, 1, torch.tensor(blocks), out=staged)
+        else:
+            pool.index_copy_(1, torch.tensor(blocks), staged)

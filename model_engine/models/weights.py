@@ -11,7 +11,7 @@ from torch import Tensor
 
 from baton.errors import ConfigError
 
-# Gives the host tensor with this Hugging Face name, which must have this shape.
+# Gives the tensor with this Hugging Face name, which must have this shape.
 Weights = Callable[[str, tuple[int, ...]], Tensor]
 
 
@@ -45,11 +45,10 @@ class Checkpoint:
         return tensor
 
 
-def random_weights(name: str, shape: tuple[int, ...]) -> Tensor:
-    """Seeded by name, so that every worker gets the same model."""
+def random_weights(name: str, shape: tuple[int, ...], device: torch.device | str = "cpu") -> Tensor:
+    """Seeded by name, so that every worker with the same kind of device gets the same model."""
     if name.endswith("norm.weight"):
         return torch.ones(shape)
     bound = (3 / shape[-1]) ** 0.5  # a product then keeps its input's variance
-    return torch.empty(shape).uniform_(
-        -bound, bound, generator=torch.Generator().manual_seed(zlib.crc32(name.encode()))
-    )
+    generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
+    return torch.empty(shape, device=device).uniform_(-bound, bound, generator=generator)

@@ -3,6 +3,7 @@
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
+from functools import partial
 from itertools import product
 from types import SimpleNamespace
 from unittest import mock
@@ -18,10 +19,29 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle, interpreter_builder
 
+from baton.errors import ConfigError
+from baton.messages import Sampling
+from model_engine import cuda_self_check
+from model_engine.cuda_graphs import GraphedDecoder, graph_shapes
+from model_engine.cuda_runner import CudaRunner
+from model_engine.kernels.cuda import backend, launch
 from model_engine.kernels.cuda.backend import CudaKernels
+from model_engine.kernels.cuda.block_copy import copy_blocks
+from model_engine.kernels.cuda.paging import SEGMENT_KEYS
 from model_engine.kernels.interface import Span
-from tests.support import kernel_checks
+from model_engine.kv_cache.manager import KvCacheManager
+from model_engine.kv_cache.tensors import KvLayout, KvTensors
+from model_engine.models.decoder import Decoder
+from model_engine.models.weights import random_weights
+from model_engine.runner import Runner
+from model_engine.sampling import cuda_sampler
+from model_engine.scheduler import Scheduler
+from model_engine.step_plan import Draw
+from model_engine.warm_up import doubling_to
+from tests.support import kernel_checks, sampler_checks
 from tests.support.decoder_check import check_decoder_matches_reference
+from tests.support.overlap import generate
+from tests.support.pipeline import TINY_SPEC, varied_tasks
 
 CPU = torch.device("cpu")
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
@@ -66,6 +86,7 @@ def compile_for(monkeypatch):
         def launcher(kernel, grid):
             return lambda *args, **options: compiled.append(kernel.run(*args, grid=grid, warmup=True, **options))
 
+        launch.capability.cache_clear()
         monkeypatch.setattr(triton.runtime.driver, "_active", driver)
         monkeypatch.setattr(triton.JITFunction, "__getitem__", launcher)
         return compiled
@@ -78,7 +99,7 @@ def launch_paged_kernels(dtype, head_size, spans):
     qkv = torch.empty(sum(span.length for span in spans), 32 + 2 * 8, head_size, dtype=dtype)
     cache = torch.empty(1, 2, 8, 16, head_size, dtype=dtype)
     paging = kernels.plan_paging(spans, 16)
-    kernels.write_kv(qkv, cache, paging)
+    kernels.rotate_and_store(qkv, torch.empty(len(qkv), 2, head_size // 2), cache, paging)
     kernels.attend(qkv, cache, paging)
 
 
@@ -88,12 +109,17 @@ def launch_dense_kernels(dtype, rows):
     kernels.rms_norm(x, torch.empty(1024), 1e-5)
     kernels.linear(x, kernels.pack(weight))
     kernels.linear(x, kernels.pack(weight, weight[0]), residual=x)
+    kernels.linear(x, kernels.pack(weight, gated=True))
 
 
 def assert_suits_target(kernel, capability, dtype):
     assert kernel.metadata.shared <= SHARED_MEMORY_BYTES[capability]
     # A float32 product on tensor cores would be TF32.
-    tensor_cores_expected = dtype != torch.float32 and kernel.name in ("_attention_kernel", "_linear_kernel")
+    tensor_cores_expected = dtype != torch.float32 and kernel.name in (
+        "_prefill_kernel",
+        "_segments_kernel",
+        "_linear_kernel",
+    )
     assert ("mma." in kernel.asm["ptx"]) == tensor_cores_expected
 
 
@@ -104,7 +130,98 @@ def test_interpreted(interpreter, check, dtype):
 
 
 def test_a_whole_decoder_interpreted(interpreter):
-    interpreter.submit(interpret, check_decoder_matches_reference, torch.float32).result()
+    check = partial(check_decoder_matches_reference, new_runner=partial(CudaRunner, graph_shapes=[]))
+    interpreter.submit(interpret, check, torch.float32).result()
+
+
+@pytest.mark.parametrize("check", sampler_checks.CHECKS)
+def test_the_sampler_interpreted(interpreter, check):
+    interpreter.submit(check, CPU, vocabulary=50, rows=6).result()
+
+
+def test_the_sampler_interpreted_on_a_vocabulary_of_several_passes(interpreter):
+    interpreter.submit(sampler_checks.check_draws_equal_the_hosts, CPU, vocabulary=20000, rows=1).result()
+
+
+def copy_blocks_there_and_back():
+    pool = torch.arange(3 * 9 * 2100).view(3, 9, 2100)
+    staged, other = torch.zeros(3, 2, 2100, dtype=torch.int64), torch.zeros_like(pool)
+    copy_blocks(pool, [7, 2], staged, gathers=True)
+    copy_blocks(other, [0, 8], staged, gathers=False)
+    assert torch.equal(staged, pool[:, [7, 2]])
+    assert torch.equal(other[:, [0, 8]], staged)
+    assert not other[:, 1:8].any()
+
+
+def test_block_copies_interpreted(interpreter):
+    interpreter.submit(copy_blocks_there_and_back).result()
+
+
+def split_a_context_of_several_segments(kernels, dtype):
+    length, shape = 2 * SEGMENT_KEYS + 9, kernel_checks.AttentionShape(2, 1, 16, 16)
+    tested = kernel_checks.PagedSequences(kernels, dtype, shape, [length])
+    reference = kernel_checks.PagedSequences(kernel_checks.REFERENCE, dtype, shape, [length])
+    (whole,) = tested.step((0, 0, length))
+    kernel_checks.assert_close(kernels, whole, reference.step((0, 0, length))[0], "one chunk")
+    for row in (SEGMENT_KEYS - 1, SEGMENT_KEYS, length - 1):
+        kernel_checks.assert_same_bits(tested.step((0, row, row + 1))[0], whole[row : row + 1], row)
+
+
+def test_a_split_decode_equals_prefill_interpreted(interpreter):
+    interpreter.submit(interpret, split_a_context_of_several_segments, torch.float32).result()
+
+
+def capture(self):
+    """A stand-in for a graph launches the kernels again, on the same inputs and padded to the same shape."""
+    for shape in self._shapes:
+        inputs, hidden = (self._token_ids[: shape.rows], self._packed, shape), torch.empty(shape.rows, 64)
+        replay = partial(lambda out, *inputs: out.copy_(self._launch(*inputs)), hidden, *inputs)
+        self._graphs[shape] = SimpleNamespace(replay=replay), hidden
+
+
+def overlap_padded_steps(kernels, dtype):
+    def answers(kernels, new_runner):
+        kv = KvTensors(KvLayout(spec, dtype, 4), 32, CPU)
+        runner = new_runner(Decoder(spec, random_weights, kernels), kv)
+        scheduler = Scheduler(KvCacheManager(32, 4), 4, 20, looks_ahead=bool(runner.steps_ahead))
+        return generate((scheduler, runner), varied_tasks(0, [3, 1, 22], max_tokens=5))
+
+    spec = replace(TINY_SPEC, num_layers=1)
+    with mock.patch.object(GraphedDecoder, "_capture", capture), mock.patch("torch.cuda.Event"):
+        actual = answers(kernels, partial(CudaRunner, graph_shapes=graph_shapes(4, 16, 4)))
+    assert actual == answers(kernel_checks.REFERENCE, Runner)
+
+
+def test_overlapped_and_padded_steps_interpreted(interpreter):
+    interpreter.submit(interpret, overlap_padded_steps, torch.float32).result()
+
+
+def self_checks_catch_faults(kernels, dtype):
+    layout = KvLayout(replace(TINY_SPEC, num_layers=1, max_positions=20), dtype, 16)
+    runner = CudaRunner(Decoder(layout.spec, random_weights, kernels), KvTensors(layout, 2, CPU), [])
+    attend, draw_tokens = backend.attend, cuda_sampler.draw_tokens
+    for check, fault in [
+        (
+            partial(cuda_self_check.require_agreement_with_pytorch, layout, kernels),
+            mock.patch.object(backend, "attend", lambda qkv, *rest: attend(qkv, *rest) * (len(qkv) > 1)),
+        ),
+        (
+            partial(cuda_self_check.require_agreement_with_host_sampler, 100, CPU),
+            mock.patch.object(cuda_sampler, "draw_tokens", lambda scores, rest: draw_tokens(scores * 2, rest)),
+        ),
+        (
+            partial(cuda_self_check.require_batch_invariance, runner, 16),
+            mock.patch.object(backend, "attend", lambda qkv, *rest: attend(qkv, *rest) + 1e-6 * (len(qkv) == 2)),
+        ),
+    ]:
+        with mock.patch.object(GraphedDecoder, "_capture", capture):
+            check()
+            with fault, pytest.raises(ConfigError, match="on this GPU"):
+                check()
+
+
+def test_self_checks_interpreted(interpreter):
+    interpreter.submit(interpret, self_checks_catch_faults, torch.float32).result()
 
 
 def test_without_determinism_linear_is_left_to_torch(compile_for):
@@ -120,8 +237,8 @@ def test_without_determinism_linear_is_left_to_torch(compile_for):
 )
 def test_paged_kernels_compile(compile_for, capability, dtype, head_size):
     compiled = compile_for(capability)
-    launch_paged_kernels(dtype, head_size, [Span(0, 1, [0])])
-    assert len(compiled) == 2
+    launch_paged_kernels(dtype, head_size, [Span(0, 1, [0]), Span(0, 2, [0])])
+    assert len(compiled) == 4
     for kernel in compiled:
         assert_suits_target(kernel, capability, dtype)
 
@@ -129,19 +246,32 @@ def test_paged_kernels_compile(compile_for, capability, dtype, head_size):
 @pytest.mark.parametrize(("capability", "dtype"), [*product([90], DTYPES), (80, torch.bfloat16)], ids=str)
 def test_dense_kernels_compile(compile_for, capability, dtype):
     compiled = compile_for(capability)
-    launch_dense_kernels(dtype, rows=1)
-    assert len(compiled) == 3
+    for rows in (1, 64, 2048):
+        launch_dense_kernels(dtype, rows)
+    assert len(compiled) == 12
     for kernel in compiled:
         assert_suits_target(kernel, capability, dtype)
 
 
-def test_every_batch_runs_the_same_binaries(compile_for):
+def test_the_sampler_compiles(compile_for):
     compiled = compile_for(90)
-    for rows in (1, 2, 3, 16, 65):
-        launch_dense_kernels(torch.bfloat16, rows)
-        launch_paged_kernels(torch.bfloat16, 128, [Span(0, rows, range(rows))])
-        launch_paged_kernels(torch.bfloat16, 128, [Span(40, 1, range(3))] * rows)
-    assert len({kernel.hash for kernel in compiled}) == 5
+    sampler_checks.on_device(CPU, np.zeros((1, 151936), np.float32), [Draw(Sampling(), 0, 0, [3], [], [])])
+    assert len(compiled) == 2
+
+
+def test_the_sizes_of_the_warm_up_compile_all_that_any_batch_needs(compile_for):
+    """A kernel's first load would stall serving, and wait behind any posted receive."""
+    compiled = compile_for(90)
+
+    def binaries(sizes):
+        compiled.clear()
+        for rows in sizes:
+            launch_dense_kernels(torch.bfloat16, rows)
+            launch_paged_kernels(torch.bfloat16, 128, [Span(0, rows, range(rows))])
+            launch_paged_kernels(torch.bfloat16, 128, [Span(40, 1, range(3))] * rows)
+        return {kernel.hash for kernel in compiled}
+
+    assert binaries([3, 7, 17, 33, 48, 65, 129, 257, 513, 1025]) <= binaries(doubling_to(1100))
 
 
 def test_a_misaligned_view_is_normed_by_the_same_binary(compile_for):

@@ -4,9 +4,7 @@ import pytest
 import torch
 
 from model_engine.kernels.cuda.backend import CudaKernels
-from model_engine.kernels.interface import Span
-from tests.support import kernel_checks
-from tests.support.decoder_check import check_decoder_matches_reference
+from tests.support import kernel_checks, sampler_checks
 from tests.support.kernel_checks import AttentionShape, PagedSequences
 
 GPU = torch.device("cuda", 0)
@@ -33,10 +31,28 @@ def test_cublas_linear(dtype):
     kernel_checks.check_linear_matches_reference(CudaKernels(dtype, GPU, deterministic=False), dtype)
 
 
+def test_cublas_gated_linear():
+    kernels = CudaKernels(torch.float32, GPU, deterministic=False)
+    kernel_checks.check_gated_linear_matches_reference(kernels, torch.float32)
+
+
 @pytest.mark.parametrize("shape", LLAMA_8B_MATRICES.values(), ids=LLAMA_8B_MATRICES.keys())
 def test_llama_linear(kernels, shape):
     kernel_checks.compare_linear(kernels, torch.bfloat16, 70, *shape)
-    kernel_checks.compare_linear_batches(kernels, torch.bfloat16, 300, *shape)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("name", LLAMA_8B_MATRICES)
+def test_every_tile_shape_gives_the_same_bits(name, dtype):
+    kernels, (outputs, inputs) = CudaKernels(dtype, GPU, deterministic=True), LLAMA_8B_MATRICES[name]
+    generator = torch.Generator(GPU).manual_seed(0)
+    x, weight = (torch.randn(rows, inputs, device=GPU, generator=generator).to(dtype) for rows in (3000, outputs))
+    matrix = kernels.pack(weight / 64, gated=name == "gate_up")
+    together = kernels.linear(x, matrix)
+    for rows in (1, 16, 17, 32, 33, 64, 65, 128, 129, 256, 257, 512, 513, 1024, 1025):
+        for first in range(0, 1900, 97):
+            part = slice(first, first + rows)
+            kernel_checks.assert_same_bits(kernels.linear(x[part], matrix), together[part], part)
 
 
 def test_llama_logits_past_two_billion_elements(kernels):
@@ -76,20 +92,7 @@ def test_last_blocks_of_a_pool_past_two_billion_elements(kernels):
     assert large.cache[:skipped_blocks].isnan().all()
 
 
-def test_paging_never_waits_for_the_device(kernels):
-    sequences = PagedSequences(kernels, torch.bfloat16, LLAMA_8B_ATTENTION, [40])
-    (expected,) = sequences.step((0, 0, 40))
-    qkv = kernel_checks.place(kernels, sequences.qkv[0])
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        paging = kernels.plan_paging([Span(0, 40, sequences.tables[0])], LLAMA_8B_ATTENTION.tokens_per_block)
-        kernels.write_kv(qkv, sequences.cache, paging)
-        actual = kernels.attend(qkv, sequences.cache, paging)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    kernel_checks.assert_same_bits(actual, expected, "the repeated step")
-
-
-@pytest.mark.parametrize("deterministic", [True, False])
-def test_a_whole_decoder(deterministic):
-    check_decoder_matches_reference(CudaKernels(torch.float32, torch.device("cuda"), deterministic))
+@pytest.mark.parametrize("vocabulary", [50, 151936])
+@pytest.mark.parametrize("check", sampler_checks.CHECKS)
+def test_sampler(check, vocabulary):
+    check(GPU, vocabulary, rows=12)

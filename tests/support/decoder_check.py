@@ -21,12 +21,12 @@ _STEPS = [
 ]
 
 
-def _logits(kernels):
+def _logits(kernels, new_runner):
     kv = KvTensors(KvLayout(_SPEC, torch.float32, 16), 4, kernels.device)
-    runner = Runner(Decoder(_SPEC, random_weights, kernels), kv)
+    runner = new_runner(Decoder(_SPEC, random_weights, kernels), kv)
     return torch.cat([runner.logits(StepPlan(chunks)).cpu() for chunks in _STEPS])
 
 
-def check_decoder_matches_reference(kernels, dtype=torch.float32):
-    expected = _logits(ReferenceKernels(dtype, torch.device("cpu")))
-    torch.testing.assert_close(_logits(kernels), expected, atol=1e-4, rtol=0)
+def check_decoder_matches_reference(kernels, dtype=torch.float32, new_runner=Runner):
+    expected = _logits(ReferenceKernels(dtype, torch.device("cpu")), Runner)
+    torch.testing.assert_close(_logits(kernels, new_runner), expected, atol=1e-4, rtol=0)

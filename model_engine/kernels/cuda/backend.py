@@ -6,41 +6,46 @@ import torch
 from torch import Tensor
 
 from model_engine.kernels.cuda.attention import attend
-from model_engine.kernels.cuda.kv_write import write_kv
+from model_engine.kernels.cuda.gate import pair_up, silu_gate
+from model_engine.kernels.cuda.launch import upload
 from model_engine.kernels.cuda.matmul import fixed_order_linear
 from model_engine.kernels.cuda.norm import rms_norm
-from model_engine.kernels.cuda.paging import Paging, plan_paging
+from model_engine.kernels.cuda.paging import Paging, PagingShape, pack_paging
+from model_engine.kernels.cuda.rotary import rotate_and_store
 from model_engine.kernels.interface import Span
 from model_engine.kernels.reference import DenseMatrix, ReferenceKernels
 
 
 class CudaKernels(ReferenceKernels):
-    """Triton for whatever sums. The inherited operations are element-wise, so they are batch-invariant already.
+    """Triton kernels, and cuBLAS for the products unless `deterministic`.
 
-    Triton launches on the calling thread's current device, not on its arguments', so each launch selects the device.
+    Triton launches on the calling thread's current device, which must be `device`. A worker sees only its own GPU.
     """
 
     def __init__(self, dtype: torch.dtype, device: torch.device, deterministic: bool) -> None:
         super().__init__(dtype, device)
         self.batch_invariant = deterministic
 
+    def pack(self, weight: Tensor, bias: Tensor | None = None, gated: bool = False) -> DenseMatrix:
+        weight, bias, _ = matrix = super().pack(weight, bias, gated)
+        return DenseMatrix(pair_up(weight), None if bias is None else pair_up(bias), gated) if gated else matrix
+
     def plan_paging(self, spans: Sequence[Span], tokens_per_block: int) -> Paging:
-        return plan_paging(spans, tokens_per_block, self.device)
+        shape = PagingShape.of(spans)
+        return Paging.within(upload(pack_paging(spans, shape), self.device), shape)
 
     def linear(self, x: Tensor, matrix: DenseMatrix, residual: Tensor | None = None) -> Tensor:
-        if not self.batch_invariant:
-            return super().linear(x, matrix, residual)
-        with torch.cuda.device_of(x):
-            return fixed_order_linear(x, matrix.weight, matrix.bias, residual)
+        if self.batch_invariant:
+            return fixed_order_linear(x, matrix, residual)
+        product = torch.nn.functional.linear(x, matrix.weight, matrix.bias)
+        product = silu_gate(product) if matrix.gated else product
+        return product if residual is None else product.add_(residual)
 
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        with torch.cuda.device_of(x):
-            return rms_norm(x, weight, epsilon)
+        return rms_norm(x, weight, epsilon)
 
-    def write_kv(self, qkv: Tensor, cache: Tensor, paging: Paging) -> None:
-        with torch.cuda.device_of(qkv):
-            write_kv(qkv, cache, paging)
+    def rotate_and_store(self, qkv: Tensor, cos_sin: Tensor, cache: Tensor, paging: Paging) -> None:
+        rotate_and_store(qkv, cos_sin, cache, paging)
 
     def attend(self, qkv: Tensor, cache: Tensor, paging: Paging) -> Tensor:
-        with torch.cuda.device_of(qkv):
-            return attend(qkv, cache, paging)
+        return attend(qkv, cache, paging)

@@ -1,66 +1,120 @@
-"""A matrix product whose order of sums does not depend on the number of rows, as cuBLAS's does."""
+"""A matrix product whose order of sums does not depend on the number of rows, as cuBLAS's does.
+
+Each output is one running sum over the inputs, in order. The shape of a tile does not enter into that, so it can suit
+the batch. What is given up is splitting the inputs among programs.
+"""
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.nn import functional
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from model_engine.kernels.cuda.gate import silu_of_pairs
+from model_engine.kernels.cuda.launch import await_inputs, capability, launch_options
+from model_engine.kernels.reference import DenseMatrix
+
+_ROW_BYTES = 16  # the copy engine takes rows that are a multiple of this long
+_BAND = tl.constexpr(16)  # in tiles
 
 
-def fixed_order_linear(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None) -> Tensor:
-    rows = x.shape[0]
-    outputs, inputs = weight.shape
-    # Exact float32 has no tensor cores, and holds its operands in registers.
-    tile_rows, tile_outputs, tile_inputs = (32, 64, 32) if x.element_size() == 4 else (64, 128, 64)
+class Tile(NamedTuple):
+    rows: int
+    outputs: int
+    inputs: int
+    warps: int
+    stages: int
+    transposed: bool = False  # Hopper's tensor cores take 64 lines at least of their left operand, but 8 of the right
 
-    result = x.new_empty(rows, outputs)
-    # Rows vary fastest, so programs that run together share a tile of weights in the L2 cache.
-    _linear_kernel[triton.cdiv(rows, tile_rows), triton.cdiv(outputs, tile_outputs)](
-        x,
-        weight,
-        bias,
+
+def choose_tile(rows: int, outputs: int, element_bytes: int) -> Tile:
+    if element_bytes == 4:
+        return Tile(32, 64, 32, 4, 3)  # exact float32 has no tensor cores, and holds its operands in registers
+    if capability() != 90:
+        return Tile(64, 64, 64, 4, 4)  # one shape, so that one tensor core instruction does all the rounding
+    if rows <= 16:
+        return Tile(16, 64, 256, 4, 5, transposed=True)
+    if rows <= 64:
+        return Tile(64, 32, 128, 4, 8) if outputs < 8192 else Tile(64, 128, 64, 4, 4)
+    if rows <= 512:
+        return Tile(128, 128, 64, 4, 4)
+    return Tile(128, 256, 64, 8, 4)
+
+
+def fixed_order_linear(x: Tensor, matrix: DenseMatrix, residual: Tensor | None) -> Tensor:
+    rows, outputs = len(x), len(matrix.weight)
+    tile = choose_tile(rows, outputs, x.element_size())
+    result = x.new_empty(rows, outputs // 2 if matrix.gated else outputs)
+    tiles = triton.cdiv(rows, tile.rows) * triton.cdiv(outputs, tile.outputs)
+    _linear_kernel[(tiles,)](
+        _in_tiles(x, tile.rows, tile.inputs),
+        _in_tiles(matrix.weight, tile.outputs, tile.inputs),
+        matrix.bias,
         residual,
         result,
         rows,
-        OUTPUTS=outputs,
-        INPUTS=inputs,
-        TILE_ROWS=tile_rows,
-        TILE_OUTPUTS=tile_outputs,
-        TILE_INPUTS=tile_inputs,
-        num_warps=4,
-        num_stages=4,
+        outputs,
+        result.shape[1],
+        x.shape[1],
+        GATED=matrix.gated,
+        TRANSPOSED=tile.transposed,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+        **launch_options(),
     )
     return result
 
 
+def _in_tiles(tensor: Tensor, *tile_shape: int) -> TensorDescriptor:
+    if excess := tensor.shape[1] % (_ROW_BYTES // tensor.element_size()):
+        tensor = functional.pad(tensor, (0, _ROW_BYTES // tensor.element_size() - excess))
+    return TensorDescriptor.from_tensor(tensor, list(tile_shape))
+
+
 @triton.jit(do_not_specialize=["num_rows"])
 def _linear_kernel(
-    x: tl.tensor,
-    weight: tl.tensor,
+    x: tl.tensor_descriptor,
+    weight: tl.tensor_descriptor,
     bias: tl.tensor,
     residual: tl.tensor,
     result: tl.tensor,
     num_rows: tl.tensor,
-    OUTPUTS: tl.constexpr,
-    INPUTS: tl.constexpr,
-    TILE_ROWS: tl.constexpr,
-    TILE_OUTPUTS: tl.constexpr,
-    TILE_INPUTS: tl.constexpr,
+    num_outputs: tl.tensor,
+    result_width: tl.tensor,
+    num_inputs: tl.tensor,
+    GATED: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
-    rows = (tl.program_id(0).to(tl.int64) * TILE_ROWS + tl.arange(0, TILE_ROWS))[:, None]
-    outputs = (tl.program_id(1).to(tl.int64) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS))[None, :]
-    in_rows = rows < num_rows
-    in_outputs = outputs < OUTPUTS
+    await_inputs(EARLY)
+    ROWS: tl.constexpr = x.block_shape[0]
+    OUTPUTS: tl.constexpr = weight.block_shape[0]
+    # Programs that run together cover a near square of tiles, so that they share their loads in the L2 cache.
+    tiles_down, tiles_across = tl.cdiv(num_rows, ROWS), tl.cdiv(num_outputs, OUTPUTS)
+    band, within = tl.program_id(0) // (tiles_across * _BAND), tl.program_id(0) % (tiles_across * _BAND)
+    band_height = tl.minimum(tiles_down - band * _BAND, _BAND)
+    first_row, column = (band * _BAND + within % band_height) * ROWS, within // band_height
 
-    sums = tl.zeros([TILE_ROWS, TILE_OUTPUTS], tl.float32)
-    for first_input in range(0, INPUTS, TILE_INPUTS):
-        inputs = first_input + tl.arange(0, TILE_INPUTS)
-        in_inputs = inputs < INPUTS
-        left = tl.load(x + rows * INPUTS + inputs[None, :], mask=in_rows & in_inputs[None, :], other=0.0)
-        right = tl.load(weight + outputs * INPUTS + inputs[:, None], mask=in_outputs & in_inputs[:, None], other=0.0)
-        sums = tl.dot(left, right, sums, input_precision="ieee")
+    sums = tl.zeros([OUTPUTS, ROWS] if TRANSPOSED else [ROWS, OUTPUTS], tl.float32)
+    for first_input in range(0, num_inputs, x.block_shape[1]):
+        left, right = x.load([first_row, first_input]), weight.load([column * OUTPUTS, first_input])
+        if TRANSPOSED:
+            sums = tl.dot(right, left.T, sums, input_precision="ieee")
+        else:
+            sums = tl.dot(left, right.T, sums, input_precision="ieee")
+    if TRANSPOSED:
+        sums = sums.T
 
-    offsets = rows * OUTPUTS + outputs
     if bias is not None:
-        sums += tl.load(bias + outputs, mask=in_outputs, other=0.0).to(tl.float32)
+        outputs = column * OUTPUTS + tl.arange(0, OUTPUTS)[None, :]
+        sums += tl.load(bias + outputs, mask=outputs < num_outputs, other=0.0).to(tl.float32)
+    if GATED:
+        sums = silu_of_pairs(sums)
+    rows = first_row.to(tl.int64) + tl.arange(0, ROWS)[:, None]
+    columns = column * sums.shape[1] + tl.arange(0, sums.shape[1])[None, :]
+    offsets, inside = rows * result_width + columns, (rows < num_rows) & (columns < result_width)
     if residual is not None:
-        sums += tl.load(residual + offsets, mask=in_rows & in_outputs, other=0.0).to(tl.float32)
-    tl.store(result + offsets, sums, mask=in_rows & in_outputs)
+        sums += tl.load(residual + offsets, mask=inside, other=0.0).to(tl.float32)
+    tl.store(result + offsets, sums, mask=inside)

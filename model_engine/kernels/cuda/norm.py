@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from model_engine.kernels.cuda.launch import await_inputs, launch_options
+
 VECTOR_BYTES = 16
 
 
@@ -15,7 +17,14 @@ def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     width = x.shape[-1]
     result = torch.empty_like(x)
     _rms_norm_kernel[(x.numel() // width,)](
-        x, weight, result, EPSILON=epsilon, WIDTH=width, PADDED_WIDTH=triton.next_power_of_2(width), num_warps=8
+        x,
+        weight,
+        result,
+        EPSILON=epsilon,
+        WIDTH=width,
+        PADDED_WIDTH=triton.next_power_of_2(width),
+        num_warps=8,
+        **launch_options(),
     )
     return result
 
@@ -28,7 +37,9 @@ def _rms_norm_kernel(
     EPSILON: tl.constexpr,
     WIDTH: tl.constexpr,
     PADDED_WIDTH: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
+    await_inputs(EARLY)
     columns = tl.arange(0, PADDED_WIDTH)
     in_row = columns < WIDTH
     offsets = tl.program_id(0).to(tl.int64) * WIDTH + columns

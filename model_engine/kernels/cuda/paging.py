@@ -1,34 +1,82 @@
-"""Where a step's rows live in the cache, laid out for the kernels to read."""
+"""Where a step's rows live in the cache, as one array of int32 that the kernels read.
+
+The kernels learn everything about a step from that array. So one CUDA graph serves every step that fits its shape.
+"""
 
 from collections.abc import Sequence
 from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from model_engine.kernels.interface import Span
-from model_engine.kernels.tiling import tile_spans
 
-ROWS_PER_TILE = 64
+ROWS_PER_TILE = 32
+SEGMENT_KEYS = 512  # see attention.py
+
+
+class PagingShape(NamedTuple):
+    """How much there is of each part. Spans of one row are *decodes*; the others are cut into *tiles*."""
+
+    rows: int
+    decodes: int
+    tiles: int
+    segments: int  # of all the decodes' contexts
+    blocks: int
+
+    @classmethod
+    def of(cls, spans: Sequence[Span]) -> "PagingShape":
+        decodes = [span for span in spans if span.length == 1]
+        return cls(
+            rows=sum(span.length for span in spans),
+            decodes=len(decodes),
+            tiles=sum(-(-span.length // ROWS_PER_TILE) for span in spans if span.length > 1),
+            segments=sum(span.start // SEGMENT_KEYS + 1 for span in decodes),
+            blocks=sum(len(span.blocks) for span in spans),
+        )
+
+    def holds(self, other: "PagingShape") -> bool:
+        return all(room >= needed for room, needed in zip(self, other, strict=True))
+
+    @property
+    def part_sizes(self) -> list[int]:
+        """Whole multiples of 16 bytes, because Triton compiles a kernel again for a pointer that is not aligned."""
+        return [-(-self.rows // 4) * 4] * 2 + [4 * self.decodes, 4 * self.tiles]
 
 
 class Paging(NamedTuple):
-    """Spans are cut into tiles of rows. The tensors are flat int32, on the device."""
+    """On the device. Unused entries are -1."""
 
-    tiles: Tensor  # for each tile: first row, first position, number of rows, and where its block table starts
-    slots: Tensor  # for each row: block, and slot in that block
+    shape: PagingShape
+    positions: Tensor  # for each row
+    table_starts: Tensor  # for each row: where its block table starts in `block_tables`
+    decodes: Tensor  # for each: row, position, table start, and how many segments the decodes before it have
+    tiles: Tensor  # for each: first row, first position, table start, and number of rows
     block_tables: Tensor  # end to end, so that no kernel depends on a table width
-    num_tiles: int
-    longest_tile_rows: int
+
+    @classmethod
+    def within(cls, packed: Tensor, shape: PagingShape) -> "Paging":
+        return cls(shape, *packed.split([*shape.part_sizes, len(packed) - sum(shape.part_sizes)]))
 
 
-def plan_paging(spans: Sequence[Span], tokens_per_block: int, device: torch.device) -> Paging:
-    tiles, slots, block_tables = tile_spans(spans, tokens_per_block, ROWS_PER_TILE)
-    parts = [list(chain.from_iterable(tiles)), list(chain.from_iterable(slots)), block_tables]
-    # One copy carries all three. CUDA stages pageable memory before returning, so the host array need not outlive it.
-    packed = torch.from_numpy(np.fromiter(chain(*parts), np.int32)).to(device, non_blocking=True)
-    device_tiles, device_slots, device_tables = packed.split_with_sizes([len(part) for part in parts])
-    longest_tile_rows = max((tile.num_rows for tile in tiles), default=0)
-    return Paging(device_tiles, device_slots, device_tables, len(tiles), longest_tile_rows)
+def pack_paging(spans: Sequence[Span], shape: PagingShape) -> np.ndarray:
+    positions: list[int] = []
+    table_starts: list[int] = []
+    block_tables: list[int] = []
+    decodes, tiles, num_segments = [], [], 0
+    for start, length, blocks in spans:
+        row, table_start = len(positions), len(block_tables)
+        if length == 1:
+            decodes.append((row, start, table_start, num_segments))
+            num_segments += start // SEGMENT_KEYS + 1
+        else:
+            for offset in range(0, length, ROWS_PER_TILE):
+                tiles.append((row + offset, start + offset, table_start, min(ROWS_PER_TILE, length - offset)))
+        positions += range(start, start + length)
+        table_starts += [table_start] * length
+        block_tables += blocks
+    tiles.sort(key=lambda tile: -tile[1])  # the longest work first, so that the multiprocessors finish together
+    parts = [positions, table_starts, list(chain(*decodes)), list(chain(*tiles))]
+    padded = [part + [-1] * (size - len(part)) for part, size in zip(parts, shape.part_sizes, strict=True)]
+    return np.fromiter(chain(*padded, block_tables), np.int32)

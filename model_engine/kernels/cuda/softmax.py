@@ -1,0 +1,68 @@
+"""The sums of attention, which prefill and decode share so that they agree in every bit.
+
+A program works on *lanes*, each one query head of one row. All its lanes use the same KV head, so a GQA group shares
+each load of K and V. A lane's *sums* are its highest score, and its total weight and weighted values relative to that.
+
+Keys are taken in fixed ranges counted from position 0. A range wholly in a lane's future scales its sums by one and
+adds zero, so a row cannot tell where its chunk ends.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def no_sums(LANES: tl.constexpr, DIMS: tl.constexpr) -> tl.tuple:
+    # Finite, because the difference of two infinite maxima is NaN.
+    return tl.full([LANES], -1e30, tl.float32), tl.zeros([LANES], tl.float32), tl.zeros([LANES, DIMS], tl.float32)
+
+
+@triton.jit
+def sum_segment(
+    queries: tl.tensor,
+    lane_positions: tl.tensor,
+    head_cache: tl.tensor,
+    block_table: tl.tensor,
+    start: tl.tensor,
+    end: tl.tensor,
+    HEAD: tl.tuple,
+    MASKED: tl.constexpr,
+) -> tl.tuple:
+    """Over the keys from `start` to `end`. Unless MASKED, they fill whole ranges and every lane sees them all."""
+    maximum, total, mixed = no_sums(queries.shape[0], HEAD.padded_size)
+    dims = tl.arange(0, HEAD.padded_size)[None, :]
+    side_stride: tl.constexpr = HEAD.kv_heads * HEAD.tokens_per_block * HEAD.size
+    for first_key in range(start, end, HEAD.keys):
+        positions = tl.multiple_of(first_key, HEAD.keys) + tl.arange(0, HEAD.keys)
+        # Later slots may hold NaN, which a weight of zero would not cancel, so they are never loaded.
+        written = positions < end if MASKED else tl.full([HEAD.keys], True, tl.int1)
+        blocks = tl.load(block_table + positions // HEAD.tokens_per_block, mask=written, other=0).to(tl.int64)
+        key_starts = blocks * (2 * side_stride) + positions % HEAD.tokens_per_block * HEAD.size
+        key_pointers = head_cache + key_starts[:, None] + dims
+        readable = written[:, None] & (dims < HEAD.size)
+        keys = tl.load(key_pointers, mask=readable, other=0.0)
+        values = tl.load(key_pointers + side_stride, mask=readable, other=0.0)
+
+        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
+        if MASKED:
+            scores = tl.where(positions[None, :] <= lane_positions[:, None], scores, float("-inf"))
+        new_maximum = tl.maximum(maximum, tl.max(scores, axis=1) * HEAD.scale)
+        weights = tl.exp2(tl.fma(scores, HEAD.scale, -new_maximum[:, None]))
+        rescale = tl.exp2(maximum - new_maximum)
+        total = total * rescale + tl.sum(weights, axis=1)
+        mixed = tl.dot(weights.to(values.dtype), values, mixed * rescale[:, None], input_precision="ieee")
+        maximum = new_maximum
+    return maximum, total, mixed
+
+
+@triton.jit
+def merge(earlier: tl.tuple, later: tl.tuple) -> tl.tuple:
+    maximum = tl.maximum(earlier[0], later[0])
+    earlier_scale, later_scale = tl.exp2(earlier[0] - maximum), tl.exp2(later[0] - maximum)
+    total = earlier[1] * earlier_scale + later[1] * later_scale
+    return maximum, total, tl.fma(later[2], later_scale[:, None], earlier[2] * earlier_scale[:, None])
+
+
+@triton.jit
+def weighted_mean(sums: tl.tuple) -> tl.tensor:
+    return sums[2] * (1 / sums[1])[:, None]

@@ -1,0 +1,120 @@
+"""A whole engine on a real GPU: graphs, sampling on the device, and steps that overlap."""
+
+from dataclasses import replace
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from baton.config import KvCacheConfig
+from baton.errors import ConfigError
+from baton.messages import Sampling, Task
+from model_engine.cuda_graphs import graph_shapes
+from model_engine.cuda_runner import CudaRunner
+from model_engine.engine import EngineSettings, LoadedModel
+from model_engine.kernels.cuda import backend
+from model_engine.kernels.cuda.backend import CudaKernels
+from model_engine.models.spec import spec_from_config
+from tests.support import overlap
+from tests.support.decoder_check import check_decoder_matches_reference
+from tests.support.models import save_tiny_model
+from tests.support.pipeline import TINY_SPEC, varied_tasks
+
+SPEC = replace(TINY_SPEC, vocab_size=151936, hidden_size=512, num_heads=8, head_size=128, max_positions=4096)
+LENGTHS = [1, 15, 16, 17, 64, 100, 255, 505, 700, 1020, 2048]
+
+
+def new_engine(spec=SPEC, checkpoint=None, dtype="bfloat16", max_num_tokens=2048, **kv_cache):
+    settings = EngineSettings(
+        spec=spec,
+        checkpoint=checkpoint,
+        device="cuda:0",
+        dtype=dtype,
+        deterministic=True,
+        threads=1,
+        max_batch_size=64,
+        max_num_tokens=max_num_tokens,
+        kv_cache=KvCacheConfig(**{"max_tokens": 16384, "enable_block_reuse": False} | kv_cache),
+    )
+    model = LoadedModel(settings)
+    return model.build_engine(model.free_memory()[1])
+
+
+def generate(engine, tasks, **options):
+    """Any wait for the device during a launch is an error."""
+
+    def launch(plan):
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            CudaRunner.launch(engine[1], plan)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    with mock.patch.object(engine[1], "launch", launch):
+        return overlap.generate(engine, tasks, **options)
+
+
+@pytest.fixture(scope="module")
+def engine():
+    return new_engine()
+
+
+@pytest.mark.parametrize("shapes", [[], graph_shapes(4, 32, 16)], ids=["plain", "graphs"])
+@pytest.mark.parametrize("deterministic", [True, False])
+def test_a_whole_decoder(deterministic, shapes):
+    kernels = CudaKernels(torch.float32, torch.device("cuda"), deterministic)
+    check_decoder_matches_reference(kernels, new_runner=partial(CudaRunner, graph_shapes=shapes))
+
+
+def test_greedy_tokens_equal_transformers(tmp_path):
+    oracle = AutoModelForCausalLM.from_pretrained(save_tiny_model(tmp_path, "qwen3"), dtype=torch.float32)
+    engine = new_engine(spec_from_config(oracle.config), tmp_path, "float32", max_num_tokens=64)
+    tasks = [replace(task, sampling=Sampling()) for task in varied_tasks(0, [1, 17, 300], oracle.config.vocab_size, 30)]
+    for task, output in zip(tasks, generate(engine, tasks), strict=True):
+        logits = oracle(torch.tensor([task.prompt + output[:-1]])).logits[0, -30:]
+        assert output == logits.argmax(-1).tolist()
+
+
+def test_graphs_overlap_and_batching_change_no_token(engine):
+    scheduler, runner = engine
+    tasks = varied_tasks(0, LENGTHS * 3, SPEC.vocab_size, max_tokens=24)
+    plain = scheduler, CudaRunner(runner.model, runner.kv, graph_shapes=[])
+    expected = [generate(plain, [task], overlaps=False)[0] for task in tasks]
+    assert len({tuple(tokens) for tokens in expected}) == len(tasks)
+    assert generate(engine, tasks) == expected
+    assert [generate(engine, [task])[0] for task in tasks] == expected
+
+    # An end ID now arrives while the next step is already running.
+    ending = [replace(task, end_ids=[tokens[5]]) for task, tokens in zip(tasks, expected, strict=True)]
+    assert generate(engine, ending) == [tokens[: tokens.index(tokens[5]) + 1] for tokens in expected]
+
+
+def test_preemption_changes_no_token(engine):
+    tasks = varied_tasks(1, [40] * 12, SPEC.vocab_size, max_tokens=100)
+    small = new_engine(max_tokens=1024, max_num_tokens=50)
+    assert generate(small, tasks) == generate(engine, tasks)
+    assert small[0].prefill_tokens > 12 * 40
+
+
+def test_kernels_that_depend_on_the_batch_are_refused_at_start():
+    exact = backend.fixed_order_linear
+
+    def skewed(x, *arguments):
+        return exact(x, *arguments) * (1.01 if len(x) == 64 else 1)
+
+    with mock.patch.object(backend, "fixed_order_linear", skewed), pytest.raises(ConfigError, match="chunk of 64"):
+        new_engine()
+
+
+def test_a_full_batch_is_sampled_beside_a_pool_that_takes_all_the_memory(engine):
+    sampling = Sampling(temperature=1, top_k=50000, top_p=0.9, repetition_penalty=1.1)
+    tasks = [Task([index] * 130, 8, replace(sampling, seed=index)) for index in range(64)]
+    try:
+        full = new_engine(max_tokens=None, free_gpu_memory_fraction=0.995)
+        assert torch.cuda.mem_get_info()[0] < 1 << 30
+        assert generate(full, tasks) == generate(engine, tasks)
+    finally:
+        full = None
+        torch.cuda.empty_cache()

@@ -1,0 +1,92 @@
+"""The GPU sampler against the host's, which is tested against transformers. Each takes a device and sizes."""
+
+import random
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from baton.messages import Sampling
+from model_engine.sampling.cuda_sampler import sample_on_device
+from model_engine.sampling.sampler import adjusted_scores, keyed_uniform, sample, token_weights
+from model_engine.step_plan import Draw
+
+SETTINGS = [
+    Sampling(),
+    Sampling(repetition_penalty=1.5, presence_penalty=-0.5, frequency_penalty=0.25),
+    Sampling(temperature=1),
+    Sampling(temperature=5e-324),
+    Sampling(temperature=1e300, top_p=0.5),
+    Sampling(temperature=2.5, top_k=1),
+    Sampling(temperature=2.5, top_k=7),
+    Sampling(temperature=1, top_k=2**31 - 1),
+    Sampling(temperature=0.7, top_p=0.8),
+    Sampling(temperature=1, top_p=1e-9),
+    Sampling(temperature=1, min_p=0.1),
+    Sampling(temperature=1, min_p=1),
+    Sampling(temperature=1.4, top_k=12, top_p=0.9, min_p=0.15, repetition_penalty=1.3, frequency_penalty=0.5),
+]
+
+
+def on_device(device, logits, draws, carried_from=None, last_drawn=(0,)):
+    scores = torch.tensor(logits, device=device)
+    carried_from, last_drawn = carried_from or [None] * len(draws), torch.tensor(last_drawn, device=device)
+    return sample_on_device(scores, draws, carried_from, last_drawn).tolist(), scores.cpu().numpy()
+
+
+def random_logits(rows, vocabulary):
+    """Rounded as a 16-bit model's are, which makes ties."""
+    return (torch.randn(rows, vocabulary, generator=torch.Generator().manual_seed(0)) * 3).bfloat16().float().numpy()
+
+
+def check_draws_equal_the_hosts(device, vocabulary, rows):
+    logits = random_logits(rows * len(SETTINGS), vocabulary)
+    draws = []
+    for seed, (row, sampling) in enumerate(zip(logits, SETTINGS * rows, strict=True)):
+        first, second, third = np.argsort(-row)[:3].tolist()
+        draws.append(Draw(replace(sampling, seed=seed), 1, 9, [first] * (seed % 2), [second], [third, third]))
+    for token, row, draw in zip(on_device(device, logits, draws)[0], logits, draws, strict=True):
+        if token != sample(row, draw):
+            # The device weighs in float32, so a draw that falls on the line between two tokens may go either way.
+            weights = token_weights(adjusted_scores(row, draw), draw) if draw.sampling.temperature else None
+            assert weights is not None, draw
+            shares = np.cumsum([0, *weights]) / weights.sum()
+            assert weights[token] > 0, draw
+            assert shares[token] - 1e-6 < keyed_uniform(draw.sampling.seed, 1, 9) < shares[token + 1] + 1e-6, draw
+
+
+def check_penalties_count_a_carried_token(device, vocabulary, rows):
+    rng, logits = random.Random(0), random_logits(5 * rows, vocabulary)
+    sampling = Sampling(repetition_penalty=1.5, presence_penalty=0.5, frequency_penalty=0.25)
+    last_drawn = [1, 2, 3, 4]  # banned, in the prompt, in the output, and new
+    carried_from = [0, 1, 2, 3, None] * rows
+    draws = [
+        Draw(sampling, 0, 0, [1], [1, 2, *rng.choices(range(5, vocabulary), k=3000)], [3, 3, vocabulary - 1])
+        for _ in carried_from
+    ]
+    _, adjusted = on_device(device, logits, draws, carried_from, last_drawn)
+    for actual, row, draw, carried in zip(adjusted, logits, draws, carried_from, strict=True):
+        whole = draw if carried is None else replace(draw, output=[*draw.output, last_drawn[carried]])
+        np.testing.assert_allclose(actual, adjusted_scores(row, whole), rtol=1e-6)
+
+
+def check_a_first_output_can_be_carried(device, vocabulary, rows):
+    draws = [Draw(Sampling(presence_penalty=1), 0, 0, [], [], [])] * rows
+    tokens, _ = on_device(device, np.zeros((rows, vocabulary), np.float32), draws, [0] * rows, last_drawn=[0])
+    assert tokens == [1] * rows
+
+
+def check_no_finite_best_score_gives_no_token(device, vocabulary, rows):
+    logits = random_logits(4, vocabulary)
+    logits[0, -1], logits[1, 7], logits[2] = np.nan, np.inf, -np.inf
+    for temperature in (0, 1):
+        draws = [Draw(Sampling(temperature=temperature, top_k=1), 0, 0, [], [], [])] * 4
+        assert on_device(device, logits, draws)[0] == [-1, -1, -1, sample(logits[3], draws[3])]
+
+
+CHECKS = [
+    check_draws_equal_the_hosts,
+    check_penalties_count_a_carried_token,
+    check_a_first_output_can_be_carried,
+    check_no_finite_best_score_gives_no_token,
+]
