@@ -28,7 +28,7 @@ generate_stubs = PYTHONPATH=$(VENV)/protoc $(BIN)/python -m grpc_tools.protoc -I
 
 GPU_PYTHON := $(or $(wildcard $(BIN)/python),$(PYTHON))
 
-.PHONY: install install-dev demo test test-gpu lint stubs check-stubs
+.PHONY: install install-dev demo test test-gpu bench-gpu lint stubs check-stubs
 
 install: $(INSTALLED)
 
@@ -40,10 +40,13 @@ demo: install
 test: install-dev
 	$(BIN)/python -m pytest
 
-# Installs nothing, so that it runs on a GPU machine with no network.
+# These two install nothing, so that they run on a GPU machine with no network.
 test-gpu:
 	@$(GPU_PYTHON) -c 'import pytest' 2>/dev/null || { echo "$(GPU_PYTHON) has no pytest: run make install-dev" >&2; exit 1; }
 	$(GPU_PYTHON) -m pytest tests/gpu
+
+bench-gpu:
+	$(GPU_PYTHON) -m benchmarks.gpu.report
 
 lint: install-dev check-stubs
 	$(BIN)/ruff check .

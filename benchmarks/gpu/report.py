@@ -1,0 +1,86 @@
+"""Prints the GPU figures as Markdown tables: `make bench-gpu`."""
+
+import argparse
+import multiprocessing
+import statistics
+import sys
+from collections import defaultdict
+from collections.abc import Callable
+
+import torch
+
+from baton.messages import Sampling
+from benchmarks.gpu import limits, transfer
+from benchmarks.gpu.engine import TimedWorker
+from benchmarks.gpu.workloads import LLAMA_3_8B, REPEATS, WORKLOADS, decode_bytes, prefill_operations
+
+_SAMPLED = Sampling(temperature=0.8, top_p=0.95)
+
+
+def engine() -> None:
+    exact, cublas = TimedWorker(LLAMA_3_8B, deterministic=True), TimedWorker(LLAMA_3_8B, deterministic=False)
+    contenders = {"exact": (exact, Sampling()), "cublas": (cublas, Sampling()), "sampled": (exact, _SAMPLED)}
+    runs: dict[tuple[str, str], list[float]] = defaultdict(list)
+    for repeat in range(1 + REPEATS):
+        runs["limit", "bytes"].append(limits.memory_bandwidth())
+        runs["limit", "operations"].append(limits.matrix_rate())
+        for workload in WORKLOADS:
+            for turn, (name, (worker, sampling)) in enumerate(contenders.items()):
+                runs[workload.name, name].append(worker.seconds(workload, repeat * len(contenders) + turn, sampling))
+    exact.stop()
+    cublas.stop()
+
+    median = {key: statistics.median(values[1:]) for key, values in runs.items()}
+    bandwidth, rate = median["limit", "bytes"], median["limit", "operations"]
+    print(f"Memory bandwidth {bandwidth / 1e12:.2f} TB/s, bfloat16 matrix rate {rate / 1e12:.0f} TFLOP/s\n")
+    print("| Workload | Deterministic | Of the limit | With cuBLAS | Of the limit | Cost | Deterministic, top-p |")
+    print("|---" * 7 + "|")
+    for workload in WORKLOADS:
+        floor = prefill_operations(LLAMA_3_8B, workload.prompt_tokens) / rate
+        if workload.decodes:
+            floor = decode_bytes(LLAMA_3_8B, workload.batch) / bandwidth
+        ours, theirs, sampled = (median[workload.name, name] for name in contenders)
+        print(
+            f"| {workload.name} | {ours * 1e3:.2f} ms | {floor / ours:.1%} | {theirs * 1e3:.2f} ms "
+            f"| {floor / theirs:.1%} | {ours / theirs - 1:+.1%} | {sampled * 1e3:.2f} ms |"
+        )
+
+
+def links() -> None:
+    for name, share in transfer.copy_shares(LLAMA_3_8B).items():
+        print(f"{name}: {share:.0%} of a plain copy's speed")
+    link, plain = transfer.link_rates(LLAMA_3_8B)
+    route = "between two GPUs" if torch.cuda.device_count() > 1 else "through sockets on one GPU"
+    print(f"Link, {route}: {link / 1e9:.2f} GB/s, {link / plain:.0%} of one plain NCCL send's {plain / 1e9:.2f} GB/s")
+
+
+def peer() -> None:
+    from benchmarks.gpu.peer import time_transformers  # slow to import
+
+    print("| Workload | transformers |\n|---|---|")
+    for name, seconds in time_transformers(LLAMA_3_8B, WORKLOADS).items():
+        print(f"| {name} | {seconds * 1e3:.2f} ms |")
+
+
+PARTS: dict[str, Callable[[], None]] = {"engine": engine, "links": links, "peer": peer}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu.report", description=__doc__)
+    parser.add_argument("--only", choices=PARTS, action="append", help="run this part alone; may be repeated")
+    names = parser.parse_args().only or PARTS
+    if not torch.cuda.is_available():
+        sys.exit("the GPU benchmark needs a CUDA device, and torch sees none")
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}; Llama-3-8B's shape, random bfloat16 weights")
+    for name in names:
+        print(flush=True)
+        # A process for each part, so that it gives all its memory back.
+        process = multiprocessing.get_context("spawn").Process(target=PARTS[name])
+        process.start()
+        process.join()
+        if process.exitcode:
+            sys.exit(f"the {name} benchmark failed")
+
+
+if __name__ == "__main__":
+    main()

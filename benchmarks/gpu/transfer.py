@@ -1,0 +1,99 @@
+"""Times a prompt's KV on its way between two pools: the copies alone, and a whole link against one plain send."""
+
+import multiprocessing
+import random
+import statistics
+import time
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing.connection import Connection
+from queue import SimpleQueue
+
+import torch
+
+from baton.messages import RequestKey
+from benchmarks.gpu.limits import device_seconds
+from benchmarks.gpu.workloads import PREFILL_TOKENS, REPEATS
+from kv_transfer import nccl
+from kv_transfer.ledger import Transfer
+from kv_transfer.link import Link
+from kv_transfer.plan import TransferPlanner
+from kv_transfer.transport import RECEIVER_RANK, SENDER_RANK
+from model_engine.kv_cache.tensors import KvLayout, KvTensors
+from model_engine.models.spec import ModelSpec
+
+_STAGING_BYTES = 128 << 20
+_TOKENS_PER_BLOCK = 16
+_PROMPT_BLOCKS = PREFILL_TOKENS // _TOKENS_PER_BLOCK
+_TIMEOUT_S = 60
+
+
+def copy_shares(spec: ModelSpec) -> dict[str, float]:
+    """The speed of gathering and of scattering one piece, as a share of a plain copy's."""
+    kv, table = _pool_and_table(spec, torch.device("cuda"))
+    blocks = table[: _STAGING_BYTES // kv.layout.block_bytes[0]]
+    staging, other = torch.empty(2, len(blocks) * kv.layout.block_bytes[0], dtype=torch.uint8, device="cuda")
+    plain = device_seconds(lambda: other.copy_(staging))
+    return {
+        "Gather": plain / device_seconds(lambda: kv.gather(0, blocks, staging)),
+        "Scatter": plain / device_seconds(lambda: kv.scatter(0, blocks, staging)),
+    }
+
+
+def link_rates(spec: ModelSpec) -> tuple[float, float]:
+    """Bytes a second of a link and of a plain send: between two GPUs, or through sockets if there is only one."""
+    context = multiprocessing.get_context("spawn")
+    ends = context.Pipe()
+    with ProcessPoolExecutor(2, mp_context=context) as processes:
+        sender, receiver = (processes.submit(_time_end, spec, rank, end) for rank, end in enumerate(ends))
+        sender.result()
+        return receiver.result()
+
+
+def _pool_and_table(spec: ModelSpec, device: torch.device) -> tuple[KvTensors, list[int]]:
+    kv = KvTensors(KvLayout(spec, torch.bfloat16, _TOKENS_PER_BLOCK), 4 * _PROMPT_BLOCKS, device)
+    for _, blocks in kv.layers:
+        blocks.normal_()
+    torch.cuda.synchronize(device)
+    return kv, random.Random(0).sample(range(4 * _PROMPT_BLOCKS), _PROMPT_BLOCKS)
+
+
+def _time_end(spec: ModelSpec, rank: int, peer: Connection) -> tuple[float, float]:
+    def meet(message: bytes = b"") -> bytes:
+        """Both ends wait for each other, and get the sender's message."""
+        peer.send_bytes(message)
+        if not peer.poll(_TIMEOUT_S):
+            raise TimeoutError("the other end of the link stopped")
+        return peer.recv_bytes() or message
+
+    if torch.cuda.device_count() == 1:
+        nccl.share_gpu_with_peers(f"rank-{rank}")
+    device = torch.device("cuda", rank % torch.cuda.device_count())
+    torch.cuda.set_device(device)
+    kv, table = _pool_and_table(spec, device)
+    transport = nccl.NcclTransport(device)
+    plain_address, link_address = (meet(transport.open() if rank == SENDER_RANK else b"") for _ in range(2))
+    channel = transport.connect(plain_address, rank)
+    link = Link(transport, link_address, rank, 0, _STAGING_BYTES, _TIMEOUT_S)
+    done: SimpleQueue[Transfer] = SimpleQueue()
+    link.start(kv, done.put, on_broken=lambda: None)  # the wait for `done` then times out
+    pieces = TransferPlanner(_TOKENS_PER_BLOCK, kv.layout.block_bytes, _STAGING_BYTES).pieces(0, _PROMPT_BLOCKS)
+    whole = torch.empty(sum(piece.num_bytes for piece in pieces), dtype=torch.uint8, device=device)
+
+    def over_link() -> None:
+        for number, piece in enumerate(pieces):
+            link.post(Transfer.of(RequestKey(0, 0), number, piece, [table]))
+        for _ in pieces:
+            done.get(timeout=_TIMEOUT_S)
+
+    def plainly() -> None:
+        (channel.receive if rank == RECEIVER_RANK else channel.send)(whole, _TIMEOUT_S)
+
+    rates: list[list[float]] = [[], []]
+    for _ in range(1 + REPEATS):
+        for move, measured in zip((over_link, plainly), rates, strict=True):
+            meet()
+            started = time.perf_counter()
+            move()
+            measured.append(len(whole) / (time.perf_counter() - started))
+    meet()
+    return statistics.median(rates[0][1:]), statistics.median(rates[1][1:])

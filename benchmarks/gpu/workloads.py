@@ -1,0 +1,78 @@
+"""The model and the work that every contender is given, and the least that this work costs."""
+
+import random
+from typing import NamedTuple
+
+from model_engine.models.spec import ModelSpec
+
+LLAMA_3_8B = ModelSpec(
+    vocab_size=128256,
+    hidden_size=4096,
+    intermediate_size=14336,
+    num_layers=32,
+    num_heads=32,
+    num_kv_heads=8,
+    head_size=128,
+    norm_epsilon=1e-5,
+    rotary={"rope_type": "default", "rope_theta": 500000.0},
+    max_positions=8192,
+    dtype="bfloat16",
+    tied_embeddings=False,
+    qkv_bias=False,
+    output_bias=False,
+    mlp_bias=False,
+    qk_norm=False,
+    window=None,
+)
+REPEATS = 3
+POOL_TOKENS = 80 * 1024
+PREFILL_TOKENS = 4096
+DECODE_CONTEXT = 1024  # on average over the measured steps
+DECODE_STEPS = 64
+
+
+class Workload(NamedTuple):
+    """A decode is timed for each step, from when all its requests have begun. A prefill is timed to its token."""
+
+    name: str
+    batch: int
+    prompt_tokens: int
+    output_tokens: int
+
+    @property
+    def decodes(self) -> bool:
+        return self.output_tokens > 1
+
+    def prompts(self, spec: ModelSpec, repeat: int) -> list[list[int]]:
+        """A decode's prompts repeat, so that later runs find them cached. A prefill's never do."""
+        rng = random.Random(f"{self.name} {0 if self.decodes else repeat}")
+        return [rng.choices(range(spec.vocab_size), k=self.prompt_tokens) for _ in range(self.batch)]
+
+
+WORKLOADS = [
+    Workload("Decode, batch 1", 1, DECODE_CONTEXT - DECODE_STEPS // 2, DECODE_STEPS),
+    Workload("Decode, batch 64", 64, DECODE_CONTEXT - DECODE_STEPS // 2, DECODE_STEPS),
+    Workload("Prefill of 4,096", 1, PREFILL_TOKENS, 1),
+]
+
+
+def seconds_per_step(token_times: list[list[float]]) -> float:
+    """From each request's token times, over the stretch in which all of them decode."""
+    start, end = max(times[0] for times in token_times), min(times[-1] for times in token_times)
+    steps = sum(start < time <= end for times in token_times for time in times) / len(token_times)
+    return (end - start) / steps
+
+
+def decode_bytes(spec: ModelSpec, batch: int) -> int:
+    """One step reads every matrix but the embeddings, and each request's KV."""
+    kv_elements = batch * DECODE_CONTEXT * spec.num_layers * 2 * spec.num_kv_heads * spec.head_size
+    return 2 * (_layer_parameters(spec) + spec.vocab_size * spec.hidden_size + kv_elements)
+
+
+def prefill_operations(spec: ModelSpec, tokens: int) -> int:
+    """The layers' products, and the causal half of attention's."""
+    return 2 * tokens * (_layer_parameters(spec) + spec.num_layers * spec.num_heads * spec.head_size * tokens)
+
+
+def _layer_parameters(spec: ModelSpec) -> int:
+    return spec.num_parameters - spec.vocab_size * spec.hidden_size * (1 if spec.tied_embeddings else 2)
