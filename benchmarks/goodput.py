@@ -11,7 +11,7 @@ from pathlib import Path
 from benchmarks.contenders import SIDES, Contender, comparison_parser, of_side, positive, seeds_from, started
 from benchmarks.errors import BenchmarkError, clean_exit
 from benchmarks.exact import HANG_UP_SECONDS, require_exact_work
-from benchmarks.rate_search import RateSearch
+from benchmarks.rate_search import MAX_RATES, RateSearch
 from benchmarks.tables import print_header, print_row
 from orchestrator.bench.endpoint import connect
 from orchestrator.bench.sender import Sender
@@ -87,12 +87,16 @@ def search(searches: dict[Contender, RateSearch], trace: Sequence[Shape], reques
 
 
 def print_results(searches: dict[Contender, RateSearch]) -> None:
-    best_peer = max((searches[each].highest_held or 0 for each in of_side(list(searches), "peer")), default=0)
-    print_header("Server", "Goodput, requests/s", "Fails at", "Ratio to the best peer")
+    peers = [searches[each] for each in of_side(list(searches), "peer")]
+    peer_holds = max((each.highest_held or 0 for each in peers), default=0)
+    peers_fail = max((each.lowest_failed or math.inf for each in peers), default=math.inf)
+    print_header("Server", "Goodput, requests/s", "Fails at", "Ratio to the best peer", "Ratio at least")
     for contender, state in searches.items():
         held, failed = state.highest_held, state.lowest_failed
         rates = [f"{rate:.2f}" if rate else "not found" for rate in (held, failed)]
-        print_row(contender.name, *rates, f"{held / best_peer:.2f}" if held and best_peer else "")
+        ratio = f"{held / peer_holds:.2f}" if held and peer_holds else ""
+        at_least = f"{held / peers_fail:.2f}" if held and contender.side == "baton" and peers_fail < math.inf else ""
+        print_row(contender.name, *rates, ratio, at_least)
 
 
 def _starting_rates(arguments: Namespace, side: str) -> dict[tuple[str, str], float]:
@@ -108,6 +112,8 @@ def main() -> None:
     parser.add_argument("--shrink", type=positive, default=4, metavar="N", help="divides them (default: %(default)s)")
     parser.add_argument("--requests", type=positive, default=40, metavar="N", help="in a trial (default: %(default)s)")
     parser.add_argument("--step", type=float, default=1.25, metavar="X", help="between rates (default: %(default)s)")
+    most_help = "that are tried for one candidate (default: %(default)s)"
+    parser.add_argument("--max-rates", type=positive, default=MAX_RATES, metavar="N", help=most_help)
     for side in SIDES:
         rate_help = "to start from: one, or one for each candidate (default: 0.5)"
         parser.add_argument(f"--{side}-rate", type=float, nargs="+", default=[0.5], metavar="R", help=rate_help)
@@ -118,9 +124,8 @@ def main() -> None:
         rates = _starting_rates(arguments, "baton") | _starting_rates(arguments, "peer")
         trace = [shape.shrunk(arguments.shrink) for shape in read_trace(arguments.trace, timed=False)]
         with started(arguments, next(seeds_from(arguments.seed))) as contenders:
-            searches = {
-                each: RateSearch(rates[each.side, each.flags], arguments.step, arguments.repeats) for each in contenders
-            }
+            plan = (arguments.step, arguments.repeats, arguments.max_rates)
+            searches = {each: RateSearch(rates[each.side, each.flags], *plan) for each in contenders}
             search(searches, trace, arguments.requests, arguments.seed)
             print_results(searches)
 

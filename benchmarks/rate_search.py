@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-MAX_STEPS = 8
+MAX_RATES = 6
 
 
 @dataclass
@@ -15,6 +15,7 @@ class RateSearch:
     start: float
     step: float
     repeats: int
+    max_rates: int = MAX_RATES
     _trials: dict[int, list[bool]] = field(default_factory=dict)
     _level: int = 0
 
@@ -38,7 +39,7 @@ class RateSearch:
 
     @property
     def is_done(self) -> bool:
-        return bool(self.highest_held and self.lowest_failed) or abs(self._level) > MAX_STEPS
+        return bool(self.highest_held and self.lowest_failed) or abs(self._level) >= self.max_rates
 
     def record(self, passed: bool) -> None:
         self._trials.setdefault(self._level, []).append(passed)

@@ -199,10 +199,11 @@ def test_a_split_vote_gets_a_third_trial():
 
 
 def test_the_search_ends_if_no_rate_holds():
-    search = RateSearch(1, step=2, repeats=1)
-    for _ in range(9):
+    search = RateSearch(1, step=2, repeats=1, max_rates=3)
+    for _ in range(3):
+        assert not search.is_done
         search.record(False)
-    assert (search.is_done, search.highest_held) == (True, None)
+    assert (search.is_done, search.highest_held, search.lowest_failed) == (True, None, 0.25)
 
 
 @pytest.mark.parametrize(("refused", "sent"), [([3, 5], 20), ([3, 5, 6], 7)])
@@ -226,9 +227,9 @@ def test_each_server_gets_its_own_goodput(monkeypatch, capsys):
     goodput.search(searches, [Shape(5, 3)], requests=40, seed=0)
     goodput.print_results(searches)
     assert capsys.readouterr().out.splitlines()[-3:] == [
-        "| Baton | 8.00 | 16.00 | 4.00 |",
-        "| Peer `a` | 2.00 | 4.00 | 1.00 |",
-        "| Peer `b` | 1.00 | 2.00 | 0.50 |",
+        "| Baton | 8.00 | 16.00 | 4.00 | 2.00 |",
+        "| Peer `a` | 2.00 | 4.00 | 1.00 |  |",
+        "| Peer `b` | 1.00 | 2.00 | 0.50 |  |",
     ]
 
 
