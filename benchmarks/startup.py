@@ -98,7 +98,7 @@ def _report_footprint(server: Server) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.startup", description=__doc__)
     parser.add_argument("--command", default=BATON_COMMAND, help="starts the cluster; `--port N` is appended")
-    parser.add_argument("--times-only", action="store_true", help="leaves out memory and idle CPU, which take a minute")
+    parser.add_argument("--times-only", action="store_true", help="leaves out memory and idle CPU, which take minutes")
     add_repeats(parser)
     arguments = parser.parse_args()
     if not (psutil.LINUX or arguments.times_only):

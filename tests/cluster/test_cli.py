@@ -76,6 +76,16 @@ def test_serve_listens_on_loopback_only_and_sigterm_stops_everything(tiny_model,
         assert server.family() == []
 
 
+def test_bench_counts_every_token_of_a_real_cluster(cluster):
+    shape = ["--input-tokens", 5, "--output-tokens", 9, "--concurrency", 3, "--requests", 6]
+    result = baton("bench", cluster.http_url, *shape, "--json")
+    assert result.returncode == 0, result.stderr
+    summary = json.loads(result.stdout)["summary"]
+    assert (summary["succeeded"], summary["output_tokens"], summary["ended_early"]) == (6, 54, 0)
+    too_long = baton("bench", cluster.http_url, "--input-tokens", 20000, "--requests", 1)
+    assert_refused(too_long, "maximum context length")
+
+
 @pytest.mark.parametrize("moment", ["Connecting to Ray", "Starting context-0"])
 def test_ctrl_c_during_start_up_stops_everything(tiny_model, moment):
     with spawn([*BATON, "serve", str(tiny_model), *ANY_PORT_FLAGS], stderr=subprocess.PIPE) as server:
