@@ -9,7 +9,7 @@ _YOUNG_OBJECTS = 50_000  # more than one step of a thousand streams keeps alive
 
 @contextmanager
 def lighter_collections() -> Iterator[None]:
-    """Exempts what start-up made, because walking all of torch and transformers would stall every stream."""
+    """Exempts all that exists now, because walking all of torch and transformers would stall every stream."""
     thresholds, was_frozen = gc.get_threshold(), gc.get_freeze_count() > 0
     gc.freeze()
     gc.set_threshold(_YOUNG_OBJECTS, *thresholds[1:])
