@@ -24,28 +24,46 @@ from model_engine.warm_up import doubling_to
 PROBE_TOKENS = 1100  # several attention segments, and more rows than any CUDA graph has
 _LARGEST_ERROR = 0.1  # of a row of logits, relative to its norm; bfloat16 rounds to about 0.01
 _GRAPH_ROWS = 16
+_GREEDY = Draw(Sampling(), 0, 0, [], [], [])
 
 
 def require_agreement_with_pytorch(layout: KvLayout, kernels: Kernels) -> None:
-    """On one random layer of the model's shape: a long chunk, then a short one and a decode from CUDA graphs."""
+    """On one random layer of the model's shape: two sequences, through each kind of step, into blocks full of NaN."""
     layout = replace(layout, spec=replace(layout.spec, num_layers=1, vocab_size=1024))
     weights, (prompt, table) = partial(random_weights, device=kernels.device), _probe(layout)
-    kv = KvTensors(layout, len(table), kernels.device)
-
-    plain = Decoder(layout.spec, weights, ReferenceKernels(layout.dtype, kernels.device))
-    token_ids, cache = (
-        torch.tensor(prompt, device=kv.device),
-        LayerCache(kv.layers[0][1], [Span(0, len(prompt), table)]),
-    )
-    expected = plain.logits(plain.hidden_states(token_ids, torch.arange(len(prompt), device=kv.device), [cache]))
-    cache.blocks.fill_(torch.nan)
-
-    shapes = graph_shapes(1, _GRAPH_ROWS, layout.tokens_per_block)
+    kv = KvTensors(layout, 2 * len(table), kernels.device)
+    kv.layers[0][1].fill_(torch.nan)
+    shapes = graph_shapes(2, _GRAPH_ROWS, layout.tokens_per_block)
     runner = CudaRunner(Decoder(layout.spec, weights, kernels), kv, shapes)
-    for size in (len(prompt), min(len(prompt), _GRAPH_ROWS - 1), 1):
-        actual = _last_logits(runner, prompt, len(prompt) - size, table)
-        if not (actual - expected[-1]).norm() < _LARGEST_ERROR * expected[-1].norm():
-            raise ConfigError(f"the CUDA kernels disagree with PyTorch on this GPU, for a chunk of {size} tokens")
+    plain = Decoder(layout.spec, weights, ReferenceKernels(layout.dtype, kernels.device))
+    long, short, other_table = prompt[:-3], prompt[:-6:-1], [block + len(table) for block in table]
+
+    def check(step: str, chunks: list[Chunk], sequences: list[list[int]]) -> None:
+        for actual, sequence in zip(runner.logits(StepPlan(chunks)), sequences, strict=True):
+            expected = _plain_logits(plain, layout, sequence)
+            if not (actual - expected).norm() < _LARGEST_ERROR * expected.norm():
+                raise ConfigError(f"the CUDA kernels disagree with PyTorch on this GPU, for {step}")
+
+    check("a long chunk", [Chunk(long[:-1], 0, [table], _GREEDY)], [long[:-1]])
+    mixed = [Chunk(long[-1:], len(long) - 1, [table], _GREEDY), Chunk(short, 0, [other_table], _GREEDY)]
+    check("a decode beside a prompt", mixed, [long, short])
+    runner.launch(StepPlan(mixed))
+    after_long, after_short = (token or 0 for token in runner.collect())
+    carried = [Chunk([0], len(short), [other_table], _GREEDY, 1), Chunk([0], len(long), [table], _GREEDY, 0)]
+    check("decodes of carried tokens", carried, [[*short, after_short], [*long, after_long]])
+
+
+def require_exact_block_copies(layout: KvLayout, device: torch.device) -> None:
+    kv = KvTensors(layout, 5, device)
+    for _, blocks in kv.layers:
+        blocks.normal_()
+    before = [blocks.clone() for _, blocks in kv.layers]
+    for group, block_bytes in enumerate(layout.block_bytes):
+        staging = torch.empty(2 * block_bytes, dtype=torch.uint8, device=device)
+        kv.gather(group, [2, 0], staging)
+        kv.scatter(group, [1, 4], staging)
+    if not all(torch.equal(now[:5], old[[0, 2, 2, 3, 0]]) for (_, now), old in zip(kv.layers, before, strict=True)):
+        raise ConfigError("KV blocks are not copied exactly on this GPU")
 
 
 def require_agreement_with_host_sampler(vocab_size: int, device: torch.device) -> None:
@@ -81,5 +99,17 @@ def _probe(layout: KvLayout) -> tuple[list[int], list[int]]:
 
 
 def _last_logits(runner: CudaRunner, prompt: list[int], start: int, table: list[int]) -> Tensor:
-    tables = [table] * len(runner.kv.layout.spec.layer_groups)
-    return runner.logits(StepPlan([Chunk(prompt[start:], start, tables, Draw(Sampling(), 0, 0, [], [], []))]))[0]
+    """The chunk's slots are first filled with NaN, so that it cannot pass on what an earlier one stored."""
+    layout = runner.kv.layout
+    positions = torch.arange(start, len(prompt), device=runner.kv.device)
+    places = torch.tensor(table, device=runner.kv.device)[positions // layout.tokens_per_block]
+    for _, blocks in runner.kv.layers:
+        blocks[places, :, :, positions % layout.tokens_per_block] = torch.nan
+    return runner.logits(StepPlan([Chunk(prompt[start:], start, [table] * len(layout.spec.layer_groups), _GREEDY)]))[0]
+
+
+def _plain_logits(model: Decoder, layout: KvLayout, sequence: list[int]) -> Tensor:
+    device, table = model.kernels.device, range(-(-len(sequence) // layout.tokens_per_block))
+    cache = LayerCache(KvTensors(layout, len(table), device).layers[0][1], [Span(0, len(sequence), table)])
+    token_ids, positions = torch.tensor(sequence, device=device), torch.arange(len(sequence), device=device)
+    return model.logits(model.hidden_states(token_ids, positions, [cache])[-1:])[0]

@@ -55,7 +55,7 @@ class LoadedModel:
             # It holds what a runner needs besides its pool, until the free memory has been measured.
             self._stand_in = self._cpu_runner(1) if self.device.type == "cpu" else self._checked_cuda_runner()
         except torch.OutOfMemoryError as error:
-            raise ConfigError(f"the model and its largest step do not fit the GPU: {error}") from error
+            raise ConfigError(f"the model does not fit the GPU: {error}") from error
 
     def free_memory(self) -> tuple[str, int]:
         """A name for the memory that the pool will come from, unique on this machine, and its free bytes."""
@@ -86,6 +86,7 @@ class LoadedModel:
 
         cuda_self_check.require_agreement_with_pytorch(self.layout, self._decoder.kernels)
         cuda_self_check.require_agreement_with_host_sampler(self.layout.spec.vocab_size, self.device)
+        cuda_self_check.require_exact_block_copies(self.layout, self.device)
         torch.cuda.empty_cache()  # of those checks, and of the weights' copies on their way in
         runner = self._cuda_runner(-(-cuda_self_check.PROBE_TOKENS // self.layout.tokens_per_block))
         if self._settings.deterministic:
@@ -97,9 +98,13 @@ class LoadedModel:
         from model_engine.cuda_runner import CudaRunner
 
         limits = self._settings.max_batch_size, self._settings.max_num_tokens
-        kv = KvTensors(self.layout, num_blocks, self.device)
-        runner = CudaRunner(self._decoder, kv, graph_shapes(*limits, self.layout.tokens_per_block))
-        warm_up(runner, kv, *limits)
+        try:
+            kv = KvTensors(self.layout, num_blocks, self.device)
+            runner = CudaRunner(self._decoder, kv, graph_shapes(*limits, self.layout.tokens_per_block))
+            warm_up(runner, kv, *limits)
+        except torch.OutOfMemoryError as error:
+            raise ConfigError(f"the largest step and {num_blocks} KV blocks do not fit the GPU: {error}") from error
+        torch.cuda.current_stream().synchronize()  # links have streams of their own, and may write to any block next
         return runner
 
     def _cpu_runner(self, num_blocks: int) -> Runner:

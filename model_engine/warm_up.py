@@ -10,7 +10,8 @@ from model_engine.step_plan import Chunk, Draw, StepPlan, StepRunner
 def warm_up(runner: StepRunner, kv: KvTensors, max_batch_size: int, max_num_tokens: int) -> None:
     """Compiles and loads the kernels now, because on a GPU a first load waits behind any posted receive.
 
-    Kernels are chosen by size. torch keeps the memory of the largest step, so a pool that is sized next leaves it.
+    Doubling sizes reach every Triton kernel, though not every one of cuBLAS's.
+    torch keeps the memory of the largest step, so a pool that is sized next leaves it.
     """
     spec, tokens_per_block = kv.layout.spec, kv.layout.tokens_per_block
     for num_tokens in doubling_to(max_num_tokens):
@@ -18,8 +19,7 @@ def warm_up(runner: StepRunner, kv: KvTensors, max_batch_size: int, max_num_toke
         length = min(-(-num_tokens // num_chunks), spec.max_seq_len)
         tables = [[0] * -(-length // tokens_per_block)] * len(spec.layer_groups)
         draw = Draw(Sampling(temperature=1, presence_penalty=1), 0, length, [], [], [0])
-        # A second step can carry tokens from the first.
-        for carried_from in [None, 0][: 1 + runner.steps_ahead]:
+        for carried_from in (None, 0) if runner.steps_ahead else (None,):
             runner.launch(StepPlan([Chunk([0] * length, 0, tables, draw, carried_from)] * num_chunks))
             runner.collect()
     _copy_a_block(kv)

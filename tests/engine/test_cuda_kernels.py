@@ -203,7 +203,11 @@ def self_checks_catch_faults(kernels, dtype):
     for check, fault in [
         (
             partial(cuda_self_check.require_agreement_with_pytorch, layout, kernels),
-            mock.patch.object(backend, "attend", lambda qkv, *rest: attend(qkv, *rest) * (len(qkv) > 1)),
+            mock.patch.object(backend, "attend", lambda qkv, *rest: attend(qkv, *rest) * (len(qkv) != 2)),
+        ),
+        (
+            partial(cuda_self_check.require_exact_block_copies, layout, CPU),
+            mock.patch.object(KvTensors, "scatter"),
         ),
         (
             partial(cuda_self_check.require_agreement_with_host_sampler, 100, CPU),
@@ -214,7 +218,7 @@ def self_checks_catch_faults(kernels, dtype):
             mock.patch.object(backend, "attend", lambda qkv, *rest: attend(qkv, *rest) + 1e-6 * (len(qkv) == 2)),
         ),
     ]:
-        with mock.patch.object(GraphedDecoder, "_capture", capture):
+        with mock.patch.object(GraphedDecoder, "_capture", capture), mock.patch("torch.cuda.Event"):
             check()
             with fault, pytest.raises(ConfigError, match="on this GPU"):
                 check()

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from model_engine.kernels.cuda.backend import CudaKernels
+from model_engine.kernels.cuda.block_copy import copy_blocks
 from tests.support import kernel_checks, sampler_checks
 from tests.support.kernel_checks import AttentionShape, PagedSequences
 
@@ -90,6 +91,16 @@ def test_last_blocks_of_a_pool_past_two_billion_elements(kernels):
     for chunk in [(0, 0, 199), (0, 199, 200)]:
         kernel_checks.assert_same_bits(large.step(chunk)[0], small.step(chunk)[0], f"chunk {chunk}")
     assert large.cache[:skipped_blocks].isnan().all()
+
+
+def test_copies_of_the_last_blocks_of_a_pool_past_two_billion_words():
+    pool = torch.zeros(2, 2**17 + 2, 8192, dtype=torch.int64, device=GPU)
+    staged = torch.randint(1, 2**62, (2, 2, 8192), device=GPU)
+    blocks, gathered = [2**17 + 1, 3], torch.empty_like(staged)
+    copy_blocks(pool, blocks, staged, gathers=False)
+    copy_blocks(pool, blocks, gathered, gathers=True)
+    assert torch.equal(pool[:, blocks], staged)
+    assert torch.equal(gathered, staged)
 
 
 @pytest.mark.parametrize("vocabulary", [50, 151936])

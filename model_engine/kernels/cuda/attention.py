@@ -72,6 +72,7 @@ def attend(qkv: Tensor, cache: Tensor, paging: Paging) -> Tensor:
     if shape.decodes:
         mixed = qkv.new_empty(shape.segments, query_heads, padded_size, dtype=torch.float32)
         statistics = mixed.new_empty(shape.segments, query_heads, 2)
+        # Enough to fill the GPU, and always a few, so that one long context does not hold a whole batch up.
         programs_per_context = min(max(256 // shape.decodes, 4), 32)
         _segments_kernel[kv_heads * triton.cdiv(head.group, decode.lanes), shape.decodes, programs_per_context](
             qkv,

@@ -1,4 +1,4 @@
-"""A matrix product whose order of sums does not depend on the number of rows, as cuBLAS's does.
+"""A matrix product whose order of sums, unlike cuBLAS's, does not depend on the number of rows.
 
 Each output is one running sum over the inputs, in order. The shape of a tile does not enter into that, so it can suit
 the batch. What is given up is splitting the inputs among programs.
