@@ -7,6 +7,7 @@ import torch
 
 _LARGE_BYTES = 2 << 30
 _MATRIX_SIZE = 8192
+_HEAD_START_CYCLES = 10_000_000
 
 
 def device_seconds(operation: Callable[[], object], runs: int = 10) -> float:
@@ -14,6 +15,7 @@ def device_seconds(operation: Callable[[], object], runs: int = 10) -> float:
     timings = []
     for _ in range(4):
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        torch.cuda._sleep(_HEAD_START_CYCLES)  # the host queues the runs meanwhile, so its pace is not timed
         start.record()
         for _ in range(runs):
             operation()

@@ -5,6 +5,7 @@ import time
 from typing import Any
 
 import torch
+import transformers
 from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, GenerationConfig, LlamaConfig
 
 from benchmarks.gpu.workloads import POOL_TOKENS, PREFILL_TOKENS, REPEATS, Workload, seconds_per_step
@@ -14,7 +15,6 @@ _TOKENS_PER_BLOCK = 256  # its default
 
 
 def time_transformers(spec: ModelSpec, workloads: list[Workload], device: str = "cuda") -> dict[str, float]:
-    """With PyTorch's attention, since its FlashAttention kernels are a separate download."""
     config = LlamaConfig(
         vocab_size=spec.vocab_size,
         hidden_size=spec.hidden_size,
@@ -25,11 +25,11 @@ def time_transformers(spec: ModelSpec, workloads: list[Workload], device: str = 
         max_position_embeddings=spec.max_positions,
     )
     with torch.device(device):
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, attn_implementation="sdpa").eval()
-    # Its block_size setting is renamed in later versions, and so is left alone.
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
     batching = ContinuousBatchingConfig(num_blocks=POOL_TOKENS // _TOKENS_PER_BLOCK, max_batch_tokens=PREFILL_TOKENS)
     generation = GenerationConfig(do_sample=False, eos_token_id=-1)
     with model.continuous_batching_context_manager(generation, continuous_batching_config=batching) as manager:
+        print(f"transformers {transformers.__version__} chose {model.config._attn_implementation} attention")
         return {
             workload.name: statistics.median([_seconds(manager, spec, workload, run) for run in range(1 + REPEATS)][1:])
             for workload in workloads

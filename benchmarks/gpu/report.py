@@ -4,8 +4,13 @@ import argparse
 import multiprocessing
 import statistics
 import sys
-from collections import defaultdict
+import time
+import traceback
+from collections import defaultdict, deque
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from itertools import count
+from typing import Any
 
 import torch
 
@@ -17,16 +22,18 @@ from benchmarks.gpu.workloads import LLAMA_3_8B, REPEATS, WORKLOADS, decode_byte
 _SAMPLED = Sampling(temperature=0.8, top_p=0.95)
 
 
-def engine() -> None:
+def engine() -> dict[str, float]:
     exact, cublas = TimedWorker(LLAMA_3_8B, deterministic=True), TimedWorker(LLAMA_3_8B, deterministic=False)
     contenders = {"exact": (exact, Sampling()), "cublas": (cublas, Sampling()), "sampled": (exact, _SAMPLED)}
     runs: dict[tuple[str, str], list[float]] = defaultdict(list)
-    for repeat in range(1 + REPEATS):
+    turns, prompt_seeds = deque(contenders.items()), count()
+    for _ in range(1 + REPEATS):
         runs["limit", "bytes"].append(limits.memory_bandwidth())
         runs["limit", "operations"].append(limits.matrix_rate())
+        turns.rotate()  # a card that has just drawn full power is slower
         for workload in WORKLOADS:
-            for turn, (name, (worker, sampling)) in enumerate(contenders.items()):
-                runs[workload.name, name].append(worker.seconds(workload, repeat * len(contenders) + turn, sampling))
+            for name, (worker, sampling) in turns:
+                runs[workload.name, name].append(worker.seconds(workload, next(prompt_seeds), sampling))
     exact.stop()
     cublas.stop()
 
@@ -44,6 +51,7 @@ def engine() -> None:
             f"| {workload.name} | {ours * 1e3:.2f} ms | {floor / ours:.1%} | {theirs * 1e3:.2f} ms "
             f"| {floor / theirs:.1%} | {ours / theirs - 1:+.1%} | {sampled * 1e3:.2f} ms |"
         )
+    return {workload.name: median[workload.name, "exact"] for workload in WORKLOADS}
 
 
 def links() -> None:
@@ -54,32 +62,42 @@ def links() -> None:
     print(f"Link, {route}: {link / 1e9:.2f} GB/s, {link / plain:.0%} of one plain NCCL send's {plain / 1e9:.2f} GB/s")
 
 
-def peer() -> None:
+def peer(baton_seconds: dict[str, float] | None) -> None:
     from benchmarks.gpu.peer import time_transformers  # slow to import
 
-    print("| Workload | transformers |\n|---|---|")
-    for name, seconds in time_transformers(LLAMA_3_8B, WORKLOADS).items():
-        print(f"| {name} | {seconds * 1e3:.2f} ms |")
-
-
-PARTS: dict[str, Callable[[], None]] = {"engine": engine, "links": links, "peer": peer}
+    timings = time_transformers(LLAMA_3_8B, WORKLOADS)
+    print("\n| Workload | transformers | Baton's speed, deterministic |\n|---|---|---|")
+    for name, seconds in timings.items():
+        ratio = f"{seconds / baton_seconds[name]:.2f} times" if baton_seconds else "not measured"
+        print(f"| {name} | {seconds * 1e3:.2f} ms | {ratio} |")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu.report", description=__doc__)
-    parser.add_argument("--only", choices=PARTS, action="append", help="run this part alone; may be repeated")
-    names = parser.parse_args().only or PARTS
+    parser.add_argument("--only", choices=["engine", "links", "peer"], action="append", help="may be repeated")
+    only, started, failed = parser.parse_args().only, time.monotonic(), []
     if not torch.cuda.is_available():
         sys.exit("the GPU benchmark needs a CUDA device, and torch sees none")
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}; Llama-3-8B's shape, random bfloat16 weights")
-    for name in names:
+
+    def run(part: Callable[..., Any], *arguments: Any) -> Any:
+        """In a process of its own, so that it gives all its memory back and its failure spares the others."""
+        if only and part.__name__ not in only:
+            return None
         print(flush=True)
-        # A process for each part, so that it gives all its memory back.
-        process = multiprocessing.get_context("spawn").Process(target=PARTS[name])
-        process.start()
-        process.join()
-        if process.exitcode:
-            sys.exit(f"the {name} benchmark failed")
+        with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as process:
+            try:
+                return process.submit(part, *arguments).result()
+            except Exception:
+                traceback.print_exc()
+                failed.append(part.__name__)
+
+    baton_seconds = run(engine)
+    run(links)
+    run(peer, baton_seconds)
+    print(f"\nThis took {time.monotonic() - started:.0f} s.")
+    if failed:
+        sys.exit(f"these parts failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":
