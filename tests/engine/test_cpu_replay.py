@@ -78,6 +78,13 @@ def test_the_model_runs_in_python_only_when_a_step_outgrows_the_recording(monkey
     assert counts == [1, 1, 2, 3, 3]
 
 
+@pytest.mark.parametrize(("token_id", "position"), [(-1, 0), (SPEC.vocab_size, 0), (0, SPEC.max_seq_len)])
+def test_a_row_outside_the_tables_is_refused(token_id, position):
+    runner = Runner(Decoder(SPEC, random_weights, CpuKernels(torch.bfloat16, threads=1)), new_kv())
+    with pytest.raises(IndexError, match="outside its table"):
+        runner.run(StepPlan([Chunk([token_id], position, [list(range(40))], DRAW)]))
+
+
 UNREPLAYABLE = {
     "arithmetic": lambda x: x * 2,
     "arithmetic in place": lambda x: x.__iadd__(1),

@@ -26,9 +26,10 @@ from model_engine.kernels.cpu.paging import TOKENS_PER_TILE, QueryTile, QueryTil
 from model_engine.kernels.cpu.pointers import as_pointer_to
 from model_engine.kernels.cpu.product import multiplier
 from model_engine.kernels.cpu.softmax import exponentiate
-from model_engine.kernels.cpu.vectors import lane_sum, load, load_up_to, store, store_up_to
+from model_engine.kernels.cpu.vectors import LOG2_E, lane_sum, load, load_up_to, store, store_up_to
 
-_PIECES_PER_PASS = 4  # of the context. They stay in the L1 cache for all rows, while the next ones are prefetched.
+_PIECES_PER_PASS = 4  # of the context, which stay in the L1 cache for all rows
+_AHEAD = 4  # pieces, for prefetching
 _FLOATS_PER_PIECE = 4
 
 _multiply_band = multiplier(may_read_before=False)
@@ -51,7 +52,7 @@ def attend_call(arguments: Attend, longest_context: int) -> Call:
     rows = TOKENS_PER_TILE * arguments.query_heads // arguments.kv_heads
     head_pieces = ceil_div(arguments.head_size, LANES)
     context_pieces = _count_pieces(longest_context, arguments.block_size)
-    lists = _FLOATS_PER_PIECE * (2 * head_pieces + 2 * context_pieces + _PIECES_PER_PASS)
+    lists = _FLOATS_PER_PIECE * (2 * head_pieces + 2 * context_pieces + _AHEAD)
     scratch_floats = banded_size(rows, 2 * head_pieces + context_pieces) + rows * LANES + lists
     return Call(_attend, arguments, arguments.kv_heads * arguments.num_tiles, scratch_floats)
 
@@ -64,7 +65,7 @@ def _count_pieces(tokens: int, block_size: int) -> int:
 
 def _attend(arguments: Any, job: Job) -> None:
     call = arguments[0]
-    kv_head, tile = job.number // call.num_tiles, call.tiles[job.number % call.num_tiles]
+    kv_head, tile = _job_at(call, job.number)
     group = call.query_heads // call.kv_heads
     rows, head_pieces = tile.num_tokens * group, ceil_div(call.head_size, LANES)
     context_pieces = _count_pieces(tile.first_position + tile.num_tokens, call.block_size)
@@ -76,14 +77,15 @@ def _attend(arguments: Any, job: Job) -> None:
     key_segments = _as_pieces(totals + rows * LANES)
     value_strips = key_segments + head_pieces
     key_strips = value_strips + head_pieces
-    value_segments = key_strips + context_pieces  # so that the last keys prefetch the first values
+    value_segments = key_strips + context_pieces  # prefetching runs on from keys to values to the next job's keys
     _list_head(call, key_segments, value_strips)
     _list_context(call, tile, kv_head, key_strips, value_segments)
+    _list_next_keys(call, job.number, value_segments + context_pieces)
 
     _read_queries(call, tile, kv_head, queries)
     for first in range(0, context_pieces, _PIECES_PER_PASS):
         count, stride = min(_PIECES_PER_PASS, context_pieces - first), slab_stride(call.block_size)
-        keys = StoredMatrix(call.cache, stride, key_strips + first, count, key_segments, head_pieces, count, 0)
+        keys = StoredMatrix(call.cache, stride, key_strips + first, count, key_segments, head_pieces, _AHEAD, 0)
         for band in range(ceil_div(rows, BAND_ROWS)):
             _multiply_band(queries, keys, from_strip(scores, first), band, rows, False)
 
@@ -93,7 +95,7 @@ def _attend(arguments: Any, job: Job) -> None:
 
     for first in range(0, context_pieces, _PIECES_PER_PASS):
         count, stride = min(_PIECES_PER_PASS, context_pieces - first), slab_stride(call.head_size)
-        values = StoredMatrix(call.cache, stride, value_strips, head_pieces, value_segments + first, count, 0, count)
+        values = StoredMatrix(call.cache, stride, value_strips, head_pieces, value_segments + first, count, 0, _AHEAD)
         for band in range(ceil_div(rows, BAND_ROWS)):
             _multiply_band(from_strip(scores, first), values, mixed, band, rows, first > 0)
 
@@ -114,20 +116,36 @@ def _list_context(call: Attend, tile: QueryTile, kv_head: int, key_strips: Piece
     block_size, head_size, slab = call.block_size, call.head_size, call.block_size * call.head_size
     remaining, piece, block, token = tile.first_position + tile.num_tokens, 0, 0, 0
     while remaining:
-        keys = (2 * tile.blocks[block] * call.kv_heads + kv_head) * slab
+        keys = _keys_offset(call, tile.blocks[block], kv_head)
         values, length = keys + call.kv_heads * slab, min(LANES, block_size - token, remaining)
         key_strips[piece] = Piece(keys + slab_offset(0, token, head_size, block_size), length)
         value_segments[piece] = Piece(values + slab_offset(token, 0, block_size, head_size), length)
         remaining, piece, token = remaining - length, piece + 1, token + length
         if token == block_size:
             block, token = block + 1, 0
-    for ahead in range(_PIECES_PER_PASS):
-        value_segments[piece + ahead] = value_segments[piece - 1]
+
+
+@helper
+def _list_next_keys(call: Attend, job_number: int, pieces: Pieces) -> None:
+    kv_head, tile = _job_at(call, (job_number + 1) % (call.kv_heads * call.num_tiles))
+    last_block = tile.first_position // call.block_size
+    for ahead in range(_AHEAD):
+        pieces[ahead] = Piece(_keys_offset(call, tile.blocks[min(ahead, last_block)], kv_head), 0)
+
+
+@helper
+def _job_at(call: Attend, number: int) -> tuple[int, QueryTile]:
+    return number // call.num_tiles, call.tiles[number % call.num_tiles]
+
+
+@helper
+def _keys_offset(call: Attend, block: int, kv_head: int) -> int:
+    return (2 * block * call.kv_heads + kv_head) * call.block_size * call.head_size
 
 
 @helper
 def _read_queries(call: Attend, tile: QueryTile, kv_head: int, queries: Banded) -> None:
-    group, head_size, scale = call.query_heads // call.kv_heads, call.head_size, 1 / np.sqrt(call.head_size)
+    group, head_size, scale = call.query_heads // call.kv_heads, call.head_size, LOG2_E / np.sqrt(call.head_size)
     for token in range(tile.num_tokens):
         first_head = (tile.first_row + token) * (call.query_heads + 2 * call.kv_heads) + kv_head * group
         for member in range(group):

@@ -13,7 +13,7 @@ from model_engine.kernels.cpu.kv_write import RotateAndStore, rotate_and_store
 from model_engine.kernels.cpu.linear import linear_call
 from model_engine.kernels.cpu.memory import WeightArena
 from model_engine.kernels.cpu.paging import Extent, Paging
-from model_engine.kernels.cpu.recording import ACTIVE, Operation
+from model_engine.kernels.cpu.recording import ACTIVE, Operation, check_range
 from model_engine.kernels.cpu.replay import Replayer
 from model_engine.kernels.cpu.rowwise import Embed, RmsNorm, embed, rms_norm, rowwise_call
 from model_engine.kernels.cpu.team import Team
@@ -44,9 +44,13 @@ class CpuKernels:
         return paging
 
     def embed(self, token_ids: Tensor, table: PackedMatrix) -> Tensor:
-        width = table.numbers.shape[1]
+        if recording := ACTIVE.get():
+            recording.watch_indices(token_ids, table.outputs)
+        else:
+            check_range(token_ids.numpy(), table.outputs)
+        width, pieces = table.inputs, (table.strips.ctypes.data, table.segments.ctypes.data)
         out = _empty(len(token_ids), width)
-        places = _address(token_ids, torch.int64), table.numbers.data_ptr(), _address(out)
+        places = _address(token_ids, torch.int64), table.numbers.data_ptr(), *pieces, _address(out)
         self._submit(lambda extent: rowwise_call(embed, Embed(extent.rows, *places, width)), Extent(len(out)))
         return out
 

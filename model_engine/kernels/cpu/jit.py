@@ -51,7 +51,7 @@ def struct_type(struct: type, stored: types.Type | None = None) -> types.Type:
             return types.int64 if hint is int else types.float64
         if not get_args(hint):
             return struct_type(hint, stored)
-        target = stored if hint == Stored else get_args(hint)[1]
+        target: Any = stored if hint == Stored else get_args(hint)[1]
         return types.CPointer(target if isinstance(target, types.Type) else struct_type(target, stored))
 
     hints = get_type_hints(struct, include_extras=True)

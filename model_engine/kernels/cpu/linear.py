@@ -17,14 +17,11 @@ from model_engine.kernels.cpu.operands import (
 )
 from model_engine.kernels.cpu.pointers import prefetch
 from model_engine.kernels.cpu.product import multiplier
-from model_engine.kernels.cpu.vectors import Vector, exp, load, load_up_to, store, store_up_to
-from model_engine.kernels.cpu.weights import PackedMatrix
+from model_engine.kernels.cpu.vectors import LOG2_E, Vector, exp2, load, load_up_to, store, store_up_to
+from model_engine.kernels.cpu.weights import STRIPS_PER_LONG_JOB, PackedMatrix
 
-_JOB_ACTIVATION_BYTES = 256 << 10  # they stay in the L2 cache while the weights stream past
-_LONG_JOB_ROWS = 24
-_STRIPS_PER_LONG_JOB = 4
-_FEW_ROWS = 4
-_SEGMENTS_AHEAD = 1
+_JOB_ACTIVATION_BYTES = 320 << 10  # they stay in the L2 cache while the weights stream past
+_MANY_ROWS = 24  # above this, a product waits for arithmetic and not for memory
 
 _multiply_band = multiplier(may_read_before=True)
 
@@ -47,18 +44,19 @@ class Linear(NamedTuple):
     rows_per_job: int
     strips_per_job: int
     strips_ahead: int
-    segments_ahead: int
 
 
 def linear_call(rows: int, x: int, residual: int, out: int, matrix: PackedMatrix) -> Call:
     """`x`, `residual` and `out` are addresses. `residual` is 0 where there is none."""
-    num_strips, inputs, _ = matrix.numbers.shape
+    num_strips, inputs = matrix.num_strips, matrix.inputs
     row_blocks = ceil_div(rows * inputs * 4, _JOB_ACTIVATION_BYTES)
     rows_per_job = ceil_div(rows, row_blocks * BAND_ROWS) * BAND_ROWS
-    tile_strips = next(shape.strips for shape in UNIT.tile_shapes if shape.rows <= rows)
-    strips_per_job = max(tile_strips, _STRIPS_PER_LONG_JOB if rows > _LONG_JOB_ROWS else 2)  # a gate needs its pair
-    # One band reads its weights as fast as they come. Several bands have the time to fetch the next job's.
-    strips_ahead, segments_ahead = (0, _SEGMENTS_AHEAD) if rows <= _FEW_ROWS else (strips_per_job, 0)
+    if rows > _MANY_ROWS:
+        strips_per_job = strips_ahead = STRIPS_PER_LONG_JOB
+    else:
+        # Short jobs share out evenly, but a gate needs its pair. Prefetching ahead would only slow the streams.
+        tile_strips = next(shape.strips for shape in UNIT.tile_shapes if shape.rows <= rows)
+        strips_per_job, strips_ahead = max(tile_strips, 2), 0
     arguments = Linear(
         x=x,
         residual=residual,
@@ -77,7 +75,6 @@ def linear_call(rows: int, x: int, residual: int, out: int, matrix: PackedMatrix
         rows_per_job=rows_per_job,
         strips_per_job=strips_per_job,
         strips_ahead=strips_ahead,
-        segments_ahead=segments_ahead,
     )
     num_jobs = ceil_div(rows, rows_per_job) * ceil_div(num_strips, strips_per_job)
     return Call(_linear, arguments, num_jobs, banded_size(rows_per_job, ceil_div(inputs, LANES) + strips_per_job))
@@ -96,16 +93,8 @@ def _linear(arguments: Any, job: Job) -> None:
     x = Banded(job.scratch, num_segments)
     if job.previous // jobs_across != job.number // jobs_across:
         _copy_to_bands(call.x + first_row * call.inputs, rows, call.inputs, x)
-    weights = StoredMatrix(
-        call.weights,
-        LANES,
-        call.strips + first_strip,
-        num_strips,
-        call.segments,
-        num_segments,
-        call.strips_ahead,
-        call.segments_ahead,
-    )
+    strips = call.strips + first_strip
+    weights = StoredMatrix(call.weights, LANES, strips, num_strips, call.segments, num_segments, call.strips_ahead, 0)
     sums = Banded(job.scratch + banded_size(call.rows_per_job, num_segments), num_strips)
     for band in range(ceil_div(rows, BAND_ROWS)):
         _prefetch_results(call, first_row + band * BAND_ROWS, first_strip, num_strips)
@@ -117,11 +106,13 @@ def _linear(arguments: Any, job: Job) -> None:
 
 @helper
 def _copy_to_bands(source: Floats, rows: int, width: int, target: Banded) -> None:
-    for row in range(rows):
-        strips = row_of(target, row)
+    for first_row in range(0, rows, BAND_ROWS):
+        band = row_of(target, first_row)
         for strip in range(target.num_strips):
             column = strip * LANES
-            store(strips + strip * STRIP_STRIDE, load_up_to(source + (row * width + column), width - column))
+            for row in range(min(BAND_ROWS, rows - first_row)):
+                numbers = load_up_to(source + ((first_row + row) * width + column), width - column)
+                store(band + (strip * STRIP_STRIDE + row * LANES), numbers)
 
 
 @helper
@@ -140,7 +131,7 @@ def _write_row(call: Linear, sums: Floats, row: int, first_strip: int, num_strip
         result = _with_bias(call, sums + strip * STRIP_STRIDE, first_strip + strip)
         if call.gated:
             scaled = _with_bias(call, sums + (strip + 1) * STRIP_STRIDE, first_strip + strip + 1)
-            result = result / (1.0 + exp(0.0 - result)) * scaled
+            result = result / (1.0 + exp2(result * -LOG2_E)) * scaled
         column = ((first_strip + strip) >> call.gated) * LANES
         offset, count = row * call.outputs + column, call.outputs - column
         if call.has_residual:

@@ -19,22 +19,18 @@ class TileShape(NamedTuple):
 class VectorUnit(NamedTuple):
     name: str
     lanes: int  # float32 numbers in a register
-    sum_registers: int  # three quarters of all; the rest hold the factors
-    tile_heights: tuple[int, ...]  # tallest first
-
-    @property
-    def tile_shapes(self) -> list[TileShape]:
-        """Each is as wide as the registers allow, because a multiply-add must wait for the last one on its sum."""
-        most_cells = self.sum_registers * self.lanes // LANES
-        return [
-            TileShape(rows, next(strips for strips in (4, 2, 1) if rows * strips <= most_cells))
-            for rows in self.tile_heights
-        ]
+    # Tallest first. The first one's sums take three quarters of the registers, and its factors the rest. Low tiles are
+    # wider, because a multiply-add must wait for the last one on its sum.
+    tile_shapes: list[TileShape]
 
 
-AVX2 = VectorUnit("avx2", lanes=8, sum_registers=12, tile_heights=(6, 5, 4, 3, 2, 1))
-AVX512 = VectorUnit("avx512", lanes=16, sum_registers=24, tile_heights=(12, 8, 4, 3, 2, 1))
-NEON = VectorUnit("neon", lanes=4, sum_registers=24, tile_heights=(6, 5, 4, 3, 2, 1))
+def _shapes(*shapes: tuple[int, int]) -> list[TileShape]:
+    return [TileShape(*shape) for shape in shapes]
+
+
+AVX2 = VectorUnit("avx2", 8, _shapes((6, 1), (5, 1), (4, 1), (3, 1), (2, 2), (1, 4)))  # 16 registers
+AVX512 = VectorUnit("avx512", 16, _shapes((12, 2), (8, 2), (4, 4), (3, 4), (2, 4), (1, 4)))  # 32 registers
+NEON = VectorUnit("neon", 4, _shapes((6, 1), (5, 1), (4, 1), (3, 1), (2, 2), (1, 4)))  # 32 registers
 VECTOR_UNITS = {unit.name: unit for unit in (AVX2, AVX512, NEON)}
 
 

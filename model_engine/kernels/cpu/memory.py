@@ -26,7 +26,7 @@ class WeightArena:
         self._free = aligned_floats(0)
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        """The tensor must fill whole cache lines for the next one to be aligned."""
+        """The tensor must fill whole cache lines, for the next one to be aligned."""
         floats = math.prod(shape) * dtype.itemsize // 4
         if floats > len(self._free):
             self._free = aligned_floats(max(floats, _ARENA_BYTES // 4))

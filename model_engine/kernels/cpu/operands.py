@@ -8,7 +8,7 @@ from typing import Annotated, Any, NamedTuple
 from model_engine.kernels.cpu.jit import Floats, Stored, helper, shared
 from model_engine.kernels.cpu.machine import LANES, UNIT
 
-BAND_ROWS = UNIT.tile_heights[0]
+BAND_ROWS = UNIT.tile_shapes[0].rows
 STRIP_STRIDE = BAND_ROWS * LANES
 
 

@@ -31,6 +31,7 @@ class Recording(TorchFunctionMode):
         self.activations = ActivationPool()
         self.operations: list[Operation] = []
         self.kv_stored_after = 0  # this many operations
+        self._indices: list[tuple[np.ndarray, int]] = []
         self._each_row = np.arange(most_rows, dtype=np.int64)
 
     def __enter__(self) -> "Recording":
@@ -46,9 +47,17 @@ class Recording(TorchFunctionMode):
         per_token = max(rows // self.most_rows, 1)
         self.operations.append(lambda extent: operation(Extent(extent.rows * per_token, *extent[1:])))
 
+    def watch_indices(self, indices: Tensor, limit: int) -> None:
+        self._indices.append((indices.numpy(), limit))
+
+    def check_indices(self, rows: int) -> None:
+        for indices, limit in self._indices:
+            check_range(indices[:rows], limit)
+
     def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         match function, args:
             case Tensor.__getitem__, (source, Tensor() as rows):
+                self.watch_indices(rows, len(source))
                 return self._copy(source, self.activations.empty(len(rows), *source.shape[1:]), rows.data_ptr())
             case Tensor.contiguous, (source,) if not source.is_contiguous():
                 return self._copy(source, self.activations.empty(*source.shape), self._each_row.ctypes.data)
@@ -69,6 +78,13 @@ class Recording(TorchFunctionMode):
         width = target[0].numel()
         self.operations.append(lambda extent: rowwise_call(copy_rows, CopyRows(extent.rows, *places, width)))
         return target
+
+
+def check_range(indices: np.ndarray, limit: int) -> None:
+    """The kernels themselves would read whatever lies there."""
+    values = indices.tolist()
+    if not 0 <= min(values) <= max(values) < limit:
+        raise IndexError(f"a token ID or a position is outside its table of {limit} rows")
 
 
 def _view_of(base: Any, result: Tensor, function: Any) -> Tensor:

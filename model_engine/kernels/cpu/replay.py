@@ -29,6 +29,7 @@ class Replayer:
         if rows > self._most_rows or step.num_draws > self._most_draws:
             self._record(step)
         self._inputs[:, :rows] = step.token_ids, step.positions
+        self._recording.check_indices(rows)
         for paging, spans in zip(self._pagings, step.spans, strict=True):
             paging.fill(spans)
         self._team.run(self._program_for(self._pagings[0].extent, step.num_draws))
@@ -41,7 +42,7 @@ class Replayer:
         pagings = [Paging(most_rows, self._tokens_per_block) for _ in step.spans]
         with Recording(most_rows) as recording:
             logits = self._forward(token_ids, positions, pagings, most_draws)
-        self._most_rows, self._most_draws, self._pagings = most_rows, most_draws, pagings
+        self._most_rows, self._most_draws, self._pagings, self._recording = most_rows, most_draws, pagings, recording
         self._inputs, self._logits = inputs.numpy(), logits.numpy()
         self._program_for: Callable[[Extent, int], Program] = lru_cache(_PROGRAMS_KEPT)(
             partial(_program, recording, self._stored)

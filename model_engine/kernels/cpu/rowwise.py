@@ -8,6 +8,7 @@ from model_engine.kernels.cpu.dtypes import widen
 from model_engine.kernels.cpu.jit import Floats, Integers, Stored, helper
 from model_engine.kernels.cpu.jobs import Call, Job, claim
 from model_engine.kernels.cpu.machine import LANES
+from model_engine.kernels.cpu.operands import Pieces
 from model_engine.kernels.cpu.vectors import fma, lane_sum, load_up_to, splat, store_up_to
 
 _MOST_JOBS = 16
@@ -52,16 +53,18 @@ class Embed(NamedTuple):
     rows: int
     token_ids: Integers
     table: Stored
+    strips: Pieces
+    segments: Pieces
     out: Floats
     width: int
 
 
 def embed(arguments: Any, job: Job) -> None:
-    rows, token_ids, table, out, width = arguments[0]
+    rows, token_ids, table, strips, segments, out, width = arguments[0]
     for row in claimed_rows(job, rows):
-        strip, lane = divmod(token_ids[row], LANES)
+        numbers = table + (strips[token_ids[row] // LANES].offset + token_ids[row] % LANES)
         for column in range(width):
-            out[row * width + column] = widen(table[(strip * width + column) * LANES + lane])
+            out[row * width + column] = widen(numbers[segments[column // LANES].offset + column % LANES * LANES])
 
 
 class CopyRows(NamedTuple):

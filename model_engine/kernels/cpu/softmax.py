@@ -5,12 +5,12 @@ import numpy as np
 from model_engine.kernels.cpu.jit import Floats, helper
 from model_engine.kernels.cpu.machine import LANES
 from model_engine.kernels.cpu.operands import STRIP_STRIDE, Pieces
-from model_engine.kernels.cpu.vectors import at_least, exp, keep_first, lane_max, load, splat, store
+from model_engine.kernels.cpu.vectors import at_least, exp2, keep_first, lane_max, load, splat, store
 
 
 @helper
 def exponentiate(scores: Floats, strips: Pieces, num_strips: int, visible: int, totals: Floats) -> None:
-    """Turns scores into numerators, and leaves LANES totals whose sum is the denominator.
+    """Turns scores in base 2 into numerators, and leaves LANES totals whose sum is the denominator.
 
     Positions from `visible` on become zeros. Adding those changes no bit, so a row cannot tell where its tile ends.
     Position p is added to total p % LANES, so a row cannot tell the size of the blocks either.
@@ -20,7 +20,7 @@ def exponentiate(scores: Floats, strips: Pieces, num_strips: int, visible: int, 
     position = 0
     for strip in range(num_strips):
         count = min(strips[strip].length, visible - position)
-        numerators = exp(load(scores + strip * STRIP_STRIDE) - highest)
+        numerators = exp2(load(scores + strip * STRIP_STRIDE) - highest)
         if count < LANES:
             numerators = keep_first(numerators, count, 0)
         store(scores + strip * STRIP_STRIDE, numerators)

@@ -4,6 +4,8 @@ Each output is one chain of fused multiply-adds, in order of depth. So its bits 
 nor on its place in the tile, and that is what makes the back end batch-invariant.
 """
 
+from functools import cache
+from itertools import product
 from types import SimpleNamespace
 from typing import Any
 
@@ -21,6 +23,7 @@ from model_engine.kernels.cpu.vectors import FLOATS, emit_fma, emit_load, emit_s
 
 _INT64 = ir.IntType(64)
 _LINE_BYTES = 64
+_LOW_TILE_ROWS = 3  # such tiles wait for memory, so they prefetch every line, evenly spaced
 
 
 def tile_row(may_read_before: bool) -> Any:
@@ -39,7 +42,8 @@ def tile_row(may_read_before: bool) -> Any:
             height = cgutils.alloca_once_value(builder, _INT64(0))
             for shape in UNIT.tile_shapes:
                 undecided = builder.icmp_signed("==", builder.load(height), _INT64(0))
-                with builder.if_then(builder.and_(undecided, builder.icmp_signed(">=", num_rows, _INT64(shape.rows)))):
+                fits = builder.icmp_signed(">=", num_rows, _INT64(shape.rows))
+                with builder.if_then(builder.and_(undecided, fits)):
                     with cgutils.for_range_slice(builder, _INT64(0), matrix.num_strips, _INT64(shape.strips)) as loop:
                         emitter.tile(shape, left_row, out_row, loop[0], accumulates, lines)
                     builder.store(_INT64(shape.rows), height)
@@ -86,43 +90,61 @@ class _TileEmitter:
         starts = [self._piece(right.data, right.strips, strip)[0] for strip in strips]
         later = [self._piece(right.data, right.strips, builder.add(strip, right.strips_ahead))[0] for strip in strips]
         with cgutils.for_range(builder, right.num_segments) as segment:
-            self._prefetch(later, builder.add(segment.index, right.segments_ahead), lines)
+            later_segment = builder.add(segment.index, right.segments_ahead)
+            upcoming = [self._piece(strip, right.segments, later_segment)[0] for strip in later]
+            if shape.rows > _LOW_TILE_ROWS:
+                self._prefetch(upcoming, lines)
+                upcoming = []
             factors = self._at(left, builder.mul(segment.index, _INT64(STRIP_STRIDE)))
-            self._add_segment(sums, factors, starts, segment.index)
+            self._add_segment(sums, factors, starts, segment.index, upcoming)
 
         for total, address in cells:
             emit_store(builder, address, self._reordered(builder.load(total), undo=True))
 
-    def _prefetch(self, strips: list[ir.Value], segment: ir.Value, lines: tuple[ir.Value, ir.Value]) -> None:
+    def _prefetch(self, starts: list[ir.Value], lines: tuple[ir.Value, ir.Value]) -> None:
         builder = self._builder
         with cgutils.for_range_slice(builder, *lines, _INT64(1)) as (line, _):
-            for strip in strips:
-                start = self._piece(strip, self._right.segments, segment)[0]
+            for start in starts:
                 emit_prefetch(builder, self._at(start, builder.mul(line, _INT64(self._line))))
 
-    def _add_segment(self, sums: list[Any], factors: ir.Value, strips: list[ir.Value], segment: ir.Value) -> None:
+    def _add_segment(
+        self, sums: list[Any], factors: ir.Value, strips: list[ir.Value], segment: ir.Value, upcoming: list[ir.Value]
+    ) -> None:
         builder, stride = self._builder, self._right.stride
         starts, depths = zip(*(self._piece(strip, self._right.segments, segment) for strip in strips), strict=True)
         is_regular = builder.and_(*(builder.icmp_signed("==", size, _INT64(LANES)) for size in (depths[0], stride)))
         with builder.if_else(is_regular, likely=True) as (regular, irregular):
             with regular:  # unrolled, with constant offsets, so that almost every instruction is a load or an FMA
                 for step in range(LANES):
+                    for start in upcoming if step * LANES % self._line == 0 else []:
+                        emit_prefetch(builder, self._at(start, step * LANES))
                     self._add_step(sums, self._at(factors, step), [self._at(start, step * LANES) for start in starts])
+                    # No instruction, but it stops LLVM from hoisting later steps' loads until the sums spill.
+                    builder.fence("seq_cst", "singlethread")
             with irregular, cgutils.for_range(builder, depths[0]) as loop:
                 offset = builder.mul(loop.index, stride)
                 self._add_step(sums, self._at(factors, loop.index), [self._at(start, offset) for start in starts])
 
     def _add_step(self, sums: list[Any], factors: ir.Value, strips: list[ir.Value]) -> None:
         builder = self._builder
-        loads_twice = self._may_read_before and len(strips) == 1  # a wide tile has few rows, and waits for its loads
-        for column, strip in zip(sums, strips, strict=True):
-            if self._evens_first:
-                numbers = emit_evens_then_odds(builder, strip, loads_twice)
-            else:
-                numbers = emit_widened_load(builder, strip, self._dtype)
-            for row, total in enumerate(column):
-                factor = emit_splat(builder, builder.load(self._at(factors, row * LANES)))
-                builder.store(emit_fma(builder, factor, numbers, builder.load(total)), total)
+        is_wide = len(strips) > len(sums[0])
+
+        @cache
+        def numbers(strip: int) -> ir.Value:
+            if not self._evens_first:
+                return emit_widened_load(builder, strips[strip], self._dtype)
+            # With several strips there are few rows, and the tile waits for its loads.
+            return emit_evens_then_odds(builder, strips[strip], self._may_read_before and len(strips) == 1)
+
+        @cache
+        def factor(row: int) -> ir.Value:
+            return emit_splat(builder, builder.load(self._at(factors, row * LANES)))
+
+        # The shorter side's operands stay in registers while the longer side's pass through.
+        cells = list(product(range(len(strips)), range(len(sums[0]))))
+        for strip, row in cells if is_wide else sorted(cells, key=lambda cell: cell[1]):
+            total = sums[strip][row]
+            builder.store(emit_fma(builder, numbers(strip), factor(row), builder.load(total)), total)
 
     def _piece(self, base: ir.Value, pieces: ir.Value, index: ir.Value) -> tuple[ir.Value, ir.Value]:
         """Where an `operands.Piece` starts, and its length."""

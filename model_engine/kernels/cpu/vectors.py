@@ -1,5 +1,6 @@
 """A Numba type for LANES float32 numbers. LLVM splits it into the machine's own registers."""
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -176,16 +177,21 @@ def lane_max(vector: Vector) -> np.float32:
     return highest
 
 
+LOG2_E = math.log2(math.e)
 _ROUNDER = 1.5 * 2**23 + 127  # added to a number, it leaves the nearest integer in the low bits, as an exponent
+_C1, _C2, _C3, _C4, _C5 = (
+    0.693146978,
+    0.240222421,
+    0.0555073375,
+    0.00967151297,
+    0.00132647274,
+)  # the best fit within 1/2 of zero
 
 
 @helper
-def exp(x: Vector) -> Vector:
-    """e^x to about one unit in the last place, with x clamped to where the result is a normal number."""
-    x = at_most(at_least(x, -87.0), 88.0)
-    shifted = fma(x, 1.4426950408889634, _ROUNDER)
-    n = shifted - _ROUNDER
-    r = fma(n, 2.1219444005469057e-4, fma(n, -0.693359375, x))  # x = n ln 2 + r
-    series = fma(r, fma(r, fma(r, 1 / 5040, 1 / 720), 1 / 120), 1 / 24)
-    series = fma(r, fma(r, fma(r, fma(r, series, 1 / 6), 1 / 2), 1.0), 1.0)
-    return series * _low_bits_as_exponent(shifted)
+def exp2(x: Vector) -> Vector:
+    """2^x to about two units in the last place, with x clamped to where the result is a normal number."""
+    x = at_most(at_least(x, -125.0), 127.0)
+    shifted = x + _ROUNDER
+    r = x - (shifted - _ROUNDER)
+    return fma(r, fma(r, fma(r, fma(r, fma(r, _C5, _C4), _C3), _C2), _C1), 1.0) * _low_bits_as_exponent(shifted)

@@ -9,38 +9,54 @@ from torch.nn import functional
 
 from model_engine.kernels.cpu.machine import LANES
 from model_engine.kernels.cpu.memory import WeightArena
-from model_engine.kernels.cpu.operands import Piece
+from model_engine.kernels.cpu.operands import Piece, ceil_div
 
-MOST_PIECES_AHEAD = 8
+# A strip's segments alternate between this many parts of the matrix, because a core reads several streams faster.
+_STREAMS = 2
+STRIPS_PER_LONG_JOB = 6  # such a job prefetches the next one's, so the list of strips goes on this far
 
 
 class PackedMatrix(NamedTuple):
-    numbers: Tensor  # [strips, inputs, LANES]. If gated, each strip of gates is followed by the strip that it scales.
+    """If it is gated, each strip of gates is followed by the strip that it scales."""
+
+    numbers: Tensor  # [streams, strips, a stream's segments, LANES inputs, LANES outputs]
     bias: Tensor | None  # float32 [strips, LANES]
     strips: np.ndarray  # of Piece
     segments: np.ndarray  # likewise
+    num_strips: int
+    inputs: int
     outputs: int  # of the product, so half of the weight's if gated
     gated: bool
 
 
 def pack(weight: Tensor, bias: Tensor | None, gated: bool, dtype: torch.dtype, arena: WeightArena) -> PackedMatrix:
     halves, inputs = 2 if gated else 1, weight.shape[1]
-    strips = _in_strips(weight, halves)
-    numbers = arena.empty(strips.shape, dtype).copy_(strips).flatten(0, 1)
+    in_strips = _in_strips(_padded(weight, LANES * _STREAMS), halves)
+    arranged = in_strips.unflatten(-1, (-1, _STREAMS, LANES)).permute(4, 0, 1, 3, 5, 2)
+    numbers = arena.empty(arranged.shape, dtype).copy_(arranged).flatten(1, 2)
     if bias is not None:
         bias = _in_strips(bias.to(dtype).float()[:, None], halves).reshape(-1, LANES).clone()
-    strip_pieces = [Piece(strip * inputs * LANES, LANES) for strip in range(len(numbers) + MOST_PIECES_AHEAD)]
-    segment_pieces = [
-        Piece(start * LANES, min(LANES, inputs - start))
-        for start in range(0, inputs + MOST_PIECES_AHEAD * LANES, LANES)
+
+    num_strips, segment_size = numbers.shape[1], LANES * LANES
+    strip_size = numbers.shape[2] * segment_size
+    strips = [Piece(strip * strip_size, LANES) for strip in range(num_strips + STRIPS_PER_LONG_JOB)]
+    segments = [
+        Piece(
+            offset=segment % _STREAMS * num_strips * strip_size + segment // _STREAMS * segment_size,
+            length=min(LANES, inputs - segment * LANES),
+        )
+        for segment in range(ceil_div(inputs, LANES))
     ]
-    pieces = np.array(strip_pieces, np.int64), np.array(segment_pieces, np.int64)
-    return PackedMatrix(numbers, bias, *pieces, len(weight) // halves, gated)
+    pieces = np.array(strips, np.int64), np.array(segments, np.int64)
+    return PackedMatrix(numbers, bias, *pieces, num_strips, inputs, len(weight) // halves, gated)
 
 
 def _in_strips(weight: Tensor, halves: int) -> Tensor:
-    """[strips of a half, halves, inputs, LANES]"""
-    parts = weight.unflatten(0, (halves, -1))
-    if missing := -parts.shape[1] % LANES:
-        parts = functional.pad(parts, (0, 0, 0, missing))
-    return parts.unflatten(1, (-1, LANES)).permute(1, 0, 3, 2)
+    """[strips of a half, halves, LANES outputs, inputs]"""
+    whole_strips = _padded(weight.unflatten(0, (halves, -1)).mT, LANES).mT
+    return whole_strips.unflatten(1, (-1, LANES)).transpose(0, 1)
+
+
+def _padded(tensor: Tensor, multiple: int) -> Tensor:
+    missing = -tensor.shape[-1] % multiple
+    return functional.pad(tensor, (0, missing)) if missing else tensor

@@ -1,0 +1,42 @@
+"""Run as a module with BATON_CPU_TILES set. Saves results of that vector unit's tiles, and their LLVM code."""
+
+import sys
+
+import numba
+import torch
+from numba import types
+
+from model_engine.kernels.cpu.backend import CpuKernels
+from model_engine.kernels.cpu.jit import BFLOAT16, struct_type
+from model_engine.kernels.cpu.machine import UNIT
+from model_engine.kernels.cpu.operands import StoredMatrix
+from model_engine.kernels.cpu.tile import tile_row
+from tests.support.kernel_checks import CHECKS, AttentionShape, PagedSequences, draw, draw_weight
+
+
+def results():
+    """Every tile height, in linear layers and in attention, with whole strips and with cut ones."""
+    dtype = torch.bfloat16
+    kernels, x = CpuKernels(dtype, threads=2), draw(torch.float32, 40, 75)
+    matrices = [kernels.pack(draw_weight(dtype, 166, 75), gated=gated) for gated in (False, True)]
+    found = [kernels.linear(x[:rows], matrix) for matrix in matrices for rows in range(1, 27)]
+    for shape in (AttentionShape(3, 1, 64, 16), AttentionShape(2, 2, 24, 5)):
+        sequences = PagedSequences(kernels, dtype, shape, [130])
+        found += [sequences.step((0, size * (size - 1) // 2, size * (size + 1) // 2))[0] for size in range(1, 16)]
+    return torch.cat([each.flatten() for each in found])
+
+
+def tile_code():
+    compute_tiles, floats = tile_row(may_read_before=True), types.CPointer(types.float32)
+
+    @numba.cfunc(types.void(floats, types.CPointer(struct_type(StoredMatrix, BFLOAT16)), floats, types.int64))
+    def tiles(left, right, out, rows):
+        compute_tiles(left, right[0], out, rows, False, (0, rows))
+
+    return tiles.inspect_llvm()
+
+
+if __name__ == "__main__":
+    for check in CHECKS:
+        check(CpuKernels(torch.bfloat16, threads=2), torch.bfloat16)
+    torch.save({"unit": UNIT.name, "results": results(), "code": tile_code()}, sys.argv[1])
