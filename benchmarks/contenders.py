@@ -14,8 +14,6 @@ from benchmarks.server import BATON_COMMAND, Server, running
 SIDES = {"baton": "Baton", "peer": "Peer"}
 REPEATS = 3
 SETTLE_SECONDS = 0.5  # a resumed server first runs its overdue timers
-# Or Baton would take the time in which it was paused for its workers' silence.
-_OUTLASTS_PAUSES = "--set worker_timeout_seconds=86400"
 
 
 @dataclass(frozen=True)
@@ -88,12 +86,18 @@ def started(arguments: argparse.Namespace, warm_up_seed: int) -> Iterator[list[C
             else:
                 command = f"{getattr(arguments, f'{side}_command') or BATON_COMMAND} {flags}"
                 print(f"Starting {command}", file=sys.stderr)
-                server = servers.enter_context(running(f"{command} {_OUTLASTS_PAUSES}" if side == "baton" else command))
+                server = servers.enter_context(running(command))
                 contender = Contender(side, flags, server.url, server)
             with contender.turn() as url:
                 send_together(url, WARM_UP, warm_up_seed)
             contenders.append(contender)
         yield contenders
+
+
+def in_turn(contenders: Sequence[Contender], repeat: int) -> list[Contender]:
+    """Another goes first in each repeat."""
+    first = repeat % len(contenders)
+    return [*contenders[first:], *contenders[:first]]
 
 
 def of_side(contenders: Sequence[Contender], side: str) -> list[Contender]:

@@ -21,6 +21,7 @@ from orchestrator.bench.workload import Prompts, Shape, with_poisson_arrivals
 
 LIMITS = Limits(ttft_ms=3000, gap_ms=100)
 PERCENT_WITHIN_LIMITS = 90
+SHORTEST_TRIAL_SECONDS = 60  # a short trial ends before a backlog reaches the limit, which would favour high rates
 
 
 def sample(trace: Sequence[Shape], count: int, seed: int) -> list[Shape]:
@@ -66,17 +67,21 @@ def describe(ended: Sequence[Timeline]) -> str:
     late = sum(not each.failure and each.ttft_s * 1000 > LIMITS.ttft_ms for each in missed)
     causes = f"{late} by the first token, {len(missed) - late - len(failures)} by gaps alone"
     failed = f", {len(failures)} failed ({failures[0]})" if failures else ""
-    return f"{len(missed)} of {len(ended)} missed: {causes}{failed}"
+    # A token with no chunk of its own, such as part of a character, makes one gap of two steps.
+    unseen = sum(each.output_tokens - len(each.token_times) for each in ended if not each.failure)
+    tokens = sum(each.output_tokens for each in ended if not each.failure)
+    return f"{len(missed)} of {len(ended)} missed: {causes}{failed}; {unseen} of {tokens} tokens shared a chunk"
 
 
-def search(searches: dict[Contender, RateSearch], trace: Sequence[Shape], requests: int, seed: int) -> None:
-    """Repeat N has the same requests and the same pattern of arrivals for every server, and at every rate."""
+def search(searches: dict[Contender, RateSearch], trace: Sequence[Shape], fewest_requests: int, seed: int) -> None:
+    """Repeat N of a rate has the same requests and the same arrivals for every server."""
     prompt_seeds = seeds_from(seed)
     next(prompt_seeds)  # the warm-up's
     while open_searches := {contender: each for contender, each in searches.items() if not each.is_done}:
         prompt_seed = next(prompt_seeds)
         for contender, state in open_searches.items():
             pattern = (seed << 32) + state.repeat
+            requests = max(fewest_requests, math.ceil(SHORTEST_TRIAL_SECONDS * state.rate))
             shapes = with_poisson_arrivals(sample(trace, requests, pattern), state.rate, pattern)
             with contender.turn() as url:
                 ended = asyncio.run(run_trial(url, shapes, prompt_seed))
@@ -110,7 +115,9 @@ def main() -> None:
     parser = comparison_parser("goodput", __doc__)
     parser.add_argument("--trace", type=Path, required=True, metavar="FILE", help="gives the lengths")
     parser.add_argument("--shrink", type=positive, default=4, metavar="N", help="divides them (default: %(default)s)")
-    parser.add_argument("--requests", type=positive, default=40, metavar="N", help="in a trial (default: %(default)s)")
+    parser.add_argument(
+        "--requests", type=positive, default=40, metavar="N", help="at least, in a trial (default: %(default)s)"
+    )
     parser.add_argument("--step", type=float, default=1.25, metavar="X", help="between rates (default: %(default)s)")
     most_help = "that are tried for one candidate (default: %(default)s)"
     parser.add_argument("--max-rates", type=positive, default=MAX_RATES, metavar="N", help=most_help)

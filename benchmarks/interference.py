@@ -9,7 +9,7 @@ from itertools import pairwise, repeat
 
 import numpy as np
 
-from benchmarks.contenders import Contender, comparison_parser, of_side, seeds_from, started
+from benchmarks.contenders import Contender, comparison_parser, in_turn, of_side, seeds_from, started
 from benchmarks.errors import BenchmarkError, clean_exit
 from benchmarks.exact import HANG_UP_SECONDS, require_exact_work
 from benchmarks.tables import median_and_range, print_header, print_row
@@ -120,12 +120,12 @@ def main() -> None:
     seeds = seeds_from(arguments.seed)
     with clean_exit(), started(arguments, next(seeds)) as contenders:
         results: dict[Contender, list[Trial]] = {contender: [] for contender in contenders}
-        for _ in range(arguments.repeats):
+        for turn in range(arguments.repeats):
             shared_seeds = (next(seeds), next(seeds))
-            for contender, trials in results.items():
+            for contender in in_turn(contenders, turn):
                 with contender.turn() as url:
-                    trials.append(asyncio.run(run_trial(url, shared_seeds)))
-                print(f"{contender.name}: {trials[-1]}", file=sys.stderr)
+                    results[contender].append(asyncio.run(run_trial(url, shared_seeds)))
+                print(f"{contender.name}: {results[contender][-1]}", file=sys.stderr)
         print_results(results)
 
 

@@ -4,9 +4,9 @@ import statistics
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from baton import load_config
+from baton import ConfigError, load_config
 from benchmarks import machine
-from benchmarks.contenders import Contender, comparison_parser, of_side, seeds_from, started
+from benchmarks.contenders import Contender, comparison_parser, in_turn, of_side, seeds_from, started
 from benchmarks.errors import BenchmarkError, clean_exit
 from benchmarks.exact import send_together
 from benchmarks.server import get_json
@@ -92,7 +92,7 @@ def measure(workload: Workload, contenders: Sequence[Contender], repeats: int, s
     row = Row({contender: [] for contender in contenders}, [])
     for repeat in range(repeats):
         warm_up_seed, seed = next(seeds), next(seeds)
-        for contender in contenders:
+        for contender in in_turn(contenders, repeat):
             with contender.turn() as url:
                 if repeat == 0:
                     send_together(url, [workload.shape.shrunk(WARM_UP_DIVISOR)] * workload.streams, warm_up_seed)
@@ -115,12 +115,16 @@ def limit_cells(workload: Workload, row: Row, spec: ModelSpec | None) -> tuple[s
     return supply, f"{baton / limit:.0%} of {limit:,.1f}"
 
 
-def _served_spec(baton: Contender) -> ModelSpec:
+def _served_spec(baton: Contender) -> ModelSpec | None:
+    """None if the server gives the model another name."""
     from orchestrator.model_files import ModelFiles  # transformers takes seconds to load
 
     with baton.turn() as url:
         name = get_json(f"{url}/v1/models")["data"][0]["id"]
-    return ModelFiles(load_config({"model": name})).spec
+    try:
+        return ModelFiles(load_config({"model": name})).spec
+    except ConfigError:
+        return None
 
 
 def main() -> None:

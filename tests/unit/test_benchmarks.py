@@ -218,7 +218,9 @@ def test_a_goodput_trial_stops_once_it_cannot_reach_nine_in_ten(refused, sent):
 def test_each_server_gets_its_own_goodput(monkeypatch, capsys):
     async def trial(url, shapes, seed):
         rate = len(shapes) / shapes[-1].arrival_s
-        misses = 4 if rate < float(url) else 5
+        assert len(shapes) >= 40
+        assert shapes[-1].arrival_s >= 59
+        misses = len(shapes) // 10 + (rate >= float(url))
         return [answered(0, [9 if index < misses else 1]) for index in range(len(shapes))]
 
     monkeypatch.setattr(goodput, "run_trial", trial)
