@@ -16,7 +16,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from model_engine.kernels.cpu.jit import Floats, helper, native_function
+from model_engine.kernels.cpu.jit import Floats, Integers, helper, native_function
 from model_engine.kernels.cpu.jobs import DONE, FREE, TAKEN, TAKEN_TWICE, WRITING, Job, NativeCall, Program, States
 from model_engine.kernels.cpu.machine import LANES
 from model_engine.kernels.cpu.memory import aligned_floats
@@ -32,6 +32,7 @@ from model_engine.kernels.cpu.pointers import (
 )
 
 _PATIENCE_NS = 20_000  # with another thread's job, on top of twice the time that one's own jobs took each
+_LINGER_NS = 2_000_000  # for the next run. A sleeping helper is slow to wake, and may wake on the caller's core.
 
 _yield_core = types.ExternalFunction("sched_yield", types.int32())
 
@@ -42,6 +43,8 @@ class Run(NamedTuple):
     num_threads: int
     states: States  # of each call's jobs, end to end
     helpers_inside: States
+    latest_run: Integers
+    number: int
     scratch: Floats
     scratch_floats: int  # for each thread
 
@@ -50,12 +53,13 @@ _as_run = as_pointer_to(Run)
 
 
 class Team:
-    """The thread that calls `run`, and helpers that sleep between runs."""
+    """The thread that calls `run`, and its helpers."""
 
     def __init__(self, threads: int) -> None:
         self._threads = threads
         self._helpers = ThreadPoolExecutor(max(threads - 1, 1), "kernels")
         self._scratch = aligned_floats(0)
+        self._latest_run = np.zeros(1, np.int64)
         self._lock = threading.Lock()
 
     def run(self, program: Program) -> None:
@@ -71,12 +75,14 @@ class Team:
                 num_threads=self._threads,
                 states=first_counter + counters.itemsize,
                 helpers_inside=first_counter,
+                latest_run=self._latest_run.ctypes.data,
+                number=self._latest_run[0] + 1,
                 scratch=self._scratch.ctypes.data,
                 scratch_floats=scratch_floats,
             )
             run = np.array(fields, np.int64)
 
-            def take_part(thread: int, kept_alive: Any = (program, counters)) -> None:
+            def take_part(thread: int, kept_alive: Any = (program, counters, self._latest_run)) -> None:
                 """A helper that wakes after the run has ended still reads the jobs' states."""
                 work(run.ctypes.data, thread)
 
@@ -92,16 +98,22 @@ def _compiled_work() -> Any:
 
 def _work(address: Any, thread: int) -> None:
     run = _as_run(address)[0]
-    atomic_add(run.helpers_inside, thread > 0)
+    if thread == 0:
+        atomic_store(run.latest_run, run.number)
+    else:
+        atomic_add(run.helpers_inside, 1)
     states, scratch = run.states, run.scratch + thread * run.scratch_floats
     for index in range(run.num_calls):
         _finish_call(run.calls[index], states, scratch, thread, run.num_threads)
         states = states + run.calls[index].num_jobs
-    if thread > 0:
+    if thread == 0:
+        while atomic_load(run.helpers_inside):  # one that lost a race still reads memory that the caller may now free
+            _yield_core()
+    else:
         atomic_add(run.helpers_inside, -1)
-        return
-    while atomic_load(run.helpers_inside):  # one that lost a race still reads memory that the caller may now free
-        _yield_core()
+        deadline = _now_ns() + _LINGER_NS
+        while atomic_load(run.latest_run) <= run.number and _now_ns() < deadline:
+            _yield_core()
 
 
 @helper
