@@ -1,16 +1,14 @@
 """A worker as the orchestrator drives it: load, link, size the pool, serve."""
 
 import os
-import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from ipaddress import ip_address
-from queue import SimpleQueue
 
 from baton.config import Role
 from baton.errors import ConfigError
-from baton.messages import Command, Report, WorkerStats
+from baton.messages import Command, WorkerStats
 from kv_transfer import nccl
 from kv_transfer.gloo import GlooTransport
 from kv_transfer.link import Link
@@ -50,7 +48,6 @@ class Worker:
         self._settings, self._node = settings, node
         self._new_transport = new_transport or self._transport_for_device
         self._links: dict[str, Link] = {}
-        self._reports: SimpleQueue[Report | Exception] | None = None
 
     def load(self) -> None:
         self._model = LoadedModel(self._settings.engine)
@@ -90,27 +87,11 @@ class Worker:
     def report_to(self, publish: Publish) -> None:
         self._loop.report_to(publish)
 
-    def next_report(self) -> Report:
-        """In place of `report_to`, for a caller that polls. Raises once the engine has stopped."""
-        if self._reports is None:
-            self._reports = SimpleQueue()
-            threading.Thread(target=self._queue_reports, args=(self._reports,), name="heartbeat", daemon=True).start()
-        if isinstance(report := self._reports.get(), Exception):
-            self._reports.put(report)
-            raise report
-        return report
-
     def fail(self, error: Exception) -> None:
         self._loop.fail(error)
 
     def stop(self) -> None:
         self._loop.stop()
-
-    def _queue_reports(self, reports: SimpleQueue[Report | Exception]) -> None:
-        try:
-            self.report_to(reports.put)
-        except Exception as error:
-            reports.put(error)
 
     def _transport_for_device(self) -> Transport:
         if self._model.device.type == "cpu":

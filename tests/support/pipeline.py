@@ -76,11 +76,32 @@ def varied_tasks(seed, lengths, vocab_size=TINY_SPEC.vocab_size, max_tokens=12):
     ]
 
 
+class _PolledWorker(Worker):
+    """Queues its reports, so that they can be fetched from another process."""
+
+    def start(self, free_bytes):
+        started = super().start(free_bytes)
+        self._reports = queue.SimpleQueue()
+        threading.Thread(target=self._queue_reports, daemon=True).start()
+        return started
+
+    def next_report(self):
+        if isinstance(report := self._reports.get(), Exception):
+            raise report
+        return report
+
+    def _queue_reports(self):
+        try:
+            self.report_to(self._reports.put)
+        except Exception as error:
+            self._reports.put(error)
+
+
 class _WorkerProcess(BaseManager):
     pass
 
 
-_WorkerProcess.register("Worker", Worker)
+_WorkerProcess.register("Worker", _PolledWorker)
 
 
 class Pipeline:
@@ -155,7 +176,7 @@ class Pipeline:
 
     def _new_worker(self, settings, new_transport, environment):
         if environment is None:
-            return Worker(settings, "127.0.0.1", new_transport)
+            return _PolledWorker(settings, "127.0.0.1", new_transport)
         process = _WorkerProcess(ctx=multiprocessing.get_context("spawn"))
         with mock.patch.dict(os.environ, environment):
             process.start()
