@@ -114,7 +114,7 @@ def _number(convert: Callable[[str], float], wanted: str, accepts: Callable[[flo
 
 def _interrupt(number: int, frame: object) -> None:
     for each in _STOP_SIGNALS:  # a second signal must not cut the clean-up short
-        signal.signal(each, signal.SIG_IGN)
+        signal.signal(each, lambda *_: None)  # not SIG_IGN, which processes that Ray starts later would inherit
     raise KeyboardInterrupt
 
 

@@ -107,7 +107,7 @@ class _Session:
         self._cleanup.callback(ray.shutdown, wait_for_processes=True)
         # Without this file in its HOME, Ray asks the cloud metadata addresses where it is running.
         (folder / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-        # Workers inherit that HOME, so they are told where the real caches are.
+        # Workers inherit that HOME, and imports that run meanwhile see it, so both are told where the real caches are.
         homes = {
             "XDG_CACHE_HOME": str(Path.home() / ".cache"),
             "TRITON_HOME": str(Path.home()),

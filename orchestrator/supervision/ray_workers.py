@@ -15,6 +15,7 @@ from ray._private.utils import get_num_cpus
 from baton.config import ClusterConfig
 from baton.errors import BatonError, ConfigError, UnavailableError
 from baton.messages import Command, Report
+from orchestrator.addresses import join_address
 from orchestrator.supervision import placement
 from orchestrator.supervision.actor import WorkerActor
 from orchestrator.supervision.orchestrator_end import OrchestratorEnd
@@ -25,6 +26,7 @@ log = logging.getLogger("baton")
 
 _PLACEMENT_TIMEOUT_S = 180.0
 _START_CALL_TIMEOUT_S = 3600.0
+_LISTEN_TIMEOUT_S = 60.0
 _WATCH_INTERVAL_S = 0.25
 _WAIT_FOR_CAUSE_S = 1.0  # when a connection closes, Ray usually says why
 
@@ -75,14 +77,9 @@ class RayWorkers:
         self, on_report: Callable[[str, Report], None], on_lost: Callable[[str, str], None], timeout_s: float
     ) -> None:
         """Connects to each worker directly: a Ray call or a streamed item costs about a millisecond."""
-        for name, actor in self._actors.items():
-            try:
-                invitation = await actor.listen.remote()
-                serving = actor.serve.remote()
-                self._ends[name] = await OrchestratorEnd.connect(invitation, partial(on_report, name))
-            except (ray.exceptions.RayError, OSError) as error:
-                raise UnavailableError(f"the orchestrator could not connect to {name}: {error!r}") from error
-            self._supervisors.append(asyncio.create_task(self._supervise(name, serving, on_lost, timeout_s)))
+        serving = {name: await self._connect(name, on_report) for name in self._actors}
+        for name, call in serving.items():  # only now, since the others are told of a loss
+            self._supervisors.append(asyncio.create_task(self._supervise(name, call, on_lost, timeout_s)))
 
     async def stop(self) -> None:
         for supervisor in self._supervisors:
@@ -91,6 +88,20 @@ class RayWorkers:
             ray.kill(actor)
         for end in self._ends.values():
             end.close()
+
+    async def _connect(self, name: str, on_report: Callable[[str, Report], None]) -> Awaitable[None]:
+        """Gives the call that lasts as long as the worker serves."""
+        try:
+            invitation = await asyncio.wait_for(self._actors[name].listen.remote(), _LISTEN_TIMEOUT_S)
+        except (ray.exceptions.RayError, TimeoutError) as error:
+            raise UnavailableError(f"{name} could not listen for the orchestrator: {error!r}") from error
+        serving = self._actors[name].serve.remote()
+        try:
+            self._ends[name] = await OrchestratorEnd.connect(invitation, partial(on_report, name))
+        except OSError as error:
+            place = join_address(invitation.host, invitation.port)
+            raise UnavailableError(f"the orchestrator could not connect to {name} at {place}: {error!r}") from error
+        return serving
 
     async def _supervise(
         self, name: str, serving: Awaitable[None], on_lost: Callable[[str, str], None], timeout_s: float
