@@ -109,7 +109,7 @@ def test_sides_take_turns_on_the_same_new_prompts_after_a_warm_up():
 
     assert list(row.figures.values()) == [[8, 8, 8], [8, 8, 8]]
     assert row.supplies == [4, 6, 8]
-    assert [body["model"] for body in bodies] == ["baton", "baton", "peer", "peer", *["baton", "peer"] * 2]
+    assert [body["model"] for body in bodies] == ["baton", "baton", "peer", "peer", "peer", "baton", "baton", "peer"]
     to_baton, to_peer = ([body["prompt"] for body in bodies if body["model"] == name] for name in ("baton", "peer"))
     assert to_baton == to_peer
     assert len({prompt[0] for prompt in to_baton}) == 4
@@ -219,14 +219,14 @@ def test_each_server_gets_its_own_goodput(monkeypatch, capsys):
     async def trial(url, shapes, seed):
         rate = len(shapes) / shapes[-1].arrival_s
         assert len(shapes) >= 40
-        assert shapes[-1].arrival_s >= 59
+        assert shapes[-1].arrival_s > 55  # the first arrives at 0, so the last is a pause short of a minute
         misses = len(shapes) // 10 + (rate >= float(url))
         return [answered(0, [9 if index < misses else 1]) for index in range(len(shapes))]
 
     monkeypatch.setattr(goodput, "run_trial", trial)
     limits = {BATON: 12, PEER: 3, OTHER_PEER: 1.5}
     searches = {replace(each, url=str(limit)): RateSearch(2, step=2, repeats=3) for each, limit in limits.items()}
-    goodput.search(searches, [Shape(5, 3)], requests=40, seed=0)
+    goodput.search(searches, [Shape(5, 3)], fewest_requests=40, seed=0)
     goodput.print_results(searches)
     assert capsys.readouterr().out.splitlines()[-3:] == [
         "| Baton | 8.00 | 16.00 | 4.00 | 2.00 |",
