@@ -97,7 +97,10 @@ def test_a_value_that_cannot_be_sent_is_named(wrong):
     ("statement", "missing"),
     [
         ("from baton import *", ["torch", "ray", "numpy", "transformers"]),
-        ("import tests.gpu.test_workers, tests.gpu.conftest, benchmarks.gpu.report", ["ray", "pydantic", "msgspec", "grpc"]),
+        (
+            "import tests.gpu.test_workers, tests.gpu.conftest, benchmarks.gpu.report",
+            ["ray", "pydantic", "msgspec", "grpc"],
+        ),
     ],
 )
 def test_clients_and_gpu_tests_import_without_what_their_machines_lack(statement, missing):
