@@ -4,7 +4,8 @@ import asyncio
 import logging
 import os
 import threading
-from collections.abc import Coroutine, Iterator, Mapping
+import time
+from collections.abc import Coroutine, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
@@ -13,10 +14,16 @@ from orchestrator.addresses import local_address, require_free_ports
 from orchestrator.frontends.grpc_server import GrpcServer
 from orchestrator.frontends.http_server import start_http
 from orchestrator.garbage import lighter_collections
-from orchestrator.model_source import ModelSource
+from orchestrator.model_files import ModelFiles
+from orchestrator.requests.dispatcher import Dispatcher
+from orchestrator.requests.intake import Intake
+from orchestrator.requests.routing import WorkerRecord
 from orchestrator.service import Service
 from orchestrator.supervision.ray_session import ray_session
+from orchestrator.supervision.settings import require_compatible_links, weight_bytes, worker_settings
+from orchestrator.supervision.startup import start_workers
 from orchestrator.unbuilt import require_built
+from worker_process.worker import Started, WorkerSettings
 
 if TYPE_CHECKING:
     from orchestrator.supervision.ray_workers import RayWorkers
@@ -65,39 +72,26 @@ class Cluster:
         require_built(config)
         require_free_ports(config)
         log.info("Reading %s", config.model)
-        source = ModelSource(config)
+        model = ModelFiles(config)
+        require_compatible_links(config, model.spec)
 
         log.info("Connecting to Ray")
-        self._cleanup.enter_context(lighter_collections())
-        wait_for_ray = self._cleanup.enter_context(ray_session.use(self._ray_address))
-        # Importing torch and transformers takes as long as starting Ray, so the two overlap.
-        from orchestrator.assembly import build_service, log_promise
-        from orchestrator.model_files import ModelFiles
-        from orchestrator.supervision.ray_workers import RayWorkers, find_hardware
-        from orchestrator.supervision.settings import require_compatible_links, weight_bytes, worker_settings
-        from orchestrator.supervision.startup import start_workers
-
-        try:
-            model = ModelFiles(source)
-            require_compatible_links(config, model.spec)
-        except ConfigError:
-            wait_for_ray()  # a connection that was made after the clean-up would stay open
-            raise
-        wait_for_ray()
+        self._cleanup.enter_context(ray_session.use(self._ray_address))
+        from orchestrator.supervision.ray_workers import RayWorkers, find_hardware  # Ray may be imported only now
 
         hardware = find_hardware(config, weight_bytes(config, model.spec), ray_session.is_embedded)
         if config.load_format != "dummy":
-            source.fetch_weights()
+            model.fetch_weights()
         settings = worker_settings(config, model.spec, model.folder, hardware)
         log.info("Starting %s on %s", ", ".join(each.name for each in settings), hardware.device)
         self._loop = self._cleanup.enter_context(_event_loop_thread())
         workers = RayWorkers(settings, hardware, ray_session.is_embedded)
         self._cleanup.callback(lambda: self._run(workers.stop()))
         started = self._run(start_workers(settings, workers.call))
-        service = build_service(config, model, settings, started, workers.send)
-        self._cleanup.enter_context(lighter_collections())  # again, for all that has been made since
+        service = _build_service(config, model, settings, started, workers)
+        self._cleanup.enter_context(lighter_collections())
         self._run(self._serve(service, workers))
-        log_promise(settings, service, model)
+        _describe(settings, service, model)
 
     async def _serve(self, service: Service, workers: "RayWorkers") -> None:
         config = self.config
@@ -136,3 +130,43 @@ def _event_loop_thread() -> Iterator[asyncio.AbstractEventLoop]:
     finally:
         loop.call_soon_threadsafe(stopping.set)
         thread.join()
+
+
+def _build_service(
+    config: ClusterConfig,
+    model: ModelFiles,
+    settings: Sequence[WorkerSettings],
+    started: Sequence[Started],
+    workers: "RayWorkers",
+) -> Service:
+    pairs = list(zip(settings, started, strict=True))
+    intake = Intake(
+        tokenizer=model.tokenizer,
+        vocab_size=model.spec.vocab_size,
+        end_ids=model.end_ids,
+        sampling_defaults=model.sampling_defaults,
+        prompt_limit=min(each.max_seq_len for each in started),
+        max_seq_len=min(info.max_seq_len for worker, info in pairs if worker.role.generates),
+    )
+    records = [WorkerRecord(worker.name, worker.role, info.pid, info.node, stats=info.stats) for worker, info in pairs]
+    return Service(config, intake, Dispatcher(config, records, _global_ids(), time.monotonic), workers.send)
+
+
+def _global_ids() -> Iterator[int]:
+    """Microseconds since 1970: unique across restarts, and small enough for a JSON number."""
+    global_id = 0
+    while True:
+        yield (global_id := max(global_id + 1, time.time_ns() // 1000))
+
+
+def _describe(settings: Sequence[WorkerSettings], service: Service, model: ModelFiles) -> None:
+    if model.spec.max_seq_len < model.spec.max_positions:
+        log.warning("Sequences are limited to the model's attention window of %d tokens", model.spec.max_seq_len)
+    engines = [each.engine for each in settings]
+    exact = all(engine.deterministic and engine.dtype == engines[0].dtype for engine in engines)
+    promise = (
+        "an answer is the same, bit for bit, whatever the layout and the load"
+        if exact
+        else "an answer can vary with the load, because deterministic is off or the workers' dtypes differ"
+    )
+    log.info("Up to %d tokens a sequence, in %s; %s", service.max_seq_len, engines[0].dtype, promise)

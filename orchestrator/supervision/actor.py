@@ -19,8 +19,7 @@ class WorkerActor:
         return self._name  # Ray puts this before each line that the worker logs
 
     def call(self, method: str, *arguments: Any) -> Any:
-        with lighter_collections():
-            return getattr(self._worker, method)(*arguments)
+        return getattr(self._worker, method)(*arguments)
 
     def listen(self) -> Invitation:
         self._end = WorkerEnd(self._node)

@@ -10,8 +10,8 @@ import socket
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -47,44 +47,36 @@ class _Session:
     def __init__(self) -> None:
         self.is_embedded = False
         self._users = 0
-        self._connecting: Future[None] | None = None
         self._lock = threading.Lock()
         self._cleanup = ExitStack()
         # Ray's processes die with the thread that started them, and an interrupt must not leave them half started.
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="ray")
 
     @contextmanager
-    def use(self, address: str | None) -> Iterator[Callable[[], None]]:
-        """Imports Ray and begins to connect. Gives a function that waits for the connection, or raises.
-
-        With no address, it takes this process's own connection, or RAY_ADDRESS, which a Ray job has.
-        """
+    def use(self, address: str | None) -> Iterator[None]:
+        """With no address, it takes this process's own connection, or RAY_ADDRESS, which a Ray job has."""
         try:
             with self._lock:
                 self._users += 1
-                is_connected = "ray" in sys.modules and sys.modules["ray"].is_initialized()
-                if not is_connected and (self._connecting is None or self._connecting.done()):
-                    address, imported = address or os.environ.get("RAY_ADDRESS"), threading.Event()
-                    self.is_embedded = address is None
-                    self._connecting = self._thread.submit(self._connect, address, imported)
-                    imported.wait()  # two threads that import the same packages can each get half of one
-                connecting = self._connecting
-            yield connecting.result if connecting else lambda: None
+                if "ray" not in sys.modules or not sys.modules["ray"].is_initialized():
+                    connecting = self._thread.submit(self._connect, address or os.environ.get("RAY_ADDRESS"))
+                    try:
+                        connecting.result()
+                    finally:
+                        if self.is_embedded:
+                            wait([connecting])
+            yield
         finally:
             with self._lock:
                 self._users -= 1
                 if self._users == 0:
-                    if self._connecting and self.is_embedded:
-                        wait([self._connecting])
-                    self._connecting, self.is_embedded = None, False
+                    self.is_embedded = False
                     self._cleanup.close()
 
-    def _connect(self, address: str | None, imported: threading.Event) -> None:
-        try:
-            self._cleanup.enter_context(_environment(_QUIET | _PRIVATE | _UNHURRIED if self.is_embedded else _QUIET))
-            import ray  # only now: it reads its environment as it is imported
-        finally:
-            imported.set()
+    def _connect(self, address: str | None) -> None:
+        self.is_embedded = address is None
+        self._cleanup.enter_context(_environment(_QUIET | _PRIVATE | _UNHURRIED if self.is_embedded else _QUIET))
+        import ray  # only now: it reads its environment as it is imported
 
         if self.is_embedded:
             self._start_embedded()
@@ -107,7 +99,7 @@ class _Session:
         self._cleanup.callback(ray.shutdown, wait_for_processes=True)
         # Without this file in its HOME, Ray asks the cloud metadata addresses where it is running.
         (folder / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-        # Workers inherit that HOME, and imports that run meanwhile see it, so both are told where the real caches are.
+        # Workers inherit that HOME, so they are told where the real caches are.
         homes = {
             "XDG_CACHE_HOME": str(Path.home() / ".cache"),
             "TRITON_HOME": str(Path.home()),
