@@ -33,7 +33,7 @@ def matrix_flops_per_s() -> float:
 
 
 def decode_bytes(spec: ModelSpec, context_tokens: float, bytes_per_number: int) -> float:
-    """What one stream's step must read: every matrix but the input embeddings, and its KV."""
+    """What a step must read: every matrix but the input embeddings, and the KV of all its streams' contexts."""
     kv = 2 * spec.num_layers * spec.num_kv_heads * spec.head_size * context_tokens
     return bytes_per_number * (_layer_parameters(spec) + spec.vocab_size * spec.hidden_size + kv)
 

@@ -17,7 +17,8 @@ import torch
 from baton.messages import Sampling
 from benchmarks.gpu import limits, transfer
 from benchmarks.gpu.engine import TimedWorker
-from benchmarks.gpu.workloads import LLAMA_3_8B, REPEATS, WORKLOADS, decode_bytes, prefill_operations
+from benchmarks.gpu.workloads import DECODE_CONTEXT, LLAMA_3_8B, REPEATS, WORKLOADS
+from benchmarks.machine import decode_bytes, prefill_flops_per_token
 
 _SAMPLED = Sampling(temperature=0.8, top_p=0.95)
 
@@ -43,9 +44,9 @@ def engine() -> dict[str, float]:
     print("| Workload | Deterministic | Of the limit | With cuBLAS | Of the limit | Cost | Deterministic, top-p |")
     print("|---" * 7 + "|")
     for workload in WORKLOADS:
-        floor = prefill_operations(LLAMA_3_8B, workload.prompt_tokens) / rate
+        floor = workload.prompt_tokens * prefill_flops_per_token(LLAMA_3_8B, workload.prompt_tokens) / rate
         if workload.decodes:
-            floor = decode_bytes(LLAMA_3_8B, workload.batch) / bandwidth
+            floor = decode_bytes(LLAMA_3_8B, workload.batch * DECODE_CONTEXT, bytes_per_number=2) / bandwidth
         ours, theirs, sampled = (median[workload.name, name] for name in contenders)
         print(
             f"| {workload.name} | {ours * 1e3:.2f} ms | {floor / ours:.1%} | {theirs * 1e3:.2f} ms "

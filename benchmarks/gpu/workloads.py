@@ -1,4 +1,4 @@
-"""The model and the work that every contender is given, and the least that this work costs."""
+"""The model and the work that every contender is given."""
 
 import random
 from typing import NamedTuple
@@ -61,18 +61,3 @@ def seconds_per_step(token_times: list[list[float]]) -> float:
     start, end = max(times[0] for times in token_times), min(times[-1] for times in token_times)
     steps = sum(start < time <= end for times in token_times for time in times) / len(token_times)
     return (end - start) / steps
-
-
-def decode_bytes(spec: ModelSpec, batch: int) -> int:
-    """One step reads every matrix but the embeddings, and each request's KV."""
-    kv_elements = batch * DECODE_CONTEXT * spec.num_layers * 2 * spec.num_kv_heads * spec.head_size
-    return 2 * (_layer_parameters(spec) + spec.vocab_size * spec.hidden_size + kv_elements)
-
-
-def prefill_operations(spec: ModelSpec, tokens: int) -> int:
-    """The layers' products, and the causal half of attention's."""
-    return 2 * tokens * (_layer_parameters(spec) + spec.num_layers * spec.num_heads * spec.head_size * tokens)
-
-
-def _layer_parameters(spec: ModelSpec) -> int:
-    return spec.num_parameters - spec.vocab_size * spec.hidden_size * (1 if spec.tied_embeddings else 2)
