@@ -95,7 +95,8 @@ class Scheduler:
                 if budget and sequence in being_drawn and self.cache.grow(sequence, extra_tokens=1):
                     chunk = _take_chunk(sequence, [0], carried_from=being_drawn[sequence])
                 elif count := min(sequence.num_unscheduled, budget):
-                    chunk = _take_chunk(sequence, sequence.token_ids[sequence.num_scheduled :][:count])
+                    start = sequence.num_scheduled
+                    chunk = _take_chunk(sequence, sequence.token_ids[start : start + count])
                 else:
                     continue
                 work.append((request, sequence, chunk))
