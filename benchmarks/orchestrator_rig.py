@@ -25,6 +25,7 @@ from model_engine.step_plan import StepPlan
 from orchestrator.frontends.http_server import start_http
 from orchestrator.garbage import lighter_collections
 from orchestrator.model_files import ModelFiles
+from orchestrator.model_source import ModelSource
 from orchestrator.requests.dispatcher import Dispatcher
 from orchestrator.requests.intake import Intake
 from orchestrator.requests.routing import WorkerRecord
@@ -113,7 +114,7 @@ def _run_orchestrator(model: str, invitation_in: Connection, port_out: Connectio
 
 async def _serve(model: str, invitation: Invitation, port_out: Connection) -> None:
     config = load_config({"model": model, "max_queue_size": _MAX_STREAMS, "mixed_servers": {"num_instances": 1}})
-    files = ModelFiles(config)
+    files = ModelFiles(ModelSource(config))
     intake = Intake(
         tokenizer=files.tokenizer,
         vocab_size=files.spec.vocab_size,

@@ -118,11 +118,12 @@ def limit_cells(workload: Workload, row: Row, spec: ModelSpec | None) -> tuple[s
 def _served_spec(baton: Contender) -> ModelSpec | None:
     """None if the server gives the model another name."""
     from orchestrator.model_files import ModelFiles  # transformers takes seconds to load
+    from orchestrator.model_source import ModelSource
 
     with baton.turn() as url:
         name = get_json(f"{url}/v1/models")["data"][0]["id"]
     try:
-        return ModelFiles(load_config({"model": name})).spec
+        return ModelFiles(ModelSource(load_config({"model": name}))).spec
     except ConfigError:
         return None
 

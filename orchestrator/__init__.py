@@ -9,7 +9,7 @@ __all__ = ["Cluster"]
 
 
 def __getattr__(name: str) -> Any:
-    # Loaded on first use: it brings in torch, and `baton check` or `baton status` should not wait for that.
+    # Loaded on first use: it brings in gRPC and aiohttp, and `baton check` or `baton status` should not wait for that.
     if name != "Cluster":
         raise AttributeError(f"module 'orchestrator' has no attribute {name!r}")
     from orchestrator.cluster import Cluster

@@ -19,7 +19,8 @@ class WorkerActor:
         return self._name  # Ray puts this before each line that the worker logs
 
     def call(self, method: str, *arguments: Any) -> Any:
-        return getattr(self._worker, method)(*arguments)
+        with lighter_collections():
+            return getattr(self._worker, method)(*arguments)
 
     def listen(self) -> Invitation:
         self._end = WorkerEnd(self._node)

@@ -10,7 +10,7 @@ import socket
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -53,13 +53,19 @@ class _Session:
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="ray")
 
     @contextmanager
-    def use(self, address: str | None) -> Iterator[None]:
-        """With no address, it takes this process's own connection, or RAY_ADDRESS, which a Ray job has."""
+    def use(self, address: str | None, on_imported: Callable[[], None]) -> Iterator[None]:
+        """With no address, it takes this process's own connection, or RAY_ADDRESS, which a Ray job has.
+
+        Other imports must wait for `on_imported`: two threads that import the same package can each get half of it.
+        """
         try:
             with self._lock:
                 self._users += 1
-                if "ray" not in sys.modules or not sys.modules["ray"].is_initialized():
-                    connecting = self._thread.submit(self._connect, address or os.environ.get("RAY_ADDRESS"))
+                if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+                    on_imported()
+                else:
+                    address = address or os.environ.get("RAY_ADDRESS")
+                    connecting = self._thread.submit(self._connect, address, on_imported)
                     try:
                         connecting.result()
                     finally:
@@ -73,11 +79,12 @@ class _Session:
                     self.is_embedded = False
                     self._cleanup.close()
 
-    def _connect(self, address: str | None) -> None:
+    def _connect(self, address: str | None, on_imported: Callable[[], None]) -> None:
         self.is_embedded = address is None
         self._cleanup.enter_context(_environment(_QUIET | _PRIVATE | _UNHURRIED if self.is_embedded else _QUIET))
         import ray  # only now: it reads its environment as it is imported
 
+        on_imported()
         if self.is_embedded:
             self._start_embedded()
             return

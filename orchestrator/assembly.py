@@ -1,0 +1,56 @@
+"""Puts a service together from a model and the workers that have started."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+from baton.config import ClusterConfig
+from baton.messages import Command
+from orchestrator.model_files import ModelFiles
+from orchestrator.requests.dispatcher import Dispatcher
+from orchestrator.requests.intake import Intake
+from orchestrator.requests.routing import WorkerRecord
+from orchestrator.service import Service
+from worker_process.worker import Started, WorkerSettings
+
+log = logging.getLogger("baton")
+
+
+def build_service(
+    config: ClusterConfig,
+    model: ModelFiles,
+    settings: Sequence[WorkerSettings],
+    started: Sequence[Started],
+    send: Callable[[str, list[Command]], None],
+) -> Service:
+    pairs = list(zip(settings, started, strict=True))
+    intake = Intake(
+        tokenizer=model.tokenizer,
+        vocab_size=model.spec.vocab_size,
+        end_ids=model.end_ids,
+        sampling_defaults=model.sampling_defaults,
+        prompt_limit=min(each.max_seq_len for each in started),
+        max_seq_len=min(info.max_seq_len for worker, info in pairs if worker.role.generates),
+    )
+    records = [WorkerRecord(worker.name, worker.role, info.pid, info.node, stats=info.stats) for worker, info in pairs]
+    return Service(config, intake, Dispatcher(config, records, _global_ids(), time.monotonic), send)
+
+
+def _global_ids() -> Iterator[int]:
+    """Microseconds since 1970: unique across restarts, and small enough for a JSON number."""
+    global_id = 0
+    while True:
+        yield (global_id := max(global_id + 1, time.time_ns() // 1000))
+
+
+def log_promise(settings: Sequence[WorkerSettings], service: Service, model: ModelFiles) -> None:
+    if model.spec.max_seq_len < model.spec.max_positions:
+        log.warning("Sequences are limited to the model's attention window of %d tokens", model.spec.max_seq_len)
+    engines = [each.engine for each in settings]
+    exact = all(engine.deterministic and engine.dtype == engines[0].dtype for engine in engines)
+    promise = (
+        "an answer is the same, bit for bit, whatever the layout and the load"
+        if exact
+        else "an answer can vary with the load, because deterministic is off or the workers' dtypes differ"
+    )
+    log.info("Up to %d tokens a sequence, in %s; %s", service.max_seq_len, engines[0].dtype, promise)

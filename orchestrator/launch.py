@@ -1,0 +1,98 @@
+"""Takes a cluster from its settings to a service whose workers are ready."""
+
+import asyncio
+import logging
+import threading
+from collections.abc import Coroutine, Iterator
+from concurrent.futures import Future
+from contextlib import ExitStack, contextmanager
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from baton.config import ClusterConfig
+from orchestrator.garbage import lighter_collections
+from orchestrator.model_source import ModelSource
+from orchestrator.service import Service
+from orchestrator.supervision.ray_session import ray_session
+
+if TYPE_CHECKING:
+    from orchestrator.model_files import ModelFiles
+
+log = logging.getLogger("baton")
+
+T = TypeVar("T")
+
+
+class LoopThread:
+    """The orchestrator's event loop, for callers on other threads."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.new_event_loop()
+
+    def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        future = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+        try:
+            return future.result()
+        finally:
+            future.cancel()
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        stopping = asyncio.Event()
+
+        def run() -> None:
+            with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+                runner.run(stopping.wait())
+
+        thread = threading.Thread(target=run, name="orchestrator", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            self._loop.call_soon_threadsafe(stopping.set)
+            thread.join()
+
+
+def launch(config: ClusterConfig, ray_address: str | None, cleanup: ExitStack) -> tuple[Service, LoopThread]:
+    """All that it starts is added to `cleanup`. The checks come in order of cost, so a mistake is reported early."""
+    log.info("Reading %s", config.model)
+    source = ModelSource(config)
+    log.info("Connecting to Ray")
+    cleanup.enter_context(lighter_collections())
+    reading: Future[ModelFiles] = Future()
+    reader = threading.Thread(target=_read_model, args=(source, reading), name="imports", daemon=True)
+    cleanup.enter_context(ray_session.use(ray_address, on_imported=reader.start))
+    model = reading.result()
+
+    from orchestrator.assembly import build_service, log_promise
+    from orchestrator.supervision.ray_workers import RayWorkers, find_hardware
+    from orchestrator.supervision.settings import require_compatible_links, weight_bytes, worker_settings
+    from orchestrator.supervision.startup import start_workers
+
+    require_compatible_links(config, model.spec)
+    hardware = find_hardware(config, weight_bytes(config, model.spec), ray_session.is_embedded)
+    if config.load_format != "dummy":
+        source.fetch_weights()
+    settings = worker_settings(config, model.spec, model.folder, hardware)
+    log.info("Starting %s on %s", ", ".join(each.name for each in settings), hardware.device)
+    loop = LoopThread()
+    cleanup.enter_context(loop.running())
+    workers = RayWorkers(settings, hardware, ray_session.is_embedded)
+    cleanup.callback(lambda: loop.run(workers.stop()))
+    started = loop.run(start_workers(settings, workers.call))
+    service = build_service(config, model, settings, started, workers.send)
+    cleanup.enter_context(lighter_collections())  # again, for all that has been made since
+    loop.run(workers.supervise(service.on_report, service.on_worker_lost, config.worker_timeout_seconds))
+    log_promise(settings, service, model)
+    return service, loop
+
+
+def _read_model(source: ModelSource, reading: "Future[ModelFiles]") -> None:
+    """Importing torch and transformers takes as long as starting Ray, so the two overlap.
+
+    Not on the main thread: a Ctrl-C inside an import can leave the import lock held against Ray's thread.
+    """
+    try:
+        reading.set_result(import_module("orchestrator.model_files").ModelFiles(source))
+    except Exception as error:
+        reading.set_exception(error)

@@ -1,0 +1,56 @@
+"""Finds a model, on disk or on the Hugging Face Hub. It needs neither torch nor transformers, so it is quick."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+
+from baton.config import ClusterConfig
+from baton.errors import ConfigError
+
+_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+_WEIGHT_FILES = ["model*.safetensors"]
+
+
+class ModelSource:
+    """Making it fetches the small files alone, so that a model is refused before its weights are downloaded."""
+
+    def __init__(self, config: ClusterConfig) -> None:
+        self.name = config.model
+        self._is_local = Path(config.model).expanduser().is_dir()
+        if self._is_local and config.revision:
+            raise ConfigError(f"revision is for Hub models, and {config.model} is a folder")
+        local = Path(config.model).expanduser().resolve()
+        self.folder = local if self._is_local else self._download(_SMALL_FILES, config.revision)
+        self.chat_template = config.chat_template
+        if self.chat_template and "{" not in self.chat_template:
+            with self.reading("chat_template"):
+                self.chat_template = Path(self.chat_template).expanduser().read_text("utf-8-sig")
+
+    def fetch_weights(self) -> None:
+        if not self._is_local:
+            self._download(_WEIGHT_FILES, revision=self.folder.name)  # a snapshot's folder is named after its commit
+
+    @contextmanager
+    def reading(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except ConfigError as error:
+            raise ConfigError(f"{self.name}: {error}") from error
+        except Exception as error:  # transformers has no error type of its own for a bad file
+            raise ConfigError(f"cannot read {what} for {self.name}: {error}") from error
+
+    def _download(self, patterns: list[str], revision: str | None) -> Path:
+        # On a thread that an interrupt leaves behind: the Hub's library would finish the file first.
+        pool = ThreadPoolExecutor(1, thread_name_prefix="download")
+        options: dict[str, Any] = {"revision": revision, "allow_patterns": patterns, "ignore_patterns": "*/*"}
+        try:
+            return Path(pool.submit(lambda: str(snapshot_download(self.name, **options))).result())
+        except Exception as error:  # the Hub's errors, and those of its HTTP library, have no common base
+            cause = " ".join(str(error).split())[:400]
+            raise ConfigError(f"the model {self.name!r} is no folder, and the Hub did not give it: {cause}") from error
+        finally:
+            pool.shutdown(wait=False)
