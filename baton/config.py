@@ -10,6 +10,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_INSTANCES = 1024
 
 DType = Literal["auto", "float32", "bfloat16", "float16"]
+CapacityPolicy = Literal["MAX_UTILIZATION", "GUARANTEED_NO_EVICT", "STATIC_BATCH"]
 
 
 def _require_range(config: object, name: str, low: float, high: float | None = None) -> None:
@@ -61,6 +62,11 @@ class KvCacheConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
+class SchedulerConfig:
+    capacity_scheduler_policy: CapacityPolicy = "MAX_UTILIZATION"
+
+
+@dataclass(frozen=True, kw_only=True)
 class WorkerConfig:
     dtype: DType = "auto"
     tensor_parallel_size: int = 1
@@ -70,6 +76,7 @@ class WorkerConfig:
     max_seq_len: int | None = None
     threads: int | None = None
     kv_cache_config: KvCacheConfig = KvCacheConfig()
+    scheduler_config: SchedulerConfig = SchedulerConfig()
     speculative_config: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
@@ -108,28 +115,41 @@ class ClusterConfig:
     hostname: str = "127.0.0.1"
     port: int = 8000
     grpc_port: int = 50051
+    api_key: str | None = field(default=None, repr=False)
+    ssl_certfile: str | None = None
+    ssl_keyfile: str | None = None
+    keep_alive_seconds: float = 2.0
     device: Literal["auto", "cuda", "cpu"] = "auto"
     deterministic: bool | None = None
     max_queue_size: int = 4096
+    max_queue_tokens: int = 1 << 22
+    max_request_tries: int = 3
+    max_idle_seconds: float = 180.0
+    drain_grace_seconds: float = 30.0
     lease_seconds: float = 60.0
     transfer_timeout_seconds: float = 30.0
-    worker_timeout_seconds: float = 30.0
+    worker_timeout_seconds: float = 8.0
     context_servers: SectionConfig
     generation_servers: SectionConfig
     mixed_servers: SectionConfig
     conditional_disagg_config: ConditionalDisaggConfig = ConditionalDisaggConfig()
 
     def __post_init__(self) -> None:
-        for name in ("model", "served_model_name", "revision", "chat_template", "hostname"):
+        secrets = ("api_key", "ssl_certfile", "ssl_keyfile")
+        for name in ("model", "served_model_name", "revision", "chat_template", "hostname", *secrets):
             if (text := getattr(self, name)) is not None and not text.strip():
                 raise ConfigError(f"{name} is empty")
         for name in ("port", "grpc_port"):
             _require_range(self, name, low=0, high=65535)
         if self.port == self.grpc_port != 0:
             raise ConfigError(f"port and grpc_port are both {self.port}")
-        _require_range(self, "max_queue_size", low=1)
-        for name in ("lease_seconds", "transfer_timeout_seconds"):
+        if (self.ssl_certfile is None) != (self.ssl_keyfile is None):
+            raise ConfigError("TLS needs both ssl_certfile and ssl_keyfile")
+        for name in ("max_queue_size", "max_queue_tokens", "max_request_tries"):
+            _require_range(self, name, low=1)
+        for name in ("lease_seconds", "transfer_timeout_seconds", "max_idle_seconds", "keep_alive_seconds"):
             _require_range(self, name, low=0.1, high=86400)
+        _require_range(self, "drain_grace_seconds", low=0, high=86400)
         _require_range(self, "worker_timeout_seconds", low=2, high=86400)
         roles = [role for role in Role if self.section(role).instances]
         if not any(role.reads_prompts for role in roles):

@@ -34,6 +34,7 @@ _SECTION_KEYS = _names(SectionConfig) | _WORKER_KEYS
 _INHERITED_KEYS = _WORKER_KEYS | {"router"}
 _NESTED_KEYS = {
     "kv_cache_config": _names(config.KvCacheConfig),
+    "scheduler_config": _names(config.SchedulerConfig),
     "router": _names(config.RouterConfig),
     "conditional_disagg_config": _names(config.ConditionalDisaggConfig),
 }

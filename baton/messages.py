@@ -30,7 +30,7 @@ class Sampling:
 
 @dataclass(frozen=True, slots=True)
 class Task:
-    """All that an answer's tokens depend on, besides the model."""
+    """All that an answer's tokens depend on, besides the model, and how urgent they are."""
 
     prompt: list[int]
     max_tokens: int
@@ -38,6 +38,7 @@ class Task:
     end_ids: list[int] = field(default_factory=list)
     stop_words: list[list[int]] = field(default_factory=list)
     cache_salt: str = ""
+    priority: float = 0.5
 
 
 # From the orchestrator to a worker.
@@ -45,10 +46,11 @@ class Task:
 
 @dataclass(frozen=True, slots=True)
 class Prefill:
-    """Compute the prompt and the first token, then hold the blocks under a lease."""
+    """Compute the prompt and the first token, then hold the blocks until they are pulled."""
 
     key: RequestKey
     task: Task
+    is_awaited: bool = False  # a Pull or a Cancel is sure to come, so the hold needs no lease
 
 
 @dataclass(frozen=True, slots=True)

@@ -59,6 +59,8 @@ class Request:
     include_input_in_output: bool = False
     client_id: int | None = None  # comes back in every response
     cache_salt: str = ""  # cached KV is shared only between requests with equal salts
+    priority: float = 0.5  # from 0 to 1; higher goes first
+    allotted_time_ms: float | None = None  # after that it ends as `timed_out`, wherever it is
 
     type: RequestType = RequestType.CONTEXT_AND_GENERATION
     context_phase_params: ContextPhaseParams | None = None

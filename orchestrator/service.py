@@ -1,6 +1,5 @@
 """What the front ends call: the dispatcher, joined to the event loop, the mailboxes and the workers."""
 
-import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
@@ -14,6 +13,7 @@ from baton.response import Response
 from orchestrator.requests.dispatcher import Dispatcher
 from orchestrator.requests.intake import Intake
 from orchestrator.requests.mailbox import Mailbox
+from orchestrator.requests.reception import Reception
 
 log = logging.getLogger("baton")
 
@@ -38,7 +38,7 @@ class Service:
         self.model_names = frozenset({self.model_name, config.model})
         self.max_queue_size = config.max_queue_size
         self.max_seq_len = intake.max_seq_len
-        self._intake, self._dispatcher, self._send = intake, dispatcher, send
+        self._reception, self._dispatcher, self._send = Reception(intake), dispatcher, send
         self._mailboxes: dict[int, Mailbox] = {}  # by global ID, while a phase is running
 
     def can_serve(self) -> bool:
@@ -66,10 +66,10 @@ class Service:
         return {"workers": workers, "model": self.model_name}
 
     async def tokenize(self, request: Request, add_special_tokens: bool = True) -> list[int]:
-        return await asyncio.to_thread(self._intake.tokenize, request, add_special_tokens)
+        return await self._reception.tokenize(request, add_special_tokens)
 
     async def detokenize(self, token_ids: list[int]) -> str:
-        return await asyncio.to_thread(self._intake.detokenize, token_ids)
+        return await self._reception.detokenize(token_ids)
 
     async def enqueue(
         self,
@@ -82,7 +82,7 @@ class Service:
         """Starts all the requests or none."""
         # Before tokenising, so that a refusal is quick. The dispatcher checks again afterwards.
         self._dispatcher.require_room_for(sum(each.type is not RequestType.GENERATION_ONLY for each in requests))
-        entries = await asyncio.to_thread(lambda: [self._intake.admit(request) for request in requests])
+        entries = await self._reception.admit(requests)
         tickets = self._dispatcher.submit(entries, owner, worker, batch)
         for ticket in tickets:
             mailbox.running[ticket.global_id] = ticket
