@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import psutil
 import torch
 
-from baton.config import KvCacheConfig
+from baton.config import CapacityPolicy, KvCacheConfig
 from baton.errors import ConfigError
 from model_engine.kernels.select import kernels_for
 from model_engine.kv_cache.manager import KvCacheManager
@@ -35,6 +35,7 @@ class EngineSettings:
     max_batch_size: int
     max_num_tokens: int
     kv_cache: KvCacheConfig
+    capacity_policy: CapacityPolicy = "MAX_UTILIZATION"
 
 
 class LoadedModel:
