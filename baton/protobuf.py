@@ -52,6 +52,7 @@ def request_from_proto(message: pb.Request) -> Request:
     values["chat_template_kwargs"] = _struct_from_proto(message.chat_template_kwargs)
     values["sampling"] = SamplingConfig(**values_of(message.sampling))
     values["stop_words"] = [list(word.ids) for word in message.stop_words]
+    values["priority"] = message.priority if message.HasField("priority") else Request.priority
     values["type"] = type_from_proto(message.type)
     values["context_phase_params"] = _params_from_proto(message)
     return Request(**values)

@@ -81,7 +81,7 @@ class ContextPhaseParams(_message.Message):
     def __init__(self, global_id: _Optional[int] = ..., first_tokens: _Optional[_Iterable[int]] = ..., opaque_state: _Optional[bytes] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("input_token_ids", "prompt", "messages", "chat_template_kwargs", "max_tokens", "sampling", "end_id", "pad_id", "ignore_eos", "stop", "stop_token_ids", "stop_words", "streaming", "return_all_generated_tokens", "include_input_in_output", "client_id", "cache_salt", "type", "context_phase_params")
+    __slots__ = ("input_token_ids", "prompt", "messages", "chat_template_kwargs", "max_tokens", "sampling", "end_id", "pad_id", "ignore_eos", "stop", "stop_token_ids", "stop_words", "streaming", "return_all_generated_tokens", "include_input_in_output", "client_id", "cache_salt", "priority", "allotted_time_ms", "type", "context_phase_params")
     INPUT_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     MESSAGES_FIELD_NUMBER: _ClassVar[int]
@@ -99,6 +99,8 @@ class Request(_message.Message):
     INCLUDE_INPUT_IN_OUTPUT_FIELD_NUMBER: _ClassVar[int]
     CLIENT_ID_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
+    PRIORITY_FIELD_NUMBER: _ClassVar[int]
+    ALLOTTED_TIME_MS_FIELD_NUMBER: _ClassVar[int]
     TYPE_FIELD_NUMBER: _ClassVar[int]
     CONTEXT_PHASE_PARAMS_FIELD_NUMBER: _ClassVar[int]
     input_token_ids: _containers.RepeatedScalarFieldContainer[int]
@@ -118,9 +120,11 @@ class Request(_message.Message):
     include_input_in_output: bool
     client_id: int
     cache_salt: str
+    priority: float
+    allotted_time_ms: float
     type: RequestType
     context_phase_params: ContextPhaseParams
-    def __init__(self, input_token_ids: _Optional[_Iterable[int]] = ..., prompt: _Optional[str] = ..., messages: _Optional[_Iterable[_Union[ChatMessage, _Mapping]]] = ..., chat_template_kwargs: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., max_tokens: _Optional[int] = ..., sampling: _Optional[_Union[SamplingConfig, _Mapping]] = ..., end_id: _Optional[int] = ..., pad_id: _Optional[int] = ..., ignore_eos: bool = ..., stop: _Optional[_Iterable[str]] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., stop_words: _Optional[_Iterable[_Union[TokenIds, _Mapping]]] = ..., streaming: bool = ..., return_all_generated_tokens: bool = ..., include_input_in_output: bool = ..., client_id: _Optional[int] = ..., cache_salt: _Optional[str] = ..., type: _Optional[_Union[RequestType, str]] = ..., context_phase_params: _Optional[_Union[ContextPhaseParams, _Mapping]] = ...) -> None: ...
+    def __init__(self, input_token_ids: _Optional[_Iterable[int]] = ..., prompt: _Optional[str] = ..., messages: _Optional[_Iterable[_Union[ChatMessage, _Mapping]]] = ..., chat_template_kwargs: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., max_tokens: _Optional[int] = ..., sampling: _Optional[_Union[SamplingConfig, _Mapping]] = ..., end_id: _Optional[int] = ..., pad_id: _Optional[int] = ..., ignore_eos: bool = ..., stop: _Optional[_Iterable[str]] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., stop_words: _Optional[_Iterable[_Union[TokenIds, _Mapping]]] = ..., streaming: bool = ..., return_all_generated_tokens: bool = ..., include_input_in_output: bool = ..., client_id: _Optional[int] = ..., cache_salt: _Optional[str] = ..., priority: _Optional[float] = ..., allotted_time_ms: _Optional[float] = ..., type: _Optional[_Union[RequestType, str]] = ..., context_phase_params: _Optional[_Union[ContextPhaseParams, _Mapping]] = ...) -> None: ...
 
 class Usage(_message.Message):
     __slots__ = ("prompt_tokens", "cached_tokens", "output_tokens", "kv_bytes_moved", "context_worker", "generation_worker")
@@ -267,7 +271,7 @@ class BlockCounts(_message.Message):
     def __init__(self, total: _Optional[int] = ..., in_use: _Optional[int] = ..., cached: _Optional[int] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("name", "role", "state", "pid", "node", "requests", "kv_blocks", "kv_bytes_sent", "kv_bytes_received", "prefill_tokens")
+    __slots__ = ("name", "role", "state", "pid", "node", "requests", "kv_blocks", "kv_bytes_sent", "kv_bytes_received", "prefill_tokens", "restarts", "last_death")
     NAME_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
@@ -278,6 +282,8 @@ class WorkerStatus(_message.Message):
     KV_BYTES_SENT_FIELD_NUMBER: _ClassVar[int]
     KV_BYTES_RECEIVED_FIELD_NUMBER: _ClassVar[int]
     PREFILL_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    RESTARTS_FIELD_NUMBER: _ClassVar[int]
+    LAST_DEATH_FIELD_NUMBER: _ClassVar[int]
     name: str
     role: str
     state: str
@@ -288,12 +294,16 @@ class WorkerStatus(_message.Message):
     kv_bytes_sent: int
     kv_bytes_received: int
     prefill_tokens: int
-    def __init__(self, name: _Optional[str] = ..., role: _Optional[str] = ..., state: _Optional[str] = ..., pid: _Optional[int] = ..., node: _Optional[str] = ..., requests: _Optional[int] = ..., kv_blocks: _Optional[_Union[BlockCounts, _Mapping]] = ..., kv_bytes_sent: _Optional[int] = ..., kv_bytes_received: _Optional[int] = ..., prefill_tokens: _Optional[int] = ...) -> None: ...
+    restarts: int
+    last_death: str
+    def __init__(self, name: _Optional[str] = ..., role: _Optional[str] = ..., state: _Optional[str] = ..., pid: _Optional[int] = ..., node: _Optional[str] = ..., requests: _Optional[int] = ..., kv_blocks: _Optional[_Union[BlockCounts, _Mapping]] = ..., kv_bytes_sent: _Optional[int] = ..., kv_bytes_received: _Optional[int] = ..., prefill_tokens: _Optional[int] = ..., restarts: _Optional[int] = ..., last_death: _Optional[str] = ...) -> None: ...
 
 class ClusterStatus(_message.Message):
-    __slots__ = ("workers", "model")
+    __slots__ = ("workers", "model", "draining")
     WORKERS_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
+    DRAINING_FIELD_NUMBER: _ClassVar[int]
     workers: _containers.RepeatedCompositeFieldContainer[WorkerStatus]
     model: str
-    def __init__(self, workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., model: _Optional[str] = ...) -> None: ...
+    draining: bool
+    def __init__(self, workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., model: _Optional[str] = ..., draining: bool = ...) -> None: ...

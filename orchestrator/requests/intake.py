@@ -1,5 +1,6 @@
 """The one place where a request is validated and its defaults are filled in."""
 
+import math
 import secrets
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -41,6 +42,13 @@ def checked_settings(config: SamplingConfig) -> dict[str, Any]:
     return given
 
 
+def _check_urgency(request: Request) -> None:
+    if not 0 <= request.priority <= 1:
+        raise InvalidRequestError(f"priority must be from 0 to 1, not {request.priority}")
+    if request.allotted_time_ms is not None and not 0 < request.allotted_time_ms < math.inf:
+        raise InvalidRequestError(f"allotted_time_ms must be a finite number above 0, not {request.allotted_time_ms}")
+
+
 @dataclass(frozen=True, kw_only=True)
 class Intake:
     tokenizer: PromptTokenizer | None  # None for a model folder without one, which serves token IDs alone
@@ -60,6 +68,7 @@ class Intake:
             raise InvalidRequestError(f"max_tokens must be at least 1, not {request.max_tokens}")
         if len(request.cache_salt) > MAX_SALT_LENGTH:
             raise InvalidRequestError(f"cache_salt may have at most {MAX_SALT_LENGTH} characters")
+        _check_urgency(request)
         sampling = self._sampling(request.sampling)
         self._check_stops(request)
         prompt = self._prompt(request)
@@ -74,6 +83,7 @@ class Intake:
             end_ids=[] if request.ignore_eos else end_ids,
             stop_words=[[token_id] for token_id in request.stop_token_ids] + request.stop_words,
             cache_salt=request.cache_salt,
+            priority=request.priority,
         )
         continues = [] if request.messages else prompt
         detokenizer = Detokenizer(self.tokenizer.whole_tokens, continues) if self.tokenizer else None

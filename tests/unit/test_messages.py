@@ -38,6 +38,8 @@ EVERY_FIELD = Request(
     include_input_in_output=True,
     client_id=0,
     cache_salt="salt",
+    priority=0.0,
+    allotted_time_ms=1.5,
     type=RequestType.GENERATION_ONLY,
     context_phase_params=PARAMS,
 )
