@@ -77,9 +77,45 @@ class Cancel:
     key: RequestKey
 
 
+# About the links themselves.
+
+
+class LinkName(NamedTuple):
+    sender: str
+    receiver: str
+    epoch: int  # counts the links that there have been between these two
+
+
 @dataclass(frozen=True, slots=True)
-class PeerLost:
-    peer: str
+class LinkMessage:
+    link: LinkName
+
+
+@dataclass(frozen=True, slots=True)
+class OpenLink(LinkMessage):
+    """To the sender, which answers with a JoinLink and waits for the receiver."""
+
+
+@dataclass(frozen=True, slots=True)
+class JoinLink(LinkMessage):
+    """From the sender, relayed to the receiver."""
+
+    address: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class LinkUp(LinkMessage):
+    """From each end, once it has connected."""
+
+
+@dataclass(frozen=True, slots=True)
+class LinkDown(LinkMessage):
+    """From an end that could not connect, or whose link broke."""
+
+
+@dataclass(frozen=True, slots=True)
+class CloseLink(LinkMessage):
+    """To both ends, when the link is down or one of them has died."""
 
 
 # Between the ends of a link, relayed by the orchestrator.
@@ -186,8 +222,20 @@ class WorkerStats:
     steps: int = 0
 
 
-Command = Prefill | Reserve | Generate | Cancel | PeerLost | PeerMessage
-Event = Token | Allocated | Landed | Failed | PeerMessage
+@dataclass(frozen=True, kw_only=True)
+class Started:
+    """A worker's process, as it is when it begins to serve."""
+
+    pid: int
+    node: str
+    max_seq_len: int  # as set, or what the pool holds if that is less
+    kv_format: str  # KV can move only between workers for which this is equal
+    memory_share: int = 0  # the bytes that its pool was sized from
+    stats: WorkerStats = WorkerStats()
+
+
+Command = Prefill | Reserve | Generate | Cancel | PeerMessage | LinkMessage
+Event = Token | Allocated | Landed | Failed | PeerMessage | LinkMessage
 
 
 class Report(NamedTuple):

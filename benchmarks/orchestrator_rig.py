@@ -8,32 +8,29 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import count
 from multiprocessing.connection import Connection
 from typing import Any, cast
 
 import psutil
 
 from baton import load_config
-from baton.config import Role
+from baton.messages import Started
 from benchmarks.errors import BenchmarkError
 from kv_transfer.link import BlockStore
 from kv_transfer.plan import TransferPlanner
 from model_engine.kv_cache.manager import KvCacheManager
 from model_engine.scheduler import Scheduler
 from model_engine.step_plan import StepPlan
+from orchestrator.assembly import build_service
 from orchestrator.frontends.http_server import start_http
 from orchestrator.garbage import lighter_collections
 from orchestrator.model_files import ModelFiles
 from orchestrator.model_source import ModelSource
-from orchestrator.requests.dispatcher import Dispatcher
-from orchestrator.requests.intake import Intake
-from orchestrator.requests.routing import WorkerRecord
-from orchestrator.service import Service
 from orchestrator.supervision.orchestrator_end import OrchestratorEnd
 from orchestrator.supervision.wire import Invitation
 from orchestrator.supervision.worker_end import WorkerEnd
 from worker_process.core import WorkerCore
+from worker_process.link_maker import LinkMaker
 from worker_process.loop import WorkerLoop
 
 HOST = "127.0.0.1"
@@ -104,7 +101,7 @@ def _run_worker(step_seconds: Any, invitation_out: Connection) -> None:
     end = WorkerEnd(HOST)
     invitation_out.send(end.invitation)
     with suppress(ConnectionError, KeyboardInterrupt), lighter_collections():
-        end.serve(WorkerLoop(core, _NoOpRunner(step_seconds), cast(BlockStore, None), links={}))
+        end.serve(WorkerLoop(core, _NoOpRunner(step_seconds), cast(BlockStore, None), cast(LinkMaker, None), links={}))
 
 
 def _run_orchestrator(model: str, invitation_in: Connection, port_out: Connection) -> None:
@@ -114,18 +111,11 @@ def _run_orchestrator(model: str, invitation_in: Connection, port_out: Connectio
 
 async def _serve(model: str, invitation: Invitation, port_out: Connection) -> None:
     config = load_config({"model": model, "max_queue_size": _MAX_STREAMS, "mixed_servers": {"num_instances": 1}})
-    files = ModelFiles(ModelSource(config))
-    intake = Intake(
-        tokenizer=files.tokenizer,
-        vocab_size=files.spec.vocab_size,
-        end_ids=files.end_ids,
-        sampling_defaults=files.sampling_defaults,
-        prompt_limit=_MAX_SEQ_LEN,
-        max_seq_len=_MAX_SEQ_LEN,
-    )
-    dispatcher = Dispatcher(config, [WorkerRecord(_WORKER, Role.MIXED)], count(time.time_ns() // 1000), time.monotonic)
-    service = Service(config, intake, dispatcher, lambda worker, commands: end.send(commands))
-    end = await OrchestratorEnd.connect(invitation, partial(service.on_report, _WORKER))
+    model_files = ModelFiles(ModelSource(config))
+    process = Started(pid=0, node=HOST, max_seq_len=_MAX_SEQ_LEN, kv_format="")
+    service = build_service(config, model_files, [process], lambda worker, commands: end.send(commands))
+    end = OrchestratorEnd(partial(service.on_report, _WORKER))
+    await end.connect(invitation)
     port_out.send((await start_http(service, HOST, 0)).port)
     with lighter_collections():
-        await end.wait_closed()
+        await asyncio.gather(end.wait_closed(), service.keep_time())

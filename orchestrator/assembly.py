@@ -5,34 +5,29 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 
 from baton.config import ClusterConfig
-from baton.messages import Command
+from baton.messages import Command, Started
 from orchestrator.model_files import ModelFiles
 from orchestrator.requests.dispatcher import Dispatcher
 from orchestrator.requests.intake import Intake
-from orchestrator.requests.routing import WorkerRecord
+from orchestrator.requests.workers import WorkerRecord
 from orchestrator.service import Service
-from worker_process.worker import Started, WorkerSettings
+from worker_process.worker import WorkerSettings
 
 log = logging.getLogger("baton")
 
 
 def build_service(
-    config: ClusterConfig,
-    model: ModelFiles,
-    settings: Sequence[WorkerSettings],
-    started: Sequence[Started],
-    send: Callable[[str, list[Command]], None],
+    config: ClusterConfig, model: ModelFiles, started: Sequence[Started], send: Callable[[str, list[Command]], None]
 ) -> Service:
-    pairs = list(zip(settings, started, strict=True))
+    records = [WorkerRecord(name, role, each) for (name, role, _), each in zip(config.workers(), started, strict=True)]
     intake = Intake(
         tokenizer=model.tokenizer,
         vocab_size=model.spec.vocab_size,
         end_ids=model.end_ids,
         sampling_defaults=model.sampling_defaults,
         prompt_limit=min(each.max_seq_len for each in started),
-        max_seq_len=min(info.max_seq_len for worker, info in pairs if worker.role.generates),
+        max_seq_len=min(record.process.max_seq_len for record in records if record.role.generates),
     )
-    records = [WorkerRecord(worker.name, worker.role, info.pid, info.node, stats=info.stats) for worker, info in pairs]
     return Service(config, intake, Dispatcher(config, records, _global_ids(), time.monotonic), send)
 
 

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Coroutine, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -65,9 +66,9 @@ def launch(config: ClusterConfig, ray_address: str | None, cleanup: ExitStack) -
     model = reading.result()
 
     from orchestrator.assembly import build_service, log_promise
-    from orchestrator.supervision.ray_workers import RayWorkers, find_hardware
+    from orchestrator.supervision.ray_worker import RayWorker, find_hardware
     from orchestrator.supervision.settings import require_compatible_links, weight_bytes, worker_settings
-    from orchestrator.supervision.startup import start_workers
+    from orchestrator.supervision.supervisor import Supervisor
 
     require_compatible_links(config, model.spec)
     hardware = find_hardware(config, weight_bytes(config, model.spec), ray_session.is_embedded)
@@ -77,12 +78,14 @@ def launch(config: ClusterConfig, ray_address: str | None, cleanup: ExitStack) -
     log.info("Starting %s on %s", ", ".join(each.name for each in settings), hardware.device)
     loop = LoopThread()
     cleanup.enter_context(loop.running())
-    workers = RayWorkers(settings, hardware, ray_session.is_embedded)
-    cleanup.callback(lambda: loop.run(workers.stop()))
-    started = loop.run(start_workers(settings, workers.call))
-    service = build_service(config, model, settings, started, workers.send)
+    timeout_s = config.worker_timeout_seconds
+    supervisor = Supervisor(
+        settings, partial(RayWorker, hardware=hardware, embedded=ray_session.is_embedded, timeout_s=timeout_s)
+    )
+    cleanup.callback(lambda: loop.run(supervisor.stop()))
+    service = build_service(config, model, loop.run(supervisor.start()), supervisor.send)
     cleanup.enter_context(lighter_collections())  # again, for all that has been made since
-    loop.run(workers.supervise(service.on_report, service.on_worker_lost, config.worker_timeout_seconds))
+    loop.run(supervisor.supervise(service))
     log_promise(settings, service, model)
     return service, loop
 

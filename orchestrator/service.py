@@ -1,21 +1,27 @@
 """What the front ends call: the dispatcher, joined to the event loop, the mailboxes and the workers."""
 
-import logging
+import asyncio
+import math
+import time
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
-from dataclasses import asdict, dataclass
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
 from typing import Any
 
 from baton.config import ClusterConfig
-from baton.messages import Command, Report
+from baton.errors import UnavailableError
+from baton.messages import Command, Report, Started
 from baton.request import Request, RequestType
 from baton.response import Response
 from orchestrator.requests.dispatcher import Dispatcher
 from orchestrator.requests.intake import Intake
 from orchestrator.requests.mailbox import Mailbox
 from orchestrator.requests.reception import Reception
+from orchestrator.requests.workers import State
 
-log = logging.getLogger("baton")
+_CHECK_INTERVAL_S = 0.25
+_SHORTEST_CHECK_INTERVAL_S = 0.003  # a check looks at every request
+_DRAIN_POLL_S = 0.05
 
 
 @dataclass(frozen=True)
@@ -38,32 +44,47 @@ class Service:
         self.model_names = frozenset({self.model_name, config.model})
         self.max_queue_size = config.max_queue_size
         self.max_seq_len = intake.max_seq_len
+        self.is_live = True  # until something breaks that only a restart can mend
         self._reception, self._dispatcher, self._send = Reception(intake), dispatcher, send
         self._mailboxes: dict[int, Mailbox] = {}  # by global ID, while a phase is running
+        self._num_entering = 0  # requests that are being tokenised
+        self._next_check_at = math.inf
+        self._has_earlier_deadline = asyncio.Event()
 
     def can_serve(self) -> bool:
-        return self._dispatcher.can_serve
+        return self.is_live and self._dispatcher.can_serve
 
     def can_enqueue(self) -> bool:
-        return self._dispatcher.can_serve and self._dispatcher.has_room_for(1)
+        return self.can_serve() and self._dispatcher.has_room_for(self._num_entering + 1)
+
+    def require_room(self, num_requests: int = 1) -> None:
+        """For a refusal that costs no parsing or tokenising. The dispatcher checks again afterwards."""
+        self._dispatcher.require_room_for(self._num_entering + num_requests)
 
     def status(self) -> dict[str, Any]:
-        workers = [
-            {
-                "name": worker.name,
-                "role": worker.role.value,
-                "state": "ready" if worker.alive else "dead",
-                "pid": worker.pid,
-                "node": worker.node,
-                "requests": len(worker.requests),
-                "kv_blocks": asdict(worker.stats.kv_blocks),
-                "kv_bytes_sent": worker.stats.kv_bytes_sent,
-                "kv_bytes_received": worker.stats.kv_bytes_received,
-                "prefill_tokens": worker.stats.prefill_tokens,
-            }
-            for worker in self._dispatcher.workers.values()
-        ]
-        return {"workers": workers, "model": self.model_name}
+        workers = [worker.status() for worker in self._dispatcher.workers.values()]
+        return {"workers": workers, "model": self.model_name, "draining": self._dispatcher.is_draining}
+
+    async def drain(self, worker_name: str | None) -> None:
+        """Of one worker, or with None of the cluster. It goes on if the caller stops waiting."""
+        dispatcher = self._dispatcher
+        if worker_name is None:
+            dispatcher.drain_all()
+            while dispatcher.is_draining and not dispatcher.is_drained and self.is_live:
+                await asyncio.sleep(_DRAIN_POLL_S)
+            if not dispatcher.is_draining:
+                raise UnavailableError("the drain was undone before it had finished")
+            return
+        dispatcher.drain(worker_name)
+        self._act()
+        while not (worker := dispatcher.workers[worker_name]).is_drained:
+            if worker.state is not State.DRAINING:
+                raise UnavailableError(f"{worker_name} became {worker.state} before it had drained")
+            await asyncio.sleep(_DRAIN_POLL_S)
+
+    def resume(self, worker_name: str | None) -> None:
+        self._dispatcher.resume(worker_name)
+        self._act()
 
     async def tokenize(self, request: Request, add_special_tokens: bool = True) -> list[int]:
         return await self._reception.tokenize(request, add_special_tokens)
@@ -80,10 +101,16 @@ class Service:
         batch: bool = False,
     ) -> list[int]:
         """Starts all the requests or none."""
-        # Before tokenising, so that a refusal is quick. The dispatcher checks again afterwards.
-        self._dispatcher.require_room_for(sum(each.type is not RequestType.GENERATION_ONLY for each in requests))
-        entries = await self._reception.admit(requests)
+        if num_new := sum(each.type is not RequestType.GENERATION_ONLY for each in requests):
+            self.require_room(num_new)
+        self._num_entering += num_new
+        try:
+            entries = await self._reception.admit(requests)
+        finally:
+            self._num_entering -= num_new
         tickets = self._dispatcher.submit(entries, owner, worker, batch)
+        if self._dispatcher.next_deadline < self._next_check_at:
+            self._has_earlier_deadline.set()
         for ticket in tickets:
             mailbox.running[ticket.global_id] = ticket
             self._mailboxes[ticket.global_id] = mailbox
@@ -111,14 +138,30 @@ class Service:
 
     def on_report(self, worker_name: str, report: Report) -> None:
         self._dispatcher.on_report(worker_name, report)
-        if not report.events:  # heartbeats make this a regular call
-            self._dispatcher.check_deadlines()
         self._act()
 
     def on_worker_lost(self, worker_name: str, cause: str) -> None:
-        log.error("%s died: %s", worker_name, cause)
         self._dispatcher.on_worker_lost(worker_name, cause)
         self._act()
+
+    def on_worker_starting(self, worker_name: str) -> None:
+        self._dispatcher.on_worker_starting(worker_name)
+
+    def on_worker_replaced(self, worker_name: str, process: Started) -> None:
+        self._dispatcher.on_worker_replaced(worker_name, process)
+        self._act()
+
+    async def keep_time(self) -> None:
+        """Checks the deadlines for as long as the service lives: regularly, and when an allotted time ends."""
+        while True:
+            self._dispatcher.check_deadlines()
+            self._act()
+            now = time.monotonic()
+            wait_s = min(max(self._dispatcher.next_deadline - now, _SHORTEST_CHECK_INTERVAL_S), _CHECK_INTERVAL_S)
+            self._next_check_at = now + wait_s
+            self._has_earlier_deadline.clear()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._has_earlier_deadline.wait(), wait_s)
 
     def _act(self) -> None:
         commands, responses = self._dispatcher.take_decisions()

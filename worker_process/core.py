@@ -10,6 +10,7 @@ from generation_worker.role import GenerationRole
 from kv_transfer.plan import TransferPlanner
 from model_engine.scheduler import Scheduler
 from model_engine.step_plan import StepPlan
+from worker_process.links import LinkTable
 
 log = logging.getLogger("baton")
 
@@ -29,6 +30,7 @@ class WorkerCore:
         self._events: list[Event] = []
         self.context = ContextRole(name, scheduler, planner, self._events.append, clock, lease_s)
         self.generation = GenerationRole(name, scheduler, planner, self._events.append, clock)
+        self.links = LinkTable(name, self.context, self.generation, self._events.append)
         self._scheduler = scheduler
         self._transfer_timeout_s = transfer_timeout_s
         self._steps = 0
@@ -44,9 +46,10 @@ class WorkerCore:
             case messages.Cancel(key):
                 self.context.cancel(key)
                 self.generation.cancel(key)
-            case messages.PeerLost(peer):
-                self.context.close_link(peer)
-                self.generation.close_link(peer)
+            case messages.OpenLink() | messages.JoinLink():
+                self.links.expect(command.link)
+            case messages.CloseLink():
+                self.links.close(command.link)
             case messages.Pull():
                 self.context.on_pull(command)
             case messages.Offer():

@@ -6,10 +6,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from baton.messages import Command, Report, WorkerStats
+from baton.messages import Command, JoinLink, LinkName, OpenLink, Report, WorkerStats
 from kv_transfer.link import BlockStore, Link
+from kv_transfer.transport import TransportError
 from model_engine.step_plan import StepRunner
 from worker_process.core import WorkerCore
+from worker_process.link_maker import LinkMaker
 
 log = logging.getLogger("baton")
 
@@ -25,8 +27,10 @@ class WorkerLoop:
     The thread that makes news also publishes it. Waking another would cost the engine's thread the GIL in every step.
     """
 
-    def __init__(self, core: WorkerCore, runner: StepRunner, kv: BlockStore, links: dict[str, Link]) -> None:
-        self._core, self._runner, self._links = core, runner, links
+    def __init__(
+        self, core: WorkerCore, runner: StepRunner, kv: BlockStore, link_maker: LinkMaker, links: dict[LinkName, Link]
+    ) -> None:
+        self._core, self._runner, self._kv, self._link_maker = core, runner, kv, link_maker
         self._lock = threading.Lock()
         self._may_have_work = threading.Condition(self._lock)
         self._has_ended = threading.Condition(self._lock)
@@ -35,11 +39,9 @@ class WorkerLoop:
         self._heartbeats_in_step = 0  # not a clock, which would also count time that the process spent suspended
         self._steps_in_flight = 0
         self._end: Exception | None = None
-        for peer, link in links.items():
-            role = core.context if link.sends else core.generation
-            role.add_link(peer, link)
-            on_done = partial(self._change, role.on_transferred, peer)
-            link.start(kv, on_done, on_broken=partial(self._change, role.close_link, peer))
+        for name, link in links.items():
+            core.links.expect(name)
+            self._adopt(name, link)
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
 
@@ -67,12 +69,35 @@ class WorkerLoop:
     def stop(self) -> None:
         self.fail(RuntimeError("the worker was stopped"))
         self._thread.join()
-        for link in self._links.values():
-            link.close()
+        self._change(self._core.links.close_all)
 
     def _handle(self, commands: list[Command]) -> None:
         for command in commands:
             self._core.handle(command)
+            if isinstance(command, OpenLink | JoinLink):
+                threading.Thread(target=self._make_link, args=(command,), name="link-maker", daemon=True).start()
+
+    def _make_link(self, command: OpenLink | JoinLink) -> None:
+        name, links = command.link, self._core.links
+        try:
+            if isinstance(command, JoinLink):
+                address = command.address
+            else:
+                address = self._link_maker.transport.open()
+                self._change(links.on_address, name, address)
+            link = self._link_maker.connect(name, address)
+        except Exception as error:
+            is_expected = isinstance(error, TransportError)
+            log.warning("No link from %s to %s: %s", name.sender, name.receiver, error, exc_info=not is_expected)
+            self._change(links.on_broken, name)
+        else:
+            self._adopt(name, link)
+
+    def _adopt(self, name: LinkName, link: Link) -> None:
+        links = self._core.links
+        on_done = partial(self._change, links.on_transferred, name)
+        link.start(self._kv, on_done, on_broken=partial(self._change, links.on_broken, name))
+        self._change(links.on_made, name, link)
 
     def _change(self, change: Callable[..., None], *arguments: Any) -> None:
         with self._lock:

@@ -8,7 +8,7 @@ from ipaddress import ip_address
 
 from baton.config import Role
 from baton.errors import ConfigError
-from baton.messages import Command, WorkerStats
+from baton.messages import Command, LinkName, Started
 from kv_transfer import nccl
 from kv_transfer.gloo import GlooTransport
 from kv_transfer.link import Link
@@ -16,6 +16,7 @@ from kv_transfer.plan import TransferPlanner
 from kv_transfer.transport import Transport
 from model_engine.engine import EngineSettings, LoadedModel
 from worker_process.core import WorkerCore
+from worker_process.link_maker import LinkMaker
 from worker_process.loop import Publish, WorkerLoop
 
 
@@ -31,14 +32,6 @@ class WorkerSettings:
     transfer_timeout_s: float
 
 
-@dataclass(frozen=True, kw_only=True)
-class Started:
-    pid: int
-    node: str
-    max_seq_len: int  # as set, or what the pool holds if that is less
-    stats: WorkerStats
-
-
 class Worker:
     """The methods before `submit` are start-up's, in the order that it calls them."""
 
@@ -47,21 +40,21 @@ class Worker:
     ) -> None:
         self._settings, self._node = settings, node
         self._new_transport = new_transport or self._transport_for_device
-        self._links: dict[str, Link] = {}
+        self._links: dict[LinkName, Link] = {}
 
     def load(self) -> None:
         self._model = LoadedModel(self._settings.engine)
-        self._transport = self._new_transport()
         layout = self._model.layout
         piece_bytes = max(self._settings.staging_bytes, *layout.block_bytes)
         self._planner = TransferPlanner(layout.tokens_per_block, layout.block_bytes, piece_bytes)
+        name, timeout_s = self._settings.name, self._settings.transfer_timeout_s
+        self._link_maker = LinkMaker(name, self._new_transport(), piece_bytes, timeout_s)
 
     def open_link(self) -> bytes:
-        return self._transport.open()
+        return self._link_maker.transport.open()
 
-    def connect_link(self, peer: str, address: bytes, rank: int, epoch: int) -> None:
-        staging_bytes, timeout_s = self._planner.max_piece_bytes, self._settings.transfer_timeout_s
-        self._links[peer] = Link(self._transport, address, rank, epoch, staging_bytes, timeout_s)
+    def connect_link(self, link: LinkName, address: bytes) -> None:
+        self._links[link] = self._link_maker.connect(link, address)
 
     def free_memory(self) -> tuple[str, int]:
         """A name for the device, which is equal for the workers that share it, and its free bytes."""
@@ -76,9 +69,15 @@ class Worker:
         )
         stats = core.stats()
         pool_tokens = scheduler.cache.pools[0].num_free * scheduler.cache.tokens_per_block
-        self._loop = WorkerLoop(core, runner, runner.kv, self._links)
+        links, self._links = self._links, {}  # so that a link's staging buffer goes when the link does
+        self._loop = WorkerLoop(core, runner, runner.kv, self._link_maker, links)
         return Started(
-            pid=os.getpid(), node=self._node, max_seq_len=min(settings.max_seq_len, pool_tokens), stats=stats
+            pid=os.getpid(),
+            node=self._node,
+            max_seq_len=min(settings.max_seq_len, pool_tokens),
+            kv_format=f"{settings.engine.dtype} in blocks of {scheduler.cache.tokens_per_block}",
+            memory_share=free_bytes,
+            stats=stats,
         )
 
     def submit(self, commands: list[Command]) -> None:

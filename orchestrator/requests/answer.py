@@ -34,6 +34,11 @@ class Answer:
         if self.finish_reason:
             self._due_text += self._stop_strings.flush()
 
+    def cut_short(self, reason: FinishReason) -> None:
+        """Text that was held back, because it might have become a stop string, is due after all."""
+        self.finish_reason = reason
+        self._due_text += self._stop_strings.flush()
+
     def take_result(self, ends_phase: bool) -> Result:
         result = Result(output_token_ids=[self._due_ids.copy()], text=self._due_text, is_final=ends_phase)
         if ends_phase or not self._request.return_all_generated_tokens:

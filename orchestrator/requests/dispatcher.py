@@ -1,20 +1,28 @@
 """The request lifecycle. Calls and worker reports go in; commands for workers and responses for clients come out."""
 
+import logging
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from baton import messages
-from baton.config import ClusterConfig, Role
-from baton.errors import InvalidRequestError, OverloadedError
-from baton.messages import Cancel, Command, Generate, Prefill, Report, RequestKey, Reserve, Token
+from baton.config import ClusterConfig
+from baton.errors import InvalidRequestError, UnavailableError
+from baton.messages import Command, Report, RequestKey, Started, Token, WorkerStats
 from baton.request import Request, RequestType
 from baton.response import FinishReason, Response
-from kv_transfer.leases import Leases
 from orchestrator.requests.flight import Flight, NewRequest, Stage
-from orchestrator.requests.routing import ROUTERS, Pool, WorkerRecord
+from orchestrator.requests.links import LinkKeeper
+from orchestrator.requests.placer import Placer
+from orchestrator.requests.roster import Roster
+from orchestrator.requests.routing import Pool
+from orchestrator.requests.workers import State, WorkerRecord
+
+log = logging.getLogger("baton")
 
 BETWEEN_PHASES_LIMIT_S = 600.0  # beyond the lease
+LINGER_S = 1.0  # in a drain, for clients to collect their last responses or to ask for their second phase
 
 
 class Ticket(NamedTuple):
@@ -22,7 +30,7 @@ class Ticket(NamedTuple):
 
     global_id: int
     type: RequestType
-    worker: int  # where it started, by index in its pool
+    worker: int | None  # where it started, by index in its pool, unless that had no worker ready
 
 
 class Decisions(NamedTuple):
@@ -38,35 +46,36 @@ class Dispatcher:
         global_ids: Iterator[int],
         clock: Callable[[], float],
     ) -> None:
-        def pool(phase: Role) -> Pool:
-            section = config.section(phase) if config.section(phase).instances else config.mixed_servers
-            return Pool(phase, workers, ROUTERS[section.router.type]())
-
         self.workers = {worker.name: worker for worker in workers}
-        self._context_pool, self._generation_pool = pool(Role.CONTEXT), pool(Role.GENERATION)
-        self._max_queue_size = config.max_queue_size
-        self._global_ids = global_ids
-        self._flights: dict[int, Flight] = {}
-        self._parked: Leases[int, Flight] = Leases(config.lease_seconds + BETWEEN_PHASES_LIMIT_S, clock)
+        self.next_deadline = math.inf  # of the allotted times; the other deadlines can wait for a regular check
+        self._config, self._global_ids, self._clock = config, global_ids, clock
+        self._links = LinkKeeper(workers, self._send, clock)
+        self._placer = Placer(config, workers, self._links, self._send, clock)
+        self._running = Roster(config.max_queue_size, config.max_queue_tokens)
+        # Apart from those, so that context results which nobody continues keep nobody out.
+        self._parked = Roster(config.max_queue_size, config.max_queue_tokens)
         self._decisions = Decisions(defaultdict(list), [])
+        self._grace_ends_at = math.inf
+        self._phase_ended_at = -math.inf
+
+    def take_decisions(self) -> Decisions:
+        self._placer.retry_waiting()
+        decisions, self._decisions = self._decisions, Decisions(defaultdict(list), [])
+        return decisions
+
+    # Clients' calls
 
     @property
     def can_serve(self) -> bool:
-        return self._context_pool.can_serve and self._generation_pool.can_serve
+        return not self.is_draining and any(worker.state is State.READY for worker in self.workers.values())
 
     def has_room_for(self, num_requests: int) -> bool:
-        return len(self._flights) + num_requests <= self._max_queue_size
+        return self._running.has_room_for(num_requests, num_requests)
 
-    def require_room_for(self, num_requests: int) -> None:
-        if not self.has_room_for(num_requests):
-            raise OverloadedError(
-                f"{len(self._flights)} requests are in flight, and {num_requests} more would pass "
-                f"max_queue_size ({self._max_queue_size})"
-            )
-
-    def take_decisions(self) -> Decisions:
-        decisions, self._decisions = self._decisions, Decisions(defaultdict(list), [])
-        return decisions
+    def require_room_for(self, num_requests: int, num_tokens: int = 1) -> None:
+        if not self.can_serve:
+            raise UnavailableError("the cluster is draining" if self.is_draining else "no worker is ready")
+        self._running.require_room_for(num_requests, num_tokens)
 
     def submit(
         self,
@@ -76,166 +85,233 @@ class Dispatcher:
         batch: bool = False,
     ) -> list[Ticket]:
         """Starts all the entries or none. A plain Request is a generation-only one."""
-        self._require_startable(entries, worker)
-        chosen: dict[Pool, int] = {}
-
-        def choose(pool: Pool, after: WorkerRecord | None = None) -> int:
-            if worker is not None:
-                return worker
-            if not batch or pool not in chosen:
-                chosen[pool] = pool.workers.index(pool.pick(after))
-            return chosen[pool]
-
+        pools = [self._pool_of(entry) for entry in entries]
+        chosen = {pool: None if worker is None else pool.ready_worker(worker) for pool in pools}
+        self._require_startable(entries)
         tickets = []
-        for entry in entries:
+        for entry, pool in zip(entries, pools, strict=True):
             if isinstance(entry, NewRequest):
-                index = choose(self._context_pool)
-                flight = self._start_context(entry, owner, self._context_pool.workers[index])
+                flight = self._admit(entry, owner)
+                self._placer.start(flight, chosen[pool])
+                started_on = flight.context
             else:
-                flight = self._flight_continued_by(entry)
-                index = choose(self._generation_pool, after=flight.context)
-                self._parked.take(flight.key.global_id)
+                flight = self._parked_for(entry)
+                self._parked.discard(flight)
                 flight.owner, flight.request = owner, entry
-                self._start_generation(flight, self._generation_pool.workers[index])
-            tickets.append(Ticket(flight.key.global_id, flight.request.type, index))
+                self._placer.resume(flight, chosen[pool])
+                started_on = flight.generation
+            self._running.add(flight)
+            self.next_deadline = min(self.next_deadline, flight.deadline)
+            if batch:
+                chosen[pool] = started_on
+            tickets.append(Ticket(flight.key.global_id, flight.request.type, pool.index_of(started_on)))
         return tickets
 
     def cancel(self, global_id: int, owner: str | None) -> None:
-        flight = self._flights.get(global_id)
-        if flight is None or flight.owner != owner:
-            return
-        if flight.stage is not Stage.BETWEEN_PHASES:
-            flight.answer.finish_reason = FinishReason.CANCELLED
-            self._decisions.responses.append(flight.take_response(ends_phase=True))
-        self._abandon(flight)
+        if (flight := self._running.get(global_id)) and flight.owner == owner:
+            self._cut_short(flight, FinishReason.CANCELLED)
+        elif (flight := self._parked.get(global_id)) and flight.owner == owner:
+            self._drop_parked(flight)
 
     def cancel_all(self, owner: str) -> None:
-        for global_id in list(self._flights):
-            self.cancel(global_id, owner)
+        for flight in [*self._running, *self._parked]:
+            self.cancel(flight.key.global_id, owner)
+
+    # Administration
+
+    @property
+    def is_draining(self) -> bool:
+        return self._grace_ends_at < math.inf
+
+    @property
+    def is_drained(self) -> bool:
+        return self.is_draining and not self._running and self._clock() - self._phase_ended_at >= LINGER_S
+
+    def drain_all(self) -> None:
+        self._grace_ends_at = min(self._grace_ends_at, self._clock() + self._config.drain_grace_seconds)
+
+    def drain(self, worker_name: str) -> None:
+        """Moves the worker's requests away, except those that no other worker has the room for."""
+        worker = self._named(worker_name)
+        if not worker.is_alive:
+            raise InvalidRequestError(f"{worker_name} is {worker.state}, so it has nothing to drain")
+        if [each for each in self.workers.values() if each.state is State.READY] == [worker]:
+            raise InvalidRequestError(f"{worker_name} is the only worker that is ready: drain the whole cluster")
+        worker.state = State.DRAINING
+        for flight in self._flights_on(worker):
+            if self._placer.can_place(flight):
+                self._placer.restart(flight)
+        for flight in self._parked:
+            if flight.context is worker:
+                self._placer.release_hold(flight)
+
+    def resume(self, worker_name: str | None) -> None:
+        """Undoes a worker's drain, or with None every drain."""
+        if worker_name is None:
+            self._grace_ends_at = math.inf
+        for worker in self.workers.values() if worker_name is None else [self._named(worker_name)]:
+            if worker.state is State.DRAINING:
+                worker.state = State.READY
+        self._placer.retry_waiting(has_changed=True)
+
+    # News of workers, and of the time
 
     def on_report(self, worker_name: str, report: Report) -> None:
-        self.workers[worker_name].stats = report.stats
+        worker, now = self.workers[worker_name], self._clock()
+        worker.stats = report.stats
         for event in report.events:
-            flight = self._flights.get(event.key.global_id)
             if isinstance(event, messages.PeerMessage):
                 # Even for a request that has ended: a granted send must still be posted.
                 self._send(self.workers[event.recipient], event)
-            elif flight is None or flight.key != event.key:
+            elif isinstance(event, messages.LinkMessage):
+                self._links.on_event(worker_name, event)
+                self._placer.retry_waiting(has_changed=True)
+            elif (flight := self._running.get(event.key.global_id)) is None or flight.key != event.key:
                 continue
             elif isinstance(event, Token):
-                self._on_token(flight, event)
+                self._on_token(flight, event, now)
             elif isinstance(event, messages.Allocated):
-                self._reserve_ahead(flight)
+                self._placer.reserve_ahead(flight)
             elif isinstance(event, messages.Landed):
-                flight.kv_bytes_moved = event.kv_bytes
+                flight.kv_bytes_moved += event.kv_bytes
+                flight.may_be_held = False
             else:
-                self._fail(flight, f"{worker_name}: {event.reason}")
+                log.warning("Request %d failed on %s: %s", event.key.global_id, worker_name, event.reason)
+                flight.failed_on = worker
+                self._try_again(flight, f"{worker_name}: {event.reason}")
 
     def on_worker_lost(self, worker_name: str, cause: str) -> None:
         lost = self.workers[worker_name]
-        lost.alive = False
-        for worker in self.workers.values():
-            self._send(worker, messages.PeerLost(worker_name))
-        for global_id in sorted(lost.requests):
-            self._fail(self._flights[global_id], f"{worker_name} died: {cause}")
+        lost.state, lost.last_death, lost.stats = State.DEAD, cause, WorkerStats()
+        self._links.reset(lost)
+        for flight in self._flights_on(lost):
+            if flight.running_on is lost:
+                self._try_again(flight, f"{worker_name} died: {cause}")
+            else:
+                self._placer.restart(flight)
+        self._placer.retry_waiting(has_changed=True)
+
+    def on_worker_starting(self, worker_name: str) -> None:
+        self.workers[worker_name].state = State.STARTING
+
+    def on_worker_replaced(self, worker_name: str, process: Started) -> None:
+        worker = self.workers[worker_name]
+        worker.process, worker.stats = process, process.stats
+        worker.restarts += 1
+        self._links.reset(worker)  # before it counts as alive: the new process has no link to close
+        worker.state = State.READY
+        self._links.open_due()
+        self._placer.retry_waiting(has_changed=True)
 
     def check_deadlines(self) -> None:
-        for flight in self._parked.take_expired():
-            self._abandon(flight)
+        now, config = self._clock(), self._config
+        for flight in [each for each in self._running if each.is_overdue(now, config.max_idle_seconds)]:
+            self._cut_short(flight, FinishReason.TIMED_OUT)
+        for flight in list(self._running) if now >= self._grace_ends_at else []:
+            self._fail(flight, f"the cluster is draining, and its {config.drain_grace_seconds:g} s of grace are over")
+        parked_limit_s = config.lease_seconds + BETWEEN_PHASES_LIMIT_S
+        for flight in [each for each in self._parked if each.idle_seconds(now) >= parked_limit_s]:
+            self._drop_parked(flight)
+        self.next_deadline = min((flight.deadline for flight in self._running), default=math.inf)
+        self._links.open_due()
+        self._placer.retry_waiting(has_changed=True)
 
-    def _require_startable(self, entries: Sequence[NewRequest | Request], worker: int | None) -> None:
-        new = [entry.request for entry in entries if isinstance(entry, NewRequest)]
-        continued = [self._flight_continued_by(entry) for entry in entries if isinstance(entry, Request)]
+    def _pool_of(self, entry: NewRequest | Request) -> Pool:
+        return self._placer.context_pool if isinstance(entry, NewRequest) else self._placer.generation_pool
+
+    def _require_startable(self, entries: Sequence[NewRequest | Request]) -> None:
+        """A second phase was admitted with its first, so it needs no room."""
+        continued = [self._parked_for(entry) for entry in entries if isinstance(entry, Request)]
         if len(set(continued)) < len(continued):
             raise InvalidRequestError("the same context_phase_params are given twice")
-        if new:
-            self._context_pool.require_available(worker)
-        if continued or any(request.type is RequestType.CONTEXT_AND_GENERATION for request in new):
-            self._generation_pool.require_available(worker if continued else None)
-        self.require_room_for(len(new))
+        if prompts := [entry.task.prompt for entry in entries if isinstance(entry, NewRequest)]:
+            self.require_room_for(len(prompts), sum(map(len, prompts)))
 
-    def _flight_continued_by(self, request: Request) -> Flight:
+    def _admit(self, new: NewRequest, owner: str | None) -> Flight:
+        allotted_ms = new.request.allotted_time_ms
+        deadline = math.inf if allotted_ms is None else self._clock() + allotted_ms / 1000
+        return Flight(RequestKey(next(self._global_ids), attempt=0), owner, *new, deadline=deadline)
+
+    def _parked_for(self, request: Request) -> Flight:
         params = request.context_phase_params
-        flight = self._flights.get(params.global_id) if params else None
-        if flight is None or flight.stage is not Stage.BETWEEN_PHASES or flight.params != params:
+        flight = self._parked.get(params.global_id) if params else None
+        if flight is None or not flight.is_named_by(params):
             raise InvalidRequestError(
                 "the context_phase_params are missing, unknown, used already, cancelled or expired"
             )
         flight.require_continued_by(request)
         return flight
 
-    def _start_context(self, new: NewRequest, owner: str | None, worker: WorkerRecord) -> Flight:
-        key = RequestKey(next(self._global_ids), attempt=0)
-        flight = self._flights[key.global_id] = Flight(key, owner, *new, context=worker)
-        if new.request.type is RequestType.CONTEXT_AND_GENERATION and new.task.max_tokens > 1:
-            flight.generation = self._generation_pool.pick(after=worker)
-            flight.generation.requests.add(key.global_id)
-        worker.requests.add(key.global_id)
-        if flight.generation is worker:
-            flight.stage = Stage.GENERATION
-            self._send(worker, Generate(key, new.task, outputs=[[]]))
-        else:
-            self._send(worker, Prefill(key, new.task))
-        return flight
+    def _named(self, worker_name: str) -> WorkerRecord:
+        if worker_name not in self.workers:
+            raise InvalidRequestError(f"there is no worker {worker_name[:100]!r}, only {', '.join(self.workers)}")
+        return self.workers[worker_name]
 
-    def _reserve_ahead(self, flight: Flight) -> None:
-        """Only once the context worker has its blocks, so that neither pool can be waiting for the other."""
-        if flight.generation and flight.context.role.sends_to(flight.generation.role):
-            flight.has_reserved = True
-            self._send(flight.generation, Reserve(flight.key, flight.task, flight.context.name))
+    def _flights_on(self, worker: WorkerRecord) -> list[Flight]:
+        return [flight for flight in self._running if flight.key.global_id in worker.requests]
 
-    def _start_generation(self, flight: Flight, worker: WorkerRecord) -> None:
-        flight.stage, flight.generation = Stage.GENERATION, worker
-        worker.requests.add(flight.key.global_id)
-        linked = flight.context.role.sends_to(worker.role)
-        if not linked:  # the released blocks are still cache hits, if this is the worker that has them
-            self._send(flight.context, Cancel(flight.key))
-        source = flight.context.name if linked else None
-        self._send(worker, Generate(flight.key, flight.task, [flight.answer.token_ids.copy()], source))
-
-    def _on_token(self, flight: Flight, token: Token) -> None:
+    def _on_token(self, flight: Flight, token: Token, now: float) -> None:
+        is_context = flight.stage is Stage.CONTEXT
+        if is_context and flight.answer.token_ids:  # after a restart: the client has had this token
+            self._placer.end_context(flight)
+            self._placer.hand_over(flight)
+            return
         if token.position != len(flight.answer.token_ids):
             return
         if token.position == 0:
             flight.cached_tokens = token.cached_tokens
+        if flight.failed_tries:
+            self._placer.clear_record(flight)
+        if flight.may_be_held and not is_context:  # the generation worker did without the KV
+            self._placer.release_hold(flight)
+        flight.idle_since = now
         flight.answer.add(token)
-        ends_phase = True
-        if token.finish_reason and flight.stage is Stage.CONTEXT and flight.has_reserved:
-            self._abandon(flight)
-        elif token.finish_reason:
-            self._forget(flight)
-        elif flight.answer.finish_reason:  # a stop string, which the workers know nothing of
-            self._abandon(flight)
-        elif flight.generation is None:
-            flight.context.requests.remove(flight.key.global_id)
-            flight.park()
-            self._parked.hold(flight.key.global_id, flight)
+        if flight.answer.finish_reason:  # the workers know nothing of stop strings
+            self._end(flight, flight.take_response(ends_phase=True), has_finished=token.finish_reason is not None)
+        elif is_context and flight.generation is None:
+            self._park(flight)
         else:
-            ends_phase = False
-            if flight.stage is Stage.CONTEXT:
-                flight.context.requests.remove(flight.key.global_id)
-                self._start_generation(flight, flight.generation)
-        if ends_phase or flight.request.streaming:
-            self._decisions.responses.append(flight.take_response(ends_phase))
+            if is_context:
+                self._placer.end_context(flight)
+                self._placer.hand_over(flight)
+            if flight.request.streaming:
+                self._decisions.responses.append(flight.take_response(ends_phase=False))
+
+    def _park(self, flight: Flight) -> None:
+        self._placer.end_context(flight)
+        flight.park()
+        while not self._parked.has_room_for(1, len(flight.task.prompt)):
+            self._drop_parked(next(iter(self._parked)))
+        self._parked.add(flight)
+        self._end_phase(flight, flight.take_response(ends_phase=True))
+
+    def _drop_parked(self, flight: Flight) -> None:
+        self._parked.discard(flight)
+        self._placer.withdraw(flight)
+
+    def _try_again(self, flight: Flight, cause: str) -> None:
+        flight.failed_tries += 1
+        if flight.failed_tries < self._config.max_request_tries:
+            self._placer.restart(flight)
+        else:
+            self._fail(flight, f"given up after {flight.failed_tries} tries (max_request_tries); in the last, {cause}")
+
+    def _cut_short(self, flight: Flight, reason: FinishReason) -> None:
+        flight.answer.cut_short(reason)
+        self._end(flight, flight.take_response(ends_phase=True))
 
     def _fail(self, flight: Flight, error: str) -> None:
-        response = Response(global_id=flight.key.global_id, client_id=flight.request.client_id, error=error)
+        self._end(flight, Response(global_id=flight.key.global_id, client_id=flight.request.client_id, error=error))
+
+    def _end(self, flight: Flight, response: Response, has_finished: bool = False) -> None:
+        self._placer.withdraw(flight, has_finished)
+        self._end_phase(flight, response)
+
+    def _end_phase(self, flight: Flight, response: Response) -> None:
+        self._running.discard(flight)
+        self._phase_ended_at = self._clock()
         self._decisions.responses.append(response)
-        self._abandon(flight)
-
-    def _abandon(self, flight: Flight) -> None:
-        self._forget(flight)
-        self._send(flight.context, Cancel(flight.key))
-        if flight.generation and flight.generation is not flight.context:
-            self._send(flight.generation, Cancel(flight.key))
-
-    def _forget(self, flight: Flight) -> None:
-        global_id = flight.key.global_id
-        del self._flights[global_id]
-        self._parked.take(global_id)
-        for worker in filter(None, (flight.context, flight.generation)):
-            worker.requests.discard(global_id)
 
     def _send(self, worker: WorkerRecord, command: Command) -> None:
-        if worker.alive:
+        if worker.is_alive:
             self._decisions.commands[worker.name].append(command)

@@ -1,5 +1,6 @@
 """One request, from its admission to its last response."""
 
+import math
 import secrets
 from dataclasses import dataclass, fields, replace
 from enum import Enum, auto
@@ -7,10 +8,10 @@ from typing import NamedTuple
 
 from baton.errors import InvalidRequestError
 from baton.messages import RequestKey, Task
-from baton.request import ContextPhaseParams, Request
+from baton.request import ContextPhaseParams, Request, RequestType
 from baton.response import Response, Usage
 from orchestrator.requests.answer import Answer
-from orchestrator.requests.routing import WorkerRecord
+from orchestrator.requests.workers import WorkerRecord
 
 
 class NewRequest(NamedTuple):
@@ -22,8 +23,10 @@ class NewRequest(NamedTuple):
 
 
 class Stage(Enum):
+    UNPLACED = auto()  # no worker can take it now
     CONTEXT = auto()
     BETWEEN_PHASES = auto()  # a context-only request that waits for its generation request
+    AWAITING_LINK = auto()
     GENERATION = auto()
 
 
@@ -34,13 +37,41 @@ class Flight:
     request: Request
     task: Task
     answer: Answer
-    context: WorkerRecord
+    deadline: float = math.inf  # the end of its allotted time
+    stage: Stage = Stage.UNPLACED
+    context: WorkerRecord | None = None
     generation: WorkerRecord | None = None
-    stage: Stage = Stage.CONTEXT
-    has_reserved: bool = False  # the generation worker was told of it before its first token
+    may_be_held: bool = False  # the context worker may still have it
+    idle_since: float | None = None  # None while it is queued at a worker, or its prompt is being computed
+    failed_tries: int = 0  # since its last token
+    failed_on: WorkerRecord | None = None
     params: ContextPhaseParams | None = None
     cached_tokens: int = 0
     kv_bytes_moved: int = 0
+
+    @property
+    def generates(self) -> bool:
+        """Whether this phase goes on after the first token."""
+        return self.request.type is not RequestType.CONTEXT_ONLY and self.task.max_tokens > 1
+
+    @property
+    def workers(self) -> list[WorkerRecord]:
+        return [worker for worker in (self.context, self.generation) if worker]
+
+    @property
+    def running_on(self) -> WorkerRecord | None:
+        return {Stage.CONTEXT: self.context, Stage.GENERATION: self.generation}.get(self.stage)
+
+    def idle_seconds(self, now: float) -> float:
+        return 0.0 if self.idle_since is None else now - self.idle_since
+
+    def is_overdue(self, now: float, max_idle_s: float) -> bool:
+        return now >= self.deadline or self.idle_seconds(now) >= max_idle_s
+
+    def is_named_by(self, params: ContextPhaseParams | None) -> bool:
+        if params is None or self.params is None:
+            return False
+        return secrets.compare_digest(params.opaque_state, self.params.opaque_state) and params == self.params
 
     def park(self) -> None:
         self.stage = Stage.BETWEEN_PHASES
@@ -69,7 +100,7 @@ class Flight:
                 cached_tokens=self.cached_tokens,
                 output_tokens=len(self.answer.token_ids),
                 kv_bytes_moved=self.kv_bytes_moved,
-                context_worker=self.context.name,
+                context_worker=self.context.name if self.context else "",
                 generation_worker=generated_on.name if generated_on else "",
             )
             params = self.params if self.stage is Stage.BETWEEN_PHASES else None

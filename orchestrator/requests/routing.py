@@ -1,26 +1,12 @@
 """Which worker gets a request."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
 from itertools import count
 from typing import Protocol
 
 from baton.config import Role
 from baton.errors import InvalidRequestError, UnavailableError
-from baton.messages import WorkerStats
-
-
-@dataclass(eq=False)
-class WorkerRecord:
-    """What the orchestrator knows of a worker."""
-
-    name: str
-    role: Role
-    pid: int = 0
-    node: str = ""
-    alive: bool = True
-    stats: WorkerStats = field(default_factory=WorkerStats)
-    requests: set[int] = field(default_factory=set)  # global IDs that it is working on, or is due to
+from orchestrator.requests.workers import State, WorkerRecord
 
 
 class Router(Protocol):
@@ -50,29 +36,25 @@ ROUTERS: dict[str, type[Router]] = {"round_robin": RoundRobin, "load_balancing":
 
 
 class Pool:
-    """The workers that can do one phase: that role's own, then the mixed ones."""
+    """The workers that are meant for one phase: that role's own, then the mixed ones."""
 
     def __init__(self, phase: Role, workers: Sequence[WorkerRecord], router: Router) -> None:
-        self.workers = [worker for role in (phase, Role.MIXED) for worker in workers if worker.role is role]
+        self._workers = [worker for role in (phase, Role.MIXED) for worker in workers if worker.role is role]
         self._phase, self._router = phase, router
 
-    @property
-    def can_serve(self) -> bool:
-        return any(worker.alive for worker in self.workers)
+    def index_of(self, worker: WorkerRecord | None) -> int | None:
+        return self._workers.index(worker) if worker in self._workers else None
 
-    def require_available(self, index: int | None = None) -> None:
-        if index is None:
-            if not self.can_serve:
-                raise UnavailableError(f"no {self._phase} worker is alive")
-        elif not 0 <= index < len(self.workers):
+    def ready_worker(self, index: int) -> WorkerRecord:
+        if not 0 <= index < len(self._workers):
             raise InvalidRequestError(
-                f"worker must be from 0 to {len(self.workers) - 1} for {self._phase}, not {index}"
+                f"worker must be from 0 to {len(self._workers) - 1} for {self._phase}, not {index}"
             )
-        elif not self.workers[index].alive:
-            raise UnavailableError(f"{self.workers[index].name} is dead")
+        if (worker := self._workers[index]).state is not State.READY:
+            raise UnavailableError(f"{worker.name} is {worker.state}")
+        return worker
 
-    def pick(self, after: WorkerRecord | None = None) -> WorkerRecord:
-        """`after` has the prompt's KV, so it and the workers that it has links to are preferred."""
-        alive = [worker for worker in self.workers if worker.alive]
-        reachable = [worker for worker in alive if after and (worker is after or after.role.sends_to(worker.role))]
-        return self._router.pick(reachable or alive)
+    def pick(self, able: list[WorkerRecord], is_preferred: Callable[[WorkerRecord], bool] = bool) -> WorkerRecord:
+        """While none of its own is able, a worker of the other role stands in."""
+        candidates = [worker for worker in self._workers if worker in able] or able
+        return self._router.pick(list(filter(is_preferred, candidates)) or candidates)

@@ -65,6 +65,7 @@ def worker_settings(config: ClusterConfig, spec: ModelSpec, folder: Path, hardwa
             max_batch_size=worker.max_batch_size,
             max_num_tokens=worker.max_num_tokens or _STEP_TOKENS[hardware.device],
             kv_cache=kv_cache,
+            capacity_policy=worker.scheduler_config.capacity_scheduler_policy,
         )
         settings.append(
             WorkerSettings(

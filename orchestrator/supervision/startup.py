@@ -8,8 +8,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from itertools import permutations
 from typing import Any
 
-from kv_transfer.transport import RECEIVER_RANK, SENDER_RANK
-from worker_process.worker import Started, WorkerSettings
+from baton.messages import LinkName, Started
+from worker_process.worker import WorkerSettings
 
 log = logging.getLogger("baton")
 
@@ -22,13 +22,10 @@ async def start_workers(workers: Sequence[WorkerSettings], call: Call) -> list[S
     await asyncio.gather(*(_load(worker.name, call) for worker in workers))
 
     # One at a time, in one order, so that no two workers can each be waiting for a third.
-    pairs = [(one.name, other.name) for one, other in permutations(workers, 2) if one.role.sends_to(other.role)]
-    for epoch, (sender, receiver) in enumerate(pairs):
-        address = await call(sender, "open_link")
-        await asyncio.gather(
-            call(sender, "connect_link", receiver, address, SENDER_RANK, epoch),
-            call(receiver, "connect_link", sender, address, RECEIVER_RANK, epoch),
-        )
+    for sender, receiver in permutations(workers, 2):
+        if sender.role.sends_to(receiver.role):
+            link, address = LinkName(sender.name, receiver.name, epoch=0), await call(sender.name, "open_link")
+            await asyncio.gather(*(call(end.name, "connect_link", link, address) for end in (sender, receiver)))
 
     # Everyone measures before anyone allocates, and then the workers on a device divide what is left.
     memories = await asyncio.gather(*(call(worker.name, "free_memory") for worker in workers))
@@ -37,6 +34,12 @@ async def start_workers(workers: Sequence[WorkerSettings], call: Call) -> list[S
     return await asyncio.gather(
         *(call(worker.name, "start", share) for worker, share in zip(workers, shares, strict=True))
     )
+
+
+async def start_replacement(name: str, first: Started, call: Call) -> Started:
+    """It gets the first one's share of memory, so that the cluster's limits stay. Its links are made as it serves."""
+    await _load(name, call)
+    return await call(name, "start", first.memory_share)
 
 
 async def _load(name: str, call: Call) -> None:

@@ -20,6 +20,8 @@ _COMMANDS = msgpack.Decoder(_Tagged)
 _REPORT = msgpack.Decoder(tuple[_Tagged, WorkerStats])
 _LENGTH = struct.Struct("<Q")
 
+STILL_LOADING = b""  # the heartbeat of a worker that has nothing to report yet
+
 
 class Invitation(NamedTuple):
     """Where a worker listens, and the bytes that a caller must send first. It travels through Ray."""

@@ -3,12 +3,13 @@
 import secrets
 import socket
 import threading
+from concurrent.futures import Future
 from contextlib import suppress
 from typing import Protocol
 
-from baton.messages import Command, Report
+from baton.messages import Command
 from orchestrator.supervision import wire
-from worker_process.loop import Publish
+from worker_process.loop import HEARTBEAT_S, Publish
 
 _ACCEPT_TIMEOUT_S = 60.0
 _SECRET_TIMEOUT_S = 5.0
@@ -32,19 +33,34 @@ class WorkerEnd:
         self._listener.settimeout(_ACCEPT_TIMEOUT_S)
         self.invitation = wire.Invitation(host, self._listener.getsockname()[1], secrets.token_bytes(_SECRET_BYTES))
         self._unsent = bytearray()
+        self._has_loaded = threading.Event()
+        self._greeted: Future[None] = Future()
+        threading.Thread(target=self._greet, name="greeter", daemon=True).start()
 
     def serve(self, worker: ServingWorker) -> None:
         """Raises once the worker has failed or the orchestrator has gone."""
-        with self._listener:
-            self._socket = self._accept()
+        self._has_loaded.set()
+        self._greeted.result()
         reader = threading.Thread(target=self._read_commands, args=(worker,), name="commands", daemon=True)
         with self._socket:
             reader.start()
             try:
-                worker.report_to(self._send)
+                worker.report_to(lambda report: self._send(wire.encode_report(report)))
             finally:
                 with suppress(OSError):
                     self._socket.shutdown(socket.SHUT_RDWR)
+
+    def _greet(self) -> None:
+        """Sends heartbeats until the worker serves, so that one that is loading can be told from one that froze."""
+        try:
+            with self._listener:
+                self._socket = self._accept()
+        except OSError as error:
+            self._greeted.set_exception(error)
+            return
+        while not self._has_loaded.wait(HEARTBEAT_S):
+            self._send(wire.STILL_LOADING)
+        self._greeted.set_result(None)
 
     def _accept(self) -> socket.socket:
         while True:
@@ -73,8 +89,8 @@ class WorkerEnd:
         except Exception as error:
             worker.fail(error)
 
-    def _send(self, report: Report) -> None:
+    def _send(self, message: bytes) -> None:
         """Never waits. What the socket has no room for goes with the next report, at the latest a heartbeat."""
-        self._unsent += wire.frame(wire.encode_report(report))
+        self._unsent += wire.frame(message)
         with suppress(OSError):  # full, or broken, which the reader notices
             del self._unsent[: self._socket.send(self._unsent, socket.MSG_DONTWAIT)]

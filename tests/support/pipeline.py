@@ -20,7 +20,7 @@ from model_engine.models.spec import ModelSpec
 from orchestrator.requests.answer import Answer
 from orchestrator.requests.dispatcher import Dispatcher
 from orchestrator.requests.flight import NewRequest
-from orchestrator.requests.routing import WorkerRecord
+from orchestrator.requests.workers import WorkerRecord
 from orchestrator.supervision.settings import Hardware, worker_settings
 from orchestrator.supervision.startup import start_workers
 from worker_process.worker import Worker
@@ -119,10 +119,7 @@ class Pipeline:
             return asyncio.to_thread(getattr(self.workers[name], method), *arguments)
 
         started = asyncio.run(start_workers(settings, call))
-        records = [
-            WorkerRecord(each.name, each.role, info.pid, stats=info.stats)
-            for each, info in zip(settings, started, strict=True)
-        ]
+        records = [WorkerRecord(each.name, each.role, info) for each, info in zip(settings, started, strict=True)]
         self.dispatcher = Dispatcher(config, records, count(1), time.monotonic)
         self.responses = {}
         self._reports = queue.SimpleQueue()
@@ -161,6 +158,7 @@ class Pipeline:
     def run_until(self, condition, timeout_s=120):
         deadline = time.monotonic() + timeout_s
         while True:
+            self.dispatcher.check_deadlines()
             commands, responses = self.dispatcher.take_decisions()
             for name, batch in commands.items():
                 self.workers[name].submit(batch)

@@ -67,7 +67,8 @@ def test_commands_arrive_in_order_and_a_closed_connection_ends_the_worker(served
     commands = [Prefill(KEY, Task(list(range(300_000)), 1)), *(Cancel(RequestKey(each, 0)) for each in range(100))]
 
     async def run():
-        end = await OrchestratorEnd.connect(invitation, lambda report: None)
+        end = OrchestratorEnd()
+        await end.connect(invitation)
         for command in commands:
             end.send([command])
         await until(lambda: worker.commands == commands)
@@ -110,7 +111,8 @@ def test_a_report_that_cannot_be_handled_closes_the_connection_with_its_error(se
     _, invitation, _ = served
 
     async def run():
-        end = await OrchestratorEnd.connect(invitation, lambda report: {}["unknown"])
+        end = OrchestratorEnd(lambda report: {}["unknown"])
+        await end.connect(invitation)
         await end.wait_closed()
 
     with pytest.raises(KeyError, match="unknown"):

@@ -1,0 +1,157 @@
+"""Moves a request from worker to worker: to its prefill, on to its generation, and back to the start after a fault."""
+
+from collections.abc import Callable, Sequence
+
+from baton.config import ClusterConfig, Role
+from baton.messages import Cancel, Generate, Prefill, RequestKey, Reserve
+from orchestrator.requests.flight import Flight, Stage
+from orchestrator.requests.links import LinkKeeper, Send
+from orchestrator.requests.routing import ROUTERS, Pool
+from orchestrator.requests.workers import State, WorkerRecord
+
+
+class Placer:
+    def __init__(
+        self,
+        config: ClusterConfig,
+        workers: Sequence[WorkerRecord],
+        links: LinkKeeper,
+        send: Send,
+        clock: Callable[[], float],
+    ) -> None:
+        def pool(phase: Role) -> Pool:
+            section = config.section(phase) if config.section(phase).instances else config.mixed_servers
+            return Pool(phase, workers, ROUTERS[section.router.type]())
+
+        self.context_pool, self.generation_pool = pool(Role.CONTEXT), pool(Role.GENERATION)
+        self._workers, self._links, self._send, self._clock = workers, links, send, clock
+        self._max_tries = config.max_request_tries
+        self._waiting: dict[int, Flight] = {}  # for a worker, for a link, or for their last try
+        # Last tries take turns, so that a request that kills workers does not take its neighbours' with it.
+        self._on_last_try: Flight | None = None
+        self._should_retry = False
+
+    def can_place(self, flight: Flight) -> bool:
+        return bool(self._able_to_finish(flight))
+
+    def start(self, flight: Flight, context: WorkerRecord | None = None) -> None:
+        """Has the prompt computed, on `context` if that is ready. A flight that has tokens goes on from them."""
+        able = self._able_to_finish(flight)
+        is_last_try = 0 < flight.failed_tries == self._max_tries - 1
+        if not able or (is_last_try and self._on_last_try):
+            flight.stage = Stage.UNPLACED
+            flight.idle_since = self._clock() if flight.idle_since is None else flight.idle_since
+            self._waiting[flight.key.global_id] = flight
+            return
+        if is_last_try:
+            self._on_last_try = flight
+        ready = _avoiding(flight.failed_on, [each for each in self._workers if each.state is State.READY])
+        flight.context = context = context if context and context in ready else self.context_pool.pick(ready)
+        flight.generation = self._pick_generation(able, context) if flight.generates else None
+        flight.idle_since = None
+        for worker in flight.workers:
+            worker.requests.add(flight.key.global_id)
+        if flight.generation is context:
+            flight.stage = Stage.GENERATION
+            self._send(context, Generate(flight.key, flight.task, [flight.answer.token_ids.copy()]))
+        else:
+            flight.stage, flight.may_be_held = Stage.CONTEXT, True
+            self._send(context, Prefill(flight.key, flight.task, is_awaited=flight.generates))
+
+    def restart(self, flight: Flight) -> None:
+        """The one way to recover. The same context worker is preferred, since it has the prompt in its cache."""
+        self.withdraw(flight)
+        flight.key = RequestKey(flight.key.global_id, flight.key.attempt + 1)
+        self.start(flight, flight.context)
+
+    def reserve_ahead(self, flight: Flight) -> None:
+        """Only once the context worker has its blocks, so that neither pool can be waiting for the other."""
+        if flight.context and flight.generation and self._links.is_up(flight.context, flight.generation):
+            self._send(flight.generation, Reserve(flight.key, flight.task, flight.context.name))
+
+    def end_context(self, flight: Flight) -> None:
+        assert flight.context
+        flight.context.requests.discard(flight.key.global_id)
+        flight.idle_since = self._clock()
+
+    def resume(self, flight: Flight, generation: WorkerRecord | None) -> None:
+        """Starts the generation phase of a flight that was between its phases."""
+        context, able = flight.context, self._able_to_finish(flight)
+        assert context
+        if not able:
+            self.restart(flight)
+            return
+        generation = generation if generation and generation in able else self._pick_generation(able, context)
+        flight.generation, flight.idle_since = generation, self._clock()
+        generation.requests.add(flight.key.global_id)
+        if generation is not context and generation.role is context.role is Role.MIXED:
+            self._links.want(context, generation)
+        self.hand_over(flight)
+
+    def hand_over(self, flight: Flight) -> None:
+        context, generation = flight.context, flight.generation
+        assert context
+        assert generation
+        if self._links.is_coming(context, generation):
+            flight.stage = Stage.AWAITING_LINK
+            self._waiting[flight.key.global_id] = flight
+            return
+        flight.stage = Stage.GENERATION
+        source = context.name if self._links.is_up(context, generation) else None
+        if source is None:  # the released blocks are still cache hits, if this is the worker that has them
+            self.release_hold(flight)
+        self._send(generation, Generate(flight.key, flight.task, [flight.answer.token_ids.copy()], source))
+
+    def release_hold(self, flight: Flight) -> None:
+        if flight.may_be_held and flight.context:
+            flight.may_be_held = False
+            self._send(flight.context, Cancel(flight.key))
+
+    def clear_record(self, flight: Flight) -> None:
+        """A new token shows that it was not this request that made workers fail."""
+        flight.failed_tries, flight.failed_on = 0, None
+        self._end_try(flight)
+
+    def withdraw(self, flight: Flight, has_finished: bool = False) -> None:
+        """Takes a flight off its workers. The one that finished it has let go already."""
+        self._waiting.pop(flight.key.global_id, None)
+        self._end_try(flight)
+        for worker in flight.workers:
+            worker.requests.discard(flight.key.global_id)
+        finished_on = flight.running_on if has_finished else None
+        if finished_on is not flight.context:
+            self.release_hold(flight)
+        if flight.generation and flight.generation is not finished_on and flight.stage is not Stage.UNPLACED:
+            self._send(flight.generation, Cancel(flight.key))
+
+    def retry_waiting(self, has_changed: bool = False) -> None:
+        """`has_changed` says that a worker, a link or the time has."""
+        if has_changed or self._should_retry:
+            self._should_retry = False
+            waiting, self._waiting = self._waiting, {}
+            for flight in waiting.values():
+                if flight.stage is Stage.AWAITING_LINK:
+                    self.hand_over(flight)
+                else:
+                    self.start(flight, flight.context)
+
+    def _end_try(self, flight: Flight) -> None:
+        if flight is self._on_last_try:
+            self._on_last_try, self._should_retry = None, True
+
+    def _able_to_finish(self, flight: Flight) -> list[WorkerRecord]:
+        """Every worker can hold any prompt, but a context worker may lack the room for an answer too."""
+        length = len(flight.task.prompt) + flight.task.max_tokens if flight.generates else 0
+        able = [each for each in self._workers if each.state is State.READY and each.process.max_seq_len >= length]
+        return _avoiding(flight.failed_on, able)
+
+    def _pick_generation(self, able: list[WorkerRecord], context: WorkerRecord) -> WorkerRecord:
+        def is_near(worker: WorkerRecord) -> bool:
+            has_link = self._links.is_up(context, worker) or self._links.is_coming(context, worker)
+            return worker is context or (has_link and context.role.sends_to(worker.role))
+
+        return self.generation_pool.pick(able, is_near)
+
+
+def _avoiding(avoided: WorkerRecord | None, workers: list[WorkerRecord]) -> list[WorkerRecord]:
+    return [worker for worker in workers if worker is not avoided] or workers

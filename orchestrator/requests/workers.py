@@ -1,0 +1,55 @@
+"""What the orchestrator knows of each worker."""
+
+import sys
+from dataclasses import asdict, dataclass, field
+from enum import StrEnum
+from typing import Any
+
+from baton.config import Role
+from baton.messages import Started, WorkerStats
+
+
+class State(StrEnum):
+    READY = "ready"
+    DRAINING = "draining"  # alive, but given nothing new
+    DEAD = "dead"
+    STARTING = "starting"  # a replacement is loading
+
+
+@dataclass(eq=False)
+class WorkerRecord:
+    name: str
+    role: Role
+    process: Started = field(default_factory=lambda: Started(pid=0, node="", max_seq_len=sys.maxsize, kv_format=""))
+    state: State = State.READY
+    stats: WorkerStats = field(init=False)
+    requests: set[int] = field(default_factory=set)  # global IDs that it is working on, or is due to
+    restarts: int = 0
+    last_death: str = ""
+
+    def __post_init__(self) -> None:
+        self.stats = self.process.stats
+
+    @property
+    def is_alive(self) -> bool:
+        return self.state in (State.READY, State.DRAINING)
+
+    @property
+    def is_drained(self) -> bool:
+        return self.state is State.DRAINING and not self.requests and not self.stats.kv_blocks.in_use
+
+    def status(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "role": self.role.value,
+            "state": "drained" if self.is_drained else self.state.value,
+            "pid": self.process.pid if self.is_alive else 0,
+            "node": self.process.node,
+            "requests": len(self.requests),
+            "kv_blocks": asdict(self.stats.kv_blocks),
+            "kv_bytes_sent": self.stats.kv_bytes_sent,
+            "kv_bytes_received": self.stats.kv_bytes_received,
+            "prefill_tokens": self.stats.prefill_tokens,
+            "restarts": self.restarts,
+            "last_death": self.last_death,
+        }
