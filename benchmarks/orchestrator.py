@@ -15,6 +15,7 @@ from statistics import median
 from baton.config import DEFAULT_MODEL
 from benchmarks.errors import BenchmarkError, clean_exit
 from benchmarks.orchestrator_rig import HOST, Rig, running_rig
+from benchmarks.tables import print_header, print_row
 
 PROMPT = "Describe, for a reader who has never seen one, how a relay team passes the baton. " * 6
 STREAM_TIMEOUT_SECONDS = 600
@@ -88,11 +89,11 @@ def _allow_open_files(number: int) -> None:
 
 def _print_table(runs: dict[int, list[Run]]) -> None:
     costs = {streams: median(run.cpu_seconds / run.tokens for run in each) for streams, each in runs.items()}
-    print("| Streams | CPU a token | Tokens/s a core | Tokens/s delivered | Tokens a read |\n|---|---|---|---|---|")
+    print_header("Streams", "CPU a token", "Tokens/s a core", "Tokens/s delivered", "Tokens a read")
     for streams, each in runs.items():
         cost, delivered = costs[streams], median(run.tokens / run.seconds for run in each)
         per_read = median(run.tokens / run.reads for run in each)
-        print(f"| {streams:,} | {cost * 1e6:.1f} µs | {1 / cost:,.0f} | {delivered:,.0f} | {per_read:.2f} |")
+        print_row(f"{streams:,}", f"{cost * 1e6:.1f} µs", f"{1 / cost:,.0f}", f"{delivered:,.0f}", f"{per_read:.2f}")
     if (most := max(costs)) != (fewest := min(costs)):
         print(f"\nA token costs {costs[most] / costs[fewest]:.2f} times as much at {most:,} streams as at {fewest:,}.")
 

@@ -19,6 +19,7 @@ from benchmarks.gpu import limits, transfer
 from benchmarks.gpu.engine import TimedWorker
 from benchmarks.gpu.workloads import DECODE_CONTEXT, LLAMA_3_8B, REPEATS, WORKLOADS
 from benchmarks.machine import decode_bytes, prefill_flops_per_token
+from benchmarks.tables import print_header, print_row
 
 _SAMPLED = Sampling(temperature=0.8, top_p=0.95)
 
@@ -40,18 +41,17 @@ def engine() -> dict[str, float]:
 
     median = {key: statistics.median(values[1:]) for key, values in runs.items()}
     bandwidth, rate = median["limit", "bytes"], median["limit", "operations"]
-    print(f"Memory bandwidth {bandwidth / 1e12:.2f} TB/s, bfloat16 matrix rate {rate / 1e12:.0f} TFLOP/s\n")
-    print("| Workload | Deterministic | Of the limit | With cuBLAS | Of the limit | Cost | Deterministic, top-p |")
-    print("|---" * 7 + "|")
+    print(f"Memory bandwidth {bandwidth / 1e12:.2f} TB/s, bfloat16 matrix rate {rate / 1e12:.0f} TFLOP/s")
+    print_header(
+        "Workload", "Deterministic", "Of the limit", "With cuBLAS", "Of the limit", "Cost", "Deterministic, top-p"
+    )
     for workload in WORKLOADS:
         floor = workload.prompt_tokens * prefill_flops_per_token(LLAMA_3_8B, workload.prompt_tokens) / rate
         if workload.decodes:
             floor = decode_bytes(LLAMA_3_8B, workload.batch * DECODE_CONTEXT, bytes_per_number=2) / bandwidth
         ours, theirs, sampled = (median[workload.name, name] for name in contenders)
-        print(
-            f"| {workload.name} | {ours * 1e3:.2f} ms | {floor / ours:.1%} | {theirs * 1e3:.2f} ms "
-            f"| {floor / theirs:.1%} | {ours / theirs - 1:+.1%} | {sampled * 1e3:.2f} ms |"
-        )
+        times_and_shares = [cell for each in (ours, theirs) for cell in (f"{each * 1e3:.2f} ms", f"{floor / each:.1%}")]
+        print_row(workload.name, *times_and_shares, f"{ours / theirs - 1:+.1%}", f"{sampled * 1e3:.2f} ms")
     return {workload.name: median[workload.name, "exact"] for workload in WORKLOADS}
 
 
@@ -67,10 +67,10 @@ def peer(baton_seconds: dict[str, float] | None) -> None:
     from benchmarks.gpu.peer import time_transformers  # slow to import
 
     timings = time_transformers(LLAMA_3_8B, WORKLOADS)
-    print("\n| Workload | transformers | Baton's speed, deterministic |\n|---|---|---|")
+    print_header("Workload", "transformers", "Baton's speed, deterministic")
     for name, seconds in timings.items():
         ratio = f"{seconds / baton_seconds[name]:.2f} times" if baton_seconds else "not measured"
-        print(f"| {name} | {seconds * 1e3:.2f} ms | {ratio} |")
+        print_row(name, f"{seconds * 1e3:.2f} ms", ratio)
 
 
 def main() -> None:

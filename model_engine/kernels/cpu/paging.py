@@ -7,8 +7,8 @@ import numpy as np
 
 from model_engine.kernels.cpu.jit import Integers, helper
 from model_engine.kernels.cpu.machine import LANES
+from model_engine.kernels.cpu.tiling import tile_spans
 from model_engine.kernels.interface import Span
-from model_engine.kernels.tiling import tile_spans
 
 TOKENS_PER_TILE = 8
 

@@ -1,7 +1,8 @@
-"""Threads that run a whole program in native code, and wait only for jobs, never for one another.
+"""Threads that run a whole program in native code, taking its jobs from one list.
 
 A worker shares its cores with the threads that deliver its tokens. So when a thread loses its core in the middle of a
-job, another one computes that job too, and whichever finishes first writes the results.
+job, another one computes that job too, and whichever finishes first writes the results. A step can still wait
+for a thread that loses its core while it writes.
 """
 
 import threading
