@@ -1,20 +1,29 @@
-"""Small pools, short leases and dying workers, on 2 + 2 workers. The tests run in order; the last kills them."""
+"""Small pools, short leases and dying workers, on 2 + 2 workers. Each test leaves the cluster whole."""
 
 import json
 import os
 import signal
 import urllib.error
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import replace
+from threading import Event
 
 import psutil
 import pytest
 
-from baton import ConfigError, InvalidRequestError, OverloadedError, UnavailableError
+from baton import ConfigError, InvalidRequestError, OverloadedError, SamplingConfig, UnavailableError
 from orchestrator import Cluster
-from tests.support.clusters import ANY_PORTS, greedy, tokens_of, wait_for, wait_until_clean, workers_of
+from tests.support.clusters import ANY_PORTS, greedy, text_of, tokens_of, wait_for, wait_until_clean, workers_of
 
 LEASE_S = 4
 REQUESTS = [greedy(range(start, 3 * start), 30) for start in range(1, 33)]
+SAMPLED = SamplingConfig(temperature=0.9, repetition_penalty=1.3, presence_penalty=0.5, frequency_penalty=0.2)
+STREAMS = [
+    greedy(range(seed, 20 + seed), 120, sampling=replace(SAMPLED, seed=seed), stop=["er", "ta"], streaming=True)
+    for seed in range(6)
+]
 
 
 @pytest.fixture(scope="module")
@@ -46,6 +55,7 @@ def small(tiny_model, cluster):
 def client(small):
     with small.client() as opened:
         yield opened
+        wait_for(lambda: {worker["state"] for worker in workers_of(opened).values()} == {"ready"}, timeout_s=120)
         wait_until_clean(opened)
 
 
@@ -100,37 +110,106 @@ def test_a_cluster_too_large_for_the_machine_is_refused(tiny_model, cluster, tmp
         pass
 
 
-def test_workers_die_one_by_one(small, client, reference):
-    pids = {name: worker["pid"] for name, worker in workers_of(client).items()}
+def status_of(url):
+    try:
+        return urllib.request.urlopen(url).status
+    except urllib.error.HTTPError as error:
+        return error.code
 
-    # A transfer is cancelled while its sender hangs, and then the sender dies.
+
+def answers_to_streams(client):
+    return [(tokens_of(each), text_of(each)) for each in client.run(STREAMS, timeout=120).values()]
+
+
+@contextmanager
+def streams_that_must_not_change(cluster, client):
+    with cluster.client() as undisturbed:
+        expected, done = answers_to_streams(undisturbed), Event()
+
+    def keep_streaming():
+        while not done.is_set():
+            assert answers_to_streams(client) == expected
+
+    with ThreadPoolExecutor(1) as pool:
+        streaming = pool.submit(keep_streaming)
+        try:
+            yield
+        finally:
+            done.set()
+        streaming.result()
+
+
+def freeze_while_decoding(client, name):
+    def is_caught():
+        os.kill(pid, signal.SIGSTOP)
+        worker = workers_of(client)[name]
+        return (worker["requests"] and worker["kv_blocks"]["in_use"]) or os.kill(pid, signal.SIGCONT)
+
+    pid = workers_of(client)[name]["pid"]
+    wait_for(is_caught)
+    return pid
+
+
+def test_a_context_worker_dies_with_one_transfer_cancelled_one_waiting_and_a_prompt_queued(client, reference):
+    pid = workers_of(client)["context-0"]["pid"]
     _, abandoned = continuation(client, REQUESTS[30], worker=0)
     first, orphaned = continuation(client, REQUESTS[31], worker=0)
-    os.kill(pids["context-0"], signal.SIGSTOP)
+    os.kill(pid, signal.SIGSTOP)
     [global_id] = client.enqueue_generation([abandoned], worker=0)
     wait_for(lambda: workers_of(client)["generation-0"]["kv_blocks"]["in_use"])
     client.cancel(global_id)
     client.await_responses(global_id)
     client.enqueue_generation([orphaned], worker=1)
-    [stranded] = client.enqueue([REQUESTS[0]], worker=0)
-    os.kill(pids["context-0"], signal.SIGKILL)
-    assert "context-0 died" in client.await_responses(stranded)[0].error
+    [queued] = client.enqueue([REQUESTS[0]], worker=0)
+    os.kill(pid, signal.SIGKILL)
+    assert tokens_of(client.await_responses(queued)) == reference[0]
     assert tokens_of([first, *client.await_generation_responses()]) == reference[31]
     wait_until_clean(client)
 
-    # A frozen worker counts as dead, and delays no other.
-    _, stuck = continuation(client, REQUESTS[5], worker=1)
-    os.kill(pids["generation-0"], signal.SIGSTOP)
-    [stranded] = client.enqueue_generation([stuck], worker=0)
-    assert tokens_of(client.generate(REQUESTS[6])) == reference[6]
-    assert "no heartbeat" in client.await_responses(stranded)[0].error
-    assert urllib.request.urlopen(f"{small.http_url}/health").status == 200
 
-    os.kill(pids["generation-1"], signal.SIGKILL)
-    with pytest.raises(UnavailableError, match="generation"):
-        list(client.generate(REQUESTS[7]))
-    assert [worker["state"] for worker in workers_of(client).values()] == ["dead", "ready", "dead", "dead"]
-    assert not client.can_enqueue()
-    with pytest.raises(urllib.error.HTTPError, match="503"):
-        urllib.request.urlopen(f"{small.http_url}/health")
-    wait_for(lambda: not psutil.pid_exists(pids["generation-0"]))
+def test_streams_outlive_a_whole_role_which_comes_back_with_its_links(small, cluster, client, reference):
+    before = workers_of(client)
+    with streams_that_must_not_change(cluster, client):
+        frozen = freeze_while_decoding(client, "generation-0")
+        os.kill(before["generation-1"]["pid"], signal.SIGKILL)
+        wait_for(lambda: "no heartbeat" in workers_of(client)["generation-0"]["last_death"])
+        assert status_of(f"{small.http_url}/health") == 200
+    wait_for(lambda: all(workers_of(client)[f"generation-{index}"]["restarts"] for index in (0, 1)), timeout_s=120)
+    assert workers_of(client)["generation-1"]["last_death"] in ("its process ended", "its connection closed")
+    wait_for(lambda: not psutil.pid_exists(frozen))
+
+    def moves_kv(sender, receiver):
+        first, request = continuation(client, replace(REQUESTS[9], cache_salt=os.urandom(8).hex()), worker=sender)
+        client.enqueue_generation([request], worker=receiver)
+        [rest] = client.await_generation_responses()
+        assert tokens_of([first, rest]) == reference[9]
+        return rest.result.usage.kv_bytes_moved
+
+    assert all(moves_kv(sender, receiver) for sender in (0, 1) for receiver in (0, 1))
+    assert [workers_of(client)[name]["pid"] == before[name]["pid"] for name in before] == [True, True, False, False]
+
+
+def test_draining_workers_changes_no_stream(cluster, client):
+    with streams_that_must_not_change(cluster, client):
+        for name in ("generation-0", "context-1", "generation-1"):
+            wait_for(lambda name=name: workers_of(client)[name]["requests"])
+            client.drain(name)
+            worker = workers_of(client)[name]
+            assert (worker["state"], worker["requests"], worker["kv_blocks"]["in_use"]) == ("drained", 0, 0)
+    client.resume()
+
+
+def test_with_no_worker_ready_the_cluster_is_live_but_not_ready_and_keeps_its_requests(small, client, reference):
+    for name in ("context-1", "generation-0", "generation-1"):
+        client.drain(name)
+    pid = workers_of(client)["context-0"]["pid"]
+    os.kill(pid, signal.SIGSTOP)
+    [global_id] = client.enqueue([REQUESTS[7]])
+    os.kill(pid, signal.SIGKILL)
+    wait_for(lambda: not client.can_enqueue())
+    assert (status_of(f"{small.http_url}/health"), status_of(f"{small.http_url}/live")) == (503, 200)
+    with pytest.raises(UnavailableError, match="no worker is ready"):
+        client.enqueue([REQUESTS[0]])
+    assert tokens_of(client.await_responses(global_id)) == reference[7]
+    assert status_of(f"{small.http_url}/health") == 200
+    client.resume()

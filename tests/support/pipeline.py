@@ -13,7 +13,7 @@ from itertools import count
 from multiprocessing.managers import BaseManager
 from unittest import mock
 
-from baton import ClusterConfig, Request
+from baton import ClusterConfig, Request, RequestType
 from baton.config import KvCacheConfig, SectionConfig, WorkerConfig
 from baton.messages import Sampling, Task
 from model_engine.models.spec import ModelSpec
@@ -141,6 +141,13 @@ class Pipeline:
     def submit(self, tasks, worker=None):
         tickets = self.dispatcher.submit([new_request(task) for task in tasks], worker=worker)
         return [ticket.global_id for ticket in tickets]
+
+    def prefill(self, task, worker):
+        """Runs the context phase alone, and gives the request that continues it."""
+        new = new_request(task, type=RequestType.CONTEXT_ONLY)
+        [ticket] = self.dispatcher.submit([new], worker=worker)
+        self.run_until(lambda: ticket.global_id in self.responses)
+        return new.request.for_generation(self.responses.pop(ticket.global_id).result.context_phase_params)
 
     def tokens(self, global_ids):
         self.run_until(lambda: all(global_id in self.responses for global_id in global_ids))

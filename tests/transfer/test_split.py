@@ -4,6 +4,7 @@ import threading
 import time
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import count
 
 import pytest
 
@@ -12,6 +13,7 @@ from baton.messages import Sampling
 from kv_transfer.gloo import GlooTransport
 from kv_transfer.transport import TransportError
 from model_engine.runner import Runner
+from tests.support.clusters import wait_for
 from tests.support.nccl_standin import build_standin, standin_transport, take_violations
 from tests.support.pipeline import (
     Pipeline,
@@ -215,6 +217,68 @@ def test_a_failed_link_costs_a_recompute_and_not_the_answer(mixed, fault):
         assert split.stats("generation-0").prefill_tokens == 110
         thaw.set()
         split.wait_until_clean()
+
+        tampering.before_send = lambda data: None
+        check_kv_moves_again(split, mixed)
+
+
+def check_kv_moves_again(split, mixed):
+    seeds = count(1000)
+
+    def moves_kv():
+        tasks, before = varied_tasks(next(seeds), [40]), split.stats("generation-0").kv_bytes_received
+        assert split.run(tasks) == mixed.run(tasks)
+        return split.stats("generation-0").kv_bytes_received - before == kv_bytes_of(tasks)
+
+    wait_for(moves_kv, timeout_s=60)
+
+
+def test_a_frozen_peer_delays_no_other_pair(mixed):
+    stuck, other = varied_tasks(10, [64, 64])
+    tampering, sending, thaw = Tampering(), threading.Event(), threading.Event()
+    with Pipeline(layout([worker()], [worker(), worker()]), new_transport=tampering) as split:
+        tampering.before_send = lambda data: sending.is_set() or (sending.set(), thaw.wait())
+        stuck_ids = split.submit([stuck])
+        split.run_until(sending.is_set)
+        assert split.tokens(split.submit([other])) == mixed.run([other])
+        assert [split.stats(f"generation-{index}").kv_bytes_received for index in (0, 1)] == [0, kv_bytes_of([other])]
+        thaw.set()
+        assert split.tokens(stuck_ids) == mixed.run([stuck])
+
+
+@pytest.mark.parametrize("transport", ["gloo", "nccl"])
+def test_two_workers_send_to_each_other_at_once(mixed, transport, tmp_path, monkeypatch):
+    monkeypatch.setattr("orchestrator.requests.links.WORTH_WAITING_S", 60)
+    tasks, tampering, both_sending = varied_tasks(11, [100, 100]), Tampering(), threading.Barrier(2, timeout=30)
+    options = {"new_transport": tampering}
+    if transport == "nccl":
+        options = {"new_transport": standin_transport, "environment": build_standin(tmp_path)}
+    # Each piece is held until one is on its way in the other direction too. A link's first message only warms it.
+    tampering.before_send = lambda data: threading.current_thread().name == "link" and both_sending.wait()
+    with Pipeline(layout(mixed=[worker(), worker()]), **options) as pair:
+        requests = [pair.prefill(task, worker=index) for index, task in enumerate(tasks)]
+        global_ids = [pair.dispatcher.submit([requests[index]], worker=1 - index)[0].global_id for index in (0, 1)]
+        assert pair.tokens(global_ids) == [tokens[1:] for tokens in mixed.run(tasks)]
+        pair.wait_until_clean()
+        assert [pair.stats(name).kv_bytes_received for name in pair.workers] == [kv_bytes_of(tasks[:1])] * 2
+    if transport == "nccl":
+        assert take_violations(options["environment"]) == []
+
+
+def test_non_finite_kv_leaves_the_cache_and_its_request_runs_elsewhere(mixed):
+    tasks, tampering = varied_tasks(12, [60]), Tampering()
+    with split_pipeline(new_transport=tampering) as split:
+        tampering.before_send = lambda data: data.fill_(0xFF)  # NaN in every dtype
+        [global_id] = split.submit(tasks)
+        assert split.tokens([global_id]) == mixed.run(tasks)
+        assert split.responses[global_id].result.usage.generation_worker == "context-0"
+        split.wait_until_clean()
+        assert split.stats("generation-0").kv_blocks.cached == 0
+
+        tampering.before_send = lambda data: None
+        [global_id] = split.submit(tasks)  # into the blocks that held the NaNs
+        assert split.tokens([global_id]) == mixed.run(tasks)
+        assert split.responses[global_id].result.usage.generation_worker == "generation-0"
 
 
 def test_a_pause_of_the_orchestrator_leaves_the_link_working(mixed):

@@ -89,7 +89,8 @@ def test_a_worker_never_waits_for_an_orchestrator_that_does_not_read(served):
         asyncio.run(until(lambda: worker.num_published == len(reports)))
         reader, heard = wire.FrameReader(), []
         while len(heard) < len(reports):
-            heard += [each for each in map(wire.decode_report, reader.feed(connection.recv(1 << 20))) if each.events]
+            frames = reader.feed(connection.recv(1 << 20))
+            heard += [each for each in map(wire.decode_report, filter(None, frames)) if each.events]
     assert heard == reports
 
 
@@ -105,6 +106,21 @@ def test_only_a_caller_with_the_secret_is_served_and_then_the_port_closes(served
         assert orchestrator.recv(1)
         with pytest.raises(ConnectionRefusedError):
             socket.create_connection(invitation[:2])
+
+
+def test_a_worker_that_is_still_loading_sends_heartbeats_but_no_report():
+    async def run():
+        reports, worker_end = [], WorkerEnd("127.0.0.1")
+        end = OrchestratorEnd(reports.append)
+        await end.connect(worker_end.invitation)
+        await until(lambda: end.num_frames)
+        end.close()
+        return reports, worker_end
+
+    reports, worker_end = asyncio.run(run())
+    assert reports == []
+    with pytest.raises(ConnectionError):
+        worker_end.serve(ScriptedWorker())
 
 
 def test_a_report_that_cannot_be_handled_closes_the_connection_with_its_error(served):

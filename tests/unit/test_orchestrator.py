@@ -1,39 +1,28 @@
 """Routing, placement and the limits on what is kept for absent clients."""
 
-from itertools import count
-
 import pytest
 
 from baton import ConfigError, InvalidRequestError, OverloadedError, RequestType, UnavailableError, load_config
-from baton.messages import Cancel, Generate, Prefill, Report, RequestKey, Task, Token, WorkerStats
+from baton.messages import Cancel, Generate, Prefill, RequestKey
 from orchestrator.frontends.grpc_clients import IDLE_LIMIT_S, Clients
-from orchestrator.requests.dispatcher import BETWEEN_PHASES_LIMIT_S, Dispatcher
-from orchestrator.requests.routing import WorkerRecord
+from orchestrator.requests.dispatcher import BETWEEN_PHASES_LIMIT_S
 from orchestrator.supervision.placement import choose_device, share_out
 from orchestrator.supervision.settings import Hardware, require_compatible_links
 from orchestrator.unbuilt import require_built
-from tests.support.pipeline import TINY_SPEC, new_request
+from tests.support.dispatching import ScriptedCluster, requests
+from tests.support.pipeline import TINY_SPEC
 
 GIB = 1 << 30
 
 
-def dispatcher_for(settings, clock=lambda: 0.0):
-    config = load_config(settings)
-    return Dispatcher(config, [WorkerRecord(name, role) for name, role, _ in config.workers()], count(1), clock)
-
-
-def requests(number, **options):
-    return [new_request(Task([1, 2], max_tokens=4), **options) for _ in range(number)]
-
-
 def report_token(dispatcher, position, attempt=0):
-    dispatcher.on_report("context-0", Report([Token(RequestKey(1, attempt), 0, position, 9)], WorkerStats()))
+    dispatcher.token("context-0", position, attempt=attempt)
     return dispatcher.take_decisions()
 
 
 @pytest.mark.parametrize(("router", "after_a_cancel"), [("round_robin", [0, 1]), ("load_balancing", [2, 0])])
 def test_routers(router, after_a_cancel):
-    dispatcher = dispatcher_for({"context_servers": {"num_instances": 3, "router": {"type": router}}})
+    dispatcher = ScriptedCluster({"context_servers": {"num_instances": 3, "router": {"type": router}}})
     tickets = dispatcher.submit(requests(3))
     assert [ticket.worker for ticket in tickets] == [0, 1, 2]
     dispatcher.cancel(tickets[2].global_id, owner=None)
@@ -41,7 +30,7 @@ def test_routers(router, after_a_cancel):
 
 
 def test_a_batch_goes_to_one_worker_and_dead_workers_get_nothing():
-    dispatcher = dispatcher_for({"context_servers": {"num_instances": 3}})
+    dispatcher = ScriptedCluster({"context_servers": {"num_instances": 3}})
     dispatcher.on_worker_lost("context-0", "killed")
     assert [ticket.worker for ticket in dispatcher.submit(requests(3), batch=True)] == [1, 1, 1]
     assert [ticket.worker for ticket in dispatcher.submit(requests(2), worker=2)] == [2, 2]
@@ -52,7 +41,7 @@ def test_a_batch_goes_to_one_worker_and_dead_workers_get_nothing():
 
 
 def test_mixed_workers_keep_their_requests():
-    dispatcher = dispatcher_for({"mixed_servers": {"num_instances": 2}})
+    dispatcher = ScriptedCluster({"mixed_servers": {"num_instances": 2}})
     dispatcher.submit(requests(4))
     commands = dispatcher.take_decisions().commands
     assert {name: [(type(each), each.source) for each in batch] for name, batch in commands.items()} == {
@@ -61,7 +50,7 @@ def test_mixed_workers_keep_their_requests():
 
 
 def test_a_batch_past_the_queue_limit_starts_nothing():
-    dispatcher = dispatcher_for({"max_queue_size": 3})
+    dispatcher = ScriptedCluster({"max_queue_size": 3})
     dispatcher.submit(requests(2))
     with pytest.raises(OverloadedError, match="max_queue_size"):
         dispatcher.submit(requests(2))
@@ -69,7 +58,7 @@ def test_a_batch_past_the_queue_limit_starts_nothing():
 
 
 def test_stale_and_repeated_tokens_are_dropped():
-    dispatcher = dispatcher_for({})
+    dispatcher = ScriptedCluster({})
     dispatcher.submit(requests(1, streaming=True))
     assert report_token(dispatcher, 0, attempt=1).responses == []
     assert len(report_token(dispatcher, 0).responses) == 1
@@ -77,16 +66,12 @@ def test_stale_and_repeated_tokens_are_dropped():
 
 
 def test_a_context_result_that_nobody_continues_is_forgotten():
-    now = 0.0
-    dispatcher = dispatcher_for({"lease_seconds": 5, "max_queue_size": 1}, lambda: now)
+    dispatcher = ScriptedCluster({"lease_seconds": 5})
     dispatcher.submit(requests(1, type=RequestType.CONTEXT_ONLY))
     report_token(dispatcher, 0)
-    now = BETWEEN_PHASES_LIMIT_S + 4
-    dispatcher.check_deadlines()
-    assert not dispatcher.has_room_for(1)
-    now += 1
-    dispatcher.check_deadlines()
-    assert dispatcher.has_room_for(1)
+    dispatcher.wait(BETWEEN_PHASES_LIMIT_S + 4)
+    assert dispatcher.take_decisions() == ({}, [])
+    dispatcher.wait(1)
     assert dispatcher.take_decisions() == ({"context-0": [Cancel(RequestKey(1, 0))]}, [])
 
 

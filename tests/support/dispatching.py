@@ -1,0 +1,43 @@
+"""A dispatcher with no workers behind it: a test sets the clock and writes their reports."""
+
+import sys
+from itertools import count
+
+from baton import load_config
+from baton.messages import Report, RequestKey, Started, Task, Token, WorkerStats
+from orchestrator.requests.dispatcher import Dispatcher
+from orchestrator.requests.workers import WorkerRecord
+from tests.support.pipeline import new_request
+
+
+def requests(number, prompt=(1, 2), **options):
+    return [new_request(Task(list(prompt), max_tokens=4), **options) for _ in range(number)]
+
+
+class ScriptedCluster(Dispatcher):
+    def __init__(self, settings=None, max_seq_lens=None):
+        self.now = 0.0
+        config, limits = load_config(settings or {}), max_seq_lens or {}
+        records = [
+            WorkerRecord(name, role, Started(pid=1, node="", max_seq_len=limits.get(name, sys.maxsize), kv_format=""))
+            for name, role, _ in config.workers()
+        ]
+        super().__init__(config, records, count(1), lambda: self.now)
+
+    def report(self, worker, *events):
+        self.on_report(worker, Report(list(events), WorkerStats()))
+
+    def token(self, worker, position, global_id=1, attempt=0):
+        self.report(worker, Token(RequestKey(global_id, attempt), 0, position, 10 + position))
+
+    def replace(self, worker):
+        self.on_worker_replaced(worker, self.workers[worker].process)
+
+    def wait(self, seconds):
+        self.now += seconds
+        self.check_deadlines()
+
+    def sent(self, *kinds):
+        """Takes the decisions, and gives each worker and command of these kinds."""
+        commands = self.take_decisions().commands
+        return [(name, each) for name, batch in commands.items() for each in batch if isinstance(each, kinds)]

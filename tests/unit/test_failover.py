@@ -1,0 +1,234 @@
+"""The dispatcher's decisions when workers and links fail, drain or fall behind."""
+
+import pytest
+
+from baton import FinishReason, InvalidRequestError, OverloadedError, RequestType, UnavailableError
+from baton.messages import (
+    Cancel,
+    CloseLink,
+    Failed,
+    Generate,
+    JoinLink,
+    LinkDown,
+    LinkName,
+    LinkUp,
+    OpenLink,
+    Prefill,
+    RequestKey,
+)
+from orchestrator.backoff import Backoff
+from orchestrator.requests.dispatcher import LINGER_S
+from tests.support.dispatching import ScriptedCluster, requests
+
+TWO_GENERATORS = {"generation_servers": {"num_instances": 2}}
+
+
+def decoding(settings=None, **options):
+    """With request 1 on generation-0, after two tokens."""
+    cluster = ScriptedCluster(settings, **options)
+    cluster.submit(requests(1, streaming=True))
+    cluster.token("context-0", 0)
+    cluster.token("generation-0", 1)
+    cluster.take_decisions()
+    return cluster
+
+
+def endings(cluster):
+    finals = [each for each in cluster.take_decisions().responses if each.is_final]
+    return {each.global_id: each.error or each.result.finish_reason for each in finals}
+
+
+def test_a_request_goes_on_from_its_tokens_and_repeats_none():
+    cluster = decoding(TWO_GENERATORS)
+    cluster.on_worker_lost("generation-0", "killed")
+    assert [(name, each.key) for name, each in cluster.sent(Prefill)] == [("context-0", RequestKey(1, 1))]
+    cluster.token("context-0", 0, attempt=1)
+    commands, responses = cluster.take_decisions()
+    [generate] = commands["generation-1"]
+    assert (generate.outputs, generate.source, responses) == ([[10, 11]], "context-0", [])
+
+
+@pytest.mark.parametrize(("lost", "other"), [("context-0", "generation-0"), ("generation-0", "context-0")])
+def test_while_a_role_is_gone_the_other_does_both_phases(lost, other):
+    cluster = ScriptedCluster()
+    cluster.on_worker_lost(lost, "killed")
+    assert cluster.can_serve
+    cluster.submit(requests(1))
+    assert [(name, type(each)) for name, each in cluster.sent(Prefill, Generate)] == [(other, Generate)]
+    cluster.replace(lost)
+    cluster.submit(requests(1))
+    assert [(name, type(each)) for name, each in cluster.sent(Prefill, Generate)] == [("context-0", Prefill)]
+
+
+def test_a_request_that_no_worker_has_room_for_waits_for_the_replacement():
+    cluster = decoding(max_seq_lens={"context-0": 5})
+    cluster.on_worker_lost("generation-0", "killed")
+    assert cluster.sent(Prefill, Generate) == []
+    cluster.replace("generation-0")
+    assert len(cluster.sent(Prefill)) == 1
+
+
+def test_with_no_worker_new_requests_are_refused_and_old_ones_wait_up_to_the_idle_limit():
+    cluster = ScriptedCluster({"mixed_servers": {}, "max_idle_seconds": 20})
+    cluster.submit(requests(1))
+    cluster.on_worker_lost("mixed-0", "killed")
+    assert not cluster.can_serve
+    with pytest.raises(UnavailableError, match="no worker is ready"):
+        cluster.submit(requests(1))
+    cluster.wait(19)
+    assert endings(cluster) == {}
+    cluster.wait(1)
+    assert endings(cluster) == {1: FinishReason.TIMED_OUT}
+
+
+def test_a_request_that_kills_workers_gets_an_error_and_its_neighbours_do_not():
+    cluster = ScriptedCluster({"mixed_servers": {}})
+    cluster.submit(requests(3))
+    for _ in range(2):
+        cluster.on_worker_lost("mixed-0", "killed")
+        cluster.take_decisions()
+        cluster.replace("mixed-0")
+    assert [each.key for _, each in cluster.sent(Generate)] == [RequestKey(1, 2)]
+    cluster.token("mixed-0", 0, attempt=2)
+    assert [each.key for _, each in cluster.sent(Generate)] == [RequestKey(2, 2)]
+    cluster.on_worker_lost("mixed-0", "segfault")
+    assert endings(cluster) == {2: "given up after 3 tries (max_request_tries); in the last, mixed-0 died: segfault"}
+    cluster.replace("mixed-0")
+    assert {each.key.global_id for _, each in cluster.sent(Generate)} == {1, 3}
+
+
+def test_a_death_counts_only_against_the_requests_that_the_worker_was_running():
+    cluster = ScriptedCluster({"max_request_tries": 1} | TWO_GENERATORS)
+    cluster.submit(requests(1))
+    cluster.on_worker_lost("generation-0", "killed")
+    assert endings(cluster) == {}
+    cluster.on_worker_lost("context-0", "killed")
+    assert "context-0 died" in endings(cluster)[1]
+
+
+def test_non_finite_logits_send_a_request_elsewhere():
+    cluster = decoding()
+    cluster.report("generation-0", Failed(RequestKey(1, 0), "not finite"))
+    assert [(name, each.outputs) for name, each in cluster.sent(Generate)] == [("context-0", [[10, 11]])]
+
+
+def test_a_link_that_keeps_breaking_is_made_again_ever_later():
+    cluster, delays = ScriptedCluster(), []
+    for epoch in range(4):
+        link, broken_at = LinkName("context-0", "generation-0", epoch), cluster.now
+        cluster.report("generation-0", LinkDown(link))
+        cluster.report("context-0", LinkDown(link))
+        sent = cluster.sent(CloseLink, OpenLink)
+        assert [name for name, each in sent if each == CloseLink(link)] == ["context-0", "generation-0"]
+        while ("context-0", OpenLink(link._replace(epoch=epoch + 1))) not in sent:
+            cluster.wait(0.5)
+            sent = cluster.sent(OpenLink)
+        delays.append(cluster.now - broken_at)
+    assert delays == [0, 1, 2, 4]
+
+
+def test_a_hand_off_waits_for_a_link_that_is_being_made():
+    cluster, link = ScriptedCluster(), LinkName("context-0", "generation-0", 1)
+    cluster.on_worker_lost("generation-0", "killed")
+    cluster.replace("generation-0")
+    cluster.submit(requests(1))
+    cluster.token("context-0", 0)
+    cluster.report("context-0", JoinLink(link, b"here"), LinkUp(link))
+    assert cluster.sent(JoinLink, Generate) == [("generation-0", JoinLink(link, b"here"))]
+    cluster.report("generation-0", LinkUp(link))
+    assert [each.source for _, each in cluster.sent(Generate)] == ["context-0"]
+
+
+def test_backoff_has_a_ceiling_and_starts_afresh_after_a_stable_spell():
+    backoff = Backoff()
+    lasted = [0] * 8 + [10, 0]
+    assert [backoff.delay_after(each) for each in lasted] == [0, 1, 2, 4, 8, 16, 30, 30, 0, 1]
+
+
+def test_a_drained_worker_gives_up_its_requests_and_gets_none_until_it_is_resumed():
+    cluster = decoding(TWO_GENERATORS | {"max_request_tries": 1})
+    cluster.drain("generation-0")
+    assert ("generation-0", Cancel(RequestKey(1, 0))) in cluster.sent(Cancel)
+    cluster.submit(requests(2))
+    assert [(each.status()["state"], len(each.requests)) for each in cluster.workers.values()] == [
+        ("ready", 3),
+        ("drained", 0),
+        ("ready", 3),
+    ]
+    cluster.resume("generation-0")
+    cluster.submit(requests(1))
+    assert cluster.workers["generation-0"].requests == {4}
+
+
+def test_the_last_ready_worker_and_an_unknown_one_cannot_be_drained():
+    cluster = ScriptedCluster()
+    cluster.drain("context-0")
+    with pytest.raises(InvalidRequestError, match="only worker"):
+        cluster.drain("generation-0")
+    with pytest.raises(InvalidRequestError, match="only context-0, generation-0"):
+        cluster.drain("generation-7")
+
+
+def test_draining_the_cluster_refuses_new_requests_and_gives_the_others_their_grace():
+    cluster = decoding({"drain_grace_seconds": 5})
+    cluster.drain_all()
+    with pytest.raises(UnavailableError, match="draining"):
+        cluster.submit(requests(1))
+    cluster.wait(4)
+    assert (endings(cluster), cluster.can_serve, cluster.is_drained) == ({}, False, False)
+    cluster.wait(1)
+    assert "5 s of grace" in endings(cluster)[1]
+    cluster.wait(LINGER_S)
+    assert cluster.is_drained
+    cluster.resume(None)
+    assert cluster.can_serve
+
+
+@pytest.mark.parametrize("tokens", [0, 1, 2], ids=["queued", "in transfer", "decoding"])
+def test_allotted_time_ends_a_request_wherever_it_is(tokens):
+    cluster = ScriptedCluster()
+    cluster.submit(requests(1, allotted_time_ms=1500))
+    for position, worker in enumerate(["context-0", "generation-0"][:tokens]):
+        cluster.token(worker, position)
+    cluster.wait(1.25)
+    assert (endings(cluster), cluster.next_deadline) == ({}, 1.5)
+    cluster.wait(0.25)
+    commands, [response] = cluster.take_decisions()
+    assert response.result.finish_reason is FinishReason.TIMED_OUT
+    assert response.result.output_token_ids == [[10, 11][:tokens]]
+    assert set(commands) == {"generation-0"} | ({"context-0"} if tokens < 2 else set())
+
+
+def test_the_idle_limit_spares_a_request_that_is_queued_or_gets_tokens():
+    cluster = ScriptedCluster({"max_idle_seconds": 10})
+    cluster.submit(requests(3))
+    for global_id in (2, 3):
+        cluster.token("context-0", 0, global_id)
+    cluster.wait(9)
+    cluster.token("generation-0", 1, global_id=3)
+    cluster.wait(9)
+    assert endings(cluster) == {2: FinishReason.TIMED_OUT}
+
+
+def test_admission_is_bounded_in_tokens():
+    cluster = ScriptedCluster({"max_queue_tokens": 10})
+    cluster.submit(requests(1, prompt=[1] * 7))
+    with pytest.raises(OverloadedError, match="max_queue_tokens"):
+        cluster.submit(requests(2))
+    with pytest.raises(InvalidRequestError, match="max_queue_tokens"):
+        cluster.submit(requests(1, prompt=[1] * 11))
+    cluster.cancel(1, owner=None)
+    assert len(cluster.submit(requests(5))) == 5
+
+
+def test_context_results_that_nobody_continues_keep_nobody_out_and_are_bounded():
+    cluster, continuations = ScriptedCluster({"max_queue_size": 2}), []
+    for global_id in (1, 2, 3):
+        [new] = requests(1, type=RequestType.CONTEXT_ONLY)
+        cluster.submit([new])
+        cluster.token("context-0", 0, global_id)
+        [response] = cluster.take_decisions().responses
+        continuations.append(new.request.for_generation(response.result.context_phase_params))
+    with pytest.raises(InvalidRequestError, match="expired"):
+        cluster.submit(continuations[:1])
+    assert len(cluster.submit(continuations[1:])) == 2

@@ -1,0 +1,71 @@
+"""The supervisor, with scripted processes in place of Ray's."""
+
+import asyncio
+from types import SimpleNamespace
+
+from baton import UnavailableError, load_config
+from baton.messages import Started
+from orchestrator.assembly import build_service
+from orchestrator.supervision.supervisor import Supervisor
+
+CONFIG = load_config({"mixed_servers": {}})
+MODEL = SimpleNamespace(tokenizer=None, spec=SimpleNamespace(vocab_size=10), end_ids=[], sampling_defaults={})
+
+
+class ScriptedProcess:
+    def __init__(self, pid, loads=True):
+        self.pid, self.loads, self.death, self.is_killed = pid, loads, asyncio.Event(), False
+
+    async def connect(self):
+        pass
+
+    async def call(self, method, *arguments):
+        if not self.loads:
+            raise UnavailableError("out of memory")
+        if method == "start":
+            return Started(pid=self.pid, node="", max_seq_len=8, kv_format="", memory_share=arguments[0])
+        return "device", 1000 // self.pid
+
+    async def serve(self, on_report):
+        await self.death.wait()
+        return "its connection closed"
+
+    async def cause_of_death(self):
+        return "its process ended"
+
+    def kill(self):
+        self.is_killed = True
+
+
+def test_a_replacement_that_cannot_start_is_tried_again_later_with_the_first_ones_memory(monkeypatch):
+    processes = [ScriptedProcess(1), ScriptedProcess(2, loads=False), ScriptedProcess(3, loads=False)]
+    processes.append(ScriptedProcess(4))
+    seen, sleep = [], asyncio.sleep
+
+    async def run():
+        unused = iter(processes)
+        settings = [SimpleNamespace(name=name, role=role) for name, role, _ in CONFIG.workers()]
+        supervisor = Supervisor(settings, lambda _: next(unused))
+        service = build_service(CONFIG, MODEL, await supervisor.start(), supervisor.send)
+
+        async def note_delay(seconds):
+            [worker] = service.status()["workers"]
+            seen.append((seconds, worker["state"], worker["last_death"], service.can_serve()))
+
+        monkeypatch.setattr(asyncio, "sleep", note_delay)
+        await supervisor.supervise(service)
+        processes[0].death.set()
+        while not service.status()["workers"][0]["restarts"]:
+            await sleep(0.01)
+        assert [each.is_killed for each in processes] == [True, True, True, False]
+        await supervisor.stop()
+        return service
+
+    service = asyncio.run(run())
+    assert seen == [
+        (0, "dead", "its process ended", False),
+        (1, "dead", "out of memory", False),
+        (2, "dead", "out of memory", False),
+    ]
+    assert (service.can_serve(), service.status()["workers"][0]["pid"]) == (True, 4)
+    assert service._dispatcher.workers["mixed-0"].process.memory_share == 1000
