@@ -117,9 +117,7 @@ async def survive_many(address: str, cases: list[Case], arguments: argparse.Name
     print_header("Under load", "Count")
     for name, number in counts.items():
         print_row(name, f"{number:,}")
-    print(
-        f"\nThat took {ended_at - began_at:.0f} s, and no block was in use {time.monotonic() - ended_at:.1f} s later."
-    )
+    print(f"\nThat took {ended_at - began_at:.0f} s. No block was in use {time.monotonic() - ended_at:.1f} s later.")
     return not (counts["failed requests"] or counts["changed answers"]) and counts["replacements"] == arguments.faults
 
 

@@ -4,7 +4,6 @@ import argparse
 import asyncio
 import random
 from collections import Counter
-from contextlib import aclosing
 
 import aiohttp
 import psutil
@@ -48,10 +47,9 @@ class Traffic:
             reply.close() if cancels else await reply.read()
 
     async def _streamed(self, request: Request, cancels: bool) -> None:
-        async with aclosing(self._client.generate(request)) as responses:
-            async for _ in responses:
-                if cancels:
-                    break
+        async for _ in self._client.generate(request):
+            if cancels:
+                break
 
     async def _enqueued(self, request: Request, cancels: bool) -> None:
         [global_id] = await self._client.enqueue([request])
