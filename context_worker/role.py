@@ -1,29 +1,18 @@
-"""A prompt's way through a context worker: prefilling, then leased until it is pulled.
+"""A prompt's way through a context worker: prefilling, then held until it is pulled, then sent.
 
-A prompt that is pulled while it is still prefilling needs no lease: its blocks are offered as they fill.
+A prompt that is pulled while it is still prefilling is never held: its blocks are offered as they fill.
 """
 
-from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from functools import partial
 
 from baton.messages import Allocated, Event, Failed, Grant, Offer, Prefill, Pull, RequestKey, Token, Unavailable
+from context_worker.sending import Sending
 from kv_transfer.leases import Leases
 from kv_transfer.ledger import Ledger, LinkEnd, Transfer
 from kv_transfer.plan import TransferPlanner
 from model_engine.request import EngineRequest
 from model_engine.scheduler import Scheduler
-
-
-@dataclass
-class _Sending:
-    """Offered blocks stay put, even through a cancel: the receiver may be about to cache what it is sent.
-
-    That needs no deadline of its own. A live receiver answers every offer, and a silent one is declared dead.
-    """
-
-    request: EngineRequest
-    unsettled: dict[int, Transfer] = field(default_factory=dict)  # by sequence number
 
 
 class ContextRole:
@@ -37,78 +26,98 @@ class ContextRole:
         lease_s: float,
     ) -> None:
         self.kv_bytes_sent = 0
-        self.ledgers: dict[str, Ledger[_Sending]] = {}
+        self.ledgers: dict[str, Ledger[Sending]] = {}
         self._name, self._scheduler, self._planner, self._emit = name, scheduler, planner, emit
         self._prefilling: dict[RequestKey, EngineRequest] = {}
-        self._unallocated: deque[EngineRequest] = deque()  # in the order that the scheduler admits them
-        self._early_pulls: dict[RequestKey, Pull] = {}  # of prompts that are prefilling, less what has been offered
-        self._leases: Leases[RequestKey, EngineRequest] = Leases(lease_s, clock)
+        self._unallocated: set[EngineRequest] = set()
+        self._pulled_early: set[RequestKey] = set()  # even if its link has gone since: no other pull will come
+        self._held: dict[RequestKey, EngineRequest] = {}
+        self._leases: Leases[RequestKey, RequestKey] = Leases(lease_s, clock)  # of the holds that nobody awaits
 
     def add_link(self, peer: str, link: LinkEnd) -> None:
         self.ledgers[peer] = Ledger(link)
 
     def prefill(self, command: Prefill) -> None:
-        self._prefilling[command.key] = request = EngineRequest(command.key, command.task, outputs=[[]], decodes=False)
-        self._unallocated.append(request)
+        request = EngineRequest(command.key, command.task, [[]], decodes=False, is_awaited=command.is_awaited)
+        self._prefilling[command.key] = request
+        self._unallocated.add(request)
         self._scheduler.add(request)
 
     def announce_allocated(self) -> None:
-        """After a step is planned: names the prompts that it begins and does not finish."""
-        while self._unallocated and (self._unallocated[0].ended or self._unallocated[0].sequences[0].block_tables):
-            request = self._unallocated.popleft()
-            if not request.ended and request.sequences[0].num_unscheduled:
-                self._emit(Allocated(request.key))
+        """After a step is planned: names the prompts that got their blocks, and that it does not finish."""
+        if self._unallocated:
+            for request in filter(self._unallocated.__contains__, self._scheduler.running):
+                self._unallocated.remove(request)
+                if request.num_unscheduled:
+                    self._emit(Allocated(request.key))
 
     def offer_computed(self) -> None:
-        """After a step is applied. Only full blocks are offered, because a step in flight may write to the next."""
-        for key, pull in self._early_pulls.items():
-            request = self._prefilling[key]
-            full_blocks = request.sequences[0].num_computed // self._planner.tokens_per_block
-            if full_blocks > pull.first_block:
-                self._offer(request, pull, full_blocks)
-                self._early_pulls[key] = replace(pull, first_block=full_blocks)
+        """After a step is applied."""
+        if self._pulled_early:
+            for peer, ledger in self.ledgers.items():
+                for key in list(ledger.jobs):
+                    self._advance(peer, key)
 
     def on_output(self, output: Token | Failed) -> None:
-        request, pull = self._prefilling.pop(output.key, None), self._early_pulls.pop(output.key, None)
-        if request and not request.ended:
-            self._scheduler.suspend(request)
-            self._leases.hold(request.key, request)
-            if pull:
-                self.on_pull(pull)
+        key = output.key
+        if (request := self._prefilling.get(key)) is None:
+            return
+        if request.ended:
+            self.cancel(key)
+        elif key in self._pulled_early:
+            self._release(key)
+            for peer in self._receivers_of(key):
+                self._advance(peer, key)
+        else:
+            self._held[key] = self._prefilling.pop(key)
+            self._scheduler.hold(request, on_given_up=partial(self._release, key))
+            if not request.is_awaited:
+                self._leases.hold(key, key)
 
     def cancel(self, key: RequestKey) -> None:
-        self._early_pulls.pop(key, None)
-        if request := self._prefilling.pop(key, None) or self._leases.take(key):
-            self._scheduler.end(request)
+        self._release(key)
+        for peer in self._receivers_of(key):
+            if (sending := self.ledgers[peer].jobs[key]).has_remainder:
+                sending.drop_remainder()
+                self._emit(Unavailable(self._name, peer, key))
+                self._advance(peer, key)
 
     def expire_leases(self) -> None:
-        for request in self._leases.take_expired():
-            self._scheduler.end(request)
+        for key in self._leases.take_expired():
+            self._release(key)
 
     def on_pull(self, pull: Pull) -> None:
-        if pull.key in self._prefilling:
-            self._early_pulls[pull.key] = pull
-            self.offer_computed()
-        elif request := self._leases.take(pull.key):
-            self._offer(request, pull, self._planner.blocks_for(len(request.task.prompt)))
-            self._scheduler.end(request)
+        key, peer = pull.key, pull.sender
+        request, ledger = self._prefilling.get(key) or self._held.get(key), self.ledgers.get(peer)
+        if request and ledger:
+            if key not in ledger.jobs:
+                ledger.jobs[key] = Sending(request, self._planner)
+                self._scheduler.pin(request)
+            ledger.jobs[key].send_from(pull.first_block)
+            self._advance(peer, key)
         else:
-            self._emit(Unavailable(self._name, pull.sender, pull.key))
+            self._emit(Unavailable(self._name, peer, key))
+        if key in self._prefilling:
+            self._pulled_early.add(key)
+        else:
+            self._release(key)
 
     def on_grant(self, grant: Grant) -> None:
         ledger = self.ledgers.get(grant.sender)
         if ledger is None or ledger.link.epoch != grant.epoch:
             return
-        transfer = ledger.jobs[grant.key].unsettled[grant.sequence_number]
+        sending = ledger.jobs[grant.key]
+        transfer = sending.unsettled[grant.sequence_number]
         if grant.accepted:
             ledger.link.post(transfer)
         else:
-            self._settle(ledger, transfer)
+            sending.drop_remainder()  # a receiver that declines has given up the whole transfer
+            self._settle(grant.sender, transfer)
 
     def on_transferred(self, peer: str, transfer: Transfer) -> None:
         self.kv_bytes_sent += transfer.piece.num_bytes
-        if ledger := self.ledgers.get(peer):
-            self._settle(ledger, transfer)
+        if peer in self.ledgers:
+            self._settle(peer, transfer)
 
     def close_link(self, peer: str) -> None:
         if ledger := self.ledgers.pop(peer, None):
@@ -117,22 +126,29 @@ class ContextRole:
                 self._scheduler.unpin(sending.request)
                 self._emit(Unavailable(self._name, peer, key))
 
-    def _offer(self, request: EngineRequest, pull: Pull, end_block: int) -> None:
-        key, peer = pull.key, pull.sender
-        if (ledger := self.ledgers.get(peer)) is None:
-            self._emit(Unavailable(self._name, peer, key))
-            return
-        for piece in self._planner.pieces(pull.first_block, end_block):
-            if key not in ledger.jobs:
-                ledger.jobs[key] = _Sending(request)
-                self._scheduler.pin(request)
+    def _release(self, key: RequestKey) -> None:
+        """Ends a request that is prefilling or held. Its blocks stay for as long as a link needs them."""
+        if request := self._prefilling.pop(key, None) or self._held.pop(key, None):
+            self._unallocated.discard(request)
+            self._pulled_early.discard(key)
+            self._leases.take(key)
+            self._scheduler.end(request)
+
+    def _receivers_of(self, key: RequestKey) -> list[str]:
+        return [peer for peer, ledger in self.ledgers.items() if key in ledger.jobs]
+
+    def _settle(self, peer: str, transfer: Transfer) -> None:
+        del self.ledgers[peer].jobs[transfer.key].unsettled[transfer.sequence_number]
+        self._advance(peer, transfer.key)
+
+    def _advance(self, peer: str, key: RequestKey) -> None:
+        """Offers what may go now, and lets go of the blocks once nothing is left."""
+        ledger = self.ledgers[peer]
+        sending = ledger.jobs[key]
+        while piece := sending.take_piece():
             number = ledger.next_sequence_number
             ledger.next_sequence_number += 1
-            ledger.jobs[key].unsettled[number] = Transfer.of(key, number, piece, request.sequences[0].block_tables)
+            sending.unsettled[number] = Transfer.of(key, number, piece, sending.request.sequences[0].block_tables)
             self._emit(Offer(self._name, peer, key, ledger.link.epoch, number, piece))
-
-    def _settle(self, ledger: Ledger[_Sending], transfer: Transfer) -> None:
-        sending = ledger.jobs[transfer.key]
-        del sending.unsettled[transfer.sequence_number]
-        if not sending.unsettled:
-            self._scheduler.unpin(ledger.jobs.pop(transfer.key).request)
+        if not sending.unsettled and not sending.has_remainder:
+            self._scheduler.unpin(ledger.jobs.pop(key).request)

@@ -38,7 +38,7 @@ class GenerationRole:
         self.ledgers: dict[str, Ledger[_Receiving]] = {}
         self._name, self._scheduler, self._planner, self._emit, self._clock = name, scheduler, planner, emit, clock
         self._requests: dict[RequestKey, EngineRequest] = {}
-        self._queued: dict[RequestKey, str] = {}  # each one's source, oldest first
+        self._sources: dict[RequestKey, str | None] = {}  # of those that are queued for blocks
         # Those that lack their first token, and how many tokens' KV each one got, once its transfer is over.
         self._early: dict[RequestKey, int | None] = {}
         self._last_progress: dict[str, float] = {}  # by source
@@ -47,28 +47,26 @@ class GenerationRole:
         self.ledgers[peer] = Ledger(link)
 
     def reserve(self, command: Reserve) -> None:
-        self._requests[command.key] = EngineRequest(command.key, command.task, [[_STAND_IN_TOKEN]])
-        self._queued[command.key] = command.source
+        self._requests[command.key] = request = EngineRequest(command.key, command.task, [[_STAND_IN_TOKEN]])
         self._early[command.key] = None
+        self._queue(request, command.source)
 
     def generate(self, command: Generate) -> None:
         if command.key in self._early:
             self._continue_early(command)
             return
         self._requests[command.key] = request = EngineRequest(command.key, command.task, command.outputs)
-        if command.source is None:
-            self._scheduler.add(request)
+        if command.source is not None and command.source in self.ledgers:
+            self._queue(request, command.source)
         else:
-            self._queued[command.key] = command.source
+            self._scheduler.add(request)
+            self._pull_nothing(request, command.source)
 
     def reserve_queued(self) -> None:
         """Asks for KV only once its destination exists."""
-        while self._queued:
-            key, source = next(iter(self._queued.items()))
-            if not self._scheduler.reserve(self._requests[key]):
-                return
-            del self._queued[key]
-            self._pull(self._requests[key], source)
+        if self._sources:
+            for request in self._scheduler.reserve_waiting():
+                self._pull(request)
 
     def on_output(self, output: Token | Failed) -> None:
         if output.key in self._requests and self._requests[output.key].ended:
@@ -76,7 +74,7 @@ class GenerationRole:
 
     def cancel(self, key: RequestKey) -> None:
         if request := self._requests.pop(key, None):
-            self._queued.pop(key, None)
+            self._sources.pop(key, None)
             self._early.pop(key, None)
             for ledger in self.ledgers.values():
                 _stop_receiving(ledger, key)
@@ -128,6 +126,7 @@ class GenerationRole:
             ledger.link.close()
             self._give_up_all(peer)
             del self.ledgers[peer]
+            self._last_progress.pop(peer, None)
 
     def _give_up_all(self, peer: str) -> None:
         for key in list(self.ledgers[peer].jobs):
@@ -141,26 +140,42 @@ class GenerationRole:
         if not self._is_owed_kv_by(source):  # otherwise a stream of new requests would hide a stall
             self._last_progress[source] = self._clock()
 
+    def _queue(self, request: EngineRequest, source: str) -> None:
+        self._sources[request.key] = source
+        for reserved in self._scheduler.reserve(request):
+            self._pull(reserved)
+
     def _continue_early(self, command: Generate) -> None:
-        assert command.source
-        self._start_stall_clock(command.source)
-        request = self._requests[command.key]
+        key, request = command.key, self._requests[command.key]
+        if key in self._sources:
+            self._sources[key] = command.source
+        for peer, ledger in self.ledgers.items():
+            if key in ledger.jobs and peer == command.source:
+                self._start_stall_clock(peer)
+            else:
+                self.compute_locally(peer, key)
         for sequence, output in zip(request.sequences, command.outputs, strict=True):
             sequence.token_ids[len(request.task.prompt) :] = output
-        if (num_landed := self._early.pop(command.key)) is not None:
+        if (num_landed := self._early.pop(key)) is not None:
             self._scheduler.start_reserved(request, num_landed)
 
-    def _pull(self, request: EngineRequest, source: str) -> None:
+    def _pull(self, request: EngineRequest) -> None:
+        source = self._sources.pop(request.key)
         first_block = request.sequences[0].num_computed // self._planner.tokens_per_block
         end_block = self._planner.blocks_for(len(request.task.prompt))
-        if first_block < end_block and source in self.ledgers:
+        if first_block < end_block and source is not None and source in self.ledgers:
             self._start_stall_clock(source)
             cached = [first_block] * len(self._planner.block_bytes)
             self.ledgers[source].jobs[request.key] = _Receiving(request, end_block, cached, cached.copy())
             self._emit(Pull(self._name, source, request.key, first_block))
         else:
             self._end_transfer(request, first_block)
-            self._emit(Pull(self._name, source, request.key, end_block))
+            self._pull_nothing(request, source)
+
+    def _pull_nothing(self, request: EngineRequest, source: str | None) -> None:
+        """Lets the source release its hold."""
+        if source is not None:
+            self._emit(Pull(self._name, source, request.key, self._planner.blocks_for(len(request.task.prompt))))
 
     def _end_transfer(self, request: EngineRequest, blocks_with_kv: int) -> None:
         num_landed = min(blocks_with_kv * self._planner.tokens_per_block, len(request.task.prompt))

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from baton.messages import Piece
 
+MAX_PIECE_TOKENS = 1024  # a short prompt's pieces wait behind the ones that are on the link already
+
 
 @dataclass(frozen=True)
 class TransferPlanner:
@@ -14,13 +16,21 @@ class TransferPlanner:
     def blocks_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.tokens_per_block)
 
+    def first_piece(self, group: int, first_block: int, end_block: int) -> Piece:
+        """As many of those blocks as one message carries."""
+        block_bytes = self.block_bytes[group]
+        most = min(self.max_piece_bytes // block_bytes, self.blocks_for(MAX_PIECE_TOKENS))
+        count = min(most, end_block - first_block)
+        return Piece(group, first_block, count, count * block_bytes)
+
     def pieces(self, first_block: int, end_block: int) -> list[Piece]:
+        """Of a prompt whose blocks are all ready."""
         pieces = []
-        for group, block_bytes in enumerate(self.block_bytes):
-            blocks_per_piece = self.max_piece_bytes // block_bytes
-            for start in range(first_block, end_block, blocks_per_piece):
-                count = min(blocks_per_piece, end_block - start)
-                pieces.append(Piece(group, start, count, count * block_bytes))
+        for group in range(len(self.block_bytes)):
+            start = first_block
+            while start < end_block:
+                pieces.append(self.first_piece(group, start, end_block))
+                start = pieces[-1].end_block
         return pieces
 
     def is_sound(self, piece: Piece) -> bool:

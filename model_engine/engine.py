@@ -80,7 +80,8 @@ class LoadedModel:
         del self._stand_in
         torch.cuda.empty_cache()
         runner = self._cpu_runner(num_blocks) if self.device.type == "cpu" else self._cuda_runner(num_blocks)
-        return Scheduler(cache, settings.max_batch_size, settings.max_num_tokens, runner.steps_ahead > 0), runner
+        limits = settings.max_batch_size, settings.max_num_tokens
+        return Scheduler(cache, *limits, runner.steps_ahead > 0, settings.capacity_policy), runner
 
     def _checked_cuda_runner(self) -> "CudaRunner":
         from model_engine import cuda_self_check

@@ -32,13 +32,30 @@ class Sequence:
 
 
 class EngineRequest:
-    def __init__(self, key: RequestKey, task: Task, outputs: list[list[int]], decodes: bool = True) -> None:
-        """`outputs` has each sequence's tokens so far. Unless it `decodes`, the request leaves after one token."""
+    def __init__(
+        self, key: RequestKey, task: Task, outputs: list[list[int]], decodes: bool = True, is_awaited: bool = False
+    ) -> None:
+        """`outputs` has each sequence's tokens so far. Unless it `decodes`, the request leaves after one token.
+
+        If it `is_awaited`, another worker is sure to pull its blocks then.
+        """
         self.key = key
         self.task = task
         self.decodes = decodes
+        self.is_awaited = is_awaited
         self.sequences = [Sequence(task, index, task.prompt + output) for index, output in enumerate(outputs)]
         self.cached_tokens = len(task.prompt)  # lowered at each allocation, to what never had to be computed
         self.steps_in_flight = 0
-        self.is_pinned = False  # a transfer is reading its blocks
+        self.num_pins = 0  # transfers that read its blocks
         self.ended = False
+
+    @property
+    def num_tokens(self) -> int:
+        return sum(len(sequence.token_ids) for sequence in self.sequences)
+
+    @property
+    def num_unscheduled(self) -> int:
+        total = 0
+        for sequence in self.sequences:  # every step asks every request, and `sum` takes three times as long
+            total += sequence.num_unscheduled
+        return total

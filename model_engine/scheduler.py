@@ -1,14 +1,18 @@
 """Decides what each step computes."""
 
 from collections import deque
-from collections.abc import Iterator
-from itertools import chain
+from collections.abc import Callable, Collection
 
+from baton.config import CapacityPolicy
 from baton.messages import Failed, Token
+from model_engine.admission import ANY, COMPUTED_HERE, REMOTE, Admission
+from model_engine.capacity import POLICIES
 from model_engine.kv_cache.manager import KvCacheManager
 from model_engine.request import EngineRequest, Sequence
 from model_engine.sampling.rules import finish_of, next_draw
+from model_engine.step_budget import PromptShares
 from model_engine.step_plan import Chunk, StepPlan
+from model_engine.waiting_queue import Kind, by_age, by_priority
 
 _Work = tuple[EngineRequest, Sequence, Chunk]
 
@@ -22,77 +26,128 @@ class Scheduler:
     """
 
     def __init__(
-        self, cache: KvCacheManager, max_batch_size: int, max_num_tokens: int, looks_ahead: bool = False
+        self,
+        cache: KvCacheManager,
+        max_batch_size: int,
+        max_num_tokens: int,
+        looks_ahead: bool = False,
+        capacity_policy: CapacityPolicy = "MAX_UTILIZATION",
     ) -> None:
         self.cache = cache
         self.prefill_tokens = 0
-        self._max_batch_size = max_batch_size
+        self.running: list[EngineRequest] = []  # in the order that they began
         self._max_num_tokens = max_num_tokens
         self._looks_ahead = looks_ahead
-        self._waiting: deque[EngineRequest] = deque()  # these have no blocks
-        self._running: list[EngineRequest] = []  # oldest first
-        self._reserved: set[EngineRequest] = set()  # these have blocks, and wait for KV from elsewhere
-        self._refused: EngineRequest | None = None  # the last one that found no room to reserve, until it does
+        self._capacity = POLICIES[capacity_policy](cache)
+        self._admission = Admission(cache, self._capacity, max_batch_size, max_num_tokens)
         self._in_flight: deque[list[_Work]] = deque()
 
     def add(self, request: EngineRequest) -> None:
-        self._waiting.append(request)
+        self._admission.enqueue(request, Kind.AWAITED if request.is_awaited else Kind.LOCAL)
 
-    def reserve(self, request: EngineRequest) -> bool:
-        """Takes blocks and a place in the batch for a request whose KV comes from elsewhere, if there is room.
+    def reserve(self, request: EngineRequest) -> list[EngineRequest]:
+        """Queues a request whose KV comes from elsewhere, and gives what `reserve_waiting` gives."""
+        self._admission.enqueue(request, Kind.REMOTE)
+        return self.reserve_waiting()
 
-        Such requests and the waiting ones are served in order of global ID, so that neither kind starves the other.
-        """
-        if (self._waiting and self._waiting[0].key <= request.key) or not self._allocate(request):
-            self._refused = request
-            return False
-        self._reserved.add(request)
-        return True
+    def reserve_waiting(self) -> list[EngineRequest]:
+        """The requests for remote KV that get blocks and a place in the batch now. They need no step for that."""
+        reserved: list[EngineRequest] = []
+        while admitted := self._admission.admit(ANY if self._capacity.admits_together else REMOTE):
+            request, kind = admitted
+            (reserved if kind is Kind.REMOTE else self.running).append(request)
+        return reserved
 
     def start_reserved(self, request: EngineRequest, num_landed: int) -> None:
         """The first `num_landed` tokens have their KV. Whatever is missing gets computed."""
-        self._reserved.remove(request)
         for sequence in request.sequences:
             usable = min(num_landed, len(sequence.token_ids) - 1)  # the last token's logits are needed
             self.cache.mark_computed(sequence, max(usable, sequence.num_computed))
             sequence.num_scheduled = sequence.num_computed
-        self._running.append(request)
+        self.running.append(request)
+        if not request.num_unscheduled:  # no first token came, and the prompt's last is in a block that others share
+            self._pause(request)
 
-    def suspend(self, request: EngineRequest) -> None:
-        """Stops running a request. It keeps its blocks until `end`."""
-        self._running.remove(request)
+    def hold(self, request: EngineRequest, on_given_up: Callable[[], object]) -> None:
+        """Stops running a request. It keeps its blocks until `end`, which `on_given_up` must call."""
+        self.running.remove(request)
+        self._admission.hold(request, on_given_up)
 
     def pin(self, request: EngineRequest) -> None:
         """Keeps the blocks of a request that does not decode until `unpin`, even if it ends first."""
-        request.is_pinned = True
+        request.num_pins += 1
 
     def unpin(self, request: EngineRequest) -> None:
-        request.is_pinned = False
+        request.num_pins -= 1
         if request.ended:
             self.end(request)
 
     def end(self, request: EngineRequest) -> None:
         """Forgets a request, whatever its state."""
         request.ended = True
-        self._reserved.discard(request)
-        if request is self._refused:
-            self._refused = None
-        for queue in (self._running, self._waiting):
-            if request in queue:
-                queue.remove(request)
-                break
-        if request.steps_in_flight == 0 and not request.is_pinned:
-            self._free(request)
+        if request in self.running:
+            self.running.remove(request)
+        self._admission.withdraw(request)
+        if request.steps_in_flight == 0 and request.num_pins == 0:
+            self._admission.free(request)
 
     def schedule(self) -> StepPlan | None:
-        # Decodes go first, so that a long prompt never stalls a stream for more than one step.
-        ready = sorted(self._make_room(), key=lambda request: request.sequences[0].num_unscheduled > 1)
-        budget = self._max_num_tokens
+        while self._capacity.admits_together and self._admit():
+            pass
+        decodes: list[EngineRequest] = []
+        prompts: list[EngineRequest] = []
+        for request in self._make_room():
+            (prompts if request.num_unscheduled > len(request.sequences) else decodes).append(request)
         being_drawn = self._being_drawn()
         work: list[_Work] = []
-        for request in chain(ready, self._admissions()):
+        # Decodes go first, so that a long prompt never stalls a stream. But they cannot shut out an earlier prompt.
+        kept = int(bool(prompts) and prompts[0] is self.running[0])
+        budget = kept + self._plan(decodes, self._max_num_tokens - kept, being_drawn, work)
+        for prompt, share in PromptShares(prompts, self._admit).divide(budget).items():
+            self._plan([prompt], share, {}, work)
+        if not work:
+            return None
+        self._admission.note_step()
+        self._in_flight.append(work)
+        return StepPlan([chunk for _, _, chunk in work])
+
+    def apply(self, token_ids: list[int | None]) -> list[Token | Failed]:
+        """Takes the oldest step's result: a token for each chunk with a draw, or None where there is none to be had."""
+        drawn = iter(token_ids)
+        events = []
+        prefilled_before = self.prefill_tokens
+        for request, sequence, chunk in self._in_flight.popleft():
+            token_id = next(drawn) if chunk.draw else None
+            end = min(chunk.start + len(chunk.token_ids), len(sequence.token_ids))  # a cancel drops a carried token
+            self.prefill_tokens += max(0, min(end, len(request.task.prompt)) - chunk.start)
+            self.cache.mark_computed(sequence, end)
+            request.steps_in_flight -= 1
+            if token_id is None and chunk.draw:
+                for each in request.sequences:
+                    self.cache.distrust(each)
+            if request.ended:
+                self.end(request)
+            elif chunk.draw and not sequence.finished:
+                events.append(self._append(request, sequence, token_id))
+        if self.prefill_tokens > prefilled_before:  # a waiting request may fit now, by sharing these blocks
+            self._admission.reconsider()
+        return events
+
+    def _admit(self, max_length: int | None = None) -> EngineRequest | None:
+        if admitted := self._admission.admit(COMPUTED_HERE, max_length):
+            self.running.append(admitted[0])
+            return admitted[0]
+        return None
+
+    def _plan(
+        self, requests: list[EngineRequest], budget: int, being_drawn: dict[Sequence, int], work: list[_Work]
+    ) -> int:
+        """Adds the requests' next chunks to `work`, and gives the budget that is left."""
+        for request in requests:
             for sequence in request.sequences:
-                if budget and sequence in being_drawn and self.cache.grow(sequence, extra_tokens=1):
+                if budget == 0:
+                    return 0
+                if sequence in being_drawn and self.cache.grow(sequence, extra_tokens=1):
                     chunk = _take_chunk(sequence, [0], carried_from=being_drawn[sequence])
                 elif count := min(sequence.num_unscheduled, budget):
                     start = sequence.num_scheduled
@@ -102,28 +157,7 @@ class Scheduler:
                 work.append((request, sequence, chunk))
                 request.steps_in_flight += 1
                 budget -= len(chunk.token_ids)
-            if budget == 0:
-                break
-        if not work:
-            return None
-        self._in_flight.append(work)
-        return StepPlan([chunk for _, _, chunk in work])
-
-    def apply(self, token_ids: list[int | None]) -> list[Token | Failed]:
-        """Takes the oldest step's result: a token for each chunk with a draw, or None where there is none to be had."""
-        drawn = iter(token_ids)
-        events = []
-        for request, sequence, chunk in self._in_flight.popleft():
-            token_id = next(drawn) if chunk.draw else None
-            end = min(chunk.start + len(chunk.token_ids), len(sequence.token_ids))  # a cancel drops a carried token
-            self.prefill_tokens += max(0, min(end, len(request.task.prompt)) - chunk.start)
-            self.cache.mark_computed(sequence, end)
-            request.steps_in_flight -= 1
-            if request.ended:
-                self.end(request)
-            elif chunk.draw and not sequence.finished:
-                events.append(self._append(request, sequence, token_id))
-        return events
+        return budget
 
     def _append(self, request: EngineRequest, sequence: Sequence, token_id: int | None) -> Token | Failed:
         if token_id is None:
@@ -151,49 +185,36 @@ class Scheduler:
             and sequence.num_outputs + 1 < request.task.max_tokens
         }
 
-    def _make_room(self) -> list[EngineRequest]:
-        """The running requests that have blocks for all their tokens. The newest give theirs up for the oldest.
+    def _make_room(self) -> Collection[EngineRequest]:
+        """The running requests that have blocks for all their tokens."""
+        if all(self.cache.grow(sequence) for request in self.running for sequence in request.sequences):
+            return self.running
+        stalled = self._preempt()
+        return [request for request in self.running if request not in stalled]
 
-        One that does not decode is never preempted. It needs no more blocks, and another pool may be waiting for it.
+    def _preempt(self) -> set[EngineRequest]:
+        """Frees blocks until all can grow, or the next to give way is in a step. Gives those that must wait for that.
+
+        The lowest priority gives way first, and within it the newest. The oldest request does so last. One that does
+        not decode never does: it needs no more blocks, and another pool may be waiting for it.
         """
-        ready: list[EngineRequest] = []
-        while len(ready) < len(self._running):
-            request = self._running[len(ready)]
-            if all(self.cache.grow(sequence) for sequence in request.sequences):
-                ready.append(request)
-                continue
-            newest = next(each for each in reversed(self._running) if each.decodes)
-            if newest.steps_in_flight:
-                break
-            self._free(newest)
-            self._running.remove(newest)
-            self._waiting.appendleft(newest)
-        return ready
+        decoding = [request for request in self.running if request.decodes]
+        oldest = min(decoding, key=by_age)
+        ranked = deque(sorted(decoding, key=lambda request: (request is not oldest, by_priority(request))))
+        while ranked:
+            if all(self.cache.grow(sequence) for sequence in ranked[0].sequences):
+                ranked.popleft()
+            elif not self._admission.give_up_lease():
+                if ranked[-1].steps_in_flight:
+                    break
+                self._pause(ranked.pop())
+        return set(ranked)
 
-    def _admissions(self) -> Iterator[EngineRequest]:
-        """Lazy, so that a request takes blocks only in a step that has budget left for it."""
-        while self._waiting:
-            if (self._refused and self._refused.key < self._waiting[0].key) or not self._allocate(self._waiting[0]):
-                return
-            self._running.append(self._waiting.popleft())
-            yield self._running[-1]
-
-    def _allocate(self, request: EngineRequest) -> bool:
-        active = len(self._running) + len(self._reserved)
-        if active >= self._max_batch_size:
-            return False
-        # A spare block for each active request, or their next tokens would preempt the newcomer at once.
-        if not all(self.cache.allocate(sequence, spare_blocks=active) for sequence in request.sequences):
-            self._free(request)
-            return False
-        if request is self._refused:
-            self._refused = None
-        request.cached_tokens = min(request.cached_tokens, request.sequences[0].num_computed)
-        return True
-
-    def _free(self, request: EngineRequest) -> None:
-        for sequence in request.sequences:
-            self.cache.free(sequence)
+    def _pause(self, request: EngineRequest) -> None:
+        self.running.remove(request)
+        self._admission.withdraw(request)
+        self._admission.free(request)
+        self.add(request)
 
 
 def _take_chunk(sequence: Sequence, token_ids: list[int], carried_from: int | None = None) -> Chunk:

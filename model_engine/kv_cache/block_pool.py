@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Sequence
 
 from baton.messages import BlockCounts
-from model_engine.kv_cache.prefix_index import PrefixIndex
+from model_engine.kv_cache.prefix_index import BlockHash, PrefixIndex
 
 
 class BlockPool:
@@ -15,6 +15,7 @@ class BlockPool:
         self._owners = [0] * num_blocks
         self._empty = list(reversed(range(num_blocks)))  # a stack, so that host pages are touched only when needed
         self._cached: OrderedDict[int, None] = OrderedDict()
+        self._distrusted: set[int] = set()  # all in use
 
     @property
     def num_free(self) -> int:
@@ -41,6 +42,18 @@ class BlockPool:
             self._cached.pop(block, None)
             self._owners[block] += 1
 
+    def publish(self, table: Sequence[int], first: int, hashes: Sequence[BlockHash]) -> None:
+        """Makes hits of a table's blocks from `first` on."""
+        if not self._distrusted or self._distrusted.isdisjoint(table):
+            for index, block_hash in enumerate(hashes, first):
+                self.index.add(block_hash, table[index])
+
+    def distrust(self, blocks: Sequence[int]) -> None:
+        self._distrusted.update(blocks)
+        for block in blocks:
+            if block in self.index:
+                self.index.remove(block)
+
     def release(self, blocks: Sequence[int]) -> None:
         # Last block first: a prefix is useful without its tail, so it should outlive it.
         for block in reversed(blocks):
@@ -50,4 +63,5 @@ class BlockPool:
             if block in self.index:
                 self._cached[block] = None
             else:
+                self._distrusted.discard(block)
                 self._empty.append(block)

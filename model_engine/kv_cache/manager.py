@@ -8,6 +8,7 @@ from model_engine.request import Sequence
 
 class KvCacheManager:
     def __init__(self, num_blocks: int, tokens_per_block: int, reuse: bool = True, num_groups: int = 1) -> None:
+        self.num_blocks = num_blocks  # of each cache group
         self.tokens_per_block = tokens_per_block
         self.pools = [BlockPool(num_blocks) for _ in range(num_groups)]
         self._reuse = reuse
@@ -55,9 +56,14 @@ class KvCacheManager:
         first = sequence.num_computed // self.tokens_per_block
         sequence.num_computed = num_tokens
         if num_tokens // self.tokens_per_block > first:
-            for index, block_hash in enumerate(self._hashes(sequence, num_tokens)[first:], first):
-                for pool, table in zip(self.pools, sequence.block_tables, strict=True):
-                    pool.index.add(block_hash, table[index])
+            hashes = self._hashes(sequence, num_tokens, first)
+            for pool, table in zip(self.pools, sequence.block_tables, strict=True):
+                pool.publish(table, first, hashes)
+
+    def distrust(self, sequence: Sequence) -> None:
+        """Its KV may be corrupt, so none of its blocks is a hit any more, nor any that is computed from them."""
+        for pool, table in zip(self.pools, sequence.block_tables, strict=True):
+            pool.distrust(table)
 
     def free(self, sequence: Sequence) -> None:
         for pool, table in zip(self.pools, sequence.block_tables, strict=False):
@@ -65,7 +71,7 @@ class KvCacheManager:
         sequence.block_tables = []
         sequence.num_computed = sequence.num_scheduled = 0
 
-    def _hashes(self, sequence: Sequence, num_tokens: int) -> list[BlockHash]:
+    def _hashes(self, sequence: Sequence, num_tokens: int, first_block: int = 0) -> list[BlockHash]:
         """Of the full blocks within the first `num_tokens`."""
         if not self._reuse:
             return []
@@ -73,4 +79,4 @@ class KvCacheManager:
         for index in range(len(hashes), num_tokens // size):
             parent = hashes[-1] if hashes else root_hash(sequence.task.cache_salt)
             hashes.append(chain_hash(parent, sequence.token_ids[index * size : (index + 1) * size]))
-        return hashes[: num_tokens // size]
+        return hashes[first_block : num_tokens // size]

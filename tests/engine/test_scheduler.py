@@ -4,10 +4,12 @@ import random
 import zlib
 from collections import Counter, deque
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
 from baton.messages import Failed, RequestKey, Task
+from model_engine.capacity import POLICIES
 from model_engine.kv_cache.manager import KvCacheManager
 from model_engine.request import EngineRequest
 from model_engine.scheduler import Scheduler
@@ -72,7 +74,8 @@ class Simulation:
         self.depth, self.budget, self.batch_size = depth, rng.choice([1, 3, 8, 64]), rng.choice([1, 3, 8])
         self.num_blocks, tokens_per_block = rng.randint(4, 12), rng.choice([1, 2, 4])
         self.cache = KvCacheManager(self.num_blocks, tokens_per_block, rng.random() < 0.8, rng.randint(1, 2))
-        self.scheduler = Scheduler(self.cache, self.batch_size, self.budget, looks_ahead)
+        self.policy = rng.choice([*POLICIES, "MAX_UTILIZATION"])
+        self.scheduler = Scheduler(self.cache, self.batch_size, self.budget, looks_ahead, self.policy)
         self.runner = SlotRunner(tokens_per_block)
         self.requests, self.reserved, self.suspended, self.in_flight = [], [], [], deque()
         self.outputs, self.cut_short, self.seen = {}, set(), Counter()
@@ -106,15 +109,16 @@ class Simulation:
         shared = rng.randint(0, length)
         prompt = [1] * shared + rng.choices([1, 2], k=length - shared)
         task = Task(prompt, rng.randint(1, capacity - length), end_ids=[END], cache_salt=rng.choice(["", "", "other"]))
+        task = replace(task, priority=rng.choice([0, 0.5, 1]))
         output = expected_output(task, 0)
         outputs = [output[: rng.randrange(len(output))] if remote else [] for _ in range(width)]
-        request = EngineRequest(
-            RequestKey(len(self.requests), 0), task, outputs, decodes=width > 1 or rng.random() < 0.7
-        )
+        decodes = width > 1 or rng.random() < 0.7
+        is_awaited = not decodes and rng.random() < 0.5
+        request = EngineRequest(RequestKey(len(self.requests), 0), task, outputs, decodes, is_awaited)
         self.requests.append(request)
         self.outputs[request.key] = outputs
-        if remote and self.scheduler.reserve(request):
-            self.reserved.append(request)
+        if remote:
+            self.reserved += self.scheduler.reserve(request)
         else:
             self.scheduler.add(request)
 
@@ -145,10 +149,14 @@ class Simulation:
     def schedule(self):
         if len(self.in_flight) == self.depth:
             return
+        self.reserved += self.scheduler.reserve_waiting()
         sequences = [sequence for request in self.live() for sequence in request.sequences]
-        holders = [sequence for sequence in sequences if sequence.block_tables]
+        running = list(self.scheduler.running)
         plan = self.scheduler.schedule()
-        self.seen["preempted"] += any(not sequence.block_tables for sequence in holders)
+        for preempted in set(running) - set(self.scheduler.running):
+            assert preempted.decodes
+            assert self.policy == "MAX_UTILIZATION"
+            self.seen["preempted"] += 1
         if plan:
             assert 0 < sum(len(chunk.token_ids) for chunk in plan.chunks) <= self.budget
             work = []
@@ -172,9 +180,13 @@ class Simulation:
             assert token.cached_tokens <= len(request.task.prompt)
             self.seen["hit"] += token.cached_tokens > 0
             if not request.ended and not request.decodes:
-                self.scheduler.suspend(request)
+                self.scheduler.hold(request, on_given_up=partial(self.give_up, request))
                 self.suspended.append(request)
                 self.cut_short.add(request)
+
+    def give_up(self, request):
+        self.seen["given up"] += 1
+        self.scheduler.end(request)
 
     def check_accounts(self):
         tables = [sequence.block_tables for request in self.requests for sequence in request.sequences]
@@ -196,7 +208,7 @@ def test_random_traffic(depth, looks_ahead):
             raise
         seen += simulation.seen
     assert bool(seen.pop("looked ahead", 0)) == looks_ahead
-    assert set(seen) == {"ended in flight", "landed", "released", "preempted", "hit"}
+    assert set(seen) == {"ended in flight", "landed", "released", "preempted", "hit", "given up"}
 
 
 def make_scheduler(num_blocks, max_num_tokens=64):
@@ -300,9 +312,10 @@ def test_reserved_blocks_are_hits_only_once_landed():
 def test_a_reservation_does_not_overtake_a_waiting_request():
     scheduler = make_scheduler(16)
     add(scheduler, [1])
-    assert not scheduler.reserve(make_request([2]))
+    remote = make_request([2])
+    assert not scheduler.reserve(remote)
     drain(scheduler)
-    assert scheduler.reserve(make_request([2]))
+    assert scheduler.reserve_waiting() == [remote]
 
 
 def test_a_draw_with_no_token_fails_only_its_request():
@@ -330,4 +343,4 @@ def test_newer_prompts_do_not_starve_a_reservation():
     scheduler.add(newer)
     assert len(scheduler.schedule().chunks) == 1  # there is room for the newer one, but it is not its turn
     scheduler.apply([5])
-    assert scheduler.reserve(remote)
+    assert scheduler.reserve_waiting() == [remote]

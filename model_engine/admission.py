@@ -1,0 +1,157 @@
+"""Decides which waiting request gets blocks and a place in the batch."""
+
+from collections.abc import Callable
+
+from model_engine.capacity import Capacity
+from model_engine.holds import Holds
+from model_engine.kv_cache.manager import KvCacheManager
+from model_engine.request import EngineRequest
+from model_engine.step_budget import MUCH_SHORTER
+from model_engine.waiting_queue import Kind, Turns, WaitingQueue, by_age
+
+Kinds = frozenset[Kind]
+ANY: Kinds = frozenset(Kind)
+REMOTE: Kinds = frozenset({Kind.REMOTE})
+COMPUTED_HERE = ANY - REMOTE
+_NOT_AWAITED = ANY - {Kind.AWAITED}
+
+
+class Admission:
+    """The request whose turn it is goes first. While it cannot, much shorter ones may take what it will not need.
+
+    Awaited prompts lose their turns while `max_batch_size` of them are held: that is the back-pressure from a full
+    generation pool.
+    """
+
+    def __init__(self, cache: KvCacheManager, capacity: Capacity, max_batch_size: int, max_num_tokens: int) -> None:
+        self._cache, self._capacity, self._max_batch_size = cache, capacity, max_batch_size
+        self._max_decodes = min(max_batch_size, max_num_tokens)
+        self._queue, self._holds = WaitingQueue(), Holds()
+        # Counted apart, or the oldest request's turn could always come just when awaited prompts have none.
+        self._turns = {ANY: Turns(), _NOT_AWAITED: Turns()}
+        self._passing_turns = Turns()
+        self._active: set[EngineRequest] = set()  # these have a place in the batch
+        self._owners: set[EngineRequest] = set()  # these have blocks
+        self._passers: set[EngineRequest] = set()  # owners that were admitted since the last one whose turn it was
+        self._refused: set[Kinds] = set()  # there is no use in trying these again until something changes
+        self._batch_has_begun = False
+
+    def enqueue(self, request: EngineRequest, kind: Kind) -> None:
+        self._queue.add(request, kind)
+        self.reconsider()
+
+    def admit(self, kinds: Kinds, max_length: int | None = None) -> tuple[EngineRequest, Kind] | None:
+        """Gives blocks to one request of these kinds, if one may have them now."""
+        if kinds in self._refused or not self._queue or not self._has_place():
+            return None
+        request = self._allocate_next(kinds, max_length)
+        if request is None:
+            if max_length is None:
+                self._refused.add(kinds)
+            return None
+        kind = self._queue.kind_of(request)
+        self._queue.discard(request)
+        if not self._active:
+            self._batch_has_begun = False
+        self._active.add(request)
+        self._owners.add(request)
+        self.reconsider()
+        return request, kind
+
+    def note_step(self) -> None:
+        self._batch_has_begun = True
+
+    def reconsider(self) -> None:
+        self._refused.clear()
+
+    def hold(self, request: EngineRequest, on_given_up: Callable[[], object]) -> None:
+        self._active.remove(request)
+        self._holds.add(request, on_given_up)
+        if not request.is_awaited:  # it is in nobody's way
+            self._passers.discard(request)
+        self.reconsider()
+
+    def give_up_lease(self) -> bool:
+        """Frees the blocks of the oldest hold that nobody awaits, if there is one."""
+        if not self._holds.leased:
+            return False
+        self._holds.give_up(self._holds.leased[0])
+        return True
+
+    def withdraw(self, request: EngineRequest) -> None:
+        """Takes a request out of the queue, the batch or the holds. It keeps its blocks until `free`."""
+        self._queue.discard(request)
+        self._active.discard(request)
+        self._holds.discard(request)
+        self.reconsider()
+
+    def free(self, request: EngineRequest) -> None:
+        self._free_blocks(request)
+        self._owners.discard(request)
+        self._passers.discard(request)
+        self.reconsider()
+
+    def _has_place(self) -> bool:
+        if self._capacity.admits_together and self._batch_has_begun and self._active:
+            return False
+        return len(self._active) < self._max_batch_size
+
+    def _allocate_next(self, kinds: Kinds, max_length: int | None) -> EngineRequest | None:
+        in_line = ANY if len(self._holds.awaited) < self._max_batch_size else _NOT_AWAITED
+        turns = self._turns[in_line]
+        if (first := self._queue.first(turns.order, in_line)) is None:
+            return None
+        may_begin = self._queue.kind_of(first) in kinds and (max_length is None or first.num_tokens <= max_length)
+        if may_begin and self._allocate(first):
+            turns.advance()
+            self._passers.clear()
+            return first
+        much_shorter = first.num_tokens // MUCH_SHORTER
+        return self._allocate_passer(
+            first, kinds, much_shorter if max_length is None else min(much_shorter, max_length)
+        )
+
+    def _allocate_passer(self, first: EngineRequest, kinds: Kinds, max_length: int) -> EngineRequest | None:
+        """Passers together leave `first` a place, a token of each step, a hold and all the blocks that it needs.
+
+        So it begins at the latest when the requests that were there before them have gone.
+        """
+        if len(self._active) + 1 >= self._max_decodes:
+            return None
+        if len(self._holds.awaited) + len(self._active) + 1 >= self._max_batch_size:
+            kinds &= _NOT_AWAITED
+        claim = self._capacity.claim
+        while passer := self._queue.first(self._passing_turns.order, kinds, max_length):
+            if sum(map(claim, (first, passer, *self._passers))) <= self._cache.num_blocks and self._allocate(passer):
+                self._passing_turns.advance()
+                self._passers.add(passer)
+                return passer
+            max_length = min(max_length // 2, passer.num_tokens // MUCH_SHORTER)
+        return None
+
+    def _allocate(self, request: EngineRequest) -> bool:
+        spare_blocks = self._capacity.spare_blocks(request, self._active)
+        while not all(self._cache.allocate(sequence, spare_blocks) for sequence in request.sequences):
+            self._free_blocks(request)
+            if not (self.give_up_lease() or self._give_up_hold_in_cycle()):
+                return False
+        request.cached_tokens = min(request.cached_tokens, request.sequences[0].num_computed)
+        return True
+
+    def _give_up_hold_in_cycle(self) -> bool:
+        """Workers that send to each other could fill their pools with holds, each waiting for room at the other.
+
+        So when holds are all that a worker has, they yield to an older reservation. The oldest of all always moves.
+        """
+        awaited = self._holds.awaited
+        if not awaited or len(awaited) < len(self._owners):
+            return False
+        reservation = self._queue.first(by_age, REMOTE)
+        if reservation is None or awaited[-1].key < reservation.key:
+            return False
+        self._holds.give_up(awaited[-1])
+        return True
+
+    def _free_blocks(self, request: EngineRequest) -> None:
+        for sequence in request.sequences:
+            self._cache.free(sequence)
