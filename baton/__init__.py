@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from baton.config import ClusterConfig
-from baton.errors import BatonError, ConfigError, InvalidRequestError, OverloadedError, UnavailableError
+from baton.errors import AccessError, BatonError, ConfigError, InvalidRequestError, OverloadedError, UnavailableError
 from baton.request import ContextPhaseParams, Request, RequestType, SamplingConfig
 from baton.response import FinishReason, Response, Result, Usage
 
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from baton.config_file import load_config
 
 __all__ = [
+    "AccessError",
     "AsyncClient",
     "BatonError",
     "Client",

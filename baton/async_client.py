@@ -13,16 +13,12 @@ from baton.protobuf import response_from_proto, status_from_proto
 from baton.request import Request, RequestType
 from baton.response import Response
 from baton.v1 import baton_pb2 as pb
-from baton.v1.baton_pb2_grpc import BatonStub
 
 
 class AsyncClient(base.ClientBase):
     """`Client`'s methods as coroutines. Make it inside the event loop that uses it."""
 
-    def __init__(self, address: str = base.DEFAULT_ADDRESS) -> None:
-        super().__init__(address)
-        self._channel = grpc.aio.insecure_channel(address, base.CHANNEL_OPTIONS)
-        self._stub = BatonStub(self._channel)
+    _grpc = grpc.aio
 
     async def __aenter__(self) -> Self:
         return self
@@ -31,8 +27,9 @@ class AsyncClient(base.ClientBase):
         await self.close()
 
     async def close(self) -> None:
-        with suppress(grpc.RpcError, grpc.aio.UsageError):  # the server is gone, or the client is closed already
-            await self._stub.CloseClient(pb.CloseClientRequest(client_token=self._token), timeout=base.CLOSE_TIMEOUT_S)
+        # The server may be gone, or the client closed already.
+        with suppress(BatonError, TimeoutError, grpc.aio.UsageError):
+            await self._call("CloseClient", pb.CloseClientRequest(client_token=self._token), base.CLOSE_TIMEOUT_S)
         await self._channel.close()
 
     async def generate(self, request: Request, timeout: float | None = None) -> AsyncIterator[Response]:
@@ -97,10 +94,16 @@ class AsyncClient(base.ClientBase):
     async def status(self) -> dict[str, Any]:
         return status_from_proto(await self._call("GetCluster", pb.GetClusterRequest()))
 
+    async def drain(self, worker: str | None = None) -> None:
+        await self._call("Drain", base.drain_target(worker), deadline_s=None)
+
+    async def resume(self, worker: str | None = None) -> None:
+        await self._call("Resume", base.drain_target(worker))
+
     async def _await(self, wanted: pb.ResponseFilter, timeout: float | None) -> list[Response]:
         call = pb.AwaitRequest(filter=wanted, timeout_seconds=timeout)
         return base.responses_of(await self._call("AwaitResponses", call, deadline_s=None))
 
     async def _call(self, method: str, message: object, deadline_s: float | None = CALL_TIMEOUT_S) -> Any:
         with self._baton_errors():
-            return await getattr(self._stub, method)(message, timeout=deadline_s)
+            return await getattr(self._stub, method)(message, timeout=deadline_s, metadata=self._metadata)

@@ -13,16 +13,12 @@ from baton.protobuf import response_from_proto, status_from_proto
 from baton.request import Request, RequestType
 from baton.response import Response
 from baton.v1 import baton_pb2 as pb
-from baton.v1.baton_pb2_grpc import BatonStub
 
 
 class Client(base.ClientBase):
     """Talks to a cluster's gRPC port. It sees only its own responses, and threads may share it. Times are seconds."""
 
-    def __init__(self, address: str = base.DEFAULT_ADDRESS) -> None:
-        super().__init__(address)
-        self._channel = grpc.insecure_channel(address, base.CHANNEL_OPTIONS)
-        self._stub = BatonStub(self._channel)
+    _grpc = grpc
 
     def __enter__(self) -> Self:
         return self
@@ -32,8 +28,9 @@ class Client(base.ClientBase):
 
     def close(self) -> None:
         """Cancels whatever this client still has running."""
-        with suppress(grpc.RpcError, ValueError):  # the server is gone, or the client is closed already
-            self._stub.CloseClient(pb.CloseClientRequest(client_token=self._token), timeout=base.CLOSE_TIMEOUT_S)
+        # The server may be gone, or the client closed already.
+        with suppress(BatonError, TimeoutError, ValueError):
+            self._call("CloseClient", pb.CloseClientRequest(client_token=self._token), base.CLOSE_TIMEOUT_S)
         self._channel.close()
 
     def generate(self, request: Request, timeout: float | None = None) -> Iterator[Response]:
@@ -101,10 +98,18 @@ class Client(base.ClientBase):
         """The same as `GET /v1/cluster`."""
         return status_from_proto(self._call("GetCluster", pb.GetClusterRequest()))
 
+    def drain(self, worker: str | None = None) -> None:
+        """Returns once a worker's requests have moved away or, with no name, the whole cluster's have ended."""
+        self._call("Drain", base.drain_target(worker), deadline_s=None)
+
+    def resume(self, worker: str | None = None) -> None:
+        """Undoes `drain`."""
+        self._call("Resume", base.drain_target(worker))
+
     def _await(self, wanted: pb.ResponseFilter, timeout: float | None) -> list[Response]:
         call = pb.AwaitRequest(filter=wanted, timeout_seconds=timeout)
         return base.responses_of(self._call("AwaitResponses", call, deadline_s=None))
 
     def _call(self, method: str, message: object, deadline_s: float | None = CALL_TIMEOUT_S) -> Any:
         with self._baton_errors():
-            return getattr(self._stub, method)(message, timeout=deadline_s)
+            return getattr(self._stub, method)(message, timeout=deadline_s, metadata=self._metadata)

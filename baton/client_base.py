@@ -1,23 +1,27 @@
 """Internal: what the sync and async clients share, which is everything but the waiting."""
 
+import os
 import secrets
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 import grpc
 
+from baton.credentials import key_metadata, tls_credentials
 from baton.errors import BatonError, InvalidRequestError, UnavailableError
 from baton.protobuf import CLIENT_TOKEN_HEADER, MAX_REQUEST_BYTES, STATUS_CODES, request_to_proto, response_from_proto
 from baton.request import Request, RequestType
 from baton.response import Response
 from baton.v1 import baton_pb2 as pb
+from baton.v1.baton_pb2_grpc import BatonStub
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 CALL_TIMEOUT_S = 120.0  # for calls that do not wait for tokens
 CLOSE_TIMEOUT_S = 2.0
-CHANNEL_OPTIONS = [
+_CHANNEL_OPTIONS = [
     ("grpc.max_receive_message_length", -1),
     ("grpc.max_send_message_length", -1),
     # Pings notice a server that has frozen or vanished.
@@ -31,10 +35,27 @@ _ERRORS = {code: error for error, code in STATUS_CODES.items()}
 
 
 class ClientBase:
-    def __init__(self, address: str) -> None:
+    _grpc: Any  # the module that makes the channel
+
+    def __init__(
+        self,
+        address: str = DEFAULT_ADDRESS,
+        *,
+        api_key: str | None = None,
+        tls: bool = False,
+        ca_file: str | os.PathLike[str] | None = None,
+        server_name: str | None = None,
+    ) -> None:
+        """`api_key` defaults to BATON_API_KEY. `ca_file` and `server_name`, which is the certificate's, imply `tls`."""
         self.address = address
         self._token = secrets.token_hex(16)
-        self._metadata = ((CLIENT_TOKEN_HEADER, self._token),)
+        self._metadata = ((CLIENT_TOKEN_HEADER, self._token), *key_metadata(api_key))
+        if tls or ca_file is not None or server_name is not None:
+            name = [("grpc.ssl_target_name_override", server_name)] if server_name else []
+            self._channel = self._grpc.secure_channel(address, tls_credentials(ca_file), [*_CHANNEL_OPTIONS, *name])
+        else:
+            self._channel = self._grpc.insecure_channel(address, _CHANNEL_OPTIONS)
+        self._stub = BatonStub(self._channel)
 
     @contextmanager
     def _baton_errors(self) -> Iterator[None]:
@@ -82,6 +103,10 @@ def checked_for_generation(requests: Sequence[Request], global_ids: Sequence[int
     if global_ids is not None and list(global_ids) != continued_ids:
         raise InvalidRequestError(f"global IDs {list(global_ids)} differ from those in the params, {continued_ids}")
     return requests
+
+
+def drain_target(worker: str | None) -> pb.DrainTarget:
+    return pb.DrainTarget(all=True) if worker is None else pb.DrainTarget(worker=worker)
 
 
 def responses_of(reply: pb.AwaitReply) -> list[Response]:

@@ -13,9 +13,13 @@ class InvalidRequestError(BatonError, ValueError):
     """The request is wrong, and sending it again will not help."""
 
 
+class AccessError(BatonError):
+    """The API key is missing or wrong, or the server has none and so takes no administration."""
+
+
 class OverloadedError(BatonError):
-    """The cluster already holds `max_queue_size` requests. Try again later."""
+    """The cluster already holds as much as it may. Try again later."""
 
 
 class UnavailableError(BatonError):
-    """The server cannot be reached, or a worker that the request needs has failed."""
+    """The server cannot be reached, is draining, or has no worker that can finish the request."""

@@ -7,12 +7,13 @@ import grpc
 from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import Message
 
-from baton.errors import BatonError, InvalidRequestError, OverloadedError, UnavailableError
+from baton.errors import AccessError, BatonError, InvalidRequestError, OverloadedError, UnavailableError
 from baton.request import ContextPhaseParams, Request, RequestType, SamplingConfig
 from baton.response import FinishReason, Response, Result, Usage
 from baton.v1 import baton_pb2 as pb
 
 STATUS_CODES: dict[type[BatonError], grpc.StatusCode] = {
+    AccessError: grpc.StatusCode.UNAUTHENTICATED,
     InvalidRequestError: grpc.StatusCode.INVALID_ARGUMENT,
     OverloadedError: grpc.StatusCode.RESOURCE_EXHAUSTED,
     UnavailableError: grpc.StatusCode.UNAVAILABLE,
@@ -20,6 +21,7 @@ STATUS_CODES: dict[type[BatonError], grpc.StatusCode] = {
 MAX_REQUEST_BYTES = 16 << 20
 MAX_LIST_ENTRIES = 10_000
 CLIENT_TOKEN_HEADER = "baton-client-token"  # lets a client cancel its Generate call by global ID
+_SLICE_LENGTH = 1 << 15
 
 
 def request_to_proto(request: Request) -> pb.Request:
@@ -87,7 +89,15 @@ def values_of(message: Message) -> dict[str, Any]:
         value = getattr(message, field.name)
         if field.has_presence and not message.HasField(field.name):
             value = None
-        values[field.name] = list(value) if field.is_repeated else value
+        values[field.name] = _as_list(value) if field.is_repeated else value
+    return values
+
+
+def _as_list(repeated: Any) -> list[Any]:
+    """In slices, between which other threads can run."""
+    values = []
+    for start in range(0, len(repeated), _SLICE_LENGTH):
+        values += repeated[start : start + _SLICE_LENGTH]
     return values
 
 

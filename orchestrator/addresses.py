@@ -1,5 +1,6 @@
 """The addresses that a cluster listens on."""
 
+import ipaddress
 import socket
 
 from baton.config import ClusterConfig
@@ -15,6 +16,13 @@ def join_address(host: str, port: int) -> str:
 def local_address(host: str, port: int) -> str:
     """Where a client on this machine finds a server that listens on `host`."""
     return join_address(_LOOPBACK_OF_WILDCARD.get(host, host), port)
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return all(ipaddress.ip_address(each[4][0]).is_loopback for each in socket.getaddrinfo(host, None))
+    except (OSError, ValueError):
+        return False
 
 
 def require_free_ports(config: ClusterConfig) -> None:

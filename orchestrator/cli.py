@@ -13,7 +13,7 @@ from typing import NoReturn
 
 from baton.client_base import DEFAULT_ADDRESS
 from baton.config import DEFAULT_MODEL, Role
-from baton.errors import BatonError, ConfigError, InvalidRequestError
+from baton.errors import AccessError, BatonError, ConfigError, InvalidRequestError
 from orchestrator import commands
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -53,6 +53,7 @@ def _parser() -> argparse.ArgumentParser:
     generate.add_argument("--max-tokens", type=int, default=512, metavar="N", help="default: 512")
     generate.add_argument("--temperature", type=float, default=0.0, metavar="T", help="default: 0, which is greedy")
     generate.add_argument("--seed", type=int, metavar="N", help="makes a sampled answer repeatable")
+    _add_access_arguments(generate)
 
     check = subparsers.add_parser("check", help="validate a cluster YAML and print its resolved settings")
     check.set_defaults(run=commands.check)
@@ -60,12 +61,30 @@ def _parser() -> argparse.ArgumentParser:
 
     status = subparsers.add_parser("status", help="show a running cluster's workers")
     status.set_defaults(run=commands.status)
-    status.add_argument("--server", default=DEFAULT_ADDRESS, metavar="HOST:PORT", help="gRPC (default: %(default)s)")
     status.add_argument("--json", action="store_true", help="the body of GET /v1/cluster")
+
+    drain = subparsers.add_parser("drain", help="take a worker, or the whole cluster, out of service")
+    drain.set_defaults(run=commands.drain)
+    target = drain.add_mutually_exclusive_group(required=True)
+    target.add_argument("worker", nargs="?", metavar="WORKER", help="its requests move to other workers, unchanged")
+    target.add_argument("--all", action="store_true", help="running requests finish, and new ones are refused")
+    drain.add_argument("--undo", action="store_true", help="puts it back in service")
+
+    for each in (status, drain):
+        each.add_argument("--server", default=DEFAULT_ADDRESS, metavar="HOST:PORT", help="gRPC (default: %(default)s)")
+        _add_access_arguments(each)
 
     summary = "measure any OpenAI-compatible server under load"
     _add_bench_arguments(subparsers.add_parser("bench", help=summary, description=summary, allow_abbrev=False))
     return parser
+
+
+def _add_access_arguments(command: argparse.ArgumentParser) -> None:
+    access = command.add_argument_group("access to --server")
+    access.add_argument("--api-key", metavar="KEY", help="default: BATON_API_KEY")
+    access.add_argument("--tls", action="store_true", help="trusts the public authorities; the next two imply it")
+    access.add_argument("--ca-file", metavar="FILE", help="PEM certificates to trust instead")
+    access.add_argument("--server-name", metavar="NAME", help="the name in the certificate, if it is not HOST")
 
 
 def _add_bench_arguments(bench: argparse.ArgumentParser) -> None:
@@ -141,5 +160,5 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except (BatonError, TimeoutError) as error:
         print(f"baton: {error}", file=sys.stderr)
-        return 2 if isinstance(error, ConfigError | InvalidRequestError) else 1
+        return 2 if isinstance(error, AccessError | ConfigError | InvalidRequestError) else 1
     return 0

@@ -1,16 +1,22 @@
 """Starts a whole cluster, and stops all of it again."""
 
+import asyncio
 import os
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any, Self
 
 from baton import Client, ClusterConfig, ConfigError, load_config
 from orchestrator.addresses import local_address, require_free_ports
+from orchestrator.frontends.access import Access
+from orchestrator.frontends.connections import raise_open_file_limit
 from orchestrator.frontends.grpc_server import GrpcServer
 from orchestrator.frontends.http_server import start_http
 from orchestrator.launch import launch
 from orchestrator.unbuilt import require_built
+
+DELIVERY_WAIT_S = 5.0
+_DELIVERY_POLL_S = 0.02
 
 
 class Cluster:
@@ -36,6 +42,9 @@ class Cluster:
         try:
             require_built(self.config)
             require_free_ports(self.config)
+            self._access = Access.from_config(self.config)
+            self._access.warn_of_exposure()
+            raise_open_file_limit()
             self._service, self._loop = launch(self.config, self._ray_address, self._cleanup)
             self._loop.run(self._open_ports())
         except BaseException:
@@ -46,18 +55,39 @@ class Cluster:
     def __exit__(self, *exception: object) -> None:
         self._cleanup.close()
 
-    def client(self) -> Client:
-        return Client(self.grpc_address)
+    def client(self, *, ca_file: str | os.PathLike[str] | None = None, server_name: str | None = None) -> Client:
+        """It has the cluster's key. Under TLS it trusts the cluster's own certificate, unless given `ca_file`."""
+        ca_file = ca_file or self.config.ssl_certfile
+        return Client(self.grpc_address, api_key=self._access.api_key, ca_file=ca_file, server_name=server_name)
+
+    def drain(self, worker: str | None = None) -> None:
+        """Returns once a worker's requests have moved away or, with no name, the whole cluster's have ended."""
+        self._loop.run(self._drain(worker))
+
+    def resume(self, worker: str | None = None) -> None:
+        """Undoes `drain`."""
+
+        async def resume() -> None:
+            self._service.resume(worker)
+
+        self._loop.run(resume())
+
+    async def _drain(self, worker: str | None) -> None:
+        await self._service.drain(worker)
+        with suppress(TimeoutError):  # stopping usually comes next, and must not cut off the last responses
+            async with asyncio.timeout(DELIVERY_WAIT_S):
+                while worker is None and (self._grpc_server.owes_responses or self._http_server.owes_responses):
+                    await asyncio.sleep(_DELIVERY_POLL_S)
 
     async def _open_ports(self) -> None:
-        config = self.config
+        config, access, host = self.config, self._access, self.config.hostname
         try:
-            grpc_server = GrpcServer(self._service, config.hostname, config.grpc_port)
-            await grpc_server.start()
-            self._cleanup.callback(lambda: self._loop.run(grpc_server.stop()))
-            http_server = await start_http(self._service, config.hostname, config.port)
-            self._cleanup.callback(lambda: self._loop.run(http_server.stop()))
+            self._grpc_server = GrpcServer(self._service, host, config.grpc_port, access)
+            await self._grpc_server.start()
+            self._cleanup.callback(lambda: self._loop.run(self._grpc_server.stop()))
+            self._http_server = await start_http(self._service, host, config.port, access, config.keep_alive_seconds)
+            self._cleanup.callback(lambda: self._loop.run(self._http_server.stop()))
         except OSError as error:
             raise ConfigError(f"a port was taken while the cluster started: {error}") from error
-        self.grpc_address = local_address(config.hostname, grpc_server.port)
-        self.http_url = f"http://{local_address(config.hostname, http_server.port)}"
+        self.grpc_address = local_address(host, self._grpc_server.port)
+        self.http_url = f"{'https' if access.tls else 'http'}://{local_address(host, self._http_server.port)}"

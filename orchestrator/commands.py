@@ -2,9 +2,11 @@
 
 import json
 import logging
+import signal
 import sys
 import time
 from argparse import Namespace
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from dataclasses import asdict
 from typing import Any
@@ -15,9 +17,12 @@ import orchestrator
 from baton import Client, ClusterConfig, ConfigError, InvalidRequestError, Request, SamplingConfig, Usage, load_config
 from baton.config import Role
 from orchestrator.addresses import require_free_ports
+from orchestrator.frontends.access import Access
 from orchestrator.unbuilt import require_built, unbuilt_settings
 
 log = logging.getLogger("baton")
+
+_SIGNAL_POLL_S = 0.1  # a signal that another thread receives does not end the main thread's wait
 
 
 def serve(arguments: Namespace) -> None:
@@ -30,9 +35,23 @@ def serve(arguments: Namespace) -> None:
         for role, count in counts.items():
             overrides |= {f"{role.section_key}.num_instances": count or 0}
     with _cluster(load_config(arguments.config, overrides), arguments.ray_address) as cluster:
+        is_terminated = False
+
+        def note_termination(*_: object) -> None:
+            nonlocal is_terminated
+            is_terminated = True
+            signal.signal(signal.SIGTERM, stop_at_once)
+
+        stop_at_once = signal.getsignal(signal.SIGTERM)
+        signal.signal(signal.SIGTERM, note_termination)
         print(f"Baton is ready: HTTP {cluster.http_url}, gRPC {cluster.grpc_address}", flush=True)
-        while True:
-            time.sleep(1)  # short, because a signal that another thread receives does not end a sleep
+        while not is_terminated:
+            time.sleep(_SIGNAL_POLL_S)
+        log.info("Draining for up to %g s; another signal stops at once", cluster.config.drain_grace_seconds)
+        draining = ThreadPoolExecutor(1).submit(cluster.drain)
+        while not draining.done():
+            wait([draining], _SIGNAL_POLL_S)
+        signal.raise_signal(signal.SIGTERM)  # the usual way out, which later signals cannot cut short
 
 
 def generate(arguments: Namespace) -> None:
@@ -44,14 +63,17 @@ def generate(arguments: Namespace) -> None:
         sampling=SamplingConfig(temperature=arguments.temperature, seed=arguments.seed),
         streaming=True,
     )
+    if arguments.server is None and any(_access_options(arguments).values()):
+        raise ConfigError("--api-key, --tls, --ca-file and --server-name need --server")
     with ExitStack() as stack:
-        address = arguments.server
-        if address is None:
-            private = {"hostname": "127.0.0.1", "port": 0, "grpc_port": 0}
+        if arguments.server is None:
+            private = {"hostname": "127.0.0.1", "port": 0, "grpc_port": 0, "ssl_certfile": None, "ssl_keyfile": None}
             model = {} if arguments.model is None else {"model": arguments.model}
-            address = stack.enter_context(_cluster(load_config(arguments.config, private | model))).grpc_address
+            client = stack.enter_context(_cluster(load_config(arguments.config, private | model))).client()
+        else:
+            client = _client(arguments)
         times = [time.monotonic()]
-        for response in stack.enter_context(Client(address)).generate(request):
+        for response in stack.enter_context(client).generate(request):
             times.append(time.monotonic())
             assert response.result  # `generate` raises errors
             print(response.result.text, end="\n" if response.is_final else "", flush=True)
@@ -63,25 +85,41 @@ def check(arguments: Namespace) -> None:
     config = load_config(arguments.file)
     if unbuilt := unbuilt_settings(config):
         log.warning("The file is valid, but `baton serve` will refuse what is not built yet: %s", ", ".join(unbuilt))
-    print(json.dumps(asdict(config), indent=2, default=str))
+    settings = asdict(config) | {"api_key": config.api_key and "(hidden)"}
+    print(json.dumps(settings, indent=2, default=str))
 
 
 def status(arguments: Namespace) -> None:
-    with Client(arguments.server) as client:
+    with _client(arguments) as client:
         cluster = client.status()
     if arguments.json:
         print(json.dumps(cluster, indent=2))
         return
     rows = [["WORKER", "STATE", "NODE", "PID", "REQUESTS", "KV BLOCKS", "CACHED", "SENT", "RECEIVED", "PREFILLED"]]
+    rows[0] += ["RESTARTS", "LAST DEATH"]
     for worker in cluster["workers"]:
         blocks = worker["kv_blocks"]
         row = [worker[key] for key in ("name", "state", "node", "pid", "requests")]
         row += [f"{blocks['in_use']}/{blocks['total']}", blocks["cached"]]
         row += [f"{worker[key] / 1e6:,.1f} MB" for key in ("kv_bytes_sent", "kv_bytes_received")]
-        rows.append([str(cell) for cell in (*row, worker["prefill_tokens"])])
+        row += [worker["prefill_tokens"], worker["restarts"], " ".join(worker["last_death"].split()) or "-"]
+        rows.append([str(cell) for cell in row])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+    if cluster["draining"]:
+        print("The cluster is draining, and refuses new requests. `baton drain --all --undo` ends that.")
+
+
+def drain(arguments: Namespace) -> None:
+    name = "The cluster" if arguments.all else arguments.worker
+    with _client(arguments) as client:
+        if arguments.undo:
+            client.resume(arguments.worker)
+            print(f"{name} is back in service")
+        else:
+            client.drain(arguments.worker)
+            print(f"{name} is drained")
 
 
 def bench(arguments: Namespace) -> None:
@@ -90,10 +128,19 @@ def bench(arguments: Namespace) -> None:
     run(arguments)
 
 
+def _access_options(arguments: Namespace) -> dict[str, Any]:
+    return {name: getattr(arguments, name) for name in ("api_key", "tls", "ca_file", "server_name")}
+
+
+def _client(arguments: Namespace) -> Client:
+    return Client(arguments.server, **_access_options(arguments))
+
+
 def _cluster(config: ClusterConfig, ray_address: str | None = None) -> "orchestrator.Cluster":
     # Cluster checks these too, but importing it takes seconds.
     require_built(config)
     require_free_ports(config)
+    Access.from_config(config)
     log.info("Starting Baton")
     return orchestrator.Cluster(config, ray_address=ray_address)
 
@@ -102,6 +149,8 @@ def _parse_setting(setting: str) -> tuple[str, Any]:
     key, equals, value = setting.partition("=")
     if not equals or not key:
         raise ConfigError(f"--set takes KEY=VALUE, not {setting!r}")
+    if key == "api_key":  # as typed: YAML would alter some keys, and its error would print them
+        return key, value
     try:
         return key, yaml.safe_load(value)
     except yaml.YAMLError as error:

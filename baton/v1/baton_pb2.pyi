@@ -260,6 +260,22 @@ class GetClusterRequest(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
+class DrainTarget(_message.Message):
+    __slots__ = ("worker", "all")
+    WORKER_FIELD_NUMBER: _ClassVar[int]
+    ALL_FIELD_NUMBER: _ClassVar[int]
+    worker: str
+    all: bool
+    def __init__(self, worker: _Optional[str] = ..., all: bool = ...) -> None: ...
+
+class DrainReply(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ResumeReply(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
 class BlockCounts(_message.Message):
     __slots__ = ("total", "in_use", "cached")
     TOTAL_FIELD_NUMBER: _ClassVar[int]

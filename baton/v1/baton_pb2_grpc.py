@@ -27,7 +27,8 @@ if _version_not_supported:
 
 class BatonStub(object):
     """Errors: INVALID_ARGUMENT for a wrong request, RESOURCE_EXHAUSTED for a full queue or a message over 16 MiB,
-    UNAVAILABLE for a failed worker.
+    UNAVAILABLE for a cluster that is draining or has no worker, UNAUTHENTICATED for a missing or wrong API key.
+    A server that has a key wants it in the header "authorization: Bearer KEY".
     """
 
     def __init__(self, channel):
@@ -76,11 +77,22 @@ class BatonStub(object):
                 request_serializer=baton_dot_v1_dot_baton__pb2.GetClusterRequest.SerializeToString,
                 response_deserializer=baton_dot_v1_dot_baton__pb2.ClusterStatus.FromString,
                 _registered_method=True)
+        self.Drain = channel.unary_unary(
+                '/baton.v1.Baton/Drain',
+                request_serializer=baton_dot_v1_dot_baton__pb2.DrainTarget.SerializeToString,
+                response_deserializer=baton_dot_v1_dot_baton__pb2.DrainReply.FromString,
+                _registered_method=True)
+        self.Resume = channel.unary_unary(
+                '/baton.v1.Baton/Resume',
+                request_serializer=baton_dot_v1_dot_baton__pb2.DrainTarget.SerializeToString,
+                response_deserializer=baton_dot_v1_dot_baton__pb2.ResumeReply.FromString,
+                _registered_method=True)
 
 
 class BatonServicer(object):
     """Errors: INVALID_ARGUMENT for a wrong request, RESOURCE_EXHAUSTED for a full queue or a message over 16 MiB,
-    UNAVAILABLE for a failed worker.
+    UNAVAILABLE for a cluster that is draining or has no worker, UNAUTHENTICATED for a missing or wrong API key.
+    A server that has a key wants it in the header "authorization: Bearer KEY".
     """
 
     def Generate(self, request, context):
@@ -136,6 +148,22 @@ class BatonServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Drain(self, request, context):
+        """Administration. A server that listens beyond loopback refuses it unless it has an API key.
+
+        Moves a worker's requests away, or lets the cluster's finish and refuses new ones. Returns once that is done.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Resume(self, request, context):
+        """Undoes Drain.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_BatonServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -179,6 +207,16 @@ def add_BatonServicer_to_server(servicer, server):
                     request_deserializer=baton_dot_v1_dot_baton__pb2.GetClusterRequest.FromString,
                     response_serializer=baton_dot_v1_dot_baton__pb2.ClusterStatus.SerializeToString,
             ),
+            'Drain': grpc.unary_unary_rpc_method_handler(
+                    servicer.Drain,
+                    request_deserializer=baton_dot_v1_dot_baton__pb2.DrainTarget.FromString,
+                    response_serializer=baton_dot_v1_dot_baton__pb2.DrainReply.SerializeToString,
+            ),
+            'Resume': grpc.unary_unary_rpc_method_handler(
+                    servicer.Resume,
+                    request_deserializer=baton_dot_v1_dot_baton__pb2.DrainTarget.FromString,
+                    response_serializer=baton_dot_v1_dot_baton__pb2.ResumeReply.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'baton.v1.Baton', rpc_method_handlers)
@@ -189,7 +227,8 @@ def add_BatonServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class Baton(object):
     """Errors: INVALID_ARGUMENT for a wrong request, RESOURCE_EXHAUSTED for a full queue or a message over 16 MiB,
-    UNAVAILABLE for a failed worker.
+    UNAVAILABLE for a cluster that is draining or has no worker, UNAUTHENTICATED for a missing or wrong API key.
+    A server that has a key wants it in the header "authorization: Bearer KEY".
     """
 
     @staticmethod
@@ -398,6 +437,60 @@ class Baton(object):
             '/baton.v1.Baton/GetCluster',
             baton_dot_v1_dot_baton__pb2.GetClusterRequest.SerializeToString,
             baton_dot_v1_dot_baton__pb2.ClusterStatus.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Drain(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.Baton/Drain',
+            baton_dot_v1_dot_baton__pb2.DrainTarget.SerializeToString,
+            baton_dot_v1_dot_baton__pb2.DrainReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Resume(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.Baton/Resume',
+            baton_dot_v1_dot_baton__pb2.DrainTarget.SerializeToString,
+            baton_dot_v1_dot_baton__pb2.ResumeReply.FromString,
             options,
             channel_credentials,
             insecure,

@@ -24,7 +24,13 @@ class EventStream:
         self._http = http
         self._written_at = time.monotonic()
 
-    async def write(self, data: bytes) -> None:
+    async def flush(self, events: list[bytes]) -> None:
+        """Writes the events, and empties the list."""
+        data = b"".join(events)
+        events.clear()
+        await self._write(data)
+
+    async def _write(self, data: bytes) -> None:
         self._written_at = time.monotonic()
         if not self.response.prepared:
             await self.response.prepare(self._http)
@@ -43,5 +49,5 @@ class EventStream:
         with suppress(ConnectionError):
             while True:
                 if (due_in_s := self._written_at + quiet_s - time.monotonic()) <= 0:
-                    await self.write(b": keep-alive\n\n")
+                    await self._write(b": keep-alive\n\n")
                 await asyncio.sleep(due_in_s)

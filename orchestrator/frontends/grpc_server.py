@@ -2,8 +2,8 @@
 
 import asyncio
 import math
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, nullcontext
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
 from typing import Any
 
 import grpc
@@ -12,16 +12,25 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from baton import protobuf
-from baton.errors import BatonError, InvalidRequestError, OverloadedError, UnavailableError
+from baton.errors import AccessError, BatonError, InvalidRequestError, OverloadedError, UnavailableError
+from baton.response import Response
 from baton.v1 import baton_pb2 as pb
 from baton.v1 import baton_pb2_grpc
 from orchestrator.addresses import join_address
-from orchestrator.frontends.grpc_clients import Clients
-from orchestrator.requests.mailbox import Wanted
+from orchestrator.frontends import connections
+from orchestrator.frontends.access import Access
+from orchestrator.frontends.bug_log import report_bug
+from orchestrator.frontends.call_budget import CallBudget
+from orchestrator.frontends.grpc_clients import Clients, require_collected
+from orchestrator.requests.lanes import in_lane_if_large
+from orchestrator.requests.mailbox import Mailbox, Wanted
 from orchestrator.service import Service
 
+TOKEN_LENGTHS = range(22, 129)  # 22 characters of base64 hold 128 bits
+_MIN_TOKEN_VARIETY = 6  # different characters; a random token all but always has more, and a placeholder fewer
 _SERVICE_NAME = pb.DESCRIPTOR.services_by_name["Baton"].full_name
 _UPKEEP_INTERVAL_S = 0.25
+_SHUTDOWN_WAIT_S = 0.25
 _OPTIONS = [
     ("grpc.so_reuseport", 0),  # or a second server would share the port silently
     ("grpc.max_receive_message_length", protobuf.MAX_REQUEST_BYTES),
@@ -31,18 +40,31 @@ _OPTIONS = [
 
 
 class GrpcServer:
-    def __init__(self, service: Service, host: str, port: int) -> None:
+    def __init__(self, service: Service, host: str, port: int, access: Access) -> None:
         self._service = service
-        self._clients = Clients(on_closed=service.cancel_all)
+        self._clients, self._budget = Clients(on_closed=service.cancel_all), CallBudget()
         self._health = health.aio.HealthServicer()
-        self._server = grpc.aio.server(options=_OPTIONS)
-        baton_pb2_grpc.add_BatonServicer_to_server(_Servicer(service, self._clients), self._server)
+        self._server = grpc.aio.server(
+            options=[*_OPTIONS, ("grpc.max_allowed_incoming_connections", connections.max_connections())],
+            interceptors=[_KeyCheck(access)] if access.api_key else [],
+        )
+        servicer = _Servicer(service, self._clients, self._budget, access)
+        baton_pb2_grpc.add_BatonServicer_to_server(servicer, self._server)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         reflection.enable_server_reflection([_SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server)
+        address = join_address(host, port)
         try:
-            self.port: int = self._server.add_insecure_port(join_address(host, port))
+            if access.tls:
+                credentials = grpc.ssl_server_credentials([(access.tls.private_key, access.tls.certificate_chain)])
+                self.port: int = self._server.add_secure_port(address, credentials)
+            else:
+                self.port = self._server.add_insecure_port(address)
         except RuntimeError as error:
             raise OSError(str(error)) from error
+
+    @property
+    def owes_responses(self) -> bool:
+        return self._budget.open_calls > 0 or self._clients.uncollected_bytes > 0
 
     async def start(self) -> None:
         self._upkeep = asyncio.create_task(self._keep_up())
@@ -50,7 +72,7 @@ class GrpcServer:
 
     async def stop(self) -> None:
         self._upkeep.cancel()
-        await self._server.stop(grace=None)
+        await self._server.stop(_SHUTDOWN_WAIT_S)
 
     async def _keep_up(self) -> None:
         published = None
@@ -61,33 +83,48 @@ class GrpcServer:
                 for name in ("", _SERVICE_NAME):
                     await self._health.set(name, status.SERVING if published else status.NOT_SERVING)
             self._clients.close_idle()
+            self._clients.enforce_limits()
             await asyncio.sleep(_UPKEEP_INTERVAL_S)
 
 
+class _KeyCheck(grpc.aio.ServerInterceptor):
+    """Refuses a call before its message is read. Health stays open."""
+
+    def __init__(self, access: Access) -> None:
+        self._access = access
+
+    async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], call: Any) -> Any:
+        try:
+            if not call.method.startswith(f"/{health.SERVICE_NAME}/"):
+                self._access.require_key(dict(call.invocation_metadata or ()).get("authorization"))
+        except AccessError as error:
+            message = str(error)
+
+            async def refuse(messages: object, context: ServicerContext) -> None:
+                await context.abort(protobuf.STATUS_CODES[AccessError], message)
+
+            return grpc.stream_stream_rpc_method_handler(refuse)
+        return await continuation(call)
+
+
 class _Servicer:
-    def __init__(self, service: Service, clients: Clients) -> None:
-        self._service, self._clients = service, clients
+    def __init__(self, service: Service, clients: Clients, budget: CallBudget, access: Access) -> None:
+        self._service, self._clients, self._budget, self._access = service, clients, budget, access
 
     async def Generate(self, call: pb.Request, context: ServicerContext) -> None:
         token = dict(context.invocation_metadata() or ()).get(protobuf.CLIENT_TOKEN_HEADER)
         async with _status_codes(context):
-            with self._clients.calling(token) if token else nullcontext():
-                request = await asyncio.to_thread(protobuf.request_from_proto, call)
-                async with self._service.stream([request], token) as stream:
-                    while responses := await stream.next():
-                        for response in responses:
-                            if response.error is not None:
-                                raise UnavailableError(response.error)
-                            await context.write(protobuf.response_to_proto(response))
+            with self._calling(token) if token else nullcontext(), self._budget.open_call() as grow_to:
+                await self._stream(call, token, grow_to, context)
 
     async def Enqueue(self, call: pb.EnqueueRequest, context: ServicerContext) -> pb.EnqueueReply:
         async with _status_codes(context):
-            with self._clients.calling(call.client_token) as mailbox:
+            with self._calling(call.client_token) as mailbox, self._budget.open_call() as grow_to:
                 if len(call.requests) > (limit := self._service.max_queue_size):  # before the cost of converting them
                     raise OverloadedError(f"the call has {len(call.requests)} requests, and max_queue_size is {limit}")
-                requests = await asyncio.to_thread(list, map(protobuf.request_from_proto, call.requests))
+                require_collected(mailbox)
                 worker = call.worker if call.HasField("worker") else None
-                global_ids = await self._service.enqueue(requests, mailbox, call.client_token, worker, call.batch)
+                global_ids = await self._start(call.requests, mailbox, call.client_token, grow_to, worker, call.batch)
                 return pb.EnqueueReply(global_ids=global_ids)
 
     async def AwaitResponses(self, call: pb.AwaitRequest, context: ServicerContext) -> pb.AwaitReply:
@@ -95,18 +132,18 @@ class _Servicer:
             timeout_s = call.timeout_seconds if call.HasField("timeout_seconds") else None
             if timeout_s is not None and not 0 <= timeout_s < math.inf:
                 raise InvalidRequestError(f"the timeout must be a finite number of seconds, not {timeout_s}")
-            with self._clients.calling(call.filter.client_token) as mailbox:
+            with self._calling(call.filter.client_token) as mailbox:
                 responses = await mailbox.take(_wanted_by(call.filter), timeout_s)
                 return pb.AwaitReply(responses=map(protobuf.response_to_proto, responses))
 
     async def NumResponsesReady(self, call: pb.ResponseFilter, context: ServicerContext) -> pb.NumResponsesReadyReply:
         async with _status_codes(context):
-            with self._clients.calling(call.client_token) as mailbox:
+            with self._calling(call.client_token) as mailbox:
                 return pb.NumResponsesReadyReply(count=mailbox.count(_wanted_by(call)))
 
     async def Cancel(self, call: pb.CancelRequest, context: ServicerContext) -> pb.CancelReply:
         async with _status_codes(context):
-            with self._clients.calling(call.client_token):
+            with self._calling(call.client_token):
                 self._service.cancel(call.global_id, call.client_token)
                 return pb.CancelReply()
 
@@ -120,6 +157,58 @@ class _Servicer:
     async def GetCluster(self, call: pb.GetClusterRequest, context: ServicerContext) -> pb.ClusterStatus:
         return pb.ClusterStatus(**self._service.status())
 
+    async def Drain(self, call: pb.DrainTarget, context: ServicerContext) -> pb.DrainReply:
+        async with _status_codes(context):
+            self._access.require_administration()
+            await self._service.drain(_worker_of(call))
+            return pb.DrainReply()
+
+    async def Resume(self, call: pb.DrainTarget, context: ServicerContext) -> pb.ResumeReply:
+        async with _status_codes(context):
+            self._access.require_administration()
+            self._service.resume(_worker_of(call))
+            return pb.ResumeReply()
+
+    def _calling(self, token: str) -> AbstractContextManager[Mailbox]:
+        if len(token) not in TOKEN_LENGTHS or len(set(token)) < _MIN_TOKEN_VARIETY:
+            raise InvalidRequestError(
+                f"client_token must be {TOKEN_LENGTHS[0]} to {TOKEN_LENGTHS[-1]} random characters, such as a UUID: "
+                "whoever guesses it can read and cancel its requests"
+            )
+        return self._clients.calling(token)
+
+    async def _stream(
+        self, call: pb.Request, owner: str | None, grow_to: Callable[[int], None], context: ServicerContext
+    ) -> None:
+        mailbox = Mailbox()
+        [global_id] = await self._start([call], mailbox, owner, grow_to)
+        try:
+            while responses := await mailbox.take_all():
+                for response in responses:
+                    await _write(response, context)
+        finally:
+            if mailbox.running:
+                self._service.cancel(global_id, owner)
+
+    async def _start(
+        self,
+        messages: Sequence[pb.Request],
+        mailbox: Mailbox,
+        owner: str | None,
+        grow_to: Callable[[int], None],
+        worker: int | None = None,
+        batch: bool = False,
+    ) -> list[int]:
+        if any(message.type != pb.GENERATION_ONLY for message in messages):  # the others have their place already
+            self._service.require_room()
+        grow_to(size := sum(message.ByteSize() for message in messages))
+        requests = await in_lane_if_large(size, lambda: [protobuf.request_from_proto(each) for each in messages])
+        global_ids = await self._service.enqueue(requests, mailbox, owner, worker, batch)
+        for global_id, request in zip(global_ids, requests, strict=True):
+            if request.return_all_generated_tokens:
+                mailbox.expect_repeats(global_id)
+        return global_ids
+
 
 @asynccontextmanager
 async def _status_codes(context: ServicerContext) -> AsyncIterator[None]:
@@ -127,14 +216,29 @@ async def _status_codes(context: ServicerContext) -> AsyncIterator[None]:
         yield
     except BatonError as error:
         await context.abort(protobuf.STATUS_CODES[type(error)], str(error)[:1000])  # it has to fit a header
+    except grpc.aio.BaseError:  # the client has left
+        raise
+    except Exception as error:
+        await context.abort(grpc.StatusCode.INTERNAL, report_bug("A gRPC call", error))
+
+
+async def _write(response: Response, context: ServicerContext) -> None:
+    if response.error is not None:
+        raise UnavailableError(response.error)
+    try:
+        async with asyncio.timeout(connections.STALL_LIMIT_S):
+            await context.write(protobuf.response_to_proto(response))
+    except TimeoutError:
+        raise OverloadedError(f"the stream was cut off: it was not read for {connections.STALL_LIMIT_S:g} s") from None
 
 
 def _wanted_by(message: pb.ResponseFilter) -> Wanted:
     values: dict[str, Any] = protobuf.values_of(message)
-    global_ids, worker = set(values["global_ids"]), values["worker"]
     kind = None if values["type"] is None else protobuf.type_from_proto(values["type"])
-    return lambda ticket: (
-        (not global_ids or ticket.global_id in global_ids)
-        and kind in (None, ticket.type)
-        and worker in (None, ticket.worker)
-    )
+    return Wanted(frozenset(values["global_ids"]), kind, values["worker"])
+
+
+def _worker_of(target: pb.DrainTarget) -> str | None:
+    if not target.worker and not target.all:
+        raise InvalidRequestError("name a worker, or set `all`")
+    return target.worker or None

@@ -4,18 +4,23 @@ import asyncio
 import logging
 import re
 import time
-from collections.abc import Callable
-from contextlib import suppress
-from typing import TypeVar
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from functools import partial
 
 import msgspec
 from aiohttp import web
-from aiohttp.typedefs import Handler
+from aiohttp.typedefs import Handler, Middleware
 
-from baton.errors import InvalidRequestError, OverloadedError, UnavailableError
+from baton.config import ClusterConfig
+from baton.errors import AccessError, InvalidRequestError, OverloadedError, UnavailableError
 from baton.request import Request
-from baton.response import Result
+from baton.response import Response, Result
+from orchestrator.frontends.access import Access
+from orchestrator.frontends.bug_log import aiohttp_log, report_bug
+from orchestrator.frontends.call_budget import CallBudget
 from orchestrator.frontends.event_stream import EventStream, event
+from orchestrator.frontends.listener import Listener
 from orchestrator.frontends.openai_replies import (
     ChatReply,
     CompletionReply,
@@ -34,45 +39,66 @@ from orchestrator.frontends.openai_requests import (
     parse_body,
     quoted,
 )
+from orchestrator.requests.lanes import in_lane_if_large
 from orchestrator.service import ResponseStream, Service
 
 logger = logging.getLogger("baton")
 
 MAX_BODY_BYTES = 16 << 20
-SMALL_BODY_BYTES = 16 << 10
 MAX_REQUEST_ID_CHARS = 200
+HEADERS_TIMEOUT_S = 75.0  # it also ends an idle connection, so it is longer than the 60 s for which proxies keep one
 BODY_TIMEOUT_S = 60.0
-KEEP_ALIVE_S = 10.0
 SHUTDOWN_WAIT_S = 0.25  # aiohttp waits this long twice before it cancels a handler
-LISTEN_BACKLOG = 2048  # load generators open all their connections at once
+MAX_UNSENT_EVENTS = 512
+OPEN_PATHS = frozenset({"/health", "/live"})
 
-T = TypeVar("T")
+ResultOf = Callable[[Response], Result]
 
 
 class HttpServer:
-    def __init__(self, runner: web.AppRunner) -> None:
-        self._runner = runner
-        self.port: int = runner.addresses[0][1]
+    def __init__(self, runner: web.AppRunner, listener: Listener, budget: CallBudget) -> None:
+        self._runner, self._listener, self._budget = runner, listener, budget
+        self.port = listener.port
+
+    @property
+    def owes_responses(self) -> bool:
+        return self._budget.open_calls > 0
 
     async def stop(self) -> None:
         """Frees the port, and cuts off the requests that are still open."""
+        self._listener.close()
         await self._runner.cleanup()
 
 
-async def start_http(service: Service, host: str, port: int) -> HttpServer:
+async def start_http(
+    service: Service,
+    host: str,
+    port: int,
+    access: Access | None = None,
+    keep_alive_s: float = ClusterConfig.keep_alive_seconds,
+) -> HttpServer:
     """Port 0 takes any free one. Raises OSError if the address cannot be bound."""
-    app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[_openai_errors])
-    app.add_routes(Routes(service).table())
+    access, budget = access or Access(), CallBudget()
+    app = web.Application(middlewares=[_guard(access)])
+    app.add_routes(Routes(service, budget, keep_alive_s).table())
     app.on_response_prepare.append(_echo_request_id)
-    # A disconnect cancels the handler, which leaves `service.stream` and so cancels the request.
-    runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=SHUTDOWN_WAIT_S, access_log=None)
+    runner = web.AppRunner(
+        app,
+        handler_cancellation=True,  # a disconnect then leaves `service.stream`, which cancels the request
+        shutdown_timeout=SHUTDOWN_WAIT_S,
+        keepalive_timeout=HEADERS_TIMEOUT_S,
+        access_log=None,
+        logger=aiohttp_log,
+    )
     await runner.setup()
+    assert runner.server
     try:
-        await web.TCPSite(runner, host, port, backlog=LISTEN_BACKLOG).start()
+        return HttpServer(
+            runner, Listener(runner.server, host, port, access.tls.context if access.tls else None), budget
+        )
     except BaseException:
         await runner.cleanup()
         raise
-    return HttpServer(runner)
 
 
 class HttpError(Exception):
@@ -88,8 +114,8 @@ class HttpError(Exception):
 
 
 class Routes:
-    def __init__(self, service: Service) -> None:
-        self._service = service
+    def __init__(self, service: Service, budget: CallBudget, keep_alive_s: float) -> None:
+        self._service, self._budget, self._keep_alive_s = service, budget, keep_alive_s
         self._started_at = int(time.time())
 
     def table(self) -> list[web.RouteDef]:
@@ -101,14 +127,15 @@ class Routes:
             web.post("/tokenize", self._tokenize),
             web.post("/detokenize", self._detokenize),
             web.get("/health", self._health),
+            web.get("/live", self._live),
             web.get("/v1/cluster", self._cluster),
         ]
 
     async def _completions(self, http: web.Request) -> web.StreamResponse:
-        return await self._generate(http, await self._read(http, CompletionBody), CompletionReply)
+        return await self._generate(http, CompletionBody, CompletionReply)
 
     async def _chat(self, http: web.Request) -> web.StreamResponse:
-        return await self._generate(http, await self._read(http, ChatBody), ChatReply)
+        return await self._generate(http, ChatBody, ChatReply)
 
     async def _models(self, http: web.Request) -> web.Response:
         return _json({"object": "list", "data": [self._card(self._service.model_name)]})
@@ -118,50 +145,86 @@ class Routes:
         return _json(self._card(http.match_info["name"]))
 
     async def _tokenize(self, http: web.Request) -> web.Response:
-        body = await self._read(http, TokenizeBody)
-        request = await _off_loop_if_large(http, body.request)
-        tokens = await self._service.tokenize(request, add_special_tokens=body.add_special_tokens is not False)
+        async with self._reading(http, TokenizeBody) as (body, size):
+            request = await in_lane_if_large(size, body.request)
+            tokens = await self._service.tokenize(request, add_special_tokens=body.add_special_tokens is not False)
         return _json({"count": len(tokens), "max_model_len": self._service.max_seq_len, "tokens": tokens})
 
     async def _detokenize(self, http: web.Request) -> web.Response:
-        body = await self._read(http, DetokenizeBody)
-        return _json({"prompt": await self._service.detokenize(body.tokens)})
+        async with self._reading(http, DetokenizeBody) as (body, _):
+            return _json({"prompt": await self._service.detokenize(body.tokens)})
 
     async def _health(self, http: web.Request) -> web.Response:
         if not self._service.can_serve():
             raise UnavailableError("the cluster cannot serve a request now; /v1/cluster shows each worker's state")
         return _json({"status": "ok"})
 
+    async def _live(self, http: web.Request) -> web.Response:
+        if not self._service.is_live:
+            raise UnavailableError("the orchestrator has failed, and needs a restart; its log has the cause")
+        return _json({"status": "ok"})
+
     async def _cluster(self, http: web.Request) -> web.Response:
         return _json(self._service.status())
 
     async def _generate(
-        self, http: web.Request, body: CompletionBody | ChatBody, reply_type: type[Reply]
+        self, http: web.Request, shape: type[CompletionBody | ChatBody], reply_type: type[Reply]
     ) -> web.StreamResponse:
-        requests, options = await _off_loop_if_large(http, body.requests), body.usage_options()
-        async with self._service.stream(requests) as stream:
-            if request_id := _request_id(http):
-                logger.info("X-Request-Id %r has global ID %s", request_id, ", ".join(map(str, stream.global_ids)))
-            reply = reply_type(self._service.model_name, stream.global_ids)
-            if not body.stream:
-                return _json(reply.whole(await _final_results(stream)))
-            if options.continuous_usage_stats:
-                reply.report_usage_continuously([await self._prompt_length(request) for request in requests])
-            return await _send_events(http, stream, reply, options.include_usage)
+        self._service.require_room()  # before the body is read, so that a refusal is quick and costs no memory
+        body: CompletionBody | ChatBody
+        async with self._reading(http, shape) as (body, size):
+            requests, options = await in_lane_if_large(size, body.requests), body.usage_options()
+            checked = partial(result_of, has_allotted_time=body.allotted_time_ms is not None)
+            async with self._service.stream(requests) as stream:
+                if request_id := _request_id(http):
+                    global_ids = ", ".join(map(str, stream.global_ids))
+                    logger.info("X-Request-Id %r has global ID %s", request_id, global_ids)
+                reply = reply_type(self._service.model_name, stream.global_ids)
+                if not body.stream:
+                    return _json(reply.whole(await _final_results(stream, checked)))
+                if options.continuous_usage_stats:
+                    reply.report_usage_continuously([await self._prompt_length(request) for request in requests])
+                return await self._send_events(http, stream, reply, checked, options.include_usage)
+
+    async def _send_events(
+        self, http: web.Request, stream: ResponseStream, reply: Reply, checked: ResultOf, include_usage: bool
+    ) -> web.StreamResponse:
+        events = EventStream(http)
+        unsent: list[bytes] = []
+        with suppress(ConnectionError):  # the client has left
+            try:
+                with events.kept_alive(self._keep_alive_s):
+                    while responses := await stream.next():
+                        for response in responses:
+                            if len(unsent) > MAX_UNSENT_EVENTS:  # a reader that catches up takes turns with the rest
+                                await events.flush(unsent)
+                                await asyncio.sleep(0)
+                            unsent += reply.events(response.global_id, checked(response))
+                        await events.flush(unsent)
+                if include_usage:
+                    unsent.append(event(reply.usage_chunk()))
+                unsent.append(b"data: [DONE]\n\n")
+            except Exception as error:
+                if isinstance(error, ConnectionError) or not events.response.prepared:
+                    raise
+                unsent.append(event(_report(http, error).body))
+            await events.response.write_eof(b"".join(unsent))
+        return events.response
 
     async def _prompt_length(self, request: Request) -> int:
         return len(request.input_token_ids or await self._service.tokenize(request))
 
-    async def _read(self, http: web.Request, shape: type[BodyT]) -> BodyT:
-        try:
-            async with asyncio.timeout(BODY_TIMEOUT_S):
-                data = await http.read()
-        except TimeoutError:
-            raise HttpError(408, f"the body did not arrive within {BODY_TIMEOUT_S:g} s") from None
-        body = await _off_loop_if_large(http, lambda: parse_body(data, shape))
-        if body.model is not None:
-            self._require_served(body.model)
-        return body
+    @asynccontextmanager
+    async def _reading(self, http: web.Request, shape: type[BodyT]) -> AsyncIterator[tuple[BodyT, int]]:
+        """The body and its size, which counts against the budget for as long as the body is in use."""
+        with self._budget.open_call() as grow_to:
+            data = await _read(http, grow_to)
+            size = len(data)
+            body = await in_lane_if_large(size, partial(parse_body, data, shape))
+            del data
+            if body.model is not None:
+                self._require_served(body.model)
+            yield body, size
 
     def _require_served(self, name: str) -> None:
         if name not in self._service.model_names:
@@ -172,55 +235,49 @@ class Routes:
         return model_card(name, self._service.max_seq_len, self._started_at)
 
 
-async def _final_results(stream: ResponseStream) -> dict[int, Result]:
+async def _read(http: web.Request, grow_to: Callable[[int], None]) -> bytearray:
+    data = bytearray()
+    try:
+        async with asyncio.timeout(BODY_TIMEOUT_S):
+            while chunk := await http.content.readany():
+                if len(data) + len(chunk) > MAX_BODY_BYTES:
+                    raise HttpError(413, f"the body is larger than the limit of {MAX_BODY_BYTES >> 20} MiB")
+                grow_to(len(data) + len(chunk))
+                data += chunk
+    except TimeoutError:
+        raise HttpError(408, f"the body did not arrive within {BODY_TIMEOUT_S:g} s") from None
+    return data
+
+
+async def _final_results(stream: ResponseStream, checked: ResultOf) -> dict[int, Result]:
     results = {}
     while responses := await stream.next():
-        results.update({response.global_id: result_of(response) for response in responses})
+        results.update({response.global_id: checked(response) for response in responses})
     return results
 
 
-async def _send_events(
-    http: web.Request, stream: ResponseStream, reply: Reply, include_usage: bool
-) -> web.StreamResponse:
-    events = EventStream(http)
-    unsent: list[bytes] = []
-    with suppress(ConnectionError):  # the client has left
+def _guard(access: Access) -> Middleware:
+    """Checks the key, and gives every failure OpenAI's shape."""
+
+    @web.middleware
+    async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
-            with events.kept_alive(KEEP_ALIVE_S):
-                while responses := await stream.next():
-                    for response in responses:
-                        unsent += reply.events(response.global_id, result_of(response))
-                    await events.write(b"".join(unsent))
-                    unsent.clear()
-            if include_usage:
-                unsent.append(event(reply.usage_chunk()))
-            unsent.append(b"data: [DONE]\n\n")
+            if request.path not in OPEN_PATHS:
+                access.require_key(request.headers.get("Authorization"))
+            return await handler(request)
         except Exception as error:
-            if isinstance(error, ConnectionError) or not events.response.prepared:
-                raise
-            unsent.append(event(_report(http, error).body))
-        await events.response.write_eof(b"".join(unsent))
-    return events.response
+            failure = _report(request, error)
+            return _json(failure.body, failure.status, failure.headers)
 
-
-async def _off_loop_if_large(http: web.Request, work: Callable[[], T]) -> T:
-    """A body near the limit can take seconds. A usual one takes less than the trip to a thread."""
-    return await asyncio.to_thread(work) if len(await http.read()) > SMALL_BODY_BYTES else work()
-
-
-@web.middleware
-async def _openai_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
-    try:
-        return await handler(request)
-    except Exception as error:
-        failure = _report(request, error)
-        return _json(failure.body, failure.status, failure.headers)
+    return guard
 
 
 def _report(http: web.Request, error: Exception) -> HttpError:
     failure = _as_http_error(http, error)
     if request_id := _request_id(http):
-        logger.info("X-Request-Id %r failed with %d: %s", request_id, failure.status, quoted(str(failure)))
+        # Any other message may quote the request.
+        cause = f": {quoted(str(error))}" if isinstance(error, OverloadedError | UnavailableError) else ""
+        logger.info("X-Request-Id %r failed with %d%s", request_id, failure.status, cause)
     return failure
 
 
@@ -232,6 +289,8 @@ def _as_http_error(http: web.Request, error: Exception) -> HttpError:
         case InvalidRequestError():
             is_too_long = "maximum context length" in str(error)
             return HttpError(400, str(error), "context_length_exceeded" if is_too_long else None)
+        case AccessError():
+            return HttpError(401, str(error), "invalid_api_key", {"WWW-Authenticate": "Bearer"})
         case OverloadedError():
             return HttpError(429, str(error), headers={"Retry-After": "1"})
         case UnavailableError():
@@ -243,10 +302,7 @@ def _as_http_error(http: web.Request, error: Exception) -> HttpError:
         case web.HTTPMethodNotAllowed():
             allowed = error.headers["Allow"]
             return HttpError(405, f"{route} is not allowed; use {allowed}", headers={"Allow": allowed})
-        case web.HTTPRequestEntityTooLarge():
-            return HttpError(413, f"the body is larger than the limit of {MAX_BODY_BYTES >> 20} MiB")
-    logger.error("%s failed", route, exc_info=error)
-    return HttpError(500, f"internal error ({type(error).__name__}); the server's log has the details")
+    return HttpError(500, report_bug(route, error))
 
 
 async def _echo_request_id(http: web.Request, response: web.StreamResponse) -> None:

@@ -13,7 +13,12 @@ from orchestrator.frontends.event_stream import event
 
 Json = dict[str, Any]
 
-FINISH_REASONS = {FinishReason.LENGTH: "length", FinishReason.END_ID: "stop", FinishReason.STOP_WORDS: "stop"}
+FINISH_REASONS = {
+    FinishReason.LENGTH: "length",
+    FinishReason.END_ID: "stop",
+    FinishReason.STOP_WORDS: "stop",
+    FinishReason.TIMED_OUT: "length",  # OpenAI's clients know it as "cut off at a limit of yours"
+}
 _HOLE = b"\0"  # JSON always escapes it
 
 
@@ -121,13 +126,14 @@ class ChatReply(Reply):
         return {"delta": {"role": "assistant", "content": text} if is_first else {"content": text}}
 
 
-def result_of(response: Response) -> Result:
-    """Raises for an answer that was cut short: no OpenAI finish reason says so, and it would pass for a whole one."""
+def result_of(response: Response, has_allotted_time: bool) -> Result:
+    """Raises for an answer that was cut short unasked: no OpenAI finish reason says so."""
     result = response.result
     if result is None:
         raise UnavailableError(f"request {response.global_id} failed: {response.error}")
-    if result.is_final and result.finish_reason not in FINISH_REASONS:
-        raise UnavailableError(f"request {response.global_id} ended early: {result.finish_reason}")
+    reason = result.finish_reason
+    if result.is_final and not (has_allotted_time if reason is FinishReason.TIMED_OUT else reason in FINISH_REASONS):
+        raise UnavailableError(f"request {response.global_id} ended early: {reason}")
     return result
 
 
@@ -144,6 +150,8 @@ def _choice(index: int, text: Json, result: Result | None) -> Json:
     choice = {"index": index, **text, "logprobs": None, "finish_reason": None}
     if result and result.finish_reason:
         matched = result.stop_reason  # over HTTP, a stop string or a single stop token
+        if result.finish_reason is FinishReason.TIMED_OUT:
+            matched = result.finish_reason.value
         choice["finish_reason"] = FINISH_REASONS[result.finish_reason]
         choice["stop_reason"] = matched[0] if isinstance(matched, list) else matched
     return choice

@@ -1,16 +1,19 @@
 """Turns OpenAI-style JSON bodies into Baton requests. Only shapes are checked here: the service checks the values."""
 
 import logging
+import math
 from typing import Any, ClassVar, TypeVar
 
 import msgspec
 
 from baton.errors import InvalidRequestError
+from baton.protobuf import MAX_LIST_ENTRIES
 from baton.request import Request, SamplingConfig
 
 logger = logging.getLogger("baton")
 
 MAX_PROMPTS = 1024
+MAX_PRIORITY = 2**31
 MAX_LOGGED_FIELDS = 256
 MAX_QUOTED_CHARS = 100
 
@@ -75,7 +78,6 @@ NOT_BUILT: NeutralValues = {
     "length_penalty": (1,),
     "logits_processors": ([],),
     "mm_processor_kwargs": ({},),
-    "priority": (0,),
     "prompt_embeds": (),
     "prompt_logprobs": (),
     "return_token_ids": (False,),
@@ -153,6 +155,8 @@ class GenerationBody(Body, kw_only=True):
     stop: str | list[str] = msgspec.field(default_factory=list)
     stop_token_ids: list[int] = msgspec.field(default_factory=list)
     cache_salt: str = ""
+    priority: int = 0
+    allotted_time_ms: float | None = None
     stream: bool = False
     stream_options: dict[str, Any] = msgspec.field(default_factory=dict)
 
@@ -178,6 +182,8 @@ class GenerationBody(Body, kw_only=True):
             stop=[self.stop] if isinstance(self.stop, str) else self.stop,
             stop_token_ids=self.stop_token_ids,
             cache_salt=self.cache_salt,
+            priority=priority_from_rank(self.priority),
+            allotted_time_ms=self.allotted_time_ms,
             streaming=self.stream,
         )
 
@@ -192,9 +198,10 @@ class CompletionBody(GenerationBody, kw_only=True):
         """One for each prompt."""
         if isinstance(self.prompt, str):
             return [self._request(prompt=self.prompt)]
-        if all(isinstance(item, int) for item in self.prompt):
+        kinds = set(map(type, self.prompt))
+        if kinds <= {int}:
             return [self._request(input_token_ids=self.prompt)]
-        if any(isinstance(item, int) for item in self.prompt):
+        if int in kinds:
             raise InvalidRequestError("`prompt` must be a string, a list of token IDs, or a list of either")
         if len(self.prompt) > MAX_PROMPTS:
             raise InvalidRequestError(f"`prompt` lists {len(self.prompt)} prompts, and the limit is {MAX_PROMPTS}")
@@ -238,12 +245,22 @@ class DetokenizeBody(Body, kw_only=True):
     tokens: list[int]
 
 
-def parse_body(data: bytes, shape: type[BodyT]) -> BodyT:
+def parse_body(data: bytes | bytearray, shape: type[BodyT]) -> BodyT:
     try:
         fields = msgspec.json.decode(data, type=dict[str, Any])
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise InvalidRequestError(f"the body is not a valid JSON object: {error}") from None
+    if isinstance(messages := fields.get("messages"), list) and len(messages) > MAX_LIST_ENTRIES:
+        raise InvalidRequestError(f"`messages` has more than {MAX_LIST_ENTRIES} entries")
     return _convert(fields, shape, "request")
+
+
+def priority_from_rank(rank: int) -> float:
+    """vLLM's scale, where lower goes first, on Baton's. Small steps near 0 count most, and no two ranks tie."""
+    if abs(rank) > MAX_PRIORITY:
+        raise InvalidRequestError(f"`priority` must be from {-MAX_PRIORITY} to {MAX_PRIORITY}")
+    from_end = 0.5 / (1 + math.log1p(abs(rank)))
+    return from_end if rank > 0 else 1 - from_end
 
 
 def quoted(text: str) -> str:

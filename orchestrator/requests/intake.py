@@ -103,7 +103,8 @@ class Intake:
 
     def detokenize(self, token_ids: list[int]) -> str:
         self._check_vocabulary("tokens", token_ids)
-        return self._require_tokenizer("detokenizing").backend.decode(token_ids, skip_special_tokens=False)
+        backend = self._require_tokenizer("detokenizing").backend
+        return backend.decode_batch([token_ids], skip_special_tokens=False)[0]  # the batch call releases the GIL
 
     def _prompt(self, request: Request) -> list[int]:
         prompt = self.tokenize(request)

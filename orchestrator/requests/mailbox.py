@@ -1,55 +1,137 @@
 """Where responses wait for the caller that they belong to."""
 
 import asyncio
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Collection, Iterator
 from contextlib import suppress
+from dataclasses import dataclass, replace
 
+from baton.request import RequestType
 from baton.response import Response
 from orchestrator.requests.dispatcher import Ticket
 
-Wanted = Callable[[Ticket], bool]
+MERGE_ABOVE_BYTES = 64 << 10  # of one request's waiting responses: about 120 with a token each
+MAX_MERGED_TOKENS = 1024
+_RESPONSE_BYTES = 512  # as Python objects
+_TOKEN_BYTES = 40
+_MAX_BYTES_TAKEN = 2 << 20  # keeps a reply under gRPC's default limit of 4 MiB
 
-_MAX_TOKENS_TAKEN = 200_000  # keeps a reply, with its text, under gRPC's default limit of 4 MiB
-_MAX_RESPONSES_TAKEN = 4096
+
+@dataclass(frozen=True)
+class Wanted:
+    """An empty field matches every request."""
+
+    global_ids: frozenset[int] = frozenset()
+    type: RequestType | None = None
+    worker: int | None = None
+
+    def among(self, tickets: dict[int, Ticket]) -> Iterator[int]:
+        """The global IDs that match, at the cost of the shorter list."""
+        global_ids: Collection[int] = tickets
+        if 0 < len(self.global_ids) < len(tickets):
+            global_ids = sorted(self.global_ids)
+        for global_id in global_ids:
+            ticket = tickets.get(global_id)
+            is_named = not self.global_ids or global_id in self.global_ids
+            if ticket and is_named and self.type in (None, ticket.type) and self.worker in (None, ticket.worker):
+                yield global_id
+
+
+class _Backlog(deque[Response]):
+    """One request's waiting responses."""
+
+    num_bytes = 0
 
 
 class Mailbox:
+    """A caller that falls behind gets a request's tokens in fewer responses, which cost little memory."""
+
     def __init__(self) -> None:
         self.running: dict[int, Ticket] = {}
-        self._ready: list[tuple[Ticket, Response]] = []
+        self.num_bytes = 0  # about what the waiting responses take
+        self._repeating: set[int] = set()
+        self._waiting: dict[int, Ticket] = {}
+        self._backlogs: dict[int, _Backlog] = {}
         self._changed = asyncio.Event()
 
+    def expect_repeats(self, global_id: int) -> None:
+        """Each response of this request has the earlier ones' tokens too, and so can take the place of one."""
+        if global_id in self.running:
+            self._repeating.add(global_id)
+
     def put(self, response: Response) -> None:
-        self._ready.append((self.running[response.global_id], response))
+        global_id = response.global_id
+        backlog = self._backlogs.get(global_id)
+        if backlog is None:
+            backlog = self._backlogs[global_id] = _Backlog()
+            self._waiting[global_id] = self.running[global_id]
+        elif backlog.num_bytes > MERGE_ABOVE_BYTES and (merged := self._merged(backlog[-1], response)):
+            self._account(backlog, -_size_of(backlog.pop()))
+            response = merged
+        backlog.append(response)
+        self._account(backlog, _size_of(response))
         if response.is_final:
-            del self.running[response.global_id]
+            del self.running[global_id]
+            self._repeating.discard(global_id)
         self._changed.set()
 
     def count(self, wanted: Wanted) -> int:
-        return sum(wanted(ticket) for ticket, _ in self._ready)
+        return sum(len(self._backlogs[global_id]) for global_id in wanted.among(self._waiting))
 
     async def take_all(self) -> list[Response]:
         """Waits for a response while a request is running. This is each streamed token's way, so it filters nothing."""
-        while self.running and not self._ready:
+        while self.running and not self._waiting:
             self._changed.clear()
             await self._changed.wait()
-        ready, self._ready = self._ready, []
-        return [response for _, response in ready]
+        taken = [response for backlog in self._backlogs.values() for response in backlog]
+        self.clear()
+        return taken
 
     async def take(self, wanted: Wanted, timeout_s: float | None = None) -> list[Response]:
         """Waits for a wanted response. With no timeout, it waits only while a wanted request is running."""
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):
-                while not self.count(wanted) and (timeout_s is not None or any(map(wanted, self.running.values()))):
+                while not any(wanted.among(self._waiting)) and (
+                    timeout_s is not None or any(wanted.among(self.running))
+                ):
                     self._changed.clear()
                     await self._changed.wait()
-        taken: list[Response] = []
-        kept, tokens = [], 0
-        for ticket, response in self._ready:
-            if tokens < _MAX_TOKENS_TAKEN and len(taken) < _MAX_RESPONSES_TAKEN and wanted(ticket):
-                taken.append(response)
-                tokens += sum(map(len, response.result.output_token_ids)) if response.result else 0
-            else:
-                kept.append((ticket, response))
-        self._ready = kept
+        taken, emptied = [], []
+        enough = self.num_bytes - _MAX_BYTES_TAKEN
+        for global_id in wanted.among(self._waiting):
+            backlog = self._backlogs[global_id]
+            while backlog and self.num_bytes > enough:
+                taken.append(backlog.popleft())
+                self._account(backlog, -_size_of(taken[-1]))
+            if backlog:
+                break
+            emptied.append(global_id)
+        for global_id in emptied:
+            del self._waiting[global_id], self._backlogs[global_id]
         return taken
+
+    def clear(self) -> None:
+        """Drops the waiting responses."""
+        self._waiting, self._backlogs, self.num_bytes = {}, {}, 0
+
+    def _account(self, backlog: _Backlog, num_bytes: int) -> None:
+        backlog.num_bytes += num_bytes
+        self.num_bytes += num_bytes
+
+    def _merged(self, earlier: Response, later: Response) -> Response | None:
+        if earlier.result is None or later.result is None or earlier.is_final:
+            return None
+        if later.global_id in self._repeating:
+            return later
+        beams = earlier.result.output_token_ids
+        if len(beams[0]) >= MAX_MERGED_TOKENS:
+            return None
+        token_ids = [old + new for old, new in zip(beams, later.result.output_token_ids, strict=True)]
+        text = earlier.result.text + later.result.text
+        return replace(later, result=replace(later.result, output_token_ids=token_ids, text=text))
+
+
+def _size_of(response: Response) -> int:
+    if (result := response.result) is None:
+        return _RESPONSE_BYTES
+    return _RESPONSE_BYTES + _TOKEN_BYTES * sum(map(len, result.output_token_ids)) + len(result.text)

@@ -1,11 +1,16 @@
 """Runs the intake's work off the event loop."""
 
-import asyncio
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from baton.request import Request
 from orchestrator.requests.flight import NewRequest
 from orchestrator.requests.intake import Intake
+from orchestrator.requests.lanes import HUGE_BYTES, SMALL_BYTES, in_lane
+
+# What each costs, in bytes of text.
+_REQUEST_BYTES = 256
+_MESSAGE_BYTES = 32
+_TOKEN_BYTES = 4
 
 
 class Reception:
@@ -13,10 +18,27 @@ class Reception:
         self._intake = intake
 
     async def admit(self, requests: Sequence[Request]) -> list[NewRequest | Request]:
-        return await asyncio.to_thread(lambda: [self._intake.admit(request) for request in requests])
+        return await in_lane(_size_of(requests), lambda: [self._intake.admit(request) for request in requests])
 
     async def tokenize(self, request: Request, add_special_tokens: bool) -> list[int]:
-        return await asyncio.to_thread(self._intake.tokenize, request, add_special_tokens)
+        return await in_lane(_size_of([request]), lambda: self._intake.tokenize(request, add_special_tokens))
 
     async def detokenize(self, token_ids: list[int]) -> str:
-        return await asyncio.to_thread(self._intake.detokenize, token_ids)
+        return await in_lane(_TOKEN_BYTES * len(token_ids), lambda: self._intake.detokenize(token_ids))
+
+
+def _size_of(requests: Sequence[Request]) -> int:
+    """Counts only as far as the choice of a lane needs, because this runs on the event loop."""
+    total = 0
+    for size in (size for request in requests for size in _sizes_of_parts(request)):
+        if (total := total + size) > HUGE_BYTES:
+            break
+    return total
+
+
+def _sizes_of_parts(request: Request) -> Iterator[int]:
+    yield _REQUEST_BYTES + len(request.prompt or "") + _TOKEN_BYTES * len(request.input_token_ids or ())
+    for message in request.messages or ():
+        yield _MESSAGE_BYTES + sum(map(len, message.values()))
+    for value in request.chat_template_kwargs.values():
+        yield SMALL_BYTES if isinstance(value, list | dict) else _MESSAGE_BYTES + len(str(value))

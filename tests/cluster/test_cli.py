@@ -7,6 +7,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
 import urllib.request
 
 import psutil
@@ -14,7 +15,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from baton import Client
+from baton import Client, UnavailableError
 from tests.support.clusters import greedy, tokens_of, wait_for
 from tests.support.models import REAL_MODEL
 from tests.support.processes import BATON, free_ports, spawn
@@ -53,14 +54,14 @@ def test_the_real_model_answers_as_transformers_does_and_leaves_no_process(tmp_p
     assert f"context-0 -> generation-0 | {kv_bytes:,} KV bytes moved" in stderr
 
 
-def test_serve_listens_on_loopback_only_and_sigterm_stops_everything(tiny_model, cluster):
+def test_serve_listens_on_loopback_only_and_sigterm_drains_then_stops_everything(tiny_model, cluster):
     with spawn([*BATON, "serve", str(tiny_model), "--mixed", "1", *ANY_PORT_FLAGS], stdout=subprocess.PIPE) as server:
         url, address = re.search(r"HTTP (\S+), gRPC (\S+)", server.stdout.readline()).groups()
         request = greedy(range(1, 70), 30)
         with Client(address) as mixed, cluster.client() as split:
             assert tokens_of(mixed.generate(request)) == tokens_of(split.generate(request))
         assert "mixed-0 | 0 KV bytes moved" in baton("generate", "hi", "--server", address, "--max-tokens", 3).stderr
-        assert re.search(r"mixed-0 +ready", baton("status", "--server", address).stdout)
+        assert re.search(r"RESTARTS +LAST DEATH\nmixed-0 +ready .* 0 +-\n", baton("status", "--server", address).stdout)
         by_grpc = json.loads(baton("status", "--server", address, "--json").stdout)
         assert by_grpc == json.load(urllib.request.urlopen(f"{url}/v1/cluster"))
 
@@ -71,9 +72,46 @@ def test_serve_listens_on_loopback_only_and_sigterm_stops_everything(tiny_model,
         }
         assert {host.removeprefix("::ffff:") for host in hosts} == {"127.0.0.1"}
 
-        server.terminate()
+        with Client(address) as client:
+            long = greedy([1], 500, streaming=True)
+            [enqueued] = client.enqueue([greedy([1], 500)])
+            stream = client.generate(long)
+            responses = [next(stream)]
+            server.terminate()
+            wait_for(lambda: client.status()["draining"])
+            with pytest.raises(UnavailableError, match="draining"):
+                client.enqueue([request])
+            responses += stream
+            assert tokens_of(responses) == tokens_of(client.await_responses(enqueued))
+            assert len(tokens_of(responses)) == 500
         assert server.wait() == 0
         assert server.family() == []
+
+
+ENDLESS_DRAIN = """
+import sys, threading
+from unittest.mock import MagicMock
+from orchestrator import cli, commands
+
+def drain():
+    print("draining", flush=True)
+    threading.Event().wait()
+
+commands._cluster = MagicMock()
+cluster = commands._cluster()
+cluster.__enter__().drain = drain
+cluster.__exit__.side_effect = lambda *_: print("stopped")
+sys.exit(cli.main(["serve"]))
+"""
+
+
+@pytest.mark.parametrize("numbers", [[signal.SIGINT], [signal.SIGTERM] * 2, [signal.SIGTERM, signal.SIGINT]])
+def test_ctrl_c_or_a_second_signal_does_not_wait_for_a_drain(numbers):
+    with spawn([sys.executable, "-c", ENDLESS_DRAIN], stdout=subprocess.PIPE) as server:
+        for number, awaited in zip(numbers, ["Baton is ready", "draining"], strict=False):
+            assert server.stdout.readline().startswith(awaited)
+            server.send_signal(number)
+        assert (server.stdout.read(), server.wait()) == ("stopped\n", 0)
 
 
 def test_bench_counts_every_token_of_a_real_cluster(cluster):
@@ -113,11 +151,12 @@ def test_a_ray_address_where_nothing_listens_is_named(tiny_model):
 
 def test_check_prints_the_resolved_settings_and_serve_refuses_what_is_not_built(tmp_path):
     config = tmp_path / "cluster.yaml"
-    config.write_text("max_batch_size: 3\ncontext_servers: {tensor_parallel_size: 2}\n")
+    config.write_text("api_key: key-7f3a9c\nmax_batch_size: 3\ncontext_servers: {tensor_parallel_size: 2}\n")
     result = baton("check", config)
     assert result.returncode == 0
     assert json.loads(result.stdout)["generation_servers"]["instances"][0]["max_batch_size"] == 3
     assert "tensor_parallel_size" in result.stderr
+    assert "7f3a9c" not in result.stdout + result.stderr
     assert_refused(baton("serve", "--config", config), "not built yet: context_servers.tensor_parallel_size")
 
 
@@ -131,6 +170,10 @@ def test_check_prints_the_resolved_settings_and_serve_refuses_what_is_not_built(
         (["serve", "./no/such/folder", *ANY_PORT_FLAGS], "./no/such/folder"),
         (["check", "missing.yaml"], "missing.yaml"),
         (["generate", " "], "empty"),
+        (["generate", "hi", "--tls"], "need --server"),
+        (["status", "--ca-file", "missing.pem"], "missing.pem"),
+        (["drain"], "WORKER --all"),
+        (["serve", *ANY_PORT_FLAGS, "--set", "ssl_certfile=a.pem", "--set", "ssl_keyfile=b.pem"], "a.pem"),
     ],
 )
 def test_a_wrong_call_exits_2_with_its_cause(arguments, cause):

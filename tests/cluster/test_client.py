@@ -10,9 +10,20 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 from transformers import AutoTokenizer
 
-from baton import AsyncClient, Client, FinishReason, InvalidRequestError, Request, SamplingConfig, UnavailableError
+from baton import (
+    AsyncClient,
+    Client,
+    FinishReason,
+    InvalidRequestError,
+    OverloadedError,
+    Request,
+    SamplingConfig,
+    UnavailableError,
+    protobuf,
+)
 from baton.v1 import baton_pb2 as pb
 from baton.v1.baton_pb2_grpc import BatonStub
+from orchestrator.frontends import connections, grpc_clients
 from tests.support.clusters import greedy, text_of, tokens_of, wait_for, wait_until_clean, workers_of
 
 PROMPT = range(10, 50)
@@ -180,6 +191,35 @@ def test_cancelling_at_any_stage_gives_one_final_response(client):
     assert FinishReason.CANCELLED in {response.result.finish_reason for response in finals}
 
 
+@pytest.mark.parametrize("repeats", [False, True])
+def test_a_late_collector_gets_the_whole_answer_in_fewer_responses(client, repeats, monkeypatch):
+    monkeypatch.setattr(grpc_clients, "MAX_CLIENT_BYTES", 10_000)
+    whole = answer(client, greedy(PROMPT, 400))
+    client.enqueue([greedy(PROMPT, 400, streaming=True, return_all_generated_tokens=repeats)])
+    wait_for(lambda: not any(worker["requests"] for worker in workers_of(client).values()))
+    with pytest.raises(OverloadedError, match="collect them"):
+        client.enqueue([greedy(PROMPT)])
+    responses = client.await_responses()
+    counted = responses[-1:] if repeats else responses
+    assert (tokens_of(counted), text_of(counted)) == (tokens_of(whole), text_of(whole))
+    assert len(responses) < 200
+    assert responses[-1].result.usage.output_tokens == 400
+
+
+def test_a_stream_that_is_not_read_is_cut_off(cluster, client, monkeypatch):
+    monkeypatch.setattr(connections, "STALL_LIMIT_S", 0.2)
+    small_window = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
+    request = greedy([200] * 100, 400, streaming=True, return_all_generated_tokens=True, include_input_in_output=True)
+    with grpc.insecure_channel(cluster.grpc_address, small_window) as channel:
+        stream = BatonStub(channel).Generate(protobuf.request_to_proto(request))
+        next(stream)
+        assert len(tokens_of(answer(client, greedy(PROMPT)))) == 12
+        wait_for(lambda: not cluster._grpc_server.owes_responses)
+        with pytest.raises(grpc.RpcError, match="not read") as cut_off:
+            list(stream)
+    assert cut_off.value.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+
+
 def test_leaving_a_stream_a_deadline_and_closing_all_cancel(cluster, client):
     long = greedy([1], 500, streaming=True)
     stream = client.generate(long)
@@ -212,6 +252,9 @@ def test_leaving_a_stream_a_deadline_and_closing_all_cancel(cluster, client):
         (greedy([1], 0), "max_tokens"),
         (greedy([1], end_id=300), "end_id"),
         (greedy([1], stop=[""]), "stop"),
+        (greedy([1], priority=1.5), "priority"),
+        (greedy([1], priority=math.nan), "priority"),
+        (greedy([1], allotted_time_ms=math.inf), "allotted_time_ms"),
         (greedy([1], stop_words=[[1, 300]]), "stop_words"),
         (greedy([1], sampling=SamplingConfig(temperature=math.nan)), "temperature"),
         (greedy([1], sampling=SamplingConfig(top_p=1.5)), "top_p"),

@@ -4,8 +4,11 @@ import asyncio
 import http.client
 import json
 import logging
+import socket
+import sys
 from contextlib import asynccontextmanager, closing
 from dataclasses import replace
+from itertools import pairwise
 from urllib.parse import urlsplit
 
 import aiohttp
@@ -15,7 +18,7 @@ from openai.types import Completion, Model
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from baton import FinishReason, OverloadedError, Request, Response, Result, SamplingConfig, UnavailableError, Usage
-from orchestrator.frontends import http_server, openai_requests
+from orchestrator.frontends import call_budget, connections, http_server, listener, openai_requests
 from tests.support.clusters import wait_for, wait_until_clean
 
 # The openai package calls its completions API deprecated.
@@ -199,7 +202,7 @@ def test_models_health_and_cluster(api, cluster):
     assert api.models.retrieve("tiny").max_model_len == 512
     with pytest.raises(openai.NotFoundError, match="'some/other' does not exist"):
         api.models.retrieve("some/other")
-    assert json_of(cluster, "/health") == {"status": "ok"}
+    assert json_of(cluster, "/health") == json_of(cluster, "/live") == {"status": "ok"}
     assert sorted(each["role"] for each in json_of(cluster, "/v1/cluster")["workers"]) == ["context", "generation"]
 
 
@@ -223,7 +226,11 @@ def test_models_health_and_cluster(api, cluster):
         (COMPLETIONS, {"prompt": "a", "temperature": -1}, "temperature"),
         (COMPLETIONS, {"prompt": "a", "top_k": -2}, "top_k"),
         (COMPLETIONS, {"prompt": "a", "stream_options": {"include_usage": 1}}, "include_usage"),
+        (COMPLETIONS, {"prompt": "a", "priority": 0.5}, "priority"),
+        (COMPLETIONS, {"prompt": "a", "priority": 2**31 + 1}, "priority"),
+        (COMPLETIONS, {"prompt": "a", "allotted_time_ms": 0}, "allotted_time_ms"),
         (CHAT, {"messages": []}, "messages"),
+        (CHAT, {"messages": MESSAGES * 10_001}, "more than 10000"),
         (CHAT, {"messages": [{"content": "a"}]}, "role"),
         (CHAT, {"messages": [{"role": "user", "content": None}]}, "content"),
         (CHAT, {"messages": [{"role": "tool", "content": "a"}]}, "`tool` messages"),
@@ -251,7 +258,6 @@ def test_a_bad_body_is_a_400_that_names_the_cause(cluster, path, body, cause):
         ("tools", [{"type": "function"}]),
         ("response_format", {"type": "json_object"}),
         ("logit_bias", {"1": 1}),
-        ("priority", -1),
         ("guided_regex", "a+"),
         ("use_beam_search", True),
         ("include_stop_str_in_output", True),
@@ -303,6 +309,7 @@ class ScriptedService:
     model_names = frozenset({"org/scripted", "alias"})
     max_seq_len = 64
     global_ids = (7,)
+    is_live = True
 
     def __init__(self, *script, refusal=None):
         self.script, self.refusal = list(script), refusal
@@ -311,10 +318,12 @@ class ScriptedService:
     def can_serve(self):
         return self.refusal is None
 
-    @asynccontextmanager
-    async def stream(self, requests):
+    def require_room(self):
         if self.refusal:
             raise self.refusal
+
+    @asynccontextmanager
+    async def stream(self, requests):
         self.requests = requests
         self.entered.set()
         try:
@@ -351,8 +360,8 @@ FINISHED = ([tokens([1], "a", FinishReason.END_ID)], [])
 
 
 @asynccontextmanager
-async def serving(service):
-    server = await http_server.start_http(service, "127.0.0.1", 0)
+async def serving(service, **options):
+    server = await http_server.start_http(service, "127.0.0.1", 0, **options)
     try:
         async with aiohttp.ClientSession(f"http://127.0.0.1:{server.port}") as session:
             yield server, session
@@ -373,6 +382,7 @@ def test_every_setting_reaches_the_request():
     sampling = {"temperature": 0.5, "top_p": 0.9, "min_p": 0.1, "seed": 3, "min_tokens": 2}
     sampling |= {"repetition_penalty": 1.1, "presence_penalty": 0.2, "frequency_penalty": 0.3}
     others = {"ignore_eos": True, "stop": ["x", "y"], "stop_token_ids": [4], "cache_salt": "salt"}
+    others |= {"allotted_time_ms": 250}
     service = ScriptedService(*FINISHED)
     exchange(service, sampling | others | {"model": "alias", "top_k": -1, "max_tokens": 9, "max_completion_tokens": 5})
     expected = Request(prompt="a", max_tokens=5, sampling=SamplingConfig(top_k=0, **sampling), **others)
@@ -404,6 +414,7 @@ def test_several_tokens_in_one_response_become_several_chunks():
     [
         ([FAILED], 503, "the worker died"),
         ([tokens([], "", FinishReason.CANCELLED)], 503, "cancelled"),
+        ([tokens([], "", FinishReason.TIMED_OUT)], 503, "timed_out"),
         (KeyError("secret"), 500, "KeyError"),
     ],
 )
@@ -435,14 +446,38 @@ def test_a_full_or_broken_cluster_says_so():
     broken = ScriptedService(refusal=UnavailableError("no worker"))
     assert exchange(broken)[0].status == 503
     assert exchange(broken, path="/health", method="GET")[0].status == 503
+    assert exchange(broken, path="/live", method="GET")[0].status == 200
+    broken.is_live = False
+    assert exchange(broken, path="/live", method="GET")[0].status == 503
 
 
-def test_a_quiet_stream_gets_comments_until_the_server_stops(monkeypatch):
-    monkeypatch.setattr(http_server, "KEEP_ALIVE_S", 0.01)
+def test_a_refusal_does_not_wait_for_the_body():
+    response, _ = exchange(ScriptedService(refusal=OverloadedError("full")), headers={"Content-Length": "1000"})
+    assert response.status == 429
 
+
+def test_priorities_keep_their_order_with_no_ties():
+    ranks = [-(2**31), 1 - 2**31, -1000, -2, -1, 0, 1, 2, 1000, 2**31 - 1, 2**31]
+    priorities = [1, *map(openai_requests.priority_from_rank, ranks), 0]
+    assert all(earlier > later for earlier, later in pairwise(priorities))
+    service = ScriptedService(*FINISHED)
+    exchange(service, {"priority": -1})
+    assert service.requests[0].priority == openai_requests.priority_from_rank(-1) > 0.5
+    assert openai_requests.priority_from_rank(0) == 0.5
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_allotted_time_ends_an_answer_as_a_limit_does(api, stream):
+    options = {"model": "tiny", "extra_body": {"ignore_eos": True, "allotted_time_ms": 0.01}}
+    answer = api.completions.create(prompt=PROMPT, max_tokens=480, stream=stream, **options)
+    [choice] = (list(answer)[-1] if stream else answer).choices
+    assert (choice.finish_reason, choice.stop_reason) == ("length", "timed_out")
+
+
+def test_a_quiet_stream_gets_comments_until_the_server_stops():
     async def run():
         service = ScriptedService()
-        async with serving(service) as (server, session):
+        async with serving(service, keep_alive_s=0.01) as (server, session):
             response = await session.post(COMPLETIONS, json={"prompt": "a", "stream": True})
             assert [await response.content.readuntil(b"\n\n") for _ in range(2)] == [b": keep-alive\n\n"] * 2
             await server.stop()
@@ -455,12 +490,10 @@ def test_a_quiet_stream_gets_comments_until_the_server_stops(monkeypatch):
 
 @pytest.mark.timeout(30)
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_disconnect_is_noticed_while_nothing_is_being_sent(monkeypatch, stream):
-    monkeypatch.setattr(http_server, "KEEP_ALIVE_S", 3600)
-
+def test_a_disconnect_is_noticed_while_nothing_is_being_sent(stream):
     async def run():
         service = ScriptedService()
-        async with serving(service) as (_, session):
+        async with serving(service, keep_alive_s=3600) as (_, session):
             post = asyncio.ensure_future(session.post(COMPLETIONS, json={"prompt": "a", "stream": stream}))
             await service.entered.wait()
             assert not service.left.is_set()
@@ -474,6 +507,82 @@ def test_a_body_that_never_ends_is_a_408(monkeypatch):
     monkeypatch.setattr(http_server, "BODY_TIMEOUT_S", 0.01)
     response, _ = exchange(ScriptedService(), headers={"Content-Length": "1000"})
     assert response.status == 408
+
+
+def raw_post(body):
+    return f"POST {COMPLETIONS} HTTP/1.1\r\nHost: a\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+
+
+@asynccontextmanager
+async def sent(server, data):
+    reader, writer = await asyncio.open_connection("127.0.0.1", server.port)
+    with closing(writer):
+        writer.write(data)
+        yield reader
+
+
+@pytest.mark.timeout(30)
+def test_headers_that_never_end_close_the_connection(monkeypatch):
+    monkeypatch.setattr(http_server, "HEADERS_TIMEOUT_S", 0.05)
+
+    async def run():
+        async with serving(ScriptedService()) as (server, _), sent(server, b"POST / HTTP/1.1\r\nX-Slow: ") as reader:
+            assert await reader.read() == b""
+
+    asyncio.run(run())
+
+
+@pytest.mark.timeout(30)
+def test_large_bodies_share_a_budget_that_small_ones_are_outside(monkeypatch):
+    monkeypatch.setattr(call_budget, "MAX_HELD_BYTES", 100_000 - call_budget.FREE_BYTES)
+    large = json.dumps({"prompt": "a"}).ljust(100_000)
+
+    async def run():
+        service = ScriptedService()
+        async with serving(service) as (server, session):
+            async with sent(server, raw_post(large)):
+                await service.entered.wait()
+                refused = await session.post(COMPLETIONS, data=large)
+                assert (refused.status, refused.headers["Retry-After"]) == (429, "1")
+                service.script += FINISHED
+                assert (await session.post(COMPLETIONS, json={"prompt": "a"})).status == 200
+            while server.owes_responses:
+                await asyncio.sleep(0.01)
+            service.script += FINISHED
+            assert (await session.post(COMPLETIONS, data=large)).status == 200
+
+    asyncio.run(run())
+
+
+@pytest.mark.timeout(30)
+@pytest.mark.skipif(sys.platform != "linux", reason="needs TCP_USER_TIMEOUT")
+def test_a_reader_that_stays_stalled_is_cut_off(monkeypatch):
+    monkeypatch.setattr(connections, "STALL_LIMIT_S", 0.2)
+
+    async def run():
+        service = ScriptedService(*[[tokens([1], "a" * 100_000)]] * 10_000)
+        async with serving(service) as (server, _):
+            with socket.create_connection(("127.0.0.1", server.port)) as stalled:
+                stalled.sendall(raw_post('{"prompt": "a", "stream": true}'))
+                await service.left.wait()
+        assert len(service.script) > 9000
+
+    asyncio.run(run())
+
+
+@pytest.mark.timeout(30)
+@pytest.mark.skipif(sys.platform != "linux", reason="needs TCP_DEFER_ACCEPT")
+def test_beyond_the_connection_limit_only_probes_get_in(monkeypatch):
+    monkeypatch.setattr(connections, "max_connections", lambda: 0)
+    monkeypatch.setattr(listener, "_FILES_FOR_PROBES", 1 << 20)
+
+    async def run():
+        async with serving(ScriptedService()) as (_, session):
+            with pytest.raises(aiohttp.ClientConnectionError):
+                await session.get("/v1/models")
+            assert (await session.get("/health")).status == 200
+
+    asyncio.run(run())
 
 
 def test_a_port_in_use_is_an_os_error():

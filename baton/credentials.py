@@ -1,0 +1,37 @@
+"""Internal: the API key and TLS settings, as a caller shows them."""
+
+import os
+import re
+from pathlib import Path
+
+import grpc
+
+from baton.errors import ConfigError
+
+API_KEY_VARIABLE = "BATON_API_KEY"
+
+
+def require_usable_key(key: str, source: str) -> None:
+    if not re.fullmatch(r"[!-~]{1,1024}", key):
+        raise ConfigError(f"{source} must be 1 to 1024 printable ASCII characters, with no space or line end")
+
+
+def key_metadata(api_key: str | None) -> list[tuple[str, str]]:
+    key = api_key or os.environ.get(API_KEY_VARIABLE)
+    if not key:
+        return []
+    require_usable_key(key, "the API key" if api_key else API_KEY_VARIABLE)
+    return [("authorization", f"Bearer {key}")]
+
+
+def tls_credentials(ca_file: str | os.PathLike[str] | None) -> grpc.ChannelCredentials:
+    """With no file, they trust the public authorities."""
+    if ca_file is None:
+        return grpc.ssl_channel_credentials()
+    try:
+        authorities = Path(ca_file).read_bytes()
+    except OSError as error:
+        raise ConfigError(f"cannot read the CA file {ca_file}: {error.strerror}") from error
+    if b"-----BEGIN CERTIFICATE-----" not in authorities:
+        raise ConfigError(f"the CA file {ca_file} holds no PEM certificate")
+    return grpc.ssl_channel_credentials(authorities)

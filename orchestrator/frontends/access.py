@@ -1,0 +1,95 @@
+"""Who may call, who may administer, and the certificate of both ports."""
+
+import hashlib
+import hmac
+import logging
+import os
+import ssl
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NoReturn, Self
+
+from baton.config import ClusterConfig
+from baton.credentials import API_KEY_VARIABLE, require_usable_key
+from baton.errors import AccessError, ConfigError
+from orchestrator.addresses import is_loopback
+
+log = logging.getLogger("baton")
+
+
+@dataclass(frozen=True)
+class Tls:
+    context: ssl.SSLContext
+    certificate_chain: bytes
+    private_key: bytes = field(repr=False)
+
+    @classmethod
+    def load(cls, certfile: str, keyfile: str) -> Self:
+        chain, key = _read("ssl_certfile", certfile), _read("ssl_keyfile", keyfile)
+
+        def refuse_password() -> NoReturn:  # or OpenSSL would ask on the terminal
+            raise ConfigError(f"ssl_keyfile {keyfile} is encrypted; Baton needs it without a password")
+
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        try:
+            context.load_cert_chain(certfile, keyfile, refuse_password)
+        except ssl.SSLError as error:
+            raise ConfigError(
+                f"ssl_certfile {certfile} and ssl_keyfile {keyfile} are not a PEM certificate and its key: {error}"
+            ) from error
+        return cls(context, chain, key)
+
+
+@dataclass(frozen=True)
+class Access:
+    api_key: str | None = field(default=None, repr=False)
+    tls: Tls | None = None
+    is_exposed: bool = False  # bound beyond loopback
+
+    @classmethod
+    def from_config(cls, config: ClusterConfig) -> Self:
+        key = config.api_key or os.environ.get(API_KEY_VARIABLE)
+        if key is not None:  # an empty variable is more likely a secret that went missing than a wish for no key
+            require_usable_key(key, "api_key" if config.api_key else API_KEY_VARIABLE)
+        tls = Tls.load(config.ssl_certfile, config.ssl_keyfile) if config.ssl_certfile and config.ssl_keyfile else None
+        return cls(key, tls, is_exposed=not is_loopback(config.hostname))
+
+    def warn_of_exposure(self) -> None:
+        if self.is_exposed and self.api_key is None:
+            log.warning("Anyone who can reach the ports can use the model: set %s to require a key", API_KEY_VARIABLE)
+        elif self.is_exposed and self.tls is None:
+            log.warning("The API key and the prompts travel in the clear: set ssl_certfile and ssl_keyfile for TLS")
+
+    def require_key(self, authorization: str | None) -> None:
+        if self.api_key is None:
+            return
+        scheme, _, shown = (authorization or "").partition(" ")
+        if scheme.lower() != "bearer":
+            raise AccessError(
+                "this server needs an API key: send `Authorization: Bearer KEY`, "
+                f"or set {API_KEY_VARIABLE} for Baton's own clients"
+            )
+        if not hmac.compare_digest(_digest(shown.strip()), _digest(self.api_key)):
+            raise AccessError("the API key is wrong")
+
+    def require_administration(self) -> None:
+        """For a caller that has passed `require_key`."""
+        if self.is_exposed and self.api_key is None:
+            raise AccessError(
+                "this server listens beyond loopback with no API key, so it takes no administration: start it with "
+                f"{API_KEY_VARIABLE} or api_key set, and send that key. SIGTERM still drains it."
+            )
+
+
+def _digest(key: str) -> bytes:
+    """Of one length, so that the comparison does not give the key's away."""
+    return hashlib.sha256(key.encode(errors="backslashreplace")).digest()
+
+
+def _read(setting: str, path: str) -> bytes:
+    try:
+        return Path(path).read_bytes()
+    except OSError as error:
+        # A key that was pasted in place of its path must not be printed.
+        shown = "(give a file's path, not its contents)" if "-----" in path else path
+        raise ConfigError(f"cannot read {setting} {shown}: {error.strerror}") from None

@@ -1,0 +1,26 @@
+"""Threads for work on requests, kept apart by the requests' size, so that small ones never wait for large ones."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+T = TypeVar("T")
+
+SMALL_BYTES = 16 << 10
+HUGE_BYTES = 1 << 20
+
+_SMALL = ThreadPoolExecutor(2, "small-requests")
+_LARGE = ThreadPoolExecutor(2, "large-requests")
+_HUGE = ThreadPoolExecutor(1, "huge-requests")  # tokenising takes over 100 times the text's size in memory
+
+
+async def in_lane(num_bytes: int, work: Callable[[], T]) -> T:
+    """Work that has not begun is dropped if its caller is cancelled."""
+    lane = _SMALL if num_bytes <= SMALL_BYTES else _LARGE if num_bytes <= HUGE_BYTES else _HUGE
+    return await asyncio.get_running_loop().run_in_executor(lane, work)
+
+
+async def in_lane_if_large(num_bytes: int, work: Callable[[], T]) -> T:
+    """For work that, on a usual request, takes less than the trip to a thread."""
+    return work() if num_bytes <= SMALL_BYTES else await in_lane(num_bytes, work)
