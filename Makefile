@@ -38,7 +38,7 @@ demo: install
 	$(BIN)/baton generate "Why is the sky blue? Answer in two sentences."
 
 test: install-dev
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
 
 # These two install nothing, so that they run on a GPU machine with no network.
 test-gpu:

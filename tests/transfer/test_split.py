@@ -195,11 +195,12 @@ def test_a_request_cancelled_in_transfer_cannot_write_to_the_next_ones_blocks(mi
         split.dispatcher.cancel(cancelled, owner=None)
         assert split.tokens(split.submit([second], worker=0)) == mixed.run([second])
 
-        # The first request's pieces now arrive, for blocks that have since cached the second's prompt.
+        # The two pieces that were offered now arrive, for blocks that have since cached the second's prompt.
         resume.set()
-        split.run_until(lambda: split.stats("generation-0").kv_bytes_received == kv_bytes_of([first, second]))
+        all_bytes = kv_bytes_of([replace(first, prompt=first.prompt[:32]), second])
+        split.run_until(lambda: split.stats("generation-0").kv_bytes_received == all_bytes)
         assert split.run([second]) == mixed.run([second])
-        assert split.stats("generation-0").kv_bytes_received == kv_bytes_of([first, second])
+        assert split.stats("generation-0").kv_bytes_received == all_bytes
 
 
 @pytest.mark.parametrize("fault", ["breaks", "freezes"])
