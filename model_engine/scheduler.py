@@ -119,7 +119,8 @@ class Scheduler:
         for request, sequence, chunk in self._in_flight.popleft():
             token_id = next(drawn) if chunk.draw else None
             end = min(chunk.start + len(chunk.token_ids), len(sequence.token_ids))  # a cancel drops a carried token
-            self.prefill_tokens += max(0, min(end, len(request.task.prompt)) - chunk.start)
+            if chunk.start < len(request.task.prompt):
+                self.prefill_tokens += min(end, len(request.task.prompt)) - chunk.start
             self.cache.mark_computed(sequence, end)
             request.steps_in_flight -= 1
             if token_id is None and chunk.draw:
@@ -166,7 +167,7 @@ class Scheduler:
         sequence.token_ids.append(token_id)
         reason, stop_word = finish_of(sequence)
         sequence.finished = reason is not None
-        if all(each.finished for each in request.sequences):
+        if sequence.finished and all(each.finished for each in request.sequences):
             self.end(request)
         position = sequence.num_outputs - 1
         return Token(request.key, sequence.index, position, token_id, reason, stop_word, request.cached_tokens)

@@ -1,0 +1,214 @@
+"""Measures what one very long prompt and many short requests do to each other, on a tiny model and a slow link."""
+
+import argparse
+import asyncio
+import queue
+import random
+import statistics
+import threading
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import closing
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from baton import ClusterConfig, Request
+from baton.config import KvCacheConfig, SectionConfig, WorkerConfig
+from baton.messages import Report, Task
+from benchmarks.contenders import positive
+from benchmarks.errors import BenchmarkError, clean_exit
+from benchmarks.tables import print_header, print_row
+from kv_transfer.gloo import GlooTransport
+from kv_transfer.transport import Channel
+from model_engine.models.spec import ModelSpec
+from orchestrator.requests.answer import Answer
+from orchestrator.requests.dispatcher import Dispatcher
+from orchestrator.requests.flight import NewRequest
+from orchestrator.requests.workers import WorkerRecord
+from orchestrator.supervision.settings import Hardware, worker_settings
+from orchestrator.supervision.startup import start_workers
+from worker_process.worker import Worker
+
+HOST = "127.0.0.1"
+SHORT_TOKENS, OUTPUT_TOKENS = 32, 8
+FLOOD = 16  # short requests in flight
+SPARE_POOL_TOKENS = 4096
+
+
+def tiny_model(num_layers: int, max_positions: int) -> ModelSpec:
+    return ModelSpec(
+        vocab_size=512,
+        hidden_size=64,
+        intermediate_size=64,
+        num_layers=num_layers,
+        num_heads=1,
+        num_kv_heads=1,
+        head_size=64,
+        norm_epsilon=1e-5,
+        rotary={"rope_type": "default", "rope_theta": 10000},
+        max_positions=max_positions,
+        dtype="bfloat16",
+        tied_embeddings=False,
+        qkv_bias=False,
+        output_bias=False,
+        mlp_bias=False,
+        qk_norm=False,
+        window=None,
+    )
+
+
+class SlowChannel:
+    def __init__(self, channel: Channel, bytes_per_s: float) -> None:
+        self._channel, self._bytes_per_s = channel, bytes_per_s
+
+    def send(self, data: Tensor, timeout_s: float) -> None:
+        time.sleep(len(data) / self._bytes_per_s)
+        self._channel.send(data, timeout_s)
+
+    def receive(self, data: Tensor, timeout_s: float) -> None:
+        self._channel.receive(data, timeout_s)
+
+    def copy(self, operation: Callable[[], None], timeout_s: float) -> None:
+        self._channel.copy(operation, timeout_s)
+
+    def abort(self) -> None:
+        self._channel.abort()
+
+
+class SlowTransport:
+    def __init__(self, bytes_per_s: float) -> None:
+        self._gloo, self._bytes_per_s = GlooTransport(HOST), bytes_per_s
+        self.device = self._gloo.device
+
+    def open(self) -> bytes:
+        return self._gloo.open()
+
+    def connect(self, address: bytes, rank: int) -> Channel:
+        return SlowChannel(self._gloo.connect(address, rank), self._bytes_per_s)
+
+
+@dataclass
+class Trial:
+    long_s: float | None = None
+    short_s: list[float] = field(default_factory=list)
+    prompt_tokens: int = 0
+    prefill_tokens: list[int] = field(default_factory=list)  # of the context and the generation worker
+
+
+class Rig:
+    """A context worker, a generation worker and the dispatcher, all in this process."""
+
+    def __init__(self, num_layers: int, long_tokens: int, link_bytes_per_s: float) -> None:
+        self._spec, self._rng = tiny_model(num_layers, long_tokens + SPARE_POOL_TOKENS), random.Random(0)
+        worker = WorkerConfig(kv_cache_config=KvCacheConfig(max_tokens=self._spec.max_positions))
+        one = SectionConfig(num_instances=1, instances=[worker])
+        config = ClusterConfig(
+            load_format="dummy", context_servers=one, generation_servers=one, mixed_servers=SectionConfig()
+        )
+        settings = worker_settings(config, self._spec, Path(), Hardware("cpu", cpus=1))
+        self._workers = {each.name: Worker(each, HOST, partial(SlowTransport, link_bytes_per_s)) for each in settings}
+        started = asyncio.run(start_workers(settings, self._call))
+        records = [WorkerRecord(each.name, each.role, info) for each, info in zip(settings, started, strict=True)]
+        self._dispatcher = Dispatcher(config, records, count(1), time.monotonic)
+        self._reports: queue.SimpleQueue[tuple[str, Report | Exception]] = queue.SimpleQueue()
+        for name in self._workers:
+            threading.Thread(target=self._hear, args=(name,), daemon=True).start()
+
+    def close(self) -> None:
+        for worker in self._workers.values():
+            worker.stop()
+        for thread in threading.enumerate():
+            if thread.name == "link":  # one that is still inside gloo as the interpreter exits aborts the process
+                thread.join(timeout=5)
+
+    def run(self, long_tokens: int, shorts_at_once: int, seconds: float = 0) -> Trial:
+        """Short requests follow one another for as long as the long one takes, or for `seconds` if there is none."""
+        trial, before, began = Trial(), self._prefill_tokens(), time.monotonic()
+        long_id = self._submit(long_tokens, trial) if long_tokens else None
+        sent_at: dict[int, float] = {}
+        while (goes_on := trial.long_s is None if long_id else time.monotonic() < began + seconds) or sent_at:
+            while goes_on and len(sent_at) < shorts_at_once:
+                sent_at[self._submit(SHORT_TOKENS, trial)] = time.monotonic()
+            for global_id in self._ended():
+                if global_id == long_id:
+                    trial.long_s = time.monotonic() - began
+                else:
+                    trial.short_s.append(time.monotonic() - sent_at.pop(global_id))
+        trial.prefill_tokens = [now - then for now, then in zip(self._prefill_tokens(), before, strict=True)]
+        return trial
+
+    def _submit(self, length: int, trial: Trial) -> int:
+        trial.prompt_tokens += length
+        task = Task(self._rng.choices(range(self._spec.vocab_size), k=length), OUTPUT_TOKENS)
+        request = Request(input_token_ids=task.prompt, max_tokens=OUTPUT_TOKENS)
+        [ticket] = self._dispatcher.submit([NewRequest(request, task, Answer(request, task, detokenizer=None))])
+        return ticket.global_id
+
+    def _ended(self) -> list[int]:
+        """Passes on the dispatcher's commands, and then waits for a report unless some request has ended."""
+        commands, responses = self._dispatcher.take_decisions()
+        for name, batch in commands.items():
+            self._workers[name].submit(batch)
+        for response in responses:
+            if not response.result or len(response.result.output_token_ids[0]) != OUTPUT_TOKENS:
+                raise BenchmarkError(f"a request did not get its {OUTPUT_TOKENS} tokens: {response}")
+        if not responses:
+            self._dispatcher.check_deadlines()
+            name, report = self._reports.get()
+            if isinstance(report, Exception):
+                raise BenchmarkError(f"{name} stopped: {report}")
+            self._dispatcher.on_report(name, report)
+        return [response.global_id for response in responses]
+
+    def _prefill_tokens(self) -> list[int]:
+        return [worker.stats.prefill_tokens for worker in self._dispatcher.workers.values()]
+
+    def _call(self, name: str, method: str, *arguments: Any) -> Awaitable[Any]:
+        return asyncio.to_thread(getattr(self._workers[name], method), *arguments)
+
+    def _hear(self, name: str) -> None:
+        try:
+            self._workers[name].report_to(lambda report: self._reports.put((name, report)))
+        except Exception as error:
+            self._reports.put((name, error))
+
+
+def print_trial(name: str, trial: Trial) -> None:
+    long = "" if trial.long_s is None else f"{trial.long_s:.1f}"
+    shorts = trial.short_s
+    latency = f"{1000 * statistics.median(shorts):,.0f}, {1000 * max(shorts):,.0f}" if shorts else ""
+    counts = (f"{each:,}" for each in (trial.prompt_tokens, *trial.prefill_tokens))
+    print_row(name, long, f"{len(shorts):,}", latency, *counts)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.long_prompt", description=__doc__)
+    parser.add_argument("--tokens", type=positive, default=128_000, help="of the long prompt")
+    parser.add_argument("--link-mb-per-s", type=positive, default=2)
+    parser.add_argument("--layers", type=positive, default=1, help="from 2 on, the prefill takes longer than the link")
+    arguments = parser.parse_args()
+    with clean_exit(), closing(Rig(arguments.layers, arguments.tokens, 1e6 * arguments.link_mb_per_s)) as rig:
+        rig.run(0, FLOOD, seconds=0.2)  # warms up
+        print_header(
+            "Load",
+            "Long one, s",
+            "Short ones",
+            "Their median and worst, ms",
+            "Prompt tokens sent",
+            "Prefilled on context",
+            "On generation",
+        )
+        print_trial("Short, one at a time", rig.run(0, 1, seconds=2))
+        print_trial(f"Short, {FLOOD} at a time", rig.run(0, FLOOD, seconds=2))
+        print_trial("Long", rig.run(arguments.tokens, 0))
+        print_trial("Long, and short one at a time", rig.run(arguments.tokens, 1))
+        print_trial(f"Long, and short {FLOOD} at a time", rig.run(arguments.tokens, FLOOD))
+
+
+if __name__ == "__main__":
+    main()
