@@ -1,0 +1,83 @@
+"""A request is taken exactly when it fits the limits, and is sent only to workers that can take it."""
+
+from collections import Counter
+
+from baton.errors import BatonError, InvalidRequestError, OverloadedError, UnavailableError
+from baton.messages import Command, Generate, Prefill, Reserve
+from baton.request import Request
+from baton.response import Response
+from benchmarks.simulation.checks.violation import require
+from benchmarks.simulation.cluster.cluster import Cluster
+from benchmarks.simulation.cluster.worker import Worker
+from model_engine.step_plan import StepPlan
+from orchestrator.requests.flight import NewRequest
+from orchestrator.requests.workers import State
+
+
+class AdmissionCheck:
+    def __init__(self, cluster: Cluster, seen: Counter[str]) -> None:
+        # Each one's prompt length, by global ID.
+        self.parked: dict[int, int] = {}
+        self._running: dict[int, int] = {}
+        self._config, self._dispatcher, self._seen = cluster.config, cluster.dispatcher, seen
+        self._workers = {name: worker for name, _, worker in cluster.config.workers()}
+        hooks = cluster.hooks
+        hooks.submitted.add(self._on_submitted)
+        hooks.refused.add(self._on_refused)
+        hooks.cancelled.add(lambda global_id: self.parked.pop(global_id, None))
+        hooks.responded.add(self._on_response)
+        hooks.commanded.add(self._on_commands)
+        hooks.launched.add(self._on_launch)
+
+    def _fits(self, lengths: dict[int, int], length: int) -> bool:
+        config = self._config
+        return len(lengths) < config.max_queue_size and sum(lengths.values()) + length <= config.max_queue_tokens
+
+    def _due_refusal(self, entry: NewRequest | Request) -> type[BatonError] | None:
+        if isinstance(entry, Request):
+            assert entry.context_phase_params
+            return None if entry.context_phase_params.global_id in self.parked else InvalidRequestError
+        has_worker = any(each.state is State.READY for each in self._dispatcher.workers.values())
+        if self._dispatcher.is_draining or not has_worker:
+            return UnavailableError
+        return None if self._fits(self._running, len(entry.task.prompt)) else OverloadedError
+
+    def _on_submitted(self, entry: NewRequest | Request, global_id: int) -> None:
+        due = self._due_refusal(entry)
+        require(due is None, "{} was admitted, not refused with {}", global_id, due)
+        is_new = isinstance(entry, NewRequest)
+        self._running[global_id] = (
+            len(entry.task.prompt) if isinstance(entry, NewRequest) else self.parked.pop(global_id)
+        )
+        self._seen["requests"] += is_new
+
+    def _on_refused(self, entry: NewRequest | Request, error: BatonError) -> None:
+        require(type(error) is self._due_refusal(entry), "a request was wrongly refused: {!r}", error)
+        self._seen[f"refusal: {type(error).__name__}"] += 1
+
+    def _on_response(self, response: Response) -> None:
+        if response.is_final:
+            length = self._running.pop(response.global_id)
+            if response.result and response.result.context_phase_params:
+                while not self._fits(self.parked, length):
+                    del self.parked[next(iter(self.parked))]
+                    self._seen["context result pushed out"] += 1
+                self.parked[response.global_id] = length
+
+    def _on_commands(self, name: str, commands: list[Command]) -> None:
+        worker = self._dispatcher.workers[name]
+        require(worker.is_alive, "{} was sent commands while it was {}", name, worker.state)
+        for command in commands:
+            if isinstance(command, Prefill):
+                require(worker.state is State.READY, "{} was given a prompt while it drained", name)
+            elif isinstance(command, Reserve | Generate):
+                fits = len(command.task.prompt) + command.task.max_tokens <= worker.process.max_seq_len
+                require(fits or command.task.max_tokens == 1, "{} is too long for {}", command.key, name)
+                self._seen["a context worker generates"] += not worker.role.generates
+
+    def _on_launch(self, worker: Worker, plan: StepPlan) -> None:
+        limits, num_tokens = self._workers[worker.name], sum(len(chunk.token_ids) for chunk in plan.chunks)
+        fits = len(plan.chunks) <= limits.max_batch_size and num_tokens <= (limits.max_num_tokens or num_tokens)
+        require(fits, "a step on {} has {} chunks and {} tokens", worker.name, len(plan.chunks), num_tokens)
+        self._seen["steps"] += 1
+        self._seen["steps that look ahead"] += any(chunk.carried_from is not None for chunk in plan.chunks)

@@ -1,0 +1,119 @@
+"""No block is owned twice or freed twice, or touched by a step or a link once its request has let it go."""
+
+from collections import defaultdict, deque
+from collections.abc import Sequence
+
+from baton.messages import Failed, Report
+from baton.request import Request
+from benchmarks.simulation.checks.violation import require
+from benchmarks.simulation.cluster.hooks import Hooks
+from benchmarks.simulation.cluster.links import End
+from benchmarks.simulation.cluster.worker import Worker
+from benchmarks.simulation.toy_model import NOT_FINITE, ToyDevice
+from kv_transfer.ledger import Transfer
+from model_engine.kv_cache.block_pool import BlockPool
+from model_engine.step_plan import Chunk, StepPlan
+from orchestrator.requests.flight import NewRequest
+
+
+class AuditedPool(BlockPool):
+    """Keeps a second count of owners. A block's tenure changes whenever its last owner lets go."""
+
+    def __init__(self, num_blocks: int, name: str) -> None:
+        super().__init__(num_blocks)
+        self.name, self.owners, self.tenures = name, [0] * num_blocks, [0] * num_blocks
+
+    def take(self) -> int:
+        block = super().take()
+        require(not self.owners[block], "block {} of {} is owned twice", block, self.name)
+        self.owners[block] = 1
+        return block
+
+    def share(self, blocks: Sequence[int]) -> None:
+        super().share(blocks)
+        for block in blocks:
+            self.owners[block] += 1
+
+    def release(self, blocks: Sequence[int]) -> None:
+        for block in blocks:
+            require(self.owners[block], "block {} of {} is freed twice", block, self.name)
+            self.owners[block] -= 1
+            self.tenures[block] += not self.owners[block]
+        super().release(blocks)
+        require(self.num_free == self.owners.count(0), "{} miscounts its free blocks", self.name)
+
+    def tenures_of(self, blocks: Sequence[int]) -> list[int]:
+        return [self.tenures[block] for block in blocks]
+
+    def require_kept(self, blocks: Sequence[int], tenures: list[int], user: str) -> None:
+        is_kept = self.tenures_of(blocks) == tenures and all(map(self.owners.__getitem__, blocks))
+        require(is_kept, "{} uses the blocks {} of {} after they were freed", user, blocks, self.name)
+
+    def require_writable(self, blocks: Sequence[int], user: str) -> None:
+        for block in blocks:
+            is_private = self.owners[block] == 1 and block not in self.index
+            require(is_private, "{} writes to block {} of {}, which others can read", user, block, self.name)
+
+
+class BlockCheck:
+    def __init__(self, hooks: Hooks) -> None:
+        self._pools: dict[Worker, list[AuditedPool]] = {}
+        self._step_tenures: dict[Worker, deque[list[list[int]]]] = defaultdict(deque)
+        self._piece_tenures: dict[Transfer, list[int]] = {}
+        self._last_plans: dict[Worker, StepPlan] = {}
+        self._seeds: dict[int, int] = {}  # by global ID
+        hooks.started.add(self._on_started)
+        hooks.submitted.add(self._on_submitted)
+        hooks.launched.add(self._on_launch)
+        hooks.computing.add(self._on_computing)
+        hooks.published.add(self._on_news)
+        hooks.posted.add(self._on_posted)
+        hooks.copying.add(self._on_copying)
+
+    def _on_started(self, worker: Worker) -> None:
+        pools = worker.engine.scheduler.cache.pools
+        pools[:] = self._pools[worker] = [AuditedPool(pool.num_free, worker.name) for pool in pools]
+
+    def _on_submitted(self, entry: NewRequest | Request, global_id: int) -> None:
+        if isinstance(entry, NewRequest):
+            self._seeds[global_id] = entry.task.sampling.seed
+
+    def _tables(self, worker: Worker, plan: StepPlan) -> list[tuple[Chunk, AuditedPool, list[int]]]:
+        pools = self._pools[worker]
+        return [(chunk, *pair) for chunk in plan.chunks for pair in zip(pools, chunk.block_tables, strict=True)]
+
+    def _on_launch(self, worker: Worker, plan: StepPlan) -> None:
+        self._step_tenures[worker].append([pool.tenures_of(table) for _, pool, table in self._tables(worker, plan)])
+
+    def _on_computing(self, worker: Worker, plan: StepPlan) -> None:
+        self._last_plans[worker] = plan
+        size, at_launch = worker.engine.planner.tokens_per_block, self._step_tenures[worker].popleft()
+        for (chunk, pool, table), tenures in zip(self._tables(worker, plan), at_launch, strict=True):
+            pool.require_kept(table, tenures, "a step")
+            last_position = chunk.start + len(chunk.token_ids) - 1
+            pool.require_writable(table[chunk.start // size : last_position // size + 1], "a step")
+
+    def _on_news(self, worker: Worker, report: Report) -> None:
+        for event in report.events:
+            if isinstance(event, Failed):
+                self._require_purged(worker, self._seeds[event.key.global_id])
+
+    def _require_purged(self, worker: Worker, seed: int) -> None:
+        device = worker.engine.device
+        assert isinstance(device, ToyDevice)
+        chunks = [each for each in self._last_plans[worker].chunks if each.draw and each.draw.sampling.seed == seed]
+
+        def is_purged(chunk: Chunk) -> bool:
+            groups = zip(self._pools[worker], device.blocks, chunk.block_tables, strict=True)
+            return not any(at in pool.index and NOT_FINITE in kv[at] for pool, kv, table in groups for at in table)
+
+        require(any(map(is_purged, chunks)), "{} keeps a block in its cache that gave non-finite logits", worker.name)
+
+    def _on_posted(self, end: End, transfer: Transfer) -> None:
+        self._piece_tenures[transfer] = self._pools[end.worker][transfer.piece.group].tenures_of(transfer.blocks)
+
+    def _on_copying(self, end: End, transfer: Transfer) -> None:
+        pool = self._pools[end.worker][transfer.piece.group]
+        pool.require_kept(transfer.blocks, self._piece_tenures.pop(transfer), "a link")
+        if not end.sends:
+            pool.require_writable(transfer.blocks, "a link")

@@ -1,0 +1,38 @@
+"""Once every request has ended, nothing of any of them is left in the dispatcher or in a worker."""
+
+import gc
+from enum import Enum
+from types import BuiltinFunctionType, FunctionType, ModuleType
+
+from baton.config import ClusterConfig
+from baton.messages import RequestKey, Task
+from benchmarks.simulation.checks.blocks import AuditedPool
+from benchmarks.simulation.checks.violation import ViolationError, require
+from benchmarks.simulation.cluster.clock import Clock
+from benchmarks.simulation.cluster.cluster import FIRST_GLOBAL_ID, Cluster
+from benchmarks.simulation.cluster.links import End
+
+_NOT_STATE = (type, ModuleType, FunctionType, BuiltinFunctionType, Enum, ClusterConfig, AuditedPool, Clock, End)
+
+
+def require_no_leftovers(cluster: Cluster) -> None:
+    for name, worker in cluster.workers.items():
+        in_use = worker.core.stats().kv_blocks.in_use
+        require(not in_use, "{} has leaked {} blocks", name, in_use)
+        _require_no_request_in(worker.core, name)
+    _require_no_request_in(cluster.dispatcher, "the dispatcher")
+
+
+def _require_no_request_in(root: object, name: str) -> None:
+    """Follows every reference, so that it needs to know of no field."""
+    visited, pending = {id(root)}, [(root, type(root))]
+    while pending:
+        holder, owner = pending.pop()
+        if type(holder).__module__ not in ("builtins", "collections"):
+            owner = type(holder)
+        for each in gc.get_referents(holder):
+            if isinstance(each, RequestKey | Task) or (type(each) is int and 0 <= each - FIRST_GLOBAL_ID < 10**6):
+                raise ViolationError(f"{name} still has {each} in a {owner.__name__}")
+            if not isinstance(each, _NOT_STATE) and id(each) not in visited:
+                visited.add(id(each))
+                pending.append((each, owner))

@@ -1,0 +1,106 @@
+"""Both ends of a link post the same pieces in order, a sound link never times out, and a lost one comes back."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from itertools import permutations
+
+from baton.config import ClusterConfig
+from baton.messages import CloseLink, Command, LinkName, LinkUp, OpenLink, Report, RequestKey, Token
+from baton.request import RequestType
+from benchmarks.simulation.checks.answers import AnswerCheck
+from benchmarks.simulation.checks.violation import require
+from benchmarks.simulation.cluster.hooks import Hooks
+from benchmarks.simulation.cluster.links import End
+from benchmarks.simulation.cluster.worker import Worker
+from kv_transfer.ledger import Transfer
+
+
+class LinkCheck:
+    def __init__(
+        self,
+        config: ClusterConfig,
+        hooks: Hooks,
+        answers: AnswerCheck,
+        slow_until: Callable[[], float],
+        seen: Counter[str],
+    ) -> None:
+        self.sent_early: set[int] = set()  # the global IDs whose KV moved before their first token was drawn
+        self._answers, self._slow_until, self._seen = answers, slow_until, seen
+        self._posted: dict[End, list[Transfer]] = defaultdict(list)
+        self._have_token: set[RequestKey] = set()
+        # For each pair that should have a link: the epoch of the open one, and the ends that have reported it up.
+        self._links: dict[tuple[str, str], tuple[int | None, set[str]]] = {
+            (one, other): (0, set())
+            for (one, role, _), (other, other_role, _) in permutations(config.workers(), 2)
+            if role.sends_to(other_role)
+        }
+        hooks.posted.add(self._on_posted)
+        hooks.copying.add(self._on_copying)
+        hooks.timed_out.add(self._on_timeout)
+        hooks.published.add(self._on_news)
+        hooks.commanded.add(self._on_commands)
+        hooks.reported.add(self._on_report)
+        hooks.lost.add(self._on_lost)
+
+    @property
+    def down(self) -> list[tuple[str, str]]:
+        return [pair for pair, (_, ends_up) in self._links.items() if len(ends_up) < 2]
+
+    def require_no_stray_ends(self, workers: Iterable[Worker]) -> None:
+        for worker in workers:
+            for end in worker.ends:
+                is_right = not end.is_made or end.is_closed != self._is_open(end.channel.name)
+                require(is_right, "{} and the dispatcher disagree on whether {} is open", worker.name, end.channel.name)
+
+    def _on_posted(self, end: End, transfer: Transfer) -> None:
+        """The receiver posts first."""
+        name, posted = end.channel.name, self._posted[end]
+        require(not end.is_closed, "a piece was posted on {} after it was closed", name)
+        if end.sends:
+            due = [_label(each) for each in self._posted[end.channel.ends[1]][len(posted) : len(posted) + 1]]
+            require(due == [_label(transfer)], "on {} the sender posted {}, not {}", name, _label(transfer), due)
+        posted.append(transfer)
+
+    def _on_copying(self, end: End, transfer: Transfer) -> None:
+        if not end.sends:
+            self._seen["pieces landed"] += 1
+            self._seen["pieces between mixed workers"] += all("mixed" in name for name in end.channel.name[:2])
+            self._seen["pieces on a rebuilt link"] += end.epoch > 1
+        elif transfer.key not in self._have_token:
+            call = self._answers.calls[transfer.key.global_id]
+            may_be_early = call.task.max_tokens > 1 and call.request.type is not RequestType.CONTEXT_ONLY
+            require(may_be_early, "KV of {} was sent early, though it has no generation phase", transfer.key)
+            self.sent_early.add(transfer.key.global_id)
+
+    def _on_timeout(self, end: End) -> None:
+        channel = end.channel
+        self._seen["link timeouts"] += 1
+        is_sound = self._is_open(channel.name) and not (channel.is_hung or channel.is_severed)
+        require(not is_sound or self._slow_until() >= end.waiting_since, "{} timed out for no reason", channel.name)
+
+    def _on_news(self, worker: Worker, report: Report) -> None:
+        self._have_token.update(event.key for event in report.events if isinstance(event, Token))
+
+    def _is_open(self, link: LinkName) -> bool:
+        return self._links[link[:2]][0] == link.epoch
+
+    def _on_commands(self, name: str, commands: list[Command]) -> None:
+        for command in commands:
+            if isinstance(command, OpenLink):
+                self._links[command.link[:2]] = command.link.epoch, set()
+            elif isinstance(command, CloseLink) and self._is_open(command.link):
+                self._links[command.link[:2]] = None, set()
+
+    def _on_report(self, name: str, report: Report) -> None:
+        for event in report.events:
+            if isinstance(event, LinkUp) and self._is_open(event.link):
+                self._links[event.link[:2]][1].add(name)
+
+    def _on_lost(self, name: str, cause: str) -> None:
+        for pair in self._links:
+            if name in pair:
+                self._links[pair] = None, set()
+
+
+def _label(transfer: Transfer) -> tuple[object, ...]:
+    return transfer.key, transfer.sequence_number, transfer.piece

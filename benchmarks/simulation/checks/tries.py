@@ -1,0 +1,96 @@
+"""A request is given up only after `max_request_tries` failures, and one that kills workers is given up in time."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+
+from baton.config import ClusterConfig
+from baton.messages import Cancel, Command, Failed, Generate, Prefill, Report, RequestKey, Token
+from benchmarks.simulation.checks.violation import require
+from benchmarks.simulation.cluster.clock import Clock
+from benchmarks.simulation.cluster.hooks import Hooks
+from benchmarks.simulation.cluster.worker import Worker
+from benchmarks.simulation.toy_model import LethalDrawError
+
+
+@dataclass
+class _Record:
+    running_as: tuple[str, RequestKey] | None = None
+    is_prefill: bool = False
+    num_tokens: int = 0
+    last_token_at: float = 0.0
+    failures: int = 0  # since its last token
+    kills: int = 0
+    forgiven: int = 0  # earlier failures. A worker can die with tokens unreported, which the next one then gives.
+    moves: int = 0  # tries that were called off, though their workers may still run them
+
+
+class TryCheck:
+    def __init__(self, config: ClusterConfig, clock: Clock, hooks: Hooks, seen: Counter[str]) -> None:
+        self.spares_all_but: int | None = None  # the seed of a lethal request that is a run's only fault
+        self._max_tries, self._clock, self._seen = config.max_request_tries, clock, seen
+        self._records: dict[int, _Record] = defaultdict(_Record)
+        self._global_ids: dict[int, int] = {}  # by seed
+        hooks.commanded.add(self._on_commands)
+        hooks.reported.add(self._on_report)
+        hooks.lost.add(self._on_lost)
+        hooks.crashed.add(self._on_crash)
+
+    def num_tokens(self, global_id: int) -> int:
+        return self._records[global_id].num_tokens
+
+    def last_token_at(self, global_id: int) -> float:
+        return self._records[global_id].last_token_at
+
+    def require_exhausted(self, global_id: int, error: str) -> None:
+        failures = self._records[global_id].failures
+        require(failures == self._max_tries, "{} got an error after {} failures: {}", global_id, failures, error)
+        if self.spares_all_but is not None:
+            is_guilty = self._global_ids.get(self.spares_all_but) == global_id
+            require(is_guilty, "{} was failed by another request that kills workers", global_id)
+
+    def _on_commands(self, name: str, commands: list[Command]) -> None:
+        for command in commands:
+            if isinstance(command, Prefill | Generate):
+                self._global_ids[command.task.sampling.seed] = global_id = command.key.global_id
+                record = self._records[global_id]
+                require(record.failures < self._max_tries, "{} was tried more than max_request_tries times", global_id)
+                if record.running_as and record.running_as[1] != command.key:
+                    record.moves += 1
+                record.running_as, record.is_prefill = (name, command.key), isinstance(command, Prefill)
+            elif isinstance(command, Cancel):
+                record = self._records[command.key.global_id]
+                if record.running_as == (name, command.key):
+                    record.running_as = None
+                    record.moves += 1
+
+    def _on_report(self, name: str, report: Report) -> None:
+        for event in report.events:
+            if isinstance(event, Token | Failed):
+                record = self._records[event.key.global_id]
+                if record.running_as != (name, event.key):
+                    continue
+                if isinstance(event, Failed):
+                    self._seen["non-finite logits"] += 1
+                    record.failures, record.running_as = record.failures + 1, None
+                    continue
+                if record.is_prefill:
+                    record.running_as = None
+                if event.position == record.num_tokens:
+                    record.num_tokens, record.last_token_at = record.num_tokens + 1, self._clock.now
+                    record.forgiven, record.failures = record.forgiven + record.failures, 0
+
+    def _on_lost(self, name: str, cause: str) -> None:
+        for record in self._records.values():
+            if record.running_as and record.running_as[0] == name:
+                record.failures, record.running_as = record.failures + 1, None
+
+    def _on_crash(self, worker: Worker, error: Exception) -> None:
+        assert isinstance(error, LethalDrawError)
+        global_id = self._global_ids[error.seed]
+        record = self._records[global_id]
+        record.kills += 1
+        self._seen["a request kills its worker"] += 1
+        allowed = self._max_tries
+        if self.spares_all_but is None:
+            allowed += record.moves + record.forgiven
+        require(record.kills <= allowed, "{} has killed {} workers", global_id, record.kills)

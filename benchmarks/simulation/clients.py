@@ -1,0 +1,98 @@
+"""Random requests, and the clients that send and continue them."""
+
+from dataclasses import dataclass, replace
+from itertools import count
+from random import Random
+
+from baton.config import Role
+from baton.messages import Sampling, Task
+from baton.request import Request, RequestType
+from baton.response import Response
+from benchmarks.simulation.cluster.cluster import Cluster
+from benchmarks.simulation.toy_model import VOCABULARY, ToyDetokenizer, reference, text_of
+from orchestrator.requests.answer import Answer
+from orchestrator.requests.flight import NewRequest
+from orchestrator.requests.workers import State
+
+
+@dataclass(frozen=True)
+class Habits:
+    """The share of requests that have each."""
+
+    two_phases: float
+    named_worker: float  # which is what makes mixed workers send to each other
+    allotted_time: float = 0.0
+    never_collected: float = 0.0  # of the context results
+
+
+class Clients:
+    """Each request has a seed of its own, by which a device knows it."""
+
+    def __init__(self, rng: Random, cluster: Cluster, habits: Habits) -> None:
+        self._rng, self._cluster, self._habits = rng, cluster, habits
+        self._seeds = count()
+        self._requests: dict[int, Request] = {}
+        self._prefixes = [[rng.randrange(VOCABULARY) for _ in range(32)] for _ in range(2)]
+        records = cluster.dispatcher.workers.values()
+        self._prompt_limit = min(each.process.max_seq_len for each in records)
+        self._max_seq_len = min(each.process.max_seq_len for each in records if each.role.generates)
+        cluster.hooks.responded.add(self._on_response)
+
+    def send_in_bursts(self, num_requests: int, within_s: float) -> None:
+        bursts = [self._rng.uniform(0, within_s) for _ in range(self._rng.randint(1, 5))]
+        for _ in range(num_requests):
+            self._cluster.clock.after(self._rng.choice(bursts) + 0.3 * self._rng.random() ** 2, self.send)
+
+    def send(self, new: NewRequest | None = None) -> None:
+        new = new or self.random_request()
+        if (global_id := self._cluster.submit(new, self._random_worker(Role.CONTEXT))) is not None:
+            self._requests[global_id] = new.request
+
+    def random_request(self) -> NewRequest:
+        rng, task, stop = self._rng, self._random_task(), []
+        if rng.random() < 0.4:
+            tokens, _ = reference(task, [])
+            last = rng.randrange(min(len(tokens), 3))
+            if rng.random() < 0.5:
+                task = replace(task, end_ids=[tokens[last]])
+            else:  # which only the orchestrator can see
+                stop = ["".join(map(text_of, tokens[max(0, last - 1) : last + 1]))]
+        is_split, is_timed = rng.random() < self._habits.two_phases, rng.random() < self._habits.allotted_time
+        request = Request(
+            input_token_ids=task.prompt,
+            stop=stop,
+            streaming=rng.random() < 0.6,
+            allotted_time_ms=2000 * rng.random() ** 2 if is_timed else None,
+            type=RequestType.CONTEXT_ONLY if is_split else RequestType.CONTEXT_AND_GENERATION,
+        )
+        return NewRequest(request, task, Answer(request, task, ToyDetokenizer() if stop else None))
+
+    def _random_task(self) -> Task:
+        rng = self._rng
+        prefix = rng.choice(self._prefixes)[: rng.choice([0, rng.randint(1, 32)])]
+        prompt = prefix + [rng.randrange(VOCABULARY) for _ in range(rng.randint(not prefix, 9))]
+        del prompt[self._prompt_limit - 1 :]
+        return Task(
+            prompt=prompt,
+            max_tokens=min(rng.choice([1, 2, 3, 5, 8, 14]), self._max_seq_len - len(prompt)),
+            sampling=Sampling(seed=next(self._seeds)),
+            priority=rng.choice([0.5, 0.5, 0.0, 1.0, rng.random()]),
+        )
+
+    def _random_worker(self, phase: Role) -> int | None:
+        if self._rng.random() >= self._habits.named_worker:
+            return None
+        records = self._cluster.dispatcher.workers.values()
+        pool = [each for role in (phase, Role.MIXED) for each in records if each.role is role]
+        index = self._rng.randrange(len(pool))
+        return index if pool[index].state is State.READY else None
+
+    def _on_response(self, response: Response) -> None:
+        params = response.result and response.result.context_phase_params
+        if params and self._rng.random() >= self._habits.never_collected:
+            request = self._requests[response.global_id].for_generation(params)
+            for _ in range(1 + (self._rng.random() < 0.1)):  # a second use must be refused
+                self._cluster.clock.after(self._rng.random() ** 4, self._continue, request)
+
+    def _continue(self, request: Request) -> None:
+        self._cluster.submit(request, self._random_worker(Role.GENERATION))

@@ -1,0 +1,160 @@
+"""The real Dispatcher and its workers, joined as orchestrator.service and the supervisor join them."""
+
+from collections import Counter
+from itertools import count, permutations
+
+from baton.config import ClusterConfig
+from baton.errors import BatonError
+from baton.messages import LinkName, Report
+from baton.request import Request
+from benchmarks.simulation.cluster.clock import Clock, Timer
+from benchmarks.simulation.cluster.hardware import Hardware
+from benchmarks.simulation.cluster.hooks import Hooks
+from benchmarks.simulation.cluster.links import End, Network
+from benchmarks.simulation.cluster.worker import Worker
+from orchestrator.backoff import Backoff
+from orchestrator.requests.dispatcher import Dispatcher
+from orchestrator.requests.flight import NewRequest
+from orchestrator.requests.workers import WorkerRecord
+from orchestrator.supervision import wire
+
+FIRST_GLOBAL_ID = 10**9
+CHECK_INTERVAL_S = 0.25
+SHORTEST_CHECK_INTERVAL_S = 0.003
+
+
+class Cluster:
+    def __init__(self, config: ClusterConfig, hardware: Hardware, clock: Clock, hooks: Hooks) -> None:
+        self.config, self.clock, self.hooks = config, clock, hooks
+        self.network = Network(clock, hardware, hooks)
+        self.workers = {name: Worker(name, config, self.network, self._on_report) for name, _, _ in config.workers()}
+        self.failing_starts: Counter[str] = Counter()  # how many of each worker's next replacements fail to load
+        records = [WorkerRecord(name, role, self.workers[name].describe()) for name, role, _ in config.workers()]
+        self.dispatcher = Dispatcher(config, records, count(FIRST_GLOBAL_ID), clock)
+        self._hardware = hardware
+        self._backoffs = {name: Backoff() for name in self.workers}
+        self._ready_at = dict.fromkeys(self.workers, clock.now)
+        self._silences: dict[Worker, Timer] = {}
+        self._workers_check_deadlines = True
+        self._next_check: Timer | None = None
+        for sender, receiver in permutations(records, 2):
+            if sender.role.sends_to(receiver.role):
+                channel = self.network.open(LinkName(sender.name, receiver.name, epoch=0))
+                for worker in self.workers[sender.name], self.workers[receiver.name]:
+                    worker.adopt(End(channel, worker))
+        hooks.crashed.add(self._on_crash)
+
+    # Clients and administrators
+
+    def submit(self, entry: NewRequest | Request, worker: int | None = None) -> int | None:
+        """Gives the global ID, unless it is refused."""
+        earliest_deadline = self.dispatcher.next_deadline
+        try:
+            [ticket] = self.dispatcher.submit([entry], worker=worker)
+        except BatonError as error:
+            self.hooks.refused.fire(entry, error)
+            return None
+        self.hooks.submitted.fire(entry, ticket.global_id)
+        self._act()
+        if self._next_check and self.dispatcher.next_deadline < earliest_deadline:
+            self.keep_time()
+        return ticket.global_id
+
+    def cancel(self, global_id: int) -> None:
+        self.hooks.cancelled.fire(global_id)
+        self.dispatcher.cancel(global_id, owner=None)
+        self._act()
+
+    def drain(self, worker_name: str | None) -> None:
+        if worker_name is None:
+            self.dispatcher.drain_all()
+        else:
+            self.dispatcher.drain(worker_name)
+        self.hooks.drained.fire(worker_name)
+        self._act()
+
+    def resume(self, worker_name: str | None) -> None:
+        self.hooks.resumed.fire(worker_name)
+        self.dispatcher.resume(worker_name)
+        self._act()
+
+    # Deadlines
+
+    def keep_time(self) -> None:
+        """Has the dispatcher check its deadlines from now on."""
+        self.clock.cancel(self._next_check)
+        self.dispatcher.check_deadlines()
+        self._act()
+        wait_s = min(max(self.dispatcher.next_deadline - self.clock.now, SHORTEST_CHECK_INTERVAL_S), CHECK_INTERVAL_S)
+        self._next_check = self.clock.poll_after(wait_s, self.keep_time)
+
+    def stop_workers_deadlines(self) -> None:
+        self._workers_check_deadlines = False
+        for worker in self.workers.values():
+            worker.checks_deadlines = False
+
+    # What can befall a worker
+
+    def kill(self, worker: Worker) -> None:
+        worker.exit()
+        self.clock.after(self._hardware.message_s(), self.disconnect, worker, "killed")
+
+    def freeze(self, worker: Worker) -> None:
+        worker.process.is_frozen = True
+        self._silences[worker] = self.clock.after(self.config.worker_timeout_seconds, self.disconnect, worker, "silent")
+
+    def thaw(self, worker: Worker) -> None:
+        self.clock.cancel(self._silences.pop(worker))
+        worker.process.thaw()
+
+    def disconnect(self, worker: Worker, cause: str) -> None:
+        """The orchestrator gives the process up. If that still runs, it does so for a moment longer."""
+        if not worker.reports.is_closed:
+            worker.reports.is_closed = worker.commands.is_closed = True
+            lasted_s = self.clock.now - self._ready_at[worker.name]
+            self._on_lost(worker.name, cause)
+            self.clock.after(self._hardware.connect_s(), self._replace, worker, cause, lasted_s)
+
+    def _on_crash(self, worker: Worker, error: Exception) -> None:
+        """What it had written to its socket still arrives."""
+        noticed_at = max(worker.reports.empty_at, self.clock.now) + self._hardware.message_s()
+        self.clock.at(noticed_at, self.disconnect, worker, "crashed")
+
+    def _on_lost(self, name: str, cause: str) -> None:
+        self.hooks.lost.fire(name, cause)
+        self.dispatcher.on_worker_lost(name, cause)
+        self._act()
+
+    def _replace(self, worker: Worker, cause: str, lasted_s: float) -> None:
+        worker.exit()
+        self._on_lost(worker.name, cause)
+        self.clock.after(self._backoffs[worker.name].delay_after(lasted_s), self._start_replacement, worker)
+
+    def _start_replacement(self, old: Worker) -> None:
+        self.dispatcher.on_worker_starting(old.name)
+        self.clock.after(self._hardware.load_s(), self._end_loading, old)
+
+    def _end_loading(self, old: Worker) -> None:
+        name = old.name
+        if self.failing_starts[name]:
+            self.failing_starts[name] -= 1
+            self._replace(old, "could not start", lasted_s=0.0)
+            return
+        self.workers[name] = worker = Worker(name, self.config, self.network, self._on_report)
+        worker.checks_deadlines = self._workers_check_deadlines
+        self._ready_at[name] = self.clock.now
+        self.dispatcher.on_worker_replaced(name, worker.describe())
+        self._act()
+
+    def _on_report(self, name: str, report: Report) -> None:
+        self.hooks.reported.fire(name, report)
+        self.dispatcher.on_report(name, report)
+        self._act()
+
+    def _act(self) -> None:
+        commands, responses = self.dispatcher.take_decisions()
+        for name, batch in commands.items():
+            self.hooks.commanded.fire(name, batch)
+            self.workers[name].commands.send(wire.encode_commands(batch))
+        for response in responses:
+            self.hooks.responded.fire(response)

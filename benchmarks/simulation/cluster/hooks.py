@@ -1,0 +1,57 @@
+"""What can be watched in a simulated cluster."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Generic, ParamSpec
+
+from baton.errors import BatonError
+from baton.messages import Command, Report
+from baton.request import Request
+from baton.response import Response
+from kv_transfer.ledger import Transfer
+from model_engine.step_plan import StepPlan
+from orchestrator.requests.flight import NewRequest
+
+if TYPE_CHECKING:
+    from benchmarks.simulation.cluster.links import Channel, End
+    from benchmarks.simulation.cluster.worker import Worker
+
+Arguments = ParamSpec("Arguments")
+
+
+class Hook(Generic[Arguments]):
+    def __init__(self) -> None:
+        self._listeners: list[Callable[Arguments, object]] = []
+
+    def add(self, listener: Callable[Arguments, object]) -> None:
+        self._listeners.append(listener)
+
+    def fire(self, *arguments: Arguments.args, **named: Arguments.kwargs) -> None:
+        for listener in self._listeners:
+            listener(*arguments, **named)
+
+
+class Hooks:
+    """A listener must not call the cluster, other than through the clock."""
+
+    def __init__(self) -> None:
+        # At the orchestrator. Calls and reports are told of before the decisions that they lead to.
+        self.submitted: Hook[[NewRequest | Request, int]] = Hook()  # with its global ID
+        self.refused: Hook[[NewRequest | Request, BatonError]] = Hook()
+        self.cancelled: Hook[[int]] = Hook()
+        self.responded: Hook[[Response]] = Hook()
+        self.drained: Hook[[str | None]] = Hook()  # a worker, or all
+        self.resumed: Hook[[str | None]] = Hook()
+        self.commanded: Hook[[str, list[Command]]] = Hook()
+        self.reported: Hook[[str, Report]] = Hook()
+        self.lost: Hook[[str, str]] = Hook()  # with the cause
+        # At a worker.
+        self.started: Hook[[Worker]] = Hook()
+        self.launched: Hook[[Worker, StepPlan]] = Hook()
+        self.computing: Hook[[Worker, StepPlan]] = Hook()
+        self.crashed: Hook[[Worker, Exception]] = Hook()
+        self.published: Hook[[Worker, Report]] = Hook()
+        # On a link.
+        self.opened: Hook[[Channel]] = Hook()
+        self.posted: Hook[[End, Transfer]] = Hook()
+        self.copying: Hook[[End, Transfer]] = Hook()  # out of blocks, or into them
+        self.timed_out: Hook[[End]] = Hook()

@@ -1,0 +1,154 @@
+"""Stands in for kv_transfer.link and its transports: no tags, and no way to withdraw what has been posted."""
+
+import math
+from collections import deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from baton.messages import LinkName
+from benchmarks.simulation.cluster.clock import Clock, Timer
+from benchmarks.simulation.cluster.hardware import Hardware
+from benchmarks.simulation.cluster.hooks import Hooks
+from kv_transfer.ledger import Transfer
+
+if TYPE_CHECKING:
+    from benchmarks.simulation.cluster.worker import Worker
+
+
+class Network:
+    def __init__(self, clock: Clock, hardware: Hardware, hooks: Hooks) -> None:
+        self.clock, self.hardware, self.hooks = clock, hardware, hooks
+        self.channels: dict[bytes, Channel] = {}  # by address
+
+    def open(self, name: LinkName) -> "Channel":
+        channel = Channel(self, name, address=str(len(self.channels)).encode())
+        self.channels[channel.address] = channel
+        return channel
+
+
+class Channel:
+    """An operation completes once both ends wait in one. Connecting is the first, and each piece is another."""
+
+    def __init__(self, network: Network, name: LinkName, address: bytes) -> None:
+        self.network, self.name, self.address = network, name, address
+        self.ends: list[End] = []  # the sender's, then the receiver's
+        self.is_hung = False
+        self.is_severed = False  # an end has broken, closed or died
+
+    def sever(self) -> None:
+        if not self.is_severed:
+            self.is_severed = True
+            for end in self.ends:
+                if end.is_waiting:
+                    end.notice_severed()
+
+    def match(self) -> None:
+        if len(self.ends) == 2 and not (self.is_hung or self.is_severed):
+            sender, receiver = self.ends
+            if sender.is_waiting and receiver.is_waiting:
+                data = sender.staged
+                sender.complete(None)
+                receiver.complete(data)
+
+
+class End:
+    """A LinkEnd, with the thread that makes it and the one that moves its pieces."""
+
+    def __init__(self, channel: Channel, worker: "Worker") -> None:
+        self.channel, self.worker, self.epoch = channel, worker, channel.name.epoch
+        self.sends = not channel.ends
+        self.is_made = self.is_waiting = self.is_closed = self.is_broken = False
+        self.waiting_since = 0.0
+        self.staged: Any = None
+        self.connect_lag_s = self.callback_lag_s = 0.0
+        self._clock, self._hardware, self._hooks = channel.network.clock, channel.network.hardware, worker.hooks
+        self._posted: deque[Transfer] = deque()  # the first one is under way
+        self._timeout: Timer | None = None
+        channel.ends.append(self)
+
+    def connect(self) -> None:
+        self._wait()
+
+    def post(self, transfer: Transfer) -> None:
+        self._hooks.posted.fire(self, transfer)
+        self._posted.append(transfer)
+        if len(self._posted) == 1:
+            self.worker.process.after(self._hardware.thread_s(), self._begin)
+
+    def drop(self, transfer: Transfer) -> None:
+        transfer.dropped = True
+
+    def close(self) -> None:
+        self.is_closed = True
+        self._stop_waiting()
+        self.channel.sever()
+
+    def fail(self) -> None:
+        """As when the transport raises."""
+        self._stop_waiting()
+        self.channel.sever()
+        if not (self.is_closed or self.is_broken):
+            self.is_broken = True
+            self._call_back(self.worker.change, self.worker.core.links.on_broken, self.channel.name)
+
+    def notice_severed(self) -> None:
+        if math.isfinite(delay_s := self._hardware.notice_s()):
+            self.worker.process.after(delay_s, self.fail)
+
+    def complete(self, data: Any) -> None:
+        self._stop_waiting()
+        if self.is_made:
+            self.worker.process.after(self._hardware.piece_s(self._posted[0]), self._finish, data)
+        else:
+            self.worker.process.after(self._hardware.connect_s(), self._finish_connecting)
+
+    def _finish_connecting(self) -> None:
+        if lag_s := self.connect_lag_s:
+            self.connect_lag_s = 0.0
+            self.worker.process.after(lag_s, self._finish_connecting)
+        elif not self.is_broken:
+            self.is_made = True
+            self._call_back(self.worker.change, self.worker.core.links.on_made, self.channel.name, self)
+
+    def _begin(self) -> None:
+        if self.is_closed or self.is_broken:
+            return
+        if self.sends:
+            self._hooks.copying.fire(self, self._posted[0])
+            self.staged = self.worker.engine.device.gather(self._posted[0])
+        self._wait()
+
+    def _finish(self, data: Any) -> None:
+        if self.is_broken or (self.is_closed and not self.sends):
+            return
+        if not self.sends and not self._posted[0].dropped:
+            self._hooks.copying.fire(self, self._posted[0])
+            self.worker.engine.device.scatter(self._posted[0], data)
+        self._call_back(self._announce_done)
+
+    def _announce_done(self) -> None:
+        transfer = self._posted.popleft()
+        if self._posted:
+            self.worker.process.after(self._hardware.thread_s(), self._begin)
+        self.worker.change(self.worker.core.links.on_transferred, self.channel.name, transfer)
+
+    def _call_back(self, action: Callable[..., None], *arguments: Any) -> None:
+        """The link may be closed before its thread gets the worker's lock."""
+        self.worker.process.after(self.callback_lag_s + self._hardware.thread_s(), action, *arguments)
+
+    def _wait(self) -> None:
+        self.is_waiting, self.waiting_since = True, self._clock.now
+        self.channel.match()
+        if self.is_waiting:
+            self._timeout = self.worker.process.after(self._hardware.link_timeout_s, self._time_out)
+            if self.channel.is_severed:
+                self.notice_severed()
+
+    def _stop_waiting(self) -> None:
+        self.is_waiting = False
+        self._clock.cancel(self._timeout)
+
+    def _time_out(self) -> None:
+        if self.is_waiting:
+            self._hooks.timed_out.fire(self)
+            self.fail()

@@ -1,0 +1,127 @@
+"""One worker process: the real WorkerCore, driven as worker_process.loop drives it."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from baton.config import ClusterConfig
+from baton.messages import JoinLink, LinkName, OpenLink, Report, Started
+from benchmarks.simulation.cluster.clock import Timer
+from benchmarks.simulation.cluster.hardware import DeviceCrashError
+from benchmarks.simulation.cluster.links import End, Network
+from benchmarks.simulation.cluster.process import Process
+from benchmarks.simulation.cluster.wire import Wire
+from model_engine.step_plan import StepPlan
+from orchestrator.supervision import wire
+from worker_process.core import WorkerCore
+
+HEARTBEAT_S = 0.5
+
+
+class Worker:
+    def __init__(
+        self, name: str, config: ClusterConfig, network: Network, on_report: Callable[[str, Report], None]
+    ) -> None:
+        clock, hardware = network.clock, network.hardware
+        self.name, self.hooks, self.process = name, network.hooks, Process(clock)
+        self.engine = engine = hardware.new_engine(name)
+        timeouts = config.lease_seconds, config.transfer_timeout_seconds
+        self.core = WorkerCore(name, engine.scheduler, engine.planner, clock, *timeouts)
+        self.checks_deadlines = True
+        self.commands = Wire(clock, hardware.message_s, lambda data: self.process.run(self.change, self._handle, data))
+        self.reports = Wire(clock, hardware.message_s, lambda data: on_report(name, wire.decode_report(data)))
+        self.ends: list[End] = []
+        self._clock, self._hardware, self._network = clock, hardware, network
+        self._published = self.core.stats()
+        self._steps: deque[tuple[StepPlan, float]] = deque()  # in flight, and when each one ends
+        self._is_idle = True
+        self._heartbeat: Timer | None = None
+        self.hooks.started.fire(self)
+
+    def describe(self) -> Started:
+        kv_format = f"blocks of {self.engine.planner.tokens_per_block}"
+        return Started(pid=0, node="", max_seq_len=self.engine.max_seq_len, kv_format=kv_format, stats=self._published)
+
+    def adopt(self, end: End) -> None:
+        """For the links of start-up, which are made before the worker serves."""
+        end.is_made = True
+        self.ends.append(end)
+        self.core.links.expect(end.channel.name)
+        self.change(self.core.links.on_made, end.channel.name, end)
+
+    def exit(self) -> None:
+        self.process.is_dead = True
+        for end in self.ends:
+            end.close()
+
+    def change(self, change: Callable[..., None], *arguments: Any) -> None:
+        change(*arguments)
+        self._publish_news()
+        self._wake()
+
+    def _handle(self, data: bytes) -> None:
+        for command in wire.decode_commands(data):
+            self.core.handle(command)
+            if isinstance(command, OpenLink):
+                self.process.after(self._hardware.thread_s(), self._open_link, command.link)
+            elif isinstance(command, JoinLink):
+                self.process.after(self._hardware.thread_s(), self._connect, command.address)
+
+    def _open_link(self, name: LinkName) -> None:
+        channel = self._network.open(name)
+        self._connect(channel.address)
+        self.hooks.opened.fire(channel)
+        self.change(self.core.links.on_address, name, channel.address)
+
+    def _connect(self, address: bytes) -> None:
+        self.ends.append(end := End(self._network.channels[address], self))
+        end.connect()
+
+    def _publish_news(self) -> None:
+        report = self.core.take_report()
+        if report.events or report.stats != self._published:
+            self._published = report.stats
+            self.hooks.published.fire(self, report)
+            self.reports.send(wire.encode_report(report))
+
+    def _wake(self) -> None:
+        if self._is_idle:
+            self._is_idle = False
+            self._clock.cancel(self._heartbeat)
+            self.process.after(self._hardware.thread_s(), self._step)
+
+    def _step(self) -> None:
+        if self.checks_deadlines:
+            self.core.check_deadlines()
+        plan = self.core.schedule()
+        if self.core.has_events or plan is None:
+            self._publish_news()
+        if plan:
+            self.hooks.launched.fire(self, plan)
+            self.engine.device.launch(plan)
+            begins_at = max(self._clock.now, self._steps[-1][1]) if self._steps else self._clock.now
+            self._steps.append((plan, begins_at + self._hardware.step_s(self.name, plan)))
+        if not self._steps:
+            self._is_idle = True
+            if self.checks_deadlines and self._published.kv_blocks.in_use:  # whatever can expire has blocks
+                self._heartbeat = self._clock.poll_after(HEARTBEAT_S, self.process.run, self._on_heartbeat)
+        elif plan is None or len(self._steps) > self.engine.device.steps_ahead:
+            self.process.after(self._steps[0][1] - self._clock.now, self._collect)
+        else:
+            self._step()
+
+    def _on_heartbeat(self) -> None:
+        if self._is_idle and self.checks_deadlines:
+            self._is_idle = False
+            self._step()
+
+    def _collect(self) -> None:
+        self.hooks.computing.fire(self, self._steps.popleft()[0])
+        try:
+            token_ids = self.engine.device.collect()
+        except DeviceCrashError as error:
+            self.exit()
+            self.hooks.crashed.fire(self, error)
+            return
+        self.change(self.core.apply, token_ids)
+        self.process.after(self._hardware.thread_s(), self._step)

@@ -1,0 +1,154 @@
+"""Random faults. Most follow a message closely, so that they hit the short stages too."""
+
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from random import Random
+
+from baton.errors import InvalidRequestError
+from benchmarks.simulation.cluster.cluster import Cluster
+from benchmarks.simulation.cluster.links import Channel
+from benchmarks.simulation.cluster.worker import Worker
+from benchmarks.simulation.stages import Stage, Stages
+from benchmarks.simulation.toy_model import NOT_FINITE, ToyDevice
+
+
+class Faults:
+    """A run has only some kinds of fault, so that the drastic ones do not always hide the others."""
+
+    def __init__(
+        self, rng: Random, cluster: Cluster, stages: Stages, seen: Counter[str], log: Callable[[str], None]
+    ) -> None:
+        self.slow_until = -1.0  # the end of the last freeze or delay, which can make a healthy link time out
+        self._log = log
+        self._rng, self._cluster, self._clock, self._stages, self._seen = rng, cluster, cluster.clock, stages, seen
+        self._num_left = 0
+        self._chance = rng.choice([0.02, 0.05, 0.15])
+        self._spoils_making = rng.choice([0, 0.3, 0.6])
+        self._ends_at = 0.0
+        kinds = [self._cancel] * 3 + [self._kill, self._freeze, self._break_link] * 2
+        kinds += [self._disconnect, self._hang_link, self._delay_callbacks, self._stall_wire, self._poison]
+        kinds += [self._drain, self._drain_all]
+        self._kinds = rng.sample(kinds, rng.randint(1, 6))
+
+    def inject(self, num_faults: int, within_s: float) -> None:
+        self._num_left, self._ends_at = num_faults, self._clock.now + within_s
+        self._cluster.hooks.commanded.add(self._on_message)
+        self._cluster.hooks.reported.add(self._on_message)
+        self._cluster.hooks.opened.add(self._on_opened)
+        for _ in range(self._rng.randint(0, 2)):
+            name = self._rng.choice(list(self._cluster.workers))
+            self._clock.after(self._rng.uniform(0, within_s), self._strike, name)
+
+    def _on_message(self, name: str, message: object) -> None:
+        if self._num_left and self._rng.random() < self._chance:
+            self._num_left -= 1
+            target = name if self._rng.random() < 0.7 else self._rng.choice(list(self._cluster.workers))
+            self._clock.after(0.1 * self._rng.random() ** 3, self._strike, target)
+
+    def _strike(self, name: str) -> None:
+        worker = self._cluster.workers[name]
+        if self._clock.now < self._ends_at and not (worker.process.is_dead or worker.reports.is_closed):
+            self._rng.choice(self._kinds)(worker)
+
+    def _count(self, fault: str, target: object, stages: list[Stage]) -> None:
+        self._log(f"FAULT {fault}: {target}")
+        self._seen.update([fault, *(f"{fault}: {stage}" for stage in Stage if stage in stages)])
+
+    def _slow_for(self, duration_s: float) -> float:
+        self.slow_until = max(self.slow_until, self._clock.now + duration_s)
+        return duration_s
+
+    def _cancel(self, worker: Worker) -> None:
+        if places := [each for each in self._stages.places.values() if worker.name in each.workers]:
+            place = self._rng.choice(places)
+            self._count("cancel", place.key.global_id, [place.stage])
+            self._cluster.cancel(place.key.global_id)
+
+    def _kill(self, worker: Worker) -> None:
+        self._count("kill", worker.name, self._stages.on(worker.name))
+        self._cluster.failing_starts[worker.name] = self._rng.choice([0, 0, 0, 1, 2])
+        self._cluster.kill(worker)
+
+    def _disconnect(self, worker: Worker) -> None:
+        self._count("connection lost", worker.name, self._stages.on(worker.name))
+        self._cluster.disconnect(worker, "disconnected")
+
+    def _freeze(self, worker: Worker) -> None:
+        if not worker.process.is_frozen:
+            limit_s = self._cluster.config.worker_timeout_seconds
+            duration_s = self._slow_for(limit_s * self._rng.choice([self._rng.random(), 1.02, 2]))
+            fault = "freeze and thaw" if duration_s < limit_s else "freeze to death"
+            self._count(fault, worker.name, self._stages.on(worker.name))
+            self._cluster.freeze(worker)
+            self._clock.after(duration_s, self._cluster.thaw, worker)
+
+    def _stall_wire(self, worker: Worker) -> None:
+        self._count("slow connection", worker.name, self._stages.on(worker.name))
+        self._rng.choice([worker.commands, worker.reports]).stall(self._slow_for(1.5 * self._rng.random()))
+
+    def _a_link_of(self, worker: Worker, fault: str) -> Channel | None:
+        if not (channels := [end.channel for end in worker.ends if not end.channel.is_severed]):
+            return None
+        channel = self._rng.choice(channels)
+        self._count(fault, channel.name, self._stages.on(channel.name.sender, channel.name.receiver))
+        return channel
+
+    def _break_link(self, worker: Worker) -> None:
+        if channel := self._a_link_of(worker, "link breaks"):
+            channel.sever()
+            for end in self._rng.sample(channel.ends, self._rng.randint(1, len(channel.ends))):
+                end.worker.process.run(end.fail)
+
+    def _hang_link(self, worker: Worker) -> None:
+        if channel := self._a_link_of(worker, "link hangs"):
+            channel.is_hung = True
+
+    def _delay_callbacks(self, worker: Worker) -> None:
+        """One end's news comes only after the other has broken the link, and perhaps after the next is made."""
+        if channel := self._a_link_of(worker, "late link callback"):
+            late, *others = self._rng.sample(channel.ends, len(channel.ends))
+            late.callback_lag_s = self._rng.random()
+            for end in others or [late]:
+                end.worker.process.after(0.2 * self._rng.random(), end.fail)
+
+    def _on_opened(self, channel: Channel) -> None:
+        if self._clock.now >= self._ends_at or self._rng.random() >= self._spoils_making:
+            return
+        fault = self._rng.choice(["making a link fails", "making a link hangs", "making a link lags"])
+        self._count(fault, channel.name, [])
+        if fault.endswith("hangs"):
+            channel.is_hung = True
+        else:
+            spoil = self._fail_one_end if fault.endswith("fails") else self._lag_one_end
+            self._clock.after(0.1 * self._rng.random() ** 2, spoil, channel)
+
+    def _fail_one_end(self, channel: Channel) -> None:
+        end = self._rng.choice(channel.ends)
+        end.worker.process.run(end.fail)
+
+    def _lag_one_end(self, channel: Channel) -> None:
+        end = self._rng.choice(channel.ends)
+        if not end.is_made:
+            end.connect_lag_s = 2.5 * self._rng.random()
+
+    def _poison(self, worker: Worker) -> None:
+        device = worker.engine.device
+        assert isinstance(device, ToyDevice)
+        self._count("poisoned block", worker.name, self._stages.on(worker.name))
+        blocks = self._rng.choice(device.blocks)
+        for slots in self._rng.sample(blocks, 1 + len(blocks) // 4):
+            slots[0] = NOT_FINITE
+
+    def _drain(self, worker: Worker) -> None:
+        stages = self._stages.on(worker.name)
+        with suppress(InvalidRequestError):  # it is the only one that is ready
+            self._cluster.drain(worker.name)
+            self._count("drain", worker.name, stages)
+            if self._rng.random() < 0.6:
+                self._clock.after(self._rng.random() ** 2, self._cluster.resume, worker.name)
+
+    def _drain_all(self, worker: Worker) -> None:
+        self._count("drain of all", "", self._stages.on())
+        self._cluster.drain(None)
+        self._clock.after(3 * self._rng.random(), self._cluster.resume, None)

@@ -1,0 +1,162 @@
+"""One run: a storm of requests and faults, and then a calm in which the cluster must come right unaided."""
+
+import traceback
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+from enum import StrEnum
+from random import Random
+from typing import NamedTuple
+
+from benchmarks.simulation.checks.admission import AdmissionCheck
+from benchmarks.simulation.checks.answers import AnswerCheck
+from benchmarks.simulation.checks.blocks import BlockCheck
+from benchmarks.simulation.checks.leftovers import require_no_leftovers
+from benchmarks.simulation.checks.links import LinkCheck
+from benchmarks.simulation.checks.tries import TryCheck
+from benchmarks.simulation.checks.violation import ViolationError, require
+from benchmarks.simulation.clients import Clients, Habits
+from benchmarks.simulation.cluster.clock import Clock, OutOfEventsError
+from benchmarks.simulation.cluster.cluster import CHECK_INTERVAL_S, Cluster
+from benchmarks.simulation.cluster.hooks import Hooks
+from benchmarks.simulation.faults import Faults
+from benchmarks.simulation.scenario import ToyHardware, random_config
+from benchmarks.simulation.stages import Stages
+from benchmarks.simulation.toy_model import NUM_GROUPS, reference
+from benchmarks.simulation.trace import trace
+from orchestrator.backoff import LONGEST_DELAY_S
+from orchestrator.requests.dispatcher import BETWEEN_PHASES_LIMIT_S
+from orchestrator.requests.workers import State
+
+_MAX_EVENTS = 100_000  # a run has a few thousand
+
+
+class Weather(StrEnum):
+    FAIR = "no faults"  # and no deadline is ever checked
+    LETHAL_REQUEST = "one lethal request"
+    STORM = "many faults"
+
+
+class Outcome(NamedTuple):
+    seed: int
+    failure: str | None
+    seen: Counter[str]
+
+
+def simulate(seed: int, write: Callable[[str], None] | None = None) -> Outcome:
+    """`write` gets the trace."""
+    seen: Counter[str] = Counter()
+    try:
+        _Run(seed, seen, write).play()
+    except (ViolationError, OutOfEventsError) as error:
+        return Outcome(seed, str(error), seen)
+    except Exception:
+        return Outcome(seed, traceback.format_exc(), seen)
+    return Outcome(seed, None, seen)
+
+
+class _Run:
+    def __init__(self, seed: int, seen: Counter[str], write: Callable[[str], None] | None) -> None:
+        self._rng = rng = Random(seed)
+        self._seen, self._write = seen, write
+        [self._weather] = rng.choices(list(Weather), weights=[15, 10, 75])
+        is_storm = self._weather is Weather.STORM
+        self._config = config = random_config(rng, has_deadlines=is_storm, fewest_tries=1 if is_storm else 2)
+        self._clock, hooks = Clock(_MAX_EVENTS), Hooks()
+        if write:
+            write(f"{self._weather}\n{config}")
+            trace(hooks, self._log)
+        BlockCheck(hooks)
+        self._tries = TryCheck(config, self._clock, hooks, seen)
+        self._answers = AnswerCheck(config, self._clock, hooks, self._tries, seen)
+        self._links = LinkCheck(config, hooks, self._answers, lambda: self._faults.slow_until, seen)
+        self._hardware = ToyHardware(rng, config)
+        self._cluster = Cluster(config, self._hardware, self._clock, hooks)
+        self._admission = AdmissionCheck(self._cluster, seen)
+        self._faults: Faults = Faults(rng, self._cluster, Stages(hooks), seen, self._log)
+        habits = Habits(two_phases=rng.choice([0, 0.25, 0.25, 0.9]), named_worker=rng.choice([0, 0.3, 1]))
+        if is_storm:
+            habits = replace(habits, allotted_time=rng.choice([0, 0, 0.3]), never_collected=rng.choice([0, 0, 0.4]))
+        self._clients = Clients(rng, self._cluster, habits)
+
+    def play(self) -> None:
+        self._seen[f"runs with {self._weather}"] += 1
+        self._storm()
+        self._log("CALM")
+        self._cluster.stop_workers_deadlines()
+        self._settle()
+        self._end_drains()
+        self._clients.send_in_bursts(2, within_s=0)
+        self._settle()
+        self._require_all_finished()
+        self._expire_uncollected()
+        require_no_leftovers(self._cluster)
+        self._links.require_no_stray_ends(self._cluster.workers.values())
+        self._count_early_sends()
+
+    def _log(self, line: str) -> None:
+        if self._write:
+            self._write(f"{self._clock.now:9.4f} {line}")
+
+    def _storm(self) -> None:
+        rng, duration_s = self._rng, self._rng.choice([0.5, 2, 6])
+        self._clients.send_in_bursts(rng.randint(4, 20), duration_s)
+        if self._weather is Weather.FAIR:
+            return
+        self._cluster.keep_time()
+        if self._weather is Weather.LETHAL_REQUEST:
+            self._tries.spares_all_but = self._send_lethal_request(duration_s)
+        else:
+            self._faults.inject(rng.randint(1, 12), duration_s + 1)
+            for _ in range(rng.choice([0] * 8 + [1, 2])):
+                self._send_lethal_request(duration_s)
+        self._clock.run_for(duration_s + 1)
+
+    def _send_lethal_request(self, within_s: float) -> int:
+        new = self._clients.random_request()
+        task, (tokens, _) = new.task, reference(new.task, new.request.stop)
+        self._hardware.lethal_draws.add((task.sampling.seed, len(task.prompt) + self._rng.randrange(len(tokens))))
+        self._clock.after(self._rng.uniform(0, within_s), self._clients.send, new)
+        return task.sampling.seed
+
+    def _settle(self) -> None:
+        """Time passes only for work, for replacements, and for links that are backing off."""
+        self._clock.run_until_quiet()
+        waited_s = 0.0
+        while down := self._links.down:
+            require(waited_s <= LONGEST_DELAY_S * len(down) + 1, "these links never came up again: {}", down)
+            self._clock.run_for(CHECK_INTERVAL_S)
+            waited_s = 0.0 if len(self._links.down) < len(down) else waited_s + CHECK_INTERVAL_S
+            self._clock.run_until_quiet()
+
+    def _end_drains(self) -> None:
+        for name, worker in self._cluster.dispatcher.workers.items():
+            if worker.state is State.DRAINING and not self._admission.parked:
+                require(worker.is_drained, "{} never finished draining", name)
+                self._seen["drains finished"] += 1
+        self._cluster.resume(None)
+
+    def _require_all_finished(self) -> None:
+        require(not self._answers.unfinished, "deadlock: {} never finished", self._answers.unfinished)
+        held = self._admission.parked.values()
+        for name, worker in self._cluster.workers.items():
+            in_use, planner = worker.core.stats().kv_blocks.in_use, worker.engine.planner
+            allowed = NUM_GROUPS * sum(planner.blocks_for(length) for length in held)
+            require(in_use <= allowed, "{} has leaked {} blocks", name, in_use - allowed)
+
+    def _expire_uncollected(self) -> None:
+        if self._admission.parked:
+            self._seen["context results never collected"] += len(self._admission.parked)
+            self._clock.skip(self._config.lease_seconds)
+            for name, worker in self._cluster.workers.items():
+                worker.change(worker.core.check_deadlines)
+                require(not worker.core.stats().kv_blocks.in_use, "{} keeps blocks beyond their lease", name)
+            self._clock.skip(BETWEEN_PHASES_LIMIT_S + 1)
+            self._cluster.keep_time()
+            self._clock.run_until_quiet()
+
+    def _count_early_sends(self) -> None:
+        for global_id in self._links.sent_early:
+            call = self._answers.calls[global_id]
+            is_first = len(call.token_ids) == 1 and call.ending in ("end_id", "stop_words")
+            self._seen[f"ending after an early send: {'first token' if is_first else call.ending}"] += 1

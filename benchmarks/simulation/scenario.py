@@ -1,0 +1,128 @@
+"""A random cluster: its layout, its limits and its speeds."""
+
+import math
+from random import Random
+from typing import get_args
+
+from baton.config import (
+    CapacityPolicy,
+    ClusterConfig,
+    KvCacheConfig,
+    Role,
+    RouterConfig,
+    SchedulerConfig,
+    SectionConfig,
+    WorkerConfig,
+)
+from benchmarks.simulation.cluster.hardware import Engine
+from benchmarks.simulation.toy_model import NUM_GROUPS, ToyDevice
+from kv_transfer.ledger import Transfer
+from kv_transfer.plan import TransferPlanner
+from model_engine.kv_cache.manager import KvCacheManager
+from model_engine.scheduler import Scheduler
+from model_engine.step_plan import StepPlan
+
+_NEVER_S = 86400.0
+_BLOCK_BYTES = list(range(1, NUM_GROUPS + 1))
+# How many context, generation and mixed workers.
+_LAYOUTS = [(1, 1, 0), (1, 1, 0), (2, 2, 0), (2, 2, 0), (2, 1, 0), (1, 2, 0), (1, 1, 1), (1, 0, 1), (0, 1, 1)]
+_LAYOUTS += [(0, 0, 1), (0, 0, 2), (0, 0, 3), (1, 1, 2)]
+
+
+def random_config(rng: Random, has_deadlines: bool, fewest_tries: int) -> ClusterConfig:
+    counts = dict(zip(Role, rng.choice(_LAYOUTS), strict=True))
+    shared_block_size = rng.choice([2, 4, 4, 8])
+    may_differ = not (counts[Role.CONTEXT] or counts[Role.GENERATION]) and rng.random() < 0.2
+
+    def section(role: Role) -> SectionConfig:
+        sizes = [rng.choice([2, 4]) if may_differ else shared_block_size for _ in range(counts[role])]
+        router = RouterConfig(type=rng.choice(["round_robin", "load_balancing"]))
+        instances = [_random_worker(rng, role, size) for size in sizes]
+        return SectionConfig(num_instances=len(instances), instances=instances, router=router)
+
+    def deadline_s(chance: float, shortest_s: float, longest_s: float) -> float:
+        return rng.uniform(shortest_s, longest_s) if has_deadlines and rng.random() < chance else _NEVER_S
+
+    return ClusterConfig(
+        context_servers=section(Role.CONTEXT),
+        generation_servers=section(Role.GENERATION),
+        mixed_servers=section(Role.MIXED),
+        max_queue_size=rng.choice([3, 8, 4096, 4096]),
+        max_queue_tokens=rng.choice([100, 4096, 4096, 4096]),
+        max_request_tries=max(fewest_tries, rng.choice([1, 2, 3, 3, 3, 4])),
+        max_idle_seconds=deadline_s(0.2, 0.3, 4),
+        lease_seconds=deadline_s(0.5, 0.1, 2),
+        transfer_timeout_seconds=deadline_s(0.5, 0.1, 2),
+        drain_grace_seconds=rng.choice([0, 0.3, 2]),
+        worker_timeout_seconds=2,
+    )
+
+
+def _random_worker(rng: Random, role: Role, tokens_per_block: int) -> WorkerConfig:
+    pool_tokens = rng.choice([24, 32, 48, 64, 128])
+    is_short = role is Role.CONTEXT and rng.random() < 0.4
+    return WorkerConfig(
+        max_batch_size=rng.randint(1, 6),
+        max_num_tokens=rng.choice([1, 3, 5, 8, 9, 17, 17, 64]),
+        max_seq_len=rng.randint(12, 24) if is_short else min(pool_tokens, 48),
+        kv_cache_config=KvCacheConfig(
+            tokens_per_block=tokens_per_block, max_tokens=pool_tokens, enable_block_reuse=rng.random() < 0.8
+        ),
+        scheduler_config=SchedulerConfig(
+            capacity_scheduler_policy=rng.choice(["MAX_UTILIZATION", *get_args(CapacityPolicy)])
+        ),
+    )
+
+
+class ToyHardware:
+    """Delays vary so widely that messages, steps and pieces all overtake each other."""
+
+    link_timeout_s = 3.0
+
+    def __init__(self, rng: Random, config: ClusterConfig) -> None:
+        self.lethal_draws: set[tuple[int, int]] = set()
+        self._rng, self._random = rng, rng.random
+        self._workers = {name: worker for name, _, worker in config.workers()}
+        self._step_s = {name: rng.choice([0.003, 0.02, 0.06]) for name in self._workers}
+        self._message_s = rng.choice([0.001, 0.01, 0.05])
+        self._thread_s = rng.choice([0.0005, 0.01])
+        self._piece_s = rng.choice([0.001, 0.01, 0.06])
+        self._piece_bytes = rng.choice([2, 4, 8, 64])
+        self._steps_ahead = rng.randint(0, 1)
+        self._looks_ahead = self._steps_ahead > 0 and rng.random() < 0.8
+
+    def new_engine(self, worker_name: str) -> Engine:
+        worker = self._workers[worker_name]
+        kv, policy = worker.kv_cache_config, worker.scheduler_config.capacity_scheduler_policy
+        assert kv.max_tokens
+        assert worker.max_num_tokens
+        assert worker.max_seq_len
+        num_blocks = kv.max_tokens // kv.tokens_per_block
+        cache = KvCacheManager(num_blocks, kv.tokens_per_block, kv.enable_block_reuse, NUM_GROUPS)
+        return Engine(
+            scheduler=Scheduler(cache, worker.max_batch_size, worker.max_num_tokens, self._looks_ahead, policy),
+            planner=TransferPlanner(kv.tokens_per_block, _BLOCK_BYTES, self._piece_bytes),
+            device=ToyDevice(num_blocks, kv.tokens_per_block, self._steps_ahead, self.lethal_draws),
+            max_seq_len=worker.max_seq_len,
+        )
+
+    def load_s(self) -> float:
+        return self._rng.choice([0.01, 0.2, 1.5]) * self._random()
+
+    def step_s(self, worker_name: str, plan: StepPlan) -> float:
+        return self._step_s[worker_name] * self._random()
+
+    def message_s(self) -> float:
+        return self._message_s * self._random() ** 2
+
+    def thread_s(self) -> float:
+        return self._thread_s * self._random() ** 2
+
+    def connect_s(self) -> float:
+        return 0.3 * self._random() ** 3
+
+    def piece_s(self, transfer: Transfer) -> float:
+        return self._piece_s * self._random()
+
+    def notice_s(self) -> float:
+        return self.message_s() if self._random() < 0.5 else math.inf
