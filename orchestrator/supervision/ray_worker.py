@@ -27,8 +27,13 @@ _PLACEMENT_TIMEOUT_S = 180.0
 _START_CALL_TIMEOUT_S = 3600.0
 _LOADING_SILENCE_S = 60.0  # compiling and loading can hold the GIL for far longer than a step does
 _WATCH_INTERVAL_S = 0.25
+_RAY_CHECK_INTERVAL_S = 5.0
 _WAIT_FOR_CAUSE_S = 1.0
 _MAX_CAUSE_CHARS = 300
+
+
+class RayLostError(UnavailableError):
+    """Trying again cannot help."""
 
 
 def find_hardware(config: ClusterConfig, weight_bytes: int, embedded: bool) -> Hardware:
@@ -57,7 +62,8 @@ class RayWorker:
     async def connect(self) -> None:
         """Directly, because a Ray call or a streamed item costs about a millisecond."""
         try:
-            invitation = await asyncio.wait_for(self._actor.listen.remote(), _PLACEMENT_TIMEOUT_S)
+            async with asyncio.timeout(_PLACEMENT_TIMEOUT_S):
+                invitation = await _first_of(self._actor.listen.remote(), _notice_loss_of_ray())
         except TimeoutError:
             raise ConfigError(f"Ray found no place for {self._name} in {_PLACEMENT_TIMEOUT_S:g} s") from None
         except ray.exceptions.RayError as error:
@@ -120,6 +126,15 @@ class RayWorker:
             await asyncio.sleep(_WATCH_INTERVAL_S)
             silent_s = silent_s + _WATCH_INTERVAL_S if self._end.num_frames == heard else 0.0
         raise TimeoutError(f"it sent no heartbeat for {limit_s:g} s")
+
+
+async def _notice_loss_of_ray() -> None:
+    """Without its own node's raylet the orchestrator can start no worker, and Ray would let it wait for ever."""
+    own_id = ray.get_runtime_context().get_node_id()
+    while True:
+        await asyncio.sleep(_RAY_CHECK_INTERVAL_S)
+        if not any(node["Alive"] and node["NodeID"] == own_id for node in await asyncio.to_thread(ray.nodes)):
+            raise RayLostError("Ray has stopped on the orchestrator's node")
 
 
 async def _first_of(*jobs: Awaitable[Any]) -> Any:

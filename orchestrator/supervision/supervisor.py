@@ -11,7 +11,7 @@ from baton.errors import BatonError
 from baton.messages import Command, Started
 from orchestrator.backoff import Backoff
 from orchestrator.service import Service
-from orchestrator.supervision.ray_worker import RayWorker
+from orchestrator.supervision.ray_worker import RayLostError, RayWorker
 from orchestrator.supervision.startup import start_replacement, start_workers
 from worker_process.worker import WorkerSettings
 
@@ -53,27 +53,36 @@ class Supervisor:
     async def _keep_alive(self, settings: WorkerSettings, first: Started, service: Service) -> None:
         name, backoff = settings.name, Backoff()
         while True:
-            worker, ready_at = self._workers[name], time.monotonic()
-            # Its requests move at once. Ray can take a moment longer to say what happened.
-            symptom = await worker.serve(partial(service.on_report, name))
-            lasted_s = time.monotonic() - ready_at
-            service.on_worker_lost(name, symptom)
-            cause = await worker.cause_of_death() or symptom
-            while True:
+            cause, lasted_s = await self._serve(name, service)
+            while cause:
                 self._workers[name].kill()
                 service.on_worker_lost(name, cause)
                 delay_s = backoff.delay_after(lasted_s)
                 log.error("%s died: %s. It is replaced %s", name, cause, f"in {delay_s:g} s" if delay_s else "now")
                 await asyncio.sleep(delay_s)
-                service.on_worker_starting(name)
-                try:
-                    self._workers[name] = self._spawn(settings)
-                    await self._workers[name].connect()
-                    service.on_worker_replaced(name, await start_replacement(name, first, self._call))
-                    break
-                except BatonError as error:
-                    cause, lasted_s = str(error), 0.0
+                cause, lasted_s = await self._replace(settings, first, service), 0.0
             log.info("%s is ready again", name)
+
+    async def _serve(self, name: str, service: Service) -> tuple[str, float]:
+        """Gives the cause of the worker's death, and how long it had served."""
+        worker, ready_at = self._workers[name], time.monotonic()
+        symptom = await worker.serve(partial(service.on_report, name))
+        lasted_s = time.monotonic() - ready_at
+        service.on_worker_lost(name, symptom)  # its requests move at once, while Ray finds out what happened
+        return await worker.cause_of_death() or symptom, lasted_s
+
+    async def _replace(self, settings: WorkerSettings, first: Started, service: Service) -> str:
+        """Gives the reason, if the replacement could not start."""
+        service.on_worker_starting(settings.name)
+        worker = self._workers[settings.name] = self._spawn(settings)
+        try:
+            await worker.connect()
+            service.on_worker_replaced(settings.name, await start_replacement(settings.name, first, self._call))
+        except RayLostError:
+            raise
+        except BatonError as error:
+            return str(error)
+        return ""
 
 
 def _report_crash(service: Service, task: "asyncio.Task[None]") -> None:

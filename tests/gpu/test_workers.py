@@ -7,6 +7,7 @@ import pytest
 from tests.support.pipeline import (
     TINY_SPEC,
     Pipeline,
+    check_both_ways,
     check_split_equals_mixed,
     layout,
     split_pipeline,
@@ -51,6 +52,13 @@ def test_a_greedy_probe_never_changes_under_load(split, mixed):
         load = varied_tasks(round_number, LENGTHS, SPEC.vocab_size)
         cold_probe = replace(probe, cache_salt=str(round_number))
         assert split.run([*load[:round_number], cold_probe, *load[round_number:]])[round_number] == reference
+
+
+def test_links_made_while_serving_carry_kv_both_ways_at_once(mixed, monkeypatch):
+    monkeypatch.setattr("orchestrator.requests.links.WORTH_WAITING_S", 120)
+    tasks = varied_tasks(13, [1000, 1000], SPEC.vocab_size)
+    with Pipeline(layout(mixed=[worker(), worker()]), **ON_GPU) as pair:
+        check_both_ways(pair, mixed, tasks, SPEC)
 
 
 def test_the_default_mode_gives_equal_answers_for_equal_steps():

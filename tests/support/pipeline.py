@@ -223,3 +223,13 @@ def check_split_equals_mixed(split, mixed, tasks, spec=TINY_SPEC):
     assert [split.run([task])[0] for task in tasks] == reference
     assert split.stats("context-0").prefill_tokens - computed == sum((len(task.prompt) - 1) % 16 + 1 for task in tasks)
     assert split.stats("generation-0").prefill_tokens == 0
+
+
+def check_both_ways(pair, mixed, tasks, spec=TINY_SPEC):
+    """Each of two mixed workers reads one prompt and generates from the other's."""
+    requests = [pair.prefill(task, worker=index) for index, task in enumerate(tasks)]
+    global_ids = [pair.dispatcher.submit([requests[index]], worker=1 - index)[0].global_id for index in (0, 1)]
+    assert pair.tokens(global_ids) == [tokens[1:] for tokens in mixed.run(tasks)]
+    pair.wait_until_clean()
+    received = [pair.stats(name).kv_bytes_received for name in pair.workers]
+    assert received == [kv_bytes_of([task], spec) for task in reversed(tasks)]

@@ -17,6 +17,7 @@ from tests.support.clusters import wait_for
 from tests.support.nccl_standin import build_standin, standin_transport, take_violations
 from tests.support.pipeline import (
     Pipeline,
+    check_both_ways,
     check_split_equals_mixed,
     kv_bytes_of,
     layout,
@@ -257,11 +258,7 @@ def test_two_workers_send_to_each_other_at_once(mixed, transport, tmp_path, monk
     # Each piece is held until one is on its way in the other direction too. A link's first message only warms it.
     tampering.before_send = lambda data: threading.current_thread().name == "link" and both_sending.wait()
     with Pipeline(layout(mixed=[worker(), worker()]), **options) as pair:
-        requests = [pair.prefill(task, worker=index) for index, task in enumerate(tasks)]
-        global_ids = [pair.dispatcher.submit([requests[index]], worker=1 - index)[0].global_id for index in (0, 1)]
-        assert pair.tokens(global_ids) == [tokens[1:] for tokens in mixed.run(tasks)]
-        pair.wait_until_clean()
-        assert [pair.stats(name).kv_bytes_received for name in pair.workers] == [kv_bytes_of(tasks[:1])] * 2
+        check_both_ways(pair, mixed, tasks)
     if transport == "nccl":
         assert take_violations(options["environment"]) == []
 

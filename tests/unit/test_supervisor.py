@@ -6,6 +6,7 @@ from types import SimpleNamespace
 from baton import UnavailableError, load_config
 from baton.messages import Started
 from orchestrator.assembly import build_service
+from orchestrator.supervision.ray_worker import RayLostError
 from orchestrator.supervision.supervisor import Supervisor
 
 CONFIG = load_config({"mixed_servers": {}})
@@ -13,15 +14,15 @@ MODEL = SimpleNamespace(tokenizer=None, spec=SimpleNamespace(vocab_size=10), end
 
 
 class ScriptedProcess:
-    def __init__(self, pid, loads=True):
-        self.pid, self.loads, self.death, self.is_killed = pid, loads, asyncio.Event(), False
+    def __init__(self, pid, error=None):
+        self.pid, self.error, self.death, self.is_killed = pid, error, asyncio.Event(), False
 
     async def connect(self):
         pass
 
     async def call(self, method, *arguments):
-        if not self.loads:
-            raise UnavailableError("out of memory")
+        if self.error:
+            raise self.error
         if method == "start":
             return Started(pid=self.pid, node="", max_seq_len=8, kv_format="", memory_share=arguments[0])
         return "device", 1000 // self.pid
@@ -37,16 +38,20 @@ class ScriptedProcess:
         self.is_killed = True
 
 
+async def started(processes):
+    unused = iter(processes)
+    settings = [SimpleNamespace(name=name, role=role) for name, role, _ in CONFIG.workers()]
+    supervisor = Supervisor(settings, lambda _: next(unused))
+    return supervisor, build_service(CONFIG, MODEL, await supervisor.start(), supervisor.send)
+
+
 def test_a_replacement_that_cannot_start_is_tried_again_later_with_the_first_ones_memory(monkeypatch):
-    processes = [ScriptedProcess(1), ScriptedProcess(2, loads=False), ScriptedProcess(3, loads=False)]
-    processes.append(ScriptedProcess(4))
+    full = UnavailableError("out of memory")
+    processes = [ScriptedProcess(1), ScriptedProcess(2, full), ScriptedProcess(3, full), ScriptedProcess(4)]
     seen, sleep = [], asyncio.sleep
 
     async def run():
-        unused = iter(processes)
-        settings = [SimpleNamespace(name=name, role=role) for name, role, _ in CONFIG.workers()]
-        supervisor = Supervisor(settings, lambda _: next(unused))
-        service = build_service(CONFIG, MODEL, await supervisor.start(), supervisor.send)
+        supervisor, service = await started(processes)
 
         async def note_delay(seconds):
             [worker] = service.status()["workers"]
@@ -69,3 +74,17 @@ def test_a_replacement_that_cannot_start_is_tried_again_later_with_the_first_one
     ]
     assert (service.can_serve(), service.status()["workers"][0]["pid"]) == (True, 4)
     assert service._dispatcher.workers["mixed-0"].process.memory_share == 1000
+
+
+def test_without_ray_the_service_is_no_longer_live(caplog):
+    async def run():
+        processes = [ScriptedProcess(1), ScriptedProcess(2, RayLostError("the raylet is gone"))]
+        supervisor, service = await started(processes)
+        await supervisor.supervise(service)
+        processes[0].death.set()
+        async with asyncio.timeout(30):
+            while service.is_live:
+                await asyncio.sleep(0.01)
+
+    asyncio.run(run())
+    assert "the raylet is gone" in caplog.text
