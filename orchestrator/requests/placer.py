@@ -78,11 +78,12 @@ class Placer:
         """Starts the generation phase of a flight that was between its phases."""
         context, able = flight.context, self._able_to_finish(flight)
         assert context
+        flight.idle_since = self._clock()
         if not able:
             self.restart(flight)
             return
         generation = generation if generation and generation in able else self._pick_generation(able, context)
-        flight.generation, flight.idle_since = generation, self._clock()
+        flight.generation = generation
         generation.requests.add(flight.key.global_id)
         if generation is not context and generation.role is context.role is Role.MIXED:
             self._links.want(context, generation)

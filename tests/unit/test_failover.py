@@ -81,6 +81,21 @@ def test_with_no_worker_new_requests_are_refused_and_old_ones_wait_up_to_the_idl
     assert endings(cluster) == {1: FinishReason.TIMED_OUT}
 
 
+def test_time_between_the_phases_does_not_count_as_idle_when_no_worker_is_ready():
+    cluster = ScriptedCluster({"mixed_servers": {}, "max_idle_seconds": 20})
+    [new] = requests(1, type=RequestType.CONTEXT_ONLY)
+    cluster.submit([new])
+    cluster.token("mixed-0", 0)
+    [response] = cluster.take_decisions().responses
+    cluster.wait(30)
+    cluster.on_worker_lost("mixed-0", "killed")
+    cluster.submit([new.request.for_generation(response.result.context_phase_params)])
+    cluster.wait(19)
+    assert endings(cluster) == {}
+    cluster.wait(1)
+    assert endings(cluster) == {1: FinishReason.TIMED_OUT}
+
+
 def test_a_request_that_kills_workers_gets_an_error_and_its_neighbours_do_not():
     cluster = ScriptedCluster({"mixed_servers": {}})
     cluster.submit(requests(3))
