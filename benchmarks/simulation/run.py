@@ -11,6 +11,7 @@ from typing import NamedTuple
 from benchmarks.simulation.checks.admission import AdmissionCheck
 from benchmarks.simulation.checks.answers import AnswerCheck
 from benchmarks.simulation.checks.blocks import BlockCheck
+from benchmarks.simulation.checks.drains import DrainCheck
 from benchmarks.simulation.checks.leftovers import require_no_leftovers
 from benchmarks.simulation.checks.links import LinkCheck
 from benchmarks.simulation.checks.tries import TryCheck
@@ -26,7 +27,6 @@ from benchmarks.simulation.toy_model import NUM_GROUPS, reference
 from benchmarks.simulation.trace import trace
 from orchestrator.backoff import LONGEST_DELAY_S
 from orchestrator.requests.dispatcher import BETWEEN_PHASES_LIMIT_S
-from orchestrator.requests.workers import State
 
 _MAX_EVENTS = 100_000  # a run has a few thousand
 
@@ -73,6 +73,7 @@ class _Run:
         self._hardware = ToyHardware(rng, config)
         self._cluster = Cluster(config, self._hardware, self._clock, hooks)
         self._admission = AdmissionCheck(self._cluster, seen)
+        self._drains = DrainCheck(self._cluster, self._tries, seen)
         self._faults: Faults = Faults(rng, self._cluster, Stages(hooks), seen, self._log)
         habits = Habits(two_phases=rng.choice([0, 0.25, 0.25, 0.9]), named_worker=rng.choice([0, 0.3, 1]))
         if is_storm:
@@ -85,7 +86,9 @@ class _Run:
         self._log("CALM")
         self._cluster.stop_workers_deadlines()
         self._settle()
-        self._end_drains()
+        if not self._admission.parked:  # which a draining worker may hold under a lease
+            self._drains.require_finished()
+        self._cluster.resume(None)
         self._clients.send_in_bursts(2, within_s=0)
         self._settle()
         self._require_all_finished()
@@ -128,13 +131,6 @@ class _Run:
             self._clock.run_for(CHECK_INTERVAL_S)
             waited_s = 0.0 if len(self._links.down) < len(down) else waited_s + CHECK_INTERVAL_S
             self._clock.run_until_quiet()
-
-    def _end_drains(self) -> None:
-        for name, worker in self._cluster.dispatcher.workers.items():
-            if worker.state is State.DRAINING and not self._admission.parked:
-                require(worker.is_drained, "{} never finished draining", name)
-                self._seen["drains finished"] += 1
-        self._cluster.resume(None)
 
     def _require_all_finished(self) -> None:
         require(not self._answers.unfinished, "deadlock: {} never finished", self._answers.unfinished)

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from baton.errors import BatonError, InvalidRequestError, OverloadedError, UnavailableError
-from baton.messages import Command, Generate, Prefill, Reserve
+from baton.messages import Command, Generate, Reserve
 from baton.request import Request
 from baton.response import Response
 from benchmarks.simulation.checks.violation import require
@@ -68,9 +68,7 @@ class AdmissionCheck:
         worker = self._dispatcher.workers[name]
         require(worker.is_alive, "{} was sent commands while it was {}", name, worker.state)
         for command in commands:
-            if isinstance(command, Prefill):
-                require(worker.state is State.READY, "{} was given a prompt while it drained", name)
-            elif isinstance(command, Reserve | Generate):
+            if isinstance(command, Reserve | Generate):
                 fits = len(command.task.prompt) + command.task.max_tokens <= worker.process.max_seq_len
                 require(fits or command.task.max_tokens == 1, "{} is too long for {}", command.key, name)
                 self._seen["a context worker generates"] += not worker.role.generates

@@ -84,7 +84,8 @@ class AnswerCheck:
             call.ending = self._justified_error(global_id, response.error or "")
         else:
             call.token_ids += result.output_token_ids[0]
-            require(result.is_final or call.request.streaming, "{} was streamed unasked", global_id)
+            is_as_asked = len(result.output_token_ids[0]) <= 1 if call.request.streaming else result.is_final
+            require(is_as_asked, "{} was streamed unasked, or its stream was held back", global_id)
             call.ending = self._justified_ending(global_id, call, result) if result.is_final else None
         if call.ending:
             self._seen[f"ending: {call.ending}"] += 1
@@ -108,7 +109,7 @@ class AnswerCheck:
             return "context phase"
         require(num_tokens == self._tries.num_tokens(global_id), "{} lost tokens that had been reported", global_id)
         if reason is FinishReason.TIMED_OUT and now < call.deadline:
-            idle_s = now - max(call.phase_began_at, self._tries.last_token_at(global_id))
+            idle_s = now - max(call.phase_began_at, self._tries.last_active_at(global_id))
             require(idle_s >= self._config.max_idle_seconds - _ROUNDING_S, "{} timed out too soon", global_id)
             return "idle too long"
         if reason not in (FinishReason.TIMED_OUT, FinishReason.CANCELLED):

@@ -17,7 +17,7 @@ class _Record:
     running_as: tuple[str, RequestKey] | None = None
     is_prefill: bool = False
     num_tokens: int = 0
-    last_token_at: float = 0.0
+    last_active_at: float = 0.0  # when it last got a token, or was in a context worker's care
     failures: int = 0  # since its last token
     kills: int = 0
     forgiven: int = 0  # earlier failures. A worker can die with tokens unreported, which the next one then gives.
@@ -38,8 +38,11 @@ class TryCheck:
     def num_tokens(self, global_id: int) -> int:
         return self._records[global_id].num_tokens
 
-    def last_token_at(self, global_id: int) -> float:
-        return self._records[global_id].last_token_at
+    def last_active_at(self, global_id: int) -> float:
+        return self._records[global_id].last_active_at
+
+    def running_on(self, name: str) -> list[int]:
+        return [key for key, each in self._records.items() if each.running_as and each.running_as[0] == name]
 
     def require_exhausted(self, global_id: int, error: str) -> None:
         failures = self._records[global_id].failures
@@ -60,7 +63,7 @@ class TryCheck:
             elif isinstance(command, Cancel):
                 record = self._records[command.key.global_id]
                 if record.running_as == (name, command.key):
-                    record.running_as = None
+                    self._stop(record)
                     record.moves += 1
 
     def _on_report(self, name: str, report: Report) -> None:
@@ -71,18 +74,24 @@ class TryCheck:
                     continue
                 if isinstance(event, Failed):
                     self._seen["non-finite logits"] += 1
-                    record.failures, record.running_as = record.failures + 1, None
+                    record.failures += 1
+                    self._stop(record)
                     continue
-                if record.is_prefill:
-                    record.running_as = None
+                if record.is_prefill or event.finish_reason:
+                    self._stop(record)
                 if event.position == record.num_tokens:
-                    record.num_tokens, record.last_token_at = record.num_tokens + 1, self._clock.now
+                    record.num_tokens, record.last_active_at = record.num_tokens + 1, self._clock.now
                     record.forgiven, record.failures = record.forgiven + record.failures, 0
 
     def _on_lost(self, name: str, cause: str) -> None:
-        for record in self._records.values():
-            if record.running_as and record.running_as[0] == name:
-                record.failures, record.running_as = record.failures + 1, None
+        for global_id in self.running_on(name):
+            self._records[global_id].failures += 1
+            self._stop(self._records[global_id])
+
+    def _stop(self, record: _Record) -> None:
+        record.running_as = None
+        if record.is_prefill:
+            record.last_active_at = self._clock.now
 
     def _on_crash(self, worker: Worker, error: Exception) -> None:
         assert isinstance(error, LethalDrawError)
