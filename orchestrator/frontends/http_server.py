@@ -66,7 +66,7 @@ class HttpServer:
 
     async def stop(self) -> None:
         """Frees the port, and cuts off the requests that are still open."""
-        self._listener.close()
+        await self._listener.close()
         await self._runner.cleanup()
 
 
@@ -92,10 +92,9 @@ async def start_http(
     )
     await runner.setup()
     assert runner.server
+    tls = access.tls.context if access.tls else None
     try:
-        return HttpServer(
-            runner, Listener(runner.server, host, port, access.tls.context if access.tls else None), budget
-        )
+        return HttpServer(runner, Listener(runner.server, partial(_probe_answers, service), host, port, tls), budget)
     except BaseException:
         await runner.cleanup()
         raise
@@ -126,8 +125,8 @@ class Routes:
             web.get("/v1/models/{name:.+}", self._model),  # Hugging Face names have a slash
             web.post("/tokenize", self._tokenize),
             web.post("/detokenize", self._detokenize),
-            web.get("/health", self._health),
-            web.get("/live", self._live),
+            web.get("/health", self._probe),
+            web.get("/live", self._probe),
             web.get("/v1/cluster", self._cluster),
         ]
 
@@ -154,15 +153,13 @@ class Routes:
         async with self._reading(http, DetokenizeBody) as (body, _):
             return _json({"prompt": await self._service.detokenize(body.tokens)})
 
-    async def _health(self, http: web.Request) -> web.Response:
-        if not self._service.can_serve():
-            raise UnavailableError("the cluster cannot serve a request now; /v1/cluster shows each worker's state")
-        return _json({"status": "ok"})
-
-    async def _live(self, http: web.Request) -> web.Response:
-        if not self._service.is_live:
-            raise UnavailableError("the orchestrator has failed, and needs a restart; its log has the cause")
-        return _json({"status": "ok"})
+    async def _probe(self, http: web.Request) -> web.Response:
+        """For those that the doorman cannot see: under TLS, or on a connection that has asked for something else."""
+        status, body = _probe_answers(self._service)[http.path]
+        response = _json(body, status)
+        if not http.secure:
+            response.force_close()  # so that the next probe meets the doorman
+        return response
 
     async def _cluster(self, http: web.Request) -> web.Response:
         return _json(self._service.status())
@@ -233,6 +230,16 @@ class Routes:
 
     def _card(self, name: str) -> Json:
         return model_card(name, self._service.max_seq_len, self._started_at)
+
+
+def _probe_answers(service: Service) -> dict[str, tuple[int, Json]]:
+    def answer(is_well: bool, trouble: str) -> tuple[int, Json]:
+        return (200, {"status": "ok"}) if is_well else (503, error_body(503, trouble))
+
+    return {
+        "/health": answer(service.can_serve(), "the cluster cannot serve a request now; /v1/cluster shows why"),
+        "/live": answer(service.is_live, "the orchestrator has failed, and needs a restart; its log has the cause"),
+    }
 
 
 async def _read(http: web.Request, grow_to: Callable[[int], None]) -> bytearray:

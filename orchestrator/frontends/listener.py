@@ -1,83 +1,97 @@
-"""Accepts HTTP connections, and lets a crowd in a few at a time, so that probes and streams do not wait for it."""
+"""The HTTP port. It takes connections from the doorman a few at a time, so that a crowd does not stall the streams."""
 
 import asyncio
 import errno
+import json
+import logging
 import socket
 import ssl
-from collections import deque
+import subprocess
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
-from orchestrator.frontends import connections
+from orchestrator.frontends import connections, doorman
 
+log = logging.getLogger("baton")
+
+SILENCE_LIMIT_S = 5.0  # probes fail once the event loop has not answered the doorman for this long
 _BACKLOG = 8192  # load generators open all their connections at once
-_ACCEPTS_A_TURN = 512  # an accept is cheap; a connection's first request is not
 _ENTRIES_A_TURN = 8
-_FIRST_BYTES_WAIT_S = 10
 _HANDSHAKE_TIMEOUT_S = 20.0
-_RETRY_ACCEPT_S = 0.1
-_FILES_FOR_PROBES = 32  # beyond the limit on connections
-_PROBES = (b"GET /health", b"GET /live")
+_REPLACE_AFTER_S = 0.5
 
 
 class Listener:
+    """`probe_answers` gives, for the path of each probe, the status and the body that are true now."""
+
     def __init__(
-        self, new_protocol: Callable[[], asyncio.Protocol], host: str, port: int, tls: ssl.SSLContext | None
+        self,
+        new_protocol: Callable[[], asyncio.Protocol],
+        probe_answers: Callable[[], object],
+        host: str,
+        port: int,
+        tls: ssl.SSLContext | None,
     ) -> None:
-        self._new_protocol, self._tls = new_protocol, tls
+        self._new_protocol, self._probe_answers, self._tls = new_protocol, probe_answers, tls
         self._loop = asyncio.get_running_loop()
         self._max_connections = connections.max_connections()
-        self._waiting: deque[socket.socket] = deque()
         self._entering: set[asyncio.Task[None]] = set()
         self._sockets = _listen(host, port)
         self.port: int = self._sockets[0].getsockname()[1]
-        for listening in self._sockets:
-            self._watch(listening)
+        self._keeping = asyncio.create_task(self._keep_a_doorman())
 
-    def close(self) -> None:
-        for listening in self._sockets:
-            self._loop.remove_reader(listening)
-            listening.close()
-        self._sockets.clear()
-        while self._waiting:
-            self._waiting.pop().close()
-        for task in self._entering:
+    async def close(self) -> None:
+        tasks = [self._keeping, *self._entering]
+        for task in tasks:
             task.cancel()
+        await asyncio.wait(tasks)
+        for listening in self._sockets:
+            listening.close()
 
-    def _watch(self, listening: socket.socket) -> None:
-        if listening in self._sockets:
-            self._loop.add_reader(listening, self._accept, listening)
-
-    def _accept(self, listening: socket.socket) -> None:
-        for _ in range(_ACCEPTS_A_TURN):
+    async def _keep_a_doorman(self) -> None:
+        while True:
             try:
-                connection, _ = listening.accept()
-            except (BlockingIOError, ConnectionAbortedError):
-                return
-            except OSError:  # out of files or memory, and the socket stays readable
-                self._loop.remove_reader(listening)
-                self._loop.call_later(_RETRY_ACCEPT_S, self._watch, listening)
-                return
-            # A new file gets the lowest free number, so the number says how many are open.
-            excess = connection.fileno() - self._max_connections
-            if excess < _FILES_FOR_PROBES and _is_probe(connection):
-                self._let_in(connection)
-            elif excess >= 0:
-                connection.close()
-            else:
-                if not self._waiting:
-                    self._loop.call_soon(self._let_some_in)
-                self._waiting.append(connection)
+                await self._run_doorman()
+            except OSError as error:
+                log.error("The process that accepts HTTP connections is being replaced: %s", error)
+            await asyncio.sleep(_REPLACE_AFTER_S)
 
-    def _let_some_in(self) -> None:
-        for _ in range(min(_ENTRIES_A_TURN, len(self._waiting))):
-            self._let_in(self._waiting.popleft())
-        if self._waiting:
-            self._loop.call_soon(self._let_some_in)
+    async def _run_doorman(self) -> None:
+        with ExitStack() as stack:
+            line, far_line, handover, far_handover = map(stack.enter_context, socket.socketpair() + socket.socketpair())
+            files = [each.fileno() for each in (far_line, far_handover, *self._sockets)]
+            arguments = map(str, (self._max_connections, SILENCE_LIMIT_S, *files))
+            command = [sys.executable, "-I", "-S", doorman.__file__, *arguments]
+            # In a group of its own, which a terminal's Ctrl-C does not reach.
+            process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=files, process_group=0)
+            stack.callback(process.wait)
+            stack.callback(process.kill)
+            for far in (far_line, far_handover):
+                far.close()
+            for near in (line, handover):
+                near.setblocking(False)
+            self._loop.add_reader(handover, self._take_connections, handover)
+            stack.callback(self._loop.remove_reader, handover)
+            while questions := await self._loop.sock_recv(line, 256):
+                answers = json.dumps({} if self._tls else self._probe_answers())
+                await self._loop.sock_sendall(line, f"{answers}\n".encode() * len(questions))
+                await asyncio.sleep(0)  # neither call yields if its socket is ready
+            raise ConnectionError("it has exited")
+
+    def _take_connections(self, handover: socket.socket) -> None:
+        with suppress(OSError):  # no more are waiting
+            for _ in range(_ENTRIES_A_TURN):
+                for number in socket.recv_fds(handover, 1, 1)[1]:
+                    self._let_in(socket.socket(fileno=number))
 
     def _let_in(self, connection: socket.socket) -> None:
-        task = self._loop.create_task(self._serve(connection))
-        self._entering.add(task)
+        # A new file gets the lowest free number, so the number says how many are open.
+        if connection.fileno() >= self._max_connections:
+            connection.close()
+            return
+        connection.set_inheritable(False)
+        self._entering.add(task := self._loop.create_task(self._serve(connection)))
         task.add_done_callback(self._entering.discard)
 
     async def _serve(self, connection: socket.socket) -> None:
@@ -91,8 +105,6 @@ class Listener:
 def _listen(host: str, port: int) -> list[socket.socket]:
     """On each address of the host, with one port number."""
     places = dict.fromkeys((each[0], each[4][0]) for each in socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
-    # Linux alone has these. It holds a connection back until it has spoken, and ends one whose reader has stalled.
-    options = {"TCP_DEFER_ACCEPT": _FIRST_BYTES_WAIT_S, "TCP_USER_TIMEOUT": int(connections.STALL_LIMIT_S * 1000)}
     sockets: list[socket.socket] = []
     with ExitStack() as on_failure:
         for family, address in places:
@@ -104,16 +116,7 @@ def _listen(host: str, port: int) -> list[socket.socket]:
                 raise
             sockets.append(on_failure.enter_context(listening))
             port = listening.getsockname()[1]
-            listening.setblocking(False)
-            for name, value in options.items():
-                if hasattr(socket, name):
-                    listening.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+            if hasattr(socket, "TCP_USER_TIMEOUT"):  # Linux then ends a connection whose reader has stalled
+                listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(connections.STALL_LIMIT_S * 1000))
         on_failure.pop_all()
     return sockets
-
-
-def _is_probe(connection: socket.socket) -> bool:
-    try:
-        return connection.recv(16, socket.MSG_PEEK | socket.MSG_DONTWAIT).startswith(_PROBES)
-    except OSError:
-        return False

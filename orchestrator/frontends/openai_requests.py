@@ -13,6 +13,7 @@ from baton.request import Request, SamplingConfig
 logger = logging.getLogger("baton")
 
 MAX_PROMPTS = 1024
+MAX_JSON_MARKS = 1_000_000
 MAX_PRIORITY = 2**31
 MAX_LOGGED_FIELDS = 256
 MAX_QUOTED_CHARS = 100
@@ -246,6 +247,8 @@ class DetokenizeBody(Body, kw_only=True):
 
 
 def parse_body(data: bytes | bytearray, shape: type[BodyT]) -> BodyT:
+    if sum(map(data.count, b"[{:")) > MAX_JSON_MARKS:  # decoding millions of tiny values holds the GIL for seconds
+        raise InvalidRequestError(f"the body has more than {MAX_JSON_MARKS} opening brackets and colons")
     try:
         fields = msgspec.json.decode(data, type=dict[str, Any])
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:

@@ -6,6 +6,7 @@ import json
 import logging
 import socket
 import sys
+import time
 from contextlib import asynccontextmanager, closing
 from dataclasses import replace
 from itertools import pairwise
@@ -13,6 +14,7 @@ from urllib.parse import urlsplit
 
 import aiohttp
 import openai
+import psutil
 import pytest
 from openai.types import Completion, Model
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
@@ -214,6 +216,7 @@ def test_models_health_and_cluster(api, cluster):
         (COMPLETIONS, b'{"prompt": "\xff"}', "JSON"),
         (COMPLETIONS, b'{"prompt": "a", "temperature": NaN}', "JSON"),
         pytest.param(COMPLETIONS, b'{"user": ' + b"[" * 100_000, "JSON", id="deep"),
+        pytest.param(COMPLETIONS, b'{"user": [' + b"[]," * 1_000_000, "brackets", id="wide"),
         (COMPLETIONS, {}, "prompt"),
         (COMPLETIONS, {"prompt": ""}, "empty"),
         (COMPLETIONS, {"prompt": []}, "empty"),
@@ -571,16 +574,54 @@ def test_a_reader_that_stays_stalled_is_cut_off(monkeypatch):
 
 
 @pytest.mark.timeout(30)
-@pytest.mark.skipif(sys.platform != "linux", reason="needs TCP_DEFER_ACCEPT")
 def test_beyond_the_connection_limit_only_probes_get_in(monkeypatch):
-    monkeypatch.setattr(connections, "max_connections", lambda: 0)
-    monkeypatch.setattr(listener, "_FILES_FOR_PROBES", 1 << 20)
+    monkeypatch.setattr(connections, "max_connections", lambda: 1)
 
     async def run():
         async with serving(ScriptedService()) as (_, session):
             with pytest.raises(aiohttp.ClientConnectionError):
                 await session.get("/v1/models")
             assert (await session.get("/health")).status == 200
+
+    asyncio.run(run())
+
+
+def probe(server, path):
+    with closing(http.client.HTTPConnection("127.0.0.1", server.port, timeout=20)) as connection:
+        connection.connect()
+        time.sleep(0.02)  # so that it is accepted before it speaks
+        connection.request("GET", path)
+        response = connection.getresponse()
+        return response.status, json.load(response)
+
+
+def test_probes_are_answered_while_the_loop_is_busy_and_fail_once_it_is_stuck(monkeypatch):
+    monkeypatch.setattr(listener, "SILENCE_LIMIT_S", 1.5)
+
+    async def run():
+        async with serving(ScriptedService()) as (server, session):
+            assert (await session.get("/health")).status == 200
+            # These calls block the server's loop.
+            assert probe(server, "/health") == probe(server, "/live") == (200, {"status": "ok"})
+            wait_for(lambda: probe(server, "/live")[0] == 503)
+            assert "does not answer" in probe(server, "/health")[1]["error"]["message"]
+            while (await session.get("/live")).status != 200:
+                pass
+
+    asyncio.run(run())
+
+
+@pytest.mark.timeout(30)
+def test_a_doorman_that_dies_is_replaced_and_none_outlives_the_server():
+    async def run():
+        others = set(psutil.Process().children())
+        async with serving(ScriptedService()) as (_, session):
+            assert (await session.get("/health")).status == 200
+            [doorman] = set(psutil.Process().children()) - others
+            doorman.kill()
+            wait_for(lambda: doorman.status() == psutil.STATUS_ZOMBIE)
+            assert (await session.get("/v1/models")).status == 200
+        assert set(psutil.Process().children()) <= others
 
     asyncio.run(run())
 
