@@ -1,0 +1,130 @@
+"""Kills, then freezes, the generation worker of a stream that runs through nginx with a short idle timeout."""
+
+import argparse
+import json
+import os
+import shlex
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, field
+from http.client import HTTPConnection, HTTPException
+from itertools import pairwise
+from pathlib import Path
+
+from baton.config import DEFAULT_MODEL
+from benchmarks.errors import BenchmarkError, clean_exit
+from benchmarks.server import BATON_COMMAND, POLL_SECONDS, running, workers
+from benchmarks.tables import print_header, print_row
+
+TOKENS, TOKENS_BEFORE_FAULT = 400, 20
+BODY = {"prompt": "A relay race is", "max_tokens": TOKENS, "ignore_eos": True, "stream": True}
+BODY |= {"temperature": 0.8, "seed": 7, "presence_penalty": 0.5}
+WAIT_SECONDS = 120
+NGINX_CONFIG = """
+daemon off;
+master_process off;
+pid nginx.pid;
+events {{}}
+http {{
+    access_log off;
+    {temporary_folders}
+    server {{
+        listen 127.0.0.1:{port};
+        location / {{ proxy_pass {upstream}; proxy_http_version 1.1; proxy_read_timeout {timeout_s}s; }}
+    }}
+}}
+"""
+
+
+@dataclass
+class Stream:
+    texts: list[str] = field(default_factory=list)
+    times: list[float] = field(default_factory=list)
+    comments: int = 0
+    is_done: bool = False
+
+
+@contextmanager
+def nginx(program: str, upstream: str, timeout_s: int) -> Iterator[int]:
+    """Yields its port."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+    folders = " ".join(f"{kind}_temp_path {kind};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
+    config = NGINX_CONFIG.format(port=port, upstream=upstream, timeout_s=timeout_s, temporary_folders=folders)
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "nginx.conf").write_text(config)
+        try:
+            process = subprocess.Popen([program, "-p", folder, "-c", "nginx.conf", "-e", "stderr"])
+        except OSError as error:
+            raise BenchmarkError(f"cannot run {program}: {error}") from error
+        try:
+            while not _is_listening(port):
+                if process.poll() is not None:
+                    raise BenchmarkError(f"{program} exited with status {process.returncode}")
+                time.sleep(POLL_SECONDS)
+            yield port
+        finally:
+            process.terminate()
+            process.wait()
+
+
+def _is_listening(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def stream_through(port: int, fault: signal.Signals | None = None, pid: int = 0) -> Stream:
+    stream = Stream()
+    with closing(HTTPConnection("127.0.0.1", port, timeout=WAIT_SECONDS)) as connection, suppress(HTTPException):
+        connection.request("POST", "/v1/completions", json.dumps(BODY))
+        for line in connection.getresponse():
+            stream.comments += line.startswith(b":")
+            stream.is_done |= line.startswith(b"data: [DONE]")
+            if line.startswith(b"data: {") and (choices := json.loads(line.removeprefix(b"data: ")).get("choices")):
+                stream.texts.append(choices[0]["text"])
+                stream.times.append(time.monotonic())
+                if fault and len(stream.texts) == TOKENS_BEFORE_FAULT:
+                    os.kill(pid, fault)
+    return stream
+
+
+def generation_worker_once_whole(url: str, restarts: int) -> int:
+    """Its pid, once every worker is ready and it has been replaced that often."""
+    deadline = time.monotonic() + WAIT_SECONDS
+    while time.monotonic() < deadline:
+        cluster = workers(url)
+        [worker] = [each for each in cluster if each["role"] == "generation"]
+        if worker["restarts"] == restarts and all(each["state"] == "ready" for each in cluster):
+            return worker["pid"]
+        time.sleep(POLL_SECONDS)
+    raise BenchmarkError(f"the generation worker was not back, with {restarts} restarts, within {WAIT_SECONDS} s")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.behind_nginx", description=__doc__)
+    parser.add_argument("nginx", metavar="NGINX", help="the program's path")
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--timeout", type=int, default=3, metavar="S", help="proxy_read_timeout (default: 3)")
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="as for `baton serve`")
+    arguments = parser.parse_args()
+    command = f"{BATON_COMMAND} {shlex.join([arguments.model, *(f'--set={each}' for each in arguments.set)])}"
+    with clean_exit(), running(command) as server, nginx(arguments.nginx, server.url, arguments.timeout) as port:
+        reference = stream_through(port)
+        if not reference.is_done or len(reference.texts) != TOKENS:
+            raise BenchmarkError(f"the undisturbed stream had {len(reference.texts)} of {TOKENS} tokens")
+        print_header("Fault", "Tokens", "Text", "Longest pause, s", "Keep-alive comments")
+        for restarts, fault in enumerate((signal.SIGKILL, signal.SIGSTOP)):
+            stream = stream_through(port, fault, generation_worker_once_whole(server.url, restarts))
+            if not stream.is_done or stream.texts != reference.texts:
+                raise BenchmarkError(f"after {fault.name} the stream differed, and had {len(stream.texts)} tokens")
+            pause_s = max(later - earlier for earlier, later in pairwise(stream.times))
+            print_row(fault.name, str(len(stream.texts)), "the same", f"{pause_s:.1f}", str(stream.comments))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,221 @@
+"""Times /health while thousands of connections arrive at once, some trickling, along with twenty 5 MB prompts."""
+
+import argparse
+import asyncio
+import json
+import multiprocessing
+import random
+import resource
+import shlex
+import statistics
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from http.client import HTTPConnection, HTTPException
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
+
+import psutil
+
+from baton import load_config
+from baton.config import DEFAULT_MODEL
+from benchmarks.errors import BenchmarkError, clean_exit
+from benchmarks.server import BATON_COMMAND, running, workers
+from benchmarks.tables import print_header, print_row
+from orchestrator.frontends.connections import raise_open_file_limit
+from orchestrator.model_source import ModelSource
+
+HOST = "127.0.0.1"
+HEALTH_LIMIT_MS = 200
+PROBE_INTERVAL_S = 0.02
+LARGE_PROMPTS, LARGE_BYTES = 20, 5_000_000
+LEAST_SECONDS, LEAVING_SECONDS, PATIENCE_SECONDS = 15, 3, 600
+WORDS = ["the", "runner", "hands", "a", "baton", "to", "her", "teammate", "before", "every", "exchange", "zone", "ends"]
+TINY_SHAPE = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "head_dim": 16}
+TINY_SHAPE |= {"num_attention_heads": 4, "num_key_value_heads": 2}
+
+
+class Caller(NamedTuple):
+    kind: str
+    at_once: bytes
+    trickled: bytes = b""  # a byte a second
+
+    @property
+    def expects_answer(self) -> bool:
+        return bool(self.at_once) and not self.trickled
+
+
+class Probe(NamedTuple):
+    at: float
+    ms: float
+    is_healthy: bool
+
+
+def post(path: str, body: dict[str, Any]) -> bytes:
+    data = json.dumps(body, separators=(",", ":")).encode()
+    return f"POST {path} HTTP/1.1\r\nHost: {HOST}\r\nContent-Length: {len(data)}\r\n\r\n".encode() + data
+
+
+def crowd_of(connections: int) -> list[Caller]:
+    rng = random.Random(0)
+    text = " ".join(rng.choices(WORDS, k=LARGE_BYTES // 4))[:LARGE_BYTES]
+
+    def chat(length: int, stride: int) -> bytes:
+        turns = [{"role": "user", "content": text[at : at + length]} for at in range(0, LARGE_BYTES, stride)]
+        return post("/v1/chat/completions", {"messages": turns})
+
+    token_ids = rng.choices(range(100, 300), k=LARGE_BYTES // 4)
+    large = [
+        Caller("5 MB of text", post("/v1/completions", {"prompt": text})),
+        Caller("5 MB of token IDs", post("/v1/completions", {"prompt": token_ids})),
+        Caller("5 MB in 10,000 messages", chat(471, 500)),
+        Caller("5 MB in 156,250 messages", chat(3, 32)),
+    ]
+    padded = post("/v1/completions", {"prompt": " " * 1000})
+    short = post("/v1/completions", {"prompt": "A relay race", "max_tokens": 4, "ignore_eos": True, "stream": True})
+    small = [
+        *[Caller("A short stream", short)] * 6,
+        Caller("Silent", b""),
+        Caller("Trickling headers", b"POST /v1/completions HTTP/1.1\r\nX-Slow: ", b"x" * 1000),
+        *[Caller("Trickling a body", padded[:-1000], padded[-1000:])] * 2,
+    ]
+    callers = [small[index % len(small)] for index in range(connections)] + large * (LARGE_PROMPTS // len(large))
+    rng.shuffle(callers)
+    return callers
+
+
+async def outcome_of(caller: Caller, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> str:
+    writer.write(caller.at_once)
+    status_line = asyncio.ensure_future(reader.readline())
+    try:
+        for byte in caller.trickled:
+            if (await asyncio.wait([status_line], timeout=1))[0]:
+                break
+            writer.write(bytes([byte]))
+        status = (await status_line)[9:12].decode()
+    finally:
+        status_line.cancel()
+    if status == "200":
+        await reader.readuntil(b"data: [DONE]")
+    return status or "closed by the server"
+
+
+async def flood(port: int, callers: list[Caller]) -> tuple[Counter[tuple[str, str]], float]:
+    """Every connection stays until all that expect an answer have one. Gives the outcomes, and when they all left."""
+    outcomes: Counter[tuple[str, str]] = Counter()
+    writers = []
+
+    async def call(caller: Caller) -> None:
+        outcome = "still open"
+        try:
+            reader, writer = await asyncio.open_connection(HOST, port)
+            writers.append(writer)
+            outcome = await outcome_of(caller, reader, writer)
+        except (OSError, EOFError) as error:
+            outcome = type(error).__name__
+        finally:
+            outcomes[caller.kind, outcome] += 1
+
+    tasks = [asyncio.create_task(call(caller)) for caller in callers]
+    awaited = [task for task, caller in zip(tasks, callers, strict=True) if caller.expects_answer]
+    await asyncio.gather(asyncio.wait(awaited, timeout=PATIENCE_SECONDS), asyncio.sleep(LEAST_SECONDS))
+    left_at = time.monotonic()
+    for task in tasks:
+        task.cancel()
+    await asyncio.wait(tasks)
+    for writer in writers:
+        writer.transport.abort()
+    await asyncio.sleep(LEAVING_SECONDS)
+    return outcomes, left_at
+
+
+def probe_until_told(port: int, path: str, pipe: Connection) -> None:
+    probes = []
+    with suppress(KeyboardInterrupt), closing(HTTPConnection(HOST, port, timeout=30)) as connection:
+        pipe.send("ready")
+        while not pipe.poll(PROBE_INTERVAL_S):
+            began_at, is_healthy = time.monotonic(), False
+            with suppress(OSError, HTTPException):
+                connection.request("GET", path)
+                with connection.getresponse() as response:
+                    is_healthy = bool(response.read()) and response.status == 200
+            probes.append((began_at, 1000 * (time.monotonic() - began_at), is_healthy))
+            if not is_healthy:
+                connection.close()
+        pipe.send(probes)
+
+
+@contextmanager
+def probing(port: int, path: str) -> Iterator[list[Probe]]:
+    """From a process of its own, which the crowd's work cannot delay. The list is filled on leaving."""
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe()
+    process = context.Process(target=probe_until_told, args=(port, path, theirs), daemon=True)
+    process.start()
+    theirs.close()
+    ours.recv()
+    probes: list[Probe] = []
+    yield probes
+    ours.send("stop")
+    probes += map(Probe._make, ours.recv())
+
+
+@contextmanager
+def serve_command(model: str, context: int | None) -> Iterator[str]:
+    if context is None:
+        yield f"{BATON_COMMAND} {shlex.quote(model)}"
+        return
+    source = ModelSource(load_config({"model": model})).folder
+    with tempfile.TemporaryDirectory() as folder:
+        for path in source.iterdir():
+            if path.name != "config.json":
+                Path(folder, path.name).symlink_to(path.resolve())
+        config = json.loads((source / "config.json").read_bytes()) | TINY_SHAPE | {"max_position_embeddings": context}
+        Path(folder, "config.json").write_text(json.dumps(config))
+        yield f"{BATON_COMMAND} {folder} --set load_format=dummy --set max_seq_len={context}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.flood", description=__doc__)
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--connections", type=int, default=5000, metavar="N", help="default: %(default)s")
+    context_help = "serves tiny random weights with the model's tokenizer and a context of N, so 5 MB get tokenised"
+    parser.add_argument("--context", type=int, metavar="N", help=context_help)
+    arguments = parser.parse_args()
+    callers = crowd_of(arguments.connections)
+    with clean_exit(), serve_command(arguments.model, arguments.context) as command, running(command) as server:
+        raise_open_file_limit()  # only now, so that the server has to raise its own
+        if resource.getrlimit(resource.RLIMIT_NOFILE)[0] < len(callers) + 100:
+            raise BenchmarkError(f"the limit on open files is too low for {len(callers)} connections")
+        port, orchestrator = urlsplit(server.url).port or 0, psutil.Process(server.process.pid)
+        before_mb = orchestrator.memory_info().rss / 1e6
+        with probing(port, "/health") as health, probing(port, "/v1/models") as models:
+            began_at = time.monotonic()
+            outcomes, left_at = asyncio.run(flood(port, callers))
+
+        print_header("Connection", "Outcome", "Count")
+        for (kind, outcome), number in sorted(outcomes.items()):
+            print_row(kind, outcome, f"{number:,}")
+        print_header("GET", "Probes", "Median, ms", "99th percentile, ms", "Slowest, ms", "at, s")
+        for name, probes in (("/health", health), ("/v1/models, on a kept connection", models)):
+            times, slowest = sorted(each.ms for each in probes), max(probes, key=lambda each: each.ms)
+            figures = (statistics.median(times), times[len(times) * 99 // 100], slowest.ms, slowest.at - began_at)
+            print_row(name, f"{len(times):,}", *(f"{figure:,.1f}" for figure in figures))
+        deaths = [each["last_death"] for each in workers(server.url) if each["last_death"]]
+        print(f"\nThey all left after {left_at - began_at:.0f} s. Workers declared dead: {len(deaths)}.", *deaths)
+        print(
+            f"The orchestrator had {before_mb:,.0f} MB before, and {orchestrator.memory_info().rss / 1e6:,.0f} after."
+        )
+        if deaths or not all(each.is_healthy and each.ms <= HEALTH_LIMIT_MS for each in health):
+            raise BenchmarkError(f"a worker died, or /health did not say 200 within {HEALTH_LIMIT_MS} ms")
+        awaited = {caller.kind for caller in callers if caller.expects_answer}
+        if unanswered := [key for key in outcomes if key[0] in awaited and key[1] not in ("200", "400", "429")]:
+            raise BenchmarkError(f"some requests got no proper answer: {unanswered}")
+
+
+if __name__ == "__main__":
+    main()
