@@ -123,7 +123,7 @@ class ClusterConfig:
     deterministic: bool | None = None
     max_queue_size: int = 4096
     max_queue_tokens: int = 1 << 22
-    max_request_tries: int = 3
+    max_request_tries: int = 4
     max_idle_seconds: float = 180.0
     drain_grace_seconds: float = 30.0
     lease_seconds: float = 60.0

@@ -186,6 +186,13 @@ class Token:
 
 
 @dataclass(frozen=True, slots=True)
+class Received:
+    """Sent before anything is done with a task. A worker that dies without sending it did not die of that task."""
+
+    key: RequestKey
+
+
+@dataclass(frozen=True, slots=True)
 class Allocated:
     """The context worker has all the blocks of a prompt that takes it several steps."""
 
@@ -235,7 +242,7 @@ class Started:
 
 
 Command = Prefill | Reserve | Generate | Cancel | PeerMessage | LinkMessage
-Event = Token | Allocated | Landed | Failed | PeerMessage | LinkMessage
+Event = Token | Received | Allocated | Landed | Failed | PeerMessage | LinkMessage
 
 
 class Report(NamedTuple):

@@ -35,6 +35,12 @@ class WorkerCore:
         self._transfer_timeout_s = transfer_timeout_s
         self._steps = 0
 
+    def acknowledge(self, commands: list[Command]) -> None:
+        """The report that follows must be on its way before the commands are handled."""
+        for command in commands:
+            if isinstance(command, messages.Prefill | messages.Reserve | messages.Generate):
+                self._events.append(messages.Received(command.key))
+
     def handle(self, command: Command) -> None:
         match command:
             case messages.Prefill():

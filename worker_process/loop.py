@@ -72,6 +72,8 @@ class WorkerLoop:
         self._change(self._core.links.close_all)
 
     def _handle(self, commands: list[Command]) -> None:
+        self._core.acknowledge(commands)
+        self._publish_news()
         for command in commands:
             self._core.handle(command)
             if isinstance(command, OpenLink | JoinLink):

@@ -170,6 +170,8 @@ class Dispatcher:
                 continue
             elif isinstance(event, Token):
                 self._on_token(flight, event, now)
+            elif isinstance(event, messages.Received):
+                flight.received_by.add(worker)
             elif isinstance(event, messages.Allocated):
                 self._placer.reserve_ahead(flight)
             elif isinstance(event, messages.Landed):
@@ -185,7 +187,7 @@ class Dispatcher:
         lost.state, lost.last_death, lost.stats = State.DEAD, cause, WorkerStats()
         self._links.reset(lost)
         for flight in self._flights_on(lost):
-            if flight.running_on is lost:
+            if lost in flight.received_by:
                 self._try_again(flight, f"{worker_name} died: {cause}")
             else:
                 self._placer.restart(flight)

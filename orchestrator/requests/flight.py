@@ -2,7 +2,7 @@
 
 import math
 import secrets
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -43,6 +43,7 @@ class Flight:
     generation: WorkerRecord | None = None
     may_be_held: bool = False  # the context worker may still have it
     idle_since: float | None = None  # None while it is queued at a worker, or its prompt is being computed
+    received_by: set[WorkerRecord] = field(default_factory=set)  # only their deaths count against this try
     failed_tries: int = 0  # since its last token
     failed_on: WorkerRecord | None = None
     params: ContextPhaseParams | None = None

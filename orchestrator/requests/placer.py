@@ -62,6 +62,7 @@ class Placer:
         """The one way to recover. The same context worker is preferred, since it has the prompt in its cache."""
         self.withdraw(flight)
         flight.key = RequestKey(flight.key.global_id, flight.key.attempt + 1)
+        flight.received_by.clear()
         self.start(flight, flight.context)
 
     def reserve_ahead(self, flight: Flight) -> None:

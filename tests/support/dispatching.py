@@ -4,7 +4,7 @@ import sys
 from itertools import count
 
 from baton import load_config
-from baton.messages import Report, RequestKey, Started, Task, Token, WorkerStats
+from baton.messages import Generate, Prefill, Received, Report, RequestKey, Started, Task, Token, WorkerStats
 from orchestrator.requests.dispatcher import Dispatcher
 from orchestrator.requests.workers import WorkerRecord
 from tests.support.pipeline import new_request
@@ -29,6 +29,13 @@ class ScriptedCluster(Dispatcher):
 
     def token(self, worker, position, global_id=1, attempt=0):
         self.report(worker, Token(RequestKey(global_id, attempt), 0, position, 10 + position))
+
+    def acknowledge(self):
+        """The workers confirm every task that has been sent since the last look. Gives those tasks' keys."""
+        tasks = self.sent(Prefill, Generate)
+        for worker, each in tasks:
+            self.report(worker, Received(each.key))
+        return [each.key for _, each in tasks]
 
     def replace(self, worker):
         self.on_worker_replaced(worker, self.workers[worker].process)

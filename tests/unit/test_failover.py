@@ -99,26 +99,38 @@ def test_time_between_the_phases_does_not_count_as_idle_when_no_worker_is_ready(
 def test_a_request_that_kills_workers_gets_an_error_and_its_neighbours_do_not():
     cluster = ScriptedCluster({"mixed_servers": {}})
     cluster.submit(requests(3))
-    for _ in range(2):
+    for _ in range(3):
+        assert len(cluster.acknowledge()) == 3
         cluster.on_worker_lost("mixed-0", "killed")
-        cluster.take_decisions()
         cluster.replace("mixed-0")
-    assert [each.key for _, each in cluster.sent(Generate)] == [RequestKey(1, 2)]
-    cluster.token("mixed-0", 0, attempt=2)
-    assert [each.key for _, each in cluster.sent(Generate)] == [RequestKey(2, 2)]
+    assert cluster.acknowledge() == [RequestKey(1, 3)]
+    cluster.token("mixed-0", 0, attempt=3)
+    assert cluster.acknowledge() == [RequestKey(2, 3)]
     cluster.on_worker_lost("mixed-0", "segfault")
-    assert endings(cluster) == {2: "given up after 3 tries (max_request_tries); in the last, mixed-0 died: segfault"}
+    assert endings(cluster) == {2: "given up after 4 tries (max_request_tries); in the last, mixed-0 died: segfault"}
     cluster.replace("mixed-0")
-    assert {each.key.global_id for _, each in cluster.sent(Generate)} == {1, 3}
+    assert {key.global_id for key in cluster.acknowledge()} == {1, 3}
 
 
-def test_a_death_counts_only_against_the_requests_that_the_worker_was_running():
+def test_a_death_counts_only_against_the_requests_that_the_worker_had_received():
     cluster = ScriptedCluster({"max_request_tries": 1} | TWO_GENERATORS)
     cluster.submit(requests(1))
+    cluster.acknowledge()
     cluster.on_worker_lost("generation-0", "killed")
-    assert endings(cluster) == {}
+    cluster.acknowledge()
     cluster.on_worker_lost("context-0", "killed")
     assert "context-0 died" in endings(cluster)[1]
+
+
+def test_workers_that_die_together_cost_a_request_one_try():
+    cluster = ScriptedCluster({"max_request_tries": 2, "mixed_servers": {"num_instances": 4}})
+    cluster.submit(requests(1))
+    cluster.acknowledge()
+    for name in cluster.workers:  # each is sent the request before its death is noticed
+        cluster.on_worker_lost(name, "its node was lost")
+    assert endings(cluster) == {}
+    cluster.replace("mixed-2")
+    assert cluster.acknowledge() == [RequestKey(1, 4)]
 
 
 def test_non_finite_logits_send_a_request_elsewhere():
