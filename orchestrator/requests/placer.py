@@ -73,6 +73,7 @@ class Placer:
     def end_context(self, flight: Flight) -> None:
         assert flight.context
         flight.context.requests.discard(flight.key.global_id)
+        flight.received_by.discard(flight.context)
         flight.idle_since = self._clock()
 
     def resume(self, flight: Flight, generation: WorkerRecord | None) -> None:

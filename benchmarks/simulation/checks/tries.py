@@ -1,10 +1,10 @@
 """A request is given up only after `max_request_tries` failures, and one that kills workers is given up in time."""
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from baton.config import ClusterConfig
-from baton.messages import Cancel, Command, Failed, Generate, Prefill, Report, RequestKey, Token
+from baton.messages import Cancel, Command, Failed, Generate, Prefill, Received, Report, RequestKey, Reserve, Token
 from benchmarks.simulation.checks.violation import require
 from benchmarks.simulation.cluster.clock import Clock
 from benchmarks.simulation.cluster.hooks import Hooks
@@ -16,6 +16,7 @@ from benchmarks.simulation.toy_model import LethalDrawError
 class _Record:
     running_as: tuple[str, RequestKey] | None = None
     is_prefill: bool = False
+    given_to: dict[tuple[str, RequestKey], bool] = field(default_factory=dict)  # and whether that is confirmed
     num_tokens: int = 0
     last_active_at: float = 0.0  # when it last got a token, or was in a context worker's care
     failures: int = 0  # since its last token
@@ -53,6 +54,8 @@ class TryCheck:
 
     def _on_commands(self, name: str, commands: list[Command]) -> None:
         for command in commands:
+            if isinstance(command, Prefill | Reserve | Generate):
+                self._records[command.key.global_id].given_to.setdefault((name, command.key), False)
             if isinstance(command, Prefill | Generate):
                 self._global_ids[command.task.sampling.seed] = global_id = command.key.global_id
                 record = self._records[global_id]
@@ -62,13 +65,17 @@ class TryCheck:
                 record.running_as, record.is_prefill = (name, command.key), isinstance(command, Prefill)
             elif isinstance(command, Cancel):
                 record = self._records[command.key.global_id]
+                record.given_to.pop((name, command.key), None)
                 if record.running_as == (name, command.key):
                     self._stop(record)
                     record.moves += 1
 
     def _on_report(self, name: str, report: Report) -> None:
         for event in report.events:
-            if isinstance(event, Token | Failed):
+            if isinstance(event, Received):
+                if (name, event.key) in (given_to := self._records[event.key.global_id].given_to):
+                    given_to[name, event.key] = True
+            elif isinstance(event, Token | Failed):
                 record = self._records[event.key.global_id]
                 if record.running_as != (name, event.key):
                     continue
@@ -84,11 +91,16 @@ class TryCheck:
                     record.forgiven, record.failures = record.forgiven + record.failures, 0
 
     def _on_lost(self, name: str, cause: str) -> None:
-        for global_id in self.running_on(name):
-            self._records[global_id].failures += 1
-            self._stop(self._records[global_id])
+        for record in self._records.values():
+            confirmed = [record.given_to.pop(place) for place in list(record.given_to) if place[0] == name]
+            record.failures += any(confirmed)
+            if record.running_as and record.running_as[0] == name:
+                record.moves += not any(confirmed)  # a frozen worker that was given up can still thaw and run it
+                self._stop(record)
 
     def _stop(self, record: _Record) -> None:
+        assert record.running_as
+        record.given_to.pop(record.running_as, None)
         record.running_as = None
         if record.is_prefill:
             record.last_active_at = self._clock.now

@@ -60,7 +60,10 @@ class Worker:
         self._wake()
 
     def _handle(self, data: bytes) -> None:
-        for command in wire.decode_commands(data):
+        commands = wire.decode_commands(data)
+        self.core.acknowledge(commands)
+        self._publish_news()
+        for command in commands:
             self.core.handle(command)
             if isinstance(command, OpenLink):
                 self.process.after(self._hardware.thread_s(), self._open_link, command.link)
