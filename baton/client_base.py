@@ -1,6 +1,7 @@
 """Internal: what the sync and async clients share, which is everything but the waiting."""
 
 import os
+import re
 import secrets
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -50,7 +51,8 @@ class ClientBase:
         self.address = address
         self._token = secrets.token_hex(16)
         self._metadata = ((CLIENT_TOKEN_HEADER, self._token), *key_metadata(api_key))
-        if tls or ca_file is not None or server_name is not None:
+        self._has_tls = tls or ca_file is not None or server_name is not None
+        if self._has_tls:
             name = [("grpc.ssl_target_name_override", server_name)] if server_name else []
             self._channel = self._grpc.secure_channel(address, tls_credentials(ca_file), [*_CHANNEL_OPTIONS, *name])
         else:
@@ -66,6 +68,8 @@ class ClientBase:
             if code == grpc.StatusCode.DEADLINE_EXCEEDED:
                 raise TimeoutError(f"the deadline passed while waiting for {self.address}") from None
             if code == grpc.StatusCode.UNAVAILABLE:
+                if not self._has_tls and re.search("^failed to connect.*(Socket closed|Connection reset)", details):
+                    details += " (if the server has TLS, so must the client)"
                 raise UnavailableError(f"Baton's gRPC server at {self.address} is unavailable: {details}") from None
             raise _ERRORS.get(code, BatonError)(details) from None
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+import ssl
 from pathlib import Path
 
 import grpc
@@ -30,8 +31,9 @@ def tls_credentials(ca_file: str | os.PathLike[str] | None) -> grpc.ChannelCrede
         return grpc.ssl_channel_credentials()
     try:
         authorities = Path(ca_file).read_bytes()
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(ca_file)  # gRPC would only fail to connect
+    except ssl.SSLError as error:
+        raise ConfigError(f"the CA file {ca_file} holds no PEM certificate, or a damaged one") from error
     except OSError as error:
         raise ConfigError(f"cannot read the CA file {ca_file}: {error.strerror}") from error
-    if b"-----BEGIN CERTIFICATE-----" not in authorities:
-        raise ConfigError(f"the CA file {ca_file} holds no PEM certificate")
     return grpc.ssl_channel_credentials(authorities)

@@ -7,7 +7,7 @@ import sys
 import time
 from argparse import Namespace
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from typing import Any
 
@@ -16,6 +16,8 @@ import yaml
 import orchestrator
 from baton import Client, ClusterConfig, ConfigError, InvalidRequestError, Request, SamplingConfig, Usage, load_config
 from baton.config import Role
+from baton.credentials import require_usable_key
+from baton.errors import UnavailableError
 from orchestrator.addresses import require_free_ports
 from orchestrator.frontends.access import Access
 from orchestrator.unbuilt import require_built, unbuilt_settings
@@ -48,7 +50,7 @@ def serve(arguments: Namespace) -> None:
         while not is_terminated:
             time.sleep(_SIGNAL_POLL_S)
         log.info("Draining for up to %g s; another signal stops at once", cluster.config.drain_grace_seconds)
-        draining = ThreadPoolExecutor(1).submit(cluster.drain)
+        draining = ThreadPoolExecutor(1).submit(_drain_for_good, cluster)
         while not draining.done():
             wait([draining], _SIGNAL_POLL_S)
         signal.raise_signal(signal.SIGTERM)  # the usual way out, which later signals cannot cut short
@@ -83,6 +85,8 @@ def generate(arguments: Namespace) -> None:
 
 def check(arguments: Namespace) -> None:
     config = load_config(arguments.file)
+    if config.api_key:
+        require_usable_key(config.api_key, "api_key")
     if unbuilt := unbuilt_settings(config):
         log.warning("The file is valid, but `baton serve` will refuse what is not built yet: %s", ", ".join(unbuilt))
     settings = asdict(config) | {"api_key": config.api_key and "(hidden)"}
@@ -143,6 +147,12 @@ def _cluster(config: ClusterConfig, ray_address: str | None = None) -> "orchestr
     Access.from_config(config)
     log.info("Starting Baton")
     return orchestrator.Cluster(config, ray_address=ray_address)
+
+
+def _drain_for_good(cluster: "orchestrator.Cluster") -> None:
+    while True:
+        with suppress(UnavailableError):  # someone undid the drain, and stopping now would cut requests off
+            return cluster.drain()
 
 
 def _parse_setting(setting: str) -> tuple[str, Any]:

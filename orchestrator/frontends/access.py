@@ -1,9 +1,11 @@
 """Who may call, who may administer, and the certificate of both ports."""
 
+import base64
 import hashlib
 import hmac
 import logging
 import os
+import re
 import ssl
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,6 +18,10 @@ from orchestrator.addresses import is_loopback
 
 log = logging.getLogger("baton")
 
+_CERTIFICATE = re.compile(rb"-----BEGIN [A-Z0-9 ]*CERTIFICATE-----\s([A-Za-z0-9+/=\s]+)-----END")
+# The keys that gRPC can serve, by the DER object identifier that a certificate has only beside such a key.
+_KEY_KINDS = {"RSA": "06092a864886f70d010101", "P-256": "06082a8648ce3d030107", "P-384": "06052b81040022"}
+
 
 @dataclass(frozen=True)
 class Tls:
@@ -26,6 +32,10 @@ class Tls:
     @classmethod
     def load(cls, certfile: str, keyfile: str) -> Self:
         chain, key = _read("ssl_certfile", certfile), _read("ssl_keyfile", keyfile)
+        if not (certificate := _CERTIFICATE.search(chain)):
+            raise ConfigError(f"ssl_certfile {certfile} holds no PEM certificate (-----BEGIN CERTIFICATE-----)")
+        if b"PRIVATE KEY-----" not in key:
+            raise ConfigError(f"ssl_keyfile {keyfile} holds no PEM key (-----BEGIN PRIVATE KEY-----)")
 
         def refuse_password() -> NoReturn:  # or OpenSSL would ask on the terminal
             raise ConfigError(f"ssl_keyfile {keyfile} is encrypted; Baton needs it without a password")
@@ -37,6 +47,10 @@ class Tls:
             raise ConfigError(
                 f"ssl_certfile {certfile} and ssl_keyfile {keyfile} are not a PEM certificate and its key: {error}"
             ) from error
+        if not any(bytes.fromhex(kind) in base64.b64decode(certificate[1]) for kind in _KEY_KINDS.values()):
+            raise ConfigError(
+                f"ssl_certfile {certfile} has a kind of key that gRPC cannot serve: use one of {', '.join(_KEY_KINDS)}"
+            )
         return cls(context, chain, key)
 
 

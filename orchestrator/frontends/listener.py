@@ -10,6 +10,7 @@ import subprocess
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from weakref import WeakSet
 
 from orchestrator.frontends import connections, doorman
 
@@ -20,6 +21,19 @@ _BACKLOG = 8192  # load generators open all their connections at once
 _ENTRIES_A_TURN = 8
 _HANDSHAKE_TIMEOUT_S = 20.0
 _REPLACE_AFTER_S = 0.5
+
+
+class _Connection(socket.socket):
+    """A socket that is in the set for as long as it is open."""
+
+    def __init__(self, number: int, open_ones: "WeakSet[_Connection]") -> None:
+        super().__init__(fileno=number)
+        self._open_ones = open_ones
+        open_ones.add(self)
+
+    def close(self) -> None:
+        self._open_ones.discard(self)
+        super().close()
 
 
 class Listener:
@@ -36,6 +50,7 @@ class Listener:
         self._new_protocol, self._probe_answers, self._tls = new_protocol, probe_answers, tls
         self._loop = asyncio.get_running_loop()
         self._max_connections = connections.max_connections()
+        self._open: WeakSet[_Connection] = WeakSet()
         self._entering: set[asyncio.Task[None]] = set()
         self._sockets = _listen(host, port)
         self.port: int = self._sockets[0].getsockname()[1]
@@ -83,11 +98,10 @@ class Listener:
         with suppress(OSError):  # no more are waiting
             for _ in range(_ENTRIES_A_TURN):
                 for number in socket.recv_fds(handover, 1, 1)[1]:
-                    self._let_in(socket.socket(fileno=number))
+                    self._let_in(_Connection(number, self._open))
 
     def _let_in(self, connection: socket.socket) -> None:
-        # A new file gets the lowest free number, so the number says how many are open.
-        if connection.fileno() >= self._max_connections:
+        if len(self._open) > self._max_connections:
             connection.close()
             return
         connection.set_inheritable(False)

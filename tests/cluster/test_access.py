@@ -9,6 +9,7 @@ import ssl
 import subprocess
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import grpc
@@ -29,14 +30,15 @@ from tests.support.processes import BATON
 KEY = "key-7f3a9c"
 BEARER = {"Authorization": f"Bearer {KEY}"}
 PRIVATE = "Quokka"  # stands for a prompt
+CURVE = "ec -pkeyopt ec_paramgen_curve:"
 TEMPLATE = "{{ raise_exception(messages[0].content) }}"
 
 
-def make_certificate(folder, *key_options):
+def make_certificate(folder, kind="rsa:2048", password="-nodes"):
     certfile, keyfile = str(folder / "cert.pem"), str(folder / "key.pem")
     command = ["openssl", "req", "-x509", "-days", "1", "-subj", "/CN=baton", "-out", certfile, "-keyout", keyfile]
-    command += ["-addext", "subjectAltName=IP:127.0.0.1,DNS:baton.test", "-newkey", "rsa:2048"]
-    subprocess.run([*command, *(key_options or ["-nodes"])], check=True, capture_output=True)
+    command += ["-addext", "subjectAltName=IP:127.0.0.1,DNS:baton.test", "-newkey", *kind.split(), *password.split()]
+    subprocess.run(command, check=True, capture_output=True)
     return {"ssl_certfile": certfile, "ssl_keyfile": keyfile}
 
 
@@ -110,8 +112,12 @@ def test_a_client_checks_the_certificate_and_neither_port_speaks_in_the_clear(se
     trusted = {"ca_file": secured.config.ssl_certfile}
     with secured.client(server_name="baton.test") as client:
         assert client.can_enqueue()
-    for options in ({}, {"tls": True}, trusted | {"server_name": "other.test"}):
-        with Client(secured.grpc_address, api_key=KEY, **options) as client, pytest.raises(UnavailableError):
+    for options, cause in [
+        ({}, "if the server has TLS"),
+        ({"tls": True}, "CERTIFICATE_VERIFY_FAILED"),
+        (trusted | {"server_name": "other.test"}, "unavailable"),
+    ]:
+        with Client(secured.grpc_address, **options) as client, pytest.raises(UnavailableError, match=cause):
             client.status()
     with Client(secured.grpc_address, **trusted) as client, pytest.raises(AccessError, match="BATON_API_KEY"):
         next(client.generate(greedy([1])))
@@ -138,10 +144,11 @@ def test_commands_take_the_key_and_the_certificate(secured):
 
 def test_unusable_secrets_are_refused_before_the_model_is_read(pems, tmp_path_factory, monkeypatch):
     other = make_certificate(tmp_path_factory.mktemp("other"))
-    locked = make_certificate(tmp_path_factory.mktemp("locked"), "-passout", "pass:word")
+    locked = make_certificate(tmp_path_factory.mktemp("locked"), password="-passout pass:word")
     for settings, cause in [
         (pems | {"ssl_keyfile": other["ssl_keyfile"]}, "MISMATCH"),
-        (pems | {"ssl_certfile": __file__}, "not a PEM certificate"),
+        (pems | {"ssl_certfile": pems["ssl_keyfile"]}, "ssl_certfile .* holds no PEM certificate"),
+        (pems | {"ssl_keyfile": pems["ssl_certfile"]}, "ssl_keyfile .* holds no PEM key"),
         (pems | {"ssl_keyfile": "/no/such.pem"}, "cannot read ssl_keyfile /no/such.pem"),
         (pems | {"ssl_keyfile": f"-----BEGIN PRIVATE KEY----- {KEY}"}, "not its contents"),
         (locked, "encrypted"),
@@ -153,6 +160,28 @@ def test_unusable_secrets_are_refused_before_the_model_is_read(pems, tmp_path_fa
     monkeypatch.setenv("BATON_API_KEY", "")
     with pytest.raises(ConfigError, match="BATON_API_KEY"), Cluster({"model": "./none"} | ANY_PORTS):
         pass
+
+
+@pytest.mark.parametrize("kind", ["ed25519", "rsa-pss", f"{CURVE}P-521"])
+def test_a_certificate_that_grpc_cannot_serve_is_refused(tmp_path, kind):
+    with pytest.raises(ConfigError, match="gRPC cannot serve"):
+        Access.from_config(load_config(make_certificate(tmp_path, kind)))
+
+
+@pytest.mark.parametrize("curve", ["P-256", "P-384"])
+def test_an_elliptic_key_is_served_from_one_file_with_windows_line_ends(cluster, tmp_path, curve):
+    certificate, key = (Path(each).read_text() for each in make_certificate(tmp_path, CURVE + curve).values())
+    (both := tmp_path / "both.pem").write_text(key + certificate, newline="\r\n")
+    access = Access.from_config(load_config({"ssl_certfile": str(both), "ssl_keyfile": str(both)}))
+    with another_port(cluster, access) as address, Client(address, ca_file=both) as client:
+        assert client.can_enqueue()
+
+
+def test_a_damaged_ca_file_is_named(pems, tmp_path):
+    lines = Path(pems["ssl_certfile"]).read_text().splitlines(keepends=True)
+    (tmp_path / "ca.pem").write_text("".join(lines[:3] + lines[4:]))
+    with pytest.raises(ConfigError, match=r"ca\.pem holds no PEM certificate, or a damaged one"):
+        Client(ca_file=tmp_path / "ca.pem")
 
 
 @pytest.mark.parametrize(

@@ -91,9 +91,14 @@ def test_serve_listens_on_loopback_only_and_sigterm_drains_then_stops_everything
 ENDLESS_DRAIN = """
 import sys, threading
 from unittest.mock import MagicMock
+from baton import UnavailableError
 from orchestrator import cli, commands
 
+failures = [UnavailableError("the drain was undone")]
+
 def drain():
+    if failures:
+        raise failures.pop()
     print("draining", flush=True)
     threading.Event().wait()
 
@@ -106,7 +111,7 @@ sys.exit(cli.main(["serve"]))
 
 
 @pytest.mark.parametrize("numbers", [[signal.SIGINT], [signal.SIGTERM] * 2, [signal.SIGTERM, signal.SIGINT]])
-def test_ctrl_c_or_a_second_signal_does_not_wait_for_a_drain(numbers):
+def test_an_undone_drain_starts_again_and_only_ctrl_c_or_a_second_signal_cuts_it_short(numbers):
     with spawn([sys.executable, "-c", ENDLESS_DRAIN], stdout=subprocess.PIPE) as server:
         for number, awaited in zip(numbers, ["Baton is ready", "draining"], strict=False):
             assert server.stdout.readline().startswith(awaited)
@@ -158,6 +163,8 @@ def test_check_prints_the_resolved_settings_and_serve_refuses_what_is_not_built(
     assert "tensor_parallel_size" in result.stderr
     assert "7f3a9c" not in result.stdout + result.stderr
     assert_refused(baton("serve", "--config", config), "not built yet: context_servers.tensor_parallel_size")
+    config.write_text("api_key: two words\n")
+    assert_refused(baton("check", config), "api_key must be")
 
 
 @pytest.mark.parametrize(

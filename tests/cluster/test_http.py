@@ -575,13 +575,19 @@ def test_a_reader_that_stays_stalled_is_cut_off(monkeypatch):
 
 @pytest.mark.timeout(30)
 def test_beyond_the_connection_limit_only_probes_get_in(monkeypatch):
+    """The process has more files open than the limit, as it would with a crowd on the gRPC port."""
     monkeypatch.setattr(connections, "max_connections", lambda: 1)
 
     async def run():
-        async with serving(ScriptedService()) as (_, session):
-            with pytest.raises(aiohttp.ClientConnectionError):
-                await session.get("/v1/models")
-            assert (await session.get("/health")).status == 200
+        service = ScriptedService()
+        async with serving(service) as (server, session):
+            async with sent(server, raw_post('{"prompt": "a"}')):
+                await service.entered.wait()
+                with pytest.raises(aiohttp.ClientConnectionError):
+                    await session.get("/v1/models")
+                assert (await session.get("/health")).status == 200
+            await service.left.wait()
+            assert (await session.get("/v1/models")).status == 200
 
     asyncio.run(run())
 
