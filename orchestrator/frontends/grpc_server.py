@@ -203,11 +203,7 @@ class _Servicer:
             self._service.require_room()
         grow_to(size := sum(message.ByteSize() for message in messages))
         requests = await in_lane_if_large(size, lambda: [protobuf.request_from_proto(each) for each in messages])
-        global_ids = await self._service.enqueue(requests, mailbox, owner, worker, batch)
-        for global_id, request in zip(global_ids, requests, strict=True):
-            if request.return_all_generated_tokens:
-                mailbox.expect_repeats(global_id)
-        return global_ids
+        return await self._service.enqueue(requests, mailbox, owner, worker, batch)
 
 
 @asynccontextmanager

@@ -31,6 +31,7 @@ class Ticket(NamedTuple):
     global_id: int
     type: RequestType
     worker: int | None  # where it started, by index in its pool, unless that had no worker ready
+    repeats_tokens: bool = False  # each response has the earlier ones' too, and so can take the place of one
 
 
 class Decisions(NamedTuple):
@@ -104,7 +105,8 @@ class Dispatcher:
             self.next_deadline = min(self.next_deadline, flight.deadline)
             if batch:
                 chosen[pool] = started_on
-            tickets.append(Ticket(flight.key.global_id, flight.request.type, pool.index_of(started_on)))
+            request, index = flight.request, pool.index_of(started_on)
+            tickets.append(Ticket(flight.key.global_id, request.type, index, request.return_all_generated_tokens))
         return tickets
 
     def cancel(self, global_id: int, owner: str | None) -> None:

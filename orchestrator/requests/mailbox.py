@@ -49,15 +49,9 @@ class Mailbox:
     def __init__(self) -> None:
         self.running: dict[int, Ticket] = {}
         self.num_bytes = 0  # about what the waiting responses take
-        self._repeating: set[int] = set()
         self._waiting: dict[int, Ticket] = {}
         self._backlogs: dict[int, _Backlog] = {}
         self._changed = asyncio.Event()
-
-    def expect_repeats(self, global_id: int) -> None:
-        """Each response of this request has the earlier ones' tokens too, and so can take the place of one."""
-        if global_id in self.running:
-            self._repeating.add(global_id)
 
     def put(self, response: Response) -> None:
         global_id = response.global_id
@@ -72,7 +66,6 @@ class Mailbox:
         self._account(backlog, _size_of(response))
         if response.is_final:
             del self.running[global_id]
-            self._repeating.discard(global_id)
         self._changed.set()
 
     def count(self, wanted: Wanted) -> int:
@@ -121,7 +114,7 @@ class Mailbox:
     def _merged(self, earlier: Response, later: Response) -> Response | None:
         if earlier.result is None or later.result is None or earlier.is_final:
             return None
-        if later.global_id in self._repeating:
+        if self.running[later.global_id].repeats_tokens:
             return later
         beams = earlier.result.output_token_ids
         if len(beams[0]) >= MAX_MERGED_TOKENS:

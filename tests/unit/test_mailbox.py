@@ -14,8 +14,8 @@ from orchestrator.requests.reception import Reception
 from tests.support.clusters import text_of, tokens_of
 
 
-def start(mailbox, global_id=1, kind=RequestType.CONTEXT_AND_GENERATION, worker=0):
-    mailbox.running[global_id] = Ticket(global_id, kind, worker)
+def start(mailbox, global_id=1, kind=RequestType.CONTEXT_AND_GENERATION, worker=0, repeats_tokens=False):
+    mailbox.running[global_id] = Ticket(global_id, kind, worker, repeats_tokens)
     return mailbox
 
 
@@ -44,8 +44,7 @@ def test_a_laggard_gets_every_token_in_few_responses():
 
 
 def test_responses_that_repeat_replace_each_other_and_an_error_replaces_nothing():
-    mailbox = start(Mailbox())
-    mailbox.expect_repeats(1)
+    mailbox = start(Mailbox(), repeats_tokens=True)
     for length in range(1, 1001):
         mailbox.put(response(range(length)))
     mailbox.put(Response(global_id=1, error="broken"))
