@@ -5,7 +5,6 @@ import asyncio
 import json
 import multiprocessing
 import random
-import resource
 import shlex
 import statistics
 import tempfile
@@ -26,8 +25,8 @@ from baton.config import DEFAULT_MODEL
 from benchmarks.errors import BenchmarkError, clean_exit
 from benchmarks.server import BATON_COMMAND, running, workers
 from benchmarks.tables import print_header, print_row
-from orchestrator.frontends.connections import raise_open_file_limit
 from orchestrator.model_source import ModelSource
+from orchestrator.open_files import open_file_limit, raise_open_file_limit
 
 HOST = "127.0.0.1"
 HEALTH_LIMIT_MS = 200
@@ -189,7 +188,7 @@ def main() -> None:
     callers = crowd_of(arguments.connections)
     with clean_exit(), serve_command(arguments.model, arguments.context) as command, running(command) as server:
         raise_open_file_limit()  # only now, so that the server has to raise its own
-        if resource.getrlimit(resource.RLIMIT_NOFILE)[0] < len(callers) + 100:
+        if open_file_limit() < len(callers) + 100:
             raise BenchmarkError(f"the limit on open files is too low for {len(callers)} connections")
         port, orchestrator = urlsplit(server.url).port or 0, psutil.Process(server.process.pid)
         before_mb = orchestrator.memory_info().rss / 1e6

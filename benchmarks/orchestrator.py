@@ -7,7 +7,6 @@ several tokens into one write. The cost includes admitting the chat requests, wi
 import argparse
 import asyncio
 import json
-import resource
 import time
 from dataclasses import dataclass
 from statistics import median
@@ -16,6 +15,7 @@ from baton.config import DEFAULT_MODEL
 from benchmarks.errors import BenchmarkError, clean_exit
 from benchmarks.orchestrator_rig import HOST, Rig, running_rig
 from benchmarks.tables import print_header, print_row
+from orchestrator.open_files import open_file_limit, raise_open_file_limit
 
 PROMPT = "Describe, for a reader who has never seen one, how a relay team passes the baton. " * 6
 STREAM_TIMEOUT_SECONDS = 600
@@ -79,14 +79,6 @@ def _cpu_seconds(rig: Rig) -> float:
     return times.user + times.system
 
 
-def _allow_open_files(number: int) -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= hard < number:
-        raise BenchmarkError(f"this needs {number} open files, and the limit is {hard}")
-    if 0 <= soft < number:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (number, hard))
-
-
 def _print_table(runs: dict[int, list[Run]]) -> None:
     costs = {streams: median(run.cpu_seconds / run.tokens for run in each) for streams, each in runs.items()}
     print_header("Streams", "CPU a token", "Tokens/s a core", "Tokens/s delivered", "Tokens a read")
@@ -111,7 +103,9 @@ def main() -> None:
 
     runs: dict[int, list[Run]] = {streams: [] for streams in arguments.streams}
     with clean_exit():
-        _allow_open_files(max(runs) + 256)
+        raise_open_file_limit()
+        if open_file_limit() < max(runs) + 256:
+            raise BenchmarkError(f"the limit on open files is too low for {max(runs)} streams")
         with running_rig(arguments.model) as rig:
             measure(rig, min(runs), arguments.output_tokens, arguments.rate)  # a warm-up
             for _ in range(arguments.repeats):

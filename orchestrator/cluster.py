@@ -9,10 +9,10 @@ from typing import Any, Self
 from baton import Client, ClusterConfig, ConfigError, load_config
 from orchestrator.addresses import local_address, require_free_ports
 from orchestrator.frontends.access import Access
-from orchestrator.frontends.connections import raise_open_file_limit
 from orchestrator.frontends.grpc_server import GrpcServer
 from orchestrator.frontends.http_server import start_http
 from orchestrator.launch import launch
+from orchestrator.open_files import raise_open_file_limit
 from orchestrator.unbuilt import require_built
 
 DELIVERY_WAIT_S = 5.0

@@ -2,10 +2,8 @@
 
 import asyncio
 import os
-import resource
 import sys
 from argparse import Namespace
-from contextlib import suppress
 from pathlib import Path
 
 from tqdm import tqdm
@@ -17,16 +15,16 @@ from orchestrator.bench.sender import Sender
 from orchestrator.bench.settings import Settings, plan_run
 from orchestrator.bench.timeline import Limits, Timeline
 from orchestrator.bench.workload import Prompts, Shape
+from orchestrator.open_files import raise_open_file_limit
 
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
-OPEN_FILES = 65536
 
 
 def run(arguments: Namespace) -> None:
     settings, shapes = plan_run(arguments)
     if arguments.plot:
         _require_plot_path(arguments.plot)
-    _allow_many_connections()
+    raise_open_file_limit()
     measurement = _Measurement(arguments, settings)
     try:
         asyncio.run(measurement.run(shapes))
@@ -106,11 +104,3 @@ def _require_plot_path(path: Path) -> None:
         raise ConfigError(f"--plot {path}: the name must end in one of {', '.join(PLOT_SUFFIXES)}")
     if not os.access(path.parent, os.W_OK) or not path.parent.is_dir():
         raise ConfigError(f"--plot {path}: {path.parent} is not a folder that can be written to")
-
-
-def _allow_many_connections() -> None:
-    """Each open request is a socket, and the usual limit is 1,024, or 256 on macOS."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < OPEN_FILES:
-        with suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (hard if 0 <= hard < OPEN_FILES else OPEN_FILES, hard))
