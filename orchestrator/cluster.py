@@ -55,6 +55,11 @@ class Cluster:
     def __exit__(self, *exception: object) -> None:
         self._cleanup.close()
 
+    @property
+    def is_live(self) -> bool:
+        """False once only a restart can help, as `/live` says."""
+        return self._service.is_live
+
     def client(self, *, ca_file: str | os.PathLike[str] | None = None, server_name: str | None = None) -> Client:
         """It has the cluster's key. Under TLS it trusts the cluster's own certificate, unless given `ca_file`."""
         ca_file = ca_file or self.config.ssl_certfile

@@ -48,6 +48,8 @@ def serve(arguments: Namespace) -> None:
         signal.signal(signal.SIGTERM, note_termination)
         print(f"Baton is ready: HTTP {cluster.http_url}, gRPC {cluster.grpc_address}", flush=True)
         while not is_terminated:
+            if not cluster.is_live:
+                raise UnavailableError("the cluster can no longer replace its workers; the log above has the cause")
             time.sleep(_SIGNAL_POLL_S)
         log.info("Draining for up to %g s; another signal stops at once", cluster.config.drain_grace_seconds)
         draining = ThreadPoolExecutor(1).submit(_drain_for_good, cluster)

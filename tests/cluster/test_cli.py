@@ -88,6 +88,19 @@ def test_serve_listens_on_loopback_only_and_sigterm_drains_then_stops_everything
         assert server.family() == []
 
 
+@pytest.mark.parametrize("victim", ["orchestrator", "raylet"])
+def test_the_workers_end_when_the_orchestrator_or_its_ray_is_killed(tiny_model, victim):
+    command = [*BATON, "serve", str(tiny_model), "--mixed", "1", *ANY_PORT_FLAGS]
+    with spawn(command, stdout=subprocess.PIPE) as server:
+        with Client(server.stdout.readline().split()[-1]) as client:
+            [worker] = client.status()["workers"]
+        assert worker["pid"] in [each.pid for each in server.family()]
+        [process] = [server] if victim == "orchestrator" else filter(lambda p: p.name() == victim, server.family())
+        process.kill()
+        wait_for(lambda: worker["pid"] not in [each.pid for each in server.family()])
+        assert server.wait() == {"orchestrator": -signal.SIGKILL, "raylet": 1}[victim]
+
+
 ENDLESS_DRAIN = """
 import sys, threading
 from unittest.mock import MagicMock
