@@ -50,7 +50,7 @@ class Prefill:
 
     key: RequestKey
     task: Task
-    is_awaited: bool = False  # a Pull or a Cancel is sure to come, so the hold needs no lease
+    awaited_by: str | None = None  # that worker's Pull, or a Cancel, is sure to come, so the hold needs no lease
 
 
 @dataclass(frozen=True, slots=True)

@@ -38,7 +38,7 @@ class ContextRole:
         self.ledgers[peer] = Ledger(link)
 
     def prefill(self, command: Prefill) -> None:
-        request = EngineRequest(command.key, command.task, [[]], decodes=False, is_awaited=command.is_awaited)
+        request = EngineRequest(command.key, command.task, [[]], decodes=False, awaited_by=command.awaited_by)
         self._prefilling[command.key] = request
         self._unallocated.add(request)
         self._scheduler.add(request)
@@ -71,7 +71,7 @@ class ContextRole:
         else:
             self._held[key] = self._prefilling.pop(key)
             self._scheduler.hold(request, on_given_up=partial(self._release, key))
-            if not request.is_awaited:
+            if not request.awaited_by:
                 self._leases.hold(key, key)
 
     def cancel(self, key: RequestKey) -> None:

@@ -1,5 +1,6 @@
 """Decides which waiting request gets blocks and a place in the batch."""
 
+import math
 from collections.abc import Callable
 
 from model_engine.capacity import Capacity
@@ -7,29 +8,26 @@ from model_engine.holds import Holds
 from model_engine.kv_cache.manager import KvCacheManager
 from model_engine.request import EngineRequest
 from model_engine.step_budget import MUCH_SHORTER
-from model_engine.waiting_queue import Kind, Turns, WaitingQueue, by_age
+from model_engine.waiting_queue import Kind, Line, Turns, WaitingQueue, by_age
 
 Kinds = frozenset[Kind]
 ANY: Kinds = frozenset(Kind)
 REMOTE: Kinds = frozenset({Kind.REMOTE})
-COMPUTED_HERE = ANY - REMOTE
-_NOT_AWAITED = ANY - {Kind.AWAITED}
+LOCAL: Kinds = frozenset({Kind.LOCAL})
 
 
 class Admission:
     """The request whose turn it is goes first. While it cannot, much shorter ones may take what it will not need.
 
-    Awaited prompts lose their turns while `max_batch_size` of them are held: that is the back-pressure from a full
-    generation pool.
+    The line of prompts for another worker stops while `max_batch_size` of them are held for it: that is the
+    back-pressure from a full generation pool.
     """
 
     def __init__(self, cache: KvCacheManager, capacity: Capacity, max_batch_size: int, max_num_tokens: int) -> None:
         self._cache, self._capacity, self._max_batch_size = cache, capacity, max_batch_size
         self._max_decodes = min(max_batch_size, max_num_tokens)
         self._queue, self._holds = WaitingQueue(), Holds()
-        # Counted apart, or the oldest request's turn could always come just when awaited prompts have none.
-        self._turns = {ANY: Turns(), _NOT_AWAITED: Turns()}
-        self._passing_turns = Turns()
+        self._turns, self._passing_turns = Turns(), Turns()
         self._active: set[EngineRequest] = set()  # these have a place in the batch
         self._owners: set[EngineRequest] = set()  # these have blocks
         self._passers: set[EngineRequest] = set()  # owners that were admitted since the last one whose turn it was
@@ -67,7 +65,7 @@ class Admission:
     def hold(self, request: EngineRequest, on_given_up: Callable[[], object]) -> None:
         self._active.remove(request)
         self._holds.add(request, on_given_up)
-        if not request.is_awaited:  # it is in nobody's way
+        if not request.awaited_by:  # it is in nobody's way
             self._passers.discard(request)
         self.reconsider()
 
@@ -96,34 +94,38 @@ class Admission:
             return False
         return len(self._active) < self._max_batch_size
 
+    def _room_to_hold(self, line: Line) -> float:
+        return self._max_batch_size - self._holds.num_awaited_by[line] if line else math.inf
+
     def _allocate_next(self, kinds: Kinds, max_length: int | None) -> EngineRequest | None:
-        in_line = ANY if len(self._holds.awaited) < self._max_batch_size else _NOT_AWAITED
-        turns = self._turns[in_line]
-        if (first := self._queue.first(turns.order, in_line)) is None:
+        lines = {line for line in self._queue.lines() if self._room_to_hold(line) > 0}
+        if (first := self._queue.first(self._turns.order(lines), ANY, lines)) is None:
             return None
         may_begin = self._queue.kind_of(first) in kinds and (max_length is None or first.num_tokens <= max_length)
         if may_begin and self._allocate(first):
-            turns.advance()
+            self._turns.advance(lines)
             self._passers.clear()
             return first
         much_shorter = first.num_tokens // MUCH_SHORTER
         return self._allocate_passer(
-            first, kinds, much_shorter if max_length is None else min(much_shorter, max_length)
+            first, kinds, lines, much_shorter if max_length is None else min(much_shorter, max_length)
         )
 
-    def _allocate_passer(self, first: EngineRequest, kinds: Kinds, max_length: int) -> EngineRequest | None:
+    def _allocate_passer(
+        self, first: EngineRequest, kinds: Kinds, lines: set[Line], max_length: int
+    ) -> EngineRequest | None:
         """Passers together leave `first` a place, a token of each step, a hold and all the blocks that it needs.
 
         So it begins at the latest when the requests that were there before them have gone.
         """
         if len(self._active) + 1 >= self._max_decodes:
             return None
-        if len(self._holds.awaited) + len(self._active) + 1 >= self._max_batch_size:
-            kinds &= _NOT_AWAITED
+        if self._room_to_hold(first.awaited_by) <= len(self._active) + 1:
+            lines = lines - {first.awaited_by}
         claim = self._capacity.claim
-        while passer := self._queue.first(self._passing_turns.order, kinds, max_length):
+        while passer := self._queue.first(self._passing_turns.order(lines), kinds, lines, max_length):
             if sum(map(claim, (first, passer, *self._passers))) <= self._cache.num_blocks and self._allocate(passer):
-                self._passing_turns.advance()
+                self._passing_turns.advance(lines)
                 self._passers.add(passer)
                 return passer
             max_length = min(max_length // 2, passer.num_tokens // MUCH_SHORTER)
@@ -146,7 +148,7 @@ class Admission:
         awaited = self._holds.awaited
         if not awaited or len(awaited) < len(self._owners):
             return False
-        reservation = self._queue.first(by_age, REMOTE)
+        reservation = self._queue.first(by_age, REMOTE, lines=[None])
         if reservation is None or awaited[-1].key < reservation.key:
             return False
         self._holds.give_up(awaited[-1])

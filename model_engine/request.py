@@ -33,16 +33,16 @@ class Sequence:
 
 class EngineRequest:
     def __init__(
-        self, key: RequestKey, task: Task, outputs: list[list[int]], decodes: bool = True, is_awaited: bool = False
+        self, key: RequestKey, task: Task, outputs: list[list[int]], decodes: bool = True, awaited_by: str | None = None
     ) -> None:
         """`outputs` has each sequence's tokens so far. Unless it `decodes`, the request leaves after one token.
 
-        If it `is_awaited`, another worker is sure to pull its blocks then.
+        The worker that it is `awaited_by` is sure to pull its blocks then.
         """
         self.key = key
         self.task = task
         self.decodes = decodes
-        self.is_awaited = is_awaited
+        self.awaited_by = awaited_by
         self.sequences = [Sequence(task, index, task.prompt + output) for index, output in enumerate(outputs)]
         self.cached_tokens = len(task.prompt)  # lowered at each allocation, to what never had to be computed
         self.steps_in_flight = 0

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 
 from baton.config import CapacityPolicy
 from baton.messages import Failed, Token
-from model_engine.admission import ANY, COMPUTED_HERE, REMOTE, Admission
+from model_engine.admission import ANY, LOCAL, REMOTE, Admission
 from model_engine.capacity import POLICIES
 from model_engine.kv_cache.manager import KvCacheManager
 from model_engine.request import EngineRequest, Sequence
@@ -43,7 +43,7 @@ class Scheduler:
         self._in_flight: deque[list[_Work]] = deque()
 
     def add(self, request: EngineRequest) -> None:
-        self._admission.enqueue(request, Kind.AWAITED if request.is_awaited else Kind.LOCAL)
+        self._admission.enqueue(request, Kind.LOCAL)
 
     def reserve(self, request: EngineRequest) -> list[EngineRequest]:
         """Queues a request whose KV comes from elsewhere, and gives what `reserve_waiting` gives."""
@@ -135,7 +135,7 @@ class Scheduler:
         return events
 
     def _admit(self, max_length: int | None = None) -> EngineRequest | None:
-        if admitted := self._admission.admit(COMPUTED_HERE, max_length):
+        if admitted := self._admission.admit(LOCAL, max_length):
             self.running.append(admitted[0])
             return admitted[0]
         return None

@@ -1,9 +1,10 @@
 """The requests that have no blocks yet, and whose turn it is."""
 
 from bisect import bisect_left, insort
-from collections.abc import Callable, Container
+from collections import Counter
+from collections.abc import Callable, Collection, Container
 from enum import Enum, auto
-from typing import Any
+from typing import Any, NamedTuple
 
 from model_engine.request import EngineRequest
 
@@ -11,8 +12,7 @@ OLDEST_EVERY = 4
 
 
 class Kind(Enum):
-    LOCAL = auto()  # computed here, and waits for no other worker
-    AWAITED = auto()  # a prompt that another worker is sure to pull
+    LOCAL = auto()  # computed here
     REMOTE = auto()  # its KV comes from another worker
 
 
@@ -27,18 +27,25 @@ def by_priority(request: EngineRequest) -> Any:
 Order = Callable[[EngineRequest], Any]
 
 
+Line = str | None  # the worker that awaits a request, if any does
+
+
 class Turns:
-    """Most turns go to the highest priority. The others go to the oldest request, so that none starves."""
+    """Most turns go to the highest priority. The others go to the oldest request, so that none starves.
+
+    Each line counts only the turns that it was open for, or the oldest's turn could always come while it is stopped.
+    """
 
     def __init__(self) -> None:
-        self._taken = 0
+        self._since_oldest: Counter[Line] = Counter()
 
-    @property
-    def order(self) -> Order:
-        return by_age if self._taken % OLDEST_EVERY == OLDEST_EVERY - 1 else by_priority
+    def order(self, lines: Collection[Line]) -> Order:
+        return by_age if any(self._since_oldest[line] >= OLDEST_EVERY - 1 for line in lines) else by_priority
 
-    def advance(self) -> None:
-        self._taken += 1
+    def advance(self, lines: Collection[Line]) -> None:
+        was_oldest = self.order(lines) is by_age
+        for line in lines:
+            self._since_oldest[line] = 0 if was_oldest else self._since_oldest[line] + 1
 
 
 class SortedRequests:
@@ -54,11 +61,14 @@ class SortedRequests:
         del self.requests[self.requests.index(request, start)]
 
 
-_Lane = tuple[Kind, int]  # with the power of two that its requests' lengths do not exceed
+class _Lane(NamedTuple):
+    kind: Kind
+    line: Line
+    max_length: int  # a power of two
 
 
 class WaitingQueue:
-    """One queue, indexed by kind and length, so that a look-up costs the same however many requests wait."""
+    """One queue, indexed by kind, line and length, so that a look-up costs the same however many requests wait."""
 
     def __init__(self) -> None:
         self._lanes: dict[_Lane, dict[Order, SortedRequests]] = {}
@@ -68,10 +78,13 @@ class WaitingQueue:
         return len(self._lane_of)
 
     def kind_of(self, request: EngineRequest) -> Kind:
-        return self._lane_of[request][0]
+        return self._lane_of[request].kind
+
+    def lines(self) -> set[Line]:
+        return {lane.line for lane in self._lanes}
 
     def add(self, request: EngineRequest, kind: Kind) -> None:
-        lane = self._lane_of[request] = kind, 1 << (request.num_tokens - 1).bit_length()
+        lane = self._lane_of[request] = _Lane(kind, request.awaited_by, 1 << (request.num_tokens - 1).bit_length())
         if lane not in self._lanes:
             self._lanes[lane] = {order: SortedRequests(order) for order in (by_age, by_priority)}
         for each in self._lanes[lane].values():
@@ -84,11 +97,13 @@ class WaitingQueue:
             if not self._lanes[lane][by_age].requests:
                 del self._lanes[lane]
 
-    def first(self, order: Order, kinds: Container[Kind], max_length: int | None = None) -> EngineRequest | None:
+    def first(
+        self, order: Order, kinds: Container[Kind], lines: Container[Line], max_length: int | None = None
+    ) -> EngineRequest | None:
         """`max_length` is rounded down to a power of two."""
         firsts = (
-            lane[order].requests[0]
-            for (kind, length), lane in self._lanes.items()
-            if kind in kinds and (max_length is None or length <= max_length)
+            orders[order].requests[0]
+            for lane, orders in self._lanes.items()
+            if lane.kind in kinds and lane.line in lines and (max_length is None or lane.max_length <= max_length)
         )
         return min(firsts, key=order, default=None)

@@ -59,6 +59,6 @@ def _listed(items: list[Command] | list[Event]) -> str:
 def _brief(item: Command | Event) -> str:
     if isinstance(item, messages.LinkMessage):
         return f"{type(item).__name__}({' '.join(map(str, item.link))})"
-    shown = ("recipient", "source", "is_awaited", "first_block", "sequence_number", "accepted", "position")
+    shown = ("recipient", "source", "awaited_by", "first_block", "sequence_number", "accepted", "position")
     details = "".join(f" {name}={getattr(item, name)}" for name in shown if hasattr(item, name))
     return f"{type(item).__name__}({item.key.global_id}.{item.key.attempt}{details})"

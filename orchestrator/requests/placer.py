@@ -56,7 +56,7 @@ class Placer:
             self._send(context, Generate(flight.key, flight.task, [flight.answer.token_ids.copy()]))
         else:
             flight.stage, flight.may_be_held = Stage.CONTEXT, True
-            self._send(context, Prefill(flight.key, flight.task, is_awaited=flight.generates))
+            self._send(context, Prefill(flight.key, flight.task, flight.generation.name if flight.generation else None))
 
     def restart(self, flight: Flight) -> None:
         """The one way to recover. The same context worker is preferred, since it has the prompt in its cache."""

@@ -113,8 +113,8 @@ class Simulation:
         output = expected_output(task, 0)
         outputs = [output[: rng.randrange(len(output))] if remote else [] for _ in range(width)]
         decodes = width > 1 or rng.random() < 0.7
-        is_awaited = not decodes and rng.random() < 0.5
-        request = EngineRequest(RequestKey(len(self.requests), 0), task, outputs, decodes, is_awaited)
+        awaited_by = None if decodes else rng.choice([None, None, "a", "b"])
+        request = EngineRequest(RequestKey(len(self.requests), 0), task, outputs, decodes, awaited_by)
         self.requests.append(request)
         self.outputs[request.key] = outputs
         if remote:

@@ -3,6 +3,7 @@
 import gc
 import random
 from collections import deque
+from dataclasses import replace
 
 import pytest
 
@@ -112,7 +113,7 @@ def job(global_id, length, max_tokens=3):
 @pytest.mark.parametrize("policy", POLICIES)
 def test_unpulled_prompts_stop_more_of_their_kind_but_not_the_workers_own_requests(policy):
     pair, jobs = Pair(batch=2, policy=policy), [job(global_id, 8) for global_id in range(1, 6)]
-    pair.send("a", *(Prefill(*each, is_awaited=True) for each in jobs), Generate(*job(9, 8), [[]]))
+    pair.send("a", *(Prefill(*each, awaited_by="b") for each in jobs), Generate(*job(9, 8), [[]]))
     pair.run()
     assert set(pair.ids(Token)) == {1, 2, 9}
     assert pair.finished() == [9]
@@ -124,6 +125,30 @@ def test_unpulled_prompts_stop_more_of_their_kind_but_not_the_workers_own_reques
         pair.run()
     assert pair.finished() == [9, 1, 2, 3, 4, 5]
     assert (pair.prefilled(), pair.in_use()) == ([48, 0], [0, 0])
+
+
+def test_a_worker_that_pulls_nothing_stops_only_the_prompts_that_are_meant_for_it():
+    pair, jobs = Pair(batch=2), [job(global_id, 8) for global_id in range(1, 13)]
+    pair.send("a", *(Prefill(*each, awaited_by) for each, awaited_by in zip(jobs, ["frozen", "b"] * 6, strict=True)))
+    for each in jobs[1::2]:
+        pair.run()
+        pair.send("b", Generate(*each, [[0]], "a"))
+    pair.run()
+    assert sorted(pair.finished()) == [2, 4, 6, 8, 10, 12]
+    assert (pair.prefilled()[1], set(pair.ids(Token)) - set(pair.finished())) == (0, {1, 3})
+
+
+def test_the_oldest_gets_its_turn_though_full_workers_take_turns_to_pull():
+    pair = Pair(batch=1)
+    urgent = [(key, replace(task, priority=1)) for key, task in (job(global_id, 8) for global_id in range(2, 40))]
+    pair.send("a", *(Prefill(*each, "xy"[each[0].global_id % 2]) for each in urgent))
+    pair.run()
+    pair.send("a", Prefill(*job(1, 8), "x"))
+    for worker in "xy" * 4:
+        held = {"x" if global_id == 1 else "xy"[global_id % 2]: global_id for global_id in pair.ids(Token)}
+        pair.send("a", Cancel(RequestKey(held[worker], 0)))
+        pair.run()
+    assert 1 in pair.ids(Token)
 
 
 @pytest.mark.parametrize(("length", "max_tokens"), [(16, 1), (4, 12)], ids=["to begin", "to grow"])
@@ -148,7 +173,7 @@ def test_uncollected_prompts_give_way_oldest_first(length, max_tokens):
 def test_workers_that_are_full_of_prompts_for_each_other_do_not_deadlock(policy):
     pair, jobs = Pair(num_blocks=8, policy=policy), {"a": job(1, 24), "b": job(2, 24)}
     for name, each in jobs.items():
-        pair.send(name, Prefill(*each, is_awaited=True))
+        pair.send(name, Prefill(*each, awaited_by=PEER[name]))
     pair.run()
     for name, each in jobs.items():
         pair.send(PEER[name], Generate(*each, [[0]], name))
@@ -158,7 +183,7 @@ def test_workers_that_are_full_of_prompts_for_each_other_do_not_deadlock(policy)
 
 def test_a_short_transfer_waits_for_two_pieces_of_a_long_one():
     pair, long, short = Pair(num_blocks=8100, budget=8192, block=16), job(1, 128_000), job(2, 20)
-    pair.send("a", Prefill(*long, is_awaited=True), Prefill(*short, is_awaited=True))
+    pair.send("a", Prefill(*long, awaited_by="b"), Prefill(*short, awaited_by="b"))
     pair.run()
     pair.send("b", Generate(*long, [[0]], "a"), Generate(*short, [[0]], "a"))
     pair.run()
@@ -170,7 +195,7 @@ def test_a_short_transfer_waits_for_two_pieces_of_a_long_one():
 @pytest.mark.parametrize("has_reserved", [False, True])
 def test_only_the_prompt_is_pulled_for_a_request_that_has_many_tokens(has_reserved):
     pair, resumed = Pair(), job(1, 10, max_tokens=30)
-    pair.send("a", Prefill(*resumed, is_awaited=True))
+    pair.send("a", Prefill(*resumed, awaited_by="b"))
     pair.run()
     if has_reserved:
         pair.send("b", Reserve(*resumed, "a"))
@@ -184,7 +209,7 @@ def test_only_the_prompt_is_pulled_for_a_request_that_has_many_tokens(has_reserv
 @pytest.mark.parametrize("is_rebuilt", [False, True])
 def test_a_link_that_closes_during_a_prefill_leaves_no_hold(source, is_rebuilt):
     pair, first, second = Pair(budget=8), job(1, 30), job(2, 30)
-    pair.send("a", Prefill(*first, is_awaited=True))
+    pair.send("a", Prefill(*first, awaited_by="b"))
     pair.step("a")
     pair.send("b", Reserve(*first, "a"))
     pair.move_piece("a")
@@ -198,7 +223,7 @@ def test_a_link_that_closes_during_a_prefill_leaves_no_hold(source, is_rebuilt):
     pair.run()
     assert (pair.finished(), pair.prefilled()) == ([1], [30, 22])
 
-    pair.send("a", Prefill(*second, is_awaited=True))
+    pair.send("a", Prefill(*second, awaited_by="b"))
     pair.run()
     pair.send("b", Generate(*second, [[0]], "a"))
     pair.run()
@@ -223,7 +248,7 @@ def test_nothing_is_kept_of_a_request_that_ended_or_was_cancelled_in_any_state(p
         if turn < 6000 and rng.random() < 0.2:
             key, task = job(len(jobs) + 1, rng.randint(1, 40), rng.randint(1, 4))
             jobs[key.global_id] = name, task
-            pair.send(name, Prefill(key, task, is_awaited=rng.random() < 0.8))
+            pair.send(name, Prefill(key, task, awaited_by=PEER[name] if rng.random() < 0.8 else None))
         if jobs and turn < 6000 and rng.random() < 0.08:
             cancelled.add(global_id := max(1, len(jobs) - rng.randrange(6)))
             for each in PEER:
