@@ -60,7 +60,7 @@ class Dispatcher:
         self._phase_ended_at = -math.inf
 
     def take_decisions(self) -> Decisions:
-        self._placer.retry_waiting()
+        self._placer.start_last_try()
         decisions, self._decisions = self._decisions, Decisions(defaultdict(list), [])
         return decisions
 
@@ -99,7 +99,7 @@ class Dispatcher:
                 flight = self._parked_for(entry)
                 self._parked.discard(flight)
                 flight.owner, flight.request = owner, entry
-                self._placer.resume(flight, chosen[pool])
+                self._placer.start_generation(flight, chosen[pool])
                 started_on = flight.generation
             self._running.add(flight)
             self.next_deadline = min(self.next_deadline, flight.deadline)
@@ -154,7 +154,7 @@ class Dispatcher:
         for worker in self.workers.values() if worker_name is None else [self._named(worker_name)]:
             if worker.state is State.DRAINING:
                 worker.state = State.READY
-        self._placer.retry_waiting(has_changed=True)
+        self._placer.retry_waiting()
 
     # News of workers, and of the time
 
@@ -167,7 +167,7 @@ class Dispatcher:
                 self._send(self.workers[event.recipient], event)
             elif isinstance(event, messages.LinkMessage):
                 self._links.on_event(worker_name, event)
-                self._placer.retry_waiting(has_changed=True)
+                self._placer.retry_waiting()
             elif (flight := self._running.get(event.key.global_id)) is None or flight.key != event.key:
                 continue
             elif isinstance(event, Token):
@@ -181,7 +181,7 @@ class Dispatcher:
                 flight.may_be_held = False
             else:
                 log.warning("Request %d failed on %s: %s", event.key.global_id, worker_name, event.reason)
-                flight.failed_on = worker
+                flight.failed_on.add(worker)
                 self._try_again(flight, f"{worker_name}: {event.reason}")
 
     def on_worker_lost(self, worker_name: str, cause: str) -> None:
@@ -193,7 +193,7 @@ class Dispatcher:
                 self._try_again(flight, f"{worker_name} died: {cause}")
             else:
                 self._placer.restart(flight)
-        self._placer.retry_waiting(has_changed=True)
+        self._placer.retry_waiting()
 
     def on_worker_starting(self, worker_name: str) -> None:
         self.workers[worker_name].state = State.STARTING
@@ -205,7 +205,7 @@ class Dispatcher:
         self._links.reset(worker)  # before it counts as alive: the new process has no link to close
         worker.state = State.READY
         self._links.open_due()
-        self._placer.retry_waiting(has_changed=True)
+        self._placer.retry_waiting()
 
     def check_deadlines(self) -> None:
         now, config = self._clock(), self._config
@@ -218,7 +218,7 @@ class Dispatcher:
             self._drop_parked(flight)
         self.next_deadline = min((flight.deadline for flight in self._running), default=math.inf)
         self._links.open_due()
-        self._placer.retry_waiting(has_changed=True)
+        self._placer.retry_waiting()
 
     def _pool_of(self, entry: NewRequest | Request) -> Pool:
         return self._placer.context_pool if isinstance(entry, NewRequest) else self._placer.generation_pool
@@ -265,7 +265,7 @@ class Dispatcher:
         if token.position == 0:
             flight.cached_tokens = token.cached_tokens
         if flight.failed_tries:
-            self._placer.clear_record(flight)
+            self._placer.suspects.on_token(flight)
         if flight.may_be_held and not is_context:  # the generation worker did without the KV
             self._placer.release_hold(flight)
         flight.idle_since = now
@@ -283,6 +283,7 @@ class Dispatcher:
 
     def _park(self, flight: Flight) -> None:
         self._placer.end_context(flight)
+        self._placer.suspects.clear(flight)
         flight.park()
         while not self._parked.has_room_for(1, len(flight.task.prompt)):
             self._drop_parked(next(iter(self._parked)))

@@ -23,7 +23,7 @@ class NewRequest(NamedTuple):
 
 
 class Stage(Enum):
-    UNPLACED = auto()  # no worker can take it now
+    UNPLACED = auto()  # no worker can take it now, or its last try must wait
     CONTEXT = auto()
     BETWEEN_PHASES = auto()  # a context-only request that waits for its generation request
     AWAITING_LINK = auto()
@@ -44,8 +44,8 @@ class Flight:
     may_be_held: bool = False  # the context worker may still have it
     idle_since: float | None = None  # None while it is queued at a worker, or its prompt is being computed
     received_by: set[WorkerRecord] = field(default_factory=set)  # only their deaths count against this try
-    failed_tries: int = 0  # since its last token
-    failed_on: WorkerRecord | None = None
+    failed_tries: int = 0  # since it was last cleared of suspicion
+    failed_on: set[WorkerRecord] = field(default_factory=set)  # where its logits were not finite
     params: ContextPhaseParams | None = None
     cached_tokens: int = 0
     kv_bytes_moved: int = 0

@@ -7,6 +7,7 @@ from baton.messages import Cancel, Generate, Prefill, RequestKey, Reserve
 from orchestrator.requests.flight import Flight, Stage
 from orchestrator.requests.links import LinkKeeper, Send
 from orchestrator.requests.routing import ROUTERS, Pool
+from orchestrator.requests.suspects import Suspects
 from orchestrator.requests.workers import State, WorkerRecord
 
 
@@ -25,38 +26,23 @@ class Placer:
 
         self.context_pool, self.generation_pool = pool(Role.CONTEXT), pool(Role.GENERATION)
         self._workers, self._links, self._send, self._clock = workers, links, send, clock
-        self._max_tries = config.max_request_tries
-        self._waiting: dict[int, Flight] = {}  # for a worker, for a link, or for their last try
-        # Last tries take turns, so that a request that kills workers does not take its neighbours' with it.
-        self._on_last_try: Flight | None = None
-        self._should_retry = False
+        self.suspects = Suspects(config.max_request_tries)
+        self._waiting: dict[int, Flight] = {}  # for a worker or a link
 
     def can_place(self, flight: Flight) -> bool:
         return bool(self._able_to_finish(flight))
 
     def start(self, flight: Flight, context: WorkerRecord | None = None) -> None:
         """Has the prompt computed, on `context` if that is ready. A flight that has tokens goes on from them."""
-        able = self._able_to_finish(flight)
-        is_last_try = 0 < flight.failed_tries == self._max_tries - 1
-        if not able or (is_last_try and self._on_last_try):
-            flight.stage = Stage.UNPLACED
-            flight.idle_since = self._clock() if flight.idle_since is None else flight.idle_since
-            self._waiting[flight.key.global_id] = flight
-            return
-        if is_last_try:
-            self._on_last_try = flight
-        ready = _avoiding(flight.failed_on, [each for each in self._workers if each.state is State.READY])
-        flight.context = context = context if context and context in ready else self.context_pool.pick(ready)
-        flight.generation = self._pick_generation(able, context) if flight.generates else None
-        flight.idle_since = None
-        for worker in flight.workers:
-            worker.requests.add(flight.key.global_id)
-        if flight.generation is context:
-            flight.stage = Stage.GENERATION
-            self._send(context, Generate(flight.key, flight.task, [flight.answer.token_ids.copy()]))
+        if self.suspects.is_on_last_try(flight) and self.can_place(flight):
+            flight.stage, flight.idle_since = Stage.UNPLACED, None
+            self.suspects.line_up(flight)
         else:
-            flight.stage, flight.may_be_held = Stage.CONTEXT, True
-            self._send(context, Prefill(flight.key, flight.task, flight.generation.name if flight.generation else None))
+            self._start_now(flight, context)
+
+    def start_last_try(self) -> None:
+        while flight := self.suspects.take_next():
+            self._start_now(flight, flight.context)
 
     def restart(self, flight: Flight) -> None:
         """The one way to recover. The same context worker is preferred, since it has the prompt in its cache."""
@@ -76,8 +62,8 @@ class Placer:
         flight.received_by.discard(flight.context)
         flight.idle_since = self._clock()
 
-    def resume(self, flight: Flight, generation: WorkerRecord | None) -> None:
-        """Starts the generation phase of a flight that was between its phases."""
+    def start_generation(self, flight: Flight, generation: WorkerRecord | None) -> None:
+        """For a flight that was between its phases."""
         context, able = flight.context, self._able_to_finish(flight)
         assert context
         flight.idle_since = self._clock()
@@ -110,15 +96,10 @@ class Placer:
             flight.may_be_held = False
             self._send(flight.context, Cancel(flight.key))
 
-    def clear_record(self, flight: Flight) -> None:
-        """A new token shows that it was not this request that made workers fail."""
-        flight.failed_tries, flight.failed_on = 0, None
-        self._end_try(flight)
-
     def withdraw(self, flight: Flight, has_finished: bool = False) -> None:
         """Takes a flight off its workers. The one that finished it has let go already."""
         self._waiting.pop(flight.key.global_id, None)
-        self._end_try(flight)
+        self.suspects.discard(flight)
         for worker in flight.workers:
             worker.requests.discard(flight.key.global_id)
         finished_on = flight.running_on if has_finished else None
@@ -127,20 +108,34 @@ class Placer:
         if flight.generation and flight.generation is not finished_on and flight.stage is not Stage.UNPLACED:
             self._send(flight.generation, Cancel(flight.key))
 
-    def retry_waiting(self, has_changed: bool = False) -> None:
-        """`has_changed` says that a worker, a link or the time has."""
-        if has_changed or self._should_retry:
-            self._should_retry = False
-            waiting, self._waiting = self._waiting, {}
-            for flight in waiting.values():
-                if flight.stage is Stage.AWAITING_LINK:
-                    self.hand_over(flight)
-                else:
-                    self.start(flight, flight.context)
+    def retry_waiting(self) -> None:
+        """For when a worker, a link or the time has changed."""
+        waiting, self._waiting = self._waiting, {}
+        for flight in waiting.values():
+            if flight.stage is Stage.AWAITING_LINK:
+                self.hand_over(flight)
+            else:
+                self.start(flight, flight.context)
 
-    def _end_try(self, flight: Flight) -> None:
-        if flight is self._on_last_try:
-            self._on_last_try, self._should_retry = None, True
+    def _start_now(self, flight: Flight, context: WorkerRecord | None) -> None:
+        if not (able := self._able_to_finish(flight)):
+            flight.stage = Stage.UNPLACED
+            flight.idle_since = self._clock() if flight.idle_since is None else flight.idle_since
+            self._waiting[flight.key.global_id] = flight
+            return
+        self.suspects.on_start(flight)
+        ready = _avoiding(flight.failed_on, [each for each in self._workers if each.state is State.READY])
+        flight.context = context = context if context and context in ready else self.context_pool.pick(ready)
+        flight.generation = self._pick_generation(able, context) if flight.generates else None
+        flight.idle_since = None
+        for worker in flight.workers:
+            worker.requests.add(flight.key.global_id)
+        if flight.generation is context:
+            flight.stage = Stage.GENERATION
+            self._send(context, Generate(flight.key, flight.task, [flight.answer.token_ids.copy()]))
+        else:
+            flight.stage, flight.may_be_held = Stage.CONTEXT, True
+            self._send(context, Prefill(flight.key, flight.task, flight.generation.name if flight.generation else None))
 
     def _able_to_finish(self, flight: Flight) -> list[WorkerRecord]:
         """Every worker can hold any prompt, but a context worker may lack the room for an answer too."""
@@ -156,5 +151,5 @@ class Placer:
         return self.generation_pool.pick(able, is_near)
 
 
-def _avoiding(avoided: WorkerRecord | None, workers: list[WorkerRecord]) -> list[WorkerRecord]:
-    return [worker for worker in workers if worker is not avoided] or workers
+def _avoiding(avoided: set[WorkerRecord], workers: list[WorkerRecord]) -> list[WorkerRecord]:
+    return [worker for worker in workers if worker not in avoided] or workers

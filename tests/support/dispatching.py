@@ -10,8 +10,8 @@ from orchestrator.requests.workers import WorkerRecord
 from tests.support.pipeline import new_request
 
 
-def requests(number, prompt=(1, 2), **options):
-    return [new_request(Task(list(prompt), max_tokens=4), **options) for _ in range(number)]
+def requests(number, prompt=(1, 2), max_tokens=4, **options):
+    return [new_request(Task(list(prompt), max_tokens), **options) for _ in range(number)]
 
 
 class ScriptedCluster(Dispatcher):

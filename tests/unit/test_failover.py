@@ -18,6 +18,7 @@ from baton.messages import (
 )
 from orchestrator.backoff import Backoff
 from orchestrator.requests.dispatcher import LINGER_S
+from orchestrator.requests.suspects import TOKENS_TO_CLEAR
 from tests.support.dispatching import ScriptedCluster, requests
 
 TWO_GENERATORS = {"generation_servers": {"num_instances": 2}}
@@ -36,6 +37,14 @@ def decoding(settings=None, **options):
 def endings(cluster):
     finals = [each for each in cluster.take_decisions().responses if each.is_final]
     return {each.global_id: each.error or each.result.finish_reason for each in finals}
+
+
+def kill_and_replace(cluster):
+    """Gives the keys of the tasks that mixed-0 had been sent."""
+    keys = cluster.acknowledge()
+    cluster.on_worker_lost("mixed-0", "killed")
+    cluster.replace("mixed-0")
+    return keys
 
 
 def test_a_request_goes_on_from_its_tokens_and_repeats_none():
@@ -98,18 +107,51 @@ def test_time_between_the_phases_does_not_count_as_idle_when_no_worker_is_ready(
 
 def test_a_request_that_kills_workers_gets_an_error_and_its_neighbours_do_not():
     cluster = ScriptedCluster({"mixed_servers": {}})
-    cluster.submit(requests(3))
+    cluster.submit(requests(3, max_tokens=100))
     for _ in range(3):
-        assert len(cluster.acknowledge()) == 3
-        cluster.on_worker_lost("mixed-0", "killed")
-        cluster.replace("mixed-0")
+        assert len(kill_and_replace(cluster)) == 3
     assert cluster.acknowledge() == [RequestKey(1, 3)]
-    cluster.token("mixed-0", 0, attempt=3)
+    for position in range(TOKENS_TO_CLEAR):
+        cluster.wait(100)  # those in line are not idle
+        assert cluster.acknowledge() == []
+        cluster.token("mixed-0", position, attempt=3)
     assert cluster.acknowledge() == [RequestKey(2, 3)]
     cluster.on_worker_lost("mixed-0", "segfault")
     assert endings(cluster) == {2: "given up after 4 tries (max_request_tries); in the last, mixed-0 died: segfault"}
     cluster.replace("mixed-0")
-    assert {key.global_id for key in cluster.acknowledge()} == {1, 3}
+    assert cluster.acknowledge() == [RequestKey(1, 4)]
+    cluster.cancel(1, owner=None)
+    assert cluster.acknowledge() == [RequestKey(3, 3)]
+
+
+def test_a_request_that_gets_a_token_before_each_kill_is_given_up_too():
+    cluster = ScriptedCluster({"mixed_servers": {}})
+    cluster.submit(requests(1, max_tokens=100))
+    for attempt in range(4):
+        assert cluster.acknowledge() == [RequestKey(1, attempt)]
+        cluster.token("mixed-0", attempt, attempt=attempt)
+        kill_and_replace(cluster)
+    assert "given up after 4 tries" in endings(cluster)[1]
+
+
+def test_a_last_try_waits_for_suspects_that_have_tries_left():
+    cluster = ScriptedCluster({"mixed_servers": {}, "max_request_tries": 3})
+    cluster.submit(requests(1))
+    kill_and_replace(cluster)
+    cluster.submit(requests(1))
+    assert len(kill_and_replace(cluster)) == 2
+    assert kill_and_replace(cluster) == [RequestKey(2, 1)]
+    assert cluster.acknowledge() == [RequestKey(1, 2)]
+
+
+def test_a_request_avoids_every_worker_whose_logits_were_not_finite():
+    cluster, tried = ScriptedCluster({"mixed_servers": {"num_instances": 3, "router": {"type": "load_balancing"}}}), []
+    cluster.submit(requests(1))
+    for _ in range(3):
+        [(name, task)] = cluster.sent(Generate)
+        tried.append(name)
+        cluster.report(name, Failed(task.key, "not finite"))
+    assert sorted(tried) == list(cluster.workers)
 
 
 def test_a_death_counts_only_against_the_requests_that_the_worker_had_received():
@@ -128,7 +170,7 @@ def test_workers_that_die_together_cost_a_request_one_try():
     cluster.acknowledge()
     for name in cluster.workers:  # each is sent the request before its death is noticed
         cluster.on_worker_lost(name, "its node was lost")
-    assert endings(cluster) == {}
+        assert endings(cluster) == {}
     cluster.replace("mixed-2")
     assert cluster.acknowledge() == [RequestKey(1, 4)]
 

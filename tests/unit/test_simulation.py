@@ -21,6 +21,7 @@ from orchestrator.requests.dispatcher import Dispatcher
 from orchestrator.requests.links import LinkKeeper
 from orchestrator.requests.placer import Placer
 from orchestrator.requests.roster import Roster
+from orchestrator.requests.suspects import Suspects
 from worker_process.links import LinkTable
 
 NUM_SEEDS = 300
@@ -111,9 +112,8 @@ def never_give_up(real, dispatcher, flight, cause):
     real(dispatcher, flight, cause)
 
 
-def share_last_tries(real, placer, *arguments):
-    placer._on_last_try = None
-    real(placer, *arguments)
+def share_last_tries(real, suspects, flight):
+    return False
 
 
 def forget_to_restart(real, placer, flight):
@@ -141,7 +141,7 @@ PLANTS = {
     "a replacement gets no links": (LinkKeeper, "open_due", nothing, "never came up"),
     "a closed link is adopted": (LinkTable, "on_made", adopt_a_closed_link, "disagree on whether LinkName"),
     "a lethal request is tried for ever": (Dispatcher, "_try_again", never_give_up, "more than max_request_tries"),
-    "last tries run together": (Placer, "start", share_last_tries, "failed by another request"),
+    "last tries run together": (Suspects, "is_on_last_try", share_last_tries, "failed by another request"),
     "admission miscounts tokens": (Roster, "discard", keep_counting_tokens, "wrongly refused"),
     "a set grows with every request": (Placer, "withdraw", remember_requests, "still has"),
 }

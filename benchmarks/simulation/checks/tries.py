@@ -5,11 +5,13 @@ from dataclasses import dataclass, field
 
 from baton.config import ClusterConfig
 from baton.messages import Cancel, Command, Failed, Generate, Prefill, Received, Report, RequestKey, Reserve, Token
+from baton.response import Response
 from benchmarks.simulation.checks.violation import require
 from benchmarks.simulation.cluster.clock import Clock
 from benchmarks.simulation.cluster.hooks import Hooks
 from benchmarks.simulation.cluster.worker import Worker
 from benchmarks.simulation.toy_model import LethalDrawError
+from orchestrator.requests.suspects import TOKENS_TO_CLEAR
 
 
 @dataclass
@@ -19,10 +21,15 @@ class _Record:
     given_to: dict[tuple[str, RequestKey], bool] = field(default_factory=dict)  # and whether that is confirmed
     num_tokens: int = 0
     last_active_at: float = 0.0  # when it last got a token, or was in a context worker's care
-    failures: int = 0  # since its last token
+    failures: int = 0  # since it was last cleared
+    tokens_since_start: int = 0
+    latest_key: RequestKey | None = None
     kills: int = 0
     forgiven: int = 0  # earlier failures. A worker can die with tokens unreported, which the next one then gives.
     moves: int = 0  # tries that were called off, though their workers may still run them
+
+    def clear(self) -> None:
+        self.forgiven, self.failures = self.forgiven + self.failures, 0
 
 
 class TryCheck:
@@ -33,6 +40,7 @@ class TryCheck:
         self._global_ids: dict[int, int] = {}  # by seed
         hooks.commanded.add(self._on_commands)
         hooks.reported.add(self._on_report)
+        hooks.responded.add(self._on_response)
         hooks.lost.add(self._on_lost)
         hooks.crashed.add(self._on_crash)
 
@@ -62,6 +70,8 @@ class TryCheck:
                 require(record.failures < self._max_tries, "{} was tried more than max_request_tries times", global_id)
                 if record.running_as and record.running_as[1] != command.key:
                     record.moves += 1
+                if command.key != record.latest_key:
+                    record.latest_key, record.tokens_since_start = command.key, 0
                 record.running_as, record.is_prefill = (name, command.key), isinstance(command, Prefill)
             elif isinstance(command, Cancel):
                 record = self._records[command.key.global_id]
@@ -88,7 +98,13 @@ class TryCheck:
                     self._stop(record)
                 if event.position == record.num_tokens:
                     record.num_tokens, record.last_active_at = record.num_tokens + 1, self._clock.now
-                    record.forgiven, record.failures = record.forgiven + record.failures, 0
+                    record.tokens_since_start += 1
+                    if record.tokens_since_start >= TOKENS_TO_CLEAR:
+                        record.clear()
+
+    def _on_response(self, response: Response) -> None:
+        if response.result and response.result.context_phase_params:
+            self._records[response.global_id].clear()
 
     def _on_lost(self, name: str, cause: str) -> None:
         for record in self._records.values():
