@@ -208,6 +208,13 @@ class Landed:
 
 
 @dataclass(frozen=True, slots=True)
+class CatchingUp:
+    """A request that has had tokens is being computed again, over several steps. It is not idle."""
+
+    key: RequestKey
+
+
+@dataclass(frozen=True, slots=True)
 class Failed:
     key: RequestKey
     reason: str
@@ -242,7 +249,7 @@ class Started:
 
 
 Command = Prefill | Reserve | Generate | Cancel | PeerMessage | LinkMessage
-Event = Token | Received | Allocated | Landed | Failed | PeerMessage | LinkMessage
+Event = Token | Received | Allocated | Landed | CatchingUp | Failed | PeerMessage | LinkMessage
 
 
 class Report(NamedTuple):

@@ -7,7 +7,7 @@ KV is only a cache. Whatever goes wrong with a transfer, the remedy is to comput
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from baton.messages import Event, Failed, Generate, Grant, Landed, Offer, Pull, RequestKey, Reserve, Token
+from baton.messages import CatchingUp, Event, Failed, Generate, Grant, Landed, Offer, Pull, RequestKey, Reserve, Token
 from kv_transfer.ledger import Ledger, LinkEnd, Transfer
 from kv_transfer.plan import TransferPlanner
 from model_engine.request import EngineRequest
@@ -67,6 +67,12 @@ class GenerationRole:
         if self._sources:
             for request in self._scheduler.reserve_waiting():
                 self._pull(request)
+
+    def announce_catching_up(self) -> None:
+        """After a step is planned."""
+        for request in self._scheduler.running:
+            if request.num_unscheduled > len(request.sequences) and request.sequences[0].num_outputs:
+                self._emit(CatchingUp(request.key))
 
     def on_output(self, output: Token | Failed) -> None:
         if output.key in self._requests and self._requests[output.key].ended:

@@ -70,6 +70,8 @@ class WorkerCore:
         self.generation.reserve_queued()
         plan = self._scheduler.schedule()
         self.context.announce_allocated()
+        if plan and not all(chunk.draw for chunk in plan.chunks):
+            self.generation.announce_catching_up()
         return plan
 
     def apply(self, token_ids: list[int | None]) -> None:

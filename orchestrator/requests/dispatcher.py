@@ -165,6 +165,8 @@ class Dispatcher:
             if isinstance(event, messages.PeerMessage):
                 # Even for a request that has ended: a granted send must still be posted.
                 self._send(self.workers[event.recipient], event)
+                if (flight := self._running.get(event.key.global_id)) and flight.key == event.key:
+                    flight.note_progress(now)
             elif isinstance(event, messages.LinkMessage):
                 self._links.on_event(worker_name, event)
                 self._placer.retry_waiting()
@@ -176,6 +178,8 @@ class Dispatcher:
                 flight.received_by.add(worker)
             elif isinstance(event, messages.Allocated):
                 self._placer.reserve_ahead(flight)
+            elif isinstance(event, messages.CatchingUp):
+                flight.note_progress(now)
             elif isinstance(event, messages.Landed):
                 flight.kv_bytes_moved += event.kv_bytes
                 flight.may_be_held = False

@@ -63,6 +63,10 @@ class Flight:
     def running_on(self) -> WorkerRecord | None:
         return {Stage.CONTEXT: self.context, Stage.GENERATION: self.generation}.get(self.stage)
 
+    def note_progress(self, now: float) -> None:
+        if self.idle_since is not None:
+            self.idle_since = now
+
     def idle_seconds(self, now: float) -> float:
         return 0.0 if self.idle_since is None else now - self.idle_since
 

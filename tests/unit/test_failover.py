@@ -1,13 +1,17 @@
 """The dispatcher's decisions when workers and links fail, drain or fall behind."""
 
+from functools import partial
+
 import pytest
 
 from baton import FinishReason, InvalidRequestError, OverloadedError, RequestType, UnavailableError
 from baton.messages import (
     Cancel,
+    CatchingUp,
     CloseLink,
     Failed,
     Generate,
+    Grant,
     JoinLink,
     LinkDown,
     LinkName,
@@ -277,6 +281,19 @@ def test_the_idle_limit_spares_a_request_that_is_queued_or_gets_tokens():
     cluster.token("generation-0", 1, global_id=3)
     cluster.wait(9)
     assert endings(cluster) == {2: FinishReason.TIMED_OUT}
+
+
+@pytest.mark.parametrize(
+    "progress", [CatchingUp, partial(Grant, "generation-0", "context-0", epoch=0, sequence_number=0, accepted=True)]
+)
+def test_the_idle_limit_spares_a_request_whose_kv_is_moving_or_being_computed_again(progress):
+    cluster = decoding({"max_idle_seconds": 10})
+    for _ in range(3):
+        cluster.wait(9)
+        cluster.report("generation-0", progress(RequestKey(1, 0)))
+    assert endings(cluster) == {}
+    cluster.wait(10)
+    assert endings(cluster) == {1: FinishReason.TIMED_OUT}
 
 
 def test_admission_is_bounded_in_tokens():

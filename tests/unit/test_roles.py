@@ -10,6 +10,7 @@ import pytest
 from baton.messages import (
     Allocated,
     Cancel,
+    CatchingUp,
     Generate,
     Landed,
     Offer,
@@ -125,6 +126,14 @@ def test_unpulled_prompts_stop_more_of_their_kind_but_not_the_workers_own_reques
         pair.run()
     assert pair.finished() == [9, 1, 2, 3, 4, 5]
     assert (pair.prefilled(), pair.in_use()) == ([48, 0], [0, 0])
+
+
+def test_each_step_of_a_recompute_but_the_last_is_announced():
+    pair = Pair(budget=8)
+    for global_id, output in [(1, []), (2, [0, 0])]:
+        pair.send("a", Generate(*job(global_id, 30, max_tokens=5), [output]))
+        pair.run()
+    assert pair.ids(CatchingUp) == [2, 2, 2]
 
 
 def test_a_worker_that_pulls_nothing_stops_only_the_prompts_that_are_meant_for_it():
