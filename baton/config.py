@@ -129,6 +129,7 @@ class ClusterConfig:
     lease_seconds: float = 60.0
     transfer_timeout_seconds: float = 30.0
     worker_timeout_seconds: float = 8.0
+    step_timeout_seconds: float = 120.0
     context_servers: SectionConfig
     generation_servers: SectionConfig
     mixed_servers: SectionConfig
@@ -150,7 +151,8 @@ class ClusterConfig:
         for name in ("lease_seconds", "transfer_timeout_seconds", "max_idle_seconds", "keep_alive_seconds"):
             _require_range(self, name, low=0.1, high=86400)
         _require_range(self, "drain_grace_seconds", low=0, high=86400)
-        _require_range(self, "worker_timeout_seconds", low=2, high=86400)
+        for name in ("worker_timeout_seconds", "step_timeout_seconds"):
+            _require_range(self, name, low=2, high=86400)
         roles = [role for role in Role if self.section(role).instances]
         if not any(role.reads_prompts for role in roles):
             raise ConfigError("no worker would read prompts: add a context worker or a mixed one")

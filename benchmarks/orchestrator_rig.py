@@ -101,7 +101,8 @@ def _run_worker(step_seconds: Any, invitation_out: Connection) -> None:
     end = WorkerEnd(HOST)
     invitation_out.send(end.invitation)
     with suppress(ConnectionError, KeyboardInterrupt), lighter_collections():
-        end.serve(WorkerLoop(core, _NoOpRunner(step_seconds), cast(BlockStore, None), cast(LinkMaker, None), links={}))
+        runner, kv, link_maker = _NoOpRunner(step_seconds), cast(BlockStore, None), cast(LinkMaker, None)
+        end.serve(WorkerLoop(core, runner, kv, link_maker, links={}, step_timeout_s=60))
 
 
 def _run_orchestrator(model: str, invitation_in: Connection, port_out: Connection) -> None:

@@ -16,7 +16,6 @@ from worker_process.link_maker import LinkMaker
 log = logging.getLogger("baton")
 
 HEARTBEAT_S = 0.5
-STEP_LIMIT_S = 600.0
 
 Publish = Callable[[Report], None]  # called under the worker's lock, so it must not wait
 
@@ -28,9 +27,16 @@ class WorkerLoop:
     """
 
     def __init__(
-        self, core: WorkerCore, runner: StepRunner, kv: BlockStore, link_maker: LinkMaker, links: dict[LinkName, Link]
+        self,
+        core: WorkerCore,
+        runner: StepRunner,
+        kv: BlockStore,
+        link_maker: LinkMaker,
+        links: dict[LinkName, Link],
+        step_timeout_s: float,
     ) -> None:
         self._core, self._runner, self._kv, self._link_maker = core, runner, kv, link_maker
+        self._step_timeout_s = step_timeout_s
         self._lock = threading.Lock()
         self._may_have_work = threading.Condition(self._lock)
         self._has_ended = threading.Condition(self._lock)
@@ -53,8 +59,8 @@ class WorkerLoop:
         with self._lock:
             self._publish = publish
             while not self._end:
-                if self._heartbeats_in_step * HEARTBEAT_S > STEP_LIMIT_S:
-                    raise TimeoutError(f"a step took over {STEP_LIMIT_S:g} s")
+                if self._heartbeats_in_step * HEARTBEAT_S > self._step_timeout_s:
+                    raise TimeoutError(f"a step took over {self._step_timeout_s:g} s (step_timeout_seconds)")
                 self._publish_news(is_heartbeat=True)
                 self._has_ended.wait(HEARTBEAT_S)
                 self._heartbeats_in_step += 1

@@ -30,6 +30,7 @@ class WorkerSettings:
     staging_bytes: int
     lease_s: float
     transfer_timeout_s: float
+    step_timeout_s: float
 
 
 class Worker:
@@ -70,7 +71,7 @@ class Worker:
         stats = core.stats()
         pool_tokens = scheduler.cache.pools[0].num_free * scheduler.cache.tokens_per_block
         links, self._links = self._links, {}  # so that a link's staging buffer goes when the link does
-        self._loop = WorkerLoop(core, runner, runner.kv, self._link_maker, links)
+        self._loop = WorkerLoop(core, runner, runner.kv, self._link_maker, links, settings.step_timeout_s)
         return Started(
             pid=os.getpid(),
             node=self._node,

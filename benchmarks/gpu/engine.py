@@ -37,6 +37,7 @@ class TimedWorker:
             staging_bytes=0,
             lease_s=60,
             transfer_timeout_s=60,
+            step_timeout_s=600,
         )
         self._worker = Worker(settings, "127.0.0.1")
         self._worker.load()

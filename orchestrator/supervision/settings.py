@@ -77,6 +77,7 @@ def worker_settings(config: ClusterConfig, spec: ModelSpec, folder: Path, hardwa
                 staging_bytes=_STAGING_BYTES[hardware.device],
                 lease_s=config.lease_seconds,
                 transfer_timeout_s=config.transfer_timeout_seconds,
+                step_timeout_s=config.step_timeout_seconds,
             )
         )
     return settings

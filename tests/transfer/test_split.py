@@ -297,8 +297,7 @@ def test_a_pause_of_the_orchestrator_leaves_the_link_working(mixed):
 
 def test_a_step_that_never_ends_stops_the_heartbeat(monkeypatch):
     thaw = threading.Event()
-    with Pipeline(layout(mixed=[worker()])) as pipeline:
-        monkeypatch.setattr("worker_process.loop.STEP_LIMIT_S", 1)
+    with Pipeline(layout(mixed=[worker()], step_timeout_seconds=2)) as pipeline:
         monkeypatch.setattr("model_engine.runner.Runner.run", lambda runner, plan: thaw.wait() and [0])
         with pytest.raises(TimeoutError, match="step"):
             pipeline.run(varied_tasks(9, [5]))
