@@ -23,6 +23,7 @@ log = logging.getLogger("baton")
 
 BETWEEN_PHASES_LIMIT_S = 600.0  # beyond the lease
 LINGER_S = 1.0  # in a drain, for clients to collect their last responses or to ask for their second phase
+_MAX_CAUSE_CHARS = 300  # the log has it whole
 
 
 class Ticket(NamedTuple):
@@ -190,22 +191,23 @@ class Dispatcher:
 
     def on_worker_lost(self, worker_name: str, cause: str) -> None:
         lost = self.workers[worker_name]
-        lost.state, lost.last_death, lost.stats = State.DEAD, cause, WorkerStats()
+        lost.state, lost.last_death, lost.stats = State.DEAD, cause[:_MAX_CAUSE_CHARS], WorkerStats()
         self._links.reset(lost)
         for flight in self._flights_on(lost):
             if lost in flight.received_by:
-                self._try_again(flight, f"{worker_name} died: {cause}")
+                self._try_again(flight, f"{worker_name} died: {lost.last_death}")
             else:
                 self._placer.restart(flight)
         self._placer.retry_waiting()
 
     def on_worker_starting(self, worker_name: str) -> None:
-        self.workers[worker_name].state = State.STARTING
+        worker = self.workers[worker_name]
+        worker.state = State.STARTING
+        worker.restarts += 1
 
     def on_worker_replaced(self, worker_name: str, process: Started) -> None:
         worker = self.workers[worker_name]
         worker.process, worker.stats = process, process.stats
-        worker.restarts += 1
         self._links.reset(worker)  # before it counts as alive: the new process has no link to close
         worker.state = State.READY
         self._links.open_due()

@@ -29,7 +29,6 @@ _LOADING_SILENCE_S = 60.0  # compiling and loading can hold the GIL for far long
 _WATCH_INTERVAL_S = 0.25
 _RAY_CHECK_INTERVAL_S = 5.0
 _WAIT_FOR_CAUSE_S = 1.0
-_MAX_CAUSE_CHARS = 300
 
 
 class RayLostError(UnavailableError):
@@ -65,7 +64,9 @@ class RayWorker:
             async with asyncio.timeout(_PLACEMENT_TIMEOUT_S):
                 invitation = await _first_of(self._actor.listen.remote(), _notice_loss_of_ray())
         except TimeoutError:
-            raise ConfigError(f"Ray found no place for {self._name} in {_PLACEMENT_TIMEOUT_S:g} s") from None
+            raise ConfigError(
+                f"{self._name} did not begin in {_PLACEMENT_TIMEOUT_S:g} s: Ray has no place for it, or it froze"
+            ) from None
         except ray.exceptions.RayError as error:
             raise UnavailableError(f"{self._name} could not start: {error}") from error
         try:
@@ -153,5 +154,4 @@ def _described(error: BaseException) -> str:
     if isinstance(error, ray.exceptions.RayActorError):
         return "its process ended"
     cause = getattr(error, "cause", None) or error
-    text = str(cause) if isinstance(cause, TimeoutError | ConnectionError) and str(cause) else repr(cause)
-    return text[:_MAX_CAUSE_CHARS]
+    return str(cause) if isinstance(cause, TimeoutError | ConnectionError) and str(cause) else repr(cause)

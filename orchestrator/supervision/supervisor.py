@@ -56,7 +56,7 @@ class Supervisor:
             cause, lasted_s = await self._serve(name, service)
             while cause:
                 self._workers[name].kill()
-                service.on_worker_lost(name, cause)
+                service.on_worker_lost(name, cause)  # after `_serve` a second time, with the better cause
                 delay_s = backoff.delay_after(lasted_s)
                 log.error("%s died: %s. It is replaced %s", name, cause, f"in {delay_s:g} s" if delay_s else "now")
                 await asyncio.sleep(delay_s)
@@ -74,7 +74,8 @@ class Supervisor:
     async def _replace(self, settings: WorkerSettings, first: Started, service: Service) -> str:
         """Gives the reason, if the replacement could not start."""
         service.on_worker_starting(settings.name)
-        worker = self._workers[settings.name] = self._spawn(settings)
+        # On a thread, because it waits for Ray's control server, which the other workers can serve without.
+        worker = self._workers[settings.name] = await asyncio.to_thread(self._spawn, settings)
         try:
             await worker.connect()
             service.on_worker_replaced(settings.name, await start_replacement(settings.name, first, self._call))

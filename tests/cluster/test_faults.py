@@ -174,7 +174,8 @@ def test_streams_outlive_a_whole_role_which_comes_back_with_its_links(small, clu
         os.kill(before["generation-1"]["pid"], signal.SIGKILL)
         wait_for(lambda: "no heartbeat" in workers_of(client)["generation-0"]["last_death"])
         assert status_of(f"{small.http_url}/health") == 200
-    wait_for(lambda: all(workers_of(client)[f"generation-{index}"]["restarts"] for index in (0, 1)), timeout_s=120)
+    wait_for(lambda: all(worker["state"] == "ready" for worker in workers_of(client).values()), timeout_s=120)
+    assert [workers_of(client)[f"generation-{index}"]["restarts"] for index in (0, 1)] == [1, 1]
     assert workers_of(client)["generation-1"]["last_death"] in ("its process ended", "its connection closed")
     wait_for(lambda: not psutil.pid_exists(frozen))
 

@@ -1,6 +1,7 @@
 """The supervisor, with scripted processes in place of Ray's."""
 
 import asyncio
+import threading
 from types import SimpleNamespace
 
 from baton import UnavailableError, load_config
@@ -38,10 +39,10 @@ class ScriptedProcess:
         self.is_killed = True
 
 
-async def started(processes):
+async def started(processes, before_spawn=lambda: None):
     unused = iter(processes)
     settings = [SimpleNamespace(name=name, role=role) for name, role, _ in CONFIG.workers()]
-    supervisor = Supervisor(settings, lambda _: next(unused))
+    supervisor = Supervisor(settings, lambda _: before_spawn() or next(unused))
     return supervisor, build_service(CONFIG, MODEL, await supervisor.start(), supervisor.send)
 
 
@@ -60,7 +61,7 @@ def test_a_replacement_that_cannot_start_is_tried_again_later_with_the_first_one
         monkeypatch.setattr(asyncio, "sleep", note_delay)
         await supervisor.supervise(service)
         processes[0].death.set()
-        while not service.status()["workers"][0]["restarts"]:
+        while service.status()["workers"][0]["pid"] != 4:
             await sleep(0.01)
         assert [each.is_killed for each in processes] == [True, True, True, False]
         await supervisor.stop()
@@ -72,8 +73,27 @@ def test_a_replacement_that_cannot_start_is_tried_again_later_with_the_first_one
         (1, "dead", "out of memory", False),
         (2, "dead", "out of memory", False),
     ]
-    assert (service.can_serve(), service.status()["workers"][0]["pid"]) == (True, 4)
+    assert (service.can_serve(), service.status()["workers"][0]["restarts"]) == (True, 3)
     assert service._dispatcher.workers["mixed-0"].process.memory_share == 1000
+
+
+def test_the_event_loop_goes_on_while_ray_is_slow_to_make_a_replacement():
+    processes, ray_answers, waits = [ScriptedProcess(1), ScriptedProcess(2)], threading.Event(), []
+
+    async def run():
+        ray_answers.set()
+        supervisor, service = await started(processes, before_spawn=lambda: waits.append(ray_answers.wait(10)))
+        ray_answers.clear()
+        await supervisor.supervise(service)
+        processes[0].death.set()
+        while not service.status()["workers"][0]["restarts"]:
+            await asyncio.sleep(0.01)
+        ray_answers.set()
+        while not service.can_serve():
+            await asyncio.sleep(0.01)
+
+    asyncio.run(run())
+    assert waits == [True, True]
 
 
 def test_without_ray_the_service_is_no_longer_live(caplog):
