@@ -38,7 +38,7 @@ class Link:
         self._posted: SimpleQueue[Transfer | None] = SimpleQueue()
         self._touching_blocks = threading.Lock()
         self._closed = False
-        self._channel = self._connect(transport, address, rank)
+        self._channel = _connect(transport, address, rank)
 
     def start(self, store: BlockStore, on_done: Callable[[Transfer], None], on_broken: Callable[[], None]) -> None:
         """The callbacks run on the link's thread."""
@@ -56,28 +56,6 @@ class Link:
         self._posted.put(None)
         with self._touching_blocks:
             self._closed = True
-
-    def _connect(self, transport: Transport, address: bytes, rank: int) -> Channel:
-        """On a thread that can be abandoned, because NCCL waits for the peer with no deadline."""
-        connected: Future[Channel] = Future()
-
-        def connect_and_warm() -> None:
-            try:
-                channel = transport.connect(address, rank)
-                (channel.send if self.sends else channel.receive)(self._staging[:_WARM_UP_BYTES], CONNECT_TIMEOUT_S)
-            except Exception as error:
-                if connected.set_running_or_notify_cancel():
-                    connected.set_exception(error)
-            else:
-                connected.set_result(channel) if connected.set_running_or_notify_cancel() else channel.abort()
-
-        threading.Thread(target=connect_and_warm, name="link-connect", daemon=True).start()
-        try:
-            return connected.result(CONNECT_TIMEOUT_S)
-        except TimeoutError:
-            if not connected.cancel():
-                return connected.result()
-            raise TransportError(f"the other end did not connect within {CONNECT_TIMEOUT_S:g} s") from None
 
     def _run(self, store: BlockStore, on_done: Callable[[Transfer], None], on_broken: Callable[[], None]) -> None:
         try:
@@ -101,3 +79,27 @@ class Link:
                 raise TransportError("the link is closed")
             if not transfer.dropped:
                 self._channel.copy(lambda: copy(transfer.piece.group, transfer.blocks, staged), self._timeout_s)
+
+
+def _connect(transport: Transport, address: bytes, rank: int) -> Channel:
+    """On a thread that can be abandoned, because NCCL waits for the peer with no deadline."""
+    connected: Future[Channel] = Future()
+    warm_up = torch.empty(_WARM_UP_BYTES, dtype=torch.uint8, device=transport.device)  # all that such a thread keeps
+
+    def connect_and_warm() -> None:
+        try:
+            channel = transport.connect(address, rank)
+            (channel.send if rank == SENDER_RANK else channel.receive)(warm_up, CONNECT_TIMEOUT_S)
+        except Exception as error:
+            if connected.set_running_or_notify_cancel():
+                connected.set_exception(error)
+        else:
+            connected.set_result(channel) if connected.set_running_or_notify_cancel() else channel.abort()
+
+    threading.Thread(target=connect_and_warm, name="link-connect", daemon=True).start()
+    try:
+        return connected.result(CONNECT_TIMEOUT_S)
+    except TimeoutError:
+        if not connected.cancel():
+            return connected.result()
+        raise TransportError(f"the other end did not connect within {CONNECT_TIMEOUT_S:g} s") from None
