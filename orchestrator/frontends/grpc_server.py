@@ -208,14 +208,17 @@ class _Servicer:
 
 @asynccontextmanager
 async def _status_codes(context: ServicerContext) -> AsyncIterator[None]:
+    """Not by `abort`, whose exception keeps the call's frames, and so its message, until a rare full collection."""
     try:
         yield
     except BatonError as error:
-        await context.abort(protobuf.STATUS_CODES[type(error)], str(error)[:1000])  # it has to fit a header
+        context.set_code(protobuf.STATUS_CODES[type(error)])
+        context.set_details(str(error)[:1000])  # it has to fit a header
     except grpc.aio.BaseError:  # the client has left
         raise
     except Exception as error:
-        await context.abort(grpc.StatusCode.INTERNAL, report_bug("A gRPC call", error))
+        context.set_code(grpc.StatusCode.INTERNAL)
+        context.set_details(report_bug("A gRPC call", error))
 
 
 async def _write(response: Response, context: ServicerContext) -> None:

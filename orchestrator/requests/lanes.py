@@ -18,7 +18,11 @@ _HUGE = ThreadPoolExecutor(1, "huge-requests")  # tokenising takes over 100 time
 async def in_lane(num_bytes: int, work: Callable[[], T]) -> T:
     """Work that has not begun is dropped if its caller is cancelled."""
     lane = _SMALL if num_bytes <= SMALL_BYTES else _LARGE if num_bytes <= HUGE_BYTES else _HUGE
-    return await asyncio.get_running_loop().run_in_executor(lane, work)
+    box = [work]  # the lane's queue keeps even cancelled work until its turn, and with it the request
+    try:
+        return await asyncio.get_running_loop().run_in_executor(lane, lambda: box[0]())
+    finally:
+        box.clear()
 
 
 async def in_lane_if_large(num_bytes: int, work: Callable[[], T]) -> T:

@@ -1,8 +1,10 @@
 """The Python clients and gRPC, against a running cluster."""
 
 import asyncio
+import gc
 import math
 from dataclasses import replace
+from weakref import WeakSet
 
 import grpc
 import pytest
@@ -23,7 +25,8 @@ from baton import (
 )
 from baton.v1 import baton_pb2 as pb
 from baton.v1.baton_pb2_grpc import BatonStub
-from orchestrator.frontends import connections, grpc_clients
+from orchestrator.frontends import connections, grpc_clients, grpc_server
+from orchestrator.requests.mailbox import Mailbox
 from tests.support.clusters import greedy, text_of, tokens_of, wait_for, wait_until_clean, workers_of
 
 PROMPT = range(10, 50)
@@ -204,6 +207,19 @@ def test_a_late_collector_gets_the_whole_answer_in_fewer_responses(client, repea
     assert (tokens_of(counted), text_of(counted)) == (tokens_of(whole), text_of(whole))
     assert len(responses) < 200
     assert responses[-1].result.usage.output_tokens == 400
+
+
+def test_a_refused_call_is_freed_without_the_cycle_collector(client, monkeypatch):
+    mailboxes = WeakSet()
+    monkeypatch.setattr(grpc_server, "Mailbox", lambda: mailboxes.add(mailbox := Mailbox()) or mailbox)
+    gc.disable()
+    try:
+        for _ in range(5):
+            with pytest.raises(InvalidRequestError, match="context length"):
+                answer(client, greedy([200] * 20_000))
+        wait_for(lambda: len(mailboxes) <= 1)  # a lane's thread may keep its latest work
+    finally:
+        gc.enable()
 
 
 def test_a_stream_that_is_not_read_is_cut_off(cluster, client, monkeypatch):

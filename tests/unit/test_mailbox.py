@@ -1,7 +1,9 @@
 """What is kept for callers that fall behind or never come back."""
 
 import asyncio
+import gc
 import threading
+import weakref
 
 import pytest
 
@@ -9,6 +11,7 @@ from baton import FinishReason, OverloadedError, Request, RequestType, Response,
 from orchestrator.frontends import grpc_clients
 from orchestrator.frontends.grpc_clients import Clients, require_collected
 from orchestrator.requests.dispatcher import Ticket
+from orchestrator.requests.lanes import in_lane
 from orchestrator.requests.mailbox import MAX_MERGED_TOKENS, MERGE_ABOVE_BYTES, Mailbox, Wanted
 from orchestrator.requests.reception import Reception
 from tests.support.clusters import text_of, tokens_of
@@ -146,3 +149,24 @@ def test_small_prompts_do_not_wait_for_large_ones():
         await asyncio.gather(*waiting)
 
     asyncio.run(run())
+
+
+def test_a_large_request_whose_caller_has_left_is_freed_before_its_turn():
+    may_finish, body = threading.Event(), threading.Event()
+    work, body = body.set, weakref.ref(body)
+
+    async def run(abandoned):
+        blocking = asyncio.ensure_future(in_lane(1 << 30, may_finish.wait))
+        waiting = asyncio.ensure_future(abandoned)
+        await asyncio.sleep(0)
+        waiting.cancel()
+        await asyncio.wait([waiting])
+        blocking.cancel()
+
+    abandoned, work = in_lane(1 << 30, work), None
+    try:
+        asyncio.run(run(abandoned))
+        gc.collect()
+        assert body() is None
+    finally:
+        may_finish.set()
