@@ -59,7 +59,7 @@ class Service:
 
     def require_room(self, num_requests: int = 1) -> None:
         """For a refusal that costs no parsing or tokenising. The dispatcher checks again afterwards."""
-        self._dispatcher.require_room_for(self._num_entering + num_requests)
+        self._dispatcher.require_room_for(num_requests, num_entering=self._num_entering)
 
     def status(self) -> dict[str, Any]:
         workers = [worker.status() for worker in self._dispatcher.workers.values()]

@@ -27,6 +27,7 @@ from orchestrator.requests.mailbox import Mailbox, Wanted
 from orchestrator.service import Service
 
 TOKEN_LENGTHS = range(22, 129)  # 22 characters of base64 hold 128 bits
+MAX_FILTER_IDS = 65536
 _MIN_TOKEN_VARIETY = 6  # different characters; a random token all but always has more, and a placeholder fewer
 _SERVICE_NAME = pb.DESCRIPTOR.services_by_name["Baton"].full_name
 _UPKEEP_INTERVAL_S = 0.25
@@ -121,7 +122,9 @@ class _Servicer:
         async with _status_codes(context):
             with self._calling(call.client_token) as mailbox, self._budget.open_call() as grow_to:
                 if len(call.requests) > (limit := self._service.max_queue_size):  # before the cost of converting them
-                    raise OverloadedError(f"the call has {len(call.requests)} requests, and max_queue_size is {limit}")
+                    raise InvalidRequestError(
+                        f"the call has {len(call.requests)} requests, and max_queue_size is {limit}"
+                    )
                 require_collected(mailbox)
                 worker = call.worker if call.HasField("worker") else None
                 global_ids = await self._start(call.requests, mailbox, call.client_token, grow_to, worker, call.batch)
@@ -133,13 +136,13 @@ class _Servicer:
             if timeout_s is not None and not 0 <= timeout_s < math.inf:
                 raise InvalidRequestError(f"the timeout must be a finite number of seconds, not {timeout_s}")
             with self._calling(call.filter.client_token) as mailbox:
-                responses = await mailbox.take(_wanted_by(call.filter), timeout_s)
+                responses = await mailbox.take(_wanted_by(call.filter, self._service.max_queue_size), timeout_s)
                 return pb.AwaitReply(responses=map(protobuf.response_to_proto, responses))
 
     async def NumResponsesReady(self, call: pb.ResponseFilter, context: ServicerContext) -> pb.NumResponsesReadyReply:
         async with _status_codes(context):
             with self._calling(call.client_token) as mailbox:
-                return pb.NumResponsesReadyReply(count=mailbox.count(_wanted_by(call)))
+                return pb.NumResponsesReadyReply(count=mailbox.count(_wanted_by(call, self._service.max_queue_size)))
 
     async def Cancel(self, call: pb.CancelRequest, context: ServicerContext) -> pb.CancelReply:
         async with _status_codes(context):
@@ -231,7 +234,9 @@ async def _write(response: Response, context: ServicerContext) -> None:
         raise OverloadedError(f"the stream was cut off: it was not read for {connections.STALL_LIMIT_S:g} s") from None
 
 
-def _wanted_by(message: pb.ResponseFilter) -> Wanted:
+def _wanted_by(message: pb.ResponseFilter, max_queue_size: int) -> Wanted:
+    if len(message.global_ids) > (limit := max(MAX_FILTER_IDS, max_queue_size)):
+        raise InvalidRequestError(f"a call may name {limit} global IDs, not {len(message.global_ids)}")
     values: dict[str, Any] = protobuf.values_of(message)
     kind = None if values["type"] is None else protobuf.type_from_proto(values["type"])
     return Wanted(frozenset(values["global_ids"]), kind, values["worker"])

@@ -74,10 +74,10 @@ class Dispatcher:
     def has_room_for(self, num_requests: int) -> bool:
         return self._running.has_room_for(num_requests, num_requests)
 
-    def require_room_for(self, num_requests: int, num_tokens: int = 1) -> None:
+    def require_room_for(self, num_requests: int, num_tokens: int = 1, num_entering: int = 0) -> None:
         if not self.can_serve:
             raise UnavailableError("the cluster is draining" if self.is_draining else "no worker is ready")
-        self._running.require_room_for(num_requests, num_tokens)
+        self._running.require_room_for(num_requests, num_tokens, num_entering)
 
     def submit(
         self,

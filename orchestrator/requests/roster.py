@@ -32,14 +32,19 @@ class Roster:
     def has_room_for(self, num_requests: int, num_tokens: int) -> bool:
         return len(self) + num_requests <= self._max_requests and self._num_tokens + num_tokens <= self._max_tokens
 
-    def require_room_for(self, num_requests: int, num_tokens: int) -> None:
+    def require_room_for(self, num_requests: int, num_tokens: int, num_entering: int = 0) -> None:
+        """`num_entering` other requests are about to be added. A call that could never fit is wrong, not early."""
+        if num_requests > self._max_requests:
+            raise InvalidRequestError(
+                f"the call has {num_requests} requests, and max_queue_size is {self._max_requests}"
+            )
         if num_tokens > self._max_tokens:
             raise InvalidRequestError(
                 f"the call has {num_tokens} prompt tokens, and max_queue_tokens is {self._max_tokens}"
             )
-        if not self.has_room_for(num_requests, 0):
+        if not self.has_room_for(num_entering + num_requests, 0):
             raise OverloadedError(
-                f"{len(self)} requests are in flight, and {num_requests} more would pass "
+                f"{len(self) + num_entering} requests are in flight, and {num_requests} more would pass "
                 f"max_queue_size ({self._max_requests})"
             )
         if not self.has_room_for(0, num_tokens):

@@ -25,7 +25,7 @@ from baton import (
 )
 from baton.v1 import baton_pb2 as pb
 from baton.v1.baton_pb2_grpc import BatonStub
-from orchestrator.frontends import connections, grpc_clients, grpc_server
+from orchestrator.frontends import call_budget, connections, grpc_clients, grpc_server
 from orchestrator.requests.mailbox import Mailbox
 from tests.support.clusters import greedy, text_of, tokens_of, wait_for, wait_until_clean, workers_of
 
@@ -207,6 +207,26 @@ def test_a_late_collector_gets_the_whole_answer_in_fewer_responses(client, repea
     assert (tokens_of(counted), text_of(counted)) == (tokens_of(whole), text_of(whole))
     assert len(responses) < 200
     assert responses[-1].result.usage.output_tokens == 400
+
+
+def test_large_calls_are_refused(client, monkeypatch):
+    with pytest.raises(InvalidRequestError, match="65536 global IDs"):
+        client.await_responses(range(65537))
+    monkeypatch.setattr(call_budget, "MAX_HELD_BYTES", 1 << 20)
+    with pytest.raises(OverloadedError, match="1 MiB of large requests"):
+        client.enqueue([Request(prompt="a" * (2 << 20))])
+
+
+@pytest.mark.parametrize("limit", ["MAX_TOTAL_BYTES", "idle"])
+def test_the_server_drops_what_a_client_leaves_uncollected(cluster, client, monkeypatch, limit):
+    client.enqueue([greedy(PROMPT)])
+    wait_for(client.num_responses_ready)
+    clients = cluster._grpc_server._clients
+    if limit == "idle":
+        monkeypatch.setattr(clients._idle, "_clock", lambda: math.inf)
+    else:
+        monkeypatch.setattr(grpc_clients, limit, 0)
+    wait_for(lambda: client._token not in clients._mailboxes)
 
 
 def test_a_refused_call_is_freed_without_the_cycle_collector(client, monkeypatch):

@@ -78,8 +78,13 @@ def test_a_prompt_that_fits_only_one_side_is_refused_before_any_token(client):
 
 
 def test_a_full_queue_refuses(client):
-    with pytest.raises(OverloadedError, match="max_queue_size"):
+    with pytest.raises(InvalidRequestError, match="max_queue_size"):
         client.enqueue([REQUESTS[0]] * 41)
+    client.enqueue([greedy([1], 150)] * 30)
+    with pytest.raises(OverloadedError, match="max_queue_size"):
+        client.enqueue([REQUESTS[0]] * 40)
+    while client.await_responses():
+        pass
 
 
 def test_cancelling_between_the_phases_more_often_than_there_are_blocks(client):

@@ -54,6 +54,10 @@ def test_a_batch_past_the_queue_limit_starts_nothing():
     dispatcher.submit(requests(2))
     with pytest.raises(OverloadedError, match="max_queue_size"):
         dispatcher.submit(requests(2))
+    with pytest.raises(InvalidRequestError, match="max_queue_size"):
+        dispatcher.submit(requests(4))
+    with pytest.raises(OverloadedError, match="7 requests are in flight"):
+        dispatcher.require_room_for(1, num_entering=5)
     assert [type(each) for each in dispatcher.take_decisions().commands["context-0"]] == [Prefill] * 2
 
 
