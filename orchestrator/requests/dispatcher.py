@@ -292,7 +292,7 @@ class Dispatcher:
         self._placer.suspects.clear(flight)
         flight.park()
         while not self._parked.has_room_for(1, len(flight.task.prompt)):
-            self._drop_parked(next(iter(self._parked)))
+            self._drop_parked(self._parked.oldest_of_largest_owner())
         self._parked.add(flight)
         self._end_phase(flight, flight.take_response(ends_phase=True))
 

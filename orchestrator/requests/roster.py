@@ -1,5 +1,6 @@
 """A bounded set of requests."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 
 from baton.errors import InvalidRequestError, OverloadedError
@@ -31,6 +32,13 @@ class Roster:
 
     def has_room_for(self, num_requests: int, num_tokens: int) -> bool:
         return len(self) + num_requests <= self._max_requests and self._num_tokens + num_tokens <= self._max_tokens
+
+    def oldest_of_largest_owner(self) -> Flight:
+        shares: dict[str | None, float] = defaultdict(float)
+        for flight in self:
+            shares[flight.owner] += 1 / self._max_requests + len(flight.task.prompt) / self._max_tokens
+        largest = max(shares, key=shares.__getitem__)
+        return next(flight for flight in self if flight.owner == largest)
 
     def require_room_for(self, num_requests: int, num_tokens: int, num_entering: int = 0) -> None:
         """`num_entering` other requests are about to be added. A call that could never fit is wrong, not early."""

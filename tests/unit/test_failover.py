@@ -307,14 +307,14 @@ def test_admission_is_bounded_in_tokens():
     assert len(cluster.submit(requests(5))) == 5
 
 
-def test_context_results_that_nobody_continues_keep_nobody_out_and_are_bounded():
-    cluster, continuations = ScriptedCluster({"max_queue_size": 2}), []
-    for global_id in (1, 2, 3):
+def test_context_results_that_nobody_continues_are_bounded_and_push_out_only_their_own():
+    cluster, continuations = ScriptedCluster({"max_queue_size": 3}), []
+    for global_id, owner in enumerate(["prompt", "lazy", "lazy", "lazy"], start=1):
         [new] = requests(1, type=RequestType.CONTEXT_ONLY)
-        cluster.submit([new])
+        cluster.submit([new], owner)
         cluster.token("context-0", 0, global_id)
         [response] = cluster.take_decisions().responses
         continuations.append(new.request.for_generation(response.result.context_phase_params))
     with pytest.raises(InvalidRequestError, match="expired"):
-        cluster.submit(continuations[:1])
-    assert len(cluster.submit(continuations[1:])) == 2
+        cluster.submit([continuations.pop(1)])
+    assert len(cluster.submit(continuations)) == 3
