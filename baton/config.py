@@ -140,6 +140,9 @@ class ClusterConfig:
         for name in ("model", "served_model_name", "revision", "chat_template", "hostname", *secrets):
             if (text := getattr(self, name)) is not None and not text.strip():
                 raise ConfigError(f"{name} is empty")
+        for name in ("ssl_certfile", "ssl_keyfile"):
+            if "-----" in (getattr(self, name) or ""):  # a pasted key, which must not be printed
+                raise ConfigError(f"{name} takes a file's path, not its contents")
         for name in ("port", "grpc_port"):
             _require_range(self, name, low=0, high=65535)
         if self.port == self.grpc_port != 0:

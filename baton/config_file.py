@@ -40,10 +40,10 @@ _NESTED_KEYS = {
 }
 # TensorRT-LLM keys that tune machinery Baton does not have. None of them changes an answer.
 _FOREIGN_KEYS = {
-    "attn_backend", "backend", "cache_transceiver_config", "copy_on_partial_reuse", "cuda_graph_config",
-    "disable_overlap_scheduler", "enable_autotuner", "enable_chunked_prefill", "enable_iter_perf_stats",
-    "enable_partial_reuse", "event_buffer_max_size", "num_postprocess_workers", "print_iter_log", "stream_interval",
-    "torch_compile_config", "urls", "use_cuda_graph",
+    "attn_backend", "backend", "cache_transceiver_config", "context_chunking_policy", "copy_on_partial_reuse",
+    "cuda_graph_config", "disable_overlap_scheduler", "enable_autotuner", "enable_chunked_prefill",
+    "enable_iter_perf_stats", "enable_partial_reuse", "event_buffer_max_size", "num_postprocess_workers",
+    "print_iter_log", "stream_interval", "torch_compile_config", "urls", "use_cuda_graph",
 }  # fmt: skip
 
 
@@ -58,6 +58,9 @@ def load_config(
         for parent in reversed(parents):
             override = {parent: override}
         raw = _merge(raw, override)
+
+    if raw.get("api_key", "") is None:  # more likely a secret that went missing than a wish for no key
+        raise ConfigError("api_key is empty: give it a value, or leave it out")
 
     foreign: set[str] = set()
     top = _checked(raw, _names(ClusterConfig) | _INHERITED_KEYS, "", foreign)

@@ -38,6 +38,7 @@ def _parser() -> argparse.ArgumentParser:
     serve.add_argument("--host", metavar="H", help="the address to listen on (default: 127.0.0.1)")
     serve.add_argument("--port", type=int, metavar="P", help="for HTTP (default: 8000)")
     serve.add_argument("--grpc-port", type=int, metavar="P", help="for gRPC (default: 50051)")
+    serve.add_argument("--api-key", metavar="KEY", help="that callers must show (default: BATON_API_KEY, or none)")
     serve.add_argument(
         "--ray-address", metavar="A", help="a Ray cluster to join (default: RAY_ADDRESS, or a private one)"
     )

@@ -30,7 +30,7 @@ _SIGNAL_POLL_S = 0.1  # a signal that another thread receives does not end the m
 def serve(arguments: Namespace) -> None:
     overrides = dict(map(_parse_setting, arguments.set))
     flags = {"model": arguments.model, "hostname": arguments.host, "port": arguments.port}
-    flags |= {"grpc_port": arguments.grpc_port}
+    flags |= {"grpc_port": arguments.grpc_port, "api_key": arguments.api_key}
     overrides |= {key: value for key, value in flags.items() if value is not None}
     counts = {role: getattr(arguments, role) for role in Role}
     if any(count is not None for count in counts.values()):
@@ -122,7 +122,7 @@ def drain(arguments: Namespace) -> None:
     with _client(arguments) as client:
         if arguments.undo:
             client.resume(arguments.worker)
-            print(f"{name} is back in service")
+            print(f"{name} is no longer drained")
         else:
             client.drain(arguments.worker)
             print(f"{name} is drained")

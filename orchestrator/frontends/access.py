@@ -18,7 +18,7 @@ from orchestrator.addresses import is_loopback
 
 log = logging.getLogger("baton")
 
-_CERTIFICATE = re.compile(rb"-----BEGIN [A-Z0-9 ]*CERTIFICATE-----\s([A-Za-z0-9+/=\s]+)-----END")
+_CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----\s([A-Za-z0-9+/=\s]+)-----END")
 # The keys that gRPC can serve, by the DER object identifier that a certificate has only beside such a key.
 _KEY_KINDS = {"RSA": "06092a864886f70d010101", "P-256": "06082a8648ce3d030107", "P-384": "06052b81040022"}
 
@@ -31,6 +31,7 @@ class Tls:
 
     @classmethod
     def load(cls, certfile: str, keyfile: str) -> Self:
+        certfile, keyfile = os.path.expanduser(certfile), os.path.expanduser(keyfile)
         chain, key = _read("ssl_certfile", certfile), _read("ssl_keyfile", keyfile)
         if not (certificate := _CERTIFICATE.search(chain)):
             raise ConfigError(f"ssl_certfile {certfile} holds no PEM certificate (-----BEGIN CERTIFICATE-----)")
@@ -102,8 +103,6 @@ def _digest(key: str) -> bytes:
 
 def _read(setting: str, path: str) -> bytes:
     try:
-        return Path(path).read_bytes()
+        return Path(path).read_text("utf-8-sig", errors="replace").encode()
     except OSError as error:
-        # A key that was pasted in place of its path must not be printed.
-        shown = "(give a file's path, not its contents)" if "-----" in path else path
-        raise ConfigError(f"cannot read {setting} {shown}: {error.strerror}") from None
+        raise ConfigError(f"cannot read {setting} {path}: {error.strerror}") from None

@@ -169,10 +169,12 @@ def test_a_certificate_that_grpc_cannot_serve_is_refused(tmp_path, kind):
 
 
 @pytest.mark.parametrize("curve", ["P-256", "P-384"])
-def test_an_elliptic_key_is_served_from_one_file_with_windows_line_ends(cluster, tmp_path, curve):
+def test_an_elliptic_key_is_served_from_one_file_as_windows_saves_it(cluster, tmp_path, curve, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
     certificate, key = (Path(each).read_text() for each in make_certificate(tmp_path, CURVE + curve).values())
-    (both := tmp_path / "both.pem").write_text(key + certificate, newline="\r\n")
-    access = Access.from_config(load_config({"ssl_certfile": str(both), "ssl_keyfile": str(both)}))
+    (tmp_path / "both.pem").write_text(certificate + key, "utf-8-sig", newline="\r\n")
+    both = "~/both.pem"
+    access = Access.from_config(load_config({"ssl_certfile": both, "ssl_keyfile": both}))
     with another_port(cluster, access) as address, Client(address, ca_file=both) as client:
         assert client.can_enqueue()
 

@@ -176,6 +176,7 @@ def test_check_prints_the_resolved_settings_and_serve_refuses_what_is_not_built(
     assert "tensor_parallel_size" in result.stderr
     assert "7f3a9c" not in result.stdout + result.stderr
     assert_refused(baton("serve", "--config", config), "not built yet: context_servers.tensor_parallel_size")
+    assert_refused(baton("serve", *ANY_PORT_FLAGS, "--api-key", "two words"), "api_key must be")
     config.write_text("api_key: two words\n")
     assert_refused(baton("check", config), "api_key must be")
 

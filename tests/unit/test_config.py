@@ -210,6 +210,9 @@ WRONG_TYPE = [
 OUT_OF_RANGE = [
     ("model: ' '", "model is empty"),
     ("served_model_name: ''", "served_model_name is empty"),
+    ("api_key:", "api_key is empty"),
+    ("api_key: #secret", "api_key is empty"),
+    ("step_timeout_seconds: 1", "step_timeout_seconds must be from 2"),
     ("port: 65536", "port must be from 0 to 65535, not 65536"),
     ("max_queue_size: 0", "max_queue_size must be at least 1"),
     ("lease_seconds: .nan", "lease_seconds must be from 0.1 to 86400, not nan"),
