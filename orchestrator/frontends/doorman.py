@@ -2,6 +2,9 @@
 
 Under a flood, the orchestrator's one interpreter can be a second late, and a probe that times out gets a busy server
 restarted. This file runs as a script, with only the standard library.
+
+It has two sockets to the orchestrator. On `line`, each `?` is answered by one line of JSON with every probe's status
+and body, or `{}` under TLS, where it cannot read a request. On `handover` it sends the connections' descriptors.
 """
 
 import asyncio

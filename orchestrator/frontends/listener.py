@@ -17,6 +17,7 @@ from orchestrator.frontends import connections, doorman
 log = logging.getLogger("baton")
 
 SILENCE_LIMIT_S = 5.0  # probes fail once the event loop has not answered the doorman for this long
+DOORMAN_LIMIT_S = 15.0  # a doorman that asks nothing for this long has frozen
 _BACKLOG = 8192  # load generators open all their connections at once
 _ENTRIES_A_TURN = 8
 _HANDSHAKE_TIMEOUT_S = 20.0
@@ -69,7 +70,7 @@ class Listener:
             try:
                 await self._run_doorman()
             except OSError as error:
-                log.error("The process that accepts HTTP connections is being replaced: %s", error)
+                log.error("The process that accepts HTTP connections is being replaced: %r", error)
             await asyncio.sleep(_REPLACE_AFTER_S)
 
     async def _run_doorman(self) -> None:
@@ -88,7 +89,7 @@ class Listener:
                 near.setblocking(False)
             self._loop.add_reader(handover, self._take_connections, handover)
             stack.callback(self._loop.remove_reader, handover)
-            while questions := await self._loop.sock_recv(line, 256):
+            while questions := await asyncio.wait_for(self._loop.sock_recv(line, 256), DOORMAN_LIMIT_S):
                 answers = json.dumps({} if self._tls else self._probe_answers())
                 await self._loop.sock_sendall(line, f"{answers}\n".encode() * len(questions))
                 await asyncio.sleep(0)  # neither call yields if its socket is ready

@@ -618,14 +618,17 @@ def test_probes_are_answered_while_the_loop_is_busy_and_fail_once_it_is_stuck(mo
 
 
 @pytest.mark.timeout(30)
-def test_a_doorman_that_dies_is_replaced_and_none_outlives_the_server():
+@pytest.mark.parametrize(("fault", "status"), [("kill", psutil.STATUS_ZOMBIE), ("suspend", psutil.STATUS_STOPPED)])
+def test_a_doorman_that_fails_is_replaced_and_none_outlives_the_server(monkeypatch, fault, status):
+    monkeypatch.setattr(listener, "DOORMAN_LIMIT_S", 3)
+
     async def run():
         others = set(psutil.Process().children())
         async with serving(ScriptedService()) as (_, session):
             assert (await session.get("/health")).status == 200
             [doorman] = set(psutil.Process().children()) - others
-            doorman.kill()
-            wait_for(lambda: doorman.status() == psutil.STATUS_ZOMBIE)
+            getattr(doorman, fault)()
+            wait_for(lambda: doorman.status() == status)
             assert (await session.get("/v1/models")).status == 200
         assert set(psutil.Process().children()) <= others
 
