@@ -29,9 +29,9 @@ def tls_credentials(ca_file: str | os.PathLike[str] | None) -> grpc.ChannelCrede
     """With no file, they trust the public authorities."""
     if ca_file is None:
         return grpc.ssl_channel_credentials()
-    ca_file = os.path.expanduser(ca_file)
+    ca_file = Path(ca_file).expanduser()
     try:
-        authorities = Path(ca_file).read_text("utf-8-sig", errors="replace").encode()
+        authorities = ca_file.read_text("utf-8-sig", errors="replace").encode()
         ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(ca_file)  # gRPC would only fail to connect
     except ssl.SSLError as error:
         raise ConfigError(f"the CA file {ca_file} holds no PEM certificate, or a damaged one") from error

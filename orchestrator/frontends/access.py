@@ -30,8 +30,7 @@ class Tls:
     private_key: bytes = field(repr=False)
 
     @classmethod
-    def load(cls, certfile: str, keyfile: str) -> Self:
-        certfile, keyfile = os.path.expanduser(certfile), os.path.expanduser(keyfile)
+    def load(cls, certfile: Path, keyfile: Path) -> Self:
         chain, key = _read("ssl_certfile", certfile), _read("ssl_keyfile", keyfile)
         if not (certificate := _CERTIFICATE.search(chain)):
             raise ConfigError(f"ssl_certfile {certfile} holds no PEM certificate (-----BEGIN CERTIFICATE-----)")
@@ -66,7 +65,8 @@ class Access:
         key = config.api_key or os.environ.get(API_KEY_VARIABLE)
         if key is not None:  # an empty variable is more likely a secret that went missing than a wish for no key
             require_usable_key(key, "api_key" if config.api_key else API_KEY_VARIABLE)
-        tls = Tls.load(config.ssl_certfile, config.ssl_keyfile) if config.ssl_certfile and config.ssl_keyfile else None
+        pems = [Path(each).expanduser() for each in (config.ssl_certfile, config.ssl_keyfile) if each]
+        tls = Tls.load(*pems) if pems else None
         return cls(key, tls, is_exposed=not is_loopback(config.hostname))
 
     def warn_of_exposure(self) -> None:
@@ -101,8 +101,8 @@ def _digest(key: str) -> bytes:
     return hashlib.sha256(key.encode(errors="backslashreplace")).digest()
 
 
-def _read(setting: str, path: str) -> bytes:
+def _read(setting: str, path: Path) -> bytes:
     try:
-        return Path(path).read_text("utf-8-sig", errors="replace").encode()
+        return path.read_text("utf-8-sig", errors="replace").encode()
     except OSError as error:
         raise ConfigError(f"cannot read {setting} {path}: {error.strerror}") from None

@@ -80,7 +80,7 @@ def test_a_prompt_that_fits_only_one_side_is_refused_before_any_token(client):
 def test_a_full_queue_refuses(client):
     with pytest.raises(InvalidRequestError, match="max_queue_size"):
         client.enqueue([REQUESTS[0]] * 41)
-    client.enqueue([greedy([1], 150)] * 30)
+    client.enqueue([greedy([1], 150)] * 10)
     with pytest.raises(OverloadedError, match="max_queue_size"):
         client.enqueue([REQUESTS[0]] * 40)
     while client.await_responses():
