@@ -19,9 +19,10 @@ from collections import deque
 from contextlib import closing, suppress
 from http import HTTPStatus
 
-_ANSWER_WAIT_S = 0.05  # after that, a probe gets the orchestrator's previous answer
+_ANSWER_WAIT_S = 0.02  # after that, a probe gets the orchestrator's previous answer
 _QUESTION_INTERVAL_S = 0.5
 _FIRST_BYTES_WAIT_S = 10.0  # after that, the connection is handed over unseen
+_CROWDED_WAIT_S = 0.05  # the same with no room, so that a probe still gets a moment to speak
 _RETRY_ACCEPT_S = 0.1
 _ACCEPTS_A_TURN = 256
 _PROBE = re.compile(rb"GET (/health|/live) HTTP/1\.[01]\r\n(?:.+\r\n)*\r\n")
@@ -85,8 +86,7 @@ class Doorman:
             self._num_silent -= 1
             self._direct(connection, _first_bytes(connection) or b"")
 
-        # With no room, a probe still gets a moment to speak.
-        wait_s = _FIRST_BYTES_WAIT_S if self._has_room else _ANSWER_WAIT_S
+        wait_s = _FIRST_BYTES_WAIT_S if self._has_room else _CROWDED_WAIT_S
         timer = self._loop.call_later(wait_s, stop_waiting)
         self._loop.add_reader(connection.fileno(), stop_waiting)
         self._num_silent += 1

@@ -19,7 +19,8 @@ log = logging.getLogger("baton")
 SILENCE_LIMIT_S = 5.0  # probes fail once the event loop has not answered the doorman for this long
 DOORMAN_LIMIT_S = 15.0  # a doorman that asks nothing for this long has frozen
 _BACKLOG = 8192  # load generators open all their connections at once
-_ENTRIES_A_TURN = 8
+_FEWEST_ENTRIES, _MOST_ENTRIES = 8, 64  # in one turn of the event loop
+_ENTRIES_A_SECOND = 500  # between those, since many streams make the turns long
 _HANDSHAKE_TIMEOUT_S = 20.0
 _REPLACE_AFTER_S = 0.5
 
@@ -53,6 +54,7 @@ class Listener:
         self._max_connections = connections.max_connections()
         self._open: WeakSet[_Connection] = WeakSet()
         self._entering: set[asyncio.Task[None]] = set()
+        self._last_entry_at = self._loop.time()
         self._sockets = _listen(host, port)
         self.port: int = self._sockets[0].getsockname()[1]
         self._keeping = asyncio.create_task(self._keep_a_doorman())
@@ -96,8 +98,10 @@ class Listener:
             raise ConnectionError("it has exited")
 
     def _take_connections(self, handover: socket.socket) -> None:
+        due = int((self._loop.time() - self._last_entry_at) * _ENTRIES_A_SECOND)
+        self._last_entry_at = self._loop.time()
         with suppress(OSError):  # no more are waiting
-            for _ in range(_ENTRIES_A_TURN):
+            for _ in range(min(max(due, _FEWEST_ENTRIES), _MOST_ENTRIES)):
                 for number in socket.recv_fds(handover, 1, 1)[1]:
                     self._let_in(_Connection(number, self._open))
 
