@@ -11,6 +11,7 @@ import asyncio
 import json
 import math
 import re
+import selectors
 import signal
 import socket
 import sys
@@ -18,9 +19,10 @@ import time
 from collections import deque
 from contextlib import closing, suppress
 from http import HTTPStatus
+from itertools import takewhile
 
 _ANSWER_WAIT_S = 0.02  # after that, a probe gets the orchestrator's previous answer
-_QUESTION_INTERVAL_S = 0.5
+_TICK_S = 0.5
 _FIRST_BYTES_WAIT_S = 10.0  # after that, the connection is handed over unseen
 _CROWDED_WAIT_S = 0.05  # the same with no room, so that a probe still gets a moment to speak
 _RETRY_ACCEPT_S = 0.1
@@ -34,7 +36,9 @@ class Doorman:
     def __init__(self, handover: socket.socket, max_waiting: int, silence_limit_s: float) -> None:
         self._handover, self._max_waiting, self._silence_limit_s = handover, max_waiting, silence_limit_s
         self._waiting: deque[socket.socket] = deque()
-        self._num_silent = 0
+        # For connections that have not spoken. A reader and a timer on the loop for each cost twice as much.
+        self._selector = selectors.DefaultSelector()
+        self._silent_since: dict[socket.socket, float] = {}  # oldest first
         self._probes: set[asyncio.Task[None]] = set()
         self._questions: deque[asyncio.Event] = deque()
         self._answers: dict[str, tuple[int, object]] = {}  # by path: the status and the body; none under TLS
@@ -44,7 +48,8 @@ class Doorman:
         """Until the orchestrator's end of the line closes."""
         self._loop = asyncio.get_running_loop()
         reader, self._line = await asyncio.open_connection(sock=line)
-        self._ask_regularly()
+        self._loop.add_reader(self._selector.fileno(), self._notice_first_bytes)
+        self._tick()
         while answer := await reader.readline():
             self._answers, self._answered_at = json.loads(answer), time.monotonic()
             self._questions.popleft().set()
@@ -56,10 +61,13 @@ class Doorman:
         self._questions.append(asyncio.Event())
         return self._questions[-1]
 
-    def _ask_regularly(self) -> None:
+    def _tick(self) -> None:
         if not self._questions:
             self._ask()
-        self._loop.call_later(_QUESTION_INTERVAL_S, self._ask_regularly)
+        long_ago = time.monotonic() - _FIRST_BYTES_WAIT_S
+        for connection in list(takewhile(lambda each: self._silent_since[each] < long_ago, self._silent_since)):
+            self._stop_waiting(connection)
+        self._loop.call_later(_TICK_S, self._tick)
 
     def _watch(self, listening: socket.socket) -> None:
         self._loop.add_reader(listening, self._accept, listening)
@@ -80,16 +88,19 @@ class Doorman:
                 self._direct(connection, first_bytes)
 
     def _await_first_bytes(self, connection: socket.socket) -> None:
-        def stop_waiting() -> None:
-            timer.cancel()
-            self._loop.remove_reader(connection.fileno())
-            self._num_silent -= 1
-            self._direct(connection, _first_bytes(connection) or b"")
+        if not self._has_room:
+            self._loop.call_later(_CROWDED_WAIT_S, self._stop_waiting, connection)
+        self._silent_since[connection] = time.monotonic()
+        self._selector.register(connection.fileno(), selectors.EVENT_READ, connection)
 
-        wait_s = _FIRST_BYTES_WAIT_S if self._has_room else _CROWDED_WAIT_S
-        timer = self._loop.call_later(wait_s, stop_waiting)
-        self._loop.add_reader(connection.fileno(), stop_waiting)
-        self._num_silent += 1
+    def _notice_first_bytes(self) -> None:
+        for key, _ in self._selector.select(0):
+            self._stop_waiting(key.data)
+
+    def _stop_waiting(self, connection: socket.socket) -> None:
+        if self._silent_since.pop(connection, None) is not None:
+            self._selector.unregister(connection.fileno())
+            self._direct(connection, _first_bytes(connection) or b"")
 
     def _direct(self, connection: socket.socket, first_bytes: bytes) -> None:
         if self._answers and (probe := _PROBE.fullmatch(first_bytes)):
@@ -122,7 +133,7 @@ class Doorman:
 
     @property
     def _has_room(self) -> bool:
-        return self._num_silent + len(self._waiting) < self._max_waiting
+        return len(self._silent_since) + len(self._waiting) < self._max_waiting
 
     @property
     def _is_answer_stale(self) -> bool:
