@@ -54,9 +54,9 @@ def linear_call(rows: int, x: int, residual: int, out: int, matrix: PackedMatrix
     if rows > _MANY_ROWS:
         strips_per_job = strips_ahead = STRIPS_PER_LONG_JOB
     else:
-        # Short jobs share out evenly, but a gate needs its pair. Prefetching ahead would only slow the streams.
+        # Short jobs share out evenly, but a gate needs its pair.
         tile_strips = next(shape.strips for shape in UNIT.tile_shapes if shape.rows <= rows)
-        strips_per_job, strips_ahead = max(tile_strips, 2), 0
+        strips_per_job, strips_ahead = max(tile_strips, 2, UNIT.strips_ahead), UNIT.strips_ahead
     arguments = Linear(
         x=x,
         residual=residual,

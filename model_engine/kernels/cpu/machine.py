@@ -22,15 +22,18 @@ class VectorUnit(NamedTuple):
     # Tallest first. The first one's sums take three quarters of the registers, and its factors the rest. Low tiles are
     # wider, because a multiply-add must wait for the last one on its sum.
     tile_shapes: list[TileShape]
+    # How far a product of few rows prefetches its weights. That speeds up Zen 5 (AVX-512), and slows Zen 3 (AVX2).
+    strips_ahead: int = 0
 
 
 def _shapes(*shapes: tuple[int, int]) -> list[TileShape]:
     return [TileShape(*shape) for shape in shapes]
 
 
-AVX2 = VectorUnit("avx2", 8, _shapes((6, 1), (5, 1), (4, 1), (3, 1), (2, 2), (1, 4)))  # 16 registers
-AVX512 = VectorUnit("avx512", 16, _shapes((12, 2), (8, 2), (4, 4), (3, 4), (2, 4), (1, 4)))  # 32 registers
-NEON = VectorUnit("neon", 4, _shapes((6, 1), (5, 1), (4, 1), (3, 1), (2, 2), (1, 4)))  # 32 registers
+# AVX2 has 16 registers, and the others have 32.
+AVX2 = VectorUnit("avx2", 8, _shapes((6, 1), (5, 1), (4, 1), (3, 1), (2, 2), (1, 4)))
+AVX512 = VectorUnit("avx512", 16, _shapes((12, 2), (8, 2), (4, 4), (3, 4), (2, 4), (1, 4)), strips_ahead=4)
+NEON = VectorUnit("neon", 4, _shapes((6, 1), (5, 1), (4, 1), (3, 1), (2, 2), (1, 4)))
 VECTOR_UNITS = {unit.name: unit for unit in (AVX2, AVX512, NEON)}
 
 

@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from model_engine.kernels.cpu.machine import LANES
+from model_engine.kernels.cpu.machine import LANES, UNIT
 from model_engine.kernels.cpu.memory import WeightArena
 from model_engine.kernels.cpu.operands import Piece, ceil_div
 
 # A strip's segments alternate between this many parts of the matrix, because a core reads several streams faster.
 _STREAMS = 2
-STRIPS_PER_LONG_JOB = 6  # such a job prefetches the next one's, so the list of strips goes on this far
+STRIPS_PER_LONG_JOB = 6  # such a job prefetches the next one's
+_MOST_STRIPS_AHEAD = max(STRIPS_PER_LONG_JOB, UNIT.strips_ahead)  # the list of strips goes on this far
 
 
 class PackedMatrix(NamedTuple):
@@ -39,7 +40,7 @@ def pack(weight: Tensor, bias: Tensor | None, gated: bool, dtype: torch.dtype, a
 
     num_strips, segment_size = numbers.shape[1], LANES * LANES
     strip_size = numbers.shape[2] * segment_size
-    strips = [Piece(strip * strip_size, LANES) for strip in range(num_strips + STRIPS_PER_LONG_JOB)]
+    strips = [Piece(strip * strip_size, LANES) for strip in range(num_strips + _MOST_STRIPS_AHEAD)]
     segments = [
         Piece(
             offset=segment % _STREAMS * num_strips * strip_size + segment // _STREAMS * segment_size,
