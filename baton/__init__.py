@@ -5,8 +5,16 @@ from typing import TYPE_CHECKING, Any
 
 from baton.config import ClusterConfig
 from baton.errors import AccessError, BatonError, ConfigError, InvalidRequestError, OverloadedError, UnavailableError
-from baton.request import ContextPhaseParams, Request, RequestType, SamplingConfig
-from baton.response import FinishReason, Response, Result, Usage
+from baton.request import (
+    ContextPhaseParams,
+    GuidedDecoding,
+    OutputConfig,
+    Request,
+    RequestType,
+    SamplingConfig,
+    ToolConfig,
+)
+from baton.response import Beam, FinishReason, Logits, LogProb, Response, Result, ToolCall, Usage
 
 if TYPE_CHECKING:
     from baton.async_client import AsyncClient
@@ -17,18 +25,25 @@ __all__ = [
     "AccessError",
     "AsyncClient",
     "BatonError",
+    "Beam",
     "Client",
     "ClusterConfig",
     "ConfigError",
     "ContextPhaseParams",
     "FinishReason",
+    "GuidedDecoding",
     "InvalidRequestError",
+    "LogProb",
+    "Logits",
+    "OutputConfig",
     "OverloadedError",
     "Request",
     "RequestType",
     "Response",
     "Result",
     "SamplingConfig",
+    "ToolCall",
+    "ToolConfig",
     "UnavailableError",
     "Usage",
     "load_config",

@@ -139,7 +139,8 @@ class Run:
         self.unfinished -= {response.global_id for response in responses if response.is_final}
         for response in responses:
             if response.error is not None:
-                raise UnavailableError(f"request {response.global_id} failed: {response.error}")
+                kind = InvalidRequestError if response.is_invalid else UnavailableError
+                raise kind(f"request {response.global_id} failed: {response.error}")
             self.responses[response.global_id].append(response)
 
 

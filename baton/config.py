@@ -1,5 +1,6 @@
 """A cluster's resolved settings. The field names are the YAML keys; `load_config` builds these."""
 
+import re
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, Literal
@@ -8,6 +9,7 @@ from baton.errors import ConfigError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_INSTANCES = 1024
+MAX_SEQUENCES = 128  # of one request
 
 DType = Literal["auto", "float32", "bfloat16", "float16"]
 CapacityPolicy = Literal["MAX_UTILIZATION", "GUARANTEED_NO_EVICT", "STATIC_BATCH"]
@@ -74,6 +76,7 @@ class WorkerConfig:
     max_batch_size: int = 64
     max_num_tokens: int | None = None
     max_seq_len: int | None = None
+    max_beam_width: int = 16
     threads: int | None = None
     kv_cache_config: KvCacheConfig = KvCacheConfig()
     scheduler_config: SchedulerConfig = SchedulerConfig()
@@ -83,6 +86,7 @@ class WorkerConfig:
         for name in ("tensor_parallel_size", "pipeline_parallel_size", "max_batch_size", "max_num_tokens", "threads"):
             _require_range(self, name, low=1)
         _require_range(self, "max_seq_len", low=2)
+        _require_range(self, "max_beam_width", low=1, high=MAX_SEQUENCES)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,6 +115,10 @@ class ClusterConfig:
     served_model_name: str | None = None
     revision: str | None = None
     chat_template: str | None = None
+    tool_call_format: Literal["auto", "hermes", "llama3"] = "auto"
+    reasoning_format: Literal["auto", "think", "none"] = "auto"
+    logits_post_processors: dict[str, str] = field(default_factory=dict)  # by name: module:function
+    batched_logits_post_processors: dict[str, str] = field(default_factory=dict)
     load_format: Literal["auto", "dummy"] = "auto"
     hostname: str = "127.0.0.1"
     port: int = 8000
@@ -156,11 +164,21 @@ class ClusterConfig:
         _require_range(self, "drain_grace_seconds", low=0, high=86400)
         for name in ("worker_timeout_seconds", "step_timeout_seconds"):
             _require_range(self, name, low=2, high=86400)
+        self._check_post_processors()
         roles = [role for role in Role if self.section(role).instances]
         if not any(role.reads_prompts for role in roles):
             raise ConfigError("no worker would read prompts: add a context worker or a mixed one")
         if not any(role.generates for role in roles):
             raise ConfigError("no worker would generate: add a generation worker or a mixed one")
+
+    def _check_post_processors(self) -> None:
+        if both := self.logits_post_processors.keys() & self.batched_logits_post_processors.keys():
+            raise ConfigError(f"the logits post-processor {min(both)!r} is registered twice, once as batched")
+        for name, target in (self.logits_post_processors | self.batched_logits_post_processors).items():
+            if not re.fullmatch(r"\w[\w.]*:\w[\w.]*", target):
+                raise ConfigError(
+                    f"the logits post-processor {name!r} must be given as module:function, not {target!r}"
+                )
 
     def section(self, role: Role) -> SectionConfig:
         return getattr(self, role.section_key)

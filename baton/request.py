@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
-from typing import Any
+from typing import Any, Literal
 
 
 class RequestType(StrEnum):
@@ -24,6 +24,49 @@ class SamplingConfig:
     repetition_penalty: float | None = None  # counts the prompt and the output
     presence_penalty: float = 0.0  # counts the output
     frequency_penalty: float = 0.0  # counts the output
+    no_repeat_ngram_size: int = 0  # no run of this many tokens occurs twice in the prompt and the output
+
+    top_p_decay: float = 1.0  # multiplies top_p after each token
+    top_p_min: float = 0.0  # where the decay ends
+    top_p_reset_id: int | None = None  # after this token the decay starts again
+
+    num_return_sequences: int | None = None  # None is one sequence, or all the beams
+    beam_width: int = 1  # above 1, a beam search takes the place of sampling
+    length_penalty: float = 1.0  # a finished beam's score is divided by its length to this power
+    beam_search_diversity_rate: float = 0.0  # the handicap of a token for each likelier one from the same beam
+    early_stopping: bool | Literal["never"] = False  # as in transformers
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutputConfig:
+    """What comes back besides tokens and text."""
+
+    log_probs: int | None = None  # each token's, and those of this many of the likeliest
+    prompt_log_probs: int | None = None  # the same for the prompt, from its second token on
+    normalize_log_probs: bool = False  # `log_probs` are of the distribution that was drawn from, not the model's own
+    context_logits: bool = False
+    generation_logits: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class GuidedDecoding:
+    """The form that the answer must have. Give exactly one."""
+
+    json_object: bool = False
+    json_schema: dict[str, Any] | None = None
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None  # EBNF, in GBNF's or Lark's spelling
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToolConfig:
+    """The functions that a chat's answer may call."""
+
+    tools: list[dict[str, Any]]  # as OpenAI writes them: {"type": "function", "function": {"name": ..., ...}}
+    choice: Literal["auto", "none", "required"] = "auto"
+    name: str | None = None  # the answer is one call of this function
+    parallel_calls: bool = True  # whether an answer may have several calls
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +74,7 @@ class ContextPhaseParams:
     """The handle with which a generation-only request continues a context-only one. It can be used once."""
 
     global_id: int
-    first_tokens: list[int]
+    first_tokens: list[int]  # one for each sequence or beam
     opaque_state: bytes
 
 
@@ -41,11 +84,22 @@ class Request:
 
     input_token_ids: list[int] | None = None
     prompt: str | None = None
-    messages: list[dict[str, str]] | None = None  # role, content and, optionally, name
+    messages: list[dict[str, Any]] | None = None  # role, content; name, tool_calls, tool_call_id, reasoning_content
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    tools: ToolConfig | None = None
+    separate_reasoning: bool = False  # a chat model's thoughts go to `reasoning`, not to `text`
+    position_ids: list[int] | None = None  # one for each prompt token; the output counts on from the last
 
     max_tokens: int | None = None  # None allows the rest of the context
     sampling: SamplingConfig = field(default_factory=SamplingConfig)
+    output: OutputConfig = field(default_factory=OutputConfig)
+
+    guided_decoding: GuidedDecoding | None = None
+    bad_words: list[list[int]] = field(default_factory=list)  # runs of token IDs that are never completed
+    bad_strings: list[str] = field(default_factory=list)  # the same as text, with a space in front and without
+    embedding_bias: list[float] | None = None  # added to the logits; one number for each token of the vocabulary
+    logit_bias: dict[int, float] = field(default_factory=dict)  # the same for a few token IDs
+    logits_post_processors: list[str] = field(default_factory=list)  # names from the cluster's config
 
     end_id: int | None = None  # replaces the model's end IDs
     pad_id: int | None = None  # left out of the text

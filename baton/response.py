@@ -1,7 +1,8 @@
 """What a caller gets back."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import Any
 
 from baton.request import ContextPhaseParams
 
@@ -20,21 +21,84 @@ class Usage:
 
     prompt_tokens: int
     cached_tokens: int  # prompt tokens found in the context worker's cache
-    output_tokens: int
+    output_tokens: int  # of all the sequences, or of the beams that are returned
     kv_bytes_moved: int
     context_worker: str
     generation_worker: str  # empty if the context phase was all there was
 
 
+@dataclass(frozen=True, kw_only=True, slots=True)
+class LogProb:
+    """How likely one token was."""
+
+    token_id: int
+    log_prob: float
+    rank: int  # 1 if no token was likelier
+    top: dict[int, float]  # the likeliest tokens' IDs and log-probs, best first
+
+
+@dataclass(frozen=True, kw_only=True)
+class Logits:
+    """A row of float32 for each position. `numpy.asarray(logits)` gives them as a matrix, with no copy."""
+
+    vocab_size: int
+    data: bytes = field(repr=False)  # little-endian
+
+    def __len__(self) -> int:
+        return len(self.data) // (4 * self.vocab_size)
+
+    def __getitem__(self, position: int) -> list[float]:
+        start = range(len(self))[position] * self.vocab_size
+        return list(memoryview(self.data).cast("f")[start : start + self.vocab_size])
+
+    @property
+    def __array_interface__(self) -> dict[str, Any]:
+        return {"version": 3, "shape": (len(self), self.vocab_size), "typestr": "<f4", "data": self.data}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Beam:
+    text: str
+    score: float  # what the search ranks it by
+    finish_reason: FinishReason | None = None
+    stop_reason: list[int] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToolCall:
+    """A call, or in a stream a piece of one: the first piece has the ID and the name, and `arguments` add up."""
+
+    index: int  # among the answer's calls
+    id: str = ""
+    name: str = ""
+    arguments: str = ""  # JSON
+
+
 @dataclass(frozen=True, kw_only=True)
 class Result:
+    """News of one sequence, or the whole state of a beam search."""
+
     output_token_ids: list[list[int]]  # for each beam, the tokens that are new in this response
     text: str  # the text that is new in this response
-    is_final: bool
+    is_final: bool  # the phase's last response
     finish_reason: FinishReason | None = None  # None while the answer goes on
     stop_reason: str | list[int] | None = None  # with STOP_WORDS: the string or the token IDs that matched
     context_phase_params: ContextPhaseParams | None = None
     usage: Usage | None = None  # in final results
+
+    sequence_index: int = 0
+    is_sequence_final: bool = False  # this sequence's last response in the phase
+    decoding_iterations: int = 0  # the steps that have given this sequence tokens so far
+    beams: list[Beam] = field(default_factory=list)  # of a beam search, best first; `text` is the best one's
+    reasoning: str = ""  # new, as `text` is
+    tool_calls: list[ToolCall] = field(default_factory=list)  # likewise
+
+    # What OutputConfig asked for. The lists have an entry for each beam.
+    log_probs: list[list[LogProb]] = field(default_factory=list)  # of the new tokens
+    cum_log_probs: list[float] = field(default_factory=list)  # of all the tokens so far
+    generation_logits: list[Logits] = field(default_factory=list)  # that the new tokens were chosen from
+    prompt_log_probs: list[LogProb] = field(default_factory=list)  # in the request's first result
+    context_logits: Logits | None = None  # likewise; row i follows prompt token i
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +109,7 @@ class Response:
     client_id: int | None = None
     result: Result | None = None
     error: str | None = None
+    is_invalid: bool = False  # the error is the request's own fault, so sending it again will not help
 
     @property
     def is_final(self) -> bool:

@@ -22,6 +22,12 @@ class FinishReason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     STOP_WORDS: _ClassVar[FinishReason]
     TIMED_OUT: _ClassVar[FinishReason]
     CANCELLED: _ClassVar[FinishReason]
+
+class EarlyStopping(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    WHEN_UNLIKELY_TO_IMPROVE: _ClassVar[EarlyStopping]
+    WHEN_ENOUGH_HAVE_FINISHED: _ClassVar[EarlyStopping]
+    WHEN_UNABLE_TO_IMPROVE: _ClassVar[EarlyStopping]
 CONTEXT_AND_GENERATION: RequestType
 CONTEXT_ONLY: RequestType
 GENERATION_ONLY: RequestType
@@ -31,6 +37,9 @@ END_ID: FinishReason
 STOP_WORDS: FinishReason
 TIMED_OUT: FinishReason
 CANCELLED: FinishReason
+WHEN_UNLIKELY_TO_IMPROVE: EarlyStopping
+WHEN_ENOUGH_HAVE_FINISHED: EarlyStopping
+WHEN_UNABLE_TO_IMPROVE: EarlyStopping
 
 class TokenIds(_message.Message):
     __slots__ = ("ids",)
@@ -39,17 +48,88 @@ class TokenIds(_message.Message):
     def __init__(self, ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class ChatMessage(_message.Message):
-    __slots__ = ("role", "content", "name")
+    __slots__ = ("role", "content", "name", "tool_calls", "tool_call_id", "reasoning_content")
     ROLE_FIELD_NUMBER: _ClassVar[int]
     CONTENT_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
+    TOOL_CALLS_FIELD_NUMBER: _ClassVar[int]
+    TOOL_CALL_ID_FIELD_NUMBER: _ClassVar[int]
+    REASONING_CONTENT_FIELD_NUMBER: _ClassVar[int]
     role: str
     content: str
     name: str
-    def __init__(self, role: _Optional[str] = ..., content: _Optional[str] = ..., name: _Optional[str] = ...) -> None: ...
+    tool_calls: _containers.RepeatedCompositeFieldContainer[EarlierToolCall]
+    tool_call_id: str
+    reasoning_content: str
+    def __init__(self, role: _Optional[str] = ..., content: _Optional[str] = ..., name: _Optional[str] = ..., tool_calls: _Optional[_Iterable[_Union[EarlierToolCall, _Mapping]]] = ..., tool_call_id: _Optional[str] = ..., reasoning_content: _Optional[str] = ...) -> None: ...
+
+class EarlierToolCall(_message.Message):
+    __slots__ = ("id", "type", "function")
+    class Function(_message.Message):
+        __slots__ = ("name", "arguments")
+        NAME_FIELD_NUMBER: _ClassVar[int]
+        ARGUMENTS_FIELD_NUMBER: _ClassVar[int]
+        name: str
+        arguments: str
+        def __init__(self, name: _Optional[str] = ..., arguments: _Optional[str] = ...) -> None: ...
+    ID_FIELD_NUMBER: _ClassVar[int]
+    TYPE_FIELD_NUMBER: _ClassVar[int]
+    FUNCTION_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    type: str
+    function: EarlierToolCall.Function
+    def __init__(self, id: _Optional[str] = ..., type: _Optional[str] = ..., function: _Optional[_Union[EarlierToolCall.Function, _Mapping]] = ...) -> None: ...
+
+class ToolConfig(_message.Message):
+    __slots__ = ("tools", "choice", "name", "parallel_calls")
+    class Choice(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        AUTO: _ClassVar[ToolConfig.Choice]
+        NONE: _ClassVar[ToolConfig.Choice]
+        REQUIRED: _ClassVar[ToolConfig.Choice]
+    AUTO: ToolConfig.Choice
+    NONE: ToolConfig.Choice
+    REQUIRED: ToolConfig.Choice
+    TOOLS_FIELD_NUMBER: _ClassVar[int]
+    CHOICE_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    PARALLEL_CALLS_FIELD_NUMBER: _ClassVar[int]
+    tools: _containers.RepeatedScalarFieldContainer[str]
+    choice: ToolConfig.Choice
+    name: str
+    parallel_calls: bool
+    def __init__(self, tools: _Optional[_Iterable[str]] = ..., choice: _Optional[_Union[ToolConfig.Choice, str]] = ..., name: _Optional[str] = ..., parallel_calls: bool = ...) -> None: ...
+
+class GuidedDecoding(_message.Message):
+    __slots__ = ("json_object", "json_schema", "regex", "choice", "grammar")
+    JSON_OBJECT_FIELD_NUMBER: _ClassVar[int]
+    JSON_SCHEMA_FIELD_NUMBER: _ClassVar[int]
+    REGEX_FIELD_NUMBER: _ClassVar[int]
+    CHOICE_FIELD_NUMBER: _ClassVar[int]
+    GRAMMAR_FIELD_NUMBER: _ClassVar[int]
+    json_object: bool
+    json_schema: str
+    regex: str
+    choice: _containers.RepeatedScalarFieldContainer[str]
+    grammar: str
+    def __init__(self, json_object: bool = ..., json_schema: _Optional[str] = ..., regex: _Optional[str] = ..., choice: _Optional[_Iterable[str]] = ..., grammar: _Optional[str] = ...) -> None: ...
+
+class OutputConfig(_message.Message):
+    __slots__ = ("log_probs", "prompt_log_probs", "normalize_log_probs", "context_logits", "generation_logits")
+    LOG_PROBS_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_LOG_PROBS_FIELD_NUMBER: _ClassVar[int]
+    NORMALIZE_LOG_PROBS_FIELD_NUMBER: _ClassVar[int]
+    CONTEXT_LOGITS_FIELD_NUMBER: _ClassVar[int]
+    GENERATION_LOGITS_FIELD_NUMBER: _ClassVar[int]
+    log_probs: int
+    prompt_log_probs: int
+    normalize_log_probs: bool
+    context_logits: bool
+    generation_logits: bool
+    def __init__(self, log_probs: _Optional[int] = ..., prompt_log_probs: _Optional[int] = ..., normalize_log_probs: bool = ..., context_logits: bool = ..., generation_logits: bool = ...) -> None: ...
 
 class SamplingConfig(_message.Message):
-    __slots__ = ("temperature", "top_k", "top_p", "min_p", "seed", "min_tokens", "repetition_penalty", "presence_penalty", "frequency_penalty")
+    __slots__ = ("temperature", "top_k", "top_p", "min_p", "seed", "min_tokens", "repetition_penalty", "presence_penalty", "frequency_penalty", "no_repeat_ngram_size", "top_p_decay", "top_p_min", "top_p_reset_id", "num_return_sequences", "beam_width", "length_penalty", "beam_search_diversity_rate", "early_stopping")
     TEMPERATURE_FIELD_NUMBER: _ClassVar[int]
     TOP_K_FIELD_NUMBER: _ClassVar[int]
     TOP_P_FIELD_NUMBER: _ClassVar[int]
@@ -59,6 +139,15 @@ class SamplingConfig(_message.Message):
     REPETITION_PENALTY_FIELD_NUMBER: _ClassVar[int]
     PRESENCE_PENALTY_FIELD_NUMBER: _ClassVar[int]
     FREQUENCY_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    NO_REPEAT_NGRAM_SIZE_FIELD_NUMBER: _ClassVar[int]
+    TOP_P_DECAY_FIELD_NUMBER: _ClassVar[int]
+    TOP_P_MIN_FIELD_NUMBER: _ClassVar[int]
+    TOP_P_RESET_ID_FIELD_NUMBER: _ClassVar[int]
+    NUM_RETURN_SEQUENCES_FIELD_NUMBER: _ClassVar[int]
+    BEAM_WIDTH_FIELD_NUMBER: _ClassVar[int]
+    LENGTH_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    BEAM_SEARCH_DIVERSITY_RATE_FIELD_NUMBER: _ClassVar[int]
+    EARLY_STOPPING_FIELD_NUMBER: _ClassVar[int]
     temperature: float
     top_k: int
     top_p: float
@@ -68,7 +157,16 @@ class SamplingConfig(_message.Message):
     repetition_penalty: float
     presence_penalty: float
     frequency_penalty: float
-    def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., seed: _Optional[int] = ..., min_tokens: _Optional[int] = ..., repetition_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ...) -> None: ...
+    no_repeat_ngram_size: int
+    top_p_decay: float
+    top_p_min: float
+    top_p_reset_id: int
+    num_return_sequences: int
+    beam_width: int
+    length_penalty: float
+    beam_search_diversity_rate: float
+    early_stopping: EarlyStopping
+    def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., seed: _Optional[int] = ..., min_tokens: _Optional[int] = ..., repetition_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., no_repeat_ngram_size: _Optional[int] = ..., top_p_decay: _Optional[float] = ..., top_p_min: _Optional[float] = ..., top_p_reset_id: _Optional[int] = ..., num_return_sequences: _Optional[int] = ..., beam_width: _Optional[int] = ..., length_penalty: _Optional[float] = ..., beam_search_diversity_rate: _Optional[float] = ..., early_stopping: _Optional[_Union[EarlyStopping, str]] = ...) -> None: ...
 
 class ContextPhaseParams(_message.Message):
     __slots__ = ("global_id", "first_tokens", "opaque_state")
@@ -81,13 +179,30 @@ class ContextPhaseParams(_message.Message):
     def __init__(self, global_id: _Optional[int] = ..., first_tokens: _Optional[_Iterable[int]] = ..., opaque_state: _Optional[bytes] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("input_token_ids", "prompt", "messages", "chat_template_kwargs", "max_tokens", "sampling", "end_id", "pad_id", "ignore_eos", "stop", "stop_token_ids", "stop_words", "streaming", "return_all_generated_tokens", "include_input_in_output", "client_id", "cache_salt", "priority", "allotted_time_ms", "type", "context_phase_params")
+    __slots__ = ("input_token_ids", "prompt", "messages", "chat_template_kwargs", "tools", "separate_reasoning", "position_ids", "max_tokens", "sampling", "output", "guided_decoding", "bad_words", "bad_strings", "embedding_bias", "logit_bias", "logits_post_processors", "end_id", "pad_id", "ignore_eos", "stop", "stop_token_ids", "stop_words", "streaming", "return_all_generated_tokens", "include_input_in_output", "client_id", "cache_salt", "priority", "allotted_time_ms", "type", "context_phase_params")
+    class LogitBiasEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: float
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[float] = ...) -> None: ...
     INPUT_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     MESSAGES_FIELD_NUMBER: _ClassVar[int]
     CHAT_TEMPLATE_KWARGS_FIELD_NUMBER: _ClassVar[int]
+    TOOLS_FIELD_NUMBER: _ClassVar[int]
+    SEPARATE_REASONING_FIELD_NUMBER: _ClassVar[int]
+    POSITION_IDS_FIELD_NUMBER: _ClassVar[int]
     MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_FIELD_NUMBER: _ClassVar[int]
+    GUIDED_DECODING_FIELD_NUMBER: _ClassVar[int]
+    BAD_WORDS_FIELD_NUMBER: _ClassVar[int]
+    BAD_STRINGS_FIELD_NUMBER: _ClassVar[int]
+    EMBEDDING_BIAS_FIELD_NUMBER: _ClassVar[int]
+    LOGIT_BIAS_FIELD_NUMBER: _ClassVar[int]
+    LOGITS_POST_PROCESSORS_FIELD_NUMBER: _ClassVar[int]
     END_ID_FIELD_NUMBER: _ClassVar[int]
     PAD_ID_FIELD_NUMBER: _ClassVar[int]
     IGNORE_EOS_FIELD_NUMBER: _ClassVar[int]
@@ -107,8 +222,18 @@ class Request(_message.Message):
     prompt: str
     messages: _containers.RepeatedCompositeFieldContainer[ChatMessage]
     chat_template_kwargs: _struct_pb2.Struct
+    tools: ToolConfig
+    separate_reasoning: bool
+    position_ids: _containers.RepeatedScalarFieldContainer[int]
     max_tokens: int
     sampling: SamplingConfig
+    output: OutputConfig
+    guided_decoding: GuidedDecoding
+    bad_words: _containers.RepeatedCompositeFieldContainer[TokenIds]
+    bad_strings: _containers.RepeatedScalarFieldContainer[str]
+    embedding_bias: _containers.RepeatedScalarFieldContainer[float]
+    logit_bias: _containers.ScalarMap[int, float]
+    logits_post_processors: _containers.RepeatedScalarFieldContainer[str]
     end_id: int
     pad_id: int
     ignore_eos: bool
@@ -124,7 +249,7 @@ class Request(_message.Message):
     allotted_time_ms: float
     type: RequestType
     context_phase_params: ContextPhaseParams
-    def __init__(self, input_token_ids: _Optional[_Iterable[int]] = ..., prompt: _Optional[str] = ..., messages: _Optional[_Iterable[_Union[ChatMessage, _Mapping]]] = ..., chat_template_kwargs: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., max_tokens: _Optional[int] = ..., sampling: _Optional[_Union[SamplingConfig, _Mapping]] = ..., end_id: _Optional[int] = ..., pad_id: _Optional[int] = ..., ignore_eos: bool = ..., stop: _Optional[_Iterable[str]] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., stop_words: _Optional[_Iterable[_Union[TokenIds, _Mapping]]] = ..., streaming: bool = ..., return_all_generated_tokens: bool = ..., include_input_in_output: bool = ..., client_id: _Optional[int] = ..., cache_salt: _Optional[str] = ..., priority: _Optional[float] = ..., allotted_time_ms: _Optional[float] = ..., type: _Optional[_Union[RequestType, str]] = ..., context_phase_params: _Optional[_Union[ContextPhaseParams, _Mapping]] = ...) -> None: ...
+    def __init__(self, input_token_ids: _Optional[_Iterable[int]] = ..., prompt: _Optional[str] = ..., messages: _Optional[_Iterable[_Union[ChatMessage, _Mapping]]] = ..., chat_template_kwargs: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., tools: _Optional[_Union[ToolConfig, _Mapping]] = ..., separate_reasoning: bool = ..., position_ids: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., sampling: _Optional[_Union[SamplingConfig, _Mapping]] = ..., output: _Optional[_Union[OutputConfig, _Mapping]] = ..., guided_decoding: _Optional[_Union[GuidedDecoding, _Mapping]] = ..., bad_words: _Optional[_Iterable[_Union[TokenIds, _Mapping]]] = ..., bad_strings: _Optional[_Iterable[str]] = ..., embedding_bias: _Optional[_Iterable[float]] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., logits_post_processors: _Optional[_Iterable[str]] = ..., end_id: _Optional[int] = ..., pad_id: _Optional[int] = ..., ignore_eos: bool = ..., stop: _Optional[_Iterable[str]] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., stop_words: _Optional[_Iterable[_Union[TokenIds, _Mapping]]] = ..., streaming: bool = ..., return_all_generated_tokens: bool = ..., include_input_in_output: bool = ..., client_id: _Optional[int] = ..., cache_salt: _Optional[str] = ..., priority: _Optional[float] = ..., allotted_time_ms: _Optional[float] = ..., type: _Optional[_Union[RequestType, str]] = ..., context_phase_params: _Optional[_Union[ContextPhaseParams, _Mapping]] = ...) -> None: ...
 
 class Usage(_message.Message):
     __slots__ = ("prompt_tokens", "cached_tokens", "output_tokens", "kv_bytes_moved", "context_worker", "generation_worker")
@@ -142,8 +267,60 @@ class Usage(_message.Message):
     generation_worker: str
     def __init__(self, prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., output_tokens: _Optional[int] = ..., kv_bytes_moved: _Optional[int] = ..., context_worker: _Optional[str] = ..., generation_worker: _Optional[str] = ...) -> None: ...
 
+class LogProb(_message.Message):
+    __slots__ = ("token_id", "log_prob", "rank", "top_token_ids", "top_log_probs")
+    TOKEN_ID_FIELD_NUMBER: _ClassVar[int]
+    LOG_PROB_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    TOP_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    TOP_LOG_PROBS_FIELD_NUMBER: _ClassVar[int]
+    token_id: int
+    log_prob: float
+    rank: int
+    top_token_ids: _containers.RepeatedScalarFieldContainer[int]
+    top_log_probs: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, token_id: _Optional[int] = ..., log_prob: _Optional[float] = ..., rank: _Optional[int] = ..., top_token_ids: _Optional[_Iterable[int]] = ..., top_log_probs: _Optional[_Iterable[float]] = ...) -> None: ...
+
+class LogProbs(_message.Message):
+    __slots__ = ("tokens",)
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    tokens: _containers.RepeatedCompositeFieldContainer[LogProb]
+    def __init__(self, tokens: _Optional[_Iterable[_Union[LogProb, _Mapping]]] = ...) -> None: ...
+
+class Logits(_message.Message):
+    __slots__ = ("vocab_size", "data")
+    VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    vocab_size: int
+    data: bytes
+    def __init__(self, vocab_size: _Optional[int] = ..., data: _Optional[bytes] = ...) -> None: ...
+
+class Beam(_message.Message):
+    __slots__ = ("text", "score", "finish_reason", "stop_reason")
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    SCORE_FIELD_NUMBER: _ClassVar[int]
+    FINISH_REASON_FIELD_NUMBER: _ClassVar[int]
+    STOP_REASON_FIELD_NUMBER: _ClassVar[int]
+    text: str
+    score: float
+    finish_reason: FinishReason
+    stop_reason: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, text: _Optional[str] = ..., score: _Optional[float] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., stop_reason: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class ToolCall(_message.Message):
+    __slots__ = ("index", "id", "name", "arguments")
+    INDEX_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    ARGUMENTS_FIELD_NUMBER: _ClassVar[int]
+    index: int
+    id: str
+    name: str
+    arguments: str
+    def __init__(self, index: _Optional[int] = ..., id: _Optional[str] = ..., name: _Optional[str] = ..., arguments: _Optional[str] = ...) -> None: ...
+
 class Result(_message.Message):
-    __slots__ = ("output_token_ids", "text", "is_final", "finish_reason", "stop_string", "stop_word", "context_phase_params", "usage")
+    __slots__ = ("output_token_ids", "text", "is_final", "finish_reason", "stop_string", "stop_word", "context_phase_params", "usage", "sequence_index", "is_sequence_final", "decoding_iterations", "beams", "reasoning", "tool_calls", "log_probs", "cum_log_probs", "generation_logits", "prompt_log_probs", "context_logits")
     OUTPUT_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
     IS_FINAL_FIELD_NUMBER: _ClassVar[int]
@@ -152,6 +329,17 @@ class Result(_message.Message):
     STOP_WORD_FIELD_NUMBER: _ClassVar[int]
     CONTEXT_PHASE_PARAMS_FIELD_NUMBER: _ClassVar[int]
     USAGE_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCE_INDEX_FIELD_NUMBER: _ClassVar[int]
+    IS_SEQUENCE_FINAL_FIELD_NUMBER: _ClassVar[int]
+    DECODING_ITERATIONS_FIELD_NUMBER: _ClassVar[int]
+    BEAMS_FIELD_NUMBER: _ClassVar[int]
+    REASONING_FIELD_NUMBER: _ClassVar[int]
+    TOOL_CALLS_FIELD_NUMBER: _ClassVar[int]
+    LOG_PROBS_FIELD_NUMBER: _ClassVar[int]
+    CUM_LOG_PROBS_FIELD_NUMBER: _ClassVar[int]
+    GENERATION_LOGITS_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_LOG_PROBS_FIELD_NUMBER: _ClassVar[int]
+    CONTEXT_LOGITS_FIELD_NUMBER: _ClassVar[int]
     output_token_ids: _containers.RepeatedCompositeFieldContainer[TokenIds]
     text: str
     is_final: bool
@@ -160,19 +348,32 @@ class Result(_message.Message):
     stop_word: TokenIds
     context_phase_params: ContextPhaseParams
     usage: Usage
-    def __init__(self, output_token_ids: _Optional[_Iterable[_Union[TokenIds, _Mapping]]] = ..., text: _Optional[str] = ..., is_final: bool = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., stop_string: _Optional[str] = ..., stop_word: _Optional[_Union[TokenIds, _Mapping]] = ..., context_phase_params: _Optional[_Union[ContextPhaseParams, _Mapping]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ...) -> None: ...
+    sequence_index: int
+    is_sequence_final: bool
+    decoding_iterations: int
+    beams: _containers.RepeatedCompositeFieldContainer[Beam]
+    reasoning: str
+    tool_calls: _containers.RepeatedCompositeFieldContainer[ToolCall]
+    log_probs: _containers.RepeatedCompositeFieldContainer[LogProbs]
+    cum_log_probs: _containers.RepeatedScalarFieldContainer[float]
+    generation_logits: _containers.RepeatedCompositeFieldContainer[Logits]
+    prompt_log_probs: _containers.RepeatedCompositeFieldContainer[LogProb]
+    context_logits: Logits
+    def __init__(self, output_token_ids: _Optional[_Iterable[_Union[TokenIds, _Mapping]]] = ..., text: _Optional[str] = ..., is_final: bool = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., stop_string: _Optional[str] = ..., stop_word: _Optional[_Union[TokenIds, _Mapping]] = ..., context_phase_params: _Optional[_Union[ContextPhaseParams, _Mapping]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., sequence_index: _Optional[int] = ..., is_sequence_final: bool = ..., decoding_iterations: _Optional[int] = ..., beams: _Optional[_Iterable[_Union[Beam, _Mapping]]] = ..., reasoning: _Optional[str] = ..., tool_calls: _Optional[_Iterable[_Union[ToolCall, _Mapping]]] = ..., log_probs: _Optional[_Iterable[_Union[LogProbs, _Mapping]]] = ..., cum_log_probs: _Optional[_Iterable[float]] = ..., generation_logits: _Optional[_Iterable[_Union[Logits, _Mapping]]] = ..., prompt_log_probs: _Optional[_Iterable[_Union[LogProb, _Mapping]]] = ..., context_logits: _Optional[_Union[Logits, _Mapping]] = ...) -> None: ...
 
 class Response(_message.Message):
-    __slots__ = ("global_id", "client_id", "result", "error")
+    __slots__ = ("global_id", "client_id", "result", "error", "is_invalid")
     GLOBAL_ID_FIELD_NUMBER: _ClassVar[int]
     CLIENT_ID_FIELD_NUMBER: _ClassVar[int]
     RESULT_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
+    IS_INVALID_FIELD_NUMBER: _ClassVar[int]
     global_id: int
     client_id: int
     result: Result
     error: str
-    def __init__(self, global_id: _Optional[int] = ..., client_id: _Optional[int] = ..., result: _Optional[_Union[Result, _Mapping]] = ..., error: _Optional[str] = ...) -> None: ...
+    is_invalid: bool
+    def __init__(self, global_id: _Optional[int] = ..., client_id: _Optional[int] = ..., result: _Optional[_Union[Result, _Mapping]] = ..., error: _Optional[str] = ..., is_invalid: bool = ...) -> None: ...
 
 class EnqueueRequest(_message.Message):
     __slots__ = ("client_token", "requests", "worker", "batch")
@@ -255,6 +456,22 @@ class CanEnqueueReply(_message.Message):
     CAN_ENQUEUE_FIELD_NUMBER: _ClassVar[int]
     can_enqueue: bool
     def __init__(self, can_enqueue: bool = ...) -> None: ...
+
+class OpenAiCall(_message.Message):
+    __slots__ = ("url", "body")
+    URL_FIELD_NUMBER: _ClassVar[int]
+    BODY_FIELD_NUMBER: _ClassVar[int]
+    url: str
+    body: bytes
+    def __init__(self, url: _Optional[str] = ..., body: _Optional[bytes] = ...) -> None: ...
+
+class OpenAiReply(_message.Message):
+    __slots__ = ("status_code", "body")
+    STATUS_CODE_FIELD_NUMBER: _ClassVar[int]
+    BODY_FIELD_NUMBER: _ClassVar[int]
+    status_code: int
+    body: bytes
+    def __init__(self, status_code: _Optional[int] = ..., body: _Optional[bytes] = ...) -> None: ...
 
 class GetClusterRequest(_message.Message):
     __slots__ = ()

@@ -72,6 +72,11 @@ class BatonStub(object):
                 request_serializer=baton_dot_v1_dot_baton__pb2.CanEnqueueRequest.SerializeToString,
                 response_deserializer=baton_dot_v1_dot_baton__pb2.CanEnqueueReply.FromString,
                 _registered_method=True)
+        self.CallOpenAi = channel.unary_unary(
+                '/baton.v1.Baton/CallOpenAi',
+                request_serializer=baton_dot_v1_dot_baton__pb2.OpenAiCall.SerializeToString,
+                response_deserializer=baton_dot_v1_dot_baton__pb2.OpenAiReply.FromString,
+                _registered_method=True)
         self.GetCluster = channel.unary_unary(
                 '/baton.v1.Baton/GetCluster',
                 request_serializer=baton_dot_v1_dot_baton__pb2.GetClusterRequest.SerializeToString,
@@ -142,6 +147,13 @@ class BatonServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def CallOpenAi(self, request, context):
+        """One call of the HTTP API that does not stream, with the status and the body that HTTP would give.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetCluster(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -201,6 +213,11 @@ def add_BatonServicer_to_server(servicer, server):
                     servicer.CanEnqueue,
                     request_deserializer=baton_dot_v1_dot_baton__pb2.CanEnqueueRequest.FromString,
                     response_serializer=baton_dot_v1_dot_baton__pb2.CanEnqueueReply.SerializeToString,
+            ),
+            'CallOpenAi': grpc.unary_unary_rpc_method_handler(
+                    servicer.CallOpenAi,
+                    request_deserializer=baton_dot_v1_dot_baton__pb2.OpenAiCall.FromString,
+                    response_serializer=baton_dot_v1_dot_baton__pb2.OpenAiReply.SerializeToString,
             ),
             'GetCluster': grpc.unary_unary_rpc_method_handler(
                     servicer.GetCluster,
@@ -410,6 +427,33 @@ class Baton(object):
             '/baton.v1.Baton/CanEnqueue',
             baton_dot_v1_dot_baton__pb2.CanEnqueueRequest.SerializeToString,
             baton_dot_v1_dot_baton__pb2.CanEnqueueReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CallOpenAi(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.Baton/CallOpenAi',
+            baton_dot_v1_dot_baton__pb2.OpenAiCall.SerializeToString,
+            baton_dot_v1_dot_baton__pb2.OpenAiReply.FromString,
             options,
             channel_credentials,
             insecure,

@@ -17,7 +17,7 @@ from baton.response import Response
 from baton.v1 import baton_pb2 as pb
 from baton.v1 import baton_pb2_grpc
 from orchestrator.addresses import join_address
-from orchestrator.frontends import connections
+from orchestrator.frontends import connections, openai_calls
 from orchestrator.frontends.access import Access
 from orchestrator.frontends.bug_log import report_bug
 from orchestrator.frontends.call_budget import CallBudget
@@ -157,6 +157,13 @@ class _Servicer:
     async def CanEnqueue(self, call: pb.CanEnqueueRequest, context: ServicerContext) -> pb.CanEnqueueReply:
         return pb.CanEnqueueReply(can_enqueue=self._service.can_enqueue())
 
+    async def CallOpenAi(self, call: pb.OpenAiCall, context: ServicerContext) -> pb.OpenAiReply:
+        async with _status_codes(context):
+            with self._budget.open_call() as grow_to:
+                grow_to(len(body := call.body))
+                status_code, reply = await openai_calls.call(self._service, call.url, body)
+                return pb.OpenAiReply(status_code=status_code, body=reply)
+
     async def GetCluster(self, call: pb.GetClusterRequest, context: ServicerContext) -> pb.ClusterStatus:
         return pb.ClusterStatus(**self._service.status())
 
@@ -226,7 +233,7 @@ async def _status_codes(context: ServicerContext) -> AsyncIterator[None]:
 
 async def _write(response: Response, context: ServicerContext) -> None:
     if response.error is not None:
-        raise UnavailableError(response.error)
+        raise (InvalidRequestError if response.is_invalid else UnavailableError)(response.error)
     try:
         async with asyncio.timeout(connections.STALL_LIMIT_S):
             await context.write(protobuf.response_to_proto(response))

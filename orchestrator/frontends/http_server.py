@@ -13,20 +13,18 @@ from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
 from baton.config import ClusterConfig
-from baton.errors import AccessError, InvalidRequestError, OverloadedError, UnavailableError
-from baton.request import Request
+from baton.errors import OverloadedError, UnavailableError
 from baton.response import Response, Result
+from orchestrator.frontends import openai_calls
 from orchestrator.frontends.access import Access
-from orchestrator.frontends.bug_log import aiohttp_log, report_bug
+from orchestrator.frontends.bug_log import aiohttp_log
 from orchestrator.frontends.call_budget import CallBudget
 from orchestrator.frontends.event_stream import EventStream, event
 from orchestrator.frontends.listener import Listener
+from orchestrator.frontends.openai_errors import HttpError, as_http_error, error_body
 from orchestrator.frontends.openai_replies import (
-    ChatReply,
-    CompletionReply,
     Json,
     Reply,
-    error_body,
     model_card,
     result_of,
 )
@@ -36,7 +34,6 @@ from orchestrator.frontends.openai_requests import (
     CompletionBody,
     DetokenizeBody,
     TokenizeBody,
-    parse_body,
     quoted,
 )
 from orchestrator.requests.lanes import in_lane_if_large
@@ -100,18 +97,6 @@ async def start_http(
         raise
 
 
-class HttpError(Exception):
-    """A failure as the client will see it."""
-
-    def __init__(
-        self, status: int, message: str, code: str | None = None, headers: dict[str, str] | None = None
-    ) -> None:
-        super().__init__(message)
-        self.status = status
-        self.body = error_body(status, message, code)
-        self.headers = headers
-
-
 class Routes:
     def __init__(self, service: Service, budget: CallBudget, keep_alive_s: float) -> None:
         self._service, self._budget, self._keep_alive_s = service, budget, keep_alive_s
@@ -119,8 +104,7 @@ class Routes:
 
     def table(self) -> list[web.RouteDef]:
         return [
-            web.post("/v1/completions", self._completions),
-            web.post("/v1/chat/completions", self._chat),
+            *(web.post(url, self._generate) for url in openai_calls.BODIES),
             web.get("/v1/models", self._models),
             web.get("/v1/models/{name:.+}", self._model),  # Hugging Face names have a slash
             web.post("/tokenize", self._tokenize),
@@ -130,17 +114,11 @@ class Routes:
             web.get("/v1/cluster", self._cluster),
         ]
 
-    async def _completions(self, http: web.Request) -> web.StreamResponse:
-        return await self._generate(http, CompletionBody, CompletionReply)
-
-    async def _chat(self, http: web.Request) -> web.StreamResponse:
-        return await self._generate(http, ChatBody, ChatReply)
-
     async def _models(self, http: web.Request) -> web.Response:
         return _json({"object": "list", "data": [self._card(self._service.model_name)]})
 
     async def _model(self, http: web.Request) -> web.Response:
-        self._require_served(http.match_info["name"])
+        openai_calls.require_served(self._service, http.match_info["name"])
         return _json(self._card(http.match_info["name"]))
 
     async def _tokenize(self, http: web.Request) -> web.Response:
@@ -164,24 +142,19 @@ class Routes:
     async def _cluster(self, http: web.Request) -> web.Response:
         return _json(self._service.status())
 
-    async def _generate(
-        self, http: web.Request, shape: type[CompletionBody | ChatBody], reply_type: type[Reply]
-    ) -> web.StreamResponse:
+    async def _generate(self, http: web.Request) -> web.StreamResponse:
         self._service.require_room()  # before the body is read, so that a refusal is quick and costs no memory
         body: CompletionBody | ChatBody
-        async with self._reading(http, shape) as (body, size):
-            requests, options = await in_lane_if_large(size, body.requests), body.usage_options()
+        async with (
+            self._reading(http, openai_calls.BODIES[http.path]) as (body, size),
+            openai_calls.running(self._service, body, size) as (stream, reply),
+        ):
+            if request_id := _request_id(http):
+                logger.info("X-Request-Id %r has global ID %s", request_id, ", ".join(map(str, stream.global_ids)))
+            if not body.stream:
+                return _json(await openai_calls.whole_reply(stream, reply, body))
             checked = partial(result_of, has_allotted_time=body.allotted_time_ms is not None)
-            async with self._service.stream(requests) as stream:
-                if request_id := _request_id(http):
-                    global_ids = ", ".join(map(str, stream.global_ids))
-                    logger.info("X-Request-Id %r has global ID %s", request_id, global_ids)
-                reply = reply_type(self._service.model_name, stream.global_ids)
-                if not body.stream:
-                    return _json(reply.whole(await _final_results(stream, checked)))
-                if options.continuous_usage_stats:
-                    reply.report_usage_continuously([await self._prompt_length(request) for request in requests])
-                return await self._send_events(http, stream, reply, checked, options.include_usage)
+            return await self._send_events(http, stream, reply, checked, body.usage_options().include_usage)
 
     async def _send_events(
         self, http: web.Request, stream: ResponseStream, reply: Reply, checked: ResultOf, include_usage: bool
@@ -208,25 +181,15 @@ class Routes:
             await events.response.write_eof(b"".join(unsent))
         return events.response
 
-    async def _prompt_length(self, request: Request) -> int:
-        return len(request.input_token_ids or await self._service.tokenize(request))
-
     @asynccontextmanager
     async def _reading(self, http: web.Request, shape: type[BodyT]) -> AsyncIterator[tuple[BodyT, int]]:
         """The body and its size, which counts against the budget for as long as the body is in use."""
         with self._budget.open_call() as grow_to:
             data = await _read(http, grow_to)
             size = len(data)
-            body = await in_lane_if_large(size, partial(parse_body, data, shape))
+            body = await openai_calls.read_body(self._service, data, shape)
             del data
-            if body.model is not None:
-                self._require_served(body.model)
             yield body, size
-
-    def _require_served(self, name: str) -> None:
-        if name not in self._service.model_names:
-            message = f"the model {quoted(name)} does not exist; this server has {self._service.model_name!r}"
-            raise HttpError(404, message, "model_not_found")
 
     def _card(self, name: str) -> Json:
         return model_card(name, self._service.max_seq_len, self._started_at)
@@ -254,13 +217,6 @@ async def _read(http: web.Request, grow_to: Callable[[int], None]) -> bytearray:
     except TimeoutError:
         raise HttpError(408, f"the body did not arrive within {BODY_TIMEOUT_S:g} s") from None
     return data
-
-
-async def _final_results(stream: ResponseStream, checked: ResultOf) -> dict[int, Result]:
-    results = {}
-    while responses := await stream.next():
-        results.update({response.global_id: checked(response) for response in responses})
-    return results
 
 
 def _guard(access: Access) -> Middleware:
@@ -291,17 +247,6 @@ def _report(http: web.Request, error: Exception) -> HttpError:
 def _as_http_error(http: web.Request, error: Exception) -> HttpError:
     route = f"{http.method} {quoted(http.path)}"
     match error:
-        case HttpError():
-            return error
-        case InvalidRequestError():
-            is_too_long = "maximum context length" in str(error)
-            return HttpError(400, str(error), "context_length_exceeded" if is_too_long else None)
-        case AccessError():
-            return HttpError(401, str(error), "invalid_api_key", {"WWW-Authenticate": "Bearer"})
-        case OverloadedError():
-            return HttpError(429, str(error), headers={"Retry-After": "1"})
-        case UnavailableError():
-            return HttpError(503, str(error))
         case web.RequestPayloadError():
             return HttpError(400, f"the body cannot be read: {error}")
         case web.HTTPNotFound():
@@ -309,7 +254,7 @@ def _as_http_error(http: web.Request, error: Exception) -> HttpError:
         case web.HTTPMethodNotAllowed():
             allowed = error.headers["Allow"]
             return HttpError(405, f"{route} is not allowed; use {allowed}", headers={"Allow": allowed})
-    return HttpError(500, report_bug(route, error))
+    return as_http_error(route, error)
 
 
 async def _echo_request_id(http: web.Request, response: web.StreamResponse) -> None:

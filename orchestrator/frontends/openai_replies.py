@@ -141,11 +141,6 @@ def model_card(name: str, max_seq_len: int, created: int) -> Json:
     return {"id": name, "object": "model", "created": created, "owned_by": "baton", "max_model_len": max_seq_len}
 
 
-def error_body(status: int, message: str, code: str | None = None) -> Json:
-    kind = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
-    return {"error": {"message": message, "type": kind, "param": None, "code": code}}
-
-
 def _choice(index: int, text: Json, result: Result | None) -> Json:
     choice = {"index": index, **text, "logprobs": None, "finish_reason": None}
     if result and result.finish_reason:

@@ -34,7 +34,7 @@ _SAMPLING_RANGES: dict[str, tuple[float, float]] = {
 
 def checked_settings(config: SamplingConfig) -> dict[str, Any]:
     """Those that are set."""
-    given = {name: value for name, value in vars(config).items() if value is not None}
+    given = {name: value for name, value in vars(config).items() if value is not None and name in _SAMPLING_RANGES}
     for name, value in given.items():
         low, high = _SAMPLING_RANGES[name]
         if not low <= value <= high:  # NaN fails too

@@ -1,32 +1,70 @@
+import struct
 import subprocess
 import sys
 from dataclasses import fields
 
+import numpy as np
 import pytest
 from msgspec import msgpack
 
 from baton import (
+    Beam,
     ContextPhaseParams,
     FinishReason,
+    GuidedDecoding,
     InvalidRequestError,
+    Logits,
+    LogProb,
+    OutputConfig,
     Request,
     RequestType,
     Response,
     Result,
     SamplingConfig,
+    ToolCall,
+    ToolConfig,
     Usage,
     protobuf,
 )
 from baton.v1 import baton_pb2 as pb
 
 PARAMS = ContextPhaseParams(global_id=2**52, first_tokens=[7], opaque_state=b"\x00\xff")
+CALL = {"id": "c", "type": "function", "function": {"name": "f", "arguments": "{}"}}
 EVERY_FIELD = Request(
     input_token_ids=[1, 2, 3],
     prompt="",
-    messages=[{"role": "user", "content": "é"}, {"role": "user", "content": "", "name": "n"}],
+    messages=[
+        {"role": "user", "content": "é"},
+        {"role": "user", "content": "", "name": "n"},
+        {"role": "assistant", "content": "", "tool_calls": [CALL], "reasoning_content": "r"},
+        {"role": "tool", "content": "1", "tool_call_id": "c"},
+    ],
     chat_template_kwargs={"depth": 3, "nested": [0.5, None, True, {"a": "b"}]},
     max_tokens=0,
-    sampling=SamplingConfig(temperature=0.0, top_k=0, top_p=0.1, min_p=0.3, seed=-(2**63), min_tokens=2),
+    sampling=SamplingConfig(
+        temperature=0.0,
+        top_k=0,
+        top_p=0.1,
+        min_p=0.3,
+        seed=-(2**63),
+        min_tokens=2,
+        top_p_decay=0.0,
+        top_p_reset_id=0,
+        num_return_sequences=0,
+        beam_width=0,
+        length_penalty=0.0,
+        early_stopping="never",
+    ),
+    tools=ToolConfig(tools=[{"z": 1, "a": {}}], choice="required", name="", parallel_calls=False),
+    separate_reasoning=True,
+    position_ids=[0, 5, 2],
+    output=OutputConfig(log_probs=0, prompt_log_probs=3, context_logits=True),
+    guided_decoding=GuidedDecoding(json_schema={"z": 2**60, "a": 1.0}, regex="", choice=[""]),
+    bad_words=[[1, 2]],
+    bad_strings=["b"],
+    embedding_bias=[0.1, float("-inf")],
+    logit_bias={3: -0.1},
+    logits_post_processors=["p"],
     end_id=0,
     pad_id=0,
     ignore_eos=True,
@@ -46,6 +84,28 @@ EVERY_FIELD = Request(
 USAGE = Usage(
     prompt_tokens=3, cached_tokens=0, output_tokens=1, kv_bytes_moved=2**40, context_worker="c", generation_worker=""
 )
+LOG_PROB = LogProb(token_id=1, log_prob=-0.1, rank=2, top={9: -0.01, 1: -0.1})
+LOGITS = Logits(vocab_size=2, data=struct.pack("<4f", 1, 2, 3, 4))
+EVERY_OUTPUT = Result(
+    output_token_ids=[[1]],
+    text="",
+    is_final=False,
+    sequence_index=2,
+    is_sequence_final=True,
+    decoding_iterations=1,
+    beams=[Beam(text="b", score=-1.5), Beam(text="", score=0, finish_reason=FinishReason.STOP_WORDS, stop_reason=[0])],
+    reasoning="r",
+    tool_calls=[ToolCall(index=1, id="c", name="f", arguments="{")],
+    log_probs=[[LOG_PROB], []],
+    cum_log_probs=[-0.1, 0],
+    generation_logits=[LOGITS],
+    prompt_log_probs=[LOG_PROB],
+    context_logits=LOGITS,
+)
+
+
+def test_logits_read_as_rows_and_as_a_matrix():
+    assert list(LOGITS) == np.asarray(LOGITS).tolist() == [[1, 2], [3, 4]]
 
 
 def test_the_sample_request_sets_every_field():
@@ -65,6 +125,8 @@ def test_a_request_survives_protobuf_and_msgpack(original):
     "outcome",
     [
         {"error": "broken"},
+        {"error": "impossible", "is_invalid": True},
+        {"result": EVERY_OUTPUT},
         {"client_id": 0, "result": Result(output_token_ids=[[]], text="", is_final=False)},
         {"result": Result(output_token_ids=[[1]], text="", is_final=True, context_phase_params=PARAMS, usage=USAGE)},
         *(
@@ -88,6 +150,9 @@ def test_a_response_survives_protobuf(outcome):
         {"prompt": "\ud800"},
         {"messages": [{"rol": "user"}]},
         {"type": "x"},
+        {"embedding_bias": []},
+        {"sampling": SamplingConfig(early_stopping="soon")},
+        {"guided_decoding": GuidedDecoding(choice="ab")},
     ],
 )
 def test_a_value_that_cannot_be_sent_is_named(wrong):

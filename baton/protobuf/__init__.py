@@ -1,0 +1,28 @@
+"""Internal: requests, responses and errors to and from their gRPC forms."""
+
+import grpc
+
+from baton.errors import AccessError, BatonError, InvalidRequestError, OverloadedError, UnavailableError
+from baton.protobuf.fields import MAX_LIST_ENTRIES, values_of
+from baton.protobuf.requests import request_from_proto, request_to_proto, type_from_proto
+from baton.protobuf.responses import response_from_proto, response_to_proto, status_from_proto
+
+__all__ = [
+    "MAX_LIST_ENTRIES",
+    "request_from_proto",
+    "request_to_proto",
+    "response_from_proto",
+    "response_to_proto",
+    "status_from_proto",
+    "type_from_proto",
+    "values_of",
+]
+
+STATUS_CODES: dict[type[BatonError], grpc.StatusCode] = {
+    AccessError: grpc.StatusCode.UNAUTHENTICATED,
+    InvalidRequestError: grpc.StatusCode.INVALID_ARGUMENT,
+    OverloadedError: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    UnavailableError: grpc.StatusCode.UNAVAILABLE,
+}
+MAX_REQUEST_BYTES = 16 << 20
+CLIENT_TOKEN_HEADER = "baton-client-token"  # lets a client cancel its Generate call by global ID

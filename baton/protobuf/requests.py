@@ -1,0 +1,173 @@
+"""Requests to and from their gRPC form."""
+
+import json
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, Literal
+
+from google.protobuf.json_format import MessageToDict
+from google.protobuf.message import Message
+
+from baton.errors import InvalidRequestError
+from baton.protobuf.fields import MAX_LIST_ENTRIES, params_from_proto, runs_to_proto, values_of
+from baton.request import (
+    GuidedDecoding,
+    OutputConfig,
+    Request,
+    RequestType,
+    SamplingConfig,
+    ToolConfig,
+)
+from baton.v1 import baton_pb2 as pb
+
+_EARLY_STOPPING: list[bool | Literal["never"]] = [False, True, "never"]  # by the enum's number
+_TOOL_CHOICES: list[Literal["auto", "none", "required"]] = ["auto", "none", "required"]  # likewise
+
+
+def request_to_proto(request: Request) -> pb.Request:
+    forms: dict[str, Callable[[Any], Any]] = {
+        "sampling": lambda config: (
+            vars(config) | {"early_stopping": _number_of(config.early_stopping, _EARLY_STOPPING)}
+        ),
+        "output": vars,
+        "guided_decoding": _guidance_to_proto,
+        "tools": _tools_to_proto,
+        "context_phase_params": vars,
+        "stop": _listed,
+        "bad_strings": _listed,
+        "logits_post_processors": _listed,
+        "stop_words": runs_to_proto,
+        "bad_words": runs_to_proto,
+        "embedding_bias": _not_empty,
+        "position_ids": _not_empty,
+        "type": lambda kind: RequestType(kind).name,
+    }
+    message = pb.Request()
+    for name, value in vars(request).items():
+        try:
+            if value is not None:
+                message.MergeFrom(pb.Request(**{name: forms[name](value) if name in forms else value}))
+        except (TypeError, ValueError, AttributeError, RecursionError) as error:
+            raise InvalidRequestError(f"{name} cannot be sent: {error}") from error
+    return message
+
+
+def request_from_proto(message: pb.Request) -> Request:
+    # Millions of them would fit a call, and take a minute to convert.
+    lists = {name: len(getattr(message, name)) for name in ("messages", "stop_words", "bad_words")}
+    lists |= {"tools": len(message.tools.tools)}
+    for name, length in lists.items():
+        if length > MAX_LIST_ENTRIES:
+            raise InvalidRequestError(f"{name} has more than {MAX_LIST_ENTRIES} entries")
+    if sum(len(turn.tool_calls) for turn in message.messages) > MAX_LIST_ENTRIES:
+        raise InvalidRequestError(f"messages have more than {MAX_LIST_ENTRIES} tool_calls")
+    values = values_of(message)
+    for name in ("input_token_ids", "position_ids", "embedding_bias"):
+        values[name] = values[name] or None
+    for name in ("stop_words", "bad_words"):
+        values[name] = [list(word.ids) for word in values[name]]
+    values["messages"] = list(map(_turn_from_proto, message.messages)) or None
+    values["chat_template_kwargs"] = _struct_from_proto(message.chat_template_kwargs)
+    values["sampling"] = _sampling_from_proto(message.sampling)
+    values["output"] = OutputConfig(**values_of(message.output))
+    values["guided_decoding"] = values["guided_decoding"] and _guidance_from_proto(message.guided_decoding)
+    values["tools"] = values["tools"] and _tools_from_proto(message.tools)
+    values["priority"] = message.priority if message.HasField("priority") else Request.priority
+    values["type"] = type_from_proto(message.type)
+    values["context_phase_params"] = params_from_proto(message)
+    return Request(**values)
+
+
+def type_from_proto(number: int) -> RequestType:
+    if number not in pb.RequestType.values():
+        raise InvalidRequestError(f"type {number} is not a RequestType")
+    return RequestType[pb.RequestType.Name(number)]
+
+
+def _listed(strings: str | list[str]) -> list[str]:
+    return [strings] if isinstance(strings, str) else strings
+
+
+def _not_empty(numbers: list[Any]) -> list[Any]:
+    """An empty repeated field would arrive as one that is not set."""
+    if len(numbers) == 0:
+        raise ValueError("it is empty")
+    return numbers
+
+
+def _number_of(value: Any, choices: list[Any]) -> Any:
+    if value not in choices:
+        raise ValueError(f"{value!r} is not one of {choices}")
+    return choices.index(value)
+
+
+def _choice_of(name: str, number: int, choices: list[Any]) -> Any:
+    if not 0 <= number < len(choices):
+        raise InvalidRequestError(f"{name} cannot be {number}")
+    return choices[number]
+
+
+def _without_unset(message: Message) -> dict[str, Any]:
+    return {name: value for name, value in values_of(message).items() if value is not None}
+
+
+def _json_object(name: str, text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequestError(f"{name} is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise InvalidRequestError(f"{name} must be a JSON object")
+    return value
+
+
+def _sampling_from_proto(message: pb.SamplingConfig) -> SamplingConfig:
+    early_stopping = _choice_of("early_stopping", message.early_stopping, _EARLY_STOPPING)
+    return SamplingConfig(**_without_unset(message) | {"early_stopping": early_stopping})
+
+
+def _turn_from_proto(message: pb.ChatMessage) -> dict[str, Any]:
+    turn = _without_unset(message)
+    calls = [values_of(call) | {"function": values_of(call.function)} for call in turn.pop("tool_calls")]
+    return turn | {"tool_calls": calls} if calls else turn
+
+
+def _guidance_to_proto(guidance: GuidedDecoding) -> dict[str, Any]:
+    schema = guidance.json_schema
+    if isinstance(guidance.choice, str):
+        raise TypeError("choice must be a list of strings")
+    return vars(guidance) | {"json_schema": schema if schema is None or isinstance(schema, str) else json.dumps(schema)}
+
+
+def _guidance_from_proto(message: pb.GuidedDecoding) -> GuidedDecoding:
+    schema = _json_object("json_schema", message.json_schema) if message.HasField("json_schema") else None
+    return replace(GuidedDecoding(**values_of(message)), json_schema=schema, choice=list(message.choice) or None)
+
+
+def _tools_to_proto(config: ToolConfig) -> dict[str, Any]:
+    return vars(config) | {
+        "tools": list(map(json.dumps, config.tools)),
+        "choice": _number_of(config.choice, _TOOL_CHOICES),
+    }
+
+
+def _tools_from_proto(message: pb.ToolConfig) -> ToolConfig:
+    tools = [_json_object(f"tools[{index}]", text) for index, text in enumerate(message.tools)]
+    choice = _choice_of("tools.choice", message.choice, _TOOL_CHOICES)
+    return replace(ToolConfig(**_without_unset(message)), tools=tools, choice=choice)
+
+
+def _struct_from_proto(struct: Message) -> dict[str, Any]:
+    try:
+        return _with_integers(MessageToDict(struct))
+    except ValueError as error:
+        raise InvalidRequestError(f"chat_template_kwargs: {error}") from error
+
+
+def _with_integers(value: Any) -> Any:
+    """A Struct has only doubles, and a template would print 3 as 3.0."""
+    if isinstance(value, dict):
+        return {key: _with_integers(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_integers(item) for item in value]
+    return int(value) if isinstance(value, float) and value.is_integer() else value

@@ -1,0 +1,106 @@
+"""Responses to and from their gRPC form."""
+
+from typing import Any
+
+from baton.protobuf.fields import params_from_proto, runs_to_proto, values_of
+from baton.response import Beam, FinishReason, Logits, LogProb, Response, Result, ToolCall, Usage
+from baton.v1 import baton_pb2 as pb
+
+
+def response_to_proto(response: Response) -> pb.Response:
+    result = _result_to_proto(response.result) if response.result else None
+    values: dict[str, Any] = vars(response) | {"result": result}
+    return pb.Response(**values)
+
+
+def response_from_proto(message: pb.Response) -> Response:
+    values = values_of(message)
+    values["result"] = _result_from_proto(message.result) if message.HasField("result") else None
+    return Response(**values)
+
+
+def status_from_proto(message: pb.ClusterStatus) -> dict[str, Any]:
+    workers = [values_of(worker) | {"kv_blocks": values_of(worker.kv_blocks)} for worker in message.workers]
+    return values_of(message) | {"workers": workers}
+
+
+def _result_to_proto(result: Result) -> pb.Result:
+    stop, params = result.stop_reason, result.context_phase_params
+    message = pb.Result(
+        output_token_ids=runs_to_proto(result.output_token_ids),
+        text=result.text,
+        is_final=result.is_final,
+        finish_reason=_reason_to_proto(result.finish_reason),
+        stop_string=stop if isinstance(stop, str) else None,
+        stop_word=pb.TokenIds(ids=stop) if isinstance(stop, list) else None,
+        context_phase_params=vars(params) if params else None,
+        usage=vars(result.usage) if result.usage else None,
+        sequence_index=result.sequence_index,
+        is_sequence_final=result.is_sequence_final,
+        decoding_iterations=result.decoding_iterations,
+        reasoning=result.reasoning,
+        cum_log_probs=result.cum_log_probs or None,
+        context_logits=None if result.context_logits is None else vars(result.context_logits),
+    )
+    for beam in result.beams:
+        message.beams.add(**vars(beam) | {"finish_reason": _reason_to_proto(beam.finish_reason)})
+    for call in result.tool_calls:
+        message.tool_calls.add(**vars(call))
+    for log_probs in result.log_probs:
+        message.log_probs.add(tokens=map(_log_prob_to_proto, log_probs))
+    for logits in result.generation_logits:
+        message.generation_logits.add(**vars(logits))
+    for log_prob in result.prompt_log_probs:
+        message.prompt_log_probs.append(_log_prob_to_proto(log_prob))
+    return message
+
+
+def _result_from_proto(message: pb.Result) -> Result:
+    return Result(
+        output_token_ids=[list(beam.ids) for beam in message.output_token_ids],
+        text=message.text,
+        is_final=message.is_final,
+        finish_reason=_reason_from_proto(message.finish_reason),
+        stop_reason=message.stop_string or list(message.stop_word.ids) or None,
+        context_phase_params=params_from_proto(message),
+        usage=Usage(**values_of(message.usage)) if message.HasField("usage") else None,
+        sequence_index=message.sequence_index,
+        is_sequence_final=message.is_sequence_final,
+        decoding_iterations=message.decoding_iterations,
+        beams=list(map(_beam_from_proto, message.beams)),
+        reasoning=message.reasoning,
+        tool_calls=[ToolCall(**values_of(call)) for call in message.tool_calls],
+        log_probs=[list(map(_log_prob_from_proto, beam.tokens)) for beam in message.log_probs],
+        cum_log_probs=list(message.cum_log_probs),
+        generation_logits=[Logits(**values_of(logits)) for logits in message.generation_logits],
+        prompt_log_probs=list(map(_log_prob_from_proto, message.prompt_log_probs)),
+        context_logits=Logits(**values_of(message.context_logits)) if message.HasField("context_logits") else None,
+    )
+
+
+def _reason_to_proto(reason: FinishReason | None) -> str | None:
+    return reason.name if reason else None
+
+
+def _reason_from_proto(number: int) -> FinishReason | None:
+    return FinishReason[pb.FinishReason.Name(number)] if number else None
+
+
+def _beam_from_proto(message: pb.Beam) -> Beam:
+    reason, stop = _reason_from_proto(message.finish_reason), list(message.stop_reason) or None
+    return Beam(text=message.text, score=message.score, finish_reason=reason, stop_reason=stop)
+
+
+def _log_prob_to_proto(each: LogProb) -> pb.LogProb:
+    return pb.LogProb(
+        token_id=each.token_id,
+        log_prob=each.log_prob,
+        rank=each.rank,
+        top_token_ids=each.top.keys(),
+        top_log_probs=each.top.values(),
+    )
+
+
+def _log_prob_from_proto(message: pb.LogProb) -> LogProb:
+    top = dict(zip(message.top_token_ids, message.top_log_probs, strict=True))
+    return LogProb(token_id=message.token_id, log_prob=message.log_prob, rank=message.rank, top=top)
