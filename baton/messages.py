@@ -1,9 +1,11 @@
 """Internal: what the orchestrator and the workers say to each other."""
 
+import sys
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from baton.response import FinishReason
+from baton.request import OutputConfig
+from baton.response import FinishReason, LogProb
 
 
 class RequestKey(NamedTuple):
@@ -28,6 +30,43 @@ class Sampling:
     frequency_penalty: float = 0.0
 
 
+class Bias(NamedTuple):
+    """As arrays, because it can name every token."""
+
+    token_ids: bytes  # int64, each at most once
+    values: bytes  # float32
+
+
+class TopPDecay(NamedTuple):
+    factor: float
+    minimum: float
+    reset_id: int | None
+
+
+@dataclass(frozen=True, slots=True)
+class Rules:
+    """The rarer ways to steer a draw."""
+
+    bias: Bias | None = None
+    bad_words: list[list[int]] = field(default_factory=list)
+    no_repeat_ngram_size: int = 0
+    top_p_decay: TopPDecay | None = None
+    post_processors: tuple[str, ...] = ()
+    grammar: str | None = None  # for llguidance
+
+
+class BeamSettings(NamedTuple):
+    length_penalty: float = 1.0
+    diversity_rate: float = 0.0
+    # The search ends when enough beams have finished, and no live one is likely, or is able, to beat them.
+    early_stopping: Literal["enough", "likely", "certain"] = "likely"
+
+
+class BeamScores(NamedTuple):
+    live: list[float]
+    finished: list[float]
+
+
 @dataclass(frozen=True, slots=True)
 class Task:
     """All that an answer's tokens depend on, besides the model, and how urgent they are."""
@@ -39,6 +78,11 @@ class Task:
     stop_words: list[list[int]] = field(default_factory=list)
     cache_salt: str = ""
     priority: float = 0.5
+    width: int = 1  # the number of sequences, or of beams
+    beams: BeamSettings | None = None
+    rules: Rules | None = None
+    output: OutputConfig | None = None
+    position_ids: list[int] | None = None
 
 
 # From the orchestrator to a worker.
@@ -68,8 +112,18 @@ class Generate:
 
     key: RequestKey
     task: Task
-    outputs: list[list[int]]  # each sequence's tokens so far
+    outputs: list[list[int]]  # each sequence's or live beam's tokens so far
     source: str | None = None
+    finished: tuple[int, ...] = ()  # the sequences that need no more
+    beam_scores: BeamScores | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class StopSequence:
+    """A stop string has ended one sequence of several."""
+
+    key: RequestKey
+    sequence_index: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -183,6 +237,35 @@ class Token:
     finish_reason: FinishReason | None = None
     stop_word: list[int] | None = None
     cached_tokens: int = 0
+    log_prob: LogProb | None = None
+    logits: bytes | None = None
+
+
+class Extension(NamedTuple):
+    parent: int  # among the live beams of the step before
+    score: float  # if the token finishes the beam, after the length penalty
+    token: Token
+
+
+@dataclass(frozen=True, slots=True)
+class BeamStep:
+    """The extensions whose tokens finish nothing are the new live beams, in this order."""
+
+    key: RequestKey
+    position: int
+    extensions: list[Extension]
+    is_last: bool
+    cached_tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class PromptScores:
+    """What the model said at a chunk of the prompt. Whenever a prompt is computed again, they begin again at 0."""
+
+    key: RequestKey
+    start: int
+    log_probs: list[LogProb]
+    logits: bytes
 
 
 @dataclass(frozen=True, slots=True)
@@ -218,6 +301,7 @@ class CatchingUp:
 class Failed:
     key: RequestKey
     reason: str
+    is_invalid: bool = False  # the request's own rules are the cause, so another try would fail alike
 
 
 @dataclass(frozen=True, slots=True)
@@ -246,10 +330,19 @@ class Started:
     kv_format: str  # KV can move only between workers for which this is equal
     memory_share: int = 0  # the bytes that its pool was sized from
     stats: WorkerStats = WorkerStats()
+    num_blocks: int = sys.maxsize
+    tokens_per_block: int = 1
+
+    def room_after(self, prompt_length: int, width: int) -> int:
+        """How many tokens each of so many sequences can have here. They share the prompt's full blocks."""
+        shared = prompt_length // self.tokens_per_block
+        blocks_each = shared + (self.num_blocks - shared) // width
+        return min(self.max_seq_len, blocks_each * self.tokens_per_block) - prompt_length
 
 
-Command = Prefill | Reserve | Generate | Cancel | PeerMessage | LinkMessage
-Event = Token | Received | Allocated | Landed | CatchingUp | Failed | PeerMessage | LinkMessage
+Command = Prefill | Reserve | Generate | StopSequence | Cancel | PeerMessage | LinkMessage
+Output = Token | BeamStep | Failed  # what a draw leads to
+Event = Output | PromptScores | Received | Allocated | Landed | CatchingUp | PeerMessage | LinkMessage
 
 
 class Report(NamedTuple):

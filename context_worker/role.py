@@ -6,7 +6,7 @@ A prompt that is pulled while it is still prefilling is never held: its blocks a
 from collections.abc import Callable
 from functools import partial
 
-from baton.messages import Allocated, Event, Failed, Grant, Offer, Prefill, Pull, RequestKey, Token, Unavailable
+from baton.messages import Allocated, Event, Grant, Offer, Output, Prefill, Pull, RequestKey, Unavailable
 from context_worker.sending import Sending
 from kv_transfer.leases import Leases
 from kv_transfer.ledger import Ledger, LinkEnd, Transfer
@@ -58,7 +58,7 @@ class ContextRole:
                 for key in list(ledger.jobs):
                     self._advance(peer, key)
 
-    def on_output(self, output: Token | Failed) -> None:
+    def on_output(self, output: Output) -> None:
         key = output.key
         if (request := self._prefilling.get(key)) is None:
             return

@@ -7,7 +7,19 @@ KV is only a cache. Whatever goes wrong with a transfer, the remedy is to comput
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from baton.messages import CatchingUp, Event, Failed, Generate, Grant, Landed, Offer, Pull, RequestKey, Reserve, Token
+from baton.messages import (
+    CatchingUp,
+    Event,
+    Generate,
+    Grant,
+    Landed,
+    Offer,
+    Output,
+    Pull,
+    RequestKey,
+    Reserve,
+    StopSequence,
+)
 from kv_transfer.ledger import Ledger, LinkEnd, Transfer
 from kv_transfer.plan import TransferPlanner
 from model_engine.request import EngineRequest
@@ -55,7 +67,8 @@ class GenerationRole:
         if command.key in self._early:
             self._continue_early(command)
             return
-        self._requests[command.key] = request = EngineRequest(command.key, command.task, command.outputs)
+        self._requests[command.key] = request = EngineRequest(command.key, command.task, [[]])
+        request.continue_from(command.outputs, command.finished, command.beam_scores)
         if command.source is not None and command.source in self.ledgers:
             self._queue(request, command.source)
         else:
@@ -74,9 +87,15 @@ class GenerationRole:
             if request.num_unscheduled > len(request.sequences) and request.sequences[0].num_outputs:
                 self._emit(CatchingUp(request.key))
 
-    def on_output(self, output: Token | Failed) -> None:
+    def on_output(self, output: Output) -> None:
         if output.key in self._requests and self._requests[output.key].ended:
             del self._requests[output.key]
+
+    def stop_sequence(self, command: StopSequence) -> None:
+        if request := self._requests.get(command.key):
+            self._scheduler.stop_sequence(request, command.sequence_index)
+            if request.ended:
+                self.cancel(command.key)
 
     def cancel(self, key: RequestKey) -> None:
         if request := self._requests.pop(key, None):
@@ -160,8 +179,7 @@ class GenerationRole:
                 self._start_stall_clock(peer)
             else:
                 self.compute_locally(peer, key)
-        for sequence, output in zip(request.sequences, command.outputs, strict=True):
-            sequence.token_ids[len(request.task.prompt) :] = output
+        request.continue_from(command.outputs, command.finished, command.beam_scores)
         if (num_landed := self._early.pop(key)) is not None:
             self._scheduler.start_reserved(request, num_landed)
 

@@ -28,7 +28,8 @@ class Admission:
         self._max_decodes = min(max_batch_size, max_num_tokens)
         self._queue, self._holds = WaitingQueue(), Holds()
         self._turns, self._passing_turns = Turns(), Turns()
-        self._active: set[EngineRequest] = set()  # these have a place in the batch
+        self._active: set[EngineRequest] = set()  # these have a place in the batch for each sequence
+        self._num_places = 0  # the last request to get in may take more than are left
         self._owners: set[EngineRequest] = set()  # these have blocks
         self._passers: set[EngineRequest] = set()  # owners that were admitted since the last one whose turn it was
         self._refused: set[Kinds] = set()  # there is no use in trying these again until something changes
@@ -52,6 +53,7 @@ class Admission:
         if not self._active:
             self._batch_has_begun = False
         self._active.add(request)
+        self._num_places += request.task.width
         self._owners.add(request)
         self.reconsider()
         return request, kind
@@ -63,7 +65,7 @@ class Admission:
         self._refused.clear()
 
     def hold(self, request: EngineRequest, on_given_up: Callable[[], object]) -> None:
-        self._active.remove(request)
+        self._leave_batch(request)
         self._holds.add(request, on_given_up)
         if not request.awaited_by:  # it is in nobody's way
             self._passers.discard(request)
@@ -79,20 +81,26 @@ class Admission:
     def withdraw(self, request: EngineRequest) -> None:
         """Takes a request out of the queue, the batch or the holds. It keeps its blocks until `free`."""
         self._queue.discard(request)
-        self._active.discard(request)
+        self._leave_batch(request)
         self._holds.discard(request)
         self.reconsider()
 
     def free(self, request: EngineRequest) -> None:
-        self._free_blocks(request)
+        for sequence in request.sequences:
+            self._cache.free(sequence)
         self._owners.discard(request)
         self._passers.discard(request)
         self.reconsider()
 
+    def _leave_batch(self, request: EngineRequest) -> None:
+        if request in self._active:
+            self._active.remove(request)
+            self._num_places -= request.task.width
+
     def _has_place(self) -> bool:
         if self._capacity.admits_together and self._batch_has_begun and self._active:
             return False
-        return len(self._active) < self._max_batch_size
+        return self._num_places < self._max_batch_size
 
     def _room_to_hold(self, line: Line) -> float:
         return self._max_batch_size - self._holds.num_awaited_by[line] if line else math.inf
@@ -118,13 +126,14 @@ class Admission:
 
         So it begins at the latest when the requests that were there before them have gone.
         """
-        if len(self._active) + 1 >= self._max_decodes:
+        if self._num_places + 1 >= self._max_decodes:
             return None
         if self._room_to_hold(first.awaited_by) <= len(self._active) + 1:
             lines = lines - {first.awaited_by}
         claim = self._capacity.claim
         while passer := self._queue.first(self._passing_turns.order(lines), kinds, lines, max_length):
-            if sum(map(claim, (first, passer, *self._passers))) <= self._cache.num_blocks and self._allocate(passer):
+            leaves_blocks = sum(map(claim, (first, passer, *self._passers))) <= self._cache.num_blocks
+            if leaves_blocks and self._num_places + passer.task.width < self._max_decodes and self._allocate(passer):
                 self._passing_turns.advance(lines)
                 self._passers.add(passer)
                 return passer
@@ -133,11 +142,11 @@ class Admission:
 
     def _allocate(self, request: EngineRequest) -> bool:
         spare_blocks = self._capacity.spare_blocks(request, self._active)
-        while not all(self._cache.allocate(sequence, spare_blocks) for sequence in request.sequences):
-            self._free_blocks(request)
+        [sequence] = request.sequences
+        while not self._cache.allocate(sequence, spare_blocks, may_reuse=not request.scores_prompt):
             if not (self.give_up_lease() or self._give_up_hold_in_cycle()):
                 return False
-        request.cached_tokens = min(request.cached_tokens, request.sequences[0].num_computed)
+        request.cached_tokens = min(request.cached_tokens, sequence.num_computed)
         return True
 
     def _give_up_hold_in_cycle(self) -> bool:
@@ -153,7 +162,3 @@ class Admission:
             return False
         self._holds.give_up(awaited[-1])
         return True
-
-    def _free_blocks(self, request: EngineRequest) -> None:
-        for sequence in request.sequences:
-            self._cache.free(sequence)

@@ -27,10 +27,17 @@ class MaxUtilization:
         self._cache = cache
 
     def claim(self, request: EngineRequest) -> int:
-        return sum(self._cache.blocks_for(len(sequence.token_ids)) for sequence in request.sequences) + 1
+        return _blocks_of_first(self._cache, request) + self._blocks_to_fork(request) + 1
 
     def spare_blocks(self, newcomer: EngineRequest, active: Collection[EngineRequest]) -> int:
-        return len(active)  # or their next tokens would preempt the newcomer at once
+        # Or their next tokens would preempt the newcomer at once.
+        return sum(request.task.width for request in active) + self._blocks_to_fork(newcomer)
+
+    def _blocks_to_fork(self, request: EngineRequest) -> int:
+        if request.task.width == 1 or not request.decodes:
+            return 0
+        longest = max(len(request.task.prompt) + 1, *(len(each.token_ids) for each in request.all_sequences))
+        return self._cache.blocks_for_all(request.task, longest) - _blocks_of_first(self._cache, request)
 
 
 class GuaranteedNoEvict:
@@ -43,21 +50,27 @@ class GuaranteedNoEvict:
 
     def claim(self, request: EngineRequest) -> int:
         if not request.decodes:
-            return self._blocks_for_known_tokens(request)
-        return len(request.sequences) * self._cache.blocks_for(len(request.task.prompt) + request.task.max_tokens)
+            return _blocks_of_first(self._cache, request)
+        return self._cache.blocks_for_all(request.task, len(request.task.prompt) + request.task.max_tokens)
 
     def spare_blocks(self, newcomer: EngineRequest, active: Collection[EngineRequest]) -> int:
-        owned = sum(len(sequence.block_tables[0]) for request in active for sequence in request.sequences)
-        return sum(map(self.claim, (newcomer, *active))) - owned - self._blocks_for_known_tokens(newcomer)
-
-    def _blocks_for_known_tokens(self, request: EngineRequest) -> int:
-        return sum(self._cache.blocks_for(len(sequence.token_ids)) for sequence in request.sequences)
+        owned = sum(map(_num_owned, active))
+        return sum(map(self.claim, (newcomer, *active))) - owned - _blocks_of_first(self._cache, newcomer)
 
 
 class StaticBatch(GuaranteedNoEvict):
     """The same, but a new batch starts only when the last has ended."""
 
     admits_together = True
+
+
+def _blocks_of_first(cache: KvCacheManager, request: EngineRequest) -> int:
+    return cache.blocks_for(len(request.sequences[0].token_ids))
+
+
+def _num_owned(request: EngineRequest) -> int:
+    tables = [sequence.block_tables[0] for sequence in request.sequences]
+    return len(tables[0] if len(tables) == 1 else set().union(*tables))
 
 
 POLICIES: dict[CapacityPolicy, type[MaxUtilization | GuaranteedNoEvict]] = {

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from model_engine.kernels.cuda.launch import upload
 from model_engine.kernels.cuda.paging import ROWS_PER_TILE, SEGMENT_KEYS, Paging, PagingShape, pack_paging
 from model_engine.kernels.interface import Span
+from model_engine.kernels.upload import upload
 from model_engine.kv_cache.tensors import KvTensors
 from model_engine.models.decoder import Decoder, LayerCache
 
@@ -44,6 +45,8 @@ class GraphedDecoder:
         rows = max((shape.rows for shape in shapes), default=0)
         size = max((sum(shape.part_sizes) + shape.blocks for shape in shapes), default=0)
         self._token_ids = torch.zeros(rows, dtype=torch.int64, device=self._device)
+        self._shifts = torch.zeros(rows, dtype=torch.int32, device=self._device)
+        self._has_shifts = False
         # All entries are unused during capture, so no block is touched.
         self._packed = [
             torch.full((size,), -1, dtype=torch.int32, device=self._device) for _ in model.spec.layer_groups
@@ -51,12 +54,20 @@ class GraphedDecoder:
         if shapes:
             self._capture()
 
-    def hidden_states(self, token_ids: Tensor, spans_by_group: Sequence[Sequence[Span]]) -> Tensor:
+    def hidden_states(
+        self, token_ids: Tensor, spans_by_group: Sequence[Sequence[Span]], shifts: np.ndarray | None = None
+    ) -> Tensor:
+        """`shifts` are added to the positions that the rows are rotated by."""
         needed = PagingShape.of(spans_by_group[0])
         shape = next((shape for shape in self._shapes if shape.holds(needed)), None)
         if shape is None:
             packed = [upload(pack_paging(spans, needed), self._device) for spans in spans_by_group]
-            return self._launch(token_ids, packed, needed)
+            return self._launch(token_ids, packed, needed, 0 if shifts is None else upload(shifts, self._device))
+        if self._has_shifts:
+            self._shifts.zero_()
+        self._has_shifts = shifts is not None
+        if shifts is not None:
+            upload(shifts, self._device, into=self._shifts)
         self._token_ids[: len(token_ids)] = token_ids
         for spans, target in zip(spans_by_group, self._packed, strict=True):
             upload(pack_paging(spans, shape), self._device, into=target)
@@ -64,17 +75,17 @@ class GraphedDecoder:
         graph.replay()
         return hidden[: len(token_ids)]
 
-    def _launch(self, token_ids: Tensor, packed: list[Tensor], shape: PagingShape) -> Tensor:
+    def _launch(self, token_ids: Tensor, packed: list[Tensor], shape: PagingShape, shifts: Tensor | int) -> Tensor:
         pagings = [Paging.within(each, shape) for each in packed]
         caches = [LayerCache(blocks, pagings[group]) for group, blocks in self._kv.layers]
-        return self._model.hidden_states(token_ids, pagings[0].positions[: shape.rows], caches)
+        return self._model.hidden_states(token_ids, pagings[0].positions[: shape.rows] + shifts, caches)
 
     def _capture(self) -> None:
         memory, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             for shape in sorted(self._shapes, reverse=True):  # the smaller ones then fit in the memory of the largest
-                inputs = self._token_ids[: shape.rows], self._packed, shape
+                inputs = self._token_ids[: shape.rows], self._packed, shape, self._shifts[: shape.rows]
                 self._launch(*inputs)  # kernels cannot be loaded during a capture
                 graph = torch.cuda.CUDAGraph()
                 graph.capture_begin(memory, capture_error_mode="thread_local")

@@ -8,40 +8,58 @@ import torch
 from torch import Tensor
 
 from model_engine.cuda_graphs import GraphedDecoder
-from model_engine.kernels.cuda.launch import upload
 from model_engine.kernels.cuda.paging import PagingShape
 from model_engine.kernels.interface import Span
+from model_engine.kernels.upload import upload
 from model_engine.kv_cache.tensors import KvTensors
 from model_engine.models.decoder import Decoder
+from model_engine.readout import Readout
 from model_engine.sampling.cuda_sampler import sample_on_device
-from model_engine.step_plan import StepPlan
+from model_engine.sampling.post_processors import PostProcessors
+from model_engine.step_plan import Chunk, Outcome, StepPlan
+
+_SCORED_ROWS = 256  # of a prompt's logits at a time; a whole step's would take gigabytes
 
 
 class CudaRunner:
     steps_ahead = 1
 
-    def __init__(self, model: Decoder, kv: KvTensors, graph_shapes: list[PagingShape]) -> None:
+    def __init__(
+        self,
+        model: Decoder,
+        kv: KvTensors,
+        graph_shapes: list[PagingShape],
+        post_processors: PostProcessors | None = None,
+    ) -> None:
         self.model, self.kv = model, kv
         self._layers = GraphedDecoder(model, kv, graph_shapes)
+        self._post_processors = post_processors or PostProcessors()
         self._last_drawn = torch.zeros(1, dtype=torch.int64, device=model.kernels.device)
-        self._launched: deque[tuple[Tensor, torch.cuda.Event]] = deque()
+        self._launched: deque[tuple[Tensor, Readout | None, torch.cuda.Event]] = deque()
 
     def launch(self, plan: StepPlan) -> None:
-        logits, tokens = self.logits(plan), torch.empty(0)
-        if draws := [chunk.draw for chunk in plan.chunks if chunk.draw]:
-            carried_from = [chunk.carried_from for chunk in plan.chunks if chunk.draw]
+        readout = Readout(plan, self._post_processors) if plan.has_extras else None
+        if readout:
+            self.kv.copy_forked_blocks(plan.chunks)
+        logits, tokens = self.logits(plan, readout), torch.empty(0)
+        if draws := [draw for chunk in plan.chunks for draw in chunk.draws]:
+            carried_from = [chunk.carried_from for chunk in plan.chunks for _ in chunk.draws]
+            logits = readout.prepare_draws(logits) if readout else logits
             self._last_drawn = sample_on_device(logits, draws, carried_from, self._last_drawn)
             tokens = self._last_drawn.to("cpu", non_blocking=True)
+            if readout:
+                readout.measure(self._last_drawn)
         done = torch.cuda.Event(blocking=True)
         done.record()
-        self._launched.append((tokens, done))
+        self._launched.append((tokens, readout, done))
 
-    def collect(self) -> list[int | None]:
-        tokens, done = self._launched.popleft()
+    def collect(self) -> list[Outcome]:
+        on_host, readout, done = self._launched.popleft()
         done.synchronize()  # not the whole device, which would wait for transfers and for the next step
-        return [None if token < 0 else token for token in tokens.tolist()]
+        tokens = [None if token < 0 else token for token in on_host.tolist()]
+        return readout.outcomes(tokens) if readout else [*tokens]
 
-    def logits(self, plan: StepPlan) -> Tensor:
+    def logits(self, plan: StepPlan, readout: Readout | None = None) -> Tensor:
         """Computes the chunks' KV, and gives a row of logits for each chunk that has a draw."""
         chunks, device = plan.chunks, self.model.kernels.device
         rows = [end - 1 for end in accumulate(len(chunk.token_ids) for chunk in chunks)]
@@ -60,7 +78,24 @@ class CudaRunner:
             [Span(chunk.start, len(chunk.token_ids), chunk.block_tables[group]) for chunk in chunks]
             for group in range(len(self.model.spec.layer_groups))
         ]
-        hidden = self._layers.hidden_states(token_ids, spans_by_group)
+        hidden = self._layers.hidden_states(token_ids, spans_by_group, _position_shifts(chunks) if readout else None)
+        for last_row, chunk in zip(rows, chunks, strict=True) if readout else ():
+            if readout and chunk.scoring:
+                scored = hidden[last_row + 1 - len(chunk.token_ids) :][: chunk.num_undrawn]
+                readout.score_prompt(chunk, map(self.model.logits, scored.split(_SCORED_ROWS) if len(scored) else ()))
         if not len(drawing_rows):
             return torch.empty(0, self.model.spec.vocab_size, device=device)
         return self.model.logits(hidden[drawing_rows])
+
+
+def _position_shifts(chunks: list[Chunk]) -> np.ndarray | None:
+    """How far each row's position is from its token's index, if any is."""
+    shifts: list[int] = []
+    for chunk in chunks:
+        given = chunk.extras and chunk.extras.positions
+        shifts += (
+            [position - index for index, position in enumerate(given, chunk.start)]
+            if given
+            else [0] * len(chunk.token_ids)
+        )
+    return np.array(shifts, np.int32) if any(shifts) else None

@@ -48,7 +48,7 @@ def require_agreement_with_pytorch(layout: KvLayout, kernels: Kernels) -> None:
     mixed = [Chunk(long[-1:], len(long) - 1, [table], _GREEDY), Chunk(short, 0, [other_table], _GREEDY)]
     check("a decode beside a prompt", mixed, [long, short])
     runner.launch(StepPlan(mixed))
-    after_long, after_short = (token or 0 for token in runner.collect())
+    after_long, after_short = (token if isinstance(token, int) else 0 for token in runner.collect())
     carried = [Chunk([0], len(short), [other_table], _GREEDY, 1), Chunk([0], len(long), [table], _GREEDY, 0)]
     check("decodes of carried tokens", carried, [[*short, after_short], [*long, after_long]])
 

@@ -1,6 +1,6 @@
 """Builds an engine in two stages: the model first, then a pool in the memory that is left."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -17,6 +17,9 @@ from model_engine.models.decoder import Decoder
 from model_engine.models.spec import ModelSpec
 from model_engine.models.weights import Checkpoint, Weights, random_weights
 from model_engine.runner import Runner
+from model_engine.sampling.grammar import GrammarCompiler, Vocabulary
+from model_engine.sampling.guide import Guides
+from model_engine.sampling.post_processors import PostProcessors
 from model_engine.scheduler import Scheduler
 from model_engine.warm_up import warm_up
 
@@ -36,11 +39,16 @@ class EngineSettings:
     max_num_tokens: int
     kv_cache: KvCacheConfig
     capacity_policy: CapacityPolicy = "MAX_UTILIZATION"
+    vocabulary: Vocabulary | None = None  # without one, it follows no grammar
+    post_processors: dict[str, str] = field(default_factory=dict)
+    batched_post_processors: dict[str, str] = field(default_factory=dict)
 
 
 class LoadedModel:
     def __init__(self, settings: EngineSettings) -> None:
         self._settings = settings
+        self._post_processors = PostProcessors(settings.post_processors, settings.batched_post_processors)
+        self.guides = Guides(GrammarCompiler(settings.vocabulary)) if settings.vocabulary else None
         self.device = torch.device(settings.device)
         dtype = getattr(torch, settings.dtype)
         self.layout = KvLayout(settings.spec, dtype, settings.kv_cache.tokens_per_block)
@@ -81,7 +89,7 @@ class LoadedModel:
         torch.cuda.empty_cache()
         runner = self._cpu_runner(num_blocks) if self.device.type == "cpu" else self._cuda_runner(num_blocks)
         limits = settings.max_batch_size, settings.max_num_tokens
-        return Scheduler(cache, *limits, runner.steps_ahead > 0, settings.capacity_policy), runner
+        return Scheduler(cache, *limits, runner.steps_ahead > 0, settings.capacity_policy, self.guides), runner
 
     def _checked_cuda_runner(self) -> "CudaRunner":
         from model_engine import cuda_self_check
@@ -102,7 +110,9 @@ class LoadedModel:
         limits = self._settings.max_batch_size, self._settings.max_num_tokens
         try:
             kv = KvTensors(self.layout, num_blocks, self.device)
-            runner = CudaRunner(self._decoder, kv, graph_shapes(*limits, self.layout.tokens_per_block))
+            runner = CudaRunner(
+                self._decoder, kv, graph_shapes(*limits, self.layout.tokens_per_block), self._post_processors
+            )
             warm_up(runner, kv, *limits)
         except torch.OutOfMemoryError as error:
             raise ConfigError(f"the largest step and {num_blocks} KV blocks do not fit the GPU: {error}") from error
@@ -110,6 +120,6 @@ class LoadedModel:
         return runner
 
     def _cpu_runner(self, num_blocks: int) -> Runner:
-        runner = Runner(self._decoder, KvTensors(self.layout, num_blocks, self.device))
+        runner = Runner(self._decoder, KvTensors(self.layout, num_blocks, self.device), self._post_processors)
         warm_up(runner, runner.kv, max_batch_size=1, max_num_tokens=1)  # one set of kernels serves every size
         return runner

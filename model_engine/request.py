@@ -1,9 +1,21 @@
 """A request as the engine sees it."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
+from typing import Protocol
 
-from baton.messages import RequestKey, Task
+from baton.messages import BeamScores, RequestKey, Task
 from model_engine.kv_cache.prefix_index import BlockHash
+from model_engine.step_plan import Candidate
+
+
+class Guide(Protocol):
+    """Follows a request's grammar."""
+
+    is_ready: bool  # until then the grammar is being compiled, and the request is left out of every step
+
+    def allowed_after(self, sequence_index: int, output: list[int]) -> bytes:
+        """A bit for each token ID. Raises GrammarError."""
 
 
 @dataclass(eq=False)
@@ -21,6 +33,9 @@ class Sequence:
     finished: bool = False
     block_tables: list[list[int]] = field(default_factory=list)  # one for each cache group
     block_hashes: list[BlockHash] = field(default_factory=list)
+    borrowed: list[int] | None = None  # after a fork: each group's partly filled block, until a step has copied it
+    score: float = 0.0  # of a beam
+    candidates: list[Candidate] | None = None  # of a beam that waits for the others to have theirs
 
     @property
     def num_outputs(self) -> int:
@@ -32,6 +47,8 @@ class Sequence:
 
 
 class EngineRequest:
+    """Its first sequence computes or receives the prompt alone. The others are `unforked` until they can share it."""
+
     def __init__(
         self, key: RequestKey, task: Task, outputs: list[list[int]], decodes: bool = True, awaited_by: str | None = None
     ) -> None:
@@ -43,15 +60,55 @@ class EngineRequest:
         self.task = task
         self.decodes = decodes
         self.awaited_by = awaited_by
-        self.sequences = [Sequence(task, index, task.prompt + output) for index, output in enumerate(outputs)]
+        self.sequences = [Sequence(task, 0, task.prompt.copy())]
+        self.continue_from(outputs)
+        self.guide: Guide | None = None
         self.cached_tokens = len(task.prompt)  # lowered at each allocation, to what never had to be computed
         self.steps_in_flight = 0
         self.num_pins = 0  # transfers that read its blocks
         self.ended = False
 
+    def continue_from(
+        self, outputs: list[list[int]], finished: Collection[int] = (), beam_scores: BeamScores | None = None
+    ) -> None:
+        """Replaces the outputs, before anything but the prompt is computed. The first sequence keeps its blocks."""
+        task, [first] = self.task, self.sequences
+        if not any(outputs):
+            outputs = [[]] * (1 if task.beams else task.width)
+        indices = [index for index in range(len(outputs)) if index not in finished]
+        first.index, first.token_ids[len(task.prompt) :] = indices[0], outputs[indices[0]]
+        self.unforked = [Sequence(task, index, task.prompt + outputs[index]) for index in indices[1:]]
+        self.finished_scores = list(beam_scores.finished) if beam_scores else []  # of the best beams that have ended
+        if beam_scores:
+            for sequence, score in zip(self.all_sequences, beam_scores.live, strict=True):
+                sequence.score = score
+
+    def unfork(self) -> None:
+        """Once it has no blocks."""
+        first, *self.unforked = [sequence for sequence in self.all_sequences if not sequence.finished]
+        self.sequences = [first]
+        for sequence in self.all_sequences:
+            sequence.candidates = None
+
+    @property
+    def all_sequences(self) -> list[Sequence]:
+        return self.sequences + self.unforked
+
+    @property
+    def is_ready(self) -> bool:
+        return self.guide is None or self.guide.is_ready
+
+    @property
+    def scores_prompt(self) -> bool:
+        """Whether it needs the logits of every prompt token, and so can use no cached block."""
+        output = self.task.output
+        wants_them = output is not None and (output.prompt_log_probs is not None or output.context_logits)
+        return wants_them and not self.sequences[0].num_outputs
+
     @property
     def num_tokens(self) -> int:
-        return sum(len(sequence.token_ids) for sequence in self.sequences)
+        """The prompt counts once."""
+        return len(self.task.prompt) + sum(sequence.num_outputs for sequence in self.all_sequences)
 
     @property
     def num_unscheduled(self) -> int:

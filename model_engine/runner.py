@@ -11,15 +11,18 @@ from model_engine.kernels.interface import Kernels, Span
 from model_engine.kernels.step import Forward, Replaying, Step
 from model_engine.kv_cache.tensors import KvTensors
 from model_engine.models.decoder import Decoder, LayerCache
+from model_engine.readout import Readout
+from model_engine.sampling.post_processors import PostProcessors
 from model_engine.sampling.sampler import sample
-from model_engine.step_plan import StepPlan
+from model_engine.step_plan import Chunk, Draw, Outcome, StepPlan
 
 
 class Runner:
     steps_ahead = 0
 
-    def __init__(self, model: Decoder, kv: KvTensors) -> None:
+    def __init__(self, model: Decoder, kv: KvTensors, post_processors: PostProcessors | None = None) -> None:
         self.model, self.kv = model, kv
+        self._post_processors = post_processors or PostProcessors()
         kernels, forward, tokens_per_block = model.kernels, partial(_forward, model, kv), kv.layout.tokens_per_block
         self._compute: Callable[[Step], Tensor] = (
             kernels.replayer(forward, tokens_per_block)
@@ -30,41 +33,58 @@ class Runner:
     def launch(self, plan: StepPlan) -> None:
         self._plan = plan
 
-    def collect(self) -> list[int | None]:
+    def collect(self) -> list[Outcome]:
         return self.run(self._plan)
 
-    def run(self, plan: StepPlan) -> list[int | None]:
-        draws = [chunk.draw for chunk in plan.chunks if chunk.draw]
-        return [sample(row, draw) for row, draw in zip(self.logits(plan).cpu().numpy(), draws, strict=True)]
+    def run(self, plan: StepPlan) -> list[Outcome]:
+        if not plan.has_extras:
+            return [*_sample(self.logits(plan), [chunk.draw for chunk in plan.chunks if chunk.draw])]
+        self.kv.copy_forked_blocks(plan.chunks)
+        readout, scored = Readout(plan, self._post_processors), [chunk for chunk in plan.chunks if chunk.scoring]
+        sizes = [sum(bool(chunk.draw) for chunk in plan.chunks), *(chunk.num_undrawn for chunk in scored)]
+        drawn, *prompts = self.logits(plan).split(sizes)
+        for chunk, logits in zip(scored, prompts, strict=True):
+            readout.score_prompt(chunk, [logits] if len(logits) else [])
+        tokens = _sample(readout.prepare_draws(drawn), readout.draws)
+        readout.measure(torch.tensor([-1 if token is None else token for token in tokens], device=drawn.device))
+        return readout.outcomes(tokens)
 
     def logits(self, plan: StepPlan) -> Tensor:
-        """Computes the chunks' KV, and gives a row of logits for each chunk that has a draw."""
+        """Computes the chunks' KV. Gives a row for each chunk that has a draw, then the other rows of scored ones."""
         return self._compute(_step_of(plan))
+
+
+def _sample(logits: Tensor, draws: list[Draw]) -> list[int | None]:
+    return [sample(row, draw) for row, draw in zip(logits.cpu().numpy(), draws, strict=True)]
 
 
 def _step_of(plan: StepPlan) -> Step:
     drawn = [(chunk, len(chunk.token_ids) - 1, len(chunk.token_ids)) for chunk in plan.chunks if chunk.draw]
-    others = [(chunk, 0, len(chunk.token_ids) - bool(chunk.draw)) for chunk in plan.chunks]
-    step = Step([], [], [[] for _ in plan.chunks[0].block_tables], len(drawn))
-    for chunk, first, end in drawn + others:
-        if first < end:
-            step.token_ids.extend(chunk.token_ids[first:end])
-            step.positions.extend(range(chunk.start + first, chunk.start + end))
-            for spans, blocks in zip(step.spans, chunk.block_tables, strict=True):
-                spans.append(Span(chunk.start + first, end - first, blocks))
+    scored: list[tuple[Chunk, int, int]] = []
+    others: list[tuple[Chunk, int, int]] = []
+    for chunk in plan.chunks:
+        if end := chunk.num_undrawn:
+            (scored if chunk.scoring else others).append((chunk, 0, end))
+    step = Step([], [], [[] for _ in plan.chunks[0].block_tables], len(drawn) + sum(end for _, _, end in scored))
+    for chunk, first, end in drawn + scored + others:
+        step.token_ids.extend(chunk.token_ids[first:end])
+        positions = chunk.extras and chunk.extras.positions
+        step.positions.extend(positions[first:end] if positions else range(chunk.start + first, chunk.start + end))
+        for spans, blocks in zip(step.spans, chunk.block_tables, strict=True):
+            spans.append(Span(chunk.start + first, end - first, blocks))
     return step
 
 
 def _forward(
-    model: Decoder, kv: KvTensors, token_ids: Tensor, positions: Tensor, pagings: Sequence[Any], num_draws: int
+    model: Decoder, kv: KvTensors, token_ids: Tensor, positions: Tensor, pagings: Sequence[Any], num_logits: int
 ) -> Tensor:
     hidden = model.hidden_states(
         token_ids, positions, [LayerCache(blocks, pagings[group]) for group, blocks in kv.layers]
     )
-    return model.logits(hidden[:num_draws]) if num_draws else hidden.new_empty(0, model.spec.vocab_size).float()
+    return model.logits(hidden[:num_logits]) if num_logits else hidden.new_empty(0, model.spec.vocab_size).float()
 
 
 def _call_directly(kernels: Kernels, forward: Forward, tokens_per_block: int, step: Step) -> Tensor:
     token_ids, positions = (torch.tensor(values, device=kernels.device) for values in (step.token_ids, step.positions))
     pagings = [kernels.plan_paging(spans, tokens_per_block) for spans in step.spans]
-    return forward(token_ids, positions, pagings, step.num_draws)
+    return forward(token_ids, positions, pagings, step.num_logits)

@@ -2,16 +2,19 @@
 
 from collections import deque
 from collections.abc import Callable, Collection
+from typing import cast
 
 from baton.config import CapacityPolicy
-from baton.messages import Failed, Token
+from baton.messages import Failed, Output, PromptScores
 from model_engine.admission import ANY, LOCAL, REMOTE, Admission
 from model_engine.capacity import POLICIES
+from model_engine.chunking import take_chunk
 from model_engine.kv_cache.manager import KvCacheManager
-from model_engine.request import EngineRequest, Sequence
-from model_engine.sampling.rules import finish_of, next_draw
+from model_engine.progress import Progress
+from model_engine.request import EngineRequest, Guide, Sequence
+from model_engine.sampling.rules import can_look_ahead
 from model_engine.step_budget import PromptShares
-from model_engine.step_plan import Chunk, StepPlan
+from model_engine.step_plan import Chunk, Outcome, Scores, StepPlan
 from model_engine.waiting_queue import Kind, by_age, by_priority
 
 _Work = tuple[EngineRequest, Sequence, Chunk]
@@ -32,6 +35,7 @@ class Scheduler:
         max_num_tokens: int,
         looks_ahead: bool = False,
         capacity_policy: CapacityPolicy = "MAX_UTILIZATION",
+        new_guide: Callable[[EngineRequest, str], Guide] | None = None,
     ) -> None:
         self.cache = cache
         self.prefill_tokens = 0
@@ -40,13 +44,16 @@ class Scheduler:
         self._looks_ahead = looks_ahead
         self._capacity = POLICIES[capacity_policy](cache)
         self._admission = Admission(cache, self._capacity, max_batch_size, max_num_tokens)
+        self._progress, self._new_guide = Progress(cache), new_guide
         self._in_flight: deque[list[_Work]] = deque()
 
     def add(self, request: EngineRequest) -> None:
+        self._guide(request)
         self._admission.enqueue(request, Kind.LOCAL)
 
     def reserve(self, request: EngineRequest) -> list[EngineRequest]:
         """Queues a request whose KV comes from elsewhere, and gives what `reserve_waiting` gives."""
+        self._guide(request)
         self._admission.enqueue(request, Kind.REMOTE)
         return self.reserve_waiting()
 
@@ -60,10 +67,11 @@ class Scheduler:
 
     def start_reserved(self, request: EngineRequest, num_landed: int) -> None:
         """The first `num_landed` tokens have their KV. Whatever is missing gets computed."""
-        for sequence in request.sequences:
-            usable = min(num_landed, len(sequence.token_ids) - 1)  # the last token's logits are needed
-            self.cache.mark_computed(sequence, max(usable, sequence.num_computed))
-            sequence.num_scheduled = sequence.num_computed
+        [sequence] = request.sequences
+        usable = min(num_landed, len(sequence.token_ids) - 1)  # the last token's logits are needed
+        self.cache.mark_computed(sequence, max(usable, sequence.num_computed))
+        sequence.num_scheduled = sequence.num_computed
+        self._progress.fork(request)
         self.running.append(request)
         if not request.num_unscheduled:  # no first token came, and the prompt's last is in a block that others share
             self._pause(request)
@@ -82,6 +90,13 @@ class Scheduler:
         if request.ended:
             self.end(request)
 
+    def stop_sequence(self, request: EngineRequest, index: int) -> None:
+        """Spares the work on a sequence that nobody reads any more, unless others are waiting to fork from it."""
+        request.unforked = [each for each in request.unforked if each.index != index]
+        for sequence in [] if request.unforked else request.sequences:
+            sequence.finished |= sequence.index == index
+        self._advance(request, request.sequences[0], [])
+
     def end(self, request: EngineRequest) -> None:
         """Forgets a request, whatever its state."""
         request.ended = True
@@ -97,7 +112,8 @@ class Scheduler:
         decodes: list[EngineRequest] = []
         prompts: list[EngineRequest] = []
         for request in self._make_room():
-            (prompts if request.num_unscheduled > len(request.sequences) else decodes).append(request)
+            if request.is_ready:
+                (prompts if request.num_unscheduled > len(request.sequences) else decodes).append(request)
         being_drawn = self._being_drawn()
         work: list[_Work] = []
         # Decodes go first, so that a long prompt never stalls a stream. But they cannot shut out an earlier prompt.
@@ -111,33 +127,46 @@ class Scheduler:
         self._in_flight.append(work)
         return StepPlan([chunk for _, _, chunk in work])
 
-    def apply(self, token_ids: list[int | None]) -> list[Token | Failed]:
-        """Takes the oldest step's result: a token for each chunk with a draw, or None where there is none to be had."""
-        drawn = iter(token_ids)
-        events = []
+    def apply(self, outcomes: list[Outcome]) -> list[Output | PromptScores]:
+        """Takes the oldest step's result."""
+        unread = iter(outcomes)
+        events: list[Output | PromptScores] = []
         prefilled_before = self.prefill_tokens
         for request, sequence, chunk in self._in_flight.popleft():
-            token_id = next(drawn) if chunk.draw else None
+            if chunk.scoring:
+                events.append(PromptScores(request.key, chunk.start, *cast(Scores, next(unread))))
+            drawn = [next(unread) for _ in chunk.draws]
             end = min(chunk.start + len(chunk.token_ids), len(sequence.token_ids))  # a cancel drops a carried token
             if chunk.start < len(request.task.prompt):
                 self.prefill_tokens += min(end, len(request.task.prompt)) - chunk.start
             self.cache.mark_computed(sequence, end)
             request.steps_in_flight -= 1
-            if token_id is None and chunk.draw:
+            if None in drawn:
                 for each in request.sequences:
                     self.cache.distrust(each)
             if request.ended:
                 self.end(request)
-            elif chunk.draw and not sequence.finished:
-                events.append(self._append(request, sequence, token_id))
+            elif request.task.width == 1 and drawn and isinstance(token_id := drawn[0], int):  # most draws, quickly
+                events.append(self._progress.add_token(request, sequence, token_id))
+                if sequence.finished:
+                    self.end(request)
+            else:
+                events += self._advance(request, sequence, drawn)
         if self.prefill_tokens > prefilled_before:  # a waiting request may fit now, by sharing these blocks
             self._admission.reconsider()
         return events
 
+    def _guide(self, request: EngineRequest) -> None:
+        if request.guide is None and request.task.rules and (grammar := request.task.rules.grammar):
+            assert self._new_guide, "a worker without a vocabulary was sent a grammar"
+            request.guide = self._new_guide(request, grammar)
+
     def _admit(self, max_length: int | None = None) -> EngineRequest | None:
-        if admitted := self._admission.admit(LOCAL, max_length):
+        """Gives the first one that can be planned at once."""
+        while admitted := self._admission.admit(LOCAL, max_length):
             self.running.append(admitted[0])
-            return admitted[0]
+            if admitted[0].is_ready:
+                return admitted[0]
         return None
 
     def _plan(
@@ -149,10 +178,10 @@ class Scheduler:
                 if budget == 0:
                     return 0
                 if sequence in being_drawn and self.cache.grow(sequence, extra_tokens=1):
-                    chunk = _take_chunk(sequence, [0], carried_from=being_drawn[sequence])
+                    chunk = take_chunk(request, sequence, [0], carried_from=being_drawn[sequence])
                 elif count := min(sequence.num_unscheduled, budget):
                     start = sequence.num_scheduled
-                    chunk = _take_chunk(sequence, sequence.token_ids[start : start + count])
+                    chunk = take_chunk(request, sequence, sequence.token_ids[start : start + count])
                 else:
                     continue
                 work.append((request, sequence, chunk))
@@ -160,31 +189,32 @@ class Scheduler:
                 budget -= len(chunk.token_ids)
         return budget
 
-    def _append(self, request: EngineRequest, sequence: Sequence, token_id: int | None) -> Token | Failed:
-        if token_id is None:
+    def _advance(self, request: EngineRequest, sequence: Sequence, outcomes: list[Outcome]) -> list[Output]:
+        outputs = self._progress.add_outcomes(request, sequence, outcomes)
+        has_failed = bool(outputs) and isinstance(outputs[0], Failed)
+        if has_failed or all(each.finished for each in request.all_sequences):
             self.end(request)
-            return Failed(request.key, "the logits are not finite, or the sampling settings allow no token")
-        sequence.token_ids.append(token_id)
-        reason, stop_word = finish_of(sequence)
-        sequence.finished = reason is not None
-        if sequence.finished and all(each.finished for each in request.sequences):
-            self.end(request)
-        position = sequence.num_outputs - 1
-        return Token(request.key, sequence.index, position, token_id, reason, stop_word, request.cached_tokens)
+        elif request.task.width > 1:  # blocks may have come free
+            self._admission.reconsider()
+        return outputs
 
     def _being_drawn(self) -> dict[Sequence, int]:
         """The sequences that can go on from a draw of the newest step, and that draw's number."""
         if not (self._looks_ahead and self._in_flight):
             return {}
-        drawing = [(request, sequence) for request, sequence, chunk in self._in_flight[-1] if chunk.draw]
-        return {
-            sequence: number
-            for number, (request, sequence) in enumerate(drawing)
-            if request.decodes
-            and not sequence.finished
-            and sequence.num_scheduled == len(sequence.token_ids)
-            and sequence.num_outputs + 1 < request.task.max_tokens
-        }
+        being_drawn, number = {}, 0
+        for request, sequence, chunk in self._in_flight[-1]:
+            if (
+                chunk.draw
+                and request.decodes
+                and not sequence.finished
+                and sequence.num_scheduled == len(sequence.token_ids)
+                and sequence.num_outputs + 1 < request.task.max_tokens
+                and can_look_ahead(request.task)
+            ):
+                being_drawn[sequence] = number
+            number += len(chunk.draws)
+        return being_drawn
 
     def _make_room(self) -> Collection[EngineRequest]:
         """The running requests that have blocks for all their tokens."""
@@ -215,16 +245,5 @@ class Scheduler:
         self.running.remove(request)
         self._admission.withdraw(request)
         self._admission.free(request)
+        request.unfork()
         self.add(request)
-
-
-def _take_chunk(sequence: Sequence, token_ids: list[int], carried_from: int | None = None) -> Chunk:
-    start = sequence.num_scheduled
-    sequence.num_scheduled += len(token_ids)
-    return Chunk(
-        token_ids=token_ids,
-        start=start,
-        block_tables=[list(table) for table in sequence.block_tables],
-        draw=None if sequence.num_unscheduled else next_draw(sequence),
-        carried_from=carried_from,
-    )

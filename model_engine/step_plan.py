@@ -1,9 +1,23 @@
-"""One step's work as plain data: the scheduler writes it, and a runner needs nothing else."""
+"""One step's work and its outcome as plain data: the scheduler writes a plan, and a runner needs nothing else."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
-from baton.messages import Sampling
+from baton.messages import Bias, Sampling
+from baton.request import OutputConfig
+from baton.response import LogProb
+
+
+@dataclass(frozen=True, slots=True)
+class DrawExtras:
+    """What few draws need."""
+
+    bias: Bias | None = None
+    post_processors: tuple[str, ...] = ()
+    allowed: bytes | None = None  # a bit for each token ID
+    output: OutputConfig | None = None
+    num_candidates: int = 0  # of a beam, which is given so many tokens to choose from
+    refusal: str | None = None  # why no token can be drawn
 
 
 @dataclass(frozen=True, slots=True)
@@ -14,8 +28,26 @@ class Draw:
     sequence_index: int
     position: int
     banned_ids: list[int]
-    prompt: list[int]  # empty unless a penalty needs it
+    prompt: list[int]  # empty unless a penalty or a post-processor needs it
     output: list[int]  # likewise
+    extras: DrawExtras | None = None
+
+
+class Scoring(NamedTuple):
+    """Asks for what the model says at each row of a prompt's chunk."""
+
+    next_ids: list[int]  # the token after each row, which the prompt's last row lacks
+    output: OutputConfig
+
+
+@dataclass(frozen=True, slots=True)
+class ChunkExtras:
+    """What few chunks need."""
+
+    copied_from: list[int] | None = None  # each group's block, which the chunk's first block must start as a copy of
+    more_draws: tuple[Draw, ...] = ()  # the other sequences' first tokens, from the same row of logits
+    scoring: Scoring | None = None
+    positions: list[int] | None = None  # for the rotation, in place of the tokens' indices
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,11 +61,58 @@ class Chunk:
     # Set when the chunk's one token is still being drawn, by this draw of the step before. `token_ids` then has a
     # stand-in, and the draw's `output` lacks the token.
     carried_from: int | None = None
+    extras: ChunkExtras | None = None
+
+    @property
+    def draws(self) -> tuple[Draw, ...]:
+        if self.draw is None:
+            return ()
+        return (self.draw, *self.extras.more_draws) if self.extras else (self.draw,)
+
+    @property
+    def num_undrawn(self) -> int:
+        """Its rows that nothing is drawn from."""
+        return len(self.token_ids) - (self.draw is not None)
+
+    @property
+    def scoring(self) -> Scoring | None:
+        return self.extras.scoring if self.extras else None
 
 
 @dataclass(frozen=True, slots=True)
 class StepPlan:
     chunks: list[Chunk]
+
+    @property
+    def has_extras(self) -> bool:
+        return any(chunk.extras or (chunk.draw and chunk.draw.extras) for chunk in self.chunks)
+
+
+class Drawn(NamedTuple):
+    token_id: int
+    log_prob: LogProb | None = None
+    logits: bytes | None = None
+
+
+class Candidate(NamedTuple):
+    drawn: Drawn
+    gain: float  # what it adds to its beam's score
+
+
+class Refusal(NamedTuple):
+    """The request's own rules keep it from going on, so no other try would do better."""
+
+    reason: str
+
+
+class Scores(NamedTuple):
+    log_probs: list[LogProb]
+    logits: bytes
+
+
+# Of a draw: its token, a beam's candidates (best first), or None where the logits are not finite. Scores answer a
+# chunk's `scoring`, and come before its draws' outcomes.
+Outcome = int | Drawn | list[Candidate] | Refusal | None | Scores
 
 
 class StepRunner(Protocol):
@@ -43,5 +122,5 @@ class StepRunner(Protocol):
 
     def launch(self, plan: StepPlan) -> None: ...
 
-    def collect(self) -> list[int | None]:
-        """Waits for the oldest step, whose KV is then in place. Gives a token for each chunk that has a draw."""
+    def collect(self) -> list[Outcome]:
+        """Waits for the oldest step, whose KV is then in place."""

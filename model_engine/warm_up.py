@@ -2,9 +2,10 @@
 
 import torch
 
-from baton.messages import Sampling
+from baton.messages import Bias, Sampling
+from baton.request import OutputConfig
 from model_engine.kv_cache.tensors import KvTensors
-from model_engine.step_plan import Chunk, Draw, StepPlan, StepRunner
+from model_engine.step_plan import Chunk, ChunkExtras, Draw, DrawExtras, Scoring, StepPlan, StepRunner
 
 
 def warm_up(runner: StepRunner, kv: KvTensors, max_batch_size: int, max_num_tokens: int) -> None:
@@ -23,10 +24,22 @@ def warm_up(runner: StepRunner, kv: KvTensors, max_batch_size: int, max_num_toke
             runner.launch(StepPlan([Chunk([0] * length, 0, tables, draw, carried_from)] * num_chunks))
             runner.collect()
     _copy_a_block(kv)
+    _use_every_extra(runner, kv, min(max_num_tokens, spec.max_seq_len))
 
 
 def doubling_to(limit: int) -> list[int]:
     return sorted({min(1 << power, limit) for power in range(limit.bit_length() + 1)})
+
+
+def _use_every_extra(runner: StepRunner, kv: KvTensors, length: int) -> None:
+    spec = kv.layout.spec
+    output = OutputConfig(log_probs=1, prompt_log_probs=1)
+    extras = DrawExtras(Bias(bytes(8), bytes(4)), allowed=b"\xff" * -(-spec.vocab_size // 8), output=output)
+    draw = Draw(Sampling(), 0, length, [], [], [], extras)
+    tables = [[0] * -(-length // kv.layout.tokens_per_block)] * len(spec.layer_groups)
+    more = ChunkExtras(more_draws=(draw,), scoring=Scoring([0] * (length - 1), output), positions=[1] * length)
+    runner.launch(StepPlan([Chunk([0] * length, 0, tables, draw, extras=more)]))
+    runner.collect()
 
 
 def _copy_a_block(kv: KvTensors) -> None:

@@ -9,7 +9,7 @@ from context_worker.role import ContextRole
 from generation_worker.role import GenerationRole
 from kv_transfer.plan import TransferPlanner
 from model_engine.scheduler import Scheduler
-from model_engine.step_plan import StepPlan
+from model_engine.step_plan import Outcome, StepPlan
 from worker_process.links import LinkTable
 
 log = logging.getLogger("baton")
@@ -49,6 +49,8 @@ class WorkerCore:
                 self.generation.reserve(command)
             case messages.Generate():
                 self.generation.generate(command)
+            case messages.StopSequence():
+                self.generation.stop_sequence(command)
             case messages.Cancel(key):
                 self.context.cancel(key)
                 self.generation.cancel(key)
@@ -74,12 +76,13 @@ class WorkerCore:
             self.generation.announce_catching_up()
         return plan
 
-    def apply(self, token_ids: list[int | None]) -> None:
+    def apply(self, outcomes: list[Outcome]) -> None:
         self._steps += 1
-        for output in self._scheduler.apply(token_ids):
+        for output in self._scheduler.apply(outcomes):
             self._events.append(output)  # before any offer, so that a stop string can still call the transfer off
-            self.context.on_output(output)
-            self.generation.on_output(output)
+            if not isinstance(output, messages.PromptScores):
+                self.context.on_output(output)
+                self.generation.on_output(output)
         self.context.offer_computed()
 
     def check_deadlines(self) -> None:

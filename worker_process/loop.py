@@ -66,6 +66,10 @@ class WorkerLoop:
                 self._heartbeats_in_step += 1
             raise self._end
 
+    def wake(self) -> None:
+        with self._lock:
+            self._may_have_work.notify()
+
     def fail(self, error: Exception) -> None:
         with self._lock:
             self._end = self._end or error

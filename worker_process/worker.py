@@ -72,6 +72,8 @@ class Worker:
         pool_tokens = scheduler.cache.pools[0].num_free * scheduler.cache.tokens_per_block
         links, self._links = self._links, {}  # so that a link's staging buffer goes when the link does
         self._loop = WorkerLoop(core, runner, runner.kv, self._link_maker, links, settings.step_timeout_s)
+        if self._model.guides:
+            self._model.guides.on_ready = self._loop.wake
         return Started(
             pid=os.getpid(),
             node=self._node,
@@ -79,6 +81,8 @@ class Worker:
             kv_format=f"{settings.engine.dtype} in blocks of {scheduler.cache.tokens_per_block}",
             memory_share=free_bytes,
             stats=stats,
+            num_blocks=scheduler.cache.num_blocks,
+            tokens_per_block=scheduler.cache.tokens_per_block,
         )
 
     def submit(self, commands: list[Command]) -> None:

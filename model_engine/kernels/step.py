@@ -12,12 +12,12 @@ Forward = Callable[[Tensor, Tensor, Sequence[Any], int], Tensor]
 
 
 class Step(NamedTuple):
-    """The rows that have a draw come first, each as a span of its own."""
+    """The rows whose logits are wanted come first, in spans of their own."""
 
     token_ids: list[int]
     positions: list[int]
     spans: list[list[Span]]  # for each cache group
-    num_draws: int
+    num_logits: int
 
 
 @runtime_checkable

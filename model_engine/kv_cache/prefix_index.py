@@ -7,9 +7,12 @@ from collections.abc import Iterable
 BlockHash = bytes
 
 
-def root_hash(cache_salt: str) -> BlockHash:
+def root_hash(cache_salt: str, position_ids: list[int] | None = None) -> BlockHash:
     """Starts a chain. Whatever KV depends on, besides the tokens, belongs in here."""
-    return hashlib.blake2b(cache_salt.encode(), digest_size=16, person=b"root").digest()
+    root = hashlib.blake2b(cache_salt.encode(), digest_size=16, person=b"root").digest()
+    if position_ids is None:
+        return root
+    return hashlib.blake2b(root + array("I", position_ids).tobytes(), digest_size=16, person=b"positions").digest()
 
 
 def chain_hash(parent: BlockHash, token_ids: list[int]) -> BlockHash:

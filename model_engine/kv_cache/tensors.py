@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from model_engine.models.spec import ModelSpec
+from model_engine.step_plan import Chunk
 
 _OVERREAD_ELEMENTS = 16  # the CPU kernels load whole vectors, and so may read this far past a block
 
@@ -54,6 +55,15 @@ class KvTensors:
 
     def scatter(self, group: int, blocks: Sequence[int], staging: Tensor) -> None:
         self._copy(group, blocks, staging, gathers=False)
+
+    def copy_forked_blocks(self, chunks: Sequence[Chunk]) -> None:
+        """Before a step: gives each sequence that has just forked its own copy of the partly filled block."""
+        size = self.layout.tokens_per_block
+        forked = [(chunk, chunk.extras.copied_from) for chunk in chunks if chunk.extras and chunk.extras.copied_from]
+        for group, block_bytes in enumerate(self.layout.block_bytes if forked else ()):
+            staging = torch.empty(len(forked) * block_bytes, dtype=torch.uint8, device=self.device)
+            self.gather(group, [sources[group] for _, sources in forked], staging)
+            self.scatter(group, [chunk.block_tables[group][chunk.start // size] for chunk, _ in forked], staging)
 
     def _copy(self, group: int, blocks: Sequence[int], staging: Tensor, gathers: bool) -> None:
         # As 8-byte words, which copy fastest. A block has K and V, an even head size and at least 2 bytes a number.

@@ -4,8 +4,8 @@ import numpy as np
 from torch import Tensor
 
 from model_engine.kernels.cuda.draw import draw_tokens
-from model_engine.kernels.cuda.launch import upload
 from model_engine.kernels.cuda.penalties import BANNED, penalise
+from model_engine.kernels.upload import upload
 from model_engine.sampling.sampler import keyed_uniform
 from model_engine.step_plan import Draw
 

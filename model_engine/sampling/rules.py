@@ -1,11 +1,17 @@
 """What a task's settings mean for a sequence: how its next token is drawn, and when it ends."""
 
+from dataclasses import replace
+
+from baton.messages import Rules, Task, TopPDecay
 from baton.response import FinishReason
-from model_engine.request import Sequence
-from model_engine.step_plan import Draw
+from model_engine.request import Guide, Sequence
+from model_engine.sampling.grammar import GrammarError
+from model_engine.step_plan import Draw, DrawExtras
+
+_NO_RULES = Rules()
 
 
-def next_draw(sequence: Sequence) -> Draw:
+def next_draw(sequence: Sequence, guide: Guide | None = None) -> Draw:
     """For the token that follows the scheduled ones."""
     task, sampling = sequence.task, sequence.task.sampling
     banned_ids = []
@@ -14,7 +20,7 @@ def next_draw(sequence: Sequence) -> Draw:
         banned_ids = task.end_ids + [word[0] for word in task.stop_words if len(word) == 1]
     penalises_repeats = sampling.repetition_penalty != 1
     penalises_output = penalises_repeats or sampling.presence_penalty or sampling.frequency_penalty
-    return Draw(
+    draw = Draw(
         sampling=sampling,
         sequence_index=sequence.index,
         position=position,
@@ -22,11 +28,19 @@ def next_draw(sequence: Sequence) -> Draw:
         prompt=task.prompt if penalises_repeats else [],
         output=sequence.token_ids[len(task.prompt) :] if penalises_output else [],
     )
+    return _with_extras(draw, sequence, guide) if task.rules or task.output or task.beams else draw
 
 
-def finish_of(sequence: Sequence) -> tuple[FinishReason | None, list[int] | None]:
-    """Why the newest token ends the sequence, if it does, and the stop word that matched."""
-    task, token_ids, num_outputs = sequence.task, sequence.token_ids, sequence.num_outputs
+def can_look_ahead(task: Task) -> bool:
+    """Whether a draw can be planned before the token in front of it is known."""
+    if task.beams or (task.output and task.output.normalize_log_probs):
+        return False
+    return task.rules is None or task.rules == Rules(bias=task.rules.bias)
+
+
+def finish_of(task: Task, token_ids: list[int]) -> tuple[FinishReason | None, list[int] | None]:
+    """Why the newest token ends a sequence, if it does, and the stop word that matched."""
+    num_outputs = len(token_ids) - len(task.prompt)
     if num_outputs >= task.max_tokens:
         return FinishReason.LENGTH, None
     if num_outputs <= task.sampling.min_tokens:
@@ -37,3 +51,45 @@ def finish_of(sequence: Sequence) -> tuple[FinishReason | None, list[int] | None
         if len(word) <= num_outputs and token_ids[-len(word) :] == word:
             return FinishReason.STOP_WORDS, word
     return None, None
+
+
+def _with_extras(draw: Draw, sequence: Sequence, guide: Guide | None) -> Draw:
+    task, token_ids, rules = sequence.task, sequence.token_ids, sequence.task.rules or _NO_RULES
+    output = token_ids[len(task.prompt) :]
+    allowed = refusal = None
+    try:
+        allowed = guide.allowed_after(sequence.index, output) if guide else None
+    except GrammarError as error:
+        refusal = f"the grammar cannot be followed any further: {error}"
+    # With so many, a beam could supply all the live ones even if its best tokens all end it.
+    num_candidates = task.width + len(task.end_ids) + len(task.stop_words) if task.beams else 0
+    decay, sampling = rules.top_p_decay, draw.sampling
+    return replace(
+        draw,
+        sampling=replace(sampling, top_p=_decayed(sampling.top_p, decay, output)) if decay else sampling,
+        banned_ids=draw.banned_ids + _bad_word_ends(rules, token_ids) + _ngram_ends(rules, token_ids),
+        prompt=task.prompt if rules.post_processors else draw.prompt,
+        output=output if rules.post_processors else draw.output,
+        extras=DrawExtras(rules.bias, rules.post_processors, allowed, task.output, num_candidates, refusal),
+    )
+
+
+def _decayed(top_p: float, decay: TopPDecay, output: list[int]) -> float:
+    steps = output[::-1].index(decay.reset_id) if decay.reset_id in output else len(output)
+    return max(top_p * decay.factor**steps, min(top_p, decay.minimum))
+
+
+def _bad_word_ends(rules: Rules, token_ids: list[int]) -> list[int]:
+    return [word[-1] for word in rules.bad_words if len(word) == 1 or token_ids[1 - len(word) :] == word[:-1]]
+
+
+def _ngram_ends(rules: Rules, token_ids: list[int]) -> list[int]:
+    """The tokens that have followed the sequence's last n - 1 before."""
+    if (size := rules.no_repeat_ngram_size) <= 1:
+        return token_ids if size else []
+    tail, ends, last = token_ids[1 - size :], [], size - 3
+    # `index` is far quicker than a loop, and is sure to find the sequence's last token at its end.
+    while size <= len(token_ids) and (last := token_ids.index(tail[-1], last + 1)) < len(token_ids) - 1:
+        if token_ids[last + 2 - size : last + 1] == tail:
+            ends.append(token_ids[last + 1])
+    return ends

@@ -22,6 +22,13 @@ def sample(logits: np.ndarray, draw: Draw) -> int | None:
     return int(np.searchsorted(cumulative, threshold))
 
 
+def best_tokens(scores: np.ndarray, count: int) -> list[int]:
+    """Best first, and of equals the lowest ID. Banned ones are left out."""
+    cutoff = np.partition(scores, -count)[-count] if count < len(scores) else -np.inf
+    kept = np.flatnonzero((scores >= cutoff) & (scores > -np.inf))
+    return kept[np.argsort(-scores[kept], kind="stable")[:count]].tolist()
+
+
 def keyed_uniform(seed: int, sequence_index: int, position: int) -> float:
     """A number in (0, 1] that depends on its arguments alone."""
     digest = hashlib.blake2b(struct.pack("<qqq", seed, sequence_index, position), digest_size=8).digest()

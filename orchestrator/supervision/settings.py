@@ -9,6 +9,7 @@ from baton.config import ClusterConfig, WorkerConfig
 from baton.errors import ConfigError
 from model_engine.engine import EngineSettings
 from model_engine.models.spec import ModelSpec
+from model_engine.sampling.grammar import Vocabulary
 from worker_process.worker import WorkerSettings
 
 log = logging.getLogger("baton")
@@ -45,7 +46,9 @@ def require_compatible_links(config: ClusterConfig, spec: ModelSpec) -> None:
                 )
 
 
-def worker_settings(config: ClusterConfig, spec: ModelSpec, folder: Path, hardware: Hardware) -> list[WorkerSettings]:
+def worker_settings(
+    config: ClusterConfig, spec: ModelSpec, folder: Path, hardware: Hardware, vocabulary: Vocabulary | None = None
+) -> list[WorkerSettings]:
     settings = []
     for name, role, worker in config.workers():
         max_seq_len = min(worker.max_seq_len or spec.max_seq_len, spec.max_seq_len)
@@ -66,6 +69,9 @@ def worker_settings(config: ClusterConfig, spec: ModelSpec, folder: Path, hardwa
             max_num_tokens=worker.max_num_tokens or _STEP_TOKENS[hardware.device],
             kv_cache=kv_cache,
             capacity_policy=worker.scheduler_config.capacity_scheduler_policy,
+            vocabulary=vocabulary,
+            post_processors=config.logits_post_processors,
+            batched_post_processors=config.batched_logits_post_processors,
         )
         settings.append(
             WorkerSettings(

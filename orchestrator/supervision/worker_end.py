@@ -3,6 +3,7 @@
 import secrets
 import socket
 import threading
+from collections import deque
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Protocol
@@ -32,7 +33,8 @@ class WorkerEnd:
         self._listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
         self._listener.settimeout(_ACCEPT_TIMEOUT_S)
         self.invitation = wire.Invitation(host, self._listener.getsockname()[1], secrets.token_bytes(_SECRET_BYTES))
-        self._unsent = bytearray()
+        self._unsent: deque[memoryview] = deque()
+        self._sending = threading.Lock()
         self._has_loaded = threading.Event()
         self._greeted: Future[None] = Future()
         threading.Thread(target=self._greet, name="greeter", daemon=True).start()
@@ -90,7 +92,25 @@ class WorkerEnd:
             worker.fail(error)
 
     def _send(self, message: bytes) -> None:
-        """Never waits. What the socket has no room for goes with the next report, at the latest a heartbeat."""
-        self._unsent += wire.frame(message)
-        with suppress(OSError):  # full, or broken, which the reader notices
-            del self._unsent[: self._socket.send(self._unsent, socket.MSG_DONTWAIT)]
+        """Never waits. What the socket has no room for is left to a thread."""
+        data = memoryview(wire.frame(message))
+        with self._sending:
+            if not self._unsent:
+                with suppress(OSError):  # full, or broken, which the reader notices
+                    data = data[self._socket.send(data, socket.MSG_DONTWAIT) :]
+                if not data:
+                    return
+                threading.Thread(target=self._send_backlog, name="reports", daemon=True).start()
+            self._unsent.append(data)
+
+    def _send_backlog(self) -> None:
+        with self._sending:
+            data = self._unsent[0]
+        with suppress(OSError):
+            while True:
+                self._socket.sendall(data)
+                with self._sending:
+                    self._unsent.popleft()
+                    if not self._unsent:
+                        return
+                    data = self._unsent[0]

@@ -174,7 +174,8 @@ def test_a_split_decode_equals_prefill_interpreted(interpreter):
 def capture(self):
     """A stand-in for a graph launches the kernels again, on the same inputs and padded to the same shape."""
     for shape in self._shapes:
-        inputs, hidden = (self._token_ids[: shape.rows], self._packed, shape), torch.empty(shape.rows, 64)
+        inputs = self._token_ids[: shape.rows], self._packed, shape, self._shifts[: shape.rows]
+        hidden = torch.empty(shape.rows, 64)
         replay = partial(lambda out, *inputs: out.copy_(self._launch(*inputs)), hidden, *inputs)
         self._graphs[shape] = SimpleNamespace(replay=replay), hidden
 

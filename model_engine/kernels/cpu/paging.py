@@ -54,6 +54,9 @@ class Paging:
         self.tiles[: len(tiles)] = [(*rows, tables + start * self._blocks.itemsize) for *rows, start in tiles]
         self.extent = Extent(len(slots), len(tiles), power_of_two(max(span.start + span.length for span in spans)))
 
+    def tiles_before(self, row: int) -> int:
+        return int(self.tiles[: self.extent.tiles, 0].searchsorted(row))
+
 
 def power_of_two(at_least: int) -> int:
     return 1 << (at_least - 1).bit_length()

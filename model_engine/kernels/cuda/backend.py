@@ -7,13 +7,13 @@ from torch import Tensor
 
 from model_engine.kernels.cuda.attention import attend
 from model_engine.kernels.cuda.gate import pair_up, silu_gate
-from model_engine.kernels.cuda.launch import upload
 from model_engine.kernels.cuda.matmul import fixed_order_linear
 from model_engine.kernels.cuda.norm import rms_norm
 from model_engine.kernels.cuda.paging import Paging, PagingShape, pack_paging
 from model_engine.kernels.cuda.rotary import rotate_and_store
 from model_engine.kernels.interface import Span
 from model_engine.kernels.reference import DenseMatrix, ReferenceKernels
+from model_engine.kernels.upload import upload
 
 
 class CudaKernels(ReferenceKernels):

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from model_engine.kernels.cuda.launch import upload
+from model_engine.kernels.upload import upload
 
 _WORDS_PER_PROGRAM = 2048
 

@@ -1,13 +1,10 @@
-"""How the kernels are launched, and how host data reaches them without a wait."""
+"""How the kernels are launched."""
 
 from functools import cache
 from typing import Any
 
-import numpy as np
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 
 @cache
@@ -30,10 +27,3 @@ def await_inputs(EARLY: tl.constexpr) -> None:
     if EARLY:
         tl.extra.cuda.gdc_wait()
         tl.extra.cuda.gdc_launch_dependents()
-
-
-def upload(array: np.ndarray, device: torch.device, into: Tensor | None = None) -> Tensor:
-    """Through pinned memory, because a copy from any other may wait for the stream."""
-    host = torch.from_numpy(array)
-    target = torch.empty_like(host, device=device) if into is None else into[: len(host)]
-    return target.copy_(host.pin_memory() if target.is_cuda else host, non_blocking=True)
