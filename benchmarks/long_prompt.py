@@ -26,7 +26,6 @@ from benchmarks.tables import print_header, print_row
 from kv_transfer.gloo import GlooTransport
 from kv_transfer.transport import Channel
 from model_engine.models.spec import ModelSpec
-from orchestrator.requests.answer import Answer
 from orchestrator.requests.dispatcher import Dispatcher
 from orchestrator.requests.flight import NewRequest
 from orchestrator.requests.workers import WorkerRecord
@@ -146,7 +145,7 @@ class Rig:
         trial.prompt_tokens += length
         task = Task(self._rng.choices(range(self._spec.vocab_size), k=length), OUTPUT_TOKENS)
         request = Request(input_token_ids=task.prompt, max_tokens=OUTPUT_TOKENS)
-        [ticket] = self._dispatcher.submit([NewRequest(request, task, Answer(request, task, detokenizer=None))])
+        [ticket] = self._dispatcher.submit([NewRequest.of(request, task)])
         return ticket.global_id
 
     def _ended(self) -> list[int]:

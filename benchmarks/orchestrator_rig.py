@@ -20,7 +20,7 @@ from kv_transfer.link import BlockStore
 from kv_transfer.plan import TransferPlanner
 from model_engine.kv_cache.manager import KvCacheManager
 from model_engine.scheduler import Scheduler
-from model_engine.step_plan import StepPlan
+from model_engine.step_plan import Outcome, StepPlan
 from orchestrator.assembly import build_service
 from orchestrator.frontends.http_server import start_http
 from orchestrator.garbage import lighter_collections
@@ -64,7 +64,7 @@ class _NoOpRunner:
     def launch(self, plan: StepPlan) -> None:
         self._num_draws = sum(chunk.draw is not None for chunk in plan.chunks)
 
-    def collect(self) -> list[int | None]:
+    def collect(self) -> list[Outcome]:
         now = time.monotonic()
         self._due_at = max(now, self._due_at + self._step_seconds.value)
         time.sleep(self._due_at - now)

@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 
 from baton.config import ClusterConfig
 from baton.messages import Command, Started
+from orchestrator.intake.intake import Intake
+from orchestrator.intake.limits import Limits
 from orchestrator.model_files import ModelFiles
 from orchestrator.requests.dispatcher import Dispatcher
-from orchestrator.requests.intake import Intake
 from orchestrator.requests.workers import WorkerRecord
 from orchestrator.service import Service
 from worker_process.worker import WorkerSettings
@@ -20,13 +21,20 @@ def build_service(
     config: ClusterConfig, model: ModelFiles, started: Sequence[Started], send: Callable[[str, list[Command]], None]
 ) -> Service:
     records = [WorkerRecord(name, role, each) for (name, role, _), each in zip(config.workers(), started, strict=True)]
+    limits = Limits(
+        vocab_size=model.spec.vocab_size,
+        num_positions=model.spec.max_seq_len,
+        prompt_limit=min(each.max_seq_len for each in started),
+        generators=[record.process for record in records if record.role.generates],
+        max_beam_width=min(worker.max_beam_width for _, _, worker in config.workers()),
+        post_processors=frozenset(config.logits_post_processors | config.batched_logits_post_processors),
+    )
     intake = Intake(
         tokenizer=model.tokenizer,
-        vocab_size=model.spec.vocab_size,
+        compiler=model.compiler,
         end_ids=model.end_ids,
         sampling_defaults=model.sampling_defaults,
-        prompt_limit=min(each.max_seq_len for each in started),
-        max_seq_len=min(record.process.max_seq_len for record in records if record.role.generates),
+        limits=limits,
     )
     return Service(config, intake, Dispatcher(config, records, _global_ids(), time.monotonic), send)
 

@@ -74,7 +74,8 @@ def launch(config: ClusterConfig, ray_address: str | None, cleanup: ExitStack) -
     hardware = find_hardware(config, weight_bytes(config, model.spec), ray_session.is_embedded)
     if config.load_format != "dummy":
         source.fetch_weights()
-    settings = worker_settings(config, model.spec, model.folder, hardware)
+    vocabulary = model.compiler.vocabulary if model.compiler else None
+    settings = worker_settings(config, model.spec, model.folder, hardware, vocabulary)
     log.info("Starting %s on %s", ", ".join(each.name for each in settings), hardware.device)
     loop = LoopThread()
     cleanup.enter_context(loop.running())

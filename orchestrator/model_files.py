@@ -9,8 +9,9 @@ from transformers import AutoConfig, AutoTokenizer
 
 from baton.request import SamplingConfig
 from model_engine.models.spec import require_supported, spec_from_config
+from model_engine.sampling.grammar import GrammarCompiler, Vocabulary
+from orchestrator.intake.sampling import checked_settings
 from orchestrator.model_source import ModelSource
-from orchestrator.requests.intake import checked_settings
 from orchestrator.requests.tokenizer import PromptTokenizer
 
 log = logging.getLogger("baton")
@@ -35,6 +36,18 @@ class ModelFiles:
             ends = msgspec.convert([ends] if isinstance(ends, int) else ends or [], list[int])
             self.end_ids = [end for end in ends if 0 <= end < self.spec.vocab_size]
         self.tokenizer = _load_tokenizer(source)
+        self.compiler = self._grammar_compiler()
+
+    def _grammar_compiler(self) -> GrammarCompiler | None:
+        if self.tokenizer is None or not self.end_ids:
+            return None
+        backend = self.tokenizer.backend
+        size = max(self.spec.vocab_size, backend.get_vocab_size())
+        try:
+            return GrammarCompiler(Vocabulary(backend.to_str(), size, self.end_ids))
+        except ValueError as error:
+            log.warning("Guided decoding is off, because llguidance cannot read the tokenizer: %s", error)
+            return None
 
 
 def _load_tokenizer(source: ModelSource) -> PromptTokenizer | None:
@@ -43,7 +56,9 @@ def _load_tokenizer(source: ModelSource) -> PromptTokenizer | None:
         return None
     with source.reading("the tokenizer"):
         tokenizer = AutoTokenizer.from_pretrained(source.folder, trust_remote_code=False)
-        return PromptTokenizer(tokenizer, source.chat_template)
+        return PromptTokenizer(
+            tokenizer, source.chat_template, source.config.tool_call_format, source.config.reasoning_format
+        )
 
 
 def _sampling_defaults(generation: dict[str, Any]) -> dict[str, Any]:

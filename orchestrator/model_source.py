@@ -19,7 +19,7 @@ class ModelSource:
     """Making it fetches the small files alone, so that a model is refused before its weights are downloaded."""
 
     def __init__(self, config: ClusterConfig) -> None:
-        self.name = config.model
+        self.name, self.config = config.model, config
         self._is_local = Path(config.model).expanduser().is_dir()
         if self._is_local and config.revision:
             raise ConfigError(f"revision is for Hub models, and {config.model} is a folder")

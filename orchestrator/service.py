@@ -13,10 +13,10 @@ from baton.errors import UnavailableError
 from baton.messages import Command, Report, Started
 from baton.request import Request, RequestType
 from baton.response import Response
+from orchestrator.intake.intake import Intake
+from orchestrator.intake.reception import Reception
 from orchestrator.requests.dispatcher import Dispatcher
-from orchestrator.requests.intake import Intake
 from orchestrator.requests.mailbox import Mailbox
-from orchestrator.requests.reception import Reception
 from orchestrator.requests.workers import State
 
 _CHECK_INTERVAL_S = 0.25
@@ -43,7 +43,8 @@ class Service:
         self.model_name = config.served_model_name or config.model
         self.model_names = frozenset({self.model_name, config.model})
         self.max_queue_size = config.max_queue_size
-        self.max_seq_len = intake.max_seq_len
+        self.max_seq_len = intake.limits.max_seq_len
+        self.token_bytes = intake.token_bytes
         self.is_live = True  # until something breaks that only a restart can mend
         self._reception, self._dispatcher, self._send = Reception(intake), dispatcher, send
         self._mailboxes: dict[int, Mailbox] = {}  # by global ID, while a phase is running

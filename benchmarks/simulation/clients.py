@@ -10,7 +10,7 @@ from baton.request import Request, RequestType
 from baton.response import Response
 from benchmarks.simulation.cluster.cluster import Cluster
 from benchmarks.simulation.toy_model import VOCABULARY, ToyDetokenizer, reference, text_of
-from orchestrator.requests.answer import Answer
+from orchestrator.answers.transcript import Transcript
 from orchestrator.requests.flight import NewRequest
 from orchestrator.requests.workers import State
 
@@ -65,7 +65,7 @@ class Clients:
             allotted_time_ms=2000 * rng.random() ** 2 if is_timed else None,
             type=RequestType.CONTEXT_ONLY if is_split else RequestType.CONTEXT_AND_GENERATION,
         )
-        return NewRequest(request, task, Answer(request, task, ToyDetokenizer() if stop else None))
+        return NewRequest.of(request, task, lambda index: Transcript(request, task, index, ToyDetokenizer()))
 
     def _random_task(self) -> Task:
         rng = self._rng

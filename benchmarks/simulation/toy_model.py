@@ -10,7 +10,7 @@ from baton.messages import Task
 from baton.response import FinishReason
 from benchmarks.simulation.cluster.hardware import DeviceCrashError
 from kv_transfer.ledger import Transfer
-from model_engine.step_plan import Chunk, StepPlan
+from model_engine.step_plan import Chunk, Outcome, StepPlan
 from orchestrator.requests.text import Detokenizer
 
 VOCABULARY = 1000
@@ -38,7 +38,7 @@ class ToyDevice:
     def launch(self, plan: StepPlan) -> None:
         self._plans.append(plan)
 
-    def collect(self) -> list[int | None]:
+    def collect(self) -> list[Outcome]:
         drawn: list[int | None] = []
         for chunk in self._plans.popleft().chunks:
             read = self._compute(chunk)

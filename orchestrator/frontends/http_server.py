@@ -22,19 +22,15 @@ from orchestrator.frontends.call_budget import CallBudget
 from orchestrator.frontends.event_stream import EventStream, event
 from orchestrator.frontends.listener import Listener
 from orchestrator.frontends.openai_errors import HttpError, as_http_error, error_body
-from orchestrator.frontends.openai_replies import (
-    Json,
-    Reply,
-    model_card,
-    result_of,
-)
+from orchestrator.frontends.openai_fields import quoted
+from orchestrator.frontends.openai_log_probs import Json
+from orchestrator.frontends.openai_replies import Reply, model_card, result_of
 from orchestrator.frontends.openai_requests import (
     BodyT,
     ChatBody,
     CompletionBody,
     DetokenizeBody,
     TokenizeBody,
-    quoted,
 )
 from orchestrator.requests.lanes import in_lane_if_large
 from orchestrator.service import ResponseStream, Service
@@ -152,7 +148,8 @@ class Routes:
             if request_id := _request_id(http):
                 logger.info("X-Request-Id %r has global ID %s", request_id, ", ".join(map(str, stream.global_ids)))
             if not body.stream:
-                return _json(await openai_calls.whole_reply(stream, reply, body))
+                whole = await openai_calls.whole_reply(stream, reply, body)
+                return web.Response(body=whole, content_type="application/json")
             checked = partial(result_of, has_allotted_time=body.allotted_time_ms is not None)
             return await self._send_events(http, stream, reply, checked, body.usage_options().include_usage)
 

@@ -1,16 +1,19 @@
 """An OpenAI call from its body to its reply, whether it came over HTTP or inside a gRPC call."""
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 
 import msgspec
 
 from baton.errors import InvalidRequestError
 from orchestrator.frontends.openai_errors import HttpError, as_http_error
-from orchestrator.frontends.openai_replies import ChatReply, CompletionReply, Json, Reply, result_of
-from orchestrator.frontends.openai_requests import BodyT, ChatBody, CompletionBody, parse_body, quoted
+from orchestrator.frontends.openai_fields import quoted
+from orchestrator.frontends.openai_log_probs import LogProbWriter
+from orchestrator.frontends.openai_replies import ChatReply, CompletionReply, Prompt, Reply, result_of
+from orchestrator.frontends.openai_requests import BodyT, ChatBody, CompletionBody, parse_body
 from orchestrator.requests.lanes import in_lane_if_large
+from orchestrator.requests.mailbox import log_probs_bytes
 from orchestrator.service import ResponseStream, Service
 
 BODIES: dict[str, type[CompletionBody | ChatBody]] = {
@@ -38,21 +41,28 @@ async def running(
 ) -> AsyncIterator[tuple[ResponseStream, Reply]]:
     """Leaving cancels whatever has not finished."""
     requests, options = await in_lane_if_large(size, body.requests), body.usage_options()
-    async with service.stream(requests) as stream:
+    echoes = isinstance(body, CompletionBody) and body.echo
+    async with AsyncExitStack() as stack:
+        try:
+            stream = await stack.enter_async_context(service.stream(requests))
+        except InvalidRequestError as error:
+            raise InvalidRequestError(body.in_own_words(str(error))) from None
+        prompts = {global_id: Prompt() for global_id in stream.global_ids}
+        if echoes or (body.stream and options.continuous_usage_stats):
+            for prompt, request in zip(prompts.values(), requests, strict=True):
+                prompt.token_ids = request.input_token_ids or await service.tokenize(request)
+                prompt.text = (request.prompt or await service.detokenize(prompt.token_ids)) if echoes else ""
+        writer = LogProbWriter(service.token_bytes, body.return_tokens_as_token_ids)
         reply_type = ChatReply if isinstance(body, ChatBody) else CompletionReply
-        reply = reply_type(service.model_name, stream.global_ids)
-        if body.stream and options.continuous_usage_stats:
-            reply.report_usage_continuously(
-                [len(each.input_token_ids or await service.tokenize(each)) for each in requests]
-            )
-        yield stream, reply
+        yield stream, reply_type(service.model_name, prompts, body, writer)
 
 
-async def whole_reply(stream: ResponseStream, reply: Reply, body: CompletionBody | ChatBody) -> Json:
-    results = {}
+async def whole_reply(stream: ResponseStream, reply: Reply, body: CompletionBody | ChatBody) -> bytes:
+    results = []
     while responses := await stream.next():
-        results.update({each.global_id: result_of(each, body.allotted_time_ms is not None) for each in responses})
-    return reply.whole(results)
+        results += [(each.global_id, result_of(each, body.allotted_time_ms is not None)) for each in responses]
+    size = sum(log_probs_bytes(result) for _, result in results)
+    return await in_lane_if_large(size, lambda: msgspec.json.encode(reply.whole(results)))
 
 
 async def call(service: Service, url: str, data: bytes) -> tuple[int, bytes]:
@@ -65,7 +75,7 @@ async def call(service: Service, url: str, data: bytes) -> tuple[int, bytes]:
         if body.stream:
             raise InvalidRequestError("request: `stream` is not possible here; leave it out")
         async with running(service, body, len(data)) as (stream, reply):
-            return 200, msgspec.json.encode(await whole_reply(stream, reply, body))
+            return 200, await whole_reply(stream, reply, body)
     except Exception as error:
         failure = as_http_error(quoted(url), error)
         return failure.status, msgspec.json.encode(failure.body)

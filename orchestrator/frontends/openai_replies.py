@@ -2,16 +2,16 @@
 
 import time
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from dataclasses import dataclass, field, replace
+from typing import ClassVar
 
 import msgspec
 
-from baton.errors import UnavailableError
-from baton.response import FinishReason, Response, Result, Usage
+from baton.errors import InvalidRequestError, UnavailableError
+from baton.response import FinishReason, LogProb, Response, Result, ToolCall, Usage
 from orchestrator.frontends.event_stream import event
-
-Json = dict[str, Any]
+from orchestrator.frontends.openai_log_probs import Json, LogProbWriter
+from orchestrator.frontends.openai_requests import ChatBody, CompletionBody, GenerationBody
 
 FINISH_REASONS = {
     FinishReason.LENGTH: "length",
@@ -20,119 +20,174 @@ FINISH_REASONS = {
     FinishReason.TIMED_OUT: "length",  # OpenAI's clients know it as "cut off at a limit of yours"
 }
 _HOLE = b"\0"  # JSON always escapes it
+_NO_NEWS = Result(output_token_ids=[[]], text="", is_final=False)
+
+
+@dataclass
+class Prompt:
+    token_ids: list[int] = field(default_factory=list)  # known ahead only where the reply needs them
+    text: str = ""  # likewise
+    log_probs: list[LogProb] = field(default_factory=list)
+    usage: Usage | None = None
 
 
 @dataclass
 class Choice:
-    """How far the answer to one prompt has come."""
+    """How far one sequence has come."""
 
     index: int
-    prompt_tokens: int | None = None  # known ahead only where every chunk reports usage
+    prompt: Prompt
     output_tokens: int = 0
+    text_offset: int = 0
     has_begun: bool = False
-    usage: Usage | None = None
+    has_calls: bool = False
     template: list[bytes] | None = None  # a middle chunk's event, cut where its text and its usage go
 
 
 class Reply(ABC):
-    """The answer to one HTTP request, whole or in chunks. It has a choice for each global ID."""
+    """The answer to one HTTP request, whole or in chunks. It has `n` choices for each global ID."""
 
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, model: str, global_ids: list[int]) -> None:
-        self._head = {"id": f"{self.id_prefix}-{global_ids[0]}", "created": int(time.time()), "model": model}
-        self._choices = {global_id: Choice(index) for index, global_id in enumerate(global_ids)}
+    def __init__(self, model: str, prompts: dict[int, Prompt], body: GenerationBody, writer: LogProbWriter) -> None:
+        self._head = {"id": f"{self.id_prefix}-{next(iter(prompts))}", "created": int(time.time()), "model": model}
+        self._prompts, self._body, self._writer = prompts, body, writer
+        self._counts_continuously = body.usage_options().continuous_usage_stats
+        self._choices = {
+            global_id: [Choice(number * body.n + index, prompt) for index in range(body.n)]
+            for number, (global_id, prompt) in enumerate(prompts.items())
+        }
 
-    def report_usage_continuously(self, prompt_lengths: list[int]) -> None:
-        for choice, length in zip(self._choices.values(), prompt_lengths, strict=True):
-            choice.prompt_tokens = length
-
-    def whole(self, results: dict[int, Result]) -> Json:
-        """From each global ID's only result."""
-        choices = []
-        for global_id, choice in self._choices.items():
-            result = results[global_id]
-            choice.usage = result.usage
-            choices.append(_choice(choice.index, self._whole_text(result.text), result))
+    def whole(self, results: list[tuple[int, Result]]) -> Json:
+        """From each sequence's only result, with its global ID."""
+        parts = sorted((part for each in results for part in self._parts(*each)), key=lambda part: part[0].index)
+        choices = [_choice(choice, self._content(choice, result), result) for choice, result in parts]
         return self._head | {"object": self.whole_object, "choices": choices, "usage": self._total_usage()}
 
     def events(self, global_id: int, result: Result) -> list[bytes]:
         """A chunk for each token, with text or without, because load generators count them. At least one."""
-        choice = self._choices[global_id]
-        new_tokens = len(result.output_token_ids[0])
         events = []
-        for _ in range(new_tokens - 1):
-            choice.output_tokens += 1
-            events.append(self._event(choice, "", None))
-        choice.output_tokens += min(new_tokens, 1)
-        choice.usage = result.usage
-        events.append(self._event(choice, result.text, result if result.finish_reason else None))
+        for choice, part in self._parts(global_id, result):
+            new_tokens = len(part.output_token_ids[0])
+            for _ in range(new_tokens - 1):
+                choice.output_tokens += 1
+                events.append(self._event(choice, _NO_NEWS))
+            choice.output_tokens += min(new_tokens, 1)
+            events.append(self._event(choice, part))
         return events
 
     def usage_chunk(self) -> Json:
         return self._head | {"object": self.chunk_object, "choices": [], "usage": self._total_usage()}
 
-    def _event(self, choice: Choice, text: str, ending: Result | None) -> bytes:
-        usage = None
-        if choice.prompt_tokens is not None:
-            usage = (
-                _final_usage([choice.usage]) if choice.usage else _counts(choice.prompt_tokens, choice.output_tokens)
-            )
-        if choice.template and not ending:
+    def _parts(self, global_id: int, result: Result) -> list[tuple[Choice, Result]]:
+        prompt, choices = self._prompts[global_id], self._choices[global_id]
+        prompt.log_probs, prompt.usage = prompt.log_probs or result.prompt_log_probs, result.usage
+        if result.beams:
+            return [(choices[index], _beam_result(result, index)) for index in range(len(result.beams))]
+        return [(choices[result.sequence_index], result)]
+
+    def _event(self, choice: Choice, result: Result) -> bytes:
+        usage = self._usage_so_far(choice) if self._counts_continuously else None
+        is_plain = not (result.finish_reason or result.log_probs or result.reasoning or result.tool_calls)
+        if choice.template and is_plain:
             before, between, after = choice.template
-            return b"".join((before, msgspec.json.encode(text), between, msgspec.json.encode(usage), after))
-        chunk = self._chunk(choice, text, usage, ending)
-        if not ending:
-            choice.has_begun = True
-            choice.template = event(self._chunk(choice, msgspec.Raw(_HOLE), msgspec.Raw(_HOLE), None)).split(_HOLE)
+            return b"".join((before, msgspec.json.encode(result.text), between, msgspec.json.encode(usage), after))
+        chunk = self._chunk(_choice(choice, self._content(choice, result), result), usage)
+        if not choice.has_begun:
+            choice.has_begun, hole = True, msgspec.Raw(_HOLE)
+            choice.template = event(self._chunk(_choice(choice, self._plain(hole), _NO_NEWS), hole)).split(_HOLE)
         return event(chunk)
 
-    def _chunk(self, choice: Choice, text: object, usage: object, ending: Result | None) -> Json:
-        choices = [_choice(choice.index, self._chunk_text(text, is_first=not choice.has_begun), ending)]
-        return self._head | {"object": self.chunk_object, "choices": choices, "usage": usage}
+    def _chunk(self, choice: Json, usage: object) -> Json:
+        return self._head | {"object": self.chunk_object, "choices": [choice], "usage": usage}
+
+    def _usage_so_far(self, choice: Choice) -> Json:
+        if choice.prompt.usage and self._body.n == 1:
+            return _final_usage([choice.prompt.usage])
+        return _counts(len(choice.prompt.token_ids), choice.output_tokens)
 
     def _total_usage(self) -> Json:
-        return _final_usage([choice.usage for choice in self._choices.values() if choice.usage])
+        return _final_usage([prompt.usage for prompt in self._prompts.values() if prompt.usage])
+
+    def _prompt_log_probs(self, prompt: Prompt) -> Json:
+        num_top = self._body.prompt_logprobs
+        return {} if num_top is None else {"prompt_logprobs": self._writer.of_prompt(prompt.log_probs, num_top)}
 
     @abstractmethod
-    def _whole_text(self, text: str) -> Json: ...
+    def _content(self, choice: Choice, result: Result) -> Json:
+        """The fields of a choice that tell what the result has."""
 
     @abstractmethod
-    def _chunk_text(self, text: object, is_first: bool) -> Json: ...
+    def _plain(self, text: object) -> Json:
+        """The same for a middle chunk with nothing but text."""
 
 
 class CompletionReply(Reply):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
+    _body: CompletionBody
 
-    def _whole_text(self, text: str) -> Json:
-        return {"text": text}
+    def _parts(self, global_id: int, result: Result) -> list[tuple[Choice, Result]]:
+        if not self._body.only_echoes:
+            return super()._parts(global_id, result)
+        usage = result.usage and replace(result.usage, output_tokens=0)
+        nothing = replace(_NO_NEWS, finish_reason=FinishReason.LENGTH)
+        return [(choice, nothing) for choice, _ in super()._parts(global_id, replace(result, usage=usage))]
 
-    def _chunk_text(self, text: object, is_first: bool) -> Json:
-        return {"text": text}
+    def _content(self, choice: Choice, result: Result) -> Json:
+        prompt, echoes = choice.prompt, self._body.echo and not choice.has_begun
+        content = {"text": prompt.text + result.text if echoes else result.text, "logprobs": None}
+        if (num_top := self._body.logprobs) is not None:
+            choice.text_offset += len(prompt.text) if echoes else 0
+            [new] = result.log_probs or [[]]
+            log_probs = self._writer.of_completion(new, num_top, choice.text_offset)
+            choice.text_offset += self._writer.count_characters(new)
+            if echoes:
+                echoed = self._writer.of_echo(prompt.token_ids[0], prompt.log_probs, num_top, len(prompt.text))
+                log_probs = {key: echoed[key] + values for key, values in log_probs.items()}
+            return content | {"logprobs": log_probs} | self._prompt_log_probs(prompt)
+        return content | self._prompt_log_probs(prompt)
+
+    def _plain(self, text: object) -> Json:
+        return {"text": text, "logprobs": None}
 
 
 class ChatReply(Reply):
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
+    _body: ChatBody
 
-    def _whole_text(self, text: str) -> Json:
-        return {"message": {"role": "assistant", "content": text, "refusal": None}}
+    def whole(self, results: list[tuple[int, Result]]) -> Json:
+        [prompt] = self._prompts.values()
+        return super().whole(results) | self._prompt_log_probs(prompt)
 
-    def _chunk_text(self, text: object, is_first: bool) -> Json:
-        return {"delta": {"role": "assistant", "content": text} if is_first else {"content": text}}
+    def _content(self, choice: Choice, result: Result) -> Json:
+        streams = self._body.stream
+        message: Json = {} if choice.has_begun else {"role": "assistant"}
+        message["content"] = result.text or (None if result.tool_calls else "")
+        if result.reasoning and self._body.include_reasoning:
+            message["reasoning"] = message["reasoning_content"] = result.reasoning
+        if result.tool_calls:
+            choice.has_calls = True
+            message["tool_calls"] = [_call(call, streams) for call in result.tool_calls]
+        log_probs = self._writer.of_chat(result.log_probs[0]) if result.log_probs else None
+        return ({"delta": message} if streams else {"message": message | {"refusal": None}}) | {"logprobs": log_probs}
+
+    def _plain(self, text: object) -> Json:
+        return {"delta": {"content": text}, "logprobs": None}
 
 
 def result_of(response: Response, has_allotted_time: bool) -> Result:
     """Raises for an answer that was cut short unasked: no OpenAI finish reason says so."""
     result = response.result
     if result is None:
-        raise UnavailableError(f"request {response.global_id} failed: {response.error}")
+        error = InvalidRequestError if response.is_invalid else UnavailableError
+        raise error(f"request {response.global_id} failed: {response.error}")
     reason = result.finish_reason
-    if result.is_final and not (has_allotted_time if reason is FinishReason.TIMED_OUT else reason in FINISH_REASONS):
+    if reason and not (has_allotted_time if reason is FinishReason.TIMED_OUT else reason in FINISH_REASONS):
         raise UnavailableError(f"request {response.global_id} ended early: {reason}")
     return result
 
@@ -141,15 +196,35 @@ def model_card(name: str, max_seq_len: int, created: int) -> Json:
     return {"id": name, "object": "model", "created": created, "owned_by": "baton", "max_model_len": max_seq_len}
 
 
-def _choice(index: int, text: Json, result: Result | None) -> Json:
-    choice = {"index": index, **text, "logprobs": None, "finish_reason": None}
-    if result and result.finish_reason:
+def _choice(choice: Choice, content: Json, result: Result) -> Json:
+    fields = {"index": choice.index, **content, "finish_reason": None}
+    if result.finish_reason:
         matched = result.stop_reason  # over HTTP, a stop string or a single stop token
         if result.finish_reason is FinishReason.TIMED_OUT:
             matched = result.finish_reason.value
-        choice["finish_reason"] = FINISH_REASONS[result.finish_reason]
-        choice["stop_reason"] = matched[0] if isinstance(matched, list) else matched
-    return choice
+        reason = FINISH_REASONS[result.finish_reason]
+        fields["finish_reason"] = "tool_calls" if reason == "stop" and choice.has_calls else reason
+        fields["stop_reason"] = matched[0] if isinstance(matched, list) else matched
+    return fields
+
+
+def _beam_result(snapshot: Result, index: int) -> Result:
+    beam = snapshot.beams[index]
+    return Result(
+        output_token_ids=[snapshot.output_token_ids[index]],
+        text=beam.text,
+        is_final=True,
+        finish_reason=beam.finish_reason,
+        stop_reason=beam.stop_reason,
+        log_probs=snapshot.log_probs[index : index + 1],
+    )
+
+
+def _call(call: ToolCall, is_piece: bool) -> Json:
+    place = {"index": call.index} if is_piece else {}
+    if not call.id:
+        return place | {"function": {"arguments": call.arguments}}
+    return place | {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
 
 
 def _counts(prompt_tokens: int, output_tokens: int) -> Json:

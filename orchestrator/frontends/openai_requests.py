@@ -1,141 +1,46 @@
 """Turns OpenAI-style JSON bodies into Baton requests. Only shapes are checked here: the service checks the values."""
 
-import logging
 import math
-from typing import Any, ClassVar, TypeVar
+import re
+from typing import Any, ClassVar, Literal, TypeVar
 
 import msgspec
 
 from baton.errors import InvalidRequestError
 from baton.protobuf import MAX_LIST_ENTRIES
-from baton.request import Request, SamplingConfig
-
-logger = logging.getLogger("baton")
+from baton.request import OutputConfig, Request, SamplingConfig
+from orchestrator.frontends.openai_chats import ToolChoice, plain_message, tool_config
+from orchestrator.frontends.openai_fields import NEUTRAL, JsonObject, NeutralValues, convert
+from orchestrator.frontends.openai_guidance import GUIDANCE_FIELDS, ResponseFormat, guided_decoding
 
 MAX_PROMPTS = 1024
+MAX_CHOICES = 4096
 MAX_JSON_MARKS = 1_000_000
 MAX_PRIORITY = 2**31
-MAX_LOGGED_FIELDS = 256
-MAX_QUOTED_CHARS = 100
 
-# Fields that cannot change the answer.
-HARMLESS = frozenset(
-    {
-        "annotations",
-        "cache_control",
-        "include_obfuscation",
-        "metadata",
-        "parallel_tool_calls",
-        "prediction",
-        "prompt_cache_breakpoint",
-        "prompt_cache_key",
-        "prompt_cache_options",
-        "prompt_cache_retention",
-        "request_id",
-        "safety_identifier",
-        "service_tier",
-        "store",
-        "user",
-    }
-)
-
-# Fields that are not built, each with the values that ask for nothing.
-NeutralValues = dict[str, tuple[object, ...]]
-NOT_BUILT: NeutralValues = {
-    # OpenAI's
-    "audio": (),
-    "best_of": (1,),
-    "echo": (False,),
-    "function_call": ("none", "auto"),
-    "functions": ([],),
-    "logit_bias": ({},),
-    "logprobs": (False,),
-    "modalities": (["text"],),
-    "moderation": (),
-    "n": (1,),
-    "reasoning_effort": (),
-    "response_format": ({"type": "text"},),
-    "suffix": ("",),
-    "tool_choice": ("none", "auto"),
-    "tools": ([],),
-    "top_logprobs": (0,),
-    "verbosity": ("medium",),
-    "web_search_options": (),
-    # vLLM's
-    "allowed_token_ids": (),
-    "bad_words": ([],),
-    "chat_template": (),
-    "documents": ([],),
-    "early_stopping": (False,),
-    "guided_choice": (),
-    "guided_decoding_backend": (),
-    "guided_grammar": (),
-    "guided_json": (),
-    "guided_regex": (),
-    "guided_whitespace_pattern": (),
-    "include_reasoning": (True,),
-    "include_stop_str_in_output": (False,),
-    "kv_transfer_params": ({},),
-    "length_penalty": (1,),
-    "logits_processors": ([],),
-    "mm_processor_kwargs": ({},),
-    "prompt_embeds": (),
-    "prompt_logprobs": (),
-    "return_token_ids": (False,),
-    "return_token_strs": (False,),
-    "return_tokens_as_token_ids": (False,),
-    "skip_special_tokens": (True,),
-    "spaces_between_special_tokens": (True,),
-    "structural_tag": (),
-    "structured_outputs": (),
-    "truncate_prompt_tokens": (),
-    "use_beam_search": (False,),
-    "vllm_xargs": ({},),
+# How the service's refusals name a field, and how the caller wrote it.
+_HTTP_NAMES = {
+    "bad_strings": "bad_words",
+    "beam_width above 1": "use_beam_search with n above 1",
+    "beam_width": "n",
+    "logits_post_processors": "logits_processors",
+    "num_return_sequences": "n",
+    "prompt_log_probs": "prompt_logprobs",
 }
-
-_logged_fields: set[str] = set()
-
-
-class JsonObject(msgspec.Struct, kw_only=True):
-    """The fields of one JSON object that Baton acts on."""
-
-    not_built: ClassVar[NeutralValues] = {}
 
 
 class Body(JsonObject, kw_only=True):
-    not_built: ClassVar[NeutralValues] = NOT_BUILT
+    neutral: ClassVar[NeutralValues] = NEUTRAL
 
     model: str | None = None
 
 
-ObjectT = TypeVar("ObjectT", bound=JsonObject)
 BodyT = TypeVar("BodyT", bound=Body)
 
 
 class StreamOptions(JsonObject):
     include_usage: bool = False
     continuous_usage_stats: bool = False
-
-
-class TextPart(JsonObject):
-    type: str
-    text: str
-
-
-class Message(JsonObject):
-    not_built: ClassVar[NeutralValues] = {
-        "audio": (),
-        "function_call": (),
-        "reasoning": ("",),
-        "reasoning_content": ("",),
-        "refusal": ("",),
-        "tool_call_id": (),
-        "tool_calls": ([],),
-    }
-
-    role: str
-    content: str | list[dict[str, Any]] | None = None
-    name: str | None = None
 
 
 class GenerationBody(Body, kw_only=True):
@@ -152,6 +57,22 @@ class GenerationBody(Body, kw_only=True):
     repetition_penalty: float | None = None
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
+    no_repeat_ngram_size: int = 0
+    logit_bias: dict[int, float] = msgspec.field(default_factory=dict)
+    bad_words: list[str] = msgspec.field(default_factory=list)
+    logits_processors: list[str] = msgspec.field(default_factory=list)
+    n: int = 1
+    use_beam_search: bool = False
+    length_penalty: float = 1.0
+    early_stopping: bool | Literal["never"] = False
+    prompt_logprobs: int | None = None
+    return_tokens_as_token_ids: bool = False
+    response_format: ResponseFormat | None = None
+    structured_outputs: dict[str, Any] | None = None
+    guided_json: str | dict[str, Any] | None = None
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = None
+    guided_grammar: str | None = None
     ignore_eos: bool = False
     stop: str | list[str] = msgspec.field(default_factory=list)
     stop_token_ids: list[int] = msgspec.field(default_factory=list)
@@ -162,66 +83,124 @@ class GenerationBody(Body, kw_only=True):
     stream_options: dict[str, Any] = msgspec.field(default_factory=dict)
 
     def usage_options(self) -> StreamOptions:
-        return _convert(self.stream_options, StreamOptions, "stream_options")
+        return convert(self.stream_options, StreamOptions, "stream_options")
 
-    def _request(self, **prompt: Any) -> Request:
-        return Request(
-            **prompt,
-            max_tokens=self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens,
-            sampling=SamplingConfig(
-                temperature=self.temperature,
-                top_k=0 if self.top_k == -1 else self.top_k,
-                top_p=self.top_p,
-                min_p=self.min_p,
-                seed=self.seed,
-                min_tokens=self.min_tokens,
-                repetition_penalty=self.repetition_penalty,
-                presence_penalty=self.presence_penalty,
-                frequency_penalty=self.frequency_penalty,
-            ),
-            ignore_eos=self.ignore_eos,
-            stop=[self.stop] if isinstance(self.stop, str) else self.stop,
-            stop_token_ids=self.stop_token_ids,
-            cache_salt=self.cache_salt,
-            priority=priority_from_rank(self.priority),
-            allotted_time_ms=self.allotted_time_ms,
-            streaming=self.stream,
+    @property
+    def token_limit(self) -> int | None:
+        return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+
+    def in_own_words(self, refusal: str) -> str:
+        names = _HTTP_NAMES | {"log_probs": "top_logprobs" if isinstance(self, ChatBody) else "logprobs"}
+        for field in self._guidance():
+            names["guided_decoding"] = field
+            refusal = re.sub(r"^(json_schema|regex|choice|grammar)\b", field, refusal)
+        return re.sub(rf"\b({'|'.join(names)})\b", lambda name: names[name[0]], refusal)
+
+    def _guidance(self) -> dict[str, Any]:
+        return {name: value for name in GUIDANCE_FIELDS if (value := getattr(self, name)) is not None}
+
+    def _shared_arguments(self) -> dict[str, Any]:
+        """Of `Request`."""
+        if self.stream and self.prompt_logprobs is not None:
+            raise InvalidRequestError("`prompt_logprobs` cannot be combined with `stream`")
+        return {
+            "max_tokens": self.token_limit,
+            "sampling": self._sampling(),
+            "guided_decoding": guided_decoding(self._guidance()),
+            "bad_strings": self.bad_words,
+            "logit_bias": self.logit_bias,
+            "logits_post_processors": self.logits_processors,
+            "ignore_eos": self.ignore_eos,
+            "stop": [self.stop] if isinstance(self.stop, str) else self.stop,
+            "stop_token_ids": self.stop_token_ids,
+            "cache_salt": self.cache_salt,
+            "priority": priority_from_rank(self.priority),
+            "allotted_time_ms": self.allotted_time_ms,
+            "streaming": self.stream and not self.use_beam_search,  # a chunk cannot be taken back, but a beam can
+        }
+
+    def _sampling(self) -> SamplingConfig:
+        return SamplingConfig(
+            temperature=0 if self.use_beam_search and self.n == 1 else self.temperature,
+            top_k=0 if self.top_k == -1 else self.top_k,
+            top_p=self.top_p,
+            min_p=self.min_p,
+            seed=self.seed,
+            min_tokens=self.min_tokens,
+            repetition_penalty=self.repetition_penalty,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            no_repeat_ngram_size=self.no_repeat_ngram_size,
+            num_return_sequences=self.n,
+            beam_width=self.n if self.use_beam_search else 1,
+            length_penalty=self.length_penalty,
+            early_stopping=self.early_stopping,
         )
 
 
 class CompletionBody(GenerationBody, kw_only=True):
-    not_built: ClassVar[NeutralValues] = NOT_BUILT | {"add_special_tokens": (True,)}
+    neutral: ClassVar[NeutralValues] = NEUTRAL | {"add_special_tokens": (True,)}
 
     prompt: str | list[int | str | list[int]]
     max_tokens: int | None = 16
+    logprobs: int | None = None
+    echo: bool = False
+
+    @property
+    def only_echoes(self) -> bool:
+        """The engine always draws a token, which the reply then leaves out."""
+        return self.echo and self.token_limit == 0
 
     def requests(self) -> list[Request]:
         """One for each prompt."""
-        if isinstance(self.prompt, str):
-            return [self._request(prompt=self.prompt)]
-        kinds = set(map(type, self.prompt))
-        if kinds <= {int}:
-            return [self._request(input_token_ids=self.prompt)]
+        of_prompt = [each for each in (self.prompt_logprobs, self.logprobs if self.echo else None) if each is not None]
+        output = OutputConfig(log_probs=self.logprobs, prompt_log_probs=max(of_prompt, default=None))
+        shared = self._shared_arguments() | {"output": output} | ({"max_tokens": 1} if self.only_echoes else {})
+        return [
+            Request(prompt=each, **shared) if isinstance(each, str) else Request(input_token_ids=each, **shared)
+            for each in self._prompts()
+        ]
+
+    def _prompts(self) -> list[Any]:
+        if isinstance(self.prompt, str) or (kinds := set(map(type, self.prompt))) <= {int}:
+            return [self.prompt]
         if int in kinds:
             raise InvalidRequestError("`prompt` must be a string, a list of token IDs, or a list of either")
         if len(self.prompt) > MAX_PROMPTS:
             raise InvalidRequestError(f"`prompt` lists {len(self.prompt)} prompts, and the limit is {MAX_PROMPTS}")
-        return [
-            self._request(prompt=item) if isinstance(item, str) else self._request(input_token_ids=item)
-            for item in self.prompt
-        ]
+        if len(self.prompt) * self.n > MAX_CHOICES:
+            raise InvalidRequestError(f"`n` times the number of prompts may be at most {MAX_CHOICES}")
+        return self.prompt
 
 
 class ChatBody(GenerationBody, kw_only=True):
-    not_built: ClassVar[NeutralValues] = NOT_BUILT | {"add_special_tokens": (False,)}
+    neutral: ClassVar[NeutralValues] = NEUTRAL | {"add_special_tokens": (False,), "tool_choice": ("auto",)}
 
     messages: list[dict[str, Any]]
     chat_template_kwargs: dict[str, Any] = msgspec.field(default_factory=dict)
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
+    logprobs: bool = False
+    top_logprobs: int = 0
+    tools: list[dict[str, Any]] = msgspec.field(default_factory=list)
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    include_reasoning: bool = True
 
     def requests(self) -> list[Request]:
-        return [self._request(**_chat_prompt(self))]
+        if self.top_logprobs and not self.logprobs:
+            raise InvalidRequestError("`top_logprobs` needs `logprobs` to be true")
+        if self.use_beam_search and not self.include_reasoning:
+            raise InvalidRequestError("`use_beam_search` cannot be combined with `include_reasoning`")
+        log_probs = self.top_logprobs if self.logprobs else None
+        request = Request(
+            **_chat_prompt(self),
+            **self._shared_arguments(),
+            output=OutputConfig(log_probs=log_probs, prompt_log_probs=self.prompt_logprobs),
+            tools=tool_config(self.tools, self.tool_choice, self.parallel_tool_calls),
+            separate_reasoning=not self.use_beam_search,
+        )
+        return [request]
 
 
 class TokenizeBody(Body, kw_only=True):
@@ -231,15 +210,17 @@ class TokenizeBody(Body, kw_only=True):
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     add_special_tokens: bool | None = None
+    tools: list[dict[str, Any]] = msgspec.field(default_factory=list)
 
     def request(self) -> Request:
         if (self.prompt is None) == (self.messages is None):
             raise InvalidRequestError("give exactly one of `prompt` and `messages`")
+        tools = tool_config(self.tools, "auto", parallel_calls=True)
         if self.prompt is not None:
-            return Request(prompt=self.prompt, chat_template_kwargs=self.chat_template_kwargs)
+            return Request(prompt=self.prompt, chat_template_kwargs=self.chat_template_kwargs, tools=tools)
         if self.add_special_tokens:
             raise InvalidRequestError("`add_special_tokens` is not supported with `messages`: the template adds them")
-        return Request(**_chat_prompt(self))
+        return Request(**_chat_prompt(self), tools=tools)
 
 
 class DetokenizeBody(Body, kw_only=True):
@@ -255,7 +236,7 @@ def parse_body(data: bytes | bytearray, shape: type[BodyT]) -> BodyT:
         raise InvalidRequestError(f"the body is not a valid JSON object: {error}") from None
     if isinstance(messages := fields.get("messages"), list) and len(messages) > MAX_LIST_ENTRIES:
         raise InvalidRequestError(f"`messages` has more than {MAX_LIST_ENTRIES} entries")
-    return _convert(fields, shape, "request")
+    return convert(fields, shape, "request")
 
 
 def priority_from_rank(rank: int) -> float:
@@ -266,65 +247,11 @@ def priority_from_rank(rank: int) -> float:
     return from_end if rank > 0 else 1 - from_end
 
 
-def quoted(text: str) -> str:
-    """A client's text, made short and printable enough for a log or an error."""
-    return repr(text[:MAX_QUOTED_CHARS])
-
-
-def _convert(fields: dict[str, Any], shape: type[ObjectT], where: str) -> ObjectT:
-    # Null means absent, except that it lifts the default limit of a completion.
-    given = {name: value for name, value in fields.items() if value is not None or name == "max_tokens"}
-    for name, value in given.items():
-        if name in shape.not_built:
-            _require_neutral(name, value, shape.not_built[name], where)
-        elif name not in shape.__struct_fields__ and name not in HARMLESS:
-            _log_unknown_once(name)
-    try:
-        return msgspec.convert(given, shape)
-    except msgspec.ValidationError as error:
-        raise InvalidRequestError(f"{where}: {error}") from None
-
-
-def _require_neutral(name: str, value: object, neutral_values: tuple[object, ...], where: str) -> None:
-    # 0 == False in Python, but `logprobs: 0` asks for the chosen tokens' log-probs.
-    if any(value == each and isinstance(value, bool) == isinstance(each, bool) for each in neutral_values):
-        return
-    choices = "".join(f" or set it to {msgspec.json.encode(each).decode()}" for each in neutral_values[:1])
-    raise InvalidRequestError(f"{where}: `{name}` is not supported; leave it out{choices}")
-
-
-def _log_unknown_once(name: str) -> None:
-    if len(_logged_fields) < MAX_LOGGED_FIELDS and (shown := quoted(name)) not in _logged_fields:
-        _logged_fields.add(shown)
-        logger.warning("Ignoring the unknown HTTP request field %s", shown)
-
-
 def _chat_prompt(body: ChatBody | TokenizeBody) -> dict[str, Any]:
     """The arguments of `Request` that describe a conversation."""
     flags = {"add_generation_prompt": body.add_generation_prompt, "continue_final_message": body.continue_final_message}
     template_kwargs = body.chat_template_kwargs | {name: flag for name, flag in flags.items() if flag is not None}
     return {
-        "messages": [_plain_message(fields, f"messages[{index}]") for index, fields in enumerate(body.messages or [])],
+        "messages": [plain_message(fields, f"messages[{index}]") for index, fields in enumerate(body.messages or [])],
         "chat_template_kwargs": template_kwargs,
     }
-
-
-def _plain_message(fields: dict[str, Any], where: str) -> dict[str, str]:
-    if fields.get("role") in ("tool", "function"):
-        raise InvalidRequestError(f"{where}: `{fields['role']}` messages are not supported")
-    message = _convert(fields, Message, where)
-    content = message.content
-    if content is None and message.role != "assistant":
-        raise InvalidRequestError(f"{where}: `content` is missing")
-    if isinstance(content, list):
-        content = "\n".join(_part_text(part, f"{where}.content[{index}]") for index, part in enumerate(content))
-    # `developer` is OpenAI's newer name for `system`, and chat templates drop or garble roles that they do not know.
-    plain = {"role": "system" if message.role == "developer" else message.role, "content": content or ""}
-    return plain if message.name is None else plain | {"name": message.name}
-
-
-def _part_text(fields: dict[str, Any], where: str) -> str:
-    kind = fields.get("type")
-    if isinstance(kind, str) and kind != "text":
-        raise InvalidRequestError(f"{where}: parts of type {quoted(kind)} are not supported, only 'text'")
-    return _convert(fields, TextPart, where).text

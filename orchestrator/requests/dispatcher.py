@@ -9,7 +9,7 @@ from typing import NamedTuple
 from baton import messages
 from baton.config import ClusterConfig
 from baton.errors import InvalidRequestError, UnavailableError
-from baton.messages import Command, Report, RequestKey, Started, Token, WorkerStats
+from baton.messages import BeamStep, Command, Report, RequestKey, Started, Token, WorkerStats
 from baton.request import Request, RequestType
 from baton.response import FinishReason, Response
 from orchestrator.requests.flight import Flight, NewRequest, Stage
@@ -106,8 +106,8 @@ class Dispatcher:
             self.next_deadline = min(self.next_deadline, flight.deadline)
             if batch:
                 chosen[pool] = started_on
-            request, index = flight.request, pool.index_of(started_on)
-            tickets.append(Ticket(flight.key.global_id, request.type, index, request.return_all_generated_tokens))
+            repeats_tokens = flight.request.return_all_generated_tokens or flight.task.beams is not None
+            tickets.append(Ticket(flight.key.global_id, flight.request.type, pool.index_of(started_on), repeats_tokens))
         return tickets
 
     def cancel(self, global_id: int, owner: str | None) -> None:
@@ -173,8 +173,10 @@ class Dispatcher:
                 self._placer.retry_waiting()
             elif (flight := self._running.get(event.key.global_id)) is None or flight.key != event.key:
                 continue
-            elif isinstance(event, Token):
+            elif isinstance(event, (Token, BeamStep)):
                 self._on_token(flight, event, now)
+            elif isinstance(event, messages.PromptScores):
+                flight.answer.add_prompt_scores(event)
             elif isinstance(event, messages.Received):
                 flight.received_by.add(worker)
             elif isinstance(event, messages.Allocated):
@@ -184,6 +186,8 @@ class Dispatcher:
             elif isinstance(event, messages.Landed):
                 flight.kv_bytes_moved += event.kv_bytes
                 flight.may_be_held = False
+            elif event.is_invalid:
+                self._fail(flight, event.reason, is_invalid=True)
             else:
                 log.warning("Request %d failed on %s: %s", event.key.global_id, worker_name, event.reason)
                 flight.failed_on.add(worker)
@@ -234,8 +238,9 @@ class Dispatcher:
         continued = [self._parked_for(entry) for entry in entries if isinstance(entry, Request)]
         if len(set(continued)) < len(continued):
             raise InvalidRequestError("the same context_phase_params are given twice")
-        if prompts := [entry.task.prompt for entry in entries if isinstance(entry, NewRequest)]:
-            self.require_room_for(len(prompts), sum(map(len, prompts)))
+        if new := [entry for entry in entries if isinstance(entry, NewRequest)]:
+            self.require_room_for(len(new), sum(len(each.task.prompt) for each in new))
+            self._running.require_room_for_bulk(sum(each.bulk_bytes for each in new))
 
     def _admit(self, new: NewRequest, owner: str | None) -> Flight:
         allotted_ms = new.request.allotted_time_ms
@@ -260,24 +265,29 @@ class Dispatcher:
     def _flights_on(self, worker: WorkerRecord) -> list[Flight]:
         return [flight for flight in self._running if flight.key.global_id in worker.requests]
 
-    def _on_token(self, flight: Flight, token: Token, now: float) -> None:
-        is_context = flight.stage is Stage.CONTEXT
-        if is_context and flight.answer.token_ids:  # after a restart: the client has had this token
+    def _on_token(self, flight: Flight, token: Token | BeamStep, now: float) -> None:
+        answer, is_context = flight.answer, flight.stage is Stage.CONTEXT
+        if is_context and answer.has_begun:  # after a restart: the client has had this token
             self._placer.end_context(flight)
             self._placer.hand_over(flight)
             return
-        if token.position != len(flight.answer.token_ids):
+        if not answer.add(token):
             return
         if token.position == 0:
             flight.cached_tokens = token.cached_tokens
         if flight.failed_tries:
-            self._placer.suspects.on_token(flight)
+            self._placer.suspects.on_token(flight, token.position)
         if flight.may_be_held and not is_context:  # the generation worker did without the KV
             self._placer.release_hold(flight)
         flight.idle_since = now
-        flight.answer.add(token)
-        if flight.answer.finish_reason:  # the workers know nothing of stop strings
-            self._end(flight, flight.take_response(ends_phase=True), has_finished=token.finish_reason is not None)
+        for sequence_index in answer.take_stopped():
+            flight.is_ended_by_worker = False
+            if flight.generation and not is_context and not answer.is_finished:
+                self._send(flight.generation, messages.StopSequence(flight.key, sequence_index))
+        if answer.is_finished:
+            self._end(flight, flight.take_responses(ends_phase=True), flight.is_ended_by_worker)
+        elif not answer.has_begun:
+            return
         elif is_context and flight.generation is None:
             self._park(flight)
         else:
@@ -285,16 +295,16 @@ class Dispatcher:
                 self._placer.end_context(flight)
                 self._placer.hand_over(flight)
             if flight.request.streaming:
-                self._decisions.responses.append(flight.take_response(ends_phase=False))
+                self._decisions.responses.extend(flight.take_responses(ends_phase=False))
 
     def _park(self, flight: Flight) -> None:
         self._placer.end_context(flight)
         self._placer.suspects.clear(flight)
         flight.park()
-        while not self._parked.has_room_for(1, len(flight.task.prompt)):
+        while not self._parked.has_room_for(1, len(flight.task.prompt), flight.bulk_bytes):
             self._drop_parked(self._parked.oldest_of_largest_owner())
         self._parked.add(flight)
-        self._end_phase(flight, flight.take_response(ends_phase=True))
+        self._end_phase(flight, flight.take_responses(ends_phase=True))
 
     def _drop_parked(self, flight: Flight) -> None:
         self._parked.discard(flight)
@@ -309,19 +319,20 @@ class Dispatcher:
 
     def _cut_short(self, flight: Flight, reason: FinishReason) -> None:
         flight.answer.cut_short(reason)
-        self._end(flight, flight.take_response(ends_phase=True))
+        self._end(flight, flight.take_responses(ends_phase=True))
 
-    def _fail(self, flight: Flight, error: str) -> None:
-        self._end(flight, Response(global_id=flight.key.global_id, client_id=flight.request.client_id, error=error))
+    def _fail(self, flight: Flight, error: str, is_invalid: bool = False) -> None:
+        global_id, client_id = flight.key.global_id, flight.request.client_id
+        self._end(flight, [Response(global_id=global_id, client_id=client_id, error=error, is_invalid=is_invalid)])
 
-    def _end(self, flight: Flight, response: Response, has_finished: bool = False) -> None:
+    def _end(self, flight: Flight, responses: list[Response], has_finished: bool = False) -> None:
         self._placer.withdraw(flight, has_finished)
-        self._end_phase(flight, response)
+        self._end_phase(flight, responses)
 
-    def _end_phase(self, flight: Flight, response: Response) -> None:
+    def _end_phase(self, flight: Flight, responses: list[Response]) -> None:
         self._running.discard(flight)
         self._phase_ended_at = self._clock()
-        self._decisions.responses.append(response)
+        self._decisions.responses.extend(responses)
 
     def _send(self, worker: WorkerRecord, command: Command) -> None:
         if worker.is_alive:

@@ -4,13 +4,17 @@ import math
 import secrets
 from dataclasses import dataclass, field, fields, replace
 from enum import Enum, auto
+from functools import partial
 from typing import NamedTuple
 
 from baton.errors import InvalidRequestError
 from baton.messages import RequestKey, Task
 from baton.request import ContextPhaseParams, Request, RequestType
 from baton.response import Response, Usage
-from orchestrator.requests.answer import Answer
+from orchestrator.answers.answer import Answer, NewTranscript
+from orchestrator.answers.beams import BeamsAnswer
+from orchestrator.answers.sequences import SequencesAnswer
+from orchestrator.answers.transcript import Transcript
 from orchestrator.requests.workers import WorkerRecord
 
 
@@ -20,6 +24,22 @@ class NewRequest(NamedTuple):
     request: Request
     task: Task
     answer: Answer
+    bulk_bytes: int = 0  # what it can come to hold of logits and the like
+
+    @classmethod
+    def of(
+        cls, request: Request, task: Task, new_transcript: NewTranscript | None = None, bulk_bytes: int = 0
+    ) -> "NewRequest":
+        """With no `new_transcript`, the answer has no text."""
+        new_transcript = new_transcript or partial(Transcript, request, task)
+        if task.beams:
+            num_returned = request.sampling.num_return_sequences or task.width
+            return cls(request, task, BeamsAnswer(task, new_transcript, num_returned), bulk_bytes)
+        return cls(request, task, SequencesAnswer(task, new_transcript), bulk_bytes)
+
+    @property
+    def grammar(self) -> str | None:
+        return self.task.rules.grammar if self.task.rules else None
 
 
 class Stage(Enum):
@@ -37,6 +57,7 @@ class Flight:
     request: Request
     task: Task
     answer: Answer
+    bulk_bytes: int
     deadline: float = math.inf  # the end of its allotted time
     stage: Stage = Stage.UNPLACED
     context: WorkerRecord | None = None
@@ -46,6 +67,7 @@ class Flight:
     received_by: set[WorkerRecord] = field(default_factory=set)  # only their deaths count against this try
     failed_tries: int = 0  # since it was last cleared of suspicion
     failed_on: set[WorkerRecord] = field(default_factory=set)  # where its logits were not finite
+    is_ended_by_worker: bool = True  # unless a stop string ends a sequence, of which the workers know nothing
     params: ContextPhaseParams | None = None
     cached_tokens: int = 0
     kv_bytes_moved: int = 0
@@ -82,7 +104,7 @@ class Flight:
         self.stage = Stage.BETWEEN_PHASES
         self.params = ContextPhaseParams(
             global_id=self.key.global_id,
-            first_tokens=self.answer.token_ids.copy(),
+            first_tokens=[output[0] for output in self.answer.continuation(self.key, None).outputs],
             opaque_state=secrets.token_bytes(16),
         )
 
@@ -96,18 +118,21 @@ class Flight:
                 f"the generation request differs from its context request in {', '.join(differing)}"
             )
 
-    def take_response(self, ends_phase: bool) -> Response:
-        result = self.answer.take_result(ends_phase)
+    def take_responses(self, ends_phase: bool) -> list[Response]:
+        results = self.answer.take_results(ends_phase)
         if ends_phase:
-            generated_on = self.generation if self.stage is Stage.GENERATION else None
-            usage = Usage(
-                prompt_tokens=len(self.task.prompt),
-                cached_tokens=self.cached_tokens,
-                output_tokens=len(self.answer.token_ids),
-                kv_bytes_moved=self.kv_bytes_moved,
-                context_worker=self.context.name if self.context else "",
-                generation_worker=generated_on.name if generated_on else "",
-            )
             params = self.params if self.stage is Stage.BETWEEN_PHASES else None
-            result = replace(result, usage=usage, context_phase_params=params)
-        return Response(global_id=self.key.global_id, client_id=self.request.client_id, result=result)
+            results[-1] = replace(results[-1], is_final=True, usage=self._usage(), context_phase_params=params)
+        global_id, client_id = self.key.global_id, self.request.client_id
+        return [Response(global_id=global_id, client_id=client_id, result=result) for result in results]
+
+    def _usage(self) -> Usage:
+        generated_on = self.generation if self.stage is Stage.GENERATION else None
+        return Usage(
+            prompt_tokens=len(self.task.prompt),
+            cached_tokens=self.cached_tokens,
+            output_tokens=self.answer.count_tokens(),
+            kv_bytes_moved=self.kv_bytes_moved,
+            context_worker=self.context.name if self.context else "",
+            generation_worker=generated_on.name if generated_on else "",
+        )

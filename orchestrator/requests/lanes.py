@@ -13,11 +13,19 @@ HUGE_BYTES = 1 << 20
 _SMALL = ThreadPoolExecutor(2, "small-requests")
 _LARGE = ThreadPoolExecutor(2, "large-requests")
 _HUGE = ThreadPoolExecutor(1, "huge-requests")  # tokenising takes over 100 times the text's size in memory
+_GRAMMARS = ThreadPoolExecutor(2, "grammars")  # a short one can take long to compile
 
 
 async def in_lane(num_bytes: int, work: Callable[[], T]) -> T:
+    return await _run(_SMALL if num_bytes <= SMALL_BYTES else _LARGE if num_bytes <= HUGE_BYTES else _HUGE, work)
+
+
+async def in_grammar_lane(work: Callable[[], T]) -> T:
+    return await _run(_GRAMMARS, work)
+
+
+async def _run(lane: ThreadPoolExecutor, work: Callable[[], T]) -> T:
     """Work that has not begun is dropped if its caller is cancelled."""
-    lane = _SMALL if num_bytes <= SMALL_BYTES else _LARGE if num_bytes <= HUGE_BYTES else _HUGE
     box = [work]  # the lane's queue keeps even cancelled work until its turn, and with it the request
     try:
         return await asyncio.get_running_loop().run_in_executor(lane, lambda: box[0]())

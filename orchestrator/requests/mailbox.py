@@ -7,13 +7,15 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from baton.request import RequestType
-from baton.response import Response
+from baton.response import Response, Result
+from orchestrator.chat.reader import merged_calls
 from orchestrator.requests.dispatcher import Ticket
 
 MERGE_ABOVE_BYTES = 64 << 10  # of one request's waiting responses: about 120 with a token each
 MAX_MERGED_TOKENS = 1024
 _RESPONSE_BYTES = 512  # as Python objects
 _TOKEN_BYTES = 40
+_LOG_PROB_BYTES = 100  # for the token, and for each of the likeliest
 _MAX_BYTES_TAKEN = 2 << 20  # keeps a reply under gRPC's default limit of 4 MiB
 
 
@@ -59,9 +61,8 @@ class Mailbox:
         if backlog is None:
             backlog = self._backlogs[global_id] = _Backlog()
             self._waiting[global_id] = self.running[global_id]
-        elif backlog.num_bytes > MERGE_ABOVE_BYTES and (merged := self._merged(backlog[-1], response)):
-            self._account(backlog, -_size_of(backlog.pop()))
-            response = merged
+        elif backlog.num_bytes > MERGE_ABOVE_BYTES and response.result:
+            response = replace(response, result=self._absorb(backlog, response.result, self.running[global_id]))
         backlog.append(response)
         self._account(backlog, _size_of(response))
         if response.is_final:
@@ -111,20 +112,48 @@ class Mailbox:
         backlog.num_bytes += num_bytes
         self.num_bytes += num_bytes
 
-    def _merged(self, earlier: Response, later: Response) -> Response | None:
-        if earlier.result is None or later.result is None or earlier.is_final:
-            return None
-        if self.running[later.global_id].repeats_tokens:
-            return later
-        beams = earlier.result.output_token_ids
-        if len(beams[0]) >= MAX_MERGED_TOKENS:
-            return None
-        token_ids = [old + new for old, new in zip(beams, later.result.output_token_ids, strict=True)]
-        text = earlier.result.text + later.result.text
-        return replace(later, result=replace(later.result, output_token_ids=token_ids, text=text))
+    def _absorb(self, backlog: _Backlog, later: Result, ticket: Ticket) -> Result:
+        """Takes the last result of the same sequence out of the backlog, if the two can be one."""
+        for steps_back, response in enumerate(reversed(backlog), 1):
+            if (earlier := response.result) is None or earlier.is_final:
+                break
+            if earlier.sequence_index == later.sequence_index:
+                if merged := _merged(earlier, later, ticket.repeats_tokens):
+                    del backlog[-steps_back]
+                    self._account(backlog, -_size_of(response))
+                return merged or later
+        return later
+
+
+def _merged(earlier: Result, later: Result, repeats_tokens: bool) -> Result | None:
+    if earlier.prompt_log_probs or earlier.context_logits or earlier.generation_logits:
+        return None
+    if repeats_tokens:
+        return later
+    if len(earlier.output_token_ids[0]) >= MAX_MERGED_TOKENS:
+        return None
+    return replace(
+        later,
+        output_token_ids=[earlier.output_token_ids[0] + later.output_token_ids[0]],
+        text=earlier.text + later.text,
+        reasoning=earlier.reasoning + later.reasoning,
+        tool_calls=merged_calls(earlier.tool_calls + later.tool_calls),
+        log_probs=[old + new for old, new in zip(earlier.log_probs, later.log_probs, strict=True)],
+    )
+
+
+def log_probs_bytes(result: Result) -> int:
+    runs = [run for run in (*result.log_probs, result.prompt_log_probs) if run]
+    return _LOG_PROB_BYTES * sum(len(run) * (1 + len(run[0].top)) for run in runs)
 
 
 def _size_of(response: Response) -> int:
     if (result := response.result) is None:
         return _RESPONSE_BYTES
-    return _RESPONSE_BYTES + _TOKEN_BYTES * sum(map(len, result.output_token_ids)) + len(result.text)
+    size = _RESPONSE_BYTES + _TOKEN_BYTES * sum(map(len, result.output_token_ids))
+    size += len(result.text) + len(result.reasoning)
+    if result.log_probs or result.prompt_log_probs:
+        size += log_probs_bytes(result)
+    if result.generation_logits or result.context_logits:
+        size += sum(len(logits.data) for logits in (*result.generation_logits, result.context_logits) if logits)
+    return size

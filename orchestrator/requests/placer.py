@@ -1,9 +1,10 @@
 """Moves a request from worker to worker: to its prefill, on to its generation, and back to the start after a fault."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from baton.config import ClusterConfig, Role
-from baton.messages import Cancel, Generate, Prefill, RequestKey, Reserve
+from baton.messages import Cancel, Prefill, RequestKey, Reserve
 from orchestrator.requests.flight import Flight, Stage
 from orchestrator.requests.links import LinkKeeper, Send
 from orchestrator.requests.routing import ROUTERS, Pool
@@ -89,7 +90,7 @@ class Placer:
         source = context.name if self._links.is_up(context, generation) else None
         if source is None:  # the released blocks are still cache hits, if this is the worker that has them
             self.release_hold(flight)
-        self._send(generation, Generate(flight.key, flight.task, [flight.answer.token_ids.copy()], source))
+        self._send(generation, flight.answer.continuation(flight.key, source))
 
     def release_hold(self, flight: Flight) -> None:
         if flight.may_be_held and flight.context:
@@ -132,15 +133,18 @@ class Placer:
             worker.requests.add(flight.key.global_id)
         if flight.generation is context:
             flight.stage = Stage.GENERATION
-            self._send(context, Generate(flight.key, flight.task, [flight.answer.token_ids.copy()]))
+            self._send(context, flight.answer.continuation(flight.key, None))
         else:
             flight.stage, flight.may_be_held = Stage.CONTEXT, True
-            self._send(context, Prefill(flight.key, flight.task, flight.generation.name if flight.generation else None))
+            # Once the answer has begun, only the KV is wanted, and cached blocks will do.
+            task = replace(flight.task, output=None) if flight.answer.has_begun else flight.task
+            self._send(context, Prefill(flight.key, task, flight.generation.name if flight.generation else None))
 
     def _able_to_finish(self, flight: Flight) -> list[WorkerRecord]:
         """Every worker can hold any prompt, but a context worker may lack the room for an answer too."""
-        length = len(flight.task.prompt) + flight.task.max_tokens if flight.generates else 0
-        able = [each for each in self._workers if each.state is State.READY and each.process.max_seq_len >= length]
+        task, able = flight.task, [each for each in self._workers if each.state is State.READY]
+        if flight.generates:
+            able = [each for each in able if each.process.room_after(len(task.prompt), task.width) >= task.max_tokens]
         return _avoiding(flight.failed_on, able)
 
     def _pick_generation(self, able: list[WorkerRecord], context: WorkerRecord) -> WorkerRecord:

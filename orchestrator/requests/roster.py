@@ -6,14 +6,16 @@ from collections.abc import Iterator
 from baton.errors import InvalidRequestError, OverloadedError
 from orchestrator.requests.flight import Flight
 
+MAX_BULK_BYTES = 512 << 20  # of logits, biases and prompt log-probs
+
 
 class Roster:
-    """Flights by global ID, oldest first, under a limit on their number and one on their prompts' tokens."""
+    """Flights by global ID, oldest first, under limits on their number, their prompts' tokens and their bulk."""
 
     def __init__(self, max_requests: int, max_tokens: int) -> None:
         self._max_requests, self._max_tokens = max_requests, max_tokens
         self._flights: dict[int, Flight] = {}
-        self._num_tokens = 0
+        self._num_tokens = self._bulk_bytes = 0
         self.get = self._flights.get
 
     def __len__(self) -> int:
@@ -25,18 +27,25 @@ class Roster:
     def add(self, flight: Flight) -> None:
         self._flights[flight.key.global_id] = flight
         self._num_tokens += len(flight.task.prompt)
+        self._bulk_bytes += flight.bulk_bytes
 
     def discard(self, flight: Flight) -> None:
         if self._flights.pop(flight.key.global_id, None):
             self._num_tokens -= len(flight.task.prompt)
+            self._bulk_bytes -= flight.bulk_bytes
 
-    def has_room_for(self, num_requests: int, num_tokens: int) -> bool:
-        return len(self) + num_requests <= self._max_requests and self._num_tokens + num_tokens <= self._max_tokens
+    def has_room_for(self, num_requests: int, num_tokens: int, bulk_bytes: int = 0) -> bool:
+        return (
+            len(self) + num_requests <= self._max_requests
+            and self._num_tokens + num_tokens <= self._max_tokens
+            and self._bulk_bytes + bulk_bytes <= MAX_BULK_BYTES
+        )
 
     def oldest_of_largest_owner(self) -> Flight:
         shares: dict[str | None, float] = defaultdict(float)
         for flight in self:
             shares[flight.owner] += 1 / self._max_requests + len(flight.task.prompt) / self._max_tokens
+            shares[flight.owner] += flight.bulk_bytes / MAX_BULK_BYTES
         largest = max(shares, key=shares.__getitem__)
         return next(flight for flight in self if flight.owner == largest)
 
@@ -59,4 +68,12 @@ class Roster:
             raise OverloadedError(
                 f"{self._num_tokens} prompt tokens are in flight, and {num_tokens} more would pass "
                 f"max_queue_tokens ({self._max_tokens})"
+            )
+
+    def require_room_for_bulk(self, num_bytes: int) -> None:
+        if not self.has_room_for(0, 0, num_bytes):
+            error = InvalidRequestError if num_bytes > MAX_BULK_BYTES else OverloadedError
+            raise error(
+                f"the call's logits, embedding_bias and prompt_log_probs take {num_bytes >> 20} MiB, "
+                f"{self._bulk_bytes >> 20} MiB are in flight, and the limit is {MAX_BULK_BYTES >> 20} MiB"
             )

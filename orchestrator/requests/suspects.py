@@ -8,7 +8,7 @@ TOKENS_TO_CLEAR = 8  # more than one, which a request that kills every decode st
 class Suspects:
     def __init__(self, max_tries: int) -> None:
         self._max_tries = max_tries
-        self._tokens_so_far: dict[Flight, int] = {}  # of each try that is running
+        self._positions: dict[Flight, set[int]] = {}  # that each running try has given a token for
         self._in_line: dict[int, Flight] = {}  # for their last try
 
     def is_on_last_try(self, flight: Flight) -> bool:
@@ -19,17 +19,17 @@ class Suspects:
 
     def take_next(self) -> Flight | None:
         """One whose last try may start now."""
-        if self._tokens_so_far or not self._in_line:
+        if self._positions or not self._in_line:
             return None
         return self._in_line.pop(next(iter(self._in_line)))
 
     def on_start(self, flight: Flight) -> None:
         if flight.failed_tries:
-            self._tokens_so_far[flight] = 0
+            self._positions[flight] = set()
 
-    def on_token(self, flight: Flight) -> None:
-        self._tokens_so_far[flight] += 1
-        if self._tokens_so_far[flight] == TOKENS_TO_CLEAR:
+    def on_token(self, flight: Flight, position: int) -> None:
+        self._positions[flight].add(position)
+        if len(self._positions[flight]) == TOKENS_TO_CLEAR:
             self.clear(flight)
 
     def clear(self, flight: Flight) -> None:
@@ -38,5 +38,5 @@ class Suspects:
         self.discard(flight)
 
     def discard(self, flight: Flight) -> None:
-        self._tokens_so_far.pop(flight, None)
+        self._positions.pop(flight, None)
         self._in_line.pop(flight.key.global_id, None)

@@ -23,7 +23,7 @@ from baton.v1.baton_pb2_grpc import BatonStub
 from orchestrator import Cluster
 from orchestrator.frontends.access import Access
 from orchestrator.frontends.grpc_server import GrpcServer
-from orchestrator.requests.intake import Intake
+from orchestrator.intake.intake import Intake
 from tests.support.clusters import ANY_PORTS, greedy, tokens_of, wait_until_clean, workers_of
 from tests.support.processes import BATON
 

@@ -20,7 +20,7 @@ from openai.types import Completion, Model
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from baton import FinishReason, OverloadedError, Request, Response, Result, SamplingConfig, UnavailableError, Usage
-from orchestrator.frontends import call_budget, connections, http_server, listener, openai_requests
+from orchestrator.frontends import call_budget, connections, http_server, listener, openai_fields, openai_requests
 from tests.support.clusters import wait_for, wait_until_clean
 
 # The openai package calls its completions API deprecated.
@@ -652,10 +652,10 @@ def test_the_global_id_is_in_the_reply_and_logged_with_the_request_id(caplog):
 
 
 def test_unknown_fields_are_logged_once_and_only_so_many(caplog, monkeypatch):
-    monkeypatch.setattr(openai_requests, "_logged_fields", set())
+    monkeypatch.setattr(openai_fields, "_logged_fields", set())
     for _ in range(2):
         response, _ = exchange(ScriptedService(*FINISHED), {"odd\nfield": 1, "user": "me"})
         assert response.status == 200
     assert caplog.messages == ["Ignoring the unknown HTTP request field 'odd\\nfield'"]
     exchange(ScriptedService(*FINISHED), {f"field {number}": 1 for number in range(1000)})
-    assert len(caplog.messages) == openai_requests.MAX_LOGGED_FIELDS
+    assert len(caplog.messages) == openai_fields.MAX_LOGGED_FIELDS

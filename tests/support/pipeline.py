@@ -17,7 +17,6 @@ from baton import ClusterConfig, Request, RequestType
 from baton.config import KvCacheConfig, SectionConfig, WorkerConfig
 from baton.messages import Sampling, Task
 from model_engine.models.spec import ModelSpec
-from orchestrator.requests.answer import Answer
 from orchestrator.requests.dispatcher import Dispatcher
 from orchestrator.requests.flight import NewRequest
 from orchestrator.requests.workers import WorkerRecord
@@ -59,7 +58,7 @@ def layout(context=(), generation=(), mixed=(), **settings):
 
 def new_request(task, **options):
     request = Request(input_token_ids=task.prompt, **options)
-    return NewRequest(request, task, Answer(request, task, detokenizer=None))
+    return NewRequest.of(request, task)
 
 
 def varied_tasks(seed, lengths, vocab_size=TINY_SPEC.vocab_size, max_tokens=12):

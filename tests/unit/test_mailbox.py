@@ -10,10 +10,10 @@ import pytest
 from baton import FinishReason, OverloadedError, Request, RequestType, Response, Result
 from orchestrator.frontends import grpc_clients
 from orchestrator.frontends.grpc_clients import Clients, require_collected
+from orchestrator.intake.reception import Reception
 from orchestrator.requests.dispatcher import Ticket
 from orchestrator.requests.lanes import in_lane
 from orchestrator.requests.mailbox import MAX_MERGED_TOKENS, MERGE_ABOVE_BYTES, Mailbox, Wanted
-from orchestrator.requests.reception import Reception
 from tests.support.clusters import text_of, tokens_of
 
 

@@ -3,17 +3,22 @@ import json
 import pytest
 
 from baton import ConfigError, Request, SamplingConfig, load_config
+from baton.messages import Started
+from orchestrator.intake.intake import Intake
+from orchestrator.intake.limits import Limits
 from orchestrator.model_files import ModelFiles
 from orchestrator.model_source import ModelSource
-from orchestrator.requests.intake import Intake
 
 
 def task_with(folder, generation_config, **sampling):
     (folder / "config.json").write_text(json.dumps({"model_type": "llama", "vocab_size": 100, "eos_token_id": 9}))
     (folder / "generation_config.json").write_text(json.dumps(generation_config))
     model = ModelFiles(ModelSource(load_config({"model": str(folder)})))
-    limits = {"vocab_size": 100, "prompt_limit": 8, "max_seq_len": 8}
-    intake = Intake(tokenizer=None, end_ids=model.end_ids, sampling_defaults=model.sampling_defaults, **limits)
+    worker = Started(pid=1, node="", max_seq_len=8, kv_format="")
+    limits = Limits(vocab_size=100, num_positions=8, prompt_limit=8, generators=[worker])
+    intake = Intake(
+        tokenizer=None, compiler=None, end_ids=model.end_ids, sampling_defaults=model.sampling_defaults, limits=limits
+    )
     return intake.admit(Request(input_token_ids=[1], sampling=SamplingConfig(**sampling))).task
 
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 
 from baton.request import Request
+from orchestrator.intake.intake import Intake
 from orchestrator.requests.flight import NewRequest
-from orchestrator.requests.intake import Intake
-from orchestrator.requests.lanes import HUGE_BYTES, SMALL_BYTES, in_lane
+from orchestrator.requests.lanes import HUGE_BYTES, SMALL_BYTES, in_grammar_lane, in_lane
 
 # What each costs, in bytes of text.
 _REQUEST_BYTES = 256
@@ -18,7 +18,10 @@ class Reception:
         self._intake = intake
 
     async def admit(self, requests: Sequence[Request]) -> list[NewRequest | Request]:
-        return await in_lane(_size_of(requests), lambda: [self._intake.admit(request) for request in requests])
+        entries = await in_lane(_size_of(requests), lambda: [self._intake.admit(request) for request in requests])
+        if guided := [new for new in entries if isinstance(new, NewRequest) and new.grammar]:
+            await in_grammar_lane(lambda: self._intake.check_grammars(guided))
+        return entries
 
     async def tokenize(self, request: Request, add_special_tokens: bool) -> list[int]:
         return await in_lane(_size_of([request]), lambda: self._intake.tokenize(request, add_special_tokens))
@@ -39,6 +42,10 @@ def _size_of(requests: Sequence[Request]) -> int:
 def _sizes_of_parts(request: Request) -> Iterator[int]:
     yield _REQUEST_BYTES + len(request.prompt or "") + _TOKEN_BYTES * len(request.input_token_ids or ())
     for message in request.messages or ():
-        yield _MESSAGE_BYTES + sum(map(len, message.values()))
+        yield _MESSAGE_BYTES + sum(len(value) for value in message.values() if isinstance(value, str))
+        yield SMALL_BYTES if "tool_calls" in message else 0
     for value in request.chat_template_kwargs.values():
         yield SMALL_BYTES if isinstance(value, list | dict) else _MESSAGE_BYTES + len(str(value))
+    yield from map(len, request.bad_strings)
+    yield _TOKEN_BYTES * (len(request.logit_bias) + len(request.bad_words) + len(request.embedding_bias or ()))
+    yield SMALL_BYTES if request.tools or request.guided_decoding else 0

@@ -1,0 +1,1 @@
+"""Where a request is validated and tokenised, and its defaults are filled in."""

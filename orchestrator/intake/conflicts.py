@@ -1,0 +1,35 @@
+"""Refuses fields that make sense alone, but not together."""
+
+from baton.errors import InvalidRequestError
+from baton.request import Request
+
+
+def refuse_conflicts(request: Request, end_ids: list[int]) -> None:
+    may_call = request.tools is not None and request.tools.choice != "none"
+    if request.sampling.beam_width > 1:
+        _refuse(
+            "beam_width above 1",
+            guided_decoding=request.guided_decoding,
+            tools=may_call,
+            stop=request.stop,
+            separate_reasoning=request.separate_reasoning,
+        )
+    if request.guided_decoding:
+        _refuse("guided_decoding", tools=may_call)
+    if field := grammar_field(request):  # a grammar ends its answer with one of the model's own end IDs
+        has_other_end = request.end_id is not None and [request.end_id] != end_ids
+        _refuse(field, min_tokens=request.sampling.min_tokens, ignore_eos=request.ignore_eos, end_id=has_other_end)
+
+
+def grammar_field(request: Request) -> str | None:
+    """The field that binds the answer to a grammar, if one does."""
+    if request.guided_decoding:
+        return "guided_decoding"
+    tools = request.tools
+    return "a required call of tools" if tools and (tools.choice == "required" or tools.name is not None) else None
+
+
+def _refuse(field: str, **others: object) -> None:
+    for name, is_set in others.items():
+        if is_set:
+            raise InvalidRequestError(f"{field} cannot be combined with {name}")

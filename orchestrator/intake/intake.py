@@ -1,0 +1,179 @@
+"""The one place where a request is validated and its defaults are filled in."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from baton.errors import InvalidRequestError
+from baton.messages import Task
+from baton.request import Request, RequestType
+from model_engine.sampling.grammar import GrammarCompiler
+from orchestrator.answers.transcript import Transcript
+from orchestrator.intake.conflicts import grammar_field, refuse_conflicts
+from orchestrator.intake.limits import Limits, require_entries, require_range
+from orchestrator.intake.outputs import checked_bulk_bytes, output_of
+from orchestrator.intake.rules import rules_of
+from orchestrator.intake.sampling import beams_of, sampling_of
+from orchestrator.requests.flight import NewRequest
+from orchestrator.requests.grammars import grammar_of, require_compilable
+from orchestrator.requests.text import Detokenizer
+from orchestrator.requests.tokenizer import PromptTokenizer
+
+MAX_STOPS = 64  # of each kind
+MAX_STOP_LENGTH = 256  # characters or tokens
+MAX_SALT_LENGTH = 1024
+
+
+def _check_urgency(request: Request) -> None:
+    if not 0 <= request.priority <= 1:
+        raise InvalidRequestError(f"priority must be from 0 to 1, not {request.priority}")
+    if request.allotted_time_ms is not None and not 0 < request.allotted_time_ms < math.inf:
+        raise InvalidRequestError(f"allotted_time_ms must be a finite number above 0, not {request.allotted_time_ms}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Intake:
+    tokenizer: PromptTokenizer | None  # None for a model folder without one, which serves token IDs alone
+    compiler: GrammarCompiler | None  # None for a model that lacks a tokenizer or end IDs
+    end_ids: list[int]
+    sampling_defaults: dict[str, Any]
+    limits: Limits
+
+    def admit(self, request: Request) -> NewRequest | Request:
+        """A generation-only request passes as it is: the dispatcher compares it with its context request."""
+        if request.type is RequestType.GENERATION_ONLY:
+            return request
+        if request.context_phase_params:
+            raise InvalidRequestError("context_phase_params belong in a generation-only request")
+        if request.max_tokens is not None and request.max_tokens < 1:
+            raise InvalidRequestError(f"max_tokens must be at least 1, not {request.max_tokens}")
+        if len(request.cache_salt) > MAX_SALT_LENGTH:
+            raise InvalidRequestError(f"cache_salt may have at most {MAX_SALT_LENGTH} characters")
+        _check_urgency(request)
+        task = self._task(request)
+        bulk_bytes = checked_bulk_bytes(task, self.limits.vocab_size)
+        return NewRequest.of(request, task, lambda index: self._transcript(request, task, index), bulk_bytes)
+
+    def check_grammars(self, entries: Sequence[NewRequest]) -> None:
+        """The last check of admitted requests, and the one that can take a second."""
+        for grammar, request in {new.grammar: new.request for new in entries}.items():
+            if grammar and self.compiler:
+                field = grammar_of(request.guided_decoding)[0] if request.guided_decoding else "tools"
+                require_compilable(self.compiler, field, grammar)
+
+    def tokenize(self, request: Request, add_special_tokens: bool = True) -> list[int]:
+        inputs = (request.input_token_ids, request.prompt, request.messages)
+        if sum(each is not None for each in inputs) > 1:
+            raise InvalidRequestError("give only one of input_token_ids, prompt and messages")
+        if not any(inputs):
+            raise InvalidRequestError("the prompt is empty: give input_token_ids, prompt or messages")
+        for name in ("chat_template_kwargs", "tools", "separate_reasoning"):
+            if getattr(request, name) and not request.messages:
+                raise InvalidRequestError(f"{name} cannot be used without messages")
+        if request.input_token_ids:
+            return request.input_token_ids
+        return self._require_tokenizer("a text prompt").encode(request, self.limits.prompt_limit, add_special_tokens)
+
+    def detokenize(self, token_ids: list[int]) -> str:
+        self.limits.check_vocabulary("tokens", token_ids)
+        backend = self._require_tokenizer("detokenizing").backend
+        return backend.decode_batch([token_ids], skip_special_tokens=False)[0]  # the batch call releases the GIL
+
+    def token_bytes(self, token_id: int) -> bytes | None:
+        """They need not be whole characters."""
+        return self.compiler.tokenizer.decode_bytes([token_id]) if self.compiler else None
+
+    def _task(self, request: Request) -> Task:
+        config, limits = request.sampling, self.limits
+        sampling, beams = sampling_of(config, self.sampling_defaults), beams_of(config, limits.max_beam_width)
+        width = config.beam_width if beams else config.num_return_sequences or 1
+        refuse_conflicts(request, self.end_ids)
+        self._check_stops(request)
+        output = output_of(request.output)
+        prompt = self._prompt(request)
+        max_tokens = self._max_tokens(request, len(prompt), width)
+        if sampling.min_tokens > max_tokens:
+            raise InvalidRequestError(f"min_tokens is {sampling.min_tokens}, but at most {max_tokens} can be generated")
+        end_ids = self.end_ids if request.end_id is None else [request.end_id]
+        return Task(
+            prompt=prompt,
+            max_tokens=max_tokens,
+            sampling=sampling,
+            end_ids=[] if request.ignore_eos else end_ids,
+            stop_words=[[token_id] for token_id in request.stop_token_ids] + request.stop_words,
+            cache_salt=request.cache_salt,
+            priority=request.priority,
+            width=width,
+            beams=beams,
+            rules=rules_of(request, self._grammar(request), limits, self.tokenizer.backend if self.tokenizer else None),
+            output=output,
+            position_ids=request.position_ids,
+        )
+
+    def _transcript(self, request: Request, task: Task, index: int) -> Transcript:
+        if self.tokenizer is None:
+            return Transcript(request, task, index)
+        detokenizer = Detokenizer(self.tokenizer.whole_tokens, continues=[] if request.messages else task.prompt)
+        call_id_seed = f"{task.sampling.seed} {len(task.prompt)} {index}"  # a chat's turns differ in length
+        reader = self.tokenizer.chat.new_reader(request, task.prompt, call_id_seed, bool(grammar_field(request)))
+        return Transcript(request, task, index, detokenizer, reader)
+
+    def _prompt(self, request: Request) -> list[int]:
+        prompt = self.tokenize(request)
+        if not prompt:
+            raise InvalidRequestError("the prompt is empty once it is tokenized")
+        if len(prompt) >= self.limits.prompt_limit:
+            raise InvalidRequestError(
+                f"This model's maximum context length is {self.limits.prompt_limit} tokens, "
+                f"and the prompt's {len(prompt)} leave no room for an answer"
+            )
+        self.limits.check_vocabulary("the prompt", prompt)
+        return prompt
+
+    def _max_tokens(self, request: Request, prompt_length: int, width: int) -> int:
+        limits = self.limits
+        max_tokens = min(request.max_tokens or limits.max_seq_len, limits.max_seq_len - prompt_length)
+        if (positions := request.position_ids) is not None:
+            if len(positions) != prompt_length:
+                raise InvalidRequestError(
+                    f"position_ids has {len(positions)} entries for {prompt_length} prompt tokens"
+                )
+            for position in (min(positions), max(positions)):
+                require_range("position_ids", position, 0, limits.num_positions - 1)
+            max_tokens = min(max_tokens, limits.num_positions - positions[-1])
+        room = max(1, min(each.room_after(prompt_length, width) for each in limits.generators))
+        if request.max_tokens and max_tokens > room:
+            field = "beam_width" if request.sampling.beam_width > 1 else "num_return_sequences"
+            raise InvalidRequestError(
+                f"with {field} at {width}, a worker's KV pool has room for {room} tokens each, "
+                f"and max_tokens is {request.max_tokens}"
+            )
+        return min(max_tokens, room)
+
+    def _grammar(self, request: Request) -> str | None:
+        if not (field := grammar_field(request)):
+            return None
+        if self.compiler is None or self.tokenizer is None:
+            raise InvalidRequestError(f"{field} needs a model with an end ID and a tokenizer that llguidance can read")
+        if request.guided_decoding:
+            return grammar_of(request.guided_decoding)[1]
+        assert request.tools
+        return self.tokenizer.chat.call_grammar(request.tools)
+
+    def _check_stops(self, request: Request) -> None:
+        for name in ("stop", "stop_words"):
+            require_entries(name, getattr(request, name), MAX_STOPS, MAX_STOP_LENGTH)
+        if len(request.stop_token_ids) > MAX_STOPS:
+            raise InvalidRequestError(f"stop_token_ids may have at most {MAX_STOPS} entries")
+        self.limits.check_vocabulary("stop_token_ids", request.stop_token_ids)
+        self.limits.check_vocabulary("stop_words", (token_id for word in request.stop_words for token_id in word))
+        for name in ("end_id", "pad_id"):
+            self.limits.check_vocabulary(name, [getattr(request, name)])
+        if request.stop:
+            self._require_tokenizer("a stop string")
+
+    def _require_tokenizer(self, purpose: str) -> PromptTokenizer:
+        if self.tokenizer is None:
+            raise InvalidRequestError(f"{purpose} needs a tokenizer, and the model has none")
+        return self.tokenizer

@@ -1,0 +1,37 @@
+"""Checks what a request wants back besides tokens, and estimates the memory that this takes."""
+
+from baton.errors import InvalidRequestError
+from baton.messages import Task
+from baton.request import OutputConfig
+from orchestrator.intake.limits import require_range
+
+MAX_TOP_LOG_PROBS = 100
+MAX_LOGITS_BYTES = 256 << 20  # of one request
+
+_NO_OUTPUT = OutputConfig()
+_LOG_PROB_BYTES, _TOP_ENTRY_BYTES = 300, 100  # as Python objects
+
+
+def output_of(config: OutputConfig) -> OutputConfig | None:
+    for name in ("log_probs", "prompt_log_probs"):
+        require_range(name, getattr(config, name), 0, MAX_TOP_LOG_PROBS)
+    if config.normalize_log_probs and config.log_probs is None:
+        raise InvalidRequestError("normalize_log_probs needs log_probs")
+    return None if config == _NO_OUTPUT else config
+
+
+def checked_bulk_bytes(task: Task, vocab_size: int) -> int:
+    """The most that the orchestrator holds of a task's bias, its logits and its prompt's log-probs."""
+    num_bytes = sum(map(len, task.rules.bias)) if task.rules and task.rules.bias else 0
+    if (output := task.output) is None:
+        return num_bytes
+    rows = {"context_logits": len(task.prompt), "generation_logits": task.width * task.max_tokens}
+    rows = {name: count for name, count in rows.items() if getattr(output, name)}
+    if sum(rows.values()) > (max_rows := MAX_LOGITS_BYTES // (4 * vocab_size)):
+        raise InvalidRequestError(
+            f"{' and '.join(rows)} could come to {sum(rows.values())} rows, and the limit is {max_rows} "
+            f"({MAX_LOGITS_BYTES >> 20} MiB): shorten the prompt, or lower max_tokens"
+        )
+    if output.prompt_log_probs is not None:
+        num_bytes += len(task.prompt) * (_LOG_PROB_BYTES + output.prompt_log_probs * _TOP_ENTRY_BYTES)
+    return num_bytes + sum(rows.values()) * 4 * vocab_size
