@@ -1,0 +1,53 @@
+"""Finds out what a chat template can show, by having it render sample chats."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from baton.errors import InvalidRequestError
+from orchestrator.chat.formats import HERMES, LLAMA3, CallFormat
+from orchestrator.chat.messages import Message
+
+Render = Callable[[list[Message], list[dict[str, Any]] | None], str]
+
+_PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
+_TOOL = {"type": "function", "function": {"name": "sample_tool", "description": "A tool.", "parameters": _PARAMETERS}}
+_CALL = {"id": "sample123", "type": "function", "function": {"name": "sample_call", "arguments": {"key": "value"}}}
+_SYSTEM = {"role": "system", "content": "sample_rule"}
+_QUESTION = {"role": "user", "content": "sample_question"}
+_TOOL_USE: list[Message] = [
+    _QUESTION,
+    {"role": "assistant", "content": "", "tool_calls": [_CALL]},
+    {"role": "tool", "content": "sample_result", "tool_call_id": _CALL["id"]},
+]
+_WRITTEN_CALLS = {
+    HERMES: re.compile(r'<tool_call>\s*\{\s*"name":\s*"sample_call"'),
+    LLAMA3: re.compile(r'\{\s*"name":\s*"sample_call",\s*"parameters"'),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Abilities:
+    call_format: CallFormat | None  # None if it writes no calls, or writes them in a way that cannot be read
+    shows_tools: bool
+    shows_tool_use: bool  # earlier calls and their results
+    shows_tool_use_without_tools: bool  # a model may have one template for chats with tools, and one for the rest
+    shows_system_message: bool
+
+
+def abilities_of(render: Render) -> Abilities:
+    def shown(messages: list[Message], tools: list[dict[str, Any]] | None) -> str:
+        try:
+            return render(messages, tools)
+        except InvalidRequestError:
+            return ""
+
+    with_tools, without_tools = shown(_TOOL_USE, [_TOOL]), shown(_TOOL_USE, None)
+    return Abilities(
+        call_format=next((each for each, call in _WRITTEN_CALLS.items() if call.search(with_tools)), None),
+        shows_tools="sample_tool" in shown([_QUESTION], [_TOOL]),
+        shows_tool_use="sample_call" in with_tools and "sample_result" in with_tools,
+        shows_tool_use_without_tools="sample_call" in without_tools and "sample_result" in without_tools,
+        shows_system_message="sample_rule" in shown([_SYSTEM, _QUESTION], None),
+    )

@@ -1,0 +1,180 @@
+"""Reads the part of an answer that may have tool calls."""
+
+import json
+import re
+from typing import NamedTuple
+
+from orchestrator.chat.formats import PYTHON_TAG, CallFormat
+from orchestrator.chat.scanner import EVERYTHING, SPACE, Reading, Scanner, Sink, discard
+from orchestrator.chat.transcript import Transcript
+
+_ARGUMENT_KEYS = ("arguments", "parameters")  # models mix them up
+_IDLE_KEYS = ("type", "id")
+_IN_STRING = re.compile(r'[^"\\]*')
+_SCALAR = re.compile(r"[\w.+-]*")
+_BETWEEN_BRACKETS = re.compile(r'[^"{}\[\]<]*')
+_AFTER_CALL = re.compile(r"[\s;,}]*")  # separators, and a brace too many
+
+
+class CallRules(NamedTuple):
+    format: CallFormat
+    names: frozenset[str]
+    allows_several: bool
+
+
+def read_text_and_calls(scanner: Scanner, transcript: Transcript, rules: CallRules) -> Reading[None]:
+    """Reads to the answer's end."""
+    read = _read_tagged if rules.format.opening else _read_bare
+    yield from read(scanner, transcript, rules)
+    if not transcript.call_count:
+        transcript.text.keep_padding()
+
+
+def _read_tagged(scanner: Scanner, transcript: Transcript, rules: CallRules) -> Reading[None]:
+    while True:
+        call = _Call(scanner, transcript, rules)
+        if not (yield from scanner.take_through(rules.format.opening, transcript.text.add, call.hold)):
+            return
+        if (yield from call.read()):
+            yield from scanner.take(rules.format.closing, discard)
+            yield from scanner.take_run(SPACE, discard)
+
+
+def _read_bare(scanner: Scanner, transcript: Transcript, rules: CallRules) -> Reading[None]:
+    yield from scanner.take_run(SPACE, transcript.text.add)
+    while True:
+        call = _Call(scanner, transcript, rules)
+        yield from scanner.take(PYTHON_TAG, call.hold)
+        if not (yield from call.read()):
+            break
+    yield from scanner.take_run(EVERYTHING, transcript.text.add)
+
+
+class _Call:
+    """What may be a call. It is held back until it proves to be one, and is text if it does not."""
+
+    def __init__(self, scanner: Scanner, transcript: Transcript, rules: CallRules) -> None:
+        self._scanner, self._transcript, self._rules = scanner, transcript, rules
+        self._held: list[str] = []
+        self._name: str | None = None
+        self._has_arguments = False
+        self._early_arguments: list[str] = []  # written before the name
+        self._is_call = False
+        self._is_wanted = rules.allows_several or not transcript.call_count
+
+    def hold(self, text: str) -> None:
+        if not self._is_call:
+            self._held.append(text)
+
+    def read(self) -> Reading[bool]:
+        """Whether it was a call. Reading stops at the first character that does not fit, and never goes back."""
+        is_whole = yield from self._read_object()
+        if is_whole and self._name:
+            self._begin()
+            if not self._has_arguments:
+                self._add_arguments("{}")
+        if self._is_call:
+            yield from self._scanner.take_run(_AFTER_CALL, discard)
+        else:
+            self._transcript.text.add("".join(self._held))
+        return self._is_call
+
+    def _read_object(self) -> Reading[bool]:
+        if not (yield from self._take_sign("{")):
+            return False
+        while (yield from self._read_member()):
+            if not (yield from self._take_sign(",")):
+                return (yield from self._take_sign("}"))
+        return False
+
+    def _read_member(self) -> Reading[bool]:
+        key = yield from self._read_string()
+        if key is None or not (yield from self._take_sign(":")):
+            return False
+        yield from self._scanner.take_run(SPACE, self.hold)
+        if key == "name" and not self._name:
+            return (yield from self._read_name())
+        if key in _ARGUMENT_KEYS and not self._has_arguments:
+            return (yield from self._read_arguments())
+        return (self._is_call or key in _IDLE_KEYS) and (yield from _take_value(self._scanner, self.hold))
+
+    def _read_name(self) -> Reading[bool]:
+        name = yield from self._read_string()
+        if name not in self._rules.names:
+            return False
+        self._name = name
+        if self._rules.format.opening or self._has_arguments:  # with no tag, any JSON answer may have a name
+            self._begin()
+        return True
+
+    def _read_arguments(self) -> Reading[bool]:
+        if self._name:
+            self._begin()
+        if (yield from self._scanner.take("null", self.hold)):
+            return True
+        self._has_arguments = True
+        if (yield from self._scanner.peek()) != '"':
+            return (yield from _take_value(self._scanner, self._hold_arguments))
+        text = yield from self._read_string()  # JSON within a string, as OpenAI's API has it
+        if text is not None:
+            self._add_arguments(text.encode(errors="backslashreplace").decode() or "{}")
+        return text is not None
+
+    def _read_string(self) -> Reading[str | None]:
+        yield from self._scanner.take_run(SPACE, self.hold)
+        parts: list[str] = []
+        yield from _take_string(self._scanner, parts.append)
+        self.hold(literal := "".join(parts))
+        try:
+            return json.loads(literal, strict=False)
+        except ValueError:
+            return None
+
+    def _take_sign(self, sign: str) -> Reading[bool]:
+        yield from self._scanner.take_run(SPACE, self.hold)
+        return (yield from self._scanner.take(sign, self.hold))
+
+    def _begin(self) -> None:
+        if self._name and not self._is_call and self._is_wanted:
+            self._transcript.begin_call(self._name)
+            self._transcript.add_arguments("".join(self._early_arguments))
+        self._is_call = True
+
+    def _hold_arguments(self, text: str) -> None:
+        self.hold(text)
+        self._add_arguments(text)
+
+    def _add_arguments(self, text: str) -> None:
+        if not self._is_call:
+            self._early_arguments.append(text)
+        elif self._is_wanted:
+            self._transcript.add_arguments(text)
+
+
+def _take_value(scanner: Scanner, sink: Sink) -> Reading[bool]:
+    """Finds a JSON value's end by its brackets. A `<` outside a string is a tag that came before they were closed."""
+    depth = 0
+    while True:
+        sign = yield from scanner.peek()
+        if sign == '"':
+            yield from _take_string(scanner, sink)
+        elif sign in ("{", "[") or (depth and sign in ("}", "]")):
+            depth += 1 if sign in "{[" else -1
+            yield from scanner.take(sign, sink)
+        elif sign in ("", "<"):
+            return False
+        else:
+            yield from scanner.take_run(_BETWEEN_BRACKETS if depth else _SCALAR, sink)
+        if not depth:
+            return True
+
+
+def _take_string(scanner: Scanner, sink: Sink) -> Reading[None]:
+    if not (yield from scanner.take('"', sink)):
+        return
+    while True:
+        yield from scanner.take_run(_IN_STRING, sink)
+        if not (yield from scanner.take("\\", sink)):
+            break
+        yield from scanner.take((yield from scanner.peek()), sink)
+    yield from scanner.take('"', sink)

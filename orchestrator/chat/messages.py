@@ -1,0 +1,85 @@
+"""Checks a chat's messages, and brings them from OpenAI's shape into the one that chat templates expect."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from baton.errors import InvalidRequestError
+
+Message = dict[str, Any]
+
+_COMMON_KEYS = ["role", "content", "name"]
+_KEYS_BY_ROLE = {"assistant": ["tool_calls", "reasoning_content"], "tool": ["tool_call_id"]}
+
+
+def checked_messages(messages: list[Message]) -> list[Message]:
+    """Copies in which every content is a string, arguments are objects, and results are in their calls' order."""
+    checked = [_checked(message, f"messages[{index}]") for index, message in enumerate(messages)]
+    return [each for message, results in _with_results(checked) for each in (message, *_in_order(message, results))]
+
+
+def one_call_each(messages: list[Message]) -> list[Message]:
+    """Makes each call a message of its own, which its result follows. Llama 3's templates refuse anything else."""
+    split = []
+    for message, results in _with_results(messages):
+        calls = message.get("tool_calls", [])
+        for at, call in enumerate(calls):
+            rest = message if at == 0 else {"role": "assistant", "content": ""}
+            split += [rest | {"tool_calls": [call]}, *results[at : at + 1]]
+        split += results[len(calls) :] if calls else [message, *results]
+    return split
+
+
+def has_tool_use(messages: list[Message]) -> bool:
+    return any(message["role"] == "tool" or "tool_calls" in message for message in messages)
+
+
+def _checked(given: Message, where: str) -> Message:
+    # Templates ask whether a key is there, so one that says nothing has to go.
+    message = {key: value for key, value in given.items() if value is not None and (key, value) != ("tool_calls", [])}
+    role = message.get("role")
+    if role == "assistant":
+        message.setdefault("content", "")
+    if not role or not isinstance(role, str) or "content" not in message:
+        raise InvalidRequestError(f"{where} must have a role and a content")
+    keys = _COMMON_KEYS + _KEYS_BY_ROLE.get(role, [])
+    for key, value in message.items():
+        if key not in keys:
+            raise InvalidRequestError(f"{where} has {key!r:.64}, but with its role may have only {', '.join(keys)}")
+        if not isinstance(value, list if key == "tool_calls" else str):
+            raise InvalidRequestError(f"{where}.{key} must be a {'list' if key == 'tool_calls' else 'string'}")
+    if calls := message.get("tool_calls"):
+        message["tool_calls"] = [_checked_call(call, f"{where}.tool_calls[{at}]") for at, call in enumerate(calls)]
+    return message
+
+
+def _checked_call(call: Any, where: str) -> dict[str, Any]:
+    match call:
+        case {"function": {"name": str(name), "arguments": str(arguments)}} if name:
+            call_id = call.get("id") or ""
+            if (call.get("type") or "function") != "function" or not isinstance(call_id, str):
+                raise InvalidRequestError(f'{where} must have the type "function" and a string as its id')
+            return {"id": call_id, "type": "function", "function": {"name": name, "arguments": _parsed(arguments)}}
+    raise InvalidRequestError(f"{where} must have a function with a name, and with arguments as a JSON string")
+
+
+def _parsed(arguments: str) -> Any:
+    """A call that the model broke stays a string: the caller may send it back with an error as its result."""
+    try:
+        value = json.loads(arguments or "{}")
+    except (ValueError, RecursionError):
+        return arguments
+    return value if isinstance(value, dict) else arguments
+
+
+def _with_results(messages: list[Message]) -> Iterator[tuple[Message, list[Message]]]:
+    """Each message with the tool messages that follow it."""
+    starts = [at for at, message in enumerate(messages) if at == 0 or message["role"] != "tool"]
+    for start, end in zip(starts, [*starts[1:], len(messages)], strict=False):
+        yield messages[start], messages[start + 1 : end]
+
+
+def _in_order(message: Message, results: list[Message]) -> list[Message]:
+    """Templates leave the IDs out, so only its place tells the model which call a result belongs to."""
+    places = {call["id"]: at for at, call in enumerate(message.get("tool_calls", []))}
+    return sorted(results, key=lambda result: places.get(result.get("tool_call_id"), len(places)))

@@ -1,0 +1,73 @@
+"""Checks the tools that a request offers."""
+
+import json
+import re
+from typing import Any, NamedTuple
+
+from baton.errors import InvalidRequestError
+from baton.request import ToolConfig
+
+MAX_TOOLS = 128
+MAX_TOOLS_CHARS = 256 << 10  # of them all, as compact JSON
+MAX_NAME_CHARS = 128
+
+_NAME = re.compile(rf"[A-Za-z0-9_.-]{{1,{MAX_NAME_CHARS}}}")
+_NO_PARAMETERS = {"type": "object", "additionalProperties": False}
+
+
+class Function(NamedTuple):
+    schema: dict[str, Any]  # of its arguments
+    field: str  # where the request has that schema
+
+
+def callable_functions(config: ToolConfig) -> dict[str, Function]:
+    """By name, the functions that the answer may call. All the tools are checked, whatever the choice."""
+    _check_size(config.tools)
+    functions: dict[str, Function] = {}
+    for index, tool in enumerate(config.tools):
+        name, function = _function_of(tool, f"tools[{index}]")
+        if functions.setdefault(name, function) is not function:
+            raise InvalidRequestError(f"tools[{index}].function.name is {name!r}, which an earlier tool has too")
+    if config.choice not in ("auto", "none", "required"):
+        raise InvalidRequestError("tools.choice (tool_choice) must be auto, none or required")
+    if config.name is not None:
+        if config.choice == "none":
+            raise InvalidRequestError("tools.name asks for a call, and tools.choice is none")
+        if config.name not in functions:
+            name = config.name[:MAX_NAME_CHARS]
+            raise InvalidRequestError(f"tools.name (tool_choice) is {name!r}, which is not among the tools")
+        return {config.name: functions[config.name]}
+    if config.choice == "required" and not functions:
+        raise InvalidRequestError("tools.choice (tool_choice) is required, but there are no tools")
+    return {} if config.choice == "none" else functions
+
+
+def allows_several_calls(config: ToolConfig) -> bool:
+    return config.parallel_calls and config.name is None
+
+
+def _check_size(tools: list[dict[str, Any]]) -> None:
+    if len(tools) > MAX_TOOLS:
+        raise InvalidRequestError(f"tools has {len(tools)} entries, and the limit is {MAX_TOOLS}")
+    try:
+        size = len(json.dumps(tools, ensure_ascii=False, separators=(",", ":"), allow_nan=False))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidRequestError(f"tools cannot be written as JSON: {error}") from None
+    if size > MAX_TOOLS_CHARS:
+        raise InvalidRequestError(f"tools has {size} characters, and the limit is {MAX_TOOLS_CHARS}")
+
+
+def _function_of(tool: Any, where: str) -> tuple[str, Function]:
+    if not isinstance(tool, dict) or tool.get("type") != "function" or not isinstance(tool.get("function"), dict):
+        raise InvalidRequestError(f'{where} must have the form {{"type": "function", "function": {{...}}}}')
+    name, description, schema = map(tool["function"].get, ("name", "description", "parameters"))
+    if not isinstance(name, str) or not _NAME.fullmatch(name):
+        raise InvalidRequestError(f"{where}.function.name must be 1 to {MAX_NAME_CHARS} of A-Z, a-z, 0-9, _, . and -")
+    if not isinstance(description, str | None):
+        raise InvalidRequestError(f"{where}.function.description must be a string")
+    field = f"{where}.function.parameters"
+    if schema is None:
+        return name, Function(_NO_PARAMETERS, field)
+    if not isinstance(schema, dict) or schema.get("type", "object") != "object":
+        raise InvalidRequestError(f"{field} must be the JSON schema of an object")
+    return name, Function({"type": "object"} | schema, field)
