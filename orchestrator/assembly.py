@@ -21,22 +21,26 @@ def build_service(
     config: ClusterConfig, model: ModelFiles, started: Sequence[Started], send: Callable[[str, list[Command]], None]
 ) -> Service:
     records = [WorkerRecord(name, role, each) for (name, role, _), each in zip(config.workers(), started, strict=True)]
+    dispatcher = Dispatcher(config, records, _global_ids(), time.monotonic)
+    return Service(config, build_intake(config, model, records), dispatcher, send)
+
+
+def build_intake(config: ClusterConfig, model: ModelFiles, records: Sequence[WorkerRecord]) -> Intake:
     limits = Limits(
         vocab_size=model.spec.vocab_size,
         num_positions=model.spec.max_seq_len,
-        prompt_limit=min(each.max_seq_len for each in started),
+        prompt_limit=min(record.process.max_seq_len for record in records),
         generators=[record.process for record in records if record.role.generates],
         max_beam_width=min(worker.max_beam_width for _, _, worker in config.workers()),
         post_processors=frozenset(config.logits_post_processors | config.batched_logits_post_processors),
     )
-    intake = Intake(
+    return Intake(
         tokenizer=model.tokenizer,
         compiler=model.compiler,
         end_ids=model.end_ids,
         sampling_defaults=model.sampling_defaults,
         limits=limits,
     )
-    return Service(config, intake, Dispatcher(config, records, _global_ids(), time.monotonic), send)
 
 
 def _global_ids() -> Iterator[int]:

@@ -47,7 +47,7 @@ class ToyDevice:
                     raise LethalDrawError(draw.sampling.seed)
                 drawn.append(None if NOT_FINITE in read else _draw(read, draw.sampling.seed, draw.position))
         self._drawn = drawn
-        return drawn.copy()
+        return [*drawn]
 
     def gather(self, transfer: Transfer) -> list[list[int]]:
         return [self.blocks[transfer.piece.group][block].copy() for block in transfer.blocks]

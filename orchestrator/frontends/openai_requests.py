@@ -155,7 +155,8 @@ class CompletionBody(GenerationBody, kw_only=True):
         """One for each prompt."""
         of_prompt = [each for each in (self.prompt_logprobs, self.logprobs if self.echo else None) if each is not None]
         output = OutputConfig(log_probs=self.logprobs, prompt_log_probs=max(of_prompt, default=None))
-        shared = self._shared_arguments() | {"output": output} | ({"max_tokens": 1} if self.only_echoes else {})
+        shared = self._shared_arguments()
+        shared.update(output=output, max_tokens=1 if self.only_echoes else self.token_limit)
         return [
             Request(prompt=each, **shared) if isinstance(each, str) else Request(input_token_ids=each, **shared)
             for each in self._prompts()

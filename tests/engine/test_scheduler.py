@@ -8,11 +8,14 @@ from functools import partial
 
 import pytest
 
-from baton.messages import Failed, RequestKey, Task
+from baton import Request
+from baton.messages import BeamSettings, BeamStep, Failed, RequestKey, Started, Task
 from model_engine.capacity import POLICIES
 from model_engine.kv_cache.manager import KvCacheManager
 from model_engine.request import EngineRequest
 from model_engine.scheduler import Scheduler
+from model_engine.step_plan import Candidate, Drawn
+from orchestrator.requests.flight import NewRequest
 
 END = 0
 
@@ -26,6 +29,29 @@ def expected_output(task, sequence_index):
     while len(output) < task.max_tokens and not set(output[-1:]) & set(task.end_ids):
         output.append(next_token(task.prompt + output, sequence_index))
     return output
+
+
+def candidates_after(token_ids, count):
+    gains = {token_id: -zlib.crc32(bytes([*token_ids, token_id])) / 2**30 for token_id in range(8)}
+    return [Candidate(Drawn(each), gains[each]) for each in sorted(gains, key=gains.get, reverse=True)[:count]]
+
+
+def expected_beam_steps(task):
+    """From a search that is alone, in a pool with room to spare."""
+    scheduler, runner = Scheduler(KvCacheManager(999, 1), 8, 999), SlotRunner(1)
+    scheduler.add(EngineRequest(RequestKey(0, 0), task, [[]]))
+    steps = []
+    while scheduler.schedule():
+        steps += scheduler.apply(runner.run(newest_work(scheduler)))
+    return steps
+
+
+def essence(step):
+    return step.is_last, [(parent, score, token.token_id) for parent, score, token in step.extensions]
+
+
+def newest_work(scheduler):
+    return [(sequence, chunk) for _, sequence, chunk in scheduler._in_flight[-1]]
 
 
 class SlotRunner:
@@ -45,6 +71,11 @@ class SlotRunner:
 
     def run(self, work):
         work = [(replace(sequence, token_ids=list(sequence.token_ids)), chunk) for sequence, chunk in work]
+        for chunk in [chunk for _, chunk in work if chunk.extras and chunk.extras.copied_from]:
+            for group, (source, table) in enumerate(zip(chunk.extras.copied_from, chunk.block_tables, strict=True)):
+                for offset in range(self.tokens_per_block):
+                    copy = self.slots.get((group, source, offset))
+                    self.slots[group, table[chunk.start // self.tokens_per_block], offset] = copy
         for sequence, chunk in work:
             end = chunk.start + len(chunk.token_ids)
             token_ids = chunk.token_ids if chunk.carried_from is None else [self.drawn[chunk.carried_from]]
@@ -54,9 +85,12 @@ class SlotRunner:
         for sequence, chunk in work:
             end = chunk.start + len(chunk.token_ids)
             self.check(sequence, chunk.block_tables, range(end))
-            if chunk.draw:
-                assert chunk.draw.position == end
-                drawn.append(next_token(sequence.token_ids[:end], chunk.draw.sequence_index))
+            for draw in chunk.draws:
+                assert draw.position == end
+                if draw.extras:
+                    drawn.append(candidates_after(sequence.token_ids[:end], draw.extras.num_candidates))
+                else:
+                    drawn.append(next_token(sequence.token_ids[:end], draw.sequence_index))
         return drawn
 
     def _entries(self, sequence, tables, positions):
@@ -79,10 +113,11 @@ class Simulation:
         self.runner = SlotRunner(tokens_per_block)
         self.requests, self.reserved, self.suspended, self.in_flight = [], [], [], deque()
         self.outputs, self.cut_short, self.seen = {}, set(), Counter()
+        self.steps_to_come, self.stopped, self.have_drawn = {}, set(), set()
 
     def run(self):
-        actions = [self.arrive, self.cancel, self.land, self.release, self.schedule, self.apply]
-        for action in self.rng.choices(actions, weights=[3, 0.5, 1, 1, 10, 7], k=300):
+        actions = [self.arrive, self.cancel, self.stop, self.land, self.release, self.schedule, self.apply]
+        for action in self.rng.choices(actions, weights=[3, 0.5, 0.5, 1, 1, 10, 7], k=300):
             action()
             self.check_accounts()
         for _ in range(10_000):
@@ -94,33 +129,62 @@ class Simulation:
         assert self.cache.counts().in_use == 0
         assert self.scheduler.schedule() is None
         for request in self.requests:
-            for index, output in enumerate(self.outputs[request.key]):
+            assert request in self.cut_short or not self.steps_to_come.get(request.key)
+            for index, output in enumerate(self.outputs.get(request.key, [])):
                 expected = expected_output(request.task, index)
-                assert output == (expected[: len(output)] if request in self.cut_short else expected)
+                is_short = request in self.cut_short or (request, index) in self.stopped
+                assert output == (expected[: len(output)] if is_short else expected)
 
     def live(self):
         return [request for request in self.requests if not request.ended]
 
     def arrive(self):
         rng, remote = self.rng, self.rng.random() < 0.3
-        width = 1 if remote else rng.choice([1, 1, 2])
-        capacity = self.num_blocks // width * self.cache.tokens_per_block
-        length = rng.randint(1, capacity - 1)
+        width, size = rng.choice([1, 1, 1, 2, 3]), self.cache.tokens_per_block
+        length = rng.randint(1, (self.num_blocks - width + 1) * size - 1)
+        room = Started(pid=0, node="", max_seq_len=999, kv_format="", num_blocks=self.num_blocks, tokens_per_block=size)
         shared = rng.randint(0, length)
         prompt = [1] * shared + rng.choices([1, 2], k=length - shared)
-        task = Task(prompt, rng.randint(1, capacity - length), end_ids=[END], cache_salt=rng.choice(["", "", "other"]))
-        task = replace(task, priority=rng.choice([0, 0.5, 1]))
-        output = expected_output(task, 0)
-        outputs = [output[: rng.randrange(len(output))] if remote else [] for _ in range(width)]
-        decodes = width > 1 or rng.random() < 0.7
+        max_tokens = rng.randint(1, room.room_after(length, width))
+        task = Task(prompt, max_tokens, end_ids=[END], cache_salt=rng.choice(["", "", "other"]), width=width)
+        beams = BeamSettings() if width > 1 and rng.random() < 0.5 else None
+        task, key = replace(task, priority=rng.choice([0, 0.5, 1]), beams=beams), RequestKey(len(self.requests), 0)
+        decodes = rng.random() < 0.7 or (remote and width > 1)
         awaited_by = None if decodes else rng.choice([None, None, "a", "b"])
-        request = EngineRequest(RequestKey(len(self.requests), 0), task, outputs, decodes, awaited_by)
+        request = EngineRequest(key, task, [[]], decodes, awaited_by)
+        (self.begin_beams if beams else self.begin_sequences)(request, has_begun=remote)
         self.requests.append(request)
-        self.outputs[request.key] = outputs
-        if remote:
+        if remote and (width == 1 or rng.random() < 0.7):
             self.reserved += self.scheduler.reserve(request)
         else:
             self.scheduler.add(request)
+
+    def begin_sequences(self, request, has_begun):
+        whole = [expected_output(request.task, index) for index in range(request.task.width)]
+        outputs = [each[: self.rng.randint(1, len(each))] if has_begun else [] for each in whole]
+        finished = [index for index, each in enumerate(whole) if outputs[index] == each]
+        if len(finished) == len(whole):
+            outputs, finished = [[] for _ in whole], []
+        self.outputs[request.key] = outputs
+        request.continue_from(outputs, finished)
+
+    def begin_beams(self, request, has_begun):
+        steps = self.steps_to_come[request.key] = deque(expected_beam_steps(request.task))
+        answer = NewRequest.of(Request(), request.task).answer
+        for _ in range(self.rng.randrange(len(steps)) if has_begun else 0):
+            answer.add(steps.popleft())
+        command = answer.continuation(request.key, None)
+        request.continue_from(command.outputs, beam_scores=command.beam_scores)
+
+    def stop(self):
+        """As a stop string does, once a sequence has had a token from this scheduler."""
+        several = [each for each in self.live() if each.decodes and len(self.outputs.get(each.key, [])) > 1]
+        if begun := [each for each in several if each in self.have_drawn]:
+            request = self.rng.choice(begun)
+            index = self.rng.randrange(request.task.width)
+            self.stopped.add((request, index))
+            self.scheduler.stop_sequence(request, index)
+            self.seen["stopped"] += 1
 
     def cancel(self):
         if live := self.live():
@@ -150,7 +214,6 @@ class Simulation:
         if len(self.in_flight) == self.depth:
             return
         self.reserved += self.scheduler.reserve_waiting()
-        sequences = [sequence for request in self.live() for sequence in request.sequences]
         running = list(self.scheduler.running)
         plan = self.scheduler.schedule()
         for preempted in set(running) - set(self.scheduler.running):
@@ -159,30 +222,39 @@ class Simulation:
             self.seen["preempted"] += 1
         if plan:
             assert 0 < sum(len(chunk.token_ids) for chunk in plan.chunks) <= self.budget
-            work = []
             for chunk in plan.chunks:
-                (owner,) = (sequence for sequence in sequences if sequence.block_tables == chunk.block_tables)
-                work.append((owner, chunk))
                 self.seen["looked ahead"] += chunk.carried_from is not None
-            self.in_flight.append(work)
+                self.seen["copied"] += bool(chunk.extras and chunk.extras.copied_from)
+            self.in_flight.append(newest_work(self.scheduler))
 
     def apply(self):
         if not self.in_flight:
             return
         ended = {request.key for request in self.requests if request.ended}
-        for token in self.scheduler.apply(self.runner.run(self.in_flight.popleft())):
-            request, output = self.requests[token.key.global_id], self.outputs[token.key][token.sequence_index]
-            assert token.key not in ended
+        outputs = self.scheduler.apply(self.runner.run(self.in_flight.popleft()))
+        for output in outputs:
+            request = self.requests[output.key.global_id]
+            assert output.key not in ended
             assert request not in self.suspended
-            assert token.position == len(output)
-            output.append(token.token_id)
-            assert bool(token.finish_reason) == (output == expected_output(request.task, token.sequence_index))
-            assert token.cached_tokens <= len(request.task.prompt)
-            self.seen["hit"] += token.cached_tokens > 0
+            (self.take_beam_step if isinstance(output, BeamStep) else self.take_token)(request, output)
+            assert output.cached_tokens <= len(request.task.prompt)
+            self.seen["hit"] += output.cached_tokens > 0
+        for request in dict.fromkeys(self.requests[output.key.global_id] for output in outputs):
+            self.have_drawn.add(request)
             if not request.ended and not request.decodes:
                 self.scheduler.hold(request, on_given_up=partial(self.give_up, request))
                 self.suspended.append(request)
                 self.cut_short.add(request)
+
+    def take_token(self, request, token):
+        output = self.outputs[token.key][token.sequence_index]
+        assert token.position == len(output)
+        output.append(token.token_id)
+        assert bool(token.finish_reason) == (output == expected_output(request.task, token.sequence_index))
+
+    def take_beam_step(self, request, step):
+        assert essence(step) == essence(self.steps_to_come[step.key].popleft())
+        self.seen["beam step"] += 1
 
     def give_up(self, request):
         self.seen["given up"] += 1
@@ -191,6 +263,8 @@ class Simulation:
     def check_accounts(self):
         tables = [sequence.block_tables for request in self.requests for sequence in request.sequences]
         owned = {(group, block) for each in tables for group, table in enumerate(each) for block in table}
+        borrowers = [sequence for request in self.requests for sequence in request.sequences if sequence.borrowed]
+        owned |= {each for sequence in borrowers for each in enumerate(sequence.borrowed)}
         assert self.cache.counts().in_use == len(owned)
         active = [request for request in self.live() if request not in self.suspended]
         assert sum(bool(request.sequences[0].block_tables) for request in active) <= self.batch_size
@@ -208,7 +282,17 @@ def test_random_traffic(depth, looks_ahead):
             raise
         seen += simulation.seen
     assert bool(seen.pop("looked ahead", 0)) == looks_ahead
-    assert set(seen) == {"ended in flight", "landed", "released", "preempted", "hit", "given up"}
+    assert set(seen) == {
+        "ended in flight",
+        "landed",
+        "released",
+        "preempted",
+        "hit",
+        "given up",
+        "stopped",
+        "copied",
+        "beam step",
+    }
 
 
 def make_scheduler(num_blocks, max_num_tokens=64):

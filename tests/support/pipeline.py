@@ -7,8 +7,10 @@ import queue
 import random
 import threading
 import time
+from collections import defaultdict
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from itertools import count
 from multiprocessing.managers import BaseManager
 from unittest import mock
@@ -21,7 +23,7 @@ from orchestrator.requests.dispatcher import Dispatcher
 from orchestrator.requests.flight import NewRequest
 from orchestrator.requests.workers import WorkerRecord
 from orchestrator.supervision.settings import Hardware, worker_settings
-from orchestrator.supervision.startup import start_workers
+from orchestrator.supervision.startup import start_replacement, start_workers
 from worker_process.worker import Worker
 
 TINY_SPEC = ModelSpec(
@@ -106,24 +108,24 @@ _WorkerProcess.register("Worker", _PolledWorker)
 class Pipeline:
     """`environment` puts each worker in a process of its own, started with those variables."""
 
-    def __init__(self, config, spec=TINY_SPEC, device="cpu", new_transport=None, environment=None, staging_bytes=1):
+    def __init__(
+        self, config, spec=TINY_SPEC, device="cpu", new_transport=None, environment=None, staging_bytes=1, **model
+    ):
         self._processes = []
         hardware = Hardware(device, cpus=1, gpus=0.5 if device == "cuda" else 0)
-        settings = [
-            replace(each, staging_bytes=staging_bytes) for each in worker_settings(config, spec, None, hardware)
-        ]
-        self.workers = {each.name: self._new_worker(each, new_transport, environment) for each in settings}
-
-        def call(name, method, *arguments):
-            return asyncio.to_thread(getattr(self.workers[name], method), *arguments)
-
-        started = asyncio.run(start_workers(settings, call))
+        settings = worker_settings(config, spec, model.get("folder"), hardware, model.get("vocabulary"))
+        settings = [replace(each, staging_bytes=staging_bytes) for each in settings]
+        self._makers = {each.name: partial(self._new_worker, each, new_transport, environment) for each in settings}
+        self.workers = {name: make() for name, make in self._makers.items()}
+        started = asyncio.run(start_workers(settings, self._call))
         records = [WorkerRecord(each.name, each.role, info) for each, info in zip(settings, started, strict=True)]
         self.dispatcher = Dispatcher(config, records, count(1), time.monotonic)
-        self.responses = {}
+        self.responses = {}  # the latest, by global ID
+        self.heard = defaultdict(list)  # all of them
         self._reports = queue.SimpleQueue()
+        self._is_fatal = self._killed = None
         for name in self.workers:
-            threading.Thread(target=self._hear, args=(name,), daemon=True).start()
+            self._listen_to(name)
 
     def __enter__(self):
         return self
@@ -161,6 +163,20 @@ class Pipeline:
     def wait_until_clean(self):
         self.run_until(lambda: not any(self.stats(name).kv_blocks.in_use for name in self.workers), timeout_s=2)
 
+    def kill_at(self, is_fatal):
+        """The first worker to report such an event dies before that report leaves it. Gives its name."""
+        self._is_fatal = is_fatal
+        self.run_until(lambda: self._is_fatal is None)
+        return self._killed
+
+    def restore(self, name):
+        """Replaces a dead worker, whose links are then made as it serves."""
+        self.workers[name] = self._makers[name]()
+        started = asyncio.run(start_replacement(name, self.dispatcher.workers[name].process, self._call))
+        self._listen_to(name)
+        self.dispatcher.on_worker_replaced(name, started)
+        self.wait_until_clean()
+
     def run_until(self, condition, timeout_s=120):
         deadline = time.monotonic() + timeout_s
         while True:
@@ -168,15 +184,29 @@ class Pipeline:
             commands, responses = self.dispatcher.take_decisions()
             for name, batch in commands.items():
                 self.workers[name].submit(batch)
-            self.responses |= {response.global_id: response for response in responses}
+            for response in responses:
+                self.responses[response.global_id] = response
+                self.heard[response.global_id].append(response)
             if self._reports.empty() and condition():
                 return
             assert time.monotonic() < deadline, {name: self.stats(name) for name in self.workers}
             with suppress(queue.Empty):
-                name, report = self._reports.get(timeout=0.02)
-                if isinstance(report, Exception):
-                    raise report
-                self.dispatcher.on_report(name, report)
+                self._take_report(*self._reports.get(timeout=0.02))
+
+    def _take_report(self, name, sender, report):
+        if sender is not self.workers[name] or not self.dispatcher.workers[name].is_alive:
+            return
+        if isinstance(report, Exception):
+            raise report
+        if self._is_fatal and any(map(self._is_fatal, report.events)):
+            self._is_fatal, self._killed = None, name
+            sender.stop()
+            self.dispatcher.on_worker_lost(name, "killed")
+        else:
+            self.dispatcher.on_report(name, report)
+
+    def _call(self, name, method, *arguments):
+        return asyncio.to_thread(getattr(self.workers[name], method), *arguments)
 
     def _new_worker(self, settings, new_transport, environment):
         if environment is None:
@@ -187,12 +217,15 @@ class Pipeline:
         self._processes.append(process)
         return process.Worker(settings, "127.0.0.1", new_transport)
 
-    def _hear(self, name):
-        try:
-            while True:
-                self._reports.put((name, self.workers[name].next_report()))
-        except Exception as error:
-            self._reports.put((name, error))
+    def _listen_to(self, name):
+        def hear(sender):
+            try:
+                while True:
+                    self._reports.put((name, sender, sender.next_report()))
+            except Exception as error:
+                self._reports.put((name, sender, error))
+
+        threading.Thread(target=hear, args=(self.workers[name],), daemon=True).start()
 
 
 @contextmanager

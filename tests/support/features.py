@@ -1,0 +1,85 @@
+"""A request for each feature, on the tiny model. A new feature gets a row here, and is then tested in every layout."""
+
+from dataclasses import replace
+
+from baton import GuidedDecoding, OutputConfig, Request, SamplingConfig, ToolConfig
+from tests.support.models import VOCAB_SIZE
+
+PROMPT = [(7 * index) % 290 + 1 for index in range(37)]  # two full blocks and a partly filled one
+SCHEMA = {
+    "type": "object",
+    "properties": {"lane": {"enum": [1, 2, 3]}, "team": {"type": "string", "pattern": "^[a-z]{2,6}$"}},
+    "required": ["lane", "team"],
+    "additionalProperties": False,
+}
+TOOL = {"type": "function", "function": {"name": "run", "parameters": {"properties": {"lane": {"enum": [1, 2]}}}}}
+CLOSED_TOOL = {
+    "type": "function",
+    "function": {"name": "run", "parameters": {**SCHEMA, "properties": {"lane": {"const": 1}}, "required": ["lane"]}},
+}
+CALL = '<tool_call>{"name": "run", "arguments": {"lane": 2}}</tool_call>'
+
+
+def drawn(**settings):
+    return SamplingConfig(**{"seed": 5, "temperature": 1.0} | settings)
+
+
+def completion(sampling=None, **fields):
+    return Request(**{"input_token_ids": PROMPT, "max_tokens": 14, "sampling": sampling or drawn()} | fields)
+
+
+def chat(content, **fields):
+    return Request(messages=[{"role": "user", "content": content}], **{"max_tokens": 100, "sampling": drawn()} | fields)
+
+
+def saying(script, **fields):
+    return chat(f"|{script}", logits_post_processors=["parrot"], **fields)
+
+
+def guided(sampling=None, **form):
+    return completion(sampling, max_tokens=200, guided_decoding=GuidedDecoding(**form))
+
+
+PLAIN = completion()
+EVERY_OUTPUT = OutputConfig(log_probs=2, prompt_log_probs=1, context_logits=True, generation_logits=True)
+FEATURES = {
+    "log-probs": completion(output=OutputConfig(log_probs=3)),
+    "normalised log-probs": completion(drawn(top_k=5), output=OutputConfig(log_probs=8, normalize_log_probs=True)),
+    "prompt log-probs": completion(output=OutputConfig(prompt_log_probs=2)),
+    "context logits": completion(output=OutputConfig(context_logits=True)),
+    "generation logits": completion(output=OutputConfig(generation_logits=True)),
+    "repeated outputs": completion(output=EVERY_OUTPUT, return_all_generated_tokens=True),
+    "sequences": completion(drawn(num_return_sequences=4), output=EVERY_OUTPUT),
+    "sequences that end apart": completion(drawn(num_return_sequences=6), stop_token_ids=list(range(100, 130))),
+    "sequences with stop strings": completion(drawn(num_return_sequences=6), stop=list("abcdefghijklmnopqrstuvwxyz")),
+    "beams": completion(drawn(beam_width=4), output=EVERY_OUTPUT),
+    "beams that end apart": completion(
+        drawn(beam_width=4, num_return_sequences=3, length_penalty=1.5, early_stopping="never"),
+        stop_token_ids=list(range(100, 130)),
+    ),
+    "diverse beams": completion(drawn(beam_width=3, beam_search_diversity_rate=2, no_repeat_ngram_size=2)),
+    "JSON": guided(json_object=True),
+    "JSON schema": guided(json_schema=SCHEMA),
+    "JSON schema, several times": guided(drawn(num_return_sequences=3), json_schema=SCHEMA),
+    "regex": guided(regex=r"[0-9]{3}-[é接]{4}"),
+    "choice": guided(choice=["zigzag home", "quick lap"]),
+    "grammar": guided(grammar='root ::= "(" [a-c]{6} ")"'),
+    "tool call": saying(f"Go. {CALL}", tools=ToolConfig(tools=[TOOL])),
+    "required tool call": chat("go", tools=ToolConfig(tools=[CLOSED_TOOL], choice="required", parallel_calls=False)),
+    "reasoning": saying("<think>Which lane?</think>Two.", separate_reasoning=True),
+    "bad words": completion(bad_words=[[token_id] for token_id in range(100)] + [[101, 102]], bad_strings=["the"]),
+    "embedding bias": completion(embedding_bias=[index % 7 - 3.0 for index in range(VOCAB_SIZE)]),
+    "logit bias": completion(logit_bias={40: 4.0, 41: 4.0}),
+    "no-repeat n-gram": completion(drawn(no_repeat_ngram_size=1)),
+    "top-p decay": completion(drawn(top_p=0.9, top_p_decay=0.6, top_p_min=0.05, top_p_reset_id=PROMPT[3])),
+    "position IDs": completion(position_ids=[3 * index for index in range(len(PROMPT))]),
+    "batched post-processor": completion(logits_post_processors=["only_even"]),
+}
+
+
+def by_sequence(responses):
+    """The results, without what may differ between layouts: the usage, and which sequence came last."""
+    assert [response.error for response in responses] == [None] * len(responses)
+    assert [response.is_final for response in responses] == [False] * (len(responses) - 1) + [True]
+    results = [replace(response.result, usage=None, is_final=False) for response in responses]
+    return sorted(results, key=lambda result: result.sequence_index)

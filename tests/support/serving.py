@@ -1,0 +1,39 @@
+"""A pipeline behind the real intake: a whole cluster, but for Ray and the front ends."""
+
+from dataclasses import replace
+
+from orchestrator.assembly import build_intake
+from orchestrator.model_files import ModelFiles
+from orchestrator.model_source import ModelSource
+from tests.support import post_processors
+from tests.support.pipeline import Pipeline, layout
+
+
+class Serving(Pipeline):
+    def __init__(self, folder, **workers):
+        config = replace(layout(**workers, **post_processors.SETTINGS), model=str(folder), load_format="auto")
+        model = ModelFiles(ModelSource(config))
+        super().__init__(config, model.spec, folder=model.folder, vocabulary=model.compiler.vocabulary)
+        self.intake = build_intake(config, model, list(self.dispatcher.workers.values()))
+
+    def start(self, request):
+        entry = self.intake.admit(request)
+        if request.context_phase_params is None:
+            self.intake.check_grammars([entry])
+        [ticket] = self.dispatcher.submit([entry])
+        self.heard.pop(ticket.global_id, None)
+        return ticket.global_id
+
+    def finish(self, global_id):
+        heard = self.heard[global_id]
+        self.run_until(lambda: heard and heard[-1].is_final)
+        return heard
+
+    def serve(self, requests):
+        """Each one's responses, from running them together."""
+        responses = [self.finish(global_id) for global_id in list(map(self.start, requests))]
+        self.wait_until_clean()
+        return responses
+
+    def results(self, request):
+        return [response.result for response in self.serve([request])[0]]

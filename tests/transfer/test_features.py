@@ -1,0 +1,103 @@
+"""Every feature gives the same results mixed, split, in two phases and after a failover."""
+
+from dataclasses import replace
+
+import pytest
+
+from baton import RequestType
+from baton.messages import BeamStep, PromptScores, Token
+from tests.support.features import FEATURES, PLAIN, PROMPT, by_sequence, completion, drawn
+from tests.support.models import save_tiny_model
+from tests.support.pipeline import worker
+from tests.support.serving import Serving
+
+STREAMS = {name: replace(request, streaming=True) for name, request in FEATURES.items()}
+each_feature = pytest.mark.parametrize("name", FEATURES)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return save_tiny_model(tmp_path_factory.mktemp("tiny"), max_position_embeddings=1024)
+
+
+@pytest.fixture(scope="module")
+def mixed(folder):
+    with Serving(folder, mixed=[worker(reuse=False)]) as serving:
+        yield serving
+
+
+@pytest.fixture(scope="module")
+def split(folder):
+    with Serving(folder, context=[worker(max_num_tokens=24)], generation=[worker(), worker()]) as serving:
+        yield serving
+
+
+@pytest.fixture(scope="module")
+def expected(mixed):
+    """From one worker that has no cache, and nothing else to do."""
+    return {name: by_sequence(mixed.serve([request])[0]) for name, request in STREAMS.items()}
+
+
+@each_feature
+def test_the_feature_makes_a_difference(mixed, expected, name):
+    assert expected[name] != by_sequence(mixed.serve([replace(PLAIN, streaming=True)])[0])
+
+
+@each_feature
+def test_split_and_then_from_the_cache(split, expected, name):
+    request = replace(STREAMS[name], cache_salt=name)
+    [cold], [warm] = split.serve([request]), split.serve([request])
+    assert by_sequence(cold) == by_sequence(warm) == expected[name]
+    assert cold[-1].result.usage.kv_bytes_moved > 0
+
+
+@each_feature
+@pytest.mark.parametrize("position", [1, 3])
+def test_after_the_generation_worker_dies(split, expected, name, position):
+    global_id = split.start(STREAMS[name])
+    dead = split.kill_at(lambda event: isinstance(event, Token | BeamStep) and event.position == position)
+    responses = split.finish(global_id)
+    assert by_sequence(responses) == expected[name]
+    assert dead.startswith("generation")
+    assert responses[-1].result.usage.generation_worker != dead
+    split.restore(dead)
+
+
+@pytest.mark.parametrize("name", ["prompt log-probs", "sequences", "beams"])
+def test_after_the_context_worker_dies_in_the_prompt(split, expected, name):
+    global_id = split.start(STREAMS[name])
+    dead = split.kill_at(lambda event: isinstance(event, PromptScores) and event.start > 0)
+    assert (dead, by_sequence(split.finish(global_id))) == ("context-0", expected[name])
+    split.restore(dead)
+
+
+@pytest.mark.parametrize("roles", [["mixed"], ["context", "generation"]])
+def test_all_at_once_in_pools_too_small_for_them(folder, expected, roles):
+    with Serving(folder, **{role: [worker(pool_tokens=640, max_num_tokens=50)] for role in roles}) as crowded:
+        assert list(map(by_sequence, crowded.serve(STREAMS.values()))) == list(expected.values())
+
+
+@each_feature
+def test_in_two_phases(split, expected, name):
+    first = split.finish(split.start(replace(STREAMS[name], type=RequestType.CONTEXT_ONLY)))
+    second = split.finish(split.start(STREAMS[name].for_generation(first[-1].result.context_phase_params)))
+    results = sorted(by_sequence(first) + by_sequence(second), key=lambda result: result.sequence_index)
+    if name in ("repeated outputs", "beams"):  # their last result has all that a phase has to give
+        results, expected = results[-1:], {name: expected[name][-1:]}
+    assert [essence(result) for result in results] == [essence(result) for result in expected[name]]
+
+
+def essence(result):
+    return result.sequence_index, result.output_token_ids, result.text, result.tool_calls, result.log_probs
+
+
+def test_four_sequences_cost_one_prefill_and_one_transfer(split):
+    def cost(width):
+        before = sum(split.stats(name).prefill_tokens for name in split.workers)
+        results = split.results(completion(drawn(num_return_sequences=width), cache_salt=f"width {width}"))
+        assert len({tuple(result.output_token_ids[0]) for result in results}) == width
+        return sum(split.stats(name).prefill_tokens for name in split.workers) - before, results[
+            -1
+        ].usage.kv_bytes_moved
+
+    assert cost(4) == cost(1) == (len(PROMPT), 3 * 16 * 2 * 2 * 2 * 16 * 2)
