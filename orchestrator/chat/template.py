@@ -47,7 +47,10 @@ class ChatTemplate:
         tools = request.tools.tools if request.tools and callable_functions(request.tools) else None
         if not (tools or has_tool_use(messages)):
             return self._apply(messages, None, options)
-        text = self._apply(*self._fitted(messages, tools), options)
+        try:
+            text = self._apply(*self._fitted(messages, tools), options)
+        except RecursionError:  # JSON that could just be read may be too deep to write
+            raise InvalidRequestError("tools or tool_calls are nested too deeply") from None
         return text.encode(errors="backslashreplace").decode()  # JSON can spell half a character; UTF-8 cannot
 
     def call_grammar(self, tools: ToolConfig) -> str | None:
