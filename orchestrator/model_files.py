@@ -11,8 +11,8 @@ from baton.request import SamplingConfig
 from model_engine.models.spec import require_supported, spec_from_config
 from model_engine.sampling.grammar import GrammarCompiler, Vocabulary
 from orchestrator.intake.sampling import checked_settings
+from orchestrator.intake.tokenizer import PromptTokenizer
 from orchestrator.model_source import ModelSource
-from orchestrator.requests.tokenizer import PromptTokenizer
 
 log = logging.getLogger("baton")
 

@@ -11,7 +11,7 @@ from baton.response import FinishReason
 from benchmarks.simulation.cluster.hardware import DeviceCrashError
 from kv_transfer.ledger import Transfer
 from model_engine.step_plan import Chunk, Outcome, StepPlan
-from orchestrator.requests.text import Detokenizer
+from orchestrator.answers.text import Detokenizer
 
 VOCABULARY = 1000
 NUM_GROUPS = 2

@@ -5,8 +5,8 @@ from dataclasses import replace
 from baton.messages import Task, Token
 from baton.request import OutputConfig, Request
 from baton.response import FinishReason, Logits, LogProb, Result, ToolCall
+from orchestrator.answers.text import Detokenizer, StopStrings
 from orchestrator.chat.reader import AnswerReader, Said, merged_calls
-from orchestrator.requests.text import Detokenizer, StopStrings
 
 
 class Transcript:

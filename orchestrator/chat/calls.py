@@ -4,9 +4,9 @@ import json
 import re
 from typing import NamedTuple
 
+from orchestrator.chat.findings import Findings
 from orchestrator.chat.formats import PYTHON_TAG, CallFormat
 from orchestrator.chat.scanner import EVERYTHING, SPACE, Reading, Scanner, Sink, discard
-from orchestrator.chat.transcript import Transcript
 
 _ARGUMENT_KEYS = ("arguments", "parameters")  # models mix them up
 _IDLE_KEYS = ("type", "id")
@@ -22,45 +22,45 @@ class CallRules(NamedTuple):
     allows_several: bool
 
 
-def read_text_and_calls(scanner: Scanner, transcript: Transcript, rules: CallRules) -> Reading[None]:
+def read_text_and_calls(scanner: Scanner, findings: Findings, rules: CallRules) -> Reading[None]:
     """Reads to the answer's end."""
     read = _read_tagged if rules.format.opening else _read_bare
-    yield from read(scanner, transcript, rules)
-    if not transcript.call_count:
-        transcript.text.keep_padding()
+    yield from read(scanner, findings, rules)
+    if not findings.call_count:
+        findings.text.keep_padding()
 
 
-def _read_tagged(scanner: Scanner, transcript: Transcript, rules: CallRules) -> Reading[None]:
+def _read_tagged(scanner: Scanner, findings: Findings, rules: CallRules) -> Reading[None]:
     while True:
-        call = _Call(scanner, transcript, rules)
-        if not (yield from scanner.take_through(rules.format.opening, transcript.text.add, call.hold)):
+        call = _Call(scanner, findings, rules)
+        if not (yield from scanner.take_through(rules.format.opening, findings.text.add, call.hold)):
             return
         if (yield from call.read()):
             yield from scanner.take(rules.format.closing, discard)
             yield from scanner.take_run(SPACE, discard)
 
 
-def _read_bare(scanner: Scanner, transcript: Transcript, rules: CallRules) -> Reading[None]:
-    yield from scanner.take_run(SPACE, transcript.text.add)
+def _read_bare(scanner: Scanner, findings: Findings, rules: CallRules) -> Reading[None]:
+    yield from scanner.take_run(SPACE, findings.text.add)
     while True:
-        call = _Call(scanner, transcript, rules)
+        call = _Call(scanner, findings, rules)
         yield from scanner.take(PYTHON_TAG, call.hold)
         if not (yield from call.read()):
             break
-    yield from scanner.take_run(EVERYTHING, transcript.text.add)
+    yield from scanner.take_run(EVERYTHING, findings.text.add)
 
 
 class _Call:
     """What may be a call. It is held back until it proves to be one, and is text if it does not."""
 
-    def __init__(self, scanner: Scanner, transcript: Transcript, rules: CallRules) -> None:
-        self._scanner, self._transcript, self._rules = scanner, transcript, rules
+    def __init__(self, scanner: Scanner, findings: Findings, rules: CallRules) -> None:
+        self._scanner, self._findings, self._rules = scanner, findings, rules
         self._held: list[str] = []
         self._name: str | None = None
         self._has_arguments = False
         self._early_arguments: list[str] = []  # written before the name
         self._is_call = False
-        self._is_wanted = rules.allows_several or not transcript.call_count
+        self._is_wanted = rules.allows_several or not findings.call_count
 
     def hold(self, text: str) -> None:
         if not self._is_call:
@@ -76,7 +76,7 @@ class _Call:
         if self._is_call:
             yield from self._scanner.take_run(_AFTER_CALL, discard)
         else:
-            self._transcript.text.add("".join(self._held))
+            self._findings.text.add("".join(self._held))
         return self._is_call
 
     def _read_object(self) -> Reading[bool]:
@@ -136,8 +136,8 @@ class _Call:
 
     def _begin(self) -> None:
         if self._name and not self._is_call and self._is_wanted:
-            self._transcript.begin_call(self._name)
-            self._transcript.add_arguments("".join(self._early_arguments))
+            self._findings.begin_call(self._name)
+            self._findings.add_arguments("".join(self._early_arguments))
         self._is_call = True
 
     def _hold_arguments(self, text: str) -> None:
@@ -148,7 +148,7 @@ class _Call:
         if not self._is_call:
             self._early_arguments.append(text)
         elif self._is_wanted:
-            self._transcript.add_arguments(text)
+            self._findings.add_arguments(text)
 
 
 def _take_value(scanner: Scanner, sink: Sink) -> Reading[bool]:

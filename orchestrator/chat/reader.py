@@ -4,9 +4,9 @@ import re
 from typing import NamedTuple
 
 from orchestrator.chat.calls import CallRules, read_text_and_calls
+from orchestrator.chat.findings import Findings, Said, merged_calls
 from orchestrator.chat.formats import THINK_CLOSING, THINK_OPENING
 from orchestrator.chat.scanner import EVERYTHING, SPACE, Reading, Scanner, discard
-from orchestrator.chat.transcript import Said, Transcript, merged_calls
 
 __all__ = ["AnswerReader", "Said", "ThoughtRules", "merged_calls"]
 
@@ -22,15 +22,15 @@ class AnswerReader:
     """Reads one sequence. What it says in all does not depend on how the text is cut into pushes."""
 
     def __init__(self, thoughts: ThoughtRules | None, calls: CallRules | None, call_id_seed: str) -> None:
-        self._scanner, self._transcript = Scanner(), Transcript(call_id_seed)
+        self._scanner, self._findings = Scanner(), Findings(call_id_seed)
         # Not a method: that would be a reference cycle, which only the garbage collector frees.
-        self._reading = _read_answer(self._scanner, self._transcript, thoughts, calls)
+        self._reading = _read_answer(self._scanner, self._findings, thoughts, calls)
 
     def push(self, text: str) -> Said:
         """What is new and certain."""
         self._scanner.feed(text)
         next(self._reading, None)
-        return self._transcript.take()
+        return self._findings.take()
 
     def flush(self) -> Said:
         """Ends the answer, and gives what was held back."""
@@ -39,20 +39,20 @@ class AnswerReader:
 
 
 def _read_answer(
-    scanner: Scanner, transcript: Transcript, thoughts: ThoughtRules | None, calls: CallRules | None
+    scanner: Scanner, findings: Findings, thoughts: ThoughtRules | None, calls: CallRules | None
 ) -> Reading[None]:
     if thoughts:
-        yield from _read_thoughts(scanner, transcript, thoughts)
+        yield from _read_thoughts(scanner, findings, thoughts)
     if calls:
-        yield from read_text_and_calls(scanner, transcript, calls)
+        yield from read_text_and_calls(scanner, findings, calls)
     else:
-        yield from scanner.take_run(EVERYTHING, transcript.text.add)
-        transcript.text.keep_padding()
+        yield from scanner.take_run(EVERYTHING, findings.text.add)
+        findings.text.keep_padding()
 
 
-def _read_thoughts(scanner: Scanner, transcript: Transcript, rules: ThoughtRules) -> Reading[None]:
-    thoughts = transcript.reasoning.add if rules.is_separate else transcript.text.add
-    markup = discard if rules.is_separate else transcript.text.add
+def _read_thoughts(scanner: Scanner, findings: Findings, rules: ThoughtRules) -> Reading[None]:
+    thoughts = findings.reasoning.add if rules.is_separate else findings.text.add
+    markup = discard if rules.is_separate else findings.text.add
     if rules.is_open:
         yield from scanner.take_run(_NEWLINES, markup)
         yield from scanner.take(THINK_OPENING, markup)  # some models write it again
@@ -60,7 +60,7 @@ def _read_thoughts(scanner: Scanner, transcript: Transcript, rules: ThoughtRules
         space: list[str] = []
         yield from scanner.take_run(SPACE, space.append)
         if not (yield from scanner.take(THINK_OPENING, discard)):
-            transcript.text.add("".join(space))
+            findings.text.add("".join(space))
             return
         markup("".join(space) + THINK_OPENING)
     yield from scanner.take_run(_NEWLINES, markup)

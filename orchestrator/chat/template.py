@@ -11,7 +11,7 @@ from orchestrator.chat.calls import CallRules
 from orchestrator.chat.formats import CALL_FORMATS, HERMES, LLAMA3, THINK_CLOSING, THINK_OPENING
 from orchestrator.chat.messages import Message, checked_messages, has_tool_use, one_call_each
 from orchestrator.chat.reader import AnswerReader, ThoughtRules
-from orchestrator.chat.tools import allows_several_calls, callable_functions
+from orchestrator.chat.tools import allows_several_calls, callable_functions, forces_call, needs_grammar
 from orchestrator.requests.grammars import json_rule
 
 _OPEN_TEMPLATE_OPTIONS = {"add_generation_prompt", "continue_final_message", "documents"}
@@ -54,17 +54,19 @@ class ChatTemplate:
         return text.encode(errors="backslashreplace").decode()  # JSON can spell half a character; UTF-8 cannot
 
     def call_grammar(self, tools: ToolConfig) -> str | None:
-        """The grammar that forces a call, if one is demanded."""
-        functions = callable_functions(tools)
-        if tools.choice != "required" and tools.name is None:
+        """For a call that is demanded, or for strict tools."""
+        if not needs_grammar(tools):
             return None
-        rules = {name: json_rule(function.schema, function.field) for name, function in functions.items()}
-        return self._call_format.grammar(rules, allows_several_calls(tools), self._added_token_ids)
+        is_forced = forces_call(tools)
+        rules = {
+            name: json_rule(function.schema if is_forced or function.is_strict else {"type": "object"}, function.field)
+            for name, function in callable_functions(tools).items()
+        }
+        return self._call_format.grammar(rules, allows_several_calls(tools), not is_forced, self._added_token_ids)
 
-    def new_reader(
-        self, request: Request, prompt: list[int], call_id_seed: str, is_guided: bool
-    ) -> AnswerReader | None:
+    def new_reader(self, request: Request, prompt: list[int], call_id_seed: str) -> AnswerReader | None:
         """None if the whole answer is text. A guided answer obeys its grammar from the start, so it cannot think."""
+        is_guided = request.guided_decoding or (request.tools and forces_call(request.tools))
         calls = thoughts = None
         if request.tools and (functions := callable_functions(request.tools)):
             calls = CallRules(self._call_format, frozenset(functions), allows_several_calls(request.tools))

@@ -18,6 +18,7 @@ _NO_PARAMETERS = {"type": "object", "additionalProperties": False}
 class Function(NamedTuple):
     schema: dict[str, Any]  # of its arguments
     field: str  # where the request has that schema
+    is_strict: bool
 
 
 def callable_functions(config: ToolConfig) -> dict[str, Function]:
@@ -42,6 +43,14 @@ def callable_functions(config: ToolConfig) -> dict[str, Function]:
     return {} if config.choice == "none" else functions
 
 
+def forces_call(config: ToolConfig) -> bool:
+    return config.choice == "required" or config.name is not None
+
+
+def needs_grammar(config: ToolConfig) -> bool:
+    return forces_call(config) or any(function.is_strict for function in callable_functions(config).values())
+
+
 def allows_several_calls(config: ToolConfig) -> bool:
     return config.parallel_calls and config.name is None
 
@@ -60,14 +69,16 @@ def _check_size(tools: list[dict[str, Any]]) -> None:
 def _function_of(tool: Any, where: str) -> tuple[str, Function]:
     if not isinstance(tool, dict) or tool.get("type") != "function" or not isinstance(tool.get("function"), dict):
         raise InvalidRequestError(f'{where} must have the form {{"type": "function", "function": {{...}}}}')
-    name, description, schema = map(tool["function"].get, ("name", "description", "parameters"))
+    name, description, schema, strict = map(tool["function"].get, ("name", "description", "parameters", "strict"))
     if not isinstance(name, str) or not _NAME.fullmatch(name):
         raise InvalidRequestError(f"{where}.function.name must be 1 to {MAX_NAME_CHARS} of A-Z, a-z, 0-9, _, . and -")
     if not isinstance(description, str | None):
         raise InvalidRequestError(f"{where}.function.description must be a string")
+    if not isinstance(strict, bool | None):
+        raise InvalidRequestError(f"{where}.function.strict must be true or false")
     field = f"{where}.function.parameters"
     if schema is None:
-        return name, Function(_NO_PARAMETERS, field)
+        return name, Function(_NO_PARAMETERS, field, bool(strict))
     if not isinstance(schema, dict) or schema.get("type", "object") != "object":
         raise InvalidRequestError(f"{field} must be the JSON schema of an object")
-    return name, Function({"type": "object"} | schema, field)
+    return name, Function({"type": "object"} | schema, field, bool(strict))

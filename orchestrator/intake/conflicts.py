@@ -2,6 +2,7 @@
 
 from baton.errors import InvalidRequestError
 from baton.request import Request
+from orchestrator.chat.tools import needs_grammar
 
 
 def refuse_conflicts(request: Request, end_ids: list[int]) -> None:
@@ -25,8 +26,7 @@ def grammar_field(request: Request) -> str | None:
     """The field that binds the answer to a grammar, if one does."""
     if request.guided_decoding:
         return "guided_decoding"
-    tools = request.tools
-    return "a required call of tools" if tools and (tools.choice == "required" or tools.name is not None) else None
+    return "a required or strict call of tools" if request.tools and needs_grammar(request.tools) else None
 
 
 def _refuse(field: str, **others: object) -> None:

@@ -9,16 +9,16 @@ from baton.errors import InvalidRequestError
 from baton.messages import Task
 from baton.request import Request, RequestType
 from model_engine.sampling.grammar import GrammarCompiler
+from orchestrator.answers.text import Detokenizer
 from orchestrator.answers.transcript import Transcript
 from orchestrator.intake.conflicts import grammar_field, refuse_conflicts
 from orchestrator.intake.limits import Limits, require_entries, require_range
 from orchestrator.intake.outputs import checked_bulk_bytes, output_of
 from orchestrator.intake.rules import rules_of
 from orchestrator.intake.sampling import beams_of, sampling_of
+from orchestrator.intake.tokenizer import PromptTokenizer
 from orchestrator.requests.flight import NewRequest
 from orchestrator.requests.grammars import grammar_of, require_compilable
-from orchestrator.requests.text import Detokenizer
-from orchestrator.requests.tokenizer import PromptTokenizer
 
 MAX_STOPS = 64  # of each kind
 MAX_STOP_LENGTH = 256  # characters or tokens
@@ -116,7 +116,7 @@ class Intake:
             return Transcript(request, task, index)
         detokenizer = Detokenizer(self.tokenizer.whole_tokens, continues=[] if request.messages else task.prompt)
         call_id_seed = f"{task.sampling.seed} {len(task.prompt)} {index}"  # a chat's turns differ in length
-        reader = self.tokenizer.chat.new_reader(request, task.prompt, call_id_seed, bool(grammar_field(request)))
+        reader = self.tokenizer.chat.new_reader(request, task.prompt, call_id_seed)
         return Transcript(request, task, index, detokenizer, reader)
 
     def _prompt(self, request: Request) -> list[int]:

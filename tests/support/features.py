@@ -17,7 +17,8 @@ CLOSED_TOOL = {
     "type": "function",
     "function": {"name": "run", "parameters": {**SCHEMA, "properties": {"lane": {"const": 1}}, "required": ["lane"]}},
 }
-CALL = '<tool_call>{"name": "run", "arguments": {"lane": 2}}</tool_call>'
+STRICT_TOOL = {"type": "function", "function": TOOL["function"] | {"strict": True}}
+CALL = '<tool_call>\n{"name": "run", "arguments": {"lane": 2}}\n</tool_call>'
 
 
 def drawn(**settings):
@@ -65,6 +66,7 @@ FEATURES = {
     "choice": guided(choice=["zigzag home", "quick lap"]),
     "grammar": guided(grammar='root ::= "(" [a-c]{6} ")"'),
     "tool call": saying(f"Go. {CALL}", tools=ToolConfig(tools=[TOOL])),
+    "strict tool call": saying(f"Go. {CALL}", tools=ToolConfig(tools=[STRICT_TOOL])),
     "required tool call": chat("go", tools=ToolConfig(tools=[CLOSED_TOOL], choice="required", parallel_calls=False)),
     "reasoning": saying("<think>Which lane?</think>Two.", separate_reasoning=True),
     "bad words": completion(bad_words=[[token_id] for token_id in range(100)] + [[101, 102]], bad_strings=["the"]),

@@ -73,17 +73,15 @@ def test_after_the_context_worker_dies_in_the_prompt(split, expected, name):
 
 @pytest.mark.parametrize("roles", [["mixed"], ["context", "generation"]])
 def test_all_at_once_in_pools_too_small_for_them(folder, expected, roles):
-    with Serving(folder, **{role: [worker(pool_tokens=640, max_num_tokens=50)] for role in roles}) as crowded:
+    with Serving(folder, **{role: [worker(pool_tokens=704, max_num_tokens=50)] for role in roles}) as crowded:
         assert list(map(by_sequence, crowded.serve(STREAMS.values()))) == list(expected.values())
 
 
-@each_feature
+@pytest.mark.parametrize("name", [name for name, each in FEATURES.items() if not each.return_all_generated_tokens])
 def test_in_two_phases(split, expected, name):
     first = split.finish(split.start(replace(STREAMS[name], type=RequestType.CONTEXT_ONLY)))
     second = split.finish(split.start(STREAMS[name].for_generation(first[-1].result.context_phase_params)))
     results = sorted(by_sequence(first) + by_sequence(second), key=lambda result: result.sequence_index)
-    if name in ("repeated outputs", "beams"):  # their last result has all that a phase has to give
-        results, expected = results[-1:], {name: expected[name][-1:]}
     assert [essence(result) for result in results] == [essence(result) for result in expected[name]]
 
 

@@ -12,13 +12,14 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from baton.errors import InvalidRequestError
-from baton.request import Request, ToolConfig
+from baton.request import GuidedDecoding, Request, ToolConfig
 from model_engine.sampling.grammar import GrammarCompiler, Vocabulary
+from orchestrator.answers.text import Detokenizer
+from orchestrator.chat import formats
 from orchestrator.chat.reader import merged_calls
 from orchestrator.chat.tools import MAX_TOOLS, MAX_TOOLS_CHARS
+from orchestrator.intake.tokenizer import PromptTokenizer
 from orchestrator.requests.grammars import require_compilable
-from orchestrator.requests.text import Detokenizer
-from orchestrator.requests.tokenizer import PromptTokenizer
 from tests.support.models import REAL_MODEL
 
 
@@ -105,9 +106,9 @@ def allows(tokenizer, matcher, answer):
     return matcher.consume_tokens(tokenizer.backend.encode(answer).ids) and matcher.is_accepting()
 
 
-def read(tokenizer, request, answer, is_guided=False):
+def read(tokenizer, request, answer):
     """The answer's way from tokens, as in a server. None if nothing reads it."""
-    reader = tokenizer.chat.new_reader(request, tokenizer.encode(request, 10_000), "seed", is_guided)
+    reader = tokenizer.chat.new_reader(request, tokenizer.encode(request, 10_000), "seed")
     if reader is None:
         return None
     detokenizer = Detokenizer(tokenizer.whole_tokens, [])
@@ -239,7 +240,7 @@ def test_whatever_the_grammar_allows_is_read_as_valid_calls(source, tags):
         while token_id := rng.choice([at for at, bias in enumerate(matcher.compute_logit_bias()) if bias]):
             assert matcher.consume_token(token_id)
             answer.append(token_id)
-        text, _, calls = read(tokenizer, Request(messages=[QUESTION], tools=REQUIRED), answer, is_guided=True)
+        text, _, calls = read(tokenizer, Request(messages=[QUESTION], tools=REQUIRED), answer)
         assert calls
         assert not text
         for name, arguments in calls:
@@ -247,6 +248,21 @@ def test_whatever_the_grammar_allows_is_read_as_valid_calls(source, tags):
             names.append(name)
     assert len(names) > 10
     assert set(names) == {"add", "now"}
+
+
+@pytest.mark.parametrize(("source", "tags"), [(HERMES, "added"), (HERMES, "special"), (PLAIN, None), (LLAMA, None)])
+def test_a_strict_tool_may_be_left_alone_but_not_be_called_wrongly(source, tags):
+    tokenizer = new_tokenizer(source, tags)
+    tools = ToolConfig(tools=[tool("add", parameters=SCHEMA, strict=True), tool("now")])
+    matcher = compiler_of(tokenizer).compile(tokenizer.chat.call_grammar(tools))
+    write = (formats.LLAMA3 if source is LLAMA else formats.HERMES).write
+    right, wrong = write("add", {"a": 1}), write("add", {"a": 12})
+    allowed = ["", "a <b> {c} é", "<think>a</think>b", right, write("now", {"any": "thing"})]
+    allowed += [] if source is LLAMA else [f"<think>a</think>So <{right}\n{right} ok"]
+    refused = [wrong, " " + wrong, write("other", {}), right[:-5], f"{right}\n{wrong}"]
+    assert [each for each in allowed + refused if allows(tokenizer, matcher, each)] == allowed
+    in_pieces = [token_id for character in wrong for token_id in tokenizer.backend.encode(character).ids]
+    assert not matcher.consume_tokens(in_pieces)
 
 
 def test_a_schema_that_cannot_be_followed_is_refused_with_its_keyword():
@@ -264,7 +280,7 @@ def test_a_reader_is_made_only_where_there_is_something_to_read():
     assert read(new_tokenizer(PLAIN, reasoning_format="think"), request, answer) == ("b", "a", [])
     assert read(new_tokenizer(THINKING, reasoning_format="none"), request, answer) is None
     assert read(plain, request, answer) is None
-    assert read(thinking, request, answer, is_guided=True) is None
+    assert read(thinking, replace(request, guided_decoding=GuidedDecoding(regex=".*")), answer) is None
     assert read(thinking, Request(messages=[QUESTION]), answer) is None
     assert read(plain, replace(request, tools=replace(TOOLS, choice="none")), ADD) is None
 

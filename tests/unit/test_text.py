@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
-from orchestrator.requests.text import Detokenizer, StopStrings, WholeTokens
+from orchestrator.answers.text import Detokenizer, StopStrings, WholeTokens
 
 seeded = settings(derandomize=True, deadline=None, max_examples=300, database=None)
 

@@ -46,7 +46,7 @@ class Prose:
         return text
 
 
-class Transcript:
+class Findings:
     def __init__(self, call_id_seed: str) -> None:
         self.text, self.reasoning = Prose(padding=" \t\r\n"), Prose(padding="\n")
         self.call_count = 0

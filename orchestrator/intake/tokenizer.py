@@ -7,9 +7,9 @@ from tokenizers import Tokenizer
 
 from baton.errors import InvalidRequestError
 from baton.request import Request
+from orchestrator.answers.text import WholeTokens
 from orchestrator.chat.formats import TAGS
 from orchestrator.chat.template import ChatTemplate
-from orchestrator.requests.text import WholeTokens
 
 
 class PromptTokenizer:
