@@ -47,14 +47,14 @@ def _parser() -> argparse.ArgumentParser:
     generate = subparsers.add_parser("generate", help="stream one chat answer")
     generate.set_defaults(run=commands.generate)
     generate.add_argument("prompt", metavar="PROMPT")
-    source = generate.add_mutually_exclusive_group()
-    source.add_argument("--model", metavar="M", help=model_help)
-    source.add_argument("--config", metavar="FILE", help="a cluster YAML")
-    source.add_argument("--server", metavar="HOST:PORT", help="a running cluster's gRPC address")
+    _add_cluster_arguments(generate, model_help)
     generate.add_argument("--max-tokens", type=int, default=512, metavar="N", help="default: 512")
     generate.add_argument("--temperature", type=float, default=0.0, metavar="T", help="default: 0, which is greedy")
     generate.add_argument("--seed", type=int, metavar="N", help="makes a sampled answer repeatable")
     _add_access_arguments(generate)
+
+    summary = "answer an OpenAI batch file; a rerun resumes"
+    _add_batch_arguments(subparsers.add_parser("batch", help=summary, description=summary), model_help)
 
     check = subparsers.add_parser("check", help="validate a cluster YAML and print its resolved settings")
     check.set_defaults(run=commands.check)
@@ -80,12 +80,32 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _add_cluster_arguments(command: argparse.ArgumentParser, model_help: str) -> None:
+    source = command.add_mutually_exclusive_group()
+    source.add_argument("--model", metavar="M", help=model_help)
+    source.add_argument("--config", metavar="FILE", help="a cluster YAML")
+    source.add_argument("--server", metavar="HOST:PORT", help="a running cluster's gRPC address")
+
+
 def _add_access_arguments(command: argparse.ArgumentParser) -> None:
     access = command.add_argument_group("access to --server")
     access.add_argument("--api-key", metavar="KEY", help="default: BATON_API_KEY")
     access.add_argument("--tls", action="store_true", help="trusts the public authorities; the next two imply it")
     access.add_argument("--ca-file", metavar="FILE", help="PEM certificates to trust instead")
     access.add_argument("--server-name", metavar="NAME", help="the name in the certificate, if it is not HOST")
+
+
+def _add_batch_arguments(batch: argparse.ArgumentParser, model_help: str) -> None:
+    batch.set_defaults(run=commands.batch)
+    count = _number(int, "a whole number above 0", lambda value: value > 0)
+    seconds = _number(float, "a number from 0", lambda value: value >= 0)
+    batch.add_argument("input", metavar="IN.jsonl", help="a path or an fsspec URL; it may be compressed")
+    batch.add_argument("-o", "--output", required=True, metavar="OUT.jsonl", help="a path or an fsspec URL")
+    _add_cluster_arguments(batch, model_help)
+    batch.add_argument("--concurrency", type=count, metavar="N", help="lines in progress (default: 128 a worker)")
+    wait_help = "seconds to wait for a server that has stopped working (default: 600)"
+    batch.add_argument("--wait", type=seconds, default=600.0, metavar="S", help=wait_help)
+    _add_access_arguments(batch)
 
 
 def _add_bench_arguments(bench: argparse.ArgumentParser) -> None:
@@ -139,7 +159,7 @@ def _interrupt(number: int, frame: object) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Exits 2 for a wrong call or file, 1 for a failure, and 130 if an answer or a measurement was interrupted."""
+    """Exits 2 for a wrong call or file, 1 for a failure, and 130 if an answer, batch or measurement was interrupted."""
     arguments = _parser().parse_args(argv)
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")

@@ -6,8 +6,9 @@ import signal
 import sys
 import time
 from argparse import Namespace
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import asdict
 from typing import Any
 
@@ -67,13 +68,9 @@ def generate(arguments: Namespace) -> None:
         sampling=SamplingConfig(temperature=arguments.temperature, seed=arguments.seed),
         streaming=True,
     )
-    if arguments.server is None and any(_access_options(arguments).values()):
-        raise ConfigError("--api-key, --tls, --ca-file and --server-name need --server")
     with ExitStack() as stack:
         if arguments.server is None:
-            private = {"hostname": "127.0.0.1", "port": 0, "grpc_port": 0, "ssl_certfile": None, "ssl_keyfile": None}
-            model = {} if arguments.model is None else {"model": arguments.model}
-            client = stack.enter_context(_cluster(load_config(arguments.config, private | model))).client()
+            client = stack.enter_context(_cluster(_private_config(arguments))).client()
         else:
             client = _client(arguments)
         times = [time.monotonic()]
@@ -83,6 +80,31 @@ def generate(arguments: Namespace) -> None:
             print(response.result.text, end="\n" if response.is_final else "", flush=True)
             if response.result.usage:
                 print(_summary(response.result.usage, times), file=sys.stderr)
+
+
+def batch(arguments: Namespace) -> None:
+    from orchestrator.batch.command import run  # the other commands should not wait for fsspec
+    from orchestrator.batch.server import Server
+
+    if arguments.server is not None:
+        with Server(arguments.server, is_shared=True, **_access_options(arguments)) as server:
+            return run(arguments, lambda _: nullcontext(server))
+    config = _private_config(arguments)
+
+    @contextmanager
+    def start(only_model: str | None) -> Iterator[Server]:
+        if only_model not in (None, config.model, config.served_model_name):
+            raise ConfigError(
+                f"every line asks for the model {only_model!r}, but the cluster would serve {config.model!r}; "
+                "change --model, or give that name as served_model_name in a --config file"
+            )
+        with (
+            _cluster(config) as cluster,
+            Server(cluster.grpc_address, is_shared=False, api_key=config.api_key) as server,
+        ):
+            yield server
+
+    run(arguments, start)
 
 
 def check(arguments: Namespace) -> None:
@@ -140,6 +162,15 @@ def _access_options(arguments: Namespace) -> dict[str, Any]:
 
 def _client(arguments: Namespace) -> Client:
     return Client(arguments.server, **_access_options(arguments))
+
+
+def _private_config(arguments: Namespace) -> ClusterConfig:
+    """Of a cluster that serves only this command."""
+    if any(_access_options(arguments).values()):
+        raise ConfigError("--api-key, --tls, --ca-file and --server-name need --server")
+    private = {"hostname": "127.0.0.1", "port": 0, "grpc_port": 0, "ssl_certfile": None, "ssl_keyfile": None}
+    model = {} if arguments.model is None else {"model": arguments.model}
+    return load_config(arguments.config, private | model)
 
 
 def _cluster(config: ClusterConfig, ray_address: str | None = None) -> "orchestrator.Cluster":

@@ -1,0 +1,38 @@
+"""`baton batch` against a real cluster."""
+
+import json
+import subprocess
+
+from openai import OpenAI
+from openai.types.chat import ChatCompletion
+
+from tests.support.processes import BATON
+
+
+def test_a_batch_answers_as_http_does(cluster, tmp_path):
+    chat = {"model": "tiny", "messages": [{"role": "user", "content": "hi"}], "max_tokens": 6, "temperature": 0}
+    completion = {"model": "tiny", "prompt": [1, 2, 3], "max_tokens": 6, "seed": 3}
+    calls = {
+        "chat": ("/v1/chat/completions", chat),
+        "other-model": ("/v1/completions", completion | {"model": "gpt-4o"}),
+        "no-route": ("/v1/images/generations", {"prompt": "a baton"}),
+        "too-long": ("/v1/completions", {"prompt": [1] * 20000}),
+        "completion": ("/v1/completions", completion),
+    }
+    lines = [{"custom_id": name, "method": "POST", "url": url, "body": body} for name, (url, body) in calls.items()]
+    source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    source.write_text("\n".join(map(json.dumps, lines)))
+    command = [*BATON, "batch", source, "-o", target, "--server", cluster.grpc_address]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert "5/5" in result.stderr
+    assert "2 succeeded, 3 failed" in result.stderr
+
+    rows = [json.loads(each) for each in target.read_text().splitlines()]
+    assert [row["custom_id"] for row in rows] == list(calls)
+    assert [row["response"]["status_code"] for row in rows] == [200, 404, 404, 400, 200]
+    assert rows[3]["error"]["code"] == "context_length_exceeded"
+    with OpenAI(base_url=f"{cluster.http_url}/v1", api_key="none") as client:
+        answer = ChatCompletion.model_validate(rows[0]["response"]["body"])
+        assert answer.choices[0].message.content == client.chat.completions.create(**chat).choices[0].message.content
+    assert rows[4]["response"]["body"]["usage"]["prompt_tokens"] == 3
