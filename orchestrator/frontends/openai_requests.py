@@ -131,7 +131,7 @@ class GenerationBody(Body, kw_only=True):
             presence_penalty=self.presence_penalty,
             frequency_penalty=self.frequency_penalty,
             no_repeat_ngram_size=self.no_repeat_ngram_size,
-            num_return_sequences=self.n,
+            num_return_sequences=None if self.n == 1 else self.n,
             beam_width=self.n if self.use_beam_search else 1,
             length_penalty=self.length_penalty,
             early_stopping=self.early_stopping,

@@ -27,6 +27,8 @@ def grammar_of(guidance: GuidedDecoding) -> tuple[str, str]:
         schema = {"type": "object"} if guidance.json_schema is None else guidance.json_schema
         return field, f"start: {json_rule(schema, field)}"
     if guidance.choice is not None:
+        if not guidance.choice:
+            raise InvalidRequestError("choice must have at least one entry")
         return field, "start: " + _within_limit(
             " | ".join(json.dumps(each, ensure_ascii=False) for each in guidance.choice), field
         )

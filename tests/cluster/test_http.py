@@ -232,11 +232,15 @@ def test_models_health_and_cluster(api, cluster):
         (COMPLETIONS, {"prompt": "a", "priority": 0.5}, "priority"),
         (COMPLETIONS, {"prompt": "a", "priority": 2**31 + 1}, "priority"),
         (COMPLETIONS, {"prompt": "a", "allotted_time_ms": 0}, "allotted_time_ms"),
+        (COMPLETIONS, {"prompt": "a", "logprobs": True}, "logprobs"),
+        (COMPLETIONS, {"prompt": "a", "tools": [{"type": "function"}]}, "`tools` is not supported"),
+        (COMPLETIONS, {"prompt": ["a"] * 1024, "n": 5}, "at most 4096"),
+        (CHAT, {"messages": MESSAGES, "echo": True}, "`echo` is not supported"),
         (CHAT, {"messages": []}, "messages"),
         (CHAT, {"messages": MESSAGES * 10_001}, "more than 10000"),
         (CHAT, {"messages": [{"content": "a"}]}, "role"),
         (CHAT, {"messages": [{"role": "user", "content": None}]}, "content"),
-        (CHAT, {"messages": [{"role": "tool", "content": "a"}]}, "`tool` messages"),
+        (CHAT, {"messages": [{"role": "function", "content": "a"}]}, "`function` messages"),
         (CHAT, {"messages": [{"role": "assistant", "tool_calls": [{"id": "a"}]}]}, "tool_calls"),
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),
         ("/tokenize", {}, "exactly one"),
@@ -252,17 +256,10 @@ def test_a_bad_body_is_a_400_that_names_the_cause(cluster, path, body, cause):
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("n", 2),
         ("best_of", 2),
-        ("logprobs", 0),
-        ("logprobs", True),
-        ("echo", True),
         ("suffix", "a"),
-        ("tools", [{"type": "function"}]),
-        ("response_format", {"type": "json_object"}),
-        ("logit_bias", {"1": 1}),
-        ("guided_regex", "a+"),
-        ("use_beam_search", True),
+        ("functions", [{"name": "f"}]),
+        ("allowed_token_ids", [1]),
         ("include_stop_str_in_output", True),
     ],
 )
@@ -299,7 +296,7 @@ def test_a_disconnect_frees_the_blocks(cluster, client, stream):
     wait_until_clean(client)
 
 
-@pytest.mark.parametrize("fields", [{}, {"stream": True}, {"n": 2}])
+@pytest.mark.parametrize("fields", [{}, {"stream": True}, {"n": 0}])
 def test_the_request_id_is_echoed_as_short_printable_ascii(cluster, fields):
     response, _ = call(cluster, COMPLETIONS, {"prompt": "a"} | fields, {"X-Request-Id": "a\tb\xe9" + "c" * 500})
     assert response.headers["X-Request-Id"] == "a?b?" + "c" * 196
@@ -313,6 +310,7 @@ class ScriptedService:
     max_seq_len = 64
     global_ids = (7,)
     is_live = True
+    token_bytes = None
 
     def __init__(self, *script, refusal=None):
         self.script, self.refusal = list(script), refusal

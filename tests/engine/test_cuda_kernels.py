@@ -40,7 +40,7 @@ from model_engine.step_plan import Draw
 from model_engine.warm_up import doubling_to
 from tests.support import kernel_checks, sampler_checks
 from tests.support.decoder_check import check_decoder_matches_reference
-from tests.support.overlap import generate
+from tests.support.overlap import check_same_features, generate
 from tests.support.pipeline import TINY_SPEC, varied_tasks
 
 CPU = torch.device("cpu")
@@ -181,16 +181,17 @@ def capture(self):
 
 
 def overlap_padded_steps(kernels, dtype):
-    def answers(kernels, new_runner):
+    def engine(kernels, new_runner):
         kv = KvTensors(KvLayout(spec, dtype, 4), 32, CPU)
         runner = new_runner(Decoder(spec, random_weights, kernels), kv)
-        scheduler = Scheduler(KvCacheManager(32, 4), 4, 20, looks_ahead=bool(runner.steps_ahead))
-        return generate((scheduler, runner), varied_tasks(0, [3, 1, 22], max_tokens=5))
+        return Scheduler(KvCacheManager(32, 4), 6, 20, looks_ahead=bool(runner.steps_ahead)), runner
 
-    spec = replace(TINY_SPEC, num_layers=1)
+    spec, tasks = replace(TINY_SPEC, num_layers=1), varied_tasks(0, [3, 1, 22], max_tokens=5)
     with mock.patch.object(GraphedDecoder, "_capture", capture), mock.patch("torch.cuda.Event"):
-        actual = answers(kernels, partial(CudaRunner, graph_shapes=graph_shapes(4, 16, 4)))
-    assert actual == answers(kernel_checks.REFERENCE, Runner)
+        actual = engine(kernels, partial(CudaRunner, graph_shapes=graph_shapes(6, 16, 4)))
+        reference = engine(kernel_checks.REFERENCE, Runner)
+        assert generate(actual, tasks) == generate(reference, tasks)
+        check_same_features(actual, reference)
 
 
 def test_overlapped_and_padded_steps_interpreted(interpreter):

@@ -1,5 +1,6 @@
 """A real model against transformers. Run with -s to see the measured errors."""
 
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from baton.messages import Task
 from tests.engine.harness import Harness, load_decoder, oracle_log_probs
 from tests.support.models import REAL_MODEL
+from tests.support.oracles import check_equals_generate
+from tests.support.pipeline import worker
+from tests.support.serving import Serving
 
 QUESTIONS = [
     "Why do leaves change colour in autumn?",
@@ -84,3 +88,21 @@ def test_bfloat16_errs_at_most_twice_as_much_as_transformers(folder, tasks, in_f
         print(f"\nbfloat16, {name}: log-probability error, mean {errors.mean():.2e}, largest {errors.max():.2e}")
     assert ours.mean() <= 2 * theirs.mean()
     assert ours.max() <= 2 * theirs.max()
+
+
+def test_beams_penalties_and_bans_equal_transformers_across_the_split(folder, tasks):
+    model, prompt = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), tasks[2].prompt
+    settings = worker(pool_tokens=1024, dtype="float32")
+    with Serving(folder, context=[settings], generation=[settings]) as split:
+        check = partial(check_equals_generate, split, model, prompt, max_tokens=16)
+        [plain] = check()
+        answers = [
+            check(repetition_penalty=1.5),
+            check(no_repeat_ngram_size=2),
+            check(bad_words=[plain[:2], plain[5:6]]),
+            check(beam_width=3),
+            check(
+                beam_width=3, length_penalty=0.5, repetition_penalty=1.3, no_repeat_ngram_size=2, bad_words=[plain[:3]]
+            ),
+        ]
+    assert len({str(each) for each in [[plain], *answers]}) == 6

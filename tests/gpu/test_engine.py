@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from baton.config import KvCacheConfig
 from baton.errors import ConfigError
@@ -26,11 +26,11 @@ SPEC = replace(TINY_SPEC, vocab_size=151936, hidden_size=512, num_heads=8, head_
 LENGTHS = [1, 15, 16, 17, 64, 100, 255, 505, 700, 1020, 2048]
 
 
-def new_engine(spec=SPEC, checkpoint=None, dtype="bfloat16", max_num_tokens=2048, **kv_cache):
+def new_engine(spec=SPEC, checkpoint=None, dtype="bfloat16", max_num_tokens=2048, device="cuda:0", **kv_cache):
     settings = EngineSettings(
         spec=spec,
         checkpoint=checkpoint,
-        device="cuda:0",
+        device=device,
         dtype=dtype,
         deterministic=True,
         threads=1,
@@ -75,6 +75,11 @@ def test_greedy_tokens_equal_transformers(tmp_path):
     for task, output in zip(tasks, generate(engine, tasks), strict=True):
         logits = oracle(torch.tensor([task.prompt + output[:-1]])).logits[0, -30:]
         assert output == logits.argmax(-1).tolist()
+
+
+def test_forks_beams_rules_and_outputs_equal_the_cpus(tmp_path):
+    spec = spec_from_config(AutoConfig.from_pretrained(save_tiny_model(tmp_path)))
+    overlap.check_same_features(*(new_engine(spec, tmp_path, "float32", 64, device) for device in ("cuda:0", "cpu")))
 
 
 def test_graphs_overlap_and_batching_change_no_token(engine):

@@ -1,12 +1,17 @@
 """Drives a scheduler and a runner with as many steps in flight as the runner takes."""
 
-from baton.messages import RequestKey
+from dataclasses import replace
+
+import numpy as np
+
+from baton import OutputConfig
+from baton.messages import BeamSettings, BeamStep, Bias, PromptScores, RequestKey, Rules, Sampling, Task, TopPDecay
 from model_engine.request import EngineRequest
 
 
-def generate(engine, tasks, overlaps=True):
+def events_of(engine, tasks, overlaps=True):
     scheduler, runner = engine
-    outputs, in_flight = [[] for _ in tasks], 0
+    events, in_flight = [[] for _ in tasks], 0
     for index, task in enumerate(tasks):
         scheduler.add(EngineRequest(RequestKey(index, 0), task, [[]]))
     while (plan := scheduler.schedule()) or in_flight:
@@ -15,7 +20,39 @@ def generate(engine, tasks, overlaps=True):
             in_flight += 1
         if not plan or in_flight > (runner.steps_ahead if overlaps else 0):
             in_flight -= 1
-            for token in scheduler.apply(runner.collect()):
-                outputs[token.key.global_id].append(token.token_id)
+            for event in scheduler.apply(runner.collect()):
+                events[event.key.global_id].append(event)
     assert scheduler.cache.counts().in_use == 0
-    return outputs
+    return events
+
+
+def generate(engine, tasks, overlaps=True):
+    return [[token.token_id for token in tokens] for tokens in events_of(engine, tasks, overlaps)]
+
+
+def check_same_features(engine, reference):
+    """Forks, beams, rules, positions and outputs in one batch. The two engines' sums may differ in order."""
+    plain = Task([5, 6, 7, 8, 9, 10], max_tokens=3, sampling=Sampling(temperature=1, frequency_penalty=0.5))
+    output = OutputConfig(log_probs=2, prompt_log_probs=1, context_logits=True, generation_logits=True)
+    bias = Bias(np.array([3, 4]).tobytes(), np.array([9, 9], np.float32).tobytes())
+    tasks = [
+        replace(plain, width=2, output=output),
+        replace(plain, width=2, beams=BeamSettings(), sampling=Sampling(), output=OutputConfig(log_probs=1)),
+        replace(plain, position_ids=[0, 2, 4, 6, 8, 30], rules=Rules(bias=bias), output=output),
+        replace(plain, rules=Rules(bias=bias, bad_words=[[3, 4]], top_p_decay=TopPDecay(0.5, 0, None))),
+    ]
+    for actual, expected in zip(events_of(engine, tasks), events_of(reference, tasks), strict=True):
+        np.testing.assert_allclose(_numbers(actual), _numbers(expected), atol=2e-3)
+
+
+def _numbers(events):
+    """In an order that does not depend on how the steps were cut."""
+    chunks = [each for each in events if isinstance(each, PromptScores)]
+    steps = [each for each in events if isinstance(each, BeamStep)]
+    tokens = [extension.token for step in steps for extension in step.extensions]
+    tokens = tokens or sorted(events[len(chunks) :], key=lambda token: token.sequence_index)
+    log_probs = [each for chunk in chunks for each in chunk.log_probs] + [token.log_prob for token in tokens]
+    numbers = [token.token_id for token in tokens]
+    for each in filter(None, log_probs):
+        numbers += [each.log_prob, *each.top, *each.top.values()]
+    return [*numbers, *np.frombuffer(b"".join(each.logits or b"" for each in chunks + tokens), np.float32)]

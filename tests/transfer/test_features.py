@@ -1,23 +1,19 @@
 """Every feature gives the same results mixed, split, in two phases and after a failover."""
 
+import threading
 from dataclasses import replace
 
 import pytest
 
 from baton import RequestType
 from baton.messages import BeamStep, PromptScores, Token
+from model_engine.sampling.guide import GrammarGuide
 from tests.support.features import FEATURES, PLAIN, PROMPT, by_sequence, completion, drawn
-from tests.support.models import save_tiny_model
 from tests.support.pipeline import worker
 from tests.support.serving import Serving
 
 STREAMS = {name: replace(request, streaming=True) for name, request in FEATURES.items()}
 each_feature = pytest.mark.parametrize("name", FEATURES)
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return save_tiny_model(tmp_path_factory.mktemp("tiny"), max_position_embeddings=1024)
 
 
 @pytest.fixture(scope="module")
@@ -99,3 +95,13 @@ def test_four_sequences_cost_one_prefill_and_one_transfer(split):
         ].usage.kv_bytes_moved
 
     assert cost(4) == cost(1) == (len(PROMPT), 3 * 16 * 2 * 2 * 2 * 16 * 2)
+
+
+def test_a_worker_goes_on_serving_while_it_compiles_a_grammar(mixed, expected, monkeypatch):
+    may_end, prepare = threading.Event(), GrammarGuide.prepare
+    monkeypatch.setattr(GrammarGuide, "prepare", lambda *arguments: may_end.wait(60) and prepare(*arguments))
+    guided = mixed.start(STREAMS["regex"])
+    assert by_sequence(mixed.finish(mixed.start(STREAMS["beams"]))) == expected["beams"]
+    assert not mixed.heard[guided]
+    may_end.set()
+    assert by_sequence(mixed.finish(guided)) == expected["regex"]

@@ -7,7 +7,7 @@ import weakref
 
 import pytest
 
-from baton import FinishReason, OverloadedError, Request, RequestType, Response, Result
+from baton import FinishReason, Logits, LogProb, OverloadedError, Request, RequestType, Response, Result, ToolCall
 from orchestrator.frontends import grpc_clients
 from orchestrator.frontends.grpc_clients import Clients, require_collected
 from orchestrator.intake.reception import Reception
@@ -55,6 +55,33 @@ def test_responses_that_repeat_replace_each_other_and_an_error_replaces_nothing(
     *results, error = take(mailbox)
     assert [tokens_of([each]) for each in results] == [list(range(n)) for n in (*range(1, len(results)), 1000)]
     assert error.error == "broken"
+
+
+def test_a_laggard_loses_nothing_of_several_sequences():
+    def piece(index, position):
+        return Result(
+            output_token_ids=[[position]],
+            text="t",
+            reasoning="r",
+            is_final=False,
+            sequence_index=index,
+            tool_calls=[ToolCall(index=0, id="" if position else f"call {index}", arguments="a")],
+            log_probs=[[LogProb(token_id=position, log_prob=-index, rank=1, top={})]],
+            context_logits=None if index or position else Logits(vocab_size=1, data=bytes(MERGE_ABOVE_BYTES)),
+        )
+
+    mailbox = start(Mailbox())
+    for position in range(500):
+        for index in range(3):
+            mailbox.put(Response(global_id=1, result=piece(index, position)))
+    first, *merged = [each.result for each in take(mailbox)]
+    assert first == piece(0, 0)
+    assert [each.sequence_index for each in merged] == [0, 1, 2]
+    for index, result in enumerate(merged):
+        positions = list(range(0 if index else 1, 500))
+        assert result.output_token_ids[0] == [each.token_id for each in result.log_probs[0]] == positions
+        assert len(result.text) == len(result.reasoning) == len(result.tool_calls[0].arguments) == len(positions)
+    assert (merged[2].tool_calls[0].id, mailbox.num_bytes) == ("call 2", 0)
 
 
 def test_filters_take_only_what_they_name():
