@@ -17,6 +17,15 @@ def sample(logits: np.ndarray, draw: Draw) -> int | None:
         return None
     if draw.sampling.temperature == 0:
         return best
+    if draw.extras and draw.extras.allowed:  # a grammar often leaves few tokens, and exp is slow on the others
+        is_left = scores > -np.inf
+        if np.count_nonzero(is_left) < len(scores) // 2:
+            token_ids = np.flatnonzero(is_left)
+            return int(token_ids[_weighted_index(scores[token_ids], draw)])
+    return _weighted_index(scores, draw)
+
+
+def _weighted_index(scores: np.ndarray, draw: Draw) -> int:
     cumulative = np.cumsum(token_weights(scores, draw))
     threshold = keyed_uniform(draw.sampling.seed, draw.sequence_index, draw.position) * cumulative[-1]
     return int(np.searchsorted(cumulative, threshold))

@@ -149,3 +149,12 @@ def test_min_tokens_bans_what_would_end_the_sequence():
 )
 def test_finish_rules(output, settings, reason, word):
     assert finish_of(sequence_after(output, **settings)) == (reason, word)
+
+
+@pytest.mark.parametrize("settings", [{}, {"top_k": 5}, {"top_k": 50}, {"top_p": 0.8, "min_p": 0.1}], ids=str)
+def test_a_draw_among_the_few_tokens_of_a_grammar_equals_one_among_all(settings):
+    rng = np.random.default_rng(0)
+    for position in range(50):
+        logits = np.where(rng.random(200) < 0.1, rng.normal(size=200), -np.inf).astype(np.float32)
+        draw = Draw(Sampling(temperature=0.8, **settings), 0, position, [], [], [])
+        assert sample(logits, replace(draw, extras=DrawExtras(allowed=b"mask"))) == sample(logits, draw)

@@ -1,0 +1,91 @@
+"""Measures what guided decoding costs a token, and how many blocks several sequences take."""
+
+import argparse
+import random
+import statistics
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+
+from baton import Client, GuidedDecoding, Request, SamplingConfig
+from baton.config import DEFAULT_MODEL
+from benchmarks.contenders import add_repeats
+from benchmarks.errors import BenchmarkError, clean_exit
+from benchmarks.tables import median_and_range, print_header, print_row
+from orchestrator import Cluster
+
+GUIDED_TOKENS = 96
+RUNNER = {
+    "type": "object",
+    "properties": {"name": {"type": "string"}, "age": {"type": "integer"}, "leg": {"enum": ["first", "last"]}},
+    "required": ["name", "age", "leg"],
+    "additionalProperties": False,
+}
+SCHEMA = {"type": "array", "items": RUNNER, "minItems": 50}  # no answer ends early
+
+
+def seconds_a_token(client: Client, request: Request, streams: int) -> float:
+    """Each stream's, from its first token to its last; the median of the streams."""
+
+    def read(seed: int) -> float:
+        responses = client.generate(replace(request, sampling=SamplingConfig(temperature=0.7, seed=seed)))
+        times = [time.perf_counter() for _ in responses]
+        if len(times) != GUIDED_TOKENS:
+            raise BenchmarkError(f"a stream had {len(times)} responses for {GUIDED_TOKENS} tokens")
+        return (times[-1] - times[0]) / (len(times) - 1)
+
+    with ThreadPoolExecutor(streams) as pool:
+        return statistics.median(pool.map(read, range(streams)))
+
+
+def compare_guidance(client: Client, repeats: int) -> None:
+    messages = [{"role": "user", "content": "List the runners of a relay race as JSON, with name, age and leg."}]
+    asked = Request(messages=messages, max_tokens=GUIDED_TOKENS, streaming=True)
+    sides = replace(asked, ignore_eos=True), replace(asked, guided_decoding=GuidedDecoding(json_schema=SCHEMA))
+    print_header("Streams", "Plain, ms a token", "Guided, ms a token", "Ratio")
+    for streams in (1, 16):
+        measure = partial(seconds_a_token, client, streams=streams)
+        _warm_up, *pairs = ([1000 * measure(side) for side in sides] for _ in range(1 + repeats))
+        plain, guided = zip(*pairs, strict=True)
+        ratios = [with_it / without for without, with_it in pairs]
+        print_row(str(streams), median_and_range(plain), median_and_range(guided), median_and_range(ratios, digits=3))
+
+
+def peak_blocks(client: Client, sampling: SamplingConfig, seed: int) -> tuple[int, int]:
+    """Of the worker that generates, read after each response; and the KV bytes that were moved."""
+    prompt = random.Random(seed).choices(range(100, 1000), k=1024)
+    request = Request(input_token_ids=prompt, max_tokens=32, sampling=sampling, ignore_eos=True, streaming=True)
+    peak = moved = 0
+    for response in client.generate(request):
+        peak = max(peak, client.status()["workers"][-1]["kv_blocks"]["in_use"])
+        if response.result and response.result.usage:
+            moved = response.result.usage.kv_bytes_moved
+    return peak, moved
+
+
+def compare_blocks(client: Client) -> None:
+    sides = {
+        "`n=1`": SamplingConfig(),
+        "`n=8`": SamplingConfig(num_return_sequences=8),
+        "8 beams": SamplingConfig(beam_width=8),
+    }
+    figures = {name: peak_blocks(client, sampling, seed) for seed, (name, sampling) in enumerate(sides.items())}
+    print_header("1,024 tokens in, 32 out", "Most blocks in use", "Ratio", "KV moved, MB")
+    for name, (blocks, moved) in figures.items():
+        print_row(name, str(blocks), f"{blocks / figures['`n=1`'][0]:.2f}", f"{moved / 1e6:.1f}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.features", description=__doc__)
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    add_repeats(parser)
+    arguments = parser.parse_args()
+    settings = {"model": arguments.model, "port": 0, "grpc_port": 0}
+    with clean_exit(), Cluster(settings) as cluster, cluster.client() as client:
+        compare_guidance(client, arguments.repeats)
+        compare_blocks(client)
+
+
+if __name__ == "__main__":
+    main()
