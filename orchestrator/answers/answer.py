@@ -17,6 +17,7 @@ class Answer(ABC, Generic[News]):
     def __init__(self, task: Task) -> None:
         self.has_begun = False  # every sequence has its first token; those all come in one report
         self.is_finished = False
+        self.stopped: list[int] = []  # the sequences that a stop string has ended, of which workers know nothing
         self._task = task
         self._prompt_scores: list[PromptScores] = []
 
@@ -25,7 +26,7 @@ class Answer(ABC, Generic[News]):
             self._prompt_scores = [*self._prompt_scores, scores] if scores.start else [scores]
 
     def take_results(self, ends_phase: bool) -> list[Result]:
-        """At least one if it `ends_phase`."""
+        """At least one if it `ends_phase`. A stream calls it after each `add`, once the answer has begun."""
         results = self._take_results(ends_phase)
         if self._prompt_scores and results and self.has_begun:  # a prompt that was cut short gives none
             results[0] = self._with_prompt_scores(results[0])
@@ -52,10 +53,6 @@ class Answer(ABC, Generic[News]):
 
     @abstractmethod
     def count_tokens(self) -> int: ...
-
-    @abstractmethod
-    def take_stopped(self) -> list[int]:
-        """The sequences that a stop string has ended since the last call. The workers know nothing of those."""
 
     @abstractmethod
     def _take_results(self, ends_phase: bool) -> list[Result]: ...

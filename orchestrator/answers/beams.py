@@ -60,9 +60,6 @@ class BeamsAnswer(Answer[BeamStep]):
     def count_tokens(self) -> int:
         return sum(path.token.position + 1 for path in self._best())
 
-    def take_stopped(self) -> list[int]:
-        return []
-
     def _take_results(self, ends_phase: bool) -> list[Result]:
         if not ends_phase and self._num_steps % (1 + self._num_steps // _STEPS_PER_GAP):
             return []
@@ -75,6 +72,7 @@ class BeamsAnswer(Answer[BeamStep]):
             output_token_ids=[result.output_token_ids[0] for result in results],
             finish_reason=(self._cut_short_by or results[0].finish_reason) if is_over else None,
             stop_reason=results[0].stop_reason if self.is_finished else None,
+            is_sequence_final=ends_phase,
             decoding_iterations=self._num_steps,
             beams=[_beam(score, result) for score, result in shown],
             log_probs=[each for result in results for each in result.log_probs],
@@ -96,7 +94,7 @@ class BeamsAnswer(Answer[BeamStep]):
             transcript.add(token if is_last or not token.logits else replace(token, logits=None))
         if self._cut_short_by and not transcript.finish_reason:
             transcript.end(self._cut_short_by)
-        return transcript.take_result(is_last)
+        return transcript.take_result(is_last=True)
 
 
 def _beam(score: float, result: Result) -> Beam:

@@ -3,6 +3,7 @@
 from baton.messages import Generate, RequestKey, Task, Token
 from baton.response import FinishReason, Result
 from orchestrator.answers.answer import Answer, NewTranscript
+from orchestrator.answers.transcript import Transcript
 
 
 class SequencesAnswer(Answer[Token]):
@@ -10,23 +11,22 @@ class SequencesAnswer(Answer[Token]):
         super().__init__(task)
         self._sequences = list(map(new_transcript, range(task.width)))
         self._unclosed = dict(enumerate(self._sequences))  # whose end has been in no result
-        self._with_news: set[int] = set()
-        self._stopped: list[int] = []
-        self._num_running = task.width
+        self._num_begun, self._num_running = 0, task.width
 
     def add(self, news: Token) -> bool:
         sequence = self._sequences[news.sequence_index]
         if sequence.finish_reason or news.position != len(sequence.token_ids):
             return False
         sequence.add(news)
-        self._with_news.add(sequence.index)
+        self._latest = news
         if news.position == 0:
-            self.has_begun = len(self._with_news) == len(self._sequences)
+            self._num_begun += 1
+            self.has_begun = self._num_begun == len(self._sequences)
         if sequence.finish_reason:
             self._num_running -= 1
             self.is_finished = not self._num_running
             if not news.finish_reason:
-                self._stopped.append(sequence.index)
+                self.stopped.append(sequence.index)
         return True
 
     def cut_short(self, reason: FinishReason) -> None:
@@ -42,16 +42,13 @@ class SequencesAnswer(Answer[Token]):
     def count_tokens(self) -> int:
         return sum(len(sequence.token_ids) for sequence in self._sequences)
 
-    def take_stopped(self) -> list[int]:
-        stopped, self._stopped = self._stopped, []
-        return stopped
-
     def _take_results(self, ends_phase: bool) -> list[Result]:
-        results = []
-        for index in list(self._unclosed) if ends_phase else sorted(self._with_news):
-            sequence = self._sequences[index]
-            results.append(sequence.take_result(is_last=ends_phase or sequence.finish_reason is not None))
-            if sequence.finish_reason:
-                del self._unclosed[index]
-        self._with_news.clear()
-        return results
+        if ends_phase or self._latest.position == 0:
+            return [self._take(sequence, ends_phase) for sequence in list(self._unclosed.values())]
+        return [self._take(self._sequences[self._latest.sequence_index], ends_phase)]
+
+    def _take(self, sequence: Transcript, ends_phase: bool) -> Result:
+        if sequence.finish_reason is None:
+            return sequence.take_result(ends_phase)
+        del self._unclosed[sequence.index]
+        return sequence.take_result(is_last=True)

@@ -65,8 +65,6 @@ class StopStrings:
 
     def push(self, new_text: str, may_stop: bool) -> tuple[str, str | None]:
         """The text that is safe to show, and the stop string that follows it, if one does."""
-        if not self._strings:
-            return new_text, None
         text, self._held = self._held + new_text, ""
         if may_stop:
             old = len(text) - len(new_text)

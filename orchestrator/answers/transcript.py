@@ -1,10 +1,9 @@
 """Gathers one sequence's tokens and text, and cuts them into results."""
 
-from dataclasses import replace
-
 from baton.messages import Task, Token
 from baton.request import OutputConfig, Request
 from baton.response import FinishReason, Logits, LogProb, Result, ToolCall
+from orchestrator.answers.copies import BLANK_RESULT, copy_with
 from orchestrator.answers.text import Detokenizer, StopStrings
 from orchestrator.chat.reader import AnswerReader, Said, merged_calls
 
@@ -22,8 +21,11 @@ class Transcript:
         self.token_ids: list[int] = []
         self.finish_reason: FinishReason | None = None
         self.stop_reason: str | list[int] | None = None
-        self._request, self._task, self._detokenizer, self._reader = request, task, detokenizer, reader
-        self._stop_strings = StopStrings(request.stop)
+        self._min_tokens, self._detokenizer, self._reader = task.sampling.min_tokens, detokenizer, reader
+        self._stop_strings = StopStrings(request.stop) if request.stop else None
+        # These are signals, not text, even where the length limit was met first.
+        self._silent_ids = (*task.end_ids, *(word[0] for word in task.stop_words if len(word) == 1), request.pad_id)
+        self._repeats = request.return_all_generated_tokens
         self._outputs = _TokenOutputs(task.output) if task.output else None
         self._due_ids = list(task.prompt) if request.include_input_in_output else []
         self._due_text = self._due_reasoning = ""
@@ -37,39 +39,44 @@ class Transcript:
             self._outputs.add(token)
         if self._detokenizer is None:
             return
-        text = self._detokenizer.push(token.token_id) if self._has_text(token) else ""
+        text = "" if token.token_id in self._silent_ids else self._detokenizer.push(token.token_id)
         if self.finish_reason:
             text += self._detokenizer.flush()
-        text, stop_string = self._stop_strings.push(text, may_stop=len(self.token_ids) > self._task.sampling.min_tokens)
+        if self._stop_strings:
+            text, stop_string = self._stop_strings.push(text, may_stop=len(self.token_ids) > self._min_tokens)
+            if stop_string and not self.finish_reason:
+                self.finish_reason, self.stop_reason = FinishReason.STOP_WORDS, stop_string
         self._write(text)
-        if stop_string and not self.finish_reason:
-            self.finish_reason, self.stop_reason = FinishReason.STOP_WORDS, stop_string
         if self.finish_reason:
             self.end(self.finish_reason)
 
     def end(self, reason: FinishReason) -> None:
         """Text that was held back, because it might have become a stop string or a tag, is due after all."""
         self.finish_reason = reason
-        self._write(self._stop_strings.flush())
+        if self._stop_strings:
+            self._write(self._stop_strings.flush())
         if self._reader:
             self._note(self._reader.flush())
 
     def take_result(self, is_last: bool) -> Result:
-        result = Result(
-            output_token_ids=[self._due_ids.copy()],
+        will_repeat = self._repeats and not is_last
+        result = copy_with(
+            BLANK_RESULT,
+            output_token_ids=[self._due_ids.copy() if will_repeat else self._due_ids],
             text=self._due_text,
-            is_final=False,
-            finish_reason=self.finish_reason,
-            stop_reason=self.stop_reason,
             sequence_index=self.index,
-            is_sequence_final=is_last,
             decoding_iterations=len(self.token_ids),
-            reasoning=self._due_reasoning,
-            tool_calls=merged_calls(self._due_calls) if self._due_calls else [],
         )
-        will_repeat = self._request.return_all_generated_tokens and not is_last
         if not will_repeat:
-            self._due_ids, self._due_text, self._due_reasoning, self._due_calls = [], "", "", []
+            self._due_ids, self._due_text = [], ""
+        if is_last:
+            result = copy_with(
+                result, is_sequence_final=True, finish_reason=self.finish_reason, stop_reason=self.stop_reason
+            )
+        if self._reader:
+            result = copy_with(result, reasoning=self._due_reasoning, tool_calls=merged_calls(self._due_calls))
+            if not will_repeat:
+                self._due_reasoning, self._due_calls = "", []
         return self._outputs.put_into(result, will_repeat) if self._outputs else result
 
     def _write(self, text: str) -> None:
@@ -82,11 +89,6 @@ class Transcript:
         self._due_text += said.text
         self._due_reasoning += said.reasoning
         self._due_calls += said.tool_calls
-
-    def _has_text(self, token: Token) -> bool:
-        """End IDs and stop token IDs are signals, not text, even where the length limit was met first."""
-        is_signal = token.token_id in self._task.end_ids or [token.token_id] in self._task.stop_words
-        return not is_signal and token.token_id != self._request.pad_id
 
 
 class _TokenOutputs:
@@ -108,11 +110,11 @@ class _TokenOutputs:
     def put_into(self, result: Result, will_repeat: bool) -> Result:
         """Logits are too large to repeat, so there they wait for the last result."""
         if self._config.log_probs is not None:
-            result = replace(result, log_probs=[self._due_log_probs.copy()], cum_log_probs=[self._cum_log_prob])
+            result = copy_with(result, log_probs=[self._due_log_probs.copy()], cum_log_probs=[self._cum_log_prob])
         if will_repeat:
             return result
         if self._due_logits:
             logits = Logits(vocab_size=self._vocab_size, data=b"".join(self._due_logits))
-            result = replace(result, generation_logits=[logits])
+            result = copy_with(result, generation_logits=[logits])
         self._due_log_probs, self._due_logits = [], []
         return result

@@ -9,6 +9,7 @@ import msgspec
 
 from baton.errors import InvalidRequestError, UnavailableError
 from baton.response import FinishReason, LogProb, Response, Result, ToolCall, Usage
+from orchestrator.answers.copies import BLANK_RESULT
 from orchestrator.frontends.event_stream import event
 from orchestrator.frontends.openai_log_probs import Json, LogProbWriter
 from orchestrator.frontends.openai_requests import ChatBody, CompletionBody, GenerationBody
@@ -20,7 +21,6 @@ FINISH_REASONS = {
     FinishReason.TIMED_OUT: "length",  # OpenAI's clients know it as "cut off at a limit of yours"
 }
 _HOLE = b"\0"  # JSON always escapes it
-_NO_NEWS = Result(output_token_ids=[[]], text="", is_final=False)
 
 
 @dataclass
@@ -68,12 +68,16 @@ class Reply(ABC):
 
     def events(self, global_id: int, result: Result) -> list[bytes]:
         """A chunk for each token, with text or without, because load generators count them. At least one."""
+        choice = self._choices[global_id][result.sequence_index]
+        if choice.template and len(result.output_token_ids[0]) == 1 and _has_only_text(result):  # most results
+            choice.output_tokens += 1
+            return [self._from_template(choice, choice.template, result.text)]
         events = []
         for choice, part in self._parts(global_id, result):
             new_tokens = len(part.output_token_ids[0])
             for _ in range(new_tokens - 1):
                 choice.output_tokens += 1
-                events.append(self._event(choice, _NO_NEWS))
+                events.append(self._event(choice, BLANK_RESULT))
             choice.output_tokens += min(new_tokens, 1)
             events.append(self._event(choice, part))
         return events
@@ -89,16 +93,19 @@ class Reply(ABC):
         return [(choices[result.sequence_index], result)]
 
     def _event(self, choice: Choice, result: Result) -> bytes:
+        if choice.template and _has_only_text(result):
+            return self._from_template(choice, choice.template, result.text)
         usage = self._usage_so_far(choice) if self._counts_continuously else None
-        is_plain = not (result.finish_reason or result.log_probs or result.reasoning or result.tool_calls)
-        if choice.template and is_plain:
-            before, between, after = choice.template
-            return b"".join((before, msgspec.json.encode(result.text), between, msgspec.json.encode(usage), after))
         chunk = self._chunk(_choice(choice, self._content(choice, result), result), usage)
         if not choice.has_begun:
             choice.has_begun, hole = True, msgspec.Raw(_HOLE)
-            choice.template = event(self._chunk(_choice(choice, self._plain(hole), _NO_NEWS), hole)).split(_HOLE)
+            choice.template = event(self._chunk(_choice(choice, self._plain(hole), BLANK_RESULT), hole)).split(_HOLE)
         return event(chunk)
+
+    def _from_template(self, choice: Choice, template: list[bytes], text: str) -> bytes:
+        before, between, after = template
+        usage = msgspec.json.encode(self._usage_so_far(choice)) if self._counts_continuously else b"null"
+        return b"".join((before, msgspec.json.encode(text), between, usage, after))
 
     def _chunk(self, choice: Json, usage: object) -> Json:
         return self._head | {"object": self.chunk_object, "choices": [choice], "usage": usage}
@@ -133,7 +140,7 @@ class CompletionReply(Reply):
         if not self._body.only_echoes:
             return super()._parts(global_id, result)
         usage = result.usage and replace(result.usage, output_tokens=0)
-        nothing = replace(_NO_NEWS, finish_reason=FinishReason.LENGTH)
+        nothing = replace(BLANK_RESULT, finish_reason=FinishReason.LENGTH)
         return [(choice, nothing) for choice, _ in super()._parts(global_id, replace(result, usage=usage))]
 
     def _content(self, choice: Choice, result: Result) -> Json:
@@ -194,6 +201,10 @@ def result_of(response: Response, has_allotted_time: bool) -> Result:
 
 def model_card(name: str, max_seq_len: int, created: int) -> Json:
     return {"id": name, "object": "model", "created": created, "owned_by": "baton", "max_model_len": max_seq_len}
+
+
+def _has_only_text(result: Result) -> bool:
+    return not (result.finish_reason or result.log_probs or result.reasoning or result.tool_calls)
 
 
 def _choice(choice: Choice, content: Json, result: Result) -> Json:

@@ -167,9 +167,9 @@ class Intake:
         if len(request.stop_token_ids) > MAX_STOPS:
             raise InvalidRequestError(f"stop_token_ids may have at most {MAX_STOPS} entries")
         self.limits.check_vocabulary("stop_token_ids", request.stop_token_ids)
-        self.limits.check_vocabulary("stop_words", (token_id for word in request.stop_words for token_id in word))
-        for name in ("end_id", "pad_id"):
-            self.limits.check_vocabulary(name, [getattr(request, name)])
+        self.limits.check_vocabulary("stop_words", [token_id for word in request.stop_words for token_id in word])
+        for name, token_id in (("end_id", request.end_id), ("pad_id", request.pad_id)):
+            self.limits.check_vocabulary(name, [] if token_id is None else [token_id])
         if request.stop:
             self._require_tokenizer("a stop string")
 

@@ -1,6 +1,6 @@
 """What a cluster can serve, and the checks that all parts of the intake share."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from baton.config import WorkerConfig
@@ -21,9 +21,9 @@ class Limits:
     def max_seq_len(self) -> int:
         return min(each.max_seq_len for each in self.generators)
 
-    def check_vocabulary(self, where: str, token_ids: Iterable[int | None]) -> None:
-        for token_id in token_ids:
-            if token_id is not None and not 0 <= token_id < self.vocab_size:
+    def check_vocabulary(self, where: str, token_ids: Collection[int]) -> None:
+        for token_id in (min(token_ids), max(token_ids)) if token_ids else ():
+            if not 0 <= token_id < self.vocab_size:
                 raise InvalidRequestError(
                     f"token ID {token_id} in {where} is outside the vocabulary (0 to {self.vocab_size - 1})"
                 )

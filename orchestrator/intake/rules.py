@@ -53,7 +53,7 @@ def _bias(request: Request, limits: Limits) -> Bias | None:
 def _bad_words(request: Request, limits: Limits, tokenizer: Tokenizer | None) -> list[list[int]]:
     for name in ("bad_words", "bad_strings"):
         require_entries(name, getattr(request, name), MAX_BAD_WORDS, MAX_BAD_WORD_LENGTH)
-    limits.check_vocabulary("bad_words", (token_id for word in request.bad_words for token_id in word))
+    limits.check_vocabulary("bad_words", [token_id for word in request.bad_words for token_id in word])
     if not request.bad_strings:
         return request.bad_words
     if tokenizer is None:
@@ -62,7 +62,7 @@ def _bad_words(request: Request, limits: Limits, tokenizer: Tokenizer | None) ->
         each for text in request.bad_strings for each in (text.removeprefix(" "), " " + text.removeprefix(" "))
     ]
     words = [each.ids for each in tokenizer.encode_batch_fast(spellings, add_special_tokens=False) if each.ids]
-    limits.check_vocabulary("bad_strings", (token_id for word in words for token_id in word))
+    limits.check_vocabulary("bad_strings", [token_id for word in words for token_id in word])
     return request.bad_words + words
 
 
@@ -70,7 +70,7 @@ def _top_p_decay(config: SamplingConfig, limits: Limits) -> TopPDecay | None:
     if config.top_p_decay == 1:
         require_defaults(config, "top_p_decay below 1", "top_p_min", "top_p_reset_id")
         return None
-    limits.check_vocabulary("top_p_reset_id", [config.top_p_reset_id])
+    require_range("top_p_reset_id", config.top_p_reset_id, 0, limits.vocab_size - 1)
     return TopPDecay(config.top_p_decay, config.top_p_min, config.top_p_reset_id)
 
 

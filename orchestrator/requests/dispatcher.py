@@ -280,22 +280,22 @@ class Dispatcher:
         if flight.may_be_held and not is_context:  # the generation worker did without the KV
             self._placer.release_hold(flight)
         flight.idle_since = now
-        for sequence_index in answer.take_stopped():
-            flight.is_ended_by_worker = False
-            if flight.generation and not is_context and not answer.is_finished:
-                self._send(flight.generation, messages.StopSequence(flight.key, sequence_index))
         if answer.is_finished:
-            self._end(flight, flight.take_responses(ends_phase=True), flight.is_ended_by_worker)
-        elif not answer.has_begun:
-            return
-        elif is_context and flight.generation is None:
+            self._end(flight, flight.take_responses(ends_phase=True), has_finished=not answer.stopped)
+        elif answer.has_begun:
+            self._go_on(flight, is_context)
+
+    def _go_on(self, flight: Flight, is_context: bool) -> None:
+        if is_context and flight.generation is None:
             self._park(flight)
-        else:
-            if is_context:
-                self._placer.end_context(flight)
-                self._placer.hand_over(flight)
-            if flight.request.streaming:
-                self._decisions.responses.extend(flight.take_responses(ends_phase=False))
+            return
+        if is_context:
+            self._placer.end_context(flight)
+            self._placer.hand_over(flight)
+        elif flight.answer.stopped:
+            self._placer.announce_stops(flight)
+        if flight.request.streaming:
+            self._decisions.responses.extend(flight.take_responses(ends_phase=False))
 
     def _park(self, flight: Flight) -> None:
         self._placer.end_context(flight)

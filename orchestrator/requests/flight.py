@@ -13,6 +13,7 @@ from baton.request import ContextPhaseParams, Request, RequestType
 from baton.response import Response, Usage
 from orchestrator.answers.answer import Answer, NewTranscript
 from orchestrator.answers.beams import BeamsAnswer
+from orchestrator.answers.copies import copy_with
 from orchestrator.answers.sequences import SequencesAnswer
 from orchestrator.answers.transcript import Transcript
 from orchestrator.requests.workers import WorkerRecord
@@ -67,7 +68,7 @@ class Flight:
     received_by: set[WorkerRecord] = field(default_factory=set)  # only their deaths count against this try
     failed_tries: int = 0  # since it was last cleared of suspicion
     failed_on: set[WorkerRecord] = field(default_factory=set)  # where its logits were not finite
-    is_ended_by_worker: bool = True  # unless a stop string ends a sequence, of which the workers know nothing
+    num_stops_announced: int = 0  # of its answer's `stopped`
     params: ContextPhaseParams | None = None
     cached_tokens: int = 0
     kv_bytes_moved: int = 0
@@ -122,7 +123,7 @@ class Flight:
         results = self.answer.take_results(ends_phase)
         if ends_phase:
             params = self.params if self.stage is Stage.BETWEEN_PHASES else None
-            results[-1] = replace(results[-1], is_final=True, usage=self._usage(), context_phase_params=params)
+            results[-1] = copy_with(results[-1], is_final=True, usage=self._usage(), context_phase_params=params)
         global_id, client_id = self.key.global_id, self.request.client_id
         return [Response(global_id=global_id, client_id=client_id, result=result) for result in results]
 

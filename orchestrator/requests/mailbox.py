@@ -1,7 +1,6 @@
 """Where responses wait for the caller that they belong to."""
 
 import asyncio
-from collections import deque
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -39,10 +38,11 @@ class Wanted:
                 yield global_id
 
 
-class _Backlog(deque[Response]):
-    """One request's waiting responses."""
+class _Backlog(list[Response]):
+    """One request's waiting responses. Most streamed tokens get a new one, and a deque is far dearer to make."""
 
-    num_bytes = 0
+    __slots__ = ("num_bytes",)
+    num_bytes: int
 
 
 class Mailbox:
@@ -60,6 +60,7 @@ class Mailbox:
         backlog = self._backlogs.get(global_id)
         if backlog is None:
             backlog = self._backlogs[global_id] = _Backlog()
+            backlog.num_bytes = 0
             self._waiting[global_id] = self.running[global_id]
         elif backlog.num_bytes > MERGE_ABOVE_BYTES and response.result:
             response = replace(response, result=self._absorb(backlog, response.result, self.running[global_id]))
@@ -77,7 +78,9 @@ class Mailbox:
         while self.running and not self._waiting:
             self._changed.clear()
             await self._changed.wait()
-        taken = [response for backlog in self._backlogs.values() for response in backlog]
+        taken: list[Response] = []
+        for backlog in self._backlogs.values():
+            taken += backlog
         self.clear()
         return taken
 
@@ -95,7 +98,7 @@ class Mailbox:
         for global_id in wanted.among(self._waiting):
             backlog = self._backlogs[global_id]
             while backlog and self.num_bytes > enough:
-                taken.append(backlog.popleft())
+                taken.append(backlog.pop(0))
                 self._account(backlog, -_size_of(taken[-1]))
             if backlog:
                 break
@@ -106,7 +109,9 @@ class Mailbox:
 
     def clear(self) -> None:
         """Drops the waiting responses."""
-        self._waiting, self._backlogs, self.num_bytes = {}, {}, 0
+        self._waiting.clear()
+        self._backlogs.clear()
+        self.num_bytes = 0
 
     def _account(self, backlog: _Backlog, num_bytes: int) -> None:
         backlog.num_bytes += num_bytes

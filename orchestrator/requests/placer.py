@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from baton.config import ClusterConfig, Role
-from baton.messages import Cancel, Prefill, RequestKey, Reserve
+from baton.messages import Cancel, Prefill, RequestKey, Reserve, StopSequence
 from orchestrator.requests.flight import Flight, Stage
 from orchestrator.requests.links import LinkKeeper, Send
 from orchestrator.requests.routing import ROUTERS, Pool
@@ -91,6 +91,13 @@ class Placer:
         if source is None:  # the released blocks are still cache hits, if this is the worker that has them
             self.release_hold(flight)
         self._send(generation, flight.answer.continuation(flight.key, source))
+
+    def announce_stops(self, flight: Flight) -> None:
+        """Spares the generation worker the sequences that a stop string has ended."""
+        assert flight.generation
+        for sequence_index in flight.answer.stopped[flight.num_stops_announced :]:
+            self._send(flight.generation, StopSequence(flight.key, sequence_index))
+        flight.num_stops_announced = len(flight.answer.stopped)
 
     def release_hold(self, flight: Flight) -> None:
         if flight.may_be_held and flight.context:

@@ -14,6 +14,7 @@ from baton.response import FinishReason
 from model_engine.request import Sequence
 from model_engine.sampling.rules import finish_of, next_draw
 from model_engine.sampling.sampler import adjusted_scores, sample, token_weights
+from model_engine.step_plan import Draw, DrawExtras
 
 PROMPT, END = [3, 4, 4, 5], 9
 
@@ -148,7 +149,8 @@ def test_min_tokens_bans_what_would_end_the_sequence():
     ],
 )
 def test_finish_rules(output, settings, reason, word):
-    assert finish_of(sequence_after(output, **settings)) == (reason, word)
+    sequence = sequence_after(output, **settings)
+    assert finish_of(sequence.task, sequence.token_ids) == (reason, word)
 
 
 @pytest.mark.parametrize("settings", [{}, {"top_k": 5}, {"top_k": 50}, {"top_p": 0.8, "min_p": 0.1}], ids=str)
