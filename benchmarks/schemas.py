@@ -17,7 +17,6 @@ from benchmarks.errors import clean_exit
 from benchmarks.tables import print_header, print_row
 from orchestrator import Cluster
 
-PROMPT = "Make up a short record in JSON."  # shown the schema, a small model copies it into any open object
 MAX_TOKENS = 400
 STREAMS = 16
 VERDICTS = ("Refused", "Cut off", "Valid", "Invalid")
@@ -25,7 +24,7 @@ VERDICTS = ("Refused", "Cut off", "Valid", "Invalid")
 
 def verdict(client: Client, line_number: int, schema: dict[str, Any]) -> str:
     request = Request(
-        messages=[{"role": "user", "content": PROMPT}],
+        messages=[{"role": "user", "content": f"Write a short example for this JSON schema: {json.dumps(schema)}"}],
         guided_decoding=GuidedDecoding(json_schema=schema),
         sampling=SamplingConfig(temperature=0.7, seed=line_number),
         max_tokens=MAX_TOKENS,

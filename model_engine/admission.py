@@ -28,7 +28,7 @@ class Admission:
         self._max_decodes = min(max_batch_size, max_num_tokens)
         self._queue, self._holds = WaitingQueue(), Holds()
         self._turns, self._passing_turns = Turns(), Turns()
-        self._active: set[EngineRequest] = set()  # these have a place in the batch for each sequence
+        self._active: dict[EngineRequest, int] = {}  # with their places in the batch, one for each live sequence
         self._num_places = 0  # the last request to get in may take more than are left
         self._owners: set[EngineRequest] = set()  # these have blocks
         self._passers: set[EngineRequest] = set()  # owners that were admitted since the last one whose turn it was
@@ -52,8 +52,7 @@ class Admission:
         self._queue.discard(request)
         if not self._active:
             self._batch_has_begun = False
-        self._active.add(request)
-        self._num_places += request.task.width
+        self._take_places(request)
         self._owners.add(request)
         self.reconsider()
         return request, kind
@@ -63,6 +62,13 @@ class Admission:
 
     def reconsider(self) -> None:
         self._refused.clear()
+
+    def recount(self, request: EngineRequest) -> None:
+        """After sequences have ended, whose places and blocks are free."""
+        if request in self._active:
+            self._leave_batch(request)
+            self._take_places(request)
+        self.reconsider()
 
     def hold(self, request: EngineRequest, on_given_up: Callable[[], object]) -> None:
         self._leave_batch(request)
@@ -92,10 +98,12 @@ class Admission:
         self._passers.discard(request)
         self.reconsider()
 
+    def _take_places(self, request: EngineRequest) -> None:
+        self._active[request] = request.num_places
+        self._num_places += self._active[request]
+
     def _leave_batch(self, request: EngineRequest) -> None:
-        if request in self._active:
-            self._active.remove(request)
-            self._num_places -= request.task.width
+        self._num_places -= self._active.pop(request, 0)
 
     def _has_place(self) -> bool:
         if self._capacity.admits_together and self._batch_has_begun and self._active:

@@ -12,9 +12,10 @@ from model_engine.step_plan import Candidate
 class Guide(Protocol):
     """Follows a request's grammar."""
 
-    is_ready: bool  # until then the grammar is being compiled, and the request is left out of every step
+    def is_ready_for(self, request: "EngineRequest") -> bool:
+        """Whether it knows what may follow each sequence. Until it does, the request is left out of every step."""
 
-    def allowed_after(self, sequence_index: int, output: list[int]) -> bytes:
+    def allowed(self, sequence_index: int) -> bytes:
         """A bit for each token ID. Raises GrammarError."""
 
 
@@ -95,8 +96,13 @@ class EngineRequest:
         return self.sequences + self.unforked
 
     @property
+    def num_places(self) -> int:
+        """In the batch."""
+        return self.task.width if self.task.beams else max(1, sum(not each.finished for each in self.all_sequences))
+
+    @property
     def is_ready(self) -> bool:
-        return self.guide is None or self.guide.is_ready
+        return self.guide is None or self.guide.is_ready_for(self)
 
     @property
     def scores_prompt(self) -> bool:

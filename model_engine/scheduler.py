@@ -194,8 +194,8 @@ class Scheduler:
         has_failed = bool(outputs) and isinstance(outputs[0], Failed)
         if has_failed or all(each.finished for each in request.all_sequences):
             self.end(request)
-        elif request.task.width > 1:  # blocks may have come free
-            self._admission.reconsider()
+        elif request.task.width > 1:
+            self._admission.recount(request)
         return outputs
 
     def _being_drawn(self) -> dict[Sequence, int]:

@@ -37,6 +37,7 @@ def build_intake(config: ClusterConfig, model: ModelFiles, records: Sequence[Wor
     return Intake(
         tokenizer=model.tokenizer,
         compiler=model.compiler,
+        trials=model.grammar_trials,
         end_ids=model.end_ids,
         sampling_defaults=model.sampling_defaults,
         limits=limits,

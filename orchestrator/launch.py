@@ -64,6 +64,8 @@ def launch(config: ClusterConfig, ray_address: str | None, cleanup: ExitStack) -
     reader = threading.Thread(target=_read_model, args=(source, reading), name="imports", daemon=True)
     cleanup.enter_context(ray_session.use(ray_address, on_imported=reader.start))
     model = reading.result()
+    if model.grammar_trials:
+        cleanup.callback(model.grammar_trials.close)
 
     from orchestrator.assembly import build_service, log_promise
     from orchestrator.supervision.ray_worker import RayWorker, find_hardware

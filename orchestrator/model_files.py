@@ -10,6 +10,7 @@ from transformers import AutoConfig, AutoTokenizer
 from baton.request import SamplingConfig
 from model_engine.models.spec import require_supported, spec_from_config
 from model_engine.sampling.grammar import GrammarCompiler, Vocabulary
+from orchestrator.intake.grammar_trials import GrammarTrials
 from orchestrator.intake.sampling import checked_settings
 from orchestrator.intake.tokenizer import PromptTokenizer
 from orchestrator.model_source import ModelSource
@@ -37,6 +38,7 @@ class ModelFiles:
             self.end_ids = [end for end in ends if 0 <= end < self.spec.vocab_size]
         self.tokenizer = _load_tokenizer(source)
         self.compiler = self._grammar_compiler()
+        self.grammar_trials = GrammarTrials(self.compiler.vocabulary) if self.compiler else None
 
     def _grammar_compiler(self) -> GrammarCompiler | None:
         if self.tokenizer is None or not self.end_ids:

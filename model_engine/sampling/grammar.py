@@ -6,6 +6,10 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:  # a worker whose model has no tokenizer runs without llguidance
     from llguidance import LLMatcher
 
+STACK_BYTES = 16 << 20  # llguidance recurses along a grammar's references
+# Otherwise a grammar's fixed text is tokenised, which fails where it spells an added token or is not normalised.
+_OPTIONS = '\n%llguidance {"no_forcing": true}\n'
+
 
 @dataclass(frozen=True)
 class Vocabulary:
@@ -32,7 +36,7 @@ class GrammarCompiler:
 
     def compile(self, grammar: str) -> "LLMatcher":
         """A matcher at the grammar's start. Other threads run meanwhile."""
-        matcher = self._new_matcher(self.tokenizer, grammar, log_level=0, limits=self._limits)
+        matcher = self._new_matcher(self.tokenizer, grammar + _OPTIONS, log_level=0, limits=self._limits)
         matcher.compute_bitmask()  # the first mask is the costly one, and some errors show only here
         if matcher.is_error():
             raise GrammarError(matcher.get_error())

@@ -58,7 +58,7 @@ def _with_extras(draw: Draw, sequence: Sequence, guide: Guide | None) -> Draw:
     output = token_ids[len(task.prompt) :]
     allowed = refusal = None
     try:
-        allowed = guide.allowed_after(sequence.index, output) if guide else None
+        allowed = guide.allowed(sequence.index) if guide else None
     except GrammarError as error:
         refusal = f"the grammar cannot be followed any further: {error}"
     # With so many, a beam could supply all the live ones even if its best tokens all end it.

@@ -64,7 +64,7 @@ class BeamsAnswer(Answer[BeamStep]):
         if not ends_phase and self._num_steps % (1 + self._num_steps // _STEPS_PER_GAP):
             return []
         shown = [(path.score, self._result_of(path.tokens(), ends_phase)) for path in self._best()]
-        shown = shown or [(0.0, self._result_of([], ends_phase))]
+        shown = shown or [(0.0, self._result_of([], ends_phase))] * self._num_returned
         results = [result for _, result in shown]
         is_over = self.is_finished or self._cut_short_by
         snapshot = replace(

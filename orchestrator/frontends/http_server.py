@@ -32,7 +32,7 @@ from orchestrator.frontends.openai_requests import (
     DetokenizeBody,
     TokenizeBody,
 )
-from orchestrator.requests.lanes import in_lane_if_large
+from orchestrator.requests.lanes import HUGE_BYTES, in_lane, in_lane_if_large
 from orchestrator.service import ResponseStream, Service
 
 logger = logging.getLogger("baton")
@@ -166,7 +166,11 @@ class Routes:
                             if len(unsent) > MAX_UNSENT_EVENTS:  # a reader that catches up takes turns with the rest
                                 await events.flush(unsent)
                                 await asyncio.sleep(0)
-                            unsent += reply.events(response.global_id, checked(response))
+                            if reply.num_echoes_due:  # a prompt's log-probs can take a large part of a second
+                                work = partial(reply.events, response.global_id, checked(response))
+                                unsent += await in_lane(HUGE_BYTES, work)
+                            else:
+                                unsent += reply.events(response.global_id, checked(response))
                         await events.flush(unsent)
                 if include_usage:
                     unsent.append(event(reply.usage_chunk()))

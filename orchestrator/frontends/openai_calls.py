@@ -7,6 +7,7 @@ from functools import partial
 import msgspec
 
 from baton.errors import InvalidRequestError
+from baton.request import Request
 from orchestrator.frontends.openai_errors import HttpError, as_http_error
 from orchestrator.frontends.openai_fields import quoted
 from orchestrator.frontends.openai_log_probs import LogProbWriter
@@ -15,6 +16,8 @@ from orchestrator.frontends.openai_requests import BodyT, ChatBody, CompletionBo
 from orchestrator.requests.lanes import in_lane_if_large
 from orchestrator.requests.mailbox import log_probs_bytes
 from orchestrator.service import ResponseStream, Service
+
+MAX_PROMPT_VALUES = 500_000
 
 BODIES: dict[str, type[CompletionBody | ChatBody]] = {
     "/v1/completions": CompletionBody,
@@ -40,28 +43,41 @@ async def running(
     service: Service, body: CompletionBody | ChatBody, size: int
 ) -> AsyncIterator[tuple[ResponseStream, Reply]]:
     """Leaving cancels whatever has not finished."""
-    requests, options = await in_lane_if_large(size, body.requests), body.usage_options()
-    echoes = isinstance(body, CompletionBody) and body.echo
+    requests = await in_lane_if_large(size, body.requests)
+    prompts = await _prompts(service, body, requests)
     async with AsyncExitStack() as stack:
         try:
             stream = await stack.enter_async_context(service.stream(requests))
         except InvalidRequestError as error:
             raise InvalidRequestError(body.in_own_words(str(error))) from None
-        prompts = {global_id: Prompt() for global_id in stream.global_ids}
-        if echoes or (body.stream and options.continuous_usage_stats):
-            for prompt, request in zip(prompts.values(), requests, strict=True):
-                prompt.token_ids = request.input_token_ids or await service.tokenize(request)
-                prompt.text = (request.prompt or await service.detokenize(prompt.token_ids)) if echoes else ""
         writer = LogProbWriter(service.token_bytes, body.return_tokens_as_token_ids)
         reply_type = ChatReply if isinstance(body, ChatBody) else CompletionReply
-        yield stream, reply_type(service.model_name, prompts, body, writer)
+        yield stream, reply_type(service.model_name, dict(zip(stream.global_ids, prompts, strict=True)), body, writer)
+
+
+async def _prompts(service: Service, body: CompletionBody | ChatBody, requests: list[Request]) -> list[Prompt]:
+    """Filled in as far as the reply needs."""
+    prompts, num_values = [Prompt() for _ in requests], 0
+    counts_continuously = body.usage_options().continuous_usage_stats and body.stream
+    if not (counts_continuously or body.values_per_prompt_token):
+        return prompts
+    for prompt, request in zip(prompts, requests, strict=True):
+        prompt.token_ids = request.input_token_ids or await service.tokenize(request)
+        if (num_values := num_values + len(prompt.token_ids) * body.values_per_prompt_token) > MAX_PROMPT_VALUES:
+            raise InvalidRequestError(
+                f"`echo` and `prompt_logprobs` may give {MAX_PROMPT_VALUES} tokens and log-probs in one reply: "
+                "send fewer or shorter prompts, or lower `n` or the number of top tokens"
+            )
+        if isinstance(body, CompletionBody) and body.echo:
+            prompt.text = request.prompt or await service.detokenize(prompt.token_ids)
+    return prompts
 
 
 async def whole_reply(stream: ResponseStream, reply: Reply, body: CompletionBody | ChatBody) -> bytes:
     results = []
     while responses := await stream.next():
         results += [(each.global_id, result_of(each, body.allotted_time_ms is not None)) for each in responses]
-    size = sum(log_probs_bytes(result) for _, result in results)
+    size = sum(log_probs_bytes(result) for _, result in results) * body.n
     return await in_lane_if_large(size, lambda: msgspec.json.encode(reply.whole(results)))
 
 

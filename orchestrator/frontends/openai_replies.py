@@ -55,6 +55,8 @@ class Reply(ABC):
         self._head = {"id": f"{self.id_prefix}-{next(iter(prompts))}", "created": int(time.time()), "model": model}
         self._prompts, self._body, self._writer = prompts, body, writer
         self._counts_continuously = body.usage_options().continuous_usage_stats
+        echoes_log_probs = isinstance(body, CompletionBody) and body.echo and body.logprobs is not None
+        self.num_echoes_due = len(prompts) * body.n if echoes_log_probs else 0
         self._choices = {
             global_id: [Choice(number * body.n + index, prompt) for index in range(body.n)]
             for number, (global_id, prompt) in enumerate(prompts.items())
@@ -152,6 +154,7 @@ class CompletionReply(Reply):
             log_probs = self._writer.of_completion(new, num_top, choice.text_offset)
             choice.text_offset += self._writer.count_characters(new)
             if echoes:
+                self.num_echoes_due -= 1
                 echoed = self._writer.of_echo(prompt.token_ids[0], prompt.log_probs, num_top, len(prompt.text))
                 log_probs = {key: echoed[key] + values for key, values in log_probs.items()}
             return content | {"logprobs": log_probs} | self._prompt_log_probs(prompt)
@@ -214,7 +217,8 @@ def _choice(choice: Choice, content: Json, result: Result) -> Json:
         if result.finish_reason is FinishReason.TIMED_OUT:
             matched = result.finish_reason.value
         reason = FINISH_REASONS[result.finish_reason]
-        fields["finish_reason"] = "tool_calls" if reason == "stop" and choice.has_calls else reason
+        has_whole_calls = choice.has_calls and not isinstance(matched, str)  # a stop string may have cut one off
+        fields["finish_reason"] = "tool_calls" if reason == "stop" and has_whole_calls else reason
         fields["stop_reason"] = matched[0] if isinstance(matched, list) else matched
     return fields
 

@@ -62,6 +62,7 @@ class GenerationBody(Body, kw_only=True):
     bad_words: list[str] = msgspec.field(default_factory=list)
     logits_processors: list[str] = msgspec.field(default_factory=list)
     n: int = 1
+    best_of: int | None = None
     use_beam_search: bool = False
     length_penalty: float = 1.0
     early_stopping: bool | Literal["never"] = False
@@ -89,18 +90,33 @@ class GenerationBody(Body, kw_only=True):
     def token_limit(self) -> int | None:
         return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
 
+    @property
+    def values_per_prompt_token(self) -> int:
+        """How much the reply says about each."""
+        return 0 if self.prompt_logprobs is None else 1 + self.prompt_logprobs
+
     def in_own_words(self, refusal: str) -> str:
         names = _HTTP_NAMES | {"log_probs": "top_logprobs" if isinstance(self, ChatBody) else "logprobs"}
         for field in self._guidance():
             names["guided_decoding"] = field
             refusal = re.sub(r"^(json_schema|regex|choice|grammar)\b", field, refusal)
-        return re.sub(rf"\b({'|'.join(names)})\b", lambda name: names[name[0]], refusal)
+        ours, *quoted = re.split(r"( ['\"]| cannot be followed:)", refusal, maxsplit=1)  # the rest may be the caller's
+        return re.sub(rf"\b({'|'.join(names)})\b", lambda name: names[name[0]], ours) + "".join(quoted)
 
     def _guidance(self) -> dict[str, Any]:
         return {name: value for name in GUIDANCE_FIELDS if (value := getattr(self, name)) is not None}
 
     def _shared_arguments(self) -> dict[str, Any]:
         """Of `Request`."""
+        if self.best_of not in (None, self.n):
+            raise InvalidRequestError("request: `best_of` is not supported; leave it out or set it to `n`")
+        draws = (
+            self.temperature not in (None, 0, 1) or self.top_p not in (None, 1) or (self.top_k or 0) > 0 or self.min_p
+        )
+        if self.use_beam_search and draws:
+            raise InvalidRequestError(
+                "`use_beam_search` cannot be combined with `temperature`, `top_k`, `top_p` or `min_p`"
+            )
         if self.stream and self.prompt_logprobs is not None:
             raise InvalidRequestError("`prompt_logprobs` cannot be combined with `stream`")
         return {
@@ -145,6 +161,10 @@ class CompletionBody(GenerationBody, kw_only=True):
     max_tokens: int | None = 16
     logprobs: int | None = None
     echo: bool = False
+
+    @property
+    def values_per_prompt_token(self) -> int:
+        return self.n * (super().values_per_prompt_token + (1 + (self.logprobs or 0) if self.echo else 0))
 
     @property
     def only_echoes(self) -> bool:

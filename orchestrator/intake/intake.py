@@ -12,13 +12,14 @@ from model_engine.sampling.grammar import GrammarCompiler
 from orchestrator.answers.text import Detokenizer
 from orchestrator.answers.transcript import Transcript
 from orchestrator.intake.conflicts import grammar_field, refuse_conflicts
+from orchestrator.intake.grammar_trials import GrammarTrials
 from orchestrator.intake.limits import Limits, require_entries, require_range
 from orchestrator.intake.outputs import checked_bulk_bytes, output_of
 from orchestrator.intake.rules import rules_of
 from orchestrator.intake.sampling import beams_of, sampling_of
 from orchestrator.intake.tokenizer import PromptTokenizer
 from orchestrator.requests.flight import NewRequest
-from orchestrator.requests.grammars import grammar_of, require_compilable
+from orchestrator.requests.grammars import grammar_of, grammar_refusal
 
 MAX_STOPS = 64  # of each kind
 MAX_STOP_LENGTH = 256  # characters or tokens
@@ -36,6 +37,7 @@ def _check_urgency(request: Request) -> None:
 class Intake:
     tokenizer: PromptTokenizer | None  # None for a model folder without one, which serves token IDs alone
     compiler: GrammarCompiler | None  # None for a model that lacks a tokenizer or end IDs
+    trials: GrammarTrials | None  # likewise
     end_ids: list[int]
     sampling_defaults: dict[str, Any]
     limits: Limits
@@ -58,9 +60,9 @@ class Intake:
     def check_grammars(self, entries: Sequence[NewRequest]) -> None:
         """The last check of admitted requests, and the one that can take a second."""
         for grammar, request in {new.grammar: new.request for new in entries}.items():
-            if grammar and self.compiler:
+            if grammar and self.trials and (fault := self.trials.fault_of(grammar)):
                 field = grammar_of(request.guided_decoding)[0] if request.guided_decoding else "tools"
-                require_compilable(self.compiler, field, grammar)
+                raise grammar_refusal(field, fault)
 
     def tokenize(self, request: Request, add_special_tokens: bool = True) -> list[int]:
         inputs = (request.input_token_ids, request.prompt, request.messages)

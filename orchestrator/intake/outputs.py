@@ -7,6 +7,7 @@ from orchestrator.intake.limits import require_range
 
 MAX_TOP_LOG_PROBS = 100
 MAX_LOGITS_BYTES = 256 << 20  # of one request
+MAX_OUTPUT_LOG_PROBS = 4_000_000  # likewise, counting the likeliest tokens'
 
 _NO_OUTPUT = OutputConfig()
 _LOG_PROB_BYTES, _TOP_ENTRY_BYTES = 300, 100  # as Python objects
@@ -25,6 +26,11 @@ def checked_bulk_bytes(task: Task, vocab_size: int) -> int:
     num_bytes = sum(map(len, task.rules.bias)) if task.rules and task.rules.bias else 0
     if (output := task.output) is None:
         return num_bytes
+    num_log_probs = 0 if output.log_probs is None else task.width * task.max_tokens * (1 + output.log_probs)
+    if num_log_probs > MAX_OUTPUT_LOG_PROBS:
+        raise InvalidRequestError(
+            f"log_probs could come to {num_log_probs} values, and the limit is {MAX_OUTPUT_LOG_PROBS}: lower max_tokens"
+        )
     rows = {"context_logits": len(task.prompt), "generation_logits": task.width * task.max_tokens}
     rows = {name: count for name, count in rows.items() if getattr(output, name)}
     if sum(rows.values()) > (max_rows := MAX_LOGITS_BYTES // (4 * vocab_size)):

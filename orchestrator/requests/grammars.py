@@ -1,13 +1,13 @@
 """Turns what a request says about its answer's form into a grammar for llguidance, within the limits."""
 
 import json
+import re
 from typing import Any
 
 import llguidance
 
 from baton.errors import InvalidRequestError
 from baton.request import GuidedDecoding
-from model_engine.sampling.grammar import GrammarCompiler, GrammarError
 
 MAX_GRAMMAR_CHARS = 128 << 10
 MAX_SCHEMA_DEPTH = 64  # of objects and arrays in its JSON
@@ -29,14 +29,15 @@ def grammar_of(guidance: GuidedDecoding) -> tuple[str, str]:
     if guidance.choice is not None:
         if not guidance.choice:
             raise InvalidRequestError("choice must have at least one entry")
-        return field, "start: " + _within_limit(
-            " | ".join(json.dumps(each, ensure_ascii=False) for each in guidance.choice), field
-        )
+        literals = " | ".join(json.dumps(each, ensure_ascii=False) for each in guidance.choice)
+        return field, "start: " + _within_limit(literals, field).replace("\x7f", r"\u007f")  # Lark allows no raw DEL
     text = _within_limit(getattr(guidance, field), field)
+    if field == "regex":
+        return field, f"start: /{llguidance.regex_to_lark(text, use_ascii='')}/"
     try:
-        return field, llguidance.grammar_from("regex" if field == "regex" else "ebnf", text)
+        return field, llguidance.grammar_from("ebnf", text)
     except ValueError as error:
-        raise _refusal(field, error) from None
+        raise grammar_refusal(field, str(error)) from None
 
 
 def json_rule(schema: dict[str, Any], field: str) -> str:
@@ -51,20 +52,15 @@ def json_rule(schema: dict[str, Any], field: str) -> str:
     return "%json " + json.dumps(schema | {"x-guidance": _JSON_OPTIONS})
 
 
-def require_compilable(compiler: GrammarCompiler, field: str, grammar: str) -> None:
-    try:
-        compiler.compile(grammar)
-    except GrammarError as error:
-        raise _refusal(field, error) from None
-
-
 def _within_limit(text: str, field: str) -> str:
     if len(text) > MAX_GRAMMAR_CHARS:
         raise InvalidRequestError(f"{field} has {len(text)} characters, and the limit is {MAX_GRAMMAR_CHARS}")
     return text
 
 
-def _refusal(field: str, error: Exception) -> InvalidRequestError:
-    # Left out: the quoted line of a grammar that the caller never wrote, and advice on options that it cannot set.
-    cause = str(error).split("\n   1 | ")[0].split(" Enable '")[0]
+def grammar_refusal(field: str, fault: str) -> InvalidRequestError:
+    # Left out: quoted lines of a grammar that the caller may never have written, and advice on options it cannot set.
+    cause = re.split(r"\n +\d+ \| | Enable '", fault)[0]
+    if field != "grammar":
+        cause = re.sub(r"^at \d+\(\d+\): ", "", cause)
     return InvalidRequestError(f"{field} cannot be followed: {' '.join(cause.split())[:_MAX_CAUSE_CHARS]}")

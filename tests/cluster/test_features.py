@@ -72,7 +72,7 @@ def test_a_failure_that_is_the_requests_own_is_told_apart(client, api):
 @pytest.mark.parametrize(
     ("fields", "same"),
     [
-        ({"n": 3}, completion(drawn(num_return_sequences=3))),
+        ({"n": 3, "best_of": 3}, completion(drawn(num_return_sequences=3))),
         ({"n": 6, "stop": list("abcdefghijklmnopqrstuvwxyz")}, FEATURES["sequences with stop strings"]),
         ({"logit_bias": {"40": 4, "41": 4}}, FEATURES["logit bias"]),
         ({"no_repeat_ngram_size": 1}, FEATURES["no-repeat n-gram"]),
@@ -203,6 +203,14 @@ def test_tool_choice(api, choice):
     assert {call.function.name for call in calls} == ({"run", "stop"} if choice == "required" else {"stop"})
 
 
+def test_a_call_that_a_stop_string_cuts_off_is_not_offered_as_whole(api):
+    fields = saying('<tool_call>{"name":"run","arguments":{"a":2}}')
+    [choice] = api.chat.completions.create(
+        **fields, tools=[{"type": "function", "function": {"name": "run"}}], stop="2"
+    ).choices
+    assert (choice.finish_reason, choice.message.tool_calls[0].function.arguments) == ("stop", '{"a":')
+
+
 def test_reasoning_can_be_left_out(api):
     answer = api.chat.completions.create(**saying("<think>a</think>b", include_reasoning=False))
     assert answer.choices[0].message.to_dict() == {"role": "assistant", "content": "b", "refusal": None}
@@ -222,7 +230,8 @@ def test_reasoning_can_be_left_out(api):
         ({"structured_outputs": {"regex": "a", "whitespace_pattern": " "}}, "`whitespace_pattern` is not supported"),
         ({"logit_bias": {"a": 1}}, "logit_bias"),
         ({"bad_words": [""]}, "each entry of bad_words"),
-        ({"logits_processors": ["os.system"]}, "logits_processors names"),
+        ({"logits_processors": ["log_probs"]}, "logits_processors names 'log_probs'"),
+        ({"use_beam_search": True, "temperature": 0.5}, "`use_beam_search`.*`temperature`"),
         ({"top_logprobs": 2}, "`top_logprobs` needs `logprobs`"),
         ({"logprobs": True, "top_logprobs": 101}, "top_logprobs must be"),
         ({"prompt_logprobs": 1, "stream": True}, "`prompt_logprobs`.*`stream`"),

@@ -235,6 +235,7 @@ def test_models_health_and_cluster(api, cluster):
         (COMPLETIONS, {"prompt": "a", "logprobs": True}, "logprobs"),
         (COMPLETIONS, {"prompt": "a", "tools": [{"type": "function"}]}, "`tools` is not supported"),
         (COMPLETIONS, {"prompt": ["a"] * 1024, "n": 5}, "at most 4096"),
+        (COMPLETIONS, {"prompt": [1] * 500, "n": 10, "echo": True, "logprobs": 100}, "500000 tokens and log-probs"),
         (CHAT, {"messages": MESSAGES, "echo": True}, "`echo` is not supported"),
         (CHAT, {"messages": []}, "messages"),
         (CHAT, {"messages": MESSAGES * 10_001}, "more than 10000"),

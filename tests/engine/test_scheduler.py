@@ -368,6 +368,19 @@ def test_a_prompt_that_does_not_decode_here_is_never_preempted():
     assert not stream.sequences[0].block_tables
 
 
+def test_a_sequence_that_has_ended_gives_up_its_place():
+    scheduler = make_scheduler(40)
+    scheduler.add(EngineRequest(RequestKey(1, 0), Task([1], max_tokens=9, end_ids=[END], width=8), [[]]))
+    scheduler.schedule()
+    scheduler.apply([1] * 8)
+    waiting = add(scheduler, [2] * 3, max_tokens=5)
+    scheduler.schedule()
+    assert waiting not in scheduler.running
+    scheduler.apply([END] + [1] * 7)
+    scheduler.schedule()
+    assert waiting in scheduler.running
+
+
 def test_pinned_blocks_outlast_their_request():
     scheduler = make_scheduler(8)
     request = add(scheduler, [1] * 9)

@@ -16,6 +16,10 @@ class Serving(Pipeline):
         super().__init__(config, model.spec, folder=model.folder, vocabulary=model.compiler.vocabulary)
         self.intake = build_intake(config, model, list(self.dispatcher.workers.values()))
 
+    def __exit__(self, *exception):
+        self.intake.trials.close()
+        super().__exit__(*exception)
+
     def start(self, request):
         entry = self.intake.admit(request)
         if request.context_phase_params is None:

@@ -13,7 +13,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from baton import FinishReason, OutputConfig, ToolCall
-from tests.support.features import EVERY_OUTPUT, FEATURES, PROMPT, SCHEMA, completion, drawn
+from tests.support.features import EVERY_OUTPUT, FEATURES, PROMPT, SCHEMA, completion, drawn, guided
 from tests.support.models import VOCAB_SIZE
 from tests.support.oracles import check_equals_generate
 from tests.support.pipeline import worker
@@ -169,6 +169,15 @@ def test_guided_answers_have_their_form(split, name, is_valid):
         for result in split.results(replace(FEATURES[name], sampling=replace(FEATURES[name].sampling, seed=seed))):
             assert result.finish_reason is FinishReason.END_ID
             assert is_valid(result.text), result.text
+
+
+@pytest.mark.parametrize("text", ["a<|endoftext|>b", 'a\x7f"\\\n🏃'])
+def test_a_choice_is_plain_text_whatever_it_spells(split, text):
+    assert split.results(guided(choice=[text]))[0].text == text
+
+
+def test_a_regex_may_hold_slashes_and_line_breaks(split):
+    assert split.results(guided(regex="a/b\n\\/\\n"))[0].text == "a/b\n/\n"
 
 
 def test_calls_and_reasoning_come_apart_from_the_text(split):

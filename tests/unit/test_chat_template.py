@@ -19,7 +19,6 @@ from orchestrator.chat import formats
 from orchestrator.chat.reader import merged_calls
 from orchestrator.chat.tools import MAX_TOOLS, MAX_TOOLS_CHARS
 from orchestrator.intake.tokenizer import PromptTokenizer
-from orchestrator.requests.grammars import require_compilable
 from tests.support.models import REAL_MODEL
 
 
@@ -263,14 +262,6 @@ def test_a_strict_tool_may_be_left_alone_but_not_be_called_wrongly(source, tags)
     assert [each for each in allowed + refused if allows(tokenizer, matcher, each)] == allowed
     in_pieces = [token_id for character in wrong for token_id in tokenizer.backend.encode(character).ids]
     assert not matcher.consume_tokens(in_pieces)
-
-
-def test_a_schema_that_cannot_be_followed_is_refused_with_its_keyword():
-    tokenizer = new_tokenizer(HERMES)
-    schema = {"properties": {"a": {"type": "array", "uniqueItems": True}}}
-    grammar = tokenizer.chat.call_grammar(ToolConfig(tools=[tool("f", parameters=schema)], name="f"))
-    with pytest.raises(InvalidRequestError, match="uniqueItems"):
-        require_compilable(compiler_of(tokenizer), "tools", grammar)
 
 
 def test_a_reader_is_made_only_where_there_is_something_to_read():

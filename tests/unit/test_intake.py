@@ -9,8 +9,9 @@ import pytest
 
 from baton import GuidedDecoding, InvalidRequestError, OutputConfig, OverloadedError, ToolConfig, load_config
 from baton.messages import Started, Task
-from model_engine.sampling.grammar import GrammarCompiler
 from orchestrator.assembly import build_intake
+from orchestrator.intake import grammar_trials
+from orchestrator.intake.outputs import checked_bulk_bytes
 from orchestrator.intake.reception import Reception
 from orchestrator.model_files import ModelFiles
 from orchestrator.model_source import ModelSource
@@ -25,6 +26,10 @@ from tests.support.pipeline import new_request
 BEAMS = drawn(beam_width=2)
 DIGIT = GuidedDecoding(regex="[0-9]")
 TOOLS = ToolConfig(tools=[TOOL])
+UNENFORCEABLE = {
+    "type": "function",
+    "function": {"name": "f", "parameters": {"properties": {"a": {"uniqueItems": True}}}},
+}
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +38,14 @@ def intake(tmp_path_factory):
     config = load_config({"model": str(folder), **post_processors.SETTINGS})
     process = Started(pid=1, node="", max_seq_len=1024, kv_format="", num_blocks=64, tokens_per_block=16)
     records = [WorkerRecord(name, role, process) for name, role, _ in config.workers()]
-    return build_intake(config, ModelFiles(ModelSource(config)), records)
+    intake = build_intake(config, ModelFiles(ModelSource(config)), records)
+    yield intake
+    intake.trials.close()
+
+
+def chained(length):
+    links = {str(index): {"properties": {"a": {"$ref": f"#/$defs/{index + 1}"}}} for index in range(length)}
+    return {"$ref": "#/$defs/0", "$defs": links | {str(length): {}}}
 
 
 def nested(depth):
@@ -67,6 +79,11 @@ def nested(depth):
         (guided(grammar="root ::= missing"), "grammar cannot be followed"),
         (guided(json_schema={"type": "array", "uniqueItems": True}), "json_schema.*uniqueItems"),
         (guided(json_schema={"$ref": "http://example.invalid/schema"}), "json_schema cannot be followed"),
+        (guided(json_schema=chained(1000)), "json_schema.*chained too deeply"),
+        (
+            chat("a", tools=ToolConfig(tools=[UNENFORCEABLE], name="f")),
+            r"^tools cannot be followed: [^|]*uniqueItems[^|]*$",
+        ),
         (guided(json_schema=nested(64)), "json_schema is nested more than 64"),
         (guided(json_schema={"description": "a" * (128 << 10)}), "json_schema has .* characters"),
         (completion(embedding_bias=[0.0] * 7), "embedding_bias has 7 numbers.*300"),
@@ -90,6 +107,25 @@ def nested(depth):
 def test_a_refusal_names_the_field(intake, wrong, cause):
     with pytest.raises(InvalidRequestError, match=cause):
         asyncio.run(Reception(intake).admit([completion(), wrong]))
+
+
+def test_a_grammar_that_takes_too_long_is_refused_and_the_next_is_checked(intake, monkeypatch):
+    def check(**form):
+        intake.check_grammars([intake.admit(guided(**form))])
+
+    with monkeypatch.context() as patch:
+        patch.setattr(grammar_trials, "MAX_COMPILE_S", 0.1)
+        with pytest.raises(InvalidRequestError, match=r"regex.*too complex to compile in 0\.1 s"):
+            check(regex="a?" * 30_000)
+    check(json_schema=nested(62))
+    check(json_schema=chained(100))
+
+
+def test_output_log_probs_have_a_limit():
+    task = Task([1], max_tokens=1000, width=40, output=OutputConfig(log_probs=99))
+    assert checked_bulk_bytes(task, VOCAB_SIZE) == 0
+    with pytest.raises(InvalidRequestError, match="log_probs could come to 4004000"):
+        checked_bulk_bytes(replace(task, max_tokens=1001), VOCAB_SIZE)
 
 
 def test_with_no_max_tokens_sequences_divide_the_pool(intake):
@@ -124,7 +160,7 @@ def test_bulky_requests_wait_their_turn():
 
 def test_grammars_that_are_being_compiled_keep_no_other_request_waiting(intake, monkeypatch):
     may_end = threading.Event()
-    monkeypatch.setattr(GrammarCompiler, "compile", lambda *arguments: may_end.wait(60))
+    monkeypatch.setattr(intake.trials, "fault_of", lambda grammar: may_end.wait(60) and None)
 
     async def admit_plain_after_guided():
         reception = Reception(intake)

@@ -17,7 +17,12 @@ def task_with(folder, generation_config, **sampling):
     worker = Started(pid=1, node="", max_seq_len=8, kv_format="")
     limits = Limits(vocab_size=100, num_positions=8, prompt_limit=8, generators=[worker])
     intake = Intake(
-        tokenizer=None, compiler=None, end_ids=model.end_ids, sampling_defaults=model.sampling_defaults, limits=limits
+        tokenizer=None,
+        compiler=None,
+        trials=None,
+        end_ids=model.end_ids,
+        sampling_defaults=model.sampling_defaults,
+        limits=limits,
     )
     return intake.admit(Request(input_token_ids=[1], sampling=SamplingConfig(**sampling))).task
 

@@ -11,7 +11,14 @@ from orchestrator.supervision.ray_worker import RayLostError
 from orchestrator.supervision.supervisor import Supervisor
 
 CONFIG = load_config({"mixed_servers": {}})
-MODEL = SimpleNamespace(tokenizer=None, spec=SimpleNamespace(vocab_size=10), end_ids=[], sampling_defaults={})
+MODEL = SimpleNamespace(
+    tokenizer=None,
+    spec=SimpleNamespace(vocab_size=10, max_seq_len=64),
+    compiler=None,
+    grammar_trials=None,
+    end_ids=[],
+    sampling_defaults={},
+)
 
 
 class ScriptedProcess:
