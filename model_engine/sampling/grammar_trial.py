@@ -5,7 +5,11 @@ import resource
 import signal
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
+
+import llguidance
 
 from model_engine.sampling.grammar import STACK_BYTES, GrammarCompiler, GrammarError
 
@@ -13,24 +17,24 @@ from model_engine.sampling.grammar import STACK_BYTES, GrammarCompiler, GrammarE
 def _serve() -> None:
     with suppress(EOFError, BrokenPipeError):
         compiler = GrammarCompiler(pickle.load(sys.stdin.buffer))
-        _answer(None)
+        actions: dict[str, Callable[[str], object]] = {
+            "compile": compiler.compile,
+            "translate": partial(llguidance.grammar_from, "ebnf"),
+        }
+        _answer("")
         while True:
-            _answer(_fault_of(compiler, *pickle.load(sys.stdin.buffer)))
+            action, grammar, limit_s = pickle.load(sys.stdin.buffer)
+            signal.setitimer(signal.ITIMER_PROF, limit_s)  # its signal kills the process
+            try:
+                outcome = actions[action](grammar)
+            except (GrammarError, ValueError) as error:
+                outcome = GrammarError(str(error))
+            signal.setitimer(signal.ITIMER_PROF, 0)
+            _answer(outcome if isinstance(outcome, str | GrammarError) else "")
 
 
-def _fault_of(compiler: GrammarCompiler, grammar: str, limit_s: float) -> str | None:
-    signal.setitimer(signal.ITIMER_PROF, limit_s)  # its signal kills the process
-    try:
-        compiler.compile(grammar)
-    except GrammarError as error:
-        return str(error)
-    finally:
-        signal.setitimer(signal.ITIMER_PROF, 0)
-    return None
-
-
-def _answer(fault: str | None) -> None:
-    pickle.dump(fault, sys.stdout.buffer)
+def _answer(outcome: str | GrammarError) -> None:
+    pickle.dump(outcome, sys.stdout.buffer)
     sys.stdout.buffer.flush()
 
 

@@ -9,37 +9,44 @@ import signal
 import subprocess
 import sys
 from contextlib import suppress
+from functools import lru_cache, partial
 
 from baton.errors import UnavailableError
-from model_engine.sampling.grammar import Vocabulary
+from model_engine.sampling.grammar import GrammarError, Vocabulary
 
 MAX_COMPILE_S = 2.0  # of CPU time
+_KEPT_TRANSLATIONS = 64
 
 
 class GrammarTrials:
-    """Any thread may call it. A process is started when a thread finds none idle, and is kept until it dies."""
+    """Raises GrammarError. Any thread may call it; one that finds no idle process starts another, which is kept."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
         self._idle: list[subprocess.Popen[bytes]] = []
         self._is_closed = False
+        self.lark_of = lru_cache(_KEPT_TRANSLATIONS)(partial(self._try, "translate"))  # from GBNF, or Lark itself
 
-    def fault_of(self, grammar: str) -> str | None:
-        """Why it cannot be compiled, if it cannot."""
+    def compile(self, grammar: str) -> None:
+        self._try("compile", grammar)
+
+    def _try(self, action: str, grammar: str) -> str:
         process = self._take_process()
         try:
-            fault = _ask(process, (grammar, MAX_COMPILE_S))
+            outcome = _ask(process, (action, grammar, MAX_COMPILE_S))
         except (EOFError, OSError):
             _end(process)
             if process.returncode == -signal.SIGPROF:
-                return f"it is too complex to compile in {MAX_COMPILE_S:g} s"
+                raise GrammarError(f"it is too complex to compile in {MAX_COMPILE_S:g} s") from None
             if process.returncode == -signal.SIGKILL:
                 raise UnavailableError("the process that checks grammars was killed; send the request again") from None
-            return "its rules or references are chained too deeply"
+            raise GrammarError("its rules or references are chained too deeply") from None
         self._idle.append(process)
         if self._is_closed:
             self.close()
-        return fault
+        if isinstance(outcome, GrammarError):
+            raise outcome
+        return outcome
 
     def close(self) -> None:
         self._is_closed = True
@@ -71,7 +78,7 @@ class GrammarTrials:
         return process
 
 
-def _ask(process: "subprocess.Popen[bytes]", question: object) -> str | None:
+def _ask(process: "subprocess.Popen[bytes]", question: object) -> str | GrammarError:
     assert process.stdin
     assert process.stdout
     pickle.dump(question, process.stdin)

@@ -19,7 +19,7 @@ from orchestrator.intake.rules import rules_of
 from orchestrator.intake.sampling import beams_of, sampling_of
 from orchestrator.intake.tokenizer import PromptTokenizer
 from orchestrator.requests.flight import NewRequest
-from orchestrator.requests.grammars import grammar_of, grammar_refusal
+from orchestrator.requests.grammars import field_of, grammar_of, refusing_as
 
 MAX_STOPS = 64  # of each kind
 MAX_STOP_LENGTH = 256  # characters or tokens
@@ -57,12 +57,18 @@ class Intake:
         bulk_bytes = checked_bulk_bytes(task, self.limits.vocab_size)
         return NewRequest.of(request, task, lambda index: self._transcript(request, task, index), bulk_bytes)
 
+    def translate_grammars(self, requests: Sequence[Request]) -> None:
+        """This can take seconds. `admit` then finds the translations made."""
+        for request in requests:
+            if request.guided_decoding and self.trials:
+                grammar_of(request.guided_decoding, self.trials.lark_of)
+
     def check_grammars(self, entries: Sequence[NewRequest]) -> None:
-        """The last check of admitted requests, and the one that can take a second."""
+        """The last check of admitted requests, which can take seconds too."""
         for grammar, request in {new.grammar: new.request for new in entries}.items():
-            if grammar and self.trials and (fault := self.trials.fault_of(grammar)):
-                field = grammar_of(request.guided_decoding)[0] if request.guided_decoding else "tools"
-                raise grammar_refusal(field, fault)
+            if grammar and self.trials:
+                with refusing_as(field_of(request.guided_decoding) if request.guided_decoding else "tools"):
+                    self.trials.compile(grammar)
 
     def tokenize(self, request: Request, add_special_tokens: bool = True) -> list[int]:
         inputs = (request.input_token_ids, request.prompt, request.messages)
@@ -156,10 +162,10 @@ class Intake:
     def _grammar(self, request: Request) -> str | None:
         if not (field := grammar_field(request)):
             return None
-        if self.compiler is None or self.tokenizer is None:
+        if self.trials is None or self.tokenizer is None:
             raise InvalidRequestError(f"{field} needs a model with an end ID and a tokenizer that llguidance can read")
         if request.guided_decoding:
-            return grammar_of(request.guided_decoding)[1]
+            return grammar_of(request.guided_decoding, self.trials.lark_of)
         assert request.tools
         return self.tokenizer.chat.call_grammar(request.tools)
 

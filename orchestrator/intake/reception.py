@@ -18,6 +18,8 @@ class Reception:
         self._intake = intake
 
     async def admit(self, requests: Sequence[Request]) -> list[NewRequest | Request]:
+        if in_ebnf := [each for each in requests if each.guided_decoding and each.guided_decoding.grammar]:
+            await in_grammar_lane(lambda: self._intake.translate_grammars(in_ebnf))
         entries = await in_lane(_size_of(requests), lambda: [self._intake.admit(request) for request in requests])
         if guided := [new for new in entries if isinstance(new, NewRequest) and new.grammar]:
             await in_grammar_lane(lambda: self._intake.check_grammars(guided))

@@ -2,12 +2,15 @@
 
 import json
 import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import llguidance
 
 from baton.errors import InvalidRequestError
 from baton.request import GuidedDecoding
+from model_engine.sampling.grammar import GrammarError
 
 MAX_GRAMMAR_CHARS = 128 << 10
 MAX_SCHEMA_DEPTH = 64  # of objects and arrays in its JSON
@@ -17,27 +20,30 @@ _MAX_CAUSE_CHARS = 400
 _JSON_OPTIONS = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,24}"}
 
 
-def grammar_of(guidance: GuidedDecoding) -> tuple[str, str]:
-    """The field that is given, and its grammar."""
+def field_of(guidance: GuidedDecoding) -> str:
     given = [name for name, value in vars(guidance).items() if value is not None and value is not False]
     if len(given) != 1:
         raise InvalidRequestError(f"guided_decoding needs exactly one of {', '.join(vars(guidance))}, and not empty")
-    [field] = given
+    return given[0]
+
+
+def grammar_of(guidance: GuidedDecoding, lark_of: Callable[[str], str]) -> str:
+    field = field_of(guidance)
     if guidance.json_object or guidance.json_schema is not None:
         schema = {"type": "object"} if guidance.json_schema is None else guidance.json_schema
-        return field, f"start: {json_rule(schema, field)}"
+        return f"start: {json_rule(schema, field)}"
     if guidance.choice is not None:
         if not guidance.choice:
             raise InvalidRequestError("choice must have at least one entry")
         literals = " | ".join(json.dumps(each, ensure_ascii=False) for each in guidance.choice)
-        return field, "start: " + _within_limit(literals, field).replace("\x7f", r"\u007f")  # Lark allows no raw DEL
+        return "start: " + _within_limit(literals, field).replace("\x7f", r"\u007f")  # Lark allows no raw DEL
     text = _within_limit(getattr(guidance, field), field)
-    if field == "regex":
-        return field, f"start: /{llguidance.regex_to_lark(text, use_ascii='')}/"
-    try:
-        return field, llguidance.grammar_from("ebnf", text)
-    except ValueError as error:
-        raise grammar_refusal(field, str(error)) from None
+    with refusing_as(field):
+        if field == "grammar":
+            return lark_of(text)
+        if (len(text) - len(text.rstrip("\\"))) % 2:  # llguidance would drop it
+            raise GrammarError("it ends with a backslash that escapes nothing")
+        return f"start: /{llguidance.regex_to_lark(text, use_ascii='')}/"
 
 
 def json_rule(schema: dict[str, Any], field: str) -> str:
@@ -58,9 +64,13 @@ def _within_limit(text: str, field: str) -> str:
     return text
 
 
-def grammar_refusal(field: str, fault: str) -> InvalidRequestError:
-    # Left out: quoted lines of a grammar that the caller may never have written, and advice on options it cannot set.
-    cause = re.split(r"\n +\d+ \| | Enable '", fault)[0]
-    if field != "grammar":
-        cause = re.sub(r"^at \d+\(\d+\): ", "", cause)
-    return InvalidRequestError(f"{field} cannot be followed: {' '.join(cause.split())[:_MAX_CAUSE_CHARS]}")
+@contextmanager
+def refusing_as(field: str) -> Iterator[None]:
+    try:
+        yield
+    except GrammarError as error:
+        # Left out: quoted lines that the caller may never have written, and advice on options that it cannot set.
+        cause = re.split(r"\n +\d+ \| | Enable '", str(error))[0]
+        if field != "grammar":
+            cause = re.sub(r"^at \d+\(\d+\): ", "", cause)
+        raise InvalidRequestError(f"{field} cannot be followed: {' '.join(cause.split())[:_MAX_CAUSE_CHARS]}") from None

@@ -75,6 +75,7 @@ def nested(depth):
         (guided(), "guided_decoding needs exactly one"),
         (guided(regex="a", json_object=True), "guided_decoding needs exactly one"),
         (guided(regex="(a"), "regex cannot be followed"),
+        (guided(regex="a\\"), "regex.*backslash"),
         (guided(choice=[]), "choice"),
         (guided(grammar="root ::= missing"), "grammar cannot be followed"),
         (guided(json_schema={"type": "array", "uniqueItems": True}), "json_schema.*uniqueItems"),
@@ -117,6 +118,10 @@ def test_a_grammar_that_takes_too_long_is_refused_and_the_next_is_checked(intake
         patch.setattr(grammar_trials, "MAX_COMPILE_S", 0.1)
         with pytest.raises(InvalidRequestError, match=r"regex.*too complex to compile in 0\.1 s"):
             check(regex="a?" * 30_000)
+        with pytest.raises(InvalidRequestError, match=r"grammar.*too complex"):
+            check(
+                grammar="root ::= r0\n" + "".join(f'r{at} ::= "a" r{at + 1}\n' for at in range(6000)) + 'r6000 ::= "b"'
+            )
     check(json_schema=nested(62))
     check(json_schema=chained(100))
 
@@ -160,7 +165,7 @@ def test_bulky_requests_wait_their_turn():
 
 def test_grammars_that_are_being_compiled_keep_no_other_request_waiting(intake, monkeypatch):
     may_end = threading.Event()
-    monkeypatch.setattr(intake.trials, "fault_of", lambda grammar: may_end.wait(60) and None)
+    monkeypatch.setattr(intake.trials, "compile", lambda grammar: may_end.wait(60))
 
     async def admit_plain_after_guided():
         reception = Reception(intake)
