@@ -13,7 +13,7 @@ from jsonschema import Draft202012Validator, ValidationError, validate
 
 from baton import Client, FinishReason, GuidedDecoding, InvalidRequestError, Request, SamplingConfig
 from baton.config import DEFAULT_MODEL
-from benchmarks.errors import clean_exit
+from benchmarks.errors import BenchmarkError, clean_exit
 from benchmarks.tables import print_header, print_row
 from orchestrator import Cluster
 
@@ -40,18 +40,29 @@ def verdict(client: Client, line_number: int, schema: dict[str, Any]) -> str:
     return "Valid"
 
 
+def read_schemas(path: Path) -> dict[int, dict[str, Any]]:
+    """By line number."""
+    try:
+        lines = path.read_text("utf-8-sig").split("\n")
+    except (OSError, UnicodeDecodeError) as error:
+        raise BenchmarkError(f"cannot read {path} as UTF-8: {error}") from None
+    schemas = {}
+    for number, line in enumerate(lines, 1):
+        try:
+            if line.strip():
+                schemas[number] = dict(json.loads(line)["schema"])
+        except (ValueError, LookupError, TypeError) as error:
+            raise BenchmarkError(f"line {number} is not a JSON object with a `schema`: {error!r}") from None
+    return schemas
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.schemas", description=__doc__)
     parser.add_argument("file", type=Path, help="JSON lines, each an object with a `schema`")
     parser.add_argument("--model", default=DEFAULT_MODEL)
     arguments = parser.parse_args()
-    schemas = {}
-    for number, line in enumerate(arguments.file.read_bytes().splitlines(), 1):
-        try:
-            if line.strip():
-                schemas[number] = json.loads(line)["schema"]
-        except (ValueError, LookupError, TypeError) as error:
-            parser.error(f"line {number} is not a JSON object with a `schema`: {error!r}")
+    with clean_exit():
+        schemas = read_schemas(arguments.file)
     settings = {"model": arguments.model, "port": 0, "grpc_port": 0}
     with clean_exit(), Cluster(settings) as cluster, cluster.client() as client, ThreadPoolExecutor(STREAMS) as pool:
         counts = Counter(pool.map(partial(verdict, client), schemas.keys(), schemas.values()))
