@@ -1,3 +1,4 @@
+import openai
 import pytest
 
 from orchestrator import Cluster
@@ -18,3 +19,15 @@ def cluster(tiny_model):
         {"model": str(tiny_model), "served_model_name": "tiny", **ANY_PORTS, **post_processors.SETTINGS}
     ) as running:
         yield running
+
+
+@pytest.fixture(scope="module")
+def api(cluster):
+    with openai.OpenAI(base_url=f"{cluster.http_url}/v1", api_key="unused", max_retries=0) as api:
+        yield api
+
+
+@pytest.fixture(scope="module")
+def client(cluster):
+    with cluster.client() as client:
+        yield client

@@ -23,18 +23,6 @@ SEEDED = {"model": "tiny", "seed": 5, "max_tokens": 14}
 QUESTION = [{"role": "user", "content": "go"}]
 
 
-@pytest.fixture(scope="module")
-def api(cluster):
-    with openai.OpenAI(base_url=f"{cluster.http_url}/v1", api_key="unused", max_retries=0) as api:
-        yield api
-
-
-@pytest.fixture(scope="module")
-def client(cluster):
-    with cluster.client() as client:
-        yield client
-
-
 def results_of(client, request):
     return [response.result for response in client.generate(request)]
 

@@ -34,18 +34,6 @@ GREEDY = SamplingConfig(temperature=0)
 FIXED = {"model": "tiny", "temperature": 0, "extra_body": {"ignore_eos": True}}
 
 
-@pytest.fixture(scope="module")
-def api(cluster):
-    with openai.OpenAI(base_url=f"{cluster.http_url}/v1", api_key="unused", max_retries=0) as api:
-        yield api
-
-
-@pytest.fixture(scope="module")
-def client(cluster):
-    with cluster.client() as client:
-        yield client
-
-
 def send(cluster, path, body=None, headers=None, method=None):
     """The open connection of a plain HTTP request."""
     connection = http.client.HTTPConnection(urlsplit(cluster.http_url).netloc, timeout=60)
