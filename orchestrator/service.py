@@ -162,7 +162,8 @@ class Service:
             self._next_check_at = now + wait_s
             self._has_earlier_deadline.clear()
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._has_earlier_deadline.wait(), wait_s)
+                async with asyncio.timeout(wait_s):
+                    await self._has_earlier_deadline.wait()
 
     def _act(self) -> None:
         commands, responses = self._dispatcher.take_decisions()

@@ -91,11 +91,16 @@ class Listener:
                 near.setblocking(False)
             self._loop.add_reader(handover, self._take_connections, handover)
             stack.callback(self._loop.remove_reader, handover)
-            while questions := await asyncio.wait_for(self._loop.sock_recv(line, 256), DOORMAN_LIMIT_S):
+            while questions := await self._next_questions(line):
                 answers = json.dumps({} if self._tls else self._probe_answers())
                 await self._loop.sock_sendall(line, f"{answers}\n".encode() * len(questions))
                 await asyncio.sleep(0)  # neither call yields if its socket is ready
             raise ConnectionError("it has exited")
+
+    async def _next_questions(self, line: socket.socket) -> bytes:
+        # Not `wait_for`: in Python 3.11 it swallows a cancel that meets a result, and `close` would wait for ever.
+        async with asyncio.timeout(DOORMAN_LIMIT_S):
+            return await self._loop.sock_recv(line, 256)
 
     def _take_connections(self, handover: socket.socket) -> None:
         due = int((self._loop.time() - self._last_entry_at) * _ENTRIES_A_SECOND)

@@ -646,3 +646,23 @@ def test_unknown_fields_are_logged_once_and_only_so_many(caplog, monkeypatch):
     assert caplog.messages == ["Ignoring the unknown HTTP request field 'odd\\nfield'"]
     exchange(ScriptedService(*FINISHED), {f"field {number}": 1 for number in range(1000)})
     assert len(caplog.messages) == openai_fields.MAX_LOGGED_FIELDS
+
+
+def test_a_stop_is_not_lost_when_the_doorman_asks_at_that_moment(monkeypatch):
+    async def stops():
+        loop = asyncio.get_running_loop()
+        receive = loop.sock_recv
+        async with serving(ScriptedService()) as (server, _):
+            keeping = server._listener._keeping
+
+            async def receive_and_stop(*arguments):
+                questions = await receive(*arguments)
+                monkeypatch.undo()
+                keeping.cancel()
+                return questions
+
+            monkeypatch.setattr(loop, "sock_recv", receive_and_stop)
+            await asyncio.wait([keeping], timeout=20)
+            return keeping.cancelled()
+
+    assert asyncio.run(stops())
