@@ -15,7 +15,7 @@ from baton.credentials import key_metadata, tls_credentials
 from baton.errors import BatonError, InvalidRequestError, UnavailableError
 from baton.protobuf import CLIENT_TOKEN_HEADER, MAX_REQUEST_BYTES, STATUS_CODES, request_to_proto, response_from_proto
 from baton.request import Request, RequestType
-from baton.response import Response
+from baton.response import Response, error_type
 from baton.v1 import baton_pb2 as pb
 from baton.v1.baton_pb2_grpc import BatonStub
 
@@ -139,8 +139,7 @@ class Run:
         self.unfinished -= {response.global_id for response in responses if response.is_final}
         for response in responses:
             if response.error is not None:
-                kind = InvalidRequestError if response.is_invalid else UnavailableError
-                raise kind(f"request {response.global_id} failed: {response.error}")
+                raise error_type(response)(f"request {response.global_id} failed: {response.error}")
             self.responses[response.global_id].append(response)
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
+from baton.errors import BatonError, InvalidRequestError, UnavailableError
 from baton.request import ContextPhaseParams
 
 
@@ -114,3 +115,8 @@ class Response:
     @property
     def is_final(self) -> bool:
         return self.result is None or self.result.is_final
+
+
+def error_type(response: Response) -> type[BatonError]:
+    """Internal: what to raise for a response that has an error."""
+    return InvalidRequestError if response.is_invalid else UnavailableError

@@ -1,6 +1,8 @@
 """A model's way to write a chat, and so to read its answer."""
 
 import inspect
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from baton.errors import InvalidRequestError
@@ -64,8 +66,9 @@ class ChatTemplate:
         }
         return self._call_format.grammar(rules, allows_several_calls(tools), not is_forced, self._added_token_ids)
 
-    def new_reader(self, request: Request, prompt: list[int], call_id_seed: str) -> AnswerReader | None:
-        """None if the whole answer is text. A guided answer obeys its grammar from the start, so it cannot think."""
+    def reader_maker(self, request: Request, prompt: list[int]) -> Callable[[str], AnswerReader] | None:
+        """It takes a seed for call IDs. None if the whole answer is text."""
+        # A guided answer obeys its grammar from the start, so it cannot think.
         is_guided = request.guided_decoding or (request.tools and forces_call(request.tools))
         calls = thoughts = None
         if request.tools and (functions := callable_functions(request.tools)):
@@ -73,7 +76,7 @@ class ChatTemplate:
         # Thoughts that stay in the text are read too, because a call that is only thought of is not made.
         if self._may_think and request.messages and not is_guided and (calls or request.separate_reasoning):
             thoughts = ThoughtRules(is_open=self._is_thinking(request, prompt), is_separate=request.separate_reasoning)
-        return AnswerReader(thoughts, calls, call_id_seed) if thoughts or calls else None
+        return partial(AnswerReader, thoughts, calls) if thoughts or calls else None
 
     def _fitted(
         self, messages: list[Message], tools: list[dict[str, Any]] | None

@@ -12,8 +12,8 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from baton import protobuf
-from baton.errors import AccessError, BatonError, InvalidRequestError, OverloadedError, UnavailableError
-from baton.response import Response
+from baton.errors import AccessError, BatonError, InvalidRequestError, OverloadedError
+from baton.response import Response, error_type
 from baton.v1 import baton_pb2 as pb
 from baton.v1 import baton_pb2_grpc
 from orchestrator.addresses import join_address
@@ -233,7 +233,7 @@ async def _status_codes(context: ServicerContext) -> AsyncIterator[None]:
 
 async def _write(response: Response, context: ServicerContext) -> None:
     if response.error is not None:
-        raise (InvalidRequestError if response.is_invalid else UnavailableError)(response.error)
+        raise error_type(response)(response.error)
     try:
         async with asyncio.timeout(connections.STALL_LIMIT_S):
             await context.write(protobuf.response_to_proto(response))

@@ -151,10 +151,10 @@ class Routes:
                 whole = await openai_calls.whole_reply(stream, reply, body)
                 return web.Response(body=whole, content_type="application/json")
             checked = partial(result_of, has_allotted_time=body.allotted_time_ms is not None)
-            return await self._send_events(http, stream, reply, checked, body.usage_options().include_usage)
+            return await self._send_events(http, stream, reply, checked)
 
     async def _send_events(
-        self, http: web.Request, stream: ResponseStream, reply: Reply, checked: ResultOf, include_usage: bool
+        self, http: web.Request, stream: ResponseStream, reply: Reply, checked: ResultOf
     ) -> web.StreamResponse:
         events = EventStream(http)
         unsent: list[bytes] = []
@@ -172,7 +172,7 @@ class Routes:
                             else:
                                 unsent += reply.events(response.global_id, checked(response))
                         await events.flush(unsent)
-                if include_usage:
+                if reply.ends_with_usage:
                     unsent.append(event(reply.usage_chunk()))
                 unsent.append(b"data: [DONE]\n\n")
             except Exception as error:

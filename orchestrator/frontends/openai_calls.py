@@ -43,8 +43,8 @@ async def running(
     service: Service, body: CompletionBody | ChatBody, size: int
 ) -> AsyncIterator[tuple[ResponseStream, Reply]]:
     """Leaving cancels whatever has not finished."""
-    requests = await in_lane_if_large(size, body.requests)
-    prompts = await _prompts(service, body, requests)
+    requests, options = await in_lane_if_large(size, body.requests), body.usage_options()
+    prompts = await _prompts(service, body, requests, options.continuous_usage_stats and body.stream)
     async with AsyncExitStack() as stack:
         try:
             stream = await stack.enter_async_context(service.stream(requests))
@@ -52,13 +52,17 @@ async def running(
             raise InvalidRequestError(body.in_own_words(str(error))) from None
         writer = LogProbWriter(service.token_bytes, body.return_tokens_as_token_ids)
         reply_type = ChatReply if isinstance(body, ChatBody) else CompletionReply
-        yield stream, reply_type(service.model_name, dict(zip(stream.global_ids, prompts, strict=True)), body, writer)
+        yield (
+            stream,
+            reply_type(service.model_name, dict(zip(stream.global_ids, prompts, strict=True)), body, options, writer),
+        )
 
 
-async def _prompts(service: Service, body: CompletionBody | ChatBody, requests: list[Request]) -> list[Prompt]:
+async def _prompts(
+    service: Service, body: CompletionBody | ChatBody, requests: list[Request], counts_continuously: bool
+) -> list[Prompt]:
     """Filled in as far as the reply needs."""
     prompts, num_values = [Prompt() for _ in requests], 0
-    counts_continuously = body.usage_options().continuous_usage_stats and body.stream
     if not (counts_continuously or body.values_per_prompt_token):
         return prompts
     for prompt, request in zip(prompts, requests, strict=True):

@@ -7,12 +7,12 @@ from typing import ClassVar
 
 import msgspec
 
-from baton.errors import InvalidRequestError, UnavailableError
-from baton.response import FinishReason, LogProb, Response, Result, ToolCall, Usage
+from baton.errors import UnavailableError
+from baton.response import FinishReason, LogProb, Response, Result, ToolCall, Usage, error_type
 from orchestrator.answers.copies import BLANK_RESULT
 from orchestrator.frontends.event_stream import event
 from orchestrator.frontends.openai_log_probs import Json, LogProbWriter
-from orchestrator.frontends.openai_requests import ChatBody, CompletionBody, GenerationBody
+from orchestrator.frontends.openai_requests import ChatBody, CompletionBody, GenerationBody, StreamOptions
 
 FINISH_REASONS = {
     FinishReason.LENGTH: "length",
@@ -51,10 +51,17 @@ class Reply(ABC):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, model: str, prompts: dict[int, Prompt], body: GenerationBody, writer: LogProbWriter) -> None:
+    def __init__(
+        self,
+        model: str,
+        prompts: dict[int, Prompt],
+        body: GenerationBody,
+        options: StreamOptions,
+        writer: LogProbWriter,
+    ) -> None:
         self._head = {"id": f"{self.id_prefix}-{next(iter(prompts))}", "created": int(time.time()), "model": model}
         self._prompts, self._body, self._writer = prompts, body, writer
-        self._counts_continuously = body.usage_options().continuous_usage_stats
+        self.ends_with_usage, self._counts_continuously = options.include_usage, options.continuous_usage_stats
         echoes_log_probs = isinstance(body, CompletionBody) and body.echo and body.logprobs is not None
         self.num_echoes_due = len(prompts) * body.n if echoes_log_probs else 0
         self._choices = {
@@ -194,8 +201,7 @@ def result_of(response: Response, has_allotted_time: bool) -> Result:
     """Raises for an answer that was cut short unasked: no OpenAI finish reason says so."""
     result = response.result
     if result is None:
-        error = InvalidRequestError if response.is_invalid else UnavailableError
-        raise error(f"request {response.global_id} failed: {response.error}")
+        raise error_type(response)(f"request {response.global_id} failed: {response.error}")
     reason = result.finish_reason
     if reason and not (has_allotted_time if reason is FinishReason.TIMED_OUT else reason in FINISH_REASONS):
         raise UnavailableError(f"request {response.global_id} ended early: {reason}")

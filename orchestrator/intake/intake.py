@@ -9,6 +9,7 @@ from baton.errors import InvalidRequestError
 from baton.messages import Task
 from baton.request import Request, RequestType
 from model_engine.sampling.grammar import GrammarCompiler
+from orchestrator.answers.answer import NewTranscript
 from orchestrator.answers.text import Detokenizer
 from orchestrator.answers.transcript import Transcript
 from orchestrator.intake.conflicts import grammar_field, refuse_conflicts
@@ -27,8 +28,7 @@ MAX_SALT_LENGTH = 1024
 
 
 def _check_urgency(request: Request) -> None:
-    if not 0 <= request.priority <= 1:
-        raise InvalidRequestError(f"priority must be from 0 to 1, not {request.priority}")
+    require_range("priority", request.priority, 0, 1)
     if request.allotted_time_ms is not None and not 0 < request.allotted_time_ms < math.inf:
         raise InvalidRequestError(f"allotted_time_ms must be a finite number above 0, not {request.allotted_time_ms}")
 
@@ -55,7 +55,7 @@ class Intake:
         _check_urgency(request)
         task = self._task(request)
         bulk_bytes = checked_bulk_bytes(task, self.limits.vocab_size)
-        return NewRequest.of(request, task, lambda index: self._transcript(request, task, index), bulk_bytes)
+        return NewRequest.of(request, task, self._transcript_maker(request, task), bulk_bytes)
 
     def translate_grammars(self, requests: Sequence[Request]) -> None:
         """This can take seconds. `admit` then finds the translations made."""
@@ -119,13 +119,17 @@ class Intake:
             position_ids=request.position_ids,
         )
 
-    def _transcript(self, request: Request, task: Task, index: int) -> Transcript:
-        if self.tokenizer is None:
-            return Transcript(request, task, index)
-        detokenizer = Detokenizer(self.tokenizer.whole_tokens, continues=[] if request.messages else task.prompt)
-        call_id_seed = f"{task.sampling.seed} {len(task.prompt)} {index}"  # a chat's turns differ in length
-        reader = self.tokenizer.chat.new_reader(request, task.prompt, call_id_seed)
-        return Transcript(request, task, index, detokenizer, reader)
+    def _transcript_maker(self, request: Request, task: Task) -> NewTranscript | None:
+        if (tokenizer := self.tokenizer) is None:
+            return None
+        new_reader = tokenizer.chat.reader_maker(request, task.prompt)
+
+        def new_transcript(index: int) -> Transcript:
+            detokenizer = Detokenizer(tokenizer.whole_tokens, continues=[] if request.messages else task.prompt)
+            call_id_seed = f"{task.sampling.seed} {len(task.prompt)} {index}"  # a chat's turns differ in length
+            return Transcript(request, task, index, detokenizer, new_reader(call_id_seed) if new_reader else None)
+
+        return new_transcript
 
     def _prompt(self, request: Request) -> list[int]:
         prompt = self.tokenize(request)

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from baton.config import WorkerConfig
 from baton.errors import InvalidRequestError
@@ -17,7 +18,7 @@ class Limits:
     max_beam_width: int = WorkerConfig.max_beam_width  # the smallest of all workers
     post_processors: frozenset[str] = frozenset()
 
-    @property
+    @cached_property
     def max_seq_len(self) -> int:
         return min(each.max_seq_len for each in self.generators)
 

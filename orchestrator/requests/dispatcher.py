@@ -282,7 +282,10 @@ class Dispatcher:
         flight.idle_since = now
         if answer.is_finished:
             self._end(flight, flight.take_responses(ends_phase=True), has_finished=not answer.stopped)
-        elif answer.has_begun:
+            return
+        if answer.stopped and isinstance(token, Token) and token.sequence_index in answer.stopped:
+            self._placer.stop_sequence(flight, token.sequence_index)
+        if answer.has_begun:
             self._go_on(flight, is_context)
 
     def _go_on(self, flight: Flight, is_context: bool) -> None:
@@ -292,8 +295,6 @@ class Dispatcher:
         if is_context:
             self._placer.end_context(flight)
             self._placer.hand_over(flight)
-        elif flight.answer.stopped:
-            self._placer.announce_stops(flight)
         if flight.request.streaming:
             self._decisions.responses.extend(flight.take_responses(ends_phase=False))
 

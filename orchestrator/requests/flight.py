@@ -68,7 +68,6 @@ class Flight:
     received_by: set[WorkerRecord] = field(default_factory=set)  # only their deaths count against this try
     failed_tries: int = 0  # since it was last cleared of suspicion
     failed_on: set[WorkerRecord] = field(default_factory=set)  # where its logits were not finite
-    num_stops_announced: int = 0  # of its answer's `stopped`
     params: ContextPhaseParams | None = None
     cached_tokens: int = 0
     kv_bytes_moved: int = 0

@@ -92,12 +92,10 @@ class Placer:
             self.release_hold(flight)
         self._send(generation, flight.answer.continuation(flight.key, source))
 
-    def announce_stops(self, flight: Flight) -> None:
-        """Spares the generation worker the sequences that a stop string has ended."""
-        assert flight.generation
-        for sequence_index in flight.answer.stopped[flight.num_stops_announced :]:
+    def stop_sequence(self, flight: Flight, sequence_index: int) -> None:
+        """Spares the generation worker a sequence that a stop string has ended. A later hand-over names it anyway."""
+        if flight.stage is Stage.GENERATION and flight.generation:
             self._send(flight.generation, StopSequence(flight.key, sequence_index))
-        flight.num_stops_announced = len(flight.answer.stopped)
 
     def release_hold(self, flight: Flight) -> None:
         if flight.may_be_held and flight.context:

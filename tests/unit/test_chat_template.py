@@ -107,9 +107,10 @@ def allows(tokenizer, matcher, answer):
 
 def read(tokenizer, request, answer):
     """The answer's way from tokens, as in a server. None if nothing reads it."""
-    reader = tokenizer.chat.new_reader(request, tokenizer.encode(request, 10_000), "seed")
-    if reader is None:
+    new_reader = tokenizer.chat.reader_maker(request, tokenizer.encode(request, 10_000))
+    if new_reader is None:
         return None
+    reader = new_reader("seed")
     detokenizer = Detokenizer(tokenizer.whole_tokens, [])
     token_ids = tokenizer.backend.encode(answer).ids if isinstance(answer, str) else answer
     texts, thoughts, pieces = zip(*map(reader.push, map(detokenizer.push, token_ids)), reader.flush(), strict=True)

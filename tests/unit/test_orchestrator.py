@@ -1,11 +1,15 @@
 """Routing, placement and the limits on what is kept for absent clients."""
 
+from types import SimpleNamespace
+
 import pytest
 
-from baton import ConfigError, InvalidRequestError, OverloadedError, RequestType, UnavailableError, load_config
-from baton.messages import Cancel, Generate, Prefill, RequestKey
+from baton import ConfigError, InvalidRequestError, OverloadedError, Request, RequestType, UnavailableError, load_config
+from baton.messages import Cancel, Generate, Prefill, RequestKey, StopSequence, Task, Token
+from orchestrator.answers.transcript import Transcript
 from orchestrator.frontends.grpc_clients import IDLE_LIMIT_S, Clients
 from orchestrator.requests.dispatcher import BETWEEN_PHASES_LIMIT_S
+from orchestrator.requests.flight import NewRequest
 from orchestrator.supervision.placement import choose_device, share_out
 from orchestrator.supervision.settings import Hardware, require_compatible_links
 from orchestrator.unbuilt import require_built
@@ -151,3 +155,20 @@ def test_ends_of_a_link_that_differ_are_refused_naming_both(generation, message)
 def test_what_is_not_built_is_refused_by_name(key, value):
     with pytest.raises(ConfigError, match=f"not built yet: .*{key}"):
         require_built(load_config({}, {key: value}))
+
+
+def test_the_workers_hear_once_of_each_sequence_that_a_stop_string_ends():
+    request, task = Request(input_token_ids=[1], stop=["7"]), Task([1], max_tokens=9, width=3)
+    digits = SimpleNamespace(push=str, flush=str)
+    cluster = ScriptedCluster()
+    cluster.submit([NewRequest.of(request, task, lambda index: Transcript(request, task, index, digits))])
+
+    def commands_after(worker, position, token_ids):
+        tokens = [Token(RequestKey(1, 0), index, position, token_id) for index, token_id in token_ids.items()]
+        cluster.report(worker, *tokens)
+        return [command for _, command in cluster.sent(Generate, StopSequence)]
+
+    [hand_over] = commands_after("context-0", 0, {0: 7, 1: 5, 2: 5})
+    assert hand_over.finished == (0,)
+    assert commands_after("generation-0", 1, {1: 5, 2: 7}) == [StopSequence(RequestKey(1, 0), 2)]
+    assert commands_after("generation-0", 2, {1: 5, 2: 5}) == []
