@@ -261,6 +261,7 @@ def test_leaving_a_stream_a_deadline_and_closing_all_cancel(cluster, client):
     stream = client.generate(long)
     client.cancel(next(stream).global_id)
     assert list(stream)[-1].result.finish_reason is FinishReason.CANCELLED
+    wait_until_clean(client)  # the client hears of a cancel before the workers do
 
     with cluster.client() as leaving:
         context_result(leaving, long)
