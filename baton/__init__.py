@@ -5,16 +5,19 @@ from typing import TYPE_CHECKING, Any
 
 from baton.config import ClusterConfig
 from baton.errors import AccessError, BatonError, ConfigError, InvalidRequestError, OverloadedError, UnavailableError
+from baton.kv_events import KvEvent, KvEventKind
 from baton.request import (
     ContextPhaseParams,
     GuidedDecoding,
     OutputConfig,
     Request,
     RequestType,
+    Retention,
+    RetentionRange,
     SamplingConfig,
     ToolConfig,
 )
-from baton.response import Beam, FinishReason, Logits, LogProb, Response, Result, ToolCall, Usage
+from baton.response import Beam, FinishReason, Logits, LogProb, Response, Result, Timings, ToolCall, Usage
 
 if TYPE_CHECKING:
     from baton.async_client import AsyncClient
@@ -33,6 +36,8 @@ __all__ = [
     "FinishReason",
     "GuidedDecoding",
     "InvalidRequestError",
+    "KvEvent",
+    "KvEventKind",
     "LogProb",
     "Logits",
     "OutputConfig",
@@ -41,7 +46,10 @@ __all__ = [
     "RequestType",
     "Response",
     "Result",
+    "Retention",
+    "RetentionRange",
     "SamplingConfig",
+    "Timings",
     "ToolCall",
     "ToolConfig",
     "UnavailableError",

@@ -9,7 +9,8 @@ import grpc
 from baton import client_base as base
 from baton.client_base import CALL_TIMEOUT_S, GlobalIds
 from baton.errors import BatonError
-from baton.protobuf import response_from_proto, status_from_proto
+from baton.kv_events import KvEvent
+from baton.protobuf import json_of, kv_event_from_proto, response_from_proto
 from baton.request import Request, RequestType
 from baton.response import Response
 from baton.v1 import baton_pb2 as pb
@@ -92,7 +93,21 @@ class AsyncClient(base.ClientBase):
         return (await self._call("CanEnqueue", pb.CanEnqueueRequest())).can_enqueue
 
     async def status(self) -> dict[str, Any]:
-        return status_from_proto(await self._call("GetCluster", pb.GetClusterRequest()))
+        return json_of(await self._call("GetCluster", pb.GetClusterRequest()))
+
+    async def stats(self, iterations: int | None = None) -> dict[str, Any]:
+        return json_of(await self._call("GetStats", pb.GetStatsRequest(iterations=iterations)))
+
+    async def kv_events(self, worker: str | None = None, timeout: float | None = None) -> AsyncIterator[KvEvent]:
+        call = self._stub.WatchKvEvents(
+            pb.WatchKvEventsRequest(worker=worker), timeout=timeout, metadata=self._metadata
+        )
+        try:
+            with self._baton_errors():
+                async for message in call:
+                    yield kv_event_from_proto(message)
+        finally:
+            call.cancel()
 
     async def drain(self, worker: str | None = None) -> None:
         await self._call("Drain", base.drain_target(worker), deadline_s=None)

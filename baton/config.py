@@ -6,6 +6,7 @@ from enum import StrEnum
 from typing import Any, Literal
 
 from baton.errors import ConfigError
+from baton.request import MAX_RETENTION_PRIORITY
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_INSTANCES = 1024
@@ -13,6 +14,7 @@ MAX_SEQUENCES = 128  # of one request
 
 DType = Literal["auto", "float32", "bfloat16", "float16"]
 CapacityPolicy = Literal["MAX_UTILIZATION", "GUARANTEED_NO_EVICT", "STATIC_BATCH"]
+ChunkingPolicy = Literal["FIRST_COME_FIRST_SERVED", "EQUAL_PROGRESS"]
 
 
 def _require_range(config: object, name: str, low: float, high: float | None = None) -> None:
@@ -51,12 +53,18 @@ class KvCacheConfig:
     free_gpu_memory_fraction: float = 0.9
     enable_block_reuse: bool = True
     host_cache_size: int = 0
+    secondary_offload_min_priority: int = 30
+    event_buffer_max_size: int = 4096
     dtype: Literal["auto", "fp8"] = "auto"
 
     def __post_init__(self) -> None:
         _require_range(self, "tokens_per_block", low=1, high=1024)
         _require_range(self, "max_tokens", low=max(2, self.tokens_per_block))
-        _require_range(self, "host_cache_size", low=0)
+        for name in ("host_cache_size", "event_buffer_max_size"):
+            _require_range(self, name, low=0)
+        _require_range(self, "secondary_offload_min_priority", low=0, high=MAX_RETENTION_PRIORITY)
+        if self.host_cache_size and not self.enable_block_reuse:
+            raise ConfigError("host_cache_size needs enable_block_reuse")
         if not 0 < self.free_gpu_memory_fraction <= 1:
             raise ConfigError(
                 f"free_gpu_memory_fraction must be above 0 and at most 1, not {self.free_gpu_memory_fraction}"
@@ -64,8 +72,20 @@ class KvCacheConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
+class DynamicBatchConfig:
+    enable_batch_size_tuning: bool = False
+    enable_max_num_tokens_tuning: bool = False
+    dynamic_batch_moving_average_window: int = 128
+
+    def __post_init__(self) -> None:
+        _require_range(self, "dynamic_batch_moving_average_window", low=1, high=1_000_000)
+
+
+@dataclass(frozen=True, kw_only=True)
 class SchedulerConfig:
     capacity_scheduler_policy: CapacityPolicy = "MAX_UTILIZATION"
+    context_chunking_policy: ChunkingPolicy = "FIRST_COME_FIRST_SERVED"
+    dynamic_batch_config: DynamicBatchConfig = DynamicBatchConfig()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,7 +111,7 @@ class WorkerConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class RouterConfig:
-    type: Literal["round_robin", "load_balancing", "kv_cache_aware"] = "load_balancing"
+    type: Literal["round_robin", "load_balancing", "kv_cache_aware"] = "kv_cache_aware"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -138,6 +158,10 @@ class ClusterConfig:
     transfer_timeout_seconds: float = 30.0
     worker_timeout_seconds: float = 8.0
     step_timeout_seconds: float = 120.0
+    enable_metrics: bool = True
+    metrics_prefix: str = "baton_"
+    log_requests: bool = False
+    otlp_traces_endpoint: str | None = None
     context_servers: SectionConfig
     generation_servers: SectionConfig
     mixed_servers: SectionConfig
@@ -165,6 +189,7 @@ class ClusterConfig:
         for name in ("worker_timeout_seconds", "step_timeout_seconds"):
             _require_range(self, name, low=2, high=86400)
         self._check_post_processors()
+        self._check_monitoring()
         roles = [role for role in Role if self.section(role).instances]
         if not any(role.reads_prompts for role in roles):
             raise ConfigError("no worker would read prompts: add a context worker or a mixed one")
@@ -179,6 +204,12 @@ class ClusterConfig:
                 raise ConfigError(
                     f"the logits post-processor {name!r} must be given as module:function, not {target!r}"
                 )
+
+    def _check_monitoring(self) -> None:
+        if not re.fullmatch(r"[a-zA-Z_][a-zA-Z0-9_:]*", self.metrics_prefix):
+            raise ConfigError(f"metrics_prefix must be a name such as baton_ or 'vllm:', not {self.metrics_prefix!r}")
+        if self.otlp_traces_endpoint is not None and not re.fullmatch(r"https?://[^\s/]+/?", self.otlp_traces_endpoint):
+            raise ConfigError("otlp_traces_endpoint must be an OTLP/gRPC address, such as http://localhost:4317")
 
     def section(self, role: Role) -> SectionConfig:
         return getattr(self, role.section_key)

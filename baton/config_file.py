@@ -35,10 +35,11 @@ _INHERITED_KEYS = _WORKER_KEYS | {"router"}
 _NESTED_KEYS = {
     "kv_cache_config": _names(config.KvCacheConfig),
     "scheduler_config": _names(config.SchedulerConfig),
+    "dynamic_batch_config": _names(config.DynamicBatchConfig),
     "router": _names(config.RouterConfig),
     "conditional_disagg_config": _names(config.ConditionalDisaggConfig),
 }
-# TensorRT-LLM keys that tune machinery Baton does not have. None of them changes an answer.
+# TensorRT-LLM keys that tune machinery Baton does not have, or not at that place. None of them changes an answer.
 _FOREIGN_KEYS = {
     "attn_backend", "backend", "cache_transceiver_config", "context_chunking_policy", "copy_on_partial_reuse",
     "cuda_graph_config", "disable_overlap_scheduler", "enable_autotuner", "enable_chunked_prefill",
@@ -147,7 +148,7 @@ def _checked(settings: Any, known: set[str], where: str, foreign: set[str]) -> S
     checked = {}
     for key, value in settings.items():
         path = f"{where}.{key}" if where else str(key)
-        if key in _FOREIGN_KEYS:
+        if key in _FOREIGN_KEYS and key not in known:
             foreign.add(key)
         elif key not in known:
             raise ConfigError(f"unknown key {path!r}{_suggestion(str(key), known)}")

@@ -4,8 +4,12 @@ import sys
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from baton.request import OutputConfig
+from baton.kv_events import KvEventKind
+from baton.request import DEFAULT_RETENTION_PRIORITY, OutputConfig, Retention
 from baton.response import FinishReason, LogProb
+
+BlockHash = bytes
+MAX_HASHES_PER_CHANGE = 4096
 
 
 class RequestKey(NamedTuple):
@@ -69,7 +73,7 @@ class BeamScores(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Task:
-    """All that an answer's tokens depend on, besides the model, and how urgent they are."""
+    """All that an answer's tokens depend on, besides the model, and how a worker is to treat it."""
 
     prompt: list[int]
     max_tokens: int
@@ -83,6 +87,13 @@ class Task:
     rules: Rules | None = None
     output: OutputConfig | None = None
     position_ids: list[int] | None = None
+    retention: Retention | None = None
+    counts_blocks: bool = False  # those that it takes as it grows, too
+
+    @property
+    def scores_prompt(self) -> bool:
+        """Whether it needs the logits of every prompt token, and so can use no cached block."""
+        return self.output is not None and (self.output.prompt_log_probs is not None or self.output.context_logits)
 
 
 # From the orchestrator to a worker.
@@ -129,6 +140,11 @@ class StopSequence:
 @dataclass(frozen=True, slots=True)
 class Cancel:
     key: RequestKey
+
+
+@dataclass(frozen=True, slots=True)
+class ListBlocks:
+    """A KvChange was lost. The worker answers with CREATED and all that it has."""
 
 
 # About the links themselves.
@@ -305,6 +321,71 @@ class Failed:
 
 
 @dataclass(frozen=True, slots=True)
+class Note:
+    """News that only timings and stats need."""
+
+    key: RequestKey
+
+
+@dataclass(frozen=True, slots=True)
+class Admitted(Note):
+    """It has blocks and a place in the batch."""
+
+    waited_s: float
+    num_tokens: int
+    cached_tokens: int
+    new_blocks: int
+
+
+@dataclass(frozen=True, slots=True)
+class Prefilled(Note):
+    """After each chunk of a prompt but the last."""
+
+    position: int
+
+
+@dataclass(frozen=True, slots=True)
+class Grew(Note):
+    new_blocks: int
+
+
+@dataclass(frozen=True, slots=True)
+class Paused(Note):
+    """It has lost its blocks to others, and waits to be admitted again."""
+
+
+class Iteration(NamedTuple):
+    """A step that has ended."""
+
+    seconds: float
+    num_sequences: int
+    num_tokens: int
+    max_batch_size: int
+    max_num_tokens: int
+
+
+class KvChange(NamedTuple):
+    kind: KvEventKind
+    hashes: list[BlockHash]
+    on_host: bool = False
+    priority: int = DEFAULT_RETENTION_PRIORITY
+
+
+@dataclass(frozen=True, slots=True)
+class RequestCounts:
+    queued: int = 0
+    context: int = 0  # computing a prompt, or catching up
+    transfer: int = 0  # holding KV for another worker, or waiting for its own
+    generation: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Memory:
+    host_bytes: int = 0  # resident
+    gpu_bytes: int = 0
+
+
+@dataclass(frozen=True, slots=True)
 class BlockCounts:
     total: int = 0
     in_use: int = 0  # owned by a request, a lease or a transfer
@@ -318,6 +399,10 @@ class WorkerStats:
     kv_bytes_received: int = 0
     prefill_tokens: int = 0
     steps: int = 0
+    host_blocks: BlockCounts = BlockCounts()
+    kv_changes: int = 0  # reported since the last CREATED
+    requests: RequestCounts = RequestCounts()
+    memory: Memory = Memory()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -332,6 +417,7 @@ class Started:
     stats: WorkerStats = WorkerStats()
     num_blocks: int = sys.maxsize
     tokens_per_block: int = 1
+    reuses_blocks: bool = True
 
     def room_after(self, prompt_length: int, width: int) -> int:
         """How many tokens each of so many sequences can have here. They share the prompt's full blocks."""
@@ -340,13 +426,18 @@ class Started:
         return min(self.max_seq_len, blocks_each * self.tokens_per_block) - prompt_length
 
 
-Command = Prefill | Reserve | Generate | StopSequence | Cancel | PeerMessage | LinkMessage
+Command = Prefill | Reserve | Generate | StopSequence | Cancel | ListBlocks | PeerMessage | LinkMessage
 Output = Token | BeamStep | Failed  # what a draw leads to
-Event = Output | PromptScores | Received | Allocated | Landed | CatchingUp | PeerMessage | LinkMessage
+Event = Output | PromptScores | Received | Allocated | Landed | CatchingUp | Note | PeerMessage | LinkMessage
 
 
 class Report(NamedTuple):
-    """A worker's news since its last report. With no events it is a heartbeat."""
+    """A worker's news since its last report. With none it is a heartbeat."""
 
     events: list[Event]
     stats: WorkerStats
+    kv_changes: list[KvChange] | None = None
+    iteration: Iteration | None = None  # the step that has just ended, if steps are timed
+
+    def has_news_after(self, earlier: WorkerStats | None) -> bool:
+        return bool(self.events or self.kv_changes) or self.stats != earlier

@@ -4,6 +4,9 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any, Literal
 
+DEFAULT_RETENTION_PRIORITY = 35
+MAX_RETENTION_PRIORITY = 100
+
 
 class RequestType(StrEnum):
     CONTEXT_AND_GENERATION = "context_and_generation"
@@ -70,6 +73,25 @@ class ToolConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
+class RetentionRange:
+    """The prompt's tokens from `start` up to `end`."""
+
+    start: int = 0
+    end: int | None = None  # None is the end of the prompt
+    priority: int = DEFAULT_RETENTION_PRIORITY  # from 0 to 100; lower is evicted first
+    duration_ms: float | None = None  # so long after the request has let go of a block, its priority returns to 35
+
+
+@dataclass(frozen=True, kw_only=True)
+class Retention:
+    """How much a request's blocks are worth in the prefix cache. Those that it does not name stay as they are."""
+
+    ranges: list[RetentionRange] = field(default_factory=list)
+    generated_priority: int | None = None
+    generated_duration_ms: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class ContextPhaseParams:
     """The handle with which a generation-only request continues a context-only one. It can be used once."""
 
@@ -113,6 +135,8 @@ class Request:
     include_input_in_output: bool = False
     client_id: int | None = None  # comes back in every response
     cache_salt: str = ""  # cached KV is shared only between requests with equal salts
+    retention: Retention | None = None
+    return_timings: bool = False  # in the final result
     priority: float = 0.5  # from 0 to 1; higher goes first
     allotted_time_ms: float | None = None  # after that it ends as `timed_out`, wherever it is
 

@@ -21,11 +21,26 @@ class Usage:
     """What a request has cost so far, and where it ran."""
 
     prompt_tokens: int
-    cached_tokens: int  # prompt tokens found in the context worker's cache
+    cached_tokens: int  # prompt tokens found in the cache of the worker that read the prompt
     output_tokens: int  # of all the sequences, or of the beams that are returned
     kv_bytes_moved: int
     context_worker: str
     generation_worker: str  # empty if the context phase was all there was
+
+
+@dataclass(frozen=True, kw_only=True)
+class Timings:
+    """A request's way so far, in milliseconds since it arrived. What has not happened is None."""
+
+    arrival_time: float  # in seconds since 1970
+    first_scheduled_ms: float | None = None  # it got blocks and a place in a batch
+    first_token_ms: float | None = None
+    transfer_start_ms: float | None = None
+    transfer_end_ms: float | None = None
+    last_token_ms: float | None = None
+    allocated_blocks: int = 0  # taken for it, on all workers together
+    reused_blocks: int = 0  # of the prompt, where that was read
+    missed_blocks: int = 0  # the rest of the prompt's
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -86,6 +101,7 @@ class Result:
     stop_reason: str | list[int] | None = None  # with STOP_WORDS: the string or the token IDs that matched
     context_phase_params: ContextPhaseParams | None = None
     usage: Usage | None = None  # in final results
+    timings: Timings | None = None  # likewise, with `return_timings`
 
     sequence_index: int = 0
     is_sequence_final: bool = False  # this sequence's last response in the phase

@@ -93,14 +93,14 @@ def running(command: str) -> Iterator[Server]:
 
 
 def get_json(url: str) -> Any:
-    return json.loads(_get(url))
+    return json.loads(get_bytes(url))
 
 
 def workers(url: str) -> list[dict[str, Any]]:
     return get_json(f"{url}/v1/cluster")["workers"]
 
 
-def _get(url: str) -> bytes:
+def get_bytes(url: str) -> bytes:
     without_proxies = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     try:
         with without_proxies.open(url, timeout=GET_TIMEOUT_SECONDS) as reply:
@@ -116,7 +116,7 @@ def _wait_until_ready(server: Server) -> str | None:
         if server.process.poll() is not None:
             return f"exited with status {server.process.returncode}"
         with suppress(BenchmarkError):
-            _get(f"{server.url}/health")
+            get_bytes(f"{server.url}/health")
             return None
         time.sleep(POLL_SECONDS)
     return f"was not ready after {READY_TIMEOUT_SECONDS} s"

@@ -46,7 +46,8 @@ class ContextRole:
     def announce_allocated(self) -> None:
         """After a step is planned: names the prompts that got their blocks, and that it does not finish."""
         if self._unallocated:
-            for request in filter(self._unallocated.__contains__, self._scheduler.running):
+            allocated = filter(self._unallocated.__contains__, self._scheduler.running)
+            for request in filter(self._scheduler.is_settled, allocated):  # or a pull could overtake an onboarding
                 self._unallocated.remove(request)
                 if request.num_unscheduled:
                     self._emit(Allocated(request.key))

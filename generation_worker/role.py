@@ -138,24 +138,22 @@ class GenerationRole:
         if peer in self.ledgers and (receiving := _stop_receiving(self.ledgers[peer], key)):
             self._end_transfer(receiving.request, min(receiving.landed))
 
-    def give_up_stalled(self, timeout_s: float) -> list[str]:
-        """Gives the sources that have stalled. Their links stay, since it may be the orchestrator that was slow."""
+    def give_up_stalled(self, timeout_s: float) -> list[tuple[str, RequestKey]]:
+        """Gives each one's source and key. The links stay, since it may be the orchestrator that was slow."""
         waited_for = [peer for peer in self.ledgers if self._is_owed_kv_by(peer)]
         stalled = [peer for peer in waited_for if self._clock() - self._last_progress[peer] > timeout_s]
-        for peer in stalled:
-            self._give_up_all(peer)
-        return stalled
+        given_up = [(peer, key) for peer in stalled for key in self.ledgers[peer].jobs]
+        for peer, key in given_up:
+            self.compute_locally(peer, key)
+        return given_up
 
     def close_link(self, peer: str) -> None:
         if ledger := self.ledgers.get(peer):
             ledger.link.close()
-            self._give_up_all(peer)
+            for key in list(ledger.jobs):
+                self.compute_locally(peer, key)
             del self.ledgers[peer]
             self._last_progress.pop(peer, None)
-
-    def _give_up_all(self, peer: str) -> None:
-        for key in list(self.ledgers[peer].jobs):
-            self.compute_locally(peer, key)
 
     def _is_owed_kv_by(self, peer: str) -> bool:
         """Before its first token a prompt waits for compute, which may be slow but cannot be blocked."""

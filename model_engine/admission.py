@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable
 
+from model_engine.activity import Activity
+from model_engine.batch_limits import BatchLimits
 from model_engine.capacity import Capacity
 from model_engine.holds import Holds
 from model_engine.kv_cache.manager import KvCacheManager
@@ -23,9 +25,8 @@ class Admission:
     back-pressure from a full generation pool.
     """
 
-    def __init__(self, cache: KvCacheManager, capacity: Capacity, max_batch_size: int, max_num_tokens: int) -> None:
-        self._cache, self._capacity, self._max_batch_size = cache, capacity, max_batch_size
-        self._max_decodes = min(max_batch_size, max_num_tokens)
+    def __init__(self, cache: KvCacheManager, capacity: Capacity, limits: BatchLimits, activity: Activity) -> None:
+        self._cache, self._capacity, self._limits, self._activity = cache, capacity, limits, activity
         self._queue, self._holds = WaitingQueue(), Holds()
         self._turns, self._passing_turns = Turns(), Turns()
         self._active: dict[EngineRequest, int] = {}  # with their places in the batch, one for each live sequence
@@ -35,7 +36,16 @@ class Admission:
         self._refused: set[Kinds] = set()  # there is no use in trying these again until something changes
         self._batch_has_begun = False
 
+    @property
+    def num_queued(self) -> int:
+        return len(self._queue)
+
+    @property
+    def num_owners(self) -> int:
+        return len(self._owners)
+
     def enqueue(self, request: EngineRequest, kind: Kind) -> None:
+        self._activity.on_queued(request)
         self._queue.add(request, kind)
         self.reconsider()
 
@@ -54,6 +64,7 @@ class Admission:
             self._batch_has_begun = False
         self._take_places(request)
         self._owners.add(request)
+        self._activity.on_admitted(request)
         self.reconsider()
         return request, kind
 
@@ -108,10 +119,10 @@ class Admission:
     def _has_place(self) -> bool:
         if self._capacity.admits_together and self._batch_has_begun and self._active:
             return False
-        return self._num_places < self._max_batch_size
+        return self._num_places < self._limits.batch_size
 
     def _room_to_hold(self, line: Line) -> float:
-        return self._max_batch_size - self._holds.num_awaited_by[line] if line else math.inf
+        return self._limits.max_batch_size - self._holds.num_awaited_by[line] if line else math.inf
 
     def _allocate_next(self, kinds: Kinds, max_length: int | None) -> EngineRequest | None:
         lines = {line for line in self._queue.lines() if self._room_to_hold(line) > 0}
@@ -134,14 +145,15 @@ class Admission:
 
         So it begins at the latest when the requests that were there before them have gone.
         """
-        if self._num_places + 1 >= self._max_decodes:
+        max_decodes = min(self._limits.batch_size, self._limits.num_tokens)
+        if self._num_places + 1 >= max_decodes:
             return None
         if self._room_to_hold(first.awaited_by) <= len(self._active) + 1:
             lines = lines - {first.awaited_by}
         claim = self._capacity.claim
         while passer := self._queue.first(self._passing_turns.order(lines), kinds, lines, max_length):
             leaves_blocks = sum(map(claim, (first, passer, *self._passers))) <= self._cache.num_blocks
-            if leaves_blocks and self._num_places + passer.task.width < self._max_decodes and self._allocate(passer):
+            if leaves_blocks and self._num_places + passer.task.width < max_decodes and self._allocate(passer):
                 self._passing_turns.advance(lines)
                 self._passers.add(passer)
                 return passer

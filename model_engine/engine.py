@@ -1,5 +1,6 @@
 """Builds an engine in two stages: the model first, then a pool in the memory that is left."""
 
+import time
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -8,9 +9,11 @@ from typing import TYPE_CHECKING
 import psutil
 import torch
 
-from baton.config import CapacityPolicy, KvCacheConfig
+from baton.config import KvCacheConfig, SchedulerConfig
 from baton.errors import ConfigError
+from baton.messages import Memory
 from model_engine.kernels.select import kernels_for
+from model_engine.kv_cache.host_tensors import count_host_blocks
 from model_engine.kv_cache.manager import KvCacheManager
 from model_engine.kv_cache.tensors import KvLayout, KvTensors
 from model_engine.models.decoder import Decoder
@@ -38,7 +41,7 @@ class EngineSettings:
     max_batch_size: int
     max_num_tokens: int
     kv_cache: KvCacheConfig
-    capacity_policy: CapacityPolicy = "MAX_UTILIZATION"
+    scheduler: SchedulerConfig = field(default_factory=SchedulerConfig)
     vocabulary: Vocabulary | None = None  # without one, it follows no grammar
     post_processors: dict[str, str] = field(default_factory=dict)
     batched_post_processors: dict[str, str] = field(default_factory=dict)
@@ -72,6 +75,10 @@ class LoadedModel:
             return "host", psutil.virtual_memory().available
         return str(torch.cuda.get_device_properties(self.device).uuid), torch.cuda.mem_get_info(self.device)[0]
 
+    def memory_in_use(self) -> Memory:
+        on_gpu = torch.cuda.memory_reserved(self.device) if self.device.type == "cuda" else 0
+        return Memory(psutil.Process().memory_info().rss, on_gpu)
+
     def build_engine(self, free_bytes: int) -> tuple[Scheduler, "Runner | CudaRunner"]:
         """`free_bytes` is this engine's part of the free memory."""
         settings, config = self._settings, self._settings.kv_cache
@@ -83,13 +90,20 @@ class LoadedModel:
                 f"no memory is left for KV blocks: {free_bytes >> 20} MiB are free after the weights, "
                 f"and free_gpu_memory_fraction is {config.free_gpu_memory_fraction}"
             )
-        num_groups = len(settings.spec.layer_groups)
-        cache = KvCacheManager(num_blocks, config.tokens_per_block, config.enable_block_reuse, num_groups)
+        cache = KvCacheManager(
+            num_blocks,
+            config.tokens_per_block,
+            config.enable_block_reuse,
+            num_groups=len(settings.spec.layer_groups),
+            num_host_blocks=count_host_blocks(config.host_cache_size, self.layout),
+            offload_min_priority=config.secondary_offload_min_priority,
+            clock=time.monotonic,
+        )
         del self._stand_in
         torch.cuda.empty_cache()
         runner = self._cpu_runner(num_blocks) if self.device.type == "cpu" else self._cuda_runner(num_blocks)
         limits = settings.max_batch_size, settings.max_num_tokens
-        return Scheduler(cache, *limits, runner.steps_ahead > 0, settings.capacity_policy, self.guides), runner
+        return Scheduler(cache, *limits, runner.steps_ahead > 0, settings.scheduler, self.guides), runner
 
     def _checked_cuda_runner(self) -> "CudaRunner":
         from model_engine import cuda_self_check

@@ -4,8 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from baton.messages import BeamScores, RequestKey, Task
-from model_engine.kv_cache.prefix_index import BlockHash
+from baton.messages import BeamScores, BlockHash, RequestKey, Task
 from model_engine.step_plan import Candidate
 
 
@@ -35,6 +34,8 @@ class Sequence:
     block_tables: list[list[int]] = field(default_factory=list)  # one for each cache group
     block_hashes: list[BlockHash] = field(default_factory=list)
     borrowed: list[int] | None = None  # after a fork: each group's partly filled block, until a step has copied it
+    awaited_copy: int = 0  # the ticket of the last copy between the host and any of its blocks
+    num_new_blocks: int = 0  # taken, and not yet reported
     score: float = 0.0  # of a beam
     candidates: list[Candidate] | None = None  # of a beam that waits for the others to have theirs
 
@@ -65,6 +66,8 @@ class EngineRequest:
         self.continue_from(outputs)
         self.guide: Guide | None = None
         self.cached_tokens = len(task.prompt)  # lowered at each allocation, to what never had to be computed
+        self.num_prefilled = 0  # prompt tokens that were computed for it here
+        self.queued_at = 0.0
         self.steps_in_flight = 0
         self.num_pins = 0  # transfers that read its blocks
         self.ended = False
@@ -106,10 +109,7 @@ class EngineRequest:
 
     @property
     def scores_prompt(self) -> bool:
-        """Whether it needs the logits of every prompt token, and so can use no cached block."""
-        output = self.task.output
-        wants_them = output is not None and (output.prompt_log_probs is not None or output.context_logits)
-        return wants_them and not self.sequences[0].num_outputs
+        return self.task.scores_prompt and not self.sequences[0].num_outputs
 
     @property
     def num_tokens(self) -> int:

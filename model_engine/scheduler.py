@@ -4,20 +4,23 @@ from collections import deque
 from collections.abc import Callable, Collection
 from typing import cast
 
-from baton.config import CapacityPolicy
-from baton.messages import Failed, Output, PromptScores
+from baton.config import SchedulerConfig
+from baton.messages import Failed, Output, PromptScores, RequestCounts
+from model_engine.activity import Activity
 from model_engine.admission import ANY, LOCAL, REMOTE, Admission
+from model_engine.batch_limits import BatchLimits
 from model_engine.capacity import POLICIES
 from model_engine.chunking import take_chunk
 from model_engine.kv_cache.manager import KvCacheManager
 from model_engine.progress import Progress
 from model_engine.request import EngineRequest, Guide, Sequence
 from model_engine.sampling.rules import can_look_ahead
-from model_engine.step_budget import PromptShares
+from model_engine.step_budget import CHUNKING_POLICIES
 from model_engine.step_plan import Chunk, Outcome, Scores, StepPlan
 from model_engine.waiting_queue import Kind, by_age, by_priority
 
 _Work = tuple[EngineRequest, Sequence, Chunk]
+_DEFAULT_CONFIG = SchedulerConfig()
 
 
 class Scheduler:
@@ -34,16 +37,20 @@ class Scheduler:
         max_batch_size: int,
         max_num_tokens: int,
         looks_ahead: bool = False,
-        capacity_policy: CapacityPolicy = "MAX_UTILIZATION",
+        config: SchedulerConfig = _DEFAULT_CONFIG,
         new_guide: Callable[[EngineRequest, str], Guide] | None = None,
     ) -> None:
         self.cache = cache
         self.prefill_tokens = 0
         self.running: list[EngineRequest] = []  # in the order that they began
-        self._max_num_tokens = max_num_tokens
+        pool_tokens = cache.num_blocks * cache.tokens_per_block
+        self.limits = BatchLimits(max_batch_size, max_num_tokens, pool_tokens, config.dynamic_batch_config)
+        self.activity = Activity(cache)
+        self._reserved: list[EngineRequest] = []  # they have blocks, but a link may not write to those yet
         self._looks_ahead = looks_ahead
-        self._capacity = POLICIES[capacity_policy](cache)
-        self._admission = Admission(cache, self._capacity, max_batch_size, max_num_tokens)
+        self._capacity = POLICIES[config.capacity_scheduler_policy](cache)
+        self._chunking = CHUNKING_POLICIES[config.context_chunking_policy]
+        self._admission = Admission(cache, self._capacity, self.limits, self.activity)
         self._progress, self._new_guide = Progress(cache), new_guide
         self._in_flight: deque[list[_Work]] = deque()
 
@@ -59,11 +66,21 @@ class Scheduler:
 
     def reserve_waiting(self) -> list[EngineRequest]:
         """The requests for remote KV that get blocks and a place in the batch now. They need no step for that."""
-        reserved: list[EngineRequest] = []
         while admitted := self._admission.admit(ANY if self._capacity.admits_together else REMOTE):
             request, kind = admitted
-            (reserved if kind is Kind.REMOTE else self.running).append(request)
-        return reserved
+            (self._reserved if kind is Kind.REMOTE else self.running).append(request)
+        settled = list(filter(self.is_settled, self._reserved))
+        self._reserved = [request for request in self._reserved if request not in settled]
+        return settled
+
+    def is_settled(self, request: EngineRequest) -> bool:
+        """Whether no copy to or from the host still involves its blocks. The other requests go on meanwhile."""
+        return not self.cache.copies.is_busy or all(map(self.cache.is_settled, request.sequences))
+
+    def count_requests(self) -> RequestCounts:
+        context = sum([each.sequences[0].num_computed + 1 < len(each.sequences[0].token_ids) for each in self.running])
+        in_transfer = self._admission.num_owners - len(self.running)
+        return RequestCounts(self._admission.num_queued, context, in_transfer, len(self.running) - context)
 
     def start_reserved(self, request: EngineRequest, num_landed: int) -> None:
         """The first `num_landed` tokens have their KV. Whatever is missing gets computed."""
@@ -99,9 +116,12 @@ class Scheduler:
 
     def end(self, request: EngineRequest) -> None:
         """Forgets a request, whatever its state."""
+        if not request.ended:
+            self.limits.learn_from(request)
         request.ended = True
-        if request in self.running:
-            self.running.remove(request)
+        for requests in (self.running, self._reserved):
+            if request in requests:
+                requests.remove(request)
         self._admission.withdraw(request)
         if request.steps_in_flight == 0 and request.num_pins == 0:
             self._admission.free(request)
@@ -112,15 +132,16 @@ class Scheduler:
         decodes: list[EngineRequest] = []
         prompts: list[EngineRequest] = []
         for request in self._make_room():
-            if request.is_ready:
+            if request.is_ready and self.is_settled(request):
                 (prompts if request.num_unscheduled > len(request.sequences) else decodes).append(request)
         being_drawn = self._being_drawn()
         work: list[_Work] = []
         # Decodes go first, so that a long prompt never stalls a stream. But they cannot shut out an earlier prompt.
         kept = int(bool(prompts) and prompts[0] is self.running[0])
-        budget = kept + self._plan(decodes, self._max_num_tokens - kept, being_drawn, work)
-        for prompt, share in PromptShares(prompts, self._admit).divide(budget).items():
+        budget = kept + self._plan(decodes, self.limits.num_tokens - kept, being_drawn, work)
+        for prompt, share in self._chunking(prompts, self._admit).divide(budget).items():
             self._plan([prompt], share, {}, work)
+        self.activity.count_growth(self.running)
         if not work:
             return None
         self._admission.note_step()
@@ -138,7 +159,9 @@ class Scheduler:
             drawn = [next(unread) for _ in chunk.draws]
             end = min(chunk.start + len(chunk.token_ids), len(sequence.token_ids))  # a cancel drops a carried token
             if chunk.start < len(request.task.prompt):
-                self.prefill_tokens += min(end, len(request.task.prompt)) - chunk.start
+                position = min(end, len(request.task.prompt))
+                self.prefill_tokens += position - chunk.start
+                self.activity.on_prefilled(request, position)
             self.cache.mark_computed(sequence, end)
             request.steps_in_flight -= 1
             if None in drawn:
@@ -163,11 +186,17 @@ class Scheduler:
 
     def _admit(self, max_length: int | None = None) -> EngineRequest | None:
         """Gives the first one that can be planned at once."""
-        while admitted := self._admission.admit(LOCAL, max_length):
+        while not self._awaits_a_full_step() and (admitted := self._admission.admit(LOCAL, max_length)):
             self.running.append(admitted[0])
-            if admitted[0].is_ready:
+            if admitted[0].is_ready and self.is_settled(admitted[0]):
                 return admitted[0]
         return None
+
+    def _awaits_a_full_step(self) -> bool:
+        """If more began now, they would miss the prefixes that those which wait for a copy are about to compute."""
+        if self._capacity.admits_together or not self.cache.copies.is_busy:
+            return False
+        return sum(each.num_unscheduled for each in self.running if not self.is_settled(each)) >= self.limits.num_tokens
 
     def _plan(
         self, requests: list[EngineRequest], budget: int, being_drawn: dict[Sequence, int], work: list[_Work]
@@ -177,7 +206,7 @@ class Scheduler:
             for sequence in request.sequences:
                 if budget == 0:
                     return 0
-                if sequence in being_drawn and self.cache.grow(sequence, extra_tokens=1):
+                if sequence in being_drawn and self.cache.grow(sequence, 1) and self.cache.is_settled(sequence):
                     chunk = take_chunk(request, sequence, [0], carried_from=being_drawn[sequence])
                 elif count := min(sequence.num_unscheduled, budget):
                     start = sequence.num_scheduled
@@ -246,4 +275,5 @@ class Scheduler:
         self._admission.withdraw(request)
         self._admission.free(request)
         request.unfork()
+        self.activity.on_paused(request)
         self.add(request)

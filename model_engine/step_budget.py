@@ -2,19 +2,23 @@
 
 from collections.abc import Callable
 
+from baton.config import ChunkingPolicy
 from model_engine.request import EngineRequest
 
 MUCH_SHORTER = 4  # times
+_MIN_EQUAL_SHARE = 16  # tokens, below which no further prompt begins
+
+# Begins a waiting prompt of at most that length. It is called only when there is budget for one.
+Admit = Callable[[int | None], EngineRequest | None]
 
 
-class PromptShares:
-    """First come, first served, except that a prompt which outlasts the step leaves up to half to much shorter ones.
+class FirstComeFirstServed:
+    """In order, except that a prompt which outlasts the step leaves up to half to much shorter ones.
 
     Those share their half by the same rule, so a short prompt waits neither for a long one nor for a middling one.
     """
 
-    def __init__(self, begun: list[EngineRequest], admit: Callable[[int | None], EngineRequest | None]) -> None:
-        """`admit` begins a waiting prompt of at most that length. It is called only when there is budget for one."""
+    def __init__(self, begun: list[EngineRequest], admit: Admit) -> None:
         self._unserved, self._admit = begun, admit
 
     def divide(self, budget: int, max_length: int | None = None) -> dict[EngineRequest, int]:
@@ -33,3 +37,28 @@ class PromptShares:
             if max_length is None or prompt.num_unscheduled <= max_length:
                 return self._unserved.pop(index)
         return self._admit(max_length)
+
+
+class EqualProgress:
+    """All prompts get the same share, and what a short one leaves goes to the others."""
+
+    def __init__(self, begun: list[EngineRequest], admit: Admit) -> None:
+        self._prompts, self._admit = begun, admit
+
+    def divide(self, budget: int) -> dict[EngineRequest, int]:
+        prompts = self._prompts[:budget]
+        taken = sum(min(prompt.num_unscheduled, _MIN_EQUAL_SHARE) for prompt in prompts)
+        while taken < budget and (prompt := self._admit(None)):
+            prompts.append(prompt)
+            taken += min(prompt.num_unscheduled, _MIN_EQUAL_SHARE)
+        shares: dict[EngineRequest, int] = {}
+        for prompt in sorted(prompts, key=lambda each: each.num_unscheduled):
+            shares[prompt] = min(prompt.num_unscheduled, budget // (len(prompts) - len(shares)))
+            budget -= shares[prompt]
+        return shares
+
+
+CHUNKING_POLICIES: dict[ChunkingPolicy, type[FirstComeFirstServed | EqualProgress]] = {
+    "FIRST_COME_FIRST_SERVED": FirstComeFirstServed,
+    "EQUAL_PROGRESS": EqualProgress,
+}

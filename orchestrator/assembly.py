@@ -9,6 +9,7 @@ from baton.messages import Command, Started
 from orchestrator.intake.intake import Intake
 from orchestrator.intake.limits import Limits
 from orchestrator.model_files import ModelFiles
+from orchestrator.monitoring.recorder import Trace
 from orchestrator.requests.dispatcher import Dispatcher
 from orchestrator.requests.workers import WorkerRecord
 from orchestrator.service import Service
@@ -18,10 +19,15 @@ log = logging.getLogger("baton")
 
 
 def build_service(
-    config: ClusterConfig, model: ModelFiles, started: Sequence[Started], send: Callable[[str, list[Command]], None]
+    config: ClusterConfig,
+    model: ModelFiles,
+    started: Sequence[Started],
+    send: Callable[[str, list[Command]], None],
+    trace: Trace | None = None,
 ) -> Service:
     records = [WorkerRecord(name, role, each) for (name, role, _), each in zip(config.workers(), started, strict=True)]
     dispatcher = Dispatcher(config, records, _global_ids(), time.monotonic)
+    dispatcher.recorder.trace = trace
     return Service(config, build_intake(config, model, records), dispatcher, send)
 
 
@@ -33,6 +39,7 @@ def build_intake(config: ClusterConfig, model: ModelFiles, records: Sequence[Wor
         generators=[record.process for record in records if record.role.generates],
         max_beam_width=min(worker.max_beam_width for _, _, worker in config.workers()),
         post_processors=frozenset(config.logits_post_processors | config.batched_logits_post_processors),
+        block_sizes=frozenset(record.process.tokens_per_block for record in records),
     )
     return Intake(
         tokenizer=model.tokenizer,

@@ -11,8 +11,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from baton.config import ClusterConfig
+from baton.errors import ConfigError
 from orchestrator.garbage import lighter_collections
 from orchestrator.model_source import ModelSource
+from orchestrator.monitoring.recorder import Trace
 from orchestrator.service import Service
 from orchestrator.supervision.ray_session import ray_session
 
@@ -56,6 +58,7 @@ class LoopThread:
 
 def launch(config: ClusterConfig, ray_address: str | None, cleanup: ExitStack) -> tuple[Service, LoopThread]:
     """All that it starts is added to `cleanup`. The checks come in order of cost, so a mistake is reported early."""
+    trace = _start_tracing(config, cleanup)
     log.info("Reading %s", config.model)
     source = ModelSource(config)
     log.info("Connecting to Ray")
@@ -86,11 +89,23 @@ def launch(config: ClusterConfig, ray_address: str | None, cleanup: ExitStack) -
         settings, partial(RayWorker, hardware=hardware, embedded=ray_session.is_embedded, timeout_s=timeout_s)
     )
     cleanup.callback(lambda: loop.run(supervisor.stop()))
-    service = build_service(config, model, loop.run(supervisor.start()), supervisor.send)
+    service = build_service(config, model, loop.run(supervisor.start()), supervisor.send, trace)
     cleanup.enter_context(lighter_collections())  # again, for all that has been made since
     loop.run(supervisor.supervise(service))
     log_promise(settings, service, model)
     return service, loop
+
+
+def _start_tracing(config: ClusterConfig, cleanup: ExitStack) -> Trace | None:
+    if config.otlp_traces_endpoint is None:
+        return None
+    try:
+        from orchestrator.monitoring.traces import Tracer
+    except ModuleNotFoundError as error:
+        raise ConfigError(f"otlp_traces_endpoint needs the extra baton-serve[otel]: {error}") from error
+    tracer = Tracer(config.otlp_traces_endpoint, config.served_model_name or config.model)
+    cleanup.callback(tracer.close)
+    return tracer.trace
 
 
 def _read_model(source: ModelSource, reading: "Future[ModelFiles]") -> None:

@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,13 +16,18 @@ from baton.request import Request, RequestType
 from baton.response import Response
 from orchestrator.intake.intake import Intake
 from orchestrator.intake.reception import Reception
+from orchestrator.monitoring.monitor import Monitor
 from orchestrator.requests.dispatcher import Dispatcher
 from orchestrator.requests.mailbox import Mailbox
+from orchestrator.requests.timeline import Arrival
 from orchestrator.requests.workers import State
 
 _CHECK_INTERVAL_S = 0.25
 _SHORTEST_CHECK_INTERVAL_S = 0.003  # a check looks at every request
 _DRAIN_POLL_S = 0.05
+_TRACE_PARENT_CHARS = 55
+
+trace_parent: ContextVar[str] = ContextVar("trace_parent", default="")  # the header of the call that is being served
 
 
 @dataclass(frozen=True)
@@ -45,6 +51,7 @@ class Service:
         self.max_queue_size = config.max_queue_size
         self.max_seq_len = intake.limits.max_seq_len
         self.token_bytes = intake.token_bytes
+        self.monitor = Monitor(config, dispatcher, self.model_name)
         self.is_live = True  # until something breaks that only a restart can mend
         self._reception, self._dispatcher, self._send = Reception(intake), dispatcher, send
         self._mailboxes: dict[int, Mailbox] = {}  # by global ID, while a phase is running
@@ -102,6 +109,7 @@ class Service:
         batch: bool = False,
     ) -> list[int]:
         """Starts all the requests or none."""
+        arrival = Arrival(time.monotonic(), time.time(), trace_parent.get()[:_TRACE_PARENT_CHARS])
         if num_new := sum(each.type is not RequestType.GENERATION_ONLY for each in requests):
             self.require_room(num_new)
         self._num_entering += num_new
@@ -109,7 +117,7 @@ class Service:
             entries = await self._reception.admit(requests)
         finally:
             self._num_entering -= num_new
-        tickets = self._dispatcher.submit(entries, owner, worker, batch)
+        tickets = self._dispatcher.submit(entries, owner, worker, batch, arrival)
         if self._dispatcher.next_deadline < self._next_check_at:
             self._has_earlier_deadline.set()
         for ticket in tickets:

@@ -4,13 +4,15 @@ import logging
 from collections.abc import Callable
 
 from baton import messages
-from baton.messages import Command, Event, Report, WorkerStats
+from baton.messages import Command, Event, Iteration, Memory, Report, RequestCounts, WorkerStats
 from context_worker.role import ContextRole
 from generation_worker.role import GenerationRole
 from kv_transfer.plan import TransferPlanner
+from model_engine.kv_cache.copies import BlockCopy
 from model_engine.scheduler import Scheduler
 from model_engine.step_plan import Outcome, StepPlan
 from worker_process.links import LinkTable
+from worker_process.step_timer import StepTimer
 
 log = logging.getLogger("baton")
 
@@ -26,7 +28,9 @@ class WorkerCore:
         clock: Callable[[], float],
         lease_s: float,
         transfer_timeout_s: float,
+        times_steps: bool = True,
     ) -> None:
+        self.memory = Memory()
         self._events: list[Event] = []
         self.context = ContextRole(name, scheduler, planner, self._events.append, clock, lease_s)
         self.generation = GenerationRole(name, scheduler, planner, self._events.append, clock)
@@ -34,6 +38,8 @@ class WorkerCore:
         self._scheduler = scheduler
         self._transfer_timeout_s = transfer_timeout_s
         self._steps = 0
+        self._timer = StepTimer(scheduler, clock) if times_steps else None
+        self._iteration: Iteration | None = None
 
     def acknowledge(self, commands: list[Command]) -> None:
         """The report that follows must be on its way before the commands are handled."""
@@ -54,6 +60,8 @@ class WorkerCore:
             case messages.Cancel(key):
                 self.context.cancel(key)
                 self.generation.cancel(key)
+            case messages.ListBlocks():
+                self._scheduler.cache.list_blocks()
             case messages.OpenLink() | messages.JoinLink():
                 self.links.expect(command.link)
             case messages.CloseLink():
@@ -71,13 +79,17 @@ class WorkerCore:
     def schedule(self) -> StepPlan | None:
         self.generation.reserve_queued()
         plan = self._scheduler.schedule()
+        self._events += self._scheduler.activity.take_notes()
         self.context.announce_allocated()
+        if plan and self._timer:
+            self._timer.on_launch(plan)
         if plan and not all(chunk.draw for chunk in plan.chunks):
             self.generation.announce_catching_up()
         return plan
 
     def apply(self, outcomes: list[Outcome]) -> None:
         self._steps += 1
+        self._iteration = self._timer.on_end() if self._timer else None
         for output in self._scheduler.apply(outcomes):
             self._events.append(output)  # before any offer, so that a stop string can still call the transfer off
             if not isinstance(output, messages.PromptScores):
@@ -85,25 +97,42 @@ class WorkerCore:
                 self.generation.on_output(output)
         self.context.offer_computed()
 
+    def take_copies(self) -> list[BlockCopy]:
+        """After any change, on a worker with a host tier. `on_copied` must follow each of them."""
+        return self._scheduler.cache.take_copies()
+
+    def on_copied(self) -> None:
+        self._scheduler.cache.copies.num_done += 1
+        self.generation.reserve_queued()
+
     def check_deadlines(self) -> None:
         self.context.expire_leases()
-        for peer in self.generation.give_up_stalled(self._transfer_timeout_s):
-            log.warning("No KV came from %s for %g s, so its prompts are computed here", peer, self._transfer_timeout_s)
+        self._scheduler.cache.expire_retention()
+        for peer, key in self.generation.give_up_stalled(timeout_s := self._transfer_timeout_s):
+            log.warning(
+                "Request %d: no KV came from %s for %g s, so it is computed here", key.global_id, peer, timeout_s
+            )
 
     @property
     def has_events(self) -> bool:
         return bool(self._events)
 
     def stats(self) -> WorkerStats:
+        cache = self._scheduler.cache
         return WorkerStats(
-            kv_blocks=self._scheduler.cache.counts(),
+            kv_blocks=cache.counts(),
             kv_bytes_sent=self.context.kv_bytes_sent,
             kv_bytes_received=self.generation.kv_bytes_received,
             prefill_tokens=self._scheduler.prefill_tokens,
             steps=self._steps,
+            host_blocks=cache.host_counts(),
+            kv_changes=cache.journal.num_changes,
+            requests=self._scheduler.count_requests() if self._timer else RequestCounts(),
+            memory=self.memory,
         )
 
     def take_report(self) -> Report:
-        events = self._events.copy()
+        events, iteration = [*self._scheduler.activity.take_notes(), *self._events], self._iteration
         self._events.clear()
-        return Report(events, self.stats())
+        self._iteration = None
+        return Report(events, self.stats(), self._scheduler.cache.journal.take(), iteration)

@@ -6,10 +6,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from baton.messages import Command, JoinLink, LinkName, OpenLink, Report, WorkerStats
+from baton.messages import Command, JoinLink, LinkName, Memory, OpenLink, Report, WorkerStats
 from kv_transfer.link import BlockStore, Link
 from kv_transfer.transport import TransportError
 from model_engine.step_plan import StepRunner
+from worker_process.copier import Copier
 from worker_process.core import WorkerCore
 from worker_process.link_maker import LinkMaker
 
@@ -34,7 +35,10 @@ class WorkerLoop:
         link_maker: LinkMaker,
         links: dict[LinkName, Link],
         step_timeout_s: float,
+        copier: Copier | None = None,
+        measure_memory: Callable[[], Memory] = Memory,
     ) -> None:
+        self._copier, self._measure_memory = copier, measure_memory
         self._core, self._runner, self._kv, self._link_maker = core, runner, kv, link_maker
         self._step_timeout_s = step_timeout_s
         self._lock = threading.Lock()
@@ -45,6 +49,8 @@ class WorkerLoop:
         self._heartbeats_in_step = 0  # not a clock, which would also count time that the process spent suspended
         self._steps_in_flight = 0
         self._end: Exception | None = None
+        if copier:
+            copier.start(partial(self._change, core.on_copied), self.fail)
         for name, link in links.items():
             core.links.expect(name)
             self._adopt(name, link)
@@ -61,6 +67,7 @@ class WorkerLoop:
             while not self._end:
                 if self._heartbeats_in_step * HEARTBEAT_S > self._step_timeout_s:
                     raise TimeoutError(f"a step took over {self._step_timeout_s:g} s (step_timeout_seconds)")
+                self._core.memory = self._measure_memory()
                 self._publish_news(is_heartbeat=True)
                 self._has_ended.wait(HEARTBEAT_S)
                 self._heartbeats_in_step += 1
@@ -79,6 +86,8 @@ class WorkerLoop:
     def stop(self) -> None:
         self.fail(RuntimeError("the worker was stopped"))
         self._thread.join()
+        if self._copier:
+            self._copier.stop()
         self._change(self._core.links.close_all)
 
     def _handle(self, commands: list[Command]) -> None:
@@ -114,13 +123,19 @@ class WorkerLoop:
     def _change(self, change: Callable[..., None], *arguments: Any) -> None:
         with self._lock:
             change(*arguments)
+            self._post_copies()
             self._publish_news()
             self._may_have_work.notify()
+
+    def _post_copies(self) -> None:
+        if self._copier:
+            for copy in self._core.take_copies():
+                self._copier.post(copy)
 
     def _publish_news(self, is_heartbeat: bool = False) -> None:
         if self._publish:
             report = self._core.take_report()
-            if is_heartbeat or report.events or report.stats != self._published:
+            if is_heartbeat or report.has_news_after(self._published):
                 self._published = report.stats
                 self._publish(report)
 
@@ -137,6 +152,7 @@ class WorkerLoop:
             self._heartbeats_in_step = 0
             self._core.check_deadlines()
             plan = self._core.schedule()
+            self._post_copies()
             if self._core.has_events or plan is None:
                 self._publish_news()
             if plan is None and not self._steps_in_flight:

@@ -15,6 +15,8 @@ from kv_transfer.link import Link
 from kv_transfer.plan import TransferPlanner
 from kv_transfer.transport import Transport
 from model_engine.engine import EngineSettings, LoadedModel
+from model_engine.kv_cache.host_tensors import HostTensors
+from worker_process.copier import Copier
 from worker_process.core import WorkerCore
 from worker_process.link_maker import LinkMaker
 from worker_process.loop import Publish, WorkerLoop
@@ -31,6 +33,7 @@ class WorkerSettings:
     lease_s: float
     transfer_timeout_s: float
     step_timeout_s: float
+    times_steps: bool = True
 
 
 class Worker:
@@ -65,13 +68,16 @@ class Worker:
     def start(self, free_bytes: int) -> Started:
         settings = self._settings
         scheduler, runner = self._model.build_engine(free_bytes)
-        core = WorkerCore(
-            settings.name, scheduler, self._planner, time.monotonic, settings.lease_s, settings.transfer_timeout_s
-        )
+        timeouts = settings.lease_s, settings.transfer_timeout_s
+        core = WorkerCore(settings.name, scheduler, self._planner, time.monotonic, *timeouts, settings.times_steps)
+        num_host_blocks = scheduler.cache.pools[0].host.num_slots
+        copier = Copier(HostTensors(runner.kv, num_host_blocks).copy) if num_host_blocks else None
         stats = core.stats()
         pool_tokens = scheduler.cache.pools[0].num_free * scheduler.cache.tokens_per_block
         links, self._links = self._links, {}  # so that a link's staging buffer goes when the link does
-        self._loop = WorkerLoop(core, runner, runner.kv, self._link_maker, links, settings.step_timeout_s)
+        self._loop = WorkerLoop(
+            core, runner, runner.kv, self._link_maker, links, settings.step_timeout_s, copier, self._model.memory_in_use
+        )
         if self._model.guides:
             self._model.guides.on_ready = self._loop.wake
         return Started(
@@ -83,6 +89,7 @@ class Worker:
             stats=stats,
             num_blocks=scheduler.cache.num_blocks,
             tokens_per_block=scheduler.cache.tokens_per_block,
+            reuses_blocks=scheduler.cache.reuses_blocks,
         )
 
     def submit(self, commands: list[Command]) -> None:

@@ -15,6 +15,8 @@ from baton.request import (
     OutputConfig,
     Request,
     RequestType,
+    Retention,
+    RetentionRange,
     SamplingConfig,
     ToolConfig,
 )
@@ -32,6 +34,7 @@ def request_to_proto(request: Request) -> pb.Request:
         "output": vars,
         "guided_decoding": _guidance_to_proto,
         "tools": _tools_to_proto,
+        "retention": lambda retention: vars(retention) | {"ranges": list(map(vars, retention.ranges))},
         "context_phase_params": vars,
         "stop": _listed,
         "bad_strings": _listed,
@@ -55,7 +58,7 @@ def request_to_proto(request: Request) -> pb.Request:
 def request_from_proto(message: pb.Request) -> Request:
     # Millions of them would fit a call, and take a minute to convert.
     lists = {name: len(getattr(message, name)) for name in ("messages", "stop_words", "bad_words")}
-    lists |= {"tools": len(message.tools.tools)}
+    lists |= {"tools": len(message.tools.tools), "retention.ranges": len(message.retention.ranges)}
     for name, length in lists.items():
         if length > MAX_LIST_ENTRIES:
             raise InvalidRequestError(f"{name} has more than {MAX_LIST_ENTRIES} entries")
@@ -72,6 +75,7 @@ def request_from_proto(message: pb.Request) -> Request:
     values["output"] = OutputConfig(**values_of(message.output))
     values["guided_decoding"] = values["guided_decoding"] and _guidance_from_proto(message.guided_decoding)
     values["tools"] = values["tools"] and _tools_from_proto(message.tools)
+    values["retention"] = values["retention"] and _retention_from_proto(message.retention)
     values["priority"] = message.priority if message.HasField("priority") else Request.priority
     values["type"] = type_from_proto(message.type)
     values["context_phase_params"] = params_from_proto(message)
@@ -155,6 +159,11 @@ def _tools_from_proto(message: pb.ToolConfig) -> ToolConfig:
     tools = [_json_object(f"tools[{index}]", text) for index, text in enumerate(message.tools)]
     choice = _choice_of("tools.choice", message.choice, _TOOL_CHOICES)
     return replace(ToolConfig(**_without_unset(message)), tools=tools, choice=choice)
+
+
+def _retention_from_proto(message: pb.Retention) -> Retention:
+    ranges = [RetentionRange(**_without_unset(each)) for each in message.ranges]
+    return replace(Retention(**values_of(message)), ranges=ranges)
 
 
 def _struct_from_proto(struct: Message) -> dict[str, Any]:

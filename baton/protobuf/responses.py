@@ -3,7 +3,7 @@
 from typing import Any
 
 from baton.protobuf.fields import params_from_proto, runs_to_proto, values_of
-from baton.response import Beam, FinishReason, Logits, LogProb, Response, Result, ToolCall, Usage
+from baton.response import Beam, FinishReason, Logits, LogProb, Response, Result, Timings, ToolCall, Usage
 from baton.v1 import baton_pb2 as pb
 
 
@@ -19,11 +19,6 @@ def response_from_proto(message: pb.Response) -> Response:
     return Response(**values)
 
 
-def status_from_proto(message: pb.ClusterStatus) -> dict[str, Any]:
-    workers = [values_of(worker) | {"kv_blocks": values_of(worker.kv_blocks)} for worker in message.workers]
-    return values_of(message) | {"workers": workers}
-
-
 def _result_to_proto(result: Result) -> pb.Result:
     stop, params = result.stop_reason, result.context_phase_params
     message = pb.Result(
@@ -35,6 +30,7 @@ def _result_to_proto(result: Result) -> pb.Result:
         stop_word=pb.TokenIds(ids=stop) if isinstance(stop, list) else None,
         context_phase_params=vars(params) if params else None,
         usage=vars(result.usage) if result.usage else None,
+        timings=vars(result.timings) if result.timings else None,
         sequence_index=result.sequence_index,
         is_sequence_final=result.is_sequence_final,
         decoding_iterations=result.decoding_iterations,
@@ -64,6 +60,7 @@ def _result_from_proto(message: pb.Result) -> Result:
         stop_reason=message.stop_string or list(message.stop_word.ids) or None,
         context_phase_params=params_from_proto(message),
         usage=Usage(**values_of(message.usage)) if message.HasField("usage") else None,
+        timings=Timings(**values_of(message.timings)) if message.HasField("timings") else None,
         sequence_index=message.sequence_index,
         is_sequence_final=message.is_sequence_final,
         decoding_iterations=message.decoding_iterations,

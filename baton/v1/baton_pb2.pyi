@@ -168,6 +168,27 @@ class SamplingConfig(_message.Message):
     early_stopping: EarlyStopping
     def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., seed: _Optional[int] = ..., min_tokens: _Optional[int] = ..., repetition_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., no_repeat_ngram_size: _Optional[int] = ..., top_p_decay: _Optional[float] = ..., top_p_min: _Optional[float] = ..., top_p_reset_id: _Optional[int] = ..., num_return_sequences: _Optional[int] = ..., beam_width: _Optional[int] = ..., length_penalty: _Optional[float] = ..., beam_search_diversity_rate: _Optional[float] = ..., early_stopping: _Optional[_Union[EarlyStopping, str]] = ...) -> None: ...
 
+class Retention(_message.Message):
+    __slots__ = ("ranges", "generated_priority", "generated_duration_ms")
+    class Range(_message.Message):
+        __slots__ = ("start", "end", "priority", "duration_ms")
+        START_FIELD_NUMBER: _ClassVar[int]
+        END_FIELD_NUMBER: _ClassVar[int]
+        PRIORITY_FIELD_NUMBER: _ClassVar[int]
+        DURATION_MS_FIELD_NUMBER: _ClassVar[int]
+        start: int
+        end: int
+        priority: int
+        duration_ms: float
+        def __init__(self, start: _Optional[int] = ..., end: _Optional[int] = ..., priority: _Optional[int] = ..., duration_ms: _Optional[float] = ...) -> None: ...
+    RANGES_FIELD_NUMBER: _ClassVar[int]
+    GENERATED_PRIORITY_FIELD_NUMBER: _ClassVar[int]
+    GENERATED_DURATION_MS_FIELD_NUMBER: _ClassVar[int]
+    ranges: _containers.RepeatedCompositeFieldContainer[Retention.Range]
+    generated_priority: int
+    generated_duration_ms: float
+    def __init__(self, ranges: _Optional[_Iterable[_Union[Retention.Range, _Mapping]]] = ..., generated_priority: _Optional[int] = ..., generated_duration_ms: _Optional[float] = ...) -> None: ...
+
 class ContextPhaseParams(_message.Message):
     __slots__ = ("global_id", "first_tokens", "opaque_state")
     GLOBAL_ID_FIELD_NUMBER: _ClassVar[int]
@@ -179,7 +200,7 @@ class ContextPhaseParams(_message.Message):
     def __init__(self, global_id: _Optional[int] = ..., first_tokens: _Optional[_Iterable[int]] = ..., opaque_state: _Optional[bytes] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("input_token_ids", "prompt", "messages", "chat_template_kwargs", "tools", "separate_reasoning", "position_ids", "max_tokens", "sampling", "output", "guided_decoding", "bad_words", "bad_strings", "embedding_bias", "logit_bias", "logits_post_processors", "end_id", "pad_id", "ignore_eos", "stop", "stop_token_ids", "stop_words", "streaming", "return_all_generated_tokens", "include_input_in_output", "client_id", "cache_salt", "priority", "allotted_time_ms", "type", "context_phase_params")
+    __slots__ = ("input_token_ids", "prompt", "messages", "chat_template_kwargs", "tools", "separate_reasoning", "position_ids", "max_tokens", "sampling", "output", "guided_decoding", "bad_words", "bad_strings", "embedding_bias", "logit_bias", "logits_post_processors", "end_id", "pad_id", "ignore_eos", "stop", "stop_token_ids", "stop_words", "streaming", "return_all_generated_tokens", "include_input_in_output", "client_id", "cache_salt", "retention", "return_timings", "priority", "allotted_time_ms", "type", "context_phase_params")
     class LogitBiasEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -214,6 +235,8 @@ class Request(_message.Message):
     INCLUDE_INPUT_IN_OUTPUT_FIELD_NUMBER: _ClassVar[int]
     CLIENT_ID_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
+    RETENTION_FIELD_NUMBER: _ClassVar[int]
+    RETURN_TIMINGS_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     ALLOTTED_TIME_MS_FIELD_NUMBER: _ClassVar[int]
     TYPE_FIELD_NUMBER: _ClassVar[int]
@@ -245,11 +268,13 @@ class Request(_message.Message):
     include_input_in_output: bool
     client_id: int
     cache_salt: str
+    retention: Retention
+    return_timings: bool
     priority: float
     allotted_time_ms: float
     type: RequestType
     context_phase_params: ContextPhaseParams
-    def __init__(self, input_token_ids: _Optional[_Iterable[int]] = ..., prompt: _Optional[str] = ..., messages: _Optional[_Iterable[_Union[ChatMessage, _Mapping]]] = ..., chat_template_kwargs: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., tools: _Optional[_Union[ToolConfig, _Mapping]] = ..., separate_reasoning: bool = ..., position_ids: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., sampling: _Optional[_Union[SamplingConfig, _Mapping]] = ..., output: _Optional[_Union[OutputConfig, _Mapping]] = ..., guided_decoding: _Optional[_Union[GuidedDecoding, _Mapping]] = ..., bad_words: _Optional[_Iterable[_Union[TokenIds, _Mapping]]] = ..., bad_strings: _Optional[_Iterable[str]] = ..., embedding_bias: _Optional[_Iterable[float]] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., logits_post_processors: _Optional[_Iterable[str]] = ..., end_id: _Optional[int] = ..., pad_id: _Optional[int] = ..., ignore_eos: bool = ..., stop: _Optional[_Iterable[str]] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., stop_words: _Optional[_Iterable[_Union[TokenIds, _Mapping]]] = ..., streaming: bool = ..., return_all_generated_tokens: bool = ..., include_input_in_output: bool = ..., client_id: _Optional[int] = ..., cache_salt: _Optional[str] = ..., priority: _Optional[float] = ..., allotted_time_ms: _Optional[float] = ..., type: _Optional[_Union[RequestType, str]] = ..., context_phase_params: _Optional[_Union[ContextPhaseParams, _Mapping]] = ...) -> None: ...
+    def __init__(self, input_token_ids: _Optional[_Iterable[int]] = ..., prompt: _Optional[str] = ..., messages: _Optional[_Iterable[_Union[ChatMessage, _Mapping]]] = ..., chat_template_kwargs: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., tools: _Optional[_Union[ToolConfig, _Mapping]] = ..., separate_reasoning: bool = ..., position_ids: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., sampling: _Optional[_Union[SamplingConfig, _Mapping]] = ..., output: _Optional[_Union[OutputConfig, _Mapping]] = ..., guided_decoding: _Optional[_Union[GuidedDecoding, _Mapping]] = ..., bad_words: _Optional[_Iterable[_Union[TokenIds, _Mapping]]] = ..., bad_strings: _Optional[_Iterable[str]] = ..., embedding_bias: _Optional[_Iterable[float]] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., logits_post_processors: _Optional[_Iterable[str]] = ..., end_id: _Optional[int] = ..., pad_id: _Optional[int] = ..., ignore_eos: bool = ..., stop: _Optional[_Iterable[str]] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., stop_words: _Optional[_Iterable[_Union[TokenIds, _Mapping]]] = ..., streaming: bool = ..., return_all_generated_tokens: bool = ..., include_input_in_output: bool = ..., client_id: _Optional[int] = ..., cache_salt: _Optional[str] = ..., retention: _Optional[_Union[Retention, _Mapping]] = ..., return_timings: bool = ..., priority: _Optional[float] = ..., allotted_time_ms: _Optional[float] = ..., type: _Optional[_Union[RequestType, str]] = ..., context_phase_params: _Optional[_Union[ContextPhaseParams, _Mapping]] = ...) -> None: ...
 
 class Usage(_message.Message):
     __slots__ = ("prompt_tokens", "cached_tokens", "output_tokens", "kv_bytes_moved", "context_worker", "generation_worker")
@@ -266,6 +291,28 @@ class Usage(_message.Message):
     context_worker: str
     generation_worker: str
     def __init__(self, prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., output_tokens: _Optional[int] = ..., kv_bytes_moved: _Optional[int] = ..., context_worker: _Optional[str] = ..., generation_worker: _Optional[str] = ...) -> None: ...
+
+class Timings(_message.Message):
+    __slots__ = ("arrival_time", "first_scheduled_ms", "first_token_ms", "transfer_start_ms", "transfer_end_ms", "last_token_ms", "allocated_blocks", "reused_blocks", "missed_blocks")
+    ARRIVAL_TIME_FIELD_NUMBER: _ClassVar[int]
+    FIRST_SCHEDULED_MS_FIELD_NUMBER: _ClassVar[int]
+    FIRST_TOKEN_MS_FIELD_NUMBER: _ClassVar[int]
+    TRANSFER_START_MS_FIELD_NUMBER: _ClassVar[int]
+    TRANSFER_END_MS_FIELD_NUMBER: _ClassVar[int]
+    LAST_TOKEN_MS_FIELD_NUMBER: _ClassVar[int]
+    ALLOCATED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    REUSED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    MISSED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    arrival_time: float
+    first_scheduled_ms: float
+    first_token_ms: float
+    transfer_start_ms: float
+    transfer_end_ms: float
+    last_token_ms: float
+    allocated_blocks: int
+    reused_blocks: int
+    missed_blocks: int
+    def __init__(self, arrival_time: _Optional[float] = ..., first_scheduled_ms: _Optional[float] = ..., first_token_ms: _Optional[float] = ..., transfer_start_ms: _Optional[float] = ..., transfer_end_ms: _Optional[float] = ..., last_token_ms: _Optional[float] = ..., allocated_blocks: _Optional[int] = ..., reused_blocks: _Optional[int] = ..., missed_blocks: _Optional[int] = ...) -> None: ...
 
 class LogProb(_message.Message):
     __slots__ = ("token_id", "log_prob", "rank", "top_token_ids", "top_log_probs")
@@ -320,7 +367,7 @@ class ToolCall(_message.Message):
     def __init__(self, index: _Optional[int] = ..., id: _Optional[str] = ..., name: _Optional[str] = ..., arguments: _Optional[str] = ...) -> None: ...
 
 class Result(_message.Message):
-    __slots__ = ("output_token_ids", "text", "is_final", "finish_reason", "stop_string", "stop_word", "context_phase_params", "usage", "sequence_index", "is_sequence_final", "decoding_iterations", "beams", "reasoning", "tool_calls", "log_probs", "cum_log_probs", "generation_logits", "prompt_log_probs", "context_logits")
+    __slots__ = ("output_token_ids", "text", "is_final", "finish_reason", "stop_string", "stop_word", "context_phase_params", "usage", "timings", "sequence_index", "is_sequence_final", "decoding_iterations", "beams", "reasoning", "tool_calls", "log_probs", "cum_log_probs", "generation_logits", "prompt_log_probs", "context_logits")
     OUTPUT_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
     IS_FINAL_FIELD_NUMBER: _ClassVar[int]
@@ -329,6 +376,7 @@ class Result(_message.Message):
     STOP_WORD_FIELD_NUMBER: _ClassVar[int]
     CONTEXT_PHASE_PARAMS_FIELD_NUMBER: _ClassVar[int]
     USAGE_FIELD_NUMBER: _ClassVar[int]
+    TIMINGS_FIELD_NUMBER: _ClassVar[int]
     SEQUENCE_INDEX_FIELD_NUMBER: _ClassVar[int]
     IS_SEQUENCE_FINAL_FIELD_NUMBER: _ClassVar[int]
     DECODING_ITERATIONS_FIELD_NUMBER: _ClassVar[int]
@@ -348,6 +396,7 @@ class Result(_message.Message):
     stop_word: TokenIds
     context_phase_params: ContextPhaseParams
     usage: Usage
+    timings: Timings
     sequence_index: int
     is_sequence_final: bool
     decoding_iterations: int
@@ -359,7 +408,7 @@ class Result(_message.Message):
     generation_logits: _containers.RepeatedCompositeFieldContainer[Logits]
     prompt_log_probs: _containers.RepeatedCompositeFieldContainer[LogProb]
     context_logits: Logits
-    def __init__(self, output_token_ids: _Optional[_Iterable[_Union[TokenIds, _Mapping]]] = ..., text: _Optional[str] = ..., is_final: bool = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., stop_string: _Optional[str] = ..., stop_word: _Optional[_Union[TokenIds, _Mapping]] = ..., context_phase_params: _Optional[_Union[ContextPhaseParams, _Mapping]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., sequence_index: _Optional[int] = ..., is_sequence_final: bool = ..., decoding_iterations: _Optional[int] = ..., beams: _Optional[_Iterable[_Union[Beam, _Mapping]]] = ..., reasoning: _Optional[str] = ..., tool_calls: _Optional[_Iterable[_Union[ToolCall, _Mapping]]] = ..., log_probs: _Optional[_Iterable[_Union[LogProbs, _Mapping]]] = ..., cum_log_probs: _Optional[_Iterable[float]] = ..., generation_logits: _Optional[_Iterable[_Union[Logits, _Mapping]]] = ..., prompt_log_probs: _Optional[_Iterable[_Union[LogProb, _Mapping]]] = ..., context_logits: _Optional[_Union[Logits, _Mapping]] = ...) -> None: ...
+    def __init__(self, output_token_ids: _Optional[_Iterable[_Union[TokenIds, _Mapping]]] = ..., text: _Optional[str] = ..., is_final: bool = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., stop_string: _Optional[str] = ..., stop_word: _Optional[_Union[TokenIds, _Mapping]] = ..., context_phase_params: _Optional[_Union[ContextPhaseParams, _Mapping]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., sequence_index: _Optional[int] = ..., is_sequence_final: bool = ..., decoding_iterations: _Optional[int] = ..., beams: _Optional[_Iterable[_Union[Beam, _Mapping]]] = ..., reasoning: _Optional[str] = ..., tool_calls: _Optional[_Iterable[_Union[ToolCall, _Mapping]]] = ..., log_probs: _Optional[_Iterable[_Union[LogProbs, _Mapping]]] = ..., cum_log_probs: _Optional[_Iterable[float]] = ..., generation_logits: _Optional[_Iterable[_Union[Logits, _Mapping]]] = ..., prompt_log_probs: _Optional[_Iterable[_Union[LogProb, _Mapping]]] = ..., context_logits: _Optional[_Union[Logits, _Mapping]] = ...) -> None: ...
 
 class Response(_message.Message):
     __slots__ = ("global_id", "client_id", "result", "error", "is_invalid")
@@ -504,7 +553,7 @@ class BlockCounts(_message.Message):
     def __init__(self, total: _Optional[int] = ..., in_use: _Optional[int] = ..., cached: _Optional[int] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("name", "role", "state", "pid", "node", "requests", "kv_blocks", "kv_bytes_sent", "kv_bytes_received", "prefill_tokens", "restarts", "last_death")
+    __slots__ = ("name", "role", "state", "pid", "node", "requests", "kv_blocks", "kv_bytes_sent", "kv_bytes_received", "prefill_tokens", "restarts", "last_death", "host_blocks")
     NAME_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
@@ -517,6 +566,7 @@ class WorkerStatus(_message.Message):
     PREFILL_TOKENS_FIELD_NUMBER: _ClassVar[int]
     RESTARTS_FIELD_NUMBER: _ClassVar[int]
     LAST_DEATH_FIELD_NUMBER: _ClassVar[int]
+    HOST_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     name: str
     role: str
     state: str
@@ -529,7 +579,8 @@ class WorkerStatus(_message.Message):
     prefill_tokens: int
     restarts: int
     last_death: str
-    def __init__(self, name: _Optional[str] = ..., role: _Optional[str] = ..., state: _Optional[str] = ..., pid: _Optional[int] = ..., node: _Optional[str] = ..., requests: _Optional[int] = ..., kv_blocks: _Optional[_Union[BlockCounts, _Mapping]] = ..., kv_bytes_sent: _Optional[int] = ..., kv_bytes_received: _Optional[int] = ..., prefill_tokens: _Optional[int] = ..., restarts: _Optional[int] = ..., last_death: _Optional[str] = ...) -> None: ...
+    host_blocks: BlockCounts
+    def __init__(self, name: _Optional[str] = ..., role: _Optional[str] = ..., state: _Optional[str] = ..., pid: _Optional[int] = ..., node: _Optional[str] = ..., requests: _Optional[int] = ..., kv_blocks: _Optional[_Union[BlockCounts, _Mapping]] = ..., kv_bytes_sent: _Optional[int] = ..., kv_bytes_received: _Optional[int] = ..., prefill_tokens: _Optional[int] = ..., restarts: _Optional[int] = ..., last_death: _Optional[str] = ..., host_blocks: _Optional[_Union[BlockCounts, _Mapping]] = ...) -> None: ...
 
 class ClusterStatus(_message.Message):
     __slots__ = ("workers", "model", "draining")
@@ -540,3 +591,132 @@ class ClusterStatus(_message.Message):
     model: str
     draining: bool
     def __init__(self, workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., model: _Optional[str] = ..., draining: bool = ...) -> None: ...
+
+class GetStatsRequest(_message.Message):
+    __slots__ = ("iterations",)
+    ITERATIONS_FIELD_NUMBER: _ClassVar[int]
+    iterations: int
+    def __init__(self, iterations: _Optional[int] = ...) -> None: ...
+
+class IterationStats(_message.Message):
+    __slots__ = ("worker", "iteration", "time", "latency_ms", "new_requests", "queue_wait_ms", "requests", "batch_size", "batch_tokens", "context_tokens", "max_batch_size", "max_num_tokens", "kv_blocks", "host_blocks", "kv_hit_rate", "host_memory_bytes", "gpu_memory_bytes")
+    class RequestCounts(_message.Message):
+        __slots__ = ("queued", "context", "transfer", "generation")
+        QUEUED_FIELD_NUMBER: _ClassVar[int]
+        CONTEXT_FIELD_NUMBER: _ClassVar[int]
+        TRANSFER_FIELD_NUMBER: _ClassVar[int]
+        GENERATION_FIELD_NUMBER: _ClassVar[int]
+        queued: int
+        context: int
+        transfer: int
+        generation: int
+        def __init__(self, queued: _Optional[int] = ..., context: _Optional[int] = ..., transfer: _Optional[int] = ..., generation: _Optional[int] = ...) -> None: ...
+    WORKER_FIELD_NUMBER: _ClassVar[int]
+    ITERATION_FIELD_NUMBER: _ClassVar[int]
+    TIME_FIELD_NUMBER: _ClassVar[int]
+    LATENCY_MS_FIELD_NUMBER: _ClassVar[int]
+    NEW_REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    QUEUE_WAIT_MS_FIELD_NUMBER: _ClassVar[int]
+    REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
+    BATCH_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    CONTEXT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    MAX_BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
+    MAX_NUM_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    KV_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    HOST_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    KV_HIT_RATE_FIELD_NUMBER: _ClassVar[int]
+    HOST_MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    GPU_MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    worker: str
+    iteration: int
+    time: float
+    latency_ms: float
+    new_requests: int
+    queue_wait_ms: float
+    requests: IterationStats.RequestCounts
+    batch_size: int
+    batch_tokens: int
+    context_tokens: int
+    max_batch_size: int
+    max_num_tokens: int
+    kv_blocks: BlockCounts
+    host_blocks: BlockCounts
+    kv_hit_rate: float
+    host_memory_bytes: int
+    gpu_memory_bytes: int
+    def __init__(self, worker: _Optional[str] = ..., iteration: _Optional[int] = ..., time: _Optional[float] = ..., latency_ms: _Optional[float] = ..., new_requests: _Optional[int] = ..., queue_wait_ms: _Optional[float] = ..., requests: _Optional[_Union[IterationStats.RequestCounts, _Mapping]] = ..., batch_size: _Optional[int] = ..., batch_tokens: _Optional[int] = ..., context_tokens: _Optional[int] = ..., max_batch_size: _Optional[int] = ..., max_num_tokens: _Optional[int] = ..., kv_blocks: _Optional[_Union[BlockCounts, _Mapping]] = ..., host_blocks: _Optional[_Union[BlockCounts, _Mapping]] = ..., kv_hit_rate: _Optional[float] = ..., host_memory_bytes: _Optional[int] = ..., gpu_memory_bytes: _Optional[int] = ...) -> None: ...
+
+class RequestStats(_message.Message):
+    __slots__ = ("global_id", "stage", "age_ms", "context_worker", "generation_worker", "prompt_tokens", "prefill_position", "output_tokens", "paused", "transfer_ms", "failovers")
+    GLOBAL_ID_FIELD_NUMBER: _ClassVar[int]
+    STAGE_FIELD_NUMBER: _ClassVar[int]
+    AGE_MS_FIELD_NUMBER: _ClassVar[int]
+    CONTEXT_WORKER_FIELD_NUMBER: _ClassVar[int]
+    GENERATION_WORKER_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    PREFILL_POSITION_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    PAUSED_FIELD_NUMBER: _ClassVar[int]
+    TRANSFER_MS_FIELD_NUMBER: _ClassVar[int]
+    FAILOVERS_FIELD_NUMBER: _ClassVar[int]
+    global_id: int
+    stage: str
+    age_ms: float
+    context_worker: str
+    generation_worker: str
+    prompt_tokens: int
+    prefill_position: int
+    output_tokens: int
+    paused: bool
+    transfer_ms: float
+    failovers: int
+    def __init__(self, global_id: _Optional[int] = ..., stage: _Optional[str] = ..., age_ms: _Optional[float] = ..., context_worker: _Optional[str] = ..., generation_worker: _Optional[str] = ..., prompt_tokens: _Optional[int] = ..., prefill_position: _Optional[int] = ..., output_tokens: _Optional[int] = ..., paused: bool = ..., transfer_ms: _Optional[float] = ..., failovers: _Optional[int] = ...) -> None: ...
+
+class Stats(_message.Message):
+    __slots__ = ("iterations", "requests")
+    ITERATIONS_FIELD_NUMBER: _ClassVar[int]
+    REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    iterations: _containers.RepeatedCompositeFieldContainer[IterationStats]
+    requests: _containers.RepeatedCompositeFieldContainer[RequestStats]
+    def __init__(self, iterations: _Optional[_Iterable[_Union[IterationStats, _Mapping]]] = ..., requests: _Optional[_Iterable[_Union[RequestStats, _Mapping]]] = ...) -> None: ...
+
+class WatchKvEventsRequest(_message.Message):
+    __slots__ = ("worker",)
+    WORKER_FIELD_NUMBER: _ClassVar[int]
+    worker: str
+    def __init__(self, worker: _Optional[str] = ...) -> None: ...
+
+class KvEvent(_message.Message):
+    __slots__ = ("worker", "kind", "block_hashes", "on_host", "priority", "tokens_per_block", "num_blocks", "num_host_blocks", "num_missed")
+    class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        CREATED: _ClassVar[KvEvent.Kind]
+        STORED: _ClassVar[KvEvent.Kind]
+        REMOVED: _ClassVar[KvEvent.Kind]
+        UPDATED: _ClassVar[KvEvent.Kind]
+        MISSED: _ClassVar[KvEvent.Kind]
+    CREATED: KvEvent.Kind
+    STORED: KvEvent.Kind
+    REMOVED: KvEvent.Kind
+    UPDATED: KvEvent.Kind
+    MISSED: KvEvent.Kind
+    WORKER_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_HASHES_FIELD_NUMBER: _ClassVar[int]
+    ON_HOST_FIELD_NUMBER: _ClassVar[int]
+    PRIORITY_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_PER_BLOCK_FIELD_NUMBER: _ClassVar[int]
+    NUM_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    NUM_HOST_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    NUM_MISSED_FIELD_NUMBER: _ClassVar[int]
+    worker: str
+    kind: KvEvent.Kind
+    block_hashes: _containers.RepeatedScalarFieldContainer[bytes]
+    on_host: bool
+    priority: int
+    tokens_per_block: int
+    num_blocks: int
+    num_host_blocks: int
+    num_missed: int
+    def __init__(self, worker: _Optional[str] = ..., kind: _Optional[_Union[KvEvent.Kind, str]] = ..., block_hashes: _Optional[_Iterable[bytes]] = ..., on_host: bool = ..., priority: _Optional[int] = ..., tokens_per_block: _Optional[int] = ..., num_blocks: _Optional[int] = ..., num_host_blocks: _Optional[int] = ..., num_missed: _Optional[int] = ...) -> None: ...

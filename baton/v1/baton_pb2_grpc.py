@@ -82,6 +82,11 @@ class BatonStub(object):
                 request_serializer=baton_dot_v1_dot_baton__pb2.GetClusterRequest.SerializeToString,
                 response_deserializer=baton_dot_v1_dot_baton__pb2.ClusterStatus.FromString,
                 _registered_method=True)
+        self.GetStats = channel.unary_unary(
+                '/baton.v1.Baton/GetStats',
+                request_serializer=baton_dot_v1_dot_baton__pb2.GetStatsRequest.SerializeToString,
+                response_deserializer=baton_dot_v1_dot_baton__pb2.Stats.FromString,
+                _registered_method=True)
         self.Drain = channel.unary_unary(
                 '/baton.v1.Baton/Drain',
                 request_serializer=baton_dot_v1_dot_baton__pb2.DrainTarget.SerializeToString,
@@ -91,6 +96,11 @@ class BatonStub(object):
                 '/baton.v1.Baton/Resume',
                 request_serializer=baton_dot_v1_dot_baton__pb2.DrainTarget.SerializeToString,
                 response_deserializer=baton_dot_v1_dot_baton__pb2.ResumeReply.FromString,
+                _registered_method=True)
+        self.WatchKvEvents = channel.unary_stream(
+                '/baton.v1.Baton/WatchKvEvents',
+                request_serializer=baton_dot_v1_dot_baton__pb2.WatchKvEventsRequest.SerializeToString,
+                response_deserializer=baton_dot_v1_dot_baton__pb2.KvEvent.FromString,
                 _registered_method=True)
 
 
@@ -160,6 +170,13 @@ class BatonServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetStats(self, request, context):
+        """Each worker's latest steps, and the requests in flight.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Drain(self, request, context):
         """Administration. A server that listens beyond loopback refuses it unless it has an API key.
 
@@ -171,6 +188,13 @@ class BatonServicer(object):
 
     def Resume(self, request, context):
         """Undoes Drain.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def WatchKvEvents(self, request, context):
+        """Each worker's cached blocks, and then every change to them. It never ends by itself.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -224,6 +248,11 @@ def add_BatonServicer_to_server(servicer, server):
                     request_deserializer=baton_dot_v1_dot_baton__pb2.GetClusterRequest.FromString,
                     response_serializer=baton_dot_v1_dot_baton__pb2.ClusterStatus.SerializeToString,
             ),
+            'GetStats': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetStats,
+                    request_deserializer=baton_dot_v1_dot_baton__pb2.GetStatsRequest.FromString,
+                    response_serializer=baton_dot_v1_dot_baton__pb2.Stats.SerializeToString,
+            ),
             'Drain': grpc.unary_unary_rpc_method_handler(
                     servicer.Drain,
                     request_deserializer=baton_dot_v1_dot_baton__pb2.DrainTarget.FromString,
@@ -233,6 +262,11 @@ def add_BatonServicer_to_server(servicer, server):
                     servicer.Resume,
                     request_deserializer=baton_dot_v1_dot_baton__pb2.DrainTarget.FromString,
                     response_serializer=baton_dot_v1_dot_baton__pb2.ResumeReply.SerializeToString,
+            ),
+            'WatchKvEvents': grpc.unary_stream_rpc_method_handler(
+                    servicer.WatchKvEvents,
+                    request_deserializer=baton_dot_v1_dot_baton__pb2.WatchKvEventsRequest.FromString,
+                    response_serializer=baton_dot_v1_dot_baton__pb2.KvEvent.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -492,6 +526,33 @@ class Baton(object):
             _registered_method=True)
 
     @staticmethod
+    def GetStats(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.Baton/GetStats',
+            baton_dot_v1_dot_baton__pb2.GetStatsRequest.SerializeToString,
+            baton_dot_v1_dot_baton__pb2.Stats.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def Drain(request,
             target,
             options=(),
@@ -535,6 +596,33 @@ class Baton(object):
             '/baton.v1.Baton/Resume',
             baton_dot_v1_dot_baton__pb2.DrainTarget.SerializeToString,
             baton_dot_v1_dot_baton__pb2.ResumeReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WatchKvEvents(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/baton.v1.Baton/WatchKvEvents',
+            baton_dot_v1_dot_baton__pb2.WatchKvEventsRequest.SerializeToString,
+            baton_dot_v1_dot_baton__pb2.KvEvent.FromString,
             options,
             channel_credentials,
             insecure,

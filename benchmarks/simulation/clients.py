@@ -6,7 +6,7 @@ from random import Random
 
 from baton.config import Role
 from baton.messages import Sampling, Task
-from baton.request import Request, RequestType
+from baton.request import Request, RequestType, Retention, RetentionRange
 from baton.response import Response
 from benchmarks.simulation.cluster.cluster import Cluster
 from benchmarks.simulation.toy_model import VOCABULARY, ToyDetokenizer, reference, text_of
@@ -77,7 +77,16 @@ class Clients:
             max_tokens=min(rng.choice([1, 2, 3, 5, 8, 14]), self._max_seq_len - len(prompt)),
             sampling=Sampling(seed=next(self._seeds)),
             priority=rng.choice([0.5, 0.5, 0.0, 1.0, rng.random()]),
+            retention=self._random_retention() if rng.random() < 0.3 else None,
+            counts_blocks=rng.random() < 0.2,
         )
+
+    def _random_retention(self) -> Retention:
+        rng = self._rng
+        part = RetentionRange(
+            start=rng.randrange(12), priority=rng.choice([0, 32, 90]), duration_ms=rng.choice([None, 300])
+        )
+        return Retention(ranges=[part], generated_priority=rng.choice([None, 0, 100]))
 
     def _random_worker(self, phase: Role) -> int | None:
         if self._rng.random() >= self._habits.named_worker:

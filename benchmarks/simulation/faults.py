@@ -28,7 +28,7 @@ class Faults:
         self._ends_at = 0.0
         kinds = [self._cancel] * 3 + [self._kill, self._freeze, self._break_link] * 2
         kinds += [self._disconnect, self._hang_link, self._delay_callbacks, self._stall_wire, self._poison]
-        kinds += [self._drain, self._drain_all]
+        kinds += [self._drain, self._drain_all, self._lose_kv_event]
         self._kinds = rng.sample(kinds, rng.randint(1, 6))
 
     def inject(self, num_faults: int, within_s: float) -> None:
@@ -139,6 +139,10 @@ class Faults:
         blocks = self._rng.choice(device.blocks)
         for slots in self._rng.sample(blocks, 1 + len(blocks) // 4):
             slots[0] = NOT_FINITE
+
+    def _lose_kv_event(self, worker: Worker) -> None:
+        self._count("KV event lost", worker.name, [])
+        worker.loses_kv_change = True
 
     def _drain(self, worker: Worker) -> None:
         stages = self._stages.on(worker.name)

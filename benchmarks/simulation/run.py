@@ -14,6 +14,7 @@ from benchmarks.simulation.checks.blocks import BlockCheck
 from benchmarks.simulation.checks.drains import DrainCheck
 from benchmarks.simulation.checks.leftovers import require_no_leftovers
 from benchmarks.simulation.checks.links import LinkCheck
+from benchmarks.simulation.checks.mirrors import require_true_mirrors
 from benchmarks.simulation.checks.tries import TryCheck
 from benchmarks.simulation.checks.violation import ViolationError, require
 from benchmarks.simulation.clients import Clients, Habits
@@ -67,10 +68,11 @@ class _Run:
             write(f"{self._weather}\n{config}")
             trace(hooks, self._log)
         BlockCheck(hooks)
+        hooks.copied.add(lambda worker, copy: seen.update(["offloads" if copy.to_host else "onboardings"]))
         self._tries = TryCheck(config, self._clock, hooks, seen)
         self._answers = AnswerCheck(config, self._clock, hooks, self._tries, seen)
         self._links = LinkCheck(config, hooks, self._answers, lambda: self._faults.slow_until, seen)
-        self._hardware = ToyHardware(rng, config)
+        self._hardware = ToyHardware(rng, config, self._clock)
         self._cluster = Cluster(config, self._hardware, self._clock, hooks)
         self._admission = AdmissionCheck(self._cluster, seen)
         self._drains = DrainCheck(self._cluster, self._tries, seen)
@@ -94,6 +96,7 @@ class _Run:
         self._require_all_finished()
         self._expire_uncollected()
         require_no_leftovers(self._cluster)
+        require_true_mirrors(self._cluster)
         self._links.require_no_stray_ends(self._cluster.workers.values())
         self._count_early_sends()
 

@@ -1,12 +1,16 @@
 """A random cluster: its layout, its limits and its speeds."""
 
 import math
+from collections.abc import Callable
 from random import Random
 from typing import get_args
 
 from baton.config import (
     CapacityPolicy,
+    ChunkingPolicy,
     ClusterConfig,
+    ConditionalDisaggConfig,
+    DynamicBatchConfig,
     KvCacheConfig,
     Role,
     RouterConfig,
@@ -18,6 +22,7 @@ from benchmarks.simulation.cluster.hardware import Engine
 from benchmarks.simulation.toy_model import NUM_GROUPS, ToyDevice
 from kv_transfer.ledger import Transfer
 from kv_transfer.plan import TransferPlanner
+from model_engine.kv_cache.copies import BlockCopy
 from model_engine.kv_cache.manager import KvCacheManager
 from model_engine.scheduler import Scheduler
 from model_engine.step_plan import StepPlan
@@ -36,7 +41,7 @@ def random_config(rng: Random, has_deadlines: bool, fewest_tries: int) -> Cluste
 
     def section(role: Role) -> SectionConfig:
         sizes = [rng.choice([2, 4]) if may_differ else shared_block_size for _ in range(counts[role])]
-        router = RouterConfig(type=rng.choice(["round_robin", "load_balancing"]))
+        router = RouterConfig(type=rng.choice(["round_robin", "load_balancing", "kv_cache_aware", "kv_cache_aware"]))
         instances = [_random_worker(rng, role, size) for size in sizes]
         return SectionConfig(num_instances=len(instances), instances=instances, router=router)
 
@@ -55,21 +60,33 @@ def random_config(rng: Random, has_deadlines: bool, fewest_tries: int) -> Cluste
         transfer_timeout_seconds=deadline_s(0.5, 0.1, 2),
         drain_grace_seconds=rng.choice([0, 0.3, 2]),
         worker_timeout_seconds=2,
+        conditional_disagg_config=ConditionalDisaggConfig(max_local_prefill_length=rng.choice([0, 0, 0, 3, 10])),
     )
 
 
 def _random_worker(rng: Random, role: Role, tokens_per_block: int) -> WorkerConfig:
     pool_tokens = rng.choice([24, 32, 48, 64, 128])
     is_short = role is Role.CONTEXT and rng.random() < 0.4
+    reuses = rng.random() < 0.8
+    host_blocks = rng.choice([0, 0, 1, 5, 40]) if reuses else 0
     return WorkerConfig(
         max_batch_size=rng.randint(1, 6),
         max_num_tokens=rng.choice([1, 3, 5, 8, 9, 17, 17, 64]),
         max_seq_len=rng.randint(12, 24) if is_short else min(pool_tokens, 48),
         kv_cache_config=KvCacheConfig(
-            tokens_per_block=tokens_per_block, max_tokens=pool_tokens, enable_block_reuse=rng.random() < 0.8
+            tokens_per_block=tokens_per_block,
+            max_tokens=pool_tokens,
+            enable_block_reuse=reuses,
+            host_cache_size=host_blocks * sum(_BLOCK_BYTES),
         ),
         scheduler_config=SchedulerConfig(
-            capacity_scheduler_policy=rng.choice(["MAX_UTILIZATION", *get_args(CapacityPolicy)])
+            capacity_scheduler_policy=rng.choice(["MAX_UTILIZATION", *get_args(CapacityPolicy)]),
+            context_chunking_policy=rng.choice(get_args(ChunkingPolicy)),
+            dynamic_batch_config=DynamicBatchConfig(
+                enable_batch_size_tuning=rng.random() < 0.2,
+                enable_max_num_tokens_tuning=rng.random() < 0.2,
+                dynamic_batch_moving_average_window=3,
+            ),
         ),
     )
 
@@ -79,26 +96,30 @@ class ToyHardware:
 
     link_timeout_s = 3.0
 
-    def __init__(self, rng: Random, config: ClusterConfig) -> None:
+    def __init__(self, rng: Random, config: ClusterConfig, clock: Callable[[], float]) -> None:
         self.lethal_draws: set[tuple[int, int]] = set()
-        self._rng, self._random = rng, rng.random
+        self._rng, self._random, self._clock = rng, rng.random, clock
         self._workers = {name: worker for name, _, worker in config.workers()}
         self._step_s = {name: rng.choice([0.003, 0.02, 0.06]) for name in self._workers}
         self._message_s = rng.choice([0.001, 0.01, 0.05])
         self._thread_s = rng.choice([0.0005, 0.01])
         self._piece_s = rng.choice([0.001, 0.01, 0.06])
+        self._copy_s = rng.choice([0.001, 0.02, 0.2])
         self._piece_bytes = rng.choice([2, 4, 8, 64])
         self._steps_ahead = rng.randint(0, 1)
         self._looks_ahead = self._steps_ahead > 0 and rng.random() < 0.8
 
     def new_engine(self, worker_name: str) -> Engine:
         worker = self._workers[worker_name]
-        kv, policy = worker.kv_cache_config, worker.scheduler_config.capacity_scheduler_policy
+        kv, policy = worker.kv_cache_config, worker.scheduler_config
         assert kv.max_tokens
         assert worker.max_num_tokens
         assert worker.max_seq_len
         num_blocks = kv.max_tokens // kv.tokens_per_block
-        cache = KvCacheManager(num_blocks, kv.tokens_per_block, kv.enable_block_reuse, NUM_GROUPS)
+        host_blocks = kv.host_cache_size // sum(_BLOCK_BYTES)
+        cache = KvCacheManager(
+            num_blocks, kv.tokens_per_block, kv.enable_block_reuse, NUM_GROUPS, host_blocks, clock=self._clock
+        )
         return Engine(
             scheduler=Scheduler(cache, worker.max_batch_size, worker.max_num_tokens, self._looks_ahead, policy),
             planner=TransferPlanner(kv.tokens_per_block, _BLOCK_BYTES, self._piece_bytes),
@@ -123,6 +144,9 @@ class ToyHardware:
 
     def piece_s(self, transfer: Transfer) -> float:
         return self._piece_s * self._random()
+
+    def copy_s(self, copy: BlockCopy) -> float:
+        return self._copy_s * self._random()
 
     def notice_s(self) -> float:
         return self.message_s() if self._random() < 0.5 else math.inf

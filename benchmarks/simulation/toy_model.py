@@ -10,6 +10,7 @@ from baton.messages import Task
 from baton.response import FinishReason
 from benchmarks.simulation.cluster.hardware import DeviceCrashError
 from kv_transfer.ledger import Transfer
+from model_engine.kv_cache.copies import BlockCopy
 from model_engine.step_plan import Chunk, Outcome, StepPlan
 from orchestrator.answers.text import Detokenizer
 
@@ -32,6 +33,7 @@ class ToyDevice:
         self.steps_ahead = steps_ahead
         self.blocks = [[[_NEVER_WRITTEN] * tokens_per_block for _ in range(num_blocks)] for _ in range(NUM_GROUPS)]
         self._tokens_per_block, self._lethal = tokens_per_block, lethal
+        self._slots: dict[tuple[int, int], list[int]] = {}  # on the host, by group and number
         self._plans: deque[StepPlan] = deque()
         self._drawn: list[int | None] = []
 
@@ -55,6 +57,13 @@ class ToyDevice:
     def scatter(self, transfer: Transfer, data: list[list[int]]) -> None:
         for block, slots in zip(transfer.blocks, data, strict=True):
             self.blocks[transfer.piece.group][block] = slots
+
+    def copy(self, copy: BlockCopy) -> None:
+        for block, slot in copy.pairs:
+            if copy.to_host:
+                self._slots[copy.group, slot] = self.blocks[copy.group][block].copy()
+            else:
+                self.blocks[copy.group][block] = self._slots[copy.group, slot].copy()
 
     def _compute(self, chunk: Chunk) -> list[int]:
         token_ids = chunk.token_ids if chunk.carried_from is None else [self._drawn[chunk.carried_from] or 0]

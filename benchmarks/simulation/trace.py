@@ -49,6 +49,7 @@ def trace(hooks: Hooks, log: Callable[[str], None]) -> None:
     hooks.crashed.add(lambda worker, error: log(f"{worker.name} crashes"))
     hooks.published.add(on_news)
     hooks.copying.add(lambda end, transfer: log(f"{end.worker.name} copies {transfer}"))
+    hooks.copied.add(lambda worker, copy: log(f"{worker.name} has done {copy}"))
     hooks.timed_out.add(lambda end: log(f"{end.worker.name} times out on {end.channel.name}"))
 
 
@@ -59,6 +60,8 @@ def _listed(items: list[Command] | list[Event]) -> str:
 def _brief(item: Command | Event) -> str:
     if isinstance(item, messages.LinkMessage):
         return f"{type(item).__name__}({' '.join(map(str, item.link))})"
+    if isinstance(item, messages.ListBlocks):
+        return "ListBlocks"
     shown = ("recipient", "source", "awaited_by", "first_block", "sequence_number", "accepted", "position")
     details = "".join(f" {name}={getattr(item, name)}" for name in shown if hasattr(item, name))
     return f"{type(item).__name__}({item.key.global_id}.{item.key.attempt}{details})"

@@ -1,21 +1,35 @@
 """Hands out the blocks of one cache group."""
 
-from collections import OrderedDict
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
 
-from baton.messages import BlockCounts
-from model_engine.kv_cache.prefix_index import BlockHash, PrefixIndex
+from baton.messages import BlockCounts, BlockHash
+from model_engine.kv_cache.eviction import Entry, EvictionOrder
+from model_engine.kv_cache.host_tier import HostTier
+from model_engine.kv_cache.prefix_index import PrefixIndex
+
+_MAX_EVICTED_AHEAD = 256
 
 
 class BlockPool:
-    """A block is in use, cached or empty. Cached ones are taken last, the longest unused first."""
+    """A block is in use, cached or empty. Cached ones are taken last."""
 
-    def __init__(self, num_blocks: int) -> None:
-        self.index = PrefixIndex()
+    def __init__(
+        self,
+        num_blocks: int,
+        index: PrefixIndex,
+        num_host_blocks: int,
+        offload_min_priority: int,
+        queue_copy: Callable[[bool, int, int], int],
+    ) -> None:
+        self.index = index
+        self.host = HostTier(index, num_host_blocks, offload_min_priority, self._copy)
         self._owners = [0] * num_blocks
-        self._empty = list(reversed(range(num_blocks)))  # a stack, so that host pages are touched only when needed
-        self._cached: OrderedDict[int, None] = OrderedDict()
+        self._empty = deque(reversed(range(num_blocks)))  # taken from the right, so few host pages are touched
+        self._cached = EvictionOrder()
         self._distrusted: set[int] = set()  # all in use
+        self._queue_copy, self._tickets = queue_copy, [0] * num_blocks
+        self._ticks = 0
 
     @property
     def num_free(self) -> int:
@@ -25,43 +39,70 @@ class BlockPool:
         total = len(self._owners)
         return BlockCounts(total=total, in_use=total - self.num_free, cached=len(self._cached))
 
-    def num_free_among(self, blocks: Sequence[int]) -> int:
-        return sum(block in self._cached for block in blocks)
+    def ticket_of(self, blocks: Sequence[int]) -> int:
+        """The last copy to or from any of them."""
+        return max(map(self._tickets.__getitem__, blocks), default=0) if self.host.num_slots else 0
+
+    def num_free_after(self, hits: Sequence[Entry]) -> int:
+        """Once they are claimed."""
+        return self.num_free - sum(entry.order is not None for entry in hits)
+
+    def claim(self, hits: Sequence[Entry]) -> list[int]:
+        """Their blocks, for one more owner."""
+        self.share([entry.place for entry in hits if not entry.on_host])
+        self.host.onboard([entry for entry in hits if entry.on_host], self.take)
+        return [entry.place for entry in hits]
 
     def take(self) -> int:
-        if self._empty:
-            block = self._empty.pop()
-        else:
-            block, _ = self._cached.popitem(last=False)
-            self.index.remove(block)
+        block = self._empty.pop() if self._empty else self._evict()
         self._owners[block] = 1
         return block
 
+    def evict_ahead(self) -> None:
+        """Offloads a few blocks before they are needed, so that a decode need not wait for a copy."""
+        wanted = min(len(self._owners) // 16, self.host.num_slots // 16, _MAX_EVICTED_AHEAD)
+        while len(self._empty) < wanted and self._cached:
+            self._empty.appendleft(self._evict())
+
     def share(self, blocks: Sequence[int]) -> None:
         for block in blocks:
-            self._cached.pop(block, None)
+            if not self._owners[block]:
+                self._cached.remove(self.index.by_block[block])
             self._owners[block] += 1
 
-    def publish(self, table: Sequence[int], first: int, hashes: Sequence[BlockHash]) -> None:
-        """Makes hits of a table's blocks from `first` on."""
-        if not self._distrusted or self._distrusted.isdisjoint(table):
-            for index, block_hash in enumerate(hashes, first):
-                self.index.add(block_hash, table[index])
+    def publish(self, table: Sequence[int], hashes: Sequence[BlockHash], blocks: range) -> None:
+        """Makes hits of these entries of a table."""
+        if self._distrusted and not self._distrusted.isdisjoint(table):
+            return
+        for at in blocks:
+            if (known := self.index.by_hash.get(hashes[at])) is None:  # two requests can compute a block at once
+                self.index.add(Entry(hashes[at], hashes[at - 1] if at else None, table[at]))
+            elif known.on_host:
+                self.host.supersede(known, table[at])
 
     def distrust(self, blocks: Sequence[int]) -> None:
         self._distrusted.update(blocks)
         for block in blocks:
             if block in self.index:
-                self.index.remove(block)
+                self.index.remove(self.index.by_block[block])
 
     def release(self, blocks: Sequence[int]) -> None:
-        # Last block first: a prefix is useful without its tail, so it should outlive it.
         for block in reversed(blocks):
             self._owners[block] -= 1
             if self._owners[block] > 0:
                 continue
-            if block in self.index:
-                self._cached[block] = None
+            if entry := self.index.by_block.get(block):
+                entry.last_used = self._ticks = self._ticks + 1
+                self._cached.add(entry)
             else:
                 self._distrusted.discard(block)
                 self._empty.append(block)
+
+    def _evict(self) -> int:
+        entry = self._cached.pop()
+        block = entry.place
+        self.host.offload(entry)
+        return block
+
+    def _copy(self, to_host: bool, block: int, slot: int) -> None:
+        self._tickets[block] = self._queue_copy(to_host, block, slot)

@@ -1,25 +1,66 @@
 """Keeps each sequence's block tables, one for every cache group."""
 
-from baton.messages import BlockCounts, Task
+from collections.abc import Callable
+from functools import partial
+
+from baton.config import KvCacheConfig
+from baton.messages import BlockCounts, BlockHash, Task
+from baton.request import Retention
+from model_engine.kv_cache.block_hashes import extend_hashes
 from model_engine.kv_cache.block_pool import BlockPool
-from model_engine.kv_cache.prefix_index import BlockHash, chain_hash, root_hash
+from model_engine.kv_cache.copies import BlockCopy, CopyQueue
+from model_engine.kv_cache.journal import Journal
+from model_engine.kv_cache.prefix_index import PrefixIndex
+from model_engine.kv_cache.retention import ranges_by_block
 from model_engine.request import Sequence
 
 
 class KvCacheManager:
-    def __init__(self, num_blocks: int, tokens_per_block: int, reuse: bool = True, num_groups: int = 1) -> None:
+    def __init__(
+        self,
+        num_blocks: int,
+        tokens_per_block: int,
+        reuse: bool = True,
+        num_groups: int = 1,
+        num_host_blocks: int = 0,
+        offload_min_priority: int = KvCacheConfig.secondary_offload_min_priority,
+        clock: Callable[[], float] = lambda: 0.0,
+    ) -> None:
         self.num_blocks = num_blocks  # of each cache group
-        self.tokens_per_block = tokens_per_block
-        self.pools = [BlockPool(num_blocks) for _ in range(num_groups)]
-        self._reuse = reuse
+        self.tokens_per_block, self.reuses_blocks, self.clock = tokens_per_block, reuse, clock
+        self.journal = Journal()  # of the first group, since all of them cache the same prefixes
+        self.copies = CopyQueue()
+        indexes = [PrefixIndex(None if group else self.journal) for group in range(num_groups)]
+        self.pools = [
+            BlockPool(num_blocks, index, num_host_blocks, offload_min_priority, partial(self.copies.add, group))
+            for group, index in enumerate(indexes)
+        ]
 
     def counts(self) -> BlockCounts:
-        counts = [pool.counts() for pool in self.pools]
-        return BlockCounts(
-            total=sum(each.total for each in counts),
-            in_use=sum(each.in_use for each in counts),
-            cached=sum(each.cached for each in counts),
-        )
+        return _total([pool.counts() for pool in self.pools])
+
+    def host_counts(self) -> BlockCounts:
+        return _total([pool.host.counts() for pool in self.pools])
+
+    def list_blocks(self) -> None:
+        """In the journal."""
+        self.journal.start_over(self.pools[0].index.by_hash.values())
+
+    def expire_retention(self) -> None:
+        now = self.clock()
+        for pool in self.pools:
+            pool.index.expire(now)
+
+    def take_copies(self) -> list[BlockCopy]:
+        """To be run in this order. Each one that is done must be counted in `copies.num_done`."""
+        awaited = self.copies.take()
+        for pool in self.pools:
+            pool.evict_ahead()
+        return awaited + self.copies.take()
+
+    def is_settled(self, sequence: Sequence) -> bool:
+        """Until it is, no step and no link may touch its blocks."""
+        return sequence.awaited_copy <= self.copies.num_done
 
     def blocks_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.tokens_per_block)
@@ -32,16 +73,16 @@ class KvCacheManager:
     def allocate(self, sequence: Sequence, spare_blocks: int = 0, may_reuse: bool = True) -> bool:
         """Gives a sequence that has no blocks its cached prefix and room for its other tokens, or nothing."""
         # The last token is always computed, because its logits are needed.
-        hashes = self._hashes(sequence, len(sequence.token_ids) - 1) if may_reuse else []
+        usable = (len(sequence.token_ids) - 1) // self.tokens_per_block if may_reuse and self.reuses_blocks else 0
+        hashes = self._hashes(sequence, usable)[:usable]
         matches = [pool.index.match(hashes) for pool in self.pools]
         num_hits = min(map(len, matches))
         hits = [match[:num_hits] for match in matches]
         needed = self.blocks_for(len(sequence.token_ids)) - num_hits + spare_blocks
-        if any(pool.num_free - pool.num_free_among(hit) < needed for pool, hit in zip(self.pools, hits, strict=True)):
+        if any(pool.num_free_after(hit) < needed for pool, hit in zip(self.pools, hits, strict=True)):
             return False
-        for pool, hit in zip(self.pools, hits, strict=True):
-            pool.share(hit)
-        sequence.block_tables = hits
+        sequence.block_tables = [pool.claim(hit) for pool, hit in zip(self.pools, hits, strict=True)]
+        sequence.awaited_copy = max(map(BlockPool.ticket_of, self.pools, sequence.block_tables))
         sequence.num_computed = sequence.num_scheduled = num_hits * self.tokens_per_block
         return self.grow(sequence)
 
@@ -56,6 +97,7 @@ class KvCacheManager:
         child.block_tables = [table[:num_full] for table in parent.block_tables]
         child.borrowed = [table[num_full] for table in parent.block_tables] if num_left else None
         child.block_hashes = parent.block_hashes[:num_full]
+        child.awaited_copy = parent.awaited_copy
         child.num_computed = child.num_scheduled = num_tokens
 
     def grow(self, sequence: Sequence, extra_tokens: int = 0) -> bool:
@@ -67,18 +109,20 @@ class KvCacheManager:
             return False
         for pool, table in zip(self.pools, sequence.block_tables, strict=True):
             table.extend(pool.take() for _ in range(missing))
+            sequence.awaited_copy = max(sequence.awaited_copy, pool.ticket_of(table[-missing:]))
+            sequence.num_new_blocks += missing
         return True
 
     def mark_computed(self, sequence: Sequence, num_tokens: int) -> None:
         """The KV of the first `num_tokens` is in place, so the blocks that it has filled become hits."""
         if sequence.borrowed:
             self._give_back(sequence)
-        first = sequence.num_computed // self.tokens_per_block
+        first, end = sequence.num_computed // self.tokens_per_block, num_tokens // self.tokens_per_block
         sequence.num_computed = num_tokens
-        if num_tokens // self.tokens_per_block > first:
-            hashes = self._hashes(sequence, num_tokens, first)
+        if end > first and self.reuses_blocks:
+            hashes = self._hashes(sequence, end)
             for pool, table in zip(self.pools, sequence.block_tables, strict=True):
-                pool.publish(table, first, hashes)
+                pool.publish(table, hashes, range(first, end))
 
     def distrust(self, sequence: Sequence) -> None:
         """Its KV may be corrupt, so none of its blocks is a hit any more, nor any that is computed from them."""
@@ -87,6 +131,8 @@ class KvCacheManager:
 
     def free(self, sequence: Sequence) -> None:
         self._give_back(sequence)
+        if sequence.task.retention and self.reuses_blocks:
+            self._retain(sequence, sequence.task.retention)
         for pool, table in zip(self.pools, sequence.block_tables, strict=False):
             pool.release(table)
         sequence.block_tables = []
@@ -97,12 +143,26 @@ class KvCacheManager:
             pool.release([block])
         sequence.borrowed = None
 
-    def _hashes(self, sequence: Sequence, num_tokens: int, first_block: int = 0) -> list[BlockHash]:
-        """Of the full blocks within the first `num_tokens`."""
-        if not self._reuse:
-            return []
-        hashes, size = sequence.block_hashes, self.tokens_per_block
-        for index in range(len(hashes), num_tokens // size):
-            parent = hashes[-1] if hashes else root_hash(sequence.task.cache_salt, sequence.task.position_ids)
-            hashes.append(chain_hash(parent, sequence.token_ids[index * size : (index + 1) * size]))
-        return hashes[first_block : num_tokens // size]
+    def _retain(self, sequence: Sequence, retention: Retention) -> None:
+        size, now = self.tokens_per_block, self.clock()
+        hashes = self._hashes(sequence, num_blocks := sequence.num_computed // size)
+        for at, wish in sorted(ranges_by_block(retention, len(sequence.task.prompt), size, num_blocks).items()):
+            until = None if wish.duration_ms is None else now + wish.duration_ms / 1000
+            for pool in self.pools:
+                if entry := pool.index.by_hash.get(hashes[at]):
+                    pool.index.retain(entry, wish.priority, until)
+
+    def _hashes(self, sequence: Sequence, num_blocks: int) -> list[BlockHash]:
+        """At least so many."""
+        extend_hashes(sequence.block_hashes, sequence.task, sequence.token_ids, self.tokens_per_block, num_blocks)
+        return sequence.block_hashes
+
+
+def _total(counts: list[BlockCounts]) -> BlockCounts:
+    if len(counts) == 1:  # every step asks
+        return counts[0]
+    return BlockCounts(
+        total=sum(each.total for each in counts),
+        in_use=sum(each.in_use for each in counts),
+        cached=sum(each.cached for each in counts),
+    )

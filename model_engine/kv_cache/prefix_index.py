@@ -1,45 +1,69 @@
-"""Finds blocks by their content."""
+"""Finds blocks by their content, in the pool or on the host."""
 
-import hashlib
-from array import array
 from collections.abc import Iterable
 
-BlockHash = bytes
-
-
-def root_hash(cache_salt: str, position_ids: list[int] | None = None) -> BlockHash:
-    """Starts a chain. Whatever KV depends on, besides the tokens, belongs in here."""
-    root = hashlib.blake2b(cache_salt.encode(), digest_size=16, person=b"root").digest()
-    if position_ids is None:
-        return root
-    return hashlib.blake2b(root + array("I", position_ids).tobytes(), digest_size=16, person=b"positions").digest()
-
-
-def chain_hash(parent: BlockHash, token_ids: list[int]) -> BlockHash:
-    """Names a full block by its tokens and all that came before them, alike in every process."""
-    return hashlib.blake2b(parent + array("I", token_ids).tobytes(), digest_size=16).digest()
+from baton.kv_events import KvEventKind
+from baton.messages import BlockHash
+from baton.request import DEFAULT_RETENTION_PRIORITY
+from model_engine.kv_cache.eviction import Entry
+from model_engine.kv_cache.journal import Journal
+from model_engine.kv_cache.keyed_heap import KeyedHeap
 
 
 class PrefixIndex:
-    def __init__(self) -> None:
-        self._blocks: dict[BlockHash, int] = {}
-        self._hashes: dict[int, BlockHash] = {}
+    def __init__(self, journal: Journal | None = None) -> None:
+        self.by_hash: dict[BlockHash, Entry] = {}
+        self.by_block: dict[int, Entry] = {}  # those in the pool
+        self._journal = journal
+        self._expiries: KeyedHeap[Entry] = KeyedHeap()
 
     def __contains__(self, block: int) -> bool:
-        return block in self._hashes
+        return block in self.by_block
 
-    def match(self, hashes: Iterable[BlockHash]) -> list[int]:
-        """The blocks of the longest prefix that is here."""
-        blocks = []
+    def match(self, hashes: Iterable[BlockHash]) -> list[Entry]:
+        """The longest prefix that is here."""
+        entries = []
         for block_hash in hashes:
-            if block_hash not in self._blocks:
+            if block_hash not in self.by_hash:
                 break
-            blocks.append(self._blocks[block_hash])
-        return blocks
+            entries.append(self.by_hash[block_hash])
+        return entries
 
-    def add(self, block_hash: BlockHash, block: int) -> None:
-        if block_hash not in self._blocks:  # two requests can compute the same block at once
-            self._blocks[block_hash], self._hashes[block] = block, block_hash
+    def add(self, entry: Entry) -> None:
+        self.by_hash[entry.hash] = self.by_block[entry.place] = entry
+        self._note(KvEventKind.STORED, entry)
 
-    def remove(self, block: int) -> None:
-        del self._blocks[self._hashes.pop(block)]
+    def move(self, entry: Entry, place: int) -> None:
+        """To the other tier."""
+        if entry.on_host:
+            self.by_block[place] = entry
+        else:
+            del self.by_block[entry.place]
+        entry.place, entry.on_host = place, not entry.on_host
+        self._note(KvEventKind.UPDATED, entry)
+
+    def remove(self, entry: Entry) -> None:
+        del self.by_hash[entry.hash]
+        if not entry.on_host:
+            del self.by_block[entry.place]
+        self._expiries.discard(entry)
+        self._note(KvEventKind.REMOVED, entry)
+
+    def retain(self, entry: Entry, priority: int, until: float | None) -> None:
+        if until is None:
+            self._expiries.discard(entry)
+        else:
+            self._expiries.put(entry, until)
+        if priority != entry.priority:
+            entry.priority = priority
+            if entry.order:
+                entry.order.rank(entry)
+            self._note(KvEventKind.UPDATED, entry)
+
+    def expire(self, now: float) -> None:
+        while self._expiries and (first := self._expiries.first())[0] <= now:
+            self.retain(first[1], DEFAULT_RETENTION_PRIORITY, until=None)
+
+    def _note(self, kind: KvEventKind, entry: Entry) -> None:
+        if self._journal:
+            self._journal.note(kind, entry)

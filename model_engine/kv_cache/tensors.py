@@ -65,9 +65,13 @@ class KvTensors:
             self.gather(group, [sources[group] for _, sources in forked], staging)
             self.scatter(group, [chunk.block_tables[group][chunk.start // size] for chunk, _ in forked], staging)
 
+    def words(self, group: int) -> Tensor:
+        """[layers, blocks, 8-byte words], which copy fastest."""
+        # A block has K and V, an even head size and at least 2 bytes a number.
+        return self._groups[group].flatten(2).view(torch.int64)
+
     def _copy(self, group: int, blocks: Sequence[int], staging: Tensor, gathers: bool) -> None:
-        # As 8-byte words, which copy fastest. A block has K and V, an even head size and at least 2 bytes a number.
-        pool = self._groups[group].flatten(2).view(torch.int64)
+        pool = self.words(group)
         staged = staging.view(torch.int64).view(len(pool), len(blocks), -1)
         if pool.is_cuda:
             from model_engine.kernels.cuda.block_copy import copy_blocks  # a machine with no GPU may lack Triton

@@ -22,9 +22,9 @@ from orchestrator.frontends.access import Access
 from orchestrator.frontends.bug_log import report_bug
 from orchestrator.frontends.call_budget import CallBudget
 from orchestrator.frontends.grpc_clients import Clients, require_collected
-from orchestrator.requests.lanes import in_lane_if_large
+from orchestrator.requests.lanes import in_lane_if_large, in_monitoring_lane
 from orchestrator.requests.mailbox import Mailbox, Wanted
-from orchestrator.service import Service
+from orchestrator.service import Service, trace_parent
 
 TOKEN_LENGTHS = range(22, 129)  # 22 characters of base64 hold 128 bits
 MAX_FILTER_IDS = 65536
@@ -113,12 +113,13 @@ class _Servicer:
         self._service, self._clients, self._budget, self._access = service, clients, budget, access
 
     async def Generate(self, call: pb.Request, context: ServicerContext) -> None:
-        token = dict(context.invocation_metadata() or ()).get(protobuf.CLIENT_TOKEN_HEADER)
+        token = _read_headers(context).get(protobuf.CLIENT_TOKEN_HEADER)
         async with _status_codes(context):
             with self._calling(token) if token else nullcontext(), self._budget.open_call() as grow_to:
                 await self._stream(call, token, grow_to, context)
 
     async def Enqueue(self, call: pb.EnqueueRequest, context: ServicerContext) -> pb.EnqueueReply:
+        _read_headers(context)
         async with _status_codes(context):
             with self._calling(call.client_token) as mailbox, self._budget.open_call() as grow_to:
                 if len(call.requests) > (limit := self._service.max_queue_size):  # before the cost of converting them
@@ -158,6 +159,7 @@ class _Servicer:
         return pb.CanEnqueueReply(can_enqueue=self._service.can_enqueue())
 
     async def CallOpenAi(self, call: pb.OpenAiCall, context: ServicerContext) -> pb.OpenAiReply:
+        _read_headers(context)
         async with _status_codes(context):
             with self._budget.open_call() as grow_to:
                 grow_to(len(body := call.body))
@@ -166,6 +168,18 @@ class _Servicer:
 
     async def GetCluster(self, call: pb.GetClusterRequest, context: ServicerContext) -> pb.ClusterStatus:
         return pb.ClusterStatus(**self._service.status())
+
+    async def GetStats(self, call: pb.GetStatsRequest, context: ServicerContext) -> pb.Stats:
+        async with _status_codes(context):
+            stats = await self._service.monitor.stats(call.iterations if call.HasField("iterations") else None)
+            return await in_monitoring_lane(lambda: pb.Stats(**stats))
+
+    async def WatchKvEvents(self, call: pb.WatchKvEventsRequest, context: ServicerContext) -> None:
+        async with _status_codes(context):
+            self._access.require_administration()
+            with self._service.monitor.kv_events(call.worker) as reader:
+                while True:
+                    await context.write(protobuf.kv_event_to_proto(await reader.next()))
 
     async def Drain(self, call: pb.DrainTarget, context: ServicerContext) -> pb.DrainReply:
         async with _status_codes(context):
@@ -229,6 +243,13 @@ async def _status_codes(context: ServicerContext) -> AsyncIterator[None]:
     except Exception as error:
         context.set_code(grpc.StatusCode.INTERNAL)
         context.set_details(report_bug("A gRPC call", error))
+
+
+def _read_headers(context: ServicerContext) -> dict[str, Any]:
+    """The requests that this call starts then join the caller's trace."""
+    headers = dict(context.invocation_metadata() or ())
+    trace_parent.set(headers.get("traceparent", ""))
+    return headers
 
 
 async def _write(response: Response, context: ServicerContext) -> None:

@@ -11,6 +11,7 @@ from functools import partial
 import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
+from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
 
 from baton.config import ClusterConfig
 from baton.errors import OverloadedError, UnavailableError
@@ -33,7 +34,7 @@ from orchestrator.frontends.openai_requests import (
     TokenizeBody,
 )
 from orchestrator.requests.lanes import HUGE_BYTES, in_lane, in_lane_if_large
-from orchestrator.service import ResponseStream, Service
+from orchestrator.service import ResponseStream, Service, trace_parent
 
 logger = logging.getLogger("baton")
 
@@ -108,6 +109,8 @@ class Routes:
             web.get("/health", self._probe),
             web.get("/live", self._probe),
             web.get("/v1/cluster", self._cluster),
+            web.get("/v1/stats", self._stats),
+            web.get("/metrics", self._metrics),
         ]
 
     async def _models(self, http: web.Request) -> web.Response:
@@ -138,7 +141,19 @@ class Routes:
     async def _cluster(self, http: web.Request) -> web.Response:
         return _json(self._service.status())
 
+    async def _stats(self, http: web.Request) -> web.Response:
+        asked = http.query.get("iterations")
+        if asked is not None and not re.fullmatch(r"-?[0-9]{1,9}", asked):
+            raise HttpError(400, f"iterations must be a whole number, not {quoted(asked)}")
+        return _json(await self._service.monitor.stats(None if asked is None else int(asked)))
+
+    async def _metrics(self, http: web.Request) -> web.Response:
+        if (text := await self._service.monitor.metrics()) is None:
+            raise HttpError(404, "there are no metrics, because enable_metrics is false")
+        return web.Response(body=text, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
+
     async def _generate(self, http: web.Request) -> web.StreamResponse:
+        trace_parent.set(http.headers.get("traceparent", ""))
         self._service.require_room()  # before the body is read, so that a refusal is quick and costs no memory
         body: CompletionBody | ChatBody
         async with (

@@ -8,7 +8,7 @@ from typing import ClassVar
 import msgspec
 
 from baton.errors import UnavailableError
-from baton.response import FinishReason, LogProb, Response, Result, ToolCall, Usage, error_type
+from baton.response import FinishReason, LogProb, Response, Result, Timings, ToolCall, Usage, error_type
 from orchestrator.answers.copies import BLANK_RESULT
 from orchestrator.frontends.event_stream import event
 from orchestrator.frontends.openai_log_probs import Json, LogProbWriter
@@ -29,6 +29,7 @@ class Prompt:
     text: str = ""  # likewise
     log_probs: list[LogProb] = field(default_factory=list)
     usage: Usage | None = None
+    timings: Timings | None = None
 
 
 @dataclass
@@ -61,7 +62,8 @@ class Reply(ABC):
     ) -> None:
         self._head = {"id": f"{self.id_prefix}-{next(iter(prompts))}", "created": int(time.time()), "model": model}
         self._prompts, self._body, self._writer = prompts, body, writer
-        self.ends_with_usage, self._counts_continuously = options.include_usage, options.continuous_usage_stats
+        self.ends_with_usage = options.include_usage or body.return_timings
+        self._counts_continuously = options.continuous_usage_stats
         echoes_log_probs = isinstance(body, CompletionBody) and body.echo and body.logprobs is not None
         self.num_echoes_due = len(prompts) * body.n if echoes_log_probs else 0
         self._choices = {
@@ -73,7 +75,7 @@ class Reply(ABC):
         """From each sequence's only result, with its global ID."""
         parts = sorted((part for each in results for part in self._parts(*each)), key=lambda part: part[0].index)
         choices = [_choice(choice, self._content(choice, result), result) for choice, result in parts]
-        return self._head | {"object": self.whole_object, "choices": choices, "usage": self._total_usage()}
+        return self._head | {"object": self.whole_object, "choices": choices} | self._totals()
 
     def events(self, global_id: int, result: Result) -> list[bytes]:
         """A chunk for each token, with text or without, because load generators count them. At least one."""
@@ -92,11 +94,12 @@ class Reply(ABC):
         return events
 
     def usage_chunk(self) -> Json:
-        return self._head | {"object": self.chunk_object, "choices": [], "usage": self._total_usage()}
+        return self._head | {"object": self.chunk_object, "choices": []} | self._totals()
 
     def _parts(self, global_id: int, result: Result) -> list[tuple[Choice, Result]]:
         prompt, choices = self._prompts[global_id], self._choices[global_id]
-        prompt.log_probs, prompt.usage = prompt.log_probs or result.prompt_log_probs, result.usage
+        prompt.log_probs = prompt.log_probs or result.prompt_log_probs
+        prompt.usage, prompt.timings = result.usage, result.timings
         if result.beams:
             return [(choices[index], _beam_result(result, index)) for index in range(len(result.beams))]
         return [(choices[result.sequence_index], result)]
@@ -124,8 +127,10 @@ class Reply(ABC):
             return _final_usage([choice.prompt.usage])
         return _counts(len(choice.prompt.token_ids), choice.output_tokens)
 
-    def _total_usage(self) -> Json:
-        return _final_usage([prompt.usage for prompt in self._prompts.values() if prompt.usage])
+    def _totals(self) -> Json:
+        prompts = self._prompts.values()
+        totals = {"usage": _final_usage([prompt.usage for prompt in prompts if prompt.usage])}
+        return totals | {"timings": [prompt.timings for prompt in prompts]} if self._body.return_timings else totals
 
     def _prompt_log_probs(self, prompt: Prompt) -> Json:
         num_top = self._body.prompt_logprobs

@@ -8,9 +8,9 @@ import msgspec
 
 from baton.errors import InvalidRequestError
 from baton.protobuf import MAX_LIST_ENTRIES
-from baton.request import OutputConfig, Request, SamplingConfig
+from baton.request import OutputConfig, Request, Retention, SamplingConfig
 from orchestrator.frontends.openai_chats import ToolChoice, plain_message, tool_config
-from orchestrator.frontends.openai_fields import NEUTRAL, JsonObject, NeutralValues, convert
+from orchestrator.frontends.openai_fields import NEUTRAL, JsonObject, NeutralValues, convert, quoted
 from orchestrator.frontends.openai_guidance import GUIDANCE_FIELDS, ResponseFormat, guided_decoding
 
 MAX_PROMPTS = 1024
@@ -78,6 +78,8 @@ class GenerationBody(Body, kw_only=True):
     stop: str | list[str] = msgspec.field(default_factory=list)
     stop_token_ids: list[int] = msgspec.field(default_factory=list)
     cache_salt: str = ""
+    retention: dict[str, Any] | None = None
+    return_timings: bool = False
     priority: int = 0
     allotted_time_ms: float | None = None
     stream: bool = False
@@ -130,6 +132,8 @@ class GenerationBody(Body, kw_only=True):
             "stop": [self.stop] if isinstance(self.stop, str) else self.stop,
             "stop_token_ids": self.stop_token_ids,
             "cache_salt": self.cache_salt,
+            "retention": None if self.retention is None else _retention(self.retention),
+            "return_timings": self.return_timings,
             "priority": priority_from_rank(self.priority),
             "allotted_time_ms": self.allotted_time_ms,
             "streaming": self.stream and not self.use_beam_search,  # a chunk cannot be taken back, but a beam can
@@ -266,6 +270,18 @@ def priority_from_rank(rank: int) -> float:
         raise InvalidRequestError(f"`priority` must be from {-MAX_PRIORITY} to {MAX_PRIORITY}")
     from_end = 0.5 / (1 + math.log1p(abs(rank)))
     return from_end if rank > 0 else 1 - from_end
+
+
+def _retention(fields: dict[str, Any]) -> Retention:
+    """A misspelt key is refused, since the blocks would silently be evicted."""
+    try:
+        retention = msgspec.convert(fields, Retention)
+    except msgspec.ValidationError as error:
+        raise InvalidRequestError(f"retention: {error}") from None
+    for given, read in zip([fields, *fields.get("ranges", ())], [retention, *retention.ranges], strict=True):
+        if unknown := given.keys() - vars(read).keys():
+            raise InvalidRequestError(f"retention: {quoted(min(unknown))} is not one of {', '.join(vars(read))}")
+    return retention
 
 
 def _chat_prompt(body: ChatBody | TokenizeBody) -> dict[str, Any]:

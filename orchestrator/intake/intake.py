@@ -16,6 +16,7 @@ from orchestrator.intake.conflicts import grammar_field, refuse_conflicts
 from orchestrator.intake.grammar_trials import GrammarTrials
 from orchestrator.intake.limits import Limits, require_entries, require_range
 from orchestrator.intake.outputs import checked_bulk_bytes, output_of
+from orchestrator.intake.retention import check_retention
 from orchestrator.intake.rules import rules_of
 from orchestrator.intake.sampling import beams_of, sampling_of
 from orchestrator.intake.tokenizer import PromptTokenizer
@@ -53,9 +54,13 @@ class Intake:
         if len(request.cache_salt) > MAX_SALT_LENGTH:
             raise InvalidRequestError(f"cache_salt may have at most {MAX_SALT_LENGTH} characters")
         _check_urgency(request)
+        if request.retention:
+            check_retention(request.retention)
         task = self._task(request)
         bulk_bytes = checked_bulk_bytes(task, self.limits.vocab_size)
-        return NewRequest.of(request, task, self._transcript_maker(request, task), bulk_bytes)
+        new = NewRequest.of(request, task, self._transcript_maker(request, task), bulk_bytes)
+        new.prompt.hash_for(self.limits.block_sizes)
+        return new
 
     def translate_grammars(self, requests: Sequence[Request]) -> None:
         """This can take seconds. `admit` then finds the translations made."""
@@ -117,6 +122,8 @@ class Intake:
             rules=rules_of(request, self._grammar(request), limits, self.tokenizer.backend if self.tokenizer else None),
             output=output,
             position_ids=request.position_ids,
+            retention=request.retention,
+            counts_blocks=request.return_timings,
         )
 
     def _transcript_maker(self, request: Request, task: Task) -> NewTranscript | None:

@@ -17,6 +17,7 @@ class Limits:
     generators: Sequence[Started]  # the workers that generate
     max_beam_width: int = WorkerConfig.max_beam_width  # the smallest of all workers
     post_processors: frozenset[str] = frozenset()
+    block_sizes: frozenset[int] = frozenset()
 
     @cached_property
     def max_seq_len(self) -> int:

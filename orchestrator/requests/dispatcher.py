@@ -8,18 +8,18 @@ from typing import NamedTuple
 
 from baton import messages
 from baton.config import ClusterConfig
-from baton.errors import InvalidRequestError, UnavailableError
+from baton.errors import BatonError, InvalidRequestError, UnavailableError
 from baton.messages import BeamStep, Command, Report, RequestKey, Started, Token, WorkerStats
 from baton.request import Request, RequestType
 from baton.response import FinishReason, Response
+from orchestrator.monitoring.recorder import Recorder, log_request
 from orchestrator.requests.flight import Flight, NewRequest, Stage
 from orchestrator.requests.links import LinkKeeper
 from orchestrator.requests.placer import Placer
 from orchestrator.requests.roster import Roster
-from orchestrator.requests.routing import Pool
+from orchestrator.requests.timeline import Arrival, Timeline
 from orchestrator.requests.workers import State, WorkerRecord
-
-log = logging.getLogger("baton")
+from orchestrator.routing.pool import Pool
 
 BETWEEN_PHASES_LIMIT_S = 600.0  # beyond the lease
 LINGER_S = 1.0  # in a drain, for clients to collect their last responses or to ask for their second phase
@@ -50,6 +50,7 @@ class Dispatcher:
     ) -> None:
         self.workers = {worker.name: worker for worker in workers}
         self.next_deadline = math.inf  # of the allotted times; the other deadlines can wait for a regular check
+        self.recorder = Recorder(config)
         self._config, self._global_ids, self._clock = config, global_ids, clock
         self._links = LinkKeeper(workers, self._send, clock)
         self._placer = Placer(config, workers, self._links, self._send, clock)
@@ -74,10 +75,17 @@ class Dispatcher:
     def has_room_for(self, num_requests: int) -> bool:
         return self._running.has_room_for(num_requests, num_requests)
 
-    def require_room_for(self, num_requests: int, num_tokens: int = 1, num_entering: int = 0) -> None:
-        if not self.can_serve:
-            raise UnavailableError("the cluster is draining" if self.is_draining else "no worker is ready")
-        self._running.require_room_for(num_requests, num_tokens, num_entering)
+    def require_room_for(
+        self, num_requests: int, num_tokens: int = 1, num_entering: int = 0, bulk_bytes: int = 0
+    ) -> None:
+        try:
+            if not self.can_serve:
+                raise UnavailableError("the cluster is draining" if self.is_draining else "no worker is ready")
+            self._running.require_room_for(num_requests, num_tokens, num_entering)
+            self._running.require_room_for_bulk(bulk_bytes)
+        except BatonError as error:
+            self.recorder.on_refusal(error, num_requests)
+            raise
 
     def submit(
         self,
@@ -85,6 +93,7 @@ class Dispatcher:
         owner: str | None = None,
         worker: int | None = None,
         batch: bool = False,
+        arrival: Arrival | None = None,
     ) -> list[Ticket]:
         """Starts all the entries or none. A plain Request is a generation-only one."""
         pools = [self._pool_of(entry) for entry in entries]
@@ -93,8 +102,8 @@ class Dispatcher:
         tickets = []
         for entry, pool in zip(entries, pools, strict=True):
             if isinstance(entry, NewRequest):
-                flight = self._admit(entry, owner)
-                self._placer.start(flight, chosen[pool])
+                flight = self._admit(entry, owner, arrival or Arrival(self._clock(), unix_time=0.0))
+                self._placer.start(flight, chosen[pool], may_skip_context=not batch)
                 started_on = flight.context
             else:
                 flight = self._parked_for(entry)
@@ -117,10 +126,22 @@ class Dispatcher:
             self._drop_parked(flight)
 
     def cancel_all(self, owner: str) -> None:
-        for flight in [*self._running, *self._parked]:
+        for flight in self.flights():
             self.cancel(flight.key.global_id, owner)
 
     # Administration
+
+    @property
+    def num_running(self) -> int:
+        return len(self._running)
+
+    def flights(self) -> list[Flight]:
+        return [*self._running, *self._parked]
+
+    def named(self, worker_name: str) -> WorkerRecord:
+        if worker_name not in self.workers:
+            raise InvalidRequestError(f"there is no worker {worker_name[:100]!r}, only {', '.join(self.workers)}")
+        return self.workers[worker_name]
 
     @property
     def is_draining(self) -> bool:
@@ -135,7 +156,7 @@ class Dispatcher:
 
     def drain(self, worker_name: str) -> None:
         """Moves the worker's requests away, except those that no other worker has the room for."""
-        worker = self._named(worker_name)
+        worker = self.named(worker_name)
         if not worker.is_alive:
             raise InvalidRequestError(f"{worker_name} is {worker.state}, so it has nothing to drain")
         if [each for each in self.workers.values() if each.state is State.READY] == [worker]:
@@ -143,7 +164,7 @@ class Dispatcher:
         worker.state = State.DRAINING
         for flight in self._flights_on(worker):
             if self._placer.can_place(flight):
-                self._placer.restart(flight)
+                self._fail_over(flight, "drain", f"{worker_name} is draining")
         for flight in self._parked:
             if flight.context is worker:
                 self._placer.release_hold(flight)
@@ -152,7 +173,7 @@ class Dispatcher:
         """Undoes a worker's drain, or with None every drain."""
         if worker_name is None:
             self._grace_ends_at = math.inf
-        for worker in self.workers.values() if worker_name is None else [self._named(worker_name)]:
+        for worker in self.workers.values() if worker_name is None else [self.named(worker_name)]:
             if worker.state is State.DRAINING:
                 worker.state = State.READY
         self._placer.retry_waiting()
@@ -161,13 +182,18 @@ class Dispatcher:
 
     def on_report(self, worker_name: str, report: Report) -> None:
         worker, now = self.workers[worker_name], self._clock()
+        self.recorder.on_report(worker, report, now)
         worker.stats = report.stats
+        if worker.outlook.mirror.follow(report, now):
+            self._send(worker, messages.ListBlocks())
         for event in report.events:
             if isinstance(event, messages.PeerMessage):
                 # Even for a request that has ended: a granted send must still be posted.
                 self._send(self.workers[event.recipient], event)
                 if (flight := self._running.get(event.key.global_id)) and flight.key == event.key:
                     flight.note_progress(now)
+                    if isinstance(event, messages.Grant) and event.accepted:
+                        self.recorder.on_granted(flight, now)
             elif isinstance(event, messages.LinkMessage):
                 self._links.on_event(worker_name, event)
                 self._placer.retry_waiting()
@@ -175,33 +201,17 @@ class Dispatcher:
                 continue
             elif isinstance(event, (Token, BeamStep)):
                 self._on_token(flight, event, now)
-            elif isinstance(event, messages.PromptScores):
-                flight.answer.add_prompt_scores(event)
-            elif isinstance(event, messages.Received):
-                flight.received_by.add(worker)
-            elif isinstance(event, messages.Allocated):
-                self._placer.reserve_ahead(flight)
-            elif isinstance(event, messages.CatchingUp):
-                flight.note_progress(now)
-            elif isinstance(event, messages.Landed):
-                flight.kv_bytes_moved += event.kv_bytes
-                flight.may_be_held = False
-            elif event.is_invalid:
-                self._fail(flight, event.reason, is_invalid=True)
             else:
-                log.warning("Request %d failed on %s: %s", event.key.global_id, worker_name, event.reason)
-                flight.failed_on.add(worker)
-                self._try_again(flight, f"{worker_name}: {event.reason}")
+                self._on_event(flight, worker, event, now)
 
     def on_worker_lost(self, worker_name: str, cause: str) -> None:
         lost = self.workers[worker_name]
         lost.state, lost.last_death, lost.stats = State.DEAD, cause[:_MAX_CAUSE_CHARS], WorkerStats()
+        lost.outlook.mirror.reset()
         self._links.reset(lost)
         for flight in self._flights_on(lost):
-            if lost in flight.received_by:
-                self._try_again(flight, f"{worker_name} died: {lost.last_death}")
-            else:
-                self._placer.restart(flight)
+            recover = self._try_again if lost in flight.received_by else self._fail_over
+            recover(flight, "worker_lost", f"{worker_name} died: {lost.last_death}")
         self._placer.retry_waiting()
 
     def on_worker_starting(self, worker_name: str) -> None:
@@ -212,6 +222,7 @@ class Dispatcher:
     def on_worker_replaced(self, worker_name: str, process: Started) -> None:
         worker = self.workers[worker_name]
         worker.process, worker.stats = process, process.stats
+        worker.outlook.mirror.reset()
         self._links.reset(worker)  # before it counts as alive: the new process has no link to close
         worker.state = State.READY
         self._links.open_due()
@@ -239,13 +250,13 @@ class Dispatcher:
         if len(set(continued)) < len(continued):
             raise InvalidRequestError("the same context_phase_params are given twice")
         if new := [entry for entry in entries if isinstance(entry, NewRequest)]:
-            self.require_room_for(len(new), sum(len(each.task.prompt) for each in new))
-            self._running.require_room_for_bulk(sum(each.bulk_bytes for each in new))
+            num_tokens, bulk_bytes = sum(each.prompt.length for each in new), sum(each.bulk_bytes for each in new)
+            self.require_room_for(len(new), num_tokens, bulk_bytes=bulk_bytes)
 
-    def _admit(self, new: NewRequest, owner: str | None) -> Flight:
+    def _admit(self, new: NewRequest, owner: str | None, arrival: Arrival) -> Flight:
         allotted_ms = new.request.allotted_time_ms
         deadline = math.inf if allotted_ms is None else self._clock() + allotted_ms / 1000
-        return Flight(RequestKey(next(self._global_ids), attempt=0), owner, *new, deadline=deadline)
+        return Flight(RequestKey(next(self._global_ids), attempt=0), owner, *new, Timeline(arrival), deadline)
 
     def _parked_for(self, request: Request) -> Flight:
         params = request.context_phase_params
@@ -257,13 +268,31 @@ class Dispatcher:
         flight.require_continued_by(request)
         return flight
 
-    def _named(self, worker_name: str) -> WorkerRecord:
-        if worker_name not in self.workers:
-            raise InvalidRequestError(f"there is no worker {worker_name[:100]!r}, only {', '.join(self.workers)}")
-        return self.workers[worker_name]
-
     def _flights_on(self, worker: WorkerRecord) -> list[Flight]:
         return [flight for flight in self._running if flight.key.global_id in worker.requests]
+
+    def _on_event(self, flight: Flight, worker: WorkerRecord, event: messages.Event, now: float) -> None:
+        match event:
+            case messages.Note():
+                self.recorder.on_note(flight, worker, event, now)
+            case messages.Received():
+                flight.received_by.add(worker)
+            case messages.PromptScores():
+                flight.answer.add_prompt_scores(event)
+            case messages.Allocated():
+                self._placer.reserve_ahead(flight)
+            case messages.CatchingUp():
+                flight.note_progress(now)
+            case messages.Landed():
+                flight.kv_bytes_moved += event.kv_bytes
+                flight.may_be_held = False
+                self.recorder.on_landed(flight, event.kv_bytes, now)
+            case messages.Failed(is_invalid=True):
+                self._fail(flight, event.reason, is_invalid=True)
+            case messages.Failed():
+                log_request(logging.WARNING, flight, "failed on %s: %s", worker.name, event.reason)
+                flight.failed_on.add(worker)
+                self._try_again(flight, "failed", f"{worker.name}: {event.reason}")
 
     def _on_token(self, flight: Flight, token: Token | BeamStep, now: float) -> None:
         answer, is_context = flight.answer, flight.stage is Stage.CONTEXT
@@ -277,8 +306,9 @@ class Dispatcher:
             flight.cached_tokens = token.cached_tokens
         if flight.failed_tries:
             self._placer.suspects.on_token(flight, token.position)
-        if flight.may_be_held and not is_context:  # the generation worker did without the KV
-            self._placer.release_hold(flight)
+        if not (is_context or flight.is_generating):
+            self._placer.on_generating(flight)
+        self.recorder.on_token(flight, token.position, now)
         flight.idle_since = now
         if answer.is_finished:
             self._end(flight, flight.take_responses(ends_phase=True), has_finished=not answer.stopped)
@@ -310,13 +340,20 @@ class Dispatcher:
     def _drop_parked(self, flight: Flight) -> None:
         self._parked.discard(flight)
         self._placer.withdraw(flight)
+        self.recorder.on_end(flight, FinishReason.CANCELLED.value, flight.timeline.last_token or self._clock())
 
-    def _try_again(self, flight: Flight, cause: str) -> None:
+    def _fail_over(self, flight: Flight, cause: str, details: str) -> None:
+        self.recorder.on_failover(flight, cause, details, self._clock())
+        self._placer.restart(flight)
+
+    def _try_again(self, flight: Flight, cause: str, details: str) -> None:
         flight.failed_tries += 1
         if flight.failed_tries < self._config.max_request_tries:
-            self._placer.restart(flight)
+            self._fail_over(flight, cause, details)
         else:
-            self._fail(flight, f"given up after {flight.failed_tries} tries (max_request_tries); in the last, {cause}")
+            self._fail(
+                flight, f"given up after {flight.failed_tries} tries (max_request_tries); in the last, {details}"
+            )
 
     def _cut_short(self, flight: Flight, reason: FinishReason) -> None:
         flight.answer.cut_short(reason)
@@ -324,11 +361,14 @@ class Dispatcher:
 
     def _fail(self, flight: Flight, error: str, is_invalid: bool = False) -> None:
         global_id, client_id = flight.key.global_id, flight.request.client_id
+        log_request(logging.WARNING, flight, "failed: %s", "its own rules allow no answer" if is_invalid else error)
         self._end(flight, [Response(global_id=global_id, client_id=client_id, error=error, is_invalid=is_invalid)])
 
     def _end(self, flight: Flight, responses: list[Response], has_finished: bool = False) -> None:
         self._placer.withdraw(flight, has_finished)
         self._end_phase(flight, responses)
+        last = responses[-1].result
+        self.recorder.on_end(flight, str(last.finish_reason) if last else "error", self._clock())
 
     def _end_phase(self, flight: Flight, responses: list[Response]) -> None:
         self._running.discard(flight)

@@ -16,7 +16,9 @@ from orchestrator.answers.beams import BeamsAnswer
 from orchestrator.answers.copies import copy_with
 from orchestrator.answers.sequences import SequencesAnswer
 from orchestrator.answers.transcript import Transcript
+from orchestrator.requests.timeline import Timeline
 from orchestrator.requests.workers import WorkerRecord
+from orchestrator.routing.prompt import Prompt
 
 
 class NewRequest(NamedTuple):
@@ -24,6 +26,7 @@ class NewRequest(NamedTuple):
 
     request: Request
     task: Task
+    prompt: Prompt
     answer: Answer
     bulk_bytes: int = 0  # what it can come to hold of logits and the like
 
@@ -35,8 +38,8 @@ class NewRequest(NamedTuple):
         new_transcript = new_transcript or partial(Transcript, request, task)
         if task.beams:
             num_returned = request.sampling.num_return_sequences or task.width
-            return cls(request, task, BeamsAnswer(task, new_transcript, num_returned), bulk_bytes)
-        return cls(request, task, SequencesAnswer(task, new_transcript), bulk_bytes)
+            return cls(request, task, Prompt(task), BeamsAnswer(task, new_transcript, num_returned), bulk_bytes)
+        return cls(request, task, Prompt(task), SequencesAnswer(task, new_transcript), bulk_bytes)
 
     @property
     def grammar(self) -> str | None:
@@ -57,13 +60,16 @@ class Flight:
     owner: str | None  # the client token that may cancel it
     request: Request
     task: Task
+    prompt: Prompt
     answer: Answer
     bulk_bytes: int
+    timeline: Timeline
     deadline: float = math.inf  # the end of its allotted time
     stage: Stage = Stage.UNPLACED
     context: WorkerRecord | None = None
     generation: WorkerRecord | None = None
     may_be_held: bool = False  # the context worker may still have it
+    is_generating: bool = False  # its generation worker has given a token in this try
     idle_since: float | None = None  # None while it is queued at a worker, or its prompt is being computed
     received_by: set[WorkerRecord] = field(default_factory=set)  # only their deaths count against this try
     failed_tries: int = 0  # since it was last cleared of suspicion
@@ -122,11 +128,14 @@ class Flight:
         results = self.answer.take_results(ends_phase)
         if ends_phase:
             params = self.params if self.stage is Stage.BETWEEN_PHASES else None
-            results[-1] = copy_with(results[-1], is_final=True, usage=self._usage(), context_phase_params=params)
+            timings = self.timeline.timings() if self.request.return_timings else None
+            results[-1] = copy_with(
+                results[-1], is_final=True, usage=self.usage(), timings=timings, context_phase_params=params
+            )
         global_id, client_id = self.key.global_id, self.request.client_id
         return [Response(global_id=global_id, client_id=client_id, result=result) for result in results]
 
-    def _usage(self) -> Usage:
+    def usage(self) -> Usage:
         generated_on = self.generation if self.stage is Stage.GENERATION else None
         return Usage(
             prompt_tokens=len(self.task.prompt),

@@ -45,6 +45,14 @@ class LinkKeeper:
             for one, other in permutations(workers, 2)
             if one.role.sends_to(other.role)
         }
+        self._by_role: dict[WorkerRecord, list[_Pair]] = {worker: [] for worker in workers}  # those, by sender
+        for pair in self._pairs.values():
+            self._by_role[pair.sender].append(pair)
+
+    def near(self, sender: WorkerRecord) -> set[WorkerRecord]:
+        """Itself, and those that its role sends to over a link that is up or coming."""
+        pairs = self._by_role[sender]
+        return {sender, *[pair.receiver for pair in pairs if pair.up_at is not None or self.is_coming(*pair.ends)]}
 
     def is_up(self, sender: WorkerRecord, receiver: WorkerRecord) -> bool:
         pair = self._pairs.get((sender.name, receiver.name))

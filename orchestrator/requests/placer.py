@@ -7,9 +7,10 @@ from baton.config import ClusterConfig, Role
 from baton.messages import Cancel, Prefill, RequestKey, Reserve, StopSequence
 from orchestrator.requests.flight import Flight, Stage
 from orchestrator.requests.links import LinkKeeper, Send
-from orchestrator.requests.routing import ROUTERS, Pool
 from orchestrator.requests.suspects import Suspects
 from orchestrator.requests.workers import State, WorkerRecord
+from orchestrator.routing.pool import Pool
+from orchestrator.routing.routers import new_router
 
 
 class Placer:
@@ -21,25 +22,29 @@ class Placer:
         send: Send,
         clock: Callable[[], float],
     ) -> None:
+        self._max_local_length = config.conditional_disagg_config.max_local_prefill_length
+
         def pool(phase: Role) -> Pool:
             section = config.section(phase) if config.section(phase).instances else config.mixed_servers
-            return Pool(phase, workers, ROUTERS[section.router.type]())
+            return Pool(phase, workers, new_router(section.router, phase is Role.CONTEXT or self._max_local_length > 0))
 
         self.context_pool, self.generation_pool = pool(Role.CONTEXT), pool(Role.GENERATION)
         self._workers, self._links, self._send, self._clock = workers, links, send, clock
+        self._block_sizes = {worker.process.tokens_per_block for worker in workers}
         self.suspects = Suspects(config.max_request_tries)
         self._waiting: dict[int, Flight] = {}  # for a worker or a link
 
     def can_place(self, flight: Flight) -> bool:
-        return bool(self._able_to_finish(flight))
+        return bool(_able_to_finish(flight, self._ready_workers()))
 
-    def start(self, flight: Flight, context: WorkerRecord | None = None) -> None:
+    def start(self, flight: Flight, context: WorkerRecord | None = None, may_skip_context: bool = True) -> None:
         """Has the prompt computed, on `context` if that is ready. A flight that has tokens goes on from them."""
+        flight.prompt.hash_for(self._block_sizes)
         if self.suspects.is_on_last_try(flight) and self.can_place(flight):
             flight.stage, flight.idle_since = Stage.UNPLACED, None
             self.suspects.line_up(flight)
         else:
-            self._start_now(flight, context)
+            self._start_now(flight, context, may_skip_context)
 
     def start_last_try(self) -> None:
         while flight := self.suspects.take_next():
@@ -59,19 +64,20 @@ class Placer:
 
     def end_context(self, flight: Flight) -> None:
         assert flight.context
-        flight.context.requests.discard(flight.key.global_id)
+        flight.context.let_go(flight.key.global_id)
         flight.received_by.discard(flight.context)
         flight.idle_since = self._clock()
 
     def start_generation(self, flight: Flight, generation: WorkerRecord | None) -> None:
         """For a flight that was between its phases."""
-        context, able = flight.context, self._able_to_finish(flight)
+        context, able = flight.context, _able_to_finish(flight, self._ready_workers())
         assert context
         flight.idle_since = self._clock()
         if not able:
             self.restart(flight)
             return
-        generation = generation if generation and generation in able else self._pick_generation(able, context)
+        if generation is None or generation not in able:
+            generation = self.generation_pool.pick(able, flight.prompt, self._links.near(context))
         flight.generation = generation
         generation.requests.add(flight.key.global_id)
         if generation is not context and generation.role is context.role is Role.MIXED:
@@ -92,6 +98,13 @@ class Placer:
             self.release_hold(flight)
         self._send(generation, flight.answer.continuation(flight.key, source))
 
+    def on_generating(self, flight: Flight) -> None:
+        """At the generation worker's first token. It has the KV, even if it did without the context worker's."""
+        assert flight.generation
+        flight.is_generating = True
+        flight.generation.outlook.settle(flight.key.global_id)
+        self.release_hold(flight)
+
     def stop_sequence(self, flight: Flight, sequence_index: int) -> None:
         """Spares the generation worker a sequence that a stop string has ended. A later hand-over names it anyway."""
         if flight.stage is Stage.GENERATION and flight.generation:
@@ -107,7 +120,7 @@ class Placer:
         self._waiting.pop(flight.key.global_id, None)
         self.suspects.discard(flight)
         for worker in flight.workers:
-            worker.requests.discard(flight.key.global_id)
+            worker.let_go(flight.key.global_id)
         finished_on = flight.running_on if has_finished else None
         if finished_on is not flight.context:
             self.release_hold(flight)
@@ -123,19 +136,36 @@ class Placer:
             else:
                 self.start(flight, flight.context)
 
-    def _start_now(self, flight: Flight, context: WorkerRecord | None) -> None:
-        if not (able := self._able_to_finish(flight)):
+    def _choose_workers(
+        self, flight: Flight, context: WorkerRecord | None = None, may_skip_context: bool = True
+    ) -> tuple[WorkerRecord, WorkerRecord | None] | None:
+        """For the two phases, if any worker can finish. A generation worker that lacks only a little does both."""
+        ready = self._ready_workers()
+        if not (able := _able_to_finish(flight, ready)):
+            return None
+        ready, generation = _avoiding(flight.failed_on, ready), None
+        if context is None or context not in ready:
+            if self._max_local_length and may_skip_context and flight.generates:
+                generation = self.generation_pool.pick(able, flight.prompt)
+                if _count_uncached(flight, generation) <= self._max_local_length:
+                    return generation, generation
+            context = self.context_pool.pick(ready, flight.prompt)
+        if flight.generates and generation not in (near := self._links.near(context)):
+            generation = self.generation_pool.pick(able, flight.prompt, near)
+        return context, generation
+
+    def _start_now(self, flight: Flight, context: WorkerRecord | None, may_skip_context: bool = True) -> None:
+        if not (chosen := self._choose_workers(flight, context, may_skip_context)):
             flight.stage = Stage.UNPLACED
             flight.idle_since = self._clock() if flight.idle_since is None else flight.idle_since
             self._waiting[flight.key.global_id] = flight
             return
         self.suspects.on_start(flight)
-        ready = _avoiding(flight.failed_on, [each for each in self._workers if each.state is State.READY])
-        flight.context = context = context if context and context in ready else self.context_pool.pick(ready)
-        flight.generation = self._pick_generation(able, context) if flight.generates else None
-        flight.idle_since = None
+        (flight.context, flight.generation), context = chosen, chosen[0]
+        flight.idle_since, flight.is_generating = None, False
         for worker in flight.workers:
             worker.requests.add(flight.key.global_id)
+        context.outlook.expect(flight.key.global_id, flight.prompt)
         if flight.generation is context:
             flight.stage = Stage.GENERATION
             self._send(context, flight.answer.continuation(flight.key, None))
@@ -145,20 +175,25 @@ class Placer:
             task = replace(flight.task, output=None) if flight.answer.has_begun else flight.task
             self._send(context, Prefill(flight.key, task, flight.generation.name if flight.generation else None))
 
-    def _able_to_finish(self, flight: Flight) -> list[WorkerRecord]:
-        """Every worker can hold any prompt, but a context worker may lack the room for an answer too."""
-        task, able = flight.task, [each for each in self._workers if each.state is State.READY]
-        if flight.generates:
-            able = [each for each in able if each.process.room_after(len(task.prompt), task.width) >= task.max_tokens]
-        return _avoiding(flight.failed_on, able)
+    def _ready_workers(self) -> list[WorkerRecord]:
+        ready = State.READY  # an enum's member is slow to look up
+        return [each for each in self._workers if each.state is ready]
 
-    def _pick_generation(self, able: list[WorkerRecord], context: WorkerRecord) -> WorkerRecord:
-        def is_near(worker: WorkerRecord) -> bool:
-            has_link = self._links.is_up(context, worker) or self._links.is_coming(context, worker)
-            return worker is context or (has_link and context.role.sends_to(worker.role))
 
-        return self.generation_pool.pick(able, is_near)
+def _able_to_finish(flight: Flight, able: list[WorkerRecord]) -> list[WorkerRecord]:
+    """Every worker can hold any prompt, but a context worker may lack the room for an answer too."""
+    task = flight.task
+    if flight.generates and task.width > 1:
+        able = [each for each in able if each.process.room_after(len(task.prompt), task.width) >= task.max_tokens]
+    elif flight.generates:  # the same, but quicker
+        length = len(task.prompt) + task.max_tokens
+        able = [each for each in able if each.process.max_seq_len >= length]
+    return _avoiding(flight.failed_on, able)
+
+
+def _count_uncached(flight: Flight, worker: WorkerRecord) -> int:
+    return flight.prompt.length - worker.outlook.cached_now(flight.prompt) + flight.answer.count_tokens()
 
 
 def _avoiding(avoided: set[WorkerRecord], workers: list[WorkerRecord]) -> list[WorkerRecord]:
-    return [worker for worker in workers if worker not in avoided] or workers
+    return ([worker for worker in workers if worker not in avoided] or workers) if avoided else workers

@@ -7,6 +7,7 @@ from typing import Any
 
 from baton.config import Role
 from baton.messages import Started, WorkerStats
+from orchestrator.routing.outlook import Outlook
 
 
 class State(StrEnum):
@@ -23,12 +24,17 @@ class WorkerRecord:
     process: Started = field(default_factory=lambda: Started(pid=0, node="", max_seq_len=sys.maxsize, kv_format=""))
     state: State = State.READY
     stats: WorkerStats = field(init=False)
+    outlook: Outlook = field(init=False)
     requests: set[int] = field(default_factory=set)  # global IDs that it is working on, or is due to
     restarts: int = 0
     last_death: str = ""
 
     def __post_init__(self) -> None:
-        self.stats = self.process.stats
+        self.stats, self.outlook = self.process.stats, Outlook(self.process)
+
+    def let_go(self, global_id: int) -> None:
+        self.requests.discard(global_id)
+        self.outlook.settle(global_id)
 
     @property
     def is_alive(self) -> bool:
@@ -47,6 +53,7 @@ class WorkerRecord:
             "node": self.process.node,
             "requests": len(self.requests),
             "kv_blocks": asdict(self.stats.kv_blocks),
+            "host_blocks": asdict(self.stats.host_blocks),
             "kv_bytes_sent": self.stats.kv_bytes_sent,
             "kv_bytes_received": self.stats.kv_bytes_received,
             "prefill_tokens": self.stats.prefill_tokens,

@@ -68,7 +68,7 @@ def worker_settings(
             max_batch_size=worker.max_batch_size,
             max_num_tokens=worker.max_num_tokens or _STEP_TOKENS[hardware.device],
             kv_cache=kv_cache,
-            capacity_policy=worker.scheduler_config.capacity_scheduler_policy,
+            scheduler=worker.scheduler_config,
             vocabulary=vocabulary,
             post_processors=config.logits_post_processors,
             batched_post_processors=config.batched_logits_post_processors,
@@ -84,6 +84,7 @@ def worker_settings(
                 lease_s=config.lease_seconds,
                 transfer_timeout_s=config.transfer_timeout_seconds,
                 step_timeout_s=config.step_timeout_seconds,
+                times_steps=config.enable_metrics,
             )
         )
     return settings

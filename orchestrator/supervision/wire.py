@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from msgspec import Raw, msgpack
 
 from baton import messages
-from baton.messages import Command, Report, WorkerStats
+from baton.messages import Command, Iteration, KvChange, Report, WorkerStats
 
 _Tagged = list[tuple[str, Raw]]
 _DECODERS = {
@@ -17,7 +17,7 @@ _DECODERS = {
     if isinstance(kind, type) and is_dataclass(kind)
 }
 _COMMANDS = msgpack.Decoder(_Tagged)
-_REPORT = msgpack.Decoder(tuple[_Tagged, WorkerStats])
+_REPORT = msgpack.Decoder(tuple[_Tagged, WorkerStats, list[KvChange] | None, Iteration | None])
 _LENGTH = struct.Struct("<Q")
 
 STILL_LOADING = b""  # the heartbeat of a worker that has nothing to report yet
@@ -59,12 +59,12 @@ def decode_commands(data: bytes) -> list[Command]:
 
 
 def encode_report(report: Report) -> bytes:
-    return msgpack.encode((_tag(report.events), report.stats))
+    return msgpack.encode((_tag(report.events), *report[1:]))
 
 
 def decode_report(data: bytes) -> Report:
-    events, stats = _REPORT.decode(data)
-    return Report(_untag(events), stats)
+    events, stats, kv_changes, iteration = _REPORT.decode(data)
+    return Report(_untag(events), stats, kv_changes, iteration)
 
 
 def _tag(items: Sequence[object]) -> list[tuple[str, object]]:

@@ -5,6 +5,7 @@ from itertools import count
 
 import pytest
 
+from baton.config import SchedulerConfig
 from baton.messages import Failed, RequestKey, Task
 from model_engine.kv_cache.manager import KvCacheManager
 from model_engine.request import EngineRequest
@@ -13,7 +14,9 @@ from model_engine.scheduler import Scheduler
 
 class Engine:
     def __init__(self, num_blocks=1000, batch=8, budget=64, policy="MAX_UTILIZATION", block=4):
-        self.scheduler = Scheduler(KvCacheManager(num_blocks, block), batch, budget, capacity_policy=policy)
+        self.scheduler = Scheduler(
+            KvCacheManager(num_blocks, block), batch, budget, config=SchedulerConfig(capacity_scheduler_policy=policy)
+        )
         self.steps, self.token_steps = 0, defaultdict(list)  # by global ID
         self._ids = count(1)
 

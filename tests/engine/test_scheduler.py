@@ -9,6 +9,7 @@ from functools import partial
 import pytest
 
 from baton import Request
+from baton.config import SchedulerConfig
 from baton.messages import BeamSettings, BeamStep, Failed, RequestKey, Started, Task
 from model_engine.capacity import POLICIES
 from model_engine.kv_cache.manager import KvCacheManager
@@ -109,7 +110,13 @@ class Simulation:
         self.num_blocks, tokens_per_block = rng.randint(4, 12), rng.choice([1, 2, 4])
         self.cache = KvCacheManager(self.num_blocks, tokens_per_block, rng.random() < 0.8, rng.randint(1, 2))
         self.policy = rng.choice([*POLICIES, "MAX_UTILIZATION"])
-        self.scheduler = Scheduler(self.cache, self.batch_size, self.budget, looks_ahead, self.policy)
+        self.scheduler = Scheduler(
+            self.cache,
+            self.batch_size,
+            self.budget,
+            looks_ahead,
+            SchedulerConfig(capacity_scheduler_policy=self.policy),
+        )
         self.runner = SlotRunner(tokens_per_block)
         self.requests, self.reserved, self.suspended, self.in_flight = [], [], [], deque()
         self.outputs, self.cut_short, self.seen = {}, set(), Counter()

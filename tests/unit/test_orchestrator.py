@@ -146,10 +146,7 @@ def test_ends_of_a_link_that_differ_are_refused_naming_both(generation, message)
         ("tensor_parallel_size", 2),
         ("pipeline_parallel_size", 2),
         ("speculative_config", {"decoding_type": "NGram"}),
-        ("router.type", "kv_cache_aware"),
-        ("kv_cache_config.host_cache_size", 1),
         ("kv_cache_config.dtype", "fp8"),
-        ("conditional_disagg_config.max_local_prefill_length", 1),
     ],
 )
 def test_what_is_not_built_is_refused_by_name(key, value):

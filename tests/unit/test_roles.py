@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import pytest
 
+from baton.config import SchedulerConfig
 from baton.messages import (
     Allocated,
     Cancel,
@@ -47,7 +48,12 @@ class Pair:
     def __init__(self, num_blocks=64, batch=4, budget=64, block=4, policy="MAX_UTILIZATION"):
         self.cores, self.events, self.now = {}, [], 0
         for name in PEER:
-            scheduler = Scheduler(KvCacheManager(num_blocks, block), batch, budget, capacity_policy=policy)
+            scheduler = Scheduler(
+                KvCacheManager(num_blocks, block),
+                batch,
+                budget,
+                config=SchedulerConfig(capacity_scheduler_policy=policy),
+            )
             planner = TransferPlanner(block, [1], max_piece_bytes=1 << 20)
             self.cores[name] = WorkerCore(name, scheduler, planner, lambda: self.now, 60, 30)
         for name in PEER:

@@ -35,6 +35,8 @@ MUST_BE_SEEN = [
     *(f"ending after an early send: {ending}" for ending in (*ENDINGS, "first token")),
     *(f"refusal: {error}Error" for error in ("Overloaded", "Unavailable", "InvalidRequest")),
     *(f"runs with {weather}" for weather in ("no faults", "one lethal request", "many faults")),
+    "KV event lost",
+    "onboardings",
     "a context worker generates",
     "a request kills its worker",
     "context result pushed out",
@@ -107,9 +109,9 @@ def adopt_a_closed_link(real, table, link, end):
     real(table, link, end)
 
 
-def never_give_up(real, dispatcher, flight, cause):
+def never_give_up(real, dispatcher, flight, *cause):
     flight.failed_tries = 0
-    real(dispatcher, flight, cause)
+    real(dispatcher, flight, *cause)
 
 
 def share_last_tries(real, suspects, flight):
@@ -135,6 +137,8 @@ PLANTS = {
     "blocks are freed while they are sent": (Scheduler, "end", ignore_pins, "a link uses"),
     "a cancelled piece still lands": (generation_role, "_stop_receiving", let_pieces_land, "a link (uses|writes)"),
     "a declined piece is sent": (ContextRole, "on_grant", send_though_declined, "the sender posted"),
+    "nothing waits for the host": (KvCacheManager, "is_settled", lambda *_: True, "got the tokens"),
+    "a lost KV event is never made good": (KvCacheManager, "list_blocks", nothing, "wrong about the blocks"),
     "a hold is never released": (Placer, "release_hold", nothing, "leaked"),
     "corrupt blocks stay cached": (KvCacheManager, "distrust", nothing, "non-finite"),
     "a request is lost in a failover": (Placer, "restart", forget_to_restart, "deadlock"),

@@ -19,9 +19,9 @@ from orchestrator.requests.flight import NewRequest
 class AuditedPool(BlockPool):
     """Keeps a second count of owners. A block's tenure changes whenever its last owner lets go."""
 
-    def __init__(self, num_blocks: int, name: str) -> None:
-        super().__init__(num_blocks)
-        self.name, self.owners, self.tenures = name, [0] * num_blocks, [0] * num_blocks
+    def __init__(self, unused: BlockPool, name: str) -> None:
+        vars(self).update(vars(unused))
+        self.name, self.owners, self.tenures = name, [0] * unused.num_free, [0] * unused.num_free
 
     def take(self) -> int:
         block = super().take()
@@ -72,7 +72,7 @@ class BlockCheck:
 
     def _on_started(self, worker: Worker) -> None:
         pools = worker.engine.scheduler.cache.pools
-        pools[:] = self._pools[worker] = [AuditedPool(pool.num_free, worker.name) for pool in pools]
+        pools[:] = self._pools[worker] = [AuditedPool(pool, worker.name) for pool in pools]
 
     def _on_submitted(self, entry: NewRequest | Request, global_id: int) -> None:
         if isinstance(entry, NewRequest):

@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 from kv_transfer.ledger import Transfer
 from kv_transfer.plan import TransferPlanner
+from model_engine.kv_cache.copies import BlockCopy
 from model_engine.scheduler import Scheduler
 from model_engine.step_plan import StepPlan, StepRunner
 
@@ -17,6 +18,8 @@ class Device(StepRunner, Protocol):
     def gather(self, transfer: Transfer) -> Any: ...
 
     def scatter(self, transfer: Transfer, data: Any) -> None: ...
+
+    def copy(self, copy: BlockCopy) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,9 @@ class Hardware(Protocol):
     def connect_s(self) -> float: ...
 
     def piece_s(self, transfer: Transfer) -> float: ...
+
+    def copy_s(self, copy: BlockCopy) -> float:
+        """Between the pool and the host."""
 
     def notice_s(self) -> float:
         """Until a link's end finds that its peer has gone. NCCL may never tell, which is infinity."""

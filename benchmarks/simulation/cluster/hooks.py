@@ -8,6 +8,7 @@ from baton.messages import Command, Report
 from baton.request import Request
 from baton.response import Response
 from kv_transfer.ledger import Transfer
+from model_engine.kv_cache.copies import BlockCopy
 from model_engine.step_plan import StepPlan
 from orchestrator.requests.flight import NewRequest
 
@@ -49,6 +50,7 @@ class Hooks:
         self.launched: Hook[[Worker, StepPlan]] = Hook()
         self.computing: Hook[[Worker, StepPlan]] = Hook()
         self.crashed: Hook[[Worker, Exception]] = Hook()
+        self.copied: Hook[[Worker, BlockCopy]] = Hook()  # to or from the host
         self.published: Hook[[Worker, Report]] = Hook()
         # On a link.
         self.opened: Hook[[Channel]] = Hook()

@@ -11,6 +11,7 @@ from benchmarks.simulation.cluster.hardware import DeviceCrashError
 from benchmarks.simulation.cluster.links import End, Network
 from benchmarks.simulation.cluster.process import Process
 from benchmarks.simulation.cluster.wire import Wire
+from model_engine.kv_cache.copies import BlockCopy
 from model_engine.step_plan import StepPlan
 from orchestrator.supervision import wire
 from worker_process.core import WorkerCore
@@ -28,19 +29,29 @@ class Worker:
         timeouts = config.lease_seconds, config.transfer_timeout_seconds
         self.core = WorkerCore(name, engine.scheduler, engine.planner, clock, *timeouts)
         self.checks_deadlines = True
+        self.loses_kv_change = False  # the next one
         self.commands = Wire(clock, hardware.message_s, lambda data: self.process.run(self.change, self._handle, data))
         self.reports = Wire(clock, hardware.message_s, lambda data: on_report(name, wire.decode_report(data)))
         self.ends: list[End] = []
         self._clock, self._hardware, self._network = clock, hardware, network
         self._published = self.core.stats()
         self._steps: deque[tuple[StepPlan, float]] = deque()  # in flight, and when each one ends
+        self._copies: deque[BlockCopy] = deque()  # the first is running
         self._is_idle = True
         self._heartbeat: Timer | None = None
         self.hooks.started.fire(self)
 
     def describe(self) -> Started:
-        kv_format = f"blocks of {self.engine.planner.tokens_per_block}"
-        return Started(pid=0, node="", max_seq_len=self.engine.max_seq_len, kv_format=kv_format, stats=self._published)
+        cache = self.engine.scheduler.cache
+        return Started(
+            pid=0,
+            node="",
+            max_seq_len=self.engine.max_seq_len,
+            kv_format=f"blocks of {cache.tokens_per_block}",
+            stats=self._published,
+            tokens_per_block=cache.tokens_per_block,
+            reuses_blocks=cache.reuses_blocks,
+        )
 
     def adopt(self, end: End) -> None:
         """For the links of start-up, which are made before the worker serves."""
@@ -56,6 +67,7 @@ class Worker:
 
     def change(self, change: Callable[..., None], *arguments: Any) -> None:
         change(*arguments)
+        self._post_copies()
         self._publish_news()
         self._wake()
 
@@ -80,9 +92,24 @@ class Worker:
         self.ends.append(end := End(self._network.channels[address], self))
         end.connect()
 
+    def _post_copies(self) -> None:
+        for copy in self.core.take_copies():
+            self._copies.append(copy)
+            if len(self._copies) == 1:
+                self.process.after(self._hardware.copy_s(copy), self._end_copy)
+
+    def _end_copy(self) -> None:
+        self.engine.device.copy(copy := self._copies.popleft())
+        self.hooks.copied.fire(self, copy)
+        if self._copies:
+            self.process.after(self._hardware.copy_s(self._copies[0]), self._end_copy)
+        self.change(self.core.on_copied)
+
     def _publish_news(self) -> None:
         report = self.core.take_report()
-        if report.events or report.stats != self._published:
+        if self.loses_kv_change and report.kv_changes and report.kv_changes[0].hashes:
+            self.loses_kv_change, report = False, report._replace(kv_changes=report.kv_changes[1:])
+        if report.has_news_after(self._published):
             self._published = report.stats
             self.hooks.published.fire(self, report)
             self.reports.send(wire.encode_report(report))
@@ -97,6 +124,7 @@ class Worker:
         if self.checks_deadlines:
             self.core.check_deadlines()
         plan = self.core.schedule()
+        self._post_copies()
         if self.core.has_events or plan is None:
             self._publish_news()
         if plan:

@@ -1,0 +1,27 @@
+"""The cluster's status, its stats and its KV events to and from their gRPC form."""
+
+from typing import Any
+
+from google.protobuf.message import Message
+
+from baton.kv_events import KvEvent, KvEventKind
+from baton.protobuf.fields import values_of
+from baton.v1 import baton_pb2 as pb
+
+
+def json_of(value: Any) -> Any:
+    """A message as the HTTP API would give it."""
+    if isinstance(value, Message):
+        return {name: json_of(each) for name, each in values_of(value).items()}
+    return list(map(json_of, value)) if isinstance(value, list) else value
+
+
+def kv_event_to_proto(event: KvEvent) -> pb.KvEvent:
+    values: dict[str, Any] = vars(event) | {"kind": event.kind.name}
+    return pb.KvEvent(**values)
+
+
+def kv_event_from_proto(message: pb.KvEvent) -> KvEvent:
+    values = values_of(message)
+    values["kind"] = KvEventKind[pb.KvEvent.Kind.Name(message.kind)]
+    return KvEvent(**values)

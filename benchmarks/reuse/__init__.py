@@ -1,0 +1,1 @@
+"""Measures how much KV is reused, and what finding it costs."""

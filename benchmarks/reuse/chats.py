@@ -1,0 +1,106 @@
+"""Counts what the second turn of real chats computes, against the tokens that follow its longest common prefix."""
+
+import argparse
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import takewhile
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from baton import Client, ConfigError, Request, Result, SamplingConfig
+from baton.config import DEFAULT_MODEL, KvCacheConfig
+from benchmarks.contenders import positive
+from benchmarks.errors import BenchmarkError, clean_exit
+from benchmarks.tables import print_header, print_row
+from orchestrator import Cluster
+
+MAX_LOCAL_LENGTH = 512
+MAX_ANSWER_TOKENS = 192
+
+
+class Question(msgspec.Struct):
+    turns: tuple[str, str]
+
+
+class Chat(NamedTuple):
+    answers: list[str]
+    prompt_tokens: int  # this and the rest are of the second turn
+    new_tokens: int  # after the longest prefix that it has in common with the first turn and its answer
+    computed: int
+    moved_bytes: int
+    computed_in_first: int
+
+
+def read_questions(path: Path) -> list[Question]:
+    try:
+        return msgspec.json.Decoder(Question).decode_lines(path.read_text(encoding="utf-8-sig"))
+    except (OSError, UnicodeDecodeError, msgspec.DecodeError) as error:
+        raise ConfigError(f"{path} must be UTF-8 JSONL, with two `turns` in each line: {error}") from error
+
+
+def hold_chat(client: Client, question: Question) -> Chat:
+    messages: list[dict[str, str]] = []
+    results: list[Result] = []
+    for turn in question.turns:
+        messages.append({"role": "user", "content": turn})
+        sampling = SamplingConfig(temperature=0)
+        [response] = client.generate(
+            Request(messages=messages, max_tokens=MAX_ANSWER_TOKENS, sampling=sampling, include_input_in_output=True)
+        )
+        assert response.result
+        results.append(response.result)
+        messages.append({"role": "assistant", "content": response.result.text})
+    first, second = results
+    assert first.usage
+    assert second.usage
+    pairs = zip(first.output_token_ids[0], second.output_token_ids[0][: second.usage.prompt_tokens], strict=False)
+    common = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
+    return Chat(
+        answers=[first.text, second.text],
+        prompt_tokens=second.usage.prompt_tokens,
+        new_tokens=second.usage.prompt_tokens - common,
+        computed=second.usage.prompt_tokens - second.usage.cached_tokens,
+        moved_bytes=second.usage.kv_bytes_moved,
+        computed_in_first=first.usage.prompt_tokens - first.usage.cached_tokens,
+    )
+
+
+def hold_chats(arguments: argparse.Namespace, questions: list[Question], max_local_length: int) -> list[Chat]:
+    settings = {
+        "model": arguments.model,
+        "port": 0,
+        "grpc_port": 0,
+        "generation_servers": {"num_instances": 2},
+        "conditional_disagg_config": {"max_local_prefill_length": max_local_length},
+    }
+    with Cluster(settings) as cluster, cluster.client() as client, ThreadPoolExecutor(arguments.streams) as pool:
+        chats = list(pool.map(partial(hold_chat, client), questions))
+        computed = sum(worker["prefill_tokens"] for worker in client.status()["workers"])
+    if computed != (missed := sum(chat.computed + chat.computed_in_first for chat in chats)):
+        raise BenchmarkError(f"cached_tokens leave {missed} tokens to compute, and the workers computed {computed}")
+    return chats
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.reuse.chats", description=__doc__)
+    parser.add_argument("questions", type=Path, help="as MT-Bench's: JSONL with two `turns` in each line")
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--streams", type=positive, default=16, help="chats at a time; default: %(default)s")
+    arguments = parser.parse_args()
+    with clean_exit():
+        questions = read_questions(arguments.questions)
+        runs = {length: hold_chats(arguments, questions, length) for length in (MAX_LOCAL_LENGTH, 0)}
+        if len({str([chat.answers for chat in chats]) for chats in runs.values()}) > 1:
+            raise BenchmarkError("the answers depend on max_local_prefill_length")
+    print_header("`max_local_prefill_length`", "Prompt tokens", "New", "Computed", "Within a block", "KV moved, MB")
+    for length, chats in runs.items():
+        sums = (sum(getattr(chat, name) for chat in chats) for name in ("prompt_tokens", "new_tokens", "computed"))
+        within = sum(chat.computed <= chat.new_tokens + KvCacheConfig.tokens_per_block for chat in chats)
+        moved = sum(chat.moved_bytes for chat in chats)
+        print_row(str(length), *(f"{total:,}" for total in sums), f"{within} of {len(chats)}", f"{moved / 1e6:.0f}")
+
+
+if __name__ == "__main__":
+    main()

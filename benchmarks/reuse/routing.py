@@ -1,0 +1,104 @@
+"""Times the choice of both workers for an 8,000-token prompt among 64 with full caches, and weighs their index."""
+
+import argparse
+import random
+import statistics
+import time
+import tracemalloc
+from collections import deque
+from collections.abc import Callable
+from itertools import chain, product
+
+from baton import Request, load_config
+from baton.kv_events import KvEventKind
+from baton.messages import BlockHash, KvChange, Report, RequestKey, Started, Task, WorkerStats
+from benchmarks.tables import print_header, print_row
+from orchestrator.garbage import lighter_collections
+from orchestrator.requests.flight import Flight, NewRequest
+from orchestrator.requests.links import LinkKeeper
+from orchestrator.requests.placer import Placer
+from orchestrator.requests.timeline import Arrival, Timeline
+from orchestrator.requests.workers import WorkerRecord
+
+PROMPT_TOKENS, TOKENS_PER_BLOCK, POOL_BLOCKS = 8000, 16, 30_000
+NUM_BLOCKS = PROMPT_TOKENS // TOKENS_PER_BLOCK
+ROUNDS, IN_FLIGHT = 6, 128
+LAYOUTS = {
+    "32 + 32": {"context_servers": {"num_instances": 32}, "generation_servers": {"num_instances": 32}},
+    "64 mixed": {"mixed_servers": {"num_instances": 64}},
+}
+# How many of a prompt's blocks the worker with each index has.
+CACHES: dict[str, Callable[[random.Random, int], int]] = {
+    "Nowhere": lambda rng, index: 0,
+    "A tenth everywhere, and all on two workers": lambda rng, index: NUM_BLOCKS // (1 if index % 32 == 7 else 10),
+    "A random part on each worker": lambda rng, index: rng.randrange(NUM_BLOCKS),
+}
+
+
+def _send_nothing(worker: WorkerRecord, command: object) -> None:
+    pass
+
+
+class Rig:
+    """A placer whose workers are never heard from, but for their caches."""
+
+    def __init__(self, layout: dict[str, dict[str, int]]) -> None:
+        self.rng, config = random.Random(0), load_config(layout)
+        process = Started(pid=0, node="", max_seq_len=1 << 20, kv_format="", tokens_per_block=TOKENS_PER_BLOCK)
+        self.workers = [WorkerRecord(name, role, process) for name, role, _ in config.workers()]
+        links = LinkKeeper(self.workers, _send_nothing, time.monotonic)
+        self._placer = Placer(config, self.workers, links, _send_nothing, time.monotonic)
+        self._flights: deque[Flight] = deque()
+
+    def refill(self, worker: WorkerRecord, hashes: list[BlockHash]) -> None:
+        """As if the pool had evicted all that it had, for these and as many others as fit."""
+        hashes = hashes + [self.rng.randbytes(16) for _ in range(POOL_BLOCKS - len(hashes))]
+        mirror = worker.outlook.mirror
+        changes = [KvChange(KvEventKind.REMOVED, list(mirror.blocks)), KvChange(KvEventKind.STORED, hashes)]
+        worker.stats = WorkerStats(kv_changes=worker.stats.kv_changes + len(changes))
+        mirror.follow(Report([], worker.stats, changes), now=0)
+
+    def time_decisions(self, blocks_at: Callable[[random.Random, int], int]) -> list[float]:
+        """In microseconds, each for a new prompt. Each round begins with other blocks in every pool."""
+        times = []
+        for _ in range(ROUNDS):
+            flights = [self._new_flight() for _ in range(POOL_BLOCKS // NUM_BLOCKS)]
+            for index, worker in enumerate(self.workers):
+                parts = (each.prompt.hashes[TOKENS_PER_BLOCK][: blocks_at(self.rng, index)] for each in flights)
+                self.refill(worker, [bytes(bytearray(each)) for each in chain(*parts)])  # copies, as from the wire
+            times += map(self._time_start, flights)
+        return times
+
+    def _new_flight(self) -> Flight:
+        new = NewRequest.of(Request(), Task(self.rng.choices(range(30000), k=PROMPT_TOKENS), max_tokens=8))
+        new.prompt.hash_for([TOKENS_PER_BLOCK])
+        return Flight(RequestKey(self.rng.getrandbits(48), 0), None, *new, Timeline(Arrival(0, 0)))
+
+    def _time_start(self, flight: Flight) -> float:
+        began = time.perf_counter()
+        self._placer.start(flight)
+        seconds = time.perf_counter() - began
+        self._flights.append(flight)
+        if len(self._flights) > IN_FLIGHT:
+            self._placer.withdraw(self._flights.popleft())
+        return 1e6 * seconds
+
+
+def main() -> None:
+    argparse.ArgumentParser(prog="python -m benchmarks.reuse.routing", description=__doc__).parse_args()
+    print_header("Workers", "The prompt is cached", "Median, µs", "p90, µs", "p99, µs")
+    for (name, layout), (cached, blocks_at) in product(LAYOUTS.items(), CACHES.items()):
+        with lighter_collections():
+            percentiles = statistics.quantiles(Rig(layout).time_decisions(blocks_at), n=100)
+        print_row(name, cached, *(f"{percentiles[each - 1]:.0f}" for each in (50, 90, 99)))
+    print_header("Times that a pool has turned over", "Index, bytes a block")
+    rig = Rig(LAYOUTS["64 mixed"])
+    tracemalloc.start()
+    for turnovers in range(1, 101):
+        rig.refill(rig.workers[0], [])
+        if turnovers in (1, 10, 100):
+            print_row(str(turnovers), f"{tracemalloc.get_traced_memory()[0] / POOL_BLOCKS:.0f}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,18 @@
+"""Once all is quiet, the orchestrator knows exactly which blocks each worker has, and expects no more."""
+
+from benchmarks.simulation.checks.violation import require
+from benchmarks.simulation.cluster.cluster import Cluster
+
+
+def require_true_mirrors(cluster: Cluster) -> None:
+    for name, worker in cluster.workers.items():
+        outlook = cluster.dispatcher.workers[name].outlook
+        known = {
+            each: (change.on_host, change.priority) for change in outlook.mirror.snapshot() for each in change.hashes
+        }
+        for pool in worker.engine.scheduler.cache.pools:
+            true = {entry.hash: (entry.on_host, entry.priority) for entry in pool.index.by_hash.values()}
+            require(known == true, "the orchestrator is wrong about the blocks of {}", name)
+            num_cached = pool.counts().cached + pool.host.counts().cached
+            require(len(true) == num_cached, "{} can hit blocks that it cannot evict", name)
+        require(not outlook.queued_tokens, "{} is still expected to compute something", name)

@@ -1,0 +1,50 @@
+"""The memory behind the host tier's slots."""
+
+import weakref
+
+import psutil
+import torch
+
+from baton.errors import ConfigError
+from model_engine.kv_cache.copies import BlockCopy
+from model_engine.kv_cache.tensors import KvLayout, KvTensors
+
+
+def count_host_blocks(num_bytes: int, layout: KvLayout) -> int:
+    block_bytes, available = sum(layout.block_bytes), psutil.virtual_memory().available
+    if 0 < num_bytes < block_bytes:
+        raise ConfigError(f"host_cache_size counts bytes, and {num_bytes} is less than one block ({block_bytes})")
+    if num_bytes > available:
+        raise ConfigError(f"host_cache_size is {num_bytes >> 20} MiB, and the host has {available >> 20} MiB free")
+    return num_bytes // block_bytes
+
+
+class HostTensors:
+    """For each cache group, [slots, layers, words], so that a block crosses the bus in one piece."""
+
+    def __init__(self, kv: KvTensors, num_slots: int) -> None:
+        self._pools = [kv.words(group) for group in range(len(kv.layout.block_bytes))]
+        # Zeros take the pages now, so that the next worker to start sees what is really free.
+        self._slots = [torch.zeros(num_slots, *pool[:, 0].shape, dtype=pool.dtype) for pool in self._pools]
+        self._stream = torch.cuda.Stream(kv.device) if kv.device.type == "cuda" else None
+        for group, slots in enumerate(self._slots if self._stream else ()):
+            self._pin(slots)
+            for to_host in (True, False):  # a kernel's first load would wait behind a link's posted receive
+                self.copy(BlockCopy(group, to_host, [(0, 0)]))
+
+    def copy(self, copy: BlockCopy) -> None:
+        """Returns once the data is in place. On a GPU it has a stream of its own."""
+        pool, slots = self._pools[copy.group], self._slots[copy.group]
+        with torch.cuda.stream(self._stream):
+            for block, slot in copy.pairs:
+                target, source = (slots[slot], pool[:, block]) if copy.to_host else (pool[:, block], slots[slot])
+                target.copy_(source, non_blocking=True)
+        if self._stream:
+            self._stream.record_event(torch.cuda.Event(blocking=True)).synchronize()
+
+    def _pin(self, slots: torch.Tensor) -> None:
+        """In place, because torch's allocator of pinned memory rounds a size up to a power of two."""
+        runtime = torch.cuda.cudart()
+        if error := int(runtime.cudaHostRegister(slots.data_ptr(), slots.nbytes, 0)):
+            raise ConfigError(f"host_cache_size: {slots.nbytes >> 20} MiB cannot be pinned (CUDA error {error})")
+        weakref.finalize(self, runtime.cudaHostUnregister, slots.data_ptr())

@@ -1,0 +1,65 @@
+"""What the front ends call for metrics, stats and KV events."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from prometheus_client import generate_latest
+
+from baton.config import ClusterConfig
+from baton.errors import InvalidRequestError, OverloadedError
+from orchestrator.monitoring import kv_feed
+from orchestrator.monitoring.measures import MAX_ITERATIONS
+from orchestrator.monitoring.prometheus import ClusterCollector
+from orchestrator.monitoring.stats import iteration_json, request_json
+from orchestrator.requests.dispatcher import Dispatcher
+from orchestrator.requests.lanes import in_monitoring_lane
+
+DEFAULT_ITERATIONS = 10
+MAX_KV_READERS = 16
+
+
+class Monitor:
+    """Use it on the event loop only. Whatever grows with the number of workers is rendered on another thread."""
+
+    def __init__(self, config: ClusterConfig, dispatcher: Dispatcher, model_name: str) -> None:
+        self._dispatcher, self._measures = dispatcher, dispatcher.recorder.measures
+        self._collector = self._measures and ClusterCollector(
+            dispatcher, self._measures, model_name, config.metrics_prefix
+        )
+        self._buffer_sizes = {name: each.kv_cache_config.event_buffer_max_size for name, _, each in config.workers()}
+        self._num_readers = 0
+
+    async def metrics(self) -> bytes | None:
+        """In Prometheus's text format, unless they are off."""
+        return await in_monitoring_lane(partial(generate_latest, self._collector)) if self._collector else None
+
+    async def stats(self, num_iterations: int | None) -> dict[str, Any]:
+        num_iterations = DEFAULT_ITERATIONS if num_iterations is None else num_iterations
+        if not 0 <= num_iterations <= MAX_ITERATIONS:
+            raise InvalidRequestError(f"iterations must be from 0 to {MAX_ITERATIONS}, not {num_iterations}")
+        now, offset_s = time.monotonic(), time.time() - time.monotonic()
+        workers = self._measures.workers if self._measures and num_iterations else {}
+        latest = {name: list(measures.iterations)[-num_iterations:] for name, measures in workers.items()}
+        requests = [request_json(flight, now) for flight in self._dispatcher.flights()]
+        iterations = await in_monitoring_lane(
+            lambda: [iteration_json(name, record, offset_s) for name in latest for record in latest[name]]
+        )
+        return {"iterations": iterations, "requests": requests}
+
+    @contextmanager
+    def kv_events(self, worker_name: str | None) -> Iterator[kv_feed.KvReader]:
+        workers = [self._dispatcher.named(worker_name)] if worker_name else self._dispatcher.workers.values()
+        sizes = {worker: size for worker in workers if (size := self._buffer_sizes[worker.name])}
+        if not sizes:
+            raise InvalidRequestError("KV events are off, because event_buffer_max_size is 0")
+        if self._num_readers == MAX_KV_READERS:
+            raise OverloadedError(f"KV events have {MAX_KV_READERS} readers, which is the limit")
+        self._num_readers += 1
+        try:
+            with kv_feed.reading(sizes) as reader:
+                yield reader
+        finally:
+            self._num_readers -= 1

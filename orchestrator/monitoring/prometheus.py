@@ -1,0 +1,100 @@
+"""The measures under their Prometheus names, which after the prefix are vLLM's wherever they mean the same."""
+
+from collections.abc import Callable, Iterator, Mapping
+from itertools import accumulate
+from typing import Any
+
+from prometheus_client import Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
+
+from orchestrator.monitoring.measures import Distribution, Measures, WorkerMeasures
+from orchestrator.requests.dispatcher import Dispatcher
+from orchestrator.requests.workers import State, WorkerRecord
+
+_Family = type[CounterMetricFamily | GaugeMetricFamily | HistogramMetricFamily]
+_Row = tuple[_Family, str, str, Any]
+_COUNTER, _GAUGE, _HISTOGRAM = CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+
+
+def _of_cluster(measures: Measures, queue_size: int) -> list[_Row]:
+    return [
+        (_GAUGE, "queue_size", "Requests in flight, as max_queue_size counts them", queue_size),
+        (_COUNTER, "prompt_tokens", "Prompt tokens, cached or not", measures.prompt_tokens),
+        (_COUNTER, "prompt_tokens_cached", "Prompt tokens that did not have to be computed", measures.cached_tokens),
+        (_COUNTER, "generation_tokens", "Generated tokens", measures.output_tokens),
+        (_COUNTER, "kv_transfer_bytes", "KV bytes of finished transfers", measures.transfer_bytes),
+        (_HISTOGRAM, "kv_transfer_seconds", "From a transfer's first grant to its last block", measures.transfers),
+        (_HISTOGRAM, "time_to_first_token_seconds", "From arrival to the first token", measures.first_token),
+        (_HISTOGRAM, "inter_token_latency_seconds", "Gaps between a request's tokens", measures.gaps),
+        (_HISTOGRAM, "request_time_per_output_token_seconds", "Each request's mean gap", measures.per_token),
+        (_HISTOGRAM, "e2e_request_latency_seconds", "From arrival to the end", measures.whole),
+        (_HISTOGRAM, "request_queue_time_seconds", "From arrival to a place in a batch", measures.queued),
+        (_HISTOGRAM, "request_prefill_time_seconds", "From a place in a batch to the first token", measures.prefill),
+        (_HISTOGRAM, "request_decode_time_seconds", "From the first token to the last", measures.decode),
+        (_HISTOGRAM, "request_prompt_tokens", "Lengths of prompts", measures.prompt_lengths),
+        (_HISTOGRAM, "request_generation_tokens", "Lengths of answers", measures.output_lengths),
+    ]
+
+
+def _of_worker(worker: WorkerRecord, measures: WorkerMeasures) -> list[_Row]:
+    stats = worker.stats
+    requests, blocks, host = stats.requests, stats.kv_blocks, stats.host_blocks
+    return [
+        (_GAUGE, "worker_ready", "1 while the worker takes requests", worker.state is State.READY),
+        (_COUNTER, "worker_restarts", "Replacements that were started", worker.restarts),
+        (_GAUGE, "num_requests_running", "Requests in the batch", requests.context + requests.generation),
+        (_GAUGE, "num_requests_waiting", "Requests that have no blocks yet", requests.queued),
+        (_GAUGE, "num_requests_in_transfer", "Requests that hold KV for another worker or await it", requests.transfer),
+        (_COUNTER, "num_preemptions", "Requests paused for lack of blocks", measures.pauses),
+        (_GAUGE, "kv_cache_usage_perc", "Share of the pool in use, from 0 to 1", blocks.in_use / (blocks.total or 1)),
+        (_GAUGE, "kv_cached_blocks", "Free blocks that a prompt can hit", blocks.cached),
+        (_GAUGE, "kv_host_usage_ratio", "Share of the host tier that holds blocks", host.cached / (host.total or 1)),
+        (_COUNTER, "prefix_cache_queries", "Tokens looked up in the prefix cache", measures.queried_tokens),
+        (_COUNTER, "prefix_cache_hits", "Tokens found in the prefix cache, on either tier", measures.hit_tokens),
+        (_COUNTER, "prefill_tokens", "Prompt tokens that the worker computed itself", stats.prefill_tokens),
+        (_COUNTER, "kv_sent_bytes", "KV bytes sent", stats.kv_bytes_sent),
+        (_COUNTER, "kv_received_bytes", "KV bytes received", stats.kv_bytes_received),
+        (_GAUGE, "host_memory_bytes", "The worker's resident memory", stats.memory.host_bytes),
+        (_GAUGE, "gpu_memory_bytes", "GPU memory that torch holds for the worker", stats.memory.gpu_bytes),
+        (_HISTOGRAM, "iteration_seconds", "Duration of a step", measures.step_seconds),
+        (_HISTOGRAM, "iteration_batch_size", "Sequences in a step", measures.step_sequences),
+        (_HISTOGRAM, "iteration_tokens", "Tokens in a step", measures.step_tokens),
+    ]
+
+
+class ClusterCollector(Collector):
+    def __init__(self, dispatcher: Dispatcher, measures: Measures, model_name: str, prefix: str) -> None:
+        self._dispatcher, self._measures, self._model_name, self._prefix = dispatcher, measures, model_name, prefix
+
+    def collect(self) -> Iterator[Metric]:
+        measures, families = self._measures, dict[str, Any]()
+
+        def add(row: _Row, **labels: str) -> None:
+            kind, name, meaning, value = row
+            if name not in families:
+                families[name] = kind(self._prefix + name, meaning, labels=["model_name", *labels])
+            _add_sample(families[name].add_metric, [self._model_name, *labels.values()], value)
+
+        def add_each(name: str, meaning: str, label: str, counts: Mapping[str, int]) -> None:
+            for key, count in counts.items():
+                add((_COUNTER, name, meaning, count), **{label: key})
+
+        add_each("request_success", "Requests that have ended", "finished_reason", measures.finished)
+        add_each("requests_dropped", "Requests that were refused or cut short", "reason", measures.dropped)
+        add_each("failovers", "Requests that started again", "cause", measures.failovers)
+        for row in _of_cluster(measures, self._dispatcher.num_running):
+            add(row)
+        for name, worker in self._dispatcher.workers.items():
+            for row in _of_worker(worker, measures.workers[name]):
+                add(row, worker=name, role=worker.role.value)
+        return iter(families.values())
+
+
+def _add_sample(add_metric: Callable[..., None], labels: list[str], value: float | Distribution) -> None:
+    if isinstance(value, Distribution):
+        bounds = [*map(floatToGoString, value.bounds), "+Inf"]
+        add_metric(labels, list(zip(bounds, accumulate(value.counts.copy()), strict=True)), value.total)
+    else:
+        add_metric(labels, value)

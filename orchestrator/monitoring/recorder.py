@@ -1,0 +1,127 @@
+"""Hears what happens to each request, and writes its timeline, the measures and the log."""
+
+import logging
+from collections.abc import Callable
+
+from baton.config import ClusterConfig
+from baton.errors import BatonError, OverloadedError, UnavailableError
+from baton.messages import Admitted, Grew, Note, Paused, Prefilled, Report
+from orchestrator.monitoring.measures import Measures
+from orchestrator.requests.flight import Flight
+from orchestrator.requests.workers import WorkerRecord
+
+log = logging.getLogger("baton")
+
+Trace = Callable[[Flight, str, float], None]  # gets what `Recorder.on_end` gets
+
+_REFUSALS: dict[type[BatonError], str] = {OverloadedError: "overloaded", UnavailableError: "unavailable"}
+
+
+class Recorder:
+    def __init__(self, config: ClusterConfig) -> None:
+        self.measures = Measures(name for name, _, _ in config.workers()) if config.enable_metrics else None
+        self.trace: Trace | None = None
+        self._logs_all = config.log_requests
+
+    def on_refusal(self, error: BatonError, num_requests: int) -> None:
+        if self.measures and type(error) in _REFUSALS:
+            self.measures.dropped[_REFUSALS[type(error)]] += num_requests
+
+    def on_report(self, worker: WorkerRecord, report: Report, now: float) -> None:
+        """While the worker's record still has the stats of the report before."""
+        if self.measures and report.iteration:
+            context_tokens = report.stats.prefill_tokens - worker.stats.prefill_tokens
+            self.measures.workers[worker.name].on_iteration(report.iteration, report.stats, context_tokens, now)
+
+    def on_note(self, flight: Flight, worker: WorkerRecord, note: Note, now: float) -> None:
+        timeline, measures = flight.timeline, self.measures.workers[worker.name] if self.measures else None
+        match note:
+            case Admitted():
+                if measures:
+                    measures.on_admitted(note, timeline.is_paused)
+                if timeline.first_scheduled is None:
+                    timeline.first_scheduled = now
+                if timeline.is_paused or not timeline.is_scheduled:
+                    timeline.prefill_position = min(note.cached_tokens, len(flight.task.prompt))
+                timeline.is_scheduled, timeline.is_paused = True, False
+                timeline.allocated_blocks += note.new_blocks
+            case Prefilled():
+                timeline.prefill_position = note.position
+            case Grew():
+                timeline.allocated_blocks += note.new_blocks
+            case Paused():
+                timeline.is_paused, timeline.prefill_position = True, 0
+                if measures:
+                    measures.pauses += 1
+
+    def on_token(self, flight: Flight, position: int, now: float) -> None:
+        timeline, measures = flight.timeline, self.measures
+        if timeline.last_token is None:
+            self._on_first_token(flight, now)
+        elif position > timeline.last_position:  # the gap of several sequences is that of the one in front
+            timeline.last_position = position
+            if measures:
+                measures.gaps.add(now - timeline.last_token)
+        timeline.last_token, timeline.prefill_position = now, flight.prompt.length
+        if measures:
+            measures.output_tokens += flight.task.width if flight.task.beams else 1
+
+    def on_granted(self, flight: Flight, now: float) -> None:
+        timeline = flight.timeline
+        if timeline.transfer_start is None or timeline.transfer_end is not None:  # the second is a later try's
+            timeline.transfer_start, timeline.transfer_end = now, None
+
+    def on_landed(self, flight: Flight, num_bytes: int, now: float) -> None:
+        flight.timeline.transfer_end = now
+        if self.measures:
+            self.measures.transfers.add_span(flight.timeline.transfer_start, now)
+            self.measures.transfer_bytes += num_bytes
+
+    def on_failover(self, flight: Flight, cause: str, details: str, now: float) -> None:
+        timeline = flight.timeline
+        timeline.failovers.append((now, details))
+        timeline.is_scheduled, timeline.is_paused, timeline.prefill_position = False, False, 0
+        if timeline.transfer_end is None:
+            timeline.transfer_start = None
+        if self.measures:
+            self.measures.failovers[cause] += 1
+        log_request(logging.INFO, flight, "starts again: %s", details)
+
+    def on_end(self, flight: Flight, ending: str, now: float) -> None:
+        """`ending` is a finish reason, or "error"."""
+        if self.measures:
+            self.measures.on_end(flight, ending, now)
+        if self.trace:
+            self.trace(flight, ending, now)
+        if self._logs_all or (ending == "timed_out" and now < flight.deadline):
+            _log_end(flight, ending, now)
+
+    def _on_first_token(self, flight: Flight, now: float) -> None:
+        assert flight.context
+        timeline, size = flight.timeline, flight.context.process.tokens_per_block
+        timeline.first_token, timeline.reused_blocks = now, flight.cached_tokens // size
+        timeline.missed_blocks = -(-flight.prompt.length // size) - timeline.reused_blocks
+        if self.measures:
+            self.measures.on_first_token(flight)
+
+
+def log_request(level: int, flight: Flight, message: str, *arguments: object) -> None:
+    global_id = flight.key.global_id
+    log.log(level, f"Request %d {message}", global_id, *arguments, extra={"global_id": global_id})
+
+
+def _log_end(flight: Flight, ending: str, now: float) -> None:
+    usage, timeline = flight.usage(), flight.timeline
+    first_ms = timeline.ms_until(timeline.first_token)
+    log_request(
+        logging.INFO,
+        flight,
+        "ended as %s after %.0f ms: %d tokens in (%d cached), %d out%s, on %s",
+        ending,
+        timeline.ms_until(now),
+        usage.prompt_tokens,
+        usage.cached_tokens,
+        usage.output_tokens,
+        "" if first_ms is None else f" (the first after {first_ms:.0f} ms)",
+        " and ".join(dict.fromkeys(filter(None, (usage.context_worker, usage.generation_worker)))) or "no worker",
+    )

@@ -1,0 +1,57 @@
+"""The latest steps, and the requests in flight, as JSON."""
+
+from dataclasses import asdict
+from typing import Any
+
+from orchestrator.monitoring.measures import IterationRecord
+from orchestrator.requests.flight import Flight, Stage
+
+
+def iteration_json(worker_name: str, record: IterationRecord, unix_offset_s: float) -> dict[str, Any]:
+    step, stats = record.step, record.stats
+    return {
+        "worker": worker_name,
+        "iteration": stats.steps,
+        "time": record.ended_at + unix_offset_s,
+        "latency_ms": 1000 * step.seconds,
+        "new_requests": record.num_admitted,
+        "queue_wait_ms": 1000 * record.longest_wait_s,
+        "requests": asdict(stats.requests),
+        "batch_size": step.num_sequences,
+        "batch_tokens": step.num_tokens,
+        "context_tokens": record.context_tokens,
+        "max_batch_size": step.max_batch_size,
+        "max_num_tokens": step.max_num_tokens,
+        "kv_blocks": asdict(stats.kv_blocks),
+        "host_blocks": asdict(stats.host_blocks),
+        "kv_hit_rate": record.hit_rate,
+        "host_memory_bytes": stats.memory.host_bytes,
+        "gpu_memory_bytes": stats.memory.gpu_bytes,
+    }
+
+
+def request_json(flight: Flight, now: float) -> dict[str, Any]:
+    timeline, start, end = flight.timeline, flight.timeline.transfer_start, flight.timeline.transfer_end
+    return {
+        "global_id": flight.key.global_id,
+        "stage": _stage_of(flight),
+        "age_ms": timeline.ms_until(now),
+        "context_worker": flight.context.name if flight.context else "",
+        "generation_worker": flight.generation.name if flight.generation else "",
+        "prompt_tokens": flight.prompt.length,
+        "prefill_position": timeline.prefill_position,
+        "output_tokens": flight.answer.count_tokens(),
+        "paused": timeline.is_paused,
+        "transfer_ms": None if start is None or end is None else 1000 * (end - start),
+        "failovers": len(timeline.failovers),
+    }
+
+
+def _stage_of(flight: Flight) -> str:
+    if flight.stage is Stage.BETWEEN_PHASES:
+        return "between_phases"
+    if flight.stage is Stage.UNPLACED or not flight.timeline.is_scheduled:
+        return "queued"
+    if flight.stage is Stage.CONTEXT or flight.timeline.prefill_position < flight.prompt.length:
+        return "context"
+    return "transfer" if flight.may_be_held or flight.stage is Stage.AWAITING_LINK else "generation"

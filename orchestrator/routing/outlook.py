@@ -1,0 +1,54 @@
+"""What one worker has cached, and what it will have once it has computed the prompts that it was sent."""
+
+from bisect import bisect_left
+from functools import partial
+from itertools import takewhile
+
+from baton.messages import BlockHash, Started
+from orchestrator.routing.mirror import CacheMirror
+from orchestrator.routing.prompt import Prompt
+
+_STRIDE = 8  # a power of two. Of the blocks to come only every so many are marked, each for all before it.
+
+
+class Outlook:
+    def __init__(self, process: Started) -> None:
+        self.mirror = CacheMirror()
+        self.queued_tokens = 0  # that it has yet to compute
+        self._size, self._reuses_blocks = process.tokens_per_block, process.reuses_blocks
+        self._coming: set[BlockHash] = set()
+        self._expected: dict[int, tuple[int, list[BlockHash]]] = {}  # each request's part of those two
+
+    def cached_now(self, prompt: Prompt) -> int:
+        """In tokens, on the device or the host."""
+        return self._size * len(list(takewhile(self.mirror.blocks.__contains__, prompt.hashes[self._size])))
+
+    def cached_soon(self, prompt: Prompt, more_than: int = 0) -> int:
+        """0 unless it is `more_than` so many tokens. A block outlasts those that continue it, so few are looked up."""
+        hashes, first = prompt.hashes[self._size], more_than // self._size
+        if first >= len(hashes) or self._lacks(hashes, first):
+            return 0
+        return self._size * bisect_left(range(len(hashes)), True, first + 1, key=partial(self._lacks, hashes))
+
+    def last_hash(self, prompt: Prompt, num_tokens: int) -> BlockHash:
+        return prompt.hashes[self._size][num_tokens // self._size - 1]
+
+    def expect(self, global_id: int, prompt: Prompt) -> None:
+        """Until `settle`."""
+        num_cached = self.cached_soon(prompt)
+        next_mark = num_cached // self._size | (_STRIDE - 1)
+        hashes = prompt.hashes[self._size][next_mark::_STRIDE] if self._reuses_blocks else []
+        self._expected[global_id] = prompt.length - num_cached, hashes
+        self.queued_tokens += prompt.length - num_cached
+        self._coming.update(hashes)
+
+    def settle(self, global_id: int) -> None:
+        num_tokens, hashes = self._expected.pop(global_id, (0, []))
+        self.queued_tokens -= num_tokens
+        self._coming.difference_update(hashes)
+
+    def _lacks(self, hashes: list[BlockHash], index: int) -> bool:
+        if hashes[index] in self.mirror.blocks:
+            return False
+        next_mark = index | (_STRIDE - 1)
+        return next_mark >= len(hashes) or hashes[next_mark] not in self._coming

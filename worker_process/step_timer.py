@@ -1,0 +1,24 @@
+"""Describes each step once it has ended."""
+
+from collections import deque
+from collections.abc import Callable
+
+from baton.messages import Iteration
+from model_engine.scheduler import Scheduler
+from model_engine.step_plan import StepPlan
+
+
+class StepTimer:
+    def __init__(self, scheduler: Scheduler, clock: Callable[[], float]) -> None:
+        self._scheduler, self._clock = scheduler, clock
+        self._launched: deque[tuple[float, StepPlan]] = deque()
+        self._last_end = clock()
+
+    def on_launch(self, plan: StepPlan) -> None:
+        self._launched.append((self._clock(), plan))
+
+    def on_end(self) -> Iteration:
+        (launched_at, plan), now, limits = self._launched.popleft(), self._clock(), self._scheduler.limits
+        began_at, self._last_end = max(launched_at, self._last_end), now  # it may have waited behind another
+        num_tokens = sum([len(chunk.token_ids) for chunk in plan.chunks])
+        return Iteration(now - began_at, len(plan.chunks), num_tokens, limits.batch_size, limits.num_tokens)
