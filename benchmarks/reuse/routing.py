@@ -60,7 +60,7 @@ class Rig:
 
     def time_decisions(self, blocks_at: Callable[[random.Random, int], int]) -> list[float]:
         """In microseconds, each for a new prompt. Each round begins with other blocks in every pool."""
-        times = []
+        times: list[float] = []
         for _ in range(ROUNDS):
             flights = [self._new_flight() for _ in range(POOL_BLOCKS // NUM_BLOCKS)]
             for index, worker in enumerate(self.workers):

@@ -79,7 +79,7 @@ class Placer:
         if generation is None or generation not in able:
             generation = self.generation_pool.pick(able, flight.prompt, self._links.near(context))
         flight.generation = generation
-        generation.requests.add(flight.key.global_id)
+        generation.take_on(flight.key.global_id, flight.prompt, computes=False)
         if generation is not context and generation.role is context.role is Role.MIXED:
             self._links.want(context, generation)
         self.hand_over(flight)
@@ -163,9 +163,8 @@ class Placer:
         self.suspects.on_start(flight)
         (flight.context, flight.generation), context = chosen, chosen[0]
         flight.idle_since, flight.is_generating = None, False
-        for worker in flight.workers:
-            worker.requests.add(flight.key.global_id)
-        context.outlook.expect(flight.key.global_id, flight.prompt)
+        for worker in dict.fromkeys(flight.workers):
+            worker.take_on(flight.key.global_id, flight.prompt, computes=worker is context)
         if flight.generation is context:
             flight.stage = Stage.GENERATION
             self._send(context, flight.answer.continuation(flight.key, None))

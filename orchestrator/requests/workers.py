@@ -8,6 +8,7 @@ from typing import Any
 from baton.config import Role
 from baton.messages import Started, WorkerStats
 from orchestrator.routing.outlook import Outlook
+from orchestrator.routing.prompt import Prompt
 
 
 class State(StrEnum):
@@ -31,6 +32,10 @@ class WorkerRecord:
 
     def __post_init__(self) -> None:
         self.stats, self.outlook = self.process.stats, Outlook(self.process)
+
+    def take_on(self, global_id: int, prompt: Prompt, computes: bool) -> None:
+        self.requests.add(global_id)
+        self.outlook.expect(global_id, prompt, computes)
 
     def let_go(self, global_id: int) -> None:
         self.requests.discard(global_id)

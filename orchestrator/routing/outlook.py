@@ -1,4 +1,4 @@
-"""What one worker has cached, and what it will have once it has computed the prompts that it was sent."""
+"""What one worker has cached, and what it will have once the prompts that were sent its way are there."""
 
 from bisect import bisect_left
 from functools import partial
@@ -33,13 +33,14 @@ class Outlook:
     def last_hash(self, prompt: Prompt, num_tokens: int) -> BlockHash:
         return prompt.hashes[self._size][num_tokens // self._size - 1]
 
-    def expect(self, global_id: int, prompt: Prompt) -> None:
-        """Until `settle`."""
+    def expect(self, global_id: int, prompt: Prompt, computes: bool) -> None:
+        """Until `settle`. Unless the worker `computes` the prompt, it receives it."""
         num_cached = self.cached_soon(prompt)
         next_mark = num_cached // self._size | (_STRIDE - 1)
         hashes = prompt.hashes[self._size][next_mark::_STRIDE] if self._reuses_blocks else []
-        self._expected[global_id] = prompt.length - num_cached, hashes
-        self.queued_tokens += prompt.length - num_cached
+        num_tokens = prompt.length - num_cached if computes else 0
+        self._expected[global_id] = num_tokens, hashes
+        self.queued_tokens += num_tokens
         self._coming.update(hashes)
 
     def settle(self, global_id: int) -> None:

@@ -5,17 +5,20 @@ from itertools import count
 
 import pytest
 
-from baton.config import SchedulerConfig
-from baton.messages import Failed, RequestKey, Task
+from baton.config import DynamicBatchConfig, SchedulerConfig
+from baton.messages import Failed, Paused, RequestKey, Task
 from model_engine.kv_cache.manager import KvCacheManager
 from model_engine.request import EngineRequest
 from model_engine.scheduler import Scheduler
 
 
 class Engine:
-    def __init__(self, num_blocks=1000, batch=8, budget=64, policy="MAX_UTILIZATION", block=4):
+    def __init__(self, num_blocks=1000, batch=8, budget=64, policy="MAX_UTILIZATION", block=4, **config):
         self.scheduler = Scheduler(
-            KvCacheManager(num_blocks, block), batch, budget, config=SchedulerConfig(capacity_scheduler_policy=policy)
+            KvCacheManager(num_blocks, block),
+            batch,
+            budget,
+            config=SchedulerConfig(capacity_scheduler_policy=policy, **config),
         )
         self.steps, self.token_steps = 0, defaultdict(list)  # by global ID
         self._ids = count(1)
@@ -185,3 +188,31 @@ def test_no_block_that_met_non_finite_logits_stays_a_hit():
         scheduler.schedule()
         tokens += scheduler.apply([0])
     assert [token.cached_tokens for token in tokens] == [0, 12]
+
+
+def test_with_equal_progress_prompts_share_each_step_and_leave_nothing_unused():
+    engine = Engine(context_chunking_policy="EQUAL_PROGRESS")
+    for length in (100, 100, 4, 30):
+        engine.add(length)
+    assert [engine.step() for _ in range(3)] == [{1: 20, 2: 20, 3: 4, 4: 20}, {1: 27, 2: 27, 4: 10}, {1: 32, 2: 32}]
+
+
+def test_a_tuned_batch_is_what_the_pool_holds_so_nobody_is_paused():
+    def pauses(**tuning):
+        engine = Engine(num_blocks=30, dynamic_batch_config=DynamicBatchConfig(**tuning))
+        engine.finish(engine.add(4, max_tokens=36))
+        engine.finish(*[engine.add(4, max_tokens=36) for _ in range(8)])
+        return sum(isinstance(note, Paused) for note in engine.scheduler.activity.take_notes())
+
+    assert pauses() > pauses(enable_batch_size_tuning=True) == 0
+
+
+def test_a_tuned_budget_follows_the_latest_requests():
+    tuning = DynamicBatchConfig(enable_max_num_tokens_tuning=True, dynamic_batch_moving_average_window=1)
+    engine, chunks = Engine(budget=128, dynamic_batch_config=tuning), []
+    for length, max_tokens in ((4, 40), (50, 10), (200, 1)):
+        engine.finish(engine.add(length, max_tokens))
+        probe = engine.add(200)
+        chunks += engine.step().values()
+        engine.finish(probe)
+    assert chunks == [32, 64, 128]

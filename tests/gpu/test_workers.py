@@ -8,6 +8,7 @@ from tests.support.pipeline import (
     TINY_SPEC,
     Pipeline,
     check_both_ways,
+    check_host_tier,
     check_split_equals_mixed,
     layout,
     split_pipeline,
@@ -43,6 +44,12 @@ def split():
 
 def test_split_equals_mixed(split, mixed):
     check_split_equals_mixed(split, mixed, varied_tasks(0, LENGTHS, SPEC.vocab_size), SPEC)
+
+
+def test_prompts_come_back_from_the_host_on_both_sides(mixed):
+    small = worker(pool_tokens=2304, host_bytes=256 << 20, max_num_tokens=200)
+    with split_pipeline(small, small, **ON_GPU) as split:
+        check_host_tier(split, mixed, varied_tasks(14, LENGTHS[1:], SPEC.vocab_size), SPEC)
 
 
 def test_a_greedy_probe_never_changes_under_load(split, mixed):

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from baton import GuidedDecoding, OutputConfig, Request, SamplingConfig, ToolConfig
+from baton import GuidedDecoding, OutputConfig, Request, Retention, RetentionRange, SamplingConfig, ToolConfig
 from tests.support.models import VOCAB_SIZE
 
 PROMPT = [(7 * index) % 290 + 1 for index in range(37)]  # two full blocks and a partly filled one
@@ -76,12 +76,15 @@ FEATURES = {
     "top-p decay": completion(drawn(top_p=0.9, top_p_decay=0.6, top_p_min=0.05, top_p_reset_id=PROMPT[3])),
     "position IDs": completion(position_ids=[3 * index for index in range(len(PROMPT))]),
     "batched post-processor": completion(logits_post_processors=["only_even"]),
+    "retention": completion(retention=Retention(ranges=[RetentionRange(end=20, priority=0)], generated_priority=90)),
+    "timings": completion(return_timings=True),
 }
+LEAVE_THE_ANSWER_ALONE = {"retention", "timings"}
 
 
 def by_sequence(responses):
-    """The results, without what may differ between layouts: the usage, and which sequence came last."""
+    """The results, without what may differ between layouts: usage, timings, and which sequence came last."""
     assert [response.error for response in responses] == [None] * len(responses)
     assert [response.is_final for response in responses] == [False] * (len(responses) - 1) + [True]
-    results = [replace(response.result, usage=None, is_final=False) for response in responses]
+    results = [replace(response.result, usage=None, timings=None, is_final=False) for response in responses]
     return sorted(results, key=lambda result: result.sequence_index)

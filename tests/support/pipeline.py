@@ -47,8 +47,10 @@ TINY_SPEC = ModelSpec(
 )
 
 
-def worker(pool_tokens=4096, tokens_per_block=16, reuse=True, **settings):
-    kv_cache = KvCacheConfig(max_tokens=pool_tokens, tokens_per_block=tokens_per_block, enable_block_reuse=reuse)
+def worker(pool_tokens=4096, tokens_per_block=16, reuse=True, host_bytes=0, **settings):
+    kv_cache = KvCacheConfig(
+        max_tokens=pool_tokens, tokens_per_block=tokens_per_block, enable_block_reuse=reuse, host_cache_size=host_bytes
+    )
     return WorkerConfig(kv_cache_config=kv_cache, **settings)
 
 
@@ -255,6 +257,20 @@ def check_split_equals_mixed(split, mixed, tasks, spec=TINY_SPEC):
     assert [split.run([task])[0] for task in tasks] == reference
     assert split.stats("context-0").prefill_tokens - computed == sum((len(task.prompt) - 1) % 16 + 1 for task in tasks)
     assert split.stats("generation-0").prefill_tokens == 0
+
+
+def check_host_tier(split, mixed, tasks, spec=TINY_SPEC):
+    """On a split pipeline that has served nothing, and whose pools hold far less than the tasks."""
+    reference = mixed.run(tasks)
+    assert split.run(tasks) == reference
+    before = split.stats("context-0")
+    assert before.host_blocks.cached > 0
+
+    assert split.run(tasks) == reference
+    after, last_blocks = split.stats("context-0"), [(len(task.prompt) - 1) % 16 + 1 for task in tasks]
+    assert after.prefill_tokens - before.prefill_tokens == sum(last_blocks)
+    partly_filled = [replace(task, prompt=[0]) for task in tasks if len(task.prompt) % 16]
+    assert after.kv_bytes_sent - before.kv_bytes_sent == kv_bytes_of(partly_filled, spec)
 
 
 def check_both_ways(pair, mixed, tasks, spec=TINY_SPEC):

@@ -6,9 +6,10 @@ from dataclasses import replace
 import pytest
 
 from baton import RequestType
+from baton.config import ConditionalDisaggConfig, DynamicBatchConfig, SchedulerConfig
 from baton.messages import BeamStep, PromptScores, Token
 from model_engine.sampling.guide import GrammarGuide
-from tests.support.features import FEATURES, PLAIN, PROMPT, by_sequence, completion, drawn
+from tests.support.features import FEATURES, LEAVE_THE_ANSWER_ALONE, PLAIN, PROMPT, by_sequence, completion, drawn
 from tests.support.pipeline import worker
 from tests.support.serving import Serving
 
@@ -35,8 +36,9 @@ def expected(mixed):
 
 
 @each_feature
-def test_the_feature_makes_a_difference(mixed, expected, name):
-    assert expected[name] != by_sequence(mixed.serve([replace(PLAIN, streaming=True)])[0])
+def test_the_feature_makes_a_difference_if_it_should(mixed, expected, name):
+    is_plain = expected[name] == by_sequence(mixed.serve([replace(PLAIN, streaming=True)])[0])
+    assert is_plain == (name in LEAVE_THE_ANSWER_ALONE)
 
 
 @each_feature
@@ -71,6 +73,19 @@ def test_after_the_context_worker_dies_in_the_prompt(split, expected, name):
 def test_all_at_once_in_pools_too_small_for_them(folder, expected, roles):
     with Serving(folder, **{role: [worker(pool_tokens=704, max_num_tokens=50)] for role in roles}) as crowded:
         assert list(map(by_sequence, crowded.serve(STREAMS.values()))) == list(expected.values())
+
+
+def test_all_at_once_and_again_with_a_host_tier_tuned_batches_and_local_prefill(folder, expected):
+    tuning = DynamicBatchConfig(enable_batch_size_tuning=True, enable_max_num_tokens_tuning=True)
+    scheduler = SchedulerConfig(context_chunking_policy="EQUAL_PROGRESS", dynamic_batch_config=tuning)
+    small = worker(pool_tokens=704, host_bytes=1 << 20, max_num_tokens=50, scheduler_config=scheduler)
+    local = ConditionalDisaggConfig(max_local_prefill_length=20)
+    salted = [replace(request, cache_salt=name) for name, request in STREAMS.items()]
+    with Serving(folder, context=[small], generation=[small], conditional_disagg_config=local) as crowded:
+        for _ in range(2):
+            assert list(map(by_sequence, responses := crowded.serve(salted))) == list(expected.values())
+        assert crowded.stats("generation-0").host_blocks.cached > 0
+    assert {each[-1].result.usage.context_worker for each in responses} == {"context-0", "generation-0"}
 
 
 @pytest.mark.parametrize("name", [name for name, each in FEATURES.items() if not each.return_all_generated_tokens])

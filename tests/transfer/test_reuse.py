@@ -1,0 +1,90 @@
+"""Real workers neither compute nor move what they have, on either tier."""
+
+import threading
+from dataclasses import replace
+
+import pytest
+
+from baton import ConfigError
+from baton.config import ConditionalDisaggConfig
+from model_engine.kv_cache.host_tensors import HostTensors
+from tests.support.pipeline import (
+    Pipeline,
+    check_host_tier,
+    kv_bytes_of,
+    layout,
+    new_request,
+    split_pipeline,
+    varied_tasks,
+    worker,
+)
+
+SMALL_WITH_HOST = worker(pool_tokens=160, host_bytes=1 << 20, max_num_tokens=48)
+
+
+@pytest.fixture(scope="module")
+def mixed():
+    with Pipeline(layout(mixed=[worker(reuse=False)])) as pipeline:
+        yield pipeline
+
+
+def test_prompts_come_back_from_the_host_on_both_sides(mixed):
+    with split_pipeline(SMALL_WITH_HOST, SMALL_WITH_HOST) as split:
+        check_host_tier(split, mixed, varied_tasks(0, [100, 97, 64, 130, 33, 120]))
+
+
+def test_a_stream_goes_on_while_another_request_is_onboarded(mixed, monkeypatch):
+    may_onboard, copy = threading.Event(), HostTensors.copy
+    monkeypatch.setattr(
+        HostTensors, "copy", lambda self, each: (each.to_host or may_onboard.wait(60)) and copy(self, each)
+    )
+    first, evicting, stream = varied_tasks(1, [100, 145, 2])
+    with Pipeline(layout(mixed=[SMALL_WITH_HOST])) as one:
+        one.run([first])
+        one.run([evicting])
+        [streaming, waiting] = one.submit([stream, first])
+        assert one.tokens([streaming]) == mixed.run([stream])
+        assert waiting not in one.responses
+        may_onboard.set()
+        assert one.tokens([waiting]) == mixed.run([first])
+        assert one.responses[waiting].result.usage.cached_tokens == 96
+
+
+def test_the_next_turn_computes_only_what_is_new_and_moves_nothing(mixed):
+    local = ConditionalDisaggConfig(max_local_prefill_length=40)
+    turns = varied_tasks(2, [100, 90], max_tokens=30)
+    with Pipeline(layout([worker()], [worker(), worker()], conditional_disagg_config=local)) as cluster:
+        answers = cluster.run(turns)
+        before = [cluster.stats(name) for name in cluster.workers]
+        turns = [
+            replace(task, prompt=task.prompt + answer + [7] * 9) for task, answer in zip(turns, answers, strict=True)
+        ]
+        assert cluster.run(turns[::-1]) == mixed.run(turns[::-1])
+        after = [cluster.stats(name) for name in cluster.workers]
+    assert [new.prefill_tokens - old.prefill_tokens for old, new in zip(before, after, strict=True)] == [
+        0,
+        139 - 128,
+        129 - 112,
+    ]
+    assert after[0].kv_bytes_sent == before[0].kv_bytes_sent > 0
+
+
+def test_timings_count_the_blocks_that_a_shared_prefix_saves():
+    [first] = varied_tasks(3, [70], max_tokens=30)
+    second = replace(first, prompt=first.prompt[:50] + [7] * 20, counts_blocks=True)
+    with split_pipeline() as split:
+        split.run([first])
+        [ticket] = split.dispatcher.submit([new_request(second, return_timings=True)])
+        split.tokens([ticket.global_id])
+    result = split.responses[ticket.global_id].result
+    assert result.usage.kv_bytes_moved == kv_bytes_of([replace(second, prompt=second.prompt[48:])])
+    timings = result.timings
+    assert (timings.reused_blocks, timings.missed_blocks, timings.allocated_blocks) == (3, 2, (5 - 3) + (7 - 3))
+    moments = [value for name, value in vars(timings).items() if name.endswith("_ms")]
+    assert moments == sorted(moments)
+
+
+@pytest.mark.parametrize(("host_bytes", "message"), [(8, "counts bytes"), (1 << 50, "MiB free")])
+def test_a_host_tier_that_cannot_be_is_refused(host_bytes, message):
+    with pytest.raises(ConfigError, match=f"host_cache_size.*{message}"):
+        Pipeline(layout(mixed=[worker(host_bytes=host_bytes)]))

@@ -1,0 +1,138 @@
+"""Timelines, stats, the log and the KV event buffers, against a scripted clock."""
+
+import asyncio
+import logging
+from contextlib import ExitStack
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from baton import InvalidRequestError, KvEventKind, OverloadedError, Timings, load_config
+from baton.messages import Admitted, Grant, Grew, KvChange, Landed, Paused, Prefilled, Report, RequestKey, WorkerStats
+from orchestrator.monitoring.monitor import MAX_KV_READERS, Monitor
+from tests.support.dispatching import ScriptedCluster, requests
+
+KEY = RequestKey(1, 0)
+
+
+class Monitored(ScriptedCluster):
+    def __init__(self, **settings):
+        super().__init__(settings)
+        self.monitor = Monitor(load_config(settings), self, model_name='a "model"\n')
+
+    def request_stats(self):
+        [request] = asyncio.run(self.monitor.stats(None))["requests"]
+        return request["stage"], request["prefill_position"], request["paused"], request["transfer_ms"]
+
+    def metric(self, name, **labels):
+        families = text_string_to_metric_families(asyncio.run(self.monitor.metrics()).decode())
+        samples = [each for family in families for each in family.samples if each.name == name]
+        [sample] = [each for each in samples if labels.items() <= each.labels.items()]
+        assert sample.labels["model_name"] == 'a "model"\n'
+        return sample.value
+
+    def store(self, number):
+        stats = WorkerStats(kv_changes=self.workers["context-0"].stats.kv_changes + 1)
+        self.on_report("context-0", Report([], stats, [KvChange(KvEventKind.STORED, [bytes([number])])]))
+
+
+def test_a_requests_way_shows_in_its_stats_its_timings_and_the_metrics():
+    cluster = Monitored()
+    cluster.submit(requests(1, prompt=range(10), max_tokens=3, return_timings=True))
+    way = [cluster.request_stats()]
+    for worker, event in [
+        ("context-0", Admitted(KEY, waited_s=1, num_tokens=10, cached_tokens=2, new_blocks=8)),
+        ("context-0", Prefilled(KEY, 6)),
+        ("context-0", 0),
+        ("generation-0", Admitted(KEY, waited_s=0, num_tokens=11, cached_tokens=0, new_blocks=11)),
+        ("generation-0", Grant("generation-0", "context-0", KEY, 0, 0, accepted=True)),
+        ("generation-0", Landed(KEY, kv_bytes=77)),
+        ("generation-0", 1),
+        ("generation-0", Paused(KEY)),
+        ("generation-0", Admitted(KEY, waited_s=0, num_tokens=12, cached_tokens=11, new_blocks=1)),
+        ("generation-0", Grew(KEY, 1)),
+    ]:
+        cluster.wait(1)
+        cluster.token(worker, event) if isinstance(event, int) else cluster.report(worker, event)
+        way.append(cluster.request_stats())
+    assert list(dict.fromkeys(way)) == [
+        ("queued", 0, False, None),
+        ("context", 2, False, None),
+        ("context", 6, False, None),
+        ("transfer", 10, False, None),
+        ("generation", 10, False, 1000),
+        ("context", 0, True, 1000),
+    ]
+    cluster.cancel(1, None)
+    assert cluster.take_decisions().responses[-1].result.timings == Timings(
+        arrival_time=0,
+        first_scheduled_ms=1000,
+        first_token_ms=3000,
+        transfer_start_ms=5000,
+        transfer_end_ms=6000,
+        last_token_ms=7000,
+        allocated_blocks=21,
+        missed_blocks=10,
+    )
+    sums = {"time_to_first_token": 3, "inter_token_latency": 4, "e2e_request_latency": 10, "kv_transfer": 1}
+    sums |= {"request_queue_time": 1, "request_prefill_time": 2, "request_decode_time": 4}
+    assert {name: cluster.metric(f"baton_{name}_seconds_sum") for name in sums} == sums
+    assert [cluster.metric("baton_time_to_first_token_seconds_bucket", le=le) for le in ("2.5", "4.0")] == [0, 1]
+    assert cluster.metric("baton_prefix_cache_hits_total", worker="context-0") == 2
+    assert cluster.metric("baton_prefix_cache_hits_total", worker="generation-0") == 0
+    assert cluster.metric("baton_num_preemptions_total", worker="generation-0") == 1
+    assert cluster.metric("baton_request_success_total", finished_reason="abort") == 1
+    assert cluster.metric("baton_kv_transfer_bytes_total") == 77
+
+
+def test_refusals_and_failovers_are_counted_and_the_log_names_the_request(caplog):
+    caplog.set_level(logging.INFO, "baton")
+    cluster = Monitored(max_queue_size=1, max_request_tries=2, metrics_prefix="vllm:", log_requests=True)
+    cluster.submit(requests(1))
+    with pytest.raises(OverloadedError):
+        cluster.submit(requests(1))
+    for _ in range(2):
+        cluster.acknowledge()
+        cluster.on_worker_lost(cluster.flights()[0].context.name, "100% killed")
+    assert cluster.metric("vllm:failovers_total", cause="worker_lost") == 1
+    assert [cluster.metric("vllm:requests_dropped_total", reason=each) for each in ("overloaded", "error")] == [1, 1]
+    assert [(record.global_id, record.getMessage()[:31]) for record in caplog.records] == [
+        (1, "Request 1 starts again: context"),
+        (1, "Request 1 failed: given up afte"),
+        (1, "Request 1 ended as error after "),
+    ]
+
+
+def test_a_slow_reader_is_told_what_it_missed_and_then_gets_all_that_is_there():
+    async def read():
+        cluster = Monitored(kv_cache_config={"event_buffer_max_size": 3})
+        cluster.store(0)
+        with cluster.monitor.kv_events("context-0") as slow, cluster.monitor.kv_events("context-0") as quick:
+            heard = {reader: [await reader.next() for _ in range(2)] for reader in (slow, quick)}
+            for number in range(1, 6):
+                cluster.store(number)
+                heard[quick].append(await quick.next())
+            heard[slow] += [await slow.next() for _ in range(3)]
+        assert cluster.workers["context-0"].outlook.mirror.listeners == []
+        return [
+            [(each.kind, each.num_missed, list(b"".join(each.block_hashes))) for each in events]
+            for events in heard.values()
+        ]
+
+    slow, quick = asyncio.run(read())
+    assert quick == [("created", 0, []), *(("stored", 0, [number]) for number in range(6))]
+    assert slow == [*quick[:2], ("missed", 5, []), ("created", 0, []), ("stored", 0, list(range(6)))]
+
+
+def test_readers_are_limited_and_what_is_off_says_so():
+    monitor = Monitored(context_servers={"kv_cache_config": {"event_buffer_max_size": 0}}, enable_metrics=False).monitor
+    assert asyncio.run(monitor.metrics()) is None
+    with pytest.raises(InvalidRequestError, match="event_buffer_max_size"), monitor.kv_events("context-0"):
+        pass
+    with ExitStack() as readers:
+        for _ in range(MAX_KV_READERS):
+            readers.enter_context(monitor.kv_events(None))
+        with pytest.raises(OverloadedError):
+            readers.enter_context(monitor.kv_events(None))
+    with monitor.kv_events(None):
+        pass
