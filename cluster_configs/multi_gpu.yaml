@@ -8,10 +8,6 @@ context_servers:
   num_instances: 2
   max_batch_size: 16
   max_num_tokens: 8192
-  router:
-    type: load_balancing
 generation_servers:
   num_instances: 2
   max_batch_size: 256
-  router:
-    type: load_balancing

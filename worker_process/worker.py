@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from ipaddress import ip_address
 
+import psutil
+
 from baton.config import Role
 from baton.errors import ConfigError
 from baton.messages import Command, LinkName, Started
@@ -61,9 +63,12 @@ class Worker:
         self._links[link] = self._link_maker.connect(link, address)
 
     def free_memory(self) -> tuple[str, int]:
-        """A name for the device, which is equal for the workers that share it, and its free bytes."""
+        """The device as node/name, which is equal for the workers that share it, and its free bytes."""
         device, free_bytes = self._model.free_memory()
         return f"{self._node}/{device}", free_bytes
+
+    def free_host_memory(self) -> int:
+        return psutil.virtual_memory().available
 
     def start(self, free_bytes: int) -> Started:
         settings = self._settings

@@ -1,8 +1,8 @@
 """The memory behind the host tier's slots."""
 
 import weakref
+from contextlib import nullcontext
 
-import psutil
 import torch
 
 from baton.errors import ConfigError
@@ -11,11 +11,9 @@ from model_engine.kv_cache.tensors import KvLayout, KvTensors
 
 
 def count_host_blocks(num_bytes: int, layout: KvLayout) -> int:
-    block_bytes, available = sum(layout.block_bytes), psutil.virtual_memory().available
+    block_bytes = sum(layout.block_bytes)
     if 0 < num_bytes < block_bytes:
         raise ConfigError(f"host_cache_size counts bytes, and {num_bytes} is less than one block ({block_bytes})")
-    if num_bytes > available:
-        raise ConfigError(f"host_cache_size is {num_bytes >> 20} MiB, and the host has {available >> 20} MiB free")
     return num_bytes // block_bytes
 
 
@@ -24,7 +22,7 @@ class HostTensors:
 
     def __init__(self, kv: KvTensors, num_slots: int) -> None:
         self._pools = [kv.words(group) for group in range(len(kv.layout.block_bytes))]
-        # Zeros take the pages now, so that the next worker to start sees what is really free.
+        # Zeros take the pages now, so that a host without them fails at start-up and not under load.
         self._slots = [torch.zeros(num_slots, *pool[:, 0].shape, dtype=pool.dtype) for pool in self._pools]
         self._stream = torch.cuda.Stream(kv.device) if kv.device.type == "cuda" else None
         for group, slots in enumerate(self._slots if self._stream else ()):
@@ -35,7 +33,7 @@ class HostTensors:
     def copy(self, copy: BlockCopy) -> None:
         """Returns once the data is in place. On a GPU it has a stream of its own."""
         pool, slots = self._pools[copy.group], self._slots[copy.group]
-        with torch.cuda.stream(self._stream):
+        with torch.cuda.stream(self._stream) if self._stream else nullcontext():
             for block, slot in copy.pairs:
                 target, source = (slots[slot], pool[:, block]) if copy.to_host else (pool[:, block], slots[slot])
                 target.copy_(source, non_blocking=True)

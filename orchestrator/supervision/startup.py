@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from itertools import permutations
 from typing import Any
 
+from baton.errors import ConfigError
 from baton.messages import LinkName, Started
 from worker_process.worker import WorkerSettings
 
@@ -29,6 +30,7 @@ async def start_workers(workers: Sequence[WorkerSettings], call: Call) -> list[S
 
     # Everyone measures before anyone allocates, and then the workers on a device divide what is left.
     memories = await asyncio.gather(*(call(worker.name, "free_memory") for worker in workers))
+    await _require_host_tiers_to_fit(workers, [device.rpartition("/")[0] for device, _ in memories], call)
     sharers = Counter(device for device, _ in memories)
     shares = [free_bytes // sharers[device] for device, free_bytes in memories]
     return await asyncio.gather(
@@ -40,6 +42,18 @@ async def start_replacement(name: str, first: Started, call: Call) -> Started:
     """It gets the first one's share of memory, so that the cluster's limits stay. Its links are made as it serves."""
     await _load(name, call)
     return await call(name, "start", first.memory_share)
+
+
+async def _require_host_tiers_to_fit(workers: Sequence[WorkerSettings], nodes: list[str], call: Call) -> None:
+    wanted: Counter[str] = Counter()
+    for worker, node in zip(workers, nodes, strict=True):
+        wanted[node] += worker.engine.kv_cache.host_cache_size
+    for node, num_bytes in (+wanted).items():
+        if num_bytes > (free_bytes := await call(workers[nodes.index(node)].name, "free_host_memory")):
+            raise ConfigError(
+                f"host_cache_size comes to {num_bytes >> 20} MiB for the workers on {node}, "
+                f"which has {free_bytes >> 20} MiB free"
+            )
 
 
 async def _load(name: str, call: Call) -> None:

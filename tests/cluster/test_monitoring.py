@@ -9,6 +9,7 @@ import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from itertools import islice
 from pathlib import Path
 
 import grpc
@@ -146,7 +147,7 @@ def test_kv_events_list_the_cache_and_then_follow_it(cluster, client):
             num_listed += len(next(events).block_hashes)
         retention = Retention(ranges=[RetentionRange(end=16, priority=90, duration_ms=1)])
         client.run([greedy(PROMPT, 1, cache_salt="events", retention=retention)])
-        stored, raised, expired = next(events), next(events), next(events)
+        stored, raised, expired = islice((each for each in events if each.kind is not KvEventKind.REMOVED), 3)
     assert (stored.kind, len(stored.block_hashes)) == (KvEventKind.STORED, 2)
     updates = [(each.kind, each.block_hashes, each.priority) for each in (raised, expired)]
     assert updates == [(KvEventKind.UPDATED, stored.block_hashes[:1], priority) for priority in (90, 35)]

@@ -84,7 +84,12 @@ def test_timings_count_the_blocks_that_a_shared_prefix_saves():
     assert moments == sorted(moments)
 
 
-@pytest.mark.parametrize(("host_bytes", "message"), [(8, "counts bytes"), (1 << 50, "MiB free")])
-def test_a_host_tier_that_cannot_be_is_refused(host_bytes, message):
-    with pytest.raises(ConfigError, match=f"host_cache_size.*{message}"):
-        Pipeline(layout(mixed=[worker(host_bytes=host_bytes)]))
+def test_a_host_tier_under_one_block_is_refused():
+    with pytest.raises(ConfigError, match="host_cache_size counts bytes"):
+        Pipeline(layout(mixed=[worker(host_bytes=8)]))
+
+
+def test_host_tiers_that_fit_only_one_at_a_time_are_refused(monkeypatch):
+    monkeypatch.setattr("worker_process.worker.Worker.free_host_memory", lambda self: 3 << 20)
+    with pytest.raises(ConfigError, match=r"host_cache_size comes to 4 MiB .* 3 MiB free"):
+        Pipeline(layout(mixed=[worker(host_bytes=2 << 20)] * 2))

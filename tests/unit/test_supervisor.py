@@ -48,7 +48,10 @@ class ScriptedProcess:
 
 async def started(processes, before_spawn=lambda: None):
     unused = iter(processes)
-    settings = [SimpleNamespace(name=name, role=role) for name, role, _ in CONFIG.workers()]
+    settings = [
+        SimpleNamespace(name=name, role=role, engine=SimpleNamespace(kv_cache=each.kv_cache_config))
+        for name, role, each in CONFIG.workers()
+    ]
     supervisor = Supervisor(settings, lambda _: before_spawn() or next(unused))
     return supervisor, build_service(CONFIG, MODEL, await supervisor.start(), supervisor.send)
 
