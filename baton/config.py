@@ -11,6 +11,7 @@ from baton.request import MAX_RETENTION_PRIORITY
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_INSTANCES = 1024
 MAX_SEQUENCES = 128  # of one request
+_ENDPOINT = r"https?://([\w.-]+|\[[0-9a-fA-F:.]+\])(:[0-9]{1,5})?/?"
 
 DType = Literal["auto", "float32", "bfloat16", "float16"]
 CapacityPolicy = Literal["MAX_UTILIZATION", "GUARANTEED_NO_EVICT", "STATIC_BATCH"]
@@ -208,7 +209,7 @@ class ClusterConfig:
     def _check_monitoring(self) -> None:
         if not re.fullmatch(r"[a-zA-Z_][a-zA-Z0-9_:]*", self.metrics_prefix):
             raise ConfigError(f"metrics_prefix must be a name such as baton_ or 'vllm:', not {self.metrics_prefix!r}")
-        if self.otlp_traces_endpoint is not None and not re.fullmatch(r"https?://[^\s/]+/?", self.otlp_traces_endpoint):
+        if self.otlp_traces_endpoint is not None and not re.fullmatch(_ENDPOINT, self.otlp_traces_endpoint):
             raise ConfigError("otlp_traces_endpoint must be an OTLP/gRPC address, such as http://localhost:4317")
 
     def section(self, role: Role) -> SectionConfig:

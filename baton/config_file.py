@@ -77,6 +77,10 @@ def load_config(
         role.section_key: _resolve(_merge(inherited, sections[role]), role.section_key, foreign) for role in Role
     }
     cluster = _convert(top | resolved, ClusterConfig, "")
+    for parent, keys in _NESTED_KEYS.items():
+        for key in sorted(foreign & keys):
+            foreign.remove(key)
+            log.warning("%s is ignored where it stands; it belongs under %s", key, parent)
     if foreign:
         log.warning("These TensorRT-LLM keys have no meaning in Baton: %s", ", ".join(sorted(foreign)))
     return cluster

@@ -9,7 +9,7 @@ from baton.request import DEFAULT_RETENTION_PRIORITY, OutputConfig, Retention
 from baton.response import FinishReason, LogProb
 
 BlockHash = bytes
-MAX_HASHES_PER_CHANGE = 4096
+_MAX_HASHES_PER_CHANGE = 4096
 
 
 class RequestKey(NamedTuple):
@@ -322,7 +322,7 @@ class Failed:
 
 @dataclass(frozen=True, slots=True)
 class Note:
-    """News that only timings and stats need."""
+    """News of how far a request is. No answer depends on it."""
 
     key: RequestKey
 
@@ -369,6 +369,14 @@ class KvChange(NamedTuple):
     hashes: list[BlockHash]
     on_host: bool = False
     priority: int = DEFAULT_RETENTION_PRIORITY
+
+
+def kv_changes_of(
+    kind: KvEventKind, hashes: list[BlockHash], on_host: bool = False, priority: int = DEFAULT_RETENTION_PRIORITY
+) -> list[KvChange]:
+    """Each is small enough for a gRPC message."""
+    starts = range(0, len(hashes), _MAX_HASHES_PER_CHANGE)
+    return [KvChange(kind, hashes[start : start + _MAX_HASHES_PER_CHANGE], on_host, priority) for start in starts]
 
 
 @dataclass(frozen=True, slots=True)

@@ -51,9 +51,14 @@ class GenerationRole:
         self._name, self._scheduler, self._planner, self._emit, self._clock = name, scheduler, planner, emit, clock
         self._requests: dict[RequestKey, EngineRequest] = {}
         self._sources: dict[RequestKey, str | None] = {}  # of those that are queued for blocks
+        self._following: dict[EngineRequest, tuple[str, RequestKey]] = {}  # they wait for that transfer's blocks
         # Those that lack their first token, and how many tokens' KV each one got, once its transfer is over.
         self._early: dict[RequestKey, int | None] = {}
         self._last_progress: dict[str, float] = {}  # by source
+
+    @property
+    def num_following(self) -> int:
+        return len(self._following)
 
     def add_link(self, peer: str, link: LinkEnd) -> None:
         self.ledgers[peer] = Ledger(link)
@@ -77,6 +82,10 @@ class GenerationRole:
 
     def reserve_queued(self) -> None:
         """Asks for KV only once its destination exists."""
+        for request, (peer, leader) in list(self._following.items()):
+            if peer not in self.ledgers or leader not in self.ledgers[peer].jobs:
+                del self._following[request]
+                self._queue(request, self._sources[request.key])
         if self._sources:
             for request in self._scheduler.reserve_waiting():
                 self._pull(request)
@@ -100,6 +109,7 @@ class GenerationRole:
     def cancel(self, key: RequestKey) -> None:
         if request := self._requests.pop(key, None):
             self._sources.pop(key, None)
+            self._following.pop(request, None)
             self._early.pop(key, None)
             for ledger in self.ledgers.values():
                 _stop_receiving(ledger, key)
@@ -163,10 +173,27 @@ class GenerationRole:
         if not self._is_owed_kv_by(source):  # otherwise a stream of new requests would hide a stall
             self._last_progress[source] = self._clock()
 
-    def _queue(self, request: EngineRequest, source: str) -> None:
+    def _queue(self, request: EngineRequest, source: str | None) -> None:
         self._sources[request.key] = source
+        if source is not None and (leader := self._leader_of(request, source)):
+            self._following[request] = source, leader
+            return
         for reserved in self._scheduler.reserve(request):
             self._pull(reserved)
+
+    def _leader_of(self, request: EngineRequest, source: str) -> RequestKey | None:
+        """One that waits only for this link, and at least half of whose blocks to come this request can share."""
+        cache = self._scheduler.cache
+        jobs = self.ledgers[source].jobs if source in self.ledgers and cache.reuses_blocks else {}
+        for key, receiving in jobs.items():
+            middle, pair = (min(receiving.landed) + receiving.end_block - 1) // 2, (request, receiving.request)
+            if key not in self._early and all(
+                middle < len(each.task.prompt) // cache.tokens_per_block for each in pair
+            ):
+                own, others = (cache.hashes(each.sequences[0], middle + 1)[middle] for each in pair)
+                if own == others:
+                    return key
+        return None
 
     def _continue_early(self, command: Generate) -> None:
         key, request = command.key, self._requests[command.key]

@@ -1,4 +1,4 @@
-"""What a scheduler has done, for those who watch it. Nothing is decided from this."""
+"""What a scheduler has done, for the orchestrator's timings, stats and estimates of load."""
 
 from collections.abc import Iterable
 

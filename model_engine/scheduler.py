@@ -77,10 +77,11 @@ class Scheduler:
         """Whether no copy to or from the host still involves its blocks. The other requests go on meanwhile."""
         return not self.cache.copies.is_busy or all(map(self.cache.is_settled, request.sequences))
 
-    def count_requests(self) -> RequestCounts:
+    def count_requests(self, num_unseen: int) -> RequestCounts:
+        """`num_unseen` more wait for blocks, but have not been given to it yet."""
         context = sum([each.sequences[0].num_computed + 1 < len(each.sequences[0].token_ids) for each in self.running])
         in_transfer = self._admission.num_owners - len(self.running)
-        return RequestCounts(self._admission.num_queued, context, in_transfer, len(self.running) - context)
+        return RequestCounts(self._admission.num_queued + num_unseen, context, in_transfer, len(self.running) - context)
 
     def start_reserved(self, request: EngineRequest, num_landed: int) -> None:
         """The first `num_landed` tokens have their KV. Whatever is missing gets computed."""

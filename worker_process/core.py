@@ -127,7 +127,7 @@ class WorkerCore:
             steps=self._steps,
             host_blocks=cache.host_counts(),
             kv_changes=cache.journal.num_changes,
-            requests=self._scheduler.count_requests() if self._timer else RequestCounts(),
+            requests=self._scheduler.count_requests(self.generation.num_following) if self._timer else RequestCounts(),
             memory=self.memory,
         )
 
@@ -135,4 +135,5 @@ class WorkerCore:
         events, iteration = [*self._scheduler.activity.take_notes(), *self._events], self._iteration
         self._events.clear()
         self._iteration = None
-        return Report(events, self.stats(), self._scheduler.cache.journal.take(), iteration)
+        kv_changes = self._scheduler.cache.journal.take()  # before the stats, which count them
+        return Report(events, self.stats(), kv_changes, iteration)

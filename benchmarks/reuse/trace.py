@@ -20,7 +20,7 @@ from orchestrator.bench.traces import MOONCAKE_TOKENS_PER_ID, read_trace
 from orchestrator.bench.workload import TOKEN_IDS, Prompts, Shape, reusable_tokens
 
 TOKENS_PER_BLOCK = 16
-CONTEXT_WORKERS = 4
+CONTEXT_WORKERS, GENERATION_WORKERS = 4, 4
 MODEL = {
     "model_type": "llama",
     "vocab_size": TOKEN_IDS.stop,
@@ -59,7 +59,11 @@ async def send_all(address: str, requests: Sequence[Request], due_s: Sequence[fl
 
 def replay(model: str, router: str, pool_tokens: int, requests: Sequence[Request], due_s: Sequence[float]) -> Replay:
     settings = {"model": model, "load_format": "dummy", "port": 0, "grpc_port": 0, "router": {"type": router}}
-    pools = {"kv_cache_config": {"max_tokens": pool_tokens}, "context_servers": {"num_instances": CONTEXT_WORKERS}}
+    pools = {
+        "kv_cache_config": {"max_tokens": pool_tokens},
+        "context_servers": {"num_instances": CONTEXT_WORKERS},
+        "generation_servers": {"num_instances": GENERATION_WORKERS},
+    }
     with Cluster(settings | pools) as cluster, cluster.client() as client:
         results = asyncio.run(send_all(cluster.grpc_address, requests, due_s))
         workers = client.status()["workers"]

@@ -68,7 +68,9 @@ class _Run:
             write(f"{self._weather}\n{config}")
             trace(hooks, self._log)
         BlockCheck(hooks)
-        hooks.copied.add(lambda worker, copy: seen.update(["offloads" if copy.to_host else "onboardings"]))
+        hooks.copied.add(
+            lambda worker, copy: seen.update("offloads" if move.to_host else "onboardings" for move in copy)
+        )
         self._tries = TryCheck(config, self._clock, hooks, seen)
         self._answers = AnswerCheck(config, self._clock, hooks, self._tries, seen)
         self._links = LinkCheck(config, hooks, self._answers, lambda: self._faults.slow_until, seen)

@@ -59,11 +59,11 @@ class ToyDevice:
             self.blocks[transfer.piece.group][block] = slots
 
     def copy(self, copy: BlockCopy) -> None:
-        for block, slot in copy.pairs:
-            if copy.to_host:
-                self._slots[copy.group, slot] = self.blocks[copy.group][block].copy()
+        for group, to_host, block, slot in copy:
+            if to_host:
+                self._slots[group, slot] = self.blocks[group][block].copy()
             else:
-                self.blocks[copy.group][block] = self._slots[copy.group, slot].copy()
+                self.blocks[group][block] = self._slots[group, slot].copy()
 
     def _compute(self, chunk: Chunk) -> list[int]:
         token_ids = chunk.token_ids if chunk.carried_from is None else [self._drawn[chunk.carried_from] or 0]

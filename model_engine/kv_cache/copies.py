@@ -1,12 +1,16 @@
-"""Copies between the pool and the host. They run beside the steps, one after another, in the order of this queue."""
+"""Copies between the pool and the host. They run beside the steps, block by block, in the order of this queue."""
 
 from typing import NamedTuple
 
 
-class BlockCopy(NamedTuple):
+class Move(NamedTuple):
     group: int
     to_host: bool
-    pairs: list[tuple[int, int]]  # of a block and a slot, also in order
+    block: int
+    slot: int
+
+
+BlockCopy = list[Move]  # it is done, and waited for, as a whole
 
 
 class CopyQueue:
@@ -16,6 +20,7 @@ class CopyQueue:
         self.num_done = 0
         self._num_made = 0
         self._untaken: list[BlockCopy] = []
+        self._is_open = False
 
     @property
     def is_busy(self) -> bool:
@@ -23,12 +28,16 @@ class CopyQueue:
 
     def add(self, group: int, to_host: bool, block: int, slot: int) -> int:
         """Gives the ticket."""
-        if not self._untaken or self._untaken[-1][:2] != (group, to_host):
-            self._untaken.append(BlockCopy(group, to_host, []))
-            self._num_made += 1
-        self._untaken[-1].pairs.append((block, slot))
+        if not self._is_open:
+            self._untaken.append([])
+            self._num_made, self._is_open = self._num_made + 1, True
+        self._untaken[-1].append(Move(group, to_host, block, slot))
         return self._num_made
 
+    def cut(self) -> None:
+        """Those who wait for the moves so far will not wait for later ones."""
+        self._is_open = False
+
     def take(self) -> list[BlockCopy]:
-        copies, self._untaken = self._untaken, []
+        copies, self._untaken, self._is_open = self._untaken, [], False
         return copies

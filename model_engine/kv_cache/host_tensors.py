@@ -6,7 +6,7 @@ from contextlib import nullcontext
 import torch
 
 from baton.errors import ConfigError
-from model_engine.kv_cache.copies import BlockCopy
+from model_engine.kv_cache.copies import BlockCopy, Move
 from model_engine.kv_cache.tensors import KvLayout, KvTensors
 
 
@@ -27,15 +27,15 @@ class HostTensors:
         self._stream = torch.cuda.Stream(kv.device) if kv.device.type == "cuda" else None
         for group, slots in enumerate(self._slots if self._stream else ()):
             self._pin(slots)
-            for to_host in (True, False):  # a kernel's first load would wait behind a link's posted receive
-                self.copy(BlockCopy(group, to_host, [(0, 0)]))
+            # A kernel's first load would wait behind a link's posted receive.
+            self.copy([Move(group, to_host, block=0, slot=0) for to_host in (True, False)])
 
     def copy(self, copy: BlockCopy) -> None:
         """Returns once the data is in place. On a GPU it has a stream of its own."""
-        pool, slots = self._pools[copy.group], self._slots[copy.group]
         with torch.cuda.stream(self._stream) if self._stream else nullcontext():
-            for block, slot in copy.pairs:
-                target, source = (slots[slot], pool[:, block]) if copy.to_host else (pool[:, block], slots[slot])
+            for group, to_host, block, slot in copy:
+                in_pool, on_host = self._pools[group][:, block], self._slots[group][slot]
+                target, source = (on_host, in_pool) if to_host else (in_pool, on_host)
                 target.copy_(source, non_blocking=True)
         if self._stream:
             self._stream.record_event(torch.cuda.Event(blocking=True)).synchronize()

@@ -40,8 +40,8 @@ class HostTier:
     def onboard(self, entries: Sequence[Entry], take_block: Callable[[], int]) -> None:
         for entry in entries:  # first, or taking the blocks could evict them
             self._cached.remove(entry)
-        for entry, block in [(entry, take_block()) for entry in entries]:
-            self._copy(False, block, entry.place)
+        for entry in entries:  # one by one, so that each leaves its slot to the block that the next one evicts
+            self._copy(False, block := take_block(), entry.place)
             self._vacate(entry, block)
 
     def supersede(self, entry: Entry, block: int) -> None:

@@ -53,10 +53,10 @@ class KvCacheManager:
 
     def take_copies(self) -> list[BlockCopy]:
         """To be run in this order. Each one that is done must be counted in `copies.num_done`."""
-        awaited = self.copies.take()
+        self.copies.cut()
         for pool in self.pools:
             pool.evict_ahead()
-        return awaited + self.copies.take()
+        return self.copies.take()
 
     def is_settled(self, sequence: Sequence) -> bool:
         """Until it is, no step and no link may touch its blocks."""
@@ -70,17 +70,23 @@ class KvCacheManager:
         shared = len(task.prompt) // self.tokens_per_block
         return shared + task.width * (self.blocks_for(num_tokens) - shared)
 
+    def hashes(self, sequence: Sequence, num_blocks: int) -> list[BlockHash]:
+        """At least so many."""
+        extend_hashes(sequence.block_hashes, sequence.task, sequence.token_ids, self.tokens_per_block, num_blocks)
+        return sequence.block_hashes
+
     def allocate(self, sequence: Sequence, spare_blocks: int = 0, may_reuse: bool = True) -> bool:
         """Gives a sequence that has no blocks its cached prefix and room for its other tokens, or nothing."""
         # The last token is always computed, because its logits are needed.
         usable = (len(sequence.token_ids) - 1) // self.tokens_per_block if may_reuse and self.reuses_blocks else 0
-        hashes = self._hashes(sequence, usable)[:usable]
+        hashes = self.hashes(sequence, usable)[:usable]
         matches = [pool.index.match(hashes) for pool in self.pools]
         num_hits = min(map(len, matches))
         hits = [match[:num_hits] for match in matches]
         needed = self.blocks_for(len(sequence.token_ids)) - num_hits + spare_blocks
         if any(pool.num_free_after(hit) < needed for pool, hit in zip(self.pools, hits, strict=True)):
             return False
+        self.copies.cut()
         sequence.block_tables = [pool.claim(hit) for pool, hit in zip(self.pools, hits, strict=True)]
         sequence.awaited_copy = max(map(BlockPool.ticket_of, self.pools, sequence.block_tables))
         sequence.num_computed = sequence.num_scheduled = num_hits * self.tokens_per_block
@@ -119,10 +125,8 @@ class KvCacheManager:
             self._give_back(sequence)
         first, end = sequence.num_computed // self.tokens_per_block, num_tokens // self.tokens_per_block
         sequence.num_computed = num_tokens
-        if end > first and self.reuses_blocks:
-            hashes = self._hashes(sequence, end)
-            for pool, table in zip(self.pools, sequence.block_tables, strict=True):
-                pool.publish(table, hashes, range(first, end))
+        if end > first:
+            self._publish(sequence, range(first, end))
 
     def distrust(self, sequence: Sequence) -> None:
         """Its KV may be corrupt, so none of its blocks is a hit any more, nor any that is computed from them."""
@@ -131,6 +135,8 @@ class KvCacheManager:
 
     def free(self, sequence: Sequence) -> None:
         self._give_back(sequence)
+        # Where it has duplicates, the originals may have been evicted, which would strand the blocks after them.
+        self._publish(sequence, range(sequence.num_computed // self.tokens_per_block))
         if sequence.task.retention and self.reuses_blocks:
             self._retain(sequence, sequence.task.retention)
         for pool, table in zip(self.pools, sequence.block_tables, strict=False):
@@ -143,19 +149,20 @@ class KvCacheManager:
             pool.release([block])
         sequence.borrowed = None
 
+    def _publish(self, sequence: Sequence, blocks: range) -> None:
+        if blocks and self.reuses_blocks:
+            hashes = self.hashes(sequence, blocks.stop)
+            for pool, table in zip(self.pools, sequence.block_tables, strict=True):
+                pool.publish(table, hashes, blocks)
+
     def _retain(self, sequence: Sequence, retention: Retention) -> None:
         size, now = self.tokens_per_block, self.clock()
-        hashes = self._hashes(sequence, num_blocks := sequence.num_computed // size)
+        hashes = self.hashes(sequence, num_blocks := sequence.num_computed // size)
         for at, wish in sorted(ranges_by_block(retention, len(sequence.task.prompt), size, num_blocks).items()):
             until = None if wish.duration_ms is None else now + wish.duration_ms / 1000
             for pool in self.pools:
                 if entry := pool.index.by_hash.get(hashes[at]):
                     pool.index.retain(entry, wish.priority, until)
-
-    def _hashes(self, sequence: Sequence, num_blocks: int) -> list[BlockHash]:
-        """At least so many."""
-        extend_hashes(sequence.block_hashes, sequence.task, sequence.token_ids, self.tokens_per_block, num_blocks)
-        return sequence.block_hashes
 
 
 def _total(counts: list[BlockCounts]) -> BlockCounts:

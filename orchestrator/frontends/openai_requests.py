@@ -1,5 +1,6 @@
 """Turns OpenAI-style JSON bodies into Baton requests. Only shapes are checked here: the service checks the values."""
 
+import dataclasses
 import math
 import re
 from typing import Any, ClassVar, Literal, TypeVar
@@ -8,7 +9,7 @@ import msgspec
 
 from baton.errors import InvalidRequestError
 from baton.protobuf import MAX_LIST_ENTRIES
-from baton.request import OutputConfig, Request, Retention, SamplingConfig
+from baton.request import OutputConfig, Request, Retention, RetentionRange, SamplingConfig
 from orchestrator.frontends.openai_chats import ToolChoice, plain_message, tool_config
 from orchestrator.frontends.openai_fields import NEUTRAL, JsonObject, NeutralValues, convert, quoted
 from orchestrator.frontends.openai_guidance import GUIDANCE_FIELDS, ResponseFormat, guided_decoding
@@ -273,15 +274,21 @@ def priority_from_rank(rank: int) -> float:
 
 
 def _retention(fields: dict[str, Any]) -> Retention:
-    """A misspelt key is refused, since the blocks would silently be evicted."""
+    given = _known_fields(fields, Retention)
+    if isinstance(ranges := given.get("ranges"), list):
+        given["ranges"] = [_known_fields(each, RetentionRange) if isinstance(each, dict) else each for each in ranges]
     try:
-        retention = msgspec.convert(fields, Retention)
+        return msgspec.convert(given, Retention)
     except msgspec.ValidationError as error:
         raise InvalidRequestError(f"retention: {error}") from None
-    for given, read in zip([fields, *fields.get("ranges", ())], [retention, *retention.ranges], strict=True):
-        if unknown := given.keys() - vars(read).keys():
-            raise InvalidRequestError(f"retention: {quoted(min(unknown))} is not one of {', '.join(vars(read))}")
-    return retention
+
+
+def _known_fields(fields: dict[str, Any], shape: type[Retention | RetentionRange]) -> dict[str, Any]:
+    """Without nulls. A misspelt key is refused, since the blocks would silently be evicted."""
+    names = [each.name for each in dataclasses.fields(shape)]
+    if unknown := fields.keys() - names:
+        raise InvalidRequestError(f"retention: {quoted(min(unknown))} is not one of {', '.join(names)}")
+    return {name: value for name, value in fields.items() if value is not None}
 
 
 def _chat_prompt(body: ChatBody | TokenizeBody) -> dict[str, Any]:

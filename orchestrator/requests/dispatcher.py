@@ -275,6 +275,7 @@ class Dispatcher:
         match event:
             case messages.Note():
                 self.recorder.on_note(flight, worker, event, now)
+                self._placer.revise_load(flight, worker, event)
             case messages.Received():
                 flight.received_by.add(worker)
             case messages.PromptScores():

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from baton.config import ClusterConfig, Role
-from baton.messages import Cancel, Prefill, RequestKey, Reserve, StopSequence
+from baton.messages import Admitted, Cancel, Note, Prefill, Prefilled, RequestKey, Reserve, StopSequence
 from orchestrator.requests.flight import Flight, Stage
 from orchestrator.requests.links import LinkKeeper, Send
 from orchestrator.requests.suspects import Suspects
@@ -61,6 +61,11 @@ class Placer:
         """Only once the context worker has its blocks, so that neither pool can be waiting for the other."""
         if flight.context and flight.generation and self._links.is_up(flight.context, flight.generation):
             self._send(flight.generation, Reserve(flight.key, flight.task, flight.context.name))
+
+    def revise_load(self, flight: Flight, worker: WorkerRecord, note: Note) -> None:
+        if worker is flight.context and isinstance(note, Admitted | Prefilled):
+            position = note.position if isinstance(note, Prefilled) else note.cached_tokens
+            worker.outlook.revise(flight.key.global_id, max(0, flight.prompt.length - position))
 
     def end_context(self, flight: Flight) -> None:
         assert flight.context

@@ -13,17 +13,15 @@ REQUEST_COST = 128
 COMPUTED_MISS_COST = 8  # it delays this request and all behind it, and its copy takes room in the pool
 MOVED_MISS_COST = 1
 
-_PRICE_OF_COPY = 16
-_RENT_WHEN_IDLE, _RENT_WHEN_BUSY = 1, 4
 _MAX_PREFIXES = 4096
 
 
 class CacheAware:
     """The cheapest worker by load and missing tokens. Ties go to the one that has waited longest.
 
-    That alone would keep a prefix which all requests share on the first worker that had it. So a prefix pays rent each
-    time that it draws a request away from the idlest worker, and once that comes to the price, the idlest gets a copy.
-    A chat pays once for each turn's prefix, and never comes to the price.
+    That alone would keep a prefix which all requests share on the first worker that had it. So a prefix pays rent for
+    the work that it draws away from the idlest worker, and once that comes to the cost of a copy, the idlest gets one.
+    A chat's turn pays only for its own prefix, which the next turn has outgrown.
     """
 
     def __init__(self, miss_cost: int) -> None:
@@ -35,7 +33,8 @@ class CacheAware:
     def pick(self, candidates: Sequence[WorkerRecord], prompt: Prompt) -> WorkerRecord:
         loads = {each: each.outlook.queued_tokens + REQUEST_COST * len(each.requests) for each in candidates}
         idlest, *others = sorted(sorted(candidates, key=self._last_turn.__getitem__), key=loads.__getitem__)
-        best, best_cached = idlest, idlest.outlook.cached_soon(prompt)
+        best = idlest
+        best_cached = idlest_cached = idlest.outlook.cached_soon(prompt)
         for worker in others:
             to_beat = best_cached + (loads[worker] - loads[best]) // self._miss_cost
             if to_beat >= prompt.length:
@@ -43,17 +42,17 @@ class CacheAware:
             if cached := worker.outlook.cached_soon(prompt, to_beat):
                 best, best_cached = worker, cached
         if best is not idlest:
-            is_busy = loads[best] > loads[idlest] or prompt.length > 2 * best_cached  # or about to be, with this prompt
-            if self._buys_copy(best.outlook.last_hash(prompt, best_cached), is_busy):
+            rent = prompt.length - best_cached + REQUEST_COST * max(1, len(best.requests) - len(idlest.requests))
+            price = self._miss_cost * (best_cached - idlest_cached)
+            if self._buys_copy(best.outlook.last_hash(prompt, best_cached), rent, price):
                 best = idlest
         self._last_turn[best] = next(self._turns)
         return best
 
-    def _buys_copy(self, prefix: BlockHash, is_busy: bool) -> bool:
-        paid = self._rents.pop(prefix, 0) + (_RENT_WHEN_BUSY if is_busy else _RENT_WHEN_IDLE)
-        if paid >= _PRICE_OF_COPY:
-            return True
-        self._rents[prefix] = paid
+    def _buys_copy(self, prefix: BlockHash, rent: int, price: int) -> bool:
+        paid = self._rents.pop(prefix, 0)
+        buys = paid >= price
+        self._rents[prefix] = price * 3 // 4 if buys else paid + rent  # once it has proved popular, copies come sooner
         if len(self._rents) > _MAX_PREFIXES:
             self._rents.popitem(last=False)
-        return False
+        return buys

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 
 from baton.kv_events import KvEventKind
-from baton.messages import MAX_HASHES_PER_CHANGE, BlockHash, KvChange, Report
+from baton.messages import BlockHash, KvChange, Report, kv_changes_of
 
 ASK_AGAIN_S = 2.0
 
@@ -46,9 +46,7 @@ class CacheMirror:
             by_state[state].append(block_hash)
         yield KvChange(KvEventKind.CREATED, [])
         for state, hashes in by_state.items():
-            for start in range(0, len(hashes), MAX_HASHES_PER_CHANGE):
-                part = hashes[start : start + MAX_HASHES_PER_CHANGE]
-                yield KvChange(KvEventKind.STORED, part, on_host=bool(state % 2), priority=state // 2)
+            yield from kv_changes_of(KvEventKind.STORED, hashes, on_host=bool(state % 2), priority=state // 2)
 
     def _apply(self, change: KvChange) -> None:
         self._num_changes += 1

@@ -1,6 +1,7 @@
 """What one worker has cached, and what it will have once the prompts that were sent its way are there."""
 
 from bisect import bisect_left
+from collections import Counter
 from functools import partial
 from itertools import takewhile
 
@@ -16,8 +17,9 @@ class Outlook:
         self.mirror = CacheMirror()
         self.queued_tokens = 0  # that it has yet to compute
         self._size, self._reuses_blocks = process.tokens_per_block, process.reuses_blocks
-        self._coming: set[BlockHash] = set()
-        self._expected: dict[int, tuple[int, list[BlockHash]]] = {}  # each request's part of those two
+        self._coming: Counter[BlockHash] = Counter()
+        self._tokens_left: dict[int, int] = {}  # by global ID
+        self._marks: dict[int, list[BlockHash]] = {}  # likewise
 
     def cached_now(self, prompt: Prompt) -> int:
         """In tokens, on the device or the host."""
@@ -35,18 +37,22 @@ class Outlook:
 
     def expect(self, global_id: int, prompt: Prompt, computes: bool) -> None:
         """Until `settle`. Unless the worker `computes` the prompt, it receives it."""
-        num_cached = self.cached_soon(prompt)
-        next_mark = num_cached // self._size | (_STRIDE - 1)
-        hashes = prompt.hashes[self._size][next_mark::_STRIDE] if self._reuses_blocks else []
-        num_tokens = prompt.length - num_cached if computes else 0
-        self._expected[global_id] = num_tokens, hashes
-        self.queued_tokens += num_tokens
-        self._coming.update(hashes)
+        self._tokens_left[global_id] = 0
+        if computes:
+            self.revise(global_id, prompt.length - self.cached_soon(prompt))
+        self._marks[global_id] = prompt.hashes[self._size][_STRIDE - 1 :: _STRIDE] if self._reuses_blocks else []
+        self._coming.update(self._marks[global_id])
+
+    def revise(self, global_id: int, tokens_left: int) -> None:
+        if global_id in self._tokens_left:
+            self.queued_tokens += tokens_left - self._tokens_left[global_id]
+            self._tokens_left[global_id] = tokens_left
 
     def settle(self, global_id: int) -> None:
-        num_tokens, hashes = self._expected.pop(global_id, (0, []))
-        self.queued_tokens -= num_tokens
-        self._coming.difference_update(hashes)
+        self.queued_tokens -= self._tokens_left.pop(global_id, 0)
+        for mark in self._marks.pop(global_id, ()):
+            if others := self._coming.pop(mark) - 1:
+                self._coming[mark] = others
 
     def _lacks(self, hashes: list[BlockHash], index: int) -> bool:
         if hashes[index] in self.mirror.blocks:

@@ -119,11 +119,11 @@ def test_timings_come_over_http_only_on_demand(api):
             {"ranges": [{"start": 8, "priority": 1}, {"end": 9}]},
             r"ranges\[1\] and retention.ranges\[0\] overlap at token 8",
         ),
-        ({"ranges": [{}, {"start": 900}]}, "overlap"),
+        ({"ranges": [{"end": None, "priority": None}, {"start": 900}]}, "overlap"),
         ({"ranges": [{"priority": 101}]}, r"ranges\[0\].priority must be from 0 to 100"),
         ({"ranges": [{"start": 4, "end": 4}]}, r"ranges\[0\].end"),
         ({"ranges": [{"duration_ms": 0}]}, r"ranges\[0\].duration_ms"),
-        ({"ranges": [{"priorty": 80}]}, "priorty"),
+        ({"ranges": [{"priorty": 80}]}, "'priorty' is not one of start, end, priority"),
         ({"generated_priority": -1}, "generated_priority must be from 0 to 100"),
         ({"generated_duration_ms": 5}, "needs generated_priority"),
     ],
@@ -146,7 +146,8 @@ def test_kv_events_list_the_cache_and_then_follow_it(cluster, client):
         while num_listed < blocks["cached"]:
             num_listed += len(next(events).block_hashes)
         retention = Retention(ranges=[RetentionRange(end=16, priority=90, duration_ms=1)])
-        client.run([greedy(PROMPT, 1, cache_salt="events", retention=retention)])
+        for each in (None, retention):
+            client.run([greedy(PROMPT, 1, cache_salt="events", retention=each)])
         stored, raised, expired = islice((each for each in events if each.kind is not KvEventKind.REMOVED), 3)
     assert (stored.kind, len(stored.block_hashes)) == (KvEventKind.STORED, 2)
     updates = [(each.kind, each.block_hashes, each.priority) for each in (raised, expired)]

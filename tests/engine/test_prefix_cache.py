@@ -42,7 +42,8 @@ class Cache:
     def states(self, prompt):
         """Of each block: None, or whether it is on the host and its priority."""
         journal = self.manager.journal
-        assert not self.mirror.follow(Report([], WorkerStats(kv_changes=journal.num_changes), journal.take()), 0)
+        self.changes = journal.take()
+        assert not self.mirror.follow(Report([], WorkerStats(kv_changes=journal.num_changes), self.changes), 0)
         known = {each: (change.on_host, change.priority) for change in self.mirror.snapshot() for each in change.hashes}
         return list(map(known.get, documented_hashes(tokens_of(prompt))))
 
@@ -177,3 +178,27 @@ def test_a_growing_sequence_finds_blocks_that_were_offloaded_ahead():
     prompt = Sequence(Task([2] * 40, 1), 0, [2] * 40)
     assert cache.manager.allocate(prompt)
     assert not cache.manager.is_settled(prompt)
+    child = Sequence(prompt.task, 1, [2] * 40)
+    cache.manager.fork(child, prompt, 40)
+    assert not cache.manager.is_settled(child)
+
+
+def test_two_prompts_that_fill_both_tiers_change_places_in_a_few_events():
+    cache, prompts = Cache(30, num_host_blocks=31), ["a" * 30, "b" * 30, "c" * 30]
+    for prompt in prompts:
+        cache.states(prompt)
+        cache.run(prompt)
+    assert [cache.places(prompt) for prompt in prompts[:1]] == ["h" + "-" * 29]
+    assert sorted(change.kind for change in cache.changes) == ["removed", "stored", "updated"]
+    assert [cache.run(prompt) for prompt in prompts[1:] * 2] == [29] * 4
+
+
+def test_a_duplicate_takes_the_place_of_an_original_that_was_evicted():
+    cache = Cache(7)
+    twin = Sequence(Task(tokens_of("abc"), 1), 0, tokens_of("abc"))
+    cache.manager.allocate(twin)
+    cache.run("ab")
+    cache.manager.mark_computed(twin, len(twin.token_ids))
+    cache.run("wxyz")
+    cache.manager.free(twin)
+    assert cache.run("abcd") == 3

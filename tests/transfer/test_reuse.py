@@ -1,6 +1,7 @@
 """Real workers neither compute nor move what they have, on either tier."""
 
 import threading
+import time
 from dataclasses import replace
 
 import pytest
@@ -33,11 +34,45 @@ def test_prompts_come_back_from_the_host_on_both_sides(mixed):
         check_host_tier(split, mixed, varied_tasks(0, [100, 97, 64, 130, 33, 120]))
 
 
-def test_a_stream_goes_on_while_another_request_is_onboarded(mixed, monkeypatch):
-    may_onboard, copy = threading.Event(), HostTensors.copy
-    monkeypatch.setattr(
-        HostTensors, "copy", lambda self, each: (each.to_host or may_onboard.wait(60)) and copy(self, each)
-    )
+@pytest.fixture
+def may_onboard(monkeypatch):
+    event, copy = threading.Event(), HostTensors.copy
+
+    def held_copy(tensors, moves):
+        assert all(move.to_host for move in moves) or event.wait(60)
+        copy(tensors, moves)
+
+    monkeypatch.setattr(HostTensors, "copy", held_copy)
+    return event
+
+
+def test_nothing_is_sent_before_it_is_onboarded_and_no_twin_begins_meanwhile(mixed, may_onboard):
+    [long, evicting] = varied_tasks(4, [200, 500], max_tokens=2)
+    context = worker(pool_tokens=512, host_bytes=1 << 20, max_num_tokens=48)
+    with split_pipeline(context) as split:
+        split.run([replace(long, prompt=long.prompt[:70], max_tokens=1)])
+        split.run([replace(evicting, max_tokens=1)])
+        computed, global_ids = split.stats("context-0").prefill_tokens, split.submit([long, long])
+        quiet_until = time.monotonic() + 0.3
+        split.run_until(lambda: split.stats("context-0").kv_blocks.in_use and time.monotonic() > quiet_until)
+        assert (split.stats("context-0").kv_bytes_sent, split.stats("context-0").requests.queued) == (0, 1)
+        may_onboard.set()
+        assert split.tokens(global_ids) == mixed.run([long, long])
+        assert split.stats("context-0").prefill_tokens - computed < 2 * (200 - 64)
+
+
+def test_questions_that_come_together_move_their_document_once(mixed):
+    [document] = varied_tasks(5, [320])
+    questions = [replace(document, prompt=[*document.prompt, number]) for number in range(12)]
+    with split_pipeline() as split:
+        split.run([replace(document, max_tokens=1)])
+        assert split.run(questions) == mixed.run(questions)
+        assert split.stats("generation-0").kv_bytes_received == kv_bytes_of(
+            [document, *[replace(document, prompt=[0])] * 12]
+        )
+
+
+def test_a_stream_goes_on_while_another_request_is_onboarded(mixed, may_onboard):
     first, evicting, stream = varied_tasks(1, [100, 145, 2])
     with Pipeline(layout(mixed=[SMALL_WITH_HOST])) as one:
         one.run([first])

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from baton import KvEventKind, OutputConfig, RequestType
-from baton.messages import Generate, KvChange, ListBlocks, Prefill, Report, Task, WorkerStats
+from baton.messages import Admitted, Generate, KvChange, ListBlocks, Prefill, Prefilled, Report, Task, WorkerStats
 from orchestrator.routing.cache_aware import REQUEST_COST, CacheAware
 from orchestrator.routing.mirror import ASK_AGAIN_S
 from orchestrator.routing.prompt import Prompt
@@ -90,6 +90,18 @@ def test_a_prompt_that_is_still_being_computed_draws_its_like():
     cluster, document = Caches(FOUR_AND_TWO), tokens(500, 0)
     first, second, other = map(cluster.start, ([*document, 1], [*document, 2], tokens(500, 1)))
     assert first.context is second.context is not other.context
+
+
+def test_a_dozen_questions_on_a_long_document_do_not_buy_a_copy_even_if_the_first_is_cancelled():
+    cluster, document = Caches(FOUR_AND_TWO), tokens(2000, 0)
+    flights = [cluster.start(document + tokens(12, seed)) for seed in range(1, 4)]
+    cluster.cancel(flights[0].key.global_id, None)
+    flights += [cluster.start(document + tokens(12, seed)) for seed in range(4, 13)]
+    [worker] = {flight.context for flight in flights}
+    others = worker.outlook.queued_tokens - 12
+    for note in (Admitted(flights[1].key, 0, 2012, cached_tokens=0, new_blocks=1), Prefilled(flights[1].key, 500)):
+        cluster.report(worker.name, note)
+    assert worker.outlook.queued_tokens - others == pytest.approx(1512, abs=8)
 
 
 def test_a_long_queue_outweighs_a_short_hit():
