@@ -9,6 +9,7 @@ from orchestrator.requests.flight import Flight, Stage
 from orchestrator.requests.links import LinkKeeper, Send
 from orchestrator.requests.suspects import Suspects
 from orchestrator.requests.workers import State, WorkerRecord
+from orchestrator.routing.cache_aware import COMPUTED_MISS_COST, LOCAL_MISS_COST, MOVED_MISS_COST
 from orchestrator.routing.pool import Pool
 from orchestrator.routing.routers import new_router
 
@@ -24,11 +25,12 @@ class Placer:
     ) -> None:
         self._max_local_length = config.conditional_disagg_config.max_local_prefill_length
 
-        def pool(phase: Role) -> Pool:
+        def pool(phase: Role, miss_cost: int) -> Pool:
             section = config.section(phase) if config.section(phase).instances else config.mixed_servers
-            return Pool(phase, workers, new_router(section.router, phase is Role.CONTEXT or self._max_local_length > 0))
+            return Pool(phase, workers, new_router(section.router, miss_cost))
 
-        self.context_pool, self.generation_pool = pool(Role.CONTEXT), pool(Role.GENERATION)
+        self.context_pool = pool(Role.CONTEXT, COMPUTED_MISS_COST)
+        self.generation_pool = pool(Role.GENERATION, LOCAL_MISS_COST if self._max_local_length else MOVED_MISS_COST)
         self._workers, self._links, self._send, self._clock = workers, links, send, clock
         self._block_sizes = {worker.process.tokens_per_block for worker in workers}
         self.suspects = Suspects(config.max_request_tries)

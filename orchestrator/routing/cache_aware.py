@@ -12,6 +12,7 @@ from orchestrator.routing.prompt import Prompt
 REQUEST_COST = 128
 COMPUTED_MISS_COST = 8  # it delays this request and all behind it, and its copy takes room in the pool
 MOVED_MISS_COST = 1
+LOCAL_MISS_COST = 64  # computed on a generation worker, it holds up every stream there
 
 _MAX_PREFIXES = 4096
 
@@ -43,7 +44,7 @@ class CacheAware:
                 best, best_cached = worker, cached
         if best is not idlest:
             rent = prompt.length - best_cached + REQUEST_COST * max(1, len(best.requests) - len(idlest.requests))
-            price = self._miss_cost * (best_cached - idlest_cached)
+            price = min(self._miss_cost, COMPUTED_MISS_COST) * (best_cached - idlest_cached)
             if self._buys_copy(best.outlook.last_hash(prompt, best_cached), rent, price):
                 best = idlest
         self._last_turn[best] = next(self._turns)

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from baton.config import RouterConfig
 from orchestrator.requests.workers import WorkerRecord
-from orchestrator.routing.cache_aware import COMPUTED_MISS_COST, MOVED_MISS_COST, CacheAware
+from orchestrator.routing.cache_aware import CacheAware
 from orchestrator.routing.prompt import Prompt
 
 
@@ -33,11 +33,11 @@ class LeastLoaded:
         return min(candidates, key=lambda worker: len(worker.requests))
 
 
-def new_router(config: RouterConfig, computes_misses: bool) -> Router:
+def new_router(config: RouterConfig, miss_cost: int) -> Router:
     match config.type:
         case "round_robin":
             return RoundRobin()
         case "load_balancing":
             return LeastLoaded()
         case "kv_cache_aware":
-            return CacheAware(COMPUTED_MISS_COST if computes_misses else MOVED_MISS_COST)
+            return CacheAware(miss_cost)

@@ -153,3 +153,10 @@ def test_a_short_uncached_part_is_computed_where_the_rest_is(num_new, options, i
     cluster.start(tokens(300 + num_new, 0), **options)
     [(worker, command)] = cluster.sent(Prefill, Generate)
     assert (worker, type(command)) == (("generation-1", Generate) if is_local else ("context-0", Prefill))
+
+
+def test_a_short_chat_stays_with_its_cache_on_the_busier_worker():
+    cluster = Caches(LOCAL)
+    for seed in range(1, 9):
+        cluster.store("generation-1", tokens(48, seed))
+    assert {cluster.start(tokens(100, seed)).context.name for seed in range(1, 9)} == {"generation-1"}
