@@ -90,7 +90,8 @@ def main() -> None:
     parser.add_argument("--streams", type=positive, default=16, help="chats at a time; default: %(default)s")
     arguments = parser.parse_args()
     with clean_exit():
-        questions = read_questions(arguments.questions)
+        if not (questions := read_questions(arguments.questions)):
+            raise ConfigError(f"{arguments.questions} holds no chats")
         runs = {length: hold_chats(arguments, questions, length) for length in (MAX_LOCAL_LENGTH, 0)}
         if len({str([chat.answers for chat in chats]) for chats in runs.values()}) > 1:
             raise BenchmarkError("the answers depend on max_local_prefill_length")
