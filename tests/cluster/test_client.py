@@ -129,6 +129,7 @@ def test_a_stop_string_on_the_first_token_or_across_the_hand_off(client, length)
         stream = answer(client, greedy([start, 7, 9], 2, streaming=True))
         if all(response.result.text for response in stream):
             break
+    wait_until_clean(client)  # the sender may count a transfer after the answer has ended
     stop, sent = text_of(stream[:length]), workers_of(client)["context-0"]["kv_bytes_sent"]
     stopped = answer(client, greedy([start, 7, 9], 400, streaming=True, stop=[stop]))
     assert tokens_of(stopped) == tokens_of(stream[:length])

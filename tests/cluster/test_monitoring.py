@@ -23,6 +23,8 @@ from baton.v1.baton_pb2_grpc import BatonStub
 from orchestrator.monitoring.traces import Tracer
 from tests.support.clusters import greedy, wait_for, wait_until_clean, workers_of
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+
 PROMTOOL = shutil.which("promtool") or shutil.which("promtool", path=Path(sys.executable).parent)
 PROMPT = list(range(1, 41))
 
