@@ -34,13 +34,9 @@ class AsyncClient(base.ClientBase):
         await self._channel.close()
 
     async def generate(self, request: Request, timeout: float | None = None) -> AsyncIterator[Response]:
-        call = self._stub.Generate(self._generate_call(request), timeout=timeout, metadata=self._metadata)
-        try:
-            with self._baton_errors():
-                async for message in call:
-                    yield response_from_proto(message)
-        finally:
-            call.cancel()
+        with self._streaming("Generate", self._generate_call(request), timeout) as call:
+            async for message in call:
+                yield response_from_proto(message)
 
     async def run(self, requests: Iterable[Request], timeout: float | None = None) -> dict[int, list[Response]]:
         run = base.Run(await self.enqueue(requests), timeout)
@@ -99,15 +95,9 @@ class AsyncClient(base.ClientBase):
         return json_of(await self._call("GetStats", pb.GetStatsRequest(iterations=iterations)))
 
     async def kv_events(self, worker: str | None = None, timeout: float | None = None) -> AsyncIterator[KvEvent]:
-        call = self._stub.WatchKvEvents(
-            pb.WatchKvEventsRequest(worker=worker), timeout=timeout, metadata=self._metadata
-        )
-        try:
-            with self._baton_errors():
-                async for message in call:
-                    yield kv_event_from_proto(message)
-        finally:
-            call.cancel()
+        with self._streaming("WatchKvEvents", pb.WatchKvEventsRequest(worker=worker), timeout) as call:
+            async for message in call:
+                yield kv_event_from_proto(message)
 
     async def drain(self, worker: str | None = None) -> None:
         await self._call("Drain", base.drain_target(worker), deadline_s=None)

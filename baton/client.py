@@ -1,8 +1,8 @@
 """The blocking client."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import grpc
 
@@ -14,8 +14,6 @@ from baton.protobuf import json_of, kv_event_from_proto, response_from_proto
 from baton.request import Request, RequestType
 from baton.response import Response
 from baton.v1 import baton_pb2 as pb
-
-T = TypeVar("T")
 
 
 class Client(base.ClientBase):
@@ -38,7 +36,8 @@ class Client(base.ClientBase):
 
     def generate(self, request: Request, timeout: float | None = None) -> Iterator[Response]:
         """Yields the request's results, and raises if it fails. Leaving the loop early cancels it."""
-        yield from self._stream("Generate", self._generate_call(request), response_from_proto, timeout)
+        with self._streaming("Generate", self._generate_call(request), timeout) as call:
+            yield from map(response_from_proto, call)
 
     def run(self, requests: Iterable[Request], timeout: float | None = None) -> dict[int, list[Response]]:
         """Each request's responses by global ID, in the requests' order. An error or a timeout cancels the rest."""
@@ -102,7 +101,8 @@ class Client(base.ClientBase):
 
     def kv_events(self, worker: str | None = None, timeout: float | None = None) -> Iterator[KvEvent]:
         """Yields what a worker, or every worker, has cached, and then each change."""
-        return self._stream("WatchKvEvents", pb.WatchKvEventsRequest(worker=worker), kv_event_from_proto, timeout)
+        with self._streaming("WatchKvEvents", pb.WatchKvEventsRequest(worker=worker), timeout) as call:
+            yield from map(kv_event_from_proto, call)
 
     def drain(self, worker: str | None = None) -> None:
         """Returns once a worker's requests have moved away or, with no name, the whole cluster's have ended."""
@@ -115,14 +115,6 @@ class Client(base.ClientBase):
     def _await(self, wanted: pb.ResponseFilter, timeout: float | None) -> list[Response]:
         call = pb.AwaitRequest(filter=wanted, timeout_seconds=timeout)
         return base.responses_of(self._call("AwaitResponses", call, deadline_s=None))
-
-    def _stream(self, method: str, message: object, convert: Callable[[Any], T], timeout: float | None) -> Iterator[T]:
-        call = getattr(self._stub, method)(message, timeout=timeout, metadata=self._metadata)
-        try:
-            with self._baton_errors():
-                yield from map(convert, call)
-        finally:
-            call.cancel()
 
     def _call(self, method: str, message: object, deadline_s: float | None = CALL_TIMEOUT_S) -> Any:
         with self._baton_errors():

@@ -73,6 +73,16 @@ class ClientBase:
                 raise UnavailableError(f"Baton's gRPC server at {self.address} is unavailable: {details}") from None
             raise _ERRORS.get(code, BatonError)(details) from None
 
+    @contextmanager
+    def _streaming(self, method: str, message: object, timeout: float | None) -> Iterator[Any]:
+        """The call, which leaving cancels."""
+        call = getattr(self._stub, method)(message, timeout=timeout, metadata=self._metadata)
+        try:
+            with self._baton_errors():
+                yield call
+        finally:
+            call.cancel()
+
     def _generate_call(self, request: Request) -> pb.Request:
         message = request_to_proto(request)
         _require_sendable(message.ByteSize())

@@ -152,18 +152,20 @@ class GenerationRole:
         """Gives each one's source and key. The links stay, since it may be the orchestrator that was slow."""
         waited_for = [peer for peer in self.ledgers if self._is_owed_kv_by(peer)]
         stalled = [peer for peer in waited_for if self._clock() - self._last_progress[peer] > timeout_s]
-        given_up = [(peer, key) for peer in stalled for key in self.ledgers[peer].jobs]
-        for peer, key in given_up:
-            self.compute_locally(peer, key)
-        return given_up
+        return [(peer, key) for peer in stalled for key in self._give_up_all(peer)]
 
     def close_link(self, peer: str) -> None:
         if ledger := self.ledgers.get(peer):
             ledger.link.close()
-            for key in list(ledger.jobs):
-                self.compute_locally(peer, key)
+            self._give_up_all(peer)
             del self.ledgers[peer]
             self._last_progress.pop(peer, None)
+
+    def _give_up_all(self, peer: str) -> list[RequestKey]:
+        keys = list(self.ledgers[peer].jobs)
+        for key in keys:
+            self.compute_locally(peer, key)
+        return keys
 
     def _is_owed_kv_by(self, peer: str) -> bool:
         """Before its first token a prompt waits for compute, which may be slow but cannot be blocked."""

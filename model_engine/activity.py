@@ -24,7 +24,6 @@ class Activity:
         self._notes.append(Paused(request.key))
 
     def on_prefilled(self, request: EngineRequest, position: int) -> None:
-        request.num_prefilled += position - request.sequences[0].num_computed
         if position < len(request.task.prompt):
             self._notes.append(Prefilled(request.key, position))
 

@@ -162,6 +162,7 @@ class Scheduler:
             if chunk.start < len(request.task.prompt):
                 position = min(end, len(request.task.prompt))
                 self.prefill_tokens += position - chunk.start
+                request.num_prefilled += position - chunk.start
                 self.activity.on_prefilled(request, position)
             self.cache.mark_computed(sequence, end)
             request.steps_in_flight -= 1

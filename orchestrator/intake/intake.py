@@ -1,6 +1,5 @@
 """The one place where a request is validated and its defaults are filled in."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +13,7 @@ from orchestrator.answers.text import Detokenizer
 from orchestrator.answers.transcript import Transcript
 from orchestrator.intake.conflicts import grammar_field, refuse_conflicts
 from orchestrator.intake.grammar_trials import GrammarTrials
-from orchestrator.intake.limits import Limits, require_entries, require_range
+from orchestrator.intake.limits import Limits, require_duration, require_entries, require_range
 from orchestrator.intake.outputs import checked_bulk_bytes, output_of
 from orchestrator.intake.retention import check_retention
 from orchestrator.intake.rules import rules_of
@@ -30,8 +29,7 @@ MAX_SALT_LENGTH = 1024
 
 def _check_urgency(request: Request) -> None:
     require_range("priority", request.priority, 0, 1)
-    if request.allotted_time_ms is not None and not 0 < request.allotted_time_ms < math.inf:
-        raise InvalidRequestError(f"allotted_time_ms must be a finite number above 0, not {request.allotted_time_ms}")
+    require_duration("allotted_time_ms", request.allotted_time_ms)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,5 +1,6 @@
 """What a cluster can serve, and the checks that all parts of the intake share."""
 
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -34,6 +35,11 @@ class Limits:
 def require_range(name: str, value: float | None, low: float, high: float) -> None:
     if value is not None and not low <= value <= high:  # NaN fails too
         raise InvalidRequestError(f"{name} must be from {low} to {high}, not {value}")
+
+
+def require_duration(name: str, value: float | None) -> None:
+    if value is not None and not 0 < value < math.inf:
+        raise InvalidRequestError(f"{name} must be a finite number above 0, not {value}")
 
 
 def require_entries(name: str, entries: Sequence[Sequence[object]], max_entries: int, max_length: int) -> None:

@@ -1,11 +1,10 @@
 """Checks how long a request wants its blocks kept."""
 
-import math
 from itertools import pairwise
 
 from baton.errors import InvalidRequestError
 from baton.request import MAX_RETENTION_PRIORITY, Retention
-from orchestrator.intake.limits import require_range
+from orchestrator.intake.limits import require_duration, require_range
 
 MAX_RETENTION_RANGES = 256
 MAX_POSITION = 2**31 - 1
@@ -33,5 +32,4 @@ def check_retention(retention: Retention) -> None:
 
 def _check_wish(prefix: str, priority: int, duration_ms: float | None) -> None:
     require_range(f"{prefix}priority", priority, 0, MAX_RETENTION_PRIORITY)
-    if duration_ms is not None and not 0 < duration_ms < math.inf:
-        raise InvalidRequestError(f"{prefix}duration_ms must be a finite number above 0, not {duration_ms}")
+    require_duration(f"{prefix}duration_ms", duration_ms)

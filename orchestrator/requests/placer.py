@@ -144,12 +144,14 @@ class Placer:
                 self.start(flight, flight.context)
 
     def _choose_workers(
-        self, flight: Flight, context: WorkerRecord | None = None, may_skip_context: bool = True
-    ) -> tuple[WorkerRecord, WorkerRecord | None] | None:
-        """For the two phases, if any worker can finish. A generation worker that lacks only a little does both."""
-        ready = self._ready_workers()
-        if not (able := _able_to_finish(flight, ready)):
-            return None
+        self,
+        flight: Flight,
+        ready: list[WorkerRecord],
+        able: list[WorkerRecord],
+        context: WorkerRecord | None,
+        may_skip_context: bool,
+    ) -> tuple[WorkerRecord, WorkerRecord | None]:
+        """For the two phases. A generation worker that lacks only a little does both."""
         ready, generation = _avoiding(flight.failed_on, ready), None
         if context is None or context not in ready:
             if self._max_local_length and may_skip_context and flight.generates:
@@ -162,13 +164,15 @@ class Placer:
         return context, generation
 
     def _start_now(self, flight: Flight, context: WorkerRecord | None, may_skip_context: bool = True) -> None:
-        if not (chosen := self._choose_workers(flight, context, may_skip_context)):
+        ready = self._ready_workers()
+        if not (able := _able_to_finish(flight, ready)):
             flight.stage = Stage.UNPLACED
             flight.idle_since = self._clock() if flight.idle_since is None else flight.idle_since
             self._waiting[flight.key.global_id] = flight
             return
         self.suspects.on_start(flight)
-        (flight.context, flight.generation), context = chosen, chosen[0]
+        context, generation = self._choose_workers(flight, ready, able, context, may_skip_context)
+        flight.context, flight.generation = context, generation
         flight.idle_since, flight.is_generating = None, False
         for worker in dict.fromkeys(flight.workers):
             worker.take_on(flight.key.global_id, flight.prompt, computes=worker is context)

@@ -1,12 +1,12 @@
 """The router that weighs what a worker has cached against the work that it has."""
 
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict
 from collections.abc import Sequence
-from itertools import count
 
 from baton.messages import BlockHash
 from orchestrator.requests.workers import WorkerRecord
 from orchestrator.routing.prompt import Prompt
+from orchestrator.routing.rota import Rota
 
 # All in queued prompt tokens.
 REQUEST_COST = 128
@@ -27,13 +27,12 @@ class CacheAware:
 
     def __init__(self, miss_cost: int) -> None:
         self._miss_cost = miss_cost
-        self._turns = count(1)
-        self._last_turn: dict[WorkerRecord, int] = defaultdict(int)
+        self._rota = Rota()
         self._rents: OrderedDict[BlockHash, int] = OrderedDict()  # by a prefix's last block
 
     def pick(self, candidates: Sequence[WorkerRecord], prompt: Prompt) -> WorkerRecord:
         loads = {each: each.outlook.queued_tokens + REQUEST_COST * len(each.requests) for each in candidates}
-        idlest, *others = sorted(sorted(candidates, key=self._last_turn.__getitem__), key=loads.__getitem__)
+        idlest, *others = sorted(self._rota.in_order(candidates), key=loads.__getitem__)
         best = idlest
         best_cached = idlest_cached = idlest.outlook.cached_soon(prompt)
         for worker in others:
@@ -47,8 +46,7 @@ class CacheAware:
             price = min(self._miss_cost, COMPUTED_MISS_COST) * (best_cached - idlest_cached)
             if self._buys_copy(best.outlook.last_hash(prompt, best_cached), rent, price):
                 best = idlest
-        self._last_turn[best] = next(self._turns)
-        return best
+        return self._rota.take_turn(best)
 
     def _buys_copy(self, prefix: BlockHash, rent: int, price: int) -> bool:
         paid = self._rents.pop(prefix, 0)

@@ -1,13 +1,13 @@
 """The routers that a section can name."""
 
 from collections.abc import Sequence
-from itertools import count
 from typing import Protocol
 
 from baton.config import RouterConfig
 from orchestrator.requests.workers import WorkerRecord
 from orchestrator.routing.cache_aware import CacheAware
 from orchestrator.routing.prompt import Prompt
+from orchestrator.routing.rota import Rota
 
 
 class Router(Protocol):
@@ -16,14 +16,10 @@ class Router(Protocol):
 
 class RoundRobin:
     def __init__(self) -> None:
-        self._turns = count(1)
-        self._last_turn: dict[WorkerRecord, int] = {}
+        self._rota = Rota()
 
     def pick(self, candidates: Sequence[WorkerRecord], prompt: Prompt) -> WorkerRecord:
-        # By who has waited longest, which stays fair when the candidates vary.
-        worker = min(candidates, key=lambda each: self._last_turn.get(each, 0))
-        self._last_turn[worker] = next(self._turns)
-        return worker
+        return self._rota.take_turn(self._rota.in_order(candidates)[0])
 
 
 class LeastLoaded:
