@@ -1,5 +1,6 @@
 """A cluster's resolved settings. The field names are the YAML keys; `load_config` builds these."""
 
+import math
 import re
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -10,7 +11,10 @@ from baton.request import MAX_RETENTION_PRIORITY
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_INSTANCES = 1024
+MAX_PARALLEL_SIZE = 128
 MAX_SEQUENCES = 128  # of one request
+_RESERVED_RESOURCES = ("", "cpu", "gpu", "memory", "object_store_memory", "bundle")
+_SMALLEST_RESOURCE = 0.0001  # that Ray can count
 _ENDPOINT = r"https?://([\w.-]+|\[[0-9a-fA-F:.]+\])(:[0-9]{1,5})?/?"
 
 DType = Literal["auto", "float32", "bfloat16", "float16"]
@@ -99,15 +103,37 @@ class WorkerConfig:
     max_seq_len: int | None = None
     max_beam_width: int = 16
     threads: int | None = None
+    accelerator_type: str | None = None
+    resources: dict[str, float] = field(default_factory=dict)  # Ray's custom ones, for each rank
+    nccl_env: dict[str, str | int] = field(default_factory=dict)
     kv_cache_config: KvCacheConfig = KvCacheConfig()
     scheduler_config: SchedulerConfig = SchedulerConfig()
     speculative_config: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
-        for name in ("tensor_parallel_size", "pipeline_parallel_size", "max_batch_size", "max_num_tokens", "threads"):
+        for name in ("tensor_parallel_size", "pipeline_parallel_size"):
+            _require_range(self, name, low=1, high=MAX_PARALLEL_SIZE)
+        for name in ("max_batch_size", "max_num_tokens", "threads"):
             _require_range(self, name, low=1)
         _require_range(self, "max_seq_len", low=2)
         _require_range(self, "max_beam_width", low=1, high=MAX_SEQUENCES)
+        self._check_placement()
+
+    @property
+    def num_ranks(self) -> int:
+        return self.tensor_parallel_size * self.pipeline_parallel_size
+
+    def _check_placement(self) -> None:
+        if self.accelerator_type is not None and not self.accelerator_type.strip():
+            raise ConfigError("accelerator_type is empty")
+        for name, amount in self.resources.items():
+            if name.lower() in _RESERVED_RESOURCES:
+                raise ConfigError(f"resources is for custom resources, and cannot name {name!r}")
+            if not _SMALLEST_RESOURCE <= amount < math.inf:
+                raise ConfigError(f"resources.{name} must be at least {_SMALLEST_RESOURCE}, not {amount}")
+        for name, value in self.nccl_env.items():
+            if not re.fullmatch(r"NCCL_[A-Z0-9_]+", name) or "\0" in str(value):
+                raise ConfigError(f"nccl_env takes NCCL's variables, such as NCCL_IB_HCA, not {name!r}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -159,6 +185,8 @@ class ClusterConfig:
     transfer_timeout_seconds: float = 30.0
     worker_timeout_seconds: float = 8.0
     step_timeout_seconds: float = 120.0
+    placement_timeout_seconds: float = 1800.0
+    max_links: int = 4
     enable_metrics: bool = True
     metrics_prefix: str = "baton_"
     log_requests: bool = False
@@ -187,8 +215,9 @@ class ClusterConfig:
         for name in ("lease_seconds", "transfer_timeout_seconds", "max_idle_seconds", "keep_alive_seconds"):
             _require_range(self, name, low=0.1, high=86400)
         _require_range(self, "drain_grace_seconds", low=0, high=86400)
-        for name in ("worker_timeout_seconds", "step_timeout_seconds"):
+        for name in ("worker_timeout_seconds", "step_timeout_seconds", "placement_timeout_seconds"):
             _require_range(self, name, low=2, high=86400)
+        _require_range(self, "max_links", low=2)
         self._check_post_processors()
         self._check_monitoring()
         roles = [role for role in Role if self.section(role).instances]
