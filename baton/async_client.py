@@ -105,6 +105,11 @@ class AsyncClient(base.ClientBase):
     async def resume(self, worker: str | None = None) -> None:
         await self._call("Resume", base.drain_target(worker))
 
+    async def scale(
+        self, *, context: int | None = None, generation: int | None = None, mixed: int | None = None
+    ) -> dict[str, Any]:
+        return json_of(await self._call("Scale", base.worker_counts(context, generation, mixed), deadline_s=None))
+
     async def _await(self, wanted: pb.ResponseFilter, timeout: float | None) -> list[Response]:
         call = pb.AwaitRequest(filter=wanted, timeout_seconds=timeout)
         return base.responses_of(await self._call("AwaitResponses", call, deadline_s=None))

@@ -112,6 +112,12 @@ class Client(base.ClientBase):
         """Undoes `drain`."""
         self._call("Resume", base.drain_target(worker))
 
+    def scale(
+        self, *, context: int | None = None, generation: int | None = None, mixed: int | None = None
+    ) -> dict[str, Any]:
+        """Gives `status` once each role that is named has so many workers."""
+        return json_of(self._call("Scale", base.worker_counts(context, generation, mixed), deadline_s=None))
+
     def _await(self, wanted: pb.ResponseFilter, timeout: float | None) -> list[Response]:
         call = pb.AwaitRequest(filter=wanted, timeout_seconds=timeout)
         return base.responses_of(self._call("AwaitResponses", call, deadline_s=None))

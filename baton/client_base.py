@@ -123,6 +123,13 @@ def drain_target(worker: str | None) -> pb.DrainTarget:
     return pb.DrainTarget(all=True) if worker is None else pb.DrainTarget(worker=worker)
 
 
+def worker_counts(context: int | None, generation: int | None, mixed: int | None) -> pb.WorkerCounts:
+    try:
+        return pb.WorkerCounts(context=context, generation=generation, mixed=mixed)
+    except (TypeError, ValueError) as error:
+        raise InvalidRequestError(f"a number of workers must be a small whole number: {error}") from None
+
+
 def responses_of(reply: pb.AwaitReply) -> list[Response]:
     return [response_from_proto(message) for message in reply.responses]
 

@@ -150,6 +150,42 @@ class ListBlocks:
 # About the links themselves.
 
 
+class KvPart(NamedTuple):
+    """Consecutive layers and KV heads."""
+
+    first_layer: int
+    end_layer: int
+    first_head: int
+    end_head: int
+
+    def overlap(self, other: "KvPart") -> "KvPart | None":
+        layers = max(self.first_layer, other.first_layer), min(self.end_layer, other.end_layer)
+        heads = max(self.first_head, other.first_head), min(self.end_head, other.end_head)
+        return KvPart(*layers, *heads) if range(*layers) and range(*heads) else None
+
+
+class KvFormat(NamedTuple):
+    """How a worker holds KV."""
+
+    tokens_per_block: int = 1
+    parts: tuple[KvPart, ...] = (KvPart(0, 1, 0, 1),)  # of each rank
+    layer_groups: tuple[tuple[int, ...], ...] = ((0,),)
+    head_bytes: int = 1  # of one token's key and value, in one layer
+    staging_bytes: int = sys.maxsize  # that a rank may take for one link
+    dtype: str = ""
+    weights: str = ""  # their fingerprint
+
+    def token_bytes(self, part: KvPart, group: int) -> int:
+        num_layers = sum(part.first_layer <= layer < part.end_layer for layer in self.layer_groups[group])
+        return num_layers * (part.end_head - part.first_head) * self.head_bytes
+
+    def difference_from(self, other: "KvFormat") -> str:
+        """What keeps KV from moving between the two, if anything does."""
+        if self.weights != other.weights:
+            return f"their weights differ (fingerprints {self.weights} and {other.weights})"
+        return "" if self.dtype == other.dtype else f"their dtypes are {self.dtype} and {other.dtype}"
+
+
 class LinkName(NamedTuple):
     sender: str
     receiver: str
@@ -165,12 +201,15 @@ class LinkMessage:
 class OpenLink(LinkMessage):
     """To the sender, which answers with a JoinLink and waits for the receiver."""
 
+    peer: KvFormat
+
 
 @dataclass(frozen=True, slots=True)
 class JoinLink(LinkMessage):
     """From the sender, relayed to the receiver."""
 
-    address: bytes
+    peer: KvFormat
+    addresses: list[bytes]  # one for each route
 
 
 @dataclass(frozen=True, slots=True)
@@ -199,23 +238,19 @@ class PeerMessage:
 
 
 class Piece(NamedTuple):
-    """Consecutive entries of one cache group's block table, which travel as one message."""
+    """Consecutive tokens of one cache group, which travel as one message on each route."""
 
     group: int
-    first_block: int
-    num_blocks: int
-    num_bytes: int
-
-    @property
-    def end_block(self) -> int:
-        return self.first_block + self.num_blocks
+    start: int
+    end: int
+    num_bytes: int  # on all the routes
 
 
 @dataclass(frozen=True, slots=True)
 class Pull(PeerMessage):
-    """The receiver has reserved blocks, and wants the prompt's from `first_block` on, which may be none."""
+    """The receiver has reserved blocks, and wants the prompt's KV from token `start` on, which may be none."""
 
-    first_block: int
+    start: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -413,19 +448,27 @@ class WorkerStats:
     memory: Memory = Memory()
 
 
-@dataclass(frozen=True, kw_only=True)
-class Started:
-    """A worker's process, as it is when it begins to serve."""
-
+class RankProcess(NamedTuple):
     pid: int
     node: str
+    has_rdma: bool = False  # its links can leave the node without sockets
+
+
+@dataclass(frozen=True, kw_only=True)
+class Started:
+    """A worker's processes, as they are when it begins to serve."""
+
+    ranks: tuple[RankProcess, ...] = (RankProcess(0, ""),)  # the leader first
     max_seq_len: int  # as set, or what the pool holds if that is less
-    kv_format: str  # KV can move only between workers for which this is equal
-    memory_share: int = 0  # the bytes that its pool was sized from
+    kv_format: KvFormat = field(default_factory=KvFormat)
+    memory_shares: tuple[int, ...] = ()  # the bytes that its pool was sized from, for each rank
     stats: WorkerStats = WorkerStats()
     num_blocks: int = sys.maxsize
-    tokens_per_block: int = 1
     reuses_blocks: bool = True
+
+    @property
+    def tokens_per_block(self) -> int:
+        return self.kv_format.tokens_per_block
 
     def room_after(self, prompt_length: int, width: int) -> int:
         """How many tokens each of so many sequences can have here. They share the prompt's full blocks."""

@@ -79,16 +79,13 @@ class SlowChannel:
         self._channel.abort()
 
 
-class SlowTransport:
+class SlowTransport(GlooTransport):
     def __init__(self, bytes_per_s: float) -> None:
-        self._gloo, self._bytes_per_s = GlooTransport(HOST), bytes_per_s
-        self.device = self._gloo.device
-
-    def open(self) -> bytes:
-        return self._gloo.open()
+        super().__init__(HOST)
+        self._bytes_per_s = bytes_per_s
 
     def connect(self, address: bytes, rank: int) -> Channel:
-        return SlowChannel(self._gloo.connect(address, rank), self._bytes_per_s)
+        return SlowChannel(super().connect(address, rank), self._bytes_per_s)
 
 
 @dataclass

@@ -16,7 +16,6 @@ from benchmarks.exact import WARM_UP, send_together
 from benchmarks.server import BATON_COMMAND, get_bytes, running
 from benchmarks.speed import WORKLOADS, Workload
 from benchmarks.tables import median_and_range, print_header, print_row
-from kv_transfer.plan import TransferPlanner
 from model_engine.kv_cache.manager import KvCacheManager
 from model_engine.scheduler import Scheduler
 from orchestrator.requests.dispatcher import Dispatcher
@@ -60,8 +59,8 @@ def bookkeeping_us(streams: int, has_metrics: bool) -> float:
     """Of one step that computes nothing, through a worker's core, the wire and the dispatcher."""
     config = load_config({"mixed_servers": {"num_instances": 1}, "enable_metrics": has_metrics})
     [(name, role, _)] = config.workers()
-    scheduler, planner = Scheduler(KvCacheManager(streams * STEPS, 16), streams, 256), TransferPlanner(16, [1], 1)
-    core = WorkerCore(name, scheduler, planner, time.monotonic, 60, 60, has_metrics)
+    scheduler = Scheduler(KvCacheManager(streams * STEPS, 16), streams, 256)
+    core = WorkerCore(name, scheduler, time.monotonic, 60, 60, has_metrics)
     dispatcher = Dispatcher(config, [WorkerRecord(name, role)], count(1), time.monotonic)
     dispatcher.submit([NewRequest.of(Request(streaming=True), Task([seed], STEPS)) for seed in range(streams)])
     began = time.process_time()

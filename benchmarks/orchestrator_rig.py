@@ -16,8 +16,6 @@ import psutil
 from baton import load_config
 from baton.messages import Started
 from benchmarks.errors import BenchmarkError
-from kv_transfer.link import BlockStore
-from kv_transfer.plan import TransferPlanner
 from model_engine.kv_cache.manager import KvCacheManager
 from model_engine.scheduler import Scheduler
 from model_engine.step_plan import Outcome, StepPlan
@@ -27,9 +25,9 @@ from orchestrator.garbage import lighter_collections
 from orchestrator.model_files import ModelFiles
 from orchestrator.model_source import ModelSource
 from orchestrator.supervision.orchestrator_end import OrchestratorEnd
-from orchestrator.supervision.wire import Invitation
 from orchestrator.supervision.worker_end import WorkerEnd
 from worker_process.core import WorkerCore
+from worker_process.doorway import Invitation
 from worker_process.link_maker import LinkMaker
 from worker_process.loop import WorkerLoop
 
@@ -97,12 +95,11 @@ def running_rig(model: str) -> Iterator[Rig]:
 def _run_worker(step_seconds: Any, invitation_out: Connection) -> None:
     cache = KvCacheManager(_MAX_STREAMS * _MAX_SEQ_LEN // _TOKENS_PER_BLOCK, _TOKENS_PER_BLOCK, reuse=False)
     scheduler = Scheduler(cache, _MAX_STREAMS, _MAX_STREAMS * _MAX_SEQ_LEN)
-    core = WorkerCore(_WORKER, scheduler, TransferPlanner(_TOKENS_PER_BLOCK, [1], 1), time.monotonic, 60, 60)
+    core = WorkerCore(_WORKER, scheduler, time.monotonic, 60, 60)
     end = WorkerEnd(HOST)
     invitation_out.send(end.invitation)
     with suppress(ConnectionError, KeyboardInterrupt), lighter_collections():
-        runner, kv, link_maker = _NoOpRunner(step_seconds), cast(BlockStore, None), cast(LinkMaker, None)
-        end.serve(WorkerLoop(core, runner, kv, link_maker, links={}, step_timeout_s=60))
+        end.serve(WorkerLoop(core, _NoOpRunner(step_seconds), cast(LinkMaker, None), step_timeout_s=60))
 
 
 def _run_orchestrator(model: str, invitation_in: Connection, port_out: Connection) -> None:
@@ -113,7 +110,7 @@ def _run_orchestrator(model: str, invitation_in: Connection, port_out: Connectio
 async def _serve(model: str, invitation: Invitation, port_out: Connection) -> None:
     config = load_config({"model": model, "max_queue_size": _MAX_STREAMS, "mixed_servers": {"num_instances": 1}})
     model_files = ModelFiles(ModelSource(config))
-    process = Started(pid=0, node=HOST, max_seq_len=_MAX_SEQ_LEN, kv_format="")
+    process = Started(max_seq_len=_MAX_SEQ_LEN)
     service = build_service(config, model_files, [process], lambda worker, commands: end.send(commands))
     end = OrchestratorEnd(partial(service.on_report, _WORKER))
     await end.connect(invitation)

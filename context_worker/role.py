@@ -10,7 +10,6 @@ from baton.messages import Allocated, Event, Grant, Offer, Output, Prefill, Pull
 from context_worker.sending import Sending
 from kv_transfer.leases import Leases
 from kv_transfer.ledger import Ledger, LinkEnd, Transfer
-from kv_transfer.plan import TransferPlanner
 from model_engine.request import EngineRequest
 from model_engine.scheduler import Scheduler
 
@@ -20,14 +19,13 @@ class ContextRole:
         self,
         name: str,
         scheduler: Scheduler,
-        planner: TransferPlanner,
         emit: Callable[[Event], None],
         clock: Callable[[], float],
         lease_s: float,
     ) -> None:
         self.kv_bytes_sent = 0
         self.ledgers: dict[str, Ledger[Sending]] = {}
-        self._name, self._scheduler, self._planner, self._emit = name, scheduler, planner, emit
+        self._name, self._scheduler, self._emit = name, scheduler, emit
         self._prefilling: dict[RequestKey, EngineRequest] = {}
         self._unallocated: set[EngineRequest] = set()
         self._pulled_early: set[RequestKey] = set()  # even if its link has gone since: no other pull will come
@@ -92,9 +90,9 @@ class ContextRole:
         request, ledger = self._prefilling.get(key) or self._held.get(key), self.ledgers.get(peer)
         if request and ledger:
             if key not in ledger.jobs:
-                ledger.jobs[key] = Sending(request, self._planner)
+                ledger.jobs[key] = Sending(request, ledger.link.planner)
                 self._scheduler.pin(request)
-            ledger.jobs[key].send_from(pull.first_block)
+            ledger.jobs[key].send_from(pull.start)
             self._advance(peer, key)
         else:
             self._emit(Unavailable(self._name, peer, key))
@@ -146,10 +144,11 @@ class ContextRole:
         """Offers what may go now, and lets go of the blocks once nothing is left."""
         ledger = self.ledgers[peer]
         sending = ledger.jobs[key]
+        tables = sending.request.sequences[0].block_tables
         while piece := sending.take_piece():
             number = ledger.next_sequence_number
             ledger.next_sequence_number += 1
-            sending.unsettled[number] = Transfer.of(key, number, piece, sending.request.sequences[0].block_tables)
+            sending.unsettled[number] = Transfer.of(key, number, piece, tables, self._scheduler.cache.tokens_per_block)
             self._emit(Offer(self._name, peer, key, ledger.link.epoch, number, piece))
         if not sending.unsettled and not sending.has_remainder:
             self._scheduler.unpin(ledger.jobs.pop(key).request)

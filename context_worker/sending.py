@@ -18,31 +18,29 @@ class Sending:
         self.request = request
         self.unsettled: dict[int, Transfer] = {}  # by sequence number
         self._planner = planner
-        self._end_block = planner.blocks_for(len(request.task.prompt))
+        self._end = planner.round_up(len(request.task.prompt))
         self.drop_remainder()
 
     @property
     def has_remainder(self) -> bool:
-        return min(self._next_blocks) < self._end_block
+        return min(self._next) < self._end
 
-    def send_from(self, first_block: int) -> None:
-        self._next_blocks = [first_block] * len(self._planner.block_bytes)  # for each cache group
+    def send_from(self, start: int) -> None:
+        self._next = [start] * self._planner.num_groups  # for each cache group
 
     def drop_remainder(self) -> None:
-        self.send_from(self._end_block)
+        self.send_from(self._end)
 
     def take_piece(self) -> Piece | None:
         """The next piece to offer, if one is ready and may go now."""
-        first_block, ready = min(self._next_blocks), self._ready_blocks()
-        if first_block >= ready or len(self.unsettled) >= MAX_UNSETTLED_PIECES:
+        start, ready = min(self._next), self._ready_tokens()
+        if start >= ready or len(self.unsettled) >= MAX_UNSETTLED_PIECES:
             return None
-        piece = self._planner.first_piece(self._next_blocks.index(first_block), first_block, ready)
-        self._next_blocks[piece.group] = piece.end_block
+        piece = self._planner.first_piece(self._next.index(start), start, ready)
+        self._next[piece.group] = piece.end
         return piece
 
-    def _ready_blocks(self) -> int:
-        """Only full ones until the prompt is done, because a step in flight may write to the next."""
+    def _ready_tokens(self) -> int:
+        """Only whole grains until the prompt is done, because a step in flight may write to the next."""
         num_computed = self.request.sequences[0].num_computed
-        if num_computed >= len(self.request.task.prompt):
-            return self._end_block
-        return num_computed // self._planner.tokens_per_block
+        return self._end if num_computed >= len(self.request.task.prompt) else self._planner.round_down(num_computed)

@@ -4,6 +4,7 @@ A long prompt's KV arrives while the rest of it is computed, so decoding waits f
 KV is only a cache. Whatever goes wrong with a transfer, the remedy is to compute what is missing here.
 """
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -21,7 +22,6 @@ from baton.messages import (
     StopSequence,
 )
 from kv_transfer.ledger import Ledger, LinkEnd, Transfer
-from kv_transfer.plan import TransferPlanner
 from model_engine.request import EngineRequest
 from model_engine.scheduler import Scheduler
 
@@ -31,9 +31,9 @@ _STAND_IN_TOKEN = 0  # takes up the first token's room until that is known
 @dataclass
 class _Receiving:
     request: EngineRequest
-    end_block: int
-    granted: list[int]  # for each cache group, the block that its next piece must begin with
-    landed: list[int]  # likewise, the first block that has no KV yet
+    end: int
+    granted: list[int]  # for each cache group, the token that its next piece must begin with
+    landed: list[int]  # likewise, the first token that has no KV yet
     transfers: list[Transfer] = field(default_factory=list)  # one for each piece granted so far
 
 
@@ -42,13 +42,12 @@ class GenerationRole:
         self,
         name: str,
         scheduler: Scheduler,
-        planner: TransferPlanner,
         emit: Callable[[Event], None],
         clock: Callable[[], float],
     ) -> None:
         self.kv_bytes_received = 0
         self.ledgers: dict[str, Ledger[_Receiving]] = {}
-        self._name, self._scheduler, self._planner, self._emit, self._clock = name, scheduler, planner, emit, clock
+        self._name, self._scheduler, self._emit, self._clock = name, scheduler, emit, clock
         self._requests: dict[RequestKey, EngineRequest] = {}
         self._sources: dict[RequestKey, str | None] = {}  # of those that are queued for blocks
         self._following: dict[EngineRequest, tuple[str, RequestKey]] = {}  # they wait for that transfer's blocks
@@ -121,9 +120,10 @@ class GenerationRole:
         accepted = ledger is not None and self._is_expected(ledger, offer)
         if ledger and accepted:
             receiving = ledger.jobs[key]
-            transfer = Transfer.of(key, offer.sequence_number, piece, receiving.request.sequences[0].block_tables)
+            tables, block_size = receiving.request.sequences[0].block_tables, self._scheduler.cache.tokens_per_block
+            transfer = Transfer.of(key, offer.sequence_number, piece, tables, block_size)
             receiving.transfers.append(transfer)
-            receiving.granted[piece.group] = piece.end_block
+            receiving.granted[piece.group] = piece.end
             ledger.next_sequence_number = offer.sequence_number + 1
             ledger.link.post(transfer)
         else:
@@ -137,10 +137,10 @@ class GenerationRole:
         self._last_progress[peer] = self._clock()
         if (receiving := ledger.jobs.get(transfer.key)) is None:
             return
-        receiving.landed[transfer.piece.group] = transfer.piece.end_block  # pieces land in order
-        if min(receiving.landed) == receiving.end_block:
+        receiving.landed[transfer.piece.group] = transfer.piece.end  # pieces land in order
+        if min(receiving.landed) == receiving.end:
             del ledger.jobs[transfer.key]
-            self._end_transfer(receiving.request, receiving.end_block)
+            self._end_transfer(receiving.request, receiving.end)
             self._emit(Landed(transfer.key, sum(each.piece.num_bytes for each in receiving.transfers)))
 
     def compute_locally(self, peer: str, key: RequestKey) -> None:
@@ -188,7 +188,8 @@ class GenerationRole:
         cache = self._scheduler.cache
         jobs = self.ledgers[source].jobs if source in self.ledgers and cache.reuses_blocks else {}
         for key, receiving in jobs.items():
-            middle, pair = (min(receiving.landed) + receiving.end_block - 1) // 2, (request, receiving.request)
+            middle = (min(receiving.landed) + receiving.end - 1) // 2 // cache.tokens_per_block
+            pair = request, receiving.request
             if key not in self._early and all(
                 middle < len(each.task.prompt) // cache.tokens_per_block for each in pair
             ):
@@ -212,24 +213,23 @@ class GenerationRole:
 
     def _pull(self, request: EngineRequest) -> None:
         source = self._sources.pop(request.key)
-        first_block = request.sequences[0].num_computed // self._planner.tokens_per_block
-        end_block = self._planner.blocks_for(len(request.task.prompt))
-        if first_block < end_block and source is not None and source in self.ledgers:
+        start, length = request.sequences[0].num_computed, len(request.task.prompt)
+        if start < length and source is not None and (ledger := self.ledgers.get(source)):
             self._start_stall_clock(source)
-            cached = [first_block] * len(self._planner.block_bytes)
-            self.ledgers[source].jobs[request.key] = _Receiving(request, end_block, cached, cached.copy())
-            self._emit(Pull(self._name, source, request.key, first_block))
+            cached = [start] * ledger.link.planner.num_groups
+            ledger.jobs[request.key] = _Receiving(request, ledger.link.planner.round_up(length), cached, cached.copy())
+            self._emit(Pull(self._name, source, request.key, start))
         else:
-            self._end_transfer(request, first_block)
+            self._end_transfer(request, start)
             self._pull_nothing(request, source)
 
     def _pull_nothing(self, request: EngineRequest, source: str | None) -> None:
         """Lets the source release its hold."""
         if source is not None:
-            self._emit(Pull(self._name, source, request.key, self._planner.blocks_for(len(request.task.prompt))))
+            self._emit(Pull(self._name, source, request.key, sys.maxsize))
 
-    def _end_transfer(self, request: EngineRequest, blocks_with_kv: int) -> None:
-        num_landed = min(blocks_with_kv * self._planner.tokens_per_block, len(request.task.prompt))
+    def _end_transfer(self, request: EngineRequest, tokens_with_kv: int) -> None:
+        num_landed = min(tokens_with_kv, len(request.task.prompt))
         if request.key in self._early:
             self._early[request.key] = num_landed
         else:
@@ -242,9 +242,9 @@ class GenerationRole:
             receiving is not None
             and offer.epoch == ledger.link.epoch
             and offer.sequence_number >= ledger.next_sequence_number
-            and self._planner.is_sound(piece)
-            and piece.first_block == receiving.granted[piece.group]
-            and piece.end_block <= receiving.end_block
+            and ledger.link.planner.is_sound(piece)
+            and piece.start == receiving.granted[piece.group]
+            and piece.end <= receiving.end
         )
 
 

@@ -1,18 +1,20 @@
 """The CPU transport. It uses no tags, so it has the ordering rules of NCCL."""
 
-import json
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from datetime import timedelta
-from typing import Any, BinaryIO
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed import ProcessGroupGloo, Store
+from torch.distributed import ProcessGroupGloo
 
-from kv_transfer.transport import RECEIVER_RANK, SENDER_RANK, TransportError
+from kv_transfer.socket_store import SocketStore
+from kv_transfer.transport import RECEIVER_RANK, SENDER_RANK, Channel, TransportError
 
 _RENDEZVOUS_TIMEOUT_S = 60.0
+_NO_DEADLINE = timedelta(days=7)  # a rank waits for another's first compilation, and a frozen worker is ended whole
 _NO_TAG = 0
 
 
@@ -24,61 +26,61 @@ class GlooTransport:
         self._listeners: dict[bytes, socket.socket] = {}
 
     def open(self) -> bytes:
-        listener = socket.create_server((self._host, 0))
+        listener = socket.create_server(
+            (self._host, 0), family=socket.AF_INET6 if ":" in self._host else socket.AF_INET
+        )
         listener.settimeout(_RENDEZVOUS_TIMEOUT_S)
         address = f"{self._host}:{listener.getsockname()[1]}".encode()
         self._listeners[address] = listener
         return address
 
-    def connect(self, address: bytes, rank: int) -> "GlooChannel":
+    def connect(self, address: bytes, rank: int) -> Channel:
+        return GlooChannel(self._join(address, rank, 2))
+
+    def forget(self, address: bytes) -> None:
+        if listener := self._listeners.pop(address, None):
+            listener.close()
+
+    def join_group(self, address: bytes, rank: int, size: int) -> "GlooGroup":
+        return GlooGroup(self._join(address, rank, size))
+
+    def _join(self, address: bytes, rank: int, size: int) -> ProcessGroupGloo:
         gloo: Any = ProcessGroupGloo
         try:
             options = gloo._Options()
             options._devices = [gloo.create_device(hostname=self._host)]
             options._timeout = timedelta(seconds=_RENDEZVOUS_TIMEOUT_S)
-            with self._meet(address, rank) as peer, peer.makefile("rb") as incoming:
-                peer.settimeout(_RENDEZVOUS_TIMEOUT_S)
-                store = _PairStore(peer, incoming)
-                group = gloo(store, rank, 2, options)
-                store.meet(rank)
-                return GlooChannel(group)
+            with ExitStack() as sockets:
+                store = SocketStore(
+                    [sockets.enter_context(each) for each in self._meet(address, rank, size)], _RENDEZVOUS_TIMEOUT_S
+                )
+                group = gloo(store, rank, size, options)
+                store.meet(rank, size)
+                return group
         except (OSError, RuntimeError, ValueError) as error:
             raise TransportError(f"gloo could not connect through {address.decode()}: {error}") from error
 
-    def _meet(self, address: bytes, rank: int) -> socket.socket:
-        if rank == SENDER_RANK:
+    def _meet(self, address: bytes, rank: int, size: int) -> Iterator[socket.socket]:
+        if rank == 0:
             with self._listeners.pop(address) as listener:
-                return listener.accept()[0]
-        host, _, port = address.decode().rpartition(":")
-        return socket.create_connection((host, int(port)), _RENDEZVOUS_TIMEOUT_S)
+                yield from (listener.accept()[0] for _ in range(size - 1))
+        else:
+            host, _, port = address.decode().rpartition(":")
+            yield socket.create_connection((host, int(port)), _RENDEZVOUS_TIMEOUT_S)
 
 
-class _PairStore(Store):
-    """Carries gloo's rendezvous between two ranks. torch's TCPStore would look every address up in the DNS."""
+class GlooGroup:
+    def __init__(self, group: ProcessGroupGloo) -> None:
+        self._group: Any = group
 
-    def __init__(self, peer: socket.socket, incoming: BinaryIO) -> None:
-        super().__init__()
-        self._peer, self._incoming = peer, incoming
-        self._values: dict[str, bytes] = {}
+    def all_gather(self, part: Tensor, parts: Tensor) -> None:
+        self._group.allgather(list(parts), part, _NO_DEADLINE).wait()
 
-    def set(self, key: str, value: Any) -> None:
-        self._values[key] = bytes(value)
-        self._peer.sendall(json.dumps([key, bytes(value).hex()]).encode() + b"\n")
+    def all_reduce(self, tensor: Tensor) -> None:
+        self._group.allreduce(tensor, timeout=_NO_DEADLINE).wait()
 
-    def get(self, key: str) -> bytes:
-        while key not in self._values:
-            name, value = json.loads(self._incoming.readline())
-            self._values[name] = bytes.fromhex(value)
-        return self._values[key]
-
-    def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
-        for key in keys:
-            self.get(key)
-
-    def meet(self, rank: int) -> None:
-        """Neither end may close the socket while the other could still need it."""
-        self.set(f"done/{rank}", b"")
-        self.get(f"done/{1 - rank}")
+    def broadcast(self, tensor: Tensor) -> None:
+        self._group.broadcast(tensor, 0, _NO_DEADLINE).wait()
 
 
 class GlooChannel:

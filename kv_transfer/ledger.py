@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar
 
 from baton.messages import Piece, RequestKey
+from kv_transfer.plan import TransferPlanner
 
 Job = TypeVar("Job")
 
@@ -16,18 +17,20 @@ class Transfer:
     sequence_number: int
     piece: Piece
     blocks: list[int]
-    dropped: bool = False
+    tokens: range  # counted from the start of the first block
 
     @classmethod
-    def of(cls, key: RequestKey, sequence_number: int, piece: Piece, block_tables: list[list[int]]) -> "Transfer":
-        blocks = block_tables[piece.group][piece.first_block : piece.end_block]
-        return cls(key, sequence_number, piece, blocks)
+    def of(cls, key: RequestKey, number: int, piece: Piece, tables: list[list[int]], block_size: int) -> "Transfer":
+        first, offset = divmod(piece.start, block_size)
+        blocks = tables[piece.group][first : -(-piece.end // block_size)]
+        return cls(key, number, piece, blocks, range(offset, offset + piece.end - piece.start))
 
 
 class LinkEnd(Protocol):
     """What moves the bytes. None of these waits for the peer."""
 
     epoch: int
+    planner: TransferPlanner
 
     def post(self, transfer: Transfer) -> None:
         """Both ends must post the same pieces in the same order. A piece that takes too long breaks the link."""

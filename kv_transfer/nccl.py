@@ -10,12 +10,14 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor
 
+from kv_transfer.nccl_group import NcclGroup
 from kv_transfer.transport import RECEIVER_RANK, SENDER_RANK, TransportError
 
 logger = logging.getLogger(__name__)
@@ -33,12 +35,12 @@ def unavailable_reason() -> str | None:
     return None if torch.cuda.is_available() else "torch sees no CUDA device"
 
 
-def share_gpu_with_peers(worker_name: str) -> None:
+def share_gpu_with_peers(rank_name: str) -> None:
     """Lets two ranks use one GPU, through loopback sockets. Call it before any use of NCCL.
 
-    NCCL refuses two ranks on the same GPU of the same host, so each worker poses as a host of its own.
+    NCCL refuses two ranks on the same GPU of the same host, so each process poses as a host of its own.
     """
-    os.environ.update(NCCL_HOSTID=f"{worker_name}@{socket.gethostname()}", NCCL_SOCKET_IFNAME="lo", NCCL_NET="Socket")
+    os.environ.update(NCCL_HOSTID=f"{rank_name}@{socket.gethostname()}", NCCL_SOCKET_IFNAME="lo", NCCL_NET="Socket")
 
 
 def _load_binding() -> Any:
@@ -82,8 +84,13 @@ class CudaStream:
         return self._stream.query()
 
 
+def _current_stream(device: torch.device) -> int:
+    torch.cuda.set_device(device.index or 0)
+    return torch.cuda.current_stream().cuda_stream
+
+
 class _Launcher:
-    """The one thread that issues a device's operations: NCCL forbids doing so from several at once."""
+    """The one thread that issues a device's transfers: NCCL forbids launching from several at once."""
 
     _by_device_index: ClassVar[dict[int, "_Launcher"]] = {}
     _creation_lock = threading.Lock()
@@ -97,6 +104,7 @@ class _Launcher:
             return cls._by_device_index[index]
 
     def __init__(self) -> None:
+        self.launching = threading.Lock()  # the engine's thread takes it too, for a collective
         self._queue: SimpleQueue[tuple[Callable[[], None], Future[None]]] = SimpleQueue()
         # Not an executor, whose thread the interpreter would wait for at exit.
         threading.Thread(target=self._run, name="nccl-launcher", daemon=True).start()
@@ -110,7 +118,8 @@ class _Launcher:
         while True:
             launch, launched = self._queue.get()
             try:
-                launch()
+                with self.launching:
+                    launch()
                 launched.set_result(None)
             except Exception as error:
                 launched.set_exception(error)
@@ -137,12 +146,13 @@ class NcclTransport:
         abort_timeout_s: float = 30.0,
         on_stuck: Callable[[], None] = _end_process,
         new_stream: Callable[[torch.device], Stream] = CudaStream,
+        current_stream: Callable[[torch.device], int] = _current_stream,
     ) -> None:
         self.device = device
         self._nccl = _load_binding()
         self._launcher = _Launcher.of(device)
         self._abort_limit = _AbortLimit(abort_timeout_s, on_stuck)
-        self._new_stream = new_stream
+        self._new_stream, self._current_stream = new_stream, current_stream
 
     def open(self) -> bytes:
         try:
@@ -156,6 +166,28 @@ class NcclTransport:
         except RuntimeError as error:
             raise TransportError(f"no stream could be made on {self.device}: {error}") from error
         return NcclChannel(self._nccl, address, rank, stream, self._launcher, self._abort_limit)
+
+    def forget(self, address: bytes) -> None:
+        """NCCL has no way to close the listener behind it."""
+
+    def join_group(self, address: bytes, rank: int, size: int) -> NcclGroup:
+        communicator = _lasting_communicator(self._nccl)
+        try:
+            with self._new_stream(self.device).current():  # for the device, which the communicator binds to
+                communicator.__init__(size, address, rank)
+        except RuntimeError as error:
+            raise TransportError(f"NCCL could not join the worker's other ranks: {error}") from error
+        return NcclGroup(self._nccl, communicator, self._launcher.launching, partial(self._current_stream, self.device))
+
+
+def _lasting_communicator(nccl: Any) -> Any:
+    """cupy's finaliser calls destroy(), which can wait for a dead peer, even after a failed init or at exit.
+
+    A reference that is never dropped prevents that, at the cost of an empty wrapper once aborted.
+    """
+    communicator = nccl.NcclCommunicator.__new__(nccl.NcclCommunicator)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(communicator))
+    return communicator
 
 
 class NcclChannel:
@@ -178,10 +210,7 @@ class NcclChannel:
         self._abort_claim = threading.Lock()
         self._aborted = threading.Event()
         self._abort_settled = threading.Event()
-        # cupy's finaliser calls destroy(), which can wait for a dead peer, even after a failed init or at exit.
-        # A reference that is never dropped prevents that, at the cost of an empty wrapper once aborted.
-        self._communicator = nccl.NcclCommunicator.__new__(nccl.NcclCommunicator)
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._communicator))
+        self._communicator = _lasting_communicator(nccl)
         with self._aborting_on_failure(), self._sole_call():
             self._communicator.__init__(2, address, rank)
 

@@ -1,41 +1,85 @@
-"""Divides a prompt's KV into the messages that carry it. The sender cuts the pieces, and the receiver checks them."""
+"""Divides a prompt's KV into the messages that carry it: by tokens into pieces, and by ranks into routes.
 
-from dataclasses import dataclass
+Both ends work the routes out alike. The sender cuts the pieces, and the receiver checks them.
+"""
 
-from baton.messages import Piece
+import math
+from collections import Counter, defaultdict
+from typing import NamedTuple
+
+from baton.errors import ConfigError
+from baton.messages import KvFormat, KvPart, Piece
 
 MAX_PIECE_TOKENS = 1024  # a short prompt's pieces wait behind the ones that are on the link already
 
 
-@dataclass(frozen=True)
+class Route(NamedTuple):
+    """What one rank sends to one rank of the other worker."""
+
+    sender: int
+    receiver: int
+    part: KvPart
+
+
 class TransferPlanner:
-    tokens_per_block: int
-    block_bytes: list[int]  # for each cache group
-    max_piece_bytes: int  # the size of a link's staging buffer, which holds at least one block
+    def __init__(self, sender: KvFormat, receiver: KvFormat) -> None:
+        if difference := sender.difference_from(receiver):
+            raise ConfigError(f"KV cannot move between them: {difference}")
+        self.grain = math.gcd(sender.tokens_per_block, receiver.tokens_per_block)  # pieces are cut at its multiples
+        self.routes = routes_between(sender, receiver)
+        self.num_groups = len(sender.layer_groups)
+        self._format = sender
+        self._token_bytes, self._most_tokens = [], []
+        staging_bytes = min(sender.staging_bytes, receiver.staging_bytes)
+        for group in range(self.num_groups):
+            sent, received = Counter[int](), Counter[int]()
+            for route in self.routes:
+                sent[route.sender] += sender.token_bytes(route.part, group)
+                received[route.receiver] += sender.token_bytes(route.part, group)
+            fitting = staging_bytes // max(*sent.values(), *received.values())
+            self._token_bytes.append(sent.total())
+            self._most_tokens.append(min(self.round_down(fitting) or self.grain, self.round_up(MAX_PIECE_TOKENS)))
 
-    def blocks_for(self, num_tokens: int) -> int:
-        return -(-num_tokens // self.tokens_per_block)
+    def round_down(self, num_tokens: int) -> int:
+        return num_tokens - num_tokens % self.grain
 
-    def first_piece(self, group: int, first_block: int, end_block: int) -> Piece:
-        """As many of those blocks as one message carries."""
-        block_bytes = self.block_bytes[group]
-        most = min(self.max_piece_bytes // block_bytes, self.blocks_for(MAX_PIECE_TOKENS))
-        count = min(most, end_block - first_block)
-        return Piece(group, first_block, count, count * block_bytes)
+    def round_up(self, num_tokens: int) -> int:
+        return num_tokens + -num_tokens % self.grain
 
-    def pieces(self, first_block: int, end_block: int) -> list[Piece]:
-        """Of a prompt whose blocks are all ready."""
-        pieces = []
-        for group in range(len(self.block_bytes)):
-            start = first_block
-            while start < end_block:
-                pieces.append(self.first_piece(group, start, end_block))
-                start = pieces[-1].end_block
-        return pieces
+    def first_piece(self, group: int, start: int, end: int) -> Piece:
+        """As many of those tokens as go at once."""
+        count = min(self._most_tokens[group], end - start)
+        return Piece(group, start, start + count, count * self._token_bytes[group])
+
+    def pieces(self, start: int, end: int) -> list[Piece]:
+        """Of a prompt that is all ready."""
+        groups = enumerate(self._most_tokens)
+        return [self.first_piece(group, first, end) for group, most in groups for first in range(start, end, most)]
 
     def is_sound(self, piece: Piece) -> bool:
-        """Whether this end would give those blocks the same size, and has room to stage them."""
+        """Whether this end would give those tokens the same size, and has room to stage them."""
         return (
-            0 <= piece.group < len(self.block_bytes)
-            and 0 < piece.num_bytes == piece.num_blocks * self.block_bytes[piece.group] <= self.max_piece_bytes
+            0 <= piece.group < self.num_groups
+            and piece.start < piece.end
+            and piece.start % self.grain == piece.end % self.grain == 0
+            and piece == self.first_piece(piece.group, piece.start, piece.end)
         )
+
+    def bytes_on(self, route: Route, piece: Piece) -> int:
+        return (piece.end - piece.start) * self._format.token_bytes(route.part, piece.group)
+
+    def staging_bytes(self, route: Route) -> int:
+        return max(most * self._format.token_bytes(route.part, group) for group, most in enumerate(self._most_tokens))
+
+
+def routes_between(sender: KvFormat, receiver: KvFormat) -> list[Route]:
+    """Each receiving rank gets each of its layers and heads once. Ranks that have the same heads take turns."""
+    holders: dict[KvPart, list[int]] = defaultdict(list)
+    for rank, part in enumerate(sender.parts):
+        holders[part].append(rank)
+    return [
+        Route(ranks[rank % len(ranks)], rank, shared)
+        for rank, wanted in enumerate(receiver.parts)
+        for part, ranks in holders.items()
+        if (shared := part.overlap(wanted))
+    ]

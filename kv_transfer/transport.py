@@ -1,7 +1,7 @@
-"""What a link needs from NCCL or gloo."""
+"""What links, and the ranks of a worker, need from NCCL or gloo."""
 
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -39,7 +39,13 @@ class Transport(Protocol):
     device: torch.device
 
     def open(self) -> bytes:
-        """At the sender: an address for one new channel, which both ends then pass to `connect`."""
+        """At rank 0: an address for one new channel or group, which all members then pass on to join it."""
 
     def connect(self, address: bytes, rank: int) -> Channel:
         """Waits for the other end, perhaps for ever: call it on a thread that can be abandoned."""
+
+    def forget(self, address: bytes) -> None:
+        """Lets go of an address that `open` may have given, and that nobody will connect to now."""
+
+    def join_group(self, address: bytes, rank: int, size: int) -> Any:
+        """Waits for all members. The group has the collectives that a model asks for, and they have no deadline."""

@@ -34,15 +34,17 @@ class CudaRunner:
         self.model, self.kv = model, kv
         self._layers = GraphedDecoder(model, kv, graph_shapes)
         self._post_processors = post_processors or PostProcessors()
+        self._draws = model.peers.shard.rank == 0
         self._last_drawn = torch.zeros(1, dtype=torch.int64, device=model.kernels.device)
         self._launched: deque[tuple[Tensor, Readout | None, torch.cuda.Event]] = deque()
 
     def launch(self, plan: StepPlan) -> None:
-        readout = Readout(plan, self._post_processors) if plan.has_extras else None
-        if readout:
+        has_extras = plan.has_extras
+        readout = Readout(plan, self._post_processors) if has_extras and self._draws else None
+        if has_extras:
             self.kv.copy_forked_blocks(plan.chunks)
         logits, tokens = self.logits(plan, readout), torch.empty(0)
-        if draws := [draw for chunk in plan.chunks for draw in chunk.draws]:
+        if self._draws and (draws := [draw for chunk in plan.chunks for draw in chunk.draws]):
             carried_from = [chunk.carried_from for chunk in plan.chunks for _ in chunk.draws]
             logits = readout.prepare_draws(logits) if readout else logits
             self._last_drawn = sample_on_device(logits, draws, carried_from, self._last_drawn)
@@ -72,17 +74,24 @@ class CudaRunner:
         uploaded = upload(np.fromiter(chain(*parts), np.int64), device)
         token_ids, drawing_rows, carried_rows, carried_from = uploaded.split([len(part) for part in parts])
         if len(carried_rows):
-            # A failed draw left -1. Its request ends, and this row's result is dropped.
-            token_ids[carried_rows] = self._last_drawn[carried_from].clamp(min=0)
+            if self._draws:
+                # A failed draw left -1. Its request ends, and this row's result is dropped.
+                token_ids[carried_rows] = self._last_drawn[carried_from].clamp(min=0)
+            self.model.peers.take_from_leader(token_ids)
         spans_by_group = [
             [Span(chunk.start, len(chunk.token_ids), chunk.block_tables[group]) for chunk in chunks]
             for group in range(len(self.model.spec.layer_groups))
         ]
-        hidden = self._layers.hidden_states(token_ids, spans_by_group, _position_shifts(chunks) if readout else None)
-        for last_row, chunk in zip(rows, chunks, strict=True) if readout else ():
-            if readout and chunk.scoring:
+        has_extras = any(chunk.extras for chunk in chunks)
+        hidden = self._layers.hidden_states(token_ids, spans_by_group, _position_shifts(chunks) if has_extras else None)
+        for last_row, chunk in zip(rows, chunks, strict=True) if has_extras else ():
+            if chunk.scoring:
                 scored = hidden[last_row + 1 - len(chunk.token_ids) :][: chunk.num_undrawn]
-                readout.score_prompt(chunk, map(self.model.logits, scored.split(_SCORED_ROWS) if len(scored) else ()))
+                slices = map(self.model.logits, scored.split(_SCORED_ROWS) if len(scored) else ())
+                if readout:
+                    readout.score_prompt(chunk, slices)
+                else:
+                    deque(slices, maxlen=0)  # the leader needs this rank's part of each
         if not len(drawing_rows):
             return torch.empty(0, self.model.spec.vocab_size, device=device)
         return self.model.logits(hidden[drawing_rows])

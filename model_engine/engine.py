@@ -13,10 +13,10 @@ from baton.config import KvCacheConfig, SchedulerConfig
 from baton.errors import ConfigError
 from baton.messages import Memory
 from model_engine.kernels.select import kernels_for
-from model_engine.kv_cache.host_tensors import count_host_blocks
 from model_engine.kv_cache.manager import KvCacheManager
 from model_engine.kv_cache.tensors import KvLayout, KvTensors
 from model_engine.models.decoder import Decoder
+from model_engine.models.peers import ALONE, Peers
 from model_engine.models.spec import ModelSpec
 from model_engine.models.weights import Checkpoint, Weights, random_weights
 from model_engine.runner import Runner
@@ -48,13 +48,15 @@ class EngineSettings:
 
 
 class LoadedModel:
-    def __init__(self, settings: EngineSettings) -> None:
-        self._settings = settings
+    """One rank's part. A worker's ranks must make their runners together, because each runs steps as it warms up."""
+
+    def __init__(self, settings: EngineSettings, peers: Peers = ALONE) -> None:
+        self._settings, self._num_stages = settings, peers.shard.num_stages
         self._post_processors = PostProcessors(settings.post_processors, settings.batched_post_processors)
         self.guides = Guides(GrammarCompiler(settings.vocabulary)) if settings.vocabulary else None
         self.device = torch.device(settings.device)
         dtype = getattr(torch, settings.dtype)
-        self.layout = KvLayout(settings.spec, dtype, settings.kv_cache.tokens_per_block)
+        self.layout = KvLayout(peers.shard.local_spec(settings.spec), dtype, settings.kv_cache.tokens_per_block)
         if self.device.type == "cpu":
             torch.set_num_threads(1)  # the kernels have threads of their own
         kernels = kernels_for(self.device, dtype, settings.deterministic, settings.threads)
@@ -63,7 +65,7 @@ class LoadedModel:
             Checkpoint(settings.checkpoint) if settings.checkpoint else partial(random_weights, device=self.device)
         )
         try:
-            self._decoder = Decoder(settings.spec, weights, kernels)
+            self.decoder = Decoder(settings.spec, weights, kernels, peers)
             # It holds what a runner needs besides its pool, until the free memory has been measured.
             self._stand_in = self._cpu_runner(1) if self.device.type == "cpu" else self._checked_cuda_runner()
         except torch.OutOfMemoryError as error:
@@ -79,36 +81,44 @@ class LoadedModel:
         on_gpu = torch.cuda.memory_reserved(self.device) if self.device.type == "cuda" else 0
         return Memory(psutil.Process().memory_info().rss, on_gpu)
 
-    def build_engine(self, free_bytes: int) -> tuple[Scheduler, "Runner | CudaRunner"]:
-        """`free_bytes` is this engine's part of the free memory."""
-        settings, config = self._settings, self._settings.kv_cache
+    def count_blocks(self, free_bytes: int) -> int:
+        """`free_bytes` is this rank's part of the free memory."""
+        config = self._settings.kv_cache
         num_blocks = int(free_bytes * config.free_gpu_memory_fraction) // sum(self.layout.block_bytes)
         if config.max_tokens is not None:
             num_blocks = min(num_blocks, config.max_tokens // config.tokens_per_block)
         if num_blocks * config.tokens_per_block < 2:
             raise ConfigError(
-                f"no memory is left for KV blocks: {free_bytes >> 20} MiB are free after the weights, "
+                f"no memory is left for KV blocks: {max(free_bytes, 0) >> 20} MiB are free after weights and links, "
                 f"and free_gpu_memory_fraction is {config.free_gpu_memory_fraction}"
             )
+        return num_blocks
+
+    def build_runner(self, num_blocks: int) -> "Runner | CudaRunner":
+        del self._stand_in
+        torch.cuda.empty_cache()
+        return self._cpu_runner(num_blocks) if self.device.type == "cpu" else self._cuda_runner(num_blocks)
+
+    def build_scheduler(self, num_blocks: int, num_host_blocks: int = 0) -> Scheduler:
+        settings, config = self._settings, self._settings.kv_cache
         cache = KvCacheManager(
             num_blocks,
             config.tokens_per_block,
             config.enable_block_reuse,
             num_groups=len(settings.spec.layer_groups),
-            num_host_blocks=count_host_blocks(config.host_cache_size, self.layout),
+            num_host_blocks=num_host_blocks,
             offload_min_priority=config.secondary_offload_min_priority,
             clock=time.monotonic,
         )
-        del self._stand_in
-        torch.cuda.empty_cache()
-        runner = self._cpu_runner(num_blocks) if self.device.type == "cpu" else self._cuda_runner(num_blocks)
+        # In a pipeline, a token is drawn on another device than the one that needs it next.
+        looks_ahead = self.device.type == "cuda" and self._num_stages == 1
         limits = settings.max_batch_size, settings.max_num_tokens
-        return Scheduler(cache, *limits, runner.steps_ahead > 0, settings.scheduler, self.guides), runner
+        return Scheduler(cache, *limits, looks_ahead, settings.scheduler, self.guides, self._num_stages)
 
     def _checked_cuda_runner(self) -> "CudaRunner":
         from model_engine import cuda_self_check
 
-        cuda_self_check.require_agreement_with_pytorch(self.layout, self._decoder.kernels)
+        cuda_self_check.require_agreement_with_pytorch(self.layout, self.decoder.kernels)
         cuda_self_check.require_agreement_with_host_sampler(self.layout.spec.vocab_size, self.device)
         cuda_self_check.require_exact_block_copies(self.layout, self.device)
         torch.cuda.empty_cache()  # of those checks, and of the weights' copies on their way in
@@ -125,7 +135,7 @@ class LoadedModel:
         try:
             kv = KvTensors(self.layout, num_blocks, self.device)
             runner = CudaRunner(
-                self._decoder, kv, graph_shapes(*limits, self.layout.tokens_per_block), self._post_processors
+                self.decoder, kv, graph_shapes(*limits, self.layout.tokens_per_block), self._post_processors
             )
             warm_up(runner, kv, *limits)
         except torch.OutOfMemoryError as error:
@@ -134,6 +144,6 @@ class LoadedModel:
         return runner
 
     def _cpu_runner(self, num_blocks: int) -> Runner:
-        runner = Runner(self._decoder, KvTensors(self.layout, num_blocks, self.device), self._post_processors)
+        runner = Runner(self.decoder, KvTensors(self.layout, num_blocks, self.device), self._post_processors)
         warm_up(runner, runner.kv, max_batch_size=1, max_num_tokens=1)  # one set of kernels serves every size
         return runner

@@ -1,5 +1,6 @@
 """Executes step plans one at a time, and samples on the host."""
 
+from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -23,6 +24,7 @@ class Runner:
     def __init__(self, model: Decoder, kv: KvTensors, post_processors: PostProcessors | None = None) -> None:
         self.model, self.kv = model, kv
         self._post_processors = post_processors or PostProcessors()
+        self._launched: deque[StepPlan] = deque()
         kernels, forward, tokens_per_block = model.kernels, partial(_forward, model, kv), kv.layout.tokens_per_block
         self._compute: Callable[[Step], Tensor] = (
             kernels.replayer(forward, tokens_per_block)
@@ -31,12 +33,16 @@ class Runner:
         )
 
     def launch(self, plan: StepPlan) -> None:
-        self._plan = plan
+        self._launched.append(plan)
 
     def collect(self) -> list[Outcome]:
-        return self.run(self._plan)
+        return self.run(self._launched.popleft())
 
     def run(self, plan: StepPlan) -> list[Outcome]:
+        if self.model.peers.shard.rank:  # only the leader draws
+            self.kv.copy_forked_blocks(plan.chunks)
+            self.logits(plan)
+            return []
         if not plan.has_extras:
             return [*_sample(self.logits(plan), [chunk.draw for chunk in plan.chunks if chunk.draw])]
         self.kv.copy_forked_blocks(plan.chunks)

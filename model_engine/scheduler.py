@@ -29,6 +29,7 @@ class Scheduler:
     Several steps may be in flight; they are applied in the order they were scheduled. A block is hashed or freed only
     once the steps that touch it have been applied. With `looks_ahead`, a sequence's next decode is scheduled while the
     step that draws its token still runs. If that token ends the sequence, the decode's result is dropped.
+    A pipeline of `num_stages` has as many steps in flight, and each takes its share of the decodes.
     """
 
     def __init__(
@@ -39,6 +40,7 @@ class Scheduler:
         looks_ahead: bool = False,
         config: SchedulerConfig = _DEFAULT_CONFIG,
         new_guide: Callable[[EngineRequest, str], Guide] | None = None,
+        num_stages: int = 1,
     ) -> None:
         self.cache = cache
         self.prefill_tokens = 0
@@ -47,7 +49,7 @@ class Scheduler:
         self.limits = BatchLimits(max_batch_size, max_num_tokens, pool_tokens, config.dynamic_batch_config)
         self.activity = Activity(cache)
         self._reserved: list[EngineRequest] = []  # they have blocks, but a link may not write to those yet
-        self._looks_ahead = looks_ahead
+        self._looks_ahead, self._num_stages = looks_ahead, num_stages
         self._capacity = POLICIES[config.capacity_scheduler_policy](cache)
         self._chunking = CHUNKING_POLICIES[config.context_chunking_policy]
         self._admission = Admission(cache, self._capacity, self.limits, self.activity)
@@ -135,6 +137,9 @@ class Scheduler:
         for request in self._make_room():
             if request.is_ready and self.is_settled(request):
                 (prompts if request.num_unscheduled > len(request.sequences) else decodes).append(request)
+        if self._num_stages > 1:
+            share = -(-len(decodes) // self._num_stages)
+            decodes = [request for request in decodes if request.num_unscheduled][:share]
         being_drawn = self._being_drawn()
         work: list[_Work] = []
         # Decodes go first, so that a long prompt never stalls a stream. But they cannot shut out an earlier prompt.

@@ -13,7 +13,7 @@ from orchestrator.monitoring.recorder import Trace
 from orchestrator.requests.dispatcher import Dispatcher
 from orchestrator.requests.workers import WorkerRecord
 from orchestrator.service import Service
-from worker_process.worker import WorkerSettings
+from worker_process.settings import WorkerSettings
 
 log = logging.getLogger("baton")
 
@@ -62,10 +62,11 @@ def log_promise(settings: Sequence[WorkerSettings], service: Service, model: Mod
     if model.spec.max_seq_len < model.spec.max_positions:
         log.warning("Sequences are limited to the model's attention window of %d tokens", model.spec.max_seq_len)
     engines = [each.engine for each in settings]
-    exact = all(engine.deterministic and engine.dtype == engines[0].dtype for engine in engines)
+    kinds = {(each.engine.dtype, each.tensor_size) for each in settings}
+    exact = len(kinds) == 1 and all(engine.deterministic for engine in engines)
     promise = (
         "an answer is the same, bit for bit, whatever the layout and the load"
         if exact
-        else "an answer can vary with the load, because deterministic is off or the workers' dtypes differ"
+        else "an answer can vary, because deterministic is off or the workers' dtypes or tensor sizes differ"
     )
     log.info("Up to %d tokens a sequence, in %s; %s", service.max_seq_len, engines[0].dtype, promise)

@@ -6,7 +6,6 @@ import threading
 from collections.abc import Coroutine, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -71,27 +70,26 @@ def launch(config: ClusterConfig, ray_address: str | None, cleanup: ExitStack) -
         cleanup.callback(model.grammar_trials.close)
 
     from orchestrator.assembly import build_service, log_promise
-    from orchestrator.supervision.ray_worker import RayWorker, find_hardware
-    from orchestrator.supervision.settings import require_compatible_links, weight_bytes, worker_settings
+    from orchestrator.supervision.outfitter import Outfitter
+    from orchestrator.supervision.scaler import Scaler
     from orchestrator.supervision.supervisor import Supervisor
 
-    require_compatible_links(config, model.spec)
-    hardware = find_hardware(config, weight_bytes(config, model.spec), ray_session.is_embedded)
-    if config.load_format != "dummy":
+    outfitter = Outfitter(config, model, source.snapshot(), ray_session.is_embedded)
+    settings = outfitter.settings_for(config)
+    if config.load_format != "dummy" and ray_session.is_embedded:  # here, where the user sees the progress
         source.fetch_weights()
-    vocabulary = model.compiler.vocabulary if model.compiler else None
-    settings = worker_settings(config, model.spec, model.folder, hardware, vocabulary)
-    log.info("Starting %s on %s", ", ".join(each.name for each in settings), hardware.device)
+    log.info("Starting %s on %s", ", ".join(each.name for each in settings), outfitter.hardware.device)
     loop = LoopThread()
     cleanup.enter_context(loop.running())
-    timeout_s = config.worker_timeout_seconds
-    supervisor = Supervisor(
-        settings, partial(RayWorker, hardware=hardware, embedded=ray_session.is_embedded, timeout_s=timeout_s)
-    )
+    supervisor = Supervisor(outfitter.new_worker)
     cleanup.callback(lambda: loop.run(supervisor.stop()))
-    service = build_service(config, model, loop.run(supervisor.start()), supervisor.send, trace)
+    started = loop.run(supervisor.start(settings))
+    service = build_service(config, model, started, supervisor.send, trace)
+    scaler = Scaler(config, outfitter.settings_for, supervisor, service)
+    service.scale = scaler.scale
+    cleanup.callback(lambda: loop.run(scaler.stop()))
     cleanup.enter_context(lighter_collections())  # again, for all that has been made since
-    loop.run(supervisor.supervise(service))
+    loop.run(supervisor.supervise(service, settings, started))
     log_promise(settings, service, model)
     return service, loop
 

@@ -6,13 +6,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import constants, get_token, snapshot_download
 
 from baton.config import ClusterConfig
 from baton.errors import ConfigError
+from orchestrator.weight_files import WEIGHT_FILES, HubSnapshot
 
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
-_WEIGHT_FILES = ["model*.safetensors"]
 
 
 class ModelSource:
@@ -30,9 +30,15 @@ class ModelSource:
             with self.reading("chat_template"):
                 self.chat_template = Path(self.chat_template).expanduser().read_text("utf-8-sig")
 
+    def snapshot(self) -> HubSnapshot | None:
+        """For the workers' nodes. A snapshot's folder is named after its commit."""
+        if self._is_local:
+            return None
+        return HubSnapshot(self.name, self.folder.name, constants.ENDPOINT, constants.HF_HUB_OFFLINE, get_token())
+
     def fetch_weights(self) -> None:
         if not self._is_local:
-            self._download(_WEIGHT_FILES, revision=self.folder.name)  # a snapshot's folder is named after its commit
+            self._download(WEIGHT_FILES, revision=self.folder.name)
 
     @contextmanager
     def reading(self, what: str) -> Iterator[None]:

@@ -3,13 +3,13 @@
 import asyncio
 import math
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
-from baton.config import ClusterConfig
+from baton.config import ClusterConfig, Role, WorkerConfig
 from baton.errors import UnavailableError
 from baton.messages import Command, Report, Started
 from baton.request import Request, RequestType
@@ -20,7 +20,7 @@ from orchestrator.monitoring.monitor import Monitor
 from orchestrator.requests.dispatcher import Dispatcher
 from orchestrator.requests.mailbox import Mailbox
 from orchestrator.requests.timeline import Arrival
-from orchestrator.requests.workers import State
+from orchestrator.requests.workers import State, WorkerRecord
 
 _CHECK_INTERVAL_S = 0.25
 _SHORTEST_CHECK_INTERVAL_S = 0.003  # a check looks at every request
@@ -43,13 +43,16 @@ class ResponseStream:
 class Service:
     """Use it on the event loop only."""
 
+    scale: Callable[[Mapping[Role, int]], Awaitable[None]]  # set by whoever can start workers
+
     def __init__(
         self, config: ClusterConfig, intake: Intake, dispatcher: Dispatcher, send: Callable[[str, list[Command]], None]
     ) -> None:
         self.model_name = config.served_model_name or config.model
         self.model_names = frozenset({self.model_name, config.model})
         self.max_queue_size = config.max_queue_size
-        self.max_seq_len = intake.limits.max_seq_len
+        self.limits, self.max_seq_len = intake.limits, intake.limits.max_seq_len
+        self.coming: list[WorkerRecord] = []  # being added
         self.token_bytes = intake.token_bytes
         self.monitor = Monitor(config, dispatcher, self.model_name)
         self.is_live = True  # until something breaks that only a restart can mend
@@ -58,6 +61,10 @@ class Service:
         self._num_entering = 0  # requests that are being tokenised
         self._next_check_at = math.inf
         self._has_earlier_deadline = asyncio.Event()
+
+    @property
+    def workers(self) -> Mapping[str, WorkerRecord]:
+        return self._dispatcher.workers
 
     def can_serve(self) -> bool:
         return self.is_live and self._dispatcher.can_serve
@@ -70,7 +77,7 @@ class Service:
         self._dispatcher.require_room_for(num_requests, num_entering=self._num_entering)
 
     def status(self) -> dict[str, Any]:
-        workers = [worker.status() for worker in self._dispatcher.workers.values()]
+        workers = [worker.status() for worker in (*self.workers.values(), *self.coming)]
         return {"workers": workers, "model": self.model_name, "draining": self._dispatcher.is_draining}
 
     async def drain(self, worker_name: str | None) -> None:
@@ -83,12 +90,25 @@ class Service:
             if not dispatcher.is_draining:
                 raise UnavailableError("the drain was undone before it had finished")
             return
-        dispatcher.drain(worker_name)
-        self._act()
-        while not (worker := dispatcher.workers[worker_name]).is_drained:
+        self.start_draining([worker_name])
+        worker = self.workers[worker_name]
+        while not worker.is_drained:
             if worker.state is not State.DRAINING:
                 raise UnavailableError(f"{worker_name} became {worker.state} before it had drained")
             await asyncio.sleep(_DRAIN_POLL_S)
+
+    def start_draining(self, worker_names: Sequence[str]) -> None:
+        self._dispatcher.drain(*worker_names)
+        self._act()
+
+    def add_worker(self, worker: WorkerRecord, config: WorkerConfig) -> None:
+        self.monitor.on_worker_added(worker, config)
+        self._dispatcher.add_worker(worker)
+        self._act()
+
+    def remove_worker(self, worker_name: str) -> None:
+        self._dispatcher.remove_worker(worker_name)
+        self._act()
 
     def resume(self, worker_name: str | None) -> None:
         self._dispatcher.resume(worker_name)

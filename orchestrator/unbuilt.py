@@ -9,8 +9,6 @@ def unbuilt_settings(config: ClusterConfig) -> list[str]:
     for role in Role:
         for worker in config.section(role).instances:
             asked = {
-                f"tensor_parallel_size: {worker.tensor_parallel_size}": worker.tensor_parallel_size > 1,
-                f"pipeline_parallel_size: {worker.pipeline_parallel_size}": worker.pipeline_parallel_size > 1,
                 "speculative_config": bool(worker.speculative_config),
                 f"kv_cache_config.dtype: {worker.kv_cache_config.dtype}": worker.kv_cache_config.dtype != "auto",
             }

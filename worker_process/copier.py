@@ -11,7 +11,7 @@ log = logging.getLogger("baton")
 
 
 class Copier:
-    def __init__(self, copy: Callable[[BlockCopy], None]) -> None:
+    def __init__(self, copy: Callable[[BlockCopy], object]) -> None:
         self._copy = copy
         self._posted: SimpleQueue[BlockCopy | None] = SimpleQueue()
 

@@ -7,7 +7,6 @@ from baton import messages
 from baton.messages import Command, Event, Iteration, Memory, Report, RequestCounts, WorkerStats
 from context_worker.role import ContextRole
 from generation_worker.role import GenerationRole
-from kv_transfer.plan import TransferPlanner
 from model_engine.kv_cache.copies import BlockCopy
 from model_engine.scheduler import Scheduler
 from model_engine.step_plan import Outcome, StepPlan
@@ -24,7 +23,6 @@ class WorkerCore:
         self,
         name: str,
         scheduler: Scheduler,
-        planner: TransferPlanner,
         clock: Callable[[], float],
         lease_s: float,
         transfer_timeout_s: float,
@@ -32,8 +30,8 @@ class WorkerCore:
     ) -> None:
         self.memory = Memory()
         self._events: list[Event] = []
-        self.context = ContextRole(name, scheduler, planner, self._events.append, clock, lease_s)
-        self.generation = GenerationRole(name, scheduler, planner, self._events.append, clock)
+        self.context = ContextRole(name, scheduler, self._events.append, clock, lease_s)
+        self.generation = GenerationRole(name, scheduler, self._events.append, clock)
         self.links = LinkTable(name, self.context, self.generation, self._events.append)
         self._scheduler = scheduler
         self._transfer_timeout_s = transfer_timeout_s

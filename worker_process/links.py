@@ -19,9 +19,9 @@ class LinkTable:
         """The orchestrator closes a link before it opens the next one between those workers."""
         self._current.add(link)
 
-    def on_address(self, link: LinkName, address: bytes) -> None:
-        if link in self._current:
-            self._emit(JoinLink(link, address))
+    def on_opened(self, invitation: JoinLink) -> None:
+        if invitation.link in self._current:
+            self._emit(invitation)
 
     def on_made(self, link: LinkName, end: LinkEnd) -> None:
         if link in self._current:

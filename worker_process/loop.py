@@ -6,8 +6,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from baton.messages import Command, JoinLink, LinkName, Memory, OpenLink, Report, WorkerStats
-from kv_transfer.link import BlockStore, Link
+from baton.errors import BatonError
+from baton.messages import Command, JoinLink, Memory, OpenLink, Report, WorkerStats
 from kv_transfer.transport import TransportError
 from model_engine.step_plan import StepRunner
 from worker_process.copier import Copier
@@ -31,15 +31,13 @@ class WorkerLoop:
         self,
         core: WorkerCore,
         runner: StepRunner,
-        kv: BlockStore,
         link_maker: LinkMaker,
-        links: dict[LinkName, Link],
         step_timeout_s: float,
         copier: Copier | None = None,
         measure_memory: Callable[[], Memory] = Memory,
     ) -> None:
         self._copier, self._measure_memory = copier, measure_memory
-        self._core, self._runner, self._kv, self._link_maker = core, runner, kv, link_maker
+        self._core, self._runner, self._link_maker = core, runner, link_maker
         self._step_timeout_s = step_timeout_s
         self._lock = threading.Lock()
         self._may_have_work = threading.Condition(self._lock)
@@ -51,9 +49,6 @@ class WorkerLoop:
         self._end: Exception | None = None
         if copier:
             copier.start(partial(self._change, core.on_copied), self.fail)
-        for name, link in links.items():
-            core.links.expect(name)
-            self._adopt(name, link)
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
 
@@ -102,23 +97,18 @@ class WorkerLoop:
         name, links = command.link, self._core.links
         try:
             if isinstance(command, JoinLink):
-                address = command.address
+                addresses = command.addresses
             else:
-                address = self._link_maker.transport.open()
-                self._change(links.on_address, name, address)
-            link = self._link_maker.connect(name, address)
+                addresses = self._link_maker.open(command.peer)
+                self._change(links.on_opened, JoinLink(name, self._link_maker.kv_format, addresses))
+            link = self._link_maker.connect(name, command.peer, addresses)
         except Exception as error:
-            is_expected = isinstance(error, TransportError)
+            is_expected = isinstance(error, TransportError | BatonError)
             log.warning("No link from %s to %s: %s", name.sender, name.receiver, error, exc_info=not is_expected)
             self._change(links.on_broken, name)
         else:
-            self._adopt(name, link)
-
-    def _adopt(self, name: LinkName, link: Link) -> None:
-        links = self._core.links
-        on_done = partial(self._change, links.on_transferred, name)
-        link.start(self._kv, on_done, on_broken=partial(self._change, links.on_broken, name))
-        self._change(links.on_made, name, link)
+            link.start(partial(self._change, links.on_transferred, name), partial(self._change, links.on_broken, name))
+            self._change(links.on_made, name, link)
 
     def _change(self, change: Callable[..., None], *arguments: Any) -> None:
         with self._lock:

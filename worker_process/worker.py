@@ -1,41 +1,27 @@
-"""A worker as the orchestrator drives it: load, link, size the pool, serve."""
+"""A worker as the orchestrator drives it, through its leader: load, size the pool, serve."""
 
-import os
 import time
+from collections import ChainMap
 from collections.abc import Callable
-from dataclasses import dataclass
-from ipaddress import ip_address
+from concurrent.futures import Future
+from functools import partial
+from socket import socket
 
-import psutil
-
-from baton.config import Role
-from baton.errors import ConfigError
-from baton.messages import Command, LinkName, Started
-from kv_transfer import nccl
-from kv_transfer.gloo import GlooTransport
-from kv_transfer.link import Link
-from kv_transfer.plan import TransferPlanner
+from baton.errors import UnavailableError
+from baton.messages import Command, KvFormat, KvPart, Started
 from kv_transfer.transport import Transport
-from model_engine.engine import EngineSettings, LoadedModel
-from model_engine.kv_cache.host_tensors import HostTensors
+from model_engine.kv_cache.host_tensors import count_host_blocks
+from model_engine.models.fingerprint import fingerprint
 from worker_process.copier import Copier
 from worker_process.core import WorkerCore
+from worker_process.doorway import Doorway, Invitation
 from worker_process.link_maker import LinkMaker
 from worker_process.loop import Publish, WorkerLoop
-
-
-@dataclass(frozen=True, kw_only=True)
-class WorkerSettings:
-    name: str
-    role: Role
-    engine: EngineSettings
-    max_seq_len: int
-    shares_gpu: bool
-    staging_bytes: int
-    lease_s: float
-    transfer_timeout_s: float
-    step_timeout_s: float
-    times_steps: bool = True
+from worker_process.ranks.calls import on_a_thread
+from worker_process.ranks.rank import Rank, Room
+from worker_process.ranks.team import Team
+from worker_process.ranks.team_runner import TeamRunner
+from worker_process.settings import WorkerSettings
 
 
 class Worker:
@@ -45,55 +31,56 @@ class Worker:
         self, settings: WorkerSettings, node: str, new_transport: Callable[[], Transport] | None = None
     ) -> None:
         self._settings, self._node = settings, node
-        self._new_transport = new_transport or self._transport_for_device
-        self._links: dict[LinkName, Link] = {}
+        self._leader = Rank(settings, 0, node, new_transport)
+        self._arrivals: Future[list[socket]] | None = None
 
-    def load(self) -> None:
-        self._model = LoadedModel(self._settings.engine)
-        layout = self._model.layout
-        piece_bytes = max(self._settings.staging_bytes, *layout.block_bytes)
-        self._planner = TransferPlanner(layout.tokens_per_block, layout.block_bytes, piece_bytes)
-        name, timeout_s = self._settings.name, self._settings.transfer_timeout_s
-        self._link_maker = LinkMaker(name, self._new_transport(), piece_bytes, timeout_s)
+    def invite_followers(self) -> Invitation:
+        """Only if it has other ranks. Each must then `follow`."""
+        doorway = Doorway(self._node)
+        self._arrivals = on_a_thread(doorway.admit, len(self._settings.shards) - 1)
+        return doorway.invitation
 
-    def open_link(self) -> bytes:
-        return self._link_maker.transport.open()
+    def load(self) -> str:
+        """Gives the fingerprint of its weights."""
+        try:
+            self._team = Team(self._leader, self._arrivals.result() if self._arrivals else [])
+        except TimeoutError:
+            raise UnavailableError(f"its other ranks could not reach {self._node}") from None
+        addresses = dict(ChainMap(*self._team.call("open_groups")))
+        self._processes, checksums = zip(*self._team.call("load", addresses), strict=True)
+        self._kv_format = _kv_format(self._settings, self._leader.model.layout.dtype.itemsize, fingerprint(checksums))
+        return self._kv_format.weights
 
-    def connect_link(self, link: LinkName, address: bytes) -> None:
-        self._links[link] = self._link_maker.connect(link, address)
+    def rooms(self) -> list[Room]:
+        return self._team.call("room")
 
-    def free_memory(self) -> tuple[str, int]:
-        """The device as node/name, which is equal for the workers that share it, and its free bytes."""
-        device, free_bytes = self._model.free_memory()
-        return f"{self._node}/{device}", free_bytes
-
-    def free_host_memory(self) -> int:
-        return psutil.virtual_memory().available
-
-    def start(self, free_bytes: int) -> Started:
-        settings = self._settings
-        scheduler, runner = self._model.build_engine(free_bytes)
+    def start(self, memory_shares: tuple[int, ...]) -> Started:
+        """It is told each rank's part of the free memory."""
+        settings, team, model = self._settings, self._team, self._leader.model
+        num_blocks, num_host_blocks = min(team.call("count_blocks", memory_shares)), self._count_host_blocks()
+        team.call("start", num_blocks, num_host_blocks)
+        scheduler = model.build_scheduler(num_blocks, num_host_blocks)
         timeouts = settings.lease_s, settings.transfer_timeout_s
-        core = WorkerCore(settings.name, scheduler, self._planner, time.monotonic, *timeouts, settings.times_steps)
-        num_host_blocks = scheduler.cache.pools[0].host.num_slots
-        copier = Copier(HostTensors(runner.kv, num_host_blocks).copy) if num_host_blocks else None
+        core = WorkerCore(settings.name, scheduler, time.monotonic, *timeouts, settings.times_steps)
         stats = core.stats()
-        pool_tokens = scheduler.cache.pools[0].num_free * scheduler.cache.tokens_per_block
-        links, self._links = self._links, {}  # so that a link's staging buffer goes when the link does
         self._loop = WorkerLoop(
-            core, runner, runner.kv, self._link_maker, links, settings.step_timeout_s, copier, self._model.memory_in_use
+            core,
+            TeamRunner(team, settings.num_stages) if self._arrivals else self._leader.runner,
+            LinkMaker(settings.name, team, self._kv_format),
+            settings.step_timeout_s,
+            Copier(partial(team.call, "copy")) if num_host_blocks else None,
+            team.memory_in_use,
         )
-        if self._model.guides:
-            self._model.guides.on_ready = self._loop.wake
+        team.watch(settings.silence_timeout_s, self._loop.fail)
+        if model.guides:
+            model.guides.on_ready = self._loop.wake
         return Started(
-            pid=os.getpid(),
-            node=self._node,
-            max_seq_len=min(settings.max_seq_len, pool_tokens),
-            kv_format=f"{settings.engine.dtype} in blocks of {scheduler.cache.tokens_per_block}",
-            memory_share=free_bytes,
+            ranks=self._processes,
+            max_seq_len=min(settings.max_seq_len, num_blocks * scheduler.cache.tokens_per_block),
+            kv_format=self._kv_format,
+            memory_shares=memory_shares,
             stats=stats,
-            num_blocks=scheduler.cache.num_blocks,
-            tokens_per_block=scheduler.cache.tokens_per_block,
+            num_blocks=num_blocks,
             reuses_blocks=scheduler.cache.reuses_blocks,
         )
 
@@ -108,14 +95,23 @@ class Worker:
 
     def stop(self) -> None:
         self._loop.stop()
+        self._team.dismiss()
 
-    def _transport_for_device(self) -> Transport:
-        if self._model.device.type == "cpu":
-            return GlooTransport(self._node)
-        if self._settings.shares_gpu:
-            nccl.share_gpu_with_peers(self._settings.name)
-        if ip_address(self._node).is_loopback:  # a private cluster opens nothing to other machines
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-        if reason := nccl.unavailable_reason():
-            raise ConfigError(f"device cuda needs NCCL, but {reason}")
-        return nccl.NcclTransport(self._model.device)
+    def _count_host_blocks(self) -> int:
+        kv = self._kv_format
+        token_bytes = sum(kv.token_bytes(part, group) for part in kv.parts for group in range(len(kv.layer_groups)))
+        return count_host_blocks(self._settings.engine.kv_cache.host_cache_size, token_bytes * kv.tokens_per_block)
+
+
+def _kv_format(settings: WorkerSettings, itemsize: int, weights: str) -> KvFormat:
+    engine, spec = settings.engine, settings.engine.spec
+    spans = [(shard.layers(spec), shard.kv_heads(spec)) for shard in settings.shards]
+    return KvFormat(
+        tokens_per_block=engine.kv_cache.tokens_per_block,
+        parts=tuple(KvPart(layers.start, layers.stop, heads.start, heads.stop) for layers, heads in spans),
+        layer_groups=tuple(map(tuple, spec.layer_groups)),
+        head_bytes=2 * spec.head_size * itemsize,
+        staging_bytes=settings.staging_bytes,
+        dtype=engine.dtype,
+        weights=weights,
+    )

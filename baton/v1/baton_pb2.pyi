@@ -542,6 +542,24 @@ class ResumeReply(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
+class WorkerCounts(_message.Message):
+    __slots__ = ("context", "generation", "mixed")
+    CONTEXT_FIELD_NUMBER: _ClassVar[int]
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
+    MIXED_FIELD_NUMBER: _ClassVar[int]
+    context: int
+    generation: int
+    mixed: int
+    def __init__(self, context: _Optional[int] = ..., generation: _Optional[int] = ..., mixed: _Optional[int] = ...) -> None: ...
+
+class RankStatus(_message.Message):
+    __slots__ = ("pid", "node")
+    PID_FIELD_NUMBER: _ClassVar[int]
+    NODE_FIELD_NUMBER: _ClassVar[int]
+    pid: int
+    node: str
+    def __init__(self, pid: _Optional[int] = ..., node: _Optional[str] = ...) -> None: ...
+
 class BlockCounts(_message.Message):
     __slots__ = ("total", "in_use", "cached")
     TOTAL_FIELD_NUMBER: _ClassVar[int]
@@ -553,7 +571,7 @@ class BlockCounts(_message.Message):
     def __init__(self, total: _Optional[int] = ..., in_use: _Optional[int] = ..., cached: _Optional[int] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("name", "role", "state", "pid", "node", "requests", "kv_blocks", "kv_bytes_sent", "kv_bytes_received", "prefill_tokens", "restarts", "last_death", "host_blocks")
+    __slots__ = ("name", "role", "state", "pid", "node", "requests", "kv_blocks", "kv_bytes_sent", "kv_bytes_received", "prefill_tokens", "restarts", "last_death", "host_blocks", "ranks")
     NAME_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
@@ -567,6 +585,7 @@ class WorkerStatus(_message.Message):
     RESTARTS_FIELD_NUMBER: _ClassVar[int]
     LAST_DEATH_FIELD_NUMBER: _ClassVar[int]
     HOST_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    RANKS_FIELD_NUMBER: _ClassVar[int]
     name: str
     role: str
     state: str
@@ -580,7 +599,8 @@ class WorkerStatus(_message.Message):
     restarts: int
     last_death: str
     host_blocks: BlockCounts
-    def __init__(self, name: _Optional[str] = ..., role: _Optional[str] = ..., state: _Optional[str] = ..., pid: _Optional[int] = ..., node: _Optional[str] = ..., requests: _Optional[int] = ..., kv_blocks: _Optional[_Union[BlockCounts, _Mapping]] = ..., kv_bytes_sent: _Optional[int] = ..., kv_bytes_received: _Optional[int] = ..., prefill_tokens: _Optional[int] = ..., restarts: _Optional[int] = ..., last_death: _Optional[str] = ..., host_blocks: _Optional[_Union[BlockCounts, _Mapping]] = ...) -> None: ...
+    ranks: _containers.RepeatedCompositeFieldContainer[RankStatus]
+    def __init__(self, name: _Optional[str] = ..., role: _Optional[str] = ..., state: _Optional[str] = ..., pid: _Optional[int] = ..., node: _Optional[str] = ..., requests: _Optional[int] = ..., kv_blocks: _Optional[_Union[BlockCounts, _Mapping]] = ..., kv_bytes_sent: _Optional[int] = ..., kv_bytes_received: _Optional[int] = ..., prefill_tokens: _Optional[int] = ..., restarts: _Optional[int] = ..., last_death: _Optional[str] = ..., host_blocks: _Optional[_Union[BlockCounts, _Mapping]] = ..., ranks: _Optional[_Iterable[_Union[RankStatus, _Mapping]]] = ...) -> None: ...
 
 class ClusterStatus(_message.Message):
     __slots__ = ("workers", "model", "draining")

@@ -97,6 +97,11 @@ class BatonStub(object):
                 request_serializer=baton_dot_v1_dot_baton__pb2.DrainTarget.SerializeToString,
                 response_deserializer=baton_dot_v1_dot_baton__pb2.ResumeReply.FromString,
                 _registered_method=True)
+        self.Scale = channel.unary_unary(
+                '/baton.v1.Baton/Scale',
+                request_serializer=baton_dot_v1_dot_baton__pb2.WorkerCounts.SerializeToString,
+                response_deserializer=baton_dot_v1_dot_baton__pb2.ClusterStatus.FromString,
+                _registered_method=True)
         self.WatchKvEvents = channel.unary_stream(
                 '/baton.v1.Baton/WatchKvEvents',
                 request_serializer=baton_dot_v1_dot_baton__pb2.WatchKvEventsRequest.SerializeToString,
@@ -193,6 +198,13 @@ class BatonServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Scale(self, request, context):
+        """Adds workers, then drains and removes workers, until each role has so many. Returns once that is done.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def WatchKvEvents(self, request, context):
         """Each worker's cached blocks, and then every change to them. It never ends by itself.
         """
@@ -262,6 +274,11 @@ def add_BatonServicer_to_server(servicer, server):
                     servicer.Resume,
                     request_deserializer=baton_dot_v1_dot_baton__pb2.DrainTarget.FromString,
                     response_serializer=baton_dot_v1_dot_baton__pb2.ResumeReply.SerializeToString,
+            ),
+            'Scale': grpc.unary_unary_rpc_method_handler(
+                    servicer.Scale,
+                    request_deserializer=baton_dot_v1_dot_baton__pb2.WorkerCounts.FromString,
+                    response_serializer=baton_dot_v1_dot_baton__pb2.ClusterStatus.SerializeToString,
             ),
             'WatchKvEvents': grpc.unary_stream_rpc_method_handler(
                     servicer.WatchKvEvents,
@@ -596,6 +613,33 @@ class Baton(object):
             '/baton.v1.Baton/Resume',
             baton_dot_v1_dot_baton__pb2.DrainTarget.SerializeToString,
             baton_dot_v1_dot_baton__pb2.ResumeReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Scale(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.Baton/Scale',
+            baton_dot_v1_dot_baton__pb2.WorkerCounts.SerializeToString,
+            baton_dot_v1_dot_baton__pb2.ClusterStatus.FromString,
             options,
             channel_credentials,
             insecure,

@@ -11,7 +11,8 @@ from baton.messages import Generate, Report, RequestKey, Sampling, Task, Token
 from benchmarks.gpu.workloads import POOL_TOKENS, Workload, seconds_per_step
 from model_engine.engine import EngineSettings
 from model_engine.models.spec import ModelSpec
-from worker_process.worker import Worker, WorkerSettings
+from worker_process.settings import WorkerSettings
+from worker_process.worker import Worker
 
 
 class TimedWorker:
@@ -41,7 +42,7 @@ class TimedWorker:
         )
         self._worker = Worker(settings, "127.0.0.1")
         self._worker.load()
-        self._worker.start(self._worker.free_memory()[1])
+        self._worker.start(tuple(room.free_bytes for room in self._worker.rooms()))
         self._reports: SimpleQueue[tuple[Report, float]] = SimpleQueue()
         threading.Thread(target=self._listen, daemon=True).start()
 

@@ -6,11 +6,10 @@ import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing.connection import Connection
-from queue import SimpleQueue
 
 import torch
 
-from baton.messages import RequestKey
+from baton.messages import KvFormat, KvPart, RequestKey
 from benchmarks.gpu.limits import device_seconds
 from benchmarks.gpu.workloads import PREFILL_TOKENS, REPEATS
 from kv_transfer import nccl
@@ -18,6 +17,8 @@ from kv_transfer.ledger import Transfer
 from kv_transfer.link import Link
 from kv_transfer.plan import TransferPlanner
 from kv_transfer.transport import RECEIVER_RANK, SENDER_RANK
+from model_engine.kernels.reference import ReferenceKernels
+from model_engine.kv_cache.slices import KvSlice
 from model_engine.kv_cache.tensors import KvLayout, KvTensors
 from model_engine.models.spec import ModelSpec
 
@@ -73,17 +74,19 @@ def _time_end(spec: ModelSpec, rank: int, peer: Connection) -> tuple[float, floa
     transport = nccl.NcclTransport(device)
     plain_address, link_address = (meet(transport.open() if rank == SENDER_RANK else b"") for _ in range(2))
     channel = transport.connect(plain_address, rank)
-    link = Link(transport, link_address, rank, 0, _STAGING_BYTES, _TIMEOUT_S)
-    done: SimpleQueue[Transfer] = SimpleQueue()
-    link.start(kv, done.put, on_broken=lambda: None)  # the wait for `done` then times out
-    pieces = TransferPlanner(_TOKENS_PER_BLOCK, kv.layout.block_bytes, _STAGING_BYTES).pieces(0, _PROMPT_BLOCKS)
+    layers, heads = range(spec.num_layers), range(spec.num_kv_heads)
+    parts, head_bytes = (KvPart(0, len(layers), 0, len(heads)),), 2 * spec.head_size * kv.layout.dtype.itemsize
+    kv_format = KvFormat(_TOKENS_PER_BLOCK, parts, (tuple(layers),), head_bytes, _STAGING_BYTES)
+    planner, order = TransferPlanner(kv_format, kv_format), ReferenceKernels(kv.layout.dtype, device).slab_order
+    store = KvSlice(kv, layers, heads, _TOKENS_PER_BLOCK, order)
+    link = Link(transport, planner, [link_address], 0, rank == SENDER_RANK, lambda *_: store, _TIMEOUT_S)
+    pieces = planner.pieces(0, _PROMPT_BLOCKS * _TOKENS_PER_BLOCK)
     whole = torch.empty(sum(piece.num_bytes for piece in pieces), dtype=torch.uint8, device=device)
 
     def over_link() -> None:
-        for number, piece in enumerate(pieces):
-            link.post(Transfer.of(RequestKey(0, 0), number, piece, [table]))
-        for _ in pieces:
-            done.get(timeout=_TIMEOUT_S)
+        transfers = [Transfer.of(RequestKey(0, 0), *each, [table], _TOKENS_PER_BLOCK) for each in enumerate(pieces)]
+        for moved in [moved for transfer in transfers for moved in link.post(transfer)]:
+            moved.result(_TIMEOUT_S)
 
     def plainly() -> None:
         (channel.receive if rank == RECEIVER_RANK else channel.send)(whole, _TIMEOUT_S)

@@ -11,7 +11,7 @@ from itertools import chain, product
 
 from baton import Request, load_config
 from baton.kv_events import KvEventKind
-from baton.messages import BlockHash, KvChange, Report, RequestKey, Started, Task, WorkerStats
+from baton.messages import BlockHash, KvChange, KvFormat, Report, RequestKey, Started, Task, WorkerStats
 from benchmarks.tables import print_header, print_row
 from orchestrator.garbage import lighter_collections
 from orchestrator.requests.flight import Flight, NewRequest
@@ -44,10 +44,11 @@ class Rig:
 
     def __init__(self, layout: dict[str, dict[str, int]]) -> None:
         self.rng, config = random.Random(0), load_config(layout)
-        process = Started(pid=0, node="", max_seq_len=1 << 20, kv_format="", tokens_per_block=TOKENS_PER_BLOCK)
+        process = Started(max_seq_len=1 << 20, kv_format=KvFormat(TOKENS_PER_BLOCK))
         self.workers = [WorkerRecord(name, role, process) for name, role, _ in config.workers()]
-        links = LinkKeeper(self.workers, _send_nothing, time.monotonic)
-        self._placer = Placer(config, self.workers, links, _send_nothing, time.monotonic)
+        links = LinkKeeper(config.max_links, _send_nothing, time.monotonic)
+        self._placer = Placer(config, links, _send_nothing, time.monotonic)
+        self._placer.set_workers(self.workers)
         self._flights: deque[Flight] = deque()
 
     def refill(self, worker: WorkerRecord, hashes: list[BlockHash]) -> None:

@@ -131,18 +131,20 @@ class _Run:
         """Time passes only for work, for replacements, and for links that are backing off."""
         self._clock.run_until_quiet()
         waited_s = 0.0
-        while down := self._links.down:
+        while down := self._links.down(self._cluster.dispatcher):
             require(waited_s <= LONGEST_DELAY_S * len(down) + 1, "these links never came up again: {}", down)
             self._clock.run_for(CHECK_INTERVAL_S)
-            waited_s = 0.0 if len(self._links.down) < len(down) else waited_s + CHECK_INTERVAL_S
+            waited_s = (
+                0.0 if len(self._links.down(self._cluster.dispatcher)) < len(down) else waited_s + CHECK_INTERVAL_S
+            )
             self._clock.run_until_quiet()
 
     def _require_all_finished(self) -> None:
         require(not self._answers.unfinished, "deadlock: {} never finished", self._answers.unfinished)
         held = self._admission.parked.values()
         for name, worker in self._cluster.workers.items():
-            in_use, planner = worker.core.stats().kv_blocks.in_use, worker.engine.planner
-            allowed = NUM_GROUPS * sum(planner.blocks_for(length) for length in held)
+            in_use, cache = worker.core.stats().kv_blocks.in_use, worker.engine.scheduler.cache
+            allowed = NUM_GROUPS * sum(cache.blocks_for(length) for length in held)
             require(in_use <= allowed, "{} has leaked {} blocks", name, in_use - allowed)
 
     def _expire_uncollected(self) -> None:

@@ -18,29 +18,30 @@ from baton.config import (
     SectionConfig,
     WorkerConfig,
 )
+from baton.messages import KvFormat, KvPart
 from benchmarks.simulation.cluster.hardware import Engine
 from benchmarks.simulation.toy_model import NUM_GROUPS, ToyDevice
 from kv_transfer.ledger import Transfer
-from kv_transfer.plan import TransferPlanner
 from model_engine.kv_cache.copies import BlockCopy
 from model_engine.kv_cache.manager import KvCacheManager
 from model_engine.scheduler import Scheduler
 from model_engine.step_plan import StepPlan
 
 _NEVER_S = 86400.0
-_BLOCK_BYTES = list(range(1, NUM_GROUPS + 1))
+_LAYER_GROUPS = ((0,), (1, 2))
+_BLOCK_BYTES = 3  # as the host tier counts them
 # How many context, generation and mixed workers.
 _LAYOUTS = [(1, 1, 0), (1, 1, 0), (2, 2, 0), (2, 2, 0), (2, 1, 0), (1, 2, 0), (1, 1, 1), (1, 0, 1), (0, 1, 1)]
-_LAYOUTS += [(0, 0, 1), (0, 0, 2), (0, 0, 3), (1, 1, 2)]
+_LAYOUTS += [(0, 0, 1), (0, 0, 2), (0, 0, 3), (1, 1, 2), (3, 3, 0)]
 
 
 def random_config(rng: Random, has_deadlines: bool, fewest_tries: int) -> ClusterConfig:
     counts = dict(zip(Role, rng.choice(_LAYOUTS), strict=True))
     shared_block_size = rng.choice([2, 4, 4, 8])
-    may_differ = not (counts[Role.CONTEXT] or counts[Role.GENERATION]) and rng.random() < 0.2
+    may_differ = rng.random() < 0.3
 
     def section(role: Role) -> SectionConfig:
-        sizes = [rng.choice([2, 4]) if may_differ else shared_block_size for _ in range(counts[role])]
+        sizes = [rng.choice([2, 3, 4, 8]) if may_differ else shared_block_size for _ in range(counts[role])]
         router = RouterConfig(type=rng.choice(["round_robin", "load_balancing", "kv_cache_aware", "kv_cache_aware"]))
         instances = [_random_worker(rng, role, size) for size in sizes]
         return SectionConfig(num_instances=len(instances), instances=instances, router=router)
@@ -60,6 +61,7 @@ def random_config(rng: Random, has_deadlines: bool, fewest_tries: int) -> Cluste
         transfer_timeout_seconds=deadline_s(0.5, 0.1, 2),
         drain_grace_seconds=rng.choice([0, 0.3, 2]),
         worker_timeout_seconds=2,
+        max_links=2,
         conditional_disagg_config=ConditionalDisaggConfig(max_local_prefill_length=rng.choice([0, 0, 0, 3, 10])),
     )
 
@@ -70,6 +72,7 @@ def _random_worker(rng: Random, role: Role, tokens_per_block: int) -> WorkerConf
     reuses = rng.random() < 0.8
     host_blocks = rng.choice([0, 0, 1, 5, 40]) if reuses else 0
     return WorkerConfig(
+        pipeline_parallel_size=rng.choice([1, 1, 1, 2, 4]),
         max_batch_size=rng.randint(1, 6),
         max_num_tokens=rng.choice([1, 3, 5, 8, 9, 17, 17, 64]),
         max_seq_len=rng.randint(12, 24) if is_short else min(pool_tokens, 48),
@@ -77,7 +80,7 @@ def _random_worker(rng: Random, role: Role, tokens_per_block: int) -> WorkerConf
             tokens_per_block=tokens_per_block,
             max_tokens=pool_tokens,
             enable_block_reuse=reuses,
-            host_cache_size=host_blocks * sum(_BLOCK_BYTES),
+            host_cache_size=host_blocks * _BLOCK_BYTES,
         ),
         scheduler_config=SchedulerConfig(
             capacity_scheduler_policy=rng.choice(["MAX_UTILIZATION", *get_args(CapacityPolicy)]),
@@ -105,7 +108,7 @@ class ToyHardware:
         self._thread_s = rng.choice([0.0005, 0.01])
         self._piece_s = rng.choice([0.001, 0.01, 0.06])
         self._copy_s = rng.choice([0.001, 0.02, 0.2])
-        self._piece_bytes = rng.choice([2, 4, 8, 64])
+        self._piece_bytes = rng.choice([8, 16, 32, 256])
         self._steps_ahead = rng.randint(0, 1)
         self._looks_ahead = self._steps_ahead > 0 and rng.random() < 0.8
 
@@ -116,14 +119,17 @@ class ToyHardware:
         assert worker.max_num_tokens
         assert worker.max_seq_len
         num_blocks = kv.max_tokens // kv.tokens_per_block
-        host_blocks = kv.host_cache_size // sum(_BLOCK_BYTES)
+        host_blocks = kv.host_cache_size // _BLOCK_BYTES
         cache = KvCacheManager(
             num_blocks, kv.tokens_per_block, kv.enable_block_reuse, NUM_GROUPS, host_blocks, clock=self._clock
         )
+        limits, num_stages = (worker.max_batch_size, worker.max_num_tokens), worker.pipeline_parallel_size
         return Engine(
-            scheduler=Scheduler(cache, worker.max_batch_size, worker.max_num_tokens, self._looks_ahead, policy),
-            planner=TransferPlanner(kv.tokens_per_block, _BLOCK_BYTES, self._piece_bytes),
-            device=ToyDevice(num_blocks, kv.tokens_per_block, self._steps_ahead, self.lethal_draws),
+            scheduler=Scheduler(cache, *limits, self._looks_ahead and num_stages == 1, policy, num_stages=num_stages),
+            kv_format=KvFormat(kv.tokens_per_block, (KvPart(0, 3, 0, 1),), _LAYER_GROUPS, 1, self._piece_bytes),
+            device=ToyDevice(
+                num_blocks, kv.tokens_per_block, max(self._steps_ahead, num_stages - 1), self.lethal_draws
+            ),
             max_seq_len=worker.max_seq_len,
         )
 

@@ -51,12 +51,12 @@ class ToyDevice:
         self._drawn = drawn
         return [*drawn]
 
-    def gather(self, transfer: Transfer) -> list[list[int]]:
-        return [self.blocks[transfer.piece.group][block].copy() for block in transfer.blocks]
+    def gather(self, transfer: Transfer) -> list[int]:
+        return [block[slot] for block, slot in self._slots_of(transfer)]
 
-    def scatter(self, transfer: Transfer, data: list[list[int]]) -> None:
-        for block, slots in zip(transfer.blocks, data, strict=True):
-            self.blocks[transfer.piece.group][block] = slots
+    def scatter(self, transfer: Transfer, data: list[int]) -> None:
+        for (block, slot), value in zip(self._slots_of(transfer), data, strict=True):
+            block[slot] = value
 
     def copy(self, copy: BlockCopy) -> None:
         for group, to_host, block, slot in copy:
@@ -64,6 +64,10 @@ class ToyDevice:
                 self._slots[group, slot] = self.blocks[group][block].copy()
             else:
                 self.blocks[group][block] = self._slots[group, slot].copy()
+
+    def _slots_of(self, transfer: Transfer) -> list[tuple[list[int], int]]:
+        blocks, size = self.blocks[transfer.piece.group], self._tokens_per_block
+        return [(blocks[transfer.blocks[token // size]], token % size) for token in transfer.tokens]
 
     def _compute(self, chunk: Chunk) -> list[int]:
         token_ids = chunk.token_ids if chunk.carried_from is None else [self._drawn[chunk.carried_from] or 0]

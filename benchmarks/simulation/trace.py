@@ -62,6 +62,6 @@ def _brief(item: Command | Event) -> str:
         return f"{type(item).__name__}({' '.join(map(str, item.link))})"
     if isinstance(item, messages.ListBlocks):
         return "ListBlocks"
-    shown = ("recipient", "source", "awaited_by", "first_block", "sequence_number", "accepted", "position")
+    shown = ("recipient", "source", "awaited_by", "start", "sequence_number", "accepted", "position")
     details = "".join(f" {name}={getattr(item, name)}" for name in shown if hasattr(item, name))
     return f"{type(item).__name__}({item.key.global_id}.{item.key.attempt}{details})"

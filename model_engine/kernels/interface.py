@@ -1,8 +1,9 @@
 """What a model may ask of a kernel back end."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -58,3 +59,9 @@ class Kernels(Protocol[Matrix, Paging]):
 
     def attend(self, qkv: Tensor, cache: Tensor, paging: Paging) -> Tensor:
         """Causal attention over keys and values as they are stored. Gives [rows, query heads * head size]."""
+
+    def between(self, function: Callable[[Tensor], Tensor], x: Tensor, width: int) -> Tensor:
+        """`function(x)`, which has as many rows and `width` columns. It is how a model does what is not a kernel."""
+
+    def slab_order(self, tokens_per_block: int, head_size: int) -> np.ndarray:
+        """[2, tokens per block, head size]: where each number of a key and of a value is in the last two axes."""

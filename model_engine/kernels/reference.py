@@ -1,8 +1,9 @@
 """The kernels in plain PyTorch: what the tuned back ends are tested against."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -70,3 +71,9 @@ class ReferenceKernels:
             )
             outputs.append(mixed.transpose(0, 1).flatten(1))
         return torch.cat(outputs).to(qkv.dtype)
+
+    def between(self, function: Callable[[Tensor], Tensor], x: Tensor, width: int) -> Tensor:
+        return function(x)
+
+    def slab_order(self, tokens_per_block: int, head_size: int) -> np.ndarray:
+        return np.tile(np.arange(tokens_per_block * head_size).reshape(tokens_per_block, head_size), (2, 1, 1))

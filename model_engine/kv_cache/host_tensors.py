@@ -7,11 +7,10 @@ import torch
 
 from baton.errors import ConfigError
 from model_engine.kv_cache.copies import BlockCopy, Move
-from model_engine.kv_cache.tensors import KvLayout, KvTensors
+from model_engine.kv_cache.tensors import KvTensors
 
 
-def count_host_blocks(num_bytes: int, layout: KvLayout) -> int:
-    block_bytes = sum(layout.block_bytes)
+def count_host_blocks(num_bytes: int, block_bytes: int) -> int:
     if 0 < num_bytes < block_bytes:
         raise ConfigError(f"host_cache_size counts bytes, and {num_bytes} is less than one block ({block_bytes})")
     return num_bytes // block_bytes

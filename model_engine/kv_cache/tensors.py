@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -34,7 +35,7 @@ class KvTensors:
     """For each cache group, [layers, blocks, 2, KV heads, tokens per block, head size]."""
 
     def __init__(self, layout: KvLayout, num_blocks: int, device: torch.device) -> None:
-        self.layout, self.device = layout, device
+        self.layout, self.num_blocks, self.device = layout, num_blocks, device
         spare_blocks = math.ceil(_OVERREAD_ELEMENTS / math.prod(layout.block_shape))
         self._groups = [
             torch.empty(
@@ -51,10 +52,10 @@ class KvTensors:
 
     def gather(self, group: int, blocks: Sequence[int], staging: Tensor) -> None:
         """Copies blocks into a byte buffer of exactly their size."""
-        self._copy(group, blocks, staging, gathers=True)
+        copy_rows(self.words(group), np.array(blocks, np.int64), staging, gathers=True)
 
     def scatter(self, group: int, blocks: Sequence[int], staging: Tensor) -> None:
-        self._copy(group, blocks, staging, gathers=False)
+        copy_rows(self.words(group), np.array(blocks, np.int64), staging, gathers=False)
 
     def copy_forked_blocks(self, chunks: Sequence[Chunk]) -> None:
         """Before a step: gives each sequence that has just forked its own copy of the partly filled block."""
@@ -70,14 +71,15 @@ class KvTensors:
         # A block has K and V, an even head size and at least 2 bytes a number.
         return self._groups[group].flatten(2).view(torch.int64)
 
-    def _copy(self, group: int, blocks: Sequence[int], staging: Tensor, gathers: bool) -> None:
-        pool = self.words(group)
-        staged = staging.view(torch.int64).view(len(pool), len(blocks), -1)
-        if pool.is_cuda:
-            from model_engine.kernels.cuda.block_copy import copy_blocks  # a machine with no GPU may lack Triton
 
-            copy_blocks(pool, blocks, staged, gathers)
-        elif gathers:
-            torch.index_select(pool, 1, torch.tensor(blocks), out=staged)
-        else:
-            pool.index_copy_(1, torch.tensor(blocks), staged)
+def copy_rows(pool: Tensor, rows: np.ndarray, staging: Tensor, gathers: bool) -> None:
+    """Between those rows of each layer of [layers, rows, words], and a buffer of exactly their size."""
+    staged = staging.view(pool.dtype).view(len(pool), len(rows), -1)
+    if pool.is_cuda:
+        from model_engine.kernels.cuda.block_copy import copy_blocks  # a machine with no GPU may lack Triton
+
+        copy_blocks(pool, rows, staged, gathers)
+    elif gathers:
+        torch.index_select(pool, 1, torch.from_numpy(rows), out=staged)
+    else:
+        pool.index_copy_(1, torch.from_numpy(rows), staged)

@@ -7,6 +7,9 @@ import torch
 from torch import Tensor
 
 from model_engine.kernels.interface import Kernels
+from model_engine.models.divided import SummedProjection, TokenTable
+from model_engine.models.loader import Loader
+from model_engine.models.peers import ALONE, Peers
 from model_engine.models.rotary import rotary_table
 from model_engine.models.spec import ModelSpec
 from model_engine.models.weights import Weights
@@ -17,25 +20,6 @@ class LayerCache(NamedTuple):
 
     blocks: Tensor
     paging: Any
-
-
-class Loader:
-    """Reads named tensors into the form that the kernels want."""
-
-    def __init__(self, spec: ModelSpec, weights: Weights, kernels: Kernels) -> None:
-        self.spec, self.kernels = spec, kernels
-        self._weights = weights
-
-    def matrix(self, outputs: dict[str, int], inputs: int, has_bias: bool = False, gated: bool = False) -> Any:
-        """Several projections of one input become one matrix, and so one kernel call."""
-        parts = [self._weights(f"{name}.weight", (size, inputs)) for name, size in outputs.items()]
-        biases = [self._weights(f"{name}.bias", (size,)) for name, size in outputs.items() if has_bias]
-        return self.kernels.pack(
-            torch.cat(parts) if len(parts) > 1 else parts[0], torch.cat(biases) if biases else None, gated
-        )
-
-    def scales(self, name: str, size: int) -> Tensor:
-        return self._weights(f"{name}.weight", (size,)).to(self.kernels.device, torch.float32, copy=True)
 
 
 class Norm:
@@ -49,36 +33,41 @@ class Norm:
 
 class Attention:
     def __init__(self, loader: Loader, name: str) -> None:
-        spec = self._spec = loader.spec
-        self._kernels = loader.kernels
-        query_size, kv_size = spec.num_heads * spec.head_size, spec.num_kv_heads * spec.head_size
-        sizes = {f"{name}.q_proj": query_size, f"{name}.k_proj": kv_size, f"{name}.v_proj": kv_size}
-        self._qkv = loader.matrix(sizes, spec.hidden_size, spec.qkv_bias)
-        self._output = loader.matrix({f"{name}.o_proj": spec.hidden_size}, query_size, spec.output_bias)
-        normed = {"q_norm": slice(spec.num_heads), "k_norm": slice(spec.num_heads, spec.num_heads + spec.num_kv_heads)}
+        spec, shard = loader.spec, loader.shard
+        self._kernels, self._head_size = loader.kernels, spec.head_size
+        own, own_kv = shard.part(spec.num_heads), shard.kv_heads(spec)
+        queries, keys = (
+            (count * spec.head_size, range(heads.start * spec.head_size, heads.stop * spec.head_size))
+            for count, heads in ((spec.num_heads, own), (spec.num_kv_heads, own_kv))
+        )
+        outputs = {f"{name}.q_proj": queries, f"{name}.k_proj": keys, f"{name}.v_proj": keys}
+        self._qkv = loader.some_outputs(outputs, spec.hidden_size, spec.qkv_bias)
+        self._output = SummedProjection(loader, f"{name}.o_proj", spec.num_heads * spec.head_size, spec.output_bias)
+        normed = {"q_norm": slice(len(own)), "k_norm": slice(len(own), len(own) + len(own_kv))}
         self._head_norms = [
             (heads, Norm(loader, f"{name}.{part}", spec.head_size)) for part, heads in normed.items() if spec.qk_norm
         ]
 
     def __call__(self, x: Tensor, residual: Tensor, cos_sin: Tensor, cache: LayerCache) -> Tensor:
-        kernels, rows, head_size = self._kernels, x.shape[0], self._spec.head_size
+        kernels, rows, head_size = self._kernels, x.shape[0], self._head_size
         qkv = kernels.linear(x, self._qkv).view(rows, -1, head_size)
         for heads, norm in self._head_norms:
             qkv[:, heads] = norm(qkv[:, heads].contiguous().view(-1, head_size)).view(rows, -1, head_size)
         kernels.rotate_and_store(qkv, cos_sin, cache.blocks, cache.paging)
-        return kernels.linear(kernels.attend(qkv, cache.blocks, cache.paging), self._output, residual)
+        return self._output(kernels.attend(qkv, cache.blocks, cache.paging), residual)
 
 
 class GatedMlp:
     def __init__(self, loader: Loader, name: str) -> None:
         spec = loader.spec
         self._kernels = loader.kernels
-        sizes = {f"{name}.gate_proj": spec.intermediate_size, f"{name}.up_proj": spec.intermediate_size}
-        self._gate_up = loader.matrix(sizes, spec.hidden_size, spec.mlp_bias, gated=True)
-        self._down = loader.matrix({f"{name}.down_proj": spec.hidden_size}, spec.intermediate_size, spec.mlp_bias)
+        inner = spec.intermediate_size, loader.shard.part(spec.intermediate_size)
+        outputs = {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}
+        self._gate_up = loader.some_outputs(outputs, spec.hidden_size, spec.mlp_bias, gated=True)
+        self._down = SummedProjection(loader, f"{name}.down_proj", spec.intermediate_size, spec.mlp_bias)
 
     def __call__(self, x: Tensor, residual: Tensor) -> Tensor:
-        return self._kernels.linear(self._kernels.linear(x, self._gate_up), self._down, residual)
+        return self._down(self._kernels.linear(x, self._gate_up), residual)
 
 
 class Layer:
@@ -94,22 +83,30 @@ class Layer:
 
 
 class Decoder:
-    def __init__(self, spec: ModelSpec, weights: Weights, kernels: Kernels) -> None:
-        self.spec, self.kernels = spec, kernels
-        loader = Loader(spec, weights, kernels)
-        self._embeddings = loader.matrix({"model.embed_tokens": spec.vocab_size}, spec.hidden_size)
-        self._layers = [Layer(loader, f"model.layers.{index}") for index in range(spec.num_layers)]
-        self._norm = Norm(loader, "model.norm", spec.hidden_size)
-        self._head = self._embeddings
-        if not spec.tied_embeddings:
-            self._head = loader.matrix({"lm_head": spec.vocab_size}, spec.hidden_size)
+    """One rank's part. Before the last stage, hidden states and logits have their rows but no columns."""
+
+    def __init__(self, spec: ModelSpec, weights: Weights, kernels: Kernels, peers: Peers = ALONE) -> None:
+        self.spec, self.kernels, self.peers = spec, kernels, peers
+        loader, shard = Loader(spec, weights, kernels, peers), peers.shard
+        self._embeddings = TokenTable(loader, "model.embed_tokens") if shard.stage == 0 else None
+        self._layers = [Layer(loader, f"model.layers.{index}") for index in shard.layers(spec)]
+        if shard.is_last_stage:
+            self._norm = Norm(loader, "model.norm", spec.hidden_size)
+            tied = spec.tied_embeddings
+            self._head = (tied and self._embeddings) or TokenTable(loader, "model.embed_tokens" if tied else "lm_head")
         self._cos_sin = torch.from_numpy(rotary_table(spec.rotary, spec.head_size, spec.max_seq_len)).to(kernels.device)
+        self.checksums = loader.checksums
 
     def hidden_states(self, token_ids: Tensor, positions: Tensor, caches: Sequence[LayerCache]) -> Tensor:
-        x, cos_sin = self.kernels.embed(token_ids, self._embeddings), self._cos_sin[positions]
+        kernels, width, cos_sin = self.kernels, self.spec.hidden_size, self._cos_sin[positions]
+        x = self._embeddings.embed(token_ids) if self._embeddings else kernels.between(self._receive, token_ids, width)
         for layer, cache in zip(self._layers, caches, strict=True):
             x = layer(x, cos_sin, cache)
-        return x
+        return x if self.peers.shard.is_last_stage else kernels.between(self.peers.pass_on, x, 0)
 
     def logits(self, hidden_states: Tensor) -> Tensor:
-        return self.kernels.linear(self._norm(hidden_states), self._head).float()
+        return self._head.logits(self._norm(hidden_states)) if self.peers.shard.is_last_stage else hidden_states.float()
+
+    def _receive(self, token_ids: Tensor) -> Tensor:
+        shape = len(token_ids), self.spec.hidden_size
+        return self.peers.receive(token_ids.new_empty(shape, dtype=self.kernels.activation_dtype))

@@ -12,6 +12,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from baton import protobuf
+from baton.config import Role
 from baton.errors import AccessError, BatonError, InvalidRequestError, OverloadedError
 from baton.response import Response, error_type
 from baton.v1 import baton_pb2 as pb
@@ -192,6 +193,12 @@ class _Servicer:
             self._access.require_administration()
             self._service.resume(_worker_of(call))
             return pb.ResumeReply()
+
+    async def Scale(self, call: pb.WorkerCounts, context: ServicerContext) -> pb.ClusterStatus:
+        async with _status_codes(context):
+            self._access.require_administration()
+            await self._service.scale({Role(field.name): count for field, count in call.ListFields()})
+            return pb.ClusterStatus(**self._service.status())
 
     def _calling(self, token: str) -> AbstractContextManager[Mailbox]:
         if len(token) not in TOKEN_LENGTHS or len(set(token)) < _MIN_TOKEN_VARIETY:

@@ -53,8 +53,16 @@ class _Buffer:
 
 
 class KvReader:
-    def __init__(self, buffers: list[_Buffer], has_news: asyncio.Event) -> None:
-        self._buffers, self._has_news = deque(buffers), has_news
+    def __init__(self, listening: ExitStack) -> None:
+        self._listening, self._has_news = listening, asyncio.Event()
+        self._buffers: deque[_Buffer] = deque()
+
+    def listen_to(self, worker: WorkerRecord, buffer_size: int) -> None:
+        buffer, listeners = _Buffer(worker, buffer_size, self._has_news), worker.outlook.mirror.listeners
+        listeners.append(buffer.add)
+        self._listening.callback(listeners.remove, buffer.add)
+        self._buffers.append(buffer)
+        self._has_news.set()
 
     async def next(self) -> KvEvent:
         """The workers take turns."""
@@ -69,10 +77,8 @@ class KvReader:
 
 @contextmanager
 def reading(buffer_sizes: Mapping[WorkerRecord, int]) -> Iterator[KvReader]:
-    has_news = asyncio.Event()
-    buffers = {worker: _Buffer(worker, size, has_news) for worker, size in buffer_sizes.items()}
     with ExitStack() as listening:
-        for worker, buffer in buffers.items():
-            worker.outlook.mirror.listeners.append(buffer.add)
-            listening.callback(worker.outlook.mirror.listeners.remove, buffer.add)
-        yield KvReader(list(buffers.values()), has_news)
+        reader = KvReader(listening)
+        for worker, size in buffer_sizes.items():
+            reader.listen_to(worker, size)
+        yield reader

@@ -8,7 +8,7 @@ from typing import Any
 
 from prometheus_client import generate_latest
 
-from baton.config import ClusterConfig
+from baton.config import ClusterConfig, WorkerConfig
 from baton.errors import InvalidRequestError, OverloadedError
 from orchestrator.monitoring import kv_feed
 from orchestrator.monitoring.measures import MAX_ITERATIONS
@@ -16,6 +16,7 @@ from orchestrator.monitoring.prometheus import ClusterCollector
 from orchestrator.monitoring.stats import iteration_json, request_json
 from orchestrator.requests.dispatcher import Dispatcher
 from orchestrator.requests.lanes import in_monitoring_lane
+from orchestrator.requests.workers import WorkerRecord
 
 DEFAULT_ITERATIONS = 10
 MAX_KV_READERS = 16
@@ -30,7 +31,13 @@ class Monitor:
             dispatcher, self._measures, model_name, config.metrics_prefix
         )
         self._buffer_sizes = {name: each.kv_cache_config.event_buffer_max_size for name, _, each in config.workers()}
-        self._num_readers = 0
+        self._readers: dict[kv_feed.KvReader, str | None] = {}  # and the one worker that each asked for
+
+    def on_worker_added(self, worker: WorkerRecord, config: WorkerConfig) -> None:
+        self._buffer_sizes[worker.name] = size = config.kv_cache_config.event_buffer_max_size
+        for reader, wanted in self._readers.items():
+            if size and wanted in (None, worker.name):
+                reader.listen_to(worker, size)
 
     async def metrics(self) -> bytes | None:
         """In Prometheus's text format, unless they are off."""
@@ -42,7 +49,11 @@ class Monitor:
             raise InvalidRequestError(f"iterations must be from 0 to {MAX_ITERATIONS}, not {num_iterations}")
         now, offset_s = time.monotonic(), time.time() - time.monotonic()
         workers = self._measures.workers if self._measures and num_iterations else {}
-        latest = {name: list(measures.iterations)[-num_iterations:] for name, measures in workers.items()}
+        latest = {
+            name: list(measures.iterations)[-num_iterations:]
+            for name, measures in workers.items()
+            if name in self._dispatcher.workers
+        }
         requests = [request_json(flight, now) for flight in self._dispatcher.flights()]
         iterations = await in_monitoring_lane(
             lambda: [iteration_json(name, record, offset_s) for name in latest for record in latest[name]]
@@ -55,11 +66,11 @@ class Monitor:
         sizes = {worker: size for worker in workers if (size := self._buffer_sizes[worker.name])}
         if not sizes:
             raise InvalidRequestError("KV events are off, because event_buffer_max_size is 0")
-        if self._num_readers == MAX_KV_READERS:
+        if len(self._readers) == MAX_KV_READERS:
             raise OverloadedError(f"KV events have {MAX_KV_READERS} readers, which is the limit")
-        self._num_readers += 1
-        try:
-            with kv_feed.reading(sizes) as reader:
+        with kv_feed.reading(sizes) as reader:
+            self._readers[reader] = worker_name or None
+            try:
                 yield reader
-        finally:
-            self._num_readers -= 1
+            finally:
+                del self._readers[reader]

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from baton.config import ClusterConfig
 from baton.errors import BatonError, OverloadedError, UnavailableError
 from baton.messages import Admitted, Grew, Note, Paused, Prefilled, Report
-from orchestrator.monitoring.measures import Measures
+from orchestrator.monitoring.measures import Measures, WorkerMeasures
 from orchestrator.requests.flight import Flight
 from orchestrator.requests.workers import WorkerRecord
 
@@ -22,6 +22,10 @@ class Recorder:
         self.measures = Measures(name for name, _, _ in config.workers()) if config.enable_metrics else None
         self.trace: Trace | None = None
         self._logs_all = config.log_requests
+
+    def on_worker_added(self, name: str) -> None:
+        if self.measures:
+            self.measures.workers.setdefault(name, WorkerMeasures())
 
     def on_refusal(self, error: BatonError, num_requests: int) -> None:
         if self.measures and type(error) in _REFUSALS:

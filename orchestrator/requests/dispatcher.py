@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from baton import messages
-from baton.config import ClusterConfig
+from baton.config import ClusterConfig, Role
 from baton.errors import BatonError, InvalidRequestError, UnavailableError
 from baton.messages import BeamStep, Command, Report, RequestKey, Started, Token, WorkerStats
 from baton.request import Request, RequestType
@@ -48,12 +48,12 @@ class Dispatcher:
         global_ids: Iterator[int],
         clock: Callable[[], float],
     ) -> None:
-        self.workers = {worker.name: worker for worker in workers}
         self.next_deadline = math.inf  # of the allotted times; the other deadlines can wait for a regular check
         self.recorder = Recorder(config)
         self._config, self._global_ids, self._clock = config, global_ids, clock
-        self._links = LinkKeeper(workers, self._send, clock)
-        self._placer = Placer(config, workers, self._links, self._send, clock)
+        self._links = LinkKeeper(config.max_links, self._send, clock)
+        self._placer = Placer(config, self._links, self._send, clock)
+        self._set_workers(workers)
         self._running = Roster(config.max_queue_size, config.max_queue_tokens)
         # Apart from those, so that context results which nobody continues keep nobody out.
         self._parked = Roster(config.max_queue_size, config.max_queue_tokens)
@@ -154,19 +154,22 @@ class Dispatcher:
     def drain_all(self) -> None:
         self._grace_ends_at = min(self._grace_ends_at, self._clock() + self._config.drain_grace_seconds)
 
-    def drain(self, worker_name: str) -> None:
-        """Moves the worker's requests away, except those that no other worker has the room for."""
-        worker = self.named(worker_name)
-        if not worker.is_alive:
-            raise InvalidRequestError(f"{worker_name} is {worker.state}, so it has nothing to drain")
-        if [each for each in self.workers.values() if each.state is State.READY] == [worker]:
-            raise InvalidRequestError(f"{worker_name} is the only worker that is ready: drain the whole cluster")
-        worker.state = State.DRAINING
-        for flight in self._flights_on(worker):
-            if self._placer.can_place(flight):
-                self._fail_over(flight, "drain", f"{worker_name} is draining")
+    def drain(self, *worker_names: str) -> None:
+        """Moves the workers' requests away, except those that no other worker has the room for."""
+        workers = list(map(self.named, worker_names))
+        if down := next((each for each in workers if not each.is_alive), None):
+            raise InvalidRequestError(f"{down.name} is {down.state}, so it has nothing to drain")
+        ready = [each for each in self.workers.values() if each.state is State.READY]
+        if ready and set(ready) <= set(workers):
+            names = " or ".join(each.name for each in ready)
+            raise InvalidRequestError(f"{names} is the only worker that is ready: drain the whole cluster")
+        for worker in workers:
+            worker.state = State.DRAINING
+        for worker in workers:
+            for flight in filter(self._placer.can_place, self._flights_on(worker)):
+                self._fail_over(flight, "drain", f"{worker.name} is draining")
         for flight in self._parked:
-            if flight.context is worker:
+            if flight.context in workers:
                 self._placer.release_hold(flight)
 
     def resume(self, worker_name: str | None) -> None:
@@ -177,6 +180,15 @@ class Dispatcher:
             if worker.state is State.DRAINING:
                 worker.state = State.READY
         self._placer.retry_waiting()
+
+    def add_worker(self, worker: WorkerRecord) -> None:
+        self.recorder.on_worker_added(worker.name)
+        self._set_workers([*self.workers.values(), worker])
+        self._placer.retry_waiting()
+
+    def remove_worker(self, worker_name: str) -> None:
+        self.on_worker_lost(worker_name, "it was removed")
+        self._set_workers([each for each in self.workers.values() if each.name != worker_name])
 
     # News of workers, and of the time
 
@@ -189,7 +201,8 @@ class Dispatcher:
         for event in report.events:
             if isinstance(event, messages.PeerMessage):
                 # Even for a request that has ended: a granted send must still be posted.
-                self._send(self.workers[event.recipient], event)
+                if recipient := self.workers.get(event.recipient):
+                    self._send(recipient, event)
                 if (flight := self._running.get(event.key.global_id)) and flight.key == event.key:
                     flight.note_progress(now)
                     if isinstance(event, messages.Grant) and event.accepted:
@@ -240,6 +253,11 @@ class Dispatcher:
         self.next_deadline = min((flight.deadline for flight in self._running), default=math.inf)
         self._links.open_due()
         self._placer.retry_waiting()
+
+    def _set_workers(self, workers: Sequence[WorkerRecord]) -> None:
+        """In a new dict, because another thread reads it for the metrics."""
+        self.workers = {worker.name: worker for role in Role for worker in workers if worker.role is role}
+        self._placer.set_workers(list(self.workers.values()))
 
     def _pool_of(self, entry: NewRequest | Request) -> Pool:
         return self._placer.context_pool if isinstance(entry, NewRequest) else self._placer.generation_pool

@@ -15,33 +15,30 @@ from orchestrator.routing.routers import new_router
 
 
 class Placer:
-    def __init__(
-        self,
-        config: ClusterConfig,
-        workers: Sequence[WorkerRecord],
-        links: LinkKeeper,
-        send: Send,
-        clock: Callable[[], float],
-    ) -> None:
+    def __init__(self, config: ClusterConfig, links: LinkKeeper, send: Send, clock: Callable[[], float]) -> None:
         self._max_local_length = config.conditional_disagg_config.max_local_prefill_length
 
         def pool(phase: Role, miss_cost: int) -> Pool:
             section = config.section(phase) if config.section(phase).instances else config.mixed_servers
-            return Pool(phase, workers, new_router(section.router, miss_cost))
+            return Pool(phase, new_router(section.router, miss_cost))
 
         self.context_pool = pool(Role.CONTEXT, COMPUTED_MISS_COST)
         self.generation_pool = pool(Role.GENERATION, LOCAL_MISS_COST if self._max_local_length else MOVED_MISS_COST)
-        self._workers, self._links, self._send, self._clock = workers, links, send, clock
-        self._block_sizes = {worker.process.tokens_per_block for worker in workers}
+        self._links, self._send, self._clock = links, send, clock
         self.suspects = Suspects(config.max_request_tries)
         self._waiting: dict[int, Flight] = {}  # for a worker or a link
+        self._unreserved: dict[int, Flight] = {}  # their prompts could travel, once their links are made
+
+    def set_workers(self, workers: Sequence[WorkerRecord]) -> None:
+        self._workers, self._block_sizes = workers, {worker.process.tokens_per_block for worker in workers}
+        for each in (self._links, self.context_pool, self.generation_pool):
+            each.set_workers(workers)
 
     def can_place(self, flight: Flight) -> bool:
         return bool(_able_to_finish(flight, self._ready_workers()))
 
     def start(self, flight: Flight, context: WorkerRecord | None = None, may_skip_context: bool = True) -> None:
         """Has the prompt computed, on `context` if that is ready. A flight that has tokens goes on from them."""
-        flight.prompt.hash_for(self._block_sizes)
         if self.suspects.is_on_last_try(flight) and self.can_place(flight):
             flight.stage, flight.idle_since = Stage.UNPLACED, None
             self.suspects.line_up(flight)
@@ -61,8 +58,11 @@ class Placer:
 
     def reserve_ahead(self, flight: Flight) -> None:
         """Only once the context worker has its blocks, so that neither pool can be waiting for the other."""
-        if flight.context and flight.generation and self._links.is_up(flight.context, flight.generation):
-            self._send(flight.generation, Reserve(flight.key, flight.task, flight.context.name))
+        if flight.stage is Stage.CONTEXT and flight.context and flight.generation:
+            if self._links.is_up(flight.context, flight.generation):
+                self._send(flight.generation, Reserve(flight.key, flight.task, flight.context.name))
+            elif self._links.is_coming(flight.context, flight.generation):
+                self._unreserved[flight.key.global_id] = flight
 
     def revise_load(self, flight: Flight, worker: WorkerRecord, note: Note) -> None:
         if worker is flight.context and isinstance(note, Admitted | Prefilled):
@@ -83,12 +83,12 @@ class Placer:
         if not able:
             self.restart(flight)
             return
+        flight.prompt.hash_for(self._block_sizes)
         if generation is None or generation not in able:
             generation = self.generation_pool.pick(able, flight.prompt, self._links.near(context))
         flight.generation = generation
         generation.take_on(flight.key.global_id, flight.prompt, computes=False)
-        if generation is not context and generation.role is context.role is Role.MIXED:
-            self._links.want(context, generation)
+        self._links.want(context, generation, flight.key.global_id)
         self.hand_over(flight)
 
     def hand_over(self, flight: Flight) -> None:
@@ -110,6 +110,7 @@ class Placer:
         assert flight.generation
         flight.is_generating = True
         flight.generation.outlook.settle(flight.key.global_id)
+        self._release_link(flight)
         self.release_hold(flight)
 
     def stop_sequence(self, flight: Flight, sequence_index: int) -> None:
@@ -125,6 +126,8 @@ class Placer:
     def withdraw(self, flight: Flight, has_finished: bool = False) -> None:
         """Takes a flight off its workers. The one that finished it has let go already."""
         self._waiting.pop(flight.key.global_id, None)
+        self._unreserved.pop(flight.key.global_id, None)
+        self._release_link(flight)
         self.suspects.discard(flight)
         for worker in flight.workers:
             worker.let_go(flight.key.global_id)
@@ -136,6 +139,9 @@ class Placer:
 
     def retry_waiting(self) -> None:
         """For when a worker, a link or the time has changed."""
+        unreserved, self._unreserved = self._unreserved, {}
+        for flight in unreserved.values():
+            self.reserve_ahead(flight)
         waiting, self._waiting = self._waiting, {}
         for flight in waiting.values():
             if flight.stage is Stage.AWAITING_LINK:
@@ -171,6 +177,7 @@ class Placer:
             self._waiting[flight.key.global_id] = flight
             return
         self.suspects.on_start(flight)
+        flight.prompt.hash_for(self._block_sizes)
         context, generation = self._choose_workers(flight, ready, able, context, may_skip_context)
         flight.context, flight.generation = context, generation
         flight.idle_since, flight.is_generating = None, False
@@ -183,7 +190,13 @@ class Placer:
             flight.stage, flight.may_be_held = Stage.CONTEXT, True
             # Once the answer has begun, only the KV is wanted, and cached blocks will do.
             task = replace(flight.task, output=None) if flight.answer.has_begun else flight.task
-            self._send(context, Prefill(flight.key, task, flight.generation.name if flight.generation else None))
+            self._send(context, Prefill(flight.key, task, generation.name if generation else None))
+            if generation:
+                self._links.want(context, generation, flight.key.global_id)
+
+    def _release_link(self, flight: Flight) -> None:
+        if flight.context and flight.generation:
+            self._links.release(flight.context, flight.generation, flight.key.global_id)
 
     def _ready_workers(self) -> list[WorkerRecord]:
         ready = State.READY  # an enum's member is slow to look up

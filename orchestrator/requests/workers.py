@@ -15,14 +15,14 @@ class State(StrEnum):
     READY = "ready"
     DRAINING = "draining"  # alive, but given nothing new
     DEAD = "dead"
-    STARTING = "starting"  # a replacement is loading
+    STARTING = "starting"  # a replacement or a new worker is loading
 
 
 @dataclass(eq=False)
 class WorkerRecord:
     name: str
     role: Role
-    process: Started = field(default_factory=lambda: Started(pid=0, node="", max_seq_len=sys.maxsize, kv_format=""))
+    process: Started = field(default_factory=lambda: Started(max_seq_len=sys.maxsize))
     state: State = State.READY
     stats: WorkerStats = field(init=False)
     outlook: Outlook = field(init=False)
@@ -50,12 +50,12 @@ class WorkerRecord:
         return self.state is State.DRAINING and not self.requests and not self.stats.kv_blocks.in_use
 
     def status(self) -> dict[str, Any]:
+        ranks = [{"pid": each.pid if self.is_alive else 0, "node": each.node} for each in self.process.ranks]
         return {
             "name": self.name,
             "role": self.role.value,
             "state": "drained" if self.is_drained else self.state.value,
-            "pid": self.process.pid if self.is_alive else 0,
-            "node": self.process.node,
+            **ranks[0],
             "requests": len(self.requests),
             "kv_blocks": asdict(self.stats.kv_blocks),
             "host_blocks": asdict(self.stats.host_blocks),
@@ -64,4 +64,5 @@ class WorkerRecord:
             "prefill_tokens": self.stats.prefill_tokens,
             "restarts": self.restarts,
             "last_death": self.last_death,
+            "ranks": ranks,
         }

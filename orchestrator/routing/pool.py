@@ -10,9 +10,11 @@ from orchestrator.routing.routers import Router
 
 
 class Pool:
-    def __init__(self, phase: Role, workers: Sequence[WorkerRecord], router: Router) -> None:
-        self._workers = [worker for role in (phase, Role.MIXED) for worker in workers if worker.role is role]
+    def __init__(self, phase: Role, router: Router) -> None:
         self._phase, self._router = phase, router
+
+    def set_workers(self, workers: Sequence[WorkerRecord]) -> None:
+        self._workers = [worker for role in (self._phase, Role.MIXED) for worker in workers if worker.role is role]
 
     def index_of(self, worker: WorkerRecord | None) -> int | None:
         return self._workers.index(worker) if worker in self._workers else None

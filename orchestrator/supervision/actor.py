@@ -1,30 +1,46 @@
-"""A worker as a Ray actor."""
+"""A rank of a worker as a Ray actor."""
 
+from dataclasses import replace
 from typing import Any
 
 import ray
 
 from orchestrator.garbage import lighter_collections
-from orchestrator.supervision.wire import Invitation
 from orchestrator.supervision.worker_end import WorkerEnd
-from worker_process.worker import Worker, WorkerSettings
+from orchestrator.weight_files import HubSnapshot, find_weights
+from worker_process.doorway import Invitation
+from worker_process.ranks.follower import follow
+from worker_process.ranks.rank import Rank
+from worker_process.settings import WorkerSettings
+from worker_process.worker import Worker
 
 
-class WorkerActor:
-    def __init__(self, settings: WorkerSettings) -> None:
-        self._name, self._node = settings.name, ray.util.get_node_ip_address()
-        self._worker = Worker(settings, self._node)
+class RankActor:
+    def __init__(self, settings: WorkerSettings, rank: int) -> None:
+        self._settings, self._rank, self._node = settings, rank, ray.util.get_node_ip_address()
 
     def __repr__(self) -> str:
-        return self._name  # Ray puts this before each line that the worker logs
+        return self._settings.name_of(self._rank)  # Ray puts this before each line that the process logs
 
-    def call(self, method: str, *arguments: Any) -> Any:
+    def prepare(self, snapshot: HubSnapshot | None) -> None:
+        if folder := (engine := self._settings.engine).checkpoint:
+            engine = replace(engine, checkpoint=find_weights(folder, snapshot, self._node))
+            self._settings = replace(self._settings, engine=engine)
+        if self._rank == 0:
+            self._worker = Worker(self._settings, self._node)
+
+    def follow(self, invitation: Invitation) -> None:
+        """All that the other ranks do. The methods below are the leader's."""
         with lighter_collections():
-            return getattr(self._worker, method)(*arguments)
+            follow(Rank(self._settings, self._rank, self._node), self._rank, invitation)
 
     def listen(self) -> Invitation:
         self._end = WorkerEnd(self._node)
         return self._end.invitation
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        with lighter_collections():
+            return getattr(self._worker, method)(*arguments)
 
     def serve(self) -> None:
         """Lasts as long as the worker does, so its error tells the orchestrator what happened."""

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from baton.messages import Command, Report
 from orchestrator.supervision import wire
+from worker_process.doorway import Invitation
 
 _CONNECT_TIMEOUT_S = 30.0
 _READ_BYTES = 1 << 18
@@ -22,7 +23,7 @@ class OrchestratorEnd(asyncio.BufferedProtocol):
         self._closed = asyncio.Event()
         self._handler_error: Exception | None = None
 
-    async def connect(self, invitation: wire.Invitation) -> None:
+    async def connect(self, invitation: Invitation) -> None:
         async with asyncio.timeout(_CONNECT_TIMEOUT_S):
             loop = asyncio.get_running_loop()
             self._transport, _ = await loop.create_connection(lambda: self, invitation.host, invitation.port)

@@ -1,9 +1,11 @@
-"""Divides a Ray cluster's resources among the workers, or says what is missing."""
+"""Divides a Ray cluster's resources among the workers' ranks, or says what is missing."""
 
 import logging
 import math
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
+from baton.config import WorkerConfig
 from baton.errors import ConfigError
 from orchestrator.supervision.settings import Hardware
 
@@ -11,13 +13,35 @@ log = logging.getLogger("baton")
 
 Resources = Mapping[str, float]  # as Ray names them: CPU, GPU, memory
 
-PROCESS_BYTES = 400 << 20  # a worker's libraries and kernels
+PROCESS_BYTES = 400 << 20  # a rank's libraries and kernels
 _GIB = 1 << 30
+_ACCELERATOR = "accelerator_type:"
+_TOKEN_AMOUNT = 0.001  # of a resource that only marks a node
 
 
-def choose_device(asked: str, nodes: Sequence[Resources], why_no_nccl: str | None) -> str:
-    has_gpu = any(node.get("GPU") for node in nodes)
-    if asked == "cuda" and not has_gpu:
+class Supply(NamedTuple):
+    """What a Ray cluster has."""
+
+    nodes: Sequence[Resources]
+    free: Resources
+    may_grow: bool = False  # an autoscaler or an operator starts its nodes
+
+
+class Claim(NamedTuple):
+    """A worker's placement group."""
+
+    bundles: list[dict[str, float]]
+    ranks_per_bundle: int
+    strategy: str
+    gpus: float  # of each rank
+
+    def without_cpus(self) -> "Claim":
+        return self._replace(bundles=[{name: n for name, n in each.items() if name != "CPU"} for each in self.bundles])
+
+
+def choose_device(asked: str, supply: Supply, why_no_nccl: str | None) -> str:
+    has_gpu = any(node.get("GPU") for node in supply.nodes)
+    if asked == "cuda" and not (has_gpu or supply.may_grow):
         raise ConfigError("device is cuda, but Ray finds no GPU")
     if asked == "auto" and has_gpu and why_no_nccl:
         log.warning("There is a GPU, but %s, so Baton runs on the CPU", why_no_nccl)
@@ -26,28 +50,76 @@ def choose_device(asked: str, nodes: Sequence[Resources], why_no_nccl: str | Non
     return asked
 
 
-def share_out(
-    device: str, num_workers: int, weight_bytes: int, nodes: Sequence[Resources], free: Resources
-) -> Hardware:
-    if device == "cuda":
-        return Hardware(device, cpus=0, gpus=_largest_share("GPU", num_workers, nodes, free, most=1))
-    needed = weight_bytes + PROCESS_BYTES
-    fitting = sum(int(node.get("memory", 0) // needed) for node in nodes)
-    if fitting < num_workers:
-        memory = sum(node.get("memory", 0) for node in nodes)
+def share_out(device: str, workers: Sequence[WorkerConfig], supply: Supply) -> Hardware:
+    num_ranks = sum(worker.num_ranks for worker in workers)
+    if device == "cpu":
+        most = max(int(node.get("CPU", 0)) for node in supply.nodes)
+        return Hardware(device, cpus=_largest_share("CPU", num_ranks, supply, most))
+    is_particular = any(each.accelerator_type or each.resources for each in workers)
+    awaits_nodes = supply.may_grow and num_ranks > len(workers)
+    # Ranks that share a GPU talk over loopback, so all of them must be on one node.
+    if is_particular or awaits_nodes or sum(bool(node.get("GPU")) for node in supply.nodes) != 1:
+        return Hardware(device, cpus=0, gpus=1)
+    if 0 < (share := _largest_share("GPU", num_ranks, supply, most=1)) < 1:
+        log.warning("%d ranks share the %g free GPUs", num_ranks, supply.free["GPU"])
+    return Hardware(device, cpus=0, gpus=share or 1)
+
+
+def require_memory(rank_bytes: Sequence[int], free_bytes: int) -> None:
+    """For CPU ranks on one machine."""
+    if (needed := sum(rank_bytes) + len(rank_bytes) * PROCESS_BYTES) > free_bytes:
         raise ConfigError(
-            f"the cluster does not fit: each of its {num_workers} workers needs {needed / _GIB:.1f} GiB of memory "
-            f"before its KV pool, and the {memory / _GIB:.1f} GiB here hold {fitting}"
+            f"the cluster does not fit: {len(rank_bytes)} worker processes need {needed / _GIB:.1f} GiB of memory "
+            f"before their KV pools, and {free_bytes / _GIB:.1f} GiB are free"
         )
-    most = max(int(node.get("CPU", 0)) for node in nodes)
-    return Hardware(device, cpus=_largest_share("CPU", num_workers, nodes, free, most))
 
 
-def _largest_share(resource: str, num_workers: int, nodes: Sequence[Resources], free: Resources, most: int) -> float:
-    """Whole units if every worker can have some, else an equal fraction of one."""
+def claim_of(worker: WorkerConfig, cpus: float, gpus: float, memory: int) -> Claim:
+    """From what each rank gets. A stage is one bundle, so its ranks share a node."""
+    each = {"CPU": cpus, "GPU": gpus, "memory": memory, **worker.resources}
+    if worker.accelerator_type:
+        each[_ACCELERATOR + worker.accelerator_type] = _TOKEN_AMOUNT
+    shares_gpu = 0 < gpus < 1  # Ray cannot put parts of several GPUs in one bundle
+    size = 1 if shares_gpu else worker.tensor_parallel_size
+    bundle = {name: amount * size for name, amount in each.items() if amount}
+    if bundle.get("CPU", 0) > 1:
+        bundle["CPU"] = math.floor(bundle["CPU"])
+    return Claim([bundle] * (worker.num_ranks // size), size, "STRICT_PACK" if shares_gpu else "PACK", gpus)
+
+
+def what_is_missing(claim: Claim, free_by_node: Sequence[Resources]) -> str:
+    [bundle, *others] = claim.bundles
+    wanted = {name: amount for name, amount in bundle.items() if name != "memory" or amount >= PROCESS_BYTES}
+
+    def count_places(node: Resources) -> int:
+        return min((int(node.get(name, 0) / amount + 1e-9) for name, amount in wanted.items()), default=0)
+
+    def shortfall(node: Resources) -> dict[str, float]:
+        left = {name: node.get(name, 0) - count_places(node) * amount for name, amount in wanted.items()}
+        return {name: amount for name, amount in left.items() if amount < wanted[name] - 1e-9}
+
+    needs = (f"{len(claim.bundles)} times " if others else "") + ", ".join(_described(*each) for each in wanted.items())
+    nearest = min(map(shortfall, free_by_node), key=lambda short: (len(short), -sum(short.values())), default={})
+    room = f"there is room for {sum(map(count_places, free_by_node))}, and then " if others else ""
+    has = [f"only {_described(name, n)} free" if n > 1e-9 else f"no {_noun(name)}" for name, n in nearest.items()]
+    return f"{needs} on one node" + (f"; {room}the nearest node has {' and '.join(has)}" if has else "")
+
+
+def _described(resource: str, amount: float) -> str:
+    if resource.startswith(_ACCELERATOR):
+        return _noun(resource)
+    return f"{amount / _GIB:.1f} GiB of memory" if resource == "memory" else f"{amount:g} {resource}"
+
+
+def _noun(resource: str) -> str:
+    return resource.replace(_ACCELERATOR, "accelerator type ")
+
+
+def _largest_share(resource: str, num_ranks: int, supply: Supply, most: int) -> float:
+    """Whole units if every rank can have some, else an equal fraction of one, or none."""
     fractions = (math.floor(1000 / sharers) / 1000 for sharers in range(2, 1001))
     for share in (*range(most, 0, -1), *fractions):
-        places = sum(int(node.get(resource, 0) / share + 1e-9) for node in nodes)
-        if places >= num_workers and share * num_workers <= free.get(resource, 0) + 1e-9:
+        places = sum(int(node.get(resource, 0) / share + 1e-9) for node in supply.nodes)
+        if places >= num_ranks and share * num_ranks <= supply.free.get(resource, 0) + 1e-9:
             return share
-    raise ConfigError(f"the cluster does not fit: Ray has no free {resource} for its {num_workers} workers")
+    return 0

@@ -1,31 +1,33 @@
-"""One worker process on Ray: making it, calling it, connecting to it and noticing its death."""
+"""One worker on Ray: making its ranks, calling it, connecting to it and noticing its death."""
 
 import asyncio
-import importlib.util
 import logging
+import threading
 from collections.abc import Awaitable, Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-import psutil
 import ray
-import torch
-from ray._private.utils import get_num_cpus
+from ray.util.placement_group import PlacementGroup
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from baton.config import ClusterConfig
 from baton.errors import BatonError, ConfigError, UnavailableError
 from baton.messages import Command, Report
 from orchestrator.addresses import join_address
-from orchestrator.supervision import placement
-from orchestrator.supervision.actor import WorkerActor
+from orchestrator.supervision.actor import RankActor
 from orchestrator.supervision.orchestrator_end import OrchestratorEnd
-from orchestrator.supervision.settings import Hardware
-from worker_process.worker import WorkerSettings
+from orchestrator.supervision.placement import Claim
+from orchestrator.supervision.ray_supply import reserve
+from orchestrator.weight_files import HubSnapshot
+from worker_process.ranks.team import LOADING_SILENCE_S
+from worker_process.settings import WorkerSettings
 
 log = logging.getLogger("baton")
 
-_PLACEMENT_TIMEOUT_S = 180.0
+_BEGIN_TIMEOUT_S = 180.0
 _START_CALL_TIMEOUT_S = 3600.0
-_LOADING_SILENCE_S = 60.0  # compiling and loading can hold the GIL for far longer than a step does
+_DOWNLOAD_TIMEOUT_S = 6 * 3600.0
+_END_TIMEOUT_S = 5.0
 _WATCH_INTERVAL_S = 0.25
 _RAY_CHECK_INTERVAL_S = 5.0
 _WAIT_FOR_CAUSE_S = 1.0
@@ -35,38 +37,32 @@ class RayLostError(UnavailableError):
     """Trying again cannot help."""
 
 
-def find_hardware(config: ClusterConfig, weight_bytes: int, embedded: bool) -> Hardware:
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    free = ray.available_resources()
-    if embedded:  # it was told of no cores, and its figure for memory is from when it started
-        free = nodes[0] = nodes[0] | {"CPU": get_num_cpus(), "memory": psutil.virtual_memory().available}
-    why_no_nccl = None
-    if importlib.util.find_spec("cupy") is None:
-        why_no_nccl = "cupy is not installed (the cuda12 or cuda13 extra)"
-    elif torch.version.cuda is None:
-        why_no_nccl = "this build of torch has no CUDA"
-    device = placement.choose_device(config.device, nodes, why_no_nccl)
-    return placement.share_out(device, len(config.workers()), weight_bytes, nodes, free)
-
-
 class RayWorker:
-    def __init__(self, settings: WorkerSettings, hardware: Hardware, embedded: bool, timeout_s: float) -> None:
-        actor_class: Any = ray.remote(WorkerActor)
-        # With no max_concurrency, `serve` occupies Ray's main thread, which would otherwise take the GIL every 10 ms.
-        options = {"num_cpus": 0 if embedded else hardware.cpus, "num_gpus": hardware.gpus, "enable_task_events": False}
-        self._actor = actor_class.options(**options).remote(settings)
-        self._name, self._timeout_s = settings.name, timeout_s
+    """A placement group with an actor for each rank. Only the leader is spoken to, and it ends if any other does."""
+
+    def __init__(
+        self, settings: WorkerSettings, claim: Claim, snapshot: HubSnapshot | None, placement_timeout_s: float
+    ) -> None:
+        self._settings, self._claim, self._snapshot = settings, claim, snapshot
+        self._name, self._placement_timeout_s = settings.name, placement_timeout_s
         self._end = OrchestratorEnd()
+        self._group: PlacementGroup | None = None
+        self._actors: list[Any] = []
+        # For calls that wait for Ray's control server, which the other workers can serve without.
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="placement")
+        self._is_killed = threading.Event()
+        self._removal: Future[None] | None = None
 
     async def connect(self) -> None:
         """Directly, because a Ray call or a streamed item costs about a millisecond."""
         try:
-            async with asyncio.timeout(_PLACEMENT_TIMEOUT_S):
-                invitation = await _first_of(self._actor.listen.remote(), _notice_loss_of_ray())
+            await _first_of(asyncio.wrap_future(self._thread.submit(self._create)), _notice_loss_of_ray())
+            async with asyncio.timeout(_BEGIN_TIMEOUT_S):
+                begun = asyncio.gather(*(actor.__ray_ready__.remote() for actor in self._actors))
+                await _first_of(begun, _notice_loss_of_ray())
+                invitation = await self._actors[0].listen.remote()
         except TimeoutError:
-            raise ConfigError(
-                f"{self._name} did not begin in {_PLACEMENT_TIMEOUT_S:g} s: Ray has no place for it, or it froze"
-            ) from None
+            raise ConfigError(f"{self._name} has its place, but did not begin in {_BEGIN_TIMEOUT_S:g} s") from None
         except ray.exceptions.RayError as error:
             raise UnavailableError(f"{self._name} could not start: {error}") from error
         try:
@@ -74,24 +70,23 @@ class RayWorker:
         except OSError as error:
             place = join_address(invitation.host, invitation.port)
             raise UnavailableError(f"cannot connect to {self._name} at {place}: {error!r}") from error
+        preparing = asyncio.gather(*(actor.prepare.remote(self._snapshot) for actor in self._actors))
+        await self._during_start("finding its weights", preparing, _DOWNLOAD_TIMEOUT_S)
+        if followers := self._actors[1:]:
+            invitation = await self.call("invite_followers")
+            self._following = [actor.follow.remote(invitation) for actor in followers]
 
     async def call(self, method: str, *arguments: Any) -> Any:
         """For start-up."""
-        silence = self._notice_silence(max(self._timeout_s, _LOADING_SILENCE_S))
-        try:
-            async with asyncio.timeout(_START_CALL_TIMEOUT_S):
-                return await _first_of(self._actor.call.remote(method, *arguments), silence)
-        except (ray.exceptions.RayError, TimeoutError) as error:
-            if isinstance(cause := getattr(error, "cause", None), BatonError):
-                raise type(cause)(f"{self._name}: {cause}") from None
-            raise UnavailableError(f"{self._name} could not start: {method} failed: {_described(error)}") from error
+        return await self._during_start(method, self._actors[0].call.remote(method, *arguments), _START_CALL_TIMEOUT_S)
 
     async def serve(self, on_report: Callable[[Report], None]) -> str:
         """Returns once the worker must count as dead, with the first sign of that. No report follows."""
         self._end.on_report = on_report
-        self._serving = self._actor.serve.remote()
+        self._serving = self._actors[0].serve.remote()
+        silence = self._notice_silence(self._settings.silence_timeout_s)
         try:
-            await _first_of(self._serving, self._end.wait_closed(), self._notice_silence(self._timeout_s))
+            await _first_of(self._serving, self._end.wait_closed(), silence)
         except Exception as error:
             if not isinstance(error, ray.exceptions.RayError | TimeoutError):
                 log.error("The orchestrator could not handle a report, and gives %s up", self._name, exc_info=error)
@@ -116,8 +111,41 @@ class RayWorker:
         self._end.send(commands)
 
     def kill(self) -> None:
-        ray.kill(self._actor)
         self._end.close()
+        self._is_killed.set()
+        if self._removal is None:
+            self._removal = self._thread.submit(self._remove)
+            self._thread.shutdown(wait=False)
+
+    async def wait_until_gone(self) -> None:
+        """After `kill`."""
+        assert self._removal
+        await asyncio.wait([asyncio.wrap_future(self._removal)], timeout=_END_TIMEOUT_S)
+
+    def _create(self) -> None:
+        claim, actor_class = self._claim, ray.remote(RankActor)
+        self._group = reserve(self._name, claim, self._placement_timeout_s, self._is_killed)
+        for rank in range(len(self._settings.shards)):
+            place = PlacementGroupSchedulingStrategy(self._group, rank // claim.ranks_per_bundle)
+            # With no max_concurrency, a call occupies Ray's main thread, which otherwise takes the GIL every 10 ms.
+            options = {"num_cpus": 0, "num_gpus": claim.gpus, "enable_task_events": False, "scheduling_strategy": place}
+            self._actors.append(actor_class.options(**options).remote(self._settings, rank))
+
+    def _remove(self) -> None:
+        for actor in self._actors:
+            ray.kill(actor)
+        if self._group:
+            ray.util.remove_placement_group(self._group)
+
+    async def _during_start(self, what: str, job: Awaitable[Any], timeout_s: float) -> Any:
+        silence = self._notice_silence(max(self._settings.silence_timeout_s, LOADING_SILENCE_S))
+        try:
+            async with asyncio.timeout(timeout_s):
+                return await _first_of(job, silence)
+        except (ray.exceptions.RayError, TimeoutError) as error:
+            if isinstance(cause := getattr(error, "cause", None), BatonError):
+                raise type(cause)(f"{self._name}: {cause}") from None
+            raise UnavailableError(f"{self._name} could not start: {what} failed: {_described(error)}") from error
 
     async def _notice_silence(self, limit_s: float) -> None:
         # Counted in ticks, so that time which the orchestrator itself spent suspended is not held against a worker.
@@ -154,4 +182,4 @@ def _described(error: BaseException) -> str:
     if isinstance(error, ray.exceptions.RayActorError):
         return "its process ended"
     cause = getattr(error, "cause", None) or error
-    return str(cause) if isinstance(cause, TimeoutError | ConnectionError) and str(cause) else repr(cause)
+    return str(cause) if isinstance(cause, TimeoutError | ConnectionError | BatonError) and str(cause) else repr(cause)

@@ -1,6 +1,7 @@
 """Each worker's settings, with the defaults that depend on the model and the device filled in."""
 
 import logging
+from collections import Counter
 from dataclasses import dataclass, replace
 from itertools import permutations
 from pathlib import Path
@@ -8,52 +9,58 @@ from pathlib import Path
 from baton.config import ClusterConfig, WorkerConfig
 from baton.errors import ConfigError
 from model_engine.engine import EngineSettings
+from model_engine.models.sharding import Shard, require_divisible
 from model_engine.models.spec import ModelSpec
 from model_engine.sampling.grammar import Vocabulary
-from worker_process.worker import WorkerSettings
+from orchestrator.routing.partners import partners
+from worker_process.settings import WorkerSettings
 
 log = logging.getLogger("baton")
 
 _STEP_TOKENS = {"cpu": 256, "cuda": 8192}
 _STAGING_BYTES = {"cpu": 16 << 20, "cuda": 128 << 20}
+_COMMUNICATOR_BYTES = {"cpu": 0, "cuda": 100 << 20}
 _CPU_POOL_TOKENS = 16384
 _DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 
 
 @dataclass(frozen=True)
 class Hardware:
-    """What each worker is given."""
+    """What each rank is given."""
 
     device: str
     cpus: float
     gpus: float = 0
 
 
-def weight_bytes(config: ClusterConfig, spec: ModelSpec) -> int:
-    """Of the worker with the widest dtype."""
-    return spec.num_parameters * max(_DTYPE_BYTES[_dtype(worker, spec)] for _, _, worker in config.workers())
+def rank_bytes(worker: WorkerConfig, spec: ModelSpec) -> list[int]:
+    """Of each rank's weights."""
+    shards = Shard(worker.tensor_parallel_size, worker.pipeline_parallel_size).with_peers()
+    return [shard.num_parameters(spec) * _DTYPE_BYTES[_dtype(worker, spec)] for shard in shards]
 
 
-def require_compatible_links(config: ClusterConfig, spec: ModelSpec) -> None:
-    for (name, role, worker), (peer_name, peer_role, peer) in permutations(config.workers(), 2):
-        for setting, own, other in (
-            ("dtype", _dtype(worker, spec), _dtype(peer, spec)),
-            ("tokens_per_block", worker.kv_cache_config.tokens_per_block, peer.kv_cache_config.tokens_per_block),
-        ):
-            if own != other and role.sends_to(peer_role):
-                raise ConfigError(
-                    f"{setting} is {own} on {name} but {other} on {peer_name}; KV moves between them as it is"
-                )
+def require_runnable(config: ClusterConfig, spec: ModelSpec) -> None:
+    for name, _, worker in config.workers():
+        try:
+            require_divisible(spec, worker.tensor_parallel_size, worker.pipeline_parallel_size)
+        except ConfigError as error:
+            raise ConfigError(f"{name}: {error}") from None
+    kinds = {(role, _dtype(worker, spec)): name for name, role, worker in reversed(config.workers())}
+    for ((role, own), name), ((peer_role, other), peer_name) in permutations(kinds.items(), 2):
+        if own != other and role.sends_to(peer_role):
+            raise ConfigError(f"dtype is {own} on {name} but {other} on {peer_name}; KV moves between them as it is")
 
 
 def worker_settings(
     config: ClusterConfig, spec: ModelSpec, folder: Path, hardware: Hardware, vocabulary: Vocabulary | None = None
 ) -> list[WorkerSettings]:
-    settings = []
+    settings, link_bytes = [], _link_bytes(config, hardware.device)
     for name, role, worker in config.workers():
         max_seq_len = min(worker.max_seq_len or spec.max_seq_len, spec.max_seq_len)
         if worker.max_seq_len and worker.max_seq_len > max_seq_len:
             log.warning("%s: max_seq_len is %d, but the model's limit is %d", name, worker.max_seq_len, max_seq_len)
+        if worker.nccl_env and hardware.device == "cpu":
+            log.warning("%s: nccl_env has no effect on the CPU, where KV moves over gloo", name)
         kv_cache = worker.kv_cache_config
         if hardware.device == "cpu" and kv_cache.max_tokens is None:
             one_sequence = max_seq_len + kv_cache.tokens_per_block - 1 if worker.max_seq_len else 0
@@ -61,7 +68,7 @@ def worker_settings(
         engine = EngineSettings(
             spec=spec,
             checkpoint=None if config.load_format == "dummy" else folder,
-            device="cpu" if hardware.device == "cpu" else "cuda:0",  # Ray shows a worker only its own GPU
+            device="cpu" if hardware.device == "cpu" else "cuda:0",  # Ray shows a rank only its own GPU
             dtype=_dtype(worker, spec),
             deterministic=hardware.device == "cpu" if config.deterministic is None else config.deterministic,
             threads=worker.threads or max(1, int(hardware.cpus)),
@@ -78,16 +85,31 @@ def worker_settings(
                 name=name,
                 role=role,
                 engine=engine,
+                tensor_size=worker.tensor_parallel_size,
+                num_stages=worker.pipeline_parallel_size,
                 max_seq_len=max_seq_len,
                 shares_gpu=0 < hardware.gpus < 1,
+                nccl_env={variable: str(value) for variable, value in worker.nccl_env.items()},
                 staging_bytes=_STAGING_BYTES[hardware.device],
+                link_bytes=link_bytes[name],
                 lease_s=config.lease_seconds,
                 transfer_timeout_s=config.transfer_timeout_seconds,
                 step_timeout_s=config.step_timeout_seconds,
+                silence_timeout_s=config.worker_timeout_seconds,
                 times_steps=config.enable_metrics,
             )
         )
     return settings
+
+
+def _link_bytes(config: ClusterConfig, device: str) -> Counter[str]:
+    """For a rank of each worker: staging for each of its partners, and a communicator for each of their routes."""
+    workers = [((name, worker.num_ranks), role) for name, role, worker in config.workers()]
+    link_bytes: Counter[str] = Counter()
+    for pair in partners(workers, config.max_links):
+        for (name, own_ranks), (_, other_ranks) in (pair, pair[::-1]):
+            link_bytes[name] += _STAGING_BYTES[device] + -(-other_ranks // own_ranks) * _COMMUNICATOR_BYTES[device]
+    return link_bytes
 
 
 def _dtype(worker: WorkerConfig, spec: ModelSpec) -> str:

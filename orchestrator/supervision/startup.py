@@ -4,59 +4,76 @@ import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Sequence
-from itertools import permutations
-from typing import Any
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from typing import Any, TypeVar
 
 from baton.errors import ConfigError
-from baton.messages import LinkName, Started
-from worker_process.worker import WorkerSettings
+from baton.messages import Started
+from worker_process.ranks.rank import Room
+from worker_process.settings import WorkerSettings
 
 log = logging.getLogger("baton")
 
+T = TypeVar("T")
 Call = Callable[..., Awaitable[Any]]  # (worker name, method, *arguments)
 
 _PROGRESS_INTERVAL_S = 15.0
 
 
-async def start_workers(workers: Sequence[WorkerSettings], call: Call) -> list[Started]:
-    await asyncio.gather(*(_load(worker.name, call) for worker in workers))
+async def start_workers(workers: Sequence[WorkerSettings], call: Call, serving: Started | None = None) -> list[Started]:
+    """They must have the same weights as each other, and as a worker that is `serving` already."""
+    fingerprints = await all_or_none(_load(worker.name, call) for worker in workers)
+    for worker, weights in zip(workers, fingerprints, strict=True):
+        expected = ("the cluster", serving.kv_format.weights) if serving else (workers[0].name, fingerprints[0])
+        _require_same_weights(worker.name, weights, *expected)
 
-    # One at a time, in one order, so that no two workers can each be waiting for a third.
-    for sender, receiver in permutations(workers, 2):
-        if sender.role.sends_to(receiver.role):
-            link, address = LinkName(sender.name, receiver.name, epoch=0), await call(sender.name, "open_link")
-            await asyncio.gather(*(call(end.name, "connect_link", link, address) for end in (sender, receiver)))
-
-    # Everyone measures before anyone allocates, and then the workers on a device divide what is left.
-    memories = await asyncio.gather(*(call(worker.name, "free_memory") for worker in workers))
-    await _require_host_tiers_to_fit(workers, [device.rpartition("/")[0] for device, _ in memories], call)
-    sharers = Counter(device for device, _ in memories)
-    shares = [free_bytes // sharers[device] for device, free_bytes in memories]
-    return await asyncio.gather(
-        *(call(worker.name, "start", share) for worker, share in zip(workers, shares, strict=True))
-    )
+    # Everyone measures before anyone allocates, and then the ranks on a device divide what is left.
+    rooms: list[list[Room]] = await all_or_none(call(worker.name, "rooms") for worker in workers)
+    _require_host_tiers_to_fit(workers, rooms)
+    sharers = Counter((room.node, room.device) for own in rooms for room in own)
+    shares = [tuple(room.free_bytes // sharers[room.node, room.device] for room in own) for own in rooms]
+    return await all_or_none(call(worker.name, "start", own) for worker, own in zip(workers, shares, strict=True))
 
 
 async def start_replacement(name: str, first: Started, call: Call) -> Started:
-    """It gets the first one's share of memory, so that the cluster's limits stay. Its links are made as it serves."""
-    await _load(name, call)
-    return await call(name, "start", first.memory_share)
+    """It gets the first one's shares of memory, so that the cluster's limits stay."""
+    _require_same_weights(name, await _load(name, call), "the cluster", first.kv_format.weights)
+    return await call(name, "start", first.memory_shares)
 
 
-async def _require_host_tiers_to_fit(workers: Sequence[WorkerSettings], nodes: list[str], call: Call) -> None:
+async def all_or_none(jobs: Iterable[Awaitable[T]]) -> list[T]:
+    """The first failure calls the others off."""
+    tasks = [asyncio.ensure_future(job) for job in jobs]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+def _require_same_weights(name: str, weights: str, other: str, expected: str) -> None:
+    if weights != expected:
+        raise ConfigError(
+            f"{name} has other weights than {other} (fingerprints {weights} and {expected}): "
+            "the model's files differ between their nodes, or have changed"
+        )
+
+
+def _require_host_tiers_to_fit(workers: Sequence[WorkerSettings], rooms: list[list[Room]]) -> None:
     wanted: Counter[str] = Counter()
-    for worker, node in zip(workers, nodes, strict=True):
-        wanted[node] += worker.engine.kv_cache.host_cache_size
-    for node, num_bytes in (+wanted).items():
-        if num_bytes > (free_bytes := await call(workers[nodes.index(node)].name, "free_host_memory")):
+    for worker, own in zip(workers, rooms, strict=True):
+        for room in own:
+            wanted[room.node] += worker.engine.kv_cache.host_cache_size // len(own)
+    for room in (room for own in rooms for room in own):
+        if wanted[room.node] > room.free_host_bytes:
             raise ConfigError(
-                f"host_cache_size comes to {num_bytes >> 20} MiB for the workers on {node}, "
-                f"which has {free_bytes >> 20} MiB free"
+                f"host_cache_size comes to {wanted[room.node] >> 20} MiB for the workers on {room.node}, "
+                f"which has {room.free_host_bytes >> 20} MiB free"
             )
 
 
-async def _load(name: str, call: Call) -> None:
+async def _load(name: str, call: Call) -> str:
+    """Gives the fingerprint of its weights."""
     began = time.monotonic()
     loading = asyncio.ensure_future(call(name, "load"))
     try:
@@ -64,7 +81,8 @@ async def _load(name: str, call: Call) -> None:
             log.info(
                 "%s is still loading (%.0f s); a first start also compiles the kernels", name, time.monotonic() - began
             )
-        loading.result()
+        weights = loading.result()
     finally:
         loading.cancel()
     log.info("%s has loaded the model (%.1f s)", name, time.monotonic() - began)
+    return weights

@@ -12,8 +12,8 @@ from baton.messages import Command, Started
 from orchestrator.backoff import Backoff
 from orchestrator.service import Service
 from orchestrator.supervision.ray_worker import RayLostError, RayWorker
-from orchestrator.supervision.startup import start_replacement, start_workers
-from worker_process.worker import WorkerSettings
+from orchestrator.supervision.startup import all_or_none, start_replacement, start_workers
+from worker_process.settings import WorkerSettings
 
 log = logging.getLogger("baton")
 
@@ -21,31 +21,40 @@ log = logging.getLogger("baton")
 class Supervisor:
     """Use it on the event loop only."""
 
-    def __init__(self, settings: Sequence[WorkerSettings], spawn: Callable[[WorkerSettings], RayWorker]) -> None:
-        self._settings, self._spawn = settings, spawn
+    def __init__(self, new_worker: Callable[[WorkerSettings], RayWorker]) -> None:
+        self._new_worker = new_worker
         self._workers: dict[str, RayWorker] = {}
-        self._tasks: list[asyncio.Task[None]] = []
+        self._tasks: dict[str | None, asyncio.Task[None]] = {}  # each worker's, and the clock's
 
-    async def start(self) -> list[Started]:
-        self._workers = {each.name: self._spawn(each) for each in self._settings}
-        await asyncio.gather(*(worker.connect() for worker in self._workers.values()))
-        self._started = await start_workers(self._settings, self._call)
-        return self._started
+    async def start(self, settings: Sequence[WorkerSettings], serving: Started | None = None) -> list[Started]:
+        """If it fails, the caller must `stop` them."""
+        widest_first = sorted(settings, key=lambda each: -each.tensor_size)  # or narrow ones would break up every node
+        self._workers |= {each.name: self._new_worker(each) for each in widest_first}
+        await all_or_none(self._workers[each.name].connect() for each in widest_first)
+        return await start_workers(settings, self._call, serving)
 
-    async def supervise(self, service: Service) -> None:
-        jobs = [self._keep_alive(*each, service) for each in zip(self._settings, self._started, strict=True)]
-        self._tasks = [asyncio.create_task(job) for job in (*jobs, service.keep_time())]
-        for task in self._tasks:
-            task.add_done_callback(partial(_report_crash, service))
+    async def supervise(self, service: Service, settings: Sequence[WorkerSettings], started: Sequence[Started]) -> None:
+        if None not in self._tasks:
+            self._watch(None, service.keep_time(), service)
+        for each, first in zip(settings, started, strict=True):
+            self._watch(each.name, self._keep_alive(each, first, service), service)
 
     def send(self, name: str, commands: list[Command]) -> None:
         self._workers[name].send(commands)
 
-    async def stop(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-        for worker in self._workers.values():
+    async def stop(self, names: Sequence[str] | None = None) -> None:
+        """Those workers, or everything."""
+        for name in list(self._tasks) if names is None else self._tasks.keys() & names:
+            self._tasks.pop(name).cancel()
+        ending = [self._workers.pop(name) for name in list(self._workers) if names is None or name in names]
+        for worker in ending:
             worker.kill()
+        for worker in ending:
+            await worker.wait_until_gone()
+
+    def _watch(self, name: str | None, job: Any, service: Service) -> None:
+        self._tasks[name] = asyncio.create_task(job)
+        self._tasks[name].add_done_callback(partial(_report_crash, service))
 
     async def _call(self, name: str, method: str, *arguments: Any) -> Any:
         return await self._workers[name].call(method, *arguments)
@@ -74,8 +83,8 @@ class Supervisor:
     async def _replace(self, settings: WorkerSettings, first: Started, service: Service) -> str:
         """Gives the reason, if the replacement could not start."""
         service.on_worker_starting(settings.name)
-        # On a thread, because it waits for Ray's control server, which the other workers can serve without.
-        worker = self._workers[settings.name] = await asyncio.to_thread(self._spawn, settings)
+        await self._workers[settings.name].wait_until_gone()  # its place is likely to be the only one
+        worker = self._workers[settings.name] = self._new_worker(settings)
         try:
             await worker.connect()
             service.on_worker_replaced(settings.name, await start_replacement(settings.name, first, self._call))

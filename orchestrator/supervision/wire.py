@@ -3,7 +3,7 @@
 import struct
 from collections.abc import Sequence
 from dataclasses import is_dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from msgspec import Raw, msgpack
 
@@ -21,14 +21,6 @@ _REPORT = msgpack.Decoder(tuple[_Tagged, WorkerStats, list[KvChange] | None, Ite
 _LENGTH = struct.Struct("<Q")
 
 STILL_LOADING = b""  # the heartbeat of a worker that has nothing to report yet
-
-
-class Invitation(NamedTuple):
-    """Where a worker listens, and the bytes that a caller must send first. It travels through Ray."""
-
-    host: str
-    port: int
-    secret: bytes
 
 
 def frame(message: bytes) -> bytes:

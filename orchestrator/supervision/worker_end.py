@@ -1,6 +1,5 @@
 """A worker's end of its connection to the orchestrator."""
 
-import secrets
 import socket
 import threading
 from collections import deque
@@ -10,11 +9,9 @@ from typing import Protocol
 
 from baton.messages import Command
 from orchestrator.supervision import wire
+from worker_process.doorway import Doorway
 from worker_process.loop import HEARTBEAT_S, Publish
 
-_ACCEPT_TIMEOUT_S = 60.0
-_SECRET_TIMEOUT_S = 5.0
-_SECRET_BYTES = 32
 _READ_BYTES = 1 << 16
 
 
@@ -30,9 +27,8 @@ class WorkerEnd:
     """Listens until one caller has shown the secret in `invitation`, and then serves that caller alone."""
 
     def __init__(self, host: str) -> None:
-        self._listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-        self._listener.settimeout(_ACCEPT_TIMEOUT_S)
-        self.invitation = wire.Invitation(host, self._listener.getsockname()[1], secrets.token_bytes(_SECRET_BYTES))
+        self._doorway = Doorway(host)
+        self.invitation = self._doorway.invitation
         self._unsent: deque[memoryview] = deque()
         self._sending = threading.Lock()
         self._has_loaded = threading.Event()
@@ -55,31 +51,13 @@ class WorkerEnd:
     def _greet(self) -> None:
         """Sends heartbeats until the worker serves, so that one that is loading can be told from one that froze."""
         try:
-            with self._listener:
-                self._socket = self._accept()
+            [self._socket] = self._doorway.admit(1)
         except OSError as error:
             self._greeted.set_exception(error)
             return
         while not self._has_loaded.wait(HEARTBEAT_S):
             self._send(wire.STILL_LOADING)
         self._greeted.set_result(None)
-
-    def _accept(self) -> socket.socket:
-        while True:
-            caller = self._listener.accept()[0]
-            if self._shows_secret(caller):
-                caller.settimeout(None)
-                caller.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
-                return caller
-            caller.close()
-
-    def _shows_secret(self, caller: socket.socket) -> bool:
-        caller.settimeout(_SECRET_TIMEOUT_S)
-        shown = b""
-        with suppress(OSError):
-            while len(shown) < _SECRET_BYTES and (data := caller.recv(_SECRET_BYTES - len(shown))):
-                shown += data
-        return secrets.compare_digest(shown, self.invitation.secret)
 
     def _read_commands(self, worker: ServingWorker) -> None:
         frames = wire.FrameReader()

@@ -10,7 +10,7 @@ import pytest
 
 from baton import Request
 from baton.config import SchedulerConfig
-from baton.messages import BeamSettings, BeamStep, Failed, RequestKey, Started, Task
+from baton.messages import BeamSettings, BeamStep, Failed, KvFormat, RequestKey, Started, Task
 from model_engine.capacity import POLICIES
 from model_engine.kv_cache.manager import KvCacheManager
 from model_engine.request import EngineRequest
@@ -149,7 +149,7 @@ class Simulation:
         rng, remote = self.rng, self.rng.random() < 0.3
         width, size = rng.choice([1, 1, 1, 2, 3]), self.cache.tokens_per_block
         length = rng.randint(1, (self.num_blocks - width + 1) * size - 1)
-        room = Started(pid=0, node="", max_seq_len=999, kv_format="", num_blocks=self.num_blocks, tokens_per_block=size)
+        room = Started(max_seq_len=999, kv_format=KvFormat(size), num_blocks=self.num_blocks)
         shared = rng.randint(0, length)
         prompt = [1] * shared + rng.choices([1, 2], k=length - shared)
         max_tokens = rng.randint(1, room.room_after(length, width))

@@ -39,7 +39,8 @@ def new_engine(spec=SPEC, checkpoint=None, dtype="bfloat16", max_num_tokens=2048
         kv_cache=KvCacheConfig(**{"max_tokens": 16384, "enable_block_reuse": False} | kv_cache),
     )
     model = LoadedModel(settings)
-    return model.build_engine(model.free_memory()[1])
+    num_blocks = model.count_blocks(model.free_memory()[1])
+    return model.build_scheduler(num_blocks), model.build_runner(num_blocks)
 
 
 def generate(engine, tasks, **options):

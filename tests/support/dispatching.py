@@ -4,9 +4,22 @@ import sys
 from itertools import count
 
 from baton import load_config
-from baton.messages import Generate, Prefill, Received, Report, RequestKey, Started, Task, Token, WorkerStats
+from baton.messages import (
+    Generate,
+    LinkUp,
+    OpenLink,
+    Prefill,
+    Received,
+    Report,
+    RequestKey,
+    Started,
+    Task,
+    Token,
+    WorkerStats,
+)
 from orchestrator.requests.dispatcher import Dispatcher
 from orchestrator.requests.workers import WorkerRecord
+from orchestrator.routing.partners import partners
 from tests.support.pipeline import new_request
 
 
@@ -15,14 +28,30 @@ def requests(number, prompt=(1, 2), max_tokens=4, **options):
 
 
 class ScriptedCluster(Dispatcher):
-    def __init__(self, settings=None, max_seq_lens=None):
+    """If it `is_linked`, all partners begin with a link of epoch 0."""
+
+    def __init__(self, settings=None, max_seq_lens=None, is_linked=True):
         self.now = 0.0
         config, limits = load_config(settings or {}), max_seq_lens or {}
         records = [
-            WorkerRecord(name, role, Started(pid=1, node="", max_seq_len=limits.get(name, sys.maxsize), kv_format=""))
+            WorkerRecord(name, role, Started(max_seq_len=limits.get(name, sys.maxsize)))
             for name, role, _ in config.workers()
         ]
         super().__init__(config, records, count(1), lambda: self.now)
+        for pair in partners([(each, each.role) for each in records], config.max_links) if is_linked else ():
+            self._links.want(*pair, global_id=0)
+            self._links.release(*pair, global_id=0)
+            self.make_links()
+
+    def make_links(self):
+        """Takes the decisions, and has both ends confirm each link that is asked for. Gives their names."""
+        made = []
+        while opened := [each.link for _, each in self.sent(OpenLink)]:
+            made += opened
+            for link in opened:
+                self.report(link.sender, LinkUp(link))
+                self.report(link.receiver, LinkUp(link))
+        return made
 
     def report(self, worker, *events):
         self.on_report(worker, Report(list(events), WorkerStats()))

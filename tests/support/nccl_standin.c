@@ -18,7 +18,7 @@
 #include <unistd.h>
 
 enum { SUCCESS = 0, SYSTEM_ERROR = 2, INVALID_ARGUMENT = 4, INVALID_USAGE = 5, REMOTE_ERROR = 6 };
-enum { UINT8 = 1 };
+enum { UINT8 = 1, FLOAT32 = 7, SUM = 0 };
 
 typedef union {
     char bytes[128];
@@ -179,6 +179,39 @@ int ncclRecv(void *data, size_t count, int type, int peer, Communicator *comm, S
     return launch(comm, (Operation){.is_send = false, .data = data, .size = count, .stream = stream}, type, peer);
 }
 
+/* Collectives end before they return, since no stream orders the host's own work after them. */
+static int gather(Communicator *comm, const void *part, char *parts, size_t size) {
+    size_t peer_size;
+    if (!enter(comm)) return INVALID_ARGUMENT;
+    if (!exchange(comm->socket, size, &peer_size)) return leave(comm, REMOTE_ERROR);
+    if (peer_size != size) return leave(comm, violation("a collective with unequal sizes"));
+    memmove(parts + comm->rank * size, part, size);
+    for (int rank = 0; rank < 2; rank++)
+        if (!move_bytes(comm->socket, rank == comm->rank, parts + rank * size, size)) return leave(comm, REMOTE_ERROR);
+    return leave(comm, SUCCESS);
+}
+
+int ncclAllGather(const void *part, void *parts, size_t count, int type, Communicator *comm, Stream *stream) {
+    return type == UINT8 && stream ? gather(comm, part, parts, count) : INVALID_ARGUMENT;
+}
+
+int ncclBroadcast(const void *source, void *target, size_t count, int type, int root, Communicator *comm, Stream *stream) {
+    char *both = malloc(2 * count);
+    int result = ncclAllGather(source, both, count, type, comm, stream);
+    memcpy(target, both + root * count, count);
+    free(both);
+    return result;
+}
+
+int ncclAllReduce(const void *part, float *total, size_t count, int type, int how, Communicator *comm, Stream *stream) {
+    if (type != FLOAT32 || how != SUM) return INVALID_ARGUMENT;
+    float *both = malloc(2 * count * sizeof *both);
+    int result = ncclAllGather(part, both, count * sizeof *both, UINT8, comm, stream);
+    for (size_t index = 0; index < count; index++) total[index] = both[index] + both[count + index];
+    free(both);
+    return result;
+}
+
 int ncclGetUniqueId(UniqueId *id) {
     memset(id, 0, sizeof *id);
     id->owner = getpid();
@@ -261,10 +294,7 @@ const char *ncclGetErrorString(int result) {
 
 /* cupy does not load unless these exist. */
 #define UNSUPPORTED(name) int name(void) { return violation("unsupported call " #name); }
-UNSUPPORTED(ncclAllGather)
-UNSUPPORTED(ncclAllReduce)
 UNSUPPORTED(ncclBcast)
-UNSUPPORTED(ncclBroadcast)
 UNSUPPORTED(ncclCommCount)
 UNSUPPORTED(ncclCommCuDevice)
 UNSUPPORTED(ncclCommInitAll)

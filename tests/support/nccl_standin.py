@@ -49,7 +49,9 @@ def standin_transport(**options) -> NcclTransport:
 
     if not nccl.available or nccl.get_version() != _STANDIN_VERSION:
         raise RuntimeError("the stand-in is not loaded: start this process with the variables from build_standin")
-    return NcclTransport(torch.device("cpu"), **{"new_stream": HostStream, **options})
+    steps = HostStream(torch.device("cpu"))
+    streams = {"new_stream": HostStream, "current_stream": lambda device: steps.current() and steps.handle}
+    return NcclTransport(torch.device("cpu"), **streams | options)
 
 
 @functools.cache

@@ -11,7 +11,7 @@ from collections import defaultdict
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
-from itertools import count
+from itertools import chain, count
 from multiprocessing.managers import BaseManager
 from unittest import mock
 
@@ -24,6 +24,8 @@ from orchestrator.requests.flight import NewRequest
 from orchestrator.requests.workers import WorkerRecord
 from orchestrator.supervision.settings import Hardware, worker_settings
 from orchestrator.supervision.startup import start_replacement, start_workers
+from worker_process.ranks.follower import follow
+from worker_process.ranks.rank import Rank
 from worker_process.worker import Worker
 
 TINY_SPEC = ModelSpec(
@@ -82,8 +84,8 @@ def varied_tasks(seed, lengths, vocab_size=TINY_SPEC.vocab_size, max_tokens=12):
 class _PolledWorker(Worker):
     """Queues its reports, so that they can be fetched from another process."""
 
-    def start(self, free_bytes):
-        started = super().start(free_bytes)
+    def start(self, memory_shares):
+        started = super().start(memory_shares)
         self._reports = queue.SimpleQueue()
         threading.Thread(target=self._queue_reports, daemon=True).start()
         return started
@@ -100,6 +102,10 @@ class _PolledWorker(Worker):
             self._reports.put(error)
 
 
+def _follow(settings, index, new_transport, invitation):
+    follow(Rank(settings, index, "127.0.0.1", new_transport), index, invitation)
+
+
 class _WorkerProcess(BaseManager):
     pass
 
@@ -108,12 +114,13 @@ _WorkerProcess.register("Worker", _PolledWorker)
 
 
 class Pipeline:
-    """`environment` puts each worker in a process of its own, started with those variables."""
+    """`environment` puts each rank in a process of its own, started with those variables."""
 
     def __init__(
         self, config, spec=TINY_SPEC, device="cpu", new_transport=None, environment=None, staging_bytes=1, **model
     ):
         self._processes = []
+        self.followers = defaultdict(list)  # by worker: the threads or processes of its other ranks
         hardware = Hardware(device, cpus=1, gpus=0.5 if device == "cuda" else 0)
         settings = worker_settings(config, spec, model.get("folder"), hardware, model.get("vocabulary"))
         settings = [replace(each, staging_bytes=staging_bytes) for each in settings]
@@ -137,12 +144,14 @@ class Pipeline:
             each.stop()
         for process in self._processes:
             process.shutdown()
+        for follower in chain(*self.followers.values()):
+            follower.kill() if hasattr(follower, "kill") else follower.join()
 
     def stats(self, name):
         return self.dispatcher.workers[name].stats
 
-    def submit(self, tasks, worker=None):
-        tickets = self.dispatcher.submit([new_request(task) for task in tasks], worker=worker)
+    def submit(self, tasks, worker=None, **options):
+        tickets = self.dispatcher.submit([new_request(task, **options) for task in tasks], worker=worker)
         return [ticket.global_id for ticket in tickets]
 
     def prefill(self, task, worker):
@@ -211,13 +220,20 @@ class Pipeline:
         return asyncio.to_thread(getattr(self.workers[name], method), *arguments)
 
     def _new_worker(self, settings, new_transport, environment):
-        if environment is None:
-            return _PolledWorker(settings, "127.0.0.1", new_transport)
-        process = _WorkerProcess(ctx=multiprocessing.get_context("spawn"))
-        with mock.patch.dict(os.environ, environment):
-            process.start()
-        self._processes.append(process)
-        return process.Worker(settings, "127.0.0.1", new_transport)
+        spawning = multiprocessing.get_context("spawn")
+        with mock.patch.dict(os.environ, environment or {}):
+            if environment is None:
+                leader, new_follower = _PolledWorker(settings, "127.0.0.1", new_transport), threading.Thread
+            else:
+                self._processes.append(process := _WorkerProcess(ctx=spawning))
+                process.start()
+                leader, new_follower = process.Worker(settings, "127.0.0.1", new_transport), spawning.Process
+            invitation = leader.invite_followers() if len(settings.shards) > 1 else None
+            for index in range(1, len(settings.shards)):
+                follower = new_follower(target=_follow, args=(settings, index, new_transport, invitation), daemon=True)
+                self.followers[settings.name].append(follower)
+                follower.start()
+        return leader
 
     def _listen_to(self, name):
         def hear(sender):

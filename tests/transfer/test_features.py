@@ -88,6 +88,24 @@ def test_all_at_once_and_again_with_a_host_tier_tuned_batches_and_local_prefill(
     assert {each[-1].result.usage.context_worker for each in responses} == {"context-0", "generation-0"}
 
 
+def test_all_at_once_from_one_pipeline_to_another_with_other_blocks(folder, expected):
+    context, generation = (
+        worker(pipeline_parallel_size=2, max_num_tokens=50, tokens_per_block=size) for size in (16, 24)
+    )
+    with Serving(folder, context=[context], generation=[generation]) as stages:
+        assert list(map(by_sequence, stages.serve(STREAMS.values()))) == list(expected.values())
+
+
+def test_all_at_once_with_tensor_ranks_split_as_mixed(folder):
+    answers = []
+    for roles, chunk in (["mixed"], 256), (["context", "generation"], 50):
+        with Serving(
+            folder, **{role: [worker(tensor_parallel_size=2, max_num_tokens=chunk)] for role in roles}
+        ) as each:
+            answers.append(list(map(by_sequence, each.serve(STREAMS.values()))))
+    assert answers[0] == answers[1]
+
+
 @pytest.mark.parametrize("name", [name for name, each in FEATURES.items() if not each.return_all_generated_tokens])
 def test_in_two_phases(split, expected, name):
     first = split.finish(split.start(replace(STREAMS[name], type=RequestType.CONTEXT_ONLY)))

@@ -42,7 +42,7 @@ def split():
 
 
 class Tampering:
-    """Makes gloo transports whose sends pass through `before_send`, once a test has set that."""
+    """Makes gloo transports whose pieces pass through `before_send`, once a test has set that."""
 
     def __init__(self):
         self.before_send = lambda data: None
@@ -54,7 +54,13 @@ class Tampering:
         def tampered_connect(address, rank):
             channel = connect(address, rank)
             send = channel.send
-            channel.send = lambda data, timeout_s: (self.before_send(data), send(data, timeout_s))
+
+            def tampered_send(data, timeout_s):
+                if threading.current_thread().name == "link":  # a link's first message only warms it
+                    self.before_send(data)
+                send(data, timeout_s)
+
+            channel.send = tampered_send
             return channel
 
         transport.connect = tampered_connect
@@ -255,8 +261,8 @@ def test_two_workers_send_to_each_other_at_once(mixed, transport, tmp_path, monk
     options = {"new_transport": tampering}
     if transport == "nccl":
         options = {"new_transport": standin_transport, "environment": build_standin(tmp_path)}
-    # Each piece is held until one is on its way in the other direction too. A link's first message only warms it.
-    tampering.before_send = lambda data: threading.current_thread().name == "link" and both_sending.wait()
+    # Each piece is held until one is on its way in the other direction too.
+    tampering.before_send = lambda data: both_sending.wait()
     with Pipeline(layout(mixed=[worker(), worker()]), **options) as pair:
         check_both_ways(pair, mixed, tasks)
     if transport == "nccl":

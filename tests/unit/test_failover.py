@@ -13,6 +13,7 @@ from baton.messages import (
     Generate,
     Grant,
     JoinLink,
+    KvFormat,
     LinkDown,
     LinkName,
     LinkUp,
@@ -193,7 +194,7 @@ def test_a_link_that_keeps_breaking_is_made_again_ever_later():
         cluster.report("context-0", LinkDown(link))
         sent = cluster.sent(CloseLink, OpenLink)
         assert [name for name, each in sent if each == CloseLink(link)] == ["context-0", "generation-0"]
-        while ("context-0", OpenLink(link._replace(epoch=epoch + 1))) not in sent:
+        while ("context-0", OpenLink(link._replace(epoch=epoch + 1), KvFormat())) not in sent:
             cluster.wait(0.5)
             sent = cluster.sent(OpenLink)
         delays.append(cluster.now - broken_at)
@@ -206,8 +207,8 @@ def test_a_hand_off_waits_for_a_link_that_is_being_made():
     cluster.replace("generation-0")
     cluster.submit(requests(1))
     cluster.token("context-0", 0)
-    cluster.report("context-0", JoinLink(link, b"here"), LinkUp(link))
-    assert cluster.sent(JoinLink, Generate) == [("generation-0", JoinLink(link, b"here"))]
+    cluster.report("context-0", invitation := JoinLink(link, KvFormat(), [b"here"]), LinkUp(link))
+    assert cluster.sent(JoinLink, Generate) == [("generation-0", invitation)]
     cluster.report("generation-0", LinkUp(link))
     assert [each.source for _, each in cluster.sent(Generate)] == ["context-0"]
 

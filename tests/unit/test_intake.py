@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 
 from baton import GuidedDecoding, InvalidRequestError, OutputConfig, OverloadedError, ToolConfig, load_config
-from baton.messages import Started, Task
+from baton.messages import KvFormat, Started, Task
 from orchestrator.assembly import build_intake
 from orchestrator.intake import grammar_trials
 from orchestrator.intake.outputs import checked_bulk_bytes
@@ -36,7 +36,7 @@ UNENFORCEABLE = {
 def intake(tmp_path_factory):
     folder = save_tiny_model(tmp_path_factory.mktemp("tiny"), max_position_embeddings=1024)
     config = load_config({"model": str(folder), **post_processors.SETTINGS})
-    process = Started(pid=1, node="", max_seq_len=1024, kv_format="", num_blocks=64, tokens_per_block=16)
+    process = Started(max_seq_len=1024, kv_format=KvFormat(16), num_blocks=64)
     records = [WorkerRecord(name, role, process) for name, role, _ in config.workers()]
     intake = build_intake(config, ModelFiles(ModelSource(config)), records)
     yield intake

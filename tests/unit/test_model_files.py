@@ -14,7 +14,7 @@ def task_with(folder, generation_config, **sampling):
     (folder / "config.json").write_text(json.dumps({"model_type": "llama", "vocab_size": 100, "eos_token_id": 9}))
     (folder / "generation_config.json").write_text(json.dumps(generation_config))
     model = ModelFiles(ModelSource(load_config({"model": str(folder)})))
-    worker = Started(pid=1, node="", max_seq_len=8, kv_format="")
+    worker = Started(max_seq_len=8)
     limits = Limits(vocab_size=100, num_positions=8, prompt_limit=8, generators=[worker])
     intake = Intake(
         tokenizer=None,

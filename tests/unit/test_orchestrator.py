@@ -10,8 +10,7 @@ from orchestrator.answers.transcript import Transcript
 from orchestrator.frontends.grpc_clients import IDLE_LIMIT_S, Clients
 from orchestrator.requests.dispatcher import BETWEEN_PHASES_LIMIT_S
 from orchestrator.requests.flight import NewRequest
-from orchestrator.supervision.placement import choose_device, share_out
-from orchestrator.supervision.settings import Hardware, require_compatible_links
+from orchestrator.supervision.settings import require_runnable
 from orchestrator.unbuilt import require_built
 from tests.support.dispatching import ScriptedCluster, requests
 from tests.support.pipeline import TINY_SPEC
@@ -94,57 +93,14 @@ def test_only_a_client_with_no_open_call_goes_idle():
     assert closed == ["gone"]
 
 
-@pytest.mark.parametrize(
-    ("device", "workers", "nodes", "expected"),
-    [
-        ("cpu", 2, [{"CPU": 8}], Hardware("cpu", cpus=4)),
-        ("cpu", 3, [{"CPU": 8}, {"CPU": 3}], Hardware("cpu", cpus=3)),
-        ("cpu", 4, [{"CPU": 2}], Hardware("cpu", cpus=0.5)),
-        ("cuda", 2, [{"GPU": 8}], Hardware("cuda", cpus=0, gpus=1)),
-        ("cuda", 2, [{"GPU": 1}], Hardware("cuda", cpus=0, gpus=0.5)),
-        ("cuda", 3, [{"GPU": 1}], Hardware("cuda", cpus=0, gpus=0.333)),
-    ],
-)
-def test_resources_are_shared_out(device, workers, nodes, expected):
-    free = {name: sum(node.get(name, 0) for node in nodes) for name in ("CPU", "GPU")}
-    assert share_out(device, workers, GIB, [node | {"memory": 64 * GIB} for node in nodes], free) == expected
-
-
-def test_a_cluster_that_does_not_fit_says_what_is_missing():
-    node = {"CPU": 8, "GPU": 1, "memory": 20 * GIB}
-    with pytest.raises(ConfigError, match=r"each of its 2 workers needs 16.4 GiB.* 20.0 GiB"):
-        share_out("cpu", 2, 16 * GIB, [node], node)
-    with pytest.raises(ConfigError, match="no free GPU"):
-        share_out("cuda", 2, GIB, [node], {"CPU": 8})
-
-
-def test_choice_of_device(caplog):
-    assert choose_device("auto", [{"GPU": 1}], None) == "cuda"
-    assert choose_device("auto", [{"CPU": 1}], "no cupy") == "cpu"
-    assert not caplog.messages
-    assert choose_device("auto", [{"GPU": 1}], "no cupy") == "cpu"
-    assert "no cupy" in caplog.text
-    with pytest.raises(ConfigError, match="no GPU"):
-        choose_device("cuda", [{"CPU": 1}], None)
-
-
-@pytest.mark.parametrize(
-    ("generation", "message"),
-    [
-        ({"dtype": "float32"}, "bfloat16 on context-0 but float32 on generation-0"),
-        ({"kv_cache_config": {"tokens_per_block": 32}}, "16 on context-0 but 32 on generation-0"),
-    ],
-)
-def test_ends_of_a_link_that_differ_are_refused_naming_both(generation, message):
-    with pytest.raises(ConfigError, match=message):
-        require_compatible_links(load_config({"generation_servers": generation}), TINY_SPEC)
+def test_ends_of_a_link_with_other_dtypes_are_refused_naming_both():
+    with pytest.raises(ConfigError, match="bfloat16 on context-0 but float32 on generation-0"):
+        require_runnable(load_config({"generation_servers": {"dtype": "float32"}}), TINY_SPEC)
 
 
 @pytest.mark.parametrize(
     ("key", "value"),
     [
-        ("tensor_parallel_size", 2),
-        ("pipeline_parallel_size", 2),
         ("speculative_config", {"decoding_type": "NGram"}),
         ("kv_cache_config.dtype", "fp8"),
     ],

@@ -13,6 +13,7 @@ from baton.messages import (
     Cancel,
     CatchingUp,
     Generate,
+    KvFormat,
     Landed,
     Offer,
     PeerMessage,
@@ -34,8 +35,8 @@ PEER = {"a": "b", "b": "a"}
 
 
 class End:
-    def __init__(self, epoch):
-        self.epoch, self.posted = epoch, deque()
+    def __init__(self, epoch, block):
+        self.epoch, self.posted, self.planner = epoch, deque(), TransferPlanner(KvFormat(block), KvFormat(block))
         self.post, self.close = self.posted.append, self.posted.clear
 
     def drop(self, transfer):
@@ -46,7 +47,7 @@ class Pair:
     """Workers a and b, each with a link to the other."""
 
     def __init__(self, num_blocks=64, batch=4, budget=64, block=4, policy="MAX_UTILIZATION"):
-        self.cores, self.events, self.now = {}, [], 0
+        self.cores, self.events, self.now, self.block = {}, [], 0, block
         for name in PEER:
             scheduler = Scheduler(
                 KvCacheManager(num_blocks, block),
@@ -54,14 +55,13 @@ class Pair:
                 budget,
                 config=SchedulerConfig(capacity_scheduler_policy=policy),
             )
-            planner = TransferPlanner(block, [1], max_piece_bytes=1 << 20)
-            self.cores[name] = WorkerCore(name, scheduler, planner, lambda: self.now, 60, 30)
+            self.cores[name] = WorkerCore(name, scheduler, lambda: self.now, 60, 30)
         for name in PEER:
             self.link(name, epoch=0)
 
     def link(self, sender, epoch):
-        self.cores[sender].context.add_link(PEER[sender], End(epoch))
-        self.cores[PEER[sender]].generation.add_link(sender, End(epoch))
+        self.cores[sender].context.add_link(PEER[sender], End(epoch, self.block))
+        self.cores[PEER[sender]].generation.add_link(sender, End(epoch, self.block))
 
     def cut(self, sender):
         self.cores[sender].context.close_link(PEER[sender])

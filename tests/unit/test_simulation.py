@@ -44,6 +44,7 @@ MUST_BE_SEEN = [
     "drains finished",
     "non-finite logits",
     "pieces between mixed workers",
+    "pieces between unlike blocks",
     "pieces on a rebuilt link",
     "steps that look ahead",
 ]

@@ -87,7 +87,7 @@ class BlockCheck:
 
     def _on_computing(self, worker: Worker, plan: StepPlan) -> None:
         self._last_plans[worker] = plan
-        size, at_launch = worker.engine.planner.tokens_per_block, self._step_tenures[worker].popleft()
+        size, at_launch = worker.engine.kv_format.tokens_per_block, self._step_tenures[worker].popleft()
         for (chunk, pool, table), tenures in zip(self._tables(worker, plan), at_launch, strict=True):
             pool.require_kept(table, tenures, "a step")
             last_position = chunk.start + len(chunk.token_ids) - 1

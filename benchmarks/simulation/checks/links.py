@@ -2,7 +2,6 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
-from itertools import permutations
 
 from baton.config import ClusterConfig
 from baton.messages import CloseLink, Command, LinkName, LinkUp, OpenLink, Report, RequestKey, Token
@@ -13,6 +12,7 @@ from benchmarks.simulation.cluster.hooks import Hooks
 from benchmarks.simulation.cluster.links import End
 from benchmarks.simulation.cluster.worker import Worker
 from kv_transfer.ledger import Transfer
+from orchestrator.requests.dispatcher import Dispatcher
 
 
 class LinkCheck:
@@ -28,12 +28,9 @@ class LinkCheck:
         self._answers, self._slow_until, self._seen = answers, slow_until, seen
         self._posted: dict[End, list[Transfer]] = defaultdict(list)
         self._have_token: set[RequestKey] = set()
-        # For each pair that should have a link: the epoch of the open one, and the ends that have reported it up.
-        self._links: dict[tuple[str, str], tuple[int | None, set[str]]] = {
-            (one, other): (0, set())
-            for (one, role, _), (other, other_role, _) in permutations(config.workers(), 2)
-            if role.sends_to(other_role)
-        }
+        # For each pair that has had a link: the epoch of the open one, and the ends that have reported it up.
+        self._links: dict[tuple[str, str], tuple[int | None, set[str]]] = defaultdict(lambda: (None, set()))
+        self._most_links = config.max_links + 1  # in these layouts, what covering the other side can take
         hooks.posted.add(self._on_posted)
         hooks.copying.add(self._on_copying)
         hooks.timed_out.add(self._on_timeout)
@@ -42,9 +39,9 @@ class LinkCheck:
         hooks.reported.add(self._on_report)
         hooks.lost.add(self._on_lost)
 
-    @property
-    def down(self) -> list[tuple[str, str]]:
-        return [pair for pair, (_, ends_up) in self._links.items() if len(ends_up) < 2]
+    def down(self, dispatcher: Dispatcher) -> list[tuple[str, str]]:
+        """Of those that it means to keep up."""
+        return [pair for pair in dispatcher._links._pairs if len(self._links[pair][1]) < 2]
 
     def require_no_stray_ends(self, workers: Iterable[Worker]) -> None:
         for worker in workers:
@@ -66,6 +63,9 @@ class LinkCheck:
             self._seen["pieces landed"] += 1
             self._seen["pieces between mixed workers"] += all("mixed" in name for name in end.channel.name[:2])
             self._seen["pieces on a rebuilt link"] += end.epoch > 1
+            self._seen["pieces between unlike blocks"] += (
+                end.planner.grain < end.worker.engine.kv_format.tokens_per_block
+            )
         elif transfer.key not in self._have_token:
             call = self._answers.calls[transfer.key.global_id]
             may_be_early = call.task.max_tokens > 1 and call.request.type is not RequestType.CONTEXT_ONLY
@@ -88,6 +88,12 @@ class LinkCheck:
         for command in commands:
             if isinstance(command, OpenLink):
                 self._links[command.link[:2]] = command.link.epoch, set()
+                for side in (0, 1):
+                    count = sum(
+                        pair[side] == command.link[side] and epoch is not None
+                        for pair, (epoch, _) in self._links.items()
+                    )
+                    require(count <= self._most_links, "{} has {} links one way", command.link[side], count)
             elif isinstance(command, CloseLink) and self._is_open(command.link):
                 self._links[command.link[:2]] = None, set()
 

@@ -1,16 +1,16 @@
 """The real Dispatcher and its workers, joined as orchestrator.service and the supervisor join them."""
 
 from collections import Counter
-from itertools import count, permutations
+from itertools import count
 
 from baton.config import ClusterConfig
 from baton.errors import BatonError
-from baton.messages import LinkName, Report
+from baton.messages import Report
 from baton.request import Request
 from benchmarks.simulation.cluster.clock import Clock, Timer
 from benchmarks.simulation.cluster.hardware import Hardware
 from benchmarks.simulation.cluster.hooks import Hooks
-from benchmarks.simulation.cluster.links import End, Network
+from benchmarks.simulation.cluster.links import Network
 from benchmarks.simulation.cluster.worker import Worker
 from orchestrator.backoff import Backoff
 from orchestrator.requests.dispatcher import Dispatcher
@@ -37,11 +37,6 @@ class Cluster:
         self._silences: dict[Worker, Timer] = {}
         self._workers_check_deadlines = True
         self._next_check: Timer | None = None
-        for sender, receiver in permutations(records, 2):
-            if sender.role.sends_to(receiver.role):
-                channel = self.network.open(LinkName(sender.name, receiver.name, epoch=0))
-                for worker in self.workers[sender.name], self.workers[receiver.name]:
-                    worker.adopt(End(channel, worker))
         hooks.crashed.add(self._on_crash)
 
     # Clients and administrators

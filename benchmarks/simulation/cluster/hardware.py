@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from baton.messages import KvFormat
 from kv_transfer.ledger import Transfer
-from kv_transfer.plan import TransferPlanner
 from model_engine.kv_cache.copies import BlockCopy
 from model_engine.scheduler import Scheduler
 from model_engine.step_plan import StepPlan, StepRunner
@@ -25,7 +25,7 @@ class Device(StepRunner, Protocol):
 @dataclass(frozen=True)
 class Engine:
     scheduler: Scheduler
-    planner: TransferPlanner
+    kv_format: KvFormat
     device: Device
     max_seq_len: int
 

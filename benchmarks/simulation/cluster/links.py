@@ -5,11 +5,12 @@ from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from baton.messages import LinkName
+from baton.messages import KvFormat, LinkName
 from benchmarks.simulation.cluster.clock import Clock, Timer
 from benchmarks.simulation.cluster.hardware import Hardware
 from benchmarks.simulation.cluster.hooks import Hooks
 from kv_transfer.ledger import Transfer
+from kv_transfer.plan import TransferPlanner
 
 if TYPE_CHECKING:
     from benchmarks.simulation.cluster.worker import Worker
@@ -54,15 +55,17 @@ class Channel:
 class End:
     """A LinkEnd, with the thread that makes it and the one that moves its pieces."""
 
-    def __init__(self, channel: Channel, worker: "Worker") -> None:
+    def __init__(self, channel: Channel, worker: "Worker", peer: KvFormat) -> None:
         self.channel, self.worker, self.epoch = channel, worker, channel.name.epoch
-        self.sends = not channel.ends
+        self.sends, own = not channel.ends, worker.engine.kv_format
+        self.planner = TransferPlanner(own, peer) if self.sends else TransferPlanner(peer, own)
         self.is_made = self.is_waiting = self.is_closed = self.is_broken = False
         self.waiting_since = 0.0
         self.staged: Any = None
         self.connect_lag_s = self.callback_lag_s = 0.0
         self._clock, self._hardware, self._hooks = channel.network.clock, channel.network.hardware, worker.hooks
         self._posted: deque[Transfer] = deque()  # the first one is under way
+        self._dropped: set[int] = set()
         self._timeout: Timer | None = None
         channel.ends.append(self)
 
@@ -76,7 +79,7 @@ class End:
             self.worker.process.after(self._hardware.thread_s(), self._begin)
 
     def drop(self, transfer: Transfer) -> None:
-        transfer.dropped = True
+        self._dropped.add(transfer.sequence_number)
 
     def close(self) -> None:
         self.is_closed = True
@@ -121,7 +124,7 @@ class End:
     def _finish(self, data: Any) -> None:
         if self.is_broken or (self.is_closed and not self.sends):
             return
-        if not self.sends and not self._posted[0].dropped:
+        if not self.sends and self._posted[0].sequence_number not in self._dropped:
             self._hooks.copying.fire(self, self._posted[0])
             self.worker.engine.device.scatter(self._posted[0], data)
         self._call_back(self._announce_done)

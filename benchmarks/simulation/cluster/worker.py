@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from baton.config import ClusterConfig
-from baton.messages import JoinLink, LinkName, OpenLink, Report, Started
+from baton.messages import JoinLink, KvFormat, OpenLink, Report, Started
 from benchmarks.simulation.cluster.clock import Timer
 from benchmarks.simulation.cluster.hardware import DeviceCrashError
 from benchmarks.simulation.cluster.links import End, Network
@@ -27,7 +27,7 @@ class Worker:
         self.name, self.hooks, self.process = name, network.hooks, Process(clock)
         self.engine = engine = hardware.new_engine(name)
         timeouts = config.lease_seconds, config.transfer_timeout_seconds
-        self.core = WorkerCore(name, engine.scheduler, engine.planner, clock, *timeouts)
+        self.core = WorkerCore(name, engine.scheduler, clock, *timeouts)
         self.checks_deadlines = True
         self.loses_kv_change = False  # the next one
         self.commands = Wire(clock, hardware.message_s, lambda data: self.process.run(self.change, self._handle, data))
@@ -44,21 +44,11 @@ class Worker:
     def describe(self) -> Started:
         cache = self.engine.scheduler.cache
         return Started(
-            pid=0,
-            node="",
             max_seq_len=self.engine.max_seq_len,
-            kv_format=f"blocks of {cache.tokens_per_block}",
+            kv_format=self.engine.kv_format,
             stats=self._published,
-            tokens_per_block=cache.tokens_per_block,
             reuses_blocks=cache.reuses_blocks,
         )
-
-    def adopt(self, end: End) -> None:
-        """For the links of start-up, which are made before the worker serves."""
-        end.is_made = True
-        self.ends.append(end)
-        self.core.links.expect(end.channel.name)
-        self.change(self.core.links.on_made, end.channel.name, end)
 
     def exit(self) -> None:
         self.process.is_dead = True
@@ -78,18 +68,18 @@ class Worker:
         for command in commands:
             self.core.handle(command)
             if isinstance(command, OpenLink):
-                self.process.after(self._hardware.thread_s(), self._open_link, command.link)
+                self.process.after(self._hardware.thread_s(), self._open_link, command)
             elif isinstance(command, JoinLink):
-                self.process.after(self._hardware.thread_s(), self._connect, command.address)
+                self.process.after(self._hardware.thread_s(), self._connect, *command.addresses, command.peer)
 
-    def _open_link(self, name: LinkName) -> None:
-        channel = self._network.open(name)
-        self._connect(channel.address)
+    def _open_link(self, command: OpenLink) -> None:
+        channel = self._network.open(command.link)
+        self._connect(channel.address, command.peer)
         self.hooks.opened.fire(channel)
-        self.change(self.core.links.on_address, name, channel.address)
+        self.change(self.core.links.on_opened, JoinLink(command.link, self.engine.kv_format, [channel.address]))
 
-    def _connect(self, address: bytes) -> None:
-        self.ends.append(end := End(self._network.channels[address], self))
+    def _connect(self, address: bytes, peer: KvFormat) -> None:
+        self.ends.append(end := End(self._network.channels[address], self, peer))
         end.connect()
 
     def _post_copies(self) -> None:

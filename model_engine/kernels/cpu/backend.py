@@ -1,7 +1,8 @@
 """The CPU kernels behind the Kernels interface. Weights and KV have the model's dtype; activations are float32."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,8 +13,8 @@ from model_engine.kernels.cpu.jobs import Call, Program
 from model_engine.kernels.cpu.kv_write import RotateAndStore, rotate_and_store
 from model_engine.kernels.cpu.linear import linear_call
 from model_engine.kernels.cpu.memory import WeightArena
-from model_engine.kernels.cpu.paging import Extent, Paging
-from model_engine.kernels.cpu.recording import ACTIVE, Operation, check_range
+from model_engine.kernels.cpu.paging import Extent, Paging, slab_offset
+from model_engine.kernels.cpu.recording import ACTIVE, check_range
 from model_engine.kernels.cpu.replay import Replayer
 from model_engine.kernels.cpu.rowwise import Embed, RmsNorm, embed, rms_norm, rowwise_call
 from model_engine.kernels.cpu.team import Team
@@ -90,7 +91,16 @@ class CpuKernels:
         self._submit(operation, paging.extent)
         return out
 
-    def _submit(self, operation: Operation, whole: Extent) -> None:
+    def between(self, function: Callable[[Tensor], Tensor], x: Tensor, width: int) -> Tensor:
+        recording = ACTIVE.get()
+        return recording.add_interlude(function, x, width) if recording else function(x)
+
+    def slab_order(self, tokens_per_block: int, head_size: int) -> np.ndarray:
+        token, index = np.ogrid[:tokens_per_block, :head_size]
+        keys = slab_offset(index, token, head_size, tokens_per_block)
+        return np.stack([keys, slab_offset(token, index, tokens_per_block, head_size)])
+
+    def _submit(self, operation: Callable[[Extent], Call], whole: Extent) -> None:
         """`whole` covers all of the operation's tensors."""
         if recording := ACTIVE.get():
             recording.add(operation, whole.rows)

@@ -5,7 +5,7 @@ from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
-from model_engine.kernels.cpu.jit import Integers, helper
+from model_engine.kernels.cpu.jit import Integers, helper, shared
 from model_engine.kernels.cpu.machine import LANES
 from model_engine.kernels.cpu.tiling import tile_spans
 from model_engine.kernels.interface import Span
@@ -67,7 +67,7 @@ def slab_stride(columns: int) -> int:
     return LANES if columns % LANES == 0 else columns
 
 
-@helper
+@shared
 def slab_offset(step: int, column: int, depth: int, columns: int) -> int:
     """A slab is one head's keys or values in one block, laid out as the right operand of their product.
 

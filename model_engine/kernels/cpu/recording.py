@@ -1,5 +1,6 @@
 """Records a forward pass once, so that each step is one native call: the CPU's version of a CUDA graph."""
 
+import ctypes
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -14,7 +15,9 @@ from model_engine.kernels.cpu.memory import ActivationPool
 from model_engine.kernels.cpu.paging import Extent
 from model_engine.kernels.cpu.rowwise import CopyRows, copy_rows, rowwise_call
 
-Operation = Callable[[Extent], Call]  # holds the addresses of activations, so that their memory can be used again
+Interlude = Callable[[], object]  # Python that runs between two kernels
+# It holds the addresses of activations, so that their memory can be used again.
+Operation = Callable[[Extent], Call | Interlude]
 
 ACTIVE: ContextVar["Recording | None"] = ContextVar("recording", default=None)
 
@@ -22,7 +25,7 @@ ACTIVE: ContextVar["Recording | None"] = ContextVar("recording", default=None)
 class Recording(TorchFunctionMode):
     """While it is entered, kernels add their calls to it instead of running. Tensors have room for `most_rows` tokens.
 
-    Between kernels, a model may take views, and copy or gather rows. Nothing else in torch can be replayed.
+    Between kernels, a model may take views, and copy or gather rows. Anything else must be an interlude.
     """
 
     def __init__(self, most_rows: int) -> None:
@@ -46,6 +49,17 @@ class Recording(TorchFunctionMode):
         """An operation can have several rows for each token, as the norm of each head does."""
         per_token = max(rows // self.most_rows, 1)
         self.operations.append(lambda extent: operation(Extent(extent.rows * per_token, *extent[1:])))
+
+    def add_interlude(self, function: Callable[[Tensor], Tensor], x: Tensor, width: int) -> Tensor:
+        result = self.activations.empty(len(x), width)
+        source, target = _alias(x), _alias(result)
+
+        def operation(extent: Extent) -> Interlude:
+            rows, into = torch.from_numpy(source[: extent.rows]), torch.from_numpy(target[: extent.rows])
+            return lambda: into.copy_(function(rows))
+
+        self.operations.append(operation)
+        return result
 
     def watch_indices(self, indices: Tensor, limit: int) -> None:
         self._indices.append((indices.numpy(), limit))
@@ -85,6 +99,12 @@ def check_range(indices: np.ndarray, limit: int) -> None:
     values = indices.tolist()
     if not 0 <= min(values) <= max(values) < limit:
         raise IndexError(f"a token ID or a position is outside its table of {limit} rows")
+
+
+def _alias(tensor: Tensor) -> np.ndarray:
+    """Of a contiguous tensor's memory, which it does not keep from the pool."""
+    memory = (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
+    return np.frombuffer(memoryview(memory), tensor.numpy().dtype).reshape(tensor.shape)
 
 
 def _view_of(base: Any, result: Tensor, function: Any) -> Tensor:

@@ -2,14 +2,16 @@
 
 from collections.abc import Callable
 from functools import lru_cache, partial
+from itertools import groupby
+from typing import cast
 
 import torch
 from numba import types
 from torch import Tensor
 
-from model_engine.kernels.cpu.jobs import Program
+from model_engine.kernels.cpu.jobs import Call, Program
 from model_engine.kernels.cpu.paging import Extent, Paging, power_of_two
-from model_engine.kernels.cpu.recording import Recording
+from model_engine.kernels.cpu.recording import Interlude, Recording
 from model_engine.kernels.cpu.team import Team
 from model_engine.kernels.step import Forward, Step
 
@@ -33,7 +35,8 @@ class Replayer:
         for paging, spans in zip(self._pagings, step.spans, strict=True):
             paging.fill(spans)
         paging = self._pagings[0]
-        self._team.run(self._program_for(paging.extent, step.num_logits, paging.tiles_before(step.num_logits)))
+        for part in self._parts_for(paging.extent, step.num_logits, paging.tiles_before(step.num_logits)):
+            part()
         return torch.from_numpy(self._logits[: step.num_logits].copy())
 
     def _record(self, step: Step) -> None:
@@ -43,17 +46,27 @@ class Replayer:
         pagings = [Paging(most_rows, self._tokens_per_block) for _ in step.spans]
         with Recording(most_rows) as recording:
             logits = self._forward(token_ids, positions, pagings, most_logits)
+        if not logits.shape[1]:  # a later stage needs every row
+            recording.kv_stored_after = len(recording.operations)
         self._most_rows, self._most_logits, self._pagings, self._recording = most_rows, most_logits, pagings, recording
         self._inputs, self._logits = inputs.numpy(), logits.numpy()
-        self._program_for: Callable[[Extent, int, int], Program] = lru_cache(_PROGRAMS_KEPT)(
-            partial(_program, recording, self._stored)
+        self._parts_for: Callable[[Extent, int, int], list[Interlude]] = lru_cache(_PROGRAMS_KEPT)(
+            partial(_parts, recording, self._team, self._stored)
         )
 
 
-def _program(recording: Recording, stored: types.Type, extent: Extent, num_logits: int, their_tiles: int) -> Program:
+def _parts(
+    recording: Recording, team: Team, stored: types.Type, extent: Extent, num_logits: int, their_tiles: int
+) -> list[Interlude]:
     """Once the last layer's KV is stored, only the rows whose logits are wanted still matter."""
     calls = [operation(extent) for operation in recording.operations[: recording.kv_stored_after]]
     if num_logits:
         wanted = extent._replace(rows=num_logits, tiles=their_tiles)
         calls += [operation(wanted) for operation in recording.operations[recording.kv_stored_after :]]
-    return Program(calls, stored)
+    parts: list[Interlude] = []
+    for are_kernels, run in groupby(calls, lambda call: isinstance(call, Call)):
+        if are_kernels:
+            parts.append(partial(team.run, Program(cast(list[Call], list(run)), stored)))
+        else:
+            parts += cast(list[Interlude], run)
+    return parts

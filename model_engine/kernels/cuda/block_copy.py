@@ -12,12 +12,13 @@ from model_engine.kernels.upload import upload
 _WORDS_PER_PROGRAM = 2048
 
 
-def copy_blocks(pool: Tensor, blocks: Sequence[int], staged: Tensor, gathers: bool) -> None:
+def copy_blocks(pool: Tensor, blocks: Sequence[int] | np.ndarray, staged: Tensor, gathers: bool) -> None:
     """Both are [layers, blocks, words]."""
     layers, pool_blocks, words = pool.shape
     indices = upload(np.array(blocks, np.int64), pool.device)
-    _copy_kernel[len(blocks), triton.cdiv(words, _WORDS_PER_PROGRAM), layers](
-        pool, indices, staged, pool_blocks, WORDS=words, WIDTH=_WORDS_PER_PROGRAM, GATHERS=gathers, num_warps=8
+    width = min(_WORDS_PER_PROGRAM, triton.next_power_of_2(words))
+    _copy_kernel[len(blocks), triton.cdiv(words, width), layers](
+        pool, indices, staged, pool_blocks, WORDS=words, WIDTH=width, GATHERS=gathers, num_warps=max(1, width // 256)
     )
 
 

@@ -1,0 +1,66 @@
+"""The part of a pool that one rank exchanges with one rank of another worker."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from model_engine.kv_cache.tensors import KvTensors, copy_rows
+
+SlabOrder = Callable[[int, int], np.ndarray]  # as in Kernels
+
+_WORDS = {8: torch.int64, 4: torch.int32, 2: torch.int16}
+
+
+class KvSlice:
+    """Some layers and heads, staged as a pool would hold them that had only those, and blocks of `grain` tokens.
+
+    Numbers that lie together both here and there are copied as one run: with all heads and equal blocks, a whole block.
+    """
+
+    def __init__(self, kv: KvTensors, layers: range, heads: range, grain: int, slab_order: SlabOrder) -> None:
+        offsets = _offsets_in_block(kv.layout.block_shape, heads, grain, slab_order)
+        block_size, self._grain = math.prod(kv.layout.block_shape), grain
+        run_starts = np.nonzero(np.diff(offsets, prepend=-2) != 1)
+        run = int(np.gcd.reduce([block_size, offsets.shape[1], *run_starts[1], *offsets[run_starts]]))
+        self._runs, self._runs_per_block = offsets[:, ::run] // run, block_size // run
+        word_bytes = math.gcd(8, run_bytes := run * kv.layout.dtype.itemsize)
+        self._pools = []
+        for group, members in enumerate(kv.layout.spec.layer_groups):
+            first, end = (sum(layer < bound for layer in members) for bound in (layers.start, layers.stop))
+            words = kv.words(group).flatten(1).view(_WORDS[word_bytes])
+            self._pools.append(words.unflatten(1, (-1, run_bytes // word_bytes))[first:end])
+        self._spare_block = kv.num_blocks
+
+    def gather(self, group: int, blocks: Sequence[int], tokens: range, staging: Tensor) -> None:
+        """`tokens` count from the start of the first block, and `staging` is bytes of exactly their size."""
+        copy_rows(self._pools[group], self._rows(blocks, tokens), staging, gathers=True)
+
+    def scatter(self, group: int, blocks: Sequence[int], tokens: range, staging: Tensor) -> None:
+        copy_rows(self._pools[group], self._rows(blocks, tokens), staging, gathers=False)
+
+    def warm_up(self) -> None:
+        """Compiles and loads the copies' kernels. It touches no block that is in use."""
+        rows = self._rows([self._spare_block], range(self._grain))
+        for pool in filter(len, self._pools):
+            staging = pool.new_empty(len(pool), len(rows), pool.shape[2])
+            for gathers in (True, False):
+                copy_rows(pool, rows, staging, gathers)
+
+    def _rows(self, blocks: Sequence[int], tokens: range) -> np.ndarray:
+        by_grain = np.array(blocks, np.int64)[:, None, None] * self._runs_per_block + self._runs
+        return by_grain.reshape(-1, self._runs.shape[1])[
+            tokens.start // self._grain : tokens.stop // self._grain
+        ].ravel()
+
+
+def _offsets_in_block(block_shape: tuple[int, ...], heads: range, grain: int, slab_order: SlabOrder) -> np.ndarray:
+    """For each grain of a block, where its numbers are, in the order that they are staged."""
+    _, num_heads, tokens_per_block, head_size = block_shape
+    in_slab = slab_order(tokens_per_block, head_size).reshape(2, -1, grain * head_size)
+    staged_order = slab_order(grain, head_size).reshape(2, 1, -1).argsort()
+    in_slab = np.take_along_axis(in_slab, staged_order, axis=2).transpose(1, 0, 2)  # [grains, K and V, numbers]
+    slabs = np.arange(2)[:, None] * num_heads + np.array(heads)
+    return (slabs[:, :, None] * tokens_per_block * head_size + in_slab[:, :, None]).reshape(len(in_slab), -1)

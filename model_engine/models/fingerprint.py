@@ -1,0 +1,35 @@
+"""Names a model's weights by their content, alike however they are divided among ranks.
+
+It tells checkpoints apart that were mixed up by accident. It is no defence against one that was made to match.
+"""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from baton.errors import ConfigError
+
+Checksums = dict[tuple[str, int, int], int]  # by a tensor's name, and the first row and column of a part of it
+
+_MODULUS = 1 << 16
+
+
+def checksum(part: Tensor, rows: range) -> int:
+    """The parts' checksums add up to the whole tensor's. A row's factor is odd, so no change to one word is lost."""
+    row_sums = part.view(torch.int16).view(len(rows), -1).sum(1, dtype=torch.int16).cpu()
+    return int((row_sums * (2 * torch.arange(rows.start, rows.stop) + 1)).sum()) % _MODULUS
+
+
+def fingerprint(of_ranks: Iterable[Checksums]) -> str:
+    parts: Checksums = {}
+    totals: Counter[str] = Counter()
+    for checksums in of_ranks:
+        for part, value in checksums.items():
+            if parts.setdefault(part, value) != value:
+                raise ConfigError(f"its ranks have different weights for {part[0]}")
+    for (name, _, _), value in parts.items():
+        totals[name] = (totals[name] + value) % _MODULUS
+    return hashlib.sha256(repr(sorted(totals.items())).encode()).hexdigest()[:12]

@@ -1,0 +1,44 @@
+"""Reads a rank's part of named tensors into the form that the kernels want."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from model_engine.kernels.interface import Kernels
+from model_engine.models.fingerprint import Checksums, checksum
+from model_engine.models.peers import Peers
+from model_engine.models.spec import ModelSpec
+from model_engine.models.weights import Weights
+
+
+class Loader:
+    def __init__(self, spec: ModelSpec, weights: Weights, kernels: Kernels, peers: Peers) -> None:
+        self.spec, self.kernels, self.peers, self.shard = spec, kernels, peers, peers.shard
+        self.checksums: Checksums = {}
+        self._weights = weights
+
+    def some_outputs(
+        self, outputs: dict[str, tuple[int, range]], inputs: int, has_bias: bool = False, gated: bool = False
+    ) -> Any:
+        """Projections of one input become one matrix, and so one kernel call. Each has a size and a rank's part."""
+        parts = [self._read(f"{name}.weight", (size, inputs), rows) for name, (size, rows) in outputs.items()]
+        biases = [self._read(f"{name}.bias", (size,), rows) for name, (size, rows) in outputs.items() if has_bias]
+        return self.kernels.pack(
+            torch.cat(parts) if len(parts) > 1 else parts[0], torch.cat(biases) if biases else None, gated
+        )
+
+    def some_inputs(self, name: str, outputs: int, inputs: int, has_bias: bool) -> Any:
+        weight = self._read(f"{name}.weight", (outputs, inputs), range(outputs), self.shard.part(inputs))
+        return self.kernels.pack(weight, self._read(f"{name}.bias", (outputs,), range(outputs)) if has_bias else None)
+
+    def scales(self, name: str, size: int) -> Tensor:
+        return self._read(f"{name}.weight", (size,), range(size)).to(self.kernels.device, torch.float32, copy=True)
+
+    def _read(self, name: str, shape: tuple[int, ...], rows: range, columns: range | None = None) -> Tensor:
+        """A checkpoint's tensors are mapped, so the other ranks' rows are never read."""
+        part = self._weights(name, shape)[rows.start : rows.stop]
+        if columns:
+            part = part[:, columns.start : columns.stop].contiguous()
+        self.checksums[name, rows.start, columns.start if columns else 0] = checksum(part, rows)
+        return part

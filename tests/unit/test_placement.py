@@ -1,0 +1,123 @@
+"""What each rank is given, what a worker asks of Ray, and what is said when that is not there."""
+
+import os
+
+import pytest
+
+from baton import ConfigError, load_config
+from baton.config import WorkerConfig
+from orchestrator.supervision.placement import (
+    Supply,
+    choose_device,
+    claim_of,
+    require_memory,
+    share_out,
+    what_is_missing,
+)
+from orchestrator.supervision.settings import Hardware, worker_settings
+from tests.support.pipeline import TINY_SPEC
+from worker_process.ranks import network
+
+GIB = 1 << 30
+PLAIN, WIDE, ON_H100 = WorkerConfig(), WorkerConfig(tensor_parallel_size=2), WorkerConfig(accelerator_type="H100")
+
+
+def supply(*nodes, may_grow=False):
+    return Supply(nodes, {name: sum(node.get(name, 0) for node in nodes) for name in ("CPU", "GPU")}, may_grow)
+
+
+@pytest.mark.parametrize(
+    ("workers", "cluster", "expected"),
+    [
+        ([PLAIN] * 2, supply({"CPU": 8}), Hardware("cpu", cpus=4)),
+        ([PLAIN, WIDE], supply({"CPU": 8}, {"CPU": 3}), Hardware("cpu", cpus=3)),
+        ([PLAIN] * 4, supply({"CPU": 2}), Hardware("cpu", cpus=0.5)),
+        ([PLAIN] * 2, supply({"GPU": 8}), Hardware("cuda", cpus=0, gpus=1)),
+        ([PLAIN] * 2, supply({"GPU": 1}), Hardware("cuda", cpus=0, gpus=0.5)),
+        ([PLAIN, WIDE], supply({"GPU": 1}), Hardware("cuda", cpus=0, gpus=0.333)),
+        # None of these may share a GPU.
+        ([PLAIN] * 3, supply({"GPU": 1}, {"GPU": 1}), Hardware("cuda", cpus=0, gpus=1)),
+        ([PLAIN, ON_H100], supply({"GPU": 1}), Hardware("cuda", cpus=0, gpus=1)),
+        ([WIDE] * 2, supply({"GPU": 2}, may_grow=True), Hardware("cuda", cpus=0, gpus=1)),
+    ],
+)
+def test_resources_are_shared_out(workers, cluster, expected):
+    assert share_out(expected.device, workers, cluster) == expected
+
+
+def test_choice_of_device(caplog):
+    assert choose_device("auto", supply({"GPU": 1}), None) == "cuda"
+    assert choose_device("auto", supply({"CPU": 1}), "no cupy") == "cpu"
+    assert choose_device("cuda", supply({"CPU": 1}, may_grow=True), None) == "cuda"
+    assert not caplog.messages
+    assert choose_device("auto", supply({"GPU": 1}), "no cupy") == "cpu"
+    assert "no cupy" in caplog.text
+    with pytest.raises(ConfigError, match="no GPU"):
+        choose_device("cuda", supply({"CPU": 1}), None)
+
+
+def test_a_stage_is_one_bundle_so_that_its_ranks_share_a_node():
+    worker = WorkerConfig(tensor_parallel_size=4, pipeline_parallel_size=2, accelerator_type="H100", resources={"a": 1})
+    claim = claim_of(worker, cpus=0, gpus=1, memory=1)
+    assert claim.bundles == [{"GPU": 4, "memory": 4, "a": 4, "accelerator_type:H100": 0.004}] * 2
+    assert claim.ranks_per_bundle == 4
+    assert claim_of(WIDE, cpus=0, gpus=0.6, memory=1)[:3] == ([{"GPU": 0.6, "memory": 1}] * 2, 1, "STRICT_PACK")
+
+
+@pytest.mark.parametrize(
+    ("worker", "nodes", "message"),
+    [
+        (WIDE, [{"CPU": 8}, {"GPU": 1}, {"GPU": 1}], "2 GPU on one node; the nearest node has only 1 GPU free"),
+        (
+            ON_H100,
+            [{"GPU": 8, "accelerator_type:A100": 1}],
+            "1 GPU, accelerator type H100 on one node; the nearest node has no accelerator type H100",
+        ),
+        (
+            WorkerConfig(pipeline_parallel_size=3, resources={"context": 1}),
+            [{"GPU": 8, "context": 2}],
+            "3 times 1 GPU, 1 context on one node; there is room for 2, and then the nearest node has no context",
+        ),
+    ],
+)
+def test_a_worker_that_does_not_fit_says_what_is_missing(worker, nodes, message):
+    assert what_is_missing(claim_of(worker, 0, 1, 1), [node | {"memory": GIB} for node in nodes]) == message
+
+
+def test_a_machine_with_too_little_memory_says_so():
+    require_memory([9 * GIB] * 2, 20 * GIB)
+    with pytest.raises(ConfigError, match=r"2 worker processes need 32.8 GiB.* 20.0 GiB"):
+        require_memory([16 * GIB] * 2, 20 * GIB)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"resources": {"GPU": 1}}, "custom resources"),
+        ({"resources": {"context": 0}}, "resources.context must be at least"),
+        ({"nccl_env": {"LD_PRELOAD": "x"}}, "NCCL's variables"),
+        ({"accelerator_type": " "}, "accelerator_type is empty"),
+        ({"max_links": 1}, "max_links must be at least 2"),
+    ],
+)
+def test_wrong_placement_settings_are_refused(settings, message):
+    with pytest.raises(ConfigError, match=message):
+        load_config(settings)
+
+
+def test_nccl_gets_the_nodes_interface_and_then_each_sections_own_settings(monkeypatch):
+    own = {"nccl_env": {"NCCL_SOCKET_IFNAME": "ib0", "NCCL_IB_DISABLE": 1}}
+    config, seen = load_config({"nccl_env": {"NCCL_DEBUG": "WARN"}, "generation_servers": own}), []
+    for settings in worker_settings(config, TINY_SPEC, None, Hardware("cuda", cpus=0, gpus=1)):
+        monkeypatch.setattr(os, "environ", {})
+        network.set_nccl_environment(settings, 0, "127.0.0.1")
+        seen.append({name: value for name, value in os.environ.items() if name.startswith("NCCL")})
+        monkeypatch.undo()
+    assert seen[0].pop("NCCL_SOCKET_IFNAME") in ("=lo", "=lo0")
+    assert seen == [{"NCCL_DEBUG": "WARN"}, {"NCCL_DEBUG": "WARN", "NCCL_SOCKET_IFNAME": "ib0", "NCCL_IB_DISABLE": "1"}]
+
+
+def test_links_cost_a_gpu_of_32_by_32_workers_under_a_gibibyte():
+    config = load_config({"context_servers": {"num_instances": 32}, "generation_servers": {"num_instances": 32}})
+    settings = worker_settings(config, TINY_SPEC, None, Hardware("cuda", cpus=0, gpus=1))
+    assert {each.link_bytes >> 20 for each in settings} == {4 * (128 + 100)}

@@ -1,0 +1,33 @@
+"""All that a worker's ranks are told as they are made."""
+
+from dataclasses import dataclass, field
+
+from baton.config import Role
+from model_engine.engine import EngineSettings
+from model_engine.models.sharding import Shard
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerSettings:
+    name: str
+    role: Role
+    engine: EngineSettings
+    tensor_size: int = 1
+    num_stages: int = 1
+    max_seq_len: int
+    shares_gpu: bool
+    nccl_env: dict[str, str] = field(default_factory=dict)
+    staging_bytes: int
+    link_bytes: int = 0  # that each rank keeps out of its pool, for links that are made later
+    lease_s: float
+    transfer_timeout_s: float
+    step_timeout_s: float
+    silence_timeout_s: float = 8.0
+    times_steps: bool = True
+
+    @property
+    def shards(self) -> list[Shard]:
+        return Shard(self.tensor_size, self.num_stages).with_peers()
+
+    def name_of(self, rank: int) -> str:
+        return f"{self.name} rank {rank}" if rank else self.name
