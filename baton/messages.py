@@ -158,6 +158,11 @@ class KvPart(NamedTuple):
     first_head: int
     end_head: int
 
+    def within(self, outer: "KvPart") -> "KvPart":
+        """Counted from the start of that one."""
+        layer, head = outer.first_layer, outer.first_head
+        return KvPart(self.first_layer - layer, self.end_layer - layer, self.first_head - head, self.end_head - head)
+
     def overlap(self, other: "KvPart") -> "KvPart | None":
         layers = max(self.first_layer, other.first_layer), min(self.end_layer, other.end_layer)
         heads = max(self.first_head, other.first_head), min(self.end_head, other.end_head)

@@ -1,7 +1,7 @@
 """Builds an engine in two stages: the model first, then a pool in the memory that is left."""
 
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,6 +14,7 @@ from baton.errors import ConfigError
 from baton.messages import Memory
 from model_engine.kernels.select import kernels_for
 from model_engine.kv_cache.manager import KvCacheManager
+from model_engine.kv_cache.slices import kv_format_of
 from model_engine.kv_cache.tensors import KvLayout, KvTensors
 from model_engine.models.decoder import Decoder
 from model_engine.models.peers import ALONE, Peers
@@ -57,6 +58,7 @@ class LoadedModel:
         self.device = torch.device(settings.device)
         dtype = getattr(torch, settings.dtype)
         self.layout = KvLayout(peers.shard.local_spec(settings.spec), dtype, settings.kv_cache.tokens_per_block)
+        self.kv_format = kv_format_of(replace(self.layout, spec=settings.spec), peers.shard)
         if self.device.type == "cpu":
             torch.set_num_threads(1)  # the kernels have threads of their own
         kernels = kernels_for(self.device, dtype, settings.deterministic, settings.threads)

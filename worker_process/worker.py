@@ -8,7 +8,7 @@ from functools import partial
 from socket import socket
 
 from baton.errors import UnavailableError
-from baton.messages import Command, KvFormat, KvPart, Started
+from baton.messages import Command, Started
 from kv_transfer.transport import Transport
 from model_engine.kv_cache.host_tensors import count_host_blocks
 from model_engine.models.fingerprint import fingerprint
@@ -48,8 +48,9 @@ class Worker:
             raise UnavailableError(f"its other ranks could not reach {self._node}") from None
         addresses = dict(ChainMap(*self._team.call("open_groups")))
         self._processes, checksums = zip(*self._team.call("load", addresses), strict=True)
-        self._kv_format = _kv_format(self._settings, self._leader.model.layout.dtype.itemsize, fingerprint(checksums))
-        return self._kv_format.weights
+        weights, staging_bytes = fingerprint(checksums), self._settings.staging_bytes
+        self._kv_format = self._leader.model.kv_format._replace(weights=weights, staging_bytes=staging_bytes)
+        return weights
 
     def rooms(self) -> list[Room]:
         return self._team.call("room")
@@ -101,17 +102,3 @@ class Worker:
         kv = self._kv_format
         token_bytes = sum(kv.token_bytes(part, group) for part in kv.parts for group in range(len(kv.layer_groups)))
         return count_host_blocks(self._settings.engine.kv_cache.host_cache_size, token_bytes * kv.tokens_per_block)
-
-
-def _kv_format(settings: WorkerSettings, itemsize: int, weights: str) -> KvFormat:
-    engine, spec = settings.engine, settings.engine.spec
-    spans = [(shard.layers(spec), shard.kv_heads(spec)) for shard in settings.shards]
-    return KvFormat(
-        tokens_per_block=engine.kv_cache.tokens_per_block,
-        parts=tuple(KvPart(layers.start, layers.stop, heads.start, heads.stop) for layers, heads in spans),
-        layer_groups=tuple(map(tuple, spec.layer_groups)),
-        head_bytes=2 * spec.head_size * itemsize,
-        staging_bytes=settings.staging_bytes,
-        dtype=engine.dtype,
-        weights=weights,
-    )

@@ -9,7 +9,7 @@ from multiprocessing.connection import Connection
 
 import torch
 
-from baton.messages import KvFormat, KvPart, RequestKey
+from baton.messages import RequestKey
 from benchmarks.gpu.limits import device_seconds
 from benchmarks.gpu.workloads import PREFILL_TOKENS, REPEATS
 from kv_transfer import nccl
@@ -18,8 +18,9 @@ from kv_transfer.link import Link
 from kv_transfer.plan import TransferPlanner
 from kv_transfer.transport import RECEIVER_RANK, SENDER_RANK
 from model_engine.kernels.reference import ReferenceKernels
-from model_engine.kv_cache.slices import KvSlice
+from model_engine.kv_cache.slices import KvSlice, kv_format_of
 from model_engine.kv_cache.tensors import KvLayout, KvTensors
+from model_engine.models.sharding import Shard
 from model_engine.models.spec import ModelSpec
 
 _STAGING_BYTES = 128 << 20
@@ -74,11 +75,9 @@ def _time_end(spec: ModelSpec, rank: int, peer: Connection) -> tuple[float, floa
     transport = nccl.NcclTransport(device)
     plain_address, link_address = (meet(transport.open() if rank == SENDER_RANK else b"") for _ in range(2))
     channel = transport.connect(plain_address, rank)
-    layers, heads = range(spec.num_layers), range(spec.num_kv_heads)
-    parts, head_bytes = (KvPart(0, len(layers), 0, len(heads)),), 2 * spec.head_size * kv.layout.dtype.itemsize
-    kv_format = KvFormat(_TOKENS_PER_BLOCK, parts, (tuple(layers),), head_bytes, _STAGING_BYTES)
+    kv_format = kv_format_of(kv.layout, Shard())._replace(staging_bytes=_STAGING_BYTES)
     planner, order = TransferPlanner(kv_format, kv_format), ReferenceKernels(kv.layout.dtype, device).slab_order
-    store = KvSlice(kv, layers, heads, _TOKENS_PER_BLOCK, order)
+    store = KvSlice(kv, kv_format.parts[0], _TOKENS_PER_BLOCK, order)
     link = Link(transport, planner, [link_address], 0, rank == SENDER_RANK, lambda *_: store, _TIMEOUT_S)
     pieces = planner.pieces(0, _PROMPT_BLOCKS * _TOKENS_PER_BLOCK)
     whole = torch.empty(sum(piece.num_bytes for piece in pieces), dtype=torch.uint8, device=device)

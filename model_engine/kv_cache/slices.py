@@ -1,4 +1,4 @@
-"""The part of a pool that one rank exchanges with one rank of another worker."""
+"""The parts of KV that ranks hold, and the slice of a pool that one exchanges with a rank of another worker."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,11 +7,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from model_engine.kv_cache.tensors import KvTensors, copy_rows
+from baton.messages import KvFormat, KvPart
+from model_engine.kv_cache.tensors import KvLayout, KvTensors, copy_rows
+from model_engine.models.sharding import Shard
 
 SlabOrder = Callable[[int, int], np.ndarray]  # as in Kernels
 
 _WORDS = {8: torch.int64, 4: torch.int32, 2: torch.int16}
+
+
+def kv_format_of(whole: KvLayout, shard: Shard) -> KvFormat:
+    """Of the worker that has that shard. `whole` is the layout that a single rank would have."""
+    spans = [(each.layers(whole.spec), each.kv_heads(whole.spec)) for each in shard.with_peers()]
+    return KvFormat(
+        tokens_per_block=whole.tokens_per_block,
+        parts=tuple(KvPart(layers.start, layers.stop, heads.start, heads.stop) for layers, heads in spans),
+        layer_groups=tuple(map(tuple, whole.spec.layer_groups)),
+        head_bytes=2 * whole.spec.head_size * whole.dtype.itemsize,
+        dtype=str(whole.dtype).removeprefix("torch."),
+    )
 
 
 class KvSlice:
@@ -20,8 +34,8 @@ class KvSlice:
     Numbers that lie together both here and there are copied as one run: with all heads and equal blocks, a whole block.
     """
 
-    def __init__(self, kv: KvTensors, layers: range, heads: range, grain: int, slab_order: SlabOrder) -> None:
-        offsets = _offsets_in_block(kv.layout.block_shape, heads, grain, slab_order)
+    def __init__(self, kv: KvTensors, part: KvPart, grain: int, slab_order: SlabOrder) -> None:
+        offsets = _offsets_in_block(kv.layout.block_shape, range(part.first_head, part.end_head), grain, slab_order)
         block_size, self._grain = math.prod(kv.layout.block_shape), grain
         run_starts = np.nonzero(np.diff(offsets, prepend=-2) != 1)
         run = int(np.gcd.reduce([block_size, offsets.shape[1], *run_starts[1], *offsets[run_starts]]))
@@ -29,7 +43,7 @@ class KvSlice:
         word_bytes = math.gcd(8, run_bytes := run * kv.layout.dtype.itemsize)
         self._pools = []
         for group, members in enumerate(kv.layout.spec.layer_groups):
-            first, end = (sum(layer < bound for layer in members) for bound in (layers.start, layers.stop))
+            first, end = (sum(layer < bound for layer in members) for bound in (part.first_layer, part.end_layer))
             words = kv.words(group).flatten(1).view(_WORDS[word_bytes])
             self._pools.append(words.unflatten(1, (-1, run_bytes // word_bytes))[first:end])
         self._spare_block = kv.num_blocks

@@ -43,6 +43,7 @@ class LinkKeeper:
         self._max_links, self._send, self._clock = max_links, send, clock
         self._pairs: dict[tuple[str, str], _Pair] = {}
         self._num_made: Counter[tuple[str, str]] = Counter()  # it outlasts the pairs, so that no epoch comes twice
+        self._has_warned = False
 
     def set_workers(self, workers: Sequence[WorkerRecord]) -> None:
         self._receivers: dict[WorkerRecord, list[WorkerRecord]] = {worker: [] for worker in workers}
@@ -118,6 +119,7 @@ class LinkKeeper:
                 pair.link = LinkName(*names, epoch=self._num_made[names])
                 self._num_made[names] += 1
                 busy.update(pair.ends)
+                self._warn_of_sockets(pair)
                 self._send(pair.sender, OpenLink(pair.link, pair.receiver.process.kv_format))
 
     def _pair_of(self, sender: WorkerRecord, receiver: WorkerRecord) -> _Pair | None:
@@ -144,6 +146,18 @@ class LinkKeeper:
         for pair in surplus:
             self._remove(pair)
         return True
+
+    def _warn_of_sockets(self, pair: _Pair) -> None:
+        ranks = [rank for end in pair.ends for rank in end.process.ranks]
+        lacking = sorted({rank.node for rank in ranks if not rank.has_rdma})
+        if lacking and len({rank.node for rank in ranks}) > 1 and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "KV from %s to %s crosses nodes over plain sockets, which is slow: no RDMA is in use on %s",
+                pair.sender.name,
+                pair.receiver.name,
+                " and ".join(lacking),
+            )
 
     def _remove(self, pair: _Pair) -> None:
         self._close(pair)

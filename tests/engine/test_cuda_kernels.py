@@ -1,7 +1,8 @@
 """The Triton kernels without a GPU: run in Triton's interpreter, and compiled for real GPUs but not launched."""
 
 import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
+import threading
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -17,10 +18,11 @@ pytest.importorskip("triton")
 import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
-from triton.runtime.interpreter import InterpreterBuilder, TensorHandle, interpreter_builder
+from triton.runtime.interpreter import GridExecutor, InterpreterBuilder, TensorHandle, interpreter_builder
 
 from baton.errors import ConfigError
 from baton.messages import Sampling
+from kv_transfer.gloo import GlooTransport
 from model_engine import cuda_self_check
 from model_engine.cuda_graphs import GraphedDecoder, graph_shapes
 from model_engine.cuda_runner import CudaRunner
@@ -32,6 +34,8 @@ from model_engine.kernels.interface import Span
 from model_engine.kv_cache.manager import KvCacheManager
 from model_engine.kv_cache.tensors import KvLayout, KvTensors
 from model_engine.models.decoder import Decoder
+from model_engine.models.peers import Peers
+from model_engine.models.sharding import Shard
 from model_engine.models.weights import random_weights
 from model_engine.runner import Runner
 from model_engine.sampling import cuda_sampler
@@ -196,6 +200,56 @@ def overlap_padded_steps(kernels, dtype):
 
 def test_overlapped_and_padded_steps_interpreted(interpreter):
     interpreter.submit(interpret, overlap_padded_steps, torch.float32).result()
+
+
+class Ranks:
+    """A GPU runner for each rank, joined over gloo. Each launches on a thread of its own."""
+
+    steps_ahead = 1
+
+    def __init__(self, spec, kernels, leader):
+        transport, shards = GlooTransport("127.0.0.1"), leader.with_peers()
+        address, self._threads = transport.open(), ThreadPoolExecutor(2)
+
+        def new_runner(shard):
+            is_pipeline = shard.num_stages > 1
+            group = transport.join_group(address, shard.stage if is_pipeline else shard.rank, 2)
+            peers = Peers(shard, previous_stage=group, next_stage=group) if is_pipeline else Peers(shard, group)
+            kv = KvTensors(KvLayout(shard.local_spec(spec), torch.float32, 4), 32, CPU)
+            return CudaRunner(Decoder(spec, random_weights, kernels, peers), kv, [])
+
+        self._runners = list(self._threads.map(new_runner, shards))
+
+    def launch(self, plan):
+        list(self._threads.map(lambda runner: runner.launch(plan), self._runners))
+
+    def collect(self):
+        return [runner.collect() for runner in self._runners][0]  # noqa: RUF015
+
+
+def divide_among_ranks(kernels, dtype):
+    def engines(shard):
+        single = Runner(
+            Decoder(spec, random_weights, kernel_checks.REFERENCE), KvTensors(KvLayout(spec, dtype, 4), 32, CPU)
+        )
+        divided = Scheduler(KvCacheManager(32, 4), 6, 40, shard.num_stages == 1, num_stages=shard.num_stages)
+        return (divided, Ranks(spec, kernels, shard)), (Scheduler(KvCacheManager(32, 4), 6, 40), single)
+
+    def run_alone(*arguments, **options):
+        with one_at_a_time:
+            return run_grid(*arguments, **options)
+
+    one_at_a_time, run_grid = threading.Lock(), GridExecutor.__call__
+    with mock.patch.object(GridExecutor, "__call__", run_alone), mock.patch("torch.cuda.Event"):
+        spec = replace(TINY_SPEC, num_layers=1)
+        check_same_features(*engines(Shard(tensor_size=2)))
+        spec, tasks = TINY_SPEC, varied_tasks(0, [3, 5], max_tokens=3)
+        actual, reference = engines(Shard(num_stages=2))
+        assert generate(actual, tasks) == generate(reference, tasks)
+
+
+def test_tensor_ranks_and_stages_interpreted(interpreter):
+    interpreter.submit(interpret, divide_among_ranks, torch.float32).result()
 
 
 def self_checks_catch_faults(kernels, dtype):

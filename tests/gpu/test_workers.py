@@ -75,3 +75,31 @@ def test_the_default_mode_gives_equal_answers_for_equal_steps():
         reference = [mixed.run([task]) for task in tasks]
     with split_pipeline(deterministic=False, **ON_GPU) as split:
         assert [split.run([task]) for task in tasks] == reference
+
+
+def test_pipeline_stages_and_other_blocks_change_no_bit(mixed):
+    tasks = varied_tasks(15, LENGTHS, SPEC.vocab_size)
+    context = worker(pool_tokens=32768, max_num_tokens=200, pipeline_parallel_size=2)
+    generation = worker(pool_tokens=32768, tokens_per_block=64, pipeline_parallel_size=3)
+    with split_pipeline(context, generation, **ON_GPU) as split:
+        assert split.run(tasks) == mixed.run(tasks)
+        assert split.stats("generation-0").prefill_tokens == 0
+
+
+def test_tensor_ranks_sum_in_one_order_while_kv_moves():
+    tasks, wide = varied_tasks(16, LENGTHS, SPEC.vocab_size), worker(pool_tokens=32768, tensor_parallel_size=4)
+    with Pipeline(layout(mixed=[wide]), **ON_GPU) as mixed:
+        reference = [mixed.run([task])[0] for task in tasks]
+    with split_pipeline(replace(wide, max_num_tokens=200), wide, **ON_GPU) as split:
+        assert split.run(tasks) == reference
+        assert split.stats("generation-0").prefill_tokens == 0
+
+
+@pytest.mark.parametrize("deterministic", [True, False])
+def test_tensor_2_to_4_gives_the_single_workers_greedy_tokens_in_float32(deterministic):
+    tasks = varied_tasks(17, LENGTHS[:12], SPEC.vocab_size)[::2]
+    single, two, four = (worker(dtype="float32", tensor_parallel_size=size) for size in (1, 2, 4))
+    with Pipeline(layout(mixed=[single]), **ON_GPU) as mixed:
+        reference = mixed.run(tasks)
+    with split_pipeline(two, four, deterministic=deterministic, **ON_GPU) as split:
+        assert split.run(tasks) == reference

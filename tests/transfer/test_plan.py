@@ -14,7 +14,7 @@ from kv_transfer.ledger import Transfer
 from kv_transfer.plan import TransferPlanner
 from model_engine.kernels.cpu.backend import CpuKernels
 from model_engine.kernels.reference import ReferenceKernels
-from model_engine.kv_cache.slices import KvSlice
+from model_engine.kv_cache.slices import KvSlice, kv_format_of
 from model_engine.kv_cache.tensors import KvLayout, KvTensors
 from model_engine.models.sharding import Shard, require_divisible
 from tests.support.pipeline import TINY_SPEC
@@ -28,9 +28,9 @@ class Side:
 
     def __init__(self, spec, shard, block_size, length, staging_bytes, order, rng):
         self.spec, self.shards, self.block_size, self.order = spec, shard.with_peers(), block_size, order
-        spans = [(each.layers(spec), each.kv_heads(spec)) for each in self.shards]
-        parts = tuple(KvPart(layers.start, layers.stop, heads.start, heads.stop) for layers, heads in spans)
-        self.format = KvFormat(block_size, parts, (tuple(range(spec.num_layers)),), 8 * spec.head_size, staging_bytes)
+        self.format = kv_format_of(KvLayout(spec, torch.float32, block_size), shard)._replace(
+            staging_bytes=staging_bytes
+        )
         needed = -(-length // block_size)
         self.table = rng.sample(range(needed + 2), needed)
         layouts = [KvLayout(each.local_spec(spec), torch.float32, block_size) for each in self.shards]
@@ -53,13 +53,9 @@ class Side:
         return torch.from_numpy(slabs)
 
     def copy(self, method, rank, route, grain, piece, staging):
-        own, part = self.format.parts[rank], route.part
-        layers = range(part.first_layer - own.first_layer, part.end_layer - own.first_layer)
-        heads = range(part.first_head - own.first_head, part.end_head - own.first_head)
+        part = route.part.within(self.format.parts[rank])
         transfer = Transfer.of(RequestKey(0, 0), 0, piece, [self.table], self.block_size)
-        method(
-            KvSlice(self.pools[rank], layers, heads, grain, self.order), 0, transfer.blocks, transfer.tokens, staging
-        )
+        method(KvSlice(self.pools[rank], part, grain, self.order), 0, transfer.blocks, transfer.tokens, staging)
 
 
 def sizes_for(spec):

@@ -19,6 +19,7 @@ from tests.support.pipeline import (
     varied_tasks,
     worker,
 )
+from worker_process.ranks.rank import Room
 
 SMALL_WITH_HOST = worker(pool_tokens=160, host_bytes=1 << 20, max_num_tokens=48)
 
@@ -125,6 +126,6 @@ def test_a_host_tier_under_one_block_is_refused():
 
 
 def test_host_tiers_that_fit_only_one_at_a_time_are_refused(monkeypatch):
-    monkeypatch.setattr("worker_process.worker.Worker.free_host_memory", lambda self: 3 << 20)
+    monkeypatch.setattr("worker_process.ranks.rank.Rank.room", lambda self: Room("node", "host", 1 << 30, 3 << 20))
     with pytest.raises(ConfigError, match=r"host_cache_size comes to 4 MiB .* 3 MiB free"):
         Pipeline(layout(mixed=[worker(host_bytes=2 << 20)] * 2))

@@ -203,7 +203,7 @@ def test_a_short_transfer_waits_for_two_pieces_of_a_long_one():
     pair.send("b", Generate(*long, [[0]], "a"), Generate(*short, [[0]], "a"))
     pair.run()
     assert pair.ids(Offer) == [1, 1, 2] + [1] * 123
-    assert {event.piece.num_blocks for event in pair.events if isinstance(event, Offer)} == {64, 2}
+    assert {event.piece.end - event.piece.start for event in pair.events if isinstance(event, Offer)} == {1024, 32}
     assert (pair.finished(), pair.prefilled()) == ([2, 1], [128_020, 0])
 
 

@@ -123,8 +123,5 @@ class Rank:
         )
 
     def _slice(self, part: KvPart, grain: int) -> KvSlice:
-        spec = self._settings.engine.spec
-        first_layer, first_head = self._shard.layers(spec).start, self._shard.kv_heads(spec).start
-        layers = range(part.first_layer - first_layer, part.end_layer - first_layer)
-        heads = range(part.first_head - first_head, part.end_head - first_head)
-        return KvSlice(self.runner.kv, layers, heads, grain, self.model.decoder.kernels.slab_order)
+        own = self.model.kv_format.parts[self._shard.rank]
+        return KvSlice(self.runner.kv, part.within(own), grain, self.model.decoder.kernels.slab_order)

@@ -1,0 +1,1 @@
+"""What dividing a worker among ranks costs."""

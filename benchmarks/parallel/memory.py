@@ -1,0 +1,63 @@
+"""Each rank's peak resident memory, until it has served, over that of a worker with next to no weights."""
+
+import argparse
+import json
+import re
+import shutil
+import tempfile
+from pathlib import Path
+
+from baton import Request, load_config
+from baton.config import DEFAULT_MODEL
+from benchmarks.errors import clean_exit
+from benchmarks.tables import print_header, print_row
+from orchestrator import Cluster
+from orchestrator.model_files import ModelFiles
+from orchestrator.model_source import ModelSource
+from orchestrator.supervision.settings import rank_bytes
+
+_EMPTY = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "head_dim": 2, "layer_types": None}
+_SETTINGS = {"port": 0, "grpc_port": 0, "device": "cpu", "kv_cache_config": {"max_tokens": 64}, "mixed_servers": {}}
+
+
+def peak_bytes(settings: dict[str, object]) -> list[int]:
+    with Cluster(_SETTINGS | settings) as cluster, cluster.client() as client:
+        list(client.generate(Request(input_token_ids=list(range(32)), max_tokens=16)))
+        [worker] = client.status()["workers"]
+        statuses = [Path(f"/proc/{rank['pid']}/status").read_text() for rank in worker["ranks"]]
+    return [int(re.findall(r"VmHWM:\s*(\d+) kB", status)[0]) << 10 for status in statuses]
+
+
+def save_empty_model(like: Path, folder: Path, num_layers: int) -> None:
+    """It has the same tokenizer, which takes a leader tens of megabytes."""
+    shutil.copytree(like, folder, ignore=shutil.ignore_patterns("model*.safetensors*"), dirs_exist_ok=True)
+    config = json.loads((like / "config.json").read_bytes()) | _EMPTY | {"num_hidden_layers": num_layers}
+    config["hidden_size"] = config["num_attention_heads"]
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.parallel.memory", description=__doc__)
+    parser.add_argument("sizes", nargs="+", metavar="TxP", help="tensor and pipeline sizes, such as 3x1")
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    arguments = parser.parse_args()
+    print_header("Tensor x pipeline", "Weights, MB", "Largest shard, MB", "Peak over empty, MB", "Beyond the shard")
+    with clean_exit(), tempfile.TemporaryDirectory() as empty:
+        model = ModelFiles(ModelSource(load_config({"model": arguments.model})))
+        [weights] = rank_bytes(load_config().context_servers, model.spec)
+        for sizes in arguments.sizes:
+            tensor_size, num_stages = map(int, sizes.split("x"))
+            layout: dict[str, object] = {"tensor_parallel_size": tensor_size, "pipeline_parallel_size": num_stages}
+            save_empty_model(model.folder, Path(empty), num_stages)
+            bases = peak_bytes(layout | {"model": empty, "load_format": "dummy"})
+            grown = [
+                peak - base for peak, base in zip(peak_bytes(layout | {"model": arguments.model}), bases, strict=True)
+            ]
+            shards = rank_bytes(load_config(layout).context_servers, model.spec)
+            beyond = max(own - shard for own, shard in zip(grown, shards, strict=True))
+            megabytes = (f"{each / 1e6:,.0f}" for each in (weights, max(shards), max(grown)))
+            print_row(sizes, *megabytes, f"{beyond / weights:.0%} of the weights")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,54 @@
+"""As much of the Hugging Face Hub as a download needs, for one private model."""
+
+import hashlib
+import json
+import threading
+from collections import Counter
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+NAME, TOKEN, COMMIT = "team/tiny", "hf_secret", "c0" * 20
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        path, files = self.path.partition("?")[0], self.server.files
+        if self.headers["Authorization"] != f"Bearer {TOKEN}":
+            return self.send_error(401)
+        if self.command == "GET":
+            self.server.served[self.client_address[0], path] += 1
+        if "/resolve/" in path:
+            body = files[path.rpartition("/")[2]]
+        elif "/tree/" in path:
+            listing = [
+                {"type": "file", "path": name, "size": len(data), "oid": _tag(data)} for name, data in files.items()
+            ]
+            body = json.dumps(listing).encode()
+        else:
+            body = json.dumps({"id": NAME, "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}).encode()
+        self.send_response(200)
+        for header in {"X-Repo-Commit": COMMIT, "ETag": f'"{_tag(body)}"', "Content-Length": len(body)}.items():
+            self.send_header(*header)
+        self.end_headers()
+        self.wfile.write(body if self.command == "GET" else b"")
+
+    do_HEAD = do_GET
+
+    def log_message(self, *_):
+        pass
+
+
+def _tag(data):
+    return hashlib.sha1(data).hexdigest()
+
+
+@contextmanager
+def mock_hub(folder, host="127.0.0.1"):
+    """Gives its URL, and how often each caller has fetched each path."""
+    with ThreadingHTTPServer((host, 0), _Handler) as server:
+        server.files, server.served = {path.name: path.read_bytes() for path in folder.iterdir()}, Counter()
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield f"http://{host}:{server.server_port}", server.served
+        finally:
+            server.shutdown()
