@@ -9,7 +9,7 @@ import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from http.client import HTTPConnection, HTTPException
@@ -33,10 +33,14 @@ events {{}}
 http {{
     access_log off;
     {temporary_folders}
-    server {{
-        listen 127.0.0.1:{port};
-        location / {{ proxy_pass {upstream}; proxy_http_version 1.1; proxy_read_timeout {timeout_s}s; }}
-    }}
+    {site}
+}}
+"""
+LISTEN = "listen 127.0.0.1:8080;"
+SITE = """
+server {{
+    {listen}
+    location / {{ proxy_pass {upstream}; proxy_http_version 1.1; proxy_read_timeout {timeout_s}s; }}
 }}
 """
 
@@ -50,12 +54,12 @@ class Stream:
 
 
 @contextmanager
-def nginx(program: str, upstream: str, timeout_s: int) -> Iterator[int]:
-    """Yields its port."""
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port = listener.getsockname()[1]
+def nginx(program: str, site: str) -> Iterator[int]:
+    """Yields the free port that takes the place of `LISTEN` in `site`, the inside of an http block."""
+    port = free_port()
+    site = replace_once(site, LISTEN, f"listen 127.0.0.1:{port};")
     folders = " ".join(f"{kind}_temp_path {kind};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
-    config = NGINX_CONFIG.format(port=port, upstream=upstream, timeout_s=timeout_s, temporary_folders=folders)
+    config = NGINX_CONFIG.format(site=site, temporary_folders=folders)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "nginx.conf").write_text(config)
         try:
@@ -73,15 +77,28 @@ def nginx(program: str, upstream: str, timeout_s: int) -> Iterator[int]:
             process.wait()
 
 
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def replace_once(site: str, old: str, new: str) -> str:
+    if site.count(old) != 1:
+        raise BenchmarkError(f"nginx's configuration must have `{old}` once")
+    return site.replace(old, new)
+
+
 def _is_listening(port: int) -> bool:
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
-def stream_through(port: int, fault: signal.Signals | None = None, pid: int = 0) -> Stream:
+def stream_through(
+    port: int, fault: signal.Signals | None = None, pid: int = 0, body: Mapping[str, object] = BODY
+) -> Stream:
     stream = Stream()
     with closing(HTTPConnection("127.0.0.1", port, timeout=WAIT_SECONDS)) as connection, suppress(HTTPException):
-        connection.request("POST", "/v1/completions", json.dumps(BODY))
+        connection.request("POST", "/v1/completions", json.dumps(body))
         for line in connection.getresponse():
             stream.comments += line.startswith(b":")
             stream.is_done |= line.startswith(b"data: [DONE]")
@@ -105,15 +122,26 @@ def generation_worker_once_whole(url: str, restarts: int) -> int:
     raise BenchmarkError(f"the generation worker was not back, with {restarts} restarts, within {WAIT_SECONDS} s")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.behind_nginx", description=__doc__)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("nginx", metavar="NGINX", help="the program's path")
     parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--timeout", type=int, default=3, metavar="S", help="proxy_read_timeout (default: 3)")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="as for `baton serve`")
+
+
+def serve_command(arguments: argparse.Namespace) -> str:
+    return f"{BATON_COMMAND} {shlex.join([arguments.model, *(f'--set={each}' for each in arguments.set)])}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.behind_nginx", description=__doc__)
+    add_arguments(parser)
+    parser.add_argument("--timeout", type=int, default=3, metavar="S", help="proxy_read_timeout (default: 3)")
     arguments = parser.parse_args()
-    command = f"{BATON_COMMAND} {shlex.join([arguments.model, *(f'--set={each}' for each in arguments.set)])}"
-    with clean_exit(), running(command) as server, nginx(arguments.nginx, server.url, arguments.timeout) as port:
+    with (
+        clean_exit(),
+        running(serve_command(arguments)) as server,
+        nginx(arguments.nginx, SITE.format(listen=LISTEN, upstream=server.url, timeout_s=arguments.timeout)) as port,
+    ):
         reference = stream_through(port)
         if not reference.is_done or len(reference.texts) != TOKENS:
             raise BenchmarkError(f"the undisturbed stream had {len(reference.texts)} of {TOKENS} tokens")

@@ -1,0 +1,150 @@
+"""Moves clients from one cluster to another behind nginx: as for an upgrade, and by killing the orchestrator."""
+
+import argparse
+import json
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from functools import partial
+from http.client import HTTPConnection, HTTPException
+from pathlib import Path
+
+from baton import Client
+from benchmarks.behind_nginx import (
+    BODY,
+    WAIT_SECONDS,
+    add_arguments,
+    free_port,
+    nginx,
+    replace_once,
+    serve_command,
+    stream_through,
+)
+from benchmarks.errors import BenchmarkError, clean_exit
+from benchmarks.server import Server, running, workers
+from benchmarks.tables import print_header, print_row
+
+SITE = Path(__file__).parents[1] / "cluster_configs/proxy/nginx.conf"
+SITE_ADDRESSES = ("10.0.0.10:8000", "10.0.1.10:8000")
+SHORT_BODY = BODY | {"max_tokens": 48}
+STREAMING_CLIENTS, OTHER_CLIENTS = 6, 2
+STEADY_SECONDS = 15  # before the switch, and after it
+STAGGER_SECONDS = 0.3  # or all requests would begin and end together
+
+
+@dataclass(frozen=True)
+class Outcome:
+    is_streamed: bool
+    text: str | None  # None if it did not end well
+    sent: float
+    ended: float
+
+
+def ask(port: int, is_streamed: bool) -> Outcome:
+    sent, text = time.monotonic(), None
+    with suppress(OSError, HTTPException):
+        text = _streamed_text(port) if is_streamed else _whole_text(port)
+    return Outcome(is_streamed, text, sent, time.monotonic())
+
+
+def _streamed_text(port: int) -> str | None:
+    stream = stream_through(port, body=SHORT_BODY)
+    return "".join(stream.texts) if stream.is_done else None
+
+
+def _whole_text(port: int) -> str | None:
+    with closing(HTTPConnection("127.0.0.1", port, timeout=WAIT_SECONDS)) as connection:
+        connection.request("POST", "/v1/completions", json.dumps(SHORT_BODY | {"stream": False}))
+        reply = connection.getresponse()
+        return json.load(reply)["choices"][0]["text"] if reply.status == 200 else None
+
+
+def under_load(port: int, switch: Callable[[], None]) -> tuple[list[Outcome], float, float]:
+    """Every request's outcome, and when `switch` began and returned. No client tries a request twice."""
+    outcomes: list[Outcome] = []
+    stopping = threading.Event()
+
+    def keep_asking(is_streamed: bool) -> None:
+        while not stopping.is_set():
+            outcomes.append(ask(port, is_streamed))
+
+    kinds = [True] * STREAMING_CLIENTS + [False] * OTHER_CLIENTS
+    with ThreadPoolExecutor(len(kinds)) as pool:
+        clients = []
+        try:
+            for is_streamed in kinds:
+                clients.append(pool.submit(keep_asking, is_streamed))
+                time.sleep(STAGGER_SECONDS)
+            time.sleep(STEADY_SECONDS)
+            began = time.monotonic()
+            switch()
+            ended = time.monotonic()
+            time.sleep(STEADY_SECONDS)
+        finally:
+            stopping.set()
+    for client in clients:
+        client.result()
+    return outcomes, began, ended
+
+
+def drain_and_stop(server: Server, grpc_port: int) -> None:
+    with Client(f"127.0.0.1:{grpc_port}") as client:
+        client.drain()
+    server.stop()
+
+
+def prefill_tokens(server: Server) -> int:
+    return sum(worker["prefill_tokens"] for worker in workers(server.url))
+
+
+def measure(program: str, command: str, second: Server, is_planned: bool) -> None:
+    grpc_port = free_port()
+    with running(f"{command} --grpc-port {grpc_port}") as first:
+        site = f"error_log stderr crit;\n{SITE.read_text()}"  # or each request that is passed on is logged
+        for address, server in zip(SITE_ADDRESSES, (first, second), strict=True):
+            site = replace_once(site, address, server.url.removeprefix("http://"))
+        with nginx(program, site) as port:
+            reference = ask(port, is_streamed=False).text
+            if not reference or not prefill_tokens(first):
+                raise BenchmarkError("the first cluster did not answer through nginx")
+            switch = partial(drain_and_stop, first, grpc_port) if is_planned else first.process.kill
+            outcomes, began, ended = under_load(port, switch)
+    lost = [each for each in outcomes if each.text != reference]
+    was_open = [each for each in outcomes if each.sent < began < each.ended]
+
+    def lost_of(is_streamed: bool) -> str:
+        some, every = (sum(each.is_streamed == is_streamed for each in group) for group in (lost, outcomes))
+        return f"{some} of {every}"
+
+    def slowest(group: list[Outcome]) -> str:
+        return f"{max((each.ended - each.sent for each in group), default=0):.1f}"
+
+    print_row(
+        f"Drained and stopped, in {ended - began:.1f} s" if is_planned else "SIGKILL",
+        f"{sum(each.is_streamed for each in was_open)} of {len(was_open)}",
+        lost_of(is_streamed=True),
+        lost_of(is_streamed=False),
+        slowest([each for each in outcomes if each.ended <= began]),
+        slowest([each for each in outcomes if each.ended > began]),
+    )
+    if any(is_planned or each not in was_open for each in lost):
+        raise BenchmarkError("a request was lost that the second cluster should have answered")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.switch", description=__doc__)
+    add_arguments(parser)
+    arguments = parser.parse_args()
+    command = serve_command(arguments)
+    with clean_exit(), running(command) as second:
+        losses = ("Streams lost", "Other requests lost")
+        print_header("First cluster", "Streams among open requests", *losses, "Slowest before, s", "Slowest after, s")
+        for is_planned in (True, False):
+            measure(arguments.nginx, command, second, is_planned)
+
+
+if __name__ == "__main__":
+    main()
