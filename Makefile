@@ -28,11 +28,17 @@ generate_stubs = PYTHONPATH=$(VENV)/protoc $(BIN)/python -m grpc_tools.protoc -I
 
 GPU_PYTHON := $(or $(wildcard $(BIN)/python),$(PYTHON))
 
-.PHONY: install install-dev demo test test-gpu bench-gpu lint stubs check-stubs
+.PHONY: install install-dev dist demo test test-gpu bench-gpu lint stubs check-stubs
 
 install: $(INSTALLED)
 
 install-dev: $(DEV_INSTALLED)
+
+# The wheel is built from the sdist, so nothing that an earlier build left behind gets into it.
+dist: | $(BIN)/pip
+	rm -rf dist
+	$(BIN)/python -m pip install --quiet build
+	$(BIN)/python -m build
 
 demo: install
 	$(BIN)/baton generate "Why is the sky blue? Answer in two sentences."

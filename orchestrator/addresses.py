@@ -18,6 +18,14 @@ def local_address(host: str, port: int) -> str:
     return join_address(_LOOPBACK_OF_WILDCARD.get(host, host), port)
 
 
+def advertised_address(host: str, port: int, node: str | None) -> str:
+    """Where other machines find it, given this node's address on a Ray cluster."""
+    if node is None or host not in _LOOPBACK_OF_WILDCARD:
+        return local_address(host, port)
+    is_same_family = (":" in node) == (":" in host)  # HTTP listens in the wildcard's family alone
+    return join_address(node if is_same_family else socket.gethostname(), port)
+
+
 def is_loopback(host: str) -> bool:
     try:
         return all(ipaddress.ip_address(each[4][0]).is_loopback for each in socket.getaddrinfo(host, None))

@@ -16,6 +16,7 @@ from baton.config import DEFAULT_MODEL, Role
 from baton.errors import AccessError, BatonError, ConfigError, InvalidRequestError
 from orchestrator import commands
 
+VERSION = "0.1.0"  # pyproject.toml reads it here, since a checkout that a Ray job uploads has no metadata
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
@@ -26,6 +27,7 @@ class _Parser(argparse.ArgumentParser):
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="baton", description="Serves a language model with prefill and decode on different workers.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {VERSION}")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
     model_help = f"a Hugging Face name or a folder (default: {DEFAULT_MODEL})"
 
@@ -163,6 +165,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    if not sys.stderr.isatty():  # a log would keep every redraw
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     log = logging.getLogger("baton")
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)

@@ -7,12 +7,13 @@ from contextlib import ExitStack, suppress
 from typing import Any, Self
 
 from baton import Client, ClusterConfig, ConfigError, load_config
-from orchestrator.addresses import local_address, require_free_ports
+from orchestrator.addresses import advertised_address, local_address, require_free_ports
 from orchestrator.frontends.access import Access
 from orchestrator.frontends.grpc_server import GrpcServer
 from orchestrator.frontends.http_server import start_http
 from orchestrator.launch import launch
 from orchestrator.open_files import raise_open_file_limit
+from orchestrator.supervision.ray_session import ray_session
 from orchestrator.unbuilt import require_built
 
 DELIVERY_WAIT_S = 5.0
@@ -25,8 +26,12 @@ class Cluster:
     `config` is a ClusterConfig, a YAML file's path, or a mapping with the YAML's keys.
     """
 
+    # For clients on this machine.
     grpc_address: str
     http_url: str
+    # For other machines: on a joined Ray cluster, a wildcard hostname becomes this node's address.
+    advertised_grpc_address: str
+    advertised_http_url: str
 
     def __init__(
         self,
@@ -94,5 +99,8 @@ class Cluster:
             self._cleanup.callback(lambda: self._loop.run(self._http_server.stop()))
         except OSError as error:
             raise ConfigError(f"a port was taken while the cluster started: {error}") from error
+        scheme, node = "https" if access.tls else "http", ray_session.node_address
         self.grpc_address = local_address(host, self._grpc_server.port)
-        self.http_url = f"{'https' if access.tls else 'http'}://{local_address(host, self._http_server.port)}"
+        self.http_url = f"{scheme}://{local_address(host, self._http_server.port)}"
+        self.advertised_grpc_address = advertised_address(host, self._grpc_server.port, node)
+        self.advertised_http_url = f"{scheme}://{advertised_address(host, self._http_server.port, node)}"

@@ -19,13 +19,15 @@ from baton import Client, ClusterConfig, ConfigError, InvalidRequestError, Reque
 from baton.config import Role
 from baton.credentials import require_usable_key
 from baton.errors import UnavailableError
-from orchestrator.addresses import require_free_ports
+from orchestrator.addresses import is_loopback, require_free_ports
 from orchestrator.frontends.access import Access
+from orchestrator.supervision.ray_session import is_ray_job, job_stop_wait_s, ray_session
 from orchestrator.unbuilt import require_built, unbuilt_settings
 
 log = logging.getLogger("baton")
 
 _SIGNAL_POLL_S = 0.1  # a signal that another thread receives does not end the main thread's wait
+_STOPPING_S = 10  # after a drain: for the last responses, and to end the workers
 
 
 def serve(arguments: Namespace) -> None:
@@ -47,7 +49,9 @@ def serve(arguments: Namespace) -> None:
 
         stop_at_once = signal.getsignal(signal.SIGTERM)
         signal.signal(signal.SIGTERM, note_termination)
-        print(f"Baton is ready: HTTP {cluster.http_url}, gRPC {cluster.grpc_address}", flush=True)
+        if is_ray_job():
+            _advise_job(cluster.config)
+        print(f"Baton is ready: HTTP {cluster.advertised_http_url}, gRPC {cluster.advertised_grpc_address}", flush=True)
         while not is_terminated:
             if not cluster.is_live:
                 raise UnavailableError("the cluster can no longer replace its workers; the log above has the cause")
@@ -100,7 +104,9 @@ def batch(arguments: Namespace) -> None:
             )
         with (
             _cluster(config) as cluster,
-            Server(cluster.grpc_address, is_shared=False, api_key=config.api_key) as server,
+            Server(
+                cluster.grpc_address, is_shared=False, is_live=lambda: cluster.is_live, api_key=config.api_key
+            ) as server,
         ):
             yield server
 
@@ -180,6 +186,19 @@ def _cluster(config: ClusterConfig, ray_address: str | None = None) -> "orchestr
     Access.from_config(config)
     log.info("Starting Baton")
     return orchestrator.Cluster(config, ray_address=ray_address)
+
+
+def _advise_job(config: ClusterConfig) -> None:
+    """Two defaults that suit a terminal, and surprise whoever submits a job."""
+    if is_loopback(config.hostname):
+        log.warning("Only the node %s can reach this job; --host 0.0.0.0 opens it to others", ray_session.node_address)
+    if job_stop_wait_s() < config.drain_grace_seconds:
+        log.warning(
+            "`ray job stop` will cut requests off after %d s; to let them finish, submit the job with "
+            "RAY_JOB_STOP_WAIT_TIME_S=%.0f in its env_vars",
+            job_stop_wait_s(),
+            config.drain_grace_seconds + _STOPPING_S,
+        )
 
 
 def _drain_for_good(cluster: "orchestrator.Cluster") -> None:

@@ -1,20 +1,19 @@
 """`baton batch`: checks the files, runs the lines that have no row yet, and sums up."""
 
 import logging
-import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing
 
-from tqdm import tqdm
-from tqdm.contrib.logging import logging_redirect_tqdm
-
 from baton.errors import BatonError, ConfigError
+from orchestrator.batch.job_files import check_job_files
 from orchestrator.batch.lines import Line, read_lines, survey
 from orchestrator.batch.output import Output
+from orchestrator.batch.progress import progress_display
 from orchestrator.batch.server import Server
 from orchestrator.batch.storage import locate
 from orchestrator.batch.traffic import Traffic
+from orchestrator.supervision.ray_session import is_ray_job
 
 log = logging.getLogger("baton")
 
@@ -28,6 +27,8 @@ def run(arguments: Namespace, connect: Connect) -> None:
     source, target = locate(arguments.input), locate(arguments.output)
     if target.is_same_file(source):
         raise ConfigError(f"{target.name} is the input; name another output")
+    if is_ray_job():
+        check_job_files(source, target)
     found = survey(source)
     with closing(read_lines(source)) as lines, closing(Output(target)) as output:
         output.skip_answered(lines)
@@ -51,19 +52,17 @@ def run(arguments: Namespace, connect: Connect) -> None:
 
 
 def _answer(lines: Iterator[Line], traffic: Traffic, output: Output, num_lines: int) -> None:
-    num_errors = output.tally.errors
-    interval_s = 0.5 if sys.stderr.isatty() else 10  # a log keeps every redraw
-    bar = tqdm(total=num_lines, initial=output.tally.rows, unit="row", mininterval=interval_s, miniters=0, smoothing=0)
+    num_rows, num_errors = output.tally.rows, output.tally.errors
     try:
-        with bar, logging_redirect_tqdm([log]):
+        with progress_display(num_lines, num_rows) as show:
             for finished in traffic.run(lines):
                 if finished:
                     index, row = finished
                     output.add(index, row)
+                    num_rows += 1
                     num_errors += row.error is not None
-                    bar.set_postfix_str(f"{num_errors:,} failed", refresh=False)
                 output.save_if_due()
-                bar.update(1 if finished else 0)
+                show(num_rows, num_errors)
     except BaseException:
         if output.tally.rows:
             log.info("Stopped before the end; the same command resumes")

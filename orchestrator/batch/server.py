@@ -1,6 +1,6 @@
 """Sends a batch's calls over gRPC, and gives every outcome the shape of an HTTP reply."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from queue import Empty, SimpleQueue
@@ -37,8 +37,12 @@ class Reply:
 class Server(Client):
     """Not on AsyncClient: an embedded cluster has grpc.aio on a loop of its own, and two loops trip over each other."""
 
-    def __init__(self, address: str, *, is_shared: bool, **access: Any) -> None:
+    def __init__(
+        self, address: str, *, is_shared: bool, is_live: Callable[[], bool] = lambda: True, **access: Any
+    ) -> None:
+        """`is_live` turns false if only a restart can help, and nobody else would do that."""
         super().__init__(address, **access)
+        self.is_live = is_live
         self._is_shared = is_shared
         self._finished: SimpleQueue[tuple[int, Any]] = SimpleQueue()
 

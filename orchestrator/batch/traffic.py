@@ -55,6 +55,8 @@ class Traffic:
                     self._hold(line)
             if not self._held:
                 return
+            if not self._server.is_live():
+                raise UnavailableError("the cluster can no longer replace its workers; the log above has the cause")
             self._send()
             for key, reply in self._server.replies(PAUSE_S):
                 if key == _PROBE:

@@ -38,7 +38,19 @@ _UNHURRIED = {
     "AUTOSCALER_UPDATE_INTERVAL_S": "600",
 }
 _CONNECT_TIMEOUT_S = 10
+_RAY_STOP_WAIT_S = 3
 _OBJECT_STORE_BYTES = 100 << 20  # KV never goes through it
+
+
+def is_ray_job() -> bool:
+    """Whether `ray job submit` started this process."""
+    return "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
+
+
+def job_stop_wait_s() -> int:
+    """How long `ray job stop` waits between its SIGTERM and its SIGKILL."""
+    setting = os.environ.get("RAY_JOB_STOP_WAIT_TIME_S", "")
+    return int(setting) if setting.isdecimal() else _RAY_STOP_WAIT_S
 
 
 class _Session:
@@ -51,6 +63,13 @@ class _Session:
         self._cleanup = ExitStack()
         # Ray's processes die with the thread that started them, and an interrupt must not leave them half started.
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="ray")
+
+    @property
+    def node_address(self) -> str | None:
+        """As the other nodes know this one; None on a private Ray. Only while the session is in use."""
+        import ray
+
+        return None if self.is_embedded else ray.util.get_node_ip_address()
 
     @contextmanager
     def use(self, address: str | None, on_imported: Callable[[], None]) -> Iterator[None]:

@@ -1,28 +1,67 @@
 """`ray job submit` on a Ray cluster that Baton did not start."""
 
+import json
 import os
+import re
 import secrets
 import shutil
 import subprocess
 import sys
 import tempfile
+import urllib.request
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 import pytest
 
-from baton import Client, InvalidRequestError, Request, UnavailableError
+from baton import Client, InvalidRequestError, Request
 from tests.support.clusters import greedy, tokens_of, wait_for, workers_of
-from tests.support.processes import free_ports, spawn
+from tests.support.processes import Spawned, free_ports, spawn
 
 ROOT = Path(__file__).parents[2]
 RAY = str(Path(sys.executable).with_name("ray"))
+NODE = "127.0.0.2"  # loopback, but not the address that Baton would print without asking Ray
 
 
-@pytest.fixture
-def ray_job():
-    """Runs `ray job` against a head that listens on loopback and contacts nothing."""
+@dataclass
+class Head:
+    process: Spawned
+    url: str
+    environment: dict[str, str]
+
+    def api(self, path, body=None):
+        """The dashboard's REST API, which answers at once where the `ray` command takes seconds to start."""
+        headers = {"Authorization": f"Bearer {self.environment['RAY_AUTH_TOKEN']}", "Content-Type": "application/json"}
+        data = None if body is None else json.dumps(body).encode()
+        with urllib.request.urlopen(urllib.request.Request(f"{self.url}/api/{path}", data, headers)) as reply:
+            return json.load(reply)
+
+    def submit(self, name, *arguments, flags=()):
+        call = [RAY, "job", "submit", f"--address={self.url}", f"--submission-id={name}", "--working-dir=.", *flags]
+        call += ["--", "python", "-m", "orchestrator", *map(str, arguments)]
+        return subprocess.run(call, env=self.environment, cwd=ROOT, capture_output=True, text=True)
+
+    def log(self, name):
+        """From the file, because Ray's API turns a carriage return into a line end."""
+        path = Path(self.environment["HOME"], "session_latest", "logs", f"job-driver-{name}.log")
+        return path.read_bytes().decode() if path.exists() else ""
+
+    def outcome(self, name):
+        job = self.api(f"jobs/{name}")
+        return job["status"], job["driver_exit_code"]
+
+    def holdings(self):
+        """The actors and placement groups that Ray still has."""
+        found = self.api("v0/actors")["data"]["result"]["result"]
+        found += self.api("v0/placement_groups")["data"]["result"]["result"]
+        return [each for each in found if each["state"] not in ("DEAD", "REMOVED")]
+
+
+@pytest.fixture(scope="module")
+def head():
+    """It listens on loopback and contacts nothing."""
     port, dashboard, agent, client, nowhere = free_ports(5)
     with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
@@ -37,43 +76,84 @@ def ray_job():
             "RAY_AUTH_TOKEN": secrets.token_hex(32),
         }
 
-        def run(command, *arguments):
-            call = [RAY, "job", command, f"--address=http://127.0.0.1:{dashboard}", *map(str, arguments)]
-            return subprocess.run(call, env=environment, cwd=ROOT, capture_output=True, text=True)
-
         flags = {"port": port, "dashboard-port": dashboard, "dashboard-agent-listen-port": agent, "num-cpus": 2}
         flags |= {"ray-client-server-port": client, "dashboard-host": "127.0.0.1", "temp-dir": home}
+        flags |= {"node-ip-address": NODE}
         start = [RAY, "start", "--head", "--block", "--disable-usage-stats", "--object-store-memory=100000000"]
-        with spawn([*start, *(f"--{name}={value}" for name, value in flags.items())], env=environment):
-            wait_for(lambda: run("list").returncode == 0, timeout_s=90)
-            yield run
+        with spawn([*start, *(f"--{name}={value}" for name, value in flags.items())], env=environment) as process:
+            running = Head(process, f"http://127.0.0.1:{dashboard}", environment)
+
+            def is_up():
+                with suppress(OSError):
+                    return running.api("v0/nodes")["data"]["result"]["result"]
+
+            wait_for(is_up, timeout_s=90)
+            yield running
 
 
-def test_a_submitted_job_serves_grpc_and_stops_its_workers(ray_job, tiny_model, tmp_path):
+@pytest.fixture
+def config(tiny_model, tmp_path):
     shutil.copy(tiny_model / "config.json", tmp_path)  # random weights need nothing else
-    [grpc_port] = free_ports(1)
-    config = tmp_path / "cluster.yaml"
-    config.write_text(f"model: {tmp_path}\nload_format: dummy\ndevice: cpu\nport: 0\ngrpc_port: {grpc_port}\n")
-    serve = ["python", "-m", "orchestrator", "serve", "--config", config]
-    submitted = ray_job("submit", "--no-wait", "--submission-id=baton", "--working-dir", ".", "--", *serve)
+    path = tmp_path / "cluster.yaml"
+    path.write_text(f"model: {tmp_path}\nload_format: dummy\ndevice: cpu\nport: 0\ngrpc_port: 0\n")
+    return path
+
+
+@pytest.fixture
+def source(tmp_path):
+    body = {"prompt": [1, 2, 3], "max_tokens": 4, "ignore_eos": True}
+    path = tmp_path / "in.jsonl"
+    path.write_text("\n".join(json.dumps({"custom_id": name, "url": "/v1/completions", "body": body}) for name in "ab"))
+    return path
+
+
+def test_a_job_serves_at_the_address_it_prints_and_leaves_nothing_when_stopped_in_a_request(head, config):
+    key = secrets.token_hex(16)
+    serve = ["serve", "--config", config, "--host", "0.0.0.0", "--api-key", key]
+    submitted = head.submit("serve", *serve, flags=["--no-wait"])
     assert submitted.returncode == 0, submitted.stdout + submitted.stderr
 
-    def is_up():
-        with Client(f"127.0.0.1:{grpc_port}") as probe, suppress(UnavailableError):
-            return probe.can_enqueue()
-        status = ray_job("status", "baton").stdout
-        assert "failed" not in status.lower(), status
+    def addresses():
+        assert head.outcome("serve")[0] != "FAILED", head.log("serve")
+        return re.search(r"Baton is ready: HTTP (\S+), gRPC (\S+)\n", head.log("serve"))
 
-    wait_for(is_up, timeout_s=240)
-    with Client(f"127.0.0.1:{grpc_port}") as client:
+    url, address = wait_for(addresses, timeout_s=240).groups()
+    assert url.startswith(f"http://{NODE}:")
+    assert address.startswith(f"{NODE}:")
+    assert urllib.request.urlopen(f"{url}/health").status == 200
+    assert "RAY_JOB_STOP_WAIT_TIME_S=40" in head.log("serve")
+    with Client(address, api_key=key) as client:
         [response] = client.generate(greedy(range(1, 40), 8))
         assert len(tokens_of([response])) == 8
         assert response.result.usage.kv_bytes_moved > 0
         with pytest.raises(InvalidRequestError, match="tokenizer"):
             next(client.generate(Request(prompt="text")))
         workers = [psutil.Process(worker["pid"]) for worker in workers_of(client).values()]
-    assert all("runtime_resources" in worker.cwd() for worker in workers)  # the head's workers, on the uploaded code
-    assert f"gRPC 127.0.0.1:{grpc_port}" in ray_job("logs", "baton").stdout
+        assert all("runtime_resources" in worker.cwd() for worker in workers)  # the head's, on the uploaded code
+        started = [each for each in head.process.family() if "RAY_JOB_CONFIG_JSON_ENV_VAR" in each.info["environ"]]
+        assert any("doorman.py" in " ".join(each.cmdline()) for each in started)
+        assert {worker.pid for worker in workers} <= {each.get("pid") for each in head.holdings()}
 
-    assert ray_job("stop", "baton").returncode == 0
-    assert psutil.wait_procs(workers, timeout=30)[1] == []
+        client.enqueue([greedy([1], 8)])  # never collected, so the drain outlasts Ray's patience
+        assert head.api("jobs/serve/stop", {})["stopped"]
+        wait_for(lambda: head.outcome("serve")[0] == "STOPPED")
+    wait_for(lambda: not head.holdings())
+    wait_for(lambda: not set(workers + started) & set(head.process.family()))
+
+
+def test_a_batch_job_succeeds_with_a_plain_log(head, config, source, tmp_path):
+    target = tmp_path / "out.jsonl"
+    submitted = head.submit("batch", "batch", source, "-o", target, "--config", config)
+    log = head.log("batch")
+    assert (submitted.returncode, head.outcome("batch")) == (0, ("SUCCEEDED", 0)), log
+    rows = map(json.loads, target.read_text().splitlines())
+    assert [row["response"]["body"]["usage"]["completion_tokens"] for row in rows] == [4, 4]
+    assert "\n2/2 rows [" in log
+    assert "\r" not in log
+    wait_for(lambda: not head.holdings())
+
+
+def test_a_batch_that_would_write_into_the_upload_is_a_failed_job_that_says_why(head, source):
+    submitted = head.submit("lost", "batch", source, "-o", "out.jsonl")
+    assert (submitted.returncode, head.outcome("lost")) == (1, ("FAILED", 2))
+    assert "baton: out.jsonl is in Ray's copy of the working directory" in submitted.stdout + submitted.stderr

@@ -3,13 +3,16 @@
 import gzip
 import json
 import logging
+import re
 import signal
 import subprocess
+import sys
 import threading
 import uuid
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, nullcontext
+from unittest.mock import MagicMock
 
 import fsspec
 import grpc
@@ -19,7 +22,7 @@ from baton.errors import AccessError, BatonError, ConfigError, UnavailableError
 from baton.v1 import baton_pb2 as pb
 from baton.v1 import baton_pb2_grpc
 from orchestrator import cli, commands
-from orchestrator.batch import lines, parted_output, traffic
+from orchestrator.batch import lines, parted_output, progress, traffic
 from orchestrator.batch.output import Output
 from orchestrator.batch.storage import locate
 from orchestrator.frontends.openai_errors import error_body
@@ -374,3 +377,70 @@ def test_a_job_with_nothing_but_errors_fails(server, source, target):
     with pytest.raises(BatonError, match="every row is an error, such as row 1: 'wrong'"):
         batch(source, target, server)
     assert texts(target) == ["invalid_request_error"] * 2
+
+
+def test_a_cluster_of_its_own_that_cannot_recover_fails_the_run_without_the_wait(server, source, target, monkeypatch):
+    write_lines(source, 2)
+    cluster = MagicMock(grpc_address=server.address, is_live=True)
+    monkeypatch.setattr(commands, "_cluster", lambda _: nullcontext(cluster))
+
+    def fail_for_good(prompt, _):
+        if prompt != "0":
+            cluster.is_live = False
+            return 503, "no worker is ready"
+
+    server.hook = fail_for_good
+    with pytest.raises(UnavailableError, match="no longer replace its workers"):
+        batch(source, target, None, "--concurrency", 1, "--wait", 5)
+    assert texts(target) == ["0"]
+
+
+# Progress
+
+
+@pytest.mark.parametrize(("interval_s", "counts"), [(0, ["6/8", "7/8", "8/8"]), (3600, ["8/8"])])
+def test_a_log_gets_whole_lines_at_intervals_and_at_the_end(monkeypatch, caplog, capsys, interval_s, counts):
+    monkeypatch.setattr(progress, "LINE_INTERVAL_S", interval_s)
+    with caplog.at_level(logging.INFO, "baton"), progress.progress_display(8, 5) as show:
+        for done in (6, 7, 8):
+            show(done, 1)
+    assert [message.split()[0] for message in caplog.messages] == counts
+    assert caplog.messages[-1].endswith(", 1 failed]")
+    assert "\r" not in capsys.readouterr().err
+
+
+def test_a_terminal_gets_a_bar(server, source, target, monkeypatch, capsys):
+    write_lines(source, 3)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    batch(source, target, server)
+    assert re.search(r"\r100%.* 3/3 .*0 failed", capsys.readouterr().err)
+
+
+# In a Ray job
+
+
+@pytest.fixture
+def upload(tmp_path, monkeypatch):
+    folder = tmp_path / "runtime_resources" / "working_dir_files" / "_ray_pkg_0"
+    folder.mkdir(parents=True)
+    monkeypatch.chdir(folder)
+    monkeypatch.setenv("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")
+    return folder
+
+
+def test_a_job_reads_from_its_upload_but_writes_only_elsewhere(server, upload, any_target):
+    with pytest.raises(ConfigError, match=r"in\.jsonl: it is not in the uploaded.*gitignore"):
+        batch("in.jsonl", any_target, server)
+    write_lines(upload / "in.jsonl", 2)
+    with pytest.raises(ConfigError, match="which Ray deletes"):
+        batch("in.jsonl", "out.jsonl", server)
+    assert (server.bodies, list(upload.iterdir())) == ([], [upload / "in.jsonl"])
+    batch("in.jsonl", any_target, server)
+    assert texts(any_target) == names(2)
+
+
+def test_a_job_may_write_through_a_link_that_leads_out_of_its_upload(server, source, target, upload):
+    write_lines(source, 1)
+    (upload / "results").symlink_to(target.parent)
+    batch(source, f"results/{target.name}", server)
+    assert texts(target) == ["0"]
