@@ -73,7 +73,13 @@ def _parser() -> argparse.ArgumentParser:
     target.add_argument("--all", action="store_true", help="running requests finish, and new ones are refused")
     drain.add_argument("--undo", action="store_true", help="puts it back in service")
 
-    for each in (status, drain):
+    summary = "change a running cluster's number of workers"
+    scale = subparsers.add_parser("scale", help=summary, description=f"{summary}; a role left out keeps its workers")
+    scale.set_defaults(run=commands.scale)
+    for role in Role:
+        scale.add_argument(f"--{role}", type=int, metavar="N", help=f"how many {role} workers there should be")
+
+    for each in (status, drain, scale):
         each.add_argument("--server", default=DEFAULT_ADDRESS, metavar="HOST:PORT", help="gRPC (default: %(default)s)")
         _add_access_arguments(each)
 

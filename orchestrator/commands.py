@@ -21,6 +21,7 @@ from baton.credentials import require_usable_key
 from baton.errors import UnavailableError
 from orchestrator.addresses import is_loopback, require_free_ports
 from orchestrator.frontends.access import Access
+from orchestrator.status_table import status_table
 from orchestrator.supervision.ray_session import is_ray_job, job_stop_wait_s, ray_session
 from orchestrator.unbuilt import require_built, unbuilt_settings
 
@@ -126,23 +127,15 @@ def check(arguments: Namespace) -> None:
 def status(arguments: Namespace) -> None:
     with _client(arguments) as client:
         cluster = client.status()
-    if arguments.json:
-        print(json.dumps(cluster, indent=2))
-        return
-    rows = [["WORKER", "STATE", "NODE", "PID", "REQUESTS", "KV BLOCKS", "CACHED", "SENT", "RECEIVED", "PREFILLED"]]
-    rows[0] += ["RESTARTS", "LAST DEATH"]
-    for worker in cluster["workers"]:
-        blocks = worker["kv_blocks"]
-        row = [worker[key] for key in ("name", "state", "node", "pid", "requests")]
-        row += [f"{blocks['in_use']}/{blocks['total']}", blocks["cached"]]
-        row += [f"{worker[key] / 1e6:,.1f} MB" for key in ("kv_bytes_sent", "kv_bytes_received")]
-        row += [worker["prefill_tokens"], worker["restarts"], " ".join(worker["last_death"].split()) or "-"]
-        rows.append([str(cell) for cell in row])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
-    if cluster["draining"]:
-        print("The cluster is draining, and refuses new requests. `baton drain --all --undo` ends that.")
+    print(json.dumps(cluster, indent=2) if arguments.json else status_table(cluster))
+
+
+def scale(arguments: Namespace) -> None:
+    counts = {role.value: getattr(arguments, role) for role in Role}
+    if all(count is None for count in counts.values()):
+        raise ConfigError("give at least one of --context, --generation and --mixed")
+    with _client(arguments) as client:
+        print(status_table(client.scale(**counts)))
 
 
 def drain(arguments: Namespace) -> None:

@@ -18,13 +18,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from baton import Client, UnavailableError
 from tests.support.clusters import greedy, tokens_of, wait_for
 from tests.support.models import REAL_MODEL
-from tests.support.processes import BATON, free_ports, spawn
+from tests.support.processes import BATON, baton, free_ports, spawn
 
 ANY_PORT_FLAGS = ["--port", "0", "--grpc-port", "0", "--set", "device=cpu"]
-
-
-def baton(*arguments, **options):
-    return subprocess.run([*BATON, *map(str, arguments)], capture_output=True, text=True, **options)
 
 
 def assert_refused(result, cause):
@@ -169,13 +165,13 @@ def test_a_ray_address_where_nothing_listens_is_named(tiny_model):
 
 def test_check_prints_the_resolved_settings_and_serve_refuses_what_is_not_built(tmp_path):
     config = tmp_path / "cluster.yaml"
-    config.write_text("api_key: key-7f3a9c\nmax_batch_size: 3\ncontext_servers: {tensor_parallel_size: 2}\n")
+    config.write_text("api_key: key-7f3a9c\nmax_batch_size: 3\ncontext_servers: {kv_cache_config: {dtype: fp8}}\n")
     result = baton("check", config)
     assert result.returncode == 0
     assert json.loads(result.stdout)["generation_servers"]["instances"][0]["max_batch_size"] == 3
-    assert "tensor_parallel_size" in result.stderr
+    assert "kv_cache_config.dtype" in result.stderr
     assert "7f3a9c" not in result.stdout + result.stderr
-    assert_refused(baton("serve", "--config", config), "not built yet: context_servers.tensor_parallel_size")
+    assert_refused(baton("serve", "--config", config), "not built yet: context_servers.kv_cache_config.dtype")
     assert_refused(baton("serve", *ANY_PORT_FLAGS, "--api-key", "two words"), "api_key must be")
     config.write_text("api_key: two words\n")
     assert_refused(baton("check", config), "api_key must be")
@@ -194,6 +190,7 @@ def test_check_prints_the_resolved_settings_and_serve_refuses_what_is_not_built(
         (["generate", "hi", "--tls"], "need --server"),
         (["status", "--ca-file", "missing.pem"], "missing.pem"),
         (["drain"], "WORKER --all"),
+        (["scale"], "at least one of --context"),
         (["serve", *ANY_PORT_FLAGS, "--set", "ssl_certfile=a.pem", "--set", "ssl_keyfile=b.pem"], "a.pem"),
     ],
 )

@@ -13,6 +13,7 @@ from baton import ConfigError, InvalidRequestError, UnavailableError
 from orchestrator import Cluster
 from tests.support.clusters import ANY_PORTS, wait_for, wait_until_clean, workers_of
 from tests.support.load import steady_load
+from tests.support.processes import baton
 
 
 @pytest.fixture(scope="module")
@@ -59,10 +60,10 @@ def test_scaling_up_and_down_under_load_loses_no_request_and_leaves_nothing(elas
         assert 'worker="context-1"' in urllib.request.urlopen(f"{elastic.http_url}/metrics").read().decode()
         leaving = [*processes_of(added["context-1"]), *processes_of(added["generation-1"])]
 
-        assert [worker["name"] for worker in client.scale(context=1, generation=1)["workers"]] == [
-            "context-0",
-            "generation-0",
-        ]
+        shrunk = baton("scale", "--context", 1, "--generation", 1, "--server", elastic.grpc_address)
+        rows = [line.split() for line in shrunk.stdout.splitlines()[1:]]
+        assert [row[:2] for row in rows] == [["context-0", "ready"], ["generation-0", "ready"]], shrunk.stderr
+        assert rows[1][3] == ",".join(str(rank["pid"]) for rank in added["generation-0"]["ranks"])
         load.wait_for_answers()
     assert len(leaving) == 3
     assert psutil.wait_procs(leaving, timeout=30)[1] == []

@@ -14,6 +14,10 @@ BATON = [sys.executable, "-m", "orchestrator"]
 _MARK = "BATON_TEST_MARK"
 
 
+def baton(*arguments, **options):
+    return subprocess.run([*BATON, *map(str, arguments)], capture_output=True, text=True, **options)
+
+
 def free_ports(number):
     with ExitStack() as stack:
         return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(number)]

@@ -1,4 +1,4 @@
-"""The sdist, and the wheel that is built from it. Nothing is downloaded: the build uses this environment's setuptools."""
+"""The sdist, and the wheel built from it. Nothing is downloaded: the build uses this environment's setuptools."""
 
 import os
 import shutil

@@ -1,0 +1,32 @@
+"""A cluster's status, as `baton status` and `baton scale` print it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+
+def status_table(cluster: Mapping[str, Any]) -> str:
+    workers = [_cells_of(worker) for worker in cluster["workers"]]
+    rows = [list(workers[0]), *([str(cell) for cell in worker.values()] for worker in workers)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]
+    if cluster["draining"]:
+        lines.append("The cluster is draining, and refuses new requests. `baton drain --all --undo` ends that.")
+    return "\n".join(lines)
+
+
+def _cells_of(worker: Mapping[str, Any]) -> dict[str, object]:
+    blocks, ranks = worker["kv_blocks"], worker["ranks"]
+    return {
+        "WORKER": worker["name"],
+        "STATE": worker["state"],
+        "NODE": ",".join(dict.fromkeys(rank["node"] for rank in ranks)),
+        "PID": ",".join(str(rank["pid"]) for rank in ranks),
+        "REQUESTS": worker["requests"],
+        "KV BLOCKS": f"{blocks['in_use']}/{blocks['total']}",
+        "CACHED": blocks["cached"],
+        "SENT": f"{worker['kv_bytes_sent'] / 1e6:,.1f} MB",
+        "RECEIVED": f"{worker['kv_bytes_received'] / 1e6:,.1f} MB",
+        "PREFILLED": worker["prefill_tokens"],
+        "RESTARTS": worker["restarts"],
+        "LAST DEATH": " ".join(worker["last_death"].split()) or "-",
+    }
