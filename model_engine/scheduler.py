@@ -139,7 +139,8 @@ class Scheduler:
                 (prompts if request.num_unscheduled > len(request.sequences) else decodes).append(request)
         if self._num_stages > 1:
             share = -(-len(decodes) // self._num_stages)
-            decodes = [request for request in decodes if request.num_unscheduled][:share]
+            # Not one that is in the pipeline already: with its sequences out of step, it would take every turn.
+            decodes = [each for each in decodes if each.num_unscheduled and not each.steps_in_flight][:share]
         being_drawn = self._being_drawn()
         work: list[_Work] = []
         # Decodes go first, so that a long prompt never stalls a stream. But they cannot shut out an earlier prompt.

@@ -448,3 +448,20 @@ def test_newer_prompts_do_not_starve_a_reservation():
     assert len(scheduler.schedule().chunks) == 1  # there is room for the newer one, but it is not its turn
     scheduler.apply([5])
     assert scheduler.reserve_waiting() == [remote]
+
+
+@pytest.mark.parametrize("num_stages", [2, 3])
+@pytest.mark.parametrize("num_recovered", [75, 110, 300])
+def test_in_a_pipeline_sequences_that_are_out_of_step_hold_up_no_other_stream(num_stages, num_recovered):
+    scheduler, in_flight, turns = Scheduler(KvCacheManager(999, 16), 64, 256, num_stages=num_stages), deque(), []
+    recovered = [[2 + index] * num_recovered for index in range(4)]  # they catch up in different steps
+    scheduler.add(EngineRequest(RequestKey(0, 0), Task([1] * 37, max_tokens=999, width=4), recovered))
+    for step in range(80):
+        if step == 40:
+            scheduler.add(EngineRequest(RequestKey(1, 0), Task([9] * 20, max_tokens=999), [[]]))
+        if plan := scheduler.schedule():
+            in_flight.append(plan)
+        if not plan or len(in_flight) == num_stages:
+            events = scheduler.apply([7 for chunk in in_flight.popleft().chunks for _ in chunk.draws])
+            turns += {event.key.global_id for event in events} if step > 50 else ()
+    assert turns.count(1) >= turns.count(0) - 1 > 2
