@@ -82,4 +82,7 @@ def copy_rows(pool: Tensor, rows: np.ndarray, staging: Tensor, gathers: bool) ->
     elif gathers:
         torch.index_select(pool, 1, torch.from_numpy(rows), out=staged)
     else:
-        pool.index_copy_(1, torch.from_numpy(rows), staged)
+        # index_copy_ goes word by word, and takes three times as long as copying each row as one item.
+        row_type = np.dtype((np.void, pool.shape[2] * pool.element_size()))
+        for layer, part in zip(pool.numpy().view(row_type)[..., 0], staged.numpy().view(row_type)[..., 0], strict=True):
+            layer[rows] = part
