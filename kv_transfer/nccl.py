@@ -36,11 +36,12 @@ def unavailable_reason() -> str | None:
 
 
 def share_gpu_with_peers(rank_name: str) -> None:
-    """Lets two ranks use one GPU, through loopback sockets. Call it before any use of NCCL.
+    """Lets two ranks use one GPU, through sockets. Call it before any use of NCCL.
 
     NCCL refuses two ranks on the same GPU of the same host, so each process poses as a host of its own.
     """
-    os.environ.update(NCCL_HOSTID=f"{rank_name}@{socket.gethostname()}", NCCL_SOCKET_IFNAME="lo", NCCL_NET="Socket")
+    os.environ.update(NCCL_HOSTID=f"{rank_name}@{socket.gethostname()}", NCCL_NET="Socket")
+    os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
 
 
 def _load_binding() -> Any:

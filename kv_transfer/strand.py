@@ -31,7 +31,7 @@ class Strand:
         self, transport: Transport, address: bytes, side: int, store: BlockStore, staging_bytes: int, timeout_s: float
     ) -> None:
         self._sends, self._store, self._timeout_s = side == SENDER_RANK, store, timeout_s
-        self._staging = torch.empty(staging_bytes, dtype=torch.uint8, device=transport.device)
+        self._staging = _new_buffer(staging_bytes, transport.device)
         self._posted: SimpleQueue[tuple[Transfer, int, Future[None]] | None] = SimpleQueue()
         self._wanted: set[int] = set()  # the sequence numbers that are posted, and neither copied nor dropped
         self._touching_blocks = threading.Lock()
@@ -85,10 +85,17 @@ class Strand:
                 self._channel.copy(lambda: copy(group, blocks, tokens, staged), self._timeout_s)
 
 
+def _new_buffer(num_bytes: int, device: torch.device) -> Tensor:
+    buffer = torch.empty(num_bytes, dtype=torch.uint8, device=device)
+    if buffer.is_cuda:  # torch hands out memory that a launched step still uses, which is safe only on the same stream
+        torch.cuda.current_stream(device).record_event().synchronize()
+    return buffer
+
+
 def _connect(transport: Transport, address: bytes, rank: int) -> Channel:
     """On a thread that can be abandoned, because NCCL waits for the peer with no deadline."""
     connected: Future[Channel] = Future()
-    warm_up = torch.empty(_WARM_UP_BYTES, dtype=torch.uint8, device=transport.device)  # all that such a thread keeps
+    warm_up = _new_buffer(_WARM_UP_BYTES, transport.device)  # all that such a thread keeps
 
     def connect_and_warm() -> None:
         try:

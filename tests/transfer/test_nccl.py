@@ -23,6 +23,8 @@ import torch
 
 from kv_transfer.nccl import share_gpu_with_peers, unavailable_reason
 from kv_transfer.transport import RECEIVER_RANK, SENDER_RANK, TransportError
+from model_engine.models.peers import Peers
+from model_engine.models.sharding import Shard
 from tests.support.nccl_standin import HostStream, build_standin, standin_library, standin_transport, take_violations
 
 SCENARIO_LIMIT_S = 30
@@ -389,6 +391,25 @@ def test_unavailable_reason_names_a_missing_gpu():
 def test_unavailable_reason_names_a_missing_cupy():
     pytest.MonkeyPatch().setitem(sys.modules, "cupy", None)
     assert "cupy cannot be imported" in str(unavailable_reason())
+
+
+@scenario()
+def test_two_ranks_sum_by_all_reduce():
+    def take_part(rank, pipe):
+        transport = standin_transport()
+        if rank == 0:
+            pipe.send(address := transport.open())
+        else:
+            address = pipe.recv()
+        peers = Peers(Shard(2, 1, rank), transport.join_group(address, rank, 2), sums_in_order=False)
+        assert peers.sum(torch.arange(6.0) * (rank + 1)).tolist() == [0, 3, 6, 9, 12, 15]
+
+    ours, theirs = multiprocessing.Pipe()
+    other = multiprocessing.get_context("fork").Process(target=take_part, args=(1, theirs))
+    other.start()
+    take_part(0, ours)
+    other.join()
+    assert other.exitcode == 0
 
 
 @scenario()

@@ -191,14 +191,15 @@ def test_seven_generation_blocks_serve_prompts_of_exactly_four_and_three(mixed):
         assert split.run(tasks) == mixed.run(tasks)
 
 
-def test_a_request_cancelled_in_transfer_cannot_write_to_the_next_ones_blocks(mixed):
+@pytest.mark.parametrize("num_stages", [1, 2])
+def test_a_request_cancelled_in_transfer_cannot_write_to_the_next_ones_blocks(mixed, num_stages):
     first, second = varied_tasks(4, [64, 64])
-    tampering, sending, resume = Tampering(), threading.Event(), threading.Event()
-    config = layout([worker(), worker()], [worker(pool_tokens=5 * 16)])
+    tampering, held, resume = Tampering(), [], threading.Event()
+    config = layout([worker(), worker()], [worker(pool_tokens=5 * 16, pipeline_parallel_size=num_stages)])
     with Pipeline(config, new_transport=tampering) as split:
-        tampering.before_send = lambda data: sending.is_set() or (sending.set(), resume.wait())
+        tampering.before_send = lambda data: len(held) == num_stages or (held.append(data), resume.wait())
         [cancelled] = split.submit([first], worker=1)
-        split.run_until(sending.is_set)
+        split.run_until(lambda: len(held) == num_stages)
         split.dispatcher.cancel(cancelled, owner=None)
         assert split.tokens(split.submit([second], worker=0)) == mixed.run([second])
 

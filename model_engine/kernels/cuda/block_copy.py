@@ -9,16 +9,19 @@ from torch import Tensor
 
 from model_engine.kernels.upload import upload
 
-_WORDS_PER_PROGRAM = 2048
+_WORDS_PER_PROGRAM = 1024
 
 
 def copy_blocks(pool: Tensor, blocks: Sequence[int] | np.ndarray, staged: Tensor, gathers: bool) -> None:
-    """Both are [layers, blocks, words]."""
-    layers, pool_blocks, words = pool.shape
+    """Both are [layers, blocks, words].
+
+    The kernel that start-up loads also serves a resharded link's shorter rows, if they are a multiple of 16 words.
+    Loading another while serving would wait behind any posted receive.
+    """
+    layers, pool_blocks, num_words = pool.shape
     indices = upload(np.array(blocks, np.int64), pool.device)
-    width = min(_WORDS_PER_PROGRAM, triton.next_power_of_2(words))
-    _copy_kernel[len(blocks), triton.cdiv(words, width), layers](
-        pool, indices, staged, pool_blocks, WORDS=words, WIDTH=width, GATHERS=gathers, num_warps=max(1, width // 256)
+    _copy_kernel[len(blocks), triton.cdiv(num_words, _WORDS_PER_PROGRAM), layers](
+        pool, indices, staged, pool_blocks, num_words, WIDTH=_WORDS_PER_PROGRAM, GATHERS=gathers
     )
 
 
@@ -28,13 +31,13 @@ def _copy_kernel(
     indices: tl.tensor,
     staged: tl.tensor,
     pool_blocks: tl.tensor,
-    WORDS: tl.constexpr,
+    num_words: tl.tensor,
     WIDTH: tl.constexpr,
     GATHERS: tl.constexpr,
 ) -> None:
     index, layer = tl.program_id(0), tl.program_id(2).to(tl.int64)
     words = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
-    in_pool = pool + (layer * pool_blocks + tl.load(indices + index)) * WORDS + words
-    in_staged = staged + (layer * tl.num_programs(0) + index) * WORDS + words
+    in_pool = pool + (layer * pool_blocks + tl.load(indices + index)) * num_words + words
+    in_staged = staged + (layer * tl.num_programs(0) + index) * num_words + words
     source, target = (in_pool, in_staged) if GATHERS else (in_staged, in_pool)
-    tl.store(target, tl.load(source, mask=words < WORDS), mask=words < WORDS)
+    tl.store(target, tl.load(source, mask=words < num_words), mask=words < num_words)
