@@ -1,6 +1,6 @@
 # Four workers with one GPU each; KV moves over NCCL. With fewer GPUs, workers share them.
 #   baton serve --config cluster_configs/multi_gpu.yaml
-model: Qwen/Qwen2.5-7B-Instruct # must fit on one GPU: tensor parallelism is not built yet
+model: Qwen/Qwen2.5-7B-Instruct # for one that needs several GPUs, set tensor_parallel_size
 device: cuda
 
 # Long prompts call for more context workers, long answers for more generation workers.

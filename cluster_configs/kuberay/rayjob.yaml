@@ -47,6 +47,7 @@ spec:
     rayVersion: 2.61.0
     authOptions: {mode: token}
     enableInTreeAutoscaling: true # the job starts before the GPU pods have joined, and Baton waits for an autoscaler
+    autoscalerOptions: {version: v2}
     headGroupSpec:
       serviceType: ClusterIP
       template:

@@ -19,8 +19,8 @@ class Placer:
         self._max_local_length = config.conditional_disagg_config.max_local_prefill_length
 
         def pool(phase: Role, miss_cost: int) -> Pool:
-            section = config.section(phase) if config.section(phase).instances else config.mixed_servers
-            return Pool(phase, new_router(section.router, miss_cost))
+            own, of_mixed = (new_router(config.section(role).router, miss_cost) for role in (phase, Role.MIXED))
+            return Pool(phase, own, of_mixed)
 
         self.context_pool = pool(Role.CONTEXT, COMPUTED_MISS_COST)
         self.generation_pool = pool(Role.GENERATION, LOCAL_MISS_COST if self._max_local_length else MOVED_MISS_COST)

@@ -10,11 +10,12 @@ from orchestrator.routing.routers import Router
 
 
 class Pool:
-    def __init__(self, phase: Role, router: Router) -> None:
-        self._phase, self._router = phase, router
+    def __init__(self, phase: Role, own_router: Router, mixed_router: Router) -> None:
+        self._phase, self._own_router, self._mixed_router = phase, own_router, mixed_router
 
     def set_workers(self, workers: Sequence[WorkerRecord]) -> None:
         self._workers = [worker for role in (self._phase, Role.MIXED) for worker in workers if worker.role is role]
+        self._router = self._own_router if any(each.role is self._phase for each in workers) else self._mixed_router
 
     def index_of(self, worker: WorkerRecord | None) -> int | None:
         return self._workers.index(worker) if worker in self._workers else None

@@ -1,15 +1,16 @@
 """Gives each worker of a cluster its settings and its claim on Ray, at start-up and whenever one is added."""
 
-from collections.abc import Container
+from collections.abc import Mapping
 
 import psutil
 
 from baton.config import ClusterConfig, WorkerConfig
+from baton.messages import Started
 from orchestrator.model_files import ModelFiles
-from orchestrator.supervision.placement import PROCESS_BYTES, claim_of, require_memory
+from orchestrator.supervision.placement import claim_of, require_memory
 from orchestrator.supervision.ray_supply import find_hardware
 from orchestrator.supervision.ray_worker import RayWorker
-from orchestrator.supervision.settings import rank_bytes, require_runnable, worker_settings
+from orchestrator.supervision.settings import rank_bytes, require_room_for_links, require_runnable, worker_settings
 from orchestrator.weight_files import HubSnapshot
 from worker_process.settings import WorkerSettings
 
@@ -19,25 +20,27 @@ class Outfitter:
         self._model, self._snapshot, self._embedded = model, snapshot, embedded
         self._placement_timeout_s = config.placement_timeout_seconds
         self._workers: dict[str, WorkerConfig] = {}
+        self._link_bytes: dict[str, int] = {}  # that each worker set aside as it started
         require_runnable(config, model.spec)
         self.hardware = find_hardware(config, embedded)
 
-    def settings_for(self, config: ClusterConfig, running: Container[str] = ()) -> list[WorkerSettings]:
+    def settings_for(self, config: ClusterConfig, running: Mapping[str, Started] = {}) -> list[WorkerSettings]:
         """Of those workers of the cluster, at some size, that are not `running` yet."""
         model, new = self._model, {name: worker for name, _, worker in config.workers() if name not in running}
         require_runnable(config, model.spec)
         if self._embedded and self.hardware.device == "cpu":
             sizes = [size for worker in new.values() for size in rank_bytes(worker, model.spec)]
             require_memory(sizes, psutil.virtual_memory().available)
-        self._workers |= new
         vocabulary = model.compiler.vocabulary if model.compiler else None
         settings = worker_settings(config, model.spec, model.folder, self.hardware, vocabulary)
+        for each in settings:
+            if each.name in running:
+                require_room_for_links(each, self._link_bytes[each.name], running[each.name])
+        self._workers |= new
+        self._link_bytes |= {each.name: each.link_bytes for each in settings if each.name in new}
         return [each for each in settings if each.name in new]
 
     def new_worker(self, settings: WorkerSettings) -> RayWorker:
         worker, hardware = self._workers[settings.name], self.hardware
-        cpus, memory = hardware.cpus, max(rank_bytes(worker, self._model.spec)) + PROCESS_BYTES
-        if self._embedded or hardware.device != "cpu":  # a private Ray has no cores, and a stale figure for memory
-            cpus, memory = 0, 1  # a bundle cannot be empty
-        claim = claim_of(worker, cpus, hardware.gpus, memory)
+        claim = claim_of(worker, hardware, max(rank_bytes(worker, self._model.spec)), self._embedded)
         return RayWorker(settings, claim, self._snapshot, self._placement_timeout_s)

@@ -56,9 +56,8 @@ def share_out(device: str, workers: Sequence[WorkerConfig], supply: Supply) -> H
         most = max(int(node.get("CPU", 0)) for node in supply.nodes)
         return Hardware(device, cpus=_largest_share("CPU", num_ranks, supply, most))
     is_particular = any(each.accelerator_type or each.resources for each in workers)
-    awaits_nodes = supply.may_grow and num_ranks > len(workers)
-    # Ranks that share a GPU talk over loopback, so all of them must be on one node.
-    if is_particular or awaits_nodes or sum(bool(node.get("GPU")) for node in supply.nodes) != 1:
+    # Sharing is for trying Baton on one machine. Elsewhere, too few GPUs is a mistake, or more are on their way.
+    if is_particular or supply.may_grow or sum(bool(node.get("GPU")) for node in supply.nodes) != 1:
         return Hardware(device, cpus=0, gpus=1)
     if 0 < (share := _largest_share("GPU", num_ranks, supply, most=1)) < 1:
         log.warning("%d ranks share the %g free GPUs", num_ranks, supply.free["GPU"])
@@ -74,9 +73,15 @@ def require_memory(rank_bytes: Sequence[int], free_bytes: int) -> None:
         )
 
 
-def claim_of(worker: WorkerConfig, cpus: float, gpus: float, memory: int) -> Claim:
-    """From what each rank gets. A stage is one bundle, so its ranks share a node."""
-    each = {"CPU": cpus, "GPU": gpus, "memory": memory, **worker.resources}
+def claim_of(worker: WorkerConfig, hardware: Hardware, weight_bytes: int, embedded: bool = False) -> Claim:
+    """From what each rank gets and loads. A stage is one bundle, so its ranks share a node."""
+    if gpus := hardware.gpus:
+        each = {"GPU": gpus}  # an autoscaler that was not told its nodes' memory would add none for a claim to some
+    elif embedded:  # a private Ray has no cores and a stale figure for memory, but a bundle cannot be empty
+        each = {"memory": 1}
+    else:
+        each = {"CPU": hardware.cpus, "memory": weight_bytes + PROCESS_BYTES}
+    each |= worker.resources
     if worker.accelerator_type:
         each[_ACCELERATOR + worker.accelerator_type] = _TOKEN_AMOUNT
     shares_gpu = 0 < gpus < 1  # Ray cannot put parts of several GPUs in one bundle
@@ -89,7 +94,7 @@ def claim_of(worker: WorkerConfig, cpus: float, gpus: float, memory: int) -> Cla
 
 def what_is_missing(claim: Claim, free_by_node: Sequence[Resources]) -> str:
     [bundle, *others] = claim.bundles
-    wanted = {name: amount for name, amount in bundle.items() if name != "memory" or amount >= PROCESS_BYTES}
+    wanted = {name: amount for name, amount in bundle.items() if name != "memory" or amount >= PROCESS_BYTES} or bundle
 
     def count_places(node: Resources) -> int:
         return min((int(node.get(name, 0) / amount + 1e-9) for name, amount in wanted.items()), default=0)

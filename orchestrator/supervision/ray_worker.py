@@ -18,6 +18,7 @@ from orchestrator.supervision.actor import RankActor
 from orchestrator.supervision.orchestrator_end import OrchestratorEnd
 from orchestrator.supervision.placement import Claim
 from orchestrator.supervision.ray_supply import reserve
+from orchestrator.supervision.startup import all_or_none
 from orchestrator.weight_files import HubSnapshot
 from worker_process.ranks.team import LOADING_SILENCE_S
 from worker_process.settings import WorkerSettings
@@ -58,7 +59,7 @@ class RayWorker:
         try:
             await _first_of(asyncio.wrap_future(self._thread.submit(self._create)), _notice_loss_of_ray())
             async with asyncio.timeout(_BEGIN_TIMEOUT_S):
-                begun = asyncio.gather(*(actor.__ray_ready__.remote() for actor in self._actors))
+                begun = all_or_none(actor.__ray_ready__.remote() for actor in self._actors)
                 await _first_of(begun, _notice_loss_of_ray())
                 invitation = await self._actors[0].listen.remote()
         except TimeoutError:
@@ -70,7 +71,7 @@ class RayWorker:
         except OSError as error:
             place = join_address(invitation.host, invitation.port)
             raise UnavailableError(f"cannot connect to {self._name} at {place}: {error!r}") from error
-        preparing = asyncio.gather(*(actor.prepare.remote(self._snapshot) for actor in self._actors))
+        preparing = all_or_none(actor.prepare.remote(self._snapshot) for actor in self._actors)
         await self._during_start("finding its weights", preparing, _DOWNLOAD_TIMEOUT_S)
         if followers := self._actors[1:]:
             invitation = await self.call("invite_followers")
@@ -161,9 +162,9 @@ async def _notice_loss_of_ray() -> None:
     """Without its own node's raylet the orchestrator can start no worker, and Ray would let it wait for ever."""
     own_id = ray.get_runtime_context().get_node_id()
     while True:
-        await asyncio.sleep(_RAY_CHECK_INTERVAL_S)
         if not any(node["Alive"] and node["NodeID"] == own_id for node in await asyncio.to_thread(ray.nodes)):
             raise RayLostError("Ray has stopped on the orchestrator's node")
+        await asyncio.sleep(_RAY_CHECK_INTERVAL_S)
 
 
 async def _first_of(*jobs: Awaitable[Any]) -> Any:

@@ -2,12 +2,13 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields, replace
 from typing import Any
 
 from baton.config import MAX_INSTANCES, ClusterConfig, Role, WorkerConfig
 from baton.errors import BatonError, ConfigError, InvalidRequestError, UnavailableError
+from baton.messages import Started
 from orchestrator.intake.limits import Limits
 from orchestrator.requests.workers import State, WorkerRecord
 from orchestrator.service import Service
@@ -25,31 +26,51 @@ class Scaler:
     def __init__(
         self,
         config: ClusterConfig,
-        settings_for: Callable[[ClusterConfig, Container[str]], list[WorkerSettings]],
+        settings_for: Callable[[ClusterConfig, Mapping[str, Started]], list[WorkerSettings]],
         supervisor: Supervisor,
         service: Service,
     ) -> None:
         self._config, self._settings_for, self._supervisor, self._service = config, settings_for, supervisor, service
         self._change: asyncio.Task[None] | None = None
+        self._goal = config
 
     async def scale(self, counts: Mapping[Role, int]) -> None:
         """A role that is left out keeps its workers. The change goes on if the caller stops waiting."""
-        if self._change and not self._change.done():
-            raise UnavailableError("the cluster is still changing its size; `baton status` shows how far it is")
         roles = [worker.role for worker in self._service.workers.values()]
         try:
             config = _resized(self._config, {role: counts.get(role, roles.count(role)) for role in Role})
-            new = self._settings_for(config, self._service.workers)
+            change = await self._begin(config)
         except ConfigError as error:
             raise InvalidRequestError(str(error)) from None
-        self._change = asyncio.create_task(self._change_to(config, new))
-        self._change.add_done_callback(_log_failure)
-        await asyncio.shield(self._change)
+        await asyncio.wait([change])
+        if change.cancelled():
+            raise UnavailableError("the change was called off before its workers had started")
+        change.result()
 
     async def stop(self) -> None:
         if self._change:
             self._change.cancel()
             await asyncio.wait([self._change])
+
+    async def _begin(self, config: ClusterConfig) -> "asyncio.Task[None]":
+        """It replaces a change whose workers have yet to start, since their nodes may never come."""
+        while self._change and not self._change.done():
+            if config == self._goal:
+                return self._change
+            if not self._service.coming:
+                raise UnavailableError("the cluster is still removing workers; `baton status` shows how far it is")
+            await self.stop()
+        new = self._settings_for(config, {name: worker.process for name, worker in self._service.workers.items()})
+        self._service.coming = [WorkerRecord(each.name, each.role, state=State.STARTING) for each in new]
+        self._goal, self._change = config, asyncio.create_task(self._change_to(config, new))
+        self._change.add_done_callback(self._on_end)
+        return self._change
+
+    def _on_end(self, change: "asyncio.Task[None]") -> None:
+        if change is self._change:
+            self._service.coming = []
+        if not change.cancelled() and (error := change.exception()):
+            log.error("Scaling failed: %s", error, exc_info=None if isinstance(error, BatonError) else error)
 
     async def _change_to(self, config: ClusterConfig, new: list[WorkerSettings]) -> None:
         workers = {name: worker for name, _, worker in config.workers()}
@@ -61,17 +82,17 @@ class Scaler:
     async def _add(self, settings: Sequence[WorkerSettings], configs: Mapping[str, WorkerConfig]) -> None:
         service, names = self._service, [each.name for each in settings]
         log.info("Adding %s", ", ".join(names))
-        service.coming = [WorkerRecord(each.name, each.role, state=State.STARTING) for each in settings]
         try:
             started = await self._supervisor.start(settings, next(iter(service.workers.values())).process)
             records = [WorkerRecord(each.name, each.role, info) for each, info in zip(settings, started, strict=True)]
             for record in records:
                 _require_within(service.limits, record, configs[record.name])
-        except BatonError as error:
+        except BaseException as error:
             await self._supervisor.stop(names)
-            raise UnavailableError(f"no worker was added: {error}") from None
-        finally:
-            service.coming = []
+            if isinstance(error, BatonError):
+                raise UnavailableError(f"no worker was added: {error}") from None
+            raise
+        service.coming = []
         for record in records:
             service.add_worker(record, configs[record.name])
         await self._supervisor.supervise(service, settings, started)
@@ -111,8 +132,3 @@ def _require_within(limits: Limits, worker: WorkerRecord, config: WorkerConfig) 
         )
     if config.max_beam_width < limits.max_beam_width:
         raise ConfigError(f"{worker.name} has a smaller max_beam_width than the cluster's {limits.max_beam_width}")
-
-
-def _log_failure(change: "asyncio.Task[None]") -> None:
-    if not change.cancelled() and (error := change.exception()):
-        log.error("Scaling failed: %s", error, exc_info=None if isinstance(error, BatonError) else error)

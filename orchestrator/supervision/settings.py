@@ -3,12 +3,20 @@
 import logging
 from collections import Counter
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import permutations
 from pathlib import Path
 
+import torch
+
 from baton.config import ClusterConfig, WorkerConfig
 from baton.errors import ConfigError
+from baton.messages import Started
+from kv_transfer.plan import routes_between
+from kv_transfer.transport import RECEIVER_RANK, SENDER_RANK
 from model_engine.engine import EngineSettings
+from model_engine.kv_cache.slices import kv_format_of
+from model_engine.kv_cache.tensors import KvLayout
 from model_engine.models.sharding import Shard, require_divisible
 from model_engine.models.spec import ModelSpec
 from model_engine.sampling.grammar import Vocabulary
@@ -54,7 +62,7 @@ def require_runnable(config: ClusterConfig, spec: ModelSpec) -> None:
 def worker_settings(
     config: ClusterConfig, spec: ModelSpec, folder: Path, hardware: Hardware, vocabulary: Vocabulary | None = None
 ) -> list[WorkerSettings]:
-    settings, link_bytes = [], _link_bytes(config, hardware.device)
+    settings, link_bytes = [], _link_bytes(config, spec, hardware.device)
     for name, role, worker in config.workers():
         max_seq_len = min(worker.max_seq_len or spec.max_seq_len, spec.max_seq_len)
         if worker.max_seq_len and worker.max_seq_len > max_seq_len:
@@ -102,13 +110,31 @@ def worker_settings(
     return settings
 
 
-def _link_bytes(config: ClusterConfig, device: str) -> Counter[str]:
+def require_room_for_links(resized: WorkerSettings, set_aside: int, running: Started) -> None:
+    """A pool cannot shrink, so more partners must fit in half of the GPU memory that it left free."""
+    if resized.engine.device == "cpu":
+        return
+    left_free = (min(running.memory_shares) - set_aside) * (1 - resized.engine.kv_cache.free_gpu_memory_fraction)
+    if resized.link_bytes > (room := set_aside + int(left_free / 2)):
+        raise ConfigError(
+            f"{resized.name} would need {resized.link_bytes >> 20} MiB for its links, and has room for {room >> 20}; "
+            "add workers of its role too, or restart at this size or with a lower free_gpu_memory_fraction"
+        )
+
+
+def _link_bytes(config: ClusterConfig, spec: ModelSpec, device: str) -> Counter[str]:
     """For a rank of each worker: staging for each of its partners, and a communicator for each of their routes."""
-    workers = [((name, worker.num_ranks), role) for name, role, worker in config.workers()]
+
+    @cache
+    def most_routes(*ends: Shard) -> list[int]:
+        routes = routes_between(*(kv_format_of(KvLayout(spec, torch.float32, 1), end) for end in ends))
+        return [max(Counter(route[side] for route in routes).values()) for side in (SENDER_RANK, RECEIVER_RANK)]
+
+    shards = {name: Shard(each.tensor_parallel_size, each.pipeline_parallel_size) for name, _, each in config.workers()}
     link_bytes: Counter[str] = Counter()
-    for pair in partners(workers, config.max_links):
-        for (name, own_ranks), (_, other_ranks) in (pair, pair[::-1]):
-            link_bytes[name] += _STAGING_BYTES[device] + -(-other_ranks // own_ranks) * _COMMUNICATOR_BYTES[device]
+    for pair in partners([(name, role) for name, role, _ in config.workers()], config.max_links):
+        for name, num_routes in zip(pair, most_routes(*(shards[name] for name in pair)), strict=True):
+            link_bytes[name] += _STAGING_BYTES[device] + num_routes * _COMMUNICATOR_BYTES[device]
     return link_bytes
 
 

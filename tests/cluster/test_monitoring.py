@@ -154,7 +154,7 @@ def test_kv_events_list_the_cache_and_then_follow_it(cluster, client):
     assert (stored.kind, len(stored.block_hashes)) == (KvEventKind.STORED, 2)
     updates = [(each.kind, each.block_hashes, each.priority) for each in (raised, expired)]
     assert updates == [(KvEventKind.UPDATED, stored.block_hashes[:1], priority) for priority in (90, 35)]
-    wait_for(lambda: not cluster._service.monitor._num_readers)
+    wait_for(lambda: not cluster._service.monitor._readers)
 
 
 def test_the_async_client_reads_them_too(cluster):

@@ -48,11 +48,11 @@ def test_scaling_up_and_down_under_load_loses_no_request_and_leaves_nothing(elas
     num_groups, events = count_groups(), client.kv_events()
     next(events)
     with steady_load(client) as load, ThreadPoolExecutor(1) as thread:
-        scaling = thread.submit(client.scale, context=2, generation=2)
-        wait_for(lambda: workers_of(client).get("generation-1", {}).get("state") == "starting")
-        with pytest.raises(UnavailableError, match="still changing"):
-            client.scale(context=1)
-        added = {worker["name"]: worker for worker in scaling.result()["workers"]}
+        mistake = thread.submit(client.scale, context=3)
+        wait_for(lambda: workers_of(client).get("context-2", {}).get("state") == "starting")
+        added = {worker["name"]: worker for worker in client.scale(context=2, generation=2)["workers"]}
+        with pytest.raises(UnavailableError, match="called off"):
+            mistake.result()
         assert list(added) == ["context-0", "context-1", "generation-0", "generation-1"]
         load.wait_for_answers(lambda usage: usage.generation_worker == "generation-1" and usage.kv_bytes_moved > 0)
         assert "generation-1" in (event.worker for event in events)

@@ -9,9 +9,15 @@ from pathlib import Path
 import pytest
 import yaml
 from ray.autoscaler._private.util import prepare_config, validate_config
+from ray.autoscaler.v2.instance_manager.config import NodeTypeConfig
+from ray.autoscaler.v2.scheduler import ResourceDemandScheduler, SchedulingRequest
+from ray.autoscaler.v2.utils import ResourceRequestUtil
+from ray.core.generated.autoscaler_pb2 import GangResourceRequest
 
 from baton import load_config
 from orchestrator.cluster import DELIVERY_WAIT_S
+from orchestrator.supervision.placement import claim_of
+from orchestrator.supervision.settings import Hardware
 
 ROOT = Path(__file__).parents[2]
 CONFIGS = ROOT / "cluster_configs"
@@ -100,6 +106,19 @@ def test_baton_fills_the_nodes_that_a_cloud_starts_with(name):
     assert_fills(
         load_config(BATON_YAML), [each["resources"] for each in node_types for _ in range(each["min_workers"])]
     )
+
+
+@pytest.mark.parametrize("name", ["aws.yaml", "gcp.yaml"])
+def test_rays_autoscaler_would_add_a_node_of_the_right_type_for_each_worker(name):
+    node_types = {
+        kind: NodeTypeConfig(kind, min_worker_nodes=0, max_worker_nodes=1, resources=each["resources"])
+        for kind, each in ray_up(name)["available_node_types"].items()
+    }
+    for _, role, worker in load_config(BATON_YAML).workers():
+        bundles = claim_of(worker, Hardware("cuda", cpus=0, gpus=1), weight_bytes=1 << 30).bundles
+        demand = GangResourceRequest(requests=map(ResourceRequestUtil.make, bundles))
+        request = SchedulingRequest(True, node_type_configs=node_types, gang_resource_requests=[demand])
+        assert [each.instance_type for each in ResourceDemandScheduler().schedule(request).to_launch] == [role]
 
 
 def test_own_machines_find_their_roles_by_address():

@@ -5,11 +5,13 @@ from types import SimpleNamespace
 import pytest
 
 from baton import ConfigError, InvalidRequestError, OverloadedError, Request, RequestType, UnavailableError, load_config
-from baton.messages import Cancel, Generate, Prefill, RequestKey, StopSequence, Task, Token
+from baton.config import Role
+from baton.messages import Cancel, Generate, Prefill, RequestKey, Started, StopSequence, Task, Token
 from orchestrator.answers.transcript import Transcript
 from orchestrator.frontends.grpc_clients import IDLE_LIMIT_S, Clients
 from orchestrator.requests.dispatcher import BETWEEN_PHASES_LIMIT_S
 from orchestrator.requests.flight import NewRequest
+from orchestrator.requests.workers import WorkerRecord
 from orchestrator.supervision.settings import require_runnable
 from orchestrator.unbuilt import require_built
 from tests.support.dispatching import ScriptedCluster, requests
@@ -30,6 +32,18 @@ def test_routers(router, after_a_cancel):
     assert [ticket.worker for ticket in tickets] == [0, 1, 2]
     dispatcher.cancel(tickets[2].global_id, owner=None)
     assert [ticket.worker for ticket in dispatcher.submit(requests(2))] == after_a_cancel
+
+
+def test_a_role_that_grows_from_no_workers_gets_its_own_router():
+    sections = {"context_servers": {"num_instances": 0, "router": {"type": "round_robin"}}, "mixed_servers": {}}
+    dispatcher = ScriptedCluster(sections | {"router": {"type": "load_balancing"}})
+    dispatcher.add_worker(WorkerRecord("context-0", Role.CONTEXT, Started(max_seq_len=64)))
+    chosen = []
+    for _ in range(3):
+        [ticket] = dispatcher.submit(requests(1))
+        dispatcher.cancel(ticket.global_id, owner=None)
+        chosen.append(ticket.worker)
+    assert chosen == [0, 1, 0]
 
 
 def test_a_batch_goes_to_one_worker_and_dead_workers_get_nothing():

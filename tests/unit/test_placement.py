@@ -6,6 +6,7 @@ import pytest
 
 from baton import ConfigError, load_config
 from baton.config import WorkerConfig
+from baton.messages import Started
 from orchestrator.supervision.placement import (
     Supply,
     choose_device,
@@ -14,11 +15,12 @@ from orchestrator.supervision.placement import (
     share_out,
     what_is_missing,
 )
-from orchestrator.supervision.settings import Hardware, worker_settings
+from orchestrator.supervision.settings import Hardware, require_room_for_links, worker_settings
 from tests.support.pipeline import TINY_SPEC
 from worker_process.ranks import network
 
 GIB = 1 << 30
+ON_A_GPU = Hardware("cuda", cpus=0, gpus=1)
 PLAIN, WIDE, ON_H100 = WorkerConfig(), WorkerConfig(tensor_parallel_size=2), WorkerConfig(accelerator_type="H100")
 
 
@@ -38,7 +40,7 @@ def supply(*nodes, may_grow=False):
         # None of these may share a GPU.
         ([PLAIN] * 3, supply({"GPU": 1}, {"GPU": 1}), Hardware("cuda", cpus=0, gpus=1)),
         ([PLAIN, ON_H100], supply({"GPU": 1}), Hardware("cuda", cpus=0, gpus=1)),
-        ([WIDE] * 2, supply({"GPU": 2}, may_grow=True), Hardware("cuda", cpus=0, gpus=1)),
+        ([PLAIN] * 8, supply({"GPU": 1}, may_grow=True), Hardware("cuda", cpus=0, gpus=1)),
     ],
 )
 def test_resources_are_shared_out(workers, cluster, expected):
@@ -58,10 +60,10 @@ def test_choice_of_device(caplog):
 
 def test_a_stage_is_one_bundle_so_that_its_ranks_share_a_node():
     worker = WorkerConfig(tensor_parallel_size=4, pipeline_parallel_size=2, accelerator_type="H100", resources={"a": 1})
-    claim = claim_of(worker, cpus=0, gpus=1, memory=1)
-    assert claim.bundles == [{"GPU": 4, "memory": 4, "a": 4, "accelerator_type:H100": 0.004}] * 2
+    claim = claim_of(worker, ON_A_GPU, GIB)
+    assert claim.bundles == [{"GPU": 4, "a": 4, "accelerator_type:H100": 0.004}] * 2
     assert claim.ranks_per_bundle == 4
-    assert claim_of(WIDE, cpus=0, gpus=0.6, memory=1)[:3] == ([{"GPU": 0.6, "memory": 1}] * 2, 1, "STRICT_PACK")
+    assert claim_of(WIDE, Hardware("cuda", cpus=0, gpus=0.6), GIB)[:3] == ([{"GPU": 0.6}] * 2, 1, "STRICT_PACK")
 
 
 @pytest.mark.parametrize(
@@ -81,7 +83,7 @@ def test_a_stage_is_one_bundle_so_that_its_ranks_share_a_node():
     ],
 )
 def test_a_worker_that_does_not_fit_says_what_is_missing(worker, nodes, message):
-    assert what_is_missing(claim_of(worker, 0, 1, 1), [node | {"memory": GIB} for node in nodes]) == message
+    assert what_is_missing(claim_of(worker, ON_A_GPU, GIB), [node | {"memory": GIB} for node in nodes]) == message
 
 
 def test_a_machine_with_too_little_memory_says_so():
@@ -121,3 +123,22 @@ def test_links_cost_a_gpu_of_32_by_32_workers_under_a_gibibyte():
     config = load_config({"context_servers": {"num_instances": 32}, "generation_servers": {"num_instances": 32}})
     settings = worker_settings(config, TINY_SPEC, None, Hardware("cuda", cpus=0, gpus=1))
     assert {each.link_bytes >> 20 for each in settings} == {4 * (128 + 100)}
+
+
+def test_a_running_worker_gets_only_as_many_partners_as_its_gpu_has_room_for():
+    def context_worker_beside(num_generation):
+        config = load_config({"context_servers": {}, "generation_servers": {"num_instances": num_generation}})
+        return worker_settings(config, TINY_SPEC, None, ON_A_GPU)[0]
+
+    set_aside = context_worker_beside(1).link_bytes
+    running = Started(max_seq_len=1, memory_shares=(set_aside + 20 * GIB,))  # its pool leaves 2 GiB
+    require_room_for_links(context_worker_beside(5), set_aside, running)
+    with pytest.raises(ConfigError, match="context-0 would need 1368 MiB for its links, and has room for 1251"):
+        require_room_for_links(context_worker_beside(6), set_aside, running)
+
+
+def test_a_rank_sets_memory_aside_for_each_rank_that_it_exchanges_kv_with():
+    config = load_config(
+        {"context_servers": {"pipeline_parallel_size": 2}, "generation_servers": {"tensor_parallel_size": 2}}
+    )
+    assert [each.link_bytes >> 20 for each in worker_settings(config, TINY_SPEC, None, ON_A_GPU)] == [128 + 2 * 100] * 2

@@ -1,4 +1,4 @@
-"""The supervisor, with scripted processes in place of Ray's."""
+"""The supervisor and the scaler, with scripted processes in place of Ray's."""
 
 import asyncio
 import threading
@@ -7,10 +7,12 @@ from types import SimpleNamespace
 import pytest
 
 from baton import ConfigError, UnavailableError, load_config
-from baton.messages import RankProcess, Started
+from baton.config import Role
+from baton.messages import BlockCounts, RankProcess, Started, WorkerStats
 from orchestrator.assembly import build_service
 from orchestrator.supervision import ray_worker
 from orchestrator.supervision.ray_worker import RayLostError, RayWorker
+from orchestrator.supervision.scaler import Scaler
 from orchestrator.supervision.supervisor import Supervisor
 from worker_process.ranks.rank import Room
 
@@ -26,18 +28,23 @@ MODEL = SimpleNamespace(
 
 
 class ScriptedProcess:
-    def __init__(self, pid, error=None, weights=""):
-        self.weights = weights
+    def __init__(self, pid, error=None, weights="", max_seq_len=8, has_place=True):
+        self.weights, self.max_seq_len, self.place = weights, max_seq_len, asyncio.Event()
+        if has_place:
+            self.place.set()
         self.pid, self.error, self.death, self.is_killed = pid, error, asyncio.Event(), False
 
     async def connect(self):
+        await self.place.wait()
+
+    def send(self, commands):
         pass
 
     async def call(self, method, *arguments):
         if self.error:
             raise self.error
         if method == "start":
-            return Started(ranks=(RankProcess(self.pid, ""),), max_seq_len=8, memory_shares=arguments[0])
+            return Started(ranks=(RankProcess(self.pid, ""),), max_seq_len=self.max_seq_len, memory_shares=arguments[0])
         return self.weights if method == "load" else [Room("node", "device", 1000 // self.pid, 0)]
 
     async def serve(self, on_report):
@@ -54,15 +61,20 @@ class ScriptedProcess:
         assert self.is_killed
 
 
-async def started(processes):
-    unused = iter(processes)
-    settings = [
+def settings_for(config, running=()):
+    return [
         SimpleNamespace(name=name, role=role, tensor_size=1, engine=SimpleNamespace(kv_cache=each.kv_cache_config))
-        for name, role, each in CONFIG.workers()
+        for name, role, each in config.workers()
+        if name not in running
     ]
+
+
+async def started(processes):
+    unused, settings = iter(processes), settings_for(CONFIG)
     supervisor = Supervisor(lambda _: next(unused))
     service = build_service(CONFIG, MODEL, first := await supervisor.start(settings), supervisor.send)
     await supervisor.supervise(service, settings, first)
+    service.scale = Scaler(CONFIG, settings_for, supervisor, service).scale
     return supervisor, service
 
 
@@ -142,3 +154,67 @@ def test_without_ray_the_service_is_no_longer_live(caplog):
 
     asyncio.run(run())
     assert "the raylet is gone" in caplog.text
+
+
+def states(service):
+    return {worker["name"]: worker["state"] for worker in service.status()["workers"]}
+
+
+async def begun(scaling):
+    task = asyncio.ensure_future(scaling)
+    await asyncio.sleep(0.01)
+    return task
+
+
+def test_a_change_that_waits_for_a_node_is_joined_by_the_same_counts_and_called_off_by_others():
+    processes = [ScriptedProcess(1), ScriptedProcess(2), ScriptedProcess(3, has_place=False), ScriptedProcess(4)]
+
+    async def run():
+        _, service = await started(processes)
+        waiting = [await begun(service.scale({Role.MIXED: 3})) for _ in range(2)]
+        assert states(service) == {"mixed-0": "ready", "mixed-1": "starting", "mixed-2": "starting"}
+        await service.scale({Role.MIXED: 2})
+        for each in waiting:
+            with pytest.raises(UnavailableError, match="called off"):
+                await each
+        assert states(service) == {"mixed-0": "ready", "mixed-1": "ready"}
+
+    asyncio.run(run())
+    assert [each.is_killed for each in processes] == [False, True, True, False]
+
+
+def test_a_new_worker_that_holds_less_than_the_clusters_limit_is_not_added():
+    processes = [ScriptedProcess(1), ScriptedProcess(2, max_seq_len=7)]
+
+    async def run():
+        _, service = await started(processes)
+        with pytest.raises(UnavailableError, match="mixed-1 holds 7 tokens, but the cluster's limit is 8"):
+            await service.scale({Role.MIXED: 2})
+        assert states(service) == {"mixed-0": "ready"}
+
+    asyncio.run(run())
+    assert processes[1].is_killed
+
+
+@pytest.mark.parametrize("event", ["death", "undo"])
+def test_a_leaving_worker_is_not_replaced_if_it_dies_and_stays_if_its_drain_is_undone(event):
+    processes = [ScriptedProcess(1), ScriptedProcess(2), ScriptedProcess(3, has_place=False)]
+
+    async def run():
+        _, service = await started(processes)
+        await service.scale({Role.MIXED: 2})
+        service.workers["mixed-1"].stats = WorkerStats(kv_blocks=BlockCounts(total=2, in_use=1))
+        leaving = await begun(service.scale({Role.MIXED: 1}))
+        with pytest.raises(UnavailableError, match="still removing"):
+            await service.scale({Role.MIXED: 3})
+        if event == "death":
+            processes[1].death.set()
+            await leaving
+            assert states(service) == {"mixed-0": "ready"}
+        else:
+            service.resume("mixed-1")
+            with pytest.raises(UnavailableError, match="mixed-1 went back in service"):
+                await leaving
+            assert states(service) == {"mixed-0": "ready", "mixed-1": "ready"}
+
+    asyncio.run(run())
