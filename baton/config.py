@@ -13,6 +13,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_INSTANCES = 1024
 MAX_PARALLEL_SIZE = 128
 MAX_SEQUENCES = 128  # of one request
+MAX_DRAFT_LENGTH = 64  # of one sequence in one step
 _RESERVED_RESOURCES = ("", "cpu", "gpu", "memory", "object_store_memory", "bundle")
 _SMALLEST_RESOURCE = 0.0001  # that Ray can count
 _ENDPOINT = r"https?://([\w.-]+|\[[0-9a-fA-F:.]+\])(:[0-9]{1,5})?/?"
@@ -61,11 +62,15 @@ class KvCacheConfig:
     secondary_offload_min_priority: int = 30
     event_buffer_max_size: int = 4096
     dtype: Literal["auto", "fp8"] = "auto"
+    max_attention_window: list[int] = field(default_factory=list)  # repeated over the layers
+    sink_token_length: int = 0
 
     def __post_init__(self) -> None:
+        if min(self.max_attention_window, default=1) < 1:
+            raise ConfigError(f"each max_attention_window must be at least 1, not {min(self.max_attention_window)}")
         _require_range(self, "tokens_per_block", low=1, high=1024)
         _require_range(self, "max_tokens", low=max(2, self.tokens_per_block))
-        for name in ("host_cache_size", "event_buffer_max_size"):
+        for name in ("host_cache_size", "event_buffer_max_size", "sink_token_length"):
             _require_range(self, name, low=0)
         _require_range(self, "secondary_offload_min_priority", low=0, high=MAX_RETENTION_PRIORITY)
         if self.host_cache_size and not self.enable_block_reuse:
@@ -220,6 +225,7 @@ class ClusterConfig:
         _require_range(self, "max_links", low=2)
         self._check_post_processors()
         self._check_monitoring()
+        self._check_windows()
         roles = [role for role in Role if self.section(role).instances]
         if not any(role.reads_prompts for role in roles):
             raise ConfigError("no worker would read prompts: add a context worker or a mixed one")
@@ -234,6 +240,13 @@ class ClusterConfig:
                 raise ConfigError(
                     f"the logits post-processor {name!r} must be given as module:function, not {target!r}"
                 )
+
+    def _check_windows(self) -> None:
+        for key in ("max_attention_window", "sink_token_length"):
+            names = {repr(getattr(worker.kv_cache_config, key)): name for name, _, worker in self.workers()}
+            if len(names) > 1:
+                differing = " and ".join(list(names.values())[:2])
+                raise ConfigError(f"{key} changes the answer, and differs on {differing}: set it at the top level")
 
     def _check_monitoring(self) -> None:
         if not re.fullmatch(r"[a-zA-Z_][a-zA-Z0-9_:]*", self.metrics_prefix):

@@ -169,6 +169,17 @@ class KvPart(NamedTuple):
         return KvPart(*layers, *heads) if range(*layers) and range(*heads) else None
 
 
+class Window(NamedTuple):
+    """A token attends to the last `size` tokens, itself included, and to the sequence's first `sinks`."""
+
+    size: int
+    sinks: int = 0
+
+    def hidden_from(self, position: int) -> range:
+        """The tokens that neither this one nor any later one sees."""
+        return range(self.sinks, max(self.sinks, position + 1 - self.size))
+
+
 class KvFormat(NamedTuple):
     """How a worker holds KV."""
 
@@ -179,6 +190,7 @@ class KvFormat(NamedTuple):
     staging_bytes: int = sys.maxsize  # that a rank may take for one link
     dtype: str = ""
     weights: str = ""  # their fingerprint
+    windows: tuple[Window | None, ...] = (None,)  # of each layer group
 
     def token_bytes(self, part: KvPart, group: int) -> int:
         num_layers = sum(part.first_layer <= layer < part.end_layer for layer in self.layer_groups[group])
@@ -470,6 +482,7 @@ class Started:
     stats: WorkerStats = WorkerStats()
     num_blocks: int = sys.maxsize
     reuses_blocks: bool = True
+    fewest_blocks: int = sys.maxsize  # of any cache group: one with a window can have fewer
 
     @property
     def tokens_per_block(self) -> int:
@@ -478,7 +491,8 @@ class Started:
     def room_after(self, prompt_length: int, width: int) -> int:
         """How many tokens each of so many sequences can have here. They share the prompt's full blocks."""
         shared = prompt_length // self.tokens_per_block
-        blocks_each = shared + (self.num_blocks - shared) // width
+        num_blocks = min(self.num_blocks, self.fewest_blocks) if width > 1 else self.num_blocks
+        blocks_each = shared + (num_blocks - shared) // width
         return min(self.max_seq_len, blocks_each * self.tokens_per_block) - prompt_length
 
 

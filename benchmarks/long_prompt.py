@@ -57,7 +57,6 @@ def tiny_model(num_layers: int, max_positions: int) -> ModelSpec:
         output_bias=False,
         mlp_bias=False,
         qk_norm=False,
-        window=None,
     )
 
 

@@ -2,7 +2,7 @@
 
 from baton.messages import Piece
 from kv_transfer.ledger import Transfer
-from kv_transfer.plan import TransferPlanner
+from kv_transfer.plan import TransferPlanner, next_needed
 from model_engine.request import EngineRequest
 
 MAX_UNSETTLED_PIECES = 2  # one travels while the next is granted, and other requests' pieces get in between
@@ -19,6 +19,7 @@ class Sending:
         self.unsettled: dict[int, Transfer] = {}  # by sequence number
         self._planner = planner
         self._end = planner.round_up(len(request.task.prompt))
+        self._skipped = planner.skipped(len(request.task.prompt))
         self.drop_remainder()
 
     @property
@@ -26,7 +27,7 @@ class Sending:
         return min(self._next) < self._end
 
     def send_from(self, start: int) -> None:
-        self._next = [start] * self._planner.num_groups  # for each cache group
+        self._next = [next_needed(start, skipped) for skipped in self._skipped]  # for each cache group
 
     def drop_remainder(self) -> None:
         self.send_from(self._end)
@@ -36,8 +37,10 @@ class Sending:
         start, ready = min(self._next), self._ready_tokens()
         if start >= ready or len(self.unsettled) >= MAX_UNSETTLED_PIECES:
             return None
-        piece = self._planner.first_piece(self._next.index(start), start, ready)
-        self._next[piece.group] = piece.end
+        skipped = self._skipped[group := self._next.index(start)]
+        end = min(ready, skipped.start) if skipped and start < skipped.start else ready
+        piece = self._planner.first_piece(group, start, end)
+        self._next[group] = next_needed(piece.end, skipped)
         return piece
 
     def _ready_tokens(self) -> int:

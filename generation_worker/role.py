@@ -22,6 +22,7 @@ from baton.messages import (
     StopSequence,
 )
 from kv_transfer.ledger import Ledger, LinkEnd, Transfer
+from kv_transfer.plan import next_needed
 from model_engine.request import EngineRequest
 from model_engine.scheduler import Scheduler
 
@@ -31,10 +32,17 @@ _STAND_IN_TOKEN = 0  # takes up the first token's room until that is known
 @dataclass
 class _Receiving:
     request: EngineRequest
+    start: int
     end: int
-    granted: list[int]  # for each cache group, the token that its next piece must begin with
+    skipped: tuple[range, ...]  # for each cache group, the tokens that its window hides
+    granted: list[int]  # likewise, the token that its next piece must begin with
     landed: list[int]  # likewise, the first token that has no KV yet
     transfers: list[Transfer] = field(default_factory=list)  # one for each piece granted so far
+
+    @property
+    def num_usable(self) -> int:
+        """Of an unfinished transfer: the tokens that computing can go on from."""
+        return min(*self.landed, self.end, *(max(self.start, gap.start) for gap in self.skipped if gap))
 
 
 class GenerationRole:
@@ -51,8 +59,8 @@ class GenerationRole:
         self._requests: dict[RequestKey, EngineRequest] = {}
         self._sources: dict[RequestKey, str | None] = {}  # of those that are queued for blocks
         self._following: dict[EngineRequest, tuple[str, RequestKey]] = {}  # they wait for that transfer's blocks
-        # Those that lack their first token, and how many tokens' KV each one got, once its transfer is over.
-        self._early: dict[RequestKey, int | None] = {}
+        # Those that lack their first token, and what each one got, once its transfer is over.
+        self._early: dict[RequestKey, tuple[int, tuple[range, ...]] | None] = {}
         self._last_progress: dict[str, float] = {}  # by source
 
     @property
@@ -123,7 +131,7 @@ class GenerationRole:
             tables, block_size = receiving.request.sequences[0].block_tables, self._scheduler.cache.tokens_per_block
             transfer = Transfer.of(key, offer.sequence_number, piece, tables, block_size)
             receiving.transfers.append(transfer)
-            receiving.granted[piece.group] = piece.end
+            receiving.granted[piece.group] = next_needed(piece.end, receiving.skipped[piece.group])
             ledger.next_sequence_number = offer.sequence_number + 1
             ledger.link.post(transfer)
         else:
@@ -137,16 +145,17 @@ class GenerationRole:
         self._last_progress[peer] = self._clock()
         if (receiving := ledger.jobs.get(transfer.key)) is None:
             return
-        receiving.landed[transfer.piece.group] = transfer.piece.end  # pieces land in order
+        group = transfer.piece.group
+        receiving.landed[group] = next_needed(transfer.piece.end, receiving.skipped[group])  # pieces land in order
         if min(receiving.landed) == receiving.end:
             del ledger.jobs[transfer.key]
-            self._end_transfer(receiving.request, receiving.end)
+            self._end_transfer(receiving.request, receiving.end, receiving.skipped)
             self._emit(Landed(transfer.key, sum(each.piece.num_bytes for each in receiving.transfers)))
 
     def compute_locally(self, peer: str, key: RequestKey) -> None:
         """Gives up the rest of the request's transfer from `peer`, if it has one."""
         if peer in self.ledgers and (receiving := _stop_receiving(self.ledgers[peer], key)):
-            self._end_transfer(receiving.request, min(receiving.landed))
+            self._end_transfer(receiving.request, receiving.num_usable)
 
     def give_up_stalled(self, timeout_s: float) -> list[tuple[str, RequestKey]]:
         """Gives each one's source and key. The links stay, since it may be the orchestrator that was slow."""
@@ -208,16 +217,17 @@ class GenerationRole:
             else:
                 self.compute_locally(peer, key)
         request.continue_from(command.outputs, command.finished, command.beam_scores)
-        if (num_landed := self._early.pop(key)) is not None:
-            self._scheduler.start_reserved(request, num_landed)
+        if (landed := self._early.pop(key)) is not None:
+            self._scheduler.start_reserved(request, *landed)
 
     def _pull(self, request: EngineRequest) -> None:
         source = self._sources.pop(request.key)
         start, length = request.sequences[0].num_computed, len(request.task.prompt)
         if start < length and source is not None and (ledger := self.ledgers.get(source)):
             self._start_stall_clock(source)
-            cached = [start] * ledger.link.planner.num_groups
-            ledger.jobs[request.key] = _Receiving(request, ledger.link.planner.round_up(length), cached, cached.copy())
+            end, skipped = ledger.link.planner.round_up(length), ledger.link.planner.skipped(length)
+            firsts = [next_needed(start, each) for each in skipped]
+            ledger.jobs[request.key] = _Receiving(request, start, end, skipped, firsts, firsts.copy())
             self._emit(Pull(self._name, source, request.key, start))
         else:
             self._end_transfer(request, start)
@@ -228,12 +238,12 @@ class GenerationRole:
         if source is not None:
             self._emit(Pull(self._name, source, request.key, sys.maxsize))
 
-    def _end_transfer(self, request: EngineRequest, tokens_with_kv: int) -> None:
+    def _end_transfer(self, request: EngineRequest, tokens_with_kv: int, skipped: tuple[range, ...] = ()) -> None:
         num_landed = min(tokens_with_kv, len(request.task.prompt))
         if request.key in self._early:
-            self._early[request.key] = num_landed
+            self._early[request.key] = num_landed, skipped
         else:
-            self._scheduler.start_reserved(request, num_landed)
+            self._scheduler.start_reserved(request, num_landed, skipped)
 
     def _is_expected(self, ledger: Ledger[_Receiving], offer: Offer) -> bool:
         """Whether it is the next part of what was reserved. The transports cannot survive a wrong size."""
@@ -245,6 +255,7 @@ class GenerationRole:
             and ledger.link.planner.is_sound(piece)
             and piece.start == receiving.granted[piece.group]
             and piece.end <= receiving.end
+            and not ((gap := receiving.skipped[piece.group]) and piece.start < gap.start < piece.end)
         )
 
 

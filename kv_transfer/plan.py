@@ -28,7 +28,7 @@ class TransferPlanner:
         self.grain = math.gcd(sender.tokens_per_block, receiver.tokens_per_block)  # pieces are cut at its multiples
         self.routes = routes_between(sender, receiver)
         self.num_groups = len(sender.layer_groups)
-        self._format = sender
+        self._format, self._windows = sender, sender.windows
         self._token_bytes, self._most_tokens = [], []
         staging_bytes = min(sender.staging_bytes, receiver.staging_bytes)
         for group in range(self.num_groups):
@@ -45,6 +45,11 @@ class TransferPlanner:
 
     def round_up(self, num_tokens: int) -> int:
         return num_tokens + -num_tokens % self.grain
+
+    def skipped(self, prompt_length: int) -> tuple[range, ...]:
+        """For each group, the tokens that do not travel, because not even the prompt's last one sees them."""
+        hidden = (window.hidden_from(prompt_length - 1) if window else range(0) for window in self._windows)
+        return tuple(range(self.round_up(each.start), self.round_down(each.stop)) for each in hidden)
 
     def first_piece(self, group: int, start: int, end: int) -> Piece:
         """As many of those tokens as go at once."""
@@ -70,6 +75,10 @@ class TransferPlanner:
 
     def staging_bytes(self, route: Route) -> int:
         return max(most * self._format.token_bytes(route.part, group) for group, most in enumerate(self._most_tokens))
+
+
+def next_needed(token: int, skipped: range) -> int:
+    return skipped.stop if token in skipped else token
 
 
 def routes_between(sender: KvFormat, receiver: KvFormat) -> list[Route]:

@@ -152,7 +152,7 @@ class Admission:
             lines = lines - {first.awaited_by}
         claim = self._capacity.claim
         while passer := self._queue.first(self._passing_turns.order(lines), kinds, lines, max_length):
-            leaves_blocks = sum(map(claim, (first, passer, *self._passers))) <= self._cache.num_blocks
+            leaves_blocks = self._cache.could_hold((each.task, claim(each)) for each in (first, passer, *self._passers))
             if leaves_blocks and self._num_places + passer.task.width < max_decodes and self._allocate(passer):
                 self._passing_turns.advance(lines)
                 self._passers.add(passer)
@@ -162,8 +162,8 @@ class Admission:
 
     def _allocate(self, request: EngineRequest) -> bool:
         spare_blocks = self._capacity.spare_blocks(request, self._active)
-        [sequence] = request.sequences
-        while not self._cache.allocate(sequence, spare_blocks, may_reuse=not request.scores_prompt):
+        [sequence], num_growing = request.sequences, self._num_places + request.task.width
+        while not self._cache.allocate(sequence, spare_blocks, not request.scores_prompt, num_growing):
             if not (self.give_up_lease() or self._give_up_hold_in_cycle()):
                 return False
         request.cached_tokens = min(request.cached_tokens, sequence.num_computed)

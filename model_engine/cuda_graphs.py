@@ -47,6 +47,7 @@ class GraphedDecoder:
         self._token_ids = torch.zeros(rows, dtype=torch.int64, device=self._device)
         self._shifts = torch.zeros(rows, dtype=torch.int32, device=self._device)
         self._has_shifts = False
+        self._given = self._shifts.new_zeros(rows, model.spec.hidden_size, dtype=model.kernels.activation_dtype)
         # All entries are unused during capture, so no block is touched.
         self._packed = [
             torch.full((size,), -1, dtype=torch.int32, device=self._device) for _ in model.spec.layer_groups
@@ -55,14 +56,22 @@ class GraphedDecoder:
             self._capture()
 
     def hidden_states(
-        self, token_ids: Tensor, spans_by_group: Sequence[Sequence[Span]], shifts: np.ndarray | None = None
+        self,
+        token_ids: Tensor,
+        spans_by_group: Sequence[Sequence[Span]],
+        shifts: np.ndarray | None = None,
+        given: tuple[Tensor, Tensor] | None = None,
     ) -> Tensor:
-        """`shifts` are added to the positions that the rows are rotated by."""
+        """`shifts` are added to the positions that the rows are rotated by. `given` has rows and their embeddings."""
         needed = PagingShape.of(spans_by_group[0])
         shape = next((shape for shape in self._shapes if shape.holds(needed)), None)
+        embeddings = self._given if shape else self._given.new_empty(needed.rows, self._given.shape[1])
+        if given:
+            embeddings[given[0]] = given[1].to(embeddings.dtype)
         if shape is None:
             packed = [upload(pack_paging(spans, needed), self._device) for spans in spans_by_group]
-            return self._launch(token_ids, packed, needed, 0 if shifts is None else upload(shifts, self._device))
+            shifted_by = 0 if shifts is None else upload(shifts, self._device)
+            return self._launch(token_ids, packed, needed, shifted_by, embeddings)
         if self._has_shifts:
             self._shifts.zero_()
         self._has_shifts = shifts is not None
@@ -75,17 +84,21 @@ class GraphedDecoder:
         graph.replay()
         return hidden[: len(token_ids)]
 
-    def _launch(self, token_ids: Tensor, packed: list[Tensor], shape: PagingShape, shifts: Tensor | int) -> Tensor:
+    def _launch(
+        self, token_ids: Tensor, packed: list[Tensor], shape: PagingShape, shifts: Tensor | int, given: Tensor
+    ) -> Tensor:
         pagings = [Paging.within(each, shape) for each in packed]
         caches = [LayerCache(blocks, pagings[group]) for group, blocks in self._kv.layers]
-        return self._model.hidden_states(token_ids, pagings[0].positions[: shape.rows] + shifts, caches)
+        return self._model.hidden_states(
+            token_ids, pagings[0].positions[: shape.rows] + shifts, given[: shape.rows], caches
+        )
 
     def _capture(self) -> None:
         memory, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             for shape in sorted(self._shapes, reverse=True):  # the smaller ones then fit in the memory of the largest
-                inputs = self._token_ids[: shape.rows], self._packed, shape, self._shifts[: shape.rows]
+                inputs = self._token_ids[: shape.rows], self._packed, shape, self._shifts[: shape.rows], self._given
                 self._launch(*inputs)  # kernels cannot be loaded during a capture
                 graph = torch.cuda.CUDAGraph()
                 graph.capture_begin(memory, capture_error_mode="thread_local")

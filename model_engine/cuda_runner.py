@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from model_engine.cuda_graphs import GraphedDecoder
+from model_engine.given_rows import given_rows, token_ids_of
 from model_engine.kernels.cuda.paging import PagingShape
-from model_engine.kernels.interface import Span
+from model_engine.kernels.interface import GIVEN, Span
 from model_engine.kernels.upload import upload
 from model_engine.kv_cache.tensors import KvTensors
 from model_engine.models.decoder import Decoder
@@ -66,7 +67,7 @@ class CudaRunner:
         chunks, device = plan.chunks, self.model.kernels.device
         rows = [end - 1 for end in accumulate(len(chunk.token_ids) for chunk in chunks)]
         parts = [
-            [token_id for chunk in chunks for token_id in chunk.token_ids],
+            [token_id for chunk in chunks for token_id in token_ids_of(chunk)],
             [row for row, chunk in zip(rows, chunks, strict=True) if chunk.draw],
             [row for row, chunk in zip(rows, chunks, strict=True) if chunk.carried_from is not None],
             [chunk.carried_from for chunk in chunks if chunk.carried_from is not None],
@@ -83,7 +84,8 @@ class CudaRunner:
             for group in range(len(self.model.spec.layer_groups))
         ]
         has_extras = any(chunk.extras for chunk in chunks)
-        hidden = self._layers.hidden_states(token_ids, spans_by_group, _position_shifts(chunks) if has_extras else None)
+        extras = (_position_shifts(chunks), _given(chunks, parts[0], device)) if has_extras else (None, None)
+        hidden = self._layers.hidden_states(token_ids, spans_by_group, *extras)
         for last_row, chunk in zip(rows, chunks, strict=True) if has_extras else ():
             if chunk.scoring:
                 scored = hidden[last_row + 1 - len(chunk.token_ids) :][: chunk.num_undrawn]
@@ -95,6 +97,12 @@ class CudaRunner:
         if not len(drawing_rows):
             return torch.empty(0, self.model.spec.vocab_size, device=device)
         return self.model.logits(hidden[drawing_rows])
+
+
+def _given(chunks: list[Chunk], token_ids: list[int], device: torch.device) -> tuple[Tensor, Tensor] | None:
+    if (embeddings := given_rows([(chunk, 0, len(chunk.token_ids)) for chunk in chunks])) is None:
+        return None
+    return upload(np.flatnonzero(np.array(token_ids) == GIVEN), device), upload(embeddings, device)
 
 
 def _position_shifts(chunks: list[Chunk]) -> np.ndarray | None:

@@ -29,7 +29,8 @@ _GREEDY = Draw(Sampling(), 0, 0, [], [], [])
 
 def require_agreement_with_pytorch(layout: KvLayout, kernels: Kernels) -> None:
     """On one random layer of the model's shape: two sequences, through each kind of step, into blocks full of NaN."""
-    layout = replace(layout, spec=replace(layout.spec, num_layers=1, vocab_size=1024))
+    narrowest = (layout.spec.windows[-1],)
+    layout = replace(layout, spec=replace(layout.spec, num_layers=1, vocab_size=1024, window_pattern=narrowest))
     weights, (prompt, table) = partial(random_weights, device=kernels.device), _probe(layout)
     kv = KvTensors(layout, 2 * len(table), kernels.device)
     kv.layers[0][1].fill_(torch.nan)
@@ -94,7 +95,7 @@ def require_batch_invariance(runner: CudaRunner, max_num_tokens: int) -> None:
 
 def _probe(layout: KvLayout) -> tuple[list[int], list[int]]:
     """A prompt and its block table."""
-    prompt = [index**2 % layout.spec.vocab_size for index in range(min(PROBE_TOKENS, layout.spec.max_seq_len))]
+    prompt = [index**2 % layout.spec.vocab_size for index in range(min(PROBE_TOKENS, layout.spec.max_positions))]
     return prompt, list(reversed(range(-(-len(prompt) // layout.tokens_per_block))))
 
 
@@ -112,4 +113,5 @@ def _plain_logits(model: Decoder, layout: KvLayout, sequence: list[int]) -> Tens
     device, table = model.kernels.device, range(-(-len(sequence) // layout.tokens_per_block))
     cache = LayerCache(KvTensors(layout, len(table), device).layers[0][1], [Span(0, len(sequence), table)])
     token_ids, positions = torch.tensor(sequence, device=device), torch.arange(len(sequence), device=device)
-    return model.logits(model.hidden_states(token_ids, positions, [cache])[-1:])[0]
+    none_given = token_ids.new_zeros(1, 1, dtype=layout.dtype)
+    return model.logits(model.hidden_states(token_ids, positions, none_given, [cache])[-1:])[0]

@@ -1,6 +1,8 @@
 """Builds an engine in two stages: the model first, then a pool in the memory that is left."""
 
+import operator
 import time
+from bisect import bisect_right
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -14,6 +16,7 @@ from baton.errors import ConfigError
 from baton.messages import Memory
 from model_engine.kernels.select import kernels_for
 from model_engine.kv_cache.manager import KvCacheManager
+from model_engine.kv_cache.reach import reaches_of
 from model_engine.kv_cache.slices import kv_format_of
 from model_engine.kv_cache.tensors import KvLayout, KvTensors
 from model_engine.models.decoder import Decoder
@@ -59,6 +62,8 @@ class LoadedModel:
         dtype = getattr(torch, settings.dtype)
         self.layout = KvLayout(peers.shard.local_spec(settings.spec), dtype, settings.kv_cache.tokens_per_block)
         self.kv_format = kv_format_of(replace(self.layout, spec=settings.spec), peers.shard)
+        limits = settings.max_batch_size, settings.max_num_tokens
+        self._reaches = reaches_of(settings.spec.windows, settings.kv_cache.tokens_per_block, *limits)
         if self.device.type == "cpu":
             torch.set_num_threads(1)  # the kernels have threads of their own
         kernels = kernels_for(self.device, dtype, settings.deterministic, settings.threads)
@@ -84,9 +89,10 @@ class LoadedModel:
         return Memory(psutil.Process().memory_info().rss, on_gpu)
 
     def count_blocks(self, free_bytes: int) -> int:
-        """`free_bytes` is this rank's part of the free memory."""
+        """`free_bytes` is this rank's part of the free memory. Gives those of the widest cache group."""
         config = self._settings.kv_cache
-        num_blocks = int(free_bytes * config.free_gpu_memory_fraction) // sum(self.layout.block_bytes)
+        room = int(free_bytes * config.free_gpu_memory_fraction)
+        num_blocks = bisect_right(range(1, room), room, key=self._pool_bytes)
         if config.max_tokens is not None:
             num_blocks = min(num_blocks, config.max_tokens // config.tokens_per_block)
         if num_blocks * config.tokens_per_block < 2:
@@ -99,7 +105,8 @@ class LoadedModel:
     def build_runner(self, num_blocks: int) -> "Runner | CudaRunner":
         del self._stand_in
         torch.cuda.empty_cache()
-        return self._cpu_runner(num_blocks) if self.device.type == "cpu" else self._cuda_runner(num_blocks)
+        sizes = self.pool_sizes(num_blocks)
+        return self._cpu_runner(sizes) if self.device.type == "cpu" else self._cuda_runner(sizes)
 
     def build_scheduler(self, num_blocks: int, num_host_blocks: int = 0) -> Scheduler:
         settings, config = self._settings, self._settings.kv_cache
@@ -107,7 +114,7 @@ class LoadedModel:
             num_blocks,
             config.tokens_per_block,
             config.enable_block_reuse,
-            num_groups=len(settings.spec.layer_groups),
+            self._reaches,
             num_host_blocks=num_host_blocks,
             offload_min_priority=config.secondary_offload_min_priority,
             clock=time.monotonic,
@@ -116,6 +123,12 @@ class LoadedModel:
         looks_ahead = self.device.type == "cuda" and self._num_stages == 1
         limits = settings.max_batch_size, settings.max_num_tokens
         return Scheduler(cache, *limits, looks_ahead, settings.scheduler, self.guides, self._num_stages)
+
+    def pool_sizes(self, num_blocks: int) -> list[int]:
+        return [reach.pool_size(num_blocks) for reach in self._reaches]
+
+    def _pool_bytes(self, num_blocks: int) -> int:
+        return sum(map(operator.mul, self.pool_sizes(num_blocks), self.layout.block_bytes))
 
     def _checked_cuda_runner(self) -> "CudaRunner":
         from model_engine import cuda_self_check
@@ -129,7 +142,7 @@ class LoadedModel:
             cuda_self_check.require_batch_invariance(runner, self._settings.max_num_tokens)
         return runner
 
-    def _cuda_runner(self, num_blocks: int) -> "CudaRunner":
+    def _cuda_runner(self, num_blocks: int | list[int]) -> "CudaRunner":
         from model_engine.cuda_graphs import graph_shapes
         from model_engine.cuda_runner import CudaRunner
 
@@ -145,7 +158,7 @@ class LoadedModel:
         torch.cuda.current_stream().synchronize()  # links have streams of their own, and may write to any block next
         return runner
 
-    def _cpu_runner(self, num_blocks: int) -> Runner:
+    def _cpu_runner(self, num_blocks: int | list[int]) -> Runner:
         runner = Runner(self.decoder, KvTensors(self.layout, num_blocks, self.device), self._post_processors)
         warm_up(runner, runner.kv, max_batch_size=1, max_num_tokens=1)  # one set of kernels serves every size
         return runner

@@ -53,6 +53,12 @@ class Progress:
                 self._cache.fork(sequence, first, length)
             request.sequences, request.unforked = request.all_sequences, []
 
+    def slide(self, request: EngineRequest, sequence: Sequence) -> None:
+        """Frees the blocks that the attention windows have left behind, but none that a fork will need."""
+        if self._cache.has_windows and sequence.block_tables:
+            fork_at = len(request.task.prompt) if request.unforked else sequence.num_computed
+            self._cache.slide(sequence, min(sequence.num_computed, fork_at))
+
     def drop_finished(self, request: EngineRequest) -> None:
         """Frees the blocks of sequences that have ended before the others, once no step touches them."""
         for sequence in [each for each in request.sequences if each.finished]:

@@ -33,6 +33,7 @@ class Sequence:
     finished: bool = False
     block_tables: list[list[int]] = field(default_factory=list)  # one for each cache group
     block_hashes: list[BlockHash] = field(default_factory=list)
+    unwritten: tuple[range, ...] = ()  # for each group, the tokens that a transfer left out because of a window
     borrowed: list[int] | None = None  # after a fork: each group's partly filled block, until a step has copied it
     awaited_copy: int = 0  # the ticket of the last copy between the host and any of its blocks
     num_new_blocks: int = 0  # taken, and not yet reported

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from model_engine.kernels.interface import Kernels, Span
+from model_engine.given_rows import given_rows, token_ids_of
+from model_engine.kernels.interface import GIVEN, Kernels, Span
 from model_engine.kernels.step import Forward, Replaying, Step
 from model_engine.kv_cache.tensors import KvTensors
 from model_engine.models.decoder import Decoder, LayerCache
@@ -27,9 +28,9 @@ class Runner:
         self._launched: deque[StepPlan] = deque()
         kernels, forward, tokens_per_block = model.kernels, partial(_forward, model, kv), kv.layout.tokens_per_block
         self._compute: Callable[[Step], Tensor] = (
-            kernels.replayer(forward, tokens_per_block)
+            kernels.replayer(forward, tokens_per_block, model.spec.hidden_size)
             if isinstance(kernels, Replaying)
-            else partial(_call_directly, kernels, forward, tokens_per_block)
+            else partial(_call_directly, kernels, forward, tokens_per_block, model.spec.hidden_size)
         )
 
     def launch(self, plan: StepPlan) -> None:
@@ -72,25 +73,34 @@ def _step_of(plan: StepPlan) -> Step:
         if end := chunk.num_undrawn:
             (scored if chunk.scoring else others).append((chunk, 0, end))
     step = Step([], [], [[] for _ in plan.chunks[0].block_tables], len(drawn) + sum(end for _, _, end in scored))
-    for chunk, first, end in drawn + scored + others:
-        step.token_ids.extend(chunk.token_ids[first:end])
+    for chunk, first, end in (parts := drawn + scored + others):
+        step.token_ids.extend(token_ids_of(chunk)[first:end])
         positions = chunk.extras and chunk.extras.positions
         step.positions.extend(positions[first:end] if positions else range(chunk.start + first, chunk.start + end))
         for spans, blocks in zip(step.spans, chunk.block_tables, strict=True):
             spans.append(Span(chunk.start + first, end - first, blocks))
-    return step
+    return step if (given := given_rows(parts)) is None else step._replace(given=torch.from_numpy(given))
 
 
 def _forward(
-    model: Decoder, kv: KvTensors, token_ids: Tensor, positions: Tensor, pagings: Sequence[Any], num_logits: int
+    model: Decoder,
+    kv: KvTensors,
+    token_ids: Tensor,
+    positions: Tensor,
+    given: Tensor,
+    pagings: Sequence[Any],
+    num_logits: int,
 ) -> Tensor:
     hidden = model.hidden_states(
-        token_ids, positions, [LayerCache(blocks, pagings[group]) for group, blocks in kv.layers]
+        token_ids, positions, given, [LayerCache(blocks, pagings[group]) for group, blocks in kv.layers]
     )
     return model.logits(hidden[:num_logits]) if num_logits else hidden.new_empty(0, model.spec.vocab_size).float()
 
 
-def _call_directly(kernels: Kernels, forward: Forward, tokens_per_block: int, step: Step) -> Tensor:
+def _call_directly(kernels: Kernels, forward: Forward, tokens_per_block: int, width: int, step: Step) -> Tensor:
     token_ids, positions = (torch.tensor(values, device=kernels.device) for values in (step.token_ids, step.positions))
     pagings = [kernels.plan_paging(spans, tokens_per_block) for spans in step.spans]
-    return forward(token_ids, positions, pagings, step.num_logits)
+    given = token_ids.new_empty(len(token_ids), width, dtype=kernels.activation_dtype)
+    if step.given is not None:
+        given[token_ids == GIVEN] = step.given.to(given)
+    return forward(token_ids, positions, given, pagings, step.num_logits)

@@ -85,13 +85,15 @@ class Scheduler:
         in_transfer = self._admission.num_owners - len(self.running)
         return RequestCounts(self._admission.num_queued + num_unseen, context, in_transfer, len(self.running) - context)
 
-    def start_reserved(self, request: EngineRequest, num_landed: int) -> None:
-        """The first `num_landed` tokens have their KV. Whatever is missing gets computed."""
+    def start_reserved(self, request: EngineRequest, num_landed: int, skipped: tuple[range, ...] = ()) -> None:
+        """The first `num_landed` tokens have their KV, but for each group's `skipped`. What is needed gets computed."""
         [sequence] = request.sequences
+        sequence.unwritten = skipped
         usable = min(num_landed, len(sequence.token_ids) - 1)  # the last token's logits are needed
         self.cache.mark_computed(sequence, max(usable, sequence.num_computed))
         sequence.num_scheduled = sequence.num_computed
         self._progress.fork(request)
+        self._progress.slide(request, sequence)
         self.running.append(request)
         if not request.num_unscheduled:  # no first token came, and the prompt's last is in a block that others share
             self._pause(request)
@@ -175,6 +177,7 @@ class Scheduler:
             if None in drawn:
                 for each in request.sequences:
                     self.cache.distrust(each)
+            self._progress.slide(request, sequence)
             if request.ended:
                 self.end(request)
             elif request.task.width == 1 and drawn and isinstance(token_id := drawn[0], int):  # most draws, quickly
@@ -218,6 +221,7 @@ class Scheduler:
                     chunk = take_chunk(request, sequence, [0], carried_from=being_drawn[sequence])
                 elif count := min(sequence.num_unscheduled, budget):
                     start = sequence.num_scheduled
+                    count = count if count == 1 else min(count, self.cache.longest_chunk(sequence))
                     chunk = take_chunk(request, sequence, sequence.token_ids[start : start + count])
                 else:
                     continue

@@ -48,6 +48,7 @@ class ChunkExtras:
     more_draws: tuple[Draw, ...] = ()  # the other sequences' first tokens, from the same row of logits
     scoring: Scoring | None = None
     positions: list[int] | None = None  # for the rotation, in place of the tokens' indices
+    embeddings: list[bytes | None] | None = None  # float32, for those of its tokens that are virtual
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,5 +1,7 @@
 """Steps that an engine runs before it serves. They leave nothing of use in the blocks."""
 
+from dataclasses import replace
+
 import torch
 
 from baton.messages import Bias, Sampling
@@ -17,14 +19,14 @@ def warm_up(runner: StepRunner, kv: KvTensors, max_batch_size: int, max_num_toke
     spec, tokens_per_block = kv.layout.spec, kv.layout.tokens_per_block
     for num_tokens in doubling_to(max_num_tokens):
         num_chunks = min(max_batch_size, num_tokens)
-        length = min(-(-num_tokens // num_chunks), spec.max_seq_len)
+        length = min(-(-num_tokens // num_chunks), spec.max_positions)
         tables = [[0] * -(-length // tokens_per_block)] * len(spec.layer_groups)
         draw = Draw(Sampling(temperature=1, presence_penalty=1), 0, length, [], [], [0])
         for carried_from in (None, 0) if runner.steps_ahead else (None,):
             runner.launch(StepPlan([Chunk([0] * length, 0, tables, draw, carried_from)] * num_chunks))
             runner.collect()
     _copy_a_block(kv)
-    _use_every_extra(runner, kv, min(max_num_tokens, spec.max_seq_len))
+    _use_every_extra(runner, kv, min(max_num_tokens, spec.max_positions))
 
 
 def doubling_to(limit: int) -> list[int]:
@@ -38,6 +40,7 @@ def _use_every_extra(runner: StepRunner, kv: KvTensors, length: int) -> None:
     draw = Draw(Sampling(), 0, length, [], [], [], extras)
     tables = [[0] * -(-length // kv.layout.tokens_per_block)] * len(spec.layer_groups)
     more = ChunkExtras(more_draws=(draw,), scoring=Scoring([0] * (length - 1), output), positions=[1] * length)
+    more = replace(more, embeddings=[bytes(4 * spec.hidden_size)] * length)
     runner.launch(StepPlan([Chunk([0] * length, 0, tables, draw, extras=more)]))
     runner.collect()
 

@@ -34,7 +34,7 @@ def build_service(
 def build_intake(config: ClusterConfig, model: ModelFiles, records: Sequence[WorkerRecord]) -> Intake:
     limits = Limits(
         vocab_size=model.spec.vocab_size,
-        num_positions=model.spec.max_seq_len,
+        num_positions=model.spec.max_positions,
         prompt_limit=min(record.process.max_seq_len for record in records),
         generators=[record.process for record in records if record.role.generates],
         max_beam_width=min(worker.max_beam_width for _, _, worker in config.workers()),
@@ -58,9 +58,7 @@ def _global_ids() -> Iterator[int]:
         yield (global_id := max(global_id + 1, time.time_ns() // 1000))
 
 
-def log_promise(settings: Sequence[WorkerSettings], service: Service, model: ModelFiles) -> None:
-    if model.spec.max_seq_len < model.spec.max_positions:
-        log.warning("Sequences are limited to the model's attention window of %d tokens", model.spec.max_seq_len)
+def log_promise(settings: Sequence[WorkerSettings], service: Service) -> None:
     engines = [each.engine for each in settings]
     kinds = {(each.engine.dtype, each.tensor_size) for each in settings}
     exact = len(kinds) == 1 and all(engine.deterministic for engine in engines)

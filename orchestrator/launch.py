@@ -90,7 +90,7 @@ def launch(config: ClusterConfig, ray_address: str | None, cleanup: ExitStack) -
     cleanup.callback(lambda: loop.run(scaler.stop()))
     cleanup.enter_context(lighter_collections())  # again, for all that has been made since
     loop.run(supervisor.supervise(service, settings, started))
-    log_promise(settings, service, model)
+    log_promise(settings, service)
     return service, loop
 
 

@@ -27,7 +27,10 @@ class ModelFiles:
         with source.reading("config.json"):
             require_supported(json.loads((self.folder / "config.json").read_bytes()))
             model_config = AutoConfig.from_pretrained(self.folder)
-            self.spec = spec_from_config(model_config)
+            kv_cache = source.config.workers()[0][2].kv_cache_config
+            self.spec = spec_from_config(model_config).narrowed(
+                kv_cache.max_attention_window, kv_cache.sink_token_length
+            )
         with source.reading("generation_config.json"):
             path = self.folder / "generation_config.json"
             generation = json.loads(path.read_bytes()) if path.exists() else {}

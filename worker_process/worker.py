@@ -82,6 +82,7 @@ class Worker:
             memory_shares=memory_shares,
             stats=stats,
             num_blocks=num_blocks,
+            fewest_blocks=min(model.pool_sizes(num_blocks)),
             reuses_blocks=scheduler.cache.reuses_blocks,
         )
 

@@ -33,7 +33,7 @@ class TimedWorker:
             name="mixed-0",
             role=Role.MIXED,
             engine=engine,
-            max_seq_len=spec.max_seq_len,
+            max_seq_len=spec.max_positions,
             shares_gpu=False,
             staging_bytes=0,
             lease_s=60,

@@ -22,7 +22,6 @@ LLAMA_3_8B = ModelSpec(
     output_bias=False,
     mlp_bias=False,
     qk_norm=False,
-    window=None,
 )
 REPEATS = 3
 POOL_TOKENS = 80 * 1024

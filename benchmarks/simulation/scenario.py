@@ -18,12 +18,13 @@ from baton.config import (
     SectionConfig,
     WorkerConfig,
 )
-from baton.messages import KvFormat, KvPart
+from baton.messages import KvFormat, KvPart, Window
 from benchmarks.simulation.cluster.hardware import Engine
-from benchmarks.simulation.toy_model import NUM_GROUPS, ToyDevice
+from benchmarks.simulation.toy_model import ToyDevice
 from kv_transfer.ledger import Transfer
 from model_engine.kv_cache.copies import BlockCopy
 from model_engine.kv_cache.manager import KvCacheManager
+from model_engine.kv_cache.reach import reaches_of
 from model_engine.scheduler import Scheduler
 from model_engine.step_plan import StepPlan
 
@@ -75,7 +76,7 @@ def _random_worker(rng: Random, role: Role, tokens_per_block: int) -> WorkerConf
         pipeline_parallel_size=rng.choice([1, 1, 1, 2, 4]),
         max_batch_size=rng.randint(1, 6),
         max_num_tokens=rng.choice([1, 3, 5, 8, 9, 17, 17, 64]),
-        max_seq_len=rng.randint(12, 24) if is_short else min(pool_tokens, 48),
+        max_seq_len=rng.randint(12, 24) if is_short else min(pool_tokens - pool_tokens % tokens_per_block, 48),
         kv_cache_config=KvCacheConfig(
             tokens_per_block=tokens_per_block,
             max_tokens=pool_tokens,
@@ -111,6 +112,9 @@ class ToyHardware:
         self._piece_bytes = rng.choice([8, 16, 32, 256])
         self._steps_ahead = rng.randint(0, 1)
         self._looks_ahead = self._steps_ahead > 0 and rng.random() < 0.8
+        sinks = rng.choice([0, 0, 1, 5])
+        wide, narrow = Window(rng.randint(9, 16), sinks), Window(rng.randint(2, 8), sinks)
+        self._windows = rng.choice([(None, None), (None, None), (None, narrow), (wide, narrow)])
 
     def new_engine(self, worker_name: str) -> Engine:
         worker = self._workers[worker_name]
@@ -120,15 +124,23 @@ class ToyHardware:
         assert worker.max_seq_len
         num_blocks = kv.max_tokens // kv.tokens_per_block
         host_blocks = kv.host_cache_size // _BLOCK_BYTES
-        cache = KvCacheManager(
-            num_blocks, kv.tokens_per_block, kv.enable_block_reuse, NUM_GROUPS, host_blocks, clock=self._clock
-        )
         limits, num_stages = (worker.max_batch_size, worker.max_num_tokens), worker.pipeline_parallel_size
+        reaches = reaches_of(self._windows, kv.tokens_per_block, *limits)
+        reaches[1].max_in_use = reaches[1].prompt_blocks + reaches[1].decode_blocks  # so that it runs out
+        cache = KvCacheManager(
+            num_blocks, kv.tokens_per_block, kv.enable_block_reuse, reaches, host_blocks, clock=self._clock
+        )
         return Engine(
             scheduler=Scheduler(cache, *limits, self._looks_ahead and num_stages == 1, policy, num_stages=num_stages),
-            kv_format=KvFormat(kv.tokens_per_block, (KvPart(0, 3, 0, 1),), _LAYER_GROUPS, 1, self._piece_bytes),
+            kv_format=KvFormat(
+                kv.tokens_per_block, (KvPart(0, 3, 0, 1),), _LAYER_GROUPS, 1, self._piece_bytes, windows=self._windows
+            ),
             device=ToyDevice(
-                num_blocks, kv.tokens_per_block, max(self._steps_ahead, num_stages - 1), self.lethal_draws
+                num_blocks,
+                kv.tokens_per_block,
+                self._windows,
+                max(self._steps_ahead, num_stages - 1),
+                self.lethal_draws,
             ),
             max_seq_len=worker.max_seq_len,
         )

@@ -1,12 +1,12 @@
-"""A model in which one wrong, stale or missing KV slot anywhere changes the answer.
+"""A model in which one wrong, stale or missing KV slot anywhere in sight changes the answer.
 
-A position's KV is a hash of all the tokens up to it, and the next token is a hash of all the KV that is read.
+A position's KV is its cache group and all the tokens up to it. The next token is a hash of the last ones.
 """
 
 from collections import deque
-from itertools import chain
+from collections.abc import Sequence
 
-from baton.messages import Task
+from baton.messages import Task, Window
 from baton.response import FinishReason
 from benchmarks.simulation.cluster.hardware import DeviceCrashError
 from kv_transfer.ledger import Transfer
@@ -16,8 +16,9 @@ from orchestrator.answers.text import Detokenizer
 
 VOCABULARY = 1000
 NUM_GROUPS = 2
-NOT_FINITE = -1  # no hash is. Whatever is computed from it is not finite either.
-_NEVER_WRITTEN = -3
+Kv = tuple[int, ...]
+NOT_FINITE: Kv = (-1,)  # whatever is computed from it is not finite either
+_WRONG: Kv = (-2,)
 
 
 class LethalDrawError(DeviceCrashError):
@@ -28,12 +29,19 @@ class LethalDrawError(DeviceCrashError):
 class ToyDevice:
     """A step runs only when it is collected, so KV that is sent any earlier is wrong."""
 
-    def __init__(self, num_blocks: int, tokens_per_block: int, steps_ahead: int, lethal: set[tuple[int, int]]) -> None:
+    def __init__(
+        self,
+        num_blocks: int,
+        tokens_per_block: int,
+        windows: Sequence[Window | None],
+        steps_ahead: int,
+        lethal: set[tuple[int, int]],
+    ) -> None:
         """`lethal` has the seed and the position of each draw that ends the process."""
-        self.steps_ahead = steps_ahead
-        self.blocks = [[[_NEVER_WRITTEN] * tokens_per_block for _ in range(num_blocks)] for _ in range(NUM_GROUPS)]
+        self.steps_ahead, self._windows = steps_ahead, windows
+        self.blocks = [[[_WRONG] * tokens_per_block for _ in range(num_blocks)] for _ in windows]
         self._tokens_per_block, self._lethal = tokens_per_block, lethal
-        self._slots: dict[tuple[int, int], list[int]] = {}  # on the host, by group and number
+        self._slots: dict[tuple[int, int], list[Kv]] = {}  # on the host, by group and number
         self._plans: deque[StepPlan] = deque()
         self._drawn: list[int | None] = []
 
@@ -51,10 +59,10 @@ class ToyDevice:
         self._drawn = drawn
         return [*drawn]
 
-    def gather(self, transfer: Transfer) -> list[int]:
+    def gather(self, transfer: Transfer) -> list[Kv]:
         return [block[slot] for block, slot in self._slots_of(transfer)]
 
-    def scatter(self, transfer: Transfer, data: list[int]) -> None:
+    def scatter(self, transfer: Transfer, data: list[Kv]) -> None:
         for (block, slot), value in zip(self._slots_of(transfer), data, strict=True):
             block[slot] = value
 
@@ -65,22 +73,27 @@ class ToyDevice:
             else:
                 self.blocks[group][block] = self._slots[group, slot].copy()
 
-    def _slots_of(self, transfer: Transfer) -> list[tuple[list[int], int]]:
+    def _slots_of(self, transfer: Transfer) -> list[tuple[list[Kv], int]]:
         blocks, size = self.blocks[transfer.piece.group], self._tokens_per_block
         return [(blocks[transfer.blocks[token // size]], token % size) for token in transfer.tokens]
 
-    def _compute(self, chunk: Chunk) -> list[int]:
+    def _compute(self, chunk: Chunk) -> list[Kv]:
+        """Gives each group's last KV. As in a real layer, all of the chunk's is stored before any is read."""
         token_ids = chunk.token_ids if chunk.carried_from is None else [self._drawn[chunk.carried_from] or 0]
-        size, read = self._tokens_per_block, []
-        for group, table in enumerate(chunk.block_tables):
-            blocks = [self.blocks[group][block] for block in table]
-            kv = list(chain.from_iterable(blocks))[: chunk.start]
-            last = NOT_FINITE if NOT_FINITE in kv else kv[-1] if kv else group
-            for position, token_id in enumerate(token_ids, chunk.start):
-                last = blocks[position // size][position % size] = _next_kv(last, token_id)
-                kv.append(last)
-            read += kv
-        return read
+        size, lasts = self._tokens_per_block, []
+        for group, (window, table) in enumerate(zip(self._windows, chunk.block_tables, strict=True)):
+            blocks, hidden = self.blocks[group], window.hidden_from(chunk.start) if window else ()
+            places = {at: (blocks[table[at // size]], at % size) for at in range(chunk.start + len(token_ids))}
+            read = {at: block[slot] for at, (block, slot) in places.items() if at < chunk.start and at not in hidden}
+            last = read[chunk.start - 1] if chunk.start else (group,)
+            spoilt = NOT_FINITE if NOT_FINITE in read.values() else None
+            spoilt = spoilt or (_WRONG if any(kv != last[: at + 2] for at, kv in read.items()) else None)
+            for at, token_id in enumerate(token_ids, chunk.start):
+                block, slot = places[at]
+                last = block[slot] = read[at] = spoilt or (*last, token_id)
+            is_intact = all(places[at][0][places[at][1]] is kv for at, kv in read.items())
+            lasts.append(last if is_intact else _WRONG)
+        return lasts
 
 
 class ToyDetokenizer(Detokenizer):
@@ -100,13 +113,10 @@ def text_of(token_id: int) -> str:
 
 def reference(task: Task, stop: list[str]) -> tuple[list[int], FinishReason]:
     """The answer, with no blocks and no scheduler."""
-    groups: list[list[int]] = [[] for _ in range(NUM_GROUPS)]
     output: list[int] = []
     while True:
-        for group, kv in enumerate(groups):
-            for token_id in output[-1:] or task.prompt:
-                kv.append(_next_kv(kv[-1] if kv else group, token_id))
-        output.append(_draw(list(chain.from_iterable(groups)), task.sampling.seed, len(task.prompt) + len(output)))
+        lasts = [(group, *task.prompt, *output) for group in range(NUM_GROUPS)]
+        output.append(_draw(lasts, task.sampling.seed, len(task.prompt) + len(output)))
         if len(output) == task.max_tokens:
             return output, FinishReason.LENGTH
         if output[-1] in task.end_ids:
@@ -115,9 +125,5 @@ def reference(task: Task, stop: list[str]) -> tuple[list[int], FinishReason]:
             return output, FinishReason.STOP_WORDS
 
 
-def _next_kv(last: int, token_id: int) -> int:
-    return NOT_FINITE if last == NOT_FINITE else hash((last, token_id))
-
-
-def _draw(read: list[int], seed: int, position: int) -> int:
+def _draw(read: list[Kv], seed: int, position: int) -> int:
     return hash((seed, position, *read)) % VOCABULARY

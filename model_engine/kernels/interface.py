@@ -7,8 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from baton.messages import Window
+from model_engine.kernels.activation import Gate
+
 Matrix = TypeVar("Matrix")
 Paging = TypeVar("Paging")
+
+GIVEN = -1  # in place of a token ID
 
 
 class Span(NamedTuple):
@@ -33,23 +38,26 @@ class Kernels(Protocol[Matrix, Paging]):
     activation_dtype: torch.dtype
     batch_invariant: bool
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, gated: bool = False) -> Matrix:
+    def pack(self, weight: Tensor, bias: Tensor | None = None, gate: Gate = Gate.NONE) -> Matrix:
         """Takes an [outputs, inputs] weight into the back end's dtype, layout and device.
 
-        The product with a `gated` matrix is half as wide: SiLU of its first half of outputs, times the second half.
+        With a `gate`, the product is half as wide: the gate of its first half of outputs, times the second half.
         """
 
     def plan_paging(self, spans: Sequence[Span], tokens_per_block: int) -> Paging:
         """Works out, once a step, where `rotate_and_store` and `attend` find each row's blocks."""
 
     def embed(self, token_ids: Tensor, table: Matrix) -> Tensor:
-        """The rows of a packed weight, so that tied embeddings are stored once."""
+        """The rows of a packed weight, so that tied embeddings are stored once. The row for GIVEN is any."""
+
+    def overlay(self, x: Tensor, scale: float, token_ids: Tensor, given: Tensor) -> Tensor:
+        """`x * scale`, but the row of `given` where a token ID is GIVEN. It may overwrite `x`."""
 
     def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
         """`x @ weight.T + bias + residual`, as a new tensor."""
 
-    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        """`weight` is float32."""
+    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float, residual: Tensor | None = None) -> Tensor:
+        """`weight` is float32. `residual` is added last."""
 
     def rotate_and_store(self, qkv: Tensor, cos_sin: Tensor, cache: Tensor, paging: Paging) -> None:
         """Rotates the queries in place, and stores each row's rotated key and its value in its slot.
@@ -57,8 +65,11 @@ class Kernels(Protocol[Matrix, Paging]):
         `cos_sin` is float32 [rows, 2, head size / 2].
         """
 
-    def attend(self, qkv: Tensor, cache: Tensor, paging: Paging) -> Tensor:
-        """Causal attention over keys and values as they are stored. Gives [rows, query heads * head size]."""
+    def attend(self, qkv: Tensor, cache: Tensor, paging: Paging, window: Window | None = None) -> Tensor:
+        """Causal attention over keys and values as they are stored. Gives [rows, query heads * head size].
+
+        It reads nothing that the window hides from a span's first row, so those blocks need not exist.
+        """
 
     def between(self, function: Callable[[Tensor], Tensor], x: Tensor, width: int) -> Tensor:
         """`function(x)`, which has as many rows and `width` columns. It is how a model does what is not a kernel."""

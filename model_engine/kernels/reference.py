@@ -1,6 +1,7 @@
 """The kernels in plain PyTorch: what the tuned back ends are tested against."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,13 +9,20 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from model_engine.kernels.interface import Span
+from baton.messages import Window
+from model_engine.kernels.activation import Gate
+from model_engine.kernels.interface import GIVEN, Span
+
+_GATES: dict[Gate, Callable[[Tensor], Tensor]] = {
+    Gate.SILU: functional.silu,
+    Gate.GELU: partial(functional.gelu, approximate="tanh"),
+}
 
 
 class DenseMatrix(NamedTuple):
     weight: Tensor
     bias: Tensor | None
-    gated: bool
+    gate: Gate
 
 
 class ReferenceKernels:
@@ -24,11 +32,11 @@ class ReferenceKernels:
         self.activation_dtype = dtype
         self.device = device
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, gated: bool = False) -> DenseMatrix:
+    def pack(self, weight: Tensor, bias: Tensor | None = None, gate: Gate = Gate.NONE) -> DenseMatrix:
         def place(tensor: Tensor) -> Tensor:
             return tensor.to(self.device, self.activation_dtype)
 
-        return DenseMatrix(place(weight), None if bias is None else place(bias), gated)
+        return DenseMatrix(place(weight), None if bias is None else place(bias), gate)
 
     def plan_paging(self, spans: Sequence[Span], tokens_per_block: int) -> Any:
         return spans
@@ -36,15 +44,19 @@ class ReferenceKernels:
     def embed(self, token_ids: Tensor, table: DenseMatrix) -> Tensor:
         return table.weight[token_ids]
 
+    def overlay(self, x: Tensor, scale: float, token_ids: Tensor, given: Tensor) -> Tensor:
+        return torch.where((token_ids == GIVEN)[:, None], given, x if scale == 1 else x * scale)
+
     def linear(self, x: Tensor, matrix: DenseMatrix, residual: Tensor | None = None) -> Tensor:
         product = functional.linear(x, matrix.weight, matrix.bias)
-        if matrix.gated:
+        if matrix.gate:
             gate, up = product.chunk(2, dim=-1)
-            product = functional.silu(gate) * up
+            product = _GATES[matrix.gate](gate) * up
         return product if residual is None else product + residual
 
-    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        return functional.rms_norm(x.float(), weight.shape, weight, epsilon).to(x.dtype)
+    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float, residual: Tensor | None = None) -> Tensor:
+        normed = functional.rms_norm(x.float(), weight.shape, weight, epsilon)
+        return (normed if residual is None else normed + residual).to(x.dtype)
 
     def rotate_and_store(self, qkv: Tensor, cos_sin: Tensor, cache: Tensor, paging: Any) -> None:
         kv_heads, tokens_per_block = cache.shape[2:4]
@@ -59,13 +71,17 @@ class ReferenceKernels:
         blocks, slots = torch.tensor(places, device=self.device).T
         cache[blocks, :, :, slots] = qkv[:, -2 * kv_heads :].unflatten(1, (2, kv_heads)).to(cache.dtype)
 
-    def attend(self, qkv: Tensor, cache: Tensor, paging: Any) -> Tensor:
+    def attend(self, qkv: Tensor, cache: Tensor, paging: Any, window: Window | None = None) -> Tensor:
         queries = qkv[:, : -2 * cache.shape[2]].float().split([span.length for span in paging])
         outputs = []
         for span, query in zip(paging, queries, strict=True):
             end = span.start + span.length
             keys, values = cache[list(span.blocks)].permute(1, 2, 0, 3, 4).flatten(2, 3)[:, :, :end].float()
             visible = torch.ones(span.length, end, dtype=torch.bool, device=self.device).tril(span.start)
+            if window:
+                visible[:, window.sinks :] &= visible.triu(span.start + 1 - window.size)[:, window.sinks :]
+                seen = visible.any(0)
+                keys, values, visible = keys[:, seen], values[:, seen], visible[:, seen]
             mixed = functional.scaled_dot_product_attention(
                 query.transpose(0, 1), keys, values, attn_mask=visible, enable_gqa=True
             )

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from model_engine.kernels.interface import Span
 
-# From token IDs, positions, each cache group's paging and a number of leading rows, to those rows' logits.
-Forward = Callable[[Tensor, Tensor, Sequence[Any], int], Tensor]
+# From token IDs, positions, given embeddings, each cache group's paging and a number of leading rows, to their logits.
+Forward = Callable[[Tensor, Tensor, Tensor, Sequence[Any], int], Tensor]
 
 
 class Step(NamedTuple):
@@ -18,9 +18,10 @@ class Step(NamedTuple):
     positions: list[int]
     spans: list[list[Span]]  # for each cache group
     num_logits: int
+    given: Tensor | None = None  # a row for each token ID that is GIVEN
 
 
 @runtime_checkable
 class Replaying(Protocol):
-    def replayer(self, forward: Forward, tokens_per_block: int) -> Callable[[Step], Tensor]:
+    def replayer(self, forward: Forward, tokens_per_block: int, width: int) -> Callable[[Step], Tensor]:
         """Gives the same logits and KV as calling `forward` for each step, which it does only to record it."""

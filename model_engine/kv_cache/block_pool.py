@@ -1,7 +1,7 @@
 """Hands out the blocks of one cache group."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from baton.messages import BlockCounts, BlockHash
 from model_engine.kv_cache.eviction import Entry, EvictionOrder
@@ -43,7 +43,7 @@ class BlockPool:
         """The last copy to or from any of them."""
         return max(map(self._tickets.__getitem__, blocks), default=0) if self.host.num_slots else 0
 
-    def num_free_after(self, hits: Sequence[Entry]) -> int:
+    def num_free_after(self, hits: Iterable[Entry]) -> int:
         """Once they are claimed."""
         return self.num_free - sum(entry.order is not None for entry in hits)
 
@@ -70,13 +70,15 @@ class BlockPool:
                 self._cached.remove(self.index.by_block[block])
             self._owners[block] += 1
 
-    def publish(self, table: Sequence[int], hashes: Sequence[BlockHash], blocks: range) -> None:
-        """Makes hits of these entries of a table."""
+    def publish(
+        self, table: Sequence[int], hashes: Sequence[BlockHash], blocks: Iterable[int], are_chained: bool = True
+    ) -> None:
+        """Makes hits of these entries of a table. If they `are_chained`, each is of no use without all before it."""
         if self._distrusted and not self._distrusted.isdisjoint(table):
             return
         for at in blocks:
             if (known := self.index.by_hash.get(hashes[at])) is None:  # two requests can compute a block at once
-                self.index.add(Entry(hashes[at], hashes[at - 1] if at else None, table[at]))
+                self.index.add(Entry(hashes[at], hashes[at - 1] if at and are_chained else None, table[at]))
             elif known.on_host:
                 self.host.supersede(known, table[at])
 

@@ -25,7 +25,8 @@ class HostTensors:
         self._slots = [torch.zeros(num_slots, *pool[:, 0].shape, dtype=pool.dtype) for pool in self._pools]
         self._stream = torch.cuda.Stream(kv.device) if kv.device.type == "cuda" else None
         for group, slots in enumerate(self._slots if self._stream else ()):
-            self._pin(slots)
+            if slots.nbytes:
+                self._pin(slots)
             # A kernel's first load would wait behind a link's posted receive.
             self.copy([Move(group, to_host, block=0, slot=0) for to_host in (True, False)])
 

@@ -1,6 +1,7 @@
 """Keeps each sequence's block tables, one for every cache group."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from collections.abc import Sequence as SequenceOf
 from functools import partial
 
 from baton.config import KvCacheConfig
@@ -10,7 +11,8 @@ from model_engine.kv_cache.block_hashes import extend_hashes
 from model_engine.kv_cache.block_pool import BlockPool
 from model_engine.kv_cache.copies import BlockCopy, CopyQueue
 from model_engine.kv_cache.journal import Journal
-from model_engine.kv_cache.prefix_index import PrefixIndex
+from model_engine.kv_cache.prefix_index import PrefixIndex, longest_hit
+from model_engine.kv_cache.reach import NO_BLOCK, Reach, blocks_of
 from model_engine.kv_cache.retention import ranges_by_block
 from model_engine.request import Sequence
 
@@ -21,19 +23,26 @@ class KvCacheManager:
         num_blocks: int,
         tokens_per_block: int,
         reuse: bool = True,
-        num_groups: int = 1,
+        reaches: SequenceOf[Reach] = (),
         num_host_blocks: int = 0,
         offload_min_priority: int = KvCacheConfig.secondary_offload_min_priority,
         clock: Callable[[], float] = lambda: 0.0,
     ) -> None:
-        self.num_blocks = num_blocks  # of each cache group
+        """`reaches` has the cache groups, the widest first. That one has `num_blocks`."""
+        self.num_blocks, self.reaches = num_blocks, reaches or [Reach(None, tokens_per_block)]
+        self.has_windows = any(reach.window for reach in self.reaches)
         self.tokens_per_block, self.reuses_blocks, self.clock = tokens_per_block, reuse, clock
-        self.journal = Journal()  # of the first group, since all of them cache the same prefixes
+        self.journal = Journal()  # of the first group, without which no prefix is a hit
         self.copies = CopyQueue()
-        indexes = [PrefixIndex(None if group else self.journal) for group in range(num_groups)]
         self.pools = [
-            BlockPool(num_blocks, index, num_host_blocks, offload_min_priority, partial(self.copies.add, group))
-            for group, index in enumerate(indexes)
+            BlockPool(
+                reach.pool_size(num_blocks),
+                PrefixIndex(None if group else self.journal),
+                num_host_blocks,
+                offload_min_priority,
+                partial(self.copies.add, group),
+            )
+            for group, reach in enumerate(self.reaches)
         ]
 
     def counts(self) -> BlockCounts:
@@ -75,22 +84,52 @@ class KvCacheManager:
         extend_hashes(sequence.block_hashes, sequence.task, sequence.token_ids, self.tokens_per_block, num_blocks)
         return sequence.block_hashes
 
-    def allocate(self, sequence: Sequence, spare_blocks: int = 0, may_reuse: bool = True) -> bool:
-        """Gives a sequence that has no blocks its cached prefix and room for its other tokens, or nothing."""
+    def could_hold(self, claims: Iterable[tuple[Task, int]]) -> bool:
+        """Whether empty pools would have room for tasks that take so many blocks without a window."""
+        claims = list(claims)
+        return all(
+            sum(min(blocks, reach.prompt_blocks * task.width) for task, blocks in claims)
+            <= reach.pool_size(self.num_blocks)
+            for reach in self.reaches
+        )
+
+    def allocate(self, sequence: Sequence, spare_blocks: int = 0, may_reuse: bool = True, num_growing: int = 0) -> bool:
+        """Gives a sequence that has no blocks its cached prefix and room for its other tokens, or nothing.
+
+        It leaves `spare_blocks` free, or in a group with a window the most that `num_growing` sequences can hold.
+        """
+        end = self.blocks_for(length := len(sequence.token_ids))
+        if self.has_windows and sequence.task.width > 1:  # the others fork at the prompt's end, whose blocks must last
+            length = min(length, len(sequence.task.prompt))
         # The last token is always computed, because its logits are needed.
-        usable = (len(sequence.token_ids) - 1) // self.tokens_per_block if may_reuse and self.reuses_blocks else 0
-        hashes = self.hashes(sequence, usable)[:usable]
-        matches = [pool.index.match(hashes) for pool in self.pools]
-        num_hits = min(map(len, matches))
-        hits = [match[:num_hits] for match in matches]
-        needed = self.blocks_for(len(sequence.token_ids)) - num_hits + spare_blocks
-        if any(pool.num_free_after(hit) < needed for pool, hit in zip(self.pools, hits, strict=True)):
-            return False
+        usable = (length - 1) // self.tokens_per_block if may_reuse and self.reuses_blocks else 0
+        hashes, ring_end = self.hashes(sequence, usable), self.blocks_for(length)
+        num_hits = longest_hit([pool.index for pool in self.pools], self.reaches, hashes[:usable])
+        groups = [
+            (pool, reach, {at: pool.index.by_hash[hashes[at]] for at in reach.visible_after(num_hits)})
+            for pool, reach in zip(self.pools, self.reaches, strict=True)
+        ]
+        for pool, reach, hits in groups:
+            spare = min(spare_blocks, num_growing * reach.decode_blocks) if reach.window else spare_blocks
+            if pool.num_free_after(hits.values()) < reach.count_new(num_hits, ring_end) + end - ring_end + spare:
+                return False
         self.copies.cut()
-        sequence.block_tables = [pool.claim(hit) for pool, hit in zip(self.pools, hits, strict=True)]
-        sequence.awaited_copy = max(map(BlockPool.ticket_of, self.pools, sequence.block_tables))
+        for pool, reach, hits in groups:
+            places = dict(zip(hits, pool.claim(list(hits.values())), strict=True))
+            sequence.block_tables.append(table := [places.get(at, NO_BLOCK) for at in range(num_hits)])
+            reach.extend(table, ring_end, pool.take)
+            sequence.num_new_blocks += reach.count_new(num_hits, ring_end)
+        sequence.awaited_copy = max(map(BlockPool.ticket_of, self.pools, map(blocks_of, sequence.block_tables)))
         sequence.num_computed = sequence.num_scheduled = num_hits * self.tokens_per_block
         return self.grow(sequence)
+
+    def slide(self, sequence: Sequence, num_tokens: int) -> None:
+        """Frees what the windows hide from the last of so many computed tokens. A receiver may compute that again."""
+        for pool, reach, table in zip(self.pools, self.reaches, sequence.block_tables, strict=True):
+            pool.release(reach.slide(table, num_tokens - 1))
+
+    def longest_chunk(self, sequence: Sequence) -> int:
+        return min(reach.chunk_end(sequence.num_scheduled) for reach in self.reaches) - sequence.num_scheduled
 
     def fork(self, child: Sequence, parent: Sequence, num_tokens: int) -> None:
         """Gives a sequence that has no blocks the KV of another's first tokens. Full blocks are shared.
@@ -98,10 +137,12 @@ class KvCacheManager:
         A partly filled one is only borrowed, for the child's first step to copy. The parent goes on writing to it.
         """
         num_full, num_left = divmod(num_tokens, self.tokens_per_block)
-        for pool, table in zip(self.pools, parent.block_tables, strict=True):
-            pool.share(table[: self.blocks_for(num_tokens)])
-        child.block_tables = [table[:num_full] for table in parent.block_tables]
-        child.borrowed = [table[num_full] for table in parent.block_tables] if num_left else None
+        tables = [table[: self.blocks_for(num_tokens)] for table in parent.block_tables]
+        for pool, reach, table in zip(self.pools, self.reaches, tables, strict=True):
+            reach.slide(table, num_tokens - 1)
+            pool.share(blocks_of(table) if reach.window else table)
+        child.block_tables, child.unwritten = [table[:num_full] for table in tables], parent.unwritten
+        child.borrowed = [table[num_full] for table in tables] if num_left else None
         child.block_hashes = parent.block_hashes[:num_full]
         child.awaited_copy = parent.awaited_copy
         child.num_computed = child.num_scheduled = num_tokens
@@ -131,7 +172,7 @@ class KvCacheManager:
     def distrust(self, sequence: Sequence) -> None:
         """Its KV may be corrupt, so none of its blocks is a hit any more, nor any that is computed from them."""
         for pool, table in zip(self.pools, sequence.block_tables, strict=True):
-            pool.distrust(table)
+            pool.distrust(blocks_of(table))
 
     def free(self, sequence: Sequence) -> None:
         self._give_back(sequence)
@@ -140,8 +181,8 @@ class KvCacheManager:
         if sequence.task.retention and self.reuses_blocks:
             self._retain(sequence, sequence.task.retention)
         for pool, table in zip(self.pools, sequence.block_tables, strict=False):
-            pool.release(table)
-        sequence.block_tables = []
+            pool.release(blocks_of(table))
+        sequence.block_tables, sequence.unwritten = [], ()
         sequence.num_computed = sequence.num_scheduled = 0
 
     def _give_back(self, sequence: Sequence) -> None:
@@ -152,8 +193,20 @@ class KvCacheManager:
     def _publish(self, sequence: Sequence, blocks: range) -> None:
         if blocks and self.reuses_blocks:
             hashes = self.hashes(sequence, blocks.stop)
-            for pool, table in zip(self.pools, sequence.block_tables, strict=True):
-                pool.publish(table, hashes, blocks)
+            for group, (pool, table) in enumerate(zip(self.pools, sequence.block_tables, strict=True)):
+                if self.reaches[group].window:
+                    pool.publish(table, hashes, self._lasting(sequence, group, blocks), are_chained=False)
+                else:
+                    pool.publish(table, hashes, blocks)
+
+    def _lasting(self, sequence: Sequence, group: int, blocks: range) -> list[int]:
+        """The entries whose blocks are whole, and will stay so."""
+        table, reach, size = sequence.block_tables[group], self.reaches[group], self.tokens_per_block
+        tokens = sequence.unwritten[group] if sequence.unwritten else None
+        unwritten = range(tokens.start // size, self.blocks_for(tokens.stop)) if tokens else ()
+        return [
+            at for at in blocks if table[at] != NO_BLOCK and at not in unwritten and not reach.comes_again(table, at)
+        ]
 
     def _retain(self, sequence: Sequence, retention: Retention) -> None:
         size, now = self.tokens_per_block, self.clock()

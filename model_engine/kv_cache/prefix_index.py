@@ -1,6 +1,6 @@
 """Finds blocks by their content, in the pool or on the host."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from baton.kv_events import KvEventKind
 from baton.messages import BlockHash
@@ -8,6 +8,7 @@ from baton.request import DEFAULT_RETENTION_PRIORITY
 from model_engine.kv_cache.eviction import Entry
 from model_engine.kv_cache.journal import Journal
 from model_engine.kv_cache.keyed_heap import KeyedHeap
+from model_engine.kv_cache.reach import Reach
 
 
 class PrefixIndex:
@@ -19,15 +20,6 @@ class PrefixIndex:
 
     def __contains__(self, block: int) -> bool:
         return block in self.by_block
-
-    def match(self, hashes: Iterable[BlockHash]) -> list[Entry]:
-        """The longest prefix that is here."""
-        entries = []
-        for block_hash in hashes:
-            if block_hash not in self.by_hash:
-                break
-            entries.append(self.by_hash[block_hash])
-        return entries
 
     def add(self, entry: Entry) -> None:
         self.by_hash[entry.hash] = self.by_block[entry.place] = entry
@@ -67,3 +59,16 @@ class PrefixIndex:
     def _note(self, kind: KvEventKind, entry: Entry) -> None:
         if self._journal:
             self._journal.note(kind, entry)
+
+
+def longest_hit(indexes: Sequence[PrefixIndex], reaches: Sequence[Reach], hashes: Sequence[BlockHash]) -> int:
+    """In blocks: the longest prefix after which every cache group has all that it needs to go on."""
+    num_hits, is_agreed = len(hashes), False
+    while not is_agreed:
+        is_agreed = True
+        for index, reach in zip(indexes, reaches, strict=True):
+            # A shorter prefix that has the missing block would need it too.
+            missing = next((at for at in reach.visible_after(num_hits) if hashes[at] not in index.by_hash), None)
+            if missing is not None:
+                num_hits, is_agreed = missing, False
+    return num_hits

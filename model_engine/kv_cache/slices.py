@@ -25,6 +25,7 @@ def kv_format_of(whole: KvLayout, shard: Shard) -> KvFormat:
         layer_groups=tuple(map(tuple, whole.spec.layer_groups)),
         head_bytes=2 * whole.spec.head_size * whole.dtype.itemsize,
         dtype=str(whole.dtype).removeprefix("torch."),
+        windows=tuple(whole.spec.windows),
     )
 
 
@@ -44,9 +45,9 @@ class KvSlice:
         self._pools = []
         for group, members in enumerate(kv.layout.spec.layer_groups):
             first, end = (sum(layer < bound for layer in members) for bound in (part.first_layer, part.end_layer))
-            words = kv.words(group).flatten(1).view(_WORDS[word_bytes])
-            self._pools.append(words.unflatten(1, (-1, run_bytes // word_bytes))[first:end])
-        self._spare_block = kv.num_blocks
+            words = kv.words(group).view(_WORDS[word_bytes]).unflatten(2, (-1, run_bytes // word_bytes))
+            self._pools.append(words.flatten(1, 2)[first:end])
+        self._spare_blocks = kv.num_blocks
 
     def gather(self, group: int, blocks: Sequence[int], tokens: range, staging: Tensor) -> None:
         """`tokens` count from the start of the first block, and `staging` is bytes of exactly their size."""
@@ -57,8 +58,8 @@ class KvSlice:
 
     def warm_up(self) -> None:
         """Compiles and loads the copies' kernels. It touches no block that is in use."""
-        rows = self._rows([self._spare_block], range(self._grain))
-        for pool in filter(len, self._pools):
+        for pool, spare_block in zip(self._pools, self._spare_blocks, strict=True):
+            rows = self._rows([spare_block], range(self._grain))
             staging = pool.new_empty(len(pool), len(rows), pool.shape[2])
             for gathers in (True, False):
                 copy_rows(pool, rows, staging, gathers)

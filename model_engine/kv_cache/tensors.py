@@ -34,18 +34,18 @@ class KvLayout:
 class KvTensors:
     """For each cache group, [layers, blocks, 2, KV heads, tokens per block, head size]."""
 
-    def __init__(self, layout: KvLayout, num_blocks: int, device: torch.device) -> None:
-        self.layout, self.num_blocks, self.device = layout, num_blocks, device
+    def __init__(self, layout: KvLayout, num_blocks: int | list[int], device: torch.device) -> None:
+        """`num_blocks` is of every group, or of each."""
+        self.layout, self.device, groups = layout, device, layout.spec.layer_groups
+        self.num_blocks = [num_blocks] * len(groups) if isinstance(num_blocks, int) else num_blocks
         spare_blocks = math.ceil(_OVERREAD_ELEMENTS / math.prod(layout.block_shape))
         self._groups = [
-            torch.empty(
-                (len(layers), num_blocks + spare_blocks, *layout.block_shape), dtype=layout.dtype, device=device
-            )
-            for layers in layout.spec.layer_groups
+            torch.empty((len(layers), count + spare_blocks, *layout.block_shape), dtype=layout.dtype, device=device)
+            for layers, count in zip(groups, self.num_blocks, strict=True)
         ]
         by_layer = {
             layer: (group, self._groups[group][index])
-            for group, layers in enumerate(layout.spec.layer_groups)
+            for group, layers in enumerate(groups)
             for index, layer in enumerate(layers)
         }
         self.layers = [by_layer[layer] for layer in sorted(by_layer)]  # each layer's group and blocks
@@ -74,6 +74,8 @@ class KvTensors:
 
 def copy_rows(pool: Tensor, rows: np.ndarray, staging: Tensor, gathers: bool) -> None:
     """Between those rows of each layer of [layers, rows, words], and a buffer of exactly their size."""
+    if not len(pool):  # a stage may have no layer of a group
+        return
     staged = staging.view(pool.dtype).view(len(pool), len(rows), -1)
     if pool.is_cuda:
         from model_engine.kernels.cuda.block_copy import copy_blocks  # a machine with no GPU may lack Triton

@@ -1,4 +1,4 @@
-"""The decoder of Llama, Mistral, Qwen2 and Qwen3, written against the kernel interface."""
+"""The decoder of Llama, Mistral, Qwen and Gemma, written against the kernel interface."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from baton.messages import Window
 from model_engine.kernels.interface import Kernels
 from model_engine.models.divided import SummedProjection, TokenTable
 from model_engine.models.loader import Loader
 from model_engine.models.peers import ALONE, Peers
 from model_engine.models.rotary import rotary_table
-from model_engine.models.spec import ModelSpec
+from model_engine.models.spec import ModelSpec, layer_name
 from model_engine.models.weights import Weights
 
 
@@ -23,18 +24,18 @@ class LayerCache(NamedTuple):
 
 
 class Norm:
-    def __init__(self, loader: Loader, name: str, size: int) -> None:
+    def __init__(self, loader: Loader, name: str, size: int, scale: float = 1.0) -> None:
         self._kernels, self._epsilon = loader.kernels, loader.spec.norm_epsilon
-        self._weight = loader.scales(name, size)
+        self._weight = loader.scales(name, size) * scale
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return self._kernels.rms_norm(x, self._weight, self._epsilon)
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        return self._kernels.rms_norm(x, self._weight, self._epsilon, residual)
 
 
 class Attention:
-    def __init__(self, loader: Loader, name: str) -> None:
+    def __init__(self, loader: Loader, name: str, window: Window | None) -> None:
         spec, shard = loader.spec, loader.shard
-        self._kernels, self._head_size = loader.kernels, spec.head_size
+        self._kernels, self._head_size, self._window = loader.kernels, spec.head_size, window
         own, own_kv = shard.part(spec.num_heads), shard.kv_heads(spec)
         queries, keys = (
             (count * spec.head_size, range(heads.start * spec.head_size, heads.stop * spec.head_size))
@@ -43,18 +44,20 @@ class Attention:
         outputs = {f"{name}.q_proj": queries, f"{name}.k_proj": keys, f"{name}.v_proj": keys}
         self._qkv = loader.some_outputs(outputs, spec.hidden_size, spec.qkv_bias)
         self._output = SummedProjection(loader, f"{name}.o_proj", spec.num_heads * spec.head_size, spec.output_bias)
-        normed = {"q_norm": slice(len(own)), "k_norm": slice(len(own), len(own) + len(own_kv))}
+        normed = [("q_norm", 0, len(own), spec.query_scale), ("k_norm", len(own), len(own_kv), 1.0)]
         self._head_norms = [
-            (heads, Norm(loader, f"{name}.{part}", spec.head_size)) for part, heads in normed.items() if spec.qk_norm
+            (slice(first, first + count), Norm(loader, f"{name}.{part}", spec.head_size, scale))
+            for part, first, count, scale in normed
+            if spec.qk_norm
         ]
 
-    def __call__(self, x: Tensor, residual: Tensor, cos_sin: Tensor, cache: LayerCache) -> Tensor:
+    def __call__(self, x: Tensor, residual: Tensor | None, cos_sin: Tensor, cache: LayerCache) -> Tensor:
         kernels, rows, head_size = self._kernels, x.shape[0], self._head_size
         qkv = kernels.linear(x, self._qkv).view(rows, -1, head_size)
         for heads, norm in self._head_norms:
             qkv[:, heads] = norm(qkv[:, heads].contiguous().view(-1, head_size)).view(rows, -1, head_size)
         kernels.rotate_and_store(qkv, cos_sin, cache.blocks, cache.paging)
-        return self._output(kernels.attend(qkv, cache.blocks, cache.paging), residual)
+        return self._output(kernels.attend(qkv, cache.blocks, cache.paging, self._window), residual)
 
 
 class GatedMlp:
@@ -63,23 +66,43 @@ class GatedMlp:
         self._kernels = loader.kernels
         inner = spec.intermediate_size, loader.shard.part(spec.intermediate_size)
         outputs = {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}
-        self._gate_up = loader.some_outputs(outputs, spec.hidden_size, spec.mlp_bias, gated=True)
+        self._gate_up = loader.some_outputs(outputs, spec.hidden_size, spec.mlp_bias, spec.gate)
         self._down = SummedProjection(loader, f"{name}.down_proj", spec.intermediate_size, spec.mlp_bias)
 
-    def __call__(self, x: Tensor, residual: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, residual: Tensor | None) -> Tensor:
         return self._down(self._kernels.linear(x, self._gate_up), residual)
 
 
 class Layer:
-    def __init__(self, loader: Loader, name: str) -> None:
+    _MLP_NORM = "post_attention_layernorm"
+
+    def __init__(self, loader: Loader, index: int) -> None:
+        name, self.is_local = layer_name(index), loader.spec.is_local(index)
         self._attention_norm = Norm(loader, f"{name}.input_layernorm", loader.spec.hidden_size)
-        self._attention = Attention(loader, f"{name}.self_attn")
-        self._mlp_norm = Norm(loader, f"{name}.post_attention_layernorm", loader.spec.hidden_size)
+        self._attention = Attention(loader, f"{name}.self_attn", loader.spec.window_of(index))
+        self._mlp_norm = Norm(loader, f"{name}.{self._MLP_NORM}", loader.spec.hidden_size)
         self._mlp = GatedMlp(loader, f"{name}.mlp")
 
     def __call__(self, x: Tensor, cos_sin: Tensor, cache: LayerCache) -> Tensor:
         x = self._attention(self._attention_norm(x), x, cos_sin, cache)
         return self._mlp(self._mlp_norm(x), x)
+
+
+class SandwichLayer(Layer):
+    """Gemma's, with a norm on either side of each part."""
+
+    _MLP_NORM = "pre_feedforward_layernorm"
+
+    def __init__(self, loader: Loader, index: int) -> None:
+        super().__init__(loader, index)
+        self._after_attention, self._after_mlp = (
+            Norm(loader, f"{layer_name(index)}.post_{part}_layernorm", loader.spec.hidden_size)
+            for part in ("attention", "feedforward")
+        )
+
+    def __call__(self, x: Tensor, cos_sin: Tensor, cache: LayerCache) -> Tensor:
+        x = self._after_attention(self._attention(self._attention_norm(x), None, cos_sin, cache), x)
+        return self._after_mlp(self._mlp(self._mlp_norm(x), None), x)
 
 
 class Decoder:
@@ -88,20 +111,31 @@ class Decoder:
     def __init__(self, spec: ModelSpec, weights: Weights, kernels: Kernels, peers: Peers = ALONE) -> None:
         self.spec, self.kernels, self.peers = spec, kernels, peers
         loader, shard = Loader(spec, weights, kernels, peers), peers.shard
+        new_layer = SandwichLayer if spec.norms_outputs else Layer
         self._embeddings = TokenTable(loader, "model.embed_tokens") if shard.stage == 0 else None
-        self._layers = [Layer(loader, f"model.layers.{index}") for index in shard.layers(spec)]
+        self._layers = [new_layer(loader, index) for index in shard.layers(spec)]
         if shard.is_last_stage:
             self._norm = Norm(loader, "model.norm", spec.hidden_size)
             tied = spec.tied_embeddings
             self._head = (tied and self._embeddings) or TokenTable(loader, "model.embed_tokens" if tied else "lm_head")
-        self._cos_sin = torch.from_numpy(rotary_table(spec.rotary, spec.head_size, spec.max_seq_len)).to(kernels.device)
+        self._rotary_tables = [
+            torch.from_numpy(rotary_table(parameters, spec.head_size, spec.max_positions)).to(kernels.device)
+            for parameters in (spec.rotary, spec.local_rotary)
+            if parameters
+        ]
         self.checksums = loader.checksums
 
-    def hidden_states(self, token_ids: Tensor, positions: Tensor, caches: Sequence[LayerCache]) -> Tensor:
-        kernels, width, cos_sin = self.kernels, self.spec.hidden_size, self._cos_sin[positions]
-        x = self._embeddings.embed(token_ids) if self._embeddings else kernels.between(self._receive, token_ids, width)
+    def hidden_states(
+        self, token_ids: Tensor, positions: Tensor, given: Tensor, caches: Sequence[LayerCache]
+    ) -> Tensor:
+        """Where a token ID is GIVEN, the row of `given` is its embedding."""
+        kernels, cos_sin = self.kernels, [table[positions] for table in self._rotary_tables]
+        if self._embeddings:
+            x = kernels.overlay(self._embeddings.embed(token_ids), self.spec.embedding_scale, token_ids, given)
+        else:
+            x = kernels.between(self._receive, token_ids, self.spec.hidden_size)
         for layer, cache in zip(self._layers, caches, strict=True):
-            x = layer(x, cos_sin, cache)
+            x = layer(x, cos_sin[layer.is_local], cache)
         return x if self.peers.shard.is_last_stage else kernels.between(self.peers.pass_on, x, 0)
 
     def logits(self, hidden_states: Tensor) -> Tensor:

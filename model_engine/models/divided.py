@@ -15,7 +15,7 @@ class SummedProjection:
         self._is_first = loader.shard.tensor_rank == 0
         self._matrix = loader.some_inputs(name, self._width, inputs, has_bias and self._is_first)
 
-    def __call__(self, x: Tensor, residual: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, residual: Tensor | None) -> Tensor:
         product = self._kernels.linear(x, self._matrix, residual if self._is_first else None)
         return self._kernels.between(self._peers.sum, product, self._width) if self._peers.tensor_group else product
 

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from model_engine.kernels.activation import Gate
 from model_engine.kernels.interface import Kernels
 from model_engine.models.fingerprint import Checksums, checksum
 from model_engine.models.peers import Peers
@@ -19,13 +20,13 @@ class Loader:
         self._weights = weights
 
     def some_outputs(
-        self, outputs: dict[str, tuple[int, range]], inputs: int, has_bias: bool = False, gated: bool = False
+        self, outputs: dict[str, tuple[int, range]], inputs: int, has_bias: bool = False, gate: Gate = Gate.NONE
     ) -> Any:
         """Projections of one input become one matrix, and so one kernel call. Each has a size and a rank's part."""
         parts = [self._read(f"{name}.weight", (size, inputs), rows) for name, (size, rows) in outputs.items()]
         biases = [self._read(f"{name}.bias", (size,), rows) for name, (size, rows) in outputs.items() if has_bias]
         return self.kernels.pack(
-            torch.cat(parts) if len(parts) > 1 else parts[0], torch.cat(biases) if biases else None, gated
+            torch.cat(parts) if len(parts) > 1 else parts[0], torch.cat(biases) if biases else None, gate
         )
 
     def some_inputs(self, name: str, outputs: int, inputs: int, has_bias: bool) -> Any:
@@ -33,7 +34,8 @@ class Loader:
         return self.kernels.pack(weight, self._read(f"{name}.bias", (outputs,), range(outputs)) if has_bias else None)
 
     def scales(self, name: str, size: int) -> Tensor:
-        return self._read(f"{name}.weight", (size,), range(size)).to(self.kernels.device, torch.float32, copy=True)
+        weight = self._read(f"{name}.weight", (size,), range(size)).to(self.kernels.device, torch.float32)
+        return weight + self.spec.norm_offset
 
     def _read(self, name: str, shape: tuple[int, ...], rows: range, columns: range | None = None) -> Tensor:
         """A checkpoint's tensors are mapped, so the other ranks' rows are never read."""

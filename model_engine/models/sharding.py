@@ -45,9 +45,11 @@ class Shard(NamedTuple):
         return range(spec.num_layers - from_end.stop, spec.num_layers - from_end.start)
 
     def local_spec(self, spec: ModelSpec) -> ModelSpec:
-        """The shape of its own layers."""
+        """The shape of its own layers. It keeps all the cache groups, even those that it has no layer of."""
+        first = self.layers(spec).start
         return replace(
             spec,
+            window_pattern=tuple(spec.window_of(first + at) for at in range(len(spec.window_pattern))),
             num_layers=len(self.layers(spec)),
             num_heads=len(self.part(spec.num_heads)),
             num_kv_heads=len(self.kv_heads(spec)),

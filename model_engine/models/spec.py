@@ -1,17 +1,23 @@
 """A model's shape as plain data, so that workers need not import transformers."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import cycle
 from typing import Any
 
 from baton.errors import ConfigError
+from baton.messages import Window
+from model_engine.kernels.activation import Gate
 from model_engine.models.rotary import ROTARY_TYPES
 
 ARCHITECTURES = {
+    "gemma3_text": "Gemma3ForCausalLM",
     "llama": "LlamaForCausalLM",
     "mistral": "MistralForCausalLM",
     "qwen2": "Qwen2ForCausalLM",
     "qwen3": "Qwen3ForCausalLM",
 }
+_UNSUPPORTED_KEYS = ("final_logit_softcapping", "attn_logit_softcapping", "use_bidirectional_attention")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,16 +38,42 @@ class ModelSpec:
     output_bias: bool
     mlp_bias: bool
     qk_norm: bool
-    window: int | None  # within it, sliding-window attention is full attention
+    # Patterns are repeated over the layers.
+    window_pattern: tuple[Window | None, ...] = (None,)
+    local_pattern: tuple[bool, ...] = (False,)  # such layers are rotated by `local_rotary`
+    local_rotary: dict[str, Any] | None = None
+    gate: Gate = Gate.SILU
+    embedding_scale: float = 1.0
+    query_scale: float = 1.0  # besides the usual 1 / sqrt(head size); it needs `qk_norm`
+    norm_offset: float = 0.0  # added to each norm's weight
+    norms_outputs: bool = False  # of attention and of the MLP, before they join the residual
+
+    def window_of(self, layer: int) -> Window | None:
+        return self.window_pattern[layer % len(self.window_pattern)]
+
+    def is_local(self, layer: int) -> bool:
+        return self.local_pattern[layer % len(self.local_pattern)]
 
     @property
-    def max_seq_len(self) -> int:
-        return min(self.max_positions, self.window or self.max_positions)
+    def windows(self) -> list[Window | None]:
+        """Of each cache group, the widest first."""
+        return sorted(set(self.window_pattern), key=lambda window: -window.size if window else -self.max_positions)
 
     @property
-    def layer_groups(self) -> list[range]:
+    def layer_groups(self) -> list[list[int]]:
         """The layers of each cache group. The blocks of a group have one lifetime."""
-        return [range(self.num_layers)]
+        return [[at for at in range(self.num_layers) if self.window_of(at) == window] for window in self.windows]
+
+    def narrowed(self, sizes: Sequence[int], sinks: int = 0) -> "ModelSpec":
+        """No window grows, and one that spans all positions is none."""
+        if len(sizes) > self.num_layers:
+            raise ConfigError(f"max_attention_window has {len(sizes)} sizes for the model's {self.num_layers} layers")
+        own = (self.window_of(layer) or Window(self.max_positions) for layer in range(self.num_layers))
+        smaller = [min(window.size, size) for window, size in zip(own, cycle(sizes or [self.max_positions]))]
+        pattern = tuple(Window(size, sinks) if size < self.max_positions else None for size in smaller)
+        if sinks and not any(pattern):
+            raise ConfigError("sink_token_length needs a window, and no layer has one: set max_attention_window")
+        return replace(self, window_pattern=pattern)
 
     @property
     def num_parameters(self) -> int:
@@ -49,6 +81,10 @@ class ModelSpec:
         attention = 2 * (self.num_heads + self.num_kv_heads) * self.head_size
         embeddings = self.vocab_size * (1 if self.tied_embeddings else 2)
         return self.hidden_size * (self.num_layers * (attention + 3 * self.intermediate_size) + embeddings)
+
+
+def layer_name(index: int) -> str:
+    return f"model.layers.{index}"
 
 
 def require_supported(raw_config: dict[str, Any]) -> None:
@@ -61,25 +97,24 @@ def require_supported(raw_config: dict[str, Any]) -> None:
         )
     if quantization := raw_config.get("quantization_config"):
         raise ConfigError(f"quantization_config ({quantization.get('quant_method')}) is not supported yet")
-    if raw_config.get("hidden_act", "silu") not in ("silu", "swish"):
-        raise ConfigError(f"hidden_act {raw_config['hidden_act']} is not supported; Baton runs silu")
+    for key, known in {"hidden_act": ("silu", "swish"), "hidden_activation": ("gelu_pytorch_tanh",)}.items():
+        if (key == "hidden_activation") == (model_type == "gemma3_text") and raw_config.get(key, known[0]) not in known:
+            raise ConfigError(f"{key} {raw_config[key]} is not supported; Baton runs {known[0]}")
+    if key := next(filter(raw_config.get, _UNSUPPORTED_KEYS), None):
+        raise ConfigError(f"{key} is not supported")
 
 
 def spec_from_config(config: Any) -> ModelSpec:
     """`config` is a transformers config of one of the ARCHITECTURES."""
-    family, rotary = config.model_type, dict(config.rope_parameters)
-    if rotary["rope_type"] not in ROTARY_TYPES:
-        raise ConfigError(f"rotary scaling {rotary['rope_type']} is not supported; Baton has {', '.join(ROTARY_TYPES)}")
-    if rotary.get("partial_rotary_factor", 1) != 1:
-        raise ConfigError("partial_rotary_factor is not supported")
+    family, is_gemma = config.model_type, config.model_type == "gemma3_text"
+    rotary = _rotary(config.rope_parameters["full_attention"] if is_gemma else config.rope_parameters, config)
     max_positions = config.max_position_embeddings
     if rotary["rope_type"] == "yarn":
-        original = rotary["original_max_position_embeddings"]
-        rotary["factor"] = rotary.get("factor") or max_positions / original
-        max_positions = max(max_positions, int(original * rotary["factor"]))
-    slides = family == "mistral" or "sliding_attention" in (getattr(config, "layer_types", None) or ())
-    attention_bias = family in ("llama", "qwen3") and config.attention_bias
-    return ModelSpec(
+        max_positions = max(max_positions, int(rotary["original_max_position_embeddings"] * rotary["factor"]))
+    kinds = ["sliding_attention"] if family == "mistral" else getattr(config, "layer_types", None) or ["full"]
+    slides = tuple(kind == "sliding_attention" and config.sliding_window is not None for kind in kinds)
+    attention_bias = family in ("llama", "qwen3", "gemma3_text") and config.attention_bias
+    spec = ModelSpec(
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
         intermediate_size=config.intermediate_size,
@@ -95,6 +130,29 @@ def spec_from_config(config: Any) -> ModelSpec:
         qkv_bias=attention_bias or family == "qwen2",
         output_bias=attention_bias,
         mlp_bias=family == "llama" and config.mlp_bias,
-        qk_norm=family == "qwen3",
-        window=config.sliding_window if slides else None,
+        qk_norm=family in ("qwen3", "gemma3_text"),
+        window_pattern=tuple(Window(config.sliding_window) if each else None for each in slides),
+    ).narrowed([])
+    if not is_gemma:
+        return spec
+    return replace(
+        spec,
+        local_pattern=slides,
+        local_rotary=_rotary(config.rope_parameters["sliding_attention"], config),
+        gate=Gate.GELU,
+        embedding_scale=spec.hidden_size**0.5,
+        query_scale=(spec.head_size / config.query_pre_attn_scalar) ** 0.5,
+        norm_offset=1.0,
+        norms_outputs=True,
     )
+
+
+def _rotary(parameters: dict[str, Any], config: Any) -> dict[str, Any]:
+    rotary = dict(parameters)
+    if rotary["rope_type"] not in ROTARY_TYPES:
+        raise ConfigError(f"rotary scaling {rotary['rope_type']} is not supported; Baton has {', '.join(ROTARY_TYPES)}")
+    if rotary.get("partial_rotary_factor", 1) != 1:
+        raise ConfigError("partial_rotary_factor is not supported")
+    if rotary["rope_type"] == "yarn" and not rotary.get("factor"):
+        rotary["factor"] = config.max_position_embeddings / rotary["original_max_position_embeddings"]
+    return rotary

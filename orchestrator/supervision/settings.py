@@ -64,7 +64,7 @@ def worker_settings(
 ) -> list[WorkerSettings]:
     settings, link_bytes = [], _link_bytes(config, spec, hardware.device)
     for name, role, worker in config.workers():
-        max_seq_len = min(worker.max_seq_len or spec.max_seq_len, spec.max_seq_len)
+        max_seq_len = min(worker.max_seq_len or spec.max_positions, spec.max_positions)
         if worker.max_seq_len and worker.max_seq_len > max_seq_len:
             log.warning("%s: max_seq_len is %d, but the model's limit is %d", name, worker.max_seq_len, max_seq_len)
         if worker.nccl_env and hardware.device == "cpu":

@@ -9,6 +9,7 @@ from transformers import AutoConfig
 from baton.messages import RequestKey
 from model_engine.kernels.cpu.backend import CpuKernels
 from model_engine.kv_cache.manager import KvCacheManager
+from model_engine.kv_cache.reach import reaches_of
 from model_engine.kv_cache.tensors import KvLayout, KvTensors
 from model_engine.models.decoder import Decoder
 from model_engine.models.spec import spec_from_config
@@ -56,7 +57,8 @@ class Harness:
         for _, blocks in self.kv.layers:
             blocks.fill_(torch.nan)  # so that reading a slot that was never written shows
         self.runner = RecordingRunner(decoder, self.kv)
-        cache = KvCacheManager(num_blocks, tokens_per_block, reuse, len(decoder.spec.layer_groups))
+        reaches = reaches_of(decoder.spec.windows, tokens_per_block, 32, chunk)
+        cache = KvCacheManager(num_blocks, tokens_per_block, reuse, reaches)
         self.scheduler = Scheduler(cache, max_batch_size=32, max_num_tokens=chunk)
 
     def add(self, task, output=(), global_id=0):

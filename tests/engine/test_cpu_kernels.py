@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from model_engine.kernels.activation import Gate
 from model_engine.kernels.cpu.backend import CpuKernels
 from tests.support.kernel_checks import (
     CHECKS,
@@ -31,7 +32,7 @@ def test_threads_change_no_bit(dtype):
             "attend": torch.cat(sequences.step((0, 0, 150), (1, 0, 9))),
             "linear": kernels.linear(x, kernels.pack(draw_weight(dtype, 300, 300), x[0]), x),
             "rms_norm": kernels.rms_norm(x, x[0], 1e-5),
-            "gated linear": kernels.linear(x, kernels.pack(draw_weight(dtype, 300, 300), gated=True)),
+            "gated linear": kernels.linear(x, kernels.pack(draw_weight(dtype, 300, 300), gate=Gate.SILU)),
         }
 
     on_one = results(1)

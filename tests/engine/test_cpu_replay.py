@@ -51,7 +51,9 @@ def call_one_by_one(decoder, kv, chunk):
     length = len(chunk.token_ids)
     paging = decoder.kernels.plan_paging([Span(chunk.start, length, chunk.block_tables[0])], 16)
     caches = [LayerCache(blocks, paging) for _, blocks in kv.layers]
-    hidden = decoder.hidden_states(torch.tensor(chunk.token_ids), torch.arange(length) + chunk.start, caches)
+    hidden = decoder.hidden_states(
+        torch.tensor(chunk.token_ids), torch.arange(length) + chunk.start, torch.empty(length, SPEC.hidden_size), caches
+    )
     return decoder.logits(hidden)[-1:] if chunk.draw else torch.empty(0, SPEC.vocab_size)
 
 
@@ -78,7 +80,7 @@ def test_the_model_runs_in_python_only_when_a_step_outgrows_the_recording(monkey
     assert counts == [1, 1, 2, 3, 3]
 
 
-@pytest.mark.parametrize(("token_id", "position"), [(-1, 0), (SPEC.vocab_size, 0), (0, SPEC.max_seq_len)])
+@pytest.mark.parametrize(("token_id", "position"), [(-2, 0), (SPEC.vocab_size, 0), (0, SPEC.max_positions)])
 def test_a_row_outside_the_tables_is_refused(token_id, position):
     runner = Runner(Decoder(SPEC, random_weights, CpuKernels(torch.bfloat16, threads=1)), new_kv())
     with pytest.raises(IndexError, match="outside its table"):

@@ -21,11 +21,12 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.interpreter import GridExecutor, InterpreterBuilder, TensorHandle, interpreter_builder
 
 from baton.errors import ConfigError
-from baton.messages import Sampling
+from baton.messages import Sampling, Window
 from kv_transfer.gloo import GlooTransport
 from model_engine import cuda_self_check
 from model_engine.cuda_graphs import GraphedDecoder, graph_shapes
 from model_engine.cuda_runner import CudaRunner
+from model_engine.kernels.activation import Gate
 from model_engine.kernels.cuda import backend, launch
 from model_engine.kernels.cuda.backend import CudaKernels
 from model_engine.kernels.cuda.block_copy import copy_blocks
@@ -98,13 +99,13 @@ def compile_for(monkeypatch):
     return start
 
 
-def launch_paged_kernels(dtype, head_size, spans):
+def launch_paged_kernels(dtype, head_size, spans, window=None):
     kernels = CudaKernels(dtype, CPU, deterministic=True)
     qkv = torch.empty(sum(span.length for span in spans), 32 + 2 * 8, head_size, dtype=dtype)
     cache = torch.empty(1, 2, 8, 16, head_size, dtype=dtype)
     paging = kernels.plan_paging(spans, 16)
     kernels.rotate_and_store(qkv, torch.empty(len(qkv), 2, head_size // 2), cache, paging)
-    kernels.attend(qkv, cache, paging)
+    kernels.attend(qkv, cache, paging, window)
 
 
 def launch_dense_kernels(dtype, rows):
@@ -113,7 +114,7 @@ def launch_dense_kernels(dtype, rows):
     kernels.rms_norm(x, torch.empty(1024), 1e-5)
     kernels.linear(x, kernels.pack(weight))
     kernels.linear(x, kernels.pack(weight, weight[0]), residual=x)
-    kernels.linear(x, kernels.pack(weight, gated=True))
+    kernels.linear(x, kernels.pack(weight, gate=Gate.SILU))
 
 
 def assert_suits_target(kernel, capability, dtype):
@@ -161,8 +162,8 @@ def test_block_copies_interpreted(interpreter):
     interpreter.submit(copy_blocks_there_and_back).result()
 
 
-def split_a_context_of_several_segments(kernels, dtype):
-    length, shape = 2 * SEGMENT_KEYS + 9, kernel_checks.AttentionShape(2, 1, 16, 16)
+def split_a_context_of_several_segments(kernels, dtype, window):
+    length, shape = 2 * SEGMENT_KEYS + 9, kernel_checks.AttentionShape(2, 1, 16, 16, window)
     tested = kernel_checks.PagedSequences(kernels, dtype, shape, [length])
     reference = kernel_checks.PagedSequences(kernel_checks.REFERENCE, dtype, shape, [length])
     (whole,) = tested.step((0, 0, length))
@@ -171,14 +172,15 @@ def split_a_context_of_several_segments(kernels, dtype):
         kernel_checks.assert_same_bits(tested.step((0, row, row + 1))[0], whole[row : row + 1], row)
 
 
-def test_a_split_decode_equals_prefill_interpreted(interpreter):
-    interpreter.submit(interpret, split_a_context_of_several_segments, torch.float32).result()
+@pytest.mark.parametrize("window", [None, Window(70)], ids=str)
+def test_a_split_decode_equals_prefill_interpreted(interpreter, window):
+    interpreter.submit(interpret, partial(split_a_context_of_several_segments, window=window), torch.float32).result()
 
 
 def capture(self):
     """A stand-in for a graph launches the kernels again, on the same inputs and padded to the same shape."""
     for shape in self._shapes:
-        inputs = self._token_ids[: shape.rows], self._packed, shape, self._shifts[: shape.rows]
+        inputs = self._token_ids[: shape.rows], self._packed, shape, self._shifts[: shape.rows], self._given
         hidden = torch.empty(shape.rows, 64)
         replay = partial(lambda out, *inputs: out.copy_(self._launch(*inputs)), hidden, *inputs)
         self._graphs[shape] = SimpleNamespace(replay=replay), hidden
@@ -301,6 +303,15 @@ def test_paged_kernels_compile(compile_for, capability, dtype, head_size):
     assert len(compiled) == 4
     for kernel in compiled:
         assert_suits_target(kernel, capability, dtype)
+
+
+@pytest.mark.parametrize("window", [Window(1024), Window(4096, 4)], ids=str)
+def test_windowed_attention_compiles(compile_for, window):
+    compiled = compile_for(90)
+    launch_paged_kernels(torch.bfloat16, 128, [Span(0, 1, [0]), Span(0, 2, [0])], window)
+    assert len(compiled) == 4
+    for kernel in compiled:
+        assert_suits_target(kernel, 90, torch.bfloat16)
 
 
 @pytest.mark.parametrize(("capability", "dtype"), [*product([90], DTYPES), (80, torch.bfloat16)], ids=str)

@@ -8,7 +8,7 @@ from baton.messages import Task
 from model_engine.kernels.cpu.backend import CpuKernels
 from model_engine.kernels.reference import ReferenceKernels
 from tests.engine.harness import CPU, Harness, load_decoder, oracle_log_probs, random_prompt
-from tests.support.models import save_tiny_model
+from tests.support.models import GEMMA, save_tiny_model
 
 BACK_ENDS = {"cpu": CpuKernels(torch.float32, threads=1), "reference": ReferenceKernels(torch.float32, CPU)}
 
@@ -36,7 +36,10 @@ VARIANTS = {
     "yarn untruncated": ("llama", yarn(truncate=False, beta_fast=8.0, beta_slow=2.0, attention_factor=1.3)),
     "yarn with mscale": ("llama", yarn(mscale=1.0, mscale_all_dim=0.5)),
     "mistral": ("mistral", {"sliding_window": 128, "head_dim": 24}),
+    "mistral beyond its window": ("mistral", {"sliding_window": 10}),
+    "gemma 3": ("gemma3_text", GEMMA),
     "qwen2": ("qwen2", {}),
+    "qwen2 with a window": ("qwen2", {"sliding_window": 17, "use_sliding_window": True, "max_window_layers": 1}),
     "qwen3": ("qwen3", {"head_dim": 32}),
     "qwen3 with biases": ("qwen3", {"attention_bias": True, "tie_word_embeddings": True}),
 }

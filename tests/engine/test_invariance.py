@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from baton.messages import RequestKey, Sampling, Task
-from model_engine.models.spec import ModelSpec
 from model_engine.request import EngineRequest
 from tests.engine.harness import Harness, load_decoder, random_prompt
 from tests.support.kernel_checks import assert_same_bits
@@ -16,12 +15,6 @@ SEEDED = Sampling(
 )
 
 
-class TwoGroupSpec(ModelSpec):
-    @property
-    def layer_groups(self):
-        return [range(1, 2), range(1)]
-
-
 @pytest.fixture(scope="module")
 def decoder(llama_folder):
     return load_decoder(llama_folder, torch.bfloat16)
@@ -29,7 +22,7 @@ def decoder(llama_folder):
 
 @pytest.fixture(scope="module")
 def two_group_decoder(llama_folder, decoder):
-    return load_decoder(llama_folder, torch.bfloat16, spec=TwoGroupSpec(**vars(decoder.spec)))
+    return load_decoder(llama_folder, torch.bfloat16, spec=decoder.spec.narrowed([500, 512]))
 
 
 @pytest.fixture(scope="module", params=[Sampling(), SEEDED], ids=["greedy", "seeded"])

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
 from baton.errors import ConfigError
-from baton.messages import Task
+from baton.messages import Task, Window
 from model_engine.kernels.cpu.backend import CpuKernels
 from model_engine.models.decoder import Decoder
 from model_engine.models.spec import require_supported, spec_from_config
@@ -56,18 +56,25 @@ def test_unsupported_rotary_is_refused_by_name(rotary, named):
 
 
 @pytest.mark.parametrize(
-    ("family", "settings", "max_seq_len"),
+    ("family", "settings", "windows", "max_positions"),
     [
-        ("mistral", {"sliding_window": 64}, 64),
-        ("mistral", {"sliding_window": None}, 512),
-        ("qwen2", {"sliding_window": 64, "use_sliding_window": False}, 512),
-        ("qwen2", {"sliding_window": 64, "use_sliding_window": True, "max_window_layers": 1}, 64),
-        ("qwen3", {"rope_scaling": {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}}, 2048),
+        ("mistral", {"sliding_window": 64}, [Window(64)], 512),
+        ("mistral", {"sliding_window": 512}, [None], 512),
+        ("mistral", {"sliding_window": None}, [None], 512),
+        ("qwen2", {"sliding_window": 64, "use_sliding_window": False}, [None], 512),
+        ("qwen2", {"sliding_window": 64, "use_sliding_window": True, "max_window_layers": 1}, [None, Window(64)], 512),
+        (
+            "qwen3",
+            {"rope_scaling": {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}},
+            [None],
+            2048,
+        ),
     ],
 )
-def test_length_limit_follows_window_and_scaling(family, settings, max_seq_len):
+def test_windows_and_the_length_limit_follow_the_config(family, settings, windows, max_positions):
     config = AutoConfig.for_model(family, max_position_embeddings=512, **settings)
-    assert spec_from_config(config).max_seq_len == max_seq_len
+    spec = spec_from_config(config)
+    assert (spec.windows, spec.max_positions) == (windows, max_positions)
 
 
 def test_missing_tensor_is_named(folder):

@@ -10,9 +10,10 @@ import pytest
 
 from baton import Request
 from baton.config import SchedulerConfig
-from baton.messages import BeamSettings, BeamStep, Failed, KvFormat, RequestKey, Started, Task
+from baton.messages import BeamSettings, BeamStep, Failed, KvFormat, RequestKey, Started, Task, Window
 from model_engine.capacity import POLICIES
 from model_engine.kv_cache.manager import KvCacheManager
+from model_engine.kv_cache.reach import Reach, blocks_of
 from model_engine.request import EngineRequest
 from model_engine.scheduler import Scheduler
 from model_engine.step_plan import Candidate, Drawn
@@ -58,16 +59,18 @@ def newest_work(scheduler):
 class SlotRunner:
     """Where a runner stores a token's KV, this stores all that KV depends on: the salt and the tokens up to it."""
 
-    def __init__(self, tokens_per_block):
-        self.tokens_per_block = tokens_per_block
+    def __init__(self, tokens_per_block, windows=(None,)):
+        self.tokens_per_block, self.windows = tokens_per_block, windows
         self.slots = {}
         self.drawn = []
 
     def write(self, sequence, tables, positions):
         self.slots.update(self._entries(sequence, tables, positions))
 
-    def check(self, sequence, tables, positions):
-        for slot, content in self._entries(sequence, tables, positions):
+    def check(self, sequence, tables, positions, seen_from=None):
+        for slot, content in self._entries(
+            sequence, tables, positions, len(positions) - 1 if seen_from is None else seen_from
+        ):
             assert self.slots.get(slot) == content, slot
 
     def run(self, work):
@@ -85,7 +88,7 @@ class SlotRunner:
         drawn = self.drawn = []
         for sequence, chunk in work:
             end = chunk.start + len(chunk.token_ids)
-            self.check(sequence, chunk.block_tables, range(end))
+            self.check(sequence, chunk.block_tables, range(end), chunk.start)
             for draw in chunk.draws:
                 assert draw.position == end
                 if draw.extras:
@@ -94,9 +97,11 @@ class SlotRunner:
                     drawn.append(next_token(sequence.token_ids[:end], draw.sequence_index))
         return drawn
 
-    def _entries(self, sequence, tables, positions):
-        for group, table in enumerate(tables):
+    def _entries(self, sequence, tables, positions, seen_from=0):
+        for group, (window, table) in enumerate(zip(self.windows, tables, strict=True)):
             for position in positions:
+                if window and window.sinks <= position <= seen_from - window.size:
+                    continue
                 index, offset = divmod(position, self.tokens_per_block)
                 yield (group, table[index], offset), (sequence.task.cache_salt, sequence.token_ids[: position + 1])
 
@@ -108,7 +113,10 @@ class Simulation:
         rng = self.rng = random.Random(seed)
         self.depth, self.budget, self.batch_size = depth, rng.choice([1, 3, 8, 64]), rng.choice([1, 3, 8])
         self.num_blocks, tokens_per_block = rng.randint(4, 12), rng.choice([1, 2, 4])
-        self.cache = KvCacheManager(self.num_blocks, tokens_per_block, rng.random() < 0.8, rng.randint(1, 2))
+        wide, narrow = Window(rng.randint(5, 9), 1), Window(rng.randint(1, 4), rng.choice([0, 3]))
+        windows = rng.choice([[None], [None, None], [None, narrow], [wide, narrow]])
+        reaches = [Reach(window, tokens_per_block, self.budget) for window in windows]
+        self.cache = KvCacheManager(self.num_blocks, tokens_per_block, rng.random() < 0.8, reaches)
         self.policy = rng.choice([*POLICIES, "MAX_UTILIZATION"])
         self.scheduler = Scheduler(
             self.cache,
@@ -117,7 +125,7 @@ class Simulation:
             looks_ahead,
             SchedulerConfig(capacity_scheduler_policy=self.policy),
         )
-        self.runner = SlotRunner(tokens_per_block)
+        self.runner = SlotRunner(tokens_per_block, windows)
         self.requests, self.reserved, self.suspended, self.in_flight = [], [], [], deque()
         self.outputs, self.cut_short, self.seen = {}, set(), Counter()
         self.steps_to_come, self.stopped, self.have_drawn = {}, set(), set()
@@ -213,7 +221,11 @@ class Simulation:
         """What a suspended request holds must still be fit to send."""
         if self.suspended and not (request := self.suspended.pop(0)).ended:
             (sequence,) = request.sequences
-            self.runner.check(sequence, sequence.block_tables, range(len(request.task.prompt)))
+            self.runner.check(
+                sequence,
+                sequence.block_tables,
+                range(len(request.task.prompt) if request.unforked else sequence.num_computed),
+            )
             self.scheduler.end(request)
             self.seen["released"] += 1
 
@@ -269,7 +281,7 @@ class Simulation:
 
     def check_accounts(self):
         tables = [sequence.block_tables for request in self.requests for sequence in request.sequences]
-        owned = {(group, block) for each in tables for group, table in enumerate(each) for block in table}
+        owned = {(group, block) for each in tables for group, table in enumerate(each) for block in blocks_of(table)}
         borrowers = [sequence for request in self.requests for sequence in request.sequences if sequence.borrowed]
         owned |= {each for sequence in borrowers for each in enumerate(sequence.borrowed)}
         assert self.cache.counts().in_use == len(owned)

@@ -6,6 +6,7 @@ import numba
 import torch
 from numba import types
 
+from model_engine.kernels.activation import Gate
 from model_engine.kernels.cpu.backend import CpuKernels
 from model_engine.kernels.cpu.jit import BFLOAT16, struct_type
 from model_engine.kernels.cpu.machine import UNIT
@@ -18,7 +19,7 @@ def results():
     """Every tile height, in linear layers and in attention, with whole strips and with cut ones."""
     dtype = torch.bfloat16
     kernels, x = CpuKernels(dtype, threads=2), draw(torch.float32, 40, 75)
-    matrices = [kernels.pack(draw_weight(dtype, 166, 75), gated=gated) for gated in (False, True)]
+    matrices = [kernels.pack(draw_weight(dtype, 166, 75), gate=gate) for gate in Gate]
     found = [kernels.linear(x[:rows], matrix) for matrix in matrices for rows in range(1, 27)]
     for shape in (AttentionShape(3, 1, 64, 16), AttentionShape(2, 2, 24, 5)):
         sequences = PagedSequences(kernels, dtype, shape, [130])

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from model_engine.kernels.activation import Gate
 from model_engine.kernels.cuda.backend import CudaKernels
 from model_engine.kernels.cuda.block_copy import copy_blocks
 from tests.support import kernel_checks, sampler_checks
@@ -48,7 +49,7 @@ def test_every_tile_shape_gives_the_same_bits(name, dtype):
     kernels, (outputs, inputs) = CudaKernels(dtype, GPU, deterministic=True), LLAMA_8B_MATRICES[name]
     generator = torch.Generator(GPU).manual_seed(0)
     x, weight = (torch.randn(rows, inputs, device=GPU, generator=generator).to(dtype) for rows in (3000, outputs))
-    matrix = kernels.pack(weight / 64, gated=name == "gate_up")
+    matrix = kernels.pack(weight / 64, gate=Gate(name == "gate_up"))
     together = kernels.linear(x, matrix)
     for rows in (1, 16, 17, 32, 33, 64, 65, 128, 129, 256, 257, 512, 513, 1024, 1025):
         for first in range(0, 1900, 97):

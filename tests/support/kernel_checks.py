@@ -9,7 +9,9 @@ from typing import NamedTuple
 
 import torch
 
-from model_engine.kernels.interface import Span
+from baton.messages import Window
+from model_engine.kernels.activation import Gate
+from model_engine.kernels.interface import GIVEN, Span
 from model_engine.kernels.reference import ReferenceKernels
 
 REFERENCE = ReferenceKernels(torch.float32, torch.device("cpu"))
@@ -23,6 +25,7 @@ class AttentionShape(NamedTuple):
     kv_heads: int
     head_size: int
     tokens_per_block: int
+    window: Window | None = None
 
 
 class PagedSequences:
@@ -51,7 +54,7 @@ class PagedSequences:
         paging = self.kernels.plan_paging(spans, self.shape.tokens_per_block)
         cos_sin = torch.cat([self.cos_sin[start:end] for _, start, end in chunks]).to(self.kernels.device)
         self.kernels.rotate_and_store(qkv, cos_sin, self.cache, paging)
-        return self.kernels.attend(qkv, self.cache, paging).split([span.length for span in spans])
+        return self.kernels.attend(qkv, self.cache, paging, self.shape.window).split([span.length for span in spans])
 
 
 def draw(dtype, *shape, seed=0, scale=1.0):
@@ -113,6 +116,9 @@ def compare_rms_norm(kernels, dtype, rows, width):
         x = draw(dtype, rows, width, scale=scale)
         actual = kernels.rms_norm(place(kernels, x), weight.to(kernels.device), 1e-5)
         assert_close(kernels, actual, REFERENCE.rms_norm(x, weight, 1e-5), f"{rows}x{width} at scale {scale}")
+    residual = draw(dtype, rows, width, seed=2)
+    actual = kernels.rms_norm(place(kernels, x), weight.to(kernels.device), 1e-5, place(kernels, residual))
+    assert_close(kernels, actual, REFERENCE.rms_norm(x, weight, 1e-5) + residual, f"{rows}x{width} with a residual")
 
 
 def compare_attention(kernels, dtype, shape, length):
@@ -150,6 +156,11 @@ def check_embed_matches_reference(kernels, dtype):
     token_ids = torch.tensor([130, 0, 64, 63, 7, 7, 128])
     actual = kernels.embed(token_ids.to(kernels.device), kernels.pack(table))
     assert_same_bits(actual, place(kernels, table[token_ids]), "embedding")
+    token_ids[2], given = GIVEN, draw(dtype, 7, 40, seed=1)
+    on_device = token_ids.to(kernels.device)
+    actual = kernels.overlay(kernels.embed(on_device, kernels.pack(table)), 4.0, on_device, place(kernels, given))
+    expected = torch.cat([4 * table[token_ids[:2]], given[2:3], 4 * table[token_ids[3:]]])
+    assert_same_bits(actual, place(kernels, expected), "scaled, with a given row")
 
 
 def check_linear_matches_reference(kernels, dtype):
@@ -167,9 +178,10 @@ def check_gated_linear_matches_reference(kernels, dtype):
     for rows, width, inputs, gate_scale in [(1, 1, 1, 1), (5, 37, 17, 1), (67, 144, 64, 1), (3, 256, 1, 64)]:
         x, weight = draw(dtype, rows, inputs), draw_weight(dtype, 2 * width, inputs)
         weight[:width] *= gate_scale
-        for bias in (None, draw(dtype, 2 * width, seed=2)):
-            actual = kernels.linear(place(kernels, x), kernels.pack(weight, bias, gated=True))
-            expected = REFERENCE.linear(x, REFERENCE.pack(weight, bias, gated=True))
+        some_bias = draw(dtype, 2 * width, seed=2)
+        for bias, gate in [(None, Gate.SILU), (some_bias, Gate.SILU), (some_bias, Gate.GELU)]:
+            actual = kernels.linear(place(kernels, x), kernels.pack(weight, bias, gate))
+            expected = REFERENCE.linear(x, REFERENCE.pack(weight, bias, gate))
             assert_close(kernels, actual, expected, f"{rows}x{inputs} -> {width}, bias {bias is not None}")
 
 
@@ -199,6 +211,11 @@ def check_attention_matches_reference(kernels, dtype):
         compare_attention(kernels, dtype, shape, length)
 
 
+def check_windows_match_reference(kernels, dtype):
+    for tokens_per_block, window in [(16, Window(1)), (5, Window(9, 2)), (40, Window(21, 17))]:
+        compare_attention(kernels, dtype, AttentionShape(2, 1, 16, tokens_per_block, window), 70)
+
+
 def check_attention_survives_large_scores(kernels, dtype):
     shape = AttentionShape(query_heads=1, kv_heads=1, head_size=16, tokens_per_block=16)
     for sign in (1, -1):
@@ -222,7 +239,7 @@ def check_rms_norm_is_batch_invariant(kernels, dtype):
 
 
 def check_gated_linear_is_batch_invariant(kernels, dtype):
-    x, matrix = draw(torch.float32, 70, 300), kernels.pack(draw_weight(dtype, 2 * 75, 300), gated=True)
+    x, matrix = draw(torch.float32, 70, 300), kernels.pack(draw_weight(dtype, 2 * 75, 300), gate=Gate.SILU)
     assert_rows_independent(lambda part: kernels.linear(place(kernels, x[part]), matrix), 70)
 
 
@@ -239,6 +256,18 @@ def check_attention_ignores_chunking(kernels, dtype):
     compare_chunkings(kernels, dtype, shape, length=75)
 
 
+def check_windows_ignore_chunking_block_size_and_what_they_hide(kernels, dtype):
+    window, length = Window(19, 3), 75
+    whole = PagedSequences(kernels, dtype, AttentionShape(2, 1, 16, 5, window), [length]).step((0, 0, length))[0]
+    sequences = PagedSequences(kernels, dtype, AttentionShape(2, 1, 16, 32, window), [length])
+    places = torch.from_numpy(kernels.slab_order(32, 16)).to(kernels.device)
+    for start, end in itertools.pairwise([0, 1, 21, 22, 23, 40, 41, 70, 71, length]):
+        for position, side in itertools.product(window.hidden_from(start), range(2)):
+            slab = sequences.cache[sequences.tables[0][position // 32], side, 0].view(-1)
+            slab[places[side, position % 32]] = torch.nan
+        assert_same_bits(sequences.step((0, start, end))[0], whole[start:end], f"from {start} to {end}")
+
+
 ACCURACY_CHECKS = [
     check_embed_matches_reference,
     check_linear_matches_reference,
@@ -246,6 +275,7 @@ ACCURACY_CHECKS = [
     check_gated_linear_matches_reference,
     check_rotation_matches_reference,
     check_attention_matches_reference,
+    check_windows_match_reference,
     check_attention_survives_large_scores,
 ]
 INVARIANCE_CHECKS = [
@@ -254,5 +284,6 @@ INVARIANCE_CHECKS = [
     check_gated_linear_is_batch_invariant,
     check_attention_ignores_neighbours,
     check_attention_ignores_chunking,
+    check_windows_ignore_chunking_block_size_and_what_they_hide,
 ]
 CHECKS = ACCURACY_CHECKS + INVARIANCE_CHECKS

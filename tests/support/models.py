@@ -31,6 +31,14 @@ _SHAPE = {
     "eos_token_id": END_ID,
     "dtype": "bfloat16",
 }
+GEMMA = {
+    "num_hidden_layers": 3,
+    "layer_types": ["sliding_attention", "sliding_attention", "full_attention"],
+    "sliding_window": 12,
+    "query_pre_attn_scalar": 9,
+    "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    "pad_token_id": None,
+}
 
 
 def save_tiny_model(folder, family="llama", **config_overrides) -> Path:

@@ -45,7 +45,6 @@ TINY_SPEC = ModelSpec(
     output_bias=False,
     mlp_bias=False,
     qk_norm=False,
-    window=None,
 )
 
 

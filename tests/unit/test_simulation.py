@@ -47,6 +47,8 @@ MUST_BE_SEEN = [
     "pieces between unlike blocks",
     "pieces on a rebuilt link",
     "steps that look ahead",
+    "steps behind a window",
+    "steps round a ring",
 ]
 
 

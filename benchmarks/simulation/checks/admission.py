@@ -9,6 +9,7 @@ from baton.response import Response
 from benchmarks.simulation.checks.violation import require
 from benchmarks.simulation.cluster.cluster import Cluster
 from benchmarks.simulation.cluster.worker import Worker
+from model_engine.kv_cache.reach import NO_BLOCK, blocks_of
 from model_engine.step_plan import StepPlan
 from orchestrator.requests.flight import NewRequest
 from orchestrator.requests.workers import State
@@ -78,4 +79,9 @@ class AdmissionCheck:
         fits = len(plan.chunks) <= limits.max_batch_size and num_tokens <= (limits.max_num_tokens or num_tokens)
         require(fits, "a step on {} has {} chunks and {} tokens", worker.name, len(plan.chunks), num_tokens)
         self._seen["steps"] += 1
+        tables = [table for chunk in plan.chunks for table in chunk.block_tables]
+        self._seen["steps behind a window"] += any(NO_BLOCK in table for table in tables)
+        self._seen["steps round a ring"] += any(
+            len(blocks_of(each)) < len(each) - each.count(NO_BLOCK) for each in tables
+        )
         self._seen["steps that look ahead"] += any(chunk.carried_from is not None for chunk in plan.chunks)

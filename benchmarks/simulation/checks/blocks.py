@@ -12,6 +12,7 @@ from benchmarks.simulation.cluster.worker import Worker
 from benchmarks.simulation.toy_model import NOT_FINITE, ToyDevice
 from kv_transfer.ledger import Transfer
 from model_engine.kv_cache.block_pool import BlockPool
+from model_engine.kv_cache.reach import NO_BLOCK
 from model_engine.step_plan import Chunk, StepPlan
 from orchestrator.requests.flight import NewRequest
 
@@ -46,7 +47,8 @@ class AuditedPool(BlockPool):
         return [self.tenures[block] for block in blocks]
 
     def require_kept(self, blocks: Sequence[int], tenures: list[int], user: str) -> None:
-        is_kept = self.tenures_of(blocks) == tenures and all(map(self.owners.__getitem__, blocks))
+        is_kept = NO_BLOCK not in blocks and self.tenures_of(blocks) == tenures
+        is_kept = is_kept and all(map(self.owners.__getitem__, blocks))
         require(is_kept, "{} uses the blocks {} of {} after they were freed", user, blocks, self.name)
 
     def require_writable(self, blocks: Sequence[int], user: str) -> None:
@@ -78,20 +80,25 @@ class BlockCheck:
         if isinstance(entry, NewRequest):
             self._seeds[global_id] = entry.task.sampling.seed
 
-    def _tables(self, worker: Worker, plan: StepPlan) -> list[tuple[Chunk, AuditedPool, list[int]]]:
-        pools = self._pools[worker]
-        return [(chunk, *pair) for chunk in plan.chunks for pair in zip(pools, chunk.block_tables, strict=True)]
+    def _tables(self, worker: Worker, plan: StepPlan) -> list[tuple[AuditedPool, list[int], list[int]]]:
+        """For each chunk and group: the pool, the blocks that are read, and those that are written."""
+        kv_format, found = worker.engine.kv_format, []
+        for chunk in plan.chunks:
+            size, end = kv_format.tokens_per_block, chunk.start + len(chunk.token_ids)
+            for pool, window, table in zip(self._pools[worker], kv_format.windows, chunk.block_tables, strict=True):
+                hidden = window.hidden_from(chunk.start) if window else ()
+                read = list({table[at // size] for at in range(end) if at not in hidden}) if hidden else table
+                found.append((pool, read, table[chunk.start // size : (end - 1) // size + 1]))
+        return found
 
     def _on_launch(self, worker: Worker, plan: StepPlan) -> None:
-        self._step_tenures[worker].append([pool.tenures_of(table) for _, pool, table in self._tables(worker, plan)])
+        self._step_tenures[worker].append([pool.tenures_of(read) for pool, read, _ in self._tables(worker, plan)])
 
     def _on_computing(self, worker: Worker, plan: StepPlan) -> None:
-        self._last_plans[worker] = plan
-        size, at_launch = worker.engine.kv_format.tokens_per_block, self._step_tenures[worker].popleft()
-        for (chunk, pool, table), tenures in zip(self._tables(worker, plan), at_launch, strict=True):
-            pool.require_kept(table, tenures, "a step")
-            last_position = chunk.start + len(chunk.token_ids) - 1
-            pool.require_writable(table[chunk.start // size : last_position // size + 1], "a step")
+        self._last_plans[worker], at_launch = plan, self._step_tenures[worker].popleft()
+        for (pool, read, written), tenures in zip(self._tables(worker, plan), at_launch, strict=True):
+            pool.require_kept(read, tenures, "a step")
+            pool.require_writable(written, "a step")
 
     def _on_news(self, worker: Worker, report: Report) -> None:
         for event in report.events:
@@ -104,8 +111,8 @@ class BlockCheck:
         chunks = [each for each in self._last_plans[worker].chunks if each.draw and each.draw.sampling.seed == seed]
 
         def is_purged(chunk: Chunk) -> bool:
-            groups = zip(self._pools[worker], device.blocks, chunk.block_tables, strict=True)
-            return not any(at in pool.index and NOT_FINITE in kv[at] for pool, kv, table in groups for at in table)
+            groups = zip(self._tables(worker, StepPlan([chunk])), device.blocks, strict=True)
+            return not any(at in pool.index and NOT_FINITE in kv[at] for (pool, read, _), kv in groups for at in read)
 
         require(any(map(is_purged, chunks)), "{} keeps a block in its cache that gave non-finite logits", worker.name)
 

@@ -10,9 +10,11 @@ def require_true_mirrors(cluster: Cluster) -> None:
         known = {
             each: (change.on_host, change.priority) for change in outlook.mirror.snapshot() for each in change.hashes
         }
-        for pool in worker.engine.scheduler.cache.pools:
+        cache = worker.engine.scheduler.cache
+        for pool in cache.pools:
             true = {entry.hash: (entry.on_host, entry.priority) for entry in pool.index.by_hash.values()}
-            require(known == true, "the orchestrator is wrong about the blocks of {}", name)
+            is_mirrored = pool is cache.pools[0] or not cache.has_windows
+            require(known == true or not is_mirrored, "the orchestrator is wrong about the blocks of {}", name)
             num_cached = pool.counts().cached + pool.host.counts().cached
             require(len(true) == num_cached, "{} can hit blocks that it cannot evict", name)
         require(not outlook.queued_tokens, "{} is still expected to compute something", name)

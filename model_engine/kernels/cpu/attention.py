@@ -25,7 +25,7 @@ from model_engine.kernels.cpu.operands import (
 from model_engine.kernels.cpu.paging import TOKENS_PER_TILE, QueryTile, QueryTiles, slab_offset, slab_stride
 from model_engine.kernels.cpu.pointers import as_pointer_to
 from model_engine.kernels.cpu.product import multiplier
-from model_engine.kernels.cpu.softmax import exponentiate
+from model_engine.kernels.cpu.softmax import Sight, exponentiate
 from model_engine.kernels.cpu.vectors import LOG2_E, lane_sum, load, load_up_to, store, store_up_to
 
 _PIECES_PER_PASS = 4  # of the context, which stay in the L1 cache for all rows
@@ -46,12 +46,21 @@ class Attend(NamedTuple):
     kv_heads: int
     block_size: int
     head_size: int
+    window: int
+    sinks: int
+
+
+class Gap(NamedTuple):
+    """The positions between the sinks and the window."""
+
+    start: int
+    stop: int
 
 
 def attend_call(arguments: Attend, longest_context: int) -> Call:
     rows = TOKENS_PER_TILE * arguments.query_heads // arguments.kv_heads
     head_pieces = ceil_div(arguments.head_size, LANES)
-    context_pieces = _count_pieces(longest_context, arguments.block_size)
+    context_pieces = _count_pieces(longest_context, arguments.block_size) + 1  # a gap can cut a piece in two
     lists = _FLOATS_PER_PIECE * (2 * head_pieces + 2 * context_pieces + _AHEAD)
     scratch_floats = banded_size(rows, 2 * head_pieces + context_pieces) + rows * LANES + lists
     return Call(_attend, arguments, arguments.kv_heads * arguments.num_tiles, scratch_floats)
@@ -63,12 +72,26 @@ def _count_pieces(tokens: int, block_size: int) -> int:
     return tokens // block_size * ceil_div(block_size, LANES) + ceil_div(tokens % block_size, LANES)
 
 
+@helper
+def _gap_for(call: Attend, position: int) -> Gap:
+    return Gap(call.sinks, max(call.sinks, position + 1 - call.window))
+
+
+@helper
+def _count_visible_pieces(end: int, gap: Gap, block_size: int) -> int:
+    if gap.start == gap.stop:
+        return _count_pieces(end, block_size)
+    skipped = _count_pieces(gap.stop + 1, block_size) - 1
+    return _count_pieces(gap.start, block_size) + _count_pieces(end, block_size) - skipped
+
+
 def _attend(arguments: Any, job: Job) -> None:
     call = arguments[0]
     kv_head, tile = _job_at(call, job.number)
     group = call.query_heads // call.kv_heads
     rows, head_pieces = tile.num_tokens * group, ceil_div(call.head_size, LANES)
-    context_pieces = _count_pieces(tile.first_position + tile.num_tokens, call.block_size)
+    gap = _gap_for(call, tile.first_position)
+    context_pieces = _count_visible_pieces(tile.first_position + tile.num_tokens, gap, call.block_size)
 
     queries = Banded(job.scratch, head_pieces)
     mixed = Banded(queries.data + banded_size(rows, head_pieces), head_pieces)
@@ -79,7 +102,7 @@ def _attend(arguments: Any, job: Job) -> None:
     key_strips = value_strips + head_pieces
     value_segments = key_strips + context_pieces  # prefetching runs on from keys to values to the next job's keys
     _list_head(call, key_segments, value_strips)
-    _list_context(call, tile, kv_head, key_strips, value_segments)
+    _list_context(call, tile, kv_head, gap, key_strips, value_segments)
     _list_next_keys(call, job.number, value_segments + context_pieces)
 
     _read_queries(call, tile, kv_head, queries)
@@ -90,8 +113,9 @@ def _attend(arguments: Any, job: Job) -> None:
             _multiply_band(queries, keys, from_strip(scores, first), band, rows, False)
 
     for row in range(rows):
-        visible = tile.first_position + row // group + 1
-        exponentiate(row_of(scores, row), key_strips, context_pieces, visible, totals + row * LANES)
+        position = tile.first_position + row // group
+        sight = Sight(gap.start, gap.stop, _gap_for(call, position).stop, position + 1)
+        exponentiate(row_of(scores, row), key_strips, context_pieces, sight, totals + row * LANES)
 
     for first in range(0, context_pieces, _PIECES_PER_PASS):
         count, stride = min(_PIECES_PER_PASS, context_pieces - first), slab_stride(call.head_size)
@@ -112,25 +136,33 @@ def _list_head(call: Attend, key_segments: Pieces, value_strips: Pieces) -> None
 
 
 @helper
-def _list_context(call: Attend, tile: QueryTile, kv_head: int, key_strips: Pieces, value_segments: Pieces) -> None:
+def _list_context(
+    call: Attend, tile: QueryTile, kv_head: int, gap: Gap, key_strips: Pieces, value_segments: Pieces
+) -> None:
     block_size, head_size, slab = call.block_size, call.head_size, call.block_size * call.head_size
-    remaining, piece, block, token = tile.first_position + tile.num_tokens, 0, 0, 0
-    while remaining:
-        keys = _keys_offset(call, tile.blocks[block], kv_head)
-        values, length = keys + call.kv_heads * slab, min(LANES, block_size - token, remaining)
-        key_strips[piece] = Piece(keys + slab_offset(0, token, head_size, block_size), length)
-        value_segments[piece] = Piece(values + slab_offset(token, 0, block_size, head_size), length)
-        remaining, piece, token = remaining - length, piece + 1, token + length
-        if token == block_size:
-            block, token = block + 1, 0
+    end, piece = tile.first_position + tile.num_tokens, 0
+    sinks_end, resume = (gap.start, gap.stop) if gap.start < gap.stop else (0, 0)
+    for first, stop in ((0, sinks_end), (resume, end)):
+        remaining, block, token = stop - first, first // block_size, first % block_size
+        while remaining:
+            keys = _keys_offset(call, tile.blocks[block], kv_head)
+            values, length = keys + call.kv_heads * slab, min(LANES - token % LANES, block_size - token, remaining)
+            key_strips[piece] = Piece(keys + slab_offset(0, token, head_size, block_size), length)
+            value_segments[piece] = Piece(values + slab_offset(token, 0, block_size, head_size), length)
+            remaining, piece, token = remaining - length, piece + 1, token + length
+            if token == block_size:
+                block, token = block + 1, 0
 
 
 @helper
 def _list_next_keys(call: Attend, job_number: int, pieces: Pieces) -> None:
     kv_head, tile = _job_at(call, (job_number + 1) % (call.kv_heads * call.num_tiles))
-    last_block = tile.first_position // call.block_size
+    first, last = (
+        max(0, tile.first_position + 1 - call.window) // call.block_size,
+        tile.first_position // call.block_size,
+    )
     for ahead in range(_AHEAD):
-        pieces[ahead] = Piece(_keys_offset(call, tile.blocks[min(ahead, last_block)], kv_head), 0)
+        pieces[ahead] = Piece(_keys_offset(call, tile.blocks[min(first + ahead, last)], kv_head), 0)
 
 
 @helper

@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from baton.messages import Window
+from model_engine.kernels.activation import Gate
 from model_engine.kernels.cpu import weights
 from model_engine.kernels.cpu.attention import Attend, attend_call
 from model_engine.kernels.cpu.dtypes import STORED_AS
@@ -16,11 +18,13 @@ from model_engine.kernels.cpu.memory import WeightArena
 from model_engine.kernels.cpu.paging import Extent, Paging, slab_offset
 from model_engine.kernels.cpu.recording import ACTIVE, check_range
 from model_engine.kernels.cpu.replay import Replayer
-from model_engine.kernels.cpu.rowwise import Embed, RmsNorm, embed, rms_norm, rowwise_call
+from model_engine.kernels.cpu.rowwise import Embed, Overlay, RmsNorm, embed, overlay, rms_norm, rowwise_call
 from model_engine.kernels.cpu.team import Team
 from model_engine.kernels.cpu.weights import PackedMatrix
-from model_engine.kernels.interface import Span
+from model_engine.kernels.interface import GIVEN, Span
 from model_engine.kernels.step import Forward
+
+_NO_WINDOW = Window(1 << 40)
 
 
 class CpuKernels:
@@ -33,11 +37,11 @@ class CpuKernels:
         self._team = Team(threads)
         self._arena = WeightArena()
 
-    def replayer(self, forward: Forward, tokens_per_block: int) -> Replayer:
-        return Replayer(forward, tokens_per_block, self._team, STORED_AS[self._dtype])
+    def replayer(self, forward: Forward, tokens_per_block: int, width: int) -> Replayer:
+        return Replayer(forward, tokens_per_block, width, self._team, STORED_AS[self._dtype])
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, gated: bool = False) -> PackedMatrix:
-        return weights.pack(weight, bias, gated, self._dtype, self._arena)
+    def pack(self, weight: Tensor, bias: Tensor | None = None, gate: Gate = Gate.NONE) -> PackedMatrix:
+        return weights.pack(weight, bias, gate, self._dtype, self._arena)
 
     def plan_paging(self, spans: Sequence[Span], tokens_per_block: int) -> Paging:
         paging = Paging(sum(span.length for span in spans), tokens_per_block)
@@ -46,14 +50,19 @@ class CpuKernels:
 
     def embed(self, token_ids: Tensor, table: PackedMatrix) -> Tensor:
         if recording := ACTIVE.get():
-            recording.watch_indices(token_ids, table.outputs)
+            recording.watch_indices(token_ids, range(GIVEN, table.outputs))
         else:
-            check_range(token_ids.numpy(), table.outputs)
+            check_range(token_ids.numpy(), range(GIVEN, table.outputs))
         width, pieces = table.inputs, (table.strips.ctypes.data, table.segments.ctypes.data)
         out = _empty(len(token_ids), width)
         places = _address(token_ids, torch.int64), table.numbers.data_ptr(), *pieces, _address(out)
         self._submit(lambda extent: rowwise_call(embed, Embed(extent.rows, *places, width)), Extent(len(out)))
         return out
+
+    def overlay(self, x: Tensor, scale: float, token_ids: Tensor, given: Tensor) -> Tensor:
+        arguments = _address(token_ids, torch.int64), _address(given), _address(x), x.shape[1], scale
+        self._submit(lambda extent: rowwise_call(overlay, Overlay(extent.rows, *arguments)), Extent(len(x)))
+        return x
 
     def linear(self, x: Tensor, matrix: PackedMatrix, residual: Tensor | None = None) -> Tensor:
         out = _empty(len(x), matrix.outputs)
@@ -61,9 +70,10 @@ class CpuKernels:
         self._submit(lambda extent: linear_call(extent.rows, *places, matrix), Extent(len(x)))
         return out
 
-    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float, residual: Tensor | None = None) -> Tensor:
         out, width = _empty(*x.shape), x.shape[1]
-        places = _address(x), _address(weight), _address(out)
+        added = (0, 0) if residual is None else (_address(residual), 1)
+        places = _address(x), _address(weight), *added, _address(out)
         self._submit(
             lambda extent: rowwise_call(rms_norm, RmsNorm(extent.rows, *places, width, epsilon)), Extent(len(x))
         )
@@ -80,13 +90,13 @@ class CpuKernels:
         if recording := ACTIVE.get():
             recording.kv_stored_after = len(recording.operations)
 
-    def attend(self, qkv: Tensor, cache: Tensor, paging: Paging) -> Tensor:
+    def attend(self, qkv: Tensor, cache: Tensor, paging: Paging, window: Window | None = None) -> Tensor:
         query_heads, _, _, head_size = heads = _head_sizes(qkv, cache)
         out = _empty(len(qkv), query_heads * head_size)
         places = _address(qkv), _address(cache, self._dtype), _address(out), paging.tiles.ctypes.data
 
         def operation(extent: Extent) -> Call:
-            return attend_call(Attend(*places, extent.tiles, *heads), extent.longest_context)
+            return attend_call(Attend(*places, extent.tiles, *heads, *window or _NO_WINDOW), extent.longest_context)
 
         self._submit(operation, paging.extent)
         return out

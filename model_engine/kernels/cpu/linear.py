@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from model_engine.kernels.activation import GELU_CUBIC, GELU_LINEAR, Gate
 from model_engine.kernels.cpu.jit import Floats, Stored, helper
 from model_engine.kernels.cpu.jobs import Call, Job, claim
 from model_engine.kernels.cpu.machine import LANES, UNIT
@@ -41,6 +42,7 @@ class Linear(NamedTuple):
     has_residual: int
     has_bias: int
     gated: int
+    has_gelu: int
     rows_per_job: int
     strips_per_job: int
     strips_ahead: int
@@ -71,7 +73,8 @@ def linear_call(rows: int, x: int, residual: int, out: int, matrix: PackedMatrix
         segments=matrix.segments.ctypes.data,
         has_residual=residual != 0,
         has_bias=matrix.bias is not None,
-        gated=matrix.gated,
+        gated=bool(matrix.gate),
+        has_gelu=matrix.gate == Gate.GELU,
         rows_per_job=rows_per_job,
         strips_per_job=strips_per_job,
         strips_ahead=strips_ahead,
@@ -131,7 +134,8 @@ def _write_row(call: Linear, sums: Floats, row: int, first_strip: int, num_strip
         result = _with_bias(call, sums + strip * STRIP_STRIDE, first_strip + strip)
         if call.gated:
             scaled = _with_bias(call, sums + (strip + 1) * STRIP_STRIDE, first_strip + strip + 1)
-            result = result / (1.0 + exp2(result * -LOG2_E)) * scaled
+            inner = result * (result * result * GELU_CUBIC + GELU_LINEAR) if call.has_gelu else result
+            result = result / (1.0 + exp2(inner * -LOG2_E)) * scaled
         column = ((first_strip + strip) >> call.gated) * LANES
         offset, count = row * call.outputs + column, call.outputs - column
         if call.has_residual:

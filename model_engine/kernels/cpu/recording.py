@@ -34,7 +34,7 @@ class Recording(TorchFunctionMode):
         self.activations = ActivationPool()
         self.operations: list[Operation] = []
         self.kv_stored_after = 0  # this many operations
-        self._indices: list[tuple[np.ndarray, int]] = []
+        self._indices: list[tuple[np.ndarray, range]] = []
         self._each_row = np.arange(most_rows, dtype=np.int64)
 
     def __enter__(self) -> "Recording":
@@ -61,17 +61,17 @@ class Recording(TorchFunctionMode):
         self.operations.append(operation)
         return result
 
-    def watch_indices(self, indices: Tensor, limit: int) -> None:
-        self._indices.append((indices.numpy(), limit))
+    def watch_indices(self, indices: Tensor, allowed: range) -> None:
+        self._indices.append((indices.numpy(), allowed))
 
     def check_indices(self, rows: int) -> None:
-        for indices, limit in self._indices:
-            check_range(indices[:rows], limit)
+        for indices, allowed in self._indices:
+            check_range(indices[:rows], allowed)
 
     def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         match function, args:
             case Tensor.__getitem__, (source, Tensor() as rows):
-                self.watch_indices(rows, len(source))
+                self.watch_indices(rows, range(len(source)))
                 return self._copy(source, self.activations.empty(len(rows), *source.shape[1:]), rows.data_ptr())
             case Tensor.contiguous, (source,) if not source.is_contiguous():
                 return self._copy(source, self.activations.empty(*source.shape), self._each_row.ctypes.data)
@@ -94,11 +94,11 @@ class Recording(TorchFunctionMode):
         return target
 
 
-def check_range(indices: np.ndarray, limit: int) -> None:
+def check_range(indices: np.ndarray, allowed: range) -> None:
     """The kernels themselves would read whatever lies there."""
     values = indices.tolist()
-    if not 0 <= min(values) <= max(values) < limit:
-        raise IndexError(f"a token ID or a position is outside its table of {limit} rows")
+    if not allowed.start <= min(values) <= max(values) < allowed.stop:
+        raise IndexError(f"a token ID or a position is outside its table of {allowed.stop} rows")
 
 
 def _alias(tensor: Tensor) -> np.ndarray:

@@ -13,6 +13,7 @@ from model_engine.kernels.cpu.jobs import Call, Program
 from model_engine.kernels.cpu.paging import Extent, Paging, power_of_two
 from model_engine.kernels.cpu.recording import Interlude, Recording
 from model_engine.kernels.cpu.team import Team
+from model_engine.kernels.interface import GIVEN
 from model_engine.kernels.step import Forward, Step
 
 _FEWEST_ROWS = 256  # unused rows cost nothing, and a step that outgrows its recording waits for a new one
@@ -21,8 +22,8 @@ _PROGRAMS_KEPT = 128
 
 
 class Replayer:
-    def __init__(self, forward: Forward, tokens_per_block: int, team: Team, stored: types.Type) -> None:
-        self._forward, self._tokens_per_block = forward, tokens_per_block
+    def __init__(self, forward: Forward, tokens_per_block: int, width: int, team: Team, stored: types.Type) -> None:
+        self._forward, self._tokens_per_block, self._width = forward, tokens_per_block, width
         self._team, self._stored = team, stored
         self._most_rows = self._most_logits = 0
 
@@ -31,6 +32,8 @@ class Replayer:
         if rows > self._most_rows or step.num_logits > self._most_logits:
             self._record(step)
         self._inputs[:, :rows] = step.token_ids, step.positions
+        if step.given is not None:
+            self._given[:rows][torch.from_numpy(self._inputs[0, :rows] == GIVEN)] = step.given
         self._recording.check_indices(rows)
         for paging, spans in zip(self._pagings, step.spans, strict=True):
             paging.fill(spans)
@@ -44,8 +47,9 @@ class Replayer:
         most_logits = max(self._most_logits, _FEWEST_LOGITS, power_of_two(step.num_logits))
         token_ids, positions = inputs = torch.zeros(2, most_rows, dtype=torch.int64)
         pagings = [Paging(most_rows, self._tokens_per_block) for _ in step.spans]
+        self._given = torch.empty(most_rows, self._width)
         with Recording(most_rows) as recording:
-            logits = self._forward(token_ids, positions, pagings, most_logits)
+            logits = self._forward(token_ids, positions, self._given, pagings, most_logits)
         if not logits.shape[1]:  # a later stage needs every row
             recording.kv_stored_after = len(recording.operations)
         self._most_rows, self._most_logits, self._pagings, self._recording = most_rows, most_logits, pagings, recording

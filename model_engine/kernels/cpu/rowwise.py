@@ -10,6 +10,7 @@ from model_engine.kernels.cpu.jobs import Call, Job, claim
 from model_engine.kernels.cpu.machine import LANES
 from model_engine.kernels.cpu.operands import Pieces
 from model_engine.kernels.cpu.vectors import fma, lane_sum, load_up_to, splat, store_up_to
+from model_engine.kernels.interface import GIVEN
 
 _MOST_JOBS = 16
 
@@ -30,13 +31,15 @@ class RmsNorm(NamedTuple):
     rows: int
     x: Floats
     weight: Floats
+    residual: Floats
+    has_residual: int
     out: Floats
     width: int
     epsilon: float
 
 
 def rms_norm(arguments: Any, job: Job) -> None:
-    rows, x, weight, out, width, epsilon = arguments[0]
+    rows, x, weight, residual, has_residual, out, width, epsilon = arguments[0]
     for row in claimed_rows(job, rows):
         source, target, squares = x + row * width, out + row * width, splat(0)
         for column in range(0, width, LANES):
@@ -45,8 +48,10 @@ def rms_norm(arguments: Any, job: Job) -> None:
         scale = 1 / np.sqrt(lane_sum(squares) / width + epsilon)
         for column in range(0, width, LANES):
             count = width - column
-            normed = load_up_to(source + column, count) * scale
-            store_up_to(target + column, count, normed * load_up_to(weight + column, count))
+            normed = load_up_to(source + column, count) * scale * load_up_to(weight + column, count)
+            if has_residual:
+                normed = normed + load_up_to(residual + (row * width + column), count)
+            store_up_to(target + column, count, normed)
 
 
 class Embed(NamedTuple):
@@ -62,9 +67,26 @@ class Embed(NamedTuple):
 def embed(arguments: Any, job: Job) -> None:
     rows, token_ids, table, strips, segments, out, width = arguments[0]
     for row in claimed_rows(job, rows):
-        numbers = table + (strips[token_ids[row] // LANES].offset + token_ids[row] % LANES)
+        token_id = max(token_ids[row], 0)
+        numbers = table + (strips[token_id // LANES].offset + token_id % LANES)
         for column in range(width):
             out[row * width + column] = widen(numbers[segments[column // LANES].offset + column % LANES * LANES])
+
+
+class Overlay(NamedTuple):
+    rows: int
+    token_ids: Integers
+    given: Floats
+    x: Floats
+    width: int
+    scale: float
+
+
+def overlay(arguments: Any, job: Job) -> None:
+    rows, token_ids, given, x, width, scale = arguments[0]
+    for row in claimed_rows(job, rows):
+        for at in range(row * width, (row + 1) * width):
+            x[at] = given[at] if token_ids[row] == GIVEN else x[at] * np.float32(scale)
 
 
 class CopyRows(NamedTuple):

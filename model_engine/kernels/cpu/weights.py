@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from model_engine.kernels.activation import Gate
 from model_engine.kernels.cpu.machine import LANES, UNIT
 from model_engine.kernels.cpu.memory import WeightArena
 from model_engine.kernels.cpu.operands import Piece, ceil_div
@@ -27,11 +28,11 @@ class PackedMatrix(NamedTuple):
     num_strips: int
     inputs: int
     outputs: int  # of the product, so half of the weight's if gated
-    gated: bool
+    gate: Gate
 
 
-def pack(weight: Tensor, bias: Tensor | None, gated: bool, dtype: torch.dtype, arena: WeightArena) -> PackedMatrix:
-    halves, inputs = 2 if gated else 1, weight.shape[1]
+def pack(weight: Tensor, bias: Tensor | None, gate: Gate, dtype: torch.dtype, arena: WeightArena) -> PackedMatrix:
+    halves, inputs = 2 if gate else 1, weight.shape[1]
     in_strips = _in_strips(_padded(weight, LANES * _STREAMS), halves)
     arranged = in_strips.unflatten(-1, (-1, _STREAMS, LANES)).permute(4, 0, 1, 3, 5, 2)
     numbers = arena.empty(arranged.shape, dtype).copy_(arranged).flatten(1, 2)
@@ -49,7 +50,7 @@ def pack(weight: Tensor, bias: Tensor | None, gated: bool, dtype: torch.dtype, a
         for segment in range(ceil_div(inputs, LANES))
     ]
     pieces = np.array(strips, np.int64), np.array(segments, np.int64)
-    return PackedMatrix(numbers, bias, *pieces, num_strips, inputs, len(weight) // halves, gated)
+    return PackedMatrix(numbers, bias, *pieces, num_strips, inputs, len(weight) // halves, gate)
 
 
 def _in_strips(weight: Tensor, halves: int) -> Tensor:

@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from baton.messages import Window
 from model_engine.kernels.cuda.launch import await_inputs, launch_options
 from model_engine.kernels.cuda.paging import ROWS_PER_TILE, SEGMENT_KEYS, Paging
 from model_engine.kernels.cuda.softmax import merge, no_sums, sum_segment, weighted_mean
@@ -44,16 +45,19 @@ class Head(NamedTuple):
     scale: float  # for exp2
     keys: int  # in a range
     segment_keys: int
+    window: int  # 0 for none
+    sinks: int
 
 
-def attend(qkv: Tensor, cache: Tensor, paging: Paging) -> Tensor:
+def attend(qkv: Tensor, cache: Tensor, paging: Paging, window: Window | None) -> Tensor:
     rows, heads, head_size = qkv.shape
     kv_heads, tokens_per_block = cache.shape[2:4]
     query_heads = heads - 2 * kv_heads
     padded_size = max(SMALLEST_DOT_SIZE, triton.next_power_of_2(head_size))
     keys, prefill, decode = choose_programs(cache.element_size(), padded_size)
     scale = math.log2(math.e) / math.sqrt(head_size)
-    head = Head(head_size, padded_size, query_heads // kv_heads, kv_heads, tokens_per_block, scale, keys, SEGMENT_KEYS)
+    sizes = head_size, padded_size, query_heads // kv_heads, kv_heads, tokens_per_block
+    head = Head(*sizes, scale, keys, SEGMENT_KEYS, *window or Window(0))
     options = {"HEAD": Head(*map(tl.constexpr, head)), **launch_options()}
 
     output, shape = qkv.new_empty(rows, query_heads * head_size), paging.shape
@@ -116,14 +120,15 @@ def _prefill_kernel(
     head_cache, table = cache + kv_head * HEAD.tokens_per_block * HEAD.size, block_tables + table_start
 
     sums = no_sums(LANES, HEAD.padded_size)
-    seen_by_all = (first_position + first_lane // HEAD.group) // HEAD.segment_keys * HEAD.segment_keys
+    earliest = first_position + first_lane // HEAD.group
+    seen_by_all = 0 if HEAD.window else earliest // HEAD.segment_keys * HEAD.segment_keys
     end = first_position + tl.minimum(num_rows, (first_lane + LANES - 1) // HEAD.group + 1)
     for start in range(0, seen_by_all, HEAD.segment_keys):
         stop = start + HEAD.segment_keys
-        sums = merge(sums, sum_segment(queries, positions, head_cache, table, start, stop, HEAD, False))
+        sums = merge(sums, sum_segment(queries, positions, earliest, head_cache, table, start, stop, HEAD, False))
     for start in range(seen_by_all, end, HEAD.segment_keys):
         stop = tl.minimum(start + HEAD.segment_keys, end)
-        sums = merge(sums, sum_segment(queries, positions, head_cache, table, start, stop, HEAD, True))
+        sums = merge(sums, sum_segment(queries, positions, earliest, head_cache, table, start, stop, HEAD, True))
     _store_output(output, rows, heads, in_tile, sums, HEAD)
 
 
@@ -152,7 +157,7 @@ def _segments_kernel(
     for segment in range(tl.program_id(2), position // HEAD.segment_keys + 1, tl.num_programs(2)):
         start = segment * HEAD.segment_keys
         stop = tl.minimum(start + HEAD.segment_keys, position + 1)
-        sums = sum_segment(queries, positions, head_cache, table, start, stop, HEAD, True)
+        sums = sum_segment(queries, positions, position, head_cache, table, start, stop, HEAD, True)
         places = (first_segment + segment).to(tl.int64) * (HEAD.group * HEAD.kv_heads) + heads
         tl.store(statistics + 2 * places, sums[0], mask=in_group)
         tl.store(statistics + 2 * places + 1, sums[1], mask=in_group)

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from baton.messages import Window
+from model_engine.kernels.activation import Gate
 from model_engine.kernels.cuda.attention import attend
-from model_engine.kernels.cuda.gate import pair_up, silu_gate
+from model_engine.kernels.cuda.gate import apply_gate, pair_up
 from model_engine.kernels.cuda.matmul import fixed_order_linear
 from model_engine.kernels.cuda.norm import rms_norm
 from model_engine.kernels.cuda.paging import Paging, PagingShape, pack_paging
@@ -26,9 +28,9 @@ class CudaKernels(ReferenceKernels):
         super().__init__(dtype, device)
         self.batch_invariant = deterministic
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, gated: bool = False) -> DenseMatrix:
-        weight, bias, _ = matrix = super().pack(weight, bias, gated)
-        return DenseMatrix(pair_up(weight), None if bias is None else pair_up(bias), gated) if gated else matrix
+    def pack(self, weight: Tensor, bias: Tensor | None = None, gate: Gate = Gate.NONE) -> DenseMatrix:
+        weight, bias, _ = matrix = super().pack(weight, bias, gate)
+        return DenseMatrix(pair_up(weight), None if bias is None else pair_up(bias), gate) if gate else matrix
 
     def plan_paging(self, spans: Sequence[Span], tokens_per_block: int) -> Paging:
         shape = PagingShape.of(spans)
@@ -38,14 +40,14 @@ class CudaKernels(ReferenceKernels):
         if self.batch_invariant:
             return fixed_order_linear(x, matrix, residual)
         product = torch.nn.functional.linear(x, matrix.weight, matrix.bias)
-        product = silu_gate(product) if matrix.gated else product
+        product = apply_gate(product, matrix.gate) if matrix.gate else product
         return product if residual is None else product.add_(residual)
 
-    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        return rms_norm(x, weight, epsilon)
+    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float, residual: Tensor | None = None) -> Tensor:
+        return rms_norm(x, weight, epsilon, residual)
 
     def rotate_and_store(self, qkv: Tensor, cos_sin: Tensor, cache: Tensor, paging: Paging) -> None:
         rotate_and_store(qkv, cos_sin, cache, paging)
 
-    def attend(self, qkv: Tensor, cache: Tensor, paging: Paging) -> Tensor:
-        return attend(qkv, cache, paging)
+    def attend(self, qkv: Tensor, cache: Tensor, paging: Paging, window: Window | None = None) -> Tensor:
+        return attend(qkv, cache, paging, window)

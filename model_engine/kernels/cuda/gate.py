@@ -1,12 +1,14 @@
-"""The SiLU gate. A gated matrix is packed with each gate beside the output that it scales, so one tile has both."""
+"""The MLP's gate. A gated matrix is packed with each gate beside the output that it scales, so one tile has both."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from model_engine.kernels.activation import GELU_CUBIC, GELU_LINEAR, Gate
 from model_engine.kernels.cuda.launch import await_inputs, launch_options
 
 _PAIRS_PER_PROGRAM = 1024
+_GELU_LINEAR, _GELU_CUBIC = tl.constexpr(GELU_LINEAR), tl.constexpr(GELU_CUBIC)
 
 
 def pair_up(halves: Tensor) -> Tensor:
@@ -14,26 +16,32 @@ def pair_up(halves: Tensor) -> Tensor:
     return halves.unflatten(0, (2, -1)).transpose(0, 1).flatten(0, 1).contiguous()
 
 
-def silu_gate(pairs: Tensor) -> Tensor:
+def apply_gate(pairs: Tensor, gate: Gate) -> Tensor:
     result = pairs.new_empty(len(pairs), pairs.shape[1] // 2)
     _gate_kernel[len(result), triton.cdiv(result.shape[1], _PAIRS_PER_PROGRAM)](
-        pairs, result, WIDTH=result.shape[1], PAIRS=_PAIRS_PER_PROGRAM, **launch_options()
+        pairs, result, WIDTH=result.shape[1], PAIRS=_PAIRS_PER_PROGRAM, GELU=gate == Gate.GELU, **launch_options()
     )
     return result
 
 
 @triton.jit
-def silu_of_pairs(pairs: tl.tensor) -> tl.tensor:
+def gate_pairs(pairs: tl.tensor, GELU: tl.constexpr) -> tl.tensor:
     gate, up = pairs.reshape(pairs.shape[0], pairs.shape[1] // 2, 2).split()
-    return gate / (1 + tl.exp(-gate)) * up
+    inner = gate * (gate * gate * _GELU_CUBIC + _GELU_LINEAR) if GELU else gate
+    return gate / (1 + tl.exp(-inner)) * up
 
 
 @triton.jit
 def _gate_kernel(
-    pairs: tl.tensor, result: tl.tensor, WIDTH: tl.constexpr, PAIRS: tl.constexpr, EARLY: tl.constexpr
+    pairs: tl.tensor,
+    result: tl.tensor,
+    WIDTH: tl.constexpr,
+    PAIRS: tl.constexpr,
+    GELU: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     await_inputs(EARLY)
     row, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * PAIRS
     inputs, outputs = 2 * first + tl.arange(0, 2 * PAIRS)[None, :], first + tl.arange(0, PAIRS)[None, :]
     loaded = tl.load(pairs + row * (2 * WIDTH) + inputs, mask=inputs < 2 * WIDTH, other=0.0)
-    tl.store(result + row * WIDTH + outputs, silu_of_pairs(loaded.to(tl.float32)), mask=outputs < WIDTH)
+    tl.store(result + row * WIDTH + outputs, gate_pairs(loaded.to(tl.float32), GELU), mask=outputs < WIDTH)

@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.nn import functional
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from model_engine.kernels.cuda.gate import silu_of_pairs
+from model_engine.kernels.activation import Gate
+from model_engine.kernels.cuda.gate import gate_pairs
 from model_engine.kernels.cuda.launch import await_inputs, capability, launch_options
 from model_engine.kernels.reference import DenseMatrix
 
@@ -46,7 +47,7 @@ def choose_tile(rows: int, outputs: int, element_bytes: int) -> Tile:
 def fixed_order_linear(x: Tensor, matrix: DenseMatrix, residual: Tensor | None) -> Tensor:
     rows, outputs = len(x), len(matrix.weight)
     tile = choose_tile(rows, outputs, x.element_size())
-    result = x.new_empty(rows, outputs // 2 if matrix.gated else outputs)
+    result = x.new_empty(rows, outputs // 2 if matrix.gate else outputs)
     tiles = triton.cdiv(rows, tile.rows) * triton.cdiv(outputs, tile.outputs)
     _linear_kernel[(tiles,)](
         _in_tiles(x, tile.rows, tile.inputs),
@@ -58,7 +59,8 @@ def fixed_order_linear(x: Tensor, matrix: DenseMatrix, residual: Tensor | None) 
         outputs,
         result.shape[1],
         x.shape[1],
-        GATED=matrix.gated,
+        GATED=bool(matrix.gate),
+        GELU=matrix.gate == Gate.GELU,
         TRANSPOSED=tile.transposed,
         num_warps=tile.warps,
         num_stages=tile.stages,
@@ -85,6 +87,7 @@ def _linear_kernel(
     result_width: tl.tensor,
     num_inputs: tl.tensor,
     GATED: tl.constexpr,
+    GELU: tl.constexpr,
     TRANSPOSED: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
@@ -111,7 +114,7 @@ def _linear_kernel(
         outputs = column * OUTPUTS + tl.arange(0, OUTPUTS)[None, :]
         sums += tl.load(bias + outputs, mask=outputs < num_outputs, other=0.0).to(tl.float32)
     if GATED:
-        sums = silu_of_pairs(sums)
+        sums = gate_pairs(sums, GELU)
     rows = first_row.to(tl.int64) + tl.arange(0, ROWS)[:, None]
     columns = column * sums.shape[1] + tl.arange(0, sums.shape[1])[None, :]
     offsets, inside = rows * result_width + columns, (rows < num_rows) & (columns < result_width)

@@ -10,7 +10,7 @@ from model_engine.kernels.cuda.launch import await_inputs, launch_options
 VECTOR_BYTES = 16
 
 
-def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+def rms_norm(x: Tensor, weight: Tensor, epsilon: float, residual: Tensor | None) -> Tensor:
     # Triton compiles another variant for a misaligned view, and that one shares the sum among threads differently.
     if x.data_ptr() % VECTOR_BYTES:
         x = x.clone()
@@ -19,6 +19,7 @@ def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     _rms_norm_kernel[(x.numel() // width,)](
         x,
         weight,
+        residual,
         result,
         EPSILON=epsilon,
         WIDTH=width,
@@ -33,6 +34,7 @@ def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
 def _rms_norm_kernel(
     x: tl.tensor,
     weight: tl.tensor,
+    residual: tl.tensor,
     result: tl.tensor,
     EPSILON: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -45,4 +47,7 @@ def _rms_norm_kernel(
     offsets = tl.program_id(0).to(tl.int64) * WIDTH + columns
     row = tl.load(x + offsets, mask=in_row, other=0.0).to(tl.float32)
     scale = tl.rsqrt(tl.sum(row * row, axis=0) / WIDTH + EPSILON)
-    tl.store(result + offsets, row * scale * tl.load(weight + columns, mask=in_row), mask=in_row)
+    normed = row * scale * tl.load(weight + columns, mask=in_row)
+    if residual is not None:
+        normed += tl.load(residual + offsets, mask=in_row).to(tl.float32)
+    tl.store(result + offsets, normed, mask=in_row)

@@ -3,8 +3,8 @@
 A program works on *lanes*, each one query head of one row. All its lanes use the same KV head, so a GQA group shares
 each load of K and V. A lane's *sums* are its highest score, and its total weight and weighted values relative to that.
 
-Keys are taken in fixed ranges counted from position 0. A range wholly in a lane's future scales its sums by one and
-adds zero, so a row cannot tell where its chunk ends.
+Keys are taken in fixed ranges counted from position 0. A range wholly out of a lane's sight scales its sums by one and
+adds zero, so a row cannot tell where its chunk lies.
 """
 
 import triton
@@ -21,6 +21,7 @@ def no_sums(LANES: tl.constexpr, DIMS: tl.constexpr) -> tl.tuple:
 def sum_segment(
     queries: tl.tensor,
     lane_positions: tl.tensor,
+    earliest: tl.tensor,
     head_cache: tl.tensor,
     block_table: tl.tensor,
     start: tl.tensor,
@@ -28,14 +29,22 @@ def sum_segment(
     HEAD: tl.tuple,
     MASKED: tl.constexpr,
 ) -> tl.tuple:
-    """Over the keys from `start` to `end`. Unless MASKED, they fill whole ranges and every lane sees them all."""
+    """Over the keys from `start` to `end`. Unless MASKED, they fill whole ranges and every lane sees them all.
+
+    No lane's position is before `earliest`.
+    """
     maximum, total, mixed = no_sums(queries.shape[0], HEAD.padded_size)
     dims = tl.arange(0, HEAD.padded_size)[None, :]
     side_stride: tl.constexpr = HEAD.kv_heads * HEAD.tokens_per_block * HEAD.size
+    if HEAD.window:
+        first_in_window = tl.maximum(earliest + 1 - HEAD.window, 0)
+        start = tl.where(start < HEAD.sinks, start, tl.maximum(start, first_in_window // HEAD.keys * HEAD.keys))
     for first_key in range(start, end, HEAD.keys):
         positions = tl.multiple_of(first_key, HEAD.keys) + tl.arange(0, HEAD.keys)
         # Later slots may hold NaN, which a weight of zero would not cancel, so they are never loaded.
         written = positions < end if MASKED else tl.full([HEAD.keys], True, tl.int1)
+        if HEAD.window:
+            written &= (positions < HEAD.sinks) | (positions >= first_in_window)
         blocks = tl.load(block_table + positions // HEAD.tokens_per_block, mask=written, other=0).to(tl.int64)
         key_starts = blocks * (2 * side_stride) + positions % HEAD.tokens_per_block * HEAD.size
         key_pointers = head_cache + key_starts[:, None] + dims
@@ -46,6 +55,9 @@ def sum_segment(
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
         if MASKED:
             scores = tl.where(positions[None, :] <= lane_positions[:, None], scores, float("-inf"))
+        if HEAD.window:
+            in_sight = (positions[None, :] < HEAD.sinks) | (positions[None, :] > lane_positions[:, None] - HEAD.window)
+            scores = tl.where(in_sight, scores, float("-inf"))
         new_maximum = tl.maximum(maximum, tl.max(scores, axis=1) * HEAD.scale)
         weights = tl.exp2(tl.fma(scores, HEAD.scale, -new_maximum[:, None]))
         rescale = tl.exp2(maximum - new_maximum)
