@@ -8,6 +8,7 @@ from baton.errors import AccessError, BatonError, ConfigError, InvalidRequestErr
 from baton.kv_events import KvEvent, KvEventKind
 from baton.request import (
     ContextPhaseParams,
+    Draft,
     GuidedDecoding,
     OutputConfig,
     Request,
@@ -33,6 +34,7 @@ __all__ = [
     "ClusterConfig",
     "ConfigError",
     "ContextPhaseParams",
+    "Draft",
     "FinishReason",
     "GuidedDecoding",
     "InvalidRequestError",

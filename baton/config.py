@@ -4,7 +4,7 @@ import math
 import re
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any, Literal
+from typing import Literal
 
 from baton.errors import ConfigError
 from baton.request import MAX_RETENTION_PRIORITY
@@ -13,7 +13,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_INSTANCES = 1024
 MAX_PARALLEL_SIZE = 128
 MAX_SEQUENCES = 128  # of one request
-MAX_DRAFT_LENGTH = 64  # of one sequence in one step
+MAX_DRAFT_LENGTH = 63  # of one sequence in one step
 _RESERVED_RESOURCES = ("", "cpu", "gpu", "memory", "object_store_memory", "bundle")
 _SMALLEST_RESOURCE = 0.0001  # that Ray can count
 _ENDPOINT = r"https?://([\w.-]+|\[[0-9a-fA-F:.]+\])(:[0-9]{1,5})?/?"
@@ -99,6 +99,27 @@ class SchedulerConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
+class SpeculativeConfig:
+    decoding_type: Literal["NGram", "DraftTarget"]
+    max_draft_len: int | None = None
+    adaptive: bool = True
+    max_matching_ngram_size: int | None = None
+    speculative_model: str | None = None
+
+    def __post_init__(self) -> None:
+        _require_range(self, "max_draft_len", low=1, high=MAX_DRAFT_LENGTH)
+        _require_range(self, "max_matching_ngram_size", low=1, high=64)
+        if (self.decoding_type == "DraftTarget") != bool(self.speculative_model):
+            raise ConfigError("speculative_model and decoding_type: DraftTarget need each other")
+        if self.max_matching_ngram_size and self.decoding_type != "NGram":
+            raise ConfigError("max_matching_ngram_size needs decoding_type: NGram")
+
+    @property
+    def max_length(self) -> int:
+        return self.max_draft_len or (4 if self.speculative_model else 23)
+
+
+@dataclass(frozen=True, kw_only=True)
 class WorkerConfig:
     dtype: DType = "auto"
     tensor_parallel_size: int = 1
@@ -113,7 +134,7 @@ class WorkerConfig:
     nccl_env: dict[str, str | int] = field(default_factory=dict)
     kv_cache_config: KvCacheConfig = KvCacheConfig()
     scheduler_config: SchedulerConfig = SchedulerConfig()
-    speculative_config: dict[str, Any] | None = None
+    speculative_config: SpeculativeConfig | None = None
 
     def __post_init__(self) -> None:
         for name in ("tensor_parallel_size", "pipeline_parallel_size"):
@@ -123,6 +144,12 @@ class WorkerConfig:
         _require_range(self, "max_seq_len", low=2)
         _require_range(self, "max_beam_width", low=1, high=MAX_SEQUENCES)
         self._check_placement()
+        if self.draft_model and self.pipeline_parallel_size > 1:
+            raise ConfigError("a speculative_model cannot be combined with pipeline_parallel_size; NGram can")
+
+    @property
+    def draft_model(self) -> str | None:
+        return self.speculative_config.speculative_model if self.speculative_config else None
 
     @property
     def num_ranks(self) -> int:

@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import fields
 from pathlib import Path
+from types import UnionType
 from typing import Any, TypeVar, get_args, get_type_hints
 
 import msgspec
@@ -36,6 +37,7 @@ _NESTED_KEYS = {
     "kv_cache_config": _names(config.KvCacheConfig),
     "scheduler_config": _names(config.SchedulerConfig),
     "dynamic_batch_config": _names(config.DynamicBatchConfig),
+    "speculative_config": _names(config.SpeculativeConfig),
     "router": _names(config.RouterConfig),
     "conditional_disagg_config": _names(config.ConditionalDisaggConfig),
 }
@@ -43,9 +45,11 @@ _NESTED_KEYS = {
 _FOREIGN_KEYS = {
     "attn_backend", "backend", "cache_transceiver_config", "context_chunking_policy", "copy_on_partial_reuse",
     "cuda_graph_config", "disable_overlap_scheduler", "enable_autotuner", "enable_chunked_prefill",
-    "enable_iter_perf_stats", "enable_partial_reuse", "event_buffer_max_size", "num_postprocess_workers",
-    "print_iter_log", "stream_interval", "torch_compile_config", "urls", "use_cuda_graph",
+    "enable_iter_perf_stats", "enable_partial_reuse", "event_buffer_max_size", "is_keep_all", "is_public_pool",
+    "is_use_oldest", "num_postprocess_workers", "print_iter_log", "stream_interval", "torch_compile_config", "urls",
+    "use_cuda_graph",
 }  # fmt: skip
+_OLDER_NAMES = {"prompt_lookup_num_tokens": "max_draft_len", "speculative_model_dir": "speculative_model"}
 
 
 def load_config(
@@ -152,6 +156,10 @@ def _checked(settings: Any, known: set[str], where: str, foreign: set[str]) -> S
     checked = {}
     for key, value in settings.items():
         path = f"{where}.{key}" if where else str(key)
+        if (newer := _OLDER_NAMES.get(key)) in known:
+            if newer in settings:
+                raise ConfigError(f"{path} is another name for {newer}: give only one")
+            key = newer
         if key in _FOREIGN_KEYS and key not in known:
             foreign.add(key)
         elif key not in known:
@@ -231,4 +239,5 @@ def _convert(value: Any, kind: type[T], where: str) -> T:
 def _choices(kind: Any, dotted_path: str) -> str:
     for name in dotted_path.lstrip(".").split("."):
         kind = get_type_hints(kind)[name]
+        kind = get_args(kind)[0] if isinstance(kind, UnionType) else kind
     return ", ".join(get_args(kind))

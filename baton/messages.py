@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from baton.kv_events import KvEventKind
-from baton.request import DEFAULT_RETENTION_PRIORITY, OutputConfig, Retention
+from baton.request import DEFAULT_RETENTION_PRIORITY, Draft, OutputConfig, Retention
 from baton.response import FinishReason, LogProb
 
 BlockHash = bytes
@@ -89,6 +89,7 @@ class Task:
     position_ids: list[int] | None = None
     retention: Retention | None = None
     counts_blocks: bool = False  # those that it takes as it grows, too
+    draft: Draft | None = None
 
     @property
     def scores_prompt(self) -> bool:
@@ -307,6 +308,7 @@ class Token:
     cached_tokens: int = 0
     log_prob: LogProb | None = None
     logits: bytes | None = None
+    follows_guess: bool = False  # it came in the same step as the token before it
 
 
 class Extension(NamedTuple):
@@ -463,6 +465,8 @@ class WorkerStats:
     kv_changes: int = 0  # reported since the last CREATED
     requests: RequestCounts = RequestCounts()
     memory: Memory = Memory()
+    draft_tokens: int = 0  # that the model has checked
+    accepted_draft_tokens: int = 0
 
 
 class RankProcess(NamedTuple):

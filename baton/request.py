@@ -92,6 +92,16 @@ class Retention:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Draft:
+    """A guess at how the answer begins. Without `logits` and a threshold it changes only the speed."""
+
+    token_ids: list[int]
+    verify_only: bool = False  # the answer ends with its first token that is not the draft's
+    logits: bytes | None = field(default=None, repr=False)  # that each token was drawn from, as in `Logits.data`
+    acceptance_threshold: float | None = None  # on a token's probability, divided by that in `logits` if there are any
+
+
+@dataclass(frozen=True, kw_only=True)
 class ContextPhaseParams:
     """The handle with which a generation-only request continues a context-only one. It can be used once."""
 
@@ -122,6 +132,8 @@ class Request:
     embedding_bias: list[float] | None = None  # added to the logits; one number for each token of the vocabulary
     logit_bias: dict[int, float] = field(default_factory=dict)  # the same for a few token IDs
     logits_post_processors: list[str] = field(default_factory=list)  # names from the cluster's config
+
+    draft: Draft | None = None
 
     end_id: int | None = None  # replaces the model's end IDs
     pad_id: int | None = None  # left out of the text

@@ -1,8 +1,10 @@
 """Writes a sequence's next tokens, and all that its request asks of them, into a chunk."""
 
+from dataclasses import replace
+
 from baton.messages import Task
 from model_engine.request import EngineRequest, Sequence
-from model_engine.sampling.rules import next_draw
+from model_engine.sampling.rules import finish_of, next_draw
 from model_engine.step_plan import Chunk, ChunkExtras, Scoring
 
 
@@ -26,6 +28,25 @@ def take_chunk(
         positions=_positions(task, start, end),
     )
     return Chunk(token_ids, start, tables, draw, carried_from, extras)
+
+
+def take_guesses(request: EngineRequest, sequence: Sequence, guesses: list[int]) -> list[Chunk]:
+    """After the sequence's last token is scheduled: a chunk for each guess, with the draw that would follow it."""
+    task, token_ids, chunks = request.task, sequence.token_ids, list[Chunk]()
+    masks = request.guide.allowed_along(sequence.index, guesses) if request.guide else [b""] * len(guesses)
+    num_known, tables = len(token_ids), [list(table) for table in sequence.block_tables]
+    for start, (token_id, mask) in enumerate(zip(guesses, masks, strict=False), num_known):
+        token_ids.append(token_id)
+        if finish_of(task, token_ids)[0]:
+            break
+        draw = next_draw(sequence)
+        if mask and draw.extras:
+            draw = replace(draw, extras=replace(draw.extras, allowed=mask))
+        extras = ChunkExtras(positions=_positions(task, start, start + 1)) if task.position_ids else None
+        chunks.append(Chunk([token_id], start, tables, draw, extras=extras, is_guess=True))
+    del token_ids[num_known:]
+    sequence.num_scheduled += len(chunks)
+    return chunks
 
 
 def _positions(task: Task, start: int, end: int) -> list[int] | None:

@@ -3,17 +3,16 @@
 import operator
 import time
 from bisect import bisect_right
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import psutil
 import torch
 
-from baton.config import KvCacheConfig, SchedulerConfig
 from baton.errors import ConfigError
 from baton.messages import Memory
+from model_engine.kernels.interface import Kernels
 from model_engine.kernels.select import kernels_for
 from model_engine.kv_cache.manager import KvCacheManager
 from model_engine.kv_cache.reach import reaches_of
@@ -21,40 +20,28 @@ from model_engine.kv_cache.slices import kv_format_of
 from model_engine.kv_cache.tensors import KvLayout, KvTensors
 from model_engine.models.decoder import Decoder
 from model_engine.models.peers import ALONE, Peers
-from model_engine.models.spec import ModelSpec
 from model_engine.models.weights import Checkpoint, Weights, random_weights
 from model_engine.runner import Runner
-from model_engine.sampling.grammar import GrammarCompiler, Vocabulary
+from model_engine.sampling.grammar import GrammarCompiler
 from model_engine.sampling.guide import Guides
 from model_engine.sampling.post_processors import PostProcessors
 from model_engine.scheduler import Scheduler
+from model_engine.settings import EngineSettings
+from model_engine.speculation.draft_model import DraftModel
+from model_engine.speculation.prompt_lookup import PromptLookup
+from model_engine.speculation.runners import TwoModels, time_steps
+from model_engine.speculation.speculator import Speculator, most_drawing_rows
+from model_engine.step_plan import StepRunner
 from model_engine.warm_up import warm_up
 
 if TYPE_CHECKING:  # the CUDA modules need Triton, which a machine with no GPU may lack, so they are imported late
     from model_engine.cuda_runner import CudaRunner
 
 
-@dataclass(frozen=True, kw_only=True)
-class EngineSettings:
-    spec: ModelSpec
-    checkpoint: Path | None  # None for random weights
-    device: str
-    dtype: str
-    deterministic: bool
-    threads: int
-    max_batch_size: int
-    max_num_tokens: int
-    kv_cache: KvCacheConfig
-    scheduler: SchedulerConfig = field(default_factory=SchedulerConfig)
-    vocabulary: Vocabulary | None = None  # without one, it follows no grammar
-    post_processors: dict[str, str] = field(default_factory=dict)
-    batched_post_processors: dict[str, str] = field(default_factory=dict)
-
-
 class LoadedModel:
     """One rank's part. A worker's ranks must make their runners together, because each runs steps as it warms up."""
 
-    def __init__(self, settings: EngineSettings, peers: Peers = ALONE) -> None:
+    def __init__(self, settings: EngineSettings, peers: Peers = ALONE, kernels: Kernels | None = None) -> None:
         self._settings, self._num_stages = settings, peers.shard.num_stages
         self._post_processors = PostProcessors(settings.post_processors, settings.batched_post_processors)
         self.guides = Guides(GrammarCompiler(settings.vocabulary)) if settings.vocabulary else None
@@ -63,10 +50,11 @@ class LoadedModel:
         self.layout = KvLayout(peers.shard.local_spec(settings.spec), dtype, settings.kv_cache.tokens_per_block)
         self.kv_format = kv_format_of(replace(self.layout, spec=settings.spec), peers.shard)
         limits = settings.max_batch_size, settings.max_num_tokens
+        self._most_rows = most_drawing_rows(settings.max_batch_size)
         self._reaches = reaches_of(settings.spec.windows, settings.kv_cache.tokens_per_block, *limits)
         if self.device.type == "cpu":
             torch.set_num_threads(1)  # the kernels have threads of their own
-        kernels = kernels_for(self.device, dtype, settings.deterministic, settings.threads)
+        kernels = kernels or kernels_for(self.device, dtype, settings.deterministic, settings.threads)
         weights: Weights
         weights = (
             Checkpoint(settings.checkpoint) if settings.checkpoint else partial(random_weights, device=self.device)
@@ -77,6 +65,7 @@ class LoadedModel:
             self._stand_in = self._cpu_runner(1) if self.device.type == "cpu" else self._checked_cuda_runner()
         except torch.OutOfMemoryError as error:
             raise ConfigError(f"the model does not fit the GPU: {error}") from error
+        self._draft = LoadedModel(settings.of_draft(settings.draft), kernels=kernels) if settings.draft else None
 
     def free_memory(self) -> tuple[str, int]:
         """A name for the memory that the pool will come from, unique on this machine, and its free bytes."""
@@ -106,7 +95,15 @@ class LoadedModel:
         del self._stand_in
         torch.cuda.empty_cache()
         sizes = self.pool_sizes(num_blocks)
-        return self._cpu_runner(sizes) if self.device.type == "cpu" else self._cuda_runner(sizes)
+        runner = self._cpu_runner(sizes) if self.device.type == "cpu" else self._cuda_runner(sizes)
+        if self._settings.speculation:
+            self._costs = time_steps(runner, self.layout, min(self._most_rows, self._settings.max_num_tokens))
+        if self._draft:
+            self._draft_runner = self._draft.build_runner(num_blocks)
+        return runner
+
+    def with_draft_model(self, runner: StepRunner) -> StepRunner:
+        return TwoModels(runner, self._draft_runner) if self._draft else runner
 
     def build_scheduler(self, num_blocks: int, num_host_blocks: int = 0) -> Scheduler:
         settings, config = self._settings, self._settings.kv_cache
@@ -122,13 +119,29 @@ class LoadedModel:
         # In a pipeline, a token is drawn on another device than the one that needs it next.
         looks_ahead = self.device.type == "cuda" and self._num_stages == 1
         limits = settings.max_batch_size, settings.max_num_tokens
-        return Scheduler(cache, *limits, looks_ahead, settings.scheduler, self.guides, self._num_stages)
+        return Scheduler(
+            cache, *limits, looks_ahead, settings.scheduler, self.guides, self._num_stages, self._speculator(cache)
+        )
 
     def pool_sizes(self, num_blocks: int) -> list[int]:
         return [reach.pool_size(num_blocks) for reach in self._reaches]
 
     def _pool_bytes(self, num_blocks: int) -> int:
-        return sum(map(operator.mul, self.pool_sizes(num_blocks), self.layout.block_bytes))
+        own = sum(map(operator.mul, self.pool_sizes(num_blocks), self.layout.block_bytes))
+        return own + self._draft._pool_bytes(num_blocks) if self._draft else own
+
+    def _speculator(self, cache: KvCacheManager) -> Speculator | None:
+        settings, draft = self._settings, self._draft
+        if (config := settings.speculation) is None:
+            return None
+        vocab_size, costs = settings.spec.vocab_size, self._costs if config.adaptive else None
+        if draft is None:
+            return Speculator(cache, settings.max_batch_size, PromptLookup(config, vocab_size), costs)
+        own_cache = KvCacheManager(cache.num_blocks, cache.tokens_per_block, cache.reuses_blocks, draft._reaches)
+        spec = draft.layout.spec
+        limits = min(vocab_size, spec.vocab_size), spec.max_positions, settings.max_num_tokens
+        drafter = DraftModel(config, own_cache, draft._costs, self._costs, *limits)
+        return Speculator(cache, settings.max_batch_size, drafter, costs)
 
     def _checked_cuda_runner(self) -> "CudaRunner":
         from model_engine import cuda_self_check
@@ -146,7 +159,7 @@ class LoadedModel:
         from model_engine.cuda_graphs import graph_shapes
         from model_engine.cuda_runner import CudaRunner
 
-        limits = self._settings.max_batch_size, self._settings.max_num_tokens
+        limits = self._most_rows, self._settings.max_num_tokens
         try:
             kv = KvTensors(self.layout, num_blocks, self.device)
             runner = CudaRunner(

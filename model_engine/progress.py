@@ -15,17 +15,30 @@ class Progress:
     def __init__(self, cache: KvCacheManager) -> None:
         self._cache = cache
 
-    def add_token(self, request: EngineRequest, sequence: Sequence, drawn: int | Drawn) -> Token:
+    def add_token(
+        self, request: EngineRequest, sequence: Sequence, drawn: int | Drawn, follows_guess: bool = False
+    ) -> Token:
         token_id, log_prob, logits = (drawn, None, None) if isinstance(drawn, int) else drawn
         sequence.token_ids.append(token_id)
         reason, stop_word = finish_of(request.task, sequence.token_ids)
         sequence.finished = reason is not None
         position, cached_tokens = sequence.num_outputs - 1, request.cached_tokens
         return Token(
-            request.key, sequence.index, position, token_id, reason, stop_word, cached_tokens, log_prob, logits
+            request.key,
+            sequence.index,
+            position,
+            token_id,
+            reason,
+            stop_word,
+            cached_tokens,
+            log_prob,
+            logits,
+            follows_guess,
         )
 
-    def add_outcomes(self, request: EngineRequest, sequence: Sequence, outcomes: SequenceOf[Outcome]) -> list[Output]:
+    def add_outcomes(
+        self, request: EngineRequest, sequence: Sequence, outcomes: SequenceOf[Outcome], follows_guess: bool = False
+    ) -> list[Output]:
         """Of one chunk's draws, if it has any. The caller ends the request if it fails, or nothing of it goes on."""
         sequences = [sequence, *request.unforked]
         self.fork(request)
@@ -41,7 +54,7 @@ class Progress:
             return self._advance_beams(request)
         else:
             tokens = cast(SequenceOf[int | Drawn], outcomes)
-            outputs += [self.add_token(request, *each) for each in zip(sequences, tokens, strict=False)]
+            outputs += [self.add_token(request, *each, follows_guess) for each in zip(sequences, tokens, strict=False)]
         self.drop_finished(request)
         return outputs
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from model_engine.kernels.upload import upload
+from model_engine.sampling.leniency import lenient_token
 from model_engine.sampling.log_probs import LogProbs, to_host
 from model_engine.sampling.post_processors import PostProcessors
 from model_engine.sampling.sampler import adjusted_scores, best_tokens, token_weights
@@ -84,6 +85,8 @@ class Readout:
             if not (self._logits[row] < torch.inf).all():  # which no ban can cause
                 return None
             return [] if extras.num_candidates else Refusal("the request's rules allow no token")
+        if extras.leniency:
+            token = lenient_token(adjusted_scores(self._shaped[row].numpy(), draw), draw, extras.leniency, token)
         if not extras.num_candidates:
             return self._reported(row, [token])[0]
         scores = adjusted_scores(self._shaped[row].numpy(), draw)
@@ -127,7 +130,9 @@ class _PromptRows:
 def _needs_host(draw: Draw) -> bool:
     """Whether its outcome needs the penalised scores, which only the host's sampler gives."""
     extras = draw.extras
-    return extras is not None and bool(extras.num_candidates or (extras.output and extras.output.normalize_log_probs))
+    return extras is not None and bool(
+        extras.num_candidates or extras.leniency or (extras.output and extras.output.normalize_log_probs)
+    )
 
 
 def _distribution(shaped: Tensor, draw: Draw) -> Tensor:

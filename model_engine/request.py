@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from baton.messages import BeamScores, BlockHash, RequestKey, Task
-from model_engine.step_plan import Candidate
+from model_engine.step_plan import Candidate, Chunk
 
 
 class Guide(Protocol):
@@ -16,6 +16,9 @@ class Guide(Protocol):
 
     def allowed(self, sequence_index: int) -> bytes:
         """A bit for each token ID. Raises GrammarError."""
+
+    def allowed_along(self, sequence_index: int, guesses: list[int]) -> list[bytes]:
+        """The same after each of these tokens, as far as the grammar takes them and is quick."""
 
 
 @dataclass(eq=False)
@@ -123,3 +126,6 @@ class EngineRequest:
         for sequence in self.sequences:  # every step asks every request, and `sum` takes three times as long
             total += sequence.num_unscheduled
         return total
+
+
+Work = tuple[EngineRequest, Sequence, Chunk]

@@ -45,7 +45,7 @@ class Runner:
             self.logits(plan)
             return []
         if not plan.has_extras:
-            return [*_sample(self.logits(plan), [chunk.draw for chunk in plan.chunks if chunk.draw])]
+            return _sample_plainly(self.logits(plan), plan.chunks)
         self.kv.copy_forked_blocks(plan.chunks)
         readout, scored = Readout(plan, self._post_processors), [chunk for chunk in plan.chunks if chunk.scoring]
         sizes = [sum(bool(chunk.draw) for chunk in plan.chunks), *(chunk.num_undrawn for chunk in scored)]
@@ -65,6 +65,17 @@ def _sample(logits: Tensor, draws: list[Draw]) -> list[int | None]:
     return [sample(row, draw) for row, draw in zip(logits.cpu().numpy(), draws, strict=True)]
 
 
+def _sample_plainly(logits: Tensor, chunks: list[Chunk]) -> list[Outcome]:
+    """It spares itself the draws that follow a wrong guess."""
+    tokens: list[Outcome] = []
+    rows = iter(logits.cpu().numpy())
+    for chunk in chunks:
+        if chunk.draw:
+            row = next(rows)
+            tokens.append(None if chunk.is_guess and tokens[-1:] != chunk.token_ids else sample(row, chunk.draw))
+    return tokens
+
+
 def _step_of(plan: StepPlan) -> Step:
     drawn = [(chunk, len(chunk.token_ids) - 1, len(chunk.token_ids)) for chunk in plan.chunks if chunk.draw]
     scored: list[tuple[Chunk, int, int]] = []
@@ -78,7 +89,8 @@ def _step_of(plan: StepPlan) -> Step:
         positions = chunk.extras and chunk.extras.positions
         step.positions.extend(positions[first:end] if positions else range(chunk.start + first, chunk.start + end))
         for spans, blocks in zip(step.spans, chunk.block_tables, strict=True):
-            spans.append(Span(chunk.start + first, end - first, blocks))
+            joined = spans.pop().length if chunk.is_guess else 0  # so that attention reads the context once
+            spans.append(Span(chunk.start + first - joined, end - first + joined, blocks))
     return step if (given := given_rows(parts)) is None else step._replace(given=torch.from_numpy(given))
 
 

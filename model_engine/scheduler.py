@@ -13,13 +13,13 @@ from model_engine.capacity import POLICIES
 from model_engine.chunking import take_chunk
 from model_engine.kv_cache.manager import KvCacheManager
 from model_engine.progress import Progress
-from model_engine.request import EngineRequest, Guide, Sequence
+from model_engine.request import EngineRequest, Guide, Sequence, Work
 from model_engine.sampling.rules import can_look_ahead
+from model_engine.speculation.speculator import Speculator
 from model_engine.step_budget import CHUNKING_POLICIES
-from model_engine.step_plan import Chunk, Outcome, Scores, StepPlan
+from model_engine.step_plan import Outcome, Scores, StepPlan
 from model_engine.waiting_queue import Kind, by_age, by_priority
 
-_Work = tuple[EngineRequest, Sequence, Chunk]
 _DEFAULT_CONFIG = SchedulerConfig()
 
 
@@ -41,6 +41,7 @@ class Scheduler:
         config: SchedulerConfig = _DEFAULT_CONFIG,
         new_guide: Callable[[EngineRequest, str], Guide] | None = None,
         num_stages: int = 1,
+        speculator: Speculator | None = None,
     ) -> None:
         self.cache = cache
         self.prefill_tokens = 0
@@ -48,13 +49,14 @@ class Scheduler:
         pool_tokens = cache.num_blocks * cache.tokens_per_block
         self.limits = BatchLimits(max_batch_size, max_num_tokens, pool_tokens, config.dynamic_batch_config)
         self.activity = Activity(cache)
+        self.speculator = speculator or Speculator(cache, max_batch_size)
         self._reserved: list[EngineRequest] = []  # they have blocks, but a link may not write to those yet
         self._looks_ahead, self._num_stages = looks_ahead, num_stages
         self._capacity = POLICIES[config.capacity_scheduler_policy](cache)
         self._chunking = CHUNKING_POLICIES[config.context_chunking_policy]
         self._admission = Admission(cache, self._capacity, self.limits, self.activity)
         self._progress, self._new_guide = Progress(cache), new_guide
-        self._in_flight: deque[list[_Work]] = deque()
+        self._in_flight: deque[list[Work]] = deque()
 
     def add(self, request: EngineRequest) -> None:
         self._guide(request)
@@ -132,6 +134,8 @@ class Scheduler:
             self._admission.free(request)
 
     def schedule(self) -> StepPlan | None:
+        if self.speculator.is_drafting:
+            return None
         while self._capacity.admits_together and self._admit():
             pass
         decodes: list[EngineRequest] = []
@@ -143,13 +147,18 @@ class Scheduler:
             share = -(-len(decodes) // self._num_stages)
             # Not one that is in the pipeline already: with its sequences out of step, it would take every turn.
             decodes = [each for each in decodes if each.num_unscheduled and not each.steps_in_flight][:share]
+        if not (prompts or self._in_flight) and (
+            drafting := self.speculator.plan_drafting(self.running, decodes, self.limits.num_tokens)
+        ):
+            return drafting
         being_drawn = self._being_drawn()
-        work: list[_Work] = []
+        work: list[Work] = []
         # Decodes go first, so that a long prompt never stalls a stream. But they cannot shut out an earlier prompt.
         kept = int(bool(prompts) and prompts[0] is self.running[0])
         budget = kept + self._plan(decodes, self.limits.num_tokens - kept, being_drawn, work)
         for prompt, share in self._chunking(prompts, self._admit).divide(budget).items():
-            self._plan([prompt], share, {}, work)
+            budget -= share - self._plan([prompt], share, {}, work)
+        work = self.speculator.add_guesses(work, budget)
         self.activity.count_growth(self.running)
         if not work:
             return None
@@ -159,6 +168,9 @@ class Scheduler:
 
     def apply(self, outcomes: list[Outcome]) -> list[Output | PromptScores]:
         """Takes the oldest step's result."""
+        if self.speculator.is_drafting:
+            self.speculator.apply_drafting(outcomes)
+            return []
         unread = iter(outcomes)
         events: list[Output | PromptScores] = []
         prefilled_before = self.prefill_tokens
@@ -167,6 +179,8 @@ class Scheduler:
                 events.append(PromptScores(request.key, chunk.start, *cast(Scores, next(unread))))
             drawn = [next(unread) for _ in chunk.draws]
             end = min(chunk.start + len(chunk.token_ids), len(sequence.token_ids))  # a cancel drops a carried token
+            if chunk.is_guess and not self.speculator.judge(sequence, chunk):
+                drawn, end = [], sequence.num_computed
             if chunk.start < len(request.task.prompt):
                 position = min(end, len(request.task.prompt))
                 self.prefill_tokens += position - chunk.start
@@ -181,11 +195,11 @@ class Scheduler:
             if request.ended:
                 self.end(request)
             elif request.task.width == 1 and drawn and isinstance(token_id := drawn[0], int):  # most draws, quickly
-                events.append(self._progress.add_token(request, sequence, token_id))
+                events.append(self._progress.add_token(request, sequence, token_id, chunk.is_guess))
                 if sequence.finished:
                     self.end(request)
             else:
-                events += self._advance(request, sequence, drawn)
+                events += self._advance(request, sequence, drawn, chunk.is_guess)
         if self.prefill_tokens > prefilled_before:  # a waiting request may fit now, by sharing these blocks
             self._admission.reconsider()
         return events
@@ -210,7 +224,7 @@ class Scheduler:
         return sum(each.num_unscheduled for each in self.running if not self.is_settled(each)) >= self.limits.num_tokens
 
     def _plan(
-        self, requests: list[EngineRequest], budget: int, being_drawn: dict[Sequence, int], work: list[_Work]
+        self, requests: list[EngineRequest], budget: int, being_drawn: dict[Sequence, int], work: list[Work]
     ) -> int:
         """Adds the requests' next chunks to `work`, and gives the budget that is left."""
         for request in requests:
@@ -230,8 +244,10 @@ class Scheduler:
                 budget -= len(chunk.token_ids)
         return budget
 
-    def _advance(self, request: EngineRequest, sequence: Sequence, outcomes: list[Outcome]) -> list[Output]:
-        outputs = self._progress.add_outcomes(request, sequence, outcomes)
+    def _advance(
+        self, request: EngineRequest, sequence: Sequence, outcomes: list[Outcome], follows_guess: bool = False
+    ) -> list[Output]:
+        outputs = self._progress.add_outcomes(request, sequence, outcomes, follows_guess)
         has_failed = bool(outputs) and isinstance(outputs[0], Failed)
         if has_failed or all(each.finished for each in request.all_sequences):
             self.end(request)
@@ -241,7 +257,9 @@ class Scheduler:
 
     def _being_drawn(self) -> dict[Sequence, int]:
         """The sequences that can go on from a draw of the newest step, and that draw's number."""
-        if not (self._looks_ahead and self._in_flight):
+        if not (self._looks_ahead and self._in_flight) or self.speculator.would_guess(
+            self.running, self.limits.num_tokens
+        ):
             return {}
         being_drawn, number = {}, 0
         for request, sequence, chunk in self._in_flight[-1]:

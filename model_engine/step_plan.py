@@ -8,6 +8,14 @@ from baton.request import OutputConfig
 from baton.response import LogProb
 
 
+class Leniency(NamedTuple):
+    """A caller's draft token, which may stand in for the one that is drawn."""
+
+    token_id: int
+    threshold: float | None
+    logits: bytes | None
+
+
 @dataclass(frozen=True, slots=True)
 class DrawExtras:
     """What few draws need."""
@@ -18,6 +26,7 @@ class DrawExtras:
     output: OutputConfig | None = None
     num_candidates: int = 0  # of a beam, which is given so many tokens to choose from
     refusal: str | None = None  # why no token can be drawn
+    leniency: Leniency | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +72,8 @@ class Chunk:
     # stand-in, and the draw's `output` lacks the token.
     carried_from: int | None = None
     extras: ChunkExtras | None = None
+    # Its one token is a guess at what the chunk before it draws. If that is wrong, its outcome means nothing.
+    is_guess: bool = False
 
     @property
     def draws(self) -> tuple[Draw, ...]:
@@ -83,6 +94,7 @@ class Chunk:
 @dataclass(frozen=True, slots=True)
 class StepPlan:
     chunks: list[Chunk]
+    is_for_draft_model: bool = False
 
     @property
     def has_extras(self) -> bool:

@@ -74,10 +74,12 @@ def launch(config: ClusterConfig, ray_address: str | None, cleanup: ExitStack) -
     from orchestrator.supervision.scaler import Scaler
     from orchestrator.supervision.supervisor import Supervisor
 
-    outfitter = Outfitter(config, model, source.snapshot(), ray_session.is_embedded)
+    sources = [source, *model.draft_sources.values()]
+    outfitter = Outfitter(config, model, {each.folder: each.snapshot() for each in sources}, ray_session.is_embedded)
     settings = outfitter.settings_for(config)
     if config.load_format != "dummy" and ray_session.is_embedded:  # here, where the user sees the progress
-        source.fetch_weights()
+        for each in sources:
+            each.fetch_weights()
     log.info("Starting %s on %s", ", ".join(each.name for each in settings), outfitter.hardware.device)
     loop = LoopThread()
     cleanup.enter_context(loop.running())

@@ -7,9 +7,11 @@ from typing import Any
 import msgspec
 from transformers import AutoConfig, AutoTokenizer
 
+from baton.errors import ConfigError
 from baton.request import SamplingConfig
 from model_engine.models.spec import require_supported, spec_from_config
 from model_engine.sampling.grammar import GrammarCompiler, Vocabulary
+from model_engine.settings import DraftFiles
 from orchestrator.intake.grammar_trials import GrammarTrials
 from orchestrator.intake.sampling import checked_settings
 from orchestrator.intake.tokenizer import PromptTokenizer
@@ -25,8 +27,7 @@ class ModelFiles:
     def __init__(self, source: ModelSource) -> None:
         self.folder = source.folder
         with source.reading("config.json"):
-            require_supported(json.loads((self.folder / "config.json").read_bytes()))
-            model_config = AutoConfig.from_pretrained(self.folder)
+            model_config = _supported_config(source)
             kv_cache = source.config.workers()[0][2].kv_cache_config
             self.spec = spec_from_config(model_config).narrowed(
                 kv_cache.max_attention_window, kv_cache.sink_token_length
@@ -42,6 +43,27 @@ class ModelFiles:
         self.tokenizer = _load_tokenizer(source)
         self.compiler = self._grammar_compiler()
         self.grammar_trials = GrammarTrials(self.compiler.vocabulary) if self.compiler else None
+        draft_names = {worker.draft_model for _, _, worker in source.config.workers()}
+        self.draft_sources = {name: ModelSource(source.config, name) for name in draft_names if name}
+        self.drafts = {name: self._read_draft(each) for name, each in self.draft_sources.items()}
+
+    def _read_draft(self, source: ModelSource) -> DraftFiles:
+        """Tables that are padded to other sizes will do, if the tokenizers show that the IDs mean the same."""
+        with source.reading("config.json"):
+            spec = spec_from_config(_supported_config(source))
+        ours, theirs = (each and each.backend.get_vocab() for each in (self.tokenizer, _load_tokenizer(source)))
+        if ours and theirs:
+            token = next((token for token, token_id in theirs.items() if ours.get(token) != token_id), None)
+            difference = token is not None and f"its token {theirs[token]} is {token!r}"
+        else:
+            difference = (
+                spec.vocab_size != self.spec.vocab_size and f"{spec.vocab_size} tokens, not {self.spec.vocab_size}"
+            )
+        if difference:
+            raise ConfigError(
+                f"the speculative_model {source.name} has another vocabulary than the model: {difference}"
+            )
+        return DraftFiles(spec, None if source.config.load_format == "dummy" else source.folder)
 
     def _grammar_compiler(self) -> GrammarCompiler | None:
         if self.tokenizer is None or not self.end_ids:
@@ -53,6 +75,11 @@ class ModelFiles:
         except ValueError as error:
             log.warning("Guided decoding is off, because llguidance cannot read the tokenizer: %s", error)
             return None
+
+
+def _supported_config(source: ModelSource) -> Any:
+    require_supported(json.loads((source.folder / "config.json").read_bytes()))
+    return AutoConfig.from_pretrained(source.folder)
 
 
 def _load_tokenizer(source: ModelSource) -> PromptTokenizer | None:

@@ -18,14 +18,15 @@ _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 class ModelSource:
     """Making it fetches the small files alone, so that a model is refused before its weights are downloaded."""
 
-    def __init__(self, config: ClusterConfig) -> None:
-        self.name, self.config = config.model, config
-        self._is_local = Path(config.model).expanduser().is_dir()
-        if self._is_local and config.revision:
-            raise ConfigError(f"revision is for Hub models, and {config.model} is a folder")
-        local = Path(config.model).expanduser().resolve()
-        self.folder = local if self._is_local else self._download(_SMALL_FILES, config.revision)
-        self.chat_template = config.chat_template
+    def __init__(self, config: ClusterConfig, other_name: str | None = None) -> None:
+        """Of the served model, or of another that it needs."""
+        self.name, self.config = other_name or config.model, config
+        revision, self.chat_template = (None, None) if other_name else (config.revision, config.chat_template)
+        self._is_local = Path(self.name).expanduser().is_dir()
+        if self._is_local and revision:
+            raise ConfigError(f"revision is for Hub models, and {self.name} is a folder")
+        local = Path(self.name).expanduser().resolve()
+        self.folder = local if self._is_local else self._download(_SMALL_FILES, revision)
         if self.chat_template and "{" not in self.chat_template:
             with self.reading("chat_template"):
                 self.chat_template = Path(self.chat_template).expanduser().read_text("utf-8-sig")

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,6 +22,9 @@ class HubSnapshot:
     endpoint: str
     is_offline: bool
     token: str | None = field(repr=False)
+
+
+Snapshots = Mapping[Path, HubSnapshot | None]  # by the orchestrator's folder of each model
 
 
 def find_weights(folder: Path, snapshot: HubSnapshot | None, node: str) -> Path:

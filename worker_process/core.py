@@ -79,6 +79,8 @@ class WorkerCore:
         plan = self._scheduler.schedule()
         self._events += self._scheduler.activity.take_notes()
         self.context.announce_allocated()
+        if plan and plan.is_for_draft_model:
+            return plan
         if plan and self._timer:
             self._timer.on_launch(plan)
         if plan and not all(chunk.draw for chunk in plan.chunks):
@@ -86,8 +88,9 @@ class WorkerCore:
         return plan
 
     def apply(self, outcomes: list[Outcome]) -> None:
-        self._steps += 1
-        self._iteration = self._timer.on_end() if self._timer else None
+        if not self._scheduler.speculator.is_drafting:
+            self._steps += 1
+            self._iteration = self._timer.on_end() if self._timer else None
         for output in self._scheduler.apply(outcomes):
             self._events.append(output)  # before any offer, so that a stop string can still call the transfer off
             if not isinstance(output, messages.PromptScores):
@@ -127,6 +130,8 @@ class WorkerCore:
             kv_changes=cache.journal.num_changes,
             requests=self._scheduler.count_requests(self.generation.num_following) if self._timer else RequestCounts(),
             memory=self.memory,
+            draft_tokens=self._scheduler.speculator.num_checked,
+            accepted_draft_tokens=self._scheduler.speculator.num_accepted,
         )
 
     def take_report(self) -> Report:

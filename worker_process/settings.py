@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 
 from baton.config import Role
-from model_engine.engine import EngineSettings
 from model_engine.models.sharding import Shard
+from model_engine.settings import EngineSettings
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -21,4 +21,5 @@ class StepTimer:
         (launched_at, plan), now, limits = self._launched.popleft(), self._clock(), self._scheduler.limits
         began_at, self._last_end = max(launched_at, self._last_end), now  # it may have waited behind another
         num_tokens = sum([len(chunk.token_ids) for chunk in plan.chunks])
-        return Iteration(now - began_at, len(plan.chunks), num_tokens, limits.batch_size, limits.num_tokens)
+        num_sequences = sum([not chunk.is_guess for chunk in plan.chunks])
+        return Iteration(now - began_at, num_sequences, num_tokens, limits.batch_size, limits.num_tokens)

@@ -66,7 +66,7 @@ class Worker:
         stats = core.stats()
         self._loop = WorkerLoop(
             core,
-            TeamRunner(team, settings.num_stages) if self._arrivals else self._leader.runner,
+            model.with_draft_model(TeamRunner(team, settings.num_stages) if self._arrivals else self._leader.runner),
             LinkMaker(settings.name, team, self._kv_format),
             settings.step_timeout_s,
             Copier(partial(team.call, "copy")) if num_host_blocks else None,

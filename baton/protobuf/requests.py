@@ -11,6 +11,7 @@ from google.protobuf.message import Message
 from baton.errors import InvalidRequestError
 from baton.protobuf.fields import MAX_LIST_ENTRIES, params_from_proto, runs_to_proto, values_of
 from baton.request import (
+    Draft,
     GuidedDecoding,
     OutputConfig,
     Request,
@@ -35,6 +36,7 @@ def request_to_proto(request: Request) -> pb.Request:
         "guided_decoding": _guidance_to_proto,
         "tools": _tools_to_proto,
         "retention": lambda retention: vars(retention) | {"ranges": list(map(vars, retention.ranges))},
+        "draft": vars,
         "context_phase_params": vars,
         "stop": _listed,
         "bad_strings": _listed,
@@ -76,6 +78,7 @@ def request_from_proto(message: pb.Request) -> Request:
     values["guided_decoding"] = values["guided_decoding"] and _guidance_from_proto(message.guided_decoding)
     values["tools"] = values["tools"] and _tools_from_proto(message.tools)
     values["retention"] = values["retention"] and _retention_from_proto(message.retention)
+    values["draft"] = values["draft"] and Draft(**values_of(message.draft))
     values["priority"] = message.priority if message.HasField("priority") else Request.priority
     values["type"] = type_from_proto(message.type)
     values["context_phase_params"] = params_from_proto(message)

@@ -9,8 +9,8 @@ from queue import SimpleQueue
 from baton.config import KvCacheConfig, Role
 from baton.messages import Generate, Report, RequestKey, Sampling, Task, Token
 from benchmarks.gpu.workloads import POOL_TOKENS, Workload, seconds_per_step
-from model_engine.engine import EngineSettings
 from model_engine.models.spec import ModelSpec
+from model_engine.settings import EngineSettings
 from worker_process.settings import WorkerSettings
 from worker_process.worker import Worker
 

@@ -14,7 +14,7 @@ from benchmarks.tables import print_header, print_row
 from orchestrator import Cluster
 from orchestrator.model_files import ModelFiles
 from orchestrator.model_source import ModelSource
-from orchestrator.supervision.settings import rank_bytes
+from orchestrator.supervision.settings import Hardware, rank_bytes, worker_settings
 
 _EMPTY = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "head_dim": 2, "layer_types": None}
 _SETTINGS = {"port": 0, "grpc_port": 0, "device": "cpu", "kv_cache_config": {"max_tokens": 64}, "mixed_servers": {}}
@@ -26,6 +26,10 @@ def peak_bytes(settings: dict[str, object]) -> list[int]:
         [worker] = client.status()["workers"]
         statuses = [Path(f"/proc/{rank['pid']}/status").read_text() for rank in worker["ranks"]]
     return [int(re.findall(r"VmHWM:\s*(\d+) kB", status)[0]) << 10 for status in statuses]
+
+
+def shard_bytes(model: ModelFiles, layout: dict[str, object]) -> list[int]:
+    return rank_bytes(worker_settings(load_config(layout), model.spec, model.folder, Hardware("cpu", 1))[0])
 
 
 def save_empty_model(like: Path, folder: Path, num_layers: int) -> None:
@@ -44,7 +48,7 @@ def main() -> None:
     print_header("Tensor x pipeline", "Weights, MB", "Largest shard, MB", "Peak over empty, MB", "Beyond the shard")
     with clean_exit(), tempfile.TemporaryDirectory() as empty:
         model = ModelFiles(ModelSource(load_config({"model": arguments.model})))
-        [weights] = rank_bytes(load_config().context_servers, model.spec)
+        [weights] = shard_bytes(model, {})
         for sizes in arguments.sizes:
             tensor_size, num_stages = map(int, sizes.split("x"))
             layout: dict[str, object] = {"tensor_parallel_size": tensor_size, "pipeline_parallel_size": num_stages}
@@ -53,7 +57,7 @@ def main() -> None:
             grown = [
                 peak - base for peak, base in zip(peak_bytes(layout | {"model": arguments.model}), bases, strict=True)
             ]
-            shards = rank_bytes(load_config(layout).context_servers, model.spec)
+            shards = shard_bytes(model, layout)
             beyond = max(own - shard for own, shard in zip(grown, shards, strict=True))
             megabytes = (f"{each / 1e6:,.0f}" for each in (weights, max(shards), max(grown)))
             print_row(sizes, *megabytes, f"{beyond / weights:.0%} of the weights")

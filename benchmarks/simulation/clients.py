@@ -6,7 +6,7 @@ from random import Random
 
 from baton.config import Role
 from baton.messages import Sampling, Task
-from baton.request import Request, RequestType, Retention, RetentionRange
+from baton.request import Draft, Request, RequestType, Retention, RetentionRange
 from baton.response import Response
 from benchmarks.simulation.cluster.cluster import Cluster
 from benchmarks.simulation.toy_model import VOCABULARY, ToyDetokenizer, reference, text_of
@@ -50,6 +50,9 @@ class Clients:
 
     def random_request(self) -> NewRequest:
         rng, task, stop = self._rng, self._random_task(), []
+        if rng.random() < 0.25:
+            guesses = [each if rng.random() < 0.8 else 0 for each in reference(task, [])[0]]
+            task = replace(task, draft=Draft(token_ids=guesses))
         if rng.random() < 0.4:
             tokens, _ = reference(task, [])
             last = rng.randrange(min(len(tokens), 3))

@@ -100,8 +100,8 @@ def require_supported(raw_config: dict[str, Any]) -> None:
     for key, known in {"hidden_act": ("silu", "swish"), "hidden_activation": ("gelu_pytorch_tanh",)}.items():
         if (key == "hidden_activation") == (model_type == "gemma3_text") and raw_config.get(key, known[0]) not in known:
             raise ConfigError(f"{key} {raw_config[key]} is not supported; Baton runs {known[0]}")
-    if key := next(filter(raw_config.get, _UNSUPPORTED_KEYS), None):
-        raise ConfigError(f"{key} is not supported")
+    if unsupported := list(filter(raw_config.get, _UNSUPPORTED_KEYS)):
+        raise ConfigError(f"{unsupported[0]} is not supported")
 
 
 def spec_from_config(config: Any) -> ModelSpec:

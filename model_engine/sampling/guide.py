@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
+from baton.config import MAX_DRAFT_LENGTH
 from model_engine.request import EngineRequest, Sequence
 from model_engine.sampling.grammar import STACK_BYTES, GrammarCompiler, GrammarError
 
@@ -51,7 +52,7 @@ class GrammarGuide:
             if sequence.finished or (progress and not num_new):
                 continue
             job = partial(self._follow, sequence.index, _last_tokens(sequence, num_new))
-            if num_new > 1 or self._mask_s * request.task.width > MAX_INLINE_S:
+            if num_new > (MAX_DRAFT_LENGTH + 1 if progress else 1) or self._mask_s * request.task.width > MAX_INLINE_S:
                 jobs.append(job)
             else:
                 job()
@@ -66,6 +67,20 @@ class GrammarGuide:
         if progress.matcher.is_error():
             raise GrammarError(progress.matcher.get_error()[:_MAX_CAUSE_CHARS])
         return progress.allowed
+
+    def allowed_along(self, sequence_index: int, guesses: list[int]) -> list[bytes]:
+        masks: list[bytes] = []
+        if self._error or self._is_busy or 2 * self._mask_s > MAX_INLINE_S:
+            return masks
+        matcher, deadline = self._progress[sequence_index].matcher.deep_copy(), time.thread_time() + MAX_INLINE_S
+        for token_id in guesses:
+            if time.thread_time() > deadline or not matcher.try_consume_tokens([token_id]):
+                break
+            mask = matcher.compute_bitmask()
+            if matcher.is_error():
+                break
+            masks.append(mask)
+        return masks
 
     def _compile(self) -> None:
         self._start = self._compile_grammar()

@@ -3,10 +3,11 @@
 from dataclasses import replace
 
 from baton.messages import Rules, Task, TopPDecay
+from baton.request import Draft
 from baton.response import FinishReason
 from model_engine.request import Guide, Sequence
 from model_engine.sampling.grammar import GrammarError
-from model_engine.step_plan import Draw, DrawExtras
+from model_engine.step_plan import Draw, DrawExtras, Leniency
 
 _NO_RULES = Rules()
 
@@ -28,12 +29,23 @@ def next_draw(sequence: Sequence, guide: Guide | None = None) -> Draw:
         prompt=task.prompt if penalises_repeats else [],
         output=sequence.token_ids[len(task.prompt) :] if penalises_output else [],
     )
-    return _with_extras(draw, sequence, guide) if task.rules or task.output or task.beams else draw
+    leniency = _leniency(sequence, task.draft) if task.draft else None
+    return (
+        _with_extras(draw, sequence, guide, leniency) if task.rules or task.output or task.beams or leniency else draw
+    )
+
+
+def rest_of_draft(sequence: Sequence) -> list[int]:
+    """Of the caller's, for as long as the output has followed it."""
+    draft, done = sequence.task.draft, sequence.num_outputs
+    if draft is None or done >= len(draft.token_ids):
+        return []
+    return draft.token_ids[done:] if sequence.token_ids[len(sequence.task.prompt) :] == draft.token_ids[:done] else []
 
 
 def can_look_ahead(task: Task) -> bool:
     """Whether a draw can be planned before the token in front of it is known."""
-    if task.beams or (task.output and task.output.normalize_log_probs):
+    if task.beams or task.draft or (task.output and task.output.normalize_log_probs):
         return False
     return task.rules is None or task.rules == Rules(bias=task.rules.bias)
 
@@ -50,10 +62,20 @@ def finish_of(task: Task, token_ids: list[int]) -> tuple[FinishReason | None, li
     for word in task.stop_words:
         if len(word) <= num_outputs and token_ids[-len(word) :] == word:
             return FinishReason.STOP_WORDS, word
+    if task.draft and task.draft.verify_only and token_ids[-num_outputs:] != task.draft.token_ids[:num_outputs]:
+        return FinishReason.LENGTH, None
     return None, None
 
 
-def _with_extras(draw: Draw, sequence: Sequence, guide: Guide | None) -> Draw:
+def _leniency(sequence: Sequence, draft: Draft) -> Leniency | None:
+    if not ((draft.logits or draft.acceptance_threshold) and (rest := rest_of_draft(sequence))):
+        return None
+    row_bytes = len(draft.logits or b"") // len(draft.token_ids)
+    start = sequence.num_outputs * row_bytes
+    return Leniency(rest[0], draft.acceptance_threshold, draft.logits and draft.logits[start : start + row_bytes])
+
+
+def _with_extras(draw: Draw, sequence: Sequence, guide: Guide | None, leniency: Leniency | None) -> Draw:
     task, token_ids, rules = sequence.task, sequence.token_ids, sequence.task.rules or _NO_RULES
     output = token_ids[len(task.prompt) :]
     allowed = refusal = None
@@ -70,7 +92,7 @@ def _with_extras(draw: Draw, sequence: Sequence, guide: Guide | None) -> Draw:
         banned_ids=draw.banned_ids + _bad_word_ends(rules, token_ids) + _ngram_ends(rules, token_ids),
         prompt=task.prompt if rules.post_processors else draw.prompt,
         output=output if rules.post_processors else draw.output,
-        extras=DrawExtras(rules.bias, rules.post_processors, allowed, task.output, num_candidates, refusal),
+        extras=DrawExtras(rules.bias, rules.post_processors, allowed, task.output, num_candidates, refusal, leniency),
     )
 
 

@@ -21,12 +21,12 @@ def sample(logits: np.ndarray, draw: Draw) -> int | None:
         is_left = scores > -np.inf
         if np.count_nonzero(is_left) < len(scores) // 2:
             token_ids = np.flatnonzero(is_left)
-            return int(token_ids[_weighted_index(scores[token_ids], draw)])
-    return _weighted_index(scores, draw)
+            return int(token_ids[index_by_weight(token_weights(scores[token_ids], draw), draw)])
+    return index_by_weight(token_weights(scores, draw), draw)
 
 
-def _weighted_index(scores: np.ndarray, draw: Draw) -> int:
-    cumulative = np.cumsum(token_weights(scores, draw))
+def index_by_weight(weights: np.ndarray, draw: Draw) -> int:
+    cumulative = np.cumsum(weights)
     threshold = keyed_uniform(draw.sampling.seed, draw.sequence_index, draw.position) * cumulative[-1]
     return int(np.searchsorted(cumulative, threshold))
 

@@ -25,6 +25,7 @@ class Transcript:
         self._stop_strings = StopStrings(request.stop) if request.stop else None
         # These are signals, not text, even where the length limit was met first.
         self._silent_ids = (*task.end_ids, *(word[0] for word in task.stop_words if len(word) == 1), request.pad_id)
+        self._num_steps = 0
         self._repeats = request.return_all_generated_tokens
         self._outputs = _TokenOutputs(task.output) if task.output else None
         self._due_ids = list(task.prompt) if request.include_input_in_output else []
@@ -34,6 +35,7 @@ class Transcript:
     def add(self, token: Token) -> None:
         self.token_ids.append(token.token_id)
         self._due_ids.append(token.token_id)
+        self._num_steps += not token.follows_guess
         self.finish_reason, self.stop_reason = token.finish_reason, token.stop_word
         if self._outputs:
             self._outputs.add(token)
@@ -65,7 +67,7 @@ class Transcript:
             output_token_ids=[self._due_ids.copy() if will_repeat else self._due_ids],
             text=self._due_text,
             sequence_index=self.index,
-            decoding_iterations=len(self.token_ids),
+            decoding_iterations=self._num_steps,
         )
         if not will_repeat:
             self._due_ids, self._due_text = [], ""

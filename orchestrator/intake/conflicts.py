@@ -13,6 +13,7 @@ def refuse_conflicts(request: Request, end_ids: list[int]) -> None:
             guided_decoding=request.guided_decoding,
             tools=may_call,
             stop=request.stop,
+            draft=request.draft,
             separate_reasoning=request.separate_reasoning,
         )
     if request.guided_decoding:

@@ -12,6 +12,7 @@ from orchestrator.answers.answer import NewTranscript
 from orchestrator.answers.text import Detokenizer
 from orchestrator.answers.transcript import Transcript
 from orchestrator.intake.conflicts import grammar_field, refuse_conflicts
+from orchestrator.intake.drafts import check_draft
 from orchestrator.intake.grammar_trials import GrammarTrials
 from orchestrator.intake.limits import Limits, require_duration, require_entries, require_range
 from orchestrator.intake.outputs import checked_bulk_bytes, output_of
@@ -54,6 +55,8 @@ class Intake:
         _check_urgency(request)
         if request.retention:
             check_retention(request.retention)
+        if request.draft:
+            check_draft(request.draft, self.limits)
         task = self._task(request)
         bulk_bytes = checked_bulk_bytes(task, self.limits.vocab_size)
         new = NewRequest.of(request, task, self._transcript_maker(request, task), bulk_bytes)
@@ -122,6 +125,7 @@ class Intake:
             position_ids=request.position_ids,
             retention=request.retention,
             counts_blocks=request.return_timings,
+            draft=request.draft,
         )
 
     def _transcript_maker(self, request: Request, task: Task) -> NewTranscript | None:

@@ -24,6 +24,7 @@ def output_of(config: OutputConfig) -> OutputConfig | None:
 def checked_bulk_bytes(task: Task, vocab_size: int) -> int:
     """The most that the orchestrator holds of a task's bias, its logits and its prompt's log-probs."""
     num_bytes = sum(map(len, task.rules.bias)) if task.rules and task.rules.bias else 0
+    num_bytes += len(task.draft.logits or b"") if task.draft else 0
     if (output := task.output) is None:
         return num_bytes
     num_log_probs = 0 if output.log_probs is None else task.width * task.max_tokens * (1 + output.log_probs)

@@ -50,4 +50,5 @@ def _sizes_of_parts(request: Request) -> Iterator[int]:
         yield SMALL_BYTES if isinstance(value, list | dict) else _MESSAGE_BYTES + len(str(value))
     yield from map(len, request.bad_strings)
     yield _TOKEN_BYTES * (len(request.logit_bias) + len(request.bad_words) + len(request.embedding_bias or ()))
+    yield len(request.draft.logits or b"") if request.draft else 0
     yield SMALL_BYTES if request.tools or request.guided_decoding else 0

@@ -54,6 +54,8 @@ def _of_worker(worker: WorkerRecord, measures: WorkerMeasures) -> list[_Row]:
         (_COUNTER, "prefix_cache_queries", "Tokens looked up in the prefix cache", measures.queried_tokens),
         (_COUNTER, "prefix_cache_hits", "Tokens found in the prefix cache, on either tier", measures.hit_tokens),
         (_COUNTER, "prefill_tokens", "Prompt tokens that the worker computed itself", stats.prefill_tokens),
+        (_COUNTER, "spec_decode_num_draft_tokens", "Draft tokens that were checked", stats.draft_tokens),
+        (_COUNTER, "spec_decode_num_accepted_tokens", "Draft tokens that were right", stats.accepted_draft_tokens),
         (_COUNTER, "kv_sent_bytes", "KV bytes sent", stats.kv_bytes_sent),
         (_COUNTER, "kv_received_bytes", "KV bytes received", stats.kv_bytes_received),
         (_GAUGE, "host_memory_bytes", "The worker's resident memory", stats.memory.host_bytes),

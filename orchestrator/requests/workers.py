@@ -62,6 +62,8 @@ class WorkerRecord:
             "kv_bytes_sent": self.stats.kv_bytes_sent,
             "kv_bytes_received": self.stats.kv_bytes_received,
             "prefill_tokens": self.stats.prefill_tokens,
+            "draft_tokens": self.stats.draft_tokens,
+            "accepted_draft_tokens": self.stats.accepted_draft_tokens,
             "restarts": self.restarts,
             "last_death": self.last_death,
             "ranks": ranks,

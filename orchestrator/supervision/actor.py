@@ -7,7 +7,7 @@ import ray
 
 from orchestrator.garbage import lighter_collections
 from orchestrator.supervision.worker_end import WorkerEnd
-from orchestrator.weight_files import HubSnapshot, find_weights
+from orchestrator.weight_files import Snapshots, find_weights
 from worker_process.doorway import Invitation
 from worker_process.ranks.follower import follow
 from worker_process.ranks.rank import Rank
@@ -22,9 +22,12 @@ class RankActor:
     def __repr__(self) -> str:
         return self._settings.name_of(self._rank)  # Ray puts this before each line that the process logs
 
-    def prepare(self, snapshot: HubSnapshot | None) -> None:
+    def prepare(self, snapshots: Snapshots) -> None:
         if folder := (engine := self._settings.engine).checkpoint:
-            engine = replace(engine, checkpoint=find_weights(folder, snapshot, self._node))
+            engine = replace(engine, checkpoint=find_weights(folder, snapshots[folder], self._node))
+            if self._rank == 0 and (draft := engine.draft) and (folder := draft.checkpoint):
+                found = find_weights(folder, snapshots[folder], self._node)
+                engine = replace(engine, draft=draft._replace(checkpoint=found))
             self._settings = replace(self._settings, engine=engine)
         if self._rank == 0:
             self._worker = Worker(self._settings, self._node)

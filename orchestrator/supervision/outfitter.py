@@ -11,13 +11,13 @@ from orchestrator.supervision.placement import claim_of, require_memory
 from orchestrator.supervision.ray_supply import find_hardware
 from orchestrator.supervision.ray_worker import RayWorker
 from orchestrator.supervision.settings import rank_bytes, require_room_for_links, require_runnable, worker_settings
-from orchestrator.weight_files import HubSnapshot
+from orchestrator.weight_files import Snapshots
 from worker_process.settings import WorkerSettings
 
 
 class Outfitter:
-    def __init__(self, config: ClusterConfig, model: ModelFiles, snapshot: HubSnapshot | None, embedded: bool) -> None:
-        self._model, self._snapshot, self._embedded = model, snapshot, embedded
+    def __init__(self, config: ClusterConfig, model: ModelFiles, snapshots: Snapshots, embedded: bool) -> None:
+        self._model, self._snapshots, self._embedded = model, snapshots, embedded
         self._placement_timeout_s = config.placement_timeout_seconds
         self._workers: dict[str, WorkerConfig] = {}
         self._link_bytes: dict[str, int] = {}  # that each worker set aside as it started
@@ -28,11 +28,11 @@ class Outfitter:
         """Of those workers of the cluster, at some size, that are not `running` yet."""
         model, new = self._model, {name: worker for name, _, worker in config.workers() if name not in running}
         require_runnable(config, model.spec)
-        if self._embedded and self.hardware.device == "cpu":
-            sizes = [size for worker in new.values() for size in rank_bytes(worker, model.spec)]
-            require_memory(sizes, psutil.virtual_memory().available)
         vocabulary = model.compiler.vocabulary if model.compiler else None
-        settings = worker_settings(config, model.spec, model.folder, self.hardware, vocabulary)
+        settings = worker_settings(config, model.spec, model.folder, self.hardware, vocabulary, model.drafts)
+        if self._embedded and self.hardware.device == "cpu":
+            sizes = [size for each in settings if each.name in new for size in rank_bytes(each)]
+            require_memory(sizes, psutil.virtual_memory().available)
         for each in settings:
             if each.name in running:
                 require_room_for_links(each, self._link_bytes[each.name], running[each.name])
@@ -42,5 +42,5 @@ class Outfitter:
 
     def new_worker(self, settings: WorkerSettings) -> RayWorker:
         worker, hardware = self._workers[settings.name], self.hardware
-        claim = claim_of(worker, hardware, max(rank_bytes(worker, self._model.spec)), self._embedded)
-        return RayWorker(settings, claim, self._snapshot, self._placement_timeout_s)
+        claim = claim_of(worker, hardware, max(rank_bytes(settings)), self._embedded)
+        return RayWorker(settings, claim, self._snapshots, self._placement_timeout_s)

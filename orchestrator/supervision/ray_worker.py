@@ -19,7 +19,7 @@ from orchestrator.supervision.orchestrator_end import OrchestratorEnd
 from orchestrator.supervision.placement import Claim
 from orchestrator.supervision.ray_supply import reserve
 from orchestrator.supervision.startup import all_or_none
-from orchestrator.weight_files import HubSnapshot
+from orchestrator.weight_files import Snapshots
 from worker_process.ranks.team import LOADING_SILENCE_S
 from worker_process.settings import WorkerSettings
 
@@ -42,9 +42,9 @@ class RayWorker:
     """A placement group with an actor for each rank. Only the leader is spoken to, and it ends if any other does."""
 
     def __init__(
-        self, settings: WorkerSettings, claim: Claim, snapshot: HubSnapshot | None, placement_timeout_s: float
+        self, settings: WorkerSettings, claim: Claim, snapshots: Snapshots, placement_timeout_s: float
     ) -> None:
-        self._settings, self._claim, self._snapshot = settings, claim, snapshot
+        self._settings, self._claim, self._snapshots = settings, claim, snapshots
         self._name, self._placement_timeout_s = settings.name, placement_timeout_s
         self._end = OrchestratorEnd()
         self._group: PlacementGroup | None = None
@@ -71,7 +71,7 @@ class RayWorker:
         except OSError as error:
             place = join_address(invitation.host, invitation.port)
             raise UnavailableError(f"cannot connect to {self._name} at {place}: {error!r}") from error
-        preparing = all_or_none(actor.prepare.remote(self._snapshot) for actor in self._actors)
+        preparing = all_or_none(actor.prepare.remote(self._snapshots) for actor in self._actors)
         await self._during_start("finding its weights", preparing, _DOWNLOAD_TIMEOUT_S)
         if followers := self._actors[1:]:
             invitation = await self.call("invite_followers")

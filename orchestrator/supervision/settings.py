@@ -2,6 +2,7 @@
 
 import logging
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import permutations
@@ -14,12 +15,12 @@ from baton.errors import ConfigError
 from baton.messages import Started
 from kv_transfer.plan import routes_between
 from kv_transfer.transport import RECEIVER_RANK, SENDER_RANK
-from model_engine.engine import EngineSettings
 from model_engine.kv_cache.slices import kv_format_of
 from model_engine.kv_cache.tensors import KvLayout
 from model_engine.models.sharding import Shard, require_divisible
 from model_engine.models.spec import ModelSpec
 from model_engine.sampling.grammar import Vocabulary
+from model_engine.settings import DraftFiles, EngineSettings
 from orchestrator.routing.partners import partners
 from worker_process.settings import WorkerSettings
 
@@ -41,10 +42,12 @@ class Hardware:
     gpus: float = 0
 
 
-def rank_bytes(worker: WorkerConfig, spec: ModelSpec) -> list[int]:
-    """Of each rank's weights."""
-    shards = Shard(worker.tensor_parallel_size, worker.pipeline_parallel_size).with_peers()
-    return [shard.num_parameters(spec) * _DTYPE_BYTES[_dtype(worker, spec)] for shard in shards]
+def rank_bytes(worker: WorkerSettings) -> list[int]:
+    """Of each rank's weights. The leader has all of a draft model."""
+    engine = worker.engine
+    sizes = [shard.num_parameters(engine.spec) for shard in worker.shards]
+    sizes[0] += engine.draft.spec.num_parameters if engine.draft else 0
+    return [size * _DTYPE_BYTES[engine.dtype] for size in sizes]
 
 
 def require_runnable(config: ClusterConfig, spec: ModelSpec) -> None:
@@ -60,7 +63,12 @@ def require_runnable(config: ClusterConfig, spec: ModelSpec) -> None:
 
 
 def worker_settings(
-    config: ClusterConfig, spec: ModelSpec, folder: Path, hardware: Hardware, vocabulary: Vocabulary | None = None
+    config: ClusterConfig,
+    spec: ModelSpec,
+    folder: Path,
+    hardware: Hardware,
+    vocabulary: Vocabulary | None = None,
+    drafts: Mapping[str, DraftFiles] = {},
 ) -> list[WorkerSettings]:
     settings, link_bytes = [], _link_bytes(config, spec, hardware.device)
     for name, role, worker in config.workers():
@@ -87,6 +95,8 @@ def worker_settings(
             vocabulary=vocabulary,
             post_processors=config.logits_post_processors,
             batched_post_processors=config.batched_logits_post_processors,
+            speculation=worker.speculative_config if role.generates else None,
+            draft=drafts[worker.draft_model] if role.generates and worker.draft_model else None,
         )
         settings.append(
             WorkerSettings(

@@ -13,10 +13,11 @@ from baton.errors import ConfigError
 from baton.messages import Sampling, Task
 from model_engine.cuda_graphs import graph_shapes
 from model_engine.cuda_runner import CudaRunner
-from model_engine.engine import EngineSettings, LoadedModel
+from model_engine.engine import LoadedModel
 from model_engine.kernels.cuda import backend
 from model_engine.kernels.cuda.backend import CudaKernels
 from model_engine.models.spec import spec_from_config
+from model_engine.settings import EngineSettings
 from tests.support import overlap
 from tests.support.decoder_check import check_decoder_matches_reference
 from tests.support.models import save_tiny_model

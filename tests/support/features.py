@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from baton import GuidedDecoding, OutputConfig, Request, Retention, RetentionRange, SamplingConfig, ToolConfig
+from baton import Draft, GuidedDecoding, OutputConfig, Request, Retention, RetentionRange, SamplingConfig, ToolConfig
 from tests.support.models import VOCAB_SIZE
 
 PROMPT = [(7 * index) % 290 + 1 for index in range(37)]  # two full blocks and a partly filled one
@@ -78,13 +78,18 @@ FEATURES = {
     "batched post-processor": completion(logits_post_processors=["only_even"]),
     "retention": completion(retention=Retention(ranges=[RetentionRange(end=20, priority=0)], generated_priority=90)),
     "timings": completion(return_timings=True),
+    "draft": completion(draft=Draft(token_ids=PROMPT[:6])),
+    "draft, verified only": completion(draft=Draft(token_ids=PROMPT[:6], acceptance_threshold=1e-9, verify_only=True)),
+    "draft with logits": completion(draft=Draft(token_ids=PROMPT[:6], logits=bytes(6 * 4 * VOCAB_SIZE))),
 }
-LEAVE_THE_ANSWER_ALONE = {"retention", "timings"}
+LEAVE_THE_ANSWER_ALONE = {"retention", "timings", "draft"}
 
 
 def by_sequence(responses):
-    """The results, without what may differ between layouts: usage, timings, and which sequence came last."""
+    """The results, without what may differ between layouts: usage, timings, steps, and which sequence came last."""
     assert [response.error for response in responses] == [None] * len(responses)
     assert [response.is_final for response in responses] == [False] * (len(responses) - 1) + [True]
-    results = [replace(response.result, usage=None, timings=None, is_final=False) for response in responses]
+    results = [
+        replace(each.result, usage=None, timings=None, decoding_iterations=0, is_final=False) for each in responses
+    ]
     return sorted(results, key=lambda result: result.sequence_index)

@@ -1,8 +1,10 @@
 """Models for tests: tiny random ones made on the spot, and the name of a small real one."""
 
+import shutil
 from pathlib import Path
 
 import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedTokenizerFast
 
@@ -51,6 +53,16 @@ def save_tiny_model(folder, family="llama", **config_overrides) -> Path:
     model.generation_config = GenerationConfig(eos_token_id=config.eos_token_id)
     model.save_pretrained(folder)
     _train_tokenizer().save_pretrained(folder)
+    return Path(folder)
+
+
+def save_blurred_copy(original, folder) -> Path:
+    """A model that often draws what the original does, and often does not."""
+    shutil.copytree(original, folder, dirs_exist_ok=True)
+    tensors, generator = load_file(original / "model.safetensors"), torch.Generator().manual_seed(1)
+    for tensor in tensors.values():
+        tensor *= 1 + 0.02 * torch.randn(tensor.shape, generator=generator)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return Path(folder)
 
 

@@ -121,7 +121,9 @@ class Pipeline:
         self._processes = []
         self.followers = defaultdict(list)  # by worker: the threads or processes of its other ranks
         hardware = Hardware(device, cpus=1, gpus=0.5 if device == "cuda" else 0)
-        settings = worker_settings(config, spec, model.get("folder"), hardware, model.get("vocabulary"))
+        settings = worker_settings(
+            config, spec, model.get("folder"), hardware, model.get("vocabulary"), model.get("drafts", {})
+        )
         settings = [replace(each, staging_bytes=staging_bytes) for each in settings]
         self._makers = {each.name: partial(self._new_worker, each, new_transport, environment) for each in settings}
         self.workers = {name: make() for name, make in self._makers.items()}

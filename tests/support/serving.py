@@ -13,7 +13,9 @@ class Serving(Pipeline):
     def __init__(self, folder, **workers):
         config = replace(layout(**workers, **post_processors.SETTINGS), model=str(folder), load_format="auto")
         model = ModelFiles(ModelSource(config))
-        super().__init__(config, model.spec, folder=model.folder, vocabulary=model.compiler.vocabulary)
+        super().__init__(
+            config, model.spec, folder=model.folder, vocabulary=model.compiler.vocabulary, drafts=model.drafts
+        )
         self.intake = build_intake(config, model, list(self.dispatcher.workers.values()))
 
     def __exit__(self, *exception):

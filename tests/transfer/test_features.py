@@ -6,10 +6,11 @@ from dataclasses import replace
 import pytest
 
 from baton import RequestType
-from baton.config import ConditionalDisaggConfig, DynamicBatchConfig, SchedulerConfig
+from baton.config import ConditionalDisaggConfig, DynamicBatchConfig, SchedulerConfig, SpeculativeConfig
 from baton.messages import BeamStep, PromptScores, Token
 from model_engine.sampling.guide import GrammarGuide
 from tests.support.features import FEATURES, LEAVE_THE_ANSWER_ALONE, PLAIN, PROMPT, by_sequence, completion, drawn
+from tests.support.models import save_blurred_copy
 from tests.support.pipeline import worker
 from tests.support.serving import Serving
 
@@ -104,6 +105,24 @@ def test_all_at_once_with_tensor_ranks_split_as_mixed(folder):
         ) as each:
             answers.append(list(map(by_sequence, each.serve(STREAMS.values()))))
     assert answers[0] == answers[1]
+
+
+@pytest.mark.parametrize("kind", ["NGram", "DraftTarget"])
+def test_with_speculation_alone_crowded_and_after_a_death(folder, expected, tmp_path, kind):
+    draft_model = str(save_blurred_copy(folder, tmp_path)) if kind == "DraftTarget" else None
+    config = SpeculativeConfig(decoding_type=kind, speculative_model=draft_model, adaptive=False)
+    guessing = worker(pool_tokens=704, max_num_tokens=50, speculative_config=config)
+    with Serving(folder, context=[worker()], generation=[guessing] * 2) as split:
+        assert {name: by_sequence(split.serve([request])[0]) for name, request in STREAMS.items()} == expected
+        assert list(map(by_sequence, split.serve(STREAMS.values()))) == list(expected.values())
+        stats = split.stats("generation-0")
+        assert 0 < stats.accepted_draft_tokens < stats.draft_tokens
+
+        global_ids = list(map(split.start, STREAMS.values()))
+        split.kill_at(lambda event: isinstance(event, Token) and event.follows_guess)
+        assert [by_sequence(split.finish(each)) for each in global_ids] == list(expected.values())
+    with Serving(folder, mixed=[guessing]) as mixed:
+        assert list(map(by_sequence, mixed.serve(STREAMS.values()))) == list(expected.values())
 
 
 @pytest.mark.parametrize("name", [name for name, each in FEATURES.items() if not each.return_all_generated_tokens])

@@ -10,6 +10,7 @@ from msgspec import msgpack
 from baton import (
     Beam,
     ContextPhaseParams,
+    Draft,
     FinishReason,
     GuidedDecoding,
     InvalidRequestError,
@@ -68,6 +69,7 @@ EVERY_FIELD = Request(
     embedding_bias=[0.1, float("-inf")],
     logit_bias={3: -0.1},
     logits_post_processors=["p"],
+    draft=Draft(token_ids=[1], verify_only=True, logits=b"", acceptance_threshold=0.0),
     end_id=0,
     pad_id=0,
     ignore_eos=True,

@@ -112,16 +112,9 @@ def test_ends_of_a_link_with_other_dtypes_are_refused_naming_both():
         require_runnable(load_config({"generation_servers": {"dtype": "float32"}}), TINY_SPEC)
 
 
-@pytest.mark.parametrize(
-    ("key", "value"),
-    [
-        ("speculative_config", {"decoding_type": "NGram"}),
-        ("kv_cache_config.dtype", "fp8"),
-    ],
-)
-def test_what_is_not_built_is_refused_by_name(key, value):
-    with pytest.raises(ConfigError, match=f"not built yet: .*{key}"):
-        require_built(load_config({}, {key: value}))
+def test_what_is_not_built_is_refused_by_name():
+    with pytest.raises(ConfigError, match=r"not built yet: .*kv_cache_config\.dtype"):
+        require_built(load_config({}, {"kv_cache_config.dtype": "fp8"}))
 
 
 def test_the_workers_hear_once_of_each_sequence_that_a_stop_string_ends():

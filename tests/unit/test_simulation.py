@@ -49,6 +49,7 @@ MUST_BE_SEEN = [
     "steps that look ahead",
     "steps behind a window",
     "steps round a ring",
+    "steps with guesses",
 ]
 
 
@@ -89,8 +90,8 @@ def nothing(real, *arguments):
     pass
 
 
-def trust_unlanded_kv(real, scheduler, request, num_landed):
-    real(scheduler, request, len(request.task.prompt))
+def trust_unlanded_kv(real, scheduler, request, num_landed, *skipped):
+    real(scheduler, request, len(request.task.prompt), *skipped)
 
 
 def ignore_pins(real, scheduler, request):

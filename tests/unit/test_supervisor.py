@@ -14,12 +14,13 @@ from orchestrator.supervision import ray_worker
 from orchestrator.supervision.ray_worker import RayLostError, RayWorker
 from orchestrator.supervision.scaler import Scaler
 from orchestrator.supervision.supervisor import Supervisor
+from tests.support.pipeline import TINY_SPEC
 from worker_process.ranks.rank import Room
 
 CONFIG = load_config({"mixed_servers": {}})
 MODEL = SimpleNamespace(
     tokenizer=None,
-    spec=SimpleNamespace(vocab_size=10, max_seq_len=64),
+    spec=TINY_SPEC,
     compiler=None,
     grammar_trials=None,
     end_ids=[],

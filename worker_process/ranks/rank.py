@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -62,7 +61,7 @@ class Rank:
 
         engine = self._settings.engine
         if self._shard.rank:  # only the leader draws
-            engine = replace(engine, vocabulary=None, post_processors={}, batched_post_processors={})
+            engine = engine.without_drawing_rules()
         tensor_group, previous_stage, next_stage = map(join, self._groups())
         sums_in_order = engine.deterministic or engine.device == "cpu"
         self.model = LoadedModel(engine, Peers(self._shard, tensor_group, previous_stage, next_stage, sums_in_order))

@@ -40,6 +40,4 @@ class TeamRunner:
 def _for_followers(chunk: Chunk) -> Chunk:
     """They need to know which rows are drawn from, but not how, which can take a number for every token ID."""
     extras = chunk.extras and replace(chunk.extras, more_draws=())
-    return Chunk(
-        chunk.token_ids, chunk.start, chunk.block_tables, chunk.draw and _SOME_DRAW, chunk.carried_from, extras
-    )
+    return replace(chunk, draw=chunk.draw and _SOME_DRAW, extras=extras)

@@ -76,9 +76,13 @@ class AdmissionCheck:
 
     def _on_launch(self, worker: Worker, plan: StepPlan) -> None:
         limits, num_tokens = self._workers[worker.name], sum(len(chunk.token_ids) for chunk in plan.chunks)
-        fits = len(plan.chunks) <= limits.max_batch_size and num_tokens <= (limits.max_num_tokens or num_tokens)
+        num_guesses = sum(chunk.is_guess for chunk in plan.chunks)
+        fits = len(plan.chunks) - num_guesses <= limits.max_batch_size and num_tokens <= (
+            limits.max_num_tokens or num_tokens
+        )
         require(fits, "a step on {} has {} chunks and {} tokens", worker.name, len(plan.chunks), num_tokens)
         self._seen["steps"] += 1
+        self._seen["steps with guesses"] += num_guesses > 0
         tables = [table for chunk in plan.chunks for table in chunk.block_tables]
         self._seen["steps behind a window"] += any(NO_BLOCK in table for table in tables)
         self._seen["steps round a ring"] += any(

@@ -107,7 +107,8 @@ class AnswerCheck:
             is_right = call.request.type is RequestType.CONTEXT_ONLY and num_tokens == 1 < len(expected)
             require(is_right, "{} ended a context phase that it should not have", global_id)
             return "context phase"
-        require(num_tokens == self._tries.num_tokens(global_id), "{} lost tokens that had been reported", global_id)
+        reported = min(self._tries.num_tokens(global_id), len(expected))  # right guesses can run past a stop string
+        require(num_tokens == reported, "{} lost tokens that had been reported", global_id)
         if reason is FinishReason.TIMED_OUT and now < call.deadline:
             idle_s = now - max(call.phase_began_at, self._tries.last_active_at(global_id))
             require(idle_s >= self._config.max_idle_seconds - _ROUNDING_S, "{} timed out too soon", global_id)

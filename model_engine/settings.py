@@ -1,0 +1,39 @@
+"""All that an engine is built from."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import NamedTuple
+
+from baton.config import KvCacheConfig, SchedulerConfig, SpeculativeConfig
+from model_engine.models.spec import ModelSpec
+from model_engine.sampling.grammar import Vocabulary
+
+
+class DraftFiles(NamedTuple):
+    spec: ModelSpec
+    checkpoint: Path | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineSettings:
+    spec: ModelSpec
+    checkpoint: Path | None  # None for random weights
+    device: str
+    dtype: str
+    deterministic: bool
+    threads: int
+    max_batch_size: int
+    max_num_tokens: int
+    kv_cache: KvCacheConfig
+    scheduler: SchedulerConfig = field(default_factory=SchedulerConfig)
+    vocabulary: Vocabulary | None = None  # without one, it follows no grammar
+    post_processors: dict[str, str] = field(default_factory=dict)
+    batched_post_processors: dict[str, str] = field(default_factory=dict)
+    speculation: SpeculativeConfig | None = None
+    draft: DraftFiles | None = None
+
+    def without_drawing_rules(self) -> "EngineSettings":
+        return replace(self, vocabulary=None, post_processors={}, batched_post_processors={}, draft=None)
+
+    def of_draft(self, draft: DraftFiles) -> "EngineSettings":
+        return replace(self.without_drawing_rules(), spec=draft.spec, checkpoint=draft.checkpoint)

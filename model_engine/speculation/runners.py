@@ -1,0 +1,42 @@
+"""What speculation asks of runners: to have two models take turns, and to say what a step costs."""
+
+import time
+from collections import deque
+
+from baton.messages import Sampling
+from model_engine.kv_cache.tensors import KvLayout
+from model_engine.speculation.lengths import StepCosts
+from model_engine.step_plan import Chunk, Draw, Outcome, StepPlan, StepRunner
+
+_TIMED_ROWS = (1, 2, 4, 6, 12, 24)
+_TIMED_CONTEXT = 256
+_ROUNDS = 4
+
+
+class TwoModels:
+    def __init__(self, target: StepRunner, draft: StepRunner) -> None:
+        self.steps_ahead = target.steps_ahead
+        self._target, self._draft = target, draft
+        self._launched: deque[StepRunner] = deque()
+
+    def launch(self, plan: StepPlan) -> None:
+        self._launched.append(self._draft if plan.is_for_draft_model else self._target)
+        self._launched[-1].launch(plan)
+
+    def collect(self) -> list[Outcome]:
+        return self._launched.popleft().collect()
+
+
+def time_steps(runner: StepRunner, layout: KvLayout, most_rows: int) -> StepCosts:
+    """The best of a few rounds, since other workers are starting too. It leaves nothing of use in the blocks."""
+    spec, draw = layout.spec, Draw(Sampling(), 0, 0, [], [], [])
+    context = min(_TIMED_CONTEXT, spec.max_positions // 2)
+    sizes = sorted({min(rows, most_rows, spec.max_positions - context) for rows in (*_TIMED_ROWS, most_rows)})
+    tables = [[0] * -(-(context + sizes[-1]) // layout.tokens_per_block)] * len(spec.layer_groups)
+    seconds = dict.fromkeys(sizes, float("inf"))
+    for rows in sizes[::-1] * _ROUNDS:
+        began = time.perf_counter()
+        runner.launch(StepPlan([Chunk([0], context + at, tables, draw, is_guess=at > 0) for at in range(rows)]))
+        runner.collect()
+        seconds[rows] = min(seconds[rows], time.perf_counter() - began)
+    return StepCosts(seconds)

@@ -1,0 +1,122 @@
+"""Adds guesses to a step's decodes, and says which of them stand."""
+
+from typing import Protocol
+
+from baton.config import MAX_DRAFT_LENGTH
+from model_engine.chunking import take_guesses
+from model_engine.kv_cache.manager import KvCacheManager
+from model_engine.request import EngineRequest, Sequence, Work
+from model_engine.sampling.rules import rest_of_draft
+from model_engine.speculation.draft_model import DraftModel
+from model_engine.speculation.lengths import StepCosts, choose_lengths
+from model_engine.step_plan import Chunk, Outcome, StepPlan
+
+
+class Drafter(Protocol):
+    def chances(self, sequence: Sequence) -> list[float]:
+        """For each token that it could guess next: its chance, if those before it are right."""
+
+    def guesses(self, sequence: Sequence, count: int) -> list[int]:
+        """After `chances`. It may have fewer."""
+
+
+def most_drawing_rows(max_batch_size: int) -> int:
+    """Guesses fill a step only up to so many rows of logits, which a GPU keeps room and graphs for."""
+    return max(max_batch_size, MAX_DRAFT_LENGTH + 1)
+
+
+class Speculator:
+    """A caller's draft is always checked, and goes before the drafter's. Without `costs`, so is all of the latter."""
+
+    def __init__(
+        self, cache: KvCacheManager, max_batch_size: int, drafter: Drafter | None = None, costs: StepCosts | None = None
+    ) -> None:
+        self.num_checked = self.num_accepted = 0
+        self._cache, self._drafter, self._costs = cache, drafter, costs
+        self._model = drafter if isinstance(drafter, DraftModel) else None
+        self._most_rows = most_drawing_rows(max_batch_size)
+
+    @property
+    def is_drafting(self) -> bool:
+        """Whether a step of the draft model is in flight. No other is then."""
+        return self._model is not None and bool(self._model.in_step)
+
+    def plan_drafting(self, running: list[EngineRequest], decodes: list[EngineRequest], budget: int) -> StepPlan | None:
+        """A step of the draft model that must come before these decodes."""
+        if self._model is None:
+            return None
+        self._model.keep_only({sequence for request in running for sequence in request.sequences})
+        return self._model.plan(self._lengths(_live(decodes), budget))
+
+    def apply_drafting(self, outcomes: list[Outcome]) -> None:
+        assert self._model
+        self._model.apply(outcomes)
+
+    def would_guess(self, running: list[EngineRequest], budget: int) -> bool:
+        """If so, the next step had better wait for the tokens of the last."""
+        return self._drafter is not None and bool(self._lengths(_live(running), budget))
+
+    def add_guesses(self, work: list[Work], budget: int) -> list[Work]:
+        """`budget` is what the step has left."""
+        if self._drafter is None and not any(request.task.draft for request, _, _ in work):
+            return work
+        decodes = [(request, sequence) for request, sequence, chunk in work if _is_decode(sequence, chunk)]
+        room = min(budget, self._most_rows - sum(len(chunk.draws) for _, _, chunk in work))
+        lengths, extended = self._lengths(decodes, room + len(decodes)), []
+        for request, sequence, chunk in work:
+            extended.append((request, sequence, chunk))
+            if room > 0 and _is_decode(sequence, chunk) and _may_guess(request, sequence):
+                chunks = self._guess(request, sequence, lengths.get(sequence, 0), room)
+                extended += [(request, sequence, each) for each in chunks]
+                request.steps_in_flight += len(chunks)
+                room -= len(chunks)
+        return extended
+
+    def judge(self, sequence: Sequence, guess: Chunk) -> bool:
+        """Whether it is the token that has just been drawn. If not, its slot is free to be written again."""
+        is_right = not sequence.finished and sequence.num_computed == guess.start
+        is_right = is_right and sequence.token_ids[guess.start :] == guess.token_ids
+        self.num_checked += 1
+        self.num_accepted += is_right
+        if not is_right:
+            sequence.num_scheduled = sequence.num_computed
+        return is_right
+
+    def _guess(self, request: EngineRequest, sequence: Sequence, length: int, room: int) -> list[Chunk]:
+        guesses = rest_of_draft(sequence) or (
+            self._drafter.guesses(sequence, length) if self._drafter and length else []
+        )
+        guesses = guesses[: min(room, _most_guesses(sequence))]
+        if guesses and self._cache.grow(sequence, len(guesses)) and self._cache.is_settled(sequence):
+            return take_guesses(request, sequence, guesses)
+        return []
+
+    def _lengths(self, decodes: list[tuple[EngineRequest, Sequence]], budget: int) -> dict[Sequence, int]:
+        """Of the drafter's guesses, where they are above 0. The decodes count towards `budget`."""
+        room = min(budget, self._most_rows) - len(decodes)
+        sequences = [each for request, each in decodes if _may_guess(request, each) and not rest_of_draft(each)]
+        if self._drafter is None or room <= 0 or not sequences:
+            return {}
+        chances = [self._drafter.chances(each)[: _most_guesses(each)] for each in sequences]
+        if self._costs:
+            draft_costs = self._model.costs if self._model else None
+            lengths, _ = choose_lengths(chances, len(decodes), room, self._costs, draft_costs)
+        else:
+            lengths = [min(len(each), -(-room // len(chances))) for each in chances]
+        return {sequence: length for sequence, length in zip(sequences, lengths, strict=True) if length}
+
+
+def _live(requests: list[EngineRequest]) -> list[tuple[EngineRequest, Sequence]]:
+    return [(request, each) for request in requests for each in request.sequences if not each.finished]
+
+
+def _is_decode(sequence: Sequence, chunk: Chunk) -> bool:
+    return chunk.start == len(sequence.token_ids) - 1 and chunk.carried_from is None
+
+
+def _may_guess(request: EngineRequest, sequence: Sequence) -> bool:
+    return request.decodes and sequence.num_outputs > 0 and not (request.unforked or request.task.beams)
+
+
+def _most_guesses(sequence: Sequence) -> int:
+    return min(MAX_DRAFT_LENGTH, sequence.task.max_tokens - sequence.num_outputs - 1)
