@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from baton.adapter import Adapter, PromptTable
 from baton.config import ClusterConfig
 from baton.errors import AccessError, BatonError, ConfigError, InvalidRequestError, OverloadedError, UnavailableError
 from baton.kv_events import KvEvent, KvEventKind
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "AccessError",
+    "Adapter",
     "AsyncClient",
     "BatonError",
     "Beam",
@@ -44,6 +46,7 @@ __all__ = [
     "Logits",
     "OutputConfig",
     "OverloadedError",
+    "PromptTable",
     "Request",
     "RequestType",
     "Response",

@@ -1,5 +1,7 @@
 """The asyncio client."""
 
+import asyncio
+import os
 from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import suppress
 from typing import Any, Self
@@ -98,6 +100,13 @@ class AsyncClient(base.ClientBase):
         with self._streaming("WatchKvEvents", pb.WatchKvEventsRequest(worker=worker), timeout) as call:
             async for message in call:
                 yield kv_event_from_proto(message)
+
+    async def load_adapter(self, key: str | int, folder: str | os.PathLike[str], *, cache_salt: str = "") -> None:
+        upload = await asyncio.to_thread(base.adapter_upload, key, folder, cache_salt)
+        await self._call("LoadAdapter", upload, deadline_s=None)
+
+    async def unload_adapter(self, name: str) -> None:
+        await self._call("UnloadAdapter", pb.UnloadAdapterRequest(name=name))
 
     async def drain(self, worker: str | None = None) -> None:
         await self._call("Drain", base.drain_target(worker), deadline_s=None)

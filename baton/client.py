@@ -1,5 +1,6 @@
 """The blocking client."""
 
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, Self
@@ -103,6 +104,14 @@ class Client(base.ClientBase):
         """Yields what a worker, or every worker, has cached, and then each change."""
         with self._streaming("WatchKvEvents", pb.WatchKvEventsRequest(worker=worker), timeout) as call:
             yield from map(kv_event_from_proto, call)
+
+    def load_adapter(self, key: str | int, folder: str | os.PathLike[str], *, cache_salt: str = "") -> None:
+        """Uploads a PEFT folder of this machine under a name, or under a task ID for requests with this salt."""
+        self._call("LoadAdapter", base.adapter_upload(key, folder, cache_salt), deadline_s=None)
+
+    def unload_adapter(self, name: str) -> None:
+        """Requests that have begun with it still finish."""
+        self._call("UnloadAdapter", pb.UnloadAdapterRequest(name=name))
 
     def drain(self, worker: str | None = None) -> None:
         """Returns once a worker's requests have moved away or, with no name, the whole cluster's have ended."""

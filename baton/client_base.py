@@ -7,10 +7,12 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import grpc
 
+from baton.adapter import read_files
 from baton.credentials import key_metadata, tls_credentials
 from baton.errors import BatonError, InvalidRequestError, UnavailableError
 from baton.protobuf import CLIENT_TOKEN_HEADER, MAX_REQUEST_BYTES, STATUS_CODES, request_to_proto, response_from_proto
@@ -22,6 +24,7 @@ from baton.v1.baton_pb2_grpc import BatonStub
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 CALL_TIMEOUT_S = 120.0  # for calls that do not wait for tokens
 CLOSE_TIMEOUT_S = 2.0
+_UPLOAD_PART_BYTES = 1 << 20
 _CHANNEL_OPTIONS = [
     ("grpc.max_receive_message_length", -1),
     ("grpc.max_send_message_length", -1),
@@ -85,13 +88,13 @@ class ClientBase:
 
     def _generate_call(self, request: Request) -> pb.Request:
         message = request_to_proto(request)
-        _require_sendable(message.ByteSize())
+        _require_sendable(message.ByteSize(), [message])
         return message
 
     def _enqueue_call(self, requests: Iterable[Request], worker: int | None, batch: bool) -> pb.EnqueueRequest:
         messages = [request_to_proto(request) for request in requests]
         call = pb.EnqueueRequest(client_token=self._token, requests=messages, worker=worker, batch=batch)
-        _require_sendable(call.ByteSize())
+        _require_sendable(call.ByteSize(), messages)
         return call
 
     def _filter(
@@ -117,6 +120,20 @@ def checked_for_generation(requests: Sequence[Request], global_ids: Sequence[int
     if global_ids is not None and list(global_ids) != continued_ids:
         raise InvalidRequestError(f"global IDs {list(global_ids)} differ from those in the params, {continued_ids}")
     return requests
+
+
+def adapter_upload(key: str | int, folder: str | os.PathLike[str], cache_salt: str) -> Iterator[pb.AdapterUpload]:
+    """It reads the files before it returns, so that gRPC cannot swallow an error."""
+    config, weights = read_files(folder)
+    try:
+        adapter = (
+            pb.Adapter(name=key, config=config) if isinstance(key, str) else pb.Adapter(task_id=key, config=config)
+        )
+        first = pb.AdapterUpload(adapter=adapter, cache_salt=cache_salt)
+    except (TypeError, ValueError) as error:
+        raise InvalidRequestError(f"the adapter's name or task ID cannot be sent: {error}") from None
+    parts = (weights[start : start + _UPLOAD_PART_BYTES] for start in range(0, len(weights), _UPLOAD_PART_BYTES))
+    return chain([first], (pb.AdapterUpload(adapter=pb.Adapter(weights=part)) for part in parts))
 
 
 def drain_target(worker: str | None) -> pb.DrainTarget:
@@ -160,6 +177,7 @@ class Run:
             self.responses[response.global_id].append(response)
 
 
-def _require_sendable(num_bytes: int) -> None:
+def _require_sendable(num_bytes: int, requests: Iterable[pb.Request]) -> None:
     if num_bytes > MAX_REQUEST_BYTES:
-        raise InvalidRequestError(f"the call has {num_bytes} bytes, and the limit is {MAX_REQUEST_BYTES}")
+        advice = ": send the adapter with load_adapter" if any(each.adapter.config for each in requests) else ""
+        raise InvalidRequestError(f"the call has {num_bytes} bytes, and the limit is {MAX_REQUEST_BYTES}{advice}")

@@ -14,6 +14,7 @@ MAX_INSTANCES = 1024
 MAX_PARALLEL_SIZE = 128
 MAX_SEQUENCES = 128  # of one request
 MAX_DRAFT_LENGTH = 63  # of one sequence in one step
+_DEFAULT_MAX_LORAS = 8
 _RESERVED_RESOURCES = ("", "cpu", "gpu", "memory", "object_store_memory", "bundle")
 _SMALLEST_RESOURCE = 0.0001  # that Ray can count
 _ENDPOINT = r"https?://([\w.-]+|\[[0-9a-fA-F:.]+\])(:[0-9]{1,5})?/?"
@@ -189,6 +190,18 @@ class ConditionalDisaggConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
+class LoraConfig:
+    max_loras: int | None = None  # in one batch
+    max_lora_rank: int = 64
+    host_cache_size: int = 2 << 30
+
+    def __post_init__(self) -> None:
+        _require_range(self, "max_loras", low=0, high=256)
+        _require_range(self, "max_lora_rank", low=1, high=512)
+        _require_range(self, "host_cache_size", low=1)
+
+
+@dataclass(frozen=True, kw_only=True)
 class ClusterConfig:
     model: str = DEFAULT_MODEL
     served_model_name: str | None = None
@@ -198,6 +211,8 @@ class ClusterConfig:
     reasoning_format: Literal["auto", "think", "none"] = "auto"
     logits_post_processors: dict[str, str] = field(default_factory=dict)  # by name: module:function
     batched_logits_post_processors: dict[str, str] = field(default_factory=dict)
+    adapters: dict[str, str] = field(default_factory=dict)  # by name: a folder, or a name on the Hub
+    lora_config: LoraConfig = LoraConfig()
     load_format: Literal["auto", "dummy"] = "auto"
     hostname: str = "127.0.0.1"
     port: int = 8000
@@ -280,6 +295,15 @@ class ClusterConfig:
             raise ConfigError(f"metrics_prefix must be a name such as baton_ or 'vllm:', not {self.metrics_prefix!r}")
         if self.otlp_traces_endpoint is not None and not re.fullmatch(_ENDPOINT, self.otlp_traces_endpoint):
             raise ConfigError("otlp_traces_endpoint must be an OTLP/gRPC address, such as http://localhost:4317")
+
+    @property
+    def max_loras(self) -> int:
+        default = _DEFAULT_MAX_LORAS if self.adapters else 0
+        return default if self.lora_config.max_loras is None else self.lora_config.max_loras
+
+    @property
+    def model_names(self) -> frozenset[str]:
+        return frozenset({self.served_model_name or self.model, self.model})
 
     def section(self, role: Role) -> SectionConfig:
         return getattr(self, role.section_key)

@@ -38,6 +38,7 @@ _NESTED_KEYS = {
     "scheduler_config": _names(config.SchedulerConfig),
     "dynamic_batch_config": _names(config.DynamicBatchConfig),
     "speculative_config": _names(config.SpeculativeConfig),
+    "lora_config": _names(config.LoraConfig),
     "router": _names(config.RouterConfig),
     "conditional_disagg_config": _names(config.ConditionalDisaggConfig),
 }

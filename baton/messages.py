@@ -71,6 +71,24 @@ class BeamScores(NamedTuple):
     finished: list[float]
 
 
+class Lora(NamedTuple):
+    """An adapter that is known to fit the model. A worker that has it is sent the digest alone."""
+
+    digest: bytes  # of the rest
+    scales: dict[str, float]  # by module
+    weights: bytes  # safetensors, under PEFT's names
+
+
+class VirtualTokens(NamedTuple):
+    first_id: int  # the vocabulary's size
+    row_bytes: int
+    rows: bytes  # float32
+
+    def row(self, token_id: int) -> bytes | None:
+        start = (token_id - self.first_id) * self.row_bytes
+        return self.rows[start : start + self.row_bytes] if start >= 0 else None
+
+
 @dataclass(frozen=True, slots=True)
 class Task:
     """All that an answer's tokens depend on, besides the model, and how a worker is to treat it."""
@@ -90,6 +108,11 @@ class Task:
     retention: Retention | None = None
     counts_blocks: bool = False  # those that it takes as it grows, too
     draft: Draft | None = None
+    lora: Lora | None = None
+    virtual: VirtualTokens | None = None
+
+    def without_virtual(self, token_ids: list[int]) -> list[int]:
+        return list(filter(self.virtual.first_id.__gt__, token_ids)) if self.virtual else token_ids
 
     @property
     def scores_prompt(self) -> bool:
@@ -146,6 +169,13 @@ class Cancel:
 @dataclass(frozen=True, slots=True)
 class ListBlocks:
     """A KvChange was lost. The worker answers with CREATED and all that it has."""
+
+
+@dataclass(frozen=True, slots=True)
+class DropLora:
+    """The next task that needs it will bring it again."""
+
+    digest: bytes
 
 
 # About the links themselves.
@@ -500,7 +530,8 @@ class Started:
         return min(self.max_seq_len, blocks_each * self.tokens_per_block) - prompt_length
 
 
-Command = Prefill | Reserve | Generate | StopSequence | Cancel | ListBlocks | PeerMessage | LinkMessage
+TaskCommand = Prefill | Reserve | Generate
+Command = TaskCommand | StopSequence | Cancel | ListBlocks | DropLora | PeerMessage | LinkMessage
 Output = Token | BeamStep | Failed  # what a draw leads to
 Event = Output | PromptScores | Received | Allocated | Landed | CatchingUp | Note | PeerMessage | LinkMessage
 

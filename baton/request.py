@@ -4,6 +4,8 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any, Literal
 
+from baton.adapter import Adapter, PromptTable
+
 DEFAULT_RETENTION_PRIORITY = 35
 MAX_RETENTION_PRIORITY = 100
 
@@ -134,6 +136,8 @@ class Request:
     logits_post_processors: list[str] = field(default_factory=list)  # names from the cluster's config
 
     draft: Draft | None = None
+    adapter: str | Adapter | None = None  # a string names one that the cluster has loaded
+    prompt_table: PromptTable | None = None
 
     end_id: int | None = None  # replaces the model's end IDs
     pad_id: int | None = None  # left out of the text

@@ -8,6 +8,7 @@ from model_engine.batch_limits import BatchLimits
 from model_engine.capacity import Capacity
 from model_engine.holds import Holds
 from model_engine.kv_cache.manager import KvCacheManager
+from model_engine.lora_slots import LoraSlots
 from model_engine.request import EngineRequest
 from model_engine.step_budget import MUCH_SHORTER
 from model_engine.waiting_queue import Kind, Line, Turns, WaitingQueue, by_age
@@ -25,7 +26,10 @@ class Admission:
     back-pressure from a full generation pool.
     """
 
-    def __init__(self, cache: KvCacheManager, capacity: Capacity, limits: BatchLimits, activity: Activity) -> None:
+    def __init__(
+        self, cache: KvCacheManager, capacity: Capacity, limits: BatchLimits, activity: Activity, loras: LoraSlots
+    ) -> None:
+        self._loras = loras
         self._cache, self._capacity, self._limits, self._activity = cache, capacity, limits, activity
         self._queue, self._holds = WaitingQueue(), Holds()
         self._turns, self._passing_turns = Turns(), Turns()
@@ -112,9 +116,11 @@ class Admission:
     def _take_places(self, request: EngineRequest) -> None:
         self._active[request] = request.num_places
         self._num_places += self._active[request]
+        self._loras.take(request)
 
     def _leave_batch(self, request: EngineRequest) -> None:
         self._num_places -= self._active.pop(request, 0)
+        self._loras.release(request)
 
     def _has_place(self) -> bool:
         if self._capacity.admits_together and self._batch_has_begun and self._active:
@@ -143,7 +149,8 @@ class Admission:
     ) -> EngineRequest | None:
         """Passers together leave `first` a place, a token of each step, a hold and all the blocks that it needs.
 
-        So it begins at the latest when the requests that were there before them have gone.
+        So it begins at the latest when the requests that were there before them have gone. While it waits for an
+        adapter's slot, none that needs a slot passes.
         """
         max_decodes = min(self._limits.batch_size, self._limits.num_tokens)
         if self._num_places + 1 >= max_decodes:
@@ -153,7 +160,9 @@ class Admission:
         claim = self._capacity.claim
         while passer := self._queue.first(self._passing_turns.order(lines), kinds, lines, max_length):
             leaves_blocks = self._cache.could_hold((each.task, claim(each)) for each in (first, passer, *self._passers))
-            if leaves_blocks and self._num_places + passer.task.width < max_decodes and self._allocate(passer):
+            leaves_place = self._num_places + passer.task.width < max_decodes
+            leaves_slot = passer.task.lora is None or self._loras.has_room_for(first)
+            if leaves_blocks and leaves_place and leaves_slot and self._allocate(passer):
                 self._passing_turns.advance(lines)
                 self._passers.add(passer)
                 return passer
@@ -161,6 +170,8 @@ class Admission:
         return None
 
     def _allocate(self, request: EngineRequest) -> bool:
+        if not self._loras.has_room_for(request):
+            return False
         spare_blocks = self._capacity.spare_blocks(request, self._active)
         [sequence], num_growing = request.sequences, self._num_places + request.task.width
         while not self._cache.allocate(sequence, spare_blocks, not request.scores_prompt, num_growing):

@@ -16,8 +16,9 @@ def take_chunk(
     sequence.num_scheduled += len(token_ids)
     draw = None if sequence.num_unscheduled else next_draw(sequence, request.guide)
     tables = [list(table) for table in sequence.block_tables]
-    if not (request.unforked or sequence.borrowed or task.output or task.position_ids):
-        return Chunk(token_ids, start, tables, draw, carried_from)
+    is_virtual = task.virtual is not None and max(token_ids) >= task.virtual.first_id
+    if not (request.unforked or sequence.borrowed or task.output or task.position_ids or is_virtual):
+        return Chunk(token_ids, start, tables, draw, carried_from, lora_slot=request.lora_slot)
     end, length = sequence.num_scheduled, len(task.prompt)
     draws_first_tokens = draw is not None and end == length
     is_scored = start < length and request.scores_prompt
@@ -26,8 +27,9 @@ def take_chunk(
         more_draws=tuple(next_draw(each, request.guide) for each in request.unforked) if draws_first_tokens else (),
         scoring=Scoring(task.prompt[start + 1 : end + 1], task.output) if is_scored and task.output else None,
         positions=_positions(task, start, end),
+        embeddings=list(map(task.virtual.row, token_ids)) if task.virtual and is_virtual else None,
     )
-    return Chunk(token_ids, start, tables, draw, carried_from, extras)
+    return Chunk(token_ids, start, tables, draw, carried_from, extras, lora_slot=request.lora_slot)
 
 
 def take_guesses(request: EngineRequest, sequence: Sequence, guesses: list[int]) -> list[Chunk]:
@@ -43,7 +45,7 @@ def take_guesses(request: EngineRequest, sequence: Sequence, guesses: list[int])
         if mask and draw.extras:
             draw = replace(draw, extras=replace(draw.extras, allowed=mask))
         extras = ChunkExtras(positions=_positions(task, start, start + 1)) if task.position_ids else None
-        chunks.append(Chunk([token_id], start, tables, draw, extras=extras, is_guess=True))
+        chunks.append(Chunk([token_id], start, tables, draw, extras=extras, is_guess=True, lora_slot=request.lora_slot))
     del token_ids[num_known:]
     sequence.num_scheduled += len(chunks)
     return chunks

@@ -40,6 +40,7 @@ class CudaRunner:
         self._launched: deque[tuple[Tensor, Readout | None, torch.cuda.Event]] = deque()
 
     def launch(self, plan: StepPlan) -> None:
+        self.model.loras.load(plan.lora_loads)
         has_extras = plan.has_extras
         readout = Readout(plan, self._post_processors) if has_extras and self._draws else None
         if has_extras:
@@ -80,7 +81,7 @@ class CudaRunner:
                 token_ids[carried_rows] = self._last_drawn[carried_from].clamp(min=0)
             self.model.peers.take_from_leader(token_ids)
         spans_by_group = [
-            [Span(chunk.start, len(chunk.token_ids), chunk.block_tables[group]) for chunk in chunks]
+            [Span(chunk.start, len(chunk.token_ids), chunk.block_tables[group], chunk.lora_slot) for chunk in chunks]
             for group in range(len(self.model.spec.layer_groups))
         ]
         has_extras = any(chunk.extras for chunk in chunks)

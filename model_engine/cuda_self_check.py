@@ -11,14 +11,15 @@ from baton.errors import ConfigError
 from baton.messages import Sampling
 from model_engine.cuda_graphs import graph_shapes
 from model_engine.cuda_runner import CudaRunner
-from model_engine.kernels.interface import Kernels, Span
+from model_engine.kernels.activation import Gate
+from model_engine.kernels.interface import Kernels, LoraRoom, Span
 from model_engine.kernels.reference import ReferenceKernels
 from model_engine.kv_cache.tensors import KvLayout, KvTensors
 from model_engine.models.decoder import Decoder, LayerCache
 from model_engine.models.weights import random_weights
 from model_engine.sampling.cuda_sampler import sample_on_device
 from model_engine.sampling.sampler import sample
-from model_engine.step_plan import Chunk, Draw, StepPlan
+from model_engine.step_plan import NO_LORA, Chunk, Draw, StepPlan
 from model_engine.warm_up import doubling_to
 
 PROBE_TOKENS = 1100  # several attention segments, and more rows than any CUDA graph has
@@ -52,6 +53,23 @@ def require_agreement_with_pytorch(layout: KvLayout, kernels: Kernels) -> None:
     after_long, after_short = (token if isinstance(token, int) else 0 for token in runner.collect())
     carried = [Chunk([0], len(short), [other_table], _GREEDY, 1), Chunk([0], len(long), [table], _GREEDY, 0)]
     check("decodes of carried tokens", carried, [[*short, after_short], [*long, after_long]])
+
+
+def require_right_adapters(layout: KvLayout, kernels: Kernels) -> None:
+    """On a gated product whose adapters weigh as much as its matrix: a prompt, a decode, and a row that has none."""
+    width, draw = layout.spec.hidden_size, partial(random_weights, device=kernels.device)
+    spans = [Span(0, 40, range(40), 1), Span(0, 1, [0], NO_LORA), Span(0, 1, [0], 0)]
+    x, results = (draw("x", (42, width)) * width**0.5).to(layout.dtype), []
+    both: list[Kernels] = [kernels, ReferenceKernels(layout.dtype, kernels.device)]
+    for each in both:
+        bank = each.new_lora_bank(LoraRoom(2, 24), width, [200, 200])
+        for slot, rank in enumerate([8, 24]):
+            bank.fill(slot, [(draw(f"a{part}", (rank, width)), draw(f"b{part}", (200, rank))) for part in range(2)])
+        matrix, paging = each.pack(draw("w", (400, width)), gate=Gate.SILU), each.plan_paging(spans, 16)
+        results.append(each.linear(x, matrix, None, (bank, paging)).float())
+    actual, expected = results
+    if not ((actual - expected).norm(dim=1) < _LARGEST_ERROR * expected.norm(dim=1)).all():
+        raise ConfigError("the CUDA kernels for LoRA disagree with PyTorch on this GPU")
 
 
 def require_exact_block_copies(layout: KvLayout, device: torch.device) -> None:

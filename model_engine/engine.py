@@ -12,7 +12,7 @@ import torch
 
 from baton.errors import ConfigError
 from baton.messages import Memory
-from model_engine.kernels.interface import Kernels
+from model_engine.kernels.interface import Kernels, LoraRoom
 from model_engine.kernels.select import kernels_for
 from model_engine.kv_cache.manager import KvCacheManager
 from model_engine.kv_cache.reach import reaches_of
@@ -60,7 +60,9 @@ class LoadedModel:
             Checkpoint(settings.checkpoint) if settings.checkpoint else partial(random_weights, device=self.device)
         )
         try:
-            self.decoder = Decoder(settings.spec, weights, kernels, peers)
+            self.decoder = Decoder(
+                settings.spec, weights, kernels, peers, LoraRoom(settings.max_loras, settings.max_lora_rank)
+            )
             # It holds what a runner needs besides its pool, until the free memory has been measured.
             self._stand_in = self._cpu_runner(1) if self.device.type == "cpu" else self._checked_cuda_runner()
         except torch.OutOfMemoryError as error:
@@ -118,9 +120,16 @@ class LoadedModel:
         )
         # In a pipeline, a token is drawn on another device than the one that needs it next.
         looks_ahead = self.device.type == "cuda" and self._num_stages == 1
-        limits = settings.max_batch_size, settings.max_num_tokens
         return Scheduler(
-            cache, *limits, looks_ahead, settings.scheduler, self.guides, self._num_stages, self._speculator(cache)
+            cache,
+            settings.max_batch_size,
+            settings.max_num_tokens,
+            looks_ahead,
+            settings.scheduler,
+            self.guides,
+            self._num_stages,
+            self._speculator(cache),
+            settings.max_loras,
         )
 
     def pool_sizes(self, num_blocks: int) -> list[int]:
@@ -149,6 +158,8 @@ class LoadedModel:
         cuda_self_check.require_agreement_with_pytorch(self.layout, self.decoder.kernels)
         cuda_self_check.require_agreement_with_host_sampler(self.layout.spec.vocab_size, self.device)
         cuda_self_check.require_exact_block_copies(self.layout, self.device)
+        if self._settings.max_loras:
+            cuda_self_check.require_right_adapters(self.layout, self.decoder.kernels)
         torch.cuda.empty_cache()  # of those checks, and of the weights' copies on their way in
         runner = self._cuda_runner(-(-cuda_self_check.PROBE_TOKENS // self.layout.tokens_per_block))
         if self._settings.deterministic:

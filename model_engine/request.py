@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from baton.messages import BeamScores, BlockHash, RequestKey, Task
-from model_engine.step_plan import Candidate, Chunk
+from model_engine.step_plan import NO_LORA, Candidate, Chunk
 
 
 class Guide(Protocol):
@@ -71,6 +71,7 @@ class EngineRequest:
         self.guide: Guide | None = None
         self.cached_tokens = len(task.prompt)  # lowered at each allocation, to what never had to be computed
         self.num_prefilled = 0  # prompt tokens that were computed for it here
+        self.lora_slot = NO_LORA  # while it has a place in the batch
         self.queued_at = 0.0
         self.steps_in_flight = 0
         self.num_pins = 0  # transfers that read its blocks

@@ -40,6 +40,7 @@ class Runner:
         return self.run(self._launched.popleft())
 
     def run(self, plan: StepPlan) -> list[Outcome]:
+        self.model.loras.load(plan.lora_loads)
         if self.model.peers.shard.rank:  # only the leader draws
             self.kv.copy_forked_blocks(plan.chunks)
             self.logits(plan)
@@ -90,7 +91,7 @@ def _step_of(plan: StepPlan) -> Step:
         step.positions.extend(positions[first:end] if positions else range(chunk.start + first, chunk.start + end))
         for spans, blocks in zip(step.spans, chunk.block_tables, strict=True):
             joined = spans.pop().length if chunk.is_guess else 0  # so that attention reads the context once
-            spans.append(Span(chunk.start + first - joined, end - first + joined, blocks))
+            spans.append(Span(chunk.start + first - joined, end - first + joined, blocks, chunk.lora_slot))
     return step if (given := given_rows(parts)) is None else step._replace(given=torch.from_numpy(given))
 
 

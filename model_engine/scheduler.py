@@ -12,6 +12,7 @@ from model_engine.batch_limits import BatchLimits
 from model_engine.capacity import POLICIES
 from model_engine.chunking import take_chunk
 from model_engine.kv_cache.manager import KvCacheManager
+from model_engine.lora_slots import LoraSlots
 from model_engine.progress import Progress
 from model_engine.request import EngineRequest, Guide, Sequence, Work
 from model_engine.sampling.rules import can_look_ahead
@@ -42,6 +43,7 @@ class Scheduler:
         new_guide: Callable[[EngineRequest, str], Guide] | None = None,
         num_stages: int = 1,
         speculator: Speculator | None = None,
+        max_loras: int = 0,
     ) -> None:
         self.cache = cache
         self.prefill_tokens = 0
@@ -54,7 +56,8 @@ class Scheduler:
         self._looks_ahead, self._num_stages = looks_ahead, num_stages
         self._capacity = POLICIES[config.capacity_scheduler_policy](cache)
         self._chunking = CHUNKING_POLICIES[config.context_chunking_policy]
-        self._admission = Admission(cache, self._capacity, self.limits, self.activity)
+        self._loras = LoraSlots(max_loras)
+        self._admission = Admission(cache, self._capacity, self.limits, self.activity, self._loras)
         self._progress, self._new_guide = Progress(cache), new_guide
         self._in_flight: deque[list[Work]] = deque()
 
@@ -164,7 +167,7 @@ class Scheduler:
             return None
         self._admission.note_step()
         self._in_flight.append(work)
-        return StepPlan([chunk for _, _, chunk in work])
+        return StepPlan([chunk for _, _, chunk in work], lora_loads=self._loras.take_loads())
 
     def apply(self, outcomes: list[Outcome]) -> list[Output | PromptScores]:
         """Takes the oldest step's result."""

@@ -31,9 +31,11 @@ class EngineSettings:
     batched_post_processors: dict[str, str] = field(default_factory=dict)
     speculation: SpeculativeConfig | None = None
     draft: DraftFiles | None = None
+    max_loras: int = 0
+    max_lora_rank: int = 0
 
     def without_drawing_rules(self) -> "EngineSettings":
         return replace(self, vocabulary=None, post_processors={}, batched_post_processors={}, draft=None)
 
     def of_draft(self, draft: DraftFiles) -> "EngineSettings":
-        return replace(self.without_drawing_rules(), spec=draft.spec, checkpoint=draft.checkpoint)
+        return replace(self.without_drawing_rules(), spec=draft.spec, checkpoint=draft.checkpoint, max_loras=0)

@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from baton.messages import Bias, Sampling
+from baton.messages import Bias, Lora, Sampling
 from baton.request import OutputConfig
 from baton.response import LogProb
+
+NO_LORA = -1  # in place of a slot
 
 
 class Leniency(NamedTuple):
@@ -74,6 +76,7 @@ class Chunk:
     extras: ChunkExtras | None = None
     # Its one token is a guess at what the chunk before it draws. If that is wrong, its outcome means nothing.
     is_guess: bool = False
+    lora_slot: int = NO_LORA
 
     @property
     def draws(self) -> tuple[Draw, ...]:
@@ -95,6 +98,7 @@ class Chunk:
 class StepPlan:
     chunks: list[Chunk]
     is_for_draft_model: bool = False
+    lora_loads: tuple[tuple[int, Lora], ...] = ()  # into these slots, before the step
 
     @property
     def has_extras(self) -> bool:

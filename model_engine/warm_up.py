@@ -41,7 +41,7 @@ def _use_every_extra(runner: StepRunner, kv: KvTensors, length: int) -> None:
     tables = [[0] * -(-length // kv.layout.tokens_per_block)] * len(spec.layer_groups)
     more = ChunkExtras(more_draws=(draw,), scoring=Scoring([0] * (length - 1), output), positions=[1] * length)
     more = replace(more, embeddings=[bytes(4 * spec.hidden_size)] * length)
-    runner.launch(StepPlan([Chunk([0] * length, 0, tables, draw, extras=more)]))
+    runner.launch(StepPlan([Chunk([0] * length, 0, tables, draw, extras=more, lora_slot=0)]))
     runner.collect()
 
 

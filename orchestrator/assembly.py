@@ -34,6 +34,7 @@ def build_service(
 def build_intake(config: ClusterConfig, model: ModelFiles, records: Sequence[WorkerRecord]) -> Intake:
     limits = Limits(
         vocab_size=model.spec.vocab_size,
+        hidden_size=model.spec.hidden_size,
         num_positions=model.spec.max_positions,
         prompt_limit=min(record.process.max_seq_len for record in records),
         generators=[record.process for record in records if record.role.generates],
@@ -48,6 +49,7 @@ def build_intake(config: ClusterConfig, model: ModelFiles, records: Sequence[Wor
         end_ids=model.end_ids,
         sampling_defaults=model.sampling_defaults,
         limits=limits,
+        adapters=model.adapters,
     )
 
 

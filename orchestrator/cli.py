@@ -30,6 +30,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"%(prog)s {VERSION}")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
     model_help = f"a Hugging Face name or a folder (default: {DEFAULT_MODEL})"
+    source_help = "a PEFT adapter, from a folder or a Hugging Face name"
 
     serve = subparsers.add_parser("serve", help="run a cluster until it is stopped")
     serve.set_defaults(run=commands.serve)
@@ -37,6 +38,7 @@ def _parser() -> argparse.ArgumentParser:
     serve.add_argument("--config", metavar="FILE", help="a cluster YAML")
     for role in Role:
         serve.add_argument(f"--{role}", type=int, metavar="N", help=f"{role} workers; a count left out is then 0")
+    serve.add_argument("--adapter", action="append", default=[], metavar="NAME=SOURCE", help=f"serves {source_help}")
     serve.add_argument("--host", metavar="H", help="the address to listen on (default: 127.0.0.1)")
     serve.add_argument("--port", type=int, metavar="P", help="for HTTP (default: 8000)")
     serve.add_argument("--grpc-port", type=int, metavar="P", help="for gRPC (default: 50051)")
@@ -50,6 +52,7 @@ def _parser() -> argparse.ArgumentParser:
     generate.set_defaults(run=commands.generate)
     generate.add_argument("prompt", metavar="PROMPT")
     _add_cluster_arguments(generate, model_help)
+    generate.add_argument("--adapter", metavar="NAME", help="one that the cluster has")
     generate.add_argument("--max-tokens", type=int, default=512, metavar="N", help="default: 512")
     generate.add_argument("--temperature", type=float, default=0.0, metavar="T", help="default: 0, which is greedy")
     generate.add_argument("--seed", type=int, metavar="N", help="makes a sampled answer repeatable")
@@ -79,7 +82,16 @@ def _parser() -> argparse.ArgumentParser:
     for role in Role:
         scale.add_argument(f"--{role}", type=int, metavar="N", help=f"how many {role} workers there should be")
 
-    for each in (status, drain, scale):
+    adapter = subparsers.add_parser("adapter", help="load or unload an adapter on a running cluster")
+    actions = adapter.add_subparsers(required=True, metavar="ACTION")
+    load = actions.add_parser("load", help="upload one from this machine; it replaces one of that name")
+    unload = actions.add_parser("unload", help="requests that have begun with it still finish")
+    for each, run in ((load, commands.load_adapter), (unload, commands.unload_adapter)):
+        each.set_defaults(run=run)
+        each.add_argument("name", metavar="NAME", help="what requests give as their model")
+    load.add_argument("source", metavar="SOURCE", help=source_help)
+
+    for each in (status, drain, scale, load, unload):
         each.add_argument("--server", default=DEFAULT_ADDRESS, metavar="HOST:PORT", help="gRPC (default: %(default)s)")
         _add_access_arguments(each)
 

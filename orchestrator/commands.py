@@ -36,6 +36,8 @@ def serve(arguments: Namespace) -> None:
     flags = {"model": arguments.model, "hostname": arguments.host, "port": arguments.port}
     flags |= {"grpc_port": arguments.grpc_port, "api_key": arguments.api_key}
     overrides |= {key: value for key, value in flags.items() if value is not None}
+    if arguments.adapter:
+        overrides["adapters"] = dict(map(_parse_adapter, arguments.adapter))
     counts = {role: getattr(arguments, role) for role in Role}
     if any(count is not None for count in counts.values()):
         for role, count in counts.items():
@@ -71,6 +73,7 @@ def generate(arguments: Namespace) -> None:
         messages=[{"role": "user", "content": arguments.prompt}],
         max_tokens=arguments.max_tokens,
         sampling=SamplingConfig(temperature=arguments.temperature, seed=arguments.seed),
+        adapter=arguments.adapter,
         streaming=True,
     )
     with ExitStack() as stack:
@@ -98,7 +101,7 @@ def batch(arguments: Namespace) -> None:
 
     @contextmanager
     def start(only_model: str | None) -> Iterator[Server]:
-        if only_model not in (None, config.model, config.served_model_name):
+        if only_model not in (None, *config.model_names, *config.adapters):
             raise ConfigError(
                 f"every line asks for the model {only_model!r}, but the cluster would serve {config.model!r}; "
                 "change --model, or give that name as served_model_name in a --config file"
@@ -147,6 +150,20 @@ def drain(arguments: Namespace) -> None:
         else:
             client.drain(arguments.worker)
             print(f"{name} is drained")
+
+
+def load_adapter(arguments: Namespace) -> None:
+    from orchestrator.adapters.source import folder_of  # the other commands should not wait for the Hub's library
+
+    with _client(arguments) as client:
+        client.load_adapter(arguments.name, folder_of(arguments.source))
+    print(f"{arguments.name} is loaded")
+
+
+def unload_adapter(arguments: Namespace) -> None:
+    with _client(arguments) as client:
+        client.unload_adapter(arguments.name)
+    print(f"{arguments.name} is unloaded")
 
 
 def bench(arguments: Namespace) -> None:
@@ -210,6 +227,13 @@ def _parse_setting(setting: str) -> tuple[str, Any]:
         return key, yaml.safe_load(value)
     except yaml.YAMLError as error:
         raise ConfigError(f"--set {key}: {value!r} is not a YAML value") from error
+
+
+def _parse_adapter(argument: str) -> tuple[str, str]:
+    name, _, source = argument.partition("=")
+    if not (name and source):
+        raise ConfigError(f"--adapter takes NAME=SOURCE, not {argument!r}")
+    return name, source
 
 
 def _summary(usage: Usage, times: list[float]) -> str:

@@ -1,4 +1,4 @@
-"""Reads what the orchestrator needs of a model: its shape, its defaults and its tokenizer."""
+"""Reads what the orchestrator needs of a model: its shape, its defaults, its tokenizer and its adapters."""
 
 import json
 import logging
@@ -7,11 +7,14 @@ from typing import Any
 import msgspec
 from transformers import AutoConfig, AutoTokenizer
 
-from baton.errors import ConfigError
+from baton.adapter import read_files
+from baton.errors import ConfigError, InvalidRequestError
 from baton.request import SamplingConfig
 from model_engine.models.spec import require_supported, spec_from_config
 from model_engine.sampling.grammar import GrammarCompiler, Vocabulary
 from model_engine.settings import DraftFiles
+from orchestrator.adapters.registry import Registry
+from orchestrator.adapters.source import folder_of
 from orchestrator.intake.grammar_trials import GrammarTrials
 from orchestrator.intake.sampling import checked_settings
 from orchestrator.intake.tokenizer import PromptTokenizer
@@ -46,6 +49,12 @@ class ModelFiles:
         draft_names = {worker.draft_model for _, _, worker in source.config.workers()}
         self.draft_sources = {name: ModelSource(source.config, name) for name in draft_names if name}
         self.drafts = {name: self._read_draft(each) for name, each in self.draft_sources.items()}
+        self.adapters = Registry(source.config, self.spec)
+        try:
+            for name, place in source.config.adapters.items():
+                self.adapters.load(name, *read_files(folder_of(place)))
+        except InvalidRequestError as error:
+            raise ConfigError(f"adapters: {error}") from error
 
     def _read_draft(self, source: ModelSource) -> DraftFiles:
         """Tables that are padded to other sizes will do, if the tokenizers show that the IDs mean the same."""

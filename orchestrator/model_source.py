@@ -26,7 +26,7 @@ class ModelSource:
         if self._is_local and revision:
             raise ConfigError(f"revision is for Hub models, and {self.name} is a folder")
         local = Path(self.name).expanduser().resolve()
-        self.folder = local if self._is_local else self._download(_SMALL_FILES, revision)
+        self.folder = local if self._is_local else download("model", self.name, _SMALL_FILES, revision)
         if self.chat_template and "{" not in self.chat_template:
             with self.reading("chat_template"):
                 self.chat_template = Path(self.chat_template).expanduser().read_text("utf-8-sig")
@@ -39,7 +39,7 @@ class ModelSource:
 
     def fetch_weights(self) -> None:
         if not self._is_local:
-            self._download(WEIGHT_FILES, revision=self.folder.name)
+            download("model", self.name, WEIGHT_FILES, revision=self.folder.name)
 
     @contextmanager
     def reading(self, what: str) -> Iterator[None]:
@@ -50,14 +50,15 @@ class ModelSource:
         except Exception as error:  # transformers has no error type of its own for a bad file
             raise ConfigError(f"cannot read {what} for {self.name}: {error}") from error
 
-    def _download(self, patterns: list[str], revision: str | None) -> Path:
-        # On a thread that an interrupt leaves behind: the Hub's library would finish the file first.
-        pool = ThreadPoolExecutor(1, thread_name_prefix="download")
-        options: dict[str, Any] = {"revision": revision, "allow_patterns": patterns, "ignore_patterns": "*/*"}
-        try:
-            return Path(pool.submit(lambda: str(snapshot_download(self.name, **options))).result())
-        except Exception as error:  # the Hub's errors, and those of its HTTP library, have no common base
-            cause = " ".join(str(error).split())[:400]
-            raise ConfigError(f"the model {self.name!r} is no folder, and the Hub did not give it: {cause}") from error
-        finally:
-            pool.shutdown(wait=False)
+
+def download(kind: str, name: str, patterns: list[str], revision: str | None = None) -> Path:
+    # On a thread that an interrupt leaves behind: the Hub's library would finish the file first.
+    pool = ThreadPoolExecutor(1, thread_name_prefix="download")
+    options: dict[str, Any] = {"revision": revision, "allow_patterns": patterns, "ignore_patterns": "*/*"}
+    try:
+        return Path(pool.submit(lambda: str(snapshot_download(name, **options))).result())
+    except Exception as error:  # the Hub's errors, and those of its HTTP library, have no common base
+        cause = " ".join(str(error).split())[:400]
+        raise ConfigError(f"the {kind} {name!r} is no folder, and the Hub did not give it: {cause}") from error
+    finally:
+        pool.shutdown(wait=False)

@@ -49,11 +49,12 @@ class Service:
         self, config: ClusterConfig, intake: Intake, dispatcher: Dispatcher, send: Callable[[str, list[Command]], None]
     ) -> None:
         self.model_name = config.served_model_name or config.model
-        self.model_names = frozenset({self.model_name, config.model})
+        self.model_names = config.model_names
         self.max_queue_size = config.max_queue_size
         self.limits, self.max_seq_len = intake.limits, intake.limits.max_seq_len
         self.coming: list[WorkerRecord] = []  # being added
         self.token_bytes = intake.token_bytes
+        self.adapters = intake.adapters
         self.monitor = Monitor(config, dispatcher, self.model_name)
         self.is_live = True  # until something breaks that only a restart can mend
         self._reception, self._dispatcher, self._send = Reception(intake), dispatcher, send
@@ -78,7 +79,8 @@ class Service:
 
     def status(self) -> dict[str, Any]:
         workers = [worker.status() for worker in (*self.workers.values(), *self.coming)]
-        return {"workers": workers, "model": self.model_name, "draining": self._dispatcher.is_draining}
+        draining, adapters = self._dispatcher.is_draining, list(self.adapters.named)
+        return {"workers": workers, "model": self.model_name, "draining": draining, "adapters": adapters}
 
     async def drain(self, worker_name: str | None) -> None:
         """Of one worker, or with None of the cluster. It goes on if the caller stops waiting."""
@@ -113,6 +115,9 @@ class Service:
     def resume(self, worker_name: str | None) -> None:
         self._dispatcher.resume(worker_name)
         self._act()
+
+    async def load_adapter(self, key: str | int, config: bytes, parts: list[bytes], cache_salt: str) -> None:
+        await self._reception.load_adapter(key, config, parts, cache_salt)
 
     async def tokenize(self, request: Request, add_special_tokens: bool = True) -> list[int]:
         return await self._reception.tokenize(request, add_special_tokens)

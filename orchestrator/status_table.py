@@ -9,6 +9,8 @@ def status_table(cluster: Mapping[str, Any]) -> str:
     rows = [list(workers[0]), *([str(cell) for cell in worker.values()] for worker in workers)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]
+    if cluster["adapters"]:
+        lines.append(f"Adapters: {', '.join(cluster['adapters'])}")
     if cluster["draining"]:
         lines.append("The cluster is draining, and refuses new requests. `baton drain --all --undo` ends that.")
     return "\n".join(lines)

@@ -11,6 +11,7 @@ from model_engine.kv_cache.copies import BlockCopy
 from model_engine.scheduler import Scheduler
 from model_engine.step_plan import Outcome, StepPlan
 from worker_process.links import LinkTable
+from worker_process.lora_store import LoraStore
 from worker_process.step_timer import StepTimer
 
 log = logging.getLogger("baton")
@@ -33,7 +34,7 @@ class WorkerCore:
         self.context = ContextRole(name, scheduler, self._events.append, clock, lease_s)
         self.generation = GenerationRole(name, scheduler, self._events.append, clock)
         self.links = LinkTable(name, self.context, self.generation, self._events.append)
-        self._scheduler = scheduler
+        self._scheduler, self._loras = scheduler, LoraStore()
         self._transfer_timeout_s = transfer_timeout_s
         self._steps = 0
         self._timer = StepTimer(scheduler, clock) if times_steps else None
@@ -42,10 +43,12 @@ class WorkerCore:
     def acknowledge(self, commands: list[Command]) -> None:
         """The report that follows must be on its way before the commands are handled."""
         for command in commands:
-            if isinstance(command, messages.Prefill | messages.Reserve | messages.Generate):
+            if isinstance(command, messages.TaskCommand):
                 self._events.append(messages.Received(command.key))
 
     def handle(self, command: Command) -> None:
+        if isinstance(command, messages.TaskCommand):
+            command = self._loras.completed(command)
         match command:
             case messages.Prefill():
                 self.context.prefill(command)
@@ -60,6 +63,8 @@ class WorkerCore:
                 self.generation.cancel(key)
             case messages.ListBlocks():
                 self._scheduler.cache.list_blocks()
+            case messages.DropLora(digest):
+                self._loras.drop(digest)
             case messages.OpenLink() | messages.JoinLink():
                 self.links.expect(command.link)
             case messages.CloseLink():

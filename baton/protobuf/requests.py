@@ -8,6 +8,7 @@ from typing import Any, Literal
 from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import Message
 
+from baton.adapter import Adapter, PromptTable
 from baton.errors import InvalidRequestError
 from baton.protobuf.fields import MAX_LIST_ENTRIES, params_from_proto, runs_to_proto, values_of
 from baton.request import (
@@ -37,6 +38,8 @@ def request_to_proto(request: Request) -> pb.Request:
         "tools": _tools_to_proto,
         "retention": lambda retention: vars(retention) | {"ranges": list(map(vars, retention.ranges))},
         "draft": vars,
+        "adapter": lambda adapter: {"name": adapter} if isinstance(adapter, str) else vars(adapter),
+        "prompt_table": vars,
         "context_phase_params": vars,
         "stop": _listed,
         "bad_strings": _listed,
@@ -79,6 +82,8 @@ def request_from_proto(message: pb.Request) -> Request:
     values["tools"] = values["tools"] and _tools_from_proto(message.tools)
     values["retention"] = values["retention"] and _retention_from_proto(message.retention)
     values["draft"] = values["draft"] and Draft(**values_of(message.draft))
+    values["adapter"] = values["adapter"] and _adapter_from_proto(message.adapter)
+    values["prompt_table"] = values["prompt_table"] and PromptTable(**values_of(message.prompt_table))
     values["priority"] = message.priority if message.HasField("priority") else Request.priority
     values["type"] = type_from_proto(message.type)
     values["context_phase_params"] = params_from_proto(message)
@@ -89,6 +94,20 @@ def type_from_proto(number: int) -> RequestType:
     if number not in pb.RequestType.values():
         raise InvalidRequestError(f"type {number} is not a RequestType")
     return RequestType[pb.RequestType.Name(number)]
+
+
+def adapter_key(message: pb.Adapter) -> str | int:
+    if (field := message.WhichOneof("key")) is None:
+        raise InvalidRequestError("an adapter needs a name or a task_id")
+    return getattr(message, field)
+
+
+def _adapter_from_proto(message: pb.Adapter) -> str | Adapter:
+    if isinstance(key := adapter_key(message), int):
+        return Adapter(task_id=key, config=message.config, weights=message.weights)
+    if message.config or message.weights:
+        raise InvalidRequestError("a request's adapter can bring its files only under a task_id, not under a name")
+    return key
 
 
 def _listed(strings: str | list[str]) -> list[str]:

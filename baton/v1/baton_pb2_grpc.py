@@ -87,6 +87,11 @@ class BatonStub(object):
                 request_serializer=baton_dot_v1_dot_baton__pb2.GetStatsRequest.SerializeToString,
                 response_deserializer=baton_dot_v1_dot_baton__pb2.Stats.FromString,
                 _registered_method=True)
+        self.LoadAdapter = channel.stream_unary(
+                '/baton.v1.Baton/LoadAdapter',
+                request_serializer=baton_dot_v1_dot_baton__pb2.AdapterUpload.SerializeToString,
+                response_deserializer=baton_dot_v1_dot_baton__pb2.LoadAdapterReply.FromString,
+                _registered_method=True)
         self.Drain = channel.unary_unary(
                 '/baton.v1.Baton/Drain',
                 request_serializer=baton_dot_v1_dot_baton__pb2.DrainTarget.SerializeToString,
@@ -101,6 +106,11 @@ class BatonStub(object):
                 '/baton.v1.Baton/Scale',
                 request_serializer=baton_dot_v1_dot_baton__pb2.WorkerCounts.SerializeToString,
                 response_deserializer=baton_dot_v1_dot_baton__pb2.ClusterStatus.FromString,
+                _registered_method=True)
+        self.UnloadAdapter = channel.unary_unary(
+                '/baton.v1.Baton/UnloadAdapter',
+                request_serializer=baton_dot_v1_dot_baton__pb2.UnloadAdapterRequest.SerializeToString,
+                response_deserializer=baton_dot_v1_dot_baton__pb2.UnloadAdapterReply.FromString,
                 _registered_method=True)
         self.WatchKvEvents = channel.unary_stream(
                 '/baton.v1.Baton/WatchKvEvents',
@@ -182,6 +192,13 @@ class BatonServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def LoadAdapter(self, request_iterator, context):
+        """Keeps an adapter of any size. By name it is administration, and replaces one of that name.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Drain(self, request, context):
         """Administration. A server that listens beyond loopback refuses it unless it has an API key.
 
@@ -200,6 +217,13 @@ class BatonServicer(object):
 
     def Scale(self, request, context):
         """Adds workers, then drains and removes workers, until each role has so many. Returns once that is done.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UnloadAdapter(self, request, context):
+        """Requests that have begun with it still finish.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -265,6 +289,11 @@ def add_BatonServicer_to_server(servicer, server):
                     request_deserializer=baton_dot_v1_dot_baton__pb2.GetStatsRequest.FromString,
                     response_serializer=baton_dot_v1_dot_baton__pb2.Stats.SerializeToString,
             ),
+            'LoadAdapter': grpc.stream_unary_rpc_method_handler(
+                    servicer.LoadAdapter,
+                    request_deserializer=baton_dot_v1_dot_baton__pb2.AdapterUpload.FromString,
+                    response_serializer=baton_dot_v1_dot_baton__pb2.LoadAdapterReply.SerializeToString,
+            ),
             'Drain': grpc.unary_unary_rpc_method_handler(
                     servicer.Drain,
                     request_deserializer=baton_dot_v1_dot_baton__pb2.DrainTarget.FromString,
@@ -279,6 +308,11 @@ def add_BatonServicer_to_server(servicer, server):
                     servicer.Scale,
                     request_deserializer=baton_dot_v1_dot_baton__pb2.WorkerCounts.FromString,
                     response_serializer=baton_dot_v1_dot_baton__pb2.ClusterStatus.SerializeToString,
+            ),
+            'UnloadAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.UnloadAdapter,
+                    request_deserializer=baton_dot_v1_dot_baton__pb2.UnloadAdapterRequest.FromString,
+                    response_serializer=baton_dot_v1_dot_baton__pb2.UnloadAdapterReply.SerializeToString,
             ),
             'WatchKvEvents': grpc.unary_stream_rpc_method_handler(
                     servicer.WatchKvEvents,
@@ -570,6 +604,33 @@ class Baton(object):
             _registered_method=True)
 
     @staticmethod
+    def LoadAdapter(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/baton.v1.Baton/LoadAdapter',
+            baton_dot_v1_dot_baton__pb2.AdapterUpload.SerializeToString,
+            baton_dot_v1_dot_baton__pb2.LoadAdapterReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def Drain(request,
             target,
             options=(),
@@ -640,6 +701,33 @@ class Baton(object):
             '/baton.v1.Baton/Scale',
             baton_dot_v1_dot_baton__pb2.WorkerCounts.SerializeToString,
             baton_dot_v1_dot_baton__pb2.ClusterStatus.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UnloadAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.Baton/UnloadAdapter',
+            baton_dot_v1_dot_baton__pb2.UnloadAdapterRequest.SerializeToString,
+            baton_dot_v1_dot_baton__pb2.UnloadAdapterReply.FromString,
             options,
             channel_credentials,
             insecure,

@@ -1,7 +1,7 @@
 """What a model may ask of a kernel back end."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from baton.messages import Window
 from model_engine.kernels.activation import Gate
+from model_engine.step_plan import NO_LORA
 
 Matrix = TypeVar("Matrix")
 Paging = TypeVar("Paging")
@@ -22,6 +23,22 @@ class Span(NamedTuple):
     start: int  # the position of the first row in its sequence
     length: int
     blocks: Sequence[int]  # the sequence's block table, covering at least `start + length` tokens
+    lora_slot: int = NO_LORA
+
+
+class LoraRoom(NamedTuple):
+    num_slots: int = 0
+    max_rank: int = 0
+
+
+LoraPair = tuple[Tensor, Tensor]  # A is [rank, inputs], and B, which has been scaled, is [outputs, rank]
+
+
+class LoraBank(Protocol):
+    """What each slot's adapter adds to a matrix, whose outputs are those of several projections."""
+
+    def fill(self, slot: int, pairs: Sequence[LoraPair | None]) -> None:
+        """With a pair for each projection that the adapter changes."""
 
 
 class Kernels(Protocol[Matrix, Paging]):
@@ -53,8 +70,16 @@ class Kernels(Protocol[Matrix, Paging]):
     def overlay(self, x: Tensor, scale: float, token_ids: Tensor, given: Tensor) -> Tensor:
         """`x * scale`, but the row of `given` where a token ID is GIVEN. It may overwrite `x`."""
 
-    def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
-        """`x @ weight.T + bias + residual`, as a new tensor."""
+    def new_lora_bank(self, room: LoraRoom, inputs: int, outputs: Sequence[int]) -> LoraBank:
+        """Its slots add nothing until they are filled."""
+
+    def linear(
+        self, x: Tensor, matrix: Matrix, residual: Tensor | None = None, loras: tuple[Any, Paging] | None = None
+    ) -> Tensor:
+        """`x @ weight.T + bias + residual`, as a new tensor.
+
+        `loras` is a bank and the step's paging. A row whose span has a slot gets `x @ A.T @ B.T` too, before any gate.
+        """
 
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float, residual: Tensor | None = None) -> Tensor:
         """`weight` is float32. `residual` is added last."""

@@ -11,7 +11,8 @@ from torch.nn import functional
 
 from baton.messages import Window
 from model_engine.kernels.activation import Gate
-from model_engine.kernels.interface import GIVEN, Span
+from model_engine.kernels.dense_loras import DenseLoras
+from model_engine.kernels.interface import GIVEN, LoraRoom, Span
 
 _GATES: dict[Gate, Callable[[Tensor], Tensor]] = {
     Gate.SILU: functional.silu,
@@ -47,8 +48,19 @@ class ReferenceKernels:
     def overlay(self, x: Tensor, scale: float, token_ids: Tensor, given: Tensor) -> Tensor:
         return torch.where((token_ids == GIVEN)[:, None], given, x if scale == 1 else x * scale)
 
-    def linear(self, x: Tensor, matrix: DenseMatrix, residual: Tensor | None = None) -> Tensor:
+    def new_lora_bank(self, room: LoraRoom, inputs: int, outputs: Sequence[int]) -> DenseLoras:
+        return DenseLoras(room, inputs, outputs, self.activation_dtype, self.device)
+
+    def linear(
+        self,
+        x: Tensor,
+        matrix: DenseMatrix,
+        residual: Tensor | None = None,
+        loras: tuple[DenseLoras, Any] | None = None,
+    ) -> Tensor:
         product = functional.linear(x, matrix.weight, matrix.bias)
+        if loras:
+            product += loras[0].deltas(x, loras[1])
         if matrix.gate:
             gate, up = product.chunk(2, dim=-1)
             product = _GATES[matrix.gate](gate) * up

@@ -7,13 +7,15 @@ import torch
 from torch import Tensor
 
 from baton.messages import Window
-from model_engine.kernels.interface import Kernels
+from model_engine.kernels.interface import Kernels, LoraRoom
 from model_engine.models.divided import SummedProjection, TokenTable
 from model_engine.models.loader import Loader
 from model_engine.models.peers import ALONE, Peers
 from model_engine.models.rotary import rotary_table
 from model_engine.models.spec import ModelSpec, layer_name
 from model_engine.models.weights import Weights
+
+_NO_ROOM = LoraRoom()
 
 
 class LayerCache(NamedTuple):
@@ -53,24 +55,23 @@ class Attention:
 
     def __call__(self, x: Tensor, residual: Tensor | None, cos_sin: Tensor, cache: LayerCache) -> Tensor:
         kernels, rows, head_size = self._kernels, x.shape[0], self._head_size
-        qkv = kernels.linear(x, self._qkv).view(rows, -1, head_size)
+        qkv = self._qkv(x, cache.paging).view(rows, -1, head_size)
         for heads, norm in self._head_norms:
             qkv[:, heads] = norm(qkv[:, heads].contiguous().view(-1, head_size)).view(rows, -1, head_size)
         kernels.rotate_and_store(qkv, cos_sin, cache.blocks, cache.paging)
-        return self._output(kernels.attend(qkv, cache.blocks, cache.paging, self._window), residual)
+        return self._output(kernels.attend(qkv, cache.blocks, cache.paging, self._window), cache.paging, residual)
 
 
 class GatedMlp:
     def __init__(self, loader: Loader, name: str) -> None:
         spec = loader.spec
-        self._kernels = loader.kernels
         inner = spec.intermediate_size, loader.shard.part(spec.intermediate_size)
         outputs = {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}
         self._gate_up = loader.some_outputs(outputs, spec.hidden_size, spec.mlp_bias, spec.gate)
         self._down = SummedProjection(loader, f"{name}.down_proj", spec.intermediate_size, spec.mlp_bias)
 
-    def __call__(self, x: Tensor, residual: Tensor | None) -> Tensor:
-        return self._down(self._kernels.linear(x, self._gate_up), residual)
+    def __call__(self, x: Tensor, residual: Tensor | None, paging: Any) -> Tensor:
+        return self._down(self._gate_up(x, paging), paging, residual)
 
 
 class Layer:
@@ -85,7 +86,7 @@ class Layer:
 
     def __call__(self, x: Tensor, cos_sin: Tensor, cache: LayerCache) -> Tensor:
         x = self._attention(self._attention_norm(x), x, cos_sin, cache)
-        return self._mlp(self._mlp_norm(x), x)
+        return self._mlp(self._mlp_norm(x), x, cache.paging)
 
 
 class SandwichLayer(Layer):
@@ -102,15 +103,17 @@ class SandwichLayer(Layer):
 
     def __call__(self, x: Tensor, cos_sin: Tensor, cache: LayerCache) -> Tensor:
         x = self._after_attention(self._attention(self._attention_norm(x), None, cos_sin, cache), x)
-        return self._after_mlp(self._mlp(self._mlp_norm(x), None), x)
+        return self._after_mlp(self._mlp(self._mlp_norm(x), None, cache.paging), x)
 
 
 class Decoder:
     """One rank's part. Before the last stage, hidden states and logits have their rows but no columns."""
 
-    def __init__(self, spec: ModelSpec, weights: Weights, kernels: Kernels, peers: Peers = ALONE) -> None:
+    def __init__(
+        self, spec: ModelSpec, weights: Weights, kernels: Kernels, peers: Peers = ALONE, lora_room: LoraRoom = _NO_ROOM
+    ) -> None:
         self.spec, self.kernels, self.peers = spec, kernels, peers
-        loader, shard = Loader(spec, weights, kernels, peers), peers.shard
+        loader, shard = Loader(spec, weights, kernels, peers, lora_room), peers.shard
         new_layer = SandwichLayer if spec.norms_outputs else Layer
         self._embeddings = TokenTable(loader, "model.embed_tokens") if shard.stage == 0 else None
         self._layers = [new_layer(loader, index) for index in shard.layers(spec)]
@@ -123,7 +126,7 @@ class Decoder:
             for parameters in (spec.rotary, spec.local_rotary)
             if parameters
         ]
-        self.checksums = loader.checksums
+        self.checksums, self.loras = loader.checksums, loader.loras
 
     def hidden_states(
         self, token_ids: Tensor, positions: Tensor, given: Tensor, caches: Sequence[LayerCache]

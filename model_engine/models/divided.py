@@ -1,6 +1,7 @@
 """The parts of a model whose result needs every tensor rank. With one rank they are plain kernel calls."""
 
 from functools import partial
+from typing import Any
 
 from torch import Tensor
 
@@ -13,10 +14,10 @@ class SummedProjection:
     def __init__(self, loader: Loader, name: str, inputs: int, has_bias: bool) -> None:
         self._kernels, self._peers, self._width = loader.kernels, loader.peers, loader.spec.hidden_size
         self._is_first = loader.shard.tensor_rank == 0
-        self._matrix = loader.some_inputs(name, self._width, inputs, has_bias and self._is_first)
+        self._own = loader.some_inputs(name, self._width, inputs, has_bias and self._is_first)
 
-    def __call__(self, x: Tensor, residual: Tensor | None) -> Tensor:
-        product = self._kernels.linear(x, self._matrix, residual if self._is_first else None)
+    def __call__(self, x: Tensor, paging: Any, residual: Tensor | None) -> Tensor:
+        product = self._own(x, paging, residual if self._is_first else None)
         return self._kernels.between(self._peers.sum, product, self._width) if self._peers.tensor_group else product
 
 
@@ -26,7 +27,7 @@ class TokenTable:
     def __init__(self, loader: Loader, name: str) -> None:
         self._kernels, self._peers, self._spec = loader.kernels, loader.peers, loader.spec
         self._own = loader.shard.part(self._spec.vocab_size)
-        self._matrix = loader.some_outputs({name: (self._spec.vocab_size, self._own)}, self._spec.hidden_size)
+        self._matrix = loader.some_tokens(name, self._own)
 
     def embed(self, token_ids: Tensor) -> Tensor:
         if self._peers.tensor_group:

@@ -76,11 +76,25 @@ class ModelSpec:
         return replace(self, window_pattern=pattern)
 
     @property
+    def projections(self) -> dict[str, tuple[int, int]]:
+        """Each layer's, with their outputs and inputs."""
+        hidden, inner = self.hidden_size, self.intermediate_size
+        queries, keys = self.num_heads * self.head_size, self.num_kv_heads * self.head_size
+        return {
+            "self_attn.q_proj": (queries, hidden),
+            "self_attn.k_proj": (keys, hidden),
+            "self_attn.v_proj": (keys, hidden),
+            "self_attn.o_proj": (hidden, queries),
+            "mlp.gate_proj": (inner, hidden),
+            "mlp.up_proj": (inner, hidden),
+            "mlp.down_proj": (hidden, inner),
+        }
+
+    @property
     def num_parameters(self) -> int:
         """Of the matrices, which are nearly all of it."""
-        attention = 2 * (self.num_heads + self.num_kv_heads) * self.head_size
-        embeddings = self.vocab_size * (1 if self.tied_embeddings else 2)
-        return self.hidden_size * (self.num_layers * (attention + 3 * self.intermediate_size) + embeddings)
+        embeddings = self.hidden_size * self.vocab_size * (1 if self.tied_embeddings else 2)
+        return self.num_layers * sum(outputs * inputs for outputs, inputs in self.projections.values()) + embeddings
 
 
 def layer_name(index: int) -> str:

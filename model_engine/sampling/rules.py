@@ -26,7 +26,7 @@ def next_draw(sequence: Sequence, guide: Guide | None = None) -> Draw:
         sequence_index=sequence.index,
         position=position,
         banned_ids=banned_ids,
-        prompt=task.prompt if penalises_repeats else [],
+        prompt=task.without_virtual(task.prompt) if penalises_repeats else [],
         output=sequence.token_ids[len(task.prompt) :] if penalises_output else [],
     )
     leniency = _leniency(sequence, task.draft) if task.draft else None
@@ -85,12 +85,13 @@ def _with_extras(draw: Draw, sequence: Sequence, guide: Guide | None, leniency: 
         refusal = f"the grammar cannot be followed any further: {error}"
     # With so many, a beam could supply all the live ones even if its best tokens all end it.
     num_candidates = task.width + len(task.end_ids) + len(task.stop_words) if task.beams else 0
+    banned_ids = _bad_word_ends(rules, token_ids) + task.without_virtual(_ngram_ends(rules, token_ids))
     decay, sampling = rules.top_p_decay, draw.sampling
     return replace(
         draw,
         sampling=replace(sampling, top_p=_decayed(sampling.top_p, decay, output)) if decay else sampling,
-        banned_ids=draw.banned_ids + _bad_word_ends(rules, token_ids) + _ngram_ends(rules, token_ids),
-        prompt=task.prompt if rules.post_processors else draw.prompt,
+        banned_ids=draw.banned_ids + banned_ids,
+        prompt=task.without_virtual(task.prompt) if rules.post_processors else draw.prompt,
         output=output if rules.post_processors else draw.output,
         extras=DrawExtras(rules.bias, rules.post_processors, allowed, task.output, num_candidates, refusal, leniency),
     )

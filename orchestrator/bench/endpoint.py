@@ -37,6 +37,7 @@ _DIALECTS = [Dialect(token_ids, ignore_eos) for ignore_eos in (True, False) for 
 
 class _Model(msgspec.Struct):
     id: str
+    parent: str | None = None  # of an adapter
 
 
 class _ModelList(msgspec.Struct):
@@ -131,7 +132,8 @@ async def _only_model(session: aiohttp.ClientSession, url: str) -> str:
         async with asyncio.timeout(CONNECT_TIMEOUT_S), session.get(route, allow_redirects=False) as reply:
             if reply.status not in (HTTPStatus.OK, HTTPStatus.NOT_FOUND):
                 raise as_error(route, await _refusal(reply))
-            names = [each.id for each in msgspec.json.decode(await reply.read(), type=_ModelList).data]
+            models = msgspec.json.decode(await reply.read(), type=_ModelList).data
+            names = [each.id for each in models if not each.parent]
     except (aiohttp.ClientError, TimeoutError) as error:
         raise as_error(route, _broken_connection(error)) from error
     except (msgspec.DecodeError, UnicodeDecodeError):

@@ -10,8 +10,9 @@ FREE_BYTES = 16 << 10  # of each call, so that large calls cannot lock small one
 
 
 class CallBudget:
-    def __init__(self) -> None:
+    def __init__(self, max_bytes: int | None = None) -> None:
         self.open_calls = 0
+        self._max_bytes = max_bytes
         self._held_bytes = 0
 
     @contextmanager
@@ -23,8 +24,8 @@ class CallBudget:
             nonlocal charged
             if (more := size - FREE_BYTES - charged) <= 0:
                 return
-            if self._held_bytes + more > MAX_HELD_BYTES:
-                raise OverloadedError(f"the server already holds {MAX_HELD_BYTES >> 20} MiB of large requests")
+            if self._held_bytes + more > (limit := self._max_bytes or MAX_HELD_BYTES):
+                raise OverloadedError(f"the server already holds {limit >> 20} MiB of large requests")
             self._held_bytes += more
             charged += more
 

@@ -20,6 +20,7 @@ from baton.v1 import baton_pb2_grpc
 from orchestrator.addresses import join_address
 from orchestrator.frontends import connections, openai_calls
 from orchestrator.frontends.access import Access
+from orchestrator.frontends.adapter_uploads import AdapterUploads
 from orchestrator.frontends.bug_log import report_bug
 from orchestrator.frontends.call_budget import CallBudget
 from orchestrator.frontends.grpc_clients import Clients, require_collected
@@ -112,6 +113,7 @@ class _KeyCheck(grpc.aio.ServerInterceptor):
 class _Servicer:
     def __init__(self, service: Service, clients: Clients, budget: CallBudget, access: Access) -> None:
         self._service, self._clients, self._budget, self._access = service, clients, budget, access
+        self._uploads = AdapterUploads(service, access)
 
     async def Generate(self, call: pb.Request, context: ServicerContext) -> None:
         token = _read_headers(context).get(protobuf.CLIENT_TOKEN_HEADER)
@@ -181,6 +183,19 @@ class _Servicer:
             with self._service.monitor.kv_events(call.worker) as reader:
                 while True:
                     await context.write(protobuf.kv_event_to_proto(await reader.next()))
+
+    async def LoadAdapter(
+        self, calls: AsyncIterator[pb.AdapterUpload], context: ServicerContext
+    ) -> pb.LoadAdapterReply:
+        async with _status_codes(context):
+            await self._uploads.receive(aiter(calls))
+            return pb.LoadAdapterReply()
+
+    async def UnloadAdapter(self, call: pb.UnloadAdapterRequest, context: ServicerContext) -> pb.UnloadAdapterReply:
+        async with _status_codes(context):
+            self._access.require_administration()
+            self._service.adapters.unload(call.name)
+            return pb.UnloadAdapterReply()
 
     async def Drain(self, call: pb.DrainTarget, context: ServicerContext) -> pb.DrainReply:
         async with _status_codes(context):

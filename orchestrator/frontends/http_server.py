@@ -114,7 +114,8 @@ class Routes:
         ]
 
     async def _models(self, http: web.Request) -> web.Response:
-        return _json({"object": "list", "data": [self._card(self._service.model_name)]})
+        names = [self._service.model_name, *self._service.adapters.named]
+        return _json({"object": "list", "data": list(map(self._card, names))})
 
     async def _model(self, http: web.Request) -> web.Response:
         openai_calls.require_served(self._service, http.match_info["name"])
@@ -208,7 +209,8 @@ class Routes:
             yield body, size
 
     def _card(self, name: str) -> Json:
-        return model_card(name, self._service.max_seq_len, self._started_at)
+        card = model_card(name, self._service.max_seq_len, self._started_at)
+        return card if name in self._service.model_names else card | {"parent": self._service.model_name}
 
 
 def _probe_answers(service: Service) -> dict[str, tuple[int, Json]]:

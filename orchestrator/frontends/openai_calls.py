@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import replace
 from functools import partial
 
 import msgspec
@@ -26,8 +27,9 @@ BODIES: dict[str, type[CompletionBody | ChatBody]] = {
 
 
 def require_served(service: Service, name: str) -> None:
-    if name not in service.model_names:
-        message = f"the model {quoted(name)} does not exist; this server has {service.model_name!r}"
+    if name not in service.model_names and name not in service.adapters.named:
+        others = " and the adapters that /v1/models lists" if service.adapters.named else ""
+        message = f"the model {quoted(name)} does not exist; this server has {service.model_name!r}{others}"
         raise HttpError(404, message, "model_not_found")
 
 
@@ -44,6 +46,8 @@ async def running(
 ) -> AsyncIterator[tuple[ResponseStream, Reply]]:
     """Leaving cancels whatever has not finished."""
     requests, options = await in_lane_if_large(size, body.requests), body.usage_options()
+    adapter = None if body.model in service.model_names else body.model
+    requests = [replace(each, adapter=adapter) for each in requests] if adapter else requests
     prompts = await _prompts(service, body, requests, options.continuous_usage_stats and body.stream)
     async with AsyncExitStack() as stack:
         try:
@@ -52,10 +56,8 @@ async def running(
             raise InvalidRequestError(body.in_own_words(str(error))) from None
         writer = LogProbWriter(service.token_bytes, body.return_tokens_as_token_ids)
         reply_type = ChatReply if isinstance(body, ChatBody) else CompletionReply
-        yield (
-            stream,
-            reply_type(service.model_name, dict(zip(stream.global_ids, prompts, strict=True)), body, options, writer),
-        )
+        by_id = dict(zip(stream.global_ids, prompts, strict=True))
+        yield stream, reply_type(adapter or service.model_name, by_id, body, options, writer)
 
 
 async def _prompts(

@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from baton.adapter import PromptTable
 from baton.errors import InvalidRequestError
-from baton.messages import Task
+from baton.messages import Lora, Task, VirtualTokens
 from baton.request import Request, RequestType
 from model_engine.sampling.grammar import GrammarCompiler
+from orchestrator.adapters.registry import Registry
 from orchestrator.answers.answer import NewTranscript
 from orchestrator.answers.text import Detokenizer
 from orchestrator.answers.transcript import Transcript
@@ -15,7 +17,8 @@ from orchestrator.intake.conflicts import grammar_field, refuse_conflicts
 from orchestrator.intake.drafts import check_draft
 from orchestrator.intake.grammar_trials import GrammarTrials
 from orchestrator.intake.limits import Limits, require_duration, require_entries, require_range
-from orchestrator.intake.outputs import checked_bulk_bytes, output_of
+from orchestrator.intake.outputs import brought_bytes, checked_bulk_bytes, output_of
+from orchestrator.intake.prompt_tables import virtual_tokens_of, with_virtual_ids
 from orchestrator.intake.retention import check_retention
 from orchestrator.intake.rules import rules_of
 from orchestrator.intake.sampling import beams_of, sampling_of
@@ -26,6 +29,11 @@ from orchestrator.requests.grammars import field_of, grammar_of, refusing_as
 MAX_STOPS = 64  # of each kind
 MAX_STOP_LENGTH = 256  # characters or tokens
 MAX_SALT_LENGTH = 1024
+
+
+def check_salt(cache_salt: str) -> None:
+    if len(cache_salt) > MAX_SALT_LENGTH:
+        raise InvalidRequestError(f"cache_salt may have at most {MAX_SALT_LENGTH} characters")
 
 
 def _check_urgency(request: Request) -> None:
@@ -41,6 +49,7 @@ class Intake:
     end_ids: list[int]
     sampling_defaults: dict[str, Any]
     limits: Limits
+    adapters: Registry
 
     def admit(self, request: Request) -> NewRequest | Request:
         """A generation-only request passes as it is: the dispatcher compares it with its context request."""
@@ -50,15 +59,14 @@ class Intake:
             raise InvalidRequestError("context_phase_params belong in a generation-only request")
         if request.max_tokens is not None and request.max_tokens < 1:
             raise InvalidRequestError(f"max_tokens must be at least 1, not {request.max_tokens}")
-        if len(request.cache_salt) > MAX_SALT_LENGTH:
-            raise InvalidRequestError(f"cache_salt may have at most {MAX_SALT_LENGTH} characters")
+        check_salt(request.cache_salt)
         _check_urgency(request)
         if request.retention:
             check_retention(request.retention)
         if request.draft:
             check_draft(request.draft, self.limits)
         task = self._task(request)
-        bulk_bytes = checked_bulk_bytes(task, self.limits.vocab_size)
+        bulk_bytes = checked_bulk_bytes(task, self.limits.vocab_size) + brought_bytes(request)
         new = NewRequest.of(request, task, self._transcript_maker(request, task), bulk_bytes)
         new.prompt.hash_for(self.limits.block_sizes)
         return new
@@ -105,7 +113,8 @@ class Intake:
         refuse_conflicts(request, self.end_ids)
         self._check_stops(request)
         output = output_of(request.output)
-        prompt = self._prompt(request)
+        lora, virtual = self._tunings(request)
+        prompt = self._prompt(request, virtual)
         max_tokens = self._max_tokens(request, len(prompt), width)
         if sampling.min_tokens > max_tokens:
             raise InvalidRequestError(f"min_tokens is {sampling.min_tokens}, but at most {max_tokens} can be generated")
@@ -126,30 +135,44 @@ class Intake:
             retention=request.retention,
             counts_blocks=request.return_timings,
             draft=request.draft,
+            lora=lora,
+            virtual=virtual,
         )
+
+    def _tunings(self, request: Request) -> tuple[Lora | None, VirtualTokens | None]:
+        tuning = None if request.adapter is None else self.adapters.find(request.adapter, request.cache_salt)
+        lora, table = (None, tuning) if isinstance(tuning, PromptTable) else (tuning, request.prompt_table)
+        if request.prompt_table and table is not request.prompt_table:
+            raise InvalidRequestError("prompt_table cannot be combined with an adapter for prompt tuning")
+        if table and request.output.prompt_log_probs is not None:
+            raise InvalidRequestError("prompt_log_probs cannot be combined with virtual tokens, which have none")
+        return lora, virtual_tokens_of(table, self.limits) if table else None
 
     def _transcript_maker(self, request: Request, task: Task) -> NewTranscript | None:
         if (tokenizer := self.tokenizer) is None:
             return None
-        new_reader = tokenizer.chat.reader_maker(request, task.prompt)
+        prompt = task.without_virtual(task.prompt)
+        new_reader = tokenizer.chat.reader_maker(request, prompt)
 
         def new_transcript(index: int) -> Transcript:
-            detokenizer = Detokenizer(tokenizer.whole_tokens, continues=[] if request.messages else task.prompt)
+            detokenizer = Detokenizer(tokenizer.whole_tokens, continues=[] if request.messages else prompt)
             call_id_seed = f"{task.sampling.seed} {len(task.prompt)} {index}"  # a chat's turns differ in length
             return Transcript(request, task, index, detokenizer, new_reader(call_id_seed) if new_reader else None)
 
         return new_transcript
 
-    def _prompt(self, request: Request) -> list[int]:
+    def _prompt(self, request: Request, virtual: VirtualTokens | None) -> list[int]:
         prompt = self.tokenize(request)
         if not prompt:
             raise InvalidRequestError("the prompt is empty once it is tokenized")
+        if virtual:
+            prompt = with_virtual_ids(prompt, virtual, always_in_front=request.prompt_table is None)
         if len(prompt) >= self.limits.prompt_limit:
             raise InvalidRequestError(
                 f"This model's maximum context length is {self.limits.prompt_limit} tokens, "
                 f"and the prompt's {len(prompt)} leave no room for an answer"
             )
-        self.limits.check_vocabulary("the prompt", prompt)
+        self.limits.check_vocabulary("the prompt", [min(0, *prompt)] if virtual else prompt)
         return prompt
 
     def _max_tokens(self, request: Request, prompt_length: int, width: int) -> int:

@@ -13,6 +13,7 @@ from baton.messages import Started
 @dataclass(frozen=True, kw_only=True)
 class Limits:
     vocab_size: int
+    hidden_size: int
     num_positions: int  # of the model
     prompt_limit: int  # the smallest max_seq_len of all workers
     generators: Sequence[Started]  # the workers that generate

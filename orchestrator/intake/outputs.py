@@ -1,8 +1,9 @@
 """Checks what a request wants back besides tokens, and estimates the memory that this takes."""
 
+from baton.adapter import Adapter
 from baton.errors import InvalidRequestError
 from baton.messages import Task
-from baton.request import OutputConfig
+from baton.request import OutputConfig, Request
 from orchestrator.intake.limits import require_range
 
 MAX_TOP_LOG_PROBS = 100
@@ -21,10 +22,19 @@ def output_of(config: OutputConfig) -> OutputConfig | None:
     return None if config == _NO_OUTPUT else config
 
 
+def brought_bytes(request: Request) -> int:
+    """Of the tensors that come with it."""
+    parts = [
+        request.draft and request.draft.logits,
+        request.prompt_table and request.prompt_table.data,
+        request.adapter.weights if isinstance(request.adapter, Adapter) else None,
+    ]
+    return sum(len(part) for part in parts if isinstance(part, bytes))
+
+
 def checked_bulk_bytes(task: Task, vocab_size: int) -> int:
     """The most that the orchestrator holds of a task's bias, its logits and its prompt's log-probs."""
     num_bytes = sum(map(len, task.rules.bias)) if task.rules and task.rules.bias else 0
-    num_bytes += len(task.draft.logits or b"") if task.draft else 0
     if (output := task.output) is None:
         return num_bytes
     num_log_probs = 0 if output.log_probs is None else task.width * task.max_tokens * (1 + output.log_probs)

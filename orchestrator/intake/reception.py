@@ -3,9 +3,10 @@
 from collections.abc import Iterator, Sequence
 
 from baton.request import Request
-from orchestrator.intake.intake import Intake
+from orchestrator.intake.intake import Intake, check_salt
+from orchestrator.intake.outputs import brought_bytes
 from orchestrator.requests.flight import NewRequest
-from orchestrator.requests.lanes import HUGE_BYTES, SMALL_BYTES, in_grammar_lane, in_lane
+from orchestrator.requests.lanes import HUGE_BYTES, SMALL_BYTES, in_adapter_lane, in_grammar_lane, in_lane
 
 # What each costs, in bytes of text.
 _REQUEST_BYTES = 256
@@ -24,6 +25,10 @@ class Reception:
         if guided := [new for new in entries if isinstance(new, NewRequest) and new.grammar]:
             await in_grammar_lane(lambda: self._intake.check_grammars(guided))
         return entries
+
+    async def load_adapter(self, key: str | int, config: bytes, parts: list[bytes], cache_salt: str) -> None:
+        check_salt(cache_salt)
+        await in_adapter_lane(lambda: self._intake.adapters.load(key, config, b"".join(parts), cache_salt))
 
     async def tokenize(self, request: Request, add_special_tokens: bool) -> list[int]:
         return await in_lane(_size_of([request]), lambda: self._intake.tokenize(request, add_special_tokens))
@@ -50,5 +55,5 @@ def _sizes_of_parts(request: Request) -> Iterator[int]:
         yield SMALL_BYTES if isinstance(value, list | dict) else _MESSAGE_BYTES + len(str(value))
     yield from map(len, request.bad_strings)
     yield _TOKEN_BYTES * (len(request.logit_bias) + len(request.bad_words) + len(request.embedding_bias or ()))
-    yield len(request.draft.logits or b"") if request.draft else 0
+    yield brought_bytes(request)
     yield SMALL_BYTES if request.tools or request.guided_decoding else 0

@@ -12,6 +12,7 @@ from baton.errors import BatonError, InvalidRequestError, UnavailableError
 from baton.messages import BeamStep, Command, Report, RequestKey, Started, Token, WorkerStats
 from baton.request import Request, RequestType
 from baton.response import FinishReason, Response
+from orchestrator.adapters.deliveries import Deliveries
 from orchestrator.monitoring.recorder import Recorder, log_request
 from orchestrator.requests.flight import Flight, NewRequest, Stage
 from orchestrator.requests.links import LinkKeeper
@@ -234,7 +235,7 @@ class Dispatcher:
 
     def on_worker_replaced(self, worker_name: str, process: Started) -> None:
         worker = self.workers[worker_name]
-        worker.process, worker.stats = process, process.stats
+        worker.process, worker.stats, worker.deliveries = process, process.stats, Deliveries()
         worker.outlook.mirror.reset()
         self._links.reset(worker)  # before it counts as alive: the new process has no link to close
         worker.state = State.READY
@@ -395,5 +396,10 @@ class Dispatcher:
         self._decisions.responses.extend(responses)
 
     def _send(self, worker: WorkerRecord, command: Command) -> None:
-        if worker.is_alive:
-            self._decisions.commands[worker.name].append(command)
+        if not worker.is_alive:
+            return
+        commands = self._decisions.commands[worker.name]
+        if isinstance(command, messages.TaskCommand) and (lora := command.task.lora):
+            commands += worker.deliveries.commands_for(command, lora, self._config.lora_config.host_cache_size)
+        else:
+            commands.append(command)

@@ -14,6 +14,7 @@ _SMALL = ThreadPoolExecutor(2, "small-requests")
 _LARGE = ThreadPoolExecutor(2, "large-requests")
 _HUGE = ThreadPoolExecutor(1, "huge-requests")  # tokenising takes over 100 times the text's size in memory
 _GRAMMARS = ThreadPoolExecutor(2, "grammars")  # a short one can take long to compile
+_ADAPTERS = ThreadPoolExecutor(1, "adapters")
 _MONITORING = ThreadPoolExecutor(1, "monitoring")
 
 
@@ -23,6 +24,10 @@ async def in_lane(num_bytes: int, work: Callable[[], T]) -> T:
 
 async def in_grammar_lane(work: Callable[[], T]) -> T:
     return await _run(_GRAMMARS, work)
+
+
+async def in_adapter_lane(work: Callable[[], T]) -> T:
+    return await _run(_ADAPTERS, work)
 
 
 async def in_monitoring_lane(work: Callable[[], T]) -> T:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from baton.errors import InvalidRequestError, OverloadedError
 from orchestrator.requests.flight import Flight
 
-MAX_BULK_BYTES = 512 << 20  # of logits, biases and prompt log-probs
+MAX_BULK_BYTES = 512 << 20  # of logits, biases, prompt log-probs and adapters
 
 
 class Roster:
@@ -74,6 +74,6 @@ class Roster:
         if not self.has_room_for(0, 0, num_bytes):
             error = InvalidRequestError if num_bytes > MAX_BULK_BYTES else OverloadedError
             raise error(
-                f"the call's logits, embedding_bias and prompt_log_probs take {num_bytes >> 20} MiB, "
+                f"the call's logits, embedding_bias, prompt_log_probs and adapters take {num_bytes >> 20} MiB, "
                 f"{self._bulk_bytes >> 20} MiB are in flight, and the limit is {MAX_BULK_BYTES >> 20} MiB"
             )

@@ -7,6 +7,7 @@ from typing import Any
 
 from baton.config import Role
 from baton.messages import Started, WorkerStats
+from orchestrator.adapters.deliveries import Deliveries
 from orchestrator.routing.outlook import Outlook
 from orchestrator.routing.prompt import Prompt
 
@@ -27,6 +28,7 @@ class WorkerRecord:
     stats: WorkerStats = field(init=False)
     outlook: Outlook = field(init=False)
     requests: set[int] = field(default_factory=set)  # global IDs that it is working on, or is due to
+    deliveries: Deliveries = field(default_factory=Deliveries)
     restarts: int = 0
     last_death: str = ""
 

@@ -97,6 +97,8 @@ def worker_settings(
             batched_post_processors=config.batched_logits_post_processors,
             speculation=worker.speculative_config if role.generates else None,
             draft=drafts[worker.draft_model] if role.generates and worker.draft_model else None,
+            max_loras=config.max_loras,
+            max_lora_rank=config.lora_config.max_lora_rank,
         )
         settings.append(
             WorkerSettings(

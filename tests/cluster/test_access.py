@@ -9,6 +9,7 @@ import ssl
 import subprocess
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -20,11 +21,13 @@ from baton import AccessError, AsyncClient, Client, ConfigError, InvalidRequestE
 from baton.protobuf import CLIENT_TOKEN_HEADER
 from baton.v1 import baton_pb2 as pb
 from baton.v1.baton_pb2_grpc import BatonStub
+from benchmarks.random_lora import save_files
 from orchestrator import Cluster
 from orchestrator.frontends.access import Access
 from orchestrator.frontends.grpc_server import GrpcServer
 from orchestrator.intake.intake import Intake
 from tests.support.clusters import ANY_PORTS, greedy, tokens_of, wait_until_clean, workers_of
+from tests.support.features import lora
 from tests.support.processes import BATON
 
 KEY = "key-7f3a9c"
@@ -208,9 +211,12 @@ def another_port(cluster, access):
         cluster._loop.run(server.stop())
 
 
-def test_an_exposed_server_takes_administration_only_with_a_key(cluster):
+def test_an_exposed_server_takes_administration_only_with_a_key(cluster, tmp_path):
     with another_port(cluster, Access(is_exposed=True)) as address, Client(address, api_key="any") as client:
-        for administer in (client.drain, client.resume):
+        adapter = save_files(tmp_path, lora(0).config, lora(0).weights)
+        client.load_adapter(1, adapter)  # under a task ID, as a request could
+        adapters = partial(client.load_adapter, "mine", adapter), partial(client.unload_adapter, "mine")
+        for administer in (client.drain, client.resume, *adapters):
             with pytest.raises(AccessError, match="start it with BATON_API_KEY"):
                 administer()
         assert client.can_enqueue()

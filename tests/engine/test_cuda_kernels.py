@@ -20,6 +20,7 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.runtime.interpreter import GridExecutor, InterpreterBuilder, TensorHandle, interpreter_builder
 
+from baton.config import SpeculativeConfig
 from baton.errors import ConfigError
 from baton.messages import Sampling, Window
 from kv_transfer.gloo import GlooTransport
@@ -31,7 +32,7 @@ from model_engine.kernels.cuda import backend, launch
 from model_engine.kernels.cuda.backend import CudaKernels
 from model_engine.kernels.cuda.block_copy import copy_blocks
 from model_engine.kernels.cuda.paging import SEGMENT_KEYS
-from model_engine.kernels.interface import Span
+from model_engine.kernels.interface import LoraRoom, Span
 from model_engine.kv_cache.manager import KvCacheManager
 from model_engine.kv_cache.tensors import KvLayout, KvTensors
 from model_engine.models.decoder import Decoder
@@ -41,11 +42,13 @@ from model_engine.models.weights import random_weights
 from model_engine.runner import Runner
 from model_engine.sampling import cuda_sampler
 from model_engine.scheduler import Scheduler
+from model_engine.speculation.prompt_lookup import PromptLookup
+from model_engine.speculation.speculator import Speculator
 from model_engine.step_plan import Draw
 from model_engine.warm_up import doubling_to
 from tests.support import kernel_checks, sampler_checks
 from tests.support.decoder_check import check_decoder_matches_reference
-from tests.support.overlap import check_same_features, generate
+from tests.support.overlap import check_same_features, check_same_tunings, generate
 from tests.support.pipeline import TINY_SPEC, varied_tasks
 
 CPU = torch.device("cpu")
@@ -124,6 +127,8 @@ def assert_suits_target(kernel, capability, dtype):
         "_prefill_kernel",
         "_segments_kernel",
         "_linear_kernel",
+        "_down_kernel",
+        "_up_kernel",
     )
     assert ("mma." in kernel.asm["ptx"]) == tensor_cores_expected
 
@@ -204,6 +209,34 @@ def test_overlapped_and_padded_steps_interpreted(interpreter):
     interpreter.submit(interpret, overlap_padded_steps, torch.float32).result()
 
 
+def tune_and_guess(kernels, dtype):
+    def engine(kernels, new_runner, drafter=None):
+        decoder, cache = Decoder(spec, random_weights, kernels, lora_room=LoraRoom(2, 24)), KvCacheManager(32, 4)
+        runner, speculator = (
+            new_runner(decoder, KvTensors(KvLayout(spec, dtype, 4), 32, CPU)),
+            Speculator(cache, 6, drafter),
+        )
+        return Scheduler(cache, 6, 30, bool(runner.steps_ahead), speculator=speculator, max_loras=2), runner
+
+    spec, config = replace(TINY_SPEC, num_layers=1), SpeculativeConfig(decoding_type="NGram", max_draft_len=2)
+    with mock.patch.object(GraphedDecoder, "_capture", capture), mock.patch("torch.cuda.Event"):
+        new_runner = partial(CudaRunner, graph_shapes=graph_shapes(6, 8, 4))
+        actual = engine(kernels, new_runner, PromptLookup(config, spec.vocab_size))
+        check_same_tunings(actual, engine(kernel_checks.REFERENCE, Runner), spec)
+
+
+def test_adapters_virtual_tokens_and_guesses_interpreted(interpreter):
+    interpreter.submit(interpret, tune_and_guess, torch.float32).result()
+
+
+def add_loras_to_torchs_product(kernels, dtype):
+    kernel_checks.check_loras_match_merged_weights(CudaKernels(dtype, CPU, deterministic=False), dtype)
+
+
+def test_adapters_without_determinism_interpreted(interpreter):
+    interpreter.submit(interpret, add_loras_to_torchs_product, torch.float32).result()
+
+
 class Ranks:
     """A GPU runner for each rank, joined over gloo. Each launches on a thread of its own."""
 
@@ -264,6 +297,10 @@ def self_checks_catch_faults(kernels, dtype):
             mock.patch.object(backend, "attend", lambda qkv, *rest: attend(qkv, *rest) * (len(qkv) != 2)),
         ),
         (
+            partial(cuda_self_check.require_right_adapters, layout, kernels),
+            mock.patch.object(backend, "apply_loras", lambda x, bank, paging, result, **_: result.zero_()),
+        ),
+        (
             partial(cuda_self_check.require_exact_block_copies, layout, CPU),
             mock.patch.object(KvTensors, "scatter"),
         ),
@@ -320,6 +357,20 @@ def test_dense_kernels_compile(compile_for, capability, dtype):
     for rows in (1, 64, 2048):
         launch_dense_kernels(dtype, rows)
     assert len(compiled) == 12
+    for kernel in compiled:
+        assert_suits_target(kernel, capability, dtype)
+
+
+@pytest.mark.parametrize(("capability", "dtype"), [*product([90], DTYPES), (80, torch.bfloat16)], ids=str)
+def test_lora_kernels_compile_once_for_every_batch(compile_for, capability, dtype):
+    compiled = compile_for(capability)
+    kernels = CudaKernels(dtype, CPU, deterministic=True)
+    matrix = kernels.pack(torch.empty(1024, 4096), gate=Gate.SILU)
+    bank = kernels.new_lora_bank(LoraRoom(2, 64), 4096, [512, 512])
+    for spans in [Span(0, 1, [0], 1)], [Span(0, 7, [0], 0)], [Span(0, 1, [0]), Span(0, 1, [0]), Span(0, 2, [0], 0)]:
+        x = torch.empty(sum(span.length for span in spans), 4096, dtype=dtype)
+        kernels.linear(x, matrix, None, (bank, kernels.plan_paging(spans, 16)))
+    assert len({kernel.hash for kernel in compiled}) == 3
     for kernel in compiled:
         assert_suits_target(kernel, capability, dtype)
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from baton.config import KvCacheConfig
+from baton.config import KvCacheConfig, SpeculativeConfig
 from baton.errors import ConfigError
 from baton.messages import Sampling, Task
 from model_engine.cuda_graphs import graph_shapes
@@ -17,17 +17,17 @@ from model_engine.engine import LoadedModel
 from model_engine.kernels.cuda import backend
 from model_engine.kernels.cuda.backend import CudaKernels
 from model_engine.models.spec import spec_from_config
-from model_engine.settings import EngineSettings
+from model_engine.settings import DraftFiles, EngineSettings
 from tests.support import overlap
 from tests.support.decoder_check import check_decoder_matches_reference
-from tests.support.models import save_tiny_model
+from tests.support.models import GEMMA, save_tiny_model
 from tests.support.pipeline import TINY_SPEC, varied_tasks
 
 SPEC = replace(TINY_SPEC, vocab_size=151936, hidden_size=512, num_heads=8, head_size=128, max_positions=4096)
 LENGTHS = [1, 15, 16, 17, 64, 100, 255, 505, 700, 1020, 2048]
 
 
-def new_engine(spec=SPEC, checkpoint=None, dtype="bfloat16", max_num_tokens=2048, device="cuda:0", **kv_cache):
+def new_engine(spec=SPEC, checkpoint=None, dtype="bfloat16", max_num_tokens=2048, device="cuda:0", more=(), **kv_cache):
     settings = EngineSettings(
         spec=spec,
         checkpoint=checkpoint,
@@ -38,10 +38,12 @@ def new_engine(spec=SPEC, checkpoint=None, dtype="bfloat16", max_num_tokens=2048
         max_batch_size=64,
         max_num_tokens=max_num_tokens,
         kv_cache=KvCacheConfig(**{"max_tokens": 16384, "enable_block_reuse": False} | kv_cache),
+        **dict(more),
     )
     model = LoadedModel(settings)
     num_blocks = model.count_blocks(model.free_memory()[1])
-    return model.build_scheduler(num_blocks), model.build_runner(num_blocks)
+    runner = model.with_draft_model(model.build_runner(num_blocks))
+    return model.build_scheduler(num_blocks), runner
 
 
 def generate(engine, tasks, **options):
@@ -82,6 +84,28 @@ def test_greedy_tokens_equal_transformers(tmp_path):
 def test_forks_beams_rules_and_outputs_equal_the_cpus(tmp_path):
     spec = spec_from_config(AutoConfig.from_pretrained(save_tiny_model(tmp_path)))
     overlap.check_same_features(*(new_engine(spec, tmp_path, "float32", 64, device) for device in ("cuda:0", "cpu")))
+
+
+@pytest.mark.parametrize("drafter", ["NGram", "DraftTarget"])
+def test_adapters_virtual_tokens_and_guesses_equal_the_cpus(tmp_path, drafter):
+    spec = spec_from_config(AutoConfig.from_pretrained(save_tiny_model(tmp_path)))
+    loras, draft = (
+        {"max_loras": 2, "max_lora_rank": 24},
+        DraftFiles(spec, tmp_path) if drafter == "DraftTarget" else None,
+    )
+    config = SpeculativeConfig(decoding_type=drafter, speculative_model=draft and "itself", adaptive=False)
+    on_gpu = new_engine(spec, tmp_path, "float32", 64, more=loras | {"speculation": config, "draft": draft})
+    overlap.check_same_tunings(on_gpu, new_engine(spec, tmp_path, "float32", 64, "cpu", loras), spec)
+
+
+def test_gemmas_windows_equal_transformers(tmp_path):
+    oracle = AutoModelForCausalLM.from_pretrained(
+        save_tiny_model(tmp_path, "gemma3_text", **GEMMA), dtype=torch.float32
+    )
+    engine = new_engine(spec_from_config(oracle.config), tmp_path, "float32", max_num_tokens=64)
+    tasks = [replace(task, sampling=Sampling()) for task in varied_tasks(0, [5, 300], oracle.config.vocab_size, 30)]
+    for task, output in zip(tasks, generate(engine, tasks), strict=True):
+        assert output == oracle(torch.tensor([task.prompt + output[:-1]])).logits[0, -30:].argmax(-1).tolist()
 
 
 def test_graphs_overlap_and_batching_change_no_token(engine):

@@ -2,8 +2,23 @@
 
 from dataclasses import replace
 
-from baton import Draft, GuidedDecoding, OutputConfig, Request, Retention, RetentionRange, SamplingConfig, ToolConfig
+import numpy as np
+
+from baton import (
+    Adapter,
+    Draft,
+    GuidedDecoding,
+    OutputConfig,
+    PromptTable,
+    Request,
+    Retention,
+    RetentionRange,
+    SamplingConfig,
+    ToolConfig,
+)
+from benchmarks.random_lora import random_lora
 from tests.support.models import VOCAB_SIZE
+from tests.support.pipeline import TINY_SPEC
 
 PROMPT = [(7 * index) % 290 + 1 for index in range(37)]  # two full blocks and a partly filled one
 SCHEMA = {
@@ -39,6 +54,17 @@ def saying(script, **fields):
 
 def guided(sampling=None, **form):
     return completion(sampling, max_tokens=200, guided_decoding=GuidedDecoding(**form))
+
+
+def lora(seed, rank=8):
+    config, weights = random_lora(replace(TINY_SPEC, intermediate_size=112), rank, seed, alpha=rank / 4)
+    return Adapter(task_id=seed, config=config, weights=weights)
+
+
+def prompt_table(seed, rows=20):
+    return PromptTable(
+        width=64, data=(np.random.default_rng(seed).standard_normal((rows, 64), np.float32) / 5).tobytes()
+    )
 
 
 PLAIN = completion()
@@ -78,6 +104,12 @@ FEATURES = {
     "batched post-processor": completion(logits_post_processors=["only_even"]),
     "retention": completion(retention=Retention(ranges=[RetentionRange(end=20, priority=0)], generated_priority=90)),
     "timings": completion(return_timings=True),
+    "LoRA": completion(adapter=lora(1)),
+    "LoRA with beams": completion(drawn(beam_width=3), adapter=lora(2, rank=20)),
+    "prompt table": completion(drawn(repetition_penalty=1.3, no_repeat_ngram_size=1), prompt_table=prompt_table(0)),
+    "prompt table inside, with LoRA": completion(
+        input_token_ids=[*PROMPT, VOCAB_SIZE + 3, 7, VOCAB_SIZE], prompt_table=prompt_table(1), adapter=lora(3)
+    ),
     "draft": completion(draft=Draft(token_ids=PROMPT[:6])),
     "draft, verified only": completion(draft=Draft(token_ids=PROMPT[:6], acceptance_threshold=1e-9, verify_only=True)),
     "draft with logits": completion(draft=Draft(token_ids=PROMPT[:6], logits=bytes(6 * 4 * VOCAB_SIZE))),

@@ -11,8 +11,9 @@ import torch
 
 from baton.messages import Window
 from model_engine.kernels.activation import Gate
-from model_engine.kernels.interface import GIVEN, Span
+from model_engine.kernels.interface import GIVEN, LoraRoom, Span
 from model_engine.kernels.reference import ReferenceKernels
+from model_engine.step_plan import NO_LORA
 
 REFERENCE = ReferenceKernels(torch.float32, torch.device("cpu"))
 
@@ -268,11 +269,65 @@ def check_windows_ignore_chunking_block_size_and_what_they_hide(kernels, dtype):
         assert_same_bits(sequences.step((0, start, end))[0], whole[start:end], f"from {start} to {end}")
 
 
+class AdaptedProduct:
+    """Slot 0 has ranks 5 and 20, slot 1 lacks a projection, and slot 2 was full but is now empty."""
+
+    def __init__(self, kernels, dtype, inputs, outputs, gate=Gate.NONE):
+        def pair(part, rank):
+            down = draw(dtype, rank, inputs, seed=10 * part + rank, scale=inputs**-0.5)
+            return down, draw(dtype, outputs[part], rank, seed=part + rank, scale=0.5 * rank**-0.5)
+
+        self.kernels, self.gate, self.x = kernels, gate, draw(dtype, 50, inputs)
+        self.weight, rest = draw_weight(dtype, sum(outputs), inputs), [None] * (len(outputs) - 2)
+        self.pairs = [[pair(0, 5), pair(1, 20), *rest], [None, *(pair(at, 16) for at in range(1, len(outputs)))]]
+        self.pairs.append([None] * len(outputs))
+        self.matrix, self.bank = (
+            kernels.pack(self.weight, gate=gate),
+            kernels.new_lora_bank(LoraRoom(3, 20), inputs, outputs),
+        )
+        self._outputs = outputs
+        for slot, pairs in enumerate(self.pairs):
+            self.bank.fill(slot, [tuple(each * torch.nan for each in pair(at, 20)) for at in range(len(outputs))])
+            self.bank.fill(slot, pairs)
+
+    def compute(self, *runs):
+        """Each run is (slot, first row, end row)."""
+        paging = self.kernels.plan_paging([Span(0, end - first, range(4), slot) for slot, first, end in runs], 16)
+        x = place(self.kernels, torch.cat([self.x[first:end] for _, first, end in runs]))
+        return self.kernels.linear(x, self.matrix, None, (self.bank, paging)).split([b - a for _, a, b in runs])
+
+    def with_merged_weights(self, slot, first, end):
+        weight = self.weight.clone()
+        for rows, pair in zip(weight.split(self._outputs), self.pairs[slot], strict=True) if slot != NO_LORA else ():
+            rows += pair[1] @ pair[0] if pair else 0
+        return REFERENCE.linear(self.x[first:end], REFERENCE.pack(weight, gate=self.gate))
+
+
+LORA_RUNS = [(1, 0, 1), (0, 1, 36), (NO_LORA, 36, 39), (2, 39, 41), (0, 41, 42), (NO_LORA, 42, 43), (1, 43, 50)]
+
+
+def check_loras_match_merged_weights(kernels, dtype):
+    for shape in (1100, [140, 24, 24]), (70, [75, 75], Gate.SILU):
+        product = AdaptedProduct(kernels, dtype, *shape)
+        for run, actual in zip(LORA_RUNS, product.compute(*LORA_RUNS), strict=True):
+            # 16-bit activations are rounded once more between A and B, and a gate multiplies two such errors.
+            assert_close(kernels, actual.contiguous() / 4, product.with_merged_weights(*run) / 4, f"{shape}, {run}")
+
+
+def check_loras_ignore_neighbours_and_chunking(kernels, dtype):
+    product = AdaptedProduct(kernels, dtype, 70, [75, 75], Gate.SILU)
+    together = torch.cat(product.compute(*LORA_RUNS))
+    for run in (1, 0, 1), (0, 1, 2), (0, 30, 36), (0, 35, 36), (1, 45, 50):
+        assert_same_bits(product.compute(run)[0], together[run[1] : run[2]], run)
+    assert_same_bits(together[36:41], kernels.linear(place(kernels, product.x[36:41]), product.matrix), "no adapter")
+
+
 ACCURACY_CHECKS = [
     check_embed_matches_reference,
     check_linear_matches_reference,
     check_rms_norm_matches_reference,
     check_gated_linear_matches_reference,
+    check_loras_match_merged_weights,
     check_rotation_matches_reference,
     check_attention_matches_reference,
     check_windows_match_reference,
@@ -282,6 +337,7 @@ INVARIANCE_CHECKS = [
     check_linear_is_batch_invariant,
     check_rms_norm_is_batch_invariant,
     check_gated_linear_is_batch_invariant,
+    check_loras_ignore_neighbours_and_chunking,
     check_attention_ignores_neighbours,
     check_attention_ignores_chunking,
     check_windows_ignore_chunking_block_size_and_what_they_hide,

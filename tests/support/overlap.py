@@ -4,8 +4,22 @@ from dataclasses import replace
 
 import numpy as np
 
-from baton import OutputConfig
-from baton.messages import BeamSettings, BeamStep, Bias, PromptScores, RequestKey, Rules, Sampling, Task, TopPDecay
+from baton import Draft, OutputConfig
+from baton.messages import (
+    BeamSettings,
+    BeamStep,
+    Bias,
+    Lora,
+    PromptScores,
+    RequestKey,
+    Rules,
+    Sampling,
+    Task,
+    TopPDecay,
+    VirtualTokens,
+)
+from benchmarks.random_lora import random_lora
+from model_engine.models.spec import layer_name
 from model_engine.request import EngineRequest
 
 
@@ -43,6 +57,25 @@ def check_same_features(engine, reference):
     ]
     for actual, expected in zip(events_of(engine, tasks), events_of(reference, tasks), strict=True):
         np.testing.assert_allclose(_numbers(actual), _numbers(expected), atol=2e-3)
+
+
+def check_same_tunings(engine, reference, spec):
+    """Three adapters take turns in two slots, beside virtual tokens. The engine may guess, and the reference not."""
+    modules = [f"{layer_name(at)}.{kind}" for at in range(spec.num_layers) for kind in spec.projections]
+    loras = [
+        Lora(bytes([seed]), dict.fromkeys(modules, 0.5), random_lora(spec, 8 * seed, seed)[1]) for seed in (1, 2, 3)
+    ]
+    rows = np.random.default_rng(0).standard_normal((2, spec.hidden_size), np.float32).tobytes()
+    plain, virtual = Task([5, 6, 7, 5, 6], max_tokens=5), VirtualTokens(spec.vocab_size, 4 * spec.hidden_size, rows)
+    bias = Bias(np.array([3, 4]).tobytes(), np.array([20, 20], np.float32).tobytes())
+    tasks = [plain, *(replace(plain, lora=lora) for lora in loras)]
+    tasks.append(replace(plain, prompt=[spec.vocab_size + 1, 5, spec.vocab_size], virtual=virtual, lora=loras[0]))
+    tasks.append(replace(plain, max_tokens=9, sampling=Sampling(temperature=1), rules=Rules(bias=bias), lora=loras[1]))
+    expected = generate(reference, tasks)
+    assert len(set(map(tuple, expected))) == len(tasks)
+    tasks[1] = replace(tasks[1], draft=Draft(token_ids=[*expected[1][:3], 0]))
+    assert generate(engine, tasks) == expected
+    assert 2 < engine[0].speculator.num_accepted < engine[0].speculator.num_checked
 
 
 def _numbers(events):

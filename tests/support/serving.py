@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from baton.config import LoraConfig
 from orchestrator.assembly import build_intake
 from orchestrator.model_files import ModelFiles
 from orchestrator.model_source import ModelSource
@@ -11,7 +12,8 @@ from tests.support.pipeline import Pipeline, layout
 
 class Serving(Pipeline):
     def __init__(self, folder, **workers):
-        config = replace(layout(**workers, **post_processors.SETTINGS), model=str(folder), load_format="auto")
+        settings = {"lora_config": LoraConfig(max_loras=2)} | post_processors.SETTINGS | workers
+        config = replace(layout(**settings), model=str(folder), load_format="auto")
         model = ModelFiles(ModelSource(config))
         super().__init__(
             config, model.spec, folder=model.folder, vocabulary=model.compiler.vocabulary, drafts=model.drafts

@@ -8,6 +8,7 @@ import pytest
 from msgspec import msgpack
 
 from baton import (
+    Adapter,
     Beam,
     ContextPhaseParams,
     Draft,
@@ -17,6 +18,7 @@ from baton import (
     Logits,
     LogProb,
     OutputConfig,
+    PromptTable,
     Request,
     RequestType,
     Response,
@@ -70,6 +72,8 @@ EVERY_FIELD = Request(
     logit_bias={3: -0.1},
     logits_post_processors=["p"],
     draft=Draft(token_ids=[1], verify_only=True, logits=b"", acceptance_threshold=0.0),
+    adapter=Adapter(task_id=0, config=b"{}", weights=b"\0"),
+    prompt_table=PromptTable(width=0, data=b""),
     end_id=0,
     pad_id=0,
     ignore_eos=True,

@@ -15,7 +15,7 @@ def task_with(folder, generation_config, **sampling):
     (folder / "generation_config.json").write_text(json.dumps(generation_config))
     model = ModelFiles(ModelSource(load_config({"model": str(folder)})))
     worker = Started(max_seq_len=8)
-    limits = Limits(vocab_size=100, num_positions=8, prompt_limit=8, generators=[worker])
+    limits = Limits(vocab_size=100, hidden_size=8, num_positions=8, prompt_limit=8, generators=[worker])
     intake = Intake(
         tokenizer=None,
         compiler=None,
@@ -23,6 +23,7 @@ def task_with(folder, generation_config, **sampling):
         end_ids=model.end_ids,
         sampling_defaults=model.sampling_defaults,
         limits=limits,
+        adapters=model.adapters,
     )
     return intake.admit(Request(input_token_ids=[1], sampling=SamplingConfig(**sampling))).task
 

@@ -23,6 +23,7 @@ MODEL = SimpleNamespace(
     spec=TINY_SPEC,
     compiler=None,
     grammar_trials=None,
+    adapters=SimpleNamespace(named={}),
     end_ids=[],
     sampling_defaults={},
 )

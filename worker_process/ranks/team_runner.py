@@ -21,7 +21,8 @@ class TeamRunner:
         self._launched: deque[list[Future[None]]] = deque()
 
     def launch(self, plan: StepPlan) -> None:
-        self._launched.append(self._team.post_to_followers("step", StepPlan(list(map(_for_followers, plan.chunks)))))
+        theirs = replace(plan, chunks=list(map(_for_followers, plan.chunks)))
+        self._launched.append(self._team.post_to_followers("step", theirs))
         for done in self._launched[-1]:
             done.add_done_callback(self._notice_failure)
         self._own.launch(plan)

@@ -14,6 +14,8 @@ from model_engine.kernels.cpu.dtypes import STORED_AS
 from model_engine.kernels.cpu.jobs import Call, Program
 from model_engine.kernels.cpu.kv_write import RotateAndStore, rotate_and_store
 from model_engine.kernels.cpu.linear import linear_call
+from model_engine.kernels.cpu.lora import lora_call
+from model_engine.kernels.cpu.lora_bank import PackedLoras
 from model_engine.kernels.cpu.memory import WeightArena
 from model_engine.kernels.cpu.paging import Extent, Paging, slab_offset
 from model_engine.kernels.cpu.recording import ACTIVE, check_range
@@ -21,7 +23,7 @@ from model_engine.kernels.cpu.replay import Replayer
 from model_engine.kernels.cpu.rowwise import Embed, Overlay, RmsNorm, embed, overlay, rms_norm, rowwise_call
 from model_engine.kernels.cpu.team import Team
 from model_engine.kernels.cpu.weights import PackedMatrix
-from model_engine.kernels.interface import GIVEN, Span
+from model_engine.kernels.interface import GIVEN, LoraRoom, Span
 from model_engine.kernels.step import Forward
 
 _NO_WINDOW = Window(1 << 40)
@@ -64,10 +66,33 @@ class CpuKernels:
         self._submit(lambda extent: rowwise_call(overlay, Overlay(extent.rows, *arguments)), Extent(len(x)))
         return x
 
-    def linear(self, x: Tensor, matrix: PackedMatrix, residual: Tensor | None = None) -> Tensor:
+    def new_lora_bank(self, room: LoraRoom, inputs: int, outputs: Sequence[int]) -> PackedLoras:
+        return PackedLoras(room, inputs, outputs, self._dtype)
+
+    def linear(
+        self,
+        x: Tensor,
+        matrix: PackedMatrix,
+        residual: Tensor | None = None,
+        loras: tuple[PackedLoras, Paging] | None = None,
+    ) -> Tensor:
         out = _empty(len(x), matrix.outputs)
         places = _address(x), 0 if residual is None else _address(residual), _address(out)
-        self._submit(lambda extent: linear_call(extent.rows, *places, matrix), Extent(len(x)))
+        if loras is None:
+            self._submit(lambda extent: linear_call(extent.rows, *places, matrix), Extent(len(x)))
+            return out
+        bank, paging = loras
+        deltas = _empty(len(x), sum(bank.outputs))
+        added = _address(deltas), paging.lora_slots.ctypes.data
+
+        def adapt(extent: Extent) -> Call | None:
+            return lora_call(extent.tiles, places[0], added[0], bank, paging) if extent.has_loras else None
+
+        def multiply(extent: Extent) -> Call:
+            return linear_call(extent.rows, *places, matrix, *added if extent.has_loras else ())
+
+        self._submit(adapt, paging.extent)
+        self._submit(multiply, paging.extent)
         return out
 
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float, residual: Tensor | None = None) -> Tensor:
@@ -110,12 +135,12 @@ class CpuKernels:
         keys = slab_offset(index, token, head_size, tokens_per_block)
         return np.stack([keys, slab_offset(token, index, tokens_per_block, head_size)])
 
-    def _submit(self, operation: Callable[[Extent], Call], whole: Extent) -> None:
+    def _submit(self, operation: Callable[[Extent], Call | None], whole: Extent) -> None:
         """`whole` covers all of the operation's tensors."""
         if recording := ACTIVE.get():
             recording.add(operation, whole.rows)
-        else:
-            self._team.run(Program([operation(whole)], STORED_AS[self._dtype]))
+        elif call := operation(whole):
+            self._team.run(Program([call], STORED_AS[self._dtype]))
 
 
 def _empty(*shape: int) -> Tensor:

@@ -1,9 +1,9 @@
-"""Activations times a packed weight, with the bias, the gate and the residual."""
+"""Activations times a packed weight, with the adapters' deltas, the bias, the gate and the residual."""
 
 from typing import Any, NamedTuple
 
 from model_engine.kernels.activation import GELU_CUBIC, GELU_LINEAR, Gate
-from model_engine.kernels.cpu.jit import Floats, Stored, helper
+from model_engine.kernels.cpu.jit import Floats, Integers, Stored, helper
 from model_engine.kernels.cpu.jobs import Call, Job, claim
 from model_engine.kernels.cpu.machine import LANES, UNIT
 from model_engine.kernels.cpu.operands import (
@@ -14,6 +14,7 @@ from model_engine.kernels.cpu.operands import (
     StoredMatrix,
     banded_size,
     ceil_div,
+    copy_to_bands,
     row_of,
 )
 from model_engine.kernels.cpu.pointers import prefetch
@@ -31,6 +32,8 @@ class Linear(NamedTuple):
     x: Floats
     residual: Floats
     out: Floats
+    deltas: Floats
+    lora_slots: Integers
     rows: int
     inputs: int
     outputs: int
@@ -40,6 +43,7 @@ class Linear(NamedTuple):
     num_strips: int
     segments: Pieces
     has_residual: int
+    has_deltas: int
     has_bias: int
     gated: int
     has_gelu: int
@@ -48,8 +52,10 @@ class Linear(NamedTuple):
     strips_ahead: int
 
 
-def linear_call(rows: int, x: int, residual: int, out: int, matrix: PackedMatrix) -> Call:
-    """`x`, `residual` and `out` are addresses. `residual` is 0 where there is none."""
+def linear_call(
+    rows: int, x: int, residual: int, out: int, matrix: PackedMatrix, deltas: int = 0, lora_slots: int = 0
+) -> Call:
+    """All but `rows` and `matrix` are addresses, or 0 where there is none."""
     num_strips, inputs = matrix.num_strips, matrix.inputs
     row_blocks = ceil_div(rows * inputs * 4, _JOB_ACTIVATION_BYTES)
     rows_per_job = ceil_div(rows, row_blocks * BAND_ROWS) * BAND_ROWS
@@ -63,6 +69,8 @@ def linear_call(rows: int, x: int, residual: int, out: int, matrix: PackedMatrix
         x=x,
         residual=residual,
         out=out,
+        deltas=deltas,
+        lora_slots=lora_slots,
         rows=rows,
         inputs=inputs,
         outputs=matrix.outputs,
@@ -72,6 +80,7 @@ def linear_call(rows: int, x: int, residual: int, out: int, matrix: PackedMatrix
         num_strips=num_strips,
         segments=matrix.segments.ctypes.data,
         has_residual=residual != 0,
+        has_deltas=deltas != 0,
         has_bias=matrix.bias is not None,
         gated=bool(matrix.gate),
         has_gelu=matrix.gate == Gate.GELU,
@@ -95,27 +104,20 @@ def _linear(arguments: Any, job: Job) -> None:
 
     x = Banded(job.scratch, num_segments)
     if job.previous // jobs_across != job.number // jobs_across:
-        _copy_to_bands(call.x + first_row * call.inputs, rows, call.inputs, x)
+        copy_to_bands(call.x + first_row * call.inputs, rows, call.inputs, x)
     strips = call.strips + first_strip
     weights = StoredMatrix(call.weights, LANES, strips, num_strips, call.segments, num_segments, call.strips_ahead, 0)
     sums = Banded(job.scratch + banded_size(call.rows_per_job, num_segments), num_strips)
     for band in range(ceil_div(rows, BAND_ROWS)):
         _prefetch_results(call, first_row + band * BAND_ROWS, first_strip, num_strips)
         _multiply_band(x, weights, sums, band, rows, False)
+    if call.has_deltas:
+        for row in range(rows):
+            if call.lora_slots[first_row + row] >= 0:
+                _add_deltas(call, row_of(sums, row), first_row + row, first_strip, num_strips)
     if claim(job):
         for row in range(rows):
             _write_row(call, row_of(sums, row), first_row + row, first_strip, num_strips)
-
-
-@helper
-def _copy_to_bands(source: Floats, rows: int, width: int, target: Banded) -> None:
-    for first_row in range(0, rows, BAND_ROWS):
-        band = row_of(target, first_row)
-        for strip in range(target.num_strips):
-            column = strip * LANES
-            for row in range(min(BAND_ROWS, rows - first_row)):
-                numbers = load_up_to(source + ((first_row + row) * width + column), width - column)
-                store(band + (strip * STRIP_STRIDE + row * LANES), numbers)
 
 
 @helper
@@ -126,6 +128,15 @@ def _prefetch_results(call: Linear, first_row: int, first_strip: int, num_strips
             prefetch(call.out + (row * call.outputs + strip * LANES))
             if call.has_residual:
                 prefetch(call.residual + (row * call.outputs + strip * LANES))
+
+
+@helper
+def _add_deltas(call: Linear, sums: Floats, row: int, first_strip: int, num_strips: int) -> None:
+    """A row of them has all the gates before all that they scale."""
+    for strip in range(num_strips):
+        half, column = (first_strip + strip) & call.gated, ((first_strip + strip) >> call.gated) * LANES
+        deltas = load_up_to(call.deltas + (((row << call.gated) + half) * call.outputs + column), call.outputs - column)
+        store(sums + strip * STRIP_STRIDE, load(sums + strip * STRIP_STRIDE) + deltas)
 
 
 @helper

@@ -7,6 +7,7 @@ from typing import Annotated, Any, NamedTuple
 
 from model_engine.kernels.cpu.jit import Floats, Stored, helper, shared
 from model_engine.kernels.cpu.machine import LANES, UNIT
+from model_engine.kernels.cpu.vectors import load_up_to, store
 
 BAND_ROWS = UNIT.tile_shapes[0].rows
 STRIP_STRIDE = BAND_ROWS * LANES
@@ -58,6 +59,17 @@ def row_of(matrix: Banded, row: int) -> Floats:
 @helper
 def from_strip(matrix: Banded, strip: int) -> Banded:
     return Banded(matrix.data + strip * STRIP_STRIDE, matrix.num_strips)
+
+
+@helper
+def copy_to_bands(source: Floats, rows: int, width: int, target: Banded) -> None:
+    for first_row in range(0, rows, BAND_ROWS):
+        band = row_of(target, first_row)
+        for strip in range(target.num_strips):
+            column = strip * LANES
+            for row in range(min(BAND_ROWS, rows - first_row)):
+                numbers = load_up_to(source + ((first_row + row) * width + column), width - column)
+                store(band + (strip * STRIP_STRIDE + row * LANES), numbers)
 
 
 @shared

@@ -9,6 +9,7 @@ from model_engine.kernels.cpu.jit import Integers, helper, shared
 from model_engine.kernels.cpu.machine import LANES
 from model_engine.kernels.cpu.tiling import tile_spans
 from model_engine.kernels.interface import Span
+from model_engine.step_plan import NO_LORA
 
 TOKENS_PER_TILE = 8
 
@@ -35,6 +36,7 @@ class Extent(NamedTuple):
     rows: int
     tiles: int = 0
     longest_context: int = 0  # rounded up, so that many steps have the same extent
+    has_loras: bool = False
 
 
 class Paging:
@@ -45,6 +47,7 @@ class Paging:
         self.extent = Extent(most_rows)
         self.slots = np.empty((most_rows, len(Slot._fields)), np.int64)
         self.tiles = np.empty((most_rows, len(QueryTile._fields)), np.int64)
+        self.lora_slots = np.empty(most_rows, np.int64)  # of each row, if the extent has any
 
     def fill(self, spans: Sequence[Span]) -> None:
         tiles, slots, blocks = tile_spans(spans, self._tokens_per_block, TOKENS_PER_TILE)
@@ -52,7 +55,10 @@ class Paging:
         tables = self._blocks.ctypes.data
         self.slots[: len(slots)] = slots
         self.tiles[: len(tiles)] = [(*rows, tables + start * self._blocks.itemsize) for *rows, start in tiles]
-        self.extent = Extent(len(slots), len(tiles), power_of_two(max(span.start + span.length for span in spans)))
+        if has_loras := any(span.lora_slot != NO_LORA for span in spans):
+            self.lora_slots[: len(slots)] = [span.lora_slot for span in spans for _ in range(span.length)]
+        longest_context = power_of_two(max(span.start + span.length for span in spans))
+        self.extent = Extent(len(slots), len(tiles), longest_context, has_loras)
 
     def tiles_before(self, row: int) -> int:
         return int(self.tiles[: self.extent.tiles, 0].searchsorted(row))

@@ -16,8 +16,8 @@ from model_engine.kernels.cpu.paging import Extent
 from model_engine.kernels.cpu.rowwise import CopyRows, copy_rows, rowwise_call
 
 Interlude = Callable[[], object]  # Python that runs between two kernels
-# It holds the addresses of activations, so that their memory can be used again.
-Operation = Callable[[Extent], Call | Interlude]
+# It holds the addresses of activations, so that their memory can be used again. None is nothing to do.
+Operation = Callable[[Extent], Call | Interlude | None]
 
 ACTIVE: ContextVar["Recording | None"] = ContextVar("recording", default=None)
 

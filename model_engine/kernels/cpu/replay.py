@@ -68,7 +68,7 @@ def _parts(
         wanted = extent._replace(rows=num_logits, tiles=their_tiles)
         calls += [operation(wanted) for operation in recording.operations[recording.kv_stored_after :]]
     parts: list[Interlude] = []
-    for are_kernels, run in groupby(calls, lambda call: isinstance(call, Call)):
+    for are_kernels, run in groupby(filter(None, calls), lambda call: isinstance(call, Call)):
         if are_kernels:
             parts.append(partial(team.run, Program(cast(list[Call], list(run)), stored)))
         else:

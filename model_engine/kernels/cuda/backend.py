@@ -9,10 +9,12 @@ from baton.messages import Window
 from model_engine.kernels.activation import Gate
 from model_engine.kernels.cuda.attention import attend
 from model_engine.kernels.cuda.gate import apply_gate, pair_up
+from model_engine.kernels.cuda.lora import apply_loras
 from model_engine.kernels.cuda.matmul import fixed_order_linear
 from model_engine.kernels.cuda.norm import rms_norm
 from model_engine.kernels.cuda.paging import Paging, PagingShape, pack_paging
 from model_engine.kernels.cuda.rotary import rotate_and_store
+from model_engine.kernels.dense_loras import DenseLoras
 from model_engine.kernels.interface import Span
 from model_engine.kernels.reference import DenseMatrix, ReferenceKernels
 from model_engine.kernels.upload import upload
@@ -36,10 +38,22 @@ class CudaKernels(ReferenceKernels):
         shape = PagingShape.of(spans)
         return Paging.within(upload(pack_paging(spans, shape), self.device), shape)
 
-    def linear(self, x: Tensor, matrix: DenseMatrix, residual: Tensor | None = None) -> Tensor:
+    def linear(
+        self,
+        x: Tensor,
+        matrix: DenseMatrix,
+        residual: Tensor | None = None,
+        loras: tuple[DenseLoras, Paging] | None = None,
+    ) -> Tensor:
         if self.batch_invariant:
-            return fixed_order_linear(x, matrix, residual)
+            if loras is None:
+                return fixed_order_linear(x, matrix, residual, None, None)
+            deltas = x.new_empty(len(x), len(matrix.weight))
+            apply_loras(x, *loras, deltas, paired=bool(matrix.gate), adds=False)
+            return fixed_order_linear(x, matrix, residual, deltas, loras[1].lora_slots)
         product = torch.nn.functional.linear(x, matrix.weight, matrix.bias)
+        if loras:
+            apply_loras(x, *loras, product, paired=bool(matrix.gate), adds=True)
         product = apply_gate(product, matrix.gate) if matrix.gate else product
         return product if residual is None else product.add_(residual)
 

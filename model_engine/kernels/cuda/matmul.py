@@ -44,7 +44,10 @@ def choose_tile(rows: int, outputs: int, element_bytes: int) -> Tile:
     return Tile(128, 256, 64, 8, 4)
 
 
-def fixed_order_linear(x: Tensor, matrix: DenseMatrix, residual: Tensor | None) -> Tensor:
+def fixed_order_linear(
+    x: Tensor, matrix: DenseMatrix, residual: Tensor | None, deltas: Tensor | None, lora_slots: Tensor | None
+) -> Tensor:
+    """`deltas` are added before the gate, in the rows that have a slot."""
     rows, outputs = len(x), len(matrix.weight)
     tile = choose_tile(rows, outputs, x.element_size())
     result = x.new_empty(rows, outputs // 2 if matrix.gate else outputs)
@@ -54,6 +57,8 @@ def fixed_order_linear(x: Tensor, matrix: DenseMatrix, residual: Tensor | None) 
         _in_tiles(matrix.weight, tile.outputs, tile.inputs),
         matrix.bias,
         residual,
+        deltas,
+        lora_slots,
         result,
         rows,
         outputs,
@@ -81,6 +86,8 @@ def _linear_kernel(
     weight: tl.tensor_descriptor,
     bias: tl.tensor,
     residual: tl.tensor,
+    deltas: tl.tensor,
+    lora_slots: tl.tensor,
     result: tl.tensor,
     num_rows: tl.tensor,
     num_outputs: tl.tensor,
@@ -110,12 +117,15 @@ def _linear_kernel(
     if TRANSPOSED:
         sums = sums.T
 
+    rows = first_row.to(tl.int64) + tl.arange(0, ROWS)[:, None]
+    outputs = column * OUTPUTS + tl.arange(0, OUTPUTS)[None, :]
+    if deltas is not None:
+        has_delta = (tl.load(lora_slots + rows, mask=rows < num_rows, other=-1) >= 0) & (outputs < num_outputs)
+        sums += tl.load(deltas + rows * num_outputs + outputs, mask=has_delta, other=0.0).to(tl.float32)
     if bias is not None:
-        outputs = column * OUTPUTS + tl.arange(0, OUTPUTS)[None, :]
         sums += tl.load(bias + outputs, mask=outputs < num_outputs, other=0.0).to(tl.float32)
     if GATED:
         sums = gate_pairs(sums, GELU)
-    rows = first_row.to(tl.int64) + tl.arange(0, ROWS)[:, None]
     columns = column * sums.shape[1] + tl.arange(0, sums.shape[1])[None, :]
     offsets, inside = rows * result_width + columns, (rows < num_rows) & (columns < result_width)
     if residual is not None:

@@ -42,7 +42,7 @@ class PagingShape(NamedTuple):
     @property
     def part_sizes(self) -> list[int]:
         """Whole multiples of 16 bytes, because Triton compiles a kernel again for a pointer that is not aligned."""
-        return [-(-self.rows // 4) * 4] * 2 + [4 * self.decodes, 4 * self.tiles]
+        return [-(-self.rows // 4) * 4] * 3 + [4 * self.decodes, 4 * self.tiles]
 
 
 class Paging(NamedTuple):
@@ -51,6 +51,7 @@ class Paging(NamedTuple):
     shape: PagingShape
     positions: Tensor  # for each row
     table_starts: Tensor  # for each row: where its block table starts in `block_tables`
+    lora_slots: Tensor  # for each row
     decodes: Tensor  # for each: row, position, table start, and how many segments the decodes before it have
     tiles: Tensor  # for each: first row, first position, table start, and number of rows
     block_tables: Tensor  # end to end, so that no kernel depends on a table width
@@ -63,9 +64,10 @@ class Paging(NamedTuple):
 def pack_paging(spans: Sequence[Span], shape: PagingShape) -> np.ndarray:
     positions: list[int] = []
     table_starts: list[int] = []
+    lora_slots: list[int] = []
     block_tables: list[int] = []
     decodes, tiles, num_segments = [], [], 0
-    for start, length, blocks in spans:
+    for start, length, blocks, lora_slot in spans:
         row, table_start = len(positions), len(block_tables)
         if length == 1:
             decodes.append((row, start, table_start, num_segments))
@@ -75,8 +77,9 @@ def pack_paging(spans: Sequence[Span], shape: PagingShape) -> np.ndarray:
                 tiles.append((row + offset, start + offset, table_start, min(ROWS_PER_TILE, length - offset)))
         positions += range(start, start + length)
         table_starts += [table_start] * length
+        lora_slots += [lora_slot] * length
         block_tables += blocks
     tiles.sort(key=lambda tile: -tile[1])  # the longest work first, so that the multiprocessors finish together
-    parts = [positions, table_starts, list(chain(*decodes)), list(chain(*tiles))]
+    parts = [positions, table_starts, lora_slots, list(chain(*decodes)), list(chain(*tiles))]
     padded = [part + [-1] * (size - len(part)) for part, size in zip(parts, shape.part_sizes, strict=True)]
     return np.fromiter(chain(*padded, block_tables), np.int32)

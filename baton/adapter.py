@@ -1,0 +1,49 @@
+"""What changes the model for one request: a PEFT adapter, or a table of virtual tokens."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from baton.errors import InvalidRequestError
+
+CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
+MAX_ADAPTER_BYTES = 1 << 30
+
+
+@dataclass(frozen=True, kw_only=True)
+class Adapter:
+    """With its files, the cluster keeps it under `task_id`, and later requests with the same salt need only that."""
+
+    task_id: int
+    config: bytes = field(default=b"", repr=False)  # adapter_config.json
+    weights: bytes = field(default=b"", repr=False)  # adapter_model.safetensors
+
+    @classmethod
+    def read(cls, folder: str | os.PathLike[str], *, task_id: int) -> "Adapter":
+        config, weights = read_files(folder)
+        return cls(task_id=task_id, config=config, weights=weights)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PromptTable:
+    """Row i is the token with the ID `vocab_size + i`. If the prompt has no such ID, all rows go in front of it."""
+
+    width: int
+    data: bytes = field(repr=False)  # a row of little-endian float32 for each token
+
+
+def read_files(folder: str | os.PathLike[str]) -> tuple[bytes, bytes]:
+    """Internal: an adapter's config and weights, on the caller's own machine."""
+    folder = Path(folder).expanduser()
+    if not (folder / WEIGHTS_FILE).exists() and (folder / "adapter_model.bin").exists():
+        raise InvalidRequestError(f"{folder} has adapter_model.bin, which is a pickle: save it as {WEIGHTS_FILE}")
+    try:
+        require_loadable_size(sum((folder / name).stat().st_size for name in (CONFIG_FILE, WEIGHTS_FILE)))
+        return (folder / CONFIG_FILE).read_bytes(), (folder / WEIGHTS_FILE).read_bytes()
+    except OSError as error:
+        raise InvalidRequestError(f"cannot read {error.filename}: {error.strerror}") from error
+
+
+def require_loadable_size(num_bytes: int) -> None:
+    if num_bytes > MAX_ADAPTER_BYTES:
+        raise InvalidRequestError(f"an adapter may have at most {MAX_ADAPTER_BYTES >> 20} MiB")

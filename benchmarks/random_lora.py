@@ -1,0 +1,29 @@
+"""A seeded LoRA of all projections, as PEFT would save it."""
+
+import json
+from pathlib import Path
+
+import safetensors.torch
+import torch
+
+from baton.adapter import CONFIG_FILE, WEIGHTS_FILE
+from model_engine.models.loras import tensor_names
+from model_engine.models.spec import ModelSpec, layer_name
+
+
+def random_lora(spec: ModelSpec, rank: int, seed: int, alpha: float = 1.0) -> tuple[bytes, bytes]:
+    """Its config and its weights. With `alpha` equal to the rank, it adds about as much as a matrix gives."""
+    generator, tensors = torch.Generator().manual_seed(seed), {}
+    for layer in range(spec.num_layers):
+        for kind, (outputs, inputs) in spec.projections.items():
+            names = tensor_names(f"{layer_name(layer)}.{kind}")
+            for name, shape in zip(names, [(rank, inputs), (outputs, rank)], strict=True):
+                tensors[name] = (torch.randn(shape, generator=generator) * shape[1] ** -0.5).bfloat16()
+    return json.dumps({"peft_type": "LORA", "r": rank, "lora_alpha": alpha}).encode(), safetensors.torch.save(tensors)
+
+
+def save_files(folder: Path, config: bytes, weights: bytes) -> Path:
+    folder.mkdir(exist_ok=True)
+    (folder / CONFIG_FILE).write_bytes(config)
+    (folder / WEIGHTS_FILE).write_bytes(weights)
+    return folder

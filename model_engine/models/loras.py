@@ -1,0 +1,57 @@
+"""Puts a rank's part of each adapter beside the matrices that it changes."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import safetensors.torch
+from torch import Tensor
+
+from baton.messages import Lora
+from model_engine.kernels.interface import Kernels, LoraBank, LoraPair, LoraRoom
+
+
+def tensor_names(module: str) -> tuple[str, str]:
+    """As PEFT saves A and B."""
+    return f"base_model.model.{module}.lora_A.weight", f"base_model.model.{module}.lora_B.weight"
+
+
+class Part(NamedTuple):
+    """What a rank has of a projection."""
+
+    module: str
+    outputs: range
+    inputs: range
+
+    def pair_from(self, tensors: dict[str, Tensor], scales: dict[str, float]) -> LoraPair | None:
+        if self.module not in scales:
+            return None
+        down, up = (tensors[name].float() for name in tensor_names(self.module))
+        own_up = up[self.outputs.start : self.outputs.stop]
+        return down[:, self.inputs.start : self.inputs.stop], own_up * scales[self.module]
+
+
+class Projection:
+    def __init__(self, kernels: Kernels, matrix: Any, bank: LoraBank | None) -> None:
+        self._kernels, self._matrix, self._bank = kernels, matrix, bank
+
+    def __call__(self, x: Tensor, paging: Any, residual: Tensor | None = None) -> Tensor:
+        return self._kernels.linear(x, self._matrix, residual, (self._bank, paging) if self._bank else None)
+
+
+class Loras:
+    def __init__(self, kernels: Kernels, room: LoraRoom) -> None:
+        self._kernels, self._room = kernels, room
+        self._banks: list[tuple[LoraBank, Sequence[Part]]] = []
+
+    def projection(self, matrix: Any, parts: Sequence[Part]) -> Projection:
+        if not self._room.num_slots:
+            return Projection(self._kernels, matrix, None)
+        bank = self._kernels.new_lora_bank(self._room, len(parts[0].inputs), [len(part.outputs) for part in parts])
+        self._banks.append((bank, parts))
+        return Projection(self._kernels, matrix, bank)
+
+    def load(self, loads: Iterable[tuple[int, Lora]]) -> None:
+        for slot, lora in loads:
+            tensors = safetensors.torch.load(lora.weights)
+            for bank, parts in self._banks:
+                bank.fill(slot, [part.pair_from(tensors, lora.scales) for part in parts])

@@ -1,0 +1,72 @@
+"""Adapters on a live cluster: by the command line, both clients and OpenAI's."""
+
+import asyncio
+
+import grpc
+import openai
+import pytest
+
+from baton import Adapter, AsyncClient, InvalidRequestError
+from baton.v1 import baton_pb2 as pb
+from baton.v1.baton_pb2_grpc import BatonStub
+from benchmarks.random_lora import save_files
+from tests.support.clusters import text_of
+from tests.support.features import PROMPT, completion, lora
+from tests.support.processes import baton
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+
+
+def test_an_adapter_is_a_model_from_its_loading_to_its_unloading(cluster, client, api, tmp_path):
+    def ask(model):
+        return api.completions.create(model=model, prompt=PROMPT, seed=5, temperature=1, max_tokens=14)
+
+    adapter, server = lora(30), ("--server", cluster.grpc_address)
+    folder = save_files(tmp_path, adapter.config, adapter.weights)
+    assert baton("adapter", "load", "team/sql", folder, *server).stdout == "team/sql is loaded\n"
+    try:
+        assert [(each.id, getattr(each, "parent", None)) for each in api.models.list()] == [
+            ("tiny", None),
+            ("team/sql", "tiny"),
+        ]
+        assert client.status()["adapters"] == [api.models.retrieve("team/sql").id]
+        reply, expected = ask("team/sql"), text_of(client.generate(completion(adapter=adapter)))
+        assert (reply.model, reply.choices[0].text) == ("team/sql", expected)
+        assert text_of(client.generate(completion(adapter="team/sql"))) == expected != ask("tiny").choices[0].text
+    finally:
+        assert baton("adapter", "unload", "team/sql", *server).returncode == 0
+    with pytest.raises(openai.NotFoundError, match="team/sql"):
+        ask("team/sql")
+    with pytest.raises(InvalidRequestError, match="no adapter with the name 'team/sql'"):
+        client.unload_adapter("team/sql")
+
+
+def test_one_too_large_for_a_request_is_uploaded_under_its_task_id(cluster, client, tmp_path):
+    async def upload():
+        async with AsyncClient(cluster.grpc_address) as other:
+            await other.load_adapter(31, folder, cache_salt="ours")
+
+    small = lora(31)
+    header_bytes = int.from_bytes(small.weights[:8], "little")
+    header, tensors = small.weights[8 : 8 + header_bytes], small.weights[8 + header_bytes :]
+    header = header.ljust(header_bytes + (17 << 20))  # the format allows spaces after it
+    folder = save_files(tmp_path, small.config, len(header).to_bytes(8, "little") + header + tensors)
+    with pytest.raises(InvalidRequestError, match="send the adapter with load_adapter"):
+        client.run([completion(adapter=Adapter.read(folder, task_id=31))])
+    asyncio.run(upload())
+    by_id = completion(adapter=Adapter(task_id=31), cache_salt="ours")
+    assert text_of(client.generate(by_id)) == text_of(client.generate(completion(adapter=small)))
+
+
+@pytest.mark.parametrize(
+    ("messages", "cause"),
+    [
+        ([], "needs a name or a task_id"),
+        ([pb.Adapter(name="a"), pb.Adapter(name="b")], "may have only weights"),
+        ([pb.Adapter(name="a")], "the adapter 'a' is refused: adapter_config.json is not valid JSON"),
+    ],
+)
+def test_a_wrong_upload_is_refused(cluster, messages, cause):
+    with grpc.insecure_channel(cluster.grpc_address) as channel, pytest.raises(grpc.RpcError, match=cause) as caught:
+        BatonStub(channel).LoadAdapter(pb.AdapterUpload(adapter=each) for each in messages)
+    assert caught.value.code() == grpc.StatusCode.INVALID_ARGUMENT
