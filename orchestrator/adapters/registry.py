@@ -61,7 +61,7 @@ class Registry:
     def _check_name(self, name: str, cache_salt: str) -> None:
         if not _NAME.fullmatch(name):
             raise InvalidRequestError(
-                "a name has up to 200 ASCII letters, digits and _.:/@+-, and begins with a letter or digit"
+                "a name has up to 200 ASCII letters, digits and _.:/@+-, and begins with none of .:/@+-"
             )
         if name in self._config.model_names:
             raise InvalidRequestError("that is the model's own name")
