@@ -145,8 +145,6 @@ class WorkerConfig:
         _require_range(self, "max_seq_len", low=2)
         _require_range(self, "max_beam_width", low=1, high=MAX_SEQUENCES)
         self._check_placement()
-        if self.draft_model and self.pipeline_parallel_size > 1:
-            raise ConfigError("a speculative_model cannot be combined with pipeline_parallel_size; NGram can")
 
     @property
     def draft_model(self) -> str | None:
@@ -268,6 +266,11 @@ class ClusterConfig:
         self._check_post_processors()
         self._check_monitoring()
         self._check_windows()
+        for name, role, worker in self.workers():
+            if role.generates and worker.draft_model and worker.pipeline_parallel_size > 1:
+                raise ConfigError(
+                    f"{name}: a speculative_model cannot be combined with pipeline_parallel_size; NGram can"
+                )
         roles = [role for role in Role if self.section(role).instances]
         if not any(role.reads_prompts for role in roles):
             raise ConfigError("no worker would read prompts: add a context worker or a mixed one")

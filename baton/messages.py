@@ -505,6 +505,13 @@ class RankProcess(NamedTuple):
     has_rdma: bool = False  # its links can leave the node without sockets
 
 
+class NarrowerPool(NamedTuple):
+    """Of a cache group other than the widest."""
+
+    num_blocks: int
+    prompt_blocks: int  # the most that one prompt holds
+
+
 @dataclass(frozen=True, kw_only=True)
 class Started:
     """A worker's processes, as they are when it begins to serve."""
@@ -516,7 +523,7 @@ class Started:
     stats: WorkerStats = WorkerStats()
     num_blocks: int = sys.maxsize
     reuses_blocks: bool = True
-    fewest_blocks: int = sys.maxsize  # of any cache group: one with a window can have fewer
+    narrower_pools: tuple[NarrowerPool, ...] = ()
 
     @property
     def tokens_per_block(self) -> int:
@@ -525,8 +532,10 @@ class Started:
     def room_after(self, prompt_length: int, width: int) -> int:
         """How many tokens each of so many sequences can have here. They share the prompt's full blocks."""
         shared = prompt_length // self.tokens_per_block
-        num_blocks = min(self.num_blocks, self.fewest_blocks) if width > 1 else self.num_blocks
-        blocks_each = shared + (num_blocks - shared) // width
+        spare = self.num_blocks - shared
+        if width > 1:  # when they are computed again, each needs blocks for all its own tokens, whatever the window
+            spare = min([spare, *(size - min(shared, most) for size, most in self.narrower_pools)])
+        blocks_each = shared + spare // width
         return min(self.max_seq_len, blocks_each * self.tokens_per_block) - prompt_length
 
 

@@ -139,6 +139,9 @@ class Scheduler:
     def schedule(self) -> StepPlan | None:
         if self.speculator.is_drafting:
             return None
+        self.speculator.keep_only(self.running)
+        if self._looks_ahead and self._in_flight and self.speculator.would_guess(self.running, self.limits.num_tokens):
+            return None  # a step for the others would split the batch into halves that take turns
         while self._capacity.admits_together and self._admit():
             pass
         decodes: list[EngineRequest] = []
@@ -150,9 +153,8 @@ class Scheduler:
             share = -(-len(decodes) // self._num_stages)
             # Not one that is in the pipeline already: with its sequences out of step, it would take every turn.
             decodes = [each for each in decodes if each.num_unscheduled and not each.steps_in_flight][:share]
-        if not (prompts or self._in_flight) and (
-            drafting := self.speculator.plan_drafting(self.running, decodes, self.limits.num_tokens)
-        ):
+        is_free = not (prompts or self._in_flight)
+        if is_free and (drafting := self.speculator.plan_drafting(decodes, self.limits.num_tokens)):
             return drafting
         being_drawn = self._being_drawn()
         work: list[Work] = []
@@ -260,9 +262,7 @@ class Scheduler:
 
     def _being_drawn(self) -> dict[Sequence, int]:
         """The sequences that can go on from a draw of the newest step, and that draw's number."""
-        if not (self._looks_ahead and self._in_flight) or self.speculator.would_guess(
-            self.running, self.limits.num_tokens
-        ):
+        if not (self._looks_ahead and self._in_flight):
             return {}
         being_drawn, number = {}, 0
         for request, sequence, chunk in self._in_flight[-1]:

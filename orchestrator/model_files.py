@@ -46,7 +46,7 @@ class ModelFiles:
         self.tokenizer = _load_tokenizer(source)
         self.compiler = self._grammar_compiler()
         self.grammar_trials = GrammarTrials(self.compiler.vocabulary) if self.compiler else None
-        draft_names = {worker.draft_model for _, _, worker in source.config.workers()}
+        draft_names = {worker.draft_model for _, role, worker in source.config.workers() if role.generates}
         self.draft_sources = {name: ModelSource(source.config, name) for name in draft_names if name}
         self.drafts = {name: self._read_draft(each) for name, each in self.draft_sources.items()}
         self.adapters = Registry(source.config, self.spec)

@@ -82,7 +82,7 @@ class Worker:
             memory_shares=memory_shares,
             stats=stats,
             num_blocks=num_blocks,
-            fewest_blocks=min(model.pool_sizes(num_blocks)),
+            narrower_pools=scheduler.cache.narrower_pools(),
             reuses_blocks=scheduler.cache.reuses_blocks,
         )
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence as SequenceOf
 from functools import partial
 
 from baton.config import KvCacheConfig
-from baton.messages import BlockCounts, BlockHash, Task
+from baton.messages import BlockCounts, BlockHash, NarrowerPool, Task
 from baton.request import Retention
 from model_engine.kv_cache.block_hashes import extend_hashes
 from model_engine.kv_cache.block_pool import BlockPool
@@ -50,6 +50,9 @@ class KvCacheManager:
 
     def host_counts(self) -> BlockCounts:
         return _total([pool.host.counts() for pool in self.pools])
+
+    def narrower_pools(self) -> tuple[NarrowerPool, ...]:
+        return tuple(NarrowerPool(reach.pool_size(self.num_blocks), reach.prompt_blocks) for reach in self.reaches[1:])
 
     def list_blocks(self) -> None:
         """In the journal."""

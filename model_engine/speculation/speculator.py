@@ -41,12 +41,14 @@ class Speculator:
         """Whether a step of the draft model is in flight. No other is then."""
         return self._model is not None and bool(self._model.in_step)
 
-    def plan_drafting(self, running: list[EngineRequest], decodes: list[EngineRequest], budget: int) -> StepPlan | None:
+    def keep_only(self, running: list[EngineRequest]) -> None:
+        """Frees what the draft model holds for any other."""
+        if self._model:
+            self._model.keep_only({sequence for request in running for sequence in request.sequences})
+
+    def plan_drafting(self, decodes: list[EngineRequest], budget: int) -> StepPlan | None:
         """A step of the draft model that must come before these decodes."""
-        if self._model is None:
-            return None
-        self._model.keep_only({sequence for request in running for sequence in request.sequences})
-        return self._model.plan(self._lengths(_live(decodes), budget))
+        return self._model.plan(self._lengths(_live(decodes), budget)) if self._model else None
 
     def apply_drafting(self, outcomes: list[Outcome]) -> None:
         assert self._model
@@ -115,7 +117,10 @@ def _is_decode(sequence: Sequence, chunk: Chunk) -> bool:
 
 
 def _may_guess(request: EngineRequest, sequence: Sequence) -> bool:
-    return request.decodes and sequence.num_outputs > 0 and not (request.unforked or request.task.beams)
+    task = request.task
+    if task.beams or (task.rules and task.rules.post_processors):  # an operator's code must not see a wrong guess
+        return False
+    return request.decodes and sequence.num_outputs > 0 and not request.unforked
 
 
 def _most_guesses(sequence: Sequence) -> int:

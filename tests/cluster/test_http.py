@@ -10,6 +10,7 @@ import time
 from contextlib import asynccontextmanager, closing
 from dataclasses import replace
 from itertools import pairwise
+from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import aiohttp
@@ -300,6 +301,7 @@ class ScriptedService:
     global_ids = (7,)
     is_live = True
     token_bytes = None
+    adapters = SimpleNamespace(named={})
 
     def __init__(self, *script, refusal=None):
         self.script, self.refusal = list(script), refusal

@@ -13,7 +13,7 @@ from baton.config import SchedulerConfig
 from baton.messages import BeamSettings, BeamStep, Failed, KvFormat, RequestKey, Started, Task, Window
 from model_engine.capacity import POLICIES
 from model_engine.kv_cache.manager import KvCacheManager
-from model_engine.kv_cache.reach import Reach, blocks_of
+from model_engine.kv_cache.reach import blocks_of, reaches_of
 from model_engine.request import EngineRequest
 from model_engine.scheduler import Scheduler
 from model_engine.step_plan import Candidate, Drawn
@@ -115,7 +115,9 @@ class Simulation:
         self.num_blocks, tokens_per_block = rng.randint(4, 12), rng.choice([1, 2, 4])
         wide, narrow = Window(rng.randint(5, 9), 1), Window(rng.randint(1, 4), rng.choice([0, 3]))
         windows = rng.choice([[None], [None, None], [None, narrow], [wide, narrow]])
-        reaches = [Reach(window, tokens_per_block, self.budget) for window in windows]
+        reaches = reaches_of(windows, tokens_per_block, self.batch_size, self.budget)
+        if reaches[-1].max_in_use < 25:  # so that its pool is the smaller
+            self.num_blocks += reaches[-1].max_in_use
         self.cache = KvCacheManager(self.num_blocks, tokens_per_block, rng.random() < 0.8, reaches)
         self.policy = rng.choice([*POLICIES, "MAX_UTILIZATION"])
         self.scheduler = Scheduler(
@@ -157,7 +159,8 @@ class Simulation:
         rng, remote = self.rng, self.rng.random() < 0.3
         width, size = rng.choice([1, 1, 1, 2, 3]), self.cache.tokens_per_block
         length = rng.randint(1, (self.num_blocks - width + 1) * size - 1)
-        room = Started(max_seq_len=999, kv_format=KvFormat(size), num_blocks=self.num_blocks)
+        pools = {"num_blocks": self.num_blocks, "narrower_pools": self.cache.narrower_pools()}
+        room = Started(max_seq_len=999, kv_format=KvFormat(size), **pools)
         shared = rng.randint(0, length)
         prompt = [1] * shared + rng.choices([1, 2], k=length - shared)
         max_tokens = rng.randint(1, room.room_after(length, width))
@@ -477,3 +480,17 @@ def test_in_a_pipeline_sequences_that_are_out_of_step_hold_up_no_other_stream(nu
             events = scheduler.apply([7 for chunk in in_flight.popleft().chunks for _ in chunk.draws])
             turns += {event.key.global_id for event in events} if step > 50 else ()
     assert turns.count(1) >= turns.count(0) - 1 > 2
+
+
+def test_a_long_prompt_leaves_several_sequences_room_in_a_windowed_pool():
+    cache = KvCacheManager(1000, 4, reaches=reaches_of([None, Window(16)], 4, max_batch_size=8, max_num_tokens=16))
+    room = Started(max_seq_len=4000, kv_format=KvFormat(4), num_blocks=1000, narrower_pools=cache.narrower_pools())
+    assert cache.pools[1].num_free * 4 < 2000
+    scheduler, runner = Scheduler(cache, 8, 16), SlotRunner(4, [None, Window(16)])
+    request = add(scheduler, [1] * 2000, max_tokens=room.room_after(2000, 2), width=2)
+    assert request.task.max_tokens > 300
+    request.continue_from([[2] * (request.task.max_tokens - 1)] * 2, [])
+    runner.write = runner.check = lambda *_: None
+    while scheduler.schedule():
+        scheduler.apply(runner.run(newest_work(scheduler)))
+    assert request.ended

@@ -55,6 +55,13 @@ def test_each_right_token_of_a_draft_saves_a_step(plain, num_right):
     assert verified.output_token_ids == [tokens[: num_right + 1]]
 
 
+def test_verify_only_ends_an_answer_before_min_tokens(plain):
+    request = completion(drawn(temperature=0, min_tokens=10))
+    [tokens] = answers(plain, [request])
+    draft = Draft(token_ids=[tokens[0], (tokens[1] + 1) % VOCAB_SIZE], verify_only=True)
+    assert answers(plain, [replace(request, draft=draft)]) == [tokens[:2]]
+
+
 def test_a_stop_inside_a_right_draft_ends_the_answer_there(plain):
     [tokens] = answers(plain, [completion()])
     stopped = completion(stop_words=[tokens[4:6]])
@@ -154,6 +161,13 @@ def test_with_attention_windows(tmp_path):
             seen.append(answers(each, LONG) + answers(each, LONG[:1]))
             assert bool(each.stats("mixed-0").accepted_draft_tokens) == bool(config)
     assert seen[0] == seen[1] == seen[2]
+
+
+def test_only_a_pipeline_that_generates_refuses_a_draft_model():
+    settings = {"speculative_config": {"decoding_type": "DraftTarget", "speculative_model": "small"}}
+    assert load_config(settings | {"context_servers": {"pipeline_parallel_size": 2}}).context_servers.num_ranks == 2
+    with pytest.raises(ConfigError, match="generation-0: a speculative_model cannot be combined with pipeline"):
+        load_config(settings | {"generation_servers": {"pipeline_parallel_size": 2}})
 
 
 def test_a_draft_model_with_another_vocabulary_is_refused_by_name(folder, tmp_path):
