@@ -8,11 +8,11 @@ from baton.config import Role
 from baton.messages import Sampling, Task
 from baton.request import Draft, Request, RequestType, Retention, RetentionRange
 from baton.response import Response
-from benchmarks.simulation.cluster.cluster import Cluster
 from benchmarks.simulation.toy_model import VOCABULARY, ToyDetokenizer, reference, text_of
 from orchestrator.answers.transcript import Transcript
 from orchestrator.requests.flight import NewRequest
 from orchestrator.requests.workers import State
+from orchestrator.simulator.cluster import Cluster
 
 
 @dataclass(frozen=True)

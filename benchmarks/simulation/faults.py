@@ -6,11 +6,11 @@ from contextlib import suppress
 from random import Random
 
 from baton.errors import InvalidRequestError
-from benchmarks.simulation.cluster.cluster import Cluster
-from benchmarks.simulation.cluster.links import Channel
-from benchmarks.simulation.cluster.worker import Worker
 from benchmarks.simulation.stages import Stage, Stages
 from benchmarks.simulation.toy_model import NOT_FINITE, ToyDevice
+from orchestrator.simulator.cluster import Cluster
+from orchestrator.simulator.links import Channel
+from orchestrator.simulator.worker import Worker
 
 
 class Faults:

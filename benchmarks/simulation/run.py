@@ -18,9 +18,6 @@ from benchmarks.simulation.checks.mirrors import require_true_mirrors
 from benchmarks.simulation.checks.tries import TryCheck
 from benchmarks.simulation.checks.violation import ViolationError, require
 from benchmarks.simulation.clients import Clients, Habits
-from benchmarks.simulation.cluster.clock import Clock, OutOfEventsError
-from benchmarks.simulation.cluster.cluster import CHECK_INTERVAL_S, Cluster
-from benchmarks.simulation.cluster.hooks import Hooks
 from benchmarks.simulation.faults import Faults
 from benchmarks.simulation.scenario import ToyHardware, random_config
 from benchmarks.simulation.stages import Stages
@@ -28,6 +25,9 @@ from benchmarks.simulation.toy_model import NUM_GROUPS, reference
 from benchmarks.simulation.trace import trace
 from orchestrator.backoff import LONGEST_DELAY_S
 from orchestrator.requests.dispatcher import BETWEEN_PHASES_LIMIT_S
+from orchestrator.simulator.clock import Clock, OutOfEventsError
+from orchestrator.simulator.cluster import CHECK_INTERVAL_S, Cluster
+from orchestrator.simulator.hooks import Hooks
 
 _MAX_EVENTS = 100_000  # a run has a few thousand
 

@@ -19,7 +19,6 @@ from baton.config import (
     WorkerConfig,
 )
 from baton.messages import KvFormat, KvPart, Window
-from benchmarks.simulation.cluster.hardware import Engine
 from benchmarks.simulation.toy_model import ToyDevice
 from kv_transfer.ledger import Transfer
 from model_engine.kv_cache.copies import BlockCopy
@@ -27,6 +26,7 @@ from model_engine.kv_cache.manager import KvCacheManager
 from model_engine.kv_cache.reach import reaches_of
 from model_engine.scheduler import Scheduler
 from model_engine.step_plan import StepPlan
+from orchestrator.simulator.hardware import Engine
 
 _NEVER_S = 86400.0
 _LAYER_GROUPS = ((0,), (1, 2))

@@ -6,9 +6,9 @@ from enum import StrEnum
 from baton import messages
 from baton.messages import Command, Report, RequestKey
 from baton.response import Response
-from benchmarks.simulation.cluster.hooks import Hooks
-from benchmarks.simulation.cluster.worker import Worker
 from model_engine.step_plan import StepPlan
+from orchestrator.simulator.hooks import Hooks
+from orchestrator.simulator.worker import Worker
 
 
 class Stage(StrEnum):

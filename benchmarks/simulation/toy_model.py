@@ -8,11 +8,11 @@ from collections.abc import Sequence
 
 from baton.messages import Task, Window
 from baton.response import FinishReason
-from benchmarks.simulation.cluster.hardware import DeviceCrashError
 from kv_transfer.ledger import Transfer
 from model_engine.kv_cache.copies import BlockCopy
 from model_engine.step_plan import Chunk, Outcome, StepPlan
 from orchestrator.answers.text import Detokenizer
+from orchestrator.simulator.hardware import DeviceCrashError
 
 VOCABULARY = 1000
 NUM_GROUPS = 2

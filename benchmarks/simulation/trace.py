@@ -6,10 +6,10 @@ from baton import messages
 from baton.messages import Command, Event, Report
 from baton.request import Request
 from baton.response import Response
-from benchmarks.simulation.cluster.hooks import Hooks
-from benchmarks.simulation.cluster.worker import Worker
 from model_engine.step_plan import StepPlan
 from orchestrator.requests.flight import NewRequest
+from orchestrator.simulator.hooks import Hooks
+from orchestrator.simulator.worker import Worker
 
 
 def trace(hooks: Hooks, log: Callable[[str], None]) -> None:

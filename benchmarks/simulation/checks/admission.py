@@ -7,12 +7,12 @@ from baton.messages import Command, Generate, Reserve
 from baton.request import Request
 from baton.response import Response
 from benchmarks.simulation.checks.violation import require
-from benchmarks.simulation.cluster.cluster import Cluster
-from benchmarks.simulation.cluster.worker import Worker
 from model_engine.kv_cache.reach import NO_BLOCK, blocks_of
 from model_engine.step_plan import StepPlan
 from orchestrator.requests.flight import NewRequest
 from orchestrator.requests.workers import State
+from orchestrator.simulator.cluster import Cluster
+from orchestrator.simulator.worker import Worker
 
 
 class AdmissionCheck:

@@ -10,11 +10,11 @@ from baton.request import Request, RequestType
 from baton.response import FinishReason, Response, Result
 from benchmarks.simulation.checks.tries import TryCheck
 from benchmarks.simulation.checks.violation import require
-from benchmarks.simulation.cluster.clock import Clock
-from benchmarks.simulation.cluster.cluster import CHECK_INTERVAL_S, SHORTEST_CHECK_INTERVAL_S
-from benchmarks.simulation.cluster.hooks import Hooks
 from benchmarks.simulation.toy_model import reference
 from orchestrator.requests.flight import NewRequest
+from orchestrator.simulator.clock import Clock
+from orchestrator.simulator.cluster import CHECK_INTERVAL_S, SHORTEST_CHECK_INTERVAL_S
+from orchestrator.simulator.hooks import Hooks
 
 _ROUNDING_S = 1e-6
 

@@ -6,15 +6,15 @@ from collections.abc import Sequence
 from baton.messages import Failed, Report
 from baton.request import Request
 from benchmarks.simulation.checks.violation import require
-from benchmarks.simulation.cluster.hooks import Hooks
-from benchmarks.simulation.cluster.links import End
-from benchmarks.simulation.cluster.worker import Worker
 from benchmarks.simulation.toy_model import NOT_FINITE, ToyDevice
 from kv_transfer.ledger import Transfer
 from model_engine.kv_cache.block_pool import BlockPool
 from model_engine.kv_cache.reach import NO_BLOCK
 from model_engine.step_plan import Chunk, StepPlan
 from orchestrator.requests.flight import NewRequest
+from orchestrator.simulator.hooks import Hooks
+from orchestrator.simulator.links import End
+from orchestrator.simulator.worker import Worker
 
 
 class AuditedPool(BlockPool):

@@ -5,8 +5,8 @@ from collections import Counter
 from baton.messages import Command, Prefill
 from benchmarks.simulation.checks.tries import TryCheck
 from benchmarks.simulation.checks.violation import require
-from benchmarks.simulation.cluster.cluster import Cluster
 from orchestrator.requests.workers import State
+from orchestrator.simulator.cluster import Cluster
 
 
 class DrainCheck:

@@ -8,9 +8,9 @@ from baton.config import ClusterConfig
 from baton.messages import RequestKey, Task
 from benchmarks.simulation.checks.blocks import AuditedPool
 from benchmarks.simulation.checks.violation import ViolationError, require
-from benchmarks.simulation.cluster.clock import Clock
-from benchmarks.simulation.cluster.cluster import FIRST_GLOBAL_ID, Cluster
-from benchmarks.simulation.cluster.links import End
+from orchestrator.simulator.clock import Clock
+from orchestrator.simulator.cluster import FIRST_GLOBAL_ID, Cluster
+from orchestrator.simulator.links import End
 
 _NOT_STATE = (type, ModuleType, FunctionType, BuiltinFunctionType, Enum, ClusterConfig, AuditedPool, Clock, End)
 

@@ -8,11 +8,11 @@ from baton.messages import CloseLink, Command, LinkName, LinkUp, OpenLink, Repor
 from baton.request import RequestType
 from benchmarks.simulation.checks.answers import AnswerCheck
 from benchmarks.simulation.checks.violation import require
-from benchmarks.simulation.cluster.hooks import Hooks
-from benchmarks.simulation.cluster.links import End
-from benchmarks.simulation.cluster.worker import Worker
 from kv_transfer.ledger import Transfer
 from orchestrator.requests.dispatcher import Dispatcher
+from orchestrator.simulator.hooks import Hooks
+from orchestrator.simulator.links import End
+from orchestrator.simulator.worker import Worker
 
 
 class LinkCheck:

@@ -1,7 +1,7 @@
 """Once all is quiet, the orchestrator knows exactly which blocks each worker has, and expects no more."""
 
 from benchmarks.simulation.checks.violation import require
-from benchmarks.simulation.cluster.cluster import Cluster
+from orchestrator.simulator.cluster import Cluster
 
 
 def require_true_mirrors(cluster: Cluster) -> None:

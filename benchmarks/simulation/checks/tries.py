@@ -7,11 +7,11 @@ from baton.config import ClusterConfig
 from baton.messages import Cancel, Command, Failed, Generate, Prefill, Received, Report, RequestKey, Reserve, Token
 from baton.response import Response
 from benchmarks.simulation.checks.violation import require
-from benchmarks.simulation.cluster.clock import Clock
-from benchmarks.simulation.cluster.hooks import Hooks
-from benchmarks.simulation.cluster.worker import Worker
 from benchmarks.simulation.toy_model import LethalDrawError
 from orchestrator.requests.suspects import TOKENS_TO_CLEAR
+from orchestrator.simulator.clock import Clock
+from orchestrator.simulator.hooks import Hooks
+from orchestrator.simulator.worker import Worker
 
 
 @dataclass

@@ -13,8 +13,8 @@ from model_engine.step_plan import StepPlan
 from orchestrator.requests.flight import NewRequest
 
 if TYPE_CHECKING:
-    from benchmarks.simulation.cluster.links import Channel, End
-    from benchmarks.simulation.cluster.worker import Worker
+    from orchestrator.simulator.links import Channel, End
+    from orchestrator.simulator.worker import Worker
 
 Arguments = ParamSpec("Arguments")
 

@@ -6,13 +6,13 @@ from typing import Any
 
 from baton.config import ClusterConfig
 from baton.messages import JoinLink, KvFormat, OpenLink, Report, Started
-from benchmarks.simulation.cluster.clock import Timer
-from benchmarks.simulation.cluster.hardware import DeviceCrashError
-from benchmarks.simulation.cluster.links import End, Network
-from benchmarks.simulation.cluster.process import Process
-from benchmarks.simulation.cluster.wire import Wire
 from model_engine.kv_cache.copies import BlockCopy
 from model_engine.step_plan import StepPlan
+from orchestrator.simulator.clock import Timer
+from orchestrator.simulator.hardware import DeviceCrashError
+from orchestrator.simulator.links import End, Network
+from orchestrator.simulator.process import Process
+from orchestrator.simulator.wire import Wire
 from orchestrator.supervision import wire
 from worker_process.core import WorkerCore
 

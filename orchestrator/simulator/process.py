@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from benchmarks.simulation.cluster.clock import Clock, Timer
+from orchestrator.simulator.clock import Clock, Timer
 
 
 class Process:

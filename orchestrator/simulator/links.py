@@ -6,14 +6,14 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from baton.messages import KvFormat, LinkName
-from benchmarks.simulation.cluster.clock import Clock, Timer
-from benchmarks.simulation.cluster.hardware import Hardware
-from benchmarks.simulation.cluster.hooks import Hooks
 from kv_transfer.ledger import Transfer
 from kv_transfer.plan import TransferPlanner
+from orchestrator.simulator.clock import Clock, Timer
+from orchestrator.simulator.hardware import Hardware
+from orchestrator.simulator.hooks import Hooks
 
 if TYPE_CHECKING:
-    from benchmarks.simulation.cluster.worker import Worker
+    from orchestrator.simulator.worker import Worker
 
 
 class Network:

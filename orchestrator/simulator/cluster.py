@@ -7,15 +7,15 @@ from baton.config import ClusterConfig
 from baton.errors import BatonError
 from baton.messages import Report
 from baton.request import Request
-from benchmarks.simulation.cluster.clock import Clock, Timer
-from benchmarks.simulation.cluster.hardware import Hardware
-from benchmarks.simulation.cluster.hooks import Hooks
-from benchmarks.simulation.cluster.links import Network
-from benchmarks.simulation.cluster.worker import Worker
 from orchestrator.backoff import Backoff
 from orchestrator.requests.dispatcher import Dispatcher
 from orchestrator.requests.flight import NewRequest
 from orchestrator.requests.workers import WorkerRecord
+from orchestrator.simulator.clock import Clock, Timer
+from orchestrator.simulator.hardware import Hardware
+from orchestrator.simulator.hooks import Hooks
+from orchestrator.simulator.links import Network
+from orchestrator.simulator.worker import Worker
 from orchestrator.supervision import wire
 
 FIRST_GLOBAL_ID = 10**9

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from benchmarks.simulation.cluster.clock import Clock
+from orchestrator.simulator.clock import Clock
 
 
 class Wire:
