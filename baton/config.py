@@ -200,6 +200,30 @@ class LoraConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
+class SloConfig:
+    ttft_ms: float = 3000.0
+    gap_ms: float = 100.0
+
+    def __post_init__(self) -> None:
+        for name in ("ttft_ms", "gap_ms"):
+            _require_range(self, name, low=0.1, high=86_400_000)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AutoscaleConfig:
+    min_workers: int | None = None  # both default to the number at start-up
+    max_workers: int | None = None
+    window_seconds: float = 5.0
+    cooldown_seconds: float = 30.0
+
+    def __post_init__(self) -> None:
+        for name in ("min_workers", "max_workers"):
+            _require_range(self, name, low=1, high=MAX_INSTANCES)
+        for name in ("window_seconds", "cooldown_seconds"):
+            _require_range(self, name, low=0.5, high=86400)
+
+
+@dataclass(frozen=True, kw_only=True)
 class ClusterConfig:
     model: str = DEFAULT_MODEL
     served_model_name: str | None = None
@@ -240,6 +264,8 @@ class ClusterConfig:
     generation_servers: SectionConfig
     mixed_servers: SectionConfig
     conditional_disagg_config: ConditionalDisaggConfig = ConditionalDisaggConfig()
+    slo: SloConfig | None = None
+    autoscale: AutoscaleConfig | None = None
 
     def __post_init__(self) -> None:
         secrets = ("api_key", "ssl_certfile", "ssl_keyfile")
@@ -276,6 +302,19 @@ class ClusterConfig:
             raise ConfigError("no worker would read prompts: add a context worker or a mixed one")
         if not any(role.generates for role in roles):
             raise ConfigError("no worker would generate: add a generation worker or a mixed one")
+        if self.autoscale:
+            self._check_autoscale(self.autoscale, roles)
+
+    def _check_autoscale(self, autoscale: AutoscaleConfig, roles: list[Role]) -> None:
+        if self.slo is None:
+            raise ConfigError("autoscale needs the limits that it should keep: add slo, with ttft_ms and gap_ms")
+        if not self.enable_metrics:
+            raise ConfigError("autoscale needs enable_metrics, which has the workers time their steps")
+        if Role.MIXED in roles and len(roles) > 1:
+            raise ConfigError("autoscale needs either only mixed workers, or none")
+        count = len(self.workers())
+        if not (autoscale.min_workers or count) <= count <= (autoscale.max_workers or count):
+            raise ConfigError(f"the cluster starts with {count} workers: not within min_workers and max_workers")
 
     def _check_post_processors(self) -> None:
         if both := self.logits_post_processors.keys() & self.batched_logits_post_processors.keys():

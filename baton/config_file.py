@@ -41,6 +41,8 @@ _NESTED_KEYS = {
     "lora_config": _names(config.LoraConfig),
     "router": _names(config.RouterConfig),
     "conditional_disagg_config": _names(config.ConditionalDisaggConfig),
+    "slo": _names(config.SloConfig),
+    "autoscale": _names(config.AutoscaleConfig),
 }
 # TensorRT-LLM keys that tune machinery Baton does not have, or not at that place. None of them changes an answer.
 _FOREIGN_KEYS = {

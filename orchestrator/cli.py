@@ -1,175 +1,17 @@
-"""The `baton` command line: its arguments and exit statuses. The commands themselves are in commands.py."""
+"""The `baton` command line: its signals and exit statuses. See also arguments.py and commands.py."""
 
-import argparse
 import logging
-import math
 import os
 import signal
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from pathlib import Path
-from typing import NoReturn
+from collections.abc import Sequence
 
-from baton.client_base import DEFAULT_ADDRESS
-from baton.config import DEFAULT_MODEL, Role
 from baton.errors import AccessError, BatonError, ConfigError, InvalidRequestError
 from orchestrator import commands
+from orchestrator.arguments import new_parser
 
 VERSION = "0.1.0"  # pyproject.toml reads it here, since a checkout that a Ray job uploads has no metadata
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: {message} (see `{self.prog} --help`)\n")
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="baton", description="Serves a language model with prefill and decode on different workers.")
-    parser.add_argument("--version", action="version", version=f"%(prog)s {VERSION}")
-    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
-    model_help = f"a Hugging Face name or a folder (default: {DEFAULT_MODEL})"
-    source_help = "a PEFT adapter, from a folder or a Hugging Face name"
-
-    serve = subparsers.add_parser("serve", help="run a cluster until it is stopped")
-    serve.set_defaults(run=commands.serve)
-    serve.add_argument("model", nargs="?", metavar="MODEL", help=model_help)
-    serve.add_argument("--config", metavar="FILE", help="a cluster YAML")
-    for role in Role:
-        serve.add_argument(f"--{role}", type=int, metavar="N", help=f"{role} workers; a count left out is then 0")
-    serve.add_argument("--adapter", action="append", default=[], metavar="NAME=SOURCE", help=f"serves {source_help}")
-    serve.add_argument("--host", metavar="H", help="the address to listen on (default: 127.0.0.1)")
-    serve.add_argument("--port", type=int, metavar="P", help="for HTTP (default: 8000)")
-    serve.add_argument("--grpc-port", type=int, metavar="P", help="for gRPC (default: 50051)")
-    serve.add_argument("--api-key", metavar="KEY", help="that callers must show (default: BATON_API_KEY, or none)")
-    serve.add_argument(
-        "--ray-address", metavar="A", help="a Ray cluster to join (default: RAY_ADDRESS, or a private one)"
-    )
-    serve.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="a YAML setting, such as a.b=c")
-
-    generate = subparsers.add_parser("generate", help="stream one chat answer")
-    generate.set_defaults(run=commands.generate)
-    generate.add_argument("prompt", metavar="PROMPT")
-    _add_cluster_arguments(generate, model_help)
-    generate.add_argument("--adapter", metavar="NAME", help="one that the cluster has")
-    generate.add_argument("--max-tokens", type=int, default=512, metavar="N", help="default: 512")
-    generate.add_argument("--temperature", type=float, default=0.0, metavar="T", help="default: 0, which is greedy")
-    generate.add_argument("--seed", type=int, metavar="N", help="makes a sampled answer repeatable")
-    _add_access_arguments(generate)
-
-    summary = "answer an OpenAI batch file; a rerun resumes"
-    _add_batch_arguments(subparsers.add_parser("batch", help=summary, description=summary), model_help)
-
-    check = subparsers.add_parser("check", help="validate a cluster YAML and print its resolved settings")
-    check.set_defaults(run=commands.check)
-    check.add_argument("file", metavar="FILE")
-
-    status = subparsers.add_parser("status", help="show a running cluster's workers")
-    status.set_defaults(run=commands.status)
-    status.add_argument("--json", action="store_true", help="the body of GET /v1/cluster")
-
-    drain = subparsers.add_parser("drain", help="take a worker, or the whole cluster, out of service")
-    drain.set_defaults(run=commands.drain)
-    target = drain.add_mutually_exclusive_group(required=True)
-    target.add_argument("worker", nargs="?", metavar="WORKER", help="its requests move to other workers, unchanged")
-    target.add_argument("--all", action="store_true", help="running requests finish, and new ones are refused")
-    drain.add_argument("--undo", action="store_true", help="puts it back in service")
-
-    summary = "change a running cluster's number of workers"
-    scale = subparsers.add_parser("scale", help=summary, description=f"{summary}; a role left out keeps its workers")
-    scale.set_defaults(run=commands.scale)
-    for role in Role:
-        scale.add_argument(f"--{role}", type=int, metavar="N", help=f"how many {role} workers there should be")
-
-    adapter = subparsers.add_parser("adapter", help="load or unload an adapter on a running cluster")
-    actions = adapter.add_subparsers(required=True, metavar="ACTION")
-    load = actions.add_parser("load", help="upload one from this machine; it replaces one of that name")
-    unload = actions.add_parser("unload", help="requests that have begun with it still finish")
-    for each, run in ((load, commands.load_adapter), (unload, commands.unload_adapter)):
-        each.set_defaults(run=run)
-        each.add_argument("name", metavar="NAME", help="what requests give as their model")
-    load.add_argument("source", metavar="SOURCE", help=source_help)
-
-    for each in (status, drain, scale, load, unload):
-        each.add_argument("--server", default=DEFAULT_ADDRESS, metavar="HOST:PORT", help="gRPC (default: %(default)s)")
-        _add_access_arguments(each)
-
-    summary = "measure any OpenAI-compatible server under load"
-    _add_bench_arguments(subparsers.add_parser("bench", help=summary, description=summary, allow_abbrev=False))
-    return parser
-
-
-def _add_cluster_arguments(command: argparse.ArgumentParser, model_help: str) -> None:
-    source = command.add_mutually_exclusive_group()
-    source.add_argument("--model", metavar="M", help=model_help)
-    source.add_argument("--config", metavar="FILE", help="a cluster YAML")
-    source.add_argument("--server", metavar="HOST:PORT", help="a running cluster's gRPC address")
-
-
-def _add_access_arguments(command: argparse.ArgumentParser) -> None:
-    access = command.add_argument_group("access to --server")
-    access.add_argument("--api-key", metavar="KEY", help="default: BATON_API_KEY")
-    access.add_argument("--tls", action="store_true", help="trusts the public authorities; the next two imply it")
-    access.add_argument("--ca-file", metavar="FILE", help="PEM certificates to trust instead")
-    access.add_argument("--server-name", metavar="NAME", help="the name in the certificate, if it is not HOST")
-
-
-def _add_batch_arguments(batch: argparse.ArgumentParser, model_help: str) -> None:
-    batch.set_defaults(run=commands.batch)
-    count = _number(int, "a whole number above 0", lambda value: value > 0)
-    seconds = _number(float, "a number from 0", lambda value: value >= 0)
-    batch.add_argument("input", metavar="IN.jsonl", help="a path or an fsspec URL; it may be compressed")
-    batch.add_argument("-o", "--output", required=True, metavar="OUT.jsonl", help="a path or an fsspec URL")
-    _add_cluster_arguments(batch, model_help)
-    batch.add_argument("--concurrency", type=count, metavar="N", help="lines in progress (default: 128 a worker)")
-    wait_help = "seconds to wait for a server that has stopped working (default: 600)"
-    batch.add_argument("--wait", type=seconds, default=600.0, metavar="S", help=wait_help)
-    _add_access_arguments(batch)
-
-
-def _add_bench_arguments(bench: argparse.ArgumentParser) -> None:
-    bench.set_defaults(run=commands.bench)
-    count = _number(int, "a whole number above 0", lambda value: 0 < value <= sys.maxsize)
-    amount = _number(float, "a number above 0", lambda value: 0 < value < math.inf)
-    seed = _number(int, "a whole number from 0", lambda value: value >= 0)
-
-    server = bench.add_argument_group("the server")
-    server.add_argument("url", nargs="?", default="http://127.0.0.1:8000", metavar="URL", help="default: %(default)s")
-    server.add_argument("--model", metavar="NAME", help="default: the only one that the server lists")
-    server.add_argument("--api-key", metavar="KEY", help="default: OPENAI_API_KEY")
-
-    what = bench.add_argument_group("what is sent")
-    what.add_argument("--input-tokens", type=count, metavar="N", help="of each prompt (default: 128)")
-    what.add_argument("--output-tokens", type=count, metavar="N", help="of each answer (default: 64)")
-    what.add_argument("--trace", type=Path, metavar="FILE", help="lengths and times: Azure CSV or Mooncake JSONL")
-    what.add_argument("--shrink", type=amount, metavar="X", help="divides the trace's lengths by X")
-    requests_help = "default: the whole trace; else 4 a stream or a minute at --rate, and at least 16"
-    what.add_argument("--requests", type=count, metavar="N", help=requests_help)
-    what.add_argument("--seed", type=seed, metavar="N", help="of prompts and arrivals (default: a fresh one)")
-
-    when = bench.add_argument_group("when (default: at the trace's times, or one at a time)")
-    pace = when.add_mutually_exclusive_group()
-    pace.add_argument("--concurrency", type=count, metavar="N", help="keeps N requests open")
-    pace.add_argument("--rate", type=amount, metavar="R", help="Poisson arrivals, R requests a second")
-
-    results = bench.add_argument_group("the results")
-    ttft_help = "goodput's limit on the time to first token (default: 3000)"
-    results.add_argument("--ttft-ms", type=amount, default=3000.0, metavar="T", help=ttft_help)
-    gap_help = "goodput's limit on a request's p95 gap between tokens (default: 100)"
-    results.add_argument("--gap-ms", type=amount, default=100.0, metavar="G", help=gap_help)
-    results.add_argument("--json", action="store_true", help="prints JSON; the table then goes to stderr")
-    results.add_argument("--plot", type=Path, metavar="FILE", help="draws the run into a .png, .svg or .pdf")
-
-
-def _number(convert: Callable[[str], float], wanted: str, accepts: Callable[[float], bool]) -> Callable[[str], float]:
-    def parse(text: str) -> float:
-        with suppress(ValueError):
-            if accepts(value := convert(text)):
-                return value
-        raise argparse.ArgumentTypeError(f"must be {wanted}, not {text!r}")
-
-    return parse
 
 
 def _interrupt(number: int, frame: object) -> None:
@@ -180,7 +22,7 @@ def _interrupt(number: int, frame: object) -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Exits 2 for a wrong call or file, 1 for a failure, and 130 if an answer, batch or measurement was interrupted."""
-    arguments = _parser().parse_args(argv)
+    arguments = new_parser(VERSION).parse_args(argv)
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     if not sys.stderr.isatty():  # a log would keep every redraw

@@ -172,6 +172,12 @@ def bench(arguments: Namespace) -> None:
     run(arguments)
 
 
+def plan(arguments: Namespace) -> None:
+    from orchestrator.planning.command import run  # the other commands should not wait for numpy
+
+    run(arguments)
+
+
 def _access_options(arguments: Namespace) -> dict[str, Any]:
     return {name: getattr(arguments, name) for name in ("api_key", "tls", "ca_file", "server_name")}
 

@@ -3,9 +3,10 @@
 import logging
 from collections.abc import Callable
 
-from baton.config import ClusterConfig
+from baton.config import AutoscaleConfig, ClusterConfig, SloConfig
 from baton.errors import BatonError, OverloadedError, UnavailableError
 from baton.messages import Admitted, Grew, Note, Paused, Prefilled, Report
+from orchestrator.monitoring.demand import DemandMeter
 from orchestrator.monitoring.measures import Measures, WorkerMeasures
 from orchestrator.requests.flight import Flight
 from orchestrator.requests.workers import WorkerRecord
@@ -20,6 +21,7 @@ _REFUSALS: dict[type[BatonError], str] = {OverloadedError: "overloaded", Unavail
 class Recorder:
     def __init__(self, config: ClusterConfig) -> None:
         self.measures = Measures(name for name, _, _ in config.workers()) if config.enable_metrics else None
+        self.demand = DemandMeter(config.slo or SloConfig(), (config.autoscale or AutoscaleConfig()).window_seconds)
         self.trace: Trace | None = None
         self._logs_all = config.log_requests
 
@@ -36,6 +38,7 @@ class Recorder:
         if self.measures and report.iteration:
             context_tokens = report.stats.prefill_tokens - worker.stats.prefill_tokens
             self.measures.workers[worker.name].on_iteration(report.iteration, report.stats, context_tokens, now)
+            self.demand.on_step(report.iteration, context_tokens, now)
 
     def on_note(self, flight: Flight, worker: WorkerRecord, note: Note, now: float) -> None:
         timeline, measures = flight.timeline, self.measures.workers[worker.name] if self.measures else None
@@ -107,6 +110,7 @@ class Recorder:
         timeline.missed_blocks = -(-flight.prompt.length // size) - timeline.reused_blocks
         if self.measures:
             self.measures.on_first_token(flight)
+            self.demand.on_prompt()
 
 
 def log_request(level: int, flight: Flight, message: str, *arguments: object) -> None:

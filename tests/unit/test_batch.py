@@ -98,7 +98,7 @@ def write_lines(path, number):
 
 def batch(source, target, server=None, *flags):
     address = ["--server", server.address] if server else []
-    commands.batch(cli._parser().parse_args(["batch", str(source), "-o", str(target), *address, *map(str, flags)]))
+    commands.batch(cli.new_parser("").parse_args(["batch", str(source), "-o", str(target), *address, *map(str, flags)]))
 
 
 def content(target):

@@ -1,0 +1,92 @@
+"""How many workers the recent traffic needs for each phase, to stay within the limits on latency."""
+
+import math
+from collections.abc import Collection
+from typing import NamedTuple
+
+from baton.config import Role, SloConfig
+from baton.messages import Iteration
+from orchestrator.requests.workers import WorkerRecord
+
+_HEADROOM = 0.85  # of a worker's capacity, and of the limit on gaps, that steady traffic should use
+_LEAST_BUSY = 0.3  # the share of its time that a context worker should compute, however tight the limit
+_LEAST_STEP_GROWTH = 1.1  # likewise, a batch may always make a step this much longer than the shortest
+_FEWEST_PROMPTS = 0.5  # in the window, for their mean cost to say anything
+
+
+class Demand(NamedTuple):
+    """In workers. A side with fewer than that is overloaded."""
+
+    context: float
+    generation: float
+
+
+class DemandMeter:
+    """Sums over all workers' steps, which fade with a time constant of `window_s`."""
+
+    def __init__(self, slo: SloConfig, window_s: float) -> None:
+        self._ttft_s, self._gap_s, self._window_s = slo.ttft_ms / 1000, slo.gap_ms / 1000, window_s
+        self._faded_at = -math.inf
+        self._prefill_s = self._prefill_tokens = self._prompts = 0.0
+        self._decode_s = self._decode_steps = self._decodes = 0.0
+        self._shortest_decode_s, self._max_batch_size = math.inf, 1
+
+    def on_step(self, step: Iteration, context_tokens: int, now: float) -> None:
+        self._fade(now)
+        if context_tokens:
+            self._prefill_s += step.seconds
+            self._prefill_tokens += context_tokens
+        else:
+            self._decode_s += step.seconds
+            self._decode_steps += 1
+            self._decodes += step.num_sequences
+            self._shortest_decode_s = min(self._shortest_decode_s, step.seconds)
+            self._max_batch_size = min(step.max_batch_size, step.max_num_tokens)
+
+    def on_prompt(self) -> None:
+        self._prompts += 1
+
+    def read(self, workers: Collection[WorkerRecord], now: float) -> Demand:
+        self._fade(now)
+        return Demand(self._context(workers), self._generation([each for each in workers if each.role.generates]))
+
+    def _fade(self, now: float) -> None:
+        kept, self._faded_at = math.exp((self._faded_at - now) / self._window_s), now
+        self._prefill_s *= kept
+        self._prefill_tokens *= kept
+        self._prompts *= kept
+        self._decode_s *= kept
+        self._decode_steps *= kept
+        self._decodes *= kept
+
+    def _context(self, workers: Collection[WorkerRecord]) -> float:
+        """The time spent on prompts, and what it takes to clear their queue, with slack for the limit."""
+        if self._prefill_tokens < 1:
+            return 0.0
+        busy = self._prefill_s / self._window_s
+        queued_s = sum(each.outlook.queued_tokens for each in workers) * self._prefill_s / self._prefill_tokens
+        # At most as much again: prompts also queue when the generation workers have no room for them.
+        catching_up = min(queued_s / (2 * self._window_s), busy)
+        prompt_s = self._prefill_s / max(self._prompts, _FEWEST_PROMPTS)
+        return (busy + catching_up) / min(max(1 - prompt_s / self._ttft_s, _LEAST_BUSY), _HEADROOM)
+
+    def _generation(self, workers: list[WorkerRecord]) -> float:
+        """The rate of tokens over that of a worker with a full batch. Step time is taken to grow linearly with it."""
+        if self._decode_steps < 1:
+            return 0.0
+        step_s, batch = self._decode_s / self._decode_steps, self._decodes / self._decode_steps
+        fixed_s = self._shortest_decode_s
+        each_s = max(step_s - fixed_s, 1e-9) / batch
+        within_gap = (max(self._gap_s * _HEADROOM, fixed_s * _LEAST_STEP_GROWTH) - fixed_s) / each_s
+        full = max(1.0, min(within_gap, _HEADROOM * self._max_batch_size, _HEADROOM * _fitting_in_pool(workers)))
+        running = self._decodes / self._window_s * (fixed_s + full * each_s) / full
+        queued = sum(each.stats.requests.queued for each in workers if each.role is Role.GENERATION)
+        return running + min(queued / full, running)
+
+
+def _fitting_in_pool(workers: list[WorkerRecord]) -> float:
+    """How many requests like the present ones a worker has blocks for."""
+    stats = [each.stats for each in workers if each.is_alive]
+    owners = sum(each.requests.context + each.requests.transfer + each.requests.generation for each in stats)
+    in_use, total = sum(each.kv_blocks.in_use for each in stats), sum(each.kv_blocks.total for each in stats)
+    return owners * total / in_use / len(stats) if owners and in_use else math.inf

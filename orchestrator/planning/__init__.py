@@ -1,0 +1,1 @@
+"""`baton plan`: which layout serves a workload best."""
