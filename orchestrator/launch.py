@@ -31,8 +31,11 @@ class LoopThread:
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
 
+    def start(self, coroutine: Coroutine[Any, Any, T]) -> "Future[T]":
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+
     def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        future = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+        future = self.start(coroutine)
         try:
             return future.result()
         finally:
@@ -70,13 +73,14 @@ def launch(config: ClusterConfig, ray_address: str | None, cleanup: ExitStack) -
         cleanup.callback(model.grammar_trials.close)
 
     from orchestrator.assembly import build_service, log_promise
+    from orchestrator.supervision.autoscaler import autoscale
     from orchestrator.supervision.outfitter import Outfitter
     from orchestrator.supervision.scaler import Scaler
     from orchestrator.supervision.supervisor import Supervisor
 
     sources = [source, *model.draft_sources.values()]
     outfitter = Outfitter(config, model, {each.folder: each.snapshot() for each in sources}, ray_session.is_embedded)
-    settings = outfitter.settings_for(config)
+    settings = outfitter.settings_for(config.workers())
     if config.load_format != "dummy" and ray_session.is_embedded:  # here, where the user sees the progress
         for each in sources:
             each.fetch_weights()
@@ -92,6 +96,8 @@ def launch(config: ClusterConfig, ray_address: str | None, cleanup: ExitStack) -
     cleanup.callback(lambda: loop.run(scaler.stop()))
     cleanup.enter_context(lighter_collections())  # again, for all that has been made since
     loop.run(supervisor.supervise(service, settings, started))
+    if config.autoscale:
+        cleanup.callback(loop.start(autoscale(config, service, scaler)).cancel)
     log_promise(settings, service)
     return service, loop
 

@@ -16,6 +16,7 @@ from baton.request import Request, RequestType
 from baton.response import Response
 from orchestrator.intake.intake import Intake
 from orchestrator.intake.reception import Reception
+from orchestrator.monitoring.demand import Demand
 from orchestrator.monitoring.monitor import Monitor
 from orchestrator.requests.dispatcher import Dispatcher
 from orchestrator.requests.mailbox import Mailbox
@@ -67,6 +68,13 @@ class Service:
     def workers(self) -> Mapping[str, WorkerRecord]:
         return self._dispatcher.workers
 
+    def demand(self) -> Demand:
+        return self._dispatcher.recorder.demand.read(self.workers.values(), time.monotonic())
+
+    @property
+    def is_draining(self) -> bool:
+        return self._dispatcher.is_draining
+
     def can_serve(self) -> bool:
         return self.is_live and self._dispatcher.can_serve
 
@@ -106,6 +114,10 @@ class Service:
     def add_worker(self, worker: WorkerRecord, config: WorkerConfig) -> None:
         self.monitor.on_worker_added(worker, config)
         self._dispatcher.add_worker(worker)
+        self._act()
+
+    def set_role(self, worker_name: str, role: Role) -> None:
+        self._dispatcher.set_role(worker_name, role)
         self._act()
 
     def remove_worker(self, worker_name: str) -> None:

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
+from orchestrator.tables import aligned
+
 
 def status_table(cluster: Mapping[str, Any]) -> str:
     workers = [_cells_of(worker) for worker in cluster["workers"]]
-    rows = [list(workers[0]), *([str(cell) for cell in worker.values()] for worker in workers)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]
+    lines = aligned([list(workers[0]), *([str(cell) for cell in worker.values()] for worker in workers)])
     if cluster["adapters"]:
         lines.append(f"Adapters: {', '.join(cluster['adapters'])}")
     if cluster["draining"]:
@@ -21,6 +21,7 @@ def _cells_of(worker: Mapping[str, Any]) -> dict[str, object]:
     return {
         "WORKER": worker["name"],
         "STATE": worker["state"],
+        "ROLE": worker["role"],
         "NODE": ",".join(dict.fromkeys(rank["node"] for rank in ranks)),
         "PID": ",".join(str(rank["pid"]) for rank in ranks),
         "REQUESTS": worker["requests"],

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from random import Random
 
+from baton.config import Role
 from baton.errors import InvalidRequestError
 from benchmarks.simulation.stages import Stage, Stages
 from benchmarks.simulation.toy_model import NOT_FINITE, ToyDevice
@@ -28,7 +29,7 @@ class Faults:
         self._ends_at = 0.0
         kinds = [self._cancel] * 3 + [self._kill, self._freeze, self._break_link] * 2
         kinds += [self._disconnect, self._hang_link, self._delay_callbacks, self._stall_wire, self._poison]
-        kinds += [self._drain, self._drain_all, self._lose_kv_event]
+        kinds += [self._drain, self._drain_all, self._lose_kv_event, self._change_role]
         self._kinds = rng.sample(kinds, rng.randint(1, 6))
 
     def inject(self, num_faults: int, within_s: float) -> None:
@@ -85,7 +86,7 @@ class Faults:
 
     def _stall_wire(self, worker: Worker) -> None:
         self._count("slow connection", worker.name, self._stages.on(worker.name))
-        self._rng.choice([worker.commands, worker.reports]).stall(self._slow_for(1.5 * self._rng.random()))
+        self._rng.choice([worker.commands.stall, worker.reports.stall])(self._slow_for(1.5 * self._rng.random()))
 
     def _a_link_of(self, worker: Worker, fault: str) -> Channel | None:
         if not (channels := [end.channel for end in worker.ends if not end.channel.is_severed]):
@@ -151,6 +152,18 @@ class Faults:
             self._count("drain", worker.name, stages)
             if self._rng.random() < 0.6:
                 self._clock.after(self._rng.random() ** 2, self._cluster.resume, worker.name)
+
+    def _change_role(self, worker: Worker) -> None:
+        """As the scaler would: one at a time, with both phases covered, and only if it can hold any answer."""
+        records, role = self._cluster.dispatcher.workers.values(), self._rng.choice(list(Role))
+        roles = [role if each.name == worker.name else each.role for each in records]
+        shortest = min(each.process.max_seq_len for each in records if each.role.generates)
+        is_covered = any(each.reads_prompts for each in roles) and any(each.generates for each in roles)
+        if is_covered and worker.engine.max_seq_len >= shortest and not self._cluster.coming_roles:
+            stages = self._stages.on(worker.name)
+            with suppress(InvalidRequestError):
+                self._cluster.change_role(worker.name, role)
+                self._count("role change", worker.name, stages)
 
     def _drain_all(self, worker: Worker) -> None:
         self._count("drain of all", "", self._stages.on())

@@ -11,6 +11,8 @@ from orchestrator.requests.workers import WorkerRecord
 _HEADROOM = 0.85  # of a worker's capacity, and of the limit on gaps, that steady traffic should use
 _LEAST_BUSY = 0.3  # the share of its time that a context worker should compute, however tight the limit
 _LEAST_STEP_GROWTH = 1.1  # likewise, a batch may always make a step this much longer than the shortest
+# A queue adds at most so many times the work that is done: prompts also queue when the other side has no room.
+_MOST_CATCHING_UP = 2
 _FEWEST_PROMPTS = 0.5  # in the window, for their mean cost to say anything
 
 
@@ -65,8 +67,7 @@ class DemandMeter:
             return 0.0
         busy = self._prefill_s / self._window_s
         queued_s = sum(each.outlook.queued_tokens for each in workers) * self._prefill_s / self._prefill_tokens
-        # At most as much again: prompts also queue when the generation workers have no room for them.
-        catching_up = min(queued_s / (2 * self._window_s), busy)
+        catching_up = min(queued_s / (2 * self._window_s), _MOST_CATCHING_UP * busy)
         prompt_s = self._prefill_s / max(self._prompts, _FEWEST_PROMPTS)
         return (busy + catching_up) / min(max(1 - prompt_s / self._ttft_s, _LEAST_BUSY), _HEADROOM)
 
@@ -75,13 +76,16 @@ class DemandMeter:
         if self._decode_steps < 1:
             return 0.0
         step_s, batch = self._decode_s / self._decode_steps, self._decodes / self._decode_steps
-        fixed_s = self._shortest_decode_s
-        each_s = max(step_s - fixed_s, 1e-9) / batch
-        within_gap = (max(self._gap_s * _HEADROOM, fixed_s * _LEAST_STEP_GROWTH) - fixed_s) / each_s
+        lone_s = self._shortest_decode_s
+        each_s = max(step_s - lone_s, 1e-9) / max(batch - 1, 1)
+        within_gap = 1 + (max(self._gap_s * _HEADROOM, lone_s * _LEAST_STEP_GROWTH) - lone_s) / each_s
         full = max(1.0, min(within_gap, _HEADROOM * self._max_batch_size, _HEADROOM * _fitting_in_pool(workers)))
-        running = self._decodes / self._window_s * (fixed_s + full * each_s) / full
-        queued = sum(each.stats.requests.queued for each in workers if each.role is Role.GENERATION)
-        return running + min(queued / full, running)
+        running = self._decodes / self._window_s * (lone_s + (full - 1) * each_s) / full
+        # Those that wait for a place, and those that make the batches too large.
+        counts = [each.stats.requests for each in workers]
+        waiting = sum(each.stats.requests.queued for each in workers if each.role is Role.GENERATION)
+        backlog = waiting + sum(max(0.0, each.generation - full) for each in counts)
+        return running + min(backlog / full, _MOST_CATCHING_UP * running)
 
 
 def _fitting_in_pool(workers: list[WorkerRecord]) -> float:

@@ -109,6 +109,12 @@ class LinkKeeper:
                 pair.due_at, pair.backoff = self._clock(), Backoff()
         self.open_due()
 
+    def forget(self, worker: WorkerRecord) -> None:
+        """For a worker whose links no longer suit its role."""
+        for pair in [each for each in self._pairs.values() if worker in each.ends]:
+            self._remove(pair)
+        self.open_due()
+
     def open_due(self) -> None:
         """A worker makes one link at a time, because NCCL forbids several threads to launch on one device."""
         now = self._clock()

@@ -51,6 +51,10 @@ class WorkerRecord:
     def is_drained(self) -> bool:
         return self.state is State.DRAINING and not self.requests and not self.stats.kv_blocks.in_use
 
+    @property
+    def is_vacant(self) -> bool:
+        return self.is_drained or not self.is_alive
+
     def status(self) -> dict[str, Any]:
         ranks = [{"pid": each.pid if self.is_alive else 0, "node": each.node} for each in self.process.ranks]
         return {

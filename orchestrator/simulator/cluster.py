@@ -1,22 +1,22 @@
 """The real Dispatcher and its workers, joined as orchestrator.service and the supervisor join them."""
 
 from collections import Counter
+from functools import partial
 from itertools import count
 
-from baton.config import ClusterConfig
+from baton.config import ClusterConfig, Role
 from baton.errors import BatonError
 from baton.messages import Report
 from baton.request import Request
 from orchestrator.backoff import Backoff
 from orchestrator.requests.dispatcher import Dispatcher
 from orchestrator.requests.flight import NewRequest
-from orchestrator.requests.workers import WorkerRecord
+from orchestrator.requests.workers import State, WorkerRecord
 from orchestrator.simulator.clock import Clock, Timer
 from orchestrator.simulator.hardware import Hardware
 from orchestrator.simulator.hooks import Hooks
 from orchestrator.simulator.links import Network
 from orchestrator.simulator.worker import Worker
-from orchestrator.supervision import wire
 
 FIRST_GLOBAL_ID = 10**9
 CHECK_INTERVAL_S = 0.25
@@ -24,13 +24,20 @@ SHORTEST_CHECK_INTERVAL_S = 0.003
 
 
 class Cluster:
-    def __init__(self, config: ClusterConfig, hardware: Hardware, clock: Clock, hooks: Hooks) -> None:
+    def __init__(
+        self, config: ClusterConfig, hardware: Hardware, clock: Clock, hooks: Hooks, encodes: bool = True
+    ) -> None:
+        """Unless it `encodes`, both ends of a connection share a message's objects, which is quicker."""
         self.config, self.clock, self.hooks = config, clock, hooks
         self.network = Network(clock, hardware, hooks)
-        self.workers = {name: Worker(name, config, self.network, self._on_report) for name, _, _ in config.workers()}
+        self._new_worker = partial(
+            Worker, config=config, network=self.network, on_report=self._on_report, encodes=encodes
+        )
+        self.workers = {name: self._new_worker(name) for name, _, _ in config.workers()}
         self.failing_starts: Counter[str] = Counter()  # how many of each worker's next replacements fail to load
         records = [WorkerRecord(name, role, self.workers[name].describe()) for name, role, _ in config.workers()]
         self.dispatcher = Dispatcher(config, records, count(FIRST_GLOBAL_ID), clock)
+        self.coming_roles: dict[str, Role] = {}  # of the workers that drain for one
         self._hardware = hardware
         self._backoffs = {name: Backoff() for name in self.workers}
         self._ready_at = dict.fromkeys(self.workers, clock.now)
@@ -71,6 +78,12 @@ class Cluster:
     def resume(self, worker_name: str | None) -> None:
         self.hooks.resumed.fire(worker_name)
         self.dispatcher.resume(worker_name)
+        self._act()
+
+    def change_role(self, worker_name: str, role: Role) -> None:
+        """Once it has drained, as the scaler does it."""
+        self.drain(worker_name)
+        self.coming_roles[worker_name] = role
         self._act()
 
     # Deadlines
@@ -135,7 +148,7 @@ class Cluster:
             self.failing_starts[name] -= 1
             self._replace(old, "could not start", lasted_s=0.0)
             return
-        self.workers[name] = worker = Worker(name, self.config, self.network, self._on_report)
+        self.workers[name] = worker = self._new_worker(name)
         worker.checks_deadlines = self._workers_check_deadlines
         self._ready_at[name] = self.clock.now
         self.dispatcher.on_worker_replaced(name, worker.describe())
@@ -146,10 +159,25 @@ class Cluster:
         self.dispatcher.on_report(name, report)
         self._act()
 
+    def _finish_role_changes(self) -> None:
+        for name, role in list(self.coming_roles.items()):
+            if (worker := self.dispatcher.workers[name]).state is State.READY:
+                del self.coming_roles[name]
+            elif worker.is_vacant:
+                del self.coming_roles[name]
+                self.hooks.resumed.fire(name)
+                self.dispatcher.set_role(name, role)
+
     def _act(self) -> None:
+        self._send_decisions()
+        if self.coming_roles:
+            self._finish_role_changes()
+            self._send_decisions()
+
+    def _send_decisions(self) -> None:
         commands, responses = self.dispatcher.take_decisions()
         for name, batch in commands.items():
             self.hooks.commanded.fire(name, batch)
-            self.workers[name].commands.send(wire.encode_commands(batch))
+            self.workers[name].commands.send(batch)
         for response in responses:
             self.hooks.responded.fire(response)

@@ -2,10 +2,11 @@
 
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from baton.config import ClusterConfig
-from baton.messages import JoinLink, KvFormat, OpenLink, Report, Started
+from baton.messages import Command, JoinLink, KvFormat, OpenLink, Report, Started
 from model_engine.kv_cache.copies import BlockCopy
 from model_engine.step_plan import StepPlan
 from orchestrator.simulator.clock import Timer
@@ -17,21 +18,29 @@ from orchestrator.supervision import wire
 from worker_process.core import WorkerCore
 
 HEARTBEAT_S = 0.5
+_COMMAND_CODEC = wire.encode_commands, wire.decode_commands
+_REPORT_CODEC = wire.encode_report, wire.decode_report
 
 
 class Worker:
     def __init__(
-        self, name: str, config: ClusterConfig, network: Network, on_report: Callable[[str, Report], None]
+        self,
+        name: str,
+        config: ClusterConfig,
+        network: Network,
+        on_report: Callable[[str, Report], None],
+        encodes: bool,
     ) -> None:
         clock, hardware = network.clock, network.hardware
         self.name, self.hooks, self.process = name, network.hooks, Process(clock)
         self.engine = engine = hardware.new_engine(name)
         timeouts = config.lease_seconds, config.transfer_timeout_seconds
-        self.core = WorkerCore(name, engine.scheduler, clock, *timeouts)
+        self.core = WorkerCore(name, engine.scheduler, clock, *timeouts, config.enable_metrics)
         self.checks_deadlines = True
         self.loses_kv_change = False  # the next one
-        self.commands = Wire(clock, hardware.message_s, lambda data: self.process.run(self.change, self._handle, data))
-        self.reports = Wire(clock, hardware.message_s, lambda data: on_report(name, wire.decode_report(data)))
+        handle = partial(self.process.run, self.change, self._handle)
+        self.commands = Wire(clock, hardware.message_s, handle, _COMMAND_CODEC if encodes else None)
+        self.reports = Wire(clock, hardware.message_s, partial(on_report, name), _REPORT_CODEC if encodes else None)
         self.ends: list[End] = []
         self._clock, self._hardware, self._network = clock, hardware, network
         self._published = self.core.stats()
@@ -47,6 +56,7 @@ class Worker:
             max_seq_len=self.engine.max_seq_len,
             kv_format=self.engine.kv_format,
             stats=self._published,
+            num_blocks=cache.num_blocks,
             reuses_blocks=cache.reuses_blocks,
         )
 
@@ -61,8 +71,7 @@ class Worker:
         self._publish_news()
         self._wake()
 
-    def _handle(self, data: bytes) -> None:
-        commands = wire.decode_commands(data)
+    def _handle(self, commands: list[Command]) -> None:
         self.core.acknowledge(commands)
         self._publish_news()
         for command in commands:
@@ -102,7 +111,7 @@ class Worker:
         if report.has_news_after(self._published):
             self._published = report.stats
             self.hooks.published.fire(self, report)
-            self.reports.send(wire.encode_report(report))
+            self.reports.send(report)
 
     def _wake(self) -> None:
         if self._is_idle:

@@ -10,7 +10,13 @@ from orchestrator.model_files import ModelFiles
 from orchestrator.supervision.placement import claim_of, require_memory
 from orchestrator.supervision.ray_supply import find_hardware
 from orchestrator.supervision.ray_worker import RayWorker
-from orchestrator.supervision.settings import rank_bytes, require_room_for_links, require_runnable, worker_settings
+from orchestrator.supervision.settings import (
+    Members,
+    rank_bytes,
+    require_room_for_links,
+    require_runnable,
+    worker_settings,
+)
 from orchestrator.weight_files import Snapshots
 from worker_process.settings import WorkerSettings
 
@@ -18,18 +24,20 @@ from worker_process.settings import WorkerSettings
 class Outfitter:
     def __init__(self, config: ClusterConfig, model: ModelFiles, snapshots: Snapshots, embedded: bool) -> None:
         self._model, self._snapshots, self._embedded = model, snapshots, embedded
-        self._placement_timeout_s = config.placement_timeout_seconds
+        self._config = config
         self._workers: dict[str, WorkerConfig] = {}
         self._link_bytes: dict[str, int] = {}  # that each worker set aside as it started
-        require_runnable(config, model.spec)
+        require_runnable(config.workers(), model.spec)
         self.hardware = find_hardware(config, embedded)
 
-    def settings_for(self, config: ClusterConfig, running: Mapping[str, Started] = {}) -> list[WorkerSettings]:
-        """Of those workers of the cluster, at some size, that are not `running` yet."""
-        model, new = self._model, {name: worker for name, _, worker in config.workers() if name not in running}
-        require_runnable(config, model.spec)
+    def settings_for(self, members: Members, running: Mapping[str, Started] = {}) -> list[WorkerSettings]:
+        """Of those of the cluster's workers that are not `running` yet."""
+        model, new = self._model, {name: worker for name, _, worker in members if name not in running}
+        require_runnable(members, model.spec)
         vocabulary = model.compiler.vocabulary if model.compiler else None
-        settings = worker_settings(config, model.spec, model.folder, self.hardware, vocabulary, model.drafts)
+        settings = worker_settings(
+            self._config, model.spec, model.folder, self.hardware, vocabulary, model.drafts, members
+        )
         if self._embedded and self.hardware.device == "cpu":
             sizes = [size for each in settings if each.name in new for size in rank_bytes(each)]
             require_memory(sizes, psutil.virtual_memory().available)
@@ -43,4 +51,4 @@ class Outfitter:
     def new_worker(self, settings: WorkerSettings) -> RayWorker:
         worker, hardware = self._workers[settings.name], self.hardware
         claim = claim_of(worker, hardware, max(rank_bytes(settings)), self._embedded)
-        return RayWorker(settings, claim, self._snapshots, self._placement_timeout_s)
+        return RayWorker(settings, claim, self._snapshots, self._config.placement_timeout_seconds)

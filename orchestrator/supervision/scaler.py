@@ -1,15 +1,15 @@
-"""Changes the number of workers of a cluster that is serving."""
+"""Changes the number and the roles of the workers of a cluster that is serving."""
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import fields, replace
-from typing import Any
 
-from baton.config import MAX_INSTANCES, ClusterConfig, Role, WorkerConfig
+from baton.config import ClusterConfig, Role, WorkerConfig
 from baton.errors import BatonError, ConfigError, InvalidRequestError, UnavailableError
 from baton.messages import Started
 from orchestrator.intake.limits import Limits
+from orchestrator.rebalancing.resize import Member, Resize, first_members, plan_resize
 from orchestrator.requests.workers import State, WorkerRecord
 from orchestrator.service import Service
 from orchestrator.supervision.supervisor import Supervisor
@@ -17,7 +17,7 @@ from worker_process.settings import WorkerSettings
 
 log = logging.getLogger("baton")
 
-_POLL_S = 0.05
+_POLL_S = 0.02
 
 
 class Scaler:
@@ -26,20 +26,28 @@ class Scaler:
     def __init__(
         self,
         config: ClusterConfig,
-        settings_for: Callable[[ClusterConfig, Mapping[str, Started]], list[WorkerSettings]],
+        settings_for: Callable[[Sequence[Member], Mapping[str, Started]], list[WorkerSettings]],
         supervisor: Supervisor,
         service: Service,
     ) -> None:
         self._config, self._settings_for, self._supervisor, self._service = config, settings_for, supervisor, service
         self._change: asyncio.Task[None] | None = None
-        self._goal = config
+        self._goal: Mapping[Role, int] = {}
+        self._settings = {each.name: each.settings for each in first_members(config)}
+
+    @property
+    def counts(self) -> dict[Role, int]:
+        roles = [worker.role for worker in self._service.workers.values()]
+        return {role: roles.count(role) for role in Role}
+
+    @property
+    def is_busy(self) -> bool:
+        return self._change is not None and not self._change.done()
 
     async def scale(self, counts: Mapping[Role, int]) -> None:
         """A role that is left out keeps its workers. The change goes on if the caller stops waiting."""
-        roles = [worker.role for worker in self._service.workers.values()]
         try:
-            config = _resized(self._config, {role: counts.get(role, roles.count(role)) for role in Role})
-            change = await self._begin(config)
+            change = await self._begin(self.counts | dict(counts))
         except ConfigError as error:
             raise InvalidRequestError(str(error)) from None
         await asyncio.wait([change])
@@ -52,17 +60,23 @@ class Scaler:
             self._change.cancel()
             await asyncio.wait([self._change])
 
-    async def _begin(self, config: ClusterConfig) -> "asyncio.Task[None]":
+    async def _begin(self, counts: Mapping[Role, int]) -> "asyncio.Task[None]":
         """It replaces a change whose workers have yet to start, since their nodes may never come."""
-        while self._change and not self._change.done():
-            if config == self._goal:
+        resize = self._plan(counts)  # first, so that wrong counts call nothing off
+        while self._change and self.is_busy:
+            if counts == self._goal:
                 return self._change
             if not self._service.coming:
-                raise UnavailableError("the cluster is still removing workers; `baton status` shows how far it is")
+                raise UnavailableError(
+                    "the cluster is still removing workers or changing their roles; `baton status` shows how far it is"
+                )
             await self.stop()
-        new = self._settings_for(config, {name: worker.process for name, worker in self._service.workers.items()})
+            resize = self._plan(counts)
+        running = {name: worker.process for name, worker in self._service.workers.items()}
+        new = self._settings_for(resize.members, running)
+        self._settings |= {each.name: each.settings for each in resize.members}
         self._service.coming = [WorkerRecord(each.name, each.role, state=State.STARTING) for each in new]
-        self._goal, self._change = config, asyncio.create_task(self._change_to(config, new))
+        self._goal, self._change = counts, asyncio.create_task(self._carry_out(resize, new))
         self._change.add_done_callback(self._on_end)
         return self._change
 
@@ -72,15 +86,36 @@ class Scaler:
         if not change.cancelled() and (error := change.exception()):
             log.error("Scaling failed: %s", error, exc_info=None if isinstance(error, BatonError) else error)
 
-    async def _change_to(self, config: ClusterConfig, new: list[WorkerSettings]) -> None:
-        workers = {name: worker for name, _, worker in config.workers()}
-        if new:
-            await self._add(new, workers)
-        if surplus := [name for name in self._service.workers if name not in workers]:
-            await self._remove(surplus)
+    def _plan(self, counts: Mapping[Role, int]) -> Resize:
+        members = [Member(name, worker.role, self._settings[name]) for name, worker in self._service.workers.items()]
+        return plan_resize(self._config, members, counts, self._may_take)
 
-    async def _add(self, settings: Sequence[WorkerSettings], configs: Mapping[str, WorkerConfig]) -> None:
-        service, names = self._service, [each.name for each in settings]
+    def _may_take(self, name: str, role: Role) -> bool:
+        worker = self._service.workers[name]
+        return worker.state is State.READY and worker.process.max_seq_len >= _length_for(self._service.limits, role)
+
+    async def _carry_out(self, resize: Resize, new: list[WorkerSettings]) -> None:
+        if new:
+            await self._add(new)
+        for name, role in resize.new_roles.items():  # one at a time, so that the others take its requests
+            await self._change_role(name, role)
+        if resize.removed:
+            await self._remove(resize.removed)
+
+    async def _change_role(self, name: str, role: Role) -> None:
+        """One that dies as it drains comes back in its new role."""
+        worker, began = self._service.workers[name], time.monotonic()
+        if worker.is_alive:
+            self._service.start_draining([name])
+        while not worker.is_vacant:
+            if worker.state is State.READY:
+                raise UnavailableError(f"{name} went back in service, and so kept its role")
+            await asyncio.sleep(_POLL_S)
+        self._service.set_role(name, role)
+        log.info("%s is now a %s worker, after %.2f s of draining", name, role, time.monotonic() - began)
+
+    async def _add(self, settings: Sequence[WorkerSettings]) -> None:
+        service, configs, names = self._service, self._settings, [each.name for each in settings]
         log.info("Adding %s", ", ".join(names))
         try:
             started = await self._supervisor.start(settings, next(iter(service.workers.values())).process)
@@ -105,28 +140,19 @@ class Scaler:
         while leaving := [service.workers[name] for name in names if name in service.workers]:
             if resumed := [each.name for each in leaving if each.state is State.READY]:
                 raise UnavailableError(f"{', '.join(resumed)} went back in service, and so was not removed")
-            gone = [each.name for each in leaving if each.is_drained or not each.is_alive]
+            gone = [each.name for each in leaving if each.is_vacant]
             for name in gone:
                 service.remove_worker(name)
             await (self._supervisor.stop(gone) if gone else asyncio.sleep(_POLL_S))
 
 
-def _resized(config: ClusterConfig, counts: Mapping[Role, int]) -> ClusterConfig:
-    sections: dict[str, Any] = {}
-    for role, count in counts.items():
-        if not 0 <= count <= MAX_INSTANCES:
-            raise ConfigError(f"the number of {role} workers must be from 0 to {MAX_INSTANCES}, not {count}")
-        section = config.section(role)
-        plain = WorkerConfig(**{each.name: getattr(section, each.name) for each in fields(WorkerConfig)})
-        instances = [*section.instances, *[plain] * count][:count]
-        sections[role.section_key] = replace(section, num_instances=count, instances=instances)
-    return replace(config, **sections)
+def _length_for(limits: Limits, role: Role) -> int:
+    return limits.max_seq_len if role.generates else limits.prompt_limit
 
 
 def _require_within(limits: Limits, worker: WorkerRecord, config: WorkerConfig) -> None:
     """Requests are in flight that were admitted under the limits of start-up, so those stay."""
-    length = limits.max_seq_len if worker.role.generates else limits.prompt_limit
-    if worker.process.max_seq_len < length:
+    if worker.process.max_seq_len < (length := _length_for(limits, worker.role)):
         raise ConfigError(
             f"{worker.name} holds {worker.process.max_seq_len} tokens, but the cluster's limit is {length}"
         )

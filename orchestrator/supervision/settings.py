@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import permutations
@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from baton.config import ClusterConfig, WorkerConfig
+from baton.config import ClusterConfig, Role, WorkerConfig
 from baton.errors import ConfigError
 from baton.messages import Started
 from kv_transfer.plan import routes_between
@@ -25,6 +25,8 @@ from orchestrator.routing.partners import partners
 from worker_process.settings import WorkerSettings
 
 log = logging.getLogger("baton")
+
+Members = Sequence[tuple[str, Role, WorkerConfig]]
 
 _STEP_TOKENS = {"cpu": 256, "cuda": 8192}
 _STAGING_BYTES = {"cpu": 16 << 20, "cuda": 128 << 20}
@@ -50,13 +52,13 @@ def rank_bytes(worker: WorkerSettings) -> list[int]:
     return [size * _DTYPE_BYTES[engine.dtype] for size in sizes]
 
 
-def require_runnable(config: ClusterConfig, spec: ModelSpec) -> None:
-    for name, _, worker in config.workers():
+def require_runnable(members: Members, spec: ModelSpec) -> None:
+    for name, _, worker in members:
         try:
             require_divisible(spec, worker.tensor_parallel_size, worker.pipeline_parallel_size)
         except ConfigError as error:
             raise ConfigError(f"{name}: {error}") from None
-    kinds = {(role, _dtype(worker, spec)): name for name, role, worker in reversed(config.workers())}
+    kinds = {(role, _dtype(worker, spec)): name for name, role, worker in reversed(members)}
     for ((role, own), name), ((peer_role, other), peer_name) in permutations(kinds.items(), 2):
         if own != other and role.sends_to(peer_role):
             raise ConfigError(f"dtype is {own} on {name} but {other} on {peer_name}; KV moves between them as it is")
@@ -69,9 +71,12 @@ def worker_settings(
     hardware: Hardware,
     vocabulary: Vocabulary | None = None,
     drafts: Mapping[str, DraftFiles] = {},
+    members: Members = (),
 ) -> list[WorkerSettings]:
-    settings, link_bytes = [], _link_bytes(config, spec, hardware.device)
-    for name, role, worker in config.workers():
+    """`members` are the workers, if they are no longer the config's."""
+    members = members or config.workers()
+    settings, link_bytes = [], _link_bytes(members, config.max_links, spec, hardware.device)
+    for name, role, worker in members:
         max_seq_len = min(worker.max_seq_len or spec.max_positions, spec.max_positions)
         if worker.max_seq_len and worker.max_seq_len > max_seq_len:
             log.warning("%s: max_seq_len is %d, but the model's limit is %d", name, worker.max_seq_len, max_seq_len)
@@ -134,7 +139,7 @@ def require_room_for_links(resized: WorkerSettings, set_aside: int, running: Sta
         )
 
 
-def _link_bytes(config: ClusterConfig, spec: ModelSpec, device: str) -> Counter[str]:
+def _link_bytes(members: Members, max_links: int, spec: ModelSpec, device: str) -> Counter[str]:
     """For a rank of each worker: staging for each of its partners, and a communicator for each of their routes."""
 
     @cache
@@ -142,9 +147,9 @@ def _link_bytes(config: ClusterConfig, spec: ModelSpec, device: str) -> Counter[
         routes = routes_between(*(kv_format_of(KvLayout(spec, torch.float32, 1), end) for end in ends))
         return [max(Counter(route[side] for route in routes).values()) for side in (SENDER_RANK, RECEIVER_RANK)]
 
-    shards = {name: Shard(each.tensor_parallel_size, each.pipeline_parallel_size) for name, _, each in config.workers()}
+    shards = {name: Shard(each.tensor_parallel_size, each.pipeline_parallel_size) for name, _, each in members}
     link_bytes: Counter[str] = Counter()
-    for pair in partners([(name, role) for name, role, _ in config.workers()], config.max_links):
+    for pair in partners([(name, role) for name, role, _ in members], max_links):
         for name, num_routes in zip(pair, most_routes(*(shards[name] for name in pair)), strict=True):
             link_bytes[name] += _STAGING_BYTES[device] + num_routes * _COMMUNICATOR_BYTES[device]
     return link_bytes

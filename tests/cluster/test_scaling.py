@@ -63,7 +63,7 @@ def test_scaling_up_and_down_under_load_loses_no_request_and_leaves_nothing(elas
         shrunk = baton("scale", "--context", 1, "--generation", 1, "--server", elastic.grpc_address)
         rows = [line.split() for line in shrunk.stdout.splitlines()[1:]]
         assert [row[:2] for row in rows] == [["context-0", "ready"], ["generation-0", "ready"]], shrunk.stderr
-        assert rows[1][3] == ",".join(str(rank["pid"]) for rank in added["generation-0"]["ranks"])
+        assert rows[1][4] == ",".join(str(rank["pid"]) for rank in added["generation-0"]["ranks"])
         load.wait_for_answers()
     assert len(leaving) == 3
     assert psutil.wait_procs(leaving, timeout=30)[1] == []

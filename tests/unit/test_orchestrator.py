@@ -109,7 +109,7 @@ def test_only_a_client_with_no_open_call_goes_idle():
 
 def test_ends_of_a_link_with_other_dtypes_are_refused_naming_both():
     with pytest.raises(ConfigError, match="bfloat16 on context-0 but float32 on generation-0"):
-        require_runnable(load_config({"generation_servers": {"dtype": "float32"}}), TINY_SPEC)
+        require_runnable(load_config({"generation_servers": {"dtype": "float32"}}).workers(), TINY_SPEC)
 
 
 def test_what_is_not_built_is_refused_by_name():

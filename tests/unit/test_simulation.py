@@ -29,7 +29,10 @@ MOST_SEEDS = 1500  # any change of behaviour reshuffles the runs, and some event
 ENDINGS = ["length", "end_id", "stop_words", "cancelled", "timed_out", "out of tries"]
 MUST_BE_SEEN = [
     *(f"{fault}: {stage}" for fault in ("kill", "freeze to death", "freeze and thaw", "cancel") for stage in Stage),
-    *(f"{fault}: {Stage.TRANSFER}" for fault in ("link breaks", "link hangs", "late link callback", "drain")),
+    *(
+        f"{fault}: {Stage.TRANSFER}"
+        for fault in ("link breaks", "link hangs", "late link callback", "drain", "role change")
+    ),
     *(f"making a link {fault}" for fault in ("fails", "hangs", "lags")),
     *(f"ending: {ending}" for ending in (*ENDINGS, "context phase", "idle too long", "grace over")),
     *(f"ending after an early send: {ending}" for ending in (*ENDINGS, "first token")),

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -63,16 +64,16 @@ class ScriptedProcess:
         assert self.is_killed
 
 
-def settings_for(config, running=()):
+def settings_for(members, running=()):
     return [
         SimpleNamespace(name=name, role=role, tensor_size=1, engine=SimpleNamespace(kv_cache=each.kv_cache_config))
-        for name, role, each in config.workers()
+        for name, role, each in members
         if name not in running
     ]
 
 
 async def started(processes):
-    unused, settings = iter(processes), settings_for(CONFIG)
+    unused, settings = iter(processes), settings_for(CONFIG.workers())
     supervisor = Supervisor(lambda _: next(unused))
     service = build_service(CONFIG, MODEL, first := await supervisor.start(settings), supervisor.send)
     await supervisor.supervise(service, settings, first)
@@ -183,6 +184,30 @@ def test_a_change_that_waits_for_a_node_is_joined_by_the_same_counts_and_called_
 
     asyncio.run(run())
     assert [each.is_killed for each in processes] == [False, True, True, False]
+
+
+@pytest.mark.parametrize("event", ["drained", "death", "undo"])
+def test_a_role_changes_once_its_worker_is_empty_or_dead_and_not_if_the_drain_is_undone(event):
+    processes = [ScriptedProcess(1), ScriptedProcess(2), ScriptedProcess(3, has_place=False)]
+
+    async def run():
+        _, service = await started(processes)
+        await service.scale({Role.MIXED: 2})
+        (worker := service.workers["mixed-1"]).stats = WorkerStats(kv_blocks=BlockCounts(total=2, in_use=1))
+        changing = await begun(service.scale({Role.MIXED: 1, Role.CONTEXT: 1}))
+        assert (worker.role, worker.state) == ("mixed", "draining")
+        if event == "drained":
+            worker.stats = WorkerStats()
+        elif event == "death":
+            processes[1].death.set()
+        else:
+            service.resume("mixed-1")
+        with pytest.raises(UnavailableError, match="kept its role") if event == "undo" else nullcontext():
+            await changing
+        assert worker.role == ("mixed" if event == "undo" else "context")
+        assert worker.state == ("starting" if event == "death" else "ready")
+
+    asyncio.run(run())
 
 
 def test_a_new_worker_that_holds_less_than_the_clusters_limit_is_not_added():

@@ -1,0 +1,1 @@
+"""Which workers to add, remove or give another role. It decides, and the scaler acts."""
