@@ -8,9 +8,10 @@ import msgspec
 from transformers import AutoConfig, AutoTokenizer
 
 from baton.adapter import read_files
+from baton.config import Role
 from baton.errors import ConfigError, InvalidRequestError
 from baton.request import SamplingConfig
-from model_engine.models.spec import require_supported, spec_from_config
+from model_engine.models.spec import ModelSpec, require_supported, spec_from_config
 from model_engine.sampling.grammar import GrammarCompiler, Vocabulary
 from model_engine.settings import DraftFiles
 from orchestrator.adapters.registry import Registry
@@ -46,7 +47,8 @@ class ModelFiles:
         self.tokenizer = _load_tokenizer(source)
         self.compiler = self._grammar_compiler()
         self.grammar_trials = GrammarTrials(self.compiler.vocabulary) if self.compiler else None
-        draft_names = {worker.draft_model for _, role, worker in source.config.workers() if role.generates}
+        sections = map(source.config.section, (Role.GENERATION, Role.MIXED))  # even empty, since they can be scaled
+        draft_names = {worker.draft_model for section in sections for worker in (section, *section.instances)}
         self.draft_sources = {name: ModelSource(source.config, name) for name in draft_names if name}
         self.drafts = {name: self._read_draft(each) for name, each in self.draft_sources.items()}
         self.adapters = Registry(source.config, self.spec)
@@ -58,8 +60,7 @@ class ModelFiles:
 
     def _read_draft(self, source: ModelSource) -> DraftFiles:
         """Tables that are padded to other sizes will do, if the tokenizers show that the IDs mean the same."""
-        with source.reading("config.json"):
-            spec = spec_from_config(_supported_config(source))
+        spec = read_spec(source)
         ours, theirs = (each and each.backend.get_vocab() for each in (self.tokenizer, _load_tokenizer(source)))
         if ours and theirs:
             token = next((token for token, token_id in theirs.items() if ours.get(token) != token_id), None)
@@ -84,6 +85,11 @@ class ModelFiles:
         except ValueError as error:
             log.warning("Guided decoding is off, because llguidance cannot read the tokenizer: %s", error)
             return None
+
+
+def read_spec(source: ModelSource) -> ModelSpec:
+    with source.reading("config.json"):
+        return spec_from_config(_supported_config(source))
 
 
 def _supported_config(source: ModelSource) -> Any:

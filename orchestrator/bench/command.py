@@ -4,11 +4,9 @@ import asyncio
 import os
 import sys
 from argparse import Namespace
-from pathlib import Path
 
 from tqdm import tqdm
 
-from baton.errors import ConfigError
 from orchestrator.bench.endpoint import as_error, connect
 from orchestrator.bench.report import Report
 from orchestrator.bench.sender import Sender
@@ -16,14 +14,13 @@ from orchestrator.bench.settings import Settings, plan_run
 from orchestrator.bench.timeline import Limits, Timeline
 from orchestrator.bench.workload import Prompts, Shape
 from orchestrator.open_files import raise_open_file_limit
-
-PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+from orchestrator.output_paths import require_plot_path, writing
 
 
 def run(arguments: Namespace) -> None:
     settings, shapes = plan_run(arguments)
     if arguments.plot:
-        _require_plot_path(arguments.plot)
+        require_plot_path(arguments.plot)
     raise_open_file_limit()
     measurement = _Measurement(arguments, settings)
     try:
@@ -92,15 +89,5 @@ def _write(report: Report, arguments: Namespace) -> None:
     if arguments.plot:
         from orchestrator.bench.plot import save_plot  # matplotlib takes a second to load
 
-        try:
+        with writing(arguments.plot):
             save_plot(report, arguments.plot)
-        except OSError as error:
-            raise ConfigError(f"cannot write {arguments.plot}: {error.strerror}") from error
-
-
-def _require_plot_path(path: Path) -> None:
-    """Before the run, which may take an hour."""
-    if path.suffix.lower() not in PLOT_SUFFIXES:
-        raise ConfigError(f"--plot {path}: the name must end in one of {', '.join(PLOT_SUFFIXES)}")
-    if not os.access(path.parent, os.W_OK) or not path.parent.is_dir():
-        raise ConfigError(f"--plot {path}: {path.parent} is not a folder that can be written to")

@@ -42,6 +42,16 @@ def find_hardware(config: ClusterConfig, embedded: bool) -> Hardware:
     return placement.share_out(device, workers, supply)
 
 
+def largest_node(config: ClusterConfig, embedded: bool) -> tuple[str, str, int]:
+    """The kind of device that would be used, its name, and how many of them the node has."""
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    if find_hardware(config, embedded).device == "cpu":
+        return "cpu", "CPU cores", int(get_num_cpus() if embedded else max(each.get("CPU", 1) for each in nodes))
+    node = max(nodes, key=lambda each: each.get("GPU", 0))
+    kinds = [name.partition(":")[2] for name in node if name.startswith("accelerator_type:")]
+    return "cuda", " ".join([*kinds, "GPUs"]), int(node.get("GPU", 0))
+
+
 def reserve(name: str, claim: Claim, timeout_s: float, is_called_off: threading.Event) -> PlacementGroup:
     """Ray itself would let a group that does not fit wait for ever. It blocks, so call it on a thread."""
     group = ray.util.placement_group(claim.bundles, claim.strategy)

@@ -1,0 +1,132 @@
+"""Holds the planner's predictions against real clusters on this machine, for the best split and mixed layouts."""
+
+import argparse
+import asyncio
+import os
+import shlex
+import tempfile
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from statistics import median
+from typing import NamedTuple
+
+import yaml
+
+from baton import load_config
+from baton.config import DEFAULT_MODEL
+from benchmarks.contenders import Contender, add_repeats, in_turn, positive, seeds_from
+from benchmarks.errors import BenchmarkError, clean_exit
+from benchmarks.exact import WARM_UP, require_exact_work, send_together
+from benchmarks.server import BATON_COMMAND, running
+from benchmarks.tables import print_header, print_row
+from orchestrator.bench.endpoint import connect
+from orchestrator.bench.sender import Sender
+from orchestrator.bench.summary import summarise
+from orchestrator.bench.timeline import Limits, Timeline
+from orchestrator.bench.traces import read_trace
+from orchestrator.bench.workload import Prompts, Shape
+from orchestrator.model_files import read_spec
+from orchestrator.model_source import ModelSource
+from orchestrator.planning.goodput import Search
+from orchestrator.planning.layout import Layout
+from orchestrator.planning.planner import make_plan
+from orchestrator.planning.profiler import measure_profile
+from orchestrator.planning.replay import Replay
+from orchestrator.planning.traffic import Traffic
+
+LOAD = 0.7  # of the lower goodput, for the medians
+SEEDS = seeds_from(1)
+
+
+class Figures(NamedTuple):
+    ttft_ms: float
+    gap_ms: float
+    within_limits: float
+
+    @classmethod
+    def of(cls, timelines: list[Timeline], limits: Limits) -> "Figures":
+        summary = summarise(timelines, limits)
+        assert summary.ttft_ms
+        assert summary.gap_ms
+        return cls(summary.ttft_ms.p50, summary.gap_ms.p50, summary.goodput_share)
+
+
+def predicted(search: Search, layout: Layout, shapes: list[Shape]) -> Figures:
+    replay = Replay(search.profile, layout, shapes)
+    replay.clock.run_until_quiet()
+    return Figures.of(replay.timelines, search.limits)
+
+
+def measured(contender: Contender, shapes: list[Shape], limits: Limits) -> Figures:
+    async def send(url: str) -> list[Timeline]:
+        async with connect(url) as endpoint:
+            sender = Sender(endpoint, Prompts(next(SEEDS)))
+            await sender.on_schedule(shapes, skip_idle=True)
+            return sender.timelines
+
+    with contender.turn() as url:
+        require_exact_work(url, timelines := asyncio.run(send(url)))
+    return Figures.of(timelines, limits)
+
+
+def start(layout: Layout, device: str, model: str, cleanup: ExitStack) -> Contender:
+    path = Path(cleanup.enter_context(tempfile.TemporaryDirectory())) / "cluster.yaml"
+    path.write_text(yaml.safe_dump(layout.settings(device) | {"model": model}))
+    server = cleanup.enter_context(running(f"{BATON_COMMAND} --config {shlex.quote(str(path))}"))
+    contender = Contender("baton", layout.describe(device), server.url, server)
+    with contender.turn() as url:
+        send_together(url, WARM_UP, next(SEEDS))
+    return contender
+
+
+def compare(name: str, search: Search, arguments: argparse.Namespace) -> None:
+    plan, limits = make_plan(search, arguments.devices), search.limits
+    if len(results := list(filter(None, map(plan.best, (True, False))))) < 2:
+        raise BenchmarkError(f"for {name}, only one kind of layout meets the limits")
+    lower, higher = sorted(each.goodput for each in results)
+    steady, hard = (search.traffic.sample(arguments.requests, rate) for rate in (LOAD * lower, higher))
+    with ExitStack() as cleanup:
+        contenders = [start(each.layout, search.profile.device, arguments.model, cleanup) for each in results]
+        runs: dict[Contender, list[Figures]] = {each: [] for each in contenders}
+        for repeat in range(arguments.repeats):
+            for contender in in_turn(contenders, repeat):
+                runs[contender].append(measured(contender, steady, limits))
+        for result, contender in zip(results, contenders, strict=True):
+            expected, seen = predicted(search, result.layout, steady), map(median, zip(*runs[contender], strict=True))
+            cells = [
+                f"{one:.0f} / {other:.0f} ({one / other - 1:+.0%})"
+                for one, other in zip(expected[:2], seen, strict=False)
+            ]
+            shares = (
+                predicted(search, result.layout, hard).within_limits,
+                measured(contender, hard, limits).within_limits,
+            )
+            print_row(name, contender.flags, f"{result.goodput:.2f}", *cells, "{:.0%} / {:.0%}".format(*shares))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.planning.accuracy", description=__doc__)
+    parser.add_argument("--trace", type=Path, required=True, metavar="FILE", help="its lengths are divided by 8")
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--devices", type=positive, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--requests", type=positive, default=24, metavar="N", help="in a run (default: %(default)s)")
+    add_repeats(parser)
+    arguments = parser.parse_args()
+    with clean_exit():
+        traced = [replace(each.shrunk(8), prefix_ids=()) for each in read_trace(arguments.trace, timed=False)]
+        workloads = {
+            "The trace": (traced, Limits(2000, 100)),
+            "256 in, 24 out": ([Shape(256, 24)], Limits(2500, 40)),
+            "32 in, 64 out": ([Shape(32, 64)], Limits(1000, 60)),
+        }
+        spec = read_spec(ModelSource(load_config({"model": arguments.model})))
+        profile = measure_profile(arguments.model, spec, arguments.devices)
+        print("Each pair is predicted / measured. The share within the limits is at the winner's goodput.")
+        print_header("Workload", "Layout", "Goodput", "First token, ms", "Gap, ms", "Within the limits")
+        for name, (shapes, limits) in workloads.items():
+            compare(name, Search(profile, Traffic(shapes), limits), arguments)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,140 @@
+"""Simulates 8 workers on traffic that swings between long prompts and long answers: rebalanced, and every fixed way."""
+
+import argparse
+import multiprocessing
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from random import Random
+from typing import Any, NamedTuple
+
+import msgspec
+
+from baton.config import Role
+from benchmarks.contenders import positive
+from benchmarks.errors import clean_exit
+from benchmarks.planning.models import MODELS
+from benchmarks.tables import print_header, print_row
+from orchestrator.bench.timeline import Limits
+from orchestrator.bench.workload import Shape, with_poisson_arrivals
+from orchestrator.garbage import lighter_collections
+from orchestrator.planning.candidates import Candidates
+from orchestrator.planning.data_sheets import estimated_profile
+from orchestrator.planning.layout import Layout, Side
+from orchestrator.planning.profile import Profile
+from orchestrator.planning.replay import Replay
+from orchestrator.planning.traffic import Traffic
+from orchestrator.rebalancing.policy import INTERVAL_S, Decision, Policy
+from orchestrator.rebalancing.resize import first_members, plan_resize
+from orchestrator.simulator.cluster import Cluster
+
+WORKERS, GPUS_EACH = 8, 4
+KINDS = [Shape(4000, 40), Shape(200, 400)]  # each length varies by half of itself
+MIXED_CHUNKS = [64, 96, 128, 192, 256, 512]
+LOAD = 0.8  # of what the best split for that kind alone is estimated to carry
+
+
+class Outcome(NamedTuple):
+    within_limits: int
+    decisions: list[str]
+
+
+class SimulatedAutoscaler:
+    """Stands in for the autoscaler and the scaler. It only changes roles."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self.decisions: list[str] = []
+        self._cluster, self._policy = cluster, Policy(cluster.config)
+        self._changes: deque[tuple[str, Role]] = deque()
+        self._decision: Decision | None = None
+        self._look()
+
+    def _look(self) -> None:
+        cluster, now = self._cluster, self._cluster.clock.now
+        if self._changes and not cluster.coming_roles:
+            cluster.change_role(*self._changes.popleft())
+        elif self._decision and not cluster.coming_roles:
+            self._policy.on_done(self._decision, now)
+            self._decision = None
+        elif not self._decision:
+            self._decide(now)
+        cluster.clock.poll_after(INTERVAL_S, self._look)
+
+    def _decide(self, now: float) -> None:
+        config, workers = self._cluster.config, self._cluster.dispatcher.workers
+        counts = {role: sum(each.role is role for each in workers.values()) for role in Role}
+        self._decision = self._policy.decide(
+            counts, self._cluster.dispatcher.recorder.demand.read(workers.values(), now), now
+        )
+        if self._decision:
+            self.decisions.append(f"At {now:.0f} s: {self._decision}")
+            members = [each._replace(role=workers[each.name].role) for each in first_members(config)]
+            self._changes += plan_resize(
+                config, members, self._decision.applied_to(counts), lambda *_: True
+            ).new_roles.items()
+
+
+def swinging(kinds: Sequence[Shape], rates: Sequence[float], phase_s: float, phases: int) -> list[Shape]:
+    def vary(length: int) -> int:
+        return round(length * rng.uniform(0.5, 1.5))
+
+    rng, shapes = Random(0), []
+    for phase in range(phases):
+        kind, rate = kinds[phase % 2], rates[phase % 2]
+        own = [Shape(vary(kind.input_tokens), vary(kind.output_tokens)) for _ in range(round(rate * phase_s))]
+        shapes += [
+            replace(each, arrival_s=each.arrival_s + phase * phase_s)
+            for each in with_poisson_arrivals(own, rate, phase)
+        ]
+    return shapes
+
+
+def play(profile: Profile, shapes: list[Shape], limits: Limits, layout: Layout, settings: dict[str, Any]) -> Outcome:
+    """A request that has not ended a while after the last arrival is a miss."""
+    with lighter_collections():
+        replay = Replay(profile, layout, shapes, **settings)
+        decisions = SimulatedAutoscaler(replay.cluster).decisions if "autoscale" in settings else []
+        longest_s = limits.ttft_ms / 1000 + max(each.output_tokens for each in shapes) * limits.gap_ms / 1000
+        replay.clock.run_for(shapes[-1].arrival_s + longest_s)
+    ended = [each for each in replay.timelines if each.output_tokens == each.shape.output_tokens]
+    # A p95 gap overlooks one long wait for a generation worker, so the mean gap must be within the limit too.
+    fluent = [each for each in ended if 1000 * each.gaps_s.sum() <= limits.gap_ms * len(each.gaps_s)]
+    return Outcome(sum(map(limits.met_by, fluent)), decisions)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.planning.swings", description=__doc__)
+    parser.add_argument("--ttft-ms", type=float, default=1000.0)
+    parser.add_argument("--gap-ms", type=float, default=20.0)
+    parser.add_argument("--phase-seconds", type=positive, default=60)
+    parser.add_argument("--phases", type=positive, default=4)
+    arguments = parser.parse_args()
+    limits, profile = Limits(arguments.ttft_ms, arguments.gap_ms), estimated_profile("H100", "70B", MODELS["70B"])
+    [costs] = [each for each in profile.workers if each.devices == GPUS_EACH]
+    profile = msgspec.structs.replace(profile, workers=(costs,))
+    ranked = (Candidates(profile, WORKERS * GPUS_EACH, Traffic([kind]), limits).ranked for kind in KINDS)
+    best = [next(each for each in candidates if each.layout.is_split) for candidates in ranked]
+    rates = [LOAD * each.estimate.goodput for each in best]
+    shapes = swinging(KINDS, rates, arguments.phase_seconds, arguments.phases)
+    base = best[-1].layout
+    splits = [
+        replace(base, sides=(Side(Role.CONTEXT, count, costs), Side(Role.GENERATION, WORKERS - count, costs)))
+        for count in range(1, WORKERS)
+    ]
+    mixed = [Layout((Side(Role.MIXED, WORKERS, costs),), each, min(each, base.max_batch_size)) for each in MIXED_CHUNKS]
+    runs: list[tuple[Layout, dict[str, Any]]] = [(splits[len(splits) // 2], {"slo": vars(limits), "autoscale": {}})]
+    runs += [(each, {"enable_metrics": False}) for each in splits + mixed]
+    print(f"{len(shapes):,} requests, at {rates[0]:.0f} and {rates[1]:.0f} a second in turn", flush=True)
+    with clean_exit(), multiprocessing.Pool() as pool:
+        outcomes = pool.starmap(partial(play, profile, shapes, limits), runs, chunksize=1)
+    print("\n".join(outcomes[0].decisions))
+    print_header("Layout", "Within the limits", "Goodput, requests/s", "Rebalancing's ratio to it")
+    for (layout, settings), outcome in zip(runs, outcomes, strict=True):
+        name, met = "Rebalanced" if "autoscale" in settings else layout.describe("cuda"), outcome.within_limits
+        rate, ratio = met / (arguments.phase_seconds * arguments.phases), outcomes[0].within_limits / max(met, 1)
+        print_row(name, f"{met / len(shapes):.0%}", f"{rate:.1f}", f"{ratio:.2f}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,25 @@
+"""A profile with round numbers: a step takes 10 ms, and 1 ms for each of its tokens."""
+
+from baton.config import Role
+from orchestrator.planning.layout import Layout, Side
+from orchestrator.planning.profile import ModelShape, Profile, WorkerCosts
+
+COSTS = WorkerCosts(devices=1, pool_tokens=16384, rows=(1, 101), rows_s=(0.011, 0.111), draw_s=0, read_s=0, pair_s=0)
+PROFILE = Profile(
+    model="round",
+    shape=ModelShape(1, 1000),
+    device="cpu",
+    hardware="paper",
+    is_measured=True,
+    request_s=0,
+    link_bytes_per_s=1e12,
+    workers=(COSTS,),
+)
+
+
+def split(context, generation, chunk=256, batch=64, costs=COSTS):
+    return Layout((Side(Role.CONTEXT, context, costs), Side(Role.GENERATION, generation, costs)), chunk, batch)
+
+
+def mixed(count, chunk=256, batch=64, costs=COSTS):
+    return Layout((Side(Role.MIXED, count, costs),), chunk, batch)
