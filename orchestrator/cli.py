@@ -7,10 +7,10 @@ import sys
 from collections.abc import Sequence
 
 from baton.errors import AccessError, BatonError, ConfigError, InvalidRequestError
+from baton.version import VERSION
 from orchestrator import commands
 from orchestrator.arguments import new_parser
 
-VERSION = "0.1.0"  # pyproject.toml reads it here, since a checkout that a Ray job uploads has no metadata
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
