@@ -41,8 +41,8 @@ class Link:
             for address in own.values():
                 on_failure.callback(transport.forget, address)
             for route, address in own.items():
-                store = store_of(route.part, planner.grain)
-                self._strands[route] = Strand(transport, address, side, store, planner.staging_bytes(route), timeout_s)
+                store, staging_bytes = store_of(route.part, planner.grain), planner.staging_bytes(route)
+                self._strands[route] = Strand(transport, address, route, side, store, staging_bytes, timeout_s)
             on_failure.pop_all()
 
     def post(self, transfer: Transfer) -> list[Future[None]]:

@@ -1,8 +1,9 @@
 """Moves one route's part of each piece, on a thread of its own, so that a frozen peer delays no other pair."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import contextmanager
 from queue import SimpleQueue
 from typing import Protocol
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from kv_transfer.ledger import Transfer
+from kv_transfer.plan import Route
 from kv_transfer.transport import SENDER_RANK, Channel, Transport, TransportError
 
 CONNECT_TIMEOUT_S = 120.0
@@ -28,16 +30,24 @@ class Strand:
     """One end of a channel, with its staging buffer. Making it connects and warms the channel."""
 
     def __init__(
-        self, transport: Transport, address: bytes, side: int, store: BlockStore, staging_bytes: int, timeout_s: float
+        self,
+        transport: Transport,
+        address: bytes,
+        route: Route,
+        side: int,
+        store: BlockStore,
+        staging_bytes: int,
+        timeout_s: float,
     ) -> None:
-        self._sends, self._store, self._timeout_s = side == SENDER_RANK, store, timeout_s
+        self._route, self._sends, self._store, self._timeout_s = route, side == SENDER_RANK, store, timeout_s
         self._staging = _new_buffer(staging_bytes, transport.device)
         self._posted: SimpleQueue[tuple[Transfer, int, Future[None]] | None] = SimpleQueue()
         self._wanted: set[int] = set()  # the sequence numbers that are posted, and neither copied nor dropped
         self._touching_blocks = threading.Lock()
         self._closed = False
         store.warm_up()
-        self._channel = _connect(transport, address, side)
+        with _blaming(route):
+            self._channel = _connect(transport, address, side)
         threading.Thread(target=self._run, name="link", daemon=True).start()
 
     def post(self, transfer: Transfer, num_bytes: int) -> Future[None]:
@@ -60,7 +70,8 @@ class Strand:
         while posted := self._posted.get():
             transfer, num_bytes, moved = posted
             try:
-                self._move(transfer, self._staging[:num_bytes])
+                with _blaming(self._route):
+                    self._move(transfer, self._staging[:num_bytes])
             except Exception as error:
                 self._channel.abort()  # the ends are out of step, so the later pieces must fail too
                 moved.set_exception(error)
@@ -83,6 +94,15 @@ class Strand:
                 self._wanted.remove(transfer.sequence_number)
                 group, blocks, tokens = transfer.piece.group, transfer.blocks, transfer.tokens
                 self._channel.copy(lambda: copy(group, blocks, tokens, staged), self._timeout_s)
+
+
+@contextmanager
+def _blaming(route: Route) -> Iterator[None]:
+    try:
+        yield
+    except TransportError as error:
+        error.ranks = route.sender, route.receiver
+        raise
 
 
 def _new_buffer(num_bytes: int, device: torch.device) -> Tensor:

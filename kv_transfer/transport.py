@@ -13,6 +13,8 @@ RECEIVER_RANK = 1
 class TransportError(Exception):
     """The peer is gone, or did not answer in time. The channel cannot be used again."""
 
+    ranks: tuple[int, int] | None = None  # if the channel is a link's: its route's sender and receiver
+
 
 class Channel(Protocol):
     """One end of a two-rank communicator that is used in one direction, by one thread.
