@@ -13,7 +13,7 @@ from orchestrator.monitoring.recorder import Trace
 from orchestrator.requests.dispatcher import Dispatcher
 from orchestrator.requests.workers import WorkerRecord
 from orchestrator.service import Service
-from worker_process.settings import WorkerSettings
+from worker_process.settings import WorkerSettings, answer_alike
 
 log = logging.getLogger("baton")
 
@@ -61,12 +61,9 @@ def _global_ids() -> Iterator[int]:
 
 
 def log_promise(settings: Sequence[WorkerSettings], service: Service) -> None:
-    engines = [each.engine for each in settings]
-    kinds = {(each.engine.dtype, each.tensor_size) for each in settings}
-    exact = len(kinds) == 1 and all(engine.deterministic for engine in engines)
     promise = (
         "an answer is the same, bit for bit, whatever the layout and the load"
-        if exact
+        if answer_alike(settings)
         else "an answer can vary, because deterministic is off or the workers' dtypes or tensor sizes differ"
     )
-    log.info("Up to %d tokens a sequence, in %s; %s", service.max_seq_len, engines[0].dtype, promise)
+    log.info("Up to %d tokens a sequence, in %s; %s", service.max_seq_len, settings[0].engine.dtype, promise)

@@ -19,6 +19,8 @@ from orchestrator.supervision.ray_session import ray_session
 
 if TYPE_CHECKING:
     from orchestrator.model_files import ModelFiles
+    from orchestrator.supervision.outfitter import Outfitter
+    from worker_process.settings import WorkerSettings
 
 log = logging.getLogger("baton")
 
@@ -58,9 +60,10 @@ class LoopThread:
             thread.join()
 
 
-def launch(config: ClusterConfig, ray_address: str | None, cleanup: ExitStack) -> tuple[Service, LoopThread]:
-    """All that it starts is added to `cleanup`. The checks come in order of cost, so a mistake is reported early."""
-    trace = _start_tracing(config, cleanup)
+def prepare(
+    config: ClusterConfig, ray_address: str | None, cleanup: ExitStack
+) -> tuple["ModelFiles", "Outfitter", list["WorkerSettings"]]:
+    """All that comes before the workers start. The checks come in order of cost, so a mistake is reported early."""
     log.info("Reading %s", config.model)
     source = ModelSource(config)
     log.info("Connecting to Ray")
@@ -72,11 +75,7 @@ def launch(config: ClusterConfig, ray_address: str | None, cleanup: ExitStack) -
     if model.grammar_trials:
         cleanup.callback(model.grammar_trials.close)
 
-    from orchestrator.assembly import build_service, log_promise
-    from orchestrator.supervision.autoscaler import autoscale
     from orchestrator.supervision.outfitter import Outfitter
-    from orchestrator.supervision.scaler import Scaler
-    from orchestrator.supervision.supervisor import Supervisor
 
     sources = [source, *model.draft_sources.values()]
     outfitter = Outfitter(config, model, {each.folder: each.snapshot() for each in sources}, ray_session.is_embedded)
@@ -85,6 +84,19 @@ def launch(config: ClusterConfig, ray_address: str | None, cleanup: ExitStack) -
         for each in sources:
             each.fetch_weights()
     log.info("Starting %s on %s", ", ".join(each.name for each in settings), outfitter.hardware.device)
+    return model, outfitter, settings
+
+
+def launch(config: ClusterConfig, ray_address: str | None, cleanup: ExitStack) -> tuple[Service, LoopThread]:
+    """All that it starts is added to `cleanup`."""
+    trace = _start_tracing(config, cleanup)
+    model, outfitter, settings = prepare(config, ray_address, cleanup)
+
+    from orchestrator.assembly import build_service, log_promise
+    from orchestrator.supervision.autoscaler import autoscale
+    from orchestrator.supervision.scaler import Scaler
+    from orchestrator.supervision.supervisor import Supervisor
+
     loop = LoopThread()
     cleanup.enter_context(loop.running())
     supervisor = Supervisor(outfitter.new_worker)

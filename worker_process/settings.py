@@ -1,5 +1,6 @@
 """All that a worker's ranks are told as they are made."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from baton.config import Role
@@ -31,3 +32,9 @@ class WorkerSettings:
 
     def name_of(self, rank: int) -> str:
         return f"{self.name} rank {rank}" if rank else self.name
+
+
+def answer_alike(workers: Sequence[WorkerSettings]) -> bool:
+    """Whether they promise the same answers, bit for bit, on one kind of device."""
+    kinds = {(each.engine.dtype, each.tensor_size) for each in workers}
+    return len(kinds) == 1 and all(each.engine.deterministic for each in workers)
