@@ -6,6 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 from socket import socket
+from typing import Any
 
 from baton.errors import UnavailableError
 from baton.messages import Command, Started
@@ -15,6 +16,7 @@ from model_engine.models.fingerprint import fingerprint
 from worker_process.copier import Copier
 from worker_process.core import WorkerCore
 from worker_process.doorway import Doorway, Invitation
+from worker_process.examiner import Examiner
 from worker_process.link_maker import LinkMaker
 from worker_process.loop import Publish, WorkerLoop
 from worker_process.ranks.calls import on_a_thread
@@ -63,11 +65,12 @@ class Worker:
         scheduler = model.build_scheduler(num_blocks, num_host_blocks)
         timeouts = settings.lease_s, settings.transfer_timeout_s
         core = WorkerCore(settings.name, scheduler, time.monotonic, *timeouts, settings.times_steps)
-        stats = core.stats()
+        stats, link_maker = core.stats(), LinkMaker(settings.name, team, self._kv_format)
+        self._examiner = Examiner(link_maker)
         self._loop = WorkerLoop(
             core,
             model.with_draft_model(TeamRunner(team, settings.num_stages) if self._arrivals else self._leader.runner),
-            LinkMaker(settings.name, team, self._kv_format),
+            link_maker,
             settings.step_timeout_s,
             Copier(partial(team.call, "copy")) if num_host_blocks else None,
             team.memory_in_use,
@@ -85,6 +88,10 @@ class Worker:
             narrower_pools=scheduler.cache.narrower_pools(),
             reuses_blocks=scheduler.cache.reuses_blocks,
         )
+
+    def examine(self, step: str, *arguments: Any) -> Any:
+        """Only for `baton verify`."""
+        return getattr(self._examiner, step)(*arguments)
 
     def submit(self, commands: list[Command]) -> None:
         self._loop.submit(commands)

@@ -28,6 +28,7 @@ log = logging.getLogger("baton")
 _BEGIN_TIMEOUT_S = 180.0
 _START_CALL_TIMEOUT_S = 3600.0
 _DOWNLOAD_TIMEOUT_S = 6 * 3600.0
+_EXAMINE_TIMEOUT_S = 300.0  # a GPU can wait this long behind a link that was given up as it was being made
 _END_TIMEOUT_S = 5.0
 _WATCH_INTERVAL_S = 0.25
 _RAY_CHECK_INTERVAL_S = 5.0
@@ -80,6 +81,12 @@ class RayWorker:
     async def call(self, method: str, *arguments: Any) -> Any:
         """For start-up."""
         return await self._during_start(method, self._actors[0].call.remote(method, *arguments), _START_CALL_TIMEOUT_S)
+
+    async def examine(self, step: str, *arguments: Any) -> Any:
+        """For `baton verify`, between start-up and `serve`."""
+        job = self._actors[0].call.remote("examine", step, *arguments)
+        timeout_s = self._settings.transfer_timeout_s + _EXAMINE_TIMEOUT_S
+        return await self._during_start(f"the step {step!r}", job, timeout_s, "was lost")
 
     async def serve(self, on_report: Callable[[Report], None]) -> str:
         """Returns once the worker must count as dead, with the first sign of that. No report follows."""
@@ -138,7 +145,9 @@ class RayWorker:
         if self._group:
             ray.util.remove_placement_group(self._group)
 
-    async def _during_start(self, what: str, job: Awaitable[Any], timeout_s: float) -> Any:
+    async def _during_start(
+        self, what: str, job: Awaitable[Any], timeout_s: float, fate: str = "could not start"
+    ) -> Any:
         silence = self._notice_silence(max(self._settings.silence_timeout_s, LOADING_SILENCE_S))
         try:
             async with asyncio.timeout(timeout_s):
@@ -146,7 +155,7 @@ class RayWorker:
         except (ray.exceptions.RayError, TimeoutError) as error:
             if isinstance(cause := getattr(error, "cause", None), BatonError):
                 raise type(cause)(f"{self._name}: {cause}") from None
-            raise UnavailableError(f"{self._name} could not start: {what} failed: {_described(error)}") from error
+            raise UnavailableError(f"{self._name} {fate}: {what} failed: {_described(error)}") from error
 
     async def _notice_silence(self, limit_s: float) -> None:
         # Counted in ticks, so that time which the orchestrator itself spent suspended is not held against a worker.

@@ -21,6 +21,8 @@ from model_engine.models.fingerprint import Checksums
 from model_engine.models.peers import Group, Peers
 from model_engine.step_plan import StepPlan
 from worker_process.ranks import network
+from worker_process.ranks.inventory import Inventory, take_inventory
+from worker_process.ranks.pattern import Pattern, PatternBlocks, WrongHead
 from worker_process.ranks.stepper import Stepper
 from worker_process.settings import WorkerSettings
 
@@ -107,6 +109,15 @@ class Rank:
         if link in self._links:
             self._links.pop(link).close()
 
+    def take_inventory(self) -> Inventory:
+        return take_inventory(self.model.device)
+
+    def write_pattern(self, table: list[int], pattern: Pattern | None) -> None:
+        self._pattern_blocks(table).write(pattern)
+
+    def compare_pattern(self, table: list[int], pattern: Pattern) -> list[WrongHead]:
+        return self._pattern_blocks(table).compare(pattern)
+
     @cached_property
     def _stepper(self) -> Stepper:
         return Stepper(self.runner)
@@ -124,3 +135,7 @@ class Rank:
     def _slice(self, part: KvPart, grain: int) -> KvSlice:
         own = self.model.kv_format.parts[self._shard.rank]
         return KvSlice(self.runner.kv, part.within(own), grain, self.model.decoder.kernels.slab_order)
+
+    def _pattern_blocks(self, table: list[int]) -> PatternBlocks:
+        own = self.model.kv_format.parts[self._shard.rank]
+        return PatternBlocks(self.runner.kv, own, self.model.decoder.kernels.slab_order, table)
