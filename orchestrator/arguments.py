@@ -23,6 +23,7 @@ def new_parser(version: str) -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"%(prog)s {version}")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
     model_help = f"a Hugging Face name or a folder (default: {DEFAULT_MODEL})"
+    ray_help = "a Ray cluster to join (default: RAY_ADDRESS, or a private one)"
     source_help = "a PEFT adapter, from a folder or a Hugging Face name"
 
     serve = subparsers.add_parser("serve", help="run a cluster until it is stopped")
@@ -36,9 +37,7 @@ def new_parser(version: str) -> argparse.ArgumentParser:
     serve.add_argument("--port", type=int, metavar="P", help="for HTTP (default: 8000)")
     serve.add_argument("--grpc-port", type=int, metavar="P", help="for gRPC (default: 50051)")
     serve.add_argument("--api-key", metavar="KEY", help="that callers must show (default: BATON_API_KEY, or none)")
-    serve.add_argument(
-        "--ray-address", metavar="A", help="a Ray cluster to join (default: RAY_ADDRESS, or a private one)"
-    )
+    serve.add_argument("--ray-address", metavar="A", help=ray_help)
     serve.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="a YAML setting, such as a.b=c")
 
     generate = subparsers.add_parser("generate", help="stream one chat answer")
@@ -57,6 +56,14 @@ def new_parser(version: str) -> argparse.ArgumentParser:
     check = subparsers.add_parser("check", help="validate a cluster YAML and print its resolved settings")
     check.set_defaults(run=commands.check)
     check.add_argument("file", metavar="FILE")
+
+    summary = "test this hardware: versions, every link, and that split answers equal one worker's"
+    verify = subparsers.add_parser("verify", help=summary, description=summary)
+    verify.set_defaults(run=commands.verify)
+    source = verify.add_mutually_exclusive_group()
+    source.add_argument("--model", metavar="M", help=model_help)
+    source.add_argument("--config", metavar="FILE", help="a cluster YAML")
+    verify.add_argument("--ray-address", metavar="A", help=ray_help)
 
     status = subparsers.add_parser("status", help="show a running cluster's workers")
     status.set_defaults(run=commands.status)

@@ -127,6 +127,14 @@ def check(arguments: Namespace) -> None:
     print(json.dumps(settings, indent=2, default=str))
 
 
+def verify(arguments: Namespace) -> None:
+    config = load_config(arguments.config, {} if arguments.model is None else {"model": arguments.model})
+    require_built(config)
+    from orchestrator.verify.command import run  # a wrong file should not wait for the orchestrator's imports
+
+    run(config, arguments.ray_address)
+
+
 def status(arguments: Namespace) -> None:
     with _client(arguments) as client:
         cluster = client.status()

@@ -15,6 +15,7 @@ from tests.support.pipeline import (
     varied_tasks,
     worker,
 )
+from tests.support.verifying import results_of, verdict_on
 
 SPEC = replace(
     TINY_SPEC,
@@ -103,3 +104,10 @@ def test_tensor_2_to_4_gives_the_single_workers_greedy_tokens_in_float32(determi
         reference = mixed.run(tasks)
     with split_pipeline(two, four, deterministic=deterministic, **ON_GPU) as split:
         assert split.run(tasks) == reference
+
+
+@pytest.mark.parametrize(("tensor_size", "answers"), [(1, "equal"), (2, "close")])
+def test_verify_passes_and_names_the_versions(tensor_size, answers):
+    verdict = verdict_on(layout([worker(tensor_parallel_size=tensor_size)], [worker()]), **ON_GPU)
+    assert (verdict.faults, results_of(verdict)) == ([], {"context-0 -> generation-0": ("intact", answers)})
+    assert verdict.subjects[0].inventories[0]["NCCL"].startswith("2.")

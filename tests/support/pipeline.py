@@ -124,7 +124,7 @@ class Pipeline:
         settings = worker_settings(
             config, spec, model.get("folder"), hardware, model.get("vocabulary"), model.get("drafts", {})
         )
-        settings = [replace(each, staging_bytes=staging_bytes) for each in settings]
+        self.settings = settings = [replace(each, staging_bytes=staging_bytes) for each in settings]
         self._makers = {each.name: partial(self._new_worker, each, new_transport, environment) for each in settings}
         self.workers = {name: make() for name, make in self._makers.items()}
         started = asyncio.run(start_workers(settings, self._call))
