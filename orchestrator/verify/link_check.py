@@ -36,7 +36,7 @@ class LinkCheck:
             if await self._connect() and await self._carry():
                 self._judge(await self._pair.second.examine("compare"))
         except BatonError as error:
-            self._outcome.pattern = "worker lost"
+            self._outcome.pattern = "WORKER LOST"
             self._outcome.fail(str(error), LOST_WORKER)
         for end in self._begun:
             with suppress(BatonError):  # the subject remembers its loss

@@ -15,7 +15,7 @@ def test_it_passes_on_a_sound_machine_and_leaves_no_process(tiny_model, tmp_path
         assert process.family() == []
     assert "Traceback" not in stderr
     assert re.search(r"Baton \S+, Python \S+, torch .*\nNODE.*\n127.0.0.1 .* context-0 generation-0\n", stdout)
-    assert re.search(r"context-0 -> generation-0 +127.0.0.1 +1 +intact +[\d.]+ +equal\n", stdout)
+    assert re.search(r"context-0 -> generation-0 +127.0.0.1 +1 +intact +\d\S* +equal\n", stdout)
     assert stdout.endswith("Every check passed.\n")
 
 

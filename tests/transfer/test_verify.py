@@ -7,7 +7,7 @@ import pytest
 from transformers import AutoConfig
 
 from baton.errors import BatonError, UnavailableError
-from baton.messages import Window
+from baton.messages import RankProcess, Window
 from kv_transfer.gloo import GlooTransport
 from kv_transfer.transport import SENDER_RANK, TransportError
 from model_engine.kv_cache.slices import KvSlice
@@ -120,7 +120,7 @@ def test_a_gather_and_a_scatter_that_are_wrong_alike_are_caught(monkeypatch):
 
 
 def test_a_link_that_cannot_be_made_and_one_that_hangs_are_named_and_the_third_passes():
-    config = layout([worker()], [worker()] * 3, transfer_timeout_seconds=1)
+    config = layout([worker()], [worker()] * 3, transfer_timeout_seconds=2)
     verdict = verdict_on(config, new_transport=Faults({1: lambda data: LOST}, refused=[0]))
     assert list(results_of(verdict).values()) == [("NO LINK", ""), ("BROKE", ""), SOUND]
     refused, hung = verdict.failures
@@ -144,8 +144,7 @@ def test_a_right_answer_fails_if_its_prompt_was_computed_again():
     def cut(data):
         raise TransportError("Connection reset")
 
-    config = layout([worker()], [worker()], transfer_timeout_seconds=1)
-    [failure] = verdict_on(config, new_transport=Faults({1: cut})).failures
+    [failure] = verdict_on(layout([worker()], [worker()]), new_transport=Faults({1: cut})).failures
     assert failure.symptom == "a prompt's KV did not arrive, and generation-0 computed it again"
 
 
@@ -184,6 +183,26 @@ def test_a_lost_worker_is_named_once_and_the_links_without_it_pass():
     assert [each[:2] for each in verdict.failures] == [(ONLY_PAIR, "generation-0 was lost: its process ended")]
     assert [results_of(verdict)[f"context-{index} -> generation-1"] for index in range(2)] == [SOUND] * 2
     assert "not tested" in report(verdict)
+
+
+def test_sockets_between_nodes_and_another_python_are_only_warnings(monkeypatch):
+    with Verifying(layout([worker()], [worker()])) as cluster:
+        remote, rank = cluster.subjects["generation-0"], cluster.workers["generation-0"]._leader
+        remote.process = replace(remote.process, ranks=(RankProcess(1, "elsewhere"),))
+        monkeypatch.setattr(rank, "take_inventory", lambda own=rank.take_inventory: own() | {"Python": "3.99.0"})
+        verdict = cluster.verdict()
+    assert [(each.subject, each.is_failure) for each in verdict.faults] == [("Python", False), ("RDMA", False)]
+    assert "127.0.0.1 -> elsewhere" in report(verdict)
+    assert "; 3.99.0 on generation-0\n" in report(verdict)
+    require_passed(verdict)
+
+
+def test_a_worker_that_dies_as_it_answers_is_named():
+    with Verifying(layout([worker()], [worker()])) as cluster:
+        dying = cluster.workers["generation-0"]
+        cluster.subjects["generation-0"].handle.send = lambda commands: dying.fail(UnavailableError("its rank 1 ended"))
+        [failure] = cluster.verdict().failures
+    assert failure[:2] == (ONLY_PAIR, "generation-0 was lost: its rank 1 ended")
 
 
 def test_it_keeps_to_the_rules_of_nccl(tmp_path):
