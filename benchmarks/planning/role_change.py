@@ -1,0 +1,76 @@
+"""Times role changes on a real cluster under load, and counts the answers that they changed."""
+
+import argparse
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from itertools import count
+
+from baton import Client, Request, SamplingConfig
+from baton.config import DEFAULT_MODEL
+from benchmarks.contenders import positive
+from benchmarks.errors import clean_exit
+from benchmarks.tables import median_and_range, print_header, print_row
+from orchestrator import Cluster
+
+MOVED = "generation-1"
+STREAMS = [
+    Request(prompt=f"Story {seed}.", max_tokens=48, ignore_eos=True, sampling=SamplingConfig(temperature=1, seed=seed))
+    for seed in range(4)
+]
+SALTS = count()
+
+
+def answer(client: Client, request: Request) -> object:
+    *_, last = client.generate(request)
+    return last.result and last.result.output_token_ids
+
+
+def repeat(client: Client, request: Request, expected: object, is_over: threading.Event) -> list[bool]:
+    outcomes = []
+    while not is_over.is_set():
+        outcomes.append(answer(client, request) == expected)
+    return outcomes
+
+
+def wait_for_kv(client: Client, counter: str) -> None:
+    """Until the moved worker has used a link in its new role."""
+
+    def moved_bytes() -> int:
+        return next(each[counter] for each in client.status()["workers"] if each["name"] == MOVED)
+
+    before = moved_bytes()
+    while moved_bytes() == before:
+        client.run([Request(prompt="Hi", max_tokens=2, ignore_eos=True, cache_salt=str(next(SALTS))) for _ in range(2)])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.planning.role_change", description=__doc__)
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--repeats", type=positive, default=5, metavar="N", help="each way (default: %(default)s)")
+    arguments = parser.parse_args()
+    config = {"model": arguments.model, "port": 0, "grpc_port": 0, "generation_servers": {"num_instances": 2}}
+    ways = {"To context": (2, "kv_bytes_sent"), "To generation": (1, "kv_bytes_received")}
+    times: dict[str, list[tuple[float, float]]] = {name: [] for name in ways}
+    with clean_exit(), Cluster(config) as cluster, cluster.client() as client, ThreadPoolExecutor(len(STREAMS)) as pool:
+        is_over, expected = threading.Event(), [answer(client, each) for each in STREAMS]
+        streams = [pool.submit(repeat, client, *each, is_over) for each in zip(STREAMS, expected, strict=True)]
+        try:
+            for name, (contexts, counter) in list(ways.items()) * arguments.repeats:
+                time.sleep(3)  # for the streams to spread over the workers
+                began = time.monotonic()
+                client.scale(context=contexts, generation=3 - contexts)
+                changed = time.monotonic()
+                wait_for_kv(client, counter)
+                times[name].append((changed - began, time.monotonic() - began))
+        finally:
+            is_over.set()
+        outcomes = [outcome for stream in streams for outcome in stream.result()]
+    print_header("Change", "With its drain, s", "Until a request has used a new link, s")
+    for name, pairs in times.items():
+        print_row(name, *(median_and_range(each, digits=2) for each in zip(*pairs, strict=True)))
+    print(f"\n{outcomes.count(False)} of {len(outcomes)} answers differed")
+
+
+if __name__ == "__main__":
+    main()
