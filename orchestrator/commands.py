@@ -104,7 +104,7 @@ def batch(arguments: Namespace) -> None:
         if only_model not in (None, *config.model_names, *config.adapters):
             raise ConfigError(
                 f"every line asks for the model {only_model!r}, but the cluster would serve {config.model!r}; "
-                "change --model, or give that name as served_model_name in a --config file"
+                "change --model, or name it in a --config file: under adapters if it is one, else as served_model_name"
             )
         with (
             _cluster(config) as cluster,

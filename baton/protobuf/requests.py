@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal
 
 from google.protobuf.json_format import MessageToDict
@@ -28,6 +29,12 @@ _EARLY_STOPPING: list[bool | Literal["never"]] = [False, True, "never"]  # by th
 _TOOL_CHOICES: list[Literal["auto", "none", "required"]] = ["auto", "none", "required"]  # likewise
 
 
+def _fields_of(kind: type, value: object) -> dict[str, Any]:
+    if not isinstance(value, kind):
+        raise TypeError(f"wrap the {type(value).__name__} in a baton.{kind.__name__}")
+    return vars(value)
+
+
 def request_to_proto(request: Request) -> pb.Request:
     forms: dict[str, Callable[[Any], Any]] = {
         "sampling": lambda config: (
@@ -38,8 +45,8 @@ def request_to_proto(request: Request) -> pb.Request:
         "tools": _tools_to_proto,
         "retention": lambda retention: vars(retention) | {"ranges": list(map(vars, retention.ranges))},
         "draft": vars,
-        "adapter": lambda adapter: {"name": adapter} if isinstance(adapter, str) else vars(adapter),
-        "prompt_table": vars,
+        "adapter": lambda adapter: {"name": adapter} if isinstance(adapter, str) else _fields_of(Adapter, adapter),
+        "prompt_table": partial(_fields_of, PromptTable),
         "context_phase_params": vars,
         "stop": _listed,
         "bad_strings": _listed,

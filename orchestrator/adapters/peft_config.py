@@ -15,7 +15,7 @@ _VARIANT = re.compile(
     r"use_(?!rslora$).*|(?!eva_|runtime_).*_config|modules_to_save|trainable_token_indices|alora_invocation_tokens"
     r"|layer_replication|lora_bias|target_parameters"
 )
-_INITS_THAT_KEEP_THE_MODEL = (True, False, "gaussian", "eva", "orthogonal")
+_INITS_THAT_KEEP_THE_MODEL = (True, False, "gaussian", "eva", "orthogonal", "nora")
 
 
 class PeftConfig(msgspec.Struct):
@@ -61,7 +61,8 @@ def read_config(data: bytes) -> PeftConfig:
         raise InvalidRequestError(f"{variant[:100]!r} in {CONFIG_FILE} is not supported")
     if config.init_lora_weights not in _INITS_THAT_KEEP_THE_MODEL:
         raise InvalidRequestError(
-            "its init_lora_weights changes the base model: save it with path_initial_model_for_weight_conversion"
+            "its init_lora_weights changes the base model, or is not supported. For PiSSA and the like, "
+            "save it with path_initial_model_for_weight_conversion"
         )
     config.rank_pattern, config.alpha_pattern = map(_as_endings, (config.rank_pattern, config.alpha_pattern))
     return config

@@ -1,7 +1,6 @@
 """Turns a PEFT adapter's two files into what a task carries, if they fit the model. Nothing is unpickled."""
 
 import hashlib
-import math
 from collections import Counter
 
 import msgspec
@@ -68,11 +67,13 @@ def _scales(tensors: dict[str, Tensor], config: PeftConfig, spec: ModelSpec, max
             if rank > max_rank:
                 raise InvalidRequestError(f"its rank is {rank}, and lora_config.max_lora_rank is {max_rank}")
             scales[module] = config.scale_of(module)
+            if not (pair[1].float() * scales[module]).isfinite().all():
+                raise InvalidRequestError(f"it needs a finite lora_alpha, under which {module} stays within float32")
             num_layers[kind] += 1
     if unread:
         _refuse_tensor(min(unread), config, spec)
-    if not scales or not all(map(math.isfinite, scales.values())):
-        raise InvalidRequestError("it needs at least one pair of matrices, and a finite lora_alpha")
+    if not scales:
+        raise InvalidRequestError("it needs at least one pair of matrices")
     if config.treats_layers_alike and (most := max(num_layers.values())) < spec.num_layers:
         raise _for_another_model(config, f"it has {most} layers, not {spec.num_layers}")
     return scales

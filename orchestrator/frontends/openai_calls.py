@@ -69,6 +69,7 @@ async def _prompts(
         return prompts
     for prompt, request in zip(prompts, requests, strict=True):
         prompt.token_ids = request.input_token_ids or await service.tokenize(request)
+        prompt.num_virtual = service.adapters.count_virtual(request.adapter) if isinstance(request.adapter, str) else 0
         if (num_values := num_values + len(prompt.token_ids) * body.values_per_prompt_token) > MAX_PROMPT_VALUES:
             raise InvalidRequestError(
                 f"`echo` and `prompt_logprobs` may give {MAX_PROMPT_VALUES} tokens and log-probs in one reply: "

@@ -172,7 +172,8 @@ class Intake:
                 f"This model's maximum context length is {self.limits.prompt_limit} tokens, "
                 f"and the prompt's {len(prompt)} leave no room for an answer"
             )
-        self.limits.check_vocabulary("the prompt", [min(0, *prompt)] if virtual else prompt)
+        real_ids = [each for each in prompt if each < virtual.first_id] if virtual else prompt
+        self.limits.check_vocabulary("the prompt", real_ids)
         return prompt
 
     def _max_tokens(self, request: Request, prompt_length: int, width: int) -> int:

@@ -5,6 +5,8 @@ import asyncio
 import grpc
 import openai
 import pytest
+import safetensors.torch
+import torch
 
 from baton import Adapter, AsyncClient, InvalidRequestError
 from baton.v1 import baton_pb2 as pb
@@ -12,6 +14,7 @@ from baton.v1.baton_pb2_grpc import BatonStub
 from benchmarks.random_lora import save_files
 from tests.support.clusters import text_of
 from tests.support.features import PROMPT, completion, lora
+from tests.support.pipeline import TINY_SPEC
 from tests.support.processes import baton
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
@@ -39,6 +42,22 @@ def test_an_adapter_is_a_model_from_its_loading_to_its_unloading(cluster, client
         ask("team/sql")
     with pytest.raises(InvalidRequestError, match="no adapter with the name 'team/sql'"):
         client.unload_adapter("team/sql")
+
+
+def test_every_count_in_a_stream_has_the_virtual_tokens(client, api, tmp_path):
+    rows = safetensors.torch.save({"prompt_embeddings": torch.ones(5, TINY_SPEC.hidden_size)})
+    client.load_adapter("soft", save_files(tmp_path, b'{"peft_type": "PROMPT_TUNING"}', rows))
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    chunks = list(
+        api.completions.create(model="soft", prompt=[5, 6], max_tokens=9, stream=True, stream_options=options)
+    )
+    client.unload_adapter("soft")
+    assert {each.usage.prompt_tokens for each in chunks} == {7}
+
+
+def test_a_bare_task_id_is_told_its_wrapper(client):
+    with pytest.raises(InvalidRequestError, match=r"wrap the int in a baton\.Adapter"):
+        client.run([completion(adapter=7)])
 
 
 def test_one_too_large_for_a_request_is_uploaded_under_its_task_id(cluster, client, tmp_path):

@@ -60,6 +60,7 @@ REFUSED = {
     "init_lora_weights changes the base model": (config(init_lora_weights="pissa"), WEIGHTS),
     "take module names": (config(alpha_pattern={"(a+)+$": 1}), WEIGHTS),
     "finite lora_alpha": (config(lora_alpha=float("nan")), WEIGHTS),
+    "stays within float32": (config(lora_alpha=1e45), WEIGHTS),
     "not valid JSON": (b"{", WEIGHTS),
     "at most 256 KiB": (CONFIG + b" " * (1 << 18), WEIGHTS),
     "not a whole safetensors file": (CONFIG, pickle.dumps({FIRST: [1.0]})),
