@@ -7,6 +7,7 @@ from baton.config import AutoscaleConfig, ClusterConfig, SloConfig
 from baton.errors import BatonError, OverloadedError, UnavailableError
 from baton.messages import Admitted, Grew, Note, Paused, Prefilled, Report
 from orchestrator.monitoring.demand import DemandMeter
+from orchestrator.monitoring.history import History
 from orchestrator.monitoring.measures import Measures, WorkerMeasures
 from orchestrator.requests.flight import Flight
 from orchestrator.requests.workers import WorkerRecord
@@ -22,6 +23,7 @@ class Recorder:
     def __init__(self, config: ClusterConfig) -> None:
         self.measures = Measures(name for name, _, _ in config.workers()) if config.enable_metrics else None
         self.demand = DemandMeter(config.slo or SloConfig(), (config.autoscale or AutoscaleConfig()).window_seconds)
+        self.history = History(config.slo or SloConfig())
         self.trace: Trace | None = None
         self._logs_all = config.log_requests
 
@@ -67,6 +69,7 @@ class Recorder:
             self._on_first_token(flight, now)
         elif position > timeline.last_position:  # the gap of several sequences is that of the one in front
             timeline.last_position = position
+            timeline.gaps.append(now - timeline.last_token)
             if measures:
                 measures.gaps.add(now - timeline.last_token)
         timeline.last_token, timeline.prefill_position = now, flight.prompt.length
@@ -80,6 +83,7 @@ class Recorder:
 
     def on_landed(self, flight: Flight, num_bytes: int, now: float) -> None:
         flight.timeline.transfer_end = now
+        self.history.on_landed(flight, num_bytes, now)
         if self.measures:
             self.measures.transfers.add_span(flight.timeline.transfer_start, now)
             self.measures.transfer_bytes += num_bytes
@@ -96,6 +100,7 @@ class Recorder:
 
     def on_end(self, flight: Flight, ending: str, now: float) -> None:
         """`ending` is a finish reason, or "error"."""
+        self.history.on_end(flight, ending, now)
         if self.measures:
             self.measures.on_end(flight, ending, now)
         if self.trace:

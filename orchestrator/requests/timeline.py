@@ -1,5 +1,6 @@
 """When a request got how far, by the orchestrator's clock as each report came in."""
 
+from array import array
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -23,6 +24,7 @@ class Timeline:
     transfer_end: float | None = None
     last_token: float | None = None
     last_position: int = 0  # in the output
+    gaps: "array[float]" = field(default_factory=lambda: array("d"))  # between its tokens
     failovers: list[tuple[float, str]] = field(default_factory=list)  # when, and why
     allocated_blocks: int = 0
     reused_blocks: int = 0
