@@ -20,6 +20,7 @@ from orchestrator.frontends import openai_calls
 from orchestrator.frontends.access import Access
 from orchestrator.frontends.bug_log import aiohttp_log
 from orchestrator.frontends.call_budget import CallBudget
+from orchestrator.frontends.dashboard_files import DashboardFiles
 from orchestrator.frontends.event_stream import EventStream, event
 from orchestrator.frontends.listener import Listener
 from orchestrator.frontends.openai_errors import HttpError, as_http_error, error_body
@@ -72,9 +73,9 @@ async def start_http(
     keep_alive_s: float = ClusterConfig.keep_alive_seconds,
 ) -> HttpServer:
     """Port 0 takes any free one. Raises OSError if the address cannot be bound."""
-    access, budget = access or Access(), CallBudget()
-    app = web.Application(middlewares=[_guard(access)])
-    app.add_routes(Routes(service, budget, keep_alive_s).table())
+    access, budget, page = access or Access(), CallBudget(), DashboardFiles()
+    app = web.Application(middlewares=[_guard(access, OPEN_PATHS | page.paths)])
+    app.add_routes(Routes(service, budget, keep_alive_s).table() + page.table())
     app.on_response_prepare.append(_echo_request_id)
     runner = web.AppRunner(
         app,
@@ -111,6 +112,7 @@ class Routes:
             web.get("/v1/cluster", self._cluster),
             web.get("/v1/stats", self._stats),
             web.get("/metrics", self._metrics),
+            web.get("/dashboard/data", self._dashboard),
         ]
 
     async def _models(self, http: web.Request) -> web.Response:
@@ -152,6 +154,9 @@ class Routes:
         if (text := await self._service.monitor.metrics()) is None:
             raise HttpError(404, "there are no metrics, because enable_metrics is false")
         return web.Response(body=text, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
+
+    async def _dashboard(self, http: web.Request) -> web.Response:
+        return _json(self._service.monitor.dashboard(self._service.status()), headers={"Cache-Control": "no-store"})
 
     async def _generate(self, http: web.Request) -> web.StreamResponse:
         trace_parent.set(http.headers.get("traceparent", ""))
@@ -237,13 +242,13 @@ async def _read(http: web.Request, grow_to: Callable[[int], None]) -> bytearray:
     return data
 
 
-def _guard(access: Access) -> Middleware:
+def _guard(access: Access, open_paths: frozenset[str]) -> Middleware:
     """Checks the key, and gives every failure OpenAI's shape."""
 
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
-            if request.path not in OPEN_PATHS:
+            if request.path not in open_paths:
                 access.require_key(request.headers.get("Authorization"))
             return await handler(request)
         except Exception as error:

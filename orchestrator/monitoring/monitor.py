@@ -1,4 +1,4 @@
-"""What the front ends call for metrics, stats and KV events."""
+"""What the front ends call for metrics, stats, the dashboard and KV events."""
 
 import time
 from collections.abc import Iterator
@@ -10,6 +10,7 @@ from prometheus_client import generate_latest
 
 from baton.config import ClusterConfig, WorkerConfig
 from baton.errors import InvalidRequestError, OverloadedError
+from orchestrator.dashboard.snapshot import take_snapshot
 from orchestrator.monitoring import kv_feed
 from orchestrator.monitoring.measures import MAX_ITERATIONS
 from orchestrator.monitoring.prometheus import ClusterCollector
@@ -26,7 +27,7 @@ class Monitor:
     """Use it on the event loop only. Whatever grows with the number of workers is rendered on another thread."""
 
     def __init__(self, config: ClusterConfig, dispatcher: Dispatcher, model_name: str) -> None:
-        self._dispatcher, self._measures = dispatcher, dispatcher.recorder.measures
+        self._config, self._dispatcher, self._measures = config, dispatcher, dispatcher.recorder.measures
         self._collector = self._measures and ClusterCollector(
             dispatcher, self._measures, model_name, config.metrics_prefix
         )
@@ -59,6 +60,10 @@ class Monitor:
             lambda: [iteration_json(name, record, offset_s) for name in latest for record in latest[name]]
         )
         return {"iterations": iterations, "requests": requests}
+
+    def dashboard(self, status: dict[str, Any]) -> dict[str, Any]:
+        """On the event loop, unlike the others: reading the demand changes its meter."""
+        return take_snapshot(self._config, self._dispatcher, status, time.monotonic())
 
     @contextmanager
     def kv_events(self, worker_name: str | None) -> Iterator[kv_feed.KvReader]:
