@@ -73,7 +73,7 @@ def _of_two_sides(sides: tuple[Side, ...]) -> Verdict:
         detail = "The cluster needs more workers" + ("." if is_even else f", {heavier.role} workers most.")
         return Verdict("bad", "Both sides are overloaded", detail, sides)
     if heavier.load > 1:
-        detail = f"It needs more workers to keep the limits. The {lighter.role} side keeps up."
+        detail = f"It needs more workers to keep the limits. The {lighter.role} side has room."
         return Verdict("bad", f"{heavier.role.capitalize()} is the bottleneck", detail, sides)
     detail = "They are about equally loaded." if is_even else f"With more traffic, {heavier.role} would fill first."
     return Verdict("good", "Both sides have room", detail, sides)

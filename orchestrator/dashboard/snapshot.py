@@ -13,7 +13,7 @@ from orchestrator.requests.workers import State
 
 WINDOW_S = 60.0
 MAX_ROWS = 16  # of the timeline
-MAX_PAIRS = 128
+MAX_PAIRS = 32  # more lines than that cannot be told apart
 
 Json = dict[str, Any]
 
@@ -64,7 +64,7 @@ def _transfers(history: History, now: float) -> Json:
     by_pair: dict[tuple[str, str], list[Transfer]] = defaultdict(list)
     for each in recent:
         by_pair[each.sender, each.receiver].append(each)
-    pairs = [{"from": sender, "to": receiver} | _totals(own) for (sender, receiver), own in by_pair.items()]
+    pairs: list[Json] = [{"from": sender, "to": receiver} | _totals(own) for (sender, receiver), own in by_pair.items()]
     return _totals(recent) | {
         "window_s": now - recent[0].landed_at if len(recent) == MAX_KEPT else WINDOW_S,
         "num_pairs": len(pairs),
@@ -76,7 +76,7 @@ def _totals(transfers: Sequence[Transfer]) -> Json:
     return {
         "count": len(transfers),
         "bytes": sum(each.num_bytes for each in transfers),
-        "mean_ms": _ms(sum(each.seconds for each in transfers) / len(transfers)) if transfers else None,
+        "mean_ms": _ms(sum(each.delay_s for each in transfers) / len(transfers)) if transfers else None,
     }
 
 

@@ -15,7 +15,7 @@ class Transfer(NamedTuple):
     sender: str
     receiver: str
     num_bytes: int
-    seconds: float
+    delay_s: float  # after the first token: until then, a long prompt's transfer waits for its later chunks
 
 
 class History:
@@ -28,5 +28,7 @@ class History:
         self.requests.append(summarise(flight, ending, self.slo, now))
 
     def on_landed(self, flight: Flight, num_bytes: int, now: float) -> None:
-        if flight.context and flight.generation and (start := flight.timeline.transfer_start) is not None:
-            self.transfers.append(Transfer(now, flight.context.name, flight.generation.name, num_bytes, now - start))
+        start, first_token = flight.timeline.transfer_start, flight.timeline.first_token
+        if flight.context and flight.generation and start is not None:
+            delay_s = 0.0 if first_token is None else now - max(start, first_token)
+            self.transfers.append(Transfer(now, flight.context.name, flight.generation.name, num_bytes, delay_s))

@@ -69,7 +69,7 @@ def tail_of(gaps: Sequence[float]) -> float:
 
 
 def _spans(flight: Flight, now: float) -> list[Span]:
-    """The transfer is last, because it can overlap the prefill or, after a failover, the decode."""
+    """Transfers are last, because they can overlap the prefill or, after a failover, the decode."""
     timeline, arrival = flight.timeline, flight.timeline.arrival.at
     first_token = _or(timeline.first_token, now)
     scheduled = _or(timeline.first_scheduled, first_token)
@@ -77,13 +77,14 @@ def _spans(flight: Flight, now: float) -> list[Span]:
     if flight.generation is not flight.context:
         second_token = first_token + timeline.gaps[0] if timeline.gaps else now
         decodes_from = max(first_token, min(_or(timeline.transfer_end, now), second_token))
-    transfer_start = _or(timeline.transfer_start, now)
+    transfer_start, transfer_end = _or(timeline.transfer_start, now), _or(timeline.transfer_end, now)
     spans = [
         ("queue", arrival, scheduled),
         ("prefill", scheduled, first_token),
         ("queue", first_token, min(transfer_start, decodes_from)),  # for room at the generation worker
         ("decode", decodes_from, now),
-        ("transfer", transfer_start, _or(timeline.transfer_end, now)),
+        ("early transfer", transfer_start, min(first_token, transfer_end)),  # of a long prompt's finished chunks
+        ("transfer", max(first_token, transfer_start), transfer_end),
     ]
     return [Span(phase, start - arrival, end - arrival) for phase, start, end in spans if start < end]
 

@@ -67,6 +67,16 @@ def test_a_request_has_its_phases_and_its_transfer_counts_for_a_while():
     assert (later["transfers"]["count"], later["latency"]["judged"], len(later["timeline"])) == (0, 0, 1)
 
 
+def test_a_transfer_delays_a_long_prompt_only_after_its_first_token():
+    cluster = Watched()
+    cluster.submit(requests(1))
+    cluster.play(("context-0", ADMITTED), ("generation-0", GRANT))
+    cluster.wait(5)
+    cluster.play(("context-0", 0), ("generation-0", Landed(KEY, 77)))
+    assert cluster.spans() == [("queue", 0, 1), ("prefill", 1, 8), ("early transfer", 2, 8), ("transfer", 8, 9)]
+    assert cluster.snapshot()["transfers"]["mean_ms"] == 1000
+
+
 def test_a_mixed_worker_decodes_from_the_first_token():
     cluster = Watched(mixed_servers={"num_instances": 1})
     cluster.submit(requests(1, max_tokens=2))

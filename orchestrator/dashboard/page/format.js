@@ -4,7 +4,7 @@ export const UNKNOWN = "–";
 
 const brief = (value) => (value >= 100 ? Math.round(value) : Number(value.toPrecision(3))).toLocaleString("en");
 
-export const amount = (value) => (value === null ? UNKNOWN : brief(value >= 10 ? Math.round(value) : +value.toFixed(1)));
+export const amount = (value) => (value === null ? UNKNOWN : brief(Number(value.toFixed(value < 10 ? 1 : 0))));
 export const percent = (share) => (share === null ? UNKNOWN : `${Math.round(100 * share)}%`);
 export const counted = (count, noun) => `${amount(count)} ${noun}${count === 1 ? "" : "s"}`;
 

@@ -6,6 +6,10 @@ import { amount, counted, duration, ticks } from "./format.js";
 const MISSES = { failed: "failed", first_token: "late start", gap: "slow gaps" };
 
 export function showTimeline({ timeline, in_flight, limits }) {
+  if (matchMedia("(hover: hover)").matches && byId("timeline").matches(":hover")) {
+    setText(byId("timeline-note"), "Paused under the pointer, so that a request's details can be read.");
+    return;
+  }
   const marks = ticks(Math.max(1, ...timeline.flatMap((each) => each.spans.map(([, , end]) => end))), 6);
   const place = (node, startMs, endMs = startMs) => {
     node.style.left = `${(100 * startMs) / marks.at(-1)}%`;
@@ -16,8 +20,8 @@ export function showTimeline({ timeline, in_flight, limits }) {
   const rows = timeline.map((request) => {
     const bars = request.spans.map(([phase, start, end]) => place(element("span", `span ${phase}`), start, end));
     if (showsLimit) bars.push(place(element("span", "deadline"), limits.ttft_ms));
-    const lengths = `${amount(request.prompt_tokens)} → ${amount(request.output_tokens)}`;
-    const row = element("div", "request", element("span", "", lengths), element("span", "track", ...bars), outcome(request));
+    const lengths = element("span", "", `${amount(request.prompt_tokens)} → ${amount(request.output_tokens)}`);
+    const row = element("div", "request", lengths, element("span", "track", ...bars), outcome(request));
     row.title = describe(request);
     return row;
   });

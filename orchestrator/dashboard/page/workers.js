@@ -9,37 +9,42 @@ const MAX_ROOMY_WORKERS = 8;
 const MAX_LISTED_PAIRS = 4;
 
 export function showWorkers({ workers, transfers }) {
-  const cards = new Map(workers.map((worker) => [worker.name, card(worker)]));
+  const isCrowded = workers.length > MAX_ROOMY_WORKERS;
+  const cards = new Map(workers.map((worker) => [worker.name, card(worker, isCrowded)]));
   const groups = ROLES.flatMap((role) => {
     const own = workers.filter((each) => each.role === role).map((each) => cards.get(each.name));
     return own.length ? [element("div", `group ${role}`, element("h3", "role", role), ...own)] : [];
   });
-  byId("workers").classList.toggle("crowded", workers.length > MAX_ROOMY_WORKERS);
+  byId("workers").classList.toggle("crowded", isCrowded);
   byId("workers").classList.toggle("one-role", groups.length < 2);
   byId("senders").replaceChildren(...groups.slice(0, -1));
   byId("receivers").replaceChildren(...groups.slice(-1));
-  setText(byId("workers-note"), `${workers.filter((each) => each.state === "ready").length} of ${workers.length} ready`);
+  const ready = `${workers.filter((each) => each.state === "ready").length} of ${workers.length} ready`;
+  setText(byId("workers-note"), isCrowded ? `${ready}. Rows show busy, KV, and running + waiting.` : ready);
   drawFlows(transfers.pairs, cards);
   listTransfers(transfers);
 }
 
-function card({ name, state, node, restarts, running, waiting, kv_blocks: { total, in_use, cached } }) {
+function card({ name, state, node, restarts, running, waiting, kv_blocks: { total, in_use, cached } }, isBrief) {
   const stepping = rateOf((snapshot) => snapshot.workers.find((each) => each.name === name)?.busy_s);
   const busy = stepping === null ? null : Math.min(stepping, 1); // steps can overlap
   const used = in_use / (total || 1);
   const requests = `${amount(running)} running · ${amount(waiting)} waiting`;
+  const summary = isBrief ? `${running} + ${waiting}` : requests;
+  const plain = (text) => element("span", "", text);
   const gauge = (label, share, ...more) =>
-    element("span", "gauge", label, meter(["fill", share ?? 0], ...more), element("span", "", percent(share)));
+    element("span", "gauge", plain(label), meter(["fill", share ?? 0], ...more), plain(percent(share)));
   const made = element(
     "div",
     `worker ${state}`,
     element("b", "name", name),
-    state === "ready" ? element("span", "note", requests) : element("span", "state", state),
+    state === "ready" ? element("span", "note", summary) : element("span", "state", state),
     gauge("Busy", busy),
     gauge("KV", used, ["fill faint", cached / (total || 1)]),
   );
   const blocks = `${in_use} of ${total} blocks in use, and ${cached} cached`;
-  made.title = [`${name} on ${node}`, requests, blocks, counted(restarts, "restart")].join("\n");
+  const details = [`${name} on ${node}`, requests, `${percent(busy)} busy`, blocks, counted(restarts, "restart")];
+  made.title = details.join("\n");
   return made;
 }
 
