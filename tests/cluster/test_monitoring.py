@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from itertools import islice
 from pathlib import Path
+from string import Template
 
 import grpc
 import openai
@@ -27,6 +29,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 
 PROMTOOL = shutil.which("promtool") or shutil.which("promtool", path=Path(sys.executable).parent)
 PROMPT = list(range(1, 41))
+GRAFANA = json.loads((Path(__file__).parents[2] / "cluster_configs/grafana/baton.json").read_text())
+TARGETS = [target for panel in GRAFANA["panels"] for target in panel["targets"]]
 
 
 def get(cluster, path):
@@ -85,6 +89,31 @@ def test_promtool_finds_nothing_wrong(cluster, api):
     complete(api, "promtool")
     checked = subprocess.run([PROMTOOL, "check", "metrics"], input=get(cluster, "/metrics"), capture_output=True)
     assert (checked.returncode, checked.stderr) == (0, b"")
+
+
+def test_grafana_asks_only_for_metrics_and_labels_that_there_are(cluster):
+    families = text_string_to_metric_families(get(cluster, "/metrics").decode())
+    labels_of = {sample.name: set(sample.labels) for family in families for sample in family.samples}
+    [model_query] = [each["query"] for each in GRAFANA["templating"]["list"] if each["type"] == "query"]
+    name, label = re.fullmatch(r"label_values\((\w+), (\w+)\)", model_query).groups()
+    assert label in labels_of[name]
+    for target in [each for each in TARGETS if each["legendFormat"] != "limit"]:
+        query = target["expr"]
+        names = re.findall(r"([\w:]+)\{", query)
+        assert names == re.findall(r"baton_\w+", query) != []
+        used = re.findall(r"(\w+)=", query) + re.findall(r"\{\{(\w+)", target["legendFormat"])
+        used += [label for group in re.findall(r"by \((.*?)\)", query) for label in group.split(", ")]
+        for name in names:
+            assert set(used) <= labels_of[name], query
+
+
+@pytest.mark.skipif(not PROMTOOL, reason="promtool is not installed")
+def test_grafanas_queries_parse(tmp_path):
+    values = {each["name"]: "1" for each in GRAFANA["templating"]["list"]} | {"__rate_interval": "1m"}
+    rules = [{"record": "query", "expr": Template(target["expr"]).substitute(values)} for target in TARGETS]
+    (file := tmp_path / "rules.json").write_text(json.dumps({"groups": [{"name": "grafana", "rules": rules}]}))
+    checked = subprocess.run([PROMTOOL, "check", "rules", "--lint=none", file], capture_output=True, text=True)
+    assert f"SUCCESS: {len(TARGETS)} rules found" in checked.stdout, checked.stderr
 
 
 def test_a_request_between_its_phases_shows_in_the_stats(client):
