@@ -30,9 +30,9 @@ from orchestrator.rebalancing.resize import first_members, plan_resize
 from orchestrator.simulator.cluster import Cluster
 
 WORKERS, GPUS_EACH = 8, 4
-KINDS = [Shape(4000, 40), Shape(200, 400)]  # each length varies by half of itself
+KINDS = [Shape(4000, 40), Shape(200, 750)]  # each length varies by half of itself
 MIXED_CHUNKS = [64, 96, 128, 192, 256, 512]
-LOAD = 0.8  # of what the best split for that kind alone is estimated to carry
+LOAD = 0.8  # of what the best split for the harder kind is estimated to carry
 
 
 class Outcome(NamedTuple):
@@ -52,13 +52,13 @@ class SimulatedAutoscaler:
 
     def _look(self) -> None:
         cluster, now = self._cluster, self._cluster.clock.now
-        if self._changes and not cluster.coming_roles:
+        if not self._decision:
+            self._decide(now)
+        while self._changes and not cluster.coming_roles:
             cluster.change_role(*self._changes.popleft())
-        elif self._decision and not cluster.coming_roles:
+        if self._decision and not cluster.coming_roles:
             self._policy.on_done(self._decision, now)
             self._decision = None
-        elif not self._decision:
-            self._decide(now)
         cluster.clock.poll_after(INTERVAL_S, self._look)
 
     def _decide(self, now: float) -> None:
@@ -75,13 +75,13 @@ class SimulatedAutoscaler:
             ).new_roles.items()
 
 
-def swinging(kinds: Sequence[Shape], rates: Sequence[float], phase_s: float, phases: int) -> list[Shape]:
+def swinging(kinds: Sequence[Shape], rate: float, phase_s: float, phases: int) -> list[Shape]:
     def vary(length: int) -> int:
         return round(length * rng.uniform(0.5, 1.5))
 
     rng, shapes = Random(0), []
     for phase in range(phases):
-        kind, rate = kinds[phase % 2], rates[phase % 2]
+        kind = kinds[phase % len(kinds)]
         own = [Shape(vary(kind.input_tokens), vary(kind.output_tokens)) for _ in range(round(rate * phase_s))]
         shapes += [
             replace(each, arrival_s=each.arrival_s + phase * phase_s)
@@ -98,8 +98,8 @@ def play(profile: Profile, shapes: list[Shape], limits: Limits, layout: Layout, 
         longest_s = limits.ttft_ms / 1000 + max(each.output_tokens for each in shapes) * limits.gap_ms / 1000
         replay.clock.run_for(shapes[-1].arrival_s + longest_s)
     ended = [each for each in replay.timelines if each.output_tokens == each.shape.output_tokens]
-    # A p95 gap overlooks one long wait for a generation worker, so the mean gap must be within the limit too.
-    fluent = [each for each in ended if 1000 * each.gaps_s.sum() <= limits.gap_ms * len(each.gaps_s)]
+    # A p95 gap overlooks one long wait for a generation worker, so no gap may be longer than the first token's limit.
+    fluent = [each for each in ended if 1000 * each.gaps_s.max(initial=0) <= limits.ttft_ms]
     return Outcome(sum(map(limits.met_by, fluent)), decisions)
 
 
@@ -107,7 +107,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.planning.swings", description=__doc__)
     parser.add_argument("--ttft-ms", type=float, default=1000.0)
     parser.add_argument("--gap-ms", type=float, default=20.0)
-    parser.add_argument("--phase-seconds", type=positive, default=60)
+    parser.add_argument("--phase-seconds", type=positive, default=90)
     parser.add_argument("--phases", type=positive, default=4)
     arguments = parser.parse_args()
     limits, profile = Limits(arguments.ttft_ms, arguments.gap_ms), estimated_profile("H100", "70B", MODELS["70B"])
@@ -115,8 +115,8 @@ def main() -> None:
     profile = msgspec.structs.replace(profile, workers=(costs,))
     ranked = (Candidates(profile, WORKERS * GPUS_EACH, Traffic([kind]), limits).ranked for kind in KINDS)
     best = [next(each for each in candidates if each.layout.is_split) for candidates in ranked]
-    rates = [LOAD * each.estimate.goodput for each in best]
-    shapes = swinging(KINDS, rates, arguments.phase_seconds, arguments.phases)
+    rate = LOAD * min(each.estimate.goodput for each in best)
+    shapes = swinging(KINDS, rate, arguments.phase_seconds, arguments.phases)
     base = best[-1].layout
     splits = [
         replace(base, sides=(Side(Role.CONTEXT, count, costs), Side(Role.GENERATION, WORKERS - count, costs)))
@@ -125,15 +125,15 @@ def main() -> None:
     mixed = [Layout((Side(Role.MIXED, WORKERS, costs),), each, min(each, base.max_batch_size)) for each in MIXED_CHUNKS]
     runs: list[tuple[Layout, dict[str, Any]]] = [(splits[len(splits) // 2], {"slo": vars(limits), "autoscale": {}})]
     runs += [(each, {"enable_metrics": False}) for each in splits + mixed]
-    print(f"{len(shapes):,} requests, at {rates[0]:.0f} and {rates[1]:.0f} a second in turn", flush=True)
+    print(f"{len(shapes):,} requests, at {rate:.1f} a second", flush=True)
     with clean_exit(), multiprocessing.Pool() as pool:
         outcomes = pool.starmap(partial(play, profile, shapes, limits), runs, chunksize=1)
     print("\n".join(outcomes[0].decisions))
     print_header("Layout", "Within the limits", "Goodput, requests/s", "Rebalancing's ratio to it")
     for (layout, settings), outcome in zip(runs, outcomes, strict=True):
         name, met = "Rebalanced" if "autoscale" in settings else layout.describe("cuda"), outcome.within_limits
-        rate, ratio = met / (arguments.phase_seconds * arguments.phases), outcomes[0].within_limits / max(met, 1)
-        print_row(name, f"{met / len(shapes):.0%}", f"{rate:.1f}", f"{ratio:.2f}")
+        goodput, ratio = met / (arguments.phase_seconds * arguments.phases), outcomes[0].within_limits / max(met, 1)
+        print_row(name, f"{met / len(shapes):.0%}", f"{goodput:.1f}", f"{ratio:.2f}")
 
 
 if __name__ == "__main__":

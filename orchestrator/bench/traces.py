@@ -67,7 +67,7 @@ def _mooncake_shapes(lines: NumberedLines, timed: bool) -> Iterator[Shape]:
                 "output_length and hash_ids"
             ) from error
         if timed and row.timestamp is None:
-            raise ConfigError(f"line {number} has no timestamp; use --rate or --concurrency, which need none")
+            raise ConfigError(f"line {number} has no timestamp; give --rate, which needs none")
         prefix_ids = row.hash_ids or ()
         if prefix_ids and abs(len(prefix_ids) - row.input_length / MOONCAKE_TOKENS_PER_ID) >= 1:
             raise ConfigError(
@@ -133,6 +133,6 @@ def _seconds(line_number: int, cell: str) -> float:
     except ValueError as error:
         raise ConfigError(
             f"line {line_number}: {_TIME} is {cell!r}; write it as 2024-01-31 18:15:46.68, "
-            "or use --rate or --concurrency, which need no times"
+            "or give --rate, which needs no times"
         ) from error
     return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()

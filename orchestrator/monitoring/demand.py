@@ -9,7 +9,7 @@ from baton.messages import Iteration
 from orchestrator.requests.workers import WorkerRecord
 
 _HEADROOM = 0.85  # of a worker's capacity, and of the limit on gaps, that steady traffic should use
-_LEAST_BUSY = 0.3  # the share of its time that a context worker should compute, however tight the limit
+_LEAST_BUSY = 0.5  # the share of its time that a context worker should compute, however tight the limit
 _LEAST_STEP_GROWTH = 1.1  # likewise, a batch may always make a step this much longer than the shortest
 # A queue adds at most so many times the work that is done: prompts also queue when the other side has no room.
 _MOST_CATCHING_UP = 2
@@ -62,14 +62,14 @@ class DemandMeter:
         self._decodes *= kept
 
     def _context(self, workers: Collection[WorkerRecord]) -> float:
-        """The time spent on prompts, and what it takes to clear their queue, with slack for the limit."""
+        """The time spent on prompts, with slack for the limit, and what it takes to clear their queue."""
         if self._prefill_tokens < 1:
             return 0.0
         busy = self._prefill_s / self._window_s
         queued_s = sum(each.outlook.queued_tokens for each in workers) * self._prefill_s / self._prefill_tokens
         catching_up = min(queued_s / (2 * self._window_s), _MOST_CATCHING_UP * busy)
         prompt_s = self._prefill_s / max(self._prompts, _FEWEST_PROMPTS)
-        return (busy + catching_up) / min(max(1 - prompt_s / self._ttft_s, _LEAST_BUSY), _HEADROOM)
+        return busy / min(max(1 - prompt_s / self._ttft_s, _LEAST_BUSY), _HEADROOM) + catching_up
 
     def _generation(self, workers: list[WorkerRecord]) -> float:
         """The rate of tokens over that of a worker with a full batch. Step time is taken to grow linearly with it."""

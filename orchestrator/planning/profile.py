@@ -58,7 +58,7 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     hardware: str
     is_measured: bool
     request_s: _Seconds  # of the time to first token, besides its steps
-    link_bytes_per_s: Annotated[float, msgspec.Meta(ge=1)]
+    link_bytes_per_s: Annotated[float, msgspec.Meta(ge=1)]  # from one rank to another
     workers: Annotated[tuple[WorkerCosts, ...], msgspec.Meta(min_length=1, max_length=16)]
 
 

@@ -91,4 +91,4 @@ class _Profiler:
             self._workers.append(probe.costs(size, pool_tokens // len(self._spec.windows)))
             self._requests_s.append(probe.request_s())
             if is_split:
-                self._link_speeds.append(probe.link_bytes_per_s())
+                self._link_speeds.append(probe.link_bytes_per_s() / (1 if self._device == "cpu" else size))

@@ -46,6 +46,8 @@ class TimedHardware:
         """`costs` has each worker's, by name."""
         self._profile, self._costs, self._clock = profile, costs, clock
         self._workers = {name: worker for name, _, worker in config.workers()}
+        ranks = 1 if profile.device == "cpu" else min(each.devices for each in costs.values())
+        self._link_bytes_per_s = ranks * profile.link_bytes_per_s
         self._busy_until = dict.fromkeys(costs, -math.inf)
 
     def new_engine(self, worker_name: str) -> Engine:
@@ -71,7 +73,7 @@ class TimedHardware:
         return seconds if costs.crowding == 1 else self._crowded(worker_name, seconds)
 
     def piece_s(self, transfer: Transfer) -> float:
-        return transfer.piece.num_bytes / self._profile.link_bytes_per_s
+        return transfer.piece.num_bytes / self._link_bytes_per_s
 
     def message_s(self) -> float:
         return self._profile.request_s / 2

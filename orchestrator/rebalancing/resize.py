@@ -37,6 +37,11 @@ def differences(settings: WorkerConfig, config: ClusterConfig, role: Role) -> li
     return min(([key for key in keys if getattr(own, key) != getattr(each, key)] for each in wanted), key=len)
 
 
+def needs_drain(old: Role, new: Role) -> bool:
+    """Answers would stall behind a context worker's prompts. Prompts end soon, and so can finish where they are."""
+    return old.generates and not new.generates
+
+
 def plan_resize(
     config: ClusterConfig, members: Sequence[Member], counts: Mapping[Role, int], may_take: Callable[[str, Role], bool]
 ) -> Resize:

@@ -188,11 +188,10 @@ class Dispatcher:
         self._placer.retry_waiting()
 
     def set_role(self, worker_name: str, role: Role) -> None:
-        """Of a vacant worker. If it is drained, it goes back in service."""
+        """The requests that it has go on there."""
         self.workers[worker_name].role = role
-        self._links.forget(self.workers[worker_name])
         self._set_workers(list(self.workers.values()))
-        self.resume(worker_name)
+        self._placer.retry_waiting()
 
     def remove_worker(self, worker_name: str) -> None:
         self.on_worker_lost(worker_name, "it was removed")

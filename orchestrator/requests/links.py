@@ -53,6 +53,8 @@ class LinkKeeper:
             self._num_senders[receiver] += 1
         for pair in [each for each in self._pairs.values() if not all(map(self._receivers.__contains__, each.ends))]:
             self._remove(pair)
+        for pair in list(self._pairs.values()):
+            self._retire_if_obsolete(pair)
 
     def near(self, sender: WorkerRecord) -> set[WorkerRecord]:
         """Itself, and its partners but for those whose link keeps failing."""
@@ -82,6 +84,7 @@ class LinkKeeper:
     def release(self, sender: WorkerRecord, receiver: WorkerRecord, global_id: int) -> None:
         if pair := self._pair_of(sender, receiver):
             pair.users.discard(global_id)
+            self._retire_if_obsolete(pair)
 
     def on_event(self, reporter: str, event: LinkMessage) -> None:
         pair = self._pairs.get((event.link.sender, event.link.receiver))
@@ -109,12 +112,6 @@ class LinkKeeper:
                 pair.due_at, pair.backoff = self._clock(), Backoff()
         self.open_due()
 
-    def forget(self, worker: WorkerRecord) -> None:
-        """For a worker whose links no longer suit its role."""
-        for pair in [each for each in self._pairs.values() if worker in each.ends]:
-            self._remove(pair)
-        self.open_due()
-
     def open_due(self) -> None:
         """A worker makes one link at a time, because NCCL forbids several threads to launch on one device."""
         now = self._clock()
@@ -132,6 +129,11 @@ class LinkKeeper:
         """A request can remember a worker that has been removed, and another may have its name by now."""
         pair = self._pairs.get((sender.name, receiver.name))
         return pair if pair and pair.sender is sender else None
+
+    def _retire_if_obsolete(self, pair: _Pair) -> None:
+        """After a change of role, a link lasts while requests still need it."""
+        if not pair.users and not _suits_roles(*pair.ends):
+            self._remove(pair)
 
     def _is_failing(self, sender: WorkerRecord, receiver: WorkerRecord) -> bool:
         pair = self._pair_of(sender, receiver)
@@ -176,8 +178,11 @@ class LinkKeeper:
                 self._send(end, CloseLink(link))
 
 
+def _suits_roles(sender: WorkerRecord, receiver: WorkerRecord) -> bool:
+    """A worker that stands in for the other role gets no link."""
+    return sender.role.sends_to(receiver.role) or sender.role is receiver.role is Role.MIXED
+
+
 def _may_link(sender: WorkerRecord, receiver: WorkerRecord) -> bool:
-    """A worker that stands in for the other role gets none."""
-    suits_roles = sender.role.sends_to(receiver.role) or sender.role is receiver.role is Role.MIXED
-    is_other = sender is not receiver and sender.is_alive
-    return is_other and suits_roles and not sender.process.kv_format.difference_from(receiver.process.kv_format)
+    is_sound = sender is not receiver and sender.is_alive and _suits_roles(sender, receiver)
+    return is_sound and not sender.process.kv_format.difference_from(receiver.process.kv_format)

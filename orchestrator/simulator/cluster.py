@@ -9,6 +9,7 @@ from baton.errors import BatonError
 from baton.messages import Report
 from baton.request import Request
 from orchestrator.backoff import Backoff
+from orchestrator.rebalancing.resize import needs_drain
 from orchestrator.requests.dispatcher import Dispatcher
 from orchestrator.requests.flight import NewRequest
 from orchestrator.requests.workers import State, WorkerRecord
@@ -81,9 +82,12 @@ class Cluster:
         self._act()
 
     def change_role(self, worker_name: str, role: Role) -> None:
-        """Once it has drained, as the scaler does it."""
-        self.drain(worker_name)
-        self.coming_roles[worker_name] = role
+        """As the scaler does it."""
+        if needs_drain(self.dispatcher.workers[worker_name].role, role):
+            self.drain(worker_name)
+            self.coming_roles[worker_name] = role
+        else:
+            self.dispatcher.set_role(worker_name, role)
         self._act()
 
     # Deadlines
@@ -167,6 +171,7 @@ class Cluster:
                 del self.coming_roles[name]
                 self.hooks.resumed.fire(name)
                 self.dispatcher.set_role(name, role)
+                self.dispatcher.resume(name)
 
     def _act(self) -> None:
         self._send_decisions()

@@ -9,7 +9,7 @@ from baton.config import ClusterConfig, Role, WorkerConfig
 from baton.errors import BatonError, ConfigError, InvalidRequestError, UnavailableError
 from baton.messages import Started
 from orchestrator.intake.limits import Limits
-from orchestrator.rebalancing.resize import Member, Resize, first_members, plan_resize
+from orchestrator.rebalancing.resize import Member, Resize, first_members, needs_drain, plan_resize
 from orchestrator.requests.workers import State, WorkerRecord
 from orchestrator.service import Service
 from orchestrator.supervision.supervisor import Supervisor
@@ -104,15 +104,18 @@ class Scaler:
 
     async def _change_role(self, name: str, role: Role) -> None:
         """One that dies as it drains comes back in its new role."""
-        worker, began = self._service.workers[name], time.monotonic()
-        if worker.is_alive:
-            self._service.start_draining([name])
-        while not worker.is_vacant:
-            if worker.state is State.READY:
-                raise UnavailableError(f"{name} went back in service, and so kept its role")
-            await asyncio.sleep(_POLL_S)
-        self._service.set_role(name, role)
-        log.info("%s is now a %s worker, after %.2f s of draining", name, role, time.monotonic() - began)
+        service, began = self._service, time.monotonic()
+        worker = service.workers[name]
+        if drains := needs_drain(worker.role, role) and worker.is_alive:
+            service.start_draining([name])
+            while not worker.is_vacant:
+                if worker.state is State.READY:
+                    raise UnavailableError(f"{name} went back in service, and so kept its role")
+                await asyncio.sleep(_POLL_S)
+        service.set_role(name, role)
+        if drains:
+            service.resume(name)
+        log.info("%s is now a %s worker, after %.2f s", name, role, time.monotonic() - began)
 
     async def _add(self, settings: Sequence[WorkerSettings]) -> None:
         service, configs, names = self._service, self._settings, [each.name for each in settings]

@@ -146,7 +146,7 @@ def test_demand_is_what_the_costs_come_to_whatever_the_number_of_workers(workers
 
 
 def test_in_simulation_it_follows_a_swing_and_beats_every_fixed_split():
-    limits, shapes = Limits(2500, 30), swinging([Shape(300, 4), Shape(10, 200)], [7.5, 7.5], phase_s=25, phases=2)
+    limits, shapes = Limits(2500, 30), swinging([Shape(300, 4), Shape(10, 200)], 7.5, phase_s=25, phases=2)
     settings = {"slo": vars(limits), "autoscale": {"window_seconds": 2, "cooldown_seconds": 5}}
     rebalanced = play(PROFILE, shapes, limits, split(2, 2), settings)
     fixed = [play(PROFILE, shapes, limits, split(count, 4 - count), {}).within_limits for count in (1, 2, 3)]
