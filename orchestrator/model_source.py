@@ -4,15 +4,14 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
-from huggingface_hub import constants, get_token, snapshot_download
+from huggingface_hub import constants, get_token, hf_hub_download, snapshot_download
 
 from baton.config import ClusterConfig
 from baton.errors import ConfigError
 from orchestrator.weight_files import WEIGHT_FILES, HubSnapshot
 
-_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+_SMALL_FILES = ["config.json", "*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 
 
 class ModelSource:
@@ -39,7 +38,7 @@ class ModelSource:
 
     def fetch_weights(self) -> None:
         if not self._is_local:
-            download("model", self.name, WEIGHT_FILES, revision=self.folder.name)
+            download("model", self.name, [*_SMALL_FILES, *WEIGHT_FILES], revision=self.folder.name)
 
     @contextmanager
     def reading(self, what: str) -> Iterator[None]:
@@ -52,11 +51,16 @@ class ModelSource:
 
 
 def download(kind: str, name: str, patterns: list[str], revision: str | None = None) -> Path:
+    """The first pattern is a file's name. Its commit is the one fetched: a mirror's index may be ahead of its files."""
+
+    def fetch() -> Path:
+        commit = Path(hf_hub_download(name, patterns[0], revision=revision)).parent.name
+        return Path(snapshot_download(name, revision=commit, allow_patterns=patterns, ignore_patterns="*/*"))
+
     # On a thread that an interrupt leaves behind: the Hub's library would finish the file first.
     pool = ThreadPoolExecutor(1, thread_name_prefix="download")
-    options: dict[str, Any] = {"revision": revision, "allow_patterns": patterns, "ignore_patterns": "*/*"}
     try:
-        return Path(pool.submit(lambda: str(snapshot_download(name, **options))).result())
+        return pool.submit(fetch).result()
     except Exception as error:  # the Hub's errors, and those of its HTTP library, have no common base
         cause = " ".join(str(error).split())[:400]
         raise ConfigError(f"the {kind} {name!r} is no folder, and the Hub did not give it: {cause}") from error

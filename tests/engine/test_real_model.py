@@ -1,14 +1,13 @@
 """A real model against transformers. Run with -s to see the measured errors."""
 
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
-from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from baton.messages import Task
+from orchestrator.model_source import download
 from tests.engine.harness import Harness, load_decoder, oracle_log_probs
 from tests.support.models import REAL_MODEL
 from tests.support.oracles import check_equals_generate
@@ -41,7 +40,7 @@ QUESTIONS = [
 
 @pytest.fixture(scope="module")
 def folder():
-    return Path(snapshot_download(REAL_MODEL, allow_patterns=["*.json", "model.safetensors"]))
+    return download("model", REAL_MODEL, ["config.json", "*.json", "model.safetensors"])
 
 
 @pytest.fixture(scope="module")

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 NAME, TOKEN, COMMIT = "team/tiny", "hf_secret", "c0" * 20
+_NEWER_COMMIT = "d1" * 20  # as with a mirror, the index names it before its files are there
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -15,6 +16,8 @@ class _Handler(BaseHTTPRequestHandler):
         path, files = self.path.partition("?")[0], self.server.files
         if self.headers["Authorization"] != f"Bearer {TOKEN}":
             return self.send_error(401)
+        if _NEWER_COMMIT in path:
+            return self.send_error(404)
         if self.command == "GET":
             self.server.served[self.client_address[0], path] += 1
         if "/resolve/" in path:
@@ -25,7 +28,7 @@ class _Handler(BaseHTTPRequestHandler):
             ]
             body = json.dumps(listing).encode()
         else:
-            body = json.dumps({"id": NAME, "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}).encode()
+            body = json.dumps({"id": NAME, "sha": COMMIT if COMMIT in path else _NEWER_COMMIT}).encode()
         self.send_response(200)
         for header in {"X-Repo-Commit": COMMIT, "ETag": f'"{_tag(body)}"', "Content-Length": len(body)}.items():
             self.send_header(*header)

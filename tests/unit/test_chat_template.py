@@ -7,7 +7,6 @@ from dataclasses import replace
 
 import jsonschema
 import pytest
-from huggingface_hub import snapshot_download
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
@@ -19,6 +18,7 @@ from orchestrator.chat import formats
 from orchestrator.chat.reader import merged_calls
 from orchestrator.chat.tools import MAX_TOOLS, MAX_TOOLS_CHARS
 from orchestrator.intake.tokenizer import PromptTokenizer
+from orchestrator.model_source import download
 from tests.support.models import REAL_MODEL
 
 
@@ -293,7 +293,7 @@ def test_thoughts_that_the_prompt_began_go_on(messages, options, is_open):
 
 
 def test_the_default_model_is_told_of_tools_and_can_be_made_to_call_them():
-    real = PreTrainedTokenizerFast.from_pretrained(snapshot_download(REAL_MODEL, allow_patterns=["*.json"]))
+    real = PreTrainedTokenizerFast.from_pretrained(download("model", REAL_MODEL, ["config.json", "*.json"]))
     tokenizer, request = PromptTokenizer(real, None), Request(messages=TOOL_USE, tools=REQUIRED)
     assert all(part in tokenizer.chat.render(request) for part in ("system\nYou can call", ADD, "<tool_response>\none"))
     matcher = compiler_of(tokenizer, real.eos_token_id).compile(tokenizer.chat.call_grammar(REQUIRED))

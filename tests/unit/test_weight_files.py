@@ -1,7 +1,10 @@
 """How a rank finds the weights on its own node."""
 
 import os
+import subprocess
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from huggingface_hub import constants
@@ -46,3 +49,11 @@ def test_a_node_that_cannot_get_them_is_named(hub, tmp_path, change, cause):
 def test_a_folder_must_be_on_every_node(tmp_path):
     with pytest.raises(ConfigError, match=r"elsewhere is not on the node 10\.0\.0\.2"):
         find_weights(tmp_path / "elsewhere", None, "10.0.0.2")
+
+
+def test_a_mirror_whose_index_is_ahead_gives_the_commit_that_it_has(hub, tmp_path):
+    environment = {"HF_ENDPOINT": hub[0].endpoint, "HF_TOKEN": TOKEN, "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "0"}
+    files = ["model.safetensors.index.json", "*.safetensors"]
+    program = f"from orchestrator.model_source import download; print(download('model', {NAME!r}, {files}), end='')"
+    folder = Path(subprocess.check_output([sys.executable, "-c", program], env=os.environ | environment, text=True))
+    assert (folder.name, (folder / "model-1.safetensors").read_bytes()) == (COMMIT, b"weights")
