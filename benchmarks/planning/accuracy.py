@@ -36,6 +36,7 @@ from orchestrator.planning.replay import Replay
 from orchestrator.planning.traffic import Traffic
 
 LOAD = 0.7  # of the lower goodput, for the medians
+HARD_SECONDS = 20  # at the higher, which is long enough for the loser to fall behind
 SEEDS = seeds_from(1)
 
 
@@ -85,7 +86,8 @@ def compare(name: str, search: Search, arguments: argparse.Namespace) -> None:
     if len(results := list(filter(None, map(plan.best, (True, False))))) < 2:
         raise BenchmarkError(f"for {name}, only one kind of layout meets the limits")
     lower, higher = sorted(each.goodput for each in results)
-    steady, hard = (search.traffic.sample(arguments.requests, rate) for rate in (LOAD * lower, higher))
+    steady = search.traffic.sample(arguments.requests, LOAD * lower)
+    hard = search.traffic.sample(max(arguments.requests, round(HARD_SECONDS * higher)), higher)
     with ExitStack() as cleanup:
         contenders = [start(each.layout, search.profile.device, arguments.model, cleanup) for each in results]
         runs: dict[Contender, list[Figures]] = {each: [] for each in contenders}
