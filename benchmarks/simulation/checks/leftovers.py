@@ -14,7 +14,7 @@ from orchestrator.simulator.cluster import FIRST_GLOBAL_ID, Cluster
 from orchestrator.simulator.links import End
 
 _NOT_STATE = (type, ModuleType, FunctionType, BuiltinFunctionType, Enum, ClusterConfig, AuditedPool, Clock, End)
-_BOUNDED_HISTORY = RequestSummary  # the dashboard shows the latest requests that have ended
+_NOT_FOLLOWED = (*_NOT_STATE, RequestSummary)  # the dashboard shows the latest requests that have ended
 
 
 def require_no_leftovers(cluster: Cluster) -> None:
@@ -35,6 +35,6 @@ def _require_no_request_in(root: object, name: str) -> None:
         for each in gc.get_referents(holder):
             if isinstance(each, RequestKey | Task) or (type(each) is int and 0 <= each - FIRST_GLOBAL_ID < 10**6):
                 raise ViolationError(f"{name} still has {each} in a {owner.__name__}")
-            if not isinstance(each, (*_NOT_STATE, _BOUNDED_HISTORY)) and id(each) not in visited:
+            if not isinstance(each, _NOT_FOLLOWED) and id(each) not in visited:
                 visited.add(id(each))
                 pending.append((each, owner))
