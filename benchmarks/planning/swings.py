@@ -31,7 +31,7 @@ from orchestrator.simulator.cluster import Cluster
 
 WORKERS, GPUS_EACH = 8, 4
 KINDS = [Shape(4000, 40), Shape(200, 750)]  # each length varies by half of itself
-MIXED_CHUNKS = [64, 96, 128, 192, 256, 512]
+MIXED_CHUNKS = [64, 96, 128, 256, 512, 2048, 8192]  # the small keep every gap short, and the large make long ones rare
 LOAD = 0.8  # of what the best split for the harder kind is estimated to carry
 
 
@@ -109,14 +109,16 @@ def main() -> None:
     parser.add_argument("--gap-ms", type=float, default=20.0)
     parser.add_argument("--phase-seconds", type=positive, default=90)
     parser.add_argument("--phases", type=positive, default=4)
+    parser.add_argument("--shrink", type=positive, default=1, metavar="X", help="divides the lengths, at a higher rate")
     arguments = parser.parse_args()
+    kinds = [each.shrunk(arguments.shrink) for each in KINDS]
     limits, profile = Limits(arguments.ttft_ms, arguments.gap_ms), estimated_profile("H100", "70B", MODELS["70B"])
     [costs] = [each for each in profile.workers if each.devices == GPUS_EACH]
     profile = msgspec.structs.replace(profile, workers=(costs,))
-    ranked = (Candidates(profile, WORKERS * GPUS_EACH, Traffic([kind]), limits).ranked for kind in KINDS)
+    ranked = (Candidates(profile, WORKERS * GPUS_EACH, Traffic([kind]), limits).ranked for kind in kinds)
     best = [next(each for each in candidates if each.layout.is_split) for candidates in ranked]
     rate = LOAD * min(each.estimate.goodput for each in best)
-    shapes = swinging(KINDS, rate, arguments.phase_seconds, arguments.phases)
+    shapes = swinging(kinds, rate, arguments.phase_seconds, arguments.phases)
     base = best[-1].layout
     splits = [
         replace(base, sides=(Side(Role.CONTEXT, count, costs), Side(Role.GENERATION, WORKERS - count, costs)))
@@ -126,7 +128,7 @@ def main() -> None:
     runs: list[tuple[Layout, dict[str, Any]]] = [(splits[len(splits) // 2], {"slo": vars(limits), "autoscale": {}})]
     runs += [(each, {"enable_metrics": False}) for each in splits + mixed]
     print(f"{len(shapes):,} requests, at {rate:.1f} a second", flush=True)
-    with clean_exit(), multiprocessing.Pool() as pool:
+    with multiprocessing.Pool() as pool, clean_exit():
         outcomes = pool.starmap(partial(play, profile, shapes, limits), runs, chunksize=1)
     print("\n".join(outcomes[0].decisions))
     print_header("Layout", "Within the limits", "Goodput, requests/s", "Rebalancing's ratio to it")
