@@ -5,6 +5,7 @@ import logging
 import time
 
 from baton.config import ClusterConfig
+from baton.errors import BatonError
 from orchestrator.rebalancing.policy import INTERVAL_S, Policy, obstacles_to_role_changes
 from orchestrator.requests.workers import State
 from orchestrator.service import Service
@@ -19,18 +20,18 @@ async def autoscale(config: ClusterConfig, service: Service, scaler: Scaler) -> 
     policy = Policy(config)
     while True:
         await asyncio.sleep(INTERVAL_S)
-        if (
-            scaler.is_busy
-            or service.is_draining
-            or any(each.state is not State.READY for each in service.workers.values())
-        ):
-            policy.rest()
-        elif decision := policy.decide(scaler.counts, service.demand(), time.monotonic()):
-            log.info("Rebalancing: %s", decision)
-            try:
-                await scaler.scale(decision.applied_to(scaler.counts))
-            except Exception as error:  # Ray's own too, which must not end rebalancing for good
-                log.warning("Rebalancing failed, and waits for cooldown_seconds: %s", error)
-                policy.on_failed(time.monotonic())
-            else:
-                policy.on_done(decision, time.monotonic())
+        try:
+            await _look(policy, service, scaler)
+        except Exception as error:  # Ray's own too, which must not end rebalancing for good
+            cause = None if isinstance(error, BatonError) else error
+            log.warning("Rebalancing failed, and waits for cooldown_seconds: %s", error, exc_info=cause)
+            policy.on_failed(time.monotonic())
+
+
+async def _look(policy: Policy, service: Service, scaler: Scaler) -> None:
+    if scaler.is_busy or service.is_draining or any(each.state is not State.READY for each in service.workers.values()):
+        policy.rest()
+    elif decision := policy.decide(scaler.counts, service.demand(), time.monotonic()):
+        log.info("Rebalancing: %s", decision)
+        await scaler.scale(decision.applied_to(scaler.counts))
+        policy.on_done(decision, time.monotonic())

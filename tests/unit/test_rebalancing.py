@@ -107,6 +107,33 @@ def test_workers_come_and_go_only_within_the_bounds():
     assert decisions(lambda now: (1.2, 1.5), 100, sizes=(0, 0, 1), max_workers=9) == [(5, 3)]
 
 
+def test_a_bound_that_is_left_out_is_the_number_at_start_up():
+    def totals(demand_at, **bound):
+        return [sum(sizes) for _, *sizes in decisions(demand_at, 400, **bound)]
+
+    assert totals(lambda now: (5, 4) if now < 50 else (0, 0), max_workers=9) == [9, 8]
+    assert totals(lambda now: (0, 0) if now < 50 else (9, 9), min_workers=7) == [7, 8]
+
+
+def test_while_there_is_room_a_side_gives_up_only_what_it_can_spare():
+    assert decisions(lambda now: (9, 9), 100, max_workers=12) == [(5, 4, 6), (11, 6, 6)]
+    assert decisions(lambda now: (9, 2.5), 100, max_workers=12) == [(5, 5, 3), (11, 9, 3)]
+
+
+def test_after_a_failed_add_it_asks_for_one_worker_and_then_for_more():
+    policy, demand = Policy(config_of(mixed=1, slo={}, autoscale={"max_workers": 9})), Demand(3, 3)
+    assert [policy.decide(counts(mixed=1), demand, now) for now in (0, 5)][-1].number == 5
+    policy.on_failed(5)
+    *_, one = [policy.decide(counts(mixed=1), demand, now) for now in (6, 35)]
+    policy.on_done(one, 35)
+    assert (one.number, [policy.decide(counts(mixed=2), demand, now) for now in (36, 41)][-1].number) == (1, 2)
+
+
+def test_a_change_by_hand_stands_for_the_cooldown():
+    policy = Policy(config_of(2, 1, slo={}, autoscale={}))
+    assert [bool(policy.decide(counts(1, 2), Demand(1.8, 0.3), now)) for now in (0, 29, 30)] == [False, False, True]
+
+
 def test_unlike_sides_get_a_new_worker_in_place_of_a_role_change():
     assert decisions(lambda now: (4.5, 1), 30, settings=LOOKUP, max_workers=9) == [(5, 5, 4)]
 
