@@ -3,12 +3,14 @@
 import csv
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 from itertools import chain, islice
 from pathlib import Path
 from typing import Annotated
 
+import dateutil.parser
 import msgspec
 
 from baton.errors import ConfigError
@@ -129,10 +131,20 @@ def _count(line_number: int, column: str, cell: str) -> int:
 
 def _seconds(line_number: int, cell: str) -> float:
     try:
-        moment = datetime.fromisoformat(cell)
-    except ValueError as error:
+        moment = _moment(cell)
+    except (ValueError, OverflowError) as error:
         raise ConfigError(
-            f"line {line_number}: {_TIME} is {cell!r}; write it as 2024-01-31 18:15:46.68, "
-            "or give --rate, which needs no times"
+            f"line {line_number}: {_TIME} is {cell!r}, which is no whole date, or could be several; "
+            "write it as 2024-01-31 18:15:46.68, or give --rate, which needs no times"
         ) from error
     return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+
+
+def _moment(cell: str) -> datetime:
+    """A date that is not ISO's must come out the same under opposite guesses at its order and its missing parts."""
+    with suppress(ValueError):
+        return datetime.fromisoformat(cell)
+    one = dateutil.parser.parse(cell, default=datetime(2000, 1, 1))
+    if one != dateutil.parser.parse(cell, default=datetime(2004, 3, 3), dayfirst=True, yearfirst=True):
+        raise ValueError(cell)
+    return one

@@ -45,6 +45,20 @@ def test_a_csv_is_read_however_it_was_saved(read, content):
     assert read(content) == CSV_SHAPES
 
 
+@pytest.mark.parametrize(
+    "spelling", ["11/{}/2023 {}", "{}.11.2023 {}", "2023/11/{} {}", "{} Nov 2023 {}", "2023-11-{} {} UTC"]
+)
+def test_a_date_is_read_in_any_spelling_that_has_one_meaning(read, spelling):
+    rows = [f"{spelling.format(*moment)},90,7\n" for moment in ((16, "11:59:59 PM"), (17, "00:00:01.5"))]
+    assert [each.arrival_s for each in read(HEADER + "".join(rows))] == [0, 2.5]
+
+
+@pytest.mark.parametrize("cell", ["15:46.7", "16/11/23 18:15", "Nov 16 18:15", "1700158546", "9" * 40])
+def test_a_date_that_would_take_a_guess_is_refused(read, cell):
+    with pytest.raises(ConfigError, match=r"line 2: TIMESTAMP .* no whole date, or could be several"):
+        read(f"{HEADER}{cell},90,7\n")
+
+
 def test_times_are_needed_only_to_replay_them(read):
     spreadsheet = HEADER + "1/2/2024 23:59,1200,40\n1/2/2024 23:58,90,7\n"
     assert read(spreadsheet, timed=False) == [Shape(1200, 40), Shape(90, 7)]
