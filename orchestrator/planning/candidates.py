@@ -57,7 +57,7 @@ class Candidates:
     def _mixed(self, costs: WorkerCosts) -> list[Candidate]:
         estimator, count = self._estimators[costs], min(self._devices // costs.devices, MAX_INSTANCES)
         max_batch, candidates = estimator.max_batch_size(), []
-        for chunk in self._chunks:
+        for chunk in reversed(self._chunks):  # in a tie, the larger has more to spare
             layout = Layout((Side(Role.MIXED, count, costs),), chunk, min(max_batch, chunk))
             goodput, saturation = estimator.of_mixed(chunk, layout.max_batch_size)
             candidates.append(Candidate(layout, Estimate(count * goodput, count * saturation)))

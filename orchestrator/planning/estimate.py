@@ -12,7 +12,8 @@ from orchestrator.planning.traffic import Traffic
 WITHIN_LIMITS = 0.9  # goodput is the highest rate at which this share of the requests is
 BUSIEST = 0.9  # of the rate at saturation. Nearer to it, a queue takes longer to build than a simulation lasts.
 _MAX_BATCH_SIZE = 256
-_GAP_MARGIN = 0.9  # contexts are sometimes longer than their mean
+_GAP_MARGIN = 0.8  # of what the limit leaves over a lone decode: contexts are sometimes longer than their mean
+_NEARLY_IDLE = 0.002  # the lowest load that is tried
 _SHARERS = 2  # workers that a prompt can choose from, as the queueing formula sees it
 _NEAREST_SHARE, _NEAREST_MARGIN = 0.95, 1.1  # these leave room for some queueing
 
@@ -38,14 +39,15 @@ class Estimator:
 
     def max_batch_size(self) -> int:
         """The largest whose decodes are within the limit on gaps."""
-        sizes = range(1, self._longest_batch + 1)
-        return max((size for size in sizes if self._decode_s(size) <= _GAP_MARGIN * self._gap_s), default=1)
+        sizes, lone_s = range(1, self._longest_batch + 1), self._decode_s(1)
+        longest_s = lone_s + _GAP_MARGIN * (self._gap_s - lone_s)
+        return max((size for size in sizes if self._decode_s(size) <= longest_s), default=1)
 
     def of_context(self, chunk: int) -> Estimate:
         costs = self._costs
         busy_s = self._computed.mean() * costs.matrices_s(chunk) / chunk + self._pairs.mean() * costs.pair_s
         prompts_s = self._prompts_s(chunk, 0)
-        loads = [load for load in np.geomspace(0.002, BUSIEST, 80) if self._is_met(self._late(prompts_s, load))]
+        loads = [load for load in np.geomspace(_NEARLY_IDLE, BUSIEST, 80) if self._is_met(self._late(prompts_s, load))]
         return Estimate(float(max(loads, default=0) / busy_s), float(1 / busy_s))
 
     def of_generation(self, batch: int) -> Estimate:
@@ -56,7 +58,9 @@ class Estimator:
         """Each mean batch has its rate. Beyond the last, the prompts would need more steps than the answers give."""
         prompt, output = self._computed.mean(), self._traffic.mean_output
         goodput = rate = 0.0
-        for batch in np.geomspace(0.002, min(max_batch, chunk * output / (prompt + output)), 60):
+        answer_s = output * self._decode_s(1)
+        least = _NEARLY_IDLE * answer_s / (answer_s + self._prompts_s(chunk, 0).mean())
+        for batch in np.geomspace(least, min(max_batch, chunk * output / (prompt + output)), 70):
             shared_steps, steps = prompt / (chunk - batch), output / batch
             attention_s = self._pairs.mean() * self._costs.pair_s / shared_steps
             shared_s = self._decode_s(batch, chunk) + attention_s

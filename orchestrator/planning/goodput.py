@@ -14,12 +14,13 @@ from orchestrator.planning.estimate import BUSIEST, WITHIN_LIMITS
 from orchestrator.planning.layout import Cell, Layout
 from orchestrator.planning.profile import Profile
 from orchestrator.planning.replay import Replay
+from orchestrator.planning.segments import SEGMENT_TOKENS, in_segments, is_continuation
 from orchestrator.planning.traffic import Traffic
 
 _OVERLOAD = 1.25  # times the estimate of saturation
 _FEWEST_REQUESTS, _MOST_REQUESTS = 60, 3000  # in a run, unless it needs more to settle
 _LIFETIMES = 2.5  # a run lasts at least as long as so many answers
-_REQUEST_EFFORT, _STEP_EFFORT = 60, 8  # what simulating one takes, in decoded tokens
+_REQUEST_EFFORT, _STEP_EFFORT, _PROMPT_TOKEN_EFFORT = 60, 8, 1 / 80  # what simulating one takes, in decoded tokens
 _WARM_UP, _COOL_DOWN = 0.35, 0.05  # shares of a run, whose requests are not judged
 _PRECISION = 1.07
 _MOST_RUNS = 8
@@ -49,6 +50,7 @@ class Search:
     limits: Limits
     offered_rate: float | None = None
     effort: int = 120_000  # of one run, in decoded tokens: about three seconds
+    long_answer: float = 2 * SEGMENT_TOKENS  # with a greater mean, answers are simulated in segments
 
     def run(self, candidate: Candidate) -> Result:
         layout, estimate = candidate
@@ -60,6 +62,7 @@ class Search:
 
     def trial(self, layout: Layout, rate: float) -> Trial:
         timelines, end_s = self._replay(layout, rate)
+        timelines = [each for each in timelines if not is_continuation(each.shape)]
         judged = [each for each in timelines if _WARM_UP * end_s <= each.sent_at <= (1 - _COOL_DOWN) * end_s]
         served = [each for each in judged if each.failure is None]
         for timeline in served:
@@ -73,11 +76,11 @@ class Search:
     def _saturation(self, layout: Layout, rate: float) -> float:
         """The rate at which the slower of prompts and answers gets done."""
         timelines, end_s = self._replay(layout, rate)
-        start_s, begun = _WARM_UP * end_s, [each for each in timelines if each.token_times]
-        read = sum(each.shape.input_tokens for each in begun if each.token_times[0] > start_s)
-        shares = [read / sum(each.shape.input_tokens for each in timelines)]
+        start_s, prompts = _WARM_UP * end_s, [each for each in timelines if not is_continuation(each.shape)]
+        read = sum(each.shape.input_tokens for each in prompts if each.token_times and each.token_times[0] > start_s)
+        shares = [read / sum(each.shape.input_tokens for each in prompts)]
         if asked := sum(each.shape.output_tokens - 1 for each in timelines):
-            shares.append(sum(at > start_s for each in begun for at in each.token_times[1:]) / asked)
+            shares.append(sum(at > start_s for each in timelines for at in each.token_times[1:]) / asked)
         return rate * min(shares) / (1 - _WARM_UP)
 
     def _highest(self, layout: Layout, ceiling: float, guess: float) -> Trial | None:
@@ -102,10 +105,10 @@ class Search:
         cell = layout.cell()
         shapes = self.traffic.sample(self._count_requests(cell, rate), rate * cell.prompt_share)
         answered = cell.answer_share / cell.prompt_share
-        shapes = [
-            each if at * answered % 1 < answered else replace(each, output_tokens=1) for at, each in enumerate(shapes)
-        ]
-        replay = Replay(self.profile, cell.layout, shapes, enable_metrics=False)
+        is_answered = np.diff(np.ceil(answered * np.arange(len(shapes) + 1)))  # spread evenly
+        shapes = [each if is_answered[at] else replace(each, output_tokens=1) for at, each in enumerate(shapes)]
+        played = in_segments(shapes) if self.traffic.mean_output > self.long_answer else shapes
+        replay = Replay(self.profile, cell.layout, played, enable_metrics=False)
         replay.clock.run_for(shapes[-1].arrival_s)
         return replay.timelines, shapes[-1].arrival_s
 
@@ -118,11 +121,8 @@ class Search:
         in_flight = writers.workers * min(tokens_per_s * longest_step_s, _OVERLOAD * most)
         least_batch = min(max(tokens_per_s * writers.costs.step_s(1, 1), 1), most)
         answered = cell.answer_share / cell.prompt_share
-        effort = _REQUEST_EFFORT + answered * traffic.mean_output * (1 + _STEP_EFFORT / least_batch)
-        return round(
-            max(
-                _LIFETIMES * in_flight / answered,
-                _FEWEST_REQUESTS / answered,
-                min(self.effort / effort, _MOST_REQUESTS),
-            )
-        )
+        effort = _REQUEST_EFFORT + traffic.mean_input * _PROMPT_TOKEN_EFFORT
+        effort += answered * traffic.mean_output * (1 + _STEP_EFFORT / least_batch)
+        segments = traffic.mean_output / SEGMENT_TOKENS if traffic.mean_output > self.long_answer else 1
+        to_settle = max(_LIFETIMES * in_flight / segments, _FEWEST_REQUESTS) / answered
+        return round(max(to_settle, min(self.effort / effort, _MOST_REQUESTS)))

@@ -38,10 +38,10 @@ class Replay:
         self._prompts = Prompts(seed=0)
         self._max_seq_len = min(each.engine.max_seq_len for each in self.cluster.workers.values())
         for shape in shapes:
-            self.clock.at(shape.arrival_s, self._send, shape)
+            self.clock.at(shape.arrival_s + hardware.front_end_s(), self._send, shape)
 
     def _send(self, shape: Shape) -> None:
-        self.timelines.append(timeline := Timeline(shape, sent_at=self.clock.now, ended_at=self.clock.now))
+        self.timelines.append(timeline := Timeline(shape, sent_at=shape.arrival_s, ended_at=self.clock.now))
         if shape.input_tokens + shape.output_tokens <= self._max_seq_len:
             task = Task(self._prompts.draw(shape), shape.output_tokens)
             global_id = self.cluster.submit(NewRequest.of(_REQUEST, task))

@@ -5,7 +5,7 @@ from dataclasses import asdict
 
 import yaml
 
-from baton.config import ClusterConfig
+from baton.config import MAX_INSTANCES, ClusterConfig
 from orchestrator.planning.estimate import WITHIN_LIMITS
 from orchestrator.planning.goodput import Result, Trial
 from orchestrator.planning.planner import ORCHESTRATOR_TOKENS_PER_S, Plan
@@ -91,6 +91,10 @@ def _warnings(plan: Plan) -> list[str]:
     if offered and offered > goodput:
         needed = f"{math.ceil(plan.devices * offered / goodput):,} {unit_of(plan.search.profile)}s"
         lines.append(f"No layout carries the offered {number(offered)} requests/s. That takes about {needed}.")
+    if plan.devices > MAX_INSTANCES:
+        lines.append(
+            f"A side has at most {MAX_INSTANCES:,} workers, so smaller clusters may do better with narrower ones."
+        )
     if goodput > plan.orchestrator_rate:
         clusters = math.ceil(goodput / plan.orchestrator_rate)
         lines.append(

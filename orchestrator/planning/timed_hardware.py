@@ -15,6 +15,7 @@ from orchestrator.planning.profile import Profile, WorkerCosts
 from orchestrator.simulator.hardware import Engine
 
 _CONNECT_S = 0.05
+_MESSAGE_SHARE = 1 / 16  # of a request's overhead, most of which is the front end's
 
 
 class _EmptyDevice:
@@ -76,9 +77,13 @@ class TimedHardware:
         return transfer.piece.num_bytes / self._link_bytes_per_s
 
     def message_s(self) -> float:
-        return self._profile.request_s / 2
+        return _MESSAGE_SHARE * self._profile.request_s
 
     notice_s = message_s
+
+    def front_end_s(self) -> float:
+        """A request's overhead, less its message to a worker and the first token's back."""
+        return self._profile.request_s - 2 * self.message_s()
 
     def connect_s(self) -> float:
         return _CONNECT_S

@@ -46,7 +46,7 @@ def test_a_lone_request_takes_what_its_steps_and_its_transfer_add_up_to():
     assert alone.ttft_s == pytest.approx(0.004 + 3 * 0.01 + 0.25 + 250**2 / 2 * 1e-6 + 0.002)
     assert alone.gaps_s == pytest.approx([0.013 + 250e-5, 0.013 + 251e-5])
     [moved] = timelines(split(1, 1, costs=costs), [Shape(192, 2)], profile)
-    assert 0 < moved.gaps_s[0] - 0.192 - (0.013 + 192e-5) < 0.02  # which is the messages
+    assert 0 < moved.gaps_s[0] - 0.192 - (0.013 + 192e-5) < 0.004  # the messages, without the front end
 
 
 def test_prompts_queue_as_theory_says():
@@ -76,6 +76,34 @@ def test_a_cell_of_a_large_split_waits_as_long_as_the_whole():
     trial = search.trial(layout, 40)
     assert trial.ttft_ms == pytest.approx(1000 * np.median([each.ttft_s for each in whole]), rel=0.05)
     assert trial.gap_ms == pytest.approx(1000 * np.median([each.gaps_s for each in whole]), rel=0.08)
+
+
+@pytest.mark.parametrize("writers", [5, 6, 7, 9])
+def test_the_one_generation_worker_of_a_cell_gets_its_share_of_the_answers(writers):
+    """200 tokens a second take a fifth of its time, so its steps come to 10 ms / 0.8."""
+    search = Search(PROFILE, Traffic([Shape(10, 101)]), Limits(1000, 100), effort=0)
+    assert search.trial(split(1, writers, batch=256), 2 * writers).gap_ms == pytest.approx(12.5, rel=0.06)
+
+
+@pytest.mark.parametrize("layout", [mixed(1, chunk=64), split(1, 1)], ids=["mixed", "split"])
+def test_long_answers_in_segments_load_a_worker_as_whole_ones_do(layout):
+    costs = replace(COSTS, pool_tokens=1 << 17, read_s=1e-6)
+    layout = dataclasses.replace(layout, sides=tuple(each._replace(costs=costs) for each in layout.sides))
+    cut = Search(PROFILE, Traffic([Shape(200, 1024)]), Limits(1000, 100), effort=0)
+    whole = dataclasses.replace(cut, long_answer=1024)
+    assert cut.trial(layout, 0.3) == pytest.approx(whole.trial(layout, 0.3), rel=0.15)
+
+
+def test_a_long_prompt_with_no_answer_to_speak_of_is_planned_mixed():
+    """It takes 8.3 s, and the limit leaves so little room for a queue that the worker must be nearly idle."""
+    ranked = Candidates(PROFILE, 1, Traffic([Shape(8000, 1)]), Limits(8400, 100)).ranked
+    assert 0.05 < 8.3 * ranked[0].estimate.goodput < 0.2
+
+
+def test_a_limit_just_above_a_lone_step_still_allows_a_batch():
+    profile = replace(PROFILE, workers=(replace(COSTS, rows_s=(0.011, 0.012)),))
+    best = Candidates(profile, 1, Traffic([Shape(10, 200)]), Limits(1000, 11.5)).ranked[0]
+    assert 32 <= best.layout.max_batch_size <= 51
 
 
 def test_the_best_ratio_is_that_of_the_work():
