@@ -28,6 +28,7 @@ from orchestrator.bench.traces import read_trace
 from orchestrator.bench.workload import Prompts, Shape
 from orchestrator.model_files import read_spec
 from orchestrator.model_source import ModelSource
+from orchestrator.planning.estimate import WITHIN_LIMITS
 from orchestrator.planning.goodput import Search
 from orchestrator.planning.layout import Layout
 from orchestrator.planning.planner import make_plan
@@ -36,7 +37,8 @@ from orchestrator.planning.replay import Replay
 from orchestrator.planning.traffic import Traffic
 
 LOAD = 0.7  # of the lower goodput, for the medians
-HARD_SECONDS = 20  # at the higher, which is long enough for the loser to fall behind
+TRIAL_SECONDS = 20  # at one rate, in the search for the measured goodput
+STRIDE, MOST_TRIALS = 1.15, 6
 SEEDS = seeds_from(1)
 
 
@@ -71,6 +73,20 @@ def measured(contender: Contender, shapes: list[Shape], limits: Limits) -> Figur
     return Figures.of(timelines, limits)
 
 
+def measured_goodput(contender: Contender, search: Search, rate: float, fewest: int) -> float:
+    """From the predicted rate, up while the limits hold or down until they do."""
+    best, has_failed = 0.0, False
+    for _ in range(MOST_TRIALS):
+        shapes = search.traffic.sample(max(fewest, round(TRIAL_SECONDS * rate)), rate)
+        if measured(contender, shapes, search.limits).within_limits >= WITHIN_LIMITS:
+            best, rate = rate, rate * STRIDE
+        else:
+            has_failed, rate = True, rate / STRIDE
+        if best and has_failed:
+            break
+    return best
+
+
 def start(layout: Layout, device: str, model: str, cleanup: ExitStack) -> Contender:
     path = Path(cleanup.enter_context(tempfile.TemporaryDirectory())) / "cluster.yaml"
     path.write_text(yaml.safe_dump(layout.settings(device) | {"model": model}))
@@ -85,9 +101,7 @@ def compare(name: str, search: Search, arguments: argparse.Namespace) -> None:
     plan, limits = make_plan(search, arguments.devices), search.limits
     if len(results := list(filter(None, map(plan.best, (True, False))))) < 2:
         raise BenchmarkError(f"for {name}, only one kind of layout meets the limits")
-    lower, higher = sorted(each.goodput for each in results)
-    steady = search.traffic.sample(arguments.requests, LOAD * lower)
-    hard = search.traffic.sample(max(arguments.requests, round(HARD_SECONDS * higher)), higher)
+    steady = search.traffic.sample(arguments.requests, LOAD * min(each.goodput for each in results))
     with ExitStack() as cleanup:
         contenders = [start(each.layout, search.profile.device, arguments.model, cleanup) for each in results]
         runs: dict[Contender, list[Figures]] = {each: [] for each in contenders}
@@ -100,11 +114,8 @@ def compare(name: str, search: Search, arguments: argparse.Namespace) -> None:
                 f"{one:.0f} / {other:.0f} ({one / other - 1:+.0%})"
                 for one, other in zip(expected[:2], seen, strict=False)
             ]
-            shares = (
-                predicted(search, result.layout, hard).within_limits,
-                measured(contender, hard, limits).within_limits,
-            )
-            print_row(name, contender.flags, f"{result.goodput:.2f}", *cells, "{:.0%} / {:.0%}".format(*shares))
+            goodput = measured_goodput(contender, search, result.goodput, arguments.requests)
+            print_row(name, contender.flags, *cells, f"{result.goodput:.2f} / {goodput:.2f}")
 
 
 def main() -> None:
@@ -123,10 +134,10 @@ def main() -> None:
             "32 in, 64 out": ([Shape(32, 64)], Limits(1000, 60)),
         }
         spec = read_spec(ModelSource(load_config({"model": arguments.model})))
-        profile = measure_profile(arguments.model, spec, arguments.devices)
-        print("Each pair is predicted / measured. The share within the limits is at the winner's goodput.")
-        print_header("Workload", "Layout", "Goodput", "First token, ms", "Gap, ms", "Within the limits")
+        print("Each pair is predicted / measured.")
+        print_header("Workload", "Layout", "First token, ms", "Gap, ms", "Goodput, requests/s")
         for name, (shapes, limits) in workloads.items():
+            profile = measure_profile(arguments.model, spec, arguments.devices)  # anew, since a machine's speed drifts
             compare(name, Search(profile, Traffic(shapes), limits), arguments)
 
 

@@ -1,6 +1,7 @@
 """A worker's steady state in closed form. It is rough, and only says which layouts are worth simulating."""
 
 import math
+from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
@@ -28,7 +29,8 @@ class Estimate(NamedTuple):
 class Estimator:
     def __init__(self, costs: WorkerCosts, request_s: float, traffic: Traffic, limits: Limits) -> None:
         self._costs, self._request_s, self._traffic, self._limits = costs, request_s, traffic, limits
-        self._ttft_s, self._gap_s = limits.ttft_ms / 1000, limits.gap_ms / 1000
+        self._slow_step = costs.crowding * math.exp(NormalDist().inv_cdf(GAP_PERCENTILE / 100) * costs.jitter)
+        self._ttft_s, self._gap_s = limits.ttft_ms / 1000, limits.gap_ms / 1000 / self._slow_step
         typical = traffic.typical()
         inputs, outputs = np.array([(each.input_tokens, each.output_tokens) for each in typical], float).T
         self._computed = np.maximum(inputs * (1 - traffic.reusable_share), 1)
@@ -78,7 +80,8 @@ class Estimator:
         ttfts_s, gaps_s = self._prompts_s(chunk, 0) + self._request_s, self._lone_gaps_s
         excess = np.maximum(ttfts_s / self._ttft_s, gaps_s / self._gap_s)
         kept = excess <= np.quantile(excess, _NEAREST_SHARE)
-        ttft_ms, gap_ms = (math.ceil(1000 * _NEAREST_MARGIN * each[kept].max()) for each in (ttfts_s, gaps_s))
+        slowest_s = (self._slow_step * each[kept].max() for each in (ttfts_s, gaps_s))
+        ttft_ms, gap_ms = (math.ceil(1000 * _NEAREST_MARGIN * each) for each in slowest_s)
         return Limits(max(ttft_ms, self._limits.ttft_ms), max(gap_ms, self._limits.gap_ms))
 
     def _decode_s(self, batch: float, rows: float | None = None) -> float:

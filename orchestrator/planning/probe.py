@@ -1,11 +1,12 @@
 """Times the steps of a running cluster's workers, while it streams answers over HTTP as it would for users."""
 
 import asyncio
+import math
 import random
 from collections import defaultdict
 from dataclasses import replace
 from itertools import accumulate, pairwise
-from statistics import linear_regression, median
+from statistics import NormalDist, fmean, linear_regression, median, quantiles
 from typing import Any
 
 from baton import Client, Request
@@ -20,7 +21,7 @@ LONG_CHUNKS, LONG_PROMPTS = 4, 4
 _ROUNDS = 3
 _SHORT = 17  # tokens: one cached block, so that a batch begins together
 _DECODE_STEPS = 14
-_CROWDED_BATCH = 4
+_CROWDING_PROMPTS = 4
 
 Step = dict[str, Any]  # as `stats` gives it
 
@@ -85,8 +86,15 @@ class Probe:
             draw_s=draw_s,
             read_s=read_s,
             pair_s=pair_s,
-            crowding=max(1.0, seconds.get("crowded", 0) / seconds["decode", _CROWDED_BATCH]),
+            crowding=max(1.0, seconds.get("crowding", 1.0)),
+            jitter=self._jitter(),
         )
+
+    def _jitter(self) -> float:
+        """From the slow tail of the decodes, since that is what a limit on gaps meets."""
+        alike = [self._samples["decode", size] for size in self._batches]
+        slow = quantiles([each / median(samples) for samples in alike for each in samples], n=10)[-1]
+        return min(2.0, math.log(max(slow, 1)) / NormalDist().inv_cdf(0.9))
 
     async def _decodes_s(self, prompts: list[list[int]]) -> list[float]:
         """Answers get longer until they overlap, since the first may end before the last has begun."""
@@ -104,12 +112,19 @@ class Probe:
             self._samples["between"].append(step["time"] - before["time"] - step["latency_ms"] / 1000)
 
     async def _time_crowding(self) -> None:
-        """A decode, while the context worker computes without a pause."""
-        decoding = asyncio.ensure_future(self._send(self._short[:_CROWDED_BATCH], 2 * _DECODE_STEPS))
+        """A decode alone, and then while the context worker computes without a pause.
+
+        The batch is large and whole periods count, because the front end then has no core of its own for its tokens.
+        """
+        prompts = self._short[: len(self._short) // 2]
+        alone = _decoding(await self._steps_of(prompts, 2 * _DECODE_STEPS), len(prompts))
+        decoding = asyncio.ensure_future(self._send(prompts, 2 * _DECODE_STEPS))
         while not decoding.done():
-            await self._send([self._prompt(self._prefills[0]) for _ in range(_CROWDED_BATCH)], 1)
+            await self._send([self._prompt(self._prefills[0]) for _ in range(_CROWDING_PROMPTS)], 1)
         await decoding
-        self._samples["crowded"] += _seconds(_decoding(self._new_steps(), _CROWDED_BATCH))
+        crowded = _decoding(self._new_steps(), len(prompts))
+        if len(alone) > 1 and len(crowded) > 1:
+            self._samples["crowding"].append(_period_s(crowded) / _period_s(alone))
 
     async def _steps_of(self, prompts: list[list[int]], max_tokens: int) -> list[Step]:
         await self._send(prompts, max_tokens)
@@ -138,3 +153,7 @@ def _decoding(steps: list[Step], batch: int) -> list[Step]:
 
 def _seconds(steps: list[Step]) -> list[float]:
     return [each["latency_ms"] / 1000 for each in steps]
+
+
+def _period_s(steps: list[Step]) -> float:
+    return fmean(step["time"] - before["time"] for before, step in pairwise(steps))

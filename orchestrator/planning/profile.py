@@ -26,6 +26,7 @@ class WorkerCosts(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fiel
     read_s: _Seconds  # for each earlier token that a decode attends to
     pair_s: _Seconds  # for each token of a prompt, and each earlier one that it attends to
     crowding: Annotated[float, msgspec.Meta(ge=1, le=100)] = 1.0  # the slowdown while all other workers compute
+    jitter: Annotated[float, msgspec.Meta(ge=0, le=2)] = 0.0  # the standard deviation of the log of a step's time
 
     def __post_init__(self) -> None:
         if not 2 <= len(self.rows) == len(self.rows_s) or list(self.rows) != sorted(set(self.rows)):

@@ -3,6 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Callable, Mapping
+from random import Random
 
 from baton.config import ClusterConfig
 from baton.messages import KvFormat
@@ -50,6 +51,7 @@ class TimedHardware:
         ranks = 1 if profile.device == "cpu" else min(each.devices for each in costs.values())
         self._link_bytes_per_s = ranks * profile.link_bytes_per_s
         self._busy_until = dict.fromkeys(costs, -math.inf)
+        self._rng = Random(0)
 
     def new_engine(self, worker_name: str) -> Engine:
         worker, size = self._workers[worker_name], self._workers[worker_name].kv_cache_config.tokens_per_block
@@ -70,7 +72,7 @@ class TimedHardware:
                 reads += chunk.start
             else:
                 pairs += length * (chunk.start + length // 2)
-        seconds = costs.step_s(rows, draws, reads, pairs)
+        seconds = costs.step_s(rows, draws, reads, pairs) * self._rng.lognormvariate(0, costs.jitter)
         return seconds if costs.crowding == 1 else self._crowded(worker_name, seconds)
 
     def piece_s(self, transfer: Transfer) -> float:

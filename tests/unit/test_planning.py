@@ -49,6 +49,15 @@ def test_a_lone_request_takes_what_its_steps_and_its_transfer_add_up_to():
     assert 0 < moved.gaps_s[0] - 0.192 - (0.013 + 192e-5) < 0.004  # the messages, without the front end
 
 
+def test_steps_that_vary_keep_their_median_and_are_planned_by_their_tail():
+    costs = replace(COSTS, jitter=0.2)
+    [alone] = timelines(mixed(1, costs=costs), [Shape(1, 3000)])
+    assert np.percentile(alone.gaps_s, [50, 95]) == pytest.approx([0.011, 0.011 * 1.39], rel=0.03)
+    profile, traffic = replace(PROFILE, workers=(costs,)), Traffic([Shape(1, 100)])
+    with pytest.raises(UnmetLimitsError, match=r"--gap-ms 17$"):
+        make_plan(Search(profile, traffic, Limits(1000, 13), effort=0), 1)
+
+
 def test_prompts_queue_as_theory_says():
     """M/D/1 at 60% load: the mean wait is three quarters of the service."""
     shapes = with_poisson_arrivals([Shape(90, 1)] * 3000, rate=6, seed=0)
