@@ -44,7 +44,7 @@ def test_a_worker_says_that_it_waits_for_its_node(story):
 
 def test_the_revision_is_resolved_once_and_each_node_downloads_the_weights_once(story):
     assert [fetch for fetch in story["fetches"] if "main" in fetch[1]] == [
-        [HEAD, f"/api/models/{NAME}/revision/main", 1]
+        [HEAD, f"/{NAME}/resolve/main/config.json", 1]
     ]
     weights = f"/{NAME}/resolve/{COMMIT}/model.safetensors"
     assert sorted(fetch for fetch in story["fetches"] if fetch[1] == weights) == [
