@@ -157,7 +157,13 @@ def freeze_while_decoding(client, name):
 
 def test_a_context_worker_dies_with_one_transfer_cancelled_one_waiting_and_a_prompt_queued(client, reference):
     pid = workers_of(client)["context-0"]["pid"]
-    _, abandoned = continuation(client, REQUESTS[30], worker=0)
+    for receiver in (0, 1):  # links are made when first needed, and a frozen worker makes none
+        client.enqueue_generation(
+            [continuation(client, replace(REQUESTS[9], cache_salt=f"link {receiver}"), 0)[1]], worker=receiver
+        )
+        client.await_generation_responses()
+    wait_until_clean(client)
+    _, abandoned = continuation(client, replace(REQUESTS[30], cache_salt="uncached"), worker=0)
     first, orphaned = continuation(client, REQUESTS[31], worker=0)
     os.kill(pid, signal.SIGSTOP)
     [global_id] = client.enqueue_generation([abandoned], worker=0)
