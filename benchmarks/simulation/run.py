@@ -73,7 +73,14 @@ class _Run:
         )
         self._tries = TryCheck(config, self._clock, hooks, seen)
         self._answers = AnswerCheck(config, self._clock, hooks, self._tries, seen)
-        self._links = LinkCheck(config, hooks, self._answers, lambda: self._faults.slow_until, seen)
+        self._links = LinkCheck(
+            config,
+            hooks,
+            self._answers,
+            lambda: self._faults.slow_until,
+            seen,
+            lambda: [each.role for each in self._cluster.dispatcher.workers.values()],
+        )
         self._hardware = ToyHardware(rng, config, self._clock)
         self._cluster = Cluster(config, self._hardware, self._clock, hooks)
         self._admission = AdmissionCheck(self._cluster, seen)

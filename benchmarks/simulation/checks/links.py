@@ -1,9 +1,10 @@
 """Both ends of a link post the same pieces in order, a sound link never times out, and a lost one comes back."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 
-from baton.config import ClusterConfig
+from baton.config import ClusterConfig, Role
 from baton.messages import CloseLink, Command, LinkName, LinkUp, OpenLink, Report, RequestKey, Token
 from baton.request import RequestType
 from benchmarks.simulation.checks.answers import AnswerCheck
@@ -23,6 +24,7 @@ class LinkCheck:
         answers: AnswerCheck,
         slow_until: Callable[[], float],
         seen: Counter[str],
+        roles: Callable[[], list[Role]],
     ) -> None:
         self.sent_early: set[int] = set()  # the global IDs whose KV moved before their first token was drawn
         self._answers, self._slow_until, self._seen = answers, slow_until, seen
@@ -30,7 +32,8 @@ class LinkCheck:
         self._have_token: set[RequestKey] = set()
         # For each pair that has had a link: the epoch of the open one, and the ends that have reported it up.
         self._links: dict[tuple[str, str], tuple[int | None, set[str]]] = defaultdict(lambda: (None, set()))
-        self._most_links = config.max_links + 1  # in these layouts, what covering the other side can take
+        self._most_links = config.max_links + 1  # in the first layouts, what covering the other side can take
+        self._roles = roles
         hooks.posted.add(self._on_posted)
         hooks.copying.add(self._on_copying)
         hooks.timed_out.add(self._on_timeout)
@@ -85,6 +88,9 @@ class LinkCheck:
         return self._links[link[:2]][0] == link.epoch
 
     def _on_commands(self, name: str, commands: list[Command]) -> None:
+        roles = self._roles()  # a change of role can leave so few on one side that each must cover more
+        few, many = sorted([sum(each.reads_prompts for each in roles), sum(each.generates for each in roles)])
+        self._most_links = max(self._most_links, math.ceil(many / few) + 1)
         for command in commands:
             if isinstance(command, OpenLink):
                 self._links[command.link[:2]] = command.link.epoch, set()
