@@ -100,6 +100,10 @@ class Search:
                 rate = min(rate * stride, ceiling) if failed == math.inf else math.sqrt(best.rate * failed)
         return best
 
+    @property
+    def _plays_segments(self) -> bool:
+        return self.traffic.mean_output > self.long_answer
+
     def _replay(self, layout: Layout, rate: float) -> tuple[list[Timeline], float]:
         """Up to the last arrival, whose time it gives too."""
         cell = layout.cell()
@@ -107,7 +111,7 @@ class Search:
         answered = cell.answer_share / cell.prompt_share
         is_answered = np.diff(np.ceil(answered * np.arange(len(shapes) + 1)))  # spread evenly
         shapes = [each if is_answered[at] else replace(each, output_tokens=1) for at, each in enumerate(shapes)]
-        played = in_segments(shapes) if self.traffic.mean_output > self.long_answer else shapes
+        played = in_segments(shapes) if self._plays_segments else shapes
         replay = Replay(self.profile, cell.layout, played, enable_metrics=False)
         replay.clock.run_for(shapes[-1].arrival_s)
         return replay.timelines, shapes[-1].arrival_s
@@ -123,6 +127,6 @@ class Search:
         answered = cell.answer_share / cell.prompt_share
         effort = _REQUEST_EFFORT + traffic.mean_input * _PROMPT_TOKEN_EFFORT
         effort += answered * traffic.mean_output * (1 + _STEP_EFFORT / least_batch)
-        segments = traffic.mean_output / SEGMENT_TOKENS if traffic.mean_output > self.long_answer else 1
+        segments = traffic.mean_output / SEGMENT_TOKENS if self._plays_segments else 1
         to_settle = max(_LIFETIMES * in_flight / segments, _FEWEST_REQUESTS) / answered
         return round(max(to_settle, min(self.effort / effort, _MOST_REQUESTS)))

@@ -45,9 +45,10 @@ class Policy:
     def __init__(self, config: ClusterConfig) -> None:
         assert config.autoscale
         self._settings, self._changes_roles = config.autoscale, not obstacles_to_role_changes(config)
-        self._counts = {role: sum(each.role is role for each in first_members(config)) for role in Role}
-        self._fewest = self._settings.min_workers or sum(self._counts.values())
-        self._most = self._settings.max_workers or sum(self._counts.values())
+        roles = [role for _, role, _ in config.workers()]
+        self._counts = {role: roles.count(role) for role in Role}
+        self._fewest = self._settings.min_workers or len(roles)
+        self._most = self._settings.max_workers or len(roles)
         self._wish: tuple[Role | None, Role | None] | None = None
         self._wished_since = 0.0
         self._gained_at = dict.fromkeys(Role, -math.inf)
