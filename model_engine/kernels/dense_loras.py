@@ -35,8 +35,8 @@ class DenseLoras:
     def deltas(self, x: Tensor, spans: Sequence[Span]) -> Tensor:
         """In plain PyTorch."""
         result, lengths = x.new_zeros(len(x), sum(self.outputs)), [span.length for span in spans]
-        for (*_, slot), rows, added in zip(spans, x.split(lengths), result.split(lengths), strict=True):
-            if slot != NO_LORA:
+        for span, rows, added in zip(spans, x.split(lengths), result.split(lengths), strict=True):
+            if (slot := span.lora_slot) != NO_LORA:
                 parts = zip(self.ranks[slot].tolist(), self.down[slot], self._ups(slot), strict=True)
                 added += torch.cat([rows @ down[:rank].T @ up[:rank] for rank, down, up in parts], dim=1)
         return result

@@ -8,22 +8,33 @@ import torch
 from torch import Tensor
 
 from baton.messages import Window
-from model_engine.kernels.activation import Gate
+from model_engine.kernels.activation import Activation, Gate
 from model_engine.step_plan import NO_LORA
 
 Matrix = TypeVar("Matrix")
 Paging = TypeVar("Paging")
 
 GIVEN = -1  # in place of a token ID
+LONGEST_DETOUR = 64
 
 
 class Span(NamedTuple):
-    """Consecutive rows of a packed batch that belong to one sequence."""
+    """Consecutive rows of a packed batch that belong to one sequence.
+
+    With a `detour`, the last `len(detour)` positions up to the span's end, which include all its rows, have their K and
+    V at the places that it lists and not at their own. Nothing else changes: rotation and masks go by position.
+    """
 
     start: int  # the position of the first row in its sequence
     length: int
     blocks: Sequence[int]  # the sequence's block table, covering at least `start + length` tokens
     lora_slot: int = NO_LORA
+    num_encoded: int = 0  # the sequence's first places, which hold the K and V of an encoder's output
+    detour: tuple[int, ...] = ()  # any places that `blocks` covers
+
+    def place_of(self, position: int) -> int:
+        from_end = position - self.start - self.length
+        return self.detour[from_end] if -len(self.detour) <= from_end < 0 else position
 
 
 class LoraRoom(NamedTuple):
@@ -55,10 +66,17 @@ class Kernels(Protocol[Matrix, Paging]):
     activation_dtype: torch.dtype
     batch_invariant: bool
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, gate: Gate = Gate.NONE) -> Matrix:
+    def pack(
+        self,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        gate: Gate = Gate.NONE,
+        activation: Activation = Activation.NONE,
+    ) -> Matrix:
         """Takes an [outputs, inputs] weight into the back end's dtype, layout and device.
 
         With a `gate`, the product is half as wide: the gate of its first half of outputs, times the second half.
+        An `activation` comes after the bias and before the residual. It goes with neither a gate nor adapters.
         """
 
     def plan_paging(self, spans: Sequence[Span], tokens_per_block: int) -> Paging:
@@ -84,16 +102,36 @@ class Kernels(Protocol[Matrix, Paging]):
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float, residual: Tensor | None = None) -> Tensor:
         """`weight` is float32. `residual` is added last."""
 
-    def rotate_and_store(self, qkv: Tensor, cos_sin: Tensor, cache: Tensor, paging: Paging) -> None:
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor:
+        """`weight` and `bias` are float32."""
+
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        """Of one shape, as a new tensor."""
+
+    def rotate_and_store(self, qkv: Tensor, cos_sin: Tensor | None, cache: Tensor, paging: Paging) -> None:
         """Rotates the queries in place, and stores each row's rotated key and its value in its slot.
 
-        `cos_sin` is float32 [rows, 2, head size / 2].
+        `cos_sin` is float32 [rows, 2, head size / 2], or None for no rotation. `qkv` may have no query heads.
         """
 
-    def attend(self, qkv: Tensor, cache: Tensor, paging: Paging, window: Window | None = None) -> Tensor:
+    def attend(
+        self, qkv: Tensor, cache: Tensor, paging: Paging, window: Window | None = None, bias: Tensor | None = None
+    ) -> Tensor:
         """Causal attention over keys and values as they are stored. Gives [rows, query heads * head size].
 
         It reads nothing that the window hides from a span's first row, so those blocks need not exist.
+        A row does not see its span's encoded places. A span that has some starts after them, and has no window.
+
+        `bias` is float32 [query heads, 2 * D + 1]. A scaled score gets the entry at D plus the key's position less the
+        query's, or the nearest one.
+        """
+
+    def attend_encoded(
+        self, qkv: Tensor, query_heads: int, cache: Tensor, paging: Paging, bias: Tensor | None = None
+    ) -> Tensor:
+        """As `attend`, but a row sees all its span's encoded places and no other. With none, it gets zeros.
+
+        Of the heads of `qkv`, only the first `query_heads` are read, so it may hold queries alone.
         """
 
     def between(self, function: Callable[[Tensor], Tensor], x: Tensor, width: int) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from baton.messages import Window
-from model_engine.kernels.activation import Gate
+from model_engine.kernels.activation import Activation, Gate
 from model_engine.kernels.dense_loras import DenseLoras
 from model_engine.kernels.interface import GIVEN, LoraRoom, Span
 
@@ -18,12 +18,20 @@ _GATES: dict[Gate, Callable[[Tensor], Tensor]] = {
     Gate.SILU: functional.silu,
     Gate.GELU: partial(functional.gelu, approximate="tanh"),
 }
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    Activation.RELU: functional.relu,
+    Activation.GELU: functional.gelu,
+}
 
 
 class DenseMatrix(NamedTuple):
     weight: Tensor
     bias: Tensor | None
     gate: Gate
+    activation: Activation
+
+    def activate(self, product: Tensor) -> Tensor:
+        return _ACTIVATIONS[self.activation](product) if self.activation else product
 
 
 class ReferenceKernels:
@@ -33,11 +41,17 @@ class ReferenceKernels:
         self.activation_dtype = dtype
         self.device = device
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, gate: Gate = Gate.NONE) -> DenseMatrix:
+    def pack(
+        self,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        gate: Gate = Gate.NONE,
+        activation: Activation = Activation.NONE,
+    ) -> DenseMatrix:
         def place(tensor: Tensor) -> Tensor:
             return tensor.to(self.device, self.activation_dtype)
 
-        return DenseMatrix(place(weight), None if bias is None else place(bias), gate)
+        return DenseMatrix(place(weight), None if bias is None else place(bias), gate, activation)
 
     def plan_paging(self, spans: Sequence[Span], tokens_per_block: int) -> Any:
         return spans
@@ -58,7 +72,7 @@ class ReferenceKernels:
         residual: Tensor | None = None,
         loras: tuple[DenseLoras, Any] | None = None,
     ) -> Tensor:
-        product = functional.linear(x, matrix.weight, matrix.bias)
+        product = matrix.activate(functional.linear(x, matrix.weight, matrix.bias))
         if loras:
             product += loras[0].deltas(x, loras[1])
         if matrix.gate:
@@ -70,38 +84,70 @@ class ReferenceKernels:
         normed = functional.rms_norm(x.float(), weight.shape, weight, epsilon)
         return (normed if residual is None else normed + residual).to(x.dtype)
 
-    def rotate_and_store(self, qkv: Tensor, cos_sin: Tensor, cache: Tensor, paging: Any) -> None:
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor:
+        return functional.layer_norm(x.float(), weight.shape, weight, bias, epsilon).to(x.dtype)
+
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        return x + y
+
+    def rotate_and_store(self, qkv: Tensor, cos_sin: Tensor | None, cache: Tensor, paging: Any) -> None:
         kv_heads, tokens_per_block = cache.shape[2:4]
-        cos, sin = cos_sin[:, :1], cos_sin[:, 1:]
-        low, high = qkv[:, :-kv_heads].float().chunk(2, dim=-1)
-        qkv[:, :-kv_heads] = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
-        places = [
-            (span.blocks[position // tokens_per_block], position % tokens_per_block)
-            for span in paging
-            for position in range(span.start, span.start + span.length)
-        ]
-        blocks, slots = torch.tensor(places, device=self.device).T
+        if cos_sin is not None:
+            cos, sin = cos_sin[:, :1], cos_sin[:, 1:]
+            low, high = qkv[:, :-kv_heads].float().chunk(2, dim=-1)
+            qkv[:, :-kv_heads] = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+        found = [_slots(span, range(span.start, span.start + span.length), tokens_per_block) for span in paging]
+        blocks, slots = torch.cat(found, dim=1).to(self.device)
         cache[blocks, :, :, slots] = qkv[:, -2 * kv_heads :].unflatten(1, (2, kv_heads)).to(cache.dtype)
 
-    def attend(self, qkv: Tensor, cache: Tensor, paging: Any, window: Window | None = None) -> Tensor:
-        queries = qkv[:, : -2 * cache.shape[2]].float().split([span.length for span in paging])
+    def attend(
+        self, qkv: Tensor, cache: Tensor, paging: Any, window: Window | None = None, bias: Tensor | None = None
+    ) -> Tensor:
+        queries = qkv[:, : -2 * cache.shape[2]].split([span.length for span in paging])
         outputs = []
         for span, query in zip(paging, queries, strict=True):
-            end = span.start + span.length
-            keys, values = cache[list(span.blocks)].permute(1, 2, 0, 3, 4).flatten(2, 3)[:, :, :end].float()
-            visible = torch.ones(span.length, end, dtype=torch.bool, device=self.device).tril(span.start)
+            visible = torch.ones(span.length, span.start + span.length, dtype=torch.bool).tril(span.start)
+            visible[:, : span.num_encoded] = False
             if window:
                 visible[:, window.sinks :] &= visible.triu(span.start + 1 - window.size)[:, window.sinks :]
-                seen = visible.any(0)
-                keys, values, visible = keys[:, seen], values[:, seen], visible[:, seen]
-            mixed = functional.scaled_dot_product_attention(
-                query.transpose(0, 1), keys, values, attn_mask=visible, enable_gqa=True
-            )
-            outputs.append(mixed.transpose(0, 1).flatten(1))
-        return torch.cat(outputs).to(qkv.dtype)
+            outputs.append(_mix(query, cache, span, visible, bias))
+        return torch.cat(outputs)
+
+    def attend_encoded(
+        self, qkv: Tensor, query_heads: int, cache: Tensor, paging: Any, bias: Tensor | None = None
+    ) -> Tensor:
+        queries = qkv[:, :query_heads].split([span.length for span in paging])
+        outputs = [
+            _mix(query, cache, span, torch.ones(span.length, span.num_encoded, dtype=torch.bool), bias)
+            for span, query in zip(paging, queries, strict=True)
+        ]
+        return torch.cat(outputs)
 
     def between(self, function: Callable[[Tensor], Tensor], x: Tensor, width: int) -> Tensor:
         return function(x)
 
     def slab_order(self, tokens_per_block: int, head_size: int) -> np.ndarray:
         return np.tile(np.arange(tokens_per_block * head_size).reshape(tokens_per_block, head_size), (2, 1, 1))
+
+
+def _slots(span: Span, positions: Sequence[int], tokens_per_block: int) -> Tensor:
+    """[2, positions]: the block of each, and its slot in that block."""
+    places = np.array([span.place_of(position) for position in positions] if span.detour else positions)
+    return torch.from_numpy(np.stack([np.array(span.blocks)[places // tokens_per_block], places % tokens_per_block]))
+
+
+def _mix(queries: Tensor, cache: Tensor, span: Span, visible: Tensor, bias: Tensor | None) -> Tensor:
+    """`visible` is [rows, positions]. A position that no row sees is not read."""
+    (seen,) = visible.any(0).nonzero(as_tuple=True)
+    if not len(seen):
+        return torch.zeros_like(queries).flatten(1)
+    blocks, slots = _slots(span, seen.tolist(), cache.shape[3]).to(cache.device)
+    keys, values = cache[blocks, :, :, slots].permute(1, 2, 0, 3).float()
+    mask = visible[:, seen].to(cache.device)
+    if bias is not None:
+        reach, distances = bias.shape[1] // 2, seen - torch.arange(span.start, span.start + span.length)[:, None]
+        mask = bias[:, (reach + distances.clamp(-reach, reach)).to(cache.device)].masked_fill(~mask, -torch.inf)
+    mixed = functional.scaled_dot_product_attention(
+        queries.float().transpose(0, 1), keys, values, attn_mask=mask, enable_gqa=True
+    )
+    return mixed.transpose(0, 1).flatten(1).to(queries.dtype)

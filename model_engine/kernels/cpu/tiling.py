@@ -23,7 +23,7 @@ class Tiling(NamedTuple):
 
 def tile_spans(spans: Sequence[Span], tokens_per_block: int, rows_per_tile: int) -> Tiling:
     tiles, slots, block_tables = tiling = Tiling([], [], [])
-    for start, length, blocks, _ in spans:
+    for start, length, blocks, *_ in spans:
         for offset in range(0, length, rows_per_tile):
             num_rows = min(rows_per_tile, length - offset)
             tiles.append(Tile(len(slots) + offset, start + offset, num_rows, len(block_tables)))

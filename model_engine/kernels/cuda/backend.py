@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from baton.messages import Window
-from model_engine.kernels.activation import Gate
+from model_engine.kernels.activation import Activation, Gate
 from model_engine.kernels.cuda.attention import attend
 from model_engine.kernels.cuda.gate import apply_gate, pair_up
 from model_engine.kernels.cuda.lora import apply_loras
@@ -30,9 +30,15 @@ class CudaKernels(ReferenceKernels):
         super().__init__(dtype, device)
         self.batch_invariant = deterministic
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, gate: Gate = Gate.NONE) -> DenseMatrix:
-        weight, bias, _ = matrix = super().pack(weight, bias, gate)
-        return DenseMatrix(pair_up(weight), None if bias is None else pair_up(bias), gate) if gate else matrix
+    def pack(
+        self,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        gate: Gate = Gate.NONE,
+        activation: Activation = Activation.NONE,
+    ) -> DenseMatrix:
+        weight, bias, *_ = matrix = super().pack(weight, bias, gate, activation)
+        return matrix._replace(weight=pair_up(weight), bias=None if bias is None else pair_up(bias)) if gate else matrix
 
     def plan_paging(self, spans: Sequence[Span], tokens_per_block: int) -> Paging:
         shape = PagingShape.of(spans)

@@ -67,7 +67,7 @@ def pack_paging(spans: Sequence[Span], shape: PagingShape) -> np.ndarray:
     lora_slots: list[int] = []
     block_tables: list[int] = []
     decodes, tiles, num_segments = [], [], 0
-    for start, length, blocks, lora_slot in spans:
+    for start, length, blocks, lora_slot, *_ in spans:
         row, table_start = len(positions), len(block_tables)
         if length == 1:
             decodes.append((row, start, table_start, num_segments))
