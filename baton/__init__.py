@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from baton.adapter import Adapter, PromptTable
 from baton.config import ClusterConfig
 from baton.errors import AccessError, BatonError, ConfigError, InvalidRequestError, OverloadedError, UnavailableError
+from baton.inputs import EncoderInput, Image, Pooling
 from baton.kv_events import KvEvent, KvEventKind
 from baton.request import (
     ContextPhaseParams,
@@ -19,7 +20,7 @@ from baton.request import (
     SamplingConfig,
     ToolConfig,
 )
-from baton.response import Beam, FinishReason, Logits, LogProb, Response, Result, Timings, ToolCall, Usage
+from baton.response import Beam, Embeddings, FinishReason, Logits, LogProb, Response, Result, Timings, ToolCall, Usage
 
 if TYPE_CHECKING:
     from baton.async_client import AsyncClient
@@ -37,8 +38,11 @@ __all__ = [
     "ConfigError",
     "ContextPhaseParams",
     "Draft",
+    "Embeddings",
+    "EncoderInput",
     "FinishReason",
     "GuidedDecoding",
+    "Image",
     "InvalidRequestError",
     "KvEvent",
     "KvEventKind",
@@ -46,6 +50,7 @@ __all__ = [
     "Logits",
     "OutputConfig",
     "OverloadedError",
+    "Pooling",
     "PromptTable",
     "Request",
     "RequestType",

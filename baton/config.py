@@ -121,6 +121,17 @@ class SpeculativeConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
+class DebugConfig:
+    debug_tensor_names: list[str]
+    debug_tensors_max_iterations: int = 1
+
+    def __post_init__(self) -> None:
+        if not self.debug_tensor_names:
+            raise ConfigError("debug_tensor_names is empty")
+        _require_range(self, "debug_tensors_max_iterations", low=1, high=1000)
+
+
+@dataclass(frozen=True, kw_only=True)
 class WorkerConfig:
     dtype: DType = "auto"
     tensor_parallel_size: int = 1
@@ -136,6 +147,8 @@ class WorkerConfig:
     kv_cache_config: KvCacheConfig = KvCacheConfig()
     scheduler_config: SchedulerConfig = SchedulerConfig()
     speculative_config: SpeculativeConfig | None = None
+    debug_config: DebugConfig | None = None
+    gpu_weights_percent: float = 1.0  # a share, as in TensorRT-LLM
 
     def __post_init__(self) -> None:
         for name in ("tensor_parallel_size", "pipeline_parallel_size"):
@@ -144,6 +157,7 @@ class WorkerConfig:
             _require_range(self, name, low=1)
         _require_range(self, "max_seq_len", low=2)
         _require_range(self, "max_beam_width", low=1, high=MAX_SEQUENCES)
+        _require_range(self, "gpu_weights_percent", low=0, high=1)
         self._check_placement()
 
     @property
@@ -235,6 +249,7 @@ class ClusterConfig:
     batched_logits_post_processors: dict[str, str] = field(default_factory=dict)
     adapters: dict[str, str] = field(default_factory=dict)  # by name: a folder, or a name on the Hub
     lora_config: LoraConfig = LoraConfig()
+    allowed_media_domains: list[str] = field(default_factory=list)  # the hosts that images may be fetched from
     load_format: Literal["auto", "dummy"] = "auto"
     hostname: str = "127.0.0.1"
     port: int = 8000

@@ -38,6 +38,7 @@ _NESTED_KEYS = {
     "scheduler_config": _names(config.SchedulerConfig),
     "dynamic_batch_config": _names(config.DynamicBatchConfig),
     "speculative_config": _names(config.SpeculativeConfig),
+    "debug_config": _names(config.DebugConfig),
     "lora_config": _names(config.LoraConfig),
     "router": _names(config.RouterConfig),
     "conditional_disagg_config": _names(config.ConditionalDisaggConfig),
@@ -47,10 +48,10 @@ _NESTED_KEYS = {
 # TensorRT-LLM keys that tune machinery Baton does not have, or not at that place. None of them changes an answer.
 _FOREIGN_KEYS = {
     "attn_backend", "backend", "cache_transceiver_config", "context_chunking_policy", "copy_on_partial_reuse",
-    "cuda_graph_config", "disable_overlap_scheduler", "enable_autotuner", "enable_chunked_prefill",
-    "enable_iter_perf_stats", "enable_partial_reuse", "event_buffer_max_size", "is_keep_all", "is_public_pool",
-    "is_use_oldest", "num_postprocess_workers", "print_iter_log", "stream_interval", "torch_compile_config", "urls",
-    "use_cuda_graph",
+    "cross_kv_cache_fraction", "cuda_graph_config", "disable_overlap_scheduler", "enable_autotuner",
+    "enable_chunked_prefill", "enable_iter_perf_stats", "enable_partial_reuse", "event_buffer_max_size", "is_keep_all",
+    "is_public_pool", "is_use_oldest", "num_postprocess_workers", "print_iter_log", "stream_interval",
+    "torch_compile_config", "urls", "use_cuda_graph",
 }  # fmt: skip
 _OLDER_NAMES = {"prompt_lookup_num_tokens": "max_draft_len", "speculative_model_dir": "speculative_model"}
 

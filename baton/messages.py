@@ -4,11 +4,13 @@ import sys
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from baton.inputs import PoolingMethod
 from baton.kv_events import KvEventKind
 from baton.request import DEFAULT_RETENTION_PRIORITY, Draft, OutputConfig, Retention
-from baton.response import FinishReason, LogProb
+from baton.response import Embeddings, FinishReason, LogProb
 
 BlockHash = bytes
+ENCODED_ID = sys.maxunicode  # stands in a prompt for a row of an encoder's output; above every vocabulary
 _MAX_HASHES_PER_CHANGE = 4096
 
 
@@ -57,6 +59,7 @@ class Rules:
     top_p_decay: TopPDecay | None = None
     post_processors: tuple[str, ...] = ()
     grammar: str | None = None  # for llguidance
+    opening: tuple[bytes, ...] = ()  # for each of the first tokens, a bit for each ID that it may be
 
 
 class BeamSettings(NamedTuple):
@@ -89,6 +92,27 @@ class VirtualTokens(NamedTuple):
         return self.rows[start : start + self.row_bytes] if start >= 0 else None
 
 
+class Medium(NamedTuple):
+    """An image, or an encoder's input. The model's tower turns it into rows, which have places in the prompt."""
+
+    kind: Literal["image", "rows", "tokens", "features"]  # a file, float32 that needs no tower, int32, or float32
+    data: bytes
+    digest: bytes  # of all that its rows depend on
+    places: tuple[tuple[int, int], ...]  # starts and ends, which its rows fill in order
+    kept: bytes | None = None  # a byte for each row that the tower gives: those with 0 are left out
+    grid: tuple[int, int] | None = None  # its rows' rows and columns, for M-RoPE
+
+    def overlaps(self, start: int, end: int) -> bool:
+        return self.places[0][0] < end and start < self.places[-1][1]
+
+
+class PoolingTask(NamedTuple):
+    method: PoolingMethod
+    normalize: bool = False
+    token_types: list[int] | None = None
+    language: int = 0  # among the model's adapters
+
+
 @dataclass(frozen=True, slots=True)
 class Task:
     """All that an answer's tokens depend on, besides the model, and how a worker is to treat it."""
@@ -110,14 +134,22 @@ class Task:
     draft: Draft | None = None
     lora: Lora | None = None
     virtual: VirtualTokens | None = None
+    media: tuple[Medium, ...] = ()
+    num_encoded: int = 0  # the prompt's first places, which are ENCODED_ID and hold the KV of cross-attention
+    pooling: PoolingTask | None = None
 
     def without_virtual(self, token_ids: list[int]) -> list[int]:
-        return list(filter(self.virtual.first_id.__gt__, token_ids)) if self.virtual else token_ids
+        if not (self.virtual or self.num_encoded):
+            return token_ids
+        return list(filter((self.virtual.first_id if self.virtual else ENCODED_ID).__gt__, token_ids))
 
     @property
     def scores_prompt(self) -> bool:
-        """Whether it needs the logits of every prompt token, and so can use no cached block."""
-        return self.output is not None and (self.output.prompt_log_probs is not None or self.output.context_logits)
+        """Whether it needs an output for every prompt token, and so can use no cached block."""
+        output = self.output
+        return output is not None and (
+            output.prompt_log_probs is not None or output.context_logits or output.encoder_output
+        )
 
 
 # From the orchestrator to a worker.
@@ -366,6 +398,7 @@ class PromptScores:
     start: int
     log_probs: list[LogProb]
     logits: bytes
+    embeddings: Embeddings | None = None
 
 
 @dataclass(frozen=True, slots=True)

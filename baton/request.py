@@ -5,6 +5,7 @@ from enum import StrEnum
 from typing import Any, Literal
 
 from baton.adapter import Adapter, PromptTable
+from baton.inputs import EncoderInput, Image, Pooling
 
 DEFAULT_RETENTION_PRIORITY = 35
 MAX_RETENTION_PRIORITY = 100
@@ -51,6 +52,7 @@ class OutputConfig:
     normalize_log_probs: bool = False  # `log_probs` are of the distribution that was drawn from, not the model's own
     context_logits: bool = False
     generation_logits: bool = False
+    encoder_output: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -123,6 +125,13 @@ class Request:
     tools: ToolConfig | None = None
     separate_reasoning: bool = False  # a chat model's thoughts go to `reasoning`, not to `text`
     position_ids: list[int] | None = None  # one for each prompt token; the output counts on from the last
+
+    images: list[Image] = field(default_factory=list)  # one for each image part of `messages`, or image token
+    encoder_input: EncoderInput | None = None
+    language: str | None = None  # picks a language adapter, or says what is spoken
+    pooling: Pooling | None = None
+    text_pair: str | None = None  # for an encoder-only model: the text that `prompt` is compared with
+    token_type_ids: list[int] | None = None  # likewise: one for each of `input_token_ids`
 
     max_tokens: int | None = None  # None allows the rest of the context
     sampling: SamplingConfig = field(default_factory=SamplingConfig)

@@ -53,23 +53,49 @@ class LogProb:
     top: dict[int, float]  # the likeliest tokens' IDs and log-probs, best first
 
 
-@dataclass(frozen=True, kw_only=True)
-class Logits:
-    """A row of float32 for each position. `numpy.asarray(logits)` gives them as a matrix, with no copy."""
+class _Rows:
+    """Of float32. `numpy.asarray(rows)` gives them as a matrix, with no copy."""
 
-    vocab_size: int
-    data: bytes = field(repr=False)  # little-endian
+    data: bytes  # little-endian
+
+    @property
+    def _width(self) -> int:
+        raise NotImplementedError
 
     def __len__(self) -> int:
-        return len(self.data) // (4 * self.vocab_size)
+        return len(self.data) // (4 * self._width)
 
     def __getitem__(self, position: int) -> list[float]:
-        start = range(len(self))[position] * self.vocab_size
-        return list(memoryview(self.data).cast("f")[start : start + self.vocab_size])
+        start = range(len(self))[position] * self._width
+        return list(memoryview(self.data).cast("f")[start : start + self._width])
 
     @property
     def __array_interface__(self) -> dict[str, Any]:
-        return {"version": 3, "shape": (len(self), self.vocab_size), "typestr": "<f4", "data": self.data}
+        return {"version": 3, "shape": (len(self), self._width), "typestr": "<f4", "data": self.data}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Logits(_Rows):
+    """A row for each position."""
+
+    vocab_size: int
+    data: bytes = field(repr=False)
+
+    @property
+    def _width(self) -> int:
+        return self.vocab_size
+
+
+@dataclass(frozen=True, kw_only=True)
+class Embeddings(_Rows):
+    """One pooled row, or a row for each position."""
+
+    width: int
+    data: bytes = field(repr=False)
+
+    @property
+    def _width(self) -> int:
+        return self.width
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,6 +142,7 @@ class Result:
     generation_logits: list[Logits] = field(default_factory=list)  # that the new tokens were chosen from
     prompt_log_probs: list[LogProb] = field(default_factory=list)  # in the request's first result
     context_logits: Logits | None = None  # likewise; row i follows prompt token i
+    embeddings: Embeddings | None = None  # likewise: an encoder's output, which is all that an encoder-only model gives
 
 
 @dataclass(frozen=True, kw_only=True)

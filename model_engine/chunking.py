@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from baton.messages import Task
+from model_engine.positions import positions_of
 from model_engine.request import EngineRequest, Sequence
 from model_engine.sampling.rules import finish_of, next_draw
 from model_engine.step_plan import Chunk, ChunkExtras, Scoring
@@ -17,19 +17,23 @@ def take_chunk(
     draw = None if sequence.num_unscheduled else next_draw(sequence, request.guide)
     tables = [list(table) for table in sequence.block_tables]
     is_virtual = task.virtual is not None and max(token_ids) >= task.virtual.first_id
-    if not (request.unforked or sequence.borrowed or task.output or task.position_ids or is_virtual):
-        return Chunk(token_ids, start, tables, draw, carried_from, lora_slot=request.lora_slot)
     end, length = sequence.num_scheduled, len(task.prompt)
+    media = tuple(each for each in task.media if each.overlaps(start, end)) if start < length else ()
+    positions = positions_of(task, start, end)
+    if not (request.unforked or sequence.borrowed or task.output or positions or is_virtual or media):
+        return Chunk(token_ids, start, tables, draw, carried_from, None, False, request.lora_slot, task.num_encoded)
     draws_first_tokens = draw is not None and end == length
     is_scored = start < length and request.scores_prompt
     extras = ChunkExtras(
         copied_from=sequence.borrowed if start == sequence.num_computed else None,
         more_draws=tuple(next_draw(each, request.guide) for each in request.unforked) if draws_first_tokens else (),
         scoring=Scoring(task.prompt[start + 1 : end + 1], task.output) if is_scored and task.output else None,
-        positions=_positions(task, start, end),
+        positions=positions,
         embeddings=list(map(task.virtual.row, token_ids)) if task.virtual and is_virtual else None,
+        media=media,
+        pooling=task.pooling,
     )
-    return Chunk(token_ids, start, tables, draw, carried_from, extras, lora_slot=request.lora_slot)
+    return Chunk(token_ids, start, tables, draw, carried_from, extras, False, request.lora_slot, task.num_encoded)
 
 
 def take_guesses(request: EngineRequest, sequence: Sequence, guesses: list[int]) -> list[Chunk]:
@@ -44,15 +48,8 @@ def take_guesses(request: EngineRequest, sequence: Sequence, guesses: list[int])
         draw = next_draw(sequence)
         if mask and draw.extras:
             draw = replace(draw, extras=replace(draw.extras, allowed=mask))
-        extras = ChunkExtras(positions=_positions(task, start, start + 1)) if task.position_ids else None
-        chunks.append(Chunk([token_id], start, tables, draw, extras=extras, is_guess=True, lora_slot=request.lora_slot))
+        extras = ChunkExtras(positions=positions) if (positions := positions_of(task, start, start + 1)) else None
+        chunks.append(Chunk([token_id], start, tables, draw, None, extras, True, request.lora_slot, task.num_encoded))
     del token_ids[num_known:]
     sequence.num_scheduled += len(chunks)
     return chunks
-
-
-def _positions(task: Task, start: int, end: int) -> list[int] | None:
-    if (given := task.position_ids) is None:
-        return None
-    shift = given[-1] + 1 - len(given)
-    return given[start:end] + [index + shift for index in range(max(start, len(given)), end)]

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from baton.messages import Bias, Lora, Sampling
+from baton.messages import Bias, Lora, Medium, PoolingTask, Sampling
 from baton.request import OutputConfig
-from baton.response import LogProb
+from baton.response import Embeddings, LogProb
 
 NO_LORA = -1  # in place of a slot
 
@@ -60,6 +60,8 @@ class ChunkExtras:
     scoring: Scoring | None = None
     positions: list[int] | None = None  # for the rotation, in place of the tokens' indices
     embeddings: list[bytes | None] | None = None  # float32, for those of its tokens that are virtual
+    media: tuple[Medium, ...] = ()  # that have rows among its tokens
+    pooling: PoolingTask | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,6 +79,7 @@ class Chunk:
     # Its one token is a guess at what the chunk before it draws. If that is wrong, its outcome means nothing.
     is_guess: bool = False
     lora_slot: int = NO_LORA
+    num_encoded: int = 0  # as in its task
 
     @property
     def draws(self) -> tuple[Draw, ...]:
@@ -125,6 +128,7 @@ class Refusal(NamedTuple):
 class Scores(NamedTuple):
     log_probs: list[LogProb]
     logits: bytes
+    embeddings: Embeddings | None = None
 
 
 # Of a draw: its token, a beam's candidates (best first), or None where the logits are not finite. Scores answer a

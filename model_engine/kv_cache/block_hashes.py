@@ -14,6 +14,9 @@ def extend_hashes(hashes: list[BlockHash], task: Task, token_ids: list[int], siz
         content = array("I", block).tobytes()
         if task.virtual:
             content += b"".join(filter(None, map(task.virtual.row, block)))
+        for medium in task.media:
+            if medium.overlaps(index * size, (index + 1) * size):
+                content += medium.digest + medium.places[0][0].to_bytes(4)
         hashes.append(hashlib.blake2b(parent + content, digest_size=16).digest())
 
 

@@ -77,9 +77,9 @@ def _leniency(sequence: Sequence, draft: Draft) -> Leniency | None:
 def _with_extras(draw: Draw, sequence: Sequence, guide: Guide | None, leniency: Leniency | None) -> Draw:
     task, token_ids, rules = sequence.task, sequence.token_ids, sequence.task.rules or _NO_RULES
     output = token_ids[len(task.prompt) :]
-    allowed = refusal = None
+    allowed, refusal = rules.opening[len(output)] if len(output) < len(rules.opening) else None, None
     try:
-        allowed = guide.allowed(sequence.index) if guide else None
+        allowed = guide.allowed(sequence.index) if guide else allowed
     except GrammarError as error:
         refusal = f"the grammar cannot be followed any further: {error}"
     # With so many, a beam could supply all the live ones even if its best tokens all end it.
