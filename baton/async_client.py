@@ -101,6 +101,9 @@ class AsyncClient(base.ClientBase):
             async for message in call:
                 yield kv_event_from_proto(message)
 
+    async def debug_tensors(self, worker: str) -> bytes:
+        return (await self._call("GetDebugTensors", pb.GetDebugTensorsRequest(worker=worker))).safetensors
+
     async def load_adapter(self, key: str | int, folder: str | os.PathLike[str], *, cache_salt: str = "") -> None:
         upload = await asyncio.to_thread(base.adapter_upload, key, folder, cache_salt)
         await self._call("LoadAdapter", upload, deadline_s=None)

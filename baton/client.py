@@ -105,6 +105,10 @@ class Client(base.ClientBase):
         with self._streaming("WatchKvEvents", pb.WatchKvEventsRequest(worker=worker), timeout) as call:
             yield from map(kv_event_from_proto, call)
 
+    def debug_tensors(self, worker: str) -> bytes:
+        """A safetensors file of what `debug_config` names, from the worker's latest steps."""
+        return self._call("GetDebugTensors", pb.GetDebugTensorsRequest(worker=worker)).safetensors
+
     def load_adapter(self, key: str | int, folder: str | os.PathLike[str], *, cache_salt: str = "") -> None:
         """Uploads a PEFT folder of this machine under a name, or under a task ID for requests with this salt."""
         self._call("LoadAdapter", base.adapter_upload(key, folder, cache_salt), deadline_s=None)

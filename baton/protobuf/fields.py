@@ -5,6 +5,7 @@ from typing import Any
 
 from google.protobuf.message import Message
 
+from baton.errors import InvalidRequestError
 from baton.request import ContextPhaseParams
 from baton.v1 import baton_pb2 as pb
 
@@ -31,6 +32,31 @@ def _as_list(repeated: Any) -> list[Any]:
     for start in range(0, len(repeated), _SLICE_LENGTH):
         values += repeated[start : start + _SLICE_LENGTH]
     return values
+
+
+def fields_of(kind: type, value: object) -> dict[str, Any]:
+    if not isinstance(value, kind):
+        raise TypeError(f"wrap the {type(value).__name__} in a baton.{kind.__name__}")
+    return vars(value)
+
+
+def not_empty(numbers: list[Any], name: str = "it") -> list[Any]:
+    """An empty repeated field would arrive as one that is not set."""
+    if len(numbers) == 0:
+        raise ValueError(f"{name} is empty")
+    return numbers
+
+
+def number_of(value: Any, choices: list[Any]) -> Any:
+    if value not in choices:
+        raise ValueError(f"{value!r} is not one of {choices}")
+    return choices.index(value)
+
+
+def choice_of(name: str, number: int, choices: list[Any]) -> Any:
+    if not 0 <= number < len(choices):
+        raise InvalidRequestError(f"{name} cannot be {number}")
+    return choices[number]
 
 
 def runs_to_proto(runs: list[list[int]]) -> list[pb.TokenIds]:

@@ -11,7 +11,17 @@ from google.protobuf.message import Message
 
 from baton.adapter import Adapter, PromptTable
 from baton.errors import InvalidRequestError
-from baton.protobuf.fields import MAX_LIST_ENTRIES, params_from_proto, runs_to_proto, values_of
+from baton.protobuf import inputs
+from baton.protobuf.fields import (
+    MAX_LIST_ENTRIES,
+    choice_of,
+    fields_of,
+    not_empty,
+    number_of,
+    params_from_proto,
+    runs_to_proto,
+    values_of,
+)
 from baton.request import (
     Draft,
     GuidedDecoding,
@@ -29,32 +39,29 @@ _EARLY_STOPPING: list[bool | Literal["never"]] = [False, True, "never"]  # by th
 _TOOL_CHOICES: list[Literal["auto", "none", "required"]] = ["auto", "none", "required"]  # likewise
 
 
-def _fields_of(kind: type, value: object) -> dict[str, Any]:
-    if not isinstance(value, kind):
-        raise TypeError(f"wrap the {type(value).__name__} in a baton.{kind.__name__}")
-    return vars(value)
-
-
 def request_to_proto(request: Request) -> pb.Request:
     forms: dict[str, Callable[[Any], Any]] = {
-        "sampling": lambda config: (
-            vars(config) | {"early_stopping": _number_of(config.early_stopping, _EARLY_STOPPING)}
-        ),
+        "sampling": lambda config: vars(config) | {"early_stopping": number_of(config.early_stopping, _EARLY_STOPPING)},
         "output": vars,
+        "messages": lambda turns: list(map(_turn_to_proto, turns)),
+        "images": lambda images: list(map(inputs.image_to_proto, images)),
+        "encoder_input": inputs.encoder_input_to_proto,
+        "pooling": inputs.pooling_to_proto,
         "guided_decoding": _guidance_to_proto,
         "tools": _tools_to_proto,
         "retention": lambda retention: vars(retention) | {"ranges": list(map(vars, retention.ranges))},
         "draft": vars,
-        "adapter": lambda adapter: {"name": adapter} if isinstance(adapter, str) else _fields_of(Adapter, adapter),
-        "prompt_table": partial(_fields_of, PromptTable),
+        "adapter": lambda adapter: {"name": adapter} if isinstance(adapter, str) else fields_of(Adapter, adapter),
+        "prompt_table": partial(fields_of, PromptTable),
         "context_phase_params": vars,
         "stop": _listed,
         "bad_strings": _listed,
         "logits_post_processors": _listed,
         "stop_words": runs_to_proto,
         "bad_words": runs_to_proto,
-        "embedding_bias": _not_empty,
-        "position_ids": _not_empty,
+        "embedding_bias": not_empty,
+        "position_ids": not_empty,
+        "token_type_ids": not_empty,
         "type": lambda kind: RequestType(kind).name,
     }
     message = pb.Request()
@@ -69,20 +76,24 @@ def request_to_proto(request: Request) -> pb.Request:
 
 def request_from_proto(message: pb.Request) -> Request:
     # Millions of them would fit a call, and take a minute to convert.
-    lists = {name: len(getattr(message, name)) for name in ("messages", "stop_words", "bad_words")}
+    lists = {name: len(getattr(message, name)) for name in ("messages", "images", "stop_words", "bad_words")}
     lists |= {"tools": len(message.tools.tools), "retention.ranges": len(message.retention.ranges)}
     for name, length in lists.items():
         if length > MAX_LIST_ENTRIES:
             raise InvalidRequestError(f"{name} has more than {MAX_LIST_ENTRIES} entries")
-    if sum(len(turn.tool_calls) for turn in message.messages) > MAX_LIST_ENTRIES:
-        raise InvalidRequestError(f"messages have more than {MAX_LIST_ENTRIES} tool_calls")
+    for name in ("tool_calls", "parts"):
+        if sum(len(getattr(turn, name)) for turn in message.messages) > MAX_LIST_ENTRIES:
+            raise InvalidRequestError(f"messages have more than {MAX_LIST_ENTRIES} {name}")
     values = values_of(message)
-    for name in ("input_token_ids", "position_ids", "embedding_bias"):
+    for name in ("input_token_ids", "position_ids", "token_type_ids", "embedding_bias"):
         values[name] = values[name] or None
     for name in ("stop_words", "bad_words"):
         values[name] = [list(word.ids) for word in values[name]]
     values["messages"] = list(map(_turn_from_proto, message.messages)) or None
     values["chat_template_kwargs"] = _struct_from_proto(message.chat_template_kwargs)
+    values["images"] = list(map(inputs.image_from_proto, message.images))
+    values["encoder_input"] = values["encoder_input"] and inputs.encoder_input_from_proto(message.encoder_input)
+    values["pooling"] = values["pooling"] and inputs.pooling_from_proto(message.pooling)
     values["sampling"] = _sampling_from_proto(message.sampling)
     values["output"] = OutputConfig(**values_of(message.output))
     values["guided_decoding"] = values["guided_decoding"] and _guidance_from_proto(message.guided_decoding)
@@ -121,25 +132,6 @@ def _listed(strings: str | list[str]) -> list[str]:
     return [strings] if isinstance(strings, str) else strings
 
 
-def _not_empty(numbers: list[Any]) -> list[Any]:
-    """An empty repeated field would arrive as one that is not set."""
-    if len(numbers) == 0:
-        raise ValueError("it is empty")
-    return numbers
-
-
-def _number_of(value: Any, choices: list[Any]) -> Any:
-    if value not in choices:
-        raise ValueError(f"{value!r} is not one of {choices}")
-    return choices.index(value)
-
-
-def _choice_of(name: str, number: int, choices: list[Any]) -> Any:
-    if not 0 <= number < len(choices):
-        raise InvalidRequestError(f"{name} cannot be {number}")
-    return choices[number]
-
-
 def _without_unset(message: Message) -> dict[str, Any]:
     return {name: value for name, value in values_of(message).items() if value is not None}
 
@@ -155,12 +147,20 @@ def _json_object(name: str, text: str) -> dict[str, Any]:
 
 
 def _sampling_from_proto(message: pb.SamplingConfig) -> SamplingConfig:
-    early_stopping = _choice_of("early_stopping", message.early_stopping, _EARLY_STOPPING)
+    early_stopping = choice_of("early_stopping", message.early_stopping, _EARLY_STOPPING)
     return SamplingConfig(**_without_unset(message) | {"early_stopping": early_stopping})
+
+
+def _turn_to_proto(turn: dict[str, Any]) -> dict[str, Any]:
+    return turn | {"content": "", "parts": turn["content"]} if isinstance(turn.get("content"), list) else turn
 
 
 def _turn_from_proto(message: pb.ChatMessage) -> dict[str, Any]:
     turn = _without_unset(message)
+    if parts := turn.pop("parts"):
+        if message.content:
+            raise InvalidRequestError("a message may have content or parts, not both")
+        turn["content"] = list(map(_without_unset, parts))
     calls = [values_of(call) | {"function": values_of(call.function)} for call in turn.pop("tool_calls")]
     return turn | {"tool_calls": calls} if calls else turn
 
@@ -180,13 +180,13 @@ def _guidance_from_proto(message: pb.GuidedDecoding) -> GuidedDecoding:
 def _tools_to_proto(config: ToolConfig) -> dict[str, Any]:
     return vars(config) | {
         "tools": list(map(json.dumps, config.tools)),
-        "choice": _number_of(config.choice, _TOOL_CHOICES),
+        "choice": number_of(config.choice, _TOOL_CHOICES),
     }
 
 
 def _tools_from_proto(message: pb.ToolConfig) -> ToolConfig:
     tools = [_json_object(f"tools[{index}]", text) for index, text in enumerate(message.tools)]
-    choice = _choice_of("tools.choice", message.choice, _TOOL_CHOICES)
+    choice = choice_of("tools.choice", message.choice, _TOOL_CHOICES)
     return replace(ToolConfig(**_without_unset(message)), tools=tools, choice=choice)
 
 

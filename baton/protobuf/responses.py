@@ -3,7 +3,7 @@
 from typing import Any
 
 from baton.protobuf.fields import params_from_proto, runs_to_proto, values_of
-from baton.response import Beam, FinishReason, Logits, LogProb, Response, Result, Timings, ToolCall, Usage
+from baton.response import Beam, Embeddings, FinishReason, Logits, LogProb, Response, Result, Timings, ToolCall, Usage
 from baton.v1 import baton_pb2 as pb
 
 
@@ -37,6 +37,7 @@ def _result_to_proto(result: Result) -> pb.Result:
         reasoning=result.reasoning,
         cum_log_probs=result.cum_log_probs or None,
         context_logits=None if result.context_logits is None else vars(result.context_logits),
+        embeddings=None if result.embeddings is None else vars(result.embeddings),
     )
     for beam in result.beams:
         message.beams.add(**vars(beam) | {"finish_reason": _reason_to_proto(beam.finish_reason)})
@@ -72,6 +73,7 @@ def _result_from_proto(message: pb.Result) -> Result:
         generation_logits=[Logits(**values_of(logits)) for logits in message.generation_logits],
         prompt_log_probs=list(map(_log_prob_from_proto, message.prompt_log_probs)),
         context_logits=Logits(**values_of(message.context_logits)) if message.HasField("context_logits") else None,
+        embeddings=Embeddings(**values_of(message.embeddings)) if message.HasField("embeddings") else None,
     )
 
 

@@ -48,20 +48,30 @@ class TokenIds(_message.Message):
     def __init__(self, ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class ChatMessage(_message.Message):
-    __slots__ = ("role", "content", "name", "tool_calls", "tool_call_id", "reasoning_content")
+    __slots__ = ("role", "content", "name", "tool_calls", "tool_call_id", "reasoning_content", "parts")
     ROLE_FIELD_NUMBER: _ClassVar[int]
     CONTENT_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     TOOL_CALLS_FIELD_NUMBER: _ClassVar[int]
     TOOL_CALL_ID_FIELD_NUMBER: _ClassVar[int]
     REASONING_CONTENT_FIELD_NUMBER: _ClassVar[int]
+    PARTS_FIELD_NUMBER: _ClassVar[int]
     role: str
     content: str
     name: str
     tool_calls: _containers.RepeatedCompositeFieldContainer[EarlierToolCall]
     tool_call_id: str
     reasoning_content: str
-    def __init__(self, role: _Optional[str] = ..., content: _Optional[str] = ..., name: _Optional[str] = ..., tool_calls: _Optional[_Iterable[_Union[EarlierToolCall, _Mapping]]] = ..., tool_call_id: _Optional[str] = ..., reasoning_content: _Optional[str] = ...) -> None: ...
+    parts: _containers.RepeatedCompositeFieldContainer[ContentPart]
+    def __init__(self, role: _Optional[str] = ..., content: _Optional[str] = ..., name: _Optional[str] = ..., tool_calls: _Optional[_Iterable[_Union[EarlierToolCall, _Mapping]]] = ..., tool_call_id: _Optional[str] = ..., reasoning_content: _Optional[str] = ..., parts: _Optional[_Iterable[_Union[ContentPart, _Mapping]]] = ...) -> None: ...
+
+class ContentPart(_message.Message):
+    __slots__ = ("type", "text")
+    TYPE_FIELD_NUMBER: _ClassVar[int]
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    type: str
+    text: str
+    def __init__(self, type: _Optional[str] = ..., text: _Optional[str] = ...) -> None: ...
 
 class EarlierToolCall(_message.Message):
     __slots__ = ("id", "type", "function")
@@ -115,18 +125,20 @@ class GuidedDecoding(_message.Message):
     def __init__(self, json_object: bool = ..., json_schema: _Optional[str] = ..., regex: _Optional[str] = ..., choice: _Optional[_Iterable[str]] = ..., grammar: _Optional[str] = ...) -> None: ...
 
 class OutputConfig(_message.Message):
-    __slots__ = ("log_probs", "prompt_log_probs", "normalize_log_probs", "context_logits", "generation_logits")
+    __slots__ = ("log_probs", "prompt_log_probs", "normalize_log_probs", "context_logits", "generation_logits", "encoder_output")
     LOG_PROBS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LOG_PROBS_FIELD_NUMBER: _ClassVar[int]
     NORMALIZE_LOG_PROBS_FIELD_NUMBER: _ClassVar[int]
     CONTEXT_LOGITS_FIELD_NUMBER: _ClassVar[int]
     GENERATION_LOGITS_FIELD_NUMBER: _ClassVar[int]
+    ENCODER_OUTPUT_FIELD_NUMBER: _ClassVar[int]
     log_probs: int
     prompt_log_probs: int
     normalize_log_probs: bool
     context_logits: bool
     generation_logits: bool
-    def __init__(self, log_probs: _Optional[int] = ..., prompt_log_probs: _Optional[int] = ..., normalize_log_probs: bool = ..., context_logits: bool = ..., generation_logits: bool = ...) -> None: ...
+    encoder_output: bool
+    def __init__(self, log_probs: _Optional[int] = ..., prompt_log_probs: _Optional[int] = ..., normalize_log_probs: bool = ..., context_logits: bool = ..., generation_logits: bool = ..., encoder_output: bool = ...) -> None: ...
 
 class SamplingConfig(_message.Message):
     __slots__ = ("temperature", "top_k", "top_p", "min_p", "seed", "min_tokens", "repetition_penalty", "presence_penalty", "frequency_penalty", "no_repeat_ngram_size", "top_p_decay", "top_p_min", "top_p_reset_id", "num_return_sequences", "beam_width", "length_penalty", "beam_search_diversity_rate", "early_stopping")
@@ -243,6 +255,61 @@ class PromptTable(_message.Message):
     data: bytes
     def __init__(self, width: _Optional[int] = ..., data: _Optional[bytes] = ...) -> None: ...
 
+class Image(_message.Message):
+    __slots__ = ("data", "embeddings", "grid")
+    class Grid(_message.Message):
+        __slots__ = ("rows", "columns")
+        ROWS_FIELD_NUMBER: _ClassVar[int]
+        COLUMNS_FIELD_NUMBER: _ClassVar[int]
+        rows: int
+        columns: int
+        def __init__(self, rows: _Optional[int] = ..., columns: _Optional[int] = ...) -> None: ...
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    EMBEDDINGS_FIELD_NUMBER: _ClassVar[int]
+    GRID_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    embeddings: bytes
+    grid: Image.Grid
+    def __init__(self, data: _Optional[bytes] = ..., embeddings: _Optional[bytes] = ..., grid: _Optional[_Union[Image.Grid, _Mapping]] = ...) -> None: ...
+
+class EncoderInput(_message.Message):
+    __slots__ = ("token_ids", "features", "output_length", "cross_attention_mask", "skip_cross_attention")
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    FEATURES_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_LENGTH_FIELD_NUMBER: _ClassVar[int]
+    CROSS_ATTENTION_MASK_FIELD_NUMBER: _ClassVar[int]
+    SKIP_CROSS_ATTENTION_FIELD_NUMBER: _ClassVar[int]
+    token_ids: _containers.RepeatedScalarFieldContainer[int]
+    features: bytes
+    output_length: int
+    cross_attention_mask: _containers.RepeatedScalarFieldContainer[bool]
+    skip_cross_attention: bool
+    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., features: _Optional[bytes] = ..., output_length: _Optional[int] = ..., cross_attention_mask: _Optional[_Iterable[bool]] = ..., skip_cross_attention: bool = ...) -> None: ...
+
+class Pooling(_message.Message):
+    __slots__ = ("method", "normalize", "truncate")
+    class Method(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        MODEL_DEFAULT: _ClassVar[Pooling.Method]
+        CLS: _ClassVar[Pooling.Method]
+        MEAN: _ClassVar[Pooling.Method]
+        LAST: _ClassVar[Pooling.Method]
+        NONE: _ClassVar[Pooling.Method]
+        SCORE: _ClassVar[Pooling.Method]
+    MODEL_DEFAULT: Pooling.Method
+    CLS: Pooling.Method
+    MEAN: Pooling.Method
+    LAST: Pooling.Method
+    NONE: Pooling.Method
+    SCORE: Pooling.Method
+    METHOD_FIELD_NUMBER: _ClassVar[int]
+    NORMALIZE_FIELD_NUMBER: _ClassVar[int]
+    TRUNCATE_FIELD_NUMBER: _ClassVar[int]
+    method: Pooling.Method
+    normalize: bool
+    truncate: bool
+    def __init__(self, method: _Optional[_Union[Pooling.Method, str]] = ..., normalize: bool = ..., truncate: bool = ...) -> None: ...
+
 class ContextPhaseParams(_message.Message):
     __slots__ = ("global_id", "first_tokens", "opaque_state")
     GLOBAL_ID_FIELD_NUMBER: _ClassVar[int]
@@ -254,7 +321,7 @@ class ContextPhaseParams(_message.Message):
     def __init__(self, global_id: _Optional[int] = ..., first_tokens: _Optional[_Iterable[int]] = ..., opaque_state: _Optional[bytes] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("input_token_ids", "prompt", "messages", "chat_template_kwargs", "tools", "separate_reasoning", "position_ids", "max_tokens", "sampling", "output", "guided_decoding", "bad_words", "bad_strings", "embedding_bias", "logit_bias", "logits_post_processors", "draft", "adapter", "prompt_table", "end_id", "pad_id", "ignore_eos", "stop", "stop_token_ids", "stop_words", "streaming", "return_all_generated_tokens", "include_input_in_output", "client_id", "cache_salt", "retention", "return_timings", "priority", "allotted_time_ms", "type", "context_phase_params")
+    __slots__ = ("input_token_ids", "prompt", "messages", "chat_template_kwargs", "tools", "separate_reasoning", "position_ids", "images", "encoder_input", "language", "pooling", "text_pair", "token_type_ids", "max_tokens", "sampling", "output", "guided_decoding", "bad_words", "bad_strings", "embedding_bias", "logit_bias", "logits_post_processors", "draft", "adapter", "prompt_table", "end_id", "pad_id", "ignore_eos", "stop", "stop_token_ids", "stop_words", "streaming", "return_all_generated_tokens", "include_input_in_output", "client_id", "cache_salt", "retention", "return_timings", "priority", "allotted_time_ms", "type", "context_phase_params")
     class LogitBiasEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -269,6 +336,12 @@ class Request(_message.Message):
     TOOLS_FIELD_NUMBER: _ClassVar[int]
     SEPARATE_REASONING_FIELD_NUMBER: _ClassVar[int]
     POSITION_IDS_FIELD_NUMBER: _ClassVar[int]
+    IMAGES_FIELD_NUMBER: _ClassVar[int]
+    ENCODER_INPUT_FIELD_NUMBER: _ClassVar[int]
+    LANGUAGE_FIELD_NUMBER: _ClassVar[int]
+    POOLING_FIELD_NUMBER: _ClassVar[int]
+    TEXT_PAIR_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_TYPE_IDS_FIELD_NUMBER: _ClassVar[int]
     MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
     OUTPUT_FIELD_NUMBER: _ClassVar[int]
@@ -305,6 +378,12 @@ class Request(_message.Message):
     tools: ToolConfig
     separate_reasoning: bool
     position_ids: _containers.RepeatedScalarFieldContainer[int]
+    images: _containers.RepeatedCompositeFieldContainer[Image]
+    encoder_input: EncoderInput
+    language: str
+    pooling: Pooling
+    text_pair: str
+    token_type_ids: _containers.RepeatedScalarFieldContainer[int]
     max_tokens: int
     sampling: SamplingConfig
     output: OutputConfig
@@ -334,7 +413,7 @@ class Request(_message.Message):
     allotted_time_ms: float
     type: RequestType
     context_phase_params: ContextPhaseParams
-    def __init__(self, input_token_ids: _Optional[_Iterable[int]] = ..., prompt: _Optional[str] = ..., messages: _Optional[_Iterable[_Union[ChatMessage, _Mapping]]] = ..., chat_template_kwargs: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., tools: _Optional[_Union[ToolConfig, _Mapping]] = ..., separate_reasoning: bool = ..., position_ids: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., sampling: _Optional[_Union[SamplingConfig, _Mapping]] = ..., output: _Optional[_Union[OutputConfig, _Mapping]] = ..., guided_decoding: _Optional[_Union[GuidedDecoding, _Mapping]] = ..., bad_words: _Optional[_Iterable[_Union[TokenIds, _Mapping]]] = ..., bad_strings: _Optional[_Iterable[str]] = ..., embedding_bias: _Optional[_Iterable[float]] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., logits_post_processors: _Optional[_Iterable[str]] = ..., draft: _Optional[_Union[Draft, _Mapping]] = ..., adapter: _Optional[_Union[Adapter, _Mapping]] = ..., prompt_table: _Optional[_Union[PromptTable, _Mapping]] = ..., end_id: _Optional[int] = ..., pad_id: _Optional[int] = ..., ignore_eos: bool = ..., stop: _Optional[_Iterable[str]] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., stop_words: _Optional[_Iterable[_Union[TokenIds, _Mapping]]] = ..., streaming: bool = ..., return_all_generated_tokens: bool = ..., include_input_in_output: bool = ..., client_id: _Optional[int] = ..., cache_salt: _Optional[str] = ..., retention: _Optional[_Union[Retention, _Mapping]] = ..., return_timings: bool = ..., priority: _Optional[float] = ..., allotted_time_ms: _Optional[float] = ..., type: _Optional[_Union[RequestType, str]] = ..., context_phase_params: _Optional[_Union[ContextPhaseParams, _Mapping]] = ...) -> None: ...
+    def __init__(self, input_token_ids: _Optional[_Iterable[int]] = ..., prompt: _Optional[str] = ..., messages: _Optional[_Iterable[_Union[ChatMessage, _Mapping]]] = ..., chat_template_kwargs: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., tools: _Optional[_Union[ToolConfig, _Mapping]] = ..., separate_reasoning: bool = ..., position_ids: _Optional[_Iterable[int]] = ..., images: _Optional[_Iterable[_Union[Image, _Mapping]]] = ..., encoder_input: _Optional[_Union[EncoderInput, _Mapping]] = ..., language: _Optional[str] = ..., pooling: _Optional[_Union[Pooling, _Mapping]] = ..., text_pair: _Optional[str] = ..., token_type_ids: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., sampling: _Optional[_Union[SamplingConfig, _Mapping]] = ..., output: _Optional[_Union[OutputConfig, _Mapping]] = ..., guided_decoding: _Optional[_Union[GuidedDecoding, _Mapping]] = ..., bad_words: _Optional[_Iterable[_Union[TokenIds, _Mapping]]] = ..., bad_strings: _Optional[_Iterable[str]] = ..., embedding_bias: _Optional[_Iterable[float]] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., logits_post_processors: _Optional[_Iterable[str]] = ..., draft: _Optional[_Union[Draft, _Mapping]] = ..., adapter: _Optional[_Union[Adapter, _Mapping]] = ..., prompt_table: _Optional[_Union[PromptTable, _Mapping]] = ..., end_id: _Optional[int] = ..., pad_id: _Optional[int] = ..., ignore_eos: bool = ..., stop: _Optional[_Iterable[str]] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., stop_words: _Optional[_Iterable[_Union[TokenIds, _Mapping]]] = ..., streaming: bool = ..., return_all_generated_tokens: bool = ..., include_input_in_output: bool = ..., client_id: _Optional[int] = ..., cache_salt: _Optional[str] = ..., retention: _Optional[_Union[Retention, _Mapping]] = ..., return_timings: bool = ..., priority: _Optional[float] = ..., allotted_time_ms: _Optional[float] = ..., type: _Optional[_Union[RequestType, str]] = ..., context_phase_params: _Optional[_Union[ContextPhaseParams, _Mapping]] = ...) -> None: ...
 
 class Usage(_message.Message):
     __slots__ = ("prompt_tokens", "cached_tokens", "output_tokens", "kv_bytes_moved", "context_worker", "generation_worker")
@@ -402,6 +481,14 @@ class Logits(_message.Message):
     data: bytes
     def __init__(self, vocab_size: _Optional[int] = ..., data: _Optional[bytes] = ...) -> None: ...
 
+class Embeddings(_message.Message):
+    __slots__ = ("width", "data")
+    WIDTH_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    width: int
+    data: bytes
+    def __init__(self, width: _Optional[int] = ..., data: _Optional[bytes] = ...) -> None: ...
+
 class Beam(_message.Message):
     __slots__ = ("text", "score", "finish_reason", "stop_reason")
     TEXT_FIELD_NUMBER: _ClassVar[int]
@@ -427,7 +514,7 @@ class ToolCall(_message.Message):
     def __init__(self, index: _Optional[int] = ..., id: _Optional[str] = ..., name: _Optional[str] = ..., arguments: _Optional[str] = ...) -> None: ...
 
 class Result(_message.Message):
-    __slots__ = ("output_token_ids", "text", "is_final", "finish_reason", "stop_string", "stop_word", "context_phase_params", "usage", "timings", "sequence_index", "is_sequence_final", "decoding_iterations", "beams", "reasoning", "tool_calls", "log_probs", "cum_log_probs", "generation_logits", "prompt_log_probs", "context_logits")
+    __slots__ = ("output_token_ids", "text", "is_final", "finish_reason", "stop_string", "stop_word", "context_phase_params", "usage", "timings", "sequence_index", "is_sequence_final", "decoding_iterations", "beams", "reasoning", "tool_calls", "log_probs", "cum_log_probs", "generation_logits", "prompt_log_probs", "context_logits", "embeddings")
     OUTPUT_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
     IS_FINAL_FIELD_NUMBER: _ClassVar[int]
@@ -448,6 +535,7 @@ class Result(_message.Message):
     GENERATION_LOGITS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LOG_PROBS_FIELD_NUMBER: _ClassVar[int]
     CONTEXT_LOGITS_FIELD_NUMBER: _ClassVar[int]
+    EMBEDDINGS_FIELD_NUMBER: _ClassVar[int]
     output_token_ids: _containers.RepeatedCompositeFieldContainer[TokenIds]
     text: str
     is_final: bool
@@ -468,7 +556,8 @@ class Result(_message.Message):
     generation_logits: _containers.RepeatedCompositeFieldContainer[Logits]
     prompt_log_probs: _containers.RepeatedCompositeFieldContainer[LogProb]
     context_logits: Logits
-    def __init__(self, output_token_ids: _Optional[_Iterable[_Union[TokenIds, _Mapping]]] = ..., text: _Optional[str] = ..., is_final: bool = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., stop_string: _Optional[str] = ..., stop_word: _Optional[_Union[TokenIds, _Mapping]] = ..., context_phase_params: _Optional[_Union[ContextPhaseParams, _Mapping]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., sequence_index: _Optional[int] = ..., is_sequence_final: bool = ..., decoding_iterations: _Optional[int] = ..., beams: _Optional[_Iterable[_Union[Beam, _Mapping]]] = ..., reasoning: _Optional[str] = ..., tool_calls: _Optional[_Iterable[_Union[ToolCall, _Mapping]]] = ..., log_probs: _Optional[_Iterable[_Union[LogProbs, _Mapping]]] = ..., cum_log_probs: _Optional[_Iterable[float]] = ..., generation_logits: _Optional[_Iterable[_Union[Logits, _Mapping]]] = ..., prompt_log_probs: _Optional[_Iterable[_Union[LogProb, _Mapping]]] = ..., context_logits: _Optional[_Union[Logits, _Mapping]] = ...) -> None: ...
+    embeddings: Embeddings
+    def __init__(self, output_token_ids: _Optional[_Iterable[_Union[TokenIds, _Mapping]]] = ..., text: _Optional[str] = ..., is_final: bool = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., stop_string: _Optional[str] = ..., stop_word: _Optional[_Union[TokenIds, _Mapping]] = ..., context_phase_params: _Optional[_Union[ContextPhaseParams, _Mapping]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., sequence_index: _Optional[int] = ..., is_sequence_final: bool = ..., decoding_iterations: _Optional[int] = ..., beams: _Optional[_Iterable[_Union[Beam, _Mapping]]] = ..., reasoning: _Optional[str] = ..., tool_calls: _Optional[_Iterable[_Union[ToolCall, _Mapping]]] = ..., log_probs: _Optional[_Iterable[_Union[LogProbs, _Mapping]]] = ..., cum_log_probs: _Optional[_Iterable[float]] = ..., generation_logits: _Optional[_Iterable[_Union[Logits, _Mapping]]] = ..., prompt_log_probs: _Optional[_Iterable[_Union[LogProb, _Mapping]]] = ..., context_logits: _Optional[_Union[Logits, _Mapping]] = ..., embeddings: _Optional[_Union[Embeddings, _Mapping]] = ...) -> None: ...
 
 class Response(_message.Message):
     __slots__ = ("global_id", "client_id", "result", "error", "is_invalid")
@@ -766,6 +855,18 @@ class Stats(_message.Message):
     iterations: _containers.RepeatedCompositeFieldContainer[IterationStats]
     requests: _containers.RepeatedCompositeFieldContainer[RequestStats]
     def __init__(self, iterations: _Optional[_Iterable[_Union[IterationStats, _Mapping]]] = ..., requests: _Optional[_Iterable[_Union[RequestStats, _Mapping]]] = ...) -> None: ...
+
+class GetDebugTensorsRequest(_message.Message):
+    __slots__ = ("worker",)
+    WORKER_FIELD_NUMBER: _ClassVar[int]
+    worker: str
+    def __init__(self, worker: _Optional[str] = ...) -> None: ...
+
+class DebugTensors(_message.Message):
+    __slots__ = ("safetensors",)
+    SAFETENSORS_FIELD_NUMBER: _ClassVar[int]
+    safetensors: bytes
+    def __init__(self, safetensors: _Optional[bytes] = ...) -> None: ...
 
 class WatchKvEventsRequest(_message.Message):
     __slots__ = ("worker",)

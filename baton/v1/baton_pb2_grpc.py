@@ -117,6 +117,11 @@ class BatonStub(object):
                 request_serializer=baton_dot_v1_dot_baton__pb2.WatchKvEventsRequest.SerializeToString,
                 response_deserializer=baton_dot_v1_dot_baton__pb2.KvEvent.FromString,
                 _registered_method=True)
+        self.GetDebugTensors = channel.unary_unary(
+                '/baton.v1.Baton/GetDebugTensors',
+                request_serializer=baton_dot_v1_dot_baton__pb2.GetDebugTensorsRequest.SerializeToString,
+                response_deserializer=baton_dot_v1_dot_baton__pb2.DebugTensors.FromString,
+                _registered_method=True)
 
 
 class BatonServicer(object):
@@ -236,6 +241,13 @@ class BatonServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetDebugTensors(self, request, context):
+        """The tensors that a worker's debug_config names, of its latest steps. They give away users' prompts.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_BatonServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -318,6 +330,11 @@ def add_BatonServicer_to_server(servicer, server):
                     servicer.WatchKvEvents,
                     request_deserializer=baton_dot_v1_dot_baton__pb2.WatchKvEventsRequest.FromString,
                     response_serializer=baton_dot_v1_dot_baton__pb2.KvEvent.SerializeToString,
+            ),
+            'GetDebugTensors': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetDebugTensors,
+                    request_deserializer=baton_dot_v1_dot_baton__pb2.GetDebugTensorsRequest.FromString,
+                    response_serializer=baton_dot_v1_dot_baton__pb2.DebugTensors.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -755,6 +772,33 @@ class Baton(object):
             '/baton.v1.Baton/WatchKvEvents',
             baton_dot_v1_dot_baton__pb2.WatchKvEventsRequest.SerializeToString,
             baton_dot_v1_dot_baton__pb2.KvEvent.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetDebugTensors(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.Baton/GetDebugTensors',
+            baton_dot_v1_dot_baton__pb2.GetDebugTensorsRequest.SerializeToString,
+            baton_dot_v1_dot_baton__pb2.DebugTensors.FromString,
             options,
             channel_credentials,
             insecure,

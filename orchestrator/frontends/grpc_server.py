@@ -184,6 +184,11 @@ class _Servicer:
                 while True:
                     await context.write(protobuf.kv_event_to_proto(await reader.next()))
 
+    async def GetDebugTensors(self, call: pb.GetDebugTensorsRequest, context: ServicerContext) -> pb.DebugTensors:
+        async with _status_codes(context):
+            self._access.require_administration()
+            return pb.DebugTensors(safetensors=await self._service.debug_tensors(call.worker))
+
     async def LoadAdapter(
         self, calls: AsyncIterator[pb.AdapterUpload], context: ServicerContext
     ) -> pb.LoadAdapterReply:

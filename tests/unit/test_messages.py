@@ -2,6 +2,7 @@ import struct
 import subprocess
 import sys
 from dataclasses import fields
+from typing import get_args
 
 import numpy as np
 import pytest
@@ -12,12 +13,16 @@ from baton import (
     Beam,
     ContextPhaseParams,
     Draft,
+    Embeddings,
+    EncoderInput,
     FinishReason,
     GuidedDecoding,
+    Image,
     InvalidRequestError,
     Logits,
     LogProb,
     OutputConfig,
+    Pooling,
     PromptTable,
     Request,
     RequestType,
@@ -32,6 +37,7 @@ from baton import (
     Usage,
     protobuf,
 )
+from baton.inputs import PoolingMethod
 from baton.v1 import baton_pb2 as pb
 
 PARAMS = ContextPhaseParams(global_id=2**52, first_tokens=[7], opaque_state=b"\x00\xff")
@@ -44,7 +50,16 @@ EVERY_FIELD = Request(
         {"role": "user", "content": "", "name": "n"},
         {"role": "assistant", "content": "", "tool_calls": [CALL], "reasoning_content": "r"},
         {"role": "tool", "content": "1", "tool_call_id": "c"},
+        {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": ""}, {"type": "image"}]},
     ],
+    images=[Image(data=b"\x89PNG"), Image(embeddings=b"\0" * 8, grid=(0, 2))],
+    encoder_input=EncoderInput(
+        token_ids=[0], features=b"", output_length=0, cross_attention_mask=[False, True], skip_cross_attention=True
+    ),
+    language="",
+    pooling=Pooling(method="none", normalize=False, truncate=True),
+    text_pair="",
+    token_type_ids=[0, 0, 1],
     chat_template_kwargs={"depth": 3, "nested": [0.5, None, True, {"a": "b"}]},
     max_tokens=0,
     sampling=SamplingConfig(
@@ -64,7 +79,7 @@ EVERY_FIELD = Request(
     tools=ToolConfig(tools=[{"z": 1, "a": {}}], choice="required", name="", parallel_calls=False),
     separate_reasoning=True,
     position_ids=[0, 5, 2],
-    output=OutputConfig(log_probs=0, prompt_log_probs=3, context_logits=True),
+    output=OutputConfig(log_probs=0, prompt_log_probs=3, context_logits=True, encoder_output=True),
     guided_decoding=GuidedDecoding(json_schema={"z": 2**60, "a": 1.0}, regex="", choice=[""]),
     bad_words=[[1, 2]],
     bad_strings=["b"],
@@ -115,6 +130,7 @@ EVERY_OUTPUT = Result(
     generation_logits=[LOGITS],
     prompt_log_probs=[LOG_PROB],
     context_logits=LOGITS,
+    embeddings=Embeddings(width=2, data=LOGITS.data),
 )
 
 
@@ -128,7 +144,15 @@ def test_the_sample_request_sets_every_field():
     ] == []
 
 
-@pytest.mark.parametrize("original", [Request(prompt="x"), EVERY_FIELD])
+@pytest.mark.parametrize(
+    "original",
+    [
+        Request(prompt="x"),
+        EVERY_FIELD,
+        Request(encoder_input=EncoderInput(), images=[Image()]),
+        *(Request(pooling=Pooling(method=method)) for method in (None, *get_args(PoolingMethod))),
+    ],
+)
 def test_a_request_survives_protobuf_and_msgpack(original):
     data = protobuf.request_to_proto(original).SerializeToString()
     assert protobuf.request_from_proto(pb.Request.FromString(data)) == original
@@ -165,6 +189,12 @@ def test_a_response_survives_protobuf(outcome):
         {"messages": [{"rol": "user"}]},
         {"type": "x"},
         {"embedding_bias": []},
+        {"token_type_ids": []},
+        {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]},
+        {"images": [b"a file"]},
+        {"images": [Image(grid=(1, 2, 3))]},
+        {"encoder_input": EncoderInput(cross_attention_mask=[])},
+        {"pooling": Pooling(method="max")},
         {"sampling": SamplingConfig(early_stopping="soon")},
         {"guided_decoding": GuidedDecoding(choice="ab")},
     ],
@@ -172,6 +202,20 @@ def test_a_response_survives_protobuf(outcome):
 def test_a_value_that_cannot_be_sent_is_named(wrong):
     with pytest.raises(InvalidRequestError, match=next(iter(wrong))):
         protobuf.request_to_proto(Request(**wrong))
+
+
+@pytest.mark.parametrize(
+    ("message", "refusal"),
+    [
+        ({"messages": [{"content": "a", "parts": [{"type": "image"}]}]}, "content or parts"),
+        ({"messages": [{"parts": [{}] * 5001}] * 2}, "more than 10000 parts"),
+        ({"images": [{}] * 10_001}, "images has more than"),
+        ({"pooling": {"method": 9}}, "pooling.method"),
+    ],
+)
+def test_a_message_that_stands_for_no_request_is_refused(message, refusal):
+    with pytest.raises(InvalidRequestError, match=refusal):
+        protobuf.request_from_proto(pb.Request(**message))
 
 
 @pytest.mark.parametrize(
