@@ -32,9 +32,12 @@ class Span(NamedTuple):
     num_encoded: int = 0  # the sequence's first places, which hold the K and V of an encoder's output
     detour: tuple[int, ...] = ()  # any places that `blocks` covers
 
-    def place_of(self, position: int) -> int:
-        from_end = position - self.start - self.length
-        return self.detour[from_end] if -len(self.detour) <= from_end < 0 else position
+    def row_places(self) -> Sequence[int]:
+        if not self.detour:
+            return range(self.start, self.start + self.length)
+        if not self.length <= len(self.detour) <= min(LONGEST_DETOUR, self.start + self.length - self.num_encoded):
+            raise ValueError(f"a detour covers its span's rows, no encoded place, and {LONGEST_DETOUR} places at most")
+        return self.detour[-self.length :]
 
 
 class LoraRoom(NamedTuple):

@@ -96,7 +96,7 @@ class ReferenceKernels:
             cos, sin = cos_sin[:, :1], cos_sin[:, 1:]
             low, high = qkv[:, :-kv_heads].float().chunk(2, dim=-1)
             qkv[:, :-kv_heads] = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
-        found = [_slots(span, range(span.start, span.start + span.length), tokens_per_block) for span in paging]
+        found = [_slots(span, np.array(span.row_places()), tokens_per_block) for span in paging]
         blocks, slots = torch.cat(found, dim=1).to(self.device)
         cache[blocks, :, :, slots] = qkv[:, -2 * kv_heads :].unflatten(1, (2, kv_heads)).to(cache.dtype)
 
@@ -130,9 +130,8 @@ class ReferenceKernels:
         return np.tile(np.arange(tokens_per_block * head_size).reshape(tokens_per_block, head_size), (2, 1, 1))
 
 
-def _slots(span: Span, positions: Sequence[int], tokens_per_block: int) -> Tensor:
-    """[2, positions]: the block of each, and its slot in that block."""
-    places = np.array([span.place_of(position) for position in positions] if span.detour else positions)
+def _slots(span: Span, places: np.ndarray, tokens_per_block: int) -> Tensor:
+    """[2, places]: the block of each, and its slot in that block."""
     return torch.from_numpy(np.stack([np.array(span.blocks)[places // tokens_per_block], places % tokens_per_block]))
 
 
@@ -141,7 +140,10 @@ def _mix(queries: Tensor, cache: Tensor, span: Span, visible: Tensor, bias: Tens
     (seen,) = visible.any(0).nonzero(as_tuple=True)
     if not len(seen):
         return torch.zeros_like(queries).flatten(1)
-    blocks, slots = _slots(span, seen.tolist(), cache.shape[3]).to(cache.device)
+    places = np.arange(visible.shape[1])
+    if span.detour and seen[-1] >= span.num_encoded:
+        places[-len(span.detour) :] = span.detour
+    blocks, slots = _slots(span, places[seen.numpy()], cache.shape[3]).to(cache.device)
     keys, values = cache[blocks, :, :, slots].permute(1, 2, 0, 3).float()
     mask = visible[:, seen].to(cache.device)
     if bias is not None:

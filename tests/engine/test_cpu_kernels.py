@@ -5,6 +5,9 @@ import torch
 
 from model_engine.kernels.activation import Gate
 from model_engine.kernels.cpu.backend import CpuKernels
+from model_engine.kernels.interface import Span
+from model_engine.kernels.reference import ReferenceKernels
+from tests.support.encoder_kernel_checks import ENCODER_ACCURACY_CHECKS, ENCODER_CHECKS
 from tests.support.kernel_checks import (
     CHECKS,
     AttentionShape,
@@ -19,9 +22,20 @@ from tests.support.kernel_checks import (
 pytestmark = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 
 
-@pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.__name__)
+@pytest.mark.parametrize("check", CHECKS + ENCODER_CHECKS, ids=lambda check: check.__name__)
 def test_kernels(check, dtype):
     check(CpuKernels(dtype, threads=2), dtype)
+
+
+@pytest.mark.parametrize("check", ENCODER_ACCURACY_CHECKS[2:], ids=lambda check: check.__name__)
+def test_the_reference(check, dtype):
+    check(ReferenceKernels(dtype, torch.device("cpu")), dtype)
+
+
+@pytest.mark.parametrize(("start", "length", "moved"), [(5, 3, 2), (5, 3, 9), (70, 1, 65)])
+def test_a_detour_that_does_not_fit_its_span_is_refused(dtype, start, length, moved):
+    with pytest.raises(ValueError, match="a detour covers"):
+        CpuKernels(dtype, threads=1).plan_paging([Span(start, length, range(5), detour=tuple(range(moved)))], 16)
 
 
 def test_threads_change_no_bit(dtype):

@@ -1,13 +1,15 @@
 """Paged attention. A job takes one tile of tokens and one KV head: scores, then softmax, then the mix of values.
 
-A row of a job is one token's query for one head of the KV head's group.
+A row of a job is one token's query for one head of the KV head's group. Where a tile has too few rows, a job takes on
+the next tiles of its span too, and their own jobs do nothing.
 """
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from model_engine.kernels.cpu.jit import Floats, Stored, helper, shared
+from model_engine.kernels.cpu.context import Context, Slabs, count_pieces, keys_offset, list_pieces, most_pieces
+from model_engine.kernels.cpu.jit import Floats, Stored, helper
 from model_engine.kernels.cpu.jobs import Call, Job, claim
 from model_engine.kernels.cpu.machine import LANES
 from model_engine.kernels.cpu.operands import (
@@ -25,12 +27,13 @@ from model_engine.kernels.cpu.operands import (
 from model_engine.kernels.cpu.paging import TOKENS_PER_TILE, QueryTile, QueryTiles, slab_offset, slab_stride
 from model_engine.kernels.cpu.pointers import as_pointer_to
 from model_engine.kernels.cpu.product import multiplier
-from model_engine.kernels.cpu.softmax import Sight, exponentiate
-from model_engine.kernels.cpu.vectors import LOG2_E, lane_sum, load, load_up_to, store, store_up_to
+from model_engine.kernels.cpu.softmax import Sight, add_bias, exponentiate
+from model_engine.kernels.cpu.vectors import LOG2_E, lane_sum, load, load_up_to, splat, store, store_up_to
 
 _PIECES_PER_PASS = 4  # of the context, which stay in the L1 cache for all rows
 _AHEAD = 4  # pieces, for prefetching
 _FLOATS_PER_PIECE = 4
+_CAUSAL_ROWS, _ENCODED_ROWS = 24, 48  # that a job should have. A taller causal job computes more that is masked.
 
 _multiply_band = multiplier(may_read_before=False)
 _as_pieces = as_pointer_to(Piece)
@@ -42,56 +45,41 @@ class Attend(NamedTuple):
     out: Floats
     tiles: QueryTiles
     num_tiles: int
+    tokens_per_job: int
+    heads: int  # in a row of `qkv`
     query_heads: int
     kv_heads: int
     block_size: int
     head_size: int
+    sees_encoded: int
     window: int
     sinks: int
+    bias: Floats
+    bias_width: int  # 0 for none
 
 
-class Gap(NamedTuple):
-    """The positions between the sinks and the window."""
-
-    start: int
-    stop: int
+def tokens_per_job(group: int, sees_encoded: bool) -> int:
+    return TOKENS_PER_TILE * max((_ENCODED_ROWS if sees_encoded else _CAUSAL_ROWS) // (TOKENS_PER_TILE * group), 1)
 
 
 def attend_call(arguments: Attend, longest_context: int) -> Call:
-    rows = TOKENS_PER_TILE * arguments.query_heads // arguments.kv_heads
+    rows = arguments.tokens_per_job * arguments.query_heads // arguments.kv_heads
     head_pieces = ceil_div(arguments.head_size, LANES)
-    context_pieces = _count_pieces(longest_context, arguments.block_size) + 1  # a gap can cut a piece in two
+    context_pieces = most_pieces(longest_context, arguments.block_size)
     lists = _FLOATS_PER_PIECE * (2 * head_pieces + 2 * context_pieces + _AHEAD)
     scratch_floats = banded_size(rows, 2 * head_pieces + context_pieces) + rows * LANES + lists
     return Call(_attend, arguments, arguments.kv_heads * arguments.num_tiles, scratch_floats)
 
 
-@shared
-def _count_pieces(tokens: int, block_size: int) -> int:
-    """The context is cut at the end of each block, and every LANES tokens within one."""
-    return tokens // block_size * ceil_div(block_size, LANES) + ceil_div(tokens % block_size, LANES)
-
-
-@helper
-def _gap_for(call: Attend, position: int) -> Gap:
-    return Gap(call.sinks, max(call.sinks, position + 1 - call.window))
-
-
-@helper
-def _count_visible_pieces(end: int, gap: Gap, block_size: int) -> int:
-    if gap.start == gap.stop:
-        return _count_pieces(end, block_size)
-    skipped = _count_pieces(gap.stop + 1, block_size) - 1
-    return _count_pieces(gap.start, block_size) + _count_pieces(end, block_size) - skipped
-
-
 def _attend(arguments: Any, job: Job) -> None:
     call = arguments[0]
-    kv_head, tile = _job_at(call, job.number)
-    group = call.query_heads // call.kv_heads
-    rows, head_pieces = tile.num_tokens * group, ceil_div(call.head_size, LANES)
-    gap = _gap_for(call, tile.first_position)
-    context_pieces = _count_visible_pieces(tile.first_position + tile.num_tokens, gap, call.block_size)
+    slabs, tile = _job_at(call, job.number)
+    if (tile.first_position - tile.span_start) % call.tokens_per_job:
+        claim(job)
+        return
+    tokens, group = min(call.tokens_per_job, tile.span_end - tile.first_position), call.query_heads // call.kv_heads
+    rows, head_pieces, context = tokens * group, ceil_div(call.head_size, LANES), _context_of(call, tile, tokens)
+    context_pieces = count_pieces(context, call.block_size)
 
     queries = Banded(job.scratch, head_pieces)
     mixed = Banded(queries.data + banded_size(rows, head_pieces), head_pieces)
@@ -102,20 +90,25 @@ def _attend(arguments: Any, job: Job) -> None:
     key_strips = value_strips + head_pieces
     value_segments = key_strips + context_pieces  # prefetching runs on from keys to values to the next job's keys
     _list_head(call, key_segments, value_strips)
-    _list_context(call, tile, kv_head, gap, key_strips, value_segments)
+    list_pieces(context, slabs, key_strips, value_segments)
     _list_next_keys(call, job.number, value_segments + context_pieces)
 
-    _read_queries(call, tile, kv_head, queries)
+    _read_queries(call, tile.first_row, tokens, slabs.kv_head, queries)
     for first in range(0, context_pieces, _PIECES_PER_PASS):
         count, stride = min(_PIECES_PER_PASS, context_pieces - first), slab_stride(call.block_size)
         keys = StoredMatrix(call.cache, stride, key_strips + first, count, key_segments, head_pieces, _AHEAD, 0)
         for band in range(ceil_div(rows, BAND_ROWS)):
             _multiply_band(queries, keys, from_strip(scores, first), band, rows, False)
 
-    for row in range(rows):
-        position = tile.first_position + row // group
-        sight = Sight(gap.start, gap.stop, _gap_for(call, position).stop, position + 1)
-        exponentiate(row_of(scores, row), key_strips, context_pieces, sight, totals + row * LANES)
+    for token in range(tokens):
+        position = tile.first_position + token
+        sight = _sight_of(call, context, position)
+        for member in range(group):
+            row = token * group + member
+            if call.bias_width:
+                bias = call.bias + (slabs.kv_head * group + member) * call.bias_width
+                add_bias(row_of(scores, row), key_strips, context_pieces, sight, bias, call.bias_width, position)
+            exponentiate(row_of(scores, row), key_strips, context_pieces, sight, totals + row * LANES)
 
     for first in range(0, context_pieces, _PIECES_PER_PASS):
         count, stride = min(_PIECES_PER_PASS, context_pieces - first), slab_stride(call.head_size)
@@ -124,7 +117,31 @@ def _attend(arguments: Any, job: Job) -> None:
             _multiply_band(from_strip(scores, first), values, mixed, band, rows, first > 0)
 
     if claim(job):
-        _write_outputs(call, tile, kv_head, mixed, totals)
+        _write_outputs(call, tile.first_row, tokens, slabs.kv_head, mixed, totals, context_pieces == 0)
+
+
+@helper
+def _context_of(call: Attend, tile: QueryTile, tokens: int) -> Context:
+    detour = tile.blocks + -tile.span_end
+    if call.sees_encoded:
+        return Context(0, 0, tile.num_encoded, tile.num_encoded, detour)
+    resume, end = _first_seen(call, tile), tile.first_position + tokens
+    sinks, resume = (call.sinks, resume) if call.sinks < resume else (0, 0)
+    return Context(sinks, resume, end, tile.detour_start, detour)
+
+
+@helper
+def _first_seen(call: Attend, tile: QueryTile) -> int:
+    """Not counting the sinks."""
+    return 0 if call.sees_encoded else max(tile.num_encoded, tile.first_position + 1 - call.window)
+
+
+@helper
+def _sight_of(call: Attend, context: Context, position: int) -> Sight:
+    first, end = max(context.resume, position + 1 - call.window), context.end if call.sees_encoded else position + 1
+    is_regular = first <= call.sinks and call.block_size % LANES == 0
+    whole_strips = min(end, context.detour_start) // LANES if is_regular else 0
+    return Sight(call.sinks, max(call.sinks, context.resume), first, end, whole_strips)
 
 
 @helper
@@ -136,50 +153,25 @@ def _list_head(call: Attend, key_segments: Pieces, value_strips: Pieces) -> None
 
 
 @helper
-def _list_context(
-    call: Attend, tile: QueryTile, kv_head: int, gap: Gap, key_strips: Pieces, value_segments: Pieces
-) -> None:
-    block_size, head_size, slab = call.block_size, call.head_size, call.block_size * call.head_size
-    end, piece = tile.first_position + tile.num_tokens, 0
-    sinks_end, resume = (gap.start, gap.stop) if gap.start < gap.stop else (0, 0)
-    for first, stop in ((0, sinks_end), (resume, end)):
-        remaining, block, token = stop - first, first // block_size, first % block_size
-        while remaining:
-            keys = _keys_offset(call, tile.blocks[block], kv_head)
-            values, length = keys + call.kv_heads * slab, min(LANES - token % LANES, block_size - token, remaining)
-            key_strips[piece] = Piece(keys + slab_offset(0, token, head_size, block_size), length)
-            value_segments[piece] = Piece(values + slab_offset(token, 0, block_size, head_size), length)
-            remaining, piece, token = remaining - length, piece + 1, token + length
-            if token == block_size:
-                block, token = block + 1, 0
-
-
-@helper
 def _list_next_keys(call: Attend, job_number: int, pieces: Pieces) -> None:
-    kv_head, tile = _job_at(call, (job_number + 1) % (call.kv_heads * call.num_tiles))
-    first, last = (
-        max(0, tile.first_position + 1 - call.window) // call.block_size,
-        tile.first_position // call.block_size,
-    )
+    slabs, tile = _job_at(call, (job_number + 1) % (call.kv_heads * call.num_tiles))
+    first = _first_seen(call, tile) // call.block_size
+    last = (max(tile.num_encoded - 1, 0) if call.sees_encoded else tile.first_position) // call.block_size
     for ahead in range(_AHEAD):
-        pieces[ahead] = Piece(_keys_offset(call, tile.blocks[min(first + ahead, last)], kv_head), 0)
+        pieces[ahead] = Piece(keys_offset(slabs, min(first + ahead, last)), 0)
 
 
 @helper
-def _job_at(call: Attend, number: int) -> tuple[int, QueryTile]:
-    return number // call.num_tiles, call.tiles[number % call.num_tiles]
+def _job_at(call: Attend, number: int) -> tuple[Slabs, QueryTile]:
+    tile = call.tiles[number % call.num_tiles]
+    return Slabs(tile.blocks, number // call.num_tiles, call.kv_heads, call.block_size, call.head_size), tile
 
 
 @helper
-def _keys_offset(call: Attend, block: int, kv_head: int) -> int:
-    return (2 * block * call.kv_heads + kv_head) * call.block_size * call.head_size
-
-
-@helper
-def _read_queries(call: Attend, tile: QueryTile, kv_head: int, queries: Banded) -> None:
+def _read_queries(call: Attend, first_row: int, tokens: int, kv_head: int, queries: Banded) -> None:
     group, head_size, scale = call.query_heads // call.kv_heads, call.head_size, LOG2_E / np.sqrt(call.head_size)
-    for token in range(tile.num_tokens):
-        first_head = (tile.first_row + token) * (call.query_heads + 2 * call.kv_heads) + kv_head * group
+    for token in range(tokens):
+        first_head = (first_row + token) * call.heads + kv_head * group
         for member in range(group):
             source, target = call.qkv + (first_head + member) * head_size, row_of(queries, token * group + member)
             for strip in range(queries.num_strips):
@@ -188,14 +180,16 @@ def _read_queries(call: Attend, tile: QueryTile, kv_head: int, queries: Banded) 
 
 
 @helper
-def _write_outputs(call: Attend, tile: QueryTile, kv_head: int, mixed: Banded, totals: Floats) -> None:
+def _write_outputs(
+    call: Attend, first_row: int, tokens: int, kv_head: int, mixed: Banded, totals: Floats, saw_nothing: bool
+) -> None:
     group, head_size = call.query_heads // call.kv_heads, call.head_size
-    for token in range(tile.num_tokens):
-        first_head = (tile.first_row + token) * call.query_heads + kv_head * group
+    for token in range(tokens):
+        first_head = (first_row + token) * call.query_heads + kv_head * group
         for member in range(group):
             row = token * group + member
             source, target = row_of(mixed, row), call.out + (first_head + member) * head_size
             total = lane_sum(load(totals + row * LANES))
             for strip in range(mixed.num_strips):
-                column = strip * LANES
-                store_up_to(target + column, head_size - column, load(source + strip * STRIP_STRIDE) / total)
+                mean = splat(0) if saw_nothing else load(source + strip * STRIP_STRIDE) / total
+                store_up_to(target + strip * LANES, head_size - strip * LANES, mean)

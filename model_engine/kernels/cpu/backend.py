@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from baton.messages import Window
-from model_engine.kernels.activation import Gate
+from model_engine.kernels.activation import Activation, Gate
 from model_engine.kernels.cpu import weights
-from model_engine.kernels.cpu.attention import Attend, attend_call
+from model_engine.kernels.cpu.attention import Attend, attend_call, tokens_per_job
 from model_engine.kernels.cpu.dtypes import STORED_AS
 from model_engine.kernels.cpu.jobs import Call, Program
 from model_engine.kernels.cpu.kv_write import RotateAndStore, rotate_and_store
@@ -20,7 +20,19 @@ from model_engine.kernels.cpu.memory import WeightArena
 from model_engine.kernels.cpu.paging import Extent, Paging, slab_offset
 from model_engine.kernels.cpu.recording import ACTIVE, check_range
 from model_engine.kernels.cpu.replay import Replayer
-from model_engine.kernels.cpu.rowwise import Embed, Overlay, RmsNorm, embed, overlay, rms_norm, rowwise_call
+from model_engine.kernels.cpu.rowwise import (
+    Add,
+    Embed,
+    LayerNorm,
+    Overlay,
+    RmsNorm,
+    add,
+    embed,
+    layer_norm,
+    overlay,
+    rms_norm,
+    rowwise_call,
+)
 from model_engine.kernels.cpu.team import Team
 from model_engine.kernels.cpu.weights import PackedMatrix
 from model_engine.kernels.interface import GIVEN, LoraRoom, Span
@@ -42,8 +54,14 @@ class CpuKernels:
     def replayer(self, forward: Forward, tokens_per_block: int, width: int) -> Replayer:
         return Replayer(forward, tokens_per_block, width, self._team, STORED_AS[self._dtype])
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, gate: Gate = Gate.NONE) -> PackedMatrix:
-        return weights.pack(weight, bias, gate, self._dtype, self._arena)
+    def pack(
+        self,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        gate: Gate = Gate.NONE,
+        activation: Activation = Activation.NONE,
+    ) -> PackedMatrix:
+        return weights.pack(weight, bias, gate, activation, self._dtype, self._arena)
 
     def plan_paging(self, spans: Sequence[Span], tokens_per_block: int) -> Paging:
         paging = Paging(sum(span.length for span in spans), tokens_per_block)
@@ -104,27 +122,42 @@ class CpuKernels:
         )
         return out
 
-    def rotate_and_store(self, qkv: Tensor, cos_sin: Tensor, cache: Tensor, paging: Paging) -> None:
-        places = _address(qkv), _address(cos_sin), _address(cache, self._dtype), paging.slots.ctypes.data
-        heads = _head_sizes(qkv, cache)
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor:
+        out = _empty(*x.shape)
+        arguments = _address(x), _address(weight), _address(bias), _address(out), x.shape[1], epsilon
+        self._submit(lambda extent: rowwise_call(layer_norm, LayerNorm(extent.rows, *arguments)), Extent(len(x)))
+        return out
+
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        if x.shape != y.shape:
+            raise ValueError("a CPU kernel adds only tensors of one shape")
+        out = _empty(*x.shape)
+        arguments = _address(x), _address(y), _address(out), x.shape[1:].numel()
+        self._submit(lambda extent: rowwise_call(add, Add(extent.rows, *arguments)), Extent(len(x)))
+        return out
+
+    def rotate_and_store(self, qkv: Tensor, cos_sin: Tensor | None, cache: Tensor, paging: Paging) -> None:
+        rotation = (0, 0) if cos_sin is None else (_address(cos_sin), 1)
+        places = _address(qkv), *rotation, _address(cache, self._dtype), paging.slots.ctypes.data
+        _, _, kv_heads, block_size, head_size = cache.shape
+        sizes = qkv.shape[1] - 2 * kv_heads, kv_heads, block_size, head_size
 
         def operation(extent: Extent) -> Call:
-            return rowwise_call(rotate_and_store, RotateAndStore(extent.rows, *places, *heads))
+            return rowwise_call(rotate_and_store, RotateAndStore(extent.rows, *places, *sizes))
 
         self._submit(operation, paging.extent)
         if recording := ACTIVE.get():
             recording.kv_stored_after = len(recording.operations)
 
-    def attend(self, qkv: Tensor, cache: Tensor, paging: Paging, window: Window | None = None) -> Tensor:
-        query_heads, _, _, head_size = heads = _head_sizes(qkv, cache)
-        out = _empty(len(qkv), query_heads * head_size)
-        places = _address(qkv), _address(cache, self._dtype), _address(out), paging.tiles.ctypes.data
+    def attend(
+        self, qkv: Tensor, cache: Tensor, paging: Paging, window: Window | None = None, bias: Tensor | None = None
+    ) -> Tensor:
+        return self._attend(qkv, qkv.shape[1] - 2 * cache.shape[2], cache, paging, False, window or _NO_WINDOW, bias)
 
-        def operation(extent: Extent) -> Call:
-            return attend_call(Attend(*places, extent.tiles, *heads, *window or _NO_WINDOW), extent.longest_context)
-
-        self._submit(operation, paging.extent)
-        return out
+    def attend_encoded(
+        self, qkv: Tensor, query_heads: int, cache: Tensor, paging: Paging, bias: Tensor | None = None
+    ) -> Tensor:
+        return self._attend(qkv, query_heads, cache, paging, True, _NO_WINDOW, bias)
 
     def between(self, function: Callable[[Tensor], Tensor], x: Tensor, width: int) -> Tensor:
         recording = ACTIVE.get()
@@ -134,6 +167,29 @@ class CpuKernels:
         token, index = np.ogrid[:tokens_per_block, :head_size]
         keys = slab_offset(index, token, head_size, tokens_per_block)
         return np.stack([keys, slab_offset(token, index, tokens_per_block, head_size)])
+
+    def _attend(
+        self,
+        qkv: Tensor,
+        query_heads: int,
+        cache: Tensor,
+        paging: Paging,
+        encoded: bool,
+        window: Window,
+        bias: Tensor | None,
+    ) -> Tensor:
+        _, _, kv_heads, block_size, head_size = cache.shape
+        out = _empty(len(qkv), query_heads * head_size)
+        places = _address(qkv), _address(cache, self._dtype), _address(out), paging.tiles.ctypes.data
+        tokens = tokens_per_job(query_heads // kv_heads, encoded)
+        sizes = tokens, qkv.shape[1], query_heads, kv_heads, block_size, head_size
+        added = (0, 0) if bias is None else (_address(bias), bias.shape[1])
+
+        def operation(extent: Extent) -> Call:
+            return attend_call(Attend(*places, extent.tiles, *sizes, encoded, *window, *added), extent.longest_context)
+
+        self._submit(operation, paging.extent)
+        return out
 
     def _submit(self, operation: Callable[[Extent], Call | None], whole: Extent) -> None:
         """`whole` covers all of the operation's tensors."""
@@ -152,8 +208,3 @@ def _address(tensor: Tensor, dtype: torch.dtype = torch.float32) -> int:
     if tensor.dtype != dtype or not tensor.is_contiguous():
         raise ValueError(f"a CPU kernel needs a contiguous tensor of {dtype}")
     return tensor.data_ptr()
-
-
-def _head_sizes(qkv: Tensor, cache: Tensor) -> tuple[int, int, int, int]:
-    _, _, kv_heads, block_size, head_size = cache.shape
-    return qkv.shape[1] - 2 * kv_heads, kv_heads, block_size, head_size

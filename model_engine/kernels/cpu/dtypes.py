@@ -10,7 +10,7 @@ from numba.extending import intrinsic
 from model_engine.kernels.cpu.jit import BFLOAT16, FLOAT16
 from model_engine.kernels.cpu.machine import LANES
 from model_engine.kernels.cpu.pointers import INT32
-from model_engine.kernels.cpu.vectors import FLOATS, WORDS, emit_load
+from model_engine.kernels.cpu.vectors import FLOATS, VECTOR, WORDS, emit_load
 
 STORED_AS = {torch.float32: types.float32, torch.bfloat16: BFLOAT16, torch.float16: FLOAT16}
 
@@ -23,16 +23,33 @@ def narrow(typing_context: Any, number: Any, pointer: Any) -> Any:
     """A float32 rounded to the nearest value of the dtype that `pointer` points to."""
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: list[ir.Value]) -> ir.Value:
-        if pointer.dtype == FLOAT16:
-            return builder.bitcast(builder.fptrunc(arguments[0], ir.HalfType()), _INT16)
-        if pointer.dtype == BFLOAT16:
-            bits = builder.bitcast(arguments[0], INT32)
-            odd = builder.and_(builder.lshr(bits, INT32(16)), INT32(1))
-            rounded = builder.add(bits, builder.add(odd, INT32(0x7FFF)))  # ties go to even
-            return builder.trunc(builder.lshr(rounded, INT32(16)), _INT16)
-        return arguments[0]
+        return _emit_narrowed(builder, arguments[0], pointer.dtype)
 
     return pointer.dtype(types.float32, pointer), emit
+
+
+@intrinsic
+def store_narrowed(typing_context: Any, pointer: Any, vector: Any) -> Any:
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: list[ir.Value]) -> None:
+        narrowed = _emit_narrowed(builder, arguments[1], pointer.dtype)
+        builder.store(narrowed, builder.bitcast(arguments[0], narrowed.type.as_pointer()), align=1)
+
+    return types.void(pointer, VECTOR), emit
+
+
+def _emit_narrowed(builder: ir.IRBuilder, value: ir.Value, dtype: types.Type) -> ir.Value:
+    """Of one number or a vector."""
+    half, short, word = (
+        ir.VectorType(each, LANES) if value.type == FLOATS else each for each in (ir.HalfType(), _INT16, INT32)
+    )
+    if dtype == FLOAT16:
+        return builder.bitcast(builder.fptrunc(value, half), short)
+    if dtype == BFLOAT16:
+        bits = builder.bitcast(value, word)
+        odd = builder.and_(builder.lshr(bits, word(16)), word(1))
+        rounded = builder.add(bits, builder.add(odd, word(0x7FFF)))  # ties go to even
+        return builder.trunc(builder.lshr(rounded, word(16)), short)
+    return value
 
 
 @intrinsic

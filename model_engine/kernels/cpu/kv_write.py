@@ -2,17 +2,20 @@
 
 from typing import Any, NamedTuple
 
-from model_engine.kernels.cpu.dtypes import narrow
+from model_engine.kernels.cpu.dtypes import narrow, store_narrowed
 from model_engine.kernels.cpu.jit import Floats, Stored, helper
 from model_engine.kernels.cpu.jobs import Job
-from model_engine.kernels.cpu.paging import Slots, slab_offset
+from model_engine.kernels.cpu.machine import LANES
+from model_engine.kernels.cpu.paging import Slots, slab_offset, slab_stride
 from model_engine.kernels.cpu.rowwise import claimed_rows
+from model_engine.kernels.cpu.vectors import load
 
 
 class RotateAndStore(NamedTuple):
     rows: int
     qkv: Floats
     cos_sin: Floats
+    rotates: int
     cache: Stored
     slots: Slots
     query_heads: int
@@ -22,18 +25,23 @@ class RotateAndStore(NamedTuple):
 
 
 def rotate_and_store(arguments: Any, job: Job) -> None:
-    rows, qkv, cos_sin, cache, slots, query_heads, kv_heads, block_size, head_size = arguments[0]
+    rows, qkv, cos_sin, rotates, cache, slots, query_heads, kv_heads, block_size, head_size = arguments[0]
     slab = block_size * head_size
     for row in claimed_rows(job, rows):
         heads = qkv + row * (query_heads + 2 * kv_heads) * head_size
-        for head in range(query_heads + kv_heads):
+        for head in range(query_heads + kv_heads if rotates else 0):
             _rotate(heads + head * head_size, cos_sin + row * head_size, head_size // 2)
         block, token = slots[row]
         for head in range(kv_heads):
             key, keys = heads + (query_heads + head) * head_size, cache + (2 * block * kv_heads + head) * slab
             value, values = key + kv_heads * head_size, keys + kv_heads * slab
+            column, stride = keys + slab_offset(0, token, head_size, block_size), slab_stride(block_size)
             for index in range(head_size):
-                keys[slab_offset(index, token, head_size, block_size)] = narrow(key[index], cache)
+                column[index * stride] = narrow(key[index], cache)
+            whole_strips_end = head_size // LANES * LANES
+            for index in range(0, whole_strips_end, LANES):
+                store_narrowed(values + slab_offset(token, index, block_size, head_size), load(value + index))
+            for index in range(whole_strips_end, head_size):
                 values[slab_offset(token, index, block_size, head_size)] = narrow(value[index], cache)
 
 

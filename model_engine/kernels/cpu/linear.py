@@ -1,8 +1,8 @@
-"""Activations times a packed weight, with the adapters' deltas, the bias, the gate and the residual."""
+"""Activations times a packed weight, with the adapters' deltas, the bias, the gate or activation, and the residual."""
 
 from typing import Any, NamedTuple
 
-from model_engine.kernels.activation import GELU_CUBIC, GELU_LINEAR, Gate
+from model_engine.kernels.activation import GELU_CUBIC, GELU_LINEAR, Activation, Gate
 from model_engine.kernels.cpu.jit import Floats, Integers, Stored, helper
 from model_engine.kernels.cpu.jobs import Call, Job, claim
 from model_engine.kernels.cpu.machine import LANES, UNIT
@@ -19,7 +19,7 @@ from model_engine.kernels.cpu.operands import (
 )
 from model_engine.kernels.cpu.pointers import prefetch
 from model_engine.kernels.cpu.product import multiplier
-from model_engine.kernels.cpu.vectors import LOG2_E, Vector, exp2, load, load_up_to, store, store_up_to
+from model_engine.kernels.cpu.vectors import LOG2_E, Vector, at_least, exp2, gelu, load, load_up_to, store, store_up_to
 from model_engine.kernels.cpu.weights import STRIPS_PER_LONG_JOB, PackedMatrix
 
 _JOB_ACTIVATION_BYTES = 320 << 10  # they stay in the L2 cache while the weights stream past
@@ -47,6 +47,7 @@ class Linear(NamedTuple):
     has_bias: int
     gated: int
     has_gelu: int
+    activation: int
     rows_per_job: int
     strips_per_job: int
     strips_ahead: int
@@ -84,6 +85,7 @@ def linear_call(
         has_bias=matrix.bias is not None,
         gated=bool(matrix.gate),
         has_gelu=matrix.gate == Gate.GELU,
+        activation=matrix.activation,
         rows_per_job=rows_per_job,
         strips_per_job=strips_per_job,
         strips_ahead=strips_ahead,
@@ -147,6 +149,8 @@ def _write_row(call: Linear, sums: Floats, row: int, first_strip: int, num_strip
             scaled = _with_bias(call, sums + (strip + 1) * STRIP_STRIDE, first_strip + strip + 1)
             inner = result * (result * result * GELU_CUBIC + GELU_LINEAR) if call.has_gelu else result
             result = result / (1.0 + exp2(inner * -LOG2_E)) * scaled
+        elif call.activation:
+            result = gelu(result) if call.activation == Activation.GELU.value else at_least(result, 0.0)
         column = ((first_strip + strip) >> call.gated) * LANES
         offset, count = row * call.outputs + column, call.outputs - column
         if call.has_residual:

@@ -20,10 +20,16 @@ class Slot(NamedTuple):
 
 
 class QueryTile(NamedTuple):
+    """A `tiling.Tile`, with its table's address."""
+
     first_row: int
     first_position: int
     num_tokens: int
-    blocks: Integers
+    span_start: int
+    span_end: int
+    num_encoded: int
+    detour_start: int
+    blocks: Integers  # the place of a position on the detour is at `position - span_end`
 
 
 Slots = Annotated[Any, Slot]
@@ -57,7 +63,7 @@ class Paging:
         self.tiles[: len(tiles)] = [(*rows, tables + start * self._blocks.itemsize) for *rows, start in tiles]
         if has_loras := any(span.lora_slot != NO_LORA for span in spans):
             self.lora_slots[: len(slots)] = [span.lora_slot for span in spans for _ in range(span.length)]
-        longest_context = power_of_two(max(span.start + span.length for span in spans))
+        longest_context = power_of_two(max(max(span.start + span.length, span.num_encoded) for span in spans))
         self.extent = Extent(len(slots), len(tiles), longest_context, has_loras)
 
     def tiles_before(self, row: int) -> int:

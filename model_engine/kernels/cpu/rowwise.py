@@ -9,7 +9,7 @@ from model_engine.kernels.cpu.jit import Floats, Integers, Stored, helper
 from model_engine.kernels.cpu.jobs import Call, Job, claim
 from model_engine.kernels.cpu.machine import LANES
 from model_engine.kernels.cpu.operands import Pieces
-from model_engine.kernels.cpu.vectors import fma, lane_sum, load_up_to, splat, store_up_to
+from model_engine.kernels.cpu.vectors import fma, keep_first, lane_sum, load_up_to, splat, store_up_to
 from model_engine.kernels.interface import GIVEN
 
 _MOST_JOBS = 16
@@ -52,6 +52,52 @@ def rms_norm(arguments: Any, job: Job) -> None:
             if has_residual:
                 normed = normed + load_up_to(residual + (row * width + column), count)
             store_up_to(target + column, count, normed)
+
+
+class LayerNorm(NamedTuple):
+    rows: int
+    x: Floats
+    weight: Floats
+    bias: Floats
+    out: Floats
+    width: int
+    epsilon: float
+
+
+def layer_norm(arguments: Any, job: Job) -> None:
+    rows, x, weight, bias, out, width, epsilon = arguments[0]
+    for row in claimed_rows(job, rows):
+        source, target, sums, squares = x + row * width, out + row * width, splat(0), splat(0)
+        for column in range(0, width, LANES):
+            sums = sums + load_up_to(source + column, width - column)
+        mean = lane_sum(sums) / width
+        for column in range(0, width, LANES):
+            centred = keep_first(load_up_to(source + column, width - column) - mean, width - column, 0)
+            squares = fma(centred, centred, squares)
+        scale = 1 / np.sqrt(lane_sum(squares) / width + epsilon)
+        for column in range(0, width, LANES):
+            count = width - column
+            normed = (load_up_to(source + column, count) - mean) * scale
+            store_up_to(
+                target + column,
+                count,
+                fma(normed, load_up_to(weight + column, count), load_up_to(bias + column, count)),
+            )
+
+
+class Add(NamedTuple):
+    rows: int
+    x: Floats
+    y: Floats
+    out: Floats
+    width: int
+
+
+def add(arguments: Any, job: Job) -> None:
+    rows, x, y, out, width = arguments[0]
+    for row in claimed_rows(job, rows):
+        for at in range(row * width, (row + 1) * width):
+            out[at] = x[at] + y[at]
 
 
 class Embed(NamedTuple):

@@ -7,7 +7,18 @@ import numpy as np
 from model_engine.kernels.cpu.jit import Floats, helper
 from model_engine.kernels.cpu.machine import LANES
 from model_engine.kernels.cpu.operands import STRIP_STRIDE, Pieces
-from model_engine.kernels.cpu.vectors import at_least, exp2, keep_first, lane_max, load, splat, store
+from model_engine.kernels.cpu.vectors import (
+    LOG2_E,
+    at_least,
+    exp2,
+    fma,
+    keep_first,
+    lane_max,
+    load,
+    splat,
+    store,
+    with_lane,
+)
 
 
 class Sight(NamedTuple):
@@ -17,6 +28,26 @@ class Sight(NamedTuple):
     resume: int
     first: int
     end: int
+    whole_strips: int  # so many leading strips are full and wholly in sight
+
+
+@helper
+def add_bias(scores: Floats, strips: Pieces, num_strips: int, sight: Sight, bias: Floats, width: int, own: int) -> None:
+    """The middle entry of `bias` is for the row's `own` position."""
+    position = 0
+    for strip in range(num_strips):
+        position = sight.resume if position == sight.sinks else position
+        entry = width // 2 + position - own
+        if 0 <= entry <= width - LANES:
+            added = load(bias + entry)
+        else:
+            added = splat(bias[0 if entry < 0 else width - 1])
+            for index in range(max(0, -entry), min(LANES, width - entry)):
+                added = with_lane(added, bias[entry + index], index)
+            for index in range(width - entry, LANES if entry < 0 else 0):
+                added = with_lane(added, bias[width - 1], index)
+        store(scores + strip * STRIP_STRIDE, fma(added, LOG2_E, load(scores + strip * STRIP_STRIDE)))
+        position += strips[strip].length
 
 
 @helper
@@ -26,10 +57,14 @@ def exponentiate(scores: Floats, strips: Pieces, num_strips: int, sight: Sight, 
     Positions out of sight become zeros. Adding those changes no bit, so a row cannot tell where its tile lies.
     Position p is added to total p % LANES, so a row cannot tell the size of the blocks either.
     """
-    highest = _highest(scores, strips, num_strips, sight)
-    store(totals, splat(0))
-    position = 0
-    for strip in range(num_strips):
+    highest, sums = _highest(scores, strips, num_strips, sight), splat(0)
+    for strip in range(sight.whole_strips):
+        powers = exp2(load(scores + strip * STRIP_STRIDE) - highest)
+        store(scores + strip * STRIP_STRIDE, powers)
+        sums = sums + powers
+    store(totals, sums)
+    position = sight.whole_strips * LANES
+    for strip in range(sight.whole_strips, num_strips):
         position = sight.resume if position == sight.sinks else position
         numerators, length = scores + strip * STRIP_STRIDE, strips[strip].length
         store(numerators, exp2(load(numerators) - highest))
@@ -44,8 +79,10 @@ def exponentiate(scores: Floats, strips: Pieces, num_strips: int, sight: Sight, 
 
 @helper
 def _highest(scores: Floats, strips: Pieces, num_strips: int, sight: Sight) -> np.float32:
-    highest, position = splat(-np.inf), 0
-    for strip in range(num_strips):
+    highest, position = splat(-np.inf), sight.whole_strips * LANES
+    for strip in range(sight.whole_strips):
+        highest = at_least(highest, load(scores + strip * STRIP_STRIDE))
+    for strip in range(sight.whole_strips, num_strips):
         position = sight.resume if position == sight.sinks else position
         _hide(scores + strip * STRIP_STRIDE, position, strips[strip].length, sight, -np.inf)
         highest = at_least(highest, load(scores + strip * STRIP_STRIDE))

@@ -30,7 +30,7 @@ class _VectorModel(models.PrimitiveModel):
         super().__init__(manager, numba_type, FLOATS)
 
 
-_VECTOR = _VectorType()
+VECTOR = _VectorType()
 
 
 def emit_splat(builder: ir.IRBuilder, scalar: ir.Value) -> ir.Value:
@@ -57,7 +57,7 @@ def _lanewise(emit_operation: Callable[..., ir.Value], *operands: types.Type) ->
         vectors = [value if value.type == FLOATS else emit_splat(builder, value) for value in arguments]
         return emit_operation(builder, *vectors)
 
-    return _VECTOR(*(_VECTOR if operand == _VECTOR else types.float32 for operand in operands)), emit
+    return VECTOR(*(VECTOR if operand == VECTOR else types.float32 for operand in operands)), emit
 
 
 def _define_operator(python_operator: Any, emit_operation: Callable[..., ir.Value]) -> None:
@@ -70,7 +70,7 @@ def _define_operator(python_operator: Any, emit_operation: Callable[..., ir.Valu
         def operate(a: Any, b: Any) -> Any:
             return operation(a, b)
 
-        return operate if _VECTOR in (a, b) else None
+        return operate if VECTOR in (a, b) else None
 
 
 _define_operator(operator.add, ir.IRBuilder.fadd)
@@ -117,28 +117,28 @@ def keep_first(typing_context: Any, vector: Any, count: Any, filler: Any) -> Any
         kept = builder.icmp_signed("<", WORDS(list(range(LANES))), emit_splat(builder, arguments[1]))
         return builder.select(kept, arguments[0], emit_splat(builder, arguments[2]))
 
-    return _VECTOR(_VECTOR, types.int32, types.float32), emit
+    return VECTOR(VECTOR, types.int32, types.float32), emit
 
 
 @intrinsic
 def lane(typing_context: Any, vector: Any, index: Any) -> Any:
-    return types.float32(_VECTOR, types.int32), lambda context, builder, _, values: builder.extract_element(*values)
+    return types.float32(VECTOR, types.int32), lambda context, builder, _, values: builder.extract_element(*values)
 
 
 @intrinsic
-def _with_lane(typing_context: Any, vector: Any, number: Any, index: Any) -> Any:
-    signature = _VECTOR(_VECTOR, types.float32, types.int32)
+def with_lane(typing_context: Any, vector: Any, number: Any, index: Any) -> Any:
+    signature = VECTOR(VECTOR, types.float32, types.int32)
     return signature, lambda context, builder, _, values: builder.insert_element(*values)
 
 
 @intrinsic
 def load(typing_context: Any, pointer: Any) -> Any:
-    return _VECTOR(pointer), lambda context, builder, _, values: emit_load(builder, *values)
+    return VECTOR(pointer), lambda context, builder, _, values: emit_load(builder, *values)
 
 
 @intrinsic
 def store(typing_context: Any, pointer: Any, vector: Any) -> Any:
-    return types.void(pointer, _VECTOR), lambda context, builder, _, values: emit_store(builder, *values)
+    return types.void(pointer, VECTOR), lambda context, builder, _, values: emit_store(builder, *values)
 
 
 @helper
@@ -148,7 +148,7 @@ def load_up_to(pointer: Floats, count: int) -> Vector:
         return load(pointer)
     vector = splat(0)
     for index in range(count):
-        vector = _with_lane(vector, pointer[index], index)
+        vector = with_lane(vector, pointer[index], index)
     return vector
 
 
@@ -169,12 +169,16 @@ def lane_sum(vector: Vector) -> np.float32:
     return total
 
 
-@helper
-def lane_max(vector: Vector) -> np.float32:
-    highest = lane(vector, 0)
-    for index in range(1, LANES):
-        highest = lane(vector, index) if lane(vector, index) > highest else highest
-    return highest
+@intrinsic
+def lane_max(typing_context: Any, vector: Any) -> Any:
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: list[ir.Value]) -> ir.Value:
+        (highest,), distance = arguments, LANES
+        while distance := distance // 2:
+            other = builder.shuffle_vector(highest, highest, WORDS([index ^ distance for index in range(LANES)]))
+            highest = builder.select(builder.fcmp_ordered(">", other, highest), other, highest)
+        return builder.extract_element(highest, INT32(0))
+
+    return types.float32(VECTOR), emit
 
 
 LOG2_E = math.log2(math.e)
@@ -195,3 +199,15 @@ def exp2(x: Vector) -> Vector:
     shifted = x + _ROUNDER
     r = x - (shifted - _ROUNDER)
     return fma(r, fma(r, fma(r, fma(r, fma(r, _C5, _C4), _C3), _C2), _C1), 1.0) * _low_bits_as_exponent(shifted)
+
+
+# The best fit to log2 of the normal distribution's tail beyond t, less its value at 0, for t up to 6.
+_T1, _T2, _T3, _T4, _T5, _T6 = -1.1511338, -0.458971011, -0.0531561541, 0.00792237409, -0.000722892869, 2.7981987e-05
+
+
+@helper
+def gelu(x: Vector) -> Vector:
+    """The form with erf, which is `relu(x) - |x| * tail(|x|)`. The fit is off by about 1e-7 at most."""
+    t = at_most(at_least(x, 0.0 - x), 6.0)
+    tail = exp2(fma(t, fma(t, fma(t, fma(t, fma(t, fma(t, _T6, _T5), _T4), _T3), _T2), _T1), -1.0))
+    return at_least(x, 0.0) - t * tail

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from model_engine.kernels.activation import Gate
+from model_engine.kernels.activation import Activation, Gate
 from model_engine.kernels.cpu.machine import LANES, UNIT
 from model_engine.kernels.cpu.memory import WeightArena
 from model_engine.kernels.cpu.operands import Piece, ceil_div
@@ -29,9 +29,12 @@ class PackedMatrix(NamedTuple):
     inputs: int
     outputs: int  # of the product, so half of the weight's if gated
     gate: Gate
+    activation: Activation
 
 
-def pack(weight: Tensor, bias: Tensor | None, gate: Gate, dtype: torch.dtype, arena: WeightArena) -> PackedMatrix:
+def pack(
+    weight: Tensor, bias: Tensor | None, gate: Gate, activation: Activation, dtype: torch.dtype, arena: WeightArena
+) -> PackedMatrix:
     halves, inputs = 2 if gate else 1, weight.shape[1]
     in_strips = _in_strips(_padded(weight, LANES * _STREAMS), halves)
     arranged = in_strips.unflatten(-1, (-1, _STREAMS, LANES)).permute(4, 0, 1, 3, 5, 2)
@@ -50,7 +53,7 @@ def pack(weight: Tensor, bias: Tensor | None, gate: Gate, dtype: torch.dtype, ar
         for segment in range(ceil_div(inputs, LANES))
     ]
     pieces = np.array(strips, np.int64), np.array(segments, np.int64)
-    return PackedMatrix(numbers, bias, *pieces, num_strips, inputs, len(weight) // halves, gate)
+    return PackedMatrix(numbers, bias, *pieces, num_strips, inputs, len(weight) // halves, gate, activation)
 
 
 def _in_strips(weight: Tensor, halves: int) -> Tensor:

@@ -1,0 +1,77 @@
+"""The keys and values that an attention job reads, as a list of pieces.
+
+The context is cut at the end of each block, every LANES tokens within one, and after each token of a detour.
+"""
+
+from typing import NamedTuple
+
+from model_engine.kernels.cpu.jit import Integers, helper, shared
+from model_engine.kernels.cpu.machine import LANES
+from model_engine.kernels.cpu.operands import Piece, Pieces, ceil_div
+from model_engine.kernels.cpu.paging import slab_offset
+from model_engine.kernels.interface import LONGEST_DETOUR
+
+
+class Slabs(NamedTuple):
+    """One KV head's, in one sequence's blocks."""
+
+    blocks: Integers
+    kv_head: int
+    kv_heads: int
+    block_size: int
+    head_size: int
+
+
+class Context(NamedTuple):
+    """The positions before `sinks`, and those from `resume` to `end`."""
+
+    sinks: int
+    resume: int
+    end: int
+    detour_start: int
+    detour: Integers  # indexed by position
+
+
+def most_pieces(tokens: int, block_size: int) -> int:
+    return _count_before(tokens, block_size) + 1 + LONGEST_DETOUR  # a gap can cut a piece in two
+
+
+@shared
+def _count_before(end: int, block_size: int) -> int:
+    return end // block_size * ceil_div(block_size, LANES) + ceil_div(end % block_size, LANES)
+
+
+@helper
+def count_pieces(context: Context, block_size: int) -> int:
+    count = 0
+    for first, stop in ((0, context.sinks), (context.resume, context.end)):
+        turn = max(first, min(stop, context.detour_start))
+        if first < turn:
+            count += _count_before(turn, block_size) - _count_before(first + 1, block_size) + 1
+        count += stop - turn
+    return count
+
+
+@helper
+def list_pieces(context: Context, slabs: Slabs, key_strips: Pieces, value_segments: Pieces) -> None:
+    block_size, head_size, piece = slabs.block_size, slabs.head_size, 0
+    for position, stop in ((0, context.sinks), (context.resume, context.end)):
+        turn, block, token = min(stop, context.detour_start), position // block_size, position % block_size
+        while position < stop:
+            if position < turn:
+                length = min(LANES - token % LANES, block_size - token, turn - position)
+            else:
+                block, token, length = context.detour[position] // block_size, context.detour[position] % block_size, 1
+            keys = keys_offset(slabs, block)
+            values = keys + slabs.kv_heads * block_size * head_size
+            key_strips[piece] = Piece(keys + slab_offset(0, token, head_size, block_size), length)
+            value_segments[piece] = Piece(values + slab_offset(token, 0, block_size, head_size), length)
+            position, piece, token = position + length, piece + 1, token + length
+            if token == block_size:
+                block, token = block + 1, 0
+
+
+@helper
+def keys_offset(slabs: Slabs, block: int) -> int:
+    """Of the sequence's block with that index."""
+    return (2 * slabs.blocks[block] * slabs.kv_heads + slabs.kv_head) * slabs.block_size * slabs.head_size
