@@ -210,6 +210,11 @@ class DropLora:
     digest: bytes
 
 
+@dataclass(frozen=True, slots=True)
+class SendTensors:
+    """The worker answers with Tensors."""
+
+
 # About the links themselves.
 
 
@@ -471,6 +476,13 @@ class Paused(Note):
     """It has lost its blocks to others, and waits to be admitted again."""
 
 
+@dataclass(frozen=True, slots=True)
+class Tensors:
+    """Those that `debug_config` names, as a safetensors file."""
+
+    data: bytes
+
+
 class Iteration(NamedTuple):
     """A step that has ended."""
 
@@ -573,9 +585,9 @@ class Started:
 
 
 TaskCommand = Prefill | Reserve | Generate
-Command = TaskCommand | StopSequence | Cancel | ListBlocks | DropLora | PeerMessage | LinkMessage
+Command = TaskCommand | StopSequence | Cancel | ListBlocks | DropLora | SendTensors | PeerMessage | LinkMessage
 Output = Token | BeamStep | Failed  # what a draw leads to
-Event = Output | PromptScores | Received | Allocated | Landed | CatchingUp | Note | PeerMessage | LinkMessage
+Event = Output | PromptScores | Received | Allocated | Landed | CatchingUp | Note | Tensors | PeerMessage | LinkMessage
 
 
 class Report(NamedTuple):

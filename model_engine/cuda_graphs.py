@@ -10,7 +10,7 @@ from model_engine.kernels.cuda.paging import ROWS_PER_TILE, SEGMENT_KEYS, Paging
 from model_engine.kernels.interface import Span
 from model_engine.kernels.upload import upload
 from model_engine.kv_cache.tensors import KvTensors
-from model_engine.models.decoder import Decoder, LayerCache
+from model_engine.models.decoder import LanguageModel, LayerCache
 
 _DECODE_ROWS = [1, 2, 4, 8, *range(16, 128, 16), *range(128, 1025, 64)]
 _PREFILL_ROWS = [16, 32, 64, 128, 192, *range(256, 1025, 128)]
@@ -38,7 +38,7 @@ def graph_shapes(max_batch_size: int, max_num_tokens: int, tokens_per_block: int
 class GraphedDecoder:
     """The graphs share their inputs and their memory, so one's result must be used before the next is launched."""
 
-    def __init__(self, model: Decoder, kv: KvTensors, shapes: list[PagingShape]) -> None:
+    def __init__(self, model: LanguageModel, kv: KvTensors, shapes: list[PagingShape]) -> None:
         self._model, self._kv, self._device = model, kv, model.kernels.device
         self._graphs: dict[PagingShape, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
         self._shapes = shapes

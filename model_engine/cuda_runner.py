@@ -13,7 +13,7 @@ from model_engine.kernels.cuda.paging import PagingShape
 from model_engine.kernels.interface import GIVEN, Span
 from model_engine.kernels.upload import upload
 from model_engine.kv_cache.tensors import KvTensors
-from model_engine.models.decoder import Decoder
+from model_engine.models.decoder import LanguageModel
 from model_engine.readout import Readout
 from model_engine.sampling.cuda_sampler import sample_on_device
 from model_engine.sampling.post_processors import PostProcessors
@@ -27,7 +27,7 @@ class CudaRunner:
 
     def __init__(
         self,
-        model: Decoder,
+        model: LanguageModel,
         kv: KvTensors,
         graph_shapes: list[PagingShape],
         post_processors: PostProcessors | None = None,
@@ -81,10 +81,10 @@ class CudaRunner:
                 token_ids[carried_rows] = self._last_drawn[carried_from].clamp(min=0)
             self.model.peers.take_from_leader(token_ids)
         spans_by_group = [
-            [Span(chunk.start, len(chunk.token_ids), chunk.block_tables[group], chunk.lora_slot) for chunk in chunks]
+            [Span(chunk.start, len(chunk.token_ids), chunk.block_tables[group], chunk.lora_slot, chunk.num_encoded) for chunk in chunks]
             for group in range(len(self.model.spec.layer_groups))
         ]
-        has_extras = any(chunk.extras for chunk in chunks)
+        has_extras = any(chunk.extras or chunk.num_encoded for chunk in chunks)
         extras = (_position_shifts(chunks), _given(chunks, parts[0], device)) if has_extras else (None, None)
         hidden = self._layers.hidden_states(token_ids, spans_by_group, *extras)
         for last_row, chunk in zip(rows, chunks, strict=True) if has_extras else ():
@@ -114,6 +114,6 @@ def _position_shifts(chunks: list[Chunk]) -> np.ndarray | None:
         shifts += (
             [position - index for index, position in enumerate(given, chunk.start)]
             if given
-            else [0] * len(chunk.token_ids)
+            else [-chunk.num_encoded] * len(chunk.token_ids)
         )
     return np.array(shifts, np.int32) if any(shifts) else None

@@ -3,9 +3,10 @@
 import operator
 import time
 from bisect import bisect_right
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 import psutil
 import torch
@@ -18,7 +19,15 @@ from model_engine.kv_cache.manager import KvCacheManager
 from model_engine.kv_cache.reach import reaches_of
 from model_engine.kv_cache.slices import kv_format_of
 from model_engine.kv_cache.tensors import KvLayout, KvTensors
-from model_engine.models.decoder import Decoder
+from model_engine.media.towers import WithTower, prepare_tower
+from model_engine.models.bert import Bert
+from model_engine.models.decoder import Decoder, LanguageModel
+from model_engine.models.loader import Loader
+from model_engine.models.seq2seq import CrossDecoder, Dialect
+from model_engine.models.t5 import T5
+from model_engine.models.taps import Taps
+from model_engine.models.whisper import Whisper
+from model_engine.step_budget import Chunking
 from model_engine.models.peers import ALONE, Peers
 from model_engine.models.weights import Checkpoint, Weights, random_weights
 from model_engine.runner import Runner
@@ -37,9 +46,19 @@ from model_engine.warm_up import warm_up
 if TYPE_CHECKING:  # the CUDA modules need Triton, which a machine with no GPU may lack, so they are imported late
     from model_engine.cuda_runner import CudaRunner
 
+Model = TypeVar("Model", bound=LanguageModel | Bert)
+
+_DIALECTS: dict[str, Callable[[Loader], Dialect]] = {"text_to_text": T5, "speech_to_text": Whisper}
+
+
+class PoolRunner(StepRunner, Protocol):
+    kv: KvTensors
+
 
 class LoadedModel:
     """One rank's part. A worker's ranks must make their runners together, because each runs steps as it warms up."""
+
+    _chunking: Chunking | None = None  # if the model has a say
 
     def __init__(self, settings: EngineSettings, peers: Peers = ALONE, kernels: Kernels | None = None) -> None:
         self._settings, self._num_stages = settings, peers.shard.num_stages
@@ -54,17 +73,14 @@ class LoadedModel:
         self._reaches = reaches_of(settings.spec.windows, settings.kv_cache.tokens_per_block, *limits)
         if self.device.type == "cpu":
             torch.set_num_threads(1)  # the kernels have threads of their own
-        kernels = kernels or kernels_for(self.device, dtype, settings.deterministic, settings.threads)
+        self.kernels = kernels = kernels or kernels_for(self.device, dtype, settings.deterministic, settings.threads)
+        self._with_tower: WithTower = lambda runner, kv: runner
         weights: Weights
         weights = (
             Checkpoint(settings.checkpoint) if settings.checkpoint else partial(random_weights, device=self.device)
         )
         try:
-            self.decoder = Decoder(
-                settings.spec, weights, kernels, peers, LoraRoom(settings.max_loras, settings.max_lora_rank)
-            )
-            # It holds what a runner needs besides its pool, until the free memory has been measured.
-            self._stand_in = self._cpu_runner(1) if self.device.type == "cpu" else self._checked_cuda_runner()
+            self._load(weights, self.kernels, peers)
         except torch.OutOfMemoryError as error:
             raise ConfigError(f"the model does not fit the GPU: {error}") from error
         self._draft = LoadedModel(settings.of_draft(settings.draft), kernels=kernels) if settings.draft else None
@@ -93,7 +109,7 @@ class LoadedModel:
             )
         return num_blocks
 
-    def build_runner(self, num_blocks: int) -> "Runner | CudaRunner":
+    def build_runner(self, num_blocks: int) -> PoolRunner:
         del self._stand_in
         torch.cuda.empty_cache()
         sizes = self.pool_sizes(num_blocks)
@@ -102,9 +118,12 @@ class LoadedModel:
             self._costs = time_steps(runner, self.layout, min(self._most_rows, self._settings.max_num_tokens))
         if self._draft:
             self._draft_runner = self._draft.build_runner(num_blocks)
+        self.taps.clear()
         return runner
 
-    def with_draft_model(self, runner: StepRunner) -> StepRunner:
+    def leading_runner(self, runner: StepRunner, kv: KvTensors) -> StepRunner:
+        """Adds what only the leader runs: a tower, and a draft model."""
+        runner = self._with_tower(runner, kv)
         return TwoModels(runner, self._draft_runner) if self._draft else runner
 
     def build_scheduler(self, num_blocks: int, num_host_blocks: int = 0) -> Scheduler:
@@ -130,10 +149,28 @@ class LoadedModel:
             self._num_stages,
             self._speculator(cache),
             settings.max_loras,
+            self._chunking,
         )
 
     def pool_sizes(self, num_blocks: int) -> list[int]:
         return [reach.pool_size(num_blocks) for reach in self._reaches]
+
+    def _load(self, weights: Weights, kernels: Kernels, peers: Peers) -> None:
+        settings, spec = self._settings, self._settings.spec
+        self.decoder: LanguageModel = self._adopt(
+            CrossDecoder(_DIALECTS[spec.kind](Loader(spec, weights, kernels)))
+            if spec.encoder
+            else Decoder(spec, weights, kernels, peers, LoraRoom(settings.max_loras, settings.max_lora_rank))
+        )
+        self._with_tower = prepare_tower(settings, self.decoder, self.layout)
+        # It holds what a runner needs besides its pool, until the free memory has been measured.
+        self._stand_in = self._cpu_runner(1) if self.device.type == "cpu" else self._checked_cuda_runner()
+
+    def _adopt(self, model: Model) -> Model:
+        if debug := self._settings.debug:
+            model.taps = Taps.checked(debug, model.tap_names)
+        self.taps, self.checksums = model.taps, model.checksums
+        return model
 
     def _pool_bytes(self, num_blocks: int) -> int:
         own = sum(map(operator.mul, self.pool_sizes(num_blocks), self.layout.block_bytes))
@@ -155,11 +192,11 @@ class LoadedModel:
     def _checked_cuda_runner(self) -> "CudaRunner":
         from model_engine import cuda_self_check
 
-        cuda_self_check.require_agreement_with_pytorch(self.layout, self.decoder.kernels)
+        cuda_self_check.require_agreement_with_pytorch(self.layout, self.kernels)
         cuda_self_check.require_agreement_with_host_sampler(self.layout.spec.vocab_size, self.device)
         cuda_self_check.require_exact_block_copies(self.layout, self.device)
         if self._settings.max_loras:
-            cuda_self_check.require_right_adapters(self.layout, self.decoder.kernels)
+            cuda_self_check.require_right_adapters(self.layout, self.kernels)
         torch.cuda.empty_cache()  # of those checks, and of the weights' copies on their way in
         runner = self._cuda_runner(-(-cuda_self_check.PROBE_TOKENS // self.layout.tokens_per_block))
         if self._settings.deterministic:
@@ -171,10 +208,11 @@ class LoadedModel:
         from model_engine.cuda_runner import CudaRunner
 
         limits = self._most_rows, self._settings.max_num_tokens
+        shapes = [] if self.taps.names else graph_shapes(*limits, self.layout.tokens_per_block)
         try:
             kv = KvTensors(self.layout, num_blocks, self.device)
             runner = CudaRunner(
-                self.decoder, kv, graph_shapes(*limits, self.layout.tokens_per_block), self._post_processors
+                self.decoder, kv, shapes, self._post_processors
             )
             warm_up(runner, kv, *limits)
         except torch.OutOfMemoryError as error:

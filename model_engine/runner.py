@@ -12,7 +12,7 @@ from model_engine.given_rows import given_rows, token_ids_of
 from model_engine.kernels.interface import GIVEN, Kernels, Span
 from model_engine.kernels.step import Forward, Replaying, Step
 from model_engine.kv_cache.tensors import KvTensors
-from model_engine.models.decoder import Decoder, LayerCache
+from model_engine.models.decoder import LanguageModel, LayerCache
 from model_engine.readout import Readout
 from model_engine.sampling.post_processors import PostProcessors
 from model_engine.sampling.sampler import sample
@@ -22,14 +22,14 @@ from model_engine.step_plan import Chunk, Draw, Outcome, StepPlan
 class Runner:
     steps_ahead = 0
 
-    def __init__(self, model: Decoder, kv: KvTensors, post_processors: PostProcessors | None = None) -> None:
+    def __init__(self, model: LanguageModel, kv: KvTensors, post_processors: PostProcessors | None = None) -> None:
         self.model, self.kv = model, kv
         self._post_processors = post_processors or PostProcessors()
         self._launched: deque[StepPlan] = deque()
         kernels, forward, tokens_per_block = model.kernels, partial(_forward, model, kv), kv.layout.tokens_per_block
         self._compute: Callable[[Step], Tensor] = (
             kernels.replayer(forward, tokens_per_block, model.spec.hidden_size)
-            if isinstance(kernels, Replaying)
+            if isinstance(kernels, Replaying) and not model.taps.names
             else partial(_call_directly, kernels, forward, tokens_per_block, model.spec.hidden_size)
         )
 
@@ -88,15 +88,16 @@ def _step_of(plan: StepPlan) -> Step:
     for chunk, first, end in (parts := drawn + scored + others):
         step.token_ids.extend(token_ids_of(chunk)[first:end])
         positions = chunk.extras and chunk.extras.positions
-        step.positions.extend(positions[first:end] if positions else range(chunk.start + first, chunk.start + end))
+        start = chunk.start - chunk.num_encoded
+        step.positions.extend(positions[first:end] if positions else range(start + first, start + end))
         for spans, blocks in zip(step.spans, chunk.block_tables, strict=True):
             joined = spans.pop().length if chunk.is_guess else 0  # so that attention reads the context once
-            spans.append(Span(chunk.start + first - joined, end - first + joined, blocks, chunk.lora_slot))
+            spans.append(Span(chunk.start + first - joined, end - first + joined, blocks, chunk.lora_slot, chunk.num_encoded))
     return step if (given := given_rows(parts)) is None else step._replace(given=torch.from_numpy(given))
 
 
 def _forward(
-    model: Decoder,
+    model: LanguageModel,
     kv: KvTensors,
     token_ids: Tensor,
     positions: Tensor,

@@ -17,7 +17,7 @@ from model_engine.progress import Progress
 from model_engine.request import EngineRequest, Guide, Sequence, Work
 from model_engine.sampling.rules import can_look_ahead
 from model_engine.speculation.speculator import Speculator
-from model_engine.step_budget import CHUNKING_POLICIES
+from model_engine.step_budget import CHUNKING_POLICIES, Chunking
 from model_engine.step_plan import Outcome, Scores, StepPlan
 from model_engine.waiting_queue import Kind, by_age, by_priority
 
@@ -44,6 +44,7 @@ class Scheduler:
         num_stages: int = 1,
         speculator: Speculator | None = None,
         max_loras: int = 0,
+        chunking: Chunking | None = None,
     ) -> None:
         self.cache = cache
         self.prefill_tokens = 0
@@ -55,7 +56,7 @@ class Scheduler:
         self._reserved: list[EngineRequest] = []  # they have blocks, but a link may not write to those yet
         self._looks_ahead, self._num_stages = looks_ahead, num_stages
         self._capacity = POLICIES[config.capacity_scheduler_policy](cache)
-        self._chunking = CHUNKING_POLICIES[config.context_chunking_policy]
+        self._chunking = chunking or CHUNKING_POLICIES[config.context_chunking_policy]
         self._loras = LoraSlots(max_loras)
         self._admission = Admission(cache, self._capacity, self.limits, self.activity, self._loras)
         self._progress, self._new_guide = Progress(cache), new_guide

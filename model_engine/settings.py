@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from baton.config import KvCacheConfig, SchedulerConfig, SpeculativeConfig
+from baton.config import DebugConfig, KvCacheConfig, SchedulerConfig, SpeculativeConfig
 from model_engine.models.spec import ModelSpec
 from model_engine.sampling.grammar import Vocabulary
 
@@ -33,9 +33,12 @@ class EngineSettings:
     draft: DraftFiles | None = None
     max_loras: int = 0
     max_lora_rank: int = 0
+    reads_prompts: bool = True
+    debug: DebugConfig | None = None
+    device_share: float = 1.0  # of the weights
 
     def without_drawing_rules(self) -> "EngineSettings":
-        return replace(self, vocabulary=None, post_processors={}, batched_post_processors={}, draft=None)
+        return replace(self, vocabulary=None, post_processors={}, batched_post_processors={}, draft=None, reads_prompts=False)
 
     def of_draft(self, draft: DraftFiles) -> "EngineSettings":
-        return replace(self.without_drawing_rules(), spec=draft.spec, checkpoint=draft.checkpoint, max_loras=0)
+        return replace(self.without_drawing_rules(), spec=draft.spec, checkpoint=draft.checkpoint, max_loras=0, debug=None)

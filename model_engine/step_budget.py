@@ -1,6 +1,7 @@
 """Shares among prompts the tokens that a step has left after its decodes."""
 
 from collections.abc import Callable
+from itertools import chain
 
 from baton.config import ChunkingPolicy
 from model_engine.request import EngineRequest
@@ -58,7 +59,23 @@ class EqualProgress:
         return shares
 
 
-CHUNKING_POLICIES: dict[ChunkingPolicy, type[FirstComeFirstServed | EqualProgress]] = {
+class WholePrompts:
+    """For two-way attention: in order, as many as fit. The first always goes, whatever the budget has been tuned to."""
+
+    def __init__(self, begun: list[EngineRequest], admit: Admit) -> None:
+        self._prompts = chain(begun, iter(lambda: admit(None), None))
+
+    def divide(self, budget: int) -> dict[EngineRequest, int]:
+        shares: dict[EngineRequest, int] = {}
+        while budget > 0 and (prompt := next(self._prompts, None)) and not (shares and prompt.num_unscheduled > budget):
+            shares[prompt] = prompt.num_unscheduled
+            budget -= shares[prompt]
+        return shares
+
+
+Chunking = type[FirstComeFirstServed | EqualProgress | WholePrompts]
+
+CHUNKING_POLICIES: dict[ChunkingPolicy, Chunking] = {
     "FIRST_COME_FIRST_SERVED": FirstComeFirstServed,
     "EQUAL_PROGRESS": EqualProgress,
 }

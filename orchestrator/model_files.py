@@ -11,7 +11,8 @@ from baton.adapter import read_files
 from baton.config import Role
 from baton.errors import ConfigError, InvalidRequestError
 from baton.request import SamplingConfig
-from model_engine.models.spec import ModelSpec, require_supported, spec_from_config
+from model_engine.models.catalog import require_supported, spec_of
+from model_engine.models.spec import ModelSpec
 from model_engine.sampling.grammar import GrammarCompiler, Vocabulary
 from model_engine.settings import DraftFiles
 from orchestrator.adapters.registry import Registry
@@ -33,7 +34,7 @@ class ModelFiles:
         with source.reading("config.json"):
             model_config = _supported_config(source)
             kv_cache = source.config.workers()[0][2].kv_cache_config
-            self.spec = spec_from_config(model_config).narrowed(
+            self.spec = spec_of(model_config).narrowed(
                 kv_cache.max_attention_window, kv_cache.sink_token_length
             )
         with source.reading("generation_config.json"):
@@ -89,7 +90,7 @@ class ModelFiles:
 
 def read_spec(source: ModelSource) -> ModelSpec:
     with source.reading("config.json"):
-        return spec_from_config(_supported_config(source))
+        return spec_of(_supported_config(source))
 
 
 def _supported_config(source: ModelSource) -> Any:

@@ -31,9 +31,10 @@ class WorkerCore:
     ) -> None:
         self.memory = Memory()
         self._events: list[Event] = []
-        self.context = ContextRole(name, scheduler, self._events.append, clock, lease_s)
-        self.generation = GenerationRole(name, scheduler, self._events.append, clock)
-        self.links = LinkTable(name, self.context, self.generation, self._events.append)
+        self.emit = self._events.append
+        self.context = ContextRole(name, scheduler, self.emit, clock, lease_s)
+        self.generation = GenerationRole(name, scheduler, self.emit, clock)
+        self.links = LinkTable(name, self.context, self.generation, self.emit)
         self._scheduler, self._loras = scheduler, LoraStore()
         self._transfer_timeout_s = transfer_timeout_s
         self._steps = 0

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from baton.errors import BatonError
-from baton.messages import Command, JoinLink, Memory, OpenLink, Report, WorkerStats
+from baton.messages import Command, JoinLink, Memory, OpenLink, Report, SendTensors, Tensors, WorkerStats
 from kv_transfer.transport import TransportError
 from model_engine.step_plan import StepRunner
 from worker_process.copier import Copier
@@ -35,8 +35,9 @@ class WorkerLoop:
         step_timeout_s: float,
         copier: Copier | None = None,
         measure_memory: Callable[[], Memory] = Memory,
+        debug_tensors: Callable[[], bytes] = bytes,
     ) -> None:
-        self._copier, self._measure_memory = copier, measure_memory
+        self._copier, self._measure_memory, self._debug_tensors = copier, measure_memory, debug_tensors
         self._core, self._runner, self._link_maker = core, runner, link_maker
         self._step_timeout_s = step_timeout_s
         self._lock = threading.Lock()
@@ -92,6 +93,11 @@ class WorkerLoop:
             self._core.handle(command)
             if isinstance(command, OpenLink | JoinLink):
                 threading.Thread(target=self._make_link, args=(command,), name="link-maker", daemon=True).start()
+            elif isinstance(command, SendTensors):
+                threading.Thread(target=self._send_tensors, name="debug", daemon=True).start()
+
+    def _send_tensors(self) -> None:
+        self._change(self._core.emit, Tensors(self._debug_tensors()))
 
     def _make_link(self, command: OpenLink | JoinLink) -> None:
         name, links = command.link, self._core.links

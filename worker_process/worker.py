@@ -8,6 +8,8 @@ from functools import partial
 from socket import socket
 from typing import Any
 
+import safetensors.torch
+
 from baton.errors import UnavailableError
 from baton.messages import Command, Started
 from kv_transfer.transport import Transport
@@ -67,13 +69,15 @@ class Worker:
         core = WorkerCore(settings.name, scheduler, time.monotonic, *timeouts, settings.times_steps)
         stats, link_maker = core.stats(), LinkMaker(settings.name, team, self._kv_format)
         self._examiner = Examiner(link_maker)
+        runner = TeamRunner(team, settings.num_stages) if self._arrivals else self._leader.runner
         self._loop = WorkerLoop(
             core,
-            model.with_draft_model(TeamRunner(team, settings.num_stages) if self._arrivals else self._leader.runner),
+            model.leading_runner(runner, self._leader.runner.kv),
             link_maker,
             settings.step_timeout_s,
             Copier(partial(team.call, "copy")) if num_host_blocks else None,
             team.memory_in_use,
+            self._debug_tensors,
         )
         team.watch(settings.silence_timeout_s, self._loop.fail)
         if model.guides:
@@ -105,6 +109,9 @@ class Worker:
     def stop(self) -> None:
         self._loop.stop()
         self._team.dismiss()
+
+    def _debug_tensors(self) -> bytes:
+        return safetensors.torch.save(dict(ChainMap(*map(safetensors.torch.load, self._team.call("debug_tensors")))))
 
     def _count_host_blocks(self) -> int:
         kv = self._kv_format

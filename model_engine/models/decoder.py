@@ -1,7 +1,7 @@
 """The decoder of Llama, Mistral, Qwen and Gemma, written against the kernel interface."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -9,13 +9,14 @@ from torch import Tensor
 from baton.messages import Window
 from model_engine.kernels.interface import Kernels, LoraRoom
 from model_engine.models.divided import SummedProjection, TokenTable
-from model_engine.models.loader import Loader
+from model_engine.models.loader import NO_ROOM, Loader
+from model_engine.models.fingerprint import Checksums
+from model_engine.models.loras import Loras
 from model_engine.models.peers import ALONE, Peers
 from model_engine.models.rotary import rotary_table
 from model_engine.models.spec import ModelSpec, layer_name
+from model_engine.models.taps import Taps
 from model_engine.models.weights import Weights
-
-_NO_ROOM = LoraRoom()
 
 
 class LayerCache(NamedTuple):
@@ -23,6 +24,26 @@ class LayerCache(NamedTuple):
 
     blocks: Tensor
     paging: Any
+
+
+class LanguageModel(Protocol):
+    """What a runner drives."""
+
+    spec: ModelSpec
+    kernels: Kernels
+    peers: Peers
+    loras: Loras
+    checksums: Checksums
+    taps: Taps
+    tap_names: list[str]
+
+    def hidden_states(self, token_ids: Tensor, positions: Tensor, given: Tensor, caches: Sequence[LayerCache]) -> Tensor: ...
+
+    def logits(self, hidden_states: Tensor) -> Tensor: ...
+
+
+def decoder_tap_names(spec: ModelSpec) -> list[str]:
+    return ["token_ids", "positions", "embeddings", *(f"layers.{at}" for at in range(spec.num_layers)), "logits"]
 
 
 class Norm:
@@ -110,7 +131,7 @@ class Decoder:
     """One rank's part. Before the last stage, hidden states and logits have their rows but no columns."""
 
     def __init__(
-        self, spec: ModelSpec, weights: Weights, kernels: Kernels, peers: Peers = ALONE, lora_room: LoraRoom = _NO_ROOM
+        self, spec: ModelSpec, weights: Weights, kernels: Kernels, peers: Peers = ALONE, lora_room: LoraRoom = NO_ROOM
     ) -> None:
         self.spec, self.kernels, self.peers = spec, kernels, peers
         loader, shard = Loader(spec, weights, kernels, peers, lora_room), peers.shard
@@ -127,22 +148,27 @@ class Decoder:
             if parameters
         ]
         self.checksums, self.loras = loader.checksums, loader.loras
+        self.taps, self.tap_names = Taps(), decoder_tap_names(spec)
 
     def hidden_states(
         self, token_ids: Tensor, positions: Tensor, given: Tensor, caches: Sequence[LayerCache]
     ) -> Tensor:
         """Where a token ID is GIVEN, the row of `given` is its embedding."""
         kernels, cos_sin = self.kernels, [table[positions] for table in self._rotary_tables]
+        self.taps.begin_step(token_ids=token_ids, positions=positions)
         if self._embeddings:
             x = kernels.overlay(self._embeddings.embed(token_ids), self.spec.embedding_scale, token_ids, given)
+            self.taps("embeddings", x)
         else:
             x = kernels.between(self._receive, token_ids, self.spec.hidden_size)
-        for layer, cache in zip(self._layers, caches, strict=True):
-            x = layer(x, cos_sin[layer.is_local], cache)
+        for index, layer, cache in zip(self.peers.shard.layers(self.spec), self._layers, caches, strict=True):
+            x = self.taps(f"layers.{index}", layer(x, cos_sin[layer.is_local], cache))
         return x if self.peers.shard.is_last_stage else kernels.between(self.peers.pass_on, x, 0)
 
     def logits(self, hidden_states: Tensor) -> Tensor:
-        return self._head.logits(self._norm(hidden_states)) if self.peers.shard.is_last_stage else hidden_states.float()
+        if not self.peers.shard.is_last_stage:
+            return hidden_states.float()
+        return self.taps("logits", self._head.logits(self._norm(hidden_states)))
 
     def _receive(self, token_ids: Tensor) -> Tensor:
         shape = len(token_ids), self.spec.hidden_size

@@ -9,13 +9,15 @@ from model_engine.kernels.activation import Gate
 from model_engine.kernels.interface import Kernels, LoraRoom
 from model_engine.models.fingerprint import Checksums, checksum
 from model_engine.models.loras import Loras, Part, Projection
-from model_engine.models.peers import Peers
+from model_engine.models.peers import ALONE, Peers
 from model_engine.models.spec import ModelSpec
-from model_engine.models.weights import Weights
+from model_engine.models.weights import Checkpoint, Weights
+
+NO_ROOM = LoraRoom()
 
 
 class Loader:
-    def __init__(self, spec: ModelSpec, weights: Weights, kernels: Kernels, peers: Peers, lora_room: LoraRoom) -> None:
+    def __init__(self, spec: ModelSpec, weights: Weights, kernels: Kernels, peers: Peers = ALONE, lora_room: LoraRoom = NO_ROOM) -> None:
         self.spec, self.kernels, self.peers, self.shard = spec, kernels, peers, peers.shard
         self.checksums: Checksums = {}
         self.loras = Loras(kernels, lora_room)
@@ -42,6 +44,14 @@ class Loader:
     def scales(self, name: str, size: int) -> Tensor:
         weight = self._read(f"{name}.weight", (size,), range(size)).to(self.kernels.device, torch.float32)
         return weight + self.spec.norm_offset
+
+    def whole(self, name: str, *shape: int) -> Tensor:
+        return self._read(name, shape, range(shape[0]))
+
+    def first_of(self, *names: str) -> str:
+        """The one that the checkpoint has, or else the last."""
+        weights = self._weights
+        return next((name for name in names if isinstance(weights, Checkpoint) and name in weights), names[-1])
 
     def _read(self, name: str, shape: tuple[int, ...], rows: range, columns: range | None = None) -> Tensor:
         """A checkpoint's tensors are mapped, so the other ranks' rows are never read."""

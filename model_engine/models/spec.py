@@ -1,22 +1,19 @@
 """A model's shape as plain data, so that workers need not import transformers."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import cycle
-from typing import Any
+from typing import Any, Literal
 
 from baton.errors import ConfigError
 from baton.messages import Window
 from model_engine.kernels.activation import Gate
+from model_engine.models.encoder_spec import BertSpec, EncoderSpec, T5Spec, WhisperSpec
 from model_engine.models.rotary import ROTARY_TYPES
 
-ARCHITECTURES = {
-    "gemma3_text": "Gemma3ForCausalLM",
-    "llama": "LlamaForCausalLM",
-    "mistral": "MistralForCausalLM",
-    "qwen2": "Qwen2ForCausalLM",
-    "qwen3": "Qwen3ForCausalLM",
-}
+Kind = Literal["decoder", "encoder", "text_to_text", "speech_to_text"]
+
+_KINDS: dict[type, Kind] = {BertSpec: "encoder", T5Spec: "text_to_text", WhisperSpec: "speech_to_text"}
 _UNSUPPORTED_KEYS = ("final_logit_softcapping", "attn_logit_softcapping", "use_bidirectional_attention")
 
 
@@ -30,14 +27,16 @@ class ModelSpec:
     num_kv_heads: int
     head_size: int
     norm_epsilon: float
-    rotary: dict[str, Any]  # transformers' `rope_parameters`
     max_positions: int
     dtype: str
-    tied_embeddings: bool
-    qkv_bias: bool
-    output_bias: bool
-    mlp_bias: bool
-    qk_norm: bool
+    encoder: EncoderSpec | None = None
+    # The rest is for decoder-only models. This is transformers' `rope_parameters`.
+    rotary: dict[str, Any] = field(default_factory=lambda: {"rope_type": "default", "rope_theta": 10000})
+    tied_embeddings: bool = True
+    qkv_bias: bool = False
+    output_bias: bool = False
+    mlp_bias: bool = False
+    qk_norm: bool = False
     # Patterns are repeated over the layers.
     window_pattern: tuple[Window | None, ...] = (None,)
     local_pattern: tuple[bool, ...] = (False,)  # such layers are rotated by `local_rotary`
@@ -47,6 +46,10 @@ class ModelSpec:
     query_scale: float = 1.0  # besides the usual 1 / sqrt(head size); it needs `qk_norm`
     norm_offset: float = 0.0  # added to each norm's weight
     norms_outputs: bool = False  # of attention and of the MLP, before they join the residual
+
+    @property
+    def kind(self) -> Kind:
+        return _KINDS.get(type(self.encoder), "decoder")
 
     def window_of(self, layer: int) -> Window | None:
         return self.window_pattern[layer % len(self.window_pattern)]
@@ -66,6 +69,8 @@ class ModelSpec:
 
     def narrowed(self, sizes: Sequence[int], sinks: int = 0) -> "ModelSpec":
         """No window grows, and one that spans all positions is none."""
+        if self.encoder and (sizes or sinks):
+            raise ConfigError("max_attention_window and sink_token_length are for decoder-only models")
         if len(sizes) > self.num_layers:
             raise ConfigError(f"max_attention_window has {len(sizes)} sizes for the model's {self.num_layers} layers")
         own = (self.window_of(layer) or Window(self.max_positions) for layer in range(self.num_layers))
@@ -94,23 +99,17 @@ class ModelSpec:
     def num_parameters(self) -> int:
         """Of the matrices, which are nearly all of it."""
         embeddings = self.hidden_size * self.vocab_size * (1 if self.tied_embeddings else 2)
-        return self.num_layers * sum(outputs * inputs for outputs, inputs in self.projections.values()) + embeddings
+        num_layers = self.num_layers + (self.encoder.num_layers if self.encoder else 0)
+        return num_layers * sum(outputs * inputs for outputs, inputs in self.projections.values()) + embeddings
 
 
 def layer_name(index: int) -> str:
     return f"model.layers.{index}"
 
 
-def require_supported(raw_config: dict[str, Any]) -> None:
+def require_supported_layers(raw_config: dict[str, Any]) -> None:
     """Refuses, from config.json as it is, a model that the decoder would run wrongly."""
-    model_type, named = raw_config.get("model_type"), raw_config.get("architectures")
-    if model_type not in ARCHITECTURES or (named and ARCHITECTURES[model_type] not in named):
-        raise ConfigError(
-            f"the architecture {named[0] if named else model_type} is not supported; "
-            f"Baton runs {', '.join(ARCHITECTURES.values())}"
-        )
-    if quantization := raw_config.get("quantization_config"):
-        raise ConfigError(f"quantization_config ({quantization.get('quant_method')}) is not supported yet")
+    model_type = raw_config.get("model_type")
     for key, known in {"hidden_act": ("silu", "swish"), "hidden_activation": ("gelu_pytorch_tanh",)}.items():
         if (key == "hidden_activation") == (model_type == "gemma3_text") and raw_config.get(key, known[0]) not in known:
             raise ConfigError(f"{key} {raw_config[key]} is not supported; Baton runs {known[0]}")
@@ -119,7 +118,7 @@ def require_supported(raw_config: dict[str, Any]) -> None:
 
 
 def spec_from_config(config: Any) -> ModelSpec:
-    """`config` is a transformers config of one of the ARCHITECTURES."""
+    """`config` is a transformers config of a decoder-only model."""
     family, is_gemma = config.model_type, config.model_type == "gemma3_text"
     rotary = _rotary(config.rope_parameters["full_attention"] if is_gemma else config.rope_parameters, config)
     max_positions = config.max_position_embeddings

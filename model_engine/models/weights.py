@@ -30,6 +30,15 @@ class Checkpoint:
             except (ValueError, KeyError) as error:
                 raise ConfigError(f"{index} is not a safetensors index: {error!r}") from error
 
+    def __contains__(self, name: str) -> bool:
+        if self._shards:
+            return name in self._shards
+        try:
+            with safe_open(path := self._folder / "model.safetensors", framework="pt") as file:
+                return name in file.keys()  # noqa: SIM118, since it is no mapping
+        except (OSError, SafetensorError) as error:
+            raise ConfigError(f"cannot read {path}: {error}") from error
+
     def __call__(self, name: str, shape: tuple[int, ...]) -> Tensor:
         if self._shards and name not in self._shards:
             raise ConfigError(f"the checkpoint in {self._folder} has no tensor {name}")
@@ -47,7 +56,7 @@ class Checkpoint:
 
 def random_weights(name: str, shape: tuple[int, ...], device: torch.device | str = "cpu") -> Tensor:
     """Seeded by name, so that every worker with the same kind of device gets the same model."""
-    if name.endswith("norm.weight"):
+    if name.lower().endswith("norm.weight"):
         return torch.ones(shape)
     bound = (3 / shape[-1]) ** 0.5  # a product then keeps its input's variance
     generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))

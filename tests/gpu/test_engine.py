@@ -42,7 +42,7 @@ def new_engine(spec=SPEC, checkpoint=None, dtype="bfloat16", max_num_tokens=2048
     )
     model = LoadedModel(settings)
     num_blocks = model.count_blocks(model.free_memory()[1])
-    runner = model.with_draft_model(model.build_runner(num_blocks))
+    runner = model.leading_runner(own := model.build_runner(num_blocks), own.kv)
     return model.build_scheduler(num_blocks), runner
 
 

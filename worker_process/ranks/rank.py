@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 import psutil
+import safetensors.torch
 
 from baton.messages import KvPart, LinkName, Memory, RankProcess
 from kv_transfer.ledger import Transfer
@@ -19,6 +20,7 @@ from model_engine.kv_cache.host_tensors import HostTensors
 from model_engine.kv_cache.slices import KvSlice
 from model_engine.models.fingerprint import Checksums
 from model_engine.models.peers import Group, Peers
+from model_engine.pooling_engine import LoadedEncoder
 from model_engine.step_plan import StepPlan
 from worker_process.ranks import network
 from worker_process.ranks.inventory import Inventory, take_inventory
@@ -66,8 +68,8 @@ class Rank:
             engine = engine.without_drawing_rules()
         tensor_group, previous_stage, next_stage = map(join, self._groups())
         sums_in_order = engine.deterministic or engine.device == "cpu"
-        self.model = LoadedModel(engine, Peers(self._shard, tensor_group, previous_stage, next_stage, sums_in_order))
-        return RankProcess(os.getpid(), self._node, network.has_rdma(engine.device)), self.model.decoder.checksums
+        self.model = (LoadedEncoder if engine.spec.kind == "encoder" else LoadedModel)(engine, Peers(self._shard, tensor_group, previous_stage, next_stage, sums_in_order))
+        return RankProcess(os.getpid(), self._node, network.has_rdma(engine.device)), self.model.checksums
 
     def room(self) -> Room:
         return Room(self._node, *self.model.free_memory(), psutil.virtual_memory().available)
@@ -90,6 +92,10 @@ class Rank:
 
     def memory_in_use(self) -> Memory:
         return self.model.memory_in_use()
+
+    def debug_tensors(self) -> bytes:
+        """The tensor ranks of a stage all have the same."""
+        return safetensors.torch.save({} if self._shard.tensor_rank else self.model.taps.kept())
 
     def open_link(self, planner: TransferPlanner) -> Addresses:
         return open_routes(self._transport, planner, self._shard.rank)
@@ -134,8 +140,8 @@ class Rank:
 
     def _slice(self, part: KvPart, grain: int) -> KvSlice:
         own = self.model.kv_format.parts[self._shard.rank]
-        return KvSlice(self.runner.kv, part.within(own), grain, self.model.decoder.kernels.slab_order)
+        return KvSlice(self.runner.kv, part.within(own), grain, self.model.kernels.slab_order)
 
     def _pattern_blocks(self, table: list[int]) -> PatternBlocks:
         own = self.model.kv_format.parts[self._shard.rank]
-        return PatternBlocks(self.runner.kv, own, self.model.decoder.kernels.slab_order, table)
+        return PatternBlocks(self.runner.kv, own, self.model.kernels.slab_order, table)

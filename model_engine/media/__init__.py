@@ -1,0 +1,1 @@
+"""Turns images and encoders' inputs into rows, just before the steps that need them."""

@@ -1,0 +1,111 @@
+"""The encoder of BERT, RoBERTa and X-MOD, and the classifier that makes it a reranker."""
+
+from collections.abc import Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from baton.messages import PoolingTask
+from model_engine.kernels.interface import Kernels
+from model_engine.kernels.upload import upload
+from model_engine.models.decoder import LayerCache
+from model_engine.models.encoder_spec import BertSpec
+from model_engine.models.loader import Loader
+from model_engine.models.parts import LayerNorm, Linear, SelfAttention
+from model_engine.models.spec import ModelSpec
+from model_engine.models.taps import Taps
+from model_engine.models.weights import Weights
+
+_WORDS = "embeddings.word_embeddings.weight"
+
+
+class Text(NamedTuple):
+    token_ids: list[int]
+    task: PoolingTask
+
+
+class LanguageRun(NamedTuple):
+    language: int
+    num_rows: int
+
+
+class Mlp:
+    def __init__(self, loader: Loader, inner_name: str, outer_name: str, size: int) -> None:
+        assert loader.spec.encoder
+        width = loader.spec.hidden_size
+        self._inner = Linear.named(loader, [inner_name], size, width, activation=loader.spec.encoder.activation)
+        self._outer = Linear.named(loader, [outer_name], width, size)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._outer(self._inner(x), x)
+
+
+class Layer:
+    def __init__(self, loader: Loader, shape: BertSpec, name: str) -> None:
+        width = loader.spec.hidden_size
+        qkv = Linear.named(loader, [f"{name}.attention.self.{each}" for each in ("query", "key", "value")], width, width)
+        output = Linear.named(loader, [f"{name}.attention.output.dense"], width, width)
+        self._attention = SelfAttention(loader, qkv, output, is_causal=False)
+        self._attention_norm = LayerNorm(loader, f"{name}.attention.output.LayerNorm")
+        self._mlp = Mlp(loader, f"{name}.intermediate.dense", f"{name}.output.dense", shape.intermediate_size)
+        self._mlp_norm = LayerNorm(loader, f"{name}.output.LayerNorm")
+        adapters = [f"{name}.output.adapter_modules.{language}" for language in shape.languages]
+        self._adapters = [Mlp(loader, f"{each}.dense1", f"{each}.dense2", shape.adapter_size) for each in adapters]
+
+    def __call__(self, x: Tensor, cache: LayerCache, runs: Sequence[LanguageRun]) -> Tensor:
+        x = self._mlp_norm(self._mlp(self._attention_norm(self._attention(x, x, cache))))
+        if not self._adapters:
+            return x
+        parts = zip(runs, x.split([run.num_rows for run in runs]), strict=True)
+        return self._mlp_norm(torch.cat([self._adapters[run.language](rows) for run, rows in parts]))
+
+
+class Bert:
+    def __init__(self, spec: ModelSpec, weights: Weights, kernels: Kernels) -> None:
+        assert isinstance(shape := spec.encoder, BertSpec)
+        self.spec, self.kernels, self.taps, self._shape = spec, kernels, Taps(), shape
+        loader, width = Loader(spec, weights, kernels), spec.hidden_size
+        prefix = loader.first_of(f"bert.{_WORDS}", f"roberta.{_WORDS}", _WORDS).removesuffix(_WORDS)
+        sizes = {"word": spec.vocab_size, "token_type": shape.num_token_types, "position": shape.first_position + shape.max_length}
+        self._tables = [
+            loader.whole(f"{prefix}embeddings.{kind}_embeddings.weight", size, width).to(kernels.device, copy=True)
+            for kind, size in sizes.items()
+        ]
+        self._norm = LayerNorm(loader, f"{prefix}embeddings.LayerNorm")
+        self._layers = [Layer(loader, shape, f"{prefix}encoder.layer.{index}") for index in range(shape.num_layers)]
+        if shape.num_labels:
+            is_bert = shape.padding_id is None
+            names = (f"{prefix}pooler.dense", "classifier") if is_bert else ("classifier.dense", "classifier.out_proj")
+            self._pooler = Linear.named(loader, names[:1], width, width)
+            self._classifier = Linear.named(loader, names[1:], shape.num_labels, width)
+        self.checksums = loader.checksums
+        self.tap_names = ["token_ids", "positions", "embeddings", *(f"layers.{at}" for at in range(shape.num_layers))]
+
+    def hidden_states(self, texts: Sequence[Text], cache: LayerCache) -> Tensor:
+        """Their rows, end to end."""
+        indices = upload(np.concatenate(list(map(self._indices_of, texts)), axis=1), self.kernels.device)
+        self.taps.begin_step(token_ids=indices[0], positions=indices[2])
+        words, types, positions = (table[rows].float() for table, rows in zip(self._tables, indices, strict=True))
+        x = self.taps("embeddings", self._norm((words + types + positions).to(self.kernels.activation_dtype)))
+        runs = [
+            LanguageRun(language, sum(len(text.token_ids) for text in run))
+            for language, run in groupby(texts, lambda text: text.task.language)
+        ]
+        for index, layer in enumerate(self._layers):
+            x = self.taps(f"layers.{index}", layer(x, cache, runs))
+        return x
+
+    def classify(self, first_row: Tensor) -> Tensor:
+        return self._classifier(self._pooler(first_row).tanh())
+
+    def _indices_of(self, text: Text) -> np.ndarray:
+        """Into each of the tables."""
+        token_ids, padding_id = np.array(text.token_ids), self._shape.padding_id
+        if padding_id is None:
+            positions = np.arange(len(token_ids))
+        else:
+            positions = np.cumsum(token_ids != padding_id) * (token_ids != padding_id) + padding_id
+        return np.stack([token_ids, text.task.token_types or np.zeros_like(token_ids), positions])

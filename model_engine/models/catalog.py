@@ -1,0 +1,56 @@
+"""The families of models that Baton runs, by config.json's `model_type`."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from baton.errors import ConfigError
+from model_engine.models.encoder_configs import bert_spec, t5_spec, whisper_spec
+from model_engine.models.spec import ModelSpec, require_supported_layers, spec_from_config
+
+
+class Family(NamedTuple):
+    architectures: tuple[str, ...]
+    read: Callable[[Any], ModelSpec]  # from a transformers config
+    check: Callable[[dict[str, Any]], None] | None = None  # config.json as it is
+
+
+def _decoder(architecture: str) -> Family:
+    return Family((architecture,), spec_from_config, require_supported_layers)
+
+
+def _encoder(name: str) -> Family:
+    return Family((f"{name}Model", f"{name}ForSequenceClassification", f"{name}ForMaskedLM"), bert_spec)
+
+
+FAMILIES = {
+    "gemma3_text": _decoder("Gemma3ForCausalLM"),
+    "llama": _decoder("LlamaForCausalLM"),
+    "mistral": _decoder("MistralForCausalLM"),
+    "qwen2": _decoder("Qwen2ForCausalLM"),
+    "qwen3": _decoder("Qwen3ForCausalLM"),
+    "bert": _encoder("Bert"),
+    "roberta": _encoder("Roberta"),
+    "xlm-roberta": _encoder("XLMRoberta"),
+    "xmod": _encoder("Xmod"),
+    "t5": Family(("T5ForConditionalGeneration", "T5WithLMHeadModel"), t5_spec),
+    "whisper": Family(("WhisperForConditionalGeneration",), whisper_spec),
+}
+
+
+def require_supported(raw_config: dict[str, Any]) -> None:
+    """Refuses, from config.json as it is, a model that Baton would run wrongly."""
+    model_type, named = raw_config.get("model_type"), raw_config.get("architectures")
+    family = FAMILIES.get(model_type) if isinstance(model_type, str) else None
+    if family is None or (named and set(named).isdisjoint(family.architectures)):
+        known = family.architectures if family else [each.architectures[0] for each in FAMILIES.values()]
+        raise ConfigError(
+            f"the architecture {named[0] if named else model_type} is not supported; Baton runs {', '.join(known)}"
+        )
+    if quantization := raw_config.get("quantization_config"):
+        raise ConfigError(f"quantization_config ({quantization.get('quant_method')}) is not supported yet")
+    if family.check:
+        family.check(raw_config)
+
+
+def spec_of(config: Any) -> ModelSpec:
+    return FAMILIES[config.model_type].read(config)

@@ -1,0 +1,136 @@
+"""Encoder-decoder models. The keys and values of cross-attention lie in a sequence's first places, before its own.
+
+So they are cached, shared, evicted and transferred as any other KV is. Only attention tells the two kinds apart.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import accumulate
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from baton.messages import Medium
+from model_engine.kernels.interface import Span
+from model_engine.kv_cache.tensors import KvLayout, KvTensors
+from model_engine.models.decoder import LayerCache, decoder_tap_names
+from model_engine.models.loader import Loader
+from model_engine.models.parts import Linear, Norm, SelfAttention
+from model_engine.models.taps import Taps
+
+_SCRATCH_BLOCK_SIZE = 16
+
+
+class AttentionWeights(NamedTuple):
+    norm: Norm
+    projection: Callable[[str], Linear]  # of some of "qkv", joined, or of "o"
+
+
+class MlpWeights(NamedTuple):
+    norm: Norm
+    inner: Linear
+    outer: Linear
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.outer(self.inner(self.norm(x)), x)
+
+
+class Dialect(Protocol):
+    """What sets a family apart. `stack` is "encoder" or "decoder"."""
+
+    loader: Loader
+
+    def attention(self, stack: str, layer: int, is_cross: bool) -> AttentionWeights: ...
+
+    def mlp(self, stack: str, layer: int) -> MlpWeights: ...
+
+    def final_norm(self, stack: str) -> Norm: ...
+
+    def position_bias(self, stack: str) -> Tensor | None: ...
+
+    def load_encoder_front(self) -> Callable[[Medium], Tensor]:
+        """What gives the first layer its rows."""
+
+    def embed(self, token_ids: Tensor, positions: Tensor) -> Tensor: ...
+
+    def head(self, x: Tensor) -> Tensor: ...
+
+
+class CrossAttention:
+    def __init__(self, loader: Loader, weights: AttentionWeights) -> None:
+        self._kernels, self._spec, self._norm = loader.kernels, loader.spec, weights.norm
+        self._query, self._output = weights.projection("q"), weights.projection("o")
+
+    def __call__(self, x: Tensor, cache: LayerCache) -> Tensor:
+        queries = self._query(self._norm(x)).view(len(x), -1, self._spec.head_size)
+        return self._output(self._kernels.attend_encoded(queries, self._spec.num_heads, *cache), x)
+
+
+class Layer:
+    def __init__(self, dialect: Dialect, stack: str, index: int, bias: Tensor | None) -> None:
+        loader, decodes = dialect.loader, stack == "decoder"
+        self._norm, projection = dialect.attention(stack, index, is_cross=False)
+        self._attention = SelfAttention(loader, projection("qkv"), projection("o"), decodes, bias)
+        self._cross = CrossAttention(loader, dialect.attention(stack, index, is_cross=True)) if decodes else None
+        self._mlp = dialect.mlp(stack, index)
+
+    def __call__(self, x: Tensor, cache: LayerCache) -> Tensor:
+        x = self._attention(self._norm(x), x, cache)
+        return self._mlp(self._cross(x, cache) if self._cross else x)
+
+
+class Encoder:
+    """All that only a worker which reads prompts needs."""
+
+    def __init__(self, dialect: Dialect, layout: KvLayout) -> None:
+        spec, self._kernels = dialect.loader.spec, dialect.loader.kernels
+        assert spec.encoder
+        self._front, bias = dialect.load_encoder_front(), dialect.position_bias("encoder")
+        self._layers = [Layer(dialect, "encoder", index, bias) for index in range(spec.encoder.num_layers)]
+        self._norm = dialect.final_norm("encoder")
+        self._keys_and_values = [dialect.attention("decoder", at, True).projection("kv") for at in range(spec.num_layers)]
+        self._scratch = KvLayout(replace(spec, num_layers=1), layout.dtype, _SCRATCH_BLOCK_SIZE)
+
+    def __call__(self, media: Sequence[Medium]) -> list[Tensor]:
+        inputs = list(map(self._front, media))
+        ends = list(accumulate((-(-len(rows) // _SCRATCH_BLOCK_SIZE) for rows in inputs), initial=0))
+        spans = [
+            Span(0, len(rows), range(first, end), num_encoded=len(rows))
+            for rows, first, end in zip(inputs, ends, ends[1:], strict=False)
+        ]
+        [(_, blocks)] = KvTensors(self._scratch, ends[-1], self._kernels.device).layers
+        x, cache = torch.cat(inputs), LayerCache(blocks, self._kernels.plan_paging(spans, _SCRATCH_BLOCK_SIZE))
+        for layer in self._layers:
+            x = layer(x, cache)
+        return list(self._norm(x).split(list(map(len, inputs))))
+
+    def store(self, rows: Tensor, spans: Sequence[Span], kv: KvTensors) -> None:
+        """Writes every decoder layer's keys and values for these rows of its output."""
+        paging, head_size = self._kernels.plan_paging(spans, kv.layout.tokens_per_block), kv.layout.spec.head_size
+        for projection, (_, blocks) in zip(self._keys_and_values, kv.layers, strict=True):
+            self._kernels.rotate_and_store(projection(rows).view(len(rows), -1, head_size), None, blocks, paging)
+
+
+class CrossDecoder:
+    def __init__(self, dialect: Dialect) -> None:
+        loader, self._dialect, self.taps = dialect.loader, dialect, Taps()
+        self.spec, self.kernels, self.peers, self.loras = loader.spec, loader.kernels, loader.peers, loader.loras
+        bias = dialect.position_bias("decoder")
+        self._layers = [Layer(dialect, "decoder", index, bias) for index in range(self.spec.num_layers)]
+        self._norm = dialect.final_norm("decoder")
+        self.checksums = loader.checksums.copy()  # without the encoder's, which not every worker loads
+        self.tap_names = decoder_tap_names(self.spec)
+
+    def load_encoder(self, layout: KvLayout) -> Encoder:
+        return Encoder(self._dialect, layout)
+
+    def hidden_states(self, token_ids: Tensor, positions: Tensor, given: Tensor, caches: Sequence[LayerCache]) -> Tensor:
+        self.taps.begin_step(token_ids=token_ids, positions=positions)
+        x = self.taps("embeddings", self._dialect.embed(token_ids, positions))
+        for index, (layer, cache) in enumerate(zip(self._layers, caches, strict=True)):
+            x = self.taps(f"layers.{index}", layer(x, cache))
+        return x
+
+    def logits(self, hidden_states: Tensor) -> Tensor:
+        return self.taps("logits", self._dialect.head(self._norm(hidden_states)).float())

@@ -1,0 +1,82 @@
+"""T5's names, and its relative positions."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from baton.messages import Medium
+from model_engine.kernels.upload import upload
+from model_engine.models import decoder
+from model_engine.models.encoder_spec import T5Spec
+from model_engine.models.loader import Loader
+from model_engine.models.parts import Linear, Norm
+from model_engine.models.seq2seq import AttentionWeights, MlpWeights
+
+
+class T5:
+    def __init__(self, loader: Loader) -> None:
+        assert isinstance(shape := loader.spec.encoder, T5Spec)
+        self.loader, self._spec, self._shape, self._kernels = loader, loader.spec, shape, loader.kernels
+        token_ids = range(self._spec.vocab_size)
+        self._table = self._head = loader.some_tokens("shared", token_ids)
+        if loader.first_of("lm_head.weight", "shared.weight") != "shared.weight":
+            self._head = loader.some_tokens("lm_head", token_ids)
+
+    def attention(self, stack: str, layer: int, is_cross: bool) -> AttentionWeights:
+        loader, spec, name = self.loader, self._spec, f"{stack}.block.{layer}.layer.{int(is_cross)}"
+        inner, module = spec.num_heads * spec.head_size, "EncDecAttention" if is_cross else "SelfAttention"
+
+        def weight(letter: str) -> Tensor:
+            shape = (spec.hidden_size, inner) if letter == "o" else (inner, spec.hidden_size)
+            numbers = loader.whole(f"{name}.{module}.{letter}.weight", *shape).float()
+            return numbers * spec.head_size**0.5 if letter == "q" else numbers  # undoes the scale that T5 lacks
+
+        norm = decoder.Norm(loader, f"{name}.layer_norm", spec.hidden_size)
+        return AttentionWeights(norm, lambda letters: Linear(loader, torch.cat(list(map(weight, letters))), None))
+
+    def mlp(self, stack: str, layer: int) -> MlpWeights:
+        loader, shape, width = self.loader, self._shape, self._spec.hidden_size
+        name, size = f"{stack}.block.{layer}.layer.{1 + (stack == 'decoder')}", shape.intermediate_size
+        inner = [f"{name}.DenseReluDense.{each}" for each in (("wi_0", "wi_1") if shape.gate else ("wi",))]
+        return MlpWeights(
+            decoder.Norm(loader, f"{name}.layer_norm", width),
+            Linear.named(loader, inner, size, width, has_bias=False, gate=shape.gate, activation=shape.activation),
+            Linear.named(loader, [f"{name}.DenseReluDense.wo"], width, size, has_bias=False),
+        )
+
+    def final_norm(self, stack: str) -> Norm:
+        scale = self._shape.output_scale if stack == "decoder" else 1.0
+        return decoder.Norm(self.loader, f"{stack}.final_layer_norm", self._spec.hidden_size, scale)
+
+    def position_bias(self, stack: str) -> Tensor:
+        name = f"{stack}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
+        by_bucket = self.loader.whole(name, self._shape.num_buckets, self._spec.num_heads)
+        buckets = _buckets(self._shape, looks_both_ways=stack == "encoder")
+        return by_bucket[buckets].T.to(self._kernels.device, torch.float32).contiguous()
+
+    def load_encoder_front(self) -> Callable[[Medium], Tensor]:
+        def embed(medium: Medium) -> Tensor:
+            token_ids = np.frombuffer(medium.data, np.int32).astype(np.int64)
+            return self._kernels.embed(upload(token_ids, self._kernels.device), self._table)
+
+        return embed
+
+    def embed(self, token_ids: Tensor, positions: Tensor) -> Tensor:
+        return self._kernels.embed(token_ids, self._table)
+
+    def head(self, x: Tensor) -> Tensor:
+        return self._kernels.linear(x, self._head)
+
+
+def _buckets(shape: T5Spec, looks_both_ways: bool) -> Tensor:
+    """For each offset from a query to a key. Near ones have a bucket each, and far ones share on a log scale."""
+    offsets = torch.arange(-shape.max_distance, shape.max_distance + 1)
+    per_side = shape.num_buckets // (1 + looks_both_ways)
+    distances, num_near = offsets.abs(), per_side // 2
+    # In float32, since that decides on which side of a bucket's edge the trained model has a distance.
+    share = (distances.clamp(min=num_near).float() / num_near).log() / math.log(shape.max_distance / num_near)
+    far = (num_near + (share * (per_side - num_near)).long()).clamp(max=per_side - 1)
+    return torch.where(distances < num_near, distances, far) + per_side * (offsets > 0) * looks_both_ways

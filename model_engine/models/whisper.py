@@ -1,0 +1,91 @@
+"""Whisper's names, and the convolutions in front of its encoder."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from baton.messages import Medium
+from model_engine.kernels.upload import upload
+from model_engine.models.encoder_spec import WhisperSpec
+from model_engine.models.loader import Loader
+from model_engine.models.parts import LayerNorm, Linear, Norm
+from model_engine.models.seq2seq import AttentionWeights, MlpWeights
+
+_FILTER_LENGTH = 3
+_MODULES = {"q": "q_proj", "k": "k_proj", "v": "v_proj", "o": "out_proj"}
+
+
+class Convolution:
+    """As a product with each frame's neighbours, so that its order of sums is fixed too."""
+
+    def __init__(self, loader: Loader, shape: WhisperSpec, name: str, inputs: int, stride: int) -> None:
+        width, self._stride = loader.spec.hidden_size, stride
+        weight = loader.whole(f"{name}.weight", width, inputs, _FILTER_LENGTH).flatten(1)
+        self._linear = Linear(loader, weight, loader.whole(f"{name}.bias", width), activation=shape.activation)
+
+    def __call__(self, frames: Tensor, residual: Tensor | None = None) -> Tensor:
+        neighbours = functional.pad(frames, (0, 0, 1, 1)).unfold(0, _FILTER_LENGTH, self._stride)
+        return self._linear(neighbours.flatten(1).contiguous(), residual)
+
+
+class Whisper:
+    def __init__(self, loader: Loader) -> None:
+        assert isinstance(shape := loader.spec.encoder, WhisperSpec)
+        self.loader, self._spec, self._shape, self._kernels = loader, loader.spec, shape, loader.kernels
+        self._table = loader.some_tokens("model.decoder.embed_tokens", range(self._spec.vocab_size))
+        own = self._positions("decoder", self._spec.max_positions - shape.max_length)
+        self._decoder_positions = functional.pad(own, (0, 0, 0, shape.max_length))  # a warm-up uses every position
+
+    def attention(self, stack: str, layer: int, is_cross: bool) -> AttentionWeights:
+        loader, width = self.loader, self._spec.hidden_size
+        name = f"model.{stack}.layers.{layer}.{'encoder_attn' if is_cross else 'self_attn'}"
+
+        def projection(letters: str) -> Linear:
+            weights = [loader.whole(f"{name}.{_MODULES[each]}.weight", width, width) for each in letters]
+            biases = [
+                weights[0].new_zeros(width) if each == "k" else loader.whole(f"{name}.{_MODULES[each]}.bias", width)
+                for each in letters
+            ]
+            return Linear(loader, torch.cat(weights), torch.cat(biases))
+
+        return AttentionWeights(LayerNorm(loader, f"{name}_layer_norm"), projection)
+
+    def mlp(self, stack: str, layer: int) -> MlpWeights:
+        loader, name, width = self.loader, f"model.{stack}.layers.{layer}", self._spec.hidden_size
+        size = self._spec.intermediate_size if stack == "decoder" else self._shape.intermediate_size
+        return MlpWeights(
+            LayerNorm(loader, f"{name}.final_layer_norm"),
+            Linear.named(loader, [f"{name}.fc1"], size, width, activation=self._shape.activation),
+            Linear.named(loader, [f"{name}.fc2"], width, size),
+        )
+
+    def final_norm(self, stack: str) -> Norm:
+        return LayerNorm(self.loader, f"model.{stack}.layer_norm")
+
+    def position_bias(self, stack: str) -> None:
+        return None
+
+    def load_encoder_front(self) -> Callable[[Medium], Tensor]:
+        loader, shape, kernels = self.loader, self._shape, self._kernels
+        first = Convolution(loader, shape, "model.encoder.conv1", shape.num_mel_bins, stride=1)
+        second = Convolution(loader, shape, "model.encoder.conv2", self._spec.hidden_size, stride=2)
+        positions = self._positions("encoder", shape.max_length)
+
+        def convolve(medium: Medium) -> Tensor:
+            frames = np.frombuffer(medium.data, np.float32).reshape(shape.num_mel_bins, -1).T.copy()
+            return second(first(upload(frames, kernels.device).to(kernels.activation_dtype)), positions)
+
+        return convolve
+
+    def embed(self, token_ids: Tensor, positions: Tensor) -> Tensor:
+        return self._kernels.add(self._kernels.embed(token_ids, self._table), self._decoder_positions[positions])
+
+    def head(self, x: Tensor) -> Tensor:
+        return self._kernels.linear(x, self._table)
+
+    def _positions(self, stack: str, count: int) -> Tensor:
+        table = self.loader.whole(f"model.{stack}.embed_positions.weight", count, self._spec.hidden_size)
+        return table.to(self._kernels.device, self._kernels.activation_dtype, copy=True)

@@ -1,0 +1,23 @@
+"""The engine of an encoder-only model. It keeps nothing from one step to the next."""
+
+from model_engine.engine import LoadedModel
+from model_engine.kernels.interface import Kernels
+from model_engine.kv_cache.tensors import KvTensors
+from model_engine.models.bert import Bert
+from model_engine.models.peers import Peers
+from model_engine.models.weights import Weights
+from model_engine.pooling_runner import PoolingRunner
+from model_engine.step_budget import WholePrompts
+
+
+class LoadedEncoder(LoadedModel):
+    _chunking = WholePrompts
+
+    def build_runner(self, num_blocks: int) -> PoolingRunner:
+        runner = PoolingRunner(self._encoder, KvTensors(self.layout, num_blocks, self.device))
+        runner.warm_up()
+        self.taps.clear()
+        return runner
+
+    def _load(self, weights: Weights, kernels: Kernels, peers: Peers) -> None:
+        self._encoder = self._adopt(Bert(self._settings.spec, weights, kernels))

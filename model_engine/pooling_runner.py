@@ -1,0 +1,63 @@
+"""Executes the steps of an encoder-only model, whose chunks are whole prompts."""
+
+from collections import deque
+
+from torch import Tensor
+from torch.nn import functional
+
+from baton.messages import PoolingTask
+from model_engine.kernels.interface import Span
+from model_engine.kv_cache.tensors import KvTensors
+from model_engine.media.encoding_runner import embeddings_of
+from model_engine.models.bert import Bert, Text
+from model_engine.models.decoder import LayerCache
+from model_engine.step_plan import Chunk, ChunkExtras, Outcome, Scores, StepPlan
+
+_DONE = 0  # in place of a first token, which ends the request
+
+
+class PoolingRunner:
+    steps_ahead = 0
+
+    def __init__(self, model: Bert, kv: KvTensors) -> None:
+        self.model, self.kv = model, kv
+        self._launched: deque[StepPlan] = deque()
+
+    def launch(self, plan: StepPlan) -> None:
+        self._launched.append(plan)
+
+    def collect(self) -> list[Outcome]:
+        chunks = self._launched.popleft().chunks
+        texts, lengths = list(map(_text_of, chunks)), [len(chunk.token_ids) for chunk in chunks]
+        spans = [Span(0, n, chunk.block_tables[0], num_encoded=n) for chunk, n in zip(chunks, lengths, strict=True)]
+        [(_, blocks)], paging = self.kv.layers, self.model.kernels.plan_paging(spans, self.kv.layout.tokens_per_block)
+        hidden = self.model.hidden_states(texts, LayerCache(blocks, paging))
+        pooled = [self._pool(rows, text.task) for rows, text in zip(hidden.split(lengths), texts, strict=True)]
+        outcomes: list[Outcome] = []
+        for rows in pooled:
+            outcomes += [Scores([], b"", embeddings_of(rows)), _DONE if rows.isfinite().all() else None]
+        return outcomes
+
+    def warm_up(self) -> None:
+        """Compiles the kernels."""
+        self.launch(StepPlan([Chunk([0], 0, [[0]], None, extras=ChunkExtras(pooling=PoolingTask("mean")))]))
+        self.collect()
+
+    def _pool(self, rows: Tensor, task: PoolingTask) -> Tensor:
+        """Each text by itself, because the order of torch's sums can depend on the shape."""
+        match task.method:
+            case "cls":
+                rows = rows[:1]
+            case "last":
+                rows = rows[-1:]
+            case "mean":
+                rows = rows.float().mean(0, keepdim=True)
+            case "score":
+                rows = self.model.classify(rows[:1])
+        return functional.normalize(rows.float()) if task.normalize else rows
+
+
+def _text_of(chunk: Chunk) -> Text:
+    assert chunk.extras
+    assert chunk.extras.pooling
+    return Text(chunk.token_ids, chunk.extras.pooling)
