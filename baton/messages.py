@@ -212,7 +212,7 @@ class DropLora:
 
 @dataclass(frozen=True, slots=True)
 class SendTensors:
-    """The worker answers with Tensors."""
+    """The worker answers in a report's `tensors`."""
 
 
 # About the links themselves.
@@ -476,13 +476,6 @@ class Paused(Note):
     """It has lost its blocks to others, and waits to be admitted again."""
 
 
-@dataclass(frozen=True, slots=True)
-class Tensors:
-    """Those that `debug_config` names, as a safetensors file."""
-
-    data: bytes
-
-
 class Iteration(NamedTuple):
     """A step that has ended."""
 
@@ -587,7 +580,7 @@ class Started:
 TaskCommand = Prefill | Reserve | Generate
 Command = TaskCommand | StopSequence | Cancel | ListBlocks | DropLora | SendTensors | PeerMessage | LinkMessage
 Output = Token | BeamStep | Failed  # what a draw leads to
-Event = Output | PromptScores | Received | Allocated | Landed | CatchingUp | Note | Tensors | PeerMessage | LinkMessage
+Event = Output | PromptScores | Received | Allocated | Landed | CatchingUp | Note | PeerMessage | LinkMessage
 
 
 class Report(NamedTuple):
@@ -597,6 +590,7 @@ class Report(NamedTuple):
     stats: WorkerStats
     kv_changes: list[KvChange] | None = None
     iteration: Iteration | None = None  # the step that has just ended, if steps are timed
+    tensors: bytes | None = None  # those that `debug_config` names, as a safetensors file
 
     def has_news_after(self, earlier: WorkerStats | None) -> bool:
-        return bool(self.events or self.kv_changes) or self.stats != earlier
+        return bool(self.events or self.kv_changes or self.tensors) or self.stats != earlier

@@ -81,7 +81,10 @@ class CudaRunner:
                 token_ids[carried_rows] = self._last_drawn[carried_from].clamp(min=0)
             self.model.peers.take_from_leader(token_ids)
         spans_by_group = [
-            [Span(chunk.start, len(chunk.token_ids), chunk.block_tables[group], chunk.lora_slot, chunk.num_encoded) for chunk in chunks]
+            [
+                Span(chunk.start, len(chunk.token_ids), chunk.block_tables[group], chunk.lora_slot, chunk.num_encoded)
+                for chunk in chunks
+            ]
             for group in range(len(self.model.spec.layer_groups))
         ]
         has_extras = any(chunk.extras or chunk.num_encoded for chunk in chunks)

@@ -23,13 +23,12 @@ from model_engine.media.towers import WithTower, prepare_tower
 from model_engine.models.bert import Bert
 from model_engine.models.decoder import Decoder, LanguageModel
 from model_engine.models.loader import Loader
+from model_engine.models.peers import ALONE, Peers
 from model_engine.models.seq2seq import CrossDecoder, Dialect
 from model_engine.models.t5 import T5
 from model_engine.models.taps import Taps
-from model_engine.models.whisper import Whisper
-from model_engine.step_budget import Chunking
-from model_engine.models.peers import ALONE, Peers
 from model_engine.models.weights import Checkpoint, Weights, random_weights
+from model_engine.models.whisper import Whisper
 from model_engine.runner import Runner
 from model_engine.sampling.grammar import GrammarCompiler
 from model_engine.sampling.guide import Guides
@@ -40,6 +39,7 @@ from model_engine.speculation.draft_model import DraftModel
 from model_engine.speculation.prompt_lookup import PromptLookup
 from model_engine.speculation.runners import TwoModels, time_steps
 from model_engine.speculation.speculator import Speculator, most_drawing_rows
+from model_engine.step_budget import Chunking
 from model_engine.step_plan import StepRunner
 from model_engine.warm_up import warm_up
 
@@ -211,9 +211,7 @@ class LoadedModel:
         shapes = [] if self.taps.names else graph_shapes(*limits, self.layout.tokens_per_block)
         try:
             kv = KvTensors(self.layout, num_blocks, self.device)
-            runner = CudaRunner(
-                self.decoder, kv, shapes, self._post_processors
-            )
+            runner = CudaRunner(self.decoder, kv, shapes, self._post_processors)
             warm_up(runner, kv, *limits)
         except torch.OutOfMemoryError as error:
             raise ConfigError(f"the largest step and {num_blocks} KV blocks do not fit the GPU: {error}") from error

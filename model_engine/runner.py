@@ -92,7 +92,9 @@ def _step_of(plan: StepPlan) -> Step:
         step.positions.extend(positions[first:end] if positions else range(start + first, start + end))
         for spans, blocks in zip(step.spans, chunk.block_tables, strict=True):
             joined = spans.pop().length if chunk.is_guess else 0  # so that attention reads the context once
-            spans.append(Span(chunk.start + first - joined, end - first + joined, blocks, chunk.lora_slot, chunk.num_encoded))
+            spans.append(
+                Span(chunk.start + first - joined, end - first + joined, blocks, chunk.lora_slot, chunk.num_encoded)
+            )
     return step if (given := given_rows(parts)) is None else step._replace(given=torch.from_numpy(given))
 
 

@@ -38,7 +38,11 @@ class EngineSettings:
     device_share: float = 1.0  # of the weights
 
     def without_drawing_rules(self) -> "EngineSettings":
-        return replace(self, vocabulary=None, post_processors={}, batched_post_processors={}, draft=None, reads_prompts=False)
+        return replace(
+            self, vocabulary=None, post_processors={}, batched_post_processors={}, draft=None, reads_prompts=False
+        )
 
     def of_draft(self, draft: DraftFiles) -> "EngineSettings":
-        return replace(self.without_drawing_rules(), spec=draft.spec, checkpoint=draft.checkpoint, max_loras=0, debug=None)
+        return replace(
+            self.without_drawing_rules(), spec=draft.spec, checkpoint=draft.checkpoint, max_loras=0, debug=None
+        )

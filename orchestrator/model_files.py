@@ -34,9 +34,7 @@ class ModelFiles:
         with source.reading("config.json"):
             model_config = _supported_config(source)
             kv_cache = source.config.workers()[0][2].kv_cache_config
-            self.spec = spec_of(model_config).narrowed(
-                kv_cache.max_attention_window, kv_cache.sink_token_length
-            )
+            self.spec = spec_of(model_config).narrowed(kv_cache.max_attention_window, kv_cache.sink_token_length)
         with source.reading("generation_config.json"):
             path = self.folder / "generation_config.json"
             generation = json.loads(path.read_bytes()) if path.exists() else {}

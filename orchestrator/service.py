@@ -16,6 +16,7 @@ from baton.request import Request, RequestType
 from baton.response import Response
 from orchestrator.intake.intake import Intake
 from orchestrator.intake.reception import Reception
+from orchestrator.monitoring.debug_tensors import DebugTensors
 from orchestrator.monitoring.demand import Demand
 from orchestrator.monitoring.monitor import Monitor
 from orchestrator.requests.dispatcher import Dispatcher
@@ -59,6 +60,7 @@ class Service:
         self.monitor = Monitor(config, dispatcher, self.model_name)
         self.is_live = True  # until something breaks that only a restart can mend
         self._reception, self._dispatcher, self._send = Reception(intake), dispatcher, send
+        self._debug_tensors = DebugTensors(config, send)
         self._mailboxes: dict[int, Mailbox] = {}  # by global ID, while a phase is running
         self._num_entering = 0  # requests that are being tokenised
         self._next_check_at = math.inf
@@ -113,6 +115,7 @@ class Service:
 
     def add_worker(self, worker: WorkerRecord, config: WorkerConfig) -> None:
         self.monitor.on_worker_added(worker, config)
+        self._debug_tensors.enabled[worker.name] = config.debug_config is not None
         self._dispatcher.add_worker(worker)
         self._act()
 
@@ -121,12 +124,16 @@ class Service:
         self._act()
 
     def remove_worker(self, worker_name: str) -> None:
+        self._debug_tensors.settle(worker_name, None)
         self._dispatcher.remove_worker(worker_name)
         self._act()
 
     def resume(self, worker_name: str | None) -> None:
         self._dispatcher.resume(worker_name)
         self._act()
+
+    async def debug_tensors(self, worker_name: str) -> bytes:
+        return await self._debug_tensors.fetch(self._dispatcher.named(worker_name))
 
     async def load_adapter(self, key: str | int, config: bytes, parts: list[bytes], cache_salt: str) -> None:
         await self._reception.load_adapter(key, config, parts, cache_salt)
@@ -183,10 +190,13 @@ class Service:
         self._act()
 
     def on_report(self, worker_name: str, report: Report) -> None:
+        if report.tensors:
+            self._debug_tensors.settle(worker_name, report.tensors)
         self._dispatcher.on_report(worker_name, report)
         self._act()
 
     def on_worker_lost(self, worker_name: str, cause: str) -> None:
+        self._debug_tensors.settle(worker_name, None)
         self._dispatcher.on_worker_lost(worker_name, cause)
         self._act()
 

@@ -31,15 +31,15 @@ class WorkerCore:
     ) -> None:
         self.memory = Memory()
         self._events: list[Event] = []
-        self.emit = self._events.append
-        self.context = ContextRole(name, scheduler, self.emit, clock, lease_s)
-        self.generation = GenerationRole(name, scheduler, self.emit, clock)
-        self.links = LinkTable(name, self.context, self.generation, self.emit)
+        self.context = ContextRole(name, scheduler, self._events.append, clock, lease_s)
+        self.generation = GenerationRole(name, scheduler, self._events.append, clock)
+        self.links = LinkTable(name, self.context, self.generation, self._events.append)
         self._scheduler, self._loras = scheduler, LoraStore()
         self._transfer_timeout_s = transfer_timeout_s
         self._steps = 0
         self._timer = StepTimer(scheduler, clock) if times_steps else None
         self._iteration: Iteration | None = None
+        self._tensors: bytes | None = None
 
     def acknowledge(self, commands: list[Command]) -> None:
         """The report that follows must be on its way before the commands are handled."""
@@ -112,6 +112,9 @@ class WorkerCore:
         self._scheduler.cache.copies.num_done += 1
         self.generation.reserve_queued()
 
+    def on_tensors(self, tensors: bytes) -> None:
+        self._tensors = tensors
+
     def check_deadlines(self) -> None:
         self.context.expire_leases()
         self._scheduler.cache.expire_retention()
@@ -143,6 +146,6 @@ class WorkerCore:
     def take_report(self) -> Report:
         events, iteration = [*self._scheduler.activity.take_notes(), *self._events], self._iteration
         self._events.clear()
-        self._iteration = None
+        tensors, self._tensors, self._iteration = self._tensors, None, None
         kv_changes = self._scheduler.cache.journal.take()  # before the stats, which count them
-        return Report(events, self.stats(), kv_changes, iteration)
+        return Report(events, self.stats(), kv_changes, iteration, tensors)

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from baton.errors import BatonError
-from baton.messages import Command, JoinLink, Memory, OpenLink, Report, SendTensors, Tensors, WorkerStats
+from baton.messages import Command, JoinLink, Memory, OpenLink, Report, SendTensors, WorkerStats
 from kv_transfer.transport import TransportError
 from model_engine.step_plan import StepRunner
 from worker_process.copier import Copier
@@ -97,7 +97,7 @@ class WorkerLoop:
                 threading.Thread(target=self._send_tensors, name="debug", daemon=True).start()
 
     def _send_tensors(self) -> None:
-        self._change(self._core.emit, Tensors(self._debug_tensors()))
+        self._change(self._core.on_tensors, self._debug_tensors())
 
     def _make_link(self, command: OpenLink | JoinLink) -> None:
         name, links = command.link, self._core.links

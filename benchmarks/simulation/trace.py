@@ -60,7 +60,7 @@ def _listed(items: list[Command] | list[Event]) -> str:
 def _brief(item: Command | Event) -> str:
     if isinstance(item, messages.LinkMessage):
         return f"{type(item).__name__}({' '.join(map(str, item.link))})"
-    if isinstance(item, messages.ListBlocks | messages.DropLora):
+    if isinstance(item, messages.ListBlocks | messages.DropLora | messages.SendTensors):
         return type(item).__name__
     shown = ("recipient", "source", "awaited_by", "start", "sequence_number", "accepted", "position")
     details = "".join(f" {name}={getattr(item, name)}" for name in shown if hasattr(item, name))

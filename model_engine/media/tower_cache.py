@@ -32,7 +32,11 @@ class TowerCache(Generic[Tower]):
         if missing := [medium for digest, medium in wanted.items() if digest not in self._rows]:
             for medium, rows in zip(missing, self.tower(missing), strict=True):
                 # Either way a copy, which does not keep its batch's memory.
-                rows = rows[torch.from_numpy(np.flatnonzero(np.frombuffer(medium.kept, np.uint8)))] if medium.kept else rows.clone()
+                rows = (
+                    rows[torch.from_numpy(np.flatnonzero(np.frombuffer(medium.kept, np.uint8)))]
+                    if medium.kept
+                    else rows.clone()
+                )
                 self._rows[medium.digest] = rows
                 self._num_bytes += rows.nbytes
         found = {digest: self._rows.pop(digest) for digest in wanted}

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import groupby
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -46,7 +46,9 @@ class Mlp:
 class Layer:
     def __init__(self, loader: Loader, shape: BertSpec, name: str) -> None:
         width = loader.spec.hidden_size
-        qkv = Linear.named(loader, [f"{name}.attention.self.{each}" for each in ("query", "key", "value")], width, width)
+        qkv = Linear.named(
+            loader, [f"{name}.attention.self.{each}" for each in ("query", "key", "value")], width, width
+        )
         output = Linear.named(loader, [f"{name}.attention.output.dense"], width, width)
         self._attention = SelfAttention(loader, qkv, output, is_causal=False)
         self._attention_norm = LayerNorm(loader, f"{name}.attention.output.LayerNorm")
@@ -65,11 +67,15 @@ class Layer:
 
 class Bert:
     def __init__(self, spec: ModelSpec, weights: Weights, kernels: Kernels) -> None:
-        assert isinstance(shape := spec.encoder, BertSpec)
+        shape = cast(BertSpec, spec.encoder)
         self.spec, self.kernels, self.taps, self._shape = spec, kernels, Taps(), shape
         loader, width = Loader(spec, weights, kernels), spec.hidden_size
         prefix = loader.first_of(f"bert.{_WORDS}", f"roberta.{_WORDS}", _WORDS).removesuffix(_WORDS)
-        sizes = {"word": spec.vocab_size, "token_type": shape.num_token_types, "position": shape.first_position + shape.max_length}
+        sizes = {
+            "word": spec.vocab_size,
+            "token_type": shape.num_token_types,
+            "position": shape.first_position + shape.max_length,
+        }
         self._tables = [
             loader.whole(f"{prefix}embeddings.{kind}_embeddings.weight", size, width).to(kernels.device, copy=True)
             for kind, size in sizes.items()

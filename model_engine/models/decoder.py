@@ -9,8 +9,8 @@ from torch import Tensor
 from baton.messages import Window
 from model_engine.kernels.interface import Kernels, LoraRoom
 from model_engine.models.divided import SummedProjection, TokenTable
-from model_engine.models.loader import NO_ROOM, Loader
 from model_engine.models.fingerprint import Checksums
+from model_engine.models.loader import NO_ROOM, Loader
 from model_engine.models.loras import Loras
 from model_engine.models.peers import ALONE, Peers
 from model_engine.models.rotary import rotary_table
@@ -37,7 +37,9 @@ class LanguageModel(Protocol):
     taps: Taps
     tap_names: list[str]
 
-    def hidden_states(self, token_ids: Tensor, positions: Tensor, given: Tensor, caches: Sequence[LayerCache]) -> Tensor: ...
+    def hidden_states(
+        self, token_ids: Tensor, positions: Tensor, given: Tensor, caches: Sequence[LayerCache]
+    ) -> Tensor: ...
 
     def logits(self, hidden_states: Tensor) -> Tensor: ...
 

@@ -17,7 +17,9 @@ NO_ROOM = LoraRoom()
 
 
 class Loader:
-    def __init__(self, spec: ModelSpec, weights: Weights, kernels: Kernels, peers: Peers = ALONE, lora_room: LoraRoom = NO_ROOM) -> None:
+    def __init__(
+        self, spec: ModelSpec, weights: Weights, kernels: Kernels, peers: Peers = ALONE, lora_room: LoraRoom = NO_ROOM
+    ) -> None:
         self.spec, self.kernels, self.peers, self.shard = spec, kernels, peers, peers.shard
         self.checksums: Checksums = {}
         self.loras = Loras(kernels, lora_room)

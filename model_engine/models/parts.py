@@ -40,7 +40,9 @@ class Linear:
 class LayerNorm:
     def __init__(self, loader: Loader, name: str) -> None:
         self._kernels, self._epsilon = loader.kernels, loader.spec.norm_epsilon
-        names = (loader.first_of(f"{name}.{old}", f"{name}.{new}") for old, new in (("gamma", "weight"), ("beta", "bias")))
+        names = (
+            loader.first_of(f"{name}.{old}", f"{name}.{new}") for old, new in (("gamma", "weight"), ("beta", "bias"))
+        )
         self._weight, self._bias = (
             loader.whole(each, loader.spec.hidden_size).to(loader.kernels.device, torch.float32, copy=True)
             for each in names
@@ -51,7 +53,9 @@ class LayerNorm:
 
 
 class SelfAttention:
-    def __init__(self, loader: Loader, qkv: Linear, output: Linear, is_causal: bool, bias: Tensor | None = None) -> None:
+    def __init__(
+        self, loader: Loader, qkv: Linear, output: Linear, is_causal: bool, bias: Tensor | None = None
+    ) -> None:
         self._kernels, self._spec, self._is_causal = loader.kernels, loader.spec, is_causal
         self._qkv, self._output, self._bias = qkv, output, bias
 

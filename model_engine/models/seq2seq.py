@@ -6,7 +6,7 @@ So they are cached, shared, evicted and transferred as any other KV is. Only att
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import accumulate
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -89,7 +89,9 @@ class Encoder:
         self._front, bias = dialect.load_encoder_front(), dialect.position_bias("encoder")
         self._layers = [Layer(dialect, "encoder", index, bias) for index in range(spec.encoder.num_layers)]
         self._norm = dialect.final_norm("encoder")
-        self._keys_and_values = [dialect.attention("decoder", at, True).projection("kv") for at in range(spec.num_layers)]
+        self._keys_and_values = [
+            dialect.attention("decoder", at, True).projection("kv") for at in range(spec.num_layers)
+        ]
         self._scratch = KvLayout(replace(spec, num_layers=1), layout.dtype, _SCRATCH_BLOCK_SIZE)
 
     def __call__(self, media: Sequence[Medium]) -> list[Tensor]:
@@ -125,7 +127,9 @@ class CrossDecoder:
     def load_encoder(self, layout: KvLayout) -> Encoder:
         return Encoder(self._dialect, layout)
 
-    def hidden_states(self, token_ids: Tensor, positions: Tensor, given: Tensor, caches: Sequence[LayerCache]) -> Tensor:
+    def hidden_states(
+        self, token_ids: Tensor, positions: Tensor, given: Tensor, caches: Sequence[LayerCache]
+    ) -> Tensor:
         self.taps.begin_step(token_ids=token_ids, positions=positions)
         x = self.taps("embeddings", self._dialect.embed(token_ids, positions))
         for index, (layer, cache) in enumerate(zip(self._layers, caches, strict=True)):

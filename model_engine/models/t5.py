@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import cast
 
 import numpy as np
 import torch
@@ -18,7 +19,7 @@ from model_engine.models.seq2seq import AttentionWeights, MlpWeights
 
 class T5:
     def __init__(self, loader: Loader) -> None:
-        assert isinstance(shape := loader.spec.encoder, T5Spec)
+        shape = cast(T5Spec, loader.spec.encoder)
         self.loader, self._spec, self._shape, self._kernels = loader, loader.spec, shape, loader.kernels
         token_ids = range(self._spec.vocab_size)
         self._table = self._head = loader.some_tokens("shared", token_ids)

@@ -1,6 +1,7 @@
 """Whisper's names, and the convolutions in front of its encoder."""
 
 from collections.abc import Callable
+from typing import cast
 
 import numpy as np
 import torch
@@ -33,7 +34,7 @@ class Convolution:
 
 class Whisper:
     def __init__(self, loader: Loader) -> None:
-        assert isinstance(shape := loader.spec.encoder, WhisperSpec)
+        shape = cast(WhisperSpec, loader.spec.encoder)
         self.loader, self._spec, self._shape, self._kernels = loader, loader.spec, shape, loader.kernels
         self._table = loader.some_tokens("model.decoder.embed_tokens", range(self._spec.vocab_size))
         own = self._positions("decoder", self._spec.max_positions - shape.max_length)

@@ -104,6 +104,9 @@ def worker_settings(
             draft=drafts[worker.draft_model] if role.generates and worker.draft_model else None,
             max_loras=config.max_loras,
             max_lora_rank=config.lora_config.max_lora_rank,
+            reads_prompts=role.reads_prompts,
+            debug=worker.debug_config,
+            device_share=worker.gpu_weights_percent,
         )
         settings.append(
             WorkerSettings(

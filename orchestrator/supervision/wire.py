@@ -17,7 +17,7 @@ _DECODERS = {
     if isinstance(kind, type) and is_dataclass(kind)
 }
 _COMMANDS = msgpack.Decoder(_Tagged)
-_REPORT = msgpack.Decoder(tuple[_Tagged, WorkerStats, list[KvChange] | None, Iteration | None])
+_REPORT = msgpack.Decoder(tuple[_Tagged, WorkerStats, list[KvChange] | None, Iteration | None, bytes | None])
 _LENGTH = struct.Struct("<Q")
 
 STILL_LOADING = b""  # the heartbeat of a worker that has nothing to report yet
@@ -55,8 +55,8 @@ def encode_report(report: Report) -> bytes:
 
 
 def decode_report(data: bytes) -> Report:
-    events, stats, kv_changes, iteration = _REPORT.decode(data)
-    return Report(_untag(events), stats, kv_changes, iteration)
+    events, *rest = _REPORT.decode(data)
+    return Report(_untag(events), *rest)
 
 
 def _tag(items: Sequence[object]) -> list[tuple[str, object]]:

@@ -15,8 +15,8 @@ from transformers import AutoConfig
 from baton.errors import ConfigError
 from baton.messages import Task, Window
 from model_engine.kernels.cpu.backend import CpuKernels
-from model_engine.models.decoder import Decoder
 from model_engine.models.catalog import require_supported
+from model_engine.models.decoder import Decoder
 from model_engine.models.spec import spec_from_config
 from model_engine.models.weights import random_weights
 from tests.engine.harness import Harness, load_decoder, random_prompt, read_spec

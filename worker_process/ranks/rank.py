@@ -68,7 +68,9 @@ class Rank:
             engine = engine.without_drawing_rules()
         tensor_group, previous_stage, next_stage = map(join, self._groups())
         sums_in_order = engine.deterministic or engine.device == "cpu"
-        self.model = (LoadedEncoder if engine.spec.kind == "encoder" else LoadedModel)(engine, Peers(self._shard, tensor_group, previous_stage, next_stage, sums_in_order))
+        self.model = (LoadedEncoder if engine.spec.kind == "encoder" else LoadedModel)(
+            engine, Peers(self._shard, tensor_group, previous_stage, next_stage, sums_in_order)
+        )
         return RankProcess(os.getpid(), self._node, network.has_rdma(engine.device)), self.model.checksums
 
     def room(self) -> Room:

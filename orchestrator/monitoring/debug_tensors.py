@@ -1,0 +1,36 @@
+"""Asks workers for the tensors that their `debug_config` names."""
+
+import asyncio
+from collections.abc import Callable
+
+from baton.config import ClusterConfig
+from baton.errors import InvalidRequestError, UnavailableError
+from baton.messages import Command, SendTensors
+from orchestrator.requests.workers import WorkerRecord
+
+
+class DebugTensors:
+    """Use it on the event loop only. Callers who ask one worker at the same time get the same answer."""
+
+    def __init__(self, config: ClusterConfig, send: Callable[[str, list[Command]], None]) -> None:
+        self.enabled = {name: each.debug_config is not None for name, _, each in config.workers()}
+        self._send = send
+        self._awaited: dict[str, asyncio.Future[bytes | None]] = {}
+
+    async def fetch(self, worker: WorkerRecord) -> bytes:
+        name = worker.name
+        if not self.enabled[name]:
+            raise InvalidRequestError(f"{name} keeps no tensors: start it with debug_config.debug_tensor_names")
+        if not worker.is_alive:
+            raise UnavailableError(f"{name} is {worker.state}")
+        if name not in self._awaited:
+            self._awaited[name] = asyncio.get_running_loop().create_future()
+            self._send(name, [SendTensors()])
+        if (tensors := await asyncio.shield(self._awaited[name])) is None:
+            raise UnavailableError(f"{name} ended before it had sent its tensors")
+        return tensors
+
+    def settle(self, worker_name: str, tensors: bytes | None) -> None:
+        """With None once the worker has gone."""
+        if awaited := self._awaited.pop(worker_name, None):
+            awaited.set_result(tensors)
