@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from baton.errors import ConfigError
 from model_engine.models.encoder_configs import bert_spec, t5_spec, whisper_spec
 from model_engine.models.spec import ModelSpec, require_supported_layers, spec_from_config
+from model_engine.models.vision_configs import qwen_vl_spec, require_supported_text_model, smolvlm_spec
 
 
 class Family(NamedTuple):
@@ -22,12 +23,20 @@ def _encoder(name: str) -> Family:
     return Family((f"{name}Model", f"{name}ForSequenceClassification", f"{name}ForMaskedLM"), bert_spec)
 
 
+def _with_vision(name: str, read: Callable[[Any], ModelSpec]) -> Family:
+    return Family((f"{name}ForConditionalGeneration",), read, require_supported_text_model)
+
+
 FAMILIES = {
     "gemma3_text": _decoder("Gemma3ForCausalLM"),
     "llama": _decoder("LlamaForCausalLM"),
     "mistral": _decoder("MistralForCausalLM"),
     "qwen2": _decoder("Qwen2ForCausalLM"),
     "qwen3": _decoder("Qwen3ForCausalLM"),
+    "idefics3": _with_vision("Idefics3", smolvlm_spec),
+    "smolvlm": _with_vision("SmolVLM", smolvlm_spec),
+    "qwen2_vl": _with_vision("Qwen2VL", qwen_vl_spec),
+    "qwen2_5_vl": _with_vision("Qwen2_5_VL", qwen_vl_spec),
     "bert": _encoder("Bert"),
     "roberta": _encoder("Roberta"),
     "xlm-roberta": _encoder("XLMRoberta"),

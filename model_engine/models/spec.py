@@ -10,6 +10,7 @@ from baton.messages import Window
 from model_engine.kernels.activation import Gate
 from model_engine.models.encoder_spec import BertSpec, EncoderSpec, T5Spec, WhisperSpec
 from model_engine.models.rotary import ROTARY_TYPES
+from model_engine.models.vision_spec import VisionSpec
 
 Kind = Literal["decoder", "encoder", "text_to_text", "speech_to_text"]
 
@@ -30,8 +31,11 @@ class ModelSpec:
     max_positions: int
     dtype: str
     encoder: EncoderSpec | None = None
+    vision: VisionSpec | None = None
     # The rest is for decoder-only models. This is transformers' `rope_parameters`.
     rotary: dict[str, Any] = field(default_factory=lambda: {"rope_type": "default", "rope_theta": 10000})
+    rotary_sections: tuple[int, ...] = ()  # M-RoPE: how many frequencies follow the position, the row and the column
+    body: str = "model"  # the module that has the embeddings and the layers
     tied_embeddings: bool = True
     qkv_bias: bool = False
     output_bias: bool = False
@@ -103,8 +107,8 @@ class ModelSpec:
         return num_layers * sum(outputs * inputs for outputs, inputs in self.projections.values()) + embeddings
 
 
-def layer_name(index: int) -> str:
-    return f"model.layers.{index}"
+def layer_name(index: int, body: str = "model") -> str:
+    return f"{body}.layers.{index}"
 
 
 def require_supported_layers(raw_config: dict[str, Any]) -> None:
@@ -117,8 +121,9 @@ def require_supported_layers(raw_config: dict[str, Any]) -> None:
         raise ConfigError(f"{unsupported[0]} is not supported")
 
 
-def spec_from_config(config: Any) -> ModelSpec:
-    """`config` is a transformers config of a decoder-only model."""
+def spec_from_config(whole: Any) -> ModelSpec:
+    """`whole` is a transformers config of a decoder-only model, which may have a vision tower too."""
+    config = whole.get_text_config()
     family, is_gemma = config.model_type, config.model_type == "gemma3_text"
     rotary = _rotary(config.rope_parameters["full_attention"] if is_gemma else config.rope_parameters, config)
     max_positions = config.max_position_embeddings
@@ -138,8 +143,8 @@ def spec_from_config(config: Any) -> ModelSpec:
         norm_epsilon=float(config.rms_norm_eps),
         rotary=rotary,
         max_positions=max_positions,
-        dtype=str(config.dtype or "float32").removeprefix("torch."),
-        tied_embeddings=config.tie_word_embeddings,
+        dtype=str(whole.dtype or config.dtype or "float32").removeprefix("torch."),
+        tied_embeddings=whole.tie_word_embeddings,
         qkv_bias=attention_bias or family == "qwen2",
         output_bias=attention_bias,
         mlp_bias=family == "llama" and config.mlp_bias,

@@ -8,6 +8,8 @@ from baton.errors import InvalidRequestError
 
 Message = dict[str, Any]
 
+IMAGE_PART = {"type": "image"}
+
 _COMMON_KEYS = ["role", "content", "name"]
 _KEYS_BY_ROLE = {"assistant": ["tool_calls", "reasoning_content"], "tool": ["tool_call_id"]}
 
@@ -28,6 +30,11 @@ def one_call_each(messages: list[Message]) -> list[Message]:
             split += [rest | {"tool_calls": [call]}, *results[at : at + 1]]
         split += results[len(calls) :] if calls else [message, *results]
     return split
+
+
+def count_images(messages: list[Message]) -> int:
+    contents = (message.get("content") for message in messages)
+    return sum(content.count(IMAGE_PART) for content in contents if isinstance(content, list))
 
 
 def has_tool_use(messages: list[Message]) -> bool:

@@ -1,0 +1,21 @@
+"""Makes transformers' image processor for a model. It is the one on Pillow, which needs no torchvision."""
+
+from copy import deepcopy
+from typing import Any
+
+from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
+from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
+
+from baton.errors import ConfigError
+from model_engine.models.vision_spec import VisionSpec
+
+
+def image_processor(vision: VisionSpec) -> Any:
+    if vision.processor is None:
+        raise ConfigError("a model with a vision tower needs its preprocessor_config.json")
+    # SmolVLM's is a copy of Idefics3's.
+    kind = Idefics3ImageProcessorPil if vision.is_tiled else Qwen2VLImageProcessorPil
+    processor = kind.from_dict(deepcopy(vision.processor))
+    if not (processor.do_resize and processor.size.longest_edge):
+        raise ConfigError("preprocessor_config.json must have do_resize on, and a size with a longest_edge")
+    return processor
