@@ -41,6 +41,8 @@ def build_intake(config: ClusterConfig, model: ModelFiles, records: Sequence[Wor
         max_beam_width=min(worker.max_beam_width for _, _, worker in config.workers()),
         post_processors=frozenset(config.logits_post_processors | config.batched_logits_post_processors),
         block_sizes=frozenset(record.process.tokens_per_block for record in records),
+        kind=model.spec.kind,
+        takes_images=model.images is not None,
     )
     return Intake(
         tokenizer=model.tokenizer,
@@ -50,6 +52,9 @@ def build_intake(config: ClusterConfig, model: ModelFiles, records: Sequence[Wor
         sampling_defaults=model.sampling_defaults,
         limits=limits,
         adapters=model.adapters,
+        images=model.images,
+        encoder=model.encoder,
+        texts=model.texts,
     )
 
 

@@ -72,6 +72,7 @@ def prepare(
     reader = threading.Thread(target=_read_model, args=(source, reading), name="imports", daemon=True)
     cleanup.enter_context(ray_session.use(ray_address, on_imported=reader.start))
     model = reading.result()
+    config = model.config
     if model.grammar_trials:
         cleanup.callback(model.grammar_trials.close)
 
@@ -91,6 +92,7 @@ def launch(config: ClusterConfig, ray_address: str | None, cleanup: ExitStack) -
     """All that it starts is added to `cleanup`."""
     trace = _start_tracing(config, cleanup)
     model, outfitter, settings = prepare(config, ray_address, cleanup)
+    config = model.config
 
     from orchestrator.assembly import build_service, log_promise
     from orchestrator.supervision.autoscaler import autoscale

@@ -40,6 +40,10 @@ class ModelSource:
         if not self._is_local:
             download("model", self.name, [*_SMALL_FILES, *WEIGHT_FILES], revision=self.folder.name)
 
+    def fetch_file(self, name: str) -> Path:
+        """A small one from a subfolder."""
+        return self.folder / name if self._is_local else Path(hf_hub_download(self.name, name, revision=self.folder.name))
+
     @contextmanager
     def reading(self, what: str) -> Iterator[None]:
         try:

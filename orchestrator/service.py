@@ -16,6 +16,7 @@ from baton.request import Request, RequestType
 from baton.response import Response
 from orchestrator.intake.intake import Intake
 from orchestrator.intake.reception import Reception
+from orchestrator.intake.speech import SpeechToText
 from orchestrator.monitoring.debug_tensors import DebugTensors
 from orchestrator.monitoring.demand import Demand
 from orchestrator.monitoring.monitor import Monitor
@@ -56,7 +57,8 @@ class Service:
         self.limits, self.max_seq_len = intake.limits, intake.limits.max_seq_len
         self.coming: list[WorkerRecord] = []  # being added
         self.token_bytes = intake.token_bytes
-        self.adapters = intake.adapters
+        self.adapters, self.allowed_media_domains = intake.adapters, config.allowed_media_domains
+        self.intake_speech = intake.encoder if isinstance(intake.encoder, SpeechToText) else None
         self.monitor = Monitor(config, dispatcher, self.model_name)
         self.is_live = True  # until something breaks that only a restart can mend
         self._reception, self._dispatcher, self._send = Reception(intake), dispatcher, send

@@ -7,6 +7,7 @@ from typing import Generic, TypeVar
 
 from baton.messages import BeamStep, Generate, PromptScores, RequestKey, Task, Token
 from baton.response import FinishReason, Logits, Result
+from orchestrator.answers.copies import copy_with
 from orchestrator.answers.transcript import Transcript
 
 NewTranscript = Callable[[int], Transcript]  # from a sequence's index
@@ -35,8 +36,10 @@ class Answer(ABC, Generic[News]):
     def _with_prompt_scores(self, result: Result) -> Result:
         chunks, self._prompt_scores = self._prompt_scores, []
         data = b"".join(chunk.logits for chunk in chunks)
-        return replace(
+        encoded = [chunk.embeddings for chunk in chunks if chunk.embeddings]
+        return copy_with(
             result,
+            embeddings=replace(encoded[0], data=b"".join(each.data for each in encoded)) if encoded else None,
             prompt_log_probs=[each for chunk in chunks for each in chunk.log_probs],
             context_logits=Logits(vocab_size=len(data) // 4 // len(self._task.prompt), data=data) if data else None,
         )

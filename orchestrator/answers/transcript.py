@@ -28,7 +28,7 @@ class Transcript:
         self._num_steps = 0
         self._repeats = request.return_all_generated_tokens
         self._outputs = _TokenOutputs(task.output) if task.output else None
-        self._due_ids = list(task.prompt) if request.include_input_in_output else []
+        self._due_ids = task.prompt[task.num_encoded :] if request.include_input_in_output else []
         self._due_text = self._due_reasoning = ""
         self._due_calls: list[ToolCall] = []
 

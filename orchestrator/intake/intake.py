@@ -15,6 +15,10 @@ from orchestrator.answers.text import Detokenizer
 from orchestrator.answers.transcript import Transcript
 from orchestrator.intake.conflicts import grammar_field, refuse_conflicts
 from orchestrator.intake.drafts import check_draft
+from orchestrator.intake.encoder_inputs import EncoderReader
+from orchestrator.intake.images import ImageReader
+from orchestrator.intake.reading import Reading, refuse_fields
+from orchestrator.intake.texts import TextReader
 from orchestrator.intake.grammar_trials import GrammarTrials
 from orchestrator.intake.limits import Limits, require_duration, require_entries, require_range
 from orchestrator.intake.outputs import brought_bytes, checked_bulk_bytes, output_of
@@ -50,6 +54,10 @@ class Intake:
     sampling_defaults: dict[str, Any]
     limits: Limits
     adapters: Registry
+    # At most one of these, by the kind of model:
+    images: ImageReader | None = None
+    encoder: EncoderReader | None = None
+    texts: TextReader | None = None
 
     def admit(self, request: Request) -> NewRequest | Request:
         """A generation-only request passes as it is: the dispatcher compares it with its context request."""
@@ -65,8 +73,8 @@ class Intake:
             check_retention(request.retention)
         if request.draft:
             check_draft(request.draft, self.limits)
-        task = self._task(request)
-        bulk_bytes = checked_bulk_bytes(task, self.limits.vocab_size) + brought_bytes(request)
+        task = self.texts.task(request, self.limits) if self.texts else self._task(request)
+        bulk_bytes = checked_bulk_bytes(task, self.limits.vocab_size) + brought_bytes(request) + self._row_bytes(task)
         new = NewRequest.of(request, task, self._transcript_maker(request, task), bulk_bytes)
         new.prompt.hash_for(self.limits.block_sizes)
         return new
@@ -114,13 +122,13 @@ class Intake:
         self._check_stops(request)
         output = output_of(request.output)
         lora, virtual = self._tunings(request)
-        prompt = self._prompt(request, virtual)
-        max_tokens = self._max_tokens(request, len(prompt), width)
+        reading = self._read(request, virtual)
+        max_tokens = self._max_tokens(request, reading, width)
         if sampling.min_tokens > max_tokens:
             raise InvalidRequestError(f"min_tokens is {sampling.min_tokens}, but at most {max_tokens} can be generated")
         end_ids = self.end_ids if request.end_id is None else [request.end_id]
         return Task(
-            prompt=prompt,
+            prompt=reading.prompt,
             max_tokens=max_tokens,
             sampling=sampling,
             end_ids=[] if request.ignore_eos else end_ids,
@@ -129,7 +137,7 @@ class Intake:
             priority=request.priority,
             width=width,
             beams=beams,
-            rules=rules_of(request, self._grammar(request), limits, self.tokenizer.backend if self.tokenizer else None),
+            rules=rules_of(request, reading, self._grammar(request), limits, self.tokenizer.backend if self.tokenizer else None),
             output=output,
             position_ids=request.position_ids,
             retention=request.retention,
@@ -137,6 +145,8 @@ class Intake:
             draft=request.draft,
             lora=lora,
             virtual=virtual,
+            media=reading.media,
+            num_encoded=reading.num_encoded,
         )
 
     def _tunings(self, request: Request) -> tuple[Lora | None, VirtualTokens | None]:
@@ -149,7 +159,7 @@ class Intake:
         return lora, virtual_tokens_of(table, self.limits) if table else None
 
     def _transcript_maker(self, request: Request, task: Task) -> NewTranscript | None:
-        if (tokenizer := self.tokenizer) is None:
+        if (tokenizer := self.tokenizer) is None or task.pooling:
             return None
         prompt = task.without_virtual(task.prompt)
         new_reader = tokenizer.chat.reader_maker(request, prompt)
@@ -161,24 +171,43 @@ class Intake:
 
         return new_transcript
 
-    def _prompt(self, request: Request, virtual: VirtualTokens | None) -> list[int]:
-        prompt = self.tokenize(request)
-        if not prompt:
+    def _read(self, request: Request, virtual: VirtualTokens | None) -> Reading:
+        refuse_fields(request, "it is for encoder-only models", "pooling", "text_pair", "token_type_ids")
+        if not self.images:
+            refuse_fields(request, "the model does not read images", "images")
+        if self.encoder:
+            reading = self.encoder.read(request, self.tokenize, self.limits)
+        else:
+            reading = self._read_for_decoder(request, virtual)
+        if len(reading.prompt) >= self.limits.prompt_limit:
+            raise InvalidRequestError(
+                f"This model's maximum context length is {self.limits.prompt_limit} tokens, "
+                f"and the prompt's {len(reading.prompt)} leave no room for an answer"
+            )
+        own = reading.prompt[reading.num_encoded :]
+        self.limits.check_vocabulary("the prompt", [each for each in own if each < virtual.first_id] if virtual else own)
+        return reading
+
+    def _read_for_decoder(self, request: Request, virtual: VirtualTokens | None) -> Reading:
+        refuse_fields(request, "the model has no encoder", "encoder_input", "output.encoder_output")
+        refuse_fields(request, "the model has no language adapters", "language")
+        if request.images and (virtual or request.position_ids is not None):
+            raise InvalidRequestError("images cannot be combined with virtual tokens or position_ids")
+        if not (prompt := self.tokenize(request)):
             raise InvalidRequestError("the prompt is empty once it is tokenized")
         if virtual:
             prompt = with_virtual_ids(prompt, virtual, always_in_front=request.prompt_table is None)
-        if len(prompt) >= self.limits.prompt_limit:
-            raise InvalidRequestError(
-                f"This model's maximum context length is {self.limits.prompt_limit} tokens, "
-                f"and the prompt's {len(prompt)} leave no room for an answer"
-            )
-        real_ids = [each for each in prompt if each < virtual.first_id] if virtual else prompt
-        self.limits.check_vocabulary("the prompt", real_ids)
-        return prompt
+        return Reading(*self.images.expand(request, prompt, self.limits.prompt_limit)) if self.images else Reading(prompt)
 
-    def _max_tokens(self, request: Request, prompt_length: int, width: int) -> int:
-        limits = self.limits
-        max_tokens = min(request.max_tokens or limits.max_seq_len, limits.max_seq_len - prompt_length)
+    def _row_bytes(self, task: Task) -> int:
+        """Of an encoder's output, where all its rows come back."""
+        is_pooled = task.pooling and task.pooling.method != "none"
+        comes_back = task.output and task.output.encoder_output and not is_pooled
+        return 4 * self.limits.hidden_size * len(task.prompt) if comes_back else 0
+
+    def _max_tokens(self, request: Request, reading: Reading, width: int) -> int:
+        limits, prompt_length = self.limits, len(reading.prompt)
+        max_tokens = min(request.max_tokens or limits.max_seq_len, reading.max_tokens, limits.max_seq_len - prompt_length)
         if (positions := request.position_ids) is not None:
             if len(positions) != prompt_length:
                 raise InvalidRequestError(

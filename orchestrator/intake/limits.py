@@ -8,6 +8,7 @@ from functools import cached_property
 from baton.config import WorkerConfig
 from baton.errors import InvalidRequestError
 from baton.messages import Started
+from model_engine.models.spec import Kind
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +21,8 @@ class Limits:
     max_beam_width: int = WorkerConfig.max_beam_width  # the smallest of all workers
     post_processors: frozenset[str] = frozenset()
     block_sizes: frozenset[int] = frozenset()
+    kind: Kind = "decoder"
+    takes_images: bool = False
 
     @cached_property
     def max_seq_len(self) -> int:

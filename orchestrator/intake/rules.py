@@ -7,6 +7,7 @@ from baton.errors import InvalidRequestError
 from baton.messages import Bias, Rules, TopPDecay
 from baton.request import Request, SamplingConfig
 from orchestrator.intake.limits import Limits, require_entries, require_range
+from orchestrator.intake.reading import Reading
 from orchestrator.intake.sampling import require_defaults
 
 MAX_BAD_WORDS = 1024  # of each kind
@@ -16,14 +17,15 @@ MAX_LOGIT_BIAS = 100
 _NO_RULES = Rules()
 
 
-def rules_of(request: Request, grammar: str | None, limits: Limits, tokenizer: Tokenizer | None) -> Rules | None:
+def rules_of(request: Request, reading: Reading, grammar: str | None, limits: Limits, tokenizer: Tokenizer | None) -> Rules | None:
     rules = Rules(
         bias=_bias(request, limits),
-        bad_words=_bad_words(request, limits, tokenizer),
+        bad_words=_bad_words(request, limits, tokenizer) + [[each] for each in reading.suppressed_ids],
         no_repeat_ngram_size=request.sampling.no_repeat_ngram_size,
         top_p_decay=_top_p_decay(request.sampling, limits),
         post_processors=_post_processors(request.logits_post_processors, limits),
         grammar=grammar,
+        opening=() if grammar else reading.opening,
     )
     return None if rules == _NO_RULES else rules
 

@@ -39,7 +39,8 @@ def run(arguments: Namespace) -> None:
 
     from orchestrator.model_files import read_spec  # only now, since torch and transformers take seconds
 
-    spec = read_spec(source)
+    if (spec := read_spec(source)).encoder:
+        raise ConfigError(f"{source.name} has an encoder, and the planner knows the costs of decoder-only models")
     traffic = Traffic(_servable(shapes, spec))
     profile = _profile(arguments, spec, saved)
     log.info("Simulating the most promising layouts")

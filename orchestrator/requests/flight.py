@@ -14,6 +14,7 @@ from baton.response import Response, Usage
 from orchestrator.answers.answer import Answer, NewTranscript
 from orchestrator.answers.beams import BeamsAnswer
 from orchestrator.answers.copies import copy_with
+from orchestrator.answers.pooled import PooledAnswer
 from orchestrator.answers.sequences import SequencesAnswer
 from orchestrator.answers.transcript import Transcript
 from orchestrator.requests.timeline import Timeline
@@ -36,6 +37,8 @@ class NewRequest(NamedTuple):
     ) -> "NewRequest":
         """With no `new_transcript`, the answer has no text."""
         new_transcript = new_transcript or partial(Transcript, request, task)
+        if task.pooling:
+            return cls(request, task, Prompt(task), PooledAnswer(task), bulk_bytes)
         if task.beams:
             num_returned = request.sampling.num_return_sequences or task.width
             return cls(request, task, Prompt(task), BeamsAnswer(task, new_transcript, num_returned), bulk_bytes)

@@ -15,6 +15,7 @@ _LARGE = ThreadPoolExecutor(2, "large-requests")
 _HUGE = ThreadPoolExecutor(1, "huge-requests")  # tokenising takes over 100 times the text's size in memory
 _GRAMMARS = ThreadPoolExecutor(2, "grammars")  # a short one can take long to compile
 _ADAPTERS = ThreadPoolExecutor(1, "adapters")
+_AUDIO = ThreadPoolExecutor(1, "audio")  # a long file takes seconds
 _MONITORING = ThreadPoolExecutor(1, "monitoring")
 
 
@@ -28,6 +29,10 @@ async def in_grammar_lane(work: Callable[[], T]) -> T:
 
 async def in_adapter_lane(work: Callable[[], T]) -> T:
     return await _run(_ADAPTERS, work)
+
+
+async def in_audio_lane(work: Callable[[], T]) -> T:
+    return await _run(_AUDIO, work)
 
 
 async def in_monitoring_lane(work: Callable[[], T]) -> T:

@@ -131,7 +131,7 @@ class Mailbox:
 
 
 def _merged(earlier: Result, later: Result, repeats_tokens: bool) -> Result | None:
-    if earlier.prompt_log_probs or earlier.context_logits or earlier.generation_logits:
+    if earlier.prompt_log_probs or earlier.context_logits or earlier.generation_logits or earlier.embeddings:
         return None
     if repeats_tokens:
         return later
@@ -161,4 +161,4 @@ def _size_of(response: Response) -> int:
         size += log_probs_bytes(result)
     if result.generation_logits or result.context_logits:
         size += sum(len(logits.data) for logits in (*result.generation_logits, result.context_logits) if logits)
-    return size
+    return size + len(result.embeddings.data) if result.embeddings else size

@@ -82,7 +82,13 @@ def worker_settings(
             log.warning("%s: max_seq_len is %d, but the model's limit is %d", name, worker.max_seq_len, max_seq_len)
         if worker.nccl_env and hardware.device == "cpu":
             log.warning("%s: nccl_env has no effect on the CPU, where KV moves over gloo", name)
-        kv_cache = worker.kv_cache_config
+        if worker.gpu_weights_percent < 1 and hardware.device == "cpu":
+            raise ConfigError(f"{name}: gpu_weights_percent needs a GPU; on the CPU all weights are on the host")
+        kv_cache, step_tokens = worker.kv_cache_config, worker.max_num_tokens or _STEP_TOKENS[hardware.device]
+        if spec.kind == "encoder":  # a text is never cut into chunks, and its blocks last only for its step
+            step_tokens = worker.max_num_tokens or max(step_tokens, max_seq_len - 1)
+            max_seq_len = min(max_seq_len, step_tokens + 1)
+            kv_cache = replace(kv_cache, max_tokens=kv_cache.max_tokens or max(_CPU_POOL_TOKENS, 2 * step_tokens))
         if hardware.device == "cpu" and kv_cache.max_tokens is None:
             one_sequence = max_seq_len + kv_cache.tokens_per_block - 1 if worker.max_seq_len else 0
             kv_cache = replace(kv_cache, max_tokens=max(_CPU_POOL_TOKENS, one_sequence))
@@ -94,7 +100,7 @@ def worker_settings(
             deterministic=hardware.device == "cpu" if config.deterministic is None else config.deterministic,
             threads=worker.threads or max(1, int(hardware.cpus)),
             max_batch_size=worker.max_batch_size,
-            max_num_tokens=worker.max_num_tokens or _STEP_TOKENS[hardware.device],
+            max_num_tokens=step_tokens,
             kv_cache=kv_cache,
             scheduler=worker.scheduler_config,
             vocabulary=vocabulary,

@@ -3,6 +3,7 @@
 from contextlib import ExitStack
 
 from baton.config import ClusterConfig
+from baton.errors import ConfigError
 from orchestrator.launch import LoopThread, prepare
 from orchestrator.open_files import raise_open_file_limit
 
@@ -10,7 +11,9 @@ from orchestrator.open_files import raise_open_file_limit
 def run(config: ClusterConfig, ray_address: str | None) -> None:
     raise_open_file_limit()
     with ExitStack() as cleanup:
-        _, outfitter, settings = prepare(config, ray_address, cleanup)
+        model, outfitter, settings = prepare(config, ray_address, cleanup)
+        if model.spec.kind == "encoder":
+            raise ConfigError("an encoder-only model moves no KV and draws no tokens: verify with a language model")
 
         # Only now, because Ray reads its environment as it is imported.
         from orchestrator.supervision.supervisor import Supervisor

@@ -1,0 +1,109 @@
+"""Reads a request to Whisper: its features, and the tokens that tell the decoder what to do."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from baton.errors import InvalidRequestError
+from baton.request import Request
+from model_engine.models.encoder_spec import WhisperSpec
+from model_engine.models.spec import ModelSpec
+from orchestrator.intake.conflicts import grammar_field
+from orchestrator.intake.encoder_inputs import Tokenize, lay_out
+from orchestrator.intake.limits import Limits
+from orchestrator.intake.reading import Reading, refuse_fields
+
+
+class Conventions(msgspec.Struct):
+    """From generation_config.json. A model for English alone has neither languages nor tasks."""
+
+    decoder_start_token_id: int
+    no_timestamps_token_id: int
+    eos_token_id: int | list[int]
+    prev_sot_token_id: int | None = None
+    lang_to_id: dict[str, int] = {}
+    task_to_id: dict[str, int] = {}
+    suppress_tokens: list[int] | None = None
+    begin_suppress_tokens: list[int] | None = None
+
+
+class SpeechToText:
+    def __init__(self, spec: ModelSpec, shape: WhisperSpec, generation: dict[str, Any], extractor: Any) -> None:
+        self.extractor = extractor  # transformers', from samples to features
+        self._shape, self._decoder_positions = shape, spec.max_positions - shape.max_length
+        self._ids = ids = msgspec.convert(generation, Conventions)
+        self._languages = {name.strip("<|>"): token_id for name, token_id in ids.lang_to_id.items()}
+        self._task = [*([ids.task_to_id["transcribe"]] if self._languages else []), ids.no_timestamps_token_id]
+        self._first_special_id = int(np.min(ids.eos_token_id))
+        self._first_word = _bits(set(range(spec.vocab_size)) - set(ids.begin_suppress_tokens or ()), spec.vocab_size)
+        choices = [self._languages.values(), *([each] for each in self._task)]
+        self._detection = tuple(_bits(each, spec.vocab_size) for each in choices)
+
+    def language_of(self, token_id: int) -> str | None:
+        return next((code for code, each in self._languages.items() if each == token_id), None)
+
+    def read(self, request: Request, tokenize: Tokenize, limits: Limits) -> Reading:
+        features, opening = self._features(request), (self._first_word,)
+        if request.input_token_ids:
+            refuse_fields(request, "input_token_ids are all of the decoder's prompt", "language")
+            own = tokenize(request, False)
+        elif request.language is None and self._languages:
+            if request.sampling.beam_width > 1 or grammar_field(request):
+                raise InvalidRequestError("beams and grammars need language, or they would have to choose it")
+            own, opening = self._start(request, tokenize), (*self._detection, self._first_word)
+        else:
+            own = self._start(request, tokenize) + self._language(request.language) + self._task
+        if len(own) >= self._decoder_positions:
+            raise InvalidRequestError(
+                f"This model's maximum context length is {self._decoder_positions} tokens besides the audio, "
+                f"and the prompt's {len(own)} leave no room for an answer"
+            )
+        drawn_specials = {*self._languages.values(), *self._task} if len(opening) > 1 else ()
+        return lay_out(request, "features", features, self._shape.max_length, own)._replace(
+            max_tokens=self._decoder_positions - len(own),
+            opening=opening,
+            suppressed_ids=tuple(each for each in self._ids.suppress_tokens or () if each not in drawn_specials),
+        )
+
+    def _features(self, request: Request) -> bytes:
+        refuse_fields(request, "the model transcribes speech", "messages")
+        given, shape = request.encoder_input, self._shape
+        if given is None or given.features is None or given.token_ids is not None or given.skip_cross_attention:
+            raise InvalidRequestError(
+                "the model transcribes speech: it needs encoder_input.features, and takes neither "
+                "encoder_input.token_ids nor skip_cross_attention"
+            )
+        if len(given.features) != 4 * shape.num_mel_bins * shape.num_frames:
+            raise InvalidRequestError(
+                f"encoder_input.features has {len(given.features)} bytes, which are not "
+                f"{shape.num_mel_bins} x {shape.num_frames} float32 numbers"
+            )
+        if not np.isfinite(np.frombuffer(given.features, np.float32)).all():
+            raise InvalidRequestError("encoder_input.features may hold only finite numbers")
+        return given.features
+
+    def _start(self, request: Request, tokenize: Tokenize) -> list[int]:
+        """A text prompt is what was said before. As in training, its end takes at most half of the positions."""
+        ids, text = self._ids, (request.prompt or "").strip()
+        if not text:
+            return [ids.decoder_start_token_id]
+        if ids.prev_sot_token_id is None:
+            raise InvalidRequestError("prompt cannot be used: the model's generation_config has no prev_sot_token_id")
+        words = [each for each in tokenize(Request(prompt=" " + text), False) if each < self._first_special_id]
+        return [ids.prev_sot_token_id, *words[1 - self._decoder_positions // 2 :], ids.decoder_start_token_id]
+
+    def _language(self, code: str | None) -> list[int]:
+        if code in self._languages:
+            return [self._languages[code]]
+        if code is None or (code == "en" and not self._languages):
+            return []
+        known = ", ".join(sorted(self._languages)) or "en"
+        raise InvalidRequestError(f"language is {code[:50]!r}, and the model knows {known}")
+
+
+def _bits(token_ids: Iterable[int], vocab_size: int) -> bytes:
+    allowed = np.zeros(vocab_size, bool)
+    allowed[list(token_ids)] = True
+    return np.packbits(allowed, bitorder="little").tobytes()

@@ -1,0 +1,104 @@
+"""Makes the task for a request to an encoder-only model."""
+
+from dataclasses import fields
+from typing import NamedTuple, get_args
+
+from tokenizers import Tokenizer
+
+from baton.errors import InvalidRequestError
+from baton.inputs import Pooling, PoolingMethod
+from baton.messages import PoolingTask, Task
+from baton.request import OutputConfig, Request
+from model_engine.models.encoder_spec import BertSpec
+from orchestrator.intake.limits import Limits, require_range
+from orchestrator.intake.reading import refuse_fields
+
+_TAKEN = {
+    *("input_token_ids", "prompt", "text_pair", "token_type_ids", "language", "pooling"),
+    *("streaming", "client_id", "cache_salt", "return_timings", "priority", "allotted_time_ms", "type"),
+}
+_NOT_TAKEN = [each.name for each in fields(Request) if each.name not in _TAKEN]
+_OUTPUT = OutputConfig(encoder_output=True)
+_MOST_CHARS_A_TOKEN = 100  # so that a huge text costs no seconds of tokenising
+
+
+class PoolingDefaults(NamedTuple):
+    """How the model's publisher uses it."""
+
+    method: PoolingMethod
+    normalize: bool = False
+    max_length: int | None = None
+    lowers_case: bool = False
+    language: str | None = None
+
+
+class TextReader:
+    def __init__(self, shape: BertSpec, defaults: PoolingDefaults, tokenizer: Tokenizer | None) -> None:
+        self._shape, self._defaults, self._tokenizer = shape, defaults, tokenizer
+        self._truncating: dict[int, Tokenizer] = {}  # by length: it is a setting of the whole tokenizer
+
+    def task(self, request: Request, limits: Limits) -> Task:
+        refuse_fields(request, "the model has only an encoder, and generates nothing", *_NOT_TAKEN)
+        pooling, defaults = request.pooling or Pooling(), self._defaults
+        limit = min(limits.prompt_limit - 1, defaults.max_length or limits.prompt_limit)
+        token_ids, types = self._tokens(request, limit, pooling.truncate)
+        if len(token_ids) > limit:
+            raise _too_long(limit, f"{len(token_ids)} tokens")
+        limits.check_vocabulary("the prompt", token_ids)
+        if (method := pooling.method or defaults.method) not in get_args(PoolingMethod):
+            raise InvalidRequestError(f"pooling.method must be one of {', '.join(get_args(PoolingMethod))}")
+        if method == "score" and not self._shape.num_labels:
+            raise InvalidRequestError("the model has no classifier, so it gives embeddings and no score")
+        normalize = defaults.normalize and method != "score" if pooling.normalize is None else pooling.normalize
+        return Task(
+            prompt=token_ids,
+            max_tokens=1,
+            priority=request.priority,
+            output=_OUTPUT,
+            pooling=PoolingTask(method, normalize, types if types and any(types) else None, self._language(request)),
+        )
+
+    def _tokens(self, request: Request, limit: int, truncates: bool) -> tuple[list[int], list[int] | None]:
+        if bool(request.prompt) == bool(request.input_token_ids):
+            raise InvalidRequestError("give either input_token_ids or prompt, and not an empty one")
+        if request.prompt:
+            refuse_fields(request, "a text's come from the tokenizer", "token_type_ids")
+            return self._encode([request.prompt, *filter(None, [request.text_pair])], limit, truncates)
+        refuse_fields(request, "it goes with prompt, not with input_token_ids", "text_pair")
+        token_ids, types = request.input_token_ids or [], request.token_type_ids
+        if types is not None:
+            if len(types) != len(token_ids):
+                raise InvalidRequestError(f"token_type_ids has {len(types)} entries for {len(token_ids)} tokens")
+            for each in (min(types), max(types)):
+                require_range("token_type_ids", each, 0, self._shape.num_token_types - 1)
+        return (token_ids[:limit], types and types[:limit]) if truncates else (token_ids, types)
+
+    def _encode(self, texts: list[str], limit: int, truncates: bool) -> tuple[list[int], list[int] | None]:
+        if (tokenizer := self._tokenizer) is None:
+            raise InvalidRequestError("a text prompt needs a tokenizer, and the model has none")
+        if (num_chars := sum(map(len, texts))) > (most_chars := limit * _MOST_CHARS_A_TOKEN) and not truncates:
+            raise _too_long(limit, f"{num_chars} characters")
+        if truncates:
+            if limit not in self._truncating:
+                (copy := Tokenizer.from_str(tokenizer.to_str())).enable_truncation(limit)
+                self._truncating[limit] = copy
+            tokenizer, texts = self._truncating[limit], [text[:most_chars] for text in texts]
+        first, *second = map(str.lower, texts) if self._defaults.lowers_case else texts
+        [encoding] = tokenizer.encode_batch_fast([(first, *second) if second else first])  # it releases the GIL
+        if not encoding.ids:
+            raise InvalidRequestError("the prompt is empty once it is tokenized")
+        return encoding.ids, encoding.type_ids if self._shape.num_token_types > 1 else None
+
+    def _language(self, request: Request) -> int:
+        if not (known := self._shape.languages):
+            refuse_fields(request, "the model has no language adapters", "language")
+            return 0
+        if (language := request.language or self._defaults.language) not in known:
+            raise InvalidRequestError(f"language must name one of the model's adapters: {', '.join(known)}")
+        return known.index(language)
+
+
+def _too_long(limit: int, size: str) -> InvalidRequestError:
+    return InvalidRequestError(
+        f"This model's maximum context length is {limit} tokens, and the input has {size}: shorten it, or set truncate"
+    )
