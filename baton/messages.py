@@ -59,7 +59,7 @@ class Rules:
     top_p_decay: TopPDecay | None = None
     post_processors: tuple[str, ...] = ()
     grammar: str | None = None  # for llguidance
-    opening: tuple[bytes, ...] = ()  # for each of the first tokens, a bit for each ID that it may be
+    allowed: tuple[bytes, ...] = ()  # for each token in turn, a bit for each ID that it may be; the last goes on
 
 
 class BeamSettings(NamedTuple):

@@ -5,26 +5,33 @@ import logging
 from typing import Any
 
 import msgspec
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoConfig, AutoFeatureExtractor, AutoTokenizer
 
 from baton.adapter import read_files
 from baton.config import Role
 from baton.errors import ConfigError, InvalidRequestError
 from baton.request import SamplingConfig
 from model_engine.models.catalog import require_supported, spec_of
+from model_engine.models.encoder_spec import BertSpec, WhisperSpec
 from model_engine.models.spec import ModelSpec
 from model_engine.sampling.grammar import GrammarCompiler, Vocabulary
 from model_engine.settings import DraftFiles
 from orchestrator.adapters.registry import Registry
 from orchestrator.adapters.source import folder_of
+from orchestrator.intake.encoder_inputs import EncoderReader, TextToText
 from orchestrator.intake.grammar_trials import GrammarTrials
+from orchestrator.intake.images import image_reader
 from orchestrator.intake.sampling import checked_settings
+from orchestrator.intake.speech import SpeechToText
+from orchestrator.intake.texts import TextReader
 from orchestrator.intake.tokenizer import PromptTokenizer
+from orchestrator.model_fit import fitted_config
 from orchestrator.model_source import ModelSource
+from orchestrator.pooling_files import pooling_defaults
 
 log = logging.getLogger("baton")
 
-_TOKENIZER_FILES = ["tokenizer.json", "tokenizer.model", "vocab.json"]
+_TOKENIZER_FILES = ["tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt"]
 _SAMPLING_KEYS = ["temperature", "top_k", "top_p", "min_p", "repetition_penalty"]
 
 
@@ -35,6 +42,7 @@ class ModelFiles:
             model_config = _supported_config(source)
             kv_cache = source.config.workers()[0][2].kv_cache_config
             self.spec = spec_of(model_config).narrowed(kv_cache.max_attention_window, kv_cache.sink_token_length)
+        self.config = fitted_config(source.config, self.spec)
         with source.reading("generation_config.json"):
             path = self.folder / "generation_config.json"
             generation = json.loads(path.read_bytes()) if path.exists() else {}
@@ -44,7 +52,10 @@ class ModelFiles:
             ends = msgspec.convert([ends] if isinstance(ends, int) else ends or [], list[int])
             self.end_ids = [end for end in ends if 0 <= end < self.spec.vocab_size]
         self.tokenizer = _load_tokenizer(source)
-        self.compiler = self._grammar_compiler()
+        self.images = image_reader(self.folder, self.spec, self.tokenizer)
+        self.encoder = _encoder_reader(source, self.spec, model_config, generation)
+        self.texts = _text_reader(source, self.spec, model_config, self.tokenizer)
+        self.compiler = None if self.texts else self._grammar_compiler()
         self.grammar_trials = GrammarTrials(self.compiler.vocabulary) if self.compiler else None
         sections = map(source.config.section, (Role.GENERATION, Role.MIXED))  # even empty, since they can be scaled
         draft_names = {worker.draft_model for section in sections for worker in (section, *section.instances)}
@@ -105,6 +116,30 @@ def _load_tokenizer(source: ModelSource) -> PromptTokenizer | None:
         return PromptTokenizer(
             tokenizer, source.chat_template, source.config.tool_call_format, source.config.reasoning_format
         )
+
+
+def _encoder_reader(
+    source: ModelSource, spec: ModelSpec, config: Any, generation: dict[str, Any]
+) -> EncoderReader | None:
+    if spec.kind == "text_to_text":
+        with source.reading("decoder_start_token_id"):
+            return TextToText(int((config.to_dict() | generation)["decoder_start_token_id"]))
+    if not isinstance(spec.encoder, WhisperSpec):
+        return None
+    with source.reading("preprocessor_config.json"):
+        extractor = AutoFeatureExtractor.from_pretrained(source.folder, trust_remote_code=False)
+    with source.reading("generation_config.json"):
+        return SpeechToText(spec, spec.encoder, generation, extractor)
+
+
+def _text_reader(
+    source: ModelSource, spec: ModelSpec, config: Any, tokenizer: PromptTokenizer | None
+) -> TextReader | None:
+    if not isinstance(shape := spec.encoder, BertSpec):
+        return None
+    with source.reading("the pooling settings"):
+        defaults = pooling_defaults(source, bool(shape.num_labels), getattr(config, "default_language", None))
+    return TextReader(shape, defaults, tokenizer.backend if tokenizer else None)
 
 
 def _sampling_defaults(generation: dict[str, Any]) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from baton.config import ClusterConfig
 from baton.errors import ConfigError
 from orchestrator.weight_files import WEIGHT_FILES, HubSnapshot
 
-_SMALL_FILES = ["config.json", "*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+_SMALL_FILES = ["config.json", "*.json", "*.jinja", "merges.txt", "vocab.txt", "tokenizer.model"]
 
 
 class ModelSource:
@@ -42,7 +42,9 @@ class ModelSource:
 
     def fetch_file(self, name: str) -> Path:
         """A small one from a subfolder."""
-        return self.folder / name if self._is_local else Path(hf_hub_download(self.name, name, revision=self.folder.name))
+        return (
+            self.folder / name if self._is_local else Path(hf_hub_download(self.name, name, revision=self.folder.name))
+        )
 
     @contextmanager
     def reading(self, what: str) -> Iterator[None]:

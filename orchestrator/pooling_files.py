@@ -28,11 +28,15 @@ def pooling_defaults(source: ModelSource, has_classifier: bool, language: str | 
     own = _read(source, "sentence_bert_config.json")
     # Newer versions keep the limit with the tokenizer.
     max_length = own.get("max_seq_length") or _read(source, "tokenizer_config.json").get("model_max_length")
-    return PoolingDefaults(method, "Normalize" in folders, max_length and int(max_length), bool(own.get("do_lower_case")), language)
+    return PoolingDefaults(
+        method, "Normalize" in folders, max_length and int(max_length), bool(own.get("do_lower_case")), language
+    )
 
 
 def _method(config: dict[str, Any]) -> PoolingMethod:
-    flags = [key.removeprefix("pooling_mode_") for key, is_on in config.items() if is_on and key.startswith("pooling_mode_")]
+    flags = [
+        key.removeprefix("pooling_mode_") for key, is_on in config.items() if is_on and key.startswith("pooling_mode_")
+    ]
     modes = config.get("pooling_mode") or flags
     mode = modes if isinstance(modes, str) else " and ".join(modes)
     if mode not in _METHODS:

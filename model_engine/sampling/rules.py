@@ -77,7 +77,7 @@ def _leniency(sequence: Sequence, draft: Draft) -> Leniency | None:
 def _with_extras(draw: Draw, sequence: Sequence, guide: Guide | None, leniency: Leniency | None) -> Draw:
     task, token_ids, rules = sequence.task, sequence.token_ids, sequence.task.rules or _NO_RULES
     output = token_ids[len(task.prompt) :]
-    allowed, refusal = rules.opening[len(output)] if len(output) < len(rules.opening) else None, None
+    allowed, refusal = rules.allowed[min(len(output), len(rules.allowed) - 1)] if rules.allowed else None, None
     try:
         allowed = guide.allowed(sequence.index) if guide else allowed
     except GrammarError as error:

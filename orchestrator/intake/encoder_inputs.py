@@ -48,7 +48,9 @@ class TextToText:
         return lay_out(request, "tokens", array("i", source).tobytes(), len(source), own)
 
 
-def lay_out(request: Request, kind: Literal["tokens", "features"], data: bytes, num_rows: int, own: list[int]) -> Reading:
+def lay_out(
+    request: Request, kind: Literal["tokens", "features"], data: bytes, num_rows: int, own: list[int]
+) -> Reading:
     """Cross-attention knows no positions, so a row that is masked is simply given no place."""
     refuse_fields(request, "the model has an encoder and a decoder", *_NOT_TAKEN)
     kept = _kept_rows(request.encoder_input or EncoderInput(), num_rows)

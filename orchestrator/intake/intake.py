@@ -16,16 +16,16 @@ from orchestrator.answers.transcript import Transcript
 from orchestrator.intake.conflicts import grammar_field, refuse_conflicts
 from orchestrator.intake.drafts import check_draft
 from orchestrator.intake.encoder_inputs import EncoderReader
-from orchestrator.intake.images import ImageReader
-from orchestrator.intake.reading import Reading, refuse_fields
-from orchestrator.intake.texts import TextReader
 from orchestrator.intake.grammar_trials import GrammarTrials
+from orchestrator.intake.images import ImageReader
 from orchestrator.intake.limits import Limits, require_duration, require_entries, require_range
 from orchestrator.intake.outputs import brought_bytes, checked_bulk_bytes, output_of
 from orchestrator.intake.prompt_tables import virtual_tokens_of, with_virtual_ids
+from orchestrator.intake.reading import Reading, refuse_fields
 from orchestrator.intake.retention import check_retention
 from orchestrator.intake.rules import rules_of
 from orchestrator.intake.sampling import beams_of, sampling_of
+from orchestrator.intake.texts import TextReader
 from orchestrator.intake.tokenizer import PromptTokenizer
 from orchestrator.requests.flight import NewRequest
 from orchestrator.requests.grammars import field_of, grammar_of, refusing_as
@@ -137,7 +137,9 @@ class Intake:
             priority=request.priority,
             width=width,
             beams=beams,
-            rules=rules_of(request, reading, self._grammar(request), limits, self.tokenizer.backend if self.tokenizer else None),
+            rules=rules_of(
+                request, reading, self._grammar(request), limits, self.tokenizer.backend if self.tokenizer else None
+            ),
             output=output,
             position_ids=request.position_ids,
             retention=request.retention,
@@ -185,7 +187,9 @@ class Intake:
                 f"and the prompt's {len(reading.prompt)} leave no room for an answer"
             )
         own = reading.prompt[reading.num_encoded :]
-        self.limits.check_vocabulary("the prompt", [each for each in own if each < virtual.first_id] if virtual else own)
+        self.limits.check_vocabulary(
+            "the prompt", [each for each in own if each < virtual.first_id] if virtual else own
+        )
         return reading
 
     def _read_for_decoder(self, request: Request, virtual: VirtualTokens | None) -> Reading:
@@ -197,7 +201,9 @@ class Intake:
             raise InvalidRequestError("the prompt is empty once it is tokenized")
         if virtual:
             prompt = with_virtual_ids(prompt, virtual, always_in_front=request.prompt_table is None)
-        return Reading(*self.images.expand(request, prompt, self.limits.prompt_limit)) if self.images else Reading(prompt)
+        return (
+            Reading(*self.images.expand(request, prompt, self.limits.prompt_limit)) if self.images else Reading(prompt)
+        )
 
     def _row_bytes(self, task: Task) -> int:
         """Of an encoder's output, where all its rows come back."""
@@ -207,7 +213,9 @@ class Intake:
 
     def _max_tokens(self, request: Request, reading: Reading, width: int) -> int:
         limits, prompt_length = self.limits, len(reading.prompt)
-        max_tokens = min(request.max_tokens or limits.max_seq_len, reading.max_tokens, limits.max_seq_len - prompt_length)
+        max_tokens = min(
+            request.max_tokens or limits.max_seq_len, reading.max_tokens, limits.max_seq_len - prompt_length
+        )
         if (positions := request.position_ids) is not None:
             if len(positions) != prompt_length:
                 raise InvalidRequestError(

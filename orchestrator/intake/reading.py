@@ -17,8 +17,7 @@ class Reading(NamedTuple):
     num_encoded: int = 0
     # What the model itself asks of its answers:
     max_tokens: int = sys.maxsize
-    opening: tuple[bytes, ...] = ()
-    suppressed_ids: tuple[int, ...] = ()
+    allowed: tuple[bytes, ...] = ()  # as in Rules
 
 
 def refuse_fields(request: Request, reason: str, *names: str) -> None:

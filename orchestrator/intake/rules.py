@@ -17,15 +17,17 @@ MAX_LOGIT_BIAS = 100
 _NO_RULES = Rules()
 
 
-def rules_of(request: Request, reading: Reading, grammar: str | None, limits: Limits, tokenizer: Tokenizer | None) -> Rules | None:
+def rules_of(
+    request: Request, reading: Reading, grammar: str | None, limits: Limits, tokenizer: Tokenizer | None
+) -> Rules | None:
     rules = Rules(
         bias=_bias(request, limits),
-        bad_words=_bad_words(request, limits, tokenizer) + [[each] for each in reading.suppressed_ids],
+        bad_words=_bad_words(request, limits, tokenizer),
         no_repeat_ngram_size=request.sampling.no_repeat_ngram_size,
         top_p_decay=_top_p_decay(request.sampling, limits),
         post_processors=_post_processors(request.logits_post_processors, limits),
         grammar=grammar,
-        opening=() if grammar else reading.opening,
+        allowed=() if grammar else reading.allowed,
     )
     return None if rules == _NO_RULES else rules
 

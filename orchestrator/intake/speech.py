@@ -37,7 +37,9 @@ class SpeechToText:
         self._languages = {name.strip("<|>"): token_id for name, token_id in ids.lang_to_id.items()}
         self._task = [*([ids.task_to_id["transcribe"]] if self._languages else []), ids.no_timestamps_token_id]
         self._first_special_id = int(np.min(ids.eos_token_id))
-        self._first_word = _bits(set(range(spec.vocab_size)) - set(ids.begin_suppress_tokens or ()), spec.vocab_size)
+        words = set(range(spec.vocab_size)).difference(ids.suppress_tokens or ())
+        first_words = words.difference(ids.begin_suppress_tokens or ())
+        self._text = _bits(first_words, spec.vocab_size), _bits(words, spec.vocab_size)
         choices = [self._languages.values(), *([each] for each in self._task)]
         self._detection = tuple(_bits(each, spec.vocab_size) for each in choices)
 
@@ -45,14 +47,14 @@ class SpeechToText:
         return next((code for code, each in self._languages.items() if each == token_id), None)
 
     def read(self, request: Request, tokenize: Tokenize, limits: Limits) -> Reading:
-        features, opening = self._features(request), (self._first_word,)
+        features, detection = self._features(request), tuple[bytes, ...]()
         if request.input_token_ids:
             refuse_fields(request, "input_token_ids are all of the decoder's prompt", "language")
             own = tokenize(request, False)
         elif request.language is None and self._languages:
             if request.sampling.beam_width > 1 or grammar_field(request):
                 raise InvalidRequestError("beams and grammars need language, or they would have to choose it")
-            own, opening = self._start(request, tokenize), (*self._detection, self._first_word)
+            own, detection = self._start(request, tokenize), self._detection
         else:
             own = self._start(request, tokenize) + self._language(request.language) + self._task
         if len(own) >= self._decoder_positions:
@@ -60,12 +62,8 @@ class SpeechToText:
                 f"This model's maximum context length is {self._decoder_positions} tokens besides the audio, "
                 f"and the prompt's {len(own)} leave no room for an answer"
             )
-        drawn_specials = {*self._languages.values(), *self._task} if len(opening) > 1 else ()
-        return lay_out(request, "features", features, self._shape.max_length, own)._replace(
-            max_tokens=self._decoder_positions - len(own),
-            opening=opening,
-            suppressed_ids=tuple(each for each in self._ids.suppress_tokens or () if each not in drawn_specials),
-        )
+        reading = lay_out(request, "features", features, self._shape.max_length, own)
+        return reading._replace(max_tokens=self._decoder_positions - len(own), allowed=detection + self._text)
 
     def _features(self, request: Request) -> bytes:
         refuse_fields(request, "the model transcribes speech", "messages")

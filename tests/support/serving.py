@@ -15,13 +15,13 @@ class Serving(Pipeline):
         settings = {"lora_config": LoraConfig(max_loras=2)} | post_processors.SETTINGS | workers
         config = replace(layout(**settings), model=str(folder), load_format="auto")
         model = ModelFiles(ModelSource(config))
-        super().__init__(
-            config, model.spec, folder=model.folder, vocabulary=model.compiler.vocabulary, drafts=model.drafts
-        )
+        config, vocabulary = model.config, model.compiler and model.compiler.vocabulary
+        super().__init__(config, model.spec, folder=model.folder, vocabulary=vocabulary, drafts=model.drafts)
         self.intake = build_intake(config, model, list(self.dispatcher.workers.values()))
 
     def __exit__(self, *exception):
-        self.intake.trials.close()
+        if self.intake.trials:
+            self.intake.trials.close()
         super().__exit__(*exception)
 
     def start(self, request):
