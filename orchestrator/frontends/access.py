@@ -19,6 +19,7 @@ from orchestrator.addresses import is_loopback
 log = logging.getLogger("baton")
 
 _CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----\s([A-Za-z0-9+/=\s]+)-----END")
+_OWN_NAME = re.compile(r"(localhost|[0-9.]+|\[[0-9a-f:]+\])(:[0-9]+)?", re.IGNORECASE)
 # The keys that gRPC can serve, by the DER object identifier that a certificate has only beside such a key.
 _KEY_KINDS = {"RSA": "06092a864886f70d010101", "P-256": "06082a8648ce3d030107", "P-384": "06052b81040022"}
 
@@ -94,6 +95,11 @@ class Access:
                 "this server listens beyond loopback with no API key, so it takes no administration: start it with "
                 f"{API_KEY_VARIABLE} or api_key set, and send that key. SIGTERM still drains it."
             )
+
+    def require_own_name(self, host_header: str) -> None:
+        """A web page can point its own domain at loopback, and then read what a server with no key answers."""
+        if self.api_key is None and not _OWN_NAME.fullmatch(host_header):
+            raise AccessError("this server has no API key, so it answers this only at localhost or an IP address")
 
 
 def _digest(key: str) -> bytes:

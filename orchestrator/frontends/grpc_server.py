@@ -166,7 +166,7 @@ class _Servicer:
         async with _status_codes(context):
             with self._budget.open_call() as grow_to:
                 grow_to(len(body := call.body))
-                status_code, reply = await openai_calls.call(self._service, call.url, body)
+                status_code, reply = await openai_calls.call(self._service, call.url, body, grow_to)
                 return pb.OpenAiReply(status_code=status_code, body=reply)
 
     async def GetCluster(self, call: pb.GetClusterRequest, context: ServicerContext) -> pb.ClusterStatus:

@@ -16,7 +16,7 @@ from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
 from baton.config import ClusterConfig
 from baton.errors import OverloadedError, UnavailableError
 from baton.response import Response, Result
-from orchestrator.frontends import openai_calls
+from orchestrator.frontends import http_bodies, openai_calls
 from orchestrator.frontends.access import Access
 from orchestrator.frontends.bug_log import aiohttp_log
 from orchestrator.frontends.call_budget import CallBudget
@@ -34,15 +34,14 @@ from orchestrator.frontends.openai_requests import (
     DetokenizeBody,
     TokenizeBody,
 )
+from orchestrator.frontends.openai_transcriptions import transcribe
 from orchestrator.requests.lanes import HUGE_BYTES, in_lane, in_lane_if_large
 from orchestrator.service import ResponseStream, Service, trace_parent
 
 logger = logging.getLogger("baton")
 
-MAX_BODY_BYTES = 16 << 20
 MAX_REQUEST_ID_CHARS = 200
 HEADERS_TIMEOUT_S = 75.0  # it also ends an idle connection, so it is longer than the 60 s for which proxies keep one
-BODY_TIMEOUT_S = 60.0
 SHUTDOWN_WAIT_S = 0.25  # aiohttp waits this long twice before it cancels a handler
 MAX_UNSENT_EVENTS = 512
 OPEN_PATHS = frozenset({"/health", "/live"})
@@ -75,7 +74,7 @@ async def start_http(
     """Port 0 takes any free one. Raises OSError if the address cannot be bound."""
     access, budget, page = access or Access(), CallBudget(), DashboardFiles()
     app = web.Application(middlewares=[_guard(access, OPEN_PATHS | page.paths)])
-    app.add_routes(Routes(service, budget, keep_alive_s).table() + page.table())
+    app.add_routes(Routes(service, access, budget, keep_alive_s).table() + page.table())
     app.on_response_prepare.append(_echo_request_id)
     runner = web.AppRunner(
         app,
@@ -96,13 +95,15 @@ async def start_http(
 
 
 class Routes:
-    def __init__(self, service: Service, budget: CallBudget, keep_alive_s: float) -> None:
-        self._service, self._budget, self._keep_alive_s = service, budget, keep_alive_s
+    def __init__(self, service: Service, access: Access, budget: CallBudget, keep_alive_s: float) -> None:
+        self._service, self._access, self._budget, self._keep_alive_s = service, access, budget, keep_alive_s
         self._started_at = int(time.time())
 
     def table(self) -> list[web.RouteDef]:
         return [
             *(web.post(url, self._generate) for url in openai_calls.BODIES),
+            *(web.post(url, self._pool) for url in openai_calls.POOLING_BODIES),
+            web.post(openai_calls.TRANSCRIPTIONS, self._transcribe),
             web.get("/v1/models", self._models),
             web.get("/v1/models/{name:.+}", self._model),  # Hugging Face names have a slash
             web.post("/tokenize", self._tokenize),
@@ -111,6 +112,7 @@ class Routes:
             web.get("/live", self._probe),
             web.get("/v1/cluster", self._cluster),
             web.get("/v1/stats", self._stats),
+            web.get("/v1/debug_tensors", self._debug_tensors),
             web.get("/metrics", self._metrics),
             web.get("/dashboard/data", self._dashboard),
         ]
@@ -124,13 +126,14 @@ class Routes:
         return _json(self._card(http.match_info["name"]))
 
     async def _tokenize(self, http: web.Request) -> web.Response:
-        async with self._reading(http, TokenizeBody) as (body, size):
+        async with self._reading(http, TokenizeBody) as (body, size, hold):
             request = await in_lane_if_large(size, body.request)
+            request = await openai_calls.with_images(self._service, request, body.messages or [], size, hold)
             tokens = await self._service.tokenize(request, add_special_tokens=body.add_special_tokens is not False)
         return _json({"count": len(tokens), "max_model_len": self._service.max_seq_len, "tokens": tokens})
 
     async def _detokenize(self, http: web.Request) -> web.Response:
-        async with self._reading(http, DetokenizeBody) as (body, _):
+        async with self._reading(http, DetokenizeBody) as (body, _, _):
             return _json({"prompt": await self._service.detokenize(body.tokens)})
 
     async def _probe(self, http: web.Request) -> web.Response:
@@ -150,6 +153,16 @@ class Routes:
             raise HttpError(400, f"iterations must be a whole number, not {quoted(asked)}")
         return _json(await self._service.monitor.stats(None if asked is None else int(asked)))
 
+    async def _debug_tensors(self, http: web.Request) -> web.Response:
+        self._access.require_administration()
+        self._access.require_own_name(http.host)
+        if not (worker := http.query.get("worker")):
+            raise HttpError(400, "name a worker, as in ?worker=context-0")
+        tensors = await self._service.debug_tensors(worker)
+        return web.Response(
+            body=tensors, content_type="application/octet-stream", headers={"Cache-Control": "no-store"}
+        )
+
     async def _metrics(self, http: web.Request) -> web.Response:
         if (text := await self._service.monitor.metrics()) is None:
             raise HttpError(404, "there are no metrics, because enable_metrics is false")
@@ -158,13 +171,33 @@ class Routes:
     async def _dashboard(self, http: web.Request) -> web.Response:
         return _json(self._service.monitor.dashboard(self._service.status()), headers={"Cache-Control": "no-store"})
 
-    async def _generate(self, http: web.Request) -> web.StreamResponse:
+    def _begin(self, http: web.Request) -> None:
+        """Before the body is read, so that a refusal is quick and costs no memory."""
         trace_parent.set(http.headers.get("traceparent", ""))
-        self._service.require_room()  # before the body is read, so that a refusal is quick and costs no memory
+        openai_calls.require_answered(self._service, http.path)
+        self._service.require_room()
+
+    async def _pool(self, http: web.Request) -> web.Response:
+        self._begin(http)
+        async with self._reading(http, openai_calls.POOLING_BODIES[http.path]) as (body, size, _):
+            reply = await openai_calls.pooled_reply(self._service, body, size)
+        return web.Response(body=reply, content_type="application/json")
+
+    async def _transcribe(self, http: web.Request) -> web.Response:
+        self._begin(http)
+        with self._budget.open_call() as grow_to:
+            file, fields = await http_bodies.read_form(http, grow_to)
+            reply = await transcribe(self._service, file, fields, grow_to)
+        if isinstance(reply, str):
+            return web.Response(text=reply, headers={"X-Content-Type-Options": "nosniff"})
+        return _json(reply)
+
+    async def _generate(self, http: web.Request) -> web.StreamResponse:
+        self._begin(http)
         body: CompletionBody | ChatBody
         async with (
-            self._reading(http, openai_calls.BODIES[http.path]) as (body, size),
-            openai_calls.running(self._service, body, size) as (stream, reply),
+            self._reading(http, openai_calls.BODIES[http.path]) as (body, size, hold),
+            openai_calls.running(self._service, body, size, hold) as (stream, reply),
         ):
             if request_id := _request_id(http):
                 logger.info("X-Request-Id %r has global ID %s", request_id, ", ".join(map(str, stream.global_ids)))
@@ -204,14 +237,16 @@ class Routes:
         return events.response
 
     @asynccontextmanager
-    async def _reading(self, http: web.Request, shape: type[BodyT]) -> AsyncIterator[tuple[BodyT, int]]:
+    async def _reading(
+        self, http: web.Request, shape: type[BodyT]
+    ) -> AsyncIterator[tuple[BodyT, int, openai_calls.Hold]]:
         """The body and its size, which counts against the budget for as long as the body is in use."""
         with self._budget.open_call() as grow_to:
-            data = await _read(http, grow_to)
+            data = await http_bodies.read_bytes(http, grow_to)
             size = len(data)
             body = await openai_calls.read_body(self._service, data, shape)
             del data
-            yield body, size
+            yield body, size, grow_to
 
     def _card(self, name: str) -> Json:
         card = model_card(name, self._service.max_seq_len, self._started_at)
@@ -226,20 +261,6 @@ def _probe_answers(service: Service) -> dict[str, tuple[int, Json]]:
         "/health": answer(service.can_serve(), "the cluster cannot serve a request now; /v1/cluster shows why"),
         "/live": answer(service.is_live, "the orchestrator has failed, and needs a restart; its log has the cause"),
     }
-
-
-async def _read(http: web.Request, grow_to: Callable[[int], None]) -> bytearray:
-    data = bytearray()
-    try:
-        async with asyncio.timeout(BODY_TIMEOUT_S):
-            while chunk := await http.content.readany():
-                if len(data) + len(chunk) > MAX_BODY_BYTES:
-                    raise HttpError(413, f"the body is larger than the limit of {MAX_BODY_BYTES >> 20} MiB")
-                grow_to(len(data) + len(chunk))
-                data += chunk
-    except TimeoutError:
-        raise HttpError(408, f"the body did not arrive within {BODY_TIMEOUT_S:g} s") from None
-    return data
 
 
 def _guard(access: Access, open_paths: frozenset[str]) -> Middleware:

@@ -1,29 +1,60 @@
 """An OpenAI call from its body to its reply, whether it came over HTTP or inside a gRPC call."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import msgspec
 
 from baton.errors import InvalidRequestError
 from baton.request import Request
+from baton.response import Result
+from orchestrator.frontends.image_urls import load_images
+from orchestrator.frontends.openai_chats import image_urls
+from orchestrator.frontends.openai_embeddings import EmbeddingBody, PoolingBody, RerankBody
 from orchestrator.frontends.openai_errors import HttpError, as_http_error
 from orchestrator.frontends.openai_fields import quoted
 from orchestrator.frontends.openai_log_probs import LogProbWriter
 from orchestrator.frontends.openai_replies import ChatReply, CompletionReply, Prompt, Reply, result_of
-from orchestrator.frontends.openai_requests import BodyT, ChatBody, CompletionBody, parse_body
+from orchestrator.frontends.openai_requests import Body, BodyT, ChatBody, CompletionBody, parse_body
 from orchestrator.requests.lanes import in_lane_if_large
 from orchestrator.requests.mailbox import log_probs_bytes
 from orchestrator.service import ResponseStream, Service
 
 MAX_PROMPT_VALUES = 500_000
+MAX_EMBEDDING_BYTES = 64 << 20  # of one reply, as float32
 
 BODIES: dict[str, type[CompletionBody | ChatBody]] = {
     "/v1/completions": CompletionBody,
     "/v1/chat/completions": ChatBody,
 }
+POOLING_BODIES: dict[str, type[PoolingBody]] = {
+    "/v1/embeddings": EmbeddingBody,
+    "/v1/rerank": RerankBody,
+    "/v2/rerank": RerankBody,
+    "/rerank": RerankBody,
+}
+TRANSCRIPTIONS = "/v1/audio/transcriptions"
+
+# What each kind of model is, and the routes that it answers.
+_KINDS = {
+    "decoder": ("a decoder", [*BODIES]),
+    "encoder": ("encoder-only", [*POOLING_BODIES]),
+    "text_to_text": ("an encoder-decoder for text", [*BODIES]),
+    "speech_to_text": ("for speech", [TRANSCRIPTIONS]),
+}
+
+Hold = Callable[[int], None]  # hears how many bytes a call keeps, and may refuse
+
+
+def require_answered(service: Service, url: str) -> None:
+    kind, urls = _KINDS[service.limits.kind]
+    if url not in urls:
+        raise InvalidRequestError(
+            f"the model {service.model_name!r} is {kind}, so it cannot answer {url}; use {' or '.join(urls[:2])}"
+        )
 
 
 def require_served(service: Service, name: str) -> None:
@@ -33,6 +64,10 @@ def require_served(service: Service, name: str) -> None:
         raise HttpError(404, message, "model_not_found")
 
 
+def adapter_for(service: Service, body: Body) -> str | None:
+    return None if body.model in service.model_names else body.model
+
+
 async def read_body(service: Service, data: bytes | bytearray, shape: type[BodyT]) -> BodyT:
     body = await in_lane_if_large(len(data), partial(parse_body, data, shape))
     if body.model is not None:
@@ -40,13 +75,27 @@ async def read_body(service: Service, data: bytes | bytearray, shape: type[BodyT
     return body
 
 
+async def with_images(
+    service: Service, request: Request, messages: list[dict[str, Any]], size: int, hold: Hold
+) -> Request:
+    """`messages` are the body's, from which the request was made."""
+    if not (urls := await in_lane_if_large(size, partial(image_urls, messages))):
+        return request
+    if not service.limits.takes_images:
+        raise InvalidRequestError(f"{next(iter(urls))}: the model {service.model_name!r} takes no images")
+    images = await load_images(urls, service.allowed_media_domains, lambda fetched: hold(size + fetched))
+    return replace(request, images=images)
+
+
 @asynccontextmanager
 async def running(
-    service: Service, body: CompletionBody | ChatBody, size: int
+    service: Service, body: CompletionBody | ChatBody, size: int, hold: Hold
 ) -> AsyncIterator[tuple[ResponseStream, Reply]]:
     """Leaving cancels whatever has not finished."""
     requests, options = await in_lane_if_large(size, body.requests), body.usage_options()
-    adapter = None if body.model in service.model_names else body.model
+    if isinstance(body, ChatBody):
+        requests = [await with_images(service, requests[0], body.messages, size, hold)]
+    adapter = adapter_for(service, body)
     requests = [replace(each, adapter=adapter) for each in requests] if adapter else requests
     prompts = await _prompts(service, body, requests, options.continuous_usage_stats and body.stream)
     async with AsyncExitStack() as stack:
@@ -88,16 +137,45 @@ async def whole_reply(stream: ResponseStream, reply: Reply, body: CompletionBody
     return await in_lane_if_large(size, lambda: msgspec.json.encode(reply.whole(results)))
 
 
-async def call(service: Service, url: str, data: bytes) -> tuple[int, bytes]:
+async def final_results(stream: ResponseStream) -> list[Result]:
+    """Of requests that do not stream, in their order."""
+    results, size = {}, 0
+    while responses := await stream.next():
+        for response in responses:
+            results[response.global_id] = result = result_of(response, has_allotted_time=False)
+            size += len(result.embeddings.data) if result.embeddings else 0
+        if size > MAX_EMBEDDING_BYTES:
+            raise InvalidRequestError(f"the embeddings pass {MAX_EMBEDDING_BYTES >> 20} MiB: send a shorter `input`")
+    return [results[global_id] for global_id in stream.global_ids]
+
+
+async def pooled_reply(service: Service, body: PoolingBody, size: int) -> bytes:
+    requests = await in_lane_if_large(size, partial(body.requests, service.limits.hidden_size))
+    if adapter := adapter_for(service, body):
+        requests = [replace(each, adapter=adapter) for each in requests]
+    async with service.stream(requests) as stream:
+        results = await final_results(stream)
+    outputs = [result.embeddings for result in results if result.embeddings is not None]
+    assert len(outputs) == len(results)
+    num_tokens = sum(result.usage.prompt_tokens for result in results if result.usage)
+    rest = {"model": adapter or service.model_name, "usage": {"prompt_tokens": num_tokens, "total_tokens": num_tokens}}
+    size += sum(len(output.data) for output in outputs)
+    return await in_lane_if_large(size, lambda: msgspec.json.encode(body.reply(outputs, stream.global_ids[0]) | rest))
+
+
+async def call(service: Service, url: str, data: bytes, hold: Hold) -> tuple[int, bytes]:
     """The status and the body that HTTP would give."""
     try:
-        if url not in BODIES:
-            raise HttpError(404, f"there is no route {quoted(url)}, only {' and '.join(BODIES)}")
-        service.require_room()
+        if url not in BODIES and url not in POOLING_BODIES:
+            raise HttpError(404, f"there is no route {quoted(url)}, only {', '.join([*BODIES, *POOLING_BODIES])}")
+        service.require_room()  # first, so that any call tells a batch whether the cluster is up
+        require_answered(service, url)
+        if url in POOLING_BODIES:
+            return 200, await pooled_reply(service, await read_body(service, data, POOLING_BODIES[url]), len(data))
         body: CompletionBody | ChatBody = await read_body(service, data, BODIES[url])
         if body.stream:
             raise InvalidRequestError("request: `stream` is not possible here; leave it out")
-        async with running(service, body, len(data)) as (stream, reply):
+        async with running(service, body, len(data), hold) as (stream, reply):
             return 200, await whole_reply(stream, reply, body)
     except Exception as error:
         failure = as_http_error(quoted(url), error)

@@ -14,6 +14,17 @@ class TextPart(JsonObject):
     text: str
 
 
+class ImageUrl(JsonObject):
+    neutral: ClassVar[NeutralValues] = {"detail": ("auto", "high")}  # a model sees every image at its own best
+
+    url: str
+
+
+class ImagePart(JsonObject):
+    type: str
+    image_url: str | dict[str, Any]
+
+
 class CalledFunction(msgspec.Struct):
     name: str
     arguments: str | dict[str, Any]
@@ -74,7 +85,9 @@ def plain_message(fields: dict[str, Any], where: str) -> dict[str, Any]:
     if content is None and message.role != "assistant":
         raise InvalidRequestError(f"{where}: `content` is missing")
     if isinstance(content, list):
-        content = "\n".join(_part_text(part, f"{where}.content[{index}]") for index, part in enumerate(content))
+        content = [_plain_part(part, f"{where}.content[{index}]") for index, part in enumerate(content)]
+        if all(part["type"] == "text" for part in content):
+            content = "\n".join(part["text"] for part in content)
     plain = {
         # `developer` is OpenAI's newer name for `system`, and templates drop or garble roles that they do not know.
         "role": "system" if message.role == "developer" else message.role,
@@ -87,8 +100,27 @@ def plain_message(fields: dict[str, Any], where: str) -> dict[str, Any]:
     return {key: value for key, value in plain.items() if value is not None}
 
 
-def _part_text(fields: dict[str, Any], where: str) -> str:
+def image_urls(messages: list[dict[str, Any]]) -> dict[str, str]:
+    """By their places, in order, of messages that `plain_message` has taken."""
+    parts = {
+        f"messages[{at}].content[{index}].image_url": part["image_url"]
+        for at, message in enumerate(messages)
+        if isinstance(message.get("content"), list)
+        for index, part in enumerate(message["content"])
+        if part["type"] == "image_url"
+    }
+    return {
+        where: each if isinstance(each, str) else convert(each, ImageUrl, where).url for where, each in parts.items()
+    }
+
+
+def _plain_part(fields: dict[str, Any], where: str) -> dict[str, str]:
     kind = fields.get("type")
+    if kind == "image_url":
+        convert(fields, ImagePart, where)
+        return {"type": "image"}
     if isinstance(kind, str) and kind != "text":
-        raise InvalidRequestError(f"{where}: parts of type {quoted(kind)} are not supported, only 'text'")
-    return convert(fields, TextPart, where).text
+        raise InvalidRequestError(
+            f"{where}: parts of type {quoted(kind)} are not supported, only 'text' and 'image_url'"
+        )
+    return {"type": "text", "text": convert(fields, TextPart, where).text}

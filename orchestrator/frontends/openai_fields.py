@@ -104,7 +104,7 @@ def quoted(text: str) -> str:
     return repr(text[:MAX_QUOTED_CHARS])
 
 
-def convert(fields: dict[str, Any], shape: type[ObjectT], where: str) -> ObjectT:
+def convert(fields: dict[str, Any], shape: type[ObjectT], where: str, from_strings: bool = False) -> ObjectT:
     # Null means absent, except that it lifts the default limit of a completion.
     given = {
         name: value
@@ -119,7 +119,7 @@ def convert(fields: dict[str, Any], shape: type[ObjectT], where: str) -> ObjectT
             raise InvalidRequestError(f"{where}: `{name}` is not supported; leave it out{choices}")
         _log_unknown_once(name)
     try:
-        return msgspec.convert(given, shape, str_keys=True)
+        return msgspec.convert(given, shape, strict=not from_strings, str_keys=True)
     except msgspec.ValidationError as error:
         raise InvalidRequestError(f"{where}: {error}") from None
 

@@ -21,7 +21,15 @@ from openai.types import Completion, Model
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from baton import FinishReason, OverloadedError, Request, Response, Result, SamplingConfig, UnavailableError, Usage
-from orchestrator.frontends import call_budget, connections, http_server, listener, openai_fields, openai_requests
+from orchestrator.frontends import (
+    call_budget,
+    connections,
+    http_bodies,
+    http_server,
+    listener,
+    openai_fields,
+    openai_requests,
+)
 from tests.support.clusters import wait_for, wait_until_clean
 
 # The openai package calls its completions API deprecated.
@@ -302,6 +310,7 @@ class ScriptedService:
     is_live = True
     token_bytes = None
     adapters = SimpleNamespace(named={})
+    limits = SimpleNamespace(kind="decoder")
 
     def __init__(self, *script, refusal=None):
         self.script, self.refusal = list(script), refusal
@@ -496,7 +505,7 @@ def test_a_disconnect_is_noticed_while_nothing_is_being_sent(stream):
 
 
 def test_a_body_that_never_ends_is_a_408(monkeypatch):
-    monkeypatch.setattr(http_server, "BODY_TIMEOUT_S", 0.01)
+    monkeypatch.setattr(http_bodies, "BODY_TIMEOUT_S", 0.01)
     response, _ = exchange(ScriptedService(), headers={"Content-Length": "1000"})
     assert response.status == 408
 
