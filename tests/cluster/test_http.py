@@ -11,6 +11,7 @@ from contextlib import asynccontextmanager, closing
 from dataclasses import replace
 from itertools import pairwise
 from types import SimpleNamespace
+from unittest.mock import AsyncMock
 from urllib.parse import urlsplit
 
 import aiohttp
@@ -30,6 +31,7 @@ from orchestrator.frontends import (
     openai_fields,
     openai_requests,
 )
+from orchestrator.frontends.access import Access
 from tests.support.clusters import wait_for, wait_until_clean
 
 # The openai package calls its completions API deprecated.
@@ -38,6 +40,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 PROMPT = "the runner hands the baton on"
 MESSAGES = [{"role": "user", "content": PROMPT}]
+WITH_IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:;base64,AAAA"}}]}]
 GREEDY = SamplingConfig(temperature=0)
 # Arguments for the openai package that make an answer repeatable and as long as its limit.
 FIXED = {"model": "tiny", "temperature": 0, "extra_body": {"ignore_eos": True}}
@@ -241,6 +244,9 @@ def test_models_health_and_cluster(api, cluster):
         (CHAT, {"messages": [{"role": "function", "content": "a"}]}, "`function` messages"),
         (CHAT, {"messages": [{"role": "assistant", "tool_calls": [{"id": "a"}]}]}, "tool_calls"),
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),
+        (CHAT, {"messages": WITH_IMAGE}, "content[0].image_url: the model 'tiny' takes no images"),
+        ("/tokenize", {"messages": WITH_IMAGE}, "takes no images"),
+        ("/v1/embeddings", {"input": "a"}, "is a decoder, so it cannot answer /v1/embeddings"),
         ("/tokenize", {}, "exactly one"),
         ("/tokenize", {"messages": MESSAGES, "add_special_tokens": True}, "add_special_tokens"),
         ("/tokenize", {"prompt": "a", "chat_template_kwargs": {"a": 1}}, "chat_template_kwargs"),
@@ -368,6 +374,28 @@ async def serving(service, **options):
             yield server, session
     finally:
         await server.stop()
+
+
+@pytest.mark.parametrize(
+    ("access", "headers", "status"),
+    [
+        (Access(), {}, 200),
+        (Access(), {"Host": "localhost:8000"}, 200),
+        (Access(), {"Host": "localhost.example:8000"}, 401),
+        (Access(is_exposed=True), {}, 401),
+        (Access("key", is_exposed=True), {}, 401),
+        (Access("key", is_exposed=True), {"Host": "baton.example", "Authorization": "Bearer key"}, 200),
+    ],
+)
+def test_debug_tensors_are_administration(access, headers, status):
+    async def run():
+        service = ScriptedService()
+        service.debug_tensors = AsyncMock(side_effect=str.encode)
+        async with serving(service, access=access) as (_, session):
+            response = await session.get("/v1/debug_tensors?worker=mixed-0", headers=headers)
+            assert (response.status, await response.read() == b"mixed-0") == (status, status == 200)
+
+    asyncio.run(run())
 
 
 def exchange(service, fields=None, path=COMPLETIONS, method="POST", headers=None):

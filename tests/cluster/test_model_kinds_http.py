@@ -1,0 +1,280 @@
+"""Embeddings, reranking and transcriptions over HTTP, from real checkpoints and against transformers."""
+
+import base64
+import json
+import subprocess
+from urllib.error import HTTPError
+from urllib.request import ProxyHandler, build_opener
+from urllib.request import Request as HttpRequest
+
+import numpy as np
+import openai
+import pytest
+import torch
+from openai.types import CreateEmbeddingResponse
+from openai.types.audio import Transcription, TranscriptionVerbose
+from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
+
+from orchestrator.frontends import call_budget, openai_calls
+from tests.support.clusters import wait_until_clean
+from tests.support.processes import BATON
+from tests.support.rayless import RaylessCluster
+from tests.support.sounds import SPEECH, SPOKEN, encoded, speech, wav
+
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+RANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+LISTENER = "openai/whisper-tiny"
+EMBEDDINGS, RERANK, TRANSCRIPTIONS = "/v1/embeddings", "/v1/rerank", "/v1/audio/transcriptions"
+TEXTS = ["The runner hands the baton on. " * 9, "A café in 東京", "Bananas are yellow.", "A relay is a race of teams."]
+QUERY = "What is a relay race?"
+
+
+def served(model):
+    with RaylessCluster(model) as cluster:
+        with openai.OpenAI(base_url=f"{cluster.http_url}/v1", api_key="unused", max_retries=0) as cluster.api:
+            yield cluster
+        with cluster.client() as client:
+            wait_until_clean(client)
+
+
+@pytest.fixture(scope="module")
+def embedder():
+    yield from served(EMBEDDER)
+
+
+@pytest.fixture(scope="module")
+def ranker():
+    yield from served(RANKER)
+
+
+@pytest.fixture(scope="module")
+def listener():
+    yield from served(LISTENER)
+
+
+@pytest.fixture(scope="module")
+def token_ids():
+    return AutoTokenizer.from_pretrained(EMBEDDER)(TEXTS).input_ids
+
+
+@pytest.fixture(scope="module")
+def states(token_ids):
+    model = AutoModel.from_pretrained(EMBEDDER).requires_grad_(False)
+    return [model(torch.tensor([each])).last_hidden_state[0].numpy() for each in token_ids]
+
+
+def post(cluster, path, body, content_type="application/json"):
+    data = body if isinstance(body, bytes) else json.dumps(body).encode()
+    try:
+        response = build_opener(ProxyHandler({})).open(
+            HttpRequest(cluster.http_url + path, data, {"Content-Type": content_type})
+        )
+    except HTTPError as error:
+        response = error
+    with response:
+        return response.status, json.load(response)
+
+
+def refusal_of(*arguments):
+    status, reply = post(*arguments)
+    assert status == 400, reply
+    return reply["error"]["message"]
+
+
+def unit(rows):
+    return rows / np.linalg.norm(rows, axis=-1, keepdims=True)
+
+
+def embed(cluster, texts, extra=None, **fields):
+    reply = cluster.api.embeddings.create(model=EMBEDDER, input=texts, extra_body=extra, **fields)
+    return [each.embedding for each in reply.data]
+
+
+def assert_close(actual, expected):
+    np.testing.assert_allclose(actual, expected, atol=1e-4)
+
+
+def test_embeddings_are_the_models_own_in_every_form_of_input_and_output(embedder, token_ids, states):
+    expected = [unit(each.mean(0)) for each in states]
+    raw = embedder.api.embeddings.with_raw_response.create(model=EMBEDDER, input=TEXTS, encoding_format="float")
+    reply = CreateEmbeddingResponse.model_validate_json(raw.text)
+    assert [each.index for each in reply.data] == [0, 1, 2, 3]
+    assert (reply.model, reply.usage.prompt_tokens) == (EMBEDDER, sum(map(len, token_ids)))
+    assert_close([each.embedding for each in reply.data], expected)
+    for given, count in [(TEXTS, 4), (TEXTS[0], 1), (token_ids, 4), (token_ids[0], 1)]:
+        assert_close(embed(embedder, given), expected[:count])  # the package asks for base64
+
+
+@pytest.mark.parametrize(
+    ("fields", "pooled"),
+    [
+        ({"pooling": "cls"}, lambda rows: unit(rows[0])),
+        ({"pooling": "last", "normalize": False}, lambda rows: rows[-1]),
+        ({"pooling": "none", "normalize": False}, lambda rows: rows),
+        ({"dimensions": 7}, lambda rows: unit(rows.mean(0)[:7])),
+        ({"dimensions": 7, "normalize": False}, lambda rows: rows.mean(0)[:7]),
+        ({"dimensions": 7, "pooling": "none"}, lambda rows: unit(rows[:, :7])),
+    ],
+)
+def test_pooling_normalize_and_dimensions(embedder, states, fields, pooled):
+    [numbers] = embed(embedder, TEXTS[1], fields, encoding_format="float")
+    assert np.shape(numbers) == pooled(states[1]).shape
+    assert_close(numbers, pooled(states[1]))
+    [text] = embed(embedder, TEXTS[1], fields, encoding_format="base64")
+    assert_close(np.frombuffer(base64.b64decode(text), "<f4"), np.ravel(numbers))
+
+
+def test_a_long_input_is_refused_unless_it_may_be_cut(embedder):
+    with pytest.raises(openai.BadRequestError) as raised:
+        embed(embedder, ["a", "word " * 600])
+    assert raised.value.code == "context_length_exceeded"
+    assert_close(*embed(embedder, ["word " * 600, "word " * 600 + "more"], {"truncate": True}))
+
+
+def test_a_reply_has_a_limit(embedder, monkeypatch):
+    monkeypatch.setattr(openai_calls, "MAX_EMBEDDING_BYTES", 4 * 384 * 10)
+    assert post(embedder, EMBEDDINGS, {"input": TEXTS})[0] == 200
+    assert "shorter `input`" in refusal_of(embedder, EMBEDDINGS, {"input": TEXTS, "pooling": "none"})
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "cause"),
+    [
+        (EMBEDDINGS, {}, "input"),
+        (EMBEDDINGS, {"input": []}, "`input` must have from 1 to 2048"),
+        (EMBEDDINGS, {"input": ["a"] * 2049}, "`input` must have from 1 to 2048"),
+        (EMBEDDINGS, {"input": [1, "a"]}, "`input` must be"),
+        (EMBEDDINGS, {"input": [[]]}, "empty"),
+        (EMBEDDINGS, {"input": [10**30]}, "vocabulary"),
+        (EMBEDDINGS, {"input": "a", "dimensions": 385}, "`dimensions` must be from 1 to the model's 384"),
+        (EMBEDDINGS, {"input": "a", "encoding_format": "int8"}, "encoding_format"),
+        (EMBEDDINGS, {"input": "a", "pooling": "score"}, "pooling"),
+        (EMBEDDINGS, {"input": "a", "language": "de"}, "language"),
+        (EMBEDDINGS, {"input": "a", "truncate_prompt_tokens": 5}, "`truncate_prompt_tokens` is not supported"),
+        (RERANK, {"query": "a", "documents": ["b"]}, "classifier"),
+        (RERANK, {"query": "a", "documents": []}, "`documents` must have"),
+        (RERANK, {"query": "a", "documents": [{"image": "b"}]}, "image"),
+        (RERANK, {"query": "a", "documents": ["b"], "top_n": -1}, "top_n"),
+        (RERANK, {"query": "a" * 9000, "documents": ["b"] * 2048}, "`query`'s length"),
+        (
+            "/v1/completions",
+            {"prompt": "a"},
+            "is encoder-only, so it cannot answer /v1/completions; use /v1/embeddings",
+        ),
+        ("/v1/chat/completions", {"messages": [{"role": "user", "content": "a"}]}, "is encoder-only"),
+        (TRANSCRIPTIONS, {}, "is encoder-only"),
+    ],
+)
+def test_a_bad_call_to_an_encoder_is_a_400_that_names_the_cause(embedder, path, body, cause):
+    assert cause in refusal_of(embedder, path, body)
+
+
+def test_a_batch_file_may_ask_for_embeddings(embedder, states, tmp_path):
+    calls = [(EMBEDDINGS, {"model": EMBEDDER, "input": TEXTS[:2]}), ("/v1/completions", {"prompt": "a"})]
+    source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    source.write_text("\n".join(json.dumps({"custom_id": url, "url": url, "body": body}) for url, body in calls))
+    subprocess.run([*BATON, "batch", source, "-o", target, "--server", embedder.grpc_address], check=True)
+    embedded, completed = [json.loads(row)["response"] for row in target.read_text().splitlines()]
+    assert_close([each["embedding"] for each in embedded["body"]["data"]], [unit(each.mean(0)) for each in states[:2]])
+    assert completed["status_code"] == 400
+
+
+def test_reranking_sorts_by_the_models_scores(ranker):
+    pairs = AutoTokenizer.from_pretrained(RANKER)([QUERY] * 4, TEXTS, padding=True, return_tensors="pt")
+    model = AutoModelForSequenceClassification.from_pretrained(RANKER).requires_grad_(False)
+    scores, order = model(**pairs).logits[:, 0].sigmoid().sort(descending=True)
+    _, reply = post(ranker, RERANK, {"model": RANKER, "query": QUERY, "documents": TEXTS})
+    assert [(each["index"], each["document"]["text"]) for each in reply["results"]] == [
+        (index, TEXTS[index]) for index in order.tolist()
+    ]
+    assert [each["relevance_score"] for each in reply["results"]] == pytest.approx(scores.tolist(), rel=1e-3)
+    assert reply["usage"]["total_tokens"] == pairs.attention_mask.sum()
+
+    body = {"query": QUERY, "documents": [{"text": each} for each in TEXTS], "top_n": 1, "return_documents": False}
+    for path in ("/rerank", "/v2/rerank"):
+        best = {"index": 3, "relevance_score": pytest.approx(scores[0].item(), rel=1e-3)}
+        assert post(ranker, path, body)[1]["results"] == [best]
+
+    long = {"query": QUERY, "documents": ["word " * 600]}
+    assert [post(ranker, RERANK, long | {"truncate": truncate})[0] for truncate in (False, True)] == [400, 200]
+
+
+def transcribe(cluster, file, **fields):
+    return cluster.api.audio.transcriptions.with_raw_response.create(**{"model": LISTENER, "file": file} | fields).text
+
+
+def test_speech_is_transcribed_in_each_format_of_reply(listener):
+    assert Transcription.model_validate_json(transcribe(listener, SPEECH)).text == SPOKEN
+    webm = encoded(speech(), "webm", "libopus", 48_000, "stereo")
+    assert transcribe(listener, webm, language="en", response_format="text", stream=False) == SPOKEN + "\n"
+    reply = TranscriptionVerbose.model_validate_json(transcribe(listener, SPEECH, response_format="verbose_json"))
+    assert (reply.text, reply.language, reply.duration, reply.usage.seconds) == (SPOKEN, "english", 3.751, 4)
+
+
+def test_the_prompt_the_language_and_the_temperature_reach_the_model(listener, monkeypatch):
+    service, seen = listener._service, []
+    stream = service.stream
+    monkeypatch.setattr(service, "stream", lambda requests: seen.extend(requests) or stream(requests))
+    fields = {"prompt": "Ça va?", "language": "fr", "temperature": 0.25, "extra_body": {"seed": 1}}
+    reply = json.loads(transcribe(listener, SPEECH, response_format="verbose_json", **fields))
+    [request] = seen
+    assert (request.prompt, request.language, reply["language"]) == ("Ça va?", "fr", "french")
+    assert (request.sampling.temperature, request.sampling.seed) == (0.25, 1)
+
+
+def test_a_sentence_across_the_thirtieth_second_is_heard_whole(listener):
+    samples = np.concatenate([speech(), np.zeros(25 * 16_000, np.int16), speech()])
+    assert json.loads(transcribe(listener, wav(samples)))["text"] == f"{SPOKEN} {SPOKEN}"
+
+
+@pytest.mark.parametrize(
+    ("fields", "status", "cause"),
+    [
+        ({"response_format": "srt"}, 400, "`response_format` 'srt' is not supported"),
+        ({"timestamp_granularities": ["word", "segment"]}, 400, "`timestamp_granularities` is not supported"),
+        ({"chunking_strategy": {"type": "server_vad"}}, 400, "`chunking_strategy` is not supported"),
+        ({"stream": True}, 400, "`stream` is not supported"),
+        ({"temperature": "warm"}, 400, "temperature"),
+        ({"temperature": "nan"}, 400, "temperature"),
+        ({"language": "xx"}, 400, "language"),
+        ({"model": "whisper-1"}, 404, "'whisper-1' does not exist"),
+        ({"file": b"no sound"}, 400, "`file` is broken"),
+        ({"file": bytes((25 << 20) + 1)}, 413, "'file' is larger than the limit of 25 MiB"),
+        ({"prompt": "a" * 70_000}, 413, "'prompt' is larger than the limit of 64 KiB"),
+    ],
+)
+def test_a_bad_transcription_is_refused_by_name(listener, fields, status, cause):
+    with pytest.raises(openai.APIStatusError, match=cause) as raised:
+        transcribe(listener, **{"file": SPEECH} | fields)
+    assert raised.value.status_code == status
+
+
+def part(name, data=b"a"):
+    return b'--b\r\nContent-Disposition: form-data; name="%b"\r\n\r\n%b\r\n' % (name, data)
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        (b"", "not valid multipart"),
+        (part(b"file"), "not valid multipart"),
+        (b"--b\r\nno header\r\n\r\na\r\n--b--", "not valid multipart"),
+        (b"--b\r\n\r\na\r\n--b--", "must have a name"),
+        (part(b"model") + b"--b--", "`file` is missing"),
+        (part(b"file", b"") + b"--b--", "`file` is empty"),
+        (part(b"file") * 2 + b"--b--", "'file' twice"),
+        (part(b"file") + part(b"prompt", b"\xe9") + b"--b--", "'prompt' is not UTF-8"),
+        (part(b"include[]") * 65 + b"--b--", "more than 64 parts"),
+    ],
+    ids=range(9),
+)
+def test_a_bad_form_is_a_400(listener, body, cause):
+    assert cause in refusal_of(listener, TRANSCRIPTIONS, body, "multipart/form-data; boundary=b")
+
+
+def test_a_speech_model_takes_only_forms_and_their_features_count_against_the_budget(listener, monkeypatch):
+    assert "must be multipart/form-data" in refusal_of(listener, TRANSCRIPTIONS, {"file": "a.wav"})
+    assert f"use {TRANSCRIPTIONS}" in refusal_of(listener, EMBEDDINGS, {"input": "a"})
+    monkeypatch.setattr(call_budget, "MAX_HELD_BYTES", 500_000)  # more than the file
+    with pytest.raises(openai.RateLimitError):
+        transcribe(listener, SPEECH)
