@@ -19,13 +19,17 @@ _TOKENS_PER_DECODE = 16384  # of context, on average
 _LEAST_TOKENS = 1 << 19  # of context in all
 
 
-def graph_shapes(max_batch_size: int, max_num_tokens: int, tokens_per_block: int) -> list[PagingShape]:
+def graph_shapes(
+    max_batch_size: int, max_num_tokens: int, tokens_per_block: int, has_detours: bool = False
+) -> list[PagingShape]:
     """In order of preference. A step that fits none of them is launched kernel by kernel."""
 
     def shape(rows: int, tiles: int) -> PagingShape:
         decodes = min(rows, max_batch_size)
         tokens = max(_LEAST_TOKENS, decodes * _TOKENS_PER_DECODE)
-        return PagingShape(rows, decodes, tiles, tokens // SEGMENT_KEYS, tokens // tokens_per_block)
+        return PagingShape(
+            rows, decodes, tiles, tokens // SEGMENT_KEYS, tokens // tokens_per_block, has_detours=has_detours
+        )
 
     def up_to(limit: int, sizes: list[int]) -> list[int]:
         return sorted({min(size, limit, max_num_tokens) for size in sizes})
@@ -41,11 +45,11 @@ class GraphedDecoder:
     def __init__(self, model: LanguageModel, kv: KvTensors, shapes: list[PagingShape]) -> None:
         self._model, self._kv, self._device = model, kv, model.kernels.device
         self._graphs: dict[PagingShape, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
-        self._shapes = shapes
+        self._shapes = [shape._replace(has_encoded=model.spec.encoder is not None) for shape in shapes]
         rows = max((shape.rows for shape in shapes), default=0)
         size = max((sum(shape.part_sizes) + shape.blocks for shape in shapes), default=0)
         self._token_ids = torch.zeros(rows, dtype=torch.int64, device=self._device)
-        self._shifts = torch.zeros(rows, dtype=torch.int32, device=self._device)
+        self._shifts = torch.zeros(rows, dtype=torch.int64, device=self._device)
         self._has_shifts = False
         self._given = self._shifts.new_zeros(rows, model.spec.hidden_size, dtype=model.kernels.activation_dtype)
         # All entries are unused during capture, so no block is touched.
@@ -63,13 +67,13 @@ class GraphedDecoder:
         given: tuple[Tensor, Tensor] | None = None,
     ) -> Tensor:
         """`shifts` are added to the positions that the rows are rotated by. `given` has rows and their embeddings."""
-        needed = PagingShape.of(spans_by_group[0])
+        needed, tokens_per_block = PagingShape.of(spans_by_group[0]), self._kv.layout.tokens_per_block
         shape = next((shape for shape in self._shapes if shape.holds(needed)), None)
         embeddings = self._given if shape else self._given.new_empty(needed.rows, self._given.shape[1])
         if given:
             embeddings[given[0]] = given[1].to(embeddings.dtype)
         if shape is None:
-            packed = [upload(pack_paging(spans, needed), self._device) for spans in spans_by_group]
+            packed = [upload(pack_paging(spans, needed, tokens_per_block), self._device) for spans in spans_by_group]
             shifted_by = 0 if shifts is None else upload(shifts, self._device)
             return self._launch(token_ids, packed, needed, shifted_by, embeddings)
         if self._has_shifts:
@@ -79,7 +83,7 @@ class GraphedDecoder:
             upload(shifts, self._device, into=self._shifts)
         self._token_ids[: len(token_ids)] = token_ids
         for spans, target in zip(spans_by_group, self._packed, strict=True):
-            upload(pack_paging(spans, shape), self._device, into=target)
+            upload(pack_paging(spans, shape, tokens_per_block), self._device, into=target)
         graph, hidden = self._graphs[shape]
         graph.replay()
         return hidden[: len(token_ids)]

@@ -119,4 +119,4 @@ def _position_shifts(chunks: list[Chunk]) -> np.ndarray | None:
             if given
             else [-chunk.num_encoded] * len(chunk.token_ids)
         )
-    return np.array(shifts, np.int32) if any(shifts) else None
+    return np.array(shifts, np.int64) if any(shifts) else None

@@ -46,7 +46,7 @@ from model_engine.speculation.prompt_lookup import PromptLookup
 from model_engine.speculation.speculator import Speculator
 from model_engine.step_plan import Draw
 from model_engine.warm_up import doubling_to
-from tests.support import kernel_checks, sampler_checks
+from tests.support import encoder_kernel_checks, kernel_checks, sampler_checks
 from tests.support.decoder_check import check_decoder_matches_reference
 from tests.support.overlap import check_same_features, check_same_tunings, generate
 from tests.support.pipeline import TINY_SPEC, varied_tasks
@@ -136,6 +136,12 @@ def assert_suits_target(kernel, capability, dtype):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("check", kernel_checks.CHECKS)
 def test_interpreted(interpreter, check, dtype):
+    interpreter.submit(interpret, check, dtype).result()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("check", encoder_kernel_checks.ENCODER_CHECKS)
+def test_encoders_kernels_interpreted(interpreter, check, dtype):
     interpreter.submit(interpret, check, dtype).result()
 
 

@@ -1,4 +1,4 @@
-"""Causal paged attention.
+"""Paged attention: causal, or over the places that hold an encoder's output.
 
 A context is cut into *segments* at fixed positions. Each is summed from nothing, and the results are merged in order.
 A prefill tile does that in one program. A decode has too few rows to fill the GPU that way, so its segments go to
@@ -6,7 +6,7 @@ different programs and a second kernel merges them, which gives the same bits.
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -16,7 +16,7 @@ from torch import Tensor
 from baton.messages import Window
 from model_engine.kernels.cuda.launch import await_inputs, launch_options
 from model_engine.kernels.cuda.paging import ROWS_PER_TILE, SEGMENT_KEYS, Paging
-from model_engine.kernels.cuda.softmax import merge, no_sums, sum_segment, weighted_mean
+from model_engine.kernels.cuda.softmax import count_encoded, merge, no_sums, sum_segment, weighted_mean
 
 SMALLEST_DOT_SIZE = 16
 
@@ -45,19 +45,34 @@ class Head(NamedTuple):
     scale: float  # for exp2
     keys: int  # in a range
     segment_keys: int
-    window: int  # 0 for none
-    sinks: int
+    row_heads: int  # of `qkv`
+    bias_width: int  # 0 for none
+    window: int = 0  # likewise
+    sinks: int = 0
+    sees_encoded: bool = False  # and nothing else
+    # These two may depend on the batch, since they change only which keys are read.
+    skips_encoded: bool = False
+    follows_detours: bool = False
 
 
-def attend(qkv: Tensor, cache: Tensor, paging: Paging, window: Window | None) -> Tensor:
+def attend(qkv: Tensor, cache: Tensor, paging: Paging, window: Window | None, bias: Tensor | None) -> Tensor:
+    size, sinks = window or Window(0)
+    sight = {"skips_encoded": paging.shape.has_encoded, "follows_detours": paging.shape.has_detours}
+    return _attend(qkv, qkv.shape[1] - 2 * cache.shape[2], cache, paging, bias, window=size, sinks=sinks, **sight)
+
+
+def attend_encoded(qkv: Tensor, query_heads: int, cache: Tensor, paging: Paging, bias: Tensor | None) -> Tensor:
+    return _attend(qkv, query_heads, cache, paging, bias, sees_encoded=True)
+
+
+def _attend(qkv: Tensor, query_heads: int, cache: Tensor, paging: Paging, bias: Tensor | None, **sight: Any) -> Tensor:
     rows, heads, head_size = qkv.shape
     kv_heads, tokens_per_block = cache.shape[2:4]
-    query_heads = heads - 2 * kv_heads
     padded_size = max(SMALLEST_DOT_SIZE, triton.next_power_of_2(head_size))
     keys, prefill, decode = choose_programs(cache.element_size(), padded_size)
     scale = math.log2(math.e) / math.sqrt(head_size)
     sizes = head_size, padded_size, query_heads // kv_heads, kv_heads, tokens_per_block
-    head = Head(*sizes, scale, keys, SEGMENT_KEYS, *window or Window(0))
+    head = Head(*sizes, scale, keys, SEGMENT_KEYS, heads, 0 if bias is None else bias.shape[1], **sight)
     options = {"HEAD": Head(*map(tl.constexpr, head)), **launch_options()}
 
     output, shape = qkv.new_empty(rows, query_heads * head_size), paging.shape
@@ -65,6 +80,7 @@ def attend(qkv: Tensor, cache: Tensor, paging: Paging, window: Window | None) ->
         _prefill_kernel[kv_heads, triton.cdiv(ROWS_PER_TILE * head.group, prefill.lanes), shape.tiles](
             qkv,
             cache,
+            bias,
             output,
             paging.tiles,
             paging.block_tables,
@@ -81,6 +97,7 @@ def attend(qkv: Tensor, cache: Tensor, paging: Paging, window: Window | None) ->
         _segments_kernel[kv_heads * triton.cdiv(head.group, decode.lanes), shape.decodes, programs_per_context](
             qkv,
             cache,
+            bias,
             mixed,
             statistics,
             paging.decodes,
@@ -91,7 +108,13 @@ def attend(qkv: Tensor, cache: Tensor, paging: Paging, window: Window | None) ->
             **options,
         )
         _merge_kernel[kv_heads, shape.decodes](
-            mixed, statistics, output, paging.decodes, LANES=triton.next_power_of_2(head.group), **options
+            mixed,
+            statistics,
+            output,
+            paging.decodes,
+            paging.block_tables,
+            triton.next_power_of_2(head.group),
+            **options,
         )
     return output
 
@@ -100,6 +123,7 @@ def attend(qkv: Tensor, cache: Tensor, paging: Paging, window: Window | None) ->
 def _prefill_kernel(
     qkv: tl.tensor,
     cache: tl.tensor,
+    bias: tl.tensor,
     output: tl.tensor,
     tiles: tl.tensor,
     block_tables: tl.tensor,
@@ -115,20 +139,23 @@ def _prefill_kernel(
     lanes = first_lane + tl.arange(0, LANES)
     rows, heads = first_row.to(tl.int64) + lanes // HEAD.group, kv_head * HEAD.group + lanes % HEAD.group
     in_tile = lanes < num_rows * HEAD.group
-    queries = _load_queries(qkv, rows, heads, in_tile, HEAD)
-    positions = first_position + lanes // HEAD.group
+    own = _load_lanes(qkv, bias, rows, heads, first_position + lanes // HEAD.group, in_tile, HEAD)
     head_cache, table = cache + kv_head * HEAD.tokens_per_block * HEAD.size, block_tables + table_start
 
     sums = no_sums(LANES, HEAD.padded_size)
     earliest = first_position + first_lane // HEAD.group
-    seen_by_all = 0 if HEAD.window else earliest // HEAD.segment_keys * HEAD.segment_keys
-    end = first_position + tl.minimum(num_rows, (first_lane + LANES - 1) // HEAD.group + 1)
+    if HEAD.sees_encoded:
+        end = count_encoded(table)
+        seen_by_all = end // HEAD.segment_keys * HEAD.segment_keys
+    else:
+        end = first_position + tl.minimum(num_rows, (first_lane + LANES - 1) // HEAD.group + 1)
+        seen_by_all = 0 if HEAD.window else earliest // HEAD.segment_keys * HEAD.segment_keys
     for start in range(0, seen_by_all, HEAD.segment_keys):
         stop = start + HEAD.segment_keys
-        sums = merge(sums, sum_segment(queries, positions, earliest, head_cache, table, start, stop, HEAD, False))
+        sums = merge(sums, sum_segment(own, earliest, head_cache, table, start, stop, HEAD, False))
     for start in range(seen_by_all, end, HEAD.segment_keys):
         stop = tl.minimum(start + HEAD.segment_keys, end)
-        sums = merge(sums, sum_segment(queries, positions, earliest, head_cache, table, start, stop, HEAD, True))
+        sums = merge(sums, sum_segment(own, earliest, head_cache, table, start, stop, HEAD, True))
     _store_output(output, rows, heads, in_tile, sums, HEAD)
 
 
@@ -136,6 +163,7 @@ def _prefill_kernel(
 def _segments_kernel(
     qkv: tl.tensor,
     cache: tl.tensor,
+    bias: tl.tensor,
     mixed: tl.tensor,
     statistics: tl.tensor,
     decodes: tl.tensor,
@@ -146,18 +174,18 @@ def _segments_kernel(
 ) -> None:
     await_inputs(EARLY)
     row, position, table_start, first_segment = _entry(decodes, tl.program_id(1))
-    if tl.program_id(2) * HEAD.segment_keys > position:
+    last = _last_seen(position, block_tables + table_start, HEAD)
+    if tl.program_id(2) * HEAD.segment_keys > last:
         return
     kv_head, lanes = tl.program_id(0) % HEAD.kv_heads, tl.program_id(0) // HEAD.kv_heads * LANES + tl.arange(0, LANES)
     heads, in_group = kv_head * HEAD.group + lanes, lanes < HEAD.group
-    queries = _load_queries(qkv, row.to(tl.int64), heads, in_group, HEAD)
-    positions = tl.full([LANES], position, tl.int32)
+    own = _load_lanes(qkv, bias, row.to(tl.int64), heads, tl.full([LANES], position, tl.int32), in_group, HEAD)
     head_cache, table = cache + kv_head * HEAD.tokens_per_block * HEAD.size, block_tables + table_start
 
-    for segment in range(tl.program_id(2), position // HEAD.segment_keys + 1, tl.num_programs(2)):
+    for segment in range(tl.program_id(2), last // HEAD.segment_keys + 1, tl.num_programs(2)):
         start = segment * HEAD.segment_keys
-        stop = tl.minimum(start + HEAD.segment_keys, position + 1)
-        sums = sum_segment(queries, positions, position, head_cache, table, start, stop, HEAD, True)
+        stop = tl.minimum(start + HEAD.segment_keys, last + 1)
+        sums = sum_segment(own, position, head_cache, table, start, stop, HEAD, True)
         places = (first_segment + segment).to(tl.int64) * (HEAD.group * HEAD.kv_heads) + heads
         tl.store(statistics + 2 * places, sums[0], mask=in_group)
         tl.store(statistics + 2 * places + 1, sums[1], mask=in_group)
@@ -171,18 +199,20 @@ def _merge_kernel(
     statistics: tl.tensor,
     output: tl.tensor,
     decodes: tl.tensor,
+    block_tables: tl.tensor,
     LANES: tl.constexpr,
     HEAD: tl.tuple,
     EARLY: tl.constexpr,
 ) -> None:
     await_inputs(EARLY)
-    row, position, _, first_segment = _entry(decodes, tl.program_id(1))
+    row, position, table_start, first_segment = _entry(decodes, tl.program_id(1))
     if position < 0:
         return
     lanes, dims = tl.arange(0, LANES), tl.arange(0, HEAD.padded_size)[None, :]
     heads, in_group = tl.program_id(0) * HEAD.group + lanes, lanes < HEAD.group
     sums = no_sums(LANES, HEAD.padded_size)
-    for segment in tl.range(position // HEAD.segment_keys + 1, num_stages=4):
+    last = _last_seen(position, block_tables + table_start, HEAD)
+    for segment in tl.range((last + HEAD.segment_keys) // HEAD.segment_keys, num_stages=4):
         places = (first_segment.to(tl.int64) + segment) * (HEAD.group * HEAD.kv_heads) + heads
         maximum = tl.load(statistics + 2 * places, mask=in_group, other=0.0)
         total = tl.load(statistics + 2 * places + 1, mask=in_group, other=1.0)
@@ -198,10 +228,31 @@ def _entry(entries: tl.tensor, index: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _load_queries(qkv: tl.tensor, rows: tl.tensor, heads: tl.tensor, used: tl.tensor, HEAD: tl.tuple) -> tl.tensor:
+def _last_seen(position: tl.tensor, table: tl.tensor, HEAD: tl.tuple) -> tl.tensor:
+    """By a decode. It is -1 if the entry is unused or sees nothing."""
+    last = position
+    if HEAD.sees_encoded:  # noqa: SIM102, since only this one is decided as the kernel is compiled
+        if position >= 0:
+            last = count_encoded(table) - 1
+    return last
+
+
+@triton.jit
+def _load_lanes(
+    qkv: tl.tensor,
+    bias: tl.tensor,
+    rows: tl.tensor,
+    heads: tl.tensor,
+    positions: tl.tensor,
+    used: tl.tensor,
+    HEAD: tl.tuple,
+) -> tl.tuple:
     dims = tl.arange(0, HEAD.padded_size)[None, :]
-    starts = (rows * ((HEAD.group + 2) * HEAD.kv_heads) + heads) * HEAD.size
-    return tl.load(qkv + starts[:, None] + dims, mask=used[:, None] & (dims < HEAD.size), other=0.0)
+    starts = (rows * HEAD.row_heads + heads) * HEAD.size
+    lanes = tl.load(qkv + starts[:, None] + dims, mask=used[:, None] & (dims < HEAD.size), other=0.0), positions
+    if HEAD.bias_width:
+        lanes = lanes[0], positions, bias + tl.where(used, heads, 0) * HEAD.bias_width + HEAD.bias_width // 2
+    return lanes
 
 
 @triton.jit
@@ -210,4 +261,5 @@ def _store_output(
 ) -> None:
     dims = tl.arange(0, HEAD.padded_size)[None, :]
     starts = (rows * (HEAD.group * HEAD.kv_heads) + heads) * HEAD.size
-    tl.store(output + starts[:, None] + dims, weighted_mean(sums), mask=used[:, None] & (dims < HEAD.size))
+    means = weighted_mean(sums, HEAD.sees_encoded)
+    tl.store(output + starts[:, None] + dims, means, mask=used[:, None] & (dims < HEAD.size))

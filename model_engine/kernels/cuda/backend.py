@@ -7,13 +7,13 @@ from torch import Tensor
 
 from baton.messages import Window
 from model_engine.kernels.activation import Activation, Gate
-from model_engine.kernels.cuda.attention import attend
+from model_engine.kernels.cuda.attention import attend, attend_encoded
 from model_engine.kernels.cuda.gate import apply_gate, pair_up
 from model_engine.kernels.cuda.lora import apply_loras
 from model_engine.kernels.cuda.matmul import fixed_order_linear
-from model_engine.kernels.cuda.norm import rms_norm
+from model_engine.kernels.cuda.norm import layer_norm, rms_norm
 from model_engine.kernels.cuda.paging import Paging, PagingShape, pack_paging
-from model_engine.kernels.cuda.rotary import rotate_and_store
+from model_engine.kernels.cuda.rotary import rotate_and_store, store
 from model_engine.kernels.dense_loras import DenseLoras
 from model_engine.kernels.interface import Span
 from model_engine.kernels.reference import DenseMatrix, ReferenceKernels
@@ -42,7 +42,7 @@ class CudaKernels(ReferenceKernels):
 
     def plan_paging(self, spans: Sequence[Span], tokens_per_block: int) -> Paging:
         shape = PagingShape.of(spans)
-        return Paging.within(upload(pack_paging(spans, shape), self.device), shape)
+        return Paging.within(upload(pack_paging(spans, shape, tokens_per_block), self.device), shape)
 
     def linear(
         self,
@@ -57,7 +57,7 @@ class CudaKernels(ReferenceKernels):
             deltas = x.new_empty(len(x), len(matrix.weight))
             apply_loras(x, *loras, deltas, paired=bool(matrix.gate), adds=False)
             return fixed_order_linear(x, matrix, residual, deltas, loras[1].lora_slots)
-        product = torch.nn.functional.linear(x, matrix.weight, matrix.bias)
+        product = matrix.activate(torch.nn.functional.linear(x, matrix.weight, matrix.bias))
         if loras:
             apply_loras(x, *loras, product, paired=bool(matrix.gate), adds=True)
         product = apply_gate(product, matrix.gate) if matrix.gate else product
@@ -66,8 +66,21 @@ class CudaKernels(ReferenceKernels):
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float, residual: Tensor | None = None) -> Tensor:
         return rms_norm(x, weight, epsilon, residual)
 
-    def rotate_and_store(self, qkv: Tensor, cos_sin: Tensor, cache: Tensor, paging: Paging) -> None:
-        rotate_and_store(qkv, cos_sin, cache, paging)
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor:
+        return layer_norm(x, weight, bias, epsilon)
 
-    def attend(self, qkv: Tensor, cache: Tensor, paging: Paging, window: Window | None = None) -> Tensor:
-        return attend(qkv, cache, paging, window)
+    def rotate_and_store(self, qkv: Tensor, cos_sin: Tensor | None, cache: Tensor, paging: Paging) -> None:
+        if cos_sin is None:
+            store(qkv, cache, paging)
+        else:
+            rotate_and_store(qkv, cos_sin, cache, paging)
+
+    def attend(
+        self, qkv: Tensor, cache: Tensor, paging: Paging, window: Window | None = None, bias: Tensor | None = None
+    ) -> Tensor:
+        return attend(qkv, cache, paging, window, bias)
+
+    def attend_encoded(
+        self, qkv: Tensor, query_heads: int, cache: Tensor, paging: Paging, bias: Tensor | None = None
+    ) -> Tensor:
+        return attend_encoded(qkv, query_heads, cache, paging, bias)

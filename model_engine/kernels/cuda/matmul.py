@@ -12,13 +12,14 @@ from torch import Tensor
 from torch.nn import functional
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from model_engine.kernels.activation import Gate
+from model_engine.kernels.activation import Activation, Gate
 from model_engine.kernels.cuda.gate import gate_pairs
 from model_engine.kernels.cuda.launch import await_inputs, capability, launch_options
 from model_engine.kernels.reference import DenseMatrix
 
 _ROW_BYTES = 16  # the copy engine takes rows that are a multiple of this long
 _BAND = tl.constexpr(16)  # in tiles
+_RELU, _EXACT_GELU = tl.constexpr(Activation.RELU.value), tl.constexpr(Activation.GELU.value)
 
 
 class Tile(NamedTuple):
@@ -66,6 +67,7 @@ def fixed_order_linear(
         x.shape[1],
         GATED=bool(matrix.gate),
         GELU=matrix.gate == Gate.GELU,
+        ACTIVATION=matrix.activation.value,
         TRANSPOSED=tile.transposed,
         num_warps=tile.warps,
         num_stages=tile.stages,
@@ -95,6 +97,7 @@ def _linear_kernel(
     num_inputs: tl.tensor,
     GATED: tl.constexpr,
     GELU: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     TRANSPOSED: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
@@ -124,6 +127,10 @@ def _linear_kernel(
         sums += tl.load(deltas + rows * num_outputs + outputs, mask=has_delta, other=0.0).to(tl.float32)
     if bias is not None:
         sums += tl.load(bias + outputs, mask=outputs < num_outputs, other=0.0).to(tl.float32)
+    if ACTIVATION == _RELU:
+        sums = tl.where(sums < 0, 0.0, sums)  # unlike a maximum, it keeps NaN
+    if ACTIVATION == _EXACT_GELU:
+        sums = 0.5 * sums * (1 + tl.erf(sums * 0.5**0.5))
     if GATED:
         sums = gate_pairs(sums, GELU)
     columns = column * sums.shape[1] + tl.arange(0, sums.shape[1])[None, :]

@@ -1,4 +1,4 @@
-"""RMS norm with one program for each row, so that the batch cannot change the order of its sum."""
+"""Norms with one program for each row, so that the batch cannot change the order of their sums."""
 
 import torch
 import triton
@@ -11,14 +11,23 @@ VECTOR_BYTES = 16
 
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float, residual: Tensor | None) -> Tensor:
+    return _norm(x, weight, None, epsilon, residual)
+
+
+def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor:
+    return _norm(x, weight, bias, epsilon, None)
+
+
+def _norm(x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float, residual: Tensor | None) -> Tensor:
     # Triton compiles another variant for a misaligned view, and that one shares the sum among threads differently.
     if x.data_ptr() % VECTOR_BYTES:
         x = x.clone()
     width = x.shape[-1]
     result = torch.empty_like(x)
-    _rms_norm_kernel[(x.numel() // width,)](
+    _norm_kernel[(x.numel() // width,)](
         x,
         weight,
+        bias,
         residual,
         result,
         EPSILON=epsilon,
@@ -31,9 +40,10 @@ def rms_norm(x: Tensor, weight: Tensor, epsilon: float, residual: Tensor | None)
 
 
 @triton.jit
-def _rms_norm_kernel(
+def _norm_kernel(
     x: tl.tensor,
     weight: tl.tensor,
+    bias: tl.tensor,
     residual: tl.tensor,
     result: tl.tensor,
     EPSILON: tl.constexpr,
@@ -41,13 +51,18 @@ def _rms_norm_kernel(
     PADDED_WIDTH: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
+    """A layer norm is an RMS norm of the centred row, plus a bias."""
     await_inputs(EARLY)
     columns = tl.arange(0, PADDED_WIDTH)
     in_row = columns < WIDTH
     offsets = tl.program_id(0).to(tl.int64) * WIDTH + columns
     row = tl.load(x + offsets, mask=in_row, other=0.0).to(tl.float32)
+    if bias is not None:
+        row = tl.where(in_row, row - tl.sum(row, axis=0) / WIDTH, 0.0)
     scale = tl.rsqrt(tl.sum(row * row, axis=0) / WIDTH + EPSILON)
     normed = row * scale * tl.load(weight + columns, mask=in_row)
+    if bias is not None:
+        normed += tl.load(bias + columns, mask=in_row)
     if residual is not None:
         normed += tl.load(residual + offsets, mask=in_row).to(tl.float32)
     tl.store(result + offsets, normed, mask=in_row)

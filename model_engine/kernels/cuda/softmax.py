@@ -7,8 +7,17 @@ Keys are taken in fixed ranges counted from position 0. A range wholly out of a 
 adds zero, so a row cannot tell where its chunk lies.
 """
 
+import math
+
 import triton
 import triton.language as tl
+
+_LOG2_E = tl.constexpr(math.log2(math.e))
+
+
+@triton.jit
+def count_encoded(block_table: tl.tensor) -> tl.tensor:
+    return tl.load(block_table - 1)
 
 
 @triton.jit
@@ -19,8 +28,7 @@ def no_sums(LANES: tl.constexpr, DIMS: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def sum_segment(
-    queries: tl.tensor,
-    lane_positions: tl.tensor,
+    lanes: tl.tuple,
     earliest: tl.tensor,
     head_cache: tl.tensor,
     block_table: tl.tensor,
@@ -31,30 +39,45 @@ def sum_segment(
 ) -> tl.tuple:
     """Over the keys from `start` to `end`. Unless MASKED, they fill whole ranges and every lane sees them all.
 
+    `lanes` has their queries, their positions, and the middles of their rows of the bias if there is one.
     No lane's position is before `earliest`.
     """
+    queries, lane_positions = lanes[0], lanes[1]
     maximum, total, mixed = no_sums(queries.shape[0], HEAD.padded_size)
     dims = tl.arange(0, HEAD.padded_size)[None, :]
     side_stride: tl.constexpr = HEAD.kv_heads * HEAD.tokens_per_block * HEAD.size
     if HEAD.window:
         first_in_window = tl.maximum(earliest + 1 - HEAD.window, 0)
         start = tl.where(start < HEAD.sinks, start, tl.maximum(start, first_in_window // HEAD.keys * HEAD.keys))
+    if HEAD.skips_encoded:
+        num_encoded = count_encoded(block_table)
+        start = tl.maximum(start, num_encoded // HEAD.keys * HEAD.keys)
+    turn = tl.load(block_table - 2) if HEAD.follows_detours else 0
     for first_key in range(start, end, HEAD.keys):
         positions = tl.multiple_of(first_key, HEAD.keys) + tl.arange(0, HEAD.keys)
         # Later slots may hold NaN, which a weight of zero would not cancel, so they are never loaded.
         written = positions < end if MASKED else tl.full([HEAD.keys], True, tl.int1)
         if HEAD.window:
             written &= (positions < HEAD.sinks) | (positions >= first_in_window)
-        blocks = tl.load(block_table + positions // HEAD.tokens_per_block, mask=written, other=0).to(tl.int64)
-        key_starts = blocks * (2 * side_stride) + positions % HEAD.tokens_per_block * HEAD.size
+        if HEAD.skips_encoded:
+            written &= positions >= num_encoded
+        blocks, slots = _locate(block_table, positions, written, turn, HEAD)
+        key_starts = blocks * (2 * side_stride) + slots * HEAD.size
         key_pointers = head_cache + key_starts[:, None] + dims
         readable = written[:, None] & (dims < HEAD.size)
         keys = tl.load(key_pointers, mask=readable, other=0.0)
         values = tl.load(key_pointers + side_stride, mask=readable, other=0.0)
 
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
+        if HEAD.bias_width:
+            reach: tl.constexpr = HEAD.bias_width // 2
+            distances = tl.minimum(tl.maximum(positions[None, :] - lane_positions[:, None], -reach), reach)
+            scores = tl.fma(tl.load(lanes[2][:, None] + distances), _LOG2_E / HEAD.scale, scores)
         if MASKED:
-            scores = tl.where(positions[None, :] <= lane_positions[:, None], scores, float("-inf"))
+            last_seen = end - 1 if HEAD.sees_encoded else lane_positions[:, None]
+            scores = tl.where(positions[None, :] <= last_seen, scores, float("-inf"))
+        if HEAD.skips_encoded:
+            scores = tl.where(positions[None, :] >= num_encoded, scores, float("-inf"))
         if HEAD.window:
             in_sight = (positions[None, :] < HEAD.sinks) | (positions[None, :] > lane_positions[:, None] - HEAD.window)
             scores = tl.where(in_sight, scores, float("-inf"))
@@ -68,6 +91,19 @@ def sum_segment(
 
 
 @triton.jit
+def _locate(
+    block_table: tl.tensor, positions: tl.tensor, written: tl.tensor, turn: tl.tensor, HEAD: tl.tuple
+) -> tl.tuple:
+    """Blocks and slots. Neither load waits for the other, which would keep Triton from fetching keys ahead."""
+    entries, slots = positions // HEAD.tokens_per_block, positions % HEAD.tokens_per_block
+    if HEAD.follows_detours:
+        moved = written & (positions >= turn)
+        entries = tl.where(moved, -3 - 2 * (positions - turn), entries)
+        slots = tl.where(moved, tl.load(block_table + entries - 1, mask=moved, other=0), slots)
+    return tl.load(block_table + entries, mask=written, other=0).to(tl.int64), slots
+
+
+@triton.jit
 def merge(earlier: tl.tuple, later: tl.tuple) -> tl.tuple:
     maximum = tl.maximum(earlier[0], later[0])
     earlier_scale, later_scale = tl.exp2(earlier[0] - maximum), tl.exp2(later[0] - maximum)
@@ -76,5 +112,6 @@ def merge(earlier: tl.tuple, later: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
-def weighted_mean(sums: tl.tuple) -> tl.tensor:
-    return sums[2] * (1 / sums[1])[:, None]
+def weighted_mean(sums: tl.tuple, MAY_BE_EMPTY: tl.constexpr) -> tl.tensor:
+    total = tl.where(sums[1] == 0, 1.0, sums[1]) if MAY_BE_EMPTY else sums[1]
+    return sums[2] * (1 / total)[:, None]
