@@ -27,7 +27,8 @@ def encoder_input_to_proto(given: EncoderInput) -> dict[str, Any]:
 
 def encoder_input_from_proto(message: pb.EncoderInput) -> EncoderInput:
     values = values_of(message)
-    return EncoderInput(**values | {name: values[name] or None for name in _ENCODER_LISTS})
+    values |= {name: values[name] or None for name in _ENCODER_LISTS}
+    return EncoderInput(**values)
 
 
 def pooling_to_proto(pooling: Pooling) -> dict[str, Any]:

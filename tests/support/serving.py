@@ -6,6 +6,7 @@ from baton.config import LoraConfig
 from orchestrator.assembly import build_intake
 from orchestrator.model_files import ModelFiles
 from orchestrator.model_source import ModelSource
+from orchestrator.supervision.settings import require_runnable
 from tests.support import post_processors
 from tests.support.pipeline import Pipeline, layout
 
@@ -16,6 +17,7 @@ class Serving(Pipeline):
         config = replace(layout(**settings), model=str(folder), load_format="auto")
         model = ModelFiles(ModelSource(config))
         config, vocabulary = model.config, model.compiler and model.compiler.vocabulary
+        require_runnable(config.workers(), model.spec)
         super().__init__(config, model.spec, folder=model.folder, vocabulary=vocabulary, drafts=model.drafts)
         self.intake = build_intake(config, model, list(self.dispatcher.workers.values()))
 
