@@ -28,6 +28,8 @@ def brought_bytes(request: Request) -> int:
         request.draft and request.draft.logits,
         request.prompt_table and request.prompt_table.data,
         request.adapter.weights if isinstance(request.adapter, Adapter) else None,
+        request.encoder_input and request.encoder_input.features,
+        *(image.data or image.embeddings for image in request.images),
     ]
     return sum(len(part) for part in parts if isinstance(part, bytes))
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from baton.errors import InvalidRequestError
 from baton.request import Request
 from orchestrator.intake.intake import Intake, check_salt
 from orchestrator.intake.outputs import brought_bytes
@@ -21,7 +22,7 @@ class Reception:
     async def admit(self, requests: Sequence[Request]) -> list[NewRequest | Request]:
         if in_ebnf := [each for each in requests if each.guided_decoding and each.guided_decoding.grammar]:
             await in_grammar_lane(lambda: self._intake.translate_grammars(in_ebnf))
-        entries = await in_lane(_size_of(requests), lambda: [self._intake.admit(request) for request in requests])
+        entries = await in_lane(_size_of(requests), lambda: self._admit_each(requests))
         if guided := [new for new in entries if isinstance(new, NewRequest) and new.grammar]:
             await in_grammar_lane(lambda: self._intake.check_grammars(guided))
         return entries
@@ -36,6 +37,17 @@ class Reception:
     async def detokenize(self, token_ids: list[int]) -> str:
         return await in_lane(_TOKEN_BYTES * len(token_ids), lambda: self._intake.detokenize(token_ids))
 
+    def _admit_each(self, requests: Sequence[Request]) -> list[NewRequest | Request]:
+        entries: list[NewRequest | Request] = []
+        try:
+            for request in requests:
+                entries.append(self._intake.admit(request))
+        except InvalidRequestError as error:
+            if len(requests) > 1:
+                error.args = (f"{error} (at index {len(entries)} of the call's {len(requests)} inputs)",)
+            raise
+        return entries
+
 
 def _size_of(requests: Sequence[Request]) -> int:
     """Counts only as far as the choice of a lane needs, because this runs on the event loop."""
@@ -48,9 +60,10 @@ def _size_of(requests: Sequence[Request]) -> int:
 
 def _sizes_of_parts(request: Request) -> Iterator[int]:
     yield _REQUEST_BYTES + len(request.prompt or "") + _TOKEN_BYTES * len(request.input_token_ids or ())
+    yield len(request.text_pair or "") + (SMALL_BYTES if request.images else 0)  # a small file can be a large picture
     for message in request.messages or ():
         yield _MESSAGE_BYTES + sum(len(value) for value in message.values() if isinstance(value, str))
-        yield SMALL_BYTES if "tool_calls" in message else 0
+        yield SMALL_BYTES if "tool_calls" in message or isinstance(message.get("content"), list) else 0
     for value in request.chat_template_kwargs.values():
         yield SMALL_BYTES if isinstance(value, list | dict) else _MESSAGE_BYTES + len(str(value))
     yield from map(len, request.bad_strings)
