@@ -12,7 +12,7 @@ class Image:
 
     data: bytes = field(default=b"", repr=False)  # an image file
     embeddings: bytes = field(default=b"", repr=False)  # what the vision tower would give: rows of float32
-    grid: tuple[int, int] | None = None  # the rows and columns that `embeddings` lie in, for a model with M-RoPE
+    grid: tuple[int, int] | None = None  # rows and columns of `embeddings`: tokens for Qwen2-VL, tiles for SmolVLM
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,7 +16,7 @@ def random_lora(spec: ModelSpec, rank: int, seed: int, alpha: float = 1.0) -> tu
     generator, tensors = torch.Generator().manual_seed(seed), {}
     for layer in range(spec.num_layers):
         for kind, (outputs, inputs) in spec.projections.items():
-            names = tensor_names(f"{layer_name(layer)}.{kind}")
+            names = tensor_names(f"{layer_name(layer, spec.body)}.{kind}")
             for name, shape in zip(names, [(rank, inputs), (outputs, rank)], strict=True):
                 tensors[name] = (torch.randn(shape, generator=generator) * shape[1] ** -0.5).bfloat16()
     return json.dumps({"peft_type": "LORA", "r": rank, "lora_alpha": alpha}).encode(), safetensors.torch.save(tensors)

@@ -162,7 +162,7 @@ class LoadedModel:
             if spec.encoder
             else Decoder(spec, weights, kernels, peers, LoraRoom(settings.max_loras, settings.max_lora_rank))
         )
-        self._with_tower = prepare_tower(settings, self.decoder, self.layout)
+        self._with_tower = prepare_tower(settings, self.decoder, weights, self.layout)
         # It holds what a runner needs besides its pool, until the free memory has been measured.
         self._stand_in = self._cpu_runner(1) if self.device.type == "cpu" else self._checked_cuda_runner()
 

@@ -48,11 +48,12 @@ class ModelFiles:
             generation = json.loads(path.read_bytes()) if path.exists() else {}
             self.sampling_defaults = _sampling_defaults(generation)
             ends = generation.get("eos_token_id")
-            ends = model_config.eos_token_id if ends is None else ends
+            ends = model_config.get_text_config().eos_token_id if ends is None else ends
             ends = msgspec.convert([ends] if isinstance(ends, int) else ends or [], list[int])
             self.end_ids = [end for end in ends if 0 <= end < self.spec.vocab_size]
         self.tokenizer = _load_tokenizer(source)
-        self.images = image_reader(self.folder, self.spec, self.tokenizer)
+        with source.reading("preprocessor_config.json"):
+            self.images = image_reader(self.spec, self.tokenizer)
         self.encoder = _encoder_reader(source, self.spec, model_config, generation)
         self.texts = _text_reader(source, self.spec, model_config, self.tokenizer)
         self.compiler = None if self.texts else self._grammar_compiler()

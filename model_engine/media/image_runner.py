@@ -11,13 +11,13 @@ from baton.messages import Medium
 from model_engine.media.tower_cache import TowerCache
 from model_engine.step_plan import Chunk, Outcome, StepPlan, StepRunner
 
-VisionTower = Callable[[Sequence[Medium]], list[Tensor]]
+ImageTower = Callable[[Sequence[Medium]], list[Tensor]]
 
 
 class ImageRunner:
     """Only a worker's leader has one, so its other ranks get rows and never a file."""
 
-    def __init__(self, runner: StepRunner, width: int, tower: TowerCache[VisionTower]) -> None:
+    def __init__(self, runner: StepRunner, width: int, tower: TowerCache[ImageTower]) -> None:
         self.steps_ahead = runner.steps_ahead
         self._runner, self._width, self._tower = runner, width, tower
 

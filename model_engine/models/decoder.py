@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
-import torch
 from torch import Tensor
 
 from baton.messages import Window
@@ -13,7 +12,7 @@ from model_engine.models.fingerprint import Checksums
 from model_engine.models.loader import NO_ROOM, Loader
 from model_engine.models.loras import Loras
 from model_engine.models.peers import ALONE, Peers
-from model_engine.models.rotary import rotary_table
+from model_engine.models.rotation import Rotation
 from model_engine.models.spec import ModelSpec, layer_name
 from model_engine.models.taps import Taps
 from model_engine.models.weights import Weights
@@ -101,7 +100,7 @@ class Layer:
     _MLP_NORM = "post_attention_layernorm"
 
     def __init__(self, loader: Loader, index: int) -> None:
-        name, self.is_local = layer_name(index), loader.spec.is_local(index)
+        name, self.is_local = layer_name(index, loader.spec.body), loader.spec.is_local(index)
         self._attention_norm = Norm(loader, f"{name}.input_layernorm", loader.spec.hidden_size)
         self._attention = Attention(loader, f"{name}.self_attn", loader.spec.window_of(index))
         self._mlp_norm = Norm(loader, f"{name}.{self._MLP_NORM}", loader.spec.hidden_size)
@@ -138,17 +137,14 @@ class Decoder:
         self.spec, self.kernels, self.peers = spec, kernels, peers
         loader, shard = Loader(spec, weights, kernels, peers, lora_room), peers.shard
         new_layer = SandwichLayer if spec.norms_outputs else Layer
-        self._embeddings = TokenTable(loader, "model.embed_tokens") if shard.stage == 0 else None
+        embeddings = f"{spec.body}.embed_tokens"
+        self._embeddings = TokenTable(loader, embeddings) if shard.stage == 0 else None
         self._layers = [new_layer(loader, index) for index in shard.layers(spec)]
         if shard.is_last_stage:
-            self._norm = Norm(loader, "model.norm", spec.hidden_size)
+            self._norm = Norm(loader, f"{spec.body}.norm", spec.hidden_size)
             tied = spec.tied_embeddings
-            self._head = (tied and self._embeddings) or TokenTable(loader, "model.embed_tokens" if tied else "lm_head")
-        self._rotary_tables = [
-            torch.from_numpy(rotary_table(parameters, spec.head_size, spec.max_positions)).to(kernels.device)
-            for parameters in (spec.rotary, spec.local_rotary)
-            if parameters
-        ]
+            self._head = (tied and self._embeddings) or TokenTable(loader, embeddings if tied else "lm_head")
+        self._rotations = [Rotation(spec, each, kernels) for each in (spec.rotary, spec.local_rotary) if each]
         self.checksums, self.loras = loader.checksums, loader.loras
         self.taps, self.tap_names = Taps(), decoder_tap_names(spec)
 
@@ -156,7 +152,7 @@ class Decoder:
         self, token_ids: Tensor, positions: Tensor, given: Tensor, caches: Sequence[LayerCache]
     ) -> Tensor:
         """Where a token ID is GIVEN, the row of `given` is its embedding."""
-        kernels, cos_sin = self.kernels, [table[positions] for table in self._rotary_tables]
+        kernels, cos_sin = self.kernels, [rotation(positions) for rotation in self._rotations]
         self.taps.begin_step(token_ids=token_ids, positions=positions)
         if self._embeddings:
             x = kernels.overlay(self._embeddings.embed(token_ids), self.spec.embedding_scale, token_ids, given)

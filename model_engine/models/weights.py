@@ -14,6 +14,9 @@ from baton.errors import ConfigError
 # Gives the tensor with this Hugging Face name, which must have this shape.
 Weights = Callable[[str, tuple[int, ...]], Tensor]
 
+# transformers has moved Qwen2-VL's modules since its checkpoints were published.
+_OLDER_PREFIXES = {"model.language_model.": "model.", "model.visual.": "visual."}
+
 
 class Checkpoint:
     """A folder with model.safetensors, or with shards and their index."""
@@ -40,6 +43,9 @@ class Checkpoint:
             raise ConfigError(f"cannot read {path}: {error}") from error
 
     def __call__(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        for prefix, older in _OLDER_PREFIXES.items():
+            if name.startswith(prefix) and name not in self:
+                name = older + name.removeprefix(prefix)
         if self._shards and name not in self._shards:
             raise ConfigError(f"the checkpoint in {self._folder} has no tensor {name}")
         path = self._folder / self._shards.get(name, "model.safetensors")

@@ -52,7 +52,7 @@ def _scales(tensors: dict[str, Tensor], config: PeftConfig, spec: ModelSpec, max
     unread, scales, num_layers = dict(tensors), {}, Counter[str]()
     for layer in range(spec.num_layers):
         for kind, (outputs, inputs) in spec.projections.items():
-            names = tensor_names(module := f"{layer_name(layer)}.{kind}")
+            names = tensor_names(module := f"{layer_name(layer, spec.body)}.{kind}")
             if not (pair := [unread.pop(name) for name in names if name in unread]):
                 continue
             if len(pair) < 2 or any(each.ndim != 2 for each in pair):

@@ -3,11 +3,12 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from baton.errors import InvalidRequestError
 from orchestrator.chat.formats import HERMES, LLAMA3, CallFormat
-from orchestrator.chat.messages import Message
+from orchestrator.chat.messages import Message, as_parts
 
 Render = Callable[[list[Message], list[dict[str, Any]] | None], str]
 
@@ -15,7 +16,8 @@ _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "descr
 _TOOL = {"type": "function", "function": {"name": "sample_tool", "description": "A tool.", "parameters": _PARAMETERS}}
 _CALL = {"id": "sample123", "type": "function", "function": {"name": "sample_call", "arguments": {"key": "value"}}}
 _SYSTEM = {"role": "system", "content": "sample_rule"}
-_QUESTION = {"role": "user", "content": "sample_question"}
+_TEXT = "sample_question"
+_QUESTION = {"role": "user", "content": _TEXT}
 _TOOL_USE: list[Message] = [
     _QUESTION,
     {"role": "assistant", "content": "", "tool_calls": [_CALL]},
@@ -37,12 +39,7 @@ class Abilities:
 
 
 def abilities_of(render: Render) -> Abilities:
-    def shown(messages: list[Message], tools: list[dict[str, Any]] | None) -> str:
-        try:
-            return render(messages, tools)
-        except InvalidRequestError:
-            return ""
-
+    shown = partial(_shown, render)
     with_tools, without_tools = shown(_TOOL_USE, [_TOOL]), shown(_TOOL_USE, None)
     return Abilities(
         call_format=next((each for each, call in _WRITTEN_CALLS.items() if call.search(with_tools)), None),
@@ -51,3 +48,16 @@ def abilities_of(render: Render) -> Abilities:
         shows_tool_use_without_tools="sample_call" in without_tools and "sample_result" in without_tools,
         shows_system_message="sample_rule" in shown([_SYSTEM, _QUESTION], None),
     )
+
+
+def needs_parts(render: Render) -> bool:
+    """Whether it drops a content that is a string, as some templates of models that read images do."""
+    as_text, as_list = (_shown(render, [_QUESTION | {"content": each}], None) for each in (_TEXT, as_parts(_TEXT)))
+    return _TEXT in as_list and _TEXT not in as_text
+
+
+def _shown(render: Render, messages: list[Message], tools: list[dict[str, Any]] | None) -> str:
+    try:
+        return render(messages, tools)
+    except InvalidRequestError:
+        return ""

@@ -7,6 +7,7 @@ from typing import Any
 from baton.errors import InvalidRequestError
 
 Message = dict[str, Any]
+Content = str | list[dict[str, str]]
 
 IMAGE_PART = {"type": "image"}
 
@@ -15,7 +16,7 @@ _KEYS_BY_ROLE = {"assistant": ["tool_calls", "reasoning_content"], "tool": ["too
 
 
 def checked_messages(messages: list[Message]) -> list[Message]:
-    """Copies in which every content is a string, arguments are objects, and results are in their calls' order."""
+    """Copies in which a content without images is a string, arguments are objects, and results follow their calls."""
     checked = [_checked(message, f"messages[{index}]") for index, message in enumerate(messages)]
     return [each for message, results in _with_results(checked) for each in (message, *_in_order(message, results))]
 
@@ -37,6 +38,16 @@ def count_images(messages: list[Message]) -> int:
     return sum(content.count(IMAGE_PART) for content in contents if isinstance(content, list))
 
 
+def as_parts(content: Content) -> list[dict[str, str]]:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+def joined(contents: list[Content], separator: str) -> Content:
+    if all(isinstance(each, str) for each in contents):
+        return separator.join(map(str, contents))
+    return [part for each in contents for part in (*as_parts(separator), *as_parts(each))][1:]
+
+
 def has_tool_use(messages: list[Message]) -> bool:
     return any(message["role"] == "tool" or "tool_calls" in message for message in messages)
 
@@ -53,11 +64,27 @@ def _checked(given: Message, where: str) -> Message:
     for key, value in message.items():
         if key not in keys:
             raise InvalidRequestError(f"{where} has {key!r:.64}, but with its role may have only {', '.join(keys)}")
-        if not isinstance(value, list if key == "tool_calls" else str):
+        if key == "content" and isinstance(value, list):
+            message[key] = _checked_parts(value, role, f"{where}.content")
+        elif not isinstance(value, list if key == "tool_calls" else str):
             raise InvalidRequestError(f"{where}.{key} must be a {'list' if key == 'tool_calls' else 'string'}")
     if calls := message.get("tool_calls"):
         message["tool_calls"] = [_checked_call(call, f"{where}.tool_calls[{at}]") for at, call in enumerate(calls)]
     return message
+
+
+def _checked_parts(parts: list[Any], role: str, where: str) -> Content:
+    for index, part in enumerate(parts):
+        match part:
+            case {"type": "text", "text": str()} if len(part) == 2:
+                pass
+            case _ if part != IMAGE_PART:
+                raise InvalidRequestError(
+                    f'{where}[{index}] must be {{"type": "text", "text": ...}} or {{"type": "image"}}'
+                )
+            case _ if role != "user":
+                raise InvalidRequestError(f"{where}[{index}] is an image, which only a user's message may have")
+    return parts if IMAGE_PART in parts else "\n".join(part["text"] for part in parts)
 
 
 def _checked_call(call: Any, where: str) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from itertools import groupby
 from typing import Any
 
 from orchestrator.chat.formats import CallFormat
-from orchestrator.chat.messages import Message
+from orchestrator.chat.messages import Content, Message, joined
 
 _INSTRUCTIONS = """\
 You can call these functions:
@@ -24,7 +24,7 @@ def with_plain_tool_use(messages: list[Message], call_format: CallFormat) -> lis
     for is_input, group in groupby(messages, lambda message: message["role"] in ("user", "tool")):
         run = list(group)
         if is_input and any(message["role"] == "tool" for message in run):
-            plain.append({"role": "user", "content": "\n".join(map(_input_text, run))})
+            plain.append({"role": "user", "content": joined(list(map(_input_text, run)), "\n")})
         else:
             plain += [_with_plain_calls(message, call_format) for message in run]
     return plain
@@ -42,10 +42,10 @@ def with_instructions(
         return [{"role": role, "content": instructions}, *messages]
     first = messages[0]
     parts = [first["content"], instructions] if role == "system" else [instructions, first["content"]]
-    return [first | {"content": "\n\n".join(parts)}, *messages[1:]]
+    return [first | {"content": joined(parts, "\n\n")}, *messages[1:]]
 
 
-def _input_text(message: Message) -> str:
+def _input_text(message: Message) -> Content:
     content = message["content"]
     return f"<tool_response>\n{content}\n</tool_response>" if message["role"] == "tool" else content
 

@@ -8,10 +8,10 @@ from typing import Any
 from baton.errors import InvalidRequestError
 from baton.request import Request, ToolConfig
 from orchestrator.chat import plain
-from orchestrator.chat.abilities import abilities_of
+from orchestrator.chat.abilities import abilities_of, needs_parts
 from orchestrator.chat.calls import CallRules
 from orchestrator.chat.formats import CALL_FORMATS, HERMES, LLAMA3, THINK_CLOSING, THINK_OPENING
-from orchestrator.chat.messages import Message, checked_messages, has_tool_use, one_call_each
+from orchestrator.chat.messages import Message, as_parts, checked_messages, has_tool_use, one_call_each
 from orchestrator.chat.reader import AnswerReader, ThoughtRules
 from orchestrator.chat.tools import allows_several_calls, callable_functions, forces_call, needs_grammar
 from orchestrator.requests.grammars import json_rule
@@ -30,6 +30,8 @@ class ChatTemplate:
         self._added_token_ids: dict[str, int] = tokenizer.get_added_vocab()
         # A caller's variables must not reach transformers' own arguments, such as the template to run.
         self._closed_options = set(inspect.signature(tokenizer.apply_chat_template).parameters) - _OPEN_TEMPLATE_OPTIONS
+        self._needs_parts = False
+        self._needs_parts = needs_parts(self._apply)
         self._abilities = abilities_of(self._apply)
         known_format = self._abilities.call_format if tool_call_format == "auto" else CALL_FORMATS[tool_call_format]
         self._call_format = known_format or HERMES
@@ -97,6 +99,8 @@ class ChatTemplate:
     def _apply(
         self, messages: list[Message], tools: list[dict[str, Any]] | None, options: dict[str, Any] | None = None
     ) -> str:
+        if self._needs_parts:
+            messages = [message | {"content": as_parts(message["content"])} for message in messages]
         try:
             return self._tokenizer.apply_chat_template(
                 messages, tools=tools, chat_template=self._source, tokenize=False, **options or {}
@@ -107,7 +111,7 @@ class ChatTemplate:
     def _is_thinking(self, request: Request, prompt: list[int]) -> bool:
         """Whether the prompt ends inside the assistant's thoughts. A tag in an earlier message does not count."""
         if request.messages and (continued := request.chat_template_kwargs.get("continue_final_message")):
-            content = request.messages[-1].get("content") or ""
+            content = str(request.messages[-1].get("content") or "")
             if continued == "reasoning_content" or content.rfind(THINK_OPENING) > content.rfind(THINK_CLOSING):
                 return True
         end = self._tokenizer.backend_tokenizer.decode(prompt[-_PROMPT_END_TOKENS:], skip_special_tokens=False)

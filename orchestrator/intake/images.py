@@ -3,7 +3,6 @@
 import hashlib
 import math
 from itertools import groupby
-from pathlib import Path
 
 import numpy as np
 
@@ -94,13 +93,13 @@ class ImageReader:
         return Medium("image" if image.data else "rows", data, digest.digest(), tuple(places), grid=expansion.grid)
 
 
-def image_reader(folder: Path, spec: ModelSpec, tokenizer: PromptTokenizer | None) -> ImageReader | None:
+def image_reader(spec: ModelSpec, tokenizer: PromptTokenizer | None) -> ImageReader | None:
     """None for a model without a vision tower."""
     if (vision := spec.vision) is None:
         return None
     token = tokenizer.backend.id_to_token(vision.image_token_id) if tokenizer else None
     if tokenizer and token is None:
-        raise ConfigError(f"the tokenizer in {folder} lacks the image token, ID {vision.image_token_id}")
+        raise ConfigError(f"the tokenizer lacks the image token, ID {vision.image_token_id}")
     layout = TileLayout(vision, tokenizer) if vision.is_tiled else GridLayout(vision)
     return ImageReader(layout, vision.image_token_id, token, spec.hidden_size)
 
