@@ -15,6 +15,15 @@ MAX_PARALLEL_SIZE = 128
 MAX_SEQUENCES = 128  # of one request
 MAX_DRAFT_LENGTH = 63  # of one sequence in one step
 _DEFAULT_MAX_LORAS = 8
+_DRAFT_LENGTHS = {"NGram": 23, "DraftTarget": 4, "Lookahead": MAX_DRAFT_LENGTH, "Medusa": 23, "Eagle": 23}
+_DRAFTER_KEYS = {  # the drafters that have each, and its least value
+    "max_matching_ngram_size": (["NGram"], 1),
+    "max_window_size": (["Lookahead"], 1),
+    "max_ngram_size": (["Lookahead"], 2),
+    "max_verification_set_size": (["Lookahead"], 1),
+    "max_depth": (["Medusa", "Eagle"], 1),
+    "max_branches": (["Medusa", "Eagle"], 1),
+}
 _RESERVED_RESOURCES = ("", "cpu", "gpu", "memory", "object_store_memory", "bundle")
 _SMALLEST_RESOURCE = 0.0001  # that Ray can count
 _ENDPOINT = r"https?://([\w.-]+|\[[0-9a-fA-F:.]+\])(:[0-9]{1,5})?/?"
@@ -101,23 +110,35 @@ class SchedulerConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class SpeculativeConfig:
-    decoding_type: Literal["NGram", "DraftTarget"]
+    decoding_type: Literal["NGram", "DraftTarget", "Lookahead", "Medusa", "Eagle"]
     max_draft_len: int | None = None
     adaptive: bool = True
     max_matching_ngram_size: int | None = None
     speculative_model: str | None = None
+    max_window_size: int | None = None
+    max_ngram_size: int | None = None
+    max_verification_set_size: int | None = None
+    max_depth: int | None = None
+    max_branches: int | None = None
 
     def __post_init__(self) -> None:
         _require_range(self, "max_draft_len", low=1, high=MAX_DRAFT_LENGTH)
-        _require_range(self, "max_matching_ngram_size", low=1, high=64)
-        if (self.decoding_type == "DraftTarget") != bool(self.speculative_model):
-            raise ConfigError("speculative_model and decoding_type: DraftTarget need each other")
-        if self.max_matching_ngram_size and self.decoding_type != "NGram":
-            raise ConfigError("max_matching_ngram_size needs decoding_type: NGram")
+        for name, (kinds, least) in _DRAFTER_KEYS.items():
+            _require_range(self, name, low=least, high=64)
+            if getattr(self, name) is not None and self.decoding_type not in kinds:
+                raise ConfigError(f"{name} needs decoding_type: {' or '.join(kinds)}")
+        if self.speculative_model and self.decoding_type in ("NGram", "Lookahead"):
+            raise ConfigError("speculative_model needs decoding_type: DraftTarget, Medusa or Eagle")
+        if not self.speculative_model and self.decoding_type not in ("NGram", "Lookahead"):
+            raise ConfigError(f"decoding_type: {self.decoding_type} needs a speculative_model")
 
     @property
     def max_length(self) -> int:
-        return self.max_draft_len or (4 if self.speculative_model else 23)
+        return self.max_draft_len or _DRAFT_LENGTHS[self.decoding_type]
+
+    @property
+    def guesses_trees(self) -> bool:
+        return self.decoding_type not in ("NGram", "DraftTarget")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -48,12 +48,18 @@ _NESTED_KEYS = {
 # TensorRT-LLM keys that tune machinery Baton does not have, or not at that place. None of them changes an answer.
 _FOREIGN_KEYS = {
     "attn_backend", "backend", "cache_transceiver_config", "context_chunking_policy", "copy_on_partial_reuse",
-    "cross_kv_cache_fraction", "cuda_graph_config", "disable_overlap_scheduler", "enable_autotuner",
+    "cross_kv_cache_fraction", "cuda_graph_config", "disable_overlap_scheduler", "eagle_choices", "enable_autotuner",
     "enable_chunked_prefill", "enable_iter_perf_stats", "enable_partial_reuse", "event_buffer_max_size", "is_keep_all",
-    "is_public_pool", "is_use_oldest", "num_postprocess_workers", "print_iter_log", "stream_interval",
-    "torch_compile_config", "urls", "use_cuda_graph",
+    "is_public_pool", "is_use_oldest", "max_non_leaves_per_layer", "medusa_choices", "num_postprocess_workers",
+    "print_iter_log", "stream_interval", "torch_compile_config", "urls", "use_cuda_graph", "use_dynamic_tree",
 }  # fmt: skip
-_OLDER_NAMES = {"prompt_lookup_num_tokens": "max_draft_len", "speculative_model_dir": "speculative_model"}
+_OLDER_NAMES = {
+    "dynamic_tree_max_topK": "max_branches",
+    "num_eagle_layers": "max_depth",
+    "num_medusa_heads": "max_depth",
+    "prompt_lookup_num_tokens": "max_draft_len",
+    "speculative_model_dir": "speculative_model",
+}
 
 
 def load_config(

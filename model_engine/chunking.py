@@ -5,7 +5,7 @@ from dataclasses import replace
 from model_engine.positions import positions_of
 from model_engine.request import EngineRequest, Sequence
 from model_engine.sampling.rules import finish_of, next_draw
-from model_engine.step_plan import Chunk, ChunkExtras, Scoring
+from model_engine.step_plan import Chunk, ChunkExtras, Path, Scoring, Tree
 
 
 def take_chunk(
@@ -36,20 +36,37 @@ def take_chunk(
     return Chunk(token_ids, start, tables, draw, carried_from, extras, False, request.lora_slot, task.num_encoded)
 
 
-def take_guesses(request: EngineRequest, sequence: Sequence, guesses: list[int]) -> list[Chunk]:
-    """After the sequence's last token is scheduled: a chunk for each guess, with the draw that would follow it."""
+def take_guesses(request: EngineRequest, sequence: Sequence, tree: Tree) -> list[Chunk]:
+    """After the sequence's last token is scheduled: a chunk for each guess, with the draw that would follow it.
+
+    The first branch has its KV where it belongs if it is right. The others borrow the places behind it.
+    """
     task, token_ids, chunks = request.task, sequence.token_ids, list[Chunk]()
-    masks = request.guide.allowed_along(sequence.index, guesses) if request.guide else [b""] * len(guesses)
+    paths = _depth_first(tree)
+    masks = [b""] * len(paths)
+    if request.guide:  # a grammar is followed along the first branch only
+        first_branch = [path[-1] for depth, path in enumerate(paths, 1) if len(path) == depth]
+        masks = request.guide.allowed_along(sequence.index, first_branch)
     num_known, tables = len(token_ids), [list(table) for table in sequence.block_tables]
-    for start, (token_id, mask) in enumerate(zip(guesses, masks, strict=False), num_known):
-        token_ids.append(token_id)
-        if finish_of(task, token_ids)[0]:
-            break
+    detours: dict[Path, tuple[int, ...]] = {(): ()}
+    for path, mask in zip(paths, masks, strict=False):
+        token_ids[num_known:], start, place = path, num_known + len(path) - 1, num_known + len(chunks)
+        if path[:-1] not in detours or finish_of(task, token_ids)[0]:
+            continue
+        detours[path] = detour = () if place == start else (*detours[path[:-1]], place)
         draw = next_draw(sequence)
         if mask and draw.extras:
             draw = replace(draw, extras=replace(draw.extras, allowed=mask))
         extras = ChunkExtras(positions=positions) if (positions := positions_of(task, start, start + 1)) else None
-        chunks.append(Chunk([token_id], start, tables, draw, None, extras, True, request.lora_slot, task.num_encoded))
+        probe, slot = tree.probes.index(path) if path in tree.probes else None, request.lora_slot
+        chunks.append(Chunk([path[-1]], start, tables, draw, None, extras, True, slot, task.num_encoded, detour, probe))
     del token_ids[num_known:]
-    sequence.num_scheduled += len(chunks)
+    sequence.num_scheduled += sum(not chunk.detour for chunk in chunks)
     return chunks
+
+
+def _depth_first(tree: Tree) -> list[Path]:
+    ranks: dict[Path, tuple[int, ...]] = {(): ()}
+    for rank, path in enumerate(tree.paths):
+        ranks[path] = (*ranks[path[:-1]], rank)
+    return sorted(tree.paths, key=ranks.__getitem__)

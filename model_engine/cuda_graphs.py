@@ -45,7 +45,8 @@ class GraphedDecoder:
     def __init__(self, model: LanguageModel, kv: KvTensors, shapes: list[PagingShape]) -> None:
         self._model, self._kv, self._device = model, kv, model.kernels.device
         self._graphs: dict[PagingShape, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
-        self._shapes = [shape._replace(has_encoded=model.spec.encoder is not None) for shape in shapes]
+        self._has_encoded, self._has_detours = model.spec.encoder is not None, any(it.has_detours for it in shapes)
+        self._shapes = [shape._replace(has_encoded=self._has_encoded) for shape in shapes]
         rows = max((shape.rows for shape in shapes), default=0)
         size = max((sum(shape.part_sizes) + shape.blocks for shape in shapes), default=0)
         self._token_ids = torch.zeros(rows, dtype=torch.int64, device=self._device)
@@ -73,6 +74,8 @@ class GraphedDecoder:
         if given:
             embeddings[given[0]] = given[1].to(embeddings.dtype)
         if shape is None:
+            # With the kernels that the graphs have, since any other's first load would stall.
+            needed = needed._replace(has_encoded=self._has_encoded, has_detours=needed.has_detours or self._has_detours)
             packed = [upload(pack_paging(spans, needed, tokens_per_block), self._device) for spans in spans_by_group]
             shifted_by = 0 if shifts is None else upload(shifts, self._device)
             return self._launch(token_ids, packed, needed, shifted_by, embeddings)

@@ -82,8 +82,8 @@ class CudaRunner:
             self.model.peers.take_from_leader(token_ids)
         spans_by_group = [
             [
-                Span(chunk.start, len(chunk.token_ids), chunk.block_tables[group], chunk.lora_slot, chunk.num_encoded)
-                for chunk in chunks
+                Span(it.start, len(it.token_ids), it.block_tables[group], it.lora_slot, it.num_encoded, it.detour)
+                for it in chunks
             ]
             for group in range(len(self.model.spec.layer_groups))
         ]

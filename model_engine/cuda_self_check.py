@@ -31,7 +31,8 @@ _GREEDY = Draw(Sampling(), 0, 0, [], [], [])
 def require_agreement_with_pytorch(layout: KvLayout, kernels: Kernels) -> None:
     """On one random layer of the model's shape: two sequences, through each kind of step, into blocks full of NaN."""
     narrowest = (layout.spec.windows[-1],)
-    layout = replace(layout, spec=replace(layout.spec, num_layers=1, vocab_size=1024, window_pattern=narrowest))
+    spec = replace(layout.spec, num_layers=1, num_extra_layers=0, vocab_size=1024, window_pattern=narrowest)
+    layout = replace(layout, spec=spec)
     weights, (prompt, table) = partial(random_weights, device=kernels.device), _probe(layout)
     kv = KvTensors(layout, 2 * len(table), kernels.device)
     kv.layers[0][1].fill_(torch.nan)

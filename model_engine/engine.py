@@ -6,11 +6,13 @@ from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
 import psutil
 import torch
 
+from baton.config import SpeculativeConfig
 from baton.errors import ConfigError
 from baton.messages import Memory
 from model_engine.kernels.interface import Kernels, LoraRoom
@@ -22,9 +24,12 @@ from model_engine.kv_cache.tensors import KvLayout, KvTensors
 from model_engine.media.towers import WithTower, prepare_tower
 from model_engine.models.bert import Bert
 from model_engine.models.decoder import Decoder, LanguageModel
+from model_engine.models.features import FeatureDecoder
+from model_engine.models.head_specs import MEDUSA_FILE, HeadSpec
 from model_engine.models.loader import Loader
 from model_engine.models.peers import ALONE, Peers
 from model_engine.models.seq2seq import CrossDecoder, Dialect
+from model_engine.models.spec import ModelSpec
 from model_engine.models.t5 import T5
 from model_engine.models.taps import Taps
 from model_engine.models.weights import Checkpoint, Weights, random_weights
@@ -36,6 +41,9 @@ from model_engine.sampling.post_processors import PostProcessors
 from model_engine.scheduler import Scheduler
 from model_engine.settings import EngineSettings
 from model_engine.speculation.draft_model import DraftModel
+from model_engine.speculation.drafters import Drafter
+from model_engine.speculation.loaded_heads import LoadedHeads
+from model_engine.speculation.lookahead import Lookahead
 from model_engine.speculation.prompt_lookup import PromptLookup
 from model_engine.speculation.runners import TwoModels, time_steps
 from model_engine.speculation.speculator import Speculator, most_drawing_rows
@@ -75,15 +83,15 @@ class LoadedModel:
             torch.set_num_threads(1)  # the kernels have threads of their own
         self.kernels = kernels = kernels or kernels_for(self.device, dtype, settings.deterministic, settings.threads)
         self._with_tower: WithTower = lambda runner, kv: runner
-        weights: Weights
-        weights = (
-            Checkpoint(settings.checkpoint) if settings.checkpoint else partial(random_weights, device=self.device)
-        )
+        self._draft: LoadedModel | None = None
+        self._heads: LoadedHeads | None = None
+        self._draft_runner: StepRunner | None = None
         try:
-            self._load(weights, self.kernels, peers)
+            self._load(self._weights_in(settings.checkpoint), kernels, peers)
+            if settings.draft:
+                self._load_draft(*settings.draft)
         except torch.OutOfMemoryError as error:
             raise ConfigError(f"the model does not fit the GPU: {error}") from error
-        self._draft = LoadedModel(settings.of_draft(settings.draft), kernels=kernels) if settings.draft else None
 
     def free_memory(self) -> tuple[str, int]:
         """A name for the memory that the pool will come from, unique on this machine, and its free bytes."""
@@ -118,13 +126,15 @@ class LoadedModel:
             self._costs = time_steps(runner, self.layout, min(self._most_rows, self._settings.max_num_tokens))
         if self._draft:
             self._draft_runner = self._draft.build_runner(num_blocks)
+        if self._heads:
+            self._draft_runner = self._heads.build_runner(runner.kv)
         self.taps.clear()
         return runner
 
     def leading_runner(self, runner: StepRunner, kv: KvTensors) -> StepRunner:
-        """Adds what only the leader runs: a tower, and a draft model."""
+        """Adds what only the leader runs: a tower, and a draft model or heads."""
         runner = self._with_tower(runner, kv)
-        return TwoModels(runner, self._draft_runner) if self._draft else runner
+        return TwoModels(runner, self._draft_runner) if self._draft_runner else runner
 
     def build_scheduler(self, num_blocks: int, num_host_blocks: int = 0) -> Scheduler:
         settings, config = self._settings, self._settings.kv_cache
@@ -157,14 +167,25 @@ class LoadedModel:
 
     def _load(self, weights: Weights, kernels: Kernels, peers: Peers) -> None:
         settings, spec = self._settings, self._settings.spec
+        new_decoder = FeatureDecoder if spec.num_extra_layers else Decoder
         self.decoder: LanguageModel = self._adopt(
             CrossDecoder(_DIALECTS[spec.kind](Loader(spec, weights, kernels)))
             if spec.encoder
-            else Decoder(spec, weights, kernels, peers, LoraRoom(settings.max_loras, settings.max_lora_rank))
+            else new_decoder(spec, weights, kernels, peers, LoraRoom(settings.max_loras, settings.max_lora_rank))
         )
         self._with_tower = prepare_tower(settings, self.decoder, weights, self.layout)
         # It holds what a runner needs besides its pool, until the free memory has been measured.
         self._stand_in = self._cpu_runner(1) if self.device.type == "cpu" else self._checked_cuda_runner()
+
+    def _load_draft(self, spec: ModelSpec | HeadSpec, checkpoint: Path | None) -> None:
+        if isinstance(spec, ModelSpec):
+            self._draft = LoadedModel(self._settings.of_draft(spec, checkpoint), kernels=self.kernels)
+        else:
+            assert isinstance(self.decoder, FeatureDecoder)
+            self._heads = LoadedHeads(self._settings, spec, self._weights_in(checkpoint, MEDUSA_FILE), self.decoder)
+
+    def _weights_in(self, folder: Path | None, other_file: str | None = None) -> Weights:
+        return Checkpoint(folder, other_file) if folder else partial(random_weights, device=self.device)
 
     def _adopt(self, model: Model) -> Model:
         if debug := self._settings.debug:
@@ -177,17 +198,21 @@ class LoadedModel:
         return own + self._draft._pool_bytes(num_blocks) if self._draft else own
 
     def _speculator(self, cache: KvCacheManager) -> Speculator | None:
-        settings, draft = self._settings, self._draft
-        if (config := settings.speculation) is None:
+        if (config := self._settings.speculation) is None:
             return None
-        vocab_size, costs = settings.spec.vocab_size, self._costs if config.adaptive else None
+        costs = self._costs if config.adaptive else None
+        return Speculator(cache, self._settings.max_batch_size, self._drafter(config, cache), costs)
+
+    def _drafter(self, config: SpeculativeConfig, cache: KvCacheManager) -> Drafter:
+        vocab_size, draft = self._settings.spec.vocab_size, self._draft
+        if self._heads:
+            return self._heads.build_drafter(cache)
         if draft is None:
-            return Speculator(cache, settings.max_batch_size, PromptLookup(config, vocab_size), costs)
+            return (Lookahead if config.guesses_trees else PromptLookup)(config, vocab_size)
         own_cache = KvCacheManager(cache.num_blocks, cache.tokens_per_block, cache.reuses_blocks, draft._reaches)
         spec = draft.layout.spec
-        limits = min(vocab_size, spec.vocab_size), spec.max_positions, settings.max_num_tokens
-        drafter = DraftModel(config, own_cache, draft._costs, self._costs, *limits)
-        return Speculator(cache, settings.max_batch_size, drafter, costs)
+        limits = min(vocab_size, spec.vocab_size), spec.max_positions, self._settings.max_num_tokens
+        return DraftModel(config, own_cache, draft._costs, self._costs, *limits)
 
     def _checked_cuda_runner(self) -> "CudaRunner":
         from model_engine import cuda_self_check
@@ -208,7 +233,8 @@ class LoadedModel:
         from model_engine.cuda_runner import CudaRunner
 
         limits = self._most_rows, self._settings.max_num_tokens
-        shapes = [] if self.taps.names else graph_shapes(*limits, self.layout.tokens_per_block)
+        has_detours = bool(self._settings.speculation and self._settings.speculation.guesses_trees)
+        shapes = [] if self.taps.names else graph_shapes(*limits, self.layout.tokens_per_block, has_detours)
         try:
             kv = KvTensors(self.layout, num_blocks, self.device)
             runner = CudaRunner(self.decoder, kv, shapes, self._post_processors)

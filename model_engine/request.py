@@ -33,6 +33,7 @@ class Sequence:
     token_ids: list[int]  # the prompt, then the output
     num_computed: int = 0  # tokens whose KV is in the blocks
     num_scheduled: int = 0  # those, and the ones in steps that are still running
+    strayed: tuple[int, ...] = ()  # the places of right guesses on a side branch, whose KV is to be computed again
     finished: bool = False
     block_tables: list[list[int]] = field(default_factory=list)  # one for each cache group
     block_hashes: list[BlockHash] = field(default_factory=list)
@@ -46,6 +47,11 @@ class Sequence:
     @property
     def num_outputs(self) -> int:
         return len(self.token_ids) - len(self.task.prompt)
+
+    @property
+    def is_caught_up(self) -> bool:
+        """Whether a step has seen every token but its last."""
+        return self.num_computed + len(self.strayed) + 1 >= len(self.token_ids)
 
     @property
     def num_unscheduled(self) -> int:
@@ -127,6 +133,13 @@ class EngineRequest:
         for sequence in self.sequences:  # every step asks every request, and `sum` takes three times as long
             total += sequence.num_unscheduled
         return total
+
+    @property
+    def needs_only_decodes(self) -> bool:
+        excess = 0
+        for sequence in self.sequences:
+            excess += sequence.num_unscheduled - len(sequence.strayed) - 1
+        return excess <= 0
 
 
 Work = tuple[EngineRequest, Sequence, Chunk]

@@ -70,10 +70,13 @@ def _sample_plainly(logits: Tensor, chunks: list[Chunk]) -> list[Outcome]:
     """It spares itself the draws that follow a wrong guess."""
     tokens: list[Outcome] = []
     rows = iter(logits.cpu().numpy())
+    awaited: tuple[int, Outcome] = -1, None  # the place of the last right token, and what it drew
     for chunk in chunks:
         if chunk.draw:
-            row = next(rows)
-            tokens.append(None if chunk.is_guess and tokens[-1:] != chunk.token_ids else sample(row, chunk.draw))
+            row, is_right = next(rows), not chunk.is_guess or awaited == (chunk.parent_place, chunk.token_ids[0])
+            tokens.append(sample(row, chunk.draw) if is_right or chunk.probe is not None else None)
+            if is_right:
+                awaited = chunk.place, tokens[-1]
     return tokens
 
 
@@ -91,11 +94,15 @@ def _step_of(plan: StepPlan) -> Step:
         start = chunk.start - chunk.num_encoded
         step.positions.extend(positions[first:end] if positions else range(start + first, start + end))
         for spans, blocks in zip(step.spans, chunk.block_tables, strict=True):
-            joined = spans.pop().length if chunk.is_guess else 0  # so that attention reads the context once
-            spans.append(
-                Span(chunk.start + first - joined, end - first + joined, blocks, chunk.lora_slot, chunk.num_encoded)
-            )
+            # A guess joins its parent's span where it can, so that attention reads the context once.
+            joined = spans.pop().length if chunk.is_guess and _goes_on(spans[-1], chunk) else 0
+            rows = chunk.start + first - joined, end - first + joined
+            spans.append(Span(*rows, blocks, chunk.lora_slot, chunk.num_encoded, chunk.detour))
     return step if (given := given_rows(parts)) is None else step._replace(given=torch.from_numpy(given))
+
+
+def _goes_on(span: Span, guess: Chunk) -> bool:
+    return span.detour == guess.detour[:-1] and len(guess.detour) != 1
 
 
 def _forward(

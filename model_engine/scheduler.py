@@ -87,7 +87,7 @@ class Scheduler:
 
     def count_requests(self, num_unseen: int) -> RequestCounts:
         """`num_unseen` more wait for blocks, but have not been given to it yet."""
-        context = sum([each.sequences[0].num_computed + 1 < len(each.sequences[0].token_ids) for each in self.running])
+        context = sum([not each.sequences[0].is_caught_up for each in self.running])
         in_transfer = self._admission.num_owners - len(self.running)
         return RequestCounts(self._admission.num_queued + num_unseen, context, in_transfer, len(self.running) - context)
 
@@ -149,7 +149,7 @@ class Scheduler:
         prompts: list[EngineRequest] = []
         for request in self._make_room():
             if request.is_ready and self.is_settled(request):
-                (prompts if request.num_unscheduled > len(request.sequences) else decodes).append(request)
+                (decodes if request.needs_only_decodes else prompts).append(request)
         if self._num_stages > 1:
             share = -(-len(decodes) // self._num_stages)
             # Not one that is in the pipeline already: with its sequences out of step, it would take every turn.
@@ -185,8 +185,10 @@ class Scheduler:
                 events.append(PromptScores(request.key, chunk.start, *cast(Scores, next(unread))))
             drawn = [next(unread) for _ in chunk.draws]
             end = min(chunk.start + len(chunk.token_ids), len(sequence.token_ids))  # a cancel drops a carried token
-            if chunk.is_guess and not self.speculator.judge(sequence, chunk):
-                drawn, end = [], sequence.num_computed
+            if chunk.is_guess:
+                drawn, end = self.speculator.judge(sequence, chunk, drawn)
+            else:
+                sequence.strayed = ()
             if chunk.start < len(request.task.prompt):
                 position = min(end, len(request.task.prompt))
                 self.prefill_tokens += position - chunk.start

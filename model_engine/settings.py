@@ -5,12 +5,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from baton.config import DebugConfig, KvCacheConfig, SchedulerConfig, SpeculativeConfig
+from model_engine.models.head_specs import HeadSpec
 from model_engine.models.spec import ModelSpec
 from model_engine.sampling.grammar import Vocabulary
 
 
 class DraftFiles(NamedTuple):
-    spec: ModelSpec
+    spec: ModelSpec | HeadSpec
     checkpoint: Path | None
 
 
@@ -42,7 +43,6 @@ class EngineSettings:
             self, vocabulary=None, post_processors={}, batched_post_processors={}, draft=None, reads_prompts=False
         )
 
-    def of_draft(self, draft: DraftFiles) -> "EngineSettings":
-        return replace(
-            self.without_drawing_rules(), spec=draft.spec, checkpoint=draft.checkpoint, max_loras=0, debug=None
-        )
+    def of_draft(self, spec: ModelSpec, checkpoint: Path | None) -> "EngineSettings":
+        own = self.without_drawing_rules()
+        return replace(own, spec=spec, checkpoint=checkpoint, max_loras=0, debug=None, device_share=1.0)

@@ -1,5 +1,6 @@
 """One step's work and its outcome as plain data: the scheduler writes a plan, and a runner needs nothing else."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -51,6 +52,15 @@ class Scoring(NamedTuple):
     output: OutputConfig
 
 
+class TreeOrder(NamedTuple):
+    """Asks Medusa's or EAGLE's heads for guesses at what follows a chunk."""
+
+    feature_places: list[int]  # of the token before each of the chunk's
+    size: int  # 0 if the chunk ends before its sequence does
+    depth: int
+    branches: int  # that a node may have, and that go on from each level
+
+
 @dataclass(frozen=True, slots=True)
 class ChunkExtras:
     """What few chunks need."""
@@ -62,6 +72,7 @@ class ChunkExtras:
     embeddings: list[bytes | None] | None = None  # float32, for those of its tokens that are virtual
     media: tuple[Medium, ...] = ()  # that have rows among its tokens
     pooling: PoolingTask | None = None
+    tree: TreeOrder | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,10 +87,22 @@ class Chunk:
     # stand-in, and the draw's `output` lacks the token.
     carried_from: int | None = None
     extras: ChunkExtras | None = None
-    # Its one token is a guess at what the chunk before it draws. If that is wrong, its outcome means nothing.
+    # Its one token is a guess at what its parent draws. If that is wrong, its outcome means nothing.
     is_guess: bool = False
     lora_slot: int = NO_LORA
     num_encoded: int = 0  # as in its task
+    # Of a guess on a side branch: where its KV goes, after the places of its ancestors on that branch.
+    detour: tuple[int, ...] = ()
+    probe: int | None = None  # of a guess whose draw is wanted even if it is wrong: its number among those
+
+    @property
+    def place(self) -> int:
+        """Of its last token's KV."""
+        return self.detour[-1] if self.detour else self.start + len(self.token_ids) - 1
+
+    @property
+    def parent_place(self) -> int:
+        return self.detour[-2] if len(self.detour) > 1 else self.start - 1
 
     @property
     def draws(self) -> tuple[Draw, ...]:
@@ -131,9 +154,23 @@ class Scores(NamedTuple):
     embeddings: Embeddings | None = None
 
 
+Path = tuple[int, ...]  # a guess, after those that must be right before it
+
+
+class Tree(NamedTuple):
+    """Guesses. Each comes after its parent, and the likelier of two siblings first."""
+
+    paths: Sequence[Path] = ()
+    probes: Sequence[Path] = ()  # those whose draws their drafter wants to hear
+
+    @classmethod
+    def chain(cls, token_ids: Sequence[int]) -> "Tree":
+        return cls([tuple(token_ids[: depth + 1]) for depth in range(len(token_ids))])
+
+
 # Of a draw: its token, a beam's candidates (best first), or None where the logits are not finite. Scores answer a
-# chunk's `scoring`, and come before its draws' outcomes.
-Outcome = int | Drawn | list[Candidate] | Refusal | None | Scores
+# chunk's `scoring`, and come before its draws' outcomes. A Tree answers a TreeOrder.
+Outcome = int | Drawn | list[Candidate] | Refusal | None | Scores | Tree
 
 
 class StepRunner(Protocol):

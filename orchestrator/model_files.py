@@ -13,11 +13,13 @@ from baton.errors import ConfigError, InvalidRequestError
 from baton.request import SamplingConfig
 from model_engine.models.catalog import require_supported, spec_of
 from model_engine.models.encoder_spec import BertSpec, WhisperSpec
+from model_engine.models.head_specs import with_room_for
 from model_engine.models.spec import ModelSpec
 from model_engine.sampling.grammar import GrammarCompiler, Vocabulary
 from model_engine.settings import DraftFiles
 from orchestrator.adapters.registry import Registry
 from orchestrator.adapters.source import folder_of
+from orchestrator.head_files import read_heads
 from orchestrator.intake.encoder_inputs import EncoderReader, TextToText
 from orchestrator.intake.grammar_trials import GrammarTrials
 from orchestrator.intake.images import image_reader
@@ -59,9 +61,11 @@ class ModelFiles:
         self.compiler = None if self.texts else self._grammar_compiler()
         self.grammar_trials = GrammarTrials(self.compiler.vocabulary) if self.compiler else None
         sections = map(source.config.section, (Role.GENERATION, Role.MIXED))  # even empty, since they can be scaled
-        draft_names = {worker.draft_model for section in sections for worker in (section, *section.instances)}
-        self.draft_sources = {name: ModelSource(source.config, name) for name in draft_names if name}
-        self.drafts = {name: self._read_draft(each) for name, each in self.draft_sources.items()}
+        configs = (worker.speculative_config for section in sections for worker in (section, *section.instances))
+        kinds = {each.speculative_model: each.decoding_type for each in configs if each and each.speculative_model}
+        self.draft_sources = {name: ModelSource(source.config, name) for name in kinds}
+        self.drafts = {name: self._read_draft(each, kinds[name]) for name, each in self.draft_sources.items()}
+        self.spec = with_room_for(self.spec, [draft.spec for draft in self.drafts.values()])
         self.adapters = Registry(source.config, self.spec)
         try:
             for name, place in source.config.adapters.items():
@@ -69,9 +73,16 @@ class ModelFiles:
         except InvalidRequestError as error:
             raise ConfigError(f"adapters: {error}") from error
 
-    def _read_draft(self, source: ModelSource) -> DraftFiles:
+    def _read_draft(self, source: ModelSource, kind: str) -> DraftFiles:
+        if self.spec.encoder:
+            raise ConfigError("a speculative_model is for decoder-only models; NGram and Lookahead need none")
+        spec = self._read_draft_model(source) if kind == "DraftTarget" else read_heads(source, kind, self.spec)
+        return DraftFiles(spec, None if source.config.load_format == "dummy" else source.folder)
+
+    def _read_draft_model(self, source: ModelSource) -> ModelSpec:
         """Tables that are padded to other sizes will do, if the tokenizers show that the IDs mean the same."""
-        spec = read_spec(source)
+        if (spec := read_spec(source)).encoder:
+            raise ConfigError(f"the speculative_model {source.name} must be a decoder-only model")
         ours, theirs = (each and each.backend.get_vocab() for each in (self.tokenizer, _load_tokenizer(source)))
         if ours and theirs:
             token = next((token for token, token_id in theirs.items() if ours.get(token) != token_id), None)
@@ -84,7 +95,7 @@ class ModelFiles:
             raise ConfigError(
                 f"the speculative_model {source.name} has another vocabulary than the model: {difference}"
             )
-        return DraftFiles(spec, None if source.config.load_format == "dummy" else source.folder)
+        return spec
 
     def _grammar_compiler(self) -> GrammarCompiler | None:
         if self.tokenizer is None or not self.end_ids:

@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from baton.errors import ConfigError
+from model_engine.models.head_specs import MEDUSA_FILE
 
-WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
+WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json", MEDUSA_FILE]
 
 
 @dataclass(frozen=True)
@@ -59,4 +60,4 @@ def _has_weights(folder: Path) -> bool:
     with suppress(OSError, ValueError, KeyError):
         shards = json.loads((folder / "model.safetensors.index.json").read_bytes())["weight_map"].values()
         return all((folder / shard).exists() for shard in set(shards))
-    return (folder / "model.safetensors").exists()
+    return any((folder / name).exists() for name in ("model.safetensors", MEDUSA_FILE))

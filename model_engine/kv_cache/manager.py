@@ -185,7 +185,7 @@ class KvCacheManager:
             self._retain(sequence, sequence.task.retention)
         for pool, table in zip(self.pools, sequence.block_tables, strict=False):
             pool.release(blocks_of(table))
-        sequence.block_tables, sequence.unwritten = [], ()
+        sequence.block_tables, sequence.unwritten, sequence.strayed = [], (), ()
         sequence.num_computed = sequence.num_scheduled = 0
 
     def _give_back(self, sequence: Sequence) -> None:

@@ -19,9 +19,10 @@ _WORDS = {8: torch.int64, 4: torch.int32, 2: torch.int16}
 def kv_format_of(whole: KvLayout, shard: Shard) -> KvFormat:
     """Of the worker that has that shard. `whole` is the layout that a single rank would have."""
     spans = [(each.layers(whole.spec), each.kv_heads(whole.spec)) for each in shard.with_peers()]
+    extra = whole.spec.num_extra_layers  # with which there is only one rank
     return KvFormat(
         tokens_per_block=whole.tokens_per_block,
-        parts=tuple(KvPart(layers.start, layers.stop, heads.start, heads.stop) for layers, heads in spans),
+        parts=tuple(KvPart(layers.start, layers.stop + extra, heads.start, heads.stop) for layers, heads in spans),
         layer_groups=tuple(map(tuple, whole.spec.layer_groups)),
         head_bytes=2 * whole.spec.head_size * whole.dtype.itemsize,
         dtype=str(whole.dtype).removeprefix("torch."),

@@ -23,5 +23,6 @@ class Rotation:
         """M-RoPE: some frequencies follow the position, and the others add the row or the column to it."""
         packed = packed.clamp(min=0)  # a CUDA graph's unused rows have -1
         position, row, column = packed % (1 << ROW_SHIFT), (packed >> ROW_SHIFT) % MAX_GRID_SIDE, packed >> COLUMN_SHIFT
-        tables = zip(self._table.split(self._sections, dim=2), (0, row, column), strict=True)
-        return torch.cat([table[position + offset] for table, offset in tables], dim=2).flatten(1)
+        axes = position, position + row, position + column
+        tables = zip(self._table.split(self._sections, dim=2), axes, strict=True)
+        return torch.cat([table[rows] for table, rows in tables], dim=2).flatten(1)

@@ -36,6 +36,7 @@ class ModelSpec:
     rotary: dict[str, Any] = field(default_factory=lambda: {"rope_type": "default", "rope_theta": 10000})
     rotary_sections: tuple[int, ...] = ()  # M-RoPE: how many frequencies follow the position, the row and the column
     body: str = "model"  # the module that has the embeddings and the layers
+    num_extra_layers: int = 0  # of its widest cache group's blocks, for what a drafter needs
     tied_embeddings: bool = True
     qkv_bias: bool = False
     output_bias: bool = False
@@ -69,7 +70,8 @@ class ModelSpec:
     @property
     def layer_groups(self) -> list[list[int]]:
         """The layers of each cache group. The blocks of a group have one lifetime."""
-        return [[at for at in range(self.num_layers) if self.window_of(at) == window] for window in self.windows]
+        widest, *others = ([at for at in range(self.num_layers) if self.window_of(at) == it] for it in self.windows)
+        return [[*widest, *range(self.num_layers, self.num_layers + self.num_extra_layers)], *others]
 
     def narrowed(self, sizes: Sequence[int], sinks: int = 0) -> "ModelSpec":
         """No window grows, and one that spans all positions is none."""

@@ -19,13 +19,13 @@ _OLDER_PREFIXES = {"model.language_model.": "model.", "model.visual.": "visual."
 
 
 class Checkpoint:
-    """A folder with model.safetensors, or with shards and their index."""
+    """A folder with model.safetensors, or with shards and their index. It may have an `other` file instead."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, other: str | None = None) -> None:
+        self._folder, self._whole = folder, other if other and (folder / other).exists() else "model.safetensors"
         index = folder / "model.safetensors.index.json"
         self._shards: dict[str, str] = {}
-        if not (folder / "model.safetensors").exists():
+        if not (folder / self._whole).exists():
             try:
                 self._shards = json.loads(index.read_bytes())["weight_map"]
             except FileNotFoundError:
@@ -37,7 +37,7 @@ class Checkpoint:
         if self._shards:
             return name in self._shards
         try:
-            with safe_open(path := self._folder / "model.safetensors", framework="pt") as file:
+            with safe_open(path := self._folder / self._whole, framework="pt") as file:
                 return name in file.keys()  # noqa: SIM118, since it is no mapping
         except (OSError, SafetensorError) as error:
             raise ConfigError(f"cannot read {path}: {error}") from error
@@ -48,7 +48,7 @@ class Checkpoint:
                 name = older + name.removeprefix(prefix)
         if self._shards and name not in self._shards:
             raise ConfigError(f"the checkpoint in {self._folder} has no tensor {name}")
-        path = self._folder / self._shards.get(name, "model.safetensors")
+        path = self._folder / self._shards.get(name, self._whole)
         try:
             # Opened for each tensor, so that the file's pages leave memory as loading goes on.
             with safe_open(path, framework="pt") as file:

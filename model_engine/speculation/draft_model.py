@@ -15,7 +15,7 @@ from model_engine.kv_cache.manager import KvCacheManager
 from model_engine.request import EngineRequest, Sequence
 from model_engine.speculation.lengths import StepCosts, choose_lengths
 from model_engine.speculation.odds import Odds, WorkerOdds
-from model_engine.step_plan import Outcome, StepPlan
+from model_engine.step_plan import Outcome, StepPlan, Tree
 
 _FIRST_CHANCE = 0.7
 _EXPECTED_TOKENS = 96  # that an answer still has, unless it has shown itself to be longer
@@ -52,11 +52,12 @@ class DraftModel:
         """`vocab_size` counts the token IDs that both models have."""
         self.costs, self._target_costs, self._config, self._cache = costs, target_costs, config, cache
         self._vocab_size, self._max_positions, self._max_num_tokens = vocab_size, max_positions, max_num_tokens
+        self.max_depth = config.max_length
         sizes = (size for size in range(16, max_num_tokens, 8) if costs(size) <= _CATCH_UP_STEPS * target_costs(1))
         self._catch_up_tokens = max(sizes, default=16)
         self._odds = {is_sampled: WorkerOdds(_FIRST_CHANCE) for is_sampled in (False, True)}
         self._shadows: dict[Sequence, _Shadow] = {}
-        self.in_step: list[_Shadow] = []
+        self._in_step: list[_Shadow] = []
 
     def keep_only(self, sequences: Collection[Sequence]) -> None:
         for sequence in [each for each in self._shadows if each not in sequences]:
@@ -65,14 +66,13 @@ class DraftModel:
     def chances(self, sequence: Sequence) -> list[float]:
         shadow = self._follow(sequence)
         length = 0 if shadow.is_hopeless else min(self._config.max_length, self._max_positions - shadow.num_real)
-        chances = [shadow.odds.chance] * length
+        chances = [shadow.odds.chance ** (depth + 1) for depth in range(length)]
         return chances if not self._config.adaptive or self._repays_catching_up(shadow, chances) else []
 
-    def guesses(self, sequence: Sequence, count: int) -> list[int]:
-        return self._shadows[sequence].guesses[:count]
+    def guesses(self, sequence: Sequence, count: int) -> Tree:
+        return Tree.chain(self._shadows[sequence].guesses[:count])
 
     def plan(self, wanted: dict[Sequence, int]) -> StepPlan | None:
-        """The next step towards so many guesses for each."""
         chunks, budget, spare = [], self._max_num_tokens, self._catch_up_tokens
         for real, count in wanted.items():
             shadow = self._shadows[real]
@@ -82,19 +82,22 @@ class DraftModel:
             size = min(sequence.num_unscheduled, 2 + spare, budget, self._cache.longest_chunk(sequence))
             budget, spare, start = budget - size, spare - max(0, size - 2), sequence.num_scheduled
             chunks.append(take_chunk(shadow.request, sequence, sequence.token_ids[start : start + size]))
-            self.in_step.append(shadow)
+            self._in_step.append(shadow)
         return StepPlan(chunks, is_for_draft_model=True) if chunks else None
+
+    def is_in_step(self) -> bool:
+        return bool(self._in_step)
 
     def apply(self, outcomes: list[Outcome]) -> None:
         unread = iter(outcomes)
-        for shadow in self.in_step:
+        for shadow in self._in_step:
             token_id = None if shadow.sequence.num_unscheduled else next(unread)
             if isinstance(token_id, int) and token_id < self._vocab_size:
                 shadow.guesses.append(token_id)
                 shadow.sequence.token_ids.append(token_id)
             else:
                 shadow.is_done = True
-        self.in_step = []
+        self._in_step = []
 
     def _follow(self, real: Sequence) -> _Shadow:
         if (shadow := self._shadows.get(real)) is None:
@@ -129,7 +132,7 @@ class DraftModel:
         sequence = shadow.sequence
         if (lag := shadow.num_real - sequence.num_scheduled) <= 2:
             return True
-        _, gain = choose_lengths([chances], 1, len(chances), self._target_costs, self.costs)
+        _, gain = choose_lengths([chances], 1, len(chances), self._target_costs, [self.costs] * self.max_depth)
         to_come = min(sequence.task.max_tokens - sequence.num_outputs, max(_EXPECTED_TOKENS, sequence.num_outputs))
         return to_come * self._target_costs(1) * (1 - 1 / gain) > self.costs(lag)
 

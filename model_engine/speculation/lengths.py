@@ -1,6 +1,5 @@
 """How many tokens are worth guessing: those that give the most tokens a second, by their chances and a step's cost."""
 
-import operator
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Sequence
@@ -22,24 +21,20 @@ class StepCosts:
 
 
 def choose_lengths(
-    chances: Sequence[Sequence[float]], rows: int, room: int, costs: StepCosts, draft_costs: StepCosts | None
+    chances: Sequence[Sequence[float]], rows: int, room: int, costs: StepCosts, drafting: Sequence[StepCosts]
 ) -> tuple[list[int], float]:
     """For a step that has so many `rows` anyway, and `room` for more. Also gives the gain in speed, as a factor.
 
-    Each of a sequence's chances is that of a guess if all before it are right.
+    `drafting` has the costs of the steps that a sequence's first guesses need, one each.
     """
-    guesses = [
-        (chance, depth, index)
-        for index, each in enumerate(chances)
-        for depth, chance in enumerate(accumulate(each, operator.mul))
-    ]
+    guesses = [(chance, depth, index) for index, each in enumerate(chances) for depth, chance in enumerate(each)]
     guesses.sort(key=lambda guess: -guess[0])
     plain_rate, best_gain, best_count = rows / costs(rows), _LEAST_GAIN, 0
     tokens, drafting_s, at_depth = float(rows), 0.0, Counter[int]()
     for count, (chance, depth, _) in enumerate(guesses[:room], 1):
         tokens += chance
-        if draft_costs:
-            drafting_s += draft_costs(at_depth[depth] + 1) - (draft_costs(at_depth[depth]) if at_depth[depth] else 0)
+        if depth < len(drafting):
+            drafting_s += drafting[depth](at_depth[depth] + 1) - (at_depth[depth] and drafting[depth](at_depth[depth]))
             at_depth[depth] += 1
         if (gain := tokens / (costs(rows + count) + drafting_s) / plain_rate) > best_gain:
             best_gain, best_count = gain, count

@@ -1,5 +1,7 @@
 """Estimates how often a kind of guess is right."""
 
+from model_engine.step_plan import Tree
+
 _WORKER_MEMORY = 200  # guesses
 _SEQUENCE_MEMORY = 50
 _WORKER_WEIGHT = 6  # in a sequence's estimate, as so many of its own guesses
@@ -10,7 +12,7 @@ class WorkerOdds:
     def __init__(self, hope: float) -> None:
         self.chance = self._hope = hope
 
-    def learn(self, was_right: bool) -> None:
+    def learn(self, was_right: float) -> None:
         self.chance += (was_right - self.chance) / _WORKER_MEMORY
 
     def rest(self) -> None:
@@ -29,7 +31,7 @@ class Odds:
     def chance(self) -> float:
         return (self._right + _WORKER_WEIGHT * self._of_worker.chance) / (self._tried + _WORKER_WEIGHT)
 
-    def learn(self, was_right: bool) -> None:
+    def learn(self, was_right: float) -> None:
         self._of_worker.learn(was_right)
         self._fade(was_right, 1)
 
@@ -37,6 +39,11 @@ class Odds:
         self._of_worker.rest()
         self._fade(0, 0)
 
-    def _fade(self, right: int, tried: int) -> None:
+    def _fade(self, right: float, tried: int) -> None:
         self._right += right - self._right / _SEQUENCE_MEMORY
         self._tried += tried - self._tried / _SEQUENCE_MEMORY
+
+
+def standing(tree: Tree, new_token_ids: list[int]) -> list[bool]:
+    """For each guess, whether the sequence has gone that way."""
+    return [path == tuple(new_token_ids[: len(path)]) for path in tree.paths]

@@ -1,12 +1,14 @@
 """Guesses that a sequence goes on as it did when it last ended in the same tokens."""
 
+import operator
 from bisect import bisect_right
-from itertools import cycle, islice, takewhile
+from itertools import accumulate, cycle, islice, takewhile
 from weakref import WeakKeyDictionary
 
 from baton.config import SpeculativeConfig
 from model_engine.request import Sequence
 from model_engine.speculation.odds import Odds, WorkerOdds
+from model_engine.step_plan import Tree
 
 _DEFAULT_NGRAM_SIZE = 8
 # From a match of so many tokens on, the chance of the next one, until the worker has seen better.
@@ -57,10 +59,10 @@ class PromptLookup:
             match = self._matches[sequence] = _Match(sequence.token_ids, self._max_ngram_size, self._odds)
         match.follow(sequence.token_ids)
         lengths = range(match.length, match.length + self._max_length) if match.length else ()
-        return [match.odds_after(length).chance for length in lengths]
+        return list(accumulate((match.odds_after(length).chance for length in lengths), operator.mul))
 
-    def guesses(self, sequence: Sequence, count: int) -> list[int]:
+    def guesses(self, sequence: Sequence, count: int) -> Tree:
         """A match that reaches the sequence's end is a loop. Virtual tokens cannot be drawn."""
         start = self._matches[sequence].end
         looped = islice(cycle(sequence.token_ids[start : start + count]), count)
-        return list(takewhile(self._vocab_size.__gt__, looped))
+        return Tree.chain(list(takewhile(self._vocab_size.__gt__, looped)))

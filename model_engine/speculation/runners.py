@@ -2,11 +2,12 @@
 
 import time
 from collections import deque
+from collections.abc import Callable
 
 from baton.messages import Sampling
-from model_engine.kv_cache.tensors import KvLayout
+from model_engine.kv_cache.tensors import KvLayout, KvTensors
 from model_engine.speculation.lengths import StepCosts
-from model_engine.step_plan import Chunk, Draw, Outcome, StepPlan, StepRunner
+from model_engine.step_plan import Chunk, ChunkExtras, Draw, Outcome, StepPlan, StepRunner, TreeOrder
 
 _TIMED_ROWS = (1, 2, 4, 6, 12, 24)
 _TIMED_CONTEXT = 256
@@ -28,15 +29,36 @@ class TwoModels:
 
 
 def time_steps(runner: StepRunner, layout: KvLayout, most_rows: int) -> StepCosts:
-    """The best of a few rounds, since other workers are starting too. It leaves nothing of use in the blocks."""
-    spec, draw = layout.spec, Draw(Sampling(), 0, 0, [], [], [])
+    """It leaves nothing of use in the blocks."""
+    draw = Draw(Sampling(), 0, 0, [], [], [])
+    return _time(
+        runner, layout, most_rows, lambda start, at, tables: Chunk([0], start + at, tables, draw, is_guess=at > 0)
+    )
+
+
+def time_levels(runner: StepRunner, kv: KvTensors, most_rows: int, depth: int) -> StepCosts:
+    """Of one level of so many sequences' trees."""
+    for _, blocks in kv.layers:
+        blocks[0] = 0
+    whole = ChunkExtras(tree=TreeOrder([0, 0], size=1, depth=min(2, depth), branches=1))
+    runner.launch(StepPlan([Chunk([0, 0], 1, [[0] * 4], None, extras=whole)]))  # which compiles every kernel
+    runner.collect()
+    extras = ChunkExtras(tree=TreeOrder([0], size=1, depth=1, branches=1))
+    return _time(runner, kv.layout, most_rows, lambda start, _, tables: Chunk([0], start, tables, None, extras=extras))
+
+
+def _time(
+    runner: StepRunner, layout: KvLayout, most_rows: int, chunk_at: Callable[[int, int, list[list[int]]], Chunk]
+) -> StepCosts:
+    """The best of a few rounds, since other workers are starting too."""
+    spec = layout.spec
     context = min(_TIMED_CONTEXT, spec.max_positions // 2)
     sizes = sorted({min(rows, most_rows, spec.max_positions - context) for rows in (*_TIMED_ROWS, most_rows)})
     tables = [[0] * -(-(context + sizes[-1]) // layout.tokens_per_block)] * len(spec.layer_groups)
     seconds = dict.fromkeys(sizes, float("inf"))
     for rows in sizes[::-1] * _ROUNDS:
         began = time.perf_counter()
-        runner.launch(StepPlan([Chunk([0], context + at, tables, draw, is_guess=at > 0) for at in range(rows)]))
+        runner.launch(StepPlan([chunk_at(context, at, tables) for at in range(rows)]))
         runner.collect()
         seconds[rows] = min(seconds[rows], time.perf_counter() - began)
     return StepCosts(seconds)

@@ -1,23 +1,13 @@
 """Adds guesses to a step's decodes, and says which of them stand."""
 
-from typing import Protocol
-
 from baton.config import MAX_DRAFT_LENGTH
 from model_engine.chunking import take_guesses
 from model_engine.kv_cache.manager import KvCacheManager
 from model_engine.request import EngineRequest, Sequence, Work
 from model_engine.sampling.rules import rest_of_draft
-from model_engine.speculation.draft_model import DraftModel
+from model_engine.speculation.drafters import Drafter, ProbingDrafter, SteppingDrafter, most_guesses
 from model_engine.speculation.lengths import StepCosts, choose_lengths
-from model_engine.step_plan import Chunk, Outcome, StepPlan
-
-
-class Drafter(Protocol):
-    def chances(self, sequence: Sequence) -> list[float]:
-        """For each token that it could guess next: its chance, if those before it are right."""
-
-    def guesses(self, sequence: Sequence, count: int) -> list[int]:
-        """After `chances`. It may have fewer."""
+from model_engine.step_plan import Chunk, Outcome, StepPlan, Tree
 
 
 def most_drawing_rows(max_batch_size: int) -> int:
@@ -33,13 +23,14 @@ class Speculator:
     ) -> None:
         self.num_checked = self.num_accepted = 0
         self._cache, self._drafter, self._costs = cache, drafter, costs
-        self._model = drafter if isinstance(drafter, DraftModel) else None
+        self._model = drafter if isinstance(drafter, SteppingDrafter) else None
+        self._prober = drafter if isinstance(drafter, ProbingDrafter) else None
         self._most_rows = most_drawing_rows(max_batch_size)
 
     @property
     def is_drafting(self) -> bool:
         """Whether a step of the draft model is in flight. No other is then."""
-        return self._model is not None and bool(self._model.in_step)
+        return self._model is not None and self._model.is_in_step()
 
     def keep_only(self, running: list[EngineRequest]) -> None:
         """Frees what the draft model holds for any other."""
@@ -74,23 +65,29 @@ class Speculator:
                 room -= len(chunks)
         return extended
 
-    def judge(self, sequence: Sequence, guess: Chunk) -> bool:
-        """Whether it is the token that has just been drawn. If not, its slot is free to be written again."""
-        is_right = not sequence.finished and sequence.num_computed == guess.start
-        is_right = is_right and sequence.token_ids[guess.start :] == guess.token_ids
+    def judge(self, sequence: Sequence, guess: Chunk, drawn: list[Outcome]) -> tuple[list[Outcome], int]:
+        """Gives its outcome if it is the token that has just been drawn, and how many tokens have their KV in place."""
+        if self._prober and guess.probe is not None:
+            self._prober.hear(sequence, guess.probe, drawn[0])
+        follows = guess.detour[:-1] == sequence.strayed and sequence.num_computed + len(sequence.strayed) == guess.start
+        is_right = follows and not sequence.finished and sequence.token_ids[guess.start :] == guess.token_ids
         self.num_checked += 1
         self.num_accepted += is_right
-        if not is_right:
-            sequence.num_scheduled = sequence.num_computed
-        return is_right
+        if is_right and not guess.detour:
+            return drawn, guess.start + 1
+        sequence.num_scheduled = sequence.num_computed
+        if is_right:
+            sequence.strayed = guess.detour
+        return drawn if is_right else [], sequence.num_computed
 
     def _guess(self, request: EngineRequest, sequence: Sequence, length: int, room: int) -> list[Chunk]:
-        guesses = rest_of_draft(sequence) or (
-            self._drafter.guesses(sequence, length) if self._drafter and length else []
-        )
-        guesses = guesses[: min(room, _most_guesses(sequence))]
-        if guesses and self._cache.grow(sequence, len(guesses)) and self._cache.is_settled(sequence):
-            return take_guesses(request, sequence, guesses)
+        room = min(room, most_guesses(sequence))
+        if draft := rest_of_draft(sequence):
+            tree = Tree.chain(draft[:room])
+        else:
+            tree = self._drafter.guesses(sequence, min(length, room)) if self._drafter and length else Tree()
+        if tree.paths and self._cache.grow(sequence, len(tree.paths)) and self._cache.is_settled(sequence):
+            return take_guesses(request, sequence, tree)
         return []
 
     def _lengths(self, decodes: list[tuple[EngineRequest, Sequence]], budget: int) -> dict[Sequence, int]:
@@ -99,10 +96,10 @@ class Speculator:
         sequences = [each for request, each in decodes if _may_guess(request, each) and not rest_of_draft(each)]
         if self._drafter is None or room <= 0 or not sequences:
             return {}
-        chances = [self._drafter.chances(each)[: _most_guesses(each)] for each in sequences]
+        chances = [self._drafter.chances(each)[: most_guesses(each)] for each in sequences]
         if self._costs:
-            draft_costs = self._model.costs if self._model else None
-            lengths, _ = choose_lengths(chances, len(decodes), room, self._costs, draft_costs)
+            drafting = [self._model.costs] * self._model.max_depth if self._model else []
+            lengths, _ = choose_lengths(chances, len(decodes), room, self._costs, drafting)
         else:
             lengths = [min(len(each), -(-room // len(chances))) for each in chances]
         return {sequence: length for sequence, length in zip(sequences, lengths, strict=True) if length}
@@ -113,7 +110,7 @@ def _live(requests: list[EngineRequest]) -> list[tuple[EngineRequest, Sequence]]
 
 
 def _is_decode(sequence: Sequence, chunk: Chunk) -> bool:
-    return chunk.start == len(sequence.token_ids) - 1 and chunk.carried_from is None
+    return chunk.place == len(sequence.token_ids) - 1 and len(chunk.token_ids) <= 1 + len(sequence.strayed)
 
 
 def _may_guess(request: EngineRequest, sequence: Sequence) -> bool:
@@ -121,7 +118,3 @@ def _may_guess(request: EngineRequest, sequence: Sequence) -> bool:
     if task.beams or (task.rules and task.rules.post_processors):  # an operator's code must not see a wrong guess
         return False
     return request.decodes and sequence.num_outputs > 0 and not request.unforked
-
-
-def _most_guesses(sequence: Sequence) -> int:
-    return min(MAX_DRAFT_LENGTH, sequence.task.max_tokens - sequence.num_outputs - 1)

@@ -110,8 +110,10 @@ class RerankBody(PoolingBody, kw_only=True):
             raise InvalidRequestError(
                 f"`query`'s length times the number of documents may be at most {MAX_QUERY_CHARS}"
             )
-        shared = self._shared_arguments() | {"pooling": Pooling(method="score", truncate=self.truncate)}
-        return [Request(prompt=self.query, text_pair=_text_of(each), **shared) for each in self.documents]
+        pooling, shared = Pooling(method="score", truncate=self.truncate), self._shared_arguments()
+        return [
+            Request(prompt=self.query, text_pair=_text_of(each), pooling=pooling, **shared) for each in self.documents
+        ]
 
     def reply(self, outputs: list[Embeddings], global_id: int) -> Json:
         if (num_labels := outputs[0].width) != 1:

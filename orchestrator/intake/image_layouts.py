@@ -74,7 +74,7 @@ class TileLayout:
                 texts.append(f"{before}{self._FRAME}<row_{row}_col_{column}>")
                 before = "\n" if column == tiles[1] else ""
         texts += [f"{before * 2}{self._FRAME}{self._WHOLE}", self._FRAME]
-        text = self._tokenizer.id_to_token(self._image_id).join(texts)
+        text = str(self._tokenizer.id_to_token(self._image_id)).join(texts)
         token_ids = self._tokenizer.encode(text, add_special_tokens=False).ids
         return Expansion([each for each in token_ids for _ in range(rows_each if each == self._image_id else 1)])
 

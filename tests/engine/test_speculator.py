@@ -11,6 +11,7 @@ from model_engine.request import EngineRequest
 from model_engine.scheduler import Scheduler
 from model_engine.speculation.draft_model import DraftModel
 from model_engine.speculation.lengths import StepCosts
+from model_engine.speculation.lookahead import Lookahead
 from model_engine.speculation.speculator import Speculator
 
 CONFIG = SpeculativeConfig(decoding_type="DraftTarget", speculative_model="draft", max_draft_len=3, adaptive=False)
@@ -74,3 +75,16 @@ def test_a_post_processor_is_never_shown_a_guess():
     loop = Loop(looks_ahead=False)
     loop.add([2, 3], 200, rules=Rules(post_processors=["mine"]))
     assert [len(loop.step()) for _ in range(4)] == [1] * 4
+
+
+def test_lookaheads_window_finds_what_the_sequence_has_never_had():
+    """The model counts upwards, so no n-gram of the prompt or the answer ever comes again."""
+    cache, config = KvCacheManager(999, 4), SpeculativeConfig(decoding_type="Lookahead", adaptive=False)
+    scheduler = Scheduler(cache, 8, 64, speculator=Speculator(cache, 8, Lookahead(config, 999)))
+    scheduler.add(EngineRequest(RequestKey(0, 0), Task([40, 30, 20, 10, 0], 50), [[]]))
+    steps = []
+    while plan := scheduler.schedule():
+        steps.append([token.token_id for token in scheduler.apply([chunk.token_ids[-1] + 1 for chunk in plan.chunks])])
+    assert [token_id for step in steps for token_id in step] == list(range(1, 51))
+    assert max(map(len, steps)) >= 4
+    assert len(steps) < 35

@@ -10,6 +10,7 @@ from baton.config import ConditionalDisaggConfig, DynamicBatchConfig, SchedulerC
 from baton.messages import BeamStep, PromptScores, Token
 from model_engine.sampling.guide import GrammarGuide
 from tests.support.features import FEATURES, LEAVE_THE_ANSWER_ALONE, PLAIN, PROMPT, by_sequence, completion, drawn
+from tests.support.heads import Heads
 from tests.support.models import save_blurred_copy
 from tests.support.pipeline import worker
 from tests.support.serving import Serving
@@ -107,10 +108,13 @@ def test_all_at_once_with_tensor_ranks_split_as_mixed(folder):
     assert answers[0] == answers[1]
 
 
-@pytest.mark.parametrize("kind", ["NGram", "DraftTarget"])
+@pytest.mark.parametrize("kind", ["NGram", "DraftTarget", "Lookahead", "Medusa", "Eagle"])
 def test_with_speculation_alone_crowded_and_after_a_death(folder, expected, tmp_path, kind):
     draft_model = str(save_blurred_copy(folder, tmp_path)) if kind == "DraftTarget" else None
-    config = SpeculativeConfig(decoding_type=kind, speculative_model=draft_model, adaptive=False)
+    if kind in ("Medusa", "Eagle"):  # so wide that random heads are sometimes right
+        config = Heads(kind, folder, tmp_path).config(max_branches=23, max_depth=1)
+    else:
+        config = SpeculativeConfig(decoding_type=kind, speculative_model=draft_model, adaptive=False)
     guessing = worker(pool_tokens=704, max_num_tokens=50, speculative_config=config)
     with Serving(folder, context=[worker()], generation=[guessing] * 2) as split:
         assert {name: by_sequence(split.serve([request])[0]) for name, request in STREAMS.items()} == expected

@@ -136,7 +136,7 @@ def test_guesses_shrink_with_their_chance_and_with_the_load():
     costs = StepCosts({1: 1.0, 8: 1.2, 64: 9.6})  # from 8 rows on, a row costs its full share
 
     def length(chance, rows):
-        return max(choose_lengths([[chance] * 20] * rows, rows, 64 - rows, costs, None)[0])
+        return max(choose_lengths([[chance**depth for depth in range(1, 21)]] * rows, rows, 64 - rows, costs, [])[0])
 
     assert length(0.95, 1) > length(0.5, 1) > length(0.02, 1) == 0
     assert length(0.95, 1) > length(0.95, 3) > length(0.95, 8) == 0

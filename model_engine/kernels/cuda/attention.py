@@ -249,10 +249,9 @@ def _load_lanes(
 ) -> tl.tuple:
     dims = tl.arange(0, HEAD.padded_size)[None, :]
     starts = (rows * HEAD.row_heads + heads) * HEAD.size
-    lanes = tl.load(qkv + starts[:, None] + dims, mask=used[:, None] & (dims < HEAD.size), other=0.0), positions
-    if HEAD.bias_width:
-        lanes = lanes[0], positions, bias + tl.where(used, heads, 0) * HEAD.bias_width + HEAD.bias_width // 2
-    return lanes
+    queries = tl.load(qkv + starts[:, None] + dims, mask=used[:, None] & (dims < HEAD.size), other=0.0)
+    middles = bias + tl.where(used, heads, 0) * HEAD.bias_width + HEAD.bias_width // 2 if HEAD.bias_width else 0
+    return queries, positions, middles
 
 
 @triton.jit

@@ -1,0 +1,39 @@
+"""EAGLE (Li et al., 2024): one decoder layer predicts a token's feature from its embedding and the feature before."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from model_engine.kernels.interface import Span
+from model_engine.kv_cache.tensors import KvTensors
+from model_engine.models.decoder import Attention, GatedMlp, LayerCache, Norm
+from model_engine.models.features import FeatureDecoder
+from model_engine.models.loader import Loader
+from model_engine.models.parts import Linear
+from model_engine.models.rotation import Rotation
+
+
+class Eagle:
+    """Its KV is the last layer of the model's blocks. A place's depends only on the tokens up to it, so sequences that
+    share a block write the same there. No step of the model reads that layer.
+    """
+
+    def __init__(self, loader: Loader, has_bias: bool, model: FeatureDecoder) -> None:
+        spec, self._kernels, self._model = loader.spec, loader.kernels, model
+        self._join = Linear.named(loader, ["fc"], spec.hidden_size, 2 * spec.hidden_size, has_bias)
+        self._attention = Attention(loader, "layers.0.self_attn", None)
+        self._norm = Norm(loader, "layers.0.post_attention_layernorm", spec.hidden_size)
+        self._mlp, self._rotation = GatedMlp(loader, "layers.0.mlp"), Rotation(spec, spec.rotary, loader.kernels)
+
+    def advance(self, states: Tensor, token_ids: list[int], spans: Sequence[Span], kv: KvTensors) -> Tensor:
+        # No feature comes before the first token, so its place is empty, and is hidden as an encoder's would be.
+        paging = self._kernels.plan_paging([span._replace(num_encoded=1) for span in spans], kv.layout.tokens_per_block)
+        positions = [span.start + at - 1 for span in spans for at in range(span.length)]
+        ids, at = torch.tensor([token_ids, positions], device=self._kernels.device)
+        x = self._join(torch.cat([self._model.embed(ids), states], dim=1))
+        x = self._attention(x, x, self._rotation(at), LayerCache(kv.layers[-1][1], paging))
+        return self._mlp(self._norm(x), x, paging)
+
+    def logits(self, states: Tensor, depth: int) -> Tensor:
+        return self._model.head(states)

@@ -1,0 +1,33 @@
+"""Loads Medusa's or EAGLE's heads beside a model, and gives them their runner and their drafter."""
+
+from model_engine.kv_cache.manager import KvCacheManager
+from model_engine.kv_cache.tensors import KvTensors
+from model_engine.models.eagle import Eagle
+from model_engine.models.features import FeatureDecoder, FeatureReader
+from model_engine.models.head_specs import EagleSpec, HeadSpec
+from model_engine.models.loader import Loader
+from model_engine.models.medusa import Medusa
+from model_engine.models.weights import Weights
+from model_engine.settings import EngineSettings
+from model_engine.speculation.head_drafter import HeadDrafter
+from model_engine.speculation.head_runner import HeadRunner, Heads
+from model_engine.speculation.runners import time_levels
+
+
+class LoadedHeads:
+    def __init__(self, settings: EngineSettings, spec: HeadSpec, weights: Weights, model: FeatureDecoder) -> None:
+        self._settings, self._spec, self._kernels = settings, spec, model.kernels
+        self._heads: Heads = (
+            Eagle(Loader(spec.layer, weights, model.kernels), spec.has_bias, model)
+            if isinstance(spec, EagleSpec)
+            else Medusa(Loader(model.spec, weights, model.kernels), spec)
+        )
+
+    def build_runner(self, kv: KvTensors) -> HeadRunner:
+        runner = HeadRunner(self._heads, FeatureReader(kv, self._kernels), kv)
+        self._costs = time_levels(runner, kv, self._settings.max_batch_size, self._spec.max_depth)
+        return runner
+
+    def build_drafter(self, cache: KvCacheManager) -> HeadDrafter:
+        assert self._settings.speculation
+        return HeadDrafter(self._settings.speculation, self._spec, cache, self._costs, self._settings.max_num_tokens)

@@ -1,0 +1,70 @@
+"""Random heads for Medusa and EAGLE in their published layouts, and the trees that the papers give with them."""
+
+import json
+from copy import deepcopy
+
+import torch
+from safetensors.torch import save_file
+from torch import nn
+from transformers import AutoModelForCausalLM, LlamaModel
+
+from baton.config import SpeculativeConfig
+
+
+class _Block(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.linear = nn.Linear(width, width)
+
+    def forward(self, x):
+        return x + nn.functional.silu(self.linear(x))
+
+
+class Heads:
+    """It computes everything again for each node, and keeps nothing."""
+
+    def __init__(self, kind, base_folder, folder):
+        self.kind, self.folder = kind, folder
+        self.base = AutoModelForCausalLM.from_pretrained(base_folder, dtype=torch.float32)
+        config, width = deepcopy(self.base.config), self.base.config.hidden_size
+        with torch.random.fork_rng():
+            torch.manual_seed(0)
+            if kind == "Medusa":
+                layers = ([_Block(width), _Block(width), nn.Linear(width, config.vocab_size, False)] for _ in range(4))
+                self._heads = nn.ModuleList(nn.Sequential(*each) for each in layers)
+                save_file(self._heads.state_dict(), folder / "medusa_lm_head.safetensors")
+                (folder / "config.json").write_text(json.dumps({"medusa_num_heads": 4, "medusa_num_layers": 2}))
+            else:
+                config.num_hidden_layers, config.initializer_range = 1, 0.2
+                self._layer = LlamaModel(config)
+                self._layer.fc = nn.Linear(2 * width, width)
+                self._layer.layers[0].input_layernorm = self._layer.norm = nn.Identity()
+                save_file(self._layer.state_dict(), folder / "model.safetensors")
+                config.save_pretrained(folder)
+
+    def config(self, **settings):
+        return SpeculativeConfig(
+            decoding_type=self.kind, speculative_model=str(self.folder), **{"adaptive": False} | settings
+        )
+
+    @torch.no_grad()
+    def tree(self, token_ids, size, depth, branches):
+        """Each node's log-prob, by its path."""
+        features = self.base.model(torch.tensor([token_ids[:-1]])).last_hidden_state[0]
+        nodes, tips = {(): 0.0}, [()]
+        for _ in range(depth):
+            children = {}
+            for path in tips:
+                best = self._logits(token_ids, features, path).log_softmax(-1).topk(branches)
+                children |= {(*path, int(token)): nodes[path] + float(each) for each, token in zip(*best, strict=True)}
+            nodes, tips = nodes | children, sorted(children, key=children.get, reverse=True)[:branches]
+        return {path: nodes[path] for path in sorted(nodes, key=nodes.get, reverse=True)[1 : size + 1]}
+
+    def _logits(self, token_ids, features, path):
+        if self.kind == "Medusa":
+            return self._heads[len(path)](features[-1])
+        for length in range(len(path) + 1):
+            embedded = self.base.model.embed_tokens(torch.tensor([*token_ids[1:], *path[:length]]))
+            joined = self._layer.fc(torch.cat([embedded, features], dim=1))
+            features = torch.cat([features, self._layer(inputs_embeds=joined[None]).last_hidden_state[0, -1:]])
+        return self.base.lm_head(features[-1])
