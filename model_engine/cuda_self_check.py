@@ -11,7 +11,7 @@ from baton.errors import ConfigError
 from baton.messages import Sampling
 from model_engine.cuda_graphs import graph_shapes
 from model_engine.cuda_runner import CudaRunner
-from model_engine.kernels.activation import Gate
+from model_engine.kernels.activation import Activation, Gate
 from model_engine.kernels.interface import Kernels, LoraRoom, Span
 from model_engine.kernels.reference import ReferenceKernels
 from model_engine.kv_cache.tensors import KvLayout, KvTensors
@@ -68,9 +68,29 @@ def require_right_adapters(layout: KvLayout, kernels: Kernels) -> None:
             bank.fill(slot, [(draw(f"a{part}", (rank, width)), draw(f"b{part}", (200, rank))) for part in range(2)])
         matrix, paging = each.pack(draw("w", (400, width)), gate=Gate.SILU), each.plan_paging(spans, 16)
         results.append(each.linear(x, matrix, None, (bank, paging)).float())
-    actual, expected = results
-    if not ((actual - expected).norm(dim=1) < _LARGEST_ERROR * expected.norm(dim=1)).all():
-        raise ConfigError("the CUDA kernels for LoRA disagree with PyTorch on this GPU")
+    _require_close(results, "LoRA")
+
+
+def require_right_encoders_and_trees(layout: KvLayout, kernels: Kernels) -> None:
+    """A layer norm, GELU, and attention with a bias: over encoded places, after them, and along a side branch."""
+    spec, device, num_encoded = layout.spec, kernels.device, 70
+    heads, draw = spec.num_heads + 2 * spec.num_kv_heads, partial(random_weights, device=device)
+    table, bias = range(-(-(num_encoded + 9) // layout.tokens_per_block)), 9 * draw("bias", (spec.num_heads, 41))
+    rows = [(0, num_encoded, ()), (num_encoded, 3, ()), (num_encoded + 2, 1, (num_encoded + 8,))]
+    spans = [Span(start, length, table, NO_LORA, num_encoded, detour) for start, length, detour in rows]
+    both: list[Kernels] = [kernels, ReferenceKernels(layout.dtype, device)]
+    results = []
+    for each in both:
+        cache = torch.full((len(table), *layout.block_shape), torch.nan, dtype=layout.dtype, device=device)
+        scales, shifts = 9 * draw("norm", (2, 64))
+        x = each.layer_norm(draw("x", (num_encoded + 4, 64)).to(layout.dtype), scales, shifts, 1e-5)
+        matrix = each.pack(draw("w", (heads * spec.head_size, 64)), activation=Activation.GELU)
+        qkv = each.linear(x, matrix).view(len(x), heads, -1)
+        whole, own = (each.plan_paging(part, layout.tokens_per_block) for part in (spans, spans[1:]))
+        each.rotate_and_store(qkv, None, cache, whole)
+        encoded = each.attend_encoded(qkv, spec.num_heads, cache, whole, bias)
+        results.append(torch.cat([encoded, each.attend(qkv[num_encoded:].clone(), cache, own, bias=bias)]).float())
+    _require_close(results, "encoders and trees")
 
 
 def require_exact_block_copies(layout: KvLayout, device: torch.device) -> None:
@@ -110,6 +130,12 @@ def require_batch_invariance(runner: CudaRunner, max_num_tokens: int) -> None:
                 f"on this GPU a chunk of {size} tokens changes the logits, so answers would depend on the batch: "
                 "set deterministic to false to accept that"
             )
+
+
+def _require_close(results: list[Tensor], purpose: str) -> None:
+    actual, expected = results
+    if not ((actual - expected).norm(dim=1) < _LARGEST_ERROR * expected.norm(dim=1)).all():
+        raise ConfigError(f"the CUDA kernels for {purpose} disagree with PyTorch on this GPU")
 
 
 def _probe(layout: KvLayout) -> tuple[list[int], list[int]]:

@@ -77,6 +77,7 @@ class LoadedModel:
         self.layout = KvLayout(peers.shard.local_spec(settings.spec), dtype, settings.kv_cache.tokens_per_block)
         self.kv_format = kv_format_of(replace(self.layout, spec=settings.spec), peers.shard)
         limits = settings.max_batch_size, settings.max_num_tokens
+        self._guesses_trees = bool(settings.speculation and settings.speculation.guesses_trees)
         self._most_rows = most_drawing_rows(settings.max_batch_size)
         self._reaches = reaches_of(settings.spec.windows, settings.kv_cache.tokens_per_block, *limits)
         if self.device.type == "cpu":
@@ -167,11 +168,12 @@ class LoadedModel:
 
     def _load(self, weights: Weights, kernels: Kernels, peers: Peers) -> None:
         settings, spec = self._settings, self._settings.spec
+        lora_room = LoraRoom(settings.max_loras, settings.max_lora_rank)
         new_decoder = FeatureDecoder if spec.num_extra_layers else Decoder
         self.decoder: LanguageModel = self._adopt(
             CrossDecoder(_DIALECTS[spec.kind](Loader(spec, weights, kernels)))
             if spec.encoder
-            else new_decoder(spec, weights, kernels, peers, LoraRoom(settings.max_loras, settings.max_lora_rank))
+            else new_decoder(spec, weights, kernels, peers, lora_room, settings.device_share)
         )
         self._with_tower = prepare_tower(settings, self.decoder, weights, self.layout)
         # It holds what a runner needs besides its pool, until the free memory has been measured.
@@ -220,6 +222,8 @@ class LoadedModel:
         cuda_self_check.require_agreement_with_pytorch(self.layout, self.kernels)
         cuda_self_check.require_agreement_with_host_sampler(self.layout.spec.vocab_size, self.device)
         cuda_self_check.require_exact_block_copies(self.layout, self.device)
+        if self.layout.spec.encoder or self._guesses_trees:
+            cuda_self_check.require_right_encoders_and_trees(self.layout, self.kernels)
         if self._settings.max_loras:
             cuda_self_check.require_right_adapters(self.layout, self.kernels)
         torch.cuda.empty_cache()  # of those checks, and of the weights' copies on their way in
@@ -233,8 +237,7 @@ class LoadedModel:
         from model_engine.cuda_runner import CudaRunner
 
         limits = self._most_rows, self._settings.max_num_tokens
-        has_detours = bool(self._settings.speculation and self._settings.speculation.guesses_trees)
-        shapes = [] if self.taps.names else graph_shapes(*limits, self.layout.tokens_per_block, has_detours)
+        shapes = [] if self.taps.names else graph_shapes(*limits, self.layout.tokens_per_block, self._guesses_trees)
         try:
             kv = KvTensors(self.layout, num_blocks, self.device)
             runner = CudaRunner(self.decoder, kv, shapes, self._post_processors)

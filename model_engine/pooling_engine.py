@@ -21,3 +21,7 @@ class LoadedEncoder(LoadedModel):
 
     def _load(self, weights: Weights, kernels: Kernels, peers: Peers) -> None:
         self._encoder = self._adopt(Bert(self._settings.spec, weights, kernels))
+        if self.device.type == "cuda":
+            from model_engine.cuda_self_check import require_right_encoders_and_trees  # it needs Triton
+
+            require_right_encoders_and_trees(self.layout, kernels)

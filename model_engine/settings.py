@@ -36,7 +36,7 @@ class EngineSettings:
     max_lora_rank: int = 0
     reads_prompts: bool = True
     debug: DebugConfig | None = None
-    device_share: float = 1.0  # of the weights
+    device_share: float = 1.0  # of the layers' weights
 
     def without_drawing_rules(self) -> "EngineSettings":
         return replace(

@@ -16,6 +16,8 @@ Config = TypeVar("Config", bound=WorkerConfig)
 def fitted_config(config: ClusterConfig, spec: ModelSpec) -> ClusterConfig:
     if spec.encoder and (config.adapters or config.max_loras):
         raise ConfigError("adapters and lora_config are for decoder-only models")
+    if spec.encoder and any(worker.gpu_weights_percent < 1 for _, _, worker in config.workers()):
+        raise ConfigError("gpu_weights_percent is for decoder-only models")
     if spec.kind != "encoder":
         return config
     context, generation, mixed = (

@@ -132,10 +132,16 @@ class Decoder:
     """One rank's part. Before the last stage, hidden states and logits have their rows but no columns."""
 
     def __init__(
-        self, spec: ModelSpec, weights: Weights, kernels: Kernels, peers: Peers = ALONE, lora_room: LoraRoom = NO_ROOM
+        self,
+        spec: ModelSpec,
+        weights: Weights,
+        kernels: Kernels,
+        peers: Peers = ALONE,
+        lora_room: LoraRoom = NO_ROOM,
+        device_share: float = 1.0,
     ) -> None:
         self.spec, self.kernels, self.peers = spec, kernels, peers
-        loader, shard = Loader(spec, weights, kernels, peers, lora_room), peers.shard
+        loader, shard = Loader(spec, weights, kernels, peers, lora_room, device_share), peers.shard
         new_layer = SandwichLayer if spec.norms_outputs else Layer
         embeddings = f"{spec.body}.embed_tokens"
         self._embeddings = TokenTable(loader, embeddings) if shard.stage == 0 else None

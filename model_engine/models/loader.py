@@ -11,6 +11,7 @@ from model_engine.models.fingerprint import Checksums, checksum
 from model_engine.models.loras import Loras, Part, Projection
 from model_engine.models.peers import ALONE, Peers
 from model_engine.models.spec import ModelSpec
+from model_engine.models.streaming import WeightPlacer
 from model_engine.models.weights import Checkpoint, Weights
 
 NO_ROOM = LoraRoom()
@@ -18,12 +19,18 @@ NO_ROOM = LoraRoom()
 
 class Loader:
     def __init__(
-        self, spec: ModelSpec, weights: Weights, kernels: Kernels, peers: Peers = ALONE, lora_room: LoraRoom = NO_ROOM
+        self,
+        spec: ModelSpec,
+        weights: Weights,
+        kernels: Kernels,
+        peers: Peers = ALONE,
+        lora_room: LoraRoom = NO_ROOM,
+        device_share: float = 1.0,
     ) -> None:
         self.spec, self.kernels, self.peers, self.shard = spec, kernels, peers, peers.shard
         self.checksums: Checksums = {}
         self.loras = Loras(kernels, lora_room)
-        self._weights = weights
+        self._weights, self._placer = weights, WeightPlacer(device_share)
 
     def some_outputs(
         self, outputs: dict[str, tuple[int, range]], inputs: int, has_bias: bool = False, gate: Gate = Gate.NONE
@@ -31,14 +38,14 @@ class Loader:
         """Projections of one input become one matrix, and so one kernel call. Each has a size and a rank's part."""
         parts = [self._read(f"{name}.weight", (size, inputs), rows) for name, (size, rows) in outputs.items()]
         biases = [self._read(f"{name}.bias", (size,), rows) for name, (size, rows) in outputs.items() if has_bias]
-        matrix = self.kernels.pack(torch.cat(parts), torch.cat(biases) if biases else None, gate)
+        matrix = self._placer.place(self.kernels.pack(torch.cat(parts), torch.cat(biases) if biases else None, gate))
         return self.loras.projection(matrix, [Part(name, rows, range(inputs)) for name, (_, rows) in outputs.items()])
 
     def some_inputs(self, name: str, outputs: int, inputs: int, has_bias: bool) -> Projection:
         part = Part(name, range(outputs), self.shard.part(inputs))
         weight = self._read(f"{name}.weight", (outputs, inputs), part.outputs, part.inputs)
         bias = self._read(f"{name}.bias", (outputs,), part.outputs) if has_bias else None
-        return self.loras.projection(self.kernels.pack(weight, bias), [part])
+        return self.loras.projection(self._placer.place(self.kernels.pack(weight, bias)), [part])
 
     def some_tokens(self, name: str, token_ids: range) -> Any:
         return self.kernels.pack(self._read(f"{name}.weight", (self.spec.vocab_size, self.spec.hidden_size), token_ids))

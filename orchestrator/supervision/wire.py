@@ -55,8 +55,8 @@ def encode_report(report: Report) -> bytes:
 
 
 def decode_report(data: bytes) -> Report:
-    events, *rest = _REPORT.decode(data)
-    return Report(_untag(events), *rest)
+    fields = _REPORT.decode(data)
+    return Report(_untag(fields[0]), *fields[1:])
 
 
 def _tag(items: Sequence[object]) -> list[tuple[str, object]]:

@@ -27,6 +27,7 @@ from kv_transfer.gloo import GlooTransport
 from model_engine import cuda_self_check
 from model_engine.cuda_graphs import GraphedDecoder, graph_shapes
 from model_engine.cuda_runner import CudaRunner
+from model_engine.engine import LoadedModel
 from model_engine.kernels.activation import Gate
 from model_engine.kernels.cuda import backend, launch
 from model_engine.kernels.cuda.backend import CudaKernels
@@ -46,7 +47,7 @@ from model_engine.speculation.prompt_lookup import PromptLookup
 from model_engine.speculation.speculator import Speculator
 from model_engine.step_plan import Draw
 from model_engine.warm_up import doubling_to
-from tests.support import encoder_kernel_checks, kernel_checks, sampler_checks
+from tests.support import encoder_kernel_checks, kernel_checks, kinds, sampler_checks
 from tests.support.decoder_check import check_decoder_matches_reference
 from tests.support.overlap import check_same_features, check_same_tunings, generate
 from tests.support.pipeline import TINY_SPEC, varied_tasks
@@ -235,6 +236,34 @@ def test_adapters_virtual_tokens_and_guesses_interpreted(interpreter):
     interpreter.submit(interpret, tune_and_guess, torch.float32).result()
 
 
+def run_kind_from_graphs(kernels, dtype, kind, expected):
+    def new_runner(model, sizes):
+        shapes = graph_shapes(8, 8, 16, has_detours=kind == "eagle")
+        return CudaRunner(model.decoder, KvTensors(model.layout, sizes, CPU), shapes)
+
+    with (
+        mock.patch.object(GraphedDecoder, "_capture", capture),
+        mock.patch.object(LoadedModel, "_cpu_runner", new_runner),
+        mock.patch("model_engine.speculation.runners._time"),
+        mock.patch("torch.cuda.Event"),
+    ):
+        kinds.check_same_as_the_cpus(kinds.run_kind(kind, kernels=kernels), expected)
+
+
+@pytest.mark.parametrize("kind", kinds.KINDS)
+def test_each_kind_of_model_and_trees_interpreted(interpreter, kind):
+    check = partial(run_kind_from_graphs, kind=kind, expected=kinds.run_kind(kind))
+    interpreter.submit(interpret, check, torch.float32).result()
+
+
+@pytest.mark.parametrize("share", [0, 0.3, 0.8])
+def test_no_more_than_their_share_of_the_layers_weights_stay_on_the_device(share):
+    spec, pinned = replace(TINY_SPEC, num_layers=20), []
+    with mock.patch.object(torch.Tensor, "pin_memory", lambda tensor: pinned.append(tensor.numel()) or tensor):
+        Decoder(spec, random_weights, CudaKernels(torch.float16, CPU, True), device_share=share)
+    assert share - 0.02 < 1 - sum(pinned) / replace(spec, vocab_size=0).num_parameters <= share
+
+
 def add_loras_to_torchs_product(kernels, dtype):
     kernel_checks.check_loras_match_merged_weights(CudaKernels(dtype, CPU, deterministic=False), dtype)
 
@@ -307,6 +336,10 @@ def self_checks_catch_faults(kernels, dtype):
             mock.patch.object(backend, "apply_loras", lambda x, bank, paging, result, **_: result.zero_()),
         ),
         (
+            partial(cuda_self_check.require_right_encoders_and_trees, layout, kernels),
+            mock.patch.object(backend, "attend", lambda qkv, *rest: attend(qkv, *rest[:-1], None)),
+        ),
+        (
             partial(cuda_self_check.require_exact_block_copies, layout, CPU),
             mock.patch.object(KvTensors, "scatter"),
         ),
@@ -355,6 +388,18 @@ def test_windowed_attention_compiles(compile_for, window):
     assert len(compiled) == 4
     for kernel in compiled:
         assert_suits_target(kernel, 90, torch.bfloat16)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_the_kernels_of_encoders_and_trees_compile(compile_for, dtype):
+    compiled = compile_for(90)
+    with pytest.raises(ConfigError):  # since nothing is computed
+        cuda_self_check.require_right_encoders_and_trees(
+            KvLayout(replace(TINY_SPEC, head_size=64), dtype, 16), CudaKernels(dtype, CPU, deterministic=True)
+        )
+    assert len(compiled) == 9
+    for kernel in compiled:
+        assert_suits_target(kernel, 90, dtype)
 
 
 @pytest.mark.parametrize(("capability", "dtype"), [*product([90], DTYPES), (80, torch.bfloat16)], ids=str)

@@ -18,7 +18,7 @@ from model_engine.kernels.cuda import backend
 from model_engine.kernels.cuda.backend import CudaKernels
 from model_engine.models.spec import spec_from_config
 from model_engine.settings import DraftFiles, EngineSettings
-from tests.support import overlap
+from tests.support import kinds, overlap
 from tests.support.decoder_check import check_decoder_matches_reference
 from tests.support.models import GEMMA, save_tiny_model
 from tests.support.pipeline import TINY_SPEC, varied_tasks
@@ -96,6 +96,23 @@ def test_adapters_virtual_tokens_and_guesses_equal_the_cpus(tmp_path, drafter):
     config = SpeculativeConfig(decoding_type=drafter, speculative_model=draft and "itself", adaptive=False)
     on_gpu = new_engine(spec, tmp_path, "float32", 64, more=loras | {"speculation": config, "draft": draft})
     overlap.check_same_tunings(on_gpu, new_engine(spec, tmp_path, "float32", 64, "cpu", loras), spec)
+
+
+@pytest.mark.parametrize("kind", kinds.KINDS)
+def test_each_kind_of_model_and_trees_equal_the_cpus(kind):
+    kinds.check_same_as_the_cpus(kinds.run_kind(kind, "cuda:0"), kinds.run_kind(kind))
+
+
+def test_streamed_weights_free_the_device_and_change_no_token():
+    spec, tasks = replace(SPEC, num_layers=16, intermediate_size=8192), varied_tasks(0, [5, 2000], max_tokens=8)
+    answers, used = [], []
+    for share in (1.0, 0.25):
+        before = torch.cuda.memory_allocated()
+        engine = new_engine(spec, more={"device_share": share})
+        used.append(torch.cuda.memory_allocated() - before)
+        answers.append((generate(engine, tasks), engine))
+    assert answers[0][0] == answers[1][0]
+    assert used[0] - used[1] > 0.7 * 2 * replace(spec, vocab_size=0).num_parameters
 
 
 def test_gemmas_windows_equal_transformers(tmp_path):

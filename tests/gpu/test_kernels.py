@@ -6,7 +6,7 @@ import torch
 from model_engine.kernels.activation import Gate
 from model_engine.kernels.cuda.backend import CudaKernels
 from model_engine.kernels.cuda.block_copy import copy_blocks
-from tests.support import kernel_checks, sampler_checks
+from tests.support import encoder_kernel_checks, kernel_checks, sampler_checks
 from tests.support.kernel_checks import AttentionShape, PagedSequences
 
 GPU = torch.device("cuda", 0)
@@ -23,7 +23,7 @@ def kernels():
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("check", kernel_checks.CHECKS)
+@pytest.mark.parametrize("check", [*kernel_checks.CHECKS, *encoder_kernel_checks.ENCODER_CHECKS])
 def test_deterministic(check, dtype):
     check(CudaKernels(dtype, GPU, deterministic=True), dtype)
 

@@ -51,6 +51,8 @@ class CudaKernels(ReferenceKernels):
         residual: Tensor | None = None,
         loras: tuple[DenseLoras, Paging] | None = None,
     ) -> Tensor:
+        if matrix.weight.device != x.device:  # it is streamed
+            matrix = matrix._replace(weight=matrix.weight.to(x.device, non_blocking=True))
         if self.batch_invariant:
             if loras is None:
                 return fixed_order_linear(x, matrix, residual, None, None)

@@ -1,0 +1,21 @@
+"""Weight streaming: some of the layers' matrices stay on the host, and cross the bus in every step."""
+
+from typing import Any
+
+from model_engine.kernels.reference import DenseMatrix
+
+
+class WeightPlacer:
+    def __init__(self, device_share: float) -> None:
+        self._device_share, self._room = device_share, 0.0
+
+    def place(self, matrix: Any) -> Any:
+        """Those so far never take more than their share of the device."""
+        if self._device_share == 1:
+            return matrix
+        assert isinstance(matrix, DenseMatrix), "only a GPU's matrices are streamed"
+        self._room += self._device_share * (size := matrix.weight.nbytes)
+        if size > self._room:
+            return matrix._replace(weight=matrix.weight.cpu().pin_memory())
+        self._room -= size
+        return matrix

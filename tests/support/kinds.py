@@ -1,0 +1,87 @@
+"""An engine and a few tasks for each kind of model and for trees of guesses, to compare two back ends by."""
+
+from dataclasses import replace
+from unittest import mock
+
+import numpy as np
+from transformers import AutoConfig
+
+from baton import OutputConfig
+from baton.config import KvCacheConfig, SpeculativeConfig
+from baton.messages import Medium, PoolingTask, PromptScores, Sampling, Task
+from model_engine.engine import LoadedModel
+from model_engine.models.catalog import spec_of
+from model_engine.models.head_specs import EagleSpec, with_room_for
+from model_engine.models.vision_spec import VisionSpec
+from model_engine.models.weights import random_weights
+from model_engine.pooling_engine import LoadedEncoder
+from model_engine.settings import DraftFiles, EngineSettings
+from tests.support.overlap import events_of
+from tests.support.pipeline import TINY_SPEC
+
+_ONE_LAYER = replace(TINY_SPEC, num_layers=1, vocab_size=5)
+_LOGITS = OutputConfig(generation_logits=True)
+_NUMBERS = np.random.default_rng(0).standard_normal(6 * 64, np.float32).tobytes()
+
+
+def _encoder_spec(family, **shape):
+    return spec_of(AutoConfig.for_model(family, vocab_size=50, **shape))
+
+
+def _encoded(kind, data, length):
+    medium = Medium(kind, data, b"digest", ((0, length),))
+    return [Task([0] * length + [3], 3, output=_LOGITS, media=(medium,), num_encoded=length)]
+
+
+def _bert():
+    shape = {"hidden_size": 64, "num_attention_heads": 2, "num_hidden_layers": 1, "intermediate_size": 32}
+    task = Task([4, 5, 6], 1, output=OutputConfig(encoder_output=True), pooling=PoolingTask("none"))
+    return {"spec": _encoder_spec("bert", **shape)}, [task, replace(task, prompt=[7])]
+
+
+def _t5():
+    spec = _encoder_spec("t5", d_model=64, d_kv=16, num_heads=2, d_ff=32, num_layers=1)
+    return {"spec": spec}, _encoded("tokens", np.arange(6, dtype=np.int32).tobytes(), 6)
+
+
+def _whisper():
+    shape = {f"{stack}_{name}": size for stack in ("encoder", "decoder") for name, size in _WHISPER_STACK.items()}
+    spec = _encoder_spec("whisper", d_model=64, num_mel_bins=32, max_source_positions=6, pad_token_id=0, **shape)
+    return {"spec": spec}, _encoded("features", _NUMBERS, 6)
+
+
+def _m_rope():
+    vision = VisionSpec(model_type="qwen2_vl", image_token_id=0, config={}, processor=None)
+    image = Medium("rows", _NUMBERS, b"digest", ((1, 7),), grid=(2, 3))
+    spec = replace(_ONE_LAYER, rotary_sections=(2, 3, 3), vision=vision)
+    return {"spec": spec, "reads_prompts": False}, [Task([1] + [0] * 6 + [2], 3, output=_LOGITS, media=(image,))]
+
+
+def _eagle():
+    heads, sizes = EagleSpec(_ONE_LAYER, has_bias=True), {"max_draft_len": 6, "max_depth": 2, "max_branches": 4}
+    config = SpeculativeConfig(decoding_type="Eagle", speculative_model="random", adaptive=False, **sizes)
+    settings = {"spec": with_room_for(_ONE_LAYER, [heads]), "speculation": config, "draft": DraftFiles(heads, None)}
+    return settings, [Task([1, 2, 3], 12, Sampling(temperature=1), output=_LOGITS)]
+
+
+_WHISPER_STACK = {"attention_heads": 2, "layers": 1, "ffn_dim": 32}
+KINDS = {"bert": _bert, "t5": _t5, "whisper": _whisper, "m-rope": _m_rope, "eagle": _eagle}
+
+
+def run_kind(kind, device="cpu", kernels=None):
+    """Gives every number of its answers, and how many guesses were right."""
+    settings, tasks = KINDS[kind]()
+    plain = {"checkpoint": None, "dtype": "float32", "deterministic": True, "threads": 1, "max_batch_size": 8}
+    settings = EngineSettings(device=device, max_num_tokens=16, kv_cache=KvCacheConfig(), **plain, **settings)
+    with mock.patch("model_engine.engine.random_weights", lambda name, shape, device: random_weights(name, shape)):
+        model = (LoadedEncoder if kind == "bert" else LoadedModel)(settings, kernels=kernels)
+    runner = model.leading_runner(own := model.build_runner(80), own.kv)
+    scheduler = model.build_scheduler(80)
+    events = [each for events in events_of((scheduler, runner), tasks) for each in events]
+    parts = [each.embeddings.data if isinstance(each, PromptScores) else each.logits or b"" for each in events]
+    return np.frombuffer(b"".join(parts), np.float32), scheduler.speculator.num_accepted
+
+
+def check_same_as_the_cpus(actual, expected):
+    np.testing.assert_allclose(actual[0], expected[0], atol=2e-3)
+    assert (len(expected[0]) > 0, actual[1]) == (True, expected[1])
