@@ -13,7 +13,9 @@ WARM_UP = [Shape(input_tokens=300, output_tokens=4), *[Shape(input_tokens=16, ou
 HANG_UP_SECONDS = 1.5  # for a server to drop cancelled requests: llama.cpp looks once a second
 
 
-def send_together(url: str, shapes: Sequence[Shape], seed: int) -> list[Timeline]:
+def send_together(url: str, shapes: Sequence[Shape], seed: int, added_tokens: int = 0) -> list[Timeline]:
+    """`added_tokens` are those that the model itself adds to a prompt."""
+
     async def send() -> list[Timeline]:
         async with connect(url) as endpoint:
             sender = Sender(endpoint, Prompts(seed))
@@ -21,16 +23,16 @@ def send_together(url: str, shapes: Sequence[Shape], seed: int) -> list[Timeline
             return sender.timelines
 
     timelines = asyncio.run(send())
-    require_exact_work(url, timelines)
+    require_exact_work(url, timelines, added_tokens)
     return timelines
 
 
-def require_exact_work(url: str, timelines: Sequence[Timeline]) -> None:
+def require_exact_work(url: str, timelines: Sequence[Timeline], added_tokens: int = 0) -> None:
     for timeline in timelines:
         if timeline.failure:
             raise BenchmarkError(f"a request to {url} failed: {timeline.failure}")
-        for name in ("input_tokens", "output_tokens"):
-            done, asked = getattr(timeline, name), getattr(timeline.shape, name)
+        for name, added in (("input_tokens", added_tokens), ("output_tokens", 0)):
+            done, asked = getattr(timeline, name), getattr(timeline.shape, name) + added
             if done != asked:
                 raise BenchmarkError(f"{url} reports {name} = {done}, but was asked for {asked}")
         if (timeline.cached_tokens or 0) > 1:  # two random prompts may begin with the same token

@@ -17,13 +17,11 @@ from transformers import AutoModel, AutoModelForSequenceClassification, AutoToke
 
 from orchestrator.frontends import call_budget, openai_calls
 from tests.support.clusters import wait_until_clean
+from tests.support.encoder_models import EMBEDDER, RERANKER, WHISPER
 from tests.support.processes import BATON
 from tests.support.rayless import RaylessCluster
 from tests.support.sounds import SPEECH, SPOKEN, encoded, speech, wav
 
-EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
-RANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
-LISTENER = "openai/whisper-tiny"
 EMBEDDINGS, RERANK, TRANSCRIPTIONS = "/v1/embeddings", "/v1/rerank", "/v1/audio/transcriptions"
 TEXTS = ["The runner hands the baton on. " * 9, "A café in 東京", "Bananas are yellow.", "A relay is a race of teams."]
 QUERY = "What is a relay race?"
@@ -44,12 +42,12 @@ def embedder():
 
 @pytest.fixture(scope="module")
 def ranker():
-    yield from served(RANKER)
+    yield from served(RERANKER)
 
 
 @pytest.fixture(scope="module")
 def listener():
-    yield from served(LISTENER)
+    yield from served(WHISPER)
 
 
 @pytest.fixture(scope="module")
@@ -180,10 +178,10 @@ def test_a_batch_file_may_ask_for_embeddings(embedder, states, tmp_path):
 
 
 def test_reranking_sorts_by_the_models_scores(ranker):
-    pairs = AutoTokenizer.from_pretrained(RANKER)([QUERY] * 4, TEXTS, padding=True, return_tensors="pt")
-    model = AutoModelForSequenceClassification.from_pretrained(RANKER).requires_grad_(False)
+    pairs = AutoTokenizer.from_pretrained(RERANKER)([QUERY] * 4, TEXTS, padding=True, return_tensors="pt")
+    model = AutoModelForSequenceClassification.from_pretrained(RERANKER).requires_grad_(False)
     scores, order = model(**pairs).logits[:, 0].sigmoid().sort(descending=True)
-    _, reply = post(ranker, RERANK, {"model": RANKER, "query": QUERY, "documents": TEXTS})
+    _, reply = post(ranker, RERANK, {"model": RERANKER, "query": QUERY, "documents": TEXTS})
     assert [(each["index"], each["document"]["text"]) for each in reply["results"]] == [
         (index, TEXTS[index]) for index in order.tolist()
     ]
@@ -200,7 +198,7 @@ def test_reranking_sorts_by_the_models_scores(ranker):
 
 
 def transcribe(cluster, file, **fields):
-    return cluster.api.audio.transcriptions.with_raw_response.create(**{"model": LISTENER, "file": file} | fields).text
+    return cluster.api.audio.transcriptions.with_raw_response.create(**{"model": WHISPER, "file": file} | fields).text
 
 
 def test_speech_is_transcribed_in_each_format_of_reply(listener):

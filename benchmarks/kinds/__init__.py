@@ -1,0 +1,1 @@
+"""Embeddings, T5 and images, each through HTTP."""

@@ -1,0 +1,58 @@
+"""A Baton server and a library in this process take turns at the same work."""
+
+import argparse
+import json
+import shlex
+import time
+import urllib.request
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import psutil
+import torch
+
+from benchmarks.contenders import Contender, add_repeats
+from benchmarks.errors import BenchmarkError, clean_exit
+from benchmarks.server import BATON_COMMAND, running
+from benchmarks.tables import median_and_range, print_header, print_row
+
+T = TypeVar("T")
+
+
+def parser_for(module: str, description: str | None, model: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog=f"python -m benchmarks.kinds.{module}", description=description)
+    parser.add_argument("--model", default=model, help="default: %(default)s")
+    parser.add_argument("--baton", default="--mixed 1", metavar="FLAGS", help="default: %(default)s")
+    add_repeats(parser)
+    return parser
+
+
+@contextmanager
+def serving(arguments: argparse.Namespace) -> Iterator[Contender]:
+    torch.set_num_threads(psutil.cpu_count() or 1)  # by itself it takes only one thread of each physical core
+    with clean_exit(), running(f"{BATON_COMMAND} {shlex.quote(arguments.model)} {arguments.baton}") as server:
+        yield Contender("baton", arguments.baton, server.url, server)
+
+
+def post(url: str, body: dict[str, Any]) -> Any:
+    request = urllib.request.Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"})
+    try:
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as reply:
+            return json.load(reply)
+    except OSError as error:
+        raise BenchmarkError(f"a request to {url} failed: {error}") from error
+
+
+def timed(work: Callable[..., T], *arguments: Any, **options: Any) -> tuple[float, T]:
+    began = time.perf_counter()
+    result = work(*arguments, **options)
+    return time.perf_counter() - began, result
+
+
+def print_comparison(unit: str, peer: str, amount: int, seconds: list[tuple[float, float]]) -> None:
+    """`seconds` has Baton's and the peer's for each round. The first round warms up."""
+    ours, theirs = ([amount / each for each in side] for side in zip(*seconds[1:], strict=True))
+    print_header(f"Baton, {unit}", f"{peer}, {unit}", "Ratio")
+    ratios = [own / other for own, other in zip(ours, theirs, strict=True)]
+    print_row(median_and_range(ours), median_and_range(theirs), median_and_range(ratios, 2))
