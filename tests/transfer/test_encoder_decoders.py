@@ -172,9 +172,10 @@ def test_in_two_phases(mixed, split):
     assert [first.result.output_token_ids[0] + rest] == tokens_of(mixed, [translation()])
 
 
-def test_all_at_once_with_guesses_in_pools_too_small_for_them(t5, mixed):
+@pytest.mark.parametrize("kind", ["NGram", "Lookahead"])
+def test_all_at_once_with_guesses_in_pools_too_small_for_them(t5, mixed, kind):
     requests = [replace(each, cache_salt=name) for name, each in VARIED.items()]
-    guesses = SpeculativeConfig(decoding_type="NGram", adaptive=False)
+    guesses = SpeculativeConfig(decoding_type=kind, adaptive=False)
     small = {"pool_tokens": 192, "max_num_tokens": 30, "host_bytes": 1 << 20}
     with serving(t5[0], context=[worker(**small)], generation=[worker(**small, speculative_config=guesses)]) as crowded:
         assert list(map(by_sequence, crowded.serve(requests))) == list(map(by_sequence, mixed.serve(requests)))
