@@ -1,6 +1,6 @@
 """What a model may ask of a kernel back end."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -9,9 +9,11 @@ from torch import Tensor
 
 from baton.messages import Window
 from model_engine.kernels.activation import Activation, Gate
+from model_engine.kernels.eight_bits import Weight
 from model_engine.step_plan import NO_LORA
 
 Matrix = TypeVar("Matrix")
+Experts = TypeVar("Experts")
 Paging = TypeVar("Paging")
 
 GIVEN = -1  # in place of a token ID
@@ -40,6 +42,13 @@ class Span(NamedTuple):
         return self.detour[-self.length :]
 
 
+class ExpertChoice(NamedTuple):
+    """A row takes the experts with the highest logits, the first of any that tie, by their softmax shares."""
+
+    per_row: int
+    normalizes: bool  # the chosen ones' shares, so that they add up to one
+
+
 class LoraRoom(NamedTuple):
     num_slots: int = 0
     max_rank: int = 0
@@ -55,14 +64,15 @@ class LoraBank(Protocol):
         """With a pair for each projection that the adapter changes."""
 
 
-class Kernels(Protocol[Matrix, Paging]):
+class Kernels(Protocol[Matrix, Experts, Paging]):
     """A back end. Tensors are contiguous, with one row for each token of a packed, unpadded batch.
 
     A *batch-invariant* back end gives a row the same bits whatever the other rows are and wherever its span starts.
 
     `qkv` is [rows, query heads + 2 * KV heads, head size]: queries, then keys, then values.
     `cache` is one layer's [blocks, 2, KV heads, tokens per block, head size], keys before values. A back end may order
-    the last two axes as it likes. Slots that it has not written can hold anything, NaN included.
+    the last two axes as it likes. Slots that it has not written can hold anything, NaN included. It has the
+    back end's dtype, or FP8.
     """
 
     device: torch.device
@@ -71,16 +81,19 @@ class Kernels(Protocol[Matrix, Paging]):
 
     def pack(
         self,
-        weight: Tensor,
+        weight: Weight,
         bias: Tensor | None = None,
         gate: Gate = Gate.NONE,
         activation: Activation = Activation.NONE,
     ) -> Matrix:
-        """Takes an [outputs, inputs] weight into the back end's dtype, layout and device.
+        """Takes an [outputs, inputs] weight into the back end's dtype, layout and device. 8 bits stay 8 bits.
 
         With a `gate`, the product is half as wide: the gate of its first half of outputs, times the second half.
         An `activation` comes after the bias and before the residual. It goes with neither a gate nor adapters.
         """
+
+    def pack_experts(self, weights: Iterable[Weight], gate: Gate = Gate.NONE) -> Experts:
+        """One weight of each expert. They have one shape, and are stored in one way."""
 
     def plan_paging(self, spans: Sequence[Span], tokens_per_block: int) -> Paging:
         """Works out, once a step, where `rotate_and_store` and `attend` find each row's blocks."""
@@ -101,6 +114,11 @@ class Kernels(Protocol[Matrix, Paging]):
 
         `loras` is a bank and the step's paging. A row whose span has a slot gets `x @ A.T @ B.T` too, before any gate.
         """
+
+    def mix_experts(
+        self, x: Tensor, logits: Tensor, choice: ExpertChoice, inner: Experts, outer: Experts, residual: Tensor | None
+    ) -> Tensor:
+        """`residual` plus, for each expert that a row chose, its share of `x` times its inner and outer weights."""
 
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float, residual: Tensor | None = None) -> Tensor:
         """`weight` is float32. `residual` is added last."""

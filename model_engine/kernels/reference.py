@@ -1,6 +1,6 @@
 """The kernels in plain PyTorch: what the tuned back ends are tested against."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,7 +12,8 @@ from torch.nn import functional
 from baton.messages import Window
 from model_engine.kernels.activation import Activation, Gate
 from model_engine.kernels.dense_loras import DenseLoras
-from model_engine.kernels.interface import GIVEN, LoraRoom, Span
+from model_engine.kernels.eight_bits import ScaledWeight, Weight, narrowed
+from model_engine.kernels.interface import GIVEN, ExpertChoice, LoraRoom, Span
 
 _GATES: dict[Gate, Callable[[Tensor], Tensor]] = {
     Gate.SILU: functional.silu,
@@ -25,10 +26,12 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 
 
 class DenseMatrix(NamedTuple):
-    weight: Tensor
+    weight: Tensor  # of experts, one for each
     bias: Tensor | None
     gate: Gate
     activation: Activation
+    scales: Tensor | None = None  # as in a ScaledWeight, if the back end keeps 8 bits
+    group: int = 0
 
     def activate(self, product: Tensor) -> Tensor:
         return _ACTIVATIONS[self.activation](product) if self.activation else product
@@ -43,7 +46,7 @@ class ReferenceKernels:
 
     def pack(
         self,
-        weight: Tensor,
+        weight: Weight,
         bias: Tensor | None = None,
         gate: Gate = Gate.NONE,
         activation: Activation = Activation.NONE,
@@ -51,7 +54,14 @@ class ReferenceKernels:
         def place(tensor: Tensor) -> Tensor:
             return tensor.to(self.device, self.activation_dtype)
 
-        return DenseMatrix(place(weight), None if bias is None else place(bias), gate, activation)
+        floats = weight.to_floats() if isinstance(weight, ScaledWeight) else weight
+        return DenseMatrix(place(floats), None if bias is None else place(bias), gate, activation)
+
+    def pack_experts(self, weights: Iterable[Weight], gate: Gate = Gate.NONE) -> DenseMatrix:
+        matrices = [self.pack(weight, gate=gate) for weight in weights]
+        scales = [each.scales for each in matrices if each.scales is not None]
+        stacked = torch.stack([each.weight for each in matrices])
+        return matrices[0]._replace(weight=stacked, scales=torch.stack(scales) if scales else None)
 
     def plan_paging(self, spans: Sequence[Span], tokens_per_block: int) -> Any:
         return spans
@@ -80,6 +90,26 @@ class ReferenceKernels:
             product = _GATES[matrix.gate](gate) * up
         return product if residual is None else product + residual
 
+    def mix_experts(
+        self,
+        x: Tensor,
+        logits: Tensor,
+        choice: ExpertChoice,
+        inner: DenseMatrix,
+        outer: DenseMatrix,
+        residual: Tensor | None,
+    ) -> Tensor:
+        chosen = logits.argsort(dim=1, descending=True, stable=True)[:, : choice.per_row]
+        shares = logits.float().softmax(1).gather(1, chosen)
+        if choice.normalizes:
+            shares /= shares.sum(1, keepdim=True)
+        total = torch.zeros_like(x, dtype=torch.float32) if residual is None else residual.to(torch.float32, copy=True)
+        for expert in chosen.unique().tolist():
+            rows, ranks = (chosen == expert).nonzero(as_tuple=True)
+            hidden = self.linear(x[rows], inner._replace(weight=inner.weight[expert]))
+            total[rows] += shares[rows, ranks, None] * self.linear(hidden, outer._replace(weight=outer.weight[expert]))
+        return total.to(x.dtype)
+
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float, residual: Tensor | None = None) -> Tensor:
         normed = functional.rms_norm(x.float(), weight.shape, weight, epsilon)
         return (normed if residual is None else normed + residual).to(x.dtype)
@@ -98,7 +128,7 @@ class ReferenceKernels:
             qkv[:, :-kv_heads] = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
         found = [_slots(span, np.array(span.row_places()), tokens_per_block) for span in paging]
         blocks, slots = torch.cat(found, dim=1).to(self.device)
-        cache[blocks, :, :, slots] = qkv[:, -2 * kv_heads :].unflatten(1, (2, kv_heads)).to(cache.dtype)
+        cache[blocks, :, :, slots] = narrowed(qkv[:, -2 * kv_heads :].unflatten(1, (2, kv_heads)), cache.dtype)
 
     def attend(
         self, qkv: Tensor, cache: Tensor, paging: Any, window: Window | None = None, bias: Tensor | None = None

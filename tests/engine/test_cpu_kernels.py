@@ -7,6 +7,7 @@ from model_engine.kernels.activation import Gate
 from model_engine.kernels.cpu.backend import CpuKernels
 from model_engine.kernels.interface import Span
 from model_engine.kernels.reference import ReferenceKernels
+from tests.support import eight_bit_checks
 from tests.support.encoder_kernel_checks import ENCODER_ACCURACY_CHECKS, ENCODER_CHECKS
 from tests.support.kernel_checks import (
     CHECKS,
@@ -36,6 +37,10 @@ def test_the_reference(check, dtype):
 def test_a_detour_that_does_not_fit_its_span_is_refused(dtype, start, length, moved):
     with pytest.raises(ValueError, match="a detour covers"):
         CpuKernels(dtype, threads=1).plan_paging([Span(start, length, range(5), detour=tuple(range(moved)))], 16)
+
+
+def test_experts(dtype):
+    eight_bit_checks.check_experts(CpuKernels(dtype, threads=2), dtype)
 
 
 def test_threads_change_no_bit(dtype):

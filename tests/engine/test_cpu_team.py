@@ -33,7 +33,7 @@ def test_a_stalled_job_is_done_by_another_thread_and_written_once():
         Call(stall_on_the_first_try, Counters(*(each.ctypes.data for each in (started[i], written[i], written[1]))), 1)
         for i in range(2)
     ]
-    running = threading.Thread(target=Team(threads=2).run, args=[Program(calls, stored=None)])
+    running = threading.Thread(target=Team(threads=2).run, args=[Program(calls)])
     running.start()
     running.join(timeout=120)
     was_stuck = running.is_alive()

@@ -6,7 +6,10 @@ import torch
 from model_engine.kernels.activation import Gate
 from model_engine.kernels.cuda.backend import CudaKernels
 from model_engine.kernels.cuda.block_copy import copy_blocks
-from tests.support import encoder_kernel_checks, kernel_checks, sampler_checks
+from model_engine.kernels.cuda.fp8 import has_fp8
+from model_engine.kernels.eight_bits import FP8, quantize
+from model_engine.kernels.interface import ExpertChoice
+from tests.support import eight_bit_checks, encoder_kernel_checks, kernel_checks, sampler_checks
 from tests.support.kernel_checks import AttentionShape, PagedSequences
 
 GPU = torch.device("cuda", 0)
@@ -26,6 +29,37 @@ def kernels():
 @pytest.mark.parametrize("check", [*kernel_checks.CHECKS, *encoder_kernel_checks.ENCODER_CHECKS])
 def test_deterministic(check, dtype):
     check(CudaKernels(dtype, GPU, deterministic=True), dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("check", eight_bit_checks.OTHER_CHECKS)
+def test_experts_and_fp8_kv(check, dtype):
+    check(CudaKernels(dtype, GPU, deterministic=True), dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("check", eight_bit_checks.WEIGHT_CHECKS)
+def test_fp8_weights(check, dtype):
+    check(CudaKernels(dtype, GPU, deterministic=True), dtype, rounds_inputs=has_fp8() and dtype != torch.float32)
+
+
+@pytest.mark.parametrize("in_fp8", [False, True])
+def test_large_experts_and_fp8_products_give_the_same_bits_in_every_batch(kernels, in_fp8):
+    def weight(*shape):
+        floats = torch.randn(shape, device=GPU, generator=generator) / 45
+        return quantize(floats, FP8, 128) if in_fp8 else floats
+
+    def compute(part):
+        mixed = kernels.mix_experts(x[part], logits[part], ExpertChoice(8, True), inner, outer, None)
+        return torch.cat([mixed, kernels.linear(x[part], dense)], dim=1)
+
+    generator = torch.Generator(GPU).manual_seed(0)
+    x, logits = (torch.randn(3000, width, device=GPU, generator=generator).bfloat16() for width in (2048, 128))
+    inner = kernels.pack_experts((weight(1536, 2048) for _ in range(128)), Gate.SILU)
+    outer, dense = kernels.pack_experts(weight(2048, 768) for _ in range(128)), kernels.pack(weight(5120, 2048))
+    together = compute(slice(3000))
+    for rows in (1, 17, 64, 65, 513, 1025):
+        kernel_checks.assert_same_bits(compute(slice(97, 97 + rows)), together[97 : 97 + rows], rows)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

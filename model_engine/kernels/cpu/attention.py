@@ -7,6 +7,7 @@ the next tiles of its span too, and their own jobs do nothing.
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from model_engine.kernels.cpu.context import Context, Slabs, count_pieces, keys_offset, list_pieces, most_pieces
 from model_engine.kernels.cpu.jit import Floats, Stored, helper
@@ -62,13 +63,13 @@ def tokens_per_job(group: int, sees_encoded: bool) -> int:
     return TOKENS_PER_TILE * max((_ENCODED_ROWS if sees_encoded else _CAUSAL_ROWS) // (TOKENS_PER_TILE * group), 1)
 
 
-def attend_call(arguments: Attend, longest_context: int) -> Call:
+def attend_call(arguments: Attend, longest_context: int, stored: torch.dtype) -> Call:
     rows = arguments.tokens_per_job * arguments.query_heads // arguments.kv_heads
     head_pieces = ceil_div(arguments.head_size, LANES)
     context_pieces = most_pieces(longest_context, arguments.block_size)
     lists = _FLOATS_PER_PIECE * (2 * head_pieces + 2 * context_pieces + _AHEAD)
     scratch_floats = banded_size(rows, 2 * head_pieces + context_pieces) + rows * LANES + lists
-    return Call(_attend, arguments, arguments.kv_heads * arguments.num_tiles, scratch_floats)
+    return Call(_attend, arguments, arguments.kv_heads * arguments.num_tiles, scratch_floats, stored)
 
 
 def _attend(arguments: Any, job: Job) -> None:
@@ -98,7 +99,7 @@ def _attend(arguments: Any, job: Job) -> None:
         count, stride = min(_PIECES_PER_PASS, context_pieces - first), slab_stride(call.block_size)
         keys = StoredMatrix(call.cache, stride, key_strips + first, count, key_segments, head_pieces, _AHEAD, 0)
         for band in range(ceil_div(rows, BAND_ROWS)):
-            _multiply_band(queries, keys, from_strip(scores, first), band, rows, False)
+            _multiply_band(queries, keys, from_strip(scores, first), band, rows, False, None)
 
     for token in range(tokens):
         position = tile.first_position + token
@@ -114,7 +115,7 @@ def _attend(arguments: Any, job: Job) -> None:
         count, stride = min(_PIECES_PER_PASS, context_pieces - first), slab_stride(call.head_size)
         values = StoredMatrix(call.cache, stride, value_strips, head_pieces, value_segments + first, count, 0, _AHEAD)
         for band in range(ceil_div(rows, BAND_ROWS)):
-            _multiply_band(from_strip(scores, first), values, mixed, band, rows, first > 0)
+            _multiply_band(from_strip(scores, first), values, mixed, band, rows, first > 0, None)
 
     if claim(job):
         _write_outputs(call, tile.first_row, tokens, slabs.kv_head, mixed, totals, context_pieces == 0)

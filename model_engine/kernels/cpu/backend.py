@@ -1,6 +1,6 @@
-"""The CPU kernels behind the Kernels interface. Weights and KV have the model's dtype; activations are float32."""
+"""The CPU kernels behind the Kernels interface. Activations are float32, however weights and KV are stored."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import torch
@@ -10,7 +10,7 @@ from baton.messages import Window
 from model_engine.kernels.activation import Activation, Gate
 from model_engine.kernels.cpu import weights
 from model_engine.kernels.cpu.attention import Attend, attend_call, tokens_per_job
-from model_engine.kernels.cpu.dtypes import STORED_AS
+from model_engine.kernels.cpu.experts import experts_call
 from model_engine.kernels.cpu.jobs import Call, Program
 from model_engine.kernels.cpu.kv_write import RotateAndStore, rotate_and_store
 from model_engine.kernels.cpu.linear import linear_call
@@ -20,6 +20,7 @@ from model_engine.kernels.cpu.memory import WeightArena
 from model_engine.kernels.cpu.paging import Extent, Paging, slab_offset
 from model_engine.kernels.cpu.recording import ACTIVE, check_range
 from model_engine.kernels.cpu.replay import Replayer
+from model_engine.kernels.cpu.routing import Routing
 from model_engine.kernels.cpu.rowwise import (
     Add,
     Embed,
@@ -34,8 +35,9 @@ from model_engine.kernels.cpu.rowwise import (
     rowwise_call,
 )
 from model_engine.kernels.cpu.team import Team
-from model_engine.kernels.cpu.weights import PackedMatrix
-from model_engine.kernels.interface import GIVEN, LoraRoom, Span
+from model_engine.kernels.cpu.weights import PackedExperts, PackedMatrix
+from model_engine.kernels.eight_bits import Weight
+from model_engine.kernels.interface import GIVEN, ExpertChoice, LoraRoom, Span
 from model_engine.kernels.step import Forward
 
 _NO_WINDOW = Window(1 << 40)
@@ -52,16 +54,19 @@ class CpuKernels:
         self._arena = WeightArena()
 
     def replayer(self, forward: Forward, tokens_per_block: int, width: int) -> Replayer:
-        return Replayer(forward, tokens_per_block, width, self._team, STORED_AS[self._dtype])
+        return Replayer(forward, tokens_per_block, width, self._team)
 
     def pack(
         self,
-        weight: Tensor,
+        weight: Weight,
         bias: Tensor | None = None,
         gate: Gate = Gate.NONE,
         activation: Activation = Activation.NONE,
     ) -> PackedMatrix:
         return weights.pack(weight, bias, gate, activation, self._dtype, self._arena)
+
+    def pack_experts(self, weights: Iterable[Weight], gate: Gate = Gate.NONE) -> PackedExperts:
+        return PackedExperts([self.pack(weight, gate=gate) for weight in weights])
 
     def plan_paging(self, spans: Sequence[Span], tokens_per_block: int) -> Paging:
         paging = Paging(sum(span.length for span in spans), tokens_per_block)
@@ -75,8 +80,11 @@ class CpuKernels:
             check_range(token_ids.numpy(), range(GIVEN, table.outputs))
         width, pieces = table.inputs, (table.strips.ctypes.data, table.segments.ctypes.data)
         out = _empty(len(token_ids), width)
-        places = _address(token_ids, torch.int64), table.numbers.data_ptr(), *pieces, _address(out)
-        self._submit(lambda extent: rowwise_call(embed, Embed(extent.rows, *places, width)), Extent(len(out)))
+        numbers, scales = table.numbers, (*table.scaling, table.group)
+        arguments = _address(token_ids, torch.int64), numbers.data_ptr(), *pieces, *scales, _address(out), width
+        self._submit(
+            lambda extent: rowwise_call(embed, Embed(extent.rows, *arguments), numbers.dtype), Extent(len(out))
+        )
         return out
 
     def overlay(self, x: Tensor, scale: float, token_ids: Tensor, given: Tensor) -> Tensor:
@@ -113,6 +121,30 @@ class CpuKernels:
         self._submit(multiply, paging.extent)
         return out
 
+    def mix_experts(
+        self,
+        x: Tensor,
+        logits: Tensor,
+        choice: ExpertChoice,
+        inner: PackedExperts,
+        outer: PackedExperts,
+        residual: Tensor | None,
+    ) -> Tensor:
+        (rows, width), routing = x.shape, Routing(len(x), logits.shape[1], choice)
+        hidden, products = (_empty(rows * choice.per_row, each.first.outputs) for each in (inner, outer))
+        out = _empty(rows, width)
+        at_x, at_logits, at_hidden, at_products, at_out = map(_address, (x, logits, hidden, products, out))
+        at_residual = 0 if residual is None else _address(residual)
+        for operation in (
+            lambda extent: routing.choose_call(extent.rows, at_logits),
+            lambda extent: routing.sort_call(extent.rows),
+            lambda extent: experts_call(extent.rows, at_x, choice.per_row, at_hidden, inner, routing),
+            lambda extent: experts_call(extent.rows, at_hidden, 1, at_products, outer, routing),
+            lambda extent: routing.sum_call(extent.rows, at_products, at_residual, at_out, width),
+        ):
+            self._submit(operation, Extent(rows))
+        return out
+
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float, residual: Tensor | None = None) -> Tensor:
         out, width = _empty(*x.shape), x.shape[1]
         added = (0, 0) if residual is None else (_address(residual), 1)
@@ -138,12 +170,12 @@ class CpuKernels:
 
     def rotate_and_store(self, qkv: Tensor, cos_sin: Tensor | None, cache: Tensor, paging: Paging) -> None:
         rotation = (0, 0) if cos_sin is None else (_address(cos_sin), 1)
-        places = _address(qkv), *rotation, _address(cache, self._dtype), paging.slots.ctypes.data
+        places = _address(qkv), *rotation, _address(cache, cache.dtype), paging.slots.ctypes.data
         _, _, kv_heads, block_size, head_size = cache.shape
         sizes = qkv.shape[1] - 2 * kv_heads, kv_heads, block_size, head_size
 
         def operation(extent: Extent) -> Call:
-            return rowwise_call(rotate_and_store, RotateAndStore(extent.rows, *places, *sizes))
+            return rowwise_call(rotate_and_store, RotateAndStore(extent.rows, *places, *sizes), cache.dtype)
 
         self._submit(operation, paging.extent)
         if recording := ACTIVE.get():
@@ -180,13 +212,14 @@ class CpuKernels:
     ) -> Tensor:
         _, _, kv_heads, block_size, head_size = cache.shape
         out = _empty(len(qkv), query_heads * head_size)
-        places = _address(qkv), _address(cache, self._dtype), _address(out), paging.tiles.ctypes.data
+        places = _address(qkv), _address(cache, cache.dtype), _address(out), paging.tiles.ctypes.data
         tokens = tokens_per_job(query_heads // kv_heads, encoded)
         sizes = tokens, qkv.shape[1], query_heads, kv_heads, block_size, head_size
         added = (0, 0) if bias is None else (_address(bias), bias.shape[1])
 
         def operation(extent: Extent) -> Call:
-            return attend_call(Attend(*places, extent.tiles, *sizes, encoded, *window, *added), extent.longest_context)
+            arguments = Attend(*places, extent.tiles, *sizes, encoded, *window, *added)
+            return attend_call(arguments, extent.longest_context, cache.dtype)
 
         self._submit(operation, paging.extent)
         return out
@@ -196,7 +229,7 @@ class CpuKernels:
         if recording := ACTIVE.get():
             recording.add(operation, whole.rows)
         elif call := operation(whole):
-            self._team.run(Program([call], STORED_AS[self._dtype]))
+            self._team.run(Program([call]))
 
 
 def _empty(*shape: int) -> Tensor:

@@ -7,14 +7,21 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from model_engine.kernels.cpu.jit import BFLOAT16, FLOAT16
+from model_engine.kernels.cpu.jit import BFLOAT16, FLOAT8, FLOAT16
 from model_engine.kernels.cpu.machine import LANES
 from model_engine.kernels.cpu.pointers import INT32
 from model_engine.kernels.cpu.vectors import FLOATS, VECTOR, WORDS, emit_load
+from model_engine.kernels.eight_bits import FP8, LARGEST
 
-STORED_AS = {torch.float32: types.float32, torch.bfloat16: BFLOAT16, torch.float16: FLOAT16}
+STORED_AS = {
+    torch.float32: types.float32,
+    torch.bfloat16: BFLOAT16,
+    torch.float16: FLOAT16,
+    FP8: FLOAT8,
+    torch.int8: types.int8,
+}
 
-_INT16 = ir.IntType(16)
+_INT8, _INT16 = ir.IntType(8), ir.IntType(16)
 _PAIRS = ir.VectorType(INT32, LANES // 2)
 
 
@@ -37,40 +44,60 @@ def store_narrowed(typing_context: Any, pointer: Any, vector: Any) -> Any:
     return types.void(pointer, VECTOR), emit
 
 
+def _shaped_like(value: ir.Value, *scalars: ir.Type) -> list[ir.Type]:
+    return [ir.VectorType(each, LANES) if isinstance(value.type, ir.VectorType) else each for each in scalars]
+
+
 def _emit_narrowed(builder: ir.IRBuilder, value: ir.Value, dtype: types.Type) -> ir.Value:
     """Of one number or a vector."""
-    half, short, word = (
-        ir.VectorType(each, LANES) if value.type == FLOATS else each for each in (ir.HalfType(), _INT16, INT32)
-    )
+    half, short, word = _shaped_like(value, ir.HalfType(), _INT16, INT32)
     if dtype == FLOAT16:
         return builder.bitcast(builder.fptrunc(value, half), short)
     if dtype == BFLOAT16:
-        bits = builder.bitcast(value, word)
-        odd = builder.and_(builder.lshr(bits, word(16)), word(1))
-        rounded = builder.add(bits, builder.add(odd, word(0x7FFF)))  # ties go to even
-        return builder.trunc(builder.lshr(rounded, word(16)), short)
-    return value
+        return builder.trunc(_emit_rounded(builder, builder.bitcast(value, word), dropped_bits=16), short)
+    return _emit_float8(builder, value) if dtype == FLOAT8 else value
+
+
+def _emit_rounded(builder: ir.IRBuilder, bits: ir.Value, dropped_bits: int) -> ir.Value:
+    """Ties go to even."""
+    word = bits.type
+    odd = builder.and_(builder.lshr(bits, word(dropped_bits)), word(1))
+    return builder.lshr(builder.add(bits, builder.add(odd, word((1 << dropped_bits - 1) - 1))), word(dropped_bits))
+
+
+def _emit_float8(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    """What is too large, or NaN, becomes the largest number."""
+    byte, word, floats = _shaped_like(value, _INT8, INT32, ir.FloatType())
+    bits, largest = builder.bitcast(value, word), floats(LARGEST[FP8])
+    size = builder.bitcast(builder.and_(bits, word(0x7FFFFFFF)), floats)
+    size = builder.select(builder.fcmp_ordered("<", size, largest), size, largest)
+    normal = builder.sub(_emit_rounded(builder, builder.bitcast(size, word), dropped_bits=20), word((127 - 7) << 3))
+    subnormal = builder.bitcast(builder.fadd(size, floats(2.0**14)), word)  # whose last bit is worth 2^-9
+    code = builder.select(builder.fcmp_ordered("<", size, floats(2.0**-6)), subnormal, normal)
+    return builder.trunc(builder.or_(code, builder.and_(builder.lshr(bits, word(24)), word(0x80))), byte)
 
 
 @intrinsic
 def widen(typing_context: Any, stored: Any) -> Any:
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: list[ir.Value]) -> ir.Value:
-        if stored == FLOAT16:
-            return builder.fpext(builder.bitcast(arguments[0], ir.HalfType()), ir.FloatType())
-        if stored == BFLOAT16:
-            return builder.bitcast(builder.shl(builder.zext(arguments[0], INT32), INT32(16)), ir.FloatType())
-        return arguments[0]
-
-    return types.float32(stored), emit
+    return types.float32(stored), lambda context, builder, _, values: _emit_widened(builder, values[0], stored)
 
 
 def emit_widened_load(builder: ir.IRBuilder, pointer: ir.Value, dtype: types.Type) -> ir.Value:
+    stored_type = FLOATS if dtype == types.float32 else ir.VectorType(ir.IntType(dtype.bitwidth), LANES)
+    return _emit_widened(builder, emit_load(builder, pointer, stored_type), dtype)
+
+
+def _emit_widened(builder: ir.IRBuilder, value: ir.Value, dtype: types.Type) -> ir.Value:
+    """Of one number or a vector."""
+    half, short, word, floats = _shaped_like(value, ir.HalfType(), _INT16, INT32, ir.FloatType())
     if dtype == FLOAT16:
-        return builder.fpext(emit_load(builder, pointer, ir.VectorType(ir.HalfType(), LANES)), FLOATS)
+        return builder.fpext(builder.bitcast(value, half), floats)
     if dtype == BFLOAT16:
-        words = builder.zext(emit_load(builder, pointer, ir.VectorType(_INT16, LANES)), WORDS)
-        return builder.bitcast(builder.shl(words, WORDS([16] * LANES)), FLOATS)
-    return emit_load(builder, pointer)
+        return builder.bitcast(builder.shl(builder.zext(value, word), word(16)), floats)
+    if dtype == FLOAT8:  # its bits, moved to their places in a float16, are 1/256 of it
+        moved = builder.and_(builder.shl(builder.sext(value, short), short(7)), short(0xBFFF))
+        return builder.fmul(builder.fpext(builder.bitcast(moved, half), floats), floats(256.0))
+    return builder.sitofp(value, floats) if dtype == types.int8 else value
 
 
 def emit_evens_then_odds(builder: ir.IRBuilder, pointer: ir.Value, loads_twice: bool) -> ir.Value:

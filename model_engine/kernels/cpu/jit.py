@@ -22,13 +22,13 @@ _CACHE_HOME = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
 _CACHE_DIR = Path(numba.config.CACHE_DIR or _CACHE_HOME / "baton" / "kernels")
 numba.config.CACHE_DIR = str(_CACHE_DIR / f"{UNIT.name}-{hashlib.sha256(_SOURCES).hexdigest()[:16]}")
 
-# Numba has no 16-bit floats, so integer types stand for them.
-BFLOAT16, FLOAT16 = types.uint16, types.int16
+# Numba has no floats of 16 or 8 bits, so integer types stand for them.
+BFLOAT16, FLOAT16, FLOAT8 = types.uint16, types.int16, types.uint8
 
 # Pointers. Python code fills such a field with an address.
 Floats = Annotated[Any, types.float32]
 Integers = Annotated[Any, types.int64]
-Stored = Annotated[Any, "the model's dtype"]
+Stored = Annotated[Any, "the dtype of its call's weights or KV"]
 
 Decorator = Callable[[Callable[..., Any]], Any]
 

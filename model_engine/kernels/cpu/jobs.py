@@ -6,8 +6,10 @@ from functools import cache
 from typing import Annotated, Any, NamedTuple, get_type_hints
 
 import numpy as np
+import torch
 from numba import types
 
+from model_engine.kernels.cpu.dtypes import STORED_AS
 from model_engine.kernels.cpu.jit import Floats, helper, native_function, struct_type
 from model_engine.kernels.cpu.pointers import atomic_replace
 
@@ -40,6 +42,7 @@ class Call(NamedTuple):
     arguments: tuple[Any, ...]  # a NamedTuple
     num_jobs: int
     scratch_floats: int = 0
+    stored: torch.dtype | None = None  # what its `Stored` arguments point to
 
 
 class NativeCall(NamedTuple):
@@ -51,27 +54,33 @@ class NativeCall(NamedTuple):
 class Program:
     """It holds addresses only. Whoever runs it keeps the memory behind them alive."""
 
-    def __init__(self, calls: Sequence[Call], stored: types.Type | None) -> None:
-        self._arguments = np.frombuffer(b"".join(_as_bytes(call.arguments) for call in calls), np.int64)
+    def __init__(self, calls: Sequence[Call]) -> None:
+        packed = [_as_bytes(call.arguments) for call in calls]
+        self._arguments = np.frombuffer(b"".join(packed), np.int64)
         address, native_calls = self._arguments.ctypes.data, []
-        for call in calls:
-            kernel = compiled(call.kernel, type(call.arguments), stored)
+        for call, arguments in zip(calls, packed, strict=True):
+            kernel = compiled(call.kernel, type(call.arguments), call.stored)
             native_calls.append(NativeCall(kernel.address, address, call.num_jobs))
-            address += _layout(type(call.arguments)).size
+            address += len(arguments)
         self.calls = np.array(native_calls, np.int64)
         self.num_jobs = sum(call.num_jobs for call in calls)
         self.scratch_floats = max(call.scratch_floats for call in calls)
 
 
 @cache
-def compiled(kernel: Callable[[Any, Job], None], arguments: type, stored: types.Type | None) -> Any:
-    return native_function(kernel, types.CPointer(struct_type(arguments, stored)), struct_type(Job))
+def compiled(kernel: Callable[[Any, Job], None], arguments: type, stored: torch.dtype | None) -> Any:
+    return native_function(
+        kernel, types.CPointer(struct_type(arguments, stored and STORED_AS[stored])), struct_type(Job)
+    )
 
 
 def _as_bytes(arguments: tuple[Any, ...]) -> bytes:
+    if isinstance(arguments[0], tuple):  # a kernel's arguments may begin with another's
+        return _as_bytes(arguments[0]) + _layout(type(arguments)).pack(*arguments[1:])
     return _layout(type(arguments)).pack(*arguments)
 
 
 @cache
 def _layout(arguments: type) -> struct.Struct:
-    return struct.Struct("".join("d" if hint is float else "q" for hint in get_type_hints(arguments).values()))
+    hints = [hint for hint in get_type_hints(arguments).values() if not hasattr(hint, "_fields")]
+    return struct.Struct("".join("d" if hint is float else "q" for hint in hints))

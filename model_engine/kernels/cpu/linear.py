@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from model_engine.kernels.activation import GELU_CUBIC, GELU_LINEAR, Activation, Gate
-from model_engine.kernels.cpu.jit import Floats, Integers, Stored, helper
+from model_engine.kernels.cpu.jit import Floats, Integers, Stored, helper, inlined
 from model_engine.kernels.cpu.jobs import Call, Job, claim
 from model_engine.kernels.cpu.machine import LANES, UNIT
 from model_engine.kernels.cpu.operands import (
@@ -11,6 +11,7 @@ from model_engine.kernels.cpu.operands import (
     STRIP_STRIDE,
     Banded,
     Pieces,
+    Scales,
     StoredMatrix,
     banded_size,
     ceil_div,
@@ -38,6 +39,9 @@ class Linear(NamedTuple):
     inputs: int
     outputs: int
     weights: Stored
+    scales: Floats
+    num_groups: int
+    segments_per_group: int
     bias: Floats
     strips: Pieces
     num_strips: int
@@ -76,6 +80,9 @@ def linear_call(
         inputs=inputs,
         outputs=matrix.outputs,
         weights=matrix.numbers.data_ptr(),
+        scales=matrix.scaling[0],
+        num_groups=matrix.scaling[1],
+        segments_per_group=ceil_div(matrix.group, LANES),
         bias=0 if matrix.bias is None else matrix.bias.data_ptr(),
         strips=matrix.strips.ctypes.data,
         num_strips=num_strips,
@@ -91,7 +98,8 @@ def linear_call(
         strips_ahead=strips_ahead,
     )
     num_jobs = ceil_div(rows, rows_per_job) * ceil_div(num_strips, strips_per_job)
-    return Call(_linear, arguments, num_jobs, banded_size(rows_per_job, ceil_div(inputs, LANES) + strips_per_job))
+    scratch_floats = banded_size(rows_per_job, ceil_div(inputs, LANES) + strips_per_job)
+    return Call(_linear, arguments, num_jobs, scratch_floats, matrix.numbers.dtype)
 
 
 def _linear(arguments: Any, job: Job) -> None:
@@ -107,19 +115,28 @@ def _linear(arguments: Any, job: Job) -> None:
     x = Banded(job.scratch, num_segments)
     if job.previous // jobs_across != job.number // jobs_across:
         copy_to_bands(call.x + first_row * call.inputs, rows, call.inputs, x)
-    strips = call.strips + first_strip
-    weights = StoredMatrix(call.weights, LANES, strips, num_strips, call.segments, num_segments, call.strips_ahead, 0)
     sums = Banded(job.scratch + banded_size(call.rows_per_job, num_segments), num_strips)
     for band in range(ceil_div(rows, BAND_ROWS)):
         _prefetch_results(call, first_row + band * BAND_ROWS, first_strip, num_strips)
-        _multiply_band(x, weights, sums, band, rows, False)
+        multiply_strips(call, (0, 0), first_strip, x, sums, band, rows)
     if call.has_deltas:
         for row in range(rows):
             if call.lora_slots[first_row + row] >= 0:
                 _add_deltas(call, row_of(sums, row), first_row + row, first_strip, num_strips)
     if claim(job):
         for row in range(rows):
-            _write_row(call, row_of(sums, row), first_row + row, first_strip, num_strips)
+            write_row(call, row_of(sums, row), first_row + row, first_strip, num_strips)
+
+
+@inlined
+def multiply_strips(
+    call: Linear, offsets: tuple[int, int], first_strip: int, x: Banded, sums: Banded, band: int, rows: int
+) -> None:
+    """`offsets` are added to the call's weights and scales."""
+    numbers, strips, ahead = call.weights + offsets[0], call.strips + first_strip, call.strips_ahead
+    weights = StoredMatrix(numbers, LANES, strips, sums.num_strips, call.segments, x.num_strips, ahead, 0)
+    first_scale = call.scales + (offsets[1] + first_strip * call.num_groups * LANES)
+    _multiply_band(x, weights, sums, band, rows, False, Scales(first_scale, call.num_groups, call.segments_per_group))
 
 
 @helper
@@ -142,7 +159,7 @@ def _add_deltas(call: Linear, sums: Floats, row: int, first_strip: int, num_stri
 
 
 @helper
-def _write_row(call: Linear, sums: Floats, row: int, first_strip: int, num_strips: int) -> None:
+def write_row(call: Linear, sums: Floats, row: int, first_strip: int, num_strips: int) -> None:
     for strip in range(0, num_strips, 1 + call.gated):
         result = _with_bias(call, sums + strip * STRIP_STRIDE, first_strip + strip)
         if call.gated:

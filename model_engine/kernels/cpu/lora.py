@@ -40,7 +40,8 @@ def lora_call(num_tiles: int, x: int, deltas: int, bank: PackedLoras, paging: Pa
     places = x, deltas, paging.tiles.ctypes.data, paging.lora_slots.ctypes.data, bank.factors.ctypes.data
     strips = bank.most_rank_strips, sum(ceil_div(outputs, LANES) for outputs in bank.outputs)
     arguments = Adapt(*places, len(bank.outputs), bank.inputs, sum(bank.outputs), *strips)
-    return Call(_adapt, arguments, num_tiles, banded_size(TOKENS_PER_TILE, ceil_div(bank.inputs, LANES) + sum(strips)))
+    scratch_floats = banded_size(TOKENS_PER_TILE, ceil_div(bank.inputs, LANES) + sum(strips))
+    return Call(_adapt, arguments, num_tiles, scratch_floats, bank.dtype)
 
 
 def _adapt(arguments: Any, job: Job) -> None:
@@ -59,7 +60,7 @@ def _adapt(arguments: Any, job: Job) -> None:
     for index in range(1 + call.num_parts):  # one loop, so that the tiles are compiled once
         matrix = factors[index].matrix
         for band in range(ceil_div(rows, BAND_ROWS)):
-            _multiply_band(left, matrix, out, band, rows, False)
+            _multiply_band(left, matrix, out, band, rows, False, None)
         if index:
             left, out = from_strip(left, matrix.num_segments), from_strip(out, ceil_div(factors[index].outputs, LANES))
         else:

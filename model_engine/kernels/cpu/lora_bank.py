@@ -29,7 +29,7 @@ Factors = Annotated[Any, Factor]
 
 class PackedLoras:
     def __init__(self, room: LoraRoom, inputs: int, outputs: Sequence[int], dtype: torch.dtype) -> None:
-        self.inputs, self.outputs, self._dtype = inputs, list(outputs), dtype
+        self.inputs, self.outputs, self.dtype = inputs, list(outputs), dtype
         self.most_rank_strips = len(outputs) * ceil_div(room.max_rank, LANES)
         self.factors = np.zeros((room.num_slots, 1 + len(outputs), len(StoredMatrix._fields) + 1), np.int64)
         self.factors[:, 1:, -1] = outputs
@@ -43,7 +43,7 @@ class PackedLoras:
         down = torch.cat([_whole_strips(pair[0]) for pair in pairs if pair])
         weights = {0: down} | {1 + part: _whole_strips(pair[1]) for part, pair in enumerate(pairs) if pair}
         sizes = [weight.numel() for weight in weights.values()]
-        numbers = torch.from_numpy(aligned_floats(sum(sizes) * self._dtype.itemsize // 4)).view(self._dtype)
+        numbers = torch.from_numpy(aligned_floats(sum(sizes) * self.dtype.itemsize // 4)).view(self.dtype)
         for (index, weight), target in zip(weights.items(), numbers.split(sizes), strict=True):
             depth = weight.shape[1]
             target.view(-1, depth, LANES).copy_(weight.reshape(-1, LANES, depth).mT)

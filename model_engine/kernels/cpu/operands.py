@@ -50,6 +50,14 @@ class StoredMatrix(NamedTuple):
     segments_ahead: int
 
 
+class Scales(NamedTuple):
+    """Of a weight in 8 bits. A group is some segments, whose sum is scaled as one."""
+
+    data: Floats  # [strips, groups, LANES]
+    num_groups: int
+    segments_per_group: int
+
+
 @helper
 def row_of(matrix: Banded, row: int) -> Floats:
     """The row's first strip. Each next one is STRIP_STRIDE further."""

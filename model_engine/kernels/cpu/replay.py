@@ -6,7 +6,6 @@ from itertools import groupby
 from typing import cast
 
 import torch
-from numba import types
 from torch import Tensor
 
 from model_engine.kernels.cpu.jobs import Call, Program
@@ -22,9 +21,9 @@ _PROGRAMS_KEPT = 128
 
 
 class Replayer:
-    def __init__(self, forward: Forward, tokens_per_block: int, width: int, team: Team, stored: types.Type) -> None:
+    def __init__(self, forward: Forward, tokens_per_block: int, width: int, team: Team) -> None:
         self._forward, self._tokens_per_block, self._width = forward, tokens_per_block, width
-        self._team, self._stored = team, stored
+        self._team = team
         self._most_rows = self._most_logits = 0
 
     def __call__(self, step: Step) -> Tensor:
@@ -55,13 +54,11 @@ class Replayer:
         self._most_rows, self._most_logits, self._pagings, self._recording = most_rows, most_logits, pagings, recording
         self._inputs, self._logits = inputs.numpy(), logits.numpy()
         self._parts_for: Callable[[Extent, int, int], list[Interlude]] = lru_cache(_PROGRAMS_KEPT)(
-            partial(_parts, recording, self._team, self._stored)
+            partial(_parts, recording, self._team)
         )
 
 
-def _parts(
-    recording: Recording, team: Team, stored: types.Type, extent: Extent, num_logits: int, their_tiles: int
-) -> list[Interlude]:
+def _parts(recording: Recording, team: Team, extent: Extent, num_logits: int, their_tiles: int) -> list[Interlude]:
     """Once the last layer's KV is stored, only the rows whose logits are wanted still matter."""
     calls = [operation(extent) for operation in recording.operations[: recording.kv_stored_after]]
     if num_logits:
@@ -70,7 +67,7 @@ def _parts(
     parts: list[Interlude] = []
     for are_kernels, run in groupby(filter(None, calls), lambda call: isinstance(call, Call)):
         if are_kernels:
-            parts.append(partial(team.run, Program(cast(list[Call], list(run)), stored)))
+            parts.append(partial(team.run, Program(cast(list[Call], list(run)))))
         else:
             parts += cast(list[Interlude], run)
     return parts

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from model_engine.kernels.cpu.dtypes import widen
 from model_engine.kernels.cpu.jit import Floats, Integers, Stored, helper
@@ -15,8 +16,8 @@ from model_engine.kernels.interface import GIVEN
 _MOST_JOBS = 16
 
 
-def rowwise_call(kernel: Any, arguments: Any) -> Call:
-    return Call(kernel, arguments, min(arguments.rows, _MOST_JOBS))
+def rowwise_call(kernel: Any, arguments: Any, stored: torch.dtype | None = None) -> Call:
+    return Call(kernel, arguments, min(arguments.rows, _MOST_JOBS), stored=stored)
 
 
 @helper
@@ -106,17 +107,23 @@ class Embed(NamedTuple):
     table: Stored
     strips: Pieces
     segments: Pieces
+    scales: Floats
+    num_groups: int  # 0 if it has no scales
+    group: int
     out: Floats
     width: int
 
 
 def embed(arguments: Any, job: Job) -> None:
-    rows, token_ids, table, strips, segments, out, width = arguments[0]
+    rows, token_ids, table, strips, segments, scales, num_groups, group, out, width = arguments[0]
     for row in claimed_rows(job, rows):
-        token_id = max(token_ids[row], 0)
-        numbers = table + (strips[token_id // LANES].offset + token_id % LANES)
+        strip, lane = max(token_ids[row], 0) // LANES, max(token_ids[row], 0) % LANES
+        numbers = table + (strips[strip].offset + lane)
         for column in range(width):
             out[row * width + column] = widen(numbers[segments[column // LANES].offset + column % LANES * LANES])
+        for index in range(num_groups):
+            for column in range(index * group, min((index + 1) * group, width)):
+                out[row * width + column] *= scales[(strip * num_groups + index) * LANES + lane]
 
 
 class Overlay(NamedTuple):

@@ -1,9 +1,11 @@
 """The micro-kernel under every product: a tile of outputs kept in vector registers.
 
 Each output is one chain of fused multiply-adds, in order of depth. So its bits depend neither on the tile's shape
-nor on its place in the tile, and that is what makes the back end batch-invariant.
+nor on its place in the tile, and that is what makes the back end batch-invariant. A weight in 8 bits has a chain
+for each group of inputs, and one more that adds the groups up, each times its scale.
 """
 
+from collections.abc import Callable
 from functools import cache
 from itertools import product
 from types import SimpleNamespace
@@ -33,11 +35,15 @@ def tile_row(may_read_before: bool) -> Any:
     """
 
     @intrinsic
-    def compute(typing_context: Any, left: Any, right: Any, out: Any, rows: Any, accumulate: Any, turn: Any) -> Any:
+    def compute(
+        typing_context: Any, left: Any, right: Any, out: Any, rows: Any, accumulate: Any, turn: Any, scales: Any
+    ) -> Any:
         def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: list[ir.Value]) -> ir.Value:
-            left_row, right_value, out_row, num_rows, accumulates, turn_value = arguments
-            matrix = SimpleNamespace(**dict(zip(right.fields, cgutils.unpack_tuple(builder, right_value), strict=True)))
-            emitter = _TileEmitter(builder, matrix, right[0].dtype, may_read_before)
+            left_row, right_value, out_row, num_rows, accumulates, turn_value, scales_value = arguments
+            matrix, dtype = _fields(builder, right, right_value), right[0].dtype
+            is_scaled = dtype.bitwidth == 8 and scales != types.none
+            own_scales = _fields(builder, scales, scales_value) if is_scaled else None
+            emitter = _TileEmitter(builder, matrix, own_scales, dtype, may_read_before)
             lines = emitter.lines_to_prefetch(*cgutils.unpack_tuple(builder, turn_value))
             height = cgutils.alloca_once_value(builder, _INT64(0))
             for shape in UNIT.tile_shapes:
@@ -49,16 +55,22 @@ def tile_row(may_read_before: bool) -> Any:
                     builder.store(_INT64(shape.rows), height)
             return builder.load(height)
 
-        return types.int64(left, right, out, types.int64, types.boolean, turn), emit
+        return types.int64(left, right, out, types.int64, types.boolean, turn, scales), emit
 
     return compute
 
 
-class _TileEmitter:
-    """Writes LLVM code. `right` has the fields of an `operands.StoredMatrix`."""
+def _fields(builder: ir.IRBuilder, struct: Any, value: ir.Value) -> SimpleNamespace:
+    return SimpleNamespace(**dict(zip(struct.fields, cgutils.unpack_tuple(builder, value), strict=True)))
 
-    def __init__(self, builder: ir.IRBuilder, right: Any, dtype: types.Type, may_read_before: bool) -> None:
-        self._builder, self._right, self._dtype = builder, right, dtype
+
+class _TileEmitter:
+    """Writes LLVM code. `right` has the fields of an `operands.StoredMatrix`, and `scales` those of its Scales."""
+
+    def __init__(
+        self, builder: ir.IRBuilder, right: Any, scales: Any, dtype: types.Type, may_read_before: bool
+    ) -> None:
+        self._builder, self._right, self._scales, self._dtype = builder, right, scales, dtype
         self._may_read_before = may_read_before
         self._evens_first = dtype == BFLOAT16 and UNIT == AVX2
         self._line = _LINE_BYTES * 8 // dtype.bitwidth
@@ -83,23 +95,47 @@ class _TileEmitter:
             for column, out_strip in zip(sums, out_strips, strict=True)
             for row, total in enumerate(column)
         ]
+        starts = [self._piece(right.data, right.strips, strip)[0] for strip in strips]
+        later = [self._piece(right.data, right.strips, builder.add(strip, right.strips_ahead))[0] for strip in strips]
+
+        def add_segments(first: ir.Value, end: ir.Value) -> None:
+            with cgutils.for_range(builder, end, start=first) as segment:
+                later_segment = builder.add(segment.index, right.segments_ahead)
+                upcoming = [self._piece(strip, right.segments, later_segment)[0] for strip in later]
+                if shape.rows > _LOW_TILE_ROWS:
+                    self._prefetch(upcoming, lines)
+                    upcoming = []
+                factors = self._at(left, builder.mul(segment.index, _INT64(STRIP_STRIDE)))
+                self._add_segment(sums, factors, starts, segment.index, upcoming)
+
+        if self._scales:
+            self._add_groups(cells, strips, add_segments)
+            return
         with builder.if_then(accumulate):
             for total, address in cells:
                 builder.store(self._reordered(emit_load(builder, address), undo=False), total)
-
-        starts = [self._piece(right.data, right.strips, strip)[0] for strip in strips]
-        later = [self._piece(right.data, right.strips, builder.add(strip, right.strips_ahead))[0] for strip in strips]
-        with cgutils.for_range(builder, right.num_segments) as segment:
-            later_segment = builder.add(segment.index, right.segments_ahead)
-            upcoming = [self._piece(strip, right.segments, later_segment)[0] for strip in later]
-            if shape.rows > _LOW_TILE_ROWS:
-                self._prefetch(upcoming, lines)
-                upcoming = []
-            factors = self._at(left, builder.mul(segment.index, _INT64(STRIP_STRIDE)))
-            self._add_segment(sums, factors, starts, segment.index, upcoming)
-
+        add_segments(_INT64(0), right.num_segments)
         for total, address in cells:
             emit_store(builder, address, self._reordered(builder.load(total), undo=True))
+
+    def _add_groups(self, cells: list[Any], strips: list[ir.Value], add_segments: Callable[..., None]) -> None:
+        """The registers hold a group's sums, so the totals are on the stack."""
+        builder, scales, rows = self._builder, self._scales, len(cells) // len(strips)
+        totals = [cgutils.alloca_once_value(builder, FLOATS(None)) for _ in cells]
+        with cgutils.for_range(builder, scales.num_groups) as group:
+            first = builder.mul(group.index, scales.segments_per_group)
+            add_segments(first, self._minimum(builder.add(first, scales.segments_per_group), self._right.num_segments))
+            for index, ((group_sum, _), total) in enumerate(zip(cells, totals, strict=True)):
+                if index % rows == 0:
+                    entry = builder.add(builder.mul(strips[index // rows], scales.num_groups), group.index)
+                    address = self._at(scales.data, builder.mul(entry, _INT64(LANES)))
+                    ahead = builder.mul(self._right.strips_ahead, builder.mul(scales.num_groups, _INT64(LANES)))
+                    emit_prefetch(builder, self._at(address, ahead))
+                    scale = emit_load(builder, address)
+                builder.store(emit_fma(builder, builder.load(group_sum), scale, builder.load(total)), total)
+                builder.store(FLOATS(None), group_sum)
+        for (_, address), total in zip(cells, totals, strict=True):
+            emit_store(builder, address, builder.load(total))
 
     def _prefetch(self, starts: list[ir.Value], lines: tuple[ir.Value, ir.Value]) -> None:
         builder = self._builder

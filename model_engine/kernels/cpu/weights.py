@@ -1,5 +1,7 @@
 """Packs a weight in the order that the tiles read it."""
 
+from collections.abc import Sequence
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +13,7 @@ from model_engine.kernels.activation import Activation, Gate
 from model_engine.kernels.cpu.machine import LANES, UNIT
 from model_engine.kernels.cpu.memory import WeightArena
 from model_engine.kernels.cpu.operands import Piece, ceil_div
+from model_engine.kernels.eight_bits import ScaledWeight, Weight
 
 # A strip's segments alternate between this many parts of the matrix, because a core reads several streams faster.
 _STREAMS = 2
@@ -30,20 +33,54 @@ class PackedMatrix(NamedTuple):
     outputs: int  # of the product, so half of the weight's if gated
     gate: Gate
     activation: Activation
+    scales: Tensor | None  # float32 [strips, groups, LANES], if the numbers have 8 bits
+    group: int
+
+    @property
+    def scaling(self) -> tuple[int, int]:
+        """The scales' address, and the number of groups."""
+        return (0, 0) if self.scales is None else (self.scales.data_ptr(), self.scales.shape[1])
+
+
+class PackedExperts:
+    def __init__(self, matrices: Sequence[PackedMatrix]) -> None:
+        self.matrices, self.first = matrices, matrices[0]
+        addresses = np.array([(each.numbers.data_ptr(), each.scaling[0]) for each in matrices], np.int64)
+        # For each expert, how many elements its numbers and its scales lie after the first one's.
+        self.offsets = (addresses - addresses[0]) // (self.first.numbers.itemsize, 4)
 
 
 def pack(
-    weight: Tensor, bias: Tensor | None, gate: Gate, activation: Activation, dtype: torch.dtype, arena: WeightArena
+    weight: Weight, bias: Tensor | None, gate: Gate, activation: Activation, dtype: torch.dtype, arena: WeightArena
 ) -> PackedMatrix:
-    halves, inputs = 2 if gate else 1, weight.shape[1]
-    in_strips = _in_strips(_padded(weight, LANES * _STREAMS), halves)
-    arranged = in_strips.unflatten(-1, (-1, _STREAMS, LANES)).permute(4, 0, 1, 3, 5, 2)
-    numbers = arena.empty(arranged.shape, dtype).copy_(arranged).flatten(1, 2)
+    halves, (outputs, inputs) = 2 if gate else 1, weight.shape
+    scales, group = None, 0
+    if isinstance(weight, ScaledWeight):
+        by_group, group = _in_strips(weight.scales, halves).flatten(0, 1).mT, weight.group
+        scales = arena.empty(by_group.shape, torch.float32).copy_(by_group)
+        # As bytes, because torch can do little with FP8.
+        numbers = _arranged(weight.numbers.view(torch.int8), halves, torch.int8, arena).view(weight.numbers.dtype)
+    else:
+        numbers = _arranged(weight, halves, dtype, arena)
     if bias is not None:
         bias = _in_strips(bias.to(dtype).float()[:, None], halves).reshape(-1, LANES).clone()
 
-    num_strips, segment_size = numbers.shape[1], LANES * LANES
-    strip_size = numbers.shape[2] * segment_size
+    pieces = _pieces(numbers.shape[1], numbers.shape[2], inputs)
+    return PackedMatrix(
+        numbers, bias, *pieces, numbers.shape[1], inputs, outputs // halves, gate, activation, scales, group
+    )
+
+
+def _arranged(weight: Tensor, halves: int, dtype: torch.dtype, arena: WeightArena) -> Tensor:
+    in_strips = _in_strips(_padded(weight, LANES * _STREAMS), halves)
+    arranged = in_strips.unflatten(-1, (-1, _STREAMS, LANES)).permute(4, 0, 1, 3, 5, 2)
+    return arena.empty(arranged.shape, dtype).copy_(arranged).flatten(1, 2)
+
+
+@cache
+def _pieces(num_strips: int, segments_per_stream: int, inputs: int) -> tuple[np.ndarray, np.ndarray]:
+    segment_size = LANES * LANES
+    strip_size = segments_per_stream * segment_size
     strips = [Piece(strip * strip_size, LANES) for strip in range(num_strips + _MOST_STRIPS_AHEAD)]
     segments = [
         Piece(
@@ -52,8 +89,7 @@ def pack(
         )
         for segment in range(ceil_div(inputs, LANES))
     ]
-    pieces = np.array(strips, np.int64), np.array(segments, np.int64)
-    return PackedMatrix(numbers, bias, *pieces, num_strips, inputs, len(weight) // halves, gate, activation)
+    return np.array(strips, np.int64), np.array(segments, np.int64)
 
 
 def _in_strips(weight: Tensor, halves: int) -> Tensor:

@@ -14,6 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from baton.messages import Window
+from model_engine.kernels.cuda.fp8 import readable
 from model_engine.kernels.cuda.launch import await_inputs, launch_options
 from model_engine.kernels.cuda.paging import ROWS_PER_TILE, SEGMENT_KEYS, Paging
 from model_engine.kernels.cuda.softmax import count_encoded, merge, no_sums, sum_segment, weighted_mean
@@ -69,7 +70,7 @@ def _attend(qkv: Tensor, query_heads: int, cache: Tensor, paging: Paging, bias: 
     rows, heads, head_size = qkv.shape
     kv_heads, tokens_per_block = cache.shape[2:4]
     padded_size = max(SMALLEST_DOT_SIZE, triton.next_power_of_2(head_size))
-    keys, prefill, decode = choose_programs(cache.element_size(), padded_size)
+    keys, prefill, decode = choose_programs(qkv.element_size(), padded_size)
     scale = math.log2(math.e) / math.sqrt(head_size)
     sizes = head_size, padded_size, query_heads // kv_heads, kv_heads, tokens_per_block
     head = Head(*sizes, scale, keys, SEGMENT_KEYS, heads, 0 if bias is None else bias.shape[1], **sight)
@@ -79,7 +80,7 @@ def _attend(qkv: Tensor, query_heads: int, cache: Tensor, paging: Paging, bias: 
     if shape.tiles:
         _prefill_kernel[kv_heads, triton.cdiv(ROWS_PER_TILE * head.group, prefill.lanes), shape.tiles](
             qkv,
-            cache,
+            readable(cache),
             bias,
             output,
             paging.tiles,
@@ -96,7 +97,7 @@ def _attend(qkv: Tensor, query_heads: int, cache: Tensor, paging: Paging, bias: 
         programs_per_context = min(max(256 // shape.decodes, 4), 32)
         _segments_kernel[kv_heads * triton.cdiv(head.group, decode.lanes), shape.decodes, programs_per_context](
             qkv,
-            cache,
+            readable(cache),
             bias,
             mixed,
             statistics,

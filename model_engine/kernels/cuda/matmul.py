@@ -121,9 +121,45 @@ def _linear_kernel(
         sums = sums.T
 
     rows = first_row.to(tl.int64) + tl.arange(0, ROWS)[:, None]
-    outputs = column * OUTPUTS + tl.arange(0, OUTPUTS)[None, :]
+    finish(
+        sums,
+        rows,
+        rows < num_rows,
+        column,
+        bias,
+        residual,
+        deltas,
+        lora_slots,
+        result,
+        num_outputs,
+        result_width,
+        GATED,
+        GELU,
+        ACTIVATION,
+    )
+
+
+@triton.jit
+def finish(
+    sums: tl.tensor,
+    rows: tl.tensor,
+    exists: tl.tensor,
+    column: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    deltas: tl.tensor,
+    lora_slots: tl.tensor,
+    result: tl.tensor,
+    num_outputs: tl.tensor,
+    result_width: tl.tensor,
+    GATED: tl.constexpr,
+    GELU: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+) -> None:
+    """Stores a tile's result. `rows` is a column of their numbers, and `column` counts in tiles."""
+    outputs = column * sums.shape[1] + tl.arange(0, sums.shape[1])[None, :]
     if deltas is not None:
-        has_delta = (tl.load(lora_slots + rows, mask=rows < num_rows, other=-1) >= 0) & (outputs < num_outputs)
+        has_delta = (tl.load(lora_slots + rows, mask=exists, other=-1) >= 0) & (outputs < num_outputs)
         sums += tl.load(deltas + rows * num_outputs + outputs, mask=has_delta, other=0.0).to(tl.float32)
     if bias is not None:
         sums += tl.load(bias + outputs, mask=outputs < num_outputs, other=0.0).to(tl.float32)
@@ -134,7 +170,7 @@ def _linear_kernel(
     if GATED:
         sums = gate_pairs(sums, GELU)
     columns = column * sums.shape[1] + tl.arange(0, sums.shape[1])[None, :]
-    offsets, inside = rows * result_width + columns, (rows < num_rows) & (columns < result_width)
+    offsets, inside = rows * result_width + columns, exists & (columns < result_width)
     if residual is not None:
         sums += tl.load(residual + offsets, mask=inside, other=0.0).to(tl.float32)
     tl.store(result + offsets, sums, mask=inside)

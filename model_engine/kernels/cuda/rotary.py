@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from model_engine.kernels.cuda.fp8 import narrowed, readable
 from model_engine.kernels.cuda.launch import await_inputs, launch_options
 from model_engine.kernels.cuda.paging import Paging
 
@@ -14,7 +15,7 @@ def rotate_and_store(qkv: Tensor, cos_sin: Tensor, cache: Tensor, paging: Paging
     _rotary_kernel[(rows,)](
         qkv,
         cos_sin,
-        cache,
+        readable(cache),
         paging.places,
         paging.table_starts,
         paging.block_tables,
@@ -35,7 +36,7 @@ def store(qkv: Tensor, cache: Tensor, paging: Paging) -> None:
     kv_heads, tokens_per_block = cache.shape[2:4]
     tables, padded = (paging.places, paging.table_starts, paging.block_tables), triton.next_power_of_2(head_size)
     sizes = heads, kv_heads, head_size, triton.next_power_of_2(2 * kv_heads), padded, tokens_per_block
-    _store_kernel[(rows,)](qkv, cache, *tables, *sizes, **launch_options())
+    _store_kernel[(rows,)](qkv, readable(cache), *tables, *sizes, **launch_options())
 
 
 @triton.jit
@@ -74,7 +75,11 @@ def _store_kernel(
     heads, dims = tl.arange(0, PADDED_HEADS)[:, None], tl.arange(0, PADDED_SIZE)[None, :]  # keys, then values
     stored = (heads < 2 * KV_HEADS) & (dims < SIZE) & in_step
     numbers = tl.load(qkv + ((row + 1) * HEADS - 2 * KV_HEADS + heads) * SIZE + dims, mask=stored)
-    tl.store(cache + (first_slot + heads * TOKENS_PER_BLOCK) * SIZE + dims, numbers, mask=stored)
+    tl.store(
+        cache + (first_slot + heads * TOKENS_PER_BLOCK) * SIZE + dims,
+        narrowed(numbers, cache.dtype.element_ty),
+        mask=stored,
+    )
 
 
 @triton.jit
@@ -112,5 +117,5 @@ def _rotary_kernel(
     tl.store(source + HALF, new_high, mask=present & (cache_heads < 0))
     slots = first_slot + cache_heads * TOKENS_PER_BLOCK
     stored = present & (cache_heads >= 0) & in_step
-    tl.store(cache + slots * (2 * HALF) + dims, new_low, mask=stored)
-    tl.store(cache + slots * (2 * HALF) + HALF + dims, new_high, mask=stored)
+    tl.store(cache + slots * (2 * HALF) + dims, narrowed(new_low, cache.dtype.element_ty), mask=stored)
+    tl.store(cache + slots * (2 * HALF) + HALF + dims, narrowed(new_high, cache.dtype.element_ty), mask=stored)

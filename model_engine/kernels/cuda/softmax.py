@@ -12,6 +12,8 @@ import math
 import triton
 import triton.language as tl
 
+from model_engine.kernels.cuda.fp8 import widened
+
 _LOG2_E = tl.constexpr(math.log2(math.e))
 
 
@@ -65,8 +67,8 @@ def sum_segment(
         key_starts = blocks * (2 * side_stride) + slots * HEAD.size
         key_pointers = head_cache + key_starts[:, None] + dims
         readable = written[:, None] & (dims < HEAD.size)
-        keys = tl.load(key_pointers, mask=readable, other=0.0)
-        values = tl.load(key_pointers + side_stride, mask=readable, other=0.0)
+        keys = widened(tl.load(key_pointers, mask=readable, other=0.0), queries.dtype)
+        values = widened(tl.load(key_pointers + side_stride, mask=readable, other=0.0), queries.dtype)
 
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
         if HEAD.bias_width:

@@ -1,0 +1,144 @@
+"""Which experts each row takes, and the sum of what they give.
+
+A *pair* is a row and one of its experts, numbered row by row. A *batch* is some pairs of one expert.
+"""
+
+from typing import Annotated, Any, NamedTuple
+
+import numpy as np
+
+from model_engine.kernels.cpu.jit import Floats, Integers, helper
+from model_engine.kernels.cpu.jobs import Call, Job, claim
+from model_engine.kernels.cpu.machine import LANES
+from model_engine.kernels.cpu.rowwise import claimed_rows, rowwise_call
+from model_engine.kernels.cpu.vectors import LOG2_E, exp2, fma, lane, load_up_to, splat, store_up_to
+from model_engine.kernels.interface import ExpertChoice
+
+ROWS_PER_BATCH = 48
+
+
+class Batch(NamedTuple):
+    expert: int
+    first: int  # in the list of pairs that is sorted by expert
+    size: int  # 0 if the step has no use for it
+
+
+Batches = Annotated[Any, Batch]
+
+
+class Routing:
+    """One layer's. A job that lost a race may still follow these indices, so their memory is never put to other use."""
+
+    def __init__(self, most_rows: int, num_experts: int, choice: ExpertChoice) -> None:
+        self.num_experts, self.choice = num_experts, choice
+        self.experts, self.sorted_pairs = np.zeros((2, most_rows * choice.per_row), np.int64)
+        self.shares = np.zeros(most_rows * choice.per_row, np.float32)
+        self.batches = np.zeros((self.most_batches(most_rows), len(Batch._fields)), np.int64)
+        self._ends = np.zeros(num_experts, np.int64)
+
+    def most_batches(self, rows: int) -> int:
+        pairs = rows * self.choice.per_row
+        experts = min(pairs, self.num_experts)
+        return experts + ((pairs - experts) // ROWS_PER_BATCH if rows > ROWS_PER_BATCH else 0)
+
+    def choose_call(self, rows: int, logits: int) -> Call:
+        results = self.experts.ctypes.data, self.shares.ctypes.data
+        return rowwise_call(_choose, Choose(rows, logits, *results, self.num_experts, *self.choice))
+
+    def sort_call(self, rows: int) -> Call:
+        places = (each.ctypes.data for each in (self.experts, self._ends, self.sorted_pairs, self.batches))
+        return Call(_sort, Sort(rows * self.choice.per_row, self.num_experts, self.most_batches(rows), *places), 1)
+
+    def sum_call(self, rows: int, products: int, residual: int, out: int, width: int) -> Call:
+        places = products, self.shares.ctypes.data, residual, residual != 0, out
+        return rowwise_call(_sum, Sum(rows, *places, width, self.choice.per_row))
+
+
+class Choose(NamedTuple):
+    rows: int
+    logits: Floats
+    experts: Integers
+    shares: Floats
+    num_experts: int
+    per_row: int
+    normalizes: int
+
+
+def _choose(arguments: Any, job: Job) -> None:
+    rows, all_logits, all_experts, all_shares, num_experts, per_row, normalizes = arguments[0]
+    for row in claimed_rows(job, rows):
+        logits, experts = all_logits + row * num_experts, all_experts + row * per_row
+        for expert in range(num_experts):  # an insertion, which gives different experts even if a logit is NaN
+            rank = min(expert, per_row)
+            while rank and logits[expert] > logits[experts[rank - 1]]:
+                if rank < per_row:
+                    experts[rank] = experts[rank - 1]
+                rank -= 1
+            if rank < per_row:
+                experts[rank] = expert
+        highest, total = logits[experts[0]], np.float32(0)
+        for index in range(per_row if normalizes else num_experts):
+            total += _exp(logits[experts[index] if normalizes else index] - highest)
+        for rank in range(per_row):
+            all_shares[row * per_row + rank] = _exp(logits[experts[rank]] - highest) / total
+
+
+@helper
+def _exp(x: float) -> np.float32:
+    """Ours, because the C library's last bits differ between machines."""
+    return lane(exp2(splat(x) * LOG2_E), 0)
+
+
+class Sort(NamedTuple):
+    num_pairs: int
+    num_experts: int
+    num_batches: int
+    experts: Integers
+    ends: Integers
+    sorted_pairs: Integers
+    batches: Batches
+
+
+def _sort(arguments: Any, job: Job) -> None:
+    num_pairs, num_experts, num_batches, experts, ends, sorted_pairs, batches = arguments[0]
+    if not claim(job):
+        return
+    for expert in range(num_experts):
+        ends[expert] = 0
+    for pair in range(num_pairs):
+        ends[experts[pair]] += 1
+    first = used = 0
+    for expert in range(num_experts):
+        count, ends[expert] = ends[expert], first
+        for start in range(0, count, ROWS_PER_BATCH):
+            batches[used] = Batch(expert, first + start, min(ROWS_PER_BATCH, count - start))
+            used += 1
+        first += count
+    for unused in range(used, num_batches):
+        batches[unused] = Batch(0, 0, 0)
+    for pair in range(num_pairs):
+        sorted_pairs[ends[experts[pair]]] = pair
+        ends[experts[pair]] += 1
+
+
+class Sum(NamedTuple):
+    rows: int
+    products: Floats  # a row for each pair
+    shares: Floats
+    residual: Floats
+    has_residual: int
+    out: Floats
+    width: int
+    per_row: int
+
+
+def _sum(arguments: Any, job: Job) -> None:
+    rows, products, shares, residual, has_residual, out, width, per_row = arguments[0]
+    for row in claimed_rows(job, rows):
+        for column in range(0, width, LANES):
+            count, total = width - column, splat(0)
+            for pair in range(row * per_row, (row + 1) * per_row):
+                total = fma(load_up_to(products + (pair * width + column), count), shares[pair], total)
+            if has_residual:
+                total = total + load_up_to(residual + (row * width + column), count)
+            store_up_to(out + (row * width + column), count, total)

@@ -1,0 +1,68 @@
+"""Weights and KV in 8 bits."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+FP8 = torch.float8_e4m3fn
+LARGEST = {FP8: 448.0, torch.int8: 127.0}
+GROUP_STEP = 16  # the kernels change scales only after a multiple of so many inputs
+
+
+class ScaledWeight(NamedTuple):
+    """Each output has a scale for every `group` inputs. The last group may be shorter."""
+
+    numbers: Tensor  # int8 or FP8 [outputs, inputs]
+    scales: Tensor  # float32 [outputs, groups]
+    group: int
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.numbers.shape
+
+    def to_floats(self) -> Tensor:
+        return self.numbers.float() * self.scales.repeat_interleave(self.group, -1)[..., : self.shape[-1]]
+
+    def rows(self, rows: range | Tensor) -> "ScaledWeight":
+        index = slice(rows.start, rows.stop) if isinstance(rows, range) else rows
+        return ScaledWeight(
+            self.numbers.view(torch.int8)[index].view(self.numbers.dtype), self.scales[index], self.group
+        )
+
+    def columns(self, columns: range) -> "ScaledWeight":
+        """Where the cut falls inside a group, the groups get smaller, and repeat their scales."""
+        start, stop = columns.start, columns.stop
+        is_one_group = start // self.group == (stop - 1) // self.group
+        group = self.group if is_one_group else math.gcd(self.group, start)
+        scales = self.scales[:, torch.arange(start, stop, group) // self.group]
+        return ScaledWeight(self.numbers[:, start:stop].contiguous(), scales, group)
+
+
+Weight = Tensor | ScaledWeight
+
+
+def quantize(weight: Tensor, dtype: torch.dtype, group: int) -> ScaledWeight:
+    """To the nearest, with each group's largest number at the end of the range."""
+    inputs = weight.shape[1]
+    groups = functional.pad(weight.float(), (0, -inputs % group)).unflatten(1, (-1, group))
+    scales = groups.abs().amax(-1).clamp_(min=1e-30) / LARGEST[dtype]
+    numbers = (groups / scales[..., None]).flatten(1)[:, :inputs]
+    return ScaledWeight((numbers if dtype.is_floating_point else numbers.round_()).to(dtype), scales, group)
+
+
+def joined(weights: Sequence[Weight]) -> Weight:
+    """The outputs of each in turn. They must all be stored in one way."""
+    scaled = [weight for weight in weights if isinstance(weight, ScaledWeight)]
+    if not scaled:
+        return torch.cat([weight for weight in weights if isinstance(weight, Tensor)])
+    numbers, scales, groups = zip(*scaled, strict=True)
+    return ScaledWeight(torch.cat(numbers), torch.cat(scales), groups[0])
+
+
+def narrowed(numbers: Tensor, dtype: torch.dtype) -> Tensor:
+    """FP8 has no infinity, so what is past its range is held to it."""
+    return (numbers.clamp(-LARGEST[FP8], LARGEST[FP8]) if dtype == FP8 else numbers).to(dtype)

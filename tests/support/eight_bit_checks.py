@@ -1,0 +1,116 @@
+"""What a back end must do with experts, with weights in 8 bits and with KV in FP8. See kernel_checks.py."""
+
+import math
+from functools import partial
+
+import torch
+
+from model_engine.kernels.activation import Gate
+from model_engine.kernels.eight_bits import FP8, ScaledWeight, quantize
+from model_engine.kernels.interface import ExpertChoice, Span
+from model_engine.kernels.reference import ReferenceKernels
+from tests.support.kernel_checks import (
+    REFERENCE,
+    AttentionShape,
+    assert_close,
+    assert_rows_independent,
+    assert_same_bits,
+    compare_attention,
+    compare_chunkings,
+    draw,
+    place,
+)
+
+_ROUNDED_ERROR = 0.02  # of a row, relative to its norm: an input that tips to the next FP8 number, but not all of them
+
+
+class RoundsInputs(ReferenceKernels):
+    """As a GPU that computes in FP8: with a scale for each 128 inputs, or each of the weight's groups from 32 up."""
+
+    def pack(self, weight, *rest, **named):
+        group = math.gcd(128, weight.group if weight.scales.shape[1] > 1 else 0)
+        return super().pack(weight, *rest, **named)._replace(group=group)
+
+    def linear(self, x, matrix, *rest):
+        return super().linear(quantize(x, FP8, matrix.group).to_floats() if matrix.group >= 32 else x, matrix, *rest)
+
+
+def oracle(rounds_inputs):
+    return RoundsInputs(torch.float32, REFERENCE.device) if rounds_inputs else REFERENCE
+
+
+def draw_scaled(stored_as, outputs, inputs, group, seed=0):
+    numbers = draw(torch.float32, outputs, inputs, seed=seed + 1, scale=30).clamp(-127, 127).to(stored_as)
+    scales = 0.2 + draw(torch.float32, outputs, -(-inputs // group), seed=seed + 2).abs().clamp(max=1)
+    return ScaledWeight(numbers, scales / 30 / inputs**0.5, group)
+
+
+def assert_near(kernels, actual, expected, case, rounds_inputs):
+    if not rounds_inputs:
+        return assert_close(kernels, actual / 2, expected / 2, case)  # a gate multiplies two roundings
+    errors = (actual.float().cpu() - expected).norm(dim=1) / expected.norm(dim=1)
+    assert errors.max() < _ROUNDED_ERROR, (case, errors.max())
+
+
+def check_scaled_weights(kernels, dtype, stored_as=FP8, rounds_inputs=False):
+    plain = oracle(rounds_inputs)
+    for rows, outputs, inputs, group in [(1, 64, 150, 150), (13, 70, 80, 16), (70, 140, 300, 128), (3, 96, 96, 32)]:
+        weight, bias = draw_scaled(stored_as, outputs, inputs, group), draw(dtype, outputs, seed=2)
+        x = draw(dtype, rows, inputs)
+        for gate, residual in (Gate.NONE, draw(dtype, rows, outputs, seed=3)), (Gate.SILU, None):
+            added = None if residual is None else place(kernels, residual)
+            actual = kernels.linear(place(kernels, x), kernels.pack(weight, bias, gate), added)
+            expected = plain.linear(x, plain.pack(weight, bias, gate), residual)
+            assert_near(kernels, actual, expected, (rows, outputs, inputs, group, gate), rounds_inputs)
+        token_ids = torch.tensor([outputs - 1, 0, 17])
+        actual = kernels.embed(token_ids.to(kernels.device), kernels.pack(weight))
+        assert_close(kernels, actual, weight.to_floats()[token_ids], "embedding")
+    x, matrix = draw(torch.float32, 70, 300), kernels.pack(draw_scaled(stored_as, 70, 300, 64))
+    assert_rows_independent(lambda part: kernels.linear(place(kernels, x[part]), matrix), 70)
+
+
+def check_experts(kernels, dtype, stored_as=None, rounds_inputs=False):
+    def weights(outputs, inputs):
+        if stored_as:
+            return [draw_scaled(stored_as, outputs, inputs, 32, seed) for seed in range(6)]
+        return [draw(dtype, outputs, inputs, seed=seed, scale=inputs**-0.5) for seed in range(6)]
+
+    def mix(each, choice, with_residual, part):
+        inner, outer = each.pack_experts(weights(2 * 75, 70), Gate.SILU), each.pack_experts(weights(70, 75))
+        added = place(each, residual[part]) if with_residual else None
+        return each.mix_experts(place(each, x[part]), place(each, logits[part]), choice, inner, outer, added)
+
+    x, residual, logits = draw(dtype, 80, 70), draw(dtype, 80, 70, seed=8), draw(dtype, 80, 6, seed=9)
+    logits[:, 1], logits[:, 4] = 2, -9  # one has more rows than any tile, and one has none
+    logits[3] = 0  # a tie
+    for choice, with_residual in (ExpertChoice(2, True), False), (ExpertChoice(3, False), True):
+        actual, expected = (mix(each, choice, with_residual, slice(80)) for each in (kernels, oracle(rounds_inputs)))
+        assert_near(kernels, actual, expected, choice, rounds_inputs)
+    assert_rows_independent(partial(mix, kernels, choice, with_residual), 80)
+    x[5] = logits[5] = torch.nan
+    beside_nan = mix(kernels, choice, with_residual, slice(9))
+    assert beside_nan[5].isnan().all()
+    assert_same_bits(beside_nan[6:], actual[6:9], "beside a row of NaN")
+
+
+def check_fp8_kv_is_rounded_as_torch_does(kernels, dtype):
+    """Every FP8 number, the ties, their neighbours, and what is too large. Attention gives a lone value back."""
+    exact = torch.arange(127, dtype=torch.uint8).view(FP8).float()
+    ties = (exact[1:] + exact[:-1]) / 2
+    numbers = torch.cat([exact, ties, ties * 1.01, ties * 0.99, torch.tensor([449, 470, 500, 6e4, 1e-6, 0, 0])])
+    values = torch.cat([numbers, -numbers]).to(dtype).float().view(16, 1, 64)
+    qkv = place(kernels, torch.cat([torch.zeros(16, 2, 64), values], dim=1))
+    cache = torch.zeros(17, 2, 1, 16, 64, dtype=FP8, device=kernels.device)
+    paging = kernels.plan_paging([Span(0, 1, [block]) for block in range(16)], 16)
+    kernels.rotate_and_store(qkv, None, cache, paging)
+    assert torch.equal(kernels.attend(qkv, cache, paging).float().cpu(), values[:, 0].clamp(-448, 448).to(FP8).float())
+
+
+def check_attention_over_fp8_kv(kernels, dtype):
+    for shape in AttentionShape(9, 3, 64, 16), AttentionShape(2, 1, 24, 5):
+        compare_attention(kernels, FP8, shape, 37)
+    compare_chunkings(kernels, FP8, shape, 40)
+
+
+WEIGHT_CHECKS = [check_scaled_weights, partial(check_experts, stored_as=FP8)]
+OTHER_CHECKS = [check_experts, check_fp8_kv_is_rounded_as_torch_does, check_attention_over_fp8_kv]
