@@ -272,6 +272,7 @@ class ClusterConfig:
     lora_config: LoraConfig = LoraConfig()
     allowed_media_domains: list[str] = field(default_factory=list)  # the hosts that images may be fetched from
     load_format: Literal["auto", "dummy"] = "auto"
+    quantization: Literal["int8"] | None = None
     hostname: str = "127.0.0.1"
     port: int = 8000
     grpc_port: int = 50051
@@ -327,7 +328,7 @@ class ClusterConfig:
         _require_range(self, "max_links", low=2)
         self._check_post_processors()
         self._check_monitoring()
-        self._check_windows()
+        self._check_caches_alike()
         for name, role, worker in self.workers():
             if role.generates and worker.draft_model and worker.pipeline_parallel_size > 1:
                 raise ConfigError(
@@ -361,12 +362,14 @@ class ClusterConfig:
                     f"the logits post-processor {name!r} must be given as module:function, not {target!r}"
                 )
 
-    def _check_windows(self) -> None:
-        for key in ("max_attention_window", "sink_token_length"):
+    def _check_caches_alike(self) -> None:
+        for key in ("max_attention_window", "sink_token_length", "dtype"):
             names = {repr(getattr(worker.kv_cache_config, key)): name for name, _, worker in self.workers()}
             if len(names) > 1:
                 differing = " and ".join(list(names.values())[:2])
-                raise ConfigError(f"{key} changes the answer, and differs on {differing}: set it at the top level")
+                raise ConfigError(
+                    f"kv_cache_config.{key} changes the answer, and differs on {differing}: set it at the top level"
+                )
 
     def _check_monitoring(self) -> None:
         if not re.fullmatch(r"[a-zA-Z_][a-zA-Z0-9_:]*", self.metrics_prefix):

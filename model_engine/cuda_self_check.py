@@ -12,7 +12,8 @@ from baton.messages import Sampling
 from model_engine.cuda_graphs import graph_shapes
 from model_engine.cuda_runner import CudaRunner
 from model_engine.kernels.activation import Activation, Gate
-from model_engine.kernels.interface import Kernels, LoraRoom, Span
+from model_engine.kernels.eight_bits import FP8, Weight, quantize
+from model_engine.kernels.interface import ExpertChoice, Kernels, LoraRoom, Span
 from model_engine.kernels.reference import ReferenceKernels
 from model_engine.kv_cache.tensors import KvLayout, KvTensors
 from model_engine.models.decoder import Decoder, LayerCache
@@ -32,13 +33,14 @@ def require_agreement_with_pytorch(layout: KvLayout, kernels: Kernels) -> None:
     """On one random layer of the model's shape: two sequences, through each kind of step, into blocks full of NaN."""
     narrowest = (layout.spec.windows[-1],)
     spec = replace(layout.spec, num_layers=1, num_extra_layers=0, vocab_size=1024, window_pattern=narrowest)
-    layout = replace(layout, spec=spec)
+    # Rounding may tip a choice of experts, and FP8 products are coarse, so those have a check of their own.
+    layout = replace(layout, spec=replace(spec, experts=None, quantization=None))
     weights, (prompt, table) = partial(random_weights, device=kernels.device), _probe(layout)
     kv = KvTensors(layout, 2 * len(table), kernels.device)
     kv.layers[0][1].fill_(torch.nan)
     shapes = graph_shapes(2, _GRAPH_ROWS, layout.tokens_per_block)
     runner = CudaRunner(Decoder(layout.spec, weights, kernels), kv, shapes)
-    plain = Decoder(layout.spec, weights, ReferenceKernels(layout.dtype, kernels.device))
+    plain = Decoder(layout.spec, weights, ReferenceKernels(kernels.activation_dtype, kernels.device))
     long, short, other_table = prompt[:-3], prompt[:-6:-1], [block + len(table) for block in table]
 
     def check(step: str, chunks: list[Chunk], sequences: list[list[int]]) -> None:
@@ -60,8 +62,8 @@ def require_right_adapters(layout: KvLayout, kernels: Kernels) -> None:
     """On a gated product whose adapters weigh as much as its matrix: a prompt, a decode, and a row that has none."""
     width, draw = layout.spec.hidden_size, partial(random_weights, device=kernels.device)
     spans = [Span(0, 40, range(40), 1), Span(0, 1, [0], NO_LORA), Span(0, 1, [0], 0)]
-    x, results = (draw("x", (42, width)) * width**0.5).to(layout.dtype), []
-    both: list[Kernels] = [kernels, ReferenceKernels(layout.dtype, kernels.device)]
+    x, results = (draw("x", (42, width)) * width**0.5).to(kernels.activation_dtype), []
+    both: list[Kernels] = [kernels, ReferenceKernels(kernels.activation_dtype, kernels.device)]
     for each in both:
         bank = each.new_lora_bank(LoraRoom(2, 24), width, [200, 200])
         for slot, rank in enumerate([8, 24]):
@@ -78,12 +80,12 @@ def require_right_encoders_and_trees(layout: KvLayout, kernels: Kernels) -> None
     table, bias = range(-(-(num_encoded + 9) // layout.tokens_per_block)), 9 * draw("bias", (spec.num_heads, 41))
     rows = [(0, num_encoded, ()), (num_encoded, 3, ()), (num_encoded + 2, 1, (num_encoded + 8,))]
     spans = [Span(start, length, table, NO_LORA, num_encoded, detour) for start, length, detour in rows]
-    both: list[Kernels] = [kernels, ReferenceKernels(layout.dtype, device)]
+    both: list[Kernels] = [kernels, ReferenceKernels(kernels.activation_dtype, device)]
     results = []
     for each in both:
         cache = torch.full((len(table), *layout.block_shape), torch.nan, dtype=layout.dtype, device=device)
         scales, shifts = 9 * draw("norm", (2, 64))
-        x = each.layer_norm(draw("x", (num_encoded + 4, 64)).to(layout.dtype), scales, shifts, 1e-5)
+        x = each.layer_norm(draw("x", (num_encoded + 4, 64)).to(kernels.activation_dtype), scales, shifts, 1e-5)
         matrix = each.pack(draw("w", (heads * spec.head_size, 64)), activation=Activation.GELU)
         qkv = each.linear(x, matrix).view(len(x), heads, -1)
         whole, own = (each.plan_paging(part, layout.tokens_per_block) for part in (spans, spans[1:]))
@@ -93,16 +95,36 @@ def require_right_encoders_and_trees(layout: KvLayout, kernels: Kernels) -> None
     _require_close(results, "encoders and trees")
 
 
+def require_right_experts_and_fp8(layout: KvLayout, kernels: Kernels) -> None:
+    """A gated product, and a mixture in which one expert has more rows than a tile, with weights as the model's are."""
+    draw, quantization = partial(random_weights, device=kernels.device), layout.spec.quantization
+
+    def weight(name: str, outputs: int, inputs: int) -> Weight:
+        floats = draw(name, (outputs, inputs))
+        return quantize(floats, FP8, quantization.blocks[0][1] or inputs) if quantization else floats
+
+    x, logits = (16 * draw("x", (70, 256))).to(kernels.activation_dtype), draw("logits", (70, 5))
+    logits[:, 3], results = 0.5, []
+    both: list[Kernels] = [kernels, ReferenceKernels(kernels.activation_dtype, kernels.device)]
+    for each in both:
+        inner = each.pack_experts((weight(f"inner {at}", 768, 256) for at in range(5)), Gate.SILU)
+        outer = each.pack_experts(weight(f"outer {at}", 256, 384) for at in range(5))
+        mixed = each.mix_experts(x, logits.to(x.dtype), ExpertChoice(2, True), inner, outer, None)
+        results.append(torch.cat([mixed, each.linear(x, each.pack(weight("w", 512, 256), gate=Gate.SILU))]).float())
+    _require_close(results, "experts and FP8")
+
+
 def require_exact_block_copies(layout: KvLayout, device: torch.device) -> None:
     kv = KvTensors(layout, 5, device)
     for _, blocks in kv.layers:
-        blocks.normal_()
-    before = [blocks.clone() for _, blocks in kv.layers]
+        blocks.view(torch.uint8).random_()
+    before = [blocks.view(torch.uint8).clone() for _, blocks in kv.layers]
     for group, block_bytes in enumerate(layout.block_bytes):
         staging = torch.empty(2 * block_bytes, dtype=torch.uint8, device=device)
         kv.gather(group, [2, 0], staging)
         kv.scatter(group, [1, 4], staging)
-    if not all(torch.equal(now[:5], old[[0, 2, 2, 3, 0]]) for (_, now), old in zip(kv.layers, before, strict=True)):
+    after = (blocks.view(torch.uint8) for _, blocks in kv.layers)
+    if not all(torch.equal(now[:5], old[[0, 2, 2, 3, 0]]) for now, old in zip(after, before, strict=True)):
         raise ConfigError("KV blocks are not copied exactly on this GPU")
 
 
@@ -150,7 +172,7 @@ def _last_logits(runner: CudaRunner, prompt: list[int], start: int, table: list[
     positions = torch.arange(start, len(prompt), device=runner.kv.device)
     places = torch.tensor(table, device=runner.kv.device)[positions // layout.tokens_per_block]
     for _, blocks in runner.kv.layers:
-        blocks[places, :, :, positions % layout.tokens_per_block] = torch.nan
+        blocks.view(torch.uint8)[places, :, :, positions % layout.tokens_per_block] = 0xFF  # NaN in every dtype
     return runner.logits(StepPlan([Chunk(prompt[start:], start, [table] * len(layout.spec.layer_groups), _GREEDY)]))[0]
 
 
@@ -158,5 +180,5 @@ def _plain_logits(model: Decoder, layout: KvLayout, sequence: list[int]) -> Tens
     device, table = model.kernels.device, range(-(-len(sequence) // layout.tokens_per_block))
     cache = LayerCache(KvTensors(layout, len(table), device).layers[0][1], [Span(0, len(sequence), table)])
     token_ids, positions = torch.tensor(sequence, device=device), torch.arange(len(sequence), device=device)
-    none_given = token_ids.new_zeros(1, 1, dtype=layout.dtype)
+    none_given = token_ids.new_zeros(1, 1, dtype=model.kernels.activation_dtype)
     return model.logits(model.hidden_states(token_ids, positions, none_given, [cache])[-1:])[0]

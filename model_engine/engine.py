@@ -15,6 +15,7 @@ import torch
 from baton.config import SpeculativeConfig
 from baton.errors import ConfigError
 from baton.messages import Memory
+from model_engine.kernels.eight_bits import FP8
 from model_engine.kernels.interface import Kernels, LoraRoom
 from model_engine.kernels.select import kernels_for
 from model_engine.kv_cache.manager import KvCacheManager
@@ -74,7 +75,8 @@ class LoadedModel:
         self.guides = Guides(GrammarCompiler(settings.vocabulary)) if settings.vocabulary else None
         self.device = torch.device(settings.device)
         dtype = getattr(torch, settings.dtype)
-        self.layout = KvLayout(peers.shard.local_spec(settings.spec), dtype, settings.kv_cache.tokens_per_block)
+        kv_dtype = FP8 if settings.kv_cache.dtype == "fp8" else dtype
+        self.layout = KvLayout(peers.shard.local_spec(settings.spec), kv_dtype, settings.kv_cache.tokens_per_block)
         self.kv_format = kv_format_of(replace(self.layout, spec=settings.spec), peers.shard)
         limits = settings.max_batch_size, settings.max_num_tokens
         self._guesses_trees = bool(settings.speculation and settings.speculation.guesses_trees)
@@ -224,6 +226,8 @@ class LoadedModel:
         cuda_self_check.require_exact_block_copies(self.layout, self.device)
         if self.layout.spec.encoder or self._guesses_trees:
             cuda_self_check.require_right_encoders_and_trees(self.layout, self.kernels)
+        if self.layout.spec.experts or self.layout.spec.quantization:
+            cuda_self_check.require_right_experts_and_fp8(self.layout, self.kernels)
         if self._settings.max_loras:
             cuda_self_check.require_right_adapters(self.layout, self.kernels)
         torch.cuda.empty_cache()  # of those checks, and of the weights' copies on their way in

@@ -14,7 +14,6 @@ from orchestrator.frontends.http_server import start_http
 from orchestrator.launch import launch
 from orchestrator.open_files import raise_open_file_limit
 from orchestrator.supervision.ray_session import ray_session
-from orchestrator.unbuilt import require_built
 
 DELIVERY_WAIT_S = 5.0
 _DELIVERY_POLL_S = 0.02
@@ -45,7 +44,6 @@ class Cluster:
 
     def __enter__(self) -> Self:
         try:
-            require_built(self.config)
             require_free_ports(self.config)
             self._access = Access.from_config(self.config)
             self._access.warn_of_exposure()

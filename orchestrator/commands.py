@@ -23,7 +23,6 @@ from orchestrator.addresses import is_loopback, require_free_ports
 from orchestrator.frontends.access import Access
 from orchestrator.status_table import status_table
 from orchestrator.supervision.ray_session import is_ray_job, job_stop_wait_s, ray_session
-from orchestrator.unbuilt import require_built, unbuilt_settings
 
 log = logging.getLogger("baton")
 
@@ -121,15 +120,12 @@ def check(arguments: Namespace) -> None:
     config = load_config(arguments.file)
     if config.api_key:
         require_usable_key(config.api_key, "api_key")
-    if unbuilt := unbuilt_settings(config):
-        log.warning("The file is valid, but `baton serve` will refuse what is not built yet: %s", ", ".join(unbuilt))
     settings = asdict(config) | {"api_key": config.api_key and "(hidden)"}
     print(json.dumps(settings, indent=2, default=str))
 
 
 def verify(arguments: Namespace) -> None:
     config = load_config(arguments.config, {} if arguments.model is None else {"model": arguments.model})
-    require_built(config)
     from orchestrator.verify.command import run  # a wrong file should not wait for the orchestrator's imports
 
     run(config, arguments.ray_address)
@@ -205,7 +201,6 @@ def _private_config(arguments: Namespace) -> ClusterConfig:
 
 def _cluster(config: ClusterConfig, ray_address: str | None = None) -> "orchestrator.Cluster":
     # Cluster checks these too, but importing it takes seconds.
-    require_built(config)
     require_free_ports(config)
     Access.from_config(config)
     log.info("Starting Baton")

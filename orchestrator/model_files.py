@@ -27,7 +27,7 @@ from orchestrator.intake.sampling import checked_settings
 from orchestrator.intake.speech import SpeechToText
 from orchestrator.intake.texts import TextReader
 from orchestrator.intake.tokenizer import PromptTokenizer
-from orchestrator.model_fit import fitted_config
+from orchestrator.model_fit import fitted_config, fitted_spec, quantized
 from orchestrator.model_source import ModelSource
 from orchestrator.pooling_files import pooling_defaults
 
@@ -42,8 +42,7 @@ class ModelFiles:
         self.folder = source.folder
         with source.reading("config.json"):
             model_config = _supported_config(source)
-            kv_cache = source.config.workers()[0][2].kv_cache_config
-            self.spec = spec_of(model_config).narrowed(kv_cache.max_attention_window, kv_cache.sink_token_length)
+            self.spec = fitted_spec(source.config, spec_of(model_config))
         self.config = fitted_config(source.config, self.spec)
         with source.reading("generation_config.json"):
             path = self.folder / "generation_config.json"
@@ -95,7 +94,7 @@ class ModelFiles:
             raise ConfigError(
                 f"the speculative_model {source.name} has another vocabulary than the model: {difference}"
             )
-        return spec
+        return quantized(source.config, spec)
 
     def _grammar_compiler(self) -> GrammarCompiler | None:
         if self.tokenizer is None or not self.end_ids:

@@ -1,4 +1,4 @@
-"""Fits a cluster's settings to a model that has an encoder."""
+"""Fits a cluster's settings and its model to each other."""
 
 import logging
 from dataclasses import replace
@@ -6,11 +6,25 @@ from typing import TypeVar
 
 from baton.config import ClusterConfig, Role, WorkerConfig
 from baton.errors import ConfigError
+from model_engine.models.quantization import INT8
 from model_engine.models.spec import ModelSpec
 
 log = logging.getLogger("baton")
 
 Config = TypeVar("Config", bound=WorkerConfig)
+
+
+def fitted_spec(config: ClusterConfig, spec: ModelSpec) -> ModelSpec:
+    kv_cache = config.workers()[0][2].kv_cache_config  # what is read of it here is the same on all
+    if spec.encoder and (config.quantization or kv_cache.dtype != "auto"):
+        raise ConfigError("quantization and kv_cache_config.dtype are for decoder-only models")
+    if config.quantization and spec.quantization:
+        raise ConfigError("the checkpoint is in FP8 already: leave out quantization")
+    return quantized(config, spec).narrowed(kv_cache.max_attention_window, kv_cache.sink_token_length)
+
+
+def quantized(config: ClusterConfig, spec: ModelSpec) -> ModelSpec:
+    return replace(spec, quantization=INT8) if config.quantization and not spec.quantization else spec
 
 
 def fitted_config(config: ClusterConfig, spec: ModelSpec) -> ClusterConfig:

@@ -13,7 +13,7 @@ from model_engine.models.sharding import Shard
 
 SlabOrder = Callable[[int, int], np.ndarray]  # as in Kernels
 
-_WORDS = {8: torch.int64, 4: torch.int32, 2: torch.int16}
+_WORDS = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.int8}
 
 
 def kv_format_of(whole: KvLayout, shard: Shard) -> KvFormat:

@@ -67,9 +67,9 @@ class KvTensors:
             self.scatter(group, [chunk.block_tables[group][chunk.start // size] for chunk, _ in forked], staging)
 
     def words(self, group: int) -> Tensor:
-        """[layers, blocks, 8-byte words], which copy fastest."""
-        # A block has K and V, an even head size and at least 2 bytes a number.
-        return self._groups[group].flatten(2).view(torch.int64)
+        """[layers, blocks, words], of 8 bytes where they can be, since those copy fastest."""
+        numbers = self._groups[group].flatten(2)  # a block has K and V, and an even head size
+        return numbers.view(torch.int32 if numbers.shape[2] * numbers.itemsize % 8 else torch.int64)
 
 
 def copy_rows(pool: Tensor, rows: np.ndarray, staging: Tensor, gathers: bool) -> None:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from baton.errors import ConfigError
 from model_engine.models.encoder_configs import bert_spec, t5_spec, whisper_spec
+from model_engine.models.quantization import quantization_of
 from model_engine.models.spec import ModelSpec, require_supported_layers, spec_from_config
 from model_engine.models.vision_configs import qwen_vl_spec, require_supported_text_model, smolvlm_spec
 
@@ -12,7 +13,7 @@ from model_engine.models.vision_configs import qwen_vl_spec, require_supported_t
 class Family(NamedTuple):
     architectures: tuple[str, ...]
     read: Callable[[Any], ModelSpec]  # from a transformers config
-    check: Callable[[dict[str, Any]], None] | None = None  # config.json as it is
+    check: Callable[[dict[str, Any]], None] | None = None  # a decoder's config.json as it is
 
 
 def _decoder(architecture: str) -> Family:
@@ -31,8 +32,10 @@ FAMILIES = {
     "gemma3_text": _decoder("Gemma3ForCausalLM"),
     "llama": _decoder("LlamaForCausalLM"),
     "mistral": _decoder("MistralForCausalLM"),
+    "mixtral": _decoder("MixtralForCausalLM"),
     "qwen2": _decoder("Qwen2ForCausalLM"),
     "qwen3": _decoder("Qwen3ForCausalLM"),
+    "qwen3_moe": _decoder("Qwen3MoeForCausalLM"),
     "idefics3": _with_vision("Idefics3", smolvlm_spec),
     "smolvlm": _with_vision("SmolVLM", smolvlm_spec),
     "qwen2_vl": _with_vision("Qwen2VL", qwen_vl_spec),
@@ -55,8 +58,8 @@ def require_supported(raw_config: dict[str, Any]) -> None:
         raise ConfigError(
             f"the architecture {named[0] if named else model_type} is not supported; Baton runs {', '.join(known)}"
         )
-    if quantization := raw_config.get("quantization_config"):
-        raise ConfigError(f"quantization_config ({quantization.get('quant_method')}) is not supported yet")
+    if quantization_of(raw_config.get("quantization_config")) and not family.check:
+        raise ConfigError("an FP8 checkpoint must be of a decoder-only model")
     if family.check:
         family.check(raw_config)
 

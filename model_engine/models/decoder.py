@@ -1,4 +1,4 @@
-"""The decoder of Llama, Mistral, Qwen and Gemma, written against the kernel interface."""
+"""The decoder of Llama, Mistral, Mixtral, Qwen and Gemma, written against the kernel interface."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
@@ -8,6 +8,7 @@ from torch import Tensor
 from baton.messages import Window
 from model_engine.kernels.interface import Kernels, LoraRoom
 from model_engine.models.divided import SummedProjection, TokenTable
+from model_engine.models.experts import Experts
 from model_engine.models.fingerprint import Checksums
 from model_engine.models.loader import NO_ROOM, Loader
 from model_engine.models.loras import Loras
@@ -104,7 +105,8 @@ class Layer:
         self._attention_norm = Norm(loader, f"{name}.input_layernorm", loader.spec.hidden_size)
         self._attention = Attention(loader, f"{name}.self_attn", loader.spec.window_of(index))
         self._mlp_norm = Norm(loader, f"{name}.{self._MLP_NORM}", loader.spec.hidden_size)
-        self._mlp = GatedMlp(loader, f"{name}.mlp")
+        experts = loader.spec.experts_in(index)
+        self._mlp = Experts(loader, name, experts) if experts else GatedMlp(loader, f"{name}.mlp")
 
     def __call__(self, x: Tensor, cos_sin: Tensor, cache: LayerCache) -> Tensor:
         x = self._attention(self._attention_norm(x), x, cos_sin, cache)

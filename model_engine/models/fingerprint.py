@@ -19,7 +19,8 @@ _MODULUS = 1 << 16
 
 def checksum(part: Tensor, rows: range) -> int:
     """The parts' checksums add up to the whole tensor's. A row's factor is odd, so no change to one word is lost."""
-    row_sums = part.view(torch.int16).view(len(rows), -1).sum(1, dtype=torch.int16).cpu()
+    words = part.view(torch.int8 if part.itemsize == 1 else torch.int16)
+    row_sums = words.view(len(rows), -1).sum(1, dtype=torch.int16).cpu()
     return int((row_sums * (2 * torch.arange(rows.start, rows.stop) + 1)).sum()) % _MODULUS
 
 

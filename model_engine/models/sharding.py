@@ -46,7 +46,12 @@ class Shard(NamedTuple):
 
     def local_spec(self, spec: ModelSpec) -> ModelSpec:
         """The shape of its own layers. It keeps all the cache groups, even those that it has no layer of."""
-        first = self.layers(spec).start
+        first, experts = self.layers(spec).start, spec.experts
+        if experts:
+            pattern = tuple(map(experts.has_layer, self.layers(spec)))
+            experts = replace(
+                experts, layer_pattern=pattern, intermediate_size=len(self.part(experts.intermediate_size))
+            )
         return replace(
             spec,
             window_pattern=tuple(spec.window_of(first + at) for at in range(len(spec.window_pattern))),
@@ -54,13 +59,14 @@ class Shard(NamedTuple):
             num_heads=len(self.part(spec.num_heads)),
             num_kv_heads=len(self.kv_heads(spec)),
             intermediate_size=len(self.part(spec.intermediate_size)),
+            experts=experts,
         )
 
-    def num_parameters(self, spec: ModelSpec) -> int:
+    def weight_bytes(self, spec: ModelSpec, number_bytes: int) -> int:
         num_tables = (self.stage == 0) + self.is_last_stage
         num_tables = min(num_tables, 1) if spec.tied_embeddings else num_tables
         vocab_size = num_tables * len(self.part(spec.vocab_size))
-        return replace(self.local_spec(spec), vocab_size=vocab_size, tied_embeddings=True).num_parameters
+        return replace(self.local_spec(spec), vocab_size=vocab_size, tied_embeddings=True).weight_bytes(number_bytes)
 
 
 def parts_of(size: int, count: int) -> list[range]:

@@ -1,5 +1,6 @@
 """A model's shape as plain data, so that workers need not import transformers."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import cycle
@@ -9,6 +10,8 @@ from baton.errors import ConfigError
 from baton.messages import Window
 from model_engine.kernels.activation import Gate
 from model_engine.models.encoder_spec import BertSpec, EncoderSpec, T5Spec, WhisperSpec
+from model_engine.models.expert_spec import ExpertSpec, experts_of
+from model_engine.models.quantization import Quantization, quantization_of
 from model_engine.models.rotary import ROTARY_TYPES
 from model_engine.models.vision_spec import VisionSpec
 
@@ -37,6 +40,8 @@ class ModelSpec:
     rotary_sections: tuple[int, ...] = ()  # M-RoPE: how many frequencies follow the position, the row and the column
     body: str = "model"  # the module that has the embeddings and the layers
     num_extra_layers: int = 0  # of its widest cache group's blocks, for what a drafter needs
+    experts: ExpertSpec | None = None
+    quantization: Quantization | None = None
     tied_embeddings: bool = True
     qkv_bias: bool = False
     output_bias: bool = False
@@ -61,6 +66,9 @@ class ModelSpec:
 
     def is_local(self, layer: int) -> bool:
         return self.local_pattern[layer % len(self.local_pattern)]
+
+    def experts_in(self, layer: int) -> ExpertSpec | None:
+        return self.experts if self.experts and self.experts.has_layer(layer) else None
 
     @property
     def windows(self) -> list[Window | None]:
@@ -88,25 +96,40 @@ class ModelSpec:
 
     @property
     def projections(self) -> dict[str, tuple[int, int]]:
-        """Each layer's, with their outputs and inputs."""
+        """Those that every layer has, with their outputs and inputs."""
         hidden, inner = self.hidden_size, self.intermediate_size
         queries, keys = self.num_heads * self.head_size, self.num_kv_heads * self.head_size
+        mlp = {"mlp.gate_proj": (inner, hidden), "mlp.up_proj": (inner, hidden), "mlp.down_proj": (hidden, inner)}
         return {
             "self_attn.q_proj": (queries, hidden),
             "self_attn.k_proj": (keys, hidden),
             "self_attn.v_proj": (keys, hidden),
             "self_attn.o_proj": (hidden, queries),
-            "mlp.gate_proj": (inner, hidden),
-            "mlp.up_proj": (inner, hidden),
-            "mlp.down_proj": (hidden, inner),
+            **({} if self.experts else mlp),
         }
+
+    def layer_parameters(self, rows: float = math.inf) -> int:
+        """Of the layers' matrices: those that so many rows can expect to read, if experts are equally liked."""
+        num_layers = self.num_layers + (self.encoder.num_layers if self.encoder else 0)
+        shared = num_layers * sum(map(math.prod, self.projections.values()))
+        if (experts := self.experts) is None:
+            return shared
+        chosen = experts.count * (1 - (1 - experts.per_token / experts.count) ** rows)
+        mixed = experts.count + round(3 * chosen * experts.intermediate_size)
+        widths = (mixed if experts.has_layer(at) else 3 * self.intermediate_size for at in range(num_layers))
+        return shared + self.hidden_size * sum(widths)
 
     @property
     def num_parameters(self) -> int:
         """Of the matrices, which are nearly all of it."""
-        embeddings = self.hidden_size * self.vocab_size * (1 if self.tied_embeddings else 2)
-        num_layers = self.num_layers + (self.encoder.num_layers if self.encoder else 0)
-        return num_layers * sum(outputs * inputs for outputs, inputs in self.projections.values()) + embeddings
+        return self.layer_parameters() + self.hidden_size * self.vocab_size * (1 if self.tied_embeddings else 2)
+
+    def weight_bytes(self, number_bytes: int) -> int:
+        """Not counting scales. FP8 checkpoints leave the embeddings and the head as they are."""
+        if self.quantization is None:
+            return self.num_parameters * number_bytes
+        in_layers, table_bytes = self.layer_parameters(), 1 if self.quantization.dtype == "int8" else number_bytes
+        return in_layers + (self.num_parameters - in_layers) * table_bytes
 
 
 def layer_name(index: int, body: str = "model") -> str:
@@ -131,9 +154,10 @@ def spec_from_config(whole: Any) -> ModelSpec:
     max_positions = config.max_position_embeddings
     if rotary["rope_type"] == "yarn":
         max_positions = max(max_positions, int(rotary["original_max_position_embeddings"] * rotary["factor"]))
-    kinds = ["sliding_attention"] if family == "mistral" else getattr(config, "layer_types", None) or ["full"]
+    all_slide = family in ("mistral", "mixtral", "qwen3_moe")
+    kinds = ["sliding_attention"] if all_slide else getattr(config, "layer_types", None) or ["full"]
     slides = tuple(kind == "sliding_attention" and config.sliding_window is not None for kind in kinds)
-    attention_bias = family in ("llama", "qwen3", "gemma3_text") and config.attention_bias
+    attention_bias = family in ("llama", "qwen3", "qwen3_moe", "gemma3_text") and config.attention_bias
     spec = ModelSpec(
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
@@ -146,11 +170,13 @@ def spec_from_config(whole: Any) -> ModelSpec:
         rotary=rotary,
         max_positions=max_positions,
         dtype=str(whole.dtype or config.dtype or "float32").removeprefix("torch."),
+        experts=experts_of(config),
+        quantization=quantization_of(getattr(whole, "quantization_config", None)),
         tied_embeddings=whole.tie_word_embeddings,
         qkv_bias=attention_bias or family == "qwen2",
         output_bias=attention_bias,
         mlp_bias=family == "llama" and config.mlp_bias,
-        qk_norm=family in ("qwen3", "gemma3_text"),
+        qk_norm=family in ("qwen3", "qwen3_moe", "gemma3_text"),
         window_pattern=tuple(Window(config.sliding_window) if each else None for each in slides),
     ).narrowed([])
     if not is_gemma:

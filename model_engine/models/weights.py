@@ -34,18 +34,17 @@ class Checkpoint:
                 raise ConfigError(f"{index} is not a safetensors index: {error!r}") from error
 
     def __contains__(self, name: str) -> bool:
-        if self._shards:
-            return name in self._shards
-        try:
-            with safe_open(path := self._folder / self._whole, framework="pt") as file:
-                return name in file.keys()  # noqa: SIM118, since it is no mapping
-        except (OSError, SafetensorError) as error:
-            raise ConfigError(f"cannot read {path}: {error}") from error
+        return self._has(self._stored_name(name))
 
     def __call__(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        for prefix, older in _OLDER_PREFIXES.items():
-            if name.startswith(prefix) and name not in self:
-                name = older + name.removeprefix(prefix)
+        tensor = self.stored(name, shape)
+        if tensor.itemsize == 1:
+            raise ConfigError(f"{name} is {tensor.dtype}, but no quantization_config that Baton runs covers it")
+        return tensor
+
+    def stored(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
+        """In whatever dtype it has."""
+        name = self._stored_name(name)
         if self._shards and name not in self._shards:
             raise ConfigError(f"the checkpoint in {self._folder} has no tensor {name}")
         path = self._folder / self._shards.get(name, self._whole)
@@ -55,9 +54,24 @@ class Checkpoint:
                 tensor = file.get_tensor(name)
         except (OSError, SafetensorError) as error:
             raise ConfigError(f"cannot read {name} from {path}: {error}") from error
-        if tensor.shape != shape:
+        if shape and tensor.shape != shape:
             raise ConfigError(f"{name} has the shape {tuple(tensor.shape)}, but config.json implies {shape}")
         return tensor
+
+    def _stored_name(self, name: str) -> str:
+        for prefix, older in _OLDER_PREFIXES.items():
+            if name.startswith(prefix) and not self._has(name):
+                return older + name.removeprefix(prefix)
+        return name
+
+    def _has(self, name: str) -> bool:
+        if self._shards:
+            return name in self._shards
+        try:
+            with safe_open(path := self._folder / self._whole, framework="pt") as file:
+                return name in file.keys()  # noqa: SIM118, since it is no mapping
+        except (OSError, SafetensorError) as error:
+            raise ConfigError(f"cannot read {path}: {error}") from error
 
 
 def random_weights(name: str, shape: tuple[int, ...], device: torch.device | str = "cpu") -> Tensor:

@@ -61,15 +61,15 @@ def _costs(sheet: DataSheet, spec: ModelSpec, shard: Shard) -> WorkerCosts | Non
     own, size, width = shard.local_spec(spec), shard.tensor_size, number_bytes(spec)
     flops = sheet.teraflops * 1e12 / (1 if width == 2 else 16)  # float32 gets no tensor cores
     bandwidth, token_bytes = sheet.memory_gb_per_s * 1e9 * _BANDWIDTH_SHARE, shape_of(own).kv_bytes_per_token
-    free_bytes = sheet.memory_gib * (1 << 30) - shard.num_parameters(spec) * width - _RESERVED_BYTES
+    free_bytes = sheet.memory_gib * (1 << 30) - shard.weight_bytes(spec, width) - _RESERVED_BYTES
     if (pool_tokens := int(free_bytes * KvCacheConfig.free_gpu_memory_fraction / token_bytes)) < _LEAST_POOL_TOKENS:
         return None
-    in_layers = own.num_layers * sum(map(math.prod, own.projections.values()))
-    in_head = spec.vocab_size * spec.hidden_size / size
+    active, in_head = own.layer_parameters(rows=1), spec.vocab_size * spec.hidden_size / size
 
     def rows_s(rows: int) -> float:
+        read_bytes = own.layer_parameters(rows) * (1 if spec.quantization else width) + in_head * width
         # Reading and arithmetic overlap, but not perfectly where they are about equal.
-        matrices_s = math.hypot((in_layers + in_head) * width / bandwidth, 2 * in_layers * rows / flops / _MATRIX_SHARE)
+        matrices_s = math.hypot(read_bytes / bandwidth, 2 * active * rows / flops / _MATRIX_SHARE)
         sent_bytes = 2 * (size - 1) / size * rows * spec.hidden_size * width  # by each rank, in a ring
         sent_s = sent_bytes / (sheet.peer_gb_per_s * 1e9 * _BANDWIDTH_SHARE)
         return matrices_s + spec.num_layers * (_LAYER_S + (2 * (_ALL_REDUCE_S + sent_s) if size > 1 else 0))

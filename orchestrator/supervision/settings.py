@@ -46,10 +46,13 @@ class Hardware:
 
 def rank_bytes(worker: WorkerSettings) -> list[int]:
     """Of each rank's weights. The leader has all of a draft model."""
-    engine = worker.engine
-    sizes = [shard.num_parameters(engine.spec) for shard in worker.shards]
-    sizes[0] += engine.draft.spec.num_parameters if engine.draft else 0
-    return [size * _DTYPE_BYTES[engine.dtype] for size in sizes]
+    engine, number_bytes = worker.engine, _DTYPE_BYTES[worker.engine.dtype]
+    sizes = [shard.weight_bytes(engine.spec, number_bytes) for shard in worker.shards]
+    if draft := engine.draft and engine.draft.spec:
+        sizes[0] += (
+            draft.weight_bytes(number_bytes) if isinstance(draft, ModelSpec) else draft.num_parameters * number_bytes
+        )
+    return sizes
 
 
 def require_runnable(members: Members, spec: ModelSpec) -> None:
@@ -84,6 +87,8 @@ def worker_settings(
             log.warning("%s: nccl_env has no effect on the CPU, where KV moves over gloo", name)
         if worker.gpu_weights_percent < 1 and hardware.device == "cpu":
             raise ConfigError(f"{name}: gpu_weights_percent needs a GPU; on the CPU all weights are on the host")
+        if config.quantization and hardware.device != "cpu":
+            raise ConfigError("quantization: int8 is for the CPU kernels; on a GPU, serve an FP8 checkpoint")
         kv_cache, step_tokens = worker.kv_cache_config, worker.max_num_tokens or _STEP_TOKENS[hardware.device]
         if spec.kind == "encoder":  # a text is never cut into chunks, and its blocks last only for its step
             step_tokens = worker.max_num_tokens or max(step_tokens, max_seq_len - 1)

@@ -163,15 +163,13 @@ def test_a_ray_address_where_nothing_listens_is_named(tiny_model):
     assert_refused(baton("serve", tiny_model, "--ray-address", address, *ANY_PORT_FLAGS), f"join Ray at {address}")
 
 
-def test_check_prints_the_resolved_settings_and_serve_refuses_what_is_not_built(tmp_path):
+def test_check_prints_the_resolved_settings(tmp_path):
     config = tmp_path / "cluster.yaml"
-    config.write_text("api_key: key-7f3a9c\nmax_batch_size: 3\ncontext_servers: {kv_cache_config: {dtype: fp8}}\n")
+    config.write_text("api_key: key-7f3a9c\nmax_batch_size: 3\n")
     result = baton("check", config)
     assert result.returncode == 0
     assert json.loads(result.stdout)["generation_servers"]["instances"][0]["max_batch_size"] == 3
-    assert "kv_cache_config.dtype" in result.stderr
     assert "7f3a9c" not in result.stdout + result.stderr
-    assert_refused(baton("serve", "--config", config), "not built yet: context_servers.kv_cache_config.dtype")
     assert_refused(baton("serve", *ANY_PORT_FLAGS, "--api-key", "two words"), "api_key must be")
     config.write_text("api_key: two words\n")
     assert_refused(baton("check", config), "api_key must be")

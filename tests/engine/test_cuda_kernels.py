@@ -29,15 +29,18 @@ from model_engine.cuda_graphs import GraphedDecoder, graph_shapes
 from model_engine.cuda_runner import CudaRunner
 from model_engine.engine import LoadedModel
 from model_engine.kernels.activation import Gate
-from model_engine.kernels.cuda import backend, launch
+from model_engine.kernels.cuda import backend, fp8, launch
 from model_engine.kernels.cuda.backend import CudaKernels
 from model_engine.kernels.cuda.block_copy import copy_blocks
 from model_engine.kernels.cuda.paging import SEGMENT_KEYS
+from model_engine.kernels.eight_bits import FP8
 from model_engine.kernels.interface import LoraRoom, Span
 from model_engine.kv_cache.manager import KvCacheManager
 from model_engine.kv_cache.tensors import KvLayout, KvTensors
 from model_engine.models.decoder import Decoder
+from model_engine.models.expert_spec import ExpertSpec
 from model_engine.models.peers import Peers
+from model_engine.models.quantization import BLOCK_FP8
 from model_engine.models.sharding import Shard
 from model_engine.models.weights import random_weights
 from model_engine.runner import Runner
@@ -47,20 +50,26 @@ from model_engine.speculation.prompt_lookup import PromptLookup
 from model_engine.speculation.speculator import Speculator
 from model_engine.step_plan import Draw
 from model_engine.warm_up import doubling_to
-from tests.support import encoder_kernel_checks, kernel_checks, kinds, sampler_checks
+from tests.support import eight_bit_checks, encoder_kernel_checks, kernel_checks, kinds, sampler_checks
 from tests.support.decoder_check import check_decoder_matches_reference
 from tests.support.overlap import check_same_features, check_same_tunings, generate
 from tests.support.pipeline import TINY_SPEC, varied_tasks
 
 CPU = torch.device("cpu")
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
-SHARED_MEMORY_BYTES = {80: 163 * 1024, 90: 227 * 1024}  # the most that one program may use, by compute capability
+# The most that one program may use, by compute capability.
+SHARED_MEMORY_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
 
 
 def plain_dot(builder, left, right, sums, *precision):
     """The interpreter's own multiplies bfloat16 as integers, in a BLAS whose order of sums differs from row to row."""
-    left, right = (builder.cast_impl(operand, tl.float32).data for operand in (left, right))
-    return TensorHandle(sums.data + np.einsum("mk,kn->mn", left, right), tl.float32)
+
+    def floats(operand):
+        if operand.dtype == tl.float8e4nv:
+            return torch.tensor(operand.data).view(FP8).float().numpy()
+        return builder.cast_impl(operand, tl.float32).data
+
+    return TensorHandle(sums.data + np.einsum("mk,kn->mn", floats(left), floats(right)), tl.float32)
 
 
 def interpret(check, dtype):
@@ -103,10 +112,10 @@ def compile_for(monkeypatch):
     return start
 
 
-def launch_paged_kernels(dtype, head_size, spans, window=None):
+def launch_paged_kernels(dtype, head_size, spans, window=None, kv_dtype=None):
     kernels = CudaKernels(dtype, CPU, deterministic=True)
     qkv = torch.empty(sum(span.length for span in spans), 32 + 2 * 8, head_size, dtype=dtype)
-    cache = torch.empty(1, 2, 8, 16, head_size, dtype=dtype)
+    cache = torch.empty(1, 2, 8, 16, head_size, dtype=kv_dtype or dtype)
     paging = kernels.plan_paging(spans, 16)
     kernels.rotate_and_store(qkv, torch.empty(len(qkv), 2, head_size // 2), cache, paging)
     kernels.attend(qkv, cache, paging, window)
@@ -128,6 +137,7 @@ def assert_suits_target(kernel, capability, dtype):
         "_prefill_kernel",
         "_segments_kernel",
         "_linear_kernel",
+        "_grouped_kernel",
         "_down_kernel",
         "_up_kernel",
     )
@@ -144,6 +154,24 @@ def test_interpreted(interpreter, check, dtype):
 @pytest.mark.parametrize("check", encoder_kernel_checks.ENCODER_CHECKS)
 def test_encoders_kernels_interpreted(interpreter, check, dtype):
     interpreter.submit(interpret, check, dtype).result()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("check", eight_bit_checks.WEIGHT_CHECKS + eight_bit_checks.OTHER_CHECKS)
+def test_experts_and_fp8_interpreted(interpreter, check, dtype):
+    interpreter.submit(interpret, check, dtype).result()
+
+
+def compute_in_fp8(kernels, dtype, check):
+    with mock.patch.object(fp8, "has_fp8", return_value=True):
+        check(kernels, dtype, rounds_inputs=True)
+        with pytest.raises(AssertionError, match="not close"):
+            check(kernels, dtype, rounds_inputs=False)
+
+
+@pytest.mark.parametrize("check", eight_bit_checks.WEIGHT_CHECKS)
+def test_products_in_fp8_interpreted(interpreter, check):
+    interpreter.submit(interpret, partial(compute_in_fp8, check=check), torch.float16).result()
 
 
 def test_a_whole_decoder_interpreted(interpreter):
@@ -214,6 +242,22 @@ def overlap_padded_steps(kernels, dtype):
 
 def test_overlapped_and_padded_steps_interpreted(interpreter):
     interpreter.submit(interpret, overlap_padded_steps, torch.float32).result()
+
+
+def overlap_steps_of_experts_in_fp8(kernels, dtype):
+    def engine(kernels, new_runner):
+        runner = new_runner(Decoder(spec, random_weights, kernels), KvTensors(KvLayout(spec, FP8, 4), 32, CPU))
+        return Scheduler(KvCacheManager(32, 4), 6, 20, looks_ahead=bool(runner.steps_ahead)), runner
+
+    experts, tasks = ExpertSpec(count=5, per_token=2, intermediate_size=32), varied_tasks(0, [3, 22], max_tokens=4)
+    spec = replace(TINY_SPEC, num_layers=1, experts=experts, quantization=BLOCK_FP8)
+    with mock.patch.object(GraphedDecoder, "_capture", capture), mock.patch("torch.cuda.Event"):
+        actual = engine(kernels, partial(CudaRunner, graph_shapes=graph_shapes(6, 16, 4)))
+        assert generate(actual, tasks) == generate(engine(kernel_checks.REFERENCE, Runner), tasks)
+
+
+def test_padded_steps_of_experts_in_fp8_interpreted(interpreter):
+    interpreter.submit(interpret, overlap_steps_of_experts_in_fp8, torch.float32).result()
 
 
 def tune_and_guess(kernels, dtype):
@@ -325,7 +369,7 @@ def test_tensor_ranks_and_stages_interpreted(interpreter):
 def self_checks_catch_faults(kernels, dtype):
     layout = KvLayout(replace(TINY_SPEC, num_layers=1, max_positions=20), dtype, 16)
     runner = CudaRunner(Decoder(layout.spec, random_weights, kernels), KvTensors(layout, 2, CPU), [])
-    attend, draw_tokens = backend.attend, cuda_sampler.draw_tokens
+    attend, route, draw_tokens = backend.attend, backend.route, cuda_sampler.draw_tokens
     for check, fault in [
         (
             partial(cuda_self_check.require_agreement_with_pytorch, layout, kernels),
@@ -338,6 +382,10 @@ def self_checks_catch_faults(kernels, dtype):
         (
             partial(cuda_self_check.require_right_encoders_and_trees, layout, kernels),
             mock.patch.object(backend, "attend", lambda qkv, *rest: attend(qkv, *rest[:-1], None)),
+        ),
+        (
+            partial(cuda_self_check.require_right_experts_and_fp8, layout, kernels),
+            mock.patch.object(backend, "route", lambda logits, choice: route(logits.roll(1, 0), choice)),
         ),
         (
             partial(cuda_self_check.require_exact_block_copies, layout, CPU),
@@ -424,6 +472,28 @@ def test_lora_kernels_compile_once_for_every_batch(compile_for, capability, dtyp
     assert len({kernel.hash for kernel in compiled}) == 3
     for kernel in compiled:
         assert_suits_target(kernel, capability, dtype)
+
+
+@pytest.mark.parametrize(
+    ("capability", "quantization"), [(90, None), (90, BLOCK_FP8), (89, BLOCK_FP8), (80, BLOCK_FP8)]
+)
+def test_experts_and_fp8_weights_compile(compile_for, capability, quantization):
+    compiled, layout = compile_for(capability), KvLayout(replace(TINY_SPEC, quantization=quantization), FP8, 16)
+    with pytest.raises(ConfigError):  # since nothing is computed
+        cuda_self_check.require_right_experts_and_fp8(layout, CudaKernels(torch.bfloat16, CPU, deterministic=True))
+    for kernel in compiled:
+        assert_suits_target(kernel, capability, torch.bfloat16)
+    in_fp8 = {"e4m3.e4m3" in kernel.asm["ptx"] for kernel in compiled if kernel.name == "_grouped_kernel"}
+    assert in_fp8 == {bool(quantization) and capability >= 89}
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_attention_over_fp8_kv_compiles(compile_for, capability):
+    compiled = compile_for(capability)
+    launch_paged_kernels(torch.bfloat16, 128, [Span(0, 1, [0]), Span(0, 2, [0])], kv_dtype=FP8)
+    assert len(compiled) == 4
+    for kernel in compiled:
+        assert_suits_target(kernel, capability, torch.bfloat16)
 
 
 def test_the_sampler_compiles(compile_for):

@@ -8,7 +8,7 @@ from baton.messages import Task
 from model_engine.kernels.cpu.backend import CpuKernels
 from model_engine.kernels.reference import ReferenceKernels
 from tests.engine.harness import CPU, Harness, load_decoder, oracle_log_probs, random_prompt
-from tests.support.models import GEMMA, save_tiny_model
+from tests.support.models import GEMMA, MIXTRAL, QWEN_MOE, save_tiny_model
 
 BACK_ENDS = {"cpu": CpuKernels(torch.float32, threads=1), "reference": ReferenceKernels(torch.float32, CPU)}
 
@@ -42,6 +42,13 @@ VARIANTS = {
     "qwen2 with a window": ("qwen2", {"sliding_window": 17, "use_sliding_window": True, "max_window_layers": 1}),
     "qwen3": ("qwen3", {"head_dim": 32}),
     "qwen3 with biases": ("qwen3", {"attention_bias": True, "tie_word_embeddings": True}),
+    "mixtral": ("mixtral", MIXTRAL),
+    "mixtral with a window": ("mixtral", MIXTRAL | {"sliding_window": 10, "num_experts_per_tok": 4}),
+    "qwen3 with experts": ("qwen3_moe", QWEN_MOE),
+    "qwen3 with experts in some layers": (
+        "qwen3_moe",
+        QWEN_MOE | {"norm_topk_prob": False, "num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
+    ),
 }
 
 

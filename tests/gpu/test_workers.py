@@ -4,12 +4,16 @@ from dataclasses import replace
 
 import pytest
 
+from baton.messages import Token
+from model_engine.models.expert_spec import ExpertSpec
+from model_engine.models.quantization import BLOCK_FP8
 from tests.support.pipeline import (
     TINY_SPEC,
     Pipeline,
     check_both_ways,
     check_host_tier,
     check_split_equals_mixed,
+    kv_bytes_of,
     layout,
     split_pipeline,
     varied_tasks,
@@ -85,6 +89,21 @@ def test_pipeline_stages_and_other_blocks_change_no_bit(mixed):
     with split_pipeline(context, generation, **ON_GPU) as split:
         assert split.run(tasks) == mixed.run(tasks)
         assert split.stats("generation-0").prefill_tokens == 0
+
+
+@pytest.mark.parametrize(("quantization", "tensor_size"), [(None, 1), (BLOCK_FP8, 1), (BLOCK_FP8, 2)])
+def test_experts_and_fp8_split_and_after_a_failover_equal_mixed(quantization, tensor_size):
+    spec = replace(SPEC, experts=ExpertSpec(count=16, per_token=4, intermediate_size=384), quantization=quantization)
+    tasks, options = varied_tasks(18, LENGTHS, SPEC.vocab_size), ON_GPU | {"spec": spec}
+    each = worker(pool_tokens=32768, kv_dtype="fp8", tensor_parallel_size=tensor_size)
+    with Pipeline(layout(mixed=[each]), **options) as mixed:
+        reference = [mixed.run([task])[0] for task in tasks]
+    with Pipeline(layout([replace(each, max_num_tokens=200)], [each, each]), **options) as split:
+        assert split.run(tasks) == reference
+        assert 2 * split.stats("context-0").kv_bytes_sent == kv_bytes_of(tasks, spec)
+        global_ids = split.submit(tasks)
+        split.kill_at(lambda event: isinstance(event, Token) and event.position == 3)
+        assert split.tokens(global_ids) == reference
 
 
 def test_tensor_ranks_sum_in_one_order_while_kv_moves():

@@ -41,6 +41,8 @@ GEMMA = {
     "rope_scaling": {"rope_type": "linear", "factor": 8.0},
     "pad_token_id": None,
 }
+MIXTRAL = {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 96}
+QWEN_MOE = {"num_experts": 11, "num_experts_per_tok": 3, "moe_intermediate_size": 64, "norm_topk_prob": True}
 
 
 def save_tiny_model(folder, family="llama", **config_overrides) -> Path:

@@ -48,9 +48,13 @@ TINY_SPEC = ModelSpec(
 )
 
 
-def worker(pool_tokens=4096, tokens_per_block=16, reuse=True, host_bytes=0, **settings):
+def worker(pool_tokens=4096, tokens_per_block=16, reuse=True, host_bytes=0, kv_dtype="auto", **settings):
     kv_cache = KvCacheConfig(
-        max_tokens=pool_tokens, tokens_per_block=tokens_per_block, enable_block_reuse=reuse, host_cache_size=host_bytes
+        max_tokens=pool_tokens,
+        tokens_per_block=tokens_per_block,
+        enable_block_reuse=reuse,
+        host_cache_size=host_bytes,
+        dtype=kv_dtype,
     )
     return WorkerConfig(kv_cache_config=kv_cache, **settings)
 

@@ -13,7 +13,6 @@ from orchestrator.requests.dispatcher import BETWEEN_PHASES_LIMIT_S
 from orchestrator.requests.flight import NewRequest
 from orchestrator.requests.workers import WorkerRecord
 from orchestrator.supervision.settings import require_runnable
-from orchestrator.unbuilt import require_built
 from tests.support.dispatching import ScriptedCluster, requests
 from tests.support.pipeline import TINY_SPEC
 
@@ -110,11 +109,6 @@ def test_only_a_client_with_no_open_call_goes_idle():
 def test_ends_of_a_link_with_other_dtypes_are_refused_naming_both():
     with pytest.raises(ConfigError, match="bfloat16 on context-0 but float32 on generation-0"):
         require_runnable(load_config({"generation_servers": {"dtype": "float32"}}).workers(), TINY_SPEC)
-
-
-def test_what_is_not_built_is_refused_by_name():
-    with pytest.raises(ConfigError, match=r"not built yet: .*kv_cache_config\.dtype"):
-        require_built(load_config({}, {"kv_cache_config.dtype": "fp8"}))
 
 
 def test_the_workers_hear_once_of_each_sequence_that_a_stop_string_ends():

@@ -1,0 +1,53 @@
+"""The shape of a mixture of experts."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from baton.errors import ConfigError
+
+MAX_EXPERTS = 1024
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExpertSpec:
+    count: int
+    per_token: int
+    intermediate_size: int
+    normalizes: bool = True  # the chosen experts' shares
+    layer_pattern: tuple[bool, ...] = (True,)  # repeated over the layers; the others have a plain MLP
+    module: str = "mlp"
+    projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.per_token <= self.count <= MAX_EXPERTS:
+            raise ConfigError(
+                f"num_experts_per_tok is {self.per_token} of {self.count} experts, "
+                f"and must be from 1 to all of at most {MAX_EXPERTS}"
+            )
+
+    def has_layer(self, layer: int) -> bool:
+        return self.layer_pattern[layer % len(self.layer_pattern)]
+
+
+def experts_of(config: Any) -> ExpertSpec | None:
+    """`config` is a transformers config."""
+    if config.model_type == "mixtral":
+        return ExpertSpec(
+            count=config.num_local_experts,
+            per_token=config.num_experts_per_tok,
+            intermediate_size=config.intermediate_size,
+            module="block_sparse_moe",
+            projections=("w1", "w3", "w2"),
+        )
+    if config.model_type != "qwen3_moe" or not config.num_experts:
+        return None
+    return ExpertSpec(
+        count=config.num_experts,
+        per_token=config.num_experts_per_tok,
+        intermediate_size=config.moe_intermediate_size,
+        normalizes=config.norm_topk_prob,
+        layer_pattern=tuple(
+            layer not in config.mlp_only_layers and (layer + 1) % config.decoder_sparse_step == 0
+            for layer in range(config.num_hidden_layers)
+        ),
+    )

@@ -1,0 +1,56 @@
+"""Saves a model in FP8 as it is published, and beside it the same numbers as plain floats."""
+
+import json
+import shutil
+
+import torch
+from safetensors.torch import load_file, save_file
+
+
+def _compressed(strategy, **more):
+    weights = {"num_bits": 8, "type": "float", "symmetric": True, "strategy": strategy, "dynamic": False, **more}
+    inputs = {"num_bits": 8, "type": "float", "symmetric": True, "strategy": "token", "dynamic": True}
+    return {
+        "quant_method": "compressed-tensors",
+        "format": "float-quantized",
+        "quantization_status": "compressed",
+        "ignore": ["lm_head"],
+        "kv_cache_scheme": None,
+        "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights, "input_activations": inputs}},
+    }
+
+
+# Each has its config, its block, and its scales' name and dtype.
+_BLOCKS = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [32, 32]}
+LAYOUTS = {
+    "block-scaled": (_BLOCKS, (32, 32), "weight_scale_inv", torch.float32),
+    "compressed by tensor": (_compressed("tensor"), (9999, 9999), "weight_scale", torch.bfloat16),
+    "compressed by channel": (_compressed("channel"), (1, 9999), "weight_scale", torch.bfloat16),
+    "compressed by block": (_compressed("block", block_structure=[48, 64]), (48, 64), "weight_scale", torch.bfloat16),
+}
+
+
+def save_fp8(original, folder, layout, left_alone=("embed_tokens", "lm_head", ".gate.")):
+    """Gives the two folders."""
+    config, (height, width), scale_name, scale_dtype = LAYOUTS[layout]
+    stored, floats = load_file(original / "model.safetensors"), {}
+    generator = torch.Generator().manual_seed(0)
+    for name, weight in stored.copy().items():
+        floats[name] = weight = weight.float()
+        if weight.ndim != 2 or any(part in name for part in left_alone):
+            continue
+        scales = torch.empty(-(-weight.shape[0] // height), -(-weight.shape[1] // width), dtype=scale_dtype)
+        stored[name] = torch.empty(weight.shape, dtype=torch.float8_e4m3fn)
+        for row, column in torch.cartesian_prod(*map(torch.arange, scales.shape)).tolist():
+            block = slice(row * height, (row + 1) * height), slice(column * width, (column + 1) * width)
+            # Unlike scales, so that taking a neighbour's shows.
+            scales[row, column] = weight[block].abs().max() / 440 * (1 + 3 * torch.rand((), generator=generator))
+            stored[name][block] = weight[block] / scales[row, column].float()
+            weight[block] = stored[name][block].float() * scales[row, column].float()
+        stored[name.replace("weight", scale_name)] = scales[0] if layout.endswith("tensor") else scales
+    for name, tensors in {"fp8": stored, "floats": floats}.items():
+        shutil.copytree(original, folder / name)
+        save_file(tensors, folder / name / "model.safetensors", {"format": "pt"})
+    path = folder / "fp8" / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"quantization_config": config}))
+    return folder / "fp8", folder / "floats"
