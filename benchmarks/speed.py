@@ -136,6 +136,7 @@ def main() -> None:
     with clean_exit(), started(arguments, next(seeds)) as contenders:
         spec = next(map(_served_spec, of_side(contenders, "baton")), None)
         print(f"Median of {arguments.repeats}, with the range. The ratio is of each side's best candidate in that row.")
+        print("The limits are those of a model in 16 bits.")
         print_header("Workload", *(each.name for each in contenders), "Ratio", "Machine", "Baton's share of the limit")
         for workload in (WORKLOADS[key] for key in arguments.rows):
             row = measure(workload, contenders, arguments.repeats, seeds)

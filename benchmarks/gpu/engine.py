@@ -5,6 +5,7 @@ import time
 from contextlib import suppress
 from itertools import count
 from queue import SimpleQueue
+from typing import Literal
 
 from baton.config import KvCacheConfig, Role
 from baton.messages import Generate, Report, RequestKey, Sampling, Task, Token
@@ -16,7 +17,7 @@ from worker_process.worker import Worker
 
 
 class TimedWorker:
-    def __init__(self, spec: ModelSpec, deterministic: bool) -> None:
+    def __init__(self, spec: ModelSpec, deterministic: bool, kv_dtype: Literal["auto", "fp8"] = "auto") -> None:
         self._spec, self._global_ids = spec, count()
         engine = EngineSettings(
             spec=spec,
@@ -27,7 +28,7 @@ class TimedWorker:
             threads=1,
             max_batch_size=64,
             max_num_tokens=8192,
-            kv_cache=KvCacheConfig(max_tokens=POOL_TOKENS),
+            kv_cache=KvCacheConfig(max_tokens=POOL_TOKENS, dtype=kv_dtype),
         )
         settings = WorkerSettings(
             name="mixed-0",

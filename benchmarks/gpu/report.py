@@ -9,6 +9,7 @@ import traceback
 from collections import defaultdict, deque
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from itertools import count
 from typing import Any
 
@@ -17,9 +18,10 @@ import torch
 from baton.messages import Sampling
 from benchmarks.gpu import limits, transfer
 from benchmarks.gpu.engine import TimedWorker
-from benchmarks.gpu.workloads import DECODE_CONTEXT, LLAMA_3_8B, REPEATS, WORKLOADS
+from benchmarks.gpu.workloads import DECODE_CONTEXT, LLAMA_3_8B, QWEN3_30B_A3B, REPEATS, WORKLOADS, dense_twin
 from benchmarks.machine import decode_bytes, prefill_flops_per_token
 from benchmarks.tables import print_header, print_row
+from model_engine.models.quantization import BLOCK_FP8
 
 _SAMPLED = Sampling(temperature=0.8, top_p=0.95)
 
@@ -55,6 +57,33 @@ def engine() -> dict[str, float]:
     return {workload.name: median[workload.name, "exact"] for workload in WORKLOADS}
 
 
+def experts() -> None:
+    """A third of the model's layers, so that all three fit one card."""
+    spec = replace(QWEN3_30B_A3B, num_layers=16)
+    specs = {"Dense, as many active weights": dense_twin(spec), "Qwen3-30B-A3B, 16 layers": spec}
+    specs["The same in FP8"] = replace(spec, quantization=BLOCK_FP8)
+    _compare({name: TimedWorker(each, deterministic=True) for name, each in specs.items()})
+
+
+def fp8() -> None:
+    in_fp8 = replace(LLAMA_3_8B, quantization=BLOCK_FP8)
+    workers = {"bfloat16": TimedWorker(LLAMA_3_8B, True), "FP8 weights": TimedWorker(in_fp8, True)}
+    _compare(workers | {"FP8 weights and KV": TimedWorker(in_fp8, True, kv_dtype="fp8")})
+
+
+def _compare(workers: dict[str, TimedWorker]) -> None:
+    """Each one's time, and its ratio to the first one's."""
+    print_header("Workload", *workers)
+    for workload in WORKLOADS:
+        rounds = [
+            [each.seconds(workload, seed, Sampling()) for each in workers.values()] for seed in range(1 + REPEATS)
+        ]
+        medians = list(map(statistics.median, zip(*rounds[1:], strict=True)))
+        print_row(workload.name, *(f"{each * 1e3:.2f} ms, {each / medians[0]:.2f}" for each in medians))
+    for worker in workers.values():
+        worker.stop()
+
+
 def links() -> None:
     for name, share in transfer.copy_shares(LLAMA_3_8B).items():
         print(f"{name}: {share:.0%} of a plain copy's speed")
@@ -75,7 +104,9 @@ def peer(baton_seconds: dict[str, float] | None) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu.report", description=__doc__)
-    parser.add_argument("--only", choices=["engine", "links", "peer"], action="append", help="may be repeated")
+    parser.add_argument(
+        "--only", choices=["engine", "experts", "fp8", "links", "peer"], action="append", help="may be repeated"
+    )
     only, started, failed = parser.parse_args().only, time.monotonic(), []
     if not torch.cuda.is_available():
         sys.exit("the GPU benchmark needs a CUDA device, and torch sees none")
@@ -94,6 +125,8 @@ def main() -> None:
                 failed.append(part.__name__)
 
     baton_seconds = run(engine)
+    run(experts)
+    run(fp8)
     run(links)
     run(peer, baton_seconds)
     print(f"\nThis took {time.monotonic() - started:.0f} s.")

@@ -1,8 +1,10 @@
 """The model and the work that every contender is given."""
 
 import random
+from dataclasses import replace
 from typing import NamedTuple
 
+from model_engine.models.expert_spec import ExpertSpec
 from model_engine.models.spec import ModelSpec
 
 LLAMA_3_8B = ModelSpec(
@@ -22,6 +24,16 @@ LLAMA_3_8B = ModelSpec(
     output_bias=False,
     mlp_bias=False,
     qk_norm=False,
+)
+MIXTRAL_8X7B = replace(LLAMA_3_8B, vocab_size=32000, experts=ExpertSpec(count=8, per_token=2, intermediate_size=14336))
+QWEN3_30B_A3B = replace(
+    LLAMA_3_8B,
+    vocab_size=151936,
+    hidden_size=2048,
+    num_layers=48,
+    num_kv_heads=4,
+    qk_norm=True,
+    experts=ExpertSpec(count=128, per_token=8, intermediate_size=768),
 )
 REPEATS = 3
 POOL_TOKENS = 80 * 1024
@@ -53,6 +65,12 @@ WORKLOADS = [
     Workload("Decode, batch 64", 64, DECODE_CONTEXT - DECODE_STEPS // 2, DECODE_STEPS),
     Workload("Prefill of 4,096", 1, PREFILL_TOKENS, 1),
 ]
+
+
+def dense_twin(spec: ModelSpec) -> ModelSpec:
+    """A token meets as many weights in it."""
+    assert spec.experts
+    return replace(spec, experts=None, intermediate_size=spec.experts.per_token * spec.experts.intermediate_size)
 
 
 def seconds_per_step(token_times: list[list[float]]) -> float:

@@ -1,0 +1,75 @@
+"""What int8 weights and FP8 KV cost in perplexity, and save in memory and in transfer, on a split cluster."""
+
+import argparse
+import math
+import tempfile
+from pathlib import Path
+from statistics import fmean
+from typing import Any, NamedTuple
+
+import psutil
+
+from baton import OutputConfig, Request, load_config
+from baton.config import DEFAULT_MODEL
+from benchmarks.contenders import positive
+from benchmarks.errors import BenchmarkError, clean_exit
+from benchmarks.parallel.memory import save_empty_model
+from benchmarks.tables import print_header, print_row
+from orchestrator import Cluster
+from orchestrator.model_files import ModelFiles
+from orchestrator.model_source import ModelSource
+
+_VARIANTS: dict[str, dict[str, Any]] = {
+    "As published": {},
+    "int8 weights": {"quantization": "int8"},
+    "FP8 KV": {"kv_cache_config": {"dtype": "fp8"}},
+    "Both": {"quantization": "int8", "kv_cache_config": {"dtype": "fp8"}},
+}
+
+
+class Figures(NamedTuple):
+    perplexity: float
+    resident_bytes: int  # of a worker that has not yet served
+    kv_bytes_moved: int
+
+
+def measure(settings: dict[str, Any], passages: list[list[int]]) -> Figures:
+    output = OutputConfig(prompt_log_probs=0)
+    requests = [Request(input_token_ids=each, max_tokens=2, ignore_eos=True, output=output) for each in passages]
+    with Cluster({"port": 0, "grpc_port": 0, "device": "cpu"} | settings) as cluster, cluster.client() as client:
+        resident = psutil.Process(client.status()["workers"][0]["pid"]).memory_info().rss
+        results = [response.result for request in requests for response in client.generate(request) if response.result]
+    log_probs = [token.log_prob for result in results for token in result.prompt_log_probs]
+    moved = sum(result.usage.kv_bytes_moved for result in results if result.usage)
+    return Figures(math.exp(-fmean(log_probs)), resident, moved)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.eight_bits", description=__doc__)
+    parser.add_argument("text", type=Path, help="a UTF-8 file")
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--passages", type=positive, default=16, help="default: %(default)s, spread over the text")
+    parser.add_argument("--tokens", type=positive, default=512, help="in each passage; default: %(default)s")
+    arguments = parser.parse_args()
+    with clean_exit(), tempfile.TemporaryDirectory() as empty:
+        model = ModelFiles(ModelSource(load_config({"model": arguments.model})))
+        assert model.tokenizer
+        token_ids = model.tokenizer.backend.encode(arguments.text.read_text(encoding="utf-8-sig")).ids
+        if (stride := len(token_ids) // arguments.passages) < arguments.tokens:
+            raise BenchmarkError(f"{arguments.text} has only {len(token_ids)} tokens")
+        passages = [token_ids[index * stride :][: arguments.tokens] for index in range(arguments.passages)]
+        save_empty_model(model.folder, Path(empty), num_layers=1)
+        base = measure({"model": empty, "load_format": "dummy"}, [passages[0][:2]]).resident_bytes
+        print_header("Variant", "Perplexity", "Rise", "Memory over an empty worker", "Share", "KV moved", "Share")
+        plain = None
+        for name, settings in _VARIANTS.items():
+            own = measure({"model": arguments.model} | settings, passages)
+            plain, grown = plain or own, own.resident_bytes - base
+            quality = f"{own.perplexity:.3f}", f"{own.perplexity / plain.perplexity - 1:+.2%}"
+            memory = f"{grown / 1e6:.0f} MB", f"{grown / (plain.resident_bytes - base):.1%}"
+            moved = f"{own.kv_bytes_moved / 1e6:.0f} MB", f"{own.kv_bytes_moved / plain.kv_bytes_moved:.1%}"
+            print_row(name, *quality, *memory, *moved)
+
+
+if __name__ == "__main__":
+    main()
