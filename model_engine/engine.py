@@ -85,6 +85,7 @@ class LoadedModel:
         if self.device.type == "cpu":
             torch.set_num_threads(1)  # the kernels have threads of their own
         self.kernels = kernels = kernels or kernels_for(self.device, dtype, settings.deterministic, settings.threads)
+        self.on_progress: Callable[[], None] = lambda: None  # within a long step
         self._with_tower: WithTower = lambda runner, kv: runner
         self._draft: LoadedModel | None = None
         self._heads: LoadedHeads | None = None
@@ -177,7 +178,7 @@ class LoadedModel:
             if spec.encoder
             else new_decoder(spec, weights, kernels, peers, lora_room, settings.device_share)
         )
-        self._with_tower = prepare_tower(settings, self.decoder, weights, self.layout)
+        self._with_tower = prepare_tower(settings, self.decoder, weights, self.layout, lambda: self.on_progress())
         # It holds what a runner needs besides its pool, until the free memory has been measured.
         self._stand_in = self._cpu_runner(1) if self.device.type == "cpu" else self._checked_cuda_runner()
 

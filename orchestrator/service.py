@@ -20,7 +20,7 @@ from orchestrator.intake.speech import SpeechToText
 from orchestrator.monitoring.debug_tensors import DebugTensors
 from orchestrator.monitoring.demand import Demand
 from orchestrator.monitoring.monitor import Monitor
-from orchestrator.requests.dispatcher import Dispatcher
+from orchestrator.requests.dispatcher import Dispatcher, Ticket
 from orchestrator.requests.mailbox import Mailbox
 from orchestrator.requests.timeline import Arrival
 from orchestrator.requests.workers import State, WorkerRecord
@@ -36,6 +36,7 @@ trace_parent: ContextVar[str] = ContextVar("trace_parent", default="")  # the he
 @dataclass(frozen=True)
 class ResponseStream:
     global_ids: list[int]
+    prompt_lengths: list[int]  # as the workers have them
     _mailbox: Mailbox
 
     async def next(self) -> list[Response]:
@@ -54,7 +55,8 @@ class Service:
         self.model_name = config.served_model_name or config.model
         self.model_names = config.model_names
         self.max_queue_size = config.max_queue_size
-        self.limits, self.max_seq_len = intake.limits, intake.limits.max_seq_len
+        self.limits, self.intake_texts = intake.limits, intake.texts
+        self.max_seq_len = intake.texts.longest(self.limits) if intake.texts else self.limits.max_seq_len
         self.coming: list[WorkerRecord] = []  # being added
         self.token_bytes = intake.token_bytes
         self.adapters, self.allowed_media_domains = intake.adapters, config.allowed_media_domains
@@ -153,7 +155,7 @@ class Service:
         owner: str | None = None,
         worker: int | None = None,
         batch: bool = False,
-    ) -> list[int]:
+    ) -> list[Ticket]:
         """Starts all the requests or none."""
         arrival = Arrival(time.monotonic(), time.time(), trace_parent.get()[:_TRACE_PARENT_CHARS])
         if num_new := sum(each.type is not RequestType.GENERATION_ONLY for each in requests):
@@ -170,15 +172,17 @@ class Service:
             mailbox.running[ticket.global_id] = ticket
             self._mailboxes[ticket.global_id] = mailbox
         self._act()
-        return [ticket.global_id for ticket in tickets]
+        return tickets
 
     @asynccontextmanager
     async def stream(self, requests: Sequence[Request], owner: str | None = None) -> AsyncIterator[ResponseStream]:
         """Runs requests for a caller that stays. Leaving cancels those that have not finished."""
         mailbox = Mailbox()
-        global_ids = await self.enqueue(requests, mailbox, owner)
+        tickets = await self.enqueue(requests, mailbox, owner)
         try:
-            yield ResponseStream(global_ids, mailbox)
+            yield ResponseStream(
+                [each.global_id for each in tickets], [each.prompt_length for each in tickets], mailbox
+            )
         finally:
             for global_id in list(mailbox.running):
                 self.cancel(global_id, owner)

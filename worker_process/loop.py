@@ -69,6 +69,10 @@ class WorkerLoop:
                 self._heartbeats_in_step += 1
             raise self._end
 
+    def renew_step(self) -> None:
+        with self._lock:
+            self._heartbeats_in_step = 0
+
     def wake(self) -> None:
         with self._lock:
             self._may_have_work.notify()

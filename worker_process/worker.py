@@ -80,6 +80,7 @@ class Worker:
             self._debug_tensors,
         )
         team.watch(settings.silence_timeout_s, self._loop.fail)
+        model.on_progress = self._loop.renew_step
         if model.guides:
             model.guides.on_ready = self._loop.wake
         return Started(

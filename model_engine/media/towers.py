@@ -16,7 +16,9 @@ from model_engine.step_plan import StepRunner
 WithTower = Callable[[StepRunner, KvTensors], StepRunner]
 
 
-def prepare_tower(settings: EngineSettings, model: LanguageModel, weights: Weights, layout: KvLayout) -> WithTower:
+def prepare_tower(
+    settings: EngineSettings, model: LanguageModel, weights: Weights, layout: KvLayout, on_progress: Callable[[], None]
+) -> WithTower:
     """Where prompts are read it is loaded now, before the pool takes the memory that is left."""
     if isinstance(model, CrossDecoder):
         encoder = TowerCache(partial(model.load_encoder, layout), settings.reads_prompts)
@@ -27,7 +29,9 @@ def prepare_tower(settings: EngineSettings, model: LanguageModel, weights: Weigh
     def load() -> ImageTower:
         from model_engine.media.vision_towers import VisionTower  # no other worker needs transformers
 
-        return VisionTower(vision, weights, model.kernels.activation_dtype, model.kernels.device, settings.threads)
+        loaded = VisionTower(vision, weights, model.kernels.activation_dtype, model.kernels.device, settings.threads)
+        loaded.tell_of_progress(on_progress)
+        return loaded
 
     tower = TowerCache(load, settings.reads_prompts)
     return lambda runner, kv: ImageRunner(runner, model.spec.hidden_size, tower)

@@ -1,6 +1,6 @@
 """transformers' own vision towers. Each piece of a picture is computed alone, so no batch changes its bits."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -27,6 +27,12 @@ class VisionTower:
         self._model.to(device).eval().requires_grad_(False)
         # Pieces share the cores, and not the sums of one piece, whose order would then depend on their number.
         self._pool = ThreadPoolExecutor(threads, "tower", torch.set_num_threads, (1,)) if device.type == "cpu" else None
+
+    def tell_of_progress(self, hear: Callable[[], None]) -> None:
+        """After each layer. A picture can take minutes on a CPU, and that must not pass for a stuck step."""
+        for layers in (each for each in self._model.modules() if isinstance(each, torch.nn.ModuleList)):
+            for layer in layers:
+                layer.register_forward_hook(lambda *_: hear())
 
     def __call__(self, media: Sequence[Medium]) -> list[Tensor]:
         pieces = [self._pieces(medium) for medium in media]

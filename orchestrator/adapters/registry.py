@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from baton.adapter import Adapter, PromptTable
+from baton.adapter import Adapter
 from baton.config import ClusterConfig
 from baton.errors import InvalidRequestError
 from baton.messages import Lora
@@ -57,10 +57,6 @@ class Registry:
             f"the adapter with the task ID {adapter.task_id} is unknown under this cache_salt, or has been evicted: "
             "send its files again"
         )
-
-    def count_virtual(self, name: str) -> int:
-        tuning = self.named.get(name)
-        return len(tuning.data) // (4 * tuning.width) if isinstance(tuning, PromptTable) else 0
 
     def _check_name(self, name: str, cache_salt: str) -> None:
         if not _NAME.fullmatch(name):

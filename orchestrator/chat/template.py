@@ -41,7 +41,9 @@ class ChatTemplate:
 
     def render(self, request: Request) -> str:
         if not (self._source or self._tokenizer.chat_template):
-            raise InvalidRequestError("the model has no chat template: send a prompt, or set chat_template in the YAML")
+            raise InvalidRequestError(
+                "the model has no chat template: use /v1/completions or a plain prompt, or set chat_template"
+            )
         messages = checked_messages(request.messages or [])
         options = request.chat_template_kwargs
         if closed := self._closed_options & options.keys():

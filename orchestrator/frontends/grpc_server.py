@@ -254,7 +254,7 @@ class _Servicer:
             self._service.require_room()
         grow_to(size := sum(message.ByteSize() for message in messages))
         requests = await in_lane_if_large(size, lambda: [protobuf.request_from_proto(each) for each in messages])
-        return await self._service.enqueue(requests, mailbox, owner, worker, batch)
+        return [each.global_id for each in await self._service.enqueue(requests, mailbox, owner, worker, batch)]
 
 
 @asynccontextmanager

@@ -97,28 +97,27 @@ async def running(
         requests = [await with_images(service, requests[0], body.messages, size, hold)]
     adapter = adapter_for(service, body)
     requests = [replace(each, adapter=adapter) for each in requests] if adapter else requests
-    prompts = await _prompts(service, body, requests, options.continuous_usage_stats and body.stream)
+    prompts = await _prompts(service, body, requests)
     async with AsyncExitStack() as stack:
         try:
             stream = await stack.enter_async_context(service.stream(requests))
         except InvalidRequestError as error:
             raise InvalidRequestError(body.in_own_words(str(error))) from None
+        for prompt, length in zip(prompts, stream.prompt_lengths, strict=True):
+            prompt.length = length
         writer = LogProbWriter(service.token_bytes, body.return_tokens_as_token_ids)
         reply_type = ChatReply if isinstance(body, ChatBody) else CompletionReply
         by_id = dict(zip(stream.global_ids, prompts, strict=True))
         yield stream, reply_type(adapter or service.model_name, by_id, body, options, writer)
 
 
-async def _prompts(
-    service: Service, body: CompletionBody | ChatBody, requests: list[Request], counts_continuously: bool
-) -> list[Prompt]:
+async def _prompts(service: Service, body: CompletionBody | ChatBody, requests: list[Request]) -> list[Prompt]:
     """Filled in as far as the reply needs."""
     prompts, num_values = [Prompt() for _ in requests], 0
-    if not (counts_continuously or body.values_per_prompt_token):
+    if not body.values_per_prompt_token:
         return prompts
     for prompt, request in zip(prompts, requests, strict=True):
         prompt.token_ids = request.input_token_ids or await service.tokenize(request)
-        prompt.num_virtual = service.adapters.count_virtual(request.adapter) if isinstance(request.adapter, str) else 0
         if (num_values := num_values + len(prompt.token_ids) * body.values_per_prompt_token) > MAX_PROMPT_VALUES:
             raise InvalidRequestError(
                 f"`echo` and `prompt_logprobs` may give {MAX_PROMPT_VALUES} tokens and log-probs in one reply: "
@@ -150,6 +149,9 @@ async def final_results(stream: ResponseStream) -> list[Result]:
 
 
 async def pooled_reply(service: Service, body: PoolingBody, size: int) -> bytes:
+    scores = service.intake_texts and service.intake_texts.scores_by_default
+    if scores and isinstance(body, EmbeddingBody) and not body.pooling:
+        raise InvalidRequestError(f"the model {service.model_name!r} is a classifier: use /v1/rerank, or set `pooling`")
     requests = await in_lane_if_large(size, partial(body.requests, service.limits.hidden_size))
     if adapter := adapter_for(service, body):
         requests = [replace(each, adapter=adapter) for each in requests]

@@ -27,7 +27,7 @@ _HOLE = b"\0"  # JSON always escapes it
 class Prompt:
     token_ids: list[int] = field(default_factory=list)  # known ahead only where the reply needs them
     text: str = ""  # likewise
-    num_virtual: int = 0  # that an adapter puts in front; likewise
+    length: int = 0  # with virtual tokens, and an encoder's rows
     log_probs: list[LogProb] = field(default_factory=list)
     usage: Usage | None = None
     timings: Timings | None = None
@@ -126,7 +126,7 @@ class Reply(ABC):
     def _usage_so_far(self, choice: Choice) -> Json:
         if choice.prompt.usage and self._body.n == 1:
             return _final_usage([choice.prompt.usage])
-        return _counts(choice.prompt.num_virtual + len(choice.prompt.token_ids), choice.output_tokens)
+        return _counts(choice.prompt.length, choice.output_tokens)
 
     def _totals(self) -> Json:
         prompts = self._prompts.values()

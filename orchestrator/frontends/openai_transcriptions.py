@@ -31,6 +31,7 @@ class TranscriptionBody(Body, kw_only=True):
     neutral: ClassVar[NeutralValues] = dict.fromkeys(_NOT_BUILT, ()) | {
         "chunking_strategy": ("auto",),
         "stream": ("false", "False"),
+        "task": ("transcribe",),
         "use_beam_search": ("false", "False"),
     }
 

@@ -67,8 +67,8 @@ def lay_out(
 def _kept_rows(given: EncoderInput, num_rows: int) -> bytes:
     mask = given.cross_attention_mask
     if given.skip_cross_attention:
-        if mask is not None or given.output_length is not None:
-            raise InvalidRequestError("skip_cross_attention cannot be combined with output_length or a mask")
+        if (mask, given.output_length, given.token_ids) != (None, None, None):
+            raise InvalidRequestError("skip_cross_attention cannot be combined with token_ids, output_length or a mask")
         return b""
     require_range("encoder_input.output_length", given.output_length, 1, num_rows)
     length = given.output_length or num_rows

@@ -105,6 +105,13 @@ class Intake:
             return request.input_token_ids
         return self._require_tokenizer("a text prompt").encode(request, self.limits.prompt_limit, add_special_tokens)
 
+    def shown_tokens(self, request: Request, add_special_tokens: bool) -> list[int]:
+        """With each image's token expanded."""
+        prompt = self.tokenize(request, add_special_tokens)
+        if self.images and request.images:
+            return self.images.expand(request, prompt, self.limits.prompt_limit)[0]
+        return prompt
+
     def detokenize(self, token_ids: list[int]) -> str:
         self.limits.check_vocabulary("tokens", token_ids)
         backend = self._require_tokenizer("detokenizing").backend
@@ -112,7 +119,10 @@ class Intake:
 
     def token_bytes(self, token_id: int) -> bytes | None:
         """They need not be whole characters."""
-        return self.compiler.tokenizer.decode_bytes([token_id]) if self.compiler else None
+        if self.compiler or not self.tokenizer:
+            return self.compiler.tokenizer.decode_bytes([token_id]) if self.compiler else None
+        once, twice = self.tokenizer.backend.decode_batch([[token_id], [token_id] * 2], skip_special_tokens=False)
+        return twice[len(once) :].encode()  # a text's first token loses its space
 
     def _task(self, request: Request) -> Task:
         config, limits = request.sampling, self.limits

@@ -32,7 +32,7 @@ class Reception:
         await in_adapter_lane(lambda: self._intake.adapters.load(key, config, b"".join(parts), cache_salt))
 
     async def tokenize(self, request: Request, add_special_tokens: bool) -> list[int]:
-        return await in_lane(_size_of([request]), lambda: self._intake.tokenize(request, add_special_tokens))
+        return await in_lane(_size_of([request]), lambda: self._intake.shown_tokens(request, add_special_tokens))
 
     async def detokenize(self, token_ids: list[int]) -> str:
         return await in_lane(_TOKEN_BYTES * len(token_ids), lambda: self._intake.detokenize(token_ids))

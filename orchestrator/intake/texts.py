@@ -37,10 +37,16 @@ class TextReader:
         self._shape, self._defaults, self._tokenizer = shape, defaults, tokenizer
         self._truncating: dict[int, Tokenizer] = {}  # by length: it is a setting of the whole tokenizer
 
+    @property
+    def scores_by_default(self) -> bool:
+        return self._defaults.method == "score"
+
+    def longest(self, limits: Limits) -> int:
+        return min(limits.prompt_limit - 1, self._defaults.max_length or limits.prompt_limit)
+
     def task(self, request: Request, limits: Limits) -> Task:
         refuse_fields(request, "the model has only an encoder, and generates nothing", *_NOT_TAKEN)
-        pooling, defaults = request.pooling or Pooling(), self._defaults
-        limit = min(limits.prompt_limit - 1, defaults.max_length or limits.prompt_limit)
+        pooling, defaults, limit = request.pooling or Pooling(), self._defaults, self.longest(limits)
         token_ids, types = self._tokens(request, limit, pooling.truncate)
         if len(token_ids) > limit:
             raise _too_long(limit, f"{len(token_ids)} tokens")
@@ -59,11 +65,14 @@ class TextReader:
         )
 
     def _tokens(self, request: Request, limit: int, truncates: bool) -> tuple[list[int], list[int] | None]:
-        if bool(request.prompt) == bool(request.input_token_ids):
-            raise InvalidRequestError("give either input_token_ids or prompt, and not an empty one")
+        if not (request.prompt or request.input_token_ids):
+            raise InvalidRequestError("the input is empty")
+        if request.prompt and request.input_token_ids:
+            raise InvalidRequestError("give only one of input_token_ids and prompt")
         if request.prompt:
             refuse_fields(request, "a text's come from the tokenizer", "token_type_ids")
-            return self._encode([request.prompt, *filter(None, [request.text_pair])], limit, truncates)
+            pair = [] if request.text_pair is None else [request.text_pair]
+            return self._encode([request.prompt, *pair], limit, truncates)
         refuse_fields(request, "it goes with prompt, not with input_token_ids", "text_pair")
         token_ids, types = request.input_token_ids or [], request.token_type_ids
         if types is not None:
@@ -71,7 +80,7 @@ class TextReader:
                 raise InvalidRequestError(f"token_type_ids has {len(types)} entries for {len(token_ids)} tokens")
             for each in (min(types), max(types)):
                 require_range("token_type_ids", each, 0, self._shape.num_token_types - 1)
-        return (token_ids[:limit], types and types[:limit]) if truncates else (token_ids, types)
+        return (_cut(token_ids, limit), types and _cut(types, limit)) if truncates else (token_ids, types)
 
     def _encode(self, texts: list[str], limit: int, truncates: bool) -> tuple[list[int], list[int] | None]:
         if (tokenizer := self._tokenizer) is None:
@@ -96,6 +105,11 @@ class TextReader:
         if (language := request.language or self._defaults.language) not in known:
             raise InvalidRequestError(f"language must name one of the model's adapters: {', '.join(known)}")
         return known.index(language)
+
+
+def _cut(entries: list[int], limit: int) -> list[int]:
+    """The last is the model's closing token, which stays."""
+    return entries[:-1][: limit - 1] + entries[-1:]
 
 
 def _too_long(limit: int, size: str) -> InvalidRequestError:

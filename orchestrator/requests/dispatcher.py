@@ -34,6 +34,7 @@ class Ticket(NamedTuple):
     type: RequestType
     worker: int | None  # where it started, by index in its pool, unless that had no worker ready
     repeats_tokens: bool = False  # each response has the earlier ones' too, and so can take the place of one
+    prompt_length: int = 0
 
 
 class Decisions(NamedTuple):
@@ -117,7 +118,8 @@ class Dispatcher:
             if batch:
                 chosen[pool] = started_on
             repeats_tokens = flight.request.return_all_generated_tokens or flight.task.beams is not None
-            tickets.append(Ticket(flight.key.global_id, flight.request.type, pool.index_of(started_on), repeats_tokens))
+            index, length = pool.index_of(started_on), len(flight.task.prompt)
+            tickets.append(Ticket(flight.key.global_id, flight.request.type, index, repeats_tokens, length))
         return tickets
 
     def cancel(self, global_id: int, owner: str | None) -> None:

@@ -17,7 +17,7 @@ from transformers import AutoModel, AutoModelForSequenceClassification, AutoToke
 
 from orchestrator.frontends import call_budget, openai_calls
 from tests.support.clusters import wait_until_clean
-from tests.support.encoder_models import EMBEDDER, RERANKER, WHISPER
+from tests.support.encoder_models import EMBEDDER, RERANKER, T5, WHISPER
 from tests.support.processes import BATON
 from tests.support.rayless import RaylessCluster
 from tests.support.sounds import SPEECH, SPOKEN, encoded, speech, wav
@@ -127,6 +127,9 @@ def test_a_long_input_is_refused_unless_it_may_be_cut(embedder):
         embed(embedder, ["a", "word " * 600])
     assert raised.value.code == "context_length_exceeded"
     assert_close(*embed(embedder, ["word " * 600, "word " * 600 + "more"], {"truncate": True}))
+    status, tokenized = post(embedder, "/tokenize", {"prompt": "word " * 300})
+    assert (status, tokenized["max_model_len"]) == (200, 256)
+    assert_close(*embed(embedder, ["word " * 300, tokenized["tokens"]], {"truncate": True}))
 
 
 def test_a_reply_has_a_limit(embedder, monkeypatch):
@@ -175,6 +178,20 @@ def test_a_batch_file_may_ask_for_embeddings(embedder, states, tmp_path):
     embedded, completed = [json.loads(row)["response"] for row in target.read_text().splitlines()]
     assert_close([each["embedding"] for each in embedded["body"]["data"]], [unit(each.mean(0)) for each in states[:2]])
     assert completed["status_code"] == 400
+
+
+def test_a_classifiers_logit_is_not_passed_off_as_an_embedding(ranker):
+    assert "use /v1/rerank" in refusal_of(ranker, EMBEDDINGS, {"input": "a"})
+    assert len(post(ranker, EMBEDDINGS, {"input": "a", "pooling": "cls"})[1]["data"][0]["embedding"]) == 384
+
+
+def test_t5_spells_its_tokens_and_counts_its_prompt_alike_in_every_chunk():
+    for cluster in served(T5):
+        asked = {"prompt": "Translate to German: The house is small.", "temperature": 0, "max_tokens": 4, "logprobs": 1}
+        options = {"include_usage": True, "continuous_usage_stats": True}
+        chunks = list(cluster.api.completions.create(model=T5, stream=True, stream_options=options, **asked))
+    assert len({each.usage.prompt_tokens for each in chunks}) == 1
+    assert [token for each in chunks[:3] for token in each.choices[0].logprobs.tokens] == [" Das", " Haus", " ist"]
 
 
 def test_reranking_sorts_by_the_models_scores(ranker):

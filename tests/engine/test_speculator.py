@@ -88,3 +88,14 @@ def test_lookaheads_window_finds_what_the_sequence_has_never_had():
     assert [token_id for step in steps for token_id in step] == list(range(1, 51))
     assert max(map(len, steps)) >= 4
     assert len(steps) < 35
+
+
+@pytest.mark.parametrize(("period", "guesses"), [(7, True), (999, False)])
+def test_where_rows_are_dear_lookahead_still_tries_the_ngrams_that_come_again(period, guesses):
+    cache, config = KvCacheManager(999, 4), SpeculativeConfig(decoding_type="Lookahead")
+    speculator = Speculator(cache, 8, Lookahead(config, 999), StepCosts({1: 1.0, 8: 2.0}))
+    scheduler = Scheduler(cache, 8, 64, speculator=speculator)
+    scheduler.add(EngineRequest(RequestKey(0, 0), Task([0], 100), [[]]))
+    while plan := scheduler.schedule():
+        scheduler.apply([(chunk.token_ids[-1] + 1) % period for chunk in plan.chunks])
+    assert speculator.num_accepted > 50 if guesses else speculator.num_checked == 0

@@ -192,6 +192,7 @@ def test_all_at_once_with_guesses_in_pools_too_small_for_them(t5, mixed, kind):
         ({"encoder_input": EncoderInput(output_length=46)}, "output_length must be from 1 to 45"),
         ({"encoder_input": EncoderInput(cross_attention_mask=[True])}, "has 1 entries for the encoder's 45 rows"),
         ({"encoder_input": EncoderInput(cross_attention_mask=[False] * 45)}, "hides every row"),
+        ({"encoder_input": EncoderInput(token_ids=[5], skip_cross_attention=True)}, "combined with token_ids"),
         ({"output": OutputConfig(prompt_log_probs=1)}, "prompt_log_probs cannot be used"),
         ({"pooling": Pooling()}, "pooling cannot be used"),
         ({"language": "de"}, "language cannot be used"),

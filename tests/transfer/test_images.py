@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -136,6 +137,24 @@ def test_blocks_are_reused_for_the_same_picture_and_no_other(oracle, split):
     before_image = oracle.inputs([same_size])["input_ids"][0].tolist().index(IMAGE_ID)
     assert (first.cached_tokens, other.cached_tokens) == (0, before_image // 16 * 16)
     assert second.cached_tokens >= second.prompt_tokens - 32 > other.cached_tokens
+
+
+def test_a_tower_that_is_slow_but_goes_on_is_no_stuck_step(tmp_path, monkeypatch):
+    def slowed(vision):
+        model = load(vision)
+        for layer in model.vision_model.encoder.layers:
+            layer.register_forward_pre_hook(lambda *_: time.sleep(pauses.pop() if pauses else 0))
+        return model
+
+    load, pauses = vision_towers._without_language_model, [0.5] * 8
+    monkeypatch.setattr(vision_towers, "_without_language_model", slowed)
+    with serving(Oracle(tmp_path, "idefics3").folder, mixed=[worker(threads=1)], step_timeout_seconds=2) as cluster:
+        assert len(cluster.results(about(PICTURES))[0].output_token_ids[0]) == 12
+    assert not pauses
+
+
+def test_tokenizing_expands_the_images_as_the_processor_does(oracle, mixed):
+    assert mixed.intake.shown_tokens(about(PICTURES), True) == oracle.inputs(PICTURES)["input_ids"][0].tolist()
 
 
 def test_only_a_worker_that_reads_prompts_loads_the_tower(oracle, monkeypatch):

@@ -123,7 +123,7 @@ def test_each_text_of_a_batch_has_its_own_language_adapter(tmp_path):
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        ({"input_token_ids": []}, "not an empty one"),
+        ({"input_token_ids": []}, "the input is empty"),
         ({"input_token_ids": [5] * 71}, "maximum context length is 70 tokens"),
         ({"input_token_ids": [VOCAB_SIZE]}, "outside the vocabulary"),
         ({"token_type_ids": [0]}, "token_type_ids has 1 entries for 2 tokens"),
@@ -179,7 +179,7 @@ def test_real_embeddings_are_those_of_sentence_transformers():
 
 
 def test_real_scores_are_those_of_sentence_transformers():
-    pairs, folder = [("What is a relay race?", each) for each in TEXTS], folder_of(RERANKER)
+    pairs, folder = [("What is a relay race?", each) for each in [*TEXTS, ""]], folder_of(RERANKER)
     expected = CrossEncoder(str(folder), device="cpu").predict(pairs, activation_fn=torch.nn.Identity())
     with serving(folder, mixed=[worker(dtype="float32")]) as cluster:
         found = rows_of(cluster, [Request(prompt=a, text_pair=b, pooling=Pooling(truncate=True)) for a, b in pairs])
