@@ -75,7 +75,7 @@ def parts_of(size: int, count: int) -> list[range]:
 
 def require_divisible(spec: ModelSpec, tensor_size: int, num_stages: int) -> None:
     if spec.encoder and tensor_size * num_stages > 1:
-        raise ConfigError("a model with an encoder runs on one rank: the only parallel size that works is 1")
+        raise ConfigError("an encoder runs on one rank: leave out tensor_parallel_size and pipeline_parallel_size")
     if spec.num_extra_layers and tensor_size * num_stages > 1:
         raise ConfigError("with Medusa or Eagle, every worker has one rank: the only parallel size that works is 1")
     heads, kv_heads = spec.num_heads, spec.num_kv_heads

@@ -21,7 +21,8 @@ class RaylessCluster(Cluster):
 
     def __enter__(self):
         ModelSource(self.config).fetch_weights()
-        serving = self._cleanup.enter_context(Serving(self.config.model, **self._workers))
+        serving = Serving(self.config.model, lora_config=self.config.lora_config, **self._workers)
+        self._cleanup.enter_context(serving)
         self._access, self._loop = Access.from_config(self.config), LoopThread()
         self._service = Service(
             self.config, serving.intake, serving.dispatcher, lambda name, batch: serving.workers[name].submit(batch)
