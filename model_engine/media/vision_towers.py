@@ -55,6 +55,6 @@ def _without_language_model(vision: VisionSpec) -> Any:
     config = AutoConfig.for_model(**vision.config)
     config.text_config.num_hidden_layers = 0
     with no_init_weights():
-        model = AutoModel.from_config(config)
+        model = AutoModel.from_config(config, dtype=torch.float32)  # another would be every thread's default meanwhile
     delattr(model, "text_model" if vision.is_tiled else "language_model")
     return model

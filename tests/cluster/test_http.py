@@ -312,7 +312,7 @@ class ScriptedService:
     model_name = "org/scripted"
     model_names = frozenset({"org/scripted", "alias"})
     max_seq_len = 64
-    global_ids = (7,)
+    global_ids, prompt_lengths = (7,), (1,)
     is_live = True
     token_bytes = None
     adapters = SimpleNamespace(named={})

@@ -32,7 +32,7 @@ def tile_code():
 
     @numba.cfunc(types.void(floats, types.CPointer(struct_type(StoredMatrix, BFLOAT16)), floats, types.int64))
     def tiles(left, right, out, rows):
-        compute_tiles(left, right[0], out, rows, False, (0, rows))
+        compute_tiles(left, right[0], out, rows, False, (0, rows), None)
 
     return tiles.inspect_llvm()
 

@@ -25,6 +25,9 @@ MODEL = SimpleNamespace(
     compiler=None,
     grammar_trials=None,
     adapters=SimpleNamespace(named={}),
+    images=None,
+    encoder=None,
+    texts=None,
     end_ids=[],
     sampling_defaults={},
 )
