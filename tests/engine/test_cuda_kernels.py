@@ -72,9 +72,18 @@ def plain_dot(builder, left, right, sums, *precision):
     return TensorHandle(sums.data + np.einsum("mk,kn->mn", floats(left), floats(right)), tl.float32)
 
 
+def patch_language_once(function, patch=triton.runtime.interpreter._patch_lang, modules=set()):  # noqa: B006
+    """The interpreter would do it at every call, and undo it after every launch, which takes half of its time."""
+    if function.__module__ not in modules:
+        modules.add(function.__module__)
+        patch(function)
+    return SimpleNamespace(restore=lambda: None)
+
+
 def interpret(check, dtype):
     # Overflow checks are slow, and outside debug mode their results are thrown away.
     interpreter_builder.options = replace(interpreter_builder.options, sanitize_overflow=False)
+    triton.runtime.interpreter._patch_lang = patch_language_once
     with mock.patch.object(InterpreterBuilder, "create_dot", plain_dot):
         check(CudaKernels(dtype, CPU, deterministic=True), dtype)
 
