@@ -90,9 +90,11 @@ def test_a_replacement_that_cannot_start_is_tried_again_later_with_the_first_one
     seen, sleep = [], asyncio.sleep
 
     async def run():
-        supervisor, service = await started(processes)
+        (supervisor, service), loop = await started(processes), asyncio.get_running_loop()
 
         async def note_delay(seconds):
+            if asyncio.get_running_loop() is not loop:  # a shared cluster may still be running
+                return await sleep(seconds)
             [worker] = service.status()["workers"]
             seen.append((seconds, worker["state"], worker["last_death"], service.can_serve()))
 
