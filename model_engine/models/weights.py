@@ -4,6 +4,7 @@ import json
 import zlib
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -17,6 +18,25 @@ Weights = Callable[[str, tuple[int, ...]], Tensor]
 # transformers has moved Qwen2-VL's modules since its checkpoints were published.
 _OLDER_PREFIXES = {"model.language_model.": "model.", "model.visual.": "visual."}
 
+# Opening a file takes time for each tensor in it, and an expert model's files have thousands. But what has been read
+# stays in memory while the file is open. So it is opened anew once it has given this much for each.
+_OPEN_BYTES_PER_TENSOR = 16 << 10
+
+
+class _File:
+    def __init__(self, path: Path) -> None:
+        self._handle: Any = safe_open(path, framework="pt")
+        self.path, self.names, self._bytes_given = path, set(self._handle.keys()), 0
+
+    def tensor(self, name: str) -> Tensor:
+        if self._handle is None:
+            self._handle, self._bytes_given = safe_open(self.path, framework="pt"), 0
+        tensor = self._handle.get_tensor(name)
+        self._bytes_given += tensor.nbytes
+        if self._bytes_given > _OPEN_BYTES_PER_TENSOR * len(self.names):
+            self._handle = None
+        return tensor if tensor.ndim > 1 else tensor.clone()  # a vector may be kept as it is, and with it the file
+
 
 class Checkpoint:
     """A folder with model.safetensors, or with shards and their index. It may have an `other` file instead."""
@@ -25,6 +45,7 @@ class Checkpoint:
         self._folder, self._whole = folder, other if other and (folder / other).exists() else "model.safetensors"
         index = folder / "model.safetensors.index.json"
         self._shards: dict[str, str] = {}
+        self._latest: _File | None = None
         if not (folder / self._whole).exists():
             try:
                 self._shards = json.loads(index.read_bytes())["weight_map"]
@@ -49,9 +70,7 @@ class Checkpoint:
             raise ConfigError(f"the checkpoint in {self._folder} has no tensor {name}")
         path = self._folder / self._shards.get(name, self._whole)
         try:
-            # Opened for each tensor, so that the file's pages leave memory as loading goes on.
-            with safe_open(path, framework="pt") as file:
-                tensor = file.get_tensor(name)
+            tensor = self._file(path).tensor(name)
         except (OSError, SafetensorError) as error:
             raise ConfigError(f"cannot read {name} from {path}: {error}") from error
         if shape and tensor.shape != shape:
@@ -68,10 +87,14 @@ class Checkpoint:
         if self._shards:
             return name in self._shards
         try:
-            with safe_open(path := self._folder / self._whole, framework="pt") as file:
-                return name in file.keys()  # noqa: SIM118, since it is no mapping
+            return name in self._file(path := self._folder / self._whole).names
         except (OSError, SafetensorError) as error:
             raise ConfigError(f"cannot read {path}: {error}") from error
+
+    def _file(self, path: Path) -> _File:
+        if self._latest is None or self._latest.path != path:
+            self._latest = _File(path)
+        return self._latest
 
 
 def random_weights(name: str, shape: tuple[int, ...], device: torch.device | str = "cpu") -> Tensor:
