@@ -41,6 +41,8 @@ def experts_of(config: Any) -> ExpertSpec | None:
         )
     if config.model_type != "qwen3_moe" or not config.num_experts:
         return None
+    if config.decoder_sparse_step < 1:
+        raise ConfigError(f"decoder_sparse_step must be at least 1, not {config.decoder_sparse_step}")
     return ExpertSpec(
         count=config.num_experts,
         per_token=config.num_experts_per_tok,

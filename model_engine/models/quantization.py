@@ -28,13 +28,15 @@ def quantization_of(config: Any) -> Quantization | None:
     method = config.get("quant_method") if isinstance(config, dict) else None
     if method not in ("fp8", "compressed-tensors"):
         raise _unsupported(f"the method {method}")
-    return _block_scaled(config) if method == "fp8" else _compressed(config)
+    return _native(config) if method == "fp8" else _compressed(config)
 
 
-def _block_scaled(config: dict[str, Any]) -> Quantization:
+def _native(config: dict[str, Any]) -> Quantization:
     for key, supported in {"fmt": "e4m3", "expert_dtype": "fp8"}.items():
         if config.get(key, supported) != supported:
             raise _unsupported(f"fp8 with {key} {config[key]}")
+    if config.get("weight_block_size") is None:
+        return Quantization("fp8", ((ALL, ALL),), "weight_scale")
     return Quantization("fp8", (_block(config, "weight_block_size"),), BLOCK_FP8.scale_name)
 
 
@@ -45,7 +47,8 @@ def _compressed(config: dict[str, Any]) -> Quantization:
         raise _unsupported("compressed-tensors with a transform_config")
     if (config.get("sparsity_config") or {}).get("format", "dense") != "dense":
         raise _unsupported("compressed-tensors with a sparsity_config")
-    schemes = [group["weights"] for group in config.get("config_groups", {}).values() if group.get("weights")]
+    groups = (config.get("config_groups") or {}).values()
+    schemes = [group["weights"] for group in groups if isinstance(group, dict) and group.get("weights")]
     if not schemes:
         raise _unsupported("compressed-tensors with no weights in its config_groups")
     return Quantization("fp8", tuple(map(_compressed_block, schemes)), "weight_scale")
@@ -76,6 +79,6 @@ def _block(config: dict[str, Any], key: str) -> Block:
 
 def _unsupported(what: str) -> ConfigError:
     return ConfigError(
-        f"quantization_config has {what}, which is not supported; Baton reads FP8 weights that are block-scaled (fp8) "
-        "or in compressed-tensors"
+        f"quantization_config has {what}, which is not supported; "
+        "Baton reads FP8 weights, with the method fp8 or compressed-tensors"
     )

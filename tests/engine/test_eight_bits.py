@@ -137,7 +137,8 @@ def compressed(weights=None, **changes):
     [
         ({"quant_method": "gptq", "bits": 4}, "gptq"),
         ("fp8", "the method None"),
-        ({"quant_method": "fp8", "activation_scheme": "static"}, "no weight_block_size"),
+        (compressed() | {"config_groups": None}, "no weights"),
+        (compressed() | {"config_groups": {"FP8": ["Linear"]}}, "no weights"),
         ({"quant_method": "fp8", "weight_block_size": [128, 0]}, "weight_block_size"),
         ({"quant_method": "fp8", "weight_block_size": [128, 128], "fmt": "e5m2"}, "e5m2"),
         (compressed(format="pack-quantized"), "pack-quantized"),

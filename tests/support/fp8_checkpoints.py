@@ -23,6 +23,7 @@ def _compressed(strategy, **more):
 # Each has its config, its block, and its scales' name and dtype.
 _BLOCKS = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [32, 32]}
 LAYOUTS = {
+    "by tensor": ({"quant_method": "fp8", "activation_scheme": "static"}, (9999, 9999), "weight_scale", torch.float32),
     "block-scaled": (_BLOCKS, (32, 32), "weight_scale_inv", torch.float32),
     "compressed by tensor": (_compressed("tensor"), (9999, 9999), "weight_scale", torch.bfloat16),
     "compressed by channel": (_compressed("channel"), (1, 9999), "weight_scale", torch.bfloat16),
@@ -47,7 +48,8 @@ def save_fp8(original, folder, layout, left_alone=("embed_tokens", "lm_head", ".
             scales[row, column] = weight[block].abs().max() / 440 * (1 + 3 * torch.rand((), generator=generator))
             stored[name][block] = weight[block] / scales[row, column].float()
             weight[block] = stored[name][block].float() * scales[row, column].float()
-        stored[name.replace("weight", scale_name)] = scales[0] if layout.endswith("tensor") else scales
+        shape = {"by tensor": (), "compressed by tensor": (1,)}.get(layout, scales.shape)
+        stored[name.replace("weight", scale_name)] = scales.view(shape)
     for name, tensors in {"fp8": stored, "floats": floats}.items():
         shutil.copytree(original, folder / name)
         save_file(tensors, folder / name / "model.safetensors", {"format": "pt"})
