@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import fields
 from pathlib import Path
-from types import UnionType
+from types import NoneType
 from typing import Any, TypeVar, get_args, get_type_hints
 
 import msgspec
@@ -48,10 +48,12 @@ _NESTED_KEYS = {
 # TensorRT-LLM keys that tune machinery Baton does not have, or not at that place. None of them changes an answer.
 _FOREIGN_KEYS = {
     "attn_backend", "backend", "cache_transceiver_config", "context_chunking_policy", "copy_on_partial_reuse",
-    "cross_kv_cache_fraction", "cuda_graph_config", "disable_overlap_scheduler", "eagle_choices", "enable_autotuner",
-    "enable_chunked_prefill", "enable_iter_perf_stats", "enable_partial_reuse", "event_buffer_max_size", "is_keep_all",
-    "is_public_pool", "is_use_oldest", "max_non_leaves_per_layer", "medusa_choices", "num_postprocess_workers",
-    "print_iter_log", "stream_interval", "torch_compile_config", "urls", "use_cuda_graph", "use_dynamic_tree",
+    "cross_kv_cache_fraction", "cuda_graph_config", "disable_overlap_scheduler", "eagle_choices", "enable_attention_dp",
+    "enable_autotuner", "enable_chunked_prefill", "enable_iter_perf_stats", "enable_partial_reuse",
+    "event_buffer_max_size", "is_keep_all", "is_public_pool", "is_use_oldest", "max_non_leaves_per_layer",
+    "medusa_choices", "moe_backend", "moe_config", "moe_expert_parallel_size", "moe_tensor_parallel_size",
+    "num_postprocess_workers", "print_iter_log", "stream_interval", "torch_compile_config", "urls", "use_cuda_graph",
+    "use_dynamic_tree",
 }  # fmt: skip
 _OLDER_NAMES = {
     "dynamic_tree_max_topK": "max_branches",
@@ -182,6 +184,8 @@ def _checked(settings: Any, known: set[str], where: str, foreign: set[str]) -> S
 
 
 def _suggestion(key: str, known: set[str]) -> str:
+    if key == "kv_cache_dtype":
+        return "; it is dtype, under kv_cache_config"
     homes = {"at the top level": _names(ClusterConfig), "in a section such as context_servers": _SECTION_KEYS}
     homes |= {f"under {parent}": keys for parent, keys in _NESTED_KEYS.items()}
     for home, keys in homes.items():
@@ -240,6 +244,7 @@ def _convert(value: Any, kind: type[T], where: str) -> T:
         inner = inner.rstrip("`")
         if problem.startswith("Invalid enum value"):
             problem = f"{problem.removeprefix('Invalid enum value ')} is not one of {_choices(kind, inner)}"
+            problem += "; a checkpoint in FP8 needs no setting" if inner.endswith(".quantization") else ""
         elif re.match(r"Expected `str.*, got `(int|float|bool)`$", problem):
             problem += "; put the value in quotes"
         path = (where + inner).lstrip(".")
@@ -249,5 +254,5 @@ def _convert(value: Any, kind: type[T], where: str) -> T:
 def _choices(kind: Any, dotted_path: str) -> str:
     for name in dotted_path.lstrip(".").split("."):
         kind = get_type_hints(kind)[name]
-        kind = get_args(kind)[0] if isinstance(kind, UnionType) else kind
+        kind = get_args(kind)[0] if NoneType in get_args(kind) else kind
     return ", ".join(get_args(kind))

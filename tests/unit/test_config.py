@@ -197,6 +197,8 @@ WRONG_TYPE = [
     ("port: 010", "port: Expected `int`"),
     ("port: 1:30", "port: Expected `int`"),
     ("revision: 1234567", "put the value in quotes"),
+    ("quantization: fp8", "quantization: 'fp8' is not one of int8; a checkpoint in FP8 needs no setting"),
+    ("kv_cache_dtype: fp8", "it is dtype, under kv_cache_config"),
     ("device: gpu", "device: 'gpu' is not one of auto, cuda, cpu"),
     ("dtype: bf16", "dtype: 'bf16' is not one of auto, float32, bfloat16, float16"),
     ("mixed_servers: {router: {type: x}}", "mixed_servers.router.type: 'x' is not one of round_robin,"),
@@ -292,3 +294,10 @@ def test_every_key_is_documented():
 
     documented = re.findall(r"\w+", " ".join(re.findall(r"`([\w.]+)`", (ROOT / "docs/configuration.md").read_text())))
     assert set(keys(ClusterConfig)) - set(documented) == set()
+
+
+def test_keys_of_expert_parallelism_are_ignored_with_a_notice(caplog):
+    section = {"tensor_parallel_size": 4}
+    foreign = {"moe_expert_parallel_size": 4, "enable_attention_dp": True}
+    assert load_config({"generation_servers": section | foreign}) == load_config({"generation_servers": section})
+    assert "enable_attention_dp, moe_expert_parallel_size" in caplog.text
