@@ -18,6 +18,7 @@ from orchestrator.verify.versions import must_be_exact
 _EXACT_LIMIT = 1e-4
 _MEAN_LIMITS = {"float32": 0.01, "float16": 0.05, "bfloat16": 0.25}
 _CPU_MEAN_LIMIT = 0.05  # in any one dtype, because activations are float32 there
+_FP8_MEAN_LIMIT = 0.1  # at least, because a last bit can tip a key or an activation to the next FP8 number
 
 _ANSWER_TOKENS = 16
 _SHORTEST_SEQUENCE = 8
@@ -90,7 +91,10 @@ class AnswerCheck:
 def _mean_limit_for(pair: Pair) -> float:
     first, second = (end.settings.engine for end in pair.ends)
     limit = max(_MEAN_LIMITS[first.dtype], _MEAN_LIMITS[second.dtype])
-    return min(limit, _CPU_MEAN_LIMIT) if first.device == "cpu" and first.dtype == second.dtype else limit
+    if first.device == "cpu" and first.dtype == second.dtype:
+        limit = min(limit, _CPU_MEAN_LIMIT)
+    rounds_to_fp8 = first.kv_cache.dtype == "fp8" or (first.device == "cuda" and first.spec.quantization)
+    return max(limit, _FP8_MEAN_LIMIT) if rounds_to_fp8 else limit
 
 
 def _first_difference(answer: Answer, expected: Answer) -> str:

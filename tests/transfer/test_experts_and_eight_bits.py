@@ -73,4 +73,6 @@ def test_fp8_kv_moves_half_the_bytes():
 def test_verify_passes_with_experts_and_fp8_kv(tensor_size, answers):
     config = layout([worker(kv_dtype="fp8", tensor_parallel_size=tensor_size)], [worker(kv_dtype="fp8")])
     spec = replace(TINY_SPEC, experts=ExpertSpec(count=4, per_token=2, intermediate_size=32))
-    assert results_of(verdict_on(config, spec=spec)) == {"context-0 -> generation-0": ("intact", answers)}
+    verdict = verdict_on(config, spec=spec)
+    assert results_of(verdict) == {"context-0 -> generation-0": ("intact", answers)}
+    assert verdict.outcomes[0].answers.endswith(("equal", "< 0.1)"))  # a real model is off by more than float32's limit
