@@ -16,10 +16,11 @@ class DataSheet(NamedTuple):
     memory_gb_per_s: float
     memory_gib: float
     peer_gb_per_s: float  # to another GPU of the node, one way
+    fp8_speedup: float = 2
 
 
 DATA_SHEETS = {
-    "A100": DataSheet(312, 2039, 80, 300),
+    "A100": DataSheet(312, 2039, 80, 300, fp8_speedup=1),
     "H100": DataSheet(989, 3350, 80, 450),
     "H200": DataSheet(989, 4800, 140, 450),
     "L4": DataSheet(121, 300, 22.5, 32),
@@ -65,11 +66,12 @@ def _costs(sheet: DataSheet, spec: ModelSpec, shard: Shard) -> WorkerCosts | Non
     if (pool_tokens := int(free_bytes * KvCacheConfig.free_gpu_memory_fraction / token_bytes)) < _LEAST_POOL_TOKENS:
         return None
     active, in_head = own.layer_parameters(rows=1), spec.vocab_size * spec.hidden_size / size
+    layer_flops = flops * (sheet.fp8_speedup if spec.quantization and width == 2 else 1)
 
     def rows_s(rows: int) -> float:
         read_bytes = own.layer_parameters(rows) * (1 if spec.quantization else width) + in_head * width
         # Reading and arithmetic overlap, but not perfectly where they are about equal.
-        matrices_s = math.hypot(read_bytes / bandwidth, 2 * active * rows / flops / _MATRIX_SHARE)
+        matrices_s = math.hypot(read_bytes / bandwidth, 2 * active * rows / layer_flops / _MATRIX_SHARE)
         sent_bytes = 2 * (size - 1) / size * rows * spec.hidden_size * width  # by each rank, in a ring
         sent_s = sent_bytes / (sheet.peer_gb_per_s * 1e9 * _BANDWIDTH_SHARE)
         return matrices_s + spec.num_layers * (_LAYER_S + (2 * (_ALL_REDUCE_S + sent_s) if size > 1 else 0))

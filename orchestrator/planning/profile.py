@@ -49,6 +49,7 @@ class ModelShape(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     parameters: _Count
     kv_bytes_per_token: _Count
+    has_fp8_weights: bool = False
 
 
 class Profile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):

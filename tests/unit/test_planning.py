@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from baton import ConfigError, load_config
 from benchmarks.planning.models import MODELS
+from model_engine.models.quantization import BLOCK_FP8
 from orchestrator import cli
 from orchestrator.bench.timeline import Limits
 from orchestrator.bench.workload import Shape, with_poisson_arrivals
@@ -150,6 +151,15 @@ def test_a_data_sheet_leaves_out_sizes_that_do_not_fit_and_is_never_faster_than_
     assert 1 < four.step_s(4096, 1) / (2 * 68e9 * 4096 / 4 / 989e12) < 2.5
     with pytest.raises(ConfigError, match="does not fit 8 L4"):
         estimated_profile("L4", "big", dataclasses.replace(MODELS["70B"], num_layers=120))
+
+
+@pytest.mark.parametrize(("gpu", "least", "most"), [("H100", 1.6, 2), ("A100", 1, 1.05)])
+def test_fp8_weights_speed_prompts_up_where_the_gpu_computes_in_fp8(gpu, least, most):
+    specs = MODELS["70B"], dataclasses.replace(MODELS["70B"], quantization=BLOCK_FP8)
+    plain, fp8 = (estimated_profile(gpu, "70B", spec) for spec in specs)
+    plain_s, fp8_s = (next(one for one in each.workers if one.devices == 2).step_s(4096, 1) for each in (plain, fp8))
+    assert least < plain_s / fp8_s < most
+    assert plain.shape != fp8.shape
 
 
 def test_a_profile_loads_as_it_was_saved_and_as_the_first_format_had_it(tmp_path):
