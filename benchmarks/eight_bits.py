@@ -59,14 +59,16 @@ def main() -> None:
             raise BenchmarkError(f"{arguments.text} has only {len(token_ids)} tokens")
         passages = [token_ids[index * stride :][: arguments.tokens] for index in range(arguments.passages)]
         save_empty_model(model.folder, Path(empty), num_layers=1)
-        base = measure({"model": empty, "load_format": "dummy"}, [passages[0][:2]]).resident_bytes
         print_header("Variant", "Perplexity", "Rise", "Memory over an empty worker", "Share", "KV moved", "Share")
         plain = None
         for name, settings in _VARIANTS.items():
+            # The first start may compile kernels, which takes memory.
+            *_, base = (measure({"model": empty, "load_format": "dummy"} | settings, [[0, 1]]) for _ in range(2))
             own = measure({"model": arguments.model} | settings, passages)
-            plain, grown = plain or own, own.resident_bytes - base
+            own = own._replace(resident_bytes=own.resident_bytes - base.resident_bytes)
+            plain = plain or own
             quality = f"{own.perplexity:.3f}", f"{own.perplexity / plain.perplexity - 1:+.2%}"
-            memory = f"{grown / 1e6:.0f} MB", f"{grown / (plain.resident_bytes - base):.1%}"
+            memory = f"{own.resident_bytes / 1e6:.0f} MB", f"{own.resident_bytes / plain.resident_bytes:.1%}"
             moved = f"{own.kv_bytes_moved / 1e6:.0f} MB", f"{own.kv_bytes_moved / plain.kv_bytes_moved:.1%}"
             print_row(name, *quality, *memory, *moved)
 
