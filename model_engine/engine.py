@@ -1,5 +1,6 @@
 """Builds an engine in two stages: the model first, then a pool in the memory that is left."""
 
+import ctypes
 import operator
 import time
 from bisect import bisect_right
@@ -96,6 +97,8 @@ class LoadedModel:
                 self._load_draft(*settings.draft)
         except torch.OutOfMemoryError as error:
             raise ConfigError(f"the model does not fit the GPU: {error}") from error
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+            trim(0)  # or glibc keeps the copies that packing made, a third of a small model's size
 
     def free_memory(self) -> tuple[str, int]:
         """A name for the memory that the pool will come from, unique on this machine, and its free bytes."""
