@@ -25,6 +25,7 @@ from model_engine.kernels.cpu.weights import STRIPS_PER_LONG_JOB, PackedMatrix
 
 _JOB_ACTIVATION_BYTES = 320 << 10  # they stay in the L2 cache while the weights stream past
 _MANY_ROWS = 24  # above this, a product waits for arithmetic and not for memory
+_SCALED_STRIPS_AHEAD = 4  # for weights in 8 bits, prefetching pays on Zen 3 too
 
 _multiply_band = multiplier(may_read_before=True)
 
@@ -69,7 +70,8 @@ def linear_call(
     else:
         # Short jobs share out evenly, but a gate needs its pair.
         tile_strips = next(shape.strips for shape in UNIT.tile_shapes if shape.rows <= rows)
-        strips_per_job, strips_ahead = max(tile_strips, 2, UNIT.strips_ahead), UNIT.strips_ahead
+        strips_ahead = UNIT.strips_ahead if matrix.scales is None else _SCALED_STRIPS_AHEAD
+        strips_per_job = max(tile_strips, 2, strips_ahead)
     arguments = Linear(
         x=x,
         residual=residual,
