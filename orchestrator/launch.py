@@ -70,7 +70,12 @@ def prepare(
     cleanup.enter_context(lighter_collections())
     reading: Future[ModelFiles] = Future()
     reader = threading.Thread(target=_read_model, args=(source, reading), name="imports", daemon=True)
-    cleanup.enter_context(ray_session.use(ray_address, on_imported=reader.start))
+    try:
+        cleanup.enter_context(ray_session.use(ray_address, on_imported=reader.start))
+    except Exception:
+        if reader.is_alive():
+            reader.join()  # Python can crash if it exits while a thread imports an extension
+        raise
     model = reading.result()
     config = model.config
     if model.grammar_trials:
