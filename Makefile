@@ -43,8 +43,9 @@ dist: | $(BIN)/pip
 demo: install
 	$(BIN)/baton generate "Why is the sky blue? Answer in two sentences."
 
+# PyTorch's idle threads would spin on the cores that the other process needs.
 test: install-dev
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
 
 # These two install nothing, so that they run on a GPU machine with no network.
 test-gpu:
