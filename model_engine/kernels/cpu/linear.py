@@ -21,11 +21,10 @@ from model_engine.kernels.cpu.operands import (
 from model_engine.kernels.cpu.pointers import prefetch
 from model_engine.kernels.cpu.product import multiplier
 from model_engine.kernels.cpu.vectors import LOG2_E, Vector, at_least, exp2, gelu, load, load_up_to, store, store_up_to
-from model_engine.kernels.cpu.weights import STRIPS_PER_LONG_JOB, PackedMatrix
+from model_engine.kernels.cpu.weights import SCALED_STRIPS_AHEAD, STRIPS_PER_LONG_JOB, PackedMatrix
 
 _JOB_ACTIVATION_BYTES = 320 << 10  # they stay in the L2 cache while the weights stream past
 _MANY_ROWS = 24  # above this, a product waits for arithmetic and not for memory
-_SCALED_STRIPS_AHEAD = 4  # for weights in 8 bits, prefetching pays on Zen 3 too
 
 _multiply_band = multiplier(may_read_before=True)
 
@@ -70,7 +69,7 @@ def linear_call(
     else:
         # Short jobs share out evenly, but a gate needs its pair.
         tile_strips = next(shape.strips for shape in UNIT.tile_shapes if shape.rows <= rows)
-        strips_ahead = UNIT.strips_ahead if matrix.scales is None else _SCALED_STRIPS_AHEAD
+        strips_ahead = UNIT.strips_ahead if matrix.scales is None else SCALED_STRIPS_AHEAD
         strips_per_job = max(tile_strips, 2, strips_ahead)
     arguments = Linear(
         x=x,

@@ -18,7 +18,9 @@ from model_engine.kernels.eight_bits import ScaledWeight, Weight
 # A strip's segments alternate between this many parts of the matrix, because a core reads several streams faster.
 _STREAMS = 2
 STRIPS_PER_LONG_JOB = 6  # such a job prefetches the next one's
-_MOST_STRIPS_AHEAD = max(STRIPS_PER_LONG_JOB, UNIT.strips_ahead)  # the list of strips goes on this far
+SCALED_STRIPS_AHEAD = 4  # for weights in 8 bits, prefetching pays on Zen 3 too
+# The list of strips goes on this far.
+_MOST_STRIPS_AHEAD = max(STRIPS_PER_LONG_JOB, SCALED_STRIPS_AHEAD, UNIT.strips_ahead)
 
 
 class PackedMatrix(NamedTuple):
