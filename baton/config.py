@@ -277,6 +277,9 @@ class ClusterConfig:
     port: int = 8000
     grpc_port: int = 50051
     api_key: str | None = field(default=None, repr=False)
+    allow_anonymous: bool = False  # serves beyond loopback with no key
+    allowed_hosts: list[str] = field(default_factory=list)  # the names by which a server with no key may be reached
+    allowed_origins: list[str] = field(default_factory=list)  # the web pages that may call the server
     ssl_certfile: str | None = None
     ssl_keyfile: str | None = None
     keep_alive_seconds: float = 2.0
@@ -383,8 +386,14 @@ class ClusterConfig:
         return default if self.lora_config.max_loras is None else self.lora_config.max_loras
 
     @property
+    def served_names(self) -> list[str]:
+        """The names that /v1/models lists. Replies and metrics give the first."""
+        return [self.served_model_name or self.model]
+
+    @property
     def model_names(self) -> frozenset[str]:
-        return frozenset({self.served_model_name or self.model, self.model})
+        """The names by which a request may ask for the model."""
+        return frozenset({*self.served_names, self.model})
 
     def section(self, role: Role) -> SectionConfig:
         return getattr(self, role.section_key)

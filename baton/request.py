@@ -125,6 +125,7 @@ class Request:
     tools: ToolConfig | None = None
     separate_reasoning: bool = False  # a chat model's thoughts go to `reasoning`, not to `text`
     position_ids: list[int] | None = None  # one for each prompt token; the output counts on from the last
+    truncate_prompt_tokens: int | None = None  # keeps so many of the prompt's last tokens; -1 keeps all that fit
 
     images: list[Image] = field(default_factory=list)  # one for each image part of `messages`, or image token
     encoder_input: EncoderInput | None = None

@@ -9,7 +9,6 @@ from argparse import Namespace
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from dataclasses import asdict
 from typing import Any
 
 import yaml
@@ -17,9 +16,9 @@ import yaml
 import orchestrator
 from baton import Client, ClusterConfig, ConfigError, InvalidRequestError, Request, SamplingConfig, Usage, load_config
 from baton.config import Role
-from baton.credentials import require_usable_key
 from baton.errors import UnavailableError
 from orchestrator.addresses import is_loopback, require_free_ports
+from orchestrator.check import check_cluster_file
 from orchestrator.frontends.access import Access
 from orchestrator.status_table import status_table
 from orchestrator.supervision.ray_session import is_ray_job, job_stop_wait_s, ray_session
@@ -117,11 +116,7 @@ def batch(arguments: Namespace) -> None:
 
 
 def check(arguments: Namespace) -> None:
-    config = load_config(arguments.file)
-    if config.api_key:
-        require_usable_key(config.api_key, "api_key")
-    settings = asdict(config) | {"api_key": config.api_key and "(hidden)"}
-    print(json.dumps(settings, indent=2, default=str))
+    check_cluster_file(arguments.file)
 
 
 def verify(arguments: Namespace) -> None:

@@ -128,7 +128,7 @@ def _start_tracing(config: ClusterConfig, cleanup: ExitStack) -> Trace | None:
         from orchestrator.monitoring.traces import Tracer
     except ModuleNotFoundError as error:
         raise ConfigError(f"otlp_traces_endpoint needs the extra baton-serve[otel]: {error}") from error
-    tracer = Tracer(config.otlp_traces_endpoint, config.served_model_name or config.model)
+    tracer = Tracer(config.otlp_traces_endpoint, config.served_names[0])
     cleanup.callback(tracer.close)
     return tracer.trace
 

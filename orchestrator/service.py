@@ -52,7 +52,8 @@ class Service:
     def __init__(
         self, config: ClusterConfig, intake: Intake, dispatcher: Dispatcher, send: Callable[[str, list[Command]], None]
     ) -> None:
-        self.model_name = config.served_model_name or config.model
+        self.model_name = config.served_names[0]
+        self.served_names = config.served_names
         self.model_names = config.model_names
         self.max_queue_size = config.max_queue_size
         self.limits, self.intake_texts = intake.limits, intake.texts

@@ -118,7 +118,7 @@ class Routes:
         ]
 
     async def _models(self, http: web.Request) -> web.Response:
-        names = [self._service.model_name, *self._service.adapters.named]
+        names = [*self._service.served_names, *self._service.adapters.named]
         return _json({"object": "list", "data": list(map(self._card, names))})
 
     async def _model(self, http: web.Request) -> web.Response:

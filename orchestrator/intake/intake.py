@@ -10,13 +10,11 @@ from baton.messages import Lora, Task, VirtualTokens
 from baton.request import Request, RequestType
 from model_engine.sampling.grammar import GrammarCompiler
 from orchestrator.adapters.registry import Registry
-from orchestrator.answers.answer import NewTranscript
-from orchestrator.answers.text import Detokenizer
-from orchestrator.answers.transcript import Transcript
-from orchestrator.intake.conflicts import grammar_field, refuse_conflicts
+from orchestrator.intake.conflicts import refuse_conflicts
 from orchestrator.intake.drafts import check_draft
 from orchestrator.intake.encoder_inputs import EncoderReader
 from orchestrator.intake.grammar_trials import GrammarTrials
+from orchestrator.intake.guidance import request_grammar
 from orchestrator.intake.images import ImageReader
 from orchestrator.intake.limits import Limits, require_duration, require_entries, require_range
 from orchestrator.intake.outputs import brought_bytes, checked_bulk_bytes, output_of
@@ -27,6 +25,7 @@ from orchestrator.intake.rules import rules_of
 from orchestrator.intake.sampling import beams_of, sampling_of
 from orchestrator.intake.texts import TextReader
 from orchestrator.intake.tokenizer import PromptTokenizer
+from orchestrator.intake.transcripts import transcript_maker
 from orchestrator.requests.flight import NewRequest
 from orchestrator.requests.grammars import field_of, grammar_of, refusing_as
 
@@ -54,6 +53,7 @@ class Intake:
     sampling_defaults: dict[str, Any]
     limits: Limits
     adapters: Registry
+    model_bad_words: Sequence[list[int]] = ()  # runs of token IDs that the checkpoint bans from every answer
     # At most one of these, by the kind of model:
     images: ImageReader | None = None
     encoder: EncoderReader | None = None
@@ -75,7 +75,7 @@ class Intake:
             check_draft(request.draft, self.limits)
         task = self.texts.task(request, self.limits) if self.texts else self._task(request)
         bulk_bytes = checked_bulk_bytes(task, self.limits.vocab_size) + brought_bytes(request) + self._row_bytes(task)
-        new = NewRequest.of(request, task, self._transcript_maker(request, task), bulk_bytes)
+        new = NewRequest.of(request, task, transcript_maker(request, task, self.tokenizer), bulk_bytes)
         new.prompt.hash_for(self.limits.block_sizes)
         return new
 
@@ -137,6 +137,7 @@ class Intake:
         if sampling.min_tokens > max_tokens:
             raise InvalidRequestError(f"min_tokens is {sampling.min_tokens}, but at most {max_tokens} can be generated")
         end_ids = self.end_ids if request.end_id is None else [request.end_id]
+        grammar = request_grammar(request, self.tokenizer, self.trials)
         return Task(
             prompt=reading.prompt,
             max_tokens=max_tokens,
@@ -147,9 +148,7 @@ class Intake:
             priority=request.priority,
             width=width,
             beams=beams,
-            rules=rules_of(
-                request, reading, self._grammar(request), limits, self.tokenizer.backend if self.tokenizer else None
-            ),
+            rules=rules_of(request, reading, grammar, limits, self.tokenizer.backend if self.tokenizer else None),
             output=output,
             position_ids=request.position_ids,
             retention=request.retention,
@@ -169,19 +168,6 @@ class Intake:
         if table and request.output.prompt_log_probs is not None:
             raise InvalidRequestError("prompt_log_probs cannot be combined with virtual tokens, which have none")
         return lora, virtual_tokens_of(table, self.limits) if table else None
-
-    def _transcript_maker(self, request: Request, task: Task) -> NewTranscript | None:
-        if (tokenizer := self.tokenizer) is None or task.pooling:
-            return None
-        prompt = task.without_virtual(task.prompt)
-        new_reader = tokenizer.chat.reader_maker(request, prompt)
-
-        def new_transcript(index: int) -> Transcript:
-            detokenizer = Detokenizer(tokenizer.whole_tokens, continues=[] if request.messages else prompt)
-            call_id_seed = f"{task.sampling.seed} {len(task.prompt)} {index}"  # a chat's turns differ in length
-            return Transcript(request, task, index, detokenizer, new_reader(call_id_seed) if new_reader else None)
-
-        return new_transcript
 
     def _read(self, request: Request, virtual: VirtualTokens | None) -> Reading:
         refuse_fields(request, "it is for encoder-only models", "pooling", "text_pair", "token_type_ids")
@@ -242,16 +228,6 @@ class Intake:
                 f"and max_tokens is {request.max_tokens}"
             )
         return min(max_tokens, room)
-
-    def _grammar(self, request: Request) -> str | None:
-        if not (field := grammar_field(request)):
-            return None
-        if self.trials is None or self.tokenizer is None:
-            raise InvalidRequestError(f"{field} needs a model with an end ID and a tokenizer that llguidance can read")
-        if request.guided_decoding:
-            return grammar_of(request.guided_decoding, self.trials.lark_of)
-        assert request.tools
-        return self.tokenizer.chat.call_grammar(request.tools)
 
     def _check_stops(self, request: Request) -> None:
         for name in ("stop", "stop_words"):

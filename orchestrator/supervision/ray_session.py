@@ -20,6 +20,7 @@ from baton.errors import ConfigError
 _QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1"}
 _PRIVATE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, the one setting that binds Ray to loopback
+    "RAY_worker_niceness": "0",  # Ray's default, 15, lets any other program on the machine starve the workers
     "RAY_AUTH_MODE": "token",
     "RAY_AUTH_TOKEN": secrets.token_hex(32),  # Ray reads it once a process
 }

@@ -79,6 +79,7 @@ EVERY_FIELD = Request(
     tools=ToolConfig(tools=[{"z": 1, "a": {}}], choice="required", name="", parallel_calls=False),
     separate_reasoning=True,
     position_ids=[0, 5, 2],
+    truncate_prompt_tokens=7,
     output=OutputConfig(log_probs=0, prompt_log_probs=3, context_logits=True, encoder_output=True),
     guided_decoding=GuidedDecoding(json_schema={"z": 2**60, "a": 1.0}, regex="", choice=[""]),
     bad_words=[[1, 2]],
