@@ -37,6 +37,8 @@ def new_parser(version: str) -> argparse.ArgumentParser:
     serve.add_argument("--port", type=int, metavar="P", help="for HTTP (default: 8000)")
     serve.add_argument("--grpc-port", type=int, metavar="P", help="for gRPC (default: 50051)")
     serve.add_argument("--api-key", metavar="KEY", help="that callers must show (default: BATON_API_KEY, or none)")
+    anonymous_help = "lets anyone who can reach --host use the model with no API key"
+    serve.add_argument("--allow-anonymous", action="store_true", help=anonymous_help)
     serve.add_argument("--ray-address", metavar="A", help=ray_help)
     serve.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="a YAML setting, such as a.b=c")
 
