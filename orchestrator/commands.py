@@ -34,6 +34,8 @@ def serve(arguments: Namespace) -> None:
     flags = {"model": arguments.model, "hostname": arguments.host, "port": arguments.port}
     flags |= {"grpc_port": arguments.grpc_port, "api_key": arguments.api_key}
     overrides |= {key: value for key, value in flags.items() if value is not None}
+    if arguments.allow_anonymous:
+        overrides["allow_anonymous"] = True
     if arguments.adapter:
         overrides["adapters"] = dict(map(_parse_adapter, arguments.adapter))
     counts = {role: getattr(arguments, role) for role in Role}
