@@ -39,9 +39,12 @@ class ResponseStream:
     prompt_lengths: list[int]  # as the workers have them
     _mailbox: Mailbox
 
-    async def next(self) -> list[Response]:
-        """The responses that are ready, waiting for at least one. Empty once every request is final."""
-        return await self._mailbox.take_all()
+    async def next(self, will_keep: bool = False) -> list[Response]:
+        """The responses that are ready, waiting for at least one. Empty once every request is final.
+
+        A caller that gathers them into one reply says `will_keep`, so that they count against the answers' budget.
+        """
+        return await self._mailbox.take_all(will_keep)
 
 
 class Service:
@@ -64,7 +67,7 @@ class Service:
         self.intake_speech = intake.encoder if isinstance(intake.encoder, SpeechToText) else None
         self.monitor = Monitor(config, dispatcher, self.model_name)
         self.is_live = True  # until something breaks that only a restart can mend
-        self._reception, self._dispatcher, self._send = Reception(intake), dispatcher, send
+        self._reception, self._dispatcher, self._send = Reception(intake, config.max_queue_tokens), dispatcher, send
         self._debug_tensors = DebugTensors(config, send)
         self._mailboxes: dict[int, Mailbox] = {}  # by global ID, while a phase is running
         self._num_entering = 0  # requests that are being tokenised
@@ -186,7 +189,8 @@ class Service:
             )
         finally:
             for global_id in list(mailbox.running):
-                self.cancel(global_id, owner)
+                self._dispatcher.cancel(global_id, owner)
+            self._act()
 
     def cancel(self, global_id: int, owner: str | None) -> None:
         self._dispatcher.cancel(global_id, owner)

@@ -24,7 +24,7 @@ from orchestrator.frontends.adapter_uploads import AdapterUploads
 from orchestrator.frontends.bug_log import report_bug
 from orchestrator.frontends.call_budget import CallBudget
 from orchestrator.frontends.grpc_clients import Clients, require_collected
-from orchestrator.requests.lanes import in_lane_if_large, in_monitoring_lane
+from orchestrator.requests.lanes import REQUEST_BYTES, SMALL_BYTES, in_monitoring_lane, map_in_lane
 from orchestrator.requests.mailbox import Mailbox, Wanted
 from orchestrator.service import Service, trace_parent
 
@@ -253,7 +253,10 @@ class _Servicer:
         if any(message.type != pb.GENERATION_ONLY for message in messages):  # the others have their place already
             self._service.require_room()
         grow_to(size := sum(message.ByteSize() for message in messages))
-        requests = await in_lane_if_large(size, lambda: [protobuf.request_from_proto(each) for each in messages])
+        if size <= SMALL_BYTES and len(messages) == 1:  # quicker than the trip to a thread
+            requests = [protobuf.request_from_proto(messages[0])]
+        else:
+            requests = await map_in_lane(size + len(messages) * REQUEST_BYTES, protobuf.request_from_proto, messages)
         return [each.global_id for each in await self._service.enqueue(requests, mailbox, owner, worker, batch)]
 
 

@@ -130,7 +130,7 @@ async def _prompts(service: Service, body: CompletionBody | ChatBody, requests: 
 
 async def whole_reply(stream: ResponseStream, reply: Reply, body: CompletionBody | ChatBody) -> bytes:
     results = []
-    while responses := await stream.next():
+    while responses := await stream.next(will_keep=True):
         results += [(each.global_id, result_of(each, body.allotted_time_ms is not None)) for each in responses]
     size = sum(log_probs_bytes(result) for _, result in results) * body.n
     return await in_lane_if_large(size, lambda: msgspec.json.encode(reply.whole(results)))
@@ -139,7 +139,7 @@ async def whole_reply(stream: ResponseStream, reply: Reply, body: CompletionBody
 async def final_results(stream: ResponseStream) -> list[Result]:
     """Of requests that do not stream, in their order."""
     results, size = {}, 0
-    while responses := await stream.next():
+    while responses := await stream.next(will_keep=True):
         for response in responses:
             results[response.global_id] = result = result_of(response, has_allotted_time=False)
             size += len(result.embeddings.data) if result.embeddings else 0

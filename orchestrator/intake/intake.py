@@ -2,14 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from baton.adapter import PromptTable
 from baton.errors import InvalidRequestError
-from baton.messages import Lora, Task, VirtualTokens
+from baton.messages import Lora, Rules, Task, VirtualTokens
 from baton.request import Request, RequestType
 from model_engine.sampling.grammar import GrammarCompiler
 from orchestrator.adapters.registry import Registry
+from orchestrator.intake.call import CallTotals, SharedWork
 from orchestrator.intake.conflicts import refuse_conflicts
 from orchestrator.intake.drafts import check_draft
 from orchestrator.intake.encoder_inputs import EncoderReader
@@ -17,17 +19,18 @@ from orchestrator.intake.grammar_trials import GrammarTrials
 from orchestrator.intake.guidance import request_grammar
 from orchestrator.intake.images import ImageReader
 from orchestrator.intake.limits import Limits, require_duration, require_entries, require_range
-from orchestrator.intake.outputs import brought_bytes, checked_bulk_bytes, output_of
+from orchestrator.intake.memory import count_log_probs, rules_bytes, task_bytes
+from orchestrator.intake.outputs import output_of
 from orchestrator.intake.prompt_tables import virtual_tokens_of, with_virtual_ids
 from orchestrator.intake.reading import Reading, refuse_fields
 from orchestrator.intake.retention import check_retention
-from orchestrator.intake.rules import rules_of
+from orchestrator.intake.rules import RULE_FIELDS, rules_of
 from orchestrator.intake.sampling import beams_of, sampling_of
 from orchestrator.intake.texts import TextReader
 from orchestrator.intake.tokenizer import PromptTokenizer
 from orchestrator.intake.transcripts import transcript_maker
 from orchestrator.requests.flight import NewRequest
-from orchestrator.requests.grammars import field_of, grammar_of, refusing_as
+from orchestrator.requests.grammars import field_of, refusing_as
 
 MAX_STOPS = 64  # of each kind
 MAX_STOP_LENGTH = 256  # characters or tokens
@@ -59,10 +62,17 @@ class Intake:
     encoder: EncoderReader | None = None
     texts: TextReader | None = None
 
-    def admit(self, request: Request) -> NewRequest | Request:
-        """A generation-only request passes as it is: the dispatcher compares it with its context request."""
+    def admit(
+        self, request: Request, shared: SharedWork | None = None, totals: CallTotals | None = None
+    ) -> NewRequest | Request:
+        """Validates one request of a call, whose other requests are given the same `shared` and `totals`.
+
+        A generation-only request passes as it is: the dispatcher compares it with its context request.
+        """
         if request.type is RequestType.GENERATION_ONLY:
             return request
+        shared = shared or SharedWork()
+        totals = totals or CallTotals()
         if request.context_phase_params:
             raise InvalidRequestError("context_phase_params belong in a generation-only request")
         if request.max_tokens is not None and request.max_tokens < 1:
@@ -70,27 +80,27 @@ class Intake:
         check_salt(request.cache_salt)
         _check_urgency(request)
         if request.retention:
-            check_retention(request.retention)
+            shared.once("retention", (request.retention,), partial(check_retention, request.retention))
         if request.draft:
             check_draft(request.draft, self.limits)
-        task = self.texts.task(request, self.limits) if self.texts else self._task(request)
-        bulk_bytes = checked_bulk_bytes(task, self.limits.vocab_size) + brought_bytes(request) + self._row_bytes(task)
-        new = NewRequest.of(request, task, transcript_maker(request, task, self.tokenizer), bulk_bytes)
+        task = self.texts.task(request, self.limits) if self.texts else self._task(request, shared)
+        bulk_bytes = task_bytes(request, task, self.limits)
+        bulk_bytes |= shared.once("size of rules", (task.rules,), lambda: rules_bytes(request, task.rules))
+        totals.add(len(task.prompt), count_log_probs(request, task), bulk_bytes)
+        new = NewRequest.of(request, task, transcript_maker(request, task, self.tokenizer), sum(bulk_bytes.values()))
         new.prompt.hash_for(self.limits.block_sizes)
         return new
 
-    def translate_grammars(self, requests: Sequence[Request]) -> None:
-        """This can take seconds. `admit` then finds the translations made."""
-        for request in requests:
-            if request.guided_decoding and self.trials:
-                grammar_of(request.guided_decoding, self.trials.lark_of)
+    def prepare_grammar(self, request: Request, shared: SharedWork) -> None:
+        """Translates a request's EBNF, which can take seconds. `admit` then finds it in `shared`."""
+        self._grammar(request, shared)
 
-    def check_grammars(self, entries: Sequence[NewRequest]) -> None:
-        """The last check of admitted requests, which can take seconds too."""
-        for grammar, request in {new.grammar: new.request for new in entries}.items():
-            if grammar and self.trials:
-                with refusing_as(field_of(request.guided_decoding) if request.guided_decoding else "tools"):
-                    self.trials.compile(grammar)
+    def check_grammar(self, new: NewRequest) -> None:
+        """The last check of an admitted request: its grammar must compile. That can take seconds too."""
+        guidance = new.request.guided_decoding
+        if new.grammar and self.trials:
+            with refusing_as(field_of(guidance) if guidance else "tools"):
+                self.trials.compile(new.grammar)
 
     def tokenize(self, request: Request, add_special_tokens: bool = True) -> list[int]:
         inputs = (request.input_token_ids, request.prompt, request.messages)
@@ -124,20 +134,24 @@ class Intake:
         once, twice = self.tokenizer.backend.decode_batch([[token_id], [token_id] * 2], skip_special_tokens=False)
         return twice[len(once) :].encode()  # a text's first token loses its space
 
-    def _task(self, request: Request) -> Task:
+    def _task(self, request: Request, shared: SharedWork) -> Task:
         config, limits = request.sampling, self.limits
         sampling, beams = sampling_of(config, self.sampling_defaults), beams_of(config, limits.max_beam_width)
         width = config.beam_width if beams else config.num_return_sequences or 1
         refuse_conflicts(request, self.end_ids)
-        self._check_stops(request)
+        stops = (request.stop, request.stop_words, request.stop_token_ids, request.end_id, request.pad_id)
+        shared.once("stops", stops, lambda: self._check_stops(request))
         output = output_of(request.output)
-        lora, virtual = self._tunings(request)
+        lora, virtual = shared.once(
+            "tunings",
+            (request.adapter, request.prompt_table, request.cache_salt, request.output),
+            lambda: self._tunings(request),
+        )
         reading = self._read(request, virtual)
         max_tokens = self._max_tokens(request, reading, width)
         if sampling.min_tokens > max_tokens:
             raise InvalidRequestError(f"min_tokens is {sampling.min_tokens}, but at most {max_tokens} can be generated")
         end_ids = self.end_ids if request.end_id is None else [request.end_id]
-        grammar = request_grammar(request, self.tokenizer, self.trials)
         return Task(
             prompt=reading.prompt,
             max_tokens=max_tokens,
@@ -148,7 +162,7 @@ class Intake:
             priority=request.priority,
             width=width,
             beams=beams,
-            rules=rules_of(request, reading, grammar, limits, self.tokenizer.backend if self.tokenizer else None),
+            rules=self._rules(request, reading, shared),
             output=output,
             position_ids=request.position_ids,
             retention=request.retention,
@@ -201,11 +215,17 @@ class Intake:
             Reading(*self.images.expand(request, prompt, self.limits.prompt_limit)) if self.images else Reading(prompt)
         )
 
-    def _row_bytes(self, task: Task) -> int:
-        """Of an encoder's output, where all its rows come back."""
-        is_pooled = task.pooling and task.pooling.method != "none"
-        comes_back = task.output and task.output.encoder_output and not is_pooled
-        return 4 * self.limits.hidden_size * len(task.prompt) if comes_back else 0
+    def _grammar(self, request: Request, shared: SharedWork) -> str | None:
+        settings = (request.guided_decoding, request.tools, request.messages)
+        return shared.once("grammar", settings, lambda: request_grammar(request, self.tokenizer, self.trials))
+
+    def _rules(self, request: Request, reading: Reading, shared: SharedWork) -> Rules | None:
+        grammar = self._grammar(request, shared)
+        backend = self.tokenizer.backend if self.tokenizer else None
+        settings = (grammar, reading.allowed, *(getattr(request, name) for name in RULE_FIELDS))
+        return shared.once(
+            "rules", settings, lambda: rules_of(request, reading, grammar, self.limits, backend, self.model_bad_words)
+        )
 
     def _max_tokens(self, request: Request, reading: Reading, width: int) -> int:
         limits, prompt_length = self.limits, len(reading.prompt)

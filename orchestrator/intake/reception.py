@@ -1,30 +1,59 @@
 """Runs the intake's work off the event loop."""
 
+import sys
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 from baton.errors import InvalidRequestError
 from baton.request import Request
+from orchestrator.intake.call import CallTotals, SharedWork, check_sequence_count
 from orchestrator.intake.intake import Intake, check_salt
-from orchestrator.intake.outputs import brought_bytes
+from orchestrator.intake.memory import brought_bytes
 from orchestrator.requests.flight import NewRequest
-from orchestrator.requests.lanes import HUGE_BYTES, SMALL_BYTES, in_adapter_lane, in_grammar_lane, in_lane
+from orchestrator.requests.lanes import (
+    HUGE_BYTES,
+    REQUEST_BYTES,
+    SMALL_BYTES,
+    in_adapter_lane,
+    in_grammar_lane,
+    in_lane,
+    map_in_lane,
+)
 
 # What each costs, in bytes of text.
-_REQUEST_BYTES = 256
 _MESSAGE_BYTES = 32
 _TOKEN_BYTES = 4
 
 
 class Reception:
-    def __init__(self, intake: Intake) -> None:
+    def __init__(self, intake: Intake, max_prompt_tokens: int = sys.maxsize) -> None:
         self._intake = intake
+        self._max_prompt_tokens = max_prompt_tokens
 
     async def admit(self, requests: Sequence[Request]) -> list[NewRequest | Request]:
-        if in_ebnf := [each for each in requests if each.guided_decoding and each.guided_decoding.grammar]:
-            await in_grammar_lane(lambda: self._intake.translate_grammars(in_ebnf))
-        entries = await in_lane(_size_of(requests), lambda: self._admit_each(requests))
-        if guided := [new for new in entries if isinstance(new, NewRequest) and new.grammar]:
-            await in_grammar_lane(lambda: self._intake.check_grammars(guided))
+        """Validates all the requests of one call.
+
+        It goes to the threads a slice at a time, so calls take turns, and a cancelled one costs nothing more.
+        """
+        check_sequence_count(requests)
+        shared = SharedWork()
+        totals = CallTotals(self._max_prompt_tokens)
+        in_ebnf = [each for each in requests if each.guided_decoding and each.guided_decoding.grammar]
+        for request in {id(each.guided_decoding): each for each in in_ebnf}.values():
+            await in_grammar_lane(partial(self._intake.prepare_grammar, request, shared))
+
+        def admit_one(index: int) -> NewRequest | Request:
+            try:
+                return self._intake.admit(requests[index], shared, totals)
+            except InvalidRequestError as error:
+                if len(requests) > 1:
+                    error.args = (f"{error} (at index {index} of the call's {len(requests)} inputs)",)
+                raise
+
+        entries = await map_in_lane(_size_of(requests), admit_one, range(len(requests)))
+        guided = {new.grammar: new for new in entries if isinstance(new, NewRequest) and new.grammar}
+        for new in guided.values():
+            await in_grammar_lane(partial(self._intake.check_grammar, new))
         return entries
 
     async def load_adapter(self, key: str | int, config: bytes, parts: list[bytes], cache_salt: str) -> None:
@@ -37,17 +66,6 @@ class Reception:
     async def detokenize(self, token_ids: list[int]) -> str:
         return await in_lane(_TOKEN_BYTES * len(token_ids), lambda: self._intake.detokenize(token_ids))
 
-    def _admit_each(self, requests: Sequence[Request]) -> list[NewRequest | Request]:
-        entries: list[NewRequest | Request] = []
-        try:
-            for request in requests:
-                entries.append(self._intake.admit(request))
-        except InvalidRequestError as error:
-            if len(requests) > 1:
-                error.args = (f"{error} (at index {len(entries)} of the call's {len(requests)} inputs)",)
-            raise
-        return entries
-
 
 def _size_of(requests: Sequence[Request]) -> int:
     """Counts only as far as the choice of a lane needs, because this runs on the event loop."""
@@ -59,7 +77,7 @@ def _size_of(requests: Sequence[Request]) -> int:
 
 
 def _sizes_of_parts(request: Request) -> Iterator[int]:
-    yield _REQUEST_BYTES + len(request.prompt or "") + _TOKEN_BYTES * len(request.input_token_ids or ())
+    yield REQUEST_BYTES + len(request.prompt or "") + _TOKEN_BYTES * len(request.input_token_ids or ())
     yield len(request.text_pair or "") + (SMALL_BYTES if request.images else 0)  # a small file can be a large picture
     for message in request.messages or ():
         yield _MESSAGE_BYTES + sum(len(value) for value in message.values() if isinstance(value, str))
@@ -68,5 +86,5 @@ def _sizes_of_parts(request: Request) -> Iterator[int]:
         yield SMALL_BYTES if isinstance(value, list | dict) else _MESSAGE_BYTES + len(str(value))
     yield from map(len, request.bad_strings)
     yield _TOKEN_BYTES * (len(request.logit_bias) + len(request.bad_words) + len(request.embedding_bias or ()))
-    yield brought_bytes(request)
+    yield from brought_bytes(request).values()
     yield SMALL_BYTES if request.tools or request.guided_decoding else 0

@@ -1,5 +1,7 @@
 """From a request's biases, bans and post-processors to a task's rules."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from tokenizers import Tokenizer
 
@@ -13,16 +15,23 @@ from orchestrator.intake.sampling import require_defaults
 MAX_BAD_WORDS = 1024  # of each kind
 MAX_BAD_WORD_LENGTH = 256  # characters or tokens
 MAX_LOGIT_BIAS = 100
+RULE_FIELDS = ("embedding_bias", "logit_bias", "bad_words", "bad_strings", "sampling", "logits_post_processors")
 
 _NO_RULES = Rules()
 
 
 def rules_of(
-    request: Request, reading: Reading, grammar: str | None, limits: Limits, tokenizer: Tokenizer | None
+    request: Request,
+    reading: Reading,
+    grammar: str | None,
+    limits: Limits,
+    tokenizer: Tokenizer | None,
+    model_bad_words: Sequence[list[int]],
 ) -> Rules | None:
+    """Validates the request's RULE_FIELDS, and reads no other. Returns None if they ask for nothing."""
     rules = Rules(
         bias=_bias(request, limits),
-        bad_words=_bad_words(request, limits, tokenizer),
+        bad_words=[*model_bad_words, *_bad_words(request, limits, tokenizer)],
         no_repeat_ngram_size=request.sampling.no_repeat_ngram_size,
         top_p_decay=_top_p_decay(request.sampling, limits),
         post_processors=_post_processors(request.logits_post_processors, limits),

@@ -1,14 +1,18 @@
 """Threads for work on requests, kept apart by the requests' size, so that small ones never wait for large ones."""
 
 import asyncio
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 T = TypeVar("T")
+ItemT = TypeVar("ItemT")
 
 SMALL_BYTES = 16 << 10
 HUGE_BYTES = 1 << 20
+REQUEST_BYTES = 256  # the work on even an empty request costs as much as so many bytes of text
+_TURN_S = 0.02
 
 _SMALL = ThreadPoolExecutor(2, "small-requests")
 _LARGE = ThreadPoolExecutor(2, "large-requests")
@@ -21,6 +25,25 @@ _MONITORING = ThreadPoolExecutor(1, "monitoring")
 
 async def in_lane(num_bytes: int, work: Callable[[], T]) -> T:
     return await _run(_SMALL if num_bytes <= SMALL_BYTES else _LARGE if num_bytes <= HUGE_BYTES else _HUGE, work)
+
+
+async def map_in_lane(num_bytes: int, function: Callable[[ItemT], T], items: Sequence[ItemT]) -> list[T]:
+    """Applies `function` to the items of one call, whose size is `num_bytes`, and gives up the thread now and then.
+
+    So calls in the same lane take turns, and the rest of the work is dropped if the caller is cancelled.
+    """
+    results: list[T] = []
+
+    def take_turn() -> None:
+        ends_at = time.monotonic() + _TURN_S
+        for index in range(len(results), len(items)):
+            results.append(function(items[index]))
+            if time.monotonic() >= ends_at:
+                return
+
+    while len(results) < len(items):
+        await in_lane(num_bytes, take_turn)
+    return results
 
 
 async def in_grammar_lane(work: Callable[[], T]) -> T:

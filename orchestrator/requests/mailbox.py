@@ -51,6 +51,7 @@ class Mailbox:
     def __init__(self) -> None:
         self.running: dict[int, Ticket] = {}
         self.num_bytes = 0  # about what the waiting responses take
+        self.kept_bytes = 0  # likewise, those that the caller has taken and still keeps
         self._waiting: dict[int, Ticket] = {}
         self._backlogs: dict[int, _Backlog] = {}
         self._changed = asyncio.Event()
@@ -73,14 +74,19 @@ class Mailbox:
     def count(self, wanted: Wanted) -> int:
         return sum(len(self._backlogs[global_id]) for global_id in wanted.among(self._waiting))
 
-    async def take_all(self) -> list[Response]:
-        """Waits for a response while a request is running. This is each streamed token's way, so it filters nothing."""
+    async def take_all(self, will_keep: bool = False) -> list[Response]:
+        """Waits for a response while a request is running. This is each streamed token's way, so it filters nothing.
+
+        If the caller `will_keep` the responses until its last, they go on counting as its memory.
+        """
         while self.running and not self._waiting:
             self._changed.clear()
             await self._changed.wait()
         taken: list[Response] = []
         for backlog in self._backlogs.values():
             taken += backlog
+        if will_keep:
+            self.kept_bytes += self.num_bytes
         self.clear()
         return taken
 
@@ -106,6 +112,12 @@ class Mailbox:
         for global_id in emptied:
             del self._waiting[global_id], self._backlogs[global_id]
         return taken
+
+    def discard(self, global_id: int) -> None:
+        """Drops one request's waiting responses."""
+        if (backlog := self._backlogs.pop(global_id, None)) is not None:
+            self.num_bytes -= backlog.num_bytes
+            del self._waiting[global_id]
 
     def clear(self) -> None:
         """Drops the waiting responses."""

@@ -29,7 +29,7 @@ class Serving(Pipeline):
     def start(self, request):
         entry = self.intake.admit(request)
         if request.context_phase_params is None:
-            self.intake.check_grammars([entry])
+            self.intake.check_grammar(entry)
         [ticket] = self.dispatcher.submit([entry])
         self.heard.pop(ticket.global_id, None)
         return ticket.global_id

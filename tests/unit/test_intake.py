@@ -11,7 +11,6 @@ from baton import GuidedDecoding, InvalidRequestError, OutputConfig, OverloadedE
 from baton.messages import KvFormat, Started, Task
 from orchestrator.assembly import build_intake
 from orchestrator.intake import grammar_trials
-from orchestrator.intake.outputs import checked_bulk_bytes
 from orchestrator.intake.reception import Reception
 from orchestrator.model_files import ModelFiles
 from orchestrator.model_source import ModelSource
@@ -112,7 +111,7 @@ def test_a_refusal_names_the_field(intake, wrong, cause):
 
 def test_a_grammar_that_takes_too_long_is_refused_and_the_next_is_checked(intake, monkeypatch):
     def check(**form):
-        intake.check_grammars([intake.admit(guided(**form))])
+        intake.check_grammar(intake.admit(guided(**form)))
 
     with monkeypatch.context() as patch:
         patch.setattr(grammar_trials, "MAX_COMPILE_S", 0.1)
@@ -124,13 +123,6 @@ def test_a_grammar_that_takes_too_long_is_refused_and_the_next_is_checked(intake
             )
     check(json_schema=nested(62))
     check(json_schema=chained(100))
-
-
-def test_output_log_probs_have_a_limit():
-    task = Task([1], max_tokens=1000, width=40, output=OutputConfig(log_probs=99))
-    assert checked_bulk_bytes(task, VOCAB_SIZE) == 0
-    with pytest.raises(InvalidRequestError, match="log_probs could come to 4004000"):
-        checked_bulk_bytes(replace(task, max_tokens=1001), VOCAB_SIZE)
 
 
 def test_with_no_max_tokens_sequences_divide_the_pool(intake):

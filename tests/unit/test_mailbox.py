@@ -160,7 +160,7 @@ def test_small_prompts_do_not_wait_for_large_ones():
     may_finish = threading.Event()
 
     class SlowOnLarge:
-        def admit(self, request):
+        def admit(self, request, shared, totals):
             assert request.prompt == "small" or may_finish.wait(20)
             return request
 

@@ -1,0 +1,50 @@
+"""Bounds the memory of the answers in progress, which grows with each token.
+
+Reserving every answer's worst case would turn ordinary requests away, since most end long before `max_tokens`.
+So the answers are measured as they grow, and the caller that holds most gives way.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+from orchestrator.requests.flight import Flight
+from orchestrator.requests.mailbox import Mailbox
+
+MAX_ANSWER_BYTES = 1 << 30
+
+# As Python objects:
+_TOKEN_BYTES = 60
+_LOG_PROB_BYTES = 300
+_TOP_ENTRY_BYTES = 100
+
+
+def log_prob_bytes(num_top: int) -> int:
+    """The size of one token's log-prob, with those of the `num_top` likeliest tokens."""
+    return _LOG_PROB_BYTES + num_top * _TOP_ENTRY_BYTES
+
+
+def callers_over_budget(flights: Iterable[Flight], mailboxes: Mapping[int, Mailbox]) -> list[Mailbox]:
+    """The mailboxes of the callers whose requests must end, largest first, for the rest to fit the budget.
+
+    `mailboxes` has each running request's, by its global ID.
+    """
+    held = Counter({mailbox: mailbox.num_bytes + mailbox.kept_bytes for mailbox in set(mailboxes.values())})
+    for flight in flights:
+        if mailbox := mailboxes.get(flight.key.global_id):
+            held[mailbox] += flight.answer.count_tokens() * _bytes_per_token(flight)
+    excess = held.total() - MAX_ANSWER_BYTES
+    largest = []
+    for mailbox, num_bytes in held.most_common() if excess > 0 else []:
+        largest.append(mailbox)
+        excess -= num_bytes
+        if excess <= 0:
+            break
+    return largest
+
+
+def _bytes_per_token(flight: Flight) -> int:
+    request = flight.request
+    passes_on = request.streaming and not request.return_all_generated_tokens and not flight.task.beams
+    if passes_on or request.output.log_probs is None:  # what a stream has passed on is counted in its mailbox
+        return _TOKEN_BYTES
+    return _TOKEN_BYTES + log_prob_bytes(request.output.log_probs)
