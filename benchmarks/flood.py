@@ -59,21 +59,25 @@ def post(path: str, body: dict[str, Any]) -> bytes:
     return f"POST {path} HTTP/1.1\r\nHost: {HOST}\r\nContent-Length: {len(data)}\r\n\r\n".encode() + data
 
 
-def crowd_of(connections: int) -> list[Caller]:
-    rng = random.Random(0)
+def large_bodies(rng: random.Random) -> list[tuple[str, str, dict[str, Any]]]:
+    """A name, a path and a body for each way to send a prompt of 5 MB."""
     text = " ".join(rng.choices(WORDS, k=LARGE_BYTES // 4))[:LARGE_BYTES]
 
-    def chat(length: int, stride: int) -> bytes:
+    def chat(length: int, stride: int) -> dict[str, Any]:
         turns = [{"role": "user", "content": text[at : at + length]} for at in range(0, LARGE_BYTES, stride)]
-        return post("/v1/chat/completions", {"messages": turns})
+        return {"messages": turns}
 
-    token_ids = rng.choices(range(100, 300), k=LARGE_BYTES // 4)
-    large = [
-        Caller("5 MB of text", post("/v1/completions", {"prompt": text})),
-        Caller("5 MB of token IDs", post("/v1/completions", {"prompt": token_ids})),
-        Caller("5 MB in 10,000 messages", chat(471, 500)),
-        Caller("5 MB in 156,250 messages", chat(3, 32)),
+    return [
+        ("5 MB of text", "/v1/completions", {"prompt": text}),
+        ("5 MB of token IDs", "/v1/completions", {"prompt": rng.choices(range(100, 300), k=LARGE_BYTES // 4)}),
+        ("5 MB in 10,000 messages", "/v1/chat/completions", chat(471, 500)),
+        ("5 MB in 156,250 messages", "/v1/chat/completions", chat(3, 32)),
     ]
+
+
+def crowd_of(connections: int) -> list[Caller]:
+    rng = random.Random(0)
+    large = [Caller(kind, post(path, body)) for kind, path, body in large_bodies(rng)]
     padded = post("/v1/completions", {"prompt": " " * 1000})
     short = post("/v1/completions", {"prompt": "A relay race", "max_tokens": 4, "ignore_eos": True, "stream": True})
     small = [

@@ -1,0 +1,176 @@
+"""Measures how much one heavy call slows another caller, and how much memory it leaves behind."""
+
+import argparse
+import json
+import random
+import shlex
+import statistics
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager, suppress
+from http.client import HTTPConnection
+from itertools import count
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
+
+import psutil
+
+from baton import load_config
+from baton.config import DEFAULT_MODEL
+from benchmarks.errors import BenchmarkError, clean_exit
+from benchmarks.flood import LARGE_PROMPTS, large_bodies
+from benchmarks.server import BATON_COMMAND, Server, running
+from benchmarks.tables import print_header, print_row
+from orchestrator.model_source import ModelSource
+
+MAX_SLOWDOWN = 2.0
+MAX_GROWTH_MB = 200
+BASELINE_ROUNDS = 5
+COMPLETIONS = "/v1/completions"
+
+Body = dict[str, Any]
+
+_numbers = count()
+
+
+class HeavyCall(NamedTuple):
+    name: str
+    posts: list[tuple[str, Body]]  # paths and bodies, all sent at once
+    leaves_after_s: float = 10.0
+
+
+def heavy_calls() -> list[HeavyCall]:
+    rng = random.Random(0)
+
+    def words(number: int) -> list[str]:
+        return ["".join(rng.choices("abcdefghijklmnopqrstuvwxyz", k=9)) for _ in range(number)]
+
+    def completion(num_prompts: int, **fields: object) -> list[tuple[str, Body]]:
+        return [(COMPLETIONS, {"prompt": ["a"] * num_prompts, **fields})]
+
+    biases = {str(token_id): 1 for token_id in range(49_000)}
+    large = [(path, body) for _, path, body in large_bodies(rng)]
+    return [
+        HeavyCall("1,024 prompts, 100 log-probs", completion(1024, logprobs=100, max_tokens=8000, ignore_eos=True)),
+        HeavyCall("1,024 prompts, 5,000 labels", completion(1024, guided_json={"enum": words(5000)})),
+        HeavyCall("100 prompts, 5,000 labels", completion(100, guided_json={"enum": words(5000)})),
+        HeavyCall("400 prompts, 1,024 bad words", completion(400, bad_words=words(1024)), leaves_after_s=1),
+        HeavyCall("1,024 prompts, 49,000 biases", completion(1024, logit_bias=biases)),
+        HeavyCall(f"{LARGE_PROMPTS} prompts of 5 MB", large * (LARGE_PROMPTS // len(large)), leaves_after_s=120),
+    ]
+
+
+def log_probs_call() -> Body:
+    prompt = f"{next(_numbers)}. A relay race is"
+    return {"prompt": prompt, "n": 4, "logprobs": 20, "max_tokens": 16, "ignore_eos": True}
+
+
+def regex_call() -> Body:
+    """Its pattern is new each time, so that it has to be compiled."""
+    number = next(_numbers)
+    return {"prompt": f"{number}. A relay race is", "guided_regex": f"[a-z ]{{500}}{number}", "max_tokens": 16}
+
+
+OTHER_CALLS: list[Callable[[], Body]] = [log_probs_call, regex_call]
+
+
+def post(server: Server, path: str, data: bytes, timeout_s: float) -> str:
+    """Returns the reply's status, or "left" if the client hung up first."""
+    with closing(HTTPConnection(urlsplit(server.url).netloc, timeout=timeout_s)) as connection:
+        try:
+            connection.request("POST", path, data)
+            with connection.getresponse() as response:
+                response.read()
+                return str(response.status)
+        except TimeoutError:
+            return "left"
+
+
+def time_call(server: Server, make_body: Callable[[], Body]) -> float:
+    began_at = time.monotonic()
+    status = post(server, COMPLETIONS, json.dumps(make_body()).encode(), timeout_s=600)
+    if status != "200":
+        raise BenchmarkError(f"the other caller's {make_body.__name__} got {status}")
+    return time.monotonic() - began_at
+
+
+def baseline(server: Server) -> list[float]:
+    """The median seconds of each of the other caller's calls, on an idle server."""
+    rounds = [[time_call(server, each) for each in OTHER_CALLS] for _ in range(BASELINE_ROUNDS)]
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+
+
+def slowdowns_beside(
+    server: Server, call: HeavyCall, alone_s: list[float], head_start_s: float
+) -> tuple[list[float], Counter[str]]:
+    """Repeats the other caller's calls until the heavy one has ended. Returns their slowdowns, and its statuses."""
+    encoded = [(path, json.dumps(body, separators=(",", ":")).encode()) for path, body in call.posts]
+    slowdowns = []
+    with ThreadPoolExecutor(len(encoded)) as pool:
+        replies = [pool.submit(post, server, path, data, call.leaves_after_s) for path, data in encoded]
+        time.sleep(head_start_s)
+        has_ended = False
+        while not has_ended:
+            has_ended = all(reply.done() for reply in replies)  # one more round shows what it left running
+            slowdowns += [time_call(server, each) / alone for each, alone in zip(OTHER_CALLS, alone_s, strict=True)]
+    return slowdowns, Counter(reply.result() for reply in replies)
+
+
+def resident_mb(server: Server) -> dict[psutil.Process, float]:
+    sizes = {}
+    for process in server.processes():
+        with suppress(psutil.NoSuchProcess):
+            sizes[process] = process.memory_info().rss / 1e6
+    return sizes
+
+
+@contextmanager
+def serve_command(model: str, context: int | None) -> Iterator[str]:
+    """With `context`, the model's own weights are served with so many positions."""
+    if context is None:
+        yield f"{BATON_COMMAND} {shlex.quote(model)}"
+        return
+    source = ModelSource(load_config({"model": model}))
+    source.fetch_weights()
+    with tempfile.TemporaryDirectory() as folder:
+        for path in source.folder.iterdir():
+            if path.name != "config.json":
+                Path(folder, path.name).symlink_to(path.resolve())
+        config = json.loads((source.folder / "config.json").read_bytes()) | {"max_position_embeddings": context}
+        Path(folder, "config.json").write_text(json.dumps(config))
+        yield f"{BATON_COMMAND} {folder} --set max_seq_len={context}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.heavy_calls", description=__doc__)
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--context", type=int, metavar="N", help="a context of N tokens, so that 5 MB might fit")
+    parser.add_argument("--only", default="", metavar="TEXT", help="runs the calls whose names contain it")
+    head_start_help = "seconds for which the heavy call is alone (default: %(default)s)"
+    parser.add_argument("--head-start", type=float, default=0.5, metavar="S", help=head_start_help)
+    arguments = parser.parse_args()
+    calls = [call for call in heavy_calls() if arguments.only in call.name]
+    missed = []
+    with clean_exit(), serve_command(arguments.model, arguments.context) as command, running(command) as server:
+        baseline(server)  # a warm-up
+        print_header("Heavy call", "Its status", "Other calls", "Mean slowdown", "Worst", "Largest growth, MB")
+        for call in calls:
+            alone_s = baseline(server)
+            before = resident_mb(server)
+            slowdowns, statuses = slowdowns_beside(server, call, alone_s, arguments.head_start)
+            growth = max(size - before.get(process, 0) for process, size in resident_mb(server).items())
+            status = ", ".join(sorted(statuses))
+            mean = statistics.mean(slowdowns)
+            print_row(call.name, status, str(len(slowdowns)), f"{mean:.2f}", f"{max(slowdowns):.2f}", f"{growth:.0f}")
+            if max(slowdowns) >= MAX_SLOWDOWN or growth > MAX_GROWTH_MB:
+                missed.append(call.name)
+        if missed:
+            raise BenchmarkError(f"slower by {MAX_SLOWDOWN:g} times, or over {MAX_GROWTH_MB} MB: {'; '.join(missed)}")
+
+
+if __name__ == "__main__":
+    main()
