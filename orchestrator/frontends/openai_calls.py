@@ -117,14 +117,15 @@ async def _prompts(service: Service, body: CompletionBody | ChatBody, requests: 
     if not body.values_per_prompt_token:
         return prompts
     for prompt, request in zip(prompts, requests, strict=True):
-        prompt.token_ids = request.input_token_ids or await service.tokenize(request)
+        is_whole = request.truncate_prompt_tokens is None
+        prompt.token_ids = (is_whole and request.input_token_ids) or await service.tokenize(request)
         if (num_values := num_values + len(prompt.token_ids) * body.values_per_prompt_token) > MAX_PROMPT_VALUES:
             raise InvalidRequestError(
-                f"`echo` and `prompt_logprobs` may give {MAX_PROMPT_VALUES} tokens and log-probs in one reply: "
-                "send fewer or shorter prompts, or lower `n` or the number of top tokens"
+                f"`echo`, `prompt_logprobs` and `return_token_ids` may give {MAX_PROMPT_VALUES} prompt tokens and "
+                "log-probs in one reply: send fewer or shorter prompts, or lower `n` or the number of top tokens"
             )
         if isinstance(body, CompletionBody) and body.echo:
-            prompt.text = request.prompt or await service.detokenize(prompt.token_ids)
+            prompt.text = (is_whole and request.prompt) or await service.detokenize(prompt.token_ids)
     return prompts
 
 

@@ -1,6 +1,7 @@
 """The one place where a request is validated and its defaults are filled in."""
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -29,6 +30,7 @@ from orchestrator.intake.sampling import beams_of, sampling_of
 from orchestrator.intake.texts import TextReader
 from orchestrator.intake.tokenizer import PromptTokenizer
 from orchestrator.intake.transcripts import transcript_maker
+from orchestrator.intake.truncation import tokens_to_keep, truncated
 from orchestrator.requests.flight import NewRequest
 from orchestrator.requests.grammars import field_of, refusing_as
 
@@ -57,6 +59,7 @@ class Intake:
     limits: Limits
     adapters: Registry
     model_bad_words: Sequence[list[int]] = ()  # runs of token IDs that the checkpoint bans from every answer
+    with_model_defaults: Callable[[Request, Task], Task] = lambda request, task: task  # from generation_config.json
     # At most one of these, by the kind of model:
     images: ImageReader | None = None
     encoder: EncoderReader | None = None
@@ -111,6 +114,8 @@ class Intake:
         for name in ("chat_template_kwargs", "tools", "separate_reasoning"):
             if getattr(request, name) and not request.messages:
                 raise InvalidRequestError(f"{name} cannot be used without messages")
+        if request.truncate_prompt_tokens is not None:
+            return self._truncated_tokens(request, add_special_tokens)
         if request.input_token_ids:
             return request.input_token_ids
         return self._require_tokenizer("a text prompt").encode(request, self.limits.prompt_limit, add_special_tokens)
@@ -134,6 +139,14 @@ class Intake:
         once, twice = self.tokenizer.backend.decode_batch([[token_id], [token_id] * 2], skip_special_tokens=False)
         return twice[len(once) :].encode()  # a text's first token loses its space
 
+    def _truncated_tokens(self, request: Request, add_special_tokens: bool) -> list[int]:
+        count = tokens_to_keep(request, self.limits)
+        if request.input_token_ids:
+            return request.input_token_ids[-count:]
+        tokenizer = self._require_tokenizer("a text prompt")
+        token_ids = tokenizer.encode(request, sys.maxsize, add_special_tokens)
+        return truncated(token_ids, count, tokenizer.backend.encode("").ids)
+
     def _task(self, request: Request, shared: SharedWork) -> Task:
         config, limits = request.sampling, self.limits
         sampling, beams = sampling_of(config, self.sampling_defaults), beams_of(config, limits.max_beam_width)
@@ -152,7 +165,7 @@ class Intake:
         if sampling.min_tokens > max_tokens:
             raise InvalidRequestError(f"min_tokens is {sampling.min_tokens}, but at most {max_tokens} can be generated")
         end_ids = self.end_ids if request.end_id is None else [request.end_id]
-        return Task(
+        task = Task(
             prompt=reading.prompt,
             max_tokens=max_tokens,
             sampling=sampling,
@@ -173,6 +186,7 @@ class Intake:
             media=reading.media,
             num_encoded=reading.num_encoded,
         )
+        return self.with_model_defaults(request, task)
 
     def _tunings(self, request: Request) -> tuple[Lora | None, VirtualTokens | None]:
         tuning = None if request.adapter is None else self.adapters.find(request.adapter, request.cache_salt)

@@ -12,19 +12,16 @@ from dataclasses import replace
 import msgspec
 import pytest
 
-from baton import InvalidRequestError, OutputConfig, Request, load_config
-from baton.messages import KvFormat, Prefill, RequestKey, Started
-from orchestrator.assembly import build_intake
+from baton import InvalidRequestError, OutputConfig, Request
+from baton.messages import Prefill, RequestKey
 from orchestrator.frontends.openai_requests import CompletionBody, parse_body
 from orchestrator.intake import intake as intake_module
 from orchestrator.intake import rules
 from orchestrator.intake.reception import Reception
-from orchestrator.model_files import ModelFiles
-from orchestrator.model_source import ModelSource
 from orchestrator.requests.lanes import HUGE_BYTES, map_in_lane
-from orchestrator.requests.workers import WorkerRecord
 from orchestrator.supervision.wire import encode_commands
 from tests.support.features import completion, drawn
+from tests.support.intakes import intake_of
 from tests.support.models import save_tiny_model
 
 VOCAB_SIZE = 49_152
@@ -44,10 +41,7 @@ BIASES = {str(token_id): 1 for token_id in range(49_000)}
 def intake(tmp_path_factory):
     """With the default model's vocabulary size and context."""
     folder = save_tiny_model(tmp_path_factory.mktemp("tiny"), max_position_embeddings=CONTEXT)
-    config = load_config({"model": str(folder)})
-    process = Started(max_seq_len=CONTEXT, kv_format=KvFormat(16))
-    records = [WorkerRecord(name, role, process) for name, role, _ in config.workers()]
-    intake = build_intake(config, ModelFiles(ModelSource(config)), records)
+    intake = intake_of(folder, max_seq_len=CONTEXT)
     yield replace(intake, limits=replace(intake.limits, vocab_size=VOCAB_SIZE))
     intake.trials.close()
 

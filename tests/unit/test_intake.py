@@ -7,18 +7,15 @@ from dataclasses import replace
 
 import pytest
 
-from baton import GuidedDecoding, InvalidRequestError, OutputConfig, OverloadedError, ToolConfig, load_config
-from baton.messages import KvFormat, Started, Task
-from orchestrator.assembly import build_intake
+from baton import GuidedDecoding, InvalidRequestError, OutputConfig, OverloadedError, ToolConfig
+from baton.messages import Task
 from orchestrator.intake import grammar_trials
 from orchestrator.intake.reception import Reception
-from orchestrator.model_files import ModelFiles
-from orchestrator.model_source import ModelSource
 from orchestrator.requests.roster import MAX_BULK_BYTES
-from orchestrator.requests.workers import WorkerRecord
 from tests.support import post_processors
 from tests.support.dispatching import ScriptedCluster
 from tests.support.features import PROMPT, STRICT_TOOL, TOOL, chat, completion, drawn, guided
+from tests.support.intakes import intake_of
 from tests.support.models import VOCAB_SIZE, save_tiny_model
 from tests.support.pipeline import new_request
 
@@ -34,10 +31,7 @@ UNENFORCEABLE = {
 @pytest.fixture(scope="module")
 def intake(tmp_path_factory):
     folder = save_tiny_model(tmp_path_factory.mktemp("tiny"), max_position_embeddings=1024)
-    config = load_config({"model": str(folder), **post_processors.SETTINGS})
-    process = Started(max_seq_len=1024, kv_format=KvFormat(16), num_blocks=64)
-    records = [WorkerRecord(name, role, process) for name, role, _ in config.workers()]
-    intake = build_intake(config, ModelFiles(ModelSource(config)), records)
+    intake = intake_of(folder, post_processors.SETTINGS, max_seq_len=1024, num_blocks=64)
     yield intake
     intake.trials.close()
 

@@ -1,0 +1,16 @@
+"""The real intake of a model, with no workers behind it."""
+
+from baton import load_config
+from baton.messages import KvFormat, Started
+from orchestrator.assembly import build_intake
+from orchestrator.model_files import ModelFiles
+from orchestrator.model_source import ModelSource
+from orchestrator.requests.workers import WorkerRecord
+
+
+def intake_of(folder, settings=None, **process):
+    """`process` has the fields of each worker's `Started`."""
+    config = load_config({"model": str(folder), **(settings or {})})
+    started = Started(kv_format=KvFormat(16), **process)
+    records = [WorkerRecord(name, role, started) for name, role, _ in config.workers()]
+    return build_intake(config, ModelFiles(ModelSource(config)), records)

@@ -1,0 +1,60 @@
+"""`truncate_prompt_tokens`, against transformers' truncation on the left."""
+
+import pytest
+from tokenizers import processors
+from transformers import AutoTokenizer
+
+from baton import InvalidRequestError, Request
+from tests.support.intakes import intake_of
+from tests.support.models import save_tiny_model
+
+CONTEXT = 64
+TEXT = "The runner hands the baton to her teammate before the exchange zone ends. " * 20
+MESSAGES = [{"role": "user", "content": TEXT}]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """Its tokenizer puts a BOS token in front."""
+    folder = save_tiny_model(tmp_path_factory.mktemp("tiny"))
+    tokenizer = AutoTokenizer.from_pretrained(folder, truncation_side="left")
+    bos = tokenizer.convert_ids_to_tokens(0)
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(f"{bos} $A", special_tokens=[(bos, 0)])
+    tokenizer.save_pretrained(folder)
+    return intake_of(folder, max_seq_len=CONTEXT), tokenizer
+
+
+@pytest.mark.parametrize("count", [2, 10, CONTEXT - 1])
+def test_a_text_keeps_its_end_and_its_bos_token(model, count):
+    intake, tokenizer = model
+    expected = tokenizer(TEXT, truncation=True, max_length=count).input_ids
+    assert expected[0] == 0
+    assert intake.admit(Request(prompt=TEXT, truncate_prompt_tokens=count)).task.prompt == expected
+
+
+def test_a_chat_and_token_ids_keep_their_ends(model):
+    intake, tokenizer = model
+    whole = tokenizer.apply_chat_template(MESSAGES, add_generation_prompt=True, return_dict=False)
+    kept = intake.admit(Request(messages=MESSAGES, truncate_prompt_tokens=20)).task.prompt
+    assert (len(kept), kept[1:]) == (20, whole[-19:])
+    assert intake.admit(Request(input_token_ids=[5, 6, 7], truncate_prompt_tokens=2)).task.prompt == [6, 7]
+    assert intake.admit(Request(input_token_ids=[5, 6, 7], truncate_prompt_tokens=9)).task.prompt == [5, 6, 7]
+
+
+def test_minus_one_leaves_room_for_the_answer(model):
+    task = model[0].admit(Request(prompt=TEXT, max_tokens=10, truncate_prompt_tokens=-1)).task
+    assert (len(task.prompt), task.max_tokens) == (CONTEXT - 10, 10)
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"truncate_prompt_tokens": 0}, "at least 1, or -1"),
+        ({"truncate_prompt_tokens": -1, "max_tokens": CONTEXT}, "no room"),
+        ({"truncate_prompt_tokens": 5, "position_ids": [0] * 5}, "position_ids cannot be used"),
+        ({"truncate_prompt_tokens": 5, "prompt": "a" * 3_000_000}, "up to 2097152 characters"),
+    ],
+)
+def test_what_cannot_be_truncated_is_refused(model, fields, cause):
+    with pytest.raises(InvalidRequestError, match=cause):
+        model[0].admit(Request(**{"prompt": TEXT} | fields))
