@@ -14,7 +14,7 @@ MAX_INSTANCES = 1024
 MAX_PARALLEL_SIZE = 128
 MAX_SEQUENCES = 128  # of one request
 MAX_DRAFT_LENGTH = 63  # of one sequence in one step
-_DEFAULT_MAX_LORAS = 8
+DEFAULT_MAX_LORAS = 8
 _DRAFT_LENGTHS = {"NGram": 23, "DraftTarget": 4, "Lookahead": MAX_DRAFT_LENGTH, "Medusa": 23, "Eagle": 23}
 _DRAFTER_KEYS = {  # the drafters that have each, and its least value
     "max_matching_ngram_size": (["NGram"], 1),
@@ -261,7 +261,7 @@ class AutoscaleConfig:
 @dataclass(frozen=True, kw_only=True)
 class ClusterConfig:
     model: str = DEFAULT_MODEL
-    served_model_name: str | None = None
+    served_model_name: str | list[str] | None = None
     revision: str | None = None
     chat_template: str | None = None
     tool_call_format: Literal["auto", "hermes", "llama3"] = "auto"
@@ -309,9 +309,11 @@ class ClusterConfig:
 
     def __post_init__(self) -> None:
         secrets = ("api_key", "ssl_certfile", "ssl_keyfile")
-        for name in ("model", "served_model_name", "revision", "chat_template", "hostname", *secrets):
+        for name in ("model", "revision", "chat_template", "hostname", *secrets):
             if (text := getattr(self, name)) is not None and not text.strip():
                 raise ConfigError(f"{name} is empty")
+        if not self.served_names or not all(name.strip() for name in self.served_names):
+            raise ConfigError("served_model_name is empty, or has an empty name")
         for name in ("ssl_certfile", "ssl_keyfile"):
             if "-----" in (getattr(self, name) or ""):  # a pasted key, which must not be printed
                 raise ConfigError(f"{name} takes a file's path, not its contents")
@@ -382,13 +384,15 @@ class ClusterConfig:
 
     @property
     def max_loras(self) -> int:
-        default = _DEFAULT_MAX_LORAS if self.adapters else 0
+        default = DEFAULT_MAX_LORAS if self.adapters else 0
         return default if self.lora_config.max_loras is None else self.lora_config.max_loras
 
     @property
     def served_names(self) -> list[str]:
         """The names that /v1/models lists. Replies and metrics give the first."""
-        return [self.served_model_name or self.model]
+        if isinstance(self.served_model_name, list):
+            return list(dict.fromkeys(self.served_model_name))
+        return [self.model if self.served_model_name is None else self.served_model_name]
 
     @property
     def model_names(self) -> frozenset[str]:

@@ -7,14 +7,15 @@ import re
 from collections.abc import Mapping
 from dataclasses import fields
 from pathlib import Path
-from types import NoneType
-from typing import Any, TypeVar, get_args, get_type_hints
+from typing import Any, TypeVar
 
 import msgspec
-import yaml
 
-from baton import config
+from baton import config, tensorrt_keys
 from baton.config import MAX_INSTANCES, ClusterConfig, Role, SectionConfig, WorkerConfig
+from baton.config_secrets import SECRET_KEYS, is_safe_to_print, refuse_misplaced_secrets
+from baton.config_values import check_api_key, read_value
+from baton.config_yaml import error_at, parse_yaml, read_settings
 from baton.errors import ConfigError
 
 log = logging.getLogger("baton")
@@ -22,45 +23,28 @@ log = logging.getLogger("baton")
 Settings = dict[str, Any]
 T = TypeVar("T")
 
-MAX_FILE_BYTES = 1 << 20
+
+def _types(cls: Any) -> dict[str, Any]:
+    return {field.name: field.type for field in fields(cls)}
 
 
-def _names(cls: Any) -> set[str]:
-    return {field.name for field in fields(cls)}
-
-
-_MEMORY_FRACTION = "free_gpu_memory_fraction"  # TensorRT-LLM also takes it outside kv_cache_config
-_WORKER_KEYS = _names(WorkerConfig) | {_MEMORY_FRACTION}
-_SECTION_KEYS = _names(SectionConfig) | _WORKER_KEYS
-_INHERITED_KEYS = _WORKER_KEYS | {"router"}
-_NESTED_KEYS = {
-    "kv_cache_config": _names(config.KvCacheConfig),
-    "scheduler_config": _names(config.SchedulerConfig),
-    "dynamic_batch_config": _names(config.DynamicBatchConfig),
-    "speculative_config": _names(config.SpeculativeConfig),
-    "debug_config": _names(config.DebugConfig),
-    "lora_config": _names(config.LoraConfig),
-    "router": _names(config.RouterConfig),
-    "conditional_disagg_config": _names(config.ConditionalDisaggConfig),
-    "slo": _names(config.SloConfig),
-    "autoscale": _names(config.AutoscaleConfig),
-}
-# TensorRT-LLM keys that tune machinery Baton does not have, or not at that place. None of them changes an answer.
-_FOREIGN_KEYS = {
-    "attn_backend", "backend", "cache_transceiver_config", "context_chunking_policy", "copy_on_partial_reuse",
-    "cross_kv_cache_fraction", "cuda_graph_config", "disable_overlap_scheduler", "eagle_choices", "enable_attention_dp",
-    "enable_autotuner", "enable_chunked_prefill", "enable_iter_perf_stats", "enable_partial_reuse",
-    "event_buffer_max_size", "is_keep_all", "is_public_pool", "is_use_oldest", "max_non_leaves_per_layer",
-    "medusa_choices", "moe_backend", "moe_config", "moe_expert_parallel_size", "moe_tensor_parallel_size",
-    "num_postprocess_workers", "print_iter_log", "stream_interval", "torch_compile_config", "urls", "use_cuda_graph",
-    "use_dynamic_tree",
-}  # fmt: skip
-_OLDER_NAMES = {
-    "dynamic_tree_max_topK": "max_branches",
-    "num_eagle_layers": "max_depth",
-    "num_medusa_heads": "max_depth",
-    "prompt_lookup_num_tokens": "max_draft_len",
-    "speculative_model_dir": "speculative_model",
+_MEMORY_FRACTION = "free_gpu_memory_fraction"  # it may also stand outside kv_cache_config
+_WORKER_KEYS = _types(WorkerConfig) | {_MEMORY_FRACTION: float}
+_SECTION_KEYS = _types(SectionConfig) | _WORKER_KEYS
+_INHERITED_KEYS = _WORKER_KEYS | {"router": config.RouterConfig}
+_TOP_KEYS = _types(ClusterConfig) | _INHERITED_KEYS
+_SECTIONS = [role.section_key for role in Role]
+_NESTED = {
+    "kv_cache_config": config.KvCacheConfig,
+    "scheduler_config": config.SchedulerConfig,
+    "dynamic_batch_config": config.DynamicBatchConfig,
+    "speculative_config": config.SpeculativeConfig,
+    "debug_config": config.DebugConfig,
+    "lora_config": config.LoraConfig,
+    "router": config.RouterConfig,
+    "conditional_disagg_config": config.ConditionalDisaggConfig,
+    "slo": config.SloConfig,
+    "autoscale": config.AutoscaleConfig,
 }
 
 
@@ -68,89 +52,163 @@ def load_config(
     source: str | os.PathLike[str] | Mapping[str, Any] | None = None, overrides: Mapping[str, Any] | None = None
 ) -> ClusterConfig:
     """Reads a YAML file, or a mapping with the same keys. `overrides` has dotted keys, such as `a.b`, and wins."""
-    raw = _read_yaml(Path(source)) if isinstance(source, str | os.PathLike) else dict(source or {})
+    raw = read_settings(Path(source)) if isinstance(source, str | os.PathLike) else dict(source or {})
+    refuse_misplaced_secrets(raw)  # before an override can replace the value that holds one
+    raw = _hoist_cluster_keys(raw)
     for dotted_key, value in (overrides or {}).items():
-        *parents, key = dotted_key.split(".")
-        override = {key: value}
-        for parent in reversed(parents):
-            override = {parent: override}
-        raw = _merge(raw, override)
+        refuse_misplaced_secrets({dotted_key: value})
+        raw = _merge(raw, _nest(dotted_key, value))
+    refuse_misplaced_secrets(raw)
+    if "api_key" in raw:
+        check_api_key(raw["api_key"])
 
-    if raw.get("api_key", "") is None:  # more likely a secret that went missing than a wish for no key
-        raise ConfigError("api_key is empty: give it a value, or leave it out")
-
-    foreign: set[str] = set()
-    top = _checked(raw, _names(ClusterConfig) | _INHERITED_KEYS, "", foreign)
+    reader = _SettingsReader()
+    top = reader.read(raw, _TOP_KEYS, "")
     inherited = {key: top.pop(key) for key in _INHERITED_KEYS if key in top}
-    _convert(inherited, SectionConfig, "")
-    sections = {
-        role: _checked(top[role.section_key], _SECTION_KEYS, role.section_key, foreign)
-        for role in Role
-        if role.section_key in top
-    }
+    _build(SectionConfig, inherited, "")
+    sections = {role: top[role.section_key] for role in Role if role.section_key in top}
     _count_instances(sections, raw)
-    resolved = {
-        role.section_key: _resolve(_merge(inherited, sections[role]), role.section_key, foreign) for role in Role
-    }
-    cluster = _convert(top | resolved, ClusterConfig, "")
-    for parent, keys in _NESTED_KEYS.items():
-        for key in sorted(foreign & keys):
-            foreign.remove(key)
-            log.warning("%s is ignored where it stands; it belongs under %s", key, parent)
-    if foreign:
-        log.warning("These TensorRT-LLM keys have no meaning in Baton: %s", ", ".join(sorted(foreign)))
+    resolved = {role.section_key: _resolve(_merge(inherited, sections[role]), role.section_key) for role in Role}
+    cluster = _build(ClusterConfig, top | resolved, "")
+    if (reader.ignored or reader.mapped) and "model" not in top:
+        raise ConfigError(
+            f"these settings are TensorRT-LLM's (they have {min(reader.ignored | reader.mapped)}), and name no model: "
+            "add `model: NAME`, or give it on the command line, as in `baton serve NAME --config FILE`"
+        )
+    if reader.ignored:
+        log.warning("These TensorRT-LLM keys have no meaning in Baton: %s", ", ".join(sorted(reader.ignored)))
     return cluster
 
 
-class _StrictLoader(yaml.SafeLoader):
-    """PyYAML, less its silent surprises: a repeated key wins, 010 is 8, and a tag such as 2025-01-31 is a date."""
-
-    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
-        tag = super().resolve(kind, value, implicit)
-        is_number = tag.endswith((":int", ":float"))
-        if tag.endswith(":timestamp") or (is_number and re.search(r"^[-+]?0[0-9_]+$|:", value)):
-            return self.DEFAULT_SCALAR_TAG
-        return tag
-
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        mark = self.peek_event().start_mark
-        node = super().compose_node(parent, index)
-        if node is not None and node.end_mark is None:
-            raise yaml.MarkedYAMLError(problem="an alias is inside its own anchor", problem_mark=mark)
-        return node
-
-    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        node = super().compose_mapping_node(anchor)
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
-                raise yaml.MarkedYAMLError(problem=f"the key {key.value!r} is given twice", problem_mark=key.start_mark)
-            seen.add(str(key.value))
-        return node
+def parse_override(argument: str) -> tuple[str, Any]:
+    """Splits the `KEY=VALUE` of `--set` into an item of `load_config`'s overrides."""
+    key, equals, text = argument.partition("=")
+    if not equals or not key:
+        raise ConfigError("--set takes KEY=VALUE, with no space around the =, as in --set max_batch_size=32")
+    # As YAML, a secret could be altered, and a wildcard or a Jinja template would be an error.
+    if key in SECRET_KEYS or text.startswith(("*", "{{", "{%", "{#")):
+        return key, text
+    return key, parse_yaml(text, f"--set {key}" if is_safe_to_print(key.replace(".", "_"), text, []) else "--set")
 
 
-def _read_yaml(path: Path) -> Settings:
-    try:
-        with path.open("rb") as file:
-            content = file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise ConfigError(f"cannot read {path}: {error.strerror}") from error
-    if len(content) > MAX_FILE_BYTES:
-        raise ConfigError(f"{path} is larger than a cluster YAML may be ({MAX_FILE_BYTES} bytes)")
-    try:
-        settings = yaml.load(content, _StrictLoader)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        problem = ", ".join(part for part in (error.context, error.problem) if part)
-        problem = "use spaces, not tabs" if repr("\t") in problem else problem
-        raise ConfigError(f"{path}{line}: not valid YAML: {problem}") from error
-    except yaml.YAMLError as error:
-        raise ConfigError(f"{path} is not UTF-8 text: {str(error).splitlines()[0]}") from error
-    except (ValueError, KeyError, RecursionError) as error:  # PyYAML lets these through, as for `!!int x`
-        raise ConfigError(f"{path}: not valid YAML: {error}") from error
-    if not isinstance(settings, dict):
-        raise ConfigError(f"{path} holds no `key: value` settings")
+class _SettingsReader:
+    """Checks keys and converts values, and remembers which of TensorRT-LLM's own keys it has met."""
+
+    def __init__(self) -> None:
+        self.ignored: set[str] = set()
+        self.mapped: set[str] = set()
+
+    def read(self, settings: Any, known: Mapping[str, Any], where: str, parent: str = "") -> Settings:
+        """Returns a copy with only Baton's keys and no nulls. `known` has the type of each key that may stand here."""
+        if not isinstance(settings, Mapping):
+            raise error_at(settings, f"{where} must hold `key: value` settings, with a space after each colon")
+        result = {}
+        for key, value in self._apply_mapped_keys(settings, known, where, parent).items():
+            if key not in known:
+                self._ignore_or_refuse(key, value, known, where, parent)
+            elif value is not None:
+                result[str(key)] = self._read_item(key, value, known[key], _join(where, key))
+        result = {key: value for key, value in result.items() if value is not None}
+        if _MEMORY_FRACTION in result and "kv_cache_config" in known:
+            fraction = result.pop(_MEMORY_FRACTION)
+            return _merge({"kv_cache_config": {_MEMORY_FRACTION: fraction}}, result)
+        return result
+
+    def _read_item(self, key: str, value: Any, kind: Any, path: str) -> Any:
+        if key in _NESTED:
+            return self.read(value, _types(_NESTED[key]), path, parent=key)
+        if key in _SECTIONS:
+            return self.read(value, _SECTION_KEYS, path)
+        if key != "instances":
+            return read_value(value, kind, path)
+        if not isinstance(value, list | tuple):
+            raise error_at(key, f"{path} must be a list, with an entry for each worker")
+        entries = [{} if entry is None else entry for entry in value]
+        return [self.read(entry, _WORKER_KEYS, f"{path}[{index}]") for index, entry in enumerate(entries)]
+
+    def _apply_mapped_keys(
+        self, settings: Mapping[str, Any], known: Mapping[str, Any], where: str, parent: str
+    ) -> Settings:
+        """Returns the settings with the value of each of TensorRT-LLM's keys under Baton's name for it."""
+        result = dict(settings)
+        for name, mapped in tensorrt_keys.MAPPED.get(parent, {}).items():
+            if mapped.target.partition(".")[0] not in known:
+                continue
+            written = _lookup(settings, name)
+            if name in settings:
+                self.mapped.add(name)
+                del result[name]
+            value = None if written is None else mapped.convert(written)
+            if value is None:
+                continue
+            if _lookup(result, mapped.target) is None:
+                result = _merge(result, _nest(mapped.target, value))
+            elif not mapped.is_fallback:
+                raise error_at(written, f"{_join(where, name)} is another name for {mapped.target}: give only one")
+        return result
+
+    def _ignore_or_refuse(self, key: Any, value: Any, known: Mapping[str, Any], where: str, parent: str) -> None:
+        unsupported = tensorrt_keys.UNSUPPORTED.get(parent, {}).get(key)
+        if unsupported and not unsupported.allows(value):
+            raise error_at(key, f"{_join(where, key)} cannot be honoured, so remove it: {unsupported.advice}")
+        if unsupported or key in tensorrt_keys.NEEDLESS.get(parent, ()):
+            self.ignored.add(str(key))
+        elif is_safe_to_print(key, value, known):
+            raise error_at(key, f"unknown key {_join(where, key)!r}{_suggestion(key, known, parent)}")
+        else:
+            place = f"under {where}" if where else "at the top level"
+            raise error_at(
+                key,
+                f"unknown key {place}, not shown in case it holds a secret. Write `key: value`, with a space after "
+                "the colon, and put a value that has a comma in quotes",
+            )
+
+
+def _tensorrt_names(parent: str) -> set[str]:
+    tables = (tensorrt_keys.MAPPED, tensorrt_keys.UNSUPPORTED, tensorrt_keys.NEEDLESS)
+    return {name for table in tables for name in table.get(parent, ()) if "." not in name}
+
+
+def _suggestion(key: str, known: Mapping[str, Any], parent: str) -> str:
+    homes = {"at the top level": set(_types(ClusterConfig)), "in a section such as context_servers": set(_SECTION_KEYS)}
+    homes |= {f"under {name}": set(_types(kind)) | _tensorrt_names(name) for name, kind in _NESTED.items()}
+    for home, keys in homes.items():
+        if key in keys:
+            return f"; it belongs {home}"
+    if key in _tensorrt_names(""):
+        return "; it belongs at the top level"
+    close = difflib.get_close_matches(key.lower(), [*known, *_tensorrt_names(parent)], n=1, cutoff=0.85)
+    close = close or difflib.get_close_matches(key.lower(), known, n=1, cutoff=0.55)
+    return f"; did you mean {close[0]!r}?" if close else f"; the keys here are {', '.join(sorted(known))}"
+
+
+def _hoist_cluster_keys(raw: Settings) -> Settings:
+    """Moves to the top level the keys, such as `model`, that TensorRT-LLM also takes in each section."""
+    sections = {name: dict(raw[name]) for name in _SECTIONS if isinstance(raw.get(name), Mapping)}
+    hoisted = {}
+    for key in tensorrt_keys.CLUSTER_WIDE:
+        if not any(key in section for section in sections.values()):
+            continue
+        values = [section.pop(key, raw.get(key)) for section in sections.values()]
+        if any(value != values[0] for value in values) or raw.get(key) not in (None, values[0]):
+            raise ConfigError(f"{key} is not the same for all workers; Baton has one, so give it at the top level only")
+        hoisted[key] = values[0]
+    return raw | sections | hoisted
+
+
+def _join(where: str, key: str) -> str:
+    return f"{where}.{key}" if where else key
+
+
+def _lookup(settings: Any, dotted_key: str) -> Any:
+    for key in dotted_key.split("."):
+        settings = settings.get(key) if isinstance(settings, Mapping) else None
     return settings
+
+
+def _nest(dotted_key: str, value: Any) -> Settings:
+    key, dot, rest = dotted_key.partition(".")
+    return {key: _nest(rest, value) if dot else value}
 
 
 def _merge(base: Mapping[str, Any], override: Mapping[str, Any]) -> Settings:
@@ -161,52 +219,16 @@ def _merge(base: Mapping[str, Any], override: Mapping[str, Any]) -> Settings:
     return merged
 
 
-def _checked(settings: Any, known: set[str], where: str, foreign: set[str]) -> Settings:
-    """A copy without nulls and TensorRT-LLM's own keys, which are added to `foreign`. Any other key is an error."""
-    if not isinstance(settings, Mapping):
-        raise ConfigError(f"{where} must hold `key: value` settings, not {settings!r}")
-    checked = {}
-    for key, value in settings.items():
-        path = f"{where}.{key}" if where else str(key)
-        if (newer := _OLDER_NAMES.get(key)) in known:
-            if newer in settings:
-                raise ConfigError(f"{path} is another name for {newer}: give only one")
-            key = newer
-        if key in _FOREIGN_KEYS and key not in known:
-            foreign.add(key)
-        elif key not in known:
-            raise ConfigError(f"unknown key {path!r}{_suggestion(str(key), known)}")
-        elif value is not None:
-            checked[key] = _checked(value, _NESTED_KEYS[key], path, foreign) if key in _NESTED_KEYS else value
-    if _MEMORY_FRACTION in checked and "kv_cache_config" in known:
-        return _merge({"kv_cache_config": {_MEMORY_FRACTION: checked.pop(_MEMORY_FRACTION)}}, checked)
-    return checked
-
-
-def _suggestion(key: str, known: set[str]) -> str:
-    if key == "kv_cache_dtype":
-        return "; it is dtype, under kv_cache_config"
-    homes = {"at the top level": _names(ClusterConfig), "in a section such as context_servers": _SECTION_KEYS}
-    homes |= {f"under {parent}": keys for parent, keys in _NESTED_KEYS.items()}
-    for home, keys in homes.items():
-        if key in keys:
-            return f"; it belongs {home}"
-    close = difflib.get_close_matches(key.lower(), _FOREIGN_KEYS, n=1, cutoff=0.85)
-    close = close or difflib.get_close_matches(key.lower(), known, n=1, cutoff=0.55)
-    return f"; did you mean {close[0]!r}?" if close else f"; the keys here are {', '.join(sorted(known))}"
-
-
 def _count_instances(sections: dict[Role, Settings], raw: Settings) -> None:
     """Gives every role a section with a `num_instances`."""
     urls: dict[Role, list[str]] = {role: [] for role in Role}
     for role, section in sections.items():
-        listed = _convert(raw[role.section_key].get("urls") or [], list[str], f"{role.section_key}.urls")
-        instances = _convert(section.get("instances", []), list[Any], f"{role.section_key}.instances")
-        where = f"{role.section_key}.num_instances"
-        count = _convert(section.get("num_instances", len(listed or instances) or 1), int, where)
+        urls_path = f"{role.section_key}.urls"
+        listed = read_value(_lookup(raw, urls_path) or [], list[str], urls_path)
+        count = section.setdefault("num_instances", len(listed or section.get("instances", [])) or 1)
         if not 0 <= count <= MAX_INSTANCES:
-            raise ConfigError(f"{where} must be from 0 to {MAX_INSTANCES}, not {count}")
-        section["num_instances"], urls[role] = count, listed[:count]
+            raise ConfigError(f"{role.section_key}.num_instances must be from 0 to {MAX_INSTANCES}, not {count}")
+        urls[role] = listed[:count]
 
     has_mixed = Role.MIXED in sections and sections[Role.MIXED]["num_instances"] > 0
     context = sections.setdefault(Role.CONTEXT, {"num_instances": 0 if has_mixed else 1})
@@ -223,36 +245,25 @@ def _count_instances(sections: dict[Role, Settings], raw: Settings) -> None:
     generation["num_instances"] -= shared
 
 
-def _resolve(section: Settings, where: str, foreign: set[str]) -> SectionConfig:
-    count, overrides = section["num_instances"], section.pop("instances", [])
-    _convert(section, SectionConfig, where)
+def _resolve(section: Settings, where: str) -> SectionConfig:
+    """Builds a section with the settings of each of its workers."""
+    count = section["num_instances"]
+    overrides = section.pop("instances", [])
+    _build(SectionConfig, section, where)
     if 0 < count < len(overrides):
         raise ConfigError(f"{where}.instances has {len(overrides)} entries, but num_instances is {count}")
     instances = []
-    for index, override in enumerate([*overrides, *[None] * count][:count]):
-        path = f"{where}.instances[{index}]"
-        settings = _merge(section, _checked({} if override is None else override, _WORKER_KEYS, path, foreign))
-        instances.append(_convert(settings, WorkerConfig, path))
-    return _convert(section | {"instances": instances}, SectionConfig, where)
+    for index, override in enumerate([*overrides, *[{}] * count][:count]):
+        instances.append(_build(WorkerConfig, _merge(section, override), f"{where}.instances[{index}]"))
+    return _build(SectionConfig, section | {"instances": instances}, where)
 
 
-def _convert(value: Any, kind: type[T], where: str) -> T:
+def _build(cls: type[T], settings: Settings, where: str) -> T:
+    """Makes a dataclass of config.py from settings that have been read, and says where its own checks failed."""
     try:
-        return msgspec.convert(value, kind, strict=False)
+        return msgspec.convert(settings, cls)
     except msgspec.ValidationError as error:
         problem, _, inner = str(error).partition(" - at `$")
-        inner = inner.rstrip("`")
-        if problem.startswith("Invalid enum value"):
-            problem = f"{problem.removeprefix('Invalid enum value ')} is not one of {_choices(kind, inner)}"
-            problem += "; a checkpoint in FP8 needs no setting" if inner.endswith(".quantization") else ""
-        elif re.match(r"Expected `str.*, got `(int|float|bool)`$", problem):
-            problem += "; put the value in quotes"
-        path = (where + inner).lstrip(".")
-        raise ConfigError(f"{path}: {problem}" if path else problem) from error
-
-
-def _choices(kind: Any, dotted_path: str) -> str:
-    for name in dotted_path.lstrip(".").split("."):
-        kind = get_type_hints(kind)[name]
-        kind = get_args(kind)[0] if NoneType in get_args(kind) else kind
-    return ", ".join(get_args(kind))
+        problem = re.sub(r"Object missing required field `(\w+)`", r"\1 is missing", problem)
+        path = (where + inner.rstrip("`")).lstrip(".")
+        raise ConfigError(f"{path}: {problem}" if path else problem) from None

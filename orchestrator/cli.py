@@ -2,8 +2,10 @@
 
 import logging
 import os
+import re
 import signal
 import sys
+from argparse import Namespace
 from collections.abc import Sequence
 
 from baton.errors import AccessError, BatonError, ConfigError, InvalidRequestError
@@ -20,9 +22,19 @@ def _interrupt(number: int, frame: object) -> None:
     raise KeyboardInterrupt
 
 
+def _parse_arguments(argv: Sequence[str] | None) -> Namespace:
+    """As `parse_args`, but the error has only the names of unknown flags: the value of `--apikey` is a secret."""
+    parser = new_parser(VERSION)
+    arguments, unknown = parser.parse_known_args(argv)
+    if unknown:
+        flags = [re.match(r"--[A-Za-z][\w-]*|-[A-Za-z]", word) for word in unknown]
+        parser.error(f"unrecognized arguments: {' '.join(flag[0] if flag else '(a value)' for flag in flags)}")
+    return arguments
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Exits 2 for a wrong call or file, 1 for a failure, and 130 if an answer, batch or measurement was interrupted."""
-    arguments = new_parser(VERSION).parse_args(argv)
+    arguments = _parse_arguments(argv)
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     if not sys.stderr.isatty():  # a log would keep every redraw

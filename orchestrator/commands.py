@@ -11,11 +11,10 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
-import yaml
-
 import orchestrator
 from baton import Client, ClusterConfig, ConfigError, InvalidRequestError, Request, SamplingConfig, Usage, load_config
 from baton.config import Role
+from baton.config_file import parse_override
 from baton.errors import UnavailableError
 from orchestrator.addresses import is_loopback, require_free_ports
 from orchestrator.check import check_cluster_file
@@ -30,7 +29,7 @@ _STOPPING_S = 10  # after a drain: for the last responses, and to end the worker
 
 
 def serve(arguments: Namespace) -> None:
-    overrides = dict(map(_parse_setting, arguments.set))
+    overrides = dict(map(parse_override, arguments.set))
     flags = {"model": arguments.model, "hostname": arguments.host, "port": arguments.port}
     flags |= {"grpc_port": arguments.grpc_port, "api_key": arguments.api_key}
     overrides |= {key: value for key, value in flags.items() if value is not None}
@@ -221,18 +220,6 @@ def _drain_for_good(cluster: "orchestrator.Cluster") -> None:
     while True:
         with suppress(UnavailableError):  # someone undid the drain, and stopping now would cut requests off
             return cluster.drain()
-
-
-def _parse_setting(setting: str) -> tuple[str, Any]:
-    key, equals, value = setting.partition("=")
-    if not equals or not key:
-        raise ConfigError(f"--set takes KEY=VALUE, not {setting!r}")
-    if key == "api_key":  # as typed: YAML would alter some keys, and its error would print them
-        return key, value
-    try:
-        return key, yaml.safe_load(value)
-    except yaml.YAMLError as error:
-        raise ConfigError(f"--set {key}: {value!r} is not a YAML value") from error
 
 
 def _parse_adapter(argument: str) -> tuple[str, str]:

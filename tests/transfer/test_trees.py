@@ -182,7 +182,7 @@ def test_medusas_heads_may_lie_in_a_whole_checkpoint(small, expected, tmp_path):
 def test_tensorrt_llms_keys(caplog):
     given = {"decoding_type": "Eagle", "speculative_model_dir": "heads", "num_eagle_layers": 3}
     given |= {"dynamic_tree_max_topK": 2, "eagle_choices": [[0], [0, 0]]}
-    config = load_config({"speculative_config": given}).generation_servers.speculative_config
+    config = load_config({"model": "m", "speculative_config": given}).generation_servers.speculative_config
     assert config == SpeculativeConfig(decoding_type="Eagle", speculative_model="heads", max_depth=3, max_branches=2)
     assert "eagle_choices" in caplog.text
     with pytest.raises(ConfigError, match="max_window_size needs decoding_type: Lookahead"):

@@ -10,7 +10,8 @@ import pytest
 
 from baton import ClusterConfig, ConfigError, load_config
 from baton.config import DEFAULT_MODEL, Role
-from baton.config_file import MAX_FILE_BYTES
+from baton.config_file import parse_override
+from baton.config_yaml import MAX_FILE_BYTES
 
 ROOT = Path(__file__).parents[2]
 SHIPPED_WORKERS = {
@@ -42,6 +43,7 @@ generation_servers:
 """
 
 TENSORRT_STYLE = """\
+model: org/name
 backend: pytorch
 cuda_graph_config: null
 free_gpu_memory_fraction: 0.5
@@ -136,7 +138,7 @@ def test_a_misspelt_override_is_refused():
 def test_a_mapping_is_left_as_it_was():
     settings = {"free_gpu_memory_fraction": 0.5, "context_servers": {"instances": [{"threads": 1}], "urls": ["a:1"]}}
     original = copy.deepcopy(settings)
-    load_config(settings, {"context_servers.threads": 2})
+    load_config(settings, {"context_servers.threads": 2, "model": "m"})
     assert settings == original
 
 
@@ -155,7 +157,7 @@ def test_a_mapping_is_left_as_it_was():
     ],
 )
 def test_worker_counts(load, text, expected):
-    assert counts(load(text)) == expected
+    assert counts(load(text, {"model": "m"})) == expected
 
 
 def test_a_url_under_both_roles_is_a_mixed_worker_with_the_settings_of_both(load):
@@ -188,30 +190,39 @@ MISSPELT = [
     ("context_servers: {url: ['a:1']}", "did you mean 'urls'?"),
     ("router: {zzz: 1}", "the keys here are type"),
     ("tokens_per_block: 8", "it belongs under kv_cache_config"),
+    ("context_chunking_policy: EQUAL_PROGRESS", "it belongs under scheduler_config"),
     ("num_instances: 2", "it belongs in a section"),
     ("context_servers: {device: cpu}", "it belongs at the top level"),
 ]
 WRONG_TYPE = [
-    ("port: high", "port: Expected `int`, got `str`"),
-    ("port: true", "port: Expected `int`, got `bool`"),
-    ("port: 010", "port: Expected `int`"),
-    ("port: 1:30", "port: Expected `int`"),
-    ("revision: 1234567", "put the value in quotes"),
+    ("port: high", "line 1, column 7: port must be a whole number"),
+    ("port: true", "port must be a whole number"),
+    ("port: 010", "port has a leading zero"),
+    ("port: 1:30", "port must be a whole number"),
+    ("max_queue_tokens: 4,096", "with no unit or comma"),
+    ("lease_seconds: 30s", "lease_seconds must be a number"),
+    ("log_requests: maybe", "log_requests must be true or false"),
+    ("revision: [a]", "revision must be text"),
+    ("served_model_name: [a, [b]]", "served_model_name[1] must be text"),
+    ("adapters: [a]", "adapters must hold `name: value` settings"),
+    ("adapters: {a: }", "a name under adapters has no value"),
+    ("speculative_config: {max_draft_len: 3}", "speculative_config: decoding_type is missing"),
     ("quantization: fp8", "quantization: 'fp8' is not one of int8; a checkpoint in FP8 needs no setting"),
-    ("kv_cache_dtype: fp8", "it is dtype, under kv_cache_config"),
-    ("device: gpu", "device: 'gpu' is not one of auto, cuda, cpu"),
-    ("dtype: bf16", "dtype: 'bf16' is not one of auto, float32, bfloat16, float16"),
+    ("device: tpu", "device: 'tpu' is not one of auto, cuda, cpu"),
+    ("dtype: fp8", "dtype: 'fp8' is not one of auto, float32, bfloat16, float16"),
     ("mixed_servers: {router: {type: x}}", "mixed_servers.router.type: 'x' is not one of round_robin,"),
     ("router: round_robin", "router must hold `key: value` settings"),
     ("context_servers: 2", "context_servers must hold `key: value` settings"),
-    ("context_servers: {num_instances: 1.5}", "context_servers.num_instances: Expected `int`"),
+    ("context_servers: {num_instances: 1.5}", "context_servers.num_instances must be a whole number"),
     ("context_servers: {instances: [0]}", "context_servers.instances[0] must hold"),
-    ("context_servers: {instances: {threads: 1}}", "context_servers.instances: Expected `array`"),
-    ("context_servers: {urls: 'a:1'}", "context_servers.urls: Expected `array`"),
+    ("context_servers: {instances: {threads: 1}}", "context_servers.instances must be a list"),
+    ("context_servers: {urls: {a: 1}}", "context_servers.urls[0] must be text"),
 ]
 OUT_OF_RANGE = [
     ("model: ' '", "model is empty"),
     ("served_model_name: ''", "served_model_name is empty"),
+    ("served_model_name: []", "served_model_name is empty"),
+    ("served_model_name: [a, '']", "has an empty name"),
     ("api_key:", "api_key is empty"),
     ("api_key: #secret", "api_key is empty"),
     ("step_timeout_seconds: 1", "step_timeout_seconds must be from 2"),
@@ -236,17 +247,24 @@ CONTRADICTORY = [
     ("context_servers: {urls: [a], instances: [{}]}\ngeneration_servers: {urls: [a]}", "a URL under both roles"),
 ]
 MALFORMED = [
-    ("port: 1\nmodel: x\nport: 2", "line 3: not valid YAML: the key 'port' is given twice"),
-    ("router:\n  type: round_robin\n  type: round_robin", "line 3: not valid YAML: the key 'type' is given twice"),
-    ("context_servers:\n\tthreads: 1", "line 2: not valid YAML: use spaces, not tabs"),
-    ("port: 1\n---\nport: 2", "expected a single document"),
-    ("speculative_config: &loop {again: *loop}", "line 1: not valid YAML: an alias is inside its own anchor"),
-    ("model: !!python/name:os.getcwd", "line 1: not valid YAML"),
-    ("port: !!int x", "not valid YAML"),
+    ("port: 1\nmodel: x\nport: 2", "line 3, column 1: not valid YAML: the key 'port' is given twice, first in line 1"),
+    ("router:\n  type: round_robin\n  type: round_robin", "line 3, column 3: not valid YAML: the key 'type' is given"),
+    ("context_servers:\n\tthreads: 1", "line 2, column 1: not valid YAML: use spaces, not tabs"),
+    ("port: 1\n---\nport: 2", "the file has a second document"),
+    ("speculative_config: &loop {again: *loop}", "column 35: not valid YAML: an alias is inside its own anchor"),
+    ("model: !!python/name:os.getcwd", "line 1, column 8: not valid YAML: a value that starts with ! is a tag"),
+    ("port: !!int x", "port must be a whole number"),
+    ("model: 'x\nport: 1\n", "line 1, column 8: not valid YAML: a quote is not closed"),
+    ("model: x\nport:1\ndevice: cpu", "line 2, column 1: not valid YAML: this line is not `key: value`"),
+    ("model: x\n  port: 1", "line 2, column 7: not valid YAML: this colon is not expected"),
+    ("model: x\n  port:1", "line 1, column 8: not valid YAML: this value runs on to line 2"),
+    ("chat_template: {{ messages }}", "if this is text, put the value in quotes"),
+    (r'model: "C:\Users\me"', "use single quotes"),
+    ("model: a\x00", "has a control character"),
     ("", "holds no `key: value` settings"),
     ("- port: 1", "holds no `key: value` settings"),
     ("model: café".encode("cp1252"), "is not UTF-8 text"),
-    pytest.param("model: " + "[" * 5000, "not valid YAML", id="deep nesting"),
+    pytest.param("model:\n" + "- " * 5000, "nested too deeply", id="deep nesting"),
     pytest.param("#" * (MAX_FILE_BYTES + 1), "is larger than", id="too large"),
 ]
 
@@ -267,9 +285,61 @@ def test_both_ports_may_be_left_to_the_system(load):
     assert config.port == config.grpc_port == 0
 
 
-@pytest.mark.parametrize("revision", ["2025-01-31", "0123456"])
-def test_a_revision_that_looks_like_a_date_or_an_octal_number_stays_text(load, revision):
-    assert load(f"revision: {revision}").revision == revision
+@pytest.mark.parametrize(
+    "text", ["2025-01-31", "0123456", "1234567", "1e5", "12e4567", "1.10", "1_0", "no", "off", "1:30"]
+)
+def test_text_that_yaml_would_take_for_something_else_stays_as_written(load, text):
+    assert load(f"revision: {text}").revision == text
+    assert load(f"adapters: {{{text}: a}}").adapters == {text: "a"}
+    assert load_config(overrides=dict([parse_override(f"revision={text}")])).revision == text
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("dtype: bf16", {"dtype": "bfloat16"}),
+        ("dtype: torch.bfloat16", {"dtype": "bfloat16"}),
+        ("dtype: half", {"dtype": "float16"}),
+        ("dtype: FP32", {"dtype": "float32"}),
+        ("device: GPU", {"device": "cuda"}),
+        ("load_format: DUMMY", {"load_format": "dummy"}),
+        ("router: {type: round-robin}", {"router": {"type": "round_robin"}}),
+        ("kv_cache_config: {dtype: fp8_e4m3}", {"kv_cache_config": {"dtype": "fp8"}}),
+        ("kv_cache_config: {max_attention_window: 64}", {"kv_cache_config": {"max_attention_window": [64]}}),
+        ("speculative_config: {decoding_type: ngram}", {"speculative_config": {"decoding_type": "NGram"}}),
+        ("max_queue_tokens: 1e5", {"max_queue_tokens": 100_000}),
+        ("max_queue_tokens: 100_000", {"max_queue_tokens": 100_000}),
+        ("max_queue_tokens: 0x20", {"max_queue_tokens": 32}),
+        ("max_batch_size: 8.0", {"max_batch_size": 8}),
+        ("lease_seconds: 5e-1", {"lease_seconds": 0.5}),
+        ("enable_metrics: off\nlog_requests: Yes", {"enable_metrics": False, "log_requests": True}),
+        ("quantization: none\nmax_seq_len: None", {}),
+        ("allowed_media_domains: example.com", {"allowed_media_domains": ["example.com"]}),
+    ],
+)
+def test_a_value_with_one_clear_meaning_has_it(load, text, expected):
+    assert load(text) == load_config(expected)
+
+
+def test_a_model_may_have_several_names(load):
+    config = load("model: org/name\nserved_model_name: [first, 4, first]")
+    assert config.served_names == ["first", "4"]
+    assert config.model_names == {"first", "4", "org/name"}
+    assert load("served_model_name: a, b").served_model_name == "a, b"
+
+
+@pytest.mark.parametrize(
+    ("argument", "expected"),
+    [
+        ("served_model_name=[a, b]", {"served_model_name": ["a", "b"]}),
+        ("allowed_origins=*", {"allowed_origins": ["*"]}),
+        ("chat_template={{ messages }}", {"chat_template": "{{ messages }}"}),
+        ("slo={gap_ms: 60}", {"slo": {"gap_ms": 60}}),
+        ("max_seq_len=null", {}),
+    ],
+)
+def test_the_value_of_set(argument, expected):
+    assert load_config(overrides=dict([parse_override(argument)])) == load_config(expected)
 
 
 def test_sections_can_share_an_anchor(load):
@@ -294,10 +364,3 @@ def test_every_key_is_documented():
 
     documented = re.findall(r"\w+", " ".join(re.findall(r"`([\w.]+)`", (ROOT / "docs/configuration.md").read_text())))
     assert set(keys(ClusterConfig)) - set(documented) == set()
-
-
-def test_keys_of_expert_parallelism_are_ignored_with_a_notice(caplog):
-    section = {"tensor_parallel_size": 4}
-    foreign = {"moe_expert_parallel_size": 4, "enable_attention_dp": True}
-    assert load_config({"generation_servers": section | foreign}) == load_config({"generation_servers": section})
-    assert "enable_attention_dp, moe_expert_parallel_size" in caplog.text

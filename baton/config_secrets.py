@@ -1,0 +1,60 @@
+"""Keeps the secrets of a cluster file out of messages, and finds an API key that a typo has put somewhere else."""
+
+import difflib
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from baton.config_yaml import error_at
+
+SECRET_KEYS = ("api_key", "internal_request_auth_key")
+
+_SECRET_NAME = r"[\w-]{0,32}(api[-_ ]?key|auth[-_]key)"
+# A secret's setting inside other text: as a line of its own, or at the text's start or end.
+_EMBEDDED_SECRET = re.compile(
+    rf"^[ \t]*{_SECRET_NAME}[ \t]*[:=]|\A{_SECRET_NAME}[^\w./-]|[\s,;]{_SECRET_NAME}[ \t]*[:=]\s*+\S++\s*+\Z",
+    re.IGNORECASE | re.MULTILINE,
+)
+_WORKER_LEVELS = ("", "context_servers", "generation_servers", "mixed_servers", "instances")
+_HOW_TO_WRITE = "`api_key: KEY` belongs at the top level: unindented, on its own line, with a space after the colon"
+
+
+def refuse_misplaced_secrets(settings: Mapping[str, Any]) -> None:
+    """Raises ConfigError if a secret's setting is nested, or is part of another key or value.
+
+    There it would be ignored or taken for data: the server would have no key, and `baton check` would print it.
+    """
+    pending: list[tuple[object, Any]] = [("", settings)]  # each item with the key that it is under
+    seen: set[int] = set()  # aliases can make a small file a huge tree
+    while pending:
+        parent, item = pending.pop()
+        if id(item) in seen:
+            continue
+        seen.add(id(item))
+        if isinstance(item, str) and _EMBEDDED_SECRET.search(item):
+            raise error_at(item, f"a secret's setting has become part of other text. {_HOW_TO_WRITE}")
+        if isinstance(item, list | tuple):
+            pending.extend((parent, each) for each in item)
+        if not isinstance(item, Mapping):
+            continue
+        for key, value in item.items():
+            if item is not settings and _resembles(key, ["api_key", "baton_api_key"]):
+                raise error_at(key, f"the API key is inside another setting. {_HOW_TO_WRITE}")
+            if key in SECRET_KEYS and parent not in _WORKER_LEVELS:
+                raise error_at(key, f"{key} is inside another setting; unindent it")
+            if key != "api_key":
+                pending.extend([(parent, key), (key, value)])
+
+
+def is_safe_to_print(key: object, value: object, known_keys: Iterable[str]) -> bool:
+    """Whether an unknown key is surely a name, and not a secret that YAML took for one, as in `{api_key, SECRET}`."""
+    if not isinstance(key, str) or not re.fullmatch(r"[A-Za-z][\w-]{0,63}", key):
+        return False
+    secret_name = re.match(_SECRET_NAME, key, re.IGNORECASE)
+    if secret_name and not re.fullmatch(r"s?|_[a-z]+", key[secret_name.end() :]):  # the colon is missing
+        return False
+    return value is not None or _resembles(key, known_keys)
+
+
+def _resembles(key: object, names: Iterable[str]) -> bool:
+    return isinstance(key, str) and bool(difflib.get_close_matches(key.lower(), names, n=1, cutoff=0.8))

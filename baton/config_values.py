@@ -1,0 +1,134 @@
+"""Reads one setting's value as the type of its field, after putting in the environment variables that it names."""
+
+import os
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from decimal import Decimal
+from types import NoneType, UnionType
+from typing import Any, Literal, Union, get_args, get_origin
+
+from baton.config_yaml import error_at
+from baton.errors import ConfigError
+
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_DECIMAL = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]{1,2})?")
+_VARIABLE = re.compile(r"\$\{([A-Za-z_]\w*)\}|\A\$([A-Za-z_]\w*)\Z", re.ASCII)
+_OTHER_TOOLS_VARIABLE = re.compile(r"\$\(.*\)|\{\{.*\}\}|%\w+%|\$env:\w+")
+# Other tools' names for a choice, as `_normalized` spells them.
+_SYNONYMS = {
+    "bf16": "bfloat16",
+    "fp16": "float16",
+    "f16": "float16",
+    "half": "float16",
+    "fp32": "float32",
+    "f32": "float32",
+    "float": "float32",
+    "fp8e4m3": "fp8",
+    "float8e4m3fn": "fp8",
+    "gpu": "cuda",
+    "llama3json": "llama3",
+    "conversation": "kv_cache_aware",  # TensorRT-LLM's router that keeps a chat with the worker that has its KV
+    "auto": "NGram",  # the drafter that TensorRT-LLM's AUTO stands for
+}
+_CHOICE_ADVICE = {
+    "quantization": "; a checkpoint in FP8 needs no setting",
+    "decoding_type": "; Baton has no other drafter, so choose one of these or remove speculative_config",
+}
+
+
+def read_value(value: Any, kind: Any, path: str) -> Any:
+    """Converts text from YAML, or a Python value, to `kind`. `path` is the setting's dotted name.
+
+    An error quotes the value only if it is a wrong choice, so never a secret.
+    """
+    kinds = get_args(kind) if get_origin(kind) in (Union, UnionType) else (kind,)
+    is_list = isinstance(value, list | tuple)
+    kind = next((each for each in kinds if is_list and get_origin(each) is list), kinds[0])
+    if get_origin(kind) is list:
+        items = value if is_list else [value]
+        return [read_value(item, get_args(kind)[0], f"{path}[{index}]") for index, item in enumerate(items)]
+    if get_origin(kind) is dict:
+        if not isinstance(value, Mapping) or not all(isinstance(name, str) for name in value):
+            raise error_at(value, f"{path} must hold `name: value` settings")
+        if None in value.values():
+            raise error_at(next(name for name in value if value[name] is None), f"a name under {path} has no value")
+        return {str(name): read_value(item, get_args(kind)[1], f"{path}.{name}") for name, item in value.items()}
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if type(value) in kinds and not isinstance(value, str):
+        return value
+
+    text = _expand_variables(value, path) if isinstance(value, str) else value
+    if kind is str:
+        if not isinstance(text, str):
+            raise error_at(value, f"{path} must be text; put the value in quotes")
+        return str(text)
+    word = str(text).strip().lower() if isinstance(text, str | int | float) else ""
+    if NoneType in kinds and word in ("none", "null"):
+        return None
+    if get_origin(kind) is Literal:
+        return _read_choice(value, word, get_args(kind), path)
+    if kind is bool:
+        if word not in (*_BOOLEANS, "0", "1"):
+            raise error_at(value, f"{path} must be true or false")
+        return _BOOLEANS.get(word, word == "1")
+    return _read_number(value, word, kind, path)
+
+
+def check_api_key(value: Any) -> None:
+    """Refuses values that would become a key anyone can guess, or no key, when the writer meant something else."""
+    if value is None:
+        raise ConfigError("api_key is empty: give it a value, in quotes if it starts with # or &, or leave it out")
+    if isinstance(value, str) and value.lower() in _BOOLEANS:
+        raise error_at(value, "api_key takes the key itself; leave it out for a server with no key")
+    if isinstance(value, str) and _OTHER_TOOLS_VARIABLE.fullmatch(value):
+        raise error_at(value, "api_key has a placeholder that nothing filled in; write a variable as ${NAME}")
+
+
+def _expand_variables(text: str, path: str) -> str:
+    """Replaces each `${NAME}`, and a `$NAME` that is the whole value. A Jinja template is left as it is."""
+    if path == "chat_template" and ("{{" in text or "{%" in text):
+        return text
+    if "${" in _VARIABLE.sub("", text):
+        raise error_at(text, f"{path} has a ${{ that is not a variable; write ${{NAME}}, with no default value")
+
+    def value_of(match: re.Match[str]) -> str:
+        name = match[1] or match[2]
+        if value := os.environ.get(name):
+            return value
+        if match[2] and path == "api_key":  # it may be the key itself, and not a name
+            problem = "api_key starts with $, so it names an environment variable, which is not set or is empty"
+            raise error_at(text, f"{problem}; give a key that starts with $ in BATON_API_KEY")
+        raise error_at(text, f"{path} names the environment variable {name}, which is not set or is empty")
+
+    return _VARIABLE.sub(value_of, text)
+
+
+def _read_choice(written: Any, word: str, choices: tuple[str, ...], path: str) -> str:
+    name = _normalized(word.removeprefix("torch."))
+    for choice in choices:
+        if _normalized(choice) == name or _SYNONYMS.get(name) == choice:
+            return choice
+    shown = repr(written) if isinstance(written, str) and re.fullmatch(r"[\w.-]+", written) else "the value"
+    advice = _CHOICE_ADVICE.get(path.rpartition(".")[2], "")
+    raise error_at(written, f"{path}: {shown} is not one of {', '.join(choices)}{advice}")
+
+
+def _normalized(choice: str) -> str:
+    return re.sub(r"[-_]", "", choice.lower())
+
+
+def _read_number(written: Any, word: str, kind: type, path: str) -> int | float:
+    digits = word.replace("_", "")
+    if re.fullmatch(r"[-+]?0[0-9]+", digits):
+        raise error_at(written, f"{path} has a leading zero, which some tools read as octal; remove it")
+    if re.fullmatch(r"0x[0-9a-f]+", digits):
+        return kind(int(digits, 16))
+    if kind is float:
+        with suppress(ValueError):
+            return float(digits.replace(".inf", "inf").replace(".nan", "nan"))
+        raise error_at(written, f"{path} must be a number, such as 0.5, with no unit")
+    if _DECIMAL.fullmatch(digits) and int(Decimal(digits)) == Decimal(digits):
+        return int(Decimal(digits))
+    raise error_at(written, f"{path} must be a whole number, with no unit or comma")
