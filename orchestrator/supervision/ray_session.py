@@ -4,11 +4,9 @@ import logging
 import os
 import re
 import secrets
-import shutil
 import site
 import socket
 import sys
-import tempfile
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -16,11 +14,16 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from baton.errors import ConfigError
+from orchestrator.supervision.ray_folder import ray_folder
 
+# A Ray worker lowers its own priority by this much as it starts, and only root could raise it again. Ray's default, 15,
+# lets any other program on the machine starve it.
+_NICENESS_VARIABLE = "RAY_worker_niceness"
+_WORKER_NICENESS = {_NICENESS_VARIABLE: os.environ.get(_NICENESS_VARIABLE, "0")}
 _QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1"}
 _PRIVATE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, the one setting that binds Ray to loopback
-    "RAY_worker_niceness": "0",  # Ray's default, 15, lets any other program on the machine starve the workers
+    **_WORKER_NICENESS,
     "RAY_AUTH_MODE": "token",
     "RAY_AUTH_TOKEN": secrets.token_hex(32),  # Ray reads it once a process
 }
@@ -72,6 +75,11 @@ class _Session:
 
         return None if self.is_embedded else ray.util.get_node_ip_address()
 
+    @property
+    def worker_runtime_env(self) -> dict[str, dict[str, str]]:
+        """For each actor. A private Ray's inherit the variables instead, which spares them Ray's runtime env agent."""
+        return {} if self.is_embedded else {"env_vars": dict(_WORKER_NICENESS)}
+
     @contextmanager
     def use(self, address: str | None, on_imported: Callable[[], None]) -> Iterator[None]:
         """With no address, it takes this process's own connection, or RAY_ADDRESS, which a Ray job has.
@@ -121,8 +129,7 @@ class _Session:
         from ray._private import ray_constants
 
         ray_constants.ENABLE_RAY_CLUSTER = False  # in case the program had imported Ray before
-        folder = Path(tempfile.mkdtemp(prefix="baton-", dir="/tmp"))  # short, because Ray puts Unix sockets in it
-        self._cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
+        folder = self._cleanup.enter_context(ray_folder())
         self._cleanup.callback(ray.shutdown, wait_for_processes=True)
         # Without this file in its HOME, Ray asks the cloud metadata addresses where it is running.
         (folder / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")

@@ -17,6 +17,7 @@ from orchestrator.addresses import join_address
 from orchestrator.supervision.actor import RankActor
 from orchestrator.supervision.orchestrator_end import OrchestratorEnd
 from orchestrator.supervision.placement import Claim
+from orchestrator.supervision.ray_session import ray_session
 from orchestrator.supervision.ray_supply import reserve
 from orchestrator.supervision.startup import all_or_none
 from orchestrator.weight_files import Snapshots
@@ -137,6 +138,7 @@ class RayWorker:
             place = PlacementGroupSchedulingStrategy(self._group, rank // claim.ranks_per_bundle)
             # With no max_concurrency, a call occupies Ray's main thread, which otherwise takes the GIL every 10 ms.
             options = {"num_cpus": 0, "num_gpus": claim.gpus, "enable_task_events": False, "scheduling_strategy": place}
+            options["runtime_env"] = ray_session.worker_runtime_env
             self._actors.append(actor_class.options(**options).remote(self._settings, rank))
 
     def _remove(self) -> None:
