@@ -22,4 +22,11 @@ class OverloadedError(BatonError):
 
 
 class UnavailableError(BatonError):
-    """The server cannot be reached, is draining, or has no worker that can finish the request."""
+    """The server cannot be reached, is draining, or has no worker that can finish the request.
+
+    `should_retry` is false for a request that has used up `max_request_tries`. It may be what kills the workers.
+    """
+
+    def __init__(self, *arguments: object, should_retry: bool = True) -> None:
+        super().__init__(*arguments)
+        self.should_retry = should_retry

@@ -539,6 +539,8 @@ class WorkerStats:
     memory: Memory = Memory()
     draft_tokens: int = 0  # that the model has checked
     accepted_draft_tokens: int = 0
+    tasks_handled: int = 0  # the Prefill, Reserve and Generate commands whose effects these figures include
+    open_requests: int = 0  # that have not ended here, with or without blocks; unlike `requests`, always counted
 
 
 class RankProcess(NamedTuple):

@@ -1,11 +1,15 @@
 """What a caller gets back."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import StrEnum
+from functools import partial
 from typing import Any
 
 from baton.errors import BatonError, InvalidRequestError, UnavailableError
 from baton.request import ContextPhaseParams
+
+OUT_OF_TRIES = "given up after"  # how the error of a request that has used up max_request_tries begins
 
 
 class FinishReason(StrEnum):
@@ -160,6 +164,9 @@ class Response:
         return self.result is None or self.result.is_final
 
 
-def error_type(response: Response) -> type[BatonError]:
-    """Internal: what to raise for a response that has an error."""
-    return InvalidRequestError if response.is_invalid else UnavailableError
+def error_type(response: Response) -> Callable[[str], BatonError]:
+    """Internal: makes the exception for a response that has an error, from a message."""
+    assert response.error is not None
+    if response.is_invalid:
+        return InvalidRequestError
+    return partial(UnavailableError, should_retry=not response.error.startswith(OUT_OF_TRIES))

@@ -32,6 +32,10 @@ class ContextRole:
         self._held: dict[RequestKey, EngineRequest] = {}
         self._leases: Leases[RequestKey, RequestKey] = Leases(lease_s, clock)  # of the holds that nobody awaits
 
+    @property
+    def num_requests(self) -> int:
+        return len(self._prefilling) + len(self._held)
+
     def add_link(self, peer: str, link: LinkEnd) -> None:
         self.ledgers[peer] = Ledger(link)
 

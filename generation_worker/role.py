@@ -64,6 +64,10 @@ class GenerationRole:
         self._last_progress: dict[str, float] = {}  # by source
 
     @property
+    def num_requests(self) -> int:
+        return len(self._requests)
+
+    @property
     def num_following(self) -> int:
         return len(self._following)
 

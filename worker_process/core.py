@@ -37,6 +37,7 @@ class WorkerCore:
         self._scheduler, self._loras = scheduler, LoraStore()
         self._transfer_timeout_s = transfer_timeout_s
         self._steps = 0
+        self._tasks_handled = 0
         self._timer = StepTimer(scheduler, clock) if times_steps else None
         self._iteration: Iteration | None = None
         self._tensors: bytes | None = None
@@ -49,6 +50,7 @@ class WorkerCore:
 
     def handle(self, command: Command) -> None:
         if isinstance(command, messages.TaskCommand):
+            self._tasks_handled += 1
             command = self._loras.completed(command)
         match command:
             case messages.Prefill():
@@ -141,6 +143,8 @@ class WorkerCore:
             memory=self.memory,
             draft_tokens=self._scheduler.speculator.num_checked,
             accepted_draft_tokens=self._scheduler.speculator.num_accepted,
+            tasks_handled=self._tasks_handled,
+            open_requests=self.context.num_requests + self.generation.num_requests,
         )
 
     def take_report(self) -> Report:

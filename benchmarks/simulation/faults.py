@@ -7,6 +7,7 @@ from random import Random
 
 from baton.config import Role
 from baton.errors import InvalidRequestError
+from baton.messages import Command, TaskCommand
 from benchmarks.simulation.stages import Stage, Stages
 from benchmarks.simulation.toy_model import NOT_FINITE, ToyDevice
 from orchestrator.simulator.cluster import Cluster
@@ -37,6 +38,8 @@ class Faults:
         self._cluster.hooks.commanded.add(self._on_message)
         self._cluster.hooks.reported.add(self._on_message)
         self._cluster.hooks.opened.add(self._on_opened)
+        if self._drain in self._kinds:
+            self._cluster.hooks.commanded.add(self._drain_behind_a_task)
         for _ in range(self._rng.randint(0, 2)):
             name = self._rng.choice(list(self._cluster.workers))
             self._clock.after(self._rng.uniform(0, within_s), self._strike, name)
@@ -47,10 +50,18 @@ class Faults:
             target = name if self._rng.random() < 0.7 else self._rng.choice(list(self._cluster.workers))
             self._clock.after(0.1 * self._rng.random() ** 3, self._strike, target)
 
-    def _strike(self, name: str) -> None:
+    def _drain_behind_a_task(self, name: str, commands: list[Command]) -> None:
+        """Drains a worker while a task is on its way there, so that its last report knows nothing of that task."""
+        has_task = any(isinstance(each, TaskCommand) for each in commands)
+        if has_task and self._num_left and self._rng.random() < 0.2:
+            self._num_left -= 1
+            self._clock.after(0, self._strike, name, self._drain)
+
+    def _strike(self, name: str, fault: Callable[[Worker], None] | None = None) -> None:
         worker = self._cluster.workers[name]
         if self._clock.now < self._ends_at and not (worker.process.is_dead or worker.reports.is_closed):
-            self._rng.choice(self._kinds)(worker)
+            fault = fault or self._rng.choice(self._kinds)
+            fault(worker)
 
     def _count(self, fault: str, target: object, stages: list[Stage]) -> None:
         self._log(f"FAULT {fault}: {target}")

@@ -5,6 +5,8 @@ from typing import Any
 from baton.errors import AccessError, InvalidRequestError, OverloadedError, UnavailableError
 from orchestrator.frontends.bug_log import report_bug
 
+OUT_OF_TRIES_CODE = "out_of_tries"
+
 
 class HttpError(Exception):
     """A failure as the client will see it."""
@@ -34,6 +36,9 @@ def as_http_error(route: str, error: Exception) -> HttpError:
             return HttpError(401, str(error), "invalid_api_key", {"WWW-Authenticate": "Bearer"})
         case OverloadedError():
             return HttpError(429, str(error), headers={"Retry-After": "1"})
+        case UnavailableError(should_retry=False):
+            # Without this header, OpenAI's clients send a request again after any 5xx, and it kills more workers.
+            return HttpError(503, str(error), OUT_OF_TRIES_CODE, {"x-should-retry": "false"})
         case UnavailableError():
             return HttpError(503, str(error))
     return HttpError(500, report_bug(route, error))

@@ -11,7 +11,7 @@ from baton.config import ClusterConfig, Role
 from baton.errors import BatonError, InvalidRequestError, UnavailableError
 from baton.messages import BeamStep, Command, Report, RequestKey, Started, Token, WorkerStats
 from baton.request import Request, RequestType
-from baton.response import FinishReason, Response
+from baton.response import OUT_OF_TRIES, FinishReason, Response
 from orchestrator.adapters.deliveries import Deliveries
 from orchestrator.monitoring.recorder import Recorder, log_request
 from orchestrator.requests.flight import Flight, NewRequest, Stage
@@ -152,7 +152,17 @@ class Dispatcher:
 
     @property
     def is_drained(self) -> bool:
-        return self.is_draining and not self._running and self._clock() - self._phase_ended_at >= LINGER_S
+        """Whether every request has ended, and the workers have confirmed that.
+
+        It does not wait for a worker that holds a context result under its lease, nor for any worker beyond the grace.
+        """
+        now = self._clock()
+        if not self.is_draining or self._running or now - self._phase_ended_at < LINGER_S:
+            return False
+        if now >= self._grace_ends_at + LINGER_S:
+            return True
+        holders = {flight.context for flight in self._parked if flight.may_be_held}
+        return all(worker.is_idle for worker in self.workers.values() if worker.is_alive and worker not in holders)
 
     def drain_all(self) -> None:
         self._grace_ends_at = min(self._grace_ends_at, self._clock() + self._config.drain_grace_seconds)
@@ -228,6 +238,8 @@ class Dispatcher:
 
     def on_worker_lost(self, worker_name: str, cause: str) -> None:
         lost = self.workers[worker_name]
+        if lost.is_alive:  # the supervisor calls again with a better cause, and for each replacement that fails
+            lost.deaths += 1
         lost.state, lost.last_death, lost.stats = State.DEAD, cause[:_MAX_CAUSE_CHARS], WorkerStats()
         lost.outlook.mirror.reset()
         self._links.reset(lost)
@@ -244,6 +256,7 @@ class Dispatcher:
     def on_worker_replaced(self, worker_name: str, process: Started) -> None:
         worker = self.workers[worker_name]
         worker.process, worker.stats, worker.deliveries = process, process.stats, Deliveries()
+        worker.tasks_sent = 0
         worker.outlook.mirror.reset()
         self._links.reset(worker)  # before it counts as alive: the new process has no link to close
         worker.state = State.READY
@@ -333,7 +346,7 @@ class Dispatcher:
         if token.position == 0:
             flight.cached_tokens = token.cached_tokens
         if flight.failed_tries:
-            self._placer.suspects.on_token(flight, token.position)
+            self._placer.suspects.on_token(flight, token)
         if not (is_context or flight.is_generating):
             self._placer.on_generating(flight)
         self.recorder.on_token(flight, token.position, now)
@@ -380,7 +393,7 @@ class Dispatcher:
             self._fail_over(flight, cause, details)
         else:
             self._fail(
-                flight, f"given up after {flight.failed_tries} tries (max_request_tries); in the last, {details}"
+                flight, f"{OUT_OF_TRIES} {flight.failed_tries} tries (max_request_tries); in the last, {details}"
             )
 
     def _cut_short(self, flight: Flight, reason: FinishReason) -> None:
@@ -407,6 +420,8 @@ class Dispatcher:
         if not worker.is_alive:
             return
         commands = self._decisions.commands[worker.name]
+        if isinstance(command, messages.TaskCommand):
+            worker.tasks_sent += 1
         if isinstance(command, messages.TaskCommand) and (lora := command.task.lora):
             commands += worker.deliveries.commands_for(command, lora, self._config.lora_config.host_cache_size)
         else:

@@ -25,7 +25,7 @@ class Placer:
         self.context_pool = pool(Role.CONTEXT, COMPUTED_MISS_COST)
         self.generation_pool = pool(Role.GENERATION, LOCAL_MISS_COST if self._max_local_length else MOVED_MISS_COST)
         self._links, self._send, self._clock = links, send, clock
-        self.suspects = Suspects(config.max_request_tries)
+        self.suspects = Suspects(config)
         self._waiting: dict[int, Flight] = {}  # for a worker or a link
         self._unreserved: dict[int, Flight] = {}  # their prompts could travel, once their links are made
 

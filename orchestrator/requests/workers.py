@@ -29,6 +29,8 @@ class WorkerRecord:
     outlook: Outlook = field(init=False)
     requests: set[int] = field(default_factory=set)  # global IDs that it is working on, or is due to
     deliveries: Deliveries = field(default_factory=Deliveries)
+    tasks_sent: int = 0  # the Prefill, Reserve and Generate commands that its present process has been sent
+    deaths: int = 0  # of processes that were serving; a replacement that could not start is not one
     restarts: int = 0
     last_death: str = ""
 
@@ -48,8 +50,19 @@ class WorkerRecord:
         return self.state in (State.READY, State.DRAINING)
 
     @property
+    def is_idle(self) -> bool:
+        """Whether it has no request and no block in use, and will have none until it is given another request.
+
+        The last report can be older than a task that has been sent, and a request that was cancelled while queued can
+        still take blocks before the worker hears of that. So the report must cover every task, and show all ended.
+        """
+        if self.requests or self.stats.tasks_handled < self.tasks_sent:
+            return False
+        return not self.stats.open_requests and not self.stats.kv_blocks.in_use
+
+    @property
     def is_drained(self) -> bool:
-        return self.state is State.DRAINING and not self.requests and not self.stats.kv_blocks.in_use
+        return self.state is State.DRAINING and self.is_idle
 
     @property
     def is_vacant(self) -> bool:

@@ -186,3 +186,4 @@ class Cluster:
             self.workers[name].commands.send(batch)
         for response in responses:
             self.hooks.responded.fire(response)
+        self.hooks.decided.fire()

@@ -45,6 +45,7 @@ class Hooks:
         self.commanded: Hook[[str, list[Command]]] = Hook()
         self.reported: Hook[[str, Report]] = Hook()
         self.lost: Hook[[str, str]] = Hook()  # with the cause
+        self.decided: Hook[[]] = Hook()  # after each call, report or check of the deadlines, and what it led to
         # At a worker.
         self.started: Hook[[Worker]] = Hook()
         self.launched: Hook[[Worker, StepPlan]] = Hook()

@@ -10,10 +10,12 @@ from contextlib import contextmanager
 from dataclasses import replace
 from threading import Event
 
+import openai
 import psutil
 import pytest
 
 from baton import ConfigError, InvalidRequestError, OverloadedError, SamplingConfig, UnavailableError
+from baton.messages import Failed, Token
 from orchestrator import Cluster
 from tests.support.clusters import ANY_PORTS, greedy, text_of, tokens_of, wait_for, wait_until_clean, workers_of
 
@@ -55,6 +57,7 @@ def small(tiny_model, cluster):
 def client(small):
     with small.client() as opened:
         yield opened
+        opened.resume()
         wait_for(lambda: {worker["state"] for worker in workers_of(opened).values()} == {"ready"}, timeout_s=120)
         wait_until_clean(opened)
 
@@ -80,9 +83,11 @@ def test_a_prompt_that_fits_only_one_side_is_refused_before_any_token(client):
 def test_a_full_queue_refuses(client):
     with pytest.raises(InvalidRequestError, match="max_queue_size"):
         client.enqueue([REQUESTS[0]] * 41)
-    client.enqueue([greedy([1], 150)] * 10)
+    global_ids = client.enqueue([greedy([1], 150)] * 39)  # the pools fit two at a time, so these last
     with pytest.raises(OverloadedError, match="max_queue_size"):
         client.enqueue([REQUESTS[0]] * 40)
+    for global_id in global_ids:
+        client.cancel(global_id)
     while client.await_responses():
         pass
 
@@ -115,11 +120,55 @@ def test_a_cluster_too_large_for_the_machine_is_refused(tiny_model, cluster, tmp
         pass
 
 
+def test_workers_run_at_the_priority_of_whoever_started_the_cluster(client):
+    assert {psutil.Process(worker["pid"]).nice() for worker in workers_of(client).values()} == {os.nice(0)}
+
+
+@pytest.fixture
+def failed_tries(small, monkeypatch):
+    """Turns every token that a worker reports into a failure. Gives the keys of the tries that it has spoilt."""
+    dispatcher = small._service._dispatcher
+    on_report = dispatcher.on_report
+    keys = set()
+
+    def spoil(name, report):
+        events = [Failed(each.key, "not finite") if isinstance(each, Token) else each for each in report.events]
+        keys.update(each.key for each in events if isinstance(each, Failed))
+        on_report(name, report._replace(events=events))
+
+    monkeypatch.setattr(dispatcher, "on_report", spoil)
+    return keys
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_openais_client_does_not_send_a_request_again_that_is_out_of_tries(small, client, failed_tries, stream):
+    with (
+        openai.OpenAI(base_url=f"{small.http_url}/v1", api_key="unused", max_retries=2) as api,
+        pytest.raises(openai.APIError, match="given up after 4 tries") as raised,
+    ):
+        list(api.completions.create(model=small.config.model, prompt=[1, 2, 3], stream=stream))
+    assert raised.value.code == "out_of_tries"
+    assert len({key.global_id for key in failed_tries}) == 1
+
+
+def test_a_caller_in_python_can_tell_a_request_that_is_out_of_tries_from_an_outage(client, failed_tries):
+    with pytest.raises(UnavailableError, match="max_request_tries") as raised:
+        client.run([REQUESTS[0]], timeout=60)
+    assert not raised.value.should_retry
+
+
 def status_of(url):
+    """A probe gets the previous answer if the orchestrator is a moment late, so a test must wait for a change."""
     try:
         return urllib.request.urlopen(url).status
     except urllib.error.HTTPError as error:
         return error.code
+
+
+def freeze(pid):
+    """Returns once the process has stopped. On a busy machine its threads run on for a while after the signal."""
+    os.kill(pid, signal.SIGSTOP)
+    wait_for(lambda: psutil.Process(pid).status() == psutil.STATUS_STOPPED)
 
 
 def answers_to_streams(client):
@@ -146,7 +195,7 @@ def streams_that_must_not_change(cluster, client):
 
 def freeze_while_decoding(client, name):
     def is_caught():
-        os.kill(pid, signal.SIGSTOP)
+        freeze(pid)
         worker = workers_of(client)[name]
         return (worker["requests"] and worker["kv_blocks"]["in_use"]) or os.kill(pid, signal.SIGCONT)
 
@@ -165,7 +214,7 @@ def test_a_context_worker_dies_with_one_transfer_cancelled_one_waiting_and_a_pro
     wait_until_clean(client)
     _, abandoned = continuation(client, replace(REQUESTS[30], cache_salt="uncached"), worker=0)
     first, orphaned = continuation(client, REQUESTS[31], worker=0)
-    os.kill(pid, signal.SIGSTOP)
+    freeze(pid)
     [global_id] = client.enqueue_generation([abandoned], worker=0)
     wait_for(lambda: workers_of(client)["generation-0"]["kv_blocks"]["in_use"])
     client.cancel(global_id)
@@ -208,20 +257,20 @@ def test_draining_workers_changes_no_stream(cluster, client):
             client.drain(name)
             worker = workers_of(client)[name]
             assert (worker["state"], worker["requests"], worker["kv_blocks"]["in_use"]) == ("drained", 0, 0)
-    client.resume()
 
 
 def test_with_no_worker_ready_the_cluster_is_live_but_not_ready_and_keeps_its_requests(small, client, reference):
     for name in ("context-1", "generation-0", "generation-1"):
         client.drain(name)
     pid = workers_of(client)["context-0"]["pid"]
-    os.kill(pid, signal.SIGSTOP)
+    freeze(pid)
     [global_id] = client.enqueue([REQUESTS[7]])
     os.kill(pid, signal.SIGKILL)
     wait_for(lambda: not client.can_enqueue())
-    assert (status_of(f"{small.http_url}/health"), status_of(f"{small.http_url}/live")) == (503, 200)
-    with pytest.raises(UnavailableError, match="no worker is ready"):
+    with pytest.raises(UnavailableError, match="no worker is ready") as raised:
         client.enqueue([REQUESTS[0]])
+    assert raised.value.should_retry
+    wait_for(lambda: status_of(f"{small.http_url}/health") == 503)
+    assert status_of(f"{small.http_url}/live") == 200
     assert tokens_of(client.await_responses(global_id)) == reference[7]
-    assert status_of(f"{small.http_url}/health") == 200
-    client.resume()
+    wait_for(lambda: status_of(f"{small.http_url}/health") == 200)

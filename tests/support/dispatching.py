@@ -54,7 +54,8 @@ class ScriptedCluster(Dispatcher):
         return made
 
     def report(self, worker, *events):
-        self.on_report(worker, Report(list(events), WorkerStats()))
+        """With the stats of a worker that has handled every task, and holds nothing."""
+        self.on_report(worker, Report(list(events), WorkerStats(tasks_handled=self.workers[worker].tasks_sent)))
 
     def token(self, worker, position, global_id=1, attempt=0):
         self.report(worker, Token(RequestKey(global_id, attempt), 0, position, 10 + position))

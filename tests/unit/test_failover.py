@@ -6,6 +6,7 @@ import pytest
 
 from baton import FinishReason, InvalidRequestError, OverloadedError, RequestType, UnavailableError
 from baton.messages import (
+    BlockCounts,
     Cancel,
     CatchingUp,
     CloseLink,
@@ -19,12 +20,20 @@ from baton.messages import (
     LinkUp,
     OpenLink,
     Prefill,
+    Report,
     RequestKey,
+    Task,
+    Token,
+    WorkerStats,
 )
+from baton.request import Draft
+from baton.response import error_type
 from orchestrator.backoff import Backoff
+from orchestrator.frontends.openai_errors import as_http_error
 from orchestrator.requests.dispatcher import LINGER_S
 from orchestrator.requests.suspects import TOKENS_TO_CLEAR
 from tests.support.dispatching import ScriptedCluster, requests
+from tests.support.pipeline import new_request
 
 TWO_GENERATORS = {"generation_servers": {"num_instances": 2}}
 
@@ -139,6 +148,63 @@ def test_a_request_that_gets_a_token_before_each_kill_is_given_up_too():
     assert "given up after 4 tries" in endings(cluster)[1]
 
 
+@pytest.mark.parametrize(
+    ("settings", "draft"),
+    [({}, Draft(token_ids=[7] * 12)), ({"speculative_config": {"decoding_type": "NGram", "max_draft_len": 12}}, None)],
+    ids=["the caller's draft", "a drafter's"],
+)
+@pytest.mark.parametrize(("num_tokens", "is_given_up"), [(12, True), (12 + TOKENS_TO_CLEAR, False)])
+def test_tokens_that_the_failed_step_can_have_guessed_do_not_clear_a_request(settings, draft, num_tokens, is_given_up):
+    """The first worker dies of a token far into a draft. The second has no room to guess, and reports those before."""
+    cluster = ScriptedCluster({"mixed_servers": {}, "max_request_tries": 2} | settings)
+    cluster.submit([new_request(Task([1, 2], 100, draft=draft))])
+    kill_and_replace(cluster)
+    assert cluster.acknowledge() == [RequestKey(1, 1)]
+    for position in range(num_tokens):
+        cluster.token("mixed-0", position, attempt=1)
+    kill_and_replace(cluster)
+    assert ("given up after 2 tries" in endings(cluster).get(1, "")) == is_given_up
+
+
+@pytest.mark.parametrize(("second", "is_given_up"), [("lags", True), ("keeps up", False), ("has finished", False)])
+def test_a_request_is_cleared_only_when_each_of_its_sequences_is(second, is_given_up):
+    cluster = ScriptedCluster({"mixed_servers": {}, "max_request_tries": 2})
+    cluster.submit([new_request(Task([1, 2], 100, width=2))])
+    kill_and_replace(cluster)
+    [key] = cluster.acknowledge()
+    finish_reason = FinishReason.END_ID if second == "has finished" else None
+    cluster.report("mixed-0", Token(key, 0, 0, 10), Token(key, 1, 0, 10, finish_reason))
+    for position in range(1, 2 * TOKENS_TO_CLEAR):
+        cluster.report("mixed-0", Token(key, 0, position, 10))
+        if second == "keeps up":
+            cluster.report("mixed-0", Token(key, 1, position, 10))
+    kill_and_replace(cluster)
+    assert ("given up after 2 tries" in endings(cluster).get(1, "")) == is_given_up
+
+
+def test_only_a_request_that_is_out_of_tries_is_told_not_to_come_again():
+    cluster = ScriptedCluster({"mixed_servers": {}, "max_request_tries": 1, "drain_grace_seconds": 5})
+    cluster.submit(requests(1))
+    kill_and_replace(cluster)
+    cluster.submit(requests(1))
+    cluster.drain_all()
+    cluster.wait(5)
+    errors = [error_type(each)(each.error) for each in cluster.take_decisions().responses]
+    failures = [as_http_error("a route", error) for error in errors]
+    assert [(each.status, each.headers) for each in failures] == [(503, {"x-should-retry": "false"}), (503, None)]
+
+
+def test_a_death_is_counted_once_and_a_failed_start_is_none():
+    cluster = ScriptedCluster()
+    cluster.on_worker_lost("context-0", "its connection closed")
+    cluster.on_worker_lost("context-0", "its process ended")
+    cluster.on_worker_starting("context-0")
+    cluster.on_worker_lost("context-0", "out of memory")
+    cluster.replace("context-0")
+    cluster.on_worker_lost("context-0", "killed")
+    assert [each.deaths for each in cluster.workers.values()] == [2, 0]
+
+
 def test_a_last_try_waits_for_suspects_that_have_tries_left():
     cluster = ScriptedCluster({"mixed_servers": {}, "max_request_tries": 3})
     cluster.submit(requests(1))
@@ -223,6 +289,7 @@ def test_a_drained_worker_gives_up_its_requests_and_gets_none_until_it_is_resume
     cluster = decoding(TWO_GENERATORS | {"max_request_tries": 1})
     cluster.drain("generation-0")
     assert ("generation-0", Cancel(RequestKey(1, 0))) in cluster.sent(Cancel)
+    cluster.report("generation-0")
     cluster.submit(requests(2))
     assert [(each.status()["state"], len(each.requests)) for each in cluster.workers.values()] == [
         ("ready", 3),
@@ -232,6 +299,67 @@ def test_a_drained_worker_gives_up_its_requests_and_gets_none_until_it_is_resume
     cluster.resume("generation-0")
     cluster.submit(requests(1))
     assert cluster.workers["generation-0"].requests == {4}
+
+
+# What a worker reports, in order, of one task that was cancelled while it was on its way. Only the last is final.
+REPORTS_OF_A_CANCELLED_TASK = [
+    WorkerStats(),
+    WorkerStats(tasks_handled=1, open_requests=1),
+    WorkerStats(tasks_handled=1, open_requests=1, kv_blocks=BlockCounts(total=8, in_use=6)),
+    WorkerStats(tasks_handled=1, kv_blocks=BlockCounts(total=8, in_use=6)),  # a step is still using them
+    WorkerStats(tasks_handled=1),
+]
+
+
+def test_a_worker_has_drained_only_once_its_report_covers_every_task_that_it_was_sent():
+    cluster = ScriptedCluster({"mixed_servers": {"num_instances": 2}})
+    cluster.submit(requests(1), worker=0)
+    cluster.drain("mixed-0")
+    worker = cluster.workers["mixed-0"]
+    seen = []
+    for stats in REPORTS_OF_A_CANCELLED_TASK:
+        cluster.on_report("mixed-0", Report([], stats))
+        seen.append((worker.status()["state"], worker.is_vacant))
+    assert seen == [("draining", False)] * 4 + [("drained", True)]
+
+
+def test_a_replacement_is_not_waited_on_for_the_tasks_of_the_process_before_it():
+    cluster = ScriptedCluster({"mixed_servers": {"num_instances": 2}})
+    cluster.submit(requests(1), worker=0)
+    kill_and_replace(cluster)
+    cluster.drain("mixed-0")
+    assert cluster.workers["mixed-0"].is_drained
+
+
+def draining_after_a_cancel():
+    cluster = ScriptedCluster({"mixed_servers": {}, "drain_grace_seconds": 5})
+    cluster.submit(requests(1))
+    cluster.drain_all()
+    cluster.cancel(1, owner=None)
+    cluster.wait(LINGER_S)
+    return cluster
+
+
+def test_the_cluster_has_drained_only_once_its_workers_are_empty_too():
+    cluster = draining_after_a_cancel()
+    seen = []
+    for stats in REPORTS_OF_A_CANCELLED_TASK:
+        cluster.on_report("mixed-0", Report([], stats))
+        seen.append(cluster.is_drained)
+    assert seen == [False] * 4 + [True]
+
+
+def test_the_clusters_drain_waits_for_no_dead_worker_no_stuck_one_beyond_the_grace_and_no_lease():
+    dead = draining_after_a_cancel()
+    dead.on_worker_lost("mixed-0", "killed")
+    stuck = draining_after_a_cancel()
+    stuck.wait(5)
+    holding = ScriptedCluster()
+    holding.submit(requests(1, type=RequestType.CONTEXT_ONLY))
+    holding.on_report("context-0", Report([Token(RequestKey(1, 0), 0, 0, 10)], REPORTS_OF_A_CANCELLED_TASK[2]))
+    holding.drain_all()
+    holding.wait(LINGER_S)
+    assert (dead.is_drained, stuck.is_drained, holding.is_drained) == (True, True, True)
 
 
 def test_the_last_ready_worker_and_an_unknown_one_cannot_be_drained():

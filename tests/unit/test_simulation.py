@@ -22,6 +22,7 @@ from orchestrator.requests.links import LinkKeeper
 from orchestrator.requests.placer import Placer
 from orchestrator.requests.roster import Roster
 from orchestrator.requests.suspects import Suspects
+from orchestrator.requests.workers import WorkerRecord
 from worker_process.links import LinkTable
 
 NUM_SEEDS = 300
@@ -138,6 +139,10 @@ def remember_requests(real, placer, flight, *arguments):
     vars(placer).setdefault("withdrawn", set()).add(flight.key.global_id)
 
 
+def trust_the_last_report(real, worker):
+    return not worker.requests and not worker.stats.kv_blocks.in_use
+
+
 # Each bug: what it replaces, with what, and the complaint that it must draw.
 PLANTS = {
     "KV that never came counts as computed": (Scheduler, "start_reserved", trust_unlanded_kv, "got the tokens"),
@@ -155,6 +160,7 @@ PLANTS = {
     "last tries run together": (Suspects, "is_on_last_try", share_last_tries, "failed by another request"),
     "admission miscounts tokens": (Roster, "discard", keep_counting_tokens, "wrongly refused"),
     "a set grows with every request": (Placer, "withdraw", remember_requests, "still has"),
+    "a drain trusts an old report": (WorkerRecord, "is_idle", trust_the_last_report, "had drained, but"),
 }
 
 
@@ -162,6 +168,10 @@ PLANTS = {
 def test_a_planted_bug_is_caught(plant, monkeypatch):
     owner, name, bug, complaint = PLANTS[plant]
     real = getattr(owner, name)
-    monkeypatch.setattr(owner, name, lambda *arguments: bug(real, *arguments))
+
+    def planted(*arguments):
+        return bug(real, *arguments)
+
+    monkeypatch.setattr(owner, name, property(planted) if isinstance(real, property) else planted)
     failures = (simulate(seed).failure for seed in range(NUM_SEEDS))
     assert any(re.search(complaint, failure) for failure in failures if failure and "Traceback" not in failure)

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-from baton.config import ClusterConfig
+from baton.config import MAX_DRAFT_LENGTH, ClusterConfig
 from baton.messages import Cancel, Command, Failed, Generate, Prefill, Received, Report, RequestKey, Reserve, Token
 from baton.response import Response
 from benchmarks.simulation.checks.violation import require
@@ -23,6 +23,7 @@ class _Record:
     last_active_at: float = 0.0  # when it last got a token, or was in a context worker's care
     failures: int = 0  # since it was last cleared
     tokens_since_start: int = 0
+    tokens_to_clear: int = TOKENS_TO_CLEAR
     latest_key: RequestKey | None = None
     kills: int = 0
     forgiven: int = 0  # earlier failures. A worker can die with tokens unreported, which the next one then gives.
@@ -73,6 +74,8 @@ class TryCheck:
                 if command.key != record.latest_key:
                     record.latest_key, record.tokens_since_start = command.key, 0
                 record.running_as, record.is_prefill = (name, command.key), isinstance(command, Prefill)
+                if draft := command.task.draft:
+                    record.tokens_to_clear = TOKENS_TO_CLEAR + min(len(draft.token_ids), MAX_DRAFT_LENGTH)
             elif isinstance(command, Cancel):
                 record = self._records[command.key.global_id]
                 record.given_to.pop((name, command.key), None)
@@ -99,7 +102,7 @@ class TryCheck:
                 if event.position == record.num_tokens:
                     record.num_tokens, record.last_active_at = record.num_tokens + 1, self._clock.now
                     record.tokens_since_start += 1
-                    if record.tokens_since_start >= TOKENS_TO_CLEAR:
+                    if record.tokens_since_start >= record.tokens_to_clear:
                         record.clear()
 
     def _on_response(self, response: Response) -> None:
