@@ -9,6 +9,9 @@ from model_engine.models.quantization import quantization_of
 from model_engine.models.spec import ModelSpec, require_supported_layers, spec_from_config
 from model_engine.models.vision_configs import qwen_vl_spec, require_supported_text_model, smolvlm_spec
 
+# For any family, these give single layers other settings, or name another file of weights.
+_UNSUPPORTED_KEYS = ("per_layer_config", "transformers_weights")
+
 
 class Family(NamedTuple):
     architectures: tuple[str, ...]
@@ -31,6 +34,7 @@ def _with_vision(name: str, read: Callable[[Any], ModelSpec]) -> Family:
 FAMILIES = {
     "gemma3_text": _decoder("Gemma3ForCausalLM"),
     "llama": _decoder("LlamaForCausalLM"),
+    "ministral": _decoder("MinistralForCausalLM"),  # transformers takes a mistral with `layer_types` for this
     "mistral": _decoder("MistralForCausalLM"),
     "mixtral": _decoder("MixtralForCausalLM"),
     "qwen2": _decoder("Qwen2ForCausalLM"),
@@ -58,6 +62,9 @@ def require_supported(raw_config: dict[str, Any]) -> None:
         raise ConfigError(
             f"the architecture {named[0] if named else model_type} is not supported; Baton runs {', '.join(known)}"
         )
+    for section in (raw_config, raw_config.get("text_config") or {}):
+        if unsupported := list(filter(section.get, _UNSUPPORTED_KEYS)):
+            raise ConfigError(f"{unsupported[0]} is not supported")
     if quantization_of(raw_config.get("quantization_config")) and not family.check:
         raise ConfigError("an FP8 checkpoint must be of a decoder-only model")
     if family.check:
@@ -65,4 +72,9 @@ def require_supported(raw_config: dict[str, Any]) -> None:
 
 
 def spec_of(config: Any) -> ModelSpec:
-    return FAMILIES[config.model_type].read(config)
+    spec = FAMILIES[config.model_type].read(config)
+    if spec.num_heads % spec.num_kv_heads:
+        raise ConfigError(
+            f"num_attention_heads is {spec.num_heads}, which is no multiple of num_key_value_heads, {spec.num_kv_heads}"
+        )
+    return spec

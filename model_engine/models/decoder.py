@@ -145,12 +145,15 @@ class Decoder:
         loader, shard = Loader(spec, weights, kernels, peers, lora_room, device_share), peers.shard
         new_layer = SandwichLayer if spec.norms_outputs else Layer
         embeddings = f"{spec.body}.embed_tokens"
+        if spec.tied_embeddings:  # a checkpoint may keep the shared weight under either name
+            embeddings = loader.first_of(f"{embeddings}.weight", "lm_head.weight", f"{embeddings}.weight")
+            embeddings = embeddings.removesuffix(".weight")
         self._embeddings = TokenTable(loader, embeddings) if shard.stage == 0 else None
         self._layers = [new_layer(loader, index) for index in shard.layers(spec)]
         if shard.is_last_stage:
             self._norm = Norm(loader, f"{spec.body}.norm", spec.hidden_size)
-            tied = spec.tied_embeddings
-            self._head = (tied and self._embeddings) or TokenTable(loader, embeddings if tied else "lm_head")
+            head = loader.untied_or("lm_head", embeddings) if spec.tied_embeddings else "lm_head"
+            self._head = self._embeddings if self._embeddings and head == embeddings else TokenTable(loader, head)
         self._rotations = [Rotation(spec, each, kernels) for each in (spec.rotary, spec.local_rotary) if each]
         self.checksums, self.loras = loader.checksums, loader.loras
         self.taps, self.tap_names = Taps(), decoder_tap_names(spec)

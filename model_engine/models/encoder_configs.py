@@ -9,11 +9,7 @@ from model_engine.models.spec import ModelSpec
 
 _T5_POSITIONS = 4096  # of input and answer together. Its positions are relative, so its config states no limit.
 _ACTIVATIONS = {"gelu": Activation.GELU, "relu": Activation.RELU}
-_T5_MLPS: dict[str, dict[str, Any]] = {
-    "relu": {"activation": Activation.RELU},
-    "gated-gelu": {"gate": Gate.GELU},
-    "gated-silu": {"gate": Gate.SILU},
-}
+_GATES = {"gelu_new": Gate.GELU, "gelu_pytorch_tanh": Gate.GELU, "silu": Gate.SILU, "swish": Gate.SILU}
 _XMOD_LAYOUT = {
     "pre_norm": False,
     "adapter_layer_norm": False,
@@ -54,7 +50,7 @@ def t5_spec(config: Any) -> ModelSpec:
         num_layers=config.num_layers,
         intermediate_size=config.d_ff,
         max_length=_T5_POSITIONS,
-        **_one_of(config, "feed_forward_proj", _T5_MLPS),
+        **_t5_mlp(config),
         num_buckets=config.relative_attention_num_buckets,
         max_distance=config.relative_attention_max_distance,
         output_scale=config.d_model**-0.5 if config.scale_decoder_outputs else 1.0,
@@ -68,6 +64,17 @@ def t5_spec(config: Any) -> ModelSpec:
         norm_epsilon=config.layer_norm_epsilon,
         max_positions=_T5_POSITIONS,
     )
+
+
+def _t5_mlp(config: Any) -> dict[str, Any]:
+    """transformers derives these two keys from `feed_forward_proj`, unless config.json has them itself."""
+    known = _GATES if config.is_gated_act else _ACTIVATIONS
+    if config.dense_act_fn not in known:
+        raise ConfigError(
+            f"dense_act_fn {config.dense_act_fn} (feed_forward_proj {config.feed_forward_proj}) is not supported; "
+            f"with is_gated_act {config.is_gated_act}, Baton runs {', '.join(known)}"
+        )
+    return {"gate" if config.is_gated_act else "activation": known[config.dense_act_fn]}
 
 
 def whisper_spec(config: Any) -> ModelSpec:
@@ -91,6 +98,10 @@ def whisper_spec(config: Any) -> ModelSpec:
 
 
 def _spec(config: Any, encoder: EncoderSpec, **shape: Any) -> ModelSpec:
+    # transformers applies it to every attention, so false suits a model that has no decoder.
+    is_causal = getattr(config, "is_causal", None)
+    if is_causal or (is_causal is False and not isinstance(encoder, BertSpec)):
+        raise ConfigError(f"is_causal {is_causal} is not supported; encoders look both ways, and decoders only back")
     return ModelSpec(
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,

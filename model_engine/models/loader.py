@@ -84,6 +84,18 @@ class Loader:
         weights = self._weights
         return next((name for name in names if isinstance(weights, Checkpoint) and name in weights), names[-1])
 
+    def untied_or(self, module: str, tied_to: str) -> str:
+        """Names the module whose weight to load for `module`, which the config ties to another.
+
+        As in transformers, the tie does not hold if the checkpoint has a different weight for `module`.
+        """
+        weights = self._weights
+        if not isinstance(weights, Checkpoint) or f"{module}.weight" not in weights:
+            return tied_to
+        own = weights.stored(f"{module}.weight")
+        other = weights.stored(f"{tied_to}.weight")
+        return tied_to if own.dtype == other.dtype and torch.equal(own, other) else module
+
     def _weight(
         self, module: str, shape: tuple[int, int], rows: range, columns: range | None = None, is_table: bool = False
     ) -> Weight:
@@ -100,11 +112,7 @@ class Loader:
         else:
             return self._read(name, shape, rows, columns)
         scaled = scaled.columns(columns) if columns else scaled
-        if scaled.scales.shape[1] > 1 and scaled.group % GROUP_STEP:
-            raise ConfigError(
-                f"{name} would change scales every {scaled.group} inputs, and the kernels need a multiple of "
-                f"{GROUP_STEP}: its blocks, or tensor_parallel_size, must cut it at such multiples"
-            )
+        require_aligned_scales(name, scaled)
         return scaled
 
     def _stored_scaled(self, module: str, shape: tuple[int, int]) -> ScaledWeight | None:
@@ -120,6 +128,14 @@ class Loader:
             part = part[:, columns.start : columns.stop].contiguous()
         self.checksums[name, rows.start, columns.start if columns else 0] = checksum(part, rows)
         return part
+
+
+def require_aligned_scales(name: str, scaled: ScaledWeight) -> None:
+    if scaled.scales.shape[1] > 1 and scaled.group % GROUP_STEP:
+        raise ConfigError(
+            f"{name} would change scales every {scaled.group} inputs, and the kernels need a multiple of "
+            f"{GROUP_STEP}: its blocks, or tensor_parallel_size, must cut it at such multiples"
+        )
 
 
 def _joined(by_module: Mapping[str, Weight]) -> Weight:

@@ -19,6 +19,8 @@ Kind = Literal["decoder", "encoder", "text_to_text", "speech_to_text"]
 
 _KINDS: dict[type, Kind] = {BertSpec: "encoder", T5Spec: "text_to_text", WhisperSpec: "speech_to_text"}
 _UNSUPPORTED_KEYS = ("final_logit_softcapping", "attn_logit_softcapping", "use_bidirectional_attention")
+# transformers gives all their layers the same attention, whatever `layer_types` says.
+_UNIFORM_FAMILIES = ("llama", "mistral", "mixtral", "qwen3_moe")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -144,19 +146,20 @@ def require_supported_layers(raw_config: dict[str, Any]) -> None:
             raise ConfigError(f"{key} {raw_config[key]} is not supported; Baton runs {known[0]}")
     if unsupported := list(filter(raw_config.get, _UNSUPPORTED_KEYS)):
         raise ConfigError(f"{unsupported[0]} is not supported")
+    if raw_config.get("is_causal") is False:
+        raise ConfigError("is_causal false is not supported; in Baton's decoders a token sees only those before it")
 
 
 def spec_from_config(whole: Any) -> ModelSpec:
     """`whole` is a transformers config of a decoder-only model, which may have a vision tower too."""
     config = whole.get_text_config()
     family, is_gemma = config.model_type, config.model_type == "gemma3_text"
+    config.standardize_rope_params()  # again, as transformers' models do: it now sees the top-level keys
     rotary = _rotary(config.rope_parameters["full_attention"] if is_gemma else config.rope_parameters, config)
     max_positions = config.max_position_embeddings
     if rotary["rope_type"] == "yarn":
         max_positions = max(max_positions, int(rotary["original_max_position_embeddings"] * rotary["factor"]))
-    all_slide = family in ("mistral", "mixtral", "qwen3_moe")
-    kinds = ["sliding_attention"] if all_slide else getattr(config, "layer_types", None) or ["full"]
-    slides = tuple(kind == "sliding_attention" and config.sliding_window is not None for kind in kinds)
+    slides = _sliding_layers(config)
     attention_bias = family in ("llama", "qwen3", "qwen3_moe", "gemma3_text") and config.attention_bias
     spec = ModelSpec(
         vocab_size=config.vocab_size,
@@ -191,6 +194,22 @@ def spec_from_config(whole: Any) -> ModelSpec:
         norm_offset=1.0,
         norms_outputs=True,
     )
+
+
+def _sliding_layers(config: Any) -> tuple[bool, ...]:
+    """Says which layers have a sliding window, as a pattern that is repeated over the layers."""
+    family = config.model_type
+    has_window = family != "llama" and config.sliding_window is not None
+    layer_types = getattr(config, "layer_types", None)
+    known = ["full_attention", "sliding_attention"]
+    if family in _UNIFORM_FAMILIES:
+        known = ["sliding_attention" if has_window else "full_attention"]
+    if unknown := set(layer_types or ()).difference(known):
+        raise ConfigError(
+            f"layer_types has {min(unknown)}, which is not supported; the layers of this {family} model "
+            f"can have only {' or '.join(known)}"
+        )
+    return tuple(has_window and kind == "sliding_attention" for kind in layer_types or known[:1])
 
 
 def _rotary(parameters: dict[str, Any], config: Any) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -21,10 +21,9 @@ class T5:
     def __init__(self, loader: Loader) -> None:
         shape = cast(T5Spec, loader.spec.encoder)
         self.loader, self._spec, self._shape, self._kernels = loader, loader.spec, shape, loader.kernels
-        token_ids = range(self._spec.vocab_size)
-        self._table = self._head = loader.some_tokens("shared", token_ids)
-        if loader.first_of("lm_head.weight", "shared.weight") != "shared.weight":
-            self._head = loader.some_tokens("lm_head", token_ids)
+        self._tables: dict[str, Any] = {}  # by the module that has the weight
+        self._table = self._token_table("decoder.embed_tokens")
+        self._head = self._token_table("lm_head")
 
     def attention(self, stack: str, layer: int, is_cross: bool) -> AttentionWeights:
         loader, spec, name = self.loader, self._spec, f"{stack}.block.{layer}.layer.{int(is_cross)}"
@@ -59,9 +58,11 @@ class T5:
         return by_bucket[buckets].T.to(self._kernels.device, torch.float32).contiguous()
 
     def load_encoder_front(self) -> Callable[[Medium], Tensor]:
+        table = self._token_table("encoder.embed_tokens")
+
         def embed(medium: Medium) -> Tensor:
             token_ids = np.frombuffer(medium.data, np.int32).astype(np.int64)
-            return self._kernels.embed(upload(token_ids, self._kernels.device), self._table)
+            return self._kernels.embed(upload(token_ids, self._kernels.device), table)
 
         return embed
 
@@ -73,6 +74,13 @@ class T5:
 
     def head(self, x: Tensor) -> Tensor:
         return self._kernels.linear(x, self._head)
+
+    def _token_table(self, module: str) -> Any:
+        """Gives the module's own table, or the one that all tied modules share."""
+        name = self.loader.untied_or(module, "shared")
+        if name not in self._tables:
+            self._tables[name] = self.loader.some_tokens(name, range(self._spec.vocab_size))
+        return self._tables[name]
 
 
 def _buckets(shape: T5Spec, looks_both_ways: bool) -> Tensor:

@@ -14,7 +14,8 @@ _DEFAULT_SECTIONS = (16, 24, 24)
 
 
 def require_supported_text_model(raw_config: dict[str, Any]) -> None:
-    require_supported_layers(raw_config.get("text_config") or raw_config)
+    require_supported_layers(raw_config)
+    require_supported_layers(raw_config.get("text_config") or {})
 
 
 def smolvlm_spec(config: Any) -> ModelSpec:

@@ -4,7 +4,7 @@ import json
 import zlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -23,10 +23,21 @@ _OLDER_PREFIXES = {"model.language_model.": "model.", "model.visual.": "visual."
 _OPEN_BYTES_PER_TENSOR = 16 << 10
 
 
+class Header(NamedTuple):
+    """What a safetensors file says of a tensor."""
+
+    shape: tuple[int, ...]
+    dtype: str  # such as BF16 or F8_E4M3
+
+
 class _File:
     def __init__(self, path: Path) -> None:
         self._handle: Any = safe_open(path, framework="pt")
         self.path, self.names, self._bytes_given = path, set(self._handle.keys()), 0
+
+    def header(self, name: str) -> Header:
+        entry = (self._handle or safe_open(self.path, framework="pt")).get_slice(name)
+        return Header(tuple(entry.get_shape()), entry.get_dtype())
 
     def tensor(self, name: str) -> Tensor:
         if self._handle is None:
@@ -53,6 +64,19 @@ class Checkpoint:
                 raise ConfigError(f"{folder} has neither model.safetensors nor {index.name}") from None
             except (ValueError, KeyError) as error:
                 raise ConfigError(f"{index} is not a safetensors index: {error!r}") from error
+
+    @property
+    def paths(self) -> list[Path]:
+        return [self._folder / name for name in sorted(set(self._shards.values())) or [self._whole]]
+
+    def header(self, name: str) -> Header:
+        """Describes a tensor that the checkpoint has, without reading its numbers."""
+        name = self._stored_name(name)
+        path = self._folder / self._shards.get(name, self._whole)
+        file = self._file(path)
+        if name not in file.names:
+            raise ConfigError(f"the index puts {name} in {path.name}, which lacks it: download the model again")
+        return file.header(name)
 
     def __contains__(self, name: str) -> bool:
         return self._has(self._stored_name(name))

@@ -36,7 +36,11 @@ class Whisper:
     def __init__(self, loader: Loader) -> None:
         shape = cast(WhisperSpec, loader.spec.encoder)
         self.loader, self._spec, self._shape, self._kernels = loader, loader.spec, shape, loader.kernels
-        self._table = loader.some_tokens("model.decoder.embed_tokens", range(self._spec.vocab_size))
+        embeddings = "model.decoder.embed_tokens"
+        head = loader.untied_or("proj_out", embeddings)
+        token_ids = range(self._spec.vocab_size)
+        self._table = loader.some_tokens(embeddings, token_ids)
+        self._head = self._table if head == embeddings else loader.some_tokens(head, token_ids)
         own = self._positions("decoder", self._spec.max_positions - shape.max_length)
         self._decoder_positions = functional.pad(own, (0, 0, 0, shape.max_length))  # a warm-up uses every position
 
@@ -89,7 +93,7 @@ class Whisper:
         return self._kernels.add(self._kernels.embed(token_ids, self._table), self._decoder_positions[positions])
 
     def head(self, x: Tensor) -> Tensor:
-        return self._kernels.linear(x, self._table)
+        return self._kernels.linear(x, self._head)
 
     def _positions(self, stack: str, count: int) -> Tensor:
         table = self.loader.whole(f"model.{stack}.embed_positions.weight", count, self._spec.hidden_size)

@@ -1,13 +1,20 @@
 """Each architecture against transformers, on tiny random models."""
 
+import shutil
+
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
+from baton import load_config
 from baton.messages import Task
 from model_engine.kernels.cpu.backend import CpuKernels
 from model_engine.kernels.reference import ReferenceKernels
+from orchestrator.model_files import read_spec
+from orchestrator.model_source import ModelSource
 from tests.engine.harness import CPU, Harness, load_decoder, oracle_log_probs, random_prompt
+from tests.support.checkpoints import edit_json, edit_tensors
 from tests.support.models import GEMMA, MIXTRAL, QWEN_MOE, save_tiny_model
 
 BACK_ENDS = {"cpu": CpuKernels(torch.float32, threads=1), "reference": ReferenceKernels(torch.float32, CPU)}
@@ -52,10 +59,10 @@ VARIANTS = {
 }
 
 
-def assert_agrees_with_transformers(folder, kernels):
+def assert_agrees_with_transformers(folder, kernels, spec=None):
     oracle = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     tasks = [Task(random_prompt(length, seed=length), max_tokens=16) for length in (1, 23, 100)]
-    answers = Harness(load_decoder(folder, torch.float32, kernels), torch.float32, chunk=40).generate(tasks)
+    answers = Harness(load_decoder(folder, torch.float32, kernels, spec), torch.float32, chunk=40).generate(tasks)
     for task, answer in zip(tasks, answers, strict=True):
         expected = oracle_log_probs(oracle, task.prompt, answer.token_ids)
         assert answer.token_ids == expected.argmax(-1).tolist()
@@ -73,3 +80,33 @@ def test_family_agrees_with_transformers(tmp_path, variant, back_end):
 def test_sharded_checkpoint_agrees_with_transformers(sharded_folder, back_end):
     assert len(list(sharded_folder.glob("*.safetensors"))) > 2
     assert_agrees_with_transformers(sharded_folder, BACK_ENDS[back_end])
+
+
+@pytest.mark.parametrize(
+    ("family", "saved", "added"),
+    [
+        ("llama", yarn(), {"original_max_position_embeddings": 16}),
+        ("llama", {}, {"sliding_window": 10, "layer_types": ["full_attention"] * 2, "is_causal": True}),
+        ("mistral", {"sliding_window": 10}, {"layer_types": ["full_attention", "sliding_attention"]}),
+    ],
+)
+def test_keys_that_were_added_to_the_config_mean_what_they_do_to_transformers(tmp_path, family, saved, added):
+    edit_json(save_tiny_model(tmp_path, family, **saved) / "config.json", **added)
+    spec = read_spec(ModelSource(load_config({"model": str(tmp_path)})))
+    assert_agrees_with_transformers(tmp_path, BACK_ENDS["cpu"], spec)
+
+
+@pytest.mark.parametrize("removed", [None, "model.embed_tokens.weight"])
+def test_a_tied_config_beside_a_head_of_its_own(llama_folder, tmp_path, removed):
+    shutil.copytree(llama_folder, tmp_path, dirs_exist_ok=True)
+    edit_json(tmp_path / "config.json", tie_word_embeddings=True)
+    edit_tensors(tmp_path, {removed: None})
+    assert_agrees_with_transformers(tmp_path, BACK_ENDS["cpu"])
+
+
+def test_a_stored_copy_of_tied_embeddings_is_not_loaded_again(llama_folder, tmp_path):
+    shutil.copytree(llama_folder, tmp_path, dirs_exist_ok=True)
+    edit_json(tmp_path / "config.json", tie_word_embeddings=True)
+    edit_tensors(tmp_path, {"lm_head.weight": load_file(tmp_path / "model.safetensors")["model.embed_tokens.weight"]})
+    loaded = {name for name, _, _ in load_decoder(tmp_path, torch.float32).checksums}
+    assert loaded & {"model.embed_tokens.weight", "lm_head.weight"} == {"model.embed_tokens.weight"}

@@ -15,7 +15,7 @@ from transformers import AutoConfig
 from baton.errors import ConfigError
 from baton.messages import Task, Window
 from model_engine.kernels.cpu.backend import CpuKernels
-from model_engine.models.catalog import require_supported
+from model_engine.models.catalog import require_supported, spec_of
 from model_engine.models.decoder import Decoder
 from model_engine.models.spec import spec_from_config
 from model_engine.models.weights import random_weights
@@ -37,6 +37,10 @@ def folder(llama_folder, tmp_path):
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"quantization_config": {"quant_method": "awq"}}, "awq"),
         ({"hidden_act": "gelu"}, "gelu"),
+        ({"is_causal": False}, "is_causal"),
+        ({"per_layer_config": {"1": {"rms_norm_eps": 0.1}}}, "per_layer_config"),
+        ({"transformers_weights": "other.safetensors"}, "transformers_weights"),
+        ({"model_type": "qwen2_vl", "architectures": None, "text_config": {"is_causal": False}}, "is_causal"),
     ],
 )
 def test_unsupported_model_is_refused_by_name(llama_folder, change, named):
@@ -54,6 +58,26 @@ def test_unsupported_rotary_is_refused_by_name(rotary, named):
     config = AutoConfig.for_model("llama", rope_parameters={"rope_type": "default", "rope_theta": 1e4} | rotary)
     with pytest.raises(ConfigError, match=named):
         spec_from_config(config)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "named"),
+    [
+        (
+            "llama",
+            {"layer_types": ["sliding_attention"] * 32, "sliding_window": 8},
+            "layer_types has sliding_attention",
+        ),
+        ("mixtral", {"layer_types": ["full_attention"] * 32, "sliding_window": 8}, "layer_types has full_attention"),
+        ("qwen3", {"layer_types": ["chunked_attention"] * 32}, "layer_types has chunked_attention"),
+        ("t5", {"feed_forward_proj": "gated-gelu", "dense_act_fn": "gelu"}, "dense_act_fn gelu "),
+        ("t5", {"is_causal": False}, "is_causal"),
+        ("bert", {"is_causal": True}, "is_causal"),
+    ],
+)
+def test_unsupported_layers_are_refused_by_name(family, settings, named):
+    with pytest.raises(ConfigError, match=named):
+        spec_of(AutoConfig.for_model(family, **settings))
 
 
 @pytest.mark.parametrize(

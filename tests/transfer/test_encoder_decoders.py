@@ -20,6 +20,7 @@ from baton import (
 )
 from baton.config import SpeculativeConfig
 from baton.messages import BeamStep, PromptScores, Token
+from tests.support.checkpoints import edit_tensors
 from tests.support.encoder_models import AUDIO_ROWS, MEL_BINS, T5, VOCAB_SIZE, WHISPER, folder_of, save_tiny, serving
 from tests.support.features import by_sequence
 from tests.support.pipeline import worker
@@ -106,6 +107,32 @@ def test_the_first_t5_with_relu_and_tied_embeddings_gives_their_log_probs(tmp_pa
     own = torch.tensor([[0, *result.output_token_ids[0][:-1]]])
     expected = model(torch.tensor([SOURCE]), decoder_input_ids=own).logits[0]
     np.testing.assert_allclose(result.generation_logits[0], expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "mlp", [{"feed_forward_proj": "gated-gelu", "dense_act_fn": "silu"}, {"dense_act_fn": "gelu"}], ids=str
+)
+def test_t5_obeys_dense_act_fn_and_tables_that_differ_from_the_shared_one(tmp_path, mlp):
+    save_tiny(tmp_path, AutoModelForSeq2SeqLM, "t5", **mlp)
+    tables = torch.randn(2, VOCAB_SIZE, 48, generator=torch.Generator().manual_seed(1))
+    edit_tensors(tmp_path, {"encoder.embed_tokens.weight": tables[0], "decoder.embed_tokens.weight": tables[1]})
+    model = AutoModelForSeq2SeqLM.from_pretrained(tmp_path).requires_grad_(False)
+    with serving(tmp_path, mixed=[worker()]) as cluster:
+        [result] = cluster.results(translation(max_tokens=4, output=OutputConfig(generation_logits=True)))
+    own = torch.tensor([[0, *result.output_token_ids[0][:-1]]])
+    expected = model(torch.tensor([SOURCE]), decoder_input_ids=own).logits[0]
+    np.testing.assert_allclose(result.generation_logits[0], expected, atol=1e-4)
+
+
+def test_whisper_with_a_head_of_its_own(tmp_path):
+    save_tiny(tmp_path, AutoModelForSpeechSeq2Seq, "whisper")
+    edit_tensors(tmp_path, {"proj_out.weight": torch.randn(VOCAB_SIZE, 48, generator=torch.Generator().manual_seed(1))})
+    model = AutoModelForSpeechSeq2Seq.from_pretrained(tmp_path).requires_grad_(False)
+    request = transcription(input_token_ids=[191, 5], max_tokens=1, output=OutputConfig(generation_logits=True))
+    with serving(tmp_path, mixed=[worker()]) as cluster:
+        [result] = cluster.results(request)
+    expected = model(FEATURES[:1], decoder_input_ids=torch.tensor([[191, 5]])).logits[0, -1:]
+    np.testing.assert_allclose(result.generation_logits[0], expected, atol=1e-3)
 
 
 @pytest.mark.parametrize(
