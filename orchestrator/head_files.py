@@ -1,6 +1,5 @@
 """Reads the config of Medusa's or EAGLE's heads, and refuses those that do not fit the model."""
 
-import json
 from dataclasses import replace
 from typing import Annotated, Any
 
@@ -22,8 +21,8 @@ class _MedusaConfig(msgspec.Struct):
 
 
 def read_heads(source: ModelSource, kind: str, model: ModelSpec) -> HeadSpec:
-    with source.reading(f"config.json of {kind}'s heads"):
-        raw = json.loads((source.folder / "config.json").read_bytes())
+    with source.reading(f"config.json of {kind}'s heads", "config.json"):
+        raw = source.read_json("config.json")
         return _medusa(raw, model) if kind == "Medusa" else _eagle(raw, source, model)
 
 

@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+import os
+import sys
 import threading
 from collections.abc import Coroutine, Iterator
 from concurrent.futures import Future
@@ -60,43 +62,48 @@ class LoopThread:
             thread.join()
 
 
-def prepare(
-    config: ClusterConfig, ray_address: str | None, cleanup: ExitStack
-) -> tuple["ModelFiles", "Outfitter", list["WorkerSettings"]]:
-    """All that comes before the workers start. The checks come in order of cost, so a mistake is reported early."""
+def read_model(config: ClusterConfig, cleanup: ExitStack) -> "ModelFiles":
+    """Reads the model's files, and refuses a model that cannot be served. It needs no Ray."""
     log.info("Reading %s", config.model)
     source = ModelSource(config)
-    log.info("Connecting to Ray")
     cleanup.enter_context(lighter_collections())
     reading: Future[ModelFiles] = Future()
-    reader = threading.Thread(target=_read_model, args=(source, reading), name="imports", daemon=True)
-    try:
-        cleanup.enter_context(ray_session.use(ray_address, on_imported=reader.start))
-    except Exception:
-        if reader.is_alive():
-            reader.join()  # Python can crash if it exits while a thread imports an extension
-        raise
+    threading.Thread(target=_import_and_read, args=(source, reading), name="imports", daemon=True).start()
     model = reading.result()
-    config = model.config
     if model.grammar_trials:
         cleanup.callback(model.grammar_trials.close)
+    return model
 
+
+def prepare(
+    model: "ModelFiles", ray_address: str | None, cleanup: ExitStack
+) -> tuple["Outfitter", list["WorkerSettings"]]:
+    """Starts or joins Ray, and works out each worker's settings."""
+    config = model.config
+    sources = [model.source, *model.draft_sources.values()]
+    if config.load_format != "dummy" and _would_start_ray(ray_address):  # a cluster's nodes have caches of their own
+        for each in sources:
+            each.require_cached_if_offline()
+    log.info("Connecting to Ray")
+    cleanup.enter_context(ray_session.use(ray_address, on_imported=lambda: None))
+
+    # Only now, because Ray reads its environment as it is imported.
     from orchestrator.supervision.outfitter import Outfitter
 
-    sources = [source, *model.draft_sources.values()]
     outfitter = Outfitter(config, model, {each.folder: each.snapshot() for each in sources}, ray_session.is_embedded)
     settings = outfitter.settings_for(config.workers())
     if config.load_format != "dummy" and ray_session.is_embedded:  # here, where the user sees the progress
         for each in sources:
             each.fetch_weights()
     log.info("Starting %s on %s", ", ".join(each.name for each in settings), outfitter.hardware.device)
-    return model, outfitter, settings
+    return outfitter, settings
 
 
 def launch(config: ClusterConfig, ray_address: str | None, cleanup: ExitStack) -> tuple[Service, LoopThread]:
     """All that it starts is added to `cleanup`."""
     trace = _start_tracing(config, cleanup)
-    model, outfitter, settings = prepare(config, ray_address, cleanup)
+    model = read_model(config, cleanup)
+    outfitter, settings = prepare(model, ray_address, cleanup)
     config = model.config
 
     from orchestrator.assembly import build_service, log_promise
@@ -121,6 +128,11 @@ def launch(config: ClusterConfig, ray_address: str | None, cleanup: ExitStack) -
     return service, loop
 
 
+def _would_start_ray(ray_address: str | None) -> bool:
+    is_connected = "ray" in sys.modules and sys.modules["ray"].is_initialized()
+    return not (ray_address or os.environ.get("RAY_ADDRESS") or is_connected)
+
+
 def _start_tracing(config: ClusterConfig, cleanup: ExitStack) -> Trace | None:
     if config.otlp_traces_endpoint is None:
         return None
@@ -133,12 +145,9 @@ def _start_tracing(config: ClusterConfig, cleanup: ExitStack) -> Trace | None:
     return tracer.trace
 
 
-def _read_model(source: ModelSource, reading: "Future[ModelFiles]") -> None:
-    """Importing torch and transformers takes as long as starting Ray, so the two overlap.
-
-    Not on the main thread: a Ctrl-C inside an import can leave the import lock held against Ray's thread.
-    """
+def _import_and_read(source: ModelSource, reading: "Future[ModelFiles]") -> None:
+    """Runs on its own thread, because a Ctrl-C inside the import of torch can be swallowed or crash Python."""
     try:
-        reading.set_result(import_module("orchestrator.model_files").ModelFiles(source))
+        reading.set_result(import_module("orchestrator.model_check").read_servable_model(source))
     except Exception as error:
         reading.set_exception(error)

@@ -1,16 +1,13 @@
 """Reads what the orchestrator needs of a model: its shape, its defaults, its tokenizer and its adapters."""
 
-import json
 import logging
 from typing import Any
 
-import msgspec
-from transformers import AutoConfig, AutoFeatureExtractor, AutoTokenizer
+from transformers import AutoConfig, AutoFeatureExtractor
 
 from baton.adapter import read_files
 from baton.config import Role
 from baton.errors import ConfigError, InvalidRequestError
-from baton.request import SamplingConfig
 from model_engine.models.catalog import require_supported, spec_of
 from model_engine.models.encoder_spec import BertSpec, WhisperSpec
 from model_engine.models.head_specs import with_room_for
@@ -19,44 +16,37 @@ from model_engine.sampling.grammar import GrammarCompiler, Vocabulary
 from model_engine.settings import DraftFiles
 from orchestrator.adapters.registry import Registry
 from orchestrator.adapters.source import folder_of
+from orchestrator.fingerprints import model_fingerprint
+from orchestrator.generation_defaults import GenerationDefaults
 from orchestrator.head_files import read_heads
 from orchestrator.intake.encoder_inputs import EncoderReader, TextToText
 from orchestrator.intake.grammar_trials import GrammarTrials
 from orchestrator.intake.images import image_reader
-from orchestrator.intake.sampling import checked_settings
 from orchestrator.intake.speech import SpeechToText
 from orchestrator.intake.texts import TextReader
-from orchestrator.intake.tokenizer import PromptTokenizer
 from orchestrator.model_fit import fitted_config, fitted_spec, quantized
 from orchestrator.model_source import ModelSource
 from orchestrator.pooling_files import pooling_defaults
+from orchestrator.tokenizer_files import TokenizerFiles
 
 log = logging.getLogger("baton")
-
-_TOKENIZER_FILES = ["tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt"]
-_SAMPLING_KEYS = ["temperature", "top_k", "top_p", "min_p", "repetition_penalty"]
 
 
 class ModelFiles:
     def __init__(self, source: ModelSource) -> None:
+        self.source = source
         self.folder = source.folder
         with source.reading("config.json"):
             model_config = _supported_config(source)
             self.spec = fitted_spec(source.config, spec_of(model_config))
         self.config = fitted_config(source.config, self.spec)
-        with source.reading("generation_config.json"):
-            path = self.folder / "generation_config.json"
-            generation = json.loads(path.read_bytes()) if path.exists() else {}
-            self.sampling_defaults = _sampling_defaults(generation)
-            ends = generation.get("eos_token_id")
-            ends = model_config.get_text_config().eos_token_id if ends is None else ends
-            ends = msgspec.convert([ends] if isinstance(ends, int) else ends or [], list[int])
-            self.end_ids = [end for end in ends if 0 <= end < self.spec.vocab_size]
-        self.tokenizer = _load_tokenizer(source)
+        tokenizer_files = TokenizerFiles(source, has_processor=self.spec.vision is not None)
+        self.tokenizer = tokenizer_files.tokenizer
+        self.generation = GenerationDefaults(source, self.spec, model_config, tokenizer_files)
         with source.reading("preprocessor_config.json"):
             self.images = image_reader(self.spec, self.tokenizer)
-        self.encoder = _encoder_reader(source, self.spec, model_config, generation)
-        self.texts = _text_reader(source, self.spec, model_config, self.tokenizer)
+        self.encoder = _encoder_reader(source, self.spec, model_config, self.generation.settings)
+        self.texts = _text_reader(source, self.spec, model_config, tokenizer_files)
         self.compiler = None if self.texts else self._grammar_compiler()
         self.grammar_trials = GrammarTrials(self.compiler.vocabulary) if self.compiler else None
         sections = map(source.config.section, (Role.GENERATION, Role.MIXED))  # even empty, since they can be scaled
@@ -65,6 +55,7 @@ class ModelFiles:
         self.draft_sources = {name: ModelSource(source.config, name) for name in kinds}
         self.drafts = {name: self._read_draft(each, kinds[name]) for name, each in self.draft_sources.items()}
         self.spec = with_room_for(self.spec, [draft.spec for draft in self.drafts.values()])
+        self.fingerprint = model_fingerprint(source)
         self.adapters = Registry(source.config, self.spec)
         try:
             for name, place in source.config.adapters.items():
@@ -82,7 +73,9 @@ class ModelFiles:
         """Tables that are padded to other sizes will do, if the tokenizers show that the IDs mean the same."""
         if (spec := read_spec(source)).encoder:
             raise ConfigError(f"the speculative_model {source.name} must be a decoder-only model")
-        ours, theirs = (each and each.backend.get_vocab() for each in (self.tokenizer, _load_tokenizer(source)))
+        ours, theirs = (
+            each and each.backend.get_vocab() for each in (self.tokenizer, TokenizerFiles(source).tokenizer)
+        )
         if ours and theirs:
             token = next((token for token, token_id in theirs.items() if ours.get(token) != token_id), None)
             difference = token is not None and f"its token {theirs[token]} is {token!r}"
@@ -97,12 +90,12 @@ class ModelFiles:
         return quantized(source.config, spec)
 
     def _grammar_compiler(self) -> GrammarCompiler | None:
-        if self.tokenizer is None or not self.end_ids:
+        if self.tokenizer is None or not self.generation.end_ids:
             return None
         backend = self.tokenizer.backend
         size = max(self.spec.vocab_size, backend.get_vocab_size())
         try:
-            return GrammarCompiler(Vocabulary(backend.to_str(), size, self.end_ids))
+            return GrammarCompiler(Vocabulary(backend.to_str(), size, self.generation.end_ids))
         except ValueError as error:
             log.warning("Guided decoding is off, because llguidance cannot read the tokenizer: %s", error)
             return None
@@ -114,27 +107,18 @@ def read_spec(source: ModelSource) -> ModelSpec:
 
 
 def _supported_config(source: ModelSource) -> Any:
-    require_supported(json.loads((source.folder / "config.json").read_bytes()))
+    require_supported(source.read_json("config.json"))
     return AutoConfig.from_pretrained(source.folder)
-
-
-def _load_tokenizer(source: ModelSource) -> PromptTokenizer | None:
-    if not any((source.folder / name).exists() for name in _TOKENIZER_FILES):
-        log.warning("%s has no tokenizer, so it takes and gives token IDs only", source.name)
-        return None
-    with source.reading("the tokenizer"):
-        tokenizer = AutoTokenizer.from_pretrained(source.folder, trust_remote_code=False)
-        return PromptTokenizer(
-            tokenizer, source.chat_template, source.config.tool_call_format, source.config.reasoning_format
-        )
 
 
 def _encoder_reader(
     source: ModelSource, spec: ModelSpec, config: Any, generation: dict[str, Any]
 ) -> EncoderReader | None:
     if spec.kind == "text_to_text":
-        with source.reading("decoder_start_token_id"):
-            return TextToText(int((config.to_dict() | generation)["decoder_start_token_id"]))
+        start_id = (config.to_dict() | generation).get("decoder_start_token_id")
+        if not isinstance(start_id, int) or not 0 <= start_id < spec.vocab_size:
+            raise ConfigError(f"{source.name}: generation_config.json must give a token's ID as decoder_start_token_id")
+        return TextToText(start_id)
     if not isinstance(spec.encoder, WhisperSpec):
         return None
     with source.reading("preprocessor_config.json"):
@@ -144,20 +128,16 @@ def _encoder_reader(
 
 
 def _text_reader(
-    source: ModelSource, spec: ModelSpec, config: Any, tokenizer: PromptTokenizer | None
+    source: ModelSource, spec: ModelSpec, config: Any, tokenizer_files: TokenizerFiles
 ) -> TextReader | None:
     if not isinstance(shape := spec.encoder, BertSpec):
         return None
     with source.reading("the pooling settings"):
-        defaults = pooling_defaults(source, bool(shape.num_labels), getattr(config, "default_language", None))
-    return TextReader(shape, defaults, tokenizer.backend if tokenizer else None)
-
-
-def _sampling_defaults(generation: dict[str, Any]) -> dict[str, Any]:
-    given = {key: generation.get(key) for key in _SAMPLING_KEYS}
-    if generation.get("do_sample") is False:
-        given["temperature"] = 0
-    if given["top_k"] == -1:  # as vLLM writes "off"
-        given["top_k"] = 0
-    settings = checked_settings(msgspec.convert(given, SamplingConfig, strict=False))
-    return {key: value for key, value in settings.items() if key in given}
+        defaults = pooling_defaults(source, spec, getattr(config, "default_language", None))
+    if tokenizer_files.tokenizer is None:
+        return TextReader(shape, defaults, None)
+    defaults = defaults._replace(
+        truncation_side=tokenizer_files.pretrained.truncation_side,
+        uses_token_types="token_type_ids" in tokenizer_files.pretrained.model_input_names,
+    )
+    return TextReader(shape, defaults, tokenizer_files.tokenizer.backend)

@@ -5,24 +5,24 @@ import os
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from baton.errors import ConfigError
 from model_engine.models.head_specs import MEDUSA_FILE
+from orchestrator.hub_errors import hide_credentials_in_logs, hub_failure, without_credentials
 
 WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json", MEDUSA_FILE]
 
 
 @dataclass(frozen=True)
 class HubSnapshot:
-    """A revision as the orchestrator resolved it, with its own means of access, which a node's shell may lack."""
+    """A revision as the orchestrator resolved it. It travels to the nodes unencrypted, so it holds no credentials."""
 
     name: str
     commit: str
     endpoint: str
     is_offline: bool
-    token: str | None = field(repr=False)
 
 
 Snapshots = Mapping[Path, HubSnapshot | None]  # by the orchestrator's folder of each model
@@ -32,19 +32,23 @@ def find_weights(folder: Path, snapshot: HubSnapshot | None, node: str) -> Path:
     """`folder` is where the orchestrator has the model. Ranks that download together share the Hub cache's locks."""
     if snapshot is None and not folder.is_dir():
         raise ConfigError(f"the model's folder {folder} is not on the node {node}")
-    if snapshot is None or _has_weights(folder):
+    if snapshot is None or has_weights(folder):
         return folder
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    from huggingface_hub import snapshot_download  # most ranks get by without its time and memory
+    from huggingface_hub import constants, snapshot_download  # most ranks get by without its time and memory
+
+    hide_credentials_in_logs()
+    # The node's own HF_ENDPOINT may be the same Hub's with a user name and a password.
+    endpoint = constants.ENDPOINT if without_credentials(constants.ENDPOINT) == snapshot.endpoint else snapshot.endpoint
 
     def fetch(is_offline: bool) -> Path:
-        access = {"endpoint": snapshot.endpoint, "token": snapshot.token, "local_files_only": is_offline}
+        access = {"endpoint": endpoint, "local_files_only": is_offline}
         files = {"revision": snapshot.commit, "allow_patterns": WEIGHT_FILES, "ignore_patterns": "*/*"}
         return Path(snapshot_download(snapshot.name, **access, **files))  # type: ignore[call-overload]
 
     with suppress(OSError):  # this writes nothing, so the cache may be read-only
-        if _has_weights(cached := fetch(is_offline=True)):
+        if has_weights(cached := fetch(is_offline=True)):
             return cached
     lacks = f"the cache on {node} lacks the weights of {snapshot.name} at {snapshot.commit}"
     if snapshot.is_offline:
@@ -53,10 +57,11 @@ def find_weights(folder: Path, snapshot: HubSnapshot | None, node: str) -> Path:
     try:
         return fetch(is_offline=False)
     except Exception as error:  # the Hub's errors, and those of its HTTP library, have no common base
-        raise ConfigError(f"{lacks}, and they could not be fetched: {' '.join(str(error).split())[:400]}") from error
+        cause = hub_failure(error, f"the node {node}, before Ray starts there (each node uses its own)")
+        raise ConfigError(f"{lacks}, and they could not be fetched: {cause}") from None
 
 
-def _has_weights(folder: Path) -> bool:
+def has_weights(folder: Path) -> bool:
     with suppress(OSError, ValueError, KeyError):
         shards = json.loads((folder / "model.safetensors.index.json").read_bytes())["weight_map"].values()
         return all((folder / shard).exists() for shard in set(shards))

@@ -10,6 +10,7 @@ from baton.config import ClusterConfig
 from baton.errors import InvalidRequestError
 from baton.messages import Lora
 from model_engine.models.spec import ModelSpec
+from orchestrator.fingerprints import adapter_fingerprint
 
 Tuning = Lora | PromptTable
 
@@ -24,12 +25,13 @@ class Registry:
 
     def __init__(self, config: ClusterConfig, spec: ModelSpec) -> None:
         self.named: dict[str, Tuning] = {}  # replaced and never changed, so it can be read without the lock
+        self.fingerprints: dict[str, str] = {}  # of the named ones; replaced likewise
         self._config, self._spec = config, spec
         self._tasks: dict[tuple[str, int], Tuning] = {}  # by salt and ID
         self._lock = threading.Lock()
 
     def load(self, key: str | int, config_file: bytes, weights: bytes, cache_salt: str = "") -> Tuning:
-        # It needs torch, which a starting cluster imports later, while Ray starts.
+        # It needs torch, which a starting cluster imports only once its ports and its model are known to be there.
         from orchestrator.adapters.peft_files import read_adapter
 
         with _naming(key):
@@ -38,14 +40,17 @@ class Registry:
             tuning = read_adapter(config_file, weights, self._spec, self._config.lora_config.max_lora_rank)
             if isinstance(tuning, Lora) and not self._config.max_loras:
                 raise InvalidRequestError("the cluster has no room for LoRA: start it with lora_config.max_loras")
+            fingerprint = {key: adapter_fingerprint(config_file, weights)} if isinstance(key, str) else {}
             with self._lock:
                 self._keep(key, cache_salt, tuning)
+                self.fingerprints = self.fingerprints | fingerprint
         return tuning
 
     def unload(self, name: str) -> None:
         with self._lock:
             self.find(name, "")
             self.named = {each: tuning for each, tuning in self.named.items() if each != name}
+            self.fingerprints = {each: self.fingerprints[each] for each in self.named}
 
     def find(self, adapter: str | Adapter, cache_salt: str) -> Tuning:
         if isinstance(adapter, str):

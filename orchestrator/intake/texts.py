@@ -1,9 +1,10 @@
 """Makes the task for a request to an encoder-only model."""
 
+import threading
 from dataclasses import fields
 from typing import NamedTuple, get_args
 
-from tokenizers import Tokenizer
+from tokenizers import Encoding, Tokenizer
 
 from baton.errors import InvalidRequestError
 from baton.inputs import Pooling, PoolingMethod
@@ -14,7 +15,7 @@ from orchestrator.intake.limits import Limits, require_range
 from orchestrator.intake.reading import refuse_fields
 
 _TAKEN = {
-    *("input_token_ids", "prompt", "text_pair", "token_type_ids", "language", "pooling"),
+    *("input_token_ids", "prompt", "text_pair", "token_type_ids", "language", "pooling", "truncate_prompt_tokens"),
     *("streaming", "client_id", "cache_salt", "return_timings", "priority", "allotted_time_ms", "type"),
 }
 _NOT_TAKEN = [each.name for each in fields(Request) if each.name not in _TAKEN]
@@ -30,12 +31,16 @@ class PoolingDefaults(NamedTuple):
     max_length: int | None = None
     lowers_case: bool = False
     language: str | None = None
+    truncation_side: str = "right"  # where a text that is too long is cut
+    uses_token_types: bool = True  # or else the second text of a pair has type 0 too
 
 
 class TextReader:
     def __init__(self, shape: BertSpec, defaults: PoolingDefaults, tokenizer: Tokenizer | None) -> None:
         self._shape, self._defaults, self._tokenizer = shape, defaults, tokenizer
-        self._truncating: dict[int, Tokenizer] = {}  # by length: it is a setting of the whole tokenizer
+        # The length to cut at is a setting of a whole tokenizer, so texts that are cut take turns on a copy.
+        self._truncating = Tokenizer.from_str(tokenizer.to_str()) if tokenizer else None
+        self._truncating_lock = threading.Lock()
 
     @property
     def scores_by_default(self) -> bool:
@@ -47,7 +52,12 @@ class TextReader:
     def task(self, request: Request, limits: Limits) -> Task:
         refuse_fields(request, "the model has only an encoder, and generates nothing", *_NOT_TAKEN)
         pooling, defaults, limit = request.pooling or Pooling(), self._defaults, self.longest(limits)
-        token_ids, types = self._tokens(request, limit, pooling.truncate)
+        num_kept = request.truncate_prompt_tokens
+        if num_kept is not None and num_kept != -1:
+            if num_kept < 1:
+                raise InvalidRequestError(f"truncate_prompt_tokens must be at least 1, or -1, not {num_kept}")
+            limit = min(limit, num_kept)
+        token_ids, types = self._tokens(request, limit, pooling.truncate or num_kept is not None)
         if len(token_ids) > limit:
             raise _too_long(limit, f"{len(token_ids)} tokens")
         limits.check_vocabulary("the prompt", token_ids)
@@ -88,15 +98,27 @@ class TextReader:
         if (num_chars := sum(map(len, texts))) > (most_chars := limit * _MOST_CHARS_A_TOKEN) and not truncates:
             raise _too_long(limit, f"{num_chars} characters")
         if truncates:
-            if limit not in self._truncating:
-                (copy := Tokenizer.from_str(tokenizer.to_str())).enable_truncation(limit)
-                self._truncating[limit] = copy
-            tokenizer, texts = self._truncating[limit], [text[:most_chars] for text in texts]
+            keeps_start = self._defaults.truncation_side == "right"
+            texts = [text[:most_chars] if keeps_start else text[-most_chars:] for text in texts]
         first, *second = map(str.lower, texts) if self._defaults.lowers_case else texts
-        [encoding] = tokenizer.encode_batch_fast([(first, *second) if second else first])  # it releases the GIL
+        text = (first, *second) if second else first
+        # The batch call is the one that releases the GIL.
+        encoding = self._encode_truncated(text, limit) if truncates else tokenizer.encode_batch_fast([text])[0]
         if not encoding.ids:
             raise InvalidRequestError("the prompt is empty once it is tokenized")
-        return encoding.ids, encoding.type_ids if self._shape.num_token_types > 1 else None
+        has_types = self._defaults.uses_token_types and self._shape.num_token_types > 1
+        return encoding.ids, encoding.type_ids if has_types else None
+
+    def _encode_truncated(self, text: str | tuple[str, ...], limit: int) -> Encoding:
+        assert self._truncating
+        num_special = self._truncating.num_special_tokens_to_add(is_pair=isinstance(text, tuple))
+        if limit <= num_special:
+            raise InvalidRequestError(
+                f"truncate_prompt_tokens must be more than the {num_special} special tokens that the model adds"
+            )
+        with self._truncating_lock:
+            self._truncating.enable_truncation(limit, direction=self._defaults.truncation_side)
+            return self._truncating.encode_batch_fast([text])[0]
 
     def _language(self, request: Request) -> int:
         if not (known := self._shape.languages):

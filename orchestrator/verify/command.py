@@ -4,16 +4,17 @@ from contextlib import ExitStack
 
 from baton.config import ClusterConfig
 from baton.errors import ConfigError
-from orchestrator.launch import LoopThread, prepare
+from orchestrator.launch import LoopThread, prepare, read_model
 from orchestrator.open_files import raise_open_file_limit
 
 
 def run(config: ClusterConfig, ray_address: str | None) -> None:
     raise_open_file_limit()
     with ExitStack() as cleanup:
-        model, outfitter, settings = prepare(config, ray_address, cleanup)
+        model = read_model(config, cleanup)
         if model.spec.kind == "encoder":
             raise ConfigError("an encoder-only model moves no KV and draws no tokens: verify with a language model")
+        outfitter, settings = prepare(model, ray_address, cleanup)
 
         # Only now, because Ray reads its environment as it is imported.
         from orchestrator.supervision.supervisor import Supervisor

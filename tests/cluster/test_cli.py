@@ -1,9 +1,8 @@
-"""The `baton` command, in processes of its own."""
+"""The `baton` command, in processes of its own. What it refuses at once is in tests/unit/test_refusals.py."""
 
 import json
 import os
 import re
-import shutil
 import signal
 import socket
 import subprocess
@@ -17,16 +16,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from baton import Client, UnavailableError
 from tests.support.clusters import greedy, tokens_of, wait_for
+from tests.support.commands import ANY_PORT_FLAGS, assert_refused, baton_here
 from tests.support.models import REAL_MODEL
 from tests.support.processes import BATON, baton, free_ports, spawn
-
-ANY_PORT_FLAGS = ["--port", "0", "--grpc-port", "0", "--set", "device=cpu"]
-
-
-def assert_refused(result, cause):
-    assert result.returncode == 2
-    assert cause in result.stderr.splitlines()[-1]
-    assert "Traceback" not in result.stderr
 
 
 def test_the_real_model_answers_as_transformers_does_and_leaves_no_process(tmp_path):
@@ -56,9 +48,11 @@ def test_serve_listens_on_loopback_only_and_sigterm_drains_then_stops_everything
         request = greedy(range(1, 70), 30)
         with Client(address) as mixed, cluster.client() as split:
             assert tokens_of(mixed.generate(request)) == tokens_of(split.generate(request))
-        assert "mixed-0 | 0 KV bytes moved" in baton("generate", "hi", "--server", address, "--max-tokens", 3).stderr
-        assert re.search(r"RESTARTS +LAST DEATH\nmixed-0 +ready .* 0 +-\n", baton("status", "--server", address).stdout)
-        by_grpc = json.loads(baton("status", "--server", address, "--json").stdout)
+        answer = baton_here("generate", "hi", "--server", address, "--max-tokens", 3)
+        assert "mixed-0 | 0 KV bytes moved" in answer.stderr
+        table = baton_here("status", "--server", address).stdout
+        assert re.search(r"RESTARTS +LAST DEATH\nmixed-0 +ready .* 0 +-\n", table)
+        by_grpc = json.loads(baton_here("status", "--server", address, "--json").stdout)
         assert by_grpc == json.load(urllib.request.urlopen(f"{url}/v1/cluster"))
 
         family = server.family()
@@ -134,7 +128,7 @@ def test_bench_counts_every_token_of_a_real_cluster(cluster):
     assert result.returncode == 0, result.stderr
     summary = json.loads(result.stdout)["summary"]
     assert (summary["succeeded"], summary["output_tokens"], summary["ended_early"]) == (6, 54, 0)
-    too_long = baton("bench", cluster.http_url, "--input-tokens", 20000, "--requests", 1)
+    too_long = baton_here("bench", cluster.http_url, "--input-tokens", 20000, "--requests", 1)
     assert_refused(too_long, "maximum context length")
 
 
@@ -161,54 +155,3 @@ def test_ctrl_c_ends_a_download_that_hangs(tmp_path):
 def test_a_ray_address_where_nothing_listens_is_named(tiny_model):
     address = f"127.0.0.1:{free_ports(1)[0]}"
     assert_refused(baton("serve", tiny_model, "--ray-address", address, *ANY_PORT_FLAGS), f"join Ray at {address}")
-
-
-def test_check_prints_the_resolved_settings(tmp_path):
-    config = tmp_path / "cluster.yaml"
-    config.write_text("api_key: key-7f3a9c\nmax_batch_size: 3\n")
-    result = baton("check", config)
-    assert result.returncode == 0
-    assert json.loads(result.stdout)["generation_servers"]["instances"][0]["max_batch_size"] == 3
-    assert "7f3a9c" not in result.stdout + result.stderr
-    assert_refused(baton("serve", *ANY_PORT_FLAGS, "--api-key", "two words"), "api_key must be")
-    config.write_text("api_key: two words\n")
-    assert_refused(baton("check", config), "api_key must be")
-
-
-@pytest.mark.parametrize(
-    ("arguments", "cause"),
-    [
-        (["serve", "--mixed", "x"], "--mixed"),
-        (["serve", "--context", "2"], "no worker would generate"),
-        (["serve", "--set", "max_bach_size=1"], "max_batch_size"),
-        (["serve", "--set", "port"], "KEY=VALUE"),
-        (["serve", "./no/such/folder", *ANY_PORT_FLAGS], "./no/such/folder"),
-        (["check", "missing.yaml"], "missing.yaml"),
-        (["generate", " "], "empty"),
-        (["generate", "hi", "--tls"], "need --server"),
-        (["status", "--ca-file", "missing.pem"], "missing.pem"),
-        (["drain"], "WORKER --all"),
-        (["scale"], "at least one of --context"),
-        (["serve", *ANY_PORT_FLAGS, "--set", "ssl_certfile=a.pem", "--set", "ssl_keyfile=b.pem"], "a.pem"),
-    ],
-)
-def test_a_wrong_call_exits_2_with_its_cause(arguments, cause):
-    assert_refused(baton(*arguments), cause)
-
-
-@pytest.mark.parametrize("flag", ["--port", "--grpc-port"])
-def test_a_port_in_use_is_named(flag):
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        port = taken.getsockname()[1]
-        assert_refused(baton("serve", *ANY_PORT_FLAGS, flag, port), f"127.0.0.1:{port}")
-
-
-def test_an_unknown_architecture_is_named(tmp_path):
-    (tmp_path / "config.json").write_text('{"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}')
-    assert_refused(baton("serve", tmp_path, *ANY_PORT_FLAGS), "GPT2LMHeadModel")
-
-
-def test_a_cut_off_checkpoint_is_named(tiny_model, tmp_path):
-    folder = shutil.copytree(tiny_model, tmp_path / "cut")
-    os.truncate(folder / "model.safetensors", 5000)
-    assert_refused(baton("serve", folder, "--mixed", 1, *ANY_PORT_FLAGS), "model.safetensors")

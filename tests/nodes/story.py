@@ -41,6 +41,8 @@ class Node:
         self.wire, self.address = f"wire{number}", f"10.77.0.{number}"
         command = [sys.executable, "-m", "tests.nodes.ray_node", self.address, f"{HEAD}:{GCS_PORT}", resources]
         environment = os.environ | {"HF_HOME": f"{home}/hub{number}", "RAY_NODE_TYPE_NAME": "any"}
+        Path(environment["HF_HOME"]).mkdir()
+        Path(environment["HF_HOME"], "token").write_text(TOKEN)  # as `hf auth login` on each node saves it
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         self._process = subprocess.Popen(
             command if number == 1 else ["unshare", "--net", *command], env=environment, **pipes
@@ -100,7 +102,7 @@ def tell(folder, cleanup):
         cleanup.callback(node.kill)
     head.start()
     first.start()
-    os.environ.update(HF_ENDPOINT=url, HF_TOKEN=TOKEN, HF_HOME=f"{home}/hub0")  # no node has been told these
+    os.environ.update(HF_ENDPOINT=url, HF_TOKEN=TOKEN, HF_HOME=f"{home}/hub0")  # not the nodes' own
     logging.getLogger("baton").addHandler(log := BufferingHandler(capacity=sys.maxsize))
     logging.getLogger("baton").addHandler(logging.StreamHandler())
 

@@ -4,9 +4,8 @@ from dataclasses import replace
 
 from baton.config import LoraConfig
 from orchestrator.assembly import build_intake
-from orchestrator.model_files import ModelFiles
+from orchestrator.model_check import read_servable_model
 from orchestrator.model_source import ModelSource
-from orchestrator.supervision.settings import require_runnable
 from tests.support import post_processors
 from tests.support.pipeline import Pipeline, layout
 
@@ -15,9 +14,8 @@ class Serving(Pipeline):
     def __init__(self, folder, **workers):
         settings = {"lora_config": LoraConfig(max_loras=2)} | post_processors.SETTINGS | workers
         config = replace(layout(**settings), model=str(folder), load_format="auto")
-        model = ModelFiles(ModelSource(config))
+        model = read_servable_model(ModelSource(config))
         config, vocabulary = model.config, model.compiler and model.compiler.vocabulary
-        require_runnable(config.workers(), model.spec)
         super().__init__(config, model.spec, folder=model.folder, vocabulary=vocabulary, drafts=model.drafts)
         self.intake = build_intake(config, model, list(self.dispatcher.workers.values()))
 

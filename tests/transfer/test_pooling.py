@@ -9,11 +9,15 @@ import numpy as np
 import pytest
 import torch
 from sentence_transformers import CrossEncoder, SentenceTransformer
-from transformers import AutoModel, AutoModelForSequenceClassification
+from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
 
-from baton import ConfigError, InvalidRequestError, Pooling, Request, RequestType, SamplingConfig
+from baton import ConfigError, InvalidRequestError, Pooling, Request, RequestType, SamplingConfig, load_config
 from baton.config import SpeculativeConfig
 from baton.messages import PromptScores
+from orchestrator.intake.limits import Limits
+from orchestrator.model_files import ModelFiles
+from orchestrator.model_source import ModelSource
+from tests.support.checkpoints import edit_json
 from tests.support.encoder_models import EMBEDDER, RERANKER, VOCAB_SIZE, folder_of, save_tiny, serving
 from tests.support.pipeline import worker
 
@@ -168,6 +172,49 @@ def test_a_model_whose_embeddings_would_come_out_wrong_is_refused(bert, tmp_path
     (tmp_path / "1" / "config.json").write_text(json.dumps(pooling))
     with pytest.raises(ConfigError, match=cause):
         serving(tmp_path, mixed=[worker()])
+
+
+def modules(*types):
+    return [{"type": each, "path": ""} for each in types]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("config_sentence_transformers.json", {"truncate_dim": 16}, r"truncate_dim \(16\).*`dimensions: 16`"),
+        ("config_sentence_transformers.json", {"default_prompt_name": "q", "prompts": {"q": "q: "}}, "default_prompt"),
+        ("sentence_bert_config.json", {"config_args": {"hidden_act": "relu"}}, "config_args"),
+        ("sentence_roberta_config.json", {"processing_kwargs": {"text": {"max_length": 9}}}, "processing_kwargs"),
+        ("sentence_bert_config.json", {"modality_config": {"text": {"method_output_name": "pooler_output"}}}, "modal"),
+        ("modules.json", modules("custom_st.Transformer"), "custom_st.Transformer module"),
+        ("modules.json", modules("sentence_transformers.Normalize", "sentence_transformers.Pooling"), "out of order"),
+    ],
+)
+def test_so_is_one_that_sentence_transformers_would_call_differently(bert, tmp_path, name, content, cause):
+    shutil.copytree(bert[0], tmp_path, dirs_exist_ok=True)
+    (tmp_path / name).write_text(json.dumps(content))
+    with pytest.raises(ConfigError, match=cause):
+        serving(tmp_path, mixed=[worker()])
+
+
+@pytest.mark.parametrize(
+    "tokenizer_settings", [{}, {"truncation_side": "left", "model_input_names": ["input_ids", "attention_mask"]}]
+)
+def test_a_pair_is_cut_and_typed_as_its_tokenizer_does(tmp_path, tokenizer_settings):
+    shutil.copytree(folder_of(RERANKER), tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.safetensors"))
+    edit_json(tmp_path / "tokenizer_config.json", **tokenizer_settings)
+    harmless = {"default_prompt_name": "document", "prompts": {"document": ""}, "truncate_dim": 384}
+    edit_json(tmp_path / "config_sentence_transformers.json", **harmless)
+    reader = ModelFiles(ModelSource(load_config({"model": str(tmp_path)}))).texts
+    limits = Limits(vocab_size=30522, hidden_size=384, num_positions=513, prompt_limit=513, generators=[])
+    request = Request(prompt="What is a relay race?", text_pair=TEXTS[2])
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path)
+    for length in (20, 9):
+        task = reader.task(replace(request, truncate_prompt_tokens=length), limits)
+        expected = tokenizer(request.prompt, request.text_pair, truncation=True, max_length=length)
+        assert (task.prompt, task.pooling.token_types) == (expected["input_ids"], expected.get("token_type_ids"))
+    with pytest.raises(InvalidRequestError, match="more than the 3 special tokens"):
+        reader.task(replace(request, truncate_prompt_tokens=3), limits)
 
 
 def test_real_embeddings_are_those_of_sentence_transformers():

@@ -9,10 +9,10 @@ import pytest
 @pytest.mark.parametrize(
     ("module", "too_early"),
     [
-        # These are imported later, while Ray starts. A wrong port or path is refused without them.
+        # These are imported later. A wrong port or path is refused without them.
         ("orchestrator.cluster", ["torch", "transformers", "ray"]),
-        # Only a model with a vision tower needs these.
-        ("orchestrator.model_files", ["transformers.image_processing_utils", "transformers.modeling_utils"]),
+        # A model is read before Ray is given its environment. Only one with a vision tower needs the other two.
+        ("orchestrator.model_check", ["ray", "transformers.image_processing_utils", "transformers.modeling_utils"]),
     ],
 )
 def test_a_module_imports_nothing_slow_before_it_is_needed(module, too_early):
