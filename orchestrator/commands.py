@@ -91,11 +91,12 @@ def generate(arguments: Namespace) -> None:
 
 def batch(arguments: Namespace) -> None:
     from orchestrator.batch.command import run  # the other commands should not wait for fsspec
+    from orchestrator.batch.served_model import ServedModel
     from orchestrator.batch.server import Server
 
     if arguments.server is not None:
         with Server(arguments.server, is_shared=True, **_access_options(arguments)) as server:
-            return run(arguments, lambda _: nullcontext(server))
+            return run(arguments, lambda _: nullcontext(server), server.served_model)
     config = _private_config(arguments)
 
     @contextmanager
@@ -113,7 +114,7 @@ def batch(arguments: Namespace) -> None:
         ):
             yield server
 
-    run(arguments, start)
+    run(arguments, start, lambda: ServedModel.from_config(config))
 
 
 def check(arguments: Namespace) -> None:

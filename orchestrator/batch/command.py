@@ -4,12 +4,14 @@ import logging
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing
+from functools import cache
 
 from baton.errors import BatonError, ConfigError
 from orchestrator.batch.job_files import check_job_files
 from orchestrator.batch.lines import Line, read_lines, survey
 from orchestrator.batch.output import Output
 from orchestrator.batch.progress import progress_display
+from orchestrator.batch.served_model import ServedModel
 from orchestrator.batch.server import Server
 from orchestrator.batch.storage import locate
 from orchestrator.batch.traffic import Traffic
@@ -23,7 +25,9 @@ CALLS_PER_WORKER = 128
 Connect = Callable[[str | None], AbstractContextManager[Server]]
 
 
-def run(arguments: Namespace, connect: Connect) -> None:
+def run(arguments: Namespace, connect: Connect, identify: Callable[[], ServedModel]) -> None:
+    """`identify` says what `connect` would serve, without starting a cluster."""
+    served_model = cache(identify)
     source, target = locate(arguments.input), locate(arguments.output)
     if target.is_same_file(source):
         raise ConfigError(f"{target.name} is the input; name another output")
@@ -31,7 +35,7 @@ def run(arguments: Namespace, connect: Connect) -> None:
         check_job_files(source, target)
     found = survey(source)
     with closing(read_lines(source)) as lines, closing(Output(target)) as output:
-        output.skip_answered(lines)
+        output.skip_answered(lines, served_model)
         num_kept = output.tally.rows
         if num_kept < found.num_lines:
             output.prepare()
@@ -40,7 +44,8 @@ def run(arguments: Namespace, connect: Connect) -> None:
             with connect(found.only_model) as server:
                 num_workers = len(server.status()["workers"])  # a wrong address or key fails here, without retries
                 concurrency = arguments.concurrency or CALLS_PER_WORKER * num_workers
-                _answer(lines, Traffic(server, concurrency, arguments.wait, found.only_model), output, found.num_lines)
+                traffic = Traffic(server, served_model(), concurrency, arguments.wait, found.only_model)
+                _answer(lines, traffic, output, found.num_lines)
         output.finish()
     tally = output.tally
     summary = f"{target.name} is complete: {tally.rows - tally.errors:,} succeeded, {tally.errors:,} failed"
@@ -60,7 +65,7 @@ def _answer(lines: Iterator[Line], traffic: Traffic, output: Output, num_lines: 
                     index, row = finished
                     output.add(index, row)
                     num_rows += 1
-                    num_errors += row.error is not None
+                    num_errors += row.failure is not None
                 output.save_if_due()
                 show(num_rows, num_errors)
     except BaseException:

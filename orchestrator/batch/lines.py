@@ -6,7 +6,7 @@ from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any
 
 import msgspec
 from fsspec.core import OpenFile
@@ -20,17 +20,31 @@ MAX_LINE_BYTES = MAX_REQUEST_BYTES - (1 << 20)  # so that whatever is read can b
 _PADDING = " \t\n\ufeff"  # files that were joined have a BOM at each seam
 _EXCERPT_BYTES = 40
 _JSON_ERRORS = (msgspec.DecodeError, RecursionError)
+# A route as OpenAI, Azure and LiteLLM spell it. Only the path counts: no host in a line is ever called.
+_ROUTE = re.compile(
+    r"(https?://[^/]+)?/?(azure/)?(openai/)?(v1/)?((deployments|engines)/(?P<deployment>[^?]+?)/)?"
+    r"(?P<route>chat/completions|completions|embeddings|rerank)/?(\?.*)?"
+)
 
 
-class Call(msgspec.Struct):
+@dataclass(frozen=True)
+class Call:
     custom_id: str
     url: str
     body: dict[str, msgspec.Raw]
-    method: Literal["POST"] = "POST"
 
 
-class _Named(msgspec.Struct):
-    custom_id: str
+class _Fields(msgspec.Struct):
+    """A line's fields before they are checked."""
+
+    custom_id: Any = None
+    method: Any = None
+    url: Any = None
+    body: msgspec.Raw = msgspec.Raw(b"null")
+
+    @property
+    def id_text(self) -> str | None:
+        return str(self.custom_id) if type(self.custom_id) in (str, int) else None
 
 
 @dataclass(frozen=True)
@@ -112,13 +126,31 @@ def _filled_lines(source: Location) -> Iterator[tuple[int, bytes, bool]]:
 
 def _parse(data: bytes) -> Call | Flaw:
     try:
-        return msgspec.json.decode(data.decode(), type=Call)
+        return _call_from(msgspec.json.decode(data.decode(), type=_Fields))
     except UnicodeDecodeError:
         return Flaw("invalid_encoding", "is not UTF-8; save the file as UTF-8")
-    except msgspec.ValidationError as error:
-        return Flaw("invalid_request", f"is not an object with a custom_id, method POST, a url and a body: {error}")
+    except msgspec.ValidationError:
+        return Flaw("invalid_request", "is not an object with a custom_id, a url and a body that is an object too")
     except _JSON_ERRORS as error:
-        return Flaw("invalid_json_line", f"is not one JSON object: {error}{_text_at(error, data)}")
+        return Flaw(
+            "invalid_json_line", f"is not one JSON object{_text_at(error, data)}; check its quotes and brackets"
+        )
+
+
+def _call_from(fields: _Fields) -> Call | Flaw:
+    if fields.id_text is None:
+        return Flaw("invalid_request", "needs a custom_id: a string that no other line has")
+    if fields.method is not None and str(fields.method).upper() != "POST":
+        return Flaw("invalid_request", "has a method other than POST; write POST, or leave it out")
+    if not isinstance(fields.url, str):
+        return Flaw("invalid_request", "needs a url, such as /v1/chat/completions")
+    body = msgspec.json.decode(fields.body, type=dict[str, msgspec.Raw])
+    match = _ROUTE.fullmatch(fields.url.strip())
+    if match is None:
+        return Call(fields.id_text, fields.url, body)  # the server says which routes it has
+    if match["deployment"]:
+        body.setdefault("model", msgspec.Raw(msgspec.json.encode(match["deployment"])))
+    return Call(fields.id_text, f"/v1/{match['route']}", body)
 
 
 def _text_at(error: Exception, data: bytes) -> str:
@@ -132,7 +164,7 @@ def _text_at(error: Exception, data: bytes) -> str:
 
 def _custom_id_of(data: bytes) -> str | None:
     try:
-        return msgspec.json.decode(data, type=_Named).custom_id
+        return msgspec.json.decode(data, type=_Fields).id_text
     except (*_JSON_ERRORS, UnicodeDecodeError):
         return None
 

@@ -1,6 +1,6 @@
 """Puts rows into the output in the input's order, after those that earlier runs left there."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Protocol
 
@@ -12,6 +12,7 @@ from orchestrator.batch.lines import Line
 from orchestrator.batch.parted_output import FOLDER_SUFFIX, PartedOutput
 from orchestrator.batch.rows import ID_PREFIX, Row, Tally, could_start_a_row, decode_row, id_of
 from orchestrator.batch.scratch import ScratchMap
+from orchestrator.batch.served_model import ServedModel
 from orchestrator.batch.storage import Location, storage_errors
 
 
@@ -44,13 +45,15 @@ class Output:
             self._store: RowStore = AppendedOutput(target) if target.is_local else PartedOutput(target)
         self._early_rows = ScratchMap()  # by index: those that wait for a slower one before them
 
-    def skip_answered(self, lines: Iterator[Line]) -> None:
-        """Takes from `lines` one for each stored row, and refuses a file that holds anything else."""
+    def skip_answered(self, lines: Iterator[Line], served_model: Callable[[], ServedModel]) -> None:
+        """Takes from `lines` one for each stored row, and refuses a file of another input or another model."""
         with storage_errors(f"cannot read {self._name}"):
             for data in self._store.stored():
                 is_torn = not data.endswith(b"\n") and (self.tally.rows or could_start_a_row(data))
                 if not is_torn and not data.isspace():
-                    self.tally.add(self._checked(decode_row(data), next(lines, None)))
+                    row = self._checked(decode_row(data), next(lines, None))
+                    self._require_same_model(row, served_model)
+                    self.tally.add(row)
 
     def prepare(self) -> None:
         with self._write_errors(ConfigError):
@@ -97,6 +100,13 @@ class Output:
             f"{self._name} is not this input's output: its row {self.tally.rows + 1} {cause}. "
             f"Name another output, or remove {self._traces}"
         )
+
+    def _require_same_model(self, row: Row, served_model: Callable[[], ServedModel]) -> None:
+        if other := row.other_model(served_model):
+            raise ConfigError(
+                f"{self._name} holds another model's answers: its row {self.tally.rows + 1} came from {other}. "
+                f"Resume with the model and settings that began it, name another output, or remove {self._traces}"
+            )
 
     def _write_errors(self, kind: type[BatonError] = BatonError) -> AbstractContextManager[None]:
         return storage_errors(f"cannot write {self._name}", kind)

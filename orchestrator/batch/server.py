@@ -11,6 +11,7 @@ import msgspec
 from baton import Client
 from baton.errors import AccessError, BatonError, OverloadedError
 from baton.v1 import baton_pb2 as pb
+from orchestrator.batch.served_model import ServedModel
 from orchestrator.frontends.openai_errors import error_body
 from orchestrator.frontends.openai_requests import MAX_PRIORITY
 
@@ -43,11 +44,14 @@ class Server(Client):
         """`is_live` turns false if only a restart can help, and nobody else would do that."""
         super().__init__(address, **access)
         self.is_live = is_live
-        self._is_shared = is_shared
+        self.is_shared = is_shared
         self._finished: SimpleQueue[tuple[int, Any]] = SimpleQueue()
 
+    def served_model(self) -> ServedModel:
+        return ServedModel.from_status(self.status())
+
     def send(self, key: int, url: str, body: Mapping[str, object]) -> None:
-        message = pb.OpenAiCall(url=url, body=msgspec.json.encode(_demoted(body) if self._is_shared else body))
+        message = pb.OpenAiCall(url=url, body=msgspec.json.encode(_demoted(body) if self.is_shared else body))
         call = self._stub.CallOpenAi.future(message, metadata=self._metadata)
         # gRPC cancels a call that nothing refers to, so the callback holds it.
         call.add_done_callback(lambda _: self._finished.put((key, call)))

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from baton.errors import ConfigError, UnavailableError
 from orchestrator.batch.lines import Call, Flaw, Line
 from orchestrator.batch.rows import Row, flaw_row, reply_row
+from orchestrator.batch.served_model import ServedModel
 from orchestrator.batch.server import Reply, Server
 
 log = logging.getLogger("baton")
@@ -29,6 +30,7 @@ class Traffic:
     def __init__(
         self,
         server: Server,
+        served_model: ServedModel,
         concurrency: int,
         patience_s: float,
         only_model: str | None,
@@ -36,6 +38,7 @@ class Traffic:
     ) -> None:
         self._server, self._concurrency, self._patience_s = server, concurrency, patience_s
         self._only_model, self._clock = only_model, clock
+        self._served_model = served_model
         self._held: dict[int, Line] = {}  # by index
         self._held_bytes = 0
         self._unsent: list[int] = []  # a heap, because the output waits for the earliest line
@@ -62,7 +65,7 @@ class Traffic:
                 if key == _PROBE:
                     self._on_probe(reply)
                 elif self._is_final(key, reply):
-                    yield key, reply_row(self._release(key), reply)
+                    yield key, reply_row(self._release(key), reply, self._served_model)
                 else:
                     heapq.heappush(self._unsent, key)
             yield None
@@ -113,12 +116,27 @@ class Traffic:
 
     def _on_probe(self, reply: Reply) -> None:
         assert self._failing_since is not None
-        if reply.status < 500:
+        problem = self._check_model() if reply.status < 500 else reply.error_message
+        if problem is None:
             self._failing_since, self._has_warned = None, False
             return
         if self._clock() - self._failing_since >= self._patience_s:
-            raise UnavailableError(f"gave up after {self._patience_s:g} s (--wait): {reply.error_message}")
+            raise UnavailableError(f"gave up after {self._patience_s:g} s (--wait): {problem}")
         if not self._has_warned:
             self._has_warned = True
-            log.warning("Waiting up to %g s for the server: %s", self._patience_s, reply.error_message)
+            log.warning("Waiting up to %g s for the server: %s", self._patience_s, problem)
         self._probe_at = self._clock() + PAUSE_S
+
+    def _check_model(self) -> str | None:
+        """Stops the run if a shared server has come back with another model. Returns why it cannot tell yet, if so."""
+        if not self._server.is_shared:
+            return None
+        try:
+            now = self._server.served_model()
+        except UnavailableError as error:
+            return str(error)
+        before = self._served_model
+        for name in (before.names[0], *(before.adapters.keys() & now.adapters.keys())):
+            if other := now.difference_from(name, before.fingerprints_for(name)):
+                raise ConfigError(f"the server has come back with another model: the rows so far came from {other}")
+        return None

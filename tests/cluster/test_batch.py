@@ -13,7 +13,7 @@ def test_a_batch_answers_as_http_does(cluster, tmp_path):
     chat = {"model": "tiny", "messages": [{"role": "user", "content": "hi"}], "max_tokens": 6, "temperature": 0}
     completion = {"model": "tiny", "prompt": [1, 2, 3], "max_tokens": 6, "seed": 3}
     calls = {
-        "chat": ("/v1/chat/completions", chat),
+        "chat": ("/chat/completions", chat),
         "other-model": ("/v1/completions", completion | {"model": "gpt-4o"}),
         "no-route": ("/v1/images/generations", {"prompt": "a baton"}),
         "too-long": ("/v1/completions", {"prompt": [1] * 20000}),
@@ -31,7 +31,8 @@ def test_a_batch_answers_as_http_does(cluster, tmp_path):
     rows = [json.loads(each) for each in target.read_text().splitlines()]
     assert [row["custom_id"] for row in rows] == list(calls)
     assert [row["response"]["status_code"] for row in rows] == [200, 404, 404, 400, 200]
-    assert rows[3]["error"]["code"] == "context_length_exceeded"
+    assert rows[3]["response"]["body"]["error"]["code"] == "context_length_exceeded"
+    assert [row["error"] for row in rows] == [None] * 5
     with OpenAI(base_url=f"{cluster.http_url}/v1", api_key="none") as client:
         answer = ChatCompletion.model_validate(rows[0]["response"]["body"])
         assert answer.choices[0].message.content == client.chat.completions.create(**chat).choices[0].message.content

@@ -3,7 +3,9 @@
 import gzip
 import json
 import logging
+import random
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -12,6 +14,7 @@ import uuid
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, nullcontext
+from pathlib import Path
 from unittest.mock import MagicMock
 
 import fsspec
@@ -24,6 +27,7 @@ from baton.v1 import baton_pb2_grpc
 from orchestrator import cli, commands
 from orchestrator.batch import lines, parted_output, progress, traffic
 from orchestrator.batch.output import Output
+from orchestrator.batch.server import Server
 from orchestrator.batch.storage import locate
 from orchestrator.frontends.openai_errors import error_body
 from tests.support.clusters import wait_for
@@ -37,6 +41,8 @@ class StandIn(baton_pb2_grpc.BatonServicer):
 
     def __init__(self):
         self.bodies = []
+        self.urls = []
+        self.model = None  # with a name, replies have a `model`
         self.hook = lambda prompt, context: None
 
     @property
@@ -44,16 +50,19 @@ class StandIn(baton_pb2_grpc.BatonServicer):
         return [body["prompt"] for body in self.bodies]
 
     def GetCluster(self, call, context):
-        return pb.ClusterStatus(workers=[{"name": "mixed-0"}])
+        return pb.ClusterStatus(workers=[{"name": "mixed-0"}], model=self.model)
 
     def CallOpenAi(self, call, context):
         body = json.loads(call.body)
         if isinstance(prompt := body["prompt"], str):
             self.bodies.append(body)
+            self.urls.append(call.url)
         else:
             prompt = PROBE
         failure = self.hook(prompt, context)
         reply = error_body(*failure) if failure else {"text": prompt}
+        if self.model and not failure:
+            reply["model"] = body.get("model", self.model)
         return pb.OpenAiReply(status_code=failure[0] if failure else 200, body=json.dumps(reply).encode())
 
 
@@ -81,6 +90,27 @@ def any_target(request, tmp_path):
 @pytest.fixture
 def target(tmp_path):
     return tmp_path / "out.jsonl"
+
+
+@pytest.fixture
+def own_cluster(server, tmp_path, monkeypatch):
+    """Has the stand-in serve as the batch's own cluster, with two models and two adapters in the current folder."""
+    monkeypatch.chdir(tmp_path)
+    for seed, name in enumerate(["first", "second"]):
+        Path(name).mkdir()
+        Path(name, "config.json").write_text("{}")
+        Path(name, "model.safetensors").write_bytes(random.Random(seed).randbytes(100_000))
+        Path(name, "adapter_config.json").write_text("{}")
+        Path(name, "adapter_model.safetensors").write_text(name)
+    cluster = MagicMock(grpc_address=server.address, is_live=True, starts=0)
+
+    def start(config):
+        cluster.starts += 1
+        server.model = config.served_names[0]
+        return nullcontext(cluster)
+
+    monkeypatch.setattr(commands, "_cluster", start)
+    return cluster
 
 
 def line(name, **body):
@@ -111,7 +141,16 @@ def rows(target):
 
 
 def texts(target):
-    return [row["error"]["code"] if row["error"] else row["response"]["body"]["text"] for row in rows(target)]
+    """Each row's answer, or the code of its error."""
+
+    def text_of(row):
+        assert (row["error"] is None) != (row["response"] is None)
+        if row["error"]:
+            return row["error"]["code"]
+        body = row["response"]["body"]
+        return body["text"] if row["response"]["status_code"] == 200 else body["error"]["code"] or body["error"]["type"]
+
+    return list(map(text_of, rows(target)))
 
 
 # The input
@@ -145,6 +184,24 @@ def test_a_file_as_people_save_it_gives_the_clean_result(server, source, target,
     assert content(tmp_path / "other.jsonl") == content(target)
 
 
+def test_a_line_may_be_spelt_as_other_batch_services_have_it(server, source, target):
+    urls = {
+        "/chat/completions": "/v1/chat/completions",
+        "v1/chat/completions/": "/v1/chat/completions",
+        "/openai/v1/embeddings": "/v1/embeddings",
+        "https://api.example.com/v1/completions": "/v1/completions",
+        "/openai/deployments/tuned/chat/completions?api-version=2024-10-21": "/v1/chat/completions",
+        "/v2/rerank": "/v2/rerank",
+        "/v1/fine_tuning/completions": "/v1/fine_tuning/completions",
+    }
+    calls = [{"custom_id": n, "method": "post", "url": url, "body": {"prompt": "a"}} for n, url in enumerate(urls)]
+    source.write_text("\n".join(map(json.dumps, calls)))
+    batch(source, target, server, "--concurrency", 1)
+    assert server.urls == list(urls.values())
+    assert [body.get("model") for body in server.bodies] == [None] * 4 + ["tuned", None, None]
+    assert [row["custom_id"] for row in rows(target)] == names(len(urls))
+
+
 def test_each_bad_line_gets_an_error_row_in_its_place(server, source, target, monkeypatch, caplog):
     monkeypatch.setattr(lines, "MAX_LINE_BYTES", 5000)
     monkeypatch.setattr(logging.getLogger("baton"), "propagate", True)
@@ -171,6 +228,7 @@ def test_each_bad_line_gets_an_error_row_in_its_place(server, source, target, mo
     assert texts(target) == [text for *_, text in cases]
     assert rows(target)[3]["error"]["message"] == "line 5 has line 2's custom_id"
     assert rows(target)[-2]["response"]["status_code"] == 400
+    assert rows(target)[-2]["error"] is None
     assert "2 succeeded, 11 failed" in caplog.text
 
 
@@ -182,7 +240,7 @@ def test_each_bad_line_gets_an_error_row_in_its_place(server, source, target, mo
         (b"[\n" + line("a") + b"]\n", "JSON array"),
         (line("a", temperature=float("nan")), 'near .*"temperature": NaN'),
         (b"\x1b[2J\n", r"near '\\x1b\[2J'"),
-        (b'{"prompt": "a"}\n', "missing required field `custom_id`"),
+        (b'{"prompt": "a"}\n', "line 1 needs a custom_id"),
         (line("a", model="gpt-4o"), "every line asks for the model 'gpt-4o'"),
     ],
 )
@@ -231,10 +289,10 @@ def test_a_rerun_after_a_cut_at_any_place_completes_the_same_output(server, sour
         assert sorted(server.prompts) == names(3)[size // row_size :]
 
 
-def test_a_finished_job_needs_no_model_and_added_lines_continue_it(server, source, any_target):
+def test_a_finished_job_sends_nothing_and_added_lines_continue_it(server, source, any_target):
     write_lines(source, 2)
     batch(source, any_target, server)
-    batch(source, any_target, None, "--model", "./no/such/model")
+    batch(source, any_target, server)
     write_lines(source, 4)
     batch(source, any_target, server)
     assert texts(any_target) == sorted(server.prompts) == names(4)
@@ -256,6 +314,111 @@ def test_another_inputs_output_and_other_files_are_left_alone(server, source, an
         with pytest.raises(ConfigError, match=cause):
             batch(source, any_target, server)
         assert content(any_target) == stored
+
+
+def batch_with(settings, source, target):
+    Path("cluster.yaml").write_text(json.dumps(settings))
+    batch(source, target, None, "--config", "cluster.yaml")
+
+
+BEGUN_WITH = {"model": "first", "served_model_name": "name", "adapters": {"tuned": "first"}}
+
+
+@pytest.mark.parametrize("is_complete", [True, False])
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"model": "second", "served_model_name": None}, "row 1 came from the model 'name', and this run has 'second'"),
+        ({"model": "second"}, "row 1 came from another checkpoint or revision"),
+        ({"chat_template": "{{ messages }}"}, "another chat_template"),
+        ({"generation_servers": {"dtype": "float16"}}, "another chat_template, dtype"),
+        ({"kv_cache_config": {"dtype": "fp8"}}, "other setting that changes answers"),
+        ({"adapters": {"tuned": "second"}}, "row 2 came from the adapter 'tuned' with other files"),
+        ({"adapters": {}}, "row 2 came from the model 'tuned'"),
+    ],
+)
+def test_a_rerun_with_another_model_is_refused(own_cluster, source, target, change, cause, is_complete):
+    source.write_bytes(line("a") + line("b", model="tuned"))
+    batch_with(BEGUN_WITH, source, target)
+    answered = content(target)
+    if not is_complete:
+        source.write_bytes(source.read_bytes() + line("c"))
+    with pytest.raises(ConfigError, match=cause):
+        batch_with(BEGUN_WITH | change, source, target)
+    assert content(target) == answered
+    assert own_cluster.starts == 1
+
+
+def test_a_model_is_known_by_its_files_and_not_by_its_path_or_layout(own_cluster, source, any_target):
+    write_lines(source, 1)
+    batch(source, any_target, None, "--model", "first")
+    batch(source, any_target, None, "--model", "first")
+    assert own_cluster.starts == 1
+    shutil.copytree("first", "copy")
+    write_lines(source, 2)
+    batch_with({"model": "copy", "mixed_servers": {}, "adapters": {"new": "second"}}, source, any_target)
+    assert texts(any_target) == names(2)
+    with Path("first/model.safetensors").open("r+b") as weights:  # as a later checkpoint of the same training would
+        weights.seek(50_000)
+        weights.write(bytes(1000))
+    with pytest.raises(ConfigError, match="another checkpoint"):
+        batch(source, any_target, None, "--model", "first")
+
+
+def test_a_hub_model_is_known_by_its_commit(own_cluster, source, target, monkeypatch):
+    commits = {None: "first", "v1": "first", "v2": "second"}
+    monkeypatch.setattr("orchestrator.model_source.download", lambda *arguments: Path(commits[arguments[-1]]))
+    write_lines(source, 1)
+    batch_with({"model": "org/name"}, source, target)
+    batch_with({"model": "org/name", "revision": "v1"}, source, target)
+    with pytest.raises(ConfigError, match="another checkpoint or revision"):
+        batch_with({"model": "org/name", "revision": "v2"}, source, target)
+
+
+@pytest.mark.parametrize("change", [{"model": "other", "model_fingerprint": "b"}, {"model_fingerprint": "b"}])
+def test_a_server_that_has_another_model_is_refused_even_within_a_run(server, source, target, monkeypatch, change):
+    status = {"workers": [{}], "model": "name", "model_fingerprint": "a", "adapters": []}
+    monkeypatch.setattr(Server, "status", lambda _: status)
+    server.model = "name"
+
+    def restart(prompt, _):
+        if prompt == "1":
+            status.update(change)
+            return 503, "the cluster is draining"
+
+    server.hook = restart
+    write_lines(source, 2)
+    with pytest.raises(ConfigError, match="has come back with another model"):
+        batch(source, target, server, "--concurrency", 1)
+    with pytest.raises(ConfigError, match="holds another model's answers"):
+        batch(source, target, server)
+    assert texts(target) == ["0"]
+
+
+# As the first release wrote them: no fingerprint, and an HTTP failure with both `response` and `error`.
+RELEASED_ROWS = (
+    b'{"id":"batch_req_v1_757fda4c12e7771a0cb71ad0776f5325","custom_id":"0",'
+    b'"response":{"status_code":200,"request_id":"req_757fda4c12e7771a0cb71ad0776f5325",'
+    b'"body":{"model":"first","text":"0"}},"error":null}\n'
+    b'{"id":"batch_req_v1_f845bf7afa3e552554182594f8295ac5","custom_id":"1",'
+    b'"response":{"status_code":400,"request_id":"req_f845bf7afa3e552554182594f8295ac5",'
+    b'"body":{"error":{"message":"wrong","type":"invalid_request_error","param":null,"code":null}}},'
+    b'"error":{"code":"invalid_request_error","message":"wrong"}}\n'
+)
+
+
+def test_an_output_of_the_first_release_resumes_but_only_with_its_model(own_cluster, server, source, target):
+    write_lines(source, 3)
+    target.write_bytes(RELEASED_ROWS)
+    with pytest.raises(ConfigError, match="row 1 came from the model 'first', and this run has 'second'"):
+        batch(source, target, None, "--model", "second")
+    server.model = "second"
+    with pytest.raises(ConfigError, match="row 1 came from the model 'first'"):
+        batch(source, target, server)
+    batch(source, target, None, "--model", "./first/")
+    assert content(target).startswith(RELEASED_ROWS)
+    assert server.prompts == ["2"]
+    batch(source, target, None, "--model", "first")
 
 
 @pytest.mark.parametrize("lost_bytes", [0, 10])
@@ -379,19 +542,17 @@ def test_a_job_with_nothing_but_errors_fails(server, source, target):
     assert texts(target) == ["invalid_request_error"] * 2
 
 
-def test_a_cluster_of_its_own_that_cannot_recover_fails_the_run_without_the_wait(server, source, target, monkeypatch):
+def test_a_cluster_of_its_own_that_cannot_recover_fails_the_run_without_the_wait(server, source, target, own_cluster):
     write_lines(source, 2)
-    cluster = MagicMock(grpc_address=server.address, is_live=True)
-    monkeypatch.setattr(commands, "_cluster", lambda _: nullcontext(cluster))
 
     def fail_for_good(prompt, _):
         if prompt != "0":
-            cluster.is_live = False
+            own_cluster.is_live = False
             return 503, "no worker is ready"
 
     server.hook = fail_for_good
     with pytest.raises(UnavailableError, match="no longer replace its workers"):
-        batch(source, target, None, "--concurrency", 1, "--wait", 5)
+        batch(source, target, None, "--model", "first", "--concurrency", 1, "--wait", 5)
     assert texts(target) == ["0"]
 
 
