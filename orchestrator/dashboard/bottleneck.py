@@ -1,35 +1,47 @@
 """Says which side is the bottleneck, from the workers that each phase needs and those that it has."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Literal, NamedTuple
 
 from baton.config import Role
 from orchestrator.monitoring.demand import Demand
 
 _NEGLIGIBLE = 0.05  # of a worker
+_RELIEVED_LOAD = 0.8  # an overloaded side stays so down to this, or a load near 1 would flip the verdict
 
 
 class Side(NamedTuple):
     role: Role
     needed: float
     ready: float  # with its share of the mixed workers
+    was_overloaded: bool = False
 
     @property
     def load(self) -> float:
         return self.needed / self.ready if self.ready else 0.0
 
+    @property
+    def is_overloaded(self) -> bool:
+        return self.load > (_RELIEVED_LOAD if self.was_overloaded else 1)
+
 
 class Verdict(NamedTuple):
-    level: Literal["quiet", "good", "bad"]
+    level: Literal["quiet", "good", "warning", "bad"]
     headline: str
     detail: str
     sides: tuple[Side, ...] = ()
 
 
-def find_bottleneck(demand: Demand | None, ready_roles: Iterable[Role], num_requests: int) -> Verdict:
-    """`demand` is None when steps are not timed."""
-    ready = Counter(ready_roles)
+def find_bottleneck(
+    demand: Demand | None,
+    ready_roles: Iterable[Role],
+    is_idle: bool,
+    overloaded_before: Collection[Role] = (),
+    generates: bool = True,
+) -> Verdict:
+    """`demand` is None when steps are not timed. A model that `generates` nothing has no sides."""
+    ready = Counter(role if generates else Role.MIXED for role in ready_roles)
     if not ready:
         return Verdict("bad", "No worker is ready", "New requests are refused until one is.")
     for role, other in ((Role.CONTEXT, Role.GENERATION), (Role.GENERATION, Role.CONTEXT)):
@@ -37,10 +49,14 @@ def find_bottleneck(demand: Demand | None, ready_roles: Iterable[Role], num_requ
             return Verdict("bad", f"No {role} worker is ready", f"The {other} side does both phases.")
     if demand is None:
         return Verdict("quiet", "Load is not measured", "enable_metrics is false, so workers do not time their steps.")
-    sides = _sides(demand, ready)
-    if not num_requests and sum(demand) < _NEGLIGIBLE:
-        return Verdict("quiet", "Idle", "No request is in flight.", sides)
-    return _of_mixed(demand, *sides) if len(sides) == 1 else _of_two_sides(sides)
+    if is_idle:
+        return Verdict("quiet", "Idle", "No request is in flight.", _sides(Demand(0, 0), ready))
+    sides = tuple(side._replace(was_overloaded=side.role in overloaded_before) for side in _sides(demand, ready))
+    return _of_mixed(demand, sides[0], generates) if len(sides) == 1 else _of_two_sides(sides)
+
+
+def is_negligible(demand: Demand) -> bool:
+    return sum(demand) < _NEGLIGIBLE
 
 
 def _sides(demand: Demand, ready: Counter[Role]) -> tuple[Side, ...]:
@@ -56,23 +72,25 @@ def _sides(demand: Demand, ready: Counter[Role]) -> tuple[Side, ...]:
     )
 
 
-def _of_mixed(demand: Demand, side: Side) -> Verdict:
+def _of_mixed(demand: Demand, side: Side, generates: bool) -> Verdict:
     detail = (
         f"Each does both phases, so there are no sides. Prefill needs {demand.context:.1f} workers, "
         f"and decode {demand.generation:.1f}."
     )
-    if side.load > 1:
+    if not generates:
+        detail = "The model generates nothing, so every worker does the same work."
+    if side.is_overloaded:
         return Verdict("bad", "The workers are overloaded", detail, (side,))
     return Verdict("good", "The workers have room", detail, (side,))
 
 
 def _of_two_sides(sides: tuple[Side, ...]) -> Verdict:
-    lighter, heavier = sorted(sides, key=lambda side: side.load)
+    lighter, heavier = sorted(sides, key=lambda side: (side.is_overloaded, side.load))
     is_even = heavier.load - lighter.load < _NEGLIGIBLE
-    if lighter.load > 1:
+    if lighter.is_overloaded:
         detail = "The cluster needs more workers" + ("." if is_even else f", {heavier.role} workers most.")
         return Verdict("bad", "Both sides are overloaded", detail, sides)
-    if heavier.load > 1:
+    if heavier.is_overloaded:
         detail = f"It needs more workers to keep the limits. The {lighter.role} side has room."
         return Verdict("bad", f"{heavier.role.capitalize()} is the bottleneck", detail, sides)
     detail = "They are about equally loaded." if is_even else f"With more traffic, {heavier.role} would fill first."

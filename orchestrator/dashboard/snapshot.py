@@ -2,61 +2,88 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from statistics import median
 from typing import Any
 
 from baton.config import ClusterConfig
-from orchestrator.dashboard.bottleneck import find_bottleneck
+from orchestrator.dashboard.headline import Headline
+from orchestrator.dashboard.model_task import ModelTask
 from orchestrator.monitoring.history import MAX_KEPT, History, Transfer
-from orchestrator.monitoring.summary import RequestSummary, summarise
+from orchestrator.monitoring.summary import RequestSummary, is_late, is_pausing, is_stalled, summarise
 from orchestrator.requests.dispatcher import Dispatcher
-from orchestrator.requests.workers import State
+from orchestrator.status_table import shown_state
 
 WINDOW_S = 60.0
 MAX_ROWS = 16  # of the timeline
 MAX_PAIRS = 32  # more lines than that cannot be told apart
+SILENT_AFTER_S = 3.0  # six heartbeats
+_SHOWN_OF_STATUS = ("name", "role", "node", "requests", "restarts", "last_death", "kv_blocks")
 
 Json = dict[str, Any]
 
 
-def take_snapshot(config: ClusterConfig, dispatcher: Dispatcher, status: Json, now: float) -> Json:
-    """`status` is that of `/v1/cluster`. The page makes rates of the `counters` and of each worker's `busy_s`."""
-    history, measures = dispatcher.recorder.history, dispatcher.recorder.measures
-    counters = measures and {
-        "prompt_tokens": measures.prompt_tokens,
-        "output_tokens": measures.output_tokens,
-        "refused": measures.dropped["overloaded"] + measures.dropped["unavailable"],
-    }
-    return {
-        "clock_s": now,
-        "model": status["model"],
-        "adapters": status["adapters"],
-        "draining": status["draining"],
-        "limits": {"ttft_ms": history.slo.ttft_ms, "gap_ms": history.slo.gap_ms, "are_defaults": config.slo is None},
-        "in_flight": dispatcher.num_running,
-        "counters": counters,
-        "bottleneck": _bottleneck(dispatcher, now),
-        "workers": [_worker(each, dispatcher) for each in status["workers"]],
-        "transfers": _transfers(history, now),
-        "latency": _latency(history, now),
-        "timeline": list(map(_row, _timeline(dispatcher, now))),
-    }
+class Dashboard:
+    """Takes the page's snapshots. It keeps only the headline's state from one to the next."""
+
+    def __init__(self, config: ClusterConfig, dispatcher: Dispatcher, task: ModelTask) -> None:
+        self._has_default_limits = config.slo is None
+        self._dispatcher = dispatcher
+        self._task = task
+        self._headline = Headline(dispatcher, generates=task not in ("embed", "score"))
+
+    def snapshot(self, status: Json, now: float) -> Json:
+        """`status` is that of `/v1/cluster`. The page makes rates of the `counters` and of each worker's `busy_s`."""
+        dispatcher = self._dispatcher
+        history = dispatcher.recorder.history
+        measures = dispatcher.recorder.measures
+        slo = history.slo
+        counters = measures and {
+            "prompt_tokens": measures.prompt_tokens,
+            "output_tokens": measures.output_tokens,
+            "finished": measures.finished["stop"] + measures.finished["length"],
+            "refused": measures.dropped["overloaded"] + measures.dropped["unavailable"],
+        }
+        ended = [each for each in history.requests if now - each.until <= WINDOW_S]
+        num_stalled = sum(is_stalled(flight, slo, now) for flight in dispatcher.flights())
+        latency = _latency(ended, _count_missed_in_flight(dispatcher, now), now)
+        verdict = self._headline.read(num_stalled, _recent_trouble(ended, latency), now)
+        sides = [side._asdict() | {"load": side.load, "is_overloaded": side.is_overloaded} for side in verdict.sides]
+        return {
+            "clock_s": now,
+            "model": status["model"],
+            "task": self._task,
+            "adapters": status["adapters"],
+            "draining": status["draining"],
+            "limits": {"ttft_ms": slo.ttft_ms, "gap_ms": slo.gap_ms, "are_defaults": self._has_default_limits},
+            "in_flight": dispatcher.num_running,
+            "stalled": num_stalled,
+            "counters": counters,
+            "bottleneck": verdict._asdict() | {"sides": sides},
+            "workers": [_worker(each, dispatcher, now) for each in status["workers"]],
+            "transfers": _transfers(history, now),
+            "latency": latency,
+            "timeline": list(map(_row, _timeline(dispatcher, now))),
+        }
 
 
-def _bottleneck(dispatcher: Dispatcher, now: float) -> Json:
-    recorder, workers = dispatcher.recorder, dispatcher.workers.values()
-    demand = recorder.demand.read(workers, now) if recorder.measures else None
-    ready_roles = [each.role for each in workers if each.state is State.READY]
-    verdict = find_bottleneck(demand, ready_roles, dispatcher.num_running)
-    return verdict._asdict() | {"sides": [side._asdict() | {"load": side.load} for side in verdict.sides]}
-
-
-def _worker(status: Json, dispatcher: Dispatcher) -> Json:
-    shown = {key: status[key] for key in ("name", "role", "state", "node", "restarts", "kv_blocks")}
-    if (worker := dispatcher.workers.get(status["name"])) is None:  # it is still being added
-        return shown | {"running": 0, "waiting": 0, "busy_s": None}
-    counts, measures = worker.stats.requests, dispatcher.recorder.measures
-    busy_s = measures.workers[worker.name].step_seconds.total if measures else None
-    return shown | {"running": counts.context + counts.generation, "waiting": counts.queued, "busy_s": busy_s}
+def _worker(status: Json, dispatcher: Dispatcher, now: float) -> Json:
+    """`counts` and `busy_s` are None while the worker is being added, and if there are no metrics."""
+    shown = {key: status[key] for key in _SHOWN_OF_STATUS}
+    shown |= {"state": shown_state(status, dispatcher.is_draining), "deaths": 0, "counts": None, "busy_s": None}
+    worker = dispatcher.workers.get(status["name"])
+    if worker is None:
+        return shown
+    shown["deaths"] = worker.deaths
+    recorder = dispatcher.recorder
+    silent_s = now - recorder.last_report_at.get(worker.name, now)
+    if worker.is_alive and worker.requests and silent_s > SILENT_AFTER_S:
+        shown["state"] = "silent"
+    if recorder.measures:
+        counts = worker.stats.requests
+        running = counts.context + counts.generation
+        shown["counts"] = {"running": running, "transfer": counts.transfer, "waiting": counts.queued}
+        shown["busy_s"] = recorder.measures.workers[worker.name].step_seconds.total
+    return shown
 
 
 def _transfers(history: History, now: float) -> Json:
@@ -80,17 +107,42 @@ def _totals(transfers: Sequence[Transfer]) -> Json:
     }
 
 
-def _latency(history: History, now: float) -> Json:
-    """A point is the seconds since a request ended, and its figure in milliseconds."""
-    recent = [each for each in history.requests if now - each.until <= WINDOW_S]
-    judged = [(round(now - each.until, 3), each) for each in recent if each.is_judged]
+def _count_missed_in_flight(dispatcher: Dispatcher, now: float) -> int:
+    """The requests that have missed a limit however they end. In an outage none ends, so these must count."""
+    slo = dispatcher.recorder.history.slo
+    return sum(
+        flight.timeline.has_paused or is_late(flight.timeline, slo, now) or is_pausing(flight, slo, now)
+        for flight in dispatcher.flights()
+    )
+
+
+def _latency(ended: Sequence[RequestSummary], num_missed_in_flight: int, now: float) -> Json:
+    judged = [each for each in ended if each.is_judged]
     return {
-        "window_s": now - recent[0].until if len(recent) == MAX_KEPT else WINDOW_S,
-        "judged": len(judged),
-        "within": sum(not each.misses for _, each in judged),
-        "first_tokens": [(age, _ms(each.first_token_s)) for age, each in judged if each.first_token_s is not None],
-        "tail_gaps": [(age, _ms(each.tail_gap_s)) for age, each in judged if each.tail_gap_s is not None],
+        "window_s": now - ended[0].until if len(ended) == MAX_KEPT else WINDOW_S,
+        "judged": len(judged) + num_missed_in_flight,
+        "within": sum(not each.misses for each in judged),
+        "first_tokens": _chart([(now - each.until, each.first_token_s) for each in judged]),
+        "tail_gaps": _chart([(now - each.until, each.tail_gap_s) for each in judged]),
     }
+
+
+def _chart(ages_and_seconds: Sequence[tuple[float, float | None]]) -> Json:
+    """A point is the seconds since a request ended, and its figure in milliseconds."""
+    known = [(age_s, seconds) for age_s, seconds in ages_and_seconds if seconds is not None]
+    return {
+        "points": [(round(age_s, 3), _ms(seconds)) for age_s, seconds in known],
+        "median_ms": _ms(median(seconds for _, seconds in known)) if known else None,
+    }
+
+
+def _recent_trouble(ended: Sequence[RequestSummary], latency: Json) -> str:
+    """A sentence on what has gone wrong lately though the workers have room, or an empty string."""
+    for miss, words in (("failed", "failed"), ("pause", "paused in mid-answer")):
+        count = sum(miss in each.misses for each in ended)
+        if count:
+            return f"{count} recent {'request' if count == 1 else 'requests'} {words}."
+    return "Most recent requests missed a limit." if latency["within"] < latency["judged"] / 2 else ""
 
 
 def _timeline(dispatcher: Dispatcher, now: float) -> list[RequestSummary]:
@@ -113,6 +165,7 @@ def _row(request: RequestSummary) -> Json:
         "spans": [(span.phase, _ms(span.start), _ms(span.end)) for span in request.spans],
         "first_token_ms": _ms(request.first_token_s),
         "tail_gap_ms": _ms(request.tail_gap_s),
+        "longest_gap_ms": _ms(request.longest_gap_s),
         "misses": request.misses,
     }
 

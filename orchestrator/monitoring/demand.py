@@ -14,6 +14,8 @@ _LEAST_STEP_GROWTH = 1.1  # likewise, a batch may always make a step this much l
 # A queue adds at most so many times the work that is done: prompts also queue when the other side has no room.
 _MOST_CATCHING_UP = 2
 _FEWEST_PROMPTS = 0.5  # in the window, for their mean cost to say anything
+_STEADY_WINDOW_S = 45.0
+_SHORTEST_STEADY_WINDOW_S = 5.0
 
 
 class Demand(NamedTuple):
@@ -52,6 +54,10 @@ class DemandMeter:
         self._fade(now)
         return Demand(self._context(workers), self._generation([each for each in workers if each.role.generates]))
 
+    def _covered_s(self) -> float:
+        """The time that the sums stand for, by which they are divided to give rates."""
+        return self._window_s
+
     def _fade(self, now: float) -> None:
         kept, self._faded_at = math.exp((self._faded_at - now) / self._window_s), now
         self._prefill_s *= kept
@@ -65,9 +71,9 @@ class DemandMeter:
         """The time spent on prompts, with slack for the limit, and what it takes to clear their queue."""
         if self._prefill_tokens < 1:
             return 0.0
-        busy = self._prefill_s / self._window_s
+        busy = self._prefill_s / self._covered_s()
         queued_s = sum(each.outlook.queued_tokens for each in workers) * self._prefill_s / self._prefill_tokens
-        catching_up = min(queued_s / (2 * self._window_s), _MOST_CATCHING_UP * busy)
+        catching_up = min(queued_s / (2 * self._covered_s()), _MOST_CATCHING_UP * busy)
         prompt_s = self._prefill_s / max(self._prompts, _FEWEST_PROMPTS)
         return busy / min(max(1 - prompt_s / self._ttft_s, _LEAST_BUSY), _HEADROOM) + catching_up
 
@@ -80,12 +86,35 @@ class DemandMeter:
         each_s = max(step_s - lone_s, 1e-9) / max(batch - 1, 1)
         within_gap = 1 + (max(self._gap_s * _HEADROOM, lone_s * _LEAST_STEP_GROWTH) - lone_s) / each_s
         full = max(1.0, min(within_gap, _HEADROOM * self._max_batch_size, _HEADROOM * _fitting_in_pool(workers)))
-        running = self._decodes / self._window_s * (lone_s + (full - 1) * each_s) / full
+        running = self._decodes / self._covered_s() * (lone_s + (full - 1) * each_s) / full
         # Those that wait for a place, and those that make the batches too large.
         counts = [each.stats.requests for each in workers]
         waiting = sum(each.stats.requests.queued for each in workers if each.role is Role.GENERATION)
         backlog = waiting + sum(max(0.0, each.generation - full) for each in counts)
         return running + min(backlog / full, _MOST_CATCHING_UP * running)
+
+
+class SteadyDemandMeter(DemandMeter):
+    """The demand over a window long enough to even out random arrivals, for people to read.
+
+    After a quiet spell the window grows from a short one, so that a sudden overload still shows within seconds.
+    """
+
+    def __init__(self, slo: SloConfig) -> None:
+        super().__init__(slo, _STEADY_WINDOW_S)
+        self._traffic_began_at = -math.inf
+        self._last_step_at = -math.inf
+
+    def on_step(self, step: Iteration, context_tokens: int, now: float) -> None:
+        if now - step.seconds - self._last_step_at > _STEADY_WINDOW_S:
+            self._faded_at = -math.inf  # which forgets the earlier traffic
+            self._traffic_began_at = now - step.seconds
+        self._last_step_at = now
+        super().on_step(step, context_tokens, now)
+
+    def _covered_s(self) -> float:
+        share = 1 - math.exp((self._traffic_began_at - self._faded_at) / _STEADY_WINDOW_S)
+        return max(share * _STEADY_WINDOW_S, _SHORTEST_STEADY_WINDOW_S)
 
 
 def _fitting_in_pool(workers: list[WorkerRecord]) -> float:

@@ -92,11 +92,15 @@ class Measures:
 
     def on_end(self, flight: Flight, ending: str, now: float) -> None:
         timeline, num_outputs = flight.timeline, flight.answer.count_tokens()
-        self.finished[_FINISHED_REASONS.get(ending, "abort")] += 1
+        reason = _FINISHED_REASONS.get(ending, "abort")
+        if flight.task.pooling and reason == "length":  # an embedding is complete, not cut short
+            reason = "stop"
+        self.finished[reason] += 1
         if ending in self.dropped:
             self.dropped[ending] += 1
         self.whole.add(now - timeline.arrival.at)
-        self.queued.add_span(timeline.arrival.at, timeline.first_scheduled)
+        left_queue_at = now if timeline.first_scheduled is None else timeline.first_scheduled
+        self.queued.add(left_queue_at - timeline.arrival.at)
         self.prefill.add_span(timeline.first_scheduled, timeline.first_token)
         self.decode.add_span(timeline.first_token, timeline.last_token)
         self.prompt_lengths.add(len(flight.task.prompt))

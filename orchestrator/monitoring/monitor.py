@@ -10,7 +10,8 @@ from prometheus_client import generate_latest
 
 from baton.config import ClusterConfig, WorkerConfig
 from baton.errors import InvalidRequestError, OverloadedError
-from orchestrator.dashboard.snapshot import take_snapshot
+from orchestrator.dashboard.model_task import ModelTask
+from orchestrator.dashboard.snapshot import Dashboard
 from orchestrator.monitoring import kv_feed
 from orchestrator.monitoring.measures import MAX_ITERATIONS
 from orchestrator.monitoring.prometheus import ClusterCollector
@@ -26,11 +27,12 @@ MAX_KV_READERS = 16
 class Monitor:
     """Use it on the event loop only. Whatever grows with the number of workers is rendered on another thread."""
 
-    def __init__(self, config: ClusterConfig, dispatcher: Dispatcher, model_name: str) -> None:
+    def __init__(
+        self, config: ClusterConfig, dispatcher: Dispatcher, model_name: str, task: ModelTask = "generate"
+    ) -> None:
         self._config, self._dispatcher, self._measures = config, dispatcher, dispatcher.recorder.measures
-        self._collector = self._measures and ClusterCollector(
-            dispatcher, self._measures, model_name, config.metrics_prefix
-        )
+        self._model_name = model_name
+        self._dashboard = Dashboard(config, dispatcher, task)
         self._buffer_sizes = {name: each.kv_cache_config.event_buffer_max_size for name, _, each in config.workers()}
         self._readers: dict[kv_feed.KvReader, str | None] = {}  # and the one worker that each asked for
 
@@ -42,7 +44,10 @@ class Monitor:
 
     async def metrics(self) -> bytes | None:
         """In Prometheus's text format, unless they are off."""
-        return await in_monitoring_lane(partial(generate_latest, self._collector)) if self._collector else None
+        if self._measures is None:
+            return None
+        collector = ClusterCollector(self._config, self._dispatcher, self._measures, self._model_name)
+        return await in_monitoring_lane(partial(generate_latest, collector))
 
     async def stats(self, num_iterations: int | None) -> dict[str, Any]:
         num_iterations = DEFAULT_ITERATIONS if num_iterations is None else num_iterations
@@ -63,7 +68,7 @@ class Monitor:
 
     def dashboard(self, status: dict[str, Any]) -> dict[str, Any]:
         """On the event loop, unlike the others: reading the demand changes its meter."""
-        return take_snapshot(self._config, self._dispatcher, status, time.monotonic())
+        return self._dashboard.snapshot(status, time.monotonic())
 
     @contextmanager
     def kv_events(self, worker_name: str | None) -> Iterator[kv_feed.KvReader]:

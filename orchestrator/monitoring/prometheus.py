@@ -1,5 +1,6 @@
 """The measures under their Prometheus names, which after the prefix are vLLM's wherever they mean the same."""
 
+import time
 from collections.abc import Callable, Iterator, Mapping
 from itertools import accumulate
 from typing import Any
@@ -9,6 +10,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
+from baton.config import ClusterConfig
+from orchestrator.monitoring.cluster_load import ClusterLoad, measure_load
 from orchestrator.monitoring.measures import Distribution, Measures, WorkerMeasures
 from orchestrator.requests.dispatcher import Dispatcher
 from orchestrator.requests.workers import State, WorkerRecord
@@ -18,9 +21,13 @@ _Row = tuple[_Family, str, str, Any]
 _COUNTER, _GAUGE, _HISTOGRAM = CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
 
-def _of_cluster(measures: Measures, queue_size: int) -> list[_Row]:
+def _of_cluster(measures: Measures, load: ClusterLoad) -> list[_Row]:
+    """vLLM's gauges must be among these: the Kubernetes inference gateway reads only the first series of each."""
     return [
-        (_GAUGE, "queue_size", "Requests in flight, as max_queue_size counts them", queue_size),
+        (_GAUGE, "queue_size", "Requests in flight, as max_queue_size counts them", load.running + load.waiting),
+        (_GAUGE, "num_requests_running", "Requests in a batch or in transfer", load.running),
+        (_GAUGE, "num_requests_waiting", "Requests that wait for a worker or for blocks", load.waiting),
+        (_GAUGE, "kv_cache_usage_perc", "Share of the fuller side's pools in use, from 0 to 1", load.kv_usage),
         (_COUNTER, "prompt_tokens", "Prompt tokens, cached or not", measures.prompt_tokens),
         (_COUNTER, "prompt_tokens_cached", "Prompt tokens that did not have to be computed", measures.cached_tokens),
         (_COUNTER, "generation_tokens", "Generated tokens", measures.output_tokens),
@@ -38,17 +45,19 @@ def _of_cluster(measures: Measures, queue_size: int) -> list[_Row]:
     ]
 
 
-def _of_worker(worker: WorkerRecord, measures: WorkerMeasures) -> list[_Row]:
+def _of_worker(worker: WorkerRecord, measures: WorkerMeasures, is_cluster_draining: bool) -> list[_Row]:
     stats = worker.stats
     requests, blocks, host = stats.requests, stats.kv_blocks, stats.host_blocks
+    takes_requests = worker.state is State.READY and not is_cluster_draining
+    kv_usage = blocks.in_use / (blocks.total or 1)
     return [
-        (_GAUGE, "worker_ready", "1 while the worker takes requests", worker.state is State.READY),
+        (_GAUGE, "worker_ready", "1 while the worker takes requests", takes_requests),
         (_COUNTER, "worker_restarts", "Replacements that were started", worker.restarts),
-        (_GAUGE, "num_requests_running", "Requests in the batch", requests.context + requests.generation),
-        (_GAUGE, "num_requests_waiting", "Requests that have no blocks yet", requests.queued),
+        (_GAUGE, "worker_num_requests_running", "Requests in the batch", requests.context + requests.generation),
+        (_GAUGE, "worker_num_requests_waiting", "Requests that have no blocks yet", requests.queued),
         (_GAUGE, "num_requests_in_transfer", "Requests that hold KV for another worker or await it", requests.transfer),
         (_COUNTER, "num_preemptions", "Requests paused for lack of blocks", measures.pauses),
-        (_GAUGE, "kv_cache_usage_perc", "Share of the pool in use, from 0 to 1", blocks.in_use / (blocks.total or 1)),
+        (_GAUGE, "worker_kv_cache_usage_perc", "Share of the pool in use, from 0 to 1", kv_usage),
         (_GAUGE, "kv_cached_blocks", "Free blocks that a prompt can hit", blocks.cached),
         (_GAUGE, "kv_host_usage_ratio", "Share of the host tier that holds blocks", host.cached / (host.total or 1)),
         (_COUNTER, "prefix_cache_queries", "Tokens looked up in the prefix cache", measures.queried_tokens),
@@ -67,8 +76,15 @@ def _of_worker(worker: WorkerRecord, measures: WorkerMeasures) -> list[_Row]:
 
 
 class ClusterCollector(Collector):
-    def __init__(self, dispatcher: Dispatcher, measures: Measures, model_name: str, prefix: str) -> None:
-        self._dispatcher, self._measures, self._model_name, self._prefix = dispatcher, measures, model_name, prefix
+    """The metrics of one scrape. Make it on the event loop; `collect` may then run on any thread."""
+
+    def __init__(self, config: ClusterConfig, dispatcher: Dispatcher, measures: Measures, model_name: str) -> None:
+        self._dispatcher = dispatcher
+        self._measures = measures
+        self._model_name = model_name
+        self._prefix = config.metrics_prefix
+        self._max_loras = config.max_loras
+        self._load = measure_load(dispatcher)
 
     def collect(self) -> Iterator[Metric]:
         measures, families = self._measures, dict[str, Any]()
@@ -86,10 +102,23 @@ class ClusterCollector(Collector):
         add_each("request_success", "Requests that have ended", "finished_reason", measures.finished)
         add_each("requests_dropped", "Requests that were refused or cut short", "reason", measures.dropped)
         add_each("failovers", "Requests that started again", "cause", measures.failovers)
-        for row in _of_cluster(measures, self._dispatcher.num_running):
+        load = self._load
+        for row in _of_cluster(measures, load):
             add(row)
+        add(
+            (_GAUGE, "cache_config_info", "The pools that hold prompts, in its labels", 1),
+            block_size=str(load.block_size),
+            num_gpu_blocks=str(load.num_blocks),
+        )
+        if self._max_loras:
+            add(
+                (_GAUGE, "lora_requests_info", "The time, with the adapters in use in its labels", time.time()),
+                max_lora=str(self._max_loras),
+                running_lora_adapters=",".join(load.running_adapters),
+                waiting_lora_adapters=",".join(load.waiting_adapters),
+            )
         for name, worker in self._dispatcher.workers.items():
-            for row in _of_worker(worker, measures.workers[name]):
+            for row in _of_worker(worker, measures.workers[name], self._dispatcher.is_draining):
                 add(row, worker=name, role=worker.role.value)
         return iter(families.values())
 

@@ -6,10 +6,12 @@ from collections.abc import Callable
 from baton.config import AutoscaleConfig, ClusterConfig, SloConfig
 from baton.errors import BatonError, OverloadedError, UnavailableError
 from baton.messages import Admitted, Grew, Note, Paused, Prefilled, Report
-from orchestrator.monitoring.demand import DemandMeter
+from orchestrator.monitoring.demand import DemandMeter, SteadyDemandMeter
 from orchestrator.monitoring.history import History
 from orchestrator.monitoring.measures import Measures, WorkerMeasures
+from orchestrator.monitoring.summary import is_decode_stalled, is_pausing
 from orchestrator.requests.flight import Flight
+from orchestrator.requests.timeline import INTERRUPTIONS, Phase
 from orchestrator.requests.workers import WorkerRecord
 
 log = logging.getLogger("baton")
@@ -22,8 +24,11 @@ _REFUSALS: dict[type[BatonError], str] = {OverloadedError: "overloaded", Unavail
 class Recorder:
     def __init__(self, config: ClusterConfig) -> None:
         self.measures = Measures(name for name, _, _ in config.workers()) if config.enable_metrics else None
-        self.demand = DemandMeter(config.slo or SloConfig(), (config.autoscale or AutoscaleConfig()).window_seconds)
-        self.history = History(config.slo or SloConfig())
+        self._slo = config.slo or SloConfig()
+        self.demand = DemandMeter(self._slo, (config.autoscale or AutoscaleConfig()).window_seconds)
+        self.steady_demand = SteadyDemandMeter(self._slo)
+        self.history = History(self._slo)
+        self.last_report_at: dict[str, float] = {}  # by worker; heartbeats count
         self.trace: Trace | None = None
         self._logs_all = config.log_requests
 
@@ -37,10 +42,12 @@ class Recorder:
 
     def on_report(self, worker: WorkerRecord, report: Report, now: float) -> None:
         """While the worker's record still has the stats of the report before."""
+        self.last_report_at[worker.name] = now
         if self.measures and report.iteration:
             context_tokens = report.stats.prefill_tokens - worker.stats.prefill_tokens
             self.measures.workers[worker.name].on_iteration(report.iteration, report.stats, context_tokens, now)
             self.demand.on_step(report.iteration, context_tokens, now)
+            self.steady_demand.on_step(report.iteration, context_tokens, now)
 
     def on_note(self, flight: Flight, worker: WorkerRecord, note: Note, now: float) -> None:
         timeline, measures = flight.timeline, self.measures.workers[worker.name] if self.measures else None
@@ -54,12 +61,18 @@ class Recorder:
                     timeline.prefill_position = min(note.cached_tokens, len(flight.task.prompt))
                 timeline.is_scheduled, timeline.is_paused = True, False
                 timeline.allocated_blocks += note.new_blocks
+                if worker is flight.context and timeline.first_token is None:
+                    timeline.enter(Phase.PREFILL, now)
+                if worker is flight.generation:
+                    _enter_generation_phase(flight, _phase_once_admitted(flight, note), now)
             case Prefilled():
                 timeline.prefill_position = note.position
+                timeline.last_progress = now
             case Grew():
                 timeline.allocated_blocks += note.new_blocks
             case Paused():
                 timeline.is_paused, timeline.prefill_position = True, 0
+                timeline.interrupt(Phase.PREEMPTED, now)
                 if measures:
                     measures.pauses += 1
 
@@ -67,22 +80,28 @@ class Recorder:
         timeline, measures = flight.timeline, self.measures
         if timeline.last_token is None:
             self._on_first_token(flight, now)
-        elif position > timeline.last_position:  # the gap of several sequences is that of the one in front
+        elif position:
+            self._on_decoded(flight, now)
+        if position > timeline.last_position and timeline.last_token is not None:
+            # The gap of several sequences is that of the one in front.
             timeline.last_position = position
             timeline.gaps.append(now - timeline.last_token)
             if measures:
                 measures.gaps.add(now - timeline.last_token)
         timeline.last_token, timeline.prefill_position = now, flight.prompt.length
-        if measures:
+        timeline.last_progress = now
+        if measures and not flight.task.pooling:  # an encoder's one token only says that its output is complete
             measures.output_tokens += flight.task.width if flight.task.beams else 1
 
     def on_granted(self, flight: Flight, now: float) -> None:
         timeline = flight.timeline
         if timeline.transfer_start is None or timeline.transfer_end is not None:  # the second is a later try's
             timeline.transfer_start, timeline.transfer_end = now, None
+        _enter_generation_phase(flight, Phase.TRANSFER, now)
 
     def on_landed(self, flight: Flight, num_bytes: int, now: float) -> None:
         flight.timeline.transfer_end = now
+        _enter_generation_phase(flight, Phase.DECODE, now)
         self.history.on_landed(flight, num_bytes, now)
         if self.measures:
             self.measures.transfers.add_span(flight.timeline.transfer_start, now)
@@ -92,6 +111,8 @@ class Recorder:
         timeline = flight.timeline
         timeline.failovers.append((now, details))
         timeline.is_scheduled, timeline.is_paused, timeline.prefill_position = False, False, 0
+        timeline.generation_phase = Phase.QUEUE
+        timeline.interrupt(Phase.FAILOVER, now)
         if timeline.transfer_end is None:
             timeline.transfer_start = None
         if self.measures:
@@ -113,9 +134,38 @@ class Recorder:
         timeline, size = flight.timeline, flight.context.process.tokens_per_block
         timeline.first_token, timeline.reused_blocks = now, flight.cached_tokens // size
         timeline.missed_blocks = -(-flight.prompt.length // size) - timeline.reused_blocks
+        if not flight.answer.is_finished:
+            timeline.enter(timeline.generation_phase, now)
         if self.measures:
             self.measures.on_first_token(flight)
             self.demand.on_prompt()
+            self.steady_demand.on_prompt()
+
+    def _on_decoded(self, flight: Flight, now: float) -> None:
+        """Ends the wait for a token after the first, before the timeline has that token."""
+        timeline = flight.timeline
+        if is_pausing(flight, self._slo, now):
+            timeline.has_paused = True
+            if is_decode_stalled(timeline, self._slo, now):
+                timeline.interrupt(Phase.STALLED, now)
+        timeline.generation_phase = Phase.DECODE
+        if not timeline.is_paused:  # a step that was under way can still give a preempted request a token
+            timeline.enter(Phase.DECODE, now)
+
+
+def _phase_once_admitted(flight: Flight, admitted: Admitted) -> Phase:
+    """What the generation worker does first for a request that it has given blocks."""
+    if flight.generation is flight.context or admitted.cached_tokens >= len(flight.task.prompt):
+        return Phase.DECODE
+    return Phase.TRANSFER if flight.may_be_held else Phase.PREFILL  # with no KV to pull, it computes the prompt
+
+
+def _enter_generation_phase(flight: Flight, phase: Phase, now: float) -> None:
+    """It shows only once the prefill is over, and an interruption lasts until the next token."""
+    timeline = flight.timeline
+    timeline.generation_phase = phase
+    if timeline.first_token is not None and timeline.phase not in INTERRUPTIONS:
+        timeline.enter(phase, now)
 
 
 def log_request(level: int, flight: Flight, message: str, *arguments: object) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 
 from orchestrator.monitoring.measures import IterationRecord
 from orchestrator.requests.flight import Flight, Stage
+from orchestrator.requests.timeline import Phase
 
 
 def iteration_json(worker_name: str, record: IterationRecord, unix_offset_s: float) -> dict[str, Any]:
@@ -54,4 +55,6 @@ def _stage_of(flight: Flight) -> str:
         return "queued"
     if flight.stage is Stage.CONTEXT or flight.timeline.prefill_position < flight.prompt.length:
         return "context"
+    if flight.timeline.generation_phase is Phase.DECODE:  # even with no transfer, if the prompt was cached there
+        return "generation"
     return "transfer" if flight.may_be_held or flight.stage is Stage.AWAITING_LINK else "generation"

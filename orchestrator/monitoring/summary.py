@@ -1,10 +1,12 @@
 """Where a request's time went, and whether it kept the limits on latency. It holds none of the request's text."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from baton.config import SloConfig
 from orchestrator.requests.flight import Flight
+from orchestrator.requests.timeline import INTERRUPTIONS, Phase, Timeline
 
 _TAIL = 0.95
 
@@ -28,12 +30,13 @@ class RequestSummary(NamedTuple):
     spans: list[Span]
     first_token_s: float | None
     tail_gap_s: float | None
-    misses: list[str]  # of "first_token", "gap" and "failed"
+    longest_gap_s: float | None
+    misses: list[str]  # of "first_token", "gap", "pause" and "failed"
 
     @property
     def is_judged(self) -> bool:
-        """One that its client gave up in good time is neither a success nor a miss."""
-        return bool(self.misses) or (self.first_token_s is not None and self.ending != "cancelled")
+        """One that its client gave up in good time, or allotted too little time, is neither a success nor a miss."""
+        return bool(self.misses) or (self.first_token_s is not None and self.ending not in ("cancelled", "timed_out"))
 
 
 def summarise(flight: Flight, ending: str | None, slo: SloConfig, now: float) -> RequestSummary:
@@ -41,9 +44,10 @@ def summarise(flight: Flight, ending: str | None, slo: SloConfig, now: float) ->
     waited_s = _or(timeline.first_token, now) - timeline.arrival.at
     tail_gap_s = tail_of(timeline.gaps) if timeline.gaps else None
     misses = {
-        "first_token": 1000 * waited_s > slo.ttft_ms,
+        "first_token": is_late(timeline, slo, now),
         "gap": 1000 * (tail_gap_s or 0) > slo.gap_ms,
-        "failed": ending == "error" or (ending == "timed_out" and now < flight.deadline),
+        "pause": timeline.has_paused or is_pausing(flight, slo, now),
+        "failed": has_failed(flight, ending, now),
     }
     return RequestSummary(
         global_id=flight.key.global_id,
@@ -53,11 +57,45 @@ def summarise(flight: Flight, ending: str | None, slo: SloConfig, now: float) ->
         prompt_tokens=len(flight.task.prompt),
         output_tokens=flight.answer.count_tokens(),
         failovers=len(timeline.failovers),
-        spans=_spans(flight, now),
+        spans=_spans(flight, slo, now),
         first_token_s=None if timeline.first_token is None else waited_s,
         tail_gap_s=tail_gap_s,
+        longest_gap_s=None if timeline.last_token is None else max([now - timeline.last_token, *timeline.gaps]),
         misses=[name for name, is_missed in misses.items() if is_missed],
     )
+
+
+def has_failed(flight: Flight, ending: str | None, now: float) -> bool:
+    """The end of the time that the client allotted is no failure, but a time-out for lack of progress is."""
+    return ending == "error" or (ending == "timed_out" and now < flight.deadline)
+
+
+def is_late(timeline: Timeline, slo: SloConfig, now: float) -> bool:
+    """Whether the first token came, or can only come, after its limit."""
+    return 1000 * (_or(timeline.first_token, now) - timeline.arrival.at) > slo.ttft_ms
+
+
+def is_stalled(flight: Flight, slo: SloConfig, now: float) -> bool:
+    """Whether a stream has by now waited longer for its next token than it may for its first."""
+    timeline = flight.timeline
+    if timeline.last_token is None:
+        return False
+    if flight.params is not None and not timeline.last_position:  # its client decides when the second phase begins
+        return False
+    return _is_too_long(now - timeline.last_token, slo)
+
+
+def is_decode_stalled(timeline: Timeline, slo: SloConfig, now: float) -> bool:
+    """As `is_stalled`, but without the part of the wait that was a queue or a transfer."""
+    return timeline.phase is Phase.DECODE and _is_too_long(now - timeline.last_progress, slo)
+
+
+def is_pausing(flight: Flight, slo: SloConfig, now: float) -> bool:
+    """Whether the present gap is a miss by itself. A p95 hides one gap of any length in an answer of 22 tokens."""
+    timeline = flight.timeline
+    if timeline.last_token is None or 1000 * (now - timeline.last_token) <= slo.gap_ms:
+        return False
+    return timeline.phase in INTERRUPTIONS or is_stalled(flight, slo, now)
 
 
 def tail_of(gaps: Sequence[float]) -> float:
@@ -68,24 +106,22 @@ def tail_of(gaps: Sequence[float]) -> float:
     return neighbours[0] + fraction * (neighbours[-1] - neighbours[0])
 
 
-def _spans(flight: Flight, now: float) -> list[Span]:
-    """Transfers are last, because they can overlap the prefill or, after a failover, the decode."""
-    timeline, arrival = flight.timeline, flight.timeline.arrival.at
-    first_token = _or(timeline.first_token, now)
-    scheduled = _or(timeline.first_scheduled, first_token)
-    decodes_from = first_token
-    if flight.generation is not flight.context:
-        second_token = first_token + timeline.gaps[0] if timeline.gaps else now
-        decodes_from = max(first_token, min(_or(timeline.transfer_end, now), second_token))
-    transfer_start, transfer_end = _or(timeline.transfer_start, now), _or(timeline.transfer_end, now)
-    spans = [
-        ("queue", arrival, scheduled),
-        ("prefill", scheduled, first_token),
-        ("queue", first_token, min(transfer_start, decodes_from)),  # for room at the generation worker
-        ("decode", decodes_from, now),
-        ("early transfer", transfer_start, min(first_token, transfer_end)),  # of a long prompt's finished chunks
-        ("transfer", max(first_token, transfer_start), transfer_end),
-    ]
+def _is_too_long(silence_s: float, slo: SloConfig) -> bool:
+    return 1000 * silence_s > max(slo.ttft_ms, slo.gap_ms)
+
+
+def _spans(flight: Flight, slo: SloConfig, now: float) -> list[Span]:
+    """The phases in order, and then the part of a long prompt's transfer that overlapped its prefill."""
+    timeline = flight.timeline
+    arrival = timeline.arrival.at
+    changes = [(Phase.QUEUE, arrival), *timeline.phase_changes]
+    if is_decode_stalled(timeline, slo, now):
+        changes.append((Phase.STALLED, timeline.last_progress))
+    changes.append((timeline.phase, now))
+    spans = [(phase.value, start, end) for (phase, start), (_, end) in pairwise(changes)]
+    if timeline.transfer_start is not None:
+        overlap_end = min(_or(timeline.first_token, now), _or(timeline.transfer_end, now))
+        spans.append(("early transfer", timeline.transfer_start, overlap_end))
     return [Span(phase, start - arrival, end - arrival) for phase, start, end in spans if start < end]
 
 

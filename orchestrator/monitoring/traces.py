@@ -7,6 +7,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
+from orchestrator.monitoring.summary import has_failed
 from orchestrator.requests.flight import Flight
 
 _EXPORT_TIMEOUT_S = 3  # stopping waits for the last export
@@ -44,7 +45,7 @@ class Tracer:
         root.set_attributes(attributes)  # type: ignore[arg-type]
         for moment, details in timeline.failovers:
             root.add_event("failover", {"baton.cause": details}, nanoseconds(moment))
-        if ending == "error":
+        if has_failed(flight, ending, now):
             root.set_status(trace.StatusCode.ERROR)
         decodes_from = timeline.first_token if timeline.last_position else None
         phases = {

@@ -2,6 +2,7 @@
 
 from array import array
 from dataclasses import dataclass, field
+from enum import StrEnum
 from typing import NamedTuple
 
 from baton.response import Timings
@@ -13,6 +14,21 @@ class Arrival(NamedTuple):
     at: float
     unix_time: float
     trace_parent: str = ""  # the caller's W3C header
+
+
+class Phase(StrEnum):
+    """What a request is doing, or waiting for."""
+
+    QUEUE = "queue"  # for KV blocks, at either worker
+    PREFILL = "prefill"
+    TRANSFER = "transfer"
+    DECODE = "decode"
+    FAILOVER = "failover"  # from its last progress on a worker that it had to leave, until it goes on
+    PREEMPTED = "preempted"  # likewise, after it lost its blocks to other requests
+    STALLED = "stalled"  # it should be decoding, and gets no token
+
+
+INTERRUPTIONS = frozenset({Phase.FAILOVER, Phase.PREEMPTED})
 
 
 @dataclass(slots=True)
@@ -29,11 +45,30 @@ class Timeline:
     allocated_blocks: int = 0
     reused_blocks: int = 0
     missed_blocks: int = 0
+    phase: Phase = Phase.QUEUE
+    phase_changes: list[tuple[Phase, float]] = field(default_factory=list)  # each later phase, and when it began
+    last_progress: float = 0.0  # its latest token, chunk of prefill or change of phase
+    has_paused: bool = False  # one of its gaps has been too long by itself, whatever their p95
 
     # Of the present try.
     is_scheduled: bool = False
     is_paused: bool = False
     prefill_position: int = 0
+    generation_phase: Phase = Phase.QUEUE  # how far its generation worker is, which can begin during the prefill
+
+    def enter(self, phase: Phase, now: float) -> None:
+        if phase is not self.phase:
+            self.phase = phase
+            self.phase_changes.append((phase, now))
+            self.last_progress = now
+
+    def interrupt(self, phase: Phase, now: float) -> None:
+        """Enters a phase in which nothing is done for the request.
+
+        It counts from the last progress, because a frozen worker is noticed only seconds after it stopped.
+        """
+        was_waiting = self.phase is Phase.QUEUE or self.phase in INTERRUPTIONS
+        self.enter(phase, now if was_waiting else self.last_progress)
 
     def ms_until(self, moment: float | None) -> float | None:
         return None if moment is None else 1000 * (moment - self.arrival.at)

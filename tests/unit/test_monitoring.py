@@ -7,10 +7,27 @@ from contextlib import ExitStack
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from baton import InvalidRequestError, KvEventKind, OverloadedError, Timings, load_config
-from baton.messages import Admitted, Grant, Grew, KvChange, Landed, Paused, Prefilled, Report, RequestKey, WorkerStats
+from baton import FinishReason, InvalidRequestError, KvEventKind, OverloadedError, Timings, load_config
+from baton.messages import (
+    Admitted,
+    BlockCounts,
+    Grant,
+    Grew,
+    KvChange,
+    Landed,
+    Paused,
+    PoolingTask,
+    Prefilled,
+    Report,
+    RequestCounts,
+    RequestKey,
+    Task,
+    Token,
+    WorkerStats,
+)
 from orchestrator.monitoring.monitor import MAX_KV_READERS, Monitor
 from tests.support.dispatching import ScriptedCluster, requests
+from tests.support.pipeline import new_request
 
 KEY = RequestKey(1, 0)
 
@@ -24,10 +41,13 @@ class Monitored(ScriptedCluster):
         [request] = asyncio.run(self.monitor.stats(None))["requests"]
         return request["stage"], request["prefill_position"], request["paused"], request["transfer_ms"]
 
-    def metric(self, name, **labels):
+    def series(self, name):
         families = text_string_to_metric_families(asyncio.run(self.monitor.metrics()).decode())
-        samples = [each for family in families for each in family.samples if each.name == name]
-        [sample] = [each for each in samples if labels.items() <= each.labels.items()]
+        return [each for family in families for each in family.samples if each.name == name]
+
+    def metric(self, name, **labels):
+        """The value of the only series that has these labels."""
+        [sample] = [each for each in self.series(name) if labels.items() <= each.labels.items()]
         assert sample.labels["model_name"] == 'a "model"\n'
         return sample.value
 
@@ -101,6 +121,68 @@ def test_refusals_and_failovers_are_counted_and_the_log_names_the_request(caplog
         (1, "Request 1 failed: given up afte"),
         (1, "Request 1 ended as error after "),
     ]
+
+
+def gateway_view(cluster):
+    names = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
+    return tuple(cluster.metric(f"vllm:{name}") for name in names)
+
+
+def test_a_gateway_gets_one_series_of_each_of_vllms_gauges():
+    sides = {"context_servers": {"num_instances": 1}, "generation_servers": {"num_instances": 2}}
+    cluster = Monitored(metrics_prefix="vllm:", lora_config={"max_loras": 2}, **sides)
+    cluster.submit(requests(1, adapter="sql") + requests(1) + requests(2, adapter="poems"))
+    for global_id in (1, 2):
+        cluster.report("context-0", Admitted(RequestKey(global_id, 0), 0, num_tokens=2, cached_tokens=0, new_blocks=1))
+    cluster.token("context-0", 0, global_id=2)  # it now waits for room at its generation worker
+    for name, blocks, counts in [
+        ("context-0", BlockCounts(total=100, in_use=10), RequestCounts(queued=2, context=1, transfer=1)),
+        ("generation-0", BlockCounts(total=100, in_use=90), RequestCounts(queued=1)),
+        ("generation-1", BlockCounts(total=300, in_use=30), RequestCounts(queued=1)),
+    ]:
+        cluster.on_report(name, Report([], WorkerStats(kv_blocks=blocks, requests=counts)))
+    assert gateway_view(cluster) == (1, 3, 120 / 400)
+    assert cluster.metric("vllm:cache_config_info", block_size="1", num_gpu_blocks="100") == 1
+    adapters = {"max_lora": "2", "running_lora_adapters": "sql", "waiting_lora_adapters": "poems"}
+    assert cluster.metric("vllm:lora_requests_info", **adapters) > 1e9
+    assert [each.value for each in cluster.series("vllm:worker_num_requests_running")] == [1, 0, 0]
+    assert [each.value for each in cluster.series("vllm:worker_num_requests_waiting")] == [2, 1, 1]
+    assert [each.value for each in cluster.series("vllm:worker_kv_cache_usage_perc")] == [0.1, 0.9, 0.1]
+
+    for name in list(cluster.workers):
+        cluster.on_worker_lost(name, "killed")
+    assert gateway_view(cluster) == (0, 4, 1)
+
+
+def test_no_worker_is_ready_while_the_cluster_drains():
+    cluster = Monitored()
+    assert cluster.metric("baton_worker_ready", worker="context-0") == 1
+    cluster.drain_all()
+    assert {each.value for each in cluster.series("baton_worker_ready")} == {0}
+
+
+def test_a_request_that_never_leaves_the_queue_counts_in_the_queue_time():
+    cluster = Monitored()
+    cluster.submit(requests(1, allotted_time_ms=9000))
+    cluster.wait(9)
+    assert cluster.metric("baton_request_queue_time_seconds_sum") == 9
+
+
+def test_an_embedding_generates_no_token_and_is_not_cut_short():
+    cluster = Monitored()
+    cluster.submit([new_request(Task([1, 2, 3], 1, pooling=PoolingTask("mean")))])
+    cluster.report("context-0", Token(KEY, 0, 0, 0, FinishReason.LENGTH))
+    assert [cluster.metric(f"baton_{name}_tokens_total") for name in ("prompt", "generation")] == [3, 0]
+    assert cluster.metric("baton_request_success_total", finished_reason="stop") == 1
+
+
+def test_the_stats_show_a_cached_prompt_decoding_and_not_in_transfer():
+    cluster = Monitored()
+    cluster.submit(requests(1))
+    cluster.report("context-0", Admitted(KEY, waited_s=0, num_tokens=2, cached_tokens=0, new_blocks=1))
+    cluster.token("context-0", 0)
+    cluster.report("generation-0", Admitted(KEY, waited_s=0, num_tokens=3, cached_tokens=2, new_blocks=1))
+    assert cluster.request_stats() == ("generation", 2, False, None)
 
 
 def test_a_slow_reader_is_told_what_it_missed_and_then_gets_all_that_is_there():

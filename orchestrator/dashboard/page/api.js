@@ -30,10 +30,14 @@ export async function fetchSnapshot() {
   return (await call("dashboard/data", { signal: AbortSignal.timeout(PATIENCE_MS) })).json();
 }
 
+export function post(path, body, signal) {
+  const headers = { "Content-Type": "application/json" };
+  return call(path, { method: "POST", headers, body: JSON.stringify(body), signal });
+}
+
 // Gives the chunks of a streamed answer.
 export async function* streamChunks(path, body, signal) {
-  const headers = { "Content-Type": "application/json" };
-  const response = await call(path, { method: "POST", headers, body: JSON.stringify(body), signal });
+  const response = await post(path, body, signal);
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let unfinished = "";
   for (let read = await reader.read(); !read.done; read = await reader.read()) {

@@ -2,19 +2,21 @@
 
 import { byId, setText, shape } from "./dom.js";
 import { amount, duration, ticks } from "./format.js";
+import { isEncoder } from "./task.js";
 
 const MARGIN = { left: 50, right: 6, top: 10, bottom: 20 };
 
-export function showLatency({ latency, limits }) {
+export function showLatency({ latency, limits, task }, isStale) {
+  setText(byId("first-tokens-name"), isEncoder(task) ? "Time to the result" : "First token");
   setText(byId("limits-note"), limits.are_defaults ? "Default limits: set yours with slo" : "Limits from slo");
-  plot(byId("first-tokens"), latency.first_tokens, limits.ttft_ms, latency.window_s);
-  plot(byId("tail-gaps"), latency.tail_gaps, limits.gap_ms, latency.window_s);
+  plot(byId("first-tokens"), latency.first_tokens, limits.ttft_ms, latency.window_s, isStale);
+  if (!isEncoder(task)) plot(byId("tail-gaps"), latency.tail_gaps, limits.gap_ms, latency.window_s, isStale);
 }
 
-function plot(figure, points, limitMs, windowS) {
-  const values = points.map(([, ms]) => ms).sort((a, b) => a - b);
+function plot(figure, { points, median_ms }, limitMs, windowS, isStale) {
+  const values = points.map(([, ms]) => ms);
   const over = values.filter((ms) => ms > limitMs).length;
-  const note = values.length ? `median ${duration(values[values.length >> 1])} · ${amount(over)} over` : "none lately";
+  const note = values.length ? `median ${duration(median_ms)} · ${amount(over)} over` : "none lately";
   setText(figure.querySelector(".note"), note);
 
   const chart = figure.querySelector("svg");
@@ -27,8 +29,8 @@ function plot(figure, points, limitMs, windowS) {
   chart.replaceChildren(
     ...levels.map((ms) => rule(ms, "grid")),
     ...levels.map((ms) => shape("text", { x: left - 6, y: y(ms) + 4, "text-anchor": "end" }, ms ? duration(ms) : "0")),
-    shape("text", { x: left, y: height - 3 }, `${amount(windowS)} s ago`),
-    shape("text", { x: right, y: height - 3, "text-anchor": "end" }, "now"),
+    shape("text", { x: left, y: height - 3 }, `${amount(windowS)} s ${isStale ? "earlier" : "ago"}`),
+    shape("text", { x: right, y: height - 3, "text-anchor": "end" }, isStale ? "last news" : "now"),
     ...points.map(([ageS, ms]) => shape("circle", { class: ms > limitMs ? "over" : "", cx: x(ageS), cy: y(ms), r: 3 })),
     rule(limitMs, "limit"),
     shape("text", { class: "limit", x: left + 2, y: y(limitMs) - 5 }, `limit ${duration(limitMs)}`),

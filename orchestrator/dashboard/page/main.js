@@ -4,9 +4,10 @@ import { Refusal, fetchSnapshot, hasKey, setKey } from "./api.js";
 import { byId, setText } from "./dom.js";
 import { showLatency } from "./latency.js";
 import { showOverview } from "./overview.js";
-import { setUpPrompt, showTargets } from "./prompt.js";
+import { setUpPrompt, showPrompt } from "./prompt.js";
 import { remember } from "./rates.js";
-import { showTimeline } from "./timeline.js";
+import { isEncoder } from "./task.js";
+import { setUpTimeline, showTimeline } from "./timeline.js";
 import { showWorkers } from "./workers.js";
 
 const INTERVAL_MS = 1000;
@@ -26,7 +27,10 @@ function setState(state, label, trouble = "") {
 function draw() {
   if (latest === null) return;
   setText(byId("model"), latest.model);
-  for (const show of [showOverview, showWorkers, showLatency, showTimeline, showTargets]) show(latest);
+  document.body.dataset.task = latest.task;
+  document.body.classList.toggle("encoder", isEncoder(latest.task));
+  const isStale = document.body.dataset.state === "unreachable";
+  for (const show of [showOverview, showWorkers, showLatency, showTimeline, showPrompt]) show(latest, isStale);
 }
 
 function askForKey() {
@@ -50,12 +54,14 @@ async function refresh() {
     if (error.status === 401) return askForKey().then(refresh);
     const cause = error instanceof Refusal ? ` (${error.message})` : "";
     const age = heardAt ? ` What you see is from ${heardAt.toLocaleTimeString()}.` : "";
-    return setState("unreachable", "Unreachable", `The server cannot be reached${cause}. Still trying.${age}`);
+    setState("unreachable", "Unreachable", `The server cannot be reached${cause}. Still trying.${age}`);
+    return draw();
   }
   heardAt = new Date();
   remember(latest);
-  if (latest.draining) setState("draining", "Draining", "The cluster is draining, and takes no new requests.");
-  else setState("live", "Live");
+  if (!latest.draining) setState("live", "Live");
+  else if (latest.in_flight) setState("draining", "Draining", "The cluster is draining, and takes no new requests.");
+  else setState("draining", "Drained", "The cluster has drained, and takes no new requests.");
   draw();
 }
 
@@ -68,5 +74,6 @@ async function keepFresh() {
 }
 
 setUpPrompt();
+setUpTimeline();
 addEventListener("resize", draw);
 keepFresh();

@@ -3,36 +3,46 @@
 import { byId, element, meter, setText } from "./dom.js";
 import { UNKNOWN, amount, percent } from "./format.js";
 import { rateOf } from "./rates.js";
+import { isEncoder } from "./task.js";
 
-export function showOverview(snapshot) {
-  const { level, headline, detail, sides } = snapshot.bottleneck;
-  byId("bottleneck").dataset.level = level;
+const NO_NEWS = { level: "quiet", headline: "No news from the server", detail: "Its state is not known.", sides: [] };
+
+const perSecond = (name) => rateOf((each) => each.counters?.[name]);
+
+// A stale snapshot gives no verdict and no figure, since those would be read as the present.
+export function showOverview(snapshot, isStale) {
+  const { level, headline, detail, sides } = isStale ? NO_NEWS : snapshot.bottleneck;
+  const isRefusing = level === "good" && perSecond("refused") > 0;
+  byId("bottleneck").dataset.level = isRefusing ? "warning" : level;
   setText(byId("headline"), headline);
-  const { judged, within, window_s } = snapshot.latency;
-  // Room is about throughput: a single step can still take longer than a limit.
-  const caveat = level === "good" && within < judged / 2 ? " Yet most recent requests missed a limit." : "";
-  setText(byId("detail"), detail + caveat);
-  byId("sides").replaceChildren(...sides.map(sideLoad));
-
-  const perSecond = (name) => rateOf((each) => each.counters?.[name]);
-  const refused = perSecond("refused");
-  const refusals = refused ? `, and ${amount(refused)} refused a second` : "";
-  const share = judged ? percent(Math.floor((100 * within) / judged) / 100) : UNKNOWN; // one miss is not 100%
-  byId("figures").replaceChildren(
-    figure("Within the limits", share, `${amount(within)} of ${amount(judged)} in ${amount(window_s)} s`),
-    figure("Requests", amount(snapshot.in_flight), `in flight${refusals}`, refused > 0),
-    figure("Prompts", amount(perSecond("prompt_tokens")), "tokens a second"),
-    figure("Answers", amount(perSecond("output_tokens")), "tokens a second"),
-  );
+  setText(byId("detail"), isRefusing ? `${detail} Requests are being refused.` : detail);
+  byId("sides").replaceChildren(...sides.map((side) => sideLoad(side, isEncoder(snapshot.task))));
+  const figures = figuresOf(snapshot).map((each) => (isStale ? figure(each[0], UNKNOWN, "not known") : figure(...each)));
+  byId("figures").replaceChildren(...figures);
 }
 
-function sideLoad({ role, needed, ready, load }) {
+// The arguments of `figure` for each one.
+function figuresOf({ latency: { judged, within, window_s }, in_flight, stalled, task }) {
+  const refused = perSecond("refused");
+  const troubles = [stalled && `${amount(stalled)} stalled`, refused && `${amount(refused)} refused a second`];
+  const share = judged ? percent(Math.floor((100 * within) / judged) / 100) : UNKNOWN; // one miss is not 100%
+  return [
+    ["Within the limits", share, `${amount(within)} of ${amount(judged)} in ${amount(window_s)} s`],
+    ["Requests", amount(in_flight), ["in flight", ...troubles.filter(Boolean)].join(", "), troubles.some(Boolean)],
+    [isEncoder(task) ? "Input" : "Prompts", amount(perSecond("prompt_tokens")), "tokens a second"],
+    isEncoder(task)
+      ? ["Texts", amount(perSecond("finished")), "a second"]
+      : ["Answers", amount(perSecond("output_tokens")), "tokens a second"],
+  ];
+}
+
+function sideLoad({ role, needed, ready, load, is_overloaded }, isOnlySide) {
   return element(
     "div",
     `side ${role}`,
-    element("span", "role", role),
+    element("span", "role", isOnlySide ? "Load" : role),
     element("span", "note", `needs ${needed.toFixed(1)} workers, has ${amount(ready)}`),
-    element("b", load > 1 ? "error" : "", percent(load)),
+    element("b", is_overloaded ? "error" : "", percent(load)),
     meter(["fill", load]),
   );
 }

@@ -1,9 +1,19 @@
-// The box that sends a prompt through the server's OpenAI routes, and streams the answer.
+// The box that sends a prompt through the server's OpenAI routes, and shows the answer, embedding or scores.
 
-import { Refusal, streamChunks } from "./api.js";
+import { Refusal, post, streamChunks } from "./api.js";
 import { byId, element, setText } from "./dom.js";
 import { counted, duration } from "./format.js";
 
+const SHOWN_DIMENSIONS = 8;
+
+// For each task that the box can try: its title, an example, what it waits for, and the function that asks.
+const FORMS = {
+  generate: { title: "Try a prompt", example: "Why is the sky blue?", awaited: "first token", ask: answerInAnyMode },
+  embed: { title: "Try a text", example: "A relay race", awaited: "embedding", ask: embed },
+  score: { title: "Try a query", example: "A query, and then a document on each line", awaited: "scores", ask: rerank },
+};
+
+let form = FORMS.generate;
 let running = null;
 
 export function setUpPrompt() {
@@ -17,7 +27,15 @@ export function setUpPrompt() {
   byId("stop").addEventListener("click", () => running?.abort());
 }
 
-export function showTargets({ model, adapters }) {
+export function showPrompt({ task, model, adapters }) {
+  byId("prompt-form").hidden = !(task in FORMS);
+  form = FORMS[task] ?? form;
+  setText(byId("prompt-title"), form.title);
+  byId("prompt").placeholder = form.example;
+  showTargets(model, adapters);
+}
+
+function showTargets(model, adapters) {
   const [select, names] = [byId("target"), [model, ...adapters]];
   if (names.length === select.length && names.every((name, index) => name === select[index].value)) return;
   const chosen = select.value;
@@ -30,9 +48,9 @@ async function send() {
   [byId("send").disabled, byId("stop").disabled] = [true, false];
   setText(byId("answer"), "");
   setText(byId("answer-error"), "");
-  setText(byId("answer-note"), "Waiting for the first token");
+  setText(byId("answer-note"), `Waiting for the ${form.awaited}`);
   try {
-    setText(byId("answer-note"), await answerInAnyMode(running.signal));
+    setText(byId("answer-note"), await form.ask(running.signal));
   } catch (error) {
     setText(byId("answer-note"), running.signal.aborted ? "Stopped" : "");
     const message = error instanceof Refusal ? error.message : `The connection failed: ${error.message}`;
@@ -41,6 +59,22 @@ async function send() {
     running = null;
     [byId("send").disabled, byId("stop").disabled] = [false, true];
   }
+}
+
+async function embed(signal) {
+  const reply = await (await post("v1/embeddings", { input: byId("prompt").value }, signal)).json();
+  const [{ embedding }] = reply.data;
+  const shown = embedding.slice(0, SHOWN_DIMENSIONS).map((value) => value.toFixed(4));
+  append(`[${shown.join(", ")}${embedding.length > shown.length ? ", …" : ""}]`);
+  return `${counted(embedding.length, "dimension")} from ${counted(reply.usage.prompt_tokens, "token")}`;
+}
+
+async function rerank(signal) {
+  const [query = "", ...documents] = byId("prompt").value.split("\n").filter((line) => line.trim());
+  if (!documents.length) throw new Refusal("Give a query on the first line, and a document on each line after it.");
+  const { results } = await (await post("v1/rerank", { query, documents }, signal)).json();
+  append(results.map(({ index, relevance_score }) => `${relevance_score.toFixed(4)}  ${documents[index]}`).join("\n"));
+  return `${counted(results.length, "document")}, the best first`;
 }
 
 async function answerInAnyMode(signal) {

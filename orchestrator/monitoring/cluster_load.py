@@ -1,0 +1,64 @@
+"""The whole cluster's load in the terms of one vLLM server, which is how a gateway sees it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from orchestrator.requests.dispatcher import Dispatcher
+from orchestrator.requests.flight import Flight, Stage
+from orchestrator.requests.timeline import Phase
+from orchestrator.requests.workers import State, WorkerRecord
+
+
+class ClusterLoad(NamedTuple):
+    running: int
+    waiting: int
+    running_adapters: list[str]
+    waiting_adapters: list[str]
+    kv_usage: float  # of the fuller side, since a request needs room on both
+    block_size: int
+    num_blocks: int  # of the workers that read prompts, whose caches a repeated prefix can hit
+
+
+def measure_load(dispatcher: Dispatcher) -> ClusterLoad:
+    """Counts each request once. The workers' own counts have some twice, and lack those that no worker can take."""
+    running: list[Flight] = []
+    waiting: list[Flight] = []
+    for flight in dispatcher.flights():
+        if flight.stage is not Stage.BETWEEN_PHASES:
+            (waiting if _is_waiting(flight) else running).append(flight)
+    workers = list(dispatcher.workers.values())
+    ready = [each for each in workers if each.state is State.READY]
+    # While one side has no worker, the other does both phases.
+    context_side = [each for each in ready if each.role.reads_prompts] or ready
+    generation_side = [each for each in ready if each.role.generates] or ready
+    block_size = min(each.process.tokens_per_block for each in context_side or workers)
+    num_tokens = sum(each.stats.kv_blocks.total * each.process.tokens_per_block for each in context_side)
+    return ClusterLoad(
+        running=len(running),
+        waiting=len(waiting),
+        running_adapters=_adapter_names(running),
+        waiting_adapters=_adapter_names(waiting),
+        kv_usage=max(_kv_usage(context_side), _kv_usage(generation_side)),
+        block_size=block_size,
+        num_blocks=num_tokens // block_size,
+    )
+
+
+def _is_waiting(flight: Flight) -> bool:
+    timeline = flight.timeline
+    if not timeline.is_scheduled or timeline.is_paused:
+        return True
+    return flight.stage is not Stage.CONTEXT and timeline.generation_phase is Phase.QUEUE
+
+
+def _adapter_names(flights: Sequence[Flight]) -> list[str]:
+    return sorted({each.request.adapter for each in flights if isinstance(each.request.adapter, str)})
+
+
+def _kv_usage(workers: Sequence[WorkerRecord]) -> float:
+    """With no worker there is no room, and 0 would draw a gateway's traffic to a cluster that is down."""
+    if not workers:
+        return 1.0
+    in_use = sum(each.stats.kv_blocks.in_use * each.process.tokens_per_block for each in workers)
+    total = sum(each.stats.kv_blocks.total * each.process.tokens_per_block for each in workers)
+    return in_use / (total or 1)
