@@ -14,6 +14,7 @@ from baton.errors import UnavailableError
 from baton.messages import Command, Report, Started
 from baton.request import Request, RequestType
 from baton.response import Response
+from orchestrator.dashboard.model_task import model_task
 from orchestrator.intake.intake import Intake
 from orchestrator.intake.reception import Reception
 from orchestrator.intake.speech import SpeechToText
@@ -65,7 +66,7 @@ class Service:
         self.token_bytes = intake.token_bytes
         self.adapters, self.allowed_media_domains = intake.adapters, config.allowed_media_domains
         self.intake_speech = intake.encoder if isinstance(intake.encoder, SpeechToText) else None
-        self.monitor = Monitor(config, dispatcher, self.model_name)
+        self.monitor = Monitor(config, dispatcher, self.model_name, model_task(intake))
         self.is_live = True  # until something breaks that only a restart can mend
         self._reception, self._dispatcher, self._send = Reception(intake, config.max_queue_tokens), dispatcher, send
         self._debug_tensors = DebugTensors(config, send)
