@@ -16,6 +16,7 @@ from baton.adapter import read_files
 from baton.credentials import key_metadata, tls_credentials
 from baton.errors import BatonError, InvalidRequestError, UnavailableError
 from baton.protobuf import CLIENT_TOKEN_HEADER, MAX_REQUEST_BYTES, STATUS_CODES, request_to_proto, response_from_proto
+from baton.proxies import chosen_proxy, proxy_options
 from baton.request import Request, RequestType
 from baton.response import Response, error_type
 from baton.v1 import baton_pb2 as pb
@@ -49,17 +50,23 @@ class ClientBase:
         tls: bool = False,
         ca_file: str | os.PathLike[str] | None = None,
         server_name: str | None = None,
+        proxy: str | None = None,
     ) -> None:
-        """`api_key` defaults to BATON_API_KEY. `ca_file` and `server_name`, which is the certificate's, imply `tls`."""
+        """`api_key` defaults to BATON_API_KEY. `ca_file` and `server_name`, which is the certificate's, imply `tls`.
+
+        `proxy` is an HTTP proxy's URL, and defaults to BATON_PROXY. Without one, only a client with TLS follows
+        `https_proxy` and its like. Loopback is always reached directly.
+        """
         self.address = address
         self._token = secrets.token_hex(16)
         self._metadata = ((CLIENT_TOKEN_HEADER, self._token), *key_metadata(api_key))
         self._has_tls = tls or ca_file is not None or server_name is not None
+        options = [*_CHANNEL_OPTIONS, *proxy_options(address, self._has_tls, chosen_proxy(proxy))]
         if self._has_tls:
             name = [("grpc.ssl_target_name_override", server_name)] if server_name else []
-            self._channel = self._grpc.secure_channel(address, tls_credentials(ca_file), [*_CHANNEL_OPTIONS, *name])
+            self._channel = self._grpc.secure_channel(address, tls_credentials(ca_file), [*options, *name])
         else:
-            self._channel = self._grpc.insecure_channel(address, _CHANNEL_OPTIONS)
+            self._channel = self._grpc.insecure_channel(address, options)
         self._stub = BatonStub(self._channel)
 
     @contextmanager
