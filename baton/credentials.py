@@ -25,6 +25,14 @@ def key_metadata(api_key: str | None) -> list[tuple[str, str]]:
     return [("authorization", f"Bearer {key}")]
 
 
+def without_key(text: str, key: str | None) -> str:
+    """The text with the key hidden, for a message that quotes what someone else wrote."""
+    if not key:
+        return text
+    # Not inside a word, or a placeholder such as "x" would make the message unreadable.
+    return re.sub(rf"(?<![A-Za-z]){re.escape(key)}(?![A-Za-z])", "(hidden)", text)
+
+
 def tls_credentials(ca_file: str | os.PathLike[str] | None) -> grpc.ChannelCredentials:
     """With no file, they trust the public authorities."""
     if ca_file is None:

@@ -2,19 +2,36 @@
 
 import argparse
 import math
+import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from baton.client_base import DEFAULT_ADDRESS
 from baton.config import DEFAULT_MODEL, Role, SloConfig
+from baton.credentials import without_key
 from orchestrator import commands
+
+_SECRET_FLAG = re.compile(r"--?[\w-]*(key|token|secret|password)", re.IGNORECASE)
 
 
 class _Parser(argparse.ArgumentParser):
+    """Reports a wrong call in one line, which does not quote the value of a misspelt or misplaced `--api-key`."""
+
+    _words: Sequence[str] = ()
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        self._words = sys.argv[1:] if args is None else list(args)
+        return super().parse_known_args(self._words, namespace)
+
     def error(self, message: str) -> NoReturn:
+        for word, next_word in pairwise([*self._words, ""]):
+            flag, _, value = word.partition("=")
+            if _SECRET_FLAG.fullmatch(flag) and not (value or next_word).startswith("--"):
+                message = without_key(message, value or next_word)
         self.exit(2, f"{self.prog}: {message} (see `{self.prog} --help`)\n")
 
 
@@ -139,7 +156,8 @@ def _add_bench_arguments(bench: argparse.ArgumentParser) -> None:
     server = bench.add_argument_group("the server")
     server.add_argument("url", nargs="?", default="http://127.0.0.1:8000", metavar="URL", help="default: %(default)s")
     server.add_argument("--model", metavar="NAME", help="default: the only one that the server lists")
-    server.add_argument("--api-key", metavar="KEY", help="default: OPENAI_API_KEY")
+    key_help = "default: BATON_API_KEY for Baton or a local server, and OPENAI_API_KEY for OpenAI or OPENAI_BASE_URL"
+    server.add_argument("--api-key", metavar="KEY", help=key_help)
 
     what = bench.add_argument_group("what is sent")
     what.add_argument("--input-tokens", type=_count, metavar="N", help="of each prompt (default: 128)")

@@ -1,13 +1,13 @@
 """`baton bench`: runs the load, shows its progress, and writes the results."""
 
 import asyncio
-import os
 import sys
 from argparse import Namespace
 
 from tqdm import tqdm
 
 from orchestrator.bench.endpoint import as_error, connect
+from orchestrator.bench.keys import key_from_environment
 from orchestrator.bench.report import Report
 from orchestrator.bench.sender import Sender
 from orchestrator.bench.settings import Settings, plan_run
@@ -42,7 +42,7 @@ class _Measurement:
 
     async def run(self, shapes: list[Shape]) -> None:
         arguments, settings = self._arguments, self._settings
-        api_key = arguments.api_key or os.environ.get("OPENAI_API_KEY")
+        api_key = arguments.api_key or await key_from_environment(arguments.url)
         async with connect(arguments.url, arguments.model, api_key) as endpoint:
             progress = _Progress(len(shapes), self._limits)
             sender = Sender(endpoint, Prompts(settings.seed), progress.count)

@@ -1,15 +1,17 @@
 """One model on an OpenAI-compatible server: finding it, and streaming completions from it."""
 
 import asyncio
+import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from http import HTTPStatus
 from urllib.parse import urlsplit
 
 import aiohttp
 import msgspec
 
+from baton.credentials import without_key
 from baton.errors import BatonError, ConfigError, UnavailableError
 from orchestrator.bench.stream import StreamReader, error_message
 from orchestrator.bench.timeline import Failure, Timeline
@@ -54,6 +56,7 @@ class Endpoint:
     url: str
     model: str
     dialect: Dialect
+    api_key: str | None = field(default=None, repr=False)  # the session sends it; this copy is to hide it in failures
 
     async def complete(self, prompt: list[int], timeline: Timeline) -> None:
         """Sends one request and fills in its timeline. A failure is recorded there, and not raised."""
@@ -62,9 +65,9 @@ class Endpoint:
         try:
             async with self.session.post(f"{self.url}/completions", data=body, allow_redirects=False) as reply:
                 if reply.status != HTTPStatus.OK:
-                    timeline.failure = await _refusal(reply)
+                    timeline.failure = await _refusal(reply, self.api_key)
                     return
-                reader = StreamReader(timeline)
+                reader = StreamReader(timeline, self.api_key)
                 async for data in reply.content.iter_any():
                     reader.feed(data, clock())
                 timeline.failure = reader.end(clock())
@@ -100,20 +103,24 @@ async def connect(url: str, model: str | None = None, api_key: str | None = None
         timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_TIMEOUT_S, sock_read=SILENCE_TIMEOUT_S),
         headers={"Accept-Encoding": "identity"} | ({"Authorization": f"Bearer {api_key}"} if api_key else {}),
     ) as session:
-        yield await _probe(session, url, model or await _only_model(session, url))
+        yield await _probe(session, url, model or await _only_model(session, url, api_key), api_key)
 
 
 def api_url(url: str) -> str:
     """The address that OpenAI's routes are under, from a server's address or that of a route."""
+    # These two may hold a secret, so their messages do not show the URL.
+    if re.match(r"([^/]*//)?[^/]*@", url):
+        raise ConfigError("a name or password in the URL is not supported; use --api-key")
+    if "?" in url:
+        raise ConfigError("a query in the URL is not supported; give a key with --api-key")
     try:
         parts = urlsplit(url if "://" in url else f"http://{url}")
-        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or parts.query:
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
             raise ValueError(url)
         parts.hostname.encode("idna")
     except ValueError as error:
-        raise ConfigError(f"{url!r} is not a server's address, such as http://127.0.0.1:8000") from error
-    if "@" in parts.netloc:
-        raise ConfigError("a name or password in the URL is not supported; use --api-key")
+        shown = url.rpartition("@")[2]  # a password may have a slash
+        raise ConfigError(f"{shown!r} is not a server's address, such as http://127.0.0.1:8000") from error
     path = parts.path.rstrip("/").removesuffix("/completions").removesuffix("/chat")
     return f"{parts.scheme}://{parts.netloc}{path or '/v1'}"
 
@@ -121,17 +128,17 @@ def api_url(url: str) -> str:
 def as_error(what: str, failure: Failure) -> BatonError:
     """A refusal is the caller's to mend. Anything else is the server's or the network's."""
     if failure.status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
-        return ConfigError(f"{what}: {failure} (give the server's key with --api-key or OPENAI_API_KEY)")
+        return ConfigError(f"{what}: {failure} (give the server's key with --api-key)")
     is_refusal = failure.status and failure.status < 500 and failure.status != HTTPStatus.TOO_MANY_REQUESTS
     return (ConfigError if is_refusal else UnavailableError)(f"{what}: {failure}")
 
 
-async def _only_model(session: aiohttp.ClientSession, url: str) -> str:
+async def _only_model(session: aiohttp.ClientSession, url: str, api_key: str | None) -> str:
     route = f"{url}/models"
     try:
         async with asyncio.timeout(CONNECT_TIMEOUT_S), session.get(route, allow_redirects=False) as reply:
             if reply.status not in (HTTPStatus.OK, HTTPStatus.NOT_FOUND):
-                raise as_error(route, await _refusal(reply))
+                raise as_error(route, await _refusal(reply, api_key))
             models = msgspec.json.decode(await reply.read(), type=_ModelList).data
             names = [each.id for each in models if not each.parent]
     except (aiohttp.ClientError, TimeoutError) as error:
@@ -145,10 +152,11 @@ async def _only_model(session: aiohttp.ClientSession, url: str) -> str:
     return names[0]
 
 
-async def _probe(session: aiohttp.ClientSession, url: str, model: str) -> Endpoint:
+async def _probe(session: aiohttp.ClientSession, url: str, model: str, api_key: str | None) -> Endpoint:
     """Takes the most exact dialect that the server answers."""
     for dialect in _DIALECTS:
-        endpoint, timeline = Endpoint(session, url, model, dialect), Timeline(_PROBE, now(), now())
+        endpoint = Endpoint(session, url, model, dialect, api_key)
+        timeline = Timeline(_PROBE, now(), now())
         await endpoint.complete([TOKEN_IDS[0], TOKEN_IDS[-1]], timeline)
         if timeline.failure is None:
             return endpoint
@@ -158,9 +166,9 @@ async def _probe(session: aiohttp.ClientSession, url: str, model: str) -> Endpoi
     raise as_error(f"{url}/completions", failure)
 
 
-async def _refusal(reply: aiohttp.ClientResponse) -> Failure:
+async def _refusal(reply: aiohttp.ClientResponse, api_key: str | None) -> Failure:
     location = reply.headers.get("Location")
-    message = f"moved to {location!r}" if location else error_message(await reply.read())
+    message = f"moved to {without_key(location, api_key)!r}" if location else error_message(await reply.read(), api_key)
     return Failure(f"HTTP {reply.status}", message, reply.status)
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import msgspec
 
+from baton.credentials import without_key
 from orchestrator.bench.timeline import Failure, Timeline
 
 MAX_MESSAGE_CHARS = 300
@@ -34,8 +35,9 @@ _decode_chunk = msgspec.json.Decoder(_Chunk).decode
 
 
 class StreamReader:
-    def __init__(self, timeline: Timeline) -> None:
+    def __init__(self, timeline: Timeline, api_key: str | None = None) -> None:
         self._timeline = timeline
+        self._api_key = api_key
         self._partial_line = b""
         self._is_complete = False
         self._failure: Failure | None = None
@@ -66,7 +68,7 @@ class StreamReader:
             self._failure = self._failure or Failure("bad chunk", str(error))
             return
         if chunk.error:
-            self._failure = self._failure or Failure("error in the stream", error_message(event))
+            self._failure = self._failure or Failure("error in the stream", error_message(event, self._api_key))
         if chunk.choices:
             self._read_choice(chunk.choices[0], chunk.usage, now)
         if chunk.usage:
@@ -92,12 +94,16 @@ class StreamReader:
             timeline.cached_tokens = usage.prompt_tokens_details.cached_tokens
 
 
-def error_message(body: bytes) -> str:
-    """The message in OpenAI's error shape, or else the start of the body, as one printable line."""
+def error_message(body: bytes, api_key: str | None = None) -> str:
+    """The message in OpenAI's error shape, or else the start of the body, as one printable line.
+
+    Some servers quote the key that they refuse, and the message goes into reports, so the key is hidden.
+    """
     text = body.decode(errors="replace")
     try:
         error = msgspec.json.decode(text)["error"]
         text = str(error["message"] if isinstance(error, dict) else error)
     except (msgspec.DecodeError, LookupError, TypeError):
         pass
+    text = without_key(text, api_key)
     return "".join(filter(str.isprintable, " ".join(text.split())))[:MAX_MESSAGE_CHARS] or "no message"

@@ -28,7 +28,7 @@ def server():
 
 def bench(*arguments, api_key=""):
     command = [*BATON, "bench", *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, env=os.environ | {"OPENAI_API_KEY": api_key})
+    return subprocess.run(command, capture_output=True, text=True, env=os.environ | {"BATON_API_KEY": api_key})
 
 
 def assert_one_message(result, status, cause):
