@@ -1,6 +1,7 @@
 """Starts a whole cluster, and stops all of it again."""
 
 import asyncio
+import logging
 import os
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
@@ -14,6 +15,8 @@ from orchestrator.frontends.http_server import start_http
 from orchestrator.launch import launch
 from orchestrator.open_files import raise_open_file_limit
 from orchestrator.supervision.ray_session import ray_session
+
+log = logging.getLogger("baton")
 
 DELIVERY_WAIT_S = 5.0
 _DELIVERY_POLL_S = 0.02
@@ -47,6 +50,8 @@ class Cluster:
             require_free_ports(self.config)
             self._access = Access.from_config(self.config)
             self._access.warn_of_exposure()
+            if self.config.allow_anonymous and self._access.api_key:
+                log.warning("Callers must show the API key: allow_anonymous applies only to a server that has none")
             raise_open_file_limit()
             self._service, self._loop = launch(self.config, self._ray_address, self._cleanup)
             self._loop.run(self._open_ports())

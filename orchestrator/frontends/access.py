@@ -7,6 +7,7 @@ import logging
 import os
 import re
 import ssl
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NoReturn, Self
@@ -15,11 +16,11 @@ from baton.config import ClusterConfig
 from baton.credentials import API_KEY_VARIABLE, require_usable_key
 from baton.errors import AccessError, ConfigError
 from orchestrator.addresses import is_loopback
+from orchestrator.frontends.browser_policy import BrowserPolicy
 
 log = logging.getLogger("baton")
 
 _CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----\s([A-Za-z0-9+/=\s]+)-----END")
-_OWN_NAME = re.compile(r"(localhost|[0-9.]+|\[[0-9a-f:]+\])(:[0-9]+)?", re.IGNORECASE)
 # The keys that gRPC can serve, by the DER object identifier that a certificate has only beside such a key.
 _KEY_KINDS = {"RSA": "06092a864886f70d010101", "P-256": "06082a8648ce3d030107", "P-384": "06052b81040022"}
 
@@ -60,19 +61,32 @@ class Access:
     api_key: str | None = field(default=None, repr=False)
     tls: Tls | None = None
     is_exposed: bool = False  # bound beyond loopback
+    browsers: BrowserPolicy = field(default_factory=BrowserPolicy)
 
     @classmethod
     def from_config(cls, config: ClusterConfig) -> Self:
+        """Raises ConfigError for an unusable setting, and for a server that nobody meant to open to a network."""
         key = config.api_key or os.environ.get(API_KEY_VARIABLE)
         if key is not None:  # an empty variable is more likely a secret that went missing than a wish for no key
             require_usable_key(key, "api_key" if config.api_key else API_KEY_VARIABLE)
+        is_exposed = not is_loopback(config.hostname)
+        if is_exposed and key is None and not config.allow_anonymous:
+            raise ConfigError(
+                f"listening on {config.hostname} with no API key would let anyone who can reach this machine use the "
+                f"model: set {API_KEY_VARIABLE} or api_key, or ask for that with --allow-anonymous "
+                "(allow_anonymous: true)"
+            )
         pems = [Path(each).expanduser() for each in (config.ssl_certfile, config.ssl_keyfile) if each]
         tls = Tls.load(*pems) if pems else None
-        return cls(key, tls, is_exposed=not is_loopback(config.hostname))
+        return cls(key, tls, is_exposed, BrowserPolicy.from_config(config))
 
     def warn_of_exposure(self) -> None:
         if self.is_exposed and self.api_key is None:
-            log.warning("Anyone who can reach the ports can use the model: set %s to require a key", API_KEY_VARIABLE)
+            log.warning(
+                "Anyone who can reach the ports can use the model, and `baton drain` and `baton scale` are refused: "
+                "set %s to change both",
+                API_KEY_VARIABLE,
+            )
         elif self.is_exposed and self.tls is None:
             log.warning("The API key and the prompts travel in the clear: set ssl_certfile and ssl_keyfile for TLS")
 
@@ -88,6 +102,15 @@ class Access:
         if not hmac.compare_digest(_digest(shown.strip()), _digest(self.api_key)):
             raise AccessError("the API key is wrong")
 
+    def require_grpc_caller(self, metadata: Mapping[str, str]) -> None:
+        """Checks the key or, with none, that no browser sent the call.
+
+        Under TLS a browser speaks HTTP/2, and gRPC takes its POST for a call whatever the content type.
+        """
+        self.require_key(metadata.get("authorization"))
+        if self.api_key is None and "origin" in metadata:
+            raise AccessError("this server has no API key, so a web page may not call its gRPC port: use the HTTP port")
+
     def require_administration(self) -> None:
         """For a caller that has passed `require_key`."""
         if self.is_exposed and self.api_key is None:
@@ -96,10 +119,17 @@ class Access:
                 f"{API_KEY_VARIABLE} or api_key set, and send that key. SIGTERM still drains it."
             )
 
-    def require_own_name(self, host_header: str) -> None:
-        """A web page can point its own domain at loopback, and then read what a server with no key answers."""
-        if self.api_key is None and not _OWN_NAME.fullmatch(host_header):
-            raise AccessError("this server has no API key, so it answers this only at localhost or an IP address")
+
+def check_access_settings(config: ClusterConfig) -> None:
+    """Checks what a cluster file alone decides. Its key and its certificate may exist only where it will be served."""
+    if config.api_key:
+        require_usable_key(config.api_key, "api_key")
+    BrowserPolicy.from_config(config)
+    has_key = config.api_key or os.environ.get(API_KEY_VARIABLE)
+    if not (has_key or config.allow_anonymous or is_loopback(config.hostname)):
+        log.warning(
+            "hostname is %s, so `baton serve` will need %s or allow_anonymous", config.hostname, API_KEY_VARIABLE
+        )
 
 
 def _digest(key: str) -> bytes:

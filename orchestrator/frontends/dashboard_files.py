@@ -18,7 +18,7 @@ _POLICY = (
 _HEADERS = {
     "Content-Security-Policy": "; ".join(_POLICY),
     "X-Content-Type-Options": "nosniff",
-    "Referrer-Policy": "no-referrer",
+    "Referrer-Policy": "same-origin",  # under no-referrer, a browser may post with `Origin: null`, which is refused
     "Cache-Control": "no-cache",  # or an upgraded server could meet an old script
 }
 

@@ -27,7 +27,8 @@ _FIRST_BYTES_WAIT_S = 10.0  # after that, the connection is handed over unseen
 _CROWDED_WAIT_S = 0.05  # the same with no room, so that a probe still gets a moment to speak
 _RETRY_ACCEPT_S = 0.1
 _ACCEPTS_A_TURN = 256
-_PROBE = re.compile(rb"GET (/health|/live) HTTP/1\.[01]\r\n(?:.+\r\n)*\r\n")
+# A web page's probe, which has an Origin, is left to the orchestrator: it may need CORS headers.
+_PROBE = re.compile(rb"GET (/health|/live) HTTP/1\.[01]\r\n(?:(?!(?i:origin):).+\r\n)*\r\n")
 _MAX_PROBE_BYTES = 4096
 _SILENT = {"message": "the orchestrator does not answer", "type": "server_error", "param": None, "code": None}
 

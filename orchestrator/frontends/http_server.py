@@ -14,10 +14,11 @@ from aiohttp.typedefs import Handler, Middleware
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
 
 from baton.config import ClusterConfig
-from baton.errors import OverloadedError, UnavailableError
+from baton.errors import AccessError, OverloadedError, UnavailableError
 from baton.response import Response, Result
 from orchestrator.frontends import http_bodies, openai_calls
 from orchestrator.frontends.access import Access
+from orchestrator.frontends.browser_policy import BrowserPolicy, is_preflight
 from orchestrator.frontends.bug_log import aiohttp_log
 from orchestrator.frontends.call_budget import CallBudget
 from orchestrator.frontends.dashboard_files import DashboardFiles
@@ -44,7 +45,7 @@ MAX_REQUEST_ID_CHARS = 200
 HEADERS_TIMEOUT_S = 75.0  # it also ends an idle connection, so it is longer than the 60 s for which proxies keep one
 SHUTDOWN_WAIT_S = 0.25  # aiohttp waits this long twice before it cancels a handler
 MAX_UNSENT_EVENTS = 512
-OPEN_PATHS = frozenset({"/health", "/live"})
+PROBE_PATHS = frozenset({"/health", "/live"})
 
 ResultOf = Callable[[Response], Result]
 
@@ -73,9 +74,10 @@ async def start_http(
 ) -> HttpServer:
     """Port 0 takes any free one. Raises OSError if the address cannot be bound."""
     access, budget, page = access or Access(), CallBudget(), DashboardFiles()
-    app = web.Application(middlewares=[_guard(access, OPEN_PATHS | page.paths)])
+    app = web.Application(middlewares=[_guard(access, PROBE_PATHS | page.paths)])
     app.add_routes(Routes(service, access, budget, keep_alive_s).table() + page.table())
     app.on_response_prepare.append(_echo_request_id)
+    app.on_response_prepare.append(partial(_add_cors_headers, access.browsers))
     runner = web.AppRunner(
         app,
         handler_cancellation=True,  # a disconnect then leaves `service.stream`, which cancels the request
@@ -155,7 +157,8 @@ class Routes:
 
     async def _debug_tensors(self, http: web.Request) -> web.Response:
         self._access.require_administration()
-        self._access.require_own_name(http.host)
+        if self._access.api_key is None:
+            _require_local_caller(http)
         if not (worker := http.query.get("worker")):
             raise HttpError(400, "name a worker, as in ?worker=context-0")
         tensors = await self._service.debug_tensors(worker)
@@ -263,13 +266,17 @@ def _probe_answers(service: Service) -> dict[str, tuple[int, Json]]:
     }
 
 
-def _guard(access: Access, open_paths: frozenset[str]) -> Middleware:
-    """Checks the key, and gives every failure OpenAI's shape."""
+def _guard(access: Access, keyless_paths: frozenset[str]) -> Middleware:
+    """Checks who is calling, answers CORS preflights, and gives every failure OpenAI's shape."""
 
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
-            if request.path not in open_paths:
+            if access.api_key is None and request.path not in PROBE_PATHS:
+                access.browsers.require_allowed(request.method, request.headers)
+            if is_preflight(request.method, request.headers):  # a browser sends no key with it
+                return web.Response(status=204, headers=access.browsers.preflight_headers(request.headers))
+            if request.path not in keyless_paths:
                 access.require_key(request.headers.get("Authorization"))
             return await handler(request)
         except Exception as error:
@@ -277,6 +284,16 @@ def _guard(access: Access, open_paths: frozenset[str]) -> Middleware:
             return _json(failure.body, failure.status, failure.headers)
 
     return guard
+
+
+def _require_local_caller(http: web.Request) -> None:
+    """Refuses the names and the pages that only `allowed_hosts` and `allowed_origins` let in."""
+    try:
+        BrowserPolicy().require_allowed(http.method, http.headers)
+    except HttpError:
+        raise AccessError(
+            "this server has no API key, so it answers this only at localhost or an IP address, and to no web page"
+        ) from None
 
 
 def _report(http: web.Request, error: Exception) -> HttpError:
@@ -299,6 +316,10 @@ def _as_http_error(http: web.Request, error: Exception) -> HttpError:
             allowed = error.headers["Allow"]
             return HttpError(405, f"{route} is not allowed; use {allowed}", headers={"Allow": allowed})
     return as_http_error(route, error)
+
+
+async def _add_cors_headers(browsers: BrowserPolicy, http: web.Request, response: web.StreamResponse) -> None:
+    response.headers.update(browsers.cors_headers(http.headers))
 
 
 async def _echo_request_id(http: web.Request, response: web.StreamResponse) -> None:

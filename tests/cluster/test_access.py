@@ -194,7 +194,7 @@ def test_a_damaged_ca_file_is_named(pems, tmp_path):
     [("127.0.0.1", False), ("localhost", False), ("::1", False), ("0.0.0.0", True), ("::", True), ("10.1.2.3", True)],
 )
 def test_any_address_but_loopback_counts_as_exposed(host, is_exposed):
-    assert Access.from_config(load_config({"hostname": host})).is_exposed == is_exposed
+    assert Access.from_config(load_config({"hostname": host, "allow_anonymous": True})).is_exposed == is_exposed
 
 
 @contextmanager

@@ -381,7 +381,7 @@ async def serving(service, **options):
     [
         (Access(), {}, 200),
         (Access(), {"Host": "localhost:8000"}, 200),
-        (Access(), {"Host": "localhost.example:8000"}, 401),
+        (Access(), {"Host": "localhost.example:8000"}, 403),
         (Access(is_exposed=True), {}, 401),
         (Access("key", is_exposed=True), {}, 401),
         (Access("key", is_exposed=True), {"Host": "baton.example", "Authorization": "Bearer key"}, 200),
@@ -539,7 +539,7 @@ def test_a_body_that_never_ends_is_a_408(monkeypatch):
 
 
 def raw_post(body):
-    return f"POST {COMPLETIONS} HTTP/1.1\r\nHost: a\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+    return f"POST {COMPLETIONS} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
 
 
 @asynccontextmanager
