@@ -25,4 +25,6 @@ ENV PATH=$PATH:/usr/local/nvidia/bin \
 
 # It stays root, since IPC_LOCK, which RDMA needs, has no effect for another user.
 # There is no ENTRYPOINT, since `ray up` gives the container a command of its own.
-CMD ["baton", "serve"]
+# A published port cannot reach the container's loopback. Baton refuses to start unless it is given BATON_API_KEY.
+EXPOSE 8000 50051
+CMD ["baton", "serve", "--host", "0.0.0.0"]

@@ -1,6 +1,7 @@
-"""The `ray up` files and the RayJob: Ray accepts them, they keep their ports private, and Baton fits their nodes."""
+"""The launch files: Ray accepts them, they keep their ports private, and Baton fits their nodes and starts there."""
 
 import json
+import re
 import shlex
 import subprocess
 from collections import Counter
@@ -14,8 +15,10 @@ from ray.autoscaler.v2.scheduler import ResourceDemandScheduler, SchedulingReque
 from ray.autoscaler.v2.utils import ResourceRequestUtil
 from ray.core.generated.autoscaler_pb2 import GangResourceRequest
 
-from baton import load_config
+from baton import ConfigError, load_config
+from orchestrator.arguments import new_parser
 from orchestrator.cluster import DELIVERY_WAIT_S
+from orchestrator.frontends.access import Access
 from orchestrator.supervision.placement import claim_of
 from orchestrator.supervision.settings import Hardware
 
@@ -196,3 +199,27 @@ def test_nothing_in_the_rayjob_cuts_a_drain_short(manifest):
 
 def test_the_rayjob_names_the_ray_that_the_image_has(manifest):
     assert f"ray=={manifest.cluster['rayVersion']}" in (ROOT / "constraints-common.txt").read_text().splitlines()
+
+
+def test_the_images_command_serves_the_ports_that_it_exposes_and_only_with_a_key(monkeypatch):
+    instructions = dict(re.findall(r"^(CMD|EXPOSE) (.*)", (ROOT / "Dockerfile").read_text(), re.MULTILINE))
+    _, *words = json.loads(instructions["CMD"])
+    arguments = new_parser("").parse_args(words)
+    config = load_config({"hostname": arguments.host, "allow_anonymous": arguments.allow_anonymous})
+    assert instructions["EXPOSE"] == f"{config.port} {config.grpc_port}"
+    monkeypatch.setenv("BATON_API_KEY", "key")
+    assert Access.from_config(config).is_exposed
+    monkeypatch.delenv("BATON_API_KEY")
+    with pytest.raises(ConfigError, match="BATON_API_KEY"):
+        Access.from_config(config)
+
+
+def test_every_example_that_listens_beyond_loopback_has_a_key_or_asks_for_none():
+    blocks = [
+        block
+        for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+        for block in page.read_text().split("```")[1::2]
+        if re.search(r"(--host|hostname:) 0\.0\.0\.0", block)
+    ]
+    assert blocks
+    assert [block for block in blocks if not re.search("BATON_API_KEY|api.key|allow.anonymous", block)] == []
