@@ -91,7 +91,7 @@ class EarlierToolCall(_message.Message):
     def __init__(self, id: _Optional[str] = ..., type: _Optional[str] = ..., function: _Optional[_Union[EarlierToolCall.Function, _Mapping]] = ...) -> None: ...
 
 class ToolConfig(_message.Message):
-    __slots__ = ("tools", "choice", "name", "parallel_calls")
+    __slots__ = ("tools", "choice", "name", "parallel_calls", "allowed_names")
     class Choice(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         AUTO: _ClassVar[ToolConfig.Choice]
@@ -104,11 +104,13 @@ class ToolConfig(_message.Message):
     CHOICE_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     PARALLEL_CALLS_FIELD_NUMBER: _ClassVar[int]
+    ALLOWED_NAMES_FIELD_NUMBER: _ClassVar[int]
     tools: _containers.RepeatedScalarFieldContainer[str]
     choice: ToolConfig.Choice
     name: str
     parallel_calls: bool
-    def __init__(self, tools: _Optional[_Iterable[str]] = ..., choice: _Optional[_Union[ToolConfig.Choice, str]] = ..., name: _Optional[str] = ..., parallel_calls: bool = ...) -> None: ...
+    allowed_names: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, tools: _Optional[_Iterable[str]] = ..., choice: _Optional[_Union[ToolConfig.Choice, str]] = ..., name: _Optional[str] = ..., parallel_calls: bool = ..., allowed_names: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class GuidedDecoding(_message.Message):
     __slots__ = ("json_object", "json_schema", "regex", "choice", "grammar")
@@ -758,16 +760,27 @@ class WorkerStatus(_message.Message):
     def __init__(self, name: _Optional[str] = ..., role: _Optional[str] = ..., state: _Optional[str] = ..., pid: _Optional[int] = ..., node: _Optional[str] = ..., requests: _Optional[int] = ..., kv_blocks: _Optional[_Union[BlockCounts, _Mapping]] = ..., kv_bytes_sent: _Optional[int] = ..., kv_bytes_received: _Optional[int] = ..., prefill_tokens: _Optional[int] = ..., restarts: _Optional[int] = ..., last_death: _Optional[str] = ..., host_blocks: _Optional[_Union[BlockCounts, _Mapping]] = ..., ranks: _Optional[_Iterable[_Union[RankStatus, _Mapping]]] = ..., draft_tokens: _Optional[int] = ..., accepted_draft_tokens: _Optional[int] = ...) -> None: ...
 
 class ClusterStatus(_message.Message):
-    __slots__ = ("workers", "model", "draining", "adapters")
+    __slots__ = ("workers", "model", "draining", "adapters", "model_fingerprint", "adapter_fingerprints")
+    class AdapterFingerprintsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     WORKERS_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     DRAINING_FIELD_NUMBER: _ClassVar[int]
     ADAPTERS_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_FINGERPRINTS_FIELD_NUMBER: _ClassVar[int]
     workers: _containers.RepeatedCompositeFieldContainer[WorkerStatus]
     model: str
     draining: bool
     adapters: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., model: _Optional[str] = ..., draining: bool = ..., adapters: _Optional[_Iterable[str]] = ...) -> None: ...
+    model_fingerprint: str
+    adapter_fingerprints: _containers.ScalarMap[str, str]
+    def __init__(self, workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., model: _Optional[str] = ..., draining: bool = ..., adapters: _Optional[_Iterable[str]] = ..., model_fingerprint: _Optional[str] = ..., adapter_fingerprints: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class GetStatsRequest(_message.Message):
     __slots__ = ("iterations",)
