@@ -74,6 +74,7 @@ class ToolConfig:
     choice: Literal["auto", "none", "required"] = "auto"
     name: str | None = None  # the answer is one call of this function
     parallel_calls: bool = True  # whether an answer may have several calls
+    allowed_names: list[str] | None = None  # the model sees all the tools, but may call only these
 
 
 @dataclass(frozen=True, kw_only=True)

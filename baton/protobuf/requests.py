@@ -78,6 +78,7 @@ def request_from_proto(message: pb.Request) -> Request:
     # Millions of them would fit a call, and take a minute to convert.
     lists = {name: len(getattr(message, name)) for name in ("messages", "images", "stop_words", "bad_words")}
     lists |= {"tools": len(message.tools.tools), "retention.ranges": len(message.retention.ranges)}
+    lists["tools.allowed_names"] = len(message.tools.allowed_names)
     for name, length in lists.items():
         if length > MAX_LIST_ENTRIES:
             raise InvalidRequestError(f"{name} has more than {MAX_LIST_ENTRIES} entries")
@@ -152,7 +153,25 @@ def _sampling_from_proto(message: pb.SamplingConfig) -> SamplingConfig:
 
 
 def _turn_to_proto(turn: dict[str, Any]) -> dict[str, Any]:
-    return turn | {"content": "", "parts": turn["content"]} if isinstance(turn.get("content"), list) else turn
+    """Leaves out the nulls and empty lists that OpenAI's SDK gives a message for the fields that it does not use."""
+    fields = {name: value for name, value in turn.items() if value is not None and value != []}
+    if isinstance(fields.get("content"), list):
+        fields["parts"] = fields.pop("content")
+    if "tool_calls" in fields:
+        fields["tool_calls"] = list(map(_call_to_proto, fields["tool_calls"]))
+    return fields
+
+
+def _call_to_proto(call: dict[str, Any]) -> dict[str, Any]:
+    function = call.get("function") or {}
+    arguments = function.get("arguments")
+    if isinstance(arguments, dict):
+        arguments = json.dumps(arguments)
+    return {
+        "id": call.get("id"),
+        "type": call.get("type"),
+        "function": {"name": function.get("name"), "arguments": arguments},
+    }
 
 
 def _turn_from_proto(message: pb.ChatMessage) -> dict[str, Any]:
@@ -178,7 +197,9 @@ def _guidance_from_proto(message: pb.GuidedDecoding) -> GuidedDecoding:
 
 
 def _tools_to_proto(config: ToolConfig) -> dict[str, Any]:
+    names = config.allowed_names
     return vars(config) | {
+        "allowed_names": None if names is None else not_empty(_listed(names), "allowed_names"),
         "tools": list(map(json.dumps, config.tools)),
         "choice": number_of(config.choice, _TOOL_CHOICES),
     }
@@ -187,7 +208,8 @@ def _tools_to_proto(config: ToolConfig) -> dict[str, Any]:
 def _tools_from_proto(message: pb.ToolConfig) -> ToolConfig:
     tools = [_json_object(f"tools[{index}]", text) for index, text in enumerate(message.tools)]
     choice = choice_of("tools.choice", message.choice, _TOOL_CHOICES)
-    return replace(ToolConfig(**_without_unset(message)), tools=tools, choice=choice)
+    allowed_names = list(message.allowed_names) or None
+    return replace(ToolConfig(**_without_unset(message)), tools=tools, choice=choice, allowed_names=allowed_names)
 
 
 def _retention_from_proto(message: pb.Retention) -> Retention:

@@ -117,12 +117,12 @@ def reference(task: Task, stop: list[str]) -> tuple[list[int], FinishReason]:
     while True:
         lasts = [(group, *task.prompt, *output) for group in range(NUM_GROUPS)]
         output.append(_draw(lasts, task.sampling.seed, len(task.prompt) + len(output)))
+        if output[-1] not in task.end_ids and stop and "".join(map(text_of, output)).endswith(tuple(stop)):
+            return output, FinishReason.STOP_WORDS
         if len(output) == task.max_tokens:
             return output, FinishReason.LENGTH
         if output[-1] in task.end_ids:
             return output, FinishReason.END_ID
-        if stop and "".join(map(text_of, output)).endswith(tuple(stop)):
-            return output, FinishReason.STOP_WORDS
 
 
 def _draw(read: list[Kv], seed: int, position: int) -> int:

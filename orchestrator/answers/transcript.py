@@ -1,5 +1,7 @@
 """Gathers one sequence's tokens and text, and cuts them into results."""
 
+from collections.abc import Mapping
+
 from baton.messages import Task, Token
 from baton.request import OutputConfig, Request
 from baton.response import FinishReason, Logits, LogProb, Result, ToolCall
@@ -16,6 +18,7 @@ class Transcript:
         index: int,
         detokenizer: Detokenizer | None = None,
         reader: AnswerReader | None = None,
+        special_tokens: Mapping[int, str] | None = None,
     ) -> None:
         self.index = index
         self.token_ids: list[int] = []
@@ -23,7 +26,8 @@ class Transcript:
         self.stop_reason: str | list[int] | None = None
         self._min_tokens, self._detokenizer, self._reader = task.sampling.min_tokens, detokenizer, reader
         self._stop_strings = StopStrings(request.stop) if request.stop else None
-        # These are signals, not text, even where the length limit was met first.
+        self._special_tokens = special_tokens or {}  # their spellings by ID, which stop strings may have
+        # These are signals, not text.
         self._silent_ids = (*task.end_ids, *(word[0] for word in task.stop_words if len(word) == 1), request.pad_id)
         self._num_steps = 0
         self._repeats = request.return_all_generated_tokens
@@ -42,11 +46,13 @@ class Transcript:
         if self._detokenizer is None:
             return
         text = "" if token.token_id in self._silent_ids else self._detokenizer.push(token.token_id)
-        if self.finish_reason:
-            text += self._detokenizer.flush()
         if self._stop_strings:
-            text, stop_string = self._stop_strings.push(text, may_stop=len(self.token_ids) > self._min_tokens)
-            if stop_string and not self.finish_reason:
+            may_stop = len(self.token_ids) > self._min_tokens
+            if token.token_id in self._special_tokens:
+                text, stop_string = self._stop_strings.push_special(self._special_tokens[token.token_id], may_stop)
+            else:
+                text, stop_string = self._stop_strings.push(text, may_stop)
+            if stop_string and self.finish_reason in (None, FinishReason.LENGTH):
                 self.finish_reason, self.stop_reason = FinishReason.STOP_WORDS, stop_string
         self._write(text)
         if self.finish_reason:

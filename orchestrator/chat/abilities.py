@@ -18,6 +18,12 @@ _CALL = {"id": "sample123", "type": "function", "function": {"name": "sample_cal
 _SYSTEM = {"role": "system", "content": "sample_rule"}
 _TEXT = "sample_question"
 _QUESTION = {"role": "user", "content": _TEXT}
+_TURNS: list[Message] = [
+    _QUESTION,
+    {"role": "assistant", "content": "sample_answer"},
+    {"role": "user", "content": "sample_follow_up"},
+]
+_ODD_ROLE = "samplerole"
 _TOOL_USE: list[Message] = [
     _QUESTION,
     {"role": "assistant", "content": "", "tool_calls": [_CALL]},
@@ -36,17 +42,28 @@ class Abilities:
     shows_tool_use: bool  # earlier calls and their results
     shows_tool_use_without_tools: bool  # a model may have one template for chats with tools, and one for the rest
     shows_system_message: bool
+    shows_every_turn: bool  # of a usual chat, with tools and without
+    shows_any_role: bool  # it writes out a role that it does not know
+    turn_sample: str  # chats without calls, which have the tokens that begin and end a turn or a result
+    tool_use_sample: str
 
 
 def abilities_of(render: Render) -> Abilities:
     shown = partial(_shown, render)
     with_tools, without_tools = shown(_TOOL_USE, [_TOOL]), shown(_TOOL_USE, None)
+    shows_system_message = "sample_rule" in shown([_SYSTEM, _QUESTION], None)
+    all_turns = [_SYSTEM, *_TURNS] if shows_system_message else _TURNS
+    turn_samples = [shown(all_turns, None), shown(all_turns, [_TOOL])]
     return Abilities(
         call_format=next((each for each, call in _WRITTEN_CALLS.items() if call.search(with_tools)), None),
         shows_tools="sample_tool" in shown([_QUESTION], [_TOOL]),
         shows_tool_use="sample_call" in with_tools and "sample_result" in with_tools,
         shows_tool_use_without_tools="sample_call" in without_tools and "sample_result" in without_tools,
-        shows_system_message="sample_rule" in shown([_SYSTEM, _QUESTION], None),
+        shows_system_message=shows_system_message,
+        shows_every_turn=all(message["content"] in text for message in all_turns for text in turn_samples),
+        shows_any_role=_ODD_ROLE in shown([_QUESTION | {"role": _ODD_ROLE}], None).lower(),
+        turn_sample=turn_samples[0] + shown([*_TURNS[:-1], _TOOL_USE[-1]], None),
+        tool_use_sample=with_tools,
     )
 
 

@@ -20,6 +20,7 @@ class CallRules(NamedTuple):
     format: CallFormat
     names: frozenset[str]
     allows_several: bool
+    is_guided: bool = False  # the answer is either whole calls, or text of a set form that may resemble one
 
 
 def read_text_and_calls(scanner: Scanner, findings: Findings, rules: CallRules) -> Reading[None]:
@@ -31,6 +32,9 @@ def read_text_and_calls(scanner: Scanner, findings: Findings, rules: CallRules) 
 
 
 def _read_tagged(scanner: Scanner, findings: Findings, rules: CallRules) -> Reading[None]:
+    if rules.is_guided and not (yield from scanner.starts_with(rules.format.opening)):
+        yield from scanner.take_run(EVERYTHING, findings.text.add)
+        return
     while True:
         call = _Call(scanner, findings, rules)
         if not (yield from scanner.take_through(rules.format.opening, findings.text.add, call.hold)):
@@ -69,7 +73,7 @@ class _Call:
     def read(self) -> Reading[bool]:
         """Whether it was a call. Reading stops at the first character that does not fit, and never goes back."""
         is_whole = yield from self._read_object()
-        if is_whole and self._name:
+        if is_whole and self._name and (self._is_call or not self._rules.is_guided):
             self._begin()
             if not self._has_arguments:
                 self._add_arguments("{}")

@@ -31,16 +31,44 @@ class CallFormat:
         self, argument_rules: Mapping[str, str], may_repeat: bool, allows_text: bool, added_token_ids: Mapping[str, int]
     ) -> str:
         """Its calls are what `write` gives. `argument_rules` has the body of a Lark rule for each function's name."""
+        calls = self._calls(may_repeat)
+        start = self._rules_with_text(calls, added_token_ids) if allows_text else f"start: {calls}"
+        heads = [json.dumps(self.head(name)) for name in argument_rules]
+        return f"{start}\n{self._call_rules(heads, argument_rules, added_token_ids)}"
 
-        def tag(text: str) -> str:  # llguidance never matches an added token by its spelling
-            return f"<[{added_token_ids[text]}]>" if text in added_token_ids else json.dumps(text)
+    def calls_or_text(
+        self, argument_rules: Mapping[str, str], may_repeat: bool, text_grammar: str, added_token_ids: Mapping[str, int]
+    ) -> tuple[str, str]:
+        """The body of a Lark rule for either calls or a text that fits `text_grammar`, and the rules that it uses."""
+        calls = self._calls(may_repeat)
+        if self.opening:
+            heads = [json.dumps(self.head(name)) for name in argument_rules]
+        else:
+            heads = [self._head_as_json_lexemes(name) for name in argument_rules]
+            calls = f"{_optional_python_tag(added_token_ids)} {calls}"
+        call_rules = self._call_rules(heads, argument_rules, added_token_ids)
+        return f"({calls} | text)", f"{call_rules}\ntext: %lark {{\n{text_grammar}\n}}"
 
-        calls = f"call ({json.dumps(self.separator)} call)*" if may_repeat else "call"
-        objects = (f'{json.dumps(self.head(name))} arguments_{at} "}}"' for at, name in enumerate(argument_rules))
+    def _head_as_json_lexemes(self, name: str) -> str:
+        """llguidance's lexer never goes back, so a head in one piece would rule out a JSON text that begins alike.
+
+        The spaces are optional, since such a text's grammar skips them for as long as it still fits.
+        """
+        name_literal = json.dumps(json.dumps(name))
+        key_literal = json.dumps(json.dumps(self.arguments_key))
+        return rf'"{{" "\"name\"" ":" " "? {name_literal} "," " "? {key_literal} ":" " "?'
+
+    def _calls(self, may_repeat: bool) -> str:
+        return f"call ({json.dumps(self.separator)} call)*" if may_repeat else "call"
+
+    def _call_rules(
+        self, heads: list[str], argument_rules: Mapping[str, str], added_token_ids: Mapping[str, int]
+    ) -> str:
+        """The rule `call`, and those that it uses."""
+        objects = (f'{head} arguments_{at} "}}"' for at, head in enumerate(heads))
         rules = [
-            self._rules_with_text(calls, added_token_ids) if allows_text else f"start: {calls}",
-            f"call: {tag(self.opening)} opened" if self.opening else "call: object",
-            *([rf'opened: "\n" object "\n" {tag(self.closing)}'] if self.opening else []),
+            f"call: {_tag(self.opening, added_token_ids)} opened" if self.opening else "call: object",
+            *([rf'opened: "\n" object "\n" {_tag(self.closing, added_token_ids)}'] if self.opening else []),
             f"object: {' | '.join(objects)}",
             *(f"arguments_{at}: {rule}" for at, rule in enumerate(argument_rules.values())),
         ]
@@ -49,7 +77,7 @@ class CallFormat:
     def _rules_with_text(self, calls: str, added_token_ids: Mapping[str, int]) -> str:
         """Any text will do, unless it would be read as the start of a call."""
         if not self.opening:
-            python_tag = f"<[{added_token_ids[PYTHON_TAG]}]>?" if PYTHON_TAG in added_token_ids else ""
+            python_tag = _optional_python_tag(added_token_ids)
             return f"start: {python_tag} {calls} | TEXT?\nTEXT: /(?s:.+)/ & ~/{_BARE_CALL_START}(?s:.*)/"
         marks = [f"<[{added_token_ids[each]}]>" for each in (THINK_OPENING, THINK_CLOSING) if each in added_token_ids]
         marks += ["call"] if self.opening in added_token_ids else []
@@ -61,6 +89,33 @@ class CallFormat:
                 f"TEXT: /(?s:.+)/ & ~/(?s:.*){self.opening}(?s:.*)/",
             ]
         )
+
+
+def after_thoughts(answer: str, is_open: bool, added_token_ids: Mapping[str, int]) -> str:
+    """Puts a block of thoughts before the body of a Lark rule, and appends the rules that this uses.
+
+    The block is optional, unless the prompt has opened it.
+    """
+    closing = THINK_CLOSING.replace("/", r"\/")
+    if THINK_CLOSING in added_token_ids:
+        rules = [
+            f"thoughts: THOUGHTS? {_tag(THINK_CLOSING, added_token_ids)}",
+            f"THOUGHTS: /(?s:.+)/ & ~/(?s:.*){closing}(?s:.*)/",
+        ]
+    else:
+        rules = [f"thoughts[lazy]: /(?s:.*){closing}/"]
+    rest = r"thoughts /\n{1,2}/?"
+    block = rest if is_open else f"({_tag(THINK_OPENING, added_token_ids)} {rest})?"
+    return "\n".join([f"{block} {answer}", *rules])
+
+
+def _tag(text: str, added_token_ids: Mapping[str, int]) -> str:
+    """A tag in Lark. llguidance never matches an added token by its spelling."""
+    return f"<[{added_token_ids[text]}]>" if text in added_token_ids else json.dumps(text)
+
+
+def _optional_python_tag(added_token_ids: Mapping[str, int]) -> str:
+    return f"<[{added_token_ids[PYTHON_TAG]}]>?" if PYTHON_TAG in added_token_ids else ""
 
 
 HERMES = CallFormat(arguments_key="arguments", separator="\n", opening="<tool_call>", closing="</tool_call>")

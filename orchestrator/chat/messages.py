@@ -54,9 +54,9 @@ def has_tool_use(messages: list[Message]) -> bool:
 
 def _checked(given: Message, where: str) -> Message:
     # Templates ask whether a key is there, so one that says nothing has to go.
-    message = {key: value for key, value in given.items() if value is not None and (key, value) != ("tool_calls", [])}
+    message = {key: value for key, value in given.items() if value is not None and not _is_empty_field(key, value)}
     role = message.get("role")
-    if role == "assistant":
+    if role in ("assistant", "tool"):
         message.setdefault("content", "")
     if not role or not isinstance(role, str) or "content" not in message:
         raise InvalidRequestError(f"{where} must have a role and a content")
@@ -71,6 +71,10 @@ def _checked(given: Message, where: str) -> Message:
     if calls := message.get("tool_calls"):
         message["tool_calls"] = [_checked_call(call, f"{where}.tool_calls[{at}]") for at, call in enumerate(calls)]
     return message
+
+
+def _is_empty_field(key: str, value: Any) -> bool:
+    return key != "content" and value in ("", [])
 
 
 def _checked_parts(parts: list[Any], role: str, where: str) -> Content:
@@ -89,18 +93,23 @@ def _checked_parts(parts: list[Any], role: str, where: str) -> Content:
 
 def _checked_call(call: Any, where: str) -> dict[str, Any]:
     match call:
-        case {"function": {"name": str(name), "arguments": str(arguments)}} if name:
+        case {"function": {"name": str(name)} as function} if name:
+            arguments = function.get("arguments") or {}
+            if not isinstance(arguments, str | dict):
+                raise InvalidRequestError(f"{where}.function.arguments must be an object, or one as a JSON string")
             call_id = call.get("id") or ""
             if (call.get("type") or "function") != "function" or not isinstance(call_id, str):
                 raise InvalidRequestError(f'{where} must have the type "function" and a string as its id')
             return {"id": call_id, "type": "function", "function": {"name": name, "arguments": _parsed(arguments)}}
-    raise InvalidRequestError(f"{where} must have a function with a name, and with arguments as a JSON string")
+    raise InvalidRequestError(f"{where} must have a function with a name")
 
 
-def _parsed(arguments: str) -> Any:
+def _parsed(arguments: str | dict[str, Any]) -> Any:
     """A call that the model broke stays a string: the caller may send it back with an error as its result."""
+    if isinstance(arguments, dict):
+        return arguments
     try:
-        value = json.loads(arguments or "{}")
+        value = json.loads(arguments)
     except (ValueError, RecursionError):
         return arguments
     return value if isinstance(value, dict) else arguments

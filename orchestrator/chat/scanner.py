@@ -35,12 +35,18 @@ class Scanner:
             yield
         return self._text[self._at : self._at + 1]
 
-    def take(self, literal: str, sink: Sink) -> Reading[bool]:
-        """Takes all of it or nothing."""
+    def starts_with(self, literal: str) -> Reading[bool]:
+        """Whether it comes next. Nothing is taken."""
         while (found := self._text[self._at : self._at + len(literal)]) != literal:
             if self._has_ended or not literal.startswith(found):
                 return False
             yield
+        return True
+
+    def take(self, literal: str, sink: Sink) -> Reading[bool]:
+        """Takes all of it or nothing."""
+        if not (yield from self.starts_with(literal)):
+            return False
         self._at += len(literal)
         sink(literal)
         return True

@@ -31,16 +31,22 @@ def callable_functions(config: ToolConfig) -> dict[str, Function]:
             raise InvalidRequestError(f"tools[{index}].function.name is {name!r}, which an earlier tool has too")
     if config.choice not in ("auto", "none", "required"):
         raise InvalidRequestError("tools.choice (tool_choice) must be auto, none or required")
+    if config.allowed_names is not None:
+        functions = _allowed(functions, config.allowed_names)
     if config.name is not None:
         if config.choice == "none":
             raise InvalidRequestError("tools.name asks for a call, and tools.choice is none")
         if config.name not in functions:
             name = config.name[:MAX_NAME_CHARS]
-            raise InvalidRequestError(f"tools.name (tool_choice) is {name!r}, which is not among the tools")
+            raise InvalidRequestError(f"tools.name (tool_choice) is {name!r}, which is not among the tools on offer")
         return {config.name: functions[config.name]}
     if config.choice == "required" and not functions:
         raise InvalidRequestError("tools.choice (tool_choice) is required, but there are no tools")
     return {} if config.choice == "none" else functions
+
+
+def may_call(config: ToolConfig | None) -> bool:
+    return config is not None and bool(callable_functions(config))
 
 
 def forces_call(config: ToolConfig) -> bool:
@@ -48,11 +54,25 @@ def forces_call(config: ToolConfig) -> bool:
 
 
 def needs_grammar(config: ToolConfig) -> bool:
-    return forces_call(config) or any(function.is_strict for function in callable_functions(config).values())
+    """Whether a call is demanded, has to fit a strict tool, or may be of only some of the tools that are shown."""
+    functions = callable_functions(config)
+    is_restricted = 0 < len(functions) < len(config.tools)
+    return forces_call(config) or is_restricted or any(function.is_strict for function in functions.values())
 
 
 def allows_several_calls(config: ToolConfig) -> bool:
     return config.parallel_calls and config.name is None
+
+
+def _allowed(functions: dict[str, Function], names: list[str]) -> dict[str, Function]:
+    if not names:
+        raise InvalidRequestError('tools.allowed_names is empty; to allow no call, set tools.choice to "none"')
+    for name in names:
+        if name not in functions:
+            raise InvalidRequestError(
+                f"tools.allowed_names (tool_choice) has {name[:MAX_NAME_CHARS]!r}, which is not among the tools"
+            )
+    return {name: functions[name] for name in names}
 
 
 def _check_size(tools: list[dict[str, Any]]) -> None:

@@ -1,21 +1,38 @@
 """OpenAI's messages and tools, as Baton's requests take them."""
 
-from typing import Any, ClassVar, Literal
-
-import msgspec
+import json
+from typing import Any, ClassVar
 
 from baton.errors import InvalidRequestError
 from baton.request import ToolConfig
 from orchestrator.frontends.openai_fields import JsonObject, NeutralValues, convert, quoted
 
+# What clients and gateways keep in a message for their own use, and send back with it.
+_BOOKKEEPING = frozenset(
+    {
+        *("parsed", "index", "id", "status"),  # OpenAI's SDKs
+        *("provider_specific_fields", "thinking_blocks", "reasoning_items"),  # LiteLLM
+        *("reasoning_details", "extra_content"),  # OpenRouter and Gemini
+        *("model", "timestamp", "done", "usage"),  # chat pages
+    }
+)
+# By a part's type, the key that has its text.
+_TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+_REASONING_KEYS = {"thinking": "thinking", "reasoning": "text", "redacted_thinking": "text"}
+# `developer` is OpenAI's newer name for `system`, and `function` its older name for `tool`.
+_ROLES = {"developer": "system", "function": "tool"}
+_CHOICE_FORMS = (
+    '"auto", "none", "required", {"type": "function", "function": {"name": ...}} or '
+    '{"type": "allowed_tools", "allowed_tools": {"mode": ..., "tools": [...]}}'
+)
 
-class TextPart(JsonObject):
-    type: str
-    text: str
+ToolChoice = str | dict[str, Any]
 
 
 class ImageUrl(JsonObject):
-    neutral: ClassVar[NeutralValues] = {"detail": ("auto", "high")}  # a model sees every image at its own best
+    neutral: ClassVar[NeutralValues] = {
+        "detail": ("auto", "high", "original")
+    }  # a model sees every image at its own best
 
     url: str
 
@@ -25,79 +42,76 @@ class ImagePart(JsonObject):
     image_url: str | dict[str, Any]
 
 
-class CalledFunction(msgspec.Struct):
-    name: str
-    arguments: str | dict[str, Any]
-
-
-class Call(msgspec.Struct, kw_only=True):
-    id: str = ""
-    type: Literal["function"] = "function"
-    function: CalledFunction
-
-
 class Message(JsonObject):
     neutral: ClassVar[NeutralValues] = {
         "audio": (),
-        "function_call": (),
-        "reasoning": ("",),
-        "reasoning_content": ("",),
-        "refusal": ("",),
+        "function_call": ({},),
+        "images": ([],),
+        "partial": (False,),  # Kimi's and DeepSeek's names for continue_final_message
+        "prefix": (False,),
         "tool_calls": ([],),
     }
 
     role: str
-    content: str | list[dict[str, Any]] | None = None
+    content: Any = None
     name: str | None = None
+    refusal: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[Call] | None = None
+    thinking: str | None = None
+    tool_calls: list[dict[str, Any]] | None = None  # the intake checks them
+    function_call: dict[str, Any] | None = None
     tool_call_id: str | None = None
 
 
-class NamedFunction(msgspec.Struct):
-    name: str
-
-
-class NamedTool(msgspec.Struct):
-    type: Literal["function"]
-    function: NamedFunction
-
-
-ToolChoice = Literal["auto", "none", "required"] | NamedTool
-
-
 def tool_config(tools: list[dict[str, Any]], choice: ToolChoice, parallel_calls: bool) -> ToolConfig | None:
-    if not tools:
-        if choice not in ("auto", "none"):
-            raise InvalidRequestError("`tool_choice` asks for a call, but there are no `tools`")
-        return None
-    if isinstance(choice, NamedTool):
-        return ToolConfig(tools=tools, name=choice.function.name)
-    return ToolConfig(tools=tools, choice=choice, parallel_calls=parallel_calls)
+    """Reads `tool_choice`, as Chat Completions writes it or in the flatter form of the Responses API."""
+    settings: dict[str, Any]
+    match choice:
+        case {"type": "allowed_tools", **fields}:
+            settings = _allowed_tools(fields.get("allowed_tools") or fields)
+        case {"function": _} | {"type": "function"}:
+            settings = {"name": _function_name(choice, "`tool_choice`")}
+        case ("auto" | "none" | "required") as mode:
+            settings = {"choice": mode}
+        case "any":  # Mistral's name for it
+            settings = {"choice": "required"}
+        case _:
+            raise InvalidRequestError(f"`tool_choice` must be {_CHOICE_FORMS}")
+    if tools:
+        return ToolConfig(tools=tools, parallel_calls=parallel_calls, **settings)
+    if settings not in ({"choice": "auto"}, {"choice": "none"}):
+        raise InvalidRequestError("`tool_choice` asks for a call, but there are no `tools`")
+    return None
 
 
 def plain_message(fields: dict[str, Any], where: str) -> dict[str, Any]:
-    if fields.get("role") == "function":
-        raise InvalidRequestError(f"{where}: `function` messages are not supported; send a `tool` message")
-    message = convert(fields, Message, where)
+    """A message in the shape that `Request.messages` has, from any of the shapes in which clients send it."""
+    message = convert({name: value for name, value in fields.items() if name not in _BOOKKEEPING}, Message, where)
+    role = _ROLES.get(message.role, message.role)
     content = message.content
-    if content is None and message.role != "assistant":
-        raise InvalidRequestError(f"{where}: `content` is missing")
+    reasoning = message.reasoning_content or message.reasoning or message.thinking
     if isinstance(content, list):
-        content = [_plain_part(part, f"{where}.content[{index}]") for index, part in enumerate(content)]
-        if all(part["type"] == "text" for part in content):
-            content = "\n".join(part["text"] for part in content)
+        content, reasoning_parts = _plain_parts(content, f"{where}.content")
+        reasoning = reasoning or reasoning_parts
+    elif content is None:
+        if role not in ("assistant", "tool"):
+            raise InvalidRequestError(f"{where}: `content` is missing")
+    elif not isinstance(content, str):
+        if role != "tool":
+            raise InvalidRequestError(f"{where}: `content` must be a string or a list of parts")
+        content = _result_as_json(content, where)
+    calls = message.tool_calls
+    if message.function_call and not calls:
+        calls = [{"function": message.function_call}]
     plain = {
-        # `developer` is OpenAI's newer name for `system`, and templates drop or garble roles that they do not know.
-        "role": "system" if message.role == "developer" else message.role,
-        "content": content or "",
         "name": message.name,
-        "reasoning_content": message.reasoning_content or message.reasoning,
-        "tool_calls": msgspec.to_builtins(message.tool_calls),
+        "reasoning_content": reasoning,
+        "tool_calls": calls,
         "tool_call_id": message.tool_call_id,
     }
-    return {key: value for key, value in plain.items() if value is not None}
+    given = {key: value for key, value in plain.items() if value}
+    return {"role": role, "content": content or message.refusal or "", **given}
 
 
 def image_urls(messages: list[dict[str, Any]]) -> dict[str, str]:
@@ -107,20 +121,71 @@ def image_urls(messages: list[dict[str, Any]]) -> dict[str, str]:
         for at, message in enumerate(messages)
         if isinstance(message.get("content"), list)
         for index, part in enumerate(message["content"])
-        if part["type"] == "image_url"
+        if isinstance(part, dict) and part.get("type") == "image_url"
     }
     return {
         where: each if isinstance(each, str) else convert(each, ImageUrl, where).url for where, each in parts.items()
     }
 
 
-def _plain_part(fields: dict[str, Any], where: str) -> dict[str, str]:
-    kind = fields.get("type")
-    if kind == "image_url":
-        convert(fields, ImagePart, where)
-        return {"type": "image"}
-    if isinstance(kind, str) and kind != "text":
-        raise InvalidRequestError(
-            f"{where}: parts of type {quoted(kind)} are not supported, only 'text' and 'image_url'"
-        )
-    return {"type": "text", "text": convert(fields, TextPart, where).text}
+def _allowed_tools(allowed: Any) -> dict[str, Any]:
+    """The settings of a `ToolConfig` for a `tool_choice` of the type `allowed_tools`."""
+    if not isinstance(allowed, dict) or not isinstance(allowed.get("tools"), list):
+        raise InvalidRequestError("`tool_choice.allowed_tools` must be an object with a `mode` and a list of `tools`")
+    mode = allowed.get("mode") or "auto"
+    if mode not in ("auto", "required"):
+        raise InvalidRequestError('`tool_choice.allowed_tools.mode` must be "auto" or "required"')
+    names = [
+        _function_name(tool, f"`tool_choice.allowed_tools.tools[{at}]`") for at, tool in enumerate(allowed["tools"])
+    ]
+    if names:
+        return {"choice": mode, "allowed_names": names}
+    if mode == "required":
+        raise InvalidRequestError("`tool_choice.allowed_tools` asks for a call, but its `tools` allow none")
+    return {"choice": "none"}
+
+
+def _function_name(tool: Any, where: str) -> str:
+    match tool:
+        case {"function": {"name": str(name)}} | {"name": str(name)} if tool.get("type") in ("function", None):
+            return name
+    raise InvalidRequestError(f'{where} must have the form {{"type": "function", "function": {{"name": ...}}}}')
+
+
+def _plain_parts(parts: list[Any], where: str) -> tuple[str | list[dict[str, str]], str]:
+    """A list of parts as a content, which is a string unless there are images, and as the reasoning among them."""
+    content = []
+    thoughts = []
+    for index, given in enumerate(parts):
+        place = f"{where}[{index}]"
+        part = {"text": given} if isinstance(given, str) else given
+        kind = (part.get("type") or "text") if isinstance(part, dict) else None
+        if not isinstance(kind, str):
+            raise InvalidRequestError(f'{place} must be a part, such as {{"type": "text", "text": ...}}')
+        if kind == "image_url":
+            convert(part, ImagePart, place)
+            content.append({"type": "image"})
+        elif kind in _TEXT_KEYS:
+            text = part.get(_TEXT_KEYS[kind])
+            if not isinstance(text, str):
+                raise InvalidRequestError(f"{place}: `{_TEXT_KEYS[kind]}` must be a string")
+            content.append({"type": "text", "text": text})
+        elif kind in _REASONING_KEYS:
+            thought = part.get(_REASONING_KEYS[kind]) or part.get(kind)
+            if isinstance(thought, str):  # otherwise it is encrypted, for another provider's model
+                thoughts.append(thought)
+        else:
+            raise InvalidRequestError(
+                f"{place}: parts of type {quoted(kind)} are not supported, only 'text' and 'image_url'"
+            )
+    reasoning = "\n".join(thoughts)
+    if all(part["type"] == "text" for part in content):
+        return "\n".join(part["text"] for part in content), reasoning
+    return content, reasoning
+
+
+def _result_as_json(result: Any, where: str) -> str:
+    try:
+        return json.dumps(result, ensure_ascii=False)
+    except RecursionError:
+        raise InvalidRequestError(f"{where}: `content` is nested too deeply") from None

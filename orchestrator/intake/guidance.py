@@ -2,6 +2,7 @@
 
 from baton.errors import InvalidRequestError
 from baton.request import Request
+from orchestrator.chat.tools import forces_call, may_call
 from orchestrator.intake.conflicts import grammar_field
 from orchestrator.intake.grammar_trials import GrammarTrials
 from orchestrator.intake.tokenizer import PromptTokenizer
@@ -9,12 +10,17 @@ from orchestrator.requests.grammars import grammar_of
 
 
 def request_grammar(request: Request, tokenizer: PromptTokenizer | None, trials: GrammarTrials | None) -> str | None:
-    """The grammar in llguidance's Lark, or None for a free answer. It does not depend on the prompt."""
+    """The grammar in llguidance's Lark, or None for a free answer. It is the same for all prompts of a call."""
     if not (field := grammar_field(request)):
         return None
     if trials is None or tokenizer is None:
         raise InvalidRequestError(f"{field} needs a model with an end ID and a tokenizer that llguidance can read")
+    tools = request.tools
     if request.guided_decoding:
-        return grammar_of(request.guided_decoding, trials.lark_of)
-    assert request.tools
-    return tokenizer.chat.call_grammar(request.tools)
+        text_grammar = grammar_of(request.guided_decoding, trials.lark_of)
+        if not (tools and may_call(tools)):
+            return text_grammar
+        if not forces_call(tools):  # a demanded call leaves no text to guide
+            return tokenizer.chat.calls_or_text_grammar(request, text_grammar)
+    assert tools
+    return tokenizer.chat.call_grammar(tools)

@@ -57,10 +57,10 @@ class ImageReader:
         if request.messages:
             if (num_parts := count_images(request.messages)) != num_images:
                 raise InvalidRequestError(f"images has {num_images} entries for {num_parts} image parts in messages")
-            if num_tokens > num_images:
-                raise InvalidRequestError(f"the text of a chat may not contain {self._token}, the model's image token")
-            if num_tokens < num_images:
-                raise InvalidRequestError(f"the chat template shows only {num_tokens} of the {num_images} images")
+            if num_tokens != num_images:
+                raise InvalidRequestError(
+                    f"the chat template writes the image token {self._token} {num_tokens} times for {num_images} images"
+                )
         elif num_tokens != num_images:
             raise InvalidRequestError(
                 f"images has {num_images} entries, and the prompt has the image token {self._token} {num_tokens} times"

@@ -191,6 +191,25 @@ def test_tool_choice(api, choice):
     assert {call.function.name for call in calls} == ({"run", "stop"} if choice == "required" else {"stop"})
 
 
+def test_a_typed_agent_gets_an_allowed_call_or_its_format(api):
+    tools = [{"type": "function", "function": {"name": name, "strict": True}} for name in ("run", "stop")]
+    answers = api.chat.completions.create(
+        messages=QUESTION,
+        tools=tools,
+        tool_choice={"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": tools[1:]}},
+        parallel_tool_calls=False,
+        response_format={"type": "json_schema", "json_schema": {"name": "lane", "schema": {"const": 1}}},
+        logit_bias={"72": -100},  # "h", so that this random model does not begin to <think>
+        n=8,
+        **SEEDED | {"max_tokens": 200},
+    ).choices
+    said = [each.message.content or each.message.tool_calls[0].function.name for each in answers]
+    assert set(zip(said, (each.finish_reason for each in answers), strict=True)) == {
+        ("1", "stop"),
+        ("stop", "tool_calls"),
+    }
+
+
 def test_a_call_that_a_stop_string_cuts_off_is_not_offered_as_whole(api):
     fields = saying('<tool_call>{"name":"run","arguments":{"a":2}}')
     [choice] = api.chat.completions.create(

@@ -241,7 +241,6 @@ def test_models_health_and_cluster(api, cluster):
         (CHAT, {"messages": MESSAGES * 10_001}, "more than 10000"),
         (CHAT, {"messages": [{"content": "a"}]}, "role"),
         (CHAT, {"messages": [{"role": "user", "content": None}]}, "content"),
-        (CHAT, {"messages": [{"role": "function", "content": "a"}]}, "`function` messages"),
         (CHAT, {"messages": [{"role": "assistant", "tool_calls": [{"id": "a"}]}]}, "tool_calls"),
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),
         (CHAT, {"messages": WITH_IMAGE}, "content[0].image_url: the model 'tiny' takes no images"),

@@ -182,7 +182,6 @@ def test_only_a_worker_that_reads_prompts_loads_the_tower(oracle, monkeypatch):
         (about([Image(embeddings=bytes(256), grid=(2, 2))]), "has 1 rows, but"),
         (about([Image(embeddings=b"\xff" * 256, grid=(1, 1))]), "only finite numbers"),
         (replace(about(PICTURES), images=[Image(data=FILE)]), "1 entries for 2 image parts"),
-        (about(PICTURES, "is <image> a tag?"), "may not contain <image>"),
         (Request(messages=[{"role": "system", "content": [{"type": "image"}]}]), "only a user's message"),
         (Request(messages=[{"role": "user", "content": [{"type": "video"}]}]), r"content\[0\] must be"),
     ],
@@ -190,6 +189,12 @@ def test_only_a_worker_that_reads_prompts_loads_the_tower(oracle, monkeypatch):
 def test_what_cannot_be_seen_is_refused_by_name(mixed, request_, cause):
     with pytest.raises(InvalidRequestError, match=cause):
         mixed.start(request_)
+
+
+def test_an_image_token_that_a_user_types_is_text(mixed):
+    plain, typed = (mixed.intake.tokenize(about(PICTURES, question)) for question in ("a tag?", "is <image> a tag?"))
+    assert typed.count(IMAGE_ID) == plain.count(IMAGE_ID) == len(PICTURES)
+    assert "is <image> a tag?" in mixed.intake.detokenize(typed)
 
 
 def test_a_picture_is_read_as_a_viewer_shows_it():

@@ -60,7 +60,6 @@ def nested(depth):
         (completion(BEAMS, guided_decoding=DIGIT), "beam_width.*guided_decoding"),
         (completion(BEAMS, stop=["a"]), "beam_width.*stop"),
         (chat("a", sampling=BEAMS, tools=TOOLS), "beam_width.*tools"),
-        (chat("a", guided_decoding=DIGIT, tools=TOOLS), "guided_decoding.*tools"),
         (chat("a", ignore_eos=True, tools=ToolConfig(tools=[STRICT_TOOL])), "tools.*ignore_eos"),
         (completion(tools=TOOLS), "tools.*messages"),
         (completion(drawn(min_tokens=2), guided_decoding=DIGIT), "guided_decoding.*min_tokens"),

@@ -76,7 +76,7 @@ EVERY_FIELD = Request(
         length_penalty=0.0,
         early_stopping="never",
     ),
-    tools=ToolConfig(tools=[{"z": 1, "a": {}}], choice="required", name="", parallel_calls=False),
+    tools=ToolConfig(tools=[{"z": 1, "a": {}}], choice="required", name="", parallel_calls=False, allowed_names=["f"]),
     separate_reasoning=True,
     position_ids=[0, 5, 2],
     truncate_prompt_tokens=7,

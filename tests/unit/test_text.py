@@ -5,14 +5,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
-from orchestrator.answers.text import Detokenizer, StopStrings, WholeTokens
+from orchestrator.answers.text import Detokenizer, StopStrings, TokenTexts
 
 seeded = settings(derandomize=True, deadline=None, max_examples=300, database=None)
 
 
 def sentencepiece_style():
     """IDs below 256 are bytes, and the text's first space is dropped."""
-    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)} | {"▁hello": 256, "▁world": 257}
+    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)} | {"▁hello": 256, "▁world": 257, "\ufffd": 258}
     tokenizer = Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", left=1)]
     tokenizer.decoder = decoders.Sequence(steps)
@@ -30,15 +30,20 @@ def byte_level():
 
 
 def streamed(tokenizer, token_ids, continues=()):
-    detokenizer = Detokenizer(WholeTokens(tokenizer), continues)
-    return "".join(detokenizer.push(token_id) for token_id in token_ids) + detokenizer.flush()
+    detokenizer = Detokenizer(TokenTexts(tokenizer), continues)
+    return "".join(detokenizer.push(token_id) for token_id in token_ids)
 
 
 @seeded
-@given(st.lists(st.sampled_from([b"a", b" ", "é".encode(), "棒".encode(), "🏃".encode(), b"\xf0\x9f", b"\xa9"])))
+@given(st.lists(st.sampled_from([*map(str.encode, "a é棒🏃\ufffd"), b"\xf0\x9f", b"\xa9"])))
 def test_only_whole_characters_are_shown(parts):
     data = b"".join(parts)
     assert streamed(byte_level(), data) == data.decode(errors="ignore")
+    assert streamed(sentencepiece_style(), [256, *data, 257]) == f"hello{data.decode(errors='ignore')} world"
+
+
+def test_a_replacement_character_that_is_a_token_is_shown():
+    assert streamed(sentencepiece_style(), [256, 258, 0x21]) == "hello\ufffd!"
 
 
 def test_a_prompt_that_ends_inside_a_character_is_not_repeated():
