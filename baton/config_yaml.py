@@ -19,6 +19,7 @@ _QUOTE_IT = "put the value in quotes"
 # What to tell the user, by a part of PyYAML's message. The first match applies.
 _EXPLANATIONS = {
     r"'\t'": "use spaces, not tabs",
+    "'`'": f"remove the ``` of a Markdown block, or {_QUOTE_IT}",
     "undefined alias": f"a value that starts with * is an alias, and this one has no anchor; {_QUOTE_IT}",
     "an alias": f"a value that starts with * is an alias; {_QUOTE_IT}",
     "duplicate anchor": "this anchor is defined twice",
@@ -115,6 +116,8 @@ class _Loader(yaml.SafeLoader):
 
     def scan_plain(self) -> Any:
         token = super().scan_plain()
+        if "\N{NO-BREAK SPACE}" in token.value:
+            self._refuse(token.start_mark, "this line has a no-break space, as web pages do; type a plain space")
         # Before a colon PyYAML has an error of its own, at a better place.
         if token.end_mark.line > token.start_mark.line and self.peek() != ":":
             self._refuse(

@@ -260,6 +260,8 @@ MALFORMED = [
     ("model: x\n  port:1", "line 1, column 8: not valid YAML: this value runs on to line 2"),
     ("chat_template: {{ messages }}", "if this is text, put the value in quotes"),
     (r'model: "C:\Users\me"', "use single quotes"),
+    ("port: 1\nmodel:\xa0x\ndevice: cpu", "line 2, column 1: not valid YAML: this line has a no-break space"),
+    ("```yaml\nport: 1\n```", "remove the ``` of a Markdown block"),
     ("model: a\x00", "has a control character"),
     ("", "holds no `key: value` settings"),
     ("- port: 1", "holds no `key: value` settings"),
