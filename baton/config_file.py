@@ -123,7 +123,7 @@ class _SettingsReader:
             return read_value(value, kind, path)
         if not isinstance(value, list | tuple):
             raise error_at(key, f"{path} must be a list, with an entry for each worker")
-        entries = [{} if entry is None else entry for entry in value]
+        entries: list[Any] = [{} if entry is None else entry for entry in value]
         return [self.read(entry, _WORKER_KEYS, f"{path}[{index}]") for index, entry in enumerate(entries)]
 
     def _apply_mapped_keys(
@@ -253,7 +253,8 @@ def _resolve(section: Settings, where: str) -> SectionConfig:
     if 0 < count < len(overrides):
         raise ConfigError(f"{where}.instances has {len(overrides)} entries, but num_instances is {count}")
     instances = []
-    for index, override in enumerate([*overrides, *[{}] * count][:count]):
+    for index in range(count):
+        override = overrides[index] if index < len(overrides) else {}
         instances.append(_build(WorkerConfig, _merge(section, override), f"{where}.instances[{index}]"))
     return _build(SectionConfig, section | {"instances": instances}, where)
 

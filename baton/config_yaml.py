@@ -148,7 +148,7 @@ class _Loader(yaml.SafeLoader):
     def _refuse(self, mark: Any, problem: str) -> NoReturn:
         raise ConfigError(f"{_position(self._origin, mark)}: not valid YAML: {problem}")
 
-    yaml_constructors: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
+    yaml_constructors: ClassVar[dict[Any, Any]] = {
         **dict.fromkeys([f"{_TAG_PREFIX}{name}" for name in ("str", "int", "float", "bool")], _construct_text),
         f"{_TAG_PREFIX}null": yaml.SafeLoader.construct_yaml_null,
         f"{_TAG_PREFIX}seq": yaml.SafeLoader.construct_yaml_seq,

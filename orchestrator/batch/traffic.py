@@ -11,6 +11,7 @@ from orchestrator.batch.lines import Call, Flaw, Line
 from orchestrator.batch.rows import Row, flaw_row, reply_row
 from orchestrator.batch.served_model import ServedModel
 from orchestrator.batch.server import Reply, Server
+from orchestrator.frontends.openai_errors import OUT_OF_TRIES_CODE
 
 log = logging.getLogger("baton")
 
@@ -106,12 +107,12 @@ class Traffic:
             return False
         if reply.status == 404 and self._only_model is not None and reply.error_code == "model_not_found":
             raise ConfigError(f"every line asks for another model: {reply.error_message}")
-        if reply.status < 500:
+        if reply.status < 500 or reply.error_code == OUT_OF_TRIES_CODE:  # another try would kill more workers
             return True
         if self._failing_since is None:
             self._failing_since = self._probe_at = self._clock()
         self._failures[index] += 1
-        is_faulty = reply.status != 503 or "max_request_tries" in reply.error_message
+        is_faulty = reply.status != 503
         return self._failures[index] >= (TRIES_IF_FAULTY if is_faulty else TRIES_IF_UNAVAILABLE)
 
     def _on_probe(self, reply: Reply) -> None:

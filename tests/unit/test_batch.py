@@ -29,7 +29,7 @@ from orchestrator.batch import lines, parted_output, progress, traffic
 from orchestrator.batch.output import Output
 from orchestrator.batch.server import Server
 from orchestrator.batch.storage import locate
-from orchestrator.frontends.openai_errors import error_body
+from orchestrator.frontends.openai_errors import OUT_OF_TRIES_CODE, error_body
 from tests.support.clusters import wait_for
 from tests.support.processes import BATON, spawn
 
@@ -511,11 +511,11 @@ def test_a_long_spell_of_refusals_leaves_no_error_row(server, source, target, re
 
 def test_a_line_that_always_fails_on_a_working_server_becomes_an_error_row(server, source, target):
     write_lines(source, 4)
-    failures = {"0": (500, "a bug"), "1": (503, "given up after 3 tries (max_request_tries)"), "3": (503, "odd")}
+    failures = {"0": (500, "a bug"), "1": (503, "given up", OUT_OF_TRIES_CODE), "3": (503, "odd")}
     server.hook = lambda prompt, _: failures.get(prompt)
     batch(source, target, server)
-    assert texts(target) == ["server_error", "server_error", "2", "server_error"]
-    assert Counter(server.prompts) == {"0": 3, "1": 3, "2": 1, "3": 20}
+    assert texts(target) == ["server_error", "out_of_tries", "2", "server_error"]
+    assert Counter(server.prompts) == {"0": 3, "1": 1, "2": 1, "3": 20}
 
 
 @pytest.mark.parametrize(
