@@ -11,9 +11,10 @@ from baton.errors import InvalidRequestError
 from baton.inputs import Pooling
 from baton.request import Request
 from baton.response import Embeddings
-from orchestrator.frontends.openai_fields import NEUTRAL, NeutralValues
+from orchestrator.frontends import openai_names
+from orchestrator.frontends.openai_fields import JsonObject, NeutralValues
 from orchestrator.frontends.openai_log_probs import Json
-from orchestrator.frontends.openai_requests import Body, priority_from_rank
+from orchestrator.frontends.openai_requests import INPUT_NEUTRAL, Body, priority_from_rank
 
 MAX_INPUTS = 2048
 MAX_QUERY_CHARS = 16 << 20  # over all its pairs, each of which is tokenised by itself
@@ -22,18 +23,12 @@ MAX_QUERY_CHARS = 16 << 20  # over all its pairs, each of which is tokenised by 
 class PoolingBody(Body, kw_only=True):
     """What embeddings and reranking share."""
 
-    neutral: ClassVar[NeutralValues] = NEUTRAL | {
-        "add_special_tokens": (True,),
-        "embed_dtype": ("float32",),
-        "endianness": ("little", "native"),
-        "max_chunks_per_doc": (),
-        "max_tokens_per_doc": (),
-        "rank_fields": (["text"],),
-        "stream": (False,),
-        "use_activation": (True,),
-    }
+    neutral: ClassVar[NeutralValues] = (
+        INPUT_NEUTRAL | openai_names.POOLING | {"allotted_time_ms": (), "return_timings": (False,)}
+    )
 
-    truncate: bool = False
+    truncate: bool | Literal["END", "NONE"] = False  # the words are Cohere's
+    truncate_prompt_tokens: int | None = None
     language: str | None = None
     cache_salt: str = ""
     priority: int = 0
@@ -47,7 +42,15 @@ class PoolingBody(Body, kw_only=True):
         raise NotImplementedError
 
     def _shared_arguments(self) -> dict[str, Any]:
-        return {"language": self.language, "cache_salt": self.cache_salt, "priority": priority_from_rank(self.priority)}
+        return {
+            "truncate_prompt_tokens": self.truncate_prompt_tokens,
+            "language": self.language,
+            "cache_salt": self.cache_salt,
+            "priority": priority_from_rank(self.priority),
+        }
+
+    def _truncates(self) -> bool:
+        return self.truncate in (True, "END")
 
 
 class EmbeddingBody(PoolingBody, kw_only=True):
@@ -61,7 +64,7 @@ class EmbeddingBody(PoolingBody, kw_only=True):
         if self.dimensions is not None and not 1 <= self.dimensions <= width:
             raise InvalidRequestError(f"`dimensions` must be from 1 to the model's {width}")
         shared = self._shared_arguments()
-        shared["pooling"] = Pooling(method=self.pooling, normalize=self.normalize, truncate=self.truncate)
+        shared["pooling"] = Pooling(method=self.pooling, normalize=self.normalize, truncate=self._truncates())
         return [
             Request(prompt=each, **shared) if isinstance(each, str) else Request(input_token_ids=each, **shared)
             for each in self._inputs()
@@ -94,7 +97,7 @@ class EmbeddingBody(PoolingBody, kw_only=True):
         return msgspec.Raw(msgspec.json.encode((rows if self.pooling == "none" else rows[0]).tolist()))
 
 
-class Document(msgspec.Struct, forbid_unknown_fields=True):
+class Document(JsonObject, forbid_unknown_fields=True):
     text: str
 
 
@@ -110,7 +113,8 @@ class RerankBody(PoolingBody, kw_only=True):
             raise InvalidRequestError(
                 f"`query`'s length times the number of documents may be at most {MAX_QUERY_CHARS}"
             )
-        pooling, shared = Pooling(method="score", truncate=self.truncate), self._shared_arguments()
+        pooling = Pooling(method="score", truncate=self._truncates())
+        shared = self._shared_arguments()
         return [
             Request(prompt=self.query, text_pair=_text_of(each), pooling=pooling, **shared) for each in self.documents
         ]

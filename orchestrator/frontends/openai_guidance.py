@@ -6,6 +6,7 @@ import msgspec
 
 from baton.errors import InvalidRequestError
 from baton.request import GuidedDecoding
+from orchestrator.frontends.json_errors import decode_object
 from orchestrator.frontends.openai_fields import JsonObject, NeutralValues, convert
 
 GUIDANCE_FIELDS = (
@@ -18,19 +19,29 @@ GUIDANCE_FIELDS = (
 )
 
 
-class NamedSchema(msgspec.Struct):
+class NamedSchema(JsonObject):
     schema: dict[str, Any]
+    # The answer follows the schema whatever these say.
+    name: Any = None
+    description: Any = None
+    strict: Any = None
 
 
-class ResponseFormat(msgspec.Struct):
-    type: Literal["json_object", "json_schema"]
+class ResponseFormat(JsonObject):
+    neutral: ClassVar[NeutralValues] = dict.fromkeys(["regex", "ebnf", "grammar", "value"], ())
+
+    type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
+    schema: dict[str, Any] | None = None  # llama.cpp and SGLang take it here too
 
 
 class StructuredOutputs(JsonObject):
     neutral: ClassVar[NeutralValues] = {
         "disable_additional_properties": (False,),
         "disable_any_whitespace": (False,),
+        "ebnf": (),
+        "json_schema": (),
+        "schema": (),
         "structural_tag": (),
         "whitespace_pattern": (),
     }
@@ -44,24 +55,34 @@ class StructuredOutputs(JsonObject):
 
 def guided_decoding(given: dict[str, Any]) -> GuidedDecoding | None:
     """From those of GUIDANCE_FIELDS that a body has."""
-    if not given:
-        return None
-    (field, value), *others = given.items()
-    if others:
-        raise InvalidRequestError(f"`{field}` cannot be combined with `{others[0][0]}`")
+    forms = {field: _guidance_of(field, value) for field, value in given.items()}
+    fields = [field for field, form in forms.items() if form != GuidedDecoding()]
+    if len(fields) > 1:
+        raise InvalidRequestError(f"`{fields[0]}` cannot be combined with `{fields[1]}`; give one of them")
+    return forms[fields[0]] if fields else None
+
+
+def _guidance_of(field: str, value: Any) -> GuidedDecoding:
+    """The result is blank if the value asks for nothing."""
     if isinstance(value, ResponseFormat):
-        if value.type == "json_object":
-            return GuidedDecoding(json_object=True)
-        if value.json_schema is None:
-            raise InvalidRequestError("`response_format` of the type json_schema needs a `json_schema`")
-        return GuidedDecoding(json_schema=value.json_schema.schema)
-    fields = value if field == "structured_outputs" else {field.removeprefix("guided_"): value}
-    forms = msgspec.structs.asdict(convert(fields, StructuredOutputs, field))
-    return GuidedDecoding(json_schema=_schema(forms.pop("json"), field), **forms)
+        return _guidance_of_format(value)
+    if not isinstance(value, StructuredOutputs):
+        value = convert({field.removeprefix("guided_"): value}, StructuredOutputs, field)
+    forms = msgspec.structs.asdict(value)
+    schema = forms.pop("json")
+    if isinstance(schema, str):
+        schema = decode_object(schema.encode(), f"the schema in `{field}`")
+    return GuidedDecoding(json_schema=schema, **forms)
 
 
-def _schema(given: str | dict[str, Any] | None, field: str) -> dict[str, Any] | None:
-    try:
-        return msgspec.json.decode(given, type=dict[str, Any]) if isinstance(given, str) else given
-    except (msgspec.DecodeError, RecursionError) as error:
-        raise InvalidRequestError(f"`{field}` has a schema that is not a valid JSON object: {error}") from None
+def _guidance_of_format(given: ResponseFormat) -> GuidedDecoding:
+    if given.json_schema is not None and given.schema not in (None, given.json_schema.schema):
+        raise InvalidRequestError("`response_format` has two schemas, in `json_schema` and in `schema`; give one")
+    schema = given.schema if given.json_schema is None else given.json_schema.schema
+    if given.type == "json_schema" and schema is None:
+        raise InvalidRequestError("`response_format` of the type json_schema needs a `json_schema`")
+    if given.type == "text" and schema is not None:
+        raise InvalidRequestError('`response_format` of the type text takes no schema; set its `type` to "json_schema"')
+    if given.type == "json_object" and not schema:
+        return GuidedDecoding(json_object=True)
+    return GuidedDecoding(json_schema=schema)

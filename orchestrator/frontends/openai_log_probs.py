@@ -21,7 +21,8 @@ class _Spelling(NamedTuple):
 
 class LogProbWriter:
     def __init__(self, token_bytes: Callable[[int], bytes | None], names_by_id: bool) -> None:
-        self._token_bytes, self._names_by_id = token_bytes, names_by_id
+        self.token_bytes = token_bytes
+        self._names_by_id = names_by_id
         self._spellings: dict[int, _Spelling] = {}
 
     def of_chat(self, log_probs: list[LogProb]) -> Json:
@@ -70,7 +71,7 @@ class LogProbWriter:
 
     def _spell(self, token_id: int) -> _Spelling:
         if token_id not in self._spellings:
-            data = self._token_bytes(token_id)
+            data = self.token_bytes(token_id)
             # Escapes keep the halves of different characters apart, as keys of one object.
             name = f"token_id:{token_id}" if self._names_by_id or not data else data.decode(errors="backslashreplace")
             self._spellings[token_id] = _Spelling(name, data or b"")

@@ -11,6 +11,7 @@ from baton.errors import UnavailableError
 from baton.response import FinishReason, LogProb, Response, Result, Timings, ToolCall, Usage, error_type
 from orchestrator.answers.copies import BLANK_RESULT
 from orchestrator.frontends.event_stream import event
+from orchestrator.frontends.hidden_reasoning import ReasoningFilter
 from orchestrator.frontends.openai_log_probs import Json, LogProbWriter
 from orchestrator.frontends.openai_requests import ChatBody, CompletionBody, GenerationBody, StreamOptions
 
@@ -43,6 +44,7 @@ class Choice:
     text_offset: int = 0
     has_begun: bool = False
     has_calls: bool = False
+    reasoning_filter: ReasoningFilter | None = None
     template: list[bytes] | None = None  # a middle chunk's event, cut where its text and its usage go
 
 
@@ -110,10 +112,19 @@ class Reply(ABC):
             return self._from_template(choice, choice.template, result.text)
         usage = self._usage_so_far(choice) if self._counts_continuously else None
         chunk = self._chunk(_choice(choice, self._content(choice, result), result), usage)
-        if not choice.has_begun:
-            choice.has_begun, hole = True, msgspec.Raw(_HOLE)
+        chunk |= self._take_opening_fields()
+        if not choice.has_begun and not self._body.return_token_ids:  # the template has no place for IDs
+            hole = msgspec.Raw(_HOLE)
             choice.template = event(self._chunk(_choice(choice, self._plain(hole), BLANK_RESULT), hole)).split(_HOLE)
+        choice.has_begun = True
         return event(chunk)
+
+    def _take_opening_fields(self) -> Json:
+        """The top-level fields that only a whole reply or the first chunk of a stream has."""
+        return {}
+
+    def _token_ids(self, result: Result) -> Json:
+        return {"token_ids": result.output_token_ids[0]} if self._body.return_token_ids else {}
 
     def _from_template(self, choice: Choice, template: list[bytes], text: str) -> bytes:
         before, between, after = template
@@ -160,7 +171,10 @@ class CompletionReply(Reply):
 
     def _content(self, choice: Choice, result: Result) -> Json:
         prompt, echoes = choice.prompt, self._body.echo and not choice.has_begun
-        content = {"text": prompt.text + result.text if echoes else result.text, "logprobs": None}
+        content: Json = {"text": prompt.text + result.text if echoes else result.text, "logprobs": None}
+        content |= self._token_ids(result)
+        if self._body.return_token_ids and not choice.has_begun:
+            content["prompt_token_ids"] = prompt.token_ids
         if (num_top := self._body.logprobs) is not None:
             choice.text_offset += len(prompt.text) if echoes else 0
             [new] = result.log_probs or [[]]
@@ -182,22 +196,34 @@ class ChatReply(Reply):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
     _body: ChatBody
+    _has_opened = False
 
     def whole(self, results: list[tuple[int, Result]]) -> Json:
         [prompt] = self._prompts.values()
-        return super().whole(results) | self._prompt_log_probs(prompt)
+        return super().whole(results) | self._prompt_log_probs(prompt) | self._take_opening_fields()
+
+    def _take_opening_fields(self) -> Json:
+        if self._has_opened or not self._body.return_token_ids:
+            return {}
+        self._has_opened = True
+        [prompt] = self._prompts.values()
+        return {"prompt_token_ids": prompt.token_ids}
 
     def _content(self, choice: Choice, result: Result) -> Json:
+        if not self._body.include_reasoning:
+            choice.reasoning_filter = choice.reasoning_filter or ReasoningFilter(self._writer.token_bytes)
+            result = choice.reasoning_filter.filter(result)
         streams = self._body.stream
         message: Json = {} if choice.has_begun else {"role": "assistant"}
         message["content"] = result.text or (None if result.tool_calls else "")
-        if result.reasoning and self._body.include_reasoning:
+        if result.reasoning:
             message["reasoning"] = message["reasoning_content"] = result.reasoning
         if result.tool_calls:
             choice.has_calls = True
             message["tool_calls"] = [_call(call, streams) for call in result.tool_calls]
         log_probs = self._writer.of_chat(result.log_probs[0]) if result.log_probs else None
-        return ({"delta": message} if streams else {"message": message | {"refusal": None}}) | {"logprobs": log_probs}
+        content = {"delta": message} if streams else {"message": message | {"refusal": None}}
+        return content | {"logprobs": log_probs} | self._token_ids(result)
 
     def _plain(self, text: object) -> Json:
         return {"delta": {"content": text}, "logprobs": None}

@@ -1,6 +1,5 @@
 """Turns OpenAI-style JSON bodies into Baton requests. Only shapes are checked here: the service checks the values."""
 
-import dataclasses
 import math
 import re
 from typing import Any, ClassVar, Literal, TypeVar
@@ -9,15 +8,25 @@ import msgspec
 
 from baton.errors import InvalidRequestError
 from baton.protobuf import MAX_LIST_ENTRIES
-from baton.request import OutputConfig, Request, Retention, RetentionRange, SamplingConfig
+from baton.request import OutputConfig, Request, Retention, SamplingConfig
+from orchestrator.frontends import openai_names
+from orchestrator.frontends.json_errors import decode_object
 from orchestrator.frontends.openai_chats import ToolChoice, plain_message, tool_config
-from orchestrator.frontends.openai_fields import NEUTRAL, JsonObject, NeutralValues, convert, quoted
-from orchestrator.frontends.openai_guidance import GUIDANCE_FIELDS, ResponseFormat, guided_decoding
+from orchestrator.frontends.openai_fields import JsonObject, NeutralValues, convert
+from orchestrator.frontends.openai_guidance import GUIDANCE_FIELDS, ResponseFormat, StructuredOutputs, guided_decoding
 
 MAX_PROMPTS = 1024
 MAX_CHOICES = 4096
 MAX_JSON_MARKS = 1_000_000
 MAX_PRIORITY = 2**31
+
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+GENERATION_NEUTRAL = openai_names.BATON | openai_names.INPUT | openai_names.GENERATION | {"seed": (-1,)}
+# In a chat these values do ask for something, from the template.
+_TEMPLATE_NEUTRAL: NeutralValues = dict.fromkeys(
+    ["add_generation_prompt", "continue_final_message", "reasoning_effort", "verbosity"], ()
+)
 
 # How the service's refusals name a field, and how the caller wrote it.
 _HTTP_NAMES = {
@@ -31,8 +40,6 @@ _HTTP_NAMES = {
 
 
 class Body(JsonObject, kw_only=True):
-    neutral: ClassVar[NeutralValues] = NEUTRAL
-
     model: str | None = None
 
 
@@ -69,8 +76,10 @@ class GenerationBody(Body, kw_only=True):
     early_stopping: bool | Literal["never"] = False
     prompt_logprobs: int | None = None
     return_tokens_as_token_ids: bool = False
+    return_token_ids: bool = False
+    truncate_prompt_tokens: int | None = None
     response_format: ResponseFormat | None = None
-    structured_outputs: dict[str, Any] | None = None
+    structured_outputs: StructuredOutputs | None = None
     guided_json: str | dict[str, Any] | None = None
     guided_regex: str | None = None
     guided_choice: list[str] | None = None
@@ -79,24 +88,27 @@ class GenerationBody(Body, kw_only=True):
     stop: str | list[str] = msgspec.field(default_factory=list)
     stop_token_ids: list[int] = msgspec.field(default_factory=list)
     cache_salt: str = ""
-    retention: dict[str, Any] | None = None
+    retention: Retention | None = None
     return_timings: bool = False
     priority: int = 0
     allotted_time_ms: float | None = None
     stream: bool = False
-    stream_options: dict[str, Any] = msgspec.field(default_factory=dict)
+    stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
 
     def usage_options(self) -> StreamOptions:
-        return convert(self.stream_options, StreamOptions, "stream_options")
+        return self.stream_options
 
     @property
     def token_limit(self) -> int | None:
-        return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+        """None allows the rest of the context. llama.cpp and Ollama write that as -1."""
+        limit = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+        return None if limit == -1 else limit
 
     @property
     def values_per_prompt_token(self) -> int:
         """How much the reply says about each."""
-        return 0 if self.prompt_logprobs is None else 1 + self.prompt_logprobs
+        num_log_probs = 0 if self.prompt_logprobs is None else 1 + self.prompt_logprobs
+        return num_log_probs + self.return_token_ids
 
     def in_own_words(self, refusal: str) -> str:
         names = _HTTP_NAMES | {"log_probs": "top_logprobs" if isinstance(self, ChatBody) else "logprobs"}
@@ -122,18 +134,20 @@ class GenerationBody(Body, kw_only=True):
             )
         if self.stream and self.prompt_logprobs is not None:
             raise InvalidRequestError("`prompt_logprobs` cannot be combined with `stream`")
+        stop = [self.stop] if isinstance(self.stop, str) else self.stop
         return {
             "max_tokens": self.token_limit,
+            "truncate_prompt_tokens": self.truncate_prompt_tokens,
             "sampling": self._sampling(),
             "guided_decoding": guided_decoding(self._guidance()),
-            "bad_strings": self.bad_words,
+            "bad_strings": list(filter(None, self.bad_words)),
             "logit_bias": self.logit_bias,
             "logits_post_processors": self.logits_processors,
             "ignore_eos": self.ignore_eos,
-            "stop": [self.stop] if isinstance(self.stop, str) else self.stop,
+            "stop": list(filter(None, stop)),
             "stop_token_ids": self.stop_token_ids,
             "cache_salt": self.cache_salt,
-            "retention": None if self.retention is None else _retention(self.retention),
+            "retention": self.retention,
             "return_timings": self.return_timings,
             "priority": priority_from_rank(self.priority),
             "allotted_time_ms": self.allotted_time_ms,
@@ -160,7 +174,7 @@ class GenerationBody(Body, kw_only=True):
 
 
 class CompletionBody(GenerationBody, kw_only=True):
-    neutral: ClassVar[NeutralValues] = NEUTRAL | {"add_special_tokens": (True,)}
+    neutral: ClassVar[NeutralValues] = GENERATION_NEUTRAL | {"add_special_tokens": (True,)}
 
     prompt: str | list[int | str | list[int]]
     max_tokens: int | None = 16
@@ -200,12 +214,18 @@ class CompletionBody(GenerationBody, kw_only=True):
 
 
 class ChatBody(GenerationBody, kw_only=True):
-    neutral: ClassVar[NeutralValues] = NEUTRAL | {"add_special_tokens": (False,), "tool_choice": ("auto",)}
+    neutral: ClassVar[NeutralValues] = (
+        GENERATION_NEUTRAL
+        | _TEMPLATE_NEUTRAL
+        | {"add_special_tokens": (False,), "separate_reasoning": (True,), "tool_choice": ("auto",)}
+    )
 
     messages: list[dict[str, Any]]
     chat_template_kwargs: dict[str, Any] = msgspec.field(default_factory=dict)
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
+    reasoning_effort: ReasoningEffort | None = None
+    verbosity: Literal["low", "medium", "high"] | None = None
     logprobs: bool = False
     top_logprobs: int = 0
     tools: list[dict[str, Any]] = msgspec.field(default_factory=list)
@@ -229,37 +249,55 @@ class ChatBody(GenerationBody, kw_only=True):
         return [request]
 
 
+# For the routes that generate nothing, where settings such as `temperature` cannot change the reply.
+INPUT_NEUTRAL = openai_names.INPUT | {
+    name: values for name, values in openai_names.BATON.items() if name not in GenerationBody.__struct_fields__
+}
+
+
 class TokenizeBody(Body, kw_only=True):
+    neutral: ClassVar[NeutralValues] = (
+        INPUT_NEUTRAL
+        | _TEMPLATE_NEUTRAL
+        | {"return_token_strs": (False,), "with_pieces": (False,), "add_special": (), "parse_special": (True,)}
+        | {"tool_choice": ("auto",), "tools": ([],)}
+    )
+
     prompt: str | None = None
     messages: list[dict[str, Any]] | None = None
     chat_template_kwargs: dict[str, Any] = msgspec.field(default_factory=dict)
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
+    reasoning_effort: ReasoningEffort | None = None
+    verbosity: Literal["low", "medium", "high"] | None = None
     add_special_tokens: bool | None = None
+    truncate_prompt_tokens: int | None = None
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
     tools: list[dict[str, Any]] = msgspec.field(default_factory=list)
 
     def request(self) -> Request:
         if (self.prompt is None) == (self.messages is None):
             raise InvalidRequestError("give exactly one of `prompt` and `messages`")
-        tools = tool_config(self.tools, "auto", parallel_calls=True)
+        tools = tool_config(self.tools, self.tool_choice, self.parallel_tool_calls)
+        shared: dict[str, Any] = {"tools": tools, "truncate_prompt_tokens": self.truncate_prompt_tokens}
         if self.prompt is not None:
-            return Request(prompt=self.prompt, chat_template_kwargs=self.chat_template_kwargs, tools=tools)
+            return Request(prompt=self.prompt, chat_template_kwargs=self.chat_template_kwargs, **shared)
         if self.add_special_tokens:
             raise InvalidRequestError("`add_special_tokens` is not supported with `messages`: the template adds them")
-        return Request(**_chat_prompt(self), tools=tools)
+        return Request(**_chat_prompt(self), **shared)
 
 
 class DetokenizeBody(Body, kw_only=True):
+    neutral: ClassVar[NeutralValues] = {"model": ("",), "skip_special_tokens": (False,)}
+
     tokens: list[int]
 
 
 def parse_body(data: bytes | bytearray, shape: type[BodyT]) -> BodyT:
     if sum(map(data.count, b"[{:")) > MAX_JSON_MARKS:  # decoding millions of tiny values holds the GIL for seconds
         raise InvalidRequestError(f"the body has more than {MAX_JSON_MARKS} opening brackets and colons")
-    try:
-        fields = msgspec.json.decode(data, type=dict[str, Any])
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise InvalidRequestError(f"the body is not a valid JSON object: {error}") from None
+    fields = decode_object(data, "the body")
     if isinstance(messages := fields.get("messages"), list) and len(messages) > MAX_LIST_ENTRIES:
         raise InvalidRequestError(f"`messages` has more than {MAX_LIST_ENTRIES} entries")
     return convert(fields, shape, "request")
@@ -273,29 +311,28 @@ def priority_from_rank(rank: int) -> float:
     return from_end if rank > 0 else 1 - from_end
 
 
-def _retention(fields: dict[str, Any]) -> Retention:
-    given = _known_fields(fields, Retention)
-    if isinstance(ranges := given.get("ranges"), list):
-        given["ranges"] = [_known_fields(each, RetentionRange) if isinstance(each, dict) else each for each in ranges]
-    try:
-        return msgspec.convert(given, Retention)
-    except msgspec.ValidationError as error:
-        raise InvalidRequestError(f"retention: {error}") from None
-
-
-def _known_fields(fields: dict[str, Any], shape: type[Retention | RetentionRange]) -> dict[str, Any]:
-    """Without nulls. A misspelt key is refused, since the blocks would silently be evicted."""
-    names = [each.name for each in dataclasses.fields(shape)]
-    if unknown := fields.keys() - names:
-        raise InvalidRequestError(f"retention: {quoted(min(unknown))} is not one of {', '.join(names)}")
-    return {name: value for name, value in fields.items() if value is not None}
-
-
 def _chat_prompt(body: ChatBody | TokenizeBody) -> dict[str, Any]:
     """The arguments of `Request` that describe a conversation."""
     flags = {"add_generation_prompt": body.add_generation_prompt, "continue_final_message": body.continue_final_message}
-    template_kwargs = body.chat_template_kwargs | {name: flag for name, flag in flags.items() if flag is not None}
+    given_flags = {name: flag for name, flag in flags.items() if flag is not None}
+    template_kwargs = _style_variables(body) | body.chat_template_kwargs | given_flags
     return {
         "messages": [plain_message(fields, f"messages[{index}]") for index, fields in enumerate(body.messages or [])],
         "chat_template_kwargs": template_kwargs,
     }
+
+
+def _style_variables(body: ChatBody | TokenizeBody) -> dict[str, Any]:
+    """`reasoning_effort` and `verbosity` as variables of the chat template, which uses those that it knows."""
+    variables: dict[str, Any] = {}
+    if body.verbosity is not None:
+        variables["verbosity"] = body.verbosity
+    if body.reasoning_effort is None:
+        return variables
+    thinks = body.reasoning_effort != "none"
+    variables["reasoning_effort"] = body.reasoning_effort
+    variables["enable_thinking"] = thinks  # Qwen 3, GLM and SmolLM3
+    variables["thinking"] = thinks  # DeepSeek, Granite and Kimi
+    if not thinks:
+        variables["thinking_budget"] = 0  # Seed-OSS
+    return variables

@@ -223,6 +223,20 @@ def test_reasoning_can_be_left_out(api):
     assert answer.choices[0].message.to_dict() == {"role": "assistant", "content": "b", "refusal": None}
 
 
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("script", "shown"),
+    [("<think>secret</think> open", "open"), ("<think></think>open", "open"), ("a </think> b", "a </think> b")],
+)
+def test_reasoning_that_is_left_out_is_in_neither_log_probs_nor_token_ids(api, tiny_model, stream, script, shown):
+    fields = saying(script, include_reasoning=False, return_token_ids=True)
+    answer = api.chat.completions.create(**fields, logprobs=True, top_logprobs=1, stream=stream)
+    choices = [part.choices[0] for part in (answer if stream else [answer])]
+    tokens = [entry.token for each in choices if each.logprobs for entry in each.logprobs.content]
+    token_ids = [token_id for each in choices for token_id in each.token_ids]
+    assert "".join(tokens[:-1]) == AutoTokenizer.from_pretrained(tiny_model).decode(token_ids[:-1]) == shown
+
+
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
@@ -236,7 +250,7 @@ def test_reasoning_can_be_left_out(api):
         ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"not": {}}}}}, "response_format.*not"),
         ({"structured_outputs": {"regex": "a", "whitespace_pattern": " "}}, "`whitespace_pattern` is not supported"),
         ({"logit_bias": {"a": 1}}, "logit_bias"),
-        ({"bad_words": [""]}, "each entry of bad_words"),
+        ({"bad_words": ["a" * 257]}, "each entry of bad_words"),
         ({"logits_processors": ["log_probs"]}, "logits_processors names 'log_probs'"),
         ({"use_beam_search": True, "temperature": 0.5}, "`use_beam_search`.*`temperature`"),
         ({"top_logprobs": 2}, "`top_logprobs` needs `logprobs`"),

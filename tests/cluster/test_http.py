@@ -155,6 +155,30 @@ def test_a_stop_says_what_matched(api, client):
     assert (choice.finish_reason, choice.stop_reason) == ("stop", token)
 
 
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(("path", "prompt"), [(CHAT, {"messages": MESSAGES}), (COMPLETIONS, {"prompt": PROMPT})])
+def test_token_ids_come_back_where_vllm_puts_them(cluster, client, path, prompt, stream):
+    fields = {"max_tokens": 5, "temperature": 0, "ignore_eos": True, "n": 2, "return_token_ids": True, "stream": stream}
+    _, text = call(cluster, path, prompt | fields)
+    parts = events_of(text) if stream else [json.loads(text)]
+    whole = reference(client, **prompt, max_tokens=5, include_input_in_output=True).output_token_ids[0]
+    for index in (0, 1):
+        choices = [each for part in parts for each in part["choices"] if each["index"] == index]
+        assert [token_id for each in choices for token_id in each["token_ids"]] == whole[-5:]
+        first, *later = parts if path == CHAT else choices
+        assert first["prompt_token_ids"] == whole[:-5]
+        assert not any("prompt_token_ids" in each for each in later)
+
+
+def test_a_seed_of_minus_one_is_no_seed(cluster):
+    def tokens_of(seed):
+        body = {"prompt": PROMPT, "seed": seed, "temperature": 50, "ignore_eos": True, "return_token_ids": True}
+        return json_of(cluster, COMPLETIONS, body)["choices"][0]["token_ids"]
+
+    assert tokens_of(-1) != tokens_of(-1)
+    assert tokens_of(-2) == tokens_of(-2)
+
+
 def test_cached_tokens_are_reported_for_each_salt(cluster):
     def cached_tokens(salt):
         body = {"prompt": list(range(1, 41)), "max_tokens": 2, "cache_salt": salt}
@@ -235,7 +259,11 @@ def test_models_health_and_cluster(api, cluster):
         (COMPLETIONS, {"prompt": "a", "logprobs": True}, "logprobs"),
         (COMPLETIONS, {"prompt": "a", "tools": [{"type": "function"}]}, "`tools` is not supported"),
         (COMPLETIONS, {"prompt": ["a"] * 1024, "n": 5}, "at most 4096"),
-        (COMPLETIONS, {"prompt": [1] * 500, "n": 10, "echo": True, "logprobs": 100}, "500000 tokens and log-probs"),
+        (
+            COMPLETIONS,
+            {"prompt": [1] * 500, "n": 10, "echo": True, "logprobs": 100},
+            "500000 prompt tokens and log-probs",
+        ),
         (CHAT, {"messages": MESSAGES, "echo": True}, "`echo` is not supported"),
         (CHAT, {"messages": []}, "messages"),
         (CHAT, {"messages": MESSAGES * 10_001}, "more than 10000"),
@@ -337,7 +365,7 @@ class ScriptedService:
         finally:
             self.left.set()
 
-    async def next(self):
+    async def next(self, will_keep=False):
         if not self.script:
             await asyncio.Future()
         step = self.script.pop(0)
@@ -434,6 +462,17 @@ def test_several_tokens_in_one_response_become_several_chunks():
     choices = [event["choices"][0] for event in events_of(text)]
     assert [each["text"] for each in choices] == ["", "", "abc", ""]
     assert [each["finish_reason"] for each in choices] == [None, None, None, "stop"]
+
+
+def test_an_answer_that_ends_in_its_hidden_reasoning_shows_no_token():
+    response = tokens([1, 2], "", FinishReason.LENGTH)
+    service = ScriptedService([replace(response, result=replace(response.result, reasoning="secret"))], [])
+    service.tokenize = AsyncMock(return_value=[9])
+    service.token_bytes = {1: b"sec", 2: b"ret"}.get
+    fields = {"prompt": None, "messages": MESSAGES, "include_reasoning": False, "return_token_ids": True}
+    _, text = exchange(service, fields, CHAT)
+    assert json.loads(text)["choices"][0]["token_ids"] == []
+    assert "secret" not in text
 
 
 @pytest.mark.parametrize("stream", [False, True])
