@@ -9,6 +9,7 @@ import numpy as np
 from av.container import InputContainer
 
 from baton.errors import InvalidRequestError
+from orchestrator.frontends.audio_lengths import require_whole, wav_understates_length
 
 MAX_SECONDS = 1800
 SAMPLE_RATES = range(4000, 384_001)
@@ -34,8 +35,9 @@ def decode_audio(data: bytes, rate: int) -> np.ndarray:
     """The first audio track, as mono int16 at that rate."""
     if not data:
         raise InvalidRequestError("`file` is empty")
+    options = _OPTIONS | {"ignore_length": "1"} if wav_understates_length(data) else _OPTIONS
     try:
-        container = av.open(BytesIO(data), "r", container_options=_OPTIONS, metadata_errors="ignore")
+        container = av.open(BytesIO(data), "r", container_options=options, metadata_errors="ignore")
     except (av.FFmpegError, OSError, ValueError):
         raise InvalidRequestError("`file` is broken, or is not wav, mp3, flac, ogg, m4a, mp4 or webm") from None
     samples = bytearray()
@@ -46,10 +48,13 @@ def decode_audio(data: bytes, rate: int) -> np.ndarray:
                 resampler = av.AudioResampler("s16", "mono", rate)
                 for mono in chain.from_iterable(map(resampler.resample, chain(frames, [None]))):
                     samples += memoryview(mono.planes[0])[: 2 * mono.samples]
+            require_whole(data, container, len(samples) / 2 / rate)
     except InvalidRequestError:
         raise
     except (av.FFmpegError, OSError, ValueError):
-        raise InvalidRequestError(f"`file` is broken after {len(samples) / 2 / rate:.1f} s of sound") from None
+        raise InvalidRequestError(
+            f"`file` is broken after {len(samples) / 2 / rate:.1f} s of sound; send the whole file, or encode it again"
+        ) from None
     if not samples:
         raise InvalidRequestError("`file` has an audio track with no sound in it")
     return np.frombuffer(samples, np.int16)

@@ -3,39 +3,29 @@
 import math
 from functools import partial
 from statistics import mode
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
 from baton.errors import InvalidRequestError
-from baton.inputs import EncoderInput
 from baton.request import Request, SamplingConfig
-from orchestrator.frontends import openai_calls
-from orchestrator.frontends.audio_windows import windows_of
+from orchestrator.frontends import openai_calls, openai_names
+from orchestrator.frontends.audio_transcriber import Transcriber
 from orchestrator.frontends.openai_errors import HttpError
 from orchestrator.frontends.openai_fields import NeutralValues, convert, quoted
 from orchestrator.frontends.openai_log_probs import Json
-from orchestrator.frontends.openai_requests import Body, priority_from_rank
+from orchestrator.frontends.openai_requests import GENERATION_NEUTRAL, Body, priority_from_rank
 from orchestrator.requests.lanes import in_audio_lane
 from orchestrator.service import Service
 
 _FORMATS = ("json", "text", "verbose_json")
-_NOT_BUILT = (
-    "frequency_penalty", "include", "keywords", "known_speaker_names", "known_speaker_references", "languages",
-    "max_completion_tokens", "min_p", "presence_penalty", "repetition_penalty", "timestamp_granularities",
-    "to_language", "top_k", "top_p",
-)  # fmt: skip
 
 
 class TranscriptionBody(Body, kw_only=True):
-    neutral: ClassVar[NeutralValues] = dict.fromkeys(_NOT_BUILT, ()) | {
-        "chunking_strategy": ("auto",),
-        "stream": ("false", "False"),
-        "task": ("transcribe",),
-        "use_beam_search": ("false", "False"),
-    }
+    neutral: ClassVar[NeutralValues] = GENERATION_NEUTRAL | openai_names.TRANSCRIPTION
 
     language: str | None = None
+    task: str | None = None
     prompt: str | None = None
     temperature: float = 0.0
     seed: int | None = None
@@ -50,19 +40,22 @@ async def transcribe(service: Service, file: bytes, fields: dict[str, str], hold
     assert speech is not None
     if body.model is not None:
         openai_calls.require_served(service, body.model)
-    shared: dict[str, Any] = {
-        "adapter": openai_calls.adapter_for(service, body),
-        "language": body.language,
-        "prompt": body.prompt,
-        "sampling": SamplingConfig(temperature=body.temperature, seed=body.seed),
-        "cache_salt": body.cache_salt,
-        "priority": priority_from_rank(body.priority),
-    }
-    seconds, windows = await in_audio_lane(partial(_features, file, speech.extractor))
-    hold(len(file) + sum(map(len, windows)))
-    requests = [Request(encoder_input=EncoderInput(features=each), **shared) for each in windows]
-    async with service.stream(requests) as stream:
-        results = await openai_calls.final_results(stream)
+    language = speech.language_for(body.language)
+    task = speech.task_for(body.language)
+    if body.task not in (None, task):
+        raise InvalidRequestError(f"request: `task` is not supported; leave it out or set it to the model's, {task}")
+    settings = Request(
+        adapter=openai_calls.adapter_for(service, body),
+        language=body.language,
+        prompt=body.prompt,
+        sampling=SamplingConfig(temperature=body.temperature, seed=body.seed),
+        cache_salt=body.cache_salt,
+        priority=priority_from_rank(body.priority),
+    )
+    samples = await in_audio_lane(partial(_decode_audio, file, speech.extractor.sampling_rate))
+    seconds = len(samples) / speech.extractor.sampling_rate
+    transcriber = Transcriber(service, speech, settings, lambda num_bytes: hold(len(file) + num_bytes))
+    results = await transcriber.transcribe(samples)
     text = "".join(result.text for result in results).strip()
     if body.response_format == "text":
         return text + "\n"
@@ -70,8 +63,8 @@ async def transcribe(service: Service, file: bytes, fields: dict[str, str], hold
     if body.response_format == "json":
         return reply
     heard = [speech.language_of(token) for result in results for token in result.output_token_ids[0][:1]]
-    code = body.language or mode([each for each in heard if each] or ["en"])  # a model that names none has only English
-    return {"task": "transcribe", "language": _name_of(code), "duration": round(seconds, 3)} | reply
+    code = language or mode([each for each in heard if each] or ["en"])  # a model that names none has only English
+    return {"task": task, "language": _name_of(code), "duration": round(seconds, 3)} | reply
 
 
 def _body_of(fields: dict[str, str]) -> TranscriptionBody:
@@ -83,15 +76,6 @@ def _body_of(fields: dict[str, str]) -> TranscriptionBody:
             f"`response_format` {quoted(body.response_format)} is not supported; use one of {', '.join(_FORMATS)}"
         )
     return body
-
-
-def _features(file: bytes, extractor: Any) -> tuple[float, list[bytes]]:
-    """The sound's seconds, and each window's features."""
-    rate = extractor.sampling_rate
-    samples = _decode_audio(file, rate)
-    windows = (window / np.float32(1 << 15) for window in windows_of(samples, rate, extractor.n_samples))
-    features = (extractor(window, sampling_rate=rate, return_tensors="np").input_features for window in windows)
-    return len(samples) / rate, [each.astype("<f4").tobytes() for each in features]
 
 
 def _decode_audio(file: bytes, rate: int) -> np.ndarray:

@@ -4,6 +4,7 @@ import base64
 import json
 import subprocess
 import sys
+from dataclasses import replace
 from urllib.error import HTTPError
 from urllib.request import ProxyHandler, build_opener
 from urllib.request import Request as HttpRequest
@@ -128,6 +129,8 @@ def test_a_long_input_is_refused_unless_it_may_be_cut(embedder):
         embed(embedder, ["a", "word " * 600])
     assert raised.value.code == "context_length_exceeded"
     assert_close(*embed(embedder, ["word " * 600, "word " * 600 + "more"], {"truncate": True}))
+    assert_close(*embed(embedder, ["word " * 600, "word " * 300], {"truncate_prompt_tokens": -1}))
+    assert_close(embed(embedder, "one two three four", {"truncate_prompt_tokens": 4}), embed(embedder, "one two"))
     status, tokenized = post(embedder, "/tokenize", {"prompt": "word " * 300})
     assert (status, tokenized["max_model_len"]) == (200, 256)
     assert_close(*embed(embedder, ["word " * 300, tokenized["tokens"]], {"truncate": True}))
@@ -152,7 +155,7 @@ def test_a_reply_has_a_limit(embedder, monkeypatch):
         (EMBEDDINGS, {"input": "a", "encoding_format": "int8"}, "encoding_format"),
         (EMBEDDINGS, {"input": "a", "pooling": "score"}, "pooling"),
         (EMBEDDINGS, {"input": "a", "language": "de"}, "language"),
-        (EMBEDDINGS, {"input": "a", "truncate_prompt_tokens": 5}, "`truncate_prompt_tokens` is not supported"),
+        (EMBEDDINGS, {"input": "a", "truncate_prompt_tokens": 0}, "truncate_prompt_tokens must be at least 1"),
         (RERANK, {"query": "a", "documents": ["b"]}, "classifier"),
         (RERANK, {"query": "a", "documents": []}, "`documents` must have"),
         (RERANK, {"query": "a", "documents": [{"image": "b"}]}, "image"),
@@ -233,7 +236,7 @@ def test_the_prompt_the_language_and_the_temperature_reach_the_model(listener, m
     monkeypatch.setattr(service, "stream", lambda requests: seen.extend(requests) or stream(requests))
     fields = {"prompt": "Ça va?", "language": "fr", "temperature": 0.25, "extra_body": {"seed": 1}}
     reply = json.loads(transcribe(listener, SPEECH, response_format="verbose_json", **fields))
-    [request] = seen
+    request = seen[0]
     assert (request.prompt, request.language, reply["language"]) == ("Ça va?", "fr", "french")
     assert (request.sampling.temperature, request.sampling.seed) == (0.25, 1)
 
@@ -241,6 +244,35 @@ def test_the_prompt_the_language_and_the_temperature_reach_the_model(listener, m
 def test_a_sentence_across_the_thirtieth_second_is_heard_whole(listener):
     samples = np.concatenate([speech(), np.zeros(25 * 16_000, np.int16), speech()])
     assert json.loads(transcribe(listener, wav(samples)))["text"] == f"{SPOKEN} {SPOKEN}"
+
+
+def test_silence_gives_no_text(listener):
+    assert json.loads(transcribe(listener, wav(np.zeros(16_000))))["text"] == ""
+
+
+def test_a_quiet_room_with_a_knock_gives_no_text(listener):
+    """It is not steady, so only the model can tell that it has no speech."""
+    room = np.random.default_rng(0).normal(0, 10, 5 * 16_000)
+    room[30_000:33_000] *= 5
+    assert json.loads(transcribe(listener, wav(room.round()), language="en"))["text"] == ""
+
+
+def limit_tokens(listener, monkeypatch, max_tokens):
+    stream = listener._service.stream
+
+    def limited(requests):
+        return stream([replace(each, max_tokens=each.max_tokens or max_tokens) for each in requests])
+
+    monkeypatch.setattr(listener._service, "stream", limited)
+
+
+def test_a_text_that_reaches_the_token_limit_is_completed_or_refused(listener, monkeypatch):
+    twice = wav(np.concatenate([speech(), np.zeros(16_000, np.int16), speech()]))
+    limit_tokens(listener, monkeypatch, 16)  # enough for one sentence
+    assert json.loads(transcribe(listener, twice, language="en"))["text"] == f"{SPOKEN} {SPOKEN}"
+    limit_tokens(listener, monkeypatch, 1)
+    with pytest.raises(openai.BadRequestError, match=r"from 0\.0 s to 1\.9 s: .* token limit"):
+        transcribe(listener, wav(speech()[:30_400]), language="en")
 
 
 @pytest.mark.parametrize(
@@ -254,6 +286,8 @@ def test_a_sentence_across_the_thirtieth_second_is_heard_whole(listener):
         ({"temperature": "nan"}, 400, "temperature"),
         ({"language": "xx"}, 400, "language"),
         ({"model": "whisper-1"}, 404, "'whisper-1' does not exist"),
+        ({"extra_body": {"task": "translate"}}, 400, "`task` is not supported"),
+        ({"file": wav(np.ones(16_000))[:20_000]}, 400, "`file` is cut short"),
         ({"file": b"no sound"}, 400, "`file` is broken"),
         ({"file": bytes((25 << 20) + 1)}, 413, "'file' is larger than the limit of 25 MiB"),
         ({"prompt": "a" * 70_000}, 413, "'prompt' is larger than the limit of 64 KiB"),

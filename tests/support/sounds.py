@@ -28,8 +28,12 @@ def wav(samples, rate=16_000):
 def encoded(samples, container, codec, rate=16_000, layout="mono"):
     """`samples` are mono int16 at 16 kHz."""
     with av.open(file := BytesIO(), "w", format=container) as output:
-        track = output.add_stream(codec, rate=rate, layout=layout, options={"strict": "experimental"})
-        frame = av.AudioFrame.from_ndarray(samples[None], format="s16", layout="mono")
-        frame.sample_rate, frame.pts = 16_000, 0
-        output.mux([*track.encode(frame), *track.encode(None)])
+        write_sound(output, samples, codec, rate, layout)
     return file.getvalue()
+
+
+def write_sound(output, samples, codec, rate=16_000, layout="mono"):
+    track = output.add_stream(codec, rate=rate, layout=layout, options={"strict": "experimental"})
+    frame = av.AudioFrame.from_ndarray(samples[None], format="s16", layout="mono")
+    frame.sample_rate, frame.pts = 16_000, 0
+    output.mux([*track.encode(frame), *track.encode(None)])

@@ -6,12 +6,13 @@ from io import BytesIO
 import av
 import numpy as np
 import pytest
+from transformers import WhisperFeatureExtractor
 
 from baton import InvalidRequestError
 from orchestrator.frontends import audio_files
 from orchestrator.frontends.audio_files import decode_audio
-from orchestrator.frontends.audio_windows import windows_of
-from tests.support.sounds import SPEECH, encoded, wav
+from orchestrator.frontends.audio_windows import halves_of, is_silent_or_steady, windows_of
+from tests.support.sounds import SPEECH, encoded, speech, wav, write_sound
 
 RATE = 16_000
 FORMATS = [
@@ -86,6 +87,63 @@ def test_a_bad_file_is_refused_by_its_cause(make, refusal):
         decode_audio(make(), RATE)
 
 
+@pytest.mark.parametrize("form", [*FORMATS, ("matroska", "flac", 16_000, "mono")], ids=str)
+def test_a_file_that_is_cut_short_is_refused(form):
+    whole = encoded(speech()[: 2 * RATE], *form)
+    assert len(decode_audio(whole, RATE)) == pytest.approx(2 * RATE, rel=0.03)
+    for share in (0.5, 0.9):
+        with pytest.raises(InvalidRequestError, match=r"`file` is (cut short|broken)"):
+            decode_audio(whole[: int(share * len(whole))], RATE)
+
+
+@pytest.mark.parametrize(
+    ("container", "codec", "options", "mark"),
+    [
+        ("wav", "pcm_s16le", {"rf64": "always"}, None),
+        ("ipod", "aac", {"movflags": "faststart"}, None),
+        ("flac", "flac", {}, b"\xff\xf8"),  # between two frames
+    ],
+)
+def test_a_cut_that_leaves_the_rest_readable_is_noticed(tmp_path, container, codec, options, mark):
+    with av.open(tmp_path / "sound", "w", format=container, options=options) as output:
+        write_sound(output, tone(3), codec)
+    whole = (tmp_path / "sound").read_bytes()
+    assert len(decode_audio(whole, RATE)) == pytest.approx(3 * RATE, rel=0.03)
+    with pytest.raises(InvalidRequestError, match=r"`file` is (cut short: it ends|broken) after [1-3]\.\d s"):
+        decode_audio(whole[: whole.rindex(mark) if mark else len(whole) * 2 // 3], RATE)
+
+
+@pytest.mark.parametrize("declared", [0, 3200, 0x7FFF_F000, 0x8000_0000, 0xFFFF_FFFF])
+def test_a_streamed_wav_whose_header_has_no_real_length_is_whole(declared):
+    data = bytearray(wav(tone(1)))
+    data[4:8] = min(declared + 36, 0xFFFF_FFFF).to_bytes(4, "little")
+    data[40:44] = declared.to_bytes(4, "little")
+    assert np.array_equal(decode_audio(bytes(data), RATE), tone(1))
+
+
+class Pipe:
+    """A writer cannot go back in it to fill in the length."""
+
+    def __init__(self):
+        self.data = b""
+
+    def write(self, data):
+        self.data += data
+
+
+@pytest.mark.parametrize("form", [each for each in FORMATS if each[0] != "ipod"], ids=str)
+def test_a_file_that_was_written_to_a_pipe_is_whole(form):
+    with av.open(pipe := Pipe(), "w", format=form[0]) as output:
+        write_sound(output, tone(1), *form[1:])
+    assert len(decode_audio(pipe.data, RATE)) == pytest.approx(RATE, rel=0.07)
+
+
+def test_what_follows_a_wav_is_not_sound():
+    assert np.array_equal(decode_audio(wav(tone(1)) + b"TAG" + bytes(125), RATE), tone(1))
+    with pytest.raises(InvalidRequestError, match="several wav files"):
+        decode_audio(wav(tone(1)) * 2, RATE)
+
+
 def test_a_playlist_opens_no_other_file(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "private.wav").write_bytes(wav(tone(1)))
@@ -138,3 +196,38 @@ def test_windows_end_in_pauses_and_not_in_the_gaps_of_a_word():
         samples[start * RATE : start * RATE + RATE // 2] //= 50
     first, second, _ = np.cumsum([len(window) / RATE for window in windows_of(samples, RATE, 30 * RATE)])
     assert [first, second] == pytest.approx([23.25, 50.25], abs=0.16)
+
+
+def test_a_window_is_halved_in_a_pause_near_its_middle():
+    samples = tone(12)
+    for start in (1, 7):
+        samples[start * RATE : start * RATE + RATE // 2] //= 50
+    first, second = halves_of(samples, RATE)
+    assert np.array_equal(np.concatenate([first, second]), samples)
+    assert len(first) / RATE == pytest.approx(7.25, abs=0.16)
+
+
+def hiss(seconds, amplitude):
+    return np.random.default_rng(0).normal(0, amplitude, seconds * RATE)
+
+
+def with_speech(background, gain):
+    background[RATE : RATE + len(speech())] += gain * speech()
+    return background
+
+
+@pytest.mark.parametrize(
+    ("make", "expected"),
+    [
+        (lambda: np.zeros(100), True),
+        (lambda: hiss(30, 100), True),
+        (lambda: hiss(5, 20) + tone(5, 50), True),
+        (lambda: with_speech(hiss(30, 1), 0.002), False),
+        (lambda: with_speech(hiss(30, 1000), 0.2), False),  # the hiss is louder
+        (lambda: with_speech(hiss(5, 5) + tone(5, 50), 0.02), False),
+    ],
+)
+def test_silence_hiss_and_hum_are_told_from_even_faint_speech(make, expected):
+    samples = make().round().astype(np.int16)
+    [log_mel] = WhisperFeatureExtractor()(samples / 32768, sampling_rate=RATE, return_tensors="np").input_features
+    assert is_silent_or_steady(samples, log_mel[:, : len(samples) // 160]) == expected
