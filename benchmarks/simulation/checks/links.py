@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 
 from baton.config import ClusterConfig, Role
-from baton.messages import CloseLink, Command, LinkName, LinkUp, OpenLink, Report, RequestKey, Token
+from baton.messages import CloseLink, Command, JoinLink, LinkName, LinkUp, OpenLink, Report, RequestKey, Token
 from baton.request import RequestType
 from benchmarks.simulation.checks.answers import AnswerCheck
 from benchmarks.simulation.checks.violation import require
@@ -94,14 +94,16 @@ class LinkCheck:
         for command in commands:
             if isinstance(command, OpenLink):
                 self._links[command.link[:2]] = command.link.epoch, set()
-                for side in (0, 1):
-                    count = sum(
-                        pair[side] == command.link[side] and epoch is not None
-                        for pair, (epoch, _) in self._links.items()
-                    )
-                    require(count <= self._most_links, "{} has {} links one way", command.link[side], count)
+                self._require_few_links(name, side=0)
+            elif isinstance(command, JoinLink):
+                self._require_few_links(name, side=1)
             elif isinstance(command, CloseLink) and self._is_open(command.link):
                 self._links[command.link[:2]] = None, set()
+
+    def _require_few_links(self, name: str, side: int) -> None:
+        """Call it as that worker is told of a new link. Commands to different workers have no order between them."""
+        count = sum(pair[side] == name and epoch is not None for pair, (epoch, _) in self._links.items())
+        require(count <= self._most_links, "{} has {} links one way", name, count)
 
     def _on_report(self, name: str, report: Report) -> None:
         for event in report.events:
