@@ -67,6 +67,7 @@ class Service:
         self.adapters, self.allowed_media_domains = intake.adapters, config.allowed_media_domains
         self.intake_speech = intake.encoder if isinstance(intake.encoder, SpeechToText) else None
         self.monitor = Monitor(config, dispatcher, self.model_name, model_task(intake))
+        self.model_fingerprint = ""  # set by whoever has read the model
         self.is_live = True  # until something breaks that only a restart can mend
         self._reception, self._dispatcher, self._send = Reception(intake, config.max_queue_tokens), dispatcher, send
         self._debug_tensors = DebugTensors(config, send)
@@ -98,8 +99,14 @@ class Service:
 
     def status(self) -> dict[str, Any]:
         workers = [worker.status() for worker in (*self.workers.values(), *self.coming)]
-        draining, adapters = self._dispatcher.is_draining, list(self.adapters.named)
-        return {"workers": workers, "model": self.model_name, "draining": draining, "adapters": adapters}
+        return {
+            "workers": workers,
+            "model": self.model_name,
+            "model_fingerprint": self.model_fingerprint,
+            "draining": self._dispatcher.is_draining,
+            "adapters": list(self.adapters.named),
+            "adapter_fingerprints": self.adapters.fingerprints,
+        }
 
     async def drain(self, worker_name: str | None) -> None:
         """Of one worker, or with None of the cluster. It goes on if the caller stops waiting."""

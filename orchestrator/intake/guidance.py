@@ -6,7 +6,7 @@ from orchestrator.chat.tools import forces_call, may_call
 from orchestrator.intake.conflicts import grammar_field
 from orchestrator.intake.grammar_trials import GrammarTrials
 from orchestrator.intake.tokenizer import PromptTokenizer
-from orchestrator.requests.grammars import grammar_of
+from orchestrator.requests.grammars import field_of, grammar_of
 
 
 def request_grammar(request: Request, tokenizer: PromptTokenizer | None, trials: GrammarTrials | None) -> str | None:
@@ -24,3 +24,11 @@ def request_grammar(request: Request, tokenizer: PromptTokenizer | None, trials:
             return tokenizer.chat.calls_or_text_grammar(request, text_grammar)
     assert tools
     return tokenizer.chat.call_grammar(tools)
+
+
+def grammar_source(request: Request) -> str:
+    """Names the fields that the request's grammar was made from, for an error."""
+    if request.guided_decoding is None or (request.tools and forces_call(request.tools)):
+        return "tools"
+    field = field_of(request.guided_decoding)
+    return f"{field} with tools" if may_call(request.tools) else field

@@ -17,7 +17,7 @@ from orchestrator.intake.conflicts import refuse_conflicts
 from orchestrator.intake.drafts import check_draft
 from orchestrator.intake.encoder_inputs import EncoderReader
 from orchestrator.intake.grammar_trials import GrammarTrials
-from orchestrator.intake.guidance import request_grammar
+from orchestrator.intake.guidance import grammar_source, request_grammar
 from orchestrator.intake.images import ImageReader
 from orchestrator.intake.limits import Limits, require_duration, require_entries, require_range
 from orchestrator.intake.memory import count_log_probs, rules_bytes, task_bytes
@@ -32,7 +32,7 @@ from orchestrator.intake.tokenizer import PromptTokenizer
 from orchestrator.intake.transcripts import transcript_maker
 from orchestrator.intake.truncation import tokens_to_keep, truncated
 from orchestrator.requests.flight import NewRequest
-from orchestrator.requests.grammars import field_of, refusing_as
+from orchestrator.requests.grammars import refusing_as
 
 MAX_STOPS = 64  # of each kind
 MAX_STOP_LENGTH = 256  # characters or tokens
@@ -100,9 +100,8 @@ class Intake:
 
     def check_grammar(self, new: NewRequest) -> None:
         """The last check of an admitted request: its grammar must compile. That can take seconds too."""
-        guidance = new.request.guided_decoding
         if new.grammar and self.trials:
-            with refusing_as(field_of(guidance) if guidance else "tools"):
+            with refusing_as(grammar_source(new.request)):
                 self.trials.compile(new.grammar)
 
     def tokenize(self, request: Request, add_special_tokens: bool = True) -> list[int]:
@@ -230,7 +229,8 @@ class Intake:
         )
 
     def _grammar(self, request: Request, shared: SharedWork) -> str | None:
-        settings = (request.guided_decoding, request.tools, request.messages)
+        chat = (request.messages, request.chat_template_kwargs, request.separate_reasoning)
+        settings = (request.guided_decoding, request.tools, *chat)
         return shared.once("grammar", settings, lambda: request_grammar(request, self.tokenizer, self.trials))
 
     def _rules(self, request: Request, reading: Reading, shared: SharedWork) -> Rules | None:
