@@ -25,13 +25,18 @@ class Headline:
             return Verdict("warning", f"The cluster {state}", "It takes no new requests until the drain is undone.")
         if verdict.level == "bad":
             return verdict
-        down = [each.name for each in self._dispatcher.workers.values() if each.last_death and not each.is_alive]
+        workers = self._dispatcher.workers.values()
+        down = [each.name for each in workers if each.last_death and not each.is_alive]
         if down:
             headline = f"{down[0]} is down" if len(down) == 1 else f"{len(down)} workers are down"
             return Verdict("bad", headline, "The others serve until a replacement is ready.", verdict.sides)
         if num_stalled:
             headline = "1 stream is stalled" if num_stalled == 1 else f"{num_stalled} streams are stalled"
             return Verdict("bad", headline, "No token has come for longer than a first one may take.", verdict.sides)
+        silent = [each.name for each in workers if self._dispatcher.recorder.is_silent(each, now)]
+        if silent:
+            headline = f"{silent[0]} is silent" if len(silent) == 1 else f"{len(silent)} workers are silent"
+            return Verdict("bad", headline, "Requests wait, and move after worker_timeout_seconds.", verdict.sides)
         if recent_trouble:
             return verdict._replace(level="warning", detail=f"{verdict.detail} {recent_trouble}")
         return verdict

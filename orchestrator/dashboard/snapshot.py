@@ -16,7 +16,6 @@ from orchestrator.status_table import shown_state
 WINDOW_S = 60.0
 MAX_ROWS = 16  # of the timeline
 MAX_PAIRS = 32  # more lines than that cannot be told apart
-SILENT_AFTER_S = 3.0  # six heartbeats
 _SHOWN_OF_STATUS = ("name", "role", "node", "requests", "restarts", "last_death", "kv_blocks")
 
 Json = dict[str, Any]
@@ -75,8 +74,7 @@ def _worker(status: Json, dispatcher: Dispatcher, now: float) -> Json:
         return shown
     shown["deaths"] = worker.deaths
     recorder = dispatcher.recorder
-    silent_s = now - recorder.last_report_at.get(worker.name, now)
-    if worker.is_alive and worker.requests and silent_s > SILENT_AFTER_S:
+    if recorder.is_silent(worker, now):
         shown["state"] = "silent"
     if recorder.measures:
         counts = worker.stats.requests

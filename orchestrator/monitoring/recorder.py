@@ -18,6 +18,7 @@ log = logging.getLogger("baton")
 
 Trace = Callable[[Flight, str, float], None]  # gets what `Recorder.on_end` gets
 
+_SILENT_AFTER_S = 3.0  # six heartbeats
 _REFUSALS: dict[type[BatonError], str] = {OverloadedError: "overloaded", UnavailableError: "unavailable"}
 
 
@@ -28,9 +29,14 @@ class Recorder:
         self.demand = DemandMeter(self._slo, (config.autoscale or AutoscaleConfig()).window_seconds)
         self.steady_demand = SteadyDemandMeter(self._slo)
         self.history = History(self._slo)
-        self.last_report_at: dict[str, float] = {}  # by worker; heartbeats count
+        self._last_report_at: dict[str, float] = {}  # by worker; heartbeats count
         self.trace: Trace | None = None
         self._logs_all = config.log_requests
+
+    def is_silent(self, worker: WorkerRecord, now: float) -> bool:
+        """Whether requests wait for a worker that has stopped reporting, but does not count as dead yet."""
+        silent_s = now - self._last_report_at.get(worker.name, now)
+        return worker.is_alive and bool(worker.requests) and silent_s > _SILENT_AFTER_S
 
     def on_worker_added(self, name: str) -> None:
         if self.measures:
@@ -42,7 +48,7 @@ class Recorder:
 
     def on_report(self, worker: WorkerRecord, report: Report, now: float) -> None:
         """While the worker's record still has the stats of the report before."""
-        self.last_report_at[worker.name] = now
+        self._last_report_at[worker.name] = now
         if self.measures and report.iteration:
             context_tokens = report.stats.prefill_tokens - worker.stats.prefill_tokens
             self.measures.workers[worker.name].on_iteration(report.iteration, report.stats, context_tokens, now)

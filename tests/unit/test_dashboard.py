@@ -137,6 +137,17 @@ def test_a_frozen_worker_shows_before_it_counts_as_dead_and_its_death_stays_on_i
     assert (card["state"], card["deaths"], card["last_death"]) == ("ready", 1, "no heartbeat")
 
 
+def test_a_worker_that_freezes_in_a_prefill_is_the_headline_until_it_reports():
+    cluster = Watched()
+    cluster.submit(requests(1))
+    cluster.play(("context-0", ADMITTED))
+    cluster.wait(4)
+    cluster.report("generation-0")
+    assert cluster.verdict() == ("bad", "context-0 is silent")
+    cluster.report("context-0")
+    assert cluster.verdict() == ("warning", "Both sides have room")  # the first token is late by now
+
+
 def test_a_client_that_waits_between_the_phases_is_no_stall():
     cluster = Watched()
     cluster.submit(requests(1, type=RequestType.CONTEXT_ONLY))
