@@ -196,9 +196,9 @@ def test_an_outage_shows_and_all_text_can_be_read_in_both_colour_schemes(page, p
     cluster.wait(4)
     snapshot = cluster.snapshot()
     healthy = Watched(generation_servers={"num_instances": 2})
+    healthy.drain("generation-1")
     for first_token_s in (0.1, 0.3):
         healthy.answer(first_token_s, [0.01])
-    healthy.drain("generation-1")
     for key in ("workers", "timeline"):
         snapshot[key] += healthy.snapshot()[key]
     snapshot["latency"] = healthy.snapshot()["latency"]
