@@ -568,6 +568,8 @@ class Started:
     num_blocks: int = sys.maxsize
     reuses_blocks: bool = True
     narrower_pools: tuple[NarrowerPool, ...] = ()
+    max_batch_size: int = 64
+    is_gpu: bool = False
 
     @property
     def tokens_per_block(self) -> int:

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequenc
 from contextlib import asynccontextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from baton.config import ClusterConfig, Role, WorkerConfig
 from baton.errors import UnavailableError
@@ -21,7 +21,9 @@ from orchestrator.intake.speech import SpeechToText
 from orchestrator.monitoring.debug_tensors import DebugTensors
 from orchestrator.monitoring.demand import Demand
 from orchestrator.monitoring.monitor import Monitor
+from orchestrator.requests.answer_budget import OVER_BUDGET, callers_over_budget
 from orchestrator.requests.dispatcher import Dispatcher, Ticket
+from orchestrator.requests.flight import NewRequest
 from orchestrator.requests.mailbox import Mailbox
 from orchestrator.requests.timeline import Arrival
 from orchestrator.requests.workers import State, WorkerRecord
@@ -169,15 +171,21 @@ class Service:
         batch: bool = False,
     ) -> list[Ticket]:
         """Starts all the requests or none."""
-        arrival = Arrival(time.monotonic(), time.time(), trace_parent.get()[:_TRACE_PARENT_CHARS])
+        arrival = _arrival()
+        entries = await self._admit(requests)
+        return self._track(self._dispatcher.submit(entries, owner, worker, batch, arrival), mailbox)
+
+    async def _admit(self, requests: Sequence[Request]) -> list[NewRequest | Request]:
         if num_new := sum(each.type is not RequestType.GENERATION_ONLY for each in requests):
             self.require_room(num_new)
         self._num_entering += num_new
         try:
-            entries = await self._reception.admit(requests)
+            return await self._reception.admit(requests)
         finally:
             self._num_entering -= num_new
-        tickets = self._dispatcher.submit(entries, owner, worker, batch, arrival)
+
+    def _track(self, tickets: list[Ticket], mailbox: Mailbox) -> list[Ticket]:
+        """Has the responses of requests that were just submitted go to `mailbox`."""
         if self._dispatcher.next_deadline < self._next_check_at:
             self._has_earlier_deadline.set()
         for ticket in tickets:
@@ -188,9 +196,14 @@ class Service:
 
     @asynccontextmanager
     async def stream(self, requests: Sequence[Request], owner: str | None = None) -> AsyncIterator[ResponseStream]:
-        """Runs requests for a caller that stays. Leaving cancels those that have not finished."""
+        """Runs one call's requests, which differ only in their prompts. Leaving cancels the unfinished ones."""
         mailbox = Mailbox()
-        tickets = await self.enqueue(requests, mailbox, owner)
+        if len(requests) == 1:
+            tickets = await self.enqueue(requests, mailbox, owner)
+        else:
+            arrival = _arrival()
+            entries = cast(list[NewRequest], await self._admit(requests))
+            tickets = self._track(self._dispatcher.submit_paced(entries, owner, arrival), mailbox)
         try:
             yield ResponseStream(
                 [each.global_id for each in tickets], [each.prompt_length for each in tickets], mailbox
@@ -228,16 +241,26 @@ class Service:
 
     async def keep_time(self) -> None:
         """Checks the deadlines for as long as the service lives: regularly, and when an allotted time ends."""
+        measured_at = -math.inf
         while True:
+            now = time.monotonic()
+            if now >= measured_at + _CHECK_INTERVAL_S:
+                measured_at = now
+                self._enforce_answer_budget()
             self._dispatcher.check_deadlines()
             self._act()
-            now = time.monotonic()
             wait_s = min(max(self._dispatcher.next_deadline - now, _SHORTEST_CHECK_INTERVAL_S), _CHECK_INTERVAL_S)
             self._next_check_at = now + wait_s
             self._has_earlier_deadline.clear()
             with suppress(TimeoutError):
                 async with asyncio.timeout(wait_s):
                     await self._has_earlier_deadline.wait()
+
+    def _enforce_answer_budget(self) -> None:
+        for mailbox in callers_over_budget(self._dispatcher.flights(), self._mailboxes):
+            for global_id in mailbox.running:
+                mailbox.discard(global_id)
+                self._dispatcher.fail(global_id, OVER_BUDGET)
 
     def _act(self) -> None:
         commands, responses = self._dispatcher.take_decisions()
@@ -247,3 +270,7 @@ class Service:
             self._mailboxes[response.global_id].put(response)
             if response.is_final:
                 del self._mailboxes[response.global_id]
+
+
+def _arrival() -> Arrival:
+    return Arrival(time.monotonic(), time.time(), trace_parent.get()[:_TRACE_PARENT_CHARS])

@@ -92,6 +92,8 @@ class Worker:
             num_blocks=num_blocks,
             narrower_pools=scheduler.cache.narrower_pools(),
             reuses_blocks=scheduler.cache.reuses_blocks,
+            max_batch_size=settings.engine.max_batch_size,
+            is_gpu=settings.engine.device != "cpu",
         )
 
     def examine(self, step: str, *arguments: Any) -> Any:

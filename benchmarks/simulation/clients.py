@@ -5,6 +5,7 @@ from itertools import count
 from random import Random
 
 from baton.config import Role
+from baton.errors import BatonError
 from baton.messages import Sampling, Task
 from baton.request import Draft, Request, RequestType, Retention, RetentionRange
 from baton.response import Response
@@ -48,6 +49,18 @@ class Clients:
         if (global_id := self._cluster.submit(new, self._random_worker(Role.CONTEXT))) is not None:
             self._requests[global_id] = new.request
 
+    def send_list_of_prompts(self) -> None:
+        """Sends one call with several prompts, if the cluster has room for it."""
+        priority = self._rng.choice([0.5, 0.5, 0.0, 1.0])
+        tasks = [replace(self._random_task(), priority=priority) for _ in range(self._rng.randint(2, 8))]
+        try:
+            self._cluster.dispatcher.require_room_for(len(tasks), sum(len(task.prompt) for task in tasks))
+        except BatonError:
+            return
+        request = Request(streaming=self._rng.random() < 0.6)
+        entries = [_new_request(replace(request, input_token_ids=task.prompt), task) for task in tasks]
+        self._cluster.submit_paced(entries)
+
     def random_request(self) -> NewRequest:
         rng, task, stop = self._rng, self._random_task(), []
         if rng.random() < 0.25:
@@ -68,7 +81,7 @@ class Clients:
             allotted_time_ms=2000 * rng.random() ** 2 if is_timed else None,
             type=RequestType.CONTEXT_ONLY if is_split else RequestType.CONTEXT_AND_GENERATION,
         )
-        return NewRequest.of(request, task, lambda index: Transcript(request, task, index, ToyDetokenizer()))
+        return _new_request(request, task)
 
     def _random_task(self) -> Task:
         rng = self._rng
@@ -108,3 +121,7 @@ class Clients:
 
     def _continue(self, request: Request) -> None:
         self._cluster.submit(request, self._random_worker(Role.GENERATION))
+
+
+def _new_request(request: Request, task: Task) -> NewRequest:
+    return NewRequest.of(request, task, lambda index: Transcript(request, task, index, ToyDetokenizer()))

@@ -116,6 +116,9 @@ class _Run:
     def _storm(self) -> None:
         rng, duration_s = self._rng, self._rng.choice([0.5, 2, 6])
         self._clients.send_in_bursts(rng.randint(4, 20), duration_s)
+        # Not beside the one lethal request, whose kills are counted with no allowance for tries that were moved.
+        if self._weather is not Weather.LETHAL_REQUEST and rng.random() < 0.3:
+            self._clock.after(rng.uniform(0, duration_s), self._clients.send_list_of_prompts)
         if self._weather is Weather.FAIR:
             return
         self._cluster.keep_time()

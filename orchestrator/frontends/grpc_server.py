@@ -13,7 +13,7 @@ from grpc_reflection.v1alpha import reflection
 
 from baton import protobuf
 from baton.config import Role
-from baton.errors import AccessError, BatonError, InvalidRequestError, OverloadedError
+from baton.errors import AccessError, BatonError, InvalidRequestError, OverloadedError, UnavailableError
 from baton.response import Response, error_type
 from baton.v1 import baton_pb2 as pb
 from baton.v1 import baton_pb2_grpc
@@ -268,6 +268,8 @@ async def _status_codes(context: ServicerContext) -> AsyncIterator[None]:
     except BatonError as error:
         context.set_code(protobuf.STATUS_CODES[type(error)])
         context.set_details(str(error)[:1000])  # it has to fit a header
+        if isinstance(error, UnavailableError) and not error.should_retry:  # gRPC's counterpart of x-should-retry
+            context.set_trailing_metadata((("grpc-retry-pushback-ms", "-1"),))
     except grpc.aio.BaseError:  # the client has left
         raise
     except Exception as error:

@@ -114,16 +114,16 @@ class Recorder:
             self.measures.transfer_bytes += num_bytes
 
     def on_failover(self, flight: Flight, cause: str, details: str, now: float) -> None:
-        timeline = flight.timeline
-        timeline.failovers.append((now, details))
-        timeline.is_scheduled, timeline.is_paused, timeline.prefill_position = False, False, 0
-        timeline.generation_phase = Phase.QUEUE
-        timeline.interrupt(Phase.FAILOVER, now)
-        if timeline.transfer_end is None:
-            timeline.transfer_start = None
+        flight.timeline.failovers.append((now, details))
+        flight.timeline.start_again(Phase.FAILOVER, now)
         if self.measures:
             self.measures.failovers[cause] += 1
         log_request(logging.INFO, flight, "starts again: %s", details)
+
+    def on_preempted(self, flight: Flight, now: float) -> None:
+        """The request leaves its workers to give other callers their turn."""
+        has_begun = flight.timeline.first_scheduled is not None
+        flight.timeline.start_again(Phase.PREEMPTED if has_begun else Phase.QUEUE, now)
 
     def on_end(self, flight: Flight, ending: str, now: float) -> None:
         """`ending` is a finish reason, or "error"."""

@@ -11,6 +11,10 @@ from orchestrator.requests.flight import Flight
 from orchestrator.requests.mailbox import Mailbox
 
 MAX_ANSWER_BYTES = 1 << 30
+OVER_BUDGET = (
+    f"the answers in progress passed {MAX_ANSWER_BYTES >> 20} MiB, and this caller's were the largest: stream them and "
+    "read them as they come, or ask for fewer tokens or log-probs"
+)
 
 # As Python objects:
 _TOKEN_BYTES = 60

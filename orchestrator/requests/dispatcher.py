@@ -14,6 +14,7 @@ from baton.request import Request, RequestType
 from baton.response import OUT_OF_TRIES, FinishReason, Response
 from orchestrator.adapters.deliveries import Deliveries
 from orchestrator.monitoring.recorder import Recorder, log_request
+from orchestrator.requests.call_pacer import CallPacer
 from orchestrator.requests.flight import Flight, NewRequest, Stage
 from orchestrator.requests.links import LinkKeeper
 from orchestrator.requests.placer import Placer
@@ -55,6 +56,7 @@ class Dispatcher:
         self._config, self._global_ids, self._clock = config, global_ids, clock
         self._links = LinkKeeper(config.max_links, self._send, clock)
         self._placer = Placer(config, self._links, self._send, clock)
+        self._pacer = CallPacer(lambda flight: self._placer.start(flight, flight.context), self._preempt, clock)
         self._set_workers(workers)
         self._running = Roster(config.max_queue_size, config.max_queue_tokens)
         # Apart from those, so that context results which nobody continues keep nobody out.
@@ -64,6 +66,7 @@ class Dispatcher:
         self._phase_ended_at = -math.inf
 
     def take_decisions(self) -> Decisions:
+        self._pacer.pace()
         self._placer.start_last_try()
         decisions, self._decisions = self._decisions, Decisions(defaultdict(list), [])
         return decisions
@@ -113,14 +116,25 @@ class Dispatcher:
                 flight.owner, flight.request = owner, entry
                 self._placer.start_generation(flight, chosen[pool])
                 started_on = flight.generation
-            self._running.add(flight)
-            self.next_deadline = min(self.next_deadline, flight.deadline)
+            self._add_running(flight)
             if batch:
                 chosen[pool] = started_on
-            repeats_tokens = flight.request.return_all_generated_tokens or flight.task.beams is not None
-            index, length = pool.index_of(started_on), len(flight.task.prompt)
-            tickets.append(Ticket(flight.key.global_id, flight.request.type, index, repeats_tokens, length))
+            tickets.append(_ticket_of(flight, pool.index_of(started_on)))
         return tickets
+
+    def submit_paced(self, entries: Sequence[NewRequest], owner: str | None, arrival: Arrival) -> list[Ticket]:
+        """Like `submit`, for requests that differ only in their prompts. They reach the workers a window at a time."""
+        self._require_startable(entries)
+        flights = [self._admit(entry, owner, arrival) for entry in entries]
+        for flight in flights:
+            self._add_running(flight)
+        self._pacer.add_call(flights)
+        return [_ticket_of(flight, worker=None) for flight in flights]
+
+    def fail(self, global_id: int, error: str) -> None:
+        """Ends a running request with an error."""
+        if flight := self._running.get(global_id):
+            self._fail(flight, error)
 
     def cancel(self, global_id: int, owner: str | None) -> None:
         if (flight := self._running.get(global_id)) and flight.owner == owner:
@@ -280,6 +294,7 @@ class Dispatcher:
         """In a new dict, because another thread reads it for the metrics."""
         self.workers = {worker.name: worker for role in Role for worker in workers if worker.role is role}
         self._placer.set_workers(list(self.workers.values()))
+        self._pacer.set_workers(workers)
 
     def _pool_of(self, entry: NewRequest | Request) -> Pool:
         return self._placer.context_pool if isinstance(entry, NewRequest) else self._placer.generation_pool
@@ -297,6 +312,11 @@ class Dispatcher:
         allotted_ms = new.request.allotted_time_ms
         deadline = math.inf if allotted_ms is None else self._clock() + allotted_ms / 1000
         return Flight(RequestKey(next(self._global_ids), attempt=0), owner, *new, Timeline(arrival), deadline)
+
+    def _add_running(self, flight: Flight) -> None:
+        self._running.add(flight)
+        self._pacer.add(flight)
+        self.next_deadline = min(self.next_deadline, flight.deadline)
 
     def _parked_for(self, request: Request) -> Flight:
         params = request.context_phase_params
@@ -387,6 +407,11 @@ class Dispatcher:
         self.recorder.on_failover(flight, cause, details, self._clock())
         self._placer.restart(flight)
 
+    def _preempt(self, flight: Flight) -> None:
+        self.recorder.on_preempted(flight, self._clock())
+        self._placer.unplace(flight)
+        flight.idle_since = None  # waiting for its turn is not a lack of progress
+
     def _try_again(self, flight: Flight, cause: str, details: str) -> None:
         flight.failed_tries += 1
         if flight.failed_tries < self._config.max_request_tries:
@@ -413,6 +438,7 @@ class Dispatcher:
 
     def _end_phase(self, flight: Flight, responses: list[Response]) -> None:
         self._running.discard(flight)
+        self._pacer.discard(flight)
         self._phase_ended_at = self._clock()
         self._decisions.responses.extend(responses)
 
@@ -426,3 +452,8 @@ class Dispatcher:
             commands += worker.deliveries.commands_for(command, lora, self._config.lora_config.host_cache_size)
         else:
             commands.append(command)
+
+
+def _ticket_of(flight: Flight, worker: int | None) -> Ticket:
+    repeats_tokens = flight.request.return_all_generated_tokens or flight.task.beams is not None
+    return Ticket(flight.key.global_id, flight.request.type, worker, repeats_tokens, len(flight.task.prompt))

@@ -50,7 +50,7 @@ class NewRequest(NamedTuple):
 
 
 class Stage(Enum):
-    UNPLACED = auto()  # no worker can take it now, or its last try must wait
+    UNPLACED = auto()  # no worker can take it now, or it waits for its last try or for its turn in its call
     CONTEXT = auto()
     BETWEEN_PHASES = auto()  # a context-only request that waits for its generation request
     AWAITING_LINK = auto()

@@ -51,10 +51,15 @@ class Placer:
 
     def restart(self, flight: Flight) -> None:
         """The one way to recover. The same context worker is preferred, since it has the prompt in its cache."""
+        self.unplace(flight)
+        self.start(flight, flight.context)
+
+    def unplace(self, flight: Flight) -> None:
+        """Takes a request off its workers, so that `start` can begin it again. What they still send is dropped."""
         self.withdraw(flight)
         flight.key = RequestKey(flight.key.global_id, flight.key.attempt + 1)
         flight.received_by.clear()
-        self.start(flight, flight.context)
+        flight.stage = Stage.UNPLACED
 
     def reserve_ahead(self, flight: Flight) -> None:
         """Only once the context worker has its blocks, so that neither pool can be waiting for the other."""

@@ -70,6 +70,16 @@ class Timeline:
         was_waiting = self.phase is Phase.QUEUE or self.phase in INTERRUPTIONS
         self.enter(phase, now if was_waiting else self.last_progress)
 
+    def start_again(self, phase: Phase, now: float) -> None:
+        """Forgets the present try, and enters the phase in which the request waits for the next."""
+        self.is_scheduled = False
+        self.is_paused = False
+        self.prefill_position = 0
+        self.generation_phase = Phase.QUEUE
+        self.interrupt(phase, now)
+        if self.transfer_end is None:
+            self.transfer_start = None
+
     def ms_until(self, moment: float | None) -> float | None:
         return None if moment is None else 1000 * (moment - self.arrival.at)
 

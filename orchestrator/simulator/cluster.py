@@ -12,6 +12,7 @@ from orchestrator.backoff import Backoff
 from orchestrator.rebalancing.resize import needs_drain
 from orchestrator.requests.dispatcher import Dispatcher
 from orchestrator.requests.flight import NewRequest
+from orchestrator.requests.timeline import Arrival
 from orchestrator.requests.workers import State, WorkerRecord
 from orchestrator.simulator.clock import Clock, Timer
 from orchestrator.simulator.hardware import Hardware
@@ -62,6 +63,13 @@ class Cluster:
         if self._next_check and self.dispatcher.next_deadline < earliest_deadline:
             self.keep_time()
         return ticket.global_id
+
+    def submit_paced(self, entries: list[NewRequest]) -> None:
+        """Sends one call with a list of prompts, for which there must be room. They have no allotted time."""
+        tickets = self.dispatcher.submit_paced(entries, owner=None, arrival=Arrival(self.clock.now, unix_time=0.0))
+        for entry, ticket in zip(entries, tickets, strict=True):
+            self.hooks.submitted.fire(entry, ticket.global_id)
+        self._act()
 
     def cancel(self, global_id: int) -> None:
         self.hooks.cancelled.fire(global_id)

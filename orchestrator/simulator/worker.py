@@ -58,6 +58,7 @@ class Worker:
             stats=self._published,
             num_blocks=cache.num_blocks,
             reuses_blocks=cache.reuses_blocks,
+            max_batch_size=self.engine.scheduler.limits.max_batch_size,
         )
 
     def exit(self) -> None:
