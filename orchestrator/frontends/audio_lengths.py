@@ -50,7 +50,8 @@ def _is_cut_short(data: bytes, container: InputContainer, decoded_seconds: float
     match container.format.name.partition(",")[0]:
         case "wav":
             sound = _wav_sound(data)
-            return sound is not None and sound.start + (sound.declared_bytes or 0) > len(data)
+            # Some writers count the header as sound, so a file may fall short by that much.
+            return sound is not None and (sound.declared_bytes or 0) > len(data)
         case "mov":
             return _mp4_ends_in_a_box(data)
         case "matroska":

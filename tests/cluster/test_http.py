@@ -337,6 +337,7 @@ class ScriptedService:
     """Gives its one request these batches of responses, or raises these errors. After the last it stays silent."""
 
     model_name = "org/scripted"
+    served_names = ("org/scripted",)
     model_names = frozenset({"org/scripted", "alias"})
     max_seq_len = 64
     global_ids, prompt_lengths = (7,), (1,)

@@ -113,7 +113,7 @@ def test_a_cut_that_leaves_the_rest_readable_is_noticed(tmp_path, container, cod
         decode_audio(whole[: whole.rindex(mark) if mark else len(whole) * 2 // 3], RATE)
 
 
-@pytest.mark.parametrize("declared", [0, 3200, 0x7FFF_F000, 0x8000_0000, 0xFFFF_FFFF])
+@pytest.mark.parametrize("declared", [0, 3200, 32_044, 0x7FFF_F000, 0x8000_0000, 0xFFFF_FFFF])
 def test_a_streamed_wav_whose_header_has_no_real_length_is_whole(declared):
     data = bytearray(wav(tone(1)))
     data[4:8] = min(declared + 36, 0xFFFF_FFFF).to_bytes(4, "little")
