@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
 import urllib.request
 from contextlib import suppress
 from dataclasses import dataclass
@@ -18,11 +19,25 @@ import pytest
 
 from baton import Client, InvalidRequestError, Request
 from tests.support.clusters import greedy, tokens_of, wait_for, workers_of
-from tests.support.processes import Spawned, free_ports, spawn
+from tests.support.mock_proxy import PROXY_VARIABLES, mock_proxy
+from tests.support.processes import Spawned, baton, free_ports, spawn
 
 ROOT = Path(__file__).parents[2]
 RAY = str(Path(sys.executable).with_name("ray"))
 NODE = "127.0.0.2"  # loopback, but not the address that Baton would print without asking Ray
+POLL_S = 0.25
+
+
+def poll(condition, timeout_s=30.0):
+    """`wait_for`, for a question that costs Ray or this process enough CPU time to slow what is awaited."""
+
+    def ask_then_rest():
+        answer = condition()
+        if not answer:
+            time.sleep(POLL_S)
+        return answer
+
+    return wait_for(ask_then_rest, timeout_s)
 
 
 @dataclass
@@ -30,6 +45,7 @@ class Head:
     process: Spawned
     url: str
     environment: dict[str, str]
+    proxied: list[str]  # what was sent to the proxy that the head's environment names
 
     def api(self, path, body=None):
         """The dashboard's REST API, which answers at once where the `ray` command takes seconds to start."""
@@ -63,31 +79,37 @@ class Head:
 def head():
     """It listens on loopback and contacts nothing."""
     port, dashboard, agent, client, nowhere = free_ports(5)
-    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as home:
+    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as home, mock_proxy() as (proxy, proxied):
         Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
         environment = os.environ | {
             "HOME": home,
             "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME", str(Path.home() / ".cache")),
             "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
             "RAY_USAGE_STATS_ENABLED": "0",
-            "RAY_USAGE_STATS_REPORT_URL": f"http://127.0.0.1:{nowhere}",
+            "RAY_USAGE_STATS_REPORT_URL": f"http://localhost:{nowhere}",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": secrets.token_hex(32),
+            # No job here reads Ray's metrics or can use an idle worker, and both cost CPU time.
+            "RAY_enable_metrics_collection": "0",
+            "RAY_enable_worker_prestart": "0",
+            "RAY_prestart_worker_first_driver": "0",
         }
 
         flags = {"port": port, "dashboard-port": dashboard, "dashboard-agent-listen-port": agent, "num-cpus": 2}
         flags |= {"ray-client-server-port": client, "dashboard-host": "127.0.0.1", "temp-dir": home}
         flags |= {"node-ip-address": NODE}
         start = [RAY, "start", "--head", "--block", "--disable-usage-stats", "--object-store-memory=100000000"]
-        with spawn([*start, *(f"--{name}={value}" for name, value in flags.items())], env=environment) as process:
-            running = Head(process, f"http://127.0.0.1:{dashboard}", environment)
+        start += [f"--{name}={value}" for name, value in flags.items()]
+        behind_proxy = environment | dict.fromkeys(PROXY_VARIABLES, proxy) | {"no_proxy": "localhost"}
+        with spawn(start, env=behind_proxy) as process:
+            running = Head(process, f"http://127.0.0.1:{dashboard}", environment, proxied)
 
             def is_up():
                 with suppress(OSError):
                     return running.api("v0/nodes")["data"]["result"]["result"]
 
-            wait_for(is_up, timeout_s=90)
+            poll(is_up, timeout_s=90)
             yield running
 
 
@@ -109,15 +131,15 @@ def source(tmp_path):
 
 def test_a_job_serves_at_the_address_it_prints_and_leaves_nothing_when_stopped_in_a_request(head, config):
     key = secrets.token_hex(16)
-    serve = ["serve", "--config", config, "--host", "0.0.0.0", "--api-key", key]
-    submitted = head.submit("serve", *serve, flags=["--no-wait"])
+    flags = ["--no-wait", "--runtime-env-json", json.dumps({"env_vars": {"BATON_API_KEY": key}})]
+    submitted = head.submit("serve", "serve", "--config", config, "--host", "0.0.0.0", flags=flags)
     assert submitted.returncode == 0, submitted.stdout + submitted.stderr
 
     def addresses():
         assert head.outcome("serve")[0] != "FAILED", head.log("serve")
         return re.search(r"Baton is ready: HTTP (\S+), gRPC (\S+)\n", head.log("serve"))
 
-    url, address = wait_for(addresses, timeout_s=240).groups()
+    url, address = poll(addresses, timeout_s=240).groups()
     assert url.startswith(f"http://{NODE}:")
     assert address.startswith(f"{NODE}:")
     assert urllib.request.urlopen(f"{url}/health").status == 200
@@ -134,15 +156,22 @@ def test_a_job_serves_at_the_address_it_prints_and_leaves_nothing_when_stopped_i
         assert any("doorman.py" in " ".join(each.cmdline()) for each in started)
         assert {worker.pid for worker in workers} <= {each.get("pid") for each in head.holdings()}
 
+        drained = baton("drain", "--all", "--server", address, env=os.environ | {"BATON_API_KEY": key})
+        assert drained.stdout == "The cluster is drained\n", drained.stderr
+        client.resume()
+
         client.enqueue([greedy([1], 8)])  # never collected, so the drain outlasts Ray's patience
         assert head.api("jobs/serve/stop", {})["stopped"]
-        wait_for(lambda: head.outcome("serve")[0] == "STOPPED")
-    wait_for(lambda: not head.holdings())
-    wait_for(lambda: not set(workers + started) & set(head.process.family()))
+        poll(lambda: head.outcome("serve")[0] == "STOPPED")
+    poll(lambda: not head.holdings())
+    poll(lambda: not set(workers + started) & set(head.process.family()))
+    assert head.proxied == []
+    assert key not in submitted.stdout + submitted.stderr + head.log("serve")
 
 
 def test_a_batch_job_succeeds_with_a_plain_log(head, config, source, tmp_path):
     target = tmp_path / "out.jsonl"
+    config.write_text(config.read_text() + "mixed_servers: {num_instances: 1}\n")  # the job above has the split
     submitted = head.submit("batch", "batch", source, "-o", target, "--config", config)
     log = head.log("batch")
     assert (submitted.returncode, head.outcome("batch")) == (0, ("SUCCEEDED", 0)), log
@@ -150,7 +179,7 @@ def test_a_batch_job_succeeds_with_a_plain_log(head, config, source, tmp_path):
     assert [row["response"]["body"]["usage"]["completion_tokens"] for row in rows] == [4, 4]
     assert "\n2/2 rows [" in log
     assert "\r" not in log
-    wait_for(lambda: not head.holdings())
+    poll(lambda: not head.holdings())
 
 
 def test_a_batch_that_would_write_into_the_upload_is_a_failed_job_that_says_why(head, source):

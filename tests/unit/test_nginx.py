@@ -13,6 +13,7 @@ from aiohttp import web
 from benchmarks.behind_nginx import nginx, replace_once
 from benchmarks.switch import SITE, SITE_ADDRESSES
 from orchestrator.frontends.http_bodies import MAX_BODY_BYTES, MAX_FIELD_BYTES, MAX_FIELDS, MAX_FILE_BYTES
+from orchestrator.frontends.openai_errors import OUT_OF_TRIES_CODE
 from tests.support.mock_openai import MockServer
 
 NGINX = shutil.which("nginx")
@@ -94,4 +95,4 @@ def test_a_request_that_must_not_be_retried_does_not_reach_the_second_cluster(pr
     reply, text = post(port)
     assert (reply.status, reply.headers["Content-Type"], second.heard) == (503, "application/json", [])
     assert {name: reply.headers[name] for name in first.headers} == first.headers
-    assert "must not be sent again" in json.loads(text)["error"]["message"]
+    assert json.loads(text)["error"]["code"] == OUT_OF_TRIES_CODE
