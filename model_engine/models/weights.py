@@ -78,8 +78,8 @@ class Checkpoint:
             raise ConfigError(f"the index puts {name} in {path.name}, which lacks it: download the model again")
         return file.header(name)
 
-    def __contains__(self, name: str) -> bool:
-        return self._has(self._stored_name(name))
+    def __contains__(self, name: object) -> bool:
+        return isinstance(name, str) and self._has(self._stored_name(name))
 
     def __call__(self, name: str, shape: tuple[int, ...]) -> Tensor:
         tensor = self.stored(name, shape)
