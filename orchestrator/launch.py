@@ -2,8 +2,6 @@
 
 import asyncio
 import logging
-import os
-import sys
 import threading
 from collections.abc import Coroutine, Iterator
 from concurrent.futures import Future
@@ -17,6 +15,7 @@ from orchestrator.garbage import lighter_collections
 from orchestrator.model_source import ModelSource
 from orchestrator.monitoring.recorder import Trace
 from orchestrator.service import Service
+from orchestrator.supervision.ray_address import require_listening, would_start_ray
 from orchestrator.supervision.ray_session import ray_session
 
 if TYPE_CHECKING:
@@ -81,7 +80,7 @@ def prepare(
     """Starts or joins Ray, and works out each worker's settings."""
     config = model.config
     sources = [model.source, *model.draft_sources.values()]
-    if config.load_format != "dummy" and _would_start_ray(ray_address):  # a cluster's nodes have caches of their own
+    if config.load_format != "dummy" and would_start_ray(ray_address):  # a cluster's nodes have caches of their own
         for each in sources:
             each.require_cached_if_offline()
     log.info("Connecting to Ray")
@@ -102,6 +101,7 @@ def prepare(
 def launch(config: ClusterConfig, ray_address: str | None, cleanup: ExitStack) -> tuple[Service, LoopThread]:
     """All that it starts is added to `cleanup`."""
     trace = _start_tracing(config, cleanup)
+    require_listening(ray_address)  # first, because reading the model takes seconds
     model = read_model(config, cleanup)
     outfitter, settings = prepare(model, ray_address, cleanup)
     config = model.config
@@ -117,6 +117,7 @@ def launch(config: ClusterConfig, ray_address: str | None, cleanup: ExitStack) -
     cleanup.callback(lambda: loop.run(supervisor.stop()))
     started = loop.run(supervisor.start(settings))
     service = build_service(config, model, started, supervisor.send, trace)
+    service.model_fingerprint = model.fingerprint
     scaler = Scaler(config, outfitter.settings_for, supervisor, service)
     service.scale = scaler.scale
     cleanup.callback(lambda: loop.run(scaler.stop()))
@@ -126,11 +127,6 @@ def launch(config: ClusterConfig, ray_address: str | None, cleanup: ExitStack) -
         cleanup.callback(loop.start(autoscale(config, service, scaler)).cancel)
     log_promise(settings, service)
     return service, loop
-
-
-def _would_start_ray(ray_address: str | None) -> bool:
-    is_connected = "ray" in sys.modules and sys.modules["ray"].is_initialized()
-    return not (ray_address or os.environ.get("RAY_ADDRESS") or is_connected)
 
 
 def _start_tracing(config: ClusterConfig, cleanup: ExitStack) -> Trace | None:

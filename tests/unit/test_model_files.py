@@ -185,10 +185,10 @@ def test_chat_template_json_serves_a_tokenizer_that_has_no_template(original, fo
 
 def test_a_vision_model_takes_the_template_that_its_processor_does(tmp_path):
     save_tiny_vision_model(tmp_path, "idefics3")
-    edit_json(tmp_path / "chat_template.json", chat_template="Q: {{ messages[0].role }}")
+    edit_json(tmp_path / "chat_template.json", chat_template="Q: {{ messages[0].content }}")
     expected = ProcessorMixin.get_processor_dict(tmp_path)[0]["chat_template"]
     assert expected.startswith("Q: ")
-    assert prompt_text(tmp_path, tmp_path, Request(messages=CHAT)) == "Q: user"
+    assert prompt_text(tmp_path, tmp_path, Request(messages=CHAT)) == "Q: hi"
 
 
 def test_a_templates_byte_order_mark_is_not_in_the_prompt(original, folder):

@@ -209,7 +209,7 @@ def test_check_downloads_no_weights(cluster_file, original, monkeypatch):
     assert not any(path.endswith(".safetensors") for path in paths)
 
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    monkeypatch.setattr("orchestrator.launch._would_start_ray", lambda _: True)  # other tests may have a Ray running
+    monkeypatch.setattr("orchestrator.launch.would_start_ray", lambda _: True)  # other tests may have a Ray running
     assert_refused(baton_here("serve", NAME, *ANY_PORT_FLAGS), f"lacks the weights of {NAME}, and HF_HUB_OFFLINE")
 
 
