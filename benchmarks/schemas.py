@@ -1,43 +1,61 @@
-"""Asks for an answer to each JSON schema of a file, and checks the finished ones with the jsonschema package."""
+"""Asks for an answer to each of many JSON schemas, and checks the finished ones with jsonschema and pydantic."""
 
 import argparse
 import json
 import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from jsonschema import Draft202012Validator, ValidationError, validate
+from pydantic import BaseModel
 
 from baton import Client, FinishReason, GuidedDecoding, InvalidRequestError, Request, SamplingConfig
 from baton.config import DEFAULT_MODEL
 from benchmarks.errors import BenchmarkError, clean_exit
+from benchmarks.pydantic_models import judge, varied_model
 from benchmarks.tables import print_header, print_row
 from orchestrator import Cluster
 
-MAX_TOKENS = 400
-STREAMS = 16
-VERDICTS = ("Refused", "Cut off", "Valid", "Invalid")
+STREAMS = 32
+VERDICTS = ("Refused", "Cut off", "Valid", "Valid for the schema only", "Invalid")
 
 
-def verdict(client: Client, line_number: int, schema: dict[str, Any]) -> str:
+def verdict(client: Client, max_tokens: int, number: int, schema: dict[str, Any], model: type[BaseModel] | None) -> str:
+    """A model's schema is not put in the prompt, where it would take most of the run's time."""
+    prompt = (
+        "Write a short JSON object." if model else f"Write a short example for this JSON schema: {json.dumps(schema)}"
+    )
     request = Request(
-        messages=[{"role": "user", "content": f"Write a short example for this JSON schema: {json.dumps(schema)}"}],
+        messages=[{"role": "user", "content": prompt}],
         guided_decoding=GuidedDecoding(json_schema=schema),
-        sampling=SamplingConfig(temperature=0.7, seed=line_number),
-        max_tokens=MAX_TOKENS,
+        sampling=SamplingConfig(temperature=0.7, seed=number),
+        logit_bias=closing_bias(client) if model else {},
+        max_tokens=max_tokens,
     )
     try:
-        [result] = (response.result for response in client.generate(request))
-        if result is None or result.finish_reason is not FinishReason.END_ID:
-            return "Cut off"
-        validate(json.loads(result.text), schema, format_checker=Draft202012Validator.FORMAT_CHECKER)
-    except (InvalidRequestError, ValidationError, json.JSONDecodeError) as error:
-        print(f"Line {line_number}: {str(error).splitlines()[0]}", file=sys.stderr)
-        return "Refused" if isinstance(error, InvalidRequestError) else "Invalid"
-    return "Valid"
+        [response] = client.generate(request)
+    except InvalidRequestError as error:
+        print(f"Schema {number}: {error}", file=sys.stderr)
+        return "Refused"
+    if response.result is None:
+        print(f"Schema {number}: {response.error}", file=sys.stderr)
+        return "Invalid"
+    if response.result.finish_reason is not FinishReason.END_ID:
+        return "Cut off"
+    kind, cause = judge(response.result.text, schema, model)
+    if cause:
+        print(f"Schema {number}: {' '.join(cause.splitlines()[:3])}", file=sys.stderr)
+    return kind
+
+
+@cache
+def closing_bias(client: Client) -> dict[int, float]:
+    """Favours the tokens that end a string, an array or an object, so that more answers finish and can be checked."""
+    endings = ('"', '",', '"]', '"}', "]", "],", "}", "},")
+    tokenized = [client.tokenize(Request(prompt=ending)) for ending in endings]
+    return {token_ids[-1]: 6.0 for token_ids in tokenized}
 
 
 def read_schemas(path: Path) -> dict[int, dict[str, Any]]:
@@ -58,14 +76,20 @@ def read_schemas(path: Path) -> dict[int, dict[str, Any]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.schemas", description=__doc__)
-    parser.add_argument("file", type=Path, help="JSON lines, each an object with a `schema`")
+    parser.add_argument("file", type=Path, nargs="?", help="JSON lines, each an object with a `schema`")
+    parser.add_argument("--count", type=int, default=200, help="without a file: how many pydantic models to generate")
+    parser.add_argument("--max-tokens", type=int, default=400)
     parser.add_argument("--model", default=DEFAULT_MODEL)
     arguments = parser.parse_args()
-    with clean_exit():
-        schemas = read_schemas(arguments.file)
+    models = {} if arguments.file else {seed: varied_model(seed) for seed in range(arguments.count)}
+    schemas = {seed: model.model_json_schema() for seed, model in models.items()}
+    if arguments.file:
+        with clean_exit():
+            schemas = read_schemas(arguments.file)
     settings = {"model": arguments.model, "port": 0, "grpc_port": 0}
     with clean_exit(), Cluster(settings) as cluster, cluster.client() as client, ThreadPoolExecutor(STREAMS) as pool:
-        counts = Counter(pool.map(partial(verdict, client), schemas.keys(), schemas.values()))
+        ask = partial(verdict, client, arguments.max_tokens)
+        counts = Counter(pool.map(ask, schemas.keys(), schemas.values(), map(models.get, schemas)))
     print_header("Schemas", *VERDICTS)
     print_row(str(len(schemas)), *(str(counts[each]) for each in VERDICTS))
     sys.exit(bool(counts["Invalid"]))

@@ -1,7 +1,7 @@
 """A request as the engine sees it."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from baton.messages import BeamScores, BlockHash, RequestKey, Task
@@ -10,6 +10,8 @@ from model_engine.step_plan import NO_LORA, Candidate, Chunk
 
 class Guide(Protocol):
     """Follows a request's grammar."""
+
+    grammar: str  # the one copy that a worker keeps for all the requests that have it
 
     def is_ready_for(self, request: "EngineRequest") -> bool:
         """Whether it knows what may follow each sequence. Until it does, the request is left out of every step."""
@@ -99,6 +101,14 @@ class EngineRequest:
         if beam_scores:
             for sequence, score in zip(self.all_sequences, beam_scores.live, strict=True):
                 sequence.score = score
+
+    def follow(self, guide: Guide) -> None:
+        """Takes its guide, and lets go of its own copy of the grammar."""
+        assert self.task.rules
+        self.guide = guide
+        self.task = replace(self.task, rules=replace(self.task.rules, grammar=guide.grammar))
+        for sequence in self.all_sequences:
+            sequence.task = self.task
 
     def unfork(self) -> None:
         """Once it has no blocks."""

@@ -215,7 +215,7 @@ class Scheduler:
     def _guide(self, request: EngineRequest) -> None:
         if request.guide is None and request.task.rules and (grammar := request.task.rules.grammar):
             assert self._new_guide, "a worker without a vocabulary was sent a grammar"
-            request.guide = self._new_guide(request, grammar)
+            request.follow(self._new_guide(request, grammar))
 
     def _admit(self, max_length: int | None = None) -> EngineRequest | None:
         """Gives the first one that can be planned at once."""

@@ -27,6 +27,7 @@ SCHEMA = {
     "required": ["lane", "team"],
     "additionalProperties": False,
 }
+SET_SCHEMA = {"type": "array", "items": {"enum": [1, 12, "a", "ab"]}, "uniqueItems": True, "minItems": 4}
 TOOL = {"type": "function", "function": {"name": "run", "parameters": {"properties": {"lane": {"enum": [1, 2]}}}}}
 CLOSED_TOOL = {
     "type": "function",
@@ -88,6 +89,7 @@ FEATURES = {
     "JSON": guided(json_object=True),
     "JSON schema": guided(json_schema=SCHEMA),
     "JSON schema, several times": guided(drawn(num_return_sequences=3), json_schema=SCHEMA),
+    "JSON set": guided(json_schema=SET_SCHEMA),
     "regex": guided(regex=r"[0-9]{3}-[é接]{4}"),
     "choice": guided(choice=["zigzag home", "quick lap"]),
     "grammar": guided(grammar='root ::= "(" [a-c]{6} ")"'),

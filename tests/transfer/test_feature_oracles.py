@@ -159,6 +159,7 @@ def test_position_ids_equal_transformers_and_share_no_cache_with_others(split, m
     ("name", "is_valid"),
     [
         ("JSON schema, several times", lambda text: jsonschema.Draft202012Validator(SCHEMA).is_valid(json.loads(text))),
+        ("JSON set", lambda text: sorted(map(str, json.loads(text))) == ["1", "12", "a", "ab"]),
         ("regex", re.compile(r"[0-9]{3}-[é接]{4}").fullmatch),
         ("choice", {"zigzag home", "quick lap"}.__contains__),
         ("grammar", re.compile(r"\([a-c]{6}\)").fullmatch),
@@ -171,9 +172,14 @@ def test_guided_answers_have_their_form(split, name, is_valid):
             assert is_valid(result.text), result.text
 
 
-@pytest.mark.parametrize("text", ["a<|endoftext|>b", 'a\x7f"\\\n🏃'])
+@pytest.mark.parametrize("text", ["a<|endoftext|>b", 'a\x7f"\\\n🏃', "a\ufffdb", "\0 \ufeff\u2028 "])
 def test_a_choice_is_plain_text_whatever_it_spells(split, text):
     assert split.results(guided(choice=[text]))[0].text == text
+
+
+def test_a_worker_follows_thousands_of_labels(split):
+    labels = [f"label {index}" for index in range(2000)]
+    assert split.results(guided(choice=labels))[0].text in labels
 
 
 def test_a_regex_may_hold_slashes_and_line_breaks(split):

@@ -24,7 +24,7 @@ DIGIT = GuidedDecoding(regex="[0-9]")
 TOOLS = ToolConfig(tools=[TOOL])
 UNENFORCEABLE = {
     "type": "function",
-    "function": {"name": "f", "parameters": {"properties": {"a": {"uniqueItems": True}}}},
+    "function": {"name": "f", "parameters": {"properties": {"a": {"$dynamicRef": "#a"}}}},
 }
 
 
@@ -70,12 +70,12 @@ def nested(depth):
         (guided(regex="a\\"), "regex.*backslash"),
         (guided(choice=[]), "choice"),
         (guided(grammar="root ::= missing"), "grammar cannot be followed"),
-        (guided(json_schema={"type": "array", "uniqueItems": True}), "json_schema.*uniqueItems"),
+        (guided(json_schema={"not": {"multipleOf": 2}}), "json_schema.*multipleOf"),
         (guided(json_schema={"$ref": "http://example.invalid/schema"}), "json_schema cannot be followed"),
         (guided(json_schema=chained(1000)), "json_schema.*chained too deeply"),
         (
             chat("a", tools=ToolConfig(tools=[UNENFORCEABLE], name="f")),
-            r"^tools cannot be followed: [^|]*uniqueItems[^|]*$",
+            r"^tools.* cannot be followed: at #/properties/a, .*dynamicRef",
         ),
         (guided(json_schema=nested(64)), "json_schema is nested more than 64"),
         (guided(json_schema={"description": "a" * (128 << 10)}), "json_schema has .* characters"),

@@ -1,0 +1,226 @@
+"""Makes varied pydantic models from a seed, and judges answers to their schemas.
+
+The types are pydantic's documented ones, weighted roughly as applications use them. Some ask more of a value than their
+schema says.
+"""
+
+import datetime
+import enum
+import ipaddress
+import json
+import random
+import re
+import uuid
+from collections import deque
+from decimal import Decimal
+from fractions import Fraction
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple, Optional, Union
+from zoneinfo import ZoneInfo
+
+import jsonschema
+import pydantic
+from pydantic import BaseModel, ConfigDict, Field, create_model
+
+_WORDS = "name city price tags owner status count notes start end kind size rank email lane team score level code url"
+_NAMES = _WORDS.split()
+_LABELS = [
+    "red",
+    "green",
+    "grey",
+    "blue",
+    "low",
+    "lower",
+    "high",
+    "open",
+    "closed",
+    "n/a",
+    "déjà vu",
+    "接力",
+    'say "hi"',
+]
+_PATTERNS = [
+    r"^[A-Z]{2}-\d{4}$",
+    r"^\+?[1-9]\d{6,14}$",
+    r"^[a-z0-9]+(?:-[a-z0-9]+)*$",
+    r"^#[0-9a-fA-F]{6}$",
+    r"^\w+@\w+\.\w{2,3}$",
+    r"(?i)^(yes|no|maybe)$",
+    r"^v\d+\.\d+(\.\d+)?",
+    r"^\S+$",
+    r"^[^\d\s]{2,8}$",
+    r"\bTODO\b",
+    re.compile(r"^(?=.*[A-Z])(?=.*\d)[A-Za-z\d]{8,16}$"),
+    re.compile(r"^(?!000|666)\d{3}-(?!00)\d{2}$"),
+    re.compile(r"^(?!-)[a-z-]{1,12}(?<!-)$"),
+]
+_COMMON = [str, str, str, int, int, float, bool, datetime.date, datetime.datetime]
+_RARER = [
+    *(datetime.time, datetime.timedelta, pydantic.AwareDatetime, uuid.UUID, pydantic.UUID4, pydantic.UUID1, Decimal),
+    *(Path, bytes, Any, None, Fraction, ZoneInfo, re.Pattern, pydantic.SecretStr, pydantic.Base64Bytes),
+    *(pydantic.HttpUrl, pydantic.AnyUrl, pydantic.PositiveInt, pydantic.NegativeFloat, pydantic.NonNegativeFloat),
+    *(pydantic.StrictInt, pydantic.JsonValue, pydantic.IPvAnyAddress, pydantic.IPvAnyNetwork),
+    *(ipaddress.IPv4Address, ipaddress.IPv6Address, ipaddress.IPv4Network, ipaddress.IPv6Interface),
+    *(pydantic.Json[list[int]], Annotated[str, Field(pattern=re.compile(r"^(\w)\w*\1$"))]),
+]
+
+
+class Verdict(NamedTuple):
+    kind: Literal["Valid", "Valid for the schema only", "Invalid"]
+    cause: str = ""
+
+
+def varied_model(seed: int) -> type[BaseModel]:
+    return _ModelMaker(seed).model(depth=0)
+
+
+def judge(text: str, schema: dict[str, Any], model: type[BaseModel] | None = None) -> Verdict:
+    """Checks an answer with the jsonschema package, and with the model that the schema came from, if there is one."""
+    dialect = jsonschema.validators.validator_for(schema, default=jsonschema.Draft202012Validator)
+    validator = jsonschema.validators.extend(dialect, {"multipleOf": _exact_multiple_of})
+    try:
+        validator(schema, format_checker=dialect.FORMAT_CHECKER).validate(json.loads(text))
+        if model:
+            model.model_validate_json(text)
+    except pydantic.ValidationError as error:
+        # A union reports an error for each of its cases, so one such error accounts for its whole field.
+        excused = {each["loc"][:1] for each in error.errors() if _is_beyond_schema(each["type"], each["loc"])}
+        is_beyond_schema = all(each["loc"][:1] in excused for each in error.errors())
+        return Verdict("Valid for the schema only" if is_beyond_schema else "Invalid", str(error))
+    except (jsonschema.ValidationError, json.JSONDecodeError) as error:
+        return Verdict("Invalid", str(error))
+    return Verdict("Valid")
+
+
+def _is_beyond_schema(error_type: str, location: tuple[int | str, ...]) -> bool:
+    """pydantic's schema for a Decimal is that of `float | str`, and for `dict[int, X]` that of `dict[str, X]`."""
+    return error_type == "decimal_parsing" or (error_type == "int_parsing" and location[-1:] == ("[key]",))
+
+
+def _exact_multiple_of(validator: Any, step: float, value: Any, schema: Any) -> list[Any]:
+    """jsonschema divides floats, and so finds that 0.07 is no multiple of 0.01."""
+    if validator.is_type(value, "number") and Fraction(str(value)) % Fraction(str(step)):
+        return [jsonschema.ValidationError(f"{value} is not a multiple of {step}")]
+    return []
+
+
+class _ModelMaker:
+    def __init__(self, seed: int) -> None:
+        self._random = random.Random(seed)
+        self._num_classes = 0
+
+    def model(self, depth: int, fields: dict[str, Any] | None = None, is_frozen: bool = False) -> Any:
+        name = self._class_name("Model")
+        fields = dict(fields or {})
+        for field_name in self._random.sample(_NAMES, self._random.randint(1, 3 if depth else 6)):
+            fields[field_name] = self._field(self._scalar() if is_frozen else self._type(depth), field_name)
+        if not is_frozen and self._random.random() < 0.12:
+            fields["children"] = (self._random.choice([list[name], Optional[name]]), None)  # type: ignore[valid-type]  # noqa: UP045
+        config = ConfigDict(extra=self._random.choice(["ignore", "ignore", "forbid", "allow"]), frozen=is_frozen)
+        return create_model(name, __config__=config, **fields)
+
+    def _class_name(self, kind: str) -> str:
+        self._num_classes += 1
+        return f"{kind}{self._num_classes}"
+
+    def _field(self, annotation: Any, name: str) -> tuple[Any, Any]:
+        options: dict[str, Any] = {}
+        if self._random.random() < 0.3:
+            options["description"] = f"The {name}."
+        if self._random.random() < 0.1:
+            options["alias"] = f"{name}-{self._random.choice(['id', 'é', '$ref'])}"
+        if self._random.random() < 0.25:
+            return _union(annotation, None), Field(None, **options)
+        return annotation, Field(**options)
+
+    def _type(self, depth: int) -> Any:
+        if depth >= 3 or self._random.random() < 0.45 + 0.15 * depth:
+            return self._scalar()
+        makers = [self._list, self._list, self._set, self._dict, self._tuple, self._plain_union, self._tagged_union]
+        return self._random.choice([*makers, self.model, self.model])(depth + 1)
+
+    def _scalar(self) -> Any:
+        kind = self._random.random()
+        if kind < 0.4:
+            return self._random.choice(_COMMON)
+        if kind < 0.58:
+            return self._random.choice(_RARER)
+        return self._random.choice([self._string, self._number, self._enum, self._literal])()
+
+    def _string(self) -> Any:
+        if self._random.random() < 0.5:
+            return Annotated[str, Field(pattern=self._random.choice(_PATTERNS))]
+        return Annotated[
+            str, Field(min_length=self._random.randint(0, 3), max_length=self._random.choice([5, 40, 500]))
+        ]
+
+    def _number(self) -> Any:
+        kind = self._random.choice([int, int, float, float, Decimal])
+        low = self._random.choice([-273, -1, 0, 0, 1, 18] if kind is int else [-90, -0.5, 0, 0, 0.25])
+        limits: dict[str, Any] = {self._random.choice(["ge", "gt"]): low}
+        if self._random.random() < 0.7:
+            limits[self._random.choice(["le", "lt"])] = low + self._random.choice([12, 100, 65535])
+            if self._random.random() < 0.3:
+                limits["multiple_of"] = self._random.choice([2, 5] if kind is int else [0.5, 0.25, 0.01])
+        return Annotated[kind, Field(**limits)]
+
+    def _labels(self) -> list[str]:
+        return self._random.sample(_LABELS, self._random.randint(2, 6))
+
+    def _enum(self) -> Any:
+        values = self._random.choice([self._labels(), self._labels(), [1, 2, 10, 12]])
+        return enum.Enum(self._class_name("Enum"), {f"member{index}": value for index, value in enumerate(values)})
+
+    def _literal(self) -> Any:
+        return Literal[tuple(self._random.choice([self._labels(), self._labels(), ["auto", 0, 1, None], [True]]))]
+
+    def _sized(self, annotation: Any) -> Any:
+        limits: list[dict[str, Any]] = [
+            {},
+            {},
+            {"min_length": 1},
+            {"max_length": 3},
+            {"min_length": 2, "max_length": 5},
+        ]
+        return Annotated[annotation, Field(**self._random.choice(limits))]
+
+    def _list(self, depth: int) -> Any:
+        container: Any = self._random.choice([list, list, list, deque])
+        return self._sized(container[self._type(depth)])
+
+    def _set(self, depth: int) -> Any:
+        container: Any = self._random.choice([set, set, frozenset])
+        items = [str, str, int, float, uuid.UUID, tuple[int, bool], self._enum(), self._string()]
+        if self._random.random() < 0.1:
+            return container[self.model(depth, is_frozen=True)] if depth > 2 else container[bool]
+        return self._sized(container[self._random.choice(items)])
+
+    def _dict(self, depth: int) -> Any:
+        keys = [str, str, str, str, self._enum(), self._enum(), Literal[tuple(self._labels())], self._string()]
+        container: Any = dict
+        return self._sized(container[self._random.choice([*keys, uuid.UUID, datetime.date, int]), self._type(depth)])
+
+    def _tuple(self, depth: int) -> Any:
+        container: Any = tuple
+        items = [self._type(depth) for _ in range(self._random.randint(1, 3))]
+        kind = self._random.random()
+        if kind < 0.2:
+            return container[items[0], ...]
+        if kind < 0.4:
+            named_tuple: Any = NamedTuple
+            return named_tuple(self._class_name("Row"), list(zip(_NAMES, items, strict=False)))
+        return container[tuple(items)]
+
+    def _plain_union(self, depth: int) -> Any:
+        return _union(*(self._type(depth) for _ in range(self._random.randint(2, 3))))
+
+    def _tagged_union(self, depth: int) -> Any:
+        cases = []
+        for label in self._labels()[:4]:
+            default = label if self._random.random() < 0.5 else ...
+            cases.append(self.model(depth, {"type": (Literal[label], default)}))
+        return Annotated[_union(*cases), Field(discriminator="type")]
+
+
+def _union(*annotations: Any) -> Any:
+    return Union[annotations]  # noqa: UP007

@@ -1,0 +1,93 @@
+"""Answers drawn at random from a grammar's real masks, with no model."""
+
+import random
+import re
+
+import numpy as np
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from baton import GuidedDecoding
+from model_engine.sampling.grammar import GrammarCompiler, Vocabulary
+from model_engine.sampling.guide import Guides
+from orchestrator.requests.grammars import grammar_of, refusing_as
+
+# Tokens that cross JSON's punctuation, as those of real vocabularies do.
+_WORDS = [
+    '","',
+    '",',
+    '"]',
+    '["',
+    '"],',
+    '":',
+    '":"',
+    '"}',
+    '{"',
+    '"},{"',
+    "],[",
+    "[]",
+    ",1",
+    "10",
+    "re",
+    "red",
+    "true",
+]
+_SPACED_WORDS = ['Ġ"', "ĠĠ", 'Ġ{"', 'Ġ["', "Ġ1", '",Ġ"']
+
+
+def small_vocabulary():
+    pieces = ["<end>", *sorted(pre_tokenizers.ByteLevel.alphabet()), *_WORDS, *_SPACED_WORDS]
+    tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<end>"])
+    return Vocabulary(tokenizer.to_str(), len(pieces), [0])
+
+
+class MaskWalker:
+    def __init__(self, vocabulary):
+        compiler = GrammarCompiler(vocabulary)
+        self.guides = Guides(compiler)
+        self.tokenizer = compiler.tokenizer
+        [self.end_id] = vocabulary.end_ids
+        self._pieces = [self.tokenizer.decode_bytes([token_id]) for token_id in range(vocabulary.size)]
+        self._is_closing = np.array([bool(re.fullmatch(rb'["\]}]+', piece)) for piece in self._pieces])
+        self._is_closing[self.end_id] = True
+        self._is_punctuation = np.array([bool(re.fullmatch(rb'[",:\[\]{} ]+', piece)) for piece in self._pieces])
+        self._is_short = np.array([len(piece) == 1 for piece in self._pieces])
+        self._is_space = np.array([piece.isspace() for piece in self._pieces])
+
+    def start(self, **form):
+        """Raises InvalidRequestError, as the intake does."""
+        grammar = grammar_of(GuidedDecoding(**form), lark_of=str)
+        with refusing_as(next(iter(form))):
+            return self.guides.start_of(grammar)
+
+    def accepts(self, start, text):
+        """Whether the masks allow this answer, spelled with the longest tokens."""
+        cursor = start.copy()
+        for token_id in self.tokenizer.greedy_tokenize(text):
+            if not cursor.allows(token_id):
+                return False
+            cursor.consume([token_id])
+        return cursor.allows(self.end_id)
+
+    def answer(self, start, seed, max_tokens=600):
+        """None if it is cut off. It is drawn to tokens that it has used, and more and more to those that close."""
+        draws = random.Random(seed)
+        cursor = start.copy()
+        text = b""
+        is_used = np.zeros(len(self._pieces), bool)
+        for step in range(max_tokens):
+            allowed = np.unpackbits(np.frombuffer(cursor.allowed, np.uint8), count=len(is_used), bitorder="little") > 0
+            assert allowed.any(), f"no token may follow {text}"
+            wishes = [(self._is_closing, 0.1 + step / 200), (self._is_punctuation, 0.2), (~self._is_space, 0.9)]
+            for wished, chance in [*wishes, (is_used, 0.4), (self._is_short, 0.5)]:
+                if draws.random() < chance and (allowed & wished).any():
+                    allowed &= wished
+            token_id = int(draws.choice(np.flatnonzero(allowed)))
+            if token_id == self.end_id:
+                return text.decode()
+            is_used[token_id] = True
+            text += self._pieces[token_id]
+            cursor.consume([token_id])
+        return None
