@@ -5,11 +5,13 @@ import json
 import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache, partial
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
+from transformers import AutoTokenizer
 
 from baton import Client, FinishReason, GuidedDecoding, InvalidRequestError, Request, SamplingConfig
 from baton.config import DEFAULT_MODEL
@@ -22,17 +24,16 @@ STREAMS = 32
 VERDICTS = ("Refused", "Cut off", "Valid", "Valid for the schema only", "Invalid")
 
 
-def verdict(client: Client, max_tokens: int, number: int, schema: dict[str, Any], model: type[BaseModel] | None) -> str:
+def verdict(client: Client, base: Request, number: int, schema: dict[str, Any], model: type[BaseModel] | None) -> str:
     """A model's schema is not put in the prompt, where it would take most of the run's time."""
     prompt = (
         "Write a short JSON object." if model else f"Write a short example for this JSON schema: {json.dumps(schema)}"
     )
-    request = Request(
+    request = replace(
+        base,
         messages=[{"role": "user", "content": prompt}],
         guided_decoding=GuidedDecoding(json_schema=schema),
         sampling=SamplingConfig(temperature=0.7, seed=number),
-        logit_bias=closing_bias(client) if model else {},
-        max_tokens=max_tokens,
     )
     try:
         [response] = client.generate(request)
@@ -50,12 +51,11 @@ def verdict(client: Client, max_tokens: int, number: int, schema: dict[str, Any]
     return kind
 
 
-@cache
-def closing_bias(client: Client) -> dict[int, float]:
+def closing_bias(model: str) -> dict[int, float]:
     """Favours the tokens that end a string, an array or an object, so that more answers finish and can be checked."""
     endings = ('"', '",', '"]', '"}', "]", "],", "}", "},")
-    tokenized = [client.tokenize(Request(prompt=ending)) for ending in endings]
-    return {token_ids[-1]: 6.0 for token_ids in tokenized}
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    return {tokenizer.encode(ending, add_special_tokens=False)[-1]: 4.0 for ending in endings}
 
 
 def read_schemas(path: Path) -> dict[int, dict[str, Any]]:
@@ -88,7 +88,8 @@ def main() -> None:
             schemas = read_schemas(arguments.file)
     settings = {"model": arguments.model, "port": 0, "grpc_port": 0}
     with clean_exit(), Cluster(settings) as cluster, cluster.client() as client, ThreadPoolExecutor(STREAMS) as pool:
-        ask = partial(verdict, client, arguments.max_tokens)
+        bias = closing_bias(arguments.model) if models else {}
+        ask = partial(verdict, client, Request(max_tokens=arguments.max_tokens, logit_bias=bias))
         counts = Counter(pool.map(ask, schemas.keys(), schemas.values(), map(models.get, schemas)))
     print_header("Schemas", *VERDICTS)
     print_row(str(len(schemas)), *(str(counts[each]) for each in VERDICTS))

@@ -30,6 +30,7 @@ _CAUSES = {
     "disjoint": "one key could match two of its `patternProperties`; make the patterns exclude each other",
     "min/maxProperties": "`minProperties` and `maxProperties` cannot count optional properties from another part",
     "Unable to determine if regex is empty": "a string's `pattern`, `format` and length are too complex together",
+    "too many digits": "a `multipleOf` has too many digits; use a rounder one",
     "schema too large": _TOO_LARGE,
     "stack level exceeded": _TOO_LARGE,
     "too big": _TOO_LARGE,

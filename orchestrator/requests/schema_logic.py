@@ -105,6 +105,7 @@ class SchemaLogic:
         self._named: dict[str, Any] = {"": root}  # by the URI that `$id` or `$anchor` gives
         self._bases: dict[int, str] = {}  # for each part with a `$ref`, by its id(), the URI that it is relative to
         self._entered: set[int] = set()  # the targets that the present question has come through
+        self._is_old_draft = "/draft-0" in str(root.get("$schema"))  # in which an `$id` beside a `$ref` means nothing
         self._index(root, "")
 
     def target_of(self, schema: Any) -> Schema:
@@ -167,7 +168,7 @@ class SchemaLogic:
         if not isinstance(part, dict):
             return
         identifier = part.get("$id", part.get("id"))
-        if isinstance(identifier, str):
+        if isinstance(identifier, str) and not (self._is_old_draft and "$ref" in part and part is not self._named[""]):
             self._budget.spend(20)
             uri = _joined(base, identifier)
             self._named.setdefault(uri.removesuffix("#"), part)

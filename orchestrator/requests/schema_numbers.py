@@ -19,6 +19,14 @@ def number_limits(limits: dict[str, Any], is_integer: bool) -> dict[str, Any]:
         if limits[keyword] * inwards > MAX_EXACT_INTEGER:
             raise SchemaError(f"`{keyword}` leaves only numbers beyond 2^53, which cannot be enforced; use a string")
         narrowed[keyword] = max(-MAX_EXACT_INTEGER, min(limits[keyword], MAX_EXACT_INTEGER))
+    for keyword in ("exclusiveMinimum", "exclusiveMaximum"):
+        inwards = _INWARDS[keyword]
+        # On the side towards zero, llguidance lets the bound itself through if the other has the same whole part.
+        if not is_integer and keyword in narrowed and narrowed[keyword] * inwards >= 0:
+            inside = _just_inside(narrowed, keyword)
+            del narrowed[keyword]
+            tighter = max if inwards > 0 else min
+            narrowed[_inclusive(keyword)] = tighter(inside, narrowed.get(_inclusive(keyword), inside))
     if "multipleOf" in limits:
         step = Decimal(str(limits["multipleOf"])).normalize()
         num_decimals = len(f"{step:f}".partition(".")[2])
@@ -32,10 +40,14 @@ def number_limits(limits: dict[str, Any], is_integer: bool) -> dict[str, Any]:
     elif not is_integer and (exclusive := [keyword for keyword in narrowed if keyword.startswith("exclusive")]):
         # 0.99999999999999999 is read as 1. But llguidance would not count 0.9 as at most 0.999, so short numbers are
         # a case of their own.
-        inside = {keyword.removeprefix("exclusive").lower(): _just_inside(narrowed, keyword) for keyword in exclusive}
+        inside = {_inclusive(keyword): _just_inside(narrowed, keyword) for keyword in exclusive}
         is_large = any(abs(narrowed[keyword]) >= 1e9 for keyword in exclusive)
         narrowed["anyOf"] = [inside, {"multipleOf": 1 if is_large else 1e-6}]
     return narrowed
+
+
+def _inclusive(keyword: str) -> str:
+    return keyword.removeprefix("exclusive").lower()
 
 
 def _just_inside(limits: dict[str, Any], keyword: str) -> float:

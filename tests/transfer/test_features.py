@@ -153,13 +153,13 @@ def test_four_sequences_cost_one_prefill_and_one_transfer(split):
     assert cost(4) == cost(1) == (len(PROMPT), 3 * 16 * 2 * 2 * 2 * 16 * 2)
 
 
-@pytest.mark.parametrize("slow_part", ["_compile", "_follow"])
-def test_a_worker_goes_on_serving_beside_a_slow_grammar(mixed, expected, monkeypatch, slow_part):
+@pytest.mark.parametrize(("slow_part", "num_first_tokens"), [("_compile", 0), ("_follow", 3)])
+def test_a_worker_goes_on_serving_beside_a_slow_grammar(mixed, expected, monkeypatch, slow_part, num_first_tokens):
     may_end, work = threading.Event(), getattr(GrammarGuide, slow_part)
     monkeypatch.setattr(GrammarGuide, slow_part, lambda *arguments: may_end.wait(60) and work(*arguments))
     monkeypatch.setattr("model_engine.sampling.guide.MAX_INLINE_S", -1)  # so every mask counts as slow
     guided = mixed.start(STREAMS["JSON schema, several times"])
     assert by_sequence(mixed.finish(mixed.start(STREAMS["beams"]))) == expected["beams"]
-    assert not mixed.heard[guided]
+    assert len(mixed.heard[guided]) <= num_first_tokens  # whose mask comes with the compilation
     may_end.set()
     assert by_sequence(mixed.finish(guided)) == expected["JSON schema, several times"]
