@@ -108,7 +108,7 @@ class SchemaRewriter:
             return False
         if "$ref" in limits:
             return self._logic.types(self._logic.target_of(schema)) == {"object"}
-        applied = {keyword: limits[keyword] for keyword in ("allOf", "anyOf", "oneOf") if keyword in limits}
+        applied = {keyword: value for keyword, value in limits.items() if keyword in ("allOf", "anyOf", "oneOf")}
         return bool(applied) and self._logic.types(applied) == {"object"}
 
     def _applied_parts(
@@ -160,7 +160,7 @@ class SchemaRewriter:
 
     def _own_parts(self, limits: dict[str, Any], place: str) -> list[Schema]:
         """For the keywords that are about the value itself. All but the first are for what one schema cannot hold."""
-        own = {keyword: limits[keyword] for keyword in ("type", "const", "enum") if keyword in limits}
+        own = {keyword: value for keyword, value in limits.items() if keyword in ("type", "const", "enum")}
         self._check_values(listed_values(limits) or [])
         types = type_names(limits)
         further: list[Schema] = []
@@ -353,8 +353,9 @@ class SchemaRewriter:
             if "string" not in type_names(part):
                 return [one_of_strings([])]
             patterns += _patterns_of(part)
-            for values in filter(lambda each: each is not None, (part.get("enum"), listed_values(part))):
-                patterns.append(one_of_strings([name for name in values if isinstance(name, str)]))
+            for values in (part.get("enum"), listed_values(part)):
+                if values is not None:
+                    patterns.append(one_of_strings([name for name in values if isinstance(name, str)]))
             if "minLength" in part or "maxLength" in part:
                 patterns.append(rf"^[\s\S]{{{part.get('minLength', 0)},{part.get('maxLength', '')}}}$")
             if "anyOf" in part:
