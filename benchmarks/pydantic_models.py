@@ -1,7 +1,7 @@
 """Makes varied pydantic models from a seed, and judges answers to their schemas.
 
-The types are pydantic's documented ones, weighted roughly as applications use them. Some ask more of a value than their
-schema says.
+The types are pydantic's documented ones, weighted roughly as applications use them. Some ask more of a value than
+their schema says.
 """
 
 import datetime

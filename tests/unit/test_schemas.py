@@ -18,6 +18,7 @@ from pydantic import BaseModel, Field, TypeAdapter
 
 from baton import InvalidRequestError
 from benchmarks.pydantic_models import judge, varied_model
+from orchestrator.chat.formats import HERMES, LLAMA3
 from orchestrator.requests.grammars import json_rule
 from orchestrator.requests.regex_lookaround import plain_patterns
 from orchestrator.requests.schema_errors import WorkBudget
@@ -190,6 +191,17 @@ def test_a_set_is_unique_only_where_its_rule_stands_in_a_larger_grammar(walker):
     start = walker.guides.start_of(grammar)
     assert walker.accepts(start, '"{"a":[1,1]}<set>{"a":[1,2]}<list>{"a":[1,1]} <set>{"a":[1]}')
     assert not walker.accepts(start, '<set>{"a":[1,2]} "[ <set>{"a":[1,1]}')
+
+
+@pytest.mark.parametrize("call_format", [HERMES, LLAMA3])
+def test_sets_are_unique_both_in_calls_and_in_the_text_that_may_replace_them(walker, call_format):
+    schema = closed(a=unique(INTEGER))
+    text_grammar = f"start: {json_rule(schema, 'json_schema')}"
+    body, rules = call_format.calls_or_text({"f": json_rule(schema, "tools[0]")}, True, text_grammar, {})
+    start = walker.guides.start_of(f"start: {body}\n{rules}")
+    for items in ([1, 2], [1, 1]):
+        calls = call_format.separator.join(call_format.write("f", {"a": each}) for each in ([1], items))
+        assert walker.accepts(start, calls) == walker.accepts(start, json.dumps({"a": items})) == (items == [1, 2])
 
 
 @pytest.mark.parametrize(
