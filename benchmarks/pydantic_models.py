@@ -39,7 +39,7 @@ _LABELS = [
     "接力",
     'say "hi"',
 ]
-_PATTERNS = [
+_PATTERNS: list[Any] = [
     r"^[A-Z]{2}-\d{4}$",
     r"^\+?[1-9]\d{6,14}$",
     r"^[a-z0-9]+(?:-[a-z0-9]+)*$",
@@ -172,7 +172,8 @@ class _ModelMaker:
         return enum.Enum(self._class_name("Enum"), {f"member{index}": value for index, value in enumerate(values)})
 
     def _literal(self) -> Any:
-        return Literal[tuple(self._random.choice([self._labels(), self._labels(), ["auto", 0, 1, None], [True]]))]
+        choices: list[Any] = [self._labels(), self._labels(), ["auto", 0, 1, None], [True]]
+        return Literal[tuple(self._random.choice(choices))]
 
     def _sized(self, annotation: Any) -> Any:
         limits: list[dict[str, Any]] = [

@@ -57,7 +57,7 @@ class _Container(NamedTuple):
     is_object: bool
     is_distinct: bool
     member_start: int | None  # in the text; None between a key and the next comma
-    index: int = 0
+    num_members: int = 0  # before this one
     key: str = ""
     texts: tuple[bytes, ...] = ()  # of the earlier members, if it is distinct
     values: frozenset[Hashable] = frozenset()  # likewise
@@ -173,7 +173,9 @@ class MarkedSchemas:
                 schemas += part.get("patternProperties", {}).values()
             else:
                 leading = part.get("prefixItems", ())
-                schemas.append(leading[container.index] if container.index < len(leading) else part.get("items"))
+                schemas.append(
+                    leading[container.num_members] if container.num_members < len(leading) else part.get("items")
+                )
         return self._expand(schemas)
 
     def read(self, position: _Position, data: bytes) -> _Position | None:
@@ -206,7 +208,7 @@ class MarkedSchemas:
                 if container is None:
                     return None
                 if byte == ord(","):
-                    container = container._replace(member_start=len(text) + 1, index=container.index + 1)
+                    container = container._replace(member_start=len(text) + 1, num_members=container.num_members + 1)
                 elif byte != ord(":"):
                     container = container.outer
                     root = root if container else ()

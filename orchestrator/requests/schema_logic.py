@@ -60,9 +60,9 @@ def limits_of(schema: object) -> dict[str, Any]:
         elif not isinstance(value, kinds) or (kinds is _NUMBER and isinstance(value, bool)):
             raise SchemaError(f"`{keyword}` must be {_KIND_NAMES[kinds[0]]}")
         elif kinds is _NUMBER and keyword[3].isupper():  # minItems and its like
-            if value < 0 or value % 1:
-                raise SchemaError(f"`{keyword}` must be a whole number, 0 or more")
             limits[keyword] = int(limits[keyword])
+            if limits[keyword] < 0 or limits[keyword] != value:
+                raise SchemaError(f"`{keyword}` must be a whole number, 0 or more")
     if not all(isinstance(name, str) for name in limits.get("required", ())):
         raise SchemaError("`required` must be an array of names")
     if any(name != "integer" and name not in TYPES for name in type_names(limits)):

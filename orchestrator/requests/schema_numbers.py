@@ -23,10 +23,10 @@ def number_limits(limits: dict[str, Any], is_integer: bool) -> dict[str, Any]:
         inwards = _INWARDS[keyword]
         # On the side towards zero, llguidance lets the bound itself through if the other has the same whole part.
         if not is_integer and keyword in narrowed and narrowed[keyword] * inwards >= 0:
-            inside = _just_inside(narrowed, keyword)
+            bound = _just_inside(narrowed, keyword)
             del narrowed[keyword]
             tighter = max if inwards > 0 else min
-            narrowed[_inclusive(keyword)] = tighter(inside, narrowed.get(_inclusive(keyword), inside))
+            narrowed[_inclusive(keyword)] = tighter(bound, narrowed.get(_inclusive(keyword), bound))
     if "multipleOf" in limits:
         step = Decimal(str(limits["multipleOf"])).normalize()
         num_decimals = len(f"{step:f}".partition(".")[2])
