@@ -5,14 +5,13 @@ import sys
 from dataclasses import asdict
 
 from baton import ClusterConfig, load_config
-from baton.credentials import require_usable_key
+from orchestrator.frontends.access import check_access_settings
 
 
 def check_cluster_file(path: str) -> None:
     """Prints the resolved settings, or raises ConfigError."""
     config = load_config(path)
-    if config.api_key:
-        require_usable_key(config.api_key, "api_key")
+    check_access_settings(config)
     _check_model(config)
     settings = asdict(config) | {"api_key": config.api_key and "(hidden)"}
     print(json.dumps(settings, indent=2, default=str))

@@ -49,7 +49,7 @@ class GrpcServer:
         self._health = health.aio.HealthServicer()
         self._server = grpc.aio.server(
             options=[*_OPTIONS, ("grpc.max_allowed_incoming_connections", connections.max_connections())],
-            interceptors=[_KeyCheck(access)] if access.api_key else [],
+            interceptors=[_CallerCheck(access)],
         )
         servicer = _Servicer(service, self._clients, self._budget, access)
         baton_pb2_grpc.add_BatonServicer_to_server(servicer, self._server)
@@ -90,7 +90,7 @@ class GrpcServer:
             await asyncio.sleep(_UPKEEP_INTERVAL_S)
 
 
-class _KeyCheck(grpc.aio.ServerInterceptor):
+class _CallerCheck(grpc.aio.ServerInterceptor):
     """Refuses a call before its message is read. Health stays open."""
 
     def __init__(self, access: Access) -> None:
@@ -99,7 +99,7 @@ class _KeyCheck(grpc.aio.ServerInterceptor):
     async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], call: Any) -> Any:
         try:
             if not call.method.startswith(f"/{health.SERVICE_NAME}/"):
-                self._access.require_key(dict(call.invocation_metadata or ()).get("authorization"))
+                self._access.require_grpc_caller(dict(call.invocation_metadata or ()))
         except AccessError as error:
             message = str(error)
 

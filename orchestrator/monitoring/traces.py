@@ -1,5 +1,8 @@
 """Exports each request that has ended as an OpenTelemetry trace, with a span for each phase."""
 
+from typing import Any
+from urllib.parse import urlsplit
+
 from opentelemetry import trace
 from opentelemetry.exporter.otlp.proto.grpc.trace_exporter import OTLPSpanExporter
 from opentelemetry.sdk.resources import SERVICE_NAME, OTELResourceDetector, Resource
@@ -7,6 +10,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
+from baton.proxies import proxy_options
 from orchestrator.monitoring.summary import has_failed
 from orchestrator.requests.flight import Flight
 
@@ -19,7 +23,10 @@ class Tracer:
     def __init__(self, endpoint: str, model_name: str) -> None:
         resource = Resource.create({SERVICE_NAME: "baton"}).merge(OTELResourceDetector().detect())
         self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
-        self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(endpoint, timeout=_EXPORT_TIMEOUT_S)))
+        url = urlsplit(endpoint)
+        options: Any = tuple(proxy_options(url.netloc, has_tls=url.scheme == "https"))
+        exporter = OTLPSpanExporter(endpoint, timeout=_EXPORT_TIMEOUT_S, channel_options=options)
+        self._provider.add_span_processor(BatchSpanProcessor(exporter))
         self._tracer, self._model_name = self._provider.get_tracer("baton"), model_name
 
     def close(self) -> None:

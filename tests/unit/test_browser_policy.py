@@ -6,12 +6,17 @@ from contextlib import asynccontextmanager
 from unittest.mock import AsyncMock, MagicMock
 
 import aiohttp
+import grpc
 import pytest
 
 from baton import ConfigError, OverloadedError, load_config
+from baton.v1 import baton_pb2 as pb
+from baton.v1.baton_pb2_grpc import BatonStub
 from orchestrator import Cluster
+from orchestrator.check import check_cluster_file
 from orchestrator.frontends.access import Access, check_access_settings
 from orchestrator.frontends.event_stream import EventStream
+from orchestrator.frontends.grpc_server import GrpcServer
 from orchestrator.frontends.http_server import Routes, start_http
 from tests.support.processes import baton
 
@@ -99,10 +104,13 @@ def test_a_file_that_leaves_its_key_to_the_environment_passes_the_check_with_a_w
         *[("allowed_origins", each) for each in ("", "null", "localhost:3000", f"{APP}/chat", "https://*.example")],
     ],
 )
-def test_an_entry_that_no_request_could_match_is_refused(setting, entry):
-    for check in (Access.from_config, check_access_settings):
-        with pytest.raises(ConfigError, match=setting):
-            check(load_config({setting: [entry]}))
+def test_an_entry_that_no_request_could_match_is_refused(setting, entry, tmp_path):
+    path = tmp_path / "cluster.yaml"
+    path.write_text(f"{setting}: ['{entry}']", "utf-8")
+    with pytest.raises(ConfigError, match=setting):
+        Access.from_config(load_config(path))
+    with pytest.raises(ConfigError, match=setting):
+        check_cluster_file(str(path))
 
 
 def test_on_loopback_only_localhost_and_ip_addresses_are_answered():
@@ -221,3 +229,22 @@ def test_a_star_lets_every_page_in_but_not_to_the_debug_tensors():
     found = replies({"allowed_hosts": ["*"], "allowed_origins": ["*"]}, calls)
     assert [reply.status for reply in found] == [200, 200, 200, 200, 401, 401, 401, 200]
     assert found[0].headers["Access-Control-Allow-Origin"] == "*"
+
+
+def test_no_web_page_can_call_the_grpc_port_of_a_server_with_no_key():
+    service = MagicMock(drain=AsyncMock())
+
+    async def run():
+        server = GrpcServer(service, "127.0.0.1", 0, Access.from_config(load_config({"allowed_origins": ["*"]})))
+        await server.start()
+        try:
+            async with grpc.aio.insecure_channel(f"127.0.0.1:{server.port}") as channel:
+                stub = BatonStub(channel)
+                with pytest.raises(grpc.RpcError, match="a web page may not call"):
+                    await stub.Drain(pb.DrainTarget(worker="by a page"), metadata=[("origin", FOREIGN)])
+                await stub.Drain(pb.DrainTarget(worker="by a program"))
+        finally:
+            await server.stop()
+
+    asyncio.run(run())
+    service.drain.assert_called_once_with("by a program")

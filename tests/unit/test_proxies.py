@@ -10,6 +10,7 @@ import pytest
 from baton import AsyncClient, Client, ConfigError, UnavailableError, proxies
 from baton.v1 import baton_pb2 as pb
 from orchestrator.batch.server import Server
+from orchestrator.monitoring.traces import Tracer
 from tests.support.mock_proxy import PROXY_VARIABLES, mock_proxy
 
 
@@ -59,6 +60,16 @@ def test_no_client_sends_a_call_without_tls_to_the_environments_proxy(address, p
         assert batch_server.can_enqueue()
     assert call(address)
     assert asyncio.run(call_async())
+    assert asked == []
+
+
+def test_traces_without_tls_do_not_go_to_the_environments_proxy(address, proxy, monkeypatch):
+    url, asked = proxy
+    monkeypatch.setenv("https_proxy", url)
+    pretend_it_is_remote(monkeypatch)
+    tracer = Tracer(f"http://{address}", "tiny")
+    tracer._tracer.start_span("request").end()
+    tracer.close()  # it exports the span, which this server does not take
     assert asked == []
 
 
