@@ -103,9 +103,6 @@ class ToyDetokenizer(Detokenizer):
     def push(self, token_id: int) -> str:
         return text_of(token_id)
 
-    def flush(self) -> str:
-        return ""
-
 
 def text_of(token_id: int) -> str:
     return f"<{token_id}>"
@@ -117,12 +114,12 @@ def reference(task: Task, stop: list[str]) -> tuple[list[int], FinishReason]:
     while True:
         lasts = [(group, *task.prompt, *output) for group in range(NUM_GROUPS)]
         output.append(_draw(lasts, task.sampling.seed, len(task.prompt) + len(output)))
-        if output[-1] not in task.end_ids and stop and "".join(map(text_of, output)).endswith(tuple(stop)):
+        if output[-1] in task.end_ids:
+            return output, FinishReason.END_ID
+        if stop and "".join(map(text_of, output)).endswith(tuple(stop)):
             return output, FinishReason.STOP_WORDS
         if len(output) == task.max_tokens:
             return output, FinishReason.LENGTH
-        if output[-1] in task.end_ids:
-            return output, FinishReason.END_ID
 
 
 def _draw(read: list[Kv], seed: int, position: int) -> int:

@@ -47,14 +47,14 @@ def can_look_ahead(task: Task) -> bool:
 def finish_of(task: Task, token_ids: list[int]) -> tuple[FinishReason | None, list[int] | None]:
     """Why the newest token ends a sequence, if it does, and the stop word that matched."""
     num_outputs = len(token_ids) - len(task.prompt)
-    if num_outputs >= task.max_tokens:
-        return FinishReason.LENGTH, None
     if num_outputs > task.sampling.min_tokens:
         if token_ids[-1] in task.end_ids:
             return FinishReason.END_ID, None
         for word in task.stop_words:
             if len(word) <= num_outputs and token_ids[-len(word) :] == word:
                 return FinishReason.STOP_WORDS, word
+    if num_outputs >= task.max_tokens:  # only now: an answer that ends in its last allowed token is whole
+        return FinishReason.LENGTH, None
     if task.draft and task.draft.verify_only and token_ids[-num_outputs:] != task.draft.token_ids[:num_outputs]:
         return FinishReason.LENGTH, None
     return None, None

@@ -114,7 +114,7 @@ def test_end_ids_stop_words_and_the_pad_id(client, tokenizer):
         ({"end_id": tokens[at], "ignore_eos": False}, FinishReason.END_ID, None),
         ({"stop_token_ids": [tokens[at]]}, FinishReason.STOP_WORDS, [tokens[at]]),
         ({"stop_words": [tokens[at - 1 : at + 1]]}, FinishReason.STOP_WORDS, tokens[at - 1 : at + 1]),
-        ({"stop_token_ids": [tokens[at]], "max_tokens": at + 1}, FinishReason.LENGTH, None),
+        ({"stop_token_ids": [tokens[at]], "max_tokens": at + 1}, FinishReason.STOP_WORDS, [tokens[at]]),
     ]:
         [response] = answer(client, replace(greedy(PROMPT, 40), **options))
         assert tokens_of([response]) == tokens[: at + 1]

@@ -137,7 +137,8 @@ def test_min_tokens_bans_what_would_end_the_sequence():
     [
         ([1], {"max_tokens": 2}, None, None),
         ([1, 1], {"max_tokens": 2}, FinishReason.LENGTH, None),
-        ([END], {"max_tokens": 1}, FinishReason.LENGTH, None),
+        ([END], {"max_tokens": 1}, FinishReason.END_ID, None),
+        ([7], {"max_tokens": 1, "stop_words": [[7]]}, FinishReason.STOP_WORDS, [7]),
         ([1, 1], {"max_tokens": 2, "min_tokens": 2}, FinishReason.LENGTH, None),
         ([END], {}, FinishReason.END_ID, None),
         ([1, END], {"min_tokens": 1}, FinishReason.END_ID, None),
