@@ -84,7 +84,7 @@ def prepare(
         for each in sources:
             each.require_cached_if_offline()
     log.info("Connecting to Ray")
-    cleanup.enter_context(ray_session.use(ray_address, on_imported=lambda: None))
+    cleanup.enter_context(ray_session.use(ray_address))
 
     # Only now, because Ray reads its environment as it is imported.
     from orchestrator.supervision.outfitter import Outfitter

@@ -124,7 +124,8 @@ def _encoder_reader(
     with source.reading("preprocessor_config.json"):
         extractor = AutoFeatureExtractor.from_pretrained(source.folder, trust_remote_code=False)
     with source.reading("generation_config.json"):
-        return SpeechToText(spec, spec.encoder, generation, extractor)
+        older = {"forced_decoder_ids": getattr(config, "forced_decoder_ids", None)}  # transformers falls back to it
+        return SpeechToText(spec, spec.encoder, older | generation, extractor)
 
 
 def _text_reader(

@@ -92,7 +92,7 @@ async def running(
     service: Service, body: CompletionBody | ChatBody, size: int, hold: Hold
 ) -> AsyncIterator[tuple[ResponseStream, Reply]]:
     """Leaving cancels whatever has not finished."""
-    requests, options = await in_lane_if_large(size, body.requests), body.usage_options()
+    requests = await in_lane_if_large(size, body.requests)
     if isinstance(body, ChatBody):
         requests = [await with_images(service, requests[0], body.messages, size, hold)]
     adapter = adapter_for(service, body)
@@ -108,7 +108,7 @@ async def running(
         writer = LogProbWriter(service.token_bytes, body.return_tokens_as_token_ids)
         reply_type = ChatReply if isinstance(body, ChatBody) else CompletionReply
         by_id = dict(zip(stream.global_ids, prompts, strict=True))
-        yield stream, reply_type(adapter or service.model_name, by_id, body, options, writer)
+        yield stream, reply_type(adapter or service.model_name, by_id, body, writer)
 
 
 async def _prompts(service: Service, body: CompletionBody | ChatBody, requests: list[Request]) -> list[Prompt]:

@@ -13,7 +13,7 @@ from orchestrator.answers.copies import BLANK_RESULT
 from orchestrator.frontends.event_stream import event
 from orchestrator.frontends.hidden_reasoning import ReasoningFilter
 from orchestrator.frontends.openai_log_probs import Json, LogProbWriter
-from orchestrator.frontends.openai_requests import ChatBody, CompletionBody, GenerationBody, StreamOptions
+from orchestrator.frontends.openai_requests import ChatBody, CompletionBody, GenerationBody
 
 FINISH_REASONS = {
     FinishReason.LENGTH: "length",
@@ -60,13 +60,12 @@ class Reply(ABC):
         model: str,
         prompts: dict[int, Prompt],
         body: GenerationBody,
-        options: StreamOptions,
         writer: LogProbWriter,
     ) -> None:
         self._head = {"id": f"{self.id_prefix}-{next(iter(prompts))}", "created": int(time.time()), "model": model}
         self._prompts, self._body, self._writer = prompts, body, writer
-        self.ends_with_usage = options.include_usage or body.return_timings
-        self._counts_continuously = options.continuous_usage_stats
+        self.ends_with_usage = body.stream_options.include_usage or body.return_timings
+        self._counts_continuously = body.stream_options.continuous_usage_stats
         echoes_log_probs = isinstance(body, CompletionBody) and body.echo and body.logprobs is not None
         self.num_echoes_due = len(prompts) * body.n if echoes_log_probs else 0
         self._choices = {
@@ -77,7 +76,11 @@ class Reply(ABC):
     def whole(self, results: list[tuple[int, Result]]) -> Json:
         """From each sequence's only result, with its global ID."""
         parts = sorted((part for each in results for part in self._parts(*each)), key=lambda part: part[0].index)
-        choices = [_choice(choice, self._content(choice, result), result) for choice, result in parts]
+        # Encoded one by one, since their log-probs take far more memory as objects, and other threads can run between.
+        choices = [
+            msgspec.Raw(msgspec.json.encode(_choice(choice, self._content(choice, result), result)))
+            for choice, result in parts
+        ]
         return self._head | {"object": self.whole_object, "choices": choices} | self._totals()
 
     def events(self, global_id: int, result: Result) -> list[bytes]:

@@ -17,7 +17,7 @@ from orchestrator.frontends.openai_guidance import GUIDANCE_FIELDS, ResponseForm
 
 MAX_PROMPTS = 1024
 MAX_CHOICES = 4096
-MAX_JSON_MARKS = 1_000_000
+MAX_JSON_MARKS = 300_000  # enough for a bias on every token of the largest vocabularies
 MAX_PRIORITY = 2**31
 
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -94,9 +94,6 @@ class GenerationBody(Body, kw_only=True):
     allotted_time_ms: float | None = None
     stream: bool = False
     stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
-
-    def usage_options(self) -> StreamOptions:
-        return self.stream_options
 
     @property
     def token_limit(self) -> int | None:

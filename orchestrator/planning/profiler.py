@@ -28,7 +28,7 @@ _LEAST_POSITIONS = 512
 def measure_profile(model: str, spec: ModelSpec, devices: int) -> Profile:
     if spec.max_positions < _LEAST_POSITIONS:
         raise ConfigError(f"{model} has {spec.max_positions} positions, and a profile needs {_LEAST_POSITIONS}")
-    with ray_session.use(None, on_imported=lambda: None):
+    with ray_session.use(None):
         from orchestrator.supervision.ray_supply import largest_node  # Ray must not be imported before its session
 
         device, name, count = largest_node(load_config(), ray_session.is_embedded)

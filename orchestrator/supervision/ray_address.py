@@ -12,14 +12,14 @@ _CONNECT_TIMEOUT_S = 10
 
 def would_start_ray(address: str | None) -> bool:
     """Whether a cluster that is given this address starts a private Ray."""
-    return not (address or os.environ.get("RAY_ADDRESS") or _is_connected())
+    return not (address or os.environ.get("RAY_ADDRESS") or is_connected())
 
 
 def require_listening(address: str | None) -> None:
     """Refuses a host and port where nothing listens. Ray itself would try again for minutes."""
     address = address or os.environ.get("RAY_ADDRESS")
     place = re.fullmatch(r"\[?([^/]+?)\]?:(\d+)", address or "")
-    if place is None or _is_connected():
+    if place is None or is_connected():
         return
     try:
         socket.create_connection((place[1], int(place[2])), _CONNECT_TIMEOUT_S).close()
@@ -27,5 +27,5 @@ def require_listening(address: str | None) -> None:
         raise ConfigError(f"cannot join Ray at {address}: {error}") from error
 
 
-def _is_connected() -> bool:
+def is_connected() -> bool:
     return "ray" in sys.modules and sys.modules["ray"].is_initialized()

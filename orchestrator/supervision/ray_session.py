@@ -2,18 +2,16 @@
 
 import logging
 import os
-import re
 import secrets
 import site
-import socket
-import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from baton.errors import ConfigError
+from orchestrator.supervision.ray_address import is_connected, require_listening
 from orchestrator.supervision.ray_folder import ray_folder
 
 # A Ray worker lowers its own priority by this much as it starts, and only root could raise it again. Ray's default, 15,
@@ -41,7 +39,6 @@ _UNHURRIED = {
     "REPORTER_UPDATE_INTERVAL_MS": "600000",
     "AUTOSCALER_UPDATE_INTERVAL_S": "600",
 }
-_CONNECT_TIMEOUT_S = 10
 _RAY_STOP_WAIT_S = 3
 _OBJECT_STORE_BYTES = 100 << 20  # KV never goes through it
 
@@ -81,19 +78,13 @@ class _Session:
         return {} if self.is_embedded else {"env_vars": dict(_WORKER_NICENESS)}
 
     @contextmanager
-    def use(self, address: str | None, on_imported: Callable[[], None]) -> Iterator[None]:
-        """With no address, it takes this process's own connection, or RAY_ADDRESS, which a Ray job has.
-
-        Other imports must wait for `on_imported`: two threads that import the same package can each get half of it.
-        """
+    def use(self, address: str | None) -> Iterator[None]:
+        """With no address, it takes this process's own connection, or RAY_ADDRESS, which a Ray job has."""
         try:
             with self._lock:
                 self._users += 1
-                if "ray" in sys.modules and sys.modules["ray"].is_initialized():
-                    on_imported()
-                else:
-                    address = address or os.environ.get("RAY_ADDRESS")
-                    connecting = self._thread.submit(self._connect, address, on_imported)
+                if not is_connected():
+                    connecting = self._thread.submit(self._connect, address or os.environ.get("RAY_ADDRESS"))
                     try:
                         connecting.result()
                     finally:
@@ -107,18 +98,16 @@ class _Session:
                     self.is_embedded = False
                     self._cleanup.close()
 
-    def _connect(self, address: str | None, on_imported: Callable[[], None]) -> None:
+    def _connect(self, address: str | None) -> None:
         self.is_embedded = address is None
         self._cleanup.enter_context(_environment(_QUIET | _PRIVATE | _UNHURRIED if self.is_embedded else _QUIET))
         import ray  # only now: it reads its environment as it is imported
 
-        on_imported()
         if self.is_embedded:
             self._start_embedded()
             return
+        require_listening(address)
         try:
-            if place := re.fullmatch(r"\[?([^/]+?)\]?:(\d+)", address or ""):  # Ray would retry for minutes
-                socket.create_connection((place[1], int(place[2])), _CONNECT_TIMEOUT_S).close()
             ray.init(address=address, logging_level=logging.ERROR)
         except Exception as error:
             raise ConfigError(f"cannot join Ray at {address}: {error}") from error

@@ -6,6 +6,7 @@ import subprocess
 from openai import OpenAI
 from openai.types.chat import ChatCompletion
 
+from orchestrator.batch.served_model import ServedModel
 from tests.support.processes import BATON
 
 
@@ -37,3 +38,4 @@ def test_a_batch_answers_as_http_does(cluster, tmp_path):
         answer = ChatCompletion.model_validate(rows[0]["response"]["body"])
         assert answer.choices[0].message.content == client.chat.completions.create(**chat).choices[0].message.content
     assert rows[4]["response"]["body"]["usage"]["prompt_tokens"] == 3
+    assert rows[0]["response"]["request_id"].endswith(f"_{ServedModel.from_config(cluster.config).fingerprint}")

@@ -155,6 +155,9 @@ def test_a_caller_in_python_can_tell_a_request_that_is_out_of_tries_from_an_outa
     with pytest.raises(UnavailableError, match="max_request_tries") as raised:
         client.run([REQUESTS[0]], timeout=60)
     assert not raised.value.should_retry
+    with pytest.raises(UnavailableError, match="max_request_tries") as raised:
+        next(client.generate(REQUESTS[0], timeout=60))
+    assert not raised.value.should_retry
 
 
 def status_of(url):

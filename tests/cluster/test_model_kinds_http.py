@@ -336,3 +336,10 @@ def test_a_speech_model_takes_only_forms_and_their_features_count_against_the_bu
     monkeypatch.setattr(call_budget, "MAX_HELD_BYTES", 500_000)  # more than the file
     with pytest.raises(openai.RateLimitError):
         transcribe(listener, SPEECH)
+
+
+@pytest.mark.parametrize(("name", "task"), [("embedder", "embed"), ("ranker", "score"), ("listener", "transcribe")])
+def test_the_dashboard_knows_what_the_model_is_for(request, name, task):
+    url = request.getfixturevalue(name).http_url + "/dashboard/data"
+    with build_opener(ProxyHandler({})).open(url) as reply:
+        assert json.load(reply)["task"] == task

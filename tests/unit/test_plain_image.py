@@ -21,7 +21,11 @@ IN_THE_IMAGE = {
 }  # fmt: skip
 CARRIED = {"aiohttp", "grpc_health", "grpc_reflection", "llguidance", "msgspec", "ray", "yarl"}
 # Each of these may only be imported inside a function, by the feature that needs it.
-OPTIONAL_MODULES = {"orchestrator.frontends.audio_files", "orchestrator.monitoring.traces"}
+OPTIONAL_MODULES = {
+    "orchestrator.frontends.audio_files",
+    "orchestrator.frontends.audio_lengths",
+    "orchestrator.monitoring.traces",
+}
 OPTIONAL_PACKAGES = {"flashinfer"}
 
 
