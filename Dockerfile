@@ -23,6 +23,9 @@ ENV PATH=$PATH:/usr/local/nvidia/bin \
     RAY_USAGE_STATS_ENABLED=0 \
     HF_HUB_DISABLE_TELEMETRY=1
 
+# Ray would kill a stopped job after 3 s, in the middle of its drain.
+ENV RAY_JOB_STOP_WAIT_TIME_S=40
+
 # It stays root, since IPC_LOCK, which RDMA needs, has no effect for another user.
 # There is no ENTRYPOINT, since `ray up` gives the container a command of its own.
 # A published port cannot reach the container's loopback. Baton refuses to start unless it is given BATON_API_KEY.

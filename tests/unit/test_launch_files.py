@@ -214,6 +214,11 @@ def test_the_images_command_serves_the_ports_that_it_exposes_and_only_with_a_key
         Access.from_config(config)
 
 
+def test_the_image_lets_a_stopped_job_finish_its_drain():
+    [wait_s] = re.findall(r"^ENV RAY_JOB_STOP_WAIT_TIME_S=(\d+)$", (ROOT / "Dockerfile").read_text(), re.MULTILINE)
+    assert int(wait_s) > load_config(BATON_YAML).drain_grace_seconds + DELIVERY_WAIT_S
+
+
 def test_every_example_that_listens_beyond_loopback_has_a_key_or_asks_for_none():
     blocks = [
         block

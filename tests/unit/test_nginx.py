@@ -4,8 +4,10 @@ import hashlib
 import json
 import re
 import shutil
+import sys
 from contextlib import ExitStack, closing
 from http.client import HTTPConnection
+from pathlib import Path
 
 import pytest
 from aiohttp import web
@@ -16,7 +18,7 @@ from orchestrator.frontends.http_bodies import MAX_BODY_BYTES, MAX_FIELD_BYTES, 
 from orchestrator.frontends.openai_errors import OUT_OF_TRIES_CODE
 from tests.support.mock_openai import MockServer
 
-NGINX = shutil.which("nginx")
+NGINX = shutil.which("nginx") or shutil.which("nginx", path=Path(sys.executable).parent)
 PART_HEADER_BYTES = 1024
 LARGEST_FORM_BYTES = MAX_FILE_BYTES + MAX_FIELDS * (MAX_FIELD_BYTES + PART_HEADER_BYTES)
 
