@@ -18,7 +18,7 @@ from baton.errors import BatonError, InvalidRequestError, UnavailableError
 from baton.protobuf import CLIENT_TOKEN_HEADER, MAX_REQUEST_BYTES, STATUS_CODES, request_to_proto, response_from_proto
 from baton.proxies import chosen_proxy, proxy_options
 from baton.request import Request, RequestType
-from baton.response import Response, error_type
+from baton.response import OUT_OF_TRIES, Response, error_type
 from baton.v1 import baton_pb2 as pb
 from baton.v1.baton_pb2_grpc import BatonStub
 
@@ -78,6 +78,8 @@ class ClientBase:
             if code == grpc.StatusCode.DEADLINE_EXCEEDED:
                 raise TimeoutError(f"the deadline passed while waiting for {self.address}") from None
             if code == grpc.StatusCode.UNAVAILABLE:
+                if details.startswith(OUT_OF_TRIES):
+                    raise UnavailableError(details, should_retry=False) from None
                 if not self._has_tls and re.search("^failed to connect.*(Socket closed|Connection reset)", details):
                     details += " (if the server has TLS, so must the client)"
                 raise UnavailableError(f"Baton's gRPC server at {self.address} is unavailable: {details}") from None

@@ -24,12 +24,11 @@ MODEL = SimpleNamespace(
     spec=TINY_SPEC,
     compiler=None,
     grammar_trials=None,
-    adapters=SimpleNamespace(named={}),
+    adapters=SimpleNamespace(named={}, fingerprints={}),
     images=None,
     encoder=None,
     texts=None,
-    end_ids=[],
-    sampling_defaults={},
+    generation=SimpleNamespace(end_ids=[], sampling={}, bad_words=[], applied_to=None),
 )
 
 
