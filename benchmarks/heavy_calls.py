@@ -7,7 +7,6 @@ import shlex
 import statistics
 import tempfile
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
@@ -30,9 +29,11 @@ from orchestrator.model_source import ModelSource
 MAX_SLOWDOWN = 2.0
 MAX_GROWTH_MB = 200
 BASELINE_ROUNDS = 5
+HEAD_STARTS_S = (0.0, 0.5)  # each heavy call is sent twice: with the other caller, and so long before it
 COMPLETIONS = "/v1/completions"
 
 Body = dict[str, Any]
+Round = list[float]  # the seconds that each of OTHER_CALLS took
 
 _numbers = count()
 
@@ -41,6 +42,11 @@ class HeavyCall(NamedTuple):
     name: str
     posts: list[tuple[str, Body]]  # paths and bodies, all sent at once
     leaves_after_s: float = 10.0
+
+
+class Trial(NamedTuple):
+    rounds: list[Round]
+    statuses: set[str]  # of the heavy call
 
 
 def heavy_calls() -> list[HeavyCall]:
@@ -98,26 +104,32 @@ def time_call(server: Server, make_body: Callable[[], Body]) -> float:
     return time.monotonic() - began_at
 
 
-def baseline(server: Server) -> list[float]:
-    """The median seconds of each of the other caller's calls, on an idle server."""
-    rounds = [[time_call(server, each) for each in OTHER_CALLS] for _ in range(BASELINE_ROUNDS)]
-    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+def time_round(server: Server) -> Round:
+    return [time_call(server, each) for each in OTHER_CALLS]
 
 
-def slowdowns_beside(
-    server: Server, call: HeavyCall, alone_s: list[float], head_start_s: float
-) -> tuple[list[float], Counter[str]]:
-    """Repeats the other caller's calls until the heavy one has ended. Returns their slowdowns, and its statuses."""
+def rounds_alone(server: Server) -> list[Round]:
+    return [time_round(server) for _ in range(BASELINE_ROUNDS)]
+
+
+def slowdowns(rounds: list[Round], alone: list[Round]) -> list[float]:
+    """Each call's time, divided by the median of its kind on the idle server."""
+    medians = [statistics.median(times) for times in zip(*alone, strict=True)]
+    return [took / median for each in rounds for took, median in zip(each, medians, strict=True)]
+
+
+def run_trial(server: Server, call: HeavyCall, head_start_s: float) -> Trial:
+    """Sends the heavy call, and repeats the other caller's calls until it has ended."""
     encoded = [(path, json.dumps(body, separators=(",", ":")).encode()) for path, body in call.posts]
-    slowdowns = []
+    rounds = []
     with ThreadPoolExecutor(len(encoded)) as pool:
         replies = [pool.submit(post, server, path, data, call.leaves_after_s) for path, data in encoded]
         time.sleep(head_start_s)
         has_ended = False
         while not has_ended:
             has_ended = all(reply.done() for reply in replies)  # one more round shows what it left running
-            slowdowns += [time_call(server, each) / alone for each, alone in zip(OTHER_CALLS, alone_s, strict=True)]
-    return slowdowns, Counter(reply.result() for reply in replies)
+            rounds.append(time_round(server))
+    return Trial(rounds, {reply.result() for reply in replies})
 
 
 def resident_mb(server: Server) -> dict[psutil.Process, float]:
@@ -150,23 +162,26 @@ def main() -> None:
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--context", type=int, metavar="N", help="a context of N tokens, so that 5 MB might fit")
     parser.add_argument("--only", default="", metavar="TEXT", help="runs the calls whose names contain it")
-    head_start_help = "seconds for which the heavy call is alone (default: %(default)s)"
-    parser.add_argument("--head-start", type=float, default=0.5, metavar="S", help=head_start_help)
     arguments = parser.parse_args()
     calls = [call for call in heavy_calls() if arguments.only in call.name]
     missed = []
     with clean_exit(), serve_command(arguments.model, arguments.context) as command, running(command) as server:
-        baseline(server)  # a warm-up
-        print_header("Heavy call", "Its status", "Other calls", "Mean slowdown", "Worst", "Largest growth, MB")
+        rounds_alone(server)  # a warm-up
+        columns = ["Other calls", "Mean slowdown", "Worst", "Worst when alone", "Largest growth, MB"]
+        print_header("Heavy call", "Its status", *columns)
+        alone_after = rounds_alone(server)
         for call in calls:
-            alone_s = baseline(server)
+            alone_before = alone_after
             before = resident_mb(server)
-            slowdowns, statuses = slowdowns_beside(server, call, alone_s, arguments.head_start)
+            trials = [run_trial(server, call, head_start_s) for head_start_s in HEAD_STARTS_S]
             growth = max(size - before.get(process, 0) for process, size in resident_mb(server).items())
-            status = ", ".join(sorted(statuses))
-            mean = statistics.mean(slowdowns)
-            print_row(call.name, status, str(len(slowdowns)), f"{mean:.2f}", f"{max(slowdowns):.2f}", f"{growth:.0f}")
-            if max(slowdowns) >= MAX_SLOWDOWN or growth > MAX_GROWTH_MB:
+            alone_after = rounds_alone(server)
+            alone = alone_before + alone_after
+            beside = slowdowns([each for trial in trials for each in trial.rounds], alone)
+            statuses = ", ".join(sorted({each for trial in trials for each in trial.statuses}))
+            ratios = (statistics.mean(beside), max(beside), max(slowdowns(alone, alone)))
+            print_row(call.name, statuses, str(len(beside)), *(f"{each:.2f}" for each in ratios), f"{growth:.0f}")
+            if max(beside) >= MAX_SLOWDOWN or growth > MAX_GROWTH_MB:
                 missed.append(call.name)
         if missed:
             raise BenchmarkError(f"slower by {MAX_SLOWDOWN:g} times, or over {MAX_GROWTH_MB} MB: {'; '.join(missed)}")

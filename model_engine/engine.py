@@ -1,6 +1,5 @@
 """Builds an engine in two stages: the model first, then a pool in the memory that is left."""
 
-import ctypes
 import operator
 import time
 from bisect import bisect_right
@@ -16,6 +15,7 @@ import torch
 from baton.config import SpeculativeConfig
 from baton.errors import ConfigError
 from baton.messages import Memory
+from model_engine.free_memory import return_free_memory
 from model_engine.kernels.eight_bits import FP8
 from model_engine.kernels.interface import Kernels, LoraRoom
 from model_engine.kernels.select import kernels_for
@@ -98,8 +98,7 @@ class LoadedModel:
             self._profile_run()
         except torch.OutOfMemoryError as error:
             raise ConfigError(f"the model does not fit the GPU: {error}") from error
-        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-            trim(0)  # or glibc keeps the copies that packing made, a third of a small model's size
+        return_free_memory()  # the copies that packing made are a third of a small model's size
 
     def free_memory(self) -> tuple[str, int]:
         """A name for the memory that the pool will come from, unique on this machine, and its free bytes."""

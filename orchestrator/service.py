@@ -24,6 +24,7 @@ from orchestrator.monitoring.monitor import Monitor
 from orchestrator.requests.answer_budget import OVER_BUDGET, callers_over_budget
 from orchestrator.requests.dispatcher import Dispatcher, Ticket
 from orchestrator.requests.flight import NewRequest
+from orchestrator.requests.lanes import note_running_requests
 from orchestrator.requests.mailbox import Mailbox
 from orchestrator.requests.timeline import Arrival
 from orchestrator.requests.workers import State, WorkerRecord
@@ -97,6 +98,7 @@ class Service:
 
     def require_room(self, num_requests: int = 1) -> None:
         """For a refusal that costs no parsing or tokenising. The dispatcher checks again afterwards."""
+        note_running_requests()
         self._dispatcher.require_room_for(num_requests, num_entering=self._num_entering)
 
     def status(self) -> dict[str, Any]:
@@ -243,6 +245,8 @@ class Service:
         """Checks the deadlines for as long as the service lives: regularly, and when an allotted time ends."""
         measured_at = -math.inf
         while True:
+            if self._mailboxes:
+                note_running_requests()
             now = time.monotonic()
             if now >= measured_at + _CHECK_INTERVAL_S:
                 measured_at = now

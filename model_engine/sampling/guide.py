@@ -1,7 +1,6 @@
 """Follows requests' grammars. What is slow happens beside the engine's thread, while the request sits out."""
 
 import copy
-import ctypes
 import threading
 import time
 from collections import deque
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING
 from weakref import WeakSet, WeakValueDictionary, finalize
 
 from baton.config import MAX_DRAFT_LENGTH
+from model_engine.free_memory import return_free_memory_soon
 from model_engine.request import EngineRequest, Sequence
 from model_engine.sampling.distinct import DuplicateFilter, MarkedSchemas, TokenIndex
 from model_engine.sampling.grammar import STACK_BYTES, GrammarCompiler, GrammarError
@@ -23,7 +23,6 @@ MAX_INLINE_S = 0.01  # for the masks of one grammar's requests in one step
 MAX_COMPILED_AHEAD = 16  # with more grammars than this in the worker, one is compiled only once its request runs
 _USUAL_MASK_S = 0.001  # most take 0.05 ms
 _LARGE_GRAMMAR_CHARS = 16 << 10
-_TRIM_DELAY_S = 0.2
 _MAX_CAUSE_CHARS = 200
 
 Jobs = list[Callable[[], None]]
@@ -239,7 +238,7 @@ class Guides:
         shared = _SharedGrammar(grammar, self._threads)
         self._grammars[grammar] = shared
         if len(grammar) > _LARGE_GRAMMAR_CHARS:
-            finalize(shared, _return_free_memory_soon).atexit = False
+            finalize(shared, return_free_memory_soon).atexit = False
         guide = GrammarGuide(shared, self)
         if len(self._grammars) <= MAX_COMPILED_AHEAD:
             guide.is_ready_for(request)  # so that it compiles while the request waits for its turn
@@ -254,14 +253,6 @@ class Guides:
     @cached_property
     def _token_index(self) -> TokenIndex:
         return TokenIndex(self._compiler.tokenizer)
-
-
-def _return_free_memory_soon() -> None:
-    """glibc would keep what a large grammar took. A finaliser runs before that is freed, and under any lock."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        timer = threading.Timer(_TRIM_DELAY_S, trim, [0])
-        timer.daemon = True
-        timer.start()
 
 
 def _last_tokens(sequence: Sequence, count: int) -> list[int]:

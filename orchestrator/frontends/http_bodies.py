@@ -10,6 +10,7 @@ from aiohttp.http import HttpProcessingError
 from baton.errors import InvalidRequestError
 from orchestrator.frontends.openai_errors import HttpError
 from orchestrator.frontends.openai_fields import quoted
+from orchestrator.requests.lanes import pace_reading
 
 MAX_BODY_BYTES = 16 << 20
 MAX_FILE_BYTES = 25 << 20
@@ -27,6 +28,7 @@ async def read_bytes(http: web.Request, grow_to: Callable[[int], None]) -> bytea
                 raise HttpError(413, f"the body is larger than the limit of {MAX_BODY_BYTES >> 20} MiB")
             grow_to(len(data) + len(chunk))
             data += chunk
+            await pace_reading(len(data), len(chunk))
     return data
 
 

@@ -13,7 +13,7 @@ from orchestrator.requests.workers import WorkerRecord
 CONTENTION_MEMORY_S = 2.0  # a window stays small for so long after others have left, since they often come back
 # The share of the workers' batches that a call keeps beside other callers. On a CPU each sequence lengthens the step;
 # on a GPU that is small until the batch is large.
-_LEAST_SHARE_OF_CPU = 1 / 16
+_LEAST_SHARE_OF_CPU = 1 / 32
 _LEAST_SHARE_OF_GPU = 1 / 2
 
 
@@ -35,8 +35,8 @@ class _Call:
 class CallPacer:
     """Decides how many of each call's sequences are on the workers.
 
-    Alone, a call gets two full batches for each worker. Beside other callers of its priority or higher, it gets as many
-    sequences as they have together, but never less than a small share. If it then has far too many, the newest are
+    Alone, a call gets two full batches for each worker. Beside other callers of its priority or higher, it gets half as
+    many sequences as they have, but never less than a small share. If it then has far too many, the newest are
     preempted: they leave their workers, and later go on from their tokens, as after a failover.
     """
 
@@ -104,7 +104,7 @@ class CallPacer:
             call.recent_until = now + CONTENTION_MEMORY_S
         if not call.recent_others:
             return self._full_window
-        return max(self._least_window, min(call.recent_others, self._full_window // len(self._calls)))
+        return max(self._least_window, min(call.recent_others // 2, self._full_window // len(self._calls)))
 
     def _shrink(self, call: _Call, window: int) -> None:
         excess = list(call.started)[window:]

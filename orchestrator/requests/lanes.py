@@ -1,10 +1,14 @@
 """Threads for work on requests, kept apart by the requests' size, so that small ones never wait for large ones."""
 
 import asyncio
+import math
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import TypeVar
+
+from model_engine.free_memory import return_free_memory_soon
 
 T = TypeVar("T")
 ItemT = TypeVar("ItemT")
@@ -13,6 +17,10 @@ SMALL_BYTES = 16 << 10
 HUGE_BYTES = 1 << 20
 REQUEST_BYTES = 256  # the work on even an empty request costs as much as so many bytes of text
 _TURN_S = 0.02
+_REST_PER_SECOND = 2.0  # of work on huge requests
+_LONGEST_REST_S = 1.0
+_REQUESTS_MEMORY_S = 1.0
+_HUGE_READ_BYTES_PER_S = 100 << 20
 
 _SMALL = ThreadPoolExecutor(2, "small-requests")
 _LARGE = ThreadPoolExecutor(2, "large-requests")
@@ -23,8 +31,57 @@ _AUDIO = ThreadPoolExecutor(1, "audio")  # a long file takes seconds
 _MONITORING = ThreadPoolExecutor(1, "monitoring")
 
 
+class _Throttle:
+    """Keeps the work on huge requests to a share of the time while other requests are running.
+
+    Parsing megabytes holds the GIL for tens of milliseconds at a time. Without pauses, a queue of such bodies would
+    make the event loop wait that long at every turn.
+    """
+
+    def __init__(self) -> None:
+        self.requests_seen_at = -math.inf
+        self._rests_until = 0.0
+        self._reads_until = 0.0
+
+    async def after_reading(self, num_bytes: int) -> None:
+        """Waits on the event loop, so that all huge bodies together are read at a limited rate."""
+        now = time.monotonic()
+        self._reads_until = max(now, self._reads_until) + num_bytes / _HUGE_READ_BYTES_PER_S
+        await asyncio.sleep(self._reads_until - now)
+
+    def run(self, work: Callable[[], T]) -> T:
+        """On the lane's one thread. It first rests, for longer than the previous work took."""
+        if time.monotonic() < self.requests_seen_at + _REQUESTS_MEMORY_S:
+            time.sleep(max(0.0, self._rests_until - time.monotonic()))
+        began_at = time.monotonic()
+        try:
+            return work()
+        finally:
+            now = time.monotonic()
+            self._rests_until = now + min(_REST_PER_SECOND * (now - began_at), _LONGEST_REST_S)
+
+
+_huge_throttle = _Throttle()
+
+
+def note_running_requests() -> None:
+    """Tells the lane of huge requests that others are being served, so that it leaves them time."""
+    _huge_throttle.requests_seen_at = time.monotonic()
+
+
+async def pace_reading(size: int, new_bytes: int) -> None:
+    """Call it for each piece of a body. `size` is what has been read of that body so far."""
+    if size > HUGE_BYTES:
+        await _huge_throttle.after_reading(new_bytes)
+
+
 async def in_lane(num_bytes: int, work: Callable[[], T]) -> T:
-    return await _run(_SMALL if num_bytes <= SMALL_BYTES else _LARGE if num_bytes <= HUGE_BYTES else _HUGE, work)
+    if num_bytes > HUGE_BYTES:
+        try:
+            return await _run(_HUGE, partial(_huge_throttle.run, work))
+        finally:
+            return_free_memory_soon()
+    return await _run(_SMALL if num_bytes <= SMALL_BYTES else _LARGE, work)
 
 
 async def map_in_lane(num_bytes: int, function: Callable[[ItemT], T], items: Sequence[ItemT]) -> list[T]:

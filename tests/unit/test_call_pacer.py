@@ -42,7 +42,7 @@ def test_a_call_that_is_alone_fills_the_workers_and_keeps_the_rest_back():
     assert global_ids(cluster.sent(Prefill), Prefill) == [129]
 
 
-@pytest.mark.parametrize(("is_gpu", "kept"), [(False, 4), (True, 32)])
+@pytest.mark.parametrize(("is_gpu", "kept"), [(False, 2), (True, 32)])
 def test_a_call_gives_way_to_another_caller_and_comes_back(is_gpu, kept):
     cluster = with_long_call(is_gpu=is_gpu)
     cluster.sent()
@@ -58,13 +58,13 @@ def test_a_call_gives_way_to_another_caller_and_comes_back(is_gpu, kept):
     assert global_ids(cluster.sent(Prefill), Prefill) == list(range(kept + 1, 129))
 
 
-def test_a_call_keeps_as_many_sequences_as_the_others_have_and_ignores_lower_priorities():
+def test_a_call_keeps_half_as_many_sequences_as_the_others_have_and_ignores_lower_priorities():
     cluster = with_long_call()
     cluster.sent()
     cluster.submit([new_request(Task([1], 4, priority=0.1))])
     assert cluster.sent(Cancel) == []
     cluster.submit([new_request(Task([1], 4, width=20))])
-    assert global_ids(cluster.sent(Cancel), Cancel) == list(range(21, 129))
+    assert global_ids(cluster.sent(Cancel), Cancel) == list(range(11, 129))
 
 
 def test_a_window_counts_sequences_and_always_has_one_request():
