@@ -91,7 +91,9 @@ def new_parser(version: str) -> argparse.ArgumentParser:
     drain = subparsers.add_parser("drain", help="take a worker, or the whole cluster, out of service")
     drain.set_defaults(run=commands.drain)
     target = drain.add_mutually_exclusive_group(required=True)
-    target.add_argument("worker", nargs="?", metavar="WORKER", help="its requests move to other workers, unchanged")
+    target.add_argument(
+        "worker", nargs="?", metavar="WORKER", help="its requests go on from their tokens on other workers"
+    )
     target.add_argument("--all", action="store_true", help="running requests finish, and new ones are refused")
     drain.add_argument("--undo", action="store_true", help="puts it back in service")
 

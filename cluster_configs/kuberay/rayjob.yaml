@@ -113,6 +113,10 @@ spec:
             containers:
               - name: ray-worker
                 image: *image
+                env:
+                  - name: HF_TOKEN
+                    valueFrom:
+                      secretKeyRef: {name: baton, key: hf-token, optional: true}
                 resources:
                   limits:
                     cpu: "64"

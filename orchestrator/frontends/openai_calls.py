@@ -149,11 +149,23 @@ async def final_results(stream: ResponseStream) -> list[Result]:
     return [results[global_id] for global_id in stream.global_ids]
 
 
+def _refuse_foreign_token_ids(service: Service, requests: list[Request]) -> None:
+    """LangChain sends the IDs of OpenAI's tokenizer by default, which would be embedded as other words."""
+    reader = service.intake_texts
+    for index, request in enumerate(requests):
+        if reader and request.input_token_ids and not reader.has_special_tokens(request.input_token_ids):
+            raise InvalidRequestError(
+                f"`input` has token IDs (at index {index}) that lack this model's opening and closing tokens, so they "
+                "seem to be another tokenizer's: send text, or in LangChain set check_embedding_ctx_length=False"
+            )
+
+
 async def pooled_reply(service: Service, body: PoolingBody, size: int) -> bytes:
     scores = service.intake_texts and service.intake_texts.scores_by_default
     if scores and isinstance(body, EmbeddingBody) and not body.pooling:
         raise InvalidRequestError(f"the model {service.model_name!r} is a classifier: use /v1/rerank, or set `pooling`")
     requests = await in_lane_if_large(size, partial(body.requests, service.limits.hidden_size))
+    _refuse_foreign_token_ids(service, requests)
     if adapter := adapter_for(service, body):
         requests = [replace(each, adapter=adapter) for each in requests]
     async with service.stream(requests) as stream:

@@ -13,6 +13,7 @@ from baton.request import OutputConfig, Request
 from model_engine.models.encoder_spec import BertSpec
 from orchestrator.intake.limits import Limits, require_range
 from orchestrator.intake.reading import refuse_fields
+from orchestrator.intake.tokenizer import added_ids
 
 _TAKEN = {
     *("input_token_ids", "prompt", "text_pair", "token_type_ids", "language", "pooling", "truncate_prompt_tokens"),
@@ -41,6 +42,7 @@ class TextReader:
         # The length to cut at is a setting of a whole tokenizer, so texts that are cut take turns on a copy.
         self._truncating = Tokenizer.from_str(tokenizer.to_str()) if tokenizer else None
         self._truncating_lock = threading.Lock()
+        self._opening_ids, self._closing_ids = added_ids(tokenizer) if tokenizer else ([], [])
 
     @property
     def scores_by_default(self) -> bool:
@@ -48,6 +50,12 @@ class TextReader:
 
     def longest(self, limits: Limits) -> int:
         return min(limits.prompt_limit - 1, self._defaults.max_length or limits.prompt_limit)
+
+    def has_special_tokens(self, token_ids: list[int]) -> bool:
+        """Whether they begin and end as the tokenizer's own output does, such as with [CLS] and [SEP]."""
+        opening = token_ids[: len(self._opening_ids)]
+        closing = token_ids[len(token_ids) - len(self._closing_ids) :]
+        return opening == self._opening_ids and closing == self._closing_ids
 
     def task(self, request: Request, limits: Limits) -> Task:
         refuse_fields(request, "the model has only an encoder, and generates nothing", *_NOT_TAKEN)

@@ -32,7 +32,7 @@ class PromptTokenizer:
         self.token_texts = TokenTexts(self.backend)
         self._chat_encoder = ChatEncoder(self.backend, self.chat.control_tokens, tokenizer.unk_token_id)
         self._longest_token = max(map(len, self.backend.get_vocab()))
-        self._leading_ids, self._trailing_ids = _added_ids(self.backend)
+        self._leading_ids, self._trailing_ids = added_ids(self.backend)
 
     def encode(self, request: Request, max_seq_len: int, add_special_tokens: bool = True) -> list[int]:
         """The tokens of a request's prompt or chat. There may be more than `max_seq_len`, but far more are refused."""
@@ -86,7 +86,7 @@ def _count_characters(messages: list[dict[str, Any]]) -> int:
     return sum(len(content) for content in contents if isinstance(content, str))
 
 
-def _added_ids(backend: Tokenizer) -> tuple[list[int], list[int]]:
+def added_ids(backend: Tokenizer) -> tuple[list[int], list[int]]:
     """The special tokens that the tokenizer puts before a text, and those that it puts after it."""
     sample = backend.encode("a")
     places = [at for at, is_added in enumerate(sample.special_tokens_mask) if not is_added]

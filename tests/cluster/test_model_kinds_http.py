@@ -343,3 +343,9 @@ def test_the_dashboard_knows_what_the_model_is_for(request, name, task):
     url = request.getfixturevalue(name).http_url + "/dashboard/data"
     with build_opener(ProxyHandler({})).open(url) as reply:
         assert json.load(reply)["task"] == task
+
+
+def test_token_ids_of_another_tokenizer_are_refused(embedder, token_ids):
+    foreign = [32, 2951, 7102]  # inside the vocabulary, but with no [CLS] and no [SEP]
+    with pytest.raises(openai.BadRequestError, match=r"at index 1.*check_embedding_ctx_length"):
+        embedder.api.embeddings.create(model=EMBEDDER, input=[token_ids[0], foreign])

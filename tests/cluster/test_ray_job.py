@@ -152,6 +152,7 @@ def test_a_job_serves_at_the_address_it_prints_and_leaves_nothing_when_stopped_i
             next(client.generate(Request(prompt="text")))
         workers = [psutil.Process(worker["pid"]) for worker in workers_of(client).values()]
         assert all("runtime_resources" in worker.cwd() for worker in workers)  # the head's, on the uploaded code
+        assert {worker.nice() for worker in workers} == {os.nice(0)}
         started = [each for each in head.process.family() if "RAY_JOB_CONFIG_JSON_ENV_VAR" in each.info["environ"]]
         assert any("doorman.py" in " ".join(each.cmdline()) for each in started)
         assert {worker.pid for worker in workers} <= {each.get("pid") for each in head.holdings()}
