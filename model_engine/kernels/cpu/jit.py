@@ -12,6 +12,7 @@ from typing import Annotated, Any, get_args, get_type_hints
 
 import numba
 from numba import types
+from numba.core.caching import UserProvidedCacheLocator
 from numba.extending import register_jitable
 
 from model_engine.kernels.cpu.machine import UNIT
@@ -21,6 +22,21 @@ _SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.g
 _CACHE_HOME = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
 _CACHE_DIR = Path(numba.config.CACHE_DIR or _CACHE_HOME / "baton" / "kernels")
 numba.config.CACHE_DIR = str(_CACHE_DIR / f"{UNIT.name}-{hashlib.sha256(_SOURCES).hexdigest()[:16]}")
+
+
+class SharedCacheLocator(UserProvidedCacheLocator):
+    """Gives all copies of the source one kernel cache. With Numba's own, each upload of a Ray job compiles anew."""
+
+    @classmethod
+    def get_suitable_cache_subpath(cls, py_file: str) -> str:
+        return ""
+
+    def get_source_stamp(self) -> str:
+        return ""  # the folder's name says it all
+
+
+# The other two are Numba's fallbacks, for a cache folder that cannot be written.
+numba.config.CACHE_LOCATOR_CLASSES = f"{__name__}.SharedCacheLocator,InTreeCacheLocator,UserWideCacheLocator"
 
 # Numba has no floats of 16 or 8 bits, so integer types stand for them.
 BFLOAT16, FLOAT16, FLOAT8 = types.uint16, types.int16, types.uint8
