@@ -4,19 +4,24 @@
 """
 
 import hashlib
-import math
+import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import msgspec
 
-from orchestrator.model_source import ModelSource
+from baton.errors import ConfigError
+from orchestrator.model_source import ModelSource, require_no_lfs_pointer
 
 _NUM_DIGITS = 12
-_MODEL_FILES = ("config*.json", "*_config.json", "tokenizer.*", "chat_template.*", "[0-9]_*/config.json")
-_NUM_SAMPLES = 256  # of all the weight files together
-_SAMPLE_BYTES = 4096
-_GOLDEN_RATIO = 0.6180339887  # its multiples spread evenly, and do not fall on the same tensor of every layer
+_MODEL_FILES = (
+    "config*.json", "*_config.json", "modules.json", "[0-9]_*/config.json", "chat_template.*",
+    "additional_chat_templates/*", "tokenizer.*", "vocab.*", "merges.txt", "special_tokens_map.json",
+    "added_tokens.json",
+)  # fmt: skip
+_INDEX = "model.safetensors.index.json"
+_SAMPLE_BYTES = 4096  # of each tensor
+_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
 
 def model_fingerprint(source: ModelSource) -> str:
@@ -40,7 +45,7 @@ def model_fingerprint(source: ModelSource) -> str:
     ]
     with source.reading("the files"):
         if Path(source.name).expanduser().is_dir():
-            checkpoint = _digest(_folder_contents(source.folder))
+            checkpoint = _digest(_folder_contents(source))
         else:
             checkpoint = source.folder.name
     return _digest([checkpoint.encode(), msgspec.json.encode(settings)])
@@ -50,17 +55,33 @@ def adapter_fingerprint(config_file: bytes, weights: bytes) -> str:
     return _digest([config_file, weights])
 
 
-def _folder_contents(folder: Path) -> Iterator[bytes]:
+def _folder_contents(source: ModelSource) -> Iterator[bytes]:
     """The small files whole, and samples of the weights, which would take minutes to read whole."""
+    folder = source.folder
     for path in sorted({path for pattern in _MODEL_FILES for path in folder.glob(pattern)}):
         yield path.read_bytes()
-    weight_files = sorted(folder.glob("model*.safetensors"))
-    for path in weight_files:
-        size = path.stat().st_size
-        with path.open("rb") as file:
-            for index in range(math.ceil(_NUM_SAMPLES / len(weight_files))):
-                file.seek(int(size * ((index + 1) * _GOLDEN_RATIO % 1)))
-                yield file.read(_SAMPLE_BYTES)
+    if source.config.load_format == "dummy":
+        return
+    shards = source.read_json(_INDEX, {}).get("weight_map", {}).values()
+    paths = {folder / name for name in ("model.safetensors", *shards)} | set(folder.glob("[0-9]_*/model.safetensors"))
+    for path in sorted(filter(Path.is_file, paths)):
+        yield from _tensor_samples(path)
+
+
+def _tensor_samples(path: Path) -> Iterator[bytes]:
+    """The middle of every tensor in a safetensors file, since a fine-tune may have changed only one."""
+    with path.open("rb") as file:
+        header_size = int.from_bytes(file.read(8), "little")
+        try:
+            header = json.loads(file.read(min(header_size, _MAX_HEADER_BYTES)))
+        except ValueError:
+            require_no_lfs_pointer(path)
+            raise ConfigError(f"{path.name} is cut off or damaged: download it again") from None
+        header.pop("__metadata__", None)
+        for start, end in sorted(entry["data_offsets"] for entry in header.values()):
+            size = min(end - start, _SAMPLE_BYTES)
+            file.seek(8 + header_size + (start + end - size) // 2)
+            yield file.read(size)
 
 
 def _digest(parts: Iterable[bytes]) -> str:

@@ -47,7 +47,8 @@ class ServedModel:
         Fingerprints decide if both sides have them, and otherwise names do.
         """
         can_compare = bool(fingerprints and self.fingerprint)
-        if can_compare and fingerprints == self.fingerprints_for(name)[: len(fingerprints)]:
+        current = self.fingerprints_for(name)[: len(fingerprints)]  # the row may lack its adapter's
+        if can_compare and fingerprints == current:
             return None
         if name is not None and not self._serves(name):
             return f"the model {name!r}, and this run has {self.names[0]!r}"

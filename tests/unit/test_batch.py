@@ -3,7 +3,6 @@
 import gzip
 import json
 import logging
-import random
 import re
 import shutil
 import signal
@@ -19,7 +18,9 @@ from unittest.mock import MagicMock
 
 import fsspec
 import grpc
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from baton.errors import AccessError, BatonError, ConfigError, UnavailableError
 from baton.v1 import baton_pb2 as pb
@@ -92,6 +93,11 @@ def target(tmp_path):
     return tmp_path / "out.jsonl"
 
 
+def tensors_of(seed):
+    sizes = {"large": 100_000} | {f"norm.{layer}": 4 for layer in range(300)}
+    return {name: np.full(size, seed, np.float32) for name, size in sizes.items()}
+
+
 @pytest.fixture
 def own_cluster(server, tmp_path, monkeypatch):
     """Has the stand-in serve as the batch's own cluster, with two models and two adapters in the current folder."""
@@ -99,7 +105,7 @@ def own_cluster(server, tmp_path, monkeypatch):
     for seed, name in enumerate(["first", "second"]):
         Path(name).mkdir()
         Path(name, "config.json").write_text("{}")
-        Path(name, "model.safetensors").write_bytes(random.Random(seed).randbytes(100_000))
+        save_file(tensors_of(seed), Path(name, "model.safetensors"))
         Path(name, "adapter_config.json").write_text("{}")
         Path(name, "adapter_model.safetensors").write_text(name)
     cluster = MagicMock(grpc_address=server.address, is_live=True, starts=0)
@@ -358,11 +364,21 @@ def test_a_model_is_known_by_its_files_and_not_by_its_path_or_layout(own_cluster
     write_lines(source, 2)
     batch_with({"model": "copy", "mixed_servers": {}, "adapters": {"new": "second"}}, source, any_target)
     assert texts(any_target) == names(2)
-    with Path("first/model.safetensors").open("r+b") as weights:  # as a later checkpoint of the same training would
-        weights.seek(50_000)
-        weights.write(bytes(1000))
-    with pytest.raises(ConfigError, match="another checkpoint"):
-        batch(source, any_target, None, "--model", "first")
+    for changed in ("large", "norm.7"):  # as a fine-tune of only that tensor would
+        save_file(tensors_of(0) | {changed: tensors_of(1)[changed]}, "first/model.safetensors")
+        with pytest.raises(ConfigError, match="another checkpoint"):
+            batch(source, any_target, None, "--model", "first")
+
+
+def test_a_model_is_known_by_the_shards_that_its_index_names(own_cluster, source, target):
+    for name in ("first", "second"):
+        Path(name, "model.safetensors").rename(Path(name, "part-1.safetensors"))
+        index = {"weight_map": {"large": "part-1.safetensors"}}
+        Path(name, "model.safetensors.index.json").write_text(json.dumps(index))
+    write_lines(source, 1)
+    batch(source, target, None, "--model", "first")
+    with pytest.raises(ConfigError, match="another model's answers"):
+        batch(source, target, None, "--model", "second")
 
 
 def test_a_hub_model_is_known_by_its_commit(own_cluster, source, target, monkeypatch):
