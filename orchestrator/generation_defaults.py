@@ -82,8 +82,9 @@ class GenerationDefaults:
         vocabulary = range(spec.vocab_size)
         self.end_ids = [end for end in dict.fromkeys(ends) if end is not None and end in vocabulary]
         turn_end = tokenizer.end_of_turn_id
-        is_new = turn_end is not None and turn_end in vocabulary and turn_end not in self.end_ids
-        self._chat_end_id = turn_end if is_new else None
+        self.chat_end_ids = self.end_ids  # also those that a grammar allows at its end
+        if turn_end is not None and turn_end in vocabulary and turn_end not in self.end_ids:
+            self.chat_end_ids = [*self.end_ids, turn_end]
         if self._rules.num_beams > 1:
             log.info("num_beams in %s is not used: a request asks for a beam search with its own beam_width", name)
 
@@ -91,9 +92,9 @@ class GenerationDefaults:
         """Adds the defaults that depend on the request to its task. A request's own setting wins."""
         rules = task.rules or Rules()
         if rules.grammar:  # it alone decides which tokens repeat, and where the answer ends
-            return task
-        if self._chat_end_id is not None and request.messages and request.end_id is None and not request.ignore_eos:
-            task = replace(task, end_ids=[*task.end_ids, self._chat_end_id])
+            return replace(task, end_ids=self.chat_end_ids)
+        if request.messages and request.end_id is None and not request.ignore_eos:
+            task = replace(task, end_ids=self.chat_end_ids)
         if self._rules.no_repeat_ngram_size and not rules.no_repeat_ngram_size:
             task = replace(task, rules=replace(rules, no_repeat_ngram_size=self._rules.no_repeat_ngram_size))
         min_tokens = self._rules.min_new_tokens

@@ -90,12 +90,12 @@ class ModelFiles:
         return quantized(source.config, spec)
 
     def _grammar_compiler(self) -> GrammarCompiler | None:
-        if self.tokenizer is None or not self.generation.end_ids:
+        if self.tokenizer is None or not self.generation.chat_end_ids:
             return None
         backend = self.tokenizer.backend
         size = max(self.spec.vocab_size, backend.get_vocab_size())
         try:
-            return GrammarCompiler(Vocabulary(backend.to_str(), size, self.generation.end_ids))
+            return GrammarCompiler(Vocabulary(backend.to_str(), size, self.generation.chat_end_ids))
         except ValueError as error:
             log.warning("Guided decoding is off, because llguidance cannot read the tokenizer: %s", error)
             return None

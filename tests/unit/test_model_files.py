@@ -91,6 +91,15 @@ def test_the_token_that_the_template_writes_after_an_answer_ends_a_chat_and_no_c
     assert task_of(folder, Request(messages=CHAT, ignore_eos=True)).end_ids == []
 
 
+def test_a_grammar_lets_a_chat_end_at_the_token_that_the_template_writes(folder):
+    without_an_end_token(folder)
+    guided = GuidedDecoding(regex="a+")
+    with Serving(folder, mixed=[worker()]) as cluster:
+        request = Request(messages=CHAT, max_tokens=5, logit_bias={END_ID: 100}, guided_decoding=guided)
+        [result] = cluster.results(request)
+    assert (result.output_token_ids[0][1:], result.finish_reason) == ([END_ID], "end_id")
+
+
 def test_a_stop_string_that_is_a_special_token_is_an_end_token(folder):
     without_an_end_token(folder)
     edit_json(folder / "generation_config.json", stop_strings=[END_TOKEN])
