@@ -14,8 +14,9 @@ import msgspec
 from baton import config, tensorrt_keys
 from baton.config import MAX_INSTANCES, ClusterConfig, Role, SectionConfig, WorkerConfig
 from baton.config_secrets import SECRET_KEYS, is_safe_to_print, refuse_misplaced_secrets
-from baton.config_values import check_api_key, read_value
+from baton.config_values import read_value
 from baton.config_yaml import error_at, parse_yaml, read_settings
+from baton.credentials import refuse_placeholder_key
 from baton.errors import ConfigError
 
 log = logging.getLogger("baton")
@@ -59,11 +60,13 @@ def load_config(
         refuse_misplaced_secrets({dotted_key: value})
         raw = _merge(raw, _nest(dotted_key, value))
     refuse_misplaced_secrets(raw)
-    if "api_key" in raw:
-        check_api_key(raw["api_key"])
+    if "api_key" in raw and raw["api_key"] is None:
+        raise ConfigError("api_key is empty: give it a value, in quotes if it starts with # or &, or leave it out")
 
     reader = _SettingsReader()
     top = reader.read(raw, _TOP_KEYS, "")
+    if isinstance(raw.get("api_key"), str):
+        refuse_placeholder_key(top["api_key"], "api_key")
     inherited = {key: top.pop(key) for key in _INHERITED_KEYS if key in top}
     _build(SectionConfig, inherited, "")
     sections = {role: top[role.section_key] for role in Role if role.section_key in top}
@@ -189,7 +192,9 @@ def _hoist_cluster_keys(raw: Settings) -> Settings:
     for key in tensorrt_keys.CLUSTER_WIDE:
         if not any(key in section for section in sections.values()):
             continue
-        values = [section.pop(key, raw.get(key)) for section in sections.values()]
+        values = [section.get(key, raw.get(key)) for section in sections.values()]  # a section inherits the top's
+        for section in sections.values():
+            section.pop(key, None)
         if any(value != values[0] for value in values) or raw.get(key) not in (None, values[0]):
             raise ConfigError(f"{key} is not the same for all workers; Baton has one, so give it at the top level only")
         hoisted[key] = values[0]

@@ -10,9 +10,11 @@ from baton.config_yaml import error_at
 SECRET_KEYS = ("api_key", "internal_request_auth_key")
 
 _SECRET_NAME = r"[\w-]{0,32}(api[-_ ]?key|auth[-_]key)"
-# A secret's setting inside other text: as a line of its own, or at the text's start or end.
+# A secret's setting inside other text.
 _EMBEDDED_SECRET = re.compile(
-    rf"^[ \t]*{_SECRET_NAME}[ \t]*[:=]|\A{_SECRET_NAME}[^\w./-]|[\s,;]{_SECRET_NAME}[ \t]*[:=]\s*+\S++\s*+\Z",
+    rf"^[ \t]*{_SECRET_NAME}[ \t]*[:=]"  # as a line of its own, in a block that it was indented into
+    rf"|\A{_SECRET_NAME}[^\w./-]"  # at the start, as in `api_key SECRET`
+    rf"|[\s,;]{_SECRET_NAME}[ \t]*[:=]\s*+\S++\s*+\Z",  # at the end, as in `model: m api_key:SECRET`
     re.IGNORECASE | re.MULTILINE,
 )
 _WORKER_LEVELS = ("", "context_servers", "generation_servers", "mixed_servers", "instances")
@@ -32,7 +34,8 @@ def refuse_misplaced_secrets(settings: Mapping[str, Any]) -> None:
             continue
         seen.add(id(item))
         if isinstance(item, str) and _EMBEDDED_SECRET.search(item):
-            raise error_at(item, f"a secret's setting has become part of other text. {_HOW_TO_WRITE}")
+            way_round = ". A template that really has such a line can be given as a file" if "{" in item else ""
+            raise error_at(item, f"a secret's setting has become part of other text. {_HOW_TO_WRITE}{way_round}")
         if isinstance(item, list | tuple):
             pending.extend((parent, each) for each in item)
         if not isinstance(item, Mapping):
@@ -51,7 +54,8 @@ def is_safe_to_print(key: object, value: object, known_keys: Iterable[str]) -> b
     if not isinstance(key, str) or not re.fullmatch(r"[A-Za-z][\w-]{0,63}", key):
         return False
     secret_name = re.match(_SECRET_NAME, key, re.IGNORECASE)
-    if secret_name and not re.fullmatch(r"s?|_[a-z]+", key[secret_name.end() :]):  # the colon is missing
+    # `api_keys` and `api_key_file` are names, but `api_keySECRET` lacks its colon.
+    if secret_name and not re.fullmatch(r"s?|_[a-z]+", key[secret_name.end() :]):
         return False
     return value is not None or _resembles(key, known_keys)
 

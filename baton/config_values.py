@@ -9,12 +9,10 @@ from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
 from baton.config_yaml import error_at
-from baton.errors import ConfigError
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _DECIMAL = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]{1,2})?")
 _VARIABLE = re.compile(r"\$\{([A-Za-z_]\w*)\}|\A\$([A-Za-z_]\w*)\Z", re.ASCII)
-_OTHER_TOOLS_VARIABLE = re.compile(r"\$\(.*\)|\{\{.*\}\}|%\w+%|\$env:\w+")
 # Other tools' names for a choice, as `_normalized` spells them.
 _SYNONYMS = {
     "bf16": "bfloat16",
@@ -74,16 +72,6 @@ def read_value(value: Any, kind: Any, path: str) -> Any:
             raise error_at(value, f"{path} must be true or false")
         return _BOOLEANS.get(word, word == "1")
     return _read_number(value, word, kind, path)
-
-
-def check_api_key(value: Any) -> None:
-    """Refuses values that would become a key anyone can guess, or no key, when the writer meant something else."""
-    if value is None:
-        raise ConfigError("api_key is empty: give it a value, in quotes if it starts with # or &, or leave it out")
-    if isinstance(value, str) and value.lower() in _BOOLEANS:
-        raise error_at(value, "api_key takes the key itself; leave it out for a server with no key")
-    if isinstance(value, str) and _OTHER_TOOLS_VARIABLE.fullmatch(value):
-        raise error_at(value, "api_key has a placeholder that nothing filled in; write a variable as ${NAME}")
 
 
 def _expand_variables(text: str, path: str) -> str:

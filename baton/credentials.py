@@ -11,6 +11,22 @@ from baton.errors import ConfigError
 
 API_KEY_VARIABLE = "BATON_API_KEY"
 
+# A wish for no key, or what stands in a file where a key was to be filled in.
+_NO_KEY = re.compile(r"true|false|yes|no|on|off|none|null|0|1", re.IGNORECASE)
+_PLACEHOLDER = re.compile(
+    r"\$\{\w+\}|\$\(.*\)|\{\{.*\}\}|%\w+%|\$env:\w+|os\.environ/\w+|<.*>|change[-_]?me", re.IGNORECASE
+)
+
+
+def refuse_placeholder_key(key: str, source: str) -> None:
+    """Refuses a server's key that anyone could guess, because its writer meant something else."""
+    if _NO_KEY.fullmatch(key):
+        raise ConfigError(f"{source} takes the key itself; leave it out for a server with no key")
+    if _PLACEHOLDER.fullmatch(key):
+        raise ConfigError(
+            f"{source} has a placeholder that nothing filled in: give the key, or in a cluster file write ${{NAME}}"
+        )
+
 
 def require_usable_key(key: str, source: str) -> None:
     if not re.fullmatch(r"[!-~]{1,1024}", key):

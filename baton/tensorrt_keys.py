@@ -3,7 +3,7 @@
 Each table is by the parent key. "" stands for the top level, a section and an entry of `instances`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ from baton.config import DEFAULT_MAX_LORAS
 from baton.config_values import read_value
 from baton.config_yaml import error_at
 
+_NOTHING = ("false", "no", "off", "0", "0.0", "none")
 _THINK_TAG_PARSERS = ("deepseek-r1", "qwen3", "qwen3_5", "nano-v3", "minimax_m2")
 
 
@@ -31,17 +32,9 @@ class Unsupported:
     harmless: tuple[str, ...] = ()
 
     def allows(self, value: Any) -> bool:
-        if not value:
-            return True
-        return isinstance(value, str | int) and str(value).lower() in (
-            "false",
-            "no",
-            "off",
-            "0",
-            "0.0",
-            "none",
-            *self.harmless,
-        )
+        if isinstance(value, Mapping):
+            return all(map(self.allows, value.values()))
+        return not value or str(value).lower() in (*_NOTHING, *self.harmless)
 
 
 def _tries_from_retries(value: Any) -> int:
@@ -75,6 +68,7 @@ MAPPED = {
         "peft_cache_config.host_cache_size": Mapped("lora_config.host_cache_size"),
         "kv_cache_dtype": Mapped("kv_cache_config.dtype"),
         "pytorch_backend_config.kv_cache_dtype": Mapped("kv_cache_config.dtype"),
+        "pytorch_backend_config.load_format": Mapped("load_format"),
         "build_config.max_batch_size": Mapped("max_batch_size", is_fallback=True),
         "build_config.max_beam_width": Mapped("max_beam_width", is_fallback=True),
         "build_config.max_num_tokens": Mapped("max_num_tokens", is_fallback=True),
@@ -98,7 +92,7 @@ MAPPED = {
 # TensorRT-LLM takes these in each section. Baton has one value for the cluster, so the sections must agree.
 CLUSTER_WIDE = (
     "chat_template", "enable_lora", "load_format", "lora_config", "max_lora_rank", "max_loras", "model",
-    "otlp_traces_endpoint", "peft_cache_config", "reasoning_parser", "revision", "served_model_name",
+    "otlp_config", "otlp_traces_endpoint", "peft_cache_config", "reasoning_parser", "revision", "served_model_name",
 )  # fmt: skip
 
 _OWN_TOKENIZER = "Baton uses the tokenizer in the model's own files"

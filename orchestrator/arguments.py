@@ -75,6 +75,7 @@ def new_parser(version: str) -> argparse.ArgumentParser:
     check = subparsers.add_parser("check", help="validate a cluster YAML and print its resolved settings")
     check.set_defaults(run=commands.check)
     check.add_argument("file", metavar="FILE")
+    check.add_argument("--model", metavar="M", help="a Hugging Face name or a folder, in place of the file's")
 
     summary = "test this hardware: versions, every link, and that split answers equal one worker's"
     verify = subparsers.add_parser("verify", help=summary, description=summary)
@@ -158,7 +159,7 @@ def _add_bench_arguments(bench: argparse.ArgumentParser) -> None:
     server = bench.add_argument_group("the server")
     server.add_argument("url", nargs="?", default="http://127.0.0.1:8000", metavar="URL", help="default: %(default)s")
     server.add_argument("--model", metavar="NAME", help="default: the only one that the server lists")
-    key_help = "default: BATON_API_KEY for Baton or a local server, and OPENAI_API_KEY for OpenAI or OPENAI_BASE_URL"
+    key_help = "default: BATON_API_KEY for a local server, and OPENAI_API_KEY for OpenAI or OPENAI_BASE_URL"
     server.add_argument("--api-key", metavar="KEY", help=key_help)
 
     what = bench.add_argument_group("what is sent")

@@ -8,9 +8,9 @@ from baton import ClusterConfig, load_config
 from orchestrator.frontends.access import check_access_settings
 
 
-def check_cluster_file(path: str) -> None:
+def check_cluster_file(path: str, model: str | None = None) -> None:
     """Prints the resolved settings, or raises ConfigError."""
-    config = load_config(path)
+    config = load_config(path, {} if model is None else {"model": model})
     check_access_settings(config)
     _check_model(config)
     settings = asdict(config) | {"api_key": config.api_key and "(hidden)"}

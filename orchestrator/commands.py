@@ -118,7 +118,7 @@ def batch(arguments: Namespace) -> None:
 
 
 def check(arguments: Namespace) -> None:
-    check_cluster_file(arguments.file)
+    check_cluster_file(arguments.file, arguments.model)
 
 
 def verify(arguments: Namespace) -> None:

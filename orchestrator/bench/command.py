@@ -42,7 +42,7 @@ class _Measurement:
 
     async def run(self, shapes: list[Shape]) -> None:
         arguments, settings = self._arguments, self._settings
-        api_key = arguments.api_key or await key_from_environment(arguments.url)
+        api_key = arguments.api_key or key_from_environment(arguments.url)
         async with connect(arguments.url, arguments.model, api_key) as endpoint:
             progress = _Progress(len(shapes), self._limits)
             sender = Sender(endpoint, Prompts(settings.seed), progress.count)

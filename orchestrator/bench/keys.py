@@ -2,26 +2,24 @@
 
 import os
 from contextlib import suppress
-from http import HTTPStatus
 
-import aiohttp
 from yarl import URL
 
 from baton.credentials import API_KEY_VARIABLE
 from baton.proxies import is_this_machine
-from orchestrator.bench.endpoint import CONNECT_TIMEOUT_S, api_url
+from orchestrator.bench.endpoint import api_url
 
 _OPENAI_URL = "https://api.openai.com/v1"
 
 
-async def key_from_environment(url: str) -> str | None:
-    """OPENAI_API_KEY for the server that OpenAI's own client would call, and BATON_API_KEY for a local one or Baton."""
+def key_from_environment(url: str) -> str | None:
+    """OPENAI_API_KEY for the server that OpenAI's own client would call, and BATON_API_KEY for one on this machine."""
     server = URL(api_url(url))
     openai_key = os.environ.get("OPENAI_API_KEY")
     if openai_key and _is_openai_base_url(server):
         return openai_key
     baton_key = os.environ.get(API_KEY_VARIABLE)
-    if baton_key and (is_this_machine(server.host or "") or await _asks_for_baton_key(server)):
+    if baton_key and is_this_machine(server.host or ""):
         return baton_key
     return None
 
@@ -30,15 +28,4 @@ def _is_openai_base_url(server: URL) -> bool:
     with suppress(ValueError):
         base = URL(os.environ.get("OPENAI_BASE_URL") or _OPENAI_URL)
         return (server.scheme, server.host, server.port) == (base.scheme, base.host, base.port)
-    return False
-
-
-async def _asks_for_baton_key(server: URL) -> bool:
-    """Whether the server refuses a request with no key as Baton does, naming BATON_API_KEY."""
-    with suppress(aiohttp.ClientError, TimeoutError):  # the first real request will meet it again, and report it
-        async with (
-            aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=CONNECT_TIMEOUT_S)) as session,
-            session.get(server / "models", allow_redirects=False) as reply,
-        ):
-            return reply.status == HTTPStatus.UNAUTHORIZED and API_KEY_VARIABLE.encode() in await reply.read()
     return False

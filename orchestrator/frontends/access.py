@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NoReturn, Self
 
 from baton.config import ClusterConfig
-from baton.credentials import API_KEY_VARIABLE, require_usable_key
+from baton.credentials import API_KEY_VARIABLE, refuse_placeholder_key, require_usable_key
 from baton.errors import AccessError, ConfigError
 from orchestrator.addresses import is_loopback
 from orchestrator.frontends.browser_policy import BrowserPolicy
@@ -68,7 +68,9 @@ class Access:
         """Raises ConfigError for an unusable setting, and for a server that nobody meant to open to a network."""
         key = config.api_key or os.environ.get(API_KEY_VARIABLE)
         if key is not None:  # an empty variable is more likely a secret that went missing than a wish for no key
-            require_usable_key(key, "api_key" if config.api_key else API_KEY_VARIABLE)
+            source = "api_key" if config.api_key else API_KEY_VARIABLE
+            require_usable_key(key, source)
+            refuse_placeholder_key(key, source)
         is_exposed = not is_loopback(config.hostname)
         if is_exposed and key is None and not config.allow_anonymous:
             raise ConfigError(

@@ -1,7 +1,6 @@
 """Which key `baton bench` sends to a server, and that no key appears in what the commands print."""
 
 import asyncio
-from unittest.mock import MagicMock
 
 import pytest
 from aiohttp import web
@@ -10,8 +9,6 @@ from baton import BatonError, ConfigError
 from orchestrator.arguments import new_parser
 from orchestrator.bench import command, keys
 from orchestrator.bench.endpoint import api_url, connect
-from orchestrator.frontends.access import Access
-from orchestrator.frontends.http_server import start_http
 from tests.support.mock_openai import MockServer
 from tests.support.mock_proxy import PROXY_VARIABLES, mock_proxy
 
@@ -60,11 +57,7 @@ def test_a_local_server_gets_only_its_own_key_and_no_proxy_sees_it(changes, flag
 
 
 def test_openais_key_goes_to_openai_unless_it_belongs_to_another_base_url(monkeypatch):
-    monkeypatch.delenv("BATON_API_KEY")  # so that no server is asked anything
-
-    def key_for(url):
-        return asyncio.run(keys.key_from_environment(url))
-
+    key_for = keys.key_from_environment
     assert key_for("https://API.openai.com:443") == "openai"
     for url in ("api.openai.com", "https://api.openai.com.evil.example", "https://api.openai.com:8443"):
         assert key_for(url) is None
@@ -72,19 +65,8 @@ def test_openais_key_goes_to_openai_unless_it_belongs_to_another_base_url(monkey
     assert (key_for("https://gateway.example"), key_for("https://api.openai.com")) == ("openai", None)
 
 
-def test_a_remote_server_gets_batons_key_only_if_it_is_baton_and_needs_one(monkeypatch):
+def test_a_remote_server_gets_no_key_unasked(monkeypatch):
     monkeypatch.setattr(keys, "is_this_machine", lambda host: False)
-
-    async def key_for_baton(access):
-        service = MagicMock(served_names=[], is_live=True)
-        server = await start_http(service, "127.0.0.1", 0, access)
-        try:
-            return await keys.key_from_environment(f"127.0.0.1:{server.port}")
-        finally:
-            await server.stop()
-
-    assert asyncio.run(key_for_baton(Access("baton"))) == "baton"
-    assert asyncio.run(key_for_baton(Access())) is None
     with Listening(api_key="its own").on_a_thread() as other, pytest.raises(ConfigError, match="--api-key"):
         bench(other.url)
     assert other.shown == {None}

@@ -8,6 +8,7 @@ import pytest
 from baton import ConfigError, load_config
 from baton.config_file import parse_override
 from orchestrator import cli, commands
+from orchestrator.frontends.access import Access
 
 SECRET = "hunter7f3a9c"
 
@@ -59,6 +60,16 @@ def test_other_settings_take_variables_too_but_a_template_keeps_its_dollars(load
 def test_a_placeholder_does_not_become_the_key(load, written):
     with pytest.raises(ConfigError, match="api_key"):
         load(f"api_key: {written}")
+
+
+@pytest.mark.parametrize("key", ["$(MY_KEY)", "false", "None", "0", "os.environ/MY_KEY", "<YOUR_KEY>", "CHANGE_ME"])
+def test_nor_does_one_that_comes_through_a_variable(load, monkeypatch, key):
+    monkeypatch.setenv("BATON_API_KEY", key)
+    for text in (f"api_key: {key}", "api_key: ${BATON_API_KEY}"):
+        with pytest.raises(ConfigError, match=r"^api_key "):
+            load(text)
+    with pytest.raises(ConfigError, match=r"^BATON_API_KEY "):
+        Access.from_config(load_config())
 
 
 MISTYPED = [

@@ -63,6 +63,13 @@ def passing_notes(file):
     return result.stderr
 
 
+def test_check_takes_the_model_that_a_tensorrt_file_lacks(tmp_path, original):
+    path = tmp_path / "disagg_config.yaml"
+    path.write_text("backend: pytorch")
+    assert_refused(baton_here("check", path), "name no model")
+    assert json.loads(baton_here("check", path, "--model", original).stdout)["model"] == str(original)
+
+
 def test_check_prints_the_resolved_settings(cluster_file, original):
     result = baton_here("check", cluster_file(model=original, api_key="key-7f3a9c", max_batch_size=3))
     assert (result.returncode, result.stderr) == (0, "")
