@@ -73,6 +73,11 @@ def test_every_promise_holds_and_every_fault_is_met():
     assert [event for event in MUST_BE_SEEN if not seen[event]] == []
 
 
+@pytest.mark.parametrize("seed", [2677, 8091])
+def test_a_lethal_request_with_draft_tokens_kills_no_more_workers_than_it_has_tries(seed):
+    assert simulate(seed).failure is None
+
+
 def test_a_seed_replays_exactly_in_any_process():
     script = "from benchmarks.simulation.run import simulate\nfor seed in range(12): simulate(seed, print)"
     first, second = (
