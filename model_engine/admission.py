@@ -125,7 +125,12 @@ class Admission:
     def _has_place(self) -> bool:
         if self._capacity.admits_together and self._batch_has_begun and self._active:
             return False
-        return self._num_places < self._limits.batch_size
+        batch_size = self._limits.batch_size
+        if self._num_places < batch_size:
+            return True
+        # The widest request counts for at most half of the batch, so that it cannot keep all others out by itself.
+        excess = max(self._active.values()) - max(1, batch_size // 2)
+        return self._num_places - max(0, excess) < batch_size
 
     def _room_to_hold(self, line: Line) -> float:
         return self._limits.max_batch_size - self._holds.num_awaited_by[line] if line else math.inf

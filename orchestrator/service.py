@@ -21,7 +21,7 @@ from orchestrator.intake.speech import SpeechToText
 from orchestrator.monitoring.debug_tensors import DebugTensors
 from orchestrator.monitoring.demand import Demand
 from orchestrator.monitoring.monitor import Monitor
-from orchestrator.requests.answer_budget import OVER_BUDGET, callers_over_budget
+from orchestrator.requests.answer_budget import OVER_BUDGET, callers_over_budget, would_fail_again
 from orchestrator.requests.dispatcher import Dispatcher, Ticket
 from orchestrator.requests.flight import NewRequest
 from orchestrator.requests.lanes import note_running_requests
@@ -75,6 +75,7 @@ class Service:
         self._reception, self._dispatcher, self._send = Reception(intake, config.max_queue_tokens), dispatcher, send
         self._debug_tensors = DebugTensors(config, send)
         self._mailboxes: dict[int, Mailbox] = {}  # by global ID, while a phase is running
+        self._open_streams: set[Mailbox] = set()  # their callers keep responses until the reply is written
         self._num_entering = 0  # requests that are being tokenised
         self._next_check_at = math.inf
         self._has_earlier_deadline = asyncio.Event()
@@ -84,7 +85,8 @@ class Service:
         return self._dispatcher.workers
 
     def demand(self) -> Demand:
-        return self._dispatcher.recorder.demand.read(self.workers.values(), time.monotonic())
+        meter = self._dispatcher.recorder.demand
+        return meter.read(self.workers.values(), time.monotonic(), self._dispatcher.held_back())
 
     @property
     def is_draining(self) -> bool:
@@ -172,9 +174,17 @@ class Service:
         worker: int | None = None,
         batch: bool = False,
     ) -> list[Ticket]:
-        """Starts all the requests or none."""
+        """Starts all the requests or none.
+
+        They go to the workers at once, unless they would fill every batch and the caller leaves the placing to Baton.
+        """
         arrival = _arrival()
         entries = await self._admit(requests)
+        is_ordinary = all(each.type is RequestType.CONTEXT_AND_GENERATION for each in requests)
+        if len(entries) > 1 and is_ordinary and worker is None and not batch:
+            new = cast(list[NewRequest], entries)
+            if self._dispatcher.fills_the_workers(new):
+                return self._track(self._dispatcher.submit_paced(new, owner, arrival), mailbox)
         return self._track(self._dispatcher.submit(entries, owner, worker, batch, arrival), mailbox)
 
     async def _admit(self, requests: Sequence[Request]) -> list[NewRequest | Request]:
@@ -206,11 +216,13 @@ class Service:
             arrival = _arrival()
             entries = cast(list[NewRequest], await self._admit(requests))
             tickets = self._track(self._dispatcher.submit_paced(entries, owner, arrival), mailbox)
+        self._open_streams.add(mailbox)
         try:
             yield ResponseStream(
                 [each.global_id for each in tickets], [each.prompt_length for each in tickets], mailbox
             )
         finally:
+            self._open_streams.remove(mailbox)
             for global_id in list(mailbox.running):
                 self._dispatcher.cancel(global_id, owner)
             self._act()
@@ -261,10 +273,11 @@ class Service:
                     await self._has_earlier_deadline.wait()
 
     def _enforce_answer_budget(self) -> None:
-        for mailbox in callers_over_budget(self._dispatcher.flights(), self._mailboxes):
+        finished = [mailbox for mailbox in self._open_streams if not mailbox.running]
+        for mailbox, num_bytes in callers_over_budget(self._dispatcher.flights(), self._mailboxes, finished).items():
             for global_id in mailbox.running:
                 mailbox.discard(global_id)
-                self._dispatcher.fail(global_id, OVER_BUDGET)
+                self._dispatcher.fail(global_id, OVER_BUDGET, is_invalid=would_fail_again(num_bytes))
 
     def _act(self) -> None:
         commands, responses = self._dispatcher.take_decisions()

@@ -8,6 +8,12 @@ from orchestrator.requests.workers import State
 _MEMORY_S = 30.0  # a verdict older than this says nothing about the present load
 
 
+def has_drained(dispatcher: Dispatcher) -> bool:
+    """Whether a draining cluster has no request left, on any worker's card either."""
+    are_idle = all(each.is_idle for each in dispatcher.workers.values() if each.is_alive)
+    return dispatcher.is_draining and not dispatcher.num_running and are_idle
+
+
 class Headline:
     """Remembers which sides were overloaded, so that a load near 100% does not flip the verdict."""
 
@@ -21,7 +27,7 @@ class Headline:
         """`recent_trouble` is a sentence that turns a good verdict into a warning, or empty."""
         verdict = self._bottleneck(now)
         if self._dispatcher.is_draining:
-            state = "is draining" if self._dispatcher.num_running else "has drained"
+            state = "has drained" if has_drained(self._dispatcher) else "is draining"
             return Verdict("warning", f"The cluster {state}", "It takes no new requests until the drain is undone.")
         if verdict.level == "bad":
             return verdict
@@ -44,7 +50,7 @@ class Headline:
     def _bottleneck(self, now: float) -> Verdict:
         recorder = self._dispatcher.recorder
         workers = self._dispatcher.workers.values()
-        demand = recorder.steady_demand.read(workers, now) if recorder.measures else None
+        demand = recorder.steady_demand.read(workers, now, self._dispatcher.held_back()) if recorder.measures else None
         # By the short window, which sees sooner that the traffic has stopped.
         is_idle = not self._dispatcher.num_running and is_negligible(recorder.demand.read(workers, now))
         ready_roles = [each.role for each in workers if each.state is State.READY]

@@ -6,7 +6,7 @@ from statistics import median
 from typing import Any
 
 from baton.config import ClusterConfig
-from orchestrator.dashboard.headline import Headline
+from orchestrator.dashboard.headline import Headline, has_drained
 from orchestrator.dashboard.model_task import ModelTask
 from orchestrator.monitoring.history import MAX_KEPT, History, Transfer
 from orchestrator.monitoring.summary import RequestSummary, is_late, is_pausing, is_stalled, summarise
@@ -43,9 +43,11 @@ class Dashboard:
             "refused": measures.dropped["overloaded"] + measures.dropped["unavailable"],
         }
         ended = [each for each in history.requests if now - each.until <= WINDOW_S]
-        num_stalled = sum(is_stalled(flight, slo, now) for flight in dispatcher.flights())
+        held_back = set(dispatcher.held_back())
+        num_stalled = sum(is_stalled(flight, slo, now) for flight in dispatcher.flights() if flight not in held_back)
         latency = _latency(ended, _count_missed_in_flight(dispatcher, now), now)
-        verdict = self._headline.read(num_stalled, _recent_trouble(ended, latency), now)
+        trouble = _waiting_for_turns(len(held_back)) or _recent_trouble(ended, latency)
+        verdict = self._headline.read(num_stalled, trouble, now)
         sides = [side._asdict() | {"load": side.load, "is_overloaded": side.is_overloaded} for side in verdict.sides]
         return {
             "clock_s": now,
@@ -53,6 +55,7 @@ class Dashboard:
             "task": self._task,
             "adapters": status["adapters"],
             "draining": status["draining"],
+            "drained": has_drained(dispatcher),
             "limits": {"ttft_ms": slo.ttft_ms, "gap_ms": slo.gap_ms, "are_defaults": self._has_default_limits},
             "in_flight": dispatcher.num_running,
             "stalled": num_stalled,
@@ -132,6 +135,12 @@ def _chart(ages_and_seconds: Sequence[tuple[float, float | None]]) -> Json:
         "points": [(round(age_s, 3), _ms(seconds)) for age_s, seconds in known],
         "median_ms": _ms(median(seconds for _, seconds in known)) if known else None,
     }
+
+
+def _waiting_for_turns(count: int) -> str:
+    if count == 1:
+        return "1 prompt of a list waits for its turn."
+    return f"{count} prompts of lists wait for their turn." if count else ""
 
 
 def _recent_trouble(ended: Sequence[RequestSummary], latency: Json) -> str:

@@ -1,5 +1,6 @@
 """An OpenAI call from its body to its reply, whether it came over HTTP or inside a gRPC call."""
 
+from collections import deque
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
@@ -19,7 +20,7 @@ from orchestrator.frontends.openai_fields import quoted
 from orchestrator.frontends.openai_log_probs import LogProbWriter
 from orchestrator.frontends.openai_replies import ChatReply, CompletionReply, Prompt, Reply, result_of
 from orchestrator.frontends.openai_requests import Body, BodyT, ChatBody, CompletionBody, parse_body
-from orchestrator.requests.lanes import in_lane_if_large
+from orchestrator.requests.lanes import SMALL_BYTES, in_lane_if_large, map_in_lane
 from orchestrator.requests.mailbox import log_probs_bytes
 from orchestrator.service import ResponseStream, Service
 
@@ -130,11 +131,22 @@ async def _prompts(service: Service, body: CompletionBody | ChatBody, requests: 
 
 
 async def whole_reply(stream: ResponseStream, reply: Reply, body: CompletionBody | ChatBody) -> bytes:
-    results = []
+    """Encodes a large reply a sequence at a time, so that calls take turns, and one that has left costs no more."""
+    results: deque[tuple[int, Result]] = deque()
     while responses := await stream.next(will_keep=True):
         results += [(each.global_id, result_of(each, body.allotted_time_ms is not None)) for each in responses]
     size = sum(log_probs_bytes(result) for _, result in results) * body.n
-    return await in_lane_if_large(size, lambda: msgspec.json.encode(reply.whole(results)))
+    choices: dict[int, msgspec.Raw] = {}
+
+    def encode_next(_: int) -> None:
+        choices.update(reply.encode_choices(*results.popleft()))
+
+    if size > SMALL_BYTES:
+        await map_in_lane(size, encode_next, range(len(results)))
+    else:
+        for index in range(len(results)):
+            encode_next(index)
+    return await in_lane_if_large(size, lambda: msgspec.json.encode(reply.whole(choices)))
 
 
 async def final_results(stream: ResponseStream) -> list[Result]:

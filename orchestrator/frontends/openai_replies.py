@@ -73,15 +73,17 @@ class Reply(ABC):
             for number, (global_id, prompt) in enumerate(prompts.items())
         }
 
-    def whole(self, results: list[tuple[int, Result]]) -> Json:
-        """From each sequence's only result, with its global ID."""
-        parts = sorted((part for each in results for part in self._parts(*each)), key=lambda part: part[0].index)
-        # Encoded one by one, since their log-probs take far more memory as objects, and other threads can run between.
-        choices = [
-            msgspec.Raw(msgspec.json.encode(_choice(choice, self._content(choice, result), result)))
-            for choice, result in parts
-        ]
-        return self._head | {"object": self.whole_object, "choices": choices} | self._totals()
+    def encode_choices(self, global_id: int, result: Result) -> dict[int, msgspec.Raw]:
+        """The finished choices of a sequence's only result, by index. Log-probs take less memory as JSON."""
+        return {
+            choice.index: msgspec.Raw(msgspec.json.encode(_choice(choice, self._content(choice, part), part)))
+            for choice, part in self._parts(global_id, result)
+        }
+
+    def whole(self, choices: dict[int, msgspec.Raw]) -> Json:
+        """Takes what `encode_choices` gave for every result."""
+        in_order = [choices[index] for index in sorted(choices)]
+        return self._head | {"object": self.whole_object, "choices": in_order} | self._totals()
 
     def events(self, global_id: int, result: Result) -> list[bytes]:
         """A chunk for each token, with text or without, because load generators count them. At least one."""
@@ -201,9 +203,9 @@ class ChatReply(Reply):
     _body: ChatBody
     _has_opened = False
 
-    def whole(self, results: list[tuple[int, Result]]) -> Json:
+    def whole(self, choices: dict[int, msgspec.Raw]) -> Json:
         [prompt] = self._prompts.values()
-        return super().whole(results) | self._prompt_log_probs(prompt) | self._take_opening_fields()
+        return super().whole(choices) | self._prompt_log_probs(prompt) | self._take_opening_fields()
 
     def _take_opening_fields(self) -> Json:
         if self._has_opened or not self._body.return_token_ids:

@@ -15,6 +15,7 @@ from baton.request import Request
 MAX_CALL_SEQUENCES = 65_536
 MAX_CALL_LOG_PROBS = 4_000_000  # of the outputs, counting the likeliest tokens'
 MAX_CALL_BULK_BYTES = 384 << 20  # below the cluster's limit, so that one call leaves room for others
+_SMALL_QUEUE_TOKENS = 1 << 20  # a list of prompts may fill a max_queue_tokens up to this
 
 T = TypeVar("T")
 
@@ -46,6 +47,8 @@ class CallTotals:
 
     def __init__(self, max_prompt_tokens: int = sys.maxsize) -> None:
         self._max_prompt_tokens = max_prompt_tokens
+        # A list can wait long for its turns, and must leave others room in the queue meanwhile.
+        self._max_list_tokens = max(max_prompt_tokens * 3 // 4, min(max_prompt_tokens, _SMALL_QUEUE_TOKENS))
         self._num_requests = 0
         self._prompt_tokens = 0
         self._log_probs = 0
@@ -57,10 +60,11 @@ class CallTotals:
         self._prompt_tokens += prompt_tokens
         self._log_probs += log_probs
         self._bulk_bytes.update(bulk_bytes)
-        if self._prompt_tokens > self._max_prompt_tokens:
+        max_tokens = self._max_prompt_tokens if self._num_requests == 1 else self._max_list_tokens
+        if self._prompt_tokens > max_tokens:
             raise self._refusal(
                 f"the prompts have {self._prompt_tokens} tokens",
-                f"{self._max_prompt_tokens} (max_queue_tokens)",
+                f"{max_tokens} (it follows from max_queue_tokens)",
                 "shorten the prompt",
             )
         if self._log_probs > MAX_CALL_LOG_PROBS:

@@ -68,14 +68,14 @@ def task_bytes(request: Request, task: Task, limits: Limits) -> dict[str, int]:
 def count_log_probs(request: Request, task: Task) -> int:
     """How many values of log-probs the request asks for in its output.
 
-    One that sets no length and may end by itself is seldom near the end of the context, so it counts as none. The
-    budget for answers in progress bounds it instead.
+    One that sets no length and may end by itself is seldom near the end of the context, so only its `min_tokens`
+    count. The budget for answers in progress bounds the rest.
     """
     if task.output is None or task.output.log_probs is None:
         return 0
-    if request.max_tokens is None and not request.ignore_eos:
-        return 0
-    return task.width * task.max_tokens * (1 + task.output.log_probs)
+    may_end_early = request.max_tokens is None and not request.ignore_eos
+    num_tokens = task.sampling.min_tokens if may_end_early else task.max_tokens
+    return task.width * num_tokens * (1 + task.output.log_probs)
 
 
 def _runs_bytes(runs: list[list[int]]) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 from baton.errors import InvalidRequestError
-from baton.request import Request
+from baton.request import Request, RequestType
 from orchestrator.intake.call import CallTotals, SharedWork, check_sequence_count
 from orchestrator.intake.intake import Intake, check_salt
 from orchestrator.intake.memory import brought_bytes
@@ -36,6 +36,8 @@ class Reception:
         It goes to the threads a slice at a time, so calls take turns, and a cancelled one costs nothing more.
         """
         check_sequence_count(requests)
+        if len(requests) > 1:
+            self._check_token_ids(requests)
         shared = SharedWork()
         totals = CallTotals(self._max_prompt_tokens)
         in_ebnf = [each for each in requests if each.guided_decoding and each.guided_decoding.grammar]
@@ -55,6 +57,13 @@ class Reception:
         for new in guided.values():
             await in_grammar_lane(partial(self._intake.check_grammar, new))
         return entries
+
+    def _check_token_ids(self, requests: Sequence[Request]) -> None:
+        """Refuses a call whose token IDs alone pass the limit, before any of them is looked at."""
+        totals = CallTotals(self._max_prompt_tokens)
+        for request in requests:
+            is_whole = request.truncate_prompt_tokens is None and request.type is not RequestType.GENERATION_ONLY
+            totals.add(len(request.input_token_ids or ()) if is_whole else 0, log_probs=0, bulk_bytes={})
 
     async def load_adapter(self, key: str | int, config: bytes, parts: list[bytes], cache_salt: str) -> None:
         check_salt(cache_salt)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from baton.config import Role, SloConfig
 from baton.messages import Iteration
+from orchestrator.requests.flight import Flight
 from orchestrator.requests.workers import WorkerRecord
 
 _HEADROOM = 0.85  # of a worker's capacity, and of the limit on gaps, that steady traffic should use
@@ -50,9 +51,13 @@ class DemandMeter:
     def on_prompt(self) -> None:
         self._prompts += 1
 
-    def read(self, workers: Collection[WorkerRecord], now: float) -> Demand:
+    def read(self, workers: Collection[WorkerRecord], now: float, held_back: Collection[Flight] = ()) -> Demand:
+        """`held_back` requests wait in the orchestrator, and count as if they were in the workers' queues."""
         self._fade(now)
-        return Demand(self._context(workers), self._generation([each for each in workers if each.role.generates]))
+        held_tokens = sum(each.prompt.length for each in held_back)
+        held_sequences = sum(each.task.width for each in held_back if each.generates)
+        generators = [each for each in workers if each.role.generates]
+        return Demand(self._context(workers, held_tokens), self._generation(generators, held_sequences))
 
     def _covered_s(self) -> float:
         """The time that the sums stand for, by which they are divided to give rates."""
@@ -67,17 +72,18 @@ class DemandMeter:
         self._decode_steps *= kept
         self._decodes *= kept
 
-    def _context(self, workers: Collection[WorkerRecord]) -> float:
+    def _context(self, workers: Collection[WorkerRecord], held_tokens: int) -> float:
         """The time spent on prompts, with slack for the limit, and what it takes to clear their queue."""
         if self._prefill_tokens < 1:
             return 0.0
         busy = self._prefill_s / self._covered_s()
-        queued_s = sum(each.outlook.queued_tokens for each in workers) * self._prefill_s / self._prefill_tokens
+        queued_tokens = held_tokens + sum(each.outlook.queued_tokens for each in workers)
+        queued_s = queued_tokens * self._prefill_s / self._prefill_tokens
         catching_up = min(queued_s / (2 * self._covered_s()), _MOST_CATCHING_UP * busy)
         prompt_s = self._prefill_s / max(self._prompts, _FEWEST_PROMPTS)
         return busy / min(max(1 - prompt_s / self._ttft_s, _LEAST_BUSY), _HEADROOM) + catching_up
 
-    def _generation(self, workers: list[WorkerRecord]) -> float:
+    def _generation(self, workers: list[WorkerRecord], held_sequences: int) -> float:
         """The rate of tokens over that of a worker with a full batch. Step time is taken to grow linearly with it."""
         if self._decode_steps < 1:
             return 0.0
@@ -90,7 +96,7 @@ class DemandMeter:
         # Those that wait for a place, and those that make the batches too large.
         counts = [each.stats.requests for each in workers]
         waiting = sum(each.stats.requests.queued for each in workers if each.role is Role.GENERATION)
-        backlog = waiting + sum(max(0.0, each.generation - full) for each in counts)
+        backlog = held_sequences + waiting + sum(max(0.0, each.generation - full) for each in counts)
         return running + min(backlog / full, _MOST_CATCHING_UP * running)
 
 

@@ -122,6 +122,8 @@ class Recorder:
 
     def on_preempted(self, flight: Flight, now: float) -> None:
         """The request leaves its workers to give other callers their turn."""
+        if self.measures and flight.timeline.is_scheduled and (worker := flight.running_on):
+            self.measures.workers[worker.name].pauses += 1
         has_begun = flight.timeline.first_scheduled is not None
         flight.timeline.start_again(Phase.PREEMPTED if has_begun else Phase.QUEUE, now)
 

@@ -15,6 +15,7 @@ OVER_BUDGET = (
     f"the answers in progress passed {MAX_ANSWER_BYTES >> 20} MiB, and this caller's were the largest: stream them and "
     "read them as they come, or ask for fewer tokens or log-probs"
 )
+_LARGE_SHARE = 1 / 16
 
 # As Python objects:
 _TOKEN_BYTES = 60
@@ -27,23 +28,33 @@ def log_prob_bytes(num_top: int) -> int:
     return _LOG_PROB_BYTES + num_top * _TOP_ENTRY_BYTES
 
 
-def callers_over_budget(flights: Iterable[Flight], mailboxes: Mapping[int, Mailbox]) -> list[Mailbox]:
-    """The mailboxes of the callers whose requests must end, largest first, for the rest to fit the budget.
+def callers_over_budget(
+    flights: Iterable[Flight], mailboxes: Mapping[int, Mailbox], finished: Iterable[Mailbox] = ()
+) -> dict[Mailbox, int]:
+    """The callers whose requests must end for the rest to fit the budget, with the bytes that each holds.
 
-    `mailboxes` has each running request's, by its global ID.
+    `mailboxes` has each running request's, by its global ID. The `finished` callers' replies are still being written.
+    They cannot be ended, and only large callers end on their account.
     """
     held = Counter({mailbox: mailbox.num_bytes + mailbox.kept_bytes for mailbox in set(mailboxes.values())})
     for flight in flights:
         if mailbox := mailboxes.get(flight.key.global_id):
             held[mailbox] += flight.answer.count_tokens() * _bytes_per_token(flight)
+    finished_bytes = sum(mailbox.num_bytes + mailbox.kept_bytes for mailbox in finished)
     excess = held.total() - MAX_ANSWER_BYTES
-    largest = []
-    for mailbox, num_bytes in held.most_common() if excess > 0 else []:
-        largest.append(mailbox)
-        excess -= num_bytes
-        if excess <= 0:
+    largest = {}
+    for mailbox, num_bytes in held.most_common() if excess + finished_bytes > 0 else []:
+        is_large = num_bytes > _LARGE_SHARE * MAX_ANSWER_BYTES
+        if excess + (finished_bytes if is_large else 0) <= 0:
             break
+        largest[mailbox] = num_bytes
+        excess -= num_bytes
     return largest
+
+
+def would_fail_again(num_bytes: int) -> bool:
+    """Whether a caller that was ended at this size is itself the cause, so that its client should not try again."""
+    return num_bytes > MAX_ANSWER_BYTES // 2
 
 
 def _bytes_per_token(flight: Flight) -> int:

@@ -33,7 +33,7 @@ class Ticket(NamedTuple):
 
     global_id: int
     type: RequestType
-    worker: int | None  # where it started, by index in its pool, unless that had no worker ready
+    worker: int | None  # where it started, by index in its pool, unless that had no worker ready or it is paced
     repeats_tokens: bool = False  # each response has the earlier ones' too, and so can take the place of one
     prompt_length: int = 0
 
@@ -123,7 +123,7 @@ class Dispatcher:
         return tickets
 
     def submit_paced(self, entries: Sequence[NewRequest], owner: str | None, arrival: Arrival) -> list[Ticket]:
-        """Like `submit`, for requests that differ only in their prompts. They reach the workers a window at a time."""
+        """Like `submit`, but the requests reach the workers a window at a time."""
         self._require_startable(entries)
         flights = [self._admit(entry, owner, arrival) for entry in entries]
         for flight in flights:
@@ -131,10 +131,14 @@ class Dispatcher:
         self._pacer.add_call(flights)
         return [_ticket_of(flight, worker=None) for flight in flights]
 
-    def fail(self, global_id: int, error: str) -> None:
+    def fills_the_workers(self, entries: Sequence[NewRequest]) -> bool:
+        """Whether these have more sequences than the workers' batches have places."""
+        return sum(each.task.width for each in entries) > self._pacer.num_places
+
+    def fail(self, global_id: int, error: str, is_invalid: bool = False) -> None:
         """Ends a running request with an error."""
         if flight := self._running.get(global_id):
-            self._fail(flight, error)
+            self._fail(flight, error, is_invalid)
 
     def cancel(self, global_id: int, owner: str | None) -> None:
         if (flight := self._running.get(global_id)) and flight.owner == owner:
@@ -154,6 +158,10 @@ class Dispatcher:
 
     def flights(self) -> list[Flight]:
         return [*self._running, *self._parked]
+
+    def held_back(self) -> list[Flight]:
+        """The requests of paced calls that wait for their turn, and so are in no worker's queue."""
+        return self._pacer.held_back()
 
     def named(self, worker_name: str) -> WorkerRecord:
         if worker_name not in self.workers:
@@ -279,6 +287,12 @@ class Dispatcher:
 
     def check_deadlines(self) -> None:
         now, config = self._clock(), self._config
+        has_ready_worker = any(worker.state is State.READY for worker in self.workers.values())
+        for flight in self.held_back():  # waiting for a turn is no lack of progress, but waiting in an outage is
+            if has_ready_worker:
+                flight.idle_since = None
+            elif flight.idle_since is None:
+                flight.idle_since = now
         for flight in [each for each in self._running if each.is_overdue(now, config.max_idle_seconds)]:
             self._cut_short(flight, FinishReason.TIMED_OUT)
         for flight in list(self._running) if now >= self._grace_ends_at else []:
@@ -427,7 +441,8 @@ class Dispatcher:
 
     def _fail(self, flight: Flight, error: str, is_invalid: bool = False) -> None:
         global_id, client_id = flight.key.global_id, flight.request.client_id
-        log_request(logging.WARNING, flight, "failed: %s", "its own rules allow no answer" if is_invalid else error)
+        # A worker's reason for an invalid request may quote it.
+        log_request(logging.WARNING, flight, "failed: %s", "it cannot be answered as it is" if is_invalid else error)
         self._end(flight, [Response(global_id=global_id, client_id=client_id, error=error, is_invalid=is_invalid)])
 
     def _end(self, flight: Flight, responses: list[Response], has_finished: bool = False) -> None:

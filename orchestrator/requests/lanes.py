@@ -32,7 +32,7 @@ _MONITORING = ThreadPoolExecutor(1, "monitoring")
 
 
 class _Throttle:
-    """Keeps the work on huge requests to a share of the time while other requests are running.
+    """Keeps the work on huge requests to a share of the time while any request is arriving or running.
 
     Parsing megabytes holds the GIL for tens of milliseconds at a time. Without pauses, a queue of such bodies would
     make the event loop wait that long at every turn.
@@ -65,7 +65,7 @@ _huge_throttle = _Throttle()
 
 
 def note_running_requests() -> None:
-    """Tells the lane of huge requests that others are being served, so that it leaves them time."""
+    """Tells the lane of huge requests that the server is in use, so that it leaves the event loop time."""
     _huge_throttle.requests_seen_at = time.monotonic()
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from baton.errors import InvalidRequestError, OverloadedError
 from orchestrator.requests.flight import Flight
 
-MAX_BULK_BYTES = 512 << 20  # of logits, biases, prompt log-probs and adapters
+MAX_BULK_BYTES = 512 << 20  # orchestrator/intake/memory.py says what counts
 
 
 class Roster:
@@ -74,6 +74,6 @@ class Roster:
         if not self.has_room_for(0, 0, num_bytes):
             error = InvalidRequestError if num_bytes > MAX_BULK_BYTES else OverloadedError
             raise error(
-                f"the call's logits, embedding_bias, prompt_log_probs and adapters take {num_bytes >> 20} MiB, "
+                f"the call holds {num_bytes >> 20} MiB beside its tokens, such as logits, biases, grammars or images; "
                 f"{self._bulk_bytes >> 20} MiB are in flight, and the limit is {MAX_BULK_BYTES >> 20} MiB"
             )

@@ -392,7 +392,8 @@ def test_a_prompt_that_does_not_decode_here_is_never_preempted():
 
 def test_a_sequence_that_has_ended_gives_up_its_place():
     scheduler = make_scheduler(40)
-    scheduler.add(EngineRequest(RequestKey(1, 0), Task([1], max_tokens=9, end_ids=[END], width=8), [[]]))
+    for global_id in (1, 2):
+        scheduler.add(EngineRequest(RequestKey(global_id, 0), Task([1], max_tokens=9, end_ids=[END], width=4), [[]]))
     scheduler.schedule()
     scheduler.apply([1] * 8)
     waiting = add(scheduler, [2] * 3, max_tokens=5)
@@ -401,6 +402,16 @@ def test_a_sequence_that_has_ended_gives_up_its_place():
     scheduler.apply([END] + [1] * 7)
     scheduler.schedule()
     assert waiting in scheduler.running
+
+
+def test_a_request_as_wide_as_the_batch_leaves_others_half_of_it():
+    scheduler = make_scheduler(40)
+    scheduler.add(EngineRequest(RequestKey(0, 0), Task([1], max_tokens=9, width=8), [[]]))
+    scheduler.schedule()
+    scheduler.apply([1] * 8)
+    others = [add(scheduler, [2], max_tokens=5) for _ in range(6)]
+    scheduler.schedule()
+    assert [each in scheduler.running for each in others] == [True] * 4 + [False] * 2
 
 
 def test_pinned_blocks_outlast_their_request():

@@ -8,6 +8,7 @@ import tracemalloc
 from collections import Counter
 from contextlib import closing
 from dataclasses import replace
+from types import SimpleNamespace
 
 import msgspec
 import pytest
@@ -18,6 +19,7 @@ from orchestrator.frontends.openai_requests import CompletionBody, parse_body
 from orchestrator.intake import intake as intake_module
 from orchestrator.intake import rules
 from orchestrator.intake.reception import Reception
+from orchestrator.requests import lanes
 from orchestrator.requests.lanes import HUGE_BYTES, map_in_lane
 from orchestrator.supervision.wire import encode_commands
 from tests.support.features import completion, drawn
@@ -27,7 +29,8 @@ from tests.support.models import save_tiny_model
 VOCAB_SIZE = 49_152
 CONTEXT = 8192
 # As the docs state them:
-MAX_PROMPT_TOKENS = 100_000  # max_queue_tokens, set low here
+MAX_QUEUE_TOKENS = 4_194_304
+MAX_PROMPT_TOKENS = 3_145_728  # of a list
 MAX_LOG_PROBS = 4_000_000
 MAX_BULK_BYTES = 384 << 20
 MAX_SEQUENCES = 65_536
@@ -52,7 +55,7 @@ def requests_of(**body):
 
 def admit(intake, requests):
     with closing(asyncio.new_event_loop()) as loop:  # asyncio.run would spend seconds on the result's repr
-        return loop.run_until_complete(Reception(intake, MAX_PROMPT_TOKENS).admit(requests))
+        return loop.run_until_complete(Reception(intake, MAX_QUEUE_TOKENS).admit(requests))
 
 
 @pytest.mark.parametrize(
@@ -64,7 +67,8 @@ def admit(intake, requests):
         ),
         ({"logprobs": 100, "max_tokens": None, "ignore_eos": True}, "log_probs could come to"),
         ({"logit_bias": BIASES}, "384 MiB, most of it for logit_bias.*at most 684 prompts"),
-        ({"prompt": [[1] * 8000] * 13}, "104000 tokens.*max_queue_tokens.*at most 12 prompts"),
+        ({"logprobs": 100, "max_tokens": None, "min_tokens": 8000}, "log_probs could come to"),
+        ({"prompt": [[1] * 8000] * 400}, "3152000 tokens.* 3145728 .*max_queue_tokens.*at most 393 prompts"),
     ],
 )
 def test_a_list_of_prompts_is_refused_by_its_total(intake, body, cause):
@@ -136,17 +140,40 @@ def test_calls_take_turns_on_a_thread_and_one_that_has_left_costs_no_more():
     assert len(done) < 10_000
 
 
+def test_huge_requests_get_a_third_of_the_time_while_the_server_is_in_use(monkeypatch):
+    clock = SimpleNamespace(now=100.0)
+
+    def advance(seconds):
+        clock.now += seconds
+
+    monkeypatch.setattr(lanes, "time", SimpleNamespace(monotonic=lambda: clock.now, sleep=advance))
+    monkeypatch.setattr(lanes, "_huge_throttle", lanes._Throttle())
+
+    async def seconds_for_ten(is_in_use):
+        began_at = clock.now
+        for _ in range(10):
+            if is_in_use:
+                lanes.note_running_requests()
+            await lanes.in_lane(HUGE_BYTES + 1, lambda: advance(0.1))
+        return clock.now - began_at
+
+    assert asyncio.run(seconds_for_ten(is_in_use=False)) == pytest.approx(1)
+    assert asyncio.run(seconds_for_ten(is_in_use=True)) == pytest.approx(3)
+
+
 def random_http_call(rng):
     prompt = rng.choice(["a", "a relay " * 40, [1], [2] * 300, [3] * 8000])
     num_prompts = rng.choice([1, 3, 100, 400, 1024])
-    if len(prompt) * num_prompts > 1_000_000:
-        num_prompts = 100
+    if len(prompt) * num_prompts > 4_000_000:  # which would pass the limit on a body
+        num_prompts = 500
     choices = {
         "max_tokens": [1, 200, 8000, None],
         "n": [4, 40, 128],
         "logprobs": [0, 5, 100],
         "prompt_logprobs": [0, 100],
         "ignore_eos": [True],
+        "min_tokens": [1, 150],
+        "truncate_prompt_tokens": [5, -1],
         "logit_bias": [{"5": 1}, BIASES],
         "bad_words": [BAD_WORDS],
         "guided_choice": [LABELS[:500]],
@@ -197,8 +224,9 @@ def test_a_call_is_refused_within_a_cpu_second_or_stays_inside_the_budgets(intak
     assert count * len(task.prompt) <= MAX_PROMPT_TOKENS
     assert count * task.width <= MAX_SEQUENCES
     num_outputs = count * task.width * task.max_tokens
-    if request.output.log_probs is not None and (request.max_tokens or request.ignore_eos):
-        assert num_outputs * (1 + request.output.log_probs) <= MAX_LOG_PROBS
+    if request.output.log_probs is not None:
+        num_sure = request.max_tokens or (task.max_tokens if request.ignore_eos else request.sampling.min_tokens)
+        assert count * task.width * min(num_sure, task.max_tokens) * (1 + request.output.log_probs) <= MAX_LOG_PROBS
 
     # What the call is charged must cover what it sends to a worker, the logits that come back, and what it allocates.
     charged = sum(each.bulk_bytes for each in entries)

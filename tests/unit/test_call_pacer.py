@@ -74,6 +74,54 @@ def test_a_window_counts_sequences_and_always_has_one_request():
     assert global_ids(cluster.sent(Prefill), Prefill) == [1]
 
 
+def test_a_call_of_wide_requests_keeps_only_one_beside_another_caller():
+    cluster = with_long_call([new_request(Task([1], 4, width=64)) for _ in range(2)])
+    cluster.sent()
+    cluster.submit(requests(1))
+    assert global_ids(cluster.sent(Cancel), Cancel) == [2]
+
+
+def test_each_priority_of_a_call_has_a_window_of_its_own():
+    cluster = with_long_call([new_request(Task([1], 4, priority=each)) for each in (0.1, 0.9) for _ in range(200)])
+    assert global_ids(cluster.sent(Prefill), Prefill) == [*range(1, 65), *range(201, 329)]
+
+
+def test_among_many_calls_each_is_refilled_at_once_and_gives_way_within_a_few_reports():
+    cluster = ScriptedCluster()
+    for _ in range(20):
+        cluster.submit_paced(requests(100), None, Arrival(0.0, 0.0))
+        cluster.sent()
+    for _ in range(3):
+        cluster.sent()
+    assert len(cluster.flights()) - len(cluster.held_back()) <= 2 * 128
+    started = [each for each in cluster.flights() if each not in set(cluster.held_back())]
+    for flight in started:
+        cluster.cancel(flight.key.global_id, None)
+    assert len(global_ids(cluster.sent(Prefill), Prefill)) == 20 * (128 // 20)
+
+
+def test_in_an_outage_all_of_a_call_times_out_together():
+    cluster = with_long_call()
+    cluster.sent()
+    for name in list(cluster.workers):
+        cluster.on_worker_lost(name, "killed")
+    cluster.wait(1)
+    cluster.wait(180)
+    assert len(cluster.take_decisions().responses) == 1000
+
+
+def test_a_large_enqueue_is_paced_and_a_small_one_is_not(folder):
+    def peak_on_a_worker(num_requests):
+        global_ids = client.enqueue([completion(max_tokens=3000, ignore_eos=True)] * num_requests)
+        peak = max(each["requests"] for each in client.status()["workers"])
+        for global_id in global_ids:
+            client.cancel(global_id)
+        return peak
+
+    with RaylessCluster(folder, {"mixed": [worker(max_batch_size=4)]}) as cluster, cluster.client() as client:
+        assert (peak_on_a_worker(4), peak_on_a_worker(30)) == (4, 8)
+
+
 def test_waiting_for_a_turn_is_not_idling():
     cluster = with_long_call()
     cluster.sent()
@@ -105,6 +153,12 @@ def test_the_callers_that_hold_most_are_over_the_budget(monkeypatch):
     mailboxes[3].kept_bytes = 30_000
     assert over(20_000) == [2, 3]
 
+    unwritten = Mailbox()
+    unwritten.kept_bytes = 1_000_000
+    monkeypatch.setattr(answer_budget, "MAX_ANSWER_BYTES", 320_000)
+    callers = answer_budget.callers_over_budget(cluster.flights(), mailboxes, [unwritten])
+    assert set(callers) == {mailboxes[2], mailboxes[3]}  # the first is too small to end for another's reply
+
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
@@ -135,6 +189,6 @@ def test_a_call_over_the_budget_fails_and_the_next_is_served(folder, monkeypatch
     with RaylessCluster(folder) as cluster:
         with pytest.raises(HTTPError) as caught:
             complete(max_tokens=4000)
-        assert caught.value.code == 503
+        assert caught.value.code == 400
         assert "this caller's were the largest" in caught.value.read().decode()
         assert len(complete(max_tokens=2)) == 2

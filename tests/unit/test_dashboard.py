@@ -27,6 +27,7 @@ from orchestrator.dashboard.snapshot import MAX_ROWS, WINDOW_S
 from orchestrator.monitoring.demand import Demand
 from orchestrator.monitoring.history import MAX_KEPT
 from orchestrator.monitoring.summary import tail_of
+from orchestrator.requests.timeline import Arrival
 from orchestrator.requests.workers import State, WorkerRecord
 from orchestrator.status_table import status_table
 from tests.support.dispatching import requests
@@ -197,6 +198,28 @@ def test_the_workers_of_a_draining_cluster_say_when_they_have_drained():
     assert cluster.verdict() == ("warning", "The cluster has drained")
     table = status_table(cluster.status())
     assert (table.count(" drained"), "ready" in table) == (3, False)
+
+
+def test_a_list_that_gives_way_is_waiting_and_not_stalled_and_counts_as_demand():
+    cluster = Watched(mixed_servers={"num_instances": 1})
+    cluster.submit_paced(requests(100, max_tokens=200), None, Arrival(0.0, 0.0))
+    cluster.sent()
+    for global_id in range(1, 101):
+        cluster.report("mixed-0", Admitted(RequestKey(global_id, 0), 0, 2, 0, 1))
+        cluster.token("mixed-0", 0, global_id)
+    cluster.submit(requests(1))
+    cluster.sent()
+    for position in range(1, 100):
+        cluster.now += 0.05
+        cluster.on_report("mixed-0", Report([], WorkerStats(), iteration=Iteration(0.05, 3, 3, 64, 256)))
+        cluster.token("mixed-0", position, 1)
+        cluster.token("mixed-0", position, 2)
+    shown = cluster.snapshot()
+    assert (shown["stalled"], cluster.recorder.measures.workers["mixed-0"].pauses) == (0, 98)
+    assert "98 prompts of lists wait for their turn" in shown["bottleneck"]["detail"]
+    workers, meter = cluster.workers.values(), cluster.recorder.demand
+    waiting = meter.read(workers, cluster.now, cluster.held_back())
+    assert waiting.generation == pytest.approx(3 * meter.read(workers, cluster.now).generation)
 
 
 def levels_under(loads, seed):

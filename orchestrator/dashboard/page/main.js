@@ -60,7 +60,7 @@ async function refresh() {
   heardAt = new Date();
   remember(latest);
   if (!latest.draining) setState("live", "Live");
-  else if (latest.in_flight) setState("draining", "Draining", "The cluster is draining, and takes no new requests.");
+  else if (!latest.drained) setState("draining", "Draining", "The cluster is draining, and takes no new requests.");
   else setState("draining", "Drained", "The cluster has drained, and takes no new requests.");
   draw();
 }
