@@ -103,14 +103,22 @@ class StopStrings:
     def push_special(self, spelling: str, may_stop: bool) -> tuple[str, str | None]:
         """As `push`, for a special token, which is never shown.
 
-        It counts only if a stop string has its spelling or begins it. So `<|im_end|>` does not match the stop "end".
+        It counts only if a stop string has its spelling, or ends in the first two or more of its characters. So
+        `<|im_end|>` matches neither the stop "end" nor "<".
         """
-        if not any(spelling in each or (len(each) > 1 and spelling.startswith(each)) for each in self._strings):
+        if not any(spelling in each or self._ends_inside(each, spelling) for each in self._strings):
             return "", None
         return self._push(spelling, _HIDDEN * len(spelling), may_stop)
 
     def flush(self) -> str:
         return self._release(len(self._held))
+
+    def _ends_inside(self, string: str, spelling: str) -> bool:
+        """Whether the held text and a beginning of `spelling` complete the stop string."""
+        return any(
+            string.endswith(spelling[:length]) and self._held.endswith(string[:-length])
+            for length in range(2, min(len(string), len(spelling)) + 1)
+        )
 
     def _push(self, new_text: str, as_shown: str, may_stop: bool) -> tuple[str, str | None]:
         old_length = len(self._held)

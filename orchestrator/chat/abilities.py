@@ -16,6 +16,7 @@ _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "descr
 _TOOL = {"type": "function", "function": {"name": "sample_tool", "description": "A tool.", "parameters": _PARAMETERS}}
 _CALL = {"id": "sample123", "type": "function", "function": {"name": "sample_call", "arguments": {"key": "value"}}}
 _SYSTEM = {"role": "system", "content": "sample_rule"}
+_SECOND_SYSTEM = {"role": "system", "content": "sample_second_rule"}
 _TEXT = "sample_question"
 _QUESTION = {"role": "user", "content": _TEXT}
 _TURNS: list[Message] = [
@@ -42,6 +43,7 @@ class Abilities:
     shows_tool_use: bool  # earlier calls and their results
     shows_tool_use_without_tools: bool  # a model may have one template for chats with tools, and one for the rest
     shows_system_message: bool
+    shows_two_system_messages: bool  # at a chat's start, with tools and without
     shows_every_turn: bool  # of a usual chat, with tools and without
     shows_any_role: bool  # it writes out a role that it does not know
     turn_sample: str  # chats without calls, which have the tokens that begin and end a turn or a result
@@ -54,12 +56,14 @@ def abilities_of(render: Render) -> Abilities:
     shows_system_message = "sample_rule" in shown([_SYSTEM, _QUESTION], None)
     all_turns = [_SYSTEM, *_TURNS] if shows_system_message else _TURNS
     turn_samples = [shown(all_turns, None), shown(all_turns, [_TOOL])]
+    two_systems = [shown([_SYSTEM, _SECOND_SYSTEM, _QUESTION], tools) for tools in (None, [_TOOL])]
     return Abilities(
         call_format=next((each for each, call in _WRITTEN_CALLS.items() if call.search(with_tools)), None),
         shows_tools="sample_tool" in shown([_QUESTION], [_TOOL]),
         shows_tool_use="sample_call" in with_tools and "sample_result" in with_tools,
         shows_tool_use_without_tools="sample_call" in without_tools and "sample_result" in without_tools,
         shows_system_message=shows_system_message,
+        shows_two_system_messages=all("sample_rule" in text and "sample_second_rule" in text for text in two_systems),
         shows_every_turn=all(message["content"] in text for message in all_turns for text in turn_samples),
         shows_any_role=_ODD_ROLE in shown([_QUESTION | {"role": _ODD_ROLE}], None).lower(),
         turn_sample=turn_samples[0] + shown([*_TURNS[:-1], _TOOL_USE[-1]], None),

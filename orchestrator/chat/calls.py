@@ -72,8 +72,9 @@ class _Call:
 
     def read(self) -> Reading[bool]:
         """Whether it was a call. Reading stops at the first character that does not fit, and never goes back."""
-        is_whole = yield from self._read_object()
-        if is_whole and self._name and (self._is_call or not self._rules.is_guided):
+        if self._rules.is_guided:
+            yield from self._read_guided_object()
+        elif (yield from self._read_object()) and self._name:
             self._begin()
             if not self._has_arguments:
                 self._add_arguments("{}")
@@ -82,6 +83,23 @@ class _Call:
         else:
             self._findings.text.add("".join(self._held))
         return self._is_call
+
+    def _read_guided_object(self) -> Reading[None]:
+        """Reads only what a call's grammar writes: its keys in its order, with no escapes. All else is guided text."""
+        for sign in ("{", '"name"', ":"):
+            if not (yield from self._take_sign(sign)):
+                return
+        literal = yield from self._read_literal()
+        if not literal.endswith('"') or literal[1:-1] not in self._rules.names:
+            return
+        for sign in (",", f'"{self._rules.format.arguments_key}"', ":"):
+            if not (yield from self._take_sign(sign)):
+                return
+        yield from self._scanner.take_run(SPACE, self.hold)
+        if (yield from self._scanner.peek()) == "{":
+            self._name = literal[1:-1]
+            yield from self._read_arguments()
+            yield from self._take_sign("}")
 
     def _read_object(self) -> Reading[bool]:
         if not (yield from self._take_sign("{")):
@@ -125,14 +143,19 @@ class _Call:
         return text is not None
 
     def _read_string(self) -> Reading[str | None]:
-        yield from self._scanner.take_run(SPACE, self.hold)
-        parts: list[str] = []
-        yield from _take_string(self._scanner, parts.append)
-        self.hold(literal := "".join(parts))
+        literal = yield from self._read_literal()
         try:
             return json.loads(literal, strict=False)
         except ValueError:
             return None
+
+    def _read_literal(self) -> Reading[str]:
+        """A JSON string as it is written, with its quotes. It is empty if none comes next."""
+        yield from self._scanner.take_run(SPACE, self.hold)
+        parts: list[str] = []
+        yield from _take_string(self._scanner, parts.append)
+        self.hold(literal := "".join(parts))
+        return literal
 
     def _take_sign(self, sign: str) -> Reading[bool]:
         yield from self._scanner.take_run(SPACE, self.hold)

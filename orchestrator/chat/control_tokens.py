@@ -1,6 +1,6 @@
 """Tells the control tokens that a chat template writes from the same spellings in a caller's text.
 
-A control token is a special token, or another added token that the template writes, such as `<tool_response>`.
+A control token is a special token, or another added token that marks a turn, a call or a result: `<tool_response>`.
 Before a chat is rendered, each one in the caller's text is replaced by a placeholder. Placeholders are digits, which
 come through `tojson`, `trim` and the like unchanged. `ChatEncoder` then tokenises what they stand for as plain text.
 """
@@ -10,6 +10,8 @@ import secrets
 from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import groupby
 from typing import Any
+
+from orchestrator.chat.formats import THINK_CLOSING, THINK_OPENING
 
 # Random, so that no text has it by chance. Its only 9 is its first digit, so it cannot overlap itself.
 _PLACEHOLDER_START = "9" + "".join(secrets.choice("012345678") for _ in range(17))
@@ -89,14 +91,16 @@ class ControlTokens:
             start = max(start, window_end)
 
 
-def control_spellings(tokenizer: Any, template_text: str) -> set[str]:
-    """The control tokens of a transformers tokenizer. `template_text` has its template's source and sample output."""
+def control_spellings(tokenizer: Any, sample_chats: str) -> set[str]:
+    """The control tokens of a transformers tokenizer. `sample_chats` has turns, a call and a result, as rendered.
+
+    Templates write the tags of thoughts too, but typing one forges no turn, so they count only if they are special.
+    """
     listed = tokenizer.init_kwargs.get("chat_control_tokens") or ()
-    return {
-        token.content
-        for token in tokenizer.added_tokens_decoder.values()
-        if token.special or token.content in listed or (_is_tag(token.content) and token.content in template_text)
-    }
+    added = tokenizer.added_tokens_decoder.values()
+    declared = {token.content for token in added if token.special or token.content in listed}
+    written = {token.content for token in added if _is_tag(token.content) and token.content in sample_chats}
+    return declared | (written - {THINK_OPENING, THINK_CLOSING})
 
 
 def map_strings(value: Any, change: Callable[[str], str]) -> Any:

@@ -1,13 +1,17 @@
 """The ways in which models write tool calls and reasoning."""
 
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 THINK_OPENING, THINK_CLOSING = "<think>", "</think>"
 PYTHON_TAG = "<|python_tag|>"
-_BARE_CALL_START = r"\s*(<\|python_tag\|>\s*)?\{"
+# Python and llguidance read these regexes alike. Only Python's \s has the four separators.
+_SPACE = r"[\s\x1c-\x1f]*"
+_BARE_CALL_START = rf"{_SPACE}(<\|python_tag\|>{_SPACE})?\{{"
+_THOUGHTS = r"(?s:.*)<\/think>"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,27 +40,37 @@ class CallFormat:
         heads = [json.dumps(self.head(name)) for name in argument_rules]
         return f"{start}\n{self._call_rules(heads, argument_rules, added_token_ids)}"
 
-    def calls_or_text(
-        self, argument_rules: Mapping[str, str], may_repeat: bool, text_grammar: str, added_token_ids: Mapping[str, int]
-    ) -> tuple[str, str]:
-        """The body of a Lark rule for either calls or a text that fits `text_grammar`, and the rules that it uses."""
-        calls = self._calls(may_repeat)
+    def guided_start(self, names: Iterable[str]) -> str:
+        """A regex for each beginning of a guided answer that is read as a call of one of these functions."""
         if self.opening:
+            return f"({_THOUGHTS})?{_SPACE}{self.opening}"
+        name = "|".join(map(re.escape, names))
+        head = [_BARE_CALL_START, '"name"', ":", f'"({name})"', ",", f'"{self.arguments_key}"']
+        return f"({_THOUGHTS})?{_SPACE.join(head)}"
+
+    def calls_or_text(
+        self,
+        argument_rules: Mapping[str, str],
+        may_repeat: bool,
+        text_grammar: str,
+        added_token_ids: Mapping[str, int],
+        is_one_lexeme: bool = False,
+    ) -> tuple[str, str]:
+        """The body of a Lark rule for either calls or a text that fits `text_grammar`, and the rules that it uses.
+
+        A text that is JSON cannot begin as a call does. The caller has to see to that for a text that `is_one_lexeme`.
+        """
+        calls = self._calls(may_repeat)
+        if not self.opening:
+            calls = f"{_optional_python_tag(added_token_ids)} {calls}"
+        rules = [f"text: %lark {{\n{text_grammar}\n}}"]
+        if self.opening or is_one_lexeme:
             heads = [json.dumps(self.head(name)) for name in argument_rules]
         else:
-            heads = [self._head_as_json_lexemes(name) for name in argument_rules]
-            calls = f"{_optional_python_tag(added_token_ids)} {calls}"
-        call_rules = self._call_rules(heads, argument_rules, added_token_ids)
-        return f"({calls} | text)", f"{call_rules}\ntext: %lark {{\n{text_grammar}\n}}"
-
-    def _head_as_json_lexemes(self, name: str) -> str:
-        """llguidance's lexer never goes back, so a head in one piece would rule out a JSON text that begins alike.
-
-        The spaces are optional, since such a text's grammar skips them for as long as it still fits.
-        """
-        name_literal = json.dumps(json.dumps(name))
-        key_literal = json.dumps(json.dumps(self.arguments_key))
-        return rf'"{{" "\"name\"" ":" " "? {name_literal} "," " "? {key_literal} ":" " "?'
+            heads = [_head_as_json_lexemes(name) for name in argument_rules]
+            # A lazy lexeme wins over all others that match, so from this key on the answer cannot be the text.
+            rules.append(f"key_of_call[lazy]: {json.dumps(json.dumps(self.arguments_key))}")
+        return f"({calls} | text)", "\n".join([self._call_rules(heads, argument_rules, added_token_ids), *rules])
 
     def _calls(self, may_repeat: bool) -> str:
         return f"call ({json.dumps(self.separator)} call)*" if may_repeat else "call"
@@ -77,8 +91,7 @@ class CallFormat:
     def _rules_with_text(self, calls: str, added_token_ids: Mapping[str, int]) -> str:
         """Any text will do, unless it would be read as the start of a call."""
         if not self.opening:
-            python_tag = _optional_python_tag(added_token_ids)
-            return f"start: {python_tag} {calls} | TEXT?\nTEXT: /(?s:.+)/ & ~/{_BARE_CALL_START}(?s:.*)/"
+            return _bare_rules_with_text(calls, added_token_ids)
         marks = [f"<[{added_token_ids[each]}]>" for each in (THINK_OPENING, THINK_CLOSING) if each in added_token_ids]
         marks += ["call"] if self.opening in added_token_ids else []
         parts = ["spelled opened", *(f"TEXT? {mark}" for mark in marks)]
@@ -89,6 +102,29 @@ class CallFormat:
                 f"TEXT: /(?s:.+)/ & ~/(?s:.*){self.opening}(?s:.*)/",
             ]
         )
+
+
+def _bare_rules_with_text(calls: str, added_token_ids: Mapping[str, int]) -> str:
+    """For calls without tags. They begin the answer, or what follows its thoughts, so no text may begin with `{`."""
+    opening = f"{_tag(THINK_OPENING, added_token_ids)}?" if THINK_OPENING in added_token_ids else ""
+    closed = f" | TEXT? {_tag(THINK_CLOSING, added_token_ids)}" if THINK_CLOSING in added_token_ids else ""
+    answer = f"{_optional_python_tag(added_token_ids)} {calls} | TEXT?"
+    return "\n".join(
+        [
+            rf"start: {opening} ((spelled{closed}) /\n{{1,2}}/?)? ({answer})",
+            "spelled[lazy]: THOUGHTS",
+            f"THOUGHTS: /{_THOUGHTS}/ & ~/{_BARE_CALL_START}(?s:.*)/",
+            f"TEXT: /(?s:.+)/ & ~/{_BARE_CALL_START}(?s:.*)/",
+        ]
+    )
+
+
+def _head_as_json_lexemes(name: str) -> str:
+    """llguidance's lexer never goes back, so a head in one piece would rule out a JSON text that begins alike.
+
+    The spaces are optional, since such a text's grammar skips them for as long as it still fits.
+    """
+    return rf'"{{" "\"name\"" ":" " "? {json.dumps(json.dumps(name))} "," " "? key_of_call ":" " "?'
 
 
 def after_thoughts(answer: str, is_open: bool, added_token_ids: Mapping[str, int]) -> str:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from itertools import takewhile
 from typing import Any
 
 from baton.errors import InvalidRequestError
@@ -13,6 +14,8 @@ IMAGE_PART = {"type": "image"}
 
 _COMMON_KEYS = ["role", "content", "name"]
 _KEYS_BY_ROLE = {"assistant": ["tool_calls", "reasoning_content"], "tool": ["tool_call_id"]}
+_FUNCTION_LABELS = ("name", "type", "id", "index", "description")
+_ARGUMENTS_KEYS = ("arguments", "args", "parameters", "params", "input")
 
 
 def checked_messages(messages: list[Message]) -> list[Message]:
@@ -31,6 +34,15 @@ def one_call_each(messages: list[Message]) -> list[Message]:
             split += [rest | {"tool_calls": [call]}, *results[at : at + 1]]
         split += results[len(calls) :] if calls else [message, *results]
     return split
+
+
+def with_one_system_message(messages: list[Message]) -> list[Message]:
+    """Joins the system messages at a chat's start, with a blank line between them."""
+    leading = list(takewhile(lambda message: message["role"] == "system", messages))
+    if len(leading) < 2:
+        return messages
+    content = joined([message["content"] for message in leading if message["content"]], "\n\n")
+    return [leading[0] | {"content": content}, *messages[len(leading) :]]
 
 
 def count_images(messages: list[Message]) -> int:
@@ -95,6 +107,8 @@ def _checked_call(call: Any, where: str) -> dict[str, Any]:
     match call:
         case {"function": {"name": str(name)} as function} if name:
             arguments = function.get("arguments") or {}
+            if not arguments:
+                _refuse_misplaced_arguments(call, where)
             if not isinstance(arguments, str | dict):
                 raise InvalidRequestError(f"{where}.function.arguments must be an object, or one as a JSON string")
             call_id = call.get("id") or ""
@@ -102,6 +116,17 @@ def _checked_call(call: Any, where: str) -> dict[str, Any]:
                 raise InvalidRequestError(f'{where} must have the type "function" and a string as its id')
             return {"id": call_id, "type": "function", "function": {"name": name, "arguments": _parsed(arguments)}}
     raise InvalidRequestError(f"{where} must have a function with a name")
+
+
+def _refuse_misplaced_arguments(call: dict[str, Any], where: str) -> None:
+    """Refuses a call with no arguments if another key may hold them, since other keys are ignored."""
+    keys = [key for key, value in call["function"].items() if value and key not in _FUNCTION_LABELS]
+    keys += [key for key in _ARGUMENTS_KEYS if call.get(key)]
+    if keys:
+        raise InvalidRequestError(
+            f"{where} has no function.arguments, and its {keys[0]!r:.64} would not reach the model; "
+            "send that as function.arguments, or leave it out"
+        )
 
 
 def _parsed(arguments: str | dict[str, Any]) -> Any:

@@ -1,18 +1,27 @@
 """A model's way to write a chat, and so to read its answer."""
 
 import inspect
+import re
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 from baton.errors import InvalidRequestError
-from baton.request import Request, ToolConfig
+from baton.request import GuidedDecoding, Request, ToolConfig
 from orchestrator.chat import plain
 from orchestrator.chat.abilities import abilities_of, needs_parts
 from orchestrator.chat.calls import CallRules
 from orchestrator.chat.control_tokens import ControlTokens, control_spellings, map_strings
 from orchestrator.chat.formats import CALL_FORMATS, HERMES, LLAMA3, TAGS, THINK_CLOSING, THINK_OPENING, after_thoughts
-from orchestrator.chat.messages import Message, as_parts, checked_messages, has_tool_use, one_call_each
+from orchestrator.chat.messages import (
+    Message,
+    as_parts,
+    checked_messages,
+    has_tool_use,
+    one_call_each,
+    with_one_system_message,
+)
 from orchestrator.chat.reader import AnswerReader, ThoughtRules
 from orchestrator.chat.roles import require_all_shown, require_known_roles
 from orchestrator.chat.tools import allows_several_calls, callable_functions, forces_call, may_call, needs_grammar
@@ -43,16 +52,15 @@ class ChatTemplate:
         self._closed_options = set(inspect.signature(tokenizer.apply_chat_template).parameters) - _OPEN_TEMPLATE_OPTIONS
         templates = source or tokenizer.chat_template or ""
         self._source_text = "\n".join(templates.values()) if isinstance(templates, dict) else templates
-        self._needs_parts = False
-        self._needs_parts = needs_parts(self._apply)
+        self._needs_parts = needs_parts(self._apply_as_given)
         self._abilities = abilities_of(self._apply)
         known_format = self._abilities.call_format if tool_call_format == "auto" else CALL_FORMATS[tool_call_format]
         self._call_format = known_format or HERMES
         self._has_own_call_format = known_format is not None
         knows_think = THINK_OPENING in self._added_token_ids or "think>" in self._source_text
         self._may_think = knows_think if reasoning_format == "auto" else reasoning_format == "think"
-        written = self._source_text + self._abilities.turn_sample + self._abilities.tool_use_sample
-        self.control_tokens = ControlTokens(control_spellings(tokenizer, written))
+        sample_chats = self._abilities.turn_sample + self._abilities.tool_use_sample
+        self.control_tokens = ControlTokens(control_spellings(tokenizer, sample_chats))
         # An answer's text can have these, so they stay tokens when it is sent back. None of them begins a turn.
         self._answer_tokens = TAGS | {
             token.content
@@ -90,8 +98,14 @@ class ChatTemplate:
         """The grammar for an answer that is either calls of the request's tools, or text that fits `text_grammar`."""
         tools = request.tools
         assert tools
+        guidance = request.guided_decoding
+        assert guidance
         start, rules = self._call_format.calls_or_text(
-            _argument_rules(tools), allows_several_calls(tools), text_grammar, self._added_token_ids
+            _argument_rules(tools),
+            allows_several_calls(tools),
+            self._unlike_a_call(text_grammar, guidance, tools),
+            self._added_token_ids,
+            is_one_lexeme=guidance.regex is not None or guidance.choice is not None,
         )
         if self._may_think and _leaves_room_for_thoughts(request):
             is_open = self._is_thinking(request, self.render(request))
@@ -111,6 +125,24 @@ class ChatTemplate:
             end = self._tokenizer.backend_tokenizer.decode(prompt[-_PROMPT_END_TOKENS:], skip_special_tokens=False)
             thoughts = ThoughtRules(is_open=self._is_thinking(request, end), is_separate=request.separate_reasoning)
         return partial(AnswerReader, thoughts, calls) if thoughts or calls else None
+
+    def _unlike_a_call(self, text_grammar: str, guidance: GuidedDecoding, tools: ToolConfig) -> str:
+        """Keeps guided text from beginning as a call does, since it would be read as one that nothing has checked."""
+        functions = callable_functions(tools)
+        call_start = self._call_format.guided_start(functions)
+        if guidance.regex is not None:
+            return f"start: TEXT\nTEXT: {text_grammar.removeprefix('start: ')} & ~/{call_start}(?s:.*)/"
+        if alike := next(filter(re.compile(call_start).match, guidance.choice or ()), None):
+            raise InvalidRequestError(
+                f"choice has {alike!r:.64}, which would be read as a tool call; "
+                'leave it out, or set tool_choice to "none"'
+            )
+        if guidance.grammar is not None and any(function.is_strict for function in functions.values()):
+            raise InvalidRequestError(
+                "grammar cannot be combined with a strict tool, since its text could pass for a call that does not "
+                "fit; use a JSON schema or a regex, or leave out strict"
+            )
+        return text_grammar
 
     def _checked_options(self, options: dict[str, Any]) -> dict[str, Any]:
         if closed := self._closed_options & options.keys():
@@ -152,6 +184,8 @@ class ChatTemplate:
         }
 
     def _render(self, chat: _Chat) -> str:
+        if not self._abilities.shows_two_system_messages:
+            chat = chat._replace(messages=with_one_system_message(chat.messages))
         if not (chat.tools or has_tool_use(chat.messages)):
             return self._apply(*chat)
         text = self._apply(*self._fitted(chat.messages, chat.tools), chat.options)
@@ -178,6 +212,11 @@ class ChatTemplate:
     ) -> str:
         if self._needs_parts:
             messages = [message | {"content": as_parts(message["content"])} for message in messages]
+        return self._apply_as_given(messages, tools, options)
+
+    def _apply_as_given(
+        self, messages: list[Message], tools: list[dict[str, Any]] | None, options: dict[str, Any] | None = None
+    ) -> str:
         try:
             return self._tokenizer.apply_chat_template(
                 messages, tools=tools, chat_template=self._source, tokenize=False, **options or {}
@@ -186,12 +225,23 @@ class ChatTemplate:
             raise InvalidRequestError(f"the model's chat template refused the messages: {error}") from error
 
     def _is_thinking(self, request: Request, prompt_end: str) -> bool:
-        """Whether the prompt ends inside the assistant's thoughts. A tag in an earlier message does not count."""
-        if request.messages and (continued := request.chat_template_kwargs.get("continue_final_message")):
-            content = str(request.messages[-1].get("content") or "")
-            if continued == "reasoning_content" or content.rfind(THINK_OPENING) > content.rfind(THINK_CLOSING):
+        """Whether the prompt ends inside the assistant's thoughts. A tag in any other message does not count."""
+        assert request.messages
+        *earlier, last = request.messages
+        content = str(last.get("content") or "")
+        if last.get("role") == "assistant":
+            continued = request.chat_template_kwargs.get("continue_final_message")
+            is_unclosed = content.rfind(THINK_OPENING) > content.rfind(THINK_CLOSING)
+            if continued == "reasoning_content" or (continued and is_unclosed):
                 return True
-        return prompt_end.rstrip().endswith(THINK_OPENING)
+        elif THINK_OPENING in content and _ends_in_opening(prompt_end):  # the template may add nothing after it
+            untagged = map_strings(last, lambda text: text.replace(THINK_OPENING, "think"))
+            prompt_end = self.render(replace(request, messages=[*earlier, untagged]))
+        return _ends_in_opening(prompt_end)
+
+
+def _ends_in_opening(prompt: str) -> bool:
+    return prompt.rstrip().endswith(THINK_OPENING)
 
 
 def _argument_rules(tools: ToolConfig) -> dict[str, str]:

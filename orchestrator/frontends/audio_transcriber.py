@@ -83,7 +83,10 @@ class Transcriber:
         return windows
 
     async def _recognize(self, windows: list[_Window]) -> dict[_Window, Result]:
-        """Transcribes the windows together, and leaves out those that have no speech."""
+        """Transcribes the windows together, and leaves out those that have no speech.
+
+        Silent windows are sent too: only the service checks the settings, and a bad one is refused for any sound.
+        """
         output = OutputConfig(log_probs=0)
         requests = [replace(self._settings, encoder_input=each.encoder_input, output=output) for each in windows]
         answers = await self._run(requests)

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 from baton.errors import InvalidRequestError
 from baton.request import ToolConfig
 from orchestrator.frontends.openai_fields import JsonObject, NeutralValues, convert, quoted
+from orchestrator.frontends.openai_names import EMPTY_VALUES, HARMLESS
 
 # What clients and gateways keep in a message for their own use, and send back with it.
 _BOOKKEEPING = frozenset(
@@ -19,6 +20,12 @@ _BOOKKEEPING = frozenset(
 # By a part's type, the key that has its text.
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _REASONING_KEYS = {"thinking": "thinking", "reasoning": "text", "redacted_thinking": "text"}
+_MEDIA_KINDS = ("image", "image_url", "input_image", "input_file", "audio", "audio_url", "input_audio", "video_url")
+# Where other APIs have what OpenAI's has in `content`.
+_OTHER_CONTENT_KEYS = frozenset(
+    {"text", "parts", "contents", "message", "output", "result", "results", "response", "data", "value", "error"}
+)
+_LABEL_ENDINGS = ("type", "_id", "name", "_reason", "_at")  # of keys that say something about a message
 # `developer` is OpenAI's newer name for `system`, and `function` its older name for `tool`.
 _ROLES = {"developer": "system", "function": "tool"}
 _CHOICE_FORMS = (
@@ -45,11 +52,13 @@ class ImagePart(JsonObject):
 class Message(JsonObject):
     neutral: ClassVar[NeutralValues] = {
         "audio": (),
-        "function_call": ({},),
+        "function_call": EMPTY_VALUES,
         "images": ([],),
         "partial": (False,),  # Kimi's and DeepSeek's names for continue_final_message
         "prefix": (False,),
-        "tool_calls": ([],),
+        "reasoning": (False, *EMPTY_VALUES),
+        "thinking": (False, *EMPTY_VALUES),
+        "tool_calls": EMPTY_VALUES,
     }
 
     role: str
@@ -91,7 +100,9 @@ def plain_message(fields: dict[str, Any], where: str) -> dict[str, Any]:
     role = _ROLES.get(message.role, message.role)
     content = message.content
     reasoning = message.reasoning_content or message.reasoning or message.thinking
-    if isinstance(content, list):
+    if content is None or content in EMPTY_VALUES:
+        _refuse_misplaced_content(fields, message, where)
+    if isinstance(content, list) and (role != "tool" or _are_parts(content)):
         content, reasoning_parts = _plain_parts(content, f"{where}.content")
         reasoning = reasoning or reasoning_parts
     elif content is None:
@@ -152,6 +163,35 @@ def _function_name(tool: Any, where: str) -> str:
     raise InvalidRequestError(f'{where} must have the form {{"type": "function", "function": {{"name": ...}}}}')
 
 
+def _refuse_misplaced_content(fields: dict[str, Any], message: Message, where: str) -> None:
+    """Refuses a message with no content if an unknown key may hold it, since unknown keys are ignored.
+
+    Clients add keys of their own to a message that is rightly empty, so there only the usual names for a content count.
+    """
+    is_rightly_empty = message.content is not None or message.tool_calls or message.function_call or message.refusal
+    for key, value in fields.items():
+        if _is_needless(key, value) or key in Message.__struct_fields__:
+            continue
+        is_label = isinstance(value, bool) or key.endswith(_LABEL_ENDINGS) or key in Message.neutral
+        if key in _OTHER_CONTENT_KEYS or not (is_rightly_empty or is_label):
+            raise InvalidRequestError(
+                f"{where} has no `content`, and its {quoted(key)} would not reach the model; "
+                "send that as `content`, or leave it out"
+            )
+
+
+def _is_needless(key: str, value: Any) -> bool:
+    return value is None or value in EMPTY_VALUES or key in HARMLESS or key in _BOOKKEEPING
+
+
+def _are_parts(result: list[Any]) -> bool:
+    """Whether a tool's list is one of content parts, and not data. Media is never data: as JSON it would be base64."""
+    kinds = [each.get("type") if isinstance(each, dict) else None for each in result]
+    if any(kind in _MEDIA_KINDS or (kind == "file" and kind in each) for kind, each in zip(kinds, result, strict=True)):
+        return True
+    return all(isinstance(kind, str) and kind in _TEXT_KEYS for kind in kinds)
+
+
 def _plain_parts(parts: list[Any], where: str) -> tuple[str | list[dict[str, str]], str]:
     """A list of parts as a content, which is a string unless there are images, and as the reasoning among them."""
     content = []
@@ -159,7 +199,7 @@ def _plain_parts(parts: list[Any], where: str) -> tuple[str | list[dict[str, str
     for index, given in enumerate(parts):
         place = f"{where}[{index}]"
         part = {"text": given} if isinstance(given, str) else given
-        kind = (part.get("type") or "text") if isinstance(part, dict) else None
+        kind = _kind_of(part)
         if not isinstance(kind, str):
             raise InvalidRequestError(f'{place} must be a part, such as {{"type": "text", "text": ...}}')
         if kind == "image_url":
@@ -182,6 +222,15 @@ def _plain_parts(parts: list[Any], where: str) -> tuple[str | list[dict[str, str
     if all(part["type"] == "text" for part in content):
         return "\n".join(part["text"] for part in content), reasoning
     return content, reasoning
+
+
+def _kind_of(part: Any) -> Any:
+    """A part's type. One that names none is text, unless it has something else too, which would be lost."""
+    if not isinstance(part, dict):
+        return None
+    if kind := part.get("type"):
+        return kind
+    return "text" if all(key == "text" or _is_needless(key, value) for key, value in part.items()) else None
 
 
 def _result_as_json(result: Any, where: str) -> str:

@@ -11,7 +11,14 @@ from baton.errors import InvalidRequestError
 from baton.protobuf import MAX_LIST_ENTRIES
 from orchestrator.frontends.json_errors import explain_mismatch, field_types, member_for, members, quoted
 from orchestrator.frontends.near_misses import NearMisses
-from orchestrator.frontends.openai_names import ADVICE, HARMLESS, NeutralValues, replacements_for
+from orchestrator.frontends.openai_names import (
+    ADVICE,
+    EMPTY_VALUES,
+    HARMLESS,
+    MEANINGFUL_WHEN_EMPTY,
+    NeutralValues,
+    replacements_for,
+)
 
 __all__ = ["JsonObject", "NeutralValues", "convert", "quoted"]
 
@@ -28,7 +35,7 @@ class JsonObject(msgspec.Struct, kw_only=True):
     """The fields of one JSON object that Baton acts on.
 
     `neutral` has names that can change the answer, each with the values that are the same as leaving it out. Any
-    other value is refused, unless the name is one of the fields.
+    other value that is not empty is refused, unless the name is one of the fields.
     """
 
     neutral: ClassVar[NeutralValues] = {}
@@ -88,7 +95,7 @@ class _ObjectReader:
                 num_searches_left -= 1
                 if meant is None:
                     _log_unknown_once(name)
-                elif not self._is_neutral(meant, value, from_strings):
+                elif not (_is_empty(meant, value) or self._is_neutral(meant, value, from_strings)):
                     self._refuse_unless_repeated(name, meant, fields, where)
         return given
 
@@ -134,6 +141,13 @@ class _ObjectReader:
 @cache
 def _reader_of(shape: type[Any]) -> _ObjectReader:
     return _ObjectReader(shape)
+
+
+def _is_empty(name: str, value: object) -> bool:
+    """Whether it asks for nothing by being empty. An object of nulls is empty too."""
+    if isinstance(value, dict):
+        return name not in MEANINGFUL_WHEN_EMPTY and all(each is None for each in value.values())
+    return value in EMPTY_VALUES
 
 
 def _has_reader(member: inspect.Type | None) -> bool:

@@ -1,7 +1,8 @@
 """The names that clients of other servers, and of Baton's other interfaces, put into an HTTP body.
 
 A route refuses each name of its tables that it does not act on, since ignoring it would give another answer than the
-caller asked for. The values listed with a name ask for nothing, and are the same as leaving it out.
+caller asked for. The values listed with a name ask for nothing, and are the same as leaving it out. So is an
+empty string, list or object, for a name that the route does not act on.
 """
 
 import dataclasses
@@ -12,8 +13,13 @@ from baton.request import GuidedDecoding, OutputConfig, Request, SamplingConfig,
 
 NeutralValues = dict[str, tuple[object, ...]]
 
+EMPTY_VALUES: tuple[object, ...] = ("", [], {})
+# For these, `{}` asks for a search with the default options, or for any JSON.
+MEANINGFUL_WHEN_EMPTY = frozenset({"web_search_options", "guided_json", "json", "json_schema", "schema"})
+
 
 def _names(text: str, *neutral_values: object) -> NeutralValues:
+    """Table rows for the names in `text`, which white space separates. Each gets the values that ask for nothing."""
     return dict.fromkeys(text.split(), neutral_values)
 
 
@@ -44,9 +50,8 @@ HARMLESS = frozenset(
 # Whatever a `Request` can say, so that a field that is added there is never ignored here. `priority` has another
 # scale over HTTP, and the other words are too common to mean anything outside their own objects.
 _OF_REQUEST = _defaults_of(Request, SamplingConfig, OutputConfig, GuidedDecoding, ToolConfig, Pooling, EncoderInput)
-BATON: NeutralValues = {
-    name: values for name, values in _OF_REQUEST.items() if name not in {"priority", "name", "method", "features"}
-}
+_LEFT_OUT = {"priority", "name", "method", "features", "type"}
+BATON: NeutralValues = {name: values for name, values in _OF_REQUEST.items() if name not in _LEFT_OUT}
 
 # What the model reads, or which model that is. These matter on every route.
 INPUT: NeutralValues = {
@@ -66,7 +71,9 @@ INPUT: NeutralValues = {
     **_names("raw", False),
     # Thinking, as OpenAI, Anthropic, Qwen, Ollama and OpenRouter ask for it
     **_names("reasoning_effort", "none"),
-    **_names("reasoning thinking think enable_thinking"),
+    **_names("think enable_thinking", False),
+    **_names("thinking", False, {"type": "disabled"}),
+    **_names("reasoning", False, {"effort": "none"}, {"enabled": False}),
     # OpenAI's Responses API
     **_names("input previous_response_id"),
     **_names("instructions", ""),
@@ -99,10 +106,10 @@ GENERATION: NeutralValues = {
     **_names("ec_transfer_params kv_transfer_params structured_outputs vllm_xargs", {}),
     **_names("logits_processors", []),
     # TensorRT-LLM
-    **_names("bad bad_token_ids disaggregated_params min_length random_seed top_p_reset_ids"),
+    **_names("bad bad_token_ids disaggregated_params random_seed top_p_reset_ids"),
     **_names("detokenize exclude_input_from_output", True),
     **_names("return_context_logits return_encoder_output return_generation_logits return_log_probs", False),
-    **_names("prompt_ignore_length", 0),
+    **_names("min_length prompt_ignore_length", 0),
     # SGLang
     **_names("custom_logit_processor ebnf max_new_tokens sampling_seed stop_regex"),
     **_names("min_new_tokens", 0),
@@ -140,8 +147,8 @@ POOLING: NeutralValues = {
     **_names("instruction", ""),
     **_names("max_tokens_per_doc max_tokens_per_query", 0),
     # TEI and sentence-transformers
-    **_names("prompt_name texts truncate_dim normalize_embeddings return_text"),
-    **_names("raw_scores", False),
+    **_names("prompt_name texts truncate_dim normalize_embeddings"),
+    **_names("raw_scores return_text", False),
     **_names("truncation_direction truncation_side", "right", "Right"),
     **_names("precision", "float32"),
     # Cohere, Jina, Voyage and llama.cpp

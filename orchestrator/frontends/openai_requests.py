@@ -25,8 +25,13 @@ ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "
 GENERATION_NEUTRAL = openai_names.BATON | openai_names.INPUT | openai_names.GENERATION | {"seed": (-1,)}
 # In a chat these values do ask for something, from the template.
 _TEMPLATE_NEUTRAL: NeutralValues = dict.fromkeys(
-    ["add_generation_prompt", "continue_final_message", "reasoning_effort", "verbosity"], ()
+    [
+        *("add_generation_prompt", "continue_final_message", "verbosity"),
+        *("reasoning_effort", "enable_thinking", "think", "thinking", "reasoning"),
+    ],
+    openai_names.EMPTY_VALUES,
 )
+_DEFAULT_TOOL_CHOICES = ("auto", *openai_names.EMPTY_VALUES)
 
 # How the service's refusals name a field, and how the caller wrote it.
 _HTTP_NAMES = {
@@ -49,6 +54,23 @@ BodyT = TypeVar("BodyT", bound=Body)
 class StreamOptions(JsonObject):
     include_usage: bool = False
     continuous_usage_stats: bool = False
+
+
+class Thinking(JsonObject):
+    """The switch of Anthropic, DeepSeek and GLM."""
+
+    neutral: ClassVar[NeutralValues] = {"budget_tokens": (-1,)}
+
+    type: Literal["enabled", "disabled", "adaptive"] | None = None
+
+
+class Reasoning(JsonObject):
+    """The switch of OpenRouter and OpenAI's Responses API."""
+
+    neutral: ClassVar[NeutralValues] = {"effort": ("",), "exclude": (False,), "max_tokens": (-1,)}
+
+    effort: ReasoningEffort | None = None
+    enabled: bool | None = None
 
 
 class GenerationBody(Body, kw_only=True):
@@ -214,7 +236,7 @@ class ChatBody(GenerationBody, kw_only=True):
     neutral: ClassVar[NeutralValues] = (
         GENERATION_NEUTRAL
         | _TEMPLATE_NEUTRAL
-        | {"add_special_tokens": (False,), "separate_reasoning": (True,), "tool_choice": ("auto",)}
+        | {"add_special_tokens": (False,), "separate_reasoning": (True,), "tool_choice": _DEFAULT_TOOL_CHOICES}
     )
 
     messages: list[dict[str, Any]]
@@ -222,6 +244,10 @@ class ChatBody(GenerationBody, kw_only=True):
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     reasoning_effort: ReasoningEffort | None = None
+    enable_thinking: bool | None = None
+    think: bool | ReasoningEffort | None = None
+    thinking: bool | Thinking | None = None
+    reasoning: bool | Reasoning | None = None
     verbosity: Literal["low", "medium", "high"] | None = None
     logprobs: bool = False
     top_logprobs: int = 0
@@ -257,7 +283,7 @@ class TokenizeBody(Body, kw_only=True):
         INPUT_NEUTRAL
         | _TEMPLATE_NEUTRAL
         | {"return_token_strs": (False,), "with_pieces": (False,), "add_special": (), "parse_special": (True,)}
-        | {"tool_choice": ("auto",), "tools": ([],)}
+        | {"tool_choice": _DEFAULT_TOOL_CHOICES, "tools": ([],)}
     )
 
     prompt: str | None = None
@@ -266,6 +292,10 @@ class TokenizeBody(Body, kw_only=True):
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     reasoning_effort: ReasoningEffort | None = None
+    enable_thinking: bool | None = None
+    think: bool | ReasoningEffort | None = None
+    thinking: bool | Thinking | None = None
+    reasoning: bool | Reasoning | None = None
     verbosity: Literal["low", "medium", "high"] | None = None
     add_special_tokens: bool | None = None
     truncate_prompt_tokens: int | None = None
@@ -324,12 +354,38 @@ def _style_variables(body: ChatBody | TokenizeBody) -> dict[str, Any]:
     variables: dict[str, Any] = {}
     if body.verbosity is not None:
         variables["verbosity"] = body.verbosity
-    if body.reasoning_effort is None:
+    effort = _effort(body)
+    if effort is None:
         return variables
-    thinks = body.reasoning_effort != "none"
-    variables["reasoning_effort"] = body.reasoning_effort
+    thinks = effort != "none"
+    if effort is not True:
+        variables["reasoning_effort"] = effort
     variables["enable_thinking"] = thinks  # Qwen 3, GLM and SmolLM3
     variables["thinking"] = thinks  # DeepSeek, Granite and Kimi
     if not thinks:
         variables["thinking_budget"] = 0  # Seed-OSS
     return variables
+
+
+def _effort(body: ChatBody | TokenizeBody) -> ReasoningEffort | Literal[True] | None:
+    """What `reasoning_effort` and other servers' switches ask for together. True is thinking with no stated effort."""
+    switches: dict[str, Any] = {
+        name: getattr(body, name) for name in ("reasoning_effort", "enable_thinking", "think", "thinking", "reasoning")
+    }
+    if isinstance(body.thinking, Thinking):
+        switches["thinking"] = {"enabled": True, "disabled": False}.get(body.thinking.type or "adaptive")
+    if isinstance(body.reasoning, Reasoning):
+        switches["reasoning"] = body.reasoning.effort
+        switches["reasoning.enabled"] = body.reasoning.enabled
+    turned_off = [name for name, value in switches.items() if value in (False, "none")]
+    turned_on = [name for name, value in switches.items() if value not in (None, False, "none")]
+    if turned_off and turned_on:
+        raise InvalidRequestError(
+            f"`{turned_off[0]}` turns thinking off, and `{turned_on[0]}` turns it on; send only one of them"
+        )
+    if turned_off:
+        return "none"
+    efforts = [switches[name] for name in turned_on if switches[name] is not True]
+    if efforts:
+        return efforts[0]
+    return True if turned_on else None

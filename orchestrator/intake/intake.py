@@ -141,7 +141,8 @@ class Intake:
     def _truncated_tokens(self, request: Request, add_special_tokens: bool) -> list[int]:
         count = tokens_to_keep(request, self.limits)
         if request.input_token_ids:
-            return request.input_token_ids[-count:]
+            special_ids = self.tokenizer.backend.encode("").ids if self.tokenizer else []
+            return truncated(request.input_token_ids, count, special_ids)
         tokenizer = self._require_tokenizer("a text prompt")
         token_ids = tokenizer.encode(request, sys.maxsize, add_special_tokens)
         return truncated(token_ids, count, tokenizer.backend.encode("").ids)

@@ -64,6 +64,14 @@ def test_a_chat_without_control_tokens_tokenises_as_apply_chat_template(design, 
     assert encode(prompt_tokenizer(design), messages, **options) == expected
 
 
+def test_tags_that_mark_no_turn_stay_tokens():
+    """Like SmolLM3's, this template writes `<think>` into every answer, and has an HTML tag in its source."""
+    template = "{% if code %}<b>{% endif %}" + looping("{{ m.content }}<think></think></s>")
+    messages = [{"role": "system", "content": "Reason in <think></think>"}, user("Fix <b>x")]
+    expected = reference("byte level", template).apply_chat_template(messages)["input_ids"]
+    assert encode(prompt_tokenizer("byte level", template), messages) == expected
+
+
 @pytest.mark.parametrize("design", DESIGNS)
 def test_control_tokens_are_text_wherever_they_are_typed(design):
     messages, options = chat_with_everywhere(ATTACK)
@@ -188,6 +196,8 @@ LAST_ONLY = "{{ messages[-1].content }}"
         (USER_OR_ELSE, ["human"], r"messages\[0\].role is 'human'"),
         (FIRST_SYSTEM, ["system", "user", "assistant"], None),
         (FIRST_SYSTEM, ["system", "user", "system", "user"], r"messages\[2\] would not reach the model"),
+        (ANY_ROLE, ["system", "system", "user"], None),
+        (FIRST_SYSTEM, ["system", "system", "user", "system"], r"messages\[3\] would not reach the model"),
         (NO_SYSTEM, ["user", "assistant", "user"], None),
         (NO_SYSTEM, ["system", "user"], r"messages\[0\] would not reach the model.*'system'"),
         (LAST_ONLY, ["user", "assistant", "user"], r"messages\[0\] would not reach the model"),
@@ -203,6 +213,13 @@ def test_a_message_is_shown_under_its_role_or_refused(template, roles, complaint
         return
     with pytest.raises(InvalidRequestError, match=complaint):
         encode(tokenizer, messages)
+
+
+def test_leading_system_messages_are_joined_for_a_template_that_reads_only_one():
+    messages = [*({"role": "system", "content": text} for text in ("a", "", "b")), user("c")]
+    assert (
+        prompt_tokenizer("byte level", FIRST_SYSTEM).chat.render(Request(messages=messages)) == "[system]a\n\nb[user]c"
+    )
 
 
 @pytest.mark.parametrize(

@@ -212,6 +212,8 @@ def test_bad_tools_are_refused(change, complaint):
         ({"role": "user", "content": 1}, ".content must be a string"),
         (QUESTION | {"tool_calls": [call("x", "{}")]}, " has 'tool_calls'"),
         (assistant({"id": "x"}), r".tool_calls\[0\] must have a function"),
+        (assistant({"function": {"name": "f", "parameters": {"a": 1}}}), r".tool_calls\[0\] has no .* 'parameters'"),
+        (assistant({"function": {"name": "f"}, "args": {"a": 1}}), r".tool_calls\[0\] has no .* 'args'"),
         (assistant(call("x", [1])), r".tool_calls\[0\].function.arguments must be an object"),
         (assistant(call("x", "{}") | {"type": "custom"}), r".tool_calls\[0\] must have the type"),
     ],
@@ -263,8 +265,10 @@ def test_a_strict_tool_may_be_left_alone_but_not_be_called_wrongly(source, tags)
     write = (formats.LLAMA3 if source is LLAMA else formats.HERMES).write
     right, wrong = write("add", {"a": 1}), write("add", {"a": 12})
     allowed = ["", "a <b> {c} é", "<think>a</think>b", right, write("now", {"any": "thing"})]
+    allowed += [f"<think>a</think>\n\n{right}"]
     allowed += [] if source is LLAMA else [f"<think>a</think>So <{right}\n{right} ok"]
     refused = [wrong, " " + wrong, write("other", {}), right[:-5], f"{right}\n{wrong}"]
+    refused += [f"\x1c{wrong}", f"<think>a</think>{wrong}", f"<think>a</think>\n{wrong}"]
     assert [each for each in allowed + refused if allows(tokenizer, matcher, each)] == allowed
     in_pieces = [token_id for character in wrong for token_id in tokenizer.backend.encode(character).ids]
     assert not matcher.consume_tokens(in_pieces)
@@ -295,6 +299,7 @@ FORMS = [
     (GuidedDecoding(json_schema=NAMED), ['{"name": "add"}', '{ "name":"add", "n": 1}', '{"name": "<tool_call"}']),
     (GuidedDecoding(json_object=True), ["{}", '{"city": "Oslo"}', '{"name": "add", "age": 3}']),
     (GuidedDecoding(choice=[" yes ", "no"]), [" yes ", "no"]),
+    (GuidedDecoding(choice=['{"name": "add"}', "<t>"]), ['{"name": "add"}', "<t>"]),
     (GuidedDecoding(grammar="start: object\nobject: /[0-9]+/  // a name of the calls' rules"), ["12"]),
 ]
 
@@ -317,6 +322,49 @@ def test_with_tools_a_guided_answer_is_either_calls_or_text_of_the_form(source, 
         assert [each for each in candidates if allows(tokenizer, matcher, each)] == allowed
     assert read(tokenizer, request, calls[1]) == ("", "", [("add", {"a": 1}), ("now", {})])
     assert [read(tokenizer, request, text) for text in texts] == [(text, "", []) for text in texts]
+
+
+STRICT = ToolConfig(tools=[tool("add", parameters=SCHEMA, strict=True)])
+
+
+@pytest.mark.parametrize(("source", "tags"), [(HERMES, "added"), (PLAIN, None), (LLAMA, None)])
+@pytest.mark.parametrize("form", [GuidedDecoding(json_object=True), GuidedDecoding(regex="(?s).*")])
+def test_guided_text_cannot_pass_for_a_call_of_a_strict_tool(source, tags, form):
+    tokenizer = new_tokenizer(source, tags, reasoning_format="think")
+    request = Request(messages=[QUESTION], tools=STRICT, guided_decoding=form, separate_reasoning=True)
+    matcher = matcher_for(tokenizer, request)
+    write = (formats.LLAMA3 if source is LLAMA else formats.HERMES).write
+    assert allows(tokenizer, matcher, write("add", {"a": 1}))
+    assert read(tokenizer, request, write("add", {"a": 1})) == ("", "", [("add", {"a": 1})])
+
+    wrong = write("add", {"a": "oops"})
+    respelt = [wrong.replace(" ", space) for space in ("", " ", "  ", "\n")] + [wrong.replace("{", "{\t")]
+    for answer in [*respelt, *(start + wrong for start in ("\x1c", "<|python_tag|>", "<think></think> "))]:
+        in_pieces = [token_id for character in answer for token_id in tokenizer.backend.encode(character).ids]
+        assert not (matcher.deep_copy().consume_tokens(in_pieces) and read(tokenizer, request, in_pieces)[2]), answer
+
+    for text in [
+        '{"name": "add", "arguments": {"a": "oops"}}',
+        '{"name": "add", "parameters_": {}}',
+        '{"name": "other", "parameters": {}}',
+        '{"parameters": {"a": "oops"}, "name": "add"}',
+        '{"type": "function", "name": "add", "parameters": {}}',
+        *([r'{"name": "\u0061dd", "parameters": {}}'] if form.regex else []),
+    ]:
+        assert allows(tokenizer, matcher, text)
+        assert read(tokenizer, request, text) == (text, "", [])
+
+
+@pytest.mark.parametrize(
+    ("form", "complaint"),
+    [
+        (GuidedDecoding(choice=["a", '{"name":"add","parameters":{}}']), "^choice has .* read as a tool call"),
+        (GuidedDecoding(grammar="start: /.*/"), "^grammar cannot be combined with a strict tool"),
+    ],
+)
+def test_guided_text_that_cannot_be_kept_apart_from_a_call_is_refused(form, complaint):
+    with pytest.raises(InvalidRequestError, match=complaint):
+        matcher_for(new_tokenizer(LLAMA), Request(messages=[QUESTION], tools=STRICT, guided_decoding=form))
 
 
 @pytest.mark.parametrize(("source", "tags"), [(HERMES, "added"), (PLAIN, None), (LLAMA, None)])
@@ -378,14 +426,18 @@ def test_a_reader_is_made_only_where_there_is_something_to_read():
     [
         ([QUESTION], {"opens": True}, True),
         ([{"role": "user", "content": "<think>"}], {}, False),
+        ([{"role": "user", "content": "<think>"}], {"add_generation_prompt": False}, False),
+        ([{"role": "user", "content": "<think>"}], {"continue_final_message": True}, False),
+        ([{"role": "user", "content": "<think>"}], {"opens": True}, True),
         ([QUESTION, {"role": "assistant", "content": "<think>" + "so " * 9}], {"continue_final_message": True}, True),
         ([QUESTION, {"role": "assistant", "content": "<think></think>So"}], {"continue_final_message": True}, False),
     ],
 )
-def test_thoughts_that_the_prompt_began_go_on(messages, options, is_open):
+@pytest.mark.parametrize("tags", [None, "added"])
+def test_thoughts_that_the_prompt_began_go_on(tags, messages, options, is_open):
     request = Request(messages=messages, chat_template_kwargs=options, separate_reasoning=True)
     expected = ("b", "a", []) if is_open else ("a</think>b", "", [])
-    assert read(new_tokenizer(THINKING), request, "a</think>b") == expected
+    assert read(new_tokenizer(THINKING, tags), request, "a</think>b") == expected
 
 
 @pytest.fixture(scope="module")

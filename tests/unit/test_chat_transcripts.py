@@ -30,6 +30,9 @@ def answer(request, pieces, design="byte level"):
         ("<|im_start|>", "ab", 3),
         ("b<|im_start|>c", "a", 4),
         ("<|im_", "ab", 3),
+        ("b<|im_start", "a", 3),
+        ("a<|im_start", "abcd", None),
+        ("b<", "abcd", None),
         ("bc", "a", 4),  # the text never shows a stop string, whatever was left out of it
         ("cd", "ab", 5),  # it ends in the last allowed token
         ("<|im_start|>x", "abcd", None),

@@ -67,7 +67,11 @@ def refusal_of(shape, fields):
         (EmbeddingBody, {"input_type": "search_query"}, "in front of each text"),
         (ChatBody, {"thinking_token_budget": 10}, "use `reasoning_effort`"),
         (ChatBody, {"cachesalt": "a"}, "did you mean `cache_salt`"),
-        (ChatBody, {"enable_thinking": False}, "use `reasoning_effort`"),
+        (CompletionBody, {"enable_thinking": True}, "set it to false"),
+        (ChatBody, {"enable_thinking": False, "reasoning_effort": "low"}, "send only one"),
+        (ChatBody, {"thinking": {"type": "enabled", "budget_tokens": 9}}, "`budget_tokens` is not supported"),
+        (ChatBody, {"web_search_options": {}}, "leave it out"),
+        (ChatBody, {"json_schema": {}}, "use `response_format`"),
         (ChatBody, {"extra_body": {"top_k": 1}}, "top level"),
         (ChatBody, {"maxTokens": 5}, "did you mean `max_tokens`"),
         (ChatBody, {"temprature": 0}, "did you mean `temperature`"),
@@ -110,7 +114,7 @@ def test_names_are_checked_in_nested_objects(fields, refusal):
 @pytest.mark.parametrize("shape", [CompletionBody, ChatBody, TranscriptionBody])
 def test_no_setting_of_the_python_api_is_ignored(shape):
     names = {each.name for kind in (Request, SamplingConfig, OutputConfig) for each in dataclasses.fields(kind)}
-    for name in names - {"client_id", *shape.__struct_fields__}:
+    for name in names - {"client_id", "type", *shape.__struct_fields__}:
         assert f"`{name}` is not supported" in refusal_of(shape, {name: 7})
 
 
@@ -130,7 +134,7 @@ def test_every_parameter_of_the_openai_package_is_known(shape, parameters):
 
 @pytest.mark.parametrize("shape", SMALLEST)
 def test_harmless_unknown_fields_pass(shape):
-    names = "user trace_id pod_id env_id step tags name id provider prompt_id message_id timeout x-team keep_alive"
+    names = "user trace_id pod_id env_id step tags name id provider prompt_id message_id timeout x-team keep_alive type"
     assert body_of(shape, dict.fromkeys(names.split(), "a")) == body_of(shape, {})
 
 
@@ -146,6 +150,12 @@ def test_harmless_unknown_fields_pass(shape):
         ({"max_tokens": 6.0, "n": 2.0, "stop_token_ids": [3.0]}, {"max_tokens": 6, "n": 2, "stop_token_ids": [3]}),
         ({"max_tokens": -1}, {"max_tokens": None}),
         ({"max_tokens": 3, "max_completion_tokens": -1}, {"max_tokens": None}),
+        ({"min_length": 0, "bad_token_ids": [], "stop_regex": [], "allowed_token_ids": [], "models": []}, {}),
+        ({"reasoning": {}, "chat_template": "", "reasoning_effort": "", "tool_choice": "", "verbosity": ""}, {}),
+        ({"enable_thinking": False}, {"reasoning_effort": "none"}),
+        ({"think": False, "reasoning_effort": "none"}, {"reasoning_effort": "none"}),
+        ({"thinking": {"type": "disabled"}}, {"reasoning_effort": "none"}),
+        ({"reasoning": {"enabled": False}}, {"reasoning_effort": "none"}),
         ({"top_k": -1}, {"top_k": 0}),
         ({"logprobs": False, "logit_bias": [], "guided_regex": "", "response_format": {}}, {}),
         ({"beam_width": 1, "stop_words": [], "adapter": None, "typical_p": 1.0, "options": {"seed": None}}, {}),
@@ -173,6 +183,10 @@ def test_values_arrive_as_they_were_meant():
     ]
 
 
+def test_an_empty_value_asks_an_embedding_for_nothing():
+    assert body_of(EmbeddingBody, {"input_type": "", "task": ""}) == body_of(EmbeddingBody, {})
+
+
 def test_a_form_spells_neutral_values_as_text():
     fields = {"seed": -1, "stream": False, "top_p": 1.0, "frequency_penalty": 0, "language": "auto"}
     assert body_of(TranscriptionBody, fields) == TranscriptionBody()
@@ -188,6 +202,8 @@ def test_a_form_spells_neutral_values_as_text():
         ("{{ thinking_budget | default(-1) }}", {"reasoning_effort": "none"}, "0"),
         ("{{ reasoning_effort }} {{ verbosity }}", {"reasoning_effort": "high", "verbosity": "low"}, "high low"),
         ("{{ thinking }}", {"reasoning_effort": "none", "chat_template_kwargs": {"thinking": True}}, "True"),
+        ("{{ enable_thinking }} {{ reasoning_effort is defined }}", {"thinking": {"type": "enabled"}}, "True False"),
+        ("{{ thinking }} {{ reasoning_effort }}", {"think": True, "reasoning": {"effort": "low"}}, "True low"),
         ("", {"reasoning_effort": "high", "verbosity": "high"}, ""),
     ],
 )

@@ -39,6 +39,7 @@ def test_a_chat_and_token_ids_keep_their_ends(model):
     assert (len(kept), kept[1:]) == (20, whole[-19:])
     assert intake.admit(Request(input_token_ids=[5, 6, 7], truncate_prompt_tokens=2)).task.prompt == [6, 7]
     assert intake.admit(Request(input_token_ids=[5, 6, 7], truncate_prompt_tokens=9)).task.prompt == [5, 6, 7]
+    assert intake.admit(Request(input_token_ids=[0, 5, 6, 7], truncate_prompt_tokens=3)).task.prompt == [0, 6, 7]
 
 
 def test_minus_one_leaves_room_for_the_answer(model):
