@@ -9,7 +9,7 @@ import hashlib
 import json
 import math
 import re
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import suppress
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -29,6 +29,10 @@ _MARKED_SCHEMA = re.compile(r"\b(distinct_[0-9a-f]{16}) %json (?=\{\")")
 _SPACE = b" \t\r\n"
 _NUMBER_BYTES = b"0123456789+-.eE"
 _MAX_PADDING = 16  # zeros after a number's last digit, beyond which no digit can change its value
+# A token that ends the string it is in: the string's last characters, then punctuation, and perhaps the next quote.
+_STRING_END = re.compile(rb'((?:[^"\\]|\\[^u])*)("[\s\[\]{},:]*"?)')
+_STRING_REST = re.compile(rb'(?:[^"\\]|\\.)*')
+_PUNCTUATION = re.compile(rb'[\s\[\]{},:]*"?')
 
 Parts = tuple[dict[str, Any], ...]  # the parts of a schema that may apply to one value
 
@@ -73,14 +77,34 @@ class _Position(NamedTuple):
     in_string: bool = False
     is_escaped: bool = False
 
-    def rests_of_duplicates(self) -> Iterator[bytes]:
-        """What would make each unfinished member equal to an earlier one."""
+    def distinct_containers(self) -> Iterator[_Container]:
+        """The open containers whose members must differ, from the innermost."""
         container = self.container
         while container:
-            if container.texts and container.member_start is not None:
-                begun = self.text[container.member_start :] + _shortest(self.number)
-                yield from (text[len(begun) :] for text in container.texts if text.startswith(begun))
+            if container.is_distinct:
+                yield container
             container = container.outer
+
+    def rests_of_duplicates(self) -> Iterator[bytes]:
+        """What would make each unfinished member equal to an earlier one."""
+        for container in self.distinct_containers():
+            if container.member_start is None:
+                continue
+            for number in {self.number, _shortest(self.number)}:
+                begun = self.text[container.member_start :] + number
+                yield from (text[len(begun) :] for text in container.texts if text.startswith(begun))
+
+    def rests_of_earlier_strings(self) -> set[bytes]:
+        """What would make the open string equal to one anywhere in an earlier member, up to its closing quote."""
+        begun = self.text[self.text.rindex(b'"') :]
+        earlier = b",".join(text for container in self.distinct_containers() for text in container.texts)
+        rests = set()
+        start = earlier.find(begun)
+        while start >= 0:
+            if rest := _STRING_REST.match(earlier, start + len(begun)):
+                rests.add(rest[0])
+            start = earlier.find(begun, start + 1)
+        return rests
 
     @property
     def may_repeat(self) -> bool:
@@ -88,10 +112,7 @@ class _Position(NamedTuple):
 
     @property
     def is_in_distinct(self) -> bool:
-        container = self.container
-        while container and not container.is_distinct:
-            container = container.outer
-        return container is not None
+        return next(self.distinct_containers(), None) is not None
 
 
 def _shortest(number: bytes) -> bytes:
@@ -110,6 +131,25 @@ def _as_read(number: bytes) -> bytes:
     return _shortest(number)
 
 
+class _TokenGroups:
+    """Tokens in groups, such that one token of a group can be read for all of it."""
+
+    def __init__(self, keys: dict[int, Hashable]) -> None:
+        """Tokens with equal keys form a group."""
+        numbers: dict[Hashable, int] = {}
+        self._token_ids = np.array(list(keys), np.int64)
+        self._group_numbers = np.array([numbers.setdefault(key, len(numbers)) for key in keys.values()], np.int64)
+
+    def allowed(self, mask: bytes, without: set[int]) -> list[list[int]]:
+        is_allowed = _are_allowed(self._token_ids, mask)
+        token_ids = self._token_ids[is_allowed].tolist()
+        groups: dict[int, list[int]] = {}
+        for token_id, number in zip(token_ids, self._group_numbers[is_allowed].tolist(), strict=True):
+            if token_id not in without:
+                groups.setdefault(number, []).append(token_id)
+        return list(groups.values())
+
+
 class TokenIndex:
     """Finds the few tokens of a vocabulary that can complete a duplicate, or lead towards one."""
 
@@ -124,8 +164,39 @@ class TokenIndex:
         self.longest = max(map(len, self.bytes_of))
         self.single_bytes = self._matching(rb"(?s)\A.\Z")
         self.quotes = self._matching(rb'"')
-        self.punctuation_and_numbers = self._matching(rb'["\[\]{},:]|\A[\s\d+\-.]+\Z')
         self.second_members = self._matching(rb"(?s)[\[{].*,")  # only these can both open a container and repeat
+        self.by_unpadded_digits: dict[bytes, list[int]] = {}  # 5, 50 and 500 mean the same after a decimal point
+        for token_id in self._matching(rb"\A\d+\Z").tolist():
+            self.by_unpadded_digits.setdefault(self.bytes_of[token_id].rstrip(b"0"), []).append(token_id)
+        self.by_last_characters: dict[bytes, list[int]] = {}  # the tokens that end a string, by what they add to it
+        self.string_ends = self._group_string_ends()
+        self.punctuation = self._group_punctuation()
+
+    def _group_string_ends(self) -> _TokenGroups:
+        """The tokens that end the string they are in, grouped by the punctuation that follows it."""
+        keys: dict[int, Hashable] = {}
+        for token_id in self.quotes.tolist():
+            data = self.bytes_of[token_id]
+            if found := _STRING_END.fullmatch(data):
+                self.by_last_characters.setdefault(found[1], []).append(token_id)
+                keys[token_id] = found[2].translate(None, _SPACE)
+            elif not _STRING_REST.fullmatch(data):
+                keys[token_id] = token_id
+        return _TokenGroups(keys)
+
+    def _group_punctuation(self) -> _TokenGroups:
+        """The tokens that matter outside a string, grouped where they differ only in white space.
+
+        Left out are those that only begin a string or only add digits: they are looked up by what they would repeat.
+        """
+        keys: dict[int, Hashable] = {}
+        for token_id in self._matching(rb'["\[\]{},:]|\A[\s\d+\-.]+\Z').tolist():
+            data = self.bytes_of[token_id]
+            if _PUNCTUATION.fullmatch(data):
+                keys[token_id] = data.translate(None, _SPACE)
+            elif not re.fullmatch(rb'\s*"[^"]*|\d+', data):
+                keys[token_id] = token_id
+        return _TokenGroups(keys)
 
     def _matching(self, pattern: bytes) -> np.ndarray:
         search = re.compile(pattern).search
@@ -180,44 +251,65 @@ class MarkedSchemas:
 
     def read(self, position: _Position, data: bytes) -> _Position | None:
         """The position after these bytes, or None if they complete a duplicate."""
-        root, container, text, number, in_string, is_escaped = position
-        for byte in data:
-            if not root:
+        for index in range(len(data)):
+            if not position.root:
                 break
-            if in_string:
-                text += bytes((byte,))
-                in_string = is_escaped or byte != ord('"')
-                is_escaped = not is_escaped and byte == ord("\\")
-                continue
-            if container is None and byte not in b"[{":
-                continue
-            if byte in _NUMBER_BYTES and (number or byte not in b"eE"):
-                number += bytes((byte,))
-                continue
-            text += _as_read(number)
-            number = b""
-            if byte in _SPACE:
-                continue
-            if byte in b"[{":
-                is_object = byte == ord("{")
-                parts = self._parts_inside(container) if container else root
-                is_distinct = any((DISTINCT_KEYS if is_object else DISTINCT_ITEMS) in part for part in parts)
-                container = _Container(container, parts, is_object, is_distinct, len(text) + 1)
-            elif container and byte in b",:]}":
-                container = _after_member(container, text)
-                if container is None:
-                    return None
-                if byte == ord(","):
-                    container = container._replace(member_start=len(text) + 1, num_members=container.num_members + 1)
-                elif byte != ord(":"):
-                    container = container.outer
-                    root = root if container else ()
-            text += bytes((byte,))
-            # Equal objects can differ in their order, so the text has given no warning of this.
-            if byte in b"]}" and container and container.values and _after_member(container, text) is None:
+            after = self._read_byte(position, data[index : index + 1])
+            if after is None:
                 return None
-            in_string = byte == ord('"')
-        return _Position(root, container, text, number, in_string, is_escaped) if root else _Position()
+            position = after
+        return position
+
+    def _read_byte(self, position: _Position, byte: bytes) -> _Position | None:
+        if position.in_string:
+            return _read_in_string(position, byte)
+        if position.container is None and byte not in b"[{":  # the value has not begun
+            return position
+        if byte in _NUMBER_BYTES and (position.number or byte not in b"eE"):  # `true` has an e too
+            return position._replace(number=position.number + byte)
+        if position.number:
+            position = position._replace(text=position.text + _as_read(position.number), number=b"")
+        if byte in _SPACE:
+            return position
+        if byte in b"[{":
+            return self._open_container(position, byte)
+        if byte in b",:]}":
+            return _end_member(position, byte)
+        return position._replace(text=position.text + byte, in_string=byte == b'"')
+
+    def _open_container(self, position: _Position, bracket: bytes) -> _Position:
+        is_object = bracket == b"{"
+        parts = self._parts_inside(position.container) if position.container else position.root
+        is_distinct = any((DISTINCT_KEYS if is_object else DISTINCT_ITEMS) in part for part in parts)
+        text = position.text + bracket
+        container = _Container(position.container, parts, is_object, is_distinct, member_start=len(text))
+        return position._replace(container=container, text=text)
+
+
+def _read_in_string(position: _Position, byte: bytes) -> _Position:
+    in_string = position.is_escaped or byte != b'"'
+    is_escaped = not position.is_escaped and byte == b"\\"
+    return _Position(position.root, position.container, position.text + byte, b"", in_string, is_escaped)
+
+
+def _end_member(position: _Position, byte: bytes) -> _Position | None:
+    """The position after a comma, a colon or a closing bracket, or None if what it ends is a duplicate."""
+    assert position.container
+    container = _after_member(position.container, position.text)
+    if container is None:
+        return None
+    text = position.text + byte
+    if byte == b",":
+        container = container._replace(member_start=len(text), num_members=container.num_members + 1)
+    if byte in b",:":
+        return position._replace(container=container, text=text)
+    outer = container.outer
+    if outer is None:  # the whole value has ended
+        return _Position()
+    # Equal objects can differ in their order, so the text has given no warning of this.
+    if outer.values and _after_member(outer, text) is None:
+        return None
+    return position._replace(container=outer, text=text)
 
 
 def _after_member(container: _Container, text: bytes) -> _Container | None:
@@ -263,38 +355,61 @@ class DuplicateFilter:
         self._position = position
 
     def narrow(self, mask: bytes, matcher: "LLMatcher") -> bytes:
-        """The matcher's mask without the tokens that lead to a duplicate."""
+        """The matcher's mask without the tokens that lead to a duplicate. Raises GrammarError if that leaves none."""
         if not self._position.root:
             return mask
         narrowed = bytearray(mask)
-        outlooks: dict[tuple[bytes, bytes], bool] = {}
-        for token_id in self._suspects(mask):
-            position = self._schemas.read(self._position, self._tokens.bytes_of[token_id])
-            if position is None or not self._has_way_out(position, matcher, token_id, outlooks):
+        known: dict[tuple[bytes, bytes], bool] = {}
+        for group in self._groups_to_read(mask):
+            for token_id in group:
+                position = self._schemas.read(self._position, self._tokens.bytes_of[token_id])
+                if position and self._can_avoid_duplicates(position, matcher, token_id, known):
+                    break  # the rest of its group can too
                 narrowed[token_id >> 3] &= ~(1 << (token_id & 7))
+        if narrowed.count(0) == len(narrowed):
+            raise GrammarError("the schema asks for more different items or keys than it allows; lower its minimum")
         return bytes(narrowed)
 
-    def _suspects(self, mask: bytes) -> set[int]:
-        """The allowed tokens that are worth reading: after any other, no member is the start of an earlier one."""
+    def _groups_to_read(self, mask: bytes) -> list[list[int]]:
+        """The allowed tokens that may lead to a duplicate: after any other, no member is the start of an earlier one.
+
+        There can be thousands, and reading holds the GIL. So those that fare alike come as one group.
+        """
         position = self._position
         tokens = self._tokens
         if not position.is_in_distinct:
-            return set(_allowed_among(tokens.second_members, mask))
-        suspects = set(_allowed_among(tokens.quotes if position.in_string else tokens.punctuation_and_numbers, mask))
-        for rest in position.rests_of_duplicates():
-            unspaced = rest.translate(None, _SPACE)[: tokens.longest]
-            for length in range(len(unspaced) + 1):
-                for token_id in tokens.by_unspaced_bytes.get(unspaced[:length], ()):
-                    if mask[token_id >> 3] >> (token_id & 7) & 1:
-                        suspects.add(token_id)
-        return suspects
+            return [[token_id] for token_id in _allowed_among(tokens.second_members, mask)]
+        alone = self._continuations_of_duplicates()
+        if not position.in_string:
+            groups = tokens.punctuation.allowed(mask, without=set())
+            alone.difference_update(*groups)
+        elif position.is_escaped or b"\\u" in position.text:  # then equal strings may be spelled differently
+            groups = []
+            alone.update(tokens.quotes.tolist())
+        else:
+            for rest in position.rests_of_earlier_strings():
+                alone.update(tokens.by_last_characters.get(rest, ()))
+            groups = tokens.string_ends.allowed(mask, without=alone)  # each of these makes a new string
+        return groups + [[token_id] for token_id in _allowed_among(np.array(sorted(alone), np.int64), mask)]
 
-    def _has_way_out(
-        self, position: _Position, matcher: "LLMatcher", token_id: int, outlooks: dict[tuple[bytes, bytes], bool]
+    def _continuations_of_duplicates(self) -> set[int]:
+        """The tokens that go on as an earlier member does, whether the mask allows them or not."""
+        tokens = self._tokens
+        rests = set(self._position.rests_of_duplicates())
+        unspaced = {rest.translate(None, _SPACE)[: tokens.longest] for rest in rests}
+        prefixes = {rest[:length] for rest in unspaced for length in range(len(rest) + 1)}
+        found = {token_id for prefix in prefixes for token_id in tokens.by_unspaced_bytes.get(prefix, ())}
+        if self._position.in_string:  # where white space counts
+            spaces = tokens.by_unspaced_bytes.get(b"", ())
+            return found if any(rest.startswith(b" ") for rest in rests) else found.difference(spaces)
+        return found.union(*(tokens.by_unpadded_digits.get(prefix, ()) for prefix in prefixes | {b""}))
+
+    def _can_avoid_duplicates(
+        self, position: _Position, matcher: "LLMatcher", token_id: int, known: dict[tuple[bytes, bytes], bool]
     ) -> bool:
         """Whether, after this token, the grammar allows some bytes that make every open member new.
 
-        `outlooks` keeps the answers by text, for the other tokens of this step.
+        It searches depth first, a byte at a time. `known` keeps the answers by text, for the other tokens of this step.
         """
         if not position.may_repeat:
             return True
@@ -303,9 +418,9 @@ class DuplicateFilter:
         while pending:
             at, before, last_id = pending.pop()
             key = (at.text, at.number)
-            if outlooks.get(key):
+            if known.get(key):
                 return True
-            if key in outlooks or key in visited or len(at.number) - len(_shortest(at.number)) > _MAX_PADDING:
+            if key in known or key in visited or len(at.number) - len(_shortest(at.number)) > _MAX_PADDING:
                 continue
             visited.add(key)
             after = before.deep_copy()
@@ -313,14 +428,17 @@ class DuplicateFilter:
             for next_id in _allowed_among(self._tokens.single_bytes, after.compute_bitmask()):
                 further = self._schemas.read(at, self._tokens.bytes_of[next_id])
                 if further and not further.may_repeat:
-                    outlooks[position.text, position.number] = True
+                    known[position.text, position.number] = True
                     return True
                 if further:
                     pending.append((further, after, next_id))
-        outlooks |= dict.fromkeys(visited, False)
+        known |= dict.fromkeys(visited, False)
         return False
 
 
-def _allowed_among(token_ids: np.ndarray, mask: bytes) -> Iterable[int]:
-    bits = np.frombuffer(mask, np.uint8)[token_ids >> 3] >> (token_ids & 7) & 1
-    return token_ids[bits.astype(bool)].tolist()
+def _are_allowed(token_ids: np.ndarray, mask: bytes) -> np.ndarray:
+    return (np.frombuffer(mask, np.uint8)[token_ids >> 3] >> (token_ids & 7) & 1).astype(bool)
+
+
+def _allowed_among(token_ids: np.ndarray, mask: bytes) -> list[int]:
+    return token_ids[_are_allowed(token_ids, mask)].tolist()
