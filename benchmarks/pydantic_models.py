@@ -12,6 +12,7 @@ import random
 import re
 import uuid
 from collections import deque
+from collections.abc import Iterator
 from decimal import Decimal
 from fractions import Fraction
 from pathlib import Path
@@ -77,7 +78,9 @@ def varied_model(seed: int) -> type[BaseModel]:
 def judge(text: str, schema: dict[str, Any], model: type[BaseModel] | None = None) -> Verdict:
     """Checks an answer with the jsonschema package, and with the model that the schema came from, if there is one."""
     dialect = jsonschema.validators.validator_for(schema, default=jsonschema.Draft202012Validator)
-    validator = jsonschema.validators.extend(dialect, {"multipleOf": _exact_multiple_of})
+    validator = jsonschema.validators.extend(
+        dialect, {"multipleOf": _exact_multiple_of, "propertyNames": _names_or_numbers}
+    )
     try:
         validator(schema, format_checker=dialect.FORMAT_CHECKER).validate(json.loads(text))
         if model:
@@ -102,6 +105,15 @@ def _exact_multiple_of(validator: Any, step: float, value: Any, schema: Any) -> 
     if validator.is_type(value, "number") and Fraction(str(value)) % Fraction(str(step)):
         return [jsonschema.ValidationError(f"{value} is not a multiple of {step}")]
     return []
+
+
+def _names_or_numbers(validator: Any, names: Any, value: Any, schema: Any) -> Iterator[Any]:
+    """pydantic describes the keys of `dict[IntEnum, X]` as numbers, which no key is, and reads "1" as the key 1."""
+    for key in value if validator.is_type(value, "object") else ():
+        errors = list(validator.descend(key, names))
+        if errors and re.fullmatch(r"-?(0|[1-9]\d*)(\.\d+)?", key):
+            errors = list(validator.descend(json.loads(key), names))
+        yield from errors
 
 
 class _ModelMaker:
@@ -167,9 +179,11 @@ class _ModelMaker:
     def _labels(self) -> list[str]:
         return self._random.sample(_LABELS, self._random.randint(2, 6))
 
-    def _enum(self) -> Any:
-        values = self._random.choice([self._labels(), self._labels(), [1, 2, 10, 12]])
-        return enum.Enum(self._class_name("Enum"), {f"member{index}": value for index, value in enumerate(values)})
+    def _enum(self, is_key: bool = False) -> Any:
+        """pydantic reads no JSON key as a plain Enum of integers, not even the keys that it writes itself."""
+        values: Any = self._random.choice([self._labels(), self._labels(), [1, 2, 10, 12]])
+        base: Any = enum.IntEnum if is_key and isinstance(values[0], int) else enum.Enum
+        return base(self._class_name("Enum"), {f"member{index}": value for index, value in enumerate(values)})
 
     def _literal(self) -> Any:
         choices: list[Any] = [self._labels(), self._labels(), ["auto", 0, 1, None], [True]]
@@ -197,7 +211,8 @@ class _ModelMaker:
         return self._sized(container[self._random.choice(items)])
 
     def _dict(self, depth: int) -> Any:
-        keys = [str, str, str, str, self._enum(), self._enum(), Literal[tuple(self._labels())], self._string()]
+        enums = [self._enum(is_key=True), self._enum(is_key=True)]
+        keys = [str, str, str, str, *enums, Literal[tuple(self._labels())], self._string()]
         container: Any = dict
         return self._sized(container[self._random.choice([*keys, uuid.UUID, datetime.date, int]), self._type(depth)])
 

@@ -12,7 +12,7 @@ from baton.errors import InvalidRequestError
 from baton.request import GuidedDecoding
 from model_engine.sampling.distinct import marked_rule
 from model_engine.sampling.grammar import CHOICE_START, GrammarError
-from orchestrator.requests.schema_errors import SchemaError
+from orchestrator.requests.schema_errors import INDISTINCT_CASES, SchemaError
 from orchestrator.requests.schema_rewriter import SchemaRewriter
 
 MAX_GRAMMAR_CHARS = 128 << 10
@@ -23,6 +23,7 @@ _JSON_OPTIONS = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,24}"}
 # Without \u, a string has one spelling. With it, "\u0061ge" passes for an unknown key, and overrides "age" unchecked.
 _SHORT_ESCAPES_ONLY = {"json_allowed_escapes": 'nrbtf\\"'}
 _TOO_LARGE = "it is too large for the grammar engine; use fewer or shorter alternatives, and smaller repetitions"
+_EMPTY_CASE = re.compile(f"required property '(at .*, {re.escape(INDISTINCT_CASES)})'", re.DOTALL)  # see _require_value
 # For what only llguidance finds: a part of its message, and what to tell the caller.
 _CAUSES = {
     "nsatisfiable": "no value fits it, or one of its definitions; look for limits that contradict each other",
@@ -110,6 +111,8 @@ def refusing_as(field: str) -> Iterator[None]:
         cause = re.split(r"\n +\d+ \| | Enable '", str(error))[0]
         if field != "grammar":
             cause = re.sub(r"^at \d+\(\d+\): ", "", cause)
-        if field not in ("grammar", "regex"):  # their errors quote the caller's own text
+        if found := _EMPTY_CASE.search(cause):
+            cause = found[1]
+        elif field not in ("grammar", "regex"):  # their errors quote the caller's own text
             cause = next((ours for theirs, ours in _CAUSES.items() if theirs in str(error)), cause)
         raise InvalidRequestError(f"{field} cannot be followed: {' '.join(cause.split())[:_MAX_CAUSE_CHARS]}") from None

@@ -5,7 +5,7 @@ which is built from Brzozowski derivatives and then turned back into a regex.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from orchestrator.requests.regex_syntax import (
@@ -58,6 +58,31 @@ def plain_pattern(pattern: str, budget: WorkBudget) -> str:
     return _without_lookaround(parse(pattern, budget), budget)
 
 
+def first_shape_matching(pattern: str, shapes: list[str], budget: WorkBudget) -> str | None:
+    """The first of these texts in which the pattern is found, where any digit can stand for any other."""
+    nodes = parse(pattern, budget)
+    if any(isinstance(node, Chars) and node.properties for node in _walk(nodes)):
+        return shapes[0]  # only llguidance can look such a class up
+    derivatives = _Derivatives((ANY_TEXT, *_with_any_digit(nodes), ANY_TEXT), budget)
+    return next(filter(derivatives.matches, shapes), None)
+
+
+def _with_any_digit(nodes: Nodes) -> Nodes:
+    """Widens each class that has a digit to have them all. A negative look-around stays, or it would ban more."""
+    widened: list[Node] = []
+    for node in nodes:
+        if isinstance(node, Chars):
+            has_digit = any(low <= ord("9") and high >= ord("0") for low, high in node.ranges)
+            widened.append(replace(node, ranges=union([*node.ranges, (ord("0"), ord("9"))])) if has_digit else node)
+        elif isinstance(node, Choice):
+            widened.append(Choice(tuple(map(_with_any_digit, node.branches))))
+        elif node is ANY_TEXT or (isinstance(node, Look) and node.is_negated):
+            widened.append(node)
+        else:
+            widened.append(replace(node, body=_with_any_digit(node.body)))
+    return tuple(widened)
+
+
 def _at_start(look: Node) -> Nodes:
     assert isinstance(look, Look)
     return (START, look) if look.is_negated or look.is_behind else (START, *look.body)
@@ -94,6 +119,7 @@ class _Not:
 
 # What the rest of the text must match, as an OR of ANDs. A term is a run of nodes that must match all of that rest.
 _Formula = frozenset[frozenset[Nodes | _Not]]
+_State = tuple[_Formula, ...]
 _FALSE: _Formula = frozenset()
 _TRUE: _Formula = frozenset({frozenset()})
 
@@ -120,16 +146,14 @@ class _Derivatives:
             raise SchemaError(r"the pattern has a class such as \p{L} with look-around; list the characters instead")
         self._holding: set[Look] = set()  # the look-behinds whose body ends at the position being worked on
         self._shorter: dict[Repeat, Repeat] = {}
+        self._moves: dict[tuple[_State, int], _State] = {}  # those that `matches` has made
 
     def dfa(self) -> _Dfa:
         dfa = _Dfa(self._symbols(), [], [])
-        states = [(_term(self._nodes), *(_term((ANY_TEXT, *look.body)) for look in self._behinds))]
+        states = [self._start()]
         numbers = {states[0]: 0}
         for state in states:
-            self._holding = set()
-            for look, formula in zip(self._behinds, state[1:], strict=True):
-                if self._after(formula, _END_OF_TEXT):
-                    self._holding.add(look)
+            self._enter(state)
             dfa.accepts.append(bool(self._after(state[0], _END_OF_TEXT)))
             dfa.moves.append([])
             for ranges in dfa.symbols:
@@ -139,6 +163,27 @@ class _Derivatives:
                     states.append(target)
                 dfa.moves[-1].append(numbers[target])
         return dfa
+
+    def matches(self, text: str) -> bool:
+        """Whether the regex matches all of this text. It works out only the moves that the text makes."""
+        state = self._start()
+        for code in [*map(ord, text), _END_OF_TEXT]:
+            self._budget.spend(1)
+            if (state, code) not in self._moves:
+                self._enter(state)
+                self._moves[state, code] = tuple(self._after(formula, code) for formula in state)
+            state = self._moves[state, code]
+        return bool(state[0])
+
+    def _start(self) -> _State:
+        return (_term(self._nodes), *(_term((ANY_TEXT, *look.body)) for look in self._behinds))
+
+    def _enter(self, state: _State) -> None:
+        """Notes which look-behinds hold in this state."""
+        self._holding = set()
+        for look, formula in zip(self._behinds, state[1:], strict=True):
+            if self._after(formula, _END_OF_TEXT):
+                self._holding.add(look)
 
     def _symbols(self) -> list[Ranges]:
         """The sets of characters that no class tells apart."""

@@ -1,6 +1,7 @@
 """How the rewriting of a JSON schema fails: with the place at fault, and before it has taken long."""
 
 MAX_WORK = 400_000  # in steps of about a microsecond each
+INDISTINCT_CASES = "the cases of `oneOf` cannot be told apart; use `anyOf`, or give each a `const` tag"
 
 
 class SchemaError(Exception):

@@ -1,13 +1,14 @@
 """A regex for each string `format` of JSON Schema, OpenAPI, pydantic and zod.
 
-Each allows only what the standard and pydantic both accept. llguidance's own are wider: they allow 2023-02-29.
+Each allows what validators accept. llguidance's own are wider: they allow 2023-02-29. But a model that copies a
+forbidden value writes another one, so where no regex can check a part, as with punycode, real values come first.
 """
 
 import re
 import zoneinfo
 from functools import cache
 
-from orchestrator.requests.regex_lookaround import plain_pattern
+from orchestrator.requests.regex_lookaround import first_shape_matching, plain_pattern
 from orchestrator.requests.schema_errors import WorkBudget
 
 # zod gives any other format a `pattern` that says all there is to say about it.
@@ -23,8 +24,21 @@ _MONTH_AND_DAY = r"(?:(?:0[1-9]|1[0-2])-(?:0[1-9]|1\d|2[0-8])|(?:0[13-9]|1[0-2])
 _DATE = f"(?:{_YEAR}-{_MONTH_AND_DAY}|{_LEAP_YEAR}-02-29)"
 _HOUR_AND_MINUTE = r"(?:[01]\d|2[0-3]):[0-5]\d"
 _TIME = rf"{_HOUR_AND_MINUTE}:[0-5]\d(?:\.\d{{1,9}})?(?:Z|[+-]{_HOUR_AND_MINUTE})"
-_DURATION_TIME = "T(?:#H(?:#M(?:#S)?)?|#M(?:#S)?|#S)"
-_DURATION = f"P(?:(?:#Y(?:#M(?:#D)?)?|#M(?:#D)?|#D)(?:{_DURATION_TIME})?|{_DURATION_TIME}|#W)".replace("#", r"\d{1,6}")
+_LOCAL_TIME = rf"{_HOUR_AND_MINUTE}(?::[0-5]\d(?:\.\d+)?)?(?:Z|[+-](?:[01]\d|2[0-3])(?::?[0-5]\d)?)?"
+_SECONDS = r"\d{1,8}(?:\.\d{1,9})?S"
+_DURATION_TIME = f"T(?:#H(?:#M)?(?:{_SECONDS})?|#M(?:{_SECONDS})?|{_SECONDS})"
+_DURATION_DATE = "(?:#Y(?:#M)?(?:#D)?|#M(?:#D)?|#D)"
+_DURATION = f"-?P(?:{_DURATION_DATE}(?:{_DURATION_TIME})?|{_DURATION_TIME}|#W)".replace("#", r"\d{1,6}")
+_SECONDS_SHAPES = [":11", *(":11." + "1" * count for count in range(1, 10))]
+_ZONED_SHAPES = [f"11:11{seconds}{zone}" for seconds in _SECONDS_SHAPES for zone in ("Z", "+11:11", "-11:11")]
+_LOCAL_SHAPES = [f"11:11{seconds}{zone}" for seconds in ("", *_SECONDS_SHAPES) for zone in ("", "Z", "+11:11")]
+# For a format that gives way to a `pattern`: a regex for each shape that its values can have, the standard ones first.
+_SPELLINGS = {
+    "date": {"1111-11-11": _DATE},
+    "time": {shape: _TIME if shape in _ZONED_SHAPES else _LOCAL_TIME for shape in _ZONED_SHAPES + _LOCAL_SHAPES},
+}
+_SPELLINGS["date-time"] = {f"1111-11-11T{shape}": f"{_DATE}T{time}" for shape, time in _SPELLINGS["time"].items()}
+TIME_FORMATS = frozenset(_SPELLINGS)
 
 _HEX = "[0-9a-fA-F]"
 _OCTET = r"(?:25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
@@ -33,40 +47,53 @@ _IPV4_INTERFACE = rf"{_IPV4}/(?:3[0-2]|[12]?\d)"
 _HEXTET = f"{_HEX}{{1,4}}"
 _IPV6_PREFIX = r"(?:12[0-8]|1[01]\d|[1-9]?\d)"
 
-_LABEL = "(?:[A-Za-z0-9](?:-?[A-Za-z0-9]){0,30}|[A-Za-z0-9]{1,63})"
-_MAILBOX = r"[\w%+'-](?:\.?[\w%+'-]){0,31}"
+_LABEL = "[A-Za-z0-9](?:[A-Za-z0-9-]{0,61}[A-Za-z0-9])?"
+# IDNA, by which email addresses are checked, keeps a third and fourth character of `--` for punycode.
+_IDNA_LABEL = "(?:#(?:%{0,2}#)?|(?:#%(?:#%|-#)|xn--)%{0,58}#)".replace("#", "[A-Za-z0-9]").replace("%", "[A-Za-z0-9-]")
+_LETTERS = "ß-öø-ÿа-я一-龥"  # beyond ASCII, and valid in a domain
+_WORLD_LABEL = f"(?:{_IDNA_LABEL}|[a-z0-9{_LETTERS}](?:-?[a-z0-9{_LETTERS}]){{0,14}})"  # short, since punycode grows
+_ATOM = r"\w!#$%&'*+/=?^`{|}~"
 _PORT = r"(?::(?:[1-9]\d{0,3}|[1-5]\d{4}|6[0-4]\d{3}|65[0-4]\d\d|655[0-2]\d|6553[0-5]))?"
 _URI_CHAR = rf"(?:[\w.~!$&'()*+,;=:@-]|%{_HEX}{{2}})"
-_URI_PATH = f"(?:/{_URI_CHAR}*)*"
-_URI_END = rf"(?:\?(?:{_URI_CHAR}|[/?])*)?(?:#(?:{_URI_CHAR}|[/?])*)?"
-_HOST = rf"(?:(?:{_LABEL}\.)*[A-Za-z](?:-?[A-Za-z0-9]){{0,30}}|{_IPV4})"  # a last label of digits is read as IPv4
-_AFTER_SCHEME = rf"://(?:[\w.~-]+(?::[\w.~-]+)?@)?{_HOST}{_PORT}{_URI_PATH}{_URI_END}"
+_IRI_CHAR = rf"(?:{_URI_CHAR}|[¡-\uD7FF])"
+_HTTP_URL_CHAR = rf"(?:{_IRI_CHAR}|[\[\]|])"  # pydantic takes what a browser takes
+_USER = rf"(?:[\w.~!$&'()*+,;=:-]|%{_HEX}{{2}})+@"
+_HOST_NAME = r"(?:\w(?:[\w-]{0,61}\w)?\.)*[A-Za-z](?:[\w-]{0,61}\w)?\.?"  # a last label of digits is read as IPv4
+_SCHEME = "[a-z][a-z0-9+.-]*"
 _POINTER = "(?:/(?:[^~/]|~[01])*)*"
 _COLOR_NAMES = "black|blue|brown|cyan|gold|gray|green|grey|magenta|navy|orange|pink|purple|red|silver|teal|white|yellow"
-_JWT_HEADER = "eyJhbGciOiJIUzI1NiIsInR5cCI6IkpXVCJ9"  # {"alg":"HS256","typ":"JWT"}
 _ANY_STRING = r"[\s\S]*"
+# The only pairs of standard formats that one string can have.
+_OVERLAPS = [{"ipv6", "uri"}, *({"hostname", name} for name in ("date", "duration", "ipv4", "uuid"))]
 
 
 def format_pattern(name: str, max_length: int | None = None) -> str | None:
     """None for an unknown format."""
     if name == "uri" and max_length == HTTP_URL_MAX_LENGTH:
-        return f"^https?{_AFTER_SCHEME}$"
+        return f"^https?://(?:{_USER})?{_host()}{_path_onwards(_HTTP_URL_CHAR)}$"
     body = _formats().get(name)
     return None if body is None else f"^(?:{body})$"
 
 
+def time_patterns(name: str, pattern: str, budget: WorkBudget) -> list[str]:
+    """What is enforced of a date's or time's format beside a pattern. The pattern wins, as where it has no zone."""
+    spellings = _SPELLINGS[name]
+    shape = first_shape_matching(pattern, list(spellings), budget)
+    return [] if shape is None else [f"^(?:{spellings[shape]})$"]
+
+
+def are_formats_apart(firsts: list[str], seconds: list[str]) -> bool:
+    """Whether no string has all the formats of both lists."""
+    pairs = ({first, second} for first in STANDARD_FORMATS & set(firsts) for second in STANDARD_FORMATS & set(seconds))
+    return any(len(pair) == 2 and pair not in _OVERLAPS for pair in pairs)
+
+
 @cache
 def _formats() -> dict[str, str]:
-    top_level_domain = _other_than("arpa|invalid|local|localhost|onion|test", "[a-z]{2,}")
-    email = rf"{_MAILBOX}@(?:{_LABEL}\.)+{top_level_domain}"
-    hostname = rf"{_LABEL}(?:\.{_LABEL})*"
-    scheme = _other_than("file", "[a-z][a-z0-9+]*")
-    scheme_without_host = _other_than("file|ftp|https?|wss?", "[a-z][a-z0-9+]*")
-    uri = (
-        f"{scheme}{_AFTER_SCHEME}|file:///{_URI_CHAR}*{_URI_PATH}"
-        f"|{scheme_without_host}:{_URI_CHAR}+{_URI_PATH}{_URI_END}"
-    )
-    uri_reference = rf"{uri}|/?[\w.~-]+{_URI_PATH}{_URI_END}|/?{_URI_END}"
+    email = _email(_ATOM, _IDNA_LABEL)
+    name_word = "[A-Za-zÀ-ÖØ-öø-ÿ'-]+"
+    uri = _uri(_URI_CHAR)
+    iri = _uri(_IRI_CHAR)
     ipv6 = _ipv6()
     ipv6_interface = f"{ipv6}/{_IPV6_PREFIX}"
     path = r"[^\x00]+"
@@ -77,17 +104,17 @@ def _formats() -> dict[str, str]:
         "duration": _DURATION,
         "zoneinfo": "|".join(map(re.escape, sorted(zoneinfo.available_timezones() - {"localtime"} | {"UTC"}))),
         "email": email,
-        "idn-email": email,
-        "name-email": f"{email}|[A-Za-z]+(?: [A-Za-z]+)* <{email}>",
-        "hostname": hostname,
-        "idn-hostname": hostname,
+        "idn-email": _email(_ATOM + _LETTERS, _WORLD_LABEL),
+        "name-email": f"{email}|{name_word}(?: {name_word})* <{email}>",
+        "hostname": rf"{_LABEL}(?:\.{_LABEL})*",
+        "idn-hostname": rf"{_WORLD_LABEL}(?:\.{_WORLD_LABEL})*",
         "uri": uri,
-        "url": uri,
-        "iri": uri,
-        "multi-host-uri": scheme + _AFTER_SCHEME,
-        "uri-reference": uri_reference,
-        "iri-reference": uri_reference,
-        "uri-template": rf"(?:{_URI_CHAR}|[/?#]|\{{\w+\}})*",
+        "url": iri,
+        "iri": iri,
+        "multi-host-uri": f"{_scheme_but('file')}://(?:{_USER})?{_host()}(?:,{_host()})*{_path_onwards(_URI_CHAR)}",
+        "uri-reference": f"{uri}|{_relative_reference(_URI_CHAR)}",
+        "iri-reference": f"{iri}|{_relative_reference(_IRI_CHAR)}",
+        "uri-template": rf"(?:{_URI_CHAR}|[/?#]|\{{[+#./;?&]?\w+\*?(?:,\w+\*?)*\}})*",
         "json-pointer": _POINTER,
         "relative-json-pointer": rf"(?:0|[1-9]\d*)(?:#|{_POINTER})",
         "ipv4": _IPV4,
@@ -109,18 +136,60 @@ def _formats() -> dict[str, str]:
         "base64": _base64("+/"),
         "byte": _base64("+/"),
         "base64url": _base64("_-"),
-        "jwt": rf"{_JWT_HEADER}\.[\w-]+\.[\w-]+",
+        "jwt": r"eyJ[\w-]+\.[\w-]+\.[\w-]+",
         "fraction": r"-?\d+(?:/[1-9]\d*|\.\d+)?",
         "decimal": r"-?\d+(?:\.\d+)?",
-        "int32": r"-?(?:0|[1-9]\d{0,8})",
-        "int64": r"-?(?:0|[1-9]\d{0,17})",
-        "color": f"#(?:{_HEX}{{3}}){{1,2}}|{_COLOR_NAMES}",
+        "int32": f"-?(?:{_up_to(2**31 - 1)})",
+        "int64": f"-?(?:{_up_to(2**63 - 1)})",
+        "color": rf"#(?:{_HEX}{{3,4}}|{_HEX}{{6}}|{_HEX}{{8}})|rgb\({_OCTET}(?:, ?{_OCTET}){{2}}\)|{_COLOR_NAMES}",
         "regex": _regex(),
     }
 
 
 def _other_than(words: str, allowed: str) -> str:
     return plain_pattern(rf"^(?!(?:{words})\Z){allowed}$", WorkBudget()).removeprefix("^").removesuffix("$")
+
+
+def _email(characters: str, label: str) -> str:
+    """A regex cannot both count to 64 and forbid `..`, so the mailbox is counted in pairs. A dot may take a pair."""
+    mailbox = f"[{characters}-](?:[.{characters}-]?[{characters}-]){{0,31}}[{characters}-]?"
+    short_domain = _other_than("(?i:arpa|invalid|local|localhost|onion|test)", "[A-Za-z]{2,9}")
+    return rf"{mailbox}@(?:{label}\.)+(?:{short_domain}|[A-Za-z]{{10,63}}|xn--[a-z0-9-]{{0,58}}[a-z])"
+
+
+@cache
+def _scheme_but(words: str) -> str:
+    return _other_than(words, _SCHEME)
+
+
+def _host() -> str:
+    return rf"(?:{_HOST_NAME}|{_IPV4}|\[{_ipv6()}\]){_PORT}"
+
+
+def _path_onwards(character: str) -> str:
+    """The path, query and fragment. Each may be missing."""
+    return f"(?:[/?](?:{character}|[/?])*)?(?:#(?:{character}|[/?])*)?"
+
+
+def _uri(character: str) -> str:
+    with_host = f"{_scheme_but('file')}://(?:{_USER})?{_host()}"
+    without_host = f"{_scheme_but('file|ftp|https?|wss?')}:(?:///|/)?{character}+"
+    return f"(?:{with_host}|{without_host}|file://(?:{_HOST_NAME})?/{character}*){_path_onwards(character)}"
+
+
+def _relative_reference(character: str) -> str:
+    return rf"(?:[\w.~!$&'()*+,;=@-]|%{_HEX}{{2}})*{_path_onwards(character)}"
+
+
+def _up_to(largest: int) -> str:
+    """The whole numbers from 0 to this one."""
+    digits = str(largest)
+    cases = ["0", rf"[1-9]\d{{0,{len(digits) - 2}}}", digits]
+    for index, digit in enumerate(map(int, digits)):
+        lowest = 0 if index else 1
+        if digit > lowest:
+            cases.append(rf"{digits[:index]}[{lowest}-{digit - 1}]\d{{{len(digits) - index - 1}}}")
+    return "|".join(cases)
 
 
 def _uuid(version: int) -> str:
@@ -140,7 +209,7 @@ def _hextets(least: int, most: int) -> str:
 
 def _ipv6() -> str:
     shortened = (f"{_hextets(count, count)}::{_hextets(0, 7 - count)}" for count in range(8))
-    return f"(?:{_hextets(8, 8)}|{'|'.join(shortened)})"
+    return f"(?:{_hextets(8, 8)}|{'|'.join(shortened)}|::(?:[fF]{{4}}:)?{_IPV4})"
 
 
 def _ipv4_network() -> str:
@@ -155,17 +224,29 @@ def _ipv4_network() -> str:
 
 
 def _ipv6_network() -> str:
-    """The prefix covers every group that is written."""
+    """The prefix covers every group that is written, or ends within the last of up to four, as in fe80::/10."""
     lengths = ["|".join(map(str, range(16 * count, 129))) for count in range(8)]
-    return "|".join(f"{_hextets(count, count)}::/(?:{lengths[count]})" for count in range(8))
+    networks = [f"{_hextets(count, count)}::/(?:{lengths[count]})" for count in range(8)]
+    for count in range(4):
+        endings = "|".join(f"{_hextet_with_leading(bits)}::/{16 * count + bits}" for bits in range(1, 16))
+        networks.append(f"(?:{_HEXTET}:){{{count}}}(?:{endings})")
+    return "|".join(networks)
+
+
+def _hextet_with_leading(num_bits: int) -> str:
+    """Four digits in which no later bit is set."""
+    num_whole = (num_bits - 1) // 4
+    last = "0123456789abcdef"[:: 1 << (-num_bits % 4)]
+    return f"{_HEX}{{{num_whole}}}[{last}]{'0' * (3 - num_whole)}"
 
 
 def _regex() -> str:
     """Regexes that every dialect can compile, with groups two deep."""
     escape = r"\\[dDwWsS.+*?()\[\]{}|^$\\/]"
-    atom = rf"""[\w .,:;@#%=!<>'"/-]|{escape}|\[\^?(?:a-z|A-Z|a-f|A-F|[01]-9|[\w .,:@%+]|{escape})+\]"""
-    quantifier = r"(?:[*+?]|\{\d{1,2},?\}|\{[01],[1-9]\d?\}|\{[2-9],[1-9]\d\})?"
-    body = rf"(?:(?:{atom}){quantifier}|[|^$])*"
+    atom = rf"""[\w .,:;@#%=!<>'"/-]|{escape}|\[\^?(?:a-z|A-Z|a-f|A-F|[01]-9|[\w .,:@%+]|{escape})+-?\]"""
+    one_digit_ranges = "|".join(f"{low},[{low}-9]" for low in range(1, 10))
+    quantifier = rf"(?:[*+?]\??|\{{(?:\d{{1,3}},?|0,[1-9]|{one_digit_ranges}|\d,[1-9]\d\d?)\}})?"
+    body = rf"(?:(?:{atom}){quantifier}|[|^$]|\\b)*"
     for _ in range(2):
-        body = rf"(?:(?:{atom}|\((?:\?:)?{body}\)){quantifier}|[|^$])*"
+        body = rf"(?:(?:{atom}|\((?:\?:)?{body}\)){quantifier}|[|^$]|\\b)*"
     return body

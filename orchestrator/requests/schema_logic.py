@@ -1,5 +1,6 @@
 """Reasons about the parts of one JSON schema: where a `$ref` leads, what a part can match, and what it cannot."""
 
+import math
 import re
 from collections.abc import Callable, Hashable, Iterator
 from itertools import pairwise
@@ -23,6 +24,13 @@ _OPPOSITE_BOUNDS = {
 _COUNTED_TYPES = {"Length": "string", "Items": "array", "Properties": "object"}
 _DATA_KEYWORDS = ("const", "enum", "default", "examples")
 
+# The keywords of which `negation` can ask for only some ways of failing, or none.
+_PARTLY_NEGATED = frozenset(
+    {"multipleOf", "format", "contentSchema", "oneOf", "if", "dependencies", "dependentRequired", "dependentSchemas"}
+    | {"items", "prefixItems", "additionalItems", "unevaluatedItems", "contains", "uniqueItems"}
+    | {"additionalProperties", "patternProperties", "unevaluatedProperties", "propertyNames"}
+)
+
 _NUMBER = (int, float)
 _SCHEMA = (dict, bool)
 # The keywords that limit a value, and what each must be. Any other is an annotation.
@@ -44,7 +52,7 @@ _KIND_NAMES = {str: "a string", list: "an array", dict: "an object", bool: "true
 
 
 def limits_of(schema: object) -> dict[str, Any]:
-    """A schema's own keywords, checked, without annotations, and with draft 4's exclusive bounds in today's form."""
+    """A schema's own keywords, checked, without annotations, and with those of drafts 3 and 4 in today's form."""
     if isinstance(schema, bool):
         return {} if schema else {"enum": []}
     if not isinstance(schema, dict):
@@ -57,6 +65,8 @@ def limits_of(schema: object) -> dict[str, Any]:
             del limits[keyword]
             if value and isinstance(limits.get(inclusive), _NUMBER):
                 limits[keyword] = limits[inclusive]
+        elif isinstance(value, bool) and keyword == "required":  # it is about the object that has this property
+            del limits[keyword]
         elif not isinstance(value, kinds) or (kinds is _NUMBER and isinstance(value, bool)):
             raise SchemaError(f"`{keyword}` must be {_KIND_NAMES[kinds[0]]}")
         elif kinds is _NUMBER and keyword[3].isupper():  # minItems and its like
@@ -65,6 +75,10 @@ def limits_of(schema: object) -> dict[str, Any]:
                 raise SchemaError(f"`{keyword}` must be a whole number, 0 or more")
     if not all(isinstance(name, str) for name in limits.get("required", ())):
         raise SchemaError("`required` must be an array of names")
+    properties = limits.get("properties", {})
+    flagged = [name for name, each in properties.items() if isinstance(each, dict) and each.get("required") is True]
+    if flagged:
+        limits["required"] = list(dict.fromkeys([*limits.get("required", ()), *flagged]))
     if any(name != "integer" and name not in TYPES for name in type_names(limits)):
         raise SchemaError(f"`type` must be among integer, {', '.join(TYPES)}")
     return limits
@@ -131,6 +145,10 @@ class SchemaLogic:
     def values(self, schema: Schema) -> Possible:
         return self._possible(schema, _own_values)
 
+    def few_values(self, schema: Schema, limit: int) -> Possible:
+        """Like `values`, but it also spells out null, booleans, and ranges of up to `limit` integers."""
+        return self._possible(schema, lambda limits: self._own_few_values(limits, limit))
+
     def property_values(self, schema: Schema, name: str) -> Possible:
         return self._possible(schema, lambda limits: self.values(limits.get("properties", {}).get(name, True)))
 
@@ -155,9 +173,39 @@ class SchemaLogic:
         ways = [way for keyword in limits for way in self._ways_to_fail(schema, limits, keyword) if way is not False]
         return {"anyOf": ways} if ways else False
 
+    def is_negation_whole(self, schema: Schema, among_integers: bool = False) -> bool:
+        """Whether `negation` is sure to leave out no value, or no integer if only those matter."""
+        limits = self._limits(schema)
+        types = type_names(limits)
+        if limits.keys() & _PARTLY_NEGATED or ("integer" in types and "number" not in types and not among_integers):
+            return False
+        if any(isinstance(value, list | dict) for value in listed_values(limits) or ()):
+            return False
+        if "$ref" in limits and not self._through_ref(schema, self.is_negation_whole, if_circular=False):
+            return False
+        inner = [*limits.get("allOf", ()), *limits.get("anyOf", ()), *limits.get("properties", {}).values()]
+        return all(map(self.is_negation_whole, inner))
+
+    def _own_few_values(self, limits: dict[str, Any], limit: int) -> Possible:
+        if listed_values(limits) is not None:
+            return _own_values(limits)
+        values: list[Any] = []
+        for name in type_names(limits):
+            if name == "null":
+                values.append(None)
+            elif name == "boolean":
+                values += [False, True]
+            elif name == "integer" and (integers := _integers_within(limits, limit)) is not None:
+                self._budget.spend(len(integers))
+                values += integers
+            else:
+                return None
+        return frozenset(map(comparable, values))
+
     def _limits(self, schema: Schema) -> dict[str, Any]:
         limits = limits_of(schema)
         self._budget.spend(6 + len(limits.get("enum", ())) + len(limits.get("required", ())))
+        self._budget.spend(len(limits.get("properties", ())) // 16)
         return limits
 
     def _index(self, part: Any, base: str, holds_names: bool = False) -> None:
@@ -256,6 +304,22 @@ def _own_types(limits: dict[str, Any]) -> Possible:
 def _own_values(limits: dict[str, Any]) -> Possible:
     values = listed_values(limits)
     return None if values is None else frozenset(map(comparable, values))
+
+
+def _integers_within(limits: dict[str, Any], limit: int) -> range | None:
+    """The integers that the bounds and a whole `multipleOf` allow, or None if there are more than `limit`."""
+    lows = [math.ceil(limits["minimum"])] if "minimum" in limits else []
+    highs = [math.floor(limits["maximum"])] if "maximum" in limits else []
+    if "exclusiveMinimum" in limits:
+        lows.append(math.floor(limits["exclusiveMinimum"]) + 1)
+    if "exclusiveMaximum" in limits:
+        highs.append(math.ceil(limits["exclusiveMaximum"]) - 1)
+    if not lows or not highs:
+        return None
+    step = limits.get("multipleOf", 1)
+    step = int(step) if step >= 1 and step == int(step) else 1
+    integers = range(max(lows) + -max(lows) % step, min(highs) + 1, step)
+    return None if integers[limit:] else integers
 
 
 def _other_types(types: frozenset[Hashable]) -> Schema:

@@ -1,7 +1,8 @@
 """Rewrites a JSON schema into the part of JSON Schema that llguidance enforces.
 
-It only ever narrows: whatever fits the result fits the original. What no grammar can say, that the items of an array or
-the keys of an object differ, is left as a mark for the worker's guide.
+It narrows: whatever fits the result fits the original, unless that contradicts itself, as with keys that must be
+numbers or a time whose pattern has no zone. What no grammar can say, that the items of an array or the keys of an
+object differ, is left as a mark for the worker's guide.
 """
 
 import json
@@ -12,8 +13,14 @@ from typing import Any
 from model_engine.sampling.distinct import DISTINCT_ITEMS, DISTINCT_KEYS
 from orchestrator.requests.regex_lookaround import plain_pattern, plain_patterns
 from orchestrator.requests.schema_content import content_pattern
-from orchestrator.requests.schema_errors import SchemaError, WorkBudget
-from orchestrator.requests.schema_formats import MAX_LENGTHS, STANDARD_FORMATS, format_pattern
+from orchestrator.requests.schema_errors import INDISTINCT_CASES, SchemaError, WorkBudget
+from orchestrator.requests.schema_formats import (
+    MAX_LENGTHS,
+    STANDARD_FORMATS,
+    TIME_FORMATS,
+    format_pattern,
+    time_patterns,
+)
 from orchestrator.requests.schema_logic import (
     Schema,
     SchemaLogic,
@@ -31,6 +38,9 @@ from orchestrator.requests.schema_unions import exclusive_cases
 MAX_ITEMS = 10_000  # where an array has a limit: llguidance makes a rule for each item up to it
 _MAX_LENGTH = 1 << 30
 _MAX_COUNTED_OPTIONAL = 64  # llguidance's rules for "at least one" grow with the square of this
+_MAX_NUMBER_KEYS = 1000
+_MAX_PLACE_CHARS = 300
+_INTEGER_KEY = r"^(?:0|-?[1-9]\d{0,14})$"
 _RANGES = {"minimum": "maximum", "minLength": "maxLength", "minItems": "maxItems", "minProperties": "maxProperties"}
 _APPLICATORS = ("$ref", "allOf", "anyOf", "oneOf", "not", "if", "dependencies", "dependentRequired", "dependentSchemas")
 _NOT_NEGATABLE = {"multipleOf", "format", "items", "prefixItems", "contains", "uniqueItems", "propertyNames", "if"}
@@ -56,6 +66,8 @@ class SchemaRewriter:
         self._pending: list[tuple[str, Schema, str, Tags]] = []
         self._patterns: dict[str, list[str]] = {}
         self._open_objects: list[dict[str, Any]] = []  # those with both named and other properties
+        self._time_patterns: dict[tuple[str, str], list[str]] = {}  # by format and pattern
+        self._probes: list[Schema] = []  # see _require_value
 
     def rewrite(self) -> dict[str, Any]:
         body = self._rewrite(self._root, "#")
@@ -67,6 +79,9 @@ class SchemaRewriter:
         if self.needs_control_escapes:  # keys that match a pattern have one spelling, so none can pass for a named one
             for part in self._open_objects:
                 part["allOf"] = [_keys_matching("")]
+        if self._probes:  # no array fits this, but llguidance compiles the definitions that it names
+            unreachable = {"type": "array", "prefixItems": [*self._probes, False], "minItems": len(self._probes) + 1}
+            body = {"anyOf": [body, unreachable]}
         return {"allOf": [body], "$defs": self._definitions}
 
     def _rewrite(self, schema: Schema, place: str, tags: Tags = frozenset()) -> Schema:
@@ -88,19 +103,44 @@ class SchemaRewriter:
             limits["required"] = list(dict.fromkeys([*limits.get("required", ()), *own_tags]))
         own, *further = self._own_parts(limits, place)
         parts: list[Schema] = []
+        union: Schema = True
+        overnarrowed: list[Schema] = []
         for keyword in limits:  # in the schema's order, which is the order of the answer's properties
             if keyword == "properties":
                 parts.append(own)
+            elif keyword == "oneOf":
+                union, overnarrowed = self._one_of(limits[keyword], f"{place}/oneOf", tags)
+                parts.append(union)
             elif keyword in _APPLICATORS:
                 parts += self._applied_parts(schema, limits, keyword, place, tags)
         if "properties" not in limits and not self._is_implied(own, schema, limits):
             parts.insert(0, own)
-        parts = [part for part in parts + further if part is not True and part != {}]
-        if any(part is False for part in parts):
-            return False
-        if len(parts) > 1:
-            return {"allOf": parts}
-        return parts[0] if parts else True
+        parts += further
+        for case in overnarrowed:
+            self._require_value(_all_of([case if part is union else part for part in parts]), place)
+        return _all_of(parts)
+
+    def _one_of(self, schemas: list[Schema], place: str, tags: Tags) -> tuple[Schema, list[Schema]]:
+        """The union, and those of its cases that may have been narrowed to nothing although a value fits them alone."""
+        cases, tag, overnarrowed = exclusive_cases(schemas, self._logic, self._budget)
+        cases = self._each(cases, place, tags if tag is None else tags | {tag})
+        union = _any_of(cases)
+        if schemas and (union is False or any(cases[index] is False for index in overnarrowed)):
+            raise SchemaError(INDISTINCT_CASES)
+        return union, [cases[index] for index in sorted(overnarrowed)]
+
+    def _require_value(self, case: Schema, place: str) -> None:
+        """Has llguidance refuse the grammar if no value fits this case, which it would drop from a union in silence.
+
+        It does refuse a definition that nothing fits, and names the property at fault. So that name is the message.
+        """
+        if case is False:  # the keywords beside the union leave it no value
+            return
+        self._budget.spend(len(json.dumps(case)) // 16)
+        message = f"at {place[-_MAX_PLACE_CHARS:]}, {INDISTINCT_CASES}"
+        name = f"probe{len(self._probes)}"
+        self._definitions[name] = {"type": "object", "properties": {message: case}, "required": [message]}
+        self._probes.append({"$ref": f"#/$defs/{name}"})
 
     def _is_implied(self, own: Schema, schema: Schema, limits: dict[str, Any]) -> bool:
         """Whether `own` only repeats a type. llguidance refuses a recursive `$ref` that has anything beside it."""
@@ -122,12 +162,6 @@ class SchemaRewriter:
             return self._each(value, place, tags)
         if keyword == "anyOf":
             return [_any_of(self._each(value, place, tags))]
-        if keyword == "oneOf":
-            cases, tag = exclusive_cases(value, self._logic, self._budget)
-            narrowed = _any_of(self._each(cases, place, tags if tag is None else tags | {tag}))
-            if narrowed is False and value:
-                raise SchemaError("the cases of `oneOf` cannot be told apart; use `anyOf`, or give each a `const` tag")
-            return [narrowed]
         if keyword == "not":
             return [self._rewrite(self._negation(value, keyword), place)]
         if keyword == "if":
@@ -202,7 +236,7 @@ class SchemaRewriter:
         max_length = min(limits.get("maxLength", _MAX_LENGTH), MAX_LENGTHS.get(limits.get("format", ""), _MAX_LENGTH))
         if max_length < _MAX_LENGTH:
             own["maxLength"] = max_length
-        originals = _patterns_of(limits)
+        originals = self._patterns_of(limits)
         if "contentSchema" in limits:
             originals.append(content_pattern(limits["contentSchema"], self._logic, self._budget))
         patterns = [plain for pattern in originals for plain in self._plain_patterns(pattern)]
@@ -212,6 +246,25 @@ class SchemaRewriter:
             self._budget.spend(len(own.get("pattern", "")) // 4)
         self._budget.spend(sum(map(len, patterns)) // 4)
         return [{"pattern": pattern} for pattern in patterns]
+
+    def _patterns_of(self, limits: dict[str, Any]) -> list[str]:
+        """The regexes of a string's `pattern` and `format`."""
+        patterns = [limits["pattern"]] if "pattern" in limits else []
+        name = limits.get("format")
+        if patterns and name in TIME_FORMATS:
+            source = (name, patterns[0])
+            if source not in self._time_patterns:
+                self._time_patterns[source] = time_patterns(name, patterns[0], self._budget)
+            return patterns + self._time_patterns[source]
+        if patterns and patterns[0].startswith(_PYDANTIC_DECIMAL):
+            name = "decimal"
+        elif name is None or (limits.keys() & {"pattern", "allOf"} and name not in STANDARD_FORMATS):
+            return patterns
+        if pattern := format_pattern(name, limits.get("maxLength")):
+            return [*patterns, pattern]
+        if "type" not in limits or listed_values(limits) is not None:  # such as `double`, which is not about strings
+            return patterns
+        raise SchemaError(f"the format {name!r} is unknown; give a `pattern` for it, or remove it")
 
     def _plain_patterns(self, pattern: str) -> list[str]:
         if pattern not in self._patterns:
@@ -253,14 +306,14 @@ class SchemaRewriter:
         return [self._rewrite(leading, f"{place}/contains")]
 
     def _check_enough(self, schema: Schema, count: int, keyword: str) -> None:
-        """Refuses a schema that lists fewer than `count` values, when so many different ones are needed."""
-        values = self._logic.values(schema) if count > 1 else None
-        if values is None and count > 2 and self._logic.types(schema) == {"boolean"}:
-            values = frozenset({False, True})
+        """Refuses a schema that allows fewer than `count` values, when so many different ones are needed."""
+        values = self._logic.few_values(schema, count) if count > 1 else None
         if values is not None and len(values) < count:
             raise SchemaError(f"`{keyword}` is {count}, but there are only {len(values)} different values to choose")
 
     def _add_object_limits(self, own: dict[str, Any], limits: dict[str, Any], place: str) -> list[Schema]:
+        if "propertyNames" in limits:
+            limits = limits | {"propertyNames": self._as_strings(limits["propertyNames"])}
         rest = _or_unevaluated(limits, "additionalProperties", "unevaluatedProperties")
         if "properties" in limits:
             own["properties"] = {
@@ -333,6 +386,20 @@ class SchemaRewriter:
             for pattern, each in schemas.items()
         }
 
+    def _as_strings(self, names: Schema) -> Schema:
+        """A `propertyNames` that allows only numbers means their spellings: pydantic and zod read "1" as the key 1."""
+        if self._logic.types(names) != {"number"}:
+            return names
+        values = self._logic.few_values(names, _MAX_NUMBER_KEYS)
+        if values is not None:
+            numbers = sorted(value for value in values if isinstance(value, int | float))
+            return {"enum": [json.dumps(number) for number in numbers]}
+        for part in self._logic.parts(names):
+            is_bounded = part.get("minimum", -math.inf) > -1e15 or part.get("maximum", math.inf) < 1e15
+            if is_bounded or part.keys() - {"$ref", "allOf", "type", "minimum", "maximum"}:
+                raise SchemaError("keys are strings, so `propertyNames` cannot limit them as numbers; give a `pattern`")
+        return {"pattern": _INTEGER_KEY}
+
     def _listed_names(self, names: Schema) -> list[str] | None:
         """The keys that a `propertyNames` allows, if all that it does is to list them."""
         parts = list(self._logic.parts(names))
@@ -352,7 +419,7 @@ class SchemaRewriter:
                 raise SchemaError(f"`{keyword}` cannot be enforced inside `propertyNames`; use `anyOf` or a `pattern`")
             if "string" not in type_names(part):
                 return [one_of_strings([])]
-            patterns += _patterns_of(part)
+            patterns += self._patterns_of(part)
             for values in (part.get("enum"), listed_values(part)):
                 if values is not None:
                     patterns.append(one_of_strings([name for name in values if isinstance(name, str)]))
@@ -365,6 +432,15 @@ class SchemaRewriter:
             if "not" in part:
                 patterns += self._name_patterns(self._negation(part["not"], "not"))
         return list(dict.fromkeys(patterns))
+
+
+def _all_of(parts: list[Schema]) -> Schema:
+    parts = [part for part in parts if part is not True and part != {}]
+    if any(part is False for part in parts):
+        return False
+    if len(parts) > 1:
+        return {"allOf": parts}
+    return parts[0] if parts else True
 
 
 def _any_of(cases: list[Schema]) -> Schema:
@@ -392,44 +468,39 @@ def _or_unevaluated(limits: dict[str, Any], keyword: str, unevaluated: str) -> s
     return unevaluated
 
 
-def _patterns_of(limits: dict[str, Any]) -> list[str]:
-    """The regexes of a string's `pattern` and `format`."""
-    patterns = [limits["pattern"]] if "pattern" in limits else []
-    name = limits.get("format")
-    if patterns and patterns[0].startswith(_PYDANTIC_DECIMAL):
-        name = "decimal"
-    elif name is None or (limits.keys() & {"pattern", "allOf"} and name not in STANDARD_FORMATS):
-        return patterns
-    if pattern := format_pattern(name, limits.get("maxLength")):
-        return [*patterns, pattern]
-    if "type" not in limits or listed_values(limits) is not None:  # such as `double`, which is not about strings
-        return patterns
-    raise SchemaError(f"the format {name!r} is unknown; give a `pattern` for it, or remove it")
-
-
 def _is_closed(own: dict[str, Any]) -> bool:
     return own.get("additionalProperties") is False and "patternProperties" not in own
 
 
 def _fit_property_counts(own: dict[str, Any]) -> None:
-    """With optional properties, llguidance can only count to one beyond the required ones, in a closed object."""
+    """Narrows an object until llguidance can enforce its `minProperties` and `maxProperties`, or refuses it.
+
+    llguidance counts freely if every named property is required. With optional ones, it can only ask for at least one
+    or at most one of them, in a closed object.
+    """
     required = set(own.get("required", ()))
     optional = [name for name, each in own.get("properties", {}).items() if name not in required and each is not False]
-    if not optional or (own.get("minProperties", 0) <= len(required) and "maxProperties" not in own):
-        return
+    least = own.get("minProperties", 0) - len(required)  # of the optional properties
+    if not optional or (least <= 0 and "maxProperties" not in own):
+        return  # no optional property has to be counted
+
+    # Allow no keys but the named ones, and those of `patternProperties`.
     for name in sorted(required):
         own["properties"].setdefault(name, own.get("additionalProperties", True))
     own["additionalProperties"] = False
-    if own.get("maxProperties", math.inf) >= len(required) + len(optional):
-        own.pop("maxProperties", None)
-    if own.get("minProperties") == len(required) + len(optional):
+    if _is_closed(own) and own.get("maxProperties", math.inf) >= len(required) + len(optional):
+        own.pop("maxProperties", None)  # there are too few names to exceed it
+
+    if least == len(optional):  # writing them all meets the minimum, and leaves none optional
         own["required"] = [*sorted(required), *optional]
-        return
-    least = own.get("minProperties", 0) - len(required)
-    if least <= 0 and "maxProperties" not in own and _is_closed(own):
-        return
-    most = own.get("maxProperties", len(required) + 1) - len(required)
-    if least > 1 or most != 1 or len(optional) > _MAX_COUNTED_OPTIONAL or not _is_closed(own):
+    elif least > 0 or "maxProperties" in own:
+        _check_countable(own, least, len(required), len(optional))
+
+
+def _check_countable(own: dict[str, Any], least: int, num_required: int, num_optional: int) -> None:
+    """Refuses limits that ask for anything but at least one, or at most one, of the optional properties."""
+    most = own.get("maxProperties", num_required + 1) - num_required
+    if least > 1 or most != 1 or num_optional > _MAX_COUNTED_OPTIONAL or not _is_closed(own):
         raise SchemaError(
             "`minProperties` and `maxProperties` can only ask for at least one or at most one of up to "
             f"{_MAX_COUNTED_OPTIONAL} optional properties; use `required`, or an `anyOf` of the allowed sets"

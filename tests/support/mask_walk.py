@@ -34,8 +34,8 @@ _WORDS = [
 _SPACED_WORDS = ['Ġ"', "ĠĠ", 'Ġ{"', 'Ġ["', "Ġ1", '",Ġ"']
 
 
-def small_vocabulary():
-    pieces = ["<end>", *sorted(pre_tokenizers.ByteLevel.alphabet()), *_WORDS, *_SPACED_WORDS]
+def small_vocabulary(further_words=()):
+    pieces = ["<end>", *sorted(pre_tokenizers.ByteLevel.alphabet()), *_WORDS, *_SPACED_WORDS, *further_words]
     tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()

@@ -12,12 +12,15 @@ from pathlib import Path
 from typing import Annotated, Literal
 from zoneinfo import ZoneInfo
 
+import jsonschema
 import pydantic
 import pytest
 from pydantic import BaseModel, Field, TypeAdapter
 
 from baton import InvalidRequestError
 from benchmarks.pydantic_models import judge, varied_model
+from model_engine.sampling.distinct import DuplicateFilter
+from model_engine.sampling.grammar import GrammarError
 from orchestrator.chat.formats import HERMES, LLAMA3
 from orchestrator.requests.grammars import json_rule
 from orchestrator.requests.regex_lookaround import plain_patterns
@@ -32,6 +35,11 @@ class Colour(enum.Enum):
     RED = "red"
     ROSE = "rose"
     BLUE = "blue"
+
+
+class Level(enum.IntEnum):
+    LOW = 1
+    HIGH = 10
 
 
 class Leaf(BaseModel):
@@ -100,6 +108,8 @@ def test_varied_pydantic_models_are_served_and_their_answers_validate(walker):
         (set[str], ["a", "ab", ""]),
         (dict[Colour, int], {"red": 1, "blue": 2}),
         (Annotated[dict[Colour, int], Field(min_length=3)], {"blue": 1, "red": 2, "rose": 3}),
+        (dict[Level, int], {"1": 5, "10": 6}),
+        (Annotated[dict[Level, int], Field(min_length=2)], {"10": 5, "1": 6}),
         (dict[uuid.UUID, int], {"9b1deb4d-3b7d-4bad-9bdd-2b0d7b3dcb6d": 1}),
         (dict[Annotated[str, Field(pattern="^a", max_length=3)], int], {"abc": 1}),
         (Branch, {"parts": [{"kind": "leaf"}, {"kind": "branch", "parts": []}]}),
@@ -118,6 +128,46 @@ def test_a_pydantic_type_allows_its_usual_values_and_only_valid_ones(walker, ann
         adapter.validate_json(answer)
 
 
+ORDINARY_VALUES = {
+    pydantic.HttpUrl: [
+        "https://xn--mnchen-3ya.de/",
+        "https://deploy-preview-12--site.netlify.app/",
+        "https://my-project-git-feature-login-page-acme-team.vercel.app/",
+        "http://my_service:8080/?a[]=1",
+        "http://[::1]/",
+        "https://de.wikipedia.org/wiki/Köln",
+    ],
+    pydantic.AnyUrl: ["redis://:p%40ss@cache/0", "sqlite:///a.db", "chrome-extension://abc/", "file://host/a"],
+    pydantic.PostgresDsn: ["postgres://me@one:5432,two:5432/db"],
+    datetime.timedelta: ["PT1H30S", "P1Y3D", "PT1.5S", "-P1D", "PT2592000S"],
+    ipaddress.IPv6Address: ["::ffff:192.0.2.1"],
+    ipaddress.IPv6Network: ["fe80::/10", "fc00::/7", "2001:db8:0:ab00::/56"],
+    re.Pattern: [r"\b[a-z-]{2,5}.*?"],
+}
+
+
+@pytest.mark.parametrize("annotation", ORDINARY_VALUES)
+def test_a_format_allows_ordinary_values_that_pydantic_accepts(walker, annotation):
+    adapter = TypeAdapter(annotation)
+    start = walker.start(json_schema=adapter.json_schema())
+    for value in ORDINARY_VALUES[annotation]:
+        text = json.dumps(value, ensure_ascii=False)
+        adapter.validate_json(text)
+        assert walker.accepts(start, text), value
+
+
+def quoted(*strings):
+    return [f'"{string}"' for string in strings]
+
+
+NULL = {"type": "null"}
+DATE = STRING | {"format": "date"}
+DATE_TIME = STRING | {"format": "date-time"}
+ZOD_LOCAL_DATE_TIME = (
+    r"^(?:(?:\d\d[2468][048]|\d\d[13579][26]|\d\d0[48]|[02468][048]00|[13579][26]00)-02-29|\d{4}-(?:(?:0[13578]|1[02])-"
+    r"(?:0[1-9]|[12]\d|3[01])|(?:0[469]|11)-(?:0[1-9]|[12]\d|30)|(?:02)-(?:0[1-9]|1\d|2[0-8])))"
+    r"T(?:[01]\d|2[0-3]):[0-5]\d(?::[0-5]\d(?:\.\d+)?)?$"
+)
 DRAFT_7 = {"$schema": "http://json-schema.org/draft-07/schema#"}
 DECIMAL_OF_PYDANTIC_2_12 = r"^(?!^[-+.]*$)[+-]?0*(?:\d{0,3}|(?=[\d.]{1,6}0*$)\d{0,3}\.\d{0,2}0*$)"
 CASES = {  # a schema, answers that it must allow, and answers that it must not
@@ -141,6 +191,36 @@ CASES = {  # a schema, answers that it must allow, and answers that it must not
     "never": (closed(a={"not": {}}, b={"anyOf": [{"not": {}}, STRING]}), ['{"b": ""}'], ['{"a": 1}']),
     "not": ({"type": ["string", "integer"], "not": {"enum": ["no", 0]}}, ['"not"', "-1", "1"], ['"no"', "0"]),
     "overlap": ({"oneOf": [INTEGER | {"maximum": 5}, INTEGER | {"minimum": 3}]}, ["2", "6"], ["3", "5"]),
+    "one of two lists": (
+        {"oneOf": [{"type": "array", "items": STRING}, {"type": "array", "items": INTEGER}, NULL]},
+        ['["a"]', "[1, 2]", "null"],
+        ["[]", '["a", 1]'],
+    ),
+    "one of two lists of objects": (
+        {
+            "type": "array",
+            "oneOf": [{"items": closed(a={}) | {"required": ["a"]}}, {"items": closed(b={}) | {"required": ["b"]}}],
+        },
+        ['[{"a": 1}]', '[{"b": 1}]'],
+        ["[]"],
+    ),
+    "one of two formats": (
+        {"oneOf": [DATE, STRING | {"format": "uuid"}, NULL]},
+        ['"2024-01-01"', '"9b1deb4d-3b7d-4bad-9bdd-2b0d7b3dcb6d"', "null"],
+        ['"a"'],
+    ),
+    "one of two bare formats": (
+        STRING | {"oneOf": [{"format": "ipv4"}, {"format": "ipv6"}]},
+        quoted("1.2.3.4", "::1"),
+        ['""'],
+    ),
+    "a case within another": ({"oneOf": [{"const": 0}, INTEGER, NULL]}, ["1", "-1", "null"], ["0"]),
+    "counted patterned keys": (
+        closed(b={}, c={}) | {"patternProperties": {"^a": {}}, "minProperties": 2, "maxProperties": 2},
+        ['{"b":1,"c":1}'],
+        ['{"b":1,"c":1,"a1":1}'],
+    ),
+    "number keys": (record(propertyNames={"type": "number"}), ['{"-12": 1}'], ['{"a": 1}']),
     "one of two keys": (
         closed(a=INTEGER, b=INTEGER) | {"oneOf": [{"required": ["a"]}, {"required": ["b"]}]},
         ['{"a": 1}', '{"b": 1}'],
@@ -170,6 +250,16 @@ CASES = {  # a schema, answers that it must allow, and answers that it must not
     "cents": ({"type": "number", "multipleOf": 0.01}, ["0.07", "-12"], ["0.001"]),
     "a leap day": (STRING | {"format": "date"}, ['"2000-02-29"'], ['"2023-02-29"', '"1900-02-29"', '"0000-01-01"']),
     "email": (STRING | {"format": "email"}, ['"a.b+c@mail.example.org"'], ['"a@b"', '"a..b@c.de"', '"a@b.test"']),
+    "real emails": (
+        STRING | {"format": "email"},
+        quoted(
+            "JOHN@EXAMPLE.COM", "christopher.alexander.montgomery-smith@a--b.com", "a=b@xn--p1ai.ru", "a" * 64 + "@b.de"
+        ),
+        quoted("a" * 65 + "@b.de", "a@b-.de", "a@b.TEST", f"a@{'b' * 64}.de"),
+    ),
+    "host names": (STRING | {"format": "hostname"}, quoted("a--b.com", "a-" * 31 + "a"), quoted("-a.com", "a" * 64)),
+    "world host names": (STRING | {"format": "idn-hostname"}, quoted("münchen.de", "xn--p1ai"), quoted("ab--c.de")),
+    "a long number": (STRING | {"format": "int64"}, quoted(2**63 - 1, 1234567890123456789), quoted(2**63, "01")),
     "zod's format": (STRING | {"format": "starts_with", "pattern": "^a.*"}, ['"ab"'], ['"b"']),
     "not a digit": (STRING | {"pattern": r"^\D$"}, ['"é"'], ['"1"', '"٣"']),
     "a decimal": (STRING | {"pattern": DECIMAL_OF_PYDANTIC_2_12}, ['"-123.45"'], ['"."', '"1 apple"']),
@@ -183,6 +273,64 @@ def test_a_schema_allows_what_it_should_and_nothing_invalid(walker, name):
     assert [answer for answer in allowed + banned if walker.accepts(start, answer)] == allowed
     for answer in finished_answers(walker, start, 6):
         assert judge(answer, schema).kind == "Valid", answer
+
+
+def test_one_of_a_date_and_a_date_time_allows_both(walker):
+    start = walker.start(json_schema={"oneOf": [DATE, DATE_TIME, NULL]})
+    assert all(walker.accepts(start, text) for text in ('"2024-01-01"', '"2024-01-01T10:00:00Z"', "null"))
+
+
+@pytest.mark.parametrize(
+    ("name", "pattern", "allowed", "banned"),
+    [
+        ("time", r"^\d\d:\d\d$", "10:00", "25:00"),
+        ("date-time", r"^\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d$", "2024-01-01T10:00:00", "2023-02-29T10:00:00"),
+        ("date-time", ZOD_LOCAL_DATE_TIME, "2024-02-29T10:00", "2024-02-29T10:00Z"),
+        ("date-time", "^2024", "2024-01-01T10:00:00Z", "2024-01-01T10:00:00"),
+        ("date", r"^\d\d/\d\d$", "31/12", "2024-12-31"),
+    ],
+)
+def test_the_format_of_a_time_gives_way_to_its_pattern_only_as_far_as_it_must(walker, name, pattern, allowed, banned):
+    start = walker.start(json_schema=closed(a=STRING | {"format": name, "pattern": pattern}))
+    assert walker.accepts(start, json.dumps({"a": allowed}))
+    assert not walker.accepts(start, json.dumps({"a": banned}))
+
+
+def test_a_property_can_say_that_it_is_required_as_in_draft_3(walker):
+    schema = closed(a=STRING | {"required": True}, b=STRING | {"required": False})
+    start = walker.start(json_schema=schema)
+    for value in ({}, {"a": ""}, {"b": ""}, {"a": "", "b": ""}):
+        assert walker.accepts(start, json.dumps(value)) == jsonschema.Draft3Validator(schema).is_valid(value)
+
+
+def test_a_set_that_runs_out_of_values_fails(walker):
+    start = walker.start(json_schema=unique(STRING | {"pattern": "^a$"}, minItems=2))
+    with pytest.raises(GrammarError, match="more different items or keys than it allows"):
+        walker.accepts(start, '["a"' + " " * 24)
+
+
+@pytest.mark.parametrize(
+    ("items", "text"),
+    [
+        (STRING, '["red", "re", "a b","a",  "\\""]'),
+        ({"enum": ["red", "re", " 1", 1.1, 1.101, 10]}, '["red", 1.1, "re", 10, 1.101, " 1"]'),
+        (record(additionalProperties=STRING), '[{"a":"x","b":"re"},{"b":"re","a":"xy"}]'),
+    ],
+)
+def test_a_set_bans_the_same_tokens_as_if_it_read_every_one(items, text, monkeypatch):
+    def masks():
+        cursor = walker.start(json_schema=unique(items))
+        for token_id in walker.tokenizer.greedy_tokenize(text):
+            cursor.consume([token_id])
+            yield cursor.allowed
+
+    def every_token(self, mask):
+        return [[each] for each in range(walker.tokenizer.vocab_size) if mask[each >> 3] >> (each & 7) & 1]
+
+    walker = MaskWalker(small_vocabulary(['a",', 'd",', 'ed",', 'ed","', 'x"}', 'y"}', '"re', "00", "01", "100"]))
+    grouped = list(masks())
+    monkeypatch.setattr(DuplicateFilter, "_groups_to_read", every_token)
+    assert grouped == list(masks())
 
 
 def test_a_set_is_unique_only_where_its_rule_stands_in_a_larger_grammar(walker):
@@ -247,6 +395,13 @@ def doubling(length):
             "at #/properties/a/items, `multipleOf` cannot be enforced inside `not`",
         ),
         ({"oneOf": [STRING, STRING]}, "at #/properties/a, the cases of `oneOf` cannot be told apart"),
+        ({"oneOf": [STRING, INTEGER, {"type": "number"}]}, "at #/properties/a, the cases of `oneOf` cannot be told"),
+        ({"oneOf": [STRING, DATE, NULL]}, "at #/properties/a, the cases of `oneOf` cannot be told apart"),
+        ({"oneOf": [closed(b=DATE), closed(b=STRING), NULL]}, "at #/properties/a, the cases of `oneOf` cannot be told"),
+        (STRING | {"oneOf": [{"minLength": 1}, DATE, {"const": ""}]}, "at #/properties/a, the cases of `oneOf`"),
+        (unique(INTEGER | {"minimum": 1, "exclusiveMaximum": 4}, minItems=4), "`minItems` is 4, but there are only 3"),
+        (unique({"type": ["null", "boolean"]}, minItems=4), "`minItems` is 4, but there are only 3"),
+        (record(propertyNames=INTEGER | {"minimum": 5}), "cannot limit them as numbers"),
         (unique({"enum": [1, 2]}, minItems=3), "`minItems` is 3, but there are only 2"),
         ({"const": 2**53 + 1}, "too many digits"),
         ({"minLength": "1"}, "at #/properties/a, `minLength` must be a number"),
