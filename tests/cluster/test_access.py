@@ -138,7 +138,7 @@ def test_commands_take_the_key_and_the_certificate(secured):
     refused = baton("drain", "--all", "--api-key", "other")
     assert (refused.returncode, refused.stderr) == (2, "baton: the API key is wrong\n")
     assert baton("drain", "--all", "--api-key", KEY).stdout == "The cluster is drained\n"
-    assert "is draining" in baton("status", "--api-key", KEY).stdout
+    assert "has drained" in baton("status", "--api-key", KEY).stdout
     assert [call(secured, path)[0].status for path in ("/health", "/live")] == [503, 200]
     assert call(secured, "/v1/completions", {"prompt": "a"}, BEARER)[0].status == 503
     assert baton("drain", "--all", "--undo", "--api-key", KEY).returncode == 0

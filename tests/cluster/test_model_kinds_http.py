@@ -150,7 +150,7 @@ def test_a_reply_has_a_limit(embedder, monkeypatch):
         (EMBEDDINGS, {"input": ["a"] * 2049}, "`input` must have from 1 to 2048"),
         (EMBEDDINGS, {"input": [1, "a"]}, "`input` must be"),
         (EMBEDDINGS, {"input": [[]]}, "empty"),
-        (EMBEDDINGS, {"input": [10**30]}, "vocabulary"),
+        (EMBEDDINGS, {"input": [101, 10**30, 102]}, "vocabulary"),
         (EMBEDDINGS, {"input": "a", "dimensions": 385}, "`dimensions` must be from 1 to the model's 384"),
         (EMBEDDINGS, {"input": "a", "encoding_format": "int8"}, "encoding_format"),
         (EMBEDDINGS, {"input": "a", "pooling": "score"}, "pooling"),
