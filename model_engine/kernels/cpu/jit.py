@@ -28,6 +28,11 @@ class SharedCacheLocator(UserProvidedCacheLocator):
     """Gives all copies of the source one kernel cache. With Numba's own, each upload of a Ray job compiles anew."""
 
     @classmethod
+    def from_function(cls, py_func: Callable[..., Any], py_file: str) -> Any:
+        """Gives None for other people's functions, whose changes the folder's name does not show."""
+        return super().from_function(py_func, py_file) if Path(py_file).parent == Path(__file__).parent else None
+
+    @classmethod
     def get_suitable_cache_subpath(cls, py_file: str) -> str:
         return ""
 
@@ -35,8 +40,11 @@ class SharedCacheLocator(UserProvidedCacheLocator):
         return ""  # the folder's name says it all
 
 
-# The other two are Numba's fallbacks, for a cache folder that cannot be written.
-numba.config.CACHE_LOCATOR_CLASSES = f"{__name__}.SharedCacheLocator,InTreeCacheLocator,UserWideCacheLocator"
+# Numba takes the first that accepts a function. The others are its own.
+numba.config.CACHE_LOCATOR_CLASSES = (
+    f"{__name__}.SharedCacheLocator,UserProvidedCacheLocator,InTreeCacheLocator,UserWideCacheLocator,"
+    "IPythonCacheLocator,ZipCacheLocator"
+)
 
 # Numba has no floats of 16 or 8 bits, so integer types stand for them.
 BFLOAT16, FLOAT16, FLOAT8 = types.uint16, types.int16, types.uint8
