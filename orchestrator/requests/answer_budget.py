@@ -41,14 +41,17 @@ def callers_over_budget(
         if mailbox := mailboxes.get(flight.key.global_id):
             held[mailbox] += flight.answer.count_tokens() * _bytes_per_token(flight)
     finished_bytes = sum(mailbox.num_bytes + mailbox.kept_bytes for mailbox in finished)
-    excess = held.total() - MAX_ANSWER_BYTES
+    running_bytes = held.total()
+    if running_bytes + finished_bytes <= MAX_ANSWER_BYTES:
+        return {}
     largest = {}
-    for mailbox, num_bytes in held.most_common() if excess + finished_bytes > 0 else []:
+    for mailbox, num_bytes in held.most_common():
         is_large = num_bytes > _LARGE_SHARE * MAX_ANSWER_BYTES
-        if excess + (finished_bytes if is_large else 0) <= 0:
+        counted_bytes = running_bytes + finished_bytes if is_large else running_bytes
+        if counted_bytes <= MAX_ANSWER_BYTES:
             break
         largest[mailbox] = num_bytes
-        excess -= num_bytes
+        running_bytes -= num_bytes
     return largest
 
 

@@ -4,7 +4,7 @@ Workers serve their queues in order, so a thousand prompts sent at once would ke
 pacer keeps most of them in the orchestrator, and gives the workers a window of them at a time.
 """
 
-from collections import Counter, OrderedDict, defaultdict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Sequence
 from itertools import islice
 
@@ -20,18 +20,18 @@ _CALLS_PER_PASS = 8  # `pace` runs at every report, so it takes the calls that h
 
 
 class _Call:
-    """The unfinished requests of one call that have the same priority and the same number of sequences."""
+    """The unfinished requests of one call."""
 
     def __init__(self, flights: Sequence[Flight]) -> None:
-        self.priority = flights[0].task.priority
-        self.width = flights[0].task.width
-        self.held_back = dict.fromkeys(flights)  # in the order that they will start
+        in_order = sorted(flights, key=lambda each: -each.task.priority)
+        self.owner = in_order[0].owner
+        self.priority = in_order[0].task.priority
+        self.held_back = dict.fromkeys(in_order)  # in the order that they will start
         self.started: dict[Flight, None] = {}
+        self.num_sequences = sum(each.task.width for each in flights)
+        self.num_started_sequences = 0
         self.recent_others = 0  # the most sequences that other callers have had lately
         self.recent_until = 0.0
-
-    def __len__(self) -> int:
-        return len(self.held_back) + len(self.started)
 
 
 class CallPacer:
@@ -40,6 +40,7 @@ class CallPacer:
     Alone, a call gets two full batches for each worker. Beside other callers of its priority or higher, it gets half as
     many sequences as they have, but never less than a small share. If it then has far too many, the newest are
     preempted: they leave their workers, and later go on from their tokens, as after a failover.
+    Requests with the call's own client token are not another caller's.
     """
 
     def __init__(
@@ -52,6 +53,7 @@ class CallPacer:
         self._preempt = preempt
         self._clock = clock
         self._sequences: Counter[float] = Counter()  # of all running requests, by priority
+        self._sequences_of: dict[str, Counter[float]] = {}  # likewise, for each client token
         self._calls: OrderedDict[_Call, None] = OrderedDict()
         self._changed_calls: dict[_Call, None] = {}  # since the last `pace`
         self._call_of: dict[Flight, _Call] = {}
@@ -67,18 +69,14 @@ class CallPacer:
 
     def add(self, flight: Flight) -> None:
         """Counts a running request, of any caller."""
-        self._sequences[flight.task.priority] += flight.task.width
+        self._count(flight, flight.task.width)
 
     def add_call(self, flights: Sequence[Flight]) -> None:
         """Takes requests that have been added but not started. `pace` will start them."""
-        groups: dict[tuple[float, int], list[Flight]] = defaultdict(list)
-        for flight in flights:
-            groups[flight.task.priority, flight.task.width].append(flight)
-        for group in groups.values():
-            call = _Call(group)
-            self._calls[call] = None
-            self._changed_calls[call] = None
-            self._call_of |= dict.fromkeys(group, call)
+        call = _Call(flights)
+        self._calls[call] = None
+        self._changed_calls[call] = None
+        self._call_of |= dict.fromkeys(flights, call)
 
     def held_back(self) -> list[Flight]:
         """The requests that wait for their turn."""
@@ -86,18 +84,20 @@ class CallPacer:
 
     def discard(self, flight: Flight) -> None:
         """Forgets a request that has stopped running."""
-        priority = flight.task.priority
-        self._sequences[priority] -= flight.task.width
-        if not self._sequences[priority]:
-            del self._sequences[priority]
-        if call := self._call_of.pop(flight, None):
-            call.held_back.pop(flight, None)
-            call.started.pop(flight, None)
-            if call:
-                self._changed_calls[call] = None
-            else:
-                del self._calls[call]
-                self._changed_calls.pop(call, None)
+        self._count(flight, -flight.task.width)
+        call = self._call_of.pop(flight, None)
+        if call is None:
+            return
+        call.num_sequences -= flight.task.width
+        if flight in call.started:
+            call.num_started_sequences -= flight.task.width
+        call.held_back.pop(flight, None)
+        call.started.pop(flight, None)
+        if call.num_sequences:
+            self._changed_calls[call] = None
+        else:
+            del self._calls[call]
+            self._changed_calls.pop(call, None)
 
     def pace(self) -> None:
         """Fits each call that has changed to its window, and a few of the others."""
@@ -110,22 +110,32 @@ class CallPacer:
         for call in due:
             self._fit(call)
 
+    def _count(self, flight: Flight, num_sequences: int) -> None:
+        _add_to(self._sequences, flight.task.priority, num_sequences)
+        if flight.owner is not None:
+            own = self._sequences_of.setdefault(flight.owner, Counter())
+            _add_to(own, flight.task.priority, num_sequences)
+            if not own:
+                del self._sequences_of[flight.owner]
+
     def _fit(self, call: _Call) -> None:
         """Starts or preempts requests. A call always keeps one, however many sequences that has."""
         window = self._window_of(call)
-        num_requests = max(1, window // call.width)
-        if len(call.started) * call.width > 2 * window:  # a smaller excess is left to finish, which wastes no work
-            self._shrink(call, num_requests)
-        while call.held_back and len(call.started) < num_requests:
+        if call.num_started_sequences > 2 * window:  # a smaller excess is left to finish, which wastes no work
+            self._shrink(call, window)
+        while call.held_back:
             flight = next(iter(call.held_back))
+            if call.started and call.num_started_sequences + flight.task.width > window:
+                break
             del call.held_back[flight]
             call.started[flight] = None
+            call.num_started_sequences += flight.task.width
             self._start(flight)
 
     def _window_of(self, call: _Call) -> int:
         """In sequences."""
-        competing = sum(count for priority, count in self._sequences.items() if priority >= call.priority)
-        others = competing - len(call) * call.width
+        own = call.num_sequences if call.owner is None else _at_least(self._sequences_of[call.owner], call.priority)
+        others = max(0, _at_least(self._sequences, call.priority) - own)
         now = self._clock()
         if others >= call.recent_others or now >= call.recent_until:
             call.recent_others = others
@@ -134,11 +144,22 @@ class CallPacer:
             return self._full_window
         return max(self._least_window, min(call.recent_others // 2, self._full_window // len(self._calls)))
 
-    def _shrink(self, call: _Call, num_requests: int) -> None:
-        excess = list(call.started)[num_requests:]
-        if not excess:
-            return
-        for flight in excess:
-            del call.started[flight]
+    def _shrink(self, call: _Call, window: int) -> None:
+        newest_first = []
+        while len(call.started) > 1 and call.num_started_sequences > window:
+            flight, _ = call.started.popitem()
+            call.num_started_sequences -= flight.task.width
+            newest_first.append(flight)
             self._preempt(flight)
-        call.held_back = dict.fromkeys(excess) | call.held_back
+        if newest_first:
+            call.held_back = dict.fromkeys(reversed(newest_first)) | call.held_back
+
+
+def _add_to(sequences: Counter[float], priority: float, count: int) -> None:
+    sequences[priority] += count
+    if not sequences[priority]:
+        del sequences[priority]
+
+
+def _at_least(sequences: Counter[float], least_priority: float) -> int:
+    return sum(count for priority, count in sequences.items() if priority >= least_priority)

@@ -81,9 +81,21 @@ def test_a_call_of_wide_requests_keeps_only_one_beside_another_caller():
     assert global_ids(cluster.sent(Cancel), Cancel) == [2]
 
 
-def test_each_priority_of_a_call_has_a_window_of_its_own():
-    cluster = with_long_call([new_request(Task([1], 4, priority=each)) for each in (0.1, 0.9) for _ in range(200)])
-    assert global_ids(cluster.sent(Prefill), Prefill) == [*range(1, 65), *range(201, 329)]
+def test_unlike_requests_share_one_window_in_the_order_of_their_priority():
+    entries = [new_request(Task([1], 4, priority=each / 1000)) for each in range(500)]
+    cluster = ScriptedCluster()
+    cluster.submit_paced([*entries, new_request(Task([1], 4, width=2))], "client", Arrival(0.0, 0.0))
+    assert global_ids(cluster.sent(Prefill), Prefill) == list(range(375, 502))
+
+
+def test_a_call_does_not_give_way_to_its_own_client():
+    cluster = ScriptedCluster()
+    cluster.submit_paced(requests(100), "client", Arrival(0.0, 0.0))
+    cluster.sent()
+    cluster.submit(requests(1), "client")
+    assert cluster.sent(Cancel) == []
+    cluster.submit(requests(1), "another")
+    assert len(global_ids(cluster.sent(Cancel), Cancel)) == 98
 
 
 def test_among_many_calls_each_is_refilled_at_once_and_gives_way_within_a_few_reports():
@@ -179,16 +191,19 @@ def test_preempted_prompts_give_the_answers_that_they_give_alone(folder):
     assert answers == expected
 
 
-def test_a_call_over_the_budget_fails_and_the_next_is_served(folder, monkeypatch):
+@pytest.mark.parametrize("status", [400, 503])
+def test_a_call_over_the_budget_fails_and_the_next_is_served(folder, monkeypatch, status):
     def complete(max_tokens):
         body = {"prompt": [[1], [2]], "max_tokens": max_tokens, "logprobs": 100, "ignore_eos": True}
         with urlopen(f"{cluster.http_url}/v1/completions", json.dumps(body).encode()) as reply:
             return json.load(reply)["choices"]
 
     monkeypatch.setattr(answer_budget, "MAX_ANSWER_BYTES", 100_000)
+    if status == 503:  # as when it is only the largest of many
+        monkeypatch.setattr("orchestrator.service.would_fail_again", lambda _: False)
     with RaylessCluster(folder) as cluster:
         with pytest.raises(HTTPError) as caught:
             complete(max_tokens=4000)
-        assert caught.value.code == 400
+        assert caught.value.code == status
         assert "this caller's were the largest" in caught.value.read().decode()
         assert len(complete(max_tokens=2)) == 2
