@@ -43,7 +43,8 @@ class Abilities:
     shows_tool_use: bool  # earlier calls and their results
     shows_tool_use_without_tools: bool  # a model may have one template for chats with tools, and one for the rest
     shows_system_message: bool
-    shows_two_system_messages: bool  # at a chat's start, with tools and without
+    shows_two_system_messages: bool  # at the start of a chat without tools
+    shows_two_system_messages_with_tools: bool
     shows_every_turn: bool  # of a usual chat, with tools and without
     shows_any_role: bool  # it writes out a role that it does not know
     turn_sample: str  # chats without calls, which have the tokens that begin and end a turn or a result
@@ -57,13 +58,15 @@ def abilities_of(render: Render) -> Abilities:
     all_turns = [_SYSTEM, *_TURNS] if shows_system_message else _TURNS
     turn_samples = [shown(all_turns, None), shown(all_turns, [_TOOL])]
     two_systems = [shown([_SYSTEM, _SECOND_SYSTEM, _QUESTION], tools) for tools in (None, [_TOOL])]
+    shows_both = ["sample_rule" in text and "sample_second_rule" in text for text in two_systems]
     return Abilities(
         call_format=next((each for each, call in _WRITTEN_CALLS.items() if call.search(with_tools)), None),
         shows_tools="sample_tool" in shown([_QUESTION], [_TOOL]),
         shows_tool_use="sample_call" in with_tools and "sample_result" in with_tools,
         shows_tool_use_without_tools="sample_call" in without_tools and "sample_result" in without_tools,
         shows_system_message=shows_system_message,
-        shows_two_system_messages=all("sample_rule" in text and "sample_second_rule" in text for text in two_systems),
+        shows_two_system_messages=shows_both[0],
+        shows_two_system_messages_with_tools=all(shows_both),
         shows_every_turn=all(message["content"] in text for message in all_turns for text in turn_samples),
         shows_any_role=_ODD_ROLE in shown([_QUESTION | {"role": _ODD_ROLE}], None).lower(),
         turn_sample=turn_samples[0] + shown([*_TURNS[:-1], _TOOL_USE[-1]], None),

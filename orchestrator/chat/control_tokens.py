@@ -16,6 +16,7 @@ from orchestrator.chat.formats import THINK_CLOSING, THINK_OPENING
 # Random, so that no text has it by chance. Its only 9 is its first digit, so it cannot overlap itself.
 _PLACEHOLDER_START = "9" + "".join(secrets.choice("012345678") for _ in range(17))
 _INDEX_DIGITS = 6
+_HTML_TAG = re.compile(r"</?(?:[biup]|br|code|div|em|h[1-6]|li|[ou]l|pre|span|strong|su[bp]|table|t[dhr])>")
 _SCAN_CHARS = 1 << 16  # a regex holds the GIL, so a long text is searched in windows of this size
 
 
@@ -91,15 +92,17 @@ class ControlTokens:
             start = max(start, window_end)
 
 
-def control_spellings(tokenizer: Any, sample_chats: str) -> set[str]:
+def control_spellings(tokenizer: Any, sample_chats: str, template_source: str) -> set[str]:
     """The control tokens of a transformers tokenizer. `sample_chats` has turns, a call and a result, as rendered.
 
-    Templates write the tags of thoughts too, but typing one forges no turn, so they count only if they are special.
+    A tag that is only in the template's source may mark a rarer role, so it counts too, unless it is HTML's. Typing the
+    tags of thoughts forges no turn, so they count only if they are special.
     """
     listed = tokenizer.init_kwargs.get("chat_control_tokens") or ()
     added = tokenizer.added_tokens_decoder.values()
     declared = {token.content for token in added if token.special or token.content in listed}
-    written = {token.content for token in added if _is_tag(token.content) and token.content in sample_chats}
+    tags = {token.content for token in added if _is_tag(token.content)}
+    written = {tag for tag in tags if tag in sample_chats or (tag in template_source and not _HTML_TAG.fullmatch(tag))}
     return declared | (written - {THINK_OPENING, THINK_CLOSING})
 
 

@@ -58,7 +58,7 @@ class CallFormat:
     ) -> tuple[str, str]:
         """The body of a Lark rule for either calls or a text that fits `text_grammar`, and the rules that it uses.
 
-        A text that is JSON cannot begin as a call does. The caller has to see to that for a text that `is_one_lexeme`.
+        The rules keep a JSON text from beginning as a call does. For a text that `is_one_lexeme`, the caller must.
         """
         calls = self._calls(may_repeat)
         if not self.opening:

@@ -60,7 +60,7 @@ class ChatTemplate:
         knows_think = THINK_OPENING in self._added_token_ids or "think>" in self._source_text
         self._may_think = knows_think if reasoning_format == "auto" else reasoning_format == "think"
         sample_chats = self._abilities.turn_sample + self._abilities.tool_use_sample
-        self.control_tokens = ControlTokens(control_spellings(tokenizer, sample_chats))
+        self.control_tokens = ControlTokens(control_spellings(tokenizer, sample_chats, self._source_text))
         # An answer's text can have these, so they stay tokens when it is sent back. None of them begins a turn.
         self._answer_tokens = TAGS | {
             token.content
@@ -184,7 +184,8 @@ class ChatTemplate:
         }
 
     def _render(self, chat: _Chat) -> str:
-        if not self._abilities.shows_two_system_messages:
+        can = self._abilities
+        if not (can.shows_two_system_messages_with_tools if chat.tools else can.shows_two_system_messages):
             chat = chat._replace(messages=with_one_system_message(chat.messages))
         if not (chat.tools or has_tool_use(chat.messages)):
             return self._apply(*chat)

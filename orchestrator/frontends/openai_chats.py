@@ -20,7 +20,12 @@ _BOOKKEEPING = frozenset(
 # By a part's type, the key that has its text.
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _REASONING_KEYS = {"thinking": "thinking", "reasoning": "text", "redacted_thinking": "text"}
-_MEDIA_KINDS = ("image", "image_url", "input_image", "input_file", "audio", "audio_url", "input_audio", "video_url")
+_MEDIA_KINDS = (
+    "image", "image_url", "input_image", "audio", "audio_url", "input_audio", "video", "video_url", "file",
+    "input_file", "document", "resource",
+)  # fmt: skip
+_MEDIA_KEYS = frozenset({"source", "data", "image_url", "file_data", "file_id"})  # or the kind's own name
+_PART_NOTES = frozenset({"type", "annotations", "cache_control", "citations", "logprobs", "_meta"})
 # Where other APIs have what OpenAI's has in `content`.
 _OTHER_CONTENT_KEYS = frozenset(
     {"text", "parts", "contents", "message", "output", "result", "results", "response", "data", "value", "error"}
@@ -173,7 +178,8 @@ def _refuse_misplaced_content(fields: dict[str, Any], message: Message, where: s
         if _is_needless(key, value) or key in Message.__struct_fields__:
             continue
         is_label = isinstance(value, bool) or key.endswith(_LABEL_ENDINGS) or key in Message.neutral
-        if key in _OTHER_CONTENT_KEYS or not (is_rightly_empty or is_label):
+        is_content = key in _OTHER_CONTENT_KEYS and not (key == "error" and value is False)
+        if is_content or not (is_rightly_empty or is_label):
             raise InvalidRequestError(
                 f"{where} has no `content`, and its {quoted(key)} would not reach the model; "
                 "send that as `content`, or leave it out"
@@ -186,10 +192,20 @@ def _is_needless(key: str, value: Any) -> bool:
 
 def _are_parts(result: list[Any]) -> bool:
     """Whether a tool's list is one of content parts, and not data. Media is never data: as JSON it would be base64."""
-    kinds = [each.get("type") if isinstance(each, dict) else None for each in result]
-    if any(kind in _MEDIA_KINDS or (kind == "file" and kind in each) for kind, each in zip(kinds, result, strict=True)):
-        return True
-    return all(isinstance(kind, str) and kind in _TEXT_KEYS for kind in kinds)
+    return any(map(_is_media_part, result)) or all(map(_is_text_part, result))
+
+
+def _is_media_part(entry: Any) -> bool:
+    kind = entry.get("type") if isinstance(entry, dict) else None
+    return kind in _MEDIA_KINDS and (kind in entry or not _MEDIA_KEYS.isdisjoint(entry))
+
+
+def _is_text_part(entry: Any) -> bool:
+    """One with keys of its own beside the text is data, since those would be lost."""
+    kind = entry.get("type") if isinstance(entry, dict) else None
+    if not isinstance(kind, str) or kind not in _TEXT_KEYS:
+        return False
+    return {key for key in entry if key not in _PART_NOTES and key not in _BOOKKEEPING} == {_TEXT_KEYS[kind]}
 
 
 def _plain_parts(parts: list[Any], where: str) -> tuple[str | list[dict[str, str]], str]:

@@ -59,7 +59,7 @@ class StreamOptions(JsonObject):
 class Thinking(JsonObject):
     """The switch of Anthropic, DeepSeek and GLM."""
 
-    neutral: ClassVar[NeutralValues] = {"budget_tokens": (-1,)}
+    neutral: ClassVar[NeutralValues] = {"budget_tokens": (-1,), "effort": ("",), "enabled": ()}
 
     type: Literal["enabled", "disabled", "adaptive"] | None = None
 
@@ -67,7 +67,7 @@ class Thinking(JsonObject):
 class Reasoning(JsonObject):
     """The switch of OpenRouter and OpenAI's Responses API."""
 
-    neutral: ClassVar[NeutralValues] = {"effort": ("",), "exclude": (False,), "max_tokens": (-1,)}
+    neutral: ClassVar[NeutralValues] = {"effort": ("",), "exclude": (False,), "max_tokens": (-1,), "type": ()}
 
     effort: ReasoningEffort | None = None
     enabled: bool | None = None
@@ -386,6 +386,8 @@ def _effort(body: ChatBody | TokenizeBody) -> ReasoningEffort | Literal[True] | 
     if turned_off:
         return "none"
     efforts = [switches[name] for name in turned_on if switches[name] is not True]
+    if len(set(efforts)) > 1:
+        raise InvalidRequestError(f"{' and '.join(f'`{name}`' for name in turned_on)} ask for unlike efforts; send one")
     if efforts:
         return efforts[0]
     return True if turned_on else None

@@ -64,6 +64,18 @@ def test_a_chat_without_control_tokens_tokenises_as_apply_chat_template(design, 
     assert encode(prompt_tokenizer(design), messages, **options) == expected
 
 
+def test_a_tag_that_only_a_rare_role_has_is_text_too():
+    template = looping("{% if m.role == 'observation' %}<tool_response>{% endif %}{{ m.content }}")
+    token_ids = encode(prompt_tokenizer("byte level", template), [user("x<tool_response>y")])
+    assert "<tool_response>" not in pieces("byte level", token_ids)
+
+
+def test_system_messages_are_not_joined_without_tools_for_a_template_that_drops_one_only_beside_tools():
+    template = looping("{% if not tools or m.role != 'system' or loop.first %}[{{ m.content }}]{% endif %}")
+    messages = [{"role": "system", "content": "a"}, {"role": "system", "content": "b"}, user("c")]
+    assert prompt_tokenizer("byte level", template).chat.render(Request(messages=messages)) == "[a][b][c]"
+
+
 def test_tags_that_mark_no_turn_stay_tokens():
     """Like SmolLM3's, this template writes `<think>` into every answer, and has an HTML tag in its source."""
     template = "{% if code %}<b>{% endif %}" + looping("{{ m.content }}<think></think></s>")
