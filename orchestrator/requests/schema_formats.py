@@ -53,6 +53,11 @@ _IDNA_LABEL = "(?:#(?:%{0,2}#)?|(?:#%(?:#%|-#)|xn--)%{0,58}#)".replace("#", "[A-
 _LETTERS = "ß-öø-ÿа-я一-龥"  # beyond ASCII, and valid in a domain
 _WORLD_LABEL = f"(?:{_IDNA_LABEL}|[a-z0-9{_LETTERS}](?:-?[a-z0-9{_LETTERS}]){{0,14}})"  # short, since punycode grows
 _ATOM = r"\w!#$%&'*+/=?^`{|}~"
+# For use beside a pattern. The full regex counts characters, and the two together would be too complex.
+_UNCOUNTED_EMAIL = rf"^[{_ATOM}-]+(?:\.[{_ATOM}-]+)*@(?:[A-Za-z0-9]+(?:-+[A-Za-z0-9]+)*\.)+[A-Za-z]{{2,}}$"
+_ZOD_DOMAIN = r"@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
+_ZOD_EMAIL = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]" + _ZOD_DOMAIN
+_ZOD_EMAIL_WITHOUT_LOOK_AHEAD = r"^(?:[A-Za-z0-9_'+-]+\.)*[A-Za-z0-9_'+-]*[A-Za-z0-9_+-]" + _ZOD_DOMAIN
 _PORT = r"(?::(?:[1-9]\d{0,3}|[1-5]\d{4}|6[0-4]\d{3}|65[0-4]\d\d|655[0-2]\d|6553[0-5]))?"
 _URI_CHAR = rf"(?:[\w.~!$&'()*+,;=:@-]|%{_HEX}{{2}})"
 _IRI_CHAR = rf"(?:{_URI_CHAR}|[¡-\uD7FF])"
@@ -80,6 +85,19 @@ def time_patterns(name: str, pattern: str, budget: WorkBudget) -> list[str]:
     spellings = _SPELLINGS[name]
     shape = first_shape_matching(pattern, list(spellings), budget)
     return [] if shape is None else [f"^(?:{spellings[shape]})$"]
+
+
+def email_patterns(pattern: str, has_max_length: bool) -> list[str]:
+    """What is enforced of an email address that has a pattern. llguidance can count along only one such regex."""
+    if pattern == _ZOD_EMAIL:
+        return [_ZOD_EMAIL_WITHOUT_LOOK_AHEAD]
+    return [pattern] if has_max_length and "@" in pattern else [pattern, _UNCOUNTED_EMAIL]
+
+
+def lacks_a_format(value: object, names: list[str]) -> bool:
+    """Whether this is a string that does not have one of the standard formats among `names`."""
+    patterns = [_formats()[name] for name in names if name in STANDARD_FORMATS]
+    return isinstance(value, str) and any(not re.fullmatch(each, value, re.IGNORECASE) for each in patterns)
 
 
 def are_formats_apart(firsts: list[str], seconds: list[str]) -> bool:
@@ -178,7 +196,10 @@ def _uri(character: str) -> str:
 
 
 def _relative_reference(character: str) -> str:
-    return rf"(?:[\w.~!$&'()*+,;=@-]|%{_HEX}{{2}})*{_path_onwards(character)}"
+    """Two slashes at its start must be followed by a host."""
+    first_segment = rf"(?:[\w.~!$&'()*+,;=@-]|%{_HEX}{{2}})+"
+    starts = f"//(?:{_USER})?{_host()}|/{character}+|{first_segment}"
+    return f"(?:{starts}){_path_onwards(character)}|/?(?:\\?(?:{character}|[/?])*)?(?:#(?:{character}|[/?])*)?"
 
 
 def _up_to(largest: int) -> str:

@@ -18,6 +18,7 @@ from orchestrator.requests.schema_formats import (
     MAX_LENGTHS,
     STANDARD_FORMATS,
     TIME_FORMATS,
+    email_patterns,
     format_pattern,
     time_patterns,
 )
@@ -233,7 +234,9 @@ class SchemaRewriter:
     def _add_string_limits(self, own: dict[str, Any], limits: dict[str, Any]) -> list[Schema]:
         if "minLength" in limits:
             own["minLength"] = limits["minLength"]
-        max_length = min(limits.get("maxLength", _MAX_LENGTH), MAX_LENGTHS.get(limits.get("format", ""), _MAX_LENGTH))
+        max_length = limits.get("maxLength", _MAX_LENGTH)
+        if "pattern" not in limits:  # counting a format's characters beside a pattern would be too complex
+            max_length = min(max_length, MAX_LENGTHS.get(limits.get("format", ""), _MAX_LENGTH))
         if max_length < _MAX_LENGTH:
             own["maxLength"] = max_length
         originals = self._patterns_of(limits)
@@ -256,6 +259,8 @@ class SchemaRewriter:
             if source not in self._time_patterns:
                 self._time_patterns[source] = time_patterns(name, patterns[0], self._budget)
             return patterns + self._time_patterns[source]
+        if patterns and name == "email":
+            return email_patterns(patterns[0], "maxLength" in limits)
         if patterns and patterns[0].startswith(_PYDANTIC_DECIMAL):
             name = "decimal"
         elif name is None or (limits.keys() & {"pattern", "allOf"} and name not in STANDARD_FORMATS):

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from orchestrator.requests.schema_errors import WorkBudget
-from orchestrator.requests.schema_formats import are_formats_apart
+from orchestrator.requests.schema_formats import are_formats_apart, lacks_a_format
 from orchestrator.requests.schema_logic import TYPES, Possible, Schema, SchemaLogic, absent, listed_values
 
 _EVERY_TYPE = frozenset(TYPES)
@@ -27,6 +27,8 @@ class _Case:
         parts = list(logic.parts(schema))
         self.required = [name for part in parts for name in part.get("required", ())]
         self.declared = {name for part in parts for name in part.get("properties", ())}
+        self.closed_to = [set(part.get("properties", ())) for part in parts if _is_closed(part)]  # its only keys
+        self.listed = next((values for part in parts if (values := listed_values(part)) is not None), None)
         self.formats = [part["format"] for part in parts if "format" in part]
         self.items = {"allOf": [part["items"] for part in parts if _has_uniform_items(part)]}
         self.has_only_integers = any(map(_has_only_integers, parts))
@@ -65,6 +67,10 @@ def _has_uniform_items(limits: dict[str, Any]) -> bool:
     return isinstance(limits.get("items"), dict | bool) and "prefixItems" not in limits
 
 
+def _is_closed(limits: dict[str, Any]) -> bool:
+    return limits.get("additionalProperties") is False and "patternProperties" not in limits
+
+
 def _has_only_integers(limits: dict[str, Any]) -> bool:
     values = listed_values(limits)
     return limits.get("type") == "integer" if values is None else all(isinstance(value, int) for value in values)
@@ -90,6 +96,10 @@ def _find_tag(schemas: list[Schema], logic: SchemaLogic) -> str | None:
 
 def _exclusion(case: _Case, other: _Case, logic: SchemaLogic) -> _Exclusion:
     """What keeps `case` from matching `other`. Full negations multiply, so simpler differences are tried first."""
+    if case.types == {"object"} and any(set(case.required) - keys for keys in other.closed_to):
+        return _Exclusion(True, is_whole=True)
+    if case.listed is not None and all(lacks_a_format(value, other.formats) for value in case.listed):
+        return _Exclusion(True, is_whole=True)
     if case.is_untyped or case.types == {"object"}:
         for name in other.required:
             if name not in case.declared and name not in case.required:

@@ -163,6 +163,7 @@ def quoted(*strings):
 NULL = {"type": "null"}
 DATE = STRING | {"format": "date"}
 DATE_TIME = STRING | {"format": "date-time"}
+ZOD_EMAIL = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
 ZOD_LOCAL_DATE_TIME = (
     r"^(?:(?:\d\d[2468][048]|\d\d[13579][26]|\d\d0[48]|[02468][048]00|[13579][26]00)-02-29|\d{4}-(?:(?:0[13578]|1[02])-"
     r"(?:0[1-9]|[12]\d|3[01])|(?:0[469]|11)-(?:0[1-9]|[12]\d|30)|(?:02)-(?:0[1-9]|1\d|2[0-8])))"
@@ -213,6 +214,31 @@ CASES = {  # a schema, answers that it must allow, and answers that it must not
         STRING | {"oneOf": [{"format": "ipv4"}, {"format": "ipv6"}]},
         quoted("1.2.3.4", "::1"),
         ['""'],
+    ),
+    "one of two closed objects": (
+        {"oneOf": [closed(a=NULL) | {"required": ["a"]}, closed(a=NULL, b=NULL) | {"required": ["a", "b"]}]},
+        ['{"a":null}', '{"a":null,"b":null}'],
+        ["{}"],
+    ),
+    "an ID or a word": (
+        {"oneOf": [STRING | {"format": "uuid"}, {"enum": ["me"]}]},
+        quoted("9b1deb4d-3b7d-4bad-9bdd-2b0d7b3dcb6d", "me"),
+        ['"you"'],
+    ),
+    "an email address at one domain": (
+        closed(a=STRING | {"format": "email", "pattern": r"@example\.com$"}),
+        ['{"a":"jo.ann@example.com"}'],
+        ['{"a":"jo..ann@example.com"}', '{"a":"jo@example.org"}'],
+    ),
+    "zod's email address with a length": (
+        closed(a=STRING | {"format": "email", "pattern": ZOD_EMAIL, "maxLength": 20}),
+        ['{"a":"jo.ann@example.com"}'],
+        ['{"a":"jo..ann@example.com"}', '{"a":".jo@example.com"}', '{"a":"jo.ann.smith@example.com"}'],
+    ),
+    "a relative reference": (
+        STRING | {"format": "uri-reference"},
+        quoted("", "/", "/a//b?c#d", "../a", "//a.com/b", "?a", "#a"),
+        quoted("//a:b:c/", "//a@b@c"),
     ),
     "a case within another": ({"oneOf": [{"const": 0}, INTEGER, NULL]}, ["1", "-1", "null"], ["0"]),
     "counted patterned keys": (
