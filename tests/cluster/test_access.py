@@ -315,7 +315,7 @@ def test_neither_a_prompt_nor_the_key_reaches_a_log(secured, caplog, capfd, monk
             connection.sock.sendall(malformed.encode())
             assert b" 400 " in b"".join(iter(lambda: connection.sock.recv(4096), b""))
 
-    def admit(self, request):
+    def admit(self, request, *_):
         raise KeyError(request.prompt)
 
     monkeypatch.setattr(Intake, "admit", admit)
