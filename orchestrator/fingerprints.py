@@ -12,6 +12,7 @@ import msgspec
 
 from baton.errors import ConfigError
 from orchestrator.model_source import ModelSource, require_no_lfs_pointer
+from orchestrator.weight_files import WEIGHT_INDEX
 
 _NUM_DIGITS = 12
 _MODEL_FILES = (
@@ -19,7 +20,6 @@ _MODEL_FILES = (
     "additional_chat_templates/*", "tokenizer.*", "vocab.*", "merges.txt", "special_tokens_map.json",
     "added_tokens.json",
 )  # fmt: skip
-_INDEX = "model.safetensors.index.json"
 _SAMPLE_BYTES = 4096  # of each tensor
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
@@ -62,7 +62,7 @@ def _folder_contents(source: ModelSource) -> Iterator[bytes]:
         yield path.read_bytes()
     if source.config.load_format == "dummy":
         return
-    shards = source.read_json(_INDEX, {}).get("weight_map", {}).values()
+    shards = source.read_json(WEIGHT_INDEX, {}).get("weight_map", {}).values()
     paths = {folder / name for name in ("model.safetensors", *shards)} | set(folder.glob("[0-9]_*/model.safetensors"))
     for path in sorted(filter(Path.is_file, paths)):
         yield from _tensor_samples(path)

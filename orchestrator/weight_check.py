@@ -17,9 +17,8 @@ from model_engine.models.spec import ModelSpec
 from model_engine.models.tensor_shapes import Shapes, head_shapes, tensor_shapes
 from model_engine.models.weights import Checkpoint
 from orchestrator.model_source import ModelSource, UnreachableError, require_no_lfs_pointer
-from orchestrator.weight_files import WEIGHT_FILES
+from orchestrator.weight_files import WEIGHT_FILES, WEIGHT_INDEX
 
-_INDEX = "model.safetensors.index.json"
 _OTHER_FORMATS = ("*model*.bin", "*.pt", "*.pth", "*.ckpt", "*.gguf", "*.h5", "*.msgpack", "*.onnx", "*.safetensors")
 _FLOAT_DTYPES = ("F64", "F32", "F16", "BF16")
 _ROW_PARALLEL = ("o_proj.weight", "down_proj.weight", "w2.weight")  # the tensor ranks divide these weights' inputs
@@ -56,17 +55,18 @@ def _open_checkpoint(source: ModelSource, other_file: str | None = None) -> Chec
 
 
 def _require_shards(source: ModelSource, names: list[str]) -> None:
-    if _INDEX not in names:
+    if WEIGHT_INDEX not in names:
         others = [name for pattern in _OTHER_FORMATS for name in names if fnmatch(name, pattern)]
         if not others:
-            raise ConfigError(f"it has no weights: model.safetensors, or {_INDEX} and its shards, must be there")
+            raise ConfigError(f"it has no weights: model.safetensors, or {WEIGHT_INDEX} and its shards, must be there")
         raise ConfigError(
-            f"its weights are in {others[0]}, and Baton reads only model.safetensors or the shards that {_INDEX} "
-            "lists. Load the model with transformers, and serve the folder that `save_pretrained` writes"
+            f"its weights are in {others[0]}, and Baton reads only model.safetensors or the shards that "
+            f"{WEIGHT_INDEX} lists. Load the model with transformers, and serve the folder that "
+            "`save_pretrained` writes"
         )
-    for shard in sorted(set(source.read_json(_INDEX)["weight_map"].values())):
+    for shard in sorted(set(source.read_json(WEIGHT_INDEX)["weight_map"].values())):
         if shard not in names and not (source.folder / shard).exists():
-            raise ConfigError(f"{_INDEX} lists {shard}, which is missing: download the model again")
+            raise ConfigError(f"{WEIGHT_INDEX} lists {shard}, which is missing: download the model again")
         if source.needs_download and not any(fnmatch(shard, pattern) for pattern in WEIGHT_FILES):
             raise ConfigError(f"Baton does not fetch a shard named {shard}: download the model, and serve its folder")
 

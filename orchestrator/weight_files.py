@@ -12,7 +12,8 @@ from baton.errors import ConfigError
 from model_engine.models.head_specs import MEDUSA_FILE
 from orchestrator.hub_errors import hide_credentials_in_logs, hub_failure, without_credentials
 
-WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json", MEDUSA_FILE]
+WEIGHT_INDEX = "model.safetensors.index.json"
+WEIGHT_FILES = ["model*.safetensors", WEIGHT_INDEX, MEDUSA_FILE]
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,6 @@ def find_weights(folder: Path, snapshot: HubSnapshot | None, node: str) -> Path:
 
 def has_weights(folder: Path) -> bool:
     with suppress(OSError, ValueError, KeyError):
-        shards = json.loads((folder / "model.safetensors.index.json").read_bytes())["weight_map"].values()
+        shards = json.loads((folder / WEIGHT_INDEX).read_bytes())["weight_map"].values()
         return all((folder / shard).exists() for shard in set(shards))
     return any((folder / name).exists() for name in ("model.safetensors", MEDUSA_FILE))

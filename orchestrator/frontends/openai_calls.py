@@ -20,7 +20,7 @@ from orchestrator.frontends.openai_fields import quoted
 from orchestrator.frontends.openai_log_probs import LogProbWriter
 from orchestrator.frontends.openai_replies import ChatReply, CompletionReply, Prompt, Reply, result_of
 from orchestrator.frontends.openai_requests import Body, BodyT, ChatBody, CompletionBody, parse_body
-from orchestrator.requests.lanes import SMALL_BYTES, in_lane_if_large, map_in_lane
+from orchestrator.requests.lanes import in_lane_if_large, map_in_lane_if_large
 from orchestrator.requests.mailbox import log_probs_bytes
 from orchestrator.service import ResponseStream, Service
 
@@ -139,13 +139,10 @@ async def whole_reply(stream: ResponseStream, reply: Reply, body: CompletionBody
     choices: dict[int, msgspec.Raw] = {}
 
     def encode_next(_: int) -> None:
-        choices.update(reply.encode_choices(*results.popleft()))
+        global_id, result = results.popleft()  # so that each result is freed once it is JSON
+        choices.update(reply.encode_choices(global_id, result))
 
-    if size > SMALL_BYTES:
-        await map_in_lane(size, encode_next, range(len(results)))
-    else:
-        for index in range(len(results)):
-            encode_next(index)
+    await map_in_lane_if_large(size, encode_next, range(len(results)))
     return await in_lane_if_large(size, lambda: msgspec.json.encode(reply.whole(choices)))
 
 

@@ -23,13 +23,10 @@ MAX_PRIORITY = 2**31
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 GENERATION_NEUTRAL = openai_names.BATON | openai_names.INPUT | openai_names.GENERATION | {"seed": (-1,)}
+_THINKING_SWITCHES = ("reasoning_effort", "enable_thinking", "think", "thinking", "reasoning")
 # In a chat these values do ask for something, from the template.
 _TEMPLATE_NEUTRAL: NeutralValues = dict.fromkeys(
-    [
-        *("add_generation_prompt", "continue_final_message", "verbosity"),
-        *("reasoning_effort", "enable_thinking", "think", "thinking", "reasoning"),
-    ],
-    openai_names.EMPTY_VALUES,
+    ["add_generation_prompt", "continue_final_message", "verbosity", *_THINKING_SWITCHES], openai_names.EMPTY_VALUES
 )
 _DEFAULT_TOOL_CHOICES = ("auto", *openai_names.EMPTY_VALUES)
 
@@ -369,9 +366,7 @@ def _style_variables(body: ChatBody | TokenizeBody) -> dict[str, Any]:
 
 def _effort(body: ChatBody | TokenizeBody) -> ReasoningEffort | Literal[True] | None:
     """What `reasoning_effort` and other servers' switches ask for together. True is thinking with no stated effort."""
-    switches: dict[str, Any] = {
-        name: getattr(body, name) for name in ("reasoning_effort", "enable_thinking", "think", "thinking", "reasoning")
-    }
+    switches: dict[str, Any] = {name: getattr(body, name) for name in _THINKING_SWITCHES}
     if isinstance(body.thinking, Thinking):
         switches["thinking"] = {"enabled": True, "disabled": False}.get(body.thinking.type or "adaptive")
     if isinstance(body.reasoning, Reasoning):
@@ -387,7 +382,8 @@ def _effort(body: ChatBody | TokenizeBody) -> ReasoningEffort | Literal[True] | 
         return "none"
     efforts = [switches[name] for name in turned_on if switches[name] is not True]
     if len(set(efforts)) > 1:
-        raise InvalidRequestError(f"{' and '.join(f'`{name}`' for name in turned_on)} ask for unlike efforts; send one")
+        names = " and ".join(f"`{name}`" for name in turned_on)
+        raise InvalidRequestError(f"{names} ask for unlike efforts; send one")
     if efforts:
         return efforts[0]
     return True if turned_on else None

@@ -75,7 +75,7 @@ class Dispatcher:
 
     @property
     def can_serve(self) -> bool:
-        return not self.is_draining and any(worker.state is State.READY for worker in self.workers.values())
+        return not self.is_draining and self._has_ready_worker()
 
     def has_room_for(self, num_requests: int) -> bool:
         return self._running.has_room_for(num_requests, num_requests)
@@ -287,12 +287,7 @@ class Dispatcher:
 
     def check_deadlines(self) -> None:
         now, config = self._clock(), self._config
-        has_ready_worker = any(worker.state is State.READY for worker in self.workers.values())
-        for flight in self.held_back():  # waiting for a turn is no lack of progress, but waiting in an outage is
-            if has_ready_worker:
-                flight.idle_since = None
-            elif flight.idle_since is None:
-                flight.idle_since = now
+        self._update_held_back_idle_times(now)
         for flight in [each for each in self._running if each.is_overdue(now, config.max_idle_seconds)]:
             self._cut_short(flight, FinishReason.TIMED_OUT)
         for flight in list(self._running) if now >= self._grace_ends_at else []:
@@ -303,6 +298,18 @@ class Dispatcher:
         self.next_deadline = min((flight.deadline for flight in self._running), default=math.inf)
         self._links.open_due()
         self._placer.retry_waiting()
+
+    def _has_ready_worker(self) -> bool:
+        return any(worker.state is State.READY for worker in self.workers.values())
+
+    def _update_held_back_idle_times(self, now: float) -> None:
+        """Counts a paced request's wait against max_idle_seconds only while no worker is ready."""
+        has_ready_worker = self._has_ready_worker()
+        for flight in self.held_back():
+            if has_ready_worker:
+                flight.idle_since = None
+            elif flight.idle_since is None:
+                flight.idle_since = now
 
     def _set_workers(self, workers: Sequence[WorkerRecord]) -> None:
         """In a new dict, because another thread reads it for the metrics."""

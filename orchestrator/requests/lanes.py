@@ -131,3 +131,10 @@ async def _run(lane: ThreadPoolExecutor, work: Callable[[], T]) -> T:
 async def in_lane_if_large(num_bytes: int, work: Callable[[], T]) -> T:
     """For work that, on a usual request, takes less than the trip to a thread."""
     return work() if num_bytes <= SMALL_BYTES else await in_lane(num_bytes, work)
+
+
+async def map_in_lane_if_large(num_bytes: int, function: Callable[[ItemT], T], items: Sequence[ItemT]) -> list[T]:
+    """As `map_in_lane`, but a small call's items are done at once, on the event loop."""
+    if num_bytes <= SMALL_BYTES:
+        return list(map(function, items))
+    return await map_in_lane(num_bytes, function, items)

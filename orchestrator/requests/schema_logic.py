@@ -93,6 +93,11 @@ def listed_values(limits: dict[str, Any]) -> list[Any] | None:
     return [limits["const"]] if "const" in limits else limits.get("enum")
 
 
+def is_closed(limits: dict[str, Any]) -> bool:
+    """Whether an object may have no keys but its named properties."""
+    return limits.get("additionalProperties") is False and "patternProperties" not in limits
+
+
 def absent(name: str) -> Schema:
     return {"type": "object", "properties": {name: False}}
 

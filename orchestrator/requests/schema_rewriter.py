@@ -26,6 +26,7 @@ from orchestrator.requests.schema_logic import (
     Schema,
     SchemaLogic,
     absent,
+    is_closed,
     limits_of,
     listed_values,
     matching_all,
@@ -333,7 +334,7 @@ class SchemaRewriter:
         further = self._add_key_limits(own, limits, place)
         if "minProperties" in own or "maxProperties" in own:
             _fit_property_counts(own)
-        if own.get("minProperties", 0) > 1 and not _is_closed(own):  # a key that is written twice counts once
+        if own.get("minProperties", 0) > 1 and not is_closed(own):  # a key that is written twice counts once
             self._check_enough(limits.get("propertyNames", True), own["minProperties"], "minProperties")
             own[DISTINCT_KEYS] = True
         self.has_distinct |= DISTINCT_KEYS in own
@@ -473,10 +474,6 @@ def _or_unevaluated(limits: dict[str, Any], keyword: str, unevaluated: str) -> s
     return unevaluated
 
 
-def _is_closed(own: dict[str, Any]) -> bool:
-    return own.get("additionalProperties") is False and "patternProperties" not in own
-
-
 def _fit_property_counts(own: dict[str, Any]) -> None:
     """Narrows an object until llguidance can enforce its `minProperties` and `maxProperties`, or refuses it.
 
@@ -493,7 +490,7 @@ def _fit_property_counts(own: dict[str, Any]) -> None:
     for name in sorted(required):
         own["properties"].setdefault(name, own.get("additionalProperties", True))
     own["additionalProperties"] = False
-    if _is_closed(own) and own.get("maxProperties", math.inf) >= len(required) + len(optional):
+    if is_closed(own) and own.get("maxProperties", math.inf) >= len(required) + len(optional):
         own.pop("maxProperties", None)  # there are too few names to exceed it
 
     if least == len(optional):  # writing them all meets the minimum, and leaves none optional
@@ -505,7 +502,7 @@ def _fit_property_counts(own: dict[str, Any]) -> None:
 def _check_countable(own: dict[str, Any], least: int, num_required: int, num_optional: int) -> None:
     """Refuses limits that ask for anything but at least one, or at most one, of the optional properties."""
     most = own.get("maxProperties", num_required + 1) - num_required
-    if least > 1 or most != 1 or num_optional > _MAX_COUNTED_OPTIONAL or not _is_closed(own):
+    if least > 1 or most != 1 or num_optional > _MAX_COUNTED_OPTIONAL or not is_closed(own):
         raise SchemaError(
             "`minProperties` and `maxProperties` can only ask for at least one or at most one of up to "
             f"{_MAX_COUNTED_OPTIONAL} optional properties; use `required`, or an `anyOf` of the allowed sets"

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from orchestrator.requests.schema_errors import WorkBudget
 from orchestrator.requests.schema_formats import are_formats_apart, lacks_a_format
-from orchestrator.requests.schema_logic import TYPES, Possible, Schema, SchemaLogic, absent, listed_values
+from orchestrator.requests.schema_logic import TYPES, Possible, Schema, SchemaLogic, absent, is_closed, listed_values
 
 _EVERY_TYPE = frozenset(TYPES)
 
@@ -27,7 +27,7 @@ class _Case:
         parts = list(logic.parts(schema))
         self.required = [name for part in parts for name in part.get("required", ())]
         self.declared = {name for part in parts for name in part.get("properties", ())}
-        self.closed_to = [set(part.get("properties", ())) for part in parts if _is_closed(part)]  # its only keys
+        self.closed_to = [set(part.get("properties", ())) for part in parts if is_closed(part)]  # its only keys
         self.listed = next((values for part in parts if (values := listed_values(part)) is not None), None)
         self.formats = [part["format"] for part in parts if "format" in part]
         self.items = {"allOf": [part["items"] for part in parts if _has_uniform_items(part)]}
@@ -65,10 +65,6 @@ def exclusive_cases(schemas: list[Schema], logic: SchemaLogic, budget: WorkBudge
 
 def _has_uniform_items(limits: dict[str, Any]) -> bool:
     return isinstance(limits.get("items"), dict | bool) and "prefixItems" not in limits
-
-
-def _is_closed(limits: dict[str, Any]) -> bool:
-    return limits.get("additionalProperties") is False and "patternProperties" not in limits
 
 
 def _has_only_integers(limits: dict[str, Any]) -> bool:
