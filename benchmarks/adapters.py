@@ -14,8 +14,8 @@ from benchmarks.errors import BenchmarkError, clean_exit
 from benchmarks.random_lora import random_lora, save_files
 from benchmarks.tables import median_and_range, print_header, print_row
 from orchestrator import Cluster
-from orchestrator.model_files import ModelFiles
-from orchestrator.model_source import ModelSource
+from orchestrator.hub.model_source import ModelSource
+from orchestrator.model.files import ModelFiles
 
 LENGTHS = [(16, 128), (128, 64), (512, 1)]  # of a prompt and of an answer
 _GREEDY = Request(sampling=SamplingConfig(temperature=0), ignore_eos=True)

@@ -16,8 +16,8 @@ from benchmarks.errors import BenchmarkError, clean_exit
 from benchmarks.parallel.memory import save_empty_model
 from benchmarks.tables import print_header, print_row
 from orchestrator import Cluster
-from orchestrator.model_files import ModelFiles
-from orchestrator.model_source import ModelSource
+from orchestrator.hub.model_source import ModelSource
+from orchestrator.model.files import ModelFiles
 
 _VARIANTS: dict[str, dict[str, Any]] = {
     "As published": {},

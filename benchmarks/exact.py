@@ -4,10 +4,10 @@ import asyncio
 from collections.abc import Sequence
 
 from benchmarks.errors import BenchmarkError
-from orchestrator.bench.endpoint import connect
-from orchestrator.bench.sender import Sender
-from orchestrator.bench.timeline import Timeline
-from orchestrator.bench.workload import Prompts, Shape
+from orchestrator.cli.bench.endpoint import connect
+from orchestrator.cli.bench.sender import Sender
+from orchestrator.cli.bench.timeline import Timeline
+from orchestrator.cli.bench.workload import Prompts, Shape
 
 WARM_UP = [Shape(input_tokens=300, output_tokens=4), *[Shape(input_tokens=16, output_tokens=16)] * 4]
 HANG_UP_SECONDS = 1.5  # for a server to drop cancelled requests: llama.cpp looks once a second

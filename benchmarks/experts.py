@@ -13,12 +13,12 @@ from baton.messages import Sampling
 from benchmarks.contenders import add_repeats
 from benchmarks.gpu.workloads import MIXTRAL_8X7B, QWEN3_30B_A3B, dense_twin
 from benchmarks.tables import median_and_range, print_header, print_row
+from model_engine.config.model_spec import ModelSpec
 from model_engine.kernels.cpu.backend import CpuKernels
 from model_engine.kv_cache.tensors import KvLayout, KvTensors
+from model_engine.loader.checkpoint import random_weights
 from model_engine.models.decoder import Decoder
-from model_engine.models.spec import ModelSpec
-from model_engine.models.weights import random_weights
-from model_engine.runner import Runner
+from model_engine.runner.model_runner import Runner
 from model_engine.step_plan import Chunk, Draw, StepPlan
 
 # A few layers fit in memory, and a small vocabulary keeps the head from hiding the difference.

@@ -25,8 +25,8 @@ from baton.config import DEFAULT_MODEL
 from benchmarks.errors import BenchmarkError, clean_exit
 from benchmarks.server import BATON_COMMAND, running, workers
 from benchmarks.tables import print_header, print_row
-from orchestrator.model_source import ModelSource
-from orchestrator.open_files import open_file_limit, raise_open_file_limit
+from orchestrator.hub.model_source import ModelSource
+from orchestrator.utils.open_files import open_file_limit, raise_open_file_limit
 
 HOST = "127.0.0.1"
 HEALTH_LIMIT_MS = 200

@@ -13,11 +13,11 @@ from benchmarks.errors import BenchmarkError, clean_exit
 from benchmarks.exact import HANG_UP_SECONDS, require_exact_work
 from benchmarks.rate_search import MAX_RATES, RateSearch
 from benchmarks.tables import print_header, print_row
-from orchestrator.bench.endpoint import connect
-from orchestrator.bench.sender import Sender
-from orchestrator.bench.timeline import UNFINISHED, Limits, Timeline
-from orchestrator.bench.traces import read_trace
-from orchestrator.bench.workload import Prompts, Shape, with_poisson_arrivals
+from orchestrator.cli.bench.endpoint import connect
+from orchestrator.cli.bench.sender import Sender
+from orchestrator.cli.bench.timeline import UNFINISHED, Limits, Timeline
+from orchestrator.cli.bench.traces import read_trace
+from orchestrator.cli.bench.workload import Prompts, Shape, with_poisson_arrivals
 
 LIMITS = Limits(ttft_ms=3000, gap_ms=100)
 PERCENT_WITHIN_LIMITS = 90

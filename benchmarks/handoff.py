@@ -9,8 +9,8 @@ from benchmarks.errors import BenchmarkError, clean_exit
 from benchmarks.exact import send_together
 from benchmarks.server import BATON_COMMAND, running, workers
 from benchmarks.tables import median_and_range, print_header, print_row
-from orchestrator.bench.timeline import Timeline
-from orchestrator.bench.workload import Shape
+from orchestrator.cli.bench.timeline import Timeline
+from orchestrator.cli.bench.workload import Shape
 
 SHAPE = Shape(input_tokens=2048, output_tokens=32)
 

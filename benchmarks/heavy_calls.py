@@ -24,7 +24,7 @@ from benchmarks.errors import BenchmarkError, clean_exit
 from benchmarks.flood import LARGE_PROMPTS, large_bodies
 from benchmarks.server import BATON_COMMAND, Server, running
 from benchmarks.tables import print_header, print_row
-from orchestrator.model_source import ModelSource
+from orchestrator.hub.model_source import ModelSource
 
 MAX_SLOWDOWN = 2.0
 MAX_GROWTH_MB = 200

@@ -17,12 +17,12 @@ from baton.config import KvCacheConfig
 from baton.messages import RequestKey, Sampling, Task
 from benchmarks.gpu.workloads import LLAMA_3_8B
 from benchmarks.tables import print_header, print_row
+from model_engine.config.engine_settings import EngineSettings
 from model_engine.engine import LoadedModel
 from model_engine.request import EngineRequest
-from model_engine.scheduler import Scheduler
-from model_engine.settings import EngineSettings
+from model_engine.scheduler.scheduler import Scheduler
 from model_engine.step_plan import StepRunner
-from orchestrator.garbage import lighter_collections
+from orchestrator.utils.gc_tuning import lighter_collections
 
 # The cases take short turns, so that a drift in the machine's speed touches all alike.
 _TURNS = 64

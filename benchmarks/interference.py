@@ -13,10 +13,10 @@ from benchmarks.contenders import Contender, comparison_parser, in_turn, of_side
 from benchmarks.errors import BenchmarkError, clean_exit
 from benchmarks.exact import HANG_UP_SECONDS, require_exact_work
 from benchmarks.tables import median_and_range, print_header, print_row
-from orchestrator.bench.endpoint import connect
-from orchestrator.bench.sender import Sender
-from orchestrator.bench.timeline import UNFINISHED, Timeline
-from orchestrator.bench.workload import Prompts, Shape
+from orchestrator.cli.bench.endpoint import connect
+from orchestrator.cli.bench.sender import Sender
+from orchestrator.cli.bench.timeline import UNFINISHED, Timeline
+from orchestrator.cli.bench.workload import Prompts, Shape
 
 STEADY_STREAMS = 4
 STEADY_SHAPE = Shape(input_tokens=32, output_tokens=3000)  # meant to outlast a run; one that ends is replaced

@@ -25,11 +25,11 @@ from benchmarks.errors import BenchmarkError, clean_exit
 from benchmarks.tables import print_header, print_row
 from kv_transfer.gloo import GlooTransport
 from kv_transfer.transport import Channel
-from model_engine.models.spec import ModelSpec
-from orchestrator.requests.dispatcher import Dispatcher
-from orchestrator.requests.flight import NewRequest
-from orchestrator.requests.workers import WorkerRecord
-from orchestrator.supervision.settings import Hardware, worker_settings
+from model_engine.config.model_spec import ModelSpec
+from orchestrator.dispatch.dispatcher import Dispatcher
+from orchestrator.dispatch.request_state import NewRequest
+from orchestrator.dispatch.routing.worker_record import WorkerRecord
+from orchestrator.model.worker_settings import Hardware, worker_settings
 from orchestrator.supervision.startup import start_workers
 from worker_process.worker import Worker
 

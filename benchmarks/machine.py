@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from model_engine.models.spec import ModelSpec
+from model_engine.config.model_spec import ModelSpec
 
 READ_BYTES = 1 << 29  # far beyond the caches, so that memory is what is timed
 MATRIX_SIZE = 2048

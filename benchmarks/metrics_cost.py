@@ -17,11 +17,11 @@ from benchmarks.server import BATON_COMMAND, get_bytes, running
 from benchmarks.speed import WORKLOADS, Workload
 from benchmarks.tables import median_and_range, print_header, print_row
 from model_engine.kv_cache.manager import KvCacheManager
-from model_engine.scheduler import Scheduler
-from orchestrator.requests.dispatcher import Dispatcher
-from orchestrator.requests.flight import NewRequest
-from orchestrator.requests.workers import WorkerRecord
-from orchestrator.supervision import wire
+from model_engine.scheduler.scheduler import Scheduler
+from orchestrator.dispatch.dispatcher import Dispatcher
+from orchestrator.dispatch.request_state import NewRequest
+from orchestrator.dispatch.routing.worker_record import WorkerRecord
+from orchestrator.ipc import codec
 from worker_process.core import WorkerCore
 
 SCRAPE_INTERVAL_S = 1.0
@@ -68,7 +68,7 @@ def bookkeeping_us(streams: int, has_metrics: bool) -> float:
         core.handle(command)
     while plan := core.schedule():
         core.apply([1] * len(plan.chunks))
-        dispatcher.on_report(name, wire.decode_report(wire.encode_report(core.take_report())))
+        dispatcher.on_report(name, codec.decode_report(codec.encode_report(core.take_report())))
         dispatcher.take_decisions()
     return 1e6 * (time.process_time() - began) / STEPS
 

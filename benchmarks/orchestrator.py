@@ -15,7 +15,7 @@ from baton.config import DEFAULT_MODEL
 from benchmarks.errors import BenchmarkError, clean_exit
 from benchmarks.orchestrator_rig import HOST, Rig, running_rig
 from benchmarks.tables import print_header, print_row
-from orchestrator.open_files import open_file_limit, raise_open_file_limit
+from orchestrator.utils.open_files import open_file_limit, raise_open_file_limit
 
 PROMPT = "Describe, for a reader who has never seen one, how a relay team passes the baton. " * 6
 STREAM_TIMEOUT_SECONDS = 600

@@ -17,17 +17,17 @@ from baton import load_config
 from baton.messages import Started
 from benchmarks.errors import BenchmarkError
 from model_engine.kv_cache.manager import KvCacheManager
-from model_engine.scheduler import Scheduler
+from model_engine.scheduler.scheduler import Scheduler
 from model_engine.step_plan import Outcome, StepPlan
-from orchestrator.assembly import build_service
-from orchestrator.frontends.http_server import start_http
-from orchestrator.garbage import lighter_collections
-from orchestrator.model_files import ModelFiles
-from orchestrator.model_source import ModelSource
-from orchestrator.supervision.orchestrator_end import OrchestratorEnd
-from orchestrator.supervision.worker_end import WorkerEnd
+from orchestrator.frontends.http.server import start_http
+from orchestrator.hub.model_source import ModelSource
+from orchestrator.ipc.worker_connection import OrchestratorEnd
+from orchestrator.ipc.worker_server import WorkerEnd
+from orchestrator.model.files import ModelFiles
+from orchestrator.service.builder import build_service
+from orchestrator.utils.gc_tuning import lighter_collections
+from worker_process.authenticated_listener import Invitation
 from worker_process.core import WorkerCore
-from worker_process.doorway import Invitation
 from worker_process.link_maker import LinkMaker
 from worker_process.loop import WorkerLoop
 

@@ -12,10 +12,10 @@ from benchmarks.errors import BenchmarkError, clean_exit
 from benchmarks.exact import WARM_UP, require_exact_work, send_together
 from benchmarks.server import BATON_COMMAND, running
 from benchmarks.tables import median_and_range, print_header, print_row
-from orchestrator.bench.endpoint import connect
-from orchestrator.bench.sender import Sender
-from orchestrator.bench.timeline import Timeline
-from orchestrator.bench.workload import Prompts, Shape, with_poisson_arrivals
+from orchestrator.cli.bench.endpoint import connect
+from orchestrator.cli.bench.sender import Sender
+from orchestrator.cli.bench.timeline import Timeline
+from orchestrator.cli.bench.workload import Prompts, Shape, with_poisson_arrivals
 
 SHAPE = Shape(input_tokens=32, output_tokens=24)
 QUEUE_SIZE = 48  # small, so that a trial soon reaches it

@@ -7,8 +7,8 @@ import safetensors.torch
 import torch
 
 from baton.adapter import CONFIG_FILE, WEIGHTS_FILE
-from model_engine.models.loras import tensor_names
-from model_engine.models.spec import ModelSpec, layer_name
+from model_engine.config.model_spec import ModelSpec, layer_name
+from model_engine.loader.lora import tensor_names
 
 
 def random_lora(spec: ModelSpec, rank: int, seed: int, alpha: float = 1.0) -> tuple[bytes, bytes]:

@@ -11,9 +11,9 @@ from benchmarks.errors import BenchmarkError, clean_exit
 from benchmarks.exact import send_together
 from benchmarks.server import get_json
 from benchmarks.tables import median_and_range, print_header, print_row
-from model_engine.models.spec import ModelSpec
-from orchestrator.bench.timeline import Timeline
-from orchestrator.bench.workload import Shape
+from model_engine.config.model_spec import ModelSpec
+from orchestrator.cli.bench.timeline import Timeline
+from orchestrator.cli.bench.workload import Shape
 
 WARM_UP_DIVISOR = 4  # a full-length warm-up would take a quarter of the run
 BYTES_PER_NUMBER = 2  # the limits are those of 16-bit weights and KV
@@ -117,8 +117,8 @@ def limit_cells(workload: Workload, row: Row, spec: ModelSpec | None) -> tuple[s
 
 def _served_spec(baton: Contender) -> ModelSpec | None:
     """None if the server gives the model another name."""
-    from orchestrator.model_files import ModelFiles  # transformers takes seconds to load
-    from orchestrator.model_source import ModelSource
+    from orchestrator.hub.model_source import ModelSource
+    from orchestrator.model.files import ModelFiles  # transformers takes seconds to load
 
     with baton.turn() as url:
         name = get_json(f"{url}/v1/models")["data"][0]["id"]

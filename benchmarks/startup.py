@@ -13,7 +13,7 @@ from benchmarks.errors import clean_exit
 from benchmarks.exact import send_together
 from benchmarks.server import BATON_COMMAND, Server, running, workers
 from benchmarks.tables import median_and_range
-from orchestrator.bench.workload import Shape
+from orchestrator.cli.bench.workload import Shape
 
 FIRST_REQUEST = Shape(input_tokens=32, output_tokens=2)
 FILLING_LOAD = [Shape(input_tokens=256, output_tokens=16)] * 16

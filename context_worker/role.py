@@ -7,11 +7,11 @@ from collections.abc import Callable
 from functools import partial
 
 from baton.messages import Allocated, Event, Grant, Offer, Output, Prefill, Pull, RequestKey, Unavailable
-from context_worker.sending import Sending
+from context_worker.kv_sender import Sending
 from kv_transfer.leases import Leases
-from kv_transfer.ledger import Ledger, LinkEnd, Transfer
+from kv_transfer.transfer_table import Ledger, LinkEnd, Transfer
 from model_engine.request import EngineRequest
-from model_engine.scheduler import Scheduler
+from model_engine.scheduler.scheduler import Scheduler
 
 
 class ContextRole:

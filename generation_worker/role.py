@@ -21,10 +21,10 @@ from baton.messages import (
     Reserve,
     StopSequence,
 )
-from kv_transfer.ledger import Ledger, LinkEnd, Transfer
 from kv_transfer.plan import next_needed
+from kv_transfer.transfer_table import Ledger, LinkEnd, Transfer
 from model_engine.request import EngineRequest
-from model_engine.scheduler import Scheduler
+from model_engine.scheduler.scheduler import Scheduler
 
 _STAND_IN_TOKEN = 0  # takes up the first token's room until that is known
 

@@ -5,9 +5,9 @@ from concurrent.futures import Future
 from contextlib import ExitStack
 
 from baton.messages import KvPart
-from kv_transfer.ledger import Transfer
 from kv_transfer.plan import Route, TransferPlanner
-from kv_transfer.strand import BlockStore, Strand
+from kv_transfer.route_endpoint import BlockStore, Strand
+from kv_transfer.transfer_table import Transfer
 from kv_transfer.transport import RECEIVER_RANK, SENDER_RANK, Transport
 
 Addresses = dict[int, bytes]  # by the route's index

@@ -15,46 +15,46 @@ import torch
 from baton.config import SpeculativeConfig
 from baton.errors import ConfigError
 from baton.messages import Memory
+from model_engine.config.engine_settings import EngineSettings
+from model_engine.config.head_specs import MEDUSA_FILE, HeadSpec
+from model_engine.config.model_spec import ModelSpec
+from model_engine.distributed.communicator import ALONE, Peers
 from model_engine.free_memory import return_free_memory
-from model_engine.kernels.eight_bits import FP8
 from model_engine.kernels.interface import Kernels, LoraRoom
 from model_engine.kernels.select import kernels_for
 from model_engine.kv_cache.manager import KvCacheManager
-from model_engine.kv_cache.reach import reaches_of
 from model_engine.kv_cache.slices import kv_format_of
+from model_engine.kv_cache.sliding_window import reaches_of
 from model_engine.kv_cache.tensors import KvLayout, KvTensors
-from model_engine.media.towers import WithTower, prepare_tower
+from model_engine.layers.debug_tensors import Taps
+from model_engine.loader.checkpoint import Checkpoint, Weights, random_weights
+from model_engine.loader.weight_loader import Loader
 from model_engine.models.bert import Bert
 from model_engine.models.decoder import Decoder, LanguageModel
-from model_engine.models.features import FeatureDecoder
-from model_engine.models.head_specs import MEDUSA_FILE, HeadSpec
-from model_engine.models.loader import Loader
-from model_engine.models.peers import ALONE, Peers
+from model_engine.models.hidden_states import FeatureDecoder
 from model_engine.models.seq2seq import CrossDecoder, Dialect
-from model_engine.models.spec import ModelSpec
 from model_engine.models.t5 import T5
-from model_engine.models.taps import Taps
-from model_engine.models.weights import Checkpoint, Weights, random_weights
 from model_engine.models.whisper import Whisper
-from model_engine.runner import Runner
-from model_engine.sampling.grammar import GrammarCompiler
-from model_engine.sampling.guide import Guides
-from model_engine.sampling.post_processors import PostProcessors
-from model_engine.scheduler import Scheduler
-from model_engine.settings import EngineSettings
-from model_engine.speculation.draft_model import DraftModel
-from model_engine.speculation.drafters import Drafter
-from model_engine.speculation.loaded_heads import LoadedHeads
-from model_engine.speculation.lookahead import Lookahead
-from model_engine.speculation.prompt_lookup import PromptLookup
-from model_engine.speculation.runners import TwoModels, time_steps
-from model_engine.speculation.speculator import Speculator, most_drawing_rows
-from model_engine.step_budget import Chunking
+from model_engine.multimodal.encoder_loader import WithTower, prepare_tower
+from model_engine.quantization.scaled_weight import FP8
+from model_engine.runner.model_runner import Runner
+from model_engine.runner.warm_up import warm_up
+from model_engine.sampling.logits_processors import PostProcessors
+from model_engine.scheduler.scheduler import Scheduler
+from model_engine.scheduler.token_budget import Chunking
+from model_engine.spec_decode.draft_model import DraftModel
+from model_engine.spec_decode.head_loader import LoadedHeads
+from model_engine.spec_decode.lookahead import Lookahead
+from model_engine.spec_decode.prompt_lookup import PromptLookup
+from model_engine.spec_decode.proposer import Drafter
+from model_engine.spec_decode.runners import TwoModels, time_steps
+from model_engine.spec_decode.speculator import Speculator, most_drawing_rows
 from model_engine.step_plan import StepRunner
-from model_engine.warm_up import warm_up
+from model_engine.structured_outputs.grammar import GrammarCompiler
+from model_engine.structured_outputs.grammar_manager import Guides
 
 if TYPE_CHECKING:  # the CUDA modules need Triton, which a machine with no GPU may lack, so they are imported late
-    from model_engine.cuda_runner import CudaRunner
+    from model_engine.runner.cuda_model_runner import CudaRunner
 
 Model = TypeVar("Model", bound=LanguageModel | Bert)
 
@@ -232,8 +232,8 @@ class LoadedModel:
         return DraftModel(config, own_cache, draft._costs, self._costs, *limits)
 
     def _checked_cuda_runner(self) -> "CudaRunner":
-        from model_engine import cuda_self_check
-        from model_engine.cuda_runner import SCORED_ROWS
+        from model_engine.runner import cuda_self_check
+        from model_engine.runner.cuda_model_runner import SCORED_ROWS
 
         cuda_self_check.require_agreement_with_pytorch(self.layout, self.kernels)
         cuda_self_check.require_agreement_with_host_sampler(self.layout.spec.vocab_size, self.device)
@@ -253,8 +253,8 @@ class LoadedModel:
         return runner
 
     def _cuda_runner(self, num_blocks: int | list[int]) -> "CudaRunner":
-        from model_engine.cuda_graphs import graph_shapes
-        from model_engine.cuda_runner import CudaRunner
+        from model_engine.runner.cuda_graphs import graph_shapes
+        from model_engine.runner.cuda_model_runner import CudaRunner
 
         limits = self._most_rows, self._settings.max_num_tokens
         shapes = [] if self.taps.names else graph_shapes(*limits, self.layout.tokens_per_block, self._guesses_trees)

@@ -1,13 +1,13 @@
 """The engine of an encoder-only model. It keeps nothing from one step to the next."""
 
+from model_engine.distributed.communicator import Peers
 from model_engine.engine import LoadedModel
 from model_engine.kernels.interface import Kernels
 from model_engine.kv_cache.tensors import KvTensors
+from model_engine.loader.checkpoint import Weights
 from model_engine.models.bert import Bert
-from model_engine.models.peers import Peers
-from model_engine.models.weights import Weights
-from model_engine.pooling_runner import PoolingRunner
-from model_engine.step_budget import WholePrompts
+from model_engine.runner.pooling_runner import PoolingRunner
+from model_engine.scheduler.token_budget import WholePrompts
 
 
 class LoadedEncoder(LoadedModel):
@@ -25,7 +25,7 @@ class LoadedEncoder(LoadedModel):
 
     def _profile_run(self) -> None:
         if self.device.type == "cuda":
-            from model_engine.cuda_self_check import require_right_encoders_and_trees  # it needs Triton
+            from model_engine.runner.cuda_self_check import require_right_encoders_and_trees  # it needs Triton
 
             require_right_encoders_and_trees(self.layout, self.kernels)
             self.build_runner(1)

@@ -8,13 +8,13 @@ from contextlib import ExitStack, suppress
 from typing import Any, Self
 
 from baton import Client, ClusterConfig, ConfigError, load_config
-from orchestrator.addresses import advertised_address, local_address, require_free_ports
 from orchestrator.frontends.access import Access
-from orchestrator.frontends.grpc_server import GrpcServer
-from orchestrator.frontends.http_server import start_http
+from orchestrator.frontends.grpc.server import GrpcServer
+from orchestrator.frontends.http.server import start_http
 from orchestrator.launch import launch
-from orchestrator.open_files import raise_open_file_limit
 from orchestrator.supervision.ray_session import ray_session
+from orchestrator.utils.addresses import advertised_address, local_address, require_free_ports
+from orchestrator.utils.open_files import raise_open_file_limit
 
 log = logging.getLogger("baton")
 

@@ -11,16 +11,16 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from baton.config import ClusterConfig
 from baton.errors import ConfigError
-from orchestrator.garbage import lighter_collections
-from orchestrator.model_source import ModelSource
+from orchestrator.hub.model_source import ModelSource
 from orchestrator.monitoring.recorder import Trace
-from orchestrator.service import Service
+from orchestrator.service.service import Service
 from orchestrator.supervision.ray_address import require_listening, would_start_ray
 from orchestrator.supervision.ray_session import ray_session
+from orchestrator.utils.gc_tuning import lighter_collections
 
 if TYPE_CHECKING:
-    from orchestrator.model_files import ModelFiles
-    from orchestrator.supervision.outfitter import Outfitter
+    from orchestrator.model.files import ModelFiles
+    from orchestrator.supervision.worker_settings_builder import Outfitter
     from worker_process.settings import WorkerSettings
 
 log = logging.getLogger("baton")
@@ -87,7 +87,7 @@ def prepare(
     cleanup.enter_context(ray_session.use(ray_address))
 
     # Only now, because Ray reads its environment as it is imported.
-    from orchestrator.supervision.outfitter import Outfitter
+    from orchestrator.supervision.worker_settings_builder import Outfitter
 
     outfitter = Outfitter(config, model, {each.folder: each.snapshot() for each in sources}, ray_session.is_embedded)
     settings = outfitter.settings_for(config.workers())
@@ -106,7 +106,7 @@ def launch(config: ClusterConfig, ray_address: str | None, cleanup: ExitStack) -
     outfitter, settings = prepare(model, ray_address, cleanup)
     config = model.config
 
-    from orchestrator.assembly import build_service, log_promise
+    from orchestrator.service.builder import build_service, log_promise
     from orchestrator.supervision.autoscaler import autoscale
     from orchestrator.supervision.scaler import Scaler
     from orchestrator.supervision.supervisor import Supervisor
@@ -144,6 +144,6 @@ def _start_tracing(config: ClusterConfig, cleanup: ExitStack) -> Trace | None:
 def _import_and_read(source: ModelSource, reading: "Future[ModelFiles]") -> None:
     """Runs on its own thread, because a Ctrl-C inside the import of torch can be swallowed or crash Python."""
     try:
-        reading.set_result(import_module("orchestrator.model_check").read_servable_model(source))
+        reading.set_result(import_module("orchestrator.model.check").read_servable_model(source))
     except Exception as error:
         reading.set_exception(error)

@@ -2,17 +2,34 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 
 from baton import messages
-from baton.messages import Command, Event, Iteration, Memory, Report, RequestCounts, WorkerStats
+from baton.messages import Command, Event, Iteration, Lora, Memory, Report, RequestCounts, TaskCommand, WorkerStats
 from context_worker.role import ContextRole
 from generation_worker.role import GenerationRole
 from model_engine.kv_cache.copies import BlockCopy
-from model_engine.scheduler import Scheduler
+from model_engine.scheduler.scheduler import Scheduler
 from model_engine.step_plan import Outcome, StepPlan
-from worker_process.links import LinkTable
-from worker_process.lora_store import LoraStore
+from worker_process.link_table import LinkTable
 from worker_process.step_timer import StepTimer
+
+
+class LoraStore:
+    def __init__(self) -> None:
+        self._loras: dict[bytes, Lora] = {}
+
+    def completed(self, command: TaskCommand) -> TaskCommand:
+        """Its task then has the weights, and so can outlive a `drop`."""
+        if (lora := command.task.lora) is None:
+            return command
+        if lora.weights:
+            self._loras[lora.digest] = lora
+        return replace(command, task=replace(command.task, lora=self._loras[lora.digest]))
+
+    def drop(self, digest: bytes) -> None:
+        del self._loras[digest]
+
 
 log = logging.getLogger("baton")
 

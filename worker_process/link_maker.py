@@ -9,11 +9,11 @@ from queue import SimpleQueue
 
 from baton.errors import BatonError
 from baton.messages import KvFormat, LinkName
-from kv_transfer.ledger import Transfer
 from kv_transfer.plan import TransferPlanner
+from kv_transfer.transfer_table import Transfer
 from kv_transfer.transport import TransportError
-from worker_process.ranks.calls import on_a_thread, results_of
-from worker_process.ranks.team import Team
+from worker_process.ranks.rank_group import Team
+from worker_process.ranks.rpc import on_a_thread, results_of
 
 log = logging.getLogger("baton")
 

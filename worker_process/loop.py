@@ -10,13 +10,12 @@ from baton.errors import BatonError
 from baton.messages import Command, JoinLink, Memory, OpenLink, Report, SendTensors, WorkerStats
 from kv_transfer.transport import TransportError
 from model_engine.step_plan import StepRunner
-from worker_process.copier import Copier
 from worker_process.core import WorkerCore
+from worker_process.host_copier import Copier
 from worker_process.link_maker import LinkMaker
+from worker_process.settings import HEARTBEAT_S
 
 log = logging.getLogger("baton")
-
-HEARTBEAT_S = 0.5
 
 Publish = Callable[[Report], None]  # called under the worker's lock, so it must not wait
 

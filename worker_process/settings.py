@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from baton.config import Role
-from model_engine.models.sharding import Shard
-from model_engine.settings import EngineSettings
+from model_engine.config.engine_settings import EngineSettings
+from model_engine.distributed.sharding import Shard
+
+HEARTBEAT_S = 0.5
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable
 
 from baton.messages import Iteration
-from model_engine.scheduler import Scheduler
+from model_engine.scheduler.scheduler import Scheduler
 from model_engine.step_plan import StepPlan
 
 

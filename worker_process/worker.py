@@ -14,17 +14,17 @@ from baton.errors import UnavailableError
 from baton.messages import Command, Started
 from kv_transfer.transport import Transport
 from model_engine.kv_cache.host_tensors import count_host_blocks
-from model_engine.models.fingerprint import fingerprint
-from worker_process.copier import Copier
+from model_engine.loader.fingerprint import fingerprint
+from worker_process.authenticated_listener import Doorway, Invitation
 from worker_process.core import WorkerCore
-from worker_process.doorway import Doorway, Invitation
-from worker_process.examiner import Examiner
+from worker_process.host_copier import Copier
 from worker_process.link_maker import LinkMaker
+from worker_process.link_tester import Examiner
 from worker_process.loop import Publish, WorkerLoop
-from worker_process.ranks.calls import on_a_thread
 from worker_process.ranks.rank import Rank, Room
-from worker_process.ranks.team import Team
-from worker_process.ranks.team_runner import TeamRunner
+from worker_process.ranks.rank_group import Team
+from worker_process.ranks.rank_group_runner import TeamRunner
+from worker_process.ranks.rpc import on_a_thread
 from worker_process.settings import WorkerSettings
 
 

@@ -15,7 +15,7 @@ from benchmarks.gpu.figures import Figure, serving_figures, step_figure
 from benchmarks.gpu.model_folder import write_model_folder
 from benchmarks.gpu.workloads import Size, Timing, Workload
 from benchmarks.server import BATON_COMMAND, free_port, running, workers
-from orchestrator.bench.workload import Shape
+from orchestrator.cli.bench.workload import Shape
 
 Layout = Literal["split", "mixed"]
 

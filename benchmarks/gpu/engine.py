@@ -12,7 +12,7 @@ from benchmarks.gpu.figures import Figure, step_figure
 from benchmarks.gpu.timed_worker import GREEDY, TimedWorker, Variant
 from benchmarks.gpu.workloads import REPEATS, Size, Workload, dense_twin
 from benchmarks.machine import decode_bytes, prefill_flops_per_token
-from model_engine.models.quantization import BLOCK_FP8, quantization_of
+from model_engine.quantization.methods import BLOCK_FP8, quantization_of
 
 TENSORRT_LLM_TOKENS_PER_S = 15_220  # published for Llama 3.1 8B in FP8 on one H100
 

@@ -7,14 +7,14 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from model_engine.config.model_spec import ModelSpec
 from model_engine.kernels.activation import Gate
 from model_engine.kernels.cuda.backend import CudaKernels
 from model_engine.kernels.cuda.tile_table import TileTable, attention_key, matmul_key
 from model_engine.kernels.cuda.tiles import AttentionTile, RowRange
-from model_engine.kernels.eight_bits import FP8, Weight, quantize
 from model_engine.kernels.interface import Span
 from model_engine.kernels.reference import DenseMatrix, ReferenceKernels
-from model_engine.models.spec import ModelSpec
+from model_engine.quantization.scaled_weight import FP8, Weight, quantize
 
 DTYPE = torch.bfloat16
 TOKENS_PER_BLOCK = 16

@@ -6,7 +6,7 @@ from typing import Any
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from model_engine.models.spec import ModelSpec
+from model_engine.config.model_spec import ModelSpec
 
 _END_TOKEN = "<|end|>"
 

@@ -14,7 +14,7 @@ from triton.runtime.errors import OutOfResources
 
 from benchmarks.gpu.kernel_cases import DTYPE, AttentionCase, ProductCase, is_near
 from benchmarks.gpu.tile_candidates import AttentionCandidate
-from model_engine.kernels.cuda.paging import SEGMENT_KEYS
+from model_engine.kernels.cuda.attention_metadata import SEGMENT_KEYS
 from model_engine.kernels.cuda.tiles import AttentionTile, MatmulTile, RowRange
 from model_engine.kernels.reference import ReferenceKernels
 

@@ -11,12 +11,12 @@ import torch
 
 from benchmarks.gpu.compile_only import SHARED_MEMORY_BYTES, compile_only
 from benchmarks.gpu.kernel_cases import DTYPE, AttentionCase, Product
+from model_engine.config.model_spec import ModelSpec
 from model_engine.kernels.activation import Activation
 from model_engine.kernels.cuda.matmul import fixed_order_linear
 from model_engine.kernels.cuda.tiles import SCALED_INPUTS, AttentionProgram, AttentionTile, MatmulTile
-from model_engine.kernels.eight_bits import FP8
 from model_engine.kernels.reference import DenseMatrix
-from model_engine.models.spec import ModelSpec
+from model_engine.quantization.scaled_weight import FP8
 
 _CPU = torch.device("cpu")
 

@@ -11,8 +11,8 @@ from typing import Literal
 from baton.config import KvCacheConfig, Role
 from baton.messages import Generate, Note, Received, Report, RequestKey, Sampling, Task, Token
 from benchmarks.gpu.workloads import Timing, Workload
-from model_engine.models.spec import ModelSpec
-from model_engine.settings import EngineSettings
+from model_engine.config.engine_settings import EngineSettings
+from model_engine.config.model_spec import ModelSpec
 from worker_process.settings import WorkerSettings
 from worker_process.worker import Worker
 

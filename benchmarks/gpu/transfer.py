@@ -15,15 +15,15 @@ from benchmarks.gpu.figures import Figure
 from benchmarks.gpu.limits import device_seconds
 from benchmarks.gpu.workloads import FULL, REPEATS, Size
 from kv_transfer import nccl
-from kv_transfer.ledger import Transfer
 from kv_transfer.link import Link
 from kv_transfer.plan import TransferPlanner
+from kv_transfer.transfer_table import Transfer
 from kv_transfer.transport import RECEIVER_RANK, SENDER_RANK
+from model_engine.config.model_spec import ModelSpec
+from model_engine.distributed.sharding import Shard
 from model_engine.kernels.reference import ReferenceKernels
 from model_engine.kv_cache.slices import KvSlice, kv_format_of
 from model_engine.kv_cache.tensors import KvLayout, KvTensors
-from model_engine.models.sharding import Shard
-from model_engine.models.spec import ModelSpec
 
 _STAGING_BYTES = 64 << 20  # each of a link's two buffers, as in a cluster
 _TOKENS_PER_BLOCK = 16

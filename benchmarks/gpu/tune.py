@@ -18,11 +18,11 @@ from benchmarks.gpu.rows import Row, argument_parser, exit_if_any_failed, run_ro
 from benchmarks.gpu.sweeps import AttentionCases, sweep_attention, sweep_matmul
 from benchmarks.gpu.workloads import FULL, Size
 from model_engine.kernels.cuda import tiles
+from model_engine.kernels.cuda.attention_metadata import SEGMENT_KEYS
 from model_engine.kernels.cuda.launch import capability
 from model_engine.kernels.cuda.matmul import operands_of
-from model_engine.kernels.cuda.paging import SEGMENT_KEYS
 from model_engine.kernels.cuda.tile_table import TileTable, read_table, table_path, write_table
-from model_engine.kernels.eight_bits import FP8
+from model_engine.quantization.scaled_weight import FP8
 
 _GPU = torch.device("cuda", 0)
 _RANGE_ENDS = [16, 64, 128, 256, 512, 1024]

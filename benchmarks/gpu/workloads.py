@@ -5,8 +5,8 @@ import statistics
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from model_engine.models.expert_spec import ExpertSpec
-from model_engine.models.spec import ModelSpec
+from model_engine.config.expert_spec import ExpertSpec
+from model_engine.config.model_spec import ModelSpec
 
 LLAMA_3_8B = ModelSpec(
     vocab_size=128256,

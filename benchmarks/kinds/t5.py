@@ -6,7 +6,7 @@ from transformers import AutoModelForSeq2SeqLM
 from benchmarks.contenders import positive
 from benchmarks.exact import send_together
 from benchmarks.kinds.turns import parser_for, print_comparison, serving, timed
-from orchestrator.bench.workload import Shape
+from orchestrator.cli.bench.workload import Shape
 
 STREAMS = 16
 

@@ -12,9 +12,9 @@ from baton.config import DEFAULT_MODEL
 from benchmarks.errors import clean_exit
 from benchmarks.tables import print_header, print_row
 from orchestrator import Cluster
-from orchestrator.model_files import ModelFiles
-from orchestrator.model_source import ModelSource
-from orchestrator.supervision.settings import Hardware, rank_bytes, worker_settings
+from orchestrator.hub.model_source import ModelSource
+from orchestrator.model.files import ModelFiles
+from orchestrator.model.worker_settings import Hardware, rank_bytes, worker_settings
 
 _EMPTY = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "head_dim": 2, "layer_types": None}
 _SETTINGS = {"port": 0, "grpc_port": 0, "device": "cpu", "kv_cache_config": {"max_tokens": 64}, "mixed_servers": {}}

@@ -16,13 +16,13 @@ from baton.messages import KvPart, RequestKey
 from benchmarks.gpu.workloads import LLAMA_3_8B
 from benchmarks.tables import median_and_range, print_header, print_row
 from kv_transfer.gloo import GlooTransport
-from kv_transfer.ledger import Transfer
 from kv_transfer.link import Link, open_routes
 from kv_transfer.plan import TransferPlanner
+from kv_transfer.transfer_table import Transfer
+from model_engine.distributed.sharding import Shard
 from model_engine.kernels.cpu.backend import CpuKernels
 from model_engine.kv_cache.slices import KvSlice, kv_format_of
 from model_engine.kv_cache.tensors import KvLayout, KvTensors
-from model_engine.models.sharding import Shard
 
 TOKENS = 1024
 STAGING_BYTES = 16 << 20

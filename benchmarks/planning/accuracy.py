@@ -20,21 +20,21 @@ from benchmarks.errors import BenchmarkError, clean_exit
 from benchmarks.exact import WARM_UP, require_exact_work, send_together
 from benchmarks.server import BATON_COMMAND, running
 from benchmarks.tables import print_header, print_row
-from orchestrator.bench.endpoint import connect
-from orchestrator.bench.sender import Sender
-from orchestrator.bench.summary import summarise
-from orchestrator.bench.timeline import Limits, Timeline
-from orchestrator.bench.traces import read_trace
-from orchestrator.bench.workload import Prompts, Shape
-from orchestrator.model_files import read_spec
-from orchestrator.model_source import ModelSource
-from orchestrator.planning.estimate import WITHIN_LIMITS
-from orchestrator.planning.goodput import Search
-from orchestrator.planning.layout import Layout
-from orchestrator.planning.planner import make_plan
-from orchestrator.planning.profiler import measure_profile
-from orchestrator.planning.replay import Replay
-from orchestrator.planning.traffic import Traffic
+from orchestrator.cli.bench.endpoint import connect
+from orchestrator.cli.bench.sender import Sender
+from orchestrator.cli.bench.summary import summarise
+from orchestrator.cli.bench.timeline import Limits, Timeline
+from orchestrator.cli.bench.traces import read_trace
+from orchestrator.cli.bench.workload import Prompts, Shape
+from orchestrator.cli.plan.estimate import WITHIN_LIMITS
+from orchestrator.cli.plan.goodput import Search
+from orchestrator.cli.plan.layout import Layout
+from orchestrator.cli.plan.planner import make_plan
+from orchestrator.cli.plan.profiler import measure_profile
+from orchestrator.cli.plan.replay import Replay
+from orchestrator.cli.plan.traffic import Traffic
+from orchestrator.hub.model_source import ModelSource
+from orchestrator.model.files import read_spec
 
 LOAD = 0.7  # of the lower goodput, for the medians
 TRIAL_SECONDS = 20  # at one rate, in the search for the measured goodput

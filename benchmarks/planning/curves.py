@@ -9,13 +9,13 @@ from matplotlib.figure import Figure
 from benchmarks.errors import clean_exit
 from benchmarks.planning.models import MODELS
 from benchmarks.tables import print_header, print_row
-from orchestrator.bench.timeline import Limits
-from orchestrator.bench.traces import read_trace
-from orchestrator.planning.data_sheets import DATA_SHEETS, estimated_profile
-from orchestrator.planning.goodput import Search
-from orchestrator.planning.planner import Plan, make_plan
-from orchestrator.planning.plot import COLOURS
-from orchestrator.planning.traffic import Traffic
+from orchestrator.cli.bench.timeline import Limits
+from orchestrator.cli.bench.traces import read_trace
+from orchestrator.cli.plan.data_sheets import DATA_SHEETS, estimated_profile
+from orchestrator.cli.plan.goodput import Search
+from orchestrator.cli.plan.planner import Plan, make_plan
+from orchestrator.cli.plan.plot import COLOURS
+from orchestrator.cli.plan.traffic import Traffic
 
 SIZES = [8 << power for power in range(7)]
 

@@ -16,18 +16,18 @@ from benchmarks.contenders import positive
 from benchmarks.errors import clean_exit
 from benchmarks.planning.models import MODELS
 from benchmarks.tables import print_header, print_row
-from orchestrator.bench.timeline import Limits
-from orchestrator.bench.workload import Shape, with_poisson_arrivals
-from orchestrator.garbage import lighter_collections
-from orchestrator.planning.candidates import Candidates
-from orchestrator.planning.data_sheets import estimated_profile
-from orchestrator.planning.layout import Layout, Side
-from orchestrator.planning.profile import Profile
-from orchestrator.planning.replay import Replay
-from orchestrator.planning.traffic import Traffic
-from orchestrator.rebalancing.policy import INTERVAL_S, Decision, Policy
-from orchestrator.rebalancing.resize import first_members, plan_resize
+from orchestrator.cli.bench.timeline import Limits
+from orchestrator.cli.bench.workload import Shape, with_poisson_arrivals
+from orchestrator.cli.plan.candidates import Candidates
+from orchestrator.cli.plan.data_sheets import estimated_profile
+from orchestrator.cli.plan.layout import Layout, Side
+from orchestrator.cli.plan.profile import Profile
+from orchestrator.cli.plan.replay import Replay
+from orchestrator.cli.plan.traffic import Traffic
 from orchestrator.simulator.cluster import Cluster
+from orchestrator.supervision.autoscale_policy import INTERVAL_S, Decision, Policy
+from orchestrator.supervision.resize import first_members, plan_resize
+from orchestrator.utils.gc_tuning import lighter_collections
 
 WORKERS, GPUS_EACH = 8, 4
 KINDS = [Shape(4000, 40), Shape(200, 750)]  # each length varies by half of itself

@@ -13,12 +13,12 @@ from baton import Request, load_config
 from baton.kv_events import KvEventKind
 from baton.messages import BlockHash, KvChange, KvFormat, Report, RequestKey, Started, Task, WorkerStats
 from benchmarks.tables import print_header, print_row
-from orchestrator.garbage import lighter_collections
-from orchestrator.requests.flight import Flight, NewRequest
-from orchestrator.requests.links import LinkKeeper
-from orchestrator.requests.placer import Placer
-from orchestrator.requests.timeline import Arrival, Timeline
-from orchestrator.requests.workers import WorkerRecord
+from orchestrator.dispatch.link_manager import LinkKeeper
+from orchestrator.dispatch.phase_coordinator import Placer
+from orchestrator.dispatch.request_state import Flight, NewRequest
+from orchestrator.dispatch.routing.worker_record import WorkerRecord
+from orchestrator.dispatch.timeline import Arrival, Timeline
+from orchestrator.utils.gc_tuning import lighter_collections
 
 PROMPT_TOKENS, TOKENS_PER_BLOCK, POOL_BLOCKS = 8000, 16, 30_000
 NUM_BLOCKS = PROMPT_TOKENS // TOKENS_PER_BLOCK

@@ -16,8 +16,8 @@ from benchmarks.contenders import positive
 from benchmarks.errors import BenchmarkError, clean_exit
 from benchmarks.tables import print_header, print_row
 from orchestrator import Cluster
-from orchestrator.bench.traces import MOONCAKE_TOKENS_PER_ID, read_trace
-from orchestrator.bench.workload import TOKEN_IDS, Prompts, Shape, reusable_tokens
+from orchestrator.cli.bench.traces import MOONCAKE_TOKENS_PER_ID, read_trace
+from orchestrator.cli.bench.workload import TOKEN_IDS, Prompts, Shape, reusable_tokens
 
 TOKENS_PER_BLOCK = 16
 CONTEXT_WORKERS, GENERATION_WORKERS = 4, 4

@@ -10,9 +10,9 @@ from baton.messages import Sampling, Task
 from baton.request import Draft, Request, RequestType, Retention, RetentionRange
 from baton.response import Response
 from benchmarks.simulation.toy_model import VOCABULARY, ToyDetokenizer, reference, text_of
-from orchestrator.answers.transcript import Transcript
-from orchestrator.requests.flight import NewRequest
-from orchestrator.requests.workers import State
+from orchestrator.dispatch.request_state import NewRequest
+from orchestrator.dispatch.routing.worker_record import State
+from orchestrator.outputs.sequence_output import Transcript
 from orchestrator.simulator.cluster import Cluster
 
 

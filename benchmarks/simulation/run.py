@@ -23,11 +23,11 @@ from benchmarks.simulation.scenario import ToyHardware, random_config
 from benchmarks.simulation.stages import Stages
 from benchmarks.simulation.toy_model import NUM_GROUPS, reference
 from benchmarks.simulation.trace import trace
-from orchestrator.backoff import LONGEST_DELAY_S
-from orchestrator.requests.dispatcher import BETWEEN_PHASES_LIMIT_S
+from orchestrator.dispatch.dispatcher import BETWEEN_PHASES_LIMIT_S
 from orchestrator.simulator.clock import Clock, OutOfEventsError
 from orchestrator.simulator.cluster import CHECK_INTERVAL_S, Cluster
 from orchestrator.simulator.hooks import Hooks
+from orchestrator.utils.backoff import LONGEST_DELAY_S
 
 _MAX_EVENTS = 100_000  # a run has a few thousand
 

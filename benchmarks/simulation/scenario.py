@@ -20,11 +20,11 @@ from baton.config import (
 )
 from baton.messages import KvFormat, KvPart, Window
 from benchmarks.simulation.toy_model import ToyDevice
-from kv_transfer.ledger import Transfer
+from kv_transfer.transfer_table import Transfer
 from model_engine.kv_cache.copies import BlockCopy
 from model_engine.kv_cache.manager import KvCacheManager
-from model_engine.kv_cache.reach import reaches_of
-from model_engine.scheduler import Scheduler
+from model_engine.kv_cache.sliding_window import reaches_of
+from model_engine.scheduler.scheduler import Scheduler
 from model_engine.step_plan import StepPlan
 from orchestrator.simulator.hardware import Engine
 

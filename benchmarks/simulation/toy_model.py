@@ -8,10 +8,10 @@ from collections.abc import Sequence
 
 from baton.messages import Task, Window
 from baton.response import FinishReason
-from kv_transfer.ledger import Transfer
+from kv_transfer.transfer_table import Transfer
 from model_engine.kv_cache.copies import BlockCopy
 from model_engine.step_plan import Chunk, Outcome, StepPlan
-from orchestrator.answers.text import Detokenizer
+from orchestrator.outputs.detokenizer import Detokenizer
 from orchestrator.simulator.hardware import DeviceCrashError
 
 VOCABULARY = 1000

@@ -7,7 +7,7 @@ from baton.messages import Command, Event, Report
 from baton.request import Request
 from baton.response import Response
 from model_engine.step_plan import StepPlan
-from orchestrator.requests.flight import NewRequest
+from orchestrator.dispatch.request_state import NewRequest
 from orchestrator.simulator.hooks import Hooks
 from orchestrator.simulator.worker import Worker
 

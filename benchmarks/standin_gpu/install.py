@@ -103,7 +103,7 @@ def _enter_modes_on_every_thread() -> None:
 def _let_self_checks_pass() -> None:
     """Ignores the start-up checks' verdicts, which need data. They still run, so that their launches are checked."""
     from baton.errors import ConfigError
-    from model_engine import cuda_self_check
+    from model_engine.runner import cuda_self_check
 
     def run_leniently(check: Callable[..., None], *args: Any) -> None:
         with suppress(ConfigError):

@@ -1,7 +1,7 @@
 """What a model may ask of a kernel back end."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from baton.messages import Window
 from model_engine.kernels.activation import Activation, Gate
-from model_engine.kernels.eight_bits import Weight
+from model_engine.quantization.scaled_weight import Weight
 from model_engine.step_plan import NO_LORA
 
 Matrix = TypeVar("Matrix")
@@ -18,6 +18,13 @@ Paging = TypeVar("Paging")
 
 GIVEN = -1  # in place of a token ID
 LONGEST_DETOUR = 64
+
+
+class LayerCache(NamedTuple):
+    """One layer's KV blocks, and where this step's rows are in them."""
+
+    blocks: Tensor
+    paging: Any
 
 
 class Span(NamedTuple):
@@ -171,3 +178,23 @@ class Kernels(Protocol[Matrix, Experts, Paging]):
 
     def slab_order(self, tokens_per_block: int, head_size: int) -> np.ndarray:
         """[2, tokens per block, head size]: where each number of a key and of a value is in the last two axes."""
+
+
+# From token IDs, positions, given embeddings, each cache group's paging and a number of leading rows, to their logits.
+Forward = Callable[[Tensor, Tensor, Tensor, Sequence[Any], int], Tensor]
+
+
+class Step(NamedTuple):
+    """The rows whose logits are wanted come first, in spans of their own."""
+
+    token_ids: list[int]
+    positions: list[int]
+    spans: list[list[Span]]  # for each cache group
+    num_logits: int
+    given: Tensor | None = None  # a row for each token ID that is GIVEN
+
+
+@runtime_checkable
+class Replaying(Protocol):
+    def replayer(self, forward: Forward, tokens_per_block: int, width: int) -> Callable[[Step], Tensor]:
+        """Gives the same logits and KV as calling `forward` for each step, which it does only to record it."""

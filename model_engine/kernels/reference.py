@@ -12,8 +12,8 @@ from torch.nn import functional
 from baton.messages import Window
 from model_engine.kernels.activation import Activation, Gate
 from model_engine.kernels.dense_loras import DenseLoras
-from model_engine.kernels.eight_bits import ScaledWeight, Weight, narrowed
 from model_engine.kernels.interface import GIVEN, ExpertChoice, HeadNorms, LoraRoom, Span
+from model_engine.quantization.scaled_weight import ScaledWeight, Weight, narrowed
 
 _GATES: dict[Gate, Callable[[Tensor], Tensor]] = {
     Gate.SILU: functional.silu,

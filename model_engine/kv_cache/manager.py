@@ -6,15 +6,27 @@ from functools import partial
 
 from baton.config import KvCacheConfig
 from baton.messages import BlockCounts, BlockHash, NarrowerPool, Task
-from baton.request import Retention
+from baton.request import Retention, RetentionRange
 from model_engine.kv_cache.block_hashes import extend_hashes
 from model_engine.kv_cache.block_pool import BlockPool
 from model_engine.kv_cache.copies import BlockCopy, CopyQueue
-from model_engine.kv_cache.journal import Journal
+from model_engine.kv_cache.events import Journal
 from model_engine.kv_cache.prefix_index import PrefixIndex, longest_hit
-from model_engine.kv_cache.reach import NO_BLOCK, Reach, blocks_of
-from model_engine.kv_cache.retention import ranges_by_block
+from model_engine.kv_cache.sliding_window import NO_BLOCK, Reach, blocks_of
 from model_engine.request import Sequence
+
+
+def ranges_by_block(retention: Retention, prompt_length: int, size: int, num_blocks: int) -> dict[int, RetentionRange]:
+    """For the blocks that any range reaches into. Where several do, the highest priority holds."""
+    spans = [(each, min(each.end or prompt_length, prompt_length)) for each in retention.ranges]
+    if (priority := retention.generated_priority) is not None:
+        generated = RetentionRange(start=prompt_length, priority=priority, duration_ms=retention.generated_duration_ms)
+        spans.append((generated, num_blocks * size))
+    by_block: dict[int, RetentionRange] = {}
+    for each, end in sorted(spans, key=lambda span: span[0].priority):
+        if each.start < end:
+            by_block |= dict.fromkeys(range(each.start // size, min(-(-end // size), num_blocks)), each)
+    return by_block
 
 
 class KvCacheManager:

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from baton.kv_events import KvEventKind
 from baton.messages import BlockHash
 from baton.request import DEFAULT_RETENTION_PRIORITY
-from model_engine.kv_cache.eviction import Entry
-from model_engine.kv_cache.journal import Journal
-from model_engine.kv_cache.keyed_heap import KeyedHeap
-from model_engine.kv_cache.reach import Reach
+from model_engine.kv_cache.events import Journal
+from model_engine.kv_cache.eviction import Entry, KeyedHeap
+from model_engine.kv_cache.sliding_window import Reach
 
 
 class PrefixIndex:

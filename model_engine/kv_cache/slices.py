@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from baton.messages import KvFormat, KvPart
+from model_engine.distributed.sharding import Shard
 from model_engine.kv_cache.tensors import KvLayout, KvTensors, copy_rows
-from model_engine.models.sharding import Shard
 
 SlabOrder = Callable[[int, int], np.ndarray]  # as in Kernels
 

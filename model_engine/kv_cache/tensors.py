@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from model_engine.models.spec import ModelSpec
+from model_engine.config.model_spec import ModelSpec
 from model_engine.step_plan import Chunk
 
 _OVERREAD_ELEMENTS = 16  # the CPU kernels load whole vectors, and so may read this far past a block

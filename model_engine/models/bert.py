@@ -9,15 +9,14 @@ import torch
 from torch import Tensor
 
 from baton.messages import PoolingTask
-from model_engine.kernels.interface import Kernels
+from model_engine.config.encoder_spec import BertSpec
+from model_engine.config.model_spec import ModelSpec
+from model_engine.kernels.interface import Kernels, LayerCache
 from model_engine.kernels.upload import upload
-from model_engine.models.decoder import LayerCache
-from model_engine.models.encoder_spec import BertSpec
-from model_engine.models.loader import Loader
-from model_engine.models.parts import LayerNorm, Linear, SelfAttention
-from model_engine.models.spec import ModelSpec
-from model_engine.models.taps import Taps
-from model_engine.models.weights import Weights
+from model_engine.layers.debug_tensors import Taps
+from model_engine.layers.encoder_layers import LayerNorm, Linear, SelfAttention
+from model_engine.loader.checkpoint import Weights
+from model_engine.loader.weight_loader import Loader
 
 _WORDS = "embeddings.word_embeddings.weight"
 

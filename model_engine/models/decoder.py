@@ -1,29 +1,22 @@
 """The decoder of Llama, Mistral, Mixtral, Qwen and Gemma, written against the kernel interface."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from torch import Tensor
 
 from baton.messages import Window
-from model_engine.kernels.interface import HeadNorms, Kernels, LoraRoom
-from model_engine.models.divided import SummedProjection, TokenTable
-from model_engine.models.experts import Experts
-from model_engine.models.fingerprint import Checksums
-from model_engine.models.loader import NO_ROOM, Loader
-from model_engine.models.loras import Loras
-from model_engine.models.peers import ALONE, Peers
-from model_engine.models.rotation import Rotation
-from model_engine.models.spec import ModelSpec, layer_name
-from model_engine.models.taps import Taps
-from model_engine.models.weights import Weights
-
-
-class LayerCache(NamedTuple):
-    """One layer's KV blocks, and where this step's rows are in them."""
-
-    blocks: Tensor
-    paging: Any
+from model_engine.config.model_spec import ModelSpec, layer_name
+from model_engine.distributed.communicator import ALONE, Peers
+from model_engine.kernels.interface import HeadNorms, Kernels, LayerCache, LoraRoom
+from model_engine.layers.debug_tensors import Taps
+from model_engine.layers.fused_moe import Experts
+from model_engine.layers.parallel import SummedProjection, TokenTable
+from model_engine.layers.rotary_embedding import Rotation
+from model_engine.loader.checkpoint import Weights
+from model_engine.loader.fingerprint import Checksums
+from model_engine.loader.lora import Loras
+from model_engine.loader.weight_loader import NO_ROOM, Loader
 
 
 class LanguageModel(Protocol):

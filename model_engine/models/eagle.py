@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from model_engine.kernels.interface import Span
+from model_engine.kernels.interface import LayerCache, Span
 from model_engine.kv_cache.tensors import KvTensors
-from model_engine.models.decoder import Attention, GatedMlp, LayerCache, Norm
-from model_engine.models.features import FeatureDecoder
-from model_engine.models.loader import Loader
-from model_engine.models.parts import Linear
-from model_engine.models.rotation import Rotation
+from model_engine.layers.encoder_layers import Linear
+from model_engine.layers.rotary_embedding import Rotation
+from model_engine.loader.weight_loader import Loader
+from model_engine.models.decoder import Attention, GatedMlp, Norm
+from model_engine.models.hidden_states import FeatureDecoder
 
 
 class Eagle:

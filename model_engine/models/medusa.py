@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from torch import Tensor
 from torch.nn import functional
 
+from model_engine.config.head_specs import MedusaSpec
 from model_engine.kernels.interface import Span
 from model_engine.kv_cache.tensors import KvTensors
-from model_engine.models.head_specs import MedusaSpec
-from model_engine.models.loader import Loader
-from model_engine.models.parts import Linear
+from model_engine.layers.encoder_layers import Linear
+from model_engine.loader.weight_loader import Loader
 
 
 class Medusa:

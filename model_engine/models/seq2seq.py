@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from baton.messages import Medium
-from model_engine.kernels.interface import Span
+from model_engine.kernels.interface import LayerCache, Span
 from model_engine.kv_cache.tensors import KvLayout, KvTensors
-from model_engine.models.decoder import LayerCache, decoder_tap_names
-from model_engine.models.loader import Loader
-from model_engine.models.parts import Linear, Norm, SelfAttention
-from model_engine.models.taps import Taps
+from model_engine.layers.debug_tensors import Taps
+from model_engine.layers.encoder_layers import Linear, Norm, SelfAttention
+from model_engine.loader.weight_loader import Loader
+from model_engine.models.decoder import decoder_tap_names
 
 _SCRATCH_BLOCK_SIZE = 16
 

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from baton.messages import Medium
+from model_engine.config.encoder_spec import T5Spec
 from model_engine.kernels.upload import upload
+from model_engine.layers.encoder_layers import Linear, Norm
+from model_engine.loader.weight_loader import Loader
 from model_engine.models import decoder
-from model_engine.models.encoder_spec import T5Spec
-from model_engine.models.loader import Loader
-from model_engine.models.parts import Linear, Norm
 from model_engine.models.seq2seq import AttentionWeights, MlpWeights
 
 

@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from baton.messages import Medium
+from model_engine.config.encoder_spec import WhisperSpec
 from model_engine.kernels.upload import upload
-from model_engine.models.encoder_spec import WhisperSpec
-from model_engine.models.loader import Loader
-from model_engine.models.parts import LayerNorm, Linear, Norm
+from model_engine.layers.encoder_layers import LayerNorm, Linear, Norm
+from model_engine.loader.weight_loader import Loader
 from model_engine.models.seq2seq import AttentionWeights, MlpWeights
 
 _FILTER_LENGTH = 3

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from model_engine.kernels.cuda.draw import draw_tokens
 from model_engine.kernels.cuda.penalties import FINAL_START, NUM_FINAL, penalise
+from model_engine.kernels.cuda.sampling import draw_tokens
 from model_engine.kernels.device_lists import DeviceLists, ListPrefix
 from model_engine.kernels.upload import upload
 from model_engine.sampling.sampler import keyed_uniform

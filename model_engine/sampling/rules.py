@@ -6,8 +6,8 @@ from baton.messages import Rules, Task, TopPDecay
 from baton.request import Draft
 from baton.response import FinishReason
 from model_engine.request import Guide, Sequence
-from model_engine.sampling.grammar import GrammarError
 from model_engine.step_plan import Draw, DrawExtras, Leniency, TokenHistory
+from model_engine.structured_outputs.grammar import GrammarError
 
 _NO_RULES = Rules()
 

@@ -15,8 +15,8 @@ from typing import NoReturn, Self
 from baton.config import ClusterConfig
 from baton.credentials import API_KEY_VARIABLE, refuse_placeholder_key, require_usable_key
 from baton.errors import AccessError, ConfigError
-from orchestrator.addresses import is_loopback
 from orchestrator.frontends.browser_policy import BrowserPolicy
+from orchestrator.utils.addresses import is_loopback
 
 log = logging.getLogger("baton")
 

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from orchestrator.requests.dispatcher import Dispatcher
-from orchestrator.requests.flight import Flight, Stage
-from orchestrator.requests.timeline import Phase
-from orchestrator.requests.workers import State, WorkerRecord
+from orchestrator.dispatch.dispatcher import Dispatcher
+from orchestrator.dispatch.request_state import Flight, Stage
+from orchestrator.dispatch.routing.worker_record import State, WorkerRecord
+from orchestrator.dispatch.timeline import Phase
 
 
 class ClusterLoad(NamedTuple):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from baton.config import ClusterConfig
 from baton.errors import InvalidRequestError, UnavailableError
 from baton.messages import Command, SendTensors
-from orchestrator.requests.workers import WorkerRecord
+from orchestrator.dispatch.routing.worker_record import WorkerRecord
 
 
 class DebugTensors:

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from baton.config import Role, SloConfig
 from baton.messages import Iteration
-from orchestrator.requests.flight import Flight
-from orchestrator.requests.workers import WorkerRecord
+from orchestrator.dispatch.request_state import Flight
+from orchestrator.dispatch.routing.worker_record import WorkerRecord
 
 _HEADROOM = 0.85  # of a worker's capacity, and of the limit on gaps, that steady traffic should use
 _LEAST_BUSY = 0.5  # the share of its time that a context worker should compute, however tight the limit

@@ -4,8 +4,8 @@ from collections import deque
 from typing import NamedTuple
 
 from baton.config import SloConfig
+from orchestrator.dispatch.request_state import Flight
 from orchestrator.monitoring.summary import RequestSummary, summarise
-from orchestrator.requests.flight import Flight
 
 MAX_KEPT = 1000  # of each
 

@@ -10,15 +10,15 @@ from prometheus_client import generate_latest
 
 from baton.config import ClusterConfig, WorkerConfig
 from baton.errors import InvalidRequestError, OverloadedError
-from orchestrator.dashboard.model_task import ModelTask
-from orchestrator.dashboard.snapshot import Dashboard
-from orchestrator.monitoring import kv_feed
-from orchestrator.monitoring.measures import MAX_ITERATIONS
+from orchestrator.dispatch.dispatcher import Dispatcher
+from orchestrator.dispatch.routing.worker_record import WorkerRecord
+from orchestrator.monitoring import kv_event_feed
+from orchestrator.monitoring.dashboard.model_task import ModelTask
+from orchestrator.monitoring.dashboard.snapshot import Dashboard
+from orchestrator.monitoring.metrics import MAX_ITERATIONS
 from orchestrator.monitoring.prometheus import ClusterCollector
 from orchestrator.monitoring.stats import iteration_json, request_json
-from orchestrator.requests.dispatcher import Dispatcher
-from orchestrator.requests.lanes import in_monitoring_lane
-from orchestrator.requests.workers import WorkerRecord
+from orchestrator.utils.thread_pools import in_monitoring_lane
 
 DEFAULT_ITERATIONS = 10
 MAX_KV_READERS = 16
@@ -34,7 +34,7 @@ class Monitor:
         self._model_name = model_name
         self._dashboard = Dashboard(config, dispatcher, task)
         self._buffer_sizes = {name: each.kv_cache_config.event_buffer_max_size for name, _, each in config.workers()}
-        self._readers: dict[kv_feed.KvReader, str | None] = {}  # and the one worker that each asked for
+        self._readers: dict[kv_event_feed.KvReader, str | None] = {}  # and the one worker that each asked for
 
     def on_worker_added(self, worker: WorkerRecord, config: WorkerConfig) -> None:
         self._buffer_sizes[worker.name] = size = config.kv_cache_config.event_buffer_max_size
@@ -71,14 +71,14 @@ class Monitor:
         return self._dashboard.snapshot(status, time.monotonic())
 
     @contextmanager
-    def kv_events(self, worker_name: str | None) -> Iterator[kv_feed.KvReader]:
+    def kv_events(self, worker_name: str | None) -> Iterator[kv_event_feed.KvReader]:
         workers = [self._dispatcher.named(worker_name)] if worker_name else self._dispatcher.workers.values()
         sizes = {worker: size for worker in workers if (size := self._buffer_sizes[worker.name])}
         if not sizes:
             raise InvalidRequestError("KV events are off, because event_buffer_max_size is 0")
         if len(self._readers) == MAX_KV_READERS:
             raise OverloadedError(f"KV events have {MAX_KV_READERS} readers, which is the limit")
-        with kv_feed.reading(sizes) as reader:
+        with kv_event_feed.reading(sizes) as reader:
             self._readers[reader] = worker_name or None
             try:
                 yield reader

@@ -11,10 +11,10 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from baton.config import ClusterConfig
+from orchestrator.dispatch.dispatcher import Dispatcher
+from orchestrator.dispatch.routing.worker_record import State, WorkerRecord
 from orchestrator.monitoring.cluster_load import ClusterLoad, measure_load
-from orchestrator.monitoring.measures import Distribution, Measures, WorkerMeasures
-from orchestrator.requests.dispatcher import Dispatcher
-from orchestrator.requests.workers import State, WorkerRecord
+from orchestrator.monitoring.metrics import Distribution, Measures, WorkerMeasures
 
 _Family = type[CounterMetricFamily | GaugeMetricFamily | HistogramMetricFamily]
 _Row = tuple[_Family, str, str, Any]

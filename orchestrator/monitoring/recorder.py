@@ -6,13 +6,13 @@ from collections.abc import Callable
 from baton.config import AutoscaleConfig, ClusterConfig, SloConfig
 from baton.errors import BatonError, OverloadedError, UnavailableError
 from baton.messages import Admitted, Grew, Note, Paused, Prefilled, Report
+from orchestrator.dispatch.request_state import Flight
+from orchestrator.dispatch.routing.worker_record import WorkerRecord
+from orchestrator.dispatch.timeline import INTERRUPTIONS, Phase
 from orchestrator.monitoring.demand import DemandMeter, SteadyDemandMeter
 from orchestrator.monitoring.history import History
-from orchestrator.monitoring.measures import Measures, WorkerMeasures
+from orchestrator.monitoring.metrics import Measures, WorkerMeasures
 from orchestrator.monitoring.summary import is_decode_stalled, is_pausing
-from orchestrator.requests.flight import Flight
-from orchestrator.requests.timeline import INTERRUPTIONS, Phase
-from orchestrator.requests.workers import WorkerRecord
 
 log = logging.getLogger("baton")
 

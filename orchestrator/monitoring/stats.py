@@ -3,9 +3,9 @@
 from dataclasses import asdict
 from typing import Any
 
-from orchestrator.monitoring.measures import IterationRecord
-from orchestrator.requests.flight import Flight, Stage
-from orchestrator.requests.timeline import Phase
+from orchestrator.dispatch.request_state import Flight, Stage
+from orchestrator.dispatch.timeline import Phase
+from orchestrator.monitoring.metrics import IterationRecord
 
 
 def iteration_json(worker_name: str, record: IterationRecord, unix_offset_s: float) -> dict[str, Any]:

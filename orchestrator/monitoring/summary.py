@@ -5,8 +5,8 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from baton.config import SloConfig
-from orchestrator.requests.flight import Flight
-from orchestrator.requests.timeline import INTERRUPTIONS, Phase, Timeline
+from orchestrator.dispatch.request_state import Flight
+from orchestrator.dispatch.timeline import INTERRUPTIONS, Phase, Timeline
 
 _TAIL = 0.95
 

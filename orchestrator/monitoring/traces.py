@@ -11,8 +11,8 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from baton.proxies import proxy_options
+from orchestrator.dispatch.request_state import Flight
 from orchestrator.monitoring.summary import has_failed
-from orchestrator.requests.flight import Flight
 
 _EXPORT_TIMEOUT_S = 3  # stopping waits for the last export
 

@@ -1,4 +1,4 @@
-"""The real Dispatcher and its workers, joined as orchestrator.service and the supervisor join them."""
+"""The real Dispatcher and its workers, joined as orchestrator.service.service and the supervisor join them."""
 
 from collections import Counter
 from functools import partial
@@ -8,17 +8,17 @@ from baton.config import ClusterConfig, Role
 from baton.errors import BatonError
 from baton.messages import Report
 from baton.request import Request
-from orchestrator.backoff import Backoff
-from orchestrator.rebalancing.resize import needs_drain
-from orchestrator.requests.dispatcher import Dispatcher
-from orchestrator.requests.flight import NewRequest
-from orchestrator.requests.timeline import Arrival
-from orchestrator.requests.workers import State, WorkerRecord
+from orchestrator.dispatch.dispatcher import Dispatcher
+from orchestrator.dispatch.request_state import NewRequest
+from orchestrator.dispatch.routing.worker_record import State, WorkerRecord
+from orchestrator.dispatch.timeline import Arrival
 from orchestrator.simulator.clock import Clock, Timer
 from orchestrator.simulator.hardware import Hardware
 from orchestrator.simulator.hooks import Hooks
 from orchestrator.simulator.links import Network
 from orchestrator.simulator.worker import Worker
+from orchestrator.supervision.resize import needs_drain
+from orchestrator.utils.backoff import Backoff
 
 FIRST_GLOBAL_ID = 10**9
 CHECK_INTERVAL_S = 0.25

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from baton.messages import KvFormat
-from kv_transfer.ledger import Transfer
+from kv_transfer.transfer_table import Transfer
 from model_engine.kv_cache.copies import BlockCopy
-from model_engine.scheduler import Scheduler
+from model_engine.scheduler.scheduler import Scheduler
 from model_engine.step_plan import StepPlan, StepRunner
 
 

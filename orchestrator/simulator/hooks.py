@@ -7,10 +7,10 @@ from baton.errors import BatonError
 from baton.messages import Command, Report
 from baton.request import Request
 from baton.response import Response
-from kv_transfer.ledger import Transfer
+from kv_transfer.transfer_table import Transfer
 from model_engine.kv_cache.copies import BlockCopy
 from model_engine.step_plan import StepPlan
-from orchestrator.requests.flight import NewRequest
+from orchestrator.dispatch.request_state import NewRequest
 
 if TYPE_CHECKING:
     from orchestrator.simulator.links import Channel, End

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from baton.messages import KvFormat, LinkName
-from kv_transfer.ledger import Transfer
 from kv_transfer.plan import TransferPlanner
+from kv_transfer.transfer_table import Transfer
 from orchestrator.simulator.clock import Clock, Timer
 from orchestrator.simulator.hardware import Hardware
 from orchestrator.simulator.hooks import Hooks

@@ -9,17 +9,17 @@ from baton.config import ClusterConfig
 from baton.messages import Command, JoinLink, KvFormat, OpenLink, Report, Started
 from model_engine.kv_cache.copies import BlockCopy
 from model_engine.step_plan import StepPlan
+from orchestrator.ipc import codec
 from orchestrator.simulator.clock import Timer
+from orchestrator.simulator.connection import Wire
 from orchestrator.simulator.hardware import DeviceCrashError
 from orchestrator.simulator.links import End, Network
 from orchestrator.simulator.process import Process
-from orchestrator.simulator.wire import Wire
-from orchestrator.supervision import wire
 from worker_process.core import WorkerCore
 
 HEARTBEAT_S = 0.5
-_COMMAND_CODEC = wire.encode_commands, wire.decode_commands
-_REPORT_CODEC = wire.encode_report, wire.decode_report
+_COMMAND_CODEC = codec.encode_commands, codec.decode_commands
+_REPORT_CODEC = codec.encode_report, codec.decode_report
 
 
 class Worker:

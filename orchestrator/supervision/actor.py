@@ -5,10 +5,10 @@ from typing import Any
 
 import ray
 
-from orchestrator.garbage import lighter_collections
-from orchestrator.supervision.worker_end import WorkerEnd
-from orchestrator.weight_files import Snapshots, find_weights
-from worker_process.doorway import Invitation
+from orchestrator.hub.weight_files import Snapshots, find_weights
+from orchestrator.ipc.worker_server import WorkerEnd
+from orchestrator.utils.gc_tuning import lighter_collections
+from worker_process.authenticated_listener import Invitation
 from worker_process.ranks.follower import follow
 from worker_process.ranks.rank import Rank
 from worker_process.settings import WorkerSettings

@@ -6,9 +6,9 @@ import time
 
 from baton.config import ClusterConfig
 from baton.errors import BatonError
-from orchestrator.rebalancing.policy import INTERVAL_S, Policy, obstacles_to_role_changes
-from orchestrator.requests.workers import State
-from orchestrator.service import Service
+from orchestrator.dispatch.routing.worker_record import State
+from orchestrator.service.service import Service
+from orchestrator.supervision.autoscale_policy import INTERVAL_S, Policy, obstacles_to_role_changes
 from orchestrator.supervision.scaler import Scaler
 
 log = logging.getLogger("baton")

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from baton.config import WorkerConfig
 from baton.errors import ConfigError
-from orchestrator.supervision.settings import Hardware
+from orchestrator.model.worker_settings import Hardware
 
 log = logging.getLogger("baton")
 

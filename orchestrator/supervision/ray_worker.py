@@ -13,15 +13,15 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from baton.errors import BatonError, ConfigError, UnavailableError
 from baton.messages import Command, Report
-from orchestrator.addresses import join_address
+from orchestrator.hub.weight_files import Snapshots
+from orchestrator.ipc.worker_connection import OrchestratorEnd
 from orchestrator.supervision.actor import RankActor
-from orchestrator.supervision.orchestrator_end import OrchestratorEnd
 from orchestrator.supervision.placement import Claim
+from orchestrator.supervision.ray_resources import reserve
 from orchestrator.supervision.ray_session import ray_session
-from orchestrator.supervision.ray_supply import reserve
 from orchestrator.supervision.startup import all_or_none
-from orchestrator.weight_files import Snapshots
-from worker_process.ranks.team import LOADING_SILENCE_S
+from orchestrator.utils.addresses import join_address
+from worker_process.ranks.rank_group import LOADING_SILENCE_S
 from worker_process.settings import WorkerSettings
 
 log = logging.getLogger("baton")

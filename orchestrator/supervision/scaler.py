@@ -8,10 +8,10 @@ from collections.abc import Callable, Mapping, Sequence
 from baton.config import ClusterConfig, Role, WorkerConfig
 from baton.errors import BatonError, ConfigError, InvalidRequestError, UnavailableError
 from baton.messages import Started
-from orchestrator.intake.limits import Limits
-from orchestrator.rebalancing.resize import Member, Resize, first_members, needs_drain, plan_resize
-from orchestrator.requests.workers import State, WorkerRecord
-from orchestrator.service import Service
+from orchestrator.dispatch.routing.worker_record import State, WorkerRecord
+from orchestrator.inputs.limits import Limits
+from orchestrator.service.service import Service
+from orchestrator.supervision.resize import Member, Resize, first_members, needs_drain, plan_resize
 from orchestrator.supervision.supervisor import Supervisor
 from worker_process.settings import WorkerSettings
 

@@ -9,10 +9,10 @@ from typing import Any
 
 from baton.errors import BatonError
 from baton.messages import Command, Started
-from orchestrator.backoff import Backoff
-from orchestrator.service import Service
+from orchestrator.service.service import Service
 from orchestrator.supervision.ray_worker import RayLostError, RayWorker
 from orchestrator.supervision.startup import all_or_none, start_replacement, start_workers
+from orchestrator.utils.backoff import Backoff
 from worker_process.settings import WorkerSettings
 
 log = logging.getLogger("baton")

@@ -24,8 +24,8 @@ from baton.v1.baton_pb2_grpc import BatonStub
 from benchmarks.random_lora import save_files
 from orchestrator import Cluster
 from orchestrator.frontends.access import Access
-from orchestrator.frontends.grpc_server import GrpcServer
-from orchestrator.intake.intake import Intake
+from orchestrator.frontends.grpc.server import GrpcServer
+from orchestrator.inputs.input_processor import Intake
 from tests.support.clusters import ANY_PORTS, greedy, tokens_of, wait_until_clean, workers_of
 from tests.support.features import lora
 from tests.support.processes import BATON

@@ -6,7 +6,7 @@ import subprocess
 from openai import OpenAI
 from openai.types.chat import ChatCompletion
 
-from orchestrator.batch.served_model import ServedModel
+from orchestrator.cli.batch.served_model import ServedModel
 from tests.support.processes import BATON
 
 

@@ -1,4 +1,4 @@
-"""The `baton` command, in processes of its own. What it refuses at once is in tests/unit/test_refusals.py."""
+"""The `baton` command, in processes of its own. What it refuses at once is in tests/orchestrator/cli/test_refusals.py."""
 
 import json
 import os

@@ -25,8 +25,10 @@ from baton import (
 )
 from baton.v1 import baton_pb2 as pb
 from baton.v1.baton_pb2_grpc import BatonStub
-from orchestrator.frontends import call_budget, connections, grpc_clients, grpc_server
-from orchestrator.requests.mailbox import Mailbox
+from orchestrator.frontends import limits
+from orchestrator.frontends.grpc import clients as grpc_clients
+from orchestrator.frontends.grpc import server
+from orchestrator.service.mailbox import Mailbox
 from tests.support.clusters import greedy, text_of, tokens_of, wait_for, wait_until_clean, workers_of
 
 PROMPT = range(10, 50)
@@ -213,7 +215,7 @@ def test_a_late_collector_gets_the_whole_answer_in_fewer_responses(client, repea
 def test_large_calls_are_refused(client, monkeypatch):
     with pytest.raises(InvalidRequestError, match="65536 global IDs"):
         client.await_responses(range(65537))
-    monkeypatch.setattr(call_budget, "MAX_HELD_BYTES", 1 << 20)
+    monkeypatch.setattr(limits, "MAX_HELD_BYTES", 1 << 20)
     with pytest.raises(OverloadedError, match="1 MiB of large requests"):
         client.enqueue([Request(prompt="a" * (2 << 20))])
 
@@ -232,7 +234,7 @@ def test_the_server_drops_what_a_client_leaves_uncollected(cluster, client, monk
 
 def test_a_refused_call_is_freed_without_the_cycle_collector(client, monkeypatch):
     mailboxes = WeakSet()
-    monkeypatch.setattr(grpc_server, "Mailbox", lambda: mailboxes.add(mailbox := Mailbox()) or mailbox)
+    monkeypatch.setattr(server, "Mailbox", lambda: mailboxes.add(mailbox := Mailbox()) or mailbox)
     gc.disable()
     try:
         for _ in range(5):
@@ -244,7 +246,7 @@ def test_a_refused_call_is_freed_without_the_cycle_collector(client, monkeypatch
 
 
 def test_a_stream_that_is_not_read_is_cut_off(cluster, client, monkeypatch):
-    monkeypatch.setattr(connections, "STALL_LIMIT_S", 0.2)
+    monkeypatch.setattr(limits, "STALL_LIMIT_S", 0.2)
     small_window = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
     request = greedy([200] * 100, 400, streaming=True, return_all_generated_tokens=True, include_input_in_output=True)
     with grpc.insecure_channel(cluster.grpc_address, small_window) as channel:

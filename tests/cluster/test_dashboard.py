@@ -9,7 +9,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from baton import Request
 from orchestrator.frontends.access import Access
-from orchestrator.frontends.http_server import start_http
+from orchestrator.frontends.http.server import start_http
 from tests.support.clusters import greedy, wait_for
 from tests.support.features import lora
 from tests.support.prefix_proxy import PrefixProxy

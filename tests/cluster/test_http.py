@@ -22,16 +22,11 @@ from openai.types import Completion, Model
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from baton import FinishReason, OverloadedError, Request, Response, Result, SamplingConfig, UnavailableError, Usage
-from orchestrator.frontends import (
-    call_budget,
-    connections,
-    http_bodies,
-    http_server,
-    listener,
-    openai_fields,
-    openai_requests,
-)
+from orchestrator.frontends import limits
 from orchestrator.frontends.access import Access
+from orchestrator.frontends.http import bodies, listener
+from orchestrator.frontends.http import server as http_server
+from orchestrator.frontends.openai import json_fields, requests
 from tests.support.clusters import wait_for, wait_until_clean
 
 # The openai package calls its completions API deprecated.
@@ -526,12 +521,12 @@ def test_a_refusal_does_not_wait_for_the_body():
 
 def test_priorities_keep_their_order_with_no_ties():
     ranks = [-(2**31), 1 - 2**31, -1000, -2, -1, 0, 1, 2, 1000, 2**31 - 1, 2**31]
-    priorities = [1, *map(openai_requests.priority_from_rank, ranks), 0]
+    priorities = [1, *map(requests.priority_from_rank, ranks), 0]
     assert all(earlier > later for earlier, later in pairwise(priorities))
     service = ScriptedService(*FINISHED)
     exchange(service, {"priority": -1})
-    assert service.requests[0].priority == openai_requests.priority_from_rank(-1) > 0.5
-    assert openai_requests.priority_from_rank(0) == 0.5
+    assert service.requests[0].priority == requests.priority_from_rank(-1) > 0.5
+    assert requests.priority_from_rank(0) == 0.5
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -572,7 +567,7 @@ def test_a_disconnect_is_noticed_while_nothing_is_being_sent(stream):
 
 
 def test_a_body_that_never_ends_is_a_408(monkeypatch):
-    monkeypatch.setattr(http_bodies, "BODY_TIMEOUT_S", 0.01)
+    monkeypatch.setattr(bodies, "BODY_TIMEOUT_S", 0.01)
     response, _ = exchange(ScriptedService(), headers={"Content-Length": "1000"})
     assert response.status == 408
 
@@ -602,7 +597,7 @@ def test_headers_that_never_end_close_the_connection(monkeypatch):
 
 @pytest.mark.timeout(30)
 def test_large_bodies_share_a_budget_that_small_ones_are_outside(monkeypatch):
-    monkeypatch.setattr(call_budget, "MAX_HELD_BYTES", 100_000 - call_budget.FREE_BYTES)
+    monkeypatch.setattr(limits, "MAX_HELD_BYTES", 100_000 - limits.FREE_BYTES)
     large = json.dumps({"prompt": "a"}).ljust(100_000)
 
     async def run():
@@ -625,7 +620,7 @@ def test_large_bodies_share_a_budget_that_small_ones_are_outside(monkeypatch):
 @pytest.mark.timeout(30)
 @pytest.mark.skipif(sys.platform != "linux", reason="needs TCP_USER_TIMEOUT")
 def test_a_reader_that_stays_stalled_is_cut_off(monkeypatch):
-    monkeypatch.setattr(connections, "STALL_LIMIT_S", 0.2)
+    monkeypatch.setattr(limits, "STALL_LIMIT_S", 0.2)
 
     async def run():
         service = ScriptedService(*[[tokens([1], "a" * 100_000)]] * 10_000)
@@ -641,7 +636,7 @@ def test_a_reader_that_stays_stalled_is_cut_off(monkeypatch):
 @pytest.mark.timeout(30)
 def test_beyond_the_connection_limit_only_probes_get_in(monkeypatch):
     """The process has more files open than the limit, as it would with a crowd on the gRPC port."""
-    monkeypatch.setattr(connections, "max_connections", lambda: 1)
+    monkeypatch.setattr(limits, "max_connections", lambda: 1)
 
     async def run():
         service = ScriptedService()
@@ -717,13 +712,13 @@ def test_the_global_id_is_in_the_reply_and_logged_with_the_request_id(caplog):
 
 
 def test_unknown_fields_are_logged_once_and_only_so_many(caplog, monkeypatch):
-    monkeypatch.setattr(openai_fields, "_logged_fields", set())
+    monkeypatch.setattr(json_fields, "_logged_fields", set())
     for _ in range(2):
         response, _ = exchange(ScriptedService(*FINISHED), {"odd\nfield": 1, "user": "me"})
         assert response.status == 200
     assert caplog.messages == ["Ignoring the unknown HTTP request field 'odd\\nfield'"]
     exchange(ScriptedService(*FINISHED), {f"field {number}": 1 for number in range(1000)})
-    assert len(caplog.messages) == openai_fields.MAX_LOGGED_FIELDS
+    assert len(caplog.messages) == json_fields.MAX_LOGGED_FIELDS
 
 
 def test_a_stop_is_not_lost_when_the_doorman_asks_at_that_moment(monkeypatch):

@@ -17,7 +17,8 @@ from openai.types import CreateEmbeddingResponse
 from openai.types.audio import Transcription, TranscriptionVerbose
 from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
 
-from orchestrator.frontends import call_budget, openai_calls
+from orchestrator.frontends import limits
+from orchestrator.frontends.openai import serving
 from tests.support.clusters import wait_until_clean
 from tests.support.encoder_models import EMBEDDER, RERANKER, T5, WHISPER
 from tests.support.processes import BATON
@@ -137,7 +138,7 @@ def test_a_long_input_is_refused_unless_it_may_be_cut(embedder):
 
 
 def test_a_reply_has_a_limit(embedder, monkeypatch):
-    monkeypatch.setattr(openai_calls, "MAX_EMBEDDING_BYTES", 4 * 384 * 10)
+    monkeypatch.setattr(serving, "MAX_EMBEDDING_BYTES", 4 * 384 * 10)
     assert post(embedder, EMBEDDINGS, {"input": TEXTS})[0] == 200
     assert "shorter `input`" in refusal_of(embedder, EMBEDDINGS, {"input": TEXTS, "pooling": "none"})
 
@@ -301,7 +302,7 @@ def test_a_bad_transcription_is_refused_by_name(listener, fields, status, cause)
 
 def test_a_server_without_av_says_so(listener, monkeypatch):
     monkeypatch.setitem(sys.modules, "av", None)
-    monkeypatch.delitem(sys.modules, "orchestrator.frontends.audio_files", raising=False)
+    monkeypatch.delitem(sys.modules, "orchestrator.inputs.media.audio_files", raising=False)
     with pytest.raises(openai.APIStatusError, match="need the package av") as raised:
         transcribe(listener, SPEECH)
     assert raised.value.status_code == 501
@@ -333,7 +334,7 @@ def test_a_bad_form_is_a_400(listener, body, cause):
 def test_a_speech_model_takes_only_forms_and_their_features_count_against_the_budget(listener, monkeypatch):
     assert "must be multipart/form-data" in refusal_of(listener, TRANSCRIPTIONS, {"file": "a.wav"})
     assert f"use {TRANSCRIPTIONS}" in refusal_of(listener, EMBEDDINGS, {"input": "a"})
-    monkeypatch.setattr(call_budget, "MAX_HELD_BYTES", 500_000)  # more than the file
+    monkeypatch.setattr(limits, "MAX_HELD_BYTES", 500_000)  # more than the file
     with pytest.raises(openai.RateLimitError):
         transcribe(listener, SPEECH)
 

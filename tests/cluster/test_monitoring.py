@@ -24,12 +24,13 @@ from baton import AsyncClient, InvalidRequestError, KvEventKind, Retention, Rete
 from baton.v1.baton_pb2_grpc import BatonStub
 from orchestrator.monitoring.traces import Tracer
 from tests.support.clusters import greedy, wait_for, wait_until_clean, workers_of
+from tests.support.paths import ROOT
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 
 PROMTOOL = shutil.which("promtool") or shutil.which("promtool", path=Path(sys.executable).parent)
 PROMPT = list(range(1, 41))
-GRAFANA = json.loads((Path(__file__).parents[2] / "cluster_configs/grafana/baton.json").read_text())
+GRAFANA = json.loads((ROOT / "cluster_configs/grafana/baton.json").read_text())
 TARGETS = [target for panel in GRAFANA["panels"] for target in panel["targets"]]
 
 

@@ -20,9 +20,9 @@ import pytest
 from baton import Client, InvalidRequestError, Request
 from tests.support.clusters import greedy, tokens_of, wait_for, workers_of
 from tests.support.mock_proxy import PROXY_VARIABLES, mock_proxy
+from tests.support.paths import ROOT
 from tests.support.processes import Spawned, baton, free_ports, spawn
 
-ROOT = Path(__file__).parents[2]
 RAY = str(Path(sys.executable).with_name("ray"))
 NODE = "127.0.0.2"  # loopback, but not the address that Baton would print without asking Ray
 POLL_S = 0.25

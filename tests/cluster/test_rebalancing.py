@@ -9,12 +9,12 @@ import pytest
 from baton import load_config
 from baton.config import Role
 from orchestrator import Cluster
-from orchestrator.bench.workload import Shape
-from orchestrator.model_files import read_spec
-from orchestrator.model_source import ModelSource
-from orchestrator.planning.layout import Layout, Side
-from orchestrator.planning.profiler import measure_profile
-from orchestrator.planning.replay import Replay
+from orchestrator.cli.bench.workload import Shape
+from orchestrator.cli.plan.layout import Layout, Side
+from orchestrator.cli.plan.profiler import measure_profile
+from orchestrator.cli.plan.replay import Replay
+from orchestrator.hub.model_source import ModelSource
+from orchestrator.model.files import read_spec
 from tests.support.clusters import ANY_PORTS, greedy, wait_for, wait_until_clean, workers_of
 from tests.support.load import steady_load
 

@@ -11,13 +11,13 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from baton.config import KvCacheConfig, SpeculativeConfig
 from baton.errors import ConfigError
 from baton.messages import Sampling, Task
-from model_engine.cuda_graphs import graph_shapes
-from model_engine.cuda_runner import CudaRunner
+from model_engine.config.engine_settings import DraftFiles, EngineSettings
+from model_engine.config.model_spec import spec_from_config
 from model_engine.engine import LoadedModel
 from model_engine.kernels.cuda import backend
 from model_engine.kernels.cuda.backend import CudaKernels
-from model_engine.models.spec import spec_from_config
-from model_engine.settings import DraftFiles, EngineSettings
+from model_engine.runner.cuda_graphs import graph_shapes
+from model_engine.runner.cuda_model_runner import CudaRunner
 from tests.gpu.sizes import by_size
 from tests.support import kinds, overlap
 from tests.support.decoder_check import check_decoder_matches_reference

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 from baton.messages import Token
-from model_engine.models.expert_spec import ExpertSpec
-from model_engine.models.quantization import BLOCK_FP8
+from model_engine.config.expert_spec import ExpertSpec
+from model_engine.quantization.methods import BLOCK_FP8
 from tests.gpu.sizes import by_size
 from tests.gpu.workers import LENGTHS, ON_GPU, SMALL_CHUNK, SPEC, gpu_worker, tasks_of
 from tests.support.pipeline import (

@@ -48,7 +48,7 @@ def test_a_greedy_probe_never_changes_under_load(split, mixed):
 
 
 def test_links_made_while_serving_carry_kv_both_ways_at_once(mixed, monkeypatch):
-    monkeypatch.setattr("orchestrator.requests.links.WORTH_WAITING_S", 120)
+    monkeypatch.setattr("orchestrator.dispatch.link_manager.WORTH_WAITING_S", 120)
     tasks = tasks_of(13, [by_size(1000, tiny=40)] * 2)
     with Pipeline(layout(mixed=[gpu_worker(), gpu_worker()]), **ON_GPU) as pair:
         check_both_ways(pair, mixed, tasks, SPEC)

@@ -4,12 +4,12 @@ import json
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from tests.support.mock_hub import COMMIT, NAME
 from tests.support.models import save_tiny_model
+from tests.support.paths import ROOT
 from tests.support.processes import spawn
 
 HEAD, FIRST, SECOND = (f"10.77.0.{number}" for number in (1, 2, 3))
@@ -23,7 +23,7 @@ def story(tmp_path_factory):
     folder = tmp_path_factory.mktemp("nodes")
     save_tiny_model(folder / "model")
     command = ["unshare", "--net", sys.executable, "-m", "tests.nodes.story", folder]
-    with spawn(command, cwd=Path(__file__).parents[2]) as process:
+    with spawn(command, cwd=ROOT) as process:
         assert process.wait() == 0
     return json.loads((folder / "story.json").read_text())
 

@@ -7,7 +7,7 @@ import subprocess
 from contextlib import ExitStack, redirect_stderr, redirect_stdout
 from unittest import mock
 
-from orchestrator import cli
+from orchestrator.cli.main import main
 
 ANY_PORT_FLAGS = ["--port", "0", "--grpc-port", "0", "--set", "device=cpu"]
 
@@ -25,7 +25,7 @@ def baton_here(*arguments):
         stack.enter_context(redirect_stdout(stdout))
         stack.enter_context(redirect_stderr(stderr))
         try:
-            status = cli.main(list(map(str, arguments)))
+            status = main.main(list(map(str, arguments)))
         except SystemExit as error:  # from argparse
             status = error.code
     return subprocess.CompletedProcess(arguments, status, stdout.getvalue(), stderr.getvalue())

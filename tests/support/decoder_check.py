@@ -7,9 +7,9 @@ import torch
 from baton.messages import Sampling
 from model_engine.kernels.reference import ReferenceKernels
 from model_engine.kv_cache.tensors import KvLayout, KvTensors
+from model_engine.loader.checkpoint import random_weights
 from model_engine.models.decoder import Decoder
-from model_engine.models.weights import random_weights
-from model_engine.runner import Runner
+from model_engine.runner.model_runner import Runner
 from model_engine.step_plan import Chunk, Draw, StepPlan
 from tests.support.pipeline import TINY_SPEC
 

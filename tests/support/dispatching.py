@@ -17,9 +17,9 @@ from baton.messages import (
     Token,
     WorkerStats,
 )
-from orchestrator.requests.dispatcher import Dispatcher
-from orchestrator.requests.workers import WorkerRecord
-from orchestrator.routing.partners import partners
+from orchestrator.dispatch.dispatcher import Dispatcher
+from orchestrator.dispatch.routing.partners import partners
+from orchestrator.dispatch.routing.worker_record import WorkerRecord
 from tests.support.pipeline import new_request
 
 

@@ -6,9 +6,9 @@ from functools import partial
 import torch
 
 from model_engine.kernels.activation import Gate
-from model_engine.kernels.eight_bits import FP8, ScaledWeight, quantize
 from model_engine.kernels.interface import ExpertChoice, Span
 from model_engine.kernels.reference import ReferenceKernels
+from model_engine.quantization.scaled_weight import FP8, ScaledWeight, quantize
 from tests.support.kernel_checks import (
     REFERENCE,
     AttentionShape,

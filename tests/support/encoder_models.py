@@ -7,7 +7,7 @@ from transformers import AutoConfig, GenerationConfig, WhisperFeatureExtractor
 
 from baton import load_config
 from baton.config import LoraConfig
-from orchestrator.model_source import ModelSource
+from orchestrator.hub.model_source import ModelSource
 from tests.support.serving import Serving
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"

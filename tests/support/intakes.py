@@ -2,10 +2,10 @@
 
 from baton import load_config
 from baton.messages import KvFormat, Started
-from orchestrator.assembly import build_intake
-from orchestrator.model_files import ModelFiles
-from orchestrator.model_source import ModelSource
-from orchestrator.requests.workers import WorkerRecord
+from orchestrator.dispatch.routing.worker_record import WorkerRecord
+from orchestrator.hub.model_source import ModelSource
+from orchestrator.model.files import ModelFiles
+from orchestrator.service.builder import build_intake
 
 
 def intake_of(folder, settings=None, **process):

@@ -9,13 +9,13 @@ from transformers import AutoConfig
 from baton import OutputConfig
 from baton.config import KvCacheConfig, SpeculativeConfig
 from baton.messages import Medium, PoolingTask, PromptScores, Sampling, Task
+from model_engine.config.engine_settings import DraftFiles, EngineSettings
+from model_engine.config.head_specs import EagleSpec, with_room_for
+from model_engine.config.vision_spec import VisionSpec
 from model_engine.engine import LoadedModel
-from model_engine.models.catalog import spec_of
-from model_engine.models.head_specs import EagleSpec, with_room_for
-from model_engine.models.vision_spec import VisionSpec
-from model_engine.models.weights import random_weights
+from model_engine.loader.checkpoint import random_weights
+from model_engine.models.registry import spec_of
 from model_engine.pooling_engine import LoadedEncoder
-from model_engine.settings import DraftFiles, EngineSettings
 from tests.support.overlap import events_of
 from tests.support.pipeline import TINY_SPEC
 

@@ -7,9 +7,9 @@ import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from baton import GuidedDecoding
-from model_engine.sampling.grammar import GrammarCompiler, Vocabulary
-from model_engine.sampling.guide import Guides
-from orchestrator.requests.grammars import grammar_of, refusing_as
+from model_engine.structured_outputs.grammar import GrammarCompiler, Vocabulary
+from model_engine.structured_outputs.grammar_manager import Guides
+from orchestrator.inputs.structured_outputs.grammars import grammar_of, refusing_as
 
 # Tokens that cross JSON's punctuation, as those of real vocabularies do.
 _WORDS = [

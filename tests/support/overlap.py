@@ -19,7 +19,7 @@ from baton.messages import (
     VirtualTokens,
 )
 from benchmarks.random_lora import random_lora
-from model_engine.models.spec import layer_name
+from model_engine.config.model_spec import layer_name
 from model_engine.request import EngineRequest
 
 

@@ -18,11 +18,11 @@ from unittest import mock
 from baton import ClusterConfig, Request, RequestType
 from baton.config import KvCacheConfig, SectionConfig, WorkerConfig
 from baton.messages import Sampling, Task
-from model_engine.models.spec import ModelSpec
-from orchestrator.requests.dispatcher import Dispatcher
-from orchestrator.requests.flight import NewRequest
-from orchestrator.requests.workers import WorkerRecord
-from orchestrator.supervision.settings import Hardware, worker_settings
+from model_engine.config.model_spec import ModelSpec
+from orchestrator.dispatch.dispatcher import Dispatcher
+from orchestrator.dispatch.request_state import NewRequest
+from orchestrator.dispatch.routing.worker_record import WorkerRecord
+from orchestrator.model.worker_settings import Hardware, worker_settings
 from orchestrator.supervision.startup import start_replacement, start_workers
 from worker_process.ranks.follower import follow
 from worker_process.ranks.rank import Rank

@@ -1,8 +1,8 @@
 """A profile with round numbers: a step takes 10 ms, and 1 ms for each of its tokens."""
 
 from baton.config import Role
-from orchestrator.planning.layout import Layout, Side
-from orchestrator.planning.profile import ModelShape, Profile, WorkerCosts
+from orchestrator.cli.plan.layout import Layout, Side
+from orchestrator.cli.plan.profile import ModelShape, Profile, WorkerCosts
 
 COSTS = WorkerCosts(devices=1, pool_tokens=16384, rows=(1, 101), rows_s=(0.011, 0.111), draw_s=0, read_s=0, pair_s=0)
 PROFILE = Profile(

@@ -6,9 +6,9 @@ from contextlib import suppress
 
 from orchestrator import Cluster
 from orchestrator.frontends.access import Access
+from orchestrator.hub.model_source import ModelSource
 from orchestrator.launch import LoopThread
-from orchestrator.model_source import ModelSource
-from orchestrator.service import Service
+from orchestrator.service.service import Service
 from tests.support.clusters import ANY_PORTS
 from tests.support.pipeline import worker
 from tests.support.serving import Serving

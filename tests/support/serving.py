@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from baton.config import LoraConfig
-from orchestrator.assembly import build_intake
-from orchestrator.model_check import read_servable_model
-from orchestrator.model_source import ModelSource
+from orchestrator.hub.model_source import ModelSource
+from orchestrator.model.check import read_servable_model
+from orchestrator.service.builder import build_intake
 from tests.support import post_processors
 from tests.support.pipeline import Pipeline, layout
 

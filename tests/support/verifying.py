@@ -5,8 +5,8 @@ import threading
 from contextlib import suppress
 
 from baton.errors import UnavailableError
-from orchestrator.verify.checks import verify
-from orchestrator.verify.subjects import Subject
+from orchestrator.cli.verify.checks import verify
+from orchestrator.cli.verify.workers import Subject
 from tests.support.pipeline import Pipeline
 
 

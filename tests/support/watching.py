@@ -2,7 +2,7 @@
 
 from baton import FinishReason
 from baton.messages import Admitted, RequestKey, Token
-from orchestrator.dashboard.snapshot import Dashboard
+from orchestrator.monitoring.dashboard.snapshot import Dashboard
 from tests.support.dispatching import ScriptedCluster, requests
 
 KEY = RequestKey(1, 0)

@@ -10,10 +10,10 @@ from typing import Any
 from baton.errors import BatonError
 from baton.messages import Memory
 from kv_transfer.transport import TransportError
-from worker_process.doorway import Invitation
-from worker_process.loop import HEARTBEAT_S
-from worker_process.ranks.calls import Call, Line, Manner, Reply, on_a_thread, pickled
+from worker_process.authenticated_listener import Invitation
 from worker_process.ranks.rank import Rank
+from worker_process.ranks.rpc import Call, Line, Manner, Reply, on_a_thread, pickled
+from worker_process.settings import HEARTBEAT_S
 
 log = logging.getLogger("baton")
 

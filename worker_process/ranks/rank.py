@@ -10,22 +10,22 @@ import psutil
 import safetensors.torch
 
 from baton.messages import KvPart, LinkName, Memory, RankProcess
-from kv_transfer.ledger import Transfer
 from kv_transfer.link import Addresses, Link, open_routes
 from kv_transfer.plan import TransferPlanner
+from kv_transfer.transfer_table import Transfer
 from kv_transfer.transport import Transport
+from model_engine.distributed.communicator import Group, Peers
 from model_engine.engine import LoadedModel
 from model_engine.kv_cache.copies import BlockCopy
 from model_engine.kv_cache.host_tensors import HostTensors
 from model_engine.kv_cache.slices import KvSlice
-from model_engine.models.fingerprint import Checksums
-from model_engine.models.peers import Group, Peers
+from model_engine.loader.fingerprint import Checksums
 from model_engine.pooling_engine import LoadedEncoder
 from model_engine.step_plan import StepPlan
 from worker_process.ranks import network
+from worker_process.ranks.follower_runner import Stepper
 from worker_process.ranks.inventory import Inventory, take_inventory
-from worker_process.ranks.pattern import Pattern, PatternBlocks, WrongHead
-from worker_process.ranks.stepper import Stepper
+from worker_process.ranks.kv_pattern import Pattern, PatternBlocks, WrongHead
 from worker_process.ranks.table_deltas import TableDeltas
 from worker_process.settings import WorkerSettings
 

@@ -7,10 +7,10 @@ from baton.messages import Command, Generate, Reserve
 from baton.request import Request
 from baton.response import Response
 from benchmarks.simulation.checks.violation import require
-from model_engine.kv_cache.reach import NO_BLOCK, blocks_of
+from model_engine.kv_cache.sliding_window import NO_BLOCK, blocks_of
 from model_engine.step_plan import StepPlan
-from orchestrator.requests.flight import NewRequest
-from orchestrator.requests.workers import State
+from orchestrator.dispatch.request_state import NewRequest
+from orchestrator.dispatch.routing.worker_record import State
 from orchestrator.simulator.cluster import Cluster
 from orchestrator.simulator.worker import Worker
 

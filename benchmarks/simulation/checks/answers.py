@@ -11,7 +11,7 @@ from baton.response import FinishReason, Response, Result
 from benchmarks.simulation.checks.tries import TryCheck
 from benchmarks.simulation.checks.violation import require
 from benchmarks.simulation.toy_model import reference
-from orchestrator.requests.flight import NewRequest
+from orchestrator.dispatch.request_state import NewRequest
 from orchestrator.simulator.clock import Clock
 from orchestrator.simulator.cluster import CHECK_INTERVAL_S, SHORTEST_CHECK_INTERVAL_S
 from orchestrator.simulator.hooks import Hooks

@@ -7,11 +7,11 @@ from baton.messages import Failed, Report
 from baton.request import Request
 from benchmarks.simulation.checks.violation import require
 from benchmarks.simulation.toy_model import NOT_FINITE, ToyDevice
-from kv_transfer.ledger import Transfer
+from kv_transfer.transfer_table import Transfer
 from model_engine.kv_cache.block_pool import BlockPool
-from model_engine.kv_cache.reach import NO_BLOCK
+from model_engine.kv_cache.sliding_window import NO_BLOCK
 from model_engine.step_plan import Chunk, StepPlan
-from orchestrator.requests.flight import NewRequest
+from orchestrator.dispatch.request_state import NewRequest
 from orchestrator.simulator.hooks import Hooks
 from orchestrator.simulator.links import End
 from orchestrator.simulator.worker import Worker

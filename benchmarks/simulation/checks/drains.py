@@ -5,7 +5,7 @@ from collections import Counter
 from baton.messages import Command, Prefill, Report
 from benchmarks.simulation.checks.tries import TryCheck
 from benchmarks.simulation.checks.violation import require
-from orchestrator.requests.workers import State
+from orchestrator.dispatch.routing.worker_record import State
 from orchestrator.simulator.cluster import Cluster
 from orchestrator.simulator.worker import Worker
 

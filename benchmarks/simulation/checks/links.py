@@ -9,8 +9,8 @@ from baton.messages import CloseLink, Command, JoinLink, LinkName, LinkUp, OpenL
 from baton.request import RequestType
 from benchmarks.simulation.checks.answers import AnswerCheck
 from benchmarks.simulation.checks.violation import require
-from kv_transfer.ledger import Transfer
-from orchestrator.requests.dispatcher import Dispatcher
+from kv_transfer.transfer_table import Transfer
+from orchestrator.dispatch.dispatcher import Dispatcher
 from orchestrator.simulator.hooks import Hooks
 from orchestrator.simulator.links import End
 from orchestrator.simulator.worker import Worker

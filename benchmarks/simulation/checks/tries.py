@@ -8,7 +8,7 @@ from baton.messages import Cancel, Command, Failed, Generate, Prefill, Received,
 from baton.response import Response
 from benchmarks.simulation.checks.violation import require
 from benchmarks.simulation.toy_model import LethalDrawError
-from orchestrator.requests.suspects import TOKENS_TO_CLEAR
+from orchestrator.dispatch.poison_guard import TOKENS_TO_CLEAR
 from orchestrator.simulator.clock import Clock
 from orchestrator.simulator.hooks import Hooks
 from orchestrator.simulator.worker import Worker

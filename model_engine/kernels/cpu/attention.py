@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from model_engine.kernels.cpu.attention_metadata import TOKENS_PER_TILE, QueryTile, QueryTiles, slab_offset, slab_stride
 from model_engine.kernels.cpu.context import Context, Slabs, count_pieces, keys_offset, list_pieces, most_pieces
 from model_engine.kernels.cpu.jit import Floats, Stored, helper
 from model_engine.kernels.cpu.jobs import Call, Job, claim
@@ -25,10 +26,9 @@ from model_engine.kernels.cpu.operands import (
     from_strip,
     row_of,
 )
-from model_engine.kernels.cpu.paging import TOKENS_PER_TILE, QueryTile, QueryTiles, slab_offset, slab_stride
 from model_engine.kernels.cpu.pointers import as_pointer_to
-from model_engine.kernels.cpu.product import multiplier
 from model_engine.kernels.cpu.softmax import Sight, add_bias, exponentiate
+from model_engine.kernels.cpu.tile import multiplier
 from model_engine.kernels.cpu.vectors import LOG2_E, lane_sum, load, load_up_to, splat, store, store_up_to
 
 _PIECES_PER_PASS = 4  # of the context, which stay in the L1 cache for all rows

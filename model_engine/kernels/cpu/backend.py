@@ -10,17 +10,17 @@ from baton.messages import Window
 from model_engine.kernels.activation import Activation, Gate
 from model_engine.kernels.cpu import weights
 from model_engine.kernels.cpu.attention import Attend, attend_call, tokens_per_job
-from model_engine.kernels.cpu.experts import experts_call
+from model_engine.kernels.cpu.attention_metadata import Extent, Paging, slab_offset
 from model_engine.kernels.cpu.jobs import Call, Program
 from model_engine.kernels.cpu.kv_write import RotateAndStore, rotate_and_store
 from model_engine.kernels.cpu.linear import linear_call
 from model_engine.kernels.cpu.lora import lora_call
 from model_engine.kernels.cpu.lora_bank import PackedLoras
 from model_engine.kernels.cpu.memory import WeightArena
-from model_engine.kernels.cpu.paging import Extent, Paging, slab_offset
+from model_engine.kernels.cpu.moe import experts_call
+from model_engine.kernels.cpu.moe_routing import Routing
 from model_engine.kernels.cpu.recording import ACTIVE, check_range
 from model_engine.kernels.cpu.replay import Replayer
-from model_engine.kernels.cpu.routing import Routing
 from model_engine.kernels.cpu.rowwise import (
     Add,
     Embed,
@@ -34,11 +34,10 @@ from model_engine.kernels.cpu.rowwise import (
     rms_norm,
     rowwise_call,
 )
-from model_engine.kernels.cpu.team import Team
+from model_engine.kernels.cpu.thread_pool import Team
 from model_engine.kernels.cpu.weights import PackedExperts, PackedMatrix
-from model_engine.kernels.eight_bits import Weight
-from model_engine.kernels.interface import GIVEN, ExpertChoice, HeadNorms, LoraRoom, Span
-from model_engine.kernels.step import Forward
+from model_engine.kernels.interface import GIVEN, ExpertChoice, Forward, HeadNorms, LoraRoom, Span
+from model_engine.quantization.scaled_weight import Weight
 
 _NO_WINDOW = Window(1 << 40)
 

@@ -5,10 +5,10 @@ The context is cut at the end of each block, every LANES tokens within one, and 
 
 from typing import NamedTuple
 
+from model_engine.kernels.cpu.attention_metadata import slab_offset
 from model_engine.kernels.cpu.jit import Integers, helper, shared
 from model_engine.kernels.cpu.machine import LANES
 from model_engine.kernels.cpu.operands import Piece, Pieces, ceil_div
-from model_engine.kernels.cpu.paging import slab_offset
 from model_engine.kernels.interface import LONGEST_DETOUR
 
 

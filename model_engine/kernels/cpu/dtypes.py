@@ -11,7 +11,7 @@ from model_engine.kernels.cpu.jit import BFLOAT16, FLOAT8, FLOAT16
 from model_engine.kernels.cpu.machine import LANES
 from model_engine.kernels.cpu.pointers import INT32
 from model_engine.kernels.cpu.vectors import FLOATS, VECTOR, WORDS, emit_load
-from model_engine.kernels.eight_bits import FP8, LARGEST
+from model_engine.quantization.scaled_weight import FP8, LARGEST
 
 STORED_AS = {
     torch.float32: types.float32,

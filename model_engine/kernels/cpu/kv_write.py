@@ -2,11 +2,11 @@
 
 from typing import Any, NamedTuple
 
+from model_engine.kernels.cpu.attention_metadata import Slots, slab_offset, slab_stride
 from model_engine.kernels.cpu.dtypes import narrow, store_narrowed
 from model_engine.kernels.cpu.jit import Floats, Stored, helper
 from model_engine.kernels.cpu.jobs import Job
 from model_engine.kernels.cpu.machine import LANES
-from model_engine.kernels.cpu.paging import Slots, slab_offset, slab_stride
 from model_engine.kernels.cpu.rowwise import claimed_rows, rms_norm_row
 from model_engine.kernels.cpu.vectors import load
 

@@ -19,7 +19,7 @@ from model_engine.kernels.cpu.operands import (
     row_of,
 )
 from model_engine.kernels.cpu.pointers import prefetch
-from model_engine.kernels.cpu.product import multiplier
+from model_engine.kernels.cpu.tile import multiplier
 from model_engine.kernels.cpu.vectors import LOG2_E, Vector, at_least, exp2, gelu, load, load_up_to, store, store_up_to
 from model_engine.kernels.cpu.weights import SCALED_STRIPS_AHEAD, STRIPS_PER_LONG_JOB, PackedMatrix
 

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from model_engine.kernels.cpu.attention_metadata import TOKENS_PER_TILE, Paging, QueryTile, QueryTiles
 from model_engine.kernels.cpu.jit import Floats, Integers, helper
 from model_engine.kernels.cpu.jobs import Call, Job, claim
 from model_engine.kernels.cpu.lora_bank import Factors, PackedLoras
@@ -16,8 +17,7 @@ from model_engine.kernels.cpu.operands import (
     from_strip,
     row_of,
 )
-from model_engine.kernels.cpu.paging import TOKENS_PER_TILE, Paging, QueryTile, QueryTiles
-from model_engine.kernels.cpu.product import multiplier
+from model_engine.kernels.cpu.tile import multiplier
 from model_engine.kernels.cpu.vectors import load, store_up_to
 
 _multiply_band = multiplier(may_read_before=False)

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from model_engine.kernels.cpu.attention_metadata import Extent
 from model_engine.kernels.cpu.jobs import Call
 from model_engine.kernels.cpu.memory import ActivationPool
-from model_engine.kernels.cpu.paging import Extent
 from model_engine.kernels.cpu.rowwise import CopyRows, copy_rows, rowwise_call
 
 Interlude = Callable[[], object]  # Python that runs between two kernels

@@ -8,12 +8,11 @@ from typing import cast
 import torch
 from torch import Tensor
 
+from model_engine.kernels.cpu.attention_metadata import Extent, Paging, power_of_two
 from model_engine.kernels.cpu.jobs import Call, Program
-from model_engine.kernels.cpu.paging import Extent, Paging, power_of_two
 from model_engine.kernels.cpu.recording import Interlude, Recording
-from model_engine.kernels.cpu.team import Team
-from model_engine.kernels.interface import GIVEN
-from model_engine.kernels.step import Forward, Step
+from model_engine.kernels.cpu.thread_pool import Team
+from model_engine.kernels.interface import GIVEN, Forward, Step
 
 _FEWEST_ROWS = 256  # unused rows cost nothing, and a step that outgrows its recording waits for a new one
 _FEWEST_LOGITS = 32

@@ -17,9 +17,9 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from model_engine.kernels.cpu.dtypes import emit_evens_then_odds, emit_reordered, emit_widened_load
-from model_engine.kernels.cpu.jit import BFLOAT16
+from model_engine.kernels.cpu.jit import BFLOAT16, inlined
 from model_engine.kernels.cpu.machine import AVX2, LANES, UNIT, TileShape
-from model_engine.kernels.cpu.operands import STRIP_STRIDE
+from model_engine.kernels.cpu.operands import BAND_ROWS, STRIP_STRIDE, Banded, Scales, StoredMatrix, ceil_div, row_of
 from model_engine.kernels.cpu.pointers import emit_prefetch
 from model_engine.kernels.cpu.vectors import FLOATS, emit_fma, emit_load, emit_splat, emit_store
 
@@ -195,3 +195,22 @@ class _TileEmitter:
 
     def _minimum(self, a: ir.Value, b: ir.Value) -> ir.Value:
         return self._builder.select(self._builder.icmp_signed("<", a, b), a, b)
+
+
+def multiplier(may_read_before: bool) -> Any:
+    """`may_read_before` promises that the number before the right operand's first can be read."""
+    compute_tiles = tile_row(may_read_before)
+
+    @inlined
+    def multiply_band(
+        left: Banded, right: StoredMatrix, out: Banded, band: int, rows: int, accumulate: bool, scales: Scales | None
+    ) -> None:
+        """`out = left @ right`, or `out += left @ right`, for one of the bands that cover `rows`.
+
+        `scales` apply only to a right operand in 8 bits, and not with `accumulate`.
+        """
+        row, end, turn = band * BAND_ROWS, min(rows, (band + 1) * BAND_ROWS), (band, ceil_div(rows, BAND_ROWS))
+        while row < end:
+            row += compute_tiles(row_of(left, row), right, row_of(out, row), end - row, accumulate, turn, scales)
+
+    return multiply_band

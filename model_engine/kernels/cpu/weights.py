@@ -13,7 +13,7 @@ from model_engine.kernels.activation import Activation, Gate
 from model_engine.kernels.cpu.machine import LANES, UNIT
 from model_engine.kernels.cpu.memory import WeightArena
 from model_engine.kernels.cpu.operands import Piece, ceil_div
-from model_engine.kernels.eight_bits import ScaledWeight, Weight
+from model_engine.quantization.scaled_weight import ScaledWeight, Weight
 
 # A strip's segments alternate between this many parts of the matrix, because a core reads several streams faster.
 _STREAMS = 2

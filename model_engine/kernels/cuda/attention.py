@@ -14,9 +14,9 @@ import triton.language as tl
 from torch import Tensor
 
 from baton.messages import Window
+from model_engine.kernels.cuda.attention_metadata import ROWS_PER_TILE, SEGMENT_KEYS, Paging
 from model_engine.kernels.cuda.fp8 import readable
 from model_engine.kernels.cuda.launch import await_inputs, launch_options
-from model_engine.kernels.cuda.paging import ROWS_PER_TILE, SEGMENT_KEYS, Paging
 from model_engine.kernels.cuda.softmax import count_encoded, merge, no_sums, sum_segment, weighted_mean
 from model_engine.kernels.cuda.tiles import AttentionTile
 

@@ -9,23 +9,23 @@ from baton.messages import Window
 from model_engine.kernels.activation import Activation, Gate
 from model_engine.kernels.cuda import tiles
 from model_engine.kernels.cuda.attention import attend, attend_encoded
+from model_engine.kernels.cuda.attention_metadata import Paging, PagingShape, pack_paging
 from model_engine.kernels.cuda.cublas import Cublas
 from model_engine.kernels.cuda.gate import apply_gate, pair_up
 from model_engine.kernels.cuda.grouped_matmul import grouped_linear
 from model_engine.kernels.cuda.launch import capability
 from model_engine.kernels.cuda.lora import apply_loras
 from model_engine.kernels.cuda.matmul import fixed_order_linear, operands_of
+from model_engine.kernels.cuda.moe_routing import route, sum_pairs
 from model_engine.kernels.cuda.norm import layer_norm, rms_norm
-from model_engine.kernels.cuda.paging import Paging, PagingShape, pack_paging
 from model_engine.kernels.cuda.rotary import rotate_and_store, store
-from model_engine.kernels.cuda.routing import route, sum_pairs
 from model_engine.kernels.cuda.tile_table import TileTable, attention_key, matmul_key, read_table, table_path
 from model_engine.kernels.cuda.tiles import AttentionTile, MatmulTile, RowRange, range_for
 from model_engine.kernels.dense_loras import DenseLoras
-from model_engine.kernels.eight_bits import ScaledWeight, Weight
 from model_engine.kernels.interface import ExpertChoice, HeadNorms, Span
 from model_engine.kernels.reference import DenseMatrix, ReferenceKernels
 from model_engine.kernels.upload import upload
+from model_engine.quantization.scaled_weight import ScaledWeight, Weight
 
 
 class CudaKernels(ReferenceKernels):

@@ -8,7 +8,7 @@ from model_engine.kernels.activation import Gate
 from model_engine.kernels.cuda.fp8 import readable
 from model_engine.kernels.cuda.launch import await_inputs, launch_options
 from model_engine.kernels.cuda.matmul import finish, multiply, operands_of, prepare_inputs, scale_group
-from model_engine.kernels.cuda.routing import Routing
+from model_engine.kernels.cuda.moe_routing import Routing
 from model_engine.kernels.cuda.tiles import MatmulTile, experts_tile
 from model_engine.kernels.reference import DenseMatrix
 

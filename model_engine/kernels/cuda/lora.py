@@ -8,8 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from model_engine.kernels.cuda.attention_metadata import ROWS_PER_TILE, Paging
 from model_engine.kernels.cuda.launch import await_inputs, launch_options
-from model_engine.kernels.cuda.paging import ROWS_PER_TILE, Paging
 from model_engine.kernels.cuda.tiles import LORA_TILE
 from model_engine.kernels.dense_loras import RANK_STEP, DenseLoras
 

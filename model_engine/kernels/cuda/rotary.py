@@ -4,9 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from model_engine.kernels.cuda.attention_metadata import Paging
 from model_engine.kernels.cuda.fp8 import narrowed, readable
 from model_engine.kernels.cuda.launch import await_inputs, launch_options
-from model_engine.kernels.cuda.paging import Paging
 from model_engine.kernels.cuda.tiles import ROWWISE_WARPS
 from model_engine.kernels.interface import HeadNorms
 

@@ -12,7 +12,7 @@ from typing import Any, get_type_hints
 import torch
 
 from baton.errors import ConfigError
-from model_engine.kernels.cuda.paging import SEGMENT_KEYS
+from model_engine.kernels.cuda.attention_metadata import SEGMENT_KEYS
 from model_engine.kernels.cuda.tiles import SCALED_INPUTS, AttentionTile, MatmulTile, RowRange
 from model_engine.kernels.reference import DenseMatrix
 

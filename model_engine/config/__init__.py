@@ -1,0 +1,1 @@
+"""An engine's settings and its model's shape, as plain data."""

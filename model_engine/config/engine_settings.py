@@ -1,0 +1,48 @@
+"""All that an engine is built from."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import NamedTuple
+
+from baton.config import DebugConfig, KvCacheConfig, SchedulerConfig, SpeculativeConfig
+from model_engine.config.head_specs import HeadSpec
+from model_engine.config.model_spec import ModelSpec
+from model_engine.structured_outputs.grammar import Vocabulary
+
+
+class DraftFiles(NamedTuple):
+    spec: ModelSpec | HeadSpec
+    checkpoint: Path | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineSettings:
+    spec: ModelSpec
+    checkpoint: Path | None  # None for random weights
+    device: str
+    dtype: str
+    deterministic: bool
+    threads: int
+    max_batch_size: int
+    max_num_tokens: int
+    kv_cache: KvCacheConfig
+    scheduler: SchedulerConfig = field(default_factory=SchedulerConfig)
+    vocabulary: Vocabulary | None = None  # without one, it follows no grammar
+    post_processors: dict[str, str] = field(default_factory=dict)
+    batched_post_processors: dict[str, str] = field(default_factory=dict)
+    speculation: SpeculativeConfig | None = None
+    draft: DraftFiles | None = None
+    max_loras: int = 0
+    max_lora_rank: int = 0
+    preloads_tower: bool = True  # or else a vision tower or an encoder is loaded when it is first needed
+    debug: DebugConfig | None = None
+    device_share: float = 1.0  # of the layers' weights
+
+    def without_drawing_rules(self) -> "EngineSettings":
+        return replace(
+            self, vocabulary=None, post_processors={}, batched_post_processors={}, draft=None, preloads_tower=False
+        )
+
+    def of_draft(self, spec: ModelSpec, checkpoint: Path | None) -> "EngineSettings":
+        own = self.without_drawing_rules()
+        return replace(own, spec=spec, checkpoint=checkpoint, max_loras=0, debug=None, device_share=1.0)

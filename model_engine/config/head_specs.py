@@ -1,0 +1,40 @@
+"""The shapes of Medusa's and EAGLE's heads, and the room that they need in the model's KV blocks."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from baton.config import MAX_DRAFT_LENGTH
+from model_engine.config.model_spec import ModelSpec
+
+MEDUSA_FILE = "medusa_lm_head.safetensors"
+
+
+@dataclass(frozen=True)
+class MedusaSpec:
+    max_depth: int  # a head for each
+    num_blocks: int  # in each head
+    num_parameters: int
+
+
+@dataclass(frozen=True)
+class EagleSpec:
+    layer: ModelSpec
+    has_bias: bool
+    max_depth = MAX_DRAFT_LENGTH
+
+    @property
+    def num_parameters(self) -> int:
+        return replace(self.layer, vocab_size=0).num_parameters + 2 * self.layer.hidden_size**2
+
+
+HeadSpec = MedusaSpec | EagleSpec
+
+
+def count_feature_layers(spec: ModelSpec) -> int:
+    return -(-spec.hidden_size // (2 * spec.num_kv_heads * spec.head_size))
+
+
+def with_room_for(spec: ModelSpec, drafts: Iterable[ModelSpec | HeadSpec]) -> ModelSpec:
+    """The features come first, and then EAGLE's own KV."""
+    kinds = {type(each) for each in drafts} - {ModelSpec}
+    return replace(spec, num_extra_layers=count_feature_layers(spec) + (EagleSpec in kinds)) if kinds else spec

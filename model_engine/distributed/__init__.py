@@ -1,0 +1,1 @@
+"""Tensor and pipeline parallelism: each rank's shard, and the collectives between ranks."""

@@ -1,0 +1,128 @@
+"""What a rank exchanges with the other ranks of its worker during a step."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from model_engine.distributed.sharding import Shard, parts_of
+
+# The bytes that a rank must be spared for a second collective to repay its latency. An estimate:
+# NVLink moves this much in about the time that a small collective takes.
+_MIN_SAVED_BYTES = 2 << 20
+_SLICE_MULTIPLE = 16  # of elements, so that slices are aligned and one compiled kernel sums any of them
+
+
+class Group(Protocol):
+    """Every member makes the same calls in the same order, with contiguous tensors of the same shape."""
+
+    def all_gather(self, part: Tensor, parts: Tensor) -> None: ...
+
+    def all_to_all(self, sent: Tensor, received: Tensor) -> None:
+        """Exchanges rows among the members.
+
+        Both have a row for each member. Row i is sent to member i, or received from it.
+        """
+
+    def all_reduce(self, tensor: Tensor) -> None: ...
+
+    def broadcast(self, tensor: Tensor) -> None:
+        """From its first member."""
+
+    def launch_lock(self) -> AbstractContextManager[object]:
+        """The lock that orders this group's launches with all others on the device."""
+
+
+class Peers(NamedTuple):
+    shard: Shard = Shard()
+    tensor_group: Group | None = None
+    previous_stage: Group | None = None  # that rank and this one
+    next_stage: Group | None = None  # this rank and that one
+    sums_in_order: bool = True
+
+    def launch_lock(self) -> AbstractContextManager[object]:
+        """Hold this while replaying a CUDA graph, whose collectives bypass the group's own locking.
+
+        It is not reentrant, so call no collective inside it. A rank's groups all share one lock.
+        """
+        group = self.tensor_group or self.previous_stage or self.next_stage
+        return group.launch_lock() if group else nullcontext()
+
+    def warm_up(self, device: torch.device) -> None:
+        """Makes the all-to-all's connections. NCCL would otherwise allocate them in the first large step."""
+        if self.tensor_group and self.sums_in_order and self.shard.tensor_size > 2:
+            sent = torch.zeros(self.shard.tensor_size, device=device)
+            self.tensor_group.all_to_all(sent, torch.empty_like(sent))
+
+    def sum(self, part: Tensor) -> Tensor:
+        """An all-reduce over the tensor ranks. With `sums_in_order`, it adds in float32, in rank order.
+
+        A library's all-reduce changes its order of sums with the tensor's size, and so with the batch.
+        The two ways below give the same bits, so the choice between them may depend on the batch.
+        """
+        assert self.tensor_group
+        if not self.sums_in_order:
+            self.tensor_group.all_reduce(part)
+            return part
+        num_ranks = self.shard.tensor_size
+        gathered_bytes = (num_ranks - 1) * part.nbytes
+        sliced_bytes = 2 * gathered_bytes // num_ranks
+        if gathered_bytes - sliced_bytes >= _MIN_SAVED_BYTES:
+            return self._sum_by_slices(part)
+        return _sum_in_order(self._gather(part))
+
+    def join_columns(self, part: Tensor, width: int) -> Tensor:
+        widths = [len(each) for each in parts_of(width, self.shard.tensor_size)]
+        parts = self._gather(functional.pad(part, (0, max(widths) - part.shape[1])))
+        return torch.cat([each[:, :own] for each, own in zip(parts, widths, strict=True)], dim=1)
+
+    def take_from_leader(self, tensor: Tensor) -> None:
+        if self.tensor_group:
+            self.tensor_group.broadcast(tensor)
+
+    def receive(self, hidden_states: Tensor) -> Tensor:
+        assert self.previous_stage
+        self.previous_stage.broadcast(hidden_states)
+        return hidden_states
+
+    def pass_on(self, hidden_states: Tensor) -> Tensor:
+        """Nothing is left of them here."""
+        assert self.next_stage
+        self.next_stage.broadcast(hidden_states)
+        return hidden_states[:, :0]
+
+    def _sum_by_slices(self, part: Tensor) -> Tensor:
+        """Each rank sums one slice of all the parts, which moves as many bytes as a ring all-reduce."""
+        assert self.tensor_group
+        num_ranks = self.shard.tensor_size
+        flat = part.view(-1)
+        if padding := -len(flat) % (num_ranks * _SLICE_MULTIPLE):
+            flat = functional.pad(flat, (0, padding))
+        sent = flat.view(num_ranks, -1)
+        received = torch.empty_like(sent)
+        self.tensor_group.all_to_all(sent, received)
+        total = self._gather(_sum_in_order(received))
+        return total.view(-1)[: part.numel()].view(part.shape)
+
+    def _gather(self, part: Tensor) -> Tensor:
+        assert self.tensor_group
+        parts = part.new_empty(self.shard.tensor_size, *part.shape)
+        self.tensor_group.all_gather(part, parts)
+        return parts
+
+
+def _sum_in_order(parts: Tensor) -> Tensor:
+    """Adds along the first axis in float32, first to last, and rounds once. It may overwrite `parts`."""
+    if parts.is_cuda:
+        from model_engine.kernels.cuda.ordered_sum import ordered_sum  # a machine with no GPU may lack Triton
+
+        return ordered_sum(parts)
+    total = parts[0].float()
+    for other in parts[1:]:
+        total += other
+    return total.to(parts.dtype)
+
+
+ALONE = Peers()

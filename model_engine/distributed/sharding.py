@@ -1,0 +1,94 @@
+"""Which part of a model each rank of a worker has."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from baton.errors import ConfigError
+from model_engine.config.model_spec import ModelSpec
+
+
+class Shard(NamedTuple):
+    """Rank 0 leads: the first tensor rank of the last stage, where tokens are drawn. Stages count back from it."""
+
+    tensor_size: int = 1
+    num_stages: int = 1
+    rank: int = 0
+
+    @property
+    def tensor_rank(self) -> int:
+        return self.rank % self.tensor_size
+
+    @property
+    def stage(self) -> int:
+        return self.num_stages - 1 - self.rank // self.tensor_size
+
+    @property
+    def is_last_stage(self) -> bool:
+        return self.rank < self.tensor_size
+
+    def with_peers(self) -> list["Shard"]:
+        """Those of all the worker's ranks, in order."""
+        return [self._replace(rank=rank) for rank in range(self.tensor_size * self.num_stages)]
+
+    def part(self, size: int) -> range:
+        """Of a dimension that the tensor ranks divide."""
+        return parts_of(size, self.tensor_size)[self.tensor_rank]
+
+    def kv_heads(self, spec: ModelSpec) -> range:
+        """Where ranks outnumber them, several ranks have the same one."""
+        heads = self.part(spec.num_kv_heads)
+        return heads or range(heads.start, heads.start + 1)
+
+    def layers(self, spec: ModelSpec) -> range:
+        """If they do not come out even, the last stage has fewer, because it also has the head."""
+        from_end = parts_of(spec.num_layers, self.num_stages)[self.rank // self.tensor_size]
+        return range(spec.num_layers - from_end.stop, spec.num_layers - from_end.start)
+
+    def local_spec(self, spec: ModelSpec) -> ModelSpec:
+        """The shape of its own layers. It keeps all the cache groups, even those that it has no layer of."""
+        first, experts = self.layers(spec).start, spec.experts
+        if experts:
+            pattern = tuple(map(experts.has_layer, self.layers(spec)))
+            experts = replace(
+                experts, layer_pattern=pattern, intermediate_size=len(self.part(experts.intermediate_size))
+            )
+        return replace(
+            spec,
+            window_pattern=tuple(spec.window_of(first + at) for at in range(len(spec.window_pattern))),
+            num_layers=len(self.layers(spec)),
+            num_heads=len(self.part(spec.num_heads)),
+            num_kv_heads=len(self.kv_heads(spec)),
+            intermediate_size=len(self.part(spec.intermediate_size)),
+            experts=experts,
+        )
+
+    def weight_bytes(self, spec: ModelSpec, number_bytes: int) -> int:
+        num_tables = (self.stage == 0) + self.is_last_stage
+        num_tables = min(num_tables, 1) if spec.tied_embeddings else num_tables
+        vocab_size = num_tables * len(self.part(spec.vocab_size))
+        return replace(self.local_spec(spec), vocab_size=vocab_size, tied_embeddings=True).weight_bytes(number_bytes)
+
+
+def parts_of(size: int, count: int) -> list[range]:
+    return [range(size * index // count, size * (index + 1) // count) for index in range(count)]
+
+
+def require_divisible(spec: ModelSpec, tensor_size: int, num_stages: int) -> None:
+    if spec.encoder and tensor_size * num_stages > 1:
+        raise ConfigError("an encoder runs on one rank: leave out tensor_parallel_size and pipeline_parallel_size")
+    if spec.num_extra_layers and tensor_size * num_stages > 1:
+        raise ConfigError("with Medusa or Eagle, every worker has one rank: the only parallel size that works is 1")
+    heads, kv_heads = spec.num_heads, spec.num_kv_heads
+    sizes = [
+        size for size in range(1, heads + 1) if heads % size == 0 and max(size, kv_heads) % min(size, kv_heads) == 0
+    ]
+    if tensor_size not in sizes:
+        raise ConfigError(
+            f"tensor_parallel_size {tensor_size} does not divide the model's {heads} heads and {kv_heads} KV heads; "
+            f"the sizes that work are {', '.join(map(str, sizes))}"
+        )
+    if num_stages > spec.num_layers:
+        raise ConfigError(
+            f"pipeline_parallel_size {num_stages} is more than the model's {spec.num_layers} layers; "
+            f"the sizes that work are 1 to {spec.num_layers}"
+        )

@@ -1,0 +1,1 @@
+"""Reads a checkpoint's tensors into the form that the kernels take."""

@@ -1,0 +1,1 @@
+"""Quantization of weights and KV to 8 bits."""

@@ -1,0 +1,1 @@
+"""Structured outputs: compiles grammars with llguidance, and masks logits by them."""

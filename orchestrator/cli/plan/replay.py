@@ -1,0 +1,56 @@
+"""Sends requests through a layout in the simulator, and keeps their timelines as `baton bench` would."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from baton.config_file import load_config
+from baton.messages import Report, Task, Token
+from baton.request import Request
+from orchestrator.cli.bench.timeline import Timeline
+from orchestrator.cli.bench.workload import Prompts, Shape
+from orchestrator.cli.plan.layout import Layout
+from orchestrator.cli.plan.profile import Profile
+from orchestrator.cli.plan.timed_hardware import TimedHardware
+from orchestrator.dispatch.request_state import NewRequest
+from orchestrator.simulator.clock import Clock
+from orchestrator.simulator.cluster import Cluster
+from orchestrator.simulator.hooks import Hooks
+
+_NO_QUEUE_LIMITS = {"max_queue_size": sys.maxsize, "max_queue_tokens": sys.maxsize}
+_REQUEST = Request()
+
+
+class Replay:
+    """Run its `clock`. A request that is too long for the workers keeps its timeline's failure."""
+
+    def __init__(self, profile: Profile, layout: Layout, shapes: Sequence[Shape], **settings: Any) -> None:
+        reuses = {"kv_cache_config": {"enable_block_reuse": any(each.prefix_ids for each in shapes)}}
+        config = load_config(layout.settings(profile.device) | _NO_QUEUE_LIMITS | reuses | settings)
+        of_role = {side.role: side.costs for side in layout.sides}
+        costs = {name: of_role[role] for name, role, _ in config.workers()}
+        self.clock, hooks = Clock(), Hooks()
+        hooks.reported.add(self._on_report)
+        hardware = TimedHardware(profile, config, costs, self.clock)
+        self.cluster = Cluster(config, hardware, self.clock, hooks, encodes=False)
+        self.timelines: list[Timeline] = []
+        self._by_id: dict[int, Timeline] = {}
+        self._prompts = Prompts(seed=0)
+        self._max_seq_len = min(each.engine.max_seq_len for each in self.cluster.workers.values())
+        for shape in shapes:
+            self.clock.at(shape.arrival_s + hardware.front_end_s(), self._send, shape)
+
+    def _send(self, shape: Shape) -> None:
+        self.timelines.append(timeline := Timeline(shape, sent_at=shape.arrival_s, ended_at=self.clock.now))
+        if shape.input_tokens + shape.output_tokens <= self._max_seq_len:
+            task = Task(self._prompts.draw(shape), shape.output_tokens)
+            global_id = self.cluster.submit(NewRequest.of(_REQUEST, task))
+            assert global_id
+            self._by_id[global_id], timeline.failure = timeline, None
+
+    def _on_report(self, worker_name: str, report: Report) -> None:
+        now = self.clock.now
+        for event in report.events:
+            if type(event) is Token and event.position == (timeline := self._by_id[event.key.global_id]).output_tokens:
+                timeline.token_times.append(now)
+                timeline.output_tokens, timeline.ended_at = event.position + 1, now

@@ -1,0 +1,76 @@
+"""The requests that workers have failed under. Any of them may be the cause, so a last try runs beside no other."""
+
+from baton.config import MAX_DRAFT_LENGTH, ClusterConfig, Role
+from baton.messages import BeamStep, Token
+from orchestrator.dispatch.request_state import Flight
+
+TOKENS_TO_CLEAR = 8  # more than one, which a request that kills every decode step still gets from each prefill
+
+
+class Suspects:
+    """A request is cleared once each of its sequences is past the point that a failed worker can have reached.
+
+    That is TOKENS_TO_CLEAR more tokens, plus the draft tokens that one step can check: a step that fails reports none.
+    """
+
+    def __init__(self, config: ClusterConfig) -> None:
+        self._max_tries = config.max_request_tries
+        self._max_draft_len = _longest_draft(config)
+        self._tokens_left: dict[Flight, dict[int, int]] = {}  # until each running try is cleared, by sequence
+        self._in_line: dict[int, Flight] = {}  # for their last try
+
+    def is_on_last_try(self, flight: Flight) -> bool:
+        return 0 < flight.failed_tries == self._max_tries - 1
+
+    def line_up(self, flight: Flight) -> None:
+        self._in_line[flight.key.global_id] = flight
+
+    def take_next(self) -> Flight | None:
+        """One whose last try may start now."""
+        if self._tokens_left or not self._in_line:
+            return None
+        return self._in_line.pop(next(iter(self._in_line)))
+
+    def on_start(self, flight: Flight) -> None:
+        if not flight.failed_tries:
+            return
+        own_draft_len = min(len(flight.task.draft.token_ids), MAX_DRAFT_LENGTH) if flight.task.draft else 0
+        num_tokens = TOKENS_TO_CLEAR + max(own_draft_len, self._max_draft_len)
+        self._tokens_left[flight] = dict.fromkeys(_unfinished_sequences(flight), num_tokens)
+
+    def on_token(self, flight: Flight, token: Token | BeamStep) -> None:
+        """Call it for each token that the answer has taken."""
+        tokens_left = self._tokens_left[flight]
+        index = token.sequence_index if isinstance(token, Token) else 0
+        if index not in tokens_left:
+            return
+        tokens_left[index] -= 1
+        has_finished = isinstance(token, Token) and (token.finish_reason or index in flight.answer.stopped)
+        if has_finished or not tokens_left[index]:
+            del tokens_left[index]
+        if not tokens_left:
+            self.clear(flight)
+
+    def clear(self, flight: Flight) -> None:
+        flight.failed_tries = 0
+        flight.failed_on.clear()
+        self.discard(flight)
+
+    def discard(self, flight: Flight) -> None:
+        self._tokens_left.pop(flight, None)
+        self._in_line.pop(flight.key.global_id, None)
+
+
+def _longest_draft(config: ClusterConfig) -> int:
+    """The most tokens that any worker's drafter guesses in a step, also on workers that may be added later."""
+    sections = [config.section(role) for role in Role]
+    workers = [*sections, *(instance for section in sections for instance in section.instances)]
+    return max((each.speculative_config.max_length for each in workers if each.speculative_config), default=0)
+
+
+def _unfinished_sequences(flight: Flight) -> set[int]:
+    """By index. The beams of a search advance together, so they count as one sequence."""
+    if flight.task.beams or flight.task.width == 1:
+        return {0}
+    finished = flight.answer.continuation(flight.key, None).finished
+    return set(range(flight.task.width)) - set(finished)

@@ -1,0 +1,150 @@
+"""One request, from its admission to its last response."""
+
+import math
+import secrets
+from dataclasses import dataclass, field, fields, replace
+from enum import Enum, auto
+from functools import partial
+from typing import NamedTuple
+
+from baton.errors import InvalidRequestError
+from baton.messages import RequestKey, Task
+from baton.request import ContextPhaseParams, Request, RequestType
+from baton.response import Response, Usage
+from orchestrator.dispatch.routing.hashed_prompt import Prompt
+from orchestrator.dispatch.routing.worker_record import WorkerRecord
+from orchestrator.dispatch.timeline import Timeline
+from orchestrator.outputs.beams import BeamsAnswer
+from orchestrator.outputs.copies import copy_with
+from orchestrator.outputs.output_processor import Answer, NewTranscript
+from orchestrator.outputs.pooling import PooledAnswer
+from orchestrator.outputs.sequence_output import Transcript
+from orchestrator.outputs.sequences import SequencesAnswer
+
+
+class NewRequest(NamedTuple):
+    """A request that has passed validation."""
+
+    request: Request
+    task: Task
+    prompt: Prompt
+    answer: Answer
+    bulk_bytes: int = 0  # what it can come to hold of logits and the like
+
+    @classmethod
+    def of(
+        cls, request: Request, task: Task, new_transcript: NewTranscript | None = None, bulk_bytes: int = 0
+    ) -> "NewRequest":
+        """With no `new_transcript`, the answer has no text."""
+        new_transcript = new_transcript or partial(Transcript, request, task)
+        if task.pooling:
+            return cls(request, task, Prompt(task), PooledAnswer(task), bulk_bytes)
+        if task.beams:
+            num_returned = request.sampling.num_return_sequences or task.width
+            return cls(request, task, Prompt(task), BeamsAnswer(task, new_transcript, num_returned), bulk_bytes)
+        return cls(request, task, Prompt(task), SequencesAnswer(task, new_transcript), bulk_bytes)
+
+    @property
+    def grammar(self) -> str | None:
+        return self.task.rules.grammar if self.task.rules else None
+
+
+class Stage(Enum):
+    UNPLACED = auto()  # no worker can take it now, or it waits for its last try or for its turn in its call
+    CONTEXT = auto()
+    BETWEEN_PHASES = auto()  # a context-only request that waits for its generation request
+    AWAITING_LINK = auto()
+    GENERATION = auto()
+
+
+@dataclass(eq=False)
+class Flight:
+    key: RequestKey
+    owner: str | None  # the client token that may cancel it
+    request: Request
+    task: Task
+    prompt: Prompt
+    answer: Answer
+    bulk_bytes: int
+    timeline: Timeline
+    deadline: float = math.inf  # the end of its allotted time
+    stage: Stage = Stage.UNPLACED
+    context: WorkerRecord | None = None
+    generation: WorkerRecord | None = None
+    may_be_held: bool = False  # the context worker may still have it
+    is_generating: bool = False  # its generation worker has given a token in this try
+    idle_since: float | None = None  # None while it is queued at a worker, or its prompt is being computed
+    received_by: set[WorkerRecord] = field(default_factory=set)  # only their deaths count against this try
+    failed_tries: int = 0  # since it was last cleared of suspicion
+    failed_on: set[WorkerRecord] = field(default_factory=set)  # where its logits were not finite
+    params: ContextPhaseParams | None = None
+    cached_tokens: int = 0
+    kv_bytes_moved: int = 0
+
+    @property
+    def generates(self) -> bool:
+        """Whether this phase goes on after the first token."""
+        return self.request.type is not RequestType.CONTEXT_ONLY and self.task.max_tokens > 1
+
+    @property
+    def workers(self) -> list[WorkerRecord]:
+        return [worker for worker in (self.context, self.generation) if worker]
+
+    @property
+    def running_on(self) -> WorkerRecord | None:
+        return {Stage.CONTEXT: self.context, Stage.GENERATION: self.generation}.get(self.stage)
+
+    def note_progress(self, now: float) -> None:
+        if self.idle_since is not None:
+            self.idle_since = now
+
+    def idle_seconds(self, now: float) -> float:
+        return 0.0 if self.idle_since is None else now - self.idle_since
+
+    def is_overdue(self, now: float, max_idle_s: float) -> bool:
+        return now >= self.deadline or self.idle_seconds(now) >= max_idle_s
+
+    def is_named_by(self, params: ContextPhaseParams | None) -> bool:
+        if params is None or self.params is None:
+            return False
+        return secrets.compare_digest(params.opaque_state, self.params.opaque_state) and params == self.params
+
+    def park(self) -> None:
+        self.stage = Stage.BETWEEN_PHASES
+        self.params = ContextPhaseParams(
+            global_id=self.key.global_id,
+            first_tokens=[output[0] for output in self.answer.continuation(self.key, None).outputs],
+            opaque_state=secrets.token_bytes(16),
+        )
+
+    def require_continued_by(self, request: Request) -> None:
+        expected = replace(self.request, type=request.type, context_phase_params=request.context_phase_params)
+        differing = [
+            each.name for each in fields(Request) if getattr(request, each.name) != getattr(expected, each.name)
+        ]
+        if differing:
+            raise InvalidRequestError(
+                f"the generation request differs from its context request in {', '.join(differing)}"
+            )
+
+    def take_responses(self, ends_phase: bool) -> list[Response]:
+        results = self.answer.take_results(ends_phase)
+        if ends_phase:
+            params = self.params if self.stage is Stage.BETWEEN_PHASES else None
+            timings = self.timeline.timings() if self.request.return_timings else None
+            results[-1] = copy_with(
+                results[-1], is_final=True, usage=self.usage(), timings=timings, context_phase_params=params
+            )
+        global_id, client_id = self.key.global_id, self.request.client_id
+        return [Response(global_id=global_id, client_id=client_id, result=result) for result in results]
+
+    def usage(self) -> Usage:
+        generated_on = self.generation if self.stage is Stage.GENERATION else None
+        return Usage(
+            prompt_tokens=len(self.task.prompt),
+            cached_tokens=self.cached_tokens,
+            output_tokens=self.answer.count_tokens(),
+            kv_bytes_moved=self.kv_bytes_moved,
+            context_worker=self.context.name if self.context else "",
+            generation_worker=generated_on.name if generated_on else "",
+        )

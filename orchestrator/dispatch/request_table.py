@@ -1,0 +1,79 @@
+"""A bounded set of requests."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from baton.errors import InvalidRequestError, OverloadedError
+from orchestrator.dispatch.request_state import Flight
+
+MAX_BULK_BYTES = 512 << 20  # orchestrator/inputs/memory_estimate.py says what counts
+
+
+class Roster:
+    """Flights by global ID, oldest first, under limits on their number, their prompts' tokens and their bulk."""
+
+    def __init__(self, max_requests: int, max_tokens: int) -> None:
+        self._max_requests, self._max_tokens = max_requests, max_tokens
+        self._flights: dict[int, Flight] = {}
+        self._num_tokens = self._bulk_bytes = 0
+        self.get = self._flights.get
+
+    def __len__(self) -> int:
+        return len(self._flights)
+
+    def __iter__(self) -> Iterator[Flight]:
+        return iter(self._flights.values())
+
+    def add(self, flight: Flight) -> None:
+        self._flights[flight.key.global_id] = flight
+        self._num_tokens += len(flight.task.prompt)
+        self._bulk_bytes += flight.bulk_bytes
+
+    def discard(self, flight: Flight) -> None:
+        if self._flights.pop(flight.key.global_id, None):
+            self._num_tokens -= len(flight.task.prompt)
+            self._bulk_bytes -= flight.bulk_bytes
+
+    def has_room_for(self, num_requests: int, num_tokens: int, bulk_bytes: int = 0) -> bool:
+        return (
+            len(self) + num_requests <= self._max_requests
+            and self._num_tokens + num_tokens <= self._max_tokens
+            and self._bulk_bytes + bulk_bytes <= MAX_BULK_BYTES
+        )
+
+    def oldest_of_largest_owner(self) -> Flight:
+        shares: dict[str | None, float] = defaultdict(float)
+        for flight in self:
+            shares[flight.owner] += 1 / self._max_requests + len(flight.task.prompt) / self._max_tokens
+            shares[flight.owner] += flight.bulk_bytes / MAX_BULK_BYTES
+        largest = max(shares, key=shares.__getitem__)
+        return next(flight for flight in self if flight.owner == largest)
+
+    def require_room_for(self, num_requests: int, num_tokens: int, num_entering: int = 0) -> None:
+        """`num_entering` other requests are about to be added. A call that could never fit is wrong, not early."""
+        if num_requests > self._max_requests:
+            raise InvalidRequestError(
+                f"the call has {num_requests} requests, and max_queue_size is {self._max_requests}"
+            )
+        if num_tokens > self._max_tokens:
+            raise InvalidRequestError(
+                f"the call has {num_tokens} prompt tokens, and max_queue_tokens is {self._max_tokens}"
+            )
+        if not self.has_room_for(num_entering + num_requests, 0):
+            raise OverloadedError(
+                f"{len(self) + num_entering} requests are in flight, and {num_requests} more would pass "
+                f"max_queue_size ({self._max_requests})"
+            )
+        if not self.has_room_for(0, num_tokens):
+            raise OverloadedError(
+                f"{self._num_tokens} prompt tokens are in flight, and {num_tokens} more would pass "
+                f"max_queue_tokens ({self._max_tokens})"
+            )
+
+    def require_room_for_bulk(self, num_bytes: int) -> None:
+        if not self.has_room_for(0, 0, num_bytes):
+            error = InvalidRequestError if num_bytes > MAX_BULK_BYTES else OverloadedError
+            raise error(
+                f"the call holds {num_bytes >> 20} MiB beside its tokens, such as logits, biases, grammars or images; "
+                f"{self._bulk_bytes >> 20} MiB are in flight, and the limit is {MAX_BULK_BYTES >> 20} MiB"
+            )

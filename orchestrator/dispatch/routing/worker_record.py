@@ -1,0 +1,106 @@
+"""What the orchestrator knows of each worker."""
+
+import sys
+from dataclasses import asdict, dataclass, field, replace
+from enum import StrEnum
+from typing import Any
+
+from baton.config import Role
+from baton.messages import Command, DropLora, Lora, Started, TaskCommand, WorkerStats
+from orchestrator.dispatch.routing.hashed_prompt import Prompt
+from orchestrator.dispatch.routing.load_estimate import Outlook
+
+
+class Deliveries:
+    def __init__(self) -> None:
+        self._sizes: dict[bytes, int] = {}  # by digest, the least recently used first
+        self._num_bytes = 0
+
+    def commands_for(self, command: TaskCommand, lora: Lora, max_bytes: int) -> list[Command]:
+        if size := self._sizes.pop(lora.digest, 0):
+            self._sizes[lora.digest] = size
+            return [replace(command, task=replace(command.task, lora=Lora(lora.digest, {}, b"")))]
+        drops: list[Command] = []
+        self._num_bytes += len(lora.weights)
+        while self._sizes and self._num_bytes > max_bytes:
+            drops.append(DropLora(oldest := next(iter(self._sizes))))
+            self._num_bytes -= self._sizes.pop(oldest)
+        self._sizes[lora.digest] = len(lora.weights)
+        return [*drops, command]
+
+
+class State(StrEnum):
+    READY = "ready"
+    DRAINING = "draining"  # alive, but given nothing new
+    DEAD = "dead"
+    STARTING = "starting"  # a replacement or a new worker is loading
+
+
+@dataclass(eq=False)
+class WorkerRecord:
+    name: str
+    role: Role
+    process: Started = field(default_factory=lambda: Started(max_seq_len=sys.maxsize))
+    state: State = State.READY
+    stats: WorkerStats = field(init=False)
+    outlook: Outlook = field(init=False)
+    requests: set[int] = field(default_factory=set)  # global IDs that it is working on, or is due to
+    deliveries: Deliveries = field(default_factory=Deliveries)
+    tasks_sent: int = 0  # the Prefill, Reserve and Generate commands that its present process has been sent
+    deaths: int = 0  # of processes that were serving; a replacement that could not start is not one
+    restarts: int = 0
+    last_death: str = ""
+
+    def __post_init__(self) -> None:
+        self.stats, self.outlook = self.process.stats, Outlook(self.process)
+
+    def take_on(self, global_id: int, prompt: Prompt, computes: bool) -> None:
+        self.requests.add(global_id)
+        self.outlook.expect(global_id, prompt, computes)
+
+    def let_go(self, global_id: int) -> None:
+        self.requests.discard(global_id)
+        self.outlook.settle(global_id)
+
+    @property
+    def is_alive(self) -> bool:
+        return self.state in (State.READY, State.DRAINING)
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether it has no request and no block in use, and will have none until it is given another request.
+
+        The last report can be older than a task that has been sent, and a request that was cancelled while queued can
+        still take blocks before the worker hears of that. So the report must cover every task, and show all ended.
+        """
+        if self.requests or self.stats.tasks_handled < self.tasks_sent:
+            return False
+        return not self.stats.open_requests and not self.stats.kv_blocks.in_use
+
+    @property
+    def is_drained(self) -> bool:
+        return self.state is State.DRAINING and self.is_idle
+
+    @property
+    def is_vacant(self) -> bool:
+        return self.is_drained or not self.is_alive
+
+    def status(self) -> dict[str, Any]:
+        ranks = [{"pid": each.pid if self.is_alive else 0, "node": each.node} for each in self.process.ranks]
+        return {
+            "name": self.name,
+            "role": self.role.value,
+            "state": "drained" if self.is_drained else self.state.value,
+            **ranks[0],
+            "requests": len(self.requests),
+            "kv_blocks": asdict(self.stats.kv_blocks),
+            "host_blocks": asdict(self.stats.host_blocks),
+            "kv_bytes_sent": self.stats.kv_bytes_sent,
+            "kv_bytes_received": self.stats.kv_bytes_received,
+            "prefill_tokens": self.stats.prefill_tokens,
+            "draft_tokens": self.stats.draft_tokens,
+            "accepted_draft_tokens": self.stats.accepted_draft_tokens,
+            "restarts": self.restarts,
+            "last_death": self.last_death,
+            "ranks": ranks,
+        }

@@ -1,0 +1,1 @@
+"""The dashboard's static page. Its data comes from `orchestrator.monitoring.dashboard`."""

@@ -1,0 +1,1 @@
+"""The gRPC front end, which serves `baton.v1`."""

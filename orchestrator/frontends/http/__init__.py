@@ -1,0 +1,1 @@
+"""The HTTP port: accepting connections, routes and request bodies."""

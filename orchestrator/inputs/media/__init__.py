@@ -1,0 +1,1 @@
+"""Image, audio and encoder inputs: decoding, checking, and their tokens in the prompt."""

@@ -1,0 +1,90 @@
+"""Estimates the memory that a request will take, from its lengths alone.
+
+Bulk is all that a request holds besides its prompt's and its answer's tokens. A setting that a call's prompts share
+counts for each of them, because each takes a copy to its workers.
+"""
+
+from baton.adapter import Adapter
+from baton.messages import Rules, Task
+from baton.request import Request
+from orchestrator.inputs.field_checks import logits_bytes
+from orchestrator.inputs.limits import Limits
+
+# As Python objects:
+_SEQUENCE_BYTES = 2048
+_LIST_BYTES = 64
+_TOKEN_ID_BYTES = 40
+_POINTER_BYTES = 8
+_RANGE_BYTES = 256
+
+# As Python objects:
+_LOG_PROB_BYTES = 300
+_TOP_ENTRY_BYTES = 100
+
+
+def log_prob_bytes(num_top: int) -> int:
+    """The size of one token's log-prob, with those of the `num_top` likeliest tokens."""
+    return _LOG_PROB_BYTES + num_top * _TOP_ENTRY_BYTES
+
+
+def brought_bytes(request: Request) -> dict[str, int]:
+    """The size of the tensors and files that come with a request, by field."""
+    images = sum(len(image.data or image.embeddings or b"") for image in request.images)
+    parts = {
+        "draft": request.draft and request.draft.logits,
+        "prompt_table": request.prompt_table and request.prompt_table.data,
+        "adapter": request.adapter.weights if isinstance(request.adapter, Adapter) else None,
+        "encoder_input": request.encoder_input and request.encoder_input.features,
+    }
+    return {name: len(part) for name, part in parts.items() if isinstance(part, bytes)} | {"images": images}
+
+
+def rules_bytes(request: Request, rules: Rules | None) -> dict[str, int]:
+    """The size of a task's biases, banned words and grammar, by the field that they came from."""
+    if rules is None:
+        return {}
+    bias_field = "logit_bias" if request.embedding_bias is None else "embedding_bias"
+    words_field = "bad_strings" if request.bad_strings else "bad_words"
+    grammar_field = "guided_decoding" if request.guided_decoding else "tools"
+    return {
+        bias_field: sum(map(len, rules.bias or ())),
+        words_field: _runs_bytes(rules.bad_words),
+        grammar_field: len(rules.grammar or ""),
+    }
+
+
+def task_bytes(request: Request, task: Task, limits: Limits) -> dict[str, int]:
+    """The rest of a request's bulk, by field."""
+    sizes = brought_bytes(request) | logits_bytes(task, limits.vocab_size)
+    sizes["beam_width" if task.beams else "num_return_sequences"] = (task.width - 1) * _SEQUENCE_BYTES
+    sizes["stop_words"] = _runs_bytes(task.stop_words)
+    if request.include_input_in_output:
+        sizes["include_input_in_output"] = task.width * len(task.prompt) * _POINTER_BYTES
+    if task.retention:
+        sizes["retention"] = len(task.retention.ranges) * _RANGE_BYTES
+    if task.virtual and not request.prompt_table:
+        sizes["adapter"] = sizes.get("adapter", 0) + len(task.virtual.rows)
+    if task.output and task.output.prompt_log_probs is not None:
+        sizes["prompt_log_probs"] = len(task.prompt) * log_prob_bytes(task.output.prompt_log_probs)
+    if task.pooling and task.pooling.method == "none":
+        sizes["pooling"] = len(task.prompt) * 4 * limits.hidden_size
+    elif task.output and task.output.encoder_output and not task.pooling:
+        sizes["encoder_output"] = len(task.prompt) * 4 * limits.hidden_size
+    return sizes
+
+
+def count_log_probs(request: Request, task: Task) -> int:
+    """How many values of log-probs the request asks for in its output.
+
+    One that sets no length and may end by itself is seldom near the end of the context, so only its `min_tokens`
+    count. The budget for answers in progress bounds the rest.
+    """
+    if task.output is None or task.output.log_probs is None:
+        return 0
+    may_end_early = request.max_tokens is None and not request.ignore_eos
+    num_tokens = task.sampling.min_tokens if may_end_early else task.max_tokens
+    return task.width * num_tokens * (1 + task.output.log_probs)
+
+
+def _runs_bytes(runs: list[list[int]]) -> int:
+    return len(runs) * _LIST_BYTES + sum(map(len, runs)) * _TOKEN_ID_BYTES

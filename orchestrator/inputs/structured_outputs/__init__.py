@@ -1,0 +1,1 @@
+"""Structured outputs: turns JSON schemas, regexes and choices into llguidance grammars."""

@@ -1,0 +1,1 @@
+"""The TCP connection between the orchestrator and each worker, and its msgpack codec."""

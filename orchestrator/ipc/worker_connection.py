@@ -1,0 +1,60 @@
+"""The orchestrator's end of its connection to a worker."""
+
+import asyncio
+from collections.abc import Callable
+
+from baton.messages import Command, Report
+from orchestrator.ipc import codec
+from worker_process.authenticated_listener import Invitation
+
+_CONNECT_TIMEOUT_S = 30.0
+_READ_BYTES = 1 << 18
+
+
+class OrchestratorEnd(asyncio.BufferedProtocol):
+    """Reports are handled as they are read, with no task in between."""
+
+    def __init__(self, on_report: Callable[[Report], None] = lambda report: None) -> None:
+        self.num_frames = 0
+        self.on_report = on_report
+        self._transport: asyncio.Transport | None = None
+        self._buffer = memoryview(bytearray(_READ_BYTES))
+        self._frames = codec.FrameReader()
+        self._closed = asyncio.Event()
+        self._handler_error: Exception | None = None
+
+    async def connect(self, invitation: Invitation) -> None:
+        async with asyncio.timeout(_CONNECT_TIMEOUT_S):
+            loop = asyncio.get_running_loop()
+            self._transport, _ = await loop.create_connection(lambda: self, invitation.host, invitation.port)
+        self._transport.write(invitation.secret)
+
+    def send(self, commands: list[Command]) -> None:
+        if self._transport and not self._transport.is_closing():
+            self._transport.write(codec.frame(codec.encode_commands(commands)))
+
+    def close(self) -> None:
+        if self._transport:
+            self._transport.abort()
+
+    async def wait_closed(self) -> None:
+        """Raises the error, if it was closed because a report could not be handled."""
+        await self._closed.wait()
+        if self._handler_error:
+            raise self._handler_error
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._buffer
+
+    def buffer_updated(self, nbytes: int) -> None:
+        try:
+            for frame in self._frames.feed(self._buffer[:nbytes]):
+                self.num_frames += 1
+                if frame != codec.STILL_LOADING:
+                    self.on_report(codec.decode_report(frame))
+        except Exception as error:
+            self._handler_error = error
+            self.close()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._closed.set()

@@ -1,0 +1,37 @@
+"""Refuses a model that the workers could not serve, as far as its files and the cluster's settings show that."""
+
+from model_engine.config.model_spec import ModelSpec
+from model_engine.layers.debug_tensors import Taps
+from model_engine.models.decoder import decoder_tap_names
+from orchestrator.hub.model_source import ModelSource
+from orchestrator.model.files import ModelFiles, read_spec
+from orchestrator.model.fit import fitted_spec
+from orchestrator.model.weight_check import require_loadable, require_loadable_heads
+from orchestrator.model.worker_settings import require_runnable
+
+
+def read_servable_model(source: ModelSource) -> ModelFiles:
+    """Needs no Ray, and downloads no weights.
+
+    The model's own shape and weights come first, so they are checked even if an adapter or a draft is out of reach.
+    """
+    config = source.config
+    workers = [worker for _, _, worker in config.workers()]
+    has_weights = config.load_format != "dummy"
+    spec = fitted_spec(config, read_spec(source))
+    require_runnable(config.workers(), spec)
+    for worker in workers:
+        if worker.debug_config and spec.kind != "encoder":
+            Taps.checked(worker.debug_config, decoder_tap_names(spec))
+    if has_weights:
+        require_loadable(source, spec, {worker.tensor_parallel_size for worker in workers})
+
+    model = ModelFiles(source)
+    require_runnable(model.config.workers(), model.spec)  # again, now that the draft models are known
+    if has_weights:
+        for name, draft in model.drafts.items():
+            if isinstance(draft.spec, ModelSpec):
+                require_loadable(model.draft_sources[name], draft.spec)
+            else:
+                require_loadable_heads(model.draft_sources[name], draft.spec, model.spec)
+    return model

@@ -1,0 +1,109 @@
+"""The cluster's counts and distributions, as plain numbers."""
+
+from bisect import bisect_left
+from collections import deque
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from baton.messages import Admitted, Iteration, WorkerStats
+from orchestrator.dispatch.request_state import Flight
+
+MAX_ITERATIONS = 1000  # kept for each worker
+
+_SECONDS = [round(step * 10.0**power, 6) for power in range(-3, 3) for step in (1, 1.5, 2.5, 4, 6)]
+_STEP_SECONDS = [round(step * 10.0**power, 6) for power in range(-3, 1) for step in (1, 2.5, 5)]
+_TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
+_POWERS_OF_TWO = [2**power for power in range(15)]
+
+_FINISHED_REASONS = {"length": "length", "end_id": "stop", "stop_words": "stop", "error": "error"}  # else: abort
+
+
+class Distribution:
+    """A histogram. prometheus-client's own takes a lock and scans its buckets, which is too slow for every token."""
+
+    def __init__(self, bounds: Sequence[float] = _SECONDS) -> None:
+        self.bounds, self.counts, self.total = bounds, [0] * (len(bounds) + 1), 0.0
+
+    def add(self, value: float) -> None:
+        self.counts[bisect_left(self.bounds, value)] += 1
+        self.total += value
+
+    def add_span(self, start: float | None, end: float | None) -> None:
+        if start is not None and end is not None:
+            self.add(end - start)
+
+
+class IterationRecord(NamedTuple):
+    ended_at: float
+    step: Iteration
+    stats: WorkerStats
+    context_tokens: int
+    num_admitted: int  # since the step before
+    longest_wait_s: float  # of those
+    hit_rate: float
+
+
+class WorkerMeasures:
+    """They outlast the worker's processes."""
+
+    def __init__(self) -> None:
+        self.queried_tokens = self.hit_tokens = self.pauses = 0
+        self.step_seconds = Distribution(_STEP_SECONDS)
+        self.step_sequences, self.step_tokens = Distribution(_POWERS_OF_TWO[:11]), Distribution(_POWERS_OF_TWO)
+        self.iterations: deque[IterationRecord] = deque(maxlen=MAX_ITERATIONS)
+        self._num_admitted, self._longest_wait_s = 0, 0.0
+
+    def on_admitted(self, admitted: Admitted, was_paused: bool) -> None:
+        self._num_admitted += 1
+        self._longest_wait_s = max(self._longest_wait_s, admitted.waited_s)
+        if not was_paused:  # or it would count as hits what it had computed itself
+            self.queried_tokens += admitted.num_tokens
+            self.hit_tokens += admitted.cached_tokens
+
+    def on_iteration(self, step: Iteration, stats: WorkerStats, context_tokens: int, now: float) -> None:
+        self.step_seconds.add(step.seconds)
+        self.step_sequences.add(step.num_sequences)
+        self.step_tokens.add(step.num_tokens)
+        hit_rate = self.hit_tokens / (self.queried_tokens or 1)
+        self.iterations.append(
+            IterationRecord(now, step, stats, context_tokens, self._num_admitted, self._longest_wait_s, hit_rate)
+        )
+        self._num_admitted, self._longest_wait_s = 0, 0.0
+
+
+class Measures:
+    """Every label is there from the start, so that another thread can read them, and a rate sees the first count."""
+
+    def __init__(self, worker_names: Iterable[str]) -> None:
+        self.workers = {name: WorkerMeasures() for name in worker_names}
+        self.prompt_tokens = self.cached_tokens = self.output_tokens = self.transfer_bytes = 0
+        self.finished = dict.fromkeys(("stop", "length", "abort", "error"), 0)
+        self.dropped = dict.fromkeys(("overloaded", "unavailable", "cancelled", "timed_out", "error"), 0)
+        self.failovers = dict.fromkeys(("worker_lost", "failed", "drain"), 0)
+        self.first_token, self.gaps, self.transfers = Distribution(), Distribution(), Distribution()
+        self.queued, self.prefill, self.decode = Distribution(), Distribution(), Distribution()
+        self.whole, self.per_token = Distribution(), Distribution()
+        self.prompt_lengths, self.output_lengths = Distribution(_TOKENS), Distribution(_TOKENS)
+
+    def on_first_token(self, flight: Flight) -> None:
+        self.prompt_tokens += len(flight.task.prompt)
+        self.cached_tokens += flight.cached_tokens
+        self.first_token.add_span(flight.timeline.arrival.at, flight.timeline.first_token)
+
+    def on_end(self, flight: Flight, ending: str, now: float) -> None:
+        timeline, num_outputs = flight.timeline, flight.answer.count_tokens()
+        reason = _FINISHED_REASONS.get(ending, "abort")
+        if flight.task.pooling and reason == "length":  # an embedding is complete, not cut short
+            reason = "stop"
+        self.finished[reason] += 1
+        if ending in self.dropped:
+            self.dropped[ending] += 1
+        self.whole.add(now - timeline.arrival.at)
+        left_queue_at = now if timeline.first_scheduled is None else timeline.first_scheduled
+        self.queued.add(left_queue_at - timeline.arrival.at)
+        self.prefill.add_span(timeline.first_scheduled, timeline.first_token)
+        self.decode.add_span(timeline.first_token, timeline.last_token)
+        self.prompt_lengths.add(len(flight.task.prompt))
+        self.output_lengths.add(num_outputs)
+        if timeline.first_token is not None and timeline.last_token is not None and timeline.last_position:
+            self.per_token.add((timeline.last_token - timeline.first_token) / timeline.last_position)

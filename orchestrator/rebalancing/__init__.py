@@ -1,1 +1,0 @@
-"""Which workers to add, remove or give another role. It decides, and the scaler acts."""

@@ -1,0 +1,189 @@
+"""Lookahead, Medusa and EAGLE guess what their papers say, and change no answer. test_features.py has more."""
+
+import json
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from baton import ConfigError, OutputConfig, Request, load_config
+from baton.config import KvCacheConfig, SpeculativeConfig
+from baton.messages import Token
+from model_engine.spec_decode.head_proposer import HeadDrafter
+from model_engine.spec_decode.lookahead import Lookahead
+from model_engine.spec_decode.speculator import Speculator
+from tests.support.features import by_sequence, drawn
+from tests.support.heads import Heads
+from tests.support.models import GEMMA, save_tiny_model
+from tests.support.pipeline import worker
+from tests.support.serving import Serving
+
+VOCAB_SIZE = 7  # so few that random heads are often right, and far down a side branch
+LOOKAHEAD = SpeculativeConfig(decoding_type="Lookahead", adaptive=False)
+PROMPTS = [random.Random(length).choices(range(VOCAB_SIZE), k=length) for length in (1, 16, 41)]
+REQUESTS = [
+    Request(input_token_ids=prompt, max_tokens=60, ignore_eos=True, streaming=True, sampling=sampling, output=output)
+    for prompt, sampling, output in zip(
+        PROMPTS * 2,
+        [drawn(temperature=0), drawn(), drawn(num_return_sequences=3), drawn(frequency_penalty=1), drawn(), drawn()],
+        [OutputConfig()] * 4 + [OutputConfig(generation_logits=True)] * 2,
+        strict=True,
+    )
+]
+
+
+def small_model(folder, *arguments, **settings):
+    save_tiny_model(folder, *arguments, vocab_size=VOCAB_SIZE, dtype="float32", **settings)
+    (folder / "tokenizer.json").unlink()
+    return folder
+
+
+def answers(cluster):
+    return list(map(by_sequence, cluster.serve(REQUESTS)))
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    return small_model(tmp_path_factory.mktemp("small"), num_key_value_heads=1, hidden_size=48)  # two feature layers
+
+
+@pytest.fixture(scope="module")
+def heads(small, tmp_path_factory):
+    return {kind: Heads(kind, small, tmp_path_factory.mktemp(kind)) for kind in ("Medusa", "Eagle")}
+
+
+@pytest.fixture(scope="module")
+def expected(small):
+    with Serving(small, mixed=[worker()]) as cluster:
+        return answers(cluster)
+
+
+@pytest.fixture
+def strays(monkeypatch):
+    """For each right guess, how far down a side branch it was."""
+    lengths, judge = [], Speculator.judge
+
+    def watched(self, sequence, guess, outcomes):
+        verdict = judge(self, sequence, guess, outcomes)
+        lengths.extend(len(guess.detour) for _ in verdict[0])
+        return verdict
+
+    monkeypatch.setattr(Speculator, "judge", watched)
+    return lengths
+
+
+@pytest.mark.parametrize("kind", ["Lookahead", "Medusa", "Eagle"])
+def test_no_bit_of_an_answer_changes(small, heads, expected, strays, kind):
+    config = heads[kind].config() if kind in heads else LOOKAHEAD
+    with Serving(small, context=[worker()], generation=[worker(speculative_config=config)] * 2) as split:
+        assert [by_sequence(split.serve([each])[0]) for each in REQUESTS] == expected
+        assert {0, 1, 2} <= set(strays)
+        global_ids = list(map(split.start, REQUESTS))
+        split.kill_at(lambda event: isinstance(event, Token) and event.follows_guess and event.position > 20)
+        assert [by_sequence(split.finish(each)) for each in global_ids] == expected
+
+    crowded = worker(pool_tokens=300, tokens_per_block=5, max_num_tokens=30, host_bytes=1 << 20)
+    for each in (config, replace(config, adaptive=True)):
+        with Serving(small, mixed=[replace(crowded, speculative_config=each)]) as mixed:
+            assert answers(mixed) == expected
+
+
+@pytest.mark.parametrize("kind", ["Medusa", "Eagle"])
+def test_the_trees_are_those_of_the_papers(small, heads, strays, monkeypatch, kind):
+    """Also from features that were transferred, reused, forked, or computed on a side branch."""
+    trees, guesses = [], HeadDrafter.guesses
+
+    def watched(self, sequence, count):
+        trees.append((sequence.token_ids.copy(), count, tree := guesses(self, sequence, count)))
+        return tree
+
+    monkeypatch.setattr(HeadDrafter, "guesses", watched)
+    config = heads[kind].config(max_draft_len=9, max_depth=3, max_branches=3)
+    generation = worker(tokens_per_block=24, max_num_tokens=22, speculative_config=config)
+    with Serving(small, context=[worker()], generation=[generation]) as split:
+        for sampling in (drawn(), drawn(seed=6, num_return_sequences=2)):
+            split.serve([replace(REQUESTS[2], max_tokens=30, sampling=sampling)])
+    whole = [(token_ids, tree) for token_ids, count, tree in trees if count == 9 and tree.paths]
+    assert (len(whole) > 15, max(strays) > 1) == (True, True)
+    for token_ids, tree in whole:
+        assert tree.paths == list(heads[kind].tree(token_ids, 9, 3, 3))
+
+
+def test_lookaheads_window_hears_what_the_model_says_after_each_column(small, heads, monkeypatch):
+    heard, sent, guesses, hear = [], {}, Lookahead.guesses, Lookahead.hear
+
+    def watched_guesses(self, sequence, count):
+        sent["tokens"], sent["tree"] = sequence.token_ids.copy(), guesses(self, sequence, count)
+        return sent["tree"]
+
+    def watched_hear(self, sequence, probe, outcome):
+        heard.append(([*sent["tokens"], *sent["tree"].probes[probe]], outcome))
+        hear(self, sequence, probe, outcome)
+
+    monkeypatch.setattr(Lookahead, "guesses", watched_guesses)
+    monkeypatch.setattr(Lookahead, "hear", watched_hear)
+    with Serving(small, mixed=[worker(speculative_config=LOOKAHEAD)]) as cluster:
+        cluster.serve([replace(REQUESTS[0], input_token_ids=PROMPTS[2])])
+    assert len(heard) > 30
+    for token_ids, outcome in heard:
+        assert outcome == heads["Eagle"].base(torch.tensor([token_ids])).logits[0, -1].argmax()
+
+
+@pytest.mark.parametrize("size", ["tensor_parallel_size", "pipeline_parallel_size"])
+def test_lookahead_on_several_ranks(small, strays, size):
+    seen = []
+    for config in (None, LOOKAHEAD):
+        with Serving(small, mixed=[worker(speculative_config=config, **{size: 2})]) as cluster:
+            seen.append(answers(cluster))
+    assert (seen[0], max(strays) > 1) == (seen[1], True)
+
+
+def test_with_attention_windows(tmp_path, strays):
+    folder, seen = small_model(tmp_path / "model", "gemma3_text", **GEMMA), []
+    narrow = KvCacheConfig(max_tokens=4096, tokens_per_block=4, max_attention_window=[9])
+    for config in (None, LOOKAHEAD, Heads("Medusa", folder, tmp_path).config()):
+        plain, strays[:] = replace(worker(max_num_tokens=40), kv_cache_config=narrow), []
+        with Serving(folder, context=[plain], generation=[replace(plain, speculative_config=config)]) as cluster:
+            seen.append(answers(cluster))
+        assert any(strays) == bool(config)
+    assert seen[0] == seen[1] == seen[2]
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "settings", "cause"),
+    [
+        ("Eagle", {"draft_vocab_size": 5}, {}, "EAGLE-3 is not supported"),
+        ("Eagle", {"num_hidden_layers": 2}, {}, "must be one llama or qwen2 layer"),
+        ("Eagle", {"num_key_value_heads": 2}, {}, "num_kv_heads is 2, and must be the model's 1"),
+        ("Eagle", {}, {"kv_cache_config": KvCacheConfig(max_attention_window=[9])}, "a layer that has no window"),
+        ("Medusa", {"medusa_num_heads": None}, {}, "medusa_num_heads"),
+        ("Medusa", {"medusa_num_heads": 5}, {}, "4.0.linear.weight"),
+        ("Medusa", {}, {"tensor_parallel_size": 2}, "the only parallel size that works is 1"),
+    ],
+)
+def test_heads_that_do_not_fit_are_refused_by_name(small, tmp_path, kind, changes, settings, cause):
+    config, path = Heads(kind, small, tmp_path).config(), tmp_path / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    with pytest.raises(ConfigError, match=cause):
+        Serving(small, mixed=[replace(worker(speculative_config=config), **settings)])
+
+
+def test_medusas_heads_may_lie_in_a_whole_checkpoint(small, expected, tmp_path):
+    config, path = Heads("Medusa", small, tmp_path).config(), tmp_path / "medusa_lm_head.safetensors"
+    save_file({f"medusa_head.{name}": each for name, each in load_file(path).items()}, tmp_path / "model.safetensors")
+    path.unlink()
+    with Serving(small, mixed=[worker(speculative_config=config)]) as cluster:
+        assert answers(cluster) == expected
+        assert cluster.stats("mixed-0").accepted_draft_tokens
+
+
+def test_tensorrt_llms_keys(caplog):
+    given = {"decoding_type": "Eagle", "speculative_model_dir": "heads", "num_eagle_layers": 3}
+    given |= {"dynamic_tree_max_topK": 2, "eagle_choices": [[0], [0, 0]]}
+    config = load_config({"model": "m", "speculative_config": given}).generation_servers.speculative_config
+    assert config == SpeculativeConfig(decoding_type="Eagle", speculative_model="heads", max_depth=3, max_branches=2)
+    assert "eagle_choices" in caplog.text
+    with pytest.raises(ConfigError, match="max_window_size needs decoding_type: Lookahead"):
+        load_config({"speculative_config": given | {"max_window_size": 4}})

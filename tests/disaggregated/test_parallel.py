@@ -1,0 +1,200 @@
+"""Workers of several ranks, against transformers and against one worker of one rank."""
+
+import threading
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
+
+from baton import ConfigError, OutputConfig
+from baton.messages import Task
+from kv_transfer.gloo import GlooGroup
+from model_engine.loader.fingerprint import checksum
+from model_engine.runner.model_runner import Runner
+from tests.support.engine_harness import random_prompt, read_spec
+from tests.support.models import save_tiny_model
+from tests.support.nccl_standin import build_standin, standin_transport, take_violations
+from tests.support.pipeline import (
+    Pipeline,
+    check_host_tier,
+    kv_bytes_of,
+    layout,
+    split_pipeline,
+    varied_tasks,
+    worker,
+)
+
+LENGTHS = [1, 15, 16, 17, 40, 100]
+TASKS = [Task(random_prompt(length, seed=length), max_tokens=10) for length in LENGTHS]
+# Neither the layers, nor the vocabulary, nor the MLP's width comes out even.
+SHAPE = {"num_hidden_layers": 3, "num_attention_heads": 8, "vocab_size": 301, "intermediate_size": 114}
+FAMILIES = {
+    "llama": {"attention_bias": True, "mlp_bias": True},
+    "qwen3": {"tie_word_embeddings": True, "num_key_value_heads": 4},
+}
+
+
+def ranks(tensor=1, stages=1, **settings):
+    return worker(tensor_parallel_size=tensor, pipeline_parallel_size=stages, **settings)
+
+
+def serving(folder, dtype="float32", **sections):
+    sections = {role: [replace(each, dtype=dtype)] for role, each in sections.items()}
+    config = replace(layout(**sections), load_format="auto")
+    return Pipeline(config, read_spec(folder), folder=folder, staging_bytes=20_000)
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    """Each family's folder, and its greedy tokens."""
+    found = {}
+    for family, variant in FAMILIES.items():
+        folder = save_tiny_model(tmp_path_factory.mktemp(family), family, **SHAPE, **variant)
+        oracle = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        options = {"max_new_tokens": 10, "do_sample": False, "eos_token_id": None, "pad_token_id": -1}
+        tokens = [oracle.generate(torch.tensor([task.prompt]), **options)[0, -10:].tolist() for task in TASKS]
+        with serving(folder, mixed=ranks()) as single:
+            assert single.run(TASKS) == tokens
+        found[family] = folder, tokens
+    return found
+
+
+@pytest.fixture(scope="module")
+def mixed():
+    with Pipeline(layout(mixed=[worker()])) as pipeline:
+        yield pipeline
+
+
+@pytest.mark.parametrize(
+    ("family", "context", "generation"),
+    [
+        pytest.param("llama", ranks(2), ranks(), id="tensor 2 to 1"),
+        pytest.param("llama", ranks(), ranks(2), id="tensor 1 to 2"),
+        pytest.param("qwen3", ranks(2), ranks(4), id="tensor 2 to 4"),
+        pytest.param("llama", ranks(2), ranks(4), id="to more ranks than KV heads"),
+        pytest.param("llama", ranks(4), ranks(), id="from more ranks than KV heads"),
+        pytest.param("llama", ranks(stages=2, max_num_tokens=16), ranks(), id="pipeline 2 to 1"),
+        pytest.param("qwen3", ranks(2, 2), ranks(), id="tensor 2 x pipeline 2 to 1"),
+        pytest.param("qwen3", ranks(stages=2), ranks(stages=3), id="pipeline 2 to 3"),
+        pytest.param("llama", ranks(max_num_tokens=20), ranks(tokens_per_block=32), id="blocks 16 to 32"),
+        pytest.param("qwen3", ranks(2, tokens_per_block=48), ranks(1, 2, tokens_per_block=20), id="all differs"),
+    ],
+)
+def test_any_two_layouts_give_the_single_workers_tokens(models, family, context, generation):
+    folder, expected = models[family]
+    with serving(folder, context=context, generation=generation) as split:
+        assert split.run(TASKS) == expected
+        assert split.run(TASKS) == expected  # with part of each prompt cached on both sides
+        assert split.stats("generation-0").prefill_tokens == 0
+        assert split.stats("generation-0").kv_bytes_received == split.stats("context-0").kv_bytes_sent > 0
+
+
+def test_at_tensor_size_4_bfloat16_logits_are_bit_equal_across_batch_sizes(models, monkeypatch):
+    def noting_all_to_all(group, sent, received):
+        num_all_to_alls[group] += 1
+        all_to_all(group, sent, received)
+
+    def logits(pipeline, tasks, together):
+        global_ids, output = [], OutputConfig(generation_logits=True)
+        for first in range(0, len(tasks), together):
+            batch = [replace(task, output=output) for task in tasks[first : first + together]]
+            global_ids += (submitted := pipeline.submit(batch, output=output))
+            pipeline.tokens(submitted)
+        return [pipeline.responses[each].result.generation_logits for each in global_ids]
+
+    all_to_all = GlooGroup.all_to_all
+    num_all_to_alls = Counter()
+    monkeypatch.setattr(GlooGroup, "all_to_all", noting_all_to_all)
+    tasks = [replace(task, max_tokens=4) for task in varied_tasks(0, LENGTHS * 3, vocab_size=300)]
+    with serving(models["qwen3"][0], "bfloat16", mixed=ranks(4, reuse=False, max_num_tokens=50)) as pipeline:
+        alone = logits(pipeline, tasks, together=1)
+        assert all(alone)
+        assert list(num_all_to_alls.values()) == [1] * 4  # each rank connected as it started
+        assert logits(pipeline, tasks, together=5) == alone
+        monkeypatch.setattr("model_engine.distributed.communicator._MIN_SAVED_BYTES", 1)
+        assert logits(pipeline, tasks, together=18) == alone
+        assert min(num_all_to_alls.values()) > 1
+
+
+def test_pipeline_stages_work_on_different_batches_at_once(mixed, monkeypatch):
+    run, both_in_a_step, met = Runner.run, threading.Barrier(2, timeout=30), {}
+    num_steps = {0: 0, 1: 0}
+
+    def meeting_run(runner, plan):
+        """The first stage's sixth step can begin only while the last stage is in its fifth."""
+        stage = runner.model.peers.shard.stage
+        num_steps[stage] += 1
+        if num_steps[stage] == 6 - stage:
+            met[stage] = {chunk.block_tables[0][0] for chunk in plan.chunks}
+            outcomes = run(runner, plan) if stage else None
+            both_in_a_step.wait()
+            return outcomes if stage else run(runner, plan)
+        return run(runner, plan)
+
+    tasks = varied_tasks(1, [5] * 6)
+    expected = mixed.run(tasks)
+    with Pipeline(layout(mixed=[ranks(stages=2)])) as pipeline:
+        monkeypatch.setattr(Runner, "run", meeting_run)
+        assert pipeline.run(tasks) == expected
+    assert len(met[0]) == len(met[1]) == 3
+    assert not met[0] & met[1]
+
+
+def test_every_request_ends_in_a_nearly_full_pool_with_one_slow_rank(monkeypatch):
+    run, tasks = Runner.run, varied_tasks(2, [30, 47, 48, 60, 20, 33] * 2, max_tokens=20)
+    with Pipeline(layout(mixed=[ranks(2)])) as roomy:
+        expected = roomy.run(tasks)
+    with split_pipeline(ranks(2, pool_tokens=128), ranks(2, pool_tokens=112)) as split:
+        pause = threading.Event().wait
+        monkeypatch.setattr(
+            Runner, "run", lambda self, plan: (pause(self.model.peers.shard.rank / 300), run(self, plan))[1]
+        )
+        assert split.run(tasks) == expected
+
+
+def test_every_rank_has_its_part_of_the_host_tier(mixed):
+    small = ranks(stages=2, pool_tokens=256, host_bytes=1 << 20)
+    with split_pipeline(small, small) as split:
+        check_host_tier(split, mixed, varied_tasks(3, [100, 120, 128, 90, 150]))
+
+
+def test_collectives_and_resharded_links_through_the_nccl_binding(tmp_path):
+    environment, tasks = build_standin(tmp_path), varied_tasks(4, LENGTHS)
+    sides = ranks(2), ranks(stages=2)
+    with split_pipeline(*sides) as over_gloo:
+        expected = over_gloo.run(tasks)
+    with split_pipeline(*sides, new_transport=standin_transport, environment=environment) as split:
+        assert split.run(tasks) == expected
+        assert split.stats("generation-0").kv_bytes_received == kv_bytes_of(tasks)
+    assert take_violations(environment) == []
+
+
+def test_a_worker_ends_with_a_rank_that_fails(monkeypatch):
+    with Pipeline(layout(mixed=[ranks(stages=2)])) as pipeline:
+        monkeypatch.setattr(Runner, "run", lambda self, plan: 1 / 0 if self.model.peers.shard.rank else [0])
+        with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+            pipeline.run(varied_tasks(5, [5]))
+
+
+def test_workers_with_one_different_weight_are_refused(models, tmp_path, monkeypatch):
+    folder, tensors = models["llama"][0], load_file(models["llama"][0] / "model.safetensors")
+    tensors["model.layers.1.mlp.down_proj.weight"][63, 113] *= 1.01
+    save_file(tensors, tmp_path / "model.safetensors")
+    new_worker = Pipeline._new_worker
+
+    def with_other_files(pipeline, settings, *rest):
+        if settings.name == "generation-0":
+            settings = replace(settings, engine=replace(settings.engine, checkpoint=tmp_path))
+        return new_worker(pipeline, settings, *rest)
+
+    monkeypatch.setattr(Pipeline, "_new_worker", with_other_files)
+    with pytest.raises(ConfigError, match="generation-0 has other weights than context-0"):
+        serving(folder, context=ranks(), generation=ranks(2))
+
+
+def test_swapped_rows_change_a_checksum():
+    weight = torch.randn(4, 8, generator=torch.Generator().manual_seed(0))
+    assert checksum(weight, range(4)) != checksum(weight[[1, 0, 2, 3]], range(4))

@@ -1,0 +1,320 @@
+"""Real engines and links between a context and a generation worker, against one mixed worker."""
+
+import threading
+import time
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import count
+
+import pytest
+
+from baton import FinishReason
+from baton.messages import Sampling
+from kv_transfer.gloo import GlooTransport
+from kv_transfer.transport import TransportError
+from model_engine.runner.model_runner import Runner
+from tests.support.clusters import wait_for
+from tests.support.nccl_standin import build_standin, standin_transport, take_violations
+from tests.support.pipeline import (
+    Pipeline,
+    check_both_ways,
+    check_split_equals_mixed,
+    kv_bytes_of,
+    layout,
+    split_pipeline,
+    varied_tasks,
+    worker,
+)
+
+SEVENTEEN_LENGTHS = [1, 15, 16, 17, 31, 32, 33, 48, 50, 64, 70, 90, 100, 128, 129, 150, 200]
+
+
+@pytest.fixture(scope="module")
+def mixed():
+    with Pipeline(layout(mixed=[worker()])) as pipeline:
+        yield pipeline
+
+
+@pytest.fixture(scope="module")
+def split():
+    with split_pipeline(context=worker(max_num_tokens=17)) as pipeline:
+        yield pipeline
+
+
+class Tampering:
+    """Makes gloo transports whose pieces pass through `before_send`, once a test has set that."""
+
+    def __init__(self):
+        self.before_send = lambda data: None
+
+    def __call__(self):
+        transport = GlooTransport("127.0.0.1")
+        connect = transport.connect
+
+        def tampered_connect(address, rank):
+            channel = connect(address, rank)
+            send = channel.send
+
+            def tampered_send(data, timeout_s):
+                if threading.current_thread().name == "link":  # a link's first message only warms it
+                    self.before_send(data)
+                send(data, timeout_s)
+
+            channel.send = tampered_send
+            return channel
+
+        transport.connect = tampered_connect
+        return transport
+
+
+@pytest.mark.parametrize(("chunk", "staging_bytes"), [(1, 1), (7, 10_000), (64, 1 << 20), (2048, 1)])
+def test_split_equals_mixed_at_any_chunk_and_piece_size(mixed, chunk, staging_bytes):
+    with split_pipeline(context=worker(max_num_tokens=chunk), staging_bytes=staging_bytes) as split:
+        check_split_equals_mixed(split, mixed, varied_tasks(chunk, SEVENTEEN_LENGTHS))
+
+
+def test_split_equals_mixed_through_the_nccl_binding(mixed, tmp_path):
+    environment = build_standin(tmp_path)
+    with split_pipeline(new_transport=standin_transport, environment=environment, staging_bytes=10_000) as split:
+        check_split_equals_mixed(split, mixed, varied_tasks(0, SEVENTEEN_LENGTHS))
+    assert take_violations(environment) == []
+
+
+def test_block_16_chunk_17_and_every_prompt_length_to_49(split, mixed):
+    tasks = varied_tasks(1, range(1, 50))
+    assert [split.run([task])[0] for task in tasks] == mixed.run(tasks)
+
+
+@pytest.mark.parametrize("max_tokens", [1, 2, 3])
+def test_short_answers_have_exactly_their_length(split, mixed, max_tokens):
+    tasks = varied_tasks(max_tokens + 100, [20], max_tokens=max_tokens)
+    before = split.stats("context-0").kv_bytes_sent
+    [tokens] = split.run(tasks)
+    assert len(tokens) == max_tokens
+    assert [tokens] == mixed.run(tasks)
+    assert split.stats("context-0").kv_bytes_sent - before == (0 if max_tokens == 1 else kv_bytes_of(tasks))
+
+
+def test_a_first_token_that_ends_a_prompt_of_one_chunk_moves_nothing(split, mixed):
+    [task] = varied_tasks(200, [17])
+    [reference] = mixed.run([task])
+    before = split.stats("context-0").kv_bytes_sent
+    for ending, reason in [
+        ({"end_ids": reference[:1]}, FinishReason.END_ID),
+        ({"stop_words": [reference[:1]]}, FinishReason.STOP_WORDS),
+    ]:
+        [global_id] = split.submit([replace(task, **ending)])
+        assert split.tokens([global_id]) == [reference[:1]]
+        assert split.responses[global_id].result.finish_reason is reason
+        split.wait_until_clean()
+    assert split.stats("context-0").kv_bytes_sent == before
+
+
+@contextmanager
+def last_chunk_held(monkeypatch, prompt):
+    """The step that would draw the prompt's first token waits until the block is left."""
+    resume, collect, launch, plans = threading.Event(), Runner.collect, Runner.launch, {}
+
+    def noting_launch(runner, plan):
+        plans[runner] = plan
+        launch(runner, plan)
+
+    def waiting_collect(runner):
+        if any(chunk.draw and chunk.draw.position == len(prompt) for chunk in plans[runner].chunks):
+            resume.wait()
+        return collect(runner)
+
+    monkeypatch.setattr(Runner, "launch", noting_launch)
+    monkeypatch.setattr(Runner, "collect", waiting_collect)
+    try:
+        yield
+    finally:
+        resume.set()
+
+
+@pytest.mark.parametrize("then", ["goes on", "first token ends it", "cancel", "link breaks", "slow step"])
+def test_finished_chunks_arrive_before_the_first_token(mixed, monkeypatch, then):
+    [task], tampering = varied_tasks(202, [100]), Tampering()
+    [reference] = mixed.run([task])
+    early_bytes = kv_bytes_of([replace(task, prompt=task.prompt[:80])])  # the full blocks of three chunks of 30
+    if then == "first token ends it":
+        task, reference = replace(task, end_ids=reference[:1]), reference[:1]
+
+    def cut(data):
+        raise TransportError("cut")
+
+    with split_pipeline(worker(max_num_tokens=30), new_transport=tampering, transfer_timeout_seconds=2) as split:
+        with last_chunk_held(monkeypatch, task.prompt):
+            [global_id] = split.submit([task])
+            split.run_until(lambda: split.stats("generation-0").kv_bytes_received == early_bytes, timeout_s=30)
+            assert split.stats("context-0").prefill_tokens == 90
+            if then == "cancel":
+                split.dispatcher.cancel(global_id, owner=None)
+                reference = []
+            elif then == "link breaks":
+                tampering.before_send = cut
+            elif then == "slow step":
+                time.sleep(3)  # longer than a transfer may stall
+        assert split.tokens([global_id]) == [reference]
+        split.wait_until_clean()
+        generation = split.stats("generation-0")
+    assert generation.kv_bytes_received == (kv_bytes_of([task]) if then in ("goes on", "slow step") else early_bytes)
+    assert generation.prefill_tokens == (20 if then == "link breaks" else 0)
+
+
+def test_stop_rules_reach_across_the_hand_off(split, mixed):
+    [task] = varied_tasks(201, [40])
+    [reference] = mixed.run([task])
+    assert split.run([replace(task, stop_words=[reference[:2]])]) == [reference[:2]]
+
+    held_open = replace(task, end_ids=reference[:1], sampling=Sampling(min_tokens=4))
+    [tokens] = split.run([held_open])
+    assert [tokens] == mixed.run([held_open])
+    assert len(tokens) > 4
+    assert reference[0] not in tokens[:4]
+
+
+def test_corrupted_bytes_change_the_answer(mixed):
+    tasks, tampering = varied_tasks(2, [60]), Tampering()
+    with split_pipeline(generation=worker(reuse=False), new_transport=tampering) as split:
+        [intact] = split.run(tasks)
+        tampering.before_send = lambda data: data[1::2].bitwise_xor_(0x80)  # every number's sign
+        [corrupted] = split.run(tasks)
+    assert [intact] == mixed.run(tasks)
+    assert corrupted[0] == intact[0]  # the context worker's own token
+    assert corrupted[1:] != intact[1:]
+
+
+def test_seven_generation_blocks_serve_prompts_of_exactly_four_and_three(mixed):
+    tasks = varied_tasks(3, [64, 48], max_tokens=20)
+    with split_pipeline(generation=worker(pool_tokens=7 * 16)) as split:
+        assert split.run(tasks) == mixed.run(tasks)
+
+
+@pytest.mark.parametrize("num_stages", [1, 2])
+def test_a_request_cancelled_in_transfer_cannot_write_to_the_next_ones_blocks(mixed, num_stages):
+    first, second = varied_tasks(4, [64, 64])
+    tampering, held, resume = Tampering(), [], threading.Event()
+    config = layout([worker(), worker()], [worker(pool_tokens=5 * 16, pipeline_parallel_size=num_stages)])
+    with Pipeline(config, new_transport=tampering) as split:
+        tampering.before_send = lambda data: len(held) == num_stages or (held.append(data), resume.wait())
+        [cancelled] = split.submit([first], worker=1)
+        split.run_until(lambda: len(held) == num_stages)
+        split.dispatcher.cancel(cancelled, owner=None)
+        assert split.tokens(split.submit([second], worker=0)) == mixed.run([second])
+
+        # The two pieces that were offered now arrive, for blocks that have since cached the second's prompt.
+        resume.set()
+        all_bytes = kv_bytes_of([replace(first, prompt=first.prompt[:32]), second])
+        split.run_until(lambda: split.stats("generation-0").kv_bytes_received == all_bytes)
+        assert split.run([second]) == mixed.run([second])
+        assert split.stats("generation-0").kv_bytes_received == all_bytes
+
+
+@pytest.mark.parametrize("fault", ["breaks", "freezes"])
+def test_a_failed_link_costs_a_recompute_and_not_the_answer(mixed, fault):
+    tasks, tampering, thaw = varied_tasks(5, [40, 70]), Tampering(), threading.Event()
+
+    def fail(data):
+        if fault == "freezes":
+            thaw.wait()
+        raise TransportError("cut")
+
+    with split_pipeline(new_transport=tampering, transfer_timeout_seconds=0.5) as split:
+        tampering.before_send = fail
+        assert [split.tokens(split.submit([task]))[0] for task in tasks] == mixed.run(tasks)
+        assert split.stats("generation-0").prefill_tokens == 110
+        thaw.set()
+        split.wait_until_clean()
+
+        tampering.before_send = lambda data: None
+        check_kv_moves_again(split, mixed)
+
+
+def check_kv_moves_again(split, mixed):
+    seeds = count(1000)
+
+    def moves_kv():
+        tasks, before = varied_tasks(next(seeds), [40]), split.stats("generation-0").kv_bytes_received
+        assert split.run(tasks) == mixed.run(tasks)
+        return split.stats("generation-0").kv_bytes_received - before == kv_bytes_of(tasks)
+
+    wait_for(moves_kv, timeout_s=60)
+
+
+def test_a_frozen_peer_delays_no_other_pair(mixed):
+    stuck, other = varied_tasks(10, [64, 64])
+    tampering, sending, thaw = Tampering(), threading.Event(), threading.Event()
+    with Pipeline(layout([worker()], [worker(), worker()]), new_transport=tampering) as split:
+        tampering.before_send = lambda data: sending.is_set() or (sending.set(), thaw.wait())
+        stuck_ids = split.submit([stuck])
+        split.run_until(sending.is_set)
+        assert split.tokens(split.submit([other])) == mixed.run([other])
+        assert [split.stats(f"generation-{index}").kv_bytes_received for index in (0, 1)] == [0, kv_bytes_of([other])]
+        thaw.set()
+        assert split.tokens(stuck_ids) == mixed.run([stuck])
+
+
+@pytest.mark.parametrize("transport", ["gloo", "nccl"])
+def test_two_workers_send_to_each_other_at_once(mixed, transport, tmp_path, monkeypatch):
+    monkeypatch.setattr("orchestrator.dispatch.link_manager.WORTH_WAITING_S", 60)
+    tasks, tampering, both_sending = varied_tasks(11, [100, 100]), Tampering(), threading.Barrier(2, timeout=30)
+    options = {"new_transport": tampering}
+    if transport == "nccl":
+        options = {"new_transport": standin_transport, "environment": build_standin(tmp_path)}
+    # Each piece is held until one is on its way in the other direction too.
+    tampering.before_send = lambda data: both_sending.wait()
+    with Pipeline(layout(mixed=[worker(), worker()]), **options) as pair:
+        check_both_ways(pair, mixed, tasks)
+    if transport == "nccl":
+        assert take_violations(options["environment"]) == []
+
+
+def test_non_finite_kv_leaves_the_cache_and_its_request_runs_elsewhere(mixed):
+    tasks, tampering = varied_tasks(12, [60]), Tampering()
+    with split_pipeline(new_transport=tampering) as split:
+        tampering.before_send = lambda data: data.fill_(0xFF)  # NaN in every dtype
+        [global_id] = split.submit(tasks)
+        assert split.tokens([global_id]) == mixed.run(tasks)
+        assert split.responses[global_id].result.usage.generation_worker == "context-0"
+        split.wait_until_clean()
+        assert split.stats("generation-0").kv_blocks.cached == 0
+
+        tampering.before_send = lambda data: None
+        [global_id] = split.submit(tasks)  # into the blocks that held the NaNs
+        assert split.tokens([global_id]) == mixed.run(tasks)
+        assert split.responses[global_id].result.usage.generation_worker == "generation-0"
+
+
+def test_a_pause_of_the_orchestrator_leaves_the_link_working(mixed):
+    delayed, later = varied_tasks(8, [40, 70])
+    with split_pipeline(transfer_timeout_seconds=2) as split:
+        held, context_submit = [], split.workers["context-0"].submit
+        global_ids = split.submit([delayed])
+        split.run_until(lambda: True)
+        split.workers["context-0"].submit = held.extend  # the pull is not relayed
+        assert split.tokens(global_ids) == mixed.run([delayed])
+        assert split.stats("generation-0").prefill_tokens == 40
+
+        split.workers["context-0"].submit = context_submit
+        context_submit(held)
+        assert split.run([later]) == mixed.run([later])
+        assert split.stats("generation-0").kv_bytes_received == kv_bytes_of([later])
+
+
+def test_a_step_that_never_ends_stops_the_heartbeat(monkeypatch):
+    thaw = threading.Event()
+    with Pipeline(layout(mixed=[worker()], step_timeout_seconds=2)) as pipeline:
+        monkeypatch.setattr("model_engine.runner.model_runner.Runner.run", lambda runner, plan: thaw.wait() and [0])
+        with pytest.raises(TimeoutError, match="step"):
+            pipeline.run(varied_tasks(9, [5]))
+        thaw.set()
+
+
+def test_uneven_pools_of_every_role_give_each_request_its_own_answer(mixed):
+    config = layout([worker(max_num_tokens=9), worker()], [worker(pool_tokens=256), worker()], [worker()])
+    tasks = varied_tasks(6, SEVENTEEN_LENGTHS * 2)
+    with Pipeline(config) as pipeline:
+        pipeline.run(varied_tasks(7, [30, 40, 50]))
+        assert pipeline.run(tasks) == mixed.run(tasks)
+        assert all(pipeline.stats(name).steps for name in pipeline.workers)

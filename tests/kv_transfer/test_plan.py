@@ -1,0 +1,129 @@
+"""Between any two layouts, every byte of KV arrives exactly once, in its place, and nothing else is touched."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from baton import ConfigError
+from baton.messages import KvFormat, KvPart, RequestKey
+from kv_transfer.plan import TransferPlanner
+from kv_transfer.transfer_table import Transfer
+from model_engine.distributed.sharding import Shard, require_divisible
+from model_engine.kernels.cpu.backend import CpuKernels
+from model_engine.kernels.reference import ReferenceKernels
+from model_engine.kv_cache.slices import KvSlice, kv_format_of
+from model_engine.kv_cache.tensors import KvLayout, KvTensors
+from tests.support.pipeline import TINY_SPEC
+
+CPU, UNTOUCHED = torch.device("cpu"), -1
+ORDERS = [CpuKernels(torch.float32, 1).slab_order, ReferenceKernels(torch.float32, CPU).slab_order]
+
+
+class Side:
+    """A worker's ranks, with scattered blocks for `length` tokens."""
+
+    def __init__(self, spec, shard, block_size, length, staging_bytes, order, rng):
+        self.spec, self.shards, self.block_size, self.order = spec, shard.with_peers(), block_size, order
+        self.format = kv_format_of(KvLayout(spec, torch.float32, block_size), shard)._replace(
+            staging_bytes=staging_bytes
+        )
+        needed = -(-length // block_size)
+        self.table = rng.sample(range(needed + 2), needed)
+        layouts = [KvLayout(each.local_spec(spec), torch.float32, block_size) for each in self.shards]
+        self.pools = [KvTensors(layout, needed + 2, CPU) for layout in layouts]
+        for pool in self.pools:
+            for _, blocks in pool.layers:
+                blocks.fill_(UNTOUCHED)
+
+    def expected(self, rank, tokens):
+        """The rank's pool, had only those tokens been written. No two numbers of the model's KV are equal."""
+        spec, part, pool = self.spec, self.format.parts[rank], self.pools[rank]
+        shape = spec.num_layers, 2, spec.num_kv_heads, 1024, spec.head_size
+        names = np.arange(np.prod(shape), dtype=np.float32).reshape(shape)[part.first_layer : part.end_layer]
+        slabs = np.full((len(names), *pool.layers[0][1].flatten(3).shape), UNTOUCHED, np.float32)
+        places = self.order(self.block_size, spec.head_size)
+        for token in tokens:
+            block, slot = self.table[token // self.block_size], token % self.block_size
+            for kind in (0, 1):
+                slabs[:, block, kind][..., places[kind, slot]] = names[:, kind, part.first_head : part.end_head, token]
+        return torch.from_numpy(slabs)
+
+    def copy(self, method, rank, route, grain, piece, staging):
+        part = route.part.within(self.format.parts[rank])
+        transfer = Transfer.of(RequestKey(0, 0), 0, piece, [self.table], self.block_size)
+        method(KvSlice(self.pools[rank], part, grain, self.order), 0, transfer.blocks, transfer.tokens, staging)
+
+
+def sizes_for(spec):
+    def works(size):
+        try:
+            return require_divisible(spec, size, 1) is None
+        except ConfigError:
+            return False
+
+    return list(filter(works, range(1, spec.num_heads + 1)))
+
+
+@settings(max_examples=150, deadline=None, derandomize=True, database=None)
+@given(st.data(), st.randoms(use_true_random=False))
+def test_every_byte_arrives_exactly_once(data, rng):
+    def choose(*options):
+        return data.draw(st.sampled_from(options))
+
+    kv_heads, shape = choose(1, 2, 3, 4, 6), {"num_layers": choose(1, 2, 3, 5), "head_size": choose(2, 16, 24, 32)}
+    spec = replace(TINY_SPEC, num_kv_heads=kv_heads, num_heads=kv_heads * choose(1, 2), **shape)
+    length, order, staging_bytes = data.draw(st.integers(1, 100)), choose(*ORDERS), choose(10_000, 1 << 20)
+    sender, receiver = (
+        Side(spec, shard, choose(3, 8, 16, 24, 32, 48), length, staging_bytes, order, rng)
+        for shard in (Shard(choose(*sizes_for(spec)), min(choose(1, 2, 3), spec.num_layers)) for _ in range(2))
+    )
+    planner = TransferPlanner(sender.format, receiver.format)
+    start, end = choose(*range(0, length, receiver.block_size)), planner.round_up(length)
+    for rank, pool in enumerate(sender.pools):
+        for (_, blocks), values in zip(pool.layers, sender.expected(rank, range(end)), strict=True):
+            blocks.flatten(3).copy_(values)
+
+    arrived = [0] * len(receiver.pools)
+    for piece in planner.pieces(start, end):
+        assert planner.is_sound(piece)
+        assert not planner.is_sound(piece._replace(num_bytes=piece.num_bytes + 1))
+        assert piece.num_bytes == sum(planner.bytes_on(route, piece) for route in planner.routes)
+        for route in planner.routes:
+            staging = torch.empty(planner.staging_bytes(route), dtype=torch.uint8)[: planner.bytes_on(route, piece)]
+            sender.copy(KvSlice.gather, route.sender, route, planner.grain, piece, staging)
+            receiver.copy(KvSlice.scatter, route.receiver, route, planner.grain, piece, staging)
+            arrived[route.receiver] += len(staging)
+
+    for rank, pool in enumerate(receiver.pools):
+        expected = receiver.expected(rank, range(start, end))
+        assert torch.equal(torch.stack([blocks.flatten(3) for _, blocks in pool.layers]), expected)
+        assert arrived[rank] == 4 * (expected != UNTOUCHED).sum()  # so none came twice
+
+
+def test_ranks_that_have_the_same_heads_share_the_sending():
+    halves = tuple(KvPart(0, 1, head, head + 1) for head in (0, 0, 1, 1))
+    routes = TransferPlanner(KvFormat(parts=halves), KvFormat(parts=halves)).routes
+    assert [route[:2] for route in routes] == [(0, 0), (1, 1), (2, 2), (3, 3)]
+
+
+@pytest.mark.parametrize("difference", [{"weights": "tuned"}, {"dtype": "float32"}])
+def test_the_ends_of_a_link_refuse_each_other(difference):
+    with pytest.raises(ConfigError, match=next(iter(difference.values()))):
+        TransferPlanner(KvFormat(), KvFormat(**difference))
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "sizes", "message"),
+    [
+        (9, 3, (2, 1), "tensor_parallel_size 2 .* 9 heads and 3 KV heads; the sizes that work are 1, 3, 9$"),
+        (28, 4, (7, 1), "the sizes that work are 1, 2, 4, 28$"),
+        (4, 2, (1, 3), "pipeline_parallel_size 3 .* the sizes that work are 1 to 2$"),
+    ],
+)
+def test_a_size_that_does_not_divide_the_model_is_refused_with_those_that_do(heads, kv_heads, sizes, message):
+    with pytest.raises(ConfigError, match=message):
+        require_divisible(replace(TINY_SPEC, num_heads=heads, num_kv_heads=kv_heads), *sizes)

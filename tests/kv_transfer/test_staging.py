@@ -1,0 +1,162 @@
+"""A route with two staging buffers, as on a GPU, over gloo."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor, wait
+
+import pytest
+import torch
+
+from baton.messages import KvPart, Piece, RequestKey
+from kv_transfer.gloo import GlooChannel, GlooTransport
+from kv_transfer.nccl import NcclTransport
+from kv_transfer.plan import Route
+from kv_transfer.route_endpoint import Strand
+from kv_transfer.transfer_table import Transfer
+from kv_transfer.transport import RECEIVER_RANK, SENDER_RANK, TransportError
+
+BLOCK_BYTES = 8
+NUM_BLOCKS = 6
+TIMEOUT_S = 5
+GRACE_S = 0.05  # for something that must not happen
+
+
+class Blocks:
+    """A pool in which each piece is one block. The copy of a block can be held up, or made to fail."""
+
+    def __init__(self, values):
+        self.data = torch.tensor(values, dtype=torch.uint8).repeat_interleave(BLOCK_BYTES).view(NUM_BLOCKS, -1)
+        self.began = [threading.Event() for _ in values]
+        self.resume = threading.Event()
+        self.held = None
+        self.failing = None
+
+    def gather(self, group, blocks, tokens, staging):
+        self._begin(*blocks)
+        staging.copy_(self.data[blocks[0]])
+
+    def scatter(self, group, blocks, tokens, staging):
+        self._begin(*blocks)
+        self.data[blocks[0]] = staging
+
+    def warm_up(self):
+        pass
+
+    def values(self):
+        return self.data[:, -1].tolist()
+
+    def _begin(self, block):
+        self.began[block].set()
+        if block == self.held:
+            assert self.resume.wait(TIMEOUT_S)
+        if block == self.failing:
+            raise TransportError("the copy failed")
+
+
+class End:
+    def __init__(self, transport, address, side, values):
+        self.blocks = Blocks(values)
+        route = Route(0, 0, KvPart(0, 1, 0, 1))
+        self.strand = Strand(transport, address, route, side, self.blocks, BLOCK_BYTES, TIMEOUT_S)
+
+    def post(self, *blocks):
+        piece = Piece(0, 0, 1, BLOCK_BYTES)
+        transfers = [Transfer(RequestKey(0, 0), block, piece, [block], range(1)) for block in blocks]
+        return [self.strand.post(transfer, BLOCK_BYTES) for transfer in transfers]
+
+
+@pytest.fixture
+def ends():
+    transport = GlooTransport("127.0.0.1")
+    transport.num_staging_buffers = NcclTransport.num_staging_buffers
+    address = transport.open()
+    with ThreadPoolExecutor(1) as thread:
+        joining = thread.submit(End, transport, address, RECEIVER_RANK, [0] * NUM_BLOCKS)
+        sender = End(transport, address, SENDER_RANK, range(1, NUM_BLOCKS + 1))
+    receiver = joining.result()
+    yield sender, receiver
+    for end in (sender, receiver):
+        end.blocks.resume.set()
+        end.strand.close()
+
+
+def finish(*futures):
+    for future in futures:
+        future.result(TIMEOUT_S)
+
+
+def test_the_next_piece_is_gathered_while_one_is_being_sent(ends):
+    sender, receiver = ends
+    sent = sender.post(0, 1, 2)  # no send can end, since no receive is posted
+    assert sender.blocks.began[1].wait(TIMEOUT_S)
+    assert not sender.blocks.began[2].wait(GRACE_S)  # it has no buffer yet
+    finish(*receiver.post(0, 1, 2), *sent)
+    assert receiver.blocks.values() == [1, 2, 3, 0, 0, 0]
+
+
+def test_the_next_piece_is_received_while_one_is_being_scattered(ends):
+    sender, receiver = ends
+    receiver.blocks.held = 0
+    received = receiver.post(0, 1)
+    finish(*sender.post(0))
+    assert receiver.blocks.began[0].wait(TIMEOUT_S)
+    finish(*sender.post(1))
+    receiver.blocks.resume.set()
+    finish(*received)
+    assert receiver.blocks.values() == [1, 2, 0, 0, 0, 0]
+
+
+def test_a_piece_that_is_ready_first_does_not_overtake(ends, monkeypatch):
+    sender, receiver = ends
+    send = GlooChannel.send
+    is_sending = threading.Event()
+    may_send = threading.Event()
+
+    def slow_first_send(channel, data, timeout_s):
+        if data[0] == 1:
+            is_sending.set()
+            may_send.wait(TIMEOUT_S)
+        send(channel, data, timeout_s)
+
+    monkeypatch.setattr(GlooChannel, "send", slow_first_send)
+    moved = receiver.post(*range(NUM_BLOCKS)) + sender.post(*range(NUM_BLOCKS))
+    assert is_sending.wait(TIMEOUT_S)
+    assert not wait(moved, GRACE_S).done
+    may_send.set()
+    finish(*moved)
+    assert receiver.blocks.values() == [1, 2, 3, 4, 5, 6]
+
+
+def test_a_piece_is_not_sent_in_place_of_one_whose_gather_failed(ends):
+    sender, receiver = ends
+    sender.blocks.failing = 0
+    received = receiver.post(0)
+    for sent in sender.post(0, 1, 2):
+        assert isinstance(sent.exception(TIMEOUT_S), TransportError)
+    wait(received, GRACE_S)
+    assert receiver.blocks.values() == [0] * NUM_BLOCKS
+
+
+def test_a_dropped_piece_arrives_and_writes_nothing(ends):
+    sender, receiver = ends
+    received = receiver.post(0, 1, 2)
+    receiver.strand.drop(1)
+    finish(*sender.post(0, 1, 2), *received)
+    assert receiver.blocks.values() == [1, 0, 3, 0, 0, 0]
+
+
+def test_closing_waits_for_a_scatter_and_ends_every_thread(ends):
+    sender, receiver = ends
+    receiver.blocks.held = 0
+    receiver.post(0)
+    finish(*sender.post(0))
+    assert receiver.blocks.began[0].wait(TIMEOUT_S)
+    with ThreadPoolExecutor(1) as thread:
+        closing = thread.submit(receiver.strand.close)
+        assert not wait([closing], GRACE_S).done
+        receiver.blocks.resume.set()
+    assert receiver.blocks.values() == [1, 0, 0, 0, 0, 0]
+
+    for thread in threading.enumerate():
+        if getattr(thread, "_target", None) == receiver.strand._run:
+            thread.join(TIMEOUT_S)
+            assert not thread.is_alive()

@@ -1,0 +1,44 @@
+"""What the kernels' threads do when one of them stalls."""
+
+import threading
+from typing import NamedTuple
+
+import numpy as np
+
+from model_engine.kernels.cpu.jit import Integers
+from model_engine.kernels.cpu.jobs import Call, Program, claim
+from model_engine.kernels.cpu.pointers import atomic_add, atomic_load
+from model_engine.kernels.cpu.thread_pool import Team
+
+
+class Counters(NamedTuple):
+    started: Integers
+    written: Integers
+    awaited: Integers
+
+
+def stall_on_the_first_try(arguments, job):
+    started, written, awaited = arguments[0]
+    if atomic_add(started, 1) == 0:
+        while not atomic_load(awaited):
+            pass
+    if claim(job):
+        atomic_add(written, 1)
+
+
+def test_a_stalled_job_is_done_by_another_thread_and_written_once():
+    """The stalled thread goes on only once the call after its own has been written."""
+    started, written = np.array([[0], [1]]), np.zeros((2, 1), np.int64)
+    calls = [
+        Call(stall_on_the_first_try, Counters(*(each.ctypes.data for each in (started[i], written[i], written[1]))), 1)
+        for i in range(2)
+    ]
+    running = threading.Thread(target=Team(threads=2).run, args=[Program(calls)])
+    running.start()
+    running.join(timeout=120)
+    was_stuck = running.is_alive()
+    written[1] += was_stuck  # a thread in native code cannot be interrupted
+    running.join()
+    assert not was_stuck
+    assert started[0] == 2
+    assert written.tolist() == [[1], [1]]

@@ -1,0 +1,83 @@
+"""Each vector unit's tiles: run on this machine, and compiled for the unit that they are meant for."""
+
+import os
+import re
+import subprocess
+import sys
+from typing import NamedTuple
+
+import pytest
+import torch
+from llvmlite import binding
+
+from baton.errors import ConfigError
+from model_engine.kernels.cpu import machine
+from model_engine.kernels.cpu.machine import AVX2, AVX512, LANES, NEON, VECTOR_UNITS
+from tests.support import tile_probe
+from tests.support.kernel_checks import assert_same_bits
+from tests.support.paths import ROOT
+
+
+class Target(NamedTuple):
+    triple: str
+    cpu: str
+    registers: int
+    multiply_add: str  # on whole registers
+    vector_on_stack: str
+
+
+X86_VECTOR_ON_STACK = r"\(%rsp\).*mm\d|mm\d.*\(%rsp\)"
+TARGETS = {
+    "avx2": Target("x86_64-linux-gnu", "haswell", 16, r"vfmadd\d+ps\s.*%ymm", X86_VECTOR_ON_STACK),
+    "avx512": Target("x86_64-linux-gnu", "skylake-avx512", 32, r"vfmadd\d+ps\s.*%zmm", X86_VECTOR_ON_STACK),
+    "neon": Target("aarch64-linux-gnu", "neoverse-n1", 32, r"fmla\s+v\d+\.4s", r"\bq\d+, \[sp"),
+}
+
+
+@pytest.fixture(scope="module", params=VECTOR_UNITS)
+def probe(request, tmp_path_factory):
+    path = tmp_path_factory.mktemp("tiles") / "probe.pt"
+    subprocess.run(
+        [sys.executable, "-m", tile_probe.__name__, path],
+        env=os.environ | {"BATON_CPU_TILES": request.param},
+        cwd=ROOT,
+        check=True,
+    )
+    saved = torch.load(path)
+    assert saved["unit"] == request.param
+    return saved
+
+
+def assembly(code, target):
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    target_machine = binding.Target.from_triple(target.triple).create_target_machine(target.cpu, opt=3)
+    module = binding.parse_assembly(code)
+    module.triple, module.data_layout = target.triple, str(target_machine.target_data)
+    return target_machine.emit_assembly(module)
+
+
+def test_tiles_change_no_bit(probe):
+    assert_same_bits(probe["results"], tile_probe.results(), probe["unit"])
+
+
+def test_the_tallest_tile_fills_its_registers_and_never_spills(probe):
+    unit, target = VECTOR_UNITS[probe["unit"]], TARGETS[probe["unit"]]
+    blocks = re.split(r"\n\.LBB\w+:", assembly(probe["code"], target))
+    sums = unit.tile_shapes[0].rows * unit.tile_shapes[0].strips * LANES // unit.lanes
+    assert sums == target.registers * 3 // 4
+    tallest = max(blocks, key=lambda block: len(re.findall(target.multiply_add, block)))
+    assert round(len(re.findall(target.multiply_add, tallest)) / LANES) == sums  # LLVM may move a few to the next block
+    assert not re.search(target.vector_on_stack, tallest)
+
+
+def test_the_unit_follows_the_machine():
+    assert machine.unit_for("x86_64", has_avx512=False) == AVX2
+    assert machine.unit_for("x86_64", has_avx512=True) == AVX512
+    assert machine.unit_for("aarch64", has_avx512=False) == machine.unit_for("arm64", has_avx512=False) == NEON
+
+
+def test_an_unknown_unit_is_refused(monkeypatch):
+    monkeypatch.setenv("BATON_CPU_TILES", "mmx")
+    with pytest.raises(ConfigError, match="one of avx2, avx512, neon"):
+        machine.chosen_unit()

@@ -1,0 +1,132 @@
+"""An answer depends on the model and the task alone, down to the bits of its logits."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from baton.messages import RequestKey, Sampling, Task
+from model_engine.request import EngineRequest
+from tests.support.engine_harness import Harness, load_decoder, random_prompt
+from tests.support.kernel_checks import assert_same_bits
+
+SEEDED = Sampling(
+    seed=7, temperature=0.9, top_k=50, top_p=0.95, repetition_penalty=1.2, presence_penalty=0.3, frequency_penalty=0.2
+)
+
+
+@pytest.fixture(scope="module")
+def decoder(llama_folder):
+    return load_decoder(llama_folder, torch.bfloat16)
+
+
+@pytest.fixture(scope="module")
+def two_group_decoder(llama_folder, decoder):
+    return load_decoder(llama_folder, torch.bfloat16, spec=decoder.spec.narrowed([500, 512]))
+
+
+@pytest.fixture(scope="module", params=[Sampling(), SEEDED], ids=["greedy", "seeded"])
+def sampling(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def tasks(sampling):
+    return [Task(random_prompt(3 + 4 * index, seed=index), 24, replace(sampling, seed=index)) for index in range(17)]
+
+
+@pytest.fixture(scope="module")
+def references(decoder, tasks):
+    return [alone(decoder, task) for task in tasks]
+
+
+def alone(decoder, task, **settings):
+    return Harness(decoder, **settings).generate([task])[0]
+
+
+def assert_same_answers(answers, references):
+    for index, (answer, reference) in enumerate(zip(answers, references, strict=True)):
+        assert answer.token_ids == reference.token_ids, index
+        assert_same_bits(torch.stack(answer.logits), torch.stack(reference.logits), index)
+
+
+def staged_kv(harness, request, group, num_blocks):
+    staging = torch.empty(num_blocks * harness.kv.layout.block_bytes[group], dtype=torch.uint8)
+    harness.kv.gather(group, request.sequences[0].block_tables[group][:num_blocks], staging)
+    return staging
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+def test_decoded_kv_is_bit_equal_to_recomputed_kv(llama_folder, dtype):
+    decoder, task = load_decoder(llama_folder, dtype), Task(random_prompt(5), max_tokens=100)
+    decoding, recomputing = Harness(decoder, dtype), Harness(decoder, dtype)
+    decoded = decoding.add(task)
+    output = [decoding.step()[0].token_id for _ in range(60)]
+    recomputed = recomputing.add(task, output)
+    recomputing.step()
+    assert_same_bits(
+        staged_kv(decoding, decoded, 0, 4).view(dtype), staged_kv(recomputing, recomputed, 0, 4).view(dtype), dtype
+    )
+
+
+def test_every_prompt_length_across_block_and_chunk_edges(decoder, sampling):
+    tasks = [Task(random_prompt(length, seed=length), 6, sampling) for length in range(1, 50)]
+    assert_same_answers([alone(decoder, task, chunk=17) for task in tasks], [alone(decoder, task) for task in tasks])
+
+
+@pytest.mark.parametrize(("chunk", "tokens_per_block"), [(256, 16), (17, 16), (1, 16), (40, 5), (64, 32)])
+def test_among_sixteen_others(decoder, tasks, references, chunk, tokens_per_block):
+    harness = Harness(decoder, num_blocks=320, tokens_per_block=tokens_per_block, chunk=chunk)
+    assert_same_answers(harness.generate(tasks), references)
+
+
+def test_from_cache(decoder, tasks, references):
+    harness = Harness(decoder)
+    assert not any(answer.cached_tokens for answer in harness.generate(tasks))
+    answers = harness.generate(tasks)
+    assert [answer.cached_tokens for answer in answers] == [(len(task.prompt) - 1) // 16 * 16 for task in tasks]
+    assert_same_answers(answers, references)
+
+
+def test_next_turn_reuses_decoded_blocks(decoder, sampling):
+    harness, first_turn = Harness(decoder), Task(random_prompt(10), 40, sampling)
+    second_turn = Task(first_turn.prompt + harness.generate([first_turn])[0].token_ids + [1, 2], 8, sampling)
+    answers = harness.generate([second_turn])
+    assert answers[0].cached_tokens == 48
+    assert_same_answers(answers, [alone(decoder, second_turn)])
+
+
+@pytest.mark.parametrize("reuse", [True, False])
+def test_under_preemption(decoder, tasks, references, reuse):
+    harness = Harness(decoder, num_blocks=24, tokens_per_block=4, chunk=17, reuse=reuse)
+    assert_same_answers(harness.generate(tasks), references)
+    assert harness.scheduler.prefill_tokens > sum(len(task.prompt) for task in tasks), "nothing was recomputed"
+
+
+def test_two_cache_groups(two_group_decoder, tasks, references):
+    harness = Harness(two_group_decoder, num_blocks=24, tokens_per_block=4, chunk=17)
+    pool = harness.scheduler.cache.pools[1]
+    pool.release(sorted((pool.take() for _ in range(24)), reverse=True))  # equal tables would hide a mix-up of groups
+    assert_same_answers(harness.generate(tasks), references)
+
+
+@pytest.mark.parametrize("corrupt", [False, True])
+def test_answer_continues_from_copied_kv(two_group_decoder, tasks, references, corrupt):
+    task, reference = tasks[-1], references[-1]
+    context, generation = Harness(two_group_decoder), Harness(two_group_decoder)
+    source = context.add(task)
+    output = [context.step()[0].token_id]
+
+    generation.generate(tasks[:3])  # so that the two sides use different blocks
+    target = EngineRequest(RequestKey(0, 0), task, [output])
+    assert generation.scheduler.reserve(target)
+    num_blocks = context.scheduler.cache.blocks_for(len(task.prompt))
+    for group, table in enumerate(target.sequences[0].block_tables):
+        staging = staged_kv(context, source, group, num_blocks)
+        generation.kv.scatter(group, table[:num_blocks], staging.zero_() if corrupt else staging)
+    generation.scheduler.start_reserved(target, len(task.prompt))
+
+    prefilled = generation.scheduler.prefill_tokens
+    output += [generation.step()[0].token_id for _ in range(task.max_tokens - 1)]
+    assert (output == reference.token_ids) != corrupt
+    assert generation.scheduler.prefill_tokens == prefilled

@@ -1,0 +1,384 @@
+"""The real CUDA runner on the stand-in GPU, with interpreted kernels, against plain PyTorch on the host."""
+
+import multiprocessing
+import threading
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from types import SimpleNamespace
+
+from transformers import AutoConfig
+
+from baton.config import SpeculativeConfig
+from baton.errors import ConfigError
+from baton.messages import Medium, Sampling, Task, Window
+from benchmarks.standin_gpu import tensors
+from benchmarks.standin_gpu.memory import Memory, memory_of
+from kv_transfer.nccl import NcclTransport
+from model_engine.config.expert_spec import ExpertSpec
+from model_engine.distributed.communicator import Peers
+from model_engine.distributed.sharding import Shard
+from model_engine.engine import LoadedModel
+from model_engine.kernels.cuda import backend
+from model_engine.kernels.cuda.backend import CudaKernels
+from model_engine.kernels.interface import LoraRoom
+from model_engine.kernels.reference import ReferenceKernels
+from model_engine.kv_cache.manager import KvCacheManager
+from model_engine.kv_cache.sliding_window import reaches_of
+from model_engine.kv_cache.tensors import KvLayout, KvTensors
+from model_engine.loader.checkpoint import Checkpoint, random_weights
+from model_engine.models.decoder import Decoder
+from model_engine.models.registry import spec_of
+from model_engine.multimodal.encoder_loader import prepare_tower
+from model_engine.quantization.methods import BLOCK_FP8
+from model_engine.quantization.scaled_weight import FP8
+from model_engine.runner import cuda_graphs, cuda_self_check
+from model_engine.runner.cuda_graphs import graph_shapes
+from model_engine.runner.cuda_model_runner import CudaRunner
+from model_engine.runner.model_runner import Runner
+from model_engine.sampling import cuda_sampler
+from model_engine.scheduler.scheduler import Scheduler
+from model_engine.spec_decode.prompt_lookup import PromptLookup
+from model_engine.spec_decode.speculator import Speculator
+from tests.support import kernel_checks, kinds, sampler_checks
+from tests.support.decoder_check import check_decoder_matches_reference
+from tests.support.overlap import check_same_features, check_same_tunings, generate
+from tests.support.pipeline import TINY_SPEC, varied_tasks
+from tests.support.standin import standin_process, without_waits
+from tests.support.vision_models import file_of, noise, save_tiny_vision_model
+
+CPU = torch.device("cpu")
+GPU = torch.device("cuda", 0)
+ONE_LAYER = replace(TINY_SPEC, num_layers=1)
+
+
+@pytest.fixture(scope="module")
+def on_standin():
+    with standin_process(has_data=True) as run:
+        yield run
+
+
+def cuda_kernels(deterministic=True):
+    return CudaKernels(torch.float32, GPU, deterministic)
+
+
+def cuda_runner(spec, shapes, kv_dtype=torch.float32, deterministic=True, **options):
+    decoder = Decoder(spec, random_weights, cuda_kernels(deterministic), **options)
+    layout = KvLayout(decoder.peers.shard.local_spec(spec), kv_dtype, 4)
+    return without_waits(CudaRunner(decoder, KvTensors(layout, 32, GPU), shapes))
+
+
+def reference_engine(spec, max_num_tokens, kv_dtype=torch.float32, max_loras=0, **options):
+    decoder = Decoder(spec, random_weights, kernel_checks.REFERENCE, **options)
+    runner = Runner(decoder, KvTensors(KvLayout(spec, kv_dtype, 4), 32, CPU))
+    return Scheduler(KvCacheManager(32, 4), 6, max_num_tokens, max_loras=max_loras), runner
+
+
+def overlap_padded_steps():
+    tasks = varied_tasks(0, [3, 1, 22], max_tokens=5)
+    actual = Scheduler(KvCacheManager(32, 4), 6, 20, looks_ahead=True), cuda_runner(ONE_LAYER, graph_shapes(6, 16, 4))
+    reference = reference_engine(ONE_LAYER, 20)
+    assert generate(actual, tasks) == generate(reference, tasks)
+    check_same_features(actual, reference)
+
+
+def test_overlapped_and_padded_steps(on_standin):
+    on_standin(overlap_padded_steps)
+
+
+def bytes_uploaded_by_decode_steps(prompt_length):
+    def launch(plan):
+        step_bytes.append(0)
+        runner.launch(plan)
+
+    def copy_across(target, source, non_blocking=False, real=tensors._copy_across):
+        if memory_of(target) is Memory.DEVICE:
+            step_bytes[-1] += source.nbytes
+        return real(target, source, non_blocking)
+
+    step_bytes = []
+    runner = cuda_runner(ONE_LAYER, graph_shapes(1, 1, 4))
+    counting_runner = SimpleNamespace(launch=launch, collect=runner.collect, steps_ahead=runner.steps_ahead)
+    scheduler = Scheduler(KvCacheManager(32, 4), 1, prompt_length, looks_ahead=True)
+    task = Task([7] * prompt_length, max_tokens=7, sampling=Sampling(repetition_penalty=1.2))
+    with mock.patch.object(tensors, "_copy_across", copy_across):
+        generate((scheduler, counting_runner), [task])
+    return step_bytes[2:]  # the prompt's step uploads its tokens, and the first decode its block table
+
+
+def test_a_decode_step_uploads_no_more_for_a_longer_sequence(on_standin):
+    short = on_standin(bytes_uploaded_by_decode_steps, 4)
+    assert len(short) == 5
+    assert all(short)
+    assert on_standin(bytes_uploaded_by_decode_steps, 40) == short
+
+
+def lock_states_at_replays():
+    def replay(graph, real=torch.cuda.CUDAGraph.replay):
+        states.append(lock.locked())
+        real(graph)
+
+    states = []
+    lock = threading.Lock()
+    engine = Scheduler(KvCacheManager(32, 4), 1, 1), cuda_runner(ONE_LAYER, graph_shapes(1, 1, 4))
+    with (
+        mock.patch.object(Peers, "launch_lock", return_value=lock),
+        mock.patch.object(torch.cuda.CUDAGraph, "replay", replay),
+    ):
+        generate(engine, [Task([7], max_tokens=2)], overlaps=False)
+    return states
+
+
+def test_a_graph_is_replayed_under_the_launch_lock(on_standin):
+    assert on_standin(lock_states_at_replays) == [True, True]
+
+
+def pad_eager_steps_for_cublas():
+    runner = cuda_runner(ONE_LAYER, [], deterministic=False)
+    tasks = varied_tasks(0, [3, 16], max_tokens=2)
+    actual = Scheduler(KvCacheManager(32, 4), 6, 20, looks_ahead=True), runner
+    assert generate(actual, tasks) == generate(reference_engine(ONE_LAYER, 20), tasks)
+
+
+def test_eager_steps_padded_for_cublas(on_standin):
+    on_standin(pad_eager_steps_for_cublas)
+
+
+def slide_a_window_over_resident_tables():
+    """The device keeps the blocks that the window has hidden, and by then they hold another sequence's KV."""
+    spec = replace(ONE_LAYER, window_pattern=(Window(5),))
+    tasks = varied_tasks(0, [2, 6], max_tokens=11)
+    engines = []
+    for runner in (cuda_runner(spec, graph_shapes(2, 2, 4)), reference_engine(spec, 8)[1]):
+        cache = KvCacheManager(32, 4, reaches=reaches_of(spec.windows, 4, 2, 8))
+        engines.append((Scheduler(cache, 2, 8, looks_ahead=bool(runner.steps_ahead)), runner))
+    assert generate(engines[0], tasks) == generate(engines[1], tasks)
+
+
+def test_a_window_slides_over_resident_tables(on_standin):
+    on_standin(slide_a_window_over_resident_tables)
+
+
+def overlap_steps_of_experts_in_fp8():
+    experts = ExpertSpec(count=5, per_token=2, intermediate_size=32)
+    spec = replace(ONE_LAYER, experts=experts, quantization=BLOCK_FP8)
+    tasks = varied_tasks(0, [3, 22], max_tokens=4)
+    actual = Scheduler(KvCacheManager(32, 4), 6, 20, looks_ahead=True), cuda_runner(spec, graph_shapes(2, 16, 4), FP8)
+    assert generate(actual, tasks) == generate(reference_engine(spec, 20, FP8), tasks)
+
+
+def test_padded_steps_of_experts_in_fp8(on_standin):
+    on_standin(overlap_steps_of_experts_in_fp8)
+
+
+def tune_and_guess():
+    cache = KvCacheManager(32, 4)
+    room = LoraRoom(2, 24)
+    drafter = PromptLookup(SpeculativeConfig(decoding_type="NGram", max_draft_len=2), ONE_LAYER.vocab_size)
+    scheduler = Scheduler(cache, 6, 30, looks_ahead=True, speculator=Speculator(cache, 6, drafter), max_loras=2)
+    actual = scheduler, cuda_runner(ONE_LAYER, graph_shapes(6, 8, 4), lora_room=room)
+    check_same_tunings(actual, reference_engine(ONE_LAYER, 30, max_loras=2, lora_room=room), ONE_LAYER)
+
+
+def test_adapters_virtual_tokens_and_guesses(on_standin):
+    on_standin(tune_and_guess)
+
+
+def run_kind(kind):
+    """Without the start-up checks and warm-ups, which are slow to interpret and have tests of their own."""
+    with (
+        mock.patch.object(LoadedModel, "_checked_cuda_runner"),
+        mock.patch.object(cuda_self_check, "require_right_encoders_and_trees"),
+        mock.patch("model_engine.engine.warm_up"),
+        mock.patch("model_engine.runner.pooling_runner.PoolingRunner.warm_up"),
+        mock.patch("model_engine.multimodal.encoder_loader._warm_up_encoder"),
+        mock.patch("model_engine.spec_decode.head_loader.warm_up_heads"),
+        mock.patch("model_engine.spec_decode.runners._time"),
+        mock.patch.object(cuda_graphs, "graph_shapes", return_value=graph_shapes(8, 8, 16, kind == "eagle")),
+    ):
+        return kinds.run_kind(kind, "cuda:0")
+
+
+@pytest.mark.parametrize("kind", kinds.KINDS)
+def test_each_kind_of_model_and_trees(on_standin, kind):
+    kinds.check_same_as_the_cpus(on_standin(run_kind, kind), kinds.run_kind(kind))
+
+
+def see_a_picture(folder, device):
+    """Gives the tower's rows, after the warm-up that a GPU has."""
+    spec = spec_of(AutoConfig.from_pretrained(folder))
+    settings = SimpleNamespace(preloads_tower=True, threads=1)
+    model = SimpleNamespace(spec=spec, kernels=ReferenceKernels(torch.float32, device))
+    decoder = mock.Mock()
+    runner = prepare_tower(settings, model, Checkpoint(folder), None, lambda: None)(decoder, None)
+    picture = Medium("image", file_of(noise(16, 16)), b"digest", ())
+    return runner._tower.rows_of([picture])[b"digest"].tolist()
+
+
+@pytest.mark.parametrize("family", ["idefics3", "qwen2_vl"])
+def test_a_vision_tower(on_standin, tmp_path, family):
+    save_tiny_vision_model(tmp_path, family)
+    torch.testing.assert_close(
+        on_standin(see_a_picture, tmp_path, GPU), see_a_picture(tmp_path, CPU), atol=1e-4, rtol=0
+    )
+
+
+@pytest.mark.parametrize("share", [0, 0.3, 0.8])
+def test_no_more_than_their_share_of_the_layers_weights_stay_on_the_device(share):
+    spec = replace(TINY_SPEC, num_layers=20)
+    pinned = []
+    with mock.patch.object(torch.Tensor, "pin_memory", lambda tensor: pinned.append(tensor.numel()) or tensor):
+        Decoder(spec, random_weights, CudaKernels(torch.float16, CPU, True), device_share=share)
+    assert share - 0.02 < 1 - sum(pinned) / replace(spec, vocab_size=0).num_parameters <= share
+
+
+def add_loras_to_torchs_product():
+    kernel_checks.check_loras_match_merged_weights(cuda_kernels(deterministic=False), torch.float32)
+
+
+def test_adapters_without_determinism(on_standin):
+    on_standin(add_loras_to_torchs_product)
+
+
+def open_group():
+    """In the process of the group's first member, which in a pipeline is the follower."""
+    return NcclTransport(GPU).open()
+
+
+def new_rank(spec, shard, address):
+    is_pipeline = shard.num_stages > 1
+    group = NcclTransport(GPU).join_group(address, shard.stage if is_pipeline else shard.rank, 2)
+    peers = Peers(shard, previous_stage=group, next_stage=group) if is_pipeline else Peers(shard, group)
+    return cuda_runner(spec, graph_shapes(2, 2, 4), peers=peers)
+
+
+_follower = {}  # in the follower's process
+
+
+def start_follower(*arguments):
+    _follower["runner"] = new_rank(*arguments)
+
+
+def step_follower(plan):
+    _follower["runner"].launch(plan)
+    _follower["runner"].collect()
+
+
+class TwoRanks:
+    """A leader in this process and a follower in another, joined by the stand-in NCCL. Small steps replay graphs."""
+
+    steps_ahead = 1
+
+    def __init__(self, process, spec, shard):
+        leader, follower = shard.with_peers()
+        address = process.submit(open_group).result() if shard.num_stages > 1 else open_group()
+        self._process = process
+        self._steps = [process.submit(start_follower, spec, follower, address)]
+        self._leader = new_rank(spec, leader, address)
+
+    def launch(self, plan):
+        self._steps.append(self._process.submit(step_follower, plan))
+        self._leader.launch(plan)
+
+    def collect(self):
+        self._steps.pop(0).result()
+        return self._leader.collect()
+
+
+def divide_among_ranks():
+    def engine(spec, shard):
+        scheduler = Scheduler(KvCacheManager(32, 4), 6, 40, shard.num_stages == 1, num_stages=shard.num_stages)
+        return scheduler, TwoRanks(process, spec, shard)
+
+    tasks = varied_tasks(0, [3, 5], max_tokens=3)
+    with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as process:
+        tensor_ranks = engine(ONE_LAYER, Shard(tensor_size=2))
+        reference = reference_engine(ONE_LAYER, 40)
+        check_same_features(tensor_ranks, reference)
+        assert generate(tensor_ranks, tasks) == generate(reference, tasks)
+        stages = engine(TINY_SPEC, Shard(num_stages=2))
+        assert generate(stages, tasks) == generate(reference_engine(TINY_SPEC, 40), tasks)
+
+
+def test_tensor_ranks_and_stages(on_standin):
+    pytest.importorskip("cupy")
+    on_standin(divide_among_ranks)
+
+
+def self_checks_catch_faults():
+    kernels = cuda_kernels()
+    layout = KvLayout(replace(ONE_LAYER, max_positions=20), torch.float32, 16)
+    runner = CudaRunner(Decoder(layout.spec, random_weights, kernels), KvTensors(layout, 2, GPU), [])
+    attend = backend.attend
+    route = backend.route
+    draw_tokens = cuda_sampler.draw_tokens
+    logits = runner.model.logits
+    for check, fault in [
+        (
+            partial(cuda_self_check.require_agreement_with_pytorch, layout, kernels),
+            mock.patch.object(backend, "attend", lambda qkv, *rest: attend(qkv, *rest) * (len(qkv) != 2)),
+        ),
+        (
+            partial(cuda_self_check.require_right_adapters, layout, kernels),
+            mock.patch.object(backend, "apply_loras", lambda x, bank, paging, result, **_: result.zero_()),
+        ),
+        (
+            partial(cuda_self_check.require_right_encoders_and_trees, layout, kernels),
+            mock.patch.object(backend, "attend", lambda qkv, *rest: attend(qkv, *rest[:-1], None)),
+        ),
+        (
+            partial(cuda_self_check.require_right_experts_and_fp8, layout, kernels),
+            mock.patch.object(backend, "route", lambda logits, choice: route(logits.roll(1, 0), choice)),
+        ),
+        (
+            partial(cuda_self_check.require_exact_block_copies, layout, GPU),
+            mock.patch.object(KvTensors, "scatter"),
+        ),
+        (
+            partial(cuda_self_check.require_agreement_with_host_sampler, 100, GPU),
+            mock.patch.object(cuda_sampler, "draw_tokens", lambda scores, rest: draw_tokens(scores * 2, rest)),
+        ),
+        (
+            partial(cuda_self_check.require_agreement_with_host_sampler, 100, GPU),
+            mock.patch.object(cuda_sampler, "penalise"),
+        ),
+        (
+            partial(cuda_self_check.require_batch_invariance, runner, 4, 4),
+            mock.patch.object(runner.model, "logits", lambda hidden: logits(hidden) + 1e-6 * (len(hidden) == 4)),
+        ),
+        (
+            partial(cuda_self_check.require_batch_invariance, runner, 16, 1),
+            mock.patch.object(backend, "attend", lambda qkv, *rest: attend(qkv, *rest) + 1e-6 * (len(qkv) == 2)),
+        ),
+    ]:
+        check()
+        with fault, pytest.raises(ConfigError, match="on this GPU"):
+            check()
+
+
+def test_self_checks(on_standin):
+    on_standin(self_checks_catch_faults)
+
+
+def run_a_whole_decoder():
+    check_decoder_matches_reference(cuda_kernels(), new_runner=partial(CudaRunner, graph_shapes=[]))
+
+
+def test_a_whole_decoder(on_standin):
+    on_standin(run_a_whole_decoder)
+
+
+@pytest.mark.parametrize("check", sampler_checks.CHECKS)
+def test_the_sampler(on_standin, check):
+    on_standin(check, GPU, vocabulary=50, rows=6)
+
+
+def test_the_sampler_on_a_vocabulary_of_several_passes(on_standin):
+    on_standin(sampler_checks.check_draws_equal_the_hosts, GPU, vocabulary=20000, rows=1)

@@ -1,0 +1,200 @@
+"""A GPU engine as a worker starts it, with its kernels compiled for an H100 and launched into a stub driver.
+
+Nothing is computed. What is checked is that serving never waits for the device in a launch and never loads a kernel,
+either of which would stall behind a posted NCCL receive, and that each of those checks can fail.
+"""
+
+import gc
+from contextlib import nullcontext
+from dataclasses import replace
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+
+from baton import OutputConfig
+from baton.config import KvCacheConfig
+from baton.messages import BeamSettings, Bias, Lora, Medium, PoolingTask, Rules, Sampling, Task, VirtualTokens
+from benchmarks.random_lora import random_lora
+from benchmarks.standin_gpu import device
+from benchmarks.standin_gpu.device import StandinError
+from model_engine.config.engine_settings import EngineSettings
+from model_engine.config.model_spec import layer_name
+from model_engine.engine import LoadedModel
+from model_engine.kernels import upload
+from model_engine.kernels.cuda import block_copy, cublas
+from model_engine.models.decoder import Decoder
+from model_engine.pooling_engine import LoadedEncoder
+from model_engine.runner import cuda_graphs
+from model_engine.runner.pooling_runner import PoolingRunner
+from model_engine.sampling import cuda_sampler
+from tests.support import kinds
+from tests.support.overlap import events_of
+from tests.support.pipeline import TINY_SPEC, varied_tasks
+from tests.support.standin import standin_process, without_waits
+
+GPU = torch.device("cuda", 0)
+SPEC = replace(TINY_SPEC, num_layers=1)
+LENGTHS = [1, 2, 7, 19, 45, 130]
+
+
+@pytest.fixture(scope="module")
+def on_stub():
+    with standin_process(has_data=False) as run:
+        yield run
+
+
+def decoder_workload():
+    modules = [f"{layer_name(0)}.{kind}" for kind in SPEC.projections]
+    lora = Lora(b"1", dict.fromkeys(modules, 0.5), random_lora(SPEC, 8, 1)[1])
+    output = OutputConfig(log_probs=2, prompt_log_probs=1, context_logits=True, generation_logits=True)
+    bias = Bias(np.array([3, 4]).tobytes(), np.array([9, 9], np.float32).tobytes())
+    virtual = VirtualTokens(SPEC.vocab_size, 4 * SPEC.hidden_size, bytes(4 * SPEC.hidden_size))
+    plain = Task([5, 6, 7, 8, 9, 10], max_tokens=3, sampling=Sampling(temperature=1, min_tokens=2), end_ids=[1])
+    tasks = [
+        *varied_tasks(0, LENGTHS, max_tokens=20),
+        replace(plain, width=2, output=output),
+        replace(plain, width=2, beams=BeamSettings(), sampling=Sampling(), output=OutputConfig(log_probs=1)),
+        replace(plain, position_ids=[0, 2, 4, 6, 8, 30], rules=Rules(bias=bias, bad_words=[[3, 4]])),
+        replace(plain, prompt=[SPEC.vocab_size, 5], virtual=virtual, lora=lora),
+    ]
+    return {"spec": SPEC, "max_loras": 1, "max_lora_rank": 8}, tasks
+
+
+def bert_workload():
+    settings, [task, _] = kinds.KINDS["bert"]()
+    poolings = [PoolingTask("mean", normalize=True), PoolingTask("cls"), PoolingTask("none")] * 2
+    return settings, [replace(task, prompt=[4] * n, pooling=each) for n, each in zip(LENGTHS, poolings, strict=True)]
+
+
+def t5_workload():
+    settings, [task] = kinds.KINDS["t5"]()
+    media = [Medium("tokens", bytes(4 * n), bytes([n]), ((0, n),)) for n in LENGTHS]
+    return settings, [
+        replace(task, prompt=[0] * n + [3], media=(medium,), num_encoded=n)
+        for n, medium in zip(LENGTHS, media, strict=True)
+    ]
+
+
+def eagle_workload():
+    settings, [task] = kinds.KINDS["eagle"]()
+    return settings, [replace(task, prompt=[1] * n) for n in LENGTHS]
+
+
+WORKLOADS = {
+    "decoder": decoder_workload,
+    "bert": bert_workload,
+    "t5": t5_workload,
+    "whisper": kinds.KINDS["whisper"],
+    "eagle": eagle_workload,
+}
+
+
+def serve(kind="decoder", deterministic=False):
+    gc.collect()  # the engine of the test before
+    torch.cuda.empty_cache()
+    device.forget_kernel_loads()
+    own_settings, tasks = WORKLOADS[kind]()
+    settings = EngineSettings(
+        checkpoint=None,
+        device="cuda:0",
+        dtype="bfloat16",
+        deterministic=deterministic,
+        threads=1,
+        max_batch_size=8,
+        max_num_tokens=160,
+        kv_cache=KvCacheConfig(),
+        **own_settings,
+    )
+    # So that the larger steps are launched kernel by kernel.
+    with mock.patch.object(cuda_graphs, "_PREFILL_ROWS", [16]):
+        model = (LoadedEncoder if kind == "bert" else LoadedModel)(settings)
+        kept_free = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()  # as the pool is sized
+        own = model.build_runner(80)
+    engine = model.build_scheduler(80), without_waits(model.leading_runner(own, own.kv))
+    reserved = torch.cuda.memory_reserved()
+    with device.forbid_kernel_loads():
+        together = events_of(engine, tasks)
+        alone = [events_of(engine, [replace(task, cache_salt="alone")]) for task in tasks]
+    assert all(together)
+    assert torch.cuda.memory_reserved() == reserved, "serving took memory that the warm-up did not"
+    assert reserved - torch.cuda.memory_allocated() <= 1.1 * kept_free, "the pool left no room for a step"
+    assert all(events for [events] in alone)
+
+
+@pytest.mark.parametrize(("kind", "deterministic"), [("decoder", True), *((kind, False) for kind in WORKLOADS)])
+def test_serving_neither_waits_nor_loads_a_kernel(on_stub, kind, deterministic):
+    on_stub(serve, kind, deterministic)
+
+
+def before_each_call(owner, name, action):
+    original = getattr(owner, name)
+    return mock.patch.object(owner, name, lambda *args, **options: (action(*args), original(*args, **options))[1])
+
+
+FAULTS = {
+    "a read of the device in a step": (
+        lambda: before_each_call(cuda_sampler, "draw_tokens", lambda scores, _: scores.max().item()),
+        "decoder",
+        "_local_scalar_dense.* waits for the device",
+    ),
+    "an upload from pageable memory": (
+        lambda: mock.patch.object(cuda_sampler, "upload", lambda array, to: torch.tensor(array, device=to)),
+        "decoder",
+        "a copy from pageable memory waits for the device",
+    ),
+    "an upload in a capture": (
+        lambda: before_each_call(Decoder, "hidden_states", lambda *_: upload.upload(np.zeros(1), GPU)),
+        "decoder",
+        "pinned memory is allocated during a capture",
+    ),
+    "the garbage collector left on": (
+        lambda: mock.patch.object(cuda_graphs, "_without_garbage_collection", nullcontext),
+        "decoder",
+        "the garbage collector could free",
+    ),
+    "cuBLAS at any number of rows": (
+        lambda: mock.patch.object(cublas.Cublas, "linear", staticmethod(torch.nn.functional.linear)),
+        "decoder",
+        "mm.* is first loaded after warm-up",
+    ),
+    "BERT warmed up on one token": (
+        lambda: mock.patch.object(PoolingRunner, "warm_up", lambda self, _, real=PoolingRunner.warm_up: real(self, 1)),
+        "bert",
+        "is first loaded after warm-up",
+    ),
+    "an encoder not warmed up": (
+        lambda: mock.patch("model_engine.multimodal.encoder_loader._warm_up_encoder"),
+        "t5",
+        "is first loaded after warm-up",
+    ),
+}
+
+
+def serve_with_fault(name):
+    new_fault, kind, _ = FAULTS[name]
+    with new_fault():
+        serve(kind)
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_the_standin_catches(on_stub, name):
+    with pytest.raises(StandinError, match=FAULTS[name][-1]):
+        on_stub(serve_with_fault, name)
+
+
+def copy_a_block(layers, staged_on=GPU):
+    pool = torch.empty(layers, 1, 16, dtype=torch.int64, device=GPU)
+    block_copy.copy_blocks(pool, [0], torch.empty_like(pool, device=staged_on), gathers=True)
+
+
+def test_the_stub_driver_refuses_a_wrong_launch(on_stub):
+    on_stub(copy_a_block, layers=65535)
+    with pytest.raises(RuntimeError, match="a grid's dimension is over 65535"):
+        on_stub(copy_a_block, layers=65536)
+    with pytest.raises(StandinError, match="is given a tensor that is on the host"):
+        on_stub(copy_a_block, layers=1, staged_on="cpu")

@@ -1,0 +1,507 @@
+"""The scheduler and the cache manager with no model: seeded random traffic, then single decisions."""
+
+import random
+import zlib
+from collections import Counter, deque
+from dataclasses import replace
+from functools import partial
+
+import pytest
+
+from baton import Request
+from baton.config import SchedulerConfig
+from baton.messages import BeamSettings, BeamStep, Failed, KvFormat, RequestKey, Started, Task, Window
+from model_engine.kv_cache.manager import KvCacheManager
+from model_engine.kv_cache.sliding_window import blocks_of, reaches_of
+from model_engine.request import EngineRequest
+from model_engine.scheduler.capacity_policy import POLICIES
+from model_engine.scheduler.scheduler import Scheduler
+from model_engine.step_plan import Candidate, Drawn
+from orchestrator.dispatch.request_state import NewRequest
+
+END = 0
+
+
+def next_token(token_ids, sequence_index):
+    return zlib.crc32(bytes([sequence_index, *token_ids])) % 16
+
+
+def expected_output(task, sequence_index):
+    output = []
+    while len(output) < task.max_tokens and not set(output[-1:]) & set(task.end_ids):
+        output.append(next_token(task.prompt + output, sequence_index))
+    return output
+
+
+def candidates_after(token_ids, count):
+    gains = {token_id: -zlib.crc32(bytes([*token_ids, token_id])) / 2**30 for token_id in range(8)}
+    return [Candidate(Drawn(each), gains[each]) for each in sorted(gains, key=gains.get, reverse=True)[:count]]
+
+
+def expected_beam_steps(task):
+    """From a search that is alone, in a pool with room to spare."""
+    scheduler, runner = Scheduler(KvCacheManager(999, 1), 8, 999), SlotRunner(1)
+    scheduler.add(EngineRequest(RequestKey(0, 0), task, [[]]))
+    steps = []
+    while scheduler.schedule():
+        steps += scheduler.apply(runner.run(newest_work(scheduler)))
+    return steps
+
+
+def essence(step):
+    return step.is_last, [(parent, score, token.token_id) for parent, score, token in step.extensions]
+
+
+def newest_work(scheduler):
+    return [(sequence, chunk) for _, sequence, chunk in scheduler._in_flight[-1]]
+
+
+class SlotRunner:
+    """Where a runner stores a token's KV, this stores all that KV depends on: the salt and the tokens up to it."""
+
+    def __init__(self, tokens_per_block, windows=(None,)):
+        self.tokens_per_block, self.windows = tokens_per_block, windows
+        self.slots = {}
+        self.drawn = []
+
+    def write(self, sequence, tables, positions):
+        self.slots.update(self._entries(sequence, tables, positions))
+
+    def check(self, sequence, tables, positions, seen_from=None):
+        for slot, content in self._entries(
+            sequence, tables, positions, len(positions) - 1 if seen_from is None else seen_from
+        ):
+            assert self.slots.get(slot) == content, slot
+
+    def run(self, work):
+        work = [(replace(sequence, token_ids=list(sequence.token_ids)), chunk) for sequence, chunk in work]
+        for chunk in [chunk for _, chunk in work if chunk.extras and chunk.extras.copied_from]:
+            for group, (source, table) in enumerate(zip(chunk.extras.copied_from, chunk.block_tables, strict=True)):
+                for offset in range(self.tokens_per_block):
+                    copy = self.slots.get((group, source, offset))
+                    self.slots[group, table[chunk.start // self.tokens_per_block], offset] = copy
+        for sequence, chunk in work:
+            end = chunk.start + len(chunk.token_ids)
+            token_ids = chunk.token_ids if chunk.carried_from is None else [self.drawn[chunk.carried_from]]
+            sequence.token_ids[chunk.start : end] = token_ids
+            self.write(sequence, chunk.block_tables, range(chunk.start, end))
+        drawn = self.drawn = []
+        for sequence, chunk in work:
+            end = chunk.start + len(chunk.token_ids)
+            self.check(sequence, chunk.block_tables, range(end), chunk.start)
+            for draw in chunk.draws:
+                assert draw.position == end
+                if draw.extras:
+                    drawn.append(candidates_after(sequence.token_ids[:end], draw.extras.num_candidates))
+                else:
+                    drawn.append(next_token(sequence.token_ids[:end], draw.sequence_index))
+        return drawn
+
+    def _entries(self, sequence, tables, positions, seen_from=0):
+        for group, (window, table) in enumerate(zip(self.windows, tables, strict=True)):
+            for position in positions:
+                if window and window.sinks <= position <= seen_from - window.size:
+                    continue
+                index, offset = divmod(position, self.tokens_per_block)
+                yield (group, table[index], offset), (sequence.task.cache_salt, sequence.token_ids[: position + 1])
+
+
+class Simulation:
+    """One scheduler under random traffic. A step runs only when it is applied, the latest that a device could."""
+
+    def __init__(self, seed, depth, looks_ahead):
+        rng = self.rng = random.Random(seed)
+        self.depth, self.budget, self.batch_size = depth, rng.choice([1, 3, 8, 64]), rng.choice([1, 3, 8])
+        self.num_blocks, tokens_per_block = rng.randint(4, 12), rng.choice([1, 2, 4])
+        wide, narrow = Window(rng.randint(5, 9), 1), Window(rng.randint(1, 4), rng.choice([0, 3]))
+        windows = rng.choice([[None], [None, None], [None, narrow], [wide, narrow]])
+        reaches = reaches_of(windows, tokens_per_block, self.batch_size, self.budget)
+        if reaches[-1].max_in_use < 25:  # so that its pool is the smaller
+            self.num_blocks += reaches[-1].max_in_use
+        self.cache = KvCacheManager(self.num_blocks, tokens_per_block, rng.random() < 0.8, reaches)
+        self.policy = rng.choice([*POLICIES, "MAX_UTILIZATION"])
+        self.scheduler = Scheduler(
+            self.cache,
+            self.batch_size,
+            self.budget,
+            looks_ahead,
+            SchedulerConfig(capacity_scheduler_policy=self.policy),
+        )
+        self.runner = SlotRunner(tokens_per_block, windows)
+        self.requests, self.reserved, self.suspended, self.in_flight = [], [], [], deque()
+        self.outputs, self.cut_short, self.seen = {}, set(), Counter()
+        self.steps_to_come, self.stopped, self.have_drawn = {}, set(), set()
+
+    def run(self):
+        actions = [self.arrive, self.cancel, self.stop, self.land, self.release, self.schedule, self.apply]
+        for action in self.rng.choices(actions, weights=[3, 0.5, 0.5, 1, 1, 10, 7], k=300):
+            action()
+            self.check_accounts()
+        for _ in range(10_000):
+            if not self.live() and not self.in_flight:
+                break
+            for action in [self.land, self.release, *[self.schedule] * self.depth, self.apply]:
+                action()
+        assert not self.live(), "a request never ended"
+        assert self.cache.counts().in_use == 0
+        assert self.scheduler.schedule() is None
+        for request in self.requests:
+            assert request in self.cut_short or not self.steps_to_come.get(request.key)
+            for index, output in enumerate(self.outputs.get(request.key, [])):
+                expected = expected_output(request.task, index)
+                is_short = request in self.cut_short or (request, index) in self.stopped
+                assert output == (expected[: len(output)] if is_short else expected)
+
+    def live(self):
+        return [request for request in self.requests if not request.ended]
+
+    def arrive(self):
+        rng, remote = self.rng, self.rng.random() < 0.3
+        width, size = rng.choice([1, 1, 1, 2, 3]), self.cache.tokens_per_block
+        length = rng.randint(1, (self.num_blocks - width + 1) * size - 1)
+        pools = {"num_blocks": self.num_blocks, "narrower_pools": self.cache.narrower_pools()}
+        room = Started(max_seq_len=999, kv_format=KvFormat(size), **pools)
+        shared = rng.randint(0, length)
+        prompt = [1] * shared + rng.choices([1, 2], k=length - shared)
+        max_tokens = rng.randint(1, room.room_after(length, width))
+        task = Task(prompt, max_tokens, end_ids=[END], cache_salt=rng.choice(["", "", "other"]), width=width)
+        beams = BeamSettings() if width > 1 and rng.random() < 0.5 else None
+        task, key = replace(task, priority=rng.choice([0, 0.5, 1]), beams=beams), RequestKey(len(self.requests), 0)
+        decodes = rng.random() < 0.7 or (remote and width > 1)
+        awaited_by = None if decodes else rng.choice([None, None, "a", "b"])
+        request = EngineRequest(key, task, [[]], decodes, awaited_by)
+        (self.begin_beams if beams else self.begin_sequences)(request, has_begun=remote)
+        self.requests.append(request)
+        if remote and (width == 1 or rng.random() < 0.7):
+            self.reserved += self.scheduler.reserve(request)
+        else:
+            self.scheduler.add(request)
+
+    def begin_sequences(self, request, has_begun):
+        whole = [expected_output(request.task, index) for index in range(request.task.width)]
+        outputs = [each[: self.rng.randint(1, len(each))] if has_begun else [] for each in whole]
+        finished = [index for index, each in enumerate(whole) if outputs[index] == each]
+        if len(finished) == len(whole):
+            outputs, finished = [[] for _ in whole], []
+        self.outputs[request.key] = outputs
+        request.continue_from(outputs, finished)
+
+    def begin_beams(self, request, has_begun):
+        steps = self.steps_to_come[request.key] = deque(expected_beam_steps(request.task))
+        answer = NewRequest.of(Request(), request.task).answer
+        for _ in range(self.rng.randrange(len(steps)) if has_begun else 0):
+            answer.add(steps.popleft())
+        command = answer.continuation(request.key, None)
+        request.continue_from(command.outputs, beam_scores=command.beam_scores)
+
+    def stop(self):
+        """As a stop string does, once a sequence has had a token from this scheduler."""
+        several = [each for each in self.live() if each.decodes and len(self.outputs.get(each.key, [])) > 1]
+        if begun := [each for each in several if each in self.have_drawn]:
+            request = self.rng.choice(begun)
+            index = self.rng.randrange(request.task.width)
+            self.stopped.add((request, index))
+            self.scheduler.stop_sequence(request, index)
+            self.seen["stopped"] += 1
+
+    def cancel(self):
+        if live := self.live():
+            request = self.rng.choice(live)
+            self.seen["ended in flight"] += request.steps_in_flight > 0
+            self.cut_short.add(request)
+            self.scheduler.end(request)
+
+    def land(self):
+        """All, some or none of the prompt's KV arrives."""
+        if self.reserved and not (request := self.reserved.pop(0)).ended:
+            (sequence,), length = request.sequences, len(request.task.prompt)
+            landed = self.rng.choice([length, self.rng.randint(0, length)])
+            self.runner.write(sequence, sequence.block_tables, range(sequence.num_computed, landed))
+            self.scheduler.start_reserved(request, landed)
+            self.seen["landed"] += 1
+
+    def release(self):
+        """What a suspended request holds must still be fit to send."""
+        if self.suspended and not (request := self.suspended.pop(0)).ended:
+            (sequence,) = request.sequences
+            self.runner.check(
+                sequence,
+                sequence.block_tables,
+                range(len(request.task.prompt) if request.unforked else sequence.num_computed),
+            )
+            self.scheduler.end(request)
+            self.seen["released"] += 1
+
+    def schedule(self):
+        if len(self.in_flight) == self.depth:
+            return
+        self.reserved += self.scheduler.reserve_waiting()
+        running = list(self.scheduler.running)
+        plan = self.scheduler.schedule()
+        for preempted in set(running) - set(self.scheduler.running):
+            assert preempted.decodes
+            assert self.policy == "MAX_UTILIZATION"
+            self.seen["preempted"] += 1
+        if plan:
+            assert 0 < sum(len(chunk.token_ids) for chunk in plan.chunks) <= self.budget
+            for chunk in plan.chunks:
+                self.seen["looked ahead"] += chunk.carried_from is not None
+                self.seen["copied"] += bool(chunk.extras and chunk.extras.copied_from)
+            self.in_flight.append(newest_work(self.scheduler))
+
+    def apply(self):
+        if not self.in_flight:
+            return
+        ended = {request.key for request in self.requests if request.ended}
+        outputs = self.scheduler.apply(self.runner.run(self.in_flight.popleft()))
+        for output in outputs:
+            request = self.requests[output.key.global_id]
+            assert output.key not in ended
+            assert request not in self.suspended
+            (self.take_beam_step if isinstance(output, BeamStep) else self.take_token)(request, output)
+            assert output.cached_tokens <= len(request.task.prompt)
+            self.seen["hit"] += output.cached_tokens > 0
+        for request in dict.fromkeys(self.requests[output.key.global_id] for output in outputs):
+            self.have_drawn.add(request)
+            if not request.ended and not request.decodes:
+                self.scheduler.hold(request, on_given_up=partial(self.give_up, request))
+                self.suspended.append(request)
+                self.cut_short.add(request)
+
+    def take_token(self, request, token):
+        output = self.outputs[token.key][token.sequence_index]
+        assert token.position == len(output)
+        output.append(token.token_id)
+        assert bool(token.finish_reason) == (output == expected_output(request.task, token.sequence_index))
+
+    def take_beam_step(self, request, step):
+        assert essence(step) == essence(self.steps_to_come[step.key].popleft())
+        self.seen["beam step"] += 1
+
+    def give_up(self, request):
+        self.seen["given up"] += 1
+        self.scheduler.end(request)
+
+    def check_accounts(self):
+        tables = [sequence.block_tables for request in self.requests for sequence in request.sequences]
+        owned = {(group, block) for each in tables for group, table in enumerate(each) for block in blocks_of(table)}
+        borrowers = [sequence for request in self.requests for sequence in request.sequences if sequence.borrowed]
+        owned |= {each for sequence in borrowers for each in enumerate(sequence.borrowed)}
+        assert self.cache.counts().in_use == len(owned)
+        active = [request for request in self.live() if request not in self.suspended]
+        assert sum(bool(request.sequences[0].block_tables) for request in active) <= self.batch_size
+
+
+@pytest.mark.parametrize(("depth", "looks_ahead"), [(1, False), (2, False), (3, False), (2, True), (3, True)])
+def test_random_traffic(depth, looks_ahead):
+    seen = Counter()
+    for seed in range(150):
+        simulation = Simulation(seed, depth, looks_ahead)
+        try:
+            simulation.run()
+        except Exception as error:
+            error.add_note(f"seed {seed}")
+            raise
+        seen += simulation.seen
+    assert bool(seen.pop("looked ahead", 0)) == looks_ahead
+    assert set(seen) == {
+        "ended in flight",
+        "landed",
+        "released",
+        "preempted",
+        "hit",
+        "given up",
+        "stopped",
+        "copied",
+        "beam step",
+    }
+
+
+def make_scheduler(num_blocks, max_num_tokens=64):
+    return Scheduler(KvCacheManager(num_blocks, tokens_per_block=4), max_batch_size=8, max_num_tokens=max_num_tokens)
+
+
+def make_request(prompt, max_tokens=1, output=(), **settings):
+    return EngineRequest(RequestKey(0, 0), Task(prompt, max_tokens, **settings), [list(output)])
+
+
+def add(scheduler, *arguments, **settings):
+    request = make_request(*arguments, **settings)
+    scheduler.add(request)
+    return request
+
+
+def drain(scheduler):
+    tokens = []
+    while plan := scheduler.schedule():
+        tokens += scheduler.apply([1 for chunk in plan.chunks if chunk.draw])
+    return tokens
+
+
+def cached_tokens(scheduler, prompt, **settings):
+    add(scheduler, prompt, **settings)
+    return drain(scheduler)[0].cached_tokens
+
+
+def test_a_long_prompt_does_not_stall_a_stream():
+    scheduler = make_scheduler(32, max_num_tokens=8)
+    add(scheduler, [1] * 40)
+    scheduler.schedule()
+    scheduler.apply([])
+    stream = make_request([2] * 3, max_tokens=5, output=[7])
+    assert scheduler.reserve(stream)
+    scheduler.start_reserved(stream, 3)
+    assert [chunk.token_ids for chunk in scheduler.schedule().chunks] == [[7], [1] * 7]
+
+
+def test_prompts_that_fill_the_pool_exactly_both_finish():
+    scheduler = make_scheduler(7)
+    add(scheduler, [2] * 16, max_tokens=9)
+    add(scheduler, [3] * 12, max_tokens=9)
+    assert len(drain(scheduler)) == 18
+
+
+def test_cache_is_shared_only_under_one_salt():
+    scheduler = make_scheduler(16)
+    assert [cached_tokens(scheduler, [1] * 9, cache_salt=salt) for salt in ("a", "b", "", "a")] == [0, 0, 0, 8]
+
+
+def test_a_preempted_request_does_not_count_its_own_blocks_as_cached():
+    scheduler = make_scheduler(6)
+    add(scheduler, [2] * 8, max_tokens=6)
+    preempted = add(scheduler, [3] * 8, max_tokens=8)
+    tokens = []
+    while preempted.sequences[0].block_tables or not tokens:
+        tokens += scheduler.apply([1] * len(scheduler.schedule().chunks))
+    assert not preempted.ended
+    assert {token.cached_tokens for token in drain(scheduler)} == {0}
+
+
+def test_a_prompt_that_does_not_decode_here_is_never_preempted():
+    scheduler = make_scheduler(7, max_num_tokens=4)
+    stream = add(scheduler, [2] * 3, max_tokens=20)
+    prompt = EngineRequest(RequestKey(1, 0), Task([3] * 20, max_tokens=2), [[]], decodes=False)
+    scheduler.add(prompt)
+    progress = []
+    while not prompt.sequences[0].num_outputs:
+        scheduler.apply([1 for chunk in scheduler.schedule().chunks if chunk.draw])
+        progress.append(prompt.sequences[0].num_computed)
+    assert progress == sorted(progress)
+    assert not stream.sequences[0].block_tables
+
+
+def test_a_sequence_that_has_ended_gives_up_its_place():
+    scheduler = make_scheduler(40)
+    for global_id in (1, 2):
+        scheduler.add(EngineRequest(RequestKey(global_id, 0), Task([1], max_tokens=9, end_ids=[END], width=4), [[]]))
+    scheduler.schedule()
+    scheduler.apply([1] * 8)
+    waiting = add(scheduler, [2] * 3, max_tokens=5)
+    scheduler.schedule()
+    assert waiting not in scheduler.running
+    scheduler.apply([END] + [1] * 7)
+    scheduler.schedule()
+    assert waiting in scheduler.running
+
+
+def test_a_request_as_wide_as_the_batch_leaves_others_half_of_it():
+    scheduler = make_scheduler(40)
+    scheduler.add(EngineRequest(RequestKey(0, 0), Task([1], max_tokens=9, width=8), [[]]))
+    scheduler.schedule()
+    scheduler.apply([1] * 8)
+    others = [add(scheduler, [2], max_tokens=5) for _ in range(6)]
+    scheduler.schedule()
+    assert [each in scheduler.running for each in others] == [True] * 4 + [False] * 2
+
+
+def test_pinned_blocks_outlast_their_request():
+    scheduler = make_scheduler(8)
+    request = add(scheduler, [1] * 9)
+    scheduler.pin(request)
+    drain(scheduler)
+    assert (request.ended, scheduler.cache.counts().in_use) == (True, 3)
+    scheduler.unpin(request)
+    assert scheduler.cache.counts().in_use == 0
+
+
+def test_eviction_takes_the_tail_of_the_oldest_prefix():
+    scheduler = make_scheduler(6)
+    hits = [cached_tokens(scheduler, prompt) for prompt in ([1] * 9, [2] * 9, [3] * 9, [2] * 9, [1] * 9)]
+    assert hits == [0, 0, 0, 8, 4]
+
+
+def test_reserved_blocks_are_hits_only_once_landed():
+    scheduler, reserved = make_scheduler(16), make_request([1] * 9, max_tokens=2, output=[7])
+    assert scheduler.reserve(reserved)
+    assert cached_tokens(scheduler, [1] * 5) == 0
+    scheduler.start_reserved(reserved, 9)
+    drain(scheduler)
+    assert cached_tokens(scheduler, [1] * 9) == 8
+
+
+def test_a_reservation_does_not_overtake_a_waiting_request():
+    scheduler = make_scheduler(16)
+    add(scheduler, [1])
+    remote = make_request([2])
+    assert not scheduler.reserve(remote)
+    drain(scheduler)
+    assert scheduler.reserve_waiting() == [remote]
+
+
+def test_a_draw_with_no_token_fails_only_its_request():
+    scheduler = make_scheduler(16)
+    add(scheduler, [1], max_tokens=3)
+    add(scheduler, [2], max_tokens=3)
+    scheduler.schedule()
+    failed, token = scheduler.apply([None, 5])
+    assert isinstance(failed, Failed)
+    assert token.token_id == 5
+    assert len(drain(scheduler)) == 2
+    assert scheduler.cache.counts().in_use == 0
+
+
+def test_newer_prompts_do_not_starve_a_reservation():
+    scheduler = make_scheduler(8)
+    running, remote, newer = (
+        EngineRequest(RequestKey(global_id, 0), Task([global_id] * length, max_tokens=2), [[]])
+        for global_id, length in enumerate([8, 26, 2], start=1)
+    )
+    scheduler.add(running)
+    scheduler.schedule()
+    scheduler.apply([5])
+    assert not scheduler.reserve(remote)
+    scheduler.add(newer)
+    assert len(scheduler.schedule().chunks) == 1  # there is room for the newer one, but it is not its turn
+    scheduler.apply([5])
+    assert scheduler.reserve_waiting() == [remote]
+
+
+@pytest.mark.parametrize("num_stages", [2, 3])
+@pytest.mark.parametrize("num_recovered", [75, 110, 300])
+def test_in_a_pipeline_sequences_that_are_out_of_step_hold_up_no_other_stream(num_stages, num_recovered):
+    scheduler, in_flight, turns = Scheduler(KvCacheManager(999, 16), 64, 256, num_stages=num_stages), deque(), []
+    recovered = [[2 + index] * num_recovered for index in range(4)]  # they catch up in different steps
+    scheduler.add(EngineRequest(RequestKey(0, 0), Task([1] * 37, max_tokens=999, width=4), recovered))
+    for step in range(80):
+        if step == 40:
+            scheduler.add(EngineRequest(RequestKey(1, 0), Task([9] * 20, max_tokens=999), [[]]))
+        if plan := scheduler.schedule():
+            in_flight.append(plan)
+        if not plan or len(in_flight) == num_stages:
+            events = scheduler.apply([7 for chunk in in_flight.popleft().chunks for _ in chunk.draws])
+            turns += {event.key.global_id for event in events} if step > 50 else ()
+    assert turns.count(1) >= turns.count(0) - 1 > 2
+
+
+def test_a_long_prompt_leaves_several_sequences_room_in_a_windowed_pool():
+    cache = KvCacheManager(1000, 4, reaches=reaches_of([None, Window(16)], 4, max_batch_size=8, max_num_tokens=16))
+    room = Started(max_seq_len=4000, kv_format=KvFormat(4), num_blocks=1000, narrower_pools=cache.narrower_pools())
+    assert cache.pools[1].num_free * 4 < 2000
+    scheduler, runner = Scheduler(cache, 8, 16), SlotRunner(4, [None, Window(16)])
+    request = add(scheduler, [1] * 2000, max_tokens=room.room_after(2000, 2), width=2)
+    assert request.task.max_tokens > 300
+    request.continue_from([[2] * (request.task.max_tokens - 1)] * 2, [])
+    runner.write = runner.check = lambda *_: None
+    while scheduler.schedule():
+        scheduler.apply(runner.run(newest_work(scheduler)))
+    assert request.ended

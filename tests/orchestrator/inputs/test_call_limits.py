@@ -1,0 +1,246 @@
+"""Limits that count a whole call, and the work that its prompts share."""
+
+import asyncio
+import random
+import threading
+import time
+import tracemalloc
+from collections import Counter
+from contextlib import closing
+from dataclasses import replace
+from types import SimpleNamespace
+
+import msgspec
+import pytest
+
+from baton import InvalidRequestError, OutputConfig, Request
+from baton.messages import Prefill, RequestKey
+from orchestrator.frontends.openai.requests import CompletionBody, parse_body
+from orchestrator.inputs import input_processor as intake_module
+from orchestrator.inputs import logits_rules
+from orchestrator.ipc.codec import encode_commands
+from orchestrator.service.input_runner import Reception
+from orchestrator.utils import thread_pools
+from orchestrator.utils.thread_pools import HUGE_BYTES, map_in_lane
+from tests.support.features import completion, drawn
+from tests.support.intakes import intake_of
+from tests.support.models import save_tiny_model
+
+VOCAB_SIZE = 49_152
+CONTEXT = 8192
+# As the docs state them:
+MAX_QUEUE_TOKENS = 4_194_304
+MAX_PROMPT_TOKENS = 3_145_728  # of a list
+MAX_LOG_PROBS = 4_000_000
+MAX_BULK_BYTES = 384 << 20
+MAX_SEQUENCES = 65_536
+
+LABELS = [f"label {number}" for number in range(5000)]
+BAD_WORDS = [f"word {number}" for number in range(1024)]
+BIASES = {str(token_id): 1 for token_id in range(49_000)}
+
+
+@pytest.fixture(scope="module")
+def intake(tmp_path_factory):
+    """With the default model's vocabulary size and context."""
+    folder = save_tiny_model(tmp_path_factory.mktemp("tiny"), max_position_embeddings=CONTEXT)
+    intake = intake_of(folder, max_seq_len=CONTEXT)
+    yield replace(intake, limits=replace(intake.limits, vocab_size=VOCAB_SIZE))
+    intake.trials.close()
+
+
+def requests_of(**body):
+    return parse_body(msgspec.json.encode(body), CompletionBody).requests()
+
+
+def admit(intake, requests):
+    with closing(asyncio.new_event_loop()) as loop:  # asyncio.run would spend seconds on the result's repr
+        return loop.run_until_complete(Reception(intake, MAX_QUEUE_TOKENS).admit(requests))
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        (
+            {"logprobs": 100, "max_tokens": 8000, "ignore_eos": True},
+            "log_probs.* 4040000.*at most 4 prompts",
+        ),
+        ({"logprobs": 100, "max_tokens": None, "ignore_eos": True}, "log_probs could come to"),
+        ({"logit_bias": BIASES}, "384 MiB, most of it for logit_bias.*at most 684 prompts"),
+        ({"logprobs": 100, "max_tokens": None, "min_tokens": 8000}, "log_probs could come to"),
+        ({"prompt": [[1] * 8000] * 400}, "3152000 tokens.* 3145728 .*max_queue_tokens.*at most 393 prompts"),
+    ],
+)
+def test_a_list_of_prompts_is_refused_by_its_total(intake, body, cause):
+    with pytest.raises(InvalidRequestError, match=cause):
+        admit(intake, requests_of(**{"prompt": ["a"] * 1024} | body))
+
+
+def test_one_request_has_the_same_limit_on_log_probs(intake):
+    request = completion(drawn(num_return_sequences=40), max_tokens=1000, output=OutputConfig(log_probs=99))
+    assert admit(intake, [request])
+    with pytest.raises(InvalidRequestError, match="log_probs could come to 4004000"):
+        admit(intake, [replace(request, max_tokens=1001)])
+    assert admit(intake, [replace(request, max_tokens=None)])  # it may well end early
+
+
+def test_a_call_is_refused_by_its_number_of_sequences(intake):
+    with pytest.raises(InvalidRequestError, match="65664 sequences"):
+        admit(intake, [completion(drawn(num_return_sequences=128))] * 513)
+
+
+def test_what_prompts_share_is_worked_out_once_and_their_seeds_still_differ(intake, monkeypatch):
+    calls = Counter()
+
+    def count(owner, name):
+        real = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *arguments: calls.update([name]) or real(*arguments))
+
+    count(logits_rules, "_bias")
+    count(logits_rules, "_bad_words")
+    count(intake_module, "request_grammar")
+    count(intake.trials, "compile")
+    body = {"guided_json": {"enum": LABELS}, "bad_words": BAD_WORDS, "logit_bias": {"5": 1}}
+    entries = admit(intake, requests_of(prompt=["a"] * 400, **body))
+    assert calls == {"_bias": 1, "_bad_words": 1, "request_grammar": 1, "compile": 1}
+    assert len({id(each.task.rules) for each in entries}) == 1
+    assert len({each.task.sampling.seed for each in entries}) == 400
+
+
+def test_requests_of_one_call_keep_their_own_settings(intake):
+    entries = admit(intake, [completion(bad_words=[[number]]) for number in range(50)])
+    assert [each.task.rules.bad_words for each in entries] == [[[number]] for number in range(50)]
+
+
+def test_the_checkpoints_bad_words_join_a_requests_own(intake):
+    banning = replace(intake, model_bad_words=[[7], [8, 9]])
+    assert banning.admit(completion()).task.rules.bad_words == [[7], [8, 9]]
+    assert banning.admit(completion(bad_words=[[5]])).task.rules.bad_words == [[7], [8, 9], [5]]
+
+
+def test_calls_take_turns_on_a_thread_and_one_that_has_left_costs_no_more():
+    done = []
+    has_begun = threading.Event()
+
+    def work(item):
+        has_begun.set()
+        time.sleep(0.002)
+        done.append(item)
+
+    async def run():
+        long = asyncio.create_task(map_in_lane(HUGE_BYTES + 1, work, ["long"] * 10_000))
+        await asyncio.to_thread(has_begun.wait)
+        await map_in_lane(HUGE_BYTES + 1, work, ["short"])
+        long.cancel()
+        await map_in_lane(HUGE_BYTES + 1, work, ["after"])
+        await map_in_lane(HUGE_BYTES + 1, work, ["last"])
+
+    asyncio.run(run())
+    assert done[-2:] == ["after", "last"]
+    assert len(done) < 10_000
+
+
+def test_huge_requests_get_a_third_of_the_time_while_the_server_is_in_use(monkeypatch):
+    clock = SimpleNamespace(now=100.0)
+
+    def advance(seconds):
+        clock.now += seconds
+
+    monkeypatch.setattr(thread_pools, "time", SimpleNamespace(monotonic=lambda: clock.now, sleep=advance))
+    monkeypatch.setattr(thread_pools, "_huge_throttle", thread_pools._Throttle())
+
+    async def seconds_for_ten(is_in_use):
+        began_at = clock.now
+        for _ in range(10):
+            if is_in_use:
+                thread_pools.note_running_requests()
+            await thread_pools.in_lane(HUGE_BYTES + 1, lambda: advance(0.1))
+        return clock.now - began_at
+
+    assert asyncio.run(seconds_for_ten(is_in_use=False)) == pytest.approx(1)
+    assert asyncio.run(seconds_for_ten(is_in_use=True)) == pytest.approx(3)
+
+
+def random_http_call(rng):
+    prompt = rng.choice(["a", "a relay " * 40, [1], [2] * 300, [3] * 8000])
+    num_prompts = rng.choice([1, 3, 100, 400, 1024])
+    if len(prompt) * num_prompts > 4_000_000:  # which would pass the limit on a body
+        num_prompts = 500
+    choices = {
+        "max_tokens": [1, 200, 8000, None],
+        "n": [4, 40, 128],
+        "logprobs": [0, 5, 100],
+        "prompt_logprobs": [0, 100],
+        "ignore_eos": [True],
+        "min_tokens": [1, 150],
+        "truncate_prompt_tokens": [5, -1],
+        "logit_bias": [{"5": 1}, BIASES],
+        "bad_words": [BAD_WORDS],
+        "guided_choice": [LABELS[:500]],
+        "stop": [["s" * 256] * 64],
+        "cache_salt": ["s" * 1024],
+        "retention": [{"ranges": [{"start": at, "end": at + 1} for at in range(256)]}],
+    }
+    body = {name: rng.choice(choices[name]) for name in rng.sample(sorted(choices), rng.randint(1, 4))}
+    data = msgspec.json.encode(body | {"prompt": [prompt] * num_prompts})
+    return lambda: parse_body(data, CompletionBody).requests()
+
+
+def random_enqueue(rng):
+    """With the fields that HTTP does not have."""
+    choices = {
+        "max_tokens": [1, 200, 8000, None],
+        "sampling": [drawn(num_return_sequences=20), drawn(num_return_sequences=128), drawn(beam_width=16)],
+        "output": [
+            OutputConfig(context_logits=True),
+            OutputConfig(generation_logits=True),
+            OutputConfig(log_probs=100),
+        ],
+        "include_input_in_output": [True],
+        "embedding_bias": [[1.0] * VOCAB_SIZE],
+        "stop_words": [[[1] * 256] * 64],
+        "bad_words": [[[1] * 256] * 1024],
+    }
+    fields = {name: rng.choice(choices[name]) for name in rng.sample(sorted(choices), rng.randint(1, 4))}
+    request = Request(input_token_ids=[1] * rng.choice([1, 300, 8000]), **fields)
+    num_requests = rng.choice([1, 12, 100, 1000])
+    return lambda: [request] * num_requests
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_call_is_refused_within_a_cpu_second_or_stays_inside_the_budgets(intake, seed):
+    rng = random.Random(seed)
+    make_requests = (random_enqueue if seed % 3 == 0 else random_http_call)(rng)
+    began_at = time.process_time()
+    try:
+        requests = make_requests()
+        entries = admit(intake, requests)
+    except InvalidRequestError:
+        assert time.process_time() - began_at < 1
+        return
+    request = requests[0]
+    task = entries[0].task
+    count = len(entries)
+    assert count * len(task.prompt) <= MAX_PROMPT_TOKENS
+    assert count * task.width <= MAX_SEQUENCES
+    num_outputs = count * task.width * task.max_tokens
+    if request.output.log_probs is not None:
+        num_sure = request.max_tokens or (task.max_tokens if request.ignore_eos else request.sampling.min_tokens)
+        assert count * task.width * min(num_sure, task.max_tokens) * (1 + request.output.log_probs) <= MAX_LOG_PROBS
+
+    # What the call is charged must cover what it sends to a worker, the logits that come back, and what it allocates.
+    charged = sum(each.bulk_bytes for each in entries)
+    assert charged <= MAX_BULK_BYTES
+    allowance = count * (8192 + 16 * len(task.prompt))  # for a plain request, which max_queue_size bounds
+    sent = count * len(encode_commands([Prefill(RequestKey(1, 0), task)]))
+    logit_rows = (
+        num_outputs * request.output.generation_logits + count * len(task.prompt) * request.output.context_logits
+    )
+    assert sent + logit_rows * 4 * VOCAB_SIZE <= charged + allowance
+    tracemalloc.start()
+    try:
+        entry = intake.admit(request)
+        allocated, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert allocated <= entry.bulk_bytes + allowance / count + 32 * len(task.prompt)

@@ -1,0 +1,166 @@
+"""What is refused before any work."""
+
+import asyncio
+import math
+import threading
+from dataclasses import replace
+
+import pytest
+
+from baton import GuidedDecoding, InvalidRequestError, OutputConfig, OverloadedError, ToolConfig
+from baton.messages import Task
+from orchestrator.dispatch.request_table import MAX_BULK_BYTES
+from orchestrator.inputs.structured_outputs import grammar_checker
+from orchestrator.service.input_runner import Reception
+from tests.support import post_processors
+from tests.support.dispatching import ScriptedCluster
+from tests.support.features import PROMPT, STRICT_TOOL, TOOL, chat, completion, drawn, guided
+from tests.support.intakes import intake_of
+from tests.support.models import VOCAB_SIZE, save_tiny_model
+from tests.support.pipeline import new_request
+
+BEAMS = drawn(beam_width=2)
+DIGIT = GuidedDecoding(regex="[0-9]")
+TOOLS = ToolConfig(tools=[TOOL])
+UNENFORCEABLE = {
+    "type": "function",
+    "function": {"name": "f", "parameters": {"properties": {"a": {"$dynamicRef": "#a"}}}},
+}
+
+
+@pytest.fixture(scope="module")
+def intake(tmp_path_factory):
+    folder = save_tiny_model(tmp_path_factory.mktemp("tiny"), max_position_embeddings=1024)
+    intake = intake_of(folder, post_processors.SETTINGS, max_seq_len=1024, num_blocks=64)
+    yield intake
+    intake.trials.close()
+
+
+def chained(length):
+    links = {str(index): {"properties": {"a": {"$ref": f"#/$defs/{index + 1}"}}} for index in range(length)}
+    return {"$ref": "#/$defs/0", "$defs": links | {str(length): {}}}
+
+
+def nested(depth):
+    return {"type": "array", "items": nested(depth - 1)} if depth else {}
+
+
+@pytest.mark.parametrize(
+    ("wrong", "cause"),
+    [
+        (completion(drawn(num_return_sequences=0)), "num_return_sequences"),
+        (completion(drawn(num_return_sequences=129)), "num_return_sequences"),
+        (completion(drawn(num_return_sequences=8), max_tokens=108), "num_return_sequences at 8.*room for 107"),
+        (completion(drawn(beam_width=17)), "beam_width.*max_beam_width, 16"),
+        (completion(drawn(beam_width=2, num_return_sequences=3)), "num_return_sequences is 3"),
+        (completion(drawn(beam_width=2, top_k=5)), "top_k.*beam_width"),
+        (completion(drawn(beam_width=2, temperature=0.5)), "temperature.*beam_width"),
+        (completion(drawn(beam_width=2, length_penalty=math.nan)), "length_penalty"),
+        (completion(drawn(length_penalty=2)), "length_penalty needs beam_width"),
+        (completion(BEAMS, guided_decoding=DIGIT), "beam_width.*guided_decoding"),
+        (completion(BEAMS, stop=["a"]), "beam_width.*stop"),
+        (chat("a", sampling=BEAMS, tools=TOOLS), "beam_width.*tools"),
+        (chat("a", ignore_eos=True, tools=ToolConfig(tools=[STRICT_TOOL])), "tools.*ignore_eos"),
+        (completion(tools=TOOLS), "tools.*messages"),
+        (completion(drawn(min_tokens=2), guided_decoding=DIGIT), "guided_decoding.*min_tokens"),
+        (completion(guided_decoding=DIGIT, end_id=5), "guided_decoding.*end_id"),
+        (guided(), "guided_decoding needs exactly one"),
+        (guided(regex="a", json_object=True), "guided_decoding needs exactly one"),
+        (guided(regex="(a"), "regex cannot be followed"),
+        (guided(regex="a\\"), "regex.*backslash"),
+        (guided(choice=[]), "choice"),
+        (guided(grammar="root ::= missing"), "grammar cannot be followed"),
+        (guided(json_schema={"not": {"multipleOf": 2}}), "json_schema.*multipleOf"),
+        (guided(json_schema={"$ref": "http://example.invalid/schema"}), "json_schema cannot be followed"),
+        (guided(json_schema=chained(1000)), "json_schema.*chained too deeply"),
+        (
+            chat("a", tools=ToolConfig(tools=[UNENFORCEABLE], name="f")),
+            r"^tools.* cannot be followed: at #/properties/a, .*dynamicRef",
+        ),
+        (guided(json_schema=nested(64)), "json_schema is nested more than 64"),
+        (guided(json_schema={"description": "a" * (128 << 10)}), "json_schema has .* characters"),
+        (completion(embedding_bias=[0.0] * 7), "embedding_bias has 7 numbers.*300"),
+        (completion(embedding_bias=[1e39] * VOCAB_SIZE), "embedding_bias"),
+        (completion(logit_bias={VOCAB_SIZE: 1}), "logit_bias"),
+        (completion(logit_bias={1: 101}), "logit_bias"),
+        (completion(bad_words=[[]]), "bad_words"),
+        (completion(bad_words=[[1, -1]]), "bad_words"),
+        (completion(bad_strings=["a"] * 1025), "bad_strings"),
+        (completion(drawn(no_repeat_ngram_size=-1)), "no_repeat_ngram_size"),
+        (completion(drawn(top_p_min=0.1)), "top_p_min needs top_p_decay"),
+        (completion(drawn(top_p_decay=0.5, top_p_reset_id=VOCAB_SIZE)), "top_p_reset_id"),
+        (completion(position_ids=[]), "position_ids has 0 entries"),
+        (completion(position_ids=[1024] * len(PROMPT)), "position_ids"),
+        (completion(logits_post_processors=["os:system"]), "logits_post_processors.*has broken, only_even, parrot"),
+        (completion(output=OutputConfig(log_probs=101)), "log_probs"),
+        (completion(output=OutputConfig(normalize_log_probs=True)), "normalize_log_probs needs log_probs"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_refusal_names_the_field(intake, wrong, cause):
+    with pytest.raises(InvalidRequestError, match=cause):
+        asyncio.run(Reception(intake).admit([completion(), wrong]))
+
+
+def test_a_grammar_that_takes_too_long_is_refused_and_the_next_is_checked(intake, monkeypatch):
+    def check(**form):
+        intake.check_grammar(intake.admit(guided(**form)))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(grammar_checker, "MAX_COMPILE_S", 0.1)
+        with pytest.raises(InvalidRequestError, match=r"regex.*too complex to compile in 0\.1 s"):
+            check(regex="a?" * 30_000)
+        with pytest.raises(InvalidRequestError, match=r"grammar.*too complex"):
+            check(
+                grammar="root ::= r0\n" + "".join(f'r{at} ::= "a" r{at + 1}\n' for at in range(6000)) + 'r6000 ::= "b"'
+            )
+    check(json_schema=nested(62))
+    check(json_schema=chained(100))
+
+
+def test_with_no_max_tokens_sequences_divide_the_pool(intake):
+    assert intake.admit(completion(drawn(num_return_sequences=8), max_tokens=None)).task.max_tokens == 9 * 16 - 37
+
+
+def test_an_answer_ends_at_the_models_last_position(intake):
+    assert intake.admit(completion(position_ids=[1020] * len(PROMPT))).task.max_tokens == 4
+
+
+def test_logits_have_a_limit(intake):
+    wide = replace(intake, limits=replace(intake.limits, vocab_size=1 << 20))
+    output = OutputConfig(context_logits=True, generation_logits=True)
+    assert wide.admit(completion(output=output, max_tokens=64 - len(PROMPT))).bulk_bytes == 256 << 20
+    with pytest.raises(InvalidRequestError, match=r"context_logits and generation_logits.*65 rows.*256 MiB"):
+        wide.admit(completion(output=output, max_tokens=65 - len(PROMPT)))
+
+
+def test_bulky_requests_wait_their_turn():
+    def bulky():
+        return new_request(Task([1], 4))._replace(bulk_bytes=MAX_BULK_BYTES // 2)
+
+    cluster = ScriptedCluster()
+    with pytest.raises(InvalidRequestError, match="768 MiB"):
+        cluster.submit([bulky(), bulky(), bulky()])
+    first, _ = cluster.submit([bulky(), bulky()])
+    with pytest.raises(OverloadedError, match="512 MiB are in flight"):
+        cluster.submit([bulky()])
+    cluster.cancel(first.global_id, None)
+    assert cluster.submit([bulky()])
+
+
+def test_grammars_that_are_being_compiled_keep_no_other_request_waiting(intake, monkeypatch):
+    may_end = threading.Event()
+    monkeypatch.setattr(intake.trials, "compile", lambda grammar: may_end.wait(60))
+
+    async def admit_plain_after_guided():
+        reception = Reception(intake)
+        slow = [asyncio.create_task(reception.admit([guided(regex="a")])) for _ in range(8)]
+        await asyncio.sleep(0.05)
+        await reception.admit([completion()])
+        await reception.admit([completion(embedding_bias=[0.0] * VOCAB_SIZE, bad_strings=["a" * 256] * 99)])
+        finished = [each.done() for each in slow]
+        may_end.set()
+        await asyncio.gather(*slow)
+        return finished
+
+    assert asyncio.run(admit_plain_after_guided()) == [False] * 8

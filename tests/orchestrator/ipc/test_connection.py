@@ -1,0 +1,135 @@
+"""Both ends of the connection between the orchestrator and a worker, over loopback, with a scripted worker."""
+
+import asyncio
+import queue
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from baton.messages import Cancel, Failed, Prefill, Report, RequestKey, Task, WorkerStats
+from orchestrator.ipc import codec
+from orchestrator.ipc.worker_connection import OrchestratorEnd
+from orchestrator.ipc.worker_server import WorkerEnd
+
+KEY = RequestKey(1, 0)
+HEARTBEAT = Report([], WorkerStats())
+
+
+class ScriptedWorker:
+    """Publishes the reports that are put into `script`, or else heartbeats, and raises an error that is put there."""
+
+    def __init__(self):
+        self.script, self.commands, self.num_published = queue.SimpleQueue(), [], 0
+
+    def submit(self, commands):
+        self.commands += commands
+
+    def report_to(self, publish):
+        while True:
+            try:
+                step = self.script.get(timeout=0.01)
+            except queue.Empty:
+                publish(HEARTBEAT)
+                continue
+            if isinstance(step, Exception):
+                raise step
+            publish(step)
+            self.num_published += 1
+
+    def fail(self, error):
+        self.script.put(error)
+
+
+@pytest.fixture
+def served():
+    worker, end = ScriptedWorker(), WorkerEnd("127.0.0.1")
+    with ThreadPoolExecutor(1) as pool:
+        yield worker, end.invitation, pool.submit(end.serve, worker)
+        worker.fail(RuntimeError("the test is over"))
+
+
+async def until(condition):
+    async with asyncio.timeout(30):
+        while not condition():
+            await asyncio.sleep(0.005)
+
+
+@pytest.mark.parametrize("cut", [1, 3, 8, 1000])
+def test_messages_survive_any_cut_of_the_stream(cut):
+    messages, reader = [b"", b"a", bytes(range(256)), b"last"], codec.FrameReader()
+    stream = b"".join(map(codec.frame, messages))
+    assert [each for at in range(0, len(stream), cut) for each in reader.feed(stream[at : at + cut])] == messages
+
+
+def test_commands_arrive_in_order_and_a_closed_connection_ends_the_worker(served):
+    worker, invitation, serving = served
+    commands = [Prefill(KEY, Task(list(range(300_000)), 1)), *(Cancel(RequestKey(each, 0)) for each in range(100))]
+
+    async def run():
+        end = OrchestratorEnd()
+        await end.connect(invitation)
+        for command in commands:
+            end.send([command])
+        await until(lambda: worker.commands == commands)
+        end.close()
+        await end.wait_closed()
+
+    asyncio.run(run())
+    assert isinstance(serving.exception(30), ConnectionError)
+
+
+def test_a_worker_never_waits_for_an_orchestrator_that_does_not_read(served):
+    worker, invitation, _ = served
+    reports = [Report([Failed(KEY, str(index) * (1 << 20))], WorkerStats()) for index in range(20)]
+    with socket.create_connection(invitation[:2], timeout=30) as connection:
+        connection.sendall(invitation.secret)
+        for report in reports:
+            worker.script.put(report)
+        asyncio.run(until(lambda: worker.num_published == len(reports)))
+        reader, heard = codec.FrameReader(), []
+        while len(heard) < len(reports):
+            frames = reader.feed(connection.recv(1 << 20))
+            heard += [each for each in map(codec.decode_report, filter(None, frames)) if each.events]
+    assert heard == reports
+
+
+@pytest.mark.parametrize("shown", [b"", b"short", bytes(32)])
+def test_only_a_caller_with_the_secret_is_served_and_then_the_port_closes(served, shown):
+    _, invitation, _ = served
+    with socket.create_connection(invitation[:2], timeout=30) as stranger:
+        stranger.sendall(shown)
+        stranger.shutdown(socket.SHUT_WR)
+        assert stranger.recv(1) == b""
+    with socket.create_connection(invitation[:2], timeout=30) as orchestrator:
+        orchestrator.sendall(invitation.secret)
+        assert orchestrator.recv(1)
+        with pytest.raises(ConnectionRefusedError):
+            socket.create_connection(invitation[:2])
+
+
+def test_a_worker_that_is_still_loading_sends_heartbeats_but_no_report():
+    async def run():
+        reports, worker_end = [], WorkerEnd("127.0.0.1")
+        end = OrchestratorEnd(reports.append)
+        await end.connect(worker_end.invitation)
+        await until(lambda: end.num_frames)
+        end.close()
+        return reports, worker_end
+
+    reports, worker_end = asyncio.run(run())
+    assert reports == []
+    with pytest.raises(ConnectionError):
+        worker_end.serve(ScriptedWorker())
+
+
+def test_a_report_that_cannot_be_handled_closes_the_connection_with_its_error(served):
+    _, invitation, _ = served
+
+    async def run():
+        end = OrchestratorEnd(lambda report: {}["unknown"])
+        await end.connect(invitation)
+        await end.wait_closed()
+
+    with pytest.raises(KeyError, match="unknown"):
+        asyncio.run(run())

@@ -1,0 +1,195 @@
+"""Answers sorted into reasoning, text and calls, however they are cut."""
+
+import gc
+import json
+import random
+import time
+
+import pytest
+
+from baton.response import ToolCall
+from orchestrator.outputs.parsers.reasoning_parser import AnswerReader, Said, ThoughtRules, merged_calls
+from orchestrator.outputs.parsers.tool_formats import HERMES, LLAMA3
+from orchestrator.outputs.parsers.tool_parser import CallRules
+
+SEPARATE, OPEN, INLINE = ThoughtRules(False, True), ThoughtRules(True, True), ThoughtRules(False, False)
+ADD = '<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>'
+BARE_ADD = '{"name": "add", "parameters": {"a": 1}}'
+ADDED = ("add", '{"a": 1}')
+TRICKY = json.dumps({"a": ['</tool_call> }] " \\', {"name": "now"}], "é": None})
+FRAGMENTS = [
+    *(ADD, BARE_ADD, "<tool_call>", "</tool_call>", "<think>", "</think>", "<|python_tag|>", "<tool", "</", "null"),
+    *('{"name": "add"', '"name": "now"', '{"arguments": ', ', "arguments": ', '"type": 1', '"a"', "word", "\n\n"),
+    *'{}[]",:;\\< \né',
+]
+
+
+def new_reader(call_format=HERMES, thoughts=None, several=True, seed="seed"):
+    return AnswerReader(thoughts, call_format and CallRules(call_format, frozenset({"add", "now"}), several), seed)
+
+
+def total(reader, pieces):
+    texts, thoughts, calls = zip(*map(reader.push, pieces), reader.flush(), strict=True)
+    return Said("".join(texts), "".join(thoughts), merged_calls([piece for each in calls for piece in each]))
+
+
+def read(text, *rules, **named_rules):
+    said = total(new_reader(*rules, **named_rules), [text])
+    assert total(new_reader(*rules, **named_rules), text) == said
+    assert [call.index for call in said.tool_calls] == list(range(len(said.tool_calls)))
+    return said.text, said.reasoning, [(call.name, call.arguments) for call in said.tool_calls]
+
+
+def cut(text, rng):
+    cuts = sorted(rng.choices(range(len(text) + 1), k=rng.randrange(12)))
+    return [text[start:end] for start, end in zip([0, *cuts], [*cuts, len(text)], strict=True)]
+
+
+@pytest.mark.parametrize(
+    ("answer", "text", "calls"),
+    [
+        (ADD, "", [ADDED]),
+        (f"Let me see.\n\n{ADD}\n{ADD}\n", "Let me see.", [ADDED, ADDED]),
+        (f"Before {ADD} after", "Before after", [ADDED]),
+        (f"<tool_call> {ADD}", "<tool_call>", [ADDED]),
+        (f'<tool_call>{{"name":"add","arguments":{TRICKY}}}</tool_call>', "", [("add", TRICKY)]),
+        ('<tool_call>{"arguments": {"a": 1}, "name": "add"}</tool_call>', "", [ADDED]),
+        ('<tool_call>{"name": "add", "why": [1], "parameters": {"a": 1}}</tool_call>', "", [ADDED]),
+        (r'<tool_call>{"name": "add", "arguments": "{\"a\": 1}"}</tool_call>', "", [ADDED]),
+        (r'<tool_call>{"name": "add", "arguments": "\ud800"}</tool_call>', "", [("add", r"\ud800")]),
+        ('<tool_call>{"name": "now"}</tool_call>', "", [("now", "{}")]),
+        ('<tool_call>{"name": "now", "arguments": null}</tool_call>', "", [("now", "{}")]),
+        ('<tool_call>{"name": "add", "arguments": {"a": 1}}}</tool_call>', "", [ADDED]),
+        ('<tool_call>{"name": "add", "arguments": {"a": 1}}', "", [ADDED]),
+        ('<tool_call>{"name": "add", "arguments": {"a": "cut sh', "", [("add", '{"a": "cut sh')]),
+        ('<tool_call>{"name": "add", "argu', "", [("add", "")]),
+        ('<tool_call>{"name": "add", "arguments": {"a": [1</tool_call>' + ADD, "", [("add", '{"a": [1'), ADDED]),
+    ],
+)
+def test_hermes_calls(answer, text, calls):
+    assert read(answer) == (text, "", calls)
+
+
+@pytest.mark.parametrize(
+    ("answer", "text", "calls"),
+    [
+        (BARE_ADD, "", [ADDED]),
+        (f"\n<|python_tag|>{BARE_ADD}; {BARE_ADD}\n{BARE_ADD}", "", [ADDED] * 3),
+        ('{"type": "function", "name": "add", "parameters": {"a": 1}}', "", [ADDED]),
+        (f"{BARE_ADD}\nDone.", "Done.", [ADDED]),
+    ],
+)
+def test_llama_calls(answer, text, calls):
+    assert read(answer, LLAMA3) == (text, "", calls)
+
+
+@pytest.mark.parametrize(
+    ("call_format", "answer"),
+    [
+        (HERMES, "  a < b, <tool> and <tool_cal \n"),
+        (HERMES, ADD.replace("add", "unknown")),
+        (HERMES, "<tool_call>{'name': 'add'}</tool_call>"),
+        (HERMES, '<tool_call>{"name": ["add"]}</tool_call>'),
+        (HERMES, '<tool_call>{"arguments": {"a": 1}}</tool_call>'),
+        (HERMES, '<tool_call>\n{"name": "ad'),
+        (HERMES, BARE_ADD),
+        (LLAMA3, f"You could write {BARE_ADD}"),
+        (LLAMA3, ' {"name": "add", "age": 3} '),
+        (LLAMA3, '{"name": "Ada", "parameters": {}}'),
+        (LLAMA3, "<|python_tag|>print(1)"),
+    ],
+)
+def test_what_only_looks_like_a_call_stays_text(call_format, answer):
+    assert read(answer, call_format) == (answer, "", [])
+
+
+@pytest.mark.parametrize(("call_format", "call"), [(HERMES, ADD), (LLAMA3, BARE_ADD)])
+def test_a_second_call_is_dropped_if_one_is_allowed(call_format, call):
+    assert read(f"{call}\n{call.replace('add', 'now')}", call_format, several=False) == ("", "", [ADDED])
+
+
+@pytest.mark.parametrize(
+    ("call_format", "thoughts", "answer", "expected"),
+    [
+        (None, SEPARATE, "\n<think>\na\n\n<b\n</think>\n\nYes. ", ("Yes. ", "a\n\n<b", [])),
+        (None, SEPARATE, "<think>never closed </thi", ("", "never closed </thi", [])),
+        (None, SEPARATE, " Write <think>a</think>", (" Write <think>a</think>", "", [])),
+        (None, SEPARATE, "<thin", ("<thin", "", [])),
+        (None, OPEN, " a</think>b</think>", ("b</think>", " a", [])),
+        (None, OPEN, "<think>a</think>b", ("b", "a", [])),
+        (HERMES, SEPARATE, f"<think>{ADD}</think>{ADD}", ("", ADD, [ADDED])),
+        (HERMES, INLINE, f"<think>\n{ADD}\n</think>\n{ADD}", (f"<think>\n{ADD}\n</think>", "", [ADDED])),
+        (LLAMA3, OPEN, f"a</think>\n{BARE_ADD}", ("", "a", [ADDED])),
+    ],
+)
+def test_reasoning(call_format, thoughts, answer, expected):
+    assert read(answer, call_format, thoughts) == expected
+
+
+def test_everything_is_given_as_soon_as_it_is_certain():
+    reader = new_reader(HERMES, SEPARATE)
+    assert reader.push("<think>Hm</th") == ("", "Hm", [])
+    assert reader.push("ink>So <tool") == ("So", "", [])
+    assert reader.push('_call>{"name": "add') == ("", "", [])
+    [first] = reader.push('", "argum').tool_calls
+    assert (first.name, first.arguments, first.id[:5]) == ("add", "", "call_")
+    assert reader.push('ents": {"a": "x').tool_calls == [ToolCall(index=0, arguments='{"a": "x')]
+    assert reader.push('y"}}').tool_calls == [ToolCall(index=0, arguments='y"}')]
+    assert reader.flush() == ("", "", [])
+    assert new_reader(LLAMA3).push('{"city": "Os').text == '{"city": "Os'
+
+
+def test_ids_depend_on_the_seed_and_the_index_alone():
+    def ids(seed, answer):
+        return [call.id for call in total(new_reader(seed=seed), [answer]).tool_calls]
+
+    assert ids("a", ADD * 2) == ids("a", "Well. " + ADD.replace("add", "now") * 2)
+    assert len({*ids("a", ADD * 2), *ids("b", ADD * 2)}) == 4
+
+
+@pytest.mark.parametrize("call_format", [HERMES, LLAMA3, None], ids=["hermes", "llama3", "no tools"])
+@pytest.mark.parametrize("thoughts", [None, SEPARATE, OPEN, INLINE], ids=["none", "separate", "open", "inline"])
+def test_cuts_change_nothing_and_plain_text_is_never_lost(call_format, thoughts):
+    rng = random.Random(0)
+    for _ in range(300):
+        answer, several = "".join(rng.choices(FRAGMENTS, k=rng.randrange(14))), rng.random() < 0.7
+        said = total(new_reader(call_format, thoughts, several), [answer])
+        assert total(new_reader(call_format, thoughts, several), cut(answer, rng)) == said, answer
+        assert several or len(said.tool_calls) <= 1
+        if not said.tool_calls and thoughts in (None, INLINE):
+            assert said.text == answer
+
+
+@pytest.mark.parametrize(
+    ("start", "repeated"),
+    [
+        ("", " "),
+        ("<think>", "\n"),
+        ("", "<tool_call>"),
+        ('<tool_call>{"name": "', "a"),
+        ('<tool_call>{"arguments": ', "["),
+        ('<tool_call>{"name": "add", "arguments": {"', "a"),
+    ],
+)
+def test_a_push_costs_no_more_after_a_long_text(start, repeated):
+    def seconds_after(characters):
+        reader = new_reader(HERMES, SEPARATE)
+        reader.push(start + repeated * (characters // len(repeated)))
+        times = []
+        for _ in range(100):
+            began = time.perf_counter()
+            reader.push(repeated)
+            times.append(time.perf_counter() - began)
+        return min(times)
+
+    assert seconds_after(50_000) < 5 * seconds_after(20)
+
+
+def test_an_abandoned_reader_leaves_no_cycle():
+    gc.collect(0)
+    gc.disable()
+    try:
+        new_reader(HERMES, SEPARATE).push(ADD[:45])
+        assert gc.collect(0) == 0
+    finally:
+        gc.enable()

@@ -1,0 +1,182 @@
+"""A share of the seeded simulation, and proof that it catches bugs."""
+
+import logging
+import os
+import re
+import subprocess
+import sys
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+
+from benchmarks.simulation.run import simulate
+from benchmarks.simulation.stages import Stage
+from context_worker.role import ContextRole
+from generation_worker import role as generation_role
+from model_engine.kv_cache.manager import KvCacheManager
+from model_engine.scheduler.scheduler import Scheduler
+from orchestrator.dispatch.dispatcher import Dispatcher
+from orchestrator.dispatch.link_manager import LinkKeeper
+from orchestrator.dispatch.phase_coordinator import Placer
+from orchestrator.dispatch.poison_guard import Suspects
+from orchestrator.dispatch.request_table import Roster
+from orchestrator.dispatch.routing.worker_record import WorkerRecord
+from tests.support.paths import ROOT
+from worker_process.link_table import LinkTable
+
+NUM_SEEDS = 300
+MOST_SEEDS = 1500  # any change of behaviour reshuffles the runs, and some events are rare
+ENDINGS = ["length", "end_id", "stop_words", "cancelled", "timed_out", "out of tries"]
+MUST_BE_SEEN = [
+    *(f"{fault}: {stage}" for fault in ("kill", "freeze to death", "freeze and thaw", "cancel") for stage in Stage),
+    *(
+        f"{fault}: {Stage.TRANSFER}"
+        for fault in ("link breaks", "link hangs", "late link callback", "drain", "role change")
+    ),
+    *(f"making a link {fault}" for fault in ("fails", "hangs", "lags")),
+    *(f"ending: {ending}" for ending in (*ENDINGS, "context phase", "idle too long", "grace over")),
+    *(f"ending after an early send: {ending}" for ending in (*ENDINGS, "first token")),
+    *(f"refusal: {error}Error" for error in ("Overloaded", "Unavailable", "InvalidRequest")),
+    *(f"runs with {weather}" for weather in ("no faults", "one lethal request", "many faults")),
+    "KV event lost",
+    "onboardings",
+    "a context worker generates",
+    "a request kills its worker",
+    "context result pushed out",
+    "context results never collected",
+    "drains finished",
+    "non-finite logits",
+    "pieces between mixed workers",
+    "pieces between unlike blocks",
+    "pieces on a rebuilt link",
+    "steps that look ahead",
+    "steps behind a window",
+    "steps round a ring",
+    "steps with guesses",
+]
+
+
+@pytest.fixture(autouse=True)
+def _no_warnings(caplog):
+    caplog.set_level(logging.ERROR, "baton")
+
+
+def test_every_promise_holds_and_every_fault_is_met():
+    seen = Counter()
+    for seed in range(MOST_SEEDS):
+        if seed >= NUM_SEEDS and all(seen[event] for event in MUST_BE_SEEN):
+            break
+        outcome = simulate(seed)
+        assert outcome.failure is None, f"python -m benchmarks.simulation --seed {seed} --trace"
+        seen.update(outcome.seen)
+    assert [event for event in MUST_BE_SEEN if not seen[event]] == []
+
+
+@pytest.mark.parametrize("seed", [2677, 8091])
+def test_a_lethal_request_with_draft_tokens_kills_no_more_workers_than_it_has_tries(seed):
+    assert simulate(seed).failure is None
+
+
+def test_a_seed_replays_exactly_in_any_process():
+    script = "from benchmarks.simulation.run import simulate\nfor seed in range(12): simulate(seed, print)"
+    first, second = (
+        subprocess.run(
+            [sys.executable, "-c", script],
+            cwd=ROOT,
+            env=os.environ | {"PYTHONHASHSEED": hash_seed},
+            capture_output=True,
+            text=True,
+            check=True,
+        ).stdout.splitlines()
+        for hash_seed in ("1", "2")
+    )
+    assert any("FAULT" in line for line in first)
+    assert first == second
+
+
+def nothing(real, *arguments):
+    pass
+
+
+def trust_unlanded_kv(real, scheduler, request, num_landed, *skipped):
+    real(scheduler, request, len(request.task.prompt), *skipped)
+
+
+def ignore_pins(real, scheduler, request):
+    num_pins, request.num_pins = request.num_pins, 0
+    real(scheduler, request)
+    request.num_pins = num_pins
+
+
+def let_pieces_land(real, ledger, key):
+    return ledger.jobs.pop(key, None)
+
+
+def send_though_declined(real, role, grant):
+    real(role, replace(grant, accepted=True))
+
+
+def adopt_a_closed_link(real, table, link, end):
+    table.expect(link)
+    real(table, link, end)
+
+
+def never_give_up(real, dispatcher, flight, *cause):
+    flight.failed_tries = 0
+    real(dispatcher, flight, *cause)
+
+
+def share_last_tries(real, suspects, flight):
+    return False
+
+
+def forget_to_restart(real, placer, flight):
+    placer.withdraw(flight)
+
+
+def keep_counting_tokens(real, roster, flight):
+    roster._flights.pop(flight.key.global_id, None)
+
+
+def remember_requests(real, placer, flight, *arguments):
+    real(placer, flight, *arguments)
+    vars(placer).setdefault("withdrawn", set()).add(flight.key.global_id)
+
+
+def trust_the_last_report(real, worker):
+    return not worker.requests and not worker.stats.kv_blocks.in_use
+
+
+# Each bug: what it replaces, with what, and the complaint that it must draw.
+PLANTS = {
+    "KV that never came counts as computed": (Scheduler, "start_reserved", trust_unlanded_kv, "got the tokens"),
+    "blocks are freed while they are sent": (Scheduler, "end", ignore_pins, "a link uses"),
+    "a cancelled piece still lands": (generation_role, "_stop_receiving", let_pieces_land, "a link (uses|writes)"),
+    "a declined piece is sent": (ContextRole, "on_grant", send_though_declined, "the sender posted"),
+    "nothing waits for the host": (KvCacheManager, "is_settled", lambda *_: True, "got the tokens"),
+    "a lost KV event is never made good": (KvCacheManager, "list_blocks", nothing, "wrong about the blocks"),
+    "a hold is never released": (Placer, "release_hold", nothing, "leaked"),
+    "corrupt blocks stay cached": (KvCacheManager, "distrust", nothing, "non-finite"),
+    "a request is lost in a failover": (Placer, "restart", forget_to_restart, "deadlock"),
+    "a replacement gets no links": (LinkKeeper, "open_due", nothing, "never came up"),
+    "a closed link is adopted": (LinkTable, "on_made", adopt_a_closed_link, "disagree on whether LinkName"),
+    "a lethal request is tried for ever": (Dispatcher, "_try_again", never_give_up, "more than max_request_tries"),
+    "last tries run together": (Suspects, "is_on_last_try", share_last_tries, "failed by another request"),
+    "admission miscounts tokens": (Roster, "discard", keep_counting_tokens, "wrongly refused"),
+    "a set grows with every request": (Placer, "withdraw", remember_requests, "still has"),
+    "a drain trusts an old report": (WorkerRecord, "is_idle", trust_the_last_report, "had drained, but"),
+}
+
+
+@pytest.mark.parametrize("plant", PLANTS)
+def test_a_planted_bug_is_caught(plant, monkeypatch):
+    owner, name, bug, complaint = PLANTS[plant]
+    real = getattr(owner, name)
+
+    def planted(*arguments):
+        return bug(real, *arguments)
+
+    monkeypatch.setattr(owner, name, property(planted) if isinstance(real, property) else planted)
+    failures = (simulate(seed).failure for seed in range(NUM_SEEDS))
+    assert any(re.search(complaint, failure) for failure in failures if failure and "Traceback" not in failure)

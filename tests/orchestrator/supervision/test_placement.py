@@ -1,0 +1,195 @@
+"""What each rank is given, what a worker asks of Ray, and what is said when that is not there."""
+
+import os
+
+import pytest
+
+from baton import ConfigError, load_config
+from baton.config import WorkerConfig
+from baton.messages import Started
+from kv_transfer import nccl
+from orchestrator.model.worker_settings import Hardware, require_room_for_links, worker_settings
+from orchestrator.supervision.placement import (
+    Supply,
+    choose_device,
+    claim_of,
+    require_memory,
+    share_out,
+    what_is_missing,
+)
+from tests.support.pipeline import TINY_SPEC
+from worker_process.ranks import network
+
+GIB = 1 << 30
+ON_A_GPU = Hardware("cuda", cpus=0, gpus=1)
+PLAIN, WIDE, ON_H100 = WorkerConfig(), WorkerConfig(tensor_parallel_size=2), WorkerConfig(accelerator_type="H100")
+
+
+def supply(*nodes, may_grow=False):
+    return Supply(nodes, {name: sum(node.get(name, 0) for node in nodes) for name in ("CPU", "GPU")}, may_grow)
+
+
+@pytest.mark.parametrize(
+    ("workers", "cluster", "expected"),
+    [
+        ([PLAIN] * 2, supply({"CPU": 8}), Hardware("cpu", cpus=4)),
+        ([PLAIN, WIDE], supply({"CPU": 8}, {"CPU": 3}), Hardware("cpu", cpus=3)),
+        ([PLAIN] * 4, supply({"CPU": 2}), Hardware("cpu", cpus=0.5)),
+        ([PLAIN] * 2, supply({"GPU": 8}), Hardware("cuda", cpus=0, gpus=1)),
+        ([PLAIN] * 2, supply({"GPU": 1}), Hardware("cuda", cpus=0, gpus=0.5)),
+        ([PLAIN, WIDE], supply({"GPU": 1}), Hardware("cuda", cpus=0, gpus=0.333)),
+        # None of these may share a GPU.
+        ([PLAIN] * 3, supply({"GPU": 1}, {"GPU": 1}), Hardware("cuda", cpus=0, gpus=1)),
+        ([PLAIN, ON_H100], supply({"GPU": 1}), Hardware("cuda", cpus=0, gpus=1)),
+        ([PLAIN] * 8, supply({"GPU": 1}, may_grow=True), Hardware("cuda", cpus=0, gpus=1)),
+    ],
+)
+def test_resources_are_shared_out(workers, cluster, expected):
+    assert share_out(expected.device, workers, cluster) == expected
+
+
+def test_start_up_names_the_faster_layout_when_workers_share_gpus(caplog):
+    share_out("cuda", [PLAIN] * 2, supply({"GPU": 2}))
+    assert not caplog.messages
+    share_out("cuda", [PLAIN] * 2, supply({"GPU": 1}))
+    share_out("cuda", [PLAIN] * 4, supply({"GPU": 2}))
+    one, two = caplog.messages
+    assert all(words in one for words in ("2 ranks share one GPU", "weights", "sockets", "`--mixed 1`"))
+    assert "`--mixed 2`" in two
+
+
+def test_choice_of_device(caplog):
+    assert choose_device("auto", supply({"GPU": 1}), None) == "cuda"
+    assert choose_device("auto", supply({"CPU": 1}), "no cupy") == "cpu"
+    assert choose_device("cuda", supply({"CPU": 1}, may_grow=True), None) == "cuda"
+    assert not caplog.messages
+    assert choose_device("auto", supply({"GPU": 1}), "no cupy") == "cpu"
+    assert "no cupy" in caplog.text
+    with pytest.raises(ConfigError, match="no GPU"):
+        choose_device("cuda", supply({"CPU": 1}), None)
+
+
+def test_a_stage_is_one_bundle_so_that_its_ranks_share_a_node():
+    worker = WorkerConfig(tensor_parallel_size=4, pipeline_parallel_size=2, accelerator_type="H100", resources={"a": 1})
+    claim = claim_of(worker, ON_A_GPU, GIB)
+    assert claim.bundles == [{"GPU": 4, "a": 4, "accelerator_type:H100": 0.004}] * 2
+    assert claim.ranks_per_bundle == 4
+    assert claim_of(WIDE, Hardware("cuda", cpus=0, gpus=0.6), GIB)[:3] == ([{"GPU": 0.6}] * 2, 1, "STRICT_PACK")
+
+
+@pytest.mark.parametrize(
+    ("worker", "nodes", "message"),
+    [
+        (WIDE, [{"CPU": 8}, {"GPU": 1}, {"GPU": 1}], "2 GPU on one node; the nearest node has only 1 GPU free"),
+        (
+            ON_H100,
+            [{"GPU": 8, "accelerator_type:A100": 1}],
+            "1 GPU, accelerator type H100 on one node; the nearest node has no accelerator type H100",
+        ),
+        (
+            WorkerConfig(pipeline_parallel_size=3, resources={"context": 1}),
+            [{"GPU": 8, "context": 2}],
+            "3 times 1 GPU, 1 context on one node; there is room for 2, and then the nearest node has no context",
+        ),
+    ],
+)
+def test_a_worker_that_does_not_fit_says_what_is_missing(worker, nodes, message):
+    assert what_is_missing(claim_of(worker, ON_A_GPU, GIB), [node | {"memory": GIB} for node in nodes]) == message
+
+
+def test_a_machine_with_too_little_memory_says_so():
+    require_memory([9 * GIB] * 2, 20 * GIB)
+    with pytest.raises(ConfigError, match=r"2 worker processes need 32.8 GiB.* 20.0 GiB"):
+        require_memory([16 * GIB] * 2, 20 * GIB)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"resources": {"GPU": 1}}, "custom resources"),
+        ({"resources": {"context": 0}}, "resources.context must be at least"),
+        ({"nccl_env": {"LD_PRELOAD": "x"}}, "NCCL's variables"),
+        ({"accelerator_type": " "}, "accelerator_type is empty"),
+        ({"max_links": 1}, "max_links must be at least 2"),
+    ],
+)
+def test_wrong_placement_settings_are_refused(settings, message):
+    with pytest.raises(ConfigError, match=message):
+        load_config(settings)
+
+
+def test_nccl_gets_the_nodes_interface_and_then_each_sections_own_settings(monkeypatch):
+    own = {"nccl_env": {"NCCL_SOCKET_IFNAME": "ib0", "NCCL_IB_DISABLE": 1}}
+    config, seen = load_config({"nccl_env": {"NCCL_DEBUG": "WARN"}, "generation_servers": own}), []
+    for settings in worker_settings(config, TINY_SPEC, None, Hardware("cuda", cpus=0, gpus=1)):
+        monkeypatch.setattr(os, "environ", {})
+        network.set_nccl_environment(settings, 0, "127.0.0.1")
+        seen.append({name: value for name, value in os.environ.items() if name.startswith("NCCL")})
+        monkeypatch.undo()
+    assert seen[0].pop("NCCL_SOCKET_IFNAME") in ("=lo", "=lo0")
+    assert seen == [{"NCCL_DEBUG": "WARN"}, {"NCCL_DEBUG": "WARN", "NCCL_SOCKET_IFNAME": "ib0", "NCCL_IB_DISABLE": "1"}]
+
+
+def start_transport(monkeypatch, config, environment):
+    """Gives the variables that a GPU rank has as it first touches CUDA, and its transport's options."""
+    settings = worker_settings(load_config(config), TINY_SPEC, None, ON_A_GPU)[0]
+    seen = {}
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "environ", dict(environment))
+        patch.setattr(nccl, "unavailable_reason", lambda: seen.update(os.environ))
+        patch.setattr(nccl, "NcclTransport", lambda device, **options: options)
+        options = network.transport_for(settings, 0, "127.0.0.1")
+    return seen, options
+
+
+def test_module_data_is_loaded_eagerly_unless_the_node_says_otherwise(monkeypatch):
+    name = "CUDA_MODULE_DATA_LOADING"
+    assert start_transport(monkeypatch, {}, {})[0][name] == "EAGER"
+    assert start_transport(monkeypatch, {}, {name: "LAZY"})[0][name] == "LAZY"
+
+
+def test_tensor_ranks_gather_without_nvls_and_bound_the_all_to_alls_memory(monkeypatch):
+    variables, _ = start_transport(monkeypatch, {"tensor_parallel_size": 2}, {})
+    assert variables["NCCL_ALGO"] == "allgather:^nvls"
+    assert variables["NCCL_MAX_P2P_NCHANNELS"] == "16"
+
+
+def test_an_abort_may_wait_out_another_links_deadline(monkeypatch):
+    _, options = start_transport(monkeypatch, {"transfer_timeout_seconds": 500}, {})
+    assert options["abort_timeout_s"] > 500
+
+
+@pytest.mark.parametrize(
+    ("nccl_env", "num_channels"),
+    [({}, 4), ({"NCCL_MAX_CTAS": 2}, 2), ({"NCCL_MAX_CTAS": "24"}, 32), ({"NCCL_MIN_NCHANNELS": 16}, 16)],
+)
+def test_the_memory_set_aside_for_a_link_follows_its_channels(nccl_env, num_channels):
+    settings = worker_settings(load_config({"nccl_env": nccl_env}), TINY_SPEC, None, ON_A_GPU)[0]
+    staging_bytes = nccl.NcclTransport.num_staging_buffers * settings.staging_bytes
+    assert staging_bytes == 128 << 20
+    assert settings.link_bytes - staging_bytes == (28 + 18 * num_channels) << 20
+
+
+def test_links_cost_a_gpu_of_32_by_32_workers_under_a_gibibyte():
+    config = load_config({"context_servers": {"num_instances": 32}, "generation_servers": {"num_instances": 32}})
+    settings = worker_settings(config, TINY_SPEC, None, Hardware("cuda", cpus=0, gpus=1))
+    assert {each.link_bytes >> 20 for each in settings} == {4 * (128 + 100)}
+
+
+def test_a_running_worker_gets_only_as_many_partners_as_its_gpu_has_room_for():
+    def context_worker_beside(num_generation):
+        config = load_config({"context_servers": {}, "generation_servers": {"num_instances": num_generation}})
+        return worker_settings(config, TINY_SPEC, None, ON_A_GPU)[0]
+
+    set_aside = context_worker_beside(1).link_bytes
+    running = Started(max_seq_len=1, memory_shares=(set_aside + 20 * GIB,))  # its pool leaves 2 GiB
+    require_room_for_links(context_worker_beside(5), set_aside, running)
+    with pytest.raises(ConfigError, match="context-0 would need 1368 MiB for its links, and has room for 1251"):
+        require_room_for_links(context_worker_beside(6), set_aside, running)
+
+
+def test_a_rank_sets_memory_aside_for_each_rank_that_it_exchanges_kv_with():
+    config = load_config(
+        {"context_servers": {"pipeline_parallel_size": 2}, "generation_servers": {"tensor_parallel_size": 2}}
+    )
+    assert [each.link_bytes >> 20 for each in worker_settings(config, TINY_SPEC, None, ON_A_GPU)] == [128 + 2 * 100] * 2

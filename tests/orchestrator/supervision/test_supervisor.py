@@ -1,0 +1,251 @@
+"""The supervisor and the scaler, with scripted processes in place of Ray's."""
+
+import asyncio
+import threading
+from contextlib import nullcontext
+from types import SimpleNamespace
+
+import pytest
+
+from baton import ConfigError, UnavailableError, load_config
+from baton.config import Role
+from baton.messages import BlockCounts, RankProcess, Started, WorkerStats
+from orchestrator.service.builder import build_service
+from orchestrator.supervision import ray_worker
+from orchestrator.supervision.ray_worker import RayLostError, RayWorker
+from orchestrator.supervision.scaler import Scaler
+from orchestrator.supervision.supervisor import Supervisor
+from tests.support.pipeline import TINY_SPEC
+from worker_process.ranks.rank import Room
+
+CONFIG = load_config({"mixed_servers": {}})
+MODEL = SimpleNamespace(
+    tokenizer=None,
+    spec=TINY_SPEC,
+    compiler=None,
+    grammar_trials=None,
+    adapters=SimpleNamespace(named={}, fingerprints={}),
+    images=None,
+    encoder=None,
+    texts=None,
+    generation=SimpleNamespace(end_ids=[], sampling={}, bad_words=[], applied_to=None),
+)
+
+
+class ScriptedProcess:
+    def __init__(self, pid, error=None, weights="", max_seq_len=8, has_place=True):
+        self.weights, self.max_seq_len, self.place = weights, max_seq_len, asyncio.Event()
+        if has_place:
+            self.place.set()
+        self.pid, self.error, self.death, self.is_killed = pid, error, asyncio.Event(), False
+
+    async def connect(self):
+        await self.place.wait()
+
+    def send(self, commands):
+        pass
+
+    async def call(self, method, *arguments):
+        if self.error:
+            raise self.error
+        if method == "start":
+            return Started(ranks=(RankProcess(self.pid, ""),), max_seq_len=self.max_seq_len, memory_shares=arguments[0])
+        return self.weights if method == "load" else [Room("node", "device", 1000 // self.pid, 0)]
+
+    async def serve(self, on_report):
+        await self.death.wait()
+        return "its connection closed"
+
+    async def cause_of_death(self):
+        return "its process ended"
+
+    def kill(self):
+        self.is_killed = True
+
+    async def wait_until_gone(self):
+        assert self.is_killed
+
+
+def settings_for(members, running=()):
+    return [
+        SimpleNamespace(name=name, role=role, tensor_size=1, engine=SimpleNamespace(kv_cache=each.kv_cache_config))
+        for name, role, each in members
+        if name not in running
+    ]
+
+
+async def started(processes):
+    unused, settings = iter(processes), settings_for(CONFIG.workers())
+    supervisor = Supervisor(lambda _: next(unused))
+    service = build_service(CONFIG, MODEL, first := await supervisor.start(settings), supervisor.send)
+    await supervisor.supervise(service, settings, first)
+    service.scale = Scaler(CONFIG, settings_for, supervisor, service).scale
+    return supervisor, service
+
+
+def test_a_replacement_that_cannot_start_is_tried_again_later_with_the_first_ones_memory(monkeypatch):
+    full = UnavailableError("out of memory")
+    processes = [ScriptedProcess(1), ScriptedProcess(2, full), ScriptedProcess(3, full), ScriptedProcess(4)]
+    seen, sleep = [], asyncio.sleep
+
+    async def run():
+        (supervisor, service), loop = await started(processes), asyncio.get_running_loop()
+
+        async def note_delay(seconds):
+            if asyncio.get_running_loop() is not loop:  # a shared cluster may still be running
+                return await sleep(seconds)
+            [worker] = service.status()["workers"]
+            seen.append((seconds, worker["state"], worker["last_death"], service.can_serve()))
+
+        monkeypatch.setattr(asyncio, "sleep", note_delay)
+        processes[0].death.set()
+        while service.status()["workers"][0]["pid"] != 4:
+            await sleep(0.01)
+        assert [each.is_killed for each in processes] == [True, True, True, False]
+        await supervisor.stop()
+        return service
+
+    service = asyncio.run(run())
+    assert seen == [
+        (0, "dead", "its process ended", False),
+        (1, "dead", "out of memory", False),
+        (2, "dead", "out of memory", False),
+    ]
+    assert (service.can_serve(), service.status()["workers"][0]["restarts"]) == (True, 3)
+    assert service._dispatcher.workers["mixed-0"].process.memory_shares == (1000,)
+
+
+def test_a_replacement_with_other_weights_never_serves():
+    async def run():
+        processes = [ScriptedProcess(1), ScriptedProcess(2, weights="tuned"), ScriptedProcess(3)]
+        _, service = await started(processes)
+        processes[0].death.set()
+        async with asyncio.timeout(30):
+            while (worker := service.status()["workers"][0])["pid"] in (0, 1):
+                await asyncio.sleep(0.01)
+        return worker
+
+    worker = asyncio.run(run())
+    assert worker["pid"] == 3
+    assert "mixed-0 has other weights than the cluster" in worker["last_death"]
+
+
+def test_the_event_loop_goes_on_while_ray_is_slow_to_make_a_worker(monkeypatch):
+    ray_answers, waits = threading.Event(), []
+
+    def slow_reserve(*arguments):
+        waits.append(ray_answers.wait(10))
+        raise ConfigError("no place")
+
+    async def run():
+        connecting = asyncio.ensure_future(RayWorker(SimpleNamespace(name="mixed-0"), None, None, 1).connect())
+        await asyncio.sleep(0.05)
+        ray_answers.set()
+        await connecting
+
+    monkeypatch.setattr(ray_worker, "reserve", slow_reserve)
+    monkeypatch.setattr(ray_worker, "_notice_loss_of_ray", lambda: asyncio.sleep(60))
+    with pytest.raises(ConfigError, match="no place"):
+        asyncio.run(run())
+    assert waits == [True]
+
+
+def test_without_ray_the_service_is_no_longer_live(caplog):
+    async def run():
+        processes = [ScriptedProcess(1), ScriptedProcess(2, RayLostError("the raylet is gone"))]
+        _, service = await started(processes)
+        processes[0].death.set()
+        async with asyncio.timeout(30):
+            while service.is_live:
+                await asyncio.sleep(0.01)
+
+    asyncio.run(run())
+    assert "the raylet is gone" in caplog.text
+
+
+def states(service):
+    return {worker["name"]: worker["state"] for worker in service.status()["workers"]}
+
+
+async def begun(scaling):
+    task = asyncio.ensure_future(scaling)
+    await asyncio.sleep(0.01)
+    return task
+
+
+def test_a_change_that_waits_for_a_node_is_joined_by_the_same_counts_and_called_off_by_others():
+    processes = [ScriptedProcess(1), ScriptedProcess(2), ScriptedProcess(3, has_place=False), ScriptedProcess(4)]
+
+    async def run():
+        _, service = await started(processes)
+        waiting = [await begun(service.scale({Role.MIXED: 3})) for _ in range(2)]
+        assert states(service) == {"mixed-0": "ready", "mixed-1": "starting", "mixed-2": "starting"}
+        await service.scale({Role.MIXED: 2})
+        for each in waiting:
+            with pytest.raises(UnavailableError, match="called off"):
+                await each
+        assert states(service) == {"mixed-0": "ready", "mixed-1": "ready"}
+
+    asyncio.run(run())
+    assert [each.is_killed for each in processes] == [False, True, True, False]
+
+
+@pytest.mark.parametrize("event", ["drained", "death", "undo"])
+def test_a_role_changes_once_its_worker_is_empty_or_dead_and_not_if_the_drain_is_undone(event):
+    processes = [ScriptedProcess(1), ScriptedProcess(2), ScriptedProcess(3, has_place=False)]
+
+    async def run():
+        _, service = await started(processes)
+        await service.scale({Role.MIXED: 2})
+        (worker := service.workers["mixed-1"]).stats = WorkerStats(kv_blocks=BlockCounts(total=2, in_use=1))
+        changing = await begun(service.scale({Role.MIXED: 1, Role.CONTEXT: 1}))
+        assert (worker.role, worker.state) == ("mixed", "draining")
+        if event == "drained":
+            worker.stats = WorkerStats()
+        elif event == "death":
+            processes[1].death.set()
+        else:
+            service.resume("mixed-1")
+        with pytest.raises(UnavailableError, match="kept its role") if event == "undo" else nullcontext():
+            await changing
+        assert worker.role == ("mixed" if event == "undo" else "context")
+        assert worker.state == ("starting" if event == "death" else "ready")
+
+    asyncio.run(run())
+
+
+def test_a_new_worker_that_holds_less_than_the_clusters_limit_is_not_added():
+    processes = [ScriptedProcess(1), ScriptedProcess(2, max_seq_len=7)]
+
+    async def run():
+        _, service = await started(processes)
+        with pytest.raises(UnavailableError, match="mixed-1 holds 7 tokens, but the cluster's limit is 8"):
+            await service.scale({Role.MIXED: 2})
+        assert states(service) == {"mixed-0": "ready"}
+
+    asyncio.run(run())
+    assert processes[1].is_killed
+
+
+@pytest.mark.parametrize("event", ["death", "undo"])
+def test_a_leaving_worker_is_not_replaced_if_it_dies_and_stays_if_its_drain_is_undone(event):
+    processes = [ScriptedProcess(1), ScriptedProcess(2), ScriptedProcess(3, has_place=False)]
+
+    async def run():
+        _, service = await started(processes)
+        await service.scale({Role.MIXED: 2})
+        service.workers["mixed-1"].stats = WorkerStats(kv_blocks=BlockCounts(total=2, in_use=1))
+        leaving = await begun(service.scale({Role.MIXED: 1}))
+        with pytest.raises(UnavailableError, match="still removing"):
+            await service.scale({Role.MIXED: 3})
+        if event == "death":
+            processes[1].death.set()
+            await leaving
+            assert states(service) == {"mixed-0": "ready"}
+        else:
+            service.resume("mixed-1")
+            with pytest.raises(UnavailableError, match="mixed-1 went back in service"):
+                await leaving
+            assert states(service) == {"mixed-0": "ready", "mixed-1": "ready"}
+
+    asyncio.run(run())

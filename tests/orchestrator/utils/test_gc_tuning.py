@@ -1,0 +1,23 @@
+import gc
+import subprocess
+import sys
+from contextlib import ExitStack
+
+from orchestrator.utils.gc_tuning import lighter_collections
+
+
+def end_in_the_order_of_starting():
+    own, first, second = gc.get_threshold(), ExitStack(), ExitStack()
+    first.enter_context(lighter_collections())
+    second.enter_context(lighter_collections())
+    first.close()
+    assert gc.get_threshold() != own
+    assert gc.get_freeze_count() > 0
+    second.close()
+    assert (gc.get_threshold(), gc.get_freeze_count()) == (own, 0)
+
+
+def test_the_collector_is_restored_by_the_last_of_overlapping_clusters():
+    # In a process of its own, because this one may be running a shared cluster.
+    code = f"import runpy; runpy.run_path({__file__!r})['end_in_the_order_of_starting']()"
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -1,0 +1,22 @@
+"""Slow imports stay out of the way of a starting cluster. Each check needs a process that has imported nothing."""
+
+import subprocess
+import sys
+
+import pytest
+
+
+@pytest.mark.parametrize(
+    ("module", "too_early"),
+    [
+        # These are imported later. A wrong port or path is refused without them.
+        ("orchestrator.cluster", ["torch", "transformers", "ray"]),
+        # A model is read before Ray is given its environment. Only one with a vision tower needs the other two.
+        ("orchestrator.model.check", ["ray", "transformers.image_processing_utils", "transformers.modeling_utils"]),
+    ],
+)
+def test_a_module_imports_nothing_slow_before_it_is_needed(module, too_early):
+    script = f"import sys, {module}; print(*sys.modules)"
+    imported = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert module in imported
+    assert set(imported) & set(too_early) == set()

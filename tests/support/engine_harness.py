@@ -1,0 +1,92 @@
+"""Drives a scheduler and a runner in one thread, and keeps the logits behind every token."""
+
+import random
+from dataclasses import dataclass, field
+
+import torch
+from transformers import AutoConfig
+
+from baton.messages import RequestKey
+from model_engine.config.model_spec import spec_from_config
+from model_engine.kernels.cpu.backend import CpuKernels
+from model_engine.kv_cache.manager import KvCacheManager
+from model_engine.kv_cache.sliding_window import reaches_of
+from model_engine.kv_cache.tensors import KvLayout, KvTensors
+from model_engine.loader.checkpoint import Checkpoint
+from model_engine.models.decoder import Decoder
+from model_engine.request import EngineRequest
+from model_engine.runner.model_runner import Runner
+from model_engine.scheduler.scheduler import Scheduler
+from tests.support.models import VOCAB_SIZE
+
+CPU = torch.device("cpu")
+
+
+def read_spec(folder):
+    return spec_from_config(AutoConfig.from_pretrained(folder))
+
+
+def load_decoder(folder, dtype, kernels=None, spec=None):
+    return Decoder(spec or read_spec(folder), Checkpoint(folder), kernels or CpuKernels(dtype, threads=1))
+
+
+def random_prompt(length, seed=0):
+    return random.Random(seed).choices(range(VOCAB_SIZE), k=length)
+
+
+@dataclass
+class Answer:
+    token_ids: list[int] = field(default_factory=list)
+    logits: list[torch.Tensor] = field(default_factory=list)
+    cached_tokens: int = 0
+
+    @property
+    def log_probs(self):
+        return torch.stack(self.logits).log_softmax(-1)
+
+
+class RecordingRunner(Runner):
+    def logits(self, plan):
+        self.last_logits = super().logits(plan)
+        return self.last_logits
+
+
+class Harness:
+    def __init__(self, decoder, dtype=torch.bfloat16, num_blocks=128, tokens_per_block=16, chunk=256, reuse=True):
+        self.kv = KvTensors(KvLayout(decoder.spec, dtype, tokens_per_block), num_blocks, CPU)
+        for _, blocks in self.kv.layers:
+            blocks.fill_(torch.nan)  # so that reading a slot that was never written shows
+        self.runner = RecordingRunner(decoder, self.kv)
+        reaches = reaches_of(decoder.spec.windows, tokens_per_block, 32, chunk)
+        cache = KvCacheManager(num_blocks, tokens_per_block, reuse, reaches)
+        self.scheduler = Scheduler(cache, max_batch_size=32, max_num_tokens=chunk)
+
+    def add(self, task, output=(), global_id=0):
+        request = EngineRequest(RequestKey(global_id, 0), task, [list(output)])
+        self.scheduler.add(request)
+        return request
+
+    def step(self):
+        return self.scheduler.apply(self.runner.run(self.scheduler.schedule()))
+
+    def generate(self, tasks, forced=None):
+        """An answer for each task. With `forced` outputs, decoding follows those instead of its own draws."""
+        requests = [self.add(task, global_id=index) for index, task in enumerate(tasks)]
+        answers = [Answer() for _ in tasks]
+        while not all(request.ended for request in requests):
+            for token, logits in zip(self.step(), self.runner.last_logits, strict=True):
+                index = token.key.global_id
+                answers[index].token_ids.append(token.token_id)
+                answers[index].logits.append(logits)
+                answers[index].cached_tokens = token.cached_tokens
+                if forced:
+                    requests[index].sequences[0].token_ids[-1] = forced[index][token.position]
+        assert self.scheduler.cache.counts().in_use == 0
+        return answers
+
+
+@torch.inference_mode()
+def oracle_log_probs(model, prompt, output):
+    """What a transformers model says at each position of `output`, from one pass."""
+    logits = model(torch.tensor([prompt + output[:-1]]), logits_to_keep=len(output), use_cache=False).logits
+    return logits[0].float().log_softmax(-1)

@@ -1,0 +1,297 @@
+"""Two workers' roles and schedulers, given commands by hand. There is no model, and no time passes."""
+
+import gc
+import random
+from collections import deque
+from dataclasses import replace
+
+import pytest
+
+from baton.config import SchedulerConfig
+from baton.messages import (
+    Allocated,
+    Cancel,
+    CatchingUp,
+    Generate,
+    KvFormat,
+    Landed,
+    Offer,
+    PeerMessage,
+    Prefill,
+    RequestKey,
+    Reserve,
+    Task,
+    Token,
+    Unavailable,
+)
+from kv_transfer.plan import TransferPlanner
+from model_engine.kv_cache.manager import KvCacheManager
+from model_engine.request import EngineRequest
+from model_engine.scheduler.capacity_policy import POLICIES
+from model_engine.scheduler.scheduler import Scheduler
+from worker_process.core import WorkerCore
+
+PEER = {"a": "b", "b": "a"}
+
+
+class End:
+    def __init__(self, epoch, block):
+        self.epoch, self.posted, self.planner = epoch, deque(), TransferPlanner(KvFormat(block), KvFormat(block))
+        self.post, self.close = self.posted.append, self.posted.clear
+
+    def drop(self, transfer):
+        transfer.dropped = True
+
+
+class Pair:
+    """Workers a and b, each with a link to the other."""
+
+    def __init__(self, num_blocks=64, batch=4, budget=64, block=4, policy="MAX_UTILIZATION"):
+        self.cores, self.events, self.now, self.block = {}, [], 0, block
+        for name in PEER:
+            scheduler = Scheduler(
+                KvCacheManager(num_blocks, block),
+                batch,
+                budget,
+                config=SchedulerConfig(capacity_scheduler_policy=policy),
+            )
+            self.cores[name] = WorkerCore(name, scheduler, lambda: self.now, 60, 30)
+        for name in PEER:
+            self.link(name, epoch=0)
+
+    def link(self, sender, epoch):
+        self.cores[sender].context.add_link(PEER[sender], End(epoch, self.block))
+        self.cores[PEER[sender]].generation.add_link(sender, End(epoch, self.block))
+
+    def cut(self, sender):
+        self.cores[sender].context.close_link(PEER[sender])
+        self.cores[PEER[sender]].generation.close_link(sender)
+        self.relay()
+
+    def send(self, name, *commands):
+        for command in commands:
+            self.cores[name].handle(command)
+        self.relay()
+
+    def relay(self):
+        while events := [event for core in self.cores.values() for event in core.take_report().events]:
+            self.events += events
+            for event in events:
+                if isinstance(event, PeerMessage):
+                    self.cores[event.recipient].handle(event)
+
+    def step(self, name):
+        if plan := self.cores[name].schedule():
+            self.cores[name].apply([0 for chunk in plan.chunks if chunk.draw])
+        has_news = self.cores[name].has_events
+        self.relay()
+        return bool(plan) or has_news
+
+    def move_piece(self, sender):
+        context, generation = self.cores[sender].context, self.cores[PEER[sender]].generation
+        if PEER[sender] not in context.ledgers or not (posted := context.ledgers[PEER[sender]].link.posted):
+            return False
+        context.on_transferred(PEER[sender], posted.popleft())
+        generation.on_transferred(sender, generation.ledgers[sender].link.posted.popleft())
+        self.relay()
+        return True
+
+    def run(self):
+        while sum(action(name) for name in PEER for action in (self.step, self.move_piece)):
+            pass
+
+    def ids(self, kind):
+        return [event.key.global_id for event in self.events if isinstance(event, kind)]
+
+    def finished(self):
+        return [each.key.global_id for each in self.events if isinstance(each, Token) and each.finish_reason]
+
+    def prefilled(self):
+        return [core.stats().prefill_tokens for core in self.cores.values()]
+
+    def in_use(self):
+        return [core.stats().kv_blocks.in_use for core in self.cores.values()]
+
+
+def job(global_id, length, max_tokens=3):
+    return RequestKey(global_id, 0), Task([global_id] * length, max_tokens)
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+def test_unpulled_prompts_stop_more_of_their_kind_but_not_the_workers_own_requests(policy):
+    pair, jobs = Pair(batch=2, policy=policy), [job(global_id, 8) for global_id in range(1, 6)]
+    pair.send("a", *(Prefill(*each, awaited_by="b") for each in jobs), Generate(*job(9, 8), [[]]))
+    pair.run()
+    assert set(pair.ids(Token)) == {1, 2, 9}
+    assert pair.finished() == [9]
+
+    pair.now += 1000
+    pair.cores["a"].check_deadlines()
+    for each in jobs:
+        pair.send("b", Generate(*each, [[0]], "a"))
+        pair.run()
+    assert pair.finished() == [9, 1, 2, 3, 4, 5]
+    assert (pair.prefilled(), pair.in_use()) == ([48, 0], [0, 0])
+
+
+def test_each_step_of_a_recompute_but_the_last_is_announced():
+    pair = Pair(budget=8)
+    for global_id, output in [(1, []), (2, [0, 0])]:
+        pair.send("a", Generate(*job(global_id, 30, max_tokens=5), [output]))
+        pair.run()
+    assert pair.ids(CatchingUp) == [2, 2, 2]
+
+
+def test_a_worker_that_pulls_nothing_stops_only_the_prompts_that_are_meant_for_it():
+    pair, jobs = Pair(batch=2), [job(global_id, 8) for global_id in range(1, 13)]
+    pair.send("a", *(Prefill(*each, awaited_by) for each, awaited_by in zip(jobs, ["frozen", "b"] * 6, strict=True)))
+    for each in jobs[1::2]:
+        pair.run()
+        pair.send("b", Generate(*each, [[0]], "a"))
+    pair.run()
+    assert sorted(pair.finished()) == [2, 4, 6, 8, 10, 12]
+    assert (pair.prefilled()[1], set(pair.ids(Token)) - set(pair.finished())) == (0, {1, 3})
+
+
+def test_the_oldest_gets_its_turn_though_full_workers_take_turns_to_pull():
+    pair = Pair(batch=1)
+    urgent = [(key, replace(task, priority=1)) for key, task in (job(global_id, 8) for global_id in range(2, 40))]
+    pair.send("a", *(Prefill(*each, "xy"[each[0].global_id % 2]) for each in urgent))
+    pair.run()
+    pair.send("a", Prefill(*job(1, 8), "x"))
+    for worker in "xy" * 4:
+        held = {"x" if global_id == 1 else "xy"[global_id % 2]: global_id for global_id in pair.ids(Token)}
+        pair.send("a", Cancel(RequestKey(held[worker], 0)))
+        pair.run()
+    assert 1 in pair.ids(Token)
+
+
+@pytest.mark.parametrize(("length", "max_tokens"), [(16, 1), (4, 12)], ids=["to begin", "to grow"])
+def test_uncollected_prompts_give_way_oldest_first(length, max_tokens):
+    pair, jobs = Pair(num_blocks=8, batch=1), [job(global_id, 8) for global_id in (1, 2, 3)]
+    pair.send("a", *(Prefill(*each) for each in jobs))
+    pair.run()
+    assert pair.in_use() == [6, 0]
+    pair.send("a", Generate(*job(9, length, max_tokens), [[]]))
+    pair.run()
+    assert (pair.finished(), pair.in_use()) == ([9], [4, 0])
+
+    pair.now += 60
+    pair.send("b", *(Generate(*each, [[0]], "a") for each in jobs[:2]))
+    pair.run()
+    assert (pair.ids(Unavailable), pair.ids(Landed)) == ([1], [2])
+    pair.cores["a"].check_deadlines()
+    assert pair.in_use() == [0, 0]
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+def test_workers_that_are_full_of_prompts_for_each_other_do_not_deadlock(policy):
+    pair, jobs = Pair(num_blocks=8, policy=policy), {"a": job(1, 24), "b": job(2, 24)}
+    for name, each in jobs.items():
+        pair.send(name, Prefill(*each, awaited_by=PEER[name]))
+    pair.run()
+    for name, each in jobs.items():
+        pair.send(PEER[name], Generate(*each, [[0]], name))
+    pair.run()
+    assert (sorted(pair.finished()), pair.ids(Landed), pair.in_use()) == ([1, 2], [1], [0, 0])
+
+
+def test_a_short_transfer_waits_for_two_pieces_of_a_long_one():
+    pair, long, short = Pair(num_blocks=8100, budget=8192, block=16), job(1, 128_000), job(2, 20)
+    pair.send("a", Prefill(*long, awaited_by="b"), Prefill(*short, awaited_by="b"))
+    pair.run()
+    pair.send("b", Generate(*long, [[0]], "a"), Generate(*short, [[0]], "a"))
+    pair.run()
+    assert pair.ids(Offer) == [1, 1, 2] + [1] * 123
+    assert {event.piece.end - event.piece.start for event in pair.events if isinstance(event, Offer)} == {1024, 32}
+    assert (pair.finished(), pair.prefilled()) == ([2, 1], [128_020, 0])
+
+
+@pytest.mark.parametrize("has_reserved", [False, True])
+def test_only_the_prompt_is_pulled_for_a_request_that_has_many_tokens(has_reserved):
+    pair, resumed = Pair(), job(1, 10, max_tokens=30)
+    pair.send("a", Prefill(*resumed, awaited_by="b"))
+    pair.run()
+    if has_reserved:
+        pair.send("b", Reserve(*resumed, "a"))
+    pair.send("b", Generate(*resumed, [[0] * 28], "a"))
+    pair.run()
+    assert [event.position for event in pair.events if isinstance(event, Token)] == [0, 28, 29]
+    assert (pair.prefilled(), pair.in_use()) == ([10, 0], [0, 0])
+
+
+@pytest.mark.parametrize("source", ["a", None])
+@pytest.mark.parametrize("is_rebuilt", [False, True])
+def test_a_link_that_closes_during_a_prefill_leaves_no_hold(source, is_rebuilt):
+    pair, first, second = Pair(budget=8), job(1, 30), job(2, 30)
+    pair.send("a", Prefill(*first, awaited_by="b"))
+    pair.step("a")
+    pair.send("b", Reserve(*first, "a"))
+    pair.move_piece("a")
+    pair.cut("a")
+    assert pair.ids(Unavailable) == [1]
+    if is_rebuilt:
+        pair.link("a", epoch=1)
+    pair.run()
+    assert pair.in_use()[0] == 0
+    pair.send("b", Generate(*first, [[0]], source))
+    pair.run()
+    assert (pair.finished(), pair.prefilled()) == ([1], [30, 22])
+
+    pair.send("a", Prefill(*second, awaited_by="b"))
+    pair.run()
+    pair.send("b", Generate(*second, [[0]], "a"))
+    pair.run()
+    assert (pair.finished(), pair.ids(Landed), pair.in_use()) == ([1, 2], [2] * is_rebuilt, [0, 0])
+
+
+def test_a_reservation_that_hit_its_whole_prompt_can_go_on_without_a_first_token():
+    pair, (key, task) = Pair(), job(1, 8)
+    pair.send("b", Generate(RequestKey(0, 0), task, [[]]))
+    pair.run()
+    pair.send("b", Reserve(key, task, "a"), Generate(key, task, [[]]))
+    pair.run()
+    assert (pair.finished(), pair.in_use()) == ([0, 1], [0, 0])
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+def test_nothing_is_kept_of_a_request_that_ended_or_was_cancelled_in_any_state(policy):
+    rng, pair, jobs = random.Random(0), Pair(num_blocks=24, budget=8, policy=policy), {}
+    answered, cancelled, epoch = 0, set(), 0
+    for turn in range(12_000):
+        name = rng.choice("ab")
+        if turn < 6000 and rng.random() < 0.2:
+            key, task = job(len(jobs) + 1, rng.randint(1, 40), rng.randint(1, 4))
+            jobs[key.global_id] = name, task
+            pair.send(name, Prefill(key, task, awaited_by=PEER[name] if rng.random() < 0.8 else None))
+        if jobs and turn < 6000 and rng.random() < 0.08:
+            cancelled.add(global_id := max(1, len(jobs) - rng.randrange(6)))
+            for each in PEER:
+                pair.send(each, Cancel(RequestKey(global_id, 0)))
+        if rng.random() < 0.005:
+            pair.cut(name)
+            pair.link(name, epoch := epoch + 1)
+        pair.step(name), pair.move_piece(rng.choice("ab"))
+        for event in pair.events[answered : (answered := len(pair.events))]:
+            source, task = jobs[event.key.global_id]
+            if event.key.global_id in cancelled:
+                continue
+            if isinstance(event, Allocated) and task.max_tokens > 1:
+                pair.send(PEER[source], Reserve(event.key, task, source))
+            elif isinstance(event, Token) and event.position == 0 and not event.finish_reason:
+                pair.send(PEER[source], Generate(event.key, task, [[0]], source))
+    assert cancelled | set(pair.finished()) == set(jobs)
+    assert pair.in_use() == [0, 0]
+    assert kept_by(pair.cores) == []
+
+
+def kept_by(cores):
+    """The requests and keys that can be reached from the workers' state."""
+    seen, frontier = {}, list(cores.values())
+    while frontier:
+        each = frontier.pop()
+        is_code = callable(each) and not hasattr(each, "__self__")
+        if id(each) not in seen and not is_code:
+            seen[id(each)] = each
+            frontier += [each.__self__] if callable(each) else gc.get_referents(each)
+    return [each for each in seen.values() if isinstance(each, EngineRequest | RequestKey | Task)]

@@ -1,0 +1,122 @@
+"""All the ranks of a worker, as its leader calls them."""
+
+import socket
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from itertools import count
+from typing import Any
+
+from baton.errors import UnavailableError
+from baton.messages import Memory
+from worker_process.ranks.rank import Rank
+from worker_process.ranks.rpc import Call, Line, Manner, Reply, on_a_thread, pickled, results_of
+
+LOADING_SILENCE_S = 60.0  # compiling and loading can hold the GIL for far longer than a step does
+_TICK_S = 0.25
+
+
+class Team:
+    """Each rank takes calls in the order that they were made. So once a block's transfer is dropped or its link closed,
+    the block can be given to another request at once: no rank hears of its new use first.
+    """
+
+    def __init__(self, leader: Rank, followers: list[socket.socket]) -> None:
+        self.leader = leader
+        self.fail: Callable[[Exception], None] = lambda error: None  # for when a rank is lost
+        self._numbers = count()
+        joined = [_Follower(Line(each), lambda error: self.fail(error)) for each in followers]
+        self._followers = sorted(joined, key=lambda follower: follower.index)
+
+    def call(self, method: str, *arguments: Any) -> list[Any]:
+        """Each rank's result."""
+        if not self._followers:
+            return [getattr(self.leader, method)(*arguments)]
+        return results_of(self.begin(method, *arguments))
+
+    def begin(self, method: str, *arguments: Any) -> list[Future[Any]]:
+        return [on_a_thread(getattr(self.leader, method), *arguments), *self._send(Manner.WAITS, method, arguments)]
+
+    def post(self, method: str, *arguments: Any) -> list[Future[None]]:
+        return [*self.post_to_followers(method, *arguments), *getattr(self.leader, method)(*arguments)]
+
+    def post_to_followers(self, method: str, *arguments: Any) -> list[Future[None]]:
+        return self._send(Manner.POSTS, method, arguments)
+
+    def tell(self, method: str, *arguments: Any) -> None:
+        self._send(Manner.TELLS, method, arguments)
+        getattr(self.leader, method)(*arguments)
+
+    def watch(self, silence_timeout_s: float, fail: Callable[[Exception], None]) -> None:
+        """Once the worker serves."""
+        self.fail = fail
+        for follower in self._followers:
+            follower.silence_timeout_s = silence_timeout_s
+            if follower.loss:
+                fail(follower.loss)
+
+    def memory_in_use(self) -> Memory:
+        each = [self.leader.memory_in_use(), *(follower.memory for follower in self._followers)]
+        return Memory(sum(memory.host_bytes for memory in each), sum(memory.gpu_bytes for memory in each))
+
+    def dismiss(self) -> None:
+        for follower in self._followers:
+            follower.line.hang_up()
+
+    def _send(self, manner: Manner, method: str, arguments: tuple[Any, ...]) -> list[Future[Any]]:
+        if not self._followers:
+            return []
+        call = Call(next(self._numbers), manner, method, arguments)
+        replies = [] if manner is Manner.TELLS else [follower.expect(call.number) for follower in self._followers]
+        message = pickled(call)
+        for follower in self._followers:
+            follower.line.send(message)
+        return replies
+
+
+class _Follower:
+    def __init__(self, line: Line, on_lost: Callable[[Exception], None]) -> None:
+        self.line, self.memory, self.silence_timeout_s = line, Memory(), LOADING_SILENCE_S
+        self.index: int = line.receive()
+        self.loss: Exception | None = None
+        self._expected: dict[int, Future[Any]] = {}
+        self._lock = threading.Lock()
+        threading.Thread(target=self._listen, args=(on_lost,), name="follower", daemon=True).start()
+
+    def expect(self, number: int) -> Future[Any]:
+        reply: Future[Any] = Future()
+        with self._lock:
+            if self.loss:
+                reply.set_exception(self.loss)
+            else:
+                self._expected[number] = reply
+        return reply
+
+    def _listen(self, on_lost: Callable[[Exception], None]) -> None:
+        try:
+            while self._has_spoken():
+                self._take(self.line.receive())
+            cause = f"sent no heartbeat for {self.silence_timeout_s:g} s"
+        except (EOFError, OSError):
+            cause = "ended"
+        self.line.hang_up()  # first, because a thread that is stuck in a send may hold the worker's lock
+        with self._lock:
+            self.loss = loss = UnavailableError(f"its rank {self.index} {cause}")
+        on_lost(loss)
+        for reply in self._expected.values():
+            reply.set_exception(loss)
+
+    def _has_spoken(self) -> bool:
+        # Counted in ticks, so that time which the leader itself spent suspended is not held against the follower.
+        silent_s = 0.0
+        while silent_s < self.silence_timeout_s and not self.line.poll(_TICK_S):
+            silent_s += _TICK_S
+        return silent_s < self.silence_timeout_s
+
+    def _take(self, reply: Reply) -> None:
+        if reply.number is None:
+            self.memory = reply.result
+        elif reply.error:
+            self._expected.pop(reply.number).set_exception(reply.error)
+        else:
+            self._expected.pop(reply.number).set_result(reply.result)
