@@ -41,7 +41,7 @@ class AsyncClient(base.ClientBase):
                 yield response_from_proto(message)
 
     async def run(self, requests: Iterable[Request], timeout: float | None = None) -> dict[int, list[Response]]:
-        run = base.Run(await self.enqueue(requests), timeout)
+        run = base.PendingRun(await self.enqueue(requests), timeout)
         try:
             while run.unfinished:
                 run.add(await self.await_responses(run.unfinished, timeout=run.seconds_left()))

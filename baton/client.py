@@ -42,7 +42,7 @@ class Client(base.ClientBase):
 
     def run(self, requests: Iterable[Request], timeout: float | None = None) -> dict[int, list[Response]]:
         """Each request's responses by global ID, in the requests' order. An error or a timeout cancels the rest."""
-        run = base.Run(self.enqueue(requests), timeout)
+        run = base.PendingRun(self.enqueue(requests), timeout)
         try:
             while run.unfinished:
                 run.add(self.await_responses(run.unfinished, timeout=run.seconds_left()))

@@ -160,7 +160,7 @@ def responses_of(reply: pb.AwaitReply) -> list[Response]:
     return [response_from_proto(message) for message in reply.responses]
 
 
-class Run:
+class PendingRun:
     """Collects the responses of `run` until every request has its final one."""
 
     def __init__(self, global_ids: list[int], timeout: float | None) -> None:

@@ -22,7 +22,7 @@ class RequestKey(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Sampling:
+class SamplingParams:
     """A SamplingConfig with every default filled in."""
 
     seed: int = 0
@@ -40,7 +40,7 @@ class Sampling:
         return self.repetition_penalty != 1 or self.presence_penalty != 0 or self.frequency_penalty != 0
 
 
-class Bias(NamedTuple):
+class LogitBias(NamedTuple):
     """As arrays, because it can name every token."""
 
     token_ids: bytes  # int64, each at most once
@@ -54,10 +54,10 @@ class TopPDecay(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Rules:
+class LogitsRules:
     """The rarer ways to steer a draw."""
 
-    bias: Bias | None = None
+    bias: LogitBias | None = None
     bad_words: list[list[int]] = field(default_factory=list)
     no_repeat_ngram_size: int = 0
     top_p_decay: TopPDecay | None = None
@@ -78,7 +78,7 @@ class BeamScores(NamedTuple):
     finished: list[float]
 
 
-class Lora(NamedTuple):
+class LoraWeights(NamedTuple):
     """An adapter that is known to fit the model. A worker that has it is sent the digest alone."""
 
     digest: bytes  # of the rest
@@ -96,7 +96,7 @@ class VirtualTokens(NamedTuple):
         return self.rows[start : start + self.row_bytes] if start >= 0 else None
 
 
-class Medium(NamedTuple):
+class MultiModalItem(NamedTuple):
     """An image, or an encoder's input. The model's tower turns it into rows, which have places in the prompt."""
 
     kind: Literal["image", "rows", "tokens", "features"]  # a file, float32 that needs no tower, int32, or float32
@@ -110,7 +110,7 @@ class Medium(NamedTuple):
         return self.places[0][0] < end and start < self.places[-1][1]
 
 
-class PoolingTask(NamedTuple):
+class PoolingParams(NamedTuple):
     method: PoolingMethod
     normalize: bool = False
     token_types: list[int] | None = None
@@ -118,29 +118,29 @@ class PoolingTask(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Task:
+class TokenizedRequest:
     """All that an answer's tokens depend on, besides the model, and how a worker is to treat it."""
 
     prompt: list[int]
     max_tokens: int
-    sampling: Sampling = Sampling()
+    sampling: SamplingParams = SamplingParams()
     end_ids: list[int] = field(default_factory=list)
     stop_words: list[list[int]] = field(default_factory=list)
     cache_salt: str = ""
     priority: float = 0.5
     width: int = 1  # the number of sequences, or of beams
     beams: BeamSettings | None = None
-    rules: Rules | None = None
+    rules: LogitsRules | None = None
     output: OutputConfig | None = None
     position_ids: list[int] | None = None
     retention: Retention | None = None
     counts_blocks: bool = False  # those that it takes as it grows, too
     draft: Draft | None = None
-    lora: Lora | None = None
+    lora: LoraWeights | None = None
     virtual: VirtualTokens | None = None
-    media: tuple[Medium, ...] = ()
+    media: tuple[MultiModalItem, ...] = ()
     num_encoded: int = 0  # the prompt's first places, which are ENCODED_ID and hold the KV of cross-attention
-    pooling: PoolingTask | None = None
+    pooling: PoolingParams | None = None
 
     def without_virtual(self, token_ids: list[int]) -> list[int]:
         if not (self.virtual or self.num_encoded):
@@ -164,7 +164,7 @@ class Prefill:
     """Compute the prompt and the first token, then hold the blocks until they are pulled."""
 
     key: RequestKey
-    task: Task
+    tokenized: TokenizedRequest
     awaited_by: str | None = None  # that worker's Pull, or a Cancel, is sure to come, so the hold needs no lease
 
 
@@ -173,7 +173,7 @@ class Reserve:
     """Take blocks for a prompt that `source` is still computing, and pull its KV. A Generate or a Cancel follows."""
 
     key: RequestKey
-    task: Task
+    tokenized: TokenizedRequest
     source: str
 
 
@@ -182,7 +182,7 @@ class Generate:
     """Finish the answer, with the prompt's KV pulled from `source`, or computed here if there is none."""
 
     key: RequestKey
-    task: Task
+    tokenized: TokenizedRequest
     outputs: list[list[int]]  # each sequence's or live beam's tokens so far
     source: str | None = None
     finished: tuple[int, ...] = ()  # the sequences that need no more
@@ -241,7 +241,7 @@ class KvPart(NamedTuple):
         return KvPart(*layers, *heads) if range(*layers) and range(*heads) else None
 
 
-class Window(NamedTuple):
+class SlidingWindow(NamedTuple):
     """A token attends to the last `size` tokens, itself included, and to the sequence's first `sinks`."""
 
     size: int
@@ -262,7 +262,7 @@ class KvFormat(NamedTuple):
     staging_bytes: int = sys.maxsize  # that a rank may stage of one piece
     dtype: str = ""
     weights: str = ""  # their fingerprint
-    windows: tuple[Window | None, ...] = (None,)  # of each layer group
+    windows: tuple[SlidingWindow | None, ...] = (None,)  # of each layer group
 
     def token_bytes(self, part: KvPart, group: int) -> int:
         num_layers = sum(part.first_layer <= layer < part.end_layer for layer in self.layer_groups[group])
@@ -326,7 +326,7 @@ class PeerMessage:
     key: RequestKey
 
 
-class Piece(NamedTuple):
+class KvChunk(NamedTuple):
     """Consecutive tokens of one cache group, which travel as one message on each route."""
 
     group: int
@@ -348,7 +348,7 @@ class Offer(PeerMessage):
 
     epoch: int
     sequence_number: int
-    piece: Piece
+    piece: KvChunk
 
 
 @dataclass(frozen=True, slots=True)
@@ -361,7 +361,7 @@ class Grant(PeerMessage):
 
 
 @dataclass(frozen=True, slots=True)
-class Unavailable(PeerMessage):
+class KvUnavailable(PeerMessage):
     """The sender cannot deliver, so the receiver computes the prompt itself."""
 
 
@@ -379,10 +379,10 @@ class Token:
     cached_tokens: int = 0
     log_prob: LogProb | None = None
     logits: bytes | None = None
-    follows_guess: bool = False  # it came in the same step as the token before it
+    follows_draft: bool = False  # it came in the same step as the token before it
 
 
-class Extension(NamedTuple):
+class BeamExtension(NamedTuple):
     parent: int  # among the live beams of the step before
     score: float  # if the token finishes the beam, after the length penalty
     token: Token
@@ -394,7 +394,7 @@ class BeamStep:
 
     key: RequestKey
     position: int
-    extensions: list[Extension]
+    extensions: list[BeamExtension]
     is_last: bool
     cached_tokens: int
 
@@ -425,7 +425,7 @@ class Allocated:
 
 
 @dataclass(frozen=True, slots=True)
-class Landed:
+class KvReceived:
     """The generation worker has all the KV it asked for."""
 
     key: RequestKey
@@ -447,14 +447,14 @@ class Failed:
 
 
 @dataclass(frozen=True, slots=True)
-class Note:
+class ProgressEvent:
     """News of how far a request is. No answer depends on it."""
 
     key: RequestKey
 
 
 @dataclass(frozen=True, slots=True)
-class Admitted(Note):
+class Admitted(ProgressEvent):
     """It has blocks and a place in the batch."""
 
     waited_s: float
@@ -464,23 +464,23 @@ class Admitted(Note):
 
 
 @dataclass(frozen=True, slots=True)
-class Prefilled(Note):
+class Prefilled(ProgressEvent):
     """After each chunk of a prompt but the last."""
 
     position: int
 
 
 @dataclass(frozen=True, slots=True)
-class Grew(Note):
+class BlocksAdded(ProgressEvent):
     new_blocks: int
 
 
 @dataclass(frozen=True, slots=True)
-class Paused(Note):
+class Preempted(ProgressEvent):
     """It has lost its blocks to others, and waits to be admitted again."""
 
 
-class Iteration(NamedTuple):
+class IterationStats(NamedTuple):
     """A step that has ended."""
 
     seconds: float
@@ -514,7 +514,7 @@ class RequestCounts:
 
 
 @dataclass(frozen=True, slots=True)
-class Memory:
+class MemoryUsage:
     host_bytes: int = 0  # resident
     gpu_bytes: int = 0
 
@@ -536,10 +536,10 @@ class WorkerStats:
     host_blocks: BlockCounts = BlockCounts()
     kv_changes: int = 0  # reported since the last CREATED
     requests: RequestCounts = RequestCounts()
-    memory: Memory = Memory()
+    memory: MemoryUsage = MemoryUsage()
     draft_tokens: int = 0  # that the model has checked
     accepted_draft_tokens: int = 0
-    tasks_handled: int = 0  # the Prefill, Reserve and Generate commands whose effects these figures include
+    commands_handled: int = 0  # the Prefill, Reserve and Generate commands whose effects these figures include
     open_requests: int = 0  # that have not ended here, with or without blocks; unlike `requests`, always counted
 
 
@@ -557,7 +557,7 @@ class NarrowerPool(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Started:
+class WorkerInfo:
     """A worker's processes, as they are when it begins to serve."""
 
     ranks: tuple[RankProcess, ...] = (RankProcess(0, ""),)  # the leader first
@@ -585,10 +585,12 @@ class Started:
         return min(self.max_seq_len, blocks_each * self.tokens_per_block) - prompt_length
 
 
-TaskCommand = Prefill | Reserve | Generate
-Command = TaskCommand | StopSequence | Cancel | ListBlocks | DropLora | SendTensors | PeerMessage | LinkMessage
+RequestCommand = Prefill | Reserve | Generate
+Command = RequestCommand | StopSequence | Cancel | ListBlocks | DropLora | SendTensors | PeerMessage | LinkMessage
 Output = Token | BeamStep | Failed  # what a draw leads to
-Event = Output | PromptScores | Received | Allocated | Landed | CatchingUp | Note | PeerMessage | LinkMessage
+Event = (
+    Output | PromptScores | Received | Allocated | KvReceived | CatchingUp | ProgressEvent | PeerMessage | LinkMessage
+)
 
 
 class Report(NamedTuple):
@@ -597,7 +599,7 @@ class Report(NamedTuple):
     events: list[Event]
     stats: WorkerStats
     kv_changes: list[KvChange] | None = None
-    iteration: Iteration | None = None  # the step that has just ended, if steps are timed
+    iteration: IterationStats | None = None  # the step that has just ended, if steps are timed
     tensors: bytes | None = None  # those that `debug_config` names, as a safetensors file
 
     def has_news_after(self, earlier: WorkerStats | None) -> bool:

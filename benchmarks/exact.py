@@ -6,17 +6,17 @@ from collections.abc import Sequence
 from benchmarks.errors import BenchmarkError
 from orchestrator.cli.bench.endpoint import connect
 from orchestrator.cli.bench.sender import Sender
-from orchestrator.cli.bench.timeline import Timeline
-from orchestrator.cli.bench.workload import Prompts, Shape
+from orchestrator.cli.bench.timeline import RequestTiming
+from orchestrator.cli.bench.workload import Prompts, RequestShape
 
-WARM_UP = [Shape(input_tokens=300, output_tokens=4), *[Shape(input_tokens=16, output_tokens=16)] * 4]
+WARM_UP = [RequestShape(input_tokens=300, output_tokens=4), *[RequestShape(input_tokens=16, output_tokens=16)] * 4]
 HANG_UP_SECONDS = 1.5  # for a server to drop cancelled requests: llama.cpp looks once a second
 
 
-def send_together(url: str, shapes: Sequence[Shape], seed: int, added_tokens: int = 0) -> list[Timeline]:
+def send_together(url: str, shapes: Sequence[RequestShape], seed: int, added_tokens: int = 0) -> list[RequestTiming]:
     """`added_tokens` are those that the model itself adds to a prompt."""
 
-    async def send() -> list[Timeline]:
+    async def send() -> list[RequestTiming]:
         async with connect(url) as endpoint:
             sender = Sender(endpoint, Prompts(seed))
             await sender.concurrently(shapes, len(shapes))
@@ -27,7 +27,7 @@ def send_together(url: str, shapes: Sequence[Shape], seed: int, added_tokens: in
     return timelines
 
 
-def require_exact_work(url: str, timelines: Sequence[Timeline], added_tokens: int = 0) -> None:
+def require_exact_work(url: str, timelines: Sequence[RequestTiming], added_tokens: int = 0) -> None:
     for timeline in timelines:
         if timeline.failure:
             raise BenchmarkError(f"a request to {url} failed: {timeline.failure}")

@@ -9,7 +9,7 @@ from statistics import median
 import psutil
 import torch
 
-from baton.messages import Sampling
+from baton.messages import SamplingParams
 from benchmarks.contenders import add_repeats
 from benchmarks.gpu.workloads import MIXTRAL_8X7B, QWEN3_30B_A3B, dense_twin
 from benchmarks.tables import median_and_range, print_header, print_row
@@ -18,8 +18,8 @@ from model_engine.kernels.cpu.backend import CpuKernels
 from model_engine.kv_cache.tensors import KvLayout, KvTensors
 from model_engine.loader.checkpoint import random_weights
 from model_engine.models.decoder import Decoder
-from model_engine.runner.model_runner import Runner
-from model_engine.step_plan import Chunk, Draw, StepPlan
+from model_engine.runner.model_runner import ModelRunner
+from model_engine.step_plan import Chunk, SamplingMetadata, StepPlan
 
 # A few layers fit in memory, and a small vocabulary keeps the head from hiding the difference.
 _MODELS = {
@@ -30,16 +30,16 @@ _BATCHES, _CONTEXT, _BLOCK_SIZE, _STEPS = (1, 4, 16), 128, 16, 8
 _BLOCKS_EACH = _CONTEXT // _BLOCK_SIZE
 
 
-def new_runner(spec: ModelSpec, kernels: CpuKernels) -> Runner:
+def new_runner(spec: ModelSpec, kernels: CpuKernels) -> ModelRunner:
     kv = KvTensors(KvLayout(spec, torch.bfloat16, _BLOCK_SIZE), max(_BATCHES) * _BLOCKS_EACH, kernels.device)
     for _, blocks in kv.layers:
         blocks.normal_()
-    return Runner(Decoder(spec, random_weights, kernels), kv)
+    return ModelRunner(Decoder(spec, random_weights, kernels), kv)
 
 
-def step_seconds(runner: Runner, batch: int, rng: random.Random) -> float:
+def step_seconds(runner: ModelRunner, batch: int, rng: random.Random) -> float:
     """Every step has other tokens, and so other experts."""
-    draw = Draw(Sampling())
+    draw = SamplingMetadata(SamplingParams())
     seconds = []
     tables = [[list(range(row * _BLOCKS_EACH, (row + 1) * _BLOCKS_EACH))] for row in range(batch)]
     for _ in range(_STEPS):

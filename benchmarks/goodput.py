@@ -15,35 +15,35 @@ from benchmarks.rate_search import MAX_RATES, RateSearch
 from benchmarks.tables import print_header, print_row
 from orchestrator.cli.bench.endpoint import connect
 from orchestrator.cli.bench.sender import Sender
-from orchestrator.cli.bench.timeline import UNFINISHED, Limits, Timeline
+from orchestrator.cli.bench.timeline import UNFINISHED, LatencyLimits, RequestTiming
 from orchestrator.cli.bench.traces import read_trace
-from orchestrator.cli.bench.workload import Prompts, Shape, with_poisson_arrivals
+from orchestrator.cli.bench.workload import Prompts, RequestShape, with_poisson_arrivals
 
-LIMITS = Limits(ttft_ms=3000, gap_ms=100)
+LIMITS = LatencyLimits(ttft_ms=3000, gap_ms=100)
 PERCENT_WITHIN_LIMITS = 90
 SHORTEST_TRIAL_SECONDS = 60  # a short trial ends before a backlog reaches the limit, which would favour high rates
 
 
-def sample(trace: Sequence[Shape], count: int, seed: int) -> list[Shape]:
+def sample(trace: Sequence[RequestShape], count: int, seed: int) -> list[RequestShape]:
     """One request from each of `count` equal slices by prompt length, so that a few have the whole trace's mix."""
     rng = random.Random(seed)
     by_length = sorted(trace, key=lambda shape: (shape.input_tokens, shape.output_tokens))
     middles = [by_length[(2 * index + 1) * len(trace) // (2 * count)] for index in range(count)]
-    return [Shape(each.input_tokens, each.output_tokens) for each in rng.sample(middles, count)]
+    return [RequestShape(each.input_tokens, each.output_tokens) for each in rng.sample(middles, count)]
 
 
 def allowed_misses(requests: int) -> int:
     return requests * (100 - PERCENT_WITHIN_LIMITS) // 100
 
 
-async def run_trial(url: str, shapes: Sequence[Shape], seed: int) -> list[Timeline]:
+async def run_trial(url: str, shapes: Sequence[RequestShape], seed: int) -> list[RequestTiming]:
     """The requests that ended. Stops as soon as too many have missed a limit or failed.
 
     An idle server's state does not change, so the time in which it would be idle is cut out of the arrivals.
     """
     misses = 0
 
-    def count(timeline: Timeline) -> None:
+    def count(timeline: RequestTiming) -> None:
         nonlocal misses
         misses += not LIMITS.met_by(timeline)
         if misses > allowed_misses(len(shapes)):
@@ -61,7 +61,7 @@ async def run_trial(url: str, shapes: Sequence[Shape], seed: int) -> list[Timeli
     return [each for each in sender.timelines if each.failure is not UNFINISHED]
 
 
-def describe(ended: Sequence[Timeline]) -> str:
+def describe(ended: Sequence[RequestTiming]) -> str:
     missed = [each for each in ended if not LIMITS.met_by(each)]
     failures = [each.failure for each in missed if each.failure]
     late = sum(not each.failure and each.ttft_s * 1000 > LIMITS.ttft_ms for each in missed)
@@ -73,7 +73,9 @@ def describe(ended: Sequence[Timeline]) -> str:
     return f"{len(missed)} of {len(ended)} missed: {causes}{failed}; {unseen} of {tokens} tokens shared a chunk"
 
 
-def search(searches: dict[Contender, RateSearch], trace: Sequence[Shape], fewest_requests: int, seed: int) -> None:
+def search(
+    searches: dict[Contender, RateSearch], trace: Sequence[RequestShape], fewest_requests: int, seed: int
+) -> None:
     """Repeat N of a rate has the same requests and the same arrivals for every server."""
     prompt_seeds = seeds_from(seed)
     next(prompt_seeds)  # the warm-up's

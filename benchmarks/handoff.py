@@ -9,10 +9,10 @@ from benchmarks.errors import BenchmarkError, clean_exit
 from benchmarks.exact import send_together
 from benchmarks.server import BATON_COMMAND, running, workers
 from benchmarks.tables import median_and_range, print_header, print_row
-from orchestrator.cli.bench.timeline import Timeline
-from orchestrator.cli.bench.workload import Shape
+from orchestrator.cli.bench.timeline import RequestTiming
+from orchestrator.cli.bench.workload import RequestShape
 
-SHAPE = Shape(input_tokens=2048, output_tokens=32)
+SHAPE = RequestShape(input_tokens=2048, output_tokens=32)
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class HandOff:
         return self.gap_ms / self.step_ms
 
 
-def hand_off_of(timeline: Timeline) -> HandOff:
+def hand_off_of(timeline: RequestTiming) -> HandOff:
     if len(timeline.token_times) != timeline.output_tokens:
         raise BenchmarkError("some tokens shared a chunk, so their gaps are not decode steps")
     first_gap, *later_gaps = timeline.gaps_s.tolist()

@@ -14,7 +14,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from baton.config import KvCacheConfig
-from baton.messages import RequestKey, Sampling, Task
+from baton.messages import RequestKey, SamplingParams, TokenizedRequest
 from benchmarks.gpu.workloads import LLAMA_3_8B
 from benchmarks.tables import print_header, print_row
 from model_engine.config.engine_settings import EngineSettings
@@ -28,7 +28,7 @@ from orchestrator.utils.gc_tuning import lighter_collections
 _TURNS = 64
 _STEPS_PER_TURN = 4
 _TOKENS_PER_TURN = _STEPS_PER_TURN + 1
-_PLAIN = Sampling(temperature=0.7, top_k=20, top_p=0.8)
+_PLAIN = SamplingParams(temperature=0.7, top_k=20, top_p=0.8)
 _PENALISED = replace(_PLAIN, repetition_penalty=1.05, presence_penalty=0.5, frequency_penalty=0.5)
 
 
@@ -94,8 +94,8 @@ def _start_decoding(case: Case, scheduler: Scheduler, runner: StepRunner) -> Sch
     length = case.num_tokens - _TURNS * _TOKENS_PER_TURN // 2
     for index in range(case.num_sequences):
         token_ids = rng.choices(range(LLAMA_3_8B.vocab_size), k=length)
-        task = Task(token_ids[: length // 2], max_tokens=case.num_tokens + 1024, sampling=sampling)
-        request = EngineRequest(RequestKey(index, 0), task, [token_ids[length // 2 :]])
+        tokenized = TokenizedRequest(token_ids[: length // 2], max_tokens=case.num_tokens + 1024, sampling=sampling)
+        request = EngineRequest(RequestKey(index, 0), tokenized, [token_ids[length // 2 :]])
         scheduler.add(request)
     while request.num_tokens == length:
         _launch_step(scheduler, runner)

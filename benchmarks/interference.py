@@ -15,11 +15,11 @@ from benchmarks.exact import HANG_UP_SECONDS, require_exact_work
 from benchmarks.tables import median_and_range, print_header, print_row
 from orchestrator.cli.bench.endpoint import connect
 from orchestrator.cli.bench.sender import Sender
-from orchestrator.cli.bench.timeline import UNFINISHED, Timeline
-from orchestrator.cli.bench.workload import Prompts, Shape
+from orchestrator.cli.bench.timeline import UNFINISHED, RequestTiming
+from orchestrator.cli.bench.workload import Prompts, RequestShape
 
 STEADY_STREAMS = 4
-STEADY_SHAPE = Shape(input_tokens=32, output_tokens=3000)  # meant to outlast a run; one that ends is replaced
+STEADY_SHAPE = RequestShape(input_tokens=32, output_tokens=3000)  # meant to outlast a run; one that ends is replaced
 LONG_PROMPTS = 5
 LONG_PROMPT_TOKENS = 1024
 LONG_OUTPUT_TOKENS = 4  # more than one, or a split cluster would have no KV to move
@@ -38,7 +38,7 @@ class Trial:
         return f"p99 gap {self.p99_gap_ms:.0f} ms, longest {self.max_gap_ms:.0f} ms, first token {self.ttft_ms:.0f} ms"
 
 
-def trial_of(steady: Sequence[Timeline], long: Sequence[Timeline]) -> Trial:
+def trial_of(steady: Sequence[RequestTiming], long: Sequence[RequestTiming]) -> Trial:
     prefills = [(each.sent_at, each.token_times[0]) for each in long]
     gaps = [
         after - before
@@ -72,15 +72,15 @@ async def run_trial(url: str, seeds: tuple[int, int]) -> Trial:
     return trial_of(steady.timelines, long.timelines)
 
 
-def _long_prompts(sent: Sequence[Timeline]) -> Iterator[Shape]:
+def _long_prompts(sent: Sequence[RequestTiming]) -> Iterator[RequestShape]:
     """Ends early once the server is seen not to keep up."""
     for index in range(LONG_PROMPTS):
         if any(each.token_times and each.ttft_s >= PERIOD_SECONDS for each in sent):
             return
-        yield Shape(LONG_PROMPT_TOKENS, LONG_OUTPUT_TOKENS, arrival_s=index * PERIOD_SECONDS)
+        yield RequestShape(LONG_PROMPT_TOKENS, LONG_OUTPUT_TOKENS, arrival_s=index * PERIOD_SECONDS)
 
 
-async def _next_token_of_each(streams: Sequence[Timeline]) -> None:
+async def _next_token_of_each(streams: Sequence[RequestTiming]) -> None:
     """A gap that is still open when the last long prompt ends must be counted too."""
     for stream, seen in [(each, len(each.token_times)) for each in streams]:
         while stream.failure is UNFINISHED and len(stream.token_times) == seen:

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from baton import ClusterConfig, Request
 from baton.config import KvCacheConfig, SectionConfig, WorkerConfig
-from baton.messages import Report, Task
+from baton.messages import Report, TokenizedRequest
 from benchmarks.contenders import positive
 from benchmarks.errors import BenchmarkError, clean_exit
 from benchmarks.tables import print_header, print_row
@@ -29,7 +29,7 @@ from model_engine.config.model_spec import ModelSpec
 from orchestrator.dispatch.dispatcher import Dispatcher
 from orchestrator.dispatch.request_state import NewRequest
 from orchestrator.dispatch.routing.worker_record import WorkerRecord
-from orchestrator.model.worker_settings import Hardware, worker_settings
+from orchestrator.model.worker_settings import DeviceInfo, worker_settings
 from orchestrator.supervision.startup import start_workers
 from worker_process.worker import Worker
 
@@ -105,7 +105,7 @@ class Rig:
         config = ClusterConfig(
             load_format="dummy", context_servers=one, generation_servers=one, mixed_servers=SectionConfig()
         )
-        settings = worker_settings(config, self._spec, Path(), Hardware("cpu", cpus=1))
+        settings = worker_settings(config, self._spec, Path(), DeviceInfo("cpu", cpus=1))
         self._workers = {each.name: Worker(each, HOST, partial(SlowTransport, link_bytes_per_s)) for each in settings}
         started = asyncio.run(start_workers(settings, self._call))
         records = [WorkerRecord(each.name, each.role, info) for each, info in zip(settings, started, strict=True)]
@@ -139,9 +139,9 @@ class Rig:
 
     def _submit(self, length: int, trial: Trial) -> int:
         trial.prompt_tokens += length
-        task = Task(self._rng.choices(range(self._spec.vocab_size), k=length), OUTPUT_TOKENS)
-        request = Request(input_token_ids=task.prompt, max_tokens=OUTPUT_TOKENS)
-        [ticket] = self._dispatcher.submit([NewRequest.of(request, task)])
+        tokenized = TokenizedRequest(self._rng.choices(range(self._spec.vocab_size), k=length), OUTPUT_TOKENS)
+        request = Request(input_token_ids=tokenized.prompt, max_tokens=OUTPUT_TOKENS)
+        [ticket] = self._dispatcher.submit([NewRequest.of(request, tokenized)])
         return ticket.global_id
 
     def _ended(self) -> list[int]:

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from itertools import count
 
 from baton import Request, load_config
-from baton.messages import Task
+from baton.messages import TokenizedRequest
 from benchmarks.contenders import Contender, add_repeats, in_turn
 from benchmarks.errors import clean_exit
 from benchmarks.exact import WARM_UP, send_together
@@ -62,7 +62,9 @@ def bookkeeping_us(streams: int, has_metrics: bool) -> float:
     scheduler = Scheduler(KvCacheManager(streams * STEPS, 16), streams, 256)
     core = WorkerCore(name, scheduler, time.monotonic, 60, 60, has_metrics)
     dispatcher = Dispatcher(config, [WorkerRecord(name, role)], count(1), time.monotonic)
-    dispatcher.submit([NewRequest.of(Request(streaming=True), Task([seed], STEPS)) for seed in range(streams)])
+    dispatcher.submit(
+        [NewRequest.of(Request(streaming=True), TokenizedRequest([seed], STEPS)) for seed in range(streams)]
+    )
     began = time.process_time()
     for command in dispatcher.take_decisions().commands[name]:
         core.handle(command)

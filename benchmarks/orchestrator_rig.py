@@ -14,19 +14,19 @@ from typing import Any, cast
 import psutil
 
 from baton import load_config
-from baton.messages import Started
+from baton.messages import WorkerInfo
 from benchmarks.errors import BenchmarkError
 from model_engine.kv_cache.manager import KvCacheManager
 from model_engine.scheduler.scheduler import Scheduler
 from model_engine.step_plan import Outcome, StepPlan
 from orchestrator.frontends.http.server import start_http
 from orchestrator.hub.model_source import ModelSource
-from orchestrator.ipc.worker_connection import OrchestratorEnd
-from orchestrator.ipc.worker_server import WorkerEnd
+from orchestrator.ipc.worker_connection import WorkerConnection
+from orchestrator.ipc.worker_server import WorkerServer
 from orchestrator.model.files import ModelFiles
 from orchestrator.service.builder import build_service
 from orchestrator.utils.gc_tuning import lighter_collections
-from worker_process.authenticated_listener import Invitation
+from worker_process.authenticated_listener import ListenerAddress
 from worker_process.core import WorkerCore
 from worker_process.link_maker import LinkMaker
 from worker_process.loop import WorkerLoop
@@ -96,7 +96,7 @@ def _run_worker(step_seconds: Any, invitation_out: Connection) -> None:
     cache = KvCacheManager(_MAX_STREAMS * _MAX_SEQ_LEN // _TOKENS_PER_BLOCK, _TOKENS_PER_BLOCK, reuse=False)
     scheduler = Scheduler(cache, _MAX_STREAMS, _MAX_STREAMS * _MAX_SEQ_LEN)
     core = WorkerCore(_WORKER, scheduler, time.monotonic, 60, 60)
-    end = WorkerEnd(HOST)
+    end = WorkerServer(HOST)
     invitation_out.send(end.invitation)
     with suppress(ConnectionError, KeyboardInterrupt), lighter_collections():
         end.serve(WorkerLoop(core, _NoOpRunner(step_seconds), cast(LinkMaker, None), step_timeout_s=60))
@@ -107,12 +107,12 @@ def _run_orchestrator(model: str, invitation_in: Connection, port_out: Connectio
         asyncio.run(_serve(model, invitation_in.recv(), port_out))
 
 
-async def _serve(model: str, invitation: Invitation, port_out: Connection) -> None:
+async def _serve(model: str, invitation: ListenerAddress, port_out: Connection) -> None:
     config = load_config({"model": model, "max_queue_size": _MAX_STREAMS, "mixed_servers": {"num_instances": 1}})
     model_files = ModelFiles(ModelSource(config))
-    process = Started(max_seq_len=_MAX_SEQ_LEN)
+    process = WorkerInfo(max_seq_len=_MAX_SEQ_LEN)
     service = build_service(config, model_files, [process], lambda worker, commands: end.send(commands))
-    end = OrchestratorEnd(partial(service.on_report, _WORKER))
+    end = WorkerConnection(partial(service.on_report, _WORKER))
     await end.connect(invitation)
     port_out.send((await start_http(service, HOST, 0)).port)
     with lighter_collections():

@@ -14,15 +14,15 @@ from benchmarks.server import BATON_COMMAND, running
 from benchmarks.tables import median_and_range, print_header, print_row
 from orchestrator.cli.bench.endpoint import connect
 from orchestrator.cli.bench.sender import Sender
-from orchestrator.cli.bench.timeline import Timeline
-from orchestrator.cli.bench.workload import Prompts, Shape, with_poisson_arrivals
+from orchestrator.cli.bench.timeline import RequestTiming
+from orchestrator.cli.bench.workload import Prompts, RequestShape, with_poisson_arrivals
 
-SHAPE = Shape(input_tokens=32, output_tokens=24)
+SHAPE = RequestShape(input_tokens=32, output_tokens=24)
 QUEUE_SIZE = 48  # small, so that a trial soon reaches it
 CONCURRENCIES = (QUEUE_SIZE // 4, QUEUE_SIZE // 2, QUEUE_SIZE)
 
 
-async def send(url: str, seed: int, count: int, *, streams: int = 0, rate: float = 0.0) -> list[Timeline]:
+async def send(url: str, seed: int, count: int, *, streams: int = 0, rate: float = 0.0) -> list[RequestTiming]:
     async with connect(url) as endpoint:
         sender = Sender(endpoint, Prompts(seed))
         if streams:
@@ -33,11 +33,11 @@ async def send(url: str, seed: int, count: int, *, streams: int = 0, rate: float
     return sender.timelines
 
 
-def is_refused(timeline: Timeline) -> bool:
+def is_refused(timeline: RequestTiming) -> bool:
     return timeline.failure is not None and timeline.failure.status == HTTPStatus.TOO_MANY_REQUESTS
 
 
-def completed_per_second(timelines: Sequence[Timeline]) -> float:
+def completed_per_second(timelines: Sequence[RequestTiming]) -> float:
     completed = [each for each in timelines if not each.failure]
     return len(completed) / (max(each.ended_at for each in completed) - timelines[0].sent_at)
 

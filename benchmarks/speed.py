@@ -12,26 +12,26 @@ from benchmarks.exact import send_together
 from benchmarks.server import get_json
 from benchmarks.tables import median_and_range, print_header, print_row
 from model_engine.config.model_spec import ModelSpec
-from orchestrator.cli.bench.timeline import Timeline
-from orchestrator.cli.bench.workload import Shape
+from orchestrator.cli.bench.timeline import RequestTiming
+from orchestrator.cli.bench.workload import RequestShape
 
 WARM_UP_DIVISOR = 4  # a full-length warm-up would take a quarter of the run
 BYTES_PER_NUMBER = 2  # the limits are those of 16-bit weights and KV
 
 
-def decode_rate(timelines: list[Timeline]) -> float:
+def decode_rate(timelines: list[RequestTiming]) -> float:
     [only] = timelines
     if only.token_times[-1] == only.token_times[0]:
         raise BenchmarkError("the whole answer came at once, so its decoding cannot be timed")
     return (only.output_tokens - only.first_chunk_tokens) / (only.token_times[-1] - only.token_times[0])
 
 
-def prefill_rate(timelines: list[Timeline]) -> float:
+def prefill_rate(timelines: list[RequestTiming]) -> float:
     [only] = timelines
     return only.shape.input_tokens / only.ttft_s
 
 
-def output_rate(timelines: list[Timeline]) -> float:
+def output_rate(timelines: list[RequestTiming]) -> float:
     seconds = max(each.token_times[-1] for each in timelines) - min(each.sent_at for each in timelines)
     return sum(each.output_tokens for each in timelines) / seconds
 
@@ -42,7 +42,7 @@ class Bound:
 
     unit: str
     supply_per_s: Callable[[], float]
-    need_per_token: Callable[[ModelSpec, Shape], float]
+    need_per_token: Callable[[ModelSpec, RequestShape], float]
 
 
 MEMORY = Bound(
@@ -58,17 +58,17 @@ ARITHMETIC = Bound(
 @dataclass(frozen=True)
 class Workload:
     name: str
-    figure: Callable[[list[Timeline]], float]
-    shape: Shape
+    figure: Callable[[list[RequestTiming]], float]
+    shape: RequestShape
     streams: int = 1
     bound: Bound | None = None
 
 
 WORKLOADS = {
-    "one": Workload("One stream, tokens/s after the first", decode_rate, Shape(32, 128), bound=MEMORY),
-    "512": Workload("Prefill 512, prompt tokens/s", prefill_rate, Shape(512, 1), bound=ARITHMETIC),
-    "2048": Workload("Prefill 2,048, prompt tokens/s", prefill_rate, Shape(2048, 1), bound=ARITHMETIC),
-    "16": Workload("16 streams, output tokens/s", output_rate, Shape(128, 64), streams=16),
+    "one": Workload("One stream, tokens/s after the first", decode_rate, RequestShape(32, 128), bound=MEMORY),
+    "512": Workload("Prefill 512, prompt tokens/s", prefill_rate, RequestShape(512, 1), bound=ARITHMETIC),
+    "2048": Workload("Prefill 2,048, prompt tokens/s", prefill_rate, RequestShape(2048, 1), bound=ARITHMETIC),
+    "16": Workload("16 streams, output tokens/s", output_rate, RequestShape(128, 64), streams=16),
 }
 
 

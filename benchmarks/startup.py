@@ -13,10 +13,10 @@ from benchmarks.errors import clean_exit
 from benchmarks.exact import send_together
 from benchmarks.server import BATON_COMMAND, Server, running, workers
 from benchmarks.tables import median_and_range
-from orchestrator.cli.bench.workload import Shape
+from orchestrator.cli.bench.workload import RequestShape
 
-FIRST_REQUEST = Shape(input_tokens=32, output_tokens=2)
-FILLING_LOAD = [Shape(input_tokens=256, output_tokens=16)] * 16
+FIRST_REQUEST = RequestShape(input_tokens=32, output_tokens=2)
+FILLING_LOAD = [RequestShape(input_tokens=256, output_tokens=16)] * 16
 MAX_FILLING_ROUNDS = 32
 FULL_SHARE = 0.98  # a block that a request only partly filled is not kept
 SETTLE_SECONDS = 2

@@ -1,6 +1,6 @@
 """One prompt's KV on its way over one link."""
 
-from baton.messages import Piece
+from baton.messages import KvChunk
 from kv_transfer.plan import TransferPlanner, next_needed
 from kv_transfer.transfer_table import Transfer
 from model_engine.request import EngineRequest
@@ -8,7 +8,7 @@ from model_engine.request import EngineRequest
 MAX_UNSETTLED_PIECES = 2  # one travels while the next is granted, and other requests' pieces get in between
 
 
-class Sending:
+class KvSender:
     """Offered blocks stay put, even through a cancel: the receiver may be about to cache what it is sent.
 
     That needs no deadline of its own. A live receiver answers every offer, and a silent one is declared dead.
@@ -18,8 +18,8 @@ class Sending:
         self.request = request
         self.unsettled: dict[int, Transfer] = {}  # by sequence number
         self._planner = planner
-        self._end = planner.round_up(len(request.task.prompt))
-        self._skipped = planner.skipped(len(request.task.prompt))
+        self._end = planner.round_up(len(request.tokenized.prompt))
+        self._skipped = planner.skipped(len(request.tokenized.prompt))
         self.drop_remainder()
 
     @property
@@ -32,7 +32,7 @@ class Sending:
     def drop_remainder(self) -> None:
         self.send_from(self._end)
 
-    def take_piece(self) -> Piece | None:
+    def take_piece(self) -> KvChunk | None:
         """The next piece to offer, if one is ready and may go now."""
         start, ready = min(self._next), self._ready_tokens()
         if start >= ready or len(self.unsettled) >= MAX_UNSETTLED_PIECES:
@@ -46,4 +46,6 @@ class Sending:
     def _ready_tokens(self) -> int:
         """Only whole grains until the prompt is done, because a step in flight may write to the next."""
         num_computed = self.request.sequences[0].num_computed
-        return self._end if num_computed >= len(self.request.task.prompt) else self._planner.round_down(num_computed)
+        return (
+            self._end if num_computed >= len(self.request.tokenized.prompt) else self._planner.round_down(num_computed)
+        )

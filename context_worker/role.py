@@ -6,10 +6,10 @@ A prompt that is pulled while it is still prefilling is never held: its blocks a
 from collections.abc import Callable
 from functools import partial
 
-from baton.messages import Allocated, Event, Grant, Offer, Output, Prefill, Pull, RequestKey, Unavailable
-from context_worker.kv_sender import Sending
+from baton.messages import Allocated, Event, Grant, KvUnavailable, Offer, Output, Prefill, Pull, RequestKey
+from context_worker.kv_sender import KvSender
 from kv_transfer.leases import Leases
-from kv_transfer.transfer_table import Ledger, LinkEnd, Transfer
+from kv_transfer.transfer_table import LinkEnd, Transfer, TransferTable
 from model_engine.request import EngineRequest
 from model_engine.scheduler.scheduler import Scheduler
 
@@ -24,7 +24,7 @@ class ContextRole:
         lease_s: float,
     ) -> None:
         self.kv_bytes_sent = 0
-        self.ledgers: dict[str, Ledger[Sending]] = {}
+        self.transfer_tables: dict[str, TransferTable[KvSender]] = {}
         self._name, self._scheduler, self._emit = name, scheduler, emit
         self._prefilling: dict[RequestKey, EngineRequest] = {}
         self._unallocated: set[EngineRequest] = set()
@@ -37,10 +37,10 @@ class ContextRole:
         return len(self._prefilling) + len(self._held)
 
     def add_link(self, peer: str, link: LinkEnd) -> None:
-        self.ledgers[peer] = Ledger(link)
+        self.transfer_tables[peer] = TransferTable(link)
 
     def prefill(self, command: Prefill) -> None:
-        request = EngineRequest(command.key, command.task, [[]], decodes=False, awaited_by=command.awaited_by)
+        request = EngineRequest(command.key, command.tokenized, [[]], decodes=False, awaited_by=command.awaited_by)
         self._prefilling[command.key] = request
         self._unallocated.add(request)
         self._scheduler.add(request)
@@ -57,8 +57,8 @@ class ContextRole:
     def offer_computed(self) -> None:
         """After a step is applied."""
         if self._pulled_early:
-            for peer, ledger in self.ledgers.items():
-                for key in list(ledger.jobs):
+            for peer, transfer_table in self.transfer_tables.items():
+                for key in list(transfer_table.jobs):
                     self._advance(peer, key)
 
     def on_output(self, output: Output) -> None:
@@ -80,9 +80,9 @@ class ContextRole:
     def cancel(self, key: RequestKey) -> None:
         self._release(key)
         for peer in self._receivers_of(key):
-            if (sending := self.ledgers[peer].jobs[key]).has_remainder:
+            if (sending := self.transfer_tables[peer].jobs[key]).has_remainder:
                 sending.drop_remainder()
-                self._emit(Unavailable(self._name, peer, key))
+                self._emit(KvUnavailable(self._name, peer, key))
                 self._advance(peer, key)
 
     def expire_leases(self) -> None:
@@ -91,43 +91,43 @@ class ContextRole:
 
     def on_pull(self, pull: Pull) -> None:
         key, peer = pull.key, pull.sender
-        request, ledger = self._prefilling.get(key) or self._held.get(key), self.ledgers.get(peer)
-        if request and ledger:
-            if key not in ledger.jobs:
-                ledger.jobs[key] = Sending(request, ledger.link.planner)
+        request, transfer_table = self._prefilling.get(key) or self._held.get(key), self.transfer_tables.get(peer)
+        if request and transfer_table:
+            if key not in transfer_table.jobs:
+                transfer_table.jobs[key] = KvSender(request, transfer_table.link.planner)
                 self._scheduler.pin(request)
-            ledger.jobs[key].send_from(pull.start)
+            transfer_table.jobs[key].send_from(pull.start)
             self._advance(peer, key)
         else:
-            self._emit(Unavailable(self._name, peer, key))
+            self._emit(KvUnavailable(self._name, peer, key))
         if key in self._prefilling:
             self._pulled_early.add(key)
         else:
             self._release(key)
 
     def on_grant(self, grant: Grant) -> None:
-        ledger = self.ledgers.get(grant.sender)
-        if ledger is None or ledger.link.epoch != grant.epoch:
+        transfer_table = self.transfer_tables.get(grant.sender)
+        if transfer_table is None or transfer_table.link.epoch != grant.epoch:
             return
-        sending = ledger.jobs[grant.key]
+        sending = transfer_table.jobs[grant.key]
         transfer = sending.unsettled[grant.sequence_number]
         if grant.accepted:
-            ledger.link.post(transfer)
+            transfer_table.link.post(transfer)
         else:
             sending.drop_remainder()  # a receiver that declines has given up the whole transfer
             self._settle(grant.sender, transfer)
 
     def on_transferred(self, peer: str, transfer: Transfer) -> None:
         self.kv_bytes_sent += transfer.piece.num_bytes
-        if peer in self.ledgers:
+        if peer in self.transfer_tables:
             self._settle(peer, transfer)
 
     def close_link(self, peer: str) -> None:
-        if ledger := self.ledgers.pop(peer, None):
-            ledger.link.close()
-            for key, sending in ledger.jobs.items():
+        if transfer_table := self.transfer_tables.pop(peer, None):
+            transfer_table.link.close()
+            for key, sending in transfer_table.jobs.items():
                 self._scheduler.unpin(sending.request)
-                self._emit(Unavailable(self._name, peer, key))
+                self._emit(KvUnavailable(self._name, peer, key))
 
     def _release(self, key: RequestKey) -> None:
         """Ends a request that is prefilling or held. Its blocks stay for as long as a link needs them."""
@@ -138,21 +138,21 @@ class ContextRole:
             self._scheduler.end(request)
 
     def _receivers_of(self, key: RequestKey) -> list[str]:
-        return [peer for peer, ledger in self.ledgers.items() if key in ledger.jobs]
+        return [peer for peer, transfer_table in self.transfer_tables.items() if key in transfer_table.jobs]
 
     def _settle(self, peer: str, transfer: Transfer) -> None:
-        del self.ledgers[peer].jobs[transfer.key].unsettled[transfer.sequence_number]
+        del self.transfer_tables[peer].jobs[transfer.key].unsettled[transfer.sequence_number]
         self._advance(peer, transfer.key)
 
     def _advance(self, peer: str, key: RequestKey) -> None:
         """Offers what may go now, and lets go of the blocks once nothing is left."""
-        ledger = self.ledgers[peer]
-        sending = ledger.jobs[key]
+        transfer_table = self.transfer_tables[peer]
+        sending = transfer_table.jobs[key]
         tables = sending.request.sequences[0].block_tables
         while piece := sending.take_piece():
-            number = ledger.next_sequence_number
-            ledger.next_sequence_number += 1
+            number = transfer_table.next_sequence_number
+            transfer_table.next_sequence_number += 1
             sending.unsettled[number] = Transfer.of(key, number, piece, tables, self._scheduler.cache.tokens_per_block)
-            self._emit(Offer(self._name, peer, key, ledger.link.epoch, number, piece))
+            self._emit(Offer(self._name, peer, key, transfer_table.link.epoch, number, piece))
         if not sending.unsettled and not sending.has_remainder:
-            self._scheduler.unpin(ledger.jobs.pop(key).request)
+            self._scheduler.unpin(transfer_table.jobs.pop(key).request)

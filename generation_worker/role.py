@@ -13,7 +13,7 @@ from baton.messages import (
     Event,
     Generate,
     Grant,
-    Landed,
+    KvReceived,
     Offer,
     Output,
     Pull,
@@ -22,7 +22,7 @@ from baton.messages import (
     StopSequence,
 )
 from kv_transfer.plan import next_needed
-from kv_transfer.transfer_table import Ledger, LinkEnd, Transfer
+from kv_transfer.transfer_table import LinkEnd, Transfer, TransferTable
 from model_engine.request import EngineRequest
 from model_engine.scheduler.scheduler import Scheduler
 
@@ -54,7 +54,7 @@ class GenerationRole:
         clock: Callable[[], float],
     ) -> None:
         self.kv_bytes_received = 0
-        self.ledgers: dict[str, Ledger[_Receiving]] = {}
+        self.transfer_tables: dict[str, TransferTable[_Receiving]] = {}
         self._name, self._scheduler, self._emit, self._clock = name, scheduler, emit, clock
         self._requests: dict[RequestKey, EngineRequest] = {}
         self._sources: dict[RequestKey, str | None] = {}  # of those that are queued for blocks
@@ -72,10 +72,10 @@ class GenerationRole:
         return len(self._following)
 
     def add_link(self, peer: str, link: LinkEnd) -> None:
-        self.ledgers[peer] = Ledger(link)
+        self.transfer_tables[peer] = TransferTable(link)
 
     def reserve(self, command: Reserve) -> None:
-        self._requests[command.key] = request = EngineRequest(command.key, command.task, [[_STAND_IN_TOKEN]])
+        self._requests[command.key] = request = EngineRequest(command.key, command.tokenized, [[_STAND_IN_TOKEN]])
         self._early[command.key] = None
         self._queue(request, command.source)
 
@@ -83,9 +83,9 @@ class GenerationRole:
         if command.key in self._early:
             self._continue_early(command)
             return
-        self._requests[command.key] = request = EngineRequest(command.key, command.task, [[]])
+        self._requests[command.key] = request = EngineRequest(command.key, command.tokenized, [[]])
         request.continue_from(command.outputs, command.finished, command.beam_scores)
-        if command.source is not None and command.source in self.ledgers:
+        if command.source is not None and command.source in self.transfer_tables:
             self._queue(request, command.source)
         else:
             self._scheduler.add(request)
@@ -94,7 +94,7 @@ class GenerationRole:
     def reserve_queued(self) -> None:
         """Asks for KV only once its destination exists."""
         for request, (peer, leader) in list(self._following.items()):
-            if peer not in self.ledgers or leader not in self.ledgers[peer].jobs:
+            if peer not in self.transfer_tables or leader not in self.transfer_tables[peer].jobs:
                 del self._following[request]
                 self._queue(request, self._sources[request.key])
         if self._sources:
@@ -122,67 +122,67 @@ class GenerationRole:
             self._sources.pop(key, None)
             self._following.pop(request, None)
             self._early.pop(key, None)
-            for ledger in self.ledgers.values():
-                _stop_receiving(ledger, key)
+            for transfer_table in self.transfer_tables.values():
+                _stop_receiving(transfer_table, key)
             self._scheduler.end(request)
 
     def on_offer(self, offer: Offer) -> None:
         key, peer, piece = offer.key, offer.sender, offer.piece
-        ledger = self.ledgers.get(peer)
-        accepted = ledger is not None and self._is_expected(ledger, offer)
-        if ledger and accepted:
-            receiving = ledger.jobs[key]
+        transfer_table = self.transfer_tables.get(peer)
+        accepted = transfer_table is not None and self._is_expected(transfer_table, offer)
+        if transfer_table and accepted:
+            receiving = transfer_table.jobs[key]
             tables, block_size = receiving.request.sequences[0].block_tables, self._scheduler.cache.tokens_per_block
             transfer = Transfer.of(key, offer.sequence_number, piece, tables, block_size)
             receiving.transfers.append(transfer)
             receiving.granted[piece.group] = next_needed(piece.end, receiving.skipped[piece.group])
-            ledger.next_sequence_number = offer.sequence_number + 1
-            ledger.link.post(transfer)
+            transfer_table.next_sequence_number = offer.sequence_number + 1
+            transfer_table.link.post(transfer)
         else:
             self.compute_locally(peer, key)
         self._emit(Grant(self._name, peer, key, offer.epoch, offer.sequence_number, accepted))
 
     def on_transferred(self, peer: str, transfer: Transfer) -> None:
         self.kv_bytes_received += transfer.piece.num_bytes
-        if (ledger := self.ledgers.get(peer)) is None:
+        if (transfer_table := self.transfer_tables.get(peer)) is None:
             return
         self._last_progress[peer] = self._clock()
-        if (receiving := ledger.jobs.get(transfer.key)) is None:
+        if (receiving := transfer_table.jobs.get(transfer.key)) is None:
             return
         group = transfer.piece.group
         receiving.landed[group] = next_needed(transfer.piece.end, receiving.skipped[group])  # pieces land in order
         if min(receiving.landed) == receiving.end:
-            del ledger.jobs[transfer.key]
+            del transfer_table.jobs[transfer.key]
             self._end_transfer(receiving.request, receiving.end, receiving.skipped)
-            self._emit(Landed(transfer.key, sum(each.piece.num_bytes for each in receiving.transfers)))
+            self._emit(KvReceived(transfer.key, sum(each.piece.num_bytes for each in receiving.transfers)))
 
     def compute_locally(self, peer: str, key: RequestKey) -> None:
         """Gives up the rest of the request's transfer from `peer`, if it has one."""
-        if peer in self.ledgers and (receiving := _stop_receiving(self.ledgers[peer], key)):
+        if peer in self.transfer_tables and (receiving := _stop_receiving(self.transfer_tables[peer], key)):
             self._end_transfer(receiving.request, receiving.num_usable)
 
     def give_up_stalled(self, timeout_s: float) -> list[tuple[str, RequestKey]]:
         """Gives each one's source and key. The links stay, since it may be the orchestrator that was slow."""
-        waited_for = [peer for peer in self.ledgers if self._is_owed_kv_by(peer)]
+        waited_for = [peer for peer in self.transfer_tables if self._is_owed_kv_by(peer)]
         stalled = [peer for peer in waited_for if self._clock() - self._last_progress[peer] > timeout_s]
         return [(peer, key) for peer in stalled for key in self._give_up_all(peer)]
 
     def close_link(self, peer: str) -> None:
-        if ledger := self.ledgers.get(peer):
-            ledger.link.close()
+        if transfer_table := self.transfer_tables.get(peer):
+            transfer_table.link.close()
             self._give_up_all(peer)
-            del self.ledgers[peer]
+            del self.transfer_tables[peer]
             self._last_progress.pop(peer, None)
 
     def _give_up_all(self, peer: str) -> list[RequestKey]:
-        keys = list(self.ledgers[peer].jobs)
+        keys = list(self.transfer_tables[peer].jobs)
         for key in keys:
             self.compute_locally(peer, key)
         return keys
 
     def _is_owed_kv_by(self, peer: str) -> bool:
         """Before its first token a prompt waits for compute, which may be slow but cannot be blocked."""
-        return peer in self.ledgers and any(key not in self._early for key in self.ledgers[peer].jobs)
+        return peer in self.transfer_tables and any(key not in self._early for key in self.transfer_tables[peer].jobs)
 
     def _start_stall_clock(self, source: str) -> None:
         if not self._is_owed_kv_by(source):  # otherwise a stream of new requests would hide a stall
@@ -199,12 +199,12 @@ class GenerationRole:
     def _leader_of(self, request: EngineRequest, source: str) -> RequestKey | None:
         """One that waits only for this link, and at least half of whose blocks to come this request can share."""
         cache = self._scheduler.cache
-        jobs = self.ledgers[source].jobs if source in self.ledgers and cache.reuses_blocks else {}
+        jobs = self.transfer_tables[source].jobs if source in self.transfer_tables and cache.reuses_blocks else {}
         for key, receiving in jobs.items():
             middle = (min(receiving.landed) + receiving.end - 1) // 2 // cache.tokens_per_block
             pair = request, receiving.request
             if key not in self._early and all(
-                middle < len(each.task.prompt) // cache.tokens_per_block for each in pair
+                middle < len(each.tokenized.prompt) // cache.tokens_per_block for each in pair
             ):
                 own, others = (cache.hashes(each.sequences[0], middle + 1)[middle] for each in pair)
                 if own == others:
@@ -215,8 +215,8 @@ class GenerationRole:
         key, request = command.key, self._requests[command.key]
         if key in self._sources:
             self._sources[key] = command.source
-        for peer, ledger in self.ledgers.items():
-            if key in ledger.jobs and peer == command.source:
+        for peer, transfer_table in self.transfer_tables.items():
+            if key in transfer_table.jobs and peer == command.source:
                 self._start_stall_clock(peer)
             else:
                 self.compute_locally(peer, key)
@@ -226,12 +226,12 @@ class GenerationRole:
 
     def _pull(self, request: EngineRequest) -> None:
         source = self._sources.pop(request.key)
-        start, length = request.sequences[0].num_computed, len(request.task.prompt)
-        if start < length and source is not None and (ledger := self.ledgers.get(source)):
+        start, length = request.sequences[0].num_computed, len(request.tokenized.prompt)
+        if start < length and source is not None and (transfer_table := self.transfer_tables.get(source)):
             self._start_stall_clock(source)
-            end, skipped = ledger.link.planner.round_up(length), ledger.link.planner.skipped(length)
+            end, skipped = transfer_table.link.planner.round_up(length), transfer_table.link.planner.skipped(length)
             firsts = [next_needed(start, each) for each in skipped]
-            ledger.jobs[request.key] = _Receiving(request, start, end, skipped, firsts, firsts.copy())
+            transfer_table.jobs[request.key] = _Receiving(request, start, end, skipped, firsts, firsts.copy())
             self._emit(Pull(self._name, source, request.key, start))
         else:
             self._end_transfer(request, start)
@@ -243,28 +243,28 @@ class GenerationRole:
             self._emit(Pull(self._name, source, request.key, sys.maxsize))
 
     def _end_transfer(self, request: EngineRequest, tokens_with_kv: int, skipped: tuple[range, ...] = ()) -> None:
-        num_landed = min(tokens_with_kv, len(request.task.prompt))
+        num_landed = min(tokens_with_kv, len(request.tokenized.prompt))
         if request.key in self._early:
             self._early[request.key] = num_landed, skipped
         else:
             self._scheduler.start_reserved(request, num_landed, skipped)
 
-    def _is_expected(self, ledger: Ledger[_Receiving], offer: Offer) -> bool:
+    def _is_expected(self, transfer_table: TransferTable[_Receiving], offer: Offer) -> bool:
         """Whether it is the next part of what was reserved. The transports cannot survive a wrong size."""
-        receiving, piece = ledger.jobs.get(offer.key), offer.piece
+        receiving, piece = transfer_table.jobs.get(offer.key), offer.piece
         return (
             receiving is not None
-            and offer.epoch == ledger.link.epoch
-            and offer.sequence_number >= ledger.next_sequence_number
-            and ledger.link.planner.is_sound(piece)
+            and offer.epoch == transfer_table.link.epoch
+            and offer.sequence_number >= transfer_table.next_sequence_number
+            and transfer_table.link.planner.is_sound(piece)
             and piece.start == receiving.granted[piece.group]
             and piece.end <= receiving.end
             and not ((gap := receiving.skipped[piece.group]) and piece.start < gap.start < piece.end)
         )
 
 
-def _stop_receiving(ledger: Ledger[_Receiving], key: RequestKey) -> _Receiving | None:
-    if receiving := ledger.jobs.pop(key, None):
+def _stop_receiving(transfer_table: TransferTable[_Receiving], key: RequestKey) -> _Receiving | None:
+    if receiving := transfer_table.jobs.pop(key, None):
         for transfer in receiving.transfers:
-            ledger.link.drop(transfer)
+            transfer_table.link.drop(transfer)
     return receiving

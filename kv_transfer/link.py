@@ -6,7 +6,7 @@ from contextlib import ExitStack
 
 from baton.messages import KvPart
 from kv_transfer.plan import Route, TransferPlanner
-from kv_transfer.route_endpoint import BlockStore, Strand
+from kv_transfer.route_endpoint import BlockStore, RouteEndpoint
 from kv_transfer.transfer_table import Transfer
 from kv_transfer.transport import RECEIVER_RANK, SENDER_RANK, Transport
 
@@ -33,7 +33,7 @@ class Link:
     ) -> None:
         """`store_of` gives a part of this rank's pool, for a grain."""
         self._planner = planner
-        self._strands: dict[Route, Strand] = {}
+        self._endpoints: dict[Route, RouteEndpoint] = {}
         side = SENDER_RANK if sends else RECEIVER_RANK
         own = {route: address for route, address in zip(planner.routes, addresses, strict=True) if route[side] == rank}
         with ExitStack() as on_failure:
@@ -42,17 +42,17 @@ class Link:
                 on_failure.callback(transport.forget, address)
             for route, address in own.items():
                 store, staging_bytes = store_of(route.part, planner.grain), planner.staging_bytes(route)
-                self._strands[route] = Strand(transport, address, route, side, store, staging_bytes, timeout_s)
+                self._endpoints[route] = RouteEndpoint(transport, address, route, side, store, staging_bytes, timeout_s)
             on_failure.pop_all()
 
     def post(self, transfer: Transfer) -> list[Future[None]]:
-        sizes = {strand: self._planner.bytes_on(route, transfer.piece) for route, strand in self._strands.items()}
-        return [strand.post(transfer, num_bytes) for strand, num_bytes in sizes.items() if num_bytes]
+        sizes = {endpoint: self._planner.bytes_on(route, transfer.piece) for route, endpoint in self._endpoints.items()}
+        return [endpoint.post(transfer, num_bytes) for endpoint, num_bytes in sizes.items() if num_bytes]
 
     def drop(self, sequence_number: int) -> None:
-        for strand in self._strands.values():
-            strand.drop(sequence_number)
+        for endpoint in self._endpoints.values():
+            endpoint.drop(sequence_number)
 
     def close(self) -> None:
-        for strand in self._strands.values():
-            strand.close()
+        for endpoint in self._endpoints.values():
+            endpoint.close()

@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from baton.errors import ConfigError
-from baton.messages import KvFormat, KvPart, Piece
+from baton.messages import KvChunk, KvFormat, KvPart
 
 MAX_PIECE_TOKENS = 1024  # a short prompt's pieces wait behind the ones that are on the link already
 
@@ -51,17 +51,17 @@ class TransferPlanner:
         hidden = (window.hidden_from(prompt_length - 1) if window else range(0) for window in self._windows)
         return tuple(range(self.round_up(each.start), self.round_down(each.stop)) for each in hidden)
 
-    def first_piece(self, group: int, start: int, end: int) -> Piece:
+    def first_piece(self, group: int, start: int, end: int) -> KvChunk:
         """As many of those tokens as go at once."""
         count = min(self._most_tokens[group], end - start)
-        return Piece(group, start, start + count, count * self._token_bytes[group])
+        return KvChunk(group, start, start + count, count * self._token_bytes[group])
 
-    def pieces(self, start: int, end: int) -> list[Piece]:
+    def pieces(self, start: int, end: int) -> list[KvChunk]:
         """Of a prompt that is all ready."""
         groups = enumerate(self._most_tokens)
         return [self.first_piece(group, first, end) for group, most in groups for first in range(start, end, most)]
 
-    def is_sound(self, piece: Piece) -> bool:
+    def is_sound(self, piece: KvChunk) -> bool:
         """Whether this end would give those tokens the same size, and has room to stage them."""
         return (
             0 <= piece.group < self.num_groups
@@ -70,7 +70,7 @@ class TransferPlanner:
             and piece == self.first_piece(piece.group, piece.start, piece.end)
         )
 
-    def bytes_on(self, route: Route, piece: Piece) -> int:
+    def bytes_on(self, route: Route, piece: KvChunk) -> int:
         return (piece.end - piece.start) * self._format.token_bytes(route.part, piece.group)
 
     def staging_bytes(self, route: Route) -> int:

@@ -34,7 +34,7 @@ class _PostedPiece(NamedTuple):
     has_left_channel: threading.Event
 
 
-class Strand:
+class RouteEndpoint:
     """One end of a channel, with its staging buffers. Making it connects and warms the channel.
 
     Each buffer has a thread, so one piece is gathered or scattered while another is sent or received.

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar
 
-from baton.messages import Piece, RequestKey
+from baton.messages import KvChunk, RequestKey
 from kv_transfer.plan import TransferPlanner
 
 Job = TypeVar("Job")
@@ -15,12 +15,12 @@ class Transfer:
 
     key: RequestKey
     sequence_number: int
-    piece: Piece
+    piece: KvChunk
     blocks: list[int]
     tokens: range  # counted from the start of the first block
 
     @classmethod
-    def of(cls, key: RequestKey, number: int, piece: Piece, tables: list[list[int]], block_size: int) -> "Transfer":
+    def of(cls, key: RequestKey, number: int, piece: KvChunk, tables: list[list[int]], block_size: int) -> "Transfer":
         first, offset = divmod(piece.start, block_size)
         blocks = tables[piece.group][first : -(-piece.end // block_size)]
         return cls(key, number, piece, blocks, range(offset, offset + piece.end - piece.start))
@@ -43,7 +43,7 @@ class LinkEnd(Protocol):
 
 
 @dataclass
-class Ledger(Generic[Job]):
+class TransferTable(Generic[Job]):
     """The requests that are using a link."""
 
     link: LinkEnd

@@ -14,51 +14,51 @@ import torch
 
 from baton.config import SpeculativeConfig
 from baton.errors import ConfigError
-from baton.messages import Memory
+from baton.messages import MemoryUsage
 from model_engine.config.engine_settings import EngineSettings
 from model_engine.config.head_specs import MEDUSA_FILE, HeadSpec
 from model_engine.config.model_spec import ModelSpec
-from model_engine.distributed.communicator import ALONE, Peers
+from model_engine.distributed.communicator import ALONE, Communicator
 from model_engine.free_memory import return_free_memory
 from model_engine.kernels.interface import Kernels, LoraRoom
 from model_engine.kernels.select import kernels_for
 from model_engine.kv_cache.manager import KvCacheManager
 from model_engine.kv_cache.slices import kv_format_of
-from model_engine.kv_cache.sliding_window import reaches_of
+from model_engine.kv_cache.sliding_window import window_policies_of
 from model_engine.kv_cache.tensors import KvLayout, KvTensors
-from model_engine.layers.debug_tensors import Taps
+from model_engine.layers.debug_tensors import DebugTensorRecorder
 from model_engine.loader.checkpoint import Checkpoint, Weights, random_weights
-from model_engine.loader.weight_loader import Loader
+from model_engine.loader.weight_loader import WeightLoader
 from model_engine.models.bert import Bert
 from model_engine.models.decoder import Decoder, LanguageModel
 from model_engine.models.hidden_states import FeatureDecoder
-from model_engine.models.seq2seq import CrossDecoder, Dialect
+from model_engine.models.seq2seq import CrossDecoder, Seq2SeqArchitecture
 from model_engine.models.t5 import T5
 from model_engine.models.whisper import Whisper
 from model_engine.multimodal.encoder_loader import WithTower, prepare_tower
 from model_engine.quantization.scaled_weight import FP8
-from model_engine.runner.model_runner import Runner
+from model_engine.runner.model_runner import ModelRunner
 from model_engine.runner.warm_up import warm_up
 from model_engine.sampling.logits_processors import PostProcessors
 from model_engine.scheduler.scheduler import Scheduler
 from model_engine.scheduler.token_budget import Chunking
-from model_engine.spec_decode.draft_model import DraftModel
+from model_engine.spec_decode.draft_model import DraftModelProposer
 from model_engine.spec_decode.head_loader import LoadedHeads
-from model_engine.spec_decode.lookahead import Lookahead
-from model_engine.spec_decode.prompt_lookup import PromptLookup
-from model_engine.spec_decode.proposer import Drafter
-from model_engine.spec_decode.runners import TwoModels, time_steps
+from model_engine.spec_decode.lookahead import LookaheadProposer
+from model_engine.spec_decode.prompt_lookup import PromptLookupProposer
+from model_engine.spec_decode.proposer import Proposer
+from model_engine.spec_decode.runners import TargetAndDraftRunner, time_steps
 from model_engine.spec_decode.speculator import Speculator, most_drawing_rows
 from model_engine.step_plan import StepRunner
 from model_engine.structured_outputs.grammar import GrammarCompiler
-from model_engine.structured_outputs.grammar_manager import Guides
+from model_engine.structured_outputs.grammar_manager import GrammarManager
 
 if TYPE_CHECKING:  # the CUDA modules need Triton, which a machine with no GPU may lack, so they are imported late
-    from model_engine.runner.cuda_model_runner import CudaRunner
+    from model_engine.runner.cuda_model_runner import CudaModelRunner
 
 Model = TypeVar("Model", bound=LanguageModel | Bert)
 
-_DIALECTS: dict[str, Callable[[Loader], Dialect]] = {"text_to_text": T5, "speech_to_text": Whisper}
+_DIALECTS: dict[str, Callable[[WeightLoader], Seq2SeqArchitecture]] = {"text_to_text": T5, "speech_to_text": Whisper}
 
 
 class PoolRunner(StepRunner, Protocol):
@@ -70,19 +70,23 @@ class LoadedModel:
 
     _chunking: Chunking | None = None  # if the model has a say
 
-    def __init__(self, settings: EngineSettings, peers: Peers = ALONE, kernels: Kernels | None = None) -> None:
-        self._settings, self._num_stages = settings, peers.shard.num_stages
+    def __init__(
+        self, settings: EngineSettings, communicator: Communicator = ALONE, kernels: Kernels | None = None
+    ) -> None:
+        self._settings, self._num_stages = settings, communicator.shard.num_stages
         self._post_processors = PostProcessors(settings.post_processors, settings.batched_post_processors)
-        self.guides = Guides(GrammarCompiler(settings.vocabulary)) if settings.vocabulary else None
+        self.guides = GrammarManager(GrammarCompiler(settings.vocabulary)) if settings.vocabulary else None
         self.device = torch.device(settings.device)
         dtype = getattr(torch, settings.dtype)
         kv_dtype = FP8 if settings.kv_cache.dtype == "fp8" else dtype
-        self.layout = KvLayout(peers.shard.local_spec(settings.spec), kv_dtype, settings.kv_cache.tokens_per_block)
-        self.kv_format = kv_format_of(replace(self.layout, spec=settings.spec), peers.shard)
+        self.layout = KvLayout(
+            communicator.shard.local_spec(settings.spec), kv_dtype, settings.kv_cache.tokens_per_block
+        )
+        self.kv_format = kv_format_of(replace(self.layout, spec=settings.spec), communicator.shard)
         limits = settings.max_batch_size, settings.max_num_tokens
         self._guesses_trees = bool(settings.speculation and settings.speculation.guesses_trees)
         self._most_rows = most_drawing_rows(settings.max_batch_size)
-        self._reaches = reaches_of(settings.spec.windows, settings.kv_cache.tokens_per_block, *limits)
+        self._window_policies = window_policies_of(settings.spec.windows, settings.kv_cache.tokens_per_block, *limits)
         if self.device.type == "cpu":
             torch.set_num_threads(1)  # the kernels have threads of their own
         self.kernels = kernels = kernels or kernels_for(self.device, dtype, settings.deterministic, settings.threads)
@@ -92,7 +96,7 @@ class LoadedModel:
         self._heads: LoadedHeads | None = None
         self._draft_runner: StepRunner | None = None
         try:
-            self._load(self._weights_in(settings.checkpoint), kernels, peers)
+            self._load(self._weights_in(settings.checkpoint), kernels, communicator)
             if settings.draft:
                 self._load_draft(*settings.draft)
             self._profile_run()
@@ -106,9 +110,9 @@ class LoadedModel:
             return "host", psutil.virtual_memory().available
         return str(torch.cuda.get_device_properties(self.device).uuid), torch.cuda.mem_get_info(self.device)[0]
 
-    def memory_in_use(self) -> Memory:
+    def memory_in_use(self) -> MemoryUsage:
         on_gpu = torch.cuda.memory_reserved(self.device) if self.device.type == "cuda" else 0
-        return Memory(psutil.Process().memory_info().rss, on_gpu)
+        return MemoryUsage(psutil.Process().memory_info().rss, on_gpu)
 
     def count_blocks(self, free_bytes: int) -> int:
         """`free_bytes` is this rank's part of the free memory. Gives those of the widest cache group."""
@@ -141,7 +145,7 @@ class LoadedModel:
     def leading_runner(self, runner: StepRunner, kv: KvTensors) -> StepRunner:
         """Adds what only the leader runs: a tower, and a draft model or heads."""
         runner = self._with_tower(runner, kv)
-        return TwoModels(runner, self._draft_runner) if self._draft_runner else runner
+        return TargetAndDraftRunner(runner, self._draft_runner) if self._draft_runner else runner
 
     def build_scheduler(self, num_blocks: int, num_host_blocks: int = 0) -> Scheduler:
         settings, config = self._settings, self._settings.kv_cache
@@ -149,18 +153,18 @@ class LoadedModel:
             num_blocks,
             config.tokens_per_block,
             config.enable_block_reuse,
-            self._reaches,
+            self._window_policies,
             num_host_blocks=num_host_blocks,
             offload_min_priority=config.secondary_offload_min_priority,
             clock=time.monotonic,
         )
         # In a pipeline, a token is drawn on another device than the one that needs it next.
-        looks_ahead = self.device.type == "cuda" and self._num_stages == 1
+        overlap_scheduling = self.device.type == "cuda" and self._num_stages == 1
         return Scheduler(
             cache,
             settings.max_batch_size,
             settings.max_num_tokens,
-            looks_ahead,
+            overlap_scheduling,
             settings.scheduler,
             self.guides,
             self._num_stages,
@@ -170,16 +174,16 @@ class LoadedModel:
         )
 
     def pool_sizes(self, num_blocks: int) -> list[int]:
-        return [reach.pool_size(num_blocks) for reach in self._reaches]
+        return [window_policy.pool_size(num_blocks) for window_policy in self._window_policies]
 
-    def _load(self, weights: Weights, kernels: Kernels, peers: Peers) -> None:
+    def _load(self, weights: Weights, kernels: Kernels, communicator: Communicator) -> None:
         settings, spec = self._settings, self._settings.spec
         lora_room = LoraRoom(settings.max_loras, settings.max_lora_rank)
         new_decoder = FeatureDecoder if spec.num_extra_layers else Decoder
         self.decoder: LanguageModel = self._adopt(
-            CrossDecoder(_DIALECTS[spec.kind](Loader(spec, weights, kernels)))
+            CrossDecoder(_DIALECTS[spec.kind](WeightLoader(spec, weights, kernels)))
             if spec.encoder
-            else new_decoder(spec, weights, kernels, peers, lora_room, settings.device_share)
+            else new_decoder(spec, weights, kernels, communicator, lora_room, settings.device_share)
         )
         self._with_tower = prepare_tower(settings, self.decoder, weights, self.layout, lambda: self.on_progress())
 
@@ -206,7 +210,7 @@ class LoadedModel:
 
     def _adopt(self, model: Model) -> Model:
         if debug := self._settings.debug:
-            model.taps = Taps.checked(debug, model.tap_names)
+            model.taps = DebugTensorRecorder.checked(debug, model.tap_names)
         self.taps, self.checksums = model.taps, model.checksums
         return model
 
@@ -220,18 +224,20 @@ class LoadedModel:
         costs = self._costs if config.adaptive else None
         return Speculator(cache, self._settings.max_batch_size, self._drafter(config, cache), costs)
 
-    def _drafter(self, config: SpeculativeConfig, cache: KvCacheManager) -> Drafter:
+    def _drafter(self, config: SpeculativeConfig, cache: KvCacheManager) -> Proposer:
         vocab_size, draft = self._settings.spec.vocab_size, self._draft
         if self._heads:
             return self._heads.build_drafter(cache)
         if draft is None:
-            return (Lookahead if config.guesses_trees else PromptLookup)(config, vocab_size)
-        own_cache = KvCacheManager(cache.num_blocks, cache.tokens_per_block, cache.reuses_blocks, draft._reaches)
+            return (LookaheadProposer if config.guesses_trees else PromptLookupProposer)(config, vocab_size)
+        own_cache = KvCacheManager(
+            cache.num_blocks, cache.tokens_per_block, cache.reuses_blocks, draft._window_policies
+        )
         spec = draft.layout.spec
         limits = min(vocab_size, spec.vocab_size), spec.max_positions, self._settings.max_num_tokens
-        return DraftModel(config, own_cache, draft._costs, self._costs, *limits)
+        return DraftModelProposer(config, own_cache, draft._costs, self._costs, *limits)
 
-    def _checked_cuda_runner(self) -> "CudaRunner":
+    def _checked_cuda_runner(self) -> "CudaModelRunner":
         from model_engine.runner import cuda_self_check
         from model_engine.runner.cuda_model_runner import SCORED_ROWS
 
@@ -252,22 +258,22 @@ class LoadedModel:
             cuda_self_check.require_batch_invariance(runner, max_num_tokens, max_logit_rows)
         return runner
 
-    def _cuda_runner(self, num_blocks: int | list[int]) -> "CudaRunner":
+    def _cuda_runner(self, num_blocks: int | list[int]) -> "CudaModelRunner":
         from model_engine.runner.cuda_graphs import graph_shapes
-        from model_engine.runner.cuda_model_runner import CudaRunner
+        from model_engine.runner.cuda_model_runner import CudaModelRunner
 
         limits = self._most_rows, self._settings.max_num_tokens
         shapes = [] if self.taps.names else graph_shapes(*limits, self.layout.tokens_per_block, self._guesses_trees)
         try:
             kv = KvTensors(self.layout, num_blocks, self.device)
-            runner = CudaRunner(self.decoder, kv, shapes, self._post_processors)
+            runner = CudaModelRunner(self.decoder, kv, shapes, self._post_processors)
             warm_up(runner, kv, *limits)
         except torch.OutOfMemoryError as error:
             raise ConfigError(f"the largest step and {num_blocks} KV blocks do not fit the GPU: {error}") from error
         torch.cuda.current_stream().synchronize()  # links have streams of their own, and may write to any block next
         return runner
 
-    def _cpu_runner(self, num_blocks: int | list[int]) -> Runner:
-        runner = Runner(self.decoder, KvTensors(self.layout, num_blocks, self.device), self._post_processors)
+    def _cpu_runner(self, num_blocks: int | list[int]) -> ModelRunner:
+        runner = ModelRunner(self.decoder, KvTensors(self.layout, num_blocks, self.device), self._post_processors)
         warm_up(runner, runner.kv, max_batch_size=1, max_num_tokens=1)  # one set of kernels serves every size
         return runner

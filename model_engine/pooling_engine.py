@@ -1,6 +1,6 @@
 """The engine of an encoder-only model. It keeps nothing from one step to the next."""
 
-from model_engine.distributed.communicator import Peers
+from model_engine.distributed.communicator import Communicator
 from model_engine.engine import LoadedModel
 from model_engine.kernels.interface import Kernels
 from model_engine.kv_cache.tensors import KvTensors
@@ -20,7 +20,7 @@ class LoadedEncoder(LoadedModel):
         self.taps.clear()
         return runner
 
-    def _load(self, weights: Weights, kernels: Kernels, peers: Peers) -> None:
+    def _load(self, weights: Weights, kernels: Kernels, communicator: Communicator) -> None:
         self._encoder = self._adopt(Bert(self._settings.spec, weights, kernels))
 
     def _profile_run(self) -> None:

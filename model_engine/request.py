@@ -4,8 +4,8 @@ from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
-from baton.messages import BeamScores, BlockHash, RequestKey, Task
-from model_engine.step_plan import NO_LORA, Candidate, Chunk
+from baton.messages import BeamScores, BlockHash, RequestKey, TokenizedRequest
+from model_engine.step_plan import NO_LORA, BeamCandidate, Chunk
 
 
 class Guide(Protocol):
@@ -30,7 +30,7 @@ class Sequence:
     A scheduler that looks ahead also schedules the token that is being drawn, which takes num_scheduled one further.
     """
 
-    task: Task
+    tokenized: TokenizedRequest
     index: int
     token_ids: list[int]  # the prompt, then the output
     num_draft_tokens: int = 0  # the last so many of `token_ids` may be replaced; the others never change
@@ -45,11 +45,11 @@ class Sequence:
     awaited_copy: int = 0  # the ticket of the last copy between the host and any of its blocks
     num_new_blocks: int = 0  # taken, and not yet reported
     score: float = 0.0  # of a beam
-    candidates: list[Candidate] | None = None  # of a beam that waits for the others to have theirs
+    candidates: list[BeamCandidate] | None = None  # of a beam that waits for the others to have theirs
 
     @property
     def num_outputs(self) -> int:
-        return len(self.token_ids) - len(self.task.prompt)
+        return len(self.token_ids) - len(self.tokenized.prompt)
 
     @property
     def is_caught_up(self) -> bool:
@@ -65,20 +65,25 @@ class EngineRequest:
     """Its first sequence computes or receives the prompt alone. The others are `unforked` until they can share it."""
 
     def __init__(
-        self, key: RequestKey, task: Task, outputs: list[list[int]], decodes: bool = True, awaited_by: str | None = None
+        self,
+        key: RequestKey,
+        tokenized: TokenizedRequest,
+        outputs: list[list[int]],
+        decodes: bool = True,
+        awaited_by: str | None = None,
     ) -> None:
         """`outputs` has each sequence's tokens so far. Unless it `decodes`, the request leaves after one token.
 
         The worker that it is `awaited_by` is sure to pull its blocks then.
         """
         self.key = key
-        self.task = task
+        self.tokenized = tokenized
         self.decodes = decodes
         self.awaited_by = awaited_by
-        self.sequences = [Sequence(task, 0, [])]
+        self.sequences = [Sequence(tokenized, 0, [])]
         self.continue_from(outputs)
         self.guide: Guide | None = None
-        self.cached_tokens = len(task.prompt)  # lowered at each allocation, to what never had to be computed
+        self.cached_tokens = len(tokenized.prompt)  # lowered at each allocation, to what never had to be computed
         self.num_prefilled = 0  # prompt tokens that were computed for it here
         self.lora_slot = NO_LORA  # while it has a place in the batch
         self.queued_at = 0.0
@@ -90,13 +95,13 @@ class EngineRequest:
         self, outputs: list[list[int]], finished: Collection[int] = (), beam_scores: BeamScores | None = None
     ) -> None:
         """Replaces the outputs, before anything but the prompt is computed. The first sequence keeps its blocks."""
-        task, [first] = self.task, self.sequences
+        tokenized, [first] = self.tokenized, self.sequences
         if not any(outputs):
-            outputs = [[]] * (1 if task.beams else task.width)
+            outputs = [[]] * (1 if tokenized.beams else tokenized.width)
         indices = [index for index in range(len(outputs)) if index not in finished]
         first.index = indices[0]
-        first.token_ids = task.prompt + outputs[first.index]
-        self.unforked = [Sequence(task, index, task.prompt + outputs[index]) for index in indices[1:]]
+        first.token_ids = tokenized.prompt + outputs[first.index]
+        self.unforked = [Sequence(tokenized, index, tokenized.prompt + outputs[index]) for index in indices[1:]]
         self.finished_scores = list(beam_scores.finished) if beam_scores else []  # of the best beams that have ended
         if beam_scores:
             for sequence, score in zip(self.all_sequences, beam_scores.live, strict=True):
@@ -104,11 +109,11 @@ class EngineRequest:
 
     def follow(self, guide: Guide) -> None:
         """Takes its guide, and lets go of its own copy of the grammar."""
-        assert self.task.rules
+        assert self.tokenized.rules
         self.guide = guide
-        self.task = replace(self.task, rules=replace(self.task.rules, grammar=guide.grammar))
+        self.tokenized = replace(self.tokenized, rules=replace(self.tokenized.rules, grammar=guide.grammar))
         for sequence in self.all_sequences:
-            sequence.task = self.task
+            sequence.tokenized = self.tokenized
 
     def unfork(self) -> None:
         """Once it has no blocks."""
@@ -124,7 +129,11 @@ class EngineRequest:
     @property
     def num_places(self) -> int:
         """In the batch."""
-        return self.task.width if self.task.beams else max(1, sum(not each.finished for each in self.all_sequences))
+        return (
+            self.tokenized.width
+            if self.tokenized.beams
+            else max(1, sum(not each.finished for each in self.all_sequences))
+        )
 
     @property
     def is_ready(self) -> bool:
@@ -132,12 +141,12 @@ class EngineRequest:
 
     @property
     def scores_prompt(self) -> bool:
-        return self.task.scores_prompt and not self.sequences[0].num_outputs
+        return self.tokenized.scores_prompt and not self.sequences[0].num_outputs
 
     @property
     def num_tokens(self) -> int:
         """The prompt counts once."""
-        return len(self.task.prompt) + sum(sequence.num_outputs for sequence in self.all_sequences)
+        return len(self.tokenized.prompt) + sum(sequence.num_outputs for sequence in self.all_sequences)
 
     @property
     def num_unscheduled(self) -> int:

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from baton.messages import Bias, Lora, Medium, PoolingTask, Sampling
+from baton.messages import LogitBias, LoraWeights, MultiModalItem, PoolingParams, SamplingParams
 from baton.request import OutputConfig
 from baton.response import Embeddings, LogProb
 
 NO_LORA = -1  # in place of a slot
 
 
-class Leniency(NamedTuple):
+class DraftAcceptance(NamedTuple):
     """A caller's draft token, which may stand in for the one that is drawn."""
 
     token_id: int
@@ -20,16 +20,16 @@ class Leniency(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class DrawExtras:
+class SamplingExtras:
     """What few draws need."""
 
-    bias: Bias | None = None
+    bias: LogitBias | None = None
     post_processors: tuple[str, ...] = ()
     allowed: bytes | None = None  # a bit for each token ID
     output: OutputConfig | None = None
     num_candidates: int = 0  # of a beam, which is given so many tokens to choose from
     refusal: str | None = None  # why no token can be drawn
-    leniency: Leniency | None = None
+    leniency: DraftAcceptance | None = None
 
 
 class TokenHistory(NamedTuple):
@@ -56,25 +56,25 @@ NO_HISTORY = TokenHistory()
 
 # No field of a Draw or a Chunk is ever assigned to, but a frozen class takes several times as long to build.
 @dataclass(slots=True)
-class Draw:
+class SamplingMetadata:
     """How to choose the token that follows a chunk."""
 
-    sampling: Sampling
+    sampling: SamplingParams
     sequence_index: int = 0
     position: int = 0
     banned_ids: Sequence[int] = ()
     history: TokenHistory = NO_HISTORY
-    extras: DrawExtras | None = None
+    extras: SamplingExtras | None = None
 
 
-class Scoring(NamedTuple):
+class PromptScoring(NamedTuple):
     """Asks for what the model says at each row of a prompt's chunk."""
 
     next_ids: list[int]  # the token after each row, which the prompt's last row lacks
     output: OutputConfig
 
 
-class TreeOrder(NamedTuple):
+class DraftTreeRequest(NamedTuple):
     """Asks Medusa's or EAGLE's heads for guesses at what follows a chunk."""
 
     feature_places: list[int]  # of the token before each of the chunk's
@@ -88,13 +88,13 @@ class ChunkExtras:
     """What few chunks need."""
 
     copied_from: list[int] | None = None  # each group's block, which the chunk's first block must start as a copy of
-    more_draws: tuple[Draw, ...] = ()  # the other sequences' first tokens, from the same row of logits
-    scoring: Scoring | None = None
+    more_draws: tuple[SamplingMetadata, ...] = ()  # the other sequences' first tokens, from the same row of logits
+    scoring: PromptScoring | None = None
     positions: list[int] | None = None  # for the rotation, in place of the tokens' indices
     embeddings: list[bytes | None] | None = None  # float32, for those of its tokens that are virtual
-    media: tuple[Medium, ...] = ()  # that have rows among its tokens
-    pooling: PoolingTask | None = None
-    tree: TreeOrder | None = None
+    media: tuple[MultiModalItem, ...] = ()  # that have rows among its tokens
+    pooling: PoolingParams | None = None
+    tree: DraftTreeRequest | None = None
 
 
 @dataclass(slots=True)
@@ -106,30 +106,30 @@ class Chunk:
     # The sequence's own lists, not copies. They may grow once the step is launched, and an entry that a window
     # hides may become NO_BLOCK. No other entry changes.
     block_tables: list[list[int]]
-    draw: Draw | None  # None unless the chunk reaches the sequence's last token
+    draw: SamplingMetadata | None  # None unless the chunk reaches the sequence's last token
     # Set when the chunk's one token is still being drawn, by this draw of the step before. `token_ids` then has a
     # stand-in, and the draw's history lacks the token.
     carried_from: int | None = None
     extras: ChunkExtras | None = None
     # Its one token is a guess at what its parent draws. If that is wrong, its outcome means nothing.
-    is_guess: bool = False
+    is_draft: bool = False
     lora_slot: int = NO_LORA
     num_encoded: int = 0  # as in its task
     # Of a guess on a side branch: where its KV goes, after the places of its ancestors on that branch.
-    detour: tuple[int, ...] = ()
+    tree_slots: tuple[int, ...] = ()
     probe: int | None = None  # of a guess whose draw is wanted even if it is wrong: its number among those
 
     @property
     def place(self) -> int:
         """Of its last token's KV."""
-        return self.detour[-1] if self.detour else self.start + len(self.token_ids) - 1
+        return self.tree_slots[-1] if self.tree_slots else self.start + len(self.token_ids) - 1
 
     @property
     def parent_place(self) -> int:
-        return self.detour[-2] if len(self.detour) > 1 else self.start - 1
+        return self.tree_slots[-2] if len(self.tree_slots) > 1 else self.start - 1
 
     @property
-    def draws(self) -> tuple[Draw, ...]:
+    def draws(self) -> tuple[SamplingMetadata, ...]:
         if self.draw is None:
             return ()
         return (self.draw, *self.extras.more_draws) if self.extras else (self.draw,)
@@ -140,7 +140,7 @@ class Chunk:
         return len(self.token_ids) - (self.draw is not None)
 
     @property
-    def scoring(self) -> Scoring | None:
+    def scoring(self) -> PromptScoring | None:
         return self.extras.scoring if self.extras else None
 
 
@@ -148,25 +148,25 @@ class Chunk:
 class StepPlan:
     chunks: list[Chunk]
     is_for_draft_model: bool = False
-    lora_loads: tuple[tuple[int, Lora], ...] = ()  # into these slots, before the step
+    lora_loads: tuple[tuple[int, LoraWeights], ...] = ()  # into these slots, before the step
 
     @property
     def has_extras(self) -> bool:
         return any(chunk.extras or (chunk.draw and chunk.draw.extras) for chunk in self.chunks)
 
 
-class Drawn(NamedTuple):
+class SampledToken(NamedTuple):
     token_id: int
     log_prob: LogProb | None = None
     logits: bytes | None = None
 
 
-class Candidate(NamedTuple):
-    drawn: Drawn
+class BeamCandidate(NamedTuple):
+    drawn: SampledToken
     gain: float  # what it adds to its beam's score
 
 
-class Refusal(NamedTuple):
+class SamplingFailure(NamedTuple):
     """The request's own rules keep it from going on, so no other try would do better."""
 
     reason: str
@@ -181,20 +181,20 @@ class Scores(NamedTuple):
 Path = tuple[int, ...]  # a guess, after those that must be right before it
 
 
-class Tree(NamedTuple):
+class DraftTree(NamedTuple):
     """Guesses. Each comes after its parent, and the likelier of two siblings first."""
 
     paths: Sequence[Path] = ()
     probes: Sequence[Path] = ()  # those whose draws their drafter wants to hear
 
     @classmethod
-    def chain(cls, token_ids: Sequence[int]) -> "Tree":
+    def chain(cls, token_ids: Sequence[int]) -> "DraftTree":
         return cls([tuple(token_ids[: depth + 1]) for depth in range(len(token_ids))])
 
 
 # Of a draw: its token, a beam's candidates (best first), or None where the logits are not finite. Scores answer a
 # chunk's `scoring`, and come before its draws' outcomes. A Tree answers a TreeOrder.
-Outcome = int | Drawn | list[Candidate] | Refusal | None | Scores | Tree
+Outcome = int | SampledToken | list[BeamCandidate] | SamplingFailure | None | Scores | DraftTree
 
 
 class StepRunner(Protocol):

@@ -20,7 +20,7 @@ from orchestrator.utils.gc_tuning import lighter_collections
 
 if TYPE_CHECKING:
     from orchestrator.model.files import ModelFiles
-    from orchestrator.supervision.worker_settings_builder import Outfitter
+    from orchestrator.supervision.worker_settings_builder import WorkerSettingsBuilder
     from worker_process.settings import WorkerSettings
 
 log = logging.getLogger("baton")
@@ -76,7 +76,7 @@ def read_model(config: ClusterConfig, cleanup: ExitStack) -> "ModelFiles":
 
 def prepare(
     model: "ModelFiles", ray_address: str | None, cleanup: ExitStack
-) -> tuple["Outfitter", list["WorkerSettings"]]:
+) -> tuple["WorkerSettingsBuilder", list["WorkerSettings"]]:
     """Starts or joins Ray, and works out each worker's settings."""
     config = model.config
     sources = [model.source, *model.draft_sources.values()]
@@ -87,15 +87,17 @@ def prepare(
     cleanup.enter_context(ray_session.use(ray_address))
 
     # Only now, because Ray reads its environment as it is imported.
-    from orchestrator.supervision.worker_settings_builder import Outfitter
+    from orchestrator.supervision.worker_settings_builder import WorkerSettingsBuilder
 
-    outfitter = Outfitter(config, model, {each.folder: each.snapshot() for each in sources}, ray_session.is_embedded)
-    settings = outfitter.settings_for(config.workers())
+    settings_builder = WorkerSettingsBuilder(
+        config, model, {each.folder: each.snapshot() for each in sources}, ray_session.is_embedded
+    )
+    settings = settings_builder.settings_for(config.workers())
     if config.load_format != "dummy" and ray_session.is_embedded:  # here, where the user sees the progress
         for each in sources:
             each.fetch_weights()
-    log.info("Starting %s on %s", ", ".join(each.name for each in settings), outfitter.hardware.device)
-    return outfitter, settings
+    log.info("Starting %s on %s", ", ".join(each.name for each in settings), settings_builder.hardware.device)
+    return settings_builder, settings
 
 
 def launch(config: ClusterConfig, ray_address: str | None, cleanup: ExitStack) -> tuple[Service, LoopThread]:
@@ -103,7 +105,7 @@ def launch(config: ClusterConfig, ray_address: str | None, cleanup: ExitStack) -
     trace = _start_tracing(config, cleanup)
     require_listening(ray_address)  # first, because reading the model takes seconds
     model = read_model(config, cleanup)
-    outfitter, settings = prepare(model, ray_address, cleanup)
+    settings_builder, settings = prepare(model, ray_address, cleanup)
     config = model.config
 
     from orchestrator.service.builder import build_service, log_promise
@@ -113,12 +115,12 @@ def launch(config: ClusterConfig, ray_address: str | None, cleanup: ExitStack) -
 
     loop = LoopThread()
     cleanup.enter_context(loop.running())
-    supervisor = Supervisor(outfitter.new_worker)
+    supervisor = Supervisor(settings_builder.new_worker)
     cleanup.callback(lambda: loop.run(supervisor.stop()))
     started = loop.run(supervisor.start(settings))
     service = build_service(config, model, started, supervisor.send, trace)
     service.model_fingerprint = model.fingerprint
-    scaler = Scaler(config, outfitter.settings_for, supervisor, service)
+    scaler = Scaler(config, settings_builder.settings_for, supervisor, service)
     service.scale = scaler.scale
     cleanup.callback(lambda: loop.run(scaler.stop()))
     cleanup.enter_context(lighter_collections())  # again, for all that has been made since

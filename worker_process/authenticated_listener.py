@@ -10,7 +10,7 @@ _SECRET_TIMEOUT_S = 5.0
 _SECRET_BYTES = 32
 
 
-class Invitation(NamedTuple):
+class ListenerAddress(NamedTuple):
     """Where a worker listens, and the bytes that a caller must send first. It travels through Ray."""
 
     host: str
@@ -23,11 +23,11 @@ class Invitation(NamedTuple):
         return _ready(connection)
 
 
-class Doorway:
+class AuthenticatedListener:
     def __init__(self, host: str) -> None:
         self._listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
         self._listener.settimeout(_ACCEPT_TIMEOUT_S)
-        self.invitation = Invitation(host, self._listener.getsockname()[1], secrets.token_bytes(_SECRET_BYTES))
+        self.invitation = ListenerAddress(host, self._listener.getsockname()[1], secrets.token_bytes(_SECRET_BYTES))
 
     def admit(self, count: int) -> list[socket.socket]:
         """Waits for so many callers, and closes the port."""

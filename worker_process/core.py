@@ -5,7 +5,17 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from baton import messages
-from baton.messages import Command, Event, Iteration, Lora, Memory, Report, RequestCounts, TaskCommand, WorkerStats
+from baton.messages import (
+    Command,
+    Event,
+    IterationStats,
+    LoraWeights,
+    MemoryUsage,
+    Report,
+    RequestCommand,
+    RequestCounts,
+    WorkerStats,
+)
 from context_worker.role import ContextRole
 from generation_worker.role import GenerationRole
 from model_engine.kv_cache.copies import BlockCopy
@@ -17,15 +27,15 @@ from worker_process.step_timer import StepTimer
 
 class LoraStore:
     def __init__(self) -> None:
-        self._loras: dict[bytes, Lora] = {}
+        self._loras: dict[bytes, LoraWeights] = {}
 
-    def completed(self, command: TaskCommand) -> TaskCommand:
+    def completed(self, command: RequestCommand) -> RequestCommand:
         """Its task then has the weights, and so can outlive a `drop`."""
-        if (lora := command.task.lora) is None:
+        if (lora := command.tokenized.lora) is None:
             return command
         if lora.weights:
             self._loras[lora.digest] = lora
-        return replace(command, task=replace(command.task, lora=self._loras[lora.digest]))
+        return replace(command, tokenized=replace(command.tokenized, lora=self._loras[lora.digest]))
 
     def drop(self, digest: bytes) -> None:
         del self._loras[digest]
@@ -46,7 +56,7 @@ class WorkerCore:
         transfer_timeout_s: float,
         times_steps: bool = True,
     ) -> None:
-        self.memory = Memory()
+        self.memory = MemoryUsage()
         self._events: list[Event] = []
         self.context = ContextRole(name, scheduler, self._events.append, clock, lease_s)
         self.generation = GenerationRole(name, scheduler, self._events.append, clock)
@@ -54,20 +64,20 @@ class WorkerCore:
         self._scheduler, self._loras = scheduler, LoraStore()
         self._transfer_timeout_s = transfer_timeout_s
         self._steps = 0
-        self._tasks_handled = 0
+        self._commands_handled = 0
         self._timer = StepTimer(scheduler, clock) if times_steps else None
-        self._iteration: Iteration | None = None
+        self._iteration: IterationStats | None = None
         self._tensors: bytes | None = None
 
     def acknowledge(self, commands: list[Command]) -> None:
         """The report that follows must be on its way before the commands are handled."""
         for command in commands:
-            if isinstance(command, messages.TaskCommand):
+            if isinstance(command, messages.RequestCommand):
                 self._events.append(messages.Received(command.key))
 
     def handle(self, command: Command) -> None:
-        if isinstance(command, messages.TaskCommand):
-            self._tasks_handled += 1
+        if isinstance(command, messages.RequestCommand):
+            self._commands_handled += 1
             command = self._loras.completed(command)
         match command:
             case messages.Prefill():
@@ -95,7 +105,7 @@ class WorkerCore:
                 self.generation.on_offer(command)
             case messages.Grant():
                 self.context.on_grant(command)
-            case messages.Unavailable():
+            case messages.KvUnavailable():
                 self.generation.compute_locally(command.sender, command.key)
         self.generation.reserve_queued()
 
@@ -160,7 +170,7 @@ class WorkerCore:
             memory=self.memory,
             draft_tokens=self._scheduler.speculator.num_checked,
             accepted_draft_tokens=self._scheduler.speculator.num_accepted,
-            tasks_handled=self._tasks_handled,
+            commands_handled=self._commands_handled,
             open_requests=self.context.num_requests + self.generation.num_requests,
         )
 

@@ -10,7 +10,7 @@ from model_engine.kv_cache.copies import BlockCopy
 log = logging.getLogger("baton")
 
 
-class Copier:
+class HostCopier:
     def __init__(self, copy: Callable[[BlockCopy], object]) -> None:
         self._copy = copy
         self._posted: SimpleQueue[BlockCopy | None] = SimpleQueue()

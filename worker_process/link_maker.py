@@ -12,7 +12,7 @@ from baton.messages import KvFormat, LinkName
 from kv_transfer.plan import TransferPlanner
 from kv_transfer.transfer_table import Transfer
 from kv_transfer.transport import TransportError
-from worker_process.ranks.rank_group import Team
+from worker_process.ranks.rank_group import RankGroup
 from worker_process.ranks.rpc import on_a_thread, results_of
 
 log = logging.getLogger("baton")
@@ -21,7 +21,7 @@ log = logging.getLogger("baton")
 @dataclass(frozen=True)
 class LinkMaker:
     worker_name: str
-    team: Team
+    team: RankGroup
     kv_format: KvFormat
 
     def open(self, receiver: KvFormat) -> list[bytes]:
@@ -29,7 +29,7 @@ class LinkMaker:
         of_ranks = self.team.call("open_link", TransferPlanner(self.kv_format, receiver))
         return [address for _, address in sorted(each for addresses in of_ranks for each in addresses.items())]
 
-    def connect(self, link: LinkName, peer: KvFormat, addresses: list[bytes]) -> "TeamLink":
+    def connect(self, link: LinkName, peer: KvFormat, addresses: list[bytes]) -> "RankGroupLink":
         """Waits for the other end."""
         formats = (self.kv_format, peer) if link.sender == self.worker_name else (peer, self.kv_format)
         planner = TransferPlanner(*formats)
@@ -39,15 +39,15 @@ class LinkMaker:
         except Exception:
             on_a_thread(wait, connecting).add_done_callback(lambda _: self.team.tell("close_link", link))
             raise
-        return TeamLink(self.team, link, planner)
+        return RankGroupLink(self.team, link, planner)
 
 
-class TeamLink:
+class RankGroupLink:
     """A LinkEnd. A piece has moved once every rank's part of it has."""
 
-    def __init__(self, team: Team, name: LinkName, planner: TransferPlanner) -> None:
+    def __init__(self, team: RankGroup, name: LinkName, planner: TransferPlanner) -> None:
         self.epoch, self.planner = name.epoch, planner
-        self._team, self._name = team, name
+        self._rank_group, self._name = team, name
         self._posted: SimpleQueue[tuple[Transfer, list[Future[None]]] | None] = SimpleQueue()
         self._closed = False
 
@@ -56,15 +56,15 @@ class TeamLink:
         threading.Thread(target=self._watch, args=(on_done, on_broken), name="link-watch", daemon=True).start()
 
     def post(self, transfer: Transfer) -> None:
-        self._posted.put((transfer, self._team.post("post", self._name, transfer)))
+        self._posted.put((transfer, self._rank_group.post("post", self._name, transfer)))
 
     def drop(self, transfer: Transfer) -> None:
-        self._team.tell("drop", self._name, transfer.sequence_number)
+        self._rank_group.tell("drop", self._name, transfer.sequence_number)
 
     def close(self) -> None:
         self._closed = True
         self._posted.put(None)
-        self._team.tell("close_link", self._name)
+        self._rank_group.tell("close_link", self._name)
 
     def _watch(self, on_done: Callable[[Transfer], None], on_broken: Callable[[], None]) -> None:
         try:

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from baton.errors import BatonError
-from baton.messages import KvFormat, LinkName, Piece, RequestKey
+from baton.messages import KvChunk, KvFormat, LinkName, RequestKey
 from kv_transfer.transfer_table import Transfer
 from kv_transfer.transport import TransportError
-from worker_process.link_maker import LinkMaker, TeamLink
+from worker_process.link_maker import LinkMaker, RankGroupLink
 from worker_process.ranks.inventory import Inventory
 from worker_process.ranks.kv_pattern import Pattern, WrongHead
 from worker_process.ranks.rpc import on_a_thread, results_of
@@ -30,18 +30,18 @@ class _Trial:
     link: LinkName
     pattern: Pattern
     table: list[int]  # in another order at each end
-    connecting: Future[TeamLink]
+    connecting: Future[RankGroupLink]
 
 
-class Examiner:
+class LinkTester:
     """It tries one link at a time, by the methods from `open` on, in their order. Only the loss of a rank raises."""
 
     def __init__(self, link_maker: LinkMaker) -> None:
-        self._link_maker, self._team, self._name = link_maker, link_maker.team, link_maker.worker_name
+        self._link_maker, self._rank_group, self._name = link_maker, link_maker.team, link_maker.worker_name
         self._block_size = link_maker.kv_format.tokens_per_block
 
     def take_inventory(self) -> list[Inventory]:
-        return self._team.call("take_inventory")
+        return self._rank_group.call("take_inventory")
 
     def open(self, receiver: KvFormat) -> list[bytes] | Breakage:
         """At the sender."""
@@ -65,9 +65,9 @@ class Examiner:
 
     def prepare_blocks(self) -> None:
         trial = self._trial
-        self._team.call("write_pattern", trial.table, trial.pattern if trial.link.sender == self._name else None)
+        self._rank_group.call("write_pattern", trial.table, trial.pattern if trial.link.sender == self._name else None)
 
-    def carry(self, pieces: list[Piece]) -> float | Breakage:
+    def carry(self, pieces: list[KvChunk]) -> float | Breakage:
         """Gives the seconds from the end of the first piece, which warms up and brings the ends into step."""
         trial, ended_at = self._trial, []
         try:
@@ -75,7 +75,7 @@ class Examiner:
             for number, piece in enumerate(pieces):
                 tables = [trial.table] * (piece.group + 1)
                 transfer = Transfer.of(_NO_REQUEST, number, piece, tables, self._block_size)
-                posted.append(self._team.post("post", trial.link, transfer))
+                posted.append(self._rank_group.post("post", trial.link, transfer))
             for parts in posted:
                 results_of(parts)
                 ended_at.append(time.perf_counter())
@@ -85,7 +85,7 @@ class Examiner:
 
     def compare(self) -> list[list[WrongHead]]:
         """At the receiver: for each rank."""
-        return self._team.call("compare_pattern", self._trial.table, self._trial.pattern)
+        return self._rank_group.call("compare_pattern", self._trial.table, self._trial.pattern)
 
     def close(self) -> None:
         """A link that is still being made is closed if it ever is."""

@@ -7,11 +7,11 @@ from functools import partial
 from typing import Any
 
 from baton.errors import BatonError
-from baton.messages import Command, JoinLink, Memory, OpenLink, Report, SendTensors, WorkerStats
+from baton.messages import Command, JoinLink, MemoryUsage, OpenLink, Report, SendTensors, WorkerStats
 from kv_transfer.transport import TransportError
 from model_engine.step_plan import StepRunner
 from worker_process.core import WorkerCore
-from worker_process.host_copier import Copier
+from worker_process.host_copier import HostCopier
 from worker_process.link_maker import LinkMaker
 from worker_process.settings import HEARTBEAT_S
 
@@ -32,8 +32,8 @@ class WorkerLoop:
         runner: StepRunner,
         link_maker: LinkMaker,
         step_timeout_s: float,
-        copier: Copier | None = None,
-        measure_memory: Callable[[], Memory] = Memory,
+        copier: HostCopier | None = None,
+        measure_memory: Callable[[], MemoryUsage] = MemoryUsage,
         debug_tensors: Callable[[], bytes] = bytes,
     ) -> None:
         self._copier, self._measure_memory, self._debug_tensors = copier, measure_memory, debug_tensors

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 
-from baton.messages import Iteration
+from baton.messages import IterationStats
 from model_engine.scheduler.scheduler import Scheduler
 from model_engine.step_plan import StepPlan
 
@@ -17,9 +17,9 @@ class StepTimer:
     def on_launch(self, plan: StepPlan) -> None:
         self._launched.append((self._clock(), plan))
 
-    def on_end(self) -> Iteration:
+    def on_end(self) -> IterationStats:
         (launched_at, plan), now, limits = self._launched.popleft(), self._clock(), self._scheduler.limits
         began_at, self._last_end = max(launched_at, self._last_end), now  # it may have waited behind another
         num_tokens = sum([len(chunk.token_ids) for chunk in plan.chunks])
-        num_sequences = sum([not chunk.is_guess for chunk in plan.chunks])
-        return Iteration(now - began_at, num_sequences, num_tokens, limits.batch_size, limits.num_tokens)
+        num_sequences = sum([not chunk.is_draft for chunk in plan.chunks])
+        return IterationStats(now - began_at, num_sequences, num_tokens, limits.batch_size, limits.num_tokens)

@@ -11,19 +11,19 @@ from typing import Any
 import safetensors.torch
 
 from baton.errors import UnavailableError
-from baton.messages import Command, Started
+from baton.messages import Command, WorkerInfo
 from kv_transfer.transport import Transport
 from model_engine.kv_cache.host_tensors import count_host_blocks
 from model_engine.loader.fingerprint import fingerprint
-from worker_process.authenticated_listener import Doorway, Invitation
+from worker_process.authenticated_listener import AuthenticatedListener, ListenerAddress
 from worker_process.core import WorkerCore
-from worker_process.host_copier import Copier
+from worker_process.host_copier import HostCopier
 from worker_process.link_maker import LinkMaker
-from worker_process.link_tester import Examiner
+from worker_process.link_tester import LinkTester
 from worker_process.loop import Publish, WorkerLoop
-from worker_process.ranks.rank import Rank, Room
-from worker_process.ranks.rank_group import Team
-from worker_process.ranks.rank_group_runner import TeamRunner
+from worker_process.ranks.rank import FreeMemory, Rank
+from worker_process.ranks.rank_group import RankGroup
+from worker_process.ranks.rank_group_runner import RankGroupRunner
 from worker_process.ranks.rpc import on_a_thread
 from worker_process.settings import WorkerSettings
 
@@ -38,44 +38,44 @@ class Worker:
         self._leader = Rank(settings, 0, node, new_transport)
         self._arrivals: Future[list[socket]] | None = None
 
-    def invite_followers(self) -> Invitation:
+    def invite_followers(self) -> ListenerAddress:
         """Only if it has other ranks. Each must then `follow`."""
-        doorway = Doorway(self._node)
+        doorway = AuthenticatedListener(self._node)
         self._arrivals = on_a_thread(doorway.admit, len(self._settings.shards) - 1)
         return doorway.invitation
 
     def load(self) -> str:
         """Gives the fingerprint of its weights."""
         try:
-            self._team = Team(self._leader, self._arrivals.result() if self._arrivals else [])
+            self._rank_group = RankGroup(self._leader, self._arrivals.result() if self._arrivals else [])
         except TimeoutError:
             raise UnavailableError(f"its other ranks could not reach {self._node}") from None
-        addresses = dict(ChainMap(*self._team.call("open_groups")))
-        self._processes, checksums = zip(*self._team.call("load", addresses), strict=True)
+        addresses = dict(ChainMap(*self._rank_group.call("open_groups")))
+        self._processes, checksums = zip(*self._rank_group.call("load", addresses), strict=True)
         weights, staging_bytes = fingerprint(checksums), self._settings.staging_bytes
         self._kv_format = self._leader.model.kv_format._replace(weights=weights, staging_bytes=staging_bytes)
         return weights
 
-    def rooms(self) -> list[Room]:
-        return self._team.call("room")
+    def rooms(self) -> list[FreeMemory]:
+        return self._rank_group.call("room")
 
-    def start(self, memory_shares: tuple[int, ...]) -> Started:
+    def start(self, memory_shares: tuple[int, ...]) -> WorkerInfo:
         """It is told each rank's part of the free memory."""
-        settings, team, model = self._settings, self._team, self._leader.model
+        settings, team, model = self._settings, self._rank_group, self._leader.model
         num_blocks, num_host_blocks = min(team.call("count_blocks", memory_shares)), self._count_host_blocks()
         team.call("start", num_blocks, num_host_blocks)
         scheduler = model.build_scheduler(num_blocks, num_host_blocks)
         timeouts = settings.lease_s, settings.transfer_timeout_s
         core = WorkerCore(settings.name, scheduler, time.monotonic, *timeouts, settings.times_steps)
         stats, link_maker = core.stats(), LinkMaker(settings.name, team, self._kv_format)
-        self._examiner = Examiner(link_maker)
-        runner = TeamRunner(team, settings.num_stages) if self._arrivals else self._leader.runner
+        self._link_tester = LinkTester(link_maker)
+        runner = RankGroupRunner(team, settings.num_stages) if self._arrivals else self._leader.runner
         self._loop = WorkerLoop(
             core,
             model.leading_runner(runner, self._leader.runner.kv),
             link_maker,
             settings.step_timeout_s,
-            Copier(partial(team.call, "copy")) if num_host_blocks else None,
+            HostCopier(partial(team.call, "copy")) if num_host_blocks else None,
             team.memory_in_use,
             self._debug_tensors,
         )
@@ -83,7 +83,7 @@ class Worker:
         model.on_progress = self._loop.renew_step
         if model.guides:
             model.guides.on_ready = self._loop.wake
-        return Started(
+        return WorkerInfo(
             ranks=self._processes,
             max_seq_len=min(settings.max_seq_len, num_blocks * scheduler.cache.tokens_per_block),
             kv_format=self._kv_format,
@@ -98,7 +98,7 @@ class Worker:
 
     def examine(self, step: str, *arguments: Any) -> Any:
         """Only for `baton verify`."""
-        return getattr(self._examiner, step)(*arguments)
+        return getattr(self._link_tester, step)(*arguments)
 
     def submit(self, commands: list[Command]) -> None:
         self._loop.submit(commands)
@@ -111,10 +111,12 @@ class Worker:
 
     def stop(self) -> None:
         self._loop.stop()
-        self._team.dismiss()
+        self._rank_group.dismiss()
 
     def _debug_tensors(self) -> bytes:
-        return safetensors.torch.save(dict(ChainMap(*map(safetensors.torch.load, self._team.call("debug_tensors")))))
+        return safetensors.torch.save(
+            dict(ChainMap(*map(safetensors.torch.load, self._rank_group.call("debug_tensors"))))
+        )
 
     def _count_host_blocks(self) -> int:
         kv = self._kv_format

@@ -15,7 +15,7 @@ from benchmarks.gpu.figures import Figure, serving_figures, step_figure
 from benchmarks.gpu.model_folder import write_model_folder
 from benchmarks.gpu.workloads import Size, Timing, Workload
 from benchmarks.server import BATON_COMMAND, free_port, running, workers
-from orchestrator.cli.bench.workload import Shape
+from orchestrator.cli.bench.workload import RequestShape
 
 Layout = Literal["split", "mixed"]
 
@@ -69,6 +69,6 @@ def measure_http(layout: Layout, size: Size) -> Iterator[Figure]:
 
 
 def _send(url: str, workload: Workload, seed: int) -> Timing:
-    shapes = [Shape(workload.prompt_tokens, workload.output_tokens)] * workload.batch
+    shapes = [RequestShape(workload.prompt_tokens, workload.output_tokens)] * workload.batch
     timelines = send_together(url, shapes, seed)
     return Timing(min(each.sent_at for each in timelines), [each.token_times for each in timelines])

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from itertools import count
 
-from baton.messages import Sampling
+from baton.messages import SamplingParams
 from benchmarks.gpu import limits
 from benchmarks.gpu.figures import Figure, step_figure
 from benchmarks.gpu.timed_worker import GREEDY, TimedWorker, Variant
@@ -16,10 +16,10 @@ from model_engine.quantization.methods import BLOCK_FP8, quantization_of
 
 TENSORRT_LLM_TOKENS_PER_S = 15_220  # published for Llama 3.1 8B in FP8 on one H100
 
-_TOP_P = Sampling(temperature=0.8, top_p=0.95)
+_TOP_P = SamplingParams(temperature=0.8, top_p=0.95)
 _PER_TENSOR_FP8 = quantization_of({"quant_method": "fp8"})
 
-Contenders = Mapping[str, tuple[TimedWorker, Sampling]]
+Contenders = Mapping[str, tuple[TimedWorker, SamplingParams]]
 
 
 def variants_of(size: Size) -> dict[str, Variant]:

@@ -137,8 +137,8 @@ class AttentionCase:
 
     def operation(self, kernels: ReferenceKernels, spans: Sequence[Span]) -> Callable[[], Tensor]:
         qkv = self.qkv(spans)
-        paging = kernels.plan_paging(spans, TOKENS_PER_BLOCK)
-        return lambda: kernels.attend(qkv, self.cache, paging)
+        attn_metadata = kernels.build_attn_metadata(spans, TOKENS_PER_BLOCK)
+        return lambda: kernels.attend(qkv, self.cache, attn_metadata)
 
 
 def is_near(actual: Tensor, expected: Tensor, in_fp8: bool = False) -> bool:

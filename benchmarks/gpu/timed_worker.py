@@ -9,14 +9,23 @@ from queue import SimpleQueue
 from typing import Literal
 
 from baton.config import KvCacheConfig, Role
-from baton.messages import Generate, Note, Received, Report, RequestKey, Sampling, Task, Token
+from baton.messages import (
+    Generate,
+    ProgressEvent,
+    Received,
+    Report,
+    RequestKey,
+    SamplingParams,
+    Token,
+    TokenizedRequest,
+)
 from benchmarks.gpu.workloads import Timing, Workload
 from model_engine.config.engine_settings import EngineSettings
 from model_engine.config.model_spec import ModelSpec
 from worker_process.settings import WorkerSettings
 from worker_process.worker import Worker
 
-GREEDY = Sampling()
+GREEDY = SamplingParams()
 _SILENCE_S = 10  # a live worker sends heartbeats
 
 
@@ -45,11 +54,11 @@ class TimedWorker:
         self._reports: SimpleQueue[tuple[Report, float]] = SimpleQueue()
         threading.Thread(target=self._listen, daemon=True).start()
 
-    def run(self, workload: Workload, seed: int, sampling: Sampling = GREEDY) -> Timing:
+    def run(self, workload: Workload, seed: int, sampling: SamplingParams = GREEDY) -> Timing:
         commands = []
         for prompt in workload.prompts(self._spec, seed):
             key = RequestKey(next(self._global_ids), 0)
-            commands.append(Generate(key, Task(prompt, workload.output_tokens, sampling), [[]]))
+            commands.append(Generate(key, TokenizedRequest(prompt, workload.output_tokens, sampling), [[]]))
         token_times: dict[RequestKey, list[float]] = {command.key: [] for command in commands}
         tokens_left = workload.batch * workload.output_tokens
         started = time.perf_counter()
@@ -60,7 +69,7 @@ class TimedWorker:
                 if isinstance(event, Token):
                     token_times[event.key].append(now)
                     tokens_left -= 1
-                elif not isinstance(event, Received | Note):
+                elif not isinstance(event, Received | ProgressEvent):
                     raise RuntimeError(f"the worker reported {event}")
         return Timing(started, list(token_times.values()))
 

@@ -6,7 +6,7 @@ from transformers import AutoModelForSeq2SeqLM
 from benchmarks.contenders import positive
 from benchmarks.exact import send_together
 from benchmarks.kinds.turns import parser_for, print_comparison, serving, timed
-from orchestrator.cli.bench.workload import Shape
+from orchestrator.cli.bench.workload import RequestShape
 
 STREAMS = 16
 
@@ -16,7 +16,7 @@ def main() -> None:
     parser.add_argument("--input-tokens", type=positive, default=128, metavar="N", help="default: %(default)s")
     parser.add_argument("--output-tokens", type=positive, default=64, metavar="N", help="default: %(default)s")
     arguments, seconds = parser.parse_args(), []
-    shape = Shape(input_tokens=arguments.input_tokens, output_tokens=arguments.output_tokens)
+    shape = RequestShape(input_tokens=arguments.input_tokens, output_tokens=arguments.output_tokens)
     lengths = {"min_new_tokens": shape.output_tokens, "max_new_tokens": shape.output_tokens}
     with serving(arguments) as baton:
         peer = AutoModelForSeq2SeqLM.from_pretrained(arguments.model)

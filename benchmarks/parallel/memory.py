@@ -14,7 +14,7 @@ from benchmarks.tables import print_header, print_row
 from orchestrator import Cluster
 from orchestrator.hub.model_source import ModelSource
 from orchestrator.model.files import ModelFiles
-from orchestrator.model.worker_settings import Hardware, rank_bytes, worker_settings
+from orchestrator.model.worker_settings import DeviceInfo, rank_bytes, worker_settings
 
 _EMPTY = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "head_dim": 2, "layer_types": None}
 _SETTINGS = {"port": 0, "grpc_port": 0, "device": "cpu", "kv_cache_config": {"max_tokens": 64}, "mixed_servers": {}}
@@ -29,7 +29,7 @@ def peak_bytes(settings: dict[str, object]) -> list[int]:
 
 
 def shard_bytes(model: ModelFiles, layout: dict[str, object]) -> list[int]:
-    return rank_bytes(worker_settings(load_config(layout), model.spec, model.folder, Hardware("cpu", 1))[0])
+    return rank_bytes(worker_settings(load_config(layout), model.spec, model.folder, DeviceInfo("cpu", 1))[0])
 
 
 def save_empty_model(like: Path, folder: Path, num_layers: int) -> None:

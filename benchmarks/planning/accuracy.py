@@ -23,11 +23,11 @@ from benchmarks.tables import print_header, print_row
 from orchestrator.cli.bench.endpoint import connect
 from orchestrator.cli.bench.sender import Sender
 from orchestrator.cli.bench.summary import summarise
-from orchestrator.cli.bench.timeline import Limits, Timeline
+from orchestrator.cli.bench.timeline import LatencyLimits, RequestTiming
 from orchestrator.cli.bench.traces import read_trace
-from orchestrator.cli.bench.workload import Prompts, Shape
+from orchestrator.cli.bench.workload import Prompts, RequestShape
 from orchestrator.cli.plan.estimate import WITHIN_LIMITS
-from orchestrator.cli.plan.goodput import Search
+from orchestrator.cli.plan.goodput import GoodputSearch
 from orchestrator.cli.plan.layout import Layout
 from orchestrator.cli.plan.planner import make_plan
 from orchestrator.cli.plan.profiler import measure_profile
@@ -48,21 +48,21 @@ class Figures(NamedTuple):
     within_limits: float
 
     @classmethod
-    def of(cls, timelines: list[Timeline], limits: Limits) -> "Figures":
+    def of(cls, timelines: list[RequestTiming], limits: LatencyLimits) -> "Figures":
         summary = summarise(timelines, limits)
         assert summary.ttft_ms
         assert summary.gap_ms
         return cls(summary.ttft_ms.p50, summary.gap_ms.p50, summary.goodput_share)
 
 
-def predicted(search: Search, layout: Layout, shapes: list[Shape]) -> Figures:
+def predicted(search: GoodputSearch, layout: Layout, shapes: list[RequestShape]) -> Figures:
     replay = Replay(search.profile, layout, shapes)
     replay.clock.run_until_quiet()
     return Figures.of(replay.timelines, search.limits)
 
 
-def measured(contender: Contender, shapes: list[Shape], limits: Limits) -> Figures:
-    async def send(url: str) -> list[Timeline]:
+def measured(contender: Contender, shapes: list[RequestShape], limits: LatencyLimits) -> Figures:
+    async def send(url: str) -> list[RequestTiming]:
         async with connect(url) as endpoint:
             sender = Sender(endpoint, Prompts(next(SEEDS)))
             await sender.on_schedule(shapes, skip_idle=True)
@@ -73,7 +73,7 @@ def measured(contender: Contender, shapes: list[Shape], limits: Limits) -> Figur
     return Figures.of(timelines, limits)
 
 
-def measured_goodput(contender: Contender, search: Search, rate: float, fewest: int) -> float:
+def measured_goodput(contender: Contender, search: GoodputSearch, rate: float, fewest: int) -> float:
     """From the predicted rate, up while the limits hold or down until they do."""
     best, has_failed = 0.0, False
     for _ in range(MOST_TRIALS):
@@ -97,7 +97,7 @@ def start(layout: Layout, device: str, model: str, cleanup: ExitStack) -> Conten
     return contender
 
 
-def compare(name: str, search: Search, arguments: argparse.Namespace) -> None:
+def compare(name: str, search: GoodputSearch, arguments: argparse.Namespace) -> None:
     plan, limits = make_plan(search, arguments.devices), search.limits
     if len(results := list(filter(None, map(plan.best, (True, False))))) < 2:
         raise BenchmarkError(f"for {name}, only one kind of layout meets the limits")
@@ -129,16 +129,16 @@ def main() -> None:
     with clean_exit():
         traced = [replace(each.shrunk(8), prefix_ids=()) for each in read_trace(arguments.trace, timed=False)]
         workloads = {
-            "The trace": (traced, Limits(2000, 100)),
-            "256 in, 24 out": ([Shape(256, 24)], Limits(2500, 40)),
-            "32 in, 64 out": ([Shape(32, 64)], Limits(1000, 60)),
+            "The trace": (traced, LatencyLimits(2000, 100)),
+            "256 in, 24 out": ([RequestShape(256, 24)], LatencyLimits(2500, 40)),
+            "32 in, 64 out": ([RequestShape(32, 64)], LatencyLimits(1000, 60)),
         }
         spec = read_spec(ModelSource(load_config({"model": arguments.model})))
         print("Each pair is predicted / measured.")
         print_header("Workload", "Layout", "First token, ms", "Gap, ms", "Goodput, requests/s")
         for name, (shapes, limits) in workloads.items():
             profile = measure_profile(arguments.model, spec, arguments.devices)  # anew, since a machine's speed drifts
-            compare(name, Search(profile, Traffic(shapes), limits), arguments)
+            compare(name, GoodputSearch(profile, Traffic(shapes), limits), arguments)
 
 
 if __name__ == "__main__":

@@ -9,10 +9,10 @@ from matplotlib.figure import Figure
 from benchmarks.errors import clean_exit
 from benchmarks.planning.models import MODELS
 from benchmarks.tables import print_header, print_row
-from orchestrator.cli.bench.timeline import Limits
+from orchestrator.cli.bench.timeline import LatencyLimits
 from orchestrator.cli.bench.traces import read_trace
 from orchestrator.cli.plan.data_sheets import DATA_SHEETS, estimated_profile
-from orchestrator.cli.plan.goodput import Search
+from orchestrator.cli.plan.goodput import GoodputSearch
 from orchestrator.cli.plan.planner import Plan, make_plan
 from orchestrator.cli.plan.plot import COLOURS
 from orchestrator.cli.plan.traffic import Traffic
@@ -53,7 +53,9 @@ def main() -> None:
         for panel, gap_ms in enumerate(arguments.gap_ms, 1):
             plans = []
             for size in SIZES:
-                plans.append(plan := make_plan(Search(profile, traffic, Limits(arguments.ttft_ms, gap_ms)), size))
+                plans.append(
+                    plan := make_plan(GoodputSearch(profile, traffic, LatencyLimits(arguments.ttft_ms, gap_ms)), size)
+                )
                 winner, rates = plan.results[0], (f"{goodput_a_gpu(plan, each):.2f}" for each in (True, False))
                 fed = size * plan.orchestrator_rate / winner.goodput
                 print_row(f"{gap_ms:g} ms", str(size), *rates, winner.layout.describe("cuda"), f"{fed:.0f}")

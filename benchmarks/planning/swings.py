@@ -16,21 +16,21 @@ from benchmarks.contenders import positive
 from benchmarks.errors import clean_exit
 from benchmarks.planning.models import MODELS
 from benchmarks.tables import print_header, print_row
-from orchestrator.cli.bench.timeline import Limits
-from orchestrator.cli.bench.workload import Shape, with_poisson_arrivals
-from orchestrator.cli.plan.candidates import Candidates
+from orchestrator.cli.bench.timeline import LatencyLimits
+from orchestrator.cli.bench.workload import RequestShape, with_poisson_arrivals
+from orchestrator.cli.plan.candidates import CandidateLayouts
 from orchestrator.cli.plan.data_sheets import estimated_profile
-from orchestrator.cli.plan.layout import Layout, Side
+from orchestrator.cli.plan.layout import Layout, PoolLayout
 from orchestrator.cli.plan.profile import Profile
 from orchestrator.cli.plan.replay import Replay
 from orchestrator.cli.plan.traffic import Traffic
-from orchestrator.simulator.cluster import Cluster
-from orchestrator.supervision.autoscale_policy import INTERVAL_S, Decision, Policy
+from orchestrator.simulator.cluster import SimulatedCluster
+from orchestrator.supervision.autoscale_policy import INTERVAL_S, AutoscalePolicy, ScalingDecision
 from orchestrator.supervision.resize import first_members, plan_resize
 from orchestrator.utils.gc_tuning import lighter_collections
 
 WORKERS, GPUS_EACH = 8, 4
-KINDS = [Shape(4000, 40), Shape(200, 750)]  # each length varies by half of itself
+KINDS = [RequestShape(4000, 40), RequestShape(200, 750)]  # each length varies by half of itself
 MIXED_CHUNKS = [64, 96, 128, 256, 512, 2048, 8192]  # the small keep every gap short, and the large make long ones rare
 LOAD = 0.8  # of what the best split for the harder kind is estimated to carry
 
@@ -43,11 +43,11 @@ class Outcome(NamedTuple):
 class SimulatedAutoscaler:
     """Stands in for the autoscaler and the scaler. It only changes roles."""
 
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self, cluster: SimulatedCluster) -> None:
         self.decisions: list[str] = []
-        self._cluster, self._policy = cluster, Policy(cluster.config)
+        self._cluster, self._policy = cluster, AutoscalePolicy(cluster.config)
         self._changes: deque[tuple[str, Role]] = deque()
-        self._decision: Decision | None = None
+        self._decision: ScalingDecision | None = None
         self._look()
 
     def _look(self) -> None:
@@ -75,14 +75,14 @@ class SimulatedAutoscaler:
             ).new_roles.items()
 
 
-def swinging(kinds: Sequence[Shape], rate: float, phase_s: float, phases: int) -> list[Shape]:
+def swinging(kinds: Sequence[RequestShape], rate: float, phase_s: float, phases: int) -> list[RequestShape]:
     def vary(length: int) -> int:
         return round(length * rng.uniform(0.5, 1.5))
 
     rng, shapes = Random(0), []
     for phase in range(phases):
         kind = kinds[phase % len(kinds)]
-        own = [Shape(vary(kind.input_tokens), vary(kind.output_tokens)) for _ in range(round(rate * phase_s))]
+        own = [RequestShape(vary(kind.input_tokens), vary(kind.output_tokens)) for _ in range(round(rate * phase_s))]
         shapes += [
             replace(each, arrival_s=each.arrival_s + phase * phase_s)
             for each in with_poisson_arrivals(own, rate, phase)
@@ -90,7 +90,9 @@ def swinging(kinds: Sequence[Shape], rate: float, phase_s: float, phases: int) -
     return shapes
 
 
-def play(profile: Profile, shapes: list[Shape], limits: Limits, layout: Layout, settings: dict[str, Any]) -> Outcome:
+def play(
+    profile: Profile, shapes: list[RequestShape], limits: LatencyLimits, layout: Layout, settings: dict[str, Any]
+) -> Outcome:
     """A request that has not ended a while after the last arrival is a miss."""
     with lighter_collections():
         replay = Replay(profile, layout, shapes, **settings)
@@ -112,19 +114,26 @@ def main() -> None:
     parser.add_argument("--shrink", type=positive, default=1, metavar="X", help="divides the lengths, at a higher rate")
     arguments = parser.parse_args()
     kinds = [each.shrunk(arguments.shrink) for each in KINDS]
-    limits, profile = Limits(arguments.ttft_ms, arguments.gap_ms), estimated_profile("H100", "70B", MODELS["70B"])
+    limits, profile = (
+        LatencyLimits(arguments.ttft_ms, arguments.gap_ms),
+        estimated_profile("H100", "70B", MODELS["70B"]),
+    )
     [costs] = [each for each in profile.workers if each.devices == GPUS_EACH]
     profile = msgspec.structs.replace(profile, workers=(costs,))
-    ranked = (Candidates(profile, WORKERS * GPUS_EACH, Traffic([kind]), limits).ranked for kind in kinds)
+    ranked = (CandidateLayouts(profile, WORKERS * GPUS_EACH, Traffic([kind]), limits).ranked for kind in kinds)
     best = [next(each for each in candidates if each.layout.is_split) for candidates in ranked]
     rate = LOAD * min(each.estimate.goodput for each in best)
     shapes = swinging(kinds, rate, arguments.phase_seconds, arguments.phases)
     base = best[-1].layout
     splits = [
-        replace(base, sides=(Side(Role.CONTEXT, count, costs), Side(Role.GENERATION, WORKERS - count, costs)))
+        replace(
+            base, sides=(PoolLayout(Role.CONTEXT, count, costs), PoolLayout(Role.GENERATION, WORKERS - count, costs))
+        )
         for count in range(1, WORKERS)
     ]
-    mixed = [Layout((Side(Role.MIXED, WORKERS, costs),), each, min(each, base.max_batch_size)) for each in MIXED_CHUNKS]
+    mixed = [
+        Layout((PoolLayout(Role.MIXED, WORKERS, costs),), each, min(each, base.max_batch_size)) for each in MIXED_CHUNKS
+    ]
     runs: list[tuple[Layout, dict[str, Any]]] = [(splits[len(splits) // 2], {"slo": vars(limits), "autoscale": {}})]
     runs += [(each, {"enable_metrics": False}) for each in splits + mixed]
     print(f"{len(shapes):,} requests, at {rate:.1f} a second", flush=True)

@@ -10,9 +10,9 @@ from benchmarks.contenders import add_repeats
 from benchmarks.errors import BenchmarkError, clean_exit
 from benchmarks.tables import median_and_range, print_header, print_row
 from orchestrator import Cluster
-from orchestrator.cli.bench.workload import Prompts, Shape
+from orchestrator.cli.bench.workload import Prompts, RequestShape
 
-SHAPE = Shape(input_tokens=2048, output_tokens=8)
+SHAPE = RequestShape(input_tokens=2048, output_tokens=8)
 POOL_TOKENS = 2048 + 16  # so that each prompt evicts the one before it
 HIT_TOKENS = 2048 - 16
 

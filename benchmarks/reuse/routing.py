@@ -11,13 +11,13 @@ from itertools import chain, product
 
 from baton import Request, load_config
 from baton.kv_events import KvEventKind
-from baton.messages import BlockHash, KvChange, KvFormat, Report, RequestKey, Started, Task, WorkerStats
+from baton.messages import BlockHash, KvChange, KvFormat, Report, RequestKey, TokenizedRequest, WorkerInfo, WorkerStats
 from benchmarks.tables import print_header, print_row
-from orchestrator.dispatch.link_manager import LinkKeeper
-from orchestrator.dispatch.phase_coordinator import Placer
-from orchestrator.dispatch.request_state import Flight, NewRequest
+from orchestrator.dispatch.link_manager import LinkManager
+from orchestrator.dispatch.phase_coordinator import PhaseCoordinator
+from orchestrator.dispatch.request_state import NewRequest, RequestState
 from orchestrator.dispatch.routing.worker_record import WorkerRecord
-from orchestrator.dispatch.timeline import Arrival, Timeline
+from orchestrator.dispatch.timeline import Arrival, RequestTimeline
 from orchestrator.utils.gc_tuning import lighter_collections
 
 PROMPT_TOKENS, TOKENS_PER_BLOCK, POOL_BLOCKS = 8000, 16, 30_000
@@ -44,17 +44,17 @@ class Rig:
 
     def __init__(self, layout: dict[str, dict[str, int]]) -> None:
         self.rng, config = random.Random(0), load_config(layout)
-        process = Started(max_seq_len=1 << 20, kv_format=KvFormat(TOKENS_PER_BLOCK))
+        process = WorkerInfo(max_seq_len=1 << 20, kv_format=KvFormat(TOKENS_PER_BLOCK))
         self.workers = [WorkerRecord(name, role, process) for name, role, _ in config.workers()]
-        links = LinkKeeper(config.max_links, _send_nothing, time.monotonic)
-        self._placer = Placer(config, links, _send_nothing, time.monotonic)
-        self._placer.set_workers(self.workers)
-        self._flights: deque[Flight] = deque()
+        links = LinkManager(config.max_links, _send_nothing, time.monotonic)
+        self._coordinator = PhaseCoordinator(config, links, _send_nothing, time.monotonic)
+        self._coordinator.set_workers(self.workers)
+        self._req_states: deque[RequestState] = deque()
 
     def refill(self, worker: WorkerRecord, hashes: list[BlockHash]) -> None:
         """As if the pool had evicted all that it had, for these and as many others as fit."""
         hashes = hashes + [self.rng.randbytes(16) for _ in range(POOL_BLOCKS - len(hashes))]
-        mirror = worker.outlook.mirror
+        mirror = worker.load_estimate.mirror
         changes = [KvChange(KvEventKind.REMOVED, list(mirror.blocks)), KvChange(KvEventKind.STORED, hashes)]
         worker.stats = WorkerStats(kv_changes=worker.stats.kv_changes + len(changes))
         mirror.follow(Report([], worker.stats, changes), now=0)
@@ -63,25 +63,25 @@ class Rig:
         """In microseconds, each for a new prompt. Each round begins with other blocks in every pool."""
         times: list[float] = []
         for _ in range(ROUNDS):
-            flights = [self._new_flight() for _ in range(POOL_BLOCKS // NUM_BLOCKS)]
+            req_states = [self._new_req_state() for _ in range(POOL_BLOCKS // NUM_BLOCKS)]
             for index, worker in enumerate(self.workers):
-                parts = (each.prompt.hashes[TOKENS_PER_BLOCK][: blocks_at(self.rng, index)] for each in flights)
+                parts = (each.prompt.hashes[TOKENS_PER_BLOCK][: blocks_at(self.rng, index)] for each in req_states)
                 self.refill(worker, [bytes(bytearray(each)) for each in chain(*parts)])  # copies, as from the wire
-            times += map(self._time_start, flights)
+            times += map(self._time_start, req_states)
         return times
 
-    def _new_flight(self) -> Flight:
-        new = NewRequest.of(Request(), Task(self.rng.choices(range(30000), k=PROMPT_TOKENS), max_tokens=8))
+    def _new_req_state(self) -> RequestState:
+        new = NewRequest.of(Request(), TokenizedRequest(self.rng.choices(range(30000), k=PROMPT_TOKENS), max_tokens=8))
         new.prompt.hash_for([TOKENS_PER_BLOCK])
-        return Flight(RequestKey(self.rng.getrandbits(48), 0), None, *new, Timeline(Arrival(0, 0)))
+        return RequestState(RequestKey(self.rng.getrandbits(48), 0), None, *new, RequestTimeline(Arrival(0, 0)))
 
-    def _time_start(self, flight: Flight) -> float:
+    def _time_start(self, req_state: RequestState) -> float:
         began = time.perf_counter()
-        self._placer.start(flight)
+        self._coordinator.start(req_state)
         seconds = time.perf_counter() - began
-        self._flights.append(flight)
-        if len(self._flights) > IN_FLIGHT:
-            self._placer.withdraw(self._flights.popleft())
+        self._req_states.append(req_state)
+        if len(self._req_states) > IN_FLIGHT:
+            self._coordinator.withdraw(self._req_states.popleft())
         return 1e6 * seconds
 
 

@@ -17,7 +17,7 @@ from benchmarks.errors import BenchmarkError, clean_exit
 from benchmarks.tables import print_header, print_row
 from orchestrator import Cluster
 from orchestrator.cli.bench.traces import MOONCAKE_TOKENS_PER_ID, read_trace
-from orchestrator.cli.bench.workload import TOKEN_IDS, Prompts, Shape, reusable_tokens
+from orchestrator.cli.bench.workload import TOKEN_IDS, Prompts, RequestShape, reusable_tokens
 
 TOKENS_PER_BLOCK = 16
 CONTEXT_WORKERS, GENERATION_WORKERS = 4, 4
@@ -80,7 +80,7 @@ def replay(model: str, router: str, pool_tokens: int, requests: Sequence[Request
     )
 
 
-def requests_of(shapes: Sequence[Shape]) -> list[Request]:
+def requests_of(shapes: Sequence[RequestShape]) -> list[Request]:
     prompts, sampling = Prompts(seed=0), SamplingConfig(temperature=1, seed=0)
     return [
         Request(

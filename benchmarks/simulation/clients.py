@@ -6,14 +6,14 @@ from random import Random
 
 from baton.config import Role
 from baton.errors import BatonError
-from baton.messages import Sampling, Task
+from baton.messages import SamplingParams, TokenizedRequest
 from baton.request import Draft, Request, RequestType, Retention, RetentionRange
 from baton.response import Response
 from benchmarks.simulation.toy_model import VOCABULARY, ToyDetokenizer, reference, text_of
 from orchestrator.dispatch.request_state import NewRequest
-from orchestrator.dispatch.routing.worker_record import State
-from orchestrator.outputs.sequence_output import Transcript
-from orchestrator.simulator.cluster import Cluster
+from orchestrator.dispatch.routing.worker_record import WorkerState
+from orchestrator.outputs.sequence_output import SequenceOutput
+from orchestrator.simulator.cluster import SimulatedCluster
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Habits:
 class Clients:
     """Each request has a seed of its own, by which a device knows it."""
 
-    def __init__(self, rng: Random, cluster: Cluster, habits: Habits) -> None:
+    def __init__(self, rng: Random, cluster: SimulatedCluster, habits: Habits) -> None:
         self._rng, self._cluster, self._habits = rng, cluster, habits
         self._seeds = count()
         self._requests: dict[int, Request] = {}
@@ -54,44 +54,44 @@ class Clients:
         priority = self._rng.choice([0.5, 0.5, 0.0, 1.0])
         tasks = [replace(self._random_task(), priority=priority) for _ in range(self._rng.randint(2, 8))]
         try:
-            self._cluster.dispatcher.require_room_for(len(tasks), sum(len(task.prompt) for task in tasks))
+            self._cluster.dispatcher.require_room_for(len(tasks), sum(len(tokenized.prompt) for tokenized in tasks))
         except BatonError:
             return
         request = Request(streaming=self._rng.random() < 0.6)
-        entries = [_new_request(replace(request, input_token_ids=task.prompt), task) for task in tasks]
+        entries = [_new_request(replace(request, input_token_ids=tokenized.prompt), tokenized) for tokenized in tasks]
         self._cluster.submit_paced(entries)
 
     def random_request(self) -> NewRequest:
-        rng, task, stop = self._rng, self._random_task(), []
+        rng, tokenized, stop = self._rng, self._random_task(), []
         if rng.random() < 0.25:
-            guesses = [each if rng.random() < 0.8 else 0 for each in reference(task, [])[0]]
-            task = replace(task, draft=Draft(token_ids=guesses))
+            guesses = [each if rng.random() < 0.8 else 0 for each in reference(tokenized, [])[0]]
+            tokenized = replace(tokenized, draft=Draft(token_ids=guesses))
         if rng.random() < 0.4:
-            tokens, _ = reference(task, [])
+            tokens, _ = reference(tokenized, [])
             last = rng.randrange(min(len(tokens), 3))
             if rng.random() < 0.5:
-                task = replace(task, end_ids=[tokens[last]])
+                tokenized = replace(tokenized, end_ids=[tokens[last]])
             else:  # which only the orchestrator can see
                 stop = ["".join(map(text_of, tokens[max(0, last - 1) : last + 1]))]
         is_split, is_timed = rng.random() < self._habits.two_phases, rng.random() < self._habits.allotted_time
         request = Request(
-            input_token_ids=task.prompt,
+            input_token_ids=tokenized.prompt,
             stop=stop,
             streaming=rng.random() < 0.6,
             allotted_time_ms=2000 * rng.random() ** 2 if is_timed else None,
             type=RequestType.CONTEXT_ONLY if is_split else RequestType.CONTEXT_AND_GENERATION,
         )
-        return _new_request(request, task)
+        return _new_request(request, tokenized)
 
-    def _random_task(self) -> Task:
+    def _random_task(self) -> TokenizedRequest:
         rng = self._rng
         prefix = rng.choice(self._prefixes)[: rng.choice([0, rng.randint(1, 32)])]
         prompt = prefix + [rng.randrange(VOCABULARY) for _ in range(rng.randint(not prefix, 9))]
         del prompt[self._prompt_limit - 1 :]
-        return Task(
+        return TokenizedRequest(
             prompt=prompt,
             max_tokens=min(rng.choice([1, 2, 3, 5, 8, 14]), self._max_seq_len - len(prompt)),
-            sampling=Sampling(seed=next(self._seeds)),
+            sampling=SamplingParams(seed=next(self._seeds)),
             priority=rng.choice([0.5, 0.5, 0.0, 1.0, rng.random()]),
             retention=self._random_retention() if rng.random() < 0.3 else None,
             counts_blocks=rng.random() < 0.2,
@@ -110,7 +110,7 @@ class Clients:
         records = self._cluster.dispatcher.workers.values()
         pool = [each for role in (phase, Role.MIXED) for each in records if each.role is role]
         index = self._rng.randrange(len(pool))
-        return index if pool[index].state is State.READY else None
+        return index if pool[index].state is WorkerState.READY else None
 
     def _on_response(self, response: Response) -> None:
         params = response.result and response.result.context_phase_params
@@ -123,5 +123,5 @@ class Clients:
         self._cluster.submit(request, self._random_worker(Role.GENERATION))
 
 
-def _new_request(request: Request, task: Task) -> NewRequest:
-    return NewRequest.of(request, task, lambda index: Transcript(request, task, index, ToyDetokenizer()))
+def _new_request(request: Request, tokenized: TokenizedRequest) -> NewRequest:
+    return NewRequest.of(request, tokenized, lambda index: SequenceOutput(request, tokenized, index, ToyDetokenizer()))

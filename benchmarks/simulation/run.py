@@ -25,7 +25,7 @@ from benchmarks.simulation.toy_model import NUM_GROUPS, reference
 from benchmarks.simulation.trace import trace
 from orchestrator.dispatch.dispatcher import BETWEEN_PHASES_LIMIT_S
 from orchestrator.simulator.clock import Clock, OutOfEventsError
-from orchestrator.simulator.cluster import CHECK_INTERVAL_S, Cluster
+from orchestrator.simulator.cluster import CHECK_INTERVAL_S, SimulatedCluster
 from orchestrator.simulator.hooks import Hooks
 from orchestrator.utils.backoff import LONGEST_DELAY_S
 
@@ -82,7 +82,7 @@ class _Run:
             lambda: [each.role for each in self._cluster.dispatcher.workers.values()],
         )
         self._hardware = ToyHardware(rng, config, self._clock)
-        self._cluster = Cluster(config, self._hardware, self._clock, hooks)
+        self._cluster = SimulatedCluster(config, self._hardware, self._clock, hooks)
         self._admission = AdmissionCheck(self._cluster, seen)
         self._drains = DrainCheck(self._cluster, self._tries, seen)
         self._faults: Faults = Faults(rng, self._cluster, Stages(hooks), seen, self._log)
@@ -132,10 +132,12 @@ class _Run:
 
     def _send_lethal_request(self, within_s: float) -> int:
         new = self._clients.random_request()
-        task, (tokens, _) = new.task, reference(new.task, new.request.stop)
-        self._hardware.lethal_draws.add((task.sampling.seed, len(task.prompt) + self._rng.randrange(len(tokens))))
+        tokenized, (tokens, _) = new.tokenized, reference(new.tokenized, new.request.stop)
+        self._hardware.lethal_draws.add(
+            (tokenized.sampling.seed, len(tokenized.prompt) + self._rng.randrange(len(tokens)))
+        )
         self._clock.after(self._rng.uniform(0, within_s), self._clients.send, new)
-        return task.sampling.seed
+        return tokenized.sampling.seed
 
     def _settle(self) -> None:
         """Time passes only for work, for replacements, and for links that are backing off."""

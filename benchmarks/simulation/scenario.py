@@ -18,15 +18,15 @@ from baton.config import (
     SectionConfig,
     WorkerConfig,
 )
-from baton.messages import KvFormat, KvPart, Window
+from baton.messages import KvFormat, KvPart, SlidingWindow
 from benchmarks.simulation.toy_model import ToyDevice
 from kv_transfer.transfer_table import Transfer
 from model_engine.kv_cache.copies import BlockCopy
 from model_engine.kv_cache.manager import KvCacheManager
-from model_engine.kv_cache.sliding_window import reaches_of
+from model_engine.kv_cache.sliding_window import window_policies_of
 from model_engine.scheduler.scheduler import Scheduler
 from model_engine.step_plan import StepPlan
-from orchestrator.simulator.hardware import Engine
+from orchestrator.simulator.hardware import SimulatedEngine
 
 _NEVER_S = 86400.0
 _LAYER_GROUPS = ((0,), (1, 2))
@@ -111,12 +111,12 @@ class ToyHardware:
         self._copy_s = rng.choice([0.001, 0.02, 0.2])
         self._piece_bytes = rng.choice([8, 16, 32, 256])
         self._steps_ahead = rng.randint(0, 1)
-        self._looks_ahead = self._steps_ahead > 0 and rng.random() < 0.8
+        self._overlap_scheduling = self._steps_ahead > 0 and rng.random() < 0.8
         sinks = rng.choice([0, 0, 1, 5])
-        wide, narrow = Window(rng.randint(9, 16), sinks), Window(rng.randint(2, 8), sinks)
+        wide, narrow = SlidingWindow(rng.randint(9, 16), sinks), SlidingWindow(rng.randint(2, 8), sinks)
         self._windows = rng.choice([(None, None), (None, None), (None, narrow), (wide, narrow)])
 
-    def new_engine(self, worker_name: str) -> Engine:
+    def new_engine(self, worker_name: str) -> SimulatedEngine:
         worker = self._workers[worker_name]
         kv, policy = worker.kv_cache_config, worker.scheduler_config
         assert kv.max_tokens
@@ -125,13 +125,17 @@ class ToyHardware:
         num_blocks = kv.max_tokens // kv.tokens_per_block
         host_blocks = kv.host_cache_size // _BLOCK_BYTES
         limits, num_stages = (worker.max_batch_size, worker.max_num_tokens), worker.pipeline_parallel_size
-        reaches = reaches_of(self._windows, kv.tokens_per_block, *limits)
-        reaches[1].max_in_use = reaches[1].prompt_blocks + reaches[1].decode_blocks  # so that it runs out
+        window_policies = window_policies_of(self._windows, kv.tokens_per_block, *limits)
+        window_policies[1].max_in_use = (
+            window_policies[1].prompt_blocks + window_policies[1].decode_blocks
+        )  # so that it runs out
         cache = KvCacheManager(
-            num_blocks, kv.tokens_per_block, kv.enable_block_reuse, reaches, host_blocks, clock=self._clock
+            num_blocks, kv.tokens_per_block, kv.enable_block_reuse, window_policies, host_blocks, clock=self._clock
         )
-        return Engine(
-            scheduler=Scheduler(cache, *limits, self._looks_ahead and num_stages == 1, policy, num_stages=num_stages),
+        return SimulatedEngine(
+            scheduler=Scheduler(
+                cache, *limits, self._overlap_scheduling and num_stages == 1, policy, num_stages=num_stages
+            ),
             kv_format=KvFormat(
                 kv.tokens_per_block, (KvPart(0, 3, 0, 1),), _LAYER_GROUPS, 1, self._piece_bytes, windows=self._windows
             ),

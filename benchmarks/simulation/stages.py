@@ -8,7 +8,7 @@ from baton.messages import Command, Report, RequestKey
 from baton.response import Response
 from model_engine.step_plan import StepPlan
 from orchestrator.simulator.hooks import Hooks
-from orchestrator.simulator.worker import Worker
+from orchestrator.simulator.worker import SimulatedWorker
 
 
 class Stage(StrEnum):
@@ -42,18 +42,18 @@ class Stages:
     def _on_commands(self, name: str, commands: list[Command]) -> None:
         for command in commands:
             if isinstance(command, messages.Prefill | messages.Reserve | messages.Generate):
-                global_id = self._global_ids[command.task.sampling.seed] = command.key.global_id
+                global_id = self._global_ids[command.tokenized.sampling.seed] = command.key.global_id
                 if global_id not in self.places or self.places[global_id].key != command.key:
                     self.places[global_id] = Place(command.key)
                 self.places[global_id].workers.append(name)
 
-    def _on_launch(self, worker: Worker, plan: StepPlan) -> None:
+    def _on_launch(self, worker: SimulatedWorker, plan: StepPlan) -> None:
         for chunk in plan.chunks:
             place = self.places.get(self._global_ids[chunk.draw.sampling.seed]) if chunk.draw else None
             if place and place.stage is Stage.QUEUED:
                 place.stage = Stage.PREFILL
 
-    def _on_news(self, worker: Worker, report: Report) -> None:
+    def _on_news(self, worker: SimulatedWorker, report: Report) -> None:
         for event in report.events:
             if isinstance(event, messages.LinkMessage):
                 continue
@@ -63,7 +63,7 @@ class Stages:
                 place.stage = Stage.PREFILL
             elif isinstance(event, messages.Offer):
                 place.stage = Stage.TRANSFER
-            elif isinstance(event, messages.Landed) or (isinstance(event, messages.Token) and event.position):
+            elif isinstance(event, messages.KvReceived) or (isinstance(event, messages.Token) and event.position):
                 place.stage, place.workers = Stage.DECODE, [worker.name]
             elif isinstance(event, messages.Token) and place.stage is Stage.PREFILL:
                 place.stage = Stage.HELD

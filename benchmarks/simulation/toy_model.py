@@ -6,7 +6,7 @@ A position's KV is its cache group and all the tokens up to it. The next token i
 from collections import deque
 from collections.abc import Sequence
 
-from baton.messages import Task, Window
+from baton.messages import SlidingWindow, TokenizedRequest
 from baton.response import FinishReason
 from kv_transfer.transfer_table import Transfer
 from model_engine.kv_cache.copies import BlockCopy
@@ -33,7 +33,7 @@ class ToyDevice:
         self,
         num_blocks: int,
         tokens_per_block: int,
-        windows: Sequence[Window | None],
+        windows: Sequence[SlidingWindow | None],
         steps_ahead: int,
         lethal: set[tuple[int, int]],
     ) -> None:
@@ -108,17 +108,17 @@ def text_of(token_id: int) -> str:
     return f"<{token_id}>"
 
 
-def reference(task: Task, stop: list[str]) -> tuple[list[int], FinishReason]:
+def reference(tokenized: TokenizedRequest, stop: list[str]) -> tuple[list[int], FinishReason]:
     """The answer, with no blocks and no scheduler."""
     output: list[int] = []
     while True:
-        lasts = [(group, *task.prompt, *output) for group in range(NUM_GROUPS)]
-        output.append(_draw(lasts, task.sampling.seed, len(task.prompt) + len(output)))
-        if output[-1] in task.end_ids:
+        lasts = [(group, *tokenized.prompt, *output) for group in range(NUM_GROUPS)]
+        output.append(_draw(lasts, tokenized.sampling.seed, len(tokenized.prompt) + len(output)))
+        if output[-1] in tokenized.end_ids:
             return output, FinishReason.END_ID
         if stop and "".join(map(text_of, output)).endswith(tuple(stop)):
             return output, FinishReason.STOP_WORDS
-        if len(output) == task.max_tokens:
+        if len(output) == tokenized.max_tokens:
             return output, FinishReason.LENGTH
 
 

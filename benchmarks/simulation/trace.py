@@ -9,14 +9,14 @@ from baton.response import Response
 from model_engine.step_plan import StepPlan
 from orchestrator.dispatch.request_state import NewRequest
 from orchestrator.simulator.hooks import Hooks
-from orchestrator.simulator.worker import Worker
+from orchestrator.simulator.worker import SimulatedWorker
 
 
 def trace(hooks: Hooks, log: Callable[[str], None]) -> None:
     def on_submitted(entry: NewRequest | Request, global_id: int) -> None:
         log(
             f"submit {global_id}: "
-            + (f"{entry.request.type} {entry.task}" if isinstance(entry, NewRequest) else entry.type)
+            + (f"{entry.request.type} {entry.tokenized}" if isinstance(entry, NewRequest) else entry.type)
         )
 
     def on_response(response: Response) -> None:
@@ -24,7 +24,7 @@ def trace(hooks: Hooks, log: Callable[[str], None]) -> None:
         outcome = f"{result.output_token_ids[0]} {result.finish_reason or ''}" if result else response.error
         log(f"{'final response' if response.is_final else 'response'} {response.global_id}: {outcome}")
 
-    def on_launch(worker: Worker, plan: StepPlan) -> None:
+    def on_launch(worker: SimulatedWorker, plan: StepPlan) -> None:
         chunks = (f"{each.start}+{len(each.token_ids)} in {each.block_tables[0]}" for each in plan.chunks)
         log(f"{worker.name} launches {', '.join(chunks)}")
 
@@ -32,7 +32,7 @@ def trace(hooks: Hooks, log: Callable[[str], None]) -> None:
         if report.events:
             log(f"from {name}: {_listed(report.events)}")
 
-    def on_news(worker: Worker, report: Report) -> None:
+    def on_news(worker: SimulatedWorker, report: Report) -> None:
         log(f"{worker.name} writes {_listed(report.events)}, with {report.stats.kv_blocks.in_use} blocks in use")
 
     hooks.submitted.add(on_submitted)

@@ -7,7 +7,7 @@ from itertools import cycle
 from typing import Any, Literal
 
 from baton.errors import ConfigError
-from baton.messages import Window
+from baton.messages import SlidingWindow
 from model_engine.config.encoder_spec import BertSpec, EncoderSpec, T5Spec, WhisperSpec
 from model_engine.config.expert_spec import ExpertSpec, experts_of
 from model_engine.config.rope import ROTARY_TYPES
@@ -50,7 +50,7 @@ class ModelSpec:
     mlp_bias: bool = False
     qk_norm: bool = False
     # Patterns are repeated over the layers.
-    window_pattern: tuple[Window | None, ...] = (None,)
+    window_pattern: tuple[SlidingWindow | None, ...] = (None,)
     local_pattern: tuple[bool, ...] = (False,)  # such layers are rotated by `local_rotary`
     local_rotary: dict[str, Any] | None = None
     gate: Gate = Gate.SILU
@@ -63,7 +63,7 @@ class ModelSpec:
     def kind(self) -> Kind:
         return _KINDS.get(type(self.encoder), "decoder")
 
-    def window_of(self, layer: int) -> Window | None:
+    def window_of(self, layer: int) -> SlidingWindow | None:
         return self.window_pattern[layer % len(self.window_pattern)]
 
     def is_local(self, layer: int) -> bool:
@@ -73,7 +73,7 @@ class ModelSpec:
         return self.experts if self.experts and self.experts.has_layer(layer) else None
 
     @property
-    def windows(self) -> list[Window | None]:
+    def windows(self) -> list[SlidingWindow | None]:
         """Of each cache group, the widest first."""
         return sorted(set(self.window_pattern), key=lambda window: -window.size if window else -self.max_positions)
 
@@ -89,9 +89,9 @@ class ModelSpec:
             raise ConfigError("max_attention_window and sink_token_length are for decoder-only models")
         if len(sizes) > self.num_layers:
             raise ConfigError(f"max_attention_window has {len(sizes)} sizes for the model's {self.num_layers} layers")
-        own = (self.window_of(layer) or Window(self.max_positions) for layer in range(self.num_layers))
+        own = (self.window_of(layer) or SlidingWindow(self.max_positions) for layer in range(self.num_layers))
         smaller = [min(window.size, size) for window, size in zip(own, cycle(sizes or [self.max_positions]))]
-        pattern = tuple(Window(size, sinks) if size < self.max_positions else None for size in smaller)
+        pattern = tuple(SlidingWindow(size, sinks) if size < self.max_positions else None for size in smaller)
         if sinks and not any(pattern):
             raise ConfigError("sink_token_length needs a window, and no layer has one: set max_attention_window")
         return replace(self, window_pattern=pattern)
@@ -180,7 +180,7 @@ def spec_from_config(whole: Any) -> ModelSpec:
         output_bias=attention_bias,
         mlp_bias=family == "llama" and config.mlp_bias,
         qk_norm=family in ("qwen3", "qwen3_moe", "gemma3_text"),
-        window_pattern=tuple(Window(config.sliding_window) if each else None for each in slides),
+        window_pattern=tuple(SlidingWindow(config.sliding_window) if each else None for each in slides),
     ).narrowed([])
     if not is_gemma:
         return spec

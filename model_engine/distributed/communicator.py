@@ -15,7 +15,7 @@ _MIN_SAVED_BYTES = 2 << 20
 _SLICE_MULTIPLE = 16  # of elements, so that slices are aligned and one compiled kernel sums any of them
 
 
-class Group(Protocol):
+class ProcessGroup(Protocol):
     """Every member makes the same calls in the same order, with contiguous tensors of the same shape."""
 
     def all_gather(self, part: Tensor, parts: Tensor) -> None: ...
@@ -35,11 +35,11 @@ class Group(Protocol):
         """The lock that orders this group's launches with all others on the device."""
 
 
-class Peers(NamedTuple):
+class Communicator(NamedTuple):
     shard: Shard = Shard()
-    tensor_group: Group | None = None
-    previous_stage: Group | None = None  # that rank and this one
-    next_stage: Group | None = None  # this rank and that one
+    tensor_group: ProcessGroup | None = None
+    previous_stage: ProcessGroup | None = None  # that rank and this one
+    next_stage: ProcessGroup | None = None  # this rank and that one
     sums_in_order: bool = True
 
     def launch_lock(self) -> AbstractContextManager[object]:
@@ -125,4 +125,4 @@ def _sum_in_order(parts: Tensor) -> Tensor:
     return total.to(parts.dtype)
 
 
-ALONE = Peers()
+ALONE = Communicator()

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from baton.messages import Window
+from baton.messages import SlidingWindow
 from model_engine.kernels.activation import Activation, Gate
 from model_engine.quantization.scaled_weight import Weight
 from model_engine.step_plan import NO_LORA
@@ -17,20 +17,20 @@ Experts = TypeVar("Experts")
 Paging = TypeVar("Paging")
 
 GIVEN = -1  # in place of a token ID
-LONGEST_DETOUR = 64
+MAX_TREE_SLOTS = 64
 
 
 class LayerCache(NamedTuple):
     """One layer's KV blocks, and where this step's rows are in them."""
 
     blocks: Tensor
-    paging: Any
+    attn_metadata: Any
 
 
 class Span(NamedTuple):
     """Consecutive rows of a packed batch that belong to one sequence.
 
-    With a `detour`, the last `len(detour)` positions up to the span's end, which include all its rows, have their K and
+    With a `tree_slots`, the last `len(detour)` positions up to the span's end, which include all its rows, have their K and
     V at the places that it lists and not at their own. Nothing else changes: rotation and masks go by position.
     """
 
@@ -39,14 +39,14 @@ class Span(NamedTuple):
     blocks: Sequence[int]  # the sequence's block table, covering at least `start + length` tokens
     lora_slot: int = NO_LORA
     num_encoded: int = 0  # the sequence's first places, which hold the K and V of an encoder's output
-    detour: tuple[int, ...] = ()  # any places that `blocks` covers
+    tree_slots: tuple[int, ...] = ()  # any places that `blocks` covers
 
     def row_places(self) -> Sequence[int]:
-        if not self.detour:
+        if not self.tree_slots:
             return range(self.start, self.start + self.length)
-        if not self.length <= len(self.detour) <= min(LONGEST_DETOUR, self.start + self.length - self.num_encoded):
-            raise ValueError(f"a detour covers its span's rows, no encoded place, and {LONGEST_DETOUR} places at most")
-        return self.detour[-self.length :]
+        if not self.length <= len(self.tree_slots) <= min(MAX_TREE_SLOTS, self.start + self.length - self.num_encoded):
+            raise ValueError(f"a detour covers its span's rows, no encoded place, and {MAX_TREE_SLOTS} places at most")
+        return self.tree_slots[-self.length :]
 
 
 class ExpertChoice(NamedTuple):
@@ -110,7 +110,7 @@ class Kernels(Protocol[Matrix, Experts, Paging]):
     def pack_experts(self, weights: Iterable[Weight], gate: Gate = Gate.NONE) -> Experts:
         """One weight of each expert. They have one shape, and are stored in one way."""
 
-    def plan_paging(self, spans: Sequence[Span], tokens_per_block: int) -> Paging:
+    def build_attn_metadata(self, spans: Sequence[Span], tokens_per_block: int) -> Paging:
         """Works out, once a step, where `rotate_and_store` and `attend` find each row's blocks."""
 
     def embed(self, token_ids: Tensor, table: Matrix) -> Tensor:
@@ -145,7 +145,7 @@ class Kernels(Protocol[Matrix, Experts, Paging]):
         """Of one shape, as a new tensor."""
 
     def rotate_and_store(
-        self, qkv: Tensor, cos_sin: Tensor | None, cache: Tensor, paging: Paging, norms: HeadNorms | None = None
+        self, qkv: Tensor, cos_sin: Tensor | None, cache: Tensor, attn_metadata: Paging, norms: HeadNorms | None = None
     ) -> None:
         """Rotates the queries in place, and stores each row's rotated key and its value in its slot.
 
@@ -154,7 +154,12 @@ class Kernels(Protocol[Matrix, Experts, Paging]):
         """
 
     def attend(
-        self, qkv: Tensor, cache: Tensor, paging: Paging, window: Window | None = None, bias: Tensor | None = None
+        self,
+        qkv: Tensor,
+        cache: Tensor,
+        attn_metadata: Paging,
+        window: SlidingWindow | None = None,
+        bias: Tensor | None = None,
     ) -> Tensor:
         """Causal attention over keys and values as they are stored. Gives [rows, query heads * head size].
 
@@ -166,7 +171,7 @@ class Kernels(Protocol[Matrix, Experts, Paging]):
         """
 
     def attend_encoded(
-        self, qkv: Tensor, query_heads: int, cache: Tensor, paging: Paging, bias: Tensor | None = None
+        self, qkv: Tensor, query_heads: int, cache: Tensor, attn_metadata: Paging, bias: Tensor | None = None
     ) -> Tensor:
         """As `attend`, but a row sees all its span's encoded places and no other. With none, it gets zeros.
 

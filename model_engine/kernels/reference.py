@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from baton.messages import Window
+from baton.messages import SlidingWindow
 from model_engine.kernels.activation import Activation, Gate
 from model_engine.kernels.dense_loras import DenseLoras
 from model_engine.kernels.interface import GIVEN, ExpertChoice, HeadNorms, LoraRoom, Span
@@ -63,7 +63,7 @@ class ReferenceKernels:
         stacked = torch.stack([each.weight for each in matrices])
         return matrices[0]._replace(weight=stacked, scales=torch.stack(scales) if scales else None)
 
-    def plan_paging(self, spans: Sequence[Span], tokens_per_block: int) -> Any:
+    def build_attn_metadata(self, spans: Sequence[Span], tokens_per_block: int) -> Any:
         return spans
 
     def embed(self, token_ids: Tensor, table: DenseMatrix) -> Tensor:
@@ -121,7 +121,7 @@ class ReferenceKernels:
         return x + y
 
     def rotate_and_store(
-        self, qkv: Tensor, cos_sin: Tensor | None, cache: Tensor, paging: Any, norms: HeadNorms | None = None
+        self, qkv: Tensor, cos_sin: Tensor | None, cache: Tensor, attn_metadata: Any, norms: HeadNorms | None = None
     ) -> None:
         kv_heads, tokens_per_block = cache.shape[2:4]
         if norms:
@@ -133,16 +133,21 @@ class ReferenceKernels:
             cos, sin = cos_sin[:, :1], cos_sin[:, 1:]
             low, high = qkv[:, :-kv_heads].float().chunk(2, dim=-1)
             qkv[:, :-kv_heads] = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
-        found = [_slots(span, np.array(span.row_places()), tokens_per_block) for span in paging]
+        found = [_slots(span, np.array(span.row_places()), tokens_per_block) for span in attn_metadata]
         blocks, slots = torch.cat(found, dim=1).to(self.device)
         cache[blocks, :, :, slots] = narrowed(qkv[:, -2 * kv_heads :].unflatten(1, (2, kv_heads)), cache.dtype)
 
     def attend(
-        self, qkv: Tensor, cache: Tensor, paging: Any, window: Window | None = None, bias: Tensor | None = None
+        self,
+        qkv: Tensor,
+        cache: Tensor,
+        attn_metadata: Any,
+        window: SlidingWindow | None = None,
+        bias: Tensor | None = None,
     ) -> Tensor:
-        queries = qkv[:, : -2 * cache.shape[2]].split([span.length for span in paging])
+        queries = qkv[:, : -2 * cache.shape[2]].split([span.length for span in attn_metadata])
         outputs = []
-        for span, query in zip(paging, queries, strict=True):
+        for span, query in zip(attn_metadata, queries, strict=True):
             visible = torch.ones(span.length, span.start + span.length, dtype=torch.bool).tril(span.start)
             visible[:, : span.num_encoded] = False
             if window:
@@ -151,12 +156,12 @@ class ReferenceKernels:
         return torch.cat(outputs)
 
     def attend_encoded(
-        self, qkv: Tensor, query_heads: int, cache: Tensor, paging: Any, bias: Tensor | None = None
+        self, qkv: Tensor, query_heads: int, cache: Tensor, attn_metadata: Any, bias: Tensor | None = None
     ) -> Tensor:
-        queries = qkv[:, :query_heads].split([span.length for span in paging])
+        queries = qkv[:, :query_heads].split([span.length for span in attn_metadata])
         outputs = [
             _mix(query, cache, span, torch.ones(span.length, span.num_encoded, dtype=torch.bool), bias)
-            for span, query in zip(paging, queries, strict=True)
+            for span, query in zip(attn_metadata, queries, strict=True)
         ]
         return torch.cat(outputs)
 
@@ -178,14 +183,19 @@ def _mix(queries: Tensor, cache: Tensor, span: Span, visible: Tensor, bias: Tens
     if not len(seen):
         return torch.zeros_like(queries).flatten(1)
     places = np.arange(visible.shape[1])
-    if span.detour and seen[-1] >= span.num_encoded:
-        places[-len(span.detour) :] = span.detour
+    if span.tree_slots and seen[-1] >= span.num_encoded:
+        places[-len(span.tree_slots) :] = span.tree_slots
     blocks, slots = _slots(span, places[seen.numpy()], cache.shape[3]).to(cache.device)
     keys, values = cache[blocks, :, :, slots].permute(1, 2, 0, 3).float()
     mask = visible[:, seen].to(cache.device)
     if bias is not None:
-        reach, distances = bias.shape[1] // 2, seen - torch.arange(span.start, span.start + span.length)[:, None]
-        mask = bias[:, (reach + distances.clamp(-reach, reach)).to(cache.device)].masked_fill(~mask, -torch.inf)
+        window_policy, distances = (
+            bias.shape[1] // 2,
+            seen - torch.arange(span.start, span.start + span.length)[:, None],
+        )
+        mask = bias[:, (window_policy + distances.clamp(-window_policy, window_policy)).to(cache.device)].masked_fill(
+            ~mask, -torch.inf
+        )
     mixed = functional.scaled_dot_product_attention(
         queries.float().transpose(0, 1), keys, values, attn_mask=mask, enable_gqa=True
     )

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 
 from baton.messages import BlockCounts, BlockHash
-from model_engine.kv_cache.eviction import Entry, EvictionOrder
+from model_engine.kv_cache.eviction import CachedBlock, EvictionOrder
 from model_engine.kv_cache.host_tier import HostTier
 from model_engine.kv_cache.prefix_index import PrefixIndex
 
@@ -43,11 +43,11 @@ class BlockPool:
         """The last copy to or from any of them."""
         return max(map(self._tickets.__getitem__, blocks), default=0) if self.host.num_slots else 0
 
-    def num_free_after(self, hits: Iterable[Entry]) -> int:
+    def num_free_after(self, hits: Iterable[CachedBlock]) -> int:
         """Once they are claimed."""
         return self.num_free - sum(entry.order is not None for entry in hits)
 
-    def claim(self, hits: Sequence[Entry]) -> list[int]:
+    def claim(self, hits: Sequence[CachedBlock]) -> list[int]:
         """Their blocks, for one more owner."""
         self.share([entry.place for entry in hits if not entry.on_host])
         self.host.onboard([entry for entry in hits if entry.on_host], self.take)
@@ -78,7 +78,7 @@ class BlockPool:
             return
         for at in blocks:
             if (known := self.index.by_hash.get(hashes[at])) is None:  # two requests can compute a block at once
-                self.index.add(Entry(hashes[at], hashes[at - 1] if at and are_chained else None, table[at]))
+                self.index.add(CachedBlock(hashes[at], hashes[at - 1] if at and are_chained else None, table[at]))
             elif known.on_host:
                 self.host.supersede(known, table[at])
 

@@ -5,24 +5,24 @@ from collections.abc import Iterable
 
 from baton.kv_events import KvEventKind
 from baton.messages import BlockHash, KvChange, kv_changes_of
-from model_engine.kv_cache.eviction import Entry
+from model_engine.kv_cache.eviction import CachedBlock
 
 
-class Journal:
+class KvEventLog:
     """Only a block's net change is reported, so that the many blocks of a prompt make few changes."""
 
     def __init__(self) -> None:
         self.num_changes = 0  # taken since the last CREATED, by which a reader can tell that it has lost one
-        self._touched: dict[BlockHash, Entry | None] = {}  # None for those that are gone
+        self._touched: dict[BlockHash, CachedBlock | None] = {}  # None for those that are gone
         self._new: set[BlockHash] = set()  # those that a reader does not know
         self._starts_over = False
 
-    def note(self, kind: KvEventKind, entry: Entry) -> None:
+    def note(self, kind: KvEventKind, entry: CachedBlock) -> None:
         if kind is KvEventKind.STORED and entry.hash not in self._touched:
             self._new.add(entry.hash)
         self._touched[entry.hash] = None if kind is KvEventKind.REMOVED else entry
 
-    def start_over(self, entries: Iterable[Entry]) -> None:
+    def start_over(self, entries: Iterable[CachedBlock]) -> None:
         self._touched = {entry.hash: entry for entry in entries}
         self._new, self._starts_over, self.num_changes = set(self._touched), True, 0
 

@@ -39,7 +39,7 @@ _TICKS_PER_PRIORITY = 1 << 56
 
 
 @dataclass(eq=False, slots=True)
-class Entry:
+class CachedBlock:
     """A full block that prompts can hit."""
 
     hash: BlockHash
@@ -55,24 +55,24 @@ class EvictionOrder:
     """The lowest priority, and within it the longest unused. But none goes before a block that continues it."""
 
     def __init__(self) -> None:
-        self._members: dict[BlockHash, Entry] = {}
+        self._members: dict[BlockHash, CachedBlock] = {}
         self._num_children: dict[BlockHash | None, int] = {}  # among the members
-        self._leaves: KeyedHeap[Entry] = KeyedHeap()
+        self._leaves: KeyedHeap[CachedBlock] = KeyedHeap()
 
     def __len__(self) -> int:
         return len(self._members)
 
-    def continues(self, entry: Entry) -> bool:
+    def continues(self, entry: CachedBlock) -> bool:
         return entry.hash in self._num_children
 
-    def add(self, entry: Entry) -> None:
+    def add(self, entry: CachedBlock) -> None:
         entry.order, self._members[entry.hash] = self, entry
         self._num_children[entry.parent] = self._num_children.get(entry.parent, 0) + 1
         if entry.parent in self._members:
             self._leaves.discard(self._members[entry.parent])
         self.rank(entry)
 
-    def remove(self, entry: Entry) -> None:
+    def remove(self, entry: CachedBlock) -> None:
         entry.order = None
         del self._members[entry.hash]
         self._leaves.discard(entry)
@@ -81,11 +81,11 @@ class EvictionOrder:
         elif entry.parent in self._members:
             self.rank(self._members[entry.parent])
 
-    def rank(self, member: Entry) -> None:
+    def rank(self, member: CachedBlock) -> None:
         if member.hash not in self._num_children:
             self._leaves.put(member, member.priority * _TICKS_PER_PRIORITY + member.last_used)
 
-    def pop(self) -> Entry:
+    def pop(self) -> CachedBlock:
         _, entry = self._leaves.first()
         self.remove(entry)
         return entry

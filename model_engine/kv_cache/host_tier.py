@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from baton.messages import BlockCounts
-from model_engine.kv_cache.eviction import Entry, EvictionOrder
+from model_engine.kv_cache.eviction import CachedBlock, EvictionOrder
 from model_engine.kv_cache.prefix_index import PrefixIndex
 
 
@@ -22,7 +22,7 @@ class HostTier:
     def counts(self) -> BlockCounts:
         return BlockCounts(total=self.num_slots, cached=len(self._cached))
 
-    def offload(self, entry: Entry) -> None:
+    def offload(self, entry: CachedBlock) -> None:
         """Takes a block that the pool has evicted, unless all that is here is worth more."""
         if not self.num_slots or (entry.priority < self._min_priority and not self._cached.continues(entry)):
             self._index.remove(entry)
@@ -37,18 +37,18 @@ class HostTier:
         self._copy(True, entry.place, slot)
         self._index.move(entry, slot)
 
-    def onboard(self, entries: Sequence[Entry], take_block: Callable[[], int]) -> None:
+    def onboard(self, entries: Sequence[CachedBlock], take_block: Callable[[], int]) -> None:
         for entry in entries:  # first, or taking the blocks could evict them
             self._cached.remove(entry)
         for entry in entries:  # one by one, so that each leaves its slot to the block that the next one evicts
             self._copy(False, block := take_block(), entry.place)
             self._vacate(entry, block)
 
-    def supersede(self, entry: Entry, block: int) -> None:
+    def supersede(self, entry: CachedBlock, block: int) -> None:
         """For one that has been computed again."""
         self._cached.remove(entry)
         self._vacate(entry, block)
 
-    def _vacate(self, entry: Entry, block: int) -> None:
+    def _vacate(self, entry: CachedBlock, block: int) -> None:
         self._empty.append(entry.place)
         self._index.move(entry, block)

@@ -5,14 +5,14 @@ from collections.abc import Sequence as SequenceOf
 from functools import partial
 
 from baton.config import KvCacheConfig
-from baton.messages import BlockCounts, BlockHash, NarrowerPool, Task
+from baton.messages import BlockCounts, BlockHash, NarrowerPool, TokenizedRequest
 from baton.request import Retention, RetentionRange
 from model_engine.kv_cache.block_hashes import extend_hashes
 from model_engine.kv_cache.block_pool import BlockPool
 from model_engine.kv_cache.copies import BlockCopy, CopyQueue
-from model_engine.kv_cache.events import Journal
+from model_engine.kv_cache.events import KvEventLog
 from model_engine.kv_cache.prefix_index import PrefixIndex, longest_hit
-from model_engine.kv_cache.sliding_window import NO_BLOCK, Reach, blocks_of
+from model_engine.kv_cache.sliding_window import NO_BLOCK, SlidingWindowPolicy, blocks_of
 from model_engine.request import Sequence
 
 
@@ -35,26 +35,29 @@ class KvCacheManager:
         num_blocks: int,
         tokens_per_block: int,
         reuse: bool = True,
-        reaches: SequenceOf[Reach] = (),
+        window_policies: SequenceOf[SlidingWindowPolicy] = (),
         num_host_blocks: int = 0,
         offload_min_priority: int = KvCacheConfig.secondary_offload_min_priority,
         clock: Callable[[], float] = lambda: 0.0,
     ) -> None:
-        """`reaches` has the cache groups, the widest first. That one has `num_blocks`."""
-        self.num_blocks, self.reaches = num_blocks, reaches or [Reach(None, tokens_per_block)]
-        self.has_windows = any(reach.window for reach in self.reaches)
+        """`window_policies` has the cache groups, the widest first. That one has `num_blocks`."""
+        self.num_blocks, self.window_policies = (
+            num_blocks,
+            window_policies or [SlidingWindowPolicy(None, tokens_per_block)],
+        )
+        self.has_windows = any(window_policy.window for window_policy in self.window_policies)
         self.tokens_per_block, self.reuses_blocks, self.clock = tokens_per_block, reuse, clock
-        self.journal = Journal()  # of the first group, without which no prefix is a hit
+        self.journal = KvEventLog()  # of the first group, without which no prefix is a hit
         self.copies = CopyQueue()
         self.pools = [
             BlockPool(
-                reach.pool_size(num_blocks),
+                window_policy.pool_size(num_blocks),
                 PrefixIndex(None if group else self.journal),
                 num_host_blocks,
                 offload_min_priority,
                 partial(self.copies.add, group),
             )
-            for group, reach in enumerate(self.reaches)
+            for group, window_policy in enumerate(self.window_policies)
         ]
 
     def counts(self) -> BlockCounts:
@@ -64,7 +67,10 @@ class KvCacheManager:
         return _total([pool.host.counts() for pool in self.pools])
 
     def narrower_pools(self) -> tuple[NarrowerPool, ...]:
-        return tuple(NarrowerPool(reach.pool_size(self.num_blocks), reach.prompt_blocks) for reach in self.reaches[1:])
+        return tuple(
+            NarrowerPool(window_policy.pool_size(self.num_blocks), window_policy.prompt_blocks)
+            for window_policy in self.window_policies[1:]
+        )
 
     def list_blocks(self) -> None:
         """In the journal."""
@@ -89,23 +95,23 @@ class KvCacheManager:
     def blocks_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.tokens_per_block)
 
-    def blocks_for_all(self, task: Task, num_tokens: int) -> int:
+    def blocks_for_all(self, tokenized: TokenizedRequest, num_tokens: int) -> int:
         """Once each of the task's sequences is so long."""
-        shared = len(task.prompt) // self.tokens_per_block
-        return shared + task.width * (self.blocks_for(num_tokens) - shared)
+        shared = len(tokenized.prompt) // self.tokens_per_block
+        return shared + tokenized.width * (self.blocks_for(num_tokens) - shared)
 
     def hashes(self, sequence: Sequence, num_blocks: int) -> list[BlockHash]:
         """At least so many."""
-        extend_hashes(sequence.block_hashes, sequence.task, sequence.token_ids, self.tokens_per_block, num_blocks)
+        extend_hashes(sequence.block_hashes, sequence.tokenized, sequence.token_ids, self.tokens_per_block, num_blocks)
         return sequence.block_hashes
 
-    def could_hold(self, claims: Iterable[tuple[Task, int]]) -> bool:
+    def could_hold(self, claims: Iterable[tuple[TokenizedRequest, int]]) -> bool:
         """Whether empty pools would have room for tasks that take so many blocks without a window."""
         claims = list(claims)
         return all(
-            sum(min(blocks, reach.prompt_blocks * task.width) for task, blocks in claims)
-            <= reach.pool_size(self.num_blocks)
-            for reach in self.reaches
+            sum(min(blocks, window_policy.prompt_blocks * tokenized.width) for tokenized, blocks in claims)
+            <= window_policy.pool_size(self.num_blocks)
+            for window_policy in self.window_policies
         )
 
     def allocate(self, sequence: Sequence, spare_blocks: int = 0, may_reuse: bool = True, num_growing: int = 0) -> bool:
@@ -114,37 +120,47 @@ class KvCacheManager:
         It leaves `spare_blocks` free, or in a group with a window the most that `num_growing` sequences can hold.
         """
         end = self.blocks_for(length := len(sequence.token_ids))
-        if self.has_windows and sequence.task.width > 1:  # the others fork at the prompt's end, whose blocks must last
-            length = min(length, len(sequence.task.prompt))
+        if (
+            self.has_windows and sequence.tokenized.width > 1
+        ):  # the others fork at the prompt's end, whose blocks must last
+            length = min(length, len(sequence.tokenized.prompt))
         # The last token is always computed, because its logits are needed.
         usable = (length - 1) // self.tokens_per_block if may_reuse and self.reuses_blocks else 0
         hashes, ring_end = self.hashes(sequence, usable), self.blocks_for(length)
-        num_hits = longest_hit([pool.index for pool in self.pools], self.reaches, hashes[:usable])
+        num_hits = longest_hit([pool.index for pool in self.pools], self.window_policies, hashes[:usable])
         groups = [
-            (pool, reach, {at: pool.index.by_hash[hashes[at]] for at in reach.visible_after(num_hits)})
-            for pool, reach in zip(self.pools, self.reaches, strict=True)
+            (pool, window_policy, {at: pool.index.by_hash[hashes[at]] for at in window_policy.visible_after(num_hits)})
+            for pool, window_policy in zip(self.pools, self.window_policies, strict=True)
         ]
-        for pool, reach, hits in groups:
-            spare = min(spare_blocks, num_growing * reach.decode_blocks) if reach.window else spare_blocks
-            if pool.num_free_after(hits.values()) < reach.count_new(num_hits, ring_end) + end - ring_end + spare:
+        for pool, window_policy, hits in groups:
+            spare = (
+                min(spare_blocks, num_growing * window_policy.decode_blocks) if window_policy.window else spare_blocks
+            )
+            if (
+                pool.num_free_after(hits.values())
+                < window_policy.count_new(num_hits, ring_end) + end - ring_end + spare
+            ):
                 return False
         self.copies.cut()
-        for pool, reach, hits in groups:
+        for pool, window_policy, hits in groups:
             places = dict(zip(hits, pool.claim(list(hits.values())), strict=True))
             sequence.block_tables.append(table := [places.get(at, NO_BLOCK) for at in range(num_hits)])
-            reach.extend(table, ring_end, pool.take)
-            sequence.num_new_blocks += reach.count_new(num_hits, ring_end)
+            window_policy.extend(table, ring_end, pool.take)
+            sequence.num_new_blocks += window_policy.count_new(num_hits, ring_end)
         sequence.awaited_copy = max(map(BlockPool.ticket_of, self.pools, map(blocks_of, sequence.block_tables)))
         sequence.num_computed = sequence.num_scheduled = num_hits * self.tokens_per_block
         return self.grow(sequence)
 
     def slide(self, sequence: Sequence, num_tokens: int) -> None:
         """Frees what the windows hide from the last of so many computed tokens. A receiver may compute that again."""
-        for pool, reach, table in zip(self.pools, self.reaches, sequence.block_tables, strict=True):
-            pool.release(reach.slide(table, num_tokens - 1))
+        for pool, window_policy, table in zip(self.pools, self.window_policies, sequence.block_tables, strict=True):
+            pool.release(window_policy.slide(table, num_tokens - 1))
 
     def longest_chunk(self, sequence: Sequence) -> int:
-        return min(reach.chunk_end(sequence.num_scheduled) for reach in self.reaches) - sequence.num_scheduled
+        return (
+            min(window_policy.chunk_end(sequence.num_scheduled) for window_policy in self.window_policies)
+            - sequence.num_scheduled
+        )
 
     def fork(self, child: Sequence, parent: Sequence, num_tokens: int) -> None:
         """Gives a sequence that has no blocks the KV of another's first tokens. Full blocks are shared.
@@ -153,9 +169,9 @@ class KvCacheManager:
         """
         num_full, num_left = divmod(num_tokens, self.tokens_per_block)
         tables = [table[: self.blocks_for(num_tokens)] for table in parent.block_tables]
-        for pool, reach, table in zip(self.pools, self.reaches, tables, strict=True):
-            reach.slide(table, num_tokens - 1)
-            pool.share(blocks_of(table) if reach.window else table)
+        for pool, window_policy, table in zip(self.pools, self.window_policies, tables, strict=True):
+            window_policy.slide(table, num_tokens - 1)
+            pool.share(blocks_of(table) if window_policy.window else table)
         child.block_tables, child.unwritten = [table[:num_full] for table in tables], parent.unwritten
         child.borrowed = [table[num_full] for table in tables] if num_left else None
         child.block_hashes = parent.block_hashes[:num_full]
@@ -193,8 +209,8 @@ class KvCacheManager:
         self._give_back(sequence)
         # Where it has duplicates, the originals may have been evicted, which would strand the blocks after them.
         self._publish(sequence, range(sequence.num_computed // self.tokens_per_block))
-        if sequence.task.retention and self.reuses_blocks:
-            self._retain(sequence, sequence.task.retention)
+        if sequence.tokenized.retention and self.reuses_blocks:
+            self._retain(sequence, sequence.tokenized.retention)
         for pool, table in zip(self.pools, sequence.block_tables, strict=False):
             pool.release(blocks_of(table))
         sequence.block_tables, sequence.unwritten, sequence.strayed = [], (), ()
@@ -209,24 +225,26 @@ class KvCacheManager:
         if blocks and self.reuses_blocks:
             hashes = self.hashes(sequence, blocks.stop)
             for group, (pool, table) in enumerate(zip(self.pools, sequence.block_tables, strict=True)):
-                if self.reaches[group].window:
+                if self.window_policies[group].window:
                     pool.publish(table, hashes, self._lasting(sequence, group, blocks), are_chained=False)
                 else:
                     pool.publish(table, hashes, blocks)
 
     def _lasting(self, sequence: Sequence, group: int, blocks: range) -> list[int]:
         """The entries whose blocks are whole, and will stay so."""
-        table, reach, size = sequence.block_tables[group], self.reaches[group], self.tokens_per_block
+        table, window_policy, size = sequence.block_tables[group], self.window_policies[group], self.tokens_per_block
         tokens = sequence.unwritten[group] if sequence.unwritten else None
         unwritten = range(tokens.start // size, self.blocks_for(tokens.stop)) if tokens else ()
         return [
-            at for at in blocks if table[at] != NO_BLOCK and at not in unwritten and not reach.comes_again(table, at)
+            at
+            for at in blocks
+            if table[at] != NO_BLOCK and at not in unwritten and not window_policy.comes_again(table, at)
         ]
 
     def _retain(self, sequence: Sequence, retention: Retention) -> None:
         size, now = self.tokens_per_block, self.clock()
         hashes = self.hashes(sequence, num_blocks := sequence.num_computed // size)
-        for at, wish in sorted(ranges_by_block(retention, len(sequence.task.prompt), size, num_blocks).items()):
+        for at, wish in sorted(ranges_by_block(retention, len(sequence.tokenized.prompt), size, num_blocks).items()):
             until = None if wish.duration_ms is None else now + wish.duration_ms / 1000
             for pool in self.pools:
                 if entry := pool.index.by_hash.get(hashes[at]):

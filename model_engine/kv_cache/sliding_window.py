@@ -9,16 +9,16 @@ import sys
 from collections.abc import Callable, Sequence
 
 from baton.config import MAX_DRAFT_LENGTH
-from baton.messages import Window
+from baton.messages import SlidingWindow
 
 NO_BLOCK = -1
 _CACHED_SHARE = 8  # a smaller pool has one block for its prefix cache to so many of the widest group's
 
 
-class Reach:
-    def __init__(self, window: Window | None, tokens_per_block: int, max_chunk: int = 1) -> None:
+class SlidingWindowPolicy:
+    def __init__(self, window: SlidingWindow | None, tokens_per_block: int, max_chunk: int = 1) -> None:
         self.window, self._block_size = window, tokens_per_block
-        self._size, sinks = window or Window(sys.maxsize)
+        self._size, sinks = window or SlidingWindow(sys.maxsize)
         self._num_sinks = self._blocks_for(sinks)
         self._ring = max(self._blocks_for(self._size + max_chunk), self._blocks_for(self._size - 1) + 1)
         self.decode_blocks = (
@@ -71,14 +71,14 @@ class Reach:
         return -(-num_tokens // self._block_size)
 
 
-def reaches_of(
-    windows: Sequence[Window | None], tokens_per_block: int, max_batch_size: int, max_num_tokens: int
-) -> list[Reach]:
+def window_policies_of(
+    windows: Sequence[SlidingWindow | None], tokens_per_block: int, max_batch_size: int, max_num_tokens: int
+) -> list[SlidingWindowPolicy]:
     """The widest group comes first. The others need no more blocks than a full batch and two prompts use."""
-    reaches = [Reach(window, tokens_per_block, max_num_tokens) for window in windows]
-    for reach in reaches[1:]:
-        reach.max_in_use = max_batch_size * reach.decode_blocks + 2 * reach.prompt_blocks
-    return reaches
+    window_policies = [SlidingWindowPolicy(window, tokens_per_block, max_num_tokens) for window in windows]
+    for window_policy in window_policies[1:]:
+        window_policy.max_in_use = max_batch_size * window_policy.decode_blocks + 2 * window_policy.prompt_blocks
+    return window_policies
 
 
 def blocks_of(table: Sequence[int]) -> list[int]:

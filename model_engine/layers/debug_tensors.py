@@ -10,7 +10,7 @@ from baton.config import DebugConfig
 from baton.errors import ConfigError
 
 
-class Taps:
+class DebugTensorRecorder:
     """With any names, a model must run its Python in every step, so it is neither replayed nor run from graphs."""
 
     def __init__(self, names: Collection[str] = (), num_steps: int = 0) -> None:
@@ -18,7 +18,7 @@ class Taps:
         self._steps: deque[tuple[int, dict[str, list[Tensor]]]] = deque(maxlen=num_steps)
 
     @classmethod
-    def checked(cls, config: DebugConfig, known: Sequence[str]) -> "Taps":
+    def checked(cls, config: DebugConfig, known: Sequence[str]) -> "DebugTensorRecorder":
         for name in config.debug_tensor_names:
             if name not in known:
                 raise ConfigError(f"debug_tensor_names has {name!r}, and the model has {', '.join(known)}")

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from model_engine.kernels.activation import Activation, Gate
 from model_engine.kernels.interface import LayerCache
-from model_engine.loader.weight_loader import Loader
+from model_engine.loader.weight_loader import WeightLoader
 
 Norm = Callable[[Tensor], Tensor]
 
@@ -16,7 +16,7 @@ Norm = Callable[[Tensor], Tensor]
 class Linear:
     def __init__(
         self,
-        loader: Loader,
+        loader: WeightLoader,
         weight: Tensor,
         bias: Tensor | None,
         gate: Gate = Gate.NONE,
@@ -26,7 +26,7 @@ class Linear:
 
     @classmethod
     def named(
-        cls, loader: Loader, names: Sequence[str], outputs: int, inputs: int, has_bias: bool = True, **after: Any
+        cls, loader: WeightLoader, names: Sequence[str], outputs: int, inputs: int, has_bias: bool = True, **after: Any
     ) -> "Linear":
         """Projections of one input become one matrix."""
         weight = torch.cat([loader.whole(f"{name}.weight", outputs, inputs) for name in names])
@@ -38,7 +38,7 @@ class Linear:
 
 
 class LayerNorm:
-    def __init__(self, loader: Loader, name: str) -> None:
+    def __init__(self, loader: WeightLoader, name: str) -> None:
         self._kernels, self._epsilon = loader.kernels, loader.spec.norm_epsilon
         names = (
             loader.first_of(f"{name}.{old}", f"{name}.{new}") for old, new in (("gamma", "weight"), ("beta", "bias"))
@@ -54,7 +54,7 @@ class LayerNorm:
 
 class SelfAttention:
     def __init__(
-        self, loader: Loader, qkv: Linear, output: Linear, is_causal: bool, bias: Tensor | None = None
+        self, loader: WeightLoader, qkv: Linear, output: Linear, is_causal: bool, bias: Tensor | None = None
     ) -> None:
         self._kernels, self._spec, self._is_causal = loader.kernels, loader.spec, is_causal
         self._qkv, self._output, self._bias = qkv, output, bias

@@ -6,21 +6,21 @@ from torch import Tensor
 
 from model_engine.config.expert_spec import ExpertSpec
 from model_engine.kernels.interface import ExpertChoice
-from model_engine.loader.weight_loader import Loader
+from model_engine.loader.weight_loader import WeightLoader
 
 
-class Experts:
-    def __init__(self, loader: Loader, layer_name: str, spec: ExpertSpec) -> None:
+class FusedMoE:
+    def __init__(self, loader: WeightLoader, layer_name: str, spec: ExpertSpec) -> None:
         name, (gate, up, down) = f"{layer_name}.{spec.module}", spec.projections
-        self._kernels, self._peers = loader.kernels, loader.peers
+        self._kernels, self._communicator = loader.kernels, loader.communicator
         self._router = loader.router(f"{name}.gate", spec.count)
         self._choice = ExpertChoice(spec.per_token, spec.normalizes)
         experts = (f"{name}.experts.{index}" for index in range(spec.count))
         modules = [(f"{each}.{gate}", f"{each}.{up}", f"{each}.{down}") for each in experts]
         self._weights = loader.some_experts(modules, spec.intermediate_size)
 
-    def __call__(self, x: Tensor, residual: Tensor | None, paging: Any) -> Tensor:
-        kernels, peers = self._kernels, self._peers
-        residual = None if peers.shard.tensor_rank else residual
+    def __call__(self, x: Tensor, residual: Tensor | None, attn_metadata: Any) -> Tensor:
+        kernels, communicator = self._kernels, self._communicator
+        residual = None if communicator.shard.tensor_rank else residual
         part = kernels.mix_experts(x, kernels.linear(x, self._router), self._choice, *self._weights, residual)
-        return kernels.between(peers.sum, part, x.shape[1]) if peers.tensor_group else part
+        return kernels.between(communicator.sum, part, x.shape[1]) if communicator.tensor_group else part

@@ -9,7 +9,7 @@ from model_engine.kernels.interface import Kernels
 from model_engine.positions import COLUMN_SHIFT, MAX_GRID_SIDE, ROW_SHIFT
 
 
-class Rotation:
+class RotaryEmbedding:
     def __init__(self, spec: ModelSpec, parameters: Parameters, kernels: Kernels) -> None:
         self._kernels, self._head_size, self._sections = kernels, spec.head_size, spec.rotary_sections
         self._table = torch.from_numpy(rotary_table(parameters, spec.head_size, spec.max_positions)).to(kernels.device)

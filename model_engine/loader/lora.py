@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import safetensors.torch
 from torch import Tensor
 
-from baton.messages import Lora
+from baton.messages import LoraWeights
 from model_engine.kernels.interface import Kernels, LoraBank, LoraPair, LoraRoom
 
 
@@ -34,8 +34,8 @@ class Projection:
     def __init__(self, kernels: Kernels, matrix: Any, bank: LoraBank | None) -> None:
         self._kernels, self._matrix, self._bank = kernels, matrix, bank
 
-    def __call__(self, x: Tensor, paging: Any, residual: Tensor | None = None) -> Tensor:
-        return self._kernels.linear(x, self._matrix, residual, (self._bank, paging) if self._bank else None)
+    def __call__(self, x: Tensor, attn_metadata: Any, residual: Tensor | None = None) -> Tensor:
+        return self._kernels.linear(x, self._matrix, residual, (self._bank, attn_metadata) if self._bank else None)
 
 
 class Loras:
@@ -50,7 +50,7 @@ class Loras:
         self._banks.append((bank, parts))
         return Projection(self._kernels, matrix, bank)
 
-    def load(self, loads: Iterable[tuple[int, Lora]]) -> None:
+    def load(self, loads: Iterable[tuple[int, LoraWeights]]) -> None:
         for slot, lora in loads:
             tensors = safetensors.torch.load(lora.weights)
             for bank, parts in self._banks:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from baton.errors import ConfigError
 from model_engine.config.model_spec import ModelSpec
-from model_engine.distributed.communicator import ALONE, Peers
+from model_engine.distributed.communicator import ALONE, Communicator
 from model_engine.kernels.activation import Gate
 from model_engine.kernels.interface import Kernels, LoraRoom
 from model_engine.loader.checkpoint import Checkpoint, Weights
@@ -21,35 +21,35 @@ from model_engine.quantization.scaled_weight import FP8, GROUP_STEP, ScaledWeigh
 NO_ROOM = LoraRoom()
 
 
-class Loader:
+class WeightLoader:
     def __init__(
         self,
         spec: ModelSpec,
         weights: Weights,
         kernels: Kernels,
-        peers: Peers = ALONE,
+        communicator: Communicator = ALONE,
         lora_room: LoraRoom = NO_ROOM,
         device_share: float = 1.0,
     ) -> None:
-        self.spec, self.kernels, self.peers, self.shard = spec, kernels, peers, peers.shard
+        self.spec, self.kernels, self.communicator, self.shard = spec, kernels, communicator, communicator.shard
         self.checksums: Checksums = {}
         self.loras = Loras(kernels, lora_room)
-        self._weights, self._placer = weights, WeightPlacer(device_share)
+        self._weights, self._coordinator = weights, WeightPlacer(device_share)
 
-    def some_outputs(
+    def column_parallel(
         self, outputs: dict[str, tuple[int, range]], inputs: int, has_bias: bool = False, gate: Gate = Gate.NONE
     ) -> Projection:
         """Projections of one input become one matrix, and so one kernel call. Each has a size and a rank's part."""
         weight = _joined({name: self._weight(name, (size, inputs), rows) for name, (size, rows) in outputs.items()})
         biases = [self._read(f"{name}.bias", (size,), rows) for name, (size, rows) in outputs.items() if has_bias]
-        matrix = self._placer.place(self.kernels.pack(weight, torch.cat(biases) if biases else None, gate))
+        matrix = self._coordinator.place(self.kernels.pack(weight, torch.cat(biases) if biases else None, gate))
         return self.loras.projection(matrix, [Part(name, rows, range(inputs)) for name, (_, rows) in outputs.items()])
 
-    def some_inputs(self, name: str, outputs: int, inputs: int, has_bias: bool) -> Projection:
+    def row_parallel(self, name: str, outputs: int, inputs: int, has_bias: bool) -> Projection:
         part = Part(name, range(outputs), self.shard.part(inputs))
         weight = self._weight(name, (outputs, inputs), part.outputs, part.inputs)
         bias = self._read(f"{name}.bias", (outputs,), part.outputs) if has_bias else None
-        return self.loras.projection(self._placer.place(self.kernels.pack(weight, bias)), [part])
+        return self.loras.projection(self._coordinator.place(self.kernels.pack(weight, bias)), [part])
 
     def some_experts(self, modules: Iterable[tuple[str, str, str]], size: int) -> tuple[Any, Any]:
         """From each one's gate, up and down projections, the inner and outer weights. A rank has a part of each."""
@@ -59,7 +59,7 @@ class Loader:
             for gate, up, _ in modules
         )
         outer = ((down, self._weight(down, (width, size), range(width), own)) for *_, down in modules)
-        pack, place = self.kernels.pack_experts, self._placer.place
+        pack, place = self.kernels.pack_experts, self._coordinator.place
         return place(pack(_stored_alike(inner), self.spec.gate)), place(pack(_stored_alike(outer)))
 
     def router(self, name: str, num_experts: int) -> Any:

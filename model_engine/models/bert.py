@@ -8,22 +8,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from baton.messages import PoolingTask
+from baton.messages import PoolingParams
 from model_engine.config.encoder_spec import BertSpec
 from model_engine.config.model_spec import ModelSpec
 from model_engine.kernels.interface import Kernels, LayerCache
 from model_engine.kernels.upload import upload
-from model_engine.layers.debug_tensors import Taps
+from model_engine.layers.debug_tensors import DebugTensorRecorder
 from model_engine.layers.encoder_layers import LayerNorm, Linear, SelfAttention
 from model_engine.loader.checkpoint import Weights
-from model_engine.loader.weight_loader import Loader
+from model_engine.loader.weight_loader import WeightLoader
 
 _WORDS = "embeddings.word_embeddings.weight"
 
 
-class Text(NamedTuple):
+class BertInput(NamedTuple):
     token_ids: list[int]
-    task: PoolingTask
+    tokenized: PoolingParams
 
 
 class LanguageRun(NamedTuple):
@@ -31,8 +31,8 @@ class LanguageRun(NamedTuple):
     num_rows: int
 
 
-class Mlp:
-    def __init__(self, loader: Loader, inner_name: str, outer_name: str, size: int) -> None:
+class BertMlp:
+    def __init__(self, loader: WeightLoader, inner_name: str, outer_name: str, size: int) -> None:
         assert loader.spec.encoder
         width = loader.spec.hidden_size
         self._inner = Linear.named(loader, [inner_name], size, width, activation=loader.spec.encoder.activation)
@@ -42,8 +42,8 @@ class Mlp:
         return self._outer(self._inner(x), x)
 
 
-class Layer:
-    def __init__(self, loader: Loader, shape: BertSpec, name: str) -> None:
+class BertLayer:
+    def __init__(self, loader: WeightLoader, shape: BertSpec, name: str) -> None:
         width = loader.spec.hidden_size
         qkv = Linear.named(
             loader, [f"{name}.attention.self.{each}" for each in ("query", "key", "value")], width, width
@@ -51,10 +51,10 @@ class Layer:
         output = Linear.named(loader, [f"{name}.attention.output.dense"], width, width)
         self._attention = SelfAttention(loader, qkv, output, is_causal=False)
         self._attention_norm = LayerNorm(loader, f"{name}.attention.output.LayerNorm")
-        self._mlp = Mlp(loader, f"{name}.intermediate.dense", f"{name}.output.dense", shape.intermediate_size)
+        self._mlp = BertMlp(loader, f"{name}.intermediate.dense", f"{name}.output.dense", shape.intermediate_size)
         self._mlp_norm = LayerNorm(loader, f"{name}.output.LayerNorm")
         adapters = [f"{name}.output.adapter_modules.{language}" for language in shape.languages]
-        self._adapters = [Mlp(loader, f"{each}.dense1", f"{each}.dense2", shape.adapter_size) for each in adapters]
+        self._adapters = [BertMlp(loader, f"{each}.dense1", f"{each}.dense2", shape.adapter_size) for each in adapters]
 
     def __call__(self, x: Tensor, cache: LayerCache, runs: Sequence[LanguageRun]) -> Tensor:
         x = self._mlp_norm(self._mlp(self._attention_norm(self._attention(x, x, cache))))
@@ -67,8 +67,8 @@ class Layer:
 class Bert:
     def __init__(self, spec: ModelSpec, weights: Weights, kernels: Kernels) -> None:
         shape = cast(BertSpec, spec.encoder)
-        self.spec, self.kernels, self.taps, self._shape = spec, kernels, Taps(), shape
-        loader, width = Loader(spec, weights, kernels), spec.hidden_size
+        self.spec, self.kernels, self.taps, self._shape = spec, kernels, DebugTensorRecorder(), shape
+        loader, width = WeightLoader(spec, weights, kernels), spec.hidden_size
         prefix = loader.first_of(f"bert.{_WORDS}", f"roberta.{_WORDS}", _WORDS).removesuffix(_WORDS)
         sizes = {
             "word": spec.vocab_size,
@@ -80,7 +80,7 @@ class Bert:
             for kind, size in sizes.items()
         ]
         self._norm = LayerNorm(loader, f"{prefix}embeddings.LayerNorm")
-        self._layers = [Layer(loader, shape, f"{prefix}encoder.layer.{index}") for index in range(shape.num_layers)]
+        self._layers = [BertLayer(loader, shape, f"{prefix}encoder.layer.{index}") for index in range(shape.num_layers)]
         if shape.num_labels:
             is_bert = shape.padding_id is None
             names = (f"{prefix}pooler.dense", "classifier") if is_bert else ("classifier.dense", "classifier.out_proj")
@@ -89,7 +89,7 @@ class Bert:
         self.checksums = loader.checksums
         self.tap_names = ["token_ids", "positions", "embeddings", *(f"layers.{at}" for at in range(shape.num_layers))]
 
-    def hidden_states(self, texts: Sequence[Text], cache: LayerCache) -> Tensor:
+    def hidden_states(self, texts: Sequence[BertInput], cache: LayerCache) -> Tensor:
         """Their rows, end to end."""
         indices = upload(np.concatenate(list(map(self._indices_of, texts)), axis=1), self.kernels.device)
         self.taps.begin_step(token_ids=indices[0], positions=indices[2])
@@ -97,7 +97,7 @@ class Bert:
         x = self.taps("embeddings", self._norm((words + types + positions).to(self.kernels.activation_dtype)))
         runs = [
             LanguageRun(language, sum(len(text.token_ids) for text in run))
-            for language, run in groupby(texts, lambda text: text.task.language)
+            for language, run in groupby(texts, lambda text: text.tokenized.language)
         ]
         for index, layer in enumerate(self._layers):
             x = self.taps(f"layers.{index}", layer(x, cache, runs))
@@ -106,11 +106,11 @@ class Bert:
     def classify(self, first_row: Tensor) -> Tensor:
         return self._classifier(self._pooler(first_row).tanh())
 
-    def _indices_of(self, text: Text) -> np.ndarray:
+    def _indices_of(self, text: BertInput) -> np.ndarray:
         """Into each of the tables."""
         token_ids, padding_id = np.array(text.token_ids), self._shape.padding_id
         if padding_id is None:
             positions = np.arange(len(token_ids))
         else:
             positions = np.cumsum(token_ids != padding_id) * (token_ids != padding_id) + padding_id
-        return np.stack([token_ids, text.task.token_types or np.zeros_like(token_ids), positions])
+        return np.stack([token_ids, text.tokenized.token_types or np.zeros_like(token_ids), positions])

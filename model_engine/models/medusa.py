@@ -9,11 +9,11 @@ from model_engine.config.head_specs import MedusaSpec
 from model_engine.kernels.interface import Span
 from model_engine.kv_cache.tensors import KvTensors
 from model_engine.layers.encoder_layers import Linear
-from model_engine.loader.weight_loader import Loader
+from model_engine.loader.weight_loader import WeightLoader
 
 
 class Medusa:
-    def __init__(self, loader: Loader, spec: MedusaSpec) -> None:
+    def __init__(self, loader: WeightLoader, spec: MedusaSpec) -> None:
         width, vocab_size = loader.spec.hidden_size, loader.spec.vocab_size
         prefix = loader.first_of("medusa_head.0.0.linear.weight", "0.0.linear.weight").removesuffix("0.0.linear.weight")
         self._heads = [

@@ -11,12 +11,12 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from baton.messages import Medium
+from baton.messages import MultiModalItem
 from model_engine.kernels.interface import LayerCache, Span
 from model_engine.kv_cache.tensors import KvLayout, KvTensors
-from model_engine.layers.debug_tensors import Taps
+from model_engine.layers.debug_tensors import DebugTensorRecorder
 from model_engine.layers.encoder_layers import Linear, Norm, SelfAttention
-from model_engine.loader.weight_loader import Loader
+from model_engine.loader.weight_loader import WeightLoader
 from model_engine.models.decoder import decoder_tap_names
 
 _SCRATCH_BLOCK_SIZE = 16
@@ -36,10 +36,10 @@ class MlpWeights(NamedTuple):
         return self.outer(self.inner(self.norm(x)), x)
 
 
-class Dialect(Protocol):
+class Seq2SeqArchitecture(Protocol):
     """What sets a family apart. `stack` is "encoder" or "decoder"."""
 
-    loader: Loader
+    loader: WeightLoader
 
     def attention(self, stack: str, layer: int, is_cross: bool) -> AttentionWeights: ...
 
@@ -49,10 +49,10 @@ class Dialect(Protocol):
 
     def position_bias(self, stack: str) -> Tensor | None: ...
 
-    def load_encoder_front(self) -> Callable[[Medium], Tensor]:
+    def load_encoder_front(self) -> Callable[[MultiModalItem], Tensor]:
         """What gives the first layer its rows."""
 
-    def blank_input(self) -> Medium:
+    def blank_input(self) -> MultiModalItem:
         """A valid input for the encoder, to warm it up with."""
 
     def embed(self, token_ids: Tensor, positions: Tensor) -> Tensor: ...
@@ -61,7 +61,7 @@ class Dialect(Protocol):
 
 
 class CrossAttention:
-    def __init__(self, loader: Loader, weights: AttentionWeights) -> None:
+    def __init__(self, loader: WeightLoader, weights: AttentionWeights) -> None:
         self._kernels, self._spec, self._norm = loader.kernels, loader.spec, weights.norm
         self._query, self._output = weights.projection("q"), weights.projection("o")
 
@@ -70,8 +70,8 @@ class CrossAttention:
         return self._output(self._kernels.attend_encoded(queries, self._spec.num_heads, *cache), x)
 
 
-class Layer:
-    def __init__(self, dialect: Dialect, stack: str, index: int, bias: Tensor | None) -> None:
+class Seq2SeqLayer:
+    def __init__(self, dialect: Seq2SeqArchitecture, stack: str, index: int, bias: Tensor | None) -> None:
         loader, decodes = dialect.loader, stack == "decoder"
         self._norm, projection = dialect.attention(stack, index, is_cross=False)
         self._attention = SelfAttention(loader, projection("qkv"), projection("o"), decodes, bias)
@@ -86,21 +86,21 @@ class Layer:
 class Encoder:
     """All that only a worker which reads prompts needs."""
 
-    def __init__(self, dialect: Dialect, layout: KvLayout, max_num_tokens: int) -> None:
+    def __init__(self, dialect: Seq2SeqArchitecture, layout: KvLayout, max_num_tokens: int) -> None:
         spec, self._kernels = dialect.loader.spec, dialect.loader.kernels
         assert spec.encoder
         self.max_length = spec.encoder.max_length
         self.max_rows = max(max_num_tokens, self.max_length)  # of one batch
         self.blank_input = dialect.blank_input()
         self._front, bias = dialect.load_encoder_front(), dialect.position_bias("encoder")
-        self._layers = [Layer(dialect, "encoder", index, bias) for index in range(spec.encoder.num_layers)]
+        self._layers = [Seq2SeqLayer(dialect, "encoder", index, bias) for index in range(spec.encoder.num_layers)]
         self._norm = dialect.final_norm("encoder")
         self._keys_and_values = [
             dialect.attention("decoder", at, True).projection("kv") for at in range(spec.num_layers)
         ]
         self._scratch = KvLayout(replace(spec, num_layers=1), layout.dtype, _SCRATCH_BLOCK_SIZE)
 
-    def __call__(self, media: Sequence[Medium]) -> list[Tensor]:
+    def __call__(self, media: Sequence[MultiModalItem]) -> list[Tensor]:
         """Encodes each input, in batches of up to `max_rows`, since one step may begin any number of inputs."""
         outputs: list[Tensor] = []
         batch: list[Tensor] = []
@@ -123,24 +123,32 @@ class Encoder:
         ]
         [(_, blocks)] = KvTensors(self._scratch, ends[-1], self._kernels.device).layers
         x = torch.cat(list(inputs))
-        cache = LayerCache(blocks, self._kernels.plan_paging(spans, _SCRATCH_BLOCK_SIZE))
+        cache = LayerCache(blocks, self._kernels.build_attn_metadata(spans, _SCRATCH_BLOCK_SIZE))
         for layer in self._layers:
             x = layer(x, cache)
         return list(self._norm(x).split(list(map(len, inputs))))
 
     def store(self, rows: Tensor, spans: Sequence[Span], kv: KvTensors) -> None:
         """Writes every decoder layer's keys and values for these rows of its output."""
-        paging, head_size = self._kernels.plan_paging(spans, kv.layout.tokens_per_block), kv.layout.spec.head_size
+        attn_metadata, head_size = (
+            self._kernels.build_attn_metadata(spans, kv.layout.tokens_per_block),
+            kv.layout.spec.head_size,
+        )
         for projection, (_, blocks) in zip(self._keys_and_values, kv.layers, strict=True):
-            self._kernels.rotate_and_store(projection(rows).view(len(rows), -1, head_size), None, blocks, paging)
+            self._kernels.rotate_and_store(projection(rows).view(len(rows), -1, head_size), None, blocks, attn_metadata)
 
 
 class CrossDecoder:
-    def __init__(self, dialect: Dialect) -> None:
-        loader, self._dialect, self.taps = dialect.loader, dialect, Taps()
-        self.spec, self.kernels, self.peers, self.loras = loader.spec, loader.kernels, loader.peers, loader.loras
+    def __init__(self, dialect: Seq2SeqArchitecture) -> None:
+        loader, self._dialect, self.taps = dialect.loader, dialect, DebugTensorRecorder()
+        self.spec, self.kernels, self.communicator, self.loras = (
+            loader.spec,
+            loader.kernels,
+            loader.communicator,
+            loader.loras,
+        )
         bias = dialect.position_bias("decoder")
-        self._layers = [Layer(dialect, "decoder", index, bias) for index in range(self.spec.num_layers)]
+        self._layers = [Seq2SeqLayer(dialect, "decoder", index, bias) for index in range(self.spec.num_layers)]
         self._norm = dialect.final_norm("decoder")
         self.checksums = loader.checksums.copy()  # without the encoder's, which not every worker loads
         self.tap_names = decoder_tap_names(self.spec)

@@ -8,17 +8,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from baton.messages import Medium
+from baton.messages import MultiModalItem
 from model_engine.config.encoder_spec import T5Spec
 from model_engine.kernels.upload import upload
 from model_engine.layers.encoder_layers import Linear, Norm
-from model_engine.loader.weight_loader import Loader
+from model_engine.loader.weight_loader import WeightLoader
 from model_engine.models import decoder
 from model_engine.models.seq2seq import AttentionWeights, MlpWeights
 
 
 class T5:
-    def __init__(self, loader: Loader) -> None:
+    def __init__(self, loader: WeightLoader) -> None:
         shape = cast(T5Spec, loader.spec.encoder)
         self.loader, self._spec, self._shape, self._kernels = loader, loader.spec, shape, loader.kernels
         self._tables: dict[str, Any] = {}  # by the module that has the weight
@@ -34,7 +34,7 @@ class T5:
             numbers = loader.whole(f"{name}.{module}.{letter}.weight", *shape).float()
             return numbers * spec.head_size**0.5 if letter == "q" else numbers  # undoes the scale that T5 lacks
 
-        norm = decoder.Norm(loader, f"{name}.layer_norm", spec.hidden_size)
+        norm = decoder.RMSNorm(loader, f"{name}.layer_norm", spec.hidden_size)
         return AttentionWeights(norm, lambda letters: Linear(loader, torch.cat(list(map(weight, letters))), None))
 
     def mlp(self, stack: str, layer: int) -> MlpWeights:
@@ -42,14 +42,14 @@ class T5:
         name, size = f"{stack}.block.{layer}.layer.{1 + (stack == 'decoder')}", shape.intermediate_size
         inner = [f"{name}.DenseReluDense.{each}" for each in (("wi_0", "wi_1") if shape.gate else ("wi",))]
         return MlpWeights(
-            decoder.Norm(loader, f"{name}.layer_norm", width),
+            decoder.RMSNorm(loader, f"{name}.layer_norm", width),
             Linear.named(loader, inner, size, width, has_bias=False, gate=shape.gate, activation=shape.activation),
             Linear.named(loader, [f"{name}.DenseReluDense.wo"], width, size, has_bias=False),
         )
 
     def final_norm(self, stack: str) -> Norm:
         scale = self._shape.output_scale if stack == "decoder" else 1.0
-        return decoder.Norm(self.loader, f"{stack}.final_layer_norm", self._spec.hidden_size, scale)
+        return decoder.RMSNorm(self.loader, f"{stack}.final_layer_norm", self._spec.hidden_size, scale)
 
     def position_bias(self, stack: str) -> Tensor:
         name = f"{stack}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
@@ -57,17 +57,17 @@ class T5:
         buckets = _buckets(self._shape, looks_both_ways=stack == "encoder")
         return by_bucket[buckets].T.to(self._kernels.device, torch.float32).contiguous()
 
-    def load_encoder_front(self) -> Callable[[Medium], Tensor]:
+    def load_encoder_front(self) -> Callable[[MultiModalItem], Tensor]:
         table = self._token_table("encoder.embed_tokens")
 
-        def embed(medium: Medium) -> Tensor:
-            token_ids = np.frombuffer(medium.data, np.int32).astype(np.int64)
+        def embed(mm_item: MultiModalItem) -> Tensor:
+            token_ids = np.frombuffer(mm_item.data, np.int32).astype(np.int64)
             return self._kernels.embed(upload(token_ids, self._kernels.device), table)
 
         return embed
 
-    def blank_input(self) -> Medium:
-        return Medium("tokens", np.zeros(1, np.int32).tobytes(), digest=b"", places=())
+    def blank_input(self) -> MultiModalItem:
+        return MultiModalItem("tokens", np.zeros(1, np.int32).tobytes(), digest=b"", places=())
 
     def embed(self, token_ids: Tensor, positions: Tensor) -> Tensor:
         return self._kernels.embed(token_ids, self._table)

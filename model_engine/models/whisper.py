@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from baton.messages import Medium
+from baton.messages import MultiModalItem
 from model_engine.config.encoder_spec import WhisperSpec
 from model_engine.kernels.upload import upload
 from model_engine.layers.encoder_layers import LayerNorm, Linear, Norm
-from model_engine.loader.weight_loader import Loader
+from model_engine.loader.weight_loader import WeightLoader
 from model_engine.models.seq2seq import AttentionWeights, MlpWeights
 
 _FILTER_LENGTH = 3
@@ -22,7 +22,7 @@ _MODULES = {"q": "q_proj", "k": "k_proj", "v": "v_proj", "o": "out_proj"}
 class Convolution:
     """As a product with each frame's neighbours, so that its order of sums is fixed too."""
 
-    def __init__(self, loader: Loader, shape: WhisperSpec, name: str, inputs: int, stride: int) -> None:
+    def __init__(self, loader: WeightLoader, shape: WhisperSpec, name: str, inputs: int, stride: int) -> None:
         width, self._stride = loader.spec.hidden_size, stride
         weight = loader.whole(f"{name}.weight", width, inputs, _FILTER_LENGTH).flatten(1)
         self._linear = Linear(loader, weight, loader.whole(f"{name}.bias", width), activation=shape.activation)
@@ -33,7 +33,7 @@ class Convolution:
 
 
 class Whisper:
-    def __init__(self, loader: Loader) -> None:
+    def __init__(self, loader: WeightLoader) -> None:
         shape = cast(WhisperSpec, loader.spec.encoder)
         self.loader, self._spec, self._shape, self._kernels = loader, loader.spec, shape, loader.kernels
         embeddings = "model.decoder.embed_tokens"
@@ -73,21 +73,21 @@ class Whisper:
     def position_bias(self, stack: str) -> None:
         return None
 
-    def load_encoder_front(self) -> Callable[[Medium], Tensor]:
+    def load_encoder_front(self) -> Callable[[MultiModalItem], Tensor]:
         loader, shape, kernels = self.loader, self._shape, self._kernels
         first = Convolution(loader, shape, "model.encoder.conv1", shape.num_mel_bins, stride=1)
         second = Convolution(loader, shape, "model.encoder.conv2", self._spec.hidden_size, stride=2)
         positions = self._positions("encoder", shape.max_length)
 
-        def convolve(medium: Medium) -> Tensor:
-            frames = np.frombuffer(medium.data, np.float32).reshape(shape.num_mel_bins, -1).T.copy()
+        def convolve(mm_item: MultiModalItem) -> Tensor:
+            frames = np.frombuffer(mm_item.data, np.float32).reshape(shape.num_mel_bins, -1).T.copy()
             return second(first(upload(frames, kernels.device).to(kernels.activation_dtype)), positions)
 
         return convolve
 
-    def blank_input(self) -> Medium:
+    def blank_input(self) -> MultiModalItem:
         features = np.zeros((self._shape.num_mel_bins, self._shape.num_frames), np.float32)
-        return Medium("features", features.tobytes(), digest=b"", places=())
+        return MultiModalItem("features", features.tobytes(), digest=b"", places=())
 
     def embed(self, token_ids: Tensor, positions: Tensor) -> Tensor:
         return self._kernels.add(self._kernels.embed(token_ids, self._table), self._decoder_positions[positions])

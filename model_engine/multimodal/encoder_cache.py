@@ -6,15 +6,15 @@ from typing import Generic, TypeVar
 import numpy as np
 from torch import Tensor
 
-from baton.messages import Medium
+from baton.messages import MultiModalItem
 from model_engine.kernels.upload import upload
 
-Tower = TypeVar("Tower", bound=Callable[[Sequence[Medium]], list[Tensor]])
+Tower = TypeVar("Tower", bound=Callable[[Sequence[MultiModalItem]], list[Tensor]])
 
 _MOST_BYTES = 128 << 20  # or one step's, if that is more
 
 
-class TowerCache(Generic[Tower]):
+class EncoderCache(Generic[Tower]):
     def __init__(self, load: Callable[[], Tower], loads_now: bool) -> None:
         self._load, self._tower = load, load() if loads_now else None
         self._rows: dict[bytes, Tensor] = {}  # by digest, the one that was used longest ago first
@@ -27,17 +27,17 @@ class TowerCache(Generic[Tower]):
             self._tower = self._load()
         return self._tower
 
-    def rows_of(self, media: Iterable[Medium]) -> dict[bytes, Tensor]:
-        wanted = {medium.digest: medium for medium in media}
-        if missing := [medium for digest, medium in wanted.items() if digest not in self._rows]:
-            for medium, rows in zip(missing, self.tower(missing), strict=True):
+    def rows_of(self, media: Iterable[MultiModalItem]) -> dict[bytes, Tensor]:
+        wanted = {mm_item.digest: mm_item for mm_item in media}
+        if missing := [mm_item for digest, mm_item in wanted.items() if digest not in self._rows]:
+            for mm_item, rows in zip(missing, self.tower(missing), strict=True):
                 # Either way a copy, which does not keep its batch's memory.
                 rows = (
-                    rows[upload(np.flatnonzero(np.frombuffer(medium.kept, np.uint8)), rows.device)]
-                    if medium.kept
+                    rows[upload(np.flatnonzero(np.frombuffer(mm_item.kept, np.uint8)), rows.device)]
+                    if mm_item.kept
                     else rows.clone()
                 )
-                self._rows[medium.digest] = rows
+                self._rows[mm_item.digest] = rows
                 self._num_bytes += rows.nbytes
         found = {digest: self._rows.pop(digest) for digest in wanted}
         while self._rows and self._num_bytes > _MOST_BYTES:

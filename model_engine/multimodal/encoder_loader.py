@@ -7,7 +7,7 @@ from io import BytesIO
 import torch
 from PIL import Image
 
-from baton.messages import Medium
+from baton.messages import MultiModalItem
 from model_engine.config.engine_settings import EngineSettings
 from model_engine.config.vision_spec import VisionSpec
 from model_engine.kernels.interface import Kernels, Span
@@ -15,8 +15,8 @@ from model_engine.kv_cache.tensors import KvLayout, KvTensors
 from model_engine.loader.checkpoint import Weights
 from model_engine.models.decoder import LanguageModel
 from model_engine.models.seq2seq import CrossDecoder, Encoder
-from model_engine.multimodal.encoder_cache import TowerCache
-from model_engine.multimodal.encoder_runner import EncodingRunner
+from model_engine.multimodal.encoder_cache import EncoderCache
+from model_engine.multimodal.encoder_runner import EncoderRunner
 from model_engine.multimodal.image_runner import ImageRunner, ImageTower
 from model_engine.runner.warm_up import doubling_to
 from model_engine.step_plan import StepRunner
@@ -48,7 +48,7 @@ def prepare_tower(
     def with_encoder(runner: StepRunner, kv: KvTensors) -> StepRunner:
         if warms_up:
             _warm_up_encoder(encoder.tower, layout, kernels)
-        return EncodingRunner(runner, kv, encoder)
+        return EncoderRunner(runner, kv, encoder)
 
     def with_vision_tower(runner: StepRunner, kv: KvTensors) -> StepRunner:
         if warms_up:
@@ -56,10 +56,10 @@ def prepare_tower(
         return ImageRunner(runner, model.spec.hidden_size, tower)
 
     if isinstance(model, CrossDecoder):
-        encoder = TowerCache(partial(model.load_encoder, layout, settings.max_num_tokens), settings.preloads_tower)
+        encoder = EncoderCache(partial(model.load_encoder, layout, settings.max_num_tokens), settings.preloads_tower)
         return with_encoder
     if model.spec.vision:
-        tower = TowerCache(partial(load_vision_tower, model.spec.vision), settings.preloads_tower)
+        tower = EncoderCache(partial(load_vision_tower, model.spec.vision), settings.preloads_tower)
         return with_vision_tower
     return lambda runner, kv: runner
 
@@ -73,7 +73,7 @@ def _warm_up_encoder(encoder: Encoder, layout: KvLayout, kernels: Kernels) -> No
         encoder.store(torch.cat(encoder.encode(inputs)), spans, kv)
 
 
-def _blank_picture() -> Medium:
+def _blank_picture() -> MultiModalItem:
     file = BytesIO()
     Image.new("RGB", _WARM_UP_PICTURE_SIZE).save(file, "PNG")
-    return Medium("image", file.getvalue(), digest=b"", places=())
+    return MultiModalItem("image", file.getvalue(), digest=b"", places=())

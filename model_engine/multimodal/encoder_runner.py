@@ -11,7 +11,7 @@ from torch import Tensor
 from model_engine.kernels.interface import Span
 from model_engine.kv_cache.tensors import KvTensors
 from model_engine.models.seq2seq import Encoder
-from model_engine.multimodal.encoder_cache import TowerCache
+from model_engine.multimodal.encoder_cache import EncoderCache
 from model_engine.runner.pooling_runner import embeddings_of
 from model_engine.step_plan import Chunk, Outcome, Scores, StepPlan, StepRunner
 
@@ -22,12 +22,12 @@ class _Launched(NamedTuple):
     decodes: bool
 
 
-class EncodingRunner:
+class EncoderRunner:
     """The encoder reads all of an input at once. Each row of its output then has KV of its own, so a chunk or a cache
     hit may end anywhere among them.
     """
 
-    def __init__(self, decoder: StepRunner, kv: KvTensors, encoder: TowerCache[Encoder]) -> None:
+    def __init__(self, decoder: StepRunner, kv: KvTensors, encoder: EncoderCache[Encoder]) -> None:
         self.steps_ahead = decoder.steps_ahead
         self._decoder, self._kv, self._encoder = decoder, kv, encoder
         self._launched: deque[_Launched] = deque()
@@ -56,8 +56,8 @@ class EncodingRunner:
         media = [chunk.extras.media[0] for chunk in chunks if chunk.extras]
         whole = self._encoder.rows_of(media)
         parts = [
-            whole[medium.digest][chunk.start : chunk.start + len(chunk.token_ids)]
-            for chunk, medium in zip(chunks, media, strict=True)
+            whole[mm_item.digest][chunk.start : chunk.start + len(chunk.token_ids)]
+            for chunk, mm_item in zip(chunks, media, strict=True)
         ]
         spans = [Span(chunk.start, len(rows), chunk.block_tables[0]) for chunk, rows in zip(chunks, parts, strict=True)]
         self._encoder.tower.store(torch.cat(parts), spans, self._kv)

@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModel
 from transformers.initialization import no_init_weights
 
-from baton.messages import Medium
+from baton.messages import MultiModalItem
 from model_engine.config.vision_spec import VisionSpec
 from model_engine.loader.checkpoint import Weights
 from model_engine.multimodal.images import decode_picture, image_processor
@@ -33,13 +33,13 @@ class VisionTower:
             for layer in layers:
                 layer.register_forward_hook(lambda *_: hear())
 
-    def __call__(self, media: Sequence[Medium]) -> list[Tensor]:
-        pieces = [self._pieces(medium) for medium in media]
+    def __call__(self, media: Sequence[MultiModalItem]) -> list[Tensor]:
+        pieces = [self._pieces(mm_item) for mm_item in media]
         rows = [(self._pool.map if self._pool else map)(self._rows, each) for each in pieces]
         return [torch.cat(list(each)) for each in rows]
 
-    def _pieces(self, medium: Medium) -> list[dict[str, Tensor]]:
-        inputs = self._processor([decode_picture(medium.data)], return_tensors="pt")
+    def _pieces(self, mm_item: MultiModalItem) -> list[dict[str, Tensor]]:
+        inputs = self._processor([decode_picture(mm_item.data)], return_tensors="pt")
         if self._is_tiled:
             return [{"pixel_values": tile} for tile in inputs["pixel_values"].split(1, dim=1)]
         return [dict(inputs)]

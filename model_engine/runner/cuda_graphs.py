@@ -11,9 +11,9 @@ from torch import Tensor
 from model_engine.kernels.cuda.attention_metadata import (
     ROWS_PER_TILE,
     SEGMENT_KEYS,
-    Paging,
-    PagingShape,
-    pack_paging,
+    AttentionMetadataShape,
+    CudaAttentionMetadata,
+    pack_attn_metadata,
     pack_rows,
     table_header,
 )
@@ -34,15 +34,15 @@ _Inputs = tuple[Tensor, Tensor, Tensor]  # for each row: its token ID, its posit
 
 
 def graph_shapes(
-    max_batch_size: int, max_num_tokens: int, tokens_per_block: int, has_detours: bool = False
-) -> list[PagingShape]:
+    max_batch_size: int, max_num_tokens: int, tokens_per_block: int, has_tree_slots: bool = False
+) -> list[AttentionMetadataShape]:
     """In order of preference. A step that fits none of them is launched kernel by kernel."""
 
-    def shape(rows: int, tiles: int) -> PagingShape:
+    def shape(rows: int, tiles: int) -> AttentionMetadataShape:
         decodes = min(rows, max_batch_size)
         tokens = max(_LEAST_TOKENS, decodes * _TOKENS_PER_DECODE)
-        return PagingShape(
-            rows, decodes, tiles, tokens // SEGMENT_KEYS, tokens // tokens_per_block, has_detours=has_detours
+        return AttentionMetadataShape(
+            rows, decodes, tiles, tokens // SEGMENT_KEYS, tokens // tokens_per_block, has_tree_slots=has_tree_slots
         )
 
     def up_to(limit: int, sizes: list[int]) -> list[int]:
@@ -59,14 +59,14 @@ class GraphedDecoder:
     The graphs share their inputs and their memory, so one's result must be used before the next is launched.
     """
 
-    def __init__(self, model: LanguageModel, kv: KvTensors, shapes: list[PagingShape]) -> None:
+    def __init__(self, model: LanguageModel, kv: KvTensors, shapes: list[AttentionMetadataShape]) -> None:
         self._model = model
         self._kv = kv
         device = model.kernels.device
         self._device = device
-        self._graphs: dict[PagingShape, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
+        self._graphs: dict[AttentionMetadataShape, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
         self._has_encoded = model.spec.encoder is not None
-        self._has_detours = any(shape.has_detours for shape in shapes)
+        self._has_tree_slots = any(shape.has_tree_slots for shape in shapes)
         self._shapes = [shape._replace(has_encoded=self._has_encoded) for shape in shapes]
 
         max_rows = max((shape.rows for shape in shapes), default=0)
@@ -91,7 +91,7 @@ class GraphedDecoder:
         given: tuple[Tensor, Tensor] | None = None,
     ) -> Tensor:
         """`shifts` are added to the positions that the rows are rotated by. `given` has rows and their embeddings."""
-        needed = PagingShape.of(spans_by_group[0])
+        needed = AttentionMetadataShape.of(spans_by_group[0])
         for shape in self._shapes:
             if shape.rows >= needed.rows and shape.holds(needed):  # the first test only spares time
                 return self._replay(shape, token_ids, spans_by_group, shifts, given)[: needed.rows]
@@ -99,7 +99,7 @@ class GraphedDecoder:
 
     def _replay(
         self,
-        shape: PagingShape,
+        shape: AttentionMetadataShape,
         token_ids: Tensor,
         spans_by_group: Sequence[Sequence[Span]],
         shifts: np.ndarray | None,
@@ -114,13 +114,13 @@ class GraphedDecoder:
             starts = tables.update([(table_header(span, block_size), span.blocks, len(span.blocks)) for span in spans])
             upload(np.array(pack_rows(spans, starts, shape), np.int32), self._device, into=packed)
         graph, hidden = self._graphs[shape]
-        with self._model.peers.launch_lock():  # the graph may hold collectives
+        with self._model.communicator.launch_lock():  # the graph may hold collectives
             graph.replay()
         return hidden
 
     def _run_eagerly(
         self,
-        needed: PagingShape,
+        needed: AttentionMetadataShape,
         token_ids: Tensor,
         spans_by_group: Sequence[Sequence[Span]],
         shifts: np.ndarray | None,
@@ -133,7 +133,7 @@ class GraphedDecoder:
             rows=padded_rows(needed.rows) if pads else needed.rows,
             # With the kernels that the graphs have, since any other's first load would stall.
             has_encoded=self._has_encoded,
-            has_detours=needed.has_detours or self._has_detours,
+            has_tree_slots=needed.has_tree_slots or self._has_tree_slots,
         )
         inputs = (
             self._token_ids.new_zeros(shape.rows),
@@ -142,17 +142,17 @@ class GraphedDecoder:
         )
         _fill_inputs(inputs, token_ids, shifts, given)
         block_size = self._kv.layout.tokens_per_block
-        pagings = [
-            Paging.within(upload(pack_paging(spans, shape, block_size), self._device), shape)
+        attn_metadatas = [
+            CudaAttentionMetadata.within(upload(pack_attn_metadata(spans, shape, block_size), self._device), shape)
             for spans in spans_by_group
         ]
-        return self._forward(inputs, pagings)
+        return self._forward(inputs, attn_metadatas)
 
-    def _forward(self, inputs: _Inputs, pagings: list[Paging]) -> Tensor:
-        rows = pagings[0].shape.rows
+    def _forward(self, inputs: _Inputs, attn_metadatas: list[CudaAttentionMetadata]) -> Tensor:
+        rows = attn_metadatas[0].shape.rows
         token_ids, shifts, given = (each[:rows] for each in inputs)
-        caches = [LayerCache(blocks, pagings[group]) for group, blocks in self._kv.layers]
-        return self._model.hidden_states(token_ids, pagings[0].positions[:rows] + shifts, given, caches)
+        caches = [LayerCache(blocks, attn_metadatas[group]) for group, blocks in self._kv.layers]
+        return self._model.hidden_states(token_ids, attn_metadatas[0].positions[:rows] + shifts, given, caches)
 
     def _capture(self) -> None:
         memory = torch.cuda.graph_pool_handle()
@@ -161,15 +161,15 @@ class GraphedDecoder:
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream), _without_garbage_collection():
             for shape in sorted(self._shapes, reverse=True):  # the smaller ones then fit in the memory of the largest
-                pagings = [
-                    Paging.within(packed, shape, tables.buffer)
+                attn_metadatas = [
+                    CudaAttentionMetadata.within(packed, shape, tables.buffer)
                     for packed, tables in zip(self._packed_rows, self._block_tables, strict=True)
                 ]
-                self._forward(inputs, pagings)  # kernels cannot be loaded during a capture
+                self._forward(inputs, attn_metadatas)  # kernels cannot be loaded during a capture
                 graph = torch.cuda.CUDAGraph()
                 graph.capture_begin(memory, capture_error_mode="thread_local")
                 try:
-                    self._graphs[shape] = graph, self._forward(inputs, pagings)
+                    self._graphs[shape] = graph, self._forward(inputs, attn_metadatas)
                 finally:
                     graph.capture_end()
         torch.cuda.current_stream().wait_stream(stream)

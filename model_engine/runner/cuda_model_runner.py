@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from model_engine.kernels.cuda.attention_metadata import PagingShape
+from model_engine.kernels.cuda.attention_metadata import AttentionMetadataShape
 from model_engine.kernels.interface import GIVEN, Span
 from model_engine.kernels.upload import upload
 from model_engine.kv_cache.tensors import KvTensors
@@ -15,55 +15,55 @@ from model_engine.models.decoder import LanguageModel
 from model_engine.runner.cuda_graphs import GraphedDecoder
 from model_engine.runner.inputs_embeds import given_rows, token_ids_of
 from model_engine.sampling.cuda_sampler import CudaSampler
-from model_engine.sampling.logits_pipeline import Readout
+from model_engine.sampling.logits_pipeline import LogitsPipeline
 from model_engine.sampling.logits_processors import PostProcessors
 from model_engine.step_plan import Chunk, Outcome, StepPlan
 
 SCORED_ROWS = 256  # of a prompt's logits at a time; a whole step's would take gigabytes
 
 
-class CudaRunner:
+class CudaModelRunner:
     steps_ahead = 1
 
     def __init__(
         self,
         model: LanguageModel,
         kv: KvTensors,
-        graph_shapes: list[PagingShape],
+        graph_shapes: list[AttentionMetadataShape],
         post_processors: PostProcessors | None = None,
     ) -> None:
         self.model, self.kv = model, kv
         self._layers = GraphedDecoder(model, kv, graph_shapes)
         self._post_processors = post_processors or PostProcessors()
-        self._draws = model.peers.shard.rank == 0
+        self._draws = model.communicator.shard.rank == 0
         self._sampler = CudaSampler(model.kernels.device)
-        self._launched: deque[tuple[Tensor, Readout | None, torch.cuda.Event]] = deque()
+        self._launched: deque[tuple[Tensor, LogitsPipeline | None, torch.cuda.Event]] = deque()
 
     def launch(self, plan: StepPlan) -> None:
         self.model.loras.load(plan.lora_loads)
         has_extras = plan.has_extras
-        readout = Readout(plan, self._post_processors) if has_extras and self._draws else None
+        logits_pipeline = LogitsPipeline(plan, self._post_processors) if has_extras and self._draws else None
         if has_extras:
             self.kv.copy_forked_blocks(plan.chunks)
-        logits, tokens = self.logits(plan, readout), torch.empty(0)
+        logits, tokens = self.logits(plan, logits_pipeline), torch.empty(0)
         if self._draws and (draws := [draw for chunk in plan.chunks for draw in chunk.draws]):
             carried_from = [chunk.carried_from for chunk in plan.chunks for _ in chunk.draws]
-            logits = readout.prepare_draws(logits) if readout else logits
+            logits = logits_pipeline.prepare_draws(logits) if logits_pipeline else logits
             drawn = self._sampler.sample(logits, draws, carried_from)
             tokens = drawn.to("cpu", non_blocking=True)
-            if readout:
-                readout.measure(drawn)
+            if logits_pipeline:
+                logits_pipeline.measure(drawn)
         done = torch.cuda.Event(blocking=True)
         done.record()
-        self._launched.append((tokens, readout, done))
+        self._launched.append((tokens, logits_pipeline, done))
 
     def collect(self) -> list[Outcome]:
-        on_host, readout, done = self._launched.popleft()
+        on_host, logits_pipeline, done = self._launched.popleft()
         done.synchronize()  # not the whole device, which would wait for transfers and for the next step
         tokens = [None if token < 0 else token for token in on_host.tolist()]
-        return readout.outcomes(tokens) if readout else [*tokens]
+        return logits_pipeline.outcomes(tokens) if logits_pipeline else [*tokens]
 
-    def logits(self, plan: StepPlan, readout: Readout | None = None) -> Tensor:
+    def logits(self, plan: StepPlan, logits_pipeline: LogitsPipeline | None = None) -> Tensor:
         """Computes the chunks' KV, and gives a row of logits for each chunk that has a draw."""
         chunks, device = plan.chunks, self.model.kernels.device
         rows = [end - 1 for end in accumulate(len(chunk.token_ids) for chunk in chunks)]
@@ -79,10 +79,10 @@ class CudaRunner:
             if self._draws:
                 # A failed draw left -1. Its request ends, and this row's result is dropped.
                 token_ids[carried_rows] = self._sampler.last_drawn[carried_from].clamp(min=0)
-            self.model.peers.take_from_leader(token_ids)
+            self.model.communicator.take_from_leader(token_ids)
         spans_by_group = [
             [
-                Span(it.start, len(it.token_ids), it.block_tables[group], it.lora_slot, it.num_encoded, it.detour)
+                Span(it.start, len(it.token_ids), it.block_tables[group], it.lora_slot, it.num_encoded, it.tree_slots)
                 for it in chunks
             ]
             for group in range(len(self.model.spec.layer_groups))
@@ -94,8 +94,8 @@ class CudaRunner:
             if chunk.scoring:
                 scored = hidden[last_row + 1 - len(chunk.token_ids) :][: chunk.num_undrawn]
                 slices = map(self.model.logits, scored.split(SCORED_ROWS) if len(scored) else ())
-                if readout:
-                    readout.score_prompt(chunk, slices)
+                if logits_pipeline:
+                    logits_pipeline.score_prompt(chunk, slices)
                 else:
                     deque(slices, maxlen=0)  # the leader needs this rank's part of each
         if not len(drawing_rows):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from baton.errors import ConfigError
-from baton.messages import Sampling
+from baton.messages import SamplingParams
 from model_engine.kernels.activation import Activation, Gate
 from model_engine.kernels.interface import ExpertChoice, Kernels, LayerCache, LoraRoom, Span
 from model_engine.kernels.reference import ReferenceKernels
@@ -18,16 +18,16 @@ from model_engine.loader.checkpoint import random_weights
 from model_engine.models.decoder import Decoder
 from model_engine.quantization.scaled_weight import FP8, Weight, quantize
 from model_engine.runner.cuda_graphs import graph_shapes
-from model_engine.runner.cuda_model_runner import CudaRunner
+from model_engine.runner.cuda_model_runner import CudaModelRunner
 from model_engine.runner.warm_up import doubling_to
 from model_engine.sampling.cuda_sampler import CudaSampler
 from model_engine.sampling.sampler import sample
-from model_engine.step_plan import NO_LORA, Chunk, Draw, StepPlan, TokenHistory
+from model_engine.step_plan import NO_LORA, Chunk, SamplingMetadata, StepPlan, TokenHistory
 
 PROBE_TOKENS = 1100  # several attention segments, and more rows than any CUDA graph has
 _LARGEST_ERROR = 0.1  # of a row of logits, relative to its norm; bfloat16 rounds to about 0.01
 _GRAPH_ROWS = 16
-_GREEDY = Draw(Sampling())
+_GREEDY = SamplingMetadata(SamplingParams())
 
 
 def require_agreement_with_pytorch(layout: KvLayout, kernels: Kernels) -> None:
@@ -40,7 +40,7 @@ def require_agreement_with_pytorch(layout: KvLayout, kernels: Kernels) -> None:
     kv = KvTensors(layout, 2 * len(table), kernels.device)
     kv.layers[0][1].fill_(torch.nan)
     shapes = graph_shapes(2, _GRAPH_ROWS, layout.tokens_per_block)
-    runner = CudaRunner(Decoder(layout.spec, weights, kernels), kv, shapes)
+    runner = CudaModelRunner(Decoder(layout.spec, weights, kernels), kv, shapes)
     plain = Decoder(layout.spec, weights, ReferenceKernels(kernels.activation_dtype, kernels.device))
     long, short, other_table = prompt[:-3], prompt[:-6:-1], [block + len(table) for block in table]
 
@@ -70,8 +70,8 @@ def require_right_adapters(layout: KvLayout, kernels: Kernels) -> None:
         for slot, rank in enumerate([8, 24]):
             pairs = [(random_weights(f"a{at}", (rank, width)), random_weights(f"b{at}", (200, rank))) for at in (0, 1)]
             bank.fill(slot, pairs)
-        matrix, paging = each.pack(draw("w", (400, width)), gate=Gate.SILU), each.plan_paging(spans, 16)
-        results.append(each.linear(x, matrix, None, (bank, paging)).float())
+        matrix, attn_metadata = each.pack(draw("w", (400, width)), gate=Gate.SILU), each.build_attn_metadata(spans, 16)
+        results.append(each.linear(x, matrix, None, (bank, attn_metadata)).float())
     _require_close(results, "LoRA")
 
 
@@ -81,7 +81,7 @@ def require_right_encoders_and_trees(layout: KvLayout, kernels: Kernels) -> None
     heads, draw = spec.num_heads + 2 * spec.num_kv_heads, partial(random_weights, device=device)
     table, bias = range(-(-(num_encoded + 9) // layout.tokens_per_block)), 9 * draw("bias", (spec.num_heads, 41))
     rows = [(0, num_encoded, ()), (num_encoded, 3, ()), (num_encoded + 2, 1, (num_encoded + 8,))]
-    spans = [Span(start, length, table, NO_LORA, num_encoded, detour) for start, length, detour in rows]
+    spans = [Span(start, length, table, NO_LORA, num_encoded, tree_slots) for start, length, tree_slots in rows]
     both: list[Kernels] = [kernels, ReferenceKernels(kernels.activation_dtype, device)]
     results = []
     for each in both:
@@ -90,7 +90,7 @@ def require_right_encoders_and_trees(layout: KvLayout, kernels: Kernels) -> None
         x = each.layer_norm(draw("x", (num_encoded + 4, 64)).to(kernels.activation_dtype), scales, shifts, 1e-5)
         matrix = each.pack(draw("w", (heads * spec.head_size, 64)), activation=Activation.GELU)
         qkv = each.linear(x, matrix).view(len(x), heads, -1)
-        whole, own = (each.plan_paging(part, layout.tokens_per_block) for part in (spans, spans[1:]))
+        whole, own = (each.build_attn_metadata(part, layout.tokens_per_block) for part in (spans, spans[1:]))
         each.rotate_and_store(qkv, None, cache, whole)
         encoded = each.attend_encoded(qkv, spec.num_heads, cache, whole, bias)
         results.append(torch.cat([encoded, each.attend(qkv[num_encoded:].clone(), cache, own, bias=bias)]).float())
@@ -131,20 +131,20 @@ def require_exact_block_copies(layout: KvLayout, device: torch.device) -> None:
 
 
 def require_agreement_with_host_sampler(vocab_size: int, device: torch.device) -> None:
-    sampled = Sampling(temperature=2, top_k=40, top_p=0.9, repetition_penalty=1.1, frequency_penalty=0.001)
+    sampled = SamplingParams(temperature=2, top_k=40, top_p=0.9, repetition_penalty=1.1, frequency_penalty=0.001)
     logits = np.random.default_rng(0).standard_normal((8, vocab_size), np.float32)
     draws = []
     for index, row in enumerate(logits):
         # Many threads count each of these at once.
         token_ids = np.argsort(row)[-3:].tolist() * 700
         history = TokenHistory(token_ids, prompt_length=100, num_final=len(token_ids))
-        draws.append(Draw(sampled if index else Sampling(), position=index, history=history))
+        draws.append(SamplingMetadata(sampled if index else SamplingParams(), position=index, history=history))
     tokens = CudaSampler(device).sample(torch.tensor(logits, device=device), draws, [None] * len(draws))
     if tokens.tolist() != list(map(sample, logits, draws)):
         raise ConfigError("the CUDA sampler disagrees with the host's on this GPU")
 
 
-def require_batch_invariance(runner: CudaRunner, max_num_tokens: int, max_logit_rows: int) -> None:
+def require_batch_invariance(runner: CudaModelRunner, max_num_tokens: int, max_logit_rows: int) -> None:
     """Computes the end of one prompt in chunks of many sizes, and the LM head on batches of many sizes.
 
     The pool must hold PROBE_TOKENS.
@@ -182,7 +182,7 @@ def _probe(layout: KvLayout) -> tuple[list[int], list[int]]:
     return prompt, list(reversed(range(-(-len(prompt) // layout.tokens_per_block))))
 
 
-def _last_logits(runner: CudaRunner, prompt: list[int], start: int, table: list[int]) -> Tensor:
+def _last_logits(runner: CudaModelRunner, prompt: list[int], start: int, table: list[int]) -> Tensor:
     """The chunk's slots are first filled with NaN, so that it cannot pass on what an earlier one stored."""
     layout = runner.kv.layout
     positions = torch.arange(start, len(prompt), device=runner.kv.device)

@@ -12,13 +12,13 @@ from model_engine.kernels.interface import GIVEN, Forward, Kernels, LayerCache, 
 from model_engine.kv_cache.tensors import KvTensors
 from model_engine.models.decoder import LanguageModel
 from model_engine.runner.inputs_embeds import given_rows, token_ids_of
-from model_engine.sampling.logits_pipeline import Readout
+from model_engine.sampling.logits_pipeline import LogitsPipeline
 from model_engine.sampling.logits_processors import PostProcessors
 from model_engine.sampling.sampler import sample
-from model_engine.step_plan import Chunk, Draw, Outcome, StepPlan
+from model_engine.step_plan import Chunk, Outcome, SamplingMetadata, StepPlan
 
 
-class Runner:
+class ModelRunner:
     steps_ahead = 0
 
     def __init__(self, model: LanguageModel, kv: KvTensors, post_processors: PostProcessors | None = None) -> None:
@@ -40,28 +40,31 @@ class Runner:
 
     def run(self, plan: StepPlan) -> list[Outcome]:
         self.model.loras.load(plan.lora_loads)
-        if self.model.peers.shard.rank:  # only the leader draws
+        if self.model.communicator.shard.rank:  # only the leader draws
             self.kv.copy_forked_blocks(plan.chunks)
             self.logits(plan)
             return []
         if not plan.has_extras:
             return _sample_plainly(self.logits(plan), plan.chunks)
         self.kv.copy_forked_blocks(plan.chunks)
-        readout, scored = Readout(plan, self._post_processors), [chunk for chunk in plan.chunks if chunk.scoring]
+        logits_pipeline, scored = (
+            LogitsPipeline(plan, self._post_processors),
+            [chunk for chunk in plan.chunks if chunk.scoring],
+        )
         sizes = [sum(bool(chunk.draw) for chunk in plan.chunks), *(chunk.num_undrawn for chunk in scored)]
         drawn, *prompts = self.logits(plan).split(sizes)
         for chunk, logits in zip(scored, prompts, strict=True):
-            readout.score_prompt(chunk, [logits] if len(logits) else [])
-        tokens = _sample(readout.prepare_draws(drawn), readout.draws)
-        readout.measure(torch.tensor([-1 if token is None else token for token in tokens], device=drawn.device))
-        return readout.outcomes(tokens)
+            logits_pipeline.score_prompt(chunk, [logits] if len(logits) else [])
+        tokens = _sample(logits_pipeline.prepare_draws(drawn), logits_pipeline.draws)
+        logits_pipeline.measure(torch.tensor([-1 if token is None else token for token in tokens], device=drawn.device))
+        return logits_pipeline.outcomes(tokens)
 
     def logits(self, plan: StepPlan) -> Tensor:
         """Computes the chunks' KV. Gives a row for each chunk that has a draw, then the other rows of scored ones."""
         return self._compute(_step_of(plan))
 
 
-def _sample(logits: Tensor, draws: list[Draw]) -> list[int | None]:
+def _sample(logits: Tensor, draws: list[SamplingMetadata]) -> list[int | None]:
     return [sample(row, draw) for row, draw in zip(logits.cpu().numpy(), draws, strict=True)]
 
 
@@ -72,7 +75,7 @@ def _sample_plainly(logits: Tensor, chunks: list[Chunk]) -> list[Outcome]:
     awaited: tuple[int, Outcome] = -1, None  # the place of the last right token, and what it drew
     for chunk in chunks:
         if chunk.draw:
-            row, is_right = next(rows), not chunk.is_guess or awaited == (chunk.parent_place, chunk.token_ids[0])
+            row, is_right = next(rows), not chunk.is_draft or awaited == (chunk.parent_place, chunk.token_ids[0])
             tokens.append(sample(row, chunk.draw) if is_right or chunk.probe is not None else None)
             if is_right:
                 awaited = chunk.place, tokens[-1]
@@ -94,14 +97,14 @@ def _step_of(plan: StepPlan) -> Step:
         step.positions.extend(positions[first:end] if positions else range(start + first, start + end))
         for spans, blocks in zip(step.spans, chunk.block_tables, strict=True):
             # A guess joins its parent's span where it can, so that attention reads the context once.
-            joined = spans.pop().length if chunk.is_guess and _goes_on(spans[-1], chunk) else 0
+            joined = spans.pop().length if chunk.is_draft and _goes_on(spans[-1], chunk) else 0
             rows = chunk.start + first - joined, end - first + joined
-            spans.append(Span(*rows, blocks, chunk.lora_slot, chunk.num_encoded, chunk.detour))
+            spans.append(Span(*rows, blocks, chunk.lora_slot, chunk.num_encoded, chunk.tree_slots))
     return step if (given := given_rows(parts)) is None else step._replace(given=torch.from_numpy(given))
 
 
 def _goes_on(span: Span, guess: Chunk) -> bool:
-    return span.detour == guess.detour[:-1] and len(guess.detour) != 1
+    return span.tree_slots == guess.tree_slots[:-1] and len(guess.tree_slots) != 1
 
 
 def _forward(
@@ -110,19 +113,19 @@ def _forward(
     token_ids: Tensor,
     positions: Tensor,
     given: Tensor,
-    pagings: Sequence[Any],
+    attn_metadatas: Sequence[Any],
     num_logits: int,
 ) -> Tensor:
     hidden = model.hidden_states(
-        token_ids, positions, given, [LayerCache(blocks, pagings[group]) for group, blocks in kv.layers]
+        token_ids, positions, given, [LayerCache(blocks, attn_metadatas[group]) for group, blocks in kv.layers]
     )
     return model.logits(hidden[:num_logits]) if num_logits else hidden.new_empty(0, model.spec.vocab_size).float()
 
 
 def _call_directly(kernels: Kernels, forward: Forward, tokens_per_block: int, width: int, step: Step) -> Tensor:
     token_ids, positions = (torch.tensor(values, device=kernels.device) for values in (step.token_ids, step.positions))
-    pagings = [kernels.plan_paging(spans, tokens_per_block) for spans in step.spans]
+    attn_metadatas = [kernels.build_attn_metadata(spans, tokens_per_block) for spans in step.spans]
     given = token_ids.new_empty(len(token_ids), width, dtype=kernels.activation_dtype)
     if step.given is not None:
         given[token_ids == GIVEN] = step.given.to(given)
-    return forward(token_ids, positions, given, pagings, step.num_logits)
+    return forward(token_ids, positions, given, attn_metadatas, step.num_logits)

@@ -4,10 +4,19 @@ from dataclasses import replace
 
 import torch
 
-from baton.messages import Bias, Sampling
+from baton.messages import LogitBias, SamplingParams
 from baton.request import OutputConfig
 from model_engine.kv_cache.tensors import KvTensors
-from model_engine.step_plan import Chunk, ChunkExtras, Draw, DrawExtras, Scoring, StepPlan, StepRunner, TokenHistory
+from model_engine.step_plan import (
+    Chunk,
+    ChunkExtras,
+    PromptScoring,
+    SamplingExtras,
+    SamplingMetadata,
+    StepPlan,
+    StepRunner,
+    TokenHistory,
+)
 
 
 def warm_up(runner: StepRunner, kv: KvTensors, max_batch_size: int, max_num_tokens: int) -> None:
@@ -23,7 +32,9 @@ def warm_up(runner: StepRunner, kv: KvTensors, max_batch_size: int, max_num_toke
         num_chunks = min(max_batch_size, num_tokens)
         length = min(-(-num_tokens // num_chunks), spec.max_positions)
         tables = [[0] * -(-length // tokens_per_block)] * len(spec.layer_groups)
-        draw = Draw(Sampling(temperature=1, presence_penalty=1), history=TokenHistory([0], num_final=1))
+        draw = SamplingMetadata(
+            SamplingParams(temperature=1, presence_penalty=1), history=TokenHistory([0], num_final=1)
+        )
         for carried_from in (None, 0) if runner.steps_ahead else (None,):
             runner.launch(StepPlan([Chunk([0] * length, 0, tables, draw, carried_from)] * num_chunks))
             runner.collect()
@@ -37,12 +48,14 @@ def doubling_to(limit: int) -> list[int]:
 def _use_every_extra(runner: StepRunner, kv: KvTensors, length: int) -> None:
     spec = kv.layout.spec
     output = OutputConfig(log_probs=1, prompt_log_probs=1)
-    extras = DrawExtras(Bias(bytes(8), bytes(4)), allowed=b"\xff" * -(-spec.vocab_size // 8), output=output)
-    draw = Draw(Sampling(), extras=extras)
+    extras = SamplingExtras(LogitBias(bytes(8), bytes(4)), allowed=b"\xff" * -(-spec.vocab_size // 8), output=output)
+    draw = SamplingMetadata(SamplingParams(), extras=extras)
     tables = [[0] * -(-length // kv.layout.tokens_per_block)] * len(spec.layer_groups)
-    beam = Draw(Sampling(), extras=DrawExtras(num_candidates=1))
-    refused = Draw(Sampling(), extras=DrawExtras(allowed=bytes(-(-spec.vocab_size // 8))))
-    more = ChunkExtras(more_draws=(beam, refused), scoring=Scoring([0] * (length - 1), output), positions=[1] * length)
+    beam = SamplingMetadata(SamplingParams(), extras=SamplingExtras(num_candidates=1))
+    refused = SamplingMetadata(SamplingParams(), extras=SamplingExtras(allowed=bytes(-(-spec.vocab_size // 8))))
+    more = ChunkExtras(
+        more_draws=(beam, refused), scoring=PromptScoring([0] * (length - 1), output), positions=[1] * length
+    )
     more = replace(more, embeddings=[bytes(4 * spec.hidden_size)] * length)
     runner.launch(StepPlan([Chunk([0] * length, 0, tables, draw, extras=more, lora_slot=0)]))
     runner.collect()

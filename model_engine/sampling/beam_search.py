@@ -1,13 +1,13 @@
 """One step of a beam search, by transformers' rules. It keeps nothing but scores, so any worker can take the next."""
 
-from baton.messages import BeamSettings, BeamStep, Extension, Token
+from baton.messages import BeamExtension, BeamSettings, BeamStep, Token
 from model_engine.request import EngineRequest
 from model_engine.sampling.rules import finish_of
 
 
 def extend_beams(request: EngineRequest) -> BeamStep:
     """Chooses among the candidates of all the beams, and notes the scores of those that end."""
-    task, settings, beams = request.task, request.task.beams, request.all_sequences
+    tokenized, settings, beams = request.tokenized, request.tokenized.beams, request.all_sequences
     assert settings
     length = beams[0].num_outputs + 1
     ranked = sorted(
@@ -15,26 +15,26 @@ def extend_beams(request: EngineRequest) -> BeamStep:
         for parent, beam in enumerate(beams)
         for rank, candidate in enumerate(beam.candidates or ())
     )
-    extensions: list[Extension] = []
+    extensions: list[BeamExtension] = []
     live_scores: list[float] = []
     for place, (_, parent, _, ((token_id, log_prob, logits), gain)) in enumerate(ranked):
-        if len(live_scores) == task.width or (length == task.max_tokens and place == task.width):
+        if len(live_scores) == tokenized.width or (length == tokenized.max_tokens and place == tokenized.width):
             break
         score = beams[parent].score + gain
-        reason, stop_word = finish_of(task, [*beams[parent].token_ids, token_id])
+        reason, stop_word = finish_of(tokenized, [*beams[parent].token_ids, token_id])
         if reason is None:
             live_scores.append(score)
-        elif place < task.width:
+        elif place < tokenized.width:
             score /= length**settings.length_penalty
             request.finished_scores.append(score)
         else:
             continue
         token = Token(request.key, 0, length - 1, token_id, reason, stop_word, request.cached_tokens, log_prob, logits)
-        extensions.append(Extension(parent, score, token))
-    request.finished_scores = sorted(request.finished_scores, reverse=True)[: task.width]
+        extensions.append(BeamExtension(parent, score, token))
+    request.finished_scores = sorted(request.finished_scores, reverse=True)[: tokenized.width]
     goes_on = bool(live_scores) and (
-        len(request.finished_scores) < task.width
-        or _may_improve(settings, max(live_scores), request.finished_scores[-1], length, task.max_tokens)
+        len(request.finished_scores) < tokenized.width
+        or _may_improve(settings, max(live_scores), request.finished_scores[-1], length, tokenized.max_tokens)
     )
     return BeamStep(request.key, length - 1, extensions, is_last=not goes_on, cached_tokens=request.cached_tokens)
 

@@ -9,7 +9,7 @@ from model_engine.kernels.cuda.sampling import draw_tokens
 from model_engine.kernels.device_lists import DeviceLists, ListPrefix
 from model_engine.kernels.upload import upload
 from model_engine.sampling.sampler import keyed_uniform
-from model_engine.step_plan import NO_HISTORY, Draw
+from model_engine.step_plan import NO_HISTORY, SamplingMetadata
 
 _FIRST_MAX_SEQUENCES = 256
 _FIRST_MAX_TOKENS = 1 << 20
@@ -26,7 +26,7 @@ class CudaSampler:
         self._device = device
         self._histories = DeviceLists(device, _FIRST_MAX_SEQUENCES, _FIRST_MAX_TOKENS)
 
-    def sample(self, logits: Tensor, draws: list[Draw], carried_from: list[int | None]) -> Tensor:
+    def sample(self, logits: Tensor, draws: list[SamplingMetadata], carried_from: list[int | None]) -> Tensor:
         """A token for each row, or -1 where there is none to be had. The logits are overwritten.
 
         A draw that is carried from one of the step before has that one's token as its newest output.
@@ -41,7 +41,7 @@ class CudaSampler:
         self.last_drawn = draw_tokens(logits, upload(np.fromiter(settings, np.float64, len(settings)), self._device))
         return self.last_drawn
 
-    def _penalise(self, logits: Tensor, draws: list[Draw], carried_from: list[int | None]) -> None:
+    def _penalise(self, logits: Tensor, draws: list[SamplingMetadata], carried_from: list[int | None]) -> None:
         rows: list[float] = []
         step_ids: list[int] = []
         histories: list[ListPrefix] = []

@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 
 from model_engine.sampling.sampler import index_by_weight, keyed_uniform, token_weights
-from model_engine.step_plan import Draw, Leniency
+from model_engine.step_plan import DraftAcceptance, SamplingMetadata
 
 
-def lenient_token(scores: np.ndarray, draw: Draw, leniency: Leniency, drawn: int) -> int:
+def lenient_token(scores: np.ndarray, draw: SamplingMetadata, leniency: DraftAcceptance, drawn: int) -> int:
     """Without a threshold this is speculative sampling, which keeps the model's distribution."""
     token_id, threshold, draft_logits = leniency
     if not draw.sampling.temperature:
@@ -25,6 +25,6 @@ def lenient_token(scores: np.ndarray, draw: Draw, leniency: Leniency, drawn: int
     return index_by_weight(rest, draw) if threshold is None and rest.any() else drawn
 
 
-def _probabilities(scores: np.ndarray, draw: Draw) -> np.ndarray:
+def _probabilities(scores: np.ndarray, draw: SamplingMetadata) -> np.ndarray:
     weights = token_weights(scores, draw)
     return weights / weights.sum()

@@ -11,10 +11,19 @@ from model_engine.sampling.draft_acceptance import lenient_token
 from model_engine.sampling.log_probs import LogProbs, to_host
 from model_engine.sampling.logits_processors import PostProcessors, shape_logits
 from model_engine.sampling.sampler import adjusted_scores, best_tokens, token_weights
-from model_engine.step_plan import Candidate, Chunk, Draw, Drawn, Outcome, Refusal, Scores, StepPlan
+from model_engine.step_plan import (
+    BeamCandidate,
+    Chunk,
+    Outcome,
+    SampledToken,
+    SamplingFailure,
+    SamplingMetadata,
+    Scores,
+    StepPlan,
+)
 
 
-class Readout:
+class LogitsPipeline:
     """Its methods are called in this order. Only the last needs the device to have caught up."""
 
     def __init__(self, plan: StepPlan, post_processors: PostProcessors) -> None:
@@ -79,30 +88,30 @@ class Readout:
         if (extras := draw.extras) is None:
             return token
         if row in self._refusals:
-            return Refusal(self._refusals[row])
+            return SamplingFailure(self._refusals[row])
         if token is None:
             if not (self._logits[row] < torch.inf).all():  # which no ban can cause
                 return None
-            return [] if extras.num_candidates else Refusal("the request's rules allow no token")
+            return [] if extras.num_candidates else SamplingFailure("the request's rules allow no token")
         if extras.leniency:
             token = lenient_token(adjusted_scores(self._shaped[row].numpy(), draw), draw, extras.leniency, token)
         if not extras.num_candidates:
             return self._reported(row, [token])[0]
         scores = adjusted_scores(self._shaped[row].numpy(), draw)
         token_ids = best_tokens(scores, extras.num_candidates)
-        return list(map(Candidate, self._reported(row, token_ids), scores[token_ids].tolist()))
+        return list(map(BeamCandidate, self._reported(row, token_ids), scores[token_ids].tolist()))
 
-    def _reported(self, row: int, token_ids: list[int]) -> list[Drawn]:
+    def _reported(self, row: int, token_ids: list[int]) -> list[SampledToken]:
         draw = self.draws[row]
         if not (draw.extras and (output := draw.extras.output)):
-            return list(map(Drawn, token_ids))
+            return list(map(SampledToken, token_ids))
         logits = self._raw[row].numpy().tobytes() if output.generation_logits else None
         if output.log_probs is None:
-            return [Drawn(token_id, None, logits) for token_id in token_ids]
+            return [SampledToken(token_id, None, logits) for token_id in token_ids]
         if row not in self._log_probs:
             source = _distribution(self._shaped[row], draw) if output.normalize_log_probs else self._raw[row]
             [self._log_probs[row]] = LogProbs(source[None], torch.tensor([token_ids]), output.log_probs).by_row()
-        return [Drawn(each.token_id, each, logits) for each in self._log_probs[row]]
+        return [SampledToken(each.token_id, each, logits) for each in self._log_probs[row]]
 
 
 class _PromptRows:
@@ -126,7 +135,7 @@ class _PromptRows:
         return Scores(log_probs, b"".join(part.numpy().data for part in self._logits))
 
 
-def _needs_host(draw: Draw) -> bool:
+def _needs_host(draw: SamplingMetadata) -> bool:
     """Whether its outcome needs the penalised scores, which only the host's sampler gives."""
     extras = draw.extras
     return extras is not None and bool(
@@ -134,7 +143,7 @@ def _needs_host(draw: Draw) -> bool:
     )
 
 
-def _distribution(shaped: Tensor, draw: Draw) -> Tensor:
+def _distribution(shaped: Tensor, draw: SamplingMetadata) -> Tensor:
     """Logits of what was drawn from. A greedy draw has no distribution, so there it is the scores themselves."""
     scores = adjusted_scores(shaped.numpy(), draw)
     return (

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from baton.errors import ConfigError
 from model_engine.kernels.upload import upload
-from model_engine.step_plan import Draw
+from model_engine.step_plan import SamplingMetadata
 
 log = logging.getLogger("baton")
 
@@ -25,7 +25,7 @@ class PostProcessors:
             name: _load(name, target) for name, target in {**(per_request or {}), **(batched or {})}.items()
         }
 
-    def apply(self, logits: Tensor, draws: list[Draw]) -> dict[int, str]:
+    def apply(self, logits: Tensor, draws: list[SamplingMetadata]) -> dict[int, str]:
         """Changes the rows in place, each in the order that its draw names. Gives the reason for those that failed."""
         calls: dict[tuple[int, str], list[int]] = defaultdict(list)
         for row, draw in enumerate(draws):
@@ -42,7 +42,7 @@ class PostProcessors:
                     failures |= dict.fromkeys(group, reason)
         return failures
 
-    def _call(self, name: str, rows: list[Tensor], draws: list[Draw]) -> None:
+    def _call(self, name: str, rows: list[Tensor], draws: list[SamplingMetadata]) -> None:
         prompts = [draw.history.prompt(vocab_size=len(rows[0])) for draw in draws]
         outputs = [draw.history.output() for draw in draws]
         if name in self._batched_names:
@@ -66,7 +66,7 @@ def _load(name: str, target: str) -> Callable[..., Any]:
     return function
 
 
-def shape_logits(logits: Tensor, draws: list[Draw], post_processors: PostProcessors) -> dict[int, str]:
+def shape_logits(logits: Tensor, draws: list[SamplingMetadata], post_processors: PostProcessors) -> dict[int, str]:
     """In place, a row for each draw. Gives the reason for each row that cannot be drawn from."""
     extras = {row: draw.extras for row, draw in enumerate(draws) if draw.extras}
     for row, each in extras.items():

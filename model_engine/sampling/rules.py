@@ -2,74 +2,86 @@
 
 from dataclasses import replace
 
-from baton.messages import Rules, Task, TopPDecay
+from baton.messages import LogitsRules, TokenizedRequest, TopPDecay
 from baton.request import Draft
 from baton.response import FinishReason
 from model_engine.request import Guide, Sequence
-from model_engine.step_plan import Draw, DrawExtras, Leniency, TokenHistory
+from model_engine.step_plan import DraftAcceptance, SamplingExtras, SamplingMetadata, TokenHistory
 from model_engine.structured_outputs.grammar import GrammarError
 
-_NO_RULES = Rules()
+_NO_RULES = LogitsRules()
 
 
-def next_draw(sequence: Sequence, guide: Guide | None = None) -> Draw:
+def next_draw(sequence: Sequence, guide: Guide | None = None) -> SamplingMetadata:
     """For the token that follows the scheduled ones."""
-    task = sequence.task
+    tokenized = sequence.tokenized
     token_ids = sequence.token_ids
     position = max(sequence.num_scheduled, len(token_ids))
     banned_ids = []
-    if position - len(task.prompt) < task.sampling.min_tokens:
-        banned_ids = task.end_ids + [word[0] for word in task.stop_words if len(word) == 1]
+    if position - len(tokenized.prompt) < tokenized.sampling.min_tokens:
+        banned_ids = tokenized.end_ids + [word[0] for word in tokenized.stop_words if len(word) == 1]
     num_final = len(token_ids) - sequence.num_draft_tokens
-    history = TokenHistory(token_ids, len(task.prompt), num_final, token_ids[num_final:])
-    draw = Draw(task.sampling, sequence.index, position, banned_ids, history)
-    leniency = _leniency(sequence, task.draft) if task.draft else None
+    history = TokenHistory(token_ids, len(tokenized.prompt), num_final, token_ids[num_final:])
+    draw = SamplingMetadata(tokenized.sampling, sequence.index, position, banned_ids, history)
+    leniency = _leniency(sequence, tokenized.draft) if tokenized.draft else None
     return (
-        _with_extras(draw, sequence, guide, leniency) if task.rules or task.output or task.beams or leniency else draw
+        _with_extras(draw, sequence, guide, leniency)
+        if tokenized.rules or tokenized.output or tokenized.beams or leniency
+        else draw
     )
 
 
 def rest_of_draft(sequence: Sequence) -> list[int]:
     """Of the caller's, for as long as the output has followed it."""
-    draft, done = sequence.task.draft, sequence.num_outputs
+    draft, done = sequence.tokenized.draft, sequence.num_outputs
     if draft is None or done >= len(draft.token_ids):
         return []
-    return draft.token_ids[done:] if sequence.token_ids[len(sequence.task.prompt) :] == draft.token_ids[:done] else []
+    return (
+        draft.token_ids[done:] if sequence.token_ids[len(sequence.tokenized.prompt) :] == draft.token_ids[:done] else []
+    )
 
 
-def can_look_ahead(task: Task) -> bool:
+def can_overlap(tokenized: TokenizedRequest) -> bool:
     """Whether a draw can be planned before the token in front of it is known."""
-    if task.beams or task.draft or (task.output and task.output.normalize_log_probs):
+    if tokenized.beams or tokenized.draft or (tokenized.output and tokenized.output.normalize_log_probs):
         return False
-    return task.rules is None or task.rules == Rules(bias=task.rules.bias)
+    return tokenized.rules is None or tokenized.rules == LogitsRules(bias=tokenized.rules.bias)
 
 
-def finish_of(task: Task, token_ids: list[int]) -> tuple[FinishReason | None, list[int] | None]:
+def finish_of(tokenized: TokenizedRequest, token_ids: list[int]) -> tuple[FinishReason | None, list[int] | None]:
     """Why the newest token ends a sequence, if it does, and the stop word that matched."""
-    num_outputs = len(token_ids) - len(task.prompt)
-    if num_outputs > task.sampling.min_tokens:
-        if token_ids[-1] in task.end_ids:
+    num_outputs = len(token_ids) - len(tokenized.prompt)
+    if num_outputs > tokenized.sampling.min_tokens:
+        if token_ids[-1] in tokenized.end_ids:
             return FinishReason.END_ID, None
-        for word in task.stop_words:
+        for word in tokenized.stop_words:
             if len(word) <= num_outputs and token_ids[-len(word) :] == word:
                 return FinishReason.STOP_WORDS, word
-    if num_outputs >= task.max_tokens:  # only now: an answer that ends in its last allowed token is whole
+    if num_outputs >= tokenized.max_tokens:  # only now: an answer that ends in its last allowed token is whole
         return FinishReason.LENGTH, None
-    if task.draft and task.draft.verify_only and token_ids[-num_outputs:] != task.draft.token_ids[:num_outputs]:
+    if (
+        tokenized.draft
+        and tokenized.draft.verify_only
+        and token_ids[-num_outputs:] != tokenized.draft.token_ids[:num_outputs]
+    ):
         return FinishReason.LENGTH, None
     return None, None
 
 
-def _leniency(sequence: Sequence, draft: Draft) -> Leniency | None:
+def _leniency(sequence: Sequence, draft: Draft) -> DraftAcceptance | None:
     if not ((draft.logits or draft.acceptance_threshold) and (rest := rest_of_draft(sequence))):
         return None
     row_bytes = len(draft.logits or b"") // len(draft.token_ids)
     start = sequence.num_outputs * row_bytes
-    return Leniency(rest[0], draft.acceptance_threshold, draft.logits and draft.logits[start : start + row_bytes])
+    return DraftAcceptance(
+        rest[0], draft.acceptance_threshold, draft.logits and draft.logits[start : start + row_bytes]
+    )
 
 
-def _with_extras(draw: Draw, sequence: Sequence, guide: Guide | None, leniency: Leniency | None) -> Draw:
-    task, token_ids, rules = sequence.task, sequence.token_ids, sequence.task.rules or _NO_RULES
+def _with_extras(
+    draw: SamplingMetadata, sequence: Sequence, guide: Guide | None, leniency: DraftAcceptance | None
+) -> SamplingMetadata:
+    tokenized, token_ids, rules = sequence.tokenized, sequence.token_ids, sequence.tokenized.rules or _NO_RULES
     allowed = rules.allowed[min(sequence.num_outputs, len(rules.allowed) - 1)] if rules.allowed else None
     refusal = None
     try:
@@ -77,8 +89,8 @@ def _with_extras(draw: Draw, sequence: Sequence, guide: Guide | None, leniency: 
     except GrammarError as error:
         refusal = f"the grammar cannot be followed any further: {error}"
     # With so many, a beam could supply all the live ones even if its best tokens all end it.
-    num_candidates = task.width + len(task.end_ids) + len(task.stop_words) if task.beams else 0
-    banned_ids = _bad_word_ends(rules, token_ids) + task.without_virtual(_ngram_ends(rules, token_ids))
+    num_candidates = tokenized.width + len(tokenized.end_ids) + len(tokenized.stop_words) if tokenized.beams else 0
+    banned_ids = _bad_word_ends(rules, token_ids) + tokenized.without_virtual(_ngram_ends(rules, token_ids))
     sampling = draw.sampling
     if rules.top_p_decay:
         sampling = replace(sampling, top_p=_decayed(sampling.top_p, rules.top_p_decay, draw.history.output()))
@@ -86,7 +98,9 @@ def _with_extras(draw: Draw, sequence: Sequence, guide: Guide | None, leniency: 
         draw,
         sampling=sampling,
         banned_ids=[*draw.banned_ids, *banned_ids],
-        extras=DrawExtras(rules.bias, rules.post_processors, allowed, task.output, num_candidates, refusal, leniency),
+        extras=SamplingExtras(
+            rules.bias, rules.post_processors, allowed, tokenized.output, num_candidates, refusal, leniency
+        ),
     )
 
 
@@ -95,11 +109,11 @@ def _decayed(top_p: float, decay: TopPDecay, output: list[int]) -> float:
     return max(top_p * decay.factor**steps, min(top_p, decay.minimum))
 
 
-def _bad_word_ends(rules: Rules, token_ids: list[int]) -> list[int]:
+def _bad_word_ends(rules: LogitsRules, token_ids: list[int]) -> list[int]:
     return [word[-1] for word in rules.bad_words if len(word) == 1 or token_ids[1 - len(word) :] == word[:-1]]
 
 
-def _ngram_ends(rules: Rules, token_ids: list[int]) -> list[int]:
+def _ngram_ends(rules: LogitsRules, token_ids: list[int]) -> list[int]:
     """The tokens that have followed the sequence's last n - 1 before."""
     if (size := rules.no_repeat_ngram_size) <= 1:
         return token_ids if size else []

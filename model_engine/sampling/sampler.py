@@ -5,10 +5,10 @@ import struct
 
 import numpy as np
 
-from model_engine.step_plan import Draw
+from model_engine.step_plan import SamplingMetadata
 
 
-def sample(logits: np.ndarray, draw: Draw) -> int | None:
+def sample(logits: np.ndarray, draw: SamplingMetadata) -> int | None:
     """None if the best score is not finite, whether the model or the penalties and bans made it so."""
     is_plain_greedy = draw.sampling.temperature == 0 and not (draw.banned_ids or draw.sampling.has_penalties)
     scores = logits if is_plain_greedy else adjusted_scores(logits, draw)
@@ -25,7 +25,7 @@ def sample(logits: np.ndarray, draw: Draw) -> int | None:
     return index_by_weight(token_weights(scores, draw), draw)
 
 
-def index_by_weight(weights: np.ndarray, draw: Draw) -> int:
+def index_by_weight(weights: np.ndarray, draw: SamplingMetadata) -> int:
     cumulative = np.cumsum(weights)
     threshold = keyed_uniform(draw.sampling.seed, draw.sequence_index, draw.position) * cumulative[-1]
     return int(np.searchsorted(cumulative, threshold))
@@ -44,7 +44,7 @@ def keyed_uniform(seed: int, sequence_index: int, position: int) -> float:
     return ((int.from_bytes(digest, "little") >> 11) + 1) / 2**53
 
 
-def adjusted_scores(logits: np.ndarray, draw: Draw) -> np.ndarray:
+def adjusted_scores(logits: np.ndarray, draw: SamplingMetadata) -> np.ndarray:
     """The logits after penalties and bans."""
     sampling = draw.sampling
     scores = logits.astype(np.float64)
@@ -60,7 +60,7 @@ def adjusted_scores(logits: np.ndarray, draw: Draw) -> np.ndarray:
     return scores
 
 
-def token_weights(scores: np.ndarray, draw: Draw) -> np.ndarray:
+def token_weights(scores: np.ndarray, draw: SamplingMetadata) -> np.ndarray:
     """Each token's probability relative to the likeliest, after temperature, top-k, top-p and min-p. Ties stay."""
     sampling = draw.sampling
     with np.errstate(over="ignore"):  # a tiny temperature sends all but the best to -inf, which is right

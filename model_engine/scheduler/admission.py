@@ -9,12 +9,12 @@ from model_engine.request import EngineRequest
 from model_engine.scheduler.batch_limits import BatchLimits
 from model_engine.scheduler.capacity_policy import Capacity
 from model_engine.scheduler.lora_slots import LoraSlots
-from model_engine.scheduler.stats import Activity
+from model_engine.scheduler.stats import SchedulerStats
 from model_engine.scheduler.token_budget import MUCH_SHORTER
 from model_engine.scheduler.waiting_queue import Kind, Line, SortedRequests, Turns, WaitingQueue, by_age
 
 
-class Holds:
+class HeldRequests:
     def __init__(self) -> None:
         self.num_awaited_by: Counter[str] = Counter()
         self._awaited, self._leased = SortedRequests(by_age), SortedRequests(by_age)
@@ -66,11 +66,16 @@ class Admission:
     """
 
     def __init__(
-        self, cache: KvCacheManager, capacity: Capacity, limits: BatchLimits, activity: Activity, loras: LoraSlots
+        self,
+        cache: KvCacheManager,
+        capacity: Capacity,
+        limits: BatchLimits,
+        activity: SchedulerStats,
+        loras: LoraSlots,
     ) -> None:
         self._loras = loras
         self._cache, self._capacity, self._limits, self._activity = cache, capacity, limits, activity
-        self._queue, self._holds = WaitingQueue(), Holds()
+        self._queue, self._holds = WaitingQueue(), HeldRequests()
         self._turns, self._passing_turns = Turns(), Turns()
         self._active: dict[EngineRequest, int] = {}  # with their places in the batch, one for each live sequence
         self._num_places = 0  # the last request to get in may take more than are left
@@ -203,9 +208,11 @@ class Admission:
             lines = lines - {first.awaited_by}
         claim = self._capacity.claim
         while passer := self._queue.first(self._passing_turns.order(lines), kinds, lines, max_length):
-            leaves_blocks = self._cache.could_hold((each.task, claim(each)) for each in (first, passer, *self._passers))
-            leaves_place = self._num_places + passer.task.width < max_decodes
-            leaves_slot = passer.task.lora is None or self._loras.has_room_for(first)
+            leaves_blocks = self._cache.could_hold(
+                (each.tokenized, claim(each)) for each in (first, passer, *self._passers)
+            )
+            leaves_place = self._num_places + passer.tokenized.width < max_decodes
+            leaves_slot = passer.tokenized.lora is None or self._loras.has_room_for(first)
             if leaves_blocks and leaves_place and leaves_slot and self._allocate(passer):
                 self._passing_turns.advance(lines)
                 self._passers.add(passer)
@@ -217,7 +224,7 @@ class Admission:
         if not self._loras.has_room_for(request):
             return False
         spare_blocks = self._capacity.spare_blocks(request, self._active)
-        [sequence], num_growing = request.sequences, self._num_places + request.task.width
+        [sequence], num_growing = request.sequences, self._num_places + request.tokenized.width
         while not self._cache.allocate(sequence, spare_blocks, not request.scores_prompt, num_growing):
             if not (self.give_up_lease() or self._give_up_hold_in_cycle()):
                 return False

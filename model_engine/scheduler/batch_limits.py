@@ -22,10 +22,10 @@ class BatchLimits:
         config = self._config
         if not (config.enable_batch_size_tuning or config.enable_max_num_tokens_tuning):
             return
-        if not (num_outputs := request.sequences[0].num_outputs * request.task.width):
+        if not (num_outputs := request.sequences[0].num_outputs * request.tokenized.width):
             return
-        own_tokens = len(request.task.prompt) - request.cached_tokens + num_outputs  # a hit may well be shared
-        self._add((request.task.width, own_tokens, request.num_prefilled, num_outputs))
+        own_tokens = len(request.tokenized.prompt) - request.cached_tokens + num_outputs  # a hit may well be shared
+        self._add((request.tokenized.width, own_tokens, request.num_prefilled, num_outputs))
         sequences, own_tokens, prefilled, outputs = self._sums
         if config.enable_batch_size_tuning:  # as many as the pool holds to their ends, so that few are paused
             self.batch_size = max(1, min(self._pool_tokens * sequences // own_tokens, self.max_batch_size))

@@ -31,13 +31,13 @@ class MaxUtilization:
 
     def spare_blocks(self, newcomer: EngineRequest, active: Collection[EngineRequest]) -> int:
         # Or their next tokens would preempt the newcomer at once.
-        return sum(request.task.width for request in active) + self._blocks_to_fork(newcomer)
+        return sum(request.tokenized.width for request in active) + self._blocks_to_fork(newcomer)
 
     def _blocks_to_fork(self, request: EngineRequest) -> int:
-        if request.task.width == 1 or not request.decodes:
+        if request.tokenized.width == 1 or not request.decodes:
             return 0
-        longest = max(len(request.task.prompt) + 1, *(len(each.token_ids) for each in request.all_sequences))
-        return self._cache.blocks_for_all(request.task, longest) - _blocks_of_first(self._cache, request)
+        longest = max(len(request.tokenized.prompt) + 1, *(len(each.token_ids) for each in request.all_sequences))
+        return self._cache.blocks_for_all(request.tokenized, longest) - _blocks_of_first(self._cache, request)
 
 
 class GuaranteedNoEvict:
@@ -51,7 +51,9 @@ class GuaranteedNoEvict:
     def claim(self, request: EngineRequest) -> int:
         if not request.decodes:
             return _blocks_of_first(self._cache, request)
-        return self._cache.blocks_for_all(request.task, len(request.task.prompt) + request.task.max_tokens)
+        return self._cache.blocks_for_all(
+            request.tokenized, len(request.tokenized.prompt) + request.tokenized.max_tokens
+        )
 
     def spare_blocks(self, newcomer: EngineRequest, active: Collection[EngineRequest]) -> int:
         owned = sum(map(_num_owned, active))

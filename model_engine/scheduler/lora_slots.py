@@ -1,6 +1,6 @@
 """Decides which adapters are on the device. One keeps its slot while a request in the batch uses it."""
 
-from baton.messages import Lora
+from baton.messages import LoraWeights
 from model_engine.request import EngineRequest
 from model_engine.step_plan import NO_LORA
 
@@ -11,14 +11,14 @@ class LoraSlots:
     def __init__(self, num_slots: int = 0) -> None:
         self._users = [0] * num_slots
         self._slots: dict[bytes, int] = {}  # by digest, the least recently taken first
-        self._loads: dict[int, Lora] = {}
+        self._loads: dict[int, LoraWeights] = {}
 
     def has_room_for(self, request: EngineRequest) -> bool:
-        lora = request.task.lora
+        lora = request.tokenized.lora
         return lora is None or lora.digest in self._slots or 0 in self._users
 
     def take(self, request: EngineRequest) -> None:
-        if (lora := request.task.lora) is None:
+        if (lora := request.tokenized.lora) is None:
             return
         if (slot := self._slots.pop(lora.digest, None)) is None:
             slot = len(self._slots) if len(self._slots) < len(self._users) else self._evict()
@@ -31,7 +31,7 @@ class LoraSlots:
             self._users[request.lora_slot] -= 1
             request.lora_slot = NO_LORA
 
-    def take_loads(self) -> tuple[tuple[int, Lora], ...]:
+    def take_loads(self) -> tuple[tuple[int, LoraWeights], ...]:
         """For the next step."""
         loads, self._loads = self._loads, {}
         return tuple(loads.items())

@@ -8,19 +8,19 @@ from model_engine.kv_cache.manager import KvCacheManager
 from model_engine.request import EngineRequest, Sequence
 from model_engine.sampling.beam_search import extend_beams
 from model_engine.sampling.rules import finish_of
-from model_engine.step_plan import Drawn, Outcome, Refusal
+from model_engine.step_plan import Outcome, SampledToken, SamplingFailure
 
 
-class Progress:
+class OutputUpdater:
     def __init__(self, cache: KvCacheManager) -> None:
         self._cache = cache
 
     def add_token(
-        self, request: EngineRequest, sequence: Sequence, drawn: int | Drawn, follows_guess: bool = False
+        self, request: EngineRequest, sequence: Sequence, drawn: int | SampledToken, follows_draft: bool = False
     ) -> Token:
         token_id, log_prob, logits = (drawn, None, None) if isinstance(drawn, int) else drawn
         sequence.token_ids.append(token_id)
-        reason, stop_word = finish_of(request.task, sequence.token_ids)
+        reason, stop_word = finish_of(request.tokenized, sequence.token_ids)
         sequence.finished = reason is not None
         position, cached_tokens = sequence.num_outputs - 1, request.cached_tokens
         return Token(
@@ -33,11 +33,11 @@ class Progress:
             cached_tokens,
             log_prob,
             logits,
-            follows_guess,
+            follows_draft,
         )
 
     def add_outcomes(
-        self, request: EngineRequest, sequence: Sequence, outcomes: SequenceOf[Outcome], follows_guess: bool = False
+        self, request: EngineRequest, sequence: Sequence, outcomes: SequenceOf[Outcome], follows_draft: bool = False
     ) -> list[Output]:
         """Of one chunk's draws, if it has any. The caller ends the request if it fails, or nothing of it goes on."""
         sequences = [sequence, *request.unforked]
@@ -47,20 +47,20 @@ class Progress:
             pass
         elif None in outcomes:
             return [Failed(request.key, "the logits are not finite, or the sampling settings allow no token")]
-        elif refusal := next((each for each in outcomes if isinstance(each, Refusal)), None):
+        elif refusal := next((each for each in outcomes if isinstance(each, SamplingFailure)), None):
             return [Failed(request.key, refusal.reason, is_invalid=True)]
         elif isinstance(candidates := outcomes[0], list):
             sequence.candidates = candidates
             return self._advance_beams(request)
         else:
-            tokens = cast(SequenceOf[int | Drawn], outcomes)
-            outputs += [self.add_token(request, *each, follows_guess) for each in zip(sequences, tokens, strict=False)]
+            tokens = cast(SequenceOf[int | SampledToken], outcomes)
+            outputs += [self.add_token(request, *each, follows_draft) for each in zip(sequences, tokens, strict=False)]
         self.drop_finished(request)
         return outputs
 
     def fork(self, request: EngineRequest) -> None:
         """Lets the other sequences share the prompt's blocks, once those are complete."""
-        first, length = request.sequences[0], len(request.task.prompt)
+        first, length = request.sequences[0], len(request.tokenized.prompt)
         if request.unforked and request.decodes and first.num_computed >= length:
             for sequence in request.unforked:
                 self._cache.fork(sequence, first, length)
@@ -69,7 +69,7 @@ class Progress:
     def slide(self, request: EngineRequest, sequence: Sequence) -> None:
         """Frees the blocks that the attention windows have left behind, but none that a fork will need."""
         if self._cache.has_windows and sequence.block_tables:
-            fork_at = len(request.task.prompt) if request.unforked else sequence.num_computed
+            fork_at = len(request.tokenized.prompt) if request.unforked else sequence.num_computed
             self._cache.slide(sequence, min(sequence.num_computed, fork_at))
 
     def drop_finished(self, request: EngineRequest) -> None:
@@ -101,7 +101,7 @@ class Progress:
                 continue
             child = parent = parents[extension.parent]
             if parent not in childless:
-                child = Sequence(parent.task, 0, parent.token_ids[:length])
+                child = Sequence(parent.tokenized, 0, parent.token_ids[:length])
                 self._cache.fork(child, parent, length)
             childless.discard(parent)
             child.index, child.score = len(children), extension.score

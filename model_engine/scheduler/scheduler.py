@@ -9,13 +9,13 @@ from baton.messages import Failed, Output, PromptScores, RequestCounts
 from model_engine.chunk_builder import take_chunk
 from model_engine.kv_cache.manager import KvCacheManager
 from model_engine.request import EngineRequest, Guide, Sequence, Work
-from model_engine.sampling.rules import can_look_ahead
+from model_engine.sampling.rules import can_overlap
 from model_engine.scheduler.admission import ANY, LOCAL, REMOTE, Admission
 from model_engine.scheduler.batch_limits import BatchLimits
 from model_engine.scheduler.capacity_policy import POLICIES
 from model_engine.scheduler.lora_slots import LoraSlots
-from model_engine.scheduler.output_update import Progress
-from model_engine.scheduler.stats import Activity
+from model_engine.scheduler.output_update import OutputUpdater
+from model_engine.scheduler.stats import SchedulerStats
 from model_engine.scheduler.token_budget import CHUNKING_POLICIES, Chunking
 from model_engine.scheduler.waiting_queue import Kind, by_age, by_priority
 from model_engine.spec_decode.speculator import Speculator
@@ -28,7 +28,7 @@ class Scheduler:
     """In-flight batching under a token budget, with chunked prompts and preemption by recompute.
 
     Several steps may be in flight; they are applied in the order they were scheduled. A block is hashed or freed only
-    once the steps that touch it have been applied. With `looks_ahead`, a sequence's next decode is scheduled while the
+    once the steps that touch it have been applied. With `overlap_scheduling`, a sequence's next decode is scheduled while the
     step that draws its token still runs. If that token ends the sequence, the decode's result is dropped.
     A pipeline of `num_stages` has as many steps in flight, and each takes its share of the decodes.
     """
@@ -38,7 +38,7 @@ class Scheduler:
         cache: KvCacheManager,
         max_batch_size: int,
         max_num_tokens: int,
-        looks_ahead: bool = False,
+        overlap_scheduling: bool = False,
         config: SchedulerConfig = _DEFAULT_CONFIG,
         new_guide: Callable[[EngineRequest, str], Guide] | None = None,
         num_stages: int = 1,
@@ -51,15 +51,15 @@ class Scheduler:
         self.running: list[EngineRequest] = []  # in the order that they began
         pool_tokens = cache.num_blocks * cache.tokens_per_block
         self.limits = BatchLimits(max_batch_size, max_num_tokens, pool_tokens, config.dynamic_batch_config)
-        self.activity = Activity(cache)
+        self.activity = SchedulerStats(cache)
         self.speculator = speculator or Speculator(cache, max_batch_size)
         self._reserved: list[EngineRequest] = []  # they have blocks, but a link may not write to those yet
-        self._looks_ahead, self._num_stages = looks_ahead, num_stages
+        self._overlap_scheduling, self._num_stages = overlap_scheduling, num_stages
         self._capacity = POLICIES[config.capacity_scheduler_policy](cache)
         self._chunking = chunking or CHUNKING_POLICIES[config.context_chunking_policy]
         self._loras = LoraSlots(max_loras)
         self._admission = Admission(cache, self._capacity, self.limits, self.activity, self._loras)
-        self._progress, self._new_guide = Progress(cache), new_guide
+        self._progress, self._new_guide = OutputUpdater(cache), new_guide
         self._in_flight: deque[list[Work]] = deque()
 
     def add(self, request: EngineRequest) -> None:
@@ -141,7 +141,11 @@ class Scheduler:
         if self.speculator.is_drafting:
             return None
         self.speculator.keep_only(self.running)
-        if self._looks_ahead and self._in_flight and self.speculator.would_guess(self.running, self.limits.num_tokens):
+        if (
+            self._overlap_scheduling
+            and self._in_flight
+            and self.speculator.would_guess(self.running, self.limits.num_tokens)
+        ):
             return None  # a step for the others would split the batch into halves that take turns
         while self._capacity.admits_together and self._admit():
             pass
@@ -185,12 +189,12 @@ class Scheduler:
                 events.append(PromptScores(request.key, chunk.start, *cast(Scores, next(unread))))
             drawn = [next(unread) for _ in chunk.draws]
             end = min(chunk.start + len(chunk.token_ids), len(sequence.token_ids))  # a cancel drops a carried token
-            if chunk.is_guess:
+            if chunk.is_draft:
                 drawn, end = self.speculator.judge(sequence, chunk, drawn)
             else:
                 sequence.strayed = ()
-            if chunk.start < len(request.task.prompt):
-                position = min(end, len(request.task.prompt))
+            if chunk.start < len(request.tokenized.prompt):
+                position = min(end, len(request.tokenized.prompt))
                 self.prefill_tokens += position - chunk.start
                 request.num_prefilled += position - chunk.start
                 self.activity.on_prefilled(request, position)
@@ -202,18 +206,20 @@ class Scheduler:
             self._progress.slide(request, sequence)
             if request.ended:
                 self.end(request)
-            elif request.task.width == 1 and drawn and isinstance(token_id := drawn[0], int):  # most draws, quickly
-                events.append(self._progress.add_token(request, sequence, token_id, chunk.is_guess))
+            elif (
+                request.tokenized.width == 1 and drawn and isinstance(token_id := drawn[0], int)
+            ):  # most draws, quickly
+                events.append(self._progress.add_token(request, sequence, token_id, chunk.is_draft))
                 if sequence.finished:
                     self.end(request)
             else:
-                events += self._advance(request, sequence, drawn, chunk.is_guess)
+                events += self._advance(request, sequence, drawn, chunk.is_draft)
         if self.prefill_tokens > prefilled_before:  # a waiting request may fit now, by sharing these blocks
             self._admission.reconsider()
         return events
 
     def _guide(self, request: EngineRequest) -> None:
-        if request.guide is None and request.task.rules and (grammar := request.task.rules.grammar):
+        if request.guide is None and request.tokenized.rules and (grammar := request.tokenized.rules.grammar):
             assert self._new_guide, "a worker without a vocabulary was sent a grammar"
             request.follow(self._new_guide(request, grammar))
 
@@ -253,19 +259,19 @@ class Scheduler:
         return budget
 
     def _advance(
-        self, request: EngineRequest, sequence: Sequence, outcomes: list[Outcome], follows_guess: bool = False
+        self, request: EngineRequest, sequence: Sequence, outcomes: list[Outcome], follows_draft: bool = False
     ) -> list[Output]:
-        outputs = self._progress.add_outcomes(request, sequence, outcomes, follows_guess)
+        outputs = self._progress.add_outcomes(request, sequence, outcomes, follows_draft)
         has_failed = bool(outputs) and isinstance(outputs[0], Failed)
         if has_failed or all(each.finished for each in request.all_sequences):
             self.end(request)
-        elif request.task.width > 1:
+        elif request.tokenized.width > 1:
             self._admission.recount(request)
         return outputs
 
     def _being_drawn(self) -> dict[Sequence, int]:
         """The sequences that can go on from a draw of the newest step, and that draw's number."""
-        if not (self._looks_ahead and self._in_flight):
+        if not (self._overlap_scheduling and self._in_flight):
             return {}
         being_drawn, number = {}, 0
         for request, sequence, chunk in self._in_flight[-1]:
@@ -274,8 +280,8 @@ class Scheduler:
                 and request.decodes
                 and not sequence.finished
                 and sequence.num_scheduled == len(sequence.token_ids)
-                and sequence.num_outputs + 1 < request.task.max_tokens
-                and can_look_ahead(request.task)
+                and sequence.num_outputs + 1 < request.tokenized.max_tokens
+                and can_overlap(request.tokenized)
             ):
                 being_drawn[sequence] = number
             number += len(chunk.draws)

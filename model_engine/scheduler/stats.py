@@ -2,15 +2,15 @@
 
 from collections.abc import Iterable
 
-from baton.messages import Admitted, Grew, Note, Paused, Prefilled
+from baton.messages import Admitted, BlocksAdded, Preempted, Prefilled, ProgressEvent
 from model_engine.kv_cache.manager import KvCacheManager
 from model_engine.request import EngineRequest
 
 
-class Activity:
+class SchedulerStats:
     def __init__(self, cache: KvCacheManager) -> None:
         self._cache = cache
-        self._notes: list[Note] = []
+        self._notes: list[ProgressEvent] = []
 
     def on_queued(self, request: EngineRequest) -> None:
         request.queued_at = self._cache.clock()
@@ -21,18 +21,18 @@ class Activity:
         self._notes.append(Admitted(request.key, waited_s, num_tokens, sequence.num_computed, _new_blocks(request)))
 
     def on_paused(self, request: EngineRequest) -> None:
-        self._notes.append(Paused(request.key))
+        self._notes.append(Preempted(request.key))
 
     def on_prefilled(self, request: EngineRequest, position: int) -> None:
-        if position < len(request.task.prompt):
+        if position < len(request.tokenized.prompt):
             self._notes.append(Prefilled(request.key, position))
 
     def count_growth(self, running: Iterable[EngineRequest]) -> None:
         for request in running:
-            if request.task.counts_blocks and (num_blocks := _new_blocks(request)):
-                self._notes.append(Grew(request.key, num_blocks))
+            if request.tokenized.counts_blocks and (num_blocks := _new_blocks(request)):
+                self._notes.append(BlocksAdded(request.key, num_blocks))
 
-    def take_notes(self) -> list[Note]:
+    def take_notes(self) -> list[ProgressEvent]:
         notes, self._notes = self._notes, []
         return notes
 

@@ -21,7 +21,7 @@ def by_age(request: EngineRequest) -> Any:
 
 
 def by_priority(request: EngineRequest) -> Any:
-    return -request.task.priority, request.key
+    return -request.tokenized.priority, request.key
 
 
 Order = Callable[[EngineRequest], Any]

@@ -1,6 +1,6 @@
 """Estimates how often a kind of guess is right."""
 
-from model_engine.step_plan import Tree
+from model_engine.step_plan import DraftTree
 
 _WORKER_MEMORY = 200  # guesses
 _SEQUENCE_MEMORY = 50
@@ -8,7 +8,7 @@ _WORKER_WEIGHT = 6  # in a sequence's estimate, as so many of its own guesses
 _HOPE_RETURNS_AFTER = 2000  # tokens
 
 
-class WorkerOdds:
+class WorkerAcceptanceRate:
     def __init__(self, hope: float) -> None:
         self.chance = self._hope = hope
 
@@ -20,10 +20,10 @@ class WorkerOdds:
         self.chance += (self._hope - self.chance) / _HOPE_RETURNS_AFTER
 
 
-class Odds:
+class AcceptanceRate:
     """Of one sequence: its own record, leaning on the worker's."""
 
-    def __init__(self, of_worker: WorkerOdds) -> None:
+    def __init__(self, of_worker: WorkerAcceptanceRate) -> None:
         self._of_worker = of_worker
         self._right = self._tried = 0.0
 
@@ -44,6 +44,6 @@ class Odds:
         self._tried += tried - self._tried / _SEQUENCE_MEMORY
 
 
-def standing(tree: Tree, new_token_ids: list[int]) -> list[bool]:
+def standing(tree: DraftTree, new_token_ids: list[int]) -> list[bool]:
     """For each guess, whether the sequence has gone that way."""
     return [path == tuple(new_token_ids[: len(path)]) for path in tree.paths]

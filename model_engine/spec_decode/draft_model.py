@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from itertools import takewhile
 
 from baton.config import SpeculativeConfig
-from baton.messages import RequestKey, Task
+from baton.messages import RequestKey, TokenizedRequest
 from model_engine.chunk_builder import take_chunk
 from model_engine.kv_cache.manager import KvCacheManager
 from model_engine.request import EngineRequest, Sequence
-from model_engine.spec_decode.acceptance_rate import Odds, WorkerOdds
+from model_engine.spec_decode.acceptance_rate import AcceptanceRate, WorkerAcceptanceRate
 from model_engine.spec_decode.draft_length import StepCosts, choose_lengths
-from model_engine.step_plan import Outcome, StepPlan, Tree
+from model_engine.step_plan import DraftTree, Outcome, StepPlan
 
 _FIRST_CHANCE = 0.7
 _EXPECTED_TOKENS = 96  # that an answer still has, unless it has shown itself to be longer
@@ -28,7 +28,7 @@ class _Shadow:
 
     request: EngineRequest
     sequence: Sequence
-    odds: Odds
+    odds: AcceptanceRate
     is_done: bool = False  # until the real sequence has moved on
     is_hopeless: bool = False  # it has a token that the draft model lacks
 
@@ -41,7 +41,7 @@ class _Shadow:
         return self.sequence.token_ids[self.num_real :]
 
 
-class DraftModel:
+class DraftModelProposer:
     def __init__(
         self,
         config: SpeculativeConfig,
@@ -58,7 +58,7 @@ class DraftModel:
         self.max_depth = config.max_length
         sizes = (size for size in range(16, max_num_tokens, 8) if costs(size) <= _CATCH_UP_STEPS * target_costs(1))
         self._catch_up_tokens = max(sizes, default=16)
-        self._odds = {is_sampled: WorkerOdds(_FIRST_CHANCE) for is_sampled in (False, True)}
+        self._odds = {is_sampled: WorkerAcceptanceRate(_FIRST_CHANCE) for is_sampled in (False, True)}
         self._shadows: dict[Sequence, _Shadow] = {}
         self._in_step: list[_Shadow] = []
 
@@ -72,8 +72,8 @@ class DraftModel:
         chances = [shadow.odds.chance ** (depth + 1) for depth in range(length)]
         return chances if not self._config.adaptive or self._repays_catching_up(shadow, chances) else []
 
-    def guesses(self, sequence: Sequence, count: int) -> Tree:
-        return Tree.chain(self._shadows[sequence].guesses[:count])
+    def guesses(self, sequence: Sequence, count: int) -> DraftTree:
+        return DraftTree.chain(self._shadows[sequence].guesses[:count])
 
     def plan(self, wanted: dict[Sequence, int]) -> StepPlan | None:
         chunks, budget, spare = [], self._max_num_tokens, self._catch_up_tokens
@@ -125,12 +125,12 @@ class DraftModel:
         return shadow
 
     def _new_shadow(self, real: Sequence) -> _Shadow:
-        prompt, sampling = real.task.prompt, real.task.sampling
-        task = Task(prompt, real.task.max_tokens, sampling, cache_salt=real.task.cache_salt)
-        request = EngineRequest(RequestKey(0, 0), task, [[]])
+        prompt, sampling = real.tokenized.prompt, real.tokenized.sampling
+        tokenized = TokenizedRequest(prompt, real.tokenized.max_tokens, sampling, cache_salt=real.tokenized.cache_salt)
+        request = EngineRequest(RequestKey(0, 0), tokenized, [[]])
         [sequence] = request.sequences
         sequence.index = real.index
-        odds = Odds(self._odds[sampling.temperature > 0])
+        odds = AcceptanceRate(self._odds[sampling.temperature > 0])
         return _Shadow(request, sequence, odds, is_hopeless=max(prompt) >= self._vocab_size)
 
     def _repays_catching_up(self, shadow: _Shadow, chances: list[float]) -> bool:
@@ -138,7 +138,7 @@ class DraftModel:
         if (lag := shadow.num_real - sequence.num_scheduled) <= 2:
             return True
         _, gain = choose_lengths([chances], 1, len(chances), self._target_costs, [self.costs] * self.max_depth)
-        to_come = min(sequence.task.max_tokens - sequence.num_outputs, max(_EXPECTED_TOKENS, sequence.num_outputs))
+        to_come = min(sequence.tokenized.max_tokens - sequence.num_outputs, max(_EXPECTED_TOKENS, sequence.num_outputs))
         return to_come * self._target_costs(1) * (1 - 1 / gain) > self.costs(lag)
 
     def _make_room(self, sequence: Sequence) -> bool:

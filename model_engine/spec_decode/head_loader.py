@@ -5,11 +5,11 @@ from model_engine.config.head_specs import EagleSpec, HeadSpec
 from model_engine.kv_cache.manager import KvCacheManager
 from model_engine.kv_cache.tensors import KvTensors
 from model_engine.loader.checkpoint import Weights
-from model_engine.loader.weight_loader import Loader
+from model_engine.loader.weight_loader import WeightLoader
 from model_engine.models.eagle import Eagle
 from model_engine.models.hidden_states import FeatureDecoder, FeatureReader
 from model_engine.models.medusa import Medusa
-from model_engine.spec_decode.head_proposer import HeadDrafter
+from model_engine.spec_decode.head_proposer import HeadProposer
 from model_engine.spec_decode.head_runner import HeadRunner, Heads
 from model_engine.spec_decode.runners import time_levels, warm_up_heads
 from model_engine.spec_decode.speculator import most_drawing_rows
@@ -19,9 +19,9 @@ class LoadedHeads:
     def __init__(self, settings: EngineSettings, spec: HeadSpec, weights: Weights, model: FeatureDecoder) -> None:
         self._settings, self._spec, self._kernels = settings, spec, model.kernels
         self._heads: Heads = (
-            Eagle(Loader(spec.layer, weights, model.kernels), spec.has_bias, model)
+            Eagle(WeightLoader(spec.layer, weights, model.kernels), spec.has_bias, model)
             if isinstance(spec, EagleSpec)
-            else Medusa(Loader(model.spec, weights, model.kernels), spec)
+            else Medusa(WeightLoader(model.spec, weights, model.kernels), spec)
         )
 
     def build_runner(self, kv: KvTensors) -> HeadRunner:
@@ -35,6 +35,6 @@ class LoadedHeads:
         self._costs = time_levels(runner, kv, settings.max_batch_size)
         return runner
 
-    def build_drafter(self, cache: KvCacheManager) -> HeadDrafter:
+    def build_drafter(self, cache: KvCacheManager) -> HeadProposer:
         assert self._settings.speculation
-        return HeadDrafter(self._settings.speculation, self._spec, cache, self._costs, self._settings.max_num_tokens)
+        return HeadProposer(self._settings.speculation, self._spec, cache, self._costs, self._settings.max_num_tokens)

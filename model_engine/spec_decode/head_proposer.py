@@ -7,10 +7,10 @@ from baton.config import SpeculativeConfig
 from model_engine.config.head_specs import EagleSpec, HeadSpec
 from model_engine.kv_cache.manager import KvCacheManager
 from model_engine.request import Sequence
-from model_engine.spec_decode.acceptance_rate import Odds, WorkerOdds, standing
+from model_engine.spec_decode.acceptance_rate import AcceptanceRate, WorkerAcceptanceRate, standing
 from model_engine.spec_decode.draft_length import StepCosts
-from model_engine.spec_decode.proposer import most_guesses
-from model_engine.step_plan import Chunk, ChunkExtras, Outcome, StepPlan, Tree, TreeOrder
+from model_engine.spec_decode.proposer import max_draft_tokens
+from model_engine.step_plan import Chunk, ChunkExtras, DraftTree, DraftTreeRequest, Outcome, StepPlan
 
 _FIRST_CHANCE = 0.7  # of the best guess; that of the n-th is an n-th of it
 _DEFAULT_DEPTH, _DEFAULT_BRANCHES = 5, 4
@@ -18,14 +18,14 @@ _DEFAULT_DEPTH, _DEFAULT_BRANCHES = 5, 4
 
 @dataclass(eq=False)
 class _State:
-    odds: list[Odds]  # by a guess's rank in its tree
+    odds: list[AcceptanceRate]  # by a guess's rank in its tree
     block_tables: list[list[int]]  # the very list, which a sequence that loses its blocks does not get back
     num_followed: int
     num_read: int = 1  # EAGLE has KV for these tokens, of which the first needs none
-    tree: Tree | None = None
+    tree: DraftTree | None = None
 
 
-class HeadDrafter:
+class HeadProposer:
     def __init__(
         self,
         config: SpeculativeConfig,
@@ -39,7 +39,8 @@ class HeadDrafter:
         self._branches, self._reads_all = config.max_branches or _DEFAULT_BRANCHES, isinstance(heads, EagleSpec)
         size = min(config.max_length, self._branches + (self.max_depth - 1) * self._branches**2)
         self._odds = {
-            is_sampled: [WorkerOdds(_FIRST_CHANCE / (rank + 1)) for rank in range(size)] for is_sampled in (False, True)
+            is_sampled: [WorkerAcceptanceRate(_FIRST_CHANCE / (rank + 1)) for rank in range(size)]
+            for is_sampled in (False, True)
         }
         self._states: dict[Sequence, _State] = {}
         self._in_step: list[_State | None] = []
@@ -48,19 +49,19 @@ class HeadDrafter:
         self._states = {sequence: state for sequence, state in self._states.items() if sequence in sequences}
 
     def chances(self, sequence: Sequence) -> list[float]:
-        if self._reads_all and sequence.task.virtual:  # EAGLE has no embeddings for those
+        if self._reads_all and sequence.tokenized.virtual:  # EAGLE has no embeddings for those
             return []
         return sorted((odds.chance for odds in self._follow(sequence).odds), reverse=True)
 
-    def guesses(self, sequence: Sequence, count: int) -> Tree:
+    def guesses(self, sequence: Sequence, count: int) -> DraftTree:
         tree = self._states[sequence].tree
-        return Tree(tree.paths[:count]) if tree else Tree()
+        return DraftTree(tree.paths[:count]) if tree else DraftTree()
 
     def plan(self, wanted: dict[Sequence, int]) -> StepPlan | None:
         chunks, budget = [], self._max_num_tokens
         for sequence, count in wanted.items():
             state, length, depth = self._states[sequence], len(sequence.token_ids), min(self.max_depth, count)
-            branches = max(1, min(self._branches, count, most_guesses(sequence) // max(1, depth - 1)))
+            branches = max(1, min(self._branches, count, max_draft_tokens(sequence) // max(1, depth - 1)))
             if state.tree or not budget or not self._is_ready(sequence, (depth - 1) * branches):
                 continue
             start = state.num_read if self._reads_all else length - 1
@@ -68,7 +69,7 @@ class HeadDrafter:
             budget -= end - start
             moved = dict(enumerate(sequence.strayed, sequence.num_computed))
             places = [moved.get(at, at) for at in range(start - 1, end - 1)]
-            order = TreeOrder(places, count * (end == length), depth, branches)
+            order = DraftTreeRequest(places, count * (end == length), depth, branches)
             tables = sequence.block_tables[:1]
             chunks.append(Chunk(sequence.token_ids[start:end], start, tables, None, extras=ChunkExtras(tree=order)))
             self._in_step.append(state if end == length else None)
@@ -79,7 +80,7 @@ class HeadDrafter:
 
     def apply(self, outcomes: list[Outcome]) -> None:
         for state, tree in zip(self._in_step, outcomes, strict=True):
-            if state and isinstance(tree, Tree):
+            if state and isinstance(tree, DraftTree):
                 state.tree = tree
         self._in_step = []
 
@@ -92,10 +93,10 @@ class HeadDrafter:
     def _follow(self, sequence: Sequence) -> _State:
         state = self._states.get(sequence)
         if state is None or state.block_tables is not sequence.block_tables:
-            odds = list(map(Odds, self._odds[sequence.task.sampling.temperature > 0]))
+            odds = list(map(AcceptanceRate, self._odds[sequence.tokenized.sampling.temperature > 0]))
             state = self._states[sequence] = _State(odds, sequence.block_tables, len(sequence.token_ids))
         if new := sequence.token_ids[state.num_followed :]:
-            verdicts = standing(state.tree or Tree(), new)
+            verdicts = standing(state.tree or DraftTree(), new)
             for odds_of_rank, has_stood in zip(state.odds, verdicts, strict=False):
                 odds_of_rank.learn(has_stood)
             for odds_of_rank in state.odds[len(verdicts) :]:

@@ -12,7 +12,7 @@ from torch import Tensor
 from model_engine.kernels.interface import Span
 from model_engine.kv_cache.tensors import KvTensors
 from model_engine.models.hidden_states import FeatureReader
-from model_engine.step_plan import Chunk, Outcome, Path, StepPlan, Tree
+from model_engine.step_plan import Chunk, DraftTree, Outcome, Path, StepPlan
 
 
 class Heads(Protocol):
@@ -26,7 +26,7 @@ class _Node(NamedTuple):
     log_prob: float
     path: Path
     row: int  # among the states: its parent's until it has advanced, and then its own
-    detour: tuple[int, ...] = ()
+    tree_slots: tuple[int, ...] = ()
 
 
 class _Growth:
@@ -40,7 +40,7 @@ class _Growth:
     def branch(self, likeliest: dict[int, list[tuple[float, int]]], depth: int, first_row: int) -> list[_Node]:
         """`likeliest` has the log-probs and tokens for each row. Gives the children that must advance."""
         children = [
-            _Node(tip.log_prob + log_prob, (*tip.path, token_id), tip.row, tip.detour)
+            _Node(tip.log_prob + log_prob, (*tip.path, token_id), tip.row, tip.tree_slots)
             for tip in self.tips
             for log_prob, token_id in likeliest[tip.row][: self.order.branches]
             if math.isfinite(log_prob)
@@ -49,12 +49,13 @@ class _Growth:
         best = _best(children, self.order.branches if depth + 1 < self.order.depth else 0)
         first_place = self.chunk.place + 1 + depth * self.order.branches
         self.tips = [
-            node._replace(row=first_row + at, detour=(*node.detour, first_place + at)) for at, node in enumerate(best)
+            node._replace(row=first_row + at, tree_slots=(*node.tree_slots, first_place + at))
+            for at, node in enumerate(best)
         ]
         return best
 
-    def tree(self) -> Tree:
-        return Tree([node.path for node in _best(self._nodes, self.order.size)])
+    def tree(self) -> DraftTree:
+        return DraftTree([node.path for node in _best(self._nodes, self.order.size)])
 
 
 class HeadRunner:
@@ -92,7 +93,7 @@ class HeadRunner:
         for growth in growths:
             children += growth.branch(likeliest, depth, len(children))
         spans = [
-            Span(growth.chunk.place + 1 + depth, 1, growth.chunk.block_tables[0], detour=tip.detour)
+            Span(growth.chunk.place + 1 + depth, 1, growth.chunk.block_tables[0], tree_slots=tip.tree_slots)
             for growth in growths
             for tip in growth.tips
         ]

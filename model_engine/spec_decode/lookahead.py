@@ -10,8 +10,8 @@ from weakref import WeakKeyDictionary
 
 from baton.config import SpeculativeConfig
 from model_engine.request import Sequence
-from model_engine.spec_decode.acceptance_rate import Odds, WorkerOdds, standing
-from model_engine.step_plan import Drawn, Outcome, Path, Tree
+from model_engine.spec_decode.acceptance_rate import AcceptanceRate, WorkerAcceptanceRate, standing
+from model_engine.step_plan import DraftTree, Outcome, Path, SampledToken
 
 _DEFAULT_SIZE = 4  # of the window, an n-gram and the verification set
 _FIRST_GAIN = 0.6  # tokens a step
@@ -22,12 +22,14 @@ _PROMPT_TOKENS = 2048  # the latest, whose n-grams are known from the start
 class _Window:
     """Of one sequence. Column j has guesses at the tokens from j places after its last one."""
 
-    def __init__(self, seeds: list[int], width: int, ngram_size: int, set_size: int, odds: list[WorkerOdds]) -> None:
+    def __init__(
+        self, seeds: list[int], width: int, ngram_size: int, set_size: int, odds: list[WorkerAcceptanceRate]
+    ) -> None:
         tokens = cycle(seeds)
         self.columns = [list(islice(tokens, ngram_size - 1)) for _ in range(width)]
         self.ngrams: defaultdict[int, dict[Path, None]] = defaultdict(dict)  # by first token, the newest last
-        self.odds, self.ngram_odds = map(Odds, odds)
-        self.tree, self.num_followed = Tree(), 0
+        self.odds, self.ngram_odds = map(AcceptanceRate, odds)
+        self.tree, self.num_followed = DraftTree(), 0
         self.probed: list[int] = []  # the column of each of the tree's probes
         self._set_size = set_size
 
@@ -43,13 +45,13 @@ class _Window:
         return (*(each[0] for each in self.columns[1 : column + 1]), *self.columns[column][1:])
 
 
-class Lookahead:
+class LookaheadProposer:
     def __init__(self, config: SpeculativeConfig, vocab_size: int) -> None:
         sizes = config.max_window_size, config.max_ngram_size, config.max_verification_set_size
         self._width, self._ngram_size, self._set_size = (size or _DEFAULT_SIZE for size in sizes)
         self._max_length = min(config.max_length, (self._width + self._set_size) * (self._ngram_size - 1))
         self._vocab_size = vocab_size
-        self._odds = [WorkerOdds(_FIRST_GAIN / self._max_length), WorkerOdds(_FIRST_NGRAM_CHANCE)]
+        self._odds = [WorkerAcceptanceRate(_FIRST_GAIN / self._max_length), WorkerAcceptanceRate(_FIRST_NGRAM_CHANCE)]
         self._windows: WeakKeyDictionary[Sequence, _Window] = WeakKeyDictionary()
 
     def chances(self, sequence: Sequence) -> list[float]:
@@ -59,12 +61,12 @@ class Lookahead:
         own = (window.ngram_odds.chance ** (at + 1) if at < num_own else 0.0 for at in range(self._max_length))
         return [max(each, window.odds.chance) for each in own]
 
-    def guesses(self, sequence: Sequence, count: int) -> Tree:
+    def guesses(self, sequence: Sequence, count: int) -> DraftTree:
         """Where not all fit, n-grams and columns take turns."""
         window, paths = self._windows[sequence], dict[Path, None]()
 
         def add(path: Path) -> bool:
-            new = [each for each in Tree.chain(path).paths if each not in paths]
+            new = [each for each in DraftTree.chain(path).paths if each not in paths]
             paths.update(dict.fromkeys(new[: (room := count - len(paths))]))
             return len(new) <= room
 
@@ -75,11 +77,11 @@ class Lookahead:
                 add(ngrams[turn])
             if turn < self._width and add(window.path_of(turn)):
                 window.probed.append(turn)
-        window.tree = Tree(list(paths), list(map(window.path_of, window.probed)))
+        window.tree = DraftTree(list(paths), list(map(window.path_of, window.probed)))
         return window.tree
 
     def hear(self, sequence: Sequence, probe: int, outcome: Outcome) -> None:
-        if not isinstance(token_id := outcome.token_id if isinstance(outcome, Drawn) else outcome, int):
+        if not isinstance(token_id := outcome.token_id if isinstance(outcome, SampledToken) else outcome, int):
             return
         window = self._windows[sequence]
         for at, path in zip(window.probed, window.tree.probes, strict=True):
@@ -103,5 +105,5 @@ class Lookahead:
                 window.ngram_odds.learn(next(reversed(known))[0] == token_ids[end - 1])
             if max(ngram := token_ids[end - size : end]) < self._vocab_size:  # virtual tokens cannot be drawn
                 window.keep(ngram)
-        window.num_followed, window.tree = len(token_ids), Tree()
+        window.num_followed, window.tree = len(token_ids), DraftTree()
         return window

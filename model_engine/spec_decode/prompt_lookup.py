@@ -7,8 +7,8 @@ from weakref import WeakKeyDictionary
 
 from baton.config import SpeculativeConfig
 from model_engine.request import Sequence
-from model_engine.spec_decode.acceptance_rate import Odds, WorkerOdds
-from model_engine.step_plan import Tree
+from model_engine.spec_decode.acceptance_rate import AcceptanceRate, WorkerAcceptanceRate
+from model_engine.step_plan import DraftTree
 
 _DEFAULT_NGRAM_SIZE = 8
 # From a match of so many tokens on, the chance of the next one, until the worker has seen better.
@@ -19,9 +19,9 @@ _MATCH_LENGTHS = list(_FIRST_CHANCES)
 class _Match:
     """Follows one sequence. It learns from every token, whether or not a step has checked its guess."""
 
-    def __init__(self, token_ids: list[int], max_ngram_size: int, of_worker: list[WorkerOdds]) -> None:
+    def __init__(self, token_ids: list[int], max_ngram_size: int, of_worker: list[WorkerAcceptanceRate]) -> None:
         self._text = "".join(map(chr, token_ids))  # a character for each token, because strings are quick to search
-        self._max_ngram_size, self._odds = max_ngram_size, list(map(Odds, of_worker))
+        self._max_ngram_size, self._odds = max_ngram_size, list(map(AcceptanceRate, of_worker))
         self.end = self.length = 0
         self._search()
 
@@ -36,7 +36,7 @@ class _Match:
             else:
                 self._search()
 
-    def odds_after(self, length: int) -> Odds:
+    def odds_after(self, length: int) -> AcceptanceRate:
         return self._odds[bisect_right(_MATCH_LENGTHS, length) - 1]
 
     def _search(self) -> None:
@@ -47,11 +47,11 @@ class _Match:
             self.end = start + self.length
 
 
-class PromptLookup:
+class PromptLookupProposer:
     def __init__(self, config: SpeculativeConfig, vocab_size: int) -> None:
         self._max_length, self._vocab_size = config.max_length, vocab_size
         self._max_ngram_size = config.max_matching_ngram_size or _DEFAULT_NGRAM_SIZE
-        self._odds = list(map(WorkerOdds, _FIRST_CHANCES.values()))
+        self._odds = list(map(WorkerAcceptanceRate, _FIRST_CHANCES.values()))
         self._matches: WeakKeyDictionary[Sequence, _Match] = WeakKeyDictionary()
 
     def chances(self, sequence: Sequence) -> list[float]:
@@ -61,8 +61,8 @@ class PromptLookup:
         lengths = range(match.length, match.length + self._max_length) if match.length else ()
         return list(accumulate((match.odds_after(length).chance for length in lengths), operator.mul))
 
-    def guesses(self, sequence: Sequence, count: int) -> Tree:
+    def guesses(self, sequence: Sequence, count: int) -> DraftTree:
         """A match that reaches the sequence's end is a loop. Virtual tokens cannot be drawn."""
         start = self._matches[sequence].end
         looped = islice(cycle(sequence.token_ids[start : start + count]), count)
-        return Tree.chain(list(takewhile(self._vocab_size.__gt__, looped)))
+        return DraftTree.chain(list(takewhile(self._vocab_size.__gt__, looped)))

@@ -4,18 +4,18 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from baton.messages import Sampling
+from baton.messages import SamplingParams
 from model_engine.kv_cache.tensors import KvLayout, KvTensors
 from model_engine.runner.warm_up import doubling_to
 from model_engine.spec_decode.draft_length import StepCosts
-from model_engine.step_plan import Chunk, ChunkExtras, Draw, Outcome, StepPlan, StepRunner, TreeOrder
+from model_engine.step_plan import Chunk, ChunkExtras, DraftTreeRequest, Outcome, SamplingMetadata, StepPlan, StepRunner
 
 _TIMED_ROWS = (1, 2, 4, 6, 12, 24)
 _TIMED_CONTEXT = 256
 _ROUNDS = 4
 
 
-class TwoModels:
+class TargetAndDraftRunner:
     def __init__(self, target: StepRunner, draft: StepRunner) -> None:
         self.steps_ahead = target.steps_ahead
         self._target, self._draft = target, draft
@@ -31,9 +31,9 @@ class TwoModels:
 
 def time_steps(runner: StepRunner, layout: KvLayout, most_rows: int) -> StepCosts:
     """It leaves nothing of use in the blocks."""
-    draw = Draw(Sampling())
+    draw = SamplingMetadata(SamplingParams())
     return _time(
-        runner, layout, most_rows, lambda start, at, tables: Chunk([0], start + at, tables, draw, is_guess=at > 0)
+        runner, layout, most_rows, lambda start, at, tables: Chunk([0], start + at, tables, draw, is_draft=at > 0)
     )
 
 
@@ -45,7 +45,7 @@ def warm_up_heads(runner: StepRunner, kv: KvTensors, most_rows: int, max_num_tok
     longest = min(max_num_tokens, kv.layout.spec.max_positions - 2)
     prompts = [(-(-size // longest), min(size, longest)) for size in doubling_to(max_num_tokens)]
     for count, length in decodes + prompts:
-        extras = ChunkExtras(tree=TreeOrder([0] * length, size=1, depth=min(2, depth), branches=1))
+        extras = ChunkExtras(tree=DraftTreeRequest([0] * length, size=1, depth=min(2, depth), branches=1))
         table = [0] * -(-(length + 2) // kv.layout.tokens_per_block)
         runner.launch(StepPlan([Chunk([0] * length, 1, [table], None, extras=extras)] * count))
         runner.collect()
@@ -53,7 +53,7 @@ def warm_up_heads(runner: StepRunner, kv: KvTensors, most_rows: int, max_num_tok
 
 def time_levels(runner: StepRunner, kv: KvTensors, most_rows: int) -> StepCosts:
     """Times one level of so many sequences' trees."""
-    extras = ChunkExtras(tree=TreeOrder([0], size=1, depth=1, branches=1))
+    extras = ChunkExtras(tree=DraftTreeRequest([0], size=1, depth=1, branches=1))
     return _time(runner, kv.layout, most_rows, lambda start, _, tables: Chunk([0], start, tables, None, extras=extras))
 
 

@@ -6,8 +6,8 @@ from model_engine.kv_cache.manager import KvCacheManager
 from model_engine.request import EngineRequest, Sequence, Work
 from model_engine.sampling.rules import rest_of_draft
 from model_engine.spec_decode.draft_length import StepCosts, choose_lengths
-from model_engine.spec_decode.proposer import Drafter, ProbingDrafter, SteppingDrafter, most_guesses
-from model_engine.step_plan import Chunk, Outcome, StepPlan, Tree
+from model_engine.spec_decode.proposer import ProbingProposer, Proposer, SteppingProposer, max_draft_tokens
+from model_engine.step_plan import Chunk, DraftTree, Outcome, StepPlan
 
 
 def most_drawing_rows(max_batch_size: int) -> int:
@@ -19,12 +19,16 @@ class Speculator:
     """A caller's draft is always checked, and goes before the drafter's. Without `costs`, so is all of the latter."""
 
     def __init__(
-        self, cache: KvCacheManager, max_batch_size: int, drafter: Drafter | None = None, costs: StepCosts | None = None
+        self,
+        cache: KvCacheManager,
+        max_batch_size: int,
+        drafter: Proposer | None = None,
+        costs: StepCosts | None = None,
     ) -> None:
         self.num_checked = self.num_accepted = 0
         self._cache, self._drafter, self._costs = cache, drafter, costs
-        self._model = drafter if isinstance(drafter, SteppingDrafter) else None
-        self._prober = drafter if isinstance(drafter, ProbingDrafter) else None
+        self._model = drafter if isinstance(drafter, SteppingProposer) else None
+        self._prober = drafter if isinstance(drafter, ProbingProposer) else None
         self._most_rows = most_drawing_rows(max_batch_size)
 
     @property
@@ -51,7 +55,7 @@ class Speculator:
 
     def add_guesses(self, work: list[Work], budget: int) -> list[Work]:
         """`budget` is what the step has left."""
-        if self._drafter is None and not any(request.task.draft for request, _, _ in work):
+        if self._drafter is None and not any(request.tokenized.draft for request, _, _ in work):
             return work
         decodes = [(request, sequence) for request, sequence, chunk in work if _is_decode(sequence, chunk)]
         room = min(budget, self._most_rows - sum(len(chunk.draws) for _, _, chunk in work))
@@ -69,23 +73,25 @@ class Speculator:
         """Gives its outcome if it is the token that has just been drawn, and how many tokens have their KV in place."""
         if self._prober and guess.probe is not None:
             self._prober.hear(sequence, guess.probe, drawn[0])
-        follows = guess.detour[:-1] == sequence.strayed and sequence.num_computed + len(sequence.strayed) == guess.start
+        follows = (
+            guess.tree_slots[:-1] == sequence.strayed and sequence.num_computed + len(sequence.strayed) == guess.start
+        )
         is_right = follows and not sequence.finished and sequence.token_ids[guess.start :] == guess.token_ids
         self.num_checked += 1
         self.num_accepted += is_right
-        if is_right and not guess.detour:
+        if is_right and not guess.tree_slots:
             return drawn, guess.start + 1
         sequence.num_scheduled = sequence.num_computed
         if is_right:
-            sequence.strayed = guess.detour
+            sequence.strayed = guess.tree_slots
         return drawn if is_right else [], sequence.num_computed
 
     def _guess(self, request: EngineRequest, sequence: Sequence, length: int, room: int) -> list[Chunk]:
-        room = min(room, most_guesses(sequence))
+        room = min(room, max_draft_tokens(sequence))
         if draft := rest_of_draft(sequence):
-            tree = Tree.chain(draft[:room])
+            tree = DraftTree.chain(draft[:room])
         else:
-            tree = self._drafter.guesses(sequence, min(length, room)) if self._drafter and length else Tree()
+            tree = self._drafter.guesses(sequence, min(length, room)) if self._drafter and length else DraftTree()
         if tree.paths and self._cache.grow(sequence, len(tree.paths)) and self._cache.is_settled(sequence):
             return take_guesses(request, sequence, tree)
         return []
@@ -96,7 +102,7 @@ class Speculator:
         sequences = [each for request, each in decodes if _may_guess(request, each) and not rest_of_draft(each)]
         if self._drafter is None or room <= 0 or not sequences:
             return {}
-        chances = [self._drafter.chances(each)[: most_guesses(each)] for each in sequences]
+        chances = [self._drafter.chances(each)[: max_draft_tokens(each)] for each in sequences]
         if self._costs:
             drafting = [self._model.costs] * self._model.max_depth if self._model else []
             lengths, _ = choose_lengths(chances, len(decodes), room, self._costs, drafting)
@@ -114,7 +120,9 @@ def _is_decode(sequence: Sequence, chunk: Chunk) -> bool:
 
 
 def _may_guess(request: EngineRequest, sequence: Sequence) -> bool:
-    task = request.task
-    if task.beams or (task.rules and task.rules.post_processors):  # an operator's code must not see a wrong guess
+    tokenized = request.tokenized
+    if tokenized.beams or (
+        tokenized.rules and tokenized.rules.post_processors
+    ):  # an operator's code must not see a wrong guess
         return False
     return request.decodes and sequence.num_outputs > 0 and not request.unforked

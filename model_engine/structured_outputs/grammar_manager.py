@@ -103,7 +103,7 @@ class _SharedGrammar:
 class GrammarGuide:
     """What is allowed depends on the output alone. The cursors only save going through all of it again."""
 
-    def __init__(self, shared: _SharedGrammar, guides: "Guides") -> None:
+    def __init__(self, shared: _SharedGrammar, guides: "GrammarManager") -> None:
         self.grammar = shared.text
         self._shared = shared
         self._guides = guides
@@ -169,7 +169,7 @@ class GrammarGuide:
         if self._shared.is_busy:  # a job on another thread may hold the lexer's lock
             return True
         num_requests = len(self._shared.followers) if self._mask_s > _USUAL_MASK_S else 1
-        return self._mask_s * request.task.width * num_requests > MAX_INLINE_S
+        return self._mask_s * request.tokenized.width * num_requests > MAX_INLINE_S
 
     def _compile(self) -> None:
         if self._has_own_start:
@@ -221,7 +221,7 @@ class GrammarGuide:
             self._guides.on_ready()
 
 
-class Guides:
+class GrammarManager:
     """Makes a worker's guides. The requests that have the same grammar share one copy of it, which is compiled once."""
 
     def __init__(self, compiler: GrammarCompiler) -> None:

@@ -91,16 +91,16 @@ def generate(arguments: Namespace) -> None:
 
 def batch(arguments: Namespace) -> None:
     from orchestrator.cli.batch.command import run  # the other commands should not wait for fsspec
-    from orchestrator.cli.batch.grpc_caller import Server
+    from orchestrator.cli.batch.grpc_caller import GrpcCaller
     from orchestrator.cli.batch.served_model import ServedModel
 
     if arguments.server is not None:
-        with Server(arguments.server, is_shared=True, **_access_options(arguments)) as server:
+        with GrpcCaller(arguments.server, is_shared=True, **_access_options(arguments)) as server:
             return run(arguments, lambda _: nullcontext(server), server.served_model)
     config = _private_config(arguments)
 
     @contextmanager
-    def start(only_model: str | None) -> Iterator[Server]:
+    def start(only_model: str | None) -> Iterator[GrpcCaller]:
         if only_model not in (None, *config.model_names, *config.adapters):
             raise ConfigError(
                 f"every line asks for the model {only_model!r}, but the cluster would serve {config.model!r}; "
@@ -108,7 +108,7 @@ def batch(arguments: Namespace) -> None:
             )
         with (
             _cluster(config) as cluster,
-            Server(
+            GrpcCaller(
                 cluster.grpc_address, is_shared=False, is_live=lambda: cluster.is_live, api_key=config.api_key
             ) as server,
         ):

@@ -8,7 +8,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Sequence
 from itertools import islice
 
-from orchestrator.dispatch.request_state import Flight
+from orchestrator.dispatch.request_state import RequestState
 from orchestrator.dispatch.routing.worker_record import WorkerRecord
 
 CONTENTION_MEMORY_S = 2.0  # a window stays small for so long after others have left, since they often come back
@@ -22,13 +22,13 @@ _CALLS_PER_PASS = 8  # `pace` runs at every report, so it takes the calls that h
 class _Call:
     """The unfinished requests of one call."""
 
-    def __init__(self, flights: Sequence[Flight]) -> None:
-        in_order = sorted(flights, key=lambda each: -each.task.priority)
+    def __init__(self, req_states: Sequence[RequestState]) -> None:
+        in_order = sorted(req_states, key=lambda each: -each.tokenized.priority)
         self.owner = in_order[0].owner
-        self.priority = in_order[0].task.priority
+        self.priority = in_order[0].tokenized.priority
         self.held_back = dict.fromkeys(in_order)  # in the order that they will start
-        self.started: dict[Flight, None] = {}
-        self.num_sequences = sum(each.task.width for each in flights)
+        self.started: dict[RequestState, None] = {}
+        self.num_sequences = sum(each.tokenized.width for each in req_states)
         self.num_started_sequences = 0
         self.recent_others = 0  # the most sequences that other callers have had lately
         self.recent_until = 0.0
@@ -44,7 +44,7 @@ class CallPacer:
     """
 
     def __init__(
-        self, start: Callable[[Flight], None], preempt: Callable[[Flight], None], clock: Callable[[], float]
+        self, start: Callable[[RequestState], None], preempt: Callable[[RequestState], None], clock: Callable[[], float]
     ) -> None:
         self.num_places = 1  # in the batches of the larger side
         self._full_window = 1
@@ -56,7 +56,7 @@ class CallPacer:
         self._sequences_of: dict[str, Counter[float]] = {}  # likewise, for each client token
         self._calls: OrderedDict[_Call, None] = OrderedDict()
         self._changed_calls: dict[_Call, None] = {}  # since the last `pace`
-        self._call_of: dict[Flight, _Call] = {}
+        self._call_of: dict[RequestState, _Call] = {}
 
     def set_workers(self, workers: Sequence[WorkerRecord]) -> None:
         places_for_prompts = sum(each.process.max_batch_size for each in workers if each.role.reads_prompts)
@@ -67,32 +67,32 @@ class CallPacer:
         self._full_window = 2 * places  # the next batch is prefilled while one decodes
         self._least_window = max(1, int(share * places))
 
-    def add(self, flight: Flight) -> None:
+    def add(self, req_state: RequestState) -> None:
         """Counts a running request, of any caller."""
-        self._count(flight, flight.task.width)
+        self._count(req_state, req_state.tokenized.width)
 
-    def add_call(self, flights: Sequence[Flight]) -> None:
+    def add_call(self, req_states: Sequence[RequestState]) -> None:
         """Takes requests that have been added but not started. `pace` will start them."""
-        call = _Call(flights)
+        call = _Call(req_states)
         self._calls[call] = None
         self._changed_calls[call] = None
-        self._call_of |= dict.fromkeys(flights, call)
+        self._call_of |= dict.fromkeys(req_states, call)
 
-    def held_back(self) -> list[Flight]:
+    def held_back(self) -> list[RequestState]:
         """The requests that wait for their turn."""
-        return [flight for call in self._calls for flight in call.held_back]
+        return [req_state for call in self._calls for req_state in call.held_back]
 
-    def discard(self, flight: Flight) -> None:
+    def discard(self, req_state: RequestState) -> None:
         """Forgets a request that has stopped running."""
-        self._count(flight, -flight.task.width)
-        call = self._call_of.pop(flight, None)
+        self._count(req_state, -req_state.tokenized.width)
+        call = self._call_of.pop(req_state, None)
         if call is None:
             return
-        call.num_sequences -= flight.task.width
-        if flight in call.started:
-            call.num_started_sequences -= flight.task.width
-        call.held_back.pop(flight, None)
-        call.started.pop(flight, None)
+        call.num_sequences -= req_state.tokenized.width
+        if req_state in call.started:
+            call.num_started_sequences -= req_state.tokenized.width
+        call.held_back.pop(req_state, None)
+        call.started.pop(req_state, None)
         if call.num_sequences:
             self._changed_calls[call] = None
         else:
@@ -110,13 +110,13 @@ class CallPacer:
         for call in due:
             self._fit(call)
 
-    def _count(self, flight: Flight, num_sequences: int) -> None:
-        _add_to(self._sequences, flight.task.priority, num_sequences)
-        if flight.owner is not None:
-            own = self._sequences_of.setdefault(flight.owner, Counter())
-            _add_to(own, flight.task.priority, num_sequences)
+    def _count(self, req_state: RequestState, num_sequences: int) -> None:
+        _add_to(self._sequences, req_state.tokenized.priority, num_sequences)
+        if req_state.owner is not None:
+            own = self._sequences_of.setdefault(req_state.owner, Counter())
+            _add_to(own, req_state.tokenized.priority, num_sequences)
             if not own:
-                del self._sequences_of[flight.owner]
+                del self._sequences_of[req_state.owner]
 
     def _fit(self, call: _Call) -> None:
         """Starts or preempts requests. A call always keeps one, however many sequences that has."""
@@ -124,13 +124,13 @@ class CallPacer:
         if call.num_started_sequences > 2 * window:  # a smaller excess is left to finish, which wastes no work
             self._shrink(call, window)
         while call.held_back:
-            flight = next(iter(call.held_back))
-            if call.started and call.num_started_sequences + flight.task.width > window:
+            req_state = next(iter(call.held_back))
+            if call.started and call.num_started_sequences + req_state.tokenized.width > window:
                 break
-            del call.held_back[flight]
-            call.started[flight] = None
-            call.num_started_sequences += flight.task.width
-            self._start(flight)
+            del call.held_back[req_state]
+            call.started[req_state] = None
+            call.num_started_sequences += req_state.tokenized.width
+            self._start(req_state)
 
     def _window_of(self, call: _Call) -> int:
         """In sequences."""
@@ -147,10 +147,10 @@ class CallPacer:
     def _shrink(self, call: _Call, window: int) -> None:
         newest_first = []
         while len(call.started) > 1 and call.num_started_sequences > window:
-            flight, _ = call.started.popitem()
-            call.num_started_sequences -= flight.task.width
-            newest_first.append(flight)
-            self._preempt(flight)
+            req_state, _ = call.started.popitem()
+            call.num_started_sequences -= req_state.tokenized.width
+            newest_first.append(req_state)
+            self._preempt(req_state)
         if newest_first:
             call.held_back = dict.fromkeys(reversed(newest_first)) | call.held_back
 

@@ -9,17 +9,17 @@ from typing import NamedTuple
 from baton import messages
 from baton.config import ClusterConfig, Role
 from baton.errors import BatonError, InvalidRequestError, UnavailableError
-from baton.messages import BeamStep, Command, Report, RequestKey, Started, Token, WorkerStats
+from baton.messages import BeamStep, Command, Report, RequestKey, Token, WorkerInfo, WorkerStats
 from baton.request import Request, RequestType
 from baton.response import OUT_OF_TRIES, FinishReason, Response
 from orchestrator.dispatch.call_pacer import CallPacer
-from orchestrator.dispatch.link_manager import LinkKeeper
-from orchestrator.dispatch.phase_coordinator import Placer
-from orchestrator.dispatch.request_state import Flight, NewRequest, Stage
-from orchestrator.dispatch.request_table import Roster
-from orchestrator.dispatch.routing.worker_pool import Pool
-from orchestrator.dispatch.routing.worker_record import Deliveries, State, WorkerRecord
-from orchestrator.dispatch.timeline import Arrival, Timeline
+from orchestrator.dispatch.link_manager import LinkManager
+from orchestrator.dispatch.phase_coordinator import PhaseCoordinator
+from orchestrator.dispatch.request_state import NewRequest, RequestStage, RequestState
+from orchestrator.dispatch.request_table import RequestTable
+from orchestrator.dispatch.routing.worker_pool import WorkerPool
+from orchestrator.dispatch.routing.worker_record import DeliveredLoras, WorkerRecord, WorkerState
+from orchestrator.dispatch.timeline import Arrival, RequestTimeline
 from orchestrator.monitoring.recorder import Recorder, log_request
 
 BETWEEN_PHASES_LIMIT_S = 600.0  # beyond the lease
@@ -27,7 +27,7 @@ LINGER_S = 1.0  # in a drain, for clients to collect their last responses or to 
 _MAX_CAUSE_CHARS = 300  # the log has it whole
 
 
-class Ticket(NamedTuple):
+class SubmittedRequest(NamedTuple):
     """A phase that has started."""
 
     global_id: int
@@ -53,20 +53,22 @@ class Dispatcher:
         self.next_deadline = math.inf  # of the allotted times; the other deadlines can wait for a regular check
         self.recorder = Recorder(config)
         self._config, self._global_ids, self._clock = config, global_ids, clock
-        self._links = LinkKeeper(config.max_links, self._send, clock)
-        self._placer = Placer(config, self._links, self._send, clock)
-        self._pacer = CallPacer(lambda flight: self._placer.start(flight, flight.context), self._preempt, clock)
+        self._links = LinkManager(config.max_links, self._send, clock)
+        self._coordinator = PhaseCoordinator(config, self._links, self._send, clock)
+        self._pacer = CallPacer(
+            lambda req_state: self._coordinator.start(req_state, req_state.context), self._preempt, clock
+        )
         self._set_workers(workers)
-        self._running = Roster(config.max_queue_size, config.max_queue_tokens)
+        self._running = RequestTable(config.max_queue_size, config.max_queue_tokens)
         # Apart from those, so that context results which nobody continues keep nobody out.
-        self._parked = Roster(config.max_queue_size, config.max_queue_tokens)
+        self._parked = RequestTable(config.max_queue_size, config.max_queue_tokens)
         self._decisions = Decisions(defaultdict(list), [])
         self._grace_ends_at = math.inf
         self._phase_ended_at = -math.inf
 
     def take_decisions(self) -> Decisions:
         self._pacer.pace()
-        self._placer.start_last_try()
+        self._coordinator.start_last_try()
         decisions, self._decisions = self._decisions, Decisions(defaultdict(list), [])
         return decisions
 
@@ -98,7 +100,7 @@ class Dispatcher:
         worker: int | None = None,
         batch: bool = False,
         arrival: Arrival | None = None,
-    ) -> list[Ticket]:
+    ) -> list[SubmittedRequest]:
         """Starts all the entries or none. A plain Request is a generation-only one."""
         pools = [self._pool_of(entry) for entry in entries]
         chosen = {pool: None if worker is None else pool.ready_worker(worker) for pool in pools}
@@ -106,48 +108,50 @@ class Dispatcher:
         tickets = []
         for entry, pool in zip(entries, pools, strict=True):
             if isinstance(entry, NewRequest):
-                flight = self._admit(entry, owner, arrival or Arrival(self._clock(), unix_time=0.0))
-                self._placer.start(flight, chosen[pool], may_skip_context=not batch)
-                started_on = flight.context
+                req_state = self._admit(entry, owner, arrival or Arrival(self._clock(), unix_time=0.0))
+                self._coordinator.start(req_state, chosen[pool], may_skip_context=not batch)
+                started_on = req_state.context
             else:
-                flight = self._parked_for(entry)
-                self._parked.discard(flight)
-                flight.owner, flight.request = owner, entry
-                self._placer.start_generation(flight, chosen[pool])
-                started_on = flight.generation
-            self._add_running(flight)
+                req_state = self._parked_for(entry)
+                self._parked.discard(req_state)
+                req_state.owner, req_state.request = owner, entry
+                self._coordinator.start_generation(req_state, chosen[pool])
+                started_on = req_state.generation
+            self._add_running(req_state)
             if batch:
                 chosen[pool] = started_on
-            tickets.append(_ticket_of(flight, pool.index_of(started_on)))
+            tickets.append(_ticket_of(req_state, pool.index_of(started_on)))
         return tickets
 
-    def submit_paced(self, entries: Sequence[NewRequest], owner: str | None, arrival: Arrival) -> list[Ticket]:
+    def submit_paced(
+        self, entries: Sequence[NewRequest], owner: str | None, arrival: Arrival
+    ) -> list[SubmittedRequest]:
         """Like `submit`, but the requests reach the workers a window at a time."""
         self._require_startable(entries)
-        flights = [self._admit(entry, owner, arrival) for entry in entries]
-        for flight in flights:
-            self._add_running(flight)
-        self._pacer.add_call(flights)
-        return [_ticket_of(flight, worker=None) for flight in flights]
+        req_states = [self._admit(entry, owner, arrival) for entry in entries]
+        for req_state in req_states:
+            self._add_running(req_state)
+        self._pacer.add_call(req_states)
+        return [_ticket_of(req_state, worker=None) for req_state in req_states]
 
     def fills_the_workers(self, entries: Sequence[NewRequest]) -> bool:
         """Whether these have more sequences than the workers' batches have places."""
-        return sum(each.task.width for each in entries) > self._pacer.num_places
+        return sum(each.tokenized.width for each in entries) > self._pacer.num_places
 
     def fail(self, global_id: int, error: str, is_invalid: bool = False) -> None:
         """Ends a running request with an error."""
-        if flight := self._running.get(global_id):
-            self._fail(flight, error, is_invalid)
+        if req_state := self._running.get(global_id):
+            self._fail(req_state, error, is_invalid)
 
     def cancel(self, global_id: int, owner: str | None) -> None:
-        if (flight := self._running.get(global_id)) and flight.owner == owner:
-            self._cut_short(flight, FinishReason.CANCELLED)
-        elif (flight := self._parked.get(global_id)) and flight.owner == owner:
-            self._drop_parked(flight)
+        if (req_state := self._running.get(global_id)) and req_state.owner == owner:
+            self._cut_short(req_state, FinishReason.CANCELLED)
+        elif (req_state := self._parked.get(global_id)) and req_state.owner == owner:
+            self._drop_parked(req_state)
 
     def cancel_all(self, owner: str) -> None:
-        for flight in self.flights():
-            self.cancel(flight.key.global_id, owner)
+        for req_state in self.req_states():
+            self.cancel(req_state.key.global_id, owner)
 
     # Administration
 
@@ -155,10 +159,10 @@ class Dispatcher:
     def num_running(self) -> int:
         return len(self._running)
 
-    def flights(self) -> list[Flight]:
+    def req_states(self) -> list[RequestState]:
         return [*self._running, *self._parked]
 
-    def held_back(self) -> list[Flight]:
+    def held_back(self) -> list[RequestState]:
         """The requests of paced calls that wait for their turn, and so are in no worker's queue."""
         return self._pacer.held_back()
 
@@ -182,7 +186,7 @@ class Dispatcher:
             return False
         if now >= self._grace_ends_at + LINGER_S:
             return True
-        holders = {flight.context for flight in self._parked if flight.may_be_held}
+        holders = {req_state.context for req_state in self._parked if req_state.may_be_held}
         return all(worker.is_idle for worker in self.workers.values() if worker.is_alive and worker not in holders)
 
     def drain_all(self) -> None:
@@ -193,38 +197,38 @@ class Dispatcher:
         workers = list(map(self.named, worker_names))
         if down := next((each for each in workers if not each.is_alive), None):
             raise InvalidRequestError(f"{down.name} is {down.state}, so it has nothing to drain")
-        ready = [each for each in self.workers.values() if each.state is State.READY]
+        ready = [each for each in self.workers.values() if each.state is WorkerState.READY]
         if ready and set(ready) <= set(workers):
             names = " or ".join(each.name for each in ready)
             raise InvalidRequestError(f"{names} is the only worker that is ready: drain the whole cluster")
         for worker in workers:
-            worker.state = State.DRAINING
+            worker.state = WorkerState.DRAINING
         for worker in workers:
-            for flight in filter(self._placer.can_place, self._flights_on(worker)):
-                self._fail_over(flight, "drain", f"{worker.name} is draining")
-        for flight in self._parked:
-            if flight.context in workers:
-                self._placer.release_hold(flight)
+            for req_state in filter(self._coordinator.can_place, self._req_states_on(worker)):
+                self._fail_over(req_state, "drain", f"{worker.name} is draining")
+        for req_state in self._parked:
+            if req_state.context in workers:
+                self._coordinator.release_hold(req_state)
 
     def resume(self, worker_name: str | None) -> None:
         """Undoes a worker's drain, or with None every drain."""
         if worker_name is None:
             self._grace_ends_at = math.inf
         for worker in self.workers.values() if worker_name is None else [self.named(worker_name)]:
-            if worker.state is State.DRAINING:
-                worker.state = State.READY
-        self._placer.retry_waiting()
+            if worker.state is WorkerState.DRAINING:
+                worker.state = WorkerState.READY
+        self._coordinator.retry_waiting()
 
     def add_worker(self, worker: WorkerRecord) -> None:
         self.recorder.on_worker_added(worker.name)
         self._set_workers([*self.workers.values(), worker])
-        self._placer.retry_waiting()
+        self._coordinator.retry_waiting()
 
     def set_role(self, worker_name: str, role: Role) -> None:
         """The requests that it has go on there."""
         self.workers[worker_name].role = role
         self._set_workers(list(self.workers.values()))
-        self._placer.retry_waiting()
+        self._coordinator.retry_waiting()
 
     def remove_worker(self, worker_name: str) -> None:
         self.on_worker_lost(worker_name, "it was removed")
@@ -236,88 +240,90 @@ class Dispatcher:
         worker, now = self.workers[worker_name], self._clock()
         self.recorder.on_report(worker, report, now)
         worker.stats = report.stats
-        if worker.outlook.mirror.follow(report, now):
+        if worker.load_estimate.mirror.follow(report, now):
             self._send(worker, messages.ListBlocks())
         for event in report.events:
             if isinstance(event, messages.PeerMessage):
                 # Even for a request that has ended: a granted send must still be posted.
                 if recipient := self.workers.get(event.recipient):
                     self._send(recipient, event)
-                if (flight := self._running.get(event.key.global_id)) and flight.key == event.key:
-                    flight.note_progress(now)
+                if (req_state := self._running.get(event.key.global_id)) and req_state.key == event.key:
+                    req_state.note_progress(now)
                     if isinstance(event, messages.Grant) and event.accepted:
-                        self.recorder.on_granted(flight, now)
+                        self.recorder.on_granted(req_state, now)
             elif isinstance(event, messages.LinkMessage):
                 self._links.on_event(worker_name, event)
-                self._placer.retry_waiting()
-            elif (flight := self._running.get(event.key.global_id)) is None or flight.key != event.key:
+                self._coordinator.retry_waiting()
+            elif (req_state := self._running.get(event.key.global_id)) is None or req_state.key != event.key:
                 continue
             elif isinstance(event, (Token, BeamStep)):
-                self._on_token(flight, event, now)
+                self._on_token(req_state, event, now)
             else:
-                self._on_event(flight, worker, event, now)
+                self._on_event(req_state, worker, event, now)
 
     def on_worker_lost(self, worker_name: str, cause: str) -> None:
         lost = self.workers[worker_name]
         if lost.is_alive:  # the supervisor calls again with a better cause, and for each replacement that fails
             lost.deaths += 1
-        lost.state, lost.last_death, lost.stats = State.DEAD, cause[:_MAX_CAUSE_CHARS], WorkerStats()
-        lost.outlook.mirror.reset()
+        lost.state, lost.last_death, lost.stats = WorkerState.DEAD, cause[:_MAX_CAUSE_CHARS], WorkerStats()
+        lost.load_estimate.mirror.reset()
         self._links.reset(lost)
-        for flight in self._flights_on(lost):
-            recover = self._try_again if lost in flight.received_by else self._fail_over
-            recover(flight, "worker_lost", f"{worker_name} died: {lost.last_death}")
-        self._placer.retry_waiting()
+        for req_state in self._req_states_on(lost):
+            recover = self._try_again if lost in req_state.received_by else self._fail_over
+            recover(req_state, "worker_lost", f"{worker_name} died: {lost.last_death}")
+        self._coordinator.retry_waiting()
 
     def on_worker_starting(self, worker_name: str) -> None:
         worker = self.workers[worker_name]
-        worker.state = State.STARTING
+        worker.state = WorkerState.STARTING
         worker.restarts += 1
 
-    def on_worker_replaced(self, worker_name: str, process: Started) -> None:
+    def on_worker_replaced(self, worker_name: str, process: WorkerInfo) -> None:
         worker = self.workers[worker_name]
-        worker.process, worker.stats, worker.deliveries = process, process.stats, Deliveries()
-        worker.tasks_sent = 0
-        worker.outlook.mirror.reset()
+        worker.process, worker.stats, worker.deliveries = process, process.stats, DeliveredLoras()
+        worker.commands_sent = 0
+        worker.load_estimate.mirror.reset()
         self._links.reset(worker)  # before it counts as alive: the new process has no link to close
-        worker.state = State.READY
+        worker.state = WorkerState.READY
         self._links.open_due()
-        self._placer.retry_waiting()
+        self._coordinator.retry_waiting()
 
     def check_deadlines(self) -> None:
         now, config = self._clock(), self._config
         self._update_held_back_idle_times(now)
-        for flight in [each for each in self._running if each.is_overdue(now, config.max_idle_seconds)]:
-            self._cut_short(flight, FinishReason.TIMED_OUT)
-        for flight in list(self._running) if now >= self._grace_ends_at else []:
-            self._fail(flight, f"the cluster is draining, and its {config.drain_grace_seconds:g} s of grace are over")
+        for req_state in [each for each in self._running if each.is_overdue(now, config.max_idle_seconds)]:
+            self._cut_short(req_state, FinishReason.TIMED_OUT)
+        for req_state in list(self._running) if now >= self._grace_ends_at else []:
+            self._fail(
+                req_state, f"the cluster is draining, and its {config.drain_grace_seconds:g} s of grace are over"
+            )
         parked_limit_s = config.lease_seconds + BETWEEN_PHASES_LIMIT_S
-        for flight in [each for each in self._parked if each.idle_seconds(now) >= parked_limit_s]:
-            self._drop_parked(flight)
-        self.next_deadline = min((flight.deadline for flight in self._running), default=math.inf)
+        for req_state in [each for each in self._parked if each.idle_seconds(now) >= parked_limit_s]:
+            self._drop_parked(req_state)
+        self.next_deadline = min((req_state.deadline for req_state in self._running), default=math.inf)
         self._links.open_due()
-        self._placer.retry_waiting()
+        self._coordinator.retry_waiting()
 
     def _has_ready_worker(self) -> bool:
-        return any(worker.state is State.READY for worker in self.workers.values())
+        return any(worker.state is WorkerState.READY for worker in self.workers.values())
 
     def _update_held_back_idle_times(self, now: float) -> None:
         """Counts a paced request's wait against max_idle_seconds only while no worker is ready."""
         has_ready_worker = self._has_ready_worker()
-        for flight in self.held_back():
+        for req_state in self.held_back():
             if has_ready_worker:
-                flight.idle_since = None
-            elif flight.idle_since is None:
-                flight.idle_since = now
+                req_state.idle_since = None
+            elif req_state.idle_since is None:
+                req_state.idle_since = now
 
     def _set_workers(self, workers: Sequence[WorkerRecord]) -> None:
         """In a new dict, because another thread reads it for the metrics."""
         self.workers = {worker.name: worker for role in Role for worker in workers if worker.role is role}
-        self._placer.set_workers(list(self.workers.values()))
+        self._coordinator.set_workers(list(self.workers.values()))
         self._pacer.set_workers(workers)
 
-    def _pool_of(self, entry: NewRequest | Request) -> Pool:
-        return self._placer.context_pool if isinstance(entry, NewRequest) else self._placer.generation_pool
+    def _pool_of(self, entry: NewRequest | Request) -> WorkerPool:
+        return self._coordinator.context_pool if isinstance(entry, NewRequest) else self._coordinator.generation_pool
 
     def _require_startable(self, entries: Sequence[NewRequest | Request]) -> None:
         """A second phase was admitted with its first, so it needs no room."""
@@ -328,138 +334,140 @@ class Dispatcher:
             num_tokens, bulk_bytes = sum(each.prompt.length for each in new), sum(each.bulk_bytes for each in new)
             self.require_room_for(len(new), num_tokens, bulk_bytes=bulk_bytes)
 
-    def _admit(self, new: NewRequest, owner: str | None, arrival: Arrival) -> Flight:
+    def _admit(self, new: NewRequest, owner: str | None, arrival: Arrival) -> RequestState:
         allotted_ms = new.request.allotted_time_ms
         deadline = math.inf if allotted_ms is None else self._clock() + allotted_ms / 1000
-        return Flight(RequestKey(next(self._global_ids), attempt=0), owner, *new, Timeline(arrival), deadline)
+        return RequestState(
+            RequestKey(next(self._global_ids), attempt=0), owner, *new, RequestTimeline(arrival), deadline
+        )
 
-    def _add_running(self, flight: Flight) -> None:
-        self._running.add(flight)
-        self._pacer.add(flight)
-        self.next_deadline = min(self.next_deadline, flight.deadline)
+    def _add_running(self, req_state: RequestState) -> None:
+        self._running.add(req_state)
+        self._pacer.add(req_state)
+        self.next_deadline = min(self.next_deadline, req_state.deadline)
 
-    def _parked_for(self, request: Request) -> Flight:
+    def _parked_for(self, request: Request) -> RequestState:
         params = request.context_phase_params
-        flight = self._parked.get(params.global_id) if params else None
-        if flight is None or not flight.is_named_by(params):
+        req_state = self._parked.get(params.global_id) if params else None
+        if req_state is None or not req_state.is_named_by(params):
             raise InvalidRequestError(
                 "the context_phase_params are missing, unknown, used already, cancelled or expired"
             )
-        flight.require_continued_by(request)
-        return flight
+        req_state.require_continued_by(request)
+        return req_state
 
-    def _flights_on(self, worker: WorkerRecord) -> list[Flight]:
-        return [flight for flight in self._running if flight.key.global_id in worker.requests]
+    def _req_states_on(self, worker: WorkerRecord) -> list[RequestState]:
+        return [req_state for req_state in self._running if req_state.key.global_id in worker.requests]
 
-    def _on_event(self, flight: Flight, worker: WorkerRecord, event: messages.Event, now: float) -> None:
+    def _on_event(self, req_state: RequestState, worker: WorkerRecord, event: messages.Event, now: float) -> None:
         match event:
-            case messages.Note():
-                self.recorder.on_note(flight, worker, event, now)
-                self._placer.revise_load(flight, worker, event)
+            case messages.ProgressEvent():
+                self.recorder.on_note(req_state, worker, event, now)
+                self._coordinator.revise_load(req_state, worker, event)
             case messages.Received():
-                flight.received_by.add(worker)
+                req_state.received_by.add(worker)
             case messages.PromptScores():
-                flight.answer.add_prompt_scores(event)
+                req_state.answer.add_prompt_scores(event)
             case messages.Allocated():
-                self._placer.reserve_ahead(flight)
+                self._coordinator.reserve_generation_blocks(req_state)
             case messages.CatchingUp():
-                flight.note_progress(now)
-            case messages.Landed():
-                flight.kv_bytes_moved += event.kv_bytes
-                flight.may_be_held = False
-                self.recorder.on_landed(flight, event.kv_bytes, now)
+                req_state.note_progress(now)
+            case messages.KvReceived():
+                req_state.kv_bytes_moved += event.kv_bytes
+                req_state.may_be_held = False
+                self.recorder.on_landed(req_state, event.kv_bytes, now)
             case messages.Failed(is_invalid=True):
-                self._fail(flight, event.reason, is_invalid=True)
+                self._fail(req_state, event.reason, is_invalid=True)
             case messages.Failed():
-                log_request(logging.WARNING, flight, "failed on %s: %s", worker.name, event.reason)
-                flight.failed_on.add(worker)
-                self._try_again(flight, "failed", f"{worker.name}: {event.reason}")
+                log_request(logging.WARNING, req_state, "failed on %s: %s", worker.name, event.reason)
+                req_state.failed_on.add(worker)
+                self._try_again(req_state, "failed", f"{worker.name}: {event.reason}")
 
-    def _on_token(self, flight: Flight, token: Token | BeamStep, now: float) -> None:
-        answer, is_context = flight.answer, flight.stage is Stage.CONTEXT
+    def _on_token(self, req_state: RequestState, token: Token | BeamStep, now: float) -> None:
+        answer, is_context = req_state.answer, req_state.stage is RequestStage.CONTEXT
         if is_context and answer.has_begun:  # after a restart: the client has had this token
-            self._placer.end_context(flight)
-            self._placer.hand_over(flight)
+            self._coordinator.end_context(req_state)
+            self._coordinator.hand_over(req_state)
             return
         if not answer.add(token):
             return
         if token.position == 0:
-            flight.cached_tokens = token.cached_tokens
-        if flight.failed_tries:
-            self._placer.suspects.on_token(flight, token)
-        if not (is_context or flight.is_generating):
-            self._placer.on_generating(flight)
-        self.recorder.on_token(flight, token.position, now)
-        flight.idle_since = now
+            req_state.cached_tokens = token.cached_tokens
+        if req_state.failed_tries:
+            self._coordinator.poison_guard.on_token(req_state, token)
+        if not (is_context or req_state.is_generating):
+            self._coordinator.on_generating(req_state)
+        self.recorder.on_token(req_state, token.position, now)
+        req_state.idle_since = now
         if answer.is_finished:
-            self._end(flight, flight.take_responses(ends_phase=True), has_finished=not answer.stopped)
+            self._end(req_state, req_state.take_responses(ends_phase=True), has_finished=not answer.stopped)
             return
         if answer.stopped and isinstance(token, Token) and token.sequence_index in answer.stopped:
-            self._placer.stop_sequence(flight, token.sequence_index)
+            self._coordinator.stop_sequence(req_state, token.sequence_index)
         if answer.has_begun:
-            self._go_on(flight, is_context)
+            self._go_on(req_state, is_context)
 
-    def _go_on(self, flight: Flight, is_context: bool) -> None:
-        if is_context and flight.generation is None:
-            self._park(flight)
+    def _go_on(self, req_state: RequestState, is_context: bool) -> None:
+        if is_context and req_state.generation is None:
+            self._park(req_state)
             return
         if is_context:
-            self._placer.end_context(flight)
-            self._placer.hand_over(flight)
-        if flight.request.streaming:
-            self._decisions.responses.extend(flight.take_responses(ends_phase=False))
+            self._coordinator.end_context(req_state)
+            self._coordinator.hand_over(req_state)
+        if req_state.request.streaming:
+            self._decisions.responses.extend(req_state.take_responses(ends_phase=False))
 
-    def _park(self, flight: Flight) -> None:
-        self._placer.end_context(flight)
-        self._placer.suspects.clear(flight)
-        flight.park()
-        while not self._parked.has_room_for(1, len(flight.task.prompt), flight.bulk_bytes):
+    def _park(self, req_state: RequestState) -> None:
+        self._coordinator.end_context(req_state)
+        self._coordinator.poison_guard.clear(req_state)
+        req_state.park()
+        while not self._parked.has_room_for(1, len(req_state.tokenized.prompt), req_state.bulk_bytes):
             self._drop_parked(self._parked.oldest_of_largest_owner())
-        self._parked.add(flight)
-        self._end_phase(flight, flight.take_responses(ends_phase=True))
+        self._parked.add(req_state)
+        self._end_phase(req_state, req_state.take_responses(ends_phase=True))
 
-    def _drop_parked(self, flight: Flight) -> None:
-        self._parked.discard(flight)
-        self._placer.withdraw(flight)
-        self.recorder.on_end(flight, FinishReason.CANCELLED.value, flight.timeline.last_token or self._clock())
+    def _drop_parked(self, req_state: RequestState) -> None:
+        self._parked.discard(req_state)
+        self._coordinator.withdraw(req_state)
+        self.recorder.on_end(req_state, FinishReason.CANCELLED.value, req_state.timeline.last_token or self._clock())
 
-    def _fail_over(self, flight: Flight, cause: str, details: str) -> None:
-        self.recorder.on_failover(flight, cause, details, self._clock())
-        self._placer.restart(flight)
+    def _fail_over(self, req_state: RequestState, cause: str, details: str) -> None:
+        self.recorder.on_failover(req_state, cause, details, self._clock())
+        self._coordinator.restart(req_state)
 
-    def _preempt(self, flight: Flight) -> None:
-        self.recorder.on_preempted(flight, self._clock())
-        self._placer.unplace(flight)
-        flight.idle_since = None  # waiting for its turn is not a lack of progress
+    def _preempt(self, req_state: RequestState) -> None:
+        self.recorder.on_preempted(req_state, self._clock())
+        self._coordinator.unplace(req_state)
+        req_state.idle_since = None  # waiting for its turn is not a lack of progress
 
-    def _try_again(self, flight: Flight, cause: str, details: str) -> None:
-        flight.failed_tries += 1
-        if flight.failed_tries < self._config.max_request_tries:
-            self._fail_over(flight, cause, details)
+    def _try_again(self, req_state: RequestState, cause: str, details: str) -> None:
+        req_state.failed_tries += 1
+        if req_state.failed_tries < self._config.max_request_tries:
+            self._fail_over(req_state, cause, details)
         else:
             self._fail(
-                flight, f"{OUT_OF_TRIES} {flight.failed_tries} tries (max_request_tries); in the last, {details}"
+                req_state, f"{OUT_OF_TRIES} {req_state.failed_tries} tries (max_request_tries); in the last, {details}"
             )
 
-    def _cut_short(self, flight: Flight, reason: FinishReason) -> None:
-        flight.answer.cut_short(reason)
-        self._end(flight, flight.take_responses(ends_phase=True))
+    def _cut_short(self, req_state: RequestState, reason: FinishReason) -> None:
+        req_state.answer.cut_short(reason)
+        self._end(req_state, req_state.take_responses(ends_phase=True))
 
-    def _fail(self, flight: Flight, error: str, is_invalid: bool = False) -> None:
-        global_id, client_id = flight.key.global_id, flight.request.client_id
+    def _fail(self, req_state: RequestState, error: str, is_invalid: bool = False) -> None:
+        global_id, client_id = req_state.key.global_id, req_state.request.client_id
         # A worker's reason for an invalid request may quote it.
-        log_request(logging.WARNING, flight, "failed: %s", "it cannot be answered as it is" if is_invalid else error)
-        self._end(flight, [Response(global_id=global_id, client_id=client_id, error=error, is_invalid=is_invalid)])
+        log_request(logging.WARNING, req_state, "failed: %s", "it cannot be answered as it is" if is_invalid else error)
+        self._end(req_state, [Response(global_id=global_id, client_id=client_id, error=error, is_invalid=is_invalid)])
 
-    def _end(self, flight: Flight, responses: list[Response], has_finished: bool = False) -> None:
-        self._placer.withdraw(flight, has_finished)
-        self._end_phase(flight, responses)
+    def _end(self, req_state: RequestState, responses: list[Response], has_finished: bool = False) -> None:
+        self._coordinator.withdraw(req_state, has_finished)
+        self._end_phase(req_state, responses)
         last = responses[-1].result
-        self.recorder.on_end(flight, str(last.finish_reason) if last else "error", self._clock())
+        self.recorder.on_end(req_state, str(last.finish_reason) if last else "error", self._clock())
 
-    def _end_phase(self, flight: Flight, responses: list[Response]) -> None:
-        self._running.discard(flight)
-        self._pacer.discard(flight)
+    def _end_phase(self, req_state: RequestState, responses: list[Response]) -> None:
+        self._running.discard(req_state)
+        self._pacer.discard(req_state)
         self._phase_ended_at = self._clock()
         self._decisions.responses.extend(responses)
 
@@ -467,14 +475,16 @@ class Dispatcher:
         if not worker.is_alive:
             return
         commands = self._decisions.commands[worker.name]
-        if isinstance(command, messages.TaskCommand):
-            worker.tasks_sent += 1
-        if isinstance(command, messages.TaskCommand) and (lora := command.task.lora):
+        if isinstance(command, messages.RequestCommand):
+            worker.commands_sent += 1
+        if isinstance(command, messages.RequestCommand) and (lora := command.tokenized.lora):
             commands += worker.deliveries.commands_for(command, lora, self._config.lora_config.host_cache_size)
         else:
             commands.append(command)
 
 
-def _ticket_of(flight: Flight, worker: int | None) -> Ticket:
-    repeats_tokens = flight.request.return_all_generated_tokens or flight.task.beams is not None
-    return Ticket(flight.key.global_id, flight.request.type, worker, repeats_tokens, len(flight.task.prompt))
+def _ticket_of(req_state: RequestState, worker: int | None) -> SubmittedRequest:
+    repeats_tokens = req_state.request.return_all_generated_tokens or req_state.tokenized.beams is not None
+    return SubmittedRequest(
+        req_state.key.global_id, req_state.request.type, worker, repeats_tokens, len(req_state.tokenized.prompt)
+    )

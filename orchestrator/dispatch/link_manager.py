@@ -38,7 +38,7 @@ class _Pair:
         return self.sender, self.receiver
 
 
-class LinkKeeper:
+class LinkManager:
     def __init__(self, max_links: int, send: Send, clock: Callable[[], float]) -> None:
         self._max_links, self._send, self._clock = max_links, send, clock
         self._pairs: dict[tuple[str, str], _Pair] = {}

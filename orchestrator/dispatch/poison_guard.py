@@ -2,12 +2,12 @@
 
 from baton.config import MAX_DRAFT_LENGTH, ClusterConfig, Role
 from baton.messages import BeamStep, Token
-from orchestrator.dispatch.request_state import Flight
+from orchestrator.dispatch.request_state import RequestState
 
 TOKENS_TO_CLEAR = 8  # more than one, which a request that kills every decode step still gets from each prefill
 
 
-class Suspects:
+class PoisonRequestGuard:
     """A request is cleared once each of its sequences is past the point that a failed worker can have reached.
 
     That is TOKENS_TO_CLEAR more tokens, plus the draft tokens that one step can check: a step that fails reports none.
@@ -16,49 +16,51 @@ class Suspects:
     def __init__(self, config: ClusterConfig) -> None:
         self._max_tries = config.max_request_tries
         self._max_draft_len = _longest_draft(config)
-        self._tokens_left: dict[Flight, dict[int, int]] = {}  # until each running try is cleared, by sequence
-        self._in_line: dict[int, Flight] = {}  # for their last try
+        self._tokens_left: dict[RequestState, dict[int, int]] = {}  # until each running try is cleared, by sequence
+        self._in_line: dict[int, RequestState] = {}  # for their last try
 
-    def is_on_last_try(self, flight: Flight) -> bool:
-        return 0 < flight.failed_tries == self._max_tries - 1
+    def is_on_last_try(self, req_state: RequestState) -> bool:
+        return 0 < req_state.failed_tries == self._max_tries - 1
 
-    def line_up(self, flight: Flight) -> None:
-        self._in_line[flight.key.global_id] = flight
+    def line_up(self, req_state: RequestState) -> None:
+        self._in_line[req_state.key.global_id] = req_state
 
-    def take_next(self) -> Flight | None:
+    def take_next(self) -> RequestState | None:
         """One whose last try may start now."""
         if self._tokens_left or not self._in_line:
             return None
         return self._in_line.pop(next(iter(self._in_line)))
 
-    def on_start(self, flight: Flight) -> None:
-        if not flight.failed_tries:
+    def on_start(self, req_state: RequestState) -> None:
+        if not req_state.failed_tries:
             return
-        own_draft_len = min(len(flight.task.draft.token_ids), MAX_DRAFT_LENGTH) if flight.task.draft else 0
+        own_draft_len = (
+            min(len(req_state.tokenized.draft.token_ids), MAX_DRAFT_LENGTH) if req_state.tokenized.draft else 0
+        )
         num_tokens = TOKENS_TO_CLEAR + max(own_draft_len, self._max_draft_len)
-        self._tokens_left[flight] = dict.fromkeys(_unfinished_sequences(flight), num_tokens)
+        self._tokens_left[req_state] = dict.fromkeys(_unfinished_sequences(req_state), num_tokens)
 
-    def on_token(self, flight: Flight, token: Token | BeamStep) -> None:
+    def on_token(self, req_state: RequestState, token: Token | BeamStep) -> None:
         """Call it for each token that the answer has taken."""
-        tokens_left = self._tokens_left[flight]
+        tokens_left = self._tokens_left[req_state]
         index = token.sequence_index if isinstance(token, Token) else 0
         if index not in tokens_left:
             return
         tokens_left[index] -= 1
-        has_finished = isinstance(token, Token) and (token.finish_reason or index in flight.answer.stopped)
+        has_finished = isinstance(token, Token) and (token.finish_reason or index in req_state.answer.stopped)
         if has_finished or not tokens_left[index]:
             del tokens_left[index]
         if not tokens_left:
-            self.clear(flight)
+            self.clear(req_state)
 
-    def clear(self, flight: Flight) -> None:
-        flight.failed_tries = 0
-        flight.failed_on.clear()
-        self.discard(flight)
+    def clear(self, req_state: RequestState) -> None:
+        req_state.failed_tries = 0
+        req_state.failed_on.clear()
+        self.discard(req_state)
 
-    def discard(self, flight: Flight) -> None:
-        self._tokens_left.pop(flight, None)
-        self._in_line.pop(flight.key.global_id, None)
+    def discard(self, req_state: RequestState) -> None:
+        self._tokens_left.pop(req_state, None)
+        self._in_line.pop(req_state.key.global_id, None)
 
 
 def _longest_draft(config: ClusterConfig) -> int:
@@ -68,9 +70,9 @@ def _longest_draft(config: ClusterConfig) -> int:
     return max((each.speculative_config.max_length for each in workers if each.speculative_config), default=0)
 
 
-def _unfinished_sequences(flight: Flight) -> set[int]:
+def _unfinished_sequences(req_state: RequestState) -> set[int]:
     """By index. The beams of a search advance together, so they count as one sequence."""
-    if flight.task.beams or flight.task.width == 1:
+    if req_state.tokenized.beams or req_state.tokenized.width == 1:
         return {0}
-    finished = flight.answer.continuation(flight.key, None).finished
-    return set(range(flight.task.width)) - set(finished)
+    finished = req_state.answer.continuation(req_state.key, None).finished
+    return set(range(req_state.tokenized.width)) - set(finished)

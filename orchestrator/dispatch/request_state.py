@@ -8,48 +8,64 @@ from functools import partial
 from typing import NamedTuple
 
 from baton.errors import InvalidRequestError
-from baton.messages import RequestKey, Task
+from baton.messages import RequestKey, TokenizedRequest
 from baton.request import ContextPhaseParams, Request, RequestType
 from baton.response import Response, Usage
-from orchestrator.dispatch.routing.hashed_prompt import Prompt
+from orchestrator.dispatch.routing.hashed_prompt import HashedPrompt
 from orchestrator.dispatch.routing.worker_record import WorkerRecord
-from orchestrator.dispatch.timeline import Timeline
-from orchestrator.outputs.beams import BeamsAnswer
+from orchestrator.dispatch.timeline import RequestTimeline
+from orchestrator.outputs.beams import BeamOutputProcessor
 from orchestrator.outputs.copies import copy_with
-from orchestrator.outputs.output_processor import Answer, NewTranscript
-from orchestrator.outputs.pooling import PooledAnswer
-from orchestrator.outputs.sequence_output import Transcript
-from orchestrator.outputs.sequences import SequencesAnswer
+from orchestrator.outputs.output_processor import OutputProcessor, SequenceOutputFactory
+from orchestrator.outputs.pooling import PoolingOutputProcessor
+from orchestrator.outputs.sequence_output import SequenceOutput
+from orchestrator.outputs.sequences import SamplingOutputProcessor
 
 
 class NewRequest(NamedTuple):
     """A request that has passed validation."""
 
     request: Request
-    task: Task
-    prompt: Prompt
-    answer: Answer
+    tokenized: TokenizedRequest
+    prompt: HashedPrompt
+    answer: OutputProcessor
     bulk_bytes: int = 0  # what it can come to hold of logits and the like
 
     @classmethod
     def of(
-        cls, request: Request, task: Task, new_transcript: NewTranscript | None = None, bulk_bytes: int = 0
+        cls,
+        request: Request,
+        tokenized: TokenizedRequest,
+        new_sequence_output: SequenceOutputFactory | None = None,
+        bulk_bytes: int = 0,
     ) -> "NewRequest":
-        """With no `new_transcript`, the answer has no text."""
-        new_transcript = new_transcript or partial(Transcript, request, task)
-        if task.pooling:
-            return cls(request, task, Prompt(task), PooledAnswer(task), bulk_bytes)
-        if task.beams:
-            num_returned = request.sampling.num_return_sequences or task.width
-            return cls(request, task, Prompt(task), BeamsAnswer(task, new_transcript, num_returned), bulk_bytes)
-        return cls(request, task, Prompt(task), SequencesAnswer(task, new_transcript), bulk_bytes)
+        """With no `new_sequence_output`, the answer has no text."""
+        new_sequence_output = new_sequence_output or partial(SequenceOutput, request, tokenized)
+        if tokenized.pooling:
+            return cls(request, tokenized, HashedPrompt(tokenized), PoolingOutputProcessor(tokenized), bulk_bytes)
+        if tokenized.beams:
+            num_returned = request.sampling.num_return_sequences or tokenized.width
+            return cls(
+                request,
+                tokenized,
+                HashedPrompt(tokenized),
+                BeamOutputProcessor(tokenized, new_sequence_output, num_returned),
+                bulk_bytes,
+            )
+        return cls(
+            request,
+            tokenized,
+            HashedPrompt(tokenized),
+            SamplingOutputProcessor(tokenized, new_sequence_output),
+            bulk_bytes,
+        )
 
     @property
     def grammar(self) -> str | None:
-        return self.task.rules.grammar if self.task.rules else None
+        return self.tokenized.rules.grammar if self.tokenized.rules else None
 
 
-class Stage(Enum):
+class RequestStage(Enum):
     UNPLACED = auto()  # no worker can take it now, or it waits for its last try or for its turn in its call
     CONTEXT = auto()
     BETWEEN_PHASES = auto()  # a context-only request that waits for its generation request
@@ -58,17 +74,17 @@ class Stage(Enum):
 
 
 @dataclass(eq=False)
-class Flight:
+class RequestState:
     key: RequestKey
     owner: str | None  # the client token that may cancel it
     request: Request
-    task: Task
-    prompt: Prompt
-    answer: Answer
+    tokenized: TokenizedRequest
+    prompt: HashedPrompt
+    answer: OutputProcessor
     bulk_bytes: int
-    timeline: Timeline
+    timeline: RequestTimeline
     deadline: float = math.inf  # the end of its allotted time
-    stage: Stage = Stage.UNPLACED
+    stage: RequestStage = RequestStage.UNPLACED
     context: WorkerRecord | None = None
     generation: WorkerRecord | None = None
     may_be_held: bool = False  # the context worker may still have it
@@ -84,7 +100,7 @@ class Flight:
     @property
     def generates(self) -> bool:
         """Whether this phase goes on after the first token."""
-        return self.request.type is not RequestType.CONTEXT_ONLY and self.task.max_tokens > 1
+        return self.request.type is not RequestType.CONTEXT_ONLY and self.tokenized.max_tokens > 1
 
     @property
     def workers(self) -> list[WorkerRecord]:
@@ -92,7 +108,7 @@ class Flight:
 
     @property
     def running_on(self) -> WorkerRecord | None:
-        return {Stage.CONTEXT: self.context, Stage.GENERATION: self.generation}.get(self.stage)
+        return {RequestStage.CONTEXT: self.context, RequestStage.GENERATION: self.generation}.get(self.stage)
 
     def note_progress(self, now: float) -> None:
         if self.idle_since is not None:
@@ -110,7 +126,7 @@ class Flight:
         return secrets.compare_digest(params.opaque_state, self.params.opaque_state) and params == self.params
 
     def park(self) -> None:
-        self.stage = Stage.BETWEEN_PHASES
+        self.stage = RequestStage.BETWEEN_PHASES
         self.params = ContextPhaseParams(
             global_id=self.key.global_id,
             first_tokens=[output[0] for output in self.answer.continuation(self.key, None).outputs],
@@ -130,7 +146,7 @@ class Flight:
     def take_responses(self, ends_phase: bool) -> list[Response]:
         results = self.answer.take_results(ends_phase)
         if ends_phase:
-            params = self.params if self.stage is Stage.BETWEEN_PHASES else None
+            params = self.params if self.stage is RequestStage.BETWEEN_PHASES else None
             timings = self.timeline.timings() if self.request.return_timings else None
             results[-1] = copy_with(
                 results[-1], is_final=True, usage=self.usage(), timings=timings, context_phase_params=params
@@ -139,9 +155,9 @@ class Flight:
         return [Response(global_id=global_id, client_id=client_id, result=result) for result in results]
 
     def usage(self) -> Usage:
-        generated_on = self.generation if self.stage is Stage.GENERATION else None
+        generated_on = self.generation if self.stage is RequestStage.GENERATION else None
         return Usage(
-            prompt_tokens=len(self.task.prompt),
+            prompt_tokens=len(self.tokenized.prompt),
             cached_tokens=self.cached_tokens,
             output_tokens=self.answer.count_tokens(),
             kv_bytes_moved=self.kv_bytes_moved,

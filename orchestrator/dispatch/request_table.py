@@ -4,35 +4,35 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from baton.errors import InvalidRequestError, OverloadedError
-from orchestrator.dispatch.request_state import Flight
+from orchestrator.dispatch.request_state import RequestState
 
 MAX_BULK_BYTES = 512 << 20  # orchestrator/inputs/memory_estimate.py says what counts
 
 
-class Roster:
+class RequestTable:
     """Flights by global ID, oldest first, under limits on their number, their prompts' tokens and their bulk."""
 
     def __init__(self, max_requests: int, max_tokens: int) -> None:
         self._max_requests, self._max_tokens = max_requests, max_tokens
-        self._flights: dict[int, Flight] = {}
+        self._req_states: dict[int, RequestState] = {}
         self._num_tokens = self._bulk_bytes = 0
-        self.get = self._flights.get
+        self.get = self._req_states.get
 
     def __len__(self) -> int:
-        return len(self._flights)
+        return len(self._req_states)
 
-    def __iter__(self) -> Iterator[Flight]:
-        return iter(self._flights.values())
+    def __iter__(self) -> Iterator[RequestState]:
+        return iter(self._req_states.values())
 
-    def add(self, flight: Flight) -> None:
-        self._flights[flight.key.global_id] = flight
-        self._num_tokens += len(flight.task.prompt)
-        self._bulk_bytes += flight.bulk_bytes
+    def add(self, req_state: RequestState) -> None:
+        self._req_states[req_state.key.global_id] = req_state
+        self._num_tokens += len(req_state.tokenized.prompt)
+        self._bulk_bytes += req_state.bulk_bytes
 
-    def discard(self, flight: Flight) -> None:
-        if self._flights.pop(flight.key.global_id, None):
-            self._num_tokens -= len(flight.task.prompt)
-            self._bulk_bytes -= flight.bulk_bytes
+    def discard(self, req_state: RequestState) -> None:
+        if self._req_states.pop(req_state.key.global_id, None):
+            self._num_tokens -= len(req_state.tokenized.prompt)
+            self._bulk_bytes -= req_state.bulk_bytes
 
     def has_room_for(self, num_requests: int, num_tokens: int, bulk_bytes: int = 0) -> bool:
         return (
@@ -41,13 +41,13 @@ class Roster:
             and self._bulk_bytes + bulk_bytes <= MAX_BULK_BYTES
         )
 
-    def oldest_of_largest_owner(self) -> Flight:
+    def oldest_of_largest_owner(self) -> RequestState:
         shares: dict[str | None, float] = defaultdict(float)
-        for flight in self:
-            shares[flight.owner] += 1 / self._max_requests + len(flight.task.prompt) / self._max_tokens
-            shares[flight.owner] += flight.bulk_bytes / MAX_BULK_BYTES
+        for req_state in self:
+            shares[req_state.owner] += 1 / self._max_requests + len(req_state.tokenized.prompt) / self._max_tokens
+            shares[req_state.owner] += req_state.bulk_bytes / MAX_BULK_BYTES
         largest = max(shares, key=shares.__getitem__)
-        return next(flight for flight in self if flight.owner == largest)
+        return next(req_state for req_state in self if req_state.owner == largest)
 
     def require_room_for(self, num_requests: int, num_tokens: int, num_entering: int = 0) -> None:
         """`num_entering` other requests are about to be added. A call that could never fit is wrong, not early."""

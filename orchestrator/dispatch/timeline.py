@@ -32,7 +32,7 @@ INTERRUPTIONS = frozenset({Phase.FAILOVER, Phase.PREEMPTED})
 
 
 @dataclass(slots=True)
-class Timeline:
+class RequestTimeline:
     arrival: Arrival
     first_scheduled: float | None = None
     first_token: float | None = None

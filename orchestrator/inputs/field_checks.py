@@ -6,10 +6,10 @@ import numpy as np
 
 from baton.adapter import PromptTable
 from baton.errors import InvalidRequestError
-from baton.messages import Task, VirtualTokens
+from baton.messages import TokenizedRequest, VirtualTokens
 from baton.request import MAX_RETENTION_PRIORITY, Draft, OutputConfig, Request, Retention
 from orchestrator.inputs.chat.tools import forces_call, may_call, needs_grammar
-from orchestrator.inputs.limits import Limits, require_duration, require_range
+from orchestrator.inputs.limits import InputLimits, require_duration, require_range
 
 
 def refuse_conflicts(request: Request, end_ids: list[int]) -> None:
@@ -43,7 +43,7 @@ def _refuse(field: str, **others: object) -> None:
 MAX_DRAFT_TOKENS = 4096
 
 
-def check_draft(draft: Draft, limits: Limits) -> None:
+def check_draft(draft: Draft, limits: InputLimits) -> None:
     if not 0 < (length := len(draft.token_ids)) <= MAX_DRAFT_TOKENS:
         raise InvalidRequestError(f"draft.token_ids must have from 1 to {MAX_DRAFT_TOKENS} entries, not {length}")
     limits.check_vocabulary("draft.token_ids", draft.token_ids)
@@ -103,10 +103,10 @@ def output_of(config: OutputConfig) -> OutputConfig | None:
     return None if config == _NO_OUTPUT else config
 
 
-def logits_bytes(task: Task, vocab_size: int) -> dict[str, int]:
+def logits_bytes(tokenized: TokenizedRequest, vocab_size: int) -> dict[str, int]:
     """The most that the task's logits can take, by the field that asks for them. Refuses too many."""
-    rows = {"context_logits": len(task.prompt), "generation_logits": task.width * task.max_tokens}
-    rows = {name: count for name, count in rows.items() if task.output and getattr(task.output, name)}
+    rows = {"context_logits": len(tokenized.prompt), "generation_logits": tokenized.width * tokenized.max_tokens}
+    rows = {name: count for name, count in rows.items() if tokenized.output and getattr(tokenized.output, name)}
     max_rows = MAX_LOGITS_BYTES // (4 * vocab_size)
     if sum(rows.values()) > max_rows:
         raise InvalidRequestError(
@@ -119,7 +119,7 @@ def logits_bytes(task: Task, vocab_size: int) -> dict[str, int]:
 MAX_VIRTUAL_TOKENS = 16384
 
 
-def virtual_tokens_of(table: PromptTable, limits: Limits) -> VirtualTokens:
+def virtual_tokens_of(table: PromptTable, limits: InputLimits) -> VirtualTokens:
     if table.width != limits.hidden_size:
         raise InvalidRequestError(f"prompt_table.width is {table.width}, but this model's is {limits.hidden_size}")
     num_rows, excess = divmod(len(table.data), 4 * table.width)

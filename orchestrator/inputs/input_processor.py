@@ -8,11 +8,11 @@ from typing import Any
 
 from baton.adapter import PromptTable
 from baton.errors import InvalidRequestError
-from baton.messages import Lora, Rules, Task, VirtualTokens
+from baton.messages import LogitsRules, LoraWeights, TokenizedRequest, VirtualTokens
 from baton.request import Request, RequestType
 from model_engine.structured_outputs.grammar import GrammarCompiler
 from orchestrator.dispatch.request_state import NewRequest
-from orchestrator.inputs.adapters.registry import Registry
+from orchestrator.inputs.adapters.registry import AdapterRegistry
 from orchestrator.inputs.call_limits import CallTotals, SharedWork
 from orchestrator.inputs.field_checks import (
     check_draft,
@@ -22,17 +22,17 @@ from orchestrator.inputs.field_checks import (
     virtual_tokens_of,
     with_virtual_ids,
 )
-from orchestrator.inputs.limits import Limits, require_duration, require_entries, require_range
+from orchestrator.inputs.limits import InputLimits, require_duration, require_entries, require_range
 from orchestrator.inputs.logits_rules import RULE_FIELDS, rules_of
-from orchestrator.inputs.media.encoder_inputs import EncoderReader
-from orchestrator.inputs.media.images import ImageReader
+from orchestrator.inputs.media.encoder_inputs import EncoderInputProcessor
+from orchestrator.inputs.media.images import ImageInputProcessor
 from orchestrator.inputs.memory_estimate import count_log_probs, rules_bytes, task_bytes
 from orchestrator.inputs.output_setup import transcript_maker
-from orchestrator.inputs.parsed_input import Reading, refuse_fields
-from orchestrator.inputs.pooling import TextReader
+from orchestrator.inputs.parsed_input import ParsedInput, refuse_fields
+from orchestrator.inputs.pooling import PoolingInputProcessor
 from orchestrator.inputs.request_grammar import grammar_source, request_grammar
 from orchestrator.inputs.sampling_params import beams_of, sampling_of
-from orchestrator.inputs.structured_outputs.grammar_checker import GrammarTrials
+from orchestrator.inputs.structured_outputs.grammar_checker import GrammarChecker
 from orchestrator.inputs.structured_outputs.grammars import refusing_as
 from orchestrator.inputs.tokenizer import PromptTokenizer
 from orchestrator.inputs.truncation import tokens_to_keep, truncated
@@ -53,20 +53,22 @@ def _check_urgency(request: Request) -> None:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Intake:
+class InputProcessor:
     tokenizer: PromptTokenizer | None  # None for a model folder without one, which serves token IDs alone
     compiler: GrammarCompiler | None  # None for a model that lacks a tokenizer or end IDs
-    trials: GrammarTrials | None  # likewise
+    trials: GrammarChecker | None  # likewise
     end_ids: list[int]
     sampling_defaults: dict[str, Any]
-    limits: Limits
-    adapters: Registry
+    limits: InputLimits
+    adapters: AdapterRegistry
     model_bad_words: Sequence[list[int]] = ()  # runs of token IDs that the checkpoint bans from every answer
-    with_model_defaults: Callable[[Request, Task], Task] = lambda request, task: task  # from generation_config.json
+    with_model_defaults: Callable[[Request, TokenizedRequest], TokenizedRequest] = lambda request, tokenized: (
+        tokenized
+    )  # from generation_config.json
     # At most one of these, by the kind of model:
-    images: ImageReader | None = None
-    encoder: EncoderReader | None = None
-    texts: TextReader | None = None
+    images: ImageInputProcessor | None = None
+    encoder: EncoderInputProcessor | None = None
+    texts: PoolingInputProcessor | None = None
 
     def admit(
         self, request: Request, shared: SharedWork | None = None, totals: CallTotals | None = None
@@ -89,11 +91,13 @@ class Intake:
             shared.once("retention", (request.retention,), partial(check_retention, request.retention))
         if request.draft:
             check_draft(request.draft, self.limits)
-        task = self.texts.task(request, self.limits) if self.texts else self._task(request, shared)
-        bulk_bytes = task_bytes(request, task, self.limits)
-        bulk_bytes |= shared.once("size of rules", (task.rules,), lambda: rules_bytes(request, task.rules))
-        totals.add(len(task.prompt), count_log_probs(request, task), bulk_bytes)
-        new = NewRequest.of(request, task, transcript_maker(request, task, self.tokenizer), sum(bulk_bytes.values()))
+        tokenized = self.texts.tokenized(request, self.limits) if self.texts else self._tokenized(request, shared)
+        bulk_bytes = task_bytes(request, tokenized, self.limits)
+        bulk_bytes |= shared.once("size of rules", (tokenized.rules,), lambda: rules_bytes(request, tokenized.rules))
+        totals.add(len(tokenized.prompt), count_log_probs(request, tokenized), bulk_bytes)
+        new = NewRequest.of(
+            request, tokenized, transcript_maker(request, tokenized, self.tokenizer), sum(bulk_bytes.values())
+        )
         new.prompt.hash_for(self.limits.block_sizes)
         return new
 
@@ -150,7 +154,7 @@ class Intake:
         token_ids = tokenizer.encode(request, sys.maxsize, add_special_tokens)
         return truncated(token_ids, count, tokenizer.backend.encode("").ids)
 
-    def _task(self, request: Request, shared: SharedWork) -> Task:
+    def _tokenized(self, request: Request, shared: SharedWork) -> TokenizedRequest:
         config, limits = request.sampling, self.limits
         sampling, beams = sampling_of(config, self.sampling_defaults), beams_of(config, limits.max_beam_width)
         width = config.beam_width if beams else config.num_return_sequences or 1
@@ -168,7 +172,7 @@ class Intake:
         if sampling.min_tokens > max_tokens:
             raise InvalidRequestError(f"min_tokens is {sampling.min_tokens}, but at most {max_tokens} can be generated")
         end_ids = self.end_ids if request.end_id is None else [request.end_id]
-        task = Task(
+        tokenized = TokenizedRequest(
             prompt=reading.prompt,
             max_tokens=max_tokens,
             sampling=sampling,
@@ -189,9 +193,9 @@ class Intake:
             media=reading.media,
             num_encoded=reading.num_encoded,
         )
-        return self.with_model_defaults(request, task)
+        return self.with_model_defaults(request, tokenized)
 
-    def _tunings(self, request: Request) -> tuple[Lora | None, VirtualTokens | None]:
+    def _tunings(self, request: Request) -> tuple[LoraWeights | None, VirtualTokens | None]:
         tuning = None if request.adapter is None else self.adapters.find(request.adapter, request.cache_salt)
         lora, table = (None, tuning) if isinstance(tuning, PromptTable) else (tuning, request.prompt_table)
         if request.prompt_table and table is not request.prompt_table:
@@ -200,7 +204,7 @@ class Intake:
             raise InvalidRequestError("prompt_log_probs cannot be combined with virtual tokens, which have none")
         return lora, virtual_tokens_of(table, self.limits) if table else None
 
-    def _read(self, request: Request, virtual: VirtualTokens | None) -> Reading:
+    def _read(self, request: Request, virtual: VirtualTokens | None) -> ParsedInput:
         refuse_fields(request, "it is for encoder-only models", "pooling", "text_pair", "token_type_ids")
         if not self.images:
             refuse_fields(request, "the model does not read images", "images")
@@ -219,7 +223,7 @@ class Intake:
         )
         return reading
 
-    def _read_for_decoder(self, request: Request, virtual: VirtualTokens | None) -> Reading:
+    def _read_for_decoder(self, request: Request, virtual: VirtualTokens | None) -> ParsedInput:
         refuse_fields(request, "the model has no encoder", "encoder_input", "output.encoder_output")
         refuse_fields(request, "the model has no language adapters", "language")
         if request.images and (virtual or request.position_ids is not None):
@@ -229,7 +233,9 @@ class Intake:
         if virtual:
             prompt = with_virtual_ids(prompt, virtual, always_in_front=request.prompt_table is None)
         return (
-            Reading(*self.images.expand(request, prompt, self.limits.prompt_limit)) if self.images else Reading(prompt)
+            ParsedInput(*self.images.expand(request, prompt, self.limits.prompt_limit))
+            if self.images
+            else ParsedInput(prompt)
         )
 
     def _grammar(self, request: Request, shared: SharedWork) -> str | None:
@@ -237,7 +243,7 @@ class Intake:
         settings = (request.guided_decoding, request.tools, *chat)
         return shared.once("grammar", settings, lambda: request_grammar(request, self.tokenizer, self.trials))
 
-    def _rules(self, request: Request, reading: Reading, shared: SharedWork) -> Rules | None:
+    def _rules(self, request: Request, reading: ParsedInput, shared: SharedWork) -> LogitsRules | None:
         grammar = self._grammar(request, shared)
         backend = self.tokenizer.backend if self.tokenizer else None
         settings = (grammar, reading.allowed, *(getattr(request, name) for name in RULE_FIELDS))
@@ -245,7 +251,7 @@ class Intake:
             "rules", settings, lambda: rules_of(request, reading, grammar, self.limits, backend, self.model_bad_words)
         )
 
-    def _max_tokens(self, request: Request, reading: Reading, width: int) -> int:
+    def _max_tokens(self, request: Request, reading: ParsedInput, width: int) -> int:
         limits, prompt_length = self.limits, len(reading.prompt)
         max_tokens = min(
             request.max_tokens or limits.max_seq_len, reading.max_tokens, limits.max_seq_len - prompt_length

@@ -7,17 +7,17 @@ from functools import cached_property
 
 from baton.config import WorkerConfig
 from baton.errors import InvalidRequestError
-from baton.messages import Started
+from baton.messages import WorkerInfo
 from model_engine.config.model_spec import Kind
 
 
 @dataclass(frozen=True, kw_only=True)
-class Limits:
+class InputLimits:
     vocab_size: int
     hidden_size: int
     num_positions: int  # of the model
     prompt_limit: int  # the smallest max_seq_len of all workers
-    generators: Sequence[Started]  # the workers that generate
+    generators: Sequence[WorkerInfo]  # the workers that generate
     max_beam_width: int = WorkerConfig.max_beam_width  # the smallest of all workers
     post_processors: frozenset[str] = frozenset()
     block_sizes: frozenset[int] = frozenset()

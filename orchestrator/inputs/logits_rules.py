@@ -6,10 +6,10 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from baton.errors import InvalidRequestError
-from baton.messages import Bias, Rules, TopPDecay
+from baton.messages import LogitBias, LogitsRules, TopPDecay
 from baton.request import Request, SamplingConfig
-from orchestrator.inputs.limits import Limits, require_entries, require_range
-from orchestrator.inputs.parsed_input import Reading
+from orchestrator.inputs.limits import InputLimits, require_entries, require_range
+from orchestrator.inputs.parsed_input import ParsedInput
 from orchestrator.inputs.sampling_params import require_defaults
 
 MAX_BAD_WORDS = 1024  # of each kind
@@ -17,19 +17,19 @@ MAX_BAD_WORD_LENGTH = 256  # characters or tokens
 MAX_LOGIT_BIAS = 100
 RULE_FIELDS = ("embedding_bias", "logit_bias", "bad_words", "bad_strings", "sampling", "logits_post_processors")
 
-_NO_RULES = Rules()
+_NO_RULES = LogitsRules()
 
 
 def rules_of(
     request: Request,
-    reading: Reading,
+    reading: ParsedInput,
     grammar: str | None,
-    limits: Limits,
+    limits: InputLimits,
     tokenizer: Tokenizer | None,
     model_bad_words: Sequence[list[int]],
-) -> Rules | None:
+) -> LogitsRules | None:
     """Validates the request's RULE_FIELDS, and reads no other. Returns None if they ask for nothing."""
-    rules = Rules(
+    rules = LogitsRules(
         bias=_bias(request, limits),
         bad_words=[*model_bad_words, *_bad_words(request, limits, tokenizer)],
         no_repeat_ngram_size=request.sampling.no_repeat_ngram_size,
@@ -41,7 +41,7 @@ def rules_of(
     return None if rules == _NO_RULES else rules
 
 
-def _bias(request: Request, limits: Limits) -> Bias | None:
+def _bias(request: Request, limits: InputLimits) -> LogitBias | None:
     if request.embedding_bias is None and not request.logit_bias:
         return None
     dense = np.zeros(limits.vocab_size, np.float32)
@@ -60,10 +60,10 @@ def _bias(request: Request, limits: Limits) -> Bias | None:
         require_range("each logit_bias", value, -MAX_LOGIT_BIAS, MAX_LOGIT_BIAS)
     dense[list(request.logit_bias)] += np.array(list(request.logit_bias.values()), np.float32)
     token_ids = np.flatnonzero(dense).astype(np.int64)
-    return Bias(token_ids.tobytes(), dense[token_ids].tobytes()) if len(token_ids) else None
+    return LogitBias(token_ids.tobytes(), dense[token_ids].tobytes()) if len(token_ids) else None
 
 
-def _bad_words(request: Request, limits: Limits, tokenizer: Tokenizer | None) -> list[list[int]]:
+def _bad_words(request: Request, limits: InputLimits, tokenizer: Tokenizer | None) -> list[list[int]]:
     for name in ("bad_words", "bad_strings"):
         require_entries(name, getattr(request, name), MAX_BAD_WORDS, MAX_BAD_WORD_LENGTH)
     limits.check_vocabulary("bad_words", [token_id for word in request.bad_words for token_id in word])
@@ -79,7 +79,7 @@ def _bad_words(request: Request, limits: Limits, tokenizer: Tokenizer | None) ->
     return request.bad_words + words
 
 
-def _top_p_decay(config: SamplingConfig, limits: Limits) -> TopPDecay | None:
+def _top_p_decay(config: SamplingConfig, limits: InputLimits) -> TopPDecay | None:
     if config.top_p_decay == 1:
         require_defaults(config, "top_p_decay below 1", "top_p_min", "top_p_reset_id")
         return None
@@ -87,7 +87,7 @@ def _top_p_decay(config: SamplingConfig, limits: Limits) -> TopPDecay | None:
     return TopPDecay(config.top_p_decay, config.top_p_min, config.top_p_reset_id)
 
 
-def _post_processors(names: list[str], limits: Limits) -> tuple[str, ...]:
+def _post_processors(names: list[str], limits: InputLimits) -> tuple[str, ...]:
     for name in names:
         if name not in limits.post_processors:
             known = ", ".join(sorted(limits.post_processors)) or "none"

@@ -5,10 +5,10 @@ counts for each of them, because each takes a copy to its workers.
 """
 
 from baton.adapter import Adapter
-from baton.messages import Rules, Task
+from baton.messages import LogitsRules, TokenizedRequest
 from baton.request import Request
 from orchestrator.inputs.field_checks import logits_bytes
-from orchestrator.inputs.limits import Limits
+from orchestrator.inputs.limits import InputLimits
 
 # As Python objects:
 _SEQUENCE_BYTES = 2048
@@ -39,7 +39,7 @@ def brought_bytes(request: Request) -> dict[str, int]:
     return {name: len(part) for name, part in parts.items() if isinstance(part, bytes)} | {"images": images}
 
 
-def rules_bytes(request: Request, rules: Rules | None) -> dict[str, int]:
+def rules_bytes(request: Request, rules: LogitsRules | None) -> dict[str, int]:
     """The size of a task's biases, banned words and grammar, by the field that they came from."""
     if rules is None:
         return {}
@@ -53,37 +53,37 @@ def rules_bytes(request: Request, rules: Rules | None) -> dict[str, int]:
     }
 
 
-def task_bytes(request: Request, task: Task, limits: Limits) -> dict[str, int]:
+def task_bytes(request: Request, tokenized: TokenizedRequest, limits: InputLimits) -> dict[str, int]:
     """The rest of a request's bulk, by field."""
-    sizes = brought_bytes(request) | logits_bytes(task, limits.vocab_size)
-    sizes["beam_width" if task.beams else "num_return_sequences"] = (task.width - 1) * _SEQUENCE_BYTES
-    sizes["stop_words"] = _runs_bytes(task.stop_words)
+    sizes = brought_bytes(request) | logits_bytes(tokenized, limits.vocab_size)
+    sizes["beam_width" if tokenized.beams else "num_return_sequences"] = (tokenized.width - 1) * _SEQUENCE_BYTES
+    sizes["stop_words"] = _runs_bytes(tokenized.stop_words)
     if request.include_input_in_output:
-        sizes["include_input_in_output"] = task.width * len(task.prompt) * _POINTER_BYTES
-    if task.retention:
-        sizes["retention"] = len(task.retention.ranges) * _RANGE_BYTES
-    if task.virtual and not request.prompt_table:
-        sizes["adapter"] = sizes.get("adapter", 0) + len(task.virtual.rows)
-    if task.output and task.output.prompt_log_probs is not None:
-        sizes["prompt_log_probs"] = len(task.prompt) * log_prob_bytes(task.output.prompt_log_probs)
-    if task.pooling and task.pooling.method == "none":
-        sizes["pooling"] = len(task.prompt) * 4 * limits.hidden_size
-    elif task.output and task.output.encoder_output and not task.pooling:
-        sizes["encoder_output"] = len(task.prompt) * 4 * limits.hidden_size
+        sizes["include_input_in_output"] = tokenized.width * len(tokenized.prompt) * _POINTER_BYTES
+    if tokenized.retention:
+        sizes["retention"] = len(tokenized.retention.ranges) * _RANGE_BYTES
+    if tokenized.virtual and not request.prompt_table:
+        sizes["adapter"] = sizes.get("adapter", 0) + len(tokenized.virtual.rows)
+    if tokenized.output and tokenized.output.prompt_log_probs is not None:
+        sizes["prompt_log_probs"] = len(tokenized.prompt) * log_prob_bytes(tokenized.output.prompt_log_probs)
+    if tokenized.pooling and tokenized.pooling.method == "none":
+        sizes["pooling"] = len(tokenized.prompt) * 4 * limits.hidden_size
+    elif tokenized.output and tokenized.output.encoder_output and not tokenized.pooling:
+        sizes["encoder_output"] = len(tokenized.prompt) * 4 * limits.hidden_size
     return sizes
 
 
-def count_log_probs(request: Request, task: Task) -> int:
+def count_log_probs(request: Request, tokenized: TokenizedRequest) -> int:
     """How many values of log-probs the request asks for in its output.
 
     One that sets no length and may end by itself is seldom near the end of the context, so only its `min_tokens`
     count. The budget for answers in progress bounds the rest.
     """
-    if task.output is None or task.output.log_probs is None:
+    if tokenized.output is None or tokenized.output.log_probs is None:
         return 0
     may_end_early = request.max_tokens is None and not request.ignore_eos
-    num_tokens = task.sampling.min_tokens if may_end_early else task.max_tokens
-    return task.width * num_tokens * (1 + task.output.log_probs)
+    num_tokens = tokenized.sampling.min_tokens if may_end_early else tokenized.max_tokens
+    return tokenized.width * num_tokens * (1 + tokenized.output.log_probs)
 
 
 def _runs_bytes(runs: list[list[int]]) -> int:

@@ -1,28 +1,30 @@
 """Prepares what will turn a request's output tokens into text, reasoning and tool calls."""
 
-from baton.messages import Task
+from baton.messages import TokenizedRequest
 from baton.request import Request
 from orchestrator.inputs.tokenizer import PromptTokenizer
 from orchestrator.outputs.detokenizer import Detokenizer
-from orchestrator.outputs.output_processor import NewTranscript
-from orchestrator.outputs.sequence_output import Transcript
+from orchestrator.outputs.output_processor import SequenceOutputFactory
+from orchestrator.outputs.sequence_output import SequenceOutput
 
 
-def transcript_maker(request: Request, task: Task, tokenizer: PromptTokenizer | None) -> NewTranscript | None:
+def transcript_maker(
+    request: Request, tokenized: TokenizedRequest, tokenizer: PromptTokenizer | None
+) -> SequenceOutputFactory | None:
     """Returns a function that makes each sequence's transcript, or None if the answer has no text."""
-    if tokenizer is None or task.pooling:
+    if tokenizer is None or tokenized.pooling:
         return None
-    prompt = task.without_virtual(task.prompt)
+    prompt = tokenized.without_virtual(tokenized.prompt)
     new_reader = tokenizer.chat.reader_maker(request, prompt)
     starts_new_message = request.messages and not request.chat_template_kwargs.get("continue_final_message")
     continues = [] if starts_new_message else prompt
     is_guided = request.guided_decoding is not None  # a grammar counts the space in the first token too
     token_texts = tokenizer.token_texts
 
-    def new_transcript(index: int) -> Transcript:
+    def new_sequence_output(index: int) -> SequenceOutput:
         detokenizer = Detokenizer(token_texts, continues, keeps_leading_space=is_guided)
-        call_id_seed = f"{task.sampling.seed} {len(task.prompt)} {index}"  # a chat's turns differ in length
+        call_id_seed = f"{tokenized.sampling.seed} {len(tokenized.prompt)} {index}"  # a chat's turns differ in length
         reader = new_reader(call_id_seed) if new_reader else None
-        return Transcript(request, task, index, detokenizer, reader, token_texts.special_tokens)
+        return SequenceOutput(request, tokenized, index, detokenizer, reader, token_texts.special_tokens)
 
-    return new_transcript
+    return new_sequence_output

@@ -5,15 +5,15 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from baton.errors import InvalidRequestError
-from baton.messages import Medium
+from baton.messages import MultiModalItem
 from baton.request import Request
 
 _BLANK = Request()
 
 
-class Reading(NamedTuple):
+class ParsedInput(NamedTuple):
     prompt: list[int]
-    media: tuple[Medium, ...] = ()
+    media: tuple[MultiModalItem, ...] = ()
     num_encoded: int = 0
     # What the model itself asks of its answers:
     max_tokens: int = sys.maxsize

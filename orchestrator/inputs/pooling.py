@@ -8,10 +8,10 @@ from tokenizers import Encoding, Tokenizer
 
 from baton.errors import InvalidRequestError
 from baton.inputs import Pooling, PoolingMethod
-from baton.messages import PoolingTask, Task
+from baton.messages import PoolingParams, TokenizedRequest
 from baton.request import OutputConfig, Request
 from model_engine.config.encoder_spec import BertSpec
-from orchestrator.inputs.limits import Limits, require_range
+from orchestrator.inputs.limits import InputLimits, require_range
 from orchestrator.inputs.parsed_input import refuse_fields
 from orchestrator.inputs.tokenizer import added_ids
 
@@ -36,7 +36,7 @@ class PoolingDefaults(NamedTuple):
     uses_token_types: bool = True  # or else the second text of a pair has type 0 too
 
 
-class TextReader:
+class PoolingInputProcessor:
     def __init__(self, shape: BertSpec, defaults: PoolingDefaults, tokenizer: Tokenizer | None) -> None:
         self._shape, self._defaults, self._tokenizer = shape, defaults, tokenizer
         # The length to cut at is a setting of a whole tokenizer, so texts that are cut take turns on a copy.
@@ -48,7 +48,7 @@ class TextReader:
     def scores_by_default(self) -> bool:
         return self._defaults.method == "score"
 
-    def longest(self, limits: Limits) -> int:
+    def longest(self, limits: InputLimits) -> int:
         return min(limits.prompt_limit - 1, self._defaults.max_length or limits.prompt_limit)
 
     def has_special_tokens(self, token_ids: list[int]) -> bool:
@@ -57,7 +57,7 @@ class TextReader:
         closing = token_ids[len(token_ids) - len(self._closing_ids) :]
         return opening == self._opening_ids and closing == self._closing_ids
 
-    def task(self, request: Request, limits: Limits) -> Task:
+    def tokenized(self, request: Request, limits: InputLimits) -> TokenizedRequest:
         refuse_fields(request, "the model has only an encoder, and generates nothing", *_NOT_TAKEN)
         pooling, defaults, limit = request.pooling or Pooling(), self._defaults, self.longest(limits)
         num_kept = request.truncate_prompt_tokens
@@ -74,12 +74,12 @@ class TextReader:
         if method == "score" and not self._shape.num_labels:
             raise InvalidRequestError("the model has no classifier, so it gives embeddings and no score")
         normalize = defaults.normalize and method != "score" if pooling.normalize is None else pooling.normalize
-        return Task(
+        return TokenizedRequest(
             prompt=token_ids,
             max_tokens=1,
             priority=request.priority,
             output=_OUTPUT,
-            pooling=PoolingTask(method, normalize, types if types and any(types) else None, self._language(request)),
+            pooling=PoolingParams(method, normalize, types if types and any(types) else None, self._language(request)),
         )
 
     def _tokens(self, request: Request, limit: int, truncates: bool) -> tuple[list[int], list[int] | None]:

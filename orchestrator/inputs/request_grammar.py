@@ -4,12 +4,12 @@ from baton.errors import InvalidRequestError
 from baton.request import Request
 from orchestrator.inputs.chat.tools import forces_call, may_call
 from orchestrator.inputs.field_checks import grammar_field
-from orchestrator.inputs.structured_outputs.grammar_checker import GrammarTrials
+from orchestrator.inputs.structured_outputs.grammar_checker import GrammarChecker
 from orchestrator.inputs.structured_outputs.grammars import field_of, grammar_of
 from orchestrator.inputs.tokenizer import PromptTokenizer
 
 
-def request_grammar(request: Request, tokenizer: PromptTokenizer | None, trials: GrammarTrials | None) -> str | None:
+def request_grammar(request: Request, tokenizer: PromptTokenizer | None, trials: GrammarChecker | None) -> str | None:
     """The grammar in llguidance's Lark, or None for a free answer. It is the same for all prompts of a call."""
     if not (field := grammar_field(request)):
         return None

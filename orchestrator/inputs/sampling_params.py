@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from baton.config import MAX_SEQUENCES
 from baton.errors import InvalidRequestError
-from baton.messages import BeamSettings, Sampling
+from baton.messages import BeamSettings, SamplingParams
 from baton.request import SamplingConfig
 from orchestrator.inputs.limits import require_range
 
@@ -28,7 +28,7 @@ _RANGES: dict[str, tuple[float, float]] = {
     "length_penalty": (-10, 10),
     "beam_search_diversity_rate": (0, 100),
 }
-_OF_EACH_DRAW = [each.name for each in fields(Sampling)]
+_OF_EACH_DRAW = [each.name for each in fields(SamplingParams)]
 _NO_SAMPLING = {"temperature": 0.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
 _EARLY_STOPPING: dict[object, Literal["enough", "likely", "certain"]] = {
     True: "enough",
@@ -38,15 +38,15 @@ _EARLY_STOPPING: dict[object, Literal["enough", "likely", "certain"]] = {
 
 
 def checked_settings(config: SamplingConfig) -> dict[str, Any]:
-    """The fields of `Sampling` that it sets."""
+    """The fields of `SamplingParams` that it sets."""
     for name, (low, high) in _RANGES.items():
         require_range(name, getattr(config, name), low, high)
     return {name: value for name in _OF_EACH_DRAW if (value := getattr(config, name)) is not None}
 
 
-def sampling_of(config: SamplingConfig, defaults: dict[str, Any]) -> Sampling:
+def sampling_of(config: SamplingConfig, defaults: dict[str, Any]) -> SamplingParams:
     settings = {"temperature": 1.0, "seed": secrets.randbits(63), **defaults, **checked_settings(config)}
-    return Sampling(**settings | _NO_SAMPLING if config.beam_width > 1 else settings)
+    return SamplingParams(**settings | _NO_SAMPLING if config.beam_width > 1 else settings)
 
 
 def beams_of(config: SamplingConfig, max_beam_width: int) -> BeamSettings | None:

@@ -5,14 +5,14 @@ from itertools import takewhile
 
 from baton.errors import InvalidRequestError
 from baton.request import Request
-from orchestrator.inputs.limits import Limits
+from orchestrator.inputs.limits import InputLimits
 from orchestrator.inputs.parsed_input import refuse_fields
 
 MAX_UNTRUNCATED_CHARS = 2 << 20  # it is all tokenised, which takes over 100 times its size in memory
 _CHARS_PER_POSITION = 8  # a model with a very long context may be sent more
 
 
-def tokens_to_keep(request: Request, limits: Limits) -> int:
+def tokens_to_keep(request: Request, limits: InputLimits) -> int:
     """Validates the request's `truncate_prompt_tokens`, and works out what -1 means for it."""
     refuse_fields(request, "truncate_prompt_tokens would misplace them", "images", "position_ids", "prompt_table")
     num_chars = len(request.prompt or str(request.messages))

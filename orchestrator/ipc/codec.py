@@ -8,7 +8,7 @@ from typing import Any
 from msgspec import Raw, msgpack
 
 from baton import messages
-from baton.messages import Command, Iteration, KvChange, Report, WorkerStats
+from baton.messages import Command, IterationStats, KvChange, Report, WorkerStats
 
 _Tagged = list[tuple[str, Raw]]
 _DECODERS = {
@@ -17,7 +17,7 @@ _DECODERS = {
     if isinstance(kind, type) and is_dataclass(kind)
 }
 _COMMANDS = msgpack.Decoder(_Tagged)
-_REPORT = msgpack.Decoder(tuple[_Tagged, WorkerStats, list[KvChange] | None, Iteration | None, bytes | None])
+_REPORT = msgpack.Decoder(tuple[_Tagged, WorkerStats, list[KvChange] | None, IterationStats | None, bytes | None])
 _LENGTH = struct.Struct("<Q")
 
 STILL_LOADING = b""  # the heartbeat of a worker that has nothing to report yet

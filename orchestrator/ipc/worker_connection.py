@@ -5,13 +5,13 @@ from collections.abc import Callable
 
 from baton.messages import Command, Report
 from orchestrator.ipc import codec
-from worker_process.authenticated_listener import Invitation
+from worker_process.authenticated_listener import ListenerAddress
 
 _CONNECT_TIMEOUT_S = 30.0
 _READ_BYTES = 1 << 18
 
 
-class OrchestratorEnd(asyncio.BufferedProtocol):
+class WorkerConnection(asyncio.BufferedProtocol):
     """Reports are handled as they are read, with no task in between."""
 
     def __init__(self, on_report: Callable[[Report], None] = lambda report: None) -> None:
@@ -23,7 +23,7 @@ class OrchestratorEnd(asyncio.BufferedProtocol):
         self._closed = asyncio.Event()
         self._handler_error: Exception | None = None
 
-    async def connect(self, invitation: Invitation) -> None:
+    async def connect(self, invitation: ListenerAddress) -> None:
         async with asyncio.timeout(_CONNECT_TIMEOUT_S):
             loop = asyncio.get_running_loop()
             self._transport, _ = await loop.create_connection(lambda: self, invitation.host, invitation.port)

@@ -9,7 +9,7 @@ from typing import Protocol
 
 from baton.messages import Command
 from orchestrator.ipc import codec
-from worker_process.authenticated_listener import Doorway
+from worker_process.authenticated_listener import AuthenticatedListener
 from worker_process.loop import Publish
 from worker_process.settings import HEARTBEAT_S
 
@@ -24,12 +24,12 @@ class ServingWorker(Protocol):
     def fail(self, error: Exception) -> None: ...
 
 
-class WorkerEnd:
+class WorkerServer:
     """Listens until one caller has shown the secret in `invitation`, and then serves that caller alone."""
 
     def __init__(self, host: str) -> None:
-        self._doorway = Doorway(host)
-        self.invitation = self._doorway.invitation
+        self._listener = AuthenticatedListener(host)
+        self.invitation = self._listener.invitation
         self._unsent: deque[memoryview] = deque()
         self._sending = threading.Lock()
         self._has_loaded = threading.Event()
@@ -52,7 +52,7 @@ class WorkerEnd:
     def _greet(self) -> None:
         """Sends heartbeats until the worker serves, so that one that is loading can be told from one that froze."""
         try:
-            [self._socket] = self._doorway.admit(1)
+            [self._socket] = self._listener.admit(1)
         except OSError as error:
             self._greeted.set_exception(error)
             return

@@ -1,7 +1,7 @@
 """Refuses a model that the workers could not serve, as far as its files and the cluster's settings show that."""
 
 from model_engine.config.model_spec import ModelSpec
-from model_engine.layers.debug_tensors import Taps
+from model_engine.layers.debug_tensors import DebugTensorRecorder
 from model_engine.models.decoder import decoder_tap_names
 from orchestrator.hub.model_source import ModelSource
 from orchestrator.model.files import ModelFiles, read_spec
@@ -22,7 +22,7 @@ def read_servable_model(source: ModelSource) -> ModelFiles:
     require_runnable(config.workers(), spec)
     for worker in workers:
         if worker.debug_config and spec.kind != "encoder":
-            Taps.checked(worker.debug_config, decoder_tap_names(spec))
+            DebugTensorRecorder.checked(worker.debug_config, decoder_tap_names(spec))
     if has_weights:
         require_loadable(source, spec, {worker.tensor_parallel_size for worker in workers})
 

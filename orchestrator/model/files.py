@@ -16,12 +16,12 @@ from model_engine.models.registry import require_supported, spec_of
 from model_engine.structured_outputs.grammar import GrammarCompiler, Vocabulary
 from orchestrator.hub.fingerprints import model_fingerprint
 from orchestrator.hub.model_source import ModelSource, folder_of
-from orchestrator.inputs.adapters.registry import Registry
-from orchestrator.inputs.media.encoder_inputs import EncoderReader, TextToText
-from orchestrator.inputs.media.images import image_reader
-from orchestrator.inputs.media.speech import SpeechToText
-from orchestrator.inputs.pooling import TextReader
-from orchestrator.inputs.structured_outputs.grammar_checker import GrammarTrials
+from orchestrator.inputs.adapters.registry import AdapterRegistry
+from orchestrator.inputs.media.encoder_inputs import EncoderInputProcessor, TextEncoderInputProcessor
+from orchestrator.inputs.media.images import make_image_input_processor
+from orchestrator.inputs.media.speech import SpeechInputProcessor
+from orchestrator.inputs.pooling import PoolingInputProcessor
+from orchestrator.inputs.structured_outputs.grammar_checker import GrammarChecker
 from orchestrator.model.draft_heads import read_heads
 from orchestrator.model.fit import fitted_config, fitted_spec, quantized
 from orchestrator.model.generation_defaults import GenerationDefaults
@@ -43,11 +43,11 @@ class ModelFiles:
         self.tokenizer = tokenizer_files.tokenizer
         self.generation = GenerationDefaults(source, self.spec, model_config, tokenizer_files)
         with source.reading("preprocessor_config.json"):
-            self.images = image_reader(self.spec, self.tokenizer)
+            self.images = make_image_input_processor(self.spec, self.tokenizer)
         self.encoder = _encoder_reader(source, self.spec, model_config, self.generation.settings)
         self.texts = _text_reader(source, self.spec, model_config, tokenizer_files)
         self.compiler = None if self.texts else self._grammar_compiler()
-        self.grammar_trials = GrammarTrials(self.compiler.vocabulary) if self.compiler else None
+        self.grammar_trials = GrammarChecker(self.compiler.vocabulary) if self.compiler else None
         sections = map(source.config.section, (Role.GENERATION, Role.MIXED))  # even empty, since they can be scaled
         configs = (worker.speculative_config for section in sections for worker in (section, *section.instances))
         kinds = {each.speculative_model: each.decoding_type for each in configs if each and each.speculative_model}
@@ -55,7 +55,7 @@ class ModelFiles:
         self.drafts = {name: self._read_draft(each, kinds[name]) for name, each in self.draft_sources.items()}
         self.spec = with_room_for(self.spec, [draft.spec for draft in self.drafts.values()])
         self.fingerprint = model_fingerprint(source)
-        self.adapters = Registry(source.config, self.spec)
+        self.adapters = AdapterRegistry(source.config, self.spec)
         try:
             for name, place in source.config.adapters.items():
                 self.adapters.load(name, *read_files(folder_of(place)))
@@ -112,32 +112,32 @@ def _supported_config(source: ModelSource) -> Any:
 
 def _encoder_reader(
     source: ModelSource, spec: ModelSpec, config: Any, generation: dict[str, Any]
-) -> EncoderReader | None:
+) -> EncoderInputProcessor | None:
     if spec.kind == "text_to_text":
         start_id = (config.to_dict() | generation).get("decoder_start_token_id")
         if not isinstance(start_id, int) or not 0 <= start_id < spec.vocab_size:
             raise ConfigError(f"{source.name}: generation_config.json must give a token's ID as decoder_start_token_id")
-        return TextToText(start_id)
+        return TextEncoderInputProcessor(start_id)
     if not isinstance(spec.encoder, WhisperSpec):
         return None
     with source.reading("preprocessor_config.json"):
         extractor = AutoFeatureExtractor.from_pretrained(source.folder, trust_remote_code=False)
     with source.reading("generation_config.json"):
         older = {"forced_decoder_ids": getattr(config, "forced_decoder_ids", None)}  # transformers falls back to it
-        return SpeechToText(spec, spec.encoder, older | generation, extractor)
+        return SpeechInputProcessor(spec, spec.encoder, older | generation, extractor)
 
 
 def _text_reader(
     source: ModelSource, spec: ModelSpec, config: Any, tokenizer_files: TokenizerFiles
-) -> TextReader | None:
+) -> PoolingInputProcessor | None:
     if not isinstance(shape := spec.encoder, BertSpec):
         return None
     with source.reading("the pooling settings"):
         defaults = pooling_defaults(source, spec, getattr(config, "default_language", None))
     if tokenizer_files.tokenizer is None:
-        return TextReader(shape, defaults, None)
+        return PoolingInputProcessor(shape, defaults, None)
     defaults = defaults._replace(
         truncation_side=tokenizer_files.pretrained.truncation_side,
         uses_token_types="token_type_ids" in tokenizer_files.pretrained.model_input_names,
     )
-    return TextReader(shape, defaults, tokenizer_files.tokenizer.backend)
+    return PoolingInputProcessor(shape, defaults, tokenizer_files.tokenizer.backend)

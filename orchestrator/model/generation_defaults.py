@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import msgspec
 
 from baton.errors import ConfigError, InvalidRequestError
-from baton.messages import Rules, Task
+from baton.messages import LogitsRules, TokenizedRequest
 from baton.request import Request, SamplingConfig
 from model_engine.config.model_spec import ModelSpec
 from orchestrator.hub.model_source import ModelSource
@@ -88,21 +88,23 @@ class GenerationDefaults:
         if self._rules.num_beams > 1:
             log.info("num_beams in %s is not used: a request asks for a beam search with its own beam_width", name)
 
-    def applied_to(self, request: Request, task: Task) -> Task:
+    def applied_to(self, request: Request, tokenized: TokenizedRequest) -> TokenizedRequest:
         """Adds the defaults that depend on the request to its task. A request's own setting wins."""
-        rules = task.rules or Rules()
+        rules = tokenized.rules or LogitsRules()
         if rules.grammar:  # it alone decides which tokens repeat, and where the answer ends
-            return replace(task, end_ids=self.chat_end_ids)
+            return replace(tokenized, end_ids=self.chat_end_ids)
         if request.messages and request.end_id is None and not request.ignore_eos:
-            task = replace(task, end_ids=self.chat_end_ids)
+            tokenized = replace(tokenized, end_ids=self.chat_end_ids)
         if self._rules.no_repeat_ngram_size and not rules.no_repeat_ngram_size:
-            task = replace(task, rules=replace(rules, no_repeat_ngram_size=self._rules.no_repeat_ngram_size))
+            tokenized = replace(tokenized, rules=replace(rules, no_repeat_ngram_size=self._rules.no_repeat_ngram_size))
         min_tokens = self._rules.min_new_tokens
         if min_tokens is None:
-            min_tokens = self._rules.min_length - (len(task.prompt) - task.num_encoded)
-        if min_tokens > 0 and not task.sampling.min_tokens:
-            task = replace(task, sampling=replace(task.sampling, min_tokens=min(min_tokens, task.max_tokens)))
-        return task
+            min_tokens = self._rules.min_length - (len(tokenized.prompt) - tokenized.num_encoded)
+        if min_tokens > 0 and not tokenized.sampling.min_tokens:
+            tokenized = replace(
+                tokenized, sampling=replace(tokenized.sampling, min_tokens=min(min_tokens, tokenized.max_tokens))
+            )
+        return tokenized
 
 
 def _refuse_unsupported(given: dict[str, Any], file: str) -> None:

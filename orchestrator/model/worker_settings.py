@@ -12,7 +12,7 @@ import torch
 
 from baton.config import ClusterConfig, Role, WorkerConfig
 from baton.errors import ConfigError
-from baton.messages import Started
+from baton.messages import WorkerInfo
 from kv_transfer.gloo import GlooTransport
 from kv_transfer.nccl import NcclTransport
 from kv_transfer.nccl_config import link_communicator_bytes
@@ -39,7 +39,7 @@ _DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 
 
 @dataclass(frozen=True)
-class Hardware:
+class DeviceInfo:
     """What each rank is given."""
 
     device: str
@@ -74,7 +74,7 @@ def worker_settings(
     config: ClusterConfig,
     spec: ModelSpec,
     folder: Path,
-    hardware: Hardware,
+    hardware: DeviceInfo,
     vocabulary: Vocabulary | None = None,
     drafts: Mapping[str, DraftFiles] = {},
     members: Members = (),
@@ -145,7 +145,7 @@ def worker_settings(
     return settings
 
 
-def require_room_for_links(resized: WorkerSettings, set_aside: int, running: Started) -> None:
+def require_room_for_links(resized: WorkerSettings, set_aside: int, running: WorkerInfo) -> None:
     """A pool cannot shrink, so more partners must fit in half of the GPU memory that it left free."""
     if resized.engine.device == "cpu":
         return

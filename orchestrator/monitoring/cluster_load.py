@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from orchestrator.dispatch.dispatcher import Dispatcher
-from orchestrator.dispatch.request_state import Flight, Stage
-from orchestrator.dispatch.routing.worker_record import State, WorkerRecord
+from orchestrator.dispatch.request_state import RequestStage, RequestState
+from orchestrator.dispatch.routing.worker_record import WorkerRecord, WorkerState
 from orchestrator.dispatch.timeline import Phase
 
 
@@ -21,13 +21,13 @@ class ClusterLoad(NamedTuple):
 
 def measure_load(dispatcher: Dispatcher) -> ClusterLoad:
     """Counts each request once. The workers' own counts have some twice, and lack those that no worker can take."""
-    running: list[Flight] = []
-    waiting: list[Flight] = []
-    for flight in dispatcher.flights():
-        if flight.stage is not Stage.BETWEEN_PHASES:
-            (waiting if _is_waiting(flight) else running).append(flight)
+    running: list[RequestState] = []
+    waiting: list[RequestState] = []
+    for req_state in dispatcher.req_states():
+        if req_state.stage is not RequestStage.BETWEEN_PHASES:
+            (waiting if _is_waiting(req_state) else running).append(req_state)
     workers = list(dispatcher.workers.values())
-    ready = [each for each in workers if each.state is State.READY]
+    ready = [each for each in workers if each.state is WorkerState.READY]
     # While one side has no worker, the other does both phases.
     context_side = [each for each in ready if each.role.reads_prompts] or ready
     generation_side = [each for each in ready if each.role.generates] or ready
@@ -44,15 +44,15 @@ def measure_load(dispatcher: Dispatcher) -> ClusterLoad:
     )
 
 
-def _is_waiting(flight: Flight) -> bool:
-    timeline = flight.timeline
+def _is_waiting(req_state: RequestState) -> bool:
+    timeline = req_state.timeline
     if not timeline.is_scheduled or timeline.is_paused:
         return True
-    return flight.stage is not Stage.CONTEXT and timeline.generation_phase is Phase.QUEUE
+    return req_state.stage is not RequestStage.CONTEXT and timeline.generation_phase is Phase.QUEUE
 
 
-def _adapter_names(flights: Sequence[Flight]) -> list[str]:
-    return sorted({each.request.adapter for each in flights if isinstance(each.request.adapter, str)})
+def _adapter_names(req_states: Sequence[RequestState]) -> list[str]:
+    return sorted({each.request.adapter for each in req_states if isinstance(each.request.adapter, str)})
 
 
 def _kv_usage(workers: Sequence[WorkerRecord]) -> float:

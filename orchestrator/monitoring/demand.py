@@ -5,8 +5,8 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from baton.config import Role, SloConfig
-from baton.messages import Iteration
-from orchestrator.dispatch.request_state import Flight
+from baton.messages import IterationStats
+from orchestrator.dispatch.request_state import RequestState
 from orchestrator.dispatch.routing.worker_record import WorkerRecord
 
 _HEADROOM = 0.85  # of a worker's capacity, and of the limit on gaps, that steady traffic should use
@@ -36,7 +36,7 @@ class DemandMeter:
         self._decode_s = self._decode_steps = self._decodes = 0.0
         self._shortest_decode_s, self._max_batch_size = math.inf, 1
 
-    def on_step(self, step: Iteration, context_tokens: int, now: float) -> None:
+    def on_step(self, step: IterationStats, context_tokens: int, now: float) -> None:
         self._fade(now)
         if context_tokens:
             self._prefill_s += step.seconds
@@ -51,11 +51,11 @@ class DemandMeter:
     def on_prompt(self) -> None:
         self._prompts += 1
 
-    def read(self, workers: Collection[WorkerRecord], now: float, held_back: Collection[Flight] = ()) -> Demand:
+    def read(self, workers: Collection[WorkerRecord], now: float, held_back: Collection[RequestState] = ()) -> Demand:
         """`held_back` requests wait in the orchestrator, and count as if they were in the workers' queues."""
         self._fade(now)
         held_tokens = sum(each.prompt.length for each in held_back)
-        held_sequences = sum(each.task.width for each in held_back if each.generates)
+        held_sequences = sum(each.tokenized.width for each in held_back if each.generates)
         generators = [each for each in workers if each.role.generates]
         return Demand(self._context(workers, held_tokens), self._generation(generators, held_sequences))
 
@@ -77,7 +77,7 @@ class DemandMeter:
         if self._prefill_tokens < 1:
             return 0.0
         busy = self._prefill_s / self._covered_s()
-        queued_tokens = held_tokens + sum(each.outlook.queued_tokens for each in workers)
+        queued_tokens = held_tokens + sum(each.load_estimate.queued_tokens for each in workers)
         queued_s = queued_tokens * self._prefill_s / self._prefill_tokens
         catching_up = min(queued_s / (2 * self._covered_s()), _MOST_CATCHING_UP * busy)
         prompt_s = self._prefill_s / max(self._prompts, _FEWEST_PROMPTS)
@@ -111,7 +111,7 @@ class SteadyDemandMeter(DemandMeter):
         self._traffic_began_at = -math.inf
         self._last_step_at = -math.inf
 
-    def on_step(self, step: Iteration, context_tokens: int, now: float) -> None:
+    def on_step(self, step: IterationStats, context_tokens: int, now: float) -> None:
         if now - step.seconds - self._last_step_at > _STEADY_WINDOW_S:
             self._faded_at = -math.inf  # which forgets the earlier traffic
             self._traffic_began_at = now - step.seconds

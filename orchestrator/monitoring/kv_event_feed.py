@@ -33,7 +33,7 @@ class _Buffer:
             self._needs_snapshot, self._num_missed = True, 0
             return KvEvent(worker=self._worker.name, kind=KvEventKind.MISSED, num_missed=num_missed)
         if self._needs_snapshot:
-            self._snapshot, self._needs_snapshot = deque(self._worker.outlook.mirror.snapshot()), False
+            self._snapshot, self._needs_snapshot = deque(self._worker.load_estimate.mirror.snapshot()), False
         waiting = self._snapshot or self._changes
         return self._event_of(waiting.popleft()) if waiting else None
 
@@ -58,7 +58,7 @@ class KvReader:
         self._buffers: deque[_Buffer] = deque()
 
     def listen_to(self, worker: WorkerRecord, buffer_size: int) -> None:
-        buffer, listeners = _Buffer(worker, buffer_size, self._has_news), worker.outlook.mirror.listeners
+        buffer, listeners = _Buffer(worker, buffer_size, self._has_news), worker.load_estimate.mirror.listeners
         listeners.append(buffer.add)
         self._listening.callback(listeners.remove, buffer.add)
         self._buffers.append(buffer)

@@ -5,8 +5,8 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from baton.messages import Admitted, Iteration, WorkerStats
-from orchestrator.dispatch.request_state import Flight
+from baton.messages import Admitted, IterationStats, WorkerStats
+from orchestrator.dispatch.request_state import RequestState
 
 MAX_ITERATIONS = 1000  # kept for each worker
 
@@ -18,7 +18,7 @@ _POWERS_OF_TWO = [2**power for power in range(15)]
 _FINISHED_REASONS = {"length": "length", "end_id": "stop", "stop_words": "stop", "error": "error"}  # else: abort
 
 
-class Distribution:
+class Histogram:
     """A histogram. prometheus-client's own takes a lock and scans its buckets, which is too slow for every token."""
 
     def __init__(self, bounds: Sequence[float] = _SECONDS) -> None:
@@ -35,7 +35,7 @@ class Distribution:
 
 class IterationRecord(NamedTuple):
     ended_at: float
-    step: Iteration
+    step: IterationStats
     stats: WorkerStats
     context_tokens: int
     num_admitted: int  # since the step before
@@ -43,13 +43,13 @@ class IterationRecord(NamedTuple):
     hit_rate: float
 
 
-class WorkerMeasures:
+class WorkerMetrics:
     """They outlast the worker's processes."""
 
     def __init__(self) -> None:
         self.queried_tokens = self.hit_tokens = self.pauses = 0
-        self.step_seconds = Distribution(_STEP_SECONDS)
-        self.step_sequences, self.step_tokens = Distribution(_POWERS_OF_TWO[:11]), Distribution(_POWERS_OF_TWO)
+        self.step_seconds = Histogram(_STEP_SECONDS)
+        self.step_sequences, self.step_tokens = Histogram(_POWERS_OF_TWO[:11]), Histogram(_POWERS_OF_TWO)
         self.iterations: deque[IterationRecord] = deque(maxlen=MAX_ITERATIONS)
         self._num_admitted, self._longest_wait_s = 0, 0.0
 
@@ -60,7 +60,7 @@ class WorkerMeasures:
             self.queried_tokens += admitted.num_tokens
             self.hit_tokens += admitted.cached_tokens
 
-    def on_iteration(self, step: Iteration, stats: WorkerStats, context_tokens: int, now: float) -> None:
+    def on_iteration(self, step: IterationStats, stats: WorkerStats, context_tokens: int, now: float) -> None:
         self.step_seconds.add(step.seconds)
         self.step_sequences.add(step.num_sequences)
         self.step_tokens.add(step.num_tokens)
@@ -71,29 +71,29 @@ class WorkerMeasures:
         self._num_admitted, self._longest_wait_s = 0, 0.0
 
 
-class Measures:
+class ClusterMetrics:
     """Every label is there from the start, so that another thread can read them, and a rate sees the first count."""
 
     def __init__(self, worker_names: Iterable[str]) -> None:
-        self.workers = {name: WorkerMeasures() for name in worker_names}
+        self.workers = {name: WorkerMetrics() for name in worker_names}
         self.prompt_tokens = self.cached_tokens = self.output_tokens = self.transfer_bytes = 0
         self.finished = dict.fromkeys(("stop", "length", "abort", "error"), 0)
         self.dropped = dict.fromkeys(("overloaded", "unavailable", "cancelled", "timed_out", "error"), 0)
         self.failovers = dict.fromkeys(("worker_lost", "failed", "drain"), 0)
-        self.first_token, self.gaps, self.transfers = Distribution(), Distribution(), Distribution()
-        self.queued, self.prefill, self.decode = Distribution(), Distribution(), Distribution()
-        self.whole, self.per_token = Distribution(), Distribution()
-        self.prompt_lengths, self.output_lengths = Distribution(_TOKENS), Distribution(_TOKENS)
+        self.first_token, self.gaps, self.transfers = Histogram(), Histogram(), Histogram()
+        self.queued, self.prefill, self.decode = Histogram(), Histogram(), Histogram()
+        self.whole, self.per_token = Histogram(), Histogram()
+        self.prompt_lengths, self.output_lengths = Histogram(_TOKENS), Histogram(_TOKENS)
 
-    def on_first_token(self, flight: Flight) -> None:
-        self.prompt_tokens += len(flight.task.prompt)
-        self.cached_tokens += flight.cached_tokens
-        self.first_token.add_span(flight.timeline.arrival.at, flight.timeline.first_token)
+    def on_first_token(self, req_state: RequestState) -> None:
+        self.prompt_tokens += len(req_state.tokenized.prompt)
+        self.cached_tokens += req_state.cached_tokens
+        self.first_token.add_span(req_state.timeline.arrival.at, req_state.timeline.first_token)
 
-    def on_end(self, flight: Flight, ending: str, now: float) -> None:
-        timeline, num_outputs = flight.timeline, flight.answer.count_tokens()
+    def on_end(self, req_state: RequestState, ending: str, now: float) -> None:
+        timeline, num_outputs = req_state.timeline, req_state.answer.count_tokens()
         reason = _FINISHED_REASONS.get(ending, "abort")
-        if flight.task.pooling and reason == "length":  # an embedding is complete, not cut short
+        if req_state.tokenized.pooling and reason == "length":  # an embedding is complete, not cut short
             reason = "stop"
         self.finished[reason] += 1
         if ending in self.dropped:
@@ -103,7 +103,7 @@ class Measures:
         self.queued.add(left_queue_at - timeline.arrival.at)
         self.prefill.add_span(timeline.first_scheduled, timeline.first_token)
         self.decode.add_span(timeline.first_token, timeline.last_token)
-        self.prompt_lengths.add(len(flight.task.prompt))
+        self.prompt_lengths.add(len(req_state.tokenized.prompt))
         self.output_lengths.add(num_outputs)
         if timeline.first_token is not None and timeline.last_token is not None and timeline.last_position:
             self.per_token.add((timeline.last_token - timeline.first_token) / timeline.last_position)

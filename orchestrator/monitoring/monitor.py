@@ -60,7 +60,7 @@ class Monitor:
             for name, measures in workers.items()
             if name in self._dispatcher.workers
         }
-        requests = [request_json(flight, now) for flight in self._dispatcher.flights()]
+        requests = [request_json(req_state, now) for req_state in self._dispatcher.req_states()]
         iterations = await in_monitoring_lane(
             lambda: [iteration_json(name, record, offset_s) for name in latest for record in latest[name]]
         )

@@ -12,16 +12,16 @@ from prometheus_client.utils import floatToGoString
 
 from baton.config import ClusterConfig
 from orchestrator.dispatch.dispatcher import Dispatcher
-from orchestrator.dispatch.routing.worker_record import State, WorkerRecord
+from orchestrator.dispatch.routing.worker_record import WorkerRecord, WorkerState
 from orchestrator.monitoring.cluster_load import ClusterLoad, measure_load
-from orchestrator.monitoring.metrics import Distribution, Measures, WorkerMeasures
+from orchestrator.monitoring.metrics import ClusterMetrics, Histogram, WorkerMetrics
 
 _Family = type[CounterMetricFamily | GaugeMetricFamily | HistogramMetricFamily]
 _Row = tuple[_Family, str, str, Any]
 _COUNTER, _GAUGE, _HISTOGRAM = CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
 
-def _of_cluster(measures: Measures, load: ClusterLoad) -> list[_Row]:
+def _of_cluster(measures: ClusterMetrics, load: ClusterLoad) -> list[_Row]:
     """vLLM's gauges must be among these: the Kubernetes inference gateway reads only the first series of each."""
     return [
         (_GAUGE, "queue_size", "Requests in flight, as max_queue_size counts them", load.running + load.waiting),
@@ -45,10 +45,10 @@ def _of_cluster(measures: Measures, load: ClusterLoad) -> list[_Row]:
     ]
 
 
-def _of_worker(worker: WorkerRecord, measures: WorkerMeasures, is_cluster_draining: bool) -> list[_Row]:
+def _of_worker(worker: WorkerRecord, measures: WorkerMetrics, is_cluster_draining: bool) -> list[_Row]:
     stats = worker.stats
     requests, blocks, host = stats.requests, stats.kv_blocks, stats.host_blocks
-    takes_requests = worker.state is State.READY and not is_cluster_draining
+    takes_requests = worker.state is WorkerState.READY and not is_cluster_draining
     kv_usage = blocks.in_use / (blocks.total or 1)
     return [
         (_GAUGE, "worker_ready", "1 while the worker takes requests", takes_requests),
@@ -78,7 +78,9 @@ def _of_worker(worker: WorkerRecord, measures: WorkerMeasures, is_cluster_draini
 class ClusterCollector(Collector):
     """The metrics of one scrape. Make it on the event loop; `collect` may then run on any thread."""
 
-    def __init__(self, config: ClusterConfig, dispatcher: Dispatcher, measures: Measures, model_name: str) -> None:
+    def __init__(
+        self, config: ClusterConfig, dispatcher: Dispatcher, measures: ClusterMetrics, model_name: str
+    ) -> None:
         self._dispatcher = dispatcher
         self._measures = measures
         self._model_name = model_name
@@ -123,8 +125,8 @@ class ClusterCollector(Collector):
         return iter(families.values())
 
 
-def _add_sample(add_metric: Callable[..., None], labels: list[str], value: float | Distribution) -> None:
-    if isinstance(value, Distribution):
+def _add_sample(add_metric: Callable[..., None], labels: list[str], value: float | Histogram) -> None:
+    if isinstance(value, Histogram):
         bounds = [*map(floatToGoString, value.bounds), "+Inf"]
         add_metric(labels, list(zip(bounds, accumulate(value.counts.copy()), strict=True)), value.total)
     else:

@@ -5,18 +5,18 @@ from collections.abc import Callable
 
 from baton.config import AutoscaleConfig, ClusterConfig, SloConfig
 from baton.errors import BatonError, OverloadedError, UnavailableError
-from baton.messages import Admitted, Grew, Note, Paused, Prefilled, Report
-from orchestrator.dispatch.request_state import Flight
+from baton.messages import Admitted, BlocksAdded, Preempted, Prefilled, ProgressEvent, Report
+from orchestrator.dispatch.request_state import RequestState
 from orchestrator.dispatch.routing.worker_record import WorkerRecord
 from orchestrator.dispatch.timeline import INTERRUPTIONS, Phase
 from orchestrator.monitoring.demand import DemandMeter, SteadyDemandMeter
 from orchestrator.monitoring.history import History
-from orchestrator.monitoring.metrics import Measures, WorkerMeasures
+from orchestrator.monitoring.metrics import ClusterMetrics, WorkerMetrics
 from orchestrator.monitoring.summary import is_decode_stalled, is_pausing
 
 log = logging.getLogger("baton")
 
-Trace = Callable[[Flight, str, float], None]  # gets what `Recorder.on_end` gets
+Trace = Callable[[RequestState, str, float], None]  # gets what `Recorder.on_end` gets
 
 _SILENT_AFTER_S = 3.0  # six heartbeats
 _REFUSALS: dict[type[BatonError], str] = {OverloadedError: "overloaded", UnavailableError: "unavailable"}
@@ -24,7 +24,7 @@ _REFUSALS: dict[type[BatonError], str] = {OverloadedError: "overloaded", Unavail
 
 class Recorder:
     def __init__(self, config: ClusterConfig) -> None:
-        self.measures = Measures(name for name, _, _ in config.workers()) if config.enable_metrics else None
+        self.measures = ClusterMetrics(name for name, _, _ in config.workers()) if config.enable_metrics else None
         self._slo = config.slo or SloConfig()
         self.demand = DemandMeter(self._slo, (config.autoscale or AutoscaleConfig()).window_seconds)
         self.steady_demand = SteadyDemandMeter(self._slo)
@@ -40,7 +40,7 @@ class Recorder:
 
     def on_worker_added(self, name: str) -> None:
         if self.measures:
-            self.measures.workers.setdefault(name, WorkerMeasures())
+            self.measures.workers.setdefault(name, WorkerMetrics())
 
     def on_refusal(self, error: BatonError, num_requests: int) -> None:
         if self.measures and type(error) in _REFUSALS:
@@ -55,8 +55,8 @@ class Recorder:
             self.demand.on_step(report.iteration, context_tokens, now)
             self.steady_demand.on_step(report.iteration, context_tokens, now)
 
-    def on_note(self, flight: Flight, worker: WorkerRecord, note: Note, now: float) -> None:
-        timeline, measures = flight.timeline, self.measures.workers[worker.name] if self.measures else None
+    def on_note(self, req_state: RequestState, worker: WorkerRecord, note: ProgressEvent, now: float) -> None:
+        timeline, measures = req_state.timeline, self.measures.workers[worker.name] if self.measures else None
         match note:
             case Admitted():
                 if measures:
@@ -64,95 +64,95 @@ class Recorder:
                 if timeline.first_scheduled is None:
                     timeline.first_scheduled = now
                 if timeline.is_paused or not timeline.is_scheduled:
-                    timeline.prefill_position = min(note.cached_tokens, len(flight.task.prompt))
+                    timeline.prefill_position = min(note.cached_tokens, len(req_state.tokenized.prompt))
                 timeline.is_scheduled, timeline.is_paused = True, False
                 timeline.allocated_blocks += note.new_blocks
-                if worker is flight.context and timeline.first_token is None:
+                if worker is req_state.context and timeline.first_token is None:
                     timeline.enter(Phase.PREFILL, now)
-                if worker is flight.generation:
-                    _enter_generation_phase(flight, _phase_once_admitted(flight, note), now)
+                if worker is req_state.generation:
+                    _enter_generation_phase(req_state, _phase_once_admitted(req_state, note), now)
             case Prefilled():
                 timeline.prefill_position = note.position
                 timeline.last_progress = now
-            case Grew():
+            case BlocksAdded():
                 timeline.allocated_blocks += note.new_blocks
-            case Paused():
+            case Preempted():
                 timeline.is_paused, timeline.prefill_position = True, 0
                 timeline.interrupt(Phase.PREEMPTED, now)
                 if measures:
                     measures.pauses += 1
 
-    def on_token(self, flight: Flight, position: int, now: float) -> None:
-        timeline, measures = flight.timeline, self.measures
+    def on_token(self, req_state: RequestState, position: int, now: float) -> None:
+        timeline, measures = req_state.timeline, self.measures
         if timeline.last_token is None:
-            self._on_first_token(flight, now)
+            self._on_first_token(req_state, now)
         elif position:
-            self._on_decoded(flight, now)
+            self._on_decoded(req_state, now)
         if position > timeline.last_position and timeline.last_token is not None:
             # The gap of several sequences is that of the one in front.
             timeline.last_position = position
             timeline.gaps.append(now - timeline.last_token)
             if measures:
                 measures.gaps.add(now - timeline.last_token)
-        timeline.last_token, timeline.prefill_position = now, flight.prompt.length
+        timeline.last_token, timeline.prefill_position = now, req_state.prompt.length
         timeline.last_progress = now
-        if measures and not flight.task.pooling:  # an encoder's one token only says that its output is complete
-            measures.output_tokens += flight.task.width if flight.task.beams else 1
+        if measures and not req_state.tokenized.pooling:  # an encoder's one token only says that its output is complete
+            measures.output_tokens += req_state.tokenized.width if req_state.tokenized.beams else 1
 
-    def on_granted(self, flight: Flight, now: float) -> None:
-        timeline = flight.timeline
+    def on_granted(self, req_state: RequestState, now: float) -> None:
+        timeline = req_state.timeline
         if timeline.transfer_start is None or timeline.transfer_end is not None:  # the second is a later try's
             timeline.transfer_start, timeline.transfer_end = now, None
-        _enter_generation_phase(flight, Phase.TRANSFER, now)
+        _enter_generation_phase(req_state, Phase.TRANSFER, now)
 
-    def on_landed(self, flight: Flight, num_bytes: int, now: float) -> None:
-        flight.timeline.transfer_end = now
-        _enter_generation_phase(flight, Phase.DECODE, now)
-        self.history.on_landed(flight, num_bytes, now)
+    def on_landed(self, req_state: RequestState, num_bytes: int, now: float) -> None:
+        req_state.timeline.transfer_end = now
+        _enter_generation_phase(req_state, Phase.DECODE, now)
+        self.history.on_landed(req_state, num_bytes, now)
         if self.measures:
-            self.measures.transfers.add_span(flight.timeline.transfer_start, now)
+            self.measures.transfers.add_span(req_state.timeline.transfer_start, now)
             self.measures.transfer_bytes += num_bytes
 
-    def on_failover(self, flight: Flight, cause: str, details: str, now: float) -> None:
-        flight.timeline.failovers.append((now, details))
-        flight.timeline.start_again(Phase.FAILOVER, now)
+    def on_failover(self, req_state: RequestState, cause: str, details: str, now: float) -> None:
+        req_state.timeline.failovers.append((now, details))
+        req_state.timeline.start_again(Phase.FAILOVER, now)
         if self.measures:
             self.measures.failovers[cause] += 1
-        log_request(logging.INFO, flight, "starts again: %s", details)
+        log_request(logging.INFO, req_state, "starts again: %s", details)
 
-    def on_preempted(self, flight: Flight, now: float) -> None:
+    def on_preempted(self, req_state: RequestState, now: float) -> None:
         """The request leaves its workers to give other callers their turn."""
-        if self.measures and flight.timeline.is_scheduled and (worker := flight.running_on):
+        if self.measures and req_state.timeline.is_scheduled and (worker := req_state.running_on):
             self.measures.workers[worker.name].pauses += 1
-        has_begun = flight.timeline.first_scheduled is not None
-        flight.timeline.start_again(Phase.PREEMPTED if has_begun else Phase.QUEUE, now)
+        has_begun = req_state.timeline.first_scheduled is not None
+        req_state.timeline.start_again(Phase.PREEMPTED if has_begun else Phase.QUEUE, now)
 
-    def on_end(self, flight: Flight, ending: str, now: float) -> None:
+    def on_end(self, req_state: RequestState, ending: str, now: float) -> None:
         """`ending` is a finish reason, or "error"."""
-        self.history.on_end(flight, ending, now)
+        self.history.on_end(req_state, ending, now)
         if self.measures:
-            self.measures.on_end(flight, ending, now)
+            self.measures.on_end(req_state, ending, now)
         if self.trace:
-            self.trace(flight, ending, now)
-        if self._logs_all or (ending == "timed_out" and now < flight.deadline):
-            _log_end(flight, ending, now)
+            self.trace(req_state, ending, now)
+        if self._logs_all or (ending == "timed_out" and now < req_state.deadline):
+            _log_end(req_state, ending, now)
 
-    def _on_first_token(self, flight: Flight, now: float) -> None:
-        assert flight.context
-        timeline, size = flight.timeline, flight.context.process.tokens_per_block
-        timeline.first_token, timeline.reused_blocks = now, flight.cached_tokens // size
-        timeline.missed_blocks = -(-flight.prompt.length // size) - timeline.reused_blocks
-        if not flight.answer.is_finished:
+    def _on_first_token(self, req_state: RequestState, now: float) -> None:
+        assert req_state.context
+        timeline, size = req_state.timeline, req_state.context.process.tokens_per_block
+        timeline.first_token, timeline.reused_blocks = now, req_state.cached_tokens // size
+        timeline.missed_blocks = -(-req_state.prompt.length // size) - timeline.reused_blocks
+        if not req_state.answer.is_finished:
             timeline.enter(timeline.generation_phase, now)
         if self.measures:
-            self.measures.on_first_token(flight)
+            self.measures.on_first_token(req_state)
             self.demand.on_prompt()
             self.steady_demand.on_prompt()
 
-    def _on_decoded(self, flight: Flight, now: float) -> None:
+    def _on_decoded(self, req_state: RequestState, now: float) -> None:
         """Ends the wait for a token after the first, before the timeline has that token."""
-        timeline = flight.timeline
-        if is_pausing(flight, self._slo, now):
+        timeline = req_state.timeline
+        if is_pausing(req_state, self._slo, now):
             timeline.has_paused = True
             if is_decode_stalled(timeline, self._slo, now):
                 timeline.interrupt(Phase.STALLED, now)
@@ -161,32 +161,32 @@ class Recorder:
             timeline.enter(Phase.DECODE, now)
 
 
-def _phase_once_admitted(flight: Flight, admitted: Admitted) -> Phase:
+def _phase_once_admitted(req_state: RequestState, admitted: Admitted) -> Phase:
     """What the generation worker does first for a request that it has given blocks."""
-    if flight.generation is flight.context or admitted.cached_tokens >= len(flight.task.prompt):
+    if req_state.generation is req_state.context or admitted.cached_tokens >= len(req_state.tokenized.prompt):
         return Phase.DECODE
-    return Phase.TRANSFER if flight.may_be_held else Phase.PREFILL  # with no KV to pull, it computes the prompt
+    return Phase.TRANSFER if req_state.may_be_held else Phase.PREFILL  # with no KV to pull, it computes the prompt
 
 
-def _enter_generation_phase(flight: Flight, phase: Phase, now: float) -> None:
+def _enter_generation_phase(req_state: RequestState, phase: Phase, now: float) -> None:
     """It shows only once the prefill is over, and an interruption lasts until the next token."""
-    timeline = flight.timeline
+    timeline = req_state.timeline
     timeline.generation_phase = phase
     if timeline.first_token is not None and timeline.phase not in INTERRUPTIONS:
         timeline.enter(phase, now)
 
 
-def log_request(level: int, flight: Flight, message: str, *arguments: object) -> None:
-    global_id = flight.key.global_id
+def log_request(level: int, req_state: RequestState, message: str, *arguments: object) -> None:
+    global_id = req_state.key.global_id
     log.log(level, f"Request %d {message}", global_id, *arguments, extra={"global_id": global_id})
 
 
-def _log_end(flight: Flight, ending: str, now: float) -> None:
-    usage, timeline = flight.usage(), flight.timeline
+def _log_end(req_state: RequestState, ending: str, now: float) -> None:
+    usage, timeline = req_state.usage(), req_state.timeline
     first_ms = timeline.ms_until(timeline.first_token)
     log_request(
         logging.INFO,
-        flight,
+        req_state,
         "ended as %s after %.0f ms: %d tokens in (%d cached), %d out%s, on %s",
         ending,
         timeline.ms_until(now),

@@ -3,7 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
-from orchestrator.dispatch.request_state import Flight, Stage
+from orchestrator.dispatch.request_state import RequestStage, RequestState
 from orchestrator.dispatch.timeline import Phase
 from orchestrator.monitoring.metrics import IterationRecord
 
@@ -31,30 +31,30 @@ def iteration_json(worker_name: str, record: IterationRecord, unix_offset_s: flo
     }
 
 
-def request_json(flight: Flight, now: float) -> dict[str, Any]:
-    timeline, start, end = flight.timeline, flight.timeline.transfer_start, flight.timeline.transfer_end
+def request_json(req_state: RequestState, now: float) -> dict[str, Any]:
+    timeline, start, end = req_state.timeline, req_state.timeline.transfer_start, req_state.timeline.transfer_end
     return {
-        "global_id": flight.key.global_id,
-        "stage": _stage_of(flight),
+        "global_id": req_state.key.global_id,
+        "stage": _stage_of(req_state),
         "age_ms": timeline.ms_until(now),
-        "context_worker": flight.context.name if flight.context else "",
-        "generation_worker": flight.generation.name if flight.generation else "",
-        "prompt_tokens": flight.prompt.length,
+        "context_worker": req_state.context.name if req_state.context else "",
+        "generation_worker": req_state.generation.name if req_state.generation else "",
+        "prompt_tokens": req_state.prompt.length,
         "prefill_position": timeline.prefill_position,
-        "output_tokens": flight.answer.count_tokens(),
+        "output_tokens": req_state.answer.count_tokens(),
         "paused": timeline.is_paused,
         "transfer_ms": None if start is None or end is None else 1000 * (end - start),
         "failovers": len(timeline.failovers),
     }
 
 
-def _stage_of(flight: Flight) -> str:
-    if flight.stage is Stage.BETWEEN_PHASES:
+def _stage_of(req_state: RequestState) -> str:
+    if req_state.stage is RequestStage.BETWEEN_PHASES:
         return "between_phases"
-    if flight.stage is Stage.UNPLACED or not flight.timeline.is_scheduled:
+    if req_state.stage is RequestStage.UNPLACED or not req_state.timeline.is_scheduled:
         return "queued"
-    if flight.stage is Stage.CONTEXT or flight.timeline.prefill_position < flight.prompt.length:
+    if req_state.stage is RequestStage.CONTEXT or req_state.timeline.prefill_position < req_state.prompt.length:
         return "context"
-    if flight.timeline.generation_phase is Phase.DECODE:  # even with no transfer, if the prompt was cached there
+    if req_state.timeline.generation_phase is Phase.DECODE:  # even with no transfer, if the prompt was cached there
         return "generation"
-    return "transfer" if flight.may_be_held or flight.stage is Stage.AWAITING_LINK else "generation"
+    return "transfer" if req_state.may_be_held or req_state.stage is RequestStage.AWAITING_LINK else "generation"

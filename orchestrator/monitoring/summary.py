@@ -5,13 +5,13 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from baton.config import SloConfig
-from orchestrator.dispatch.request_state import Flight
-from orchestrator.dispatch.timeline import INTERRUPTIONS, Phase, Timeline
+from orchestrator.dispatch.request_state import RequestState
+from orchestrator.dispatch.timeline import INTERRUPTIONS, Phase, RequestTimeline
 
 _TAIL = 0.95
 
 
-class Span(NamedTuple):
+class PhaseSpan(NamedTuple):
     """In seconds after the request's arrival."""
 
     phase: str
@@ -27,7 +27,7 @@ class RequestSummary(NamedTuple):
     prompt_tokens: int
     output_tokens: int
     failovers: int
-    spans: list[Span]
+    spans: list[PhaseSpan]
     first_token_s: float | None
     tail_gap_s: float | None
     longest_gap_s: float | None
@@ -39,25 +39,25 @@ class RequestSummary(NamedTuple):
         return bool(self.misses) or (self.first_token_s is not None and self.ending not in ("cancelled", "timed_out"))
 
 
-def summarise(flight: Flight, ending: str | None, slo: SloConfig, now: float) -> RequestSummary:
-    timeline = flight.timeline
+def summarise(req_state: RequestState, ending: str | None, slo: SloConfig, now: float) -> RequestSummary:
+    timeline = req_state.timeline
     waited_s = _or(timeline.first_token, now) - timeline.arrival.at
     tail_gap_s = tail_of(timeline.gaps) if timeline.gaps else None
     misses = {
         "first_token": is_late(timeline, slo, now),
         "gap": 1000 * (tail_gap_s or 0) > slo.gap_ms,
-        "pause": timeline.has_paused or is_pausing(flight, slo, now),
-        "failed": has_failed(flight, ending, now),
+        "pause": timeline.has_paused or is_pausing(req_state, slo, now),
+        "failed": has_failed(req_state, ending, now),
     }
     return RequestSummary(
-        global_id=flight.key.global_id,
+        global_id=req_state.key.global_id,
         until=now,
         ending=ending,
-        workers=[worker.name for worker in dict.fromkeys(flight.workers)],
-        prompt_tokens=len(flight.task.prompt),
-        output_tokens=flight.answer.count_tokens(),
+        workers=[worker.name for worker in dict.fromkeys(req_state.workers)],
+        prompt_tokens=len(req_state.tokenized.prompt),
+        output_tokens=req_state.answer.count_tokens(),
         failovers=len(timeline.failovers),
-        spans=_spans(flight, slo, now),
+        spans=_spans(req_state, slo, now),
         first_token_s=None if timeline.first_token is None else waited_s,
         tail_gap_s=tail_gap_s,
         longest_gap_s=None if timeline.last_token is None else max([now - timeline.last_token, *timeline.gaps]),
@@ -65,37 +65,37 @@ def summarise(flight: Flight, ending: str | None, slo: SloConfig, now: float) ->
     )
 
 
-def has_failed(flight: Flight, ending: str | None, now: float) -> bool:
+def has_failed(req_state: RequestState, ending: str | None, now: float) -> bool:
     """The end of the time that the client allotted is no failure, but a time-out for lack of progress is."""
-    return ending == "error" or (ending == "timed_out" and now < flight.deadline)
+    return ending == "error" or (ending == "timed_out" and now < req_state.deadline)
 
 
-def is_late(timeline: Timeline, slo: SloConfig, now: float) -> bool:
+def is_late(timeline: RequestTimeline, slo: SloConfig, now: float) -> bool:
     """Whether the first token came, or can only come, after its limit."""
     return 1000 * (_or(timeline.first_token, now) - timeline.arrival.at) > slo.ttft_ms
 
 
-def is_stalled(flight: Flight, slo: SloConfig, now: float) -> bool:
+def is_stalled(req_state: RequestState, slo: SloConfig, now: float) -> bool:
     """Whether a stream has by now waited longer for its next token than it may for its first."""
-    timeline = flight.timeline
+    timeline = req_state.timeline
     if timeline.last_token is None:
         return False
-    if flight.params is not None and not timeline.last_position:  # its client decides when the second phase begins
+    if req_state.params is not None and not timeline.last_position:  # its client decides when the second phase begins
         return False
     return _is_too_long(now - timeline.last_token, slo)
 
 
-def is_decode_stalled(timeline: Timeline, slo: SloConfig, now: float) -> bool:
+def is_decode_stalled(timeline: RequestTimeline, slo: SloConfig, now: float) -> bool:
     """As `is_stalled`, but without the part of the wait that was a queue or a transfer."""
     return timeline.phase is Phase.DECODE and _is_too_long(now - timeline.last_progress, slo)
 
 
-def is_pausing(flight: Flight, slo: SloConfig, now: float) -> bool:
+def is_pausing(req_state: RequestState, slo: SloConfig, now: float) -> bool:
     """Whether the present gap is a miss by itself. A p95 hides one gap of any length in an answer of 22 tokens."""
-    timeline = flight.timeline
+    timeline = req_state.timeline
     if timeline.last_token is None or 1000 * (now - timeline.last_token) <= slo.gap_ms:
         return False
-    return timeline.phase in INTERRUPTIONS or is_stalled(flight, slo, now)
+    return timeline.phase in INTERRUPTIONS or is_stalled(req_state, slo, now)
 
 
 def tail_of(gaps: Sequence[float]) -> float:
@@ -110,9 +110,9 @@ def _is_too_long(silence_s: float, slo: SloConfig) -> bool:
     return 1000 * silence_s > max(slo.ttft_ms, slo.gap_ms)
 
 
-def _spans(flight: Flight, slo: SloConfig, now: float) -> list[Span]:
+def _spans(req_state: RequestState, slo: SloConfig, now: float) -> list[PhaseSpan]:
     """The phases in order, and then the part of a long prompt's transfer that overlapped its prefill."""
-    timeline = flight.timeline
+    timeline = req_state.timeline
     arrival = timeline.arrival.at
     changes = [(Phase.QUEUE, arrival), *timeline.phase_changes]
     if is_decode_stalled(timeline, slo, now):
@@ -122,7 +122,7 @@ def _spans(flight: Flight, slo: SloConfig, now: float) -> list[Span]:
     if timeline.transfer_start is not None:
         overlap_end = min(_or(timeline.first_token, now), _or(timeline.transfer_end, now))
         spans.append(("early transfer", timeline.transfer_start, overlap_end))
-    return [Span(phase, start - arrival, end - arrival) for phase, start, end in spans if start < end]
+    return [PhaseSpan(phase, start - arrival, end - arrival) for phase, start, end in spans if start < end]
 
 
 def _or(moment: float | None, otherwise: float) -> float:

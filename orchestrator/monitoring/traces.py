@@ -11,7 +11,7 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from baton.proxies import proxy_options
-from orchestrator.dispatch.request_state import Flight
+from orchestrator.dispatch.request_state import RequestState
 from orchestrator.monitoring.summary import has_failed
 
 _EXPORT_TIMEOUT_S = 3  # stopping waits for the last export
@@ -32,15 +32,15 @@ class Tracer:
     def close(self) -> None:
         self._provider.shutdown()
 
-    def trace(self, flight: Flight, ending: str, now: float) -> None:
-        timeline, usage, arrival = flight.timeline, flight.usage(), flight.timeline.arrival
+    def trace(self, req_state: RequestState, ending: str, now: float) -> None:
+        timeline, usage, arrival = req_state.timeline, req_state.usage(), req_state.timeline.arrival
 
         def nanoseconds(moment: float) -> int:
             return round(1e9 * arrival.unix_time) + round(1e9 * (moment - arrival.at))
 
         parent = TraceContextTextMapPropagator().extract({"traceparent": arrival.trace_parent})
         attributes = {
-            "baton.global_id": flight.key.global_id,
+            "baton.global_id": req_state.key.global_id,
             "baton.cached_tokens": usage.cached_tokens,
             "baton.kv_bytes_moved": usage.kv_bytes_moved,
             "gen_ai.request.model": self._model_name,
@@ -52,7 +52,7 @@ class Tracer:
         root.set_attributes(attributes)  # type: ignore[arg-type]
         for moment, details in timeline.failovers:
             root.add_event("failover", {"baton.cause": details}, nanoseconds(moment))
-        if has_failed(flight, ending, now):
+        if has_failed(req_state, ending, now):
             root.set_status(trace.StatusCode.ERROR)
         decodes_from = timeline.first_token if timeline.last_position else None
         phases = {
@@ -64,6 +64,6 @@ class Tracer:
         for name, (start, end, worker) in phases.items():
             if start is not None:
                 span = self._tracer.start_span(name, trace.set_span_in_context(root), start_time=nanoseconds(start))
-                span.set_attributes({"baton.global_id": flight.key.global_id, "baton.worker": worker})
+                span.set_attributes({"baton.global_id": req_state.key.global_id, "baton.worker": worker})
                 span.end(nanoseconds(now if end is None else end))
         root.end(nanoseconds(now))

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, replace
 
-from baton.messages import BeamScores, BeamStep, Generate, RequestKey, Task, Token
+from baton.messages import BeamScores, BeamStep, Generate, RequestKey, Token, TokenizedRequest
 from baton.response import Beam, FinishReason, Result
-from orchestrator.outputs.output_processor import Answer, NewTranscript
+from orchestrator.outputs.output_processor import OutputProcessor, SequenceOutputFactory
 
 _STEPS_PER_GAP = 64  # a snapshot's cost grows with its length, so after each so many steps they come less often
 
@@ -25,10 +25,12 @@ class _Path:
         return tokens[::-1]
 
 
-class BeamsAnswer(Answer[BeamStep]):
-    def __init__(self, task: Task, new_transcript: NewTranscript, num_returned: int) -> None:
-        super().__init__(task)
-        self._new_transcript, self._num_returned = new_transcript, num_returned
+class BeamOutputProcessor(OutputProcessor[BeamStep]):
+    def __init__(
+        self, tokenized: TokenizedRequest, new_sequence_output: SequenceOutputFactory, num_returned: int
+    ) -> None:
+        super().__init__(tokenized)
+        self._new_sequence_output, self._num_returned = new_sequence_output, num_returned
         self._live: list[_Path] = []
         self._finished: list[_Path] = []  # the best, best first
         self._num_steps = 0
@@ -42,7 +44,7 @@ class BeamsAnswer(Answer[BeamStep]):
         ]
         self._live = [] if news.is_last else [path for path in paths if not path.token.finish_reason]
         self._finished += [path for path in paths if path.token.finish_reason]
-        self._finished = sorted(self._finished, key=lambda path: -path.score)[: self._task.width]
+        self._finished = sorted(self._finished, key=lambda path: -path.score)[: self._tokenized.width]
         self._num_steps += 1
         self.has_begun, self.is_finished = True, news.is_last
         return True
@@ -52,10 +54,10 @@ class BeamsAnswer(Answer[BeamStep]):
 
     def continuation(self, key: RequestKey, source: str | None) -> Generate:
         if not self.has_begun:
-            return Generate(key, self._task, [[]], source)
+            return Generate(key, self._tokenized, [[]], source)
         outputs = [[token.token_id for token in path.tokens()] for path in self._live]
         scores = BeamScores([path.score for path in self._live], [path.score for path in self._finished])
-        return Generate(key, self._task, outputs, source, beam_scores=scores)
+        return Generate(key, self._tokenized, outputs, source, beam_scores=scores)
 
     def count_tokens(self) -> int:
         return sum(path.token.position + 1 for path in self._best())
@@ -83,13 +85,13 @@ class BeamsAnswer(Answer[BeamStep]):
 
     def _best(self) -> list[_Path]:
         """A live beam is scored as if it ended here."""
-        assert self._task.beams
-        penalty = self._task.beams.length_penalty
+        assert self._tokenized.beams
+        penalty = self._tokenized.beams.length_penalty
         live = [replace(path, score=path.score / self._num_steps**penalty) for path in self._live]
         return sorted(self._finished + live, key=lambda path: -path.score)[: self._num_returned]
 
     def _result_of(self, tokens: list[Token], is_last: bool) -> Result:
-        transcript = self._new_transcript(0)
+        transcript = self._new_sequence_output(0)
         for token in tokens:
             transcript.add(token if is_last or not token.logits else replace(token, logits=None))
         if self._cut_short_by and not transcript.finish_reason:

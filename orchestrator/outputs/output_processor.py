@@ -5,21 +5,21 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Generic, TypeVar
 
-from baton.messages import BeamStep, Generate, PromptScores, RequestKey, Task, Token
+from baton.messages import BeamStep, Generate, PromptScores, RequestKey, Token, TokenizedRequest
 from baton.response import FinishReason, Logits, Result
 from orchestrator.outputs.copies import copy_with
-from orchestrator.outputs.sequence_output import Transcript
+from orchestrator.outputs.sequence_output import SequenceOutput
 
-NewTranscript = Callable[[int], Transcript]  # from a sequence's index
+SequenceOutputFactory = Callable[[int], SequenceOutput]  # from a sequence's index
 News = TypeVar("News", Token, BeamStep)
 
 
-class Answer(ABC, Generic[News]):
-    def __init__(self, task: Task) -> None:
+class OutputProcessor(ABC, Generic[News]):
+    def __init__(self, tokenized: TokenizedRequest) -> None:
         self.has_begun = False  # every sequence has its first token; those all come in one report
         self.is_finished = False
         self.stopped: list[int] = []  # the sequences that a stop string has ended, of which workers know nothing
-        self._task = task
+        self._tokenized = tokenized
         self._prompt_scores: list[PromptScores] = []
 
     def add_prompt_scores(self, scores: PromptScores) -> None:
@@ -41,7 +41,9 @@ class Answer(ABC, Generic[News]):
             result,
             embeddings=replace(encoded[0], data=b"".join(each.data for each in encoded)) if encoded else None,
             prompt_log_probs=[each for chunk in chunks for each in chunk.log_probs],
-            context_logits=Logits(vocab_size=len(data) // 4 // len(self._task.prompt), data=data) if data else None,
+            context_logits=Logits(vocab_size=len(data) // 4 // len(self._tokenized.prompt), data=data)
+            if data
+            else None,
         )
 
     @abstractmethod

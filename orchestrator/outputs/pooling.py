@@ -3,10 +3,10 @@
 from baton.messages import Generate, RequestKey, Token
 from baton.response import FinishReason, Result
 from orchestrator.outputs.copies import BLANK_RESULT, copy_with
-from orchestrator.outputs.output_processor import Answer
+from orchestrator.outputs.output_processor import OutputProcessor
 
 
-class PooledAnswer(Answer[Token]):
+class PoolingOutputProcessor(OutputProcessor[Token]):
     _finish_reason: FinishReason | None = None
 
     def add(self, news: Token) -> bool:

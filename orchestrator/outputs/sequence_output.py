@@ -2,44 +2,48 @@
 
 from collections.abc import Mapping
 
-from baton.messages import Task, Token
+from baton.messages import Token, TokenizedRequest
 from baton.request import OutputConfig, Request
 from baton.response import FinishReason, Logits, LogProb, Result, ToolCall
 from orchestrator.outputs.copies import BLANK_RESULT, copy_with
 from orchestrator.outputs.detokenizer import Detokenizer, StopStrings
-from orchestrator.outputs.parsers.reasoning_parser import AnswerReader, Said, merged_calls
+from orchestrator.outputs.parsers.reasoning_parser import ChatOutputParser, ParsedDelta, merged_calls
 
 
-class Transcript:
+class SequenceOutput:
     def __init__(
         self,
         request: Request,
-        task: Task,
+        tokenized: TokenizedRequest,
         index: int,
         detokenizer: Detokenizer | None = None,
-        reader: AnswerReader | None = None,
+        reader: ChatOutputParser | None = None,
         special_tokens: Mapping[int, str] | None = None,
     ) -> None:
         self.index = index
         self.token_ids: list[int] = []
         self.finish_reason: FinishReason | None = None
         self.stop_reason: str | list[int] | None = None
-        self._min_tokens, self._detokenizer, self._reader = task.sampling.min_tokens, detokenizer, reader
+        self._min_tokens, self._detokenizer, self._reader = tokenized.sampling.min_tokens, detokenizer, reader
         self._stop_strings = StopStrings(request.stop) if request.stop else None
         self._special_tokens = special_tokens or {}  # their spellings by ID, which stop strings may have
         # These are signals, not text.
-        self._silent_ids = (*task.end_ids, *(word[0] for word in task.stop_words if len(word) == 1), request.pad_id)
+        self._silent_ids = (
+            *tokenized.end_ids,
+            *(word[0] for word in tokenized.stop_words if len(word) == 1),
+            request.pad_id,
+        )
         self._num_steps = 0
         self._repeats = request.return_all_generated_tokens
-        self._outputs = _TokenOutputs(task.output) if task.output else None
-        self._due_ids = task.prompt[task.num_encoded :] if request.include_input_in_output else []
+        self._outputs = _TokenOutputs(tokenized.output) if tokenized.output else None
+        self._due_ids = tokenized.prompt[tokenized.num_encoded :] if request.include_input_in_output else []
         self._due_text = self._due_reasoning = ""
         self._due_calls: list[ToolCall] = []
 
     def add(self, token: Token) -> None:
         self.token_ids.append(token.token_id)
         self._due_ids.append(token.token_id)
-        self._num_steps += not token.follows_guess
+        self._num_steps += not token.follows_draft
         self.finish_reason, self.stop_reason = token.finish_reason, token.stop_word
         if self._outputs:
             self._outputs.add(token)
@@ -93,7 +97,7 @@ class Transcript:
         else:
             self._due_text += text
 
-    def _note(self, said: Said) -> None:
+    def _note(self, said: ParsedDelta) -> None:
         self._due_text += said.text
         self._due_reasoning += said.reasoning
         self._due_calls += said.tool_calls

@@ -1,17 +1,17 @@
 """An answer of one or more sequences that are drawn independently."""
 
-from baton.messages import Generate, RequestKey, Task, Token
+from baton.messages import Generate, RequestKey, Token, TokenizedRequest
 from baton.response import FinishReason, Result
-from orchestrator.outputs.output_processor import Answer, NewTranscript
-from orchestrator.outputs.sequence_output import Transcript
+from orchestrator.outputs.output_processor import OutputProcessor, SequenceOutputFactory
+from orchestrator.outputs.sequence_output import SequenceOutput
 
 
-class SequencesAnswer(Answer[Token]):
-    def __init__(self, task: Task, new_transcript: NewTranscript) -> None:
-        super().__init__(task)
-        self._sequences = list(map(new_transcript, range(task.width)))
+class SamplingOutputProcessor(OutputProcessor[Token]):
+    def __init__(self, tokenized: TokenizedRequest, new_sequence_output: SequenceOutputFactory) -> None:
+        super().__init__(tokenized)
+        self._sequences = list(map(new_sequence_output, range(tokenized.width)))
         self._unclosed = dict(enumerate(self._sequences))  # whose end has been in no result
-        self._num_begun, self._num_running = 0, task.width
+        self._num_begun, self._num_running = 0, tokenized.width
 
     def add(self, news: Token) -> bool:
         sequence = self._sequences[news.sequence_index]
@@ -37,7 +37,7 @@ class SequencesAnswer(Answer[Token]):
     def continuation(self, key: RequestKey, source: str | None) -> Generate:
         outputs = [sequence.token_ids.copy() for sequence in self._sequences]
         finished = tuple(sequence.index for sequence in self._sequences if sequence.finish_reason)
-        return Generate(key, self._task, outputs, source, finished)
+        return Generate(key, self._tokenized, outputs, source, finished)
 
     def count_tokens(self) -> int:
         return sum(len(sequence.token_ids) for sequence in self._sequences)
@@ -47,7 +47,7 @@ class SequencesAnswer(Answer[Token]):
             return [self._take(sequence, ends_phase) for sequence in list(self._unclosed.values())]
         return [self._take(self._sequences[self._latest.sequence_index], ends_phase)]
 
-    def _take(self, sequence: Transcript, ends_phase: bool) -> Result:
+    def _take(self, sequence: SequenceOutput, ends_phase: bool) -> Result:
         if sequence.finish_reason is None:
             return sequence.take_result(ends_phase)
         del self._unclosed[sequence.index]

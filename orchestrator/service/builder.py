@@ -5,11 +5,11 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 
 from baton.config import ClusterConfig
-from baton.messages import Command, Started
+from baton.messages import Command, WorkerInfo
 from orchestrator.dispatch.dispatcher import Dispatcher
 from orchestrator.dispatch.routing.worker_record import WorkerRecord
-from orchestrator.inputs.input_processor import Intake
-from orchestrator.inputs.limits import Limits
+from orchestrator.inputs.input_processor import InputProcessor
+from orchestrator.inputs.limits import InputLimits
 from orchestrator.model.files import ModelFiles
 from orchestrator.monitoring.recorder import Trace
 from orchestrator.service.service import Service
@@ -21,18 +21,18 @@ log = logging.getLogger("baton")
 def build_service(
     config: ClusterConfig,
     model: ModelFiles,
-    started: Sequence[Started],
+    started: Sequence[WorkerInfo],
     send: Callable[[str, list[Command]], None],
     trace: Trace | None = None,
 ) -> Service:
     records = [WorkerRecord(name, role, each) for (name, role, _), each in zip(config.workers(), started, strict=True)]
     dispatcher = Dispatcher(config, records, _global_ids(), time.monotonic)
     dispatcher.recorder.trace = trace
-    return Service(config, build_intake(config, model, records), dispatcher, send)
+    return Service(config, build_input_processor(config, model, records), dispatcher, send)
 
 
-def build_intake(config: ClusterConfig, model: ModelFiles, records: Sequence[WorkerRecord]) -> Intake:
-    limits = Limits(
+def build_input_processor(config: ClusterConfig, model: ModelFiles, records: Sequence[WorkerRecord]) -> InputProcessor:
+    limits = InputLimits(
         vocab_size=model.spec.vocab_size,
         hidden_size=model.spec.hidden_size,
         num_positions=model.spec.max_positions,
@@ -44,7 +44,7 @@ def build_intake(config: ClusterConfig, model: ModelFiles, records: Sequence[Wor
         kind=model.spec.kind,
         takes_images=model.images is not None,
     )
-    return Intake(
+    return InputProcessor(
         tokenizer=model.tokenizer,
         compiler=model.compiler,
         trials=model.grammar_trials,

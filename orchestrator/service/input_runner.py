@@ -8,7 +8,7 @@ from baton.errors import InvalidRequestError
 from baton.request import Request, RequestType
 from orchestrator.dispatch.request_state import NewRequest
 from orchestrator.inputs.call_limits import CallTotals, SharedWork, check_sequence_count
-from orchestrator.inputs.input_processor import Intake, check_salt
+from orchestrator.inputs.input_processor import InputProcessor, check_salt
 from orchestrator.inputs.memory_estimate import brought_bytes
 from orchestrator.utils.thread_pools import (
     HUGE_BYTES,
@@ -25,9 +25,9 @@ _MESSAGE_BYTES = 32
 _TOKEN_BYTES = 4
 
 
-class Reception:
-    def __init__(self, intake: Intake, max_prompt_tokens: int = sys.maxsize) -> None:
-        self._intake = intake
+class InputRunner:
+    def __init__(self, input_processor: InputProcessor, max_prompt_tokens: int = sys.maxsize) -> None:
+        self._input_processor = input_processor
         self._max_prompt_tokens = max_prompt_tokens
 
     async def admit(self, requests: Sequence[Request]) -> list[NewRequest | Request]:
@@ -42,11 +42,11 @@ class Reception:
         totals = CallTotals(self._max_prompt_tokens)
         in_ebnf = [each for each in requests if each.guided_decoding and each.guided_decoding.grammar]
         for request in {id(each.guided_decoding): each for each in in_ebnf}.values():
-            await in_grammar_lane(partial(self._intake.prepare_grammar, request, shared))
+            await in_grammar_lane(partial(self._input_processor.prepare_grammar, request, shared))
 
         def admit_one(index: int) -> NewRequest | Request:
             try:
-                return self._intake.admit(requests[index], shared, totals)
+                return self._input_processor.admit(requests[index], shared, totals)
             except InvalidRequestError as error:
                 if len(requests) > 1:
                     error.args = (f"{error} (at index {index} of the call's {len(requests)} inputs)",)
@@ -55,7 +55,7 @@ class Reception:
         entries = await map_in_lane(_size_of(requests), admit_one, range(len(requests)))
         guided = {new.grammar: new for new in entries if isinstance(new, NewRequest) and new.grammar}
         for new in guided.values():
-            await in_grammar_lane(partial(self._intake.check_grammar, new))
+            await in_grammar_lane(partial(self._input_processor.check_grammar, new))
         return entries
 
     def _check_token_ids(self, requests: Sequence[Request]) -> None:
@@ -67,13 +67,15 @@ class Reception:
 
     async def load_adapter(self, key: str | int, config: bytes, parts: list[bytes], cache_salt: str) -> None:
         check_salt(cache_salt)
-        await in_adapter_lane(lambda: self._intake.adapters.load(key, config, b"".join(parts), cache_salt))
+        await in_adapter_lane(lambda: self._input_processor.adapters.load(key, config, b"".join(parts), cache_salt))
 
     async def tokenize(self, request: Request, add_special_tokens: bool) -> list[int]:
-        return await in_lane(_size_of([request]), lambda: self._intake.shown_tokens(request, add_special_tokens))
+        return await in_lane(
+            _size_of([request]), lambda: self._input_processor.shown_tokens(request, add_special_tokens)
+        )
 
     async def detokenize(self, token_ids: list[int]) -> str:
-        return await in_lane(_TOKEN_BYTES * len(token_ids), lambda: self._intake.detokenize(token_ids))
+        return await in_lane(_TOKEN_BYTES * len(token_ids), lambda: self._input_processor.detokenize(token_ids))
 
 
 def _size_of(requests: Sequence[Request]) -> int:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from baton.request import RequestType
 from baton.response import Response, Result
-from orchestrator.dispatch.dispatcher import Ticket
+from orchestrator.dispatch.dispatcher import SubmittedRequest
 from orchestrator.outputs.parsers.reasoning_parser import merged_calls
 
 MERGE_ABOVE_BYTES = 64 << 10  # of one request's waiting responses: about 120 with a token each
@@ -19,14 +19,14 @@ _MAX_BYTES_TAKEN = 2 << 20  # keeps a reply under gRPC's default limit of 4 MiB
 
 
 @dataclass(frozen=True)
-class Wanted:
+class ResponseFilter:
     """An empty field matches every request."""
 
     global_ids: frozenset[int] = frozenset()
     type: RequestType | None = None
     worker: int | None = None
 
-    def among(self, tickets: dict[int, Ticket]) -> Iterator[int]:
+    def among(self, tickets: dict[int, SubmittedRequest]) -> Iterator[int]:
         """The global IDs that match, at the cost of the shorter list."""
         global_ids: Collection[int] = tickets
         if 0 < len(self.global_ids) < len(tickets):
@@ -49,10 +49,10 @@ class Mailbox:
     """A caller that falls behind gets a request's tokens in fewer responses, which cost little memory."""
 
     def __init__(self) -> None:
-        self.running: dict[int, Ticket] = {}
+        self.running: dict[int, SubmittedRequest] = {}
         self.num_bytes = 0  # about what the waiting responses take
         self.kept_bytes = 0  # likewise, those that the caller has taken and still keeps
-        self._waiting: dict[int, Ticket] = {}
+        self._waiting: dict[int, SubmittedRequest] = {}
         self._backlogs: dict[int, _Backlog] = {}
         self._changed = asyncio.Event()
 
@@ -71,7 +71,7 @@ class Mailbox:
             del self.running[global_id]
         self._changed.set()
 
-    def count(self, wanted: Wanted) -> int:
+    def count(self, wanted: ResponseFilter) -> int:
         return sum(len(self._backlogs[global_id]) for global_id in wanted.among(self._waiting))
 
     async def take_all(self, will_keep: bool = False) -> list[Response]:
@@ -90,7 +90,7 @@ class Mailbox:
         self.clear()
         return taken
 
-    async def take(self, wanted: Wanted, timeout_s: float | None = None) -> list[Response]:
+    async def take(self, wanted: ResponseFilter, timeout_s: float | None = None) -> list[Response]:
         """Waits for a wanted response. With no timeout, it waits only while a wanted request is running."""
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):
@@ -129,7 +129,7 @@ class Mailbox:
         backlog.num_bytes += num_bytes
         self.num_bytes += num_bytes
 
-    def _absorb(self, backlog: _Backlog, later: Result, ticket: Ticket) -> Result:
+    def _absorb(self, backlog: _Backlog, later: Result, ticket: SubmittedRequest) -> Result:
         """Takes the last result of the same sequence out of the backlog, if the two can be one."""
         for steps_back, response in enumerate(reversed(backlog), 1):
             if (earlier := response.result) is None or earlier.is_final:

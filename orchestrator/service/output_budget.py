@@ -7,7 +7,7 @@ So the answers are measured as they grow, and the caller that holds most gives w
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
-from orchestrator.dispatch.request_state import Flight
+from orchestrator.dispatch.request_state import RequestState
 from orchestrator.inputs.memory_estimate import log_prob_bytes
 from orchestrator.service.mailbox import Mailbox
 
@@ -23,7 +23,7 @@ _TOKEN_BYTES = 60
 
 
 def callers_over_budget(
-    flights: Iterable[Flight], mailboxes: Mapping[int, Mailbox], finished: Iterable[Mailbox] = ()
+    req_states: Iterable[RequestState], mailboxes: Mapping[int, Mailbox], finished: Iterable[Mailbox] = ()
 ) -> dict[Mailbox, int]:
     """The callers whose requests must end for the rest to fit the budget, with the bytes that each holds.
 
@@ -31,9 +31,9 @@ def callers_over_budget(
     They cannot be ended, and only large callers end on their account.
     """
     held = Counter({mailbox: mailbox.num_bytes + mailbox.kept_bytes for mailbox in set(mailboxes.values())})
-    for flight in flights:
-        if mailbox := mailboxes.get(flight.key.global_id):
-            held[mailbox] += flight.answer.count_tokens() * _bytes_per_token(flight)
+    for req_state in req_states:
+        if mailbox := mailboxes.get(req_state.key.global_id):
+            held[mailbox] += req_state.answer.count_tokens() * _bytes_per_token(req_state)
     finished_bytes = sum(mailbox.num_bytes + mailbox.kept_bytes for mailbox in finished)
     running_bytes = held.total()
     if running_bytes + finished_bytes <= MAX_ANSWER_BYTES:
@@ -54,9 +54,9 @@ def would_fail_again(num_bytes: int) -> bool:
     return num_bytes > MAX_ANSWER_BYTES // 2
 
 
-def _bytes_per_token(flight: Flight) -> int:
-    request = flight.request
-    passes_on = request.streaming and not request.return_all_generated_tokens and not flight.task.beams
+def _bytes_per_token(req_state: RequestState) -> int:
+    request = req_state.request
+    passes_on = request.streaming and not request.return_all_generated_tokens and not req_state.tokenized.beams
     if passes_on or request.output.log_probs is None:  # what a stream has passed on is counted in its mailbox
         return _TOKEN_BYTES
     return _TOKEN_BYTES + log_prob_bytes(request.output.log_probs)

@@ -11,20 +11,20 @@ from typing import Any, cast
 
 from baton.config import ClusterConfig, Role, WorkerConfig
 from baton.errors import UnavailableError
-from baton.messages import Command, Report, Started
+from baton.messages import Command, Report, WorkerInfo
 from baton.request import Request, RequestType
 from baton.response import Response
-from orchestrator.dispatch.dispatcher import Dispatcher, Ticket
+from orchestrator.dispatch.dispatcher import Dispatcher, SubmittedRequest
 from orchestrator.dispatch.request_state import NewRequest
-from orchestrator.dispatch.routing.worker_record import State, WorkerRecord
+from orchestrator.dispatch.routing.worker_record import WorkerRecord, WorkerState
 from orchestrator.dispatch.timeline import Arrival
-from orchestrator.inputs.input_processor import Intake
-from orchestrator.inputs.media.speech import SpeechToText
+from orchestrator.inputs.input_processor import InputProcessor
+from orchestrator.inputs.media.speech import SpeechInputProcessor
 from orchestrator.monitoring.dashboard.model_task import model_task
 from orchestrator.monitoring.debug_tensors import DebugTensors
 from orchestrator.monitoring.demand import Demand
 from orchestrator.monitoring.monitor import Monitor
-from orchestrator.service.input_runner import Reception
+from orchestrator.service.input_runner import InputRunner
 from orchestrator.service.mailbox import Mailbox
 from orchestrator.service.output_budget import OVER_BUDGET, callers_over_budget, would_fail_again
 from orchestrator.utils.thread_pools import note_running_requests
@@ -57,22 +57,34 @@ class Service:
     scale: Callable[[Mapping[Role, int]], Awaitable[None]]  # set by whoever can start workers
 
     def __init__(
-        self, config: ClusterConfig, intake: Intake, dispatcher: Dispatcher, send: Callable[[str, list[Command]], None]
+        self,
+        config: ClusterConfig,
+        input_processor: InputProcessor,
+        dispatcher: Dispatcher,
+        send: Callable[[str, list[Command]], None],
     ) -> None:
         self.model_name = config.served_names[0]
         self.served_names = config.served_names
         self.model_names = config.model_names
         self.max_queue_size = config.max_queue_size
-        self.limits, self.intake_texts = intake.limits, intake.texts
-        self.max_seq_len = intake.texts.longest(self.limits) if intake.texts else self.limits.max_seq_len
+        self.limits, self.intake_texts = input_processor.limits, input_processor.texts
+        self.max_seq_len = (
+            input_processor.texts.longest(self.limits) if input_processor.texts else self.limits.max_seq_len
+        )
         self.coming: list[WorkerRecord] = []  # being added
-        self.token_bytes = intake.token_bytes
-        self.adapters, self.allowed_media_domains = intake.adapters, config.allowed_media_domains
-        self.intake_speech = intake.encoder if isinstance(intake.encoder, SpeechToText) else None
-        self.monitor = Monitor(config, dispatcher, self.model_name, model_task(intake))
+        self.token_bytes = input_processor.token_bytes
+        self.adapters, self.allowed_media_domains = input_processor.adapters, config.allowed_media_domains
+        self.intake_speech = (
+            input_processor.encoder if isinstance(input_processor.encoder, SpeechInputProcessor) else None
+        )
+        self.monitor = Monitor(config, dispatcher, self.model_name, model_task(input_processor))
         self.model_fingerprint = ""  # set by whoever has read the model
         self.is_live = True  # until something breaks that only a restart can mend
-        self._reception, self._dispatcher, self._send = Reception(intake, config.max_queue_tokens), dispatcher, send
+        self._reception, self._dispatcher, self._send = (
+            InputRunner(input_processor, config.max_queue_tokens),
+            dispatcher,
+            send,
+        )
         self._debug_tensors = DebugTensors(config, send)
         self._mailboxes: dict[int, Mailbox] = {}  # by global ID, while a phase is running
         self._open_streams: set[Mailbox] = set()  # their callers keep responses until the reply is written
@@ -127,7 +139,7 @@ class Service:
         self.start_draining([worker_name])
         worker = self.workers[worker_name]
         while not worker.is_drained:
-            if worker.state is not State.DRAINING:
+            if worker.state is not WorkerState.DRAINING:
                 raise UnavailableError(f"{worker_name} became {worker.state} before it had drained")
             await asyncio.sleep(_DRAIN_POLL_S)
 
@@ -173,7 +185,7 @@ class Service:
         owner: str | None = None,
         worker: int | None = None,
         batch: bool = False,
-    ) -> list[Ticket]:
+    ) -> list[SubmittedRequest]:
         """Starts all the requests or none.
 
         They go to the workers at once, unless they would fill every batch and the caller leaves the placing to Baton.
@@ -196,7 +208,7 @@ class Service:
         finally:
             self._num_entering -= num_new
 
-    def _track(self, tickets: list[Ticket], mailbox: Mailbox) -> list[Ticket]:
+    def _track(self, tickets: list[SubmittedRequest], mailbox: Mailbox) -> list[SubmittedRequest]:
         """Has the responses of requests that were just submitted go to `mailbox`."""
         if self._dispatcher.next_deadline < self._next_check_at:
             self._has_earlier_deadline.set()
@@ -249,7 +261,7 @@ class Service:
     def on_worker_starting(self, worker_name: str) -> None:
         self._dispatcher.on_worker_starting(worker_name)
 
-    def on_worker_replaced(self, worker_name: str, process: Started) -> None:
+    def on_worker_replaced(self, worker_name: str, process: WorkerInfo) -> None:
         self._dispatcher.on_worker_replaced(worker_name, process)
         self._act()
 
@@ -274,7 +286,7 @@ class Service:
 
     def _enforce_answer_budget(self) -> None:
         finished = [mailbox for mailbox in self._open_streams if not mailbox.running]
-        for mailbox, num_bytes in callers_over_budget(self._dispatcher.flights(), self._mailboxes, finished).items():
+        for mailbox, num_bytes in callers_over_budget(self._dispatcher.req_states(), self._mailboxes, finished).items():
             for global_id in mailbox.running:
                 mailbox.discard(global_id)
                 self._dispatcher.fail(global_id, OVER_BUDGET, is_invalid=would_fail_again(num_bytes))

@@ -10,13 +10,13 @@ from baton.messages import Report
 from baton.request import Request
 from orchestrator.dispatch.dispatcher import Dispatcher
 from orchestrator.dispatch.request_state import NewRequest
-from orchestrator.dispatch.routing.worker_record import State, WorkerRecord
+from orchestrator.dispatch.routing.worker_record import WorkerRecord, WorkerState
 from orchestrator.dispatch.timeline import Arrival
 from orchestrator.simulator.clock import Clock, Timer
-from orchestrator.simulator.hardware import Hardware
+from orchestrator.simulator.hardware import SimulatedHardware
 from orchestrator.simulator.hooks import Hooks
-from orchestrator.simulator.links import Network
-from orchestrator.simulator.worker import Worker
+from orchestrator.simulator.links import SimulatedNetwork
+from orchestrator.simulator.worker import SimulatedWorker
 from orchestrator.supervision.resize import needs_drain
 from orchestrator.utils.backoff import Backoff
 
@@ -25,15 +25,15 @@ CHECK_INTERVAL_S = 0.25
 SHORTEST_CHECK_INTERVAL_S = 0.003
 
 
-class Cluster:
+class SimulatedCluster:
     def __init__(
-        self, config: ClusterConfig, hardware: Hardware, clock: Clock, hooks: Hooks, encodes: bool = True
+        self, config: ClusterConfig, hardware: SimulatedHardware, clock: Clock, hooks: Hooks, encodes: bool = True
     ) -> None:
         """Unless it `encodes`, both ends of a connection share a message's objects, which is quicker."""
         self.config, self.clock, self.hooks = config, clock, hooks
-        self.network = Network(clock, hardware, hooks)
+        self.network = SimulatedNetwork(clock, hardware, hooks)
         self._new_worker = partial(
-            Worker, config=config, network=self.network, on_report=self._on_report, encodes=encodes
+            SimulatedWorker, config=config, network=self.network, on_report=self._on_report, encodes=encodes
         )
         self.workers = {name: self._new_worker(name) for name, _, _ in config.workers()}
         self.failing_starts: Counter[str] = Counter()  # how many of each worker's next replacements fail to load
@@ -43,7 +43,7 @@ class Cluster:
         self._hardware = hardware
         self._backoffs = {name: Backoff() for name in self.workers}
         self._ready_at = dict.fromkeys(self.workers, clock.now)
-        self._silences: dict[Worker, Timer] = {}
+        self._silences: dict[SimulatedWorker, Timer] = {}
         self._workers_check_deadlines = True
         self._next_check: Timer | None = None
         hooks.crashed.add(self._on_crash)
@@ -115,19 +115,19 @@ class Cluster:
 
     # What can befall a worker
 
-    def kill(self, worker: Worker) -> None:
+    def kill(self, worker: SimulatedWorker) -> None:
         worker.exit()
         self.clock.after(self._hardware.message_s(), self.disconnect, worker, "killed")
 
-    def freeze(self, worker: Worker) -> None:
+    def freeze(self, worker: SimulatedWorker) -> None:
         worker.process.is_frozen = True
         self._silences[worker] = self.clock.after(self.config.worker_timeout_seconds, self.disconnect, worker, "silent")
 
-    def thaw(self, worker: Worker) -> None:
+    def thaw(self, worker: SimulatedWorker) -> None:
         self.clock.cancel(self._silences.pop(worker))
         worker.process.thaw()
 
-    def disconnect(self, worker: Worker, cause: str) -> None:
+    def disconnect(self, worker: SimulatedWorker, cause: str) -> None:
         """The orchestrator gives the process up. If that still runs, it does so for a moment longer."""
         if not worker.reports.is_closed:
             worker.reports.is_closed = worker.commands.is_closed = True
@@ -135,7 +135,7 @@ class Cluster:
             self._on_lost(worker.name, cause)
             self.clock.after(self._hardware.connect_s(), self._replace, worker, cause, lasted_s)
 
-    def _on_crash(self, worker: Worker, error: Exception) -> None:
+    def _on_crash(self, worker: SimulatedWorker, error: Exception) -> None:
         """What it had written to its socket still arrives."""
         noticed_at = max(worker.reports.empty_at, self.clock.now) + self._hardware.message_s()
         self.clock.at(noticed_at, self.disconnect, worker, "crashed")
@@ -145,16 +145,16 @@ class Cluster:
         self.dispatcher.on_worker_lost(name, cause)
         self._act()
 
-    def _replace(self, worker: Worker, cause: str, lasted_s: float) -> None:
+    def _replace(self, worker: SimulatedWorker, cause: str, lasted_s: float) -> None:
         worker.exit()
         self._on_lost(worker.name, cause)
         self.clock.after(self._backoffs[worker.name].delay_after(lasted_s), self._start_replacement, worker)
 
-    def _start_replacement(self, old: Worker) -> None:
+    def _start_replacement(self, old: SimulatedWorker) -> None:
         self.dispatcher.on_worker_starting(old.name)
         self.clock.after(self._hardware.load_s(), self._end_loading, old)
 
-    def _end_loading(self, old: Worker) -> None:
+    def _end_loading(self, old: SimulatedWorker) -> None:
         name = old.name
         if self.failing_starts[name]:
             self.failing_starts[name] -= 1
@@ -173,7 +173,7 @@ class Cluster:
 
     def _finish_role_changes(self) -> None:
         for name, role in list(self.coming_roles.items()):
-            if (worker := self.dispatcher.workers[name]).state is State.READY:
+            if (worker := self.dispatcher.workers[name]).state is WorkerState.READY:
                 del self.coming_roles[name]
             elif worker.is_vacant:
                 del self.coming_roles[name]

@@ -9,7 +9,7 @@ Message = TypeVar("Message")
 Codec = tuple[Callable[[Message], Any], Callable[[Any], Message]]
 
 
-class Wire(Generic[Message]):
+class SimulatedConnection(Generic[Message]):
     """Messages keep their order, and those that are on their way are lost when it closes."""
 
     def __init__(

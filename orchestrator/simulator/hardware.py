@@ -14,7 +14,7 @@ class DeviceCrashError(Exception):
     """From `collect`: the step has ended its process."""
 
 
-class Device(StepRunner, Protocol):
+class SimulatedDevice(StepRunner, Protocol):
     def gather(self, transfer: Transfer) -> Any: ...
 
     def scatter(self, transfer: Transfer, data: Any) -> None: ...
@@ -23,17 +23,17 @@ class Device(StepRunner, Protocol):
 
 
 @dataclass(frozen=True)
-class Engine:
+class SimulatedEngine:
     scheduler: Scheduler
     kv_format: KvFormat
-    device: Device
+    device: SimulatedDevice
     max_seq_len: int
 
 
-class Hardware(Protocol):
+class SimulatedHardware(Protocol):
     link_timeout_s: float  # for one piece, or for making a link
 
-    def new_engine(self, worker_name: str) -> Engine: ...
+    def new_engine(self, worker_name: str) -> SimulatedEngine: ...
 
     def load_s(self) -> float: ...
 

@@ -13,8 +13,8 @@ from model_engine.step_plan import StepPlan
 from orchestrator.dispatch.request_state import NewRequest
 
 if TYPE_CHECKING:
-    from orchestrator.simulator.links import Channel, End
-    from orchestrator.simulator.worker import Worker
+    from orchestrator.simulator.links import SimulatedChannel, SimulatedLinkEnd
+    from orchestrator.simulator.worker import SimulatedWorker
 
 Arguments = ParamSpec("Arguments")
 
@@ -47,14 +47,14 @@ class Hooks:
         self.lost: Hook[[str, str]] = Hook()  # with the cause
         self.decided: Hook[[]] = Hook()  # after each call, report or check of the deadlines, and what it led to
         # At a worker.
-        self.started: Hook[[Worker]] = Hook()
-        self.launched: Hook[[Worker, StepPlan]] = Hook()
-        self.computing: Hook[[Worker, StepPlan]] = Hook()
-        self.crashed: Hook[[Worker, Exception]] = Hook()
-        self.copied: Hook[[Worker, BlockCopy]] = Hook()  # to or from the host
-        self.published: Hook[[Worker, Report]] = Hook()
+        self.started: Hook[[SimulatedWorker]] = Hook()
+        self.launched: Hook[[SimulatedWorker, StepPlan]] = Hook()
+        self.computing: Hook[[SimulatedWorker, StepPlan]] = Hook()
+        self.crashed: Hook[[SimulatedWorker, Exception]] = Hook()
+        self.copied: Hook[[SimulatedWorker, BlockCopy]] = Hook()  # to or from the host
+        self.published: Hook[[SimulatedWorker, Report]] = Hook()
         # On a link.
-        self.opened: Hook[[Channel]] = Hook()
-        self.posted: Hook[[End, Transfer]] = Hook()
-        self.copying: Hook[[End, Transfer]] = Hook()  # out of blocks, or into them
-        self.timed_out: Hook[[End]] = Hook()
+        self.opened: Hook[[SimulatedChannel]] = Hook()
+        self.posted: Hook[[SimulatedLinkEnd, Transfer]] = Hook()
+        self.copying: Hook[[SimulatedLinkEnd, Transfer]] = Hook()  # out of blocks, or into them
+        self.timed_out: Hook[[SimulatedLinkEnd]] = Hook()

@@ -9,30 +9,30 @@ from baton.messages import KvFormat, LinkName
 from kv_transfer.plan import TransferPlanner
 from kv_transfer.transfer_table import Transfer
 from orchestrator.simulator.clock import Clock, Timer
-from orchestrator.simulator.hardware import Hardware
+from orchestrator.simulator.hardware import SimulatedHardware
 from orchestrator.simulator.hooks import Hooks
 
 if TYPE_CHECKING:
-    from orchestrator.simulator.worker import Worker
+    from orchestrator.simulator.worker import SimulatedWorker
 
 
-class Network:
-    def __init__(self, clock: Clock, hardware: Hardware, hooks: Hooks) -> None:
+class SimulatedNetwork:
+    def __init__(self, clock: Clock, hardware: SimulatedHardware, hooks: Hooks) -> None:
         self.clock, self.hardware, self.hooks = clock, hardware, hooks
-        self.channels: dict[bytes, Channel] = {}  # by address
+        self.channels: dict[bytes, SimulatedChannel] = {}  # by address
 
-    def open(self, name: LinkName) -> "Channel":
-        channel = Channel(self, name, address=str(len(self.channels)).encode())
+    def open(self, name: LinkName) -> "SimulatedChannel":
+        channel = SimulatedChannel(self, name, address=str(len(self.channels)).encode())
         self.channels[channel.address] = channel
         return channel
 
 
-class Channel:
+class SimulatedChannel:
     """An operation completes once both ends wait in one. Connecting is the first, and each piece is another."""
 
-    def __init__(self, network: Network, name: LinkName, address: bytes) -> None:
+    def __init__(self, network: SimulatedNetwork, name: LinkName, address: bytes) -> None:
         self.network, self.name, self.address = network, name, address
-        self.ends: list[End] = []  # the sender's, then the receiver's
+        self.ends: list[SimulatedLinkEnd] = []  # the sender's, then the receiver's
         self.is_hung = False
         self.is_severed = False  # an end has broken, closed or died
 
@@ -52,10 +52,10 @@ class Channel:
                 receiver.complete(data)
 
 
-class End:
+class SimulatedLinkEnd:
     """A LinkEnd, with the thread that makes it and the one that moves its pieces."""
 
-    def __init__(self, channel: Channel, worker: "Worker", peer: KvFormat) -> None:
+    def __init__(self, channel: SimulatedChannel, worker: "SimulatedWorker", peer: KvFormat) -> None:
         self.channel, self.worker, self.epoch = channel, worker, channel.name.epoch
         self.sends, own = not channel.ends, worker.engine.kv_format
         self.planner = TransferPlanner(own, peer) if self.sends else TransferPlanner(peer, own)

@@ -6,7 +6,7 @@ from typing import Any
 from orchestrator.simulator.clock import Clock, Timer
 
 
-class Process:
+class SimulatedProcess:
     """Everything that a worker's threads do goes through `run`."""
 
     def __init__(self, clock: Clock) -> None:

@@ -6,15 +6,15 @@ from functools import partial
 from typing import Any
 
 from baton.config import ClusterConfig
-from baton.messages import Command, JoinLink, KvFormat, OpenLink, Report, Started
+from baton.messages import Command, JoinLink, KvFormat, OpenLink, Report, WorkerInfo
 from model_engine.kv_cache.copies import BlockCopy
 from model_engine.step_plan import StepPlan
 from orchestrator.ipc import codec
 from orchestrator.simulator.clock import Timer
-from orchestrator.simulator.connection import Wire
+from orchestrator.simulator.connection import SimulatedConnection
 from orchestrator.simulator.hardware import DeviceCrashError
-from orchestrator.simulator.links import End, Network
-from orchestrator.simulator.process import Process
+from orchestrator.simulator.links import SimulatedLinkEnd, SimulatedNetwork
+from orchestrator.simulator.process import SimulatedProcess
 from worker_process.core import WorkerCore
 
 HEARTBEAT_S = 0.5
@@ -22,26 +22,28 @@ _COMMAND_CODEC = codec.encode_commands, codec.decode_commands
 _REPORT_CODEC = codec.encode_report, codec.decode_report
 
 
-class Worker:
+class SimulatedWorker:
     def __init__(
         self,
         name: str,
         config: ClusterConfig,
-        network: Network,
+        network: SimulatedNetwork,
         on_report: Callable[[str, Report], None],
         encodes: bool,
     ) -> None:
         clock, hardware = network.clock, network.hardware
-        self.name, self.hooks, self.process = name, network.hooks, Process(clock)
+        self.name, self.hooks, self.process = name, network.hooks, SimulatedProcess(clock)
         self.engine = engine = hardware.new_engine(name)
         timeouts = config.lease_seconds, config.transfer_timeout_seconds
         self.core = WorkerCore(name, engine.scheduler, clock, *timeouts, config.enable_metrics)
         self.checks_deadlines = True
         self.loses_kv_change = False  # the next one
         handle = partial(self.process.run, self.change, self._handle)
-        self.commands = Wire(clock, hardware.message_s, handle, _COMMAND_CODEC if encodes else None)
-        self.reports = Wire(clock, hardware.message_s, partial(on_report, name), _REPORT_CODEC if encodes else None)
-        self.ends: list[End] = []
+        self.commands = SimulatedConnection(clock, hardware.message_s, handle, _COMMAND_CODEC if encodes else None)
+        self.reports = SimulatedConnection(
+            clock, hardware.message_s, partial(on_report, name), _REPORT_CODEC if encodes else None
+        )
+        self.ends: list[SimulatedLinkEnd] = []
         self._clock, self._hardware, self._network = clock, hardware, network
         self._published = self.core.stats()
         self._steps: deque[tuple[StepPlan, float]] = deque()  # in flight, and when each one ends
@@ -50,9 +52,9 @@ class Worker:
         self._heartbeat: Timer | None = None
         self.hooks.started.fire(self)
 
-    def describe(self) -> Started:
+    def describe(self) -> WorkerInfo:
         cache = self.engine.scheduler.cache
-        return Started(
+        return WorkerInfo(
             max_seq_len=self.engine.max_seq_len,
             kv_format=self.engine.kv_format,
             stats=self._published,
@@ -89,7 +91,7 @@ class Worker:
         self.change(self.core.links.on_opened, JoinLink(command.link, self.engine.kv_format, [channel.address]))
 
     def _connect(self, address: bytes, peer: KvFormat) -> None:
-        self.ends.append(end := End(self._network.channels[address], self, peer))
+        self.ends.append(end := SimulatedLinkEnd(self._network.channels[address], self, peer))
         end.connect()
 
     def _post_copies(self) -> None:

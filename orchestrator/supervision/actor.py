@@ -6,9 +6,9 @@ from typing import Any
 import ray
 
 from orchestrator.hub.weight_files import Snapshots, find_weights
-from orchestrator.ipc.worker_server import WorkerEnd
+from orchestrator.ipc.worker_server import WorkerServer
 from orchestrator.utils.gc_tuning import lighter_collections
-from worker_process.authenticated_listener import Invitation
+from worker_process.authenticated_listener import ListenerAddress
 from worker_process.ranks.follower import follow
 from worker_process.ranks.rank import Rank
 from worker_process.settings import WorkerSettings
@@ -32,13 +32,13 @@ class RankActor:
         if self._rank == 0:
             self._worker = Worker(self._settings, self._node)
 
-    def follow(self, invitation: Invitation) -> None:
+    def follow(self, invitation: ListenerAddress) -> None:
         """All that the other ranks do. The methods below are the leader's."""
         with lighter_collections():
             follow(Rank(self._settings, self._rank, self._node), self._rank, invitation)
 
-    def listen(self) -> Invitation:
-        self._end = WorkerEnd(self._node)
+    def listen(self) -> ListenerAddress:
+        self._end = WorkerServer(self._node)
         return self._end.invitation
 
     def call(self, method: str, *arguments: Any) -> Any:

@@ -15,7 +15,7 @@ _SPARE_LOAD = 0.7  # a worker leaves only if the others' load stays below it
 Counts = Mapping[Role, int]
 
 
-class Decision(NamedTuple):
+class ScalingDecision(NamedTuple):
     gainer: Role | None
     loser: Role | None
     number: int
@@ -39,7 +39,7 @@ def obstacles_to_role_changes(config: ClusterConfig) -> list[str]:
     return sorted({key for each in members for key in differences(each.settings, config, other[each.role])})
 
 
-class Policy:
+class AutoscalePolicy:
     """Three things keep it from flapping: a need must last, a change must clearly help, and none is soon undone."""
 
     def __init__(self, config: ClusterConfig) -> None:
@@ -56,7 +56,7 @@ class Policy:
         self._most_added = self._most  # at once: an add is all or nothing, and perhaps only a few fit
         self._held_at = -math.inf  # by a failure, or by someone else's change
 
-    def decide(self, counts: Counts, demand: Demand, now: float) -> Decision | None:
+    def decide(self, counts: Counts, demand: Demand, now: float) -> ScalingDecision | None:
         """Ask it regularly, while every worker is ready. `on_done` or `on_failed` must follow a decision."""
         if counts != self._counts:
             self._counts, self._held_at = dict(counts), now
@@ -73,7 +73,7 @@ class Policy:
         """While some worker is not ready, or someone else is changing the cluster."""
         self._wish = None
 
-    def on_done(self, decision: Decision, now: float) -> None:
+    def on_done(self, decision: ScalingDecision, now: float) -> None:
         self.rest()
         self._counts, self._most_added = decision.applied_to(self._counts), min(2 * self._most_added, self._most)
         for times, role in ((self._gained_at, decision.gainer), (self._lost_at, decision.loser)):
@@ -84,7 +84,7 @@ class Policy:
         self.rest()
         self._held_at, self._most_added = now, 1
 
-    def _wish_for(self, counts: Counts, demand: Demand) -> Decision | None:
+    def _wish_for(self, counts: Counts, demand: Demand) -> ScalingDecision | None:
         needs = {Role.CONTEXT: demand.context, Role.GENERATION: demand.generation}
         needs = {Role.MIXED: sum(demand)} if counts[Role.MIXED] else needs
         if any(count for role, count in counts.items() if role not in needs):
@@ -94,7 +94,7 @@ class Policy:
         reason = " and ".join(f"{role} needs {need:.1f} and has {counts[role]}" for role, need in needs.items())
         return wish and wish._replace(reason=reason)
 
-    def _relief(self, counts: Counts, needs: Mapping[Role, float], busy: Role, idle: Role) -> Decision | None:
+    def _relief(self, counts: Counts, needs: Mapping[Role, float], busy: Role, idle: Role) -> ScalingDecision | None:
         def load_after(moved: int) -> float:
             return max(needs[busy] / (counts[busy] + moved), needs[idle] / (counts[idle] - moved))
 
@@ -105,13 +105,13 @@ class Policy:
             kept = max(1, math.ceil(needs[idle])) if room > 0 else 1  # a shortage is shared only if it must be
             moved = min(range(min(lacking, counts[idle] - kept) + 1), key=load_after, default=0)
             if load_after(moved) < _CLEAR_GAIN * load_after(0):
-                return Decision(busy, idle, moved)
+                return ScalingDecision(busy, idle, moved)
         fair_share = round(self._most * needs[busy] / sum(needs.values()))  # the other side may need room too
         added = min(lacking, room, self._most_added, max(fair_share - counts[busy], 1))
-        return Decision(busy, None, added) if added > 0 else None
+        return ScalingDecision(busy, None, added) if added > 0 else None
 
-    def _saving(self, counts: Counts, needs: Mapping[Role, float], by_load: list[Role]) -> Decision | None:
+    def _saving(self, counts: Counts, needs: Mapping[Role, float], by_load: list[Role]) -> ScalingDecision | None:
         if sum(counts.values()) <= self._fewest:
             return None
         spare = (role for role in by_load if needs[role] < _SPARE_LOAD * (counts[role] - 1))
-        return next((Decision(None, role, 1) for role in spare), None)
+        return next((ScalingDecision(None, role, 1) for role in spare), None)

@@ -6,9 +6,9 @@ import time
 
 from baton.config import ClusterConfig
 from baton.errors import BatonError
-from orchestrator.dispatch.routing.worker_record import State
+from orchestrator.dispatch.routing.worker_record import WorkerState
 from orchestrator.service.service import Service
-from orchestrator.supervision.autoscale_policy import INTERVAL_S, Policy, obstacles_to_role_changes
+from orchestrator.supervision.autoscale_policy import INTERVAL_S, AutoscalePolicy, obstacles_to_role_changes
 from orchestrator.supervision.scaler import Scaler
 
 log = logging.getLogger("baton")
@@ -17,7 +17,7 @@ log = logging.getLogger("baton")
 async def autoscale(config: ClusterConfig, service: Service, scaler: Scaler) -> None:
     if keys := obstacles_to_role_changes(config):
         log.warning("Rebalancing cannot change roles, because the two sides differ in %s", ", ".join(keys))
-    policy = Policy(config)
+    policy = AutoscalePolicy(config)
     while True:
         await asyncio.sleep(INTERVAL_S)
         try:
@@ -28,8 +28,12 @@ async def autoscale(config: ClusterConfig, service: Service, scaler: Scaler) -> 
             policy.on_failed(time.monotonic())
 
 
-async def _look(policy: Policy, service: Service, scaler: Scaler) -> None:
-    if scaler.is_busy or service.is_draining or any(each.state is not State.READY for each in service.workers.values()):
+async def _look(policy: AutoscalePolicy, service: Service, scaler: Scaler) -> None:
+    if (
+        scaler.is_busy
+        or service.is_draining
+        or any(each.state is not WorkerState.READY for each in service.workers.values())
+    ):
         policy.rest()
     elif decision := policy.decide(scaler.counts, service.demand(), time.monotonic()):
         log.info("Rebalancing: %s", decision)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from baton.config import WorkerConfig
 from baton.errors import ConfigError
-from orchestrator.model.worker_settings import Hardware
+from orchestrator.model.worker_settings import DeviceInfo
 
 log = logging.getLogger("baton")
 
@@ -19,7 +19,7 @@ _ACCELERATOR = "accelerator_type:"
 _TOKEN_AMOUNT = 0.001  # of a resource that only marks a node
 
 
-class Supply(NamedTuple):
+class AvailableResources(NamedTuple):
     """What a Ray cluster has."""
 
     nodes: Sequence[Resources]
@@ -27,7 +27,7 @@ class Supply(NamedTuple):
     may_grow: bool = False  # an autoscaler or an operator starts its nodes
 
 
-class Claim(NamedTuple):
+class ResourceRequest(NamedTuple):
     """A worker's placement group."""
 
     bundles: list[dict[str, float]]
@@ -35,11 +35,11 @@ class Claim(NamedTuple):
     strategy: str
     gpus: float  # of each rank
 
-    def without_cpus(self) -> "Claim":
+    def without_cpus(self) -> "ResourceRequest":
         return self._replace(bundles=[{name: n for name, n in each.items() if name != "CPU"} for each in self.bundles])
 
 
-def choose_device(asked: str, supply: Supply, why_no_nccl: str | None) -> str:
+def choose_device(asked: str, supply: AvailableResources, why_no_nccl: str | None) -> str:
     has_gpu = any(node.get("GPU") for node in supply.nodes)
     if asked == "cuda" and not (has_gpu or supply.may_grow):
         raise ConfigError("device is cuda, but Ray finds no GPU")
@@ -50,18 +50,18 @@ def choose_device(asked: str, supply: Supply, why_no_nccl: str | None) -> str:
     return asked
 
 
-def share_out(device: str, workers: Sequence[WorkerConfig], supply: Supply) -> Hardware:
+def share_out(device: str, workers: Sequence[WorkerConfig], supply: AvailableResources) -> DeviceInfo:
     num_ranks = sum(worker.num_ranks for worker in workers)
     if device == "cpu":
         most = max(int(node.get("CPU", 0)) for node in supply.nodes)
-        return Hardware(device, cpus=_largest_share("CPU", num_ranks, supply, most))
+        return DeviceInfo(device, cpus=_largest_share("CPU", num_ranks, supply, most))
     is_particular = any(each.accelerator_type or each.resources for each in workers)
     # Sharing is for trying Baton on one machine. Elsewhere, too few GPUs is a mistake, or more are on their way.
     if is_particular or supply.may_grow or sum(bool(node.get("GPU")) for node in supply.nodes) != 1:
-        return Hardware(device, cpus=0, gpus=1)
+        return DeviceInfo(device, cpus=0, gpus=1)
     if 0 < (share := _largest_share("GPU", num_ranks, supply, most=1)) < 1:
         log.warning(_describe_sharing(num_ranks, supply.free["GPU"]))
-    return Hardware(device, cpus=0, gpus=share or 1)
+    return DeviceInfo(device, cpus=0, gpus=share or 1)
 
 
 def require_memory(rank_bytes: Sequence[int], free_bytes: int) -> None:
@@ -73,7 +73,7 @@ def require_memory(rank_bytes: Sequence[int], free_bytes: int) -> None:
         )
 
 
-def claim_of(worker: WorkerConfig, hardware: Hardware, weight_bytes: int, embedded: bool = False) -> Claim:
+def claim_of(worker: WorkerConfig, hardware: DeviceInfo, weight_bytes: int, embedded: bool = False) -> ResourceRequest:
     """From what each rank gets and loads. A stage is one bundle, so its ranks share a node."""
     if gpus := hardware.gpus:
         each = {"GPU": gpus}  # an autoscaler that was not told its nodes' memory would add none for a claim to some
@@ -89,10 +89,10 @@ def claim_of(worker: WorkerConfig, hardware: Hardware, weight_bytes: int, embedd
     bundle = {name: amount * size for name, amount in each.items() if amount}
     if bundle.get("CPU", 0) > 1:
         bundle["CPU"] = math.floor(bundle["CPU"])
-    return Claim([bundle] * (worker.num_ranks // size), size, "STRICT_PACK" if shares_gpu else "PACK", gpus)
+    return ResourceRequest([bundle] * (worker.num_ranks // size), size, "STRICT_PACK" if shares_gpu else "PACK", gpus)
 
 
-def what_is_missing(claim: Claim, free_by_node: Sequence[Resources]) -> str:
+def what_is_missing(claim: ResourceRequest, free_by_node: Sequence[Resources]) -> str:
     [bundle, *others] = claim.bundles
     wanted = {name: amount for name, amount in bundle.items() if name != "memory" or amount >= PROCESS_BYTES} or bundle
 
@@ -130,7 +130,7 @@ def _noun(resource: str) -> str:
     return resource.replace(_ACCELERATOR, "accelerator type ")
 
 
-def _largest_share(resource: str, num_ranks: int, supply: Supply, most: int) -> float:
+def _largest_share(resource: str, num_ranks: int, supply: AvailableResources, most: int) -> float:
     """Whole units if every rank can have some, else an equal fraction of one, or none."""
     fractions = (math.floor(1000 / sharers) / 1000 for sharers in range(2, 1001))
     for share in (*range(most, 0, -1), *fractions):

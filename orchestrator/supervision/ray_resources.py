@@ -15,9 +15,9 @@ from ray.util.placement_group import PlacementGroup
 
 from baton.config import ClusterConfig
 from baton.errors import ConfigError
-from orchestrator.model.worker_settings import Hardware
+from orchestrator.model.worker_settings import DeviceInfo
 from orchestrator.supervision import placement
-from orchestrator.supervision.placement import Claim, Supply
+from orchestrator.supervision.placement import AvailableResources, ResourceRequest
 
 log = logging.getLogger("baton")
 
@@ -25,12 +25,12 @@ _GRACE_S = 2.0  # for Ray to hear that a worker which has just ended has left it
 _NOTICE_INTERVAL_S = 30.0
 
 
-def find_hardware(config: ClusterConfig, embedded: bool) -> Hardware:
+def find_hardware(config: ClusterConfig, embedded: bool) -> DeviceInfo:
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    supply = Supply(nodes, ray.available_resources(), not embedded and _may_grow())
+    supply = AvailableResources(nodes, ray.available_resources(), not embedded and _may_grow())
     if embedded:  # it was told of no cores
         only = nodes[0] | {"CPU": get_num_cpus()}
-        supply = Supply([only], only)
+        supply = AvailableResources([only], only)
     why_no_nccl = None
     if importlib.util.find_spec("cupy") is None:
         why_no_nccl = "cupy is not installed (the cuda12 or cuda13 extra)"
@@ -52,7 +52,7 @@ def largest_node(config: ClusterConfig, embedded: bool) -> tuple[str, str, int]:
     return "cuda", " ".join([*kinds, "GPUs"]), int(node.get("GPU", 0))
 
 
-def reserve(name: str, claim: Claim, timeout_s: float, is_called_off: threading.Event) -> PlacementGroup:
+def reserve(name: str, claim: ResourceRequest, timeout_s: float, is_called_off: threading.Event) -> PlacementGroup:
     """Ray itself would let a group that does not fit wait for ever. It blocks, so call it on a thread."""
     group = ray.util.placement_group(claim.bundles, claim.strategy)
     try:
@@ -66,7 +66,7 @@ def reserve(name: str, claim: Claim, timeout_s: float, is_called_off: threading.
 
 
 def _is_placed(
-    name: str, group: PlacementGroup, claim: Claim, timeout_s: float, is_called_off: threading.Event
+    name: str, group: PlacementGroup, claim: ResourceRequest, timeout_s: float, is_called_off: threading.Event
 ) -> bool:
     """False if it should try again with no cores of its own. Those can be shared."""
     began, noticed_at = time.monotonic(), -_NOTICE_INTERVAL_S

@@ -14,9 +14,9 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from baton.errors import BatonError, ConfigError, UnavailableError
 from baton.messages import Command, Report
 from orchestrator.hub.weight_files import Snapshots
-from orchestrator.ipc.worker_connection import OrchestratorEnd
+from orchestrator.ipc.worker_connection import WorkerConnection
 from orchestrator.supervision.actor import RankActor
-from orchestrator.supervision.placement import Claim
+from orchestrator.supervision.placement import ResourceRequest
 from orchestrator.supervision.ray_resources import reserve
 from orchestrator.supervision.ray_session import ray_session
 from orchestrator.supervision.startup import all_or_none
@@ -44,11 +44,11 @@ class RayWorker:
     """A placement group with an actor for each rank. Only the leader is spoken to, and it ends if any other does."""
 
     def __init__(
-        self, settings: WorkerSettings, claim: Claim, snapshots: Snapshots, placement_timeout_s: float
+        self, settings: WorkerSettings, claim: ResourceRequest, snapshots: Snapshots, placement_timeout_s: float
     ) -> None:
         self._settings, self._claim, self._snapshots = settings, claim, snapshots
         self._name, self._placement_timeout_s = settings.name, placement_timeout_s
-        self._end = OrchestratorEnd()
+        self._end = WorkerConnection()
         self._group: PlacementGroup | None = None
         self._actors: list[Any] = []
         # For calls that wait for Ray's control server, which the other workers can serve without.

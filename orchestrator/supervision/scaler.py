@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 
 from baton.config import ClusterConfig, Role, WorkerConfig
 from baton.errors import BatonError, ConfigError, InvalidRequestError, UnavailableError
-from baton.messages import Started
-from orchestrator.dispatch.routing.worker_record import State, WorkerRecord
-from orchestrator.inputs.limits import Limits
+from baton.messages import WorkerInfo
+from orchestrator.dispatch.routing.worker_record import WorkerRecord, WorkerState
+from orchestrator.inputs.limits import InputLimits
 from orchestrator.service.service import Service
 from orchestrator.supervision.resize import Member, Resize, first_members, needs_drain, plan_resize
 from orchestrator.supervision.supervisor import Supervisor
@@ -26,7 +26,7 @@ class Scaler:
     def __init__(
         self,
         config: ClusterConfig,
-        settings_for: Callable[[Sequence[Member], Mapping[str, Started]], list[WorkerSettings]],
+        settings_for: Callable[[Sequence[Member], Mapping[str, WorkerInfo]], list[WorkerSettings]],
         supervisor: Supervisor,
         service: Service,
     ) -> None:
@@ -75,7 +75,7 @@ class Scaler:
         running = {name: worker.process for name, worker in self._service.workers.items()}
         new = self._settings_for(resize.members, running)
         self._settings |= {each.name: each.settings for each in resize.members}
-        self._service.coming = [WorkerRecord(each.name, each.role, state=State.STARTING) for each in new]
+        self._service.coming = [WorkerRecord(each.name, each.role, state=WorkerState.STARTING) for each in new]
         self._goal, self._change = counts, asyncio.create_task(self._carry_out(resize, new))
         self._change.add_done_callback(self._on_end)
         return self._change
@@ -92,7 +92,9 @@ class Scaler:
 
     def _may_take(self, name: str, role: Role) -> bool:
         worker = self._service.workers[name]
-        return worker.state is State.READY and worker.process.max_seq_len >= _length_for(self._service.limits, role)
+        return worker.state is WorkerState.READY and worker.process.max_seq_len >= _length_for(
+            self._service.limits, role
+        )
 
     async def _carry_out(self, resize: Resize, new: list[WorkerSettings]) -> None:
         if new:
@@ -109,7 +111,7 @@ class Scaler:
         if drains := needs_drain(worker.role, role) and worker.is_alive:
             service.start_draining([name])
             while not worker.is_vacant:
-                if worker.state is State.READY:
+                if worker.state is WorkerState.READY:
                     raise UnavailableError(f"{name} went back in service, and so kept its role")
                 await asyncio.sleep(_POLL_S)
         service.set_role(name, role)
@@ -141,7 +143,7 @@ class Scaler:
         service = self._service
         service.start_draining([name for name in names if service.workers[name].is_alive])
         while leaving := [service.workers[name] for name in names if name in service.workers]:
-            if resumed := [each.name for each in leaving if each.state is State.READY]:
+            if resumed := [each.name for each in leaving if each.state is WorkerState.READY]:
                 raise UnavailableError(f"{', '.join(resumed)} went back in service, and so was not removed")
             gone = [each.name for each in leaving if each.is_vacant]
             for name in gone:
@@ -149,11 +151,11 @@ class Scaler:
             await (self._supervisor.stop(gone) if gone else asyncio.sleep(_POLL_S))
 
 
-def _length_for(limits: Limits, role: Role) -> int:
+def _length_for(limits: InputLimits, role: Role) -> int:
     return limits.max_seq_len if role.generates else limits.prompt_limit
 
 
-def _require_within(limits: Limits, worker: WorkerRecord, config: WorkerConfig) -> None:
+def _require_within(limits: InputLimits, worker: WorkerRecord, config: WorkerConfig) -> None:
     """Requests are in flight that were admitted under the limits of start-up, so those stay."""
     if worker.process.max_seq_len < (length := _length_for(limits, worker.role)):
         raise ConfigError(

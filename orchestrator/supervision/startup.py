@@ -8,8 +8,8 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 from baton.errors import ConfigError
-from baton.messages import Started
-from worker_process.ranks.rank import Room
+from baton.messages import WorkerInfo
+from worker_process.ranks.rank import FreeMemory
 from worker_process.settings import WorkerSettings
 
 log = logging.getLogger("baton")
@@ -20,7 +20,9 @@ Call = Callable[..., Awaitable[Any]]  # (worker name, method, *arguments)
 _PROGRESS_INTERVAL_S = 15.0
 
 
-async def start_workers(workers: Sequence[WorkerSettings], call: Call, serving: Started | None = None) -> list[Started]:
+async def start_workers(
+    workers: Sequence[WorkerSettings], call: Call, serving: WorkerInfo | None = None
+) -> list[WorkerInfo]:
     """They must have the same weights as each other, and as a worker that is `serving` already."""
     fingerprints = await all_or_none(_load(worker.name, call) for worker in workers)
     for worker, weights in zip(workers, fingerprints, strict=True):
@@ -28,14 +30,14 @@ async def start_workers(workers: Sequence[WorkerSettings], call: Call, serving: 
         _require_same_weights(worker.name, weights, *expected)
 
     # Everyone measures before anyone allocates, and then the ranks on a device divide what is left.
-    rooms: list[list[Room]] = await all_or_none(call(worker.name, "rooms") for worker in workers)
+    rooms: list[list[FreeMemory]] = await all_or_none(call(worker.name, "rooms") for worker in workers)
     _require_host_tiers_to_fit(workers, rooms)
     sharers = Counter((room.node, room.device) for own in rooms for room in own)
     shares = [tuple(room.free_bytes // sharers[room.node, room.device] for room in own) for own in rooms]
     return await all_or_none(call(worker.name, "start", own) for worker, own in zip(workers, shares, strict=True))
 
 
-async def start_replacement(name: str, first: Started, call: Call) -> Started:
+async def start_replacement(name: str, first: WorkerInfo, call: Call) -> WorkerInfo:
     """It gets the first one's shares of memory, so that the cluster's limits stay."""
     _require_same_weights(name, await _load(name, call), "the cluster", first.kv_format.weights)
     return await call(name, "start", first.memory_shares)
@@ -59,7 +61,7 @@ def _require_same_weights(name: str, weights: str, other: str, expected: str) ->
         )
 
 
-def _require_host_tiers_to_fit(workers: Sequence[WorkerSettings], rooms: list[list[Room]]) -> None:
+def _require_host_tiers_to_fit(workers: Sequence[WorkerSettings], rooms: list[list[FreeMemory]]) -> None:
     wanted: Counter[str] = Counter()
     for worker, own in zip(workers, rooms, strict=True):
         for room in own:

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from baton.errors import BatonError
-from baton.messages import Command, Started
+from baton.messages import Command, WorkerInfo
 from orchestrator.service.service import Service
 from orchestrator.supervision.ray_worker import RayLostError, RayWorker
 from orchestrator.supervision.startup import all_or_none, start_replacement, start_workers
@@ -26,14 +26,16 @@ class Supervisor:
         self._workers: dict[str, RayWorker] = {}
         self._tasks: dict[str | None, asyncio.Task[None]] = {}  # each worker's, and the clock's
 
-    async def start(self, settings: Sequence[WorkerSettings], serving: Started | None = None) -> list[Started]:
+    async def start(self, settings: Sequence[WorkerSettings], serving: WorkerInfo | None = None) -> list[WorkerInfo]:
         """If it fails, the caller must `stop` them."""
         widest_first = sorted(settings, key=lambda each: -each.tensor_size)  # or narrow ones would break up every node
         self._workers |= {each.name: self._new_worker(each) for each in widest_first}
         await all_or_none(self._workers[each.name].connect() for each in widest_first)
         return await start_workers(settings, self._call, serving)
 
-    async def supervise(self, service: Service, settings: Sequence[WorkerSettings], started: Sequence[Started]) -> None:
+    async def supervise(
+        self, service: Service, settings: Sequence[WorkerSettings], started: Sequence[WorkerInfo]
+    ) -> None:
         if None not in self._tasks:
             self._watch(None, service.keep_time(), service)
         for each, first in zip(settings, started, strict=True):
@@ -59,7 +61,7 @@ class Supervisor:
     async def _call(self, name: str, method: str, *arguments: Any) -> Any:
         return await self._workers[name].call(method, *arguments)
 
-    async def _keep_alive(self, settings: WorkerSettings, first: Started, service: Service) -> None:
+    async def _keep_alive(self, settings: WorkerSettings, first: WorkerInfo, service: Service) -> None:
         name, backoff = settings.name, Backoff()
         while True:
             cause, lasted_s = await self._serve(name, service)
@@ -80,7 +82,7 @@ class Supervisor:
         service.on_worker_lost(name, symptom)  # its requests move at once, while Ray finds out what happened
         return await worker.cause_of_death() or symptom, lasted_s
 
-    async def _replace(self, settings: WorkerSettings, first: Started, service: Service) -> str:
+    async def _replace(self, settings: WorkerSettings, first: WorkerInfo, service: Service) -> str:
         """Gives the reason, if the replacement could not start."""
         service.on_worker_starting(settings.name)
         await self._workers[settings.name].wait_until_gone()  # its place is likely to be the only one

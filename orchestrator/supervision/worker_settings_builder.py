@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import psutil
 
 from baton.config import ClusterConfig, WorkerConfig
-from baton.messages import Started
+from baton.messages import WorkerInfo
 from orchestrator.hub.weight_files import Snapshots
 from orchestrator.model.files import ModelFiles
 from orchestrator.model.worker_settings import (
@@ -21,7 +21,7 @@ from orchestrator.supervision.ray_worker import RayWorker
 from worker_process.settings import WorkerSettings
 
 
-class Outfitter:
+class WorkerSettingsBuilder:
     def __init__(self, config: ClusterConfig, model: ModelFiles, snapshots: Snapshots, embedded: bool) -> None:
         self._model, self._snapshots, self._embedded = model, snapshots, embedded
         self._config = config
@@ -30,7 +30,7 @@ class Outfitter:
         require_runnable(config.workers(), model.spec)
         self.hardware = find_hardware(config, embedded)
 
-    def settings_for(self, members: Members, running: Mapping[str, Started] = {}) -> list[WorkerSettings]:
+    def settings_for(self, members: Members, running: Mapping[str, WorkerInfo] = {}) -> list[WorkerSettings]:
         """Of those of the cluster's workers that are not `running` yet."""
         model, new = self._model, {name: worker for name, _, worker in members if name not in running}
         require_runnable(members, model.spec)

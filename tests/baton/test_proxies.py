@@ -9,7 +9,7 @@ import pytest
 
 from baton import AsyncClient, Client, ConfigError, UnavailableError, proxies
 from baton.v1 import baton_pb2 as pb
-from orchestrator.cli.batch.grpc_caller import Server
+from orchestrator.cli.batch.grpc_caller import GrpcCaller
 from orchestrator.monitoring.traces import Tracer
 from tests.support.mock_proxy import PROXY_VARIABLES, mock_proxy
 
@@ -56,7 +56,7 @@ def test_no_client_sends_a_call_without_tls_to_the_environments_proxy(address, p
         async with AsyncClient(address) as client:
             return await client.can_enqueue()
 
-    with Server(address, is_shared=True) as batch_server:
+    with GrpcCaller(address, is_shared=True) as batch_server:
         assert batch_server.can_enqueue()
     assert call(address)
     assert asyncio.run(call_async())

@@ -21,8 +21,8 @@ from benchmarks.server import running
 from benchmarks.tables import median_and_range
 from orchestrator.cli.bench.endpoint import connect
 from orchestrator.cli.bench.sender import Sender
-from orchestrator.cli.bench.timeline import Timeline
-from orchestrator.cli.bench.workload import Prompts, Shape
+from orchestrator.cli.bench.timeline import RequestTiming
+from orchestrator.cli.bench.workload import Prompts, RequestShape
 from tests.support.clusters import wait_for
 from tests.support.mock_openai import MockServer, simulate
 
@@ -44,9 +44,9 @@ def against(server, measure):
 
 
 def answered(sent_at, token_times, input_tokens=600, output_tokens=None, first_chunk_tokens=1):
-    shape = Shape(input_tokens, output_tokens or len(token_times))
+    shape = RequestShape(input_tokens, output_tokens or len(token_times))
     counts = {"output_tokens": shape.output_tokens, "first_chunk_tokens": first_chunk_tokens}
-    return Timeline(shape, sent_at, token_times[-1], token_times, failure=None, **counts)
+    return RequestTiming(shape, sent_at, token_times[-1], token_times, failure=None, **counts)
 
 
 def test_each_figure_divides_the_right_tokens_by_the_right_time():
@@ -61,7 +61,7 @@ def test_only_chunks_with_tokens_are_timed(tokens_per_chunk):
     async def send(url):
         async with connect(url) as endpoint:
             sender = Sender(endpoint, Prompts(0))
-            await sender.concurrently([Shape(30, 12)], 1)
+            await sender.concurrently([RequestShape(30, 12)], 1)
         return sender.timelines
 
     timelines = against(MockServer(ttft_s=0.5, gap_s=0.5, tokens_per_chunk=tokens_per_chunk), send)
@@ -73,7 +73,7 @@ def test_only_chunks_with_tokens_are_timed(tokens_per_chunk):
 def test_an_answer_in_one_chunk_has_no_decode_rate(server):
     server.tokens_per_chunk = 12
     with pytest.raises(BenchmarkError, match="at once"):
-        speed.decode_rate(send_together(server.url, [Shape(30, 12)], seed=0))
+        speed.decode_rate(send_together(server.url, [RequestShape(30, 12)], seed=0))
 
 
 @pytest.mark.parametrize(
@@ -87,13 +87,13 @@ def test_an_answer_in_one_chunk_has_no_decode_rate(server):
 def test_a_server_that_skips_work_gives_no_figure(server, wrong_usage, message):
     server.wrong_usage = wrong_usage
     with pytest.raises(BenchmarkError, match=message):
-        send_together(server.url, [Shape(30, 12)], seed=0)
+        send_together(server.url, [RequestShape(30, 12)], seed=0)
 
 
 def test_a_refusal_gives_no_figure(server):
     server.faults = {0: 429}
     with pytest.raises(BenchmarkError, match="HTTP 429"):
-        send_together(server.url, [Shape(30, 12)], seed=0)
+        send_together(server.url, [RequestShape(30, 12)], seed=0)
 
 
 def test_sides_take_turns_on_the_same_new_prompts_after_a_warm_up():
@@ -104,7 +104,7 @@ def test_sides_take_turns_on_the_same_new_prompts_after_a_warm_up():
     ):
         contenders = [replace(BATON, url=baton.url), replace(PEER, url=peer.url)]
         bound = replace(speed.MEMORY, supply_per_s=lambda: len(bodies))
-        workload = speed.Workload("Row", lambda done: done[0].output_tokens, Shape(40, 8), bound=bound)
+        workload = speed.Workload("Row", lambda done: done[0].output_tokens, RequestShape(40, 8), bound=bound)
         row = speed.measure(workload, contenders, 3, itertools.count())
 
     assert list(row.figures.values()) == [[8, 8, 8], [8, 8, 8]]
@@ -209,7 +209,7 @@ def test_the_search_ends_if_no_rate_holds():
 @pytest.mark.parametrize(("refused", "sent"), [([3, 5], 20), ([3, 5, 6], 7)])
 def test_a_goodput_trial_stops_once_it_cannot_reach_nine_in_ten(refused, sent):
     server = MockServer(ttft_s=0.5, faults=dict.fromkeys(refused, 429))
-    shapes = [Shape(5, 3, arrival_s=index) for index in range(20)]
+    shapes = [RequestShape(5, 3, arrival_s=index) for index in range(20)]
     ended = against(server, lambda url: goodput.run_trial(url, shapes, seed=0))
     assert len(server.bodies) == sent
     assert goodput.describe(ended).startswith(f"{len(refused)} of {sent} missed")
@@ -226,7 +226,7 @@ def test_each_server_gets_its_own_goodput(monkeypatch, capsys):
     monkeypatch.setattr(goodput, "run_trial", trial)
     limits = {BATON: 12, PEER: 3, OTHER_PEER: 1.5}
     searches = {replace(each, url=str(limit)): RateSearch(2, step=2, repeats=3) for each, limit in limits.items()}
-    goodput.search(searches, [Shape(5, 3)], fewest_requests=40, seed=0)
+    goodput.search(searches, [RequestShape(5, 3)], fewest_requests=40, seed=0)
     goodput.print_results(searches)
     assert capsys.readouterr().out.splitlines()[-3:] == [
         "| Baton | 8.00 | 16.00 | 4.00 | 2.00 |",
@@ -236,7 +236,7 @@ def test_each_server_gets_its_own_goodput(monkeypatch, capsys):
 
 
 def test_a_sample_has_the_mix_of_the_whole_trace_in_an_order_of_its_own():
-    trace = [Shape(length, 1) for length in range(1000)]
+    trace = [RequestShape(length, 1) for length in range(1000)]
     first, second = ([shape.input_tokens for shape in goodput.sample(trace, 10, seed)] for seed in (0, 1))
     assert sorted(first) == sorted(second) == list(range(50, 1000, 100))
     assert first != second

@@ -109,9 +109,9 @@ def tune_attention():
         for decodes, stages in [(False, 2), (False, 4), (True, 3), (True, 5), (True, 7), (True, 9)]
     ]
 
-    def faulty_attend(qkv, cache, paging, tile, *rest):
+    def faulty_attend(qkv, cache, attn_metadata, tile, *rest):
         used.append(tile.decode.stages)
-        result = attend(qkv, cache, paging, tile, *rest)
+        result = attend(qkv, cache, attn_metadata, tile, *rest)
         return next_number(result) if tile.decode.stages == 7 else result
 
     def seconds(operation):

@@ -25,7 +25,7 @@ from benchmarks.random_lora import save_files
 from orchestrator import Cluster
 from orchestrator.frontends.access import Access
 from orchestrator.frontends.grpc.server import GrpcServer
-from orchestrator.inputs.input_processor import Intake
+from orchestrator.inputs.input_processor import InputProcessor
 from tests.support.clusters import ANY_PORTS, greedy, tokens_of, wait_until_clean, workers_of
 from tests.support.features import lora
 from tests.support.processes import BATON
@@ -318,7 +318,7 @@ def test_neither_a_prompt_nor_the_key_reaches_a_log(secured, caplog, capfd, monk
     def admit(self, request, *_):
         raise KeyError(request.prompt)
 
-    monkeypatch.setattr(Intake, "admit", admit)
+    monkeypatch.setattr(InputProcessor, "admit", admit)
     assert call(secured, "/v1/completions", {"prompt": PRIVATE}, headers)[0].status == 500
     with secured.client() as client, pytest.raises(Exception, match=r"internal error \(KeyError\)"):
         next(client.generate(replace(greedy([]), prompt=PRIVATE)))

@@ -95,7 +95,7 @@ ENDLESS_DRAIN = """
 import sys, threading
 from unittest.mock import MagicMock
 from baton import UnavailableError
-from orchestrator import cli, commands
+from orchestrator.cli import commands, main
 
 failures = [UnavailableError("the drain was undone")]
 
@@ -109,7 +109,7 @@ commands._cluster = MagicMock()
 cluster = commands._cluster()
 cluster.__enter__().drain = drain
 cluster.__exit__.side_effect = lambda *_: print("stopped")
-sys.exit(cli.main(["serve"]))
+sys.exit(main.main(["serve"]))
 """
 
 

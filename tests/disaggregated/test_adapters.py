@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from baton import Adapter, InvalidRequestError, OutputConfig, PromptTable
 from baton.config import LoraConfig
-from baton.messages import DropLora, TaskCommand
+from baton.messages import DropLora, RequestCommand
 from tests.support.features import PROMPT, by_sequence, completion, lora, prompt_table
 from tests.support.models import GEMMA, VOCAB_SIZE, save_tiny_model
 from tests.support.pipeline import worker
@@ -105,7 +105,7 @@ def test_blocks_are_reused_up_to_the_first_virtual_token_that_differs(split):
 
 
 def test_two_adapters_under_one_name_and_then_the_base_model_each_equal_their_cold_run(split):
-    registry, adapters = split.intake.adapters, [lora(11), lora(12)]
+    registry, adapters = split.input_processor.adapters, [lora(11), lora(12)]
     cold = [answer(split, adapter=each, cache_salt=f"cold {at}")[0] for at, each in enumerate([*adapters, None])]
     assert cold[0] != cold[1] != cold[2]
     for each, expected in zip(adapters, cold, strict=False):
@@ -117,10 +117,10 @@ def test_two_adapters_under_one_name_and_then_the_base_model_each_equal_their_co
 
 def test_a_request_outlives_the_unloading_of_its_adapter_and_a_death(split):
     adapter = lora(13)
-    split.intake.adapters.load("leaving", adapter.config, adapter.weights)
+    split.input_processor.adapters.load("leaving", adapter.config, adapter.weights)
     expected = by_sequence(split.serve([completion(adapter=adapter)])[0])
     global_id = split.start(completion(adapter="leaving"))
-    split.intake.adapters.unload("leaving")
+    split.input_processor.adapters.unload("leaving")
     split.restore(split.kill_at(lambda event: getattr(event, "position", 0) == 3))
     assert by_sequence(split.finish(global_id)) == expected
     with pytest.raises(InvalidRequestError, match="no adapter with the name 'leaving'"):
@@ -140,7 +140,7 @@ def test_more_adapters_than_slots_and_host_memory_take_turns(folder, split, monk
         sent.clear()
         [again] = mixed.serve([replace(requests[-1], adapter=Adapter(task_id=24))])
         assert by_sequence(again) == expected[-1]
-        assert [each.task.lora.weights for each in sent if isinstance(each, TaskCommand)] == [b""]
+        assert [each.tokenized.lora.weights for each in sent if isinstance(each, RequestCommand)] == [b""]
         with pytest.raises(
             InvalidRequestError, match="task ID 20 is unknown under this cache_salt, or has been evicted"
         ):

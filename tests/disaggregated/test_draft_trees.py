@@ -11,8 +11,8 @@ from safetensors.torch import load_file, save_file
 from baton import ConfigError, OutputConfig, Request, load_config
 from baton.config import KvCacheConfig, SpeculativeConfig
 from baton.messages import Token
-from model_engine.spec_decode.head_proposer import HeadDrafter
-from model_engine.spec_decode.lookahead import Lookahead
+from model_engine.spec_decode.head_proposer import HeadProposer
+from model_engine.spec_decode.lookahead import LookaheadProposer
 from model_engine.spec_decode.speculator import Speculator
 from tests.support.features import by_sequence, drawn
 from tests.support.heads import Heads
@@ -67,7 +67,7 @@ def strays(monkeypatch):
 
     def watched(self, sequence, guess, outcomes):
         verdict = judge(self, sequence, guess, outcomes)
-        lengths.extend(len(guess.detour) for _ in verdict[0])
+        lengths.extend(len(guess.tree_slots) for _ in verdict[0])
         return verdict
 
     monkeypatch.setattr(Speculator, "judge", watched)
@@ -81,7 +81,7 @@ def test_no_bit_of_an_answer_changes(small, heads, expected, strays, kind):
         assert [by_sequence(split.serve([each])[0]) for each in REQUESTS] == expected
         assert {0, 1, 2} <= set(strays)
         global_ids = list(map(split.start, REQUESTS))
-        split.kill_at(lambda event: isinstance(event, Token) and event.follows_guess and event.position > 20)
+        split.kill_at(lambda event: isinstance(event, Token) and event.follows_draft and event.position > 20)
         assert [by_sequence(split.finish(each)) for each in global_ids] == expected
 
     crowded = worker(pool_tokens=300, tokens_per_block=5, max_num_tokens=30, host_bytes=1 << 20)
@@ -93,13 +93,13 @@ def test_no_bit_of_an_answer_changes(small, heads, expected, strays, kind):
 @pytest.mark.parametrize("kind", ["Medusa", "Eagle"])
 def test_the_trees_are_those_of_the_papers(small, heads, strays, monkeypatch, kind):
     """Also from features that were transferred, reused, forked, or computed on a side branch."""
-    trees, guesses = [], HeadDrafter.guesses
+    trees, guesses = [], HeadProposer.guesses
 
     def watched(self, sequence, count):
         trees.append((sequence.token_ids.copy(), count, tree := guesses(self, sequence, count)))
         return tree
 
-    monkeypatch.setattr(HeadDrafter, "guesses", watched)
+    monkeypatch.setattr(HeadProposer, "guesses", watched)
     config = heads[kind].config(max_draft_len=9, max_depth=3, max_branches=3)
     generation = worker(tokens_per_block=24, max_num_tokens=22, speculative_config=config)
     with Serving(small, context=[worker()], generation=[generation]) as split:
@@ -112,7 +112,7 @@ def test_the_trees_are_those_of_the_papers(small, heads, strays, monkeypatch, ki
 
 
 def test_lookaheads_window_hears_what_the_model_says_after_each_column(small, heads, monkeypatch):
-    heard, sent, guesses, hear = [], {}, Lookahead.guesses, Lookahead.hear
+    heard, sent, guesses, hear = [], {}, LookaheadProposer.guesses, LookaheadProposer.hear
 
     def watched_guesses(self, sequence, count):
         sent["tokens"], sent["tree"] = sequence.token_ids.copy(), guesses(self, sequence, count)
@@ -122,8 +122,8 @@ def test_lookaheads_window_hears_what_the_model_says_after_each_column(small, he
         heard.append(([*sent["tokens"], *sent["tree"].probes[probe]], outcome))
         hear(self, sequence, probe, outcome)
 
-    monkeypatch.setattr(Lookahead, "guesses", watched_guesses)
-    monkeypatch.setattr(Lookahead, "hear", watched_hear)
+    monkeypatch.setattr(LookaheadProposer, "guesses", watched_guesses)
+    monkeypatch.setattr(LookaheadProposer, "hear", watched_hear)
     with Serving(small, mixed=[worker(speculative_config=LOOKAHEAD)]) as cluster:
         cluster.serve([replace(REQUESTS[0], input_token_ids=PROMPTS[2])])
     assert len(heard) > 30

@@ -123,7 +123,7 @@ def test_with_speculation_alone_crowded_and_after_a_death(folder, expected, tmp_
         assert 0 < stats.accepted_draft_tokens < stats.draft_tokens
 
         global_ids = list(map(split.start, STREAMS.values()))
-        split.kill_at(lambda event: isinstance(event, Token) and event.follows_guess)
+        split.kill_at(lambda event: isinstance(event, Token) and event.follows_draft)
         assert [by_sequence(split.finish(each)) for each in global_ids] == list(expected.values())
     with Serving(folder, mixed=[guessing]) as mixed:
         assert list(map(by_sequence, mixed.serve(STREAMS.values()))) == list(expected.values())

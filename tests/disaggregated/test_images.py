@@ -154,7 +154,7 @@ def test_a_tower_that_is_slow_but_goes_on_is_no_stuck_step(tmp_path, monkeypatch
 
 
 def test_tokenizing_expands_the_images_as_the_processor_does(oracle, mixed):
-    assert mixed.intake.shown_tokens(about(PICTURES), True) == oracle.inputs(PICTURES)["input_ids"][0].tolist()
+    assert mixed.input_processor.shown_tokens(about(PICTURES), True) == oracle.inputs(PICTURES)["input_ids"][0].tolist()
 
 
 def test_only_a_worker_that_reads_prompts_loads_the_tower(oracle, monkeypatch):
@@ -192,9 +192,11 @@ def test_what_cannot_be_seen_is_refused_by_name(mixed, request_, cause):
 
 
 def test_an_image_token_that_a_user_types_is_text(mixed):
-    plain, typed = (mixed.intake.tokenize(about(PICTURES, question)) for question in ("a tag?", "is <image> a tag?"))
+    plain, typed = (
+        mixed.input_processor.tokenize(about(PICTURES, question)) for question in ("a tag?", "is <image> a tag?")
+    )
     assert typed.count(IMAGE_ID) == plain.count(IMAGE_ID) == len(PICTURES)
-    assert "is <image> a tag?" in mixed.intake.detokenize(typed)
+    assert "is <image> a tag?" in mixed.input_processor.detokenize(typed)
 
 
 def test_a_picture_is_read_as_a_viewer_shows_it():

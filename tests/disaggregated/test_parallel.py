@@ -10,10 +10,10 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from baton import ConfigError, OutputConfig
-from baton.messages import Task
+from baton.messages import TokenizedRequest
 from kv_transfer.gloo import GlooGroup
 from model_engine.loader.fingerprint import checksum
-from model_engine.runner.model_runner import Runner
+from model_engine.runner.model_runner import ModelRunner
 from tests.support.engine_harness import random_prompt, read_spec
 from tests.support.models import save_tiny_model
 from tests.support.nccl_standin import build_standin, standin_transport, take_violations
@@ -28,7 +28,7 @@ from tests.support.pipeline import (
 )
 
 LENGTHS = [1, 15, 16, 17, 40, 100]
-TASKS = [Task(random_prompt(length, seed=length), max_tokens=10) for length in LENGTHS]
+TASKS = [TokenizedRequest(random_prompt(length, seed=length), max_tokens=10) for length in LENGTHS]
 # Neither the layers, nor the vocabulary, nor the MLP's width comes out even.
 SHAPE = {"num_hidden_layers": 3, "num_attention_heads": 8, "vocab_size": 301, "intermediate_size": 114}
 FAMILIES = {
@@ -55,7 +55,7 @@ def models(tmp_path_factory):
         folder = save_tiny_model(tmp_path_factory.mktemp(family), family, **SHAPE, **variant)
         oracle = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
         options = {"max_new_tokens": 10, "do_sample": False, "eos_token_id": None, "pad_token_id": -1}
-        tokens = [oracle.generate(torch.tensor([task.prompt]), **options)[0, -10:].tolist() for task in TASKS]
+        tokens = [oracle.generate(torch.tensor([tokenized.prompt]), **options)[0, -10:].tolist() for tokenized in TASKS]
         with serving(folder, mixed=ranks()) as single:
             assert single.run(TASKS) == tokens
         found[family] = folder, tokens
@@ -100,7 +100,7 @@ def test_at_tensor_size_4_bfloat16_logits_are_bit_equal_across_batch_sizes(model
     def logits(pipeline, tasks, together):
         global_ids, output = [], OutputConfig(generation_logits=True)
         for first in range(0, len(tasks), together):
-            batch = [replace(task, output=output) for task in tasks[first : first + together]]
+            batch = [replace(tokenized, output=output) for tokenized in tasks[first : first + together]]
             global_ids += (submitted := pipeline.submit(batch, output=output))
             pipeline.tokens(submitted)
         return [pipeline.responses[each].result.generation_logits for each in global_ids]
@@ -108,7 +108,7 @@ def test_at_tensor_size_4_bfloat16_logits_are_bit_equal_across_batch_sizes(model
     all_to_all = GlooGroup.all_to_all
     num_all_to_alls = Counter()
     monkeypatch.setattr(GlooGroup, "all_to_all", noting_all_to_all)
-    tasks = [replace(task, max_tokens=4) for task in varied_tasks(0, LENGTHS * 3, vocab_size=300)]
+    tasks = [replace(tokenized, max_tokens=4) for tokenized in varied_tasks(0, LENGTHS * 3, vocab_size=300)]
     with serving(models["qwen3"][0], "bfloat16", mixed=ranks(4, reuse=False, max_num_tokens=50)) as pipeline:
         alone = logits(pipeline, tasks, together=1)
         assert all(alone)
@@ -120,12 +120,12 @@ def test_at_tensor_size_4_bfloat16_logits_are_bit_equal_across_batch_sizes(model
 
 
 def test_pipeline_stages_work_on_different_batches_at_once(mixed, monkeypatch):
-    run, both_in_a_step, met = Runner.run, threading.Barrier(2, timeout=30), {}
+    run, both_in_a_step, met = ModelRunner.run, threading.Barrier(2, timeout=30), {}
     num_steps = {0: 0, 1: 0}
 
     def meeting_run(runner, plan):
         """The first stage's sixth step can begin only while the last stage is in its fifth."""
-        stage = runner.model.peers.shard.stage
+        stage = runner.model.communicator.shard.stage
         num_steps[stage] += 1
         if num_steps[stage] == 6 - stage:
             met[stage] = {chunk.block_tables[0][0] for chunk in plan.chunks}
@@ -137,20 +137,20 @@ def test_pipeline_stages_work_on_different_batches_at_once(mixed, monkeypatch):
     tasks = varied_tasks(1, [5] * 6)
     expected = mixed.run(tasks)
     with Pipeline(layout(mixed=[ranks(stages=2)])) as pipeline:
-        monkeypatch.setattr(Runner, "run", meeting_run)
+        monkeypatch.setattr(ModelRunner, "run", meeting_run)
         assert pipeline.run(tasks) == expected
     assert len(met[0]) == len(met[1]) == 3
     assert not met[0] & met[1]
 
 
 def test_every_request_ends_in_a_nearly_full_pool_with_one_slow_rank(monkeypatch):
-    run, tasks = Runner.run, varied_tasks(2, [30, 47, 48, 60, 20, 33] * 2, max_tokens=20)
+    run, tasks = ModelRunner.run, varied_tasks(2, [30, 47, 48, 60, 20, 33] * 2, max_tokens=20)
     with Pipeline(layout(mixed=[ranks(2)])) as roomy:
         expected = roomy.run(tasks)
     with split_pipeline(ranks(2, pool_tokens=128), ranks(2, pool_tokens=112)) as split:
         pause = threading.Event().wait
         monkeypatch.setattr(
-            Runner, "run", lambda self, plan: (pause(self.model.peers.shard.rank / 300), run(self, plan))[1]
+            ModelRunner, "run", lambda self, plan: (pause(self.model.communicator.shard.rank / 300), run(self, plan))[1]
         )
         assert split.run(tasks) == expected
 
@@ -174,7 +174,7 @@ def test_collectives_and_resharded_links_through_the_nccl_binding(tmp_path):
 
 def test_a_worker_ends_with_a_rank_that_fails(monkeypatch):
     with Pipeline(layout(mixed=[ranks(stages=2)])) as pipeline:
-        monkeypatch.setattr(Runner, "run", lambda self, plan: 1 / 0 if self.model.peers.shard.rank else [0])
+        monkeypatch.setattr(ModelRunner, "run", lambda self, plan: 1 / 0 if self.model.communicator.shard.rank else [0])
         with pytest.raises(RuntimeError, match="ZeroDivisionError"):
             pipeline.run(varied_tasks(5, [5]))
 

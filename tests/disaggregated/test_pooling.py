@@ -15,7 +15,7 @@ from baton import ConfigError, InvalidRequestError, Pooling, Request, RequestTyp
 from baton.config import SpeculativeConfig
 from baton.messages import PromptScores
 from orchestrator.hub.model_source import ModelSource
-from orchestrator.inputs.limits import Limits
+from orchestrator.inputs.limits import InputLimits
 from orchestrator.model.files import ModelFiles
 from tests.support.checkpoints import edit_json
 from tests.support.encoder_models import EMBEDDER, RERANKER, VOCAB_SIZE, folder_of, save_tiny, serving
@@ -206,15 +206,18 @@ def test_a_pair_is_cut_and_typed_as_its_tokenizer_does(tmp_path, tokenizer_setti
     harmless = {"default_prompt_name": "document", "prompts": {"document": ""}, "truncate_dim": 384}
     edit_json(tmp_path / "config_sentence_transformers.json", **harmless)
     reader = ModelFiles(ModelSource(load_config({"model": str(tmp_path)}))).texts
-    limits = Limits(vocab_size=30522, hidden_size=384, num_positions=513, prompt_limit=513, generators=[])
+    limits = InputLimits(vocab_size=30522, hidden_size=384, num_positions=513, prompt_limit=513, generators=[])
     request = Request(prompt="What is a relay race?", text_pair=TEXTS[2])
     tokenizer = AutoTokenizer.from_pretrained(tmp_path)
     for length in (20, 9):
-        task = reader.task(replace(request, truncate_prompt_tokens=length), limits)
+        tokenized = reader.tokenized(replace(request, truncate_prompt_tokens=length), limits)
         expected = tokenizer(request.prompt, request.text_pair, truncation=True, max_length=length)
-        assert (task.prompt, task.pooling.token_types) == (expected["input_ids"], expected.get("token_type_ids"))
+        assert (tokenized.prompt, tokenized.pooling.token_types) == (
+            expected["input_ids"],
+            expected.get("token_type_ids"),
+        )
     with pytest.raises(InvalidRequestError, match="more than the 3 special tokens"):
-        reader.task(replace(request, truncate_prompt_tokens=3), limits)
+        reader.tokenized(replace(request, truncate_prompt_tokens=3), limits)
 
 
 def test_real_embeddings_are_those_of_sentence_transformers():

@@ -19,7 +19,7 @@ from tests.support.pipeline import (
     varied_tasks,
     worker,
 )
-from worker_process.ranks.rank import Room
+from worker_process.ranks.rank import FreeMemory
 
 SMALL_WITH_HOST = worker(pool_tokens=160, host_bytes=1 << 20, max_num_tokens=48)
 
@@ -93,7 +93,8 @@ def test_the_next_turn_computes_only_what_is_new_and_moves_nothing(mixed):
         answers = cluster.run(turns)
         before = [cluster.stats(name) for name in cluster.workers]
         turns = [
-            replace(task, prompt=task.prompt + answer + [7] * 9) for task, answer in zip(turns, answers, strict=True)
+            replace(tokenized, prompt=tokenized.prompt + answer + [7] * 9)
+            for tokenized, answer in zip(turns, answers, strict=True)
         ]
         assert cluster.run(turns[::-1]) == mixed.run(turns[::-1])
         after = [cluster.stats(name) for name in cluster.workers]
@@ -126,6 +127,8 @@ def test_a_host_tier_under_one_block_is_refused():
 
 
 def test_host_tiers_that_fit_only_one_at_a_time_are_refused(monkeypatch):
-    monkeypatch.setattr("worker_process.ranks.rank.Rank.room", lambda self: Room("node", "host", 1 << 30, 3 << 20))
+    monkeypatch.setattr(
+        "worker_process.ranks.rank.Rank.room", lambda self: FreeMemory("node", "host", 1 << 30, 3 << 20)
+    )
     with pytest.raises(ConfigError, match=r"host_cache_size comes to 4 MiB .* 3 MiB free"):
         Pipeline(layout(mixed=[worker(host_bytes=2 << 20)] * 2))

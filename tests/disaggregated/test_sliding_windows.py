@@ -7,8 +7,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from baton import ConfigError, load_config
-from baton.messages import Task, Window
-from model_engine.kv_cache.sliding_window import blocks_of, reaches_of
+from baton.messages import SlidingWindow, TokenizedRequest
+from model_engine.kv_cache.sliding_window import blocks_of, window_policies_of
 from tests.support.engine_harness import Harness, load_decoder, random_prompt, read_spec
 from tests.support.features import FEATURES, by_sequence
 from tests.support.models import GEMMA, save_tiny_model
@@ -28,10 +28,10 @@ def gemma(tmp_path_factory):
 def test_sinks_and_a_window_for_each_layer_agree_with_transformers_under_those_masks(tmp_path):
     folder = save_tiny_model(tmp_path, "qwen2", use_sliding_window=True, sliding_window=400, max_window_layers=1)
     decoder = load_decoder(folder, torch.float32, spec=read_spec(folder).narrowed([21, 6], sinks=3))
-    task = Task(random_prompt(90), max_tokens=30)
-    [answer] = Harness(decoder, torch.float32, tokens_per_block=4, chunk=9).generate([task])
+    tokenized = TokenizedRequest(random_prompt(90), max_tokens=30)
+    [answer] = Harness(decoder, torch.float32, tokens_per_block=4, chunk=9).generate([tokenized])
 
-    token_ids = torch.tensor([task.prompt + answer.token_ids[:-1]])
+    token_ids = torch.tensor([tokenized.prompt + answer.token_ids[:-1]])
     query, key = torch.meshgrid(*[torch.arange(token_ids.shape[1])] * 2, indexing="ij")
     masks = {
         kind: ((key <= query) & ((key < 3) | (query - key < size)))[None, None]
@@ -46,7 +46,7 @@ def test_sinks_and_a_window_for_each_layer_agree_with_transformers_under_those_m
 def test_at_ten_times_the_window_a_layer_holds_the_window_the_sinks_and_one_chunk(folder):
     decoder = load_decoder(folder, torch.bfloat16, spec=read_spec(folder).narrowed([1024, WINDOW], SINKS))
     harness, in_use = Harness(decoder, chunk=CHUNK), []
-    request = harness.add(Task(random_prompt(10 * WINDOW), max_tokens=3 * WINDOW))
+    request = harness.add(TokenizedRequest(random_prompt(10 * WINDOW), max_tokens=3 * WINDOW))
     while plan := harness.scheduler.schedule():
         in_use.append([16 * pool.counts().in_use for pool in harness.scheduler.cache.pools])
         harness.scheduler.apply(harness.runner.run(plan))
@@ -71,7 +71,7 @@ def test_at_ten_times_the_window_only_it_and_the_sinks_are_moved(length):
 def test_freed_blocks_let_more_requests_run_than_would_fit(folder):
     decoder = load_decoder(folder, torch.bfloat16, spec=read_spec(folder).narrowed([32]))
     harness = Harness(decoder, num_blocks=32, chunk=CHUNK)
-    requests = [harness.add(Task(random_prompt(400, seed), 200), global_id=seed) for seed in range(4)]
+    requests = [harness.add(TokenizedRequest(random_prompt(400, seed), 200), global_id=seed) for seed in range(4)]
     while not all(request.sequences[0].num_outputs for request in requests):
         harness.step()
     assert len(harness.scheduler.running) == 4
@@ -79,15 +79,17 @@ def test_freed_blocks_let_more_requests_run_than_would_fit(folder):
 
 
 def test_a_next_turn_reuses_the_last_window(gemma):
-    decoder, first = load_decoder(gemma, torch.bfloat16), Task(random_prompt(200), max_tokens=41)
+    decoder, first = load_decoder(gemma, torch.bfloat16), TokenizedRequest(random_prompt(200), max_tokens=41)
     harness = Harness(decoder, chunk=CHUNK)
-    second = Task(first.prompt + harness.generate([first])[0].token_ids + random_prompt(50, seed=1), max_tokens=8)
+    second = TokenizedRequest(
+        first.prompt + harness.generate([first])[0].token_ids + random_prompt(50, seed=1), max_tokens=8
+    )
     [warm], [cold] = harness.generate([second]), Harness(decoder).generate([second])
     assert (warm.cached_tokens, warm.token_ids) == (240, cold.token_ids)
 
 
 def test_a_narrow_group_gets_a_smaller_pool():
-    full, narrow = reaches_of([None, Window(1024)], 16, max_batch_size=64, max_num_tokens=8192)
+    full, narrow = window_policies_of([None, SlidingWindow(1024)], 16, max_batch_size=64, max_num_tokens=8192)
     assert (full.pool_size(100_000), narrow.pool_size(100)) == (100_000, 100)
     assert 64 * 1024 // 16 < narrow.pool_size(100_000) < 20_000
 

@@ -8,11 +8,11 @@ import pytest
 
 from baton import ConfigError, Draft, FinishReason, InvalidRequestError, OutputConfig, load_config
 from baton.config import SpeculativeConfig
-from baton.messages import Sampling
+from baton.messages import SamplingParams
 from model_engine.sampling.draft_acceptance import lenient_token
 from model_engine.sampling.sampler import sample
 from model_engine.spec_decode.draft_length import StepCosts, choose_lengths
-from model_engine.step_plan import Draw, Leniency
+from model_engine.step_plan import DraftAcceptance, SamplingMetadata
 from orchestrator.hub.model_source import ModelSource
 from orchestrator.model.files import ModelFiles
 from tests.support.features import PROMPT, completion, drawn
@@ -85,8 +85,8 @@ def test_draft_logits_keep_the_distribution_and_are_accepted_as_often_as_can_be(
     ours, theirs = np.array([0.5, 0.3, 0.15, 0.05]), np.array([0.1, 0.3, 0.2, 0.4])
     guesses, counts, accepted = np.random.default_rng(0).choice(4, 4000, p=theirs).tolist(), Counter(), 0
     for seed, guess in enumerate(guesses):
-        draw = Draw(Sampling(seed=seed, temperature=1), position=7)
-        leniency = Leniency(guess, None, np.log(theirs).astype(np.float32).tobytes())
+        draw = SamplingMetadata(SamplingParams(seed=seed, temperature=1), position=7)
+        leniency = DraftAcceptance(guess, None, np.log(theirs).astype(np.float32).tobytes())
         token = lenient_token(np.log(ours), draw, leniency, sample(np.log(ours), draw))
         counts[token], accepted = counts[token] + 1, accepted + (token == guess)
     assert [counts[token] / 4000 for token in range(4)] == pytest.approx(ours, abs=0.025)

@@ -9,10 +9,10 @@ from itertools import count
 import pytest
 
 from baton import FinishReason
-from baton.messages import Sampling
+from baton.messages import SamplingParams
 from kv_transfer.gloo import GlooTransport
 from kv_transfer.transport import TransportError
-from model_engine.runner.model_runner import Runner
+from model_engine.runner.model_runner import ModelRunner
 from tests.support.clusters import wait_for
 from tests.support.nccl_standin import build_standin, standin_transport, take_violations
 from tests.support.pipeline import (
@@ -82,7 +82,7 @@ def test_split_equals_mixed_through_the_nccl_binding(mixed, tmp_path):
 
 def test_block_16_chunk_17_and_every_prompt_length_to_49(split, mixed):
     tasks = varied_tasks(1, range(1, 50))
-    assert [split.run([task])[0] for task in tasks] == mixed.run(tasks)
+    assert [split.run([tokenized])[0] for tokenized in tasks] == mixed.run(tasks)
 
 
 @pytest.mark.parametrize("max_tokens", [1, 2, 3])
@@ -96,14 +96,14 @@ def test_short_answers_have_exactly_their_length(split, mixed, max_tokens):
 
 
 def test_a_first_token_that_ends_a_prompt_of_one_chunk_moves_nothing(split, mixed):
-    [task] = varied_tasks(200, [17])
-    [reference] = mixed.run([task])
+    [tokenized] = varied_tasks(200, [17])
+    [reference] = mixed.run([tokenized])
     before = split.stats("context-0").kv_bytes_sent
     for ending, reason in [
         ({"end_ids": reference[:1]}, FinishReason.END_ID),
         ({"stop_words": [reference[:1]]}, FinishReason.STOP_WORDS),
     ]:
-        [global_id] = split.submit([replace(task, **ending)])
+        [global_id] = split.submit([replace(tokenized, **ending)])
         assert split.tokens([global_id]) == [reference[:1]]
         assert split.responses[global_id].result.finish_reason is reason
         split.wait_until_clean()
@@ -113,7 +113,7 @@ def test_a_first_token_that_ends_a_prompt_of_one_chunk_moves_nothing(split, mixe
 @contextmanager
 def last_chunk_held(monkeypatch, prompt):
     """The step that would draw the prompt's first token waits until the block is left."""
-    resume, collect, launch, plans = threading.Event(), Runner.collect, Runner.launch, {}
+    resume, collect, launch, plans = threading.Event(), ModelRunner.collect, ModelRunner.launch, {}
 
     def noting_launch(runner, plan):
         plans[runner] = plan
@@ -124,8 +124,8 @@ def last_chunk_held(monkeypatch, prompt):
             resume.wait()
         return collect(runner)
 
-    monkeypatch.setattr(Runner, "launch", noting_launch)
-    monkeypatch.setattr(Runner, "collect", waiting_collect)
+    monkeypatch.setattr(ModelRunner, "launch", noting_launch)
+    monkeypatch.setattr(ModelRunner, "collect", waiting_collect)
     try:
         yield
     finally:
@@ -134,18 +134,20 @@ def last_chunk_held(monkeypatch, prompt):
 
 @pytest.mark.parametrize("then", ["goes on", "first token ends it", "cancel", "link breaks", "slow step"])
 def test_finished_chunks_arrive_before_the_first_token(mixed, monkeypatch, then):
-    [task], tampering = varied_tasks(202, [100]), Tampering()
-    [reference] = mixed.run([task])
-    early_bytes = kv_bytes_of([replace(task, prompt=task.prompt[:80])])  # the full blocks of three chunks of 30
+    [tokenized], tampering = varied_tasks(202, [100]), Tampering()
+    [reference] = mixed.run([tokenized])
+    early_bytes = kv_bytes_of(
+        [replace(tokenized, prompt=tokenized.prompt[:80])]
+    )  # the full blocks of three chunks of 30
     if then == "first token ends it":
-        task, reference = replace(task, end_ids=reference[:1]), reference[:1]
+        tokenized, reference = replace(tokenized, end_ids=reference[:1]), reference[:1]
 
     def cut(data):
         raise TransportError("cut")
 
     with split_pipeline(worker(max_num_tokens=30), new_transport=tampering, transfer_timeout_seconds=2) as split:
-        with last_chunk_held(monkeypatch, task.prompt):
-            [global_id] = split.submit([task])
+        with last_chunk_held(monkeypatch, tokenized.prompt):
+            [global_id] = split.submit([tokenized])
             split.run_until(lambda: split.stats("generation-0").kv_bytes_received == early_bytes, timeout_s=30)
             assert split.stats("context-0").prefill_tokens == 90
             if then == "cancel":
@@ -158,16 +160,18 @@ def test_finished_chunks_arrive_before_the_first_token(mixed, monkeypatch, then)
         assert split.tokens([global_id]) == [reference]
         split.wait_until_clean()
         generation = split.stats("generation-0")
-    assert generation.kv_bytes_received == (kv_bytes_of([task]) if then in ("goes on", "slow step") else early_bytes)
+    assert generation.kv_bytes_received == (
+        kv_bytes_of([tokenized]) if then in ("goes on", "slow step") else early_bytes
+    )
     assert generation.prefill_tokens == (20 if then == "link breaks" else 0)
 
 
 def test_stop_rules_reach_across_the_hand_off(split, mixed):
-    [task] = varied_tasks(201, [40])
-    [reference] = mixed.run([task])
-    assert split.run([replace(task, stop_words=[reference[:2]])]) == [reference[:2]]
+    [tokenized] = varied_tasks(201, [40])
+    [reference] = mixed.run([tokenized])
+    assert split.run([replace(tokenized, stop_words=[reference[:2]])]) == [reference[:2]]
 
-    held_open = replace(task, end_ids=reference[:1], sampling=Sampling(min_tokens=4))
+    held_open = replace(tokenized, end_ids=reference[:1], sampling=SamplingParams(min_tokens=4))
     [tokens] = split.run([held_open])
     assert [tokens] == mixed.run([held_open])
     assert len(tokens) > 4
@@ -222,7 +226,7 @@ def test_a_failed_link_costs_a_recompute_and_not_the_answer(mixed, fault):
 
     with split_pipeline(new_transport=tampering, transfer_timeout_seconds=0.5) as split:
         tampering.before_send = fail
-        assert [split.tokens(split.submit([task]))[0] for task in tasks] == mixed.run(tasks)
+        assert [split.tokens(split.submit([tokenized]))[0] for tokenized in tasks] == mixed.run(tasks)
         assert split.stats("generation-0").prefill_tokens == 110
         thaw.set()
         split.wait_until_clean()
@@ -305,7 +309,9 @@ def test_a_pause_of_the_orchestrator_leaves_the_link_working(mixed):
 def test_a_step_that_never_ends_stops_the_heartbeat(monkeypatch):
     thaw = threading.Event()
     with Pipeline(layout(mixed=[worker()], step_timeout_seconds=2)) as pipeline:
-        monkeypatch.setattr("model_engine.runner.model_runner.Runner.run", lambda runner, plan: thaw.wait() and [0])
+        monkeypatch.setattr(
+            "model_engine.runner.model_runner.ModelRunner.run", lambda runner, plan: thaw.wait() and [0]
+        )
         with pytest.raises(TimeoutError, match="step"):
             pipeline.run(varied_tasks(9, [5]))
         thaw.set()

@@ -7,7 +7,7 @@ import pytest
 from transformers import AutoConfig
 
 from baton.errors import BatonError, UnavailableError
-from baton.messages import RankProcess, Window
+from baton.messages import RankProcess, SlidingWindow
 from kv_transfer.gloo import GlooTransport
 from kv_transfer.transport import SENDER_RANK, TransportError
 from model_engine.config.model_spec import spec_from_config
@@ -76,7 +76,7 @@ def with_weights(*sides, **settings):
 def test_sound_links_pass_between_unlike_blocks_stages_and_pools_with_a_window():
     context = [worker(tokens_per_block=8, pipeline_parallel_size=2), worker(pool_tokens=48)]
     config = layout(context, [worker(tokens_per_block=12), worker()])
-    verdict = verdict_on(config, spec=replace(TINY_SPEC, window_pattern=(Window(20), None)))
+    verdict = verdict_on(config, spec=replace(TINY_SPEC, window_pattern=(SlidingWindow(20), None)))
     assert verdict.faults == []
     assert results_of(verdict) == {f"context-{i} -> generation-{j}": SOUND for i in range(2) for j in range(2)}
     assert all(each.bytes_per_s for each in verdict.outcomes)

@@ -10,14 +10,14 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from baton.config import KvCacheConfig, SpeculativeConfig
 from baton.errors import ConfigError
-from baton.messages import Sampling, Task
+from baton.messages import SamplingParams, TokenizedRequest
 from model_engine.config.engine_settings import DraftFiles, EngineSettings
 from model_engine.config.model_spec import spec_from_config
 from model_engine.engine import LoadedModel
 from model_engine.kernels.cuda import backend
 from model_engine.kernels.cuda.backend import CudaKernels
 from model_engine.runner.cuda_graphs import graph_shapes
-from model_engine.runner.cuda_model_runner import CudaRunner
+from model_engine.runner.cuda_model_runner import CudaModelRunner
 from tests.gpu.sizes import by_size
 from tests.support import kinds, overlap
 from tests.support.decoder_check import check_decoder_matches_reference
@@ -57,7 +57,7 @@ def new_engine(
 
 def generate(engine, tasks, **options):
     """Any wait for the device during a launch is an error."""
-    launch = waits_forbidden()(partial(CudaRunner.launch, engine[1]))
+    launch = waits_forbidden()(partial(CudaModelRunner.launch, engine[1]))
     with mock.patch.object(engine[1], "launch", launch):
         return overlap.generate(engine, tasks, **options)
 
@@ -71,15 +71,18 @@ def engine():
 @pytest.mark.parametrize("deterministic", [True, False])
 def test_a_whole_decoder(deterministic, shapes):
     kernels = CudaKernels(torch.float32, torch.device("cuda"), deterministic)
-    check_decoder_matches_reference(kernels, new_runner=partial(CudaRunner, graph_shapes=shapes))
+    check_decoder_matches_reference(kernels, new_runner=partial(CudaModelRunner, graph_shapes=shapes))
 
 
 def test_greedy_tokens_equal_transformers(tmp_path):
     oracle = AutoModelForCausalLM.from_pretrained(save_tiny_model(tmp_path, "qwen3"), dtype=torch.float32)
     engine = new_engine(spec_from_config(oracle.config), tmp_path, "float32", max_num_tokens=64)
-    tasks = [replace(task, sampling=Sampling()) for task in varied_tasks(0, [1, 17, 300], oracle.config.vocab_size, 30)]
-    for task, output in zip(tasks, generate(engine, tasks), strict=True):
-        logits = oracle(torch.tensor([task.prompt + output[:-1]])).logits[0, -30:]
+    tasks = [
+        replace(tokenized, sampling=SamplingParams())
+        for tokenized in varied_tasks(0, [1, 17, 300], oracle.config.vocab_size, 30)
+    ]
+    for tokenized, output in zip(tasks, generate(engine, tasks), strict=True):
+        logits = oracle(torch.tensor([tokenized.prompt + output[:-1]])).logits[0, -30:]
         assert output == logits.argmax(-1).tolist()
 
 
@@ -124,22 +127,25 @@ def test_gemmas_windows_equal_transformers(tmp_path):
         save_tiny_model(tmp_path, "gemma3_text", **GEMMA), dtype=torch.float32
     )
     engine = new_engine(spec_from_config(oracle.config), tmp_path, "float32", max_num_tokens=64)
-    tasks = [replace(task, sampling=Sampling()) for task in varied_tasks(0, [5, 300], oracle.config.vocab_size, 30)]
-    for task, output in zip(tasks, generate(engine, tasks), strict=True):
-        assert output == oracle(torch.tensor([task.prompt + output[:-1]])).logits[0, -30:].argmax(-1).tolist()
+    tasks = [
+        replace(tokenized, sampling=SamplingParams())
+        for tokenized in varied_tasks(0, [5, 300], oracle.config.vocab_size, 30)
+    ]
+    for tokenized, output in zip(tasks, generate(engine, tasks), strict=True):
+        assert output == oracle(torch.tensor([tokenized.prompt + output[:-1]])).logits[0, -30:].argmax(-1).tolist()
 
 
 def test_graphs_overlap_and_batching_change_no_token(engine):
     scheduler, runner = engine
     tasks = varied_tasks(0, LENGTHS, SPEC.vocab_size, max_tokens=by_size(24, tiny=7))
-    plain = scheduler, CudaRunner(runner.model, runner.kv, graph_shapes=[])
-    expected = [generate(plain, [task], overlaps=False)[0] for task in tasks]
+    plain = scheduler, CudaModelRunner(runner.model, runner.kv, graph_shapes=[])
+    expected = [generate(plain, [tokenized], overlaps=False)[0] for tokenized in tasks]
     assert len({tuple(tokens) for tokens in expected}) == len(tasks)
     assert generate(engine, tasks) == expected
-    assert [generate(engine, [task])[0] for task in tasks] == expected
+    assert [generate(engine, [tokenized])[0] for tokenized in tasks] == expected
 
     # An end ID now arrives while the next step is already running.
-    ending = [replace(task, end_ids=[tokens[5]]) for task, tokens in zip(tasks, expected, strict=True)]
+    ending = [replace(tokenized, end_ids=[tokens[5]]) for tokenized, tokens in zip(tasks, expected, strict=True)]
     assert generate(engine, ending) == [tokens[: tokens.index(tokens[5]) + 1] for tokens in expected]
 
 
@@ -163,8 +169,11 @@ def test_kernels_that_depend_on_the_batch_are_refused_at_start():
 
 @pytest.mark.whole_gpu
 def test_a_full_batch_is_sampled_beside_a_pool_that_takes_all_the_memory(engine):
-    sampling = Sampling(temperature=1, top_k=50000, top_p=0.9, repetition_penalty=1.1)
-    tasks = [Task([index] * by_size(130, tiny=9), 8, replace(sampling, seed=index)) for index in range(MAX_BATCH_SIZE)]
+    sampling = SamplingParams(temperature=1, top_k=50000, top_p=0.9, repetition_penalty=1.1)
+    tasks = [
+        TokenizedRequest([index] * by_size(130, tiny=9), 8, replace(sampling, seed=index))
+        for index in range(MAX_BATCH_SIZE)
+    ]
     try:
         full = new_engine(max_tokens=None, free_gpu_memory_fraction=0.995)
         assert torch.cuda.mem_get_info()[0] < 1 << 30

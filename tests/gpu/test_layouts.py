@@ -38,7 +38,7 @@ def test_experts_and_fp8_split_and_after_a_failover_equal_mixed(quantization, te
     options = ON_GPU | {"spec": spec}
     each = gpu_worker(kv_dtype="fp8", tensor_parallel_size=tensor_size)
     with Pipeline(layout(mixed=[each]), **options) as mixed:
-        reference = [mixed.run([task])[0] for task in tasks]
+        reference = [mixed.run([tokenized])[0] for tokenized in tasks]
     with Pipeline(layout([replace(each, max_num_tokens=SMALL_CHUNK)], [each, each]), **options) as split:
         assert split.run(tasks) == reference
         assert 2 * split.stats("context-0").kv_bytes_sent == kv_bytes_of(tasks, spec)
@@ -51,7 +51,7 @@ def test_tensor_ranks_sum_in_one_order_while_kv_moves():
     tasks = tasks_of(16, LENGTHS)
     wide = gpu_worker(tensor_parallel_size=MOST_RANKS)
     with Pipeline(layout(mixed=[wide]), **ON_GPU) as mixed:
-        reference = [mixed.run([task])[0] for task in tasks]
+        reference = [mixed.run([tokenized])[0] for tokenized in tasks]
     with split_pipeline(replace(wide, max_num_tokens=SMALL_CHUNK), wide, **ON_GPU) as split:
         assert split.run(tasks) == reference
         assert split.stats("generation-0").prefill_tokens == 0

@@ -58,6 +58,6 @@ def test_the_default_mode_gives_equal_answers_for_equal_steps():
     """cuBLAS sums in an order that depends on the batch, so each request runs alone and in one chunk."""
     tasks = tasks_of(12, [40, by_size(700, tiny=20)])
     with Pipeline(layout(mixed=[gpu_worker()], deterministic=False), **ON_GPU) as mixed:
-        reference = [mixed.run([task]) for task in tasks]
+        reference = [mixed.run([tokenized]) for tokenized in tasks]
     with split_pipeline(gpu_worker(), gpu_worker(), deterministic=False, **ON_GPU) as split:
-        assert [split.run([task]) for task in tasks] == reference
+        assert [split.run([tokenized]) for tokenized in tasks] == reference

@@ -24,7 +24,7 @@ import torch
 from kv_transfer.nccl import share_gpu_with_peers, unavailable_reason
 from kv_transfer.nccl_config import MAX_LINK_CTAS
 from kv_transfer.transport import RECEIVER_RANK, SENDER_RANK, TransportError
-from model_engine.distributed.communicator import Peers
+from model_engine.distributed.communicator import Communicator
 from model_engine.distributed.sharding import Shard
 from tests.support import nccl_standin
 from tests.support.nccl_standin import HostStream, build_standin, standin_library, take_violations
@@ -181,7 +181,7 @@ def on_two_ranks(take_part):
 def pipeline_peers(transport):
     address = transport.open()
     in_thread(transport.join_group, address, 1, 2)
-    return Peers(Shard(1, 2, 0), previous_stage=transport.join_group(address, 0, 2))
+    return Communicator(Shard(1, 2, 0), previous_stage=transport.join_group(address, 0, 2))
 
 
 def stop(process):
@@ -438,7 +438,7 @@ def test_unavailable_reason_names_a_missing_cupy():
 @scenario()
 def test_two_ranks_sum_by_all_reduce():
     def take_part(group, rank):
-        peers = Peers(Shard(2, 1, rank), group, sums_in_order=False)
+        peers = Communicator(Shard(2, 1, rank), group, sums_in_order=False)
         assert peers.sum(torch.arange(6.0) * (rank + 1)).tolist() == [0, 3, 6, 9, 12, 15]
 
     on_two_ranks(take_part)

@@ -6,11 +6,11 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import pytest
 import torch
 
-from baton.messages import KvPart, Piece, RequestKey
+from baton.messages import KvChunk, KvPart, RequestKey
 from kv_transfer.gloo import GlooChannel, GlooTransport
 from kv_transfer.nccl import NcclTransport
 from kv_transfer.plan import Route
-from kv_transfer.route_endpoint import Strand
+from kv_transfer.route_endpoint import RouteEndpoint
 from kv_transfer.transfer_table import Transfer
 from kv_transfer.transport import RECEIVER_RANK, SENDER_RANK, TransportError
 
@@ -56,12 +56,12 @@ class End:
     def __init__(self, transport, address, side, values):
         self.blocks = Blocks(values)
         route = Route(0, 0, KvPart(0, 1, 0, 1))
-        self.strand = Strand(transport, address, route, side, self.blocks, BLOCK_BYTES, TIMEOUT_S)
+        self.endpoint = RouteEndpoint(transport, address, route, side, self.blocks, BLOCK_BYTES, TIMEOUT_S)
 
     def post(self, *blocks):
-        piece = Piece(0, 0, 1, BLOCK_BYTES)
+        piece = KvChunk(0, 0, 1, BLOCK_BYTES)
         transfers = [Transfer(RequestKey(0, 0), block, piece, [block], range(1)) for block in blocks]
-        return [self.strand.post(transfer, BLOCK_BYTES) for transfer in transfers]
+        return [self.endpoint.post(transfer, BLOCK_BYTES) for transfer in transfers]
 
 
 @pytest.fixture
@@ -76,7 +76,7 @@ def ends():
     yield sender, receiver
     for end in (sender, receiver):
         end.blocks.resume.set()
-        end.strand.close()
+        end.endpoint.close()
 
 
 def finish(*futures):
@@ -139,7 +139,7 @@ def test_a_piece_is_not_sent_in_place_of_one_whose_gather_failed(ends):
 def test_a_dropped_piece_arrives_and_writes_nothing(ends):
     sender, receiver = ends
     received = receiver.post(0, 1, 2)
-    receiver.strand.drop(1)
+    receiver.endpoint.drop(1)
     finish(*sender.post(0, 1, 2), *received)
     assert receiver.blocks.values() == [1, 0, 3, 0, 0, 0]
 
@@ -151,12 +151,12 @@ def test_closing_waits_for_a_scatter_and_ends_every_thread(ends):
     finish(*sender.post(0))
     assert receiver.blocks.began[0].wait(TIMEOUT_S)
     with ThreadPoolExecutor(1) as thread:
-        closing = thread.submit(receiver.strand.close)
+        closing = thread.submit(receiver.endpoint.close)
         assert not wait([closing], GRACE_S).done
         receiver.blocks.resume.set()
     assert receiver.blocks.values() == [1, 0, 0, 0, 0, 0]
 
     for thread in threading.enumerate():
-        if getattr(thread, "_target", None) == receiver.strand._run:
+        if getattr(thread, "_target", None) == receiver.endpoint._run:
             thread.join(TIMEOUT_S)
             assert not thread.is_alive()

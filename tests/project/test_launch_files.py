@@ -19,7 +19,7 @@ from baton import ConfigError, load_config
 from orchestrator.cli.arguments import new_parser
 from orchestrator.cluster import DELIVERY_WAIT_S
 from orchestrator.frontends.access import Access
-from orchestrator.model.worker_settings import Hardware
+from orchestrator.model.worker_settings import DeviceInfo
 from orchestrator.supervision.placement import claim_of
 from tests.support.paths import ROOT
 
@@ -118,7 +118,7 @@ def test_rays_autoscaler_would_add_a_node_of_the_right_type_for_each_worker(name
         for kind, each in ray_up(name)["available_node_types"].items()
     }
     for _, role, worker in load_config(BATON_YAML).workers():
-        bundles = claim_of(worker, Hardware("cuda", cpus=0, gpus=1), weight_bytes=1 << 30).bundles
+        bundles = claim_of(worker, DeviceInfo("cuda", cpus=0, gpus=1), weight_bytes=1 << 30).bundles
         demand = GangResourceRequest(requests=map(ResourceRequestUtil.make, bundles))
         request = SchedulingRequest(True, node_type_configs=node_types, gang_resource_requests=[demand])
         assert [each.instance_type for each in ResourceDemandScheduler().schedule(request).to_launch] == [role]

@@ -72,7 +72,7 @@ def test_the_cluster_and_the_gpu_commands_need_no_other_package():
     assert missing_packages(paths - set(map(file_of, OPTIONAL_MODULES))) == set()
 
 
-@pytest.mark.parametrize("statement", ["import av", "from orchestrator.frontends import audio_files"])
+@pytest.mark.parametrize("statement", ["import av", "from orchestrator.inputs.media import audio_files"])
 def test_an_import_of_av_at_start_up_would_be_found(tmp_path, monkeypatch, statement):
     (tmp_path / "orchestrator").symlink_to(ROOT / "orchestrator")
     (tmp_path / "server.py").write_text(statement)

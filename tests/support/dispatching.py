@@ -12,9 +12,9 @@ from baton.messages import (
     Received,
     Report,
     RequestKey,
-    Started,
-    Task,
     Token,
+    TokenizedRequest,
+    WorkerInfo,
     WorkerStats,
 )
 from orchestrator.dispatch.dispatcher import Dispatcher
@@ -24,7 +24,7 @@ from tests.support.pipeline import new_request
 
 
 def requests(number, prompt=(1, 2), max_tokens=4, **options):
-    return [new_request(Task(list(prompt), max_tokens), **options) for _ in range(number)]
+    return [new_request(TokenizedRequest(list(prompt), max_tokens), **options) for _ in range(number)]
 
 
 class ScriptedCluster(Dispatcher):
@@ -34,7 +34,7 @@ class ScriptedCluster(Dispatcher):
         self.now = 0.0
         config, limits = load_config(settings or {}), max_seq_lens or {}
         records = [
-            WorkerRecord(name, role, Started(max_seq_len=limits.get(name, sys.maxsize)))
+            WorkerRecord(name, role, WorkerInfo(max_seq_len=limits.get(name, sys.maxsize)))
             for name, role, _ in config.workers()
         ]
         super().__init__(config, records, count(1), lambda: self.now)
@@ -55,7 +55,7 @@ class ScriptedCluster(Dispatcher):
 
     def report(self, worker, *events):
         """With the stats of a worker that has handled every task, and holds nothing."""
-        self.on_report(worker, Report(list(events), WorkerStats(tasks_handled=self.workers[worker].tasks_sent)))
+        self.on_report(worker, Report(list(events), WorkerStats(commands_handled=self.workers[worker].commands_sent)))
 
     def token(self, worker, position, global_id=1, attempt=0):
         self.report(worker, Token(RequestKey(global_id, attempt), 0, position, 10 + position))

@@ -111,9 +111,11 @@ def check_fp8_kv_is_rounded_as_torch_does(kernels, dtype):
     values = torch.cat([numbers, -numbers]).to(dtype).float().view(16, 1, 64)
     qkv = place(kernels, torch.cat([torch.zeros(16, 2, 64), values], dim=1))
     cache = torch.zeros(17, 2, 1, 16, 64, dtype=FP8, device=kernels.device)
-    paging = kernels.plan_paging([Span(0, 1, [block]) for block in range(16)], 16)
-    kernels.rotate_and_store(qkv, None, cache, paging)
-    assert torch.equal(kernels.attend(qkv, cache, paging).float().cpu(), values[:, 0].clamp(-448, 448).to(FP8).float())
+    attn_metadata = kernels.build_attn_metadata([Span(0, 1, [block]) for block in range(16)], 16)
+    kernels.rotate_and_store(qkv, None, cache, attn_metadata)
+    assert torch.equal(
+        kernels.attend(qkv, cache, attn_metadata).float().cpu(), values[:, 0].clamp(-448, 448).to(FP8).float()
+    )
 
 
 def check_attention_over_fp8_kv(kernels, dtype):

@@ -6,7 +6,7 @@ import random
 import torch
 from torch.nn import functional
 
-from baton.messages import Window
+from baton.messages import SlidingWindow
 from model_engine.kernels.activation import Activation
 from model_engine.kernels.interface import Span
 from tests.support.kernel_checks import (
@@ -28,8 +28,8 @@ def plain_attention(qkv, shape, rows, sees, bias=None):
     scores = torch.einsum("qhd,khd->hqk", queries[rows], keys) / shape.head_size**0.5
     own, other = torch.arange(len(qkv))[rows, None], torch.arange(len(qkv))[None, :]
     if bias is not None:
-        reach = bias.shape[1] // 2
-        scores += bias[:, reach + (other - own).clamp(-reach, reach)]
+        window_policy = bias.shape[1] // 2
+        scores += bias[:, window_policy + (other - own).clamp(-window_policy, window_policy)]
     weights = scores.masked_fill(~sees(own, other), -torch.inf).softmax(-1).nan_to_num()
     return torch.einsum("hqk,khd->qhd", weights, values).flatten(1).float()
 
@@ -37,33 +37,39 @@ def plain_attention(qkv, shape, rows, sees, bias=None):
 class EncodedSequences(PagedSequences):
     """Each has a length and a number of encoded places, whose keys and values are stored at once. Nothing rotates."""
 
-    def __init__(self, kernels, dtype, shape, sizes, reach=None):
+    def __init__(self, kernels, dtype, shape, sizes, window_policy=None):
         super().__init__(kernels, dtype, shape, [length for length, _ in sizes])
         self.encoded = [count for _, count in sizes]
-        self.bias = None if reach is None else draw(torch.float32, shape.query_heads, 2 * reach + 1, seed=5)
-        self._bias = None if reach is None else self.bias.to(kernels.device)
+        self.bias = (
+            None if window_policy is None else draw(torch.float32, shape.query_heads, 2 * window_policy + 1, seed=5)
+        )
+        self._bias = None if window_policy is None else self.bias.to(kernels.device)
         if chunks := [(sequence, 0, count) for sequence, count in enumerate(self.encoded) if count]:
-            qkv, paging, _ = self._batch(chunks)
-            kernels.rotate_and_store(qkv[:, shape.query_heads :].contiguous(), None, self.cache, paging)
+            qkv, attn_metadata, _ = self._batch(chunks)
+            kernels.rotate_and_store(qkv[:, shape.query_heads :].contiguous(), None, self.cache, attn_metadata)
 
     def step(self, *chunks):
-        qkv, paging, lengths = self._batch(chunks)
-        self.kernels.rotate_and_store(qkv, None, self.cache, paging)
-        return self.kernels.attend(qkv, self.cache, paging, self.shape.window, self._bias).split(lengths)
+        qkv, attn_metadata, lengths = self._batch(chunks)
+        self.kernels.rotate_and_store(qkv, None, self.cache, attn_metadata)
+        return self.kernels.attend(qkv, self.cache, attn_metadata, self.shape.window, self._bias).split(lengths)
 
     def look_at_encoded(self, *chunks, queries_alone=False):
-        (qkv, paging, lengths), heads = self._batch(chunks), self.shape.query_heads
+        (qkv, attn_metadata, lengths), heads = self._batch(chunks), self.shape.query_heads
         qkv = qkv[:, :heads].contiguous() if queries_alone else qkv
-        return self.kernels.attend_encoded(qkv, heads, self.cache, paging, self._bias).split(lengths)
+        return self.kernels.attend_encoded(qkv, heads, self.cache, attn_metadata, self._bias).split(lengths)
 
     def _batch(self, chunks):
         """A chunk is a sequence, a start, an end and perhaps a detour."""
         spans = [
-            Span(start, end - start, self.tables[at], num_encoded=self.encoded[at], detour=tuple(detour))
-            for at, start, end, *detour in chunks
+            Span(start, end - start, self.tables[at], num_encoded=self.encoded[at], tree_slots=tuple(tree_slots))
+            for at, start, end, *tree_slots in chunks
         ]
         qkv = place(self.kernels, torch.cat([self.qkv[at][start:end] for at, start, end, *_ in chunks]))
-        return qkv, self.kernels.plan_paging(spans, self.shape.tokens_per_block), [span.length for span in spans]
+        return (
+            qkv,
+            self.kernels.build_attn_metadata(spans, self.shape.tokens_per_block),
+            [span.length for span in spans],
+        )
 
 
 def check_activations_match_pytorch(kernels, dtype):
@@ -107,8 +113,11 @@ def check_layer_norm_and_activations_are_batch_invariant(kernels, dtype):
 def check_encoded_attention_matches_pytorch(kernels, dtype):
     """An encoder's whole text, a part of another's, decoders' rows, and a sequence with nothing encoded."""
     sizes, chunks = [(70, 70), (37, 37), (30, 21), (4, 0)], [(0, 0, 70), (1, 2, 3), (2, 21, 30), (3, 0, 3), (3, 3, 4)]
-    for shape, reach, alone in [(AttentionShape(2, 2, 32, 16), 20, False), (AttentionShape(2, 1, 24, 5), None, True)]:
-        sequences = EncodedSequences(kernels, dtype, shape, sizes, reach)
+    for shape, window_policy, alone in [
+        (AttentionShape(2, 2, 32, 16), 20, False),
+        (AttentionShape(2, 1, 24, 5), None, True),
+    ]:
+        sequences = EncodedSequences(kernels, dtype, shape, sizes, window_policy)
         for (at, *rows), actual in zip(chunks, sequences.look_at_encoded(*chunks, queries_alone=alone), strict=True):
             sees = lambda own, other: other < sizes[at][1]  # noqa: B023, E731
             expected = plain_attention(sequences.qkv[at], shape, slice(*rows), sees, sequences.bias)
@@ -117,8 +126,8 @@ def check_encoded_attention_matches_pytorch(kernels, dtype):
 
 def check_attention_after_encoded_places_matches_pytorch(kernels, dtype):
     sizes = [(110, 75), (30, 0), (18, 16)]
-    for shape, reach in [(AttentionShape(1, 1, 32, 16), 20), (AttentionShape(2, 1, 24, 5), 3)]:
-        sequences = EncodedSequences(kernels, dtype, shape, sizes, reach)
+    for shape, window_policy in [(AttentionShape(1, 1, 32, 16), 20), (AttentionShape(2, 1, 24, 5), 3)]:
+        sequences = EncodedSequences(kernels, dtype, shape, sizes, window_policy)
         for chunks in [(0, 75, 109), (2, 16, 17)], [(0, 109, 110), (1, 0, 30), (2, 17, 18)]:
             for (at, *rows), actual in zip(chunks, sequences.step(*chunks), strict=True):
                 sees = lambda own, other: (sizes[at][1] <= other) & (other <= own)  # noqa: B023, E731
@@ -139,14 +148,16 @@ def check_encoded_places_ignore_chunking_neighbours_and_block_size(kernels, dtyp
 
 def check_detours_change_no_bit(kernels, dtype):
     """Three spans of one step, each reading what the ones before it write, at places all over a NaN-filled stretch."""
-    for block_size, window, encoded, reach, length, moved in [
+    for block_size, window, encoded, window_policy, length, moved in [
         (16, None, 0, None, 70, 9),
         (5, None, 19, 3, 40, 21),
-        (16, Window(4, 2), 0, None, 40, 9),
-        (16, Window(30, 3), 0, None, 64, 64),
+        (16, SlidingWindow(4, 2), 0, None, 40, 9),
+        (16, SlidingWindow(30, 3), 0, None, 64, 64),
     ]:
         shape, turn = AttentionShape(2, 1, 16, block_size, window), length - moved
-        plain, tree = (EncodedSequences(kernels, dtype, shape, [(length + 20, encoded)], reach) for _ in range(2))
+        plain, tree = (
+            EncodedSequences(kernels, dtype, shape, [(length + 20, encoded)], window_policy) for _ in range(2)
+        )
         expected = plain.step((0, encoded, length))[0][turn - encoded :]
         if turn > encoded:
             tree.step((0, encoded, turn))

@@ -10,12 +10,12 @@ from baton.messages import RequestKey
 from model_engine.config.model_spec import spec_from_config
 from model_engine.kernels.cpu.backend import CpuKernels
 from model_engine.kv_cache.manager import KvCacheManager
-from model_engine.kv_cache.sliding_window import reaches_of
+from model_engine.kv_cache.sliding_window import window_policies_of
 from model_engine.kv_cache.tensors import KvLayout, KvTensors
 from model_engine.loader.checkpoint import Checkpoint
 from model_engine.models.decoder import Decoder
 from model_engine.request import EngineRequest
-from model_engine.runner.model_runner import Runner
+from model_engine.runner.model_runner import ModelRunner
 from model_engine.scheduler.scheduler import Scheduler
 from tests.support.models import VOCAB_SIZE
 
@@ -45,7 +45,7 @@ class Answer:
         return torch.stack(self.logits).log_softmax(-1)
 
 
-class RecordingRunner(Runner):
+class RecordingRunner(ModelRunner):
     def logits(self, plan):
         self.last_logits = super().logits(plan)
         return self.last_logits
@@ -57,12 +57,12 @@ class Harness:
         for _, blocks in self.kv.layers:
             blocks.fill_(torch.nan)  # so that reading a slot that was never written shows
         self.runner = RecordingRunner(decoder, self.kv)
-        reaches = reaches_of(decoder.spec.windows, tokens_per_block, 32, chunk)
-        cache = KvCacheManager(num_blocks, tokens_per_block, reuse, reaches)
+        window_policies = window_policies_of(decoder.spec.windows, tokens_per_block, 32, chunk)
+        cache = KvCacheManager(num_blocks, tokens_per_block, reuse, window_policies)
         self.scheduler = Scheduler(cache, max_batch_size=32, max_num_tokens=chunk)
 
-    def add(self, task, output=(), global_id=0):
-        request = EngineRequest(RequestKey(global_id, 0), task, [list(output)])
+    def add(self, tokenized, output=(), global_id=0):
+        request = EngineRequest(RequestKey(global_id, 0), tokenized, [list(output)])
         self.scheduler.add(request)
         return request
 
@@ -71,7 +71,7 @@ class Harness:
 
     def generate(self, tasks, forced=None):
         """An answer for each task. With `forced` outputs, decoding follows those instead of its own draws."""
-        requests = [self.add(task, global_id=index) for index, task in enumerate(tasks)]
+        requests = [self.add(tokenized, global_id=index) for index, tokenized in enumerate(tasks)]
         answers = [Answer() for _ in tasks]
         while not all(request.ended for request in requests):
             for token, logits in zip(self.step(), self.runner.last_logits, strict=True):

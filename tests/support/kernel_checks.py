@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch.nn import functional
 
-from baton.messages import Window
+from baton.messages import SlidingWindow
 from model_engine.kernels.activation import Gate
 from model_engine.kernels.interface import GIVEN, HeadNorms, LoraRoom, Span
 from model_engine.kernels.reference import ReferenceKernels
@@ -27,7 +27,7 @@ class AttentionShape(NamedTuple):
     kv_heads: int
     head_size: int
     tokens_per_block: int
-    window: Window | None = None
+    window: SlidingWindow | None = None
 
 
 class PagedSequences:
@@ -53,10 +53,12 @@ class PagedSequences:
         """Writes and attends to a batch of (sequence, start, end) chunks. Gives one output for each."""
         spans = [Span(start, end - start, self.tables[sequence]) for sequence, start, end in chunks]
         qkv = place(self.kernels, torch.cat([self.qkv[sequence][start:end] for sequence, start, end in chunks]))
-        paging = self.kernels.plan_paging(spans, self.shape.tokens_per_block)
+        attn_metadata = self.kernels.build_attn_metadata(spans, self.shape.tokens_per_block)
         cos_sin = torch.cat([self.cos_sin[start:end] for _, start, end in chunks]).to(self.kernels.device)
-        self.kernels.rotate_and_store(qkv, cos_sin, self.cache, paging)
-        return self.kernels.attend(qkv, self.cache, paging, self.shape.window).split([span.length for span in spans])
+        self.kernels.rotate_and_store(qkv, cos_sin, self.cache, attn_metadata)
+        return self.kernels.attend(qkv, self.cache, attn_metadata, self.shape.window).split(
+            [span.length for span in spans]
+        )
 
 
 def draw(dtype, *shape, seed=0, scale=1.0):
@@ -195,7 +197,7 @@ def check_rotation_matches_reference(kernels, dtype):
             rotated = place(each, qkv)
             cache = torch.empty(2, 2, 2, 16, head_size, dtype=dtype, device=each.device)
             cos_sin = torch.cat([angles.cos(), angles.sin()], dim=1).to(each.device)
-            each.rotate_and_store(rotated, cos_sin, cache, each.plan_paging([Span(0, rows, [0])], 16))
+            each.rotate_and_store(rotated, cos_sin, cache, each.build_attn_metadata([Span(0, rows, [0])], 16))
             results.append(rotated[:, :6].contiguous())
         assert_close(kernels, *results, f"head size {head_size}")
 
@@ -216,8 +218,8 @@ def check_head_norms_match_pytorch(kernels, dtype):
         actual = place(kernels, qkv)
         cache = torch.zeros(2, 2, 2, 16, head_size, dtype=kernels.activation_dtype, device=kernels.device)
         norms = HeadNorms(*weights.to(kernels.device), epsilon)
-        paging = kernels.plan_paging([Span(0, rows, [0])], 16)
-        kernels.rotate_and_store(actual, cos_sin.to(kernels.device) if rotates else None, cache, paging, norms)
+        attn_metadata = kernels.build_attn_metadata([Span(0, rows, [0])], 16)
+        kernels.rotate_and_store(actual, cos_sin.to(kernels.device) if rotates else None, cache, attn_metadata, norms)
         in_slab = torch.from_numpy(kernels.slab_order(16, head_size)[:, :rows]).to(kernels.device)
         keys, values = (cache[0, side].flatten(1)[:, in_slab[side]].transpose(0, 1).contiguous() for side in range(2))
         assert_close(kernels, torch.cat([actual[:, :5], keys], dim=1), normed, f"head size {head_size}")
@@ -238,7 +240,7 @@ def check_attention_matches_reference(kernels, dtype):
 
 
 def check_windows_match_reference(kernels, dtype):
-    for tokens_per_block, window in [(16, Window(1)), (5, Window(9, 2)), (40, Window(21, 17))]:
+    for tokens_per_block, window in [(16, SlidingWindow(1)), (5, SlidingWindow(9, 2)), (40, SlidingWindow(21, 17))]:
         compare_attention(kernels, dtype, AttentionShape(2, 1, 16, tokens_per_block, window), 70)
 
 
@@ -283,7 +285,7 @@ def check_attention_ignores_chunking(kernels, dtype):
 
 
 def check_windows_ignore_chunking_block_size_and_what_they_hide(kernels, dtype):
-    window, length = Window(19, 3), 75
+    window, length = SlidingWindow(19, 3), 75
     whole = PagedSequences(kernels, dtype, AttentionShape(2, 1, 16, 5, window), [length]).step((0, 0, length))[0]
     sequences = PagedSequences(kernels, dtype, AttentionShape(2, 1, 16, 32, window), [length])
     places = torch.from_numpy(kernels.slab_order(32, 16)).to(kernels.device)
@@ -317,9 +319,11 @@ class AdaptedProduct:
 
     def compute(self, *runs):
         """Each run is (slot, first row, end row)."""
-        paging = self.kernels.plan_paging([Span(0, end - first, range(4), slot) for slot, first, end in runs], 16)
+        attn_metadata = self.kernels.build_attn_metadata(
+            [Span(0, end - first, range(4), slot) for slot, first, end in runs], 16
+        )
         x = place(self.kernels, torch.cat([self.x[first:end] for _, first, end in runs]))
-        return self.kernels.linear(x, self.matrix, None, (self.bank, paging)).split([b - a for _, a, b in runs])
+        return self.kernels.linear(x, self.matrix, None, (self.bank, attn_metadata)).split([b - a for _, a, b in runs])
 
     def with_merged_weights(self, slot, first, end):
         weight = self.weight.clone()

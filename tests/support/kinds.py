@@ -8,7 +8,7 @@ from transformers import AutoConfig
 
 from baton import OutputConfig
 from baton.config import KvCacheConfig, SpeculativeConfig
-from baton.messages import Medium, PoolingTask, PromptScores, Sampling, Task
+from baton.messages import MultiModalItem, PoolingParams, PromptScores, SamplingParams, TokenizedRequest
 from model_engine.config.engine_settings import DraftFiles, EngineSettings
 from model_engine.config.head_specs import EagleSpec, with_room_for
 from model_engine.config.vision_spec import VisionSpec
@@ -29,14 +29,14 @@ def _encoder_spec(family, **shape):
 
 
 def _encoded(kind, data, length):
-    medium = Medium(kind, data, b"digest", ((0, length),))
-    return [Task([0] * length + [3], 3, output=_LOGITS, media=(medium,), num_encoded=length)]
+    mm_item = MultiModalItem(kind, data, b"digest", ((0, length),))
+    return [TokenizedRequest([0] * length + [3], 3, output=_LOGITS, media=(mm_item,), num_encoded=length)]
 
 
 def _bert():
     shape = {"hidden_size": 64, "num_attention_heads": 2, "num_hidden_layers": 1, "intermediate_size": 32}
-    task = Task([4, 5, 6], 1, output=OutputConfig(encoder_output=True), pooling=PoolingTask("none"))
-    return {"spec": _encoder_spec("bert", **shape)}, [task, replace(task, prompt=[7])]
+    tokenized = TokenizedRequest([4, 5, 6], 1, output=OutputConfig(encoder_output=True), pooling=PoolingParams("none"))
+    return {"spec": _encoder_spec("bert", **shape)}, [tokenized, replace(tokenized, prompt=[7])]
 
 
 def _t5():
@@ -52,16 +52,18 @@ def _whisper():
 
 def _m_rope():
     vision = VisionSpec(model_type="qwen2_vl", image_token_id=0, config={}, processor=None)
-    image = Medium("rows", _NUMBERS, b"digest", ((1, 7),), grid=(2, 3))
+    image = MultiModalItem("rows", _NUMBERS, b"digest", ((1, 7),), grid=(2, 3))
     spec = replace(_ONE_LAYER, rotary_sections=(2, 3, 3), vision=vision)
-    return {"spec": spec, "preloads_tower": False}, [Task([1] + [0] * 6 + [2], 3, output=_LOGITS, media=(image,))]
+    return {"spec": spec, "preloads_tower": False}, [
+        TokenizedRequest([1] + [0] * 6 + [2], 3, output=_LOGITS, media=(image,))
+    ]
 
 
 def _eagle():
     heads, sizes = EagleSpec(_ONE_LAYER, has_bias=True), {"max_draft_len": 6, "max_depth": 2, "max_branches": 4}
     config = SpeculativeConfig(decoding_type="Eagle", speculative_model="random", adaptive=False, **sizes)
     settings = {"spec": with_room_for(_ONE_LAYER, [heads]), "speculation": config, "draft": DraftFiles(heads, None)}
-    return settings, [Task([1, 2, 3], 12, Sampling(temperature=1), output=_LOGITS)]
+    return settings, [TokenizedRequest([1, 2, 3], 12, SamplingParams(temperature=1), output=_LOGITS)]
 
 
 _WHISPER_STACK = {"attention_heads": 2, "layers": 1, "ffn_dim": 32}

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from baton import GuidedDecoding
 from model_engine.structured_outputs.grammar import GrammarCompiler, Vocabulary
-from model_engine.structured_outputs.grammar_manager import Guides
+from model_engine.structured_outputs.grammar_manager import GrammarManager
 from orchestrator.inputs.structured_outputs.grammars import grammar_of, refusing_as
 
 # Tokens that cross JSON's punctuation, as those of real vocabularies do.
@@ -46,7 +46,7 @@ def small_vocabulary(further_words=()):
 class MaskWalker:
     def __init__(self, vocabulary):
         compiler = GrammarCompiler(vocabulary)
-        self.guides = Guides(compiler)
+        self.guides = GrammarManager(compiler)
         self.tokenizer = compiler.tokenizer
         [self.end_id] = vocabulary.end_ids
         self._pieces = [self.tokenizer.decode_bytes([token_id]) for token_id in range(vocabulary.size)]

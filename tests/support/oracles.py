@@ -19,7 +19,7 @@ def check_equals_generate(serving, model, prompt, max_tokens, bad_words=(), bias
     )
     if width := settings.pop("beam_width", None):
         settings = {"num_beams": width, "num_return_sequences": width} | settings
-    end_id = serving.intake.end_ids[0] if end_id is None else end_id
+    end_id = serving.input_processor.end_ids[0] if end_id is None else end_id
     theirs = model.generate(
         torch.tensor([prompt]),
         attention_mask=torch.ones(1, len(prompt)),

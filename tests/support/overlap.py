@@ -8,13 +8,13 @@ from baton import Draft, OutputConfig
 from baton.messages import (
     BeamSettings,
     BeamStep,
-    Bias,
-    Lora,
+    LogitBias,
+    LogitsRules,
+    LoraWeights,
     PromptScores,
     RequestKey,
-    Rules,
-    Sampling,
-    Task,
+    SamplingParams,
+    TokenizedRequest,
     TopPDecay,
     VirtualTokens,
 )
@@ -26,8 +26,8 @@ from model_engine.request import EngineRequest
 def events_of(engine, tasks, overlaps=True):
     scheduler, runner = engine
     events, in_flight = [[] for _ in tasks], 0
-    for index, task in enumerate(tasks):
-        scheduler.add(EngineRequest(RequestKey(index, 0), task, [[]]))
+    for index, tokenized in enumerate(tasks):
+        scheduler.add(EngineRequest(RequestKey(index, 0), tokenized, [[]]))
     while (plan := scheduler.schedule()) or in_flight:
         if plan:
             runner.launch(plan)
@@ -46,14 +46,16 @@ def generate(engine, tasks, overlaps=True):
 
 def check_same_features(engine, reference):
     """Forks, beams, rules, positions and outputs in one batch. The two engines' sums may differ in order."""
-    plain = Task([5, 6, 7, 8, 9, 10], max_tokens=3, sampling=Sampling(temperature=1, frequency_penalty=0.5))
+    plain = TokenizedRequest(
+        [5, 6, 7, 8, 9, 10], max_tokens=3, sampling=SamplingParams(temperature=1, frequency_penalty=0.5)
+    )
     output = OutputConfig(log_probs=2, prompt_log_probs=1, context_logits=True, generation_logits=True)
-    bias = Bias(np.array([3, 4]).tobytes(), np.array([9, 9], np.float32).tobytes())
+    bias = LogitBias(np.array([3, 4]).tobytes(), np.array([9, 9], np.float32).tobytes())
     tasks = [
         replace(plain, width=2, output=output),
-        replace(plain, width=2, beams=BeamSettings(), sampling=Sampling(), output=OutputConfig(log_probs=1)),
-        replace(plain, position_ids=[0, 2, 4, 6, 8, 30], rules=Rules(bias=bias), output=output),
-        replace(plain, rules=Rules(bias=bias, bad_words=[[3, 4]], top_p_decay=TopPDecay(0.5, 0, None))),
+        replace(plain, width=2, beams=BeamSettings(), sampling=SamplingParams(), output=OutputConfig(log_probs=1)),
+        replace(plain, position_ids=[0, 2, 4, 6, 8, 30], rules=LogitsRules(bias=bias), output=output),
+        replace(plain, rules=LogitsRules(bias=bias, bad_words=[[3, 4]], top_p_decay=TopPDecay(0.5, 0, None))),
     ]
     for actual, expected in zip(events_of(engine, tasks), events_of(reference, tasks), strict=True):
         np.testing.assert_allclose(_numbers(actual), _numbers(expected), atol=2e-3)
@@ -63,14 +65,22 @@ def check_same_tunings(engine, reference, spec):
     """Three adapters take turns in two slots, beside virtual tokens. The engine may guess, and the reference not."""
     modules = [f"{layer_name(at)}.{kind}" for at in range(spec.num_layers) for kind in spec.projections]
     loras = [
-        Lora(bytes([seed]), dict.fromkeys(modules, 0.5), random_lora(spec, 8 * seed, seed)[1]) for seed in (1, 2, 3)
+        LoraWeights(bytes([seed]), dict.fromkeys(modules, 0.5), random_lora(spec, 8 * seed, seed)[1])
+        for seed in (1, 2, 3)
     ]
     rows = np.random.default_rng(0).standard_normal((2, spec.hidden_size), np.float32).tobytes()
-    plain, virtual = Task([5, 6, 7, 5, 6], max_tokens=5), VirtualTokens(spec.vocab_size, 4 * spec.hidden_size, rows)
-    bias = Bias(np.array([3, 4]).tobytes(), np.array([20, 20], np.float32).tobytes())
+    plain, virtual = (
+        TokenizedRequest([5, 6, 7, 5, 6], max_tokens=5),
+        VirtualTokens(spec.vocab_size, 4 * spec.hidden_size, rows),
+    )
+    bias = LogitBias(np.array([3, 4]).tobytes(), np.array([20, 20], np.float32).tobytes())
     tasks = [plain, *(replace(plain, lora=lora) for lora in loras)]
     tasks.append(replace(plain, prompt=[spec.vocab_size + 1, 5, spec.vocab_size], virtual=virtual, lora=loras[0]))
-    tasks.append(replace(plain, max_tokens=9, sampling=Sampling(temperature=1), rules=Rules(bias=bias), lora=loras[1]))
+    tasks.append(
+        replace(
+            plain, max_tokens=9, sampling=SamplingParams(temperature=1), rules=LogitsRules(bias=bias), lora=loras[1]
+        )
+    )
     expected = generate(reference, tasks)
     assert len(set(map(tuple, expected))) == len(tasks)
     tasks[1] = replace(tasks[1], draft=Draft(token_ids=[*expected[1][:3], 0]))

@@ -17,12 +17,12 @@ from unittest import mock
 
 from baton import ClusterConfig, Request, RequestType
 from baton.config import KvCacheConfig, SectionConfig, WorkerConfig
-from baton.messages import Sampling, Task
+from baton.messages import SamplingParams, TokenizedRequest
 from model_engine.config.model_spec import ModelSpec
 from orchestrator.dispatch.dispatcher import Dispatcher
 from orchestrator.dispatch.request_state import NewRequest
 from orchestrator.dispatch.routing.worker_record import WorkerRecord
-from orchestrator.model.worker_settings import Hardware, worker_settings
+from orchestrator.model.worker_settings import DeviceInfo, worker_settings
 from orchestrator.supervision.startup import start_replacement, start_workers
 from worker_process.ranks.follower import follow
 from worker_process.ranks.rank import Rank
@@ -65,20 +65,20 @@ def layout(context=(), generation=(), mixed=(), **settings):
     return ClusterConfig(load_format="dummy", **{"deterministic": True, **sections, **settings})
 
 
-def new_request(task, **options):
-    request = Request(input_token_ids=task.prompt, **options)
-    return NewRequest.of(request, task)
+def new_request(tokenized, **options):
+    request = Request(input_token_ids=tokenized.prompt, **options)
+    return NewRequest.of(request, tokenized)
 
 
 def varied_tasks(seed, lengths, vocab_size=TINY_SPEC.vocab_size, max_tokens=12):
     """Distinct prompts of these lengths; every other one is sampled, with penalties."""
     rng = random.Random(seed)
-    sampled = Sampling(temperature=0.9, top_p=0.95, repetition_penalty=1.2, frequency_penalty=0.3)
+    sampled = SamplingParams(temperature=0.9, top_p=0.95, repetition_penalty=1.2, frequency_penalty=0.3)
     return [
-        Task(
+        TokenizedRequest(
             prompt=[rng.randrange(vocab_size) for _ in range(length)],
             max_tokens=max_tokens,
-            sampling=replace(sampled, seed=index) if index % 2 else Sampling(),
+            sampling=replace(sampled, seed=index) if index % 2 else SamplingParams(),
         )
         for index, length in enumerate(lengths)
     ]
@@ -124,7 +124,7 @@ class Pipeline:
     ):
         self._processes = []
         self.followers = defaultdict(list)  # by worker: the threads or processes of its other ranks
-        hardware = Hardware(device, cpus=1, gpus=0.5 if device == "cuda" else 0)
+        hardware = DeviceInfo(device, cpus=1, gpus=0.5 if device == "cuda" else 0)
         settings = worker_settings(
             config, spec, model.get("folder"), hardware, model.get("vocabulary"), model.get("drafts", {})
         )
@@ -156,12 +156,12 @@ class Pipeline:
         return self.dispatcher.workers[name].stats
 
     def submit(self, tasks, worker=None, **options):
-        tickets = self.dispatcher.submit([new_request(task, **options) for task in tasks], worker=worker)
+        tickets = self.dispatcher.submit([new_request(tokenized, **options) for tokenized in tasks], worker=worker)
         return [ticket.global_id for ticket in tickets]
 
-    def prefill(self, task, worker):
+    def prefill(self, tokenized, worker):
         """Runs the context phase alone, and gives the request that continues it."""
-        new = new_request(task, type=RequestType.CONTEXT_ONLY)
+        new = new_request(tokenized, type=RequestType.CONTEXT_ONLY)
         [ticket] = self.dispatcher.submit([new], worker=worker)
         self.run_until(lambda: ticket.global_id in self.responses)
         return new.request.for_generation(self.responses.pop(ticket.global_id).result.context_phase_params)
@@ -261,22 +261,24 @@ def split_pipeline(context=None, generation=None, **options):
 def kv_bytes_of(tasks, spec=TINY_SPEC):
     """Whole blocks of 16 tokens, in a 16-bit dtype."""
     bytes_per_token = spec.num_layers * 2 * spec.num_kv_heads * spec.head_size * 2
-    return sum(-(-len(task.prompt) // 16) * 16 * bytes_per_token for task in tasks)
+    return sum(-(-len(tokenized.prompt) // 16) * 16 * bytes_per_token for tokenized in tasks)
 
 
 def check_split_equals_mixed(split, mixed, tasks, spec=TINY_SPEC):
     """On a split pipeline that has served nothing: among others and cold, then alone and from the cache."""
-    reference = [mixed.run([task])[0] for task in tasks]
+    reference = [mixed.run([tokenized])[0] for tokenized in tasks]
     assert len({tuple(tokens) for tokens in reference}) == len(tasks)
 
     assert split.run(tasks) == reference
     assert split.stats("generation-0").kv_bytes_received == kv_bytes_of(tasks, spec)
     assert split.stats("context-0").kv_bytes_sent == kv_bytes_of(tasks, spec)
     computed = split.stats("context-0").prefill_tokens
-    assert computed == sum(len(task.prompt) for task in tasks)
+    assert computed == sum(len(tokenized.prompt) for tokenized in tasks)
 
-    assert [split.run([task])[0] for task in tasks] == reference
-    assert split.stats("context-0").prefill_tokens - computed == sum((len(task.prompt) - 1) % 16 + 1 for task in tasks)
+    assert [split.run([tokenized])[0] for tokenized in tasks] == reference
+    assert split.stats("context-0").prefill_tokens - computed == sum(
+        (len(tokenized.prompt) - 1) % 16 + 1 for tokenized in tasks
+    )
     assert split.stats("generation-0").prefill_tokens == 0
 
 
@@ -288,17 +290,17 @@ def check_host_tier(split, mixed, tasks, spec=TINY_SPEC):
     assert before.host_blocks.cached > 0
 
     assert split.run(tasks) == reference
-    after, last_blocks = split.stats("context-0"), [(len(task.prompt) - 1) % 16 + 1 for task in tasks]
+    after, last_blocks = split.stats("context-0"), [(len(tokenized.prompt) - 1) % 16 + 1 for tokenized in tasks]
     assert after.prefill_tokens - before.prefill_tokens == sum(last_blocks)
-    partly_filled = [replace(task, prompt=[0]) for task in tasks if len(task.prompt) % 16]
+    partly_filled = [replace(tokenized, prompt=[0]) for tokenized in tasks if len(tokenized.prompt) % 16]
     assert after.kv_bytes_sent - before.kv_bytes_sent == kv_bytes_of(partly_filled, spec)
 
 
 def check_both_ways(pair, mixed, tasks, spec=TINY_SPEC):
     """Each of two mixed workers reads one prompt and generates from the other's."""
-    requests = [pair.prefill(task, worker=index) for index, task in enumerate(tasks)]
+    requests = [pair.prefill(tokenized, worker=index) for index, tokenized in enumerate(tasks)]
     global_ids = [pair.dispatcher.submit([requests[index]], worker=1 - index)[0].global_id for index in (0, 1)]
     assert pair.tokens(global_ids) == [tokens[1:] for tokens in mixed.run(tasks)]
     pair.wait_until_clean()
     received = [pair.stats(name).kv_bytes_received for name in pair.workers]
-    assert received == [kv_bytes_of([task], spec) for task in reversed(tasks)]
+    assert received == [kv_bytes_of([tokenized], spec) for tokenized in reversed(tasks)]

@@ -1,7 +1,7 @@
 """A profile with round numbers: a step takes 10 ms, and 1 ms for each of its tokens."""
 
 from baton.config import Role
-from orchestrator.cli.plan.layout import Layout, Side
+from orchestrator.cli.plan.layout import Layout, PoolLayout
 from orchestrator.cli.plan.profile import ModelShape, Profile, WorkerCosts
 
 COSTS = WorkerCosts(devices=1, pool_tokens=16384, rows=(1, 101), rows_s=(0.011, 0.111), draw_s=0, read_s=0, pair_s=0)
@@ -18,8 +18,10 @@ PROFILE = Profile(
 
 
 def split(context, generation, chunk=256, batch=64, costs=COSTS):
-    return Layout((Side(Role.CONTEXT, context, costs), Side(Role.GENERATION, generation, costs)), chunk, batch)
+    return Layout(
+        (PoolLayout(Role.CONTEXT, context, costs), PoolLayout(Role.GENERATION, generation, costs)), chunk, batch
+    )
 
 
 def mixed(count, chunk=256, batch=64, costs=COSTS):
-    return Layout((Side(Role.MIXED, count, costs),), chunk, batch)
+    return Layout((PoolLayout(Role.MIXED, count, costs),), chunk, batch)

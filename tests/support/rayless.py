@@ -25,7 +25,10 @@ class RaylessCluster(Cluster):
         self._cleanup.enter_context(serving)
         self._access, self._loop = Access.from_config(self.config), LoopThread()
         self._service = Service(
-            self.config, serving.intake, serving.dispatcher, lambda name, batch: serving.workers[name].submit(batch)
+            self.config,
+            serving.input_processor,
+            serving.dispatcher,
+            lambda name, batch: serving.workers[name].submit(batch),
         )
         self._cleanup.enter_context(self._loop.running())
         for work in (self._service.keep_time(), self._pass_reports(serving._reports)):

@@ -6,25 +6,25 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from baton.messages import Sampling
+from baton.messages import SamplingParams
 from model_engine.sampling.cuda_sampler import CudaSampler
 from model_engine.sampling.sampler import adjusted_scores, keyed_uniform, sample, token_weights
-from model_engine.step_plan import Draw, TokenHistory
+from model_engine.step_plan import SamplingMetadata, TokenHistory
 
 SETTINGS = [
-    Sampling(),
-    Sampling(repetition_penalty=1.5, presence_penalty=-0.5, frequency_penalty=0.25),
-    Sampling(temperature=1),
-    Sampling(temperature=5e-324),
-    Sampling(temperature=1e300, top_p=0.5),
-    Sampling(temperature=2.5, top_k=1),
-    Sampling(temperature=2.5, top_k=7),
-    Sampling(temperature=1, top_k=2**31 - 1),
-    Sampling(temperature=0.7, top_p=0.8),
-    Sampling(temperature=1, top_p=1e-9),
-    Sampling(temperature=1, min_p=0.1),
-    Sampling(temperature=1, min_p=1),
-    Sampling(temperature=1.4, top_k=12, top_p=0.9, min_p=0.15, repetition_penalty=1.3, frequency_penalty=0.5),
+    SamplingParams(),
+    SamplingParams(repetition_penalty=1.5, presence_penalty=-0.5, frequency_penalty=0.25),
+    SamplingParams(temperature=1),
+    SamplingParams(temperature=5e-324),
+    SamplingParams(temperature=1e300, top_p=0.5),
+    SamplingParams(temperature=2.5, top_k=1),
+    SamplingParams(temperature=2.5, top_k=7),
+    SamplingParams(temperature=1, top_k=2**31 - 1),
+    SamplingParams(temperature=0.7, top_p=0.8),
+    SamplingParams(temperature=1, top_p=1e-9),
+    SamplingParams(temperature=1, min_p=0.1),
+    SamplingParams(temperature=1, min_p=1),
+    SamplingParams(temperature=1.4, top_k=12, top_p=0.9, min_p=0.15, repetition_penalty=1.3, frequency_penalty=0.5),
 ]
 
 
@@ -46,7 +46,7 @@ def check_draws_equal_the_hosts(device, vocabulary, rows):
     for seed, (row, sampling) in enumerate(zip(logits, SETTINGS * rows, strict=True)):
         first, second, third = np.argsort(-row)[:3].tolist()
         history = TokenHistory([second, third, third], prompt_length=1, num_final=3)
-        draws.append(Draw(replace(sampling, seed=seed), 1, 9, [first] * (seed % 2), history))
+        draws.append(SamplingMetadata(replace(sampling, seed=seed), 1, 9, [first] * (seed % 2), history))
     for token, row, draw in zip(on_device(device, logits, draws)[0], logits, draws, strict=True):
         if token != sample(row, draw):
             # The device weighs in float32, so a draw that falls on the line between two tokens may go either way.
@@ -59,7 +59,7 @@ def check_draws_equal_the_hosts(device, vocabulary, rows):
 
 def check_penalties_count_a_carried_token(device, vocabulary, rows):
     rng, logits = random.Random(0), random_logits(5 * rows, vocabulary)
-    sampling = Sampling(repetition_penalty=1.5, presence_penalty=0.5, frequency_penalty=0.25)
+    sampling = SamplingParams(repetition_penalty=1.5, presence_penalty=0.5, frequency_penalty=0.25)
     last_drawn = [1, 2, 3, 4]  # banned, in the prompt, in the output, and new
     carried_from = [0, 1, 2, 3, None] * rows
     draws = []
@@ -68,7 +68,7 @@ def check_penalties_count_a_carried_token(device, vocabulary, rows):
         output = [3, 3, vocabulary - 1, *rng.choices(range(7, vocabulary), k=1100)]
         # Token 5 was a draft token and is gone, though the sequence's list still has it.
         history = TokenHistory([*prompt, *output, 5], len(prompt), len(prompt) + len(output), draft_ids=[3, 6])
-        draws.append(Draw(sampling, banned_ids=[1], history=history))
+        draws.append(SamplingMetadata(sampling, banned_ids=[1], history=history))
     _, adjusted = on_device(device, logits, draws, carried_from, last_drawn)
     for actual, row, draw, carried in zip(adjusted, logits, draws, carried_from, strict=True):
         newest = [] if carried is None else [last_drawn[carried]]
@@ -80,7 +80,7 @@ def check_histories_stay_right_over_many_steps(device, vocabulary, rows):
     """Most steps carry their token, as with overlap. Every third is given it by the host, as after a pause."""
     sampler = CudaSampler(device)
     logits = random_logits(rows, vocabulary)
-    sampling = Sampling(repetition_penalty=1.1, frequency_penalty=0.5)
+    sampling = SamplingParams(repetition_penalty=1.1, frequency_penalty=0.5)
     sequences = [[row] for row in range(rows)]
     drawn = []
     for step in range(14):
@@ -88,17 +88,19 @@ def check_histories_stay_right_over_many_steps(device, vocabulary, rows):
         is_carried = step % 3 > 0
         for token_ids, whole in zip(sequences, wholes, strict=True):
             token_ids[:] = token_ids if is_carried else whole
-        draws = [Draw(sampling, history=TokenHistory(token_ids, 1, len(token_ids))) for token_ids in sequences]
+        draws = [
+            SamplingMetadata(sampling, history=TokenHistory(token_ids, 1, len(token_ids))) for token_ids in sequences
+        ]
         scores = torch.tensor(logits, device=device)
         drawn = sampler.sample(scores, draws, list(range(rows)) if is_carried else [None] * rows).tolist()
         for actual, row, token_ids, whole in zip(scores.cpu().numpy(), logits, sequences, wholes, strict=True):
-            expected = adjusted_scores(row, Draw(sampling, history=TokenHistory(whole, 1, len(whole))))
+            expected = adjusted_scores(row, SamplingMetadata(sampling, history=TokenHistory(whole, 1, len(whole))))
             np.testing.assert_allclose(actual, expected, rtol=1e-6)
             token_ids[:] = whole
 
 
 def check_a_first_output_can_be_carried(device, vocabulary, rows):
-    draws = [Draw(Sampling(presence_penalty=1))] * rows
+    draws = [SamplingMetadata(SamplingParams(presence_penalty=1))] * rows
     tokens, _ = on_device(device, np.zeros((rows, vocabulary), np.float32), draws, [0] * rows, last_drawn=[0])
     assert tokens == [1] * rows
 
@@ -107,7 +109,7 @@ def check_no_finite_best_score_gives_no_token(device, vocabulary, rows):
     logits = random_logits(4, vocabulary)
     logits[0, -1], logits[1, 7], logits[2] = np.nan, np.inf, -np.inf
     for temperature in (0, 1):
-        draws = [Draw(Sampling(temperature=temperature, top_k=1))] * 4
+        draws = [SamplingMetadata(SamplingParams(temperature=temperature, top_k=1))] * 4
         assert on_device(device, logits, draws)[0] == [-1, -1, -1, sample(logits[3], draws[3])]
 
 

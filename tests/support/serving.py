@@ -5,7 +5,7 @@ from dataclasses import replace
 from baton.config import LoraConfig
 from orchestrator.hub.model_source import ModelSource
 from orchestrator.model.check import read_servable_model
-from orchestrator.service.builder import build_intake
+from orchestrator.service.builder import build_input_processor
 from tests.support import post_processors
 from tests.support.pipeline import Pipeline, layout
 
@@ -17,17 +17,17 @@ class Serving(Pipeline):
         model = read_servable_model(ModelSource(config))
         config, vocabulary = model.config, model.compiler and model.compiler.vocabulary
         super().__init__(config, model.spec, folder=model.folder, vocabulary=vocabulary, drafts=model.drafts)
-        self.intake = build_intake(config, model, list(self.dispatcher.workers.values()))
+        self.input_processor = build_input_processor(config, model, list(self.dispatcher.workers.values()))
 
     def __exit__(self, *exception):
-        if self.intake.trials:
-            self.intake.trials.close()
+        if self.input_processor.trials:
+            self.input_processor.trials.close()
         super().__exit__(*exception)
 
     def start(self, request):
-        entry = self.intake.admit(request)
+        entry = self.input_processor.admit(request)
         if request.context_phase_params is None:
-            self.intake.check_grammar(entry)
+            self.input_processor.check_grammar(entry)
         [ticket] = self.dispatcher.submit([entry])
         self.heard.pop(ticket.global_id, None)
         return ticket.global_id

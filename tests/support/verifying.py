@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from baton.errors import UnavailableError
 from orchestrator.cli.verify.checks import verify
-from orchestrator.cli.verify.workers import Subject
+from orchestrator.cli.verify.workers import WorkerUnderTest
 from tests.support.pipeline import Pipeline
 
 
@@ -42,7 +42,9 @@ class Verifying(Pipeline):
         super().__init__(config, **{"staging_bytes": 8192} | options)
         self._max_links = config.max_links
         self.subjects = {
-            each.name: Subject(each, self.dispatcher.workers[each.name].process, Handle(self.workers[each.name]))
+            each.name: WorkerUnderTest(
+                each, self.dispatcher.workers[each.name].process, Handle(self.workers[each.name])
+            )
             for each in self.settings
         }
 

@@ -14,15 +14,15 @@ from baton.messages import (
     CatchingUp,
     Generate,
     KvFormat,
-    Landed,
+    KvReceived,
+    KvUnavailable,
     Offer,
     PeerMessage,
     Prefill,
     RequestKey,
     Reserve,
-    Task,
     Token,
-    Unavailable,
+    TokenizedRequest,
 )
 from kv_transfer.plan import TransferPlanner
 from model_engine.kv_cache.manager import KvCacheManager
@@ -89,10 +89,12 @@ class Pair:
 
     def move_piece(self, sender):
         context, generation = self.cores[sender].context, self.cores[PEER[sender]].generation
-        if PEER[sender] not in context.ledgers or not (posted := context.ledgers[PEER[sender]].link.posted):
+        if PEER[sender] not in context.transfer_tables or not (
+            posted := context.transfer_tables[PEER[sender]].link.posted
+        ):
             return False
         context.on_transferred(PEER[sender], posted.popleft())
-        generation.on_transferred(sender, generation.ledgers[sender].link.posted.popleft())
+        generation.on_transferred(sender, generation.transfer_tables[sender].link.posted.popleft())
         self.relay()
         return True
 
@@ -114,7 +116,7 @@ class Pair:
 
 
 def job(global_id, length, max_tokens=3):
-    return RequestKey(global_id, 0), Task([global_id] * length, max_tokens)
+    return RequestKey(global_id, 0), TokenizedRequest([global_id] * length, max_tokens)
 
 
 @pytest.mark.parametrize("policy", POLICIES)
@@ -155,7 +157,9 @@ def test_a_worker_that_pulls_nothing_stops_only_the_prompts_that_are_meant_for_i
 
 def test_the_oldest_gets_its_turn_though_full_workers_take_turns_to_pull():
     pair = Pair(batch=1)
-    urgent = [(key, replace(task, priority=1)) for key, task in (job(global_id, 8) for global_id in range(2, 40))]
+    urgent = [
+        (key, replace(tokenized, priority=1)) for key, tokenized in (job(global_id, 8) for global_id in range(2, 40))
+    ]
     pair.send("a", *(Prefill(*each, "xy"[each[0].global_id % 2]) for each in urgent))
     pair.run()
     pair.send("a", Prefill(*job(1, 8), "x"))
@@ -179,7 +183,7 @@ def test_uncollected_prompts_give_way_oldest_first(length, max_tokens):
     pair.now += 60
     pair.send("b", *(Generate(*each, [[0]], "a") for each in jobs[:2]))
     pair.run()
-    assert (pair.ids(Unavailable), pair.ids(Landed)) == ([1], [2])
+    assert (pair.ids(KvUnavailable), pair.ids(KvReceived)) == ([1], [2])
     pair.cores["a"].check_deadlines()
     assert pair.in_use() == [0, 0]
 
@@ -193,7 +197,7 @@ def test_workers_that_are_full_of_prompts_for_each_other_do_not_deadlock(policy)
     for name, each in jobs.items():
         pair.send(PEER[name], Generate(*each, [[0]], name))
     pair.run()
-    assert (sorted(pair.finished()), pair.ids(Landed), pair.in_use()) == ([1, 2], [1], [0, 0])
+    assert (sorted(pair.finished()), pair.ids(KvReceived), pair.in_use()) == ([1, 2], [1], [0, 0])
 
 
 def test_a_short_transfer_waits_for_two_pieces_of_a_long_one():
@@ -229,7 +233,7 @@ def test_a_link_that_closes_during_a_prefill_leaves_no_hold(source, is_rebuilt):
     pair.send("b", Reserve(*first, "a"))
     pair.move_piece("a")
     pair.cut("a")
-    assert pair.ids(Unavailable) == [1]
+    assert pair.ids(KvUnavailable) == [1]
     if is_rebuilt:
         pair.link("a", epoch=1)
     pair.run()
@@ -242,14 +246,14 @@ def test_a_link_that_closes_during_a_prefill_leaves_no_hold(source, is_rebuilt):
     pair.run()
     pair.send("b", Generate(*second, [[0]], "a"))
     pair.run()
-    assert (pair.finished(), pair.ids(Landed), pair.in_use()) == ([1, 2], [2] * is_rebuilt, [0, 0])
+    assert (pair.finished(), pair.ids(KvReceived), pair.in_use()) == ([1, 2], [2] * is_rebuilt, [0, 0])
 
 
 def test_a_reservation_that_hit_its_whole_prompt_can_go_on_without_a_first_token():
-    pair, (key, task) = Pair(), job(1, 8)
-    pair.send("b", Generate(RequestKey(0, 0), task, [[]]))
+    pair, (key, tokenized) = Pair(), job(1, 8)
+    pair.send("b", Generate(RequestKey(0, 0), tokenized, [[]]))
     pair.run()
-    pair.send("b", Reserve(key, task, "a"), Generate(key, task, [[]]))
+    pair.send("b", Reserve(key, tokenized, "a"), Generate(key, tokenized, [[]]))
     pair.run()
     assert (pair.finished(), pair.in_use()) == ([0, 1], [0, 0])
 
@@ -261,9 +265,9 @@ def test_nothing_is_kept_of_a_request_that_ended_or_was_cancelled_in_any_state(p
     for turn in range(12_000):
         name = rng.choice("ab")
         if turn < 6000 and rng.random() < 0.2:
-            key, task = job(len(jobs) + 1, rng.randint(1, 40), rng.randint(1, 4))
-            jobs[key.global_id] = name, task
-            pair.send(name, Prefill(key, task, awaited_by=PEER[name] if rng.random() < 0.8 else None))
+            key, tokenized = job(len(jobs) + 1, rng.randint(1, 40), rng.randint(1, 4))
+            jobs[key.global_id] = name, tokenized
+            pair.send(name, Prefill(key, tokenized, awaited_by=PEER[name] if rng.random() < 0.8 else None))
         if jobs and turn < 6000 and rng.random() < 0.08:
             cancelled.add(global_id := max(1, len(jobs) - rng.randrange(6)))
             for each in PEER:
@@ -273,13 +277,13 @@ def test_nothing_is_kept_of_a_request_that_ended_or_was_cancelled_in_any_state(p
             pair.link(name, epoch := epoch + 1)
         pair.step(name), pair.move_piece(rng.choice("ab"))
         for event in pair.events[answered : (answered := len(pair.events))]:
-            source, task = jobs[event.key.global_id]
+            source, tokenized = jobs[event.key.global_id]
             if event.key.global_id in cancelled:
                 continue
-            if isinstance(event, Allocated) and task.max_tokens > 1:
-                pair.send(PEER[source], Reserve(event.key, task, source))
+            if isinstance(event, Allocated) and tokenized.max_tokens > 1:
+                pair.send(PEER[source], Reserve(event.key, tokenized, source))
             elif isinstance(event, Token) and event.position == 0 and not event.finish_reason:
-                pair.send(PEER[source], Generate(event.key, task, [[0]], source))
+                pair.send(PEER[source], Generate(event.key, tokenized, [[0]], source))
     assert cancelled | set(pair.finished()) == set(jobs)
     assert pair.in_use() == [0, 0]
     assert kept_by(pair.cores) == []
@@ -294,4 +298,4 @@ def kept_by(cores):
         if id(each) not in seen and not is_code:
             seen[id(each)] = each
             frontier += [each.__self__] if callable(each) else gc.get_referents(each)
-    return [each for each in seen.values() if isinstance(each, EngineRequest | RequestKey | Task)]
+    return [each for each in seen.values() if isinstance(each, EngineRequest | RequestKey | TokenizedRequest)]

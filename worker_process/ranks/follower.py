@@ -8,27 +8,27 @@ from functools import partial
 from typing import Any
 
 from baton.errors import BatonError
-from baton.messages import Memory
+from baton.messages import MemoryUsage
 from kv_transfer.transport import TransportError
-from worker_process.authenticated_listener import Invitation
+from worker_process.authenticated_listener import ListenerAddress
 from worker_process.ranks.rank import Rank
-from worker_process.ranks.rpc import Call, Line, Manner, Reply, on_a_thread, pickled
+from worker_process.ranks.rpc import CallMode, RankCall, RankConnection, RankReply, on_a_thread, pickled
 from worker_process.settings import HEARTBEAT_S
 
 log = logging.getLogger("baton")
 
 
-def follow(rank: Rank, index: int, invitation: Invitation) -> None:
+def follow(rank: Rank, index: int, invitation: ListenerAddress) -> None:
     """Returns once the leader has gone."""
-    line, has_ended = Line(invitation.accept()), threading.Event()
+    line, has_ended = RankConnection(invitation.accept()), threading.Event()
     line.send(pickled(index))
     threading.Thread(target=_beat, args=(rank, line, has_ended), name="heartbeat", daemon=True).start()
     try:
         while call := _next_call(line):
             method = getattr(rank, call.method)
-            if call.manner is Manner.TELLS:
+            if call.manner is CallMode.TELLS:
                 method(*call.arguments)
-            elif call.manner is Manner.POSTS:
+            elif call.manner is CallMode.POSTS:
                 _reply_after(method(*call.arguments), line, call.number)
             else:
                 _reply_after([on_a_thread(method, *call.arguments)], line, call.number)
@@ -37,26 +37,28 @@ def follow(rank: Rank, index: int, invitation: Invitation) -> None:
         line.hang_up()
 
 
-def _next_call(line: Line) -> Call | None:
+def _next_call(line: RankConnection) -> RankCall | None:
     try:
         return line.receive()
     except (EOFError, OSError):
         return None
 
 
-def _reply_after(futures: Sequence[Future[Any]], line: Line, number: int, last: Future[Any] | None = None) -> None:
+def _reply_after(
+    futures: Sequence[Future[Any]], line: RankConnection, number: int, last: Future[Any] | None = None
+) -> None:
     """With the last one's result, or the first error."""
     if last and (error := last.exception()):
         if not isinstance(error, BatonError | TransportError):
             log.error("A rank failed", exc_info=error)
             error = RuntimeError(repr(error))  # not every exception survives pickling
-        line.send(pickled(Reply(number, error=error)))
+        line.send(pickled(RankReply(number, error=error)))
     elif futures:
         futures[0].add_done_callback(partial(_reply_after, futures[1:], line, number))
     else:
-        line.send(pickled(Reply(number, last.result() if last else None)))
+        line.send(pickled(RankReply(number, last.result() if last else None)))
 
 
-def _beat(rank: Rank, line: Line, has_ended: threading.Event) -> None:
+def _beat(rank: Rank, line: RankConnection, has_ended: threading.Event) -> None:
     while not has_ended.wait(HEARTBEAT_S):
-        line.send(pickled(Reply(None, rank.memory_in_use() if rank.is_serving else Memory())))
+        line.send(pickled(RankReply(None, rank.memory_in_use() if rank.is_serving else MemoryUsage())))

@@ -9,7 +9,7 @@ from model_engine.step_plan import StepPlan, StepRunner
 from worker_process.ranks.table_deltas import TableDecoder, TableDeltas
 
 
-class Stepper:
+class FollowerRunner:
     """One thread launches and another collects, so that a GPU has its next step while it runs the last."""
 
     def __init__(self, runner: StepRunner) -> None:

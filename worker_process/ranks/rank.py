@@ -9,12 +9,12 @@ from typing import NamedTuple
 import psutil
 import safetensors.torch
 
-from baton.messages import KvPart, LinkName, Memory, RankProcess
+from baton.messages import KvPart, LinkName, MemoryUsage, RankProcess
 from kv_transfer.link import Addresses, Link, open_routes
 from kv_transfer.plan import TransferPlanner
 from kv_transfer.transfer_table import Transfer
 from kv_transfer.transport import Transport
-from model_engine.distributed.communicator import Group, Peers
+from model_engine.distributed.communicator import Communicator, ProcessGroup
 from model_engine.engine import LoadedModel
 from model_engine.kv_cache.copies import BlockCopy
 from model_engine.kv_cache.host_tensors import HostTensors
@@ -23,7 +23,7 @@ from model_engine.loader.fingerprint import Checksums
 from model_engine.pooling_engine import LoadedEncoder
 from model_engine.step_plan import StepPlan
 from worker_process.ranks import network
-from worker_process.ranks.follower_runner import Stepper
+from worker_process.ranks.follower_runner import FollowerRunner
 from worker_process.ranks.inventory import Inventory, take_inventory
 from worker_process.ranks.kv_pattern import Pattern, PatternBlocks, WrongHead
 from worker_process.ranks.table_deltas import TableDeltas
@@ -32,7 +32,7 @@ from worker_process.settings import WorkerSettings
 Members = tuple[int, ...]  # the ranks of a group, in its own order
 
 
-class Room(NamedTuple):
+class FreeMemory(NamedTuple):
     """A rank's free memory."""
 
     node: str
@@ -58,7 +58,7 @@ class Rank:
         return {each: self._transport.open() for each in self._groups() if each and each[0] == self._shard.rank}
 
     def load(self, addresses: dict[Members, bytes]) -> tuple[RankProcess, Checksums]:
-        def join(members: Members) -> Group | None:
+        def join(members: Members) -> ProcessGroup | None:
             index = self._shard.rank
             return (
                 self._transport.join_group(addresses[members], members.index(index), len(members)) if members else None
@@ -69,13 +69,13 @@ class Rank:
             engine = engine.without_drawing_rules()
         tensor_group, previous_stage, next_stage = map(join, self._groups())
         sums_in_order = engine.deterministic or engine.device == "cpu"
-        peers = Peers(self._shard, tensor_group, previous_stage, next_stage, sums_in_order)
-        peers.warm_up(self._transport.device)
-        self.model = (LoadedEncoder if engine.spec.kind == "encoder" else LoadedModel)(engine, peers)
+        communicator = Communicator(self._shard, tensor_group, previous_stage, next_stage, sums_in_order)
+        communicator.warm_up(self._transport.device)
+        self.model = (LoadedEncoder if engine.spec.kind == "encoder" else LoadedModel)(engine, communicator)
         return RankProcess(os.getpid(), self._node, network.has_rdma(engine.device)), self.model.checksums
 
-    def room(self) -> Room:
-        return Room(self._node, *self.model.free_memory(), psutil.virtual_memory().available)
+    def room(self) -> FreeMemory:
+        return FreeMemory(self._node, *self.model.free_memory(), psutil.virtual_memory().available)
 
     def count_blocks(self, shares: tuple[int, ...]) -> int:
         return self.model.count_blocks(shares[self._shard.rank] - self._settings.link_bytes)
@@ -93,7 +93,7 @@ class Rank:
     def copy(self, copy: BlockCopy) -> None:
         self._host.copy(copy)
 
-    def memory_in_use(self) -> Memory:
+    def memory_in_use(self) -> MemoryUsage:
         return self.model.memory_in_use()
 
     def debug_tensors(self) -> bytes:
@@ -128,8 +128,8 @@ class Rank:
         return self._pattern_blocks(table).compare(pattern)
 
     @cached_property
-    def _stepper(self) -> Stepper:
-        return Stepper(self.runner)
+    def _stepper(self) -> FollowerRunner:
+        return FollowerRunner(self.runner)
 
     def _groups(self) -> tuple[Members, Members, Members]:
         """The tensor ranks, and the pairs with the previous and the next stage. One that is not needed is empty."""

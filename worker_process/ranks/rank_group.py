@@ -8,15 +8,15 @@ from itertools import count
 from typing import Any
 
 from baton.errors import UnavailableError
-from baton.messages import Memory
+from baton.messages import MemoryUsage
 from worker_process.ranks.rank import Rank
-from worker_process.ranks.rpc import Call, Line, Manner, Reply, on_a_thread, pickled, results_of
+from worker_process.ranks.rpc import CallMode, RankCall, RankConnection, RankReply, on_a_thread, pickled, results_of
 
 LOADING_SILENCE_S = 60.0  # compiling and loading can hold the GIL for far longer than a step does
 _TICK_S = 0.25
 
 
-class Team:
+class RankGroup:
     """Each rank takes calls in the order that they were made. So once a block's transfer is dropped or its link closed,
     the block can be given to another request at once: no rank hears of its new use first.
     """
@@ -25,7 +25,7 @@ class Team:
         self.leader = leader
         self.fail: Callable[[Exception], None] = lambda error: None  # for when a rank is lost
         self._numbers = count()
-        joined = [_Follower(Line(each), lambda error: self.fail(error)) for each in followers]
+        joined = [_Follower(RankConnection(each), lambda error: self.fail(error)) for each in followers]
         self._followers = sorted(joined, key=lambda follower: follower.index)
 
     def call(self, method: str, *arguments: Any) -> list[Any]:
@@ -35,16 +35,16 @@ class Team:
         return results_of(self.begin(method, *arguments))
 
     def begin(self, method: str, *arguments: Any) -> list[Future[Any]]:
-        return [on_a_thread(getattr(self.leader, method), *arguments), *self._send(Manner.WAITS, method, arguments)]
+        return [on_a_thread(getattr(self.leader, method), *arguments), *self._send(CallMode.WAITS, method, arguments)]
 
     def post(self, method: str, *arguments: Any) -> list[Future[None]]:
         return [*self.post_to_followers(method, *arguments), *getattr(self.leader, method)(*arguments)]
 
     def post_to_followers(self, method: str, *arguments: Any) -> list[Future[None]]:
-        return self._send(Manner.POSTS, method, arguments)
+        return self._send(CallMode.POSTS, method, arguments)
 
     def tell(self, method: str, *arguments: Any) -> None:
-        self._send(Manner.TELLS, method, arguments)
+        self._send(CallMode.TELLS, method, arguments)
         getattr(self.leader, method)(*arguments)
 
     def watch(self, silence_timeout_s: float, fail: Callable[[Exception], None]) -> None:
@@ -55,19 +55,19 @@ class Team:
             if follower.loss:
                 fail(follower.loss)
 
-    def memory_in_use(self) -> Memory:
+    def memory_in_use(self) -> MemoryUsage:
         each = [self.leader.memory_in_use(), *(follower.memory for follower in self._followers)]
-        return Memory(sum(memory.host_bytes for memory in each), sum(memory.gpu_bytes for memory in each))
+        return MemoryUsage(sum(memory.host_bytes for memory in each), sum(memory.gpu_bytes for memory in each))
 
     def dismiss(self) -> None:
         for follower in self._followers:
             follower.line.hang_up()
 
-    def _send(self, manner: Manner, method: str, arguments: tuple[Any, ...]) -> list[Future[Any]]:
+    def _send(self, manner: CallMode, method: str, arguments: tuple[Any, ...]) -> list[Future[Any]]:
         if not self._followers:
             return []
-        call = Call(next(self._numbers), manner, method, arguments)
-        replies = [] if manner is Manner.TELLS else [follower.expect(call.number) for follower in self._followers]
+        call = RankCall(next(self._numbers), manner, method, arguments)
+        replies = [] if manner is CallMode.TELLS else [follower.expect(call.number) for follower in self._followers]
         message = pickled(call)
         for follower in self._followers:
             follower.line.send(message)
@@ -75,8 +75,8 @@ class Team:
 
 
 class _Follower:
-    def __init__(self, line: Line, on_lost: Callable[[Exception], None]) -> None:
-        self.line, self.memory, self.silence_timeout_s = line, Memory(), LOADING_SILENCE_S
+    def __init__(self, line: RankConnection, on_lost: Callable[[Exception], None]) -> None:
+        self.line, self.memory, self.silence_timeout_s = line, MemoryUsage(), LOADING_SILENCE_S
         self.index: int = line.receive()
         self.loss: Exception | None = None
         self._expected: dict[int, Future[Any]] = {}
@@ -113,7 +113,7 @@ class _Follower:
             silent_s += _TICK_S
         return silent_s < self.silence_timeout_s
 
-    def _take(self, reply: Reply) -> None:
+    def _take(self, reply: RankReply) -> None:
         if reply.number is None:
             self.memory = reply.result
         elif reply.error:

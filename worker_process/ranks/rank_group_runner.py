@@ -4,20 +4,20 @@ from collections import deque
 from concurrent.futures import Future
 from dataclasses import replace
 
-from baton.messages import Sampling
-from model_engine.step_plan import Chunk, Draw, Outcome, StepPlan
-from worker_process.ranks.rank_group import Team
+from baton.messages import SamplingParams
+from model_engine.step_plan import Chunk, Outcome, SamplingMetadata, StepPlan
+from worker_process.ranks.rank_group import RankGroup
 from worker_process.ranks.rpc import results_of
 from worker_process.ranks.table_deltas import TableEncoder
 
-_SOME_DRAW = Draw(Sampling())
+_SOME_DRAW = SamplingMetadata(SamplingParams())
 
 
-class TeamRunner:
+class RankGroupRunner:
     """The leader is the last stage, so the earlier ones work on the steps that it has yet to collect."""
 
-    def __init__(self, team: Team, num_stages: int) -> None:
-        self._team, self._own = team, team.leader.runner
+    def __init__(self, team: RankGroup, num_stages: int) -> None:
+        self._rank_group, self._own = team, team.leader.runner
         self.steps_ahead = max(self._own.steps_ahead, num_stages - 1)
         self._launched: deque[list[Future[None]]] = deque()
         self._tables = TableEncoder()
@@ -25,7 +25,7 @@ class TeamRunner:
     def launch(self, plan: StepPlan) -> None:
         theirs = replace(plan, chunks=list(map(_for_followers, plan.chunks)))
         tables = self._tables.encode([chunk.block_tables for chunk in plan.chunks])
-        self._launched.append(self._team.post_to_followers("step", theirs, tables))
+        self._launched.append(self._rank_group.post_to_followers("step", theirs, tables))
         for done in self._launched[-1]:
             done.add_done_callback(self._notice_failure)
         self._own.launch(plan)
@@ -38,7 +38,7 @@ class TeamRunner:
     def _notice_failure(self, done: Future[None]) -> None:
         """`collect` would not, while it waits for that rank in a collective."""
         if isinstance(error := done.exception(), Exception):
-            self._team.fail(error)
+            self._rank_group.fail(error)
 
 
 def _for_followers(chunk: Chunk) -> Chunk:

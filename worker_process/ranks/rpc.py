@@ -13,26 +13,26 @@ from typing import Any, NamedTuple, TypeVar
 T = TypeVar("T")
 
 
-class Manner(Enum):
+class CallMode(Enum):
     WAITS = auto()  # the method may take long, so it gets a thread
     POSTS = auto()  # it starts work in its turn and gives futures, whose end is the reply
     TELLS = auto()  # it is done in its turn, and there is no reply
 
 
-class Call(NamedTuple):
+class RankCall(NamedTuple):
     number: int
-    manner: Manner
+    manner: CallMode
     method: str
     arguments: tuple[Any, ...]
 
 
-class Reply(NamedTuple):
+class RankReply(NamedTuple):
     number: int | None  # None for a heartbeat
     result: Any = None
     error: BaseException | None = None
 
 
-class Line:
+class RankConnection:
     """Any thread may send, and one receives."""
 
     def __init__(self, connected: socket.socket) -> None:

@@ -10,13 +10,13 @@ from benchmarks.simulation.checks.violation import require
 from model_engine.kv_cache.sliding_window import NO_BLOCK, blocks_of
 from model_engine.step_plan import StepPlan
 from orchestrator.dispatch.request_state import NewRequest
-from orchestrator.dispatch.routing.worker_record import State
-from orchestrator.simulator.cluster import Cluster
-from orchestrator.simulator.worker import Worker
+from orchestrator.dispatch.routing.worker_record import WorkerState
+from orchestrator.simulator.cluster import SimulatedCluster
+from orchestrator.simulator.worker import SimulatedWorker
 
 
 class AdmissionCheck:
-    def __init__(self, cluster: Cluster, seen: Counter[str]) -> None:
+    def __init__(self, cluster: SimulatedCluster, seen: Counter[str]) -> None:
         # Each one's prompt length, by global ID.
         self.parked: dict[int, int] = {}
         self._running: dict[int, int] = {}
@@ -38,17 +38,17 @@ class AdmissionCheck:
         if isinstance(entry, Request):
             assert entry.context_phase_params
             return None if entry.context_phase_params.global_id in self.parked else InvalidRequestError
-        has_worker = any(each.state is State.READY for each in self._dispatcher.workers.values())
+        has_worker = any(each.state is WorkerState.READY for each in self._dispatcher.workers.values())
         if self._dispatcher.is_draining or not has_worker:
             return UnavailableError
-        return None if self._fits(self._running, len(entry.task.prompt)) else OverloadedError
+        return None if self._fits(self._running, len(entry.tokenized.prompt)) else OverloadedError
 
     def _on_submitted(self, entry: NewRequest | Request, global_id: int) -> None:
         due = self._due_refusal(entry)
         require(due is None, "{} was admitted, not refused with {}", global_id, due)
         is_new = isinstance(entry, NewRequest)
         self._running[global_id] = (
-            len(entry.task.prompt) if isinstance(entry, NewRequest) else self.parked.pop(global_id)
+            len(entry.tokenized.prompt) if isinstance(entry, NewRequest) else self.parked.pop(global_id)
         )
         self._seen["requests"] += is_new
 
@@ -70,13 +70,13 @@ class AdmissionCheck:
         require(worker.is_alive, "{} was sent commands while it was {}", name, worker.state)
         for command in commands:
             if isinstance(command, Reserve | Generate):
-                fits = len(command.task.prompt) + command.task.max_tokens <= worker.process.max_seq_len
-                require(fits or command.task.max_tokens == 1, "{} is too long for {}", command.key, name)
+                fits = len(command.tokenized.prompt) + command.tokenized.max_tokens <= worker.process.max_seq_len
+                require(fits or command.tokenized.max_tokens == 1, "{} is too long for {}", command.key, name)
                 self._seen["a context worker generates"] += not worker.role.generates
 
-    def _on_launch(self, worker: Worker, plan: StepPlan) -> None:
+    def _on_launch(self, worker: SimulatedWorker, plan: StepPlan) -> None:
         limits, num_tokens = self._workers[worker.name], sum(len(chunk.token_ids) for chunk in plan.chunks)
-        num_guesses = sum(chunk.is_guess for chunk in plan.chunks)
+        num_guesses = sum(chunk.is_draft for chunk in plan.chunks)
         fits = len(plan.chunks) - num_guesses <= limits.max_batch_size and num_tokens <= (
             limits.max_num_tokens or num_tokens
         )

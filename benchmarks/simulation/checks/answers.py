@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from baton.config import ClusterConfig
-from baton.messages import Task
+from baton.messages import TokenizedRequest
 from baton.request import Request, RequestType
 from baton.response import FinishReason, Response, Result
 from benchmarks.simulation.checks.tries import TryCheck
@@ -24,7 +24,7 @@ class Call:
     """A request as its client knows it."""
 
     request: Request
-    task: Task
+    tokenized: TokenizedRequest
     deadline: float
     phase_began_at: float
     token_ids: list[int] = field(default_factory=list)
@@ -53,7 +53,7 @@ class AnswerCheck:
             require(global_id not in self.calls, "the global ID {} was given twice", global_id)
             allotted_ms = entry.request.allotted_time_ms
             deadline = math.inf if allotted_ms is None else now + allotted_ms / 1000
-            self.calls[global_id] = Call(entry.request, entry.task, deadline, now)
+            self.calls[global_id] = Call(entry.request, entry.tokenized, deadline, now)
         else:
             call = self.calls[global_id]
             call.request, call.phase_began_at, call.ending = entry, now, None
@@ -119,7 +119,7 @@ class AnswerCheck:
         return str(reason)
 
     def _require_reference_prefix(self, global_id: int, call: Call) -> tuple[list[int], FinishReason]:
-        expected, reason = reference(call.task, call.request.stop)
+        expected, reason = reference(call.tokenized, call.request.stop)
         got = call.token_ids
         require(got == expected[: len(got)], "{} got the tokens {}, not {}", global_id, got, expected)
         return expected, reason

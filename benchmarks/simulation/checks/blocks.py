@@ -13,8 +13,8 @@ from model_engine.kv_cache.sliding_window import NO_BLOCK
 from model_engine.step_plan import Chunk, StepPlan
 from orchestrator.dispatch.request_state import NewRequest
 from orchestrator.simulator.hooks import Hooks
-from orchestrator.simulator.links import End
-from orchestrator.simulator.worker import Worker
+from orchestrator.simulator.links import SimulatedLinkEnd
+from orchestrator.simulator.worker import SimulatedWorker
 
 
 class AuditedPool(BlockPool):
@@ -62,10 +62,10 @@ _LaunchedTable = tuple[AuditedPool, list[int], list[int], list[int]]  # blocks r
 
 class BlockCheck:
     def __init__(self, hooks: Hooks) -> None:
-        self._pools: dict[Worker, list[AuditedPool]] = {}
-        self._launched: dict[Worker, deque[list[_LaunchedTable]]] = defaultdict(deque)
+        self._pools: dict[SimulatedWorker, list[AuditedPool]] = {}
+        self._launched: dict[SimulatedWorker, deque[list[_LaunchedTable]]] = defaultdict(deque)
         self._piece_tenures: dict[Transfer, list[int]] = {}
-        self._last_plans: dict[Worker, StepPlan] = {}
+        self._last_plans: dict[SimulatedWorker, StepPlan] = {}
         self._seeds: dict[int, int] = {}  # by global ID
         hooks.started.add(self._on_started)
         hooks.submitted.add(self._on_submitted)
@@ -75,15 +75,15 @@ class BlockCheck:
         hooks.posted.add(self._on_posted)
         hooks.copying.add(self._on_copying)
 
-    def _on_started(self, worker: Worker) -> None:
+    def _on_started(self, worker: SimulatedWorker) -> None:
         pools = worker.engine.scheduler.cache.pools
         pools[:] = self._pools[worker] = [AuditedPool(pool, worker.name) for pool in pools]
 
     def _on_submitted(self, entry: NewRequest | Request, global_id: int) -> None:
         if isinstance(entry, NewRequest):
-            self._seeds[global_id] = entry.task.sampling.seed
+            self._seeds[global_id] = entry.tokenized.sampling.seed
 
-    def _tables(self, worker: Worker, plan: StepPlan) -> list[tuple[AuditedPool, list[int], list[int]]]:
+    def _tables(self, worker: SimulatedWorker, plan: StepPlan) -> list[tuple[AuditedPool, list[int], list[int]]]:
         """For each chunk and group: the pool, the blocks that are read, and those that are written."""
         kv_format, found = worker.engine.kv_format, []
         for chunk in plan.chunks:
@@ -94,24 +94,24 @@ class BlockCheck:
                 found.append((pool, read, table[chunk.start // size : (end - 1) // size + 1]))
         return found
 
-    def _on_launch(self, worker: Worker, plan: StepPlan) -> None:
+    def _on_launch(self, worker: SimulatedWorker, plan: StepPlan) -> None:
         """The tables are copied, as a runner uploads them now and they may grow before the step is computed."""
         tables = self._tables(worker, plan)
         launched = [(pool, list(read), written, pool.tenures_of(read)) for pool, read, written in tables]
         self._launched[worker].append(launched)
 
-    def _on_computing(self, worker: Worker, plan: StepPlan) -> None:
+    def _on_computing(self, worker: SimulatedWorker, plan: StepPlan) -> None:
         self._last_plans[worker] = plan
         for pool, read, written, tenures in self._launched[worker].popleft():
             pool.require_kept(read, tenures, "a step")
             pool.require_writable(written, "a step")
 
-    def _on_news(self, worker: Worker, report: Report) -> None:
+    def _on_news(self, worker: SimulatedWorker, report: Report) -> None:
         for event in report.events:
             if isinstance(event, Failed):
                 self._require_purged(worker, self._seeds[event.key.global_id])
 
-    def _require_purged(self, worker: Worker, seed: int) -> None:
+    def _require_purged(self, worker: SimulatedWorker, seed: int) -> None:
         device = worker.engine.device
         assert isinstance(device, ToyDevice)
         chunks = [each for each in self._last_plans[worker].chunks if each.draw and each.draw.sampling.seed == seed]
@@ -122,10 +122,10 @@ class BlockCheck:
 
         require(any(map(is_purged, chunks)), "{} keeps a block in its cache that gave non-finite logits", worker.name)
 
-    def _on_posted(self, end: End, transfer: Transfer) -> None:
+    def _on_posted(self, end: SimulatedLinkEnd, transfer: Transfer) -> None:
         self._piece_tenures[transfer] = self._pools[end.worker][transfer.piece.group].tenures_of(transfer.blocks)
 
-    def _on_copying(self, end: End, transfer: Transfer) -> None:
+    def _on_copying(self, end: SimulatedLinkEnd, transfer: Transfer) -> None:
         pool = self._pools[end.worker][transfer.piece.group]
         pool.require_kept(transfer.blocks, self._piece_tenures.pop(transfer), "a link")
         if not end.sends:

@@ -5,13 +5,13 @@ from collections import Counter
 from baton.messages import Command, Prefill, Report
 from benchmarks.simulation.checks.tries import TryCheck
 from benchmarks.simulation.checks.violation import require
-from orchestrator.dispatch.routing.worker_record import State
-from orchestrator.simulator.cluster import Cluster
-from orchestrator.simulator.worker import Worker
+from orchestrator.dispatch.routing.worker_record import WorkerState
+from orchestrator.simulator.cluster import SimulatedCluster
+from orchestrator.simulator.worker import SimulatedWorker
 
 
 class DrainCheck:
-    def __init__(self, cluster: Cluster, tries: TryCheck, seen: Counter[str]) -> None:
+    def __init__(self, cluster: SimulatedCluster, tries: TryCheck, seen: Counter[str]) -> None:
         self._clock, self._workers, self._tries, self._seen = cluster.clock, cluster.dispatcher.workers, tries, seen
         self._processes = cluster.workers
         self._draining: set[str] = set()
@@ -31,7 +31,7 @@ class DrainCheck:
     def _on_drain(self, name: str | None) -> None:
         if name:
             self._draining.add(name)
-            if any(each.role.generates and each.state is State.READY for each in self._workers.values()):
+            if any(each.role.generates and each.state is WorkerState.READY for each in self._workers.values()):
                 self._clock.after(0, self._require_vacated, name)
 
     def _end_drain(self, name: str | None) -> None:
@@ -54,11 +54,11 @@ class DrainCheck:
                 self._drained.add(name)
                 self._require_empty(self._processes[name])
 
-    def _on_published(self, worker: Worker, report: Report) -> None:
+    def _on_published(self, worker: SimulatedWorker, report: Report) -> None:
         if worker.name in self._drained and worker is self._processes[worker.name]:
             self._require_empty(worker)
 
-    def _require_empty(self, worker: Worker) -> None:
+    def _require_empty(self, worker: SimulatedWorker) -> None:
         """Asks the worker's scheduler, whatever the orchestrator has heard."""
         scheduler = worker.engine.scheduler
         in_use = scheduler.cache.counts().in_use

@@ -5,19 +5,29 @@ from enum import Enum
 from types import BuiltinFunctionType, FunctionType, ModuleType
 
 from baton.config import ClusterConfig
-from baton.messages import RequestKey, Task
+from baton.messages import RequestKey, TokenizedRequest
 from benchmarks.simulation.checks.blocks import AuditedPool
 from benchmarks.simulation.checks.violation import ViolationError, require
 from orchestrator.monitoring.summary import RequestSummary
 from orchestrator.simulator.clock import Clock
-from orchestrator.simulator.cluster import FIRST_GLOBAL_ID, Cluster
-from orchestrator.simulator.links import End
+from orchestrator.simulator.cluster import FIRST_GLOBAL_ID, SimulatedCluster
+from orchestrator.simulator.links import SimulatedLinkEnd
 
-_NOT_STATE = (type, ModuleType, FunctionType, BuiltinFunctionType, Enum, ClusterConfig, AuditedPool, Clock, End)
+_NOT_STATE = (
+    type,
+    ModuleType,
+    FunctionType,
+    BuiltinFunctionType,
+    Enum,
+    ClusterConfig,
+    AuditedPool,
+    Clock,
+    SimulatedLinkEnd,
+)
 _NOT_FOLLOWED = (*_NOT_STATE, RequestSummary)  # the dashboard shows the latest requests that have ended
 
 
-def require_no_leftovers(cluster: Cluster) -> None:
+def require_no_leftovers(cluster: SimulatedCluster) -> None:
     for name, worker in cluster.workers.items():
         in_use = worker.core.stats().kv_blocks.in_use
         require(not in_use, "{} has leaked {} blocks", name, in_use)
@@ -33,7 +43,9 @@ def _require_no_request_in(root: object, name: str) -> None:
         if type(holder).__module__ not in ("builtins", "collections"):
             owner = type(holder)
         for each in gc.get_referents(holder):
-            if isinstance(each, RequestKey | Task) or (type(each) is int and 0 <= each - FIRST_GLOBAL_ID < 10**6):
+            if isinstance(each, RequestKey | TokenizedRequest) or (
+                type(each) is int and 0 <= each - FIRST_GLOBAL_ID < 10**6
+            ):
                 raise ViolationError(f"{name} still has {each} in a {owner.__name__}")
             if not isinstance(each, _NOT_FOLLOWED) and id(each) not in visited:
                 visited.add(id(each))

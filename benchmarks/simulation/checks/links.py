@@ -12,8 +12,8 @@ from benchmarks.simulation.checks.violation import require
 from kv_transfer.transfer_table import Transfer
 from orchestrator.dispatch.dispatcher import Dispatcher
 from orchestrator.simulator.hooks import Hooks
-from orchestrator.simulator.links import End
-from orchestrator.simulator.worker import Worker
+from orchestrator.simulator.links import SimulatedLinkEnd
+from orchestrator.simulator.worker import SimulatedWorker
 
 
 class LinkCheck:
@@ -28,7 +28,7 @@ class LinkCheck:
     ) -> None:
         self.sent_early: set[int] = set()  # the global IDs whose KV moved before their first token was drawn
         self._answers, self._slow_until, self._seen = answers, slow_until, seen
-        self._posted: dict[End, list[Transfer]] = defaultdict(list)
+        self._posted: dict[SimulatedLinkEnd, list[Transfer]] = defaultdict(list)
         self._have_token: set[RequestKey] = set()
         # For each pair that has had a link: the epoch of the open one, and the ends that have reported it up.
         self._links: dict[tuple[str, str], tuple[int | None, set[str]]] = defaultdict(lambda: (None, set()))
@@ -46,13 +46,13 @@ class LinkCheck:
         """Of those that it means to keep up."""
         return [pair for pair in dispatcher._links._pairs if len(self._links[pair][1]) < 2]
 
-    def require_no_stray_ends(self, workers: Iterable[Worker]) -> None:
+    def require_no_stray_ends(self, workers: Iterable[SimulatedWorker]) -> None:
         for worker in workers:
             for end in worker.ends:
                 is_right = not end.is_made or end.is_closed != self._is_open(end.channel.name)
                 require(is_right, "{} and the dispatcher disagree on whether {} is open", worker.name, end.channel.name)
 
-    def _on_posted(self, end: End, transfer: Transfer) -> None:
+    def _on_posted(self, end: SimulatedLinkEnd, transfer: Transfer) -> None:
         """The receiver posts first."""
         name, posted = end.channel.name, self._posted[end]
         require(not end.is_closed, "a piece was posted on {} after it was closed", name)
@@ -61,7 +61,7 @@ class LinkCheck:
             require(due == [_label(transfer)], "on {} the sender posted {}, not {}", name, _label(transfer), due)
         posted.append(transfer)
 
-    def _on_copying(self, end: End, transfer: Transfer) -> None:
+    def _on_copying(self, end: SimulatedLinkEnd, transfer: Transfer) -> None:
         if not end.sends:
             self._seen["pieces landed"] += 1
             self._seen["pieces between mixed workers"] += all("mixed" in name for name in end.channel.name[:2])
@@ -71,17 +71,17 @@ class LinkCheck:
             )
         elif transfer.key not in self._have_token:
             call = self._answers.calls[transfer.key.global_id]
-            may_be_early = call.task.max_tokens > 1 and call.request.type is not RequestType.CONTEXT_ONLY
+            may_be_early = call.tokenized.max_tokens > 1 and call.request.type is not RequestType.CONTEXT_ONLY
             require(may_be_early, "KV of {} was sent early, though it has no generation phase", transfer.key)
             self.sent_early.add(transfer.key.global_id)
 
-    def _on_timeout(self, end: End) -> None:
+    def _on_timeout(self, end: SimulatedLinkEnd) -> None:
         channel = end.channel
         self._seen["link timeouts"] += 1
         is_sound = self._is_open(channel.name) and not (channel.is_hung or channel.is_severed)
         require(not is_sound or self._slow_until() >= end.waiting_since, "{} timed out for no reason", channel.name)
 
-    def _on_news(self, worker: Worker, report: Report) -> None:
+    def _on_news(self, worker: SimulatedWorker, report: Report) -> None:
         self._have_token.update(event.key for event in report.events if isinstance(event, Token))
 
     def _is_open(self, link: LinkName) -> bool:

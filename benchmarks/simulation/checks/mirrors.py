@@ -1,14 +1,16 @@
 """Once all is quiet, the orchestrator knows exactly which blocks each worker has, and expects no more."""
 
 from benchmarks.simulation.checks.violation import require
-from orchestrator.simulator.cluster import Cluster
+from orchestrator.simulator.cluster import SimulatedCluster
 
 
-def require_true_mirrors(cluster: Cluster) -> None:
+def require_true_mirrors(cluster: SimulatedCluster) -> None:
     for name, worker in cluster.workers.items():
-        outlook = cluster.dispatcher.workers[name].outlook
+        load_estimate = cluster.dispatcher.workers[name].load_estimate
         known = {
-            each: (change.on_host, change.priority) for change in outlook.mirror.snapshot() for each in change.hashes
+            each: (change.on_host, change.priority)
+            for change in load_estimate.mirror.snapshot()
+            for each in change.hashes
         }
         cache = worker.engine.scheduler.cache
         for pool in cache.pools:
@@ -17,4 +19,4 @@ def require_true_mirrors(cluster: Cluster) -> None:
             require(known == true or not is_mirrored, "the orchestrator is wrong about the blocks of {}", name)
             num_cached = pool.counts().cached + pool.host.counts().cached
             require(len(true) == num_cached, "{} can hit blocks that it cannot evict", name)
-        require(not outlook.queued_tokens, "{} is still expected to compute something", name)
+        require(not load_estimate.queued_tokens, "{} is still expected to compute something", name)

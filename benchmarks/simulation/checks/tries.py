@@ -11,7 +11,7 @@ from benchmarks.simulation.toy_model import LethalDrawError
 from orchestrator.dispatch.poison_guard import TOKENS_TO_CLEAR
 from orchestrator.simulator.clock import Clock
 from orchestrator.simulator.hooks import Hooks
-from orchestrator.simulator.worker import Worker
+from orchestrator.simulator.worker import SimulatedWorker
 
 
 @dataclass
@@ -66,7 +66,7 @@ class TryCheck:
             if isinstance(command, Prefill | Reserve | Generate):
                 self._records[command.key.global_id].given_to.setdefault((name, command.key), False)
             if isinstance(command, Prefill | Generate):
-                self._global_ids[command.task.sampling.seed] = global_id = command.key.global_id
+                self._global_ids[command.tokenized.sampling.seed] = global_id = command.key.global_id
                 record = self._records[global_id]
                 require(record.failures < self._max_tries, "{} was tried more than max_request_tries times", global_id)
                 if record.running_as and record.running_as[1] != command.key:
@@ -74,7 +74,7 @@ class TryCheck:
                 if command.key != record.latest_key:
                     record.latest_key, record.tokens_since_start = command.key, 0
                 record.running_as, record.is_prefill = (name, command.key), isinstance(command, Prefill)
-                if draft := command.task.draft:
+                if draft := command.tokenized.draft:
                     record.tokens_to_clear = TOKENS_TO_CLEAR + min(len(draft.token_ids), MAX_DRAFT_LENGTH)
             elif isinstance(command, Cancel):
                 record = self._records[command.key.global_id]
@@ -124,7 +124,7 @@ class TryCheck:
         if record.is_prefill:
             record.last_active_at = self._clock.now
 
-    def _on_crash(self, worker: Worker, error: Exception) -> None:
+    def _on_crash(self, worker: SimulatedWorker, error: Exception) -> None:
         assert isinstance(error, LethalDrawError)
         global_id = self._global_ids[error.seed]
         record = self._records[global_id]

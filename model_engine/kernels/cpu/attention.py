@@ -12,13 +12,13 @@ import torch
 from model_engine.kernels.cpu.attention_metadata import TOKENS_PER_TILE, QueryTile, QueryTiles, slab_offset, slab_stride
 from model_engine.kernels.cpu.context import Context, Slabs, count_pieces, keys_offset, list_pieces, most_pieces
 from model_engine.kernels.cpu.jit import Floats, Stored, helper
-from model_engine.kernels.cpu.jobs import Call, Job, claim
+from model_engine.kernels.cpu.jobs import Job, KernelCall, claim
 from model_engine.kernels.cpu.machine import LANES
 from model_engine.kernels.cpu.operands import (
     BAND_ROWS,
     STRIP_STRIDE,
     Banded,
-    Piece,
+    MatrixSlice,
     Pieces,
     StoredMatrix,
     banded_size,
@@ -27,7 +27,7 @@ from model_engine.kernels.cpu.operands import (
     row_of,
 )
 from model_engine.kernels.cpu.pointers import as_pointer_to
-from model_engine.kernels.cpu.softmax import Sight, add_bias, exponentiate
+from model_engine.kernels.cpu.softmax import VisibleRange, add_bias, exponentiate
 from model_engine.kernels.cpu.tile import multiplier
 from model_engine.kernels.cpu.vectors import LOG2_E, lane_sum, load, load_up_to, splat, store, store_up_to
 
@@ -37,10 +37,10 @@ _FLOATS_PER_PIECE = 4
 _CAUSAL_ROWS, _ENCODED_ROWS = 24, 48  # that a job should have. A taller causal job computes more that is masked.
 
 _multiply_band = multiplier(may_read_before=False)
-_as_pieces = as_pointer_to(Piece)
+_as_pieces = as_pointer_to(MatrixSlice)
 
 
-class Attend(NamedTuple):
+class AttentionArgs(NamedTuple):
     qkv: Floats
     cache: Stored
     out: Floats
@@ -63,13 +63,13 @@ def tokens_per_job(group: int, sees_encoded: bool) -> int:
     return TOKENS_PER_TILE * max((_ENCODED_ROWS if sees_encoded else _CAUSAL_ROWS) // (TOKENS_PER_TILE * group), 1)
 
 
-def attend_call(arguments: Attend, longest_context: int, stored: torch.dtype) -> Call:
+def attend_call(arguments: AttentionArgs, longest_context: int, stored: torch.dtype) -> KernelCall:
     rows = arguments.tokens_per_job * arguments.query_heads // arguments.kv_heads
     head_pieces = ceil_div(arguments.head_size, LANES)
     context_pieces = most_pieces(longest_context, arguments.block_size)
     lists = _FLOATS_PER_PIECE * (2 * head_pieces + 2 * context_pieces + _AHEAD)
     scratch_floats = banded_size(rows, 2 * head_pieces + context_pieces) + rows * LANES + lists
-    return Call(_attend, arguments, arguments.kv_heads * arguments.num_tiles, scratch_floats, stored)
+    return KernelCall(_attend, arguments, arguments.kv_heads * arguments.num_tiles, scratch_floats, stored)
 
 
 def _attend(arguments: Any, job: Job) -> None:
@@ -122,54 +122,54 @@ def _attend(arguments: Any, job: Job) -> None:
 
 
 @helper
-def _context_of(call: Attend, tile: QueryTile, tokens: int) -> Context:
-    detour = tile.blocks + -tile.span_end
+def _context_of(call: AttentionArgs, tile: QueryTile, tokens: int) -> Context:
+    tree_slots = tile.blocks + -tile.span_end
     if call.sees_encoded:
-        return Context(0, 0, tile.num_encoded, tile.num_encoded, detour)
+        return Context(0, 0, tile.num_encoded, tile.num_encoded, tree_slots)
     resume, end = _first_seen(call, tile), tile.first_position + tokens
     sinks, resume = (call.sinks, resume) if call.sinks < resume else (0, 0)
-    return Context(sinks, resume, end, tile.detour_start, detour)
+    return Context(sinks, resume, end, tile.tree_slots_start, tree_slots)
 
 
 @helper
-def _first_seen(call: Attend, tile: QueryTile) -> int:
+def _first_seen(call: AttentionArgs, tile: QueryTile) -> int:
     """Not counting the sinks."""
     return 0 if call.sees_encoded else max(tile.num_encoded, tile.first_position + 1 - call.window)
 
 
 @helper
-def _sight_of(call: Attend, context: Context, position: int) -> Sight:
+def _sight_of(call: AttentionArgs, context: Context, position: int) -> VisibleRange:
     first, end = max(context.resume, position + 1 - call.window), context.end if call.sees_encoded else position + 1
     is_regular = first <= call.sinks and call.block_size % LANES == 0
-    whole_strips = min(end, context.detour_start) // LANES if is_regular else 0
-    return Sight(call.sinks, max(call.sinks, context.resume), first, end, whole_strips)
+    whole_strips = min(end, context.tree_slots_start) // LANES if is_regular else 0
+    return VisibleRange(call.sinks, max(call.sinks, context.resume), first, end, whole_strips)
 
 
 @helper
-def _list_head(call: Attend, key_segments: Pieces, value_strips: Pieces) -> None:
+def _list_head(call: AttentionArgs, key_segments: Pieces, value_strips: Pieces) -> None:
     for piece, start in enumerate(range(0, call.head_size, LANES)):
         length = min(LANES, call.head_size - start)
-        key_segments[piece] = Piece(slab_offset(start, 0, call.head_size, call.block_size), length)
-        value_strips[piece] = Piece(slab_offset(0, start, call.block_size, call.head_size), length)
+        key_segments[piece] = MatrixSlice(slab_offset(start, 0, call.head_size, call.block_size), length)
+        value_strips[piece] = MatrixSlice(slab_offset(0, start, call.block_size, call.head_size), length)
 
 
 @helper
-def _list_next_keys(call: Attend, job_number: int, pieces: Pieces) -> None:
+def _list_next_keys(call: AttentionArgs, job_number: int, pieces: Pieces) -> None:
     slabs, tile = _job_at(call, (job_number + 1) % (call.kv_heads * call.num_tiles))
     first = _first_seen(call, tile) // call.block_size
     last = (max(tile.num_encoded - 1, 0) if call.sees_encoded else tile.first_position) // call.block_size
     for ahead in range(_AHEAD):
-        pieces[ahead] = Piece(keys_offset(slabs, min(first + ahead, last)), 0)
+        pieces[ahead] = MatrixSlice(keys_offset(slabs, min(first + ahead, last)), 0)
 
 
 @helper
-def _job_at(call: Attend, number: int) -> tuple[Slabs, QueryTile]:
+def _job_at(call: AttentionArgs, number: int) -> tuple[Slabs, QueryTile]:
     tile = call.tiles[number % call.num_tiles]
     return Slabs(tile.blocks, number // call.num_tiles, call.kv_heads, call.block_size, call.head_size), tile
 
 
 @helper
-def _read_queries(call: Attend, first_row: int, tokens: int, kv_head: int, queries: Banded) -> None:
+def _read_queries(call: AttentionArgs, first_row: int, tokens: int, kv_head: int, queries: Banded) -> None:
     group, head_size, scale = call.query_heads // call.kv_heads, call.head_size, LOG2_E / np.sqrt(call.head_size)
     for token in range(tokens):
         first_head = (first_row + token) * call.heads + kv_head * group
@@ -182,7 +182,7 @@ def _read_queries(call: Attend, first_row: int, tokens: int, kv_head: int, queri
 
 @helper
 def _write_outputs(
-    call: Attend, first_row: int, tokens: int, kv_head: int, mixed: Banded, totals: Floats, saw_nothing: bool
+    call: AttentionArgs, first_row: int, tokens: int, kv_head: int, mixed: Banded, totals: Floats, saw_nothing: bool
 ) -> None:
     group, head_size = call.query_heads // call.kv_heads, call.head_size
     for token in range(tokens):

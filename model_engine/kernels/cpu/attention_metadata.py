@@ -20,7 +20,7 @@ class Tile(NamedTuple):
     span_start: int
     span_end: int
     num_encoded: int
-    detour_start: int  # the first position that is not at its own place, or the span's end
+    tree_slots_start: int  # the first position that is not at its own place, or the span's end
     table_start: int  # where its span's block table starts in `block_tables`
 
 
@@ -33,10 +33,10 @@ class Tiling(NamedTuple):
 def tile_spans(spans: Sequence[Span], tokens_per_block: int, rows_per_tile: int) -> Tiling:
     tiles, slots, block_tables = tiling = Tiling([], [], [])
     for span in spans:
-        start, length, blocks, _, num_encoded, detour = span
+        start, length, blocks, _, num_encoded, tree_slots = span
         end = start + length
-        block_tables.extend(detour)
-        whole_span = start, end, num_encoded, end - len(detour), len(block_tables)
+        block_tables.extend(tree_slots)
+        whole_span = start, end, num_encoded, end - len(tree_slots), len(block_tables)
         for offset in range(0, length, rows_per_tile):
             tiles.append(Tile(len(slots) + offset, start + offset, min(rows_per_tile, length - offset), *whole_span))
         for place in span.row_places():
@@ -62,7 +62,7 @@ class QueryTile(NamedTuple):
     span_start: int
     span_end: int
     num_encoded: int
-    detour_start: int
+    tree_slots_start: int
     blocks: Integers  # the place of a position on the detour is at `position - span_end`
 
 
@@ -79,7 +79,7 @@ class Extent(NamedTuple):
     has_loras: bool = False
 
 
-class Paging:
+class CpuAttentionMetadata:
     """Its arrays keep their addresses, so that a recorded step can be replayed over other spans."""
 
     def __init__(self, most_rows: int, tokens_per_block: int) -> None:

@@ -6,27 +6,27 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from baton.messages import Window
+from baton.messages import SlidingWindow
 from model_engine.kernels.activation import Activation, Gate
 from model_engine.kernels.cpu import weights
-from model_engine.kernels.cpu.attention import Attend, attend_call, tokens_per_job
-from model_engine.kernels.cpu.attention_metadata import Extent, Paging, slab_offset
-from model_engine.kernels.cpu.jobs import Call, Program
+from model_engine.kernels.cpu.attention import AttentionArgs, attend_call, tokens_per_job
+from model_engine.kernels.cpu.attention_metadata import CpuAttentionMetadata, Extent, slab_offset
+from model_engine.kernels.cpu.jobs import KernelCall, Program
 from model_engine.kernels.cpu.kv_write import RotateAndStore, rotate_and_store
 from model_engine.kernels.cpu.linear import linear_call
 from model_engine.kernels.cpu.lora import lora_call
 from model_engine.kernels.cpu.lora_bank import PackedLoras
 from model_engine.kernels.cpu.memory import WeightArena
 from model_engine.kernels.cpu.moe import experts_call
-from model_engine.kernels.cpu.moe_routing import Routing
+from model_engine.kernels.cpu.moe_routing import CpuMoeRouting
 from model_engine.kernels.cpu.recording import ACTIVE, check_range
 from model_engine.kernels.cpu.replay import Replayer
 from model_engine.kernels.cpu.rowwise import (
-    Add,
-    Embed,
-    LayerNorm,
-    Overlay,
-    RmsNorm,
+    AddArgs,
+    EmbedArgs,
+    LayerNormArgs,
+    OverlayArgs,
+    RmsNormArgs,
     add,
     embed,
     layer_norm,
@@ -34,12 +34,12 @@ from model_engine.kernels.cpu.rowwise import (
     rms_norm,
     rowwise_call,
 )
-from model_engine.kernels.cpu.thread_pool import Team
+from model_engine.kernels.cpu.thread_pool import ThreadPool
 from model_engine.kernels.cpu.weights import PackedExperts, PackedMatrix
 from model_engine.kernels.interface import GIVEN, ExpertChoice, Forward, HeadNorms, LoraRoom, Span
 from model_engine.quantization.scaled_weight import Weight
 
-_NO_WINDOW = Window(1 << 40)
+_NO_WINDOW = SlidingWindow(1 << 40)
 
 
 class CpuKernels:
@@ -49,7 +49,7 @@ class CpuKernels:
 
     def __init__(self, dtype: torch.dtype, threads: int) -> None:
         self._dtype = dtype
-        self._team = Team(threads)
+        self._team = ThreadPool(threads)
         self._arena = WeightArena()
 
     def replayer(self, forward: Forward, tokens_per_block: int, width: int) -> Replayer:
@@ -67,10 +67,10 @@ class CpuKernels:
     def pack_experts(self, weights: Iterable[Weight], gate: Gate = Gate.NONE) -> PackedExperts:
         return PackedExperts([self.pack(weight, gate=gate) for weight in weights])
 
-    def plan_paging(self, spans: Sequence[Span], tokens_per_block: int) -> Paging:
-        paging = Paging(sum(span.length for span in spans), tokens_per_block)
-        paging.fill(spans)
-        return paging
+    def build_attn_metadata(self, spans: Sequence[Span], tokens_per_block: int) -> CpuAttentionMetadata:
+        attn_metadata = CpuAttentionMetadata(sum(span.length for span in spans), tokens_per_block)
+        attn_metadata.fill(spans)
+        return attn_metadata
 
     def embed(self, token_ids: Tensor, table: PackedMatrix) -> Tensor:
         if recording := ACTIVE.get():
@@ -82,13 +82,13 @@ class CpuKernels:
         numbers, scales = table.numbers, (*table.scaling, table.group)
         arguments = _address(token_ids, torch.int64), numbers.data_ptr(), *pieces, *scales, _address(out), width
         self._submit(
-            lambda extent: rowwise_call(embed, Embed(extent.rows, *arguments), numbers.dtype), Extent(len(out))
+            lambda extent: rowwise_call(embed, EmbedArgs(extent.rows, *arguments), numbers.dtype), Extent(len(out))
         )
         return out
 
     def overlay(self, x: Tensor, scale: float, token_ids: Tensor, given: Tensor) -> Tensor:
         arguments = _address(token_ids, torch.int64), _address(given), _address(x), x.shape[1], scale
-        self._submit(lambda extent: rowwise_call(overlay, Overlay(extent.rows, *arguments)), Extent(len(x)))
+        self._submit(lambda extent: rowwise_call(overlay, OverlayArgs(extent.rows, *arguments)), Extent(len(x)))
         return x
 
     def new_lora_bank(self, room: LoraRoom, inputs: int, outputs: Sequence[int]) -> PackedLoras:
@@ -99,25 +99,25 @@ class CpuKernels:
         x: Tensor,
         matrix: PackedMatrix,
         residual: Tensor | None = None,
-        loras: tuple[PackedLoras, Paging] | None = None,
+        loras: tuple[PackedLoras, CpuAttentionMetadata] | None = None,
     ) -> Tensor:
         out = _empty(len(x), matrix.outputs)
         places = _address(x), 0 if residual is None else _address(residual), _address(out)
         if loras is None:
             self._submit(lambda extent: linear_call(extent.rows, *places, matrix), Extent(len(x)))
             return out
-        bank, paging = loras
+        bank, attn_metadata = loras
         deltas = _empty(len(x), sum(bank.outputs))
-        added = _address(deltas), paging.lora_slots.ctypes.data
+        added = _address(deltas), attn_metadata.lora_slots.ctypes.data
 
-        def adapt(extent: Extent) -> Call | None:
-            return lora_call(extent.tiles, places[0], added[0], bank, paging) if extent.has_loras else None
+        def adapt(extent: Extent) -> KernelCall | None:
+            return lora_call(extent.tiles, places[0], added[0], bank, attn_metadata) if extent.has_loras else None
 
-        def multiply(extent: Extent) -> Call:
+        def multiply(extent: Extent) -> KernelCall:
             return linear_call(extent.rows, *places, matrix, *added if extent.has_loras else ())
 
-        self._submit(adapt, paging.extent)
-        self._submit(multiply, paging.extent)
+        self._submit(adapt, attn_metadata.extent)
+        self._submit(multiply, attn_metadata.extent)
         return out
 
     def mix_experts(
@@ -129,7 +129,7 @@ class CpuKernels:
         outer: PackedExperts,
         residual: Tensor | None,
     ) -> Tensor:
-        (rows, width), routing = x.shape, Routing(len(x), logits.shape[1], choice)
+        (rows, width), routing = x.shape, CpuMoeRouting(len(x), logits.shape[1], choice)
         hidden, products = (_empty(rows * choice.per_row, each.first.outputs) for each in (inner, outer))
         out = _empty(rows, width)
         at_x, at_logits, at_hidden, at_products, at_out = map(_address, (x, logits, hidden, products, out))
@@ -149,14 +149,14 @@ class CpuKernels:
         added = (0, 0) if residual is None else (_address(residual), 1)
         places = _address(x), _address(weight), *added, _address(out)
         self._submit(
-            lambda extent: rowwise_call(rms_norm, RmsNorm(extent.rows, *places, width, epsilon)), Extent(len(x))
+            lambda extent: rowwise_call(rms_norm, RmsNormArgs(extent.rows, *places, width, epsilon)), Extent(len(x))
         )
         return out
 
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor:
         out = _empty(*x.shape)
         arguments = _address(x), _address(weight), _address(bias), _address(out), x.shape[1], epsilon
-        self._submit(lambda extent: rowwise_call(layer_norm, LayerNorm(extent.rows, *arguments)), Extent(len(x)))
+        self._submit(lambda extent: rowwise_call(layer_norm, LayerNormArgs(extent.rows, *arguments)), Extent(len(x)))
         return out
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
@@ -164,34 +164,51 @@ class CpuKernels:
             raise ValueError("a CPU kernel adds only tensors of one shape")
         out = _empty(*x.shape)
         arguments = _address(x), _address(y), _address(out), x.shape[1:].numel()
-        self._submit(lambda extent: rowwise_call(add, Add(extent.rows, *arguments)), Extent(len(x)))
+        self._submit(lambda extent: rowwise_call(add, AddArgs(extent.rows, *arguments)), Extent(len(x)))
         return out
 
     def rotate_and_store(
-        self, qkv: Tensor, cos_sin: Tensor | None, cache: Tensor, paging: Paging, norms: HeadNorms | None = None
+        self,
+        qkv: Tensor,
+        cos_sin: Tensor | None,
+        cache: Tensor,
+        attn_metadata: CpuAttentionMetadata,
+        norms: HeadNorms | None = None,
     ) -> None:
         norming = (1, _address(norms.query_weight), _address(norms.key_weight), norms.epsilon) if norms else ()
         rotation = (0, 0) if cos_sin is None else (_address(cos_sin), 1)
-        places = _address(qkv), *rotation, _address(cache, cache.dtype), paging.slots.ctypes.data
+        places = _address(qkv), *rotation, _address(cache, cache.dtype), attn_metadata.slots.ctypes.data
         _, _, kv_heads, block_size, head_size = cache.shape
         sizes = qkv.shape[1] - 2 * kv_heads, kv_heads, block_size, head_size
 
-        def operation(extent: Extent) -> Call:
+        def operation(extent: Extent) -> KernelCall:
             return rowwise_call(rotate_and_store, RotateAndStore(extent.rows, *places, *sizes, *norming), cache.dtype)
 
-        self._submit(operation, paging.extent)
+        self._submit(operation, attn_metadata.extent)
         if recording := ACTIVE.get():
             recording.kv_stored_after = len(recording.operations)
 
     def attend(
-        self, qkv: Tensor, cache: Tensor, paging: Paging, window: Window | None = None, bias: Tensor | None = None
+        self,
+        qkv: Tensor,
+        cache: Tensor,
+        attn_metadata: CpuAttentionMetadata,
+        window: SlidingWindow | None = None,
+        bias: Tensor | None = None,
     ) -> Tensor:
-        return self._attend(qkv, qkv.shape[1] - 2 * cache.shape[2], cache, paging, False, window or _NO_WINDOW, bias)
+        return self._attend(
+            qkv, qkv.shape[1] - 2 * cache.shape[2], cache, attn_metadata, False, window or _NO_WINDOW, bias
+        )
 
     def attend_encoded(
-        self, qkv: Tensor, query_heads: int, cache: Tensor, paging: Paging, bias: Tensor | None = None
+        self,
+        qkv: Tensor,
+        query_heads: int,
+        cache: Tensor,
+        attn_metadata: CpuAttentionMetadata,
+        bias: Tensor | None = None,
     ) -> Tensor:
-        return self._attend(qkv, query_heads, cache, paging, True, _NO_WINDOW, bias)
+        return self._attend(qkv, query_heads, cache, attn_metadata, True, _NO_WINDOW, bias)
 
     def between(self, function: Callable[[Tensor], Tensor], x: Tensor, width: int) -> Tensor:
         recording = ACTIVE.get()
@@ -207,26 +224,26 @@ class CpuKernels:
         qkv: Tensor,
         query_heads: int,
         cache: Tensor,
-        paging: Paging,
+        attn_metadata: CpuAttentionMetadata,
         encoded: bool,
-        window: Window,
+        window: SlidingWindow,
         bias: Tensor | None,
     ) -> Tensor:
         _, _, kv_heads, block_size, head_size = cache.shape
         out = _empty(len(qkv), query_heads * head_size)
-        places = _address(qkv), _address(cache, cache.dtype), _address(out), paging.tiles.ctypes.data
+        places = _address(qkv), _address(cache, cache.dtype), _address(out), attn_metadata.tiles.ctypes.data
         tokens = tokens_per_job(query_heads // kv_heads, encoded)
         sizes = tokens, qkv.shape[1], query_heads, kv_heads, block_size, head_size
         added = (0, 0) if bias is None else (_address(bias), bias.shape[1])
 
-        def operation(extent: Extent) -> Call:
-            arguments = Attend(*places, extent.tiles, *sizes, encoded, *window, *added)
+        def operation(extent: Extent) -> KernelCall:
+            arguments = AttentionArgs(*places, extent.tiles, *sizes, encoded, *window, *added)
             return attend_call(arguments, extent.longest_context, cache.dtype)
 
-        self._submit(operation, paging.extent)
+        self._submit(operation, attn_metadata.extent)
         return out
 
-    def _submit(self, operation: Callable[[Extent], Call | None], whole: Extent) -> None:
+    def _submit(self, operation: Callable[[Extent], KernelCall | None], whole: Extent) -> None:
         """`whole` covers all of the operation's tensors."""
         if recording := ACTIVE.get():
             recording.operations.append(operation)

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from model_engine.kernels.cpu.attention_metadata import slab_offset
 from model_engine.kernels.cpu.jit import Integers, helper, shared
 from model_engine.kernels.cpu.machine import LANES
-from model_engine.kernels.cpu.operands import Piece, Pieces, ceil_div
-from model_engine.kernels.interface import LONGEST_DETOUR
+from model_engine.kernels.cpu.operands import MatrixSlice, Pieces, ceil_div
+from model_engine.kernels.interface import MAX_TREE_SLOTS
 
 
 class Slabs(NamedTuple):
@@ -28,12 +28,12 @@ class Context(NamedTuple):
     sinks: int
     resume: int
     end: int
-    detour_start: int
-    detour: Integers  # indexed by position
+    tree_slots_start: int
+    tree_slots: Integers  # indexed by position
 
 
 def most_pieces(tokens: int, block_size: int) -> int:
-    return _count_before(tokens, block_size) + 1 + LONGEST_DETOUR  # a gap can cut a piece in two
+    return _count_before(tokens, block_size) + 1 + MAX_TREE_SLOTS  # a gap can cut a piece in two
 
 
 @shared
@@ -45,7 +45,7 @@ def _count_before(end: int, block_size: int) -> int:
 def count_pieces(context: Context, block_size: int) -> int:
     count = 0
     for first, stop in ((0, context.sinks), (context.resume, context.end)):
-        turn = max(first, min(stop, context.detour_start))
+        turn = max(first, min(stop, context.tree_slots_start))
         if first < turn:
             count += _count_before(turn, block_size) - _count_before(first + 1, block_size) + 1
         count += stop - turn
@@ -56,16 +56,20 @@ def count_pieces(context: Context, block_size: int) -> int:
 def list_pieces(context: Context, slabs: Slabs, key_strips: Pieces, value_segments: Pieces) -> None:
     block_size, head_size, piece = slabs.block_size, slabs.head_size, 0
     for position, stop in ((0, context.sinks), (context.resume, context.end)):
-        turn, block, token = min(stop, context.detour_start), position // block_size, position % block_size
+        turn, block, token = min(stop, context.tree_slots_start), position // block_size, position % block_size
         while position < stop:
             if position < turn:
                 length = min(LANES - token % LANES, block_size - token, turn - position)
             else:
-                block, token, length = context.detour[position] // block_size, context.detour[position] % block_size, 1
+                block, token, length = (
+                    context.tree_slots[position] // block_size,
+                    context.tree_slots[position] % block_size,
+                    1,
+                )
             keys = keys_offset(slabs, block)
             values = keys + slabs.kv_heads * block_size * head_size
-            key_strips[piece] = Piece(keys + slab_offset(0, token, head_size, block_size), length)
-            value_segments[piece] = Piece(values + slab_offset(token, 0, block_size, head_size), length)
+            key_strips[piece] = MatrixSlice(keys + slab_offset(0, token, head_size, block_size), length)
+            value_segments[piece] = MatrixSlice(values + slab_offset(token, 0, block_size, head_size), length)
             position, piece, token = position + length, piece + 1, token + length
             if token == block_size:
                 block, token = block + 1, 0

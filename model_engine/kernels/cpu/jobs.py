@@ -37,7 +37,7 @@ def claim(job: Job) -> bool:
     return atomic_replace(job.state, TAKEN, job.writing) or atomic_replace(job.state, TAKEN_TWICE, job.writing)
 
 
-class Call(NamedTuple):
+class KernelCall(NamedTuple):
     kernel: Callable[[Any, Job], None]  # takes a pointer to `arguments`
     arguments: tuple[Any, ...]  # a NamedTuple
     num_jobs: int
@@ -54,7 +54,7 @@ class NativeCall(NamedTuple):
 class Program:
     """It holds addresses only. Whoever runs it keeps the memory behind them alive."""
 
-    def __init__(self, calls: Sequence[Call]) -> None:
+    def __init__(self, calls: Sequence[KernelCall]) -> None:
         packed = [_as_bytes(call.arguments) for call in calls]
         self._arguments = np.frombuffer(b"".join(packed), np.int64)
         address, native_calls = self._arguments.ctypes.data, []

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from model_engine.kernels.activation import GELU_CUBIC, GELU_LINEAR, Activation, Gate
 from model_engine.kernels.cpu.jit import Floats, Integers, Stored, helper, inlined
-from model_engine.kernels.cpu.jobs import Call, Job, claim
+from model_engine.kernels.cpu.jobs import Job, KernelCall, claim
 from model_engine.kernels.cpu.machine import LANES, UNIT
 from model_engine.kernels.cpu.operands import (
     BAND_ROWS,
@@ -29,7 +29,7 @@ _MANY_ROWS = 24  # above this, a product waits for arithmetic and not for memory
 _multiply_band = multiplier(may_read_before=True)
 
 
-class Linear(NamedTuple):
+class LinearArgs(NamedTuple):
     x: Floats
     residual: Floats
     out: Floats
@@ -59,7 +59,7 @@ class Linear(NamedTuple):
 
 def linear_call(
     rows: int, x: int, residual: int, out: int, matrix: PackedMatrix, deltas: int = 0, lora_slots: int = 0
-) -> Call:
+) -> KernelCall:
     """All but `rows` and `matrix` are addresses, or 0 where there is none."""
     num_strips, inputs = matrix.num_strips, matrix.inputs
     row_blocks = ceil_div(rows * inputs * 4, _JOB_ACTIVATION_BYTES)
@@ -71,7 +71,7 @@ def linear_call(
         tile_strips = next(shape.strips for shape in UNIT.tile_shapes if shape.rows <= rows)
         strips_ahead = UNIT.strips_ahead if matrix.scales is None else SCALED_STRIPS_AHEAD
         strips_per_job = max(tile_strips, 2, strips_ahead)
-    arguments = Linear(
+    arguments = LinearArgs(
         x=x,
         residual=residual,
         out=out,
@@ -100,7 +100,7 @@ def linear_call(
     )
     num_jobs = ceil_div(rows, rows_per_job) * ceil_div(num_strips, strips_per_job)
     scratch_floats = banded_size(rows_per_job, ceil_div(inputs, LANES) + strips_per_job)
-    return Call(_linear, arguments, num_jobs, scratch_floats, matrix.numbers.dtype)
+    return KernelCall(_linear, arguments, num_jobs, scratch_floats, matrix.numbers.dtype)
 
 
 def _linear(arguments: Any, job: Job) -> None:
@@ -131,7 +131,7 @@ def _linear(arguments: Any, job: Job) -> None:
 
 @inlined
 def multiply_strips(
-    call: Linear, offsets: tuple[int, int], first_strip: int, x: Banded, sums: Banded, band: int, rows: int
+    call: LinearArgs, offsets: tuple[int, int], first_strip: int, x: Banded, sums: Banded, band: int, rows: int
 ) -> None:
     """`offsets` are added to the call's weights and scales."""
     numbers, strips, ahead = call.weights + offsets[0], call.strips + first_strip, call.strips_ahead
@@ -141,7 +141,7 @@ def multiply_strips(
 
 
 @helper
-def _prefetch_results(call: Linear, first_row: int, first_strip: int, num_strips: int) -> None:
+def _prefetch_results(call: LinearArgs, first_row: int, first_strip: int, num_strips: int) -> None:
     """Their lines are far apart and often in another core's cache."""
     for row in range(first_row, min(first_row + BAND_ROWS, call.rows)):
         for strip in range(first_strip >> call.gated, (first_strip + num_strips) >> call.gated):
@@ -151,7 +151,7 @@ def _prefetch_results(call: Linear, first_row: int, first_strip: int, num_strips
 
 
 @helper
-def _add_deltas(call: Linear, sums: Floats, row: int, first_strip: int, num_strips: int) -> None:
+def _add_deltas(call: LinearArgs, sums: Floats, row: int, first_strip: int, num_strips: int) -> None:
     """A row of them has all the gates before all that they scale."""
     for strip in range(num_strips):
         half, column = (first_strip + strip) & call.gated, ((first_strip + strip) >> call.gated) * LANES
@@ -160,7 +160,7 @@ def _add_deltas(call: Linear, sums: Floats, row: int, first_strip: int, num_stri
 
 
 @helper
-def write_row(call: Linear, sums: Floats, row: int, first_strip: int, num_strips: int) -> None:
+def write_row(call: LinearArgs, sums: Floats, row: int, first_strip: int, num_strips: int) -> None:
     for strip in range(0, num_strips, 1 + call.gated):
         result = _with_bias(call, sums + strip * STRIP_STRIDE, first_strip + strip)
         if call.gated:
@@ -177,5 +177,5 @@ def write_row(call: Linear, sums: Floats, row: int, first_strip: int, num_strips
 
 
 @helper
-def _with_bias(call: Linear, sums: Floats, strip: int) -> Vector:
+def _with_bias(call: LinearArgs, sums: Floats, strip: int) -> Vector:
     return load(sums) + load(call.bias + strip * LANES) if call.has_bias else load(sums)

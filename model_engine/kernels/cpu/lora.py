@@ -2,9 +2,9 @@
 
 from typing import Any, NamedTuple
 
-from model_engine.kernels.cpu.attention_metadata import TOKENS_PER_TILE, Paging, QueryTile, QueryTiles
+from model_engine.kernels.cpu.attention_metadata import TOKENS_PER_TILE, CpuAttentionMetadata, QueryTile, QueryTiles
 from model_engine.kernels.cpu.jit import Floats, Integers, helper
-from model_engine.kernels.cpu.jobs import Call, Job, claim
+from model_engine.kernels.cpu.jobs import Job, KernelCall, claim
 from model_engine.kernels.cpu.lora_bank import Factors, PackedLoras
 from model_engine.kernels.cpu.machine import LANES
 from model_engine.kernels.cpu.operands import (
@@ -23,7 +23,7 @@ from model_engine.kernels.cpu.vectors import load, store_up_to
 _multiply_band = multiplier(may_read_before=False)
 
 
-class Adapt(NamedTuple):
+class LoraArgs(NamedTuple):
     x: Floats
     deltas: Floats  # its rows that have no adapter are not written
     tiles: QueryTiles
@@ -36,12 +36,14 @@ class Adapt(NamedTuple):
     output_strips: int
 
 
-def lora_call(num_tiles: int, x: int, deltas: int, bank: PackedLoras, paging: Paging) -> Call:
-    places = x, deltas, paging.tiles.ctypes.data, paging.lora_slots.ctypes.data, bank.factors.ctypes.data
+def lora_call(
+    num_tiles: int, x: int, deltas: int, bank: PackedLoras, attn_metadata: CpuAttentionMetadata
+) -> KernelCall:
+    places = x, deltas, attn_metadata.tiles.ctypes.data, attn_metadata.lora_slots.ctypes.data, bank.factors.ctypes.data
     strips = bank.most_rank_strips, sum(ceil_div(outputs, LANES) for outputs in bank.outputs)
-    arguments = Adapt(*places, len(bank.outputs), bank.inputs, sum(bank.outputs), *strips)
+    arguments = LoraArgs(*places, len(bank.outputs), bank.inputs, sum(bank.outputs), *strips)
     scratch_floats = banded_size(TOKENS_PER_TILE, ceil_div(bank.inputs, LANES) + sum(strips))
-    return Call(_adapt, arguments, num_tiles, scratch_floats, bank.dtype)
+    return KernelCall(_adapt, arguments, num_tiles, scratch_floats, bank.dtype)
 
 
 def _adapt(arguments: Any, job: Job) -> None:
@@ -70,7 +72,7 @@ def _adapt(arguments: Any, job: Job) -> None:
 
 
 @helper
-def _write_deltas(call: Adapt, tile: QueryTile, parts: Factors, raised: Banded) -> None:
+def _write_deltas(call: LoraArgs, tile: QueryTile, parts: Factors, raised: Banded) -> None:
     for row in range(tile.num_tokens):
         source, target = row_of(raised, row), call.deltas + (tile.first_row + row) * call.outputs
         for part in range(call.num_parts):

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from model_engine.kernels.cpu.machine import LANES
 from model_engine.kernels.cpu.memory import aligned_floats
-from model_engine.kernels.cpu.operands import Piece, StoredMatrix, ceil_div
+from model_engine.kernels.cpu.operands import MatrixSlice, StoredMatrix, ceil_div
 from model_engine.kernels.interface import LoraPair, LoraRoom
 
 _AHEAD = 4  # pieces that are prefetched
@@ -61,6 +61,8 @@ def _whole_strips(weight: Tensor) -> Tensor:
 
 @cache
 def _pieces(outputs: int, depth: int) -> tuple[np.ndarray, np.ndarray]:
-    strips = [Piece(start * depth, LANES) for start in range(0, outputs + _AHEAD * LANES, LANES)]
-    segments = [Piece(start * LANES, min(LANES, depth - start)) for start in range(0, depth + _AHEAD * LANES, LANES)]
+    strips = [MatrixSlice(start * depth, LANES) for start in range(0, outputs + _AHEAD * LANES, LANES)]
+    segments = [
+        MatrixSlice(start * LANES, min(LANES, depth - start)) for start in range(0, depth + _AHEAD * LANES, LANES)
+    ]
     return np.array(strips, np.int64), np.array(segments, np.int64)

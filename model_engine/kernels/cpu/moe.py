@@ -3,34 +3,36 @@
 from typing import Any, NamedTuple
 
 from model_engine.kernels.cpu.jit import Integers
-from model_engine.kernels.cpu.jobs import Call, Job, claim
-from model_engine.kernels.cpu.linear import Linear, linear_call, multiply_strips, write_row
+from model_engine.kernels.cpu.jobs import Job, KernelCall, claim
+from model_engine.kernels.cpu.linear import LinearArgs, linear_call, multiply_strips, write_row
 from model_engine.kernels.cpu.machine import LANES
-from model_engine.kernels.cpu.moe_routing import ROWS_PER_BATCH, Batches, Routing
+from model_engine.kernels.cpu.moe_routing import ROWS_PER_BATCH, Batches, CpuMoeRouting
 from model_engine.kernels.cpu.operands import BAND_ROWS, STRIP_STRIDE, Banded, banded_size, ceil_div, row_of
 from model_engine.kernels.cpu.vectors import load_up_to, store
 from model_engine.kernels.cpu.weights import PackedExperts
 
 
 class ExpertLinear(NamedTuple):
-    linear: Linear  # of the first expert
+    linear: LinearArgs  # of the first expert
     offsets: Integers
     batches: Batches
     sorted_pairs: Integers
     pairs_per_row: int  # of `x`
 
 
-def experts_call(rows: int, x: int, pairs_per_row: int, out: int, experts: PackedExperts, routing: Routing) -> Call:
+def experts_call(
+    rows: int, x: int, pairs_per_row: int, out: int, experts: PackedExperts, routing: CpuMoeRouting
+) -> KernelCall:
     """`out` has a row for each pair."""
     matrix = experts.first
     tables = experts.offsets.ctypes.data, routing.batches.ctypes.data, routing.sorted_pairs.ctypes.data
     # Cut into strips as for one row, since any batch may be that small.
     linear = linear_call(1, x, 0, out, matrix).arguments
-    assert isinstance(linear, Linear)
+    assert isinstance(linear, LinearArgs)
     arguments = ExpertLinear(linear, *tables, pairs_per_row)
     num_jobs = routing.most_batches(rows) * ceil_div(matrix.num_strips, linear.strips_per_job)
     scratch_floats = banded_size(ROWS_PER_BATCH, ceil_div(matrix.inputs, LANES) + linear.strips_per_job)
-    return Call(_experts, arguments, num_jobs, scratch_floats, matrix.numbers.dtype)
+    return KernelCall(_experts, arguments, num_jobs, scratch_floats, matrix.numbers.dtype)
 
 
 def _experts(arguments: Any, job: Job) -> None:

@@ -8,7 +8,7 @@ from typing import Annotated, Any, NamedTuple
 import numpy as np
 
 from model_engine.kernels.cpu.jit import Floats, Integers, helper
-from model_engine.kernels.cpu.jobs import Call, Job, claim
+from model_engine.kernels.cpu.jobs import Job, KernelCall, claim
 from model_engine.kernels.cpu.machine import LANES
 from model_engine.kernels.cpu.rowwise import claimed_rows, rowwise_call
 from model_engine.kernels.cpu.vectors import LOG2_E, exp2, fma, lane, load_up_to, splat, store_up_to
@@ -26,7 +26,7 @@ class Batch(NamedTuple):
 Batches = Annotated[Any, Batch]
 
 
-class Routing:
+class CpuMoeRouting:
     """One layer's. A job that lost a race may still follow these indices, so their memory is never put to other use."""
 
     def __init__(self, most_rows: int, num_experts: int, choice: ExpertChoice) -> None:
@@ -41,15 +41,17 @@ class Routing:
         experts = min(pairs, self.num_experts)
         return experts + ((pairs - experts) // ROWS_PER_BATCH if rows > ROWS_PER_BATCH else 0)
 
-    def choose_call(self, rows: int, logits: int) -> Call:
+    def choose_call(self, rows: int, logits: int) -> KernelCall:
         results = self.experts.ctypes.data, self.shares.ctypes.data
         return rowwise_call(_choose, Choose(rows, logits, *results, self.num_experts, *self.choice))
 
-    def sort_call(self, rows: int) -> Call:
+    def sort_call(self, rows: int) -> KernelCall:
         places = (each.ctypes.data for each in (self.experts, self._ends, self.sorted_pairs, self.batches))
-        return Call(_sort, Sort(rows * self.choice.per_row, self.num_experts, self.most_batches(rows), *places), 1)
+        return KernelCall(
+            _sort, Sort(rows * self.choice.per_row, self.num_experts, self.most_batches(rows), *places), 1
+        )
 
-    def sum_call(self, rows: int, products: int, residual: int, out: int, width: int) -> Call:
+    def sum_call(self, rows: int, products: int, residual: int, out: int, width: int) -> KernelCall:
         places = products, self.shares.ctypes.data, residual, residual != 0, out
         return rowwise_call(_sum, Sum(rows, *places, width, self.choice.per_row))
 

@@ -23,14 +23,14 @@ class Banded(NamedTuple):
     num_strips: int
 
 
-class Piece(NamedTuple):
+class MatrixSlice(NamedTuple):
     """A strip or a segment of a stored matrix."""
 
     offset: int
     length: int
 
 
-Pieces = Annotated[Any, Piece]
+Pieces = Annotated[Any, MatrixSlice]
 
 
 class StoredMatrix(NamedTuple):

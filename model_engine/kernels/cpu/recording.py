@@ -11,13 +11,13 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from model_engine.kernels.cpu.attention_metadata import Extent
-from model_engine.kernels.cpu.jobs import Call
+from model_engine.kernels.cpu.jobs import KernelCall
 from model_engine.kernels.cpu.memory import ActivationPool
-from model_engine.kernels.cpu.rowwise import CopyRows, copy_rows, rowwise_call
+from model_engine.kernels.cpu.rowwise import CopyRowsArgs, copy_rows, rowwise_call
 
 Interlude = Callable[[], object]  # Python that runs between two kernels
 # It holds the addresses of activations, so that their memory can be used again. None is nothing to do.
-Operation = Callable[[Extent], Call | Interlude | None]
+Operation = Callable[[Extent], KernelCall | Interlude | None]
 
 ACTIVE: ContextVar["Recording | None"] = ContextVar("recording", default=None)
 
@@ -82,7 +82,7 @@ class Recording(TorchFunctionMode):
             raise NotImplementedError("only copies of contiguous rows can be replayed")
         places = source.data_ptr(), source_rows, source.stride(0), target.data_ptr(), target.stride(0)
         width = target[0].numel()
-        self.operations.append(lambda extent: rowwise_call(copy_rows, CopyRows(extent.rows, *places, width)))
+        self.operations.append(lambda extent: rowwise_call(copy_rows, CopyRowsArgs(extent.rows, *places, width)))
         return target
 
 

@@ -7,7 +7,7 @@ import torch
 
 from model_engine.kernels.cpu.dtypes import widen
 from model_engine.kernels.cpu.jit import Floats, Integers, Stored, helper
-from model_engine.kernels.cpu.jobs import Call, Job, claim
+from model_engine.kernels.cpu.jobs import Job, KernelCall, claim
 from model_engine.kernels.cpu.machine import LANES
 from model_engine.kernels.cpu.operands import Pieces
 from model_engine.kernels.cpu.vectors import fma, keep_first, lane_sum, load_up_to, splat, store_up_to
@@ -16,8 +16,8 @@ from model_engine.kernels.interface import GIVEN
 _MOST_JOBS = 16
 
 
-def rowwise_call(kernel: Any, arguments: Any, stored: torch.dtype | None = None) -> Call:
-    return Call(kernel, arguments, min(arguments.rows, _MOST_JOBS), stored=stored)
+def rowwise_call(kernel: Any, arguments: Any, stored: torch.dtype | None = None) -> KernelCall:
+    return KernelCall(kernel, arguments, min(arguments.rows, _MOST_JOBS), stored=stored)
 
 
 @helper
@@ -28,7 +28,7 @@ def claimed_rows(job: Job, rows: int) -> range:
     return range(first, (job.number + 1) * rows // num_jobs if claim(job) else first)
 
 
-class RmsNorm(NamedTuple):
+class RmsNormArgs(NamedTuple):
     rows: int
     x: Floats
     weight: Floats
@@ -64,7 +64,7 @@ def rms_norm_row(
         store_up_to(target + column, count, normed)
 
 
-class LayerNorm(NamedTuple):
+class LayerNormArgs(NamedTuple):
     rows: int
     x: Floats
     weight: Floats
@@ -95,7 +95,7 @@ def layer_norm(arguments: Any, job: Job) -> None:
             )
 
 
-class Add(NamedTuple):
+class AddArgs(NamedTuple):
     rows: int
     x: Floats
     y: Floats
@@ -110,7 +110,7 @@ def add(arguments: Any, job: Job) -> None:
             out[at] = x[at] + y[at]
 
 
-class Embed(NamedTuple):
+class EmbedArgs(NamedTuple):
     rows: int
     token_ids: Integers
     table: Stored
@@ -135,7 +135,7 @@ def embed(arguments: Any, job: Job) -> None:
                 out[row * width + column] *= scales[(strip * num_groups + index) * LANES + lane]
 
 
-class Overlay(NamedTuple):
+class OverlayArgs(NamedTuple):
     rows: int
     token_ids: Integers
     given: Floats
@@ -151,7 +151,7 @@ def overlay(arguments: Any, job: Job) -> None:
             x[at] = given[at] if token_ids[row] == GIVEN else x[at] * np.float32(scale)
 
 
-class CopyRows(NamedTuple):
+class CopyRowsArgs(NamedTuple):
     rows: int
     source: Floats
     source_rows: Integers

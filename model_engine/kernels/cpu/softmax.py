@@ -21,7 +21,7 @@ from model_engine.kernels.cpu.vectors import (
 )
 
 
-class Sight(NamedTuple):
+class VisibleRange(NamedTuple):
     """A row sees the positions before `sinks`, and those from `first` to `end`. Its strips skip to `resume`."""
 
     sinks: int
@@ -32,7 +32,9 @@ class Sight(NamedTuple):
 
 
 @helper
-def add_bias(scores: Floats, strips: Pieces, num_strips: int, sight: Sight, bias: Floats, width: int, own: int) -> None:
+def add_bias(
+    scores: Floats, strips: Pieces, num_strips: int, sight: VisibleRange, bias: Floats, width: int, own: int
+) -> None:
     """The middle entry of `bias` is for the row's `own` position."""
     position = 0
     for strip in range(num_strips):
@@ -51,7 +53,7 @@ def add_bias(scores: Floats, strips: Pieces, num_strips: int, sight: Sight, bias
 
 
 @helper
-def exponentiate(scores: Floats, strips: Pieces, num_strips: int, sight: Sight, totals: Floats) -> None:
+def exponentiate(scores: Floats, strips: Pieces, num_strips: int, sight: VisibleRange, totals: Floats) -> None:
     """Turns scores in base 2 into numerators, and leaves LANES totals whose sum is the denominator.
 
     Positions out of sight become zeros. Adding those changes no bit, so a row cannot tell where its tile lies.
@@ -78,7 +80,7 @@ def exponentiate(scores: Floats, strips: Pieces, num_strips: int, sight: Sight, 
 
 
 @helper
-def _highest(scores: Floats, strips: Pieces, num_strips: int, sight: Sight) -> np.float32:
+def _highest(scores: Floats, strips: Pieces, num_strips: int, sight: VisibleRange) -> np.float32:
     highest, position = splat(-np.inf), sight.whole_strips * LANES
     for strip in range(sight.whole_strips):
         highest = at_least(highest, load(scores + strip * STRIP_STRIDE))
@@ -91,7 +93,7 @@ def _highest(scores: Floats, strips: Pieces, num_strips: int, sight: Sight) -> n
 
 
 @helper
-def _hide(strip: Floats, position: int, length: int, sight: Sight, filler: float) -> None:
+def _hide(strip: Floats, position: int, length: int, sight: VisibleRange, filler: float) -> None:
     count = min(length, sight.end - position)
     if count < LANES:
         store(strip, keep_first(load(strip), count, filler))

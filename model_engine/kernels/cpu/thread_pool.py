@@ -38,7 +38,7 @@ _LINGER_NS = 2_000_000  # for the next run. A sleeping helper is slow to wake, a
 _yield_core = types.ExternalFunction("sched_yield", types.int32())
 
 
-class Run(NamedTuple):
+class ProgramRun(NamedTuple):
     calls: Annotated[Any, NativeCall]
     num_calls: int
     num_threads: int
@@ -50,10 +50,10 @@ class Run(NamedTuple):
     scratch_floats: int  # for each thread
 
 
-_as_run = as_pointer_to(Run)
+_as_run = as_pointer_to(ProgramRun)
 
 
-class Team:
+class ThreadPool:
     """The thread that calls `run`, and its helpers."""
 
     def __init__(self, threads: int) -> None:
@@ -70,7 +70,7 @@ class Team:
                 self._scratch = aligned_floats(self._threads * scratch_floats)
             counters = np.zeros(1 + program.num_jobs, np.int32)
             first_counter = counters.ctypes.data
-            fields = Run(
+            fields = ProgramRun(
                 calls=program.calls.ctypes.data,
                 num_calls=len(program.calls),
                 num_threads=self._threads,

@@ -12,7 +12,7 @@ from torch.nn import functional
 from model_engine.kernels.activation import Activation, Gate
 from model_engine.kernels.cpu.machine import LANES, UNIT
 from model_engine.kernels.cpu.memory import WeightArena
-from model_engine.kernels.cpu.operands import Piece, ceil_div
+from model_engine.kernels.cpu.operands import MatrixSlice, ceil_div
 from model_engine.quantization.scaled_weight import ScaledWeight, Weight
 
 # A strip's segments alternate between this many parts of the matrix, because a core reads several streams faster.
@@ -83,9 +83,9 @@ def _arranged(weight: Tensor, halves: int, dtype: torch.dtype, arena: WeightAren
 def _pieces(num_strips: int, segments_per_stream: int, inputs: int) -> tuple[np.ndarray, np.ndarray]:
     segment_size = LANES * LANES
     strip_size = segments_per_stream * segment_size
-    strips = [Piece(strip * strip_size, LANES) for strip in range(num_strips + _MOST_STRIPS_AHEAD)]
+    strips = [MatrixSlice(strip * strip_size, LANES) for strip in range(num_strips + _MOST_STRIPS_AHEAD)]
     segments = [
-        Piece(
+        MatrixSlice(
             offset=segment % _STREAMS * num_strips * strip_size + segment // _STREAMS * segment_size,
             length=min(LANES, inputs - segment * LANES),
         )

@@ -13,8 +13,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton.messages import Window
-from model_engine.kernels.cuda.attention_metadata import ROWS_PER_TILE, SEGMENT_KEYS, Paging
+from baton.messages import SlidingWindow
+from model_engine.kernels.cuda.attention_metadata import ROWS_PER_TILE, SEGMENT_KEYS, CudaAttentionMetadata
 from model_engine.kernels.cuda.fp8 import readable
 from model_engine.kernels.cuda.launch import await_inputs, launch_options
 from model_engine.kernels.cuda.softmax import count_encoded, merge, no_sums, sum_segment, weighted_mean
@@ -41,25 +41,46 @@ class Head(NamedTuple):
     sees_encoded: bool = False  # and nothing else
     # These two may depend on the batch, since they change only which keys are read.
     skips_encoded: bool = False
-    follows_detours: bool = False
+    supports_tree_slots: bool = False
 
 
 def attend(
-    qkv: Tensor, cache: Tensor, paging: Paging, tile: AttentionTile, window: Window | None, bias: Tensor | None
+    qkv: Tensor,
+    cache: Tensor,
+    attn_metadata: CudaAttentionMetadata,
+    tile: AttentionTile,
+    window: SlidingWindow | None,
+    bias: Tensor | None,
 ) -> Tensor:
-    size, sinks = window or Window(0)
-    sight = {"skips_encoded": paging.shape.has_encoded, "follows_detours": paging.shape.has_detours}
-    return _attend(qkv, qkv.shape[1] - 2 * cache.shape[2], cache, paging, tile, bias, window=size, sinks=sinks, **sight)
+    size, sinks = window or SlidingWindow(0)
+    sight = {
+        "skips_encoded": attn_metadata.shape.has_encoded,
+        "supports_tree_slots": attn_metadata.shape.has_tree_slots,
+    }
+    return _attend(
+        qkv, qkv.shape[1] - 2 * cache.shape[2], cache, attn_metadata, tile, bias, window=size, sinks=sinks, **sight
+    )
 
 
 def attend_encoded(
-    qkv: Tensor, query_heads: int, cache: Tensor, paging: Paging, tile: AttentionTile, bias: Tensor | None
+    qkv: Tensor,
+    query_heads: int,
+    cache: Tensor,
+    attn_metadata: CudaAttentionMetadata,
+    tile: AttentionTile,
+    bias: Tensor | None,
 ) -> Tensor:
-    return _attend(qkv, query_heads, cache, paging, tile, bias, sees_encoded=True)
+    return _attend(qkv, query_heads, cache, attn_metadata, tile, bias, sees_encoded=True)
 
 
 def _attend(
-    qkv: Tensor, query_heads: int, cache: Tensor, paging: Paging, tile: AttentionTile, bias: Tensor | None, **sight: Any
+    qkv: Tensor,
+    query_heads: int,
+    cache: Tensor,
+    attn_metadata: CudaAttentionMetadata,
+    tile: AttentionTile,
+    bias: Tensor | None,
+    **sight: Any,
 ) -> Tensor:
     rows, heads, head_size = qkv.shape
     kv_heads, tokens_per_block = cache.shape[2:4]
@@ -70,15 +91,15 @@ def _attend(
     head = Head(*sizes, scale, keys, SEGMENT_KEYS, heads, 0 if bias is None else bias.shape[1], **sight)
     options = {"HEAD": Head(*map(tl.constexpr, head)), **launch_options()}
 
-    output, shape = qkv.new_empty(rows, query_heads * head_size), paging.shape
+    output, shape = qkv.new_empty(rows, query_heads * head_size), attn_metadata.shape
     if shape.tiles:
         _prefill_kernel[kv_heads, triton.cdiv(ROWS_PER_TILE * head.group, prefill.lanes), shape.tiles](
             qkv,
             readable(cache),
             bias,
             output,
-            paging.tiles,
-            paging.block_tables,
+            attn_metadata.tiles,
+            attn_metadata.block_tables,
             prefill.lanes,
             num_warps=prefill.warps,
             num_stages=prefill.stages,
@@ -95,8 +116,8 @@ def _attend(
             bias,
             mixed,
             statistics,
-            paging.decodes,
-            paging.block_tables,
+            attn_metadata.decodes,
+            attn_metadata.block_tables,
             decode.lanes,
             num_warps=decode.warps,
             num_stages=decode.stages,
@@ -106,8 +127,8 @@ def _attend(
             mixed,
             statistics,
             output,
-            paging.decodes,
-            paging.block_tables,
+            attn_metadata.decodes,
+            attn_metadata.block_tables,
             triton.next_power_of_2(head.group),
             **options,
         )

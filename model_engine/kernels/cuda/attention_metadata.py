@@ -19,10 +19,10 @@ from model_engine.kernels.interface import Span
 ROWS_PER_TILE = 32
 SEGMENT_KEYS = 512  # see attention.py
 _HEADER_SIZE = 2
-_NO_DETOUR = 1 << 30  # past every position
+_NO_TREE_SLOTS = 1 << 30  # past every position
 
 
-class PagingShape(NamedTuple):
+class AttentionMetadataShape(NamedTuple):
     """How much there is of each part. Spans of one row are *decodes*; the others are cut into *tiles*."""
 
     rows: int
@@ -32,10 +32,10 @@ class PagingShape(NamedTuple):
     blocks: int  # with all that comes before each table
     # Attention is compiled with these only where they are needed. With them, it also serves spans that have none.
     has_encoded: bool = False
-    has_detours: bool = False
+    has_tree_slots: bool = False
 
     @classmethod
-    def of(cls, spans: Sequence[Span]) -> "PagingShape":
+    def of(cls, spans: Sequence[Span]) -> "AttentionMetadataShape":
         rows = decodes = tiles = segments = blocks = num_encoded = num_detoured = 0
         for span in spans:
             rows += span.length
@@ -46,11 +46,11 @@ class PagingShape(NamedTuple):
                 tiles += -(-span.length // ROWS_PER_TILE)
             blocks += _HEADER_SIZE + len(span.blocks)
             num_encoded += span.num_encoded
-            num_detoured += len(span.detour)
+            num_detoured += len(span.tree_slots)
         blocks += 2 * num_detoured
-        return cls(rows, decodes, tiles, segments, blocks, has_encoded=num_encoded > 0, has_detours=num_detoured > 0)
+        return cls(rows, decodes, tiles, segments, blocks, has_encoded=num_encoded > 0, has_tree_slots=num_detoured > 0)
 
-    def holds(self, other: "PagingShape") -> bool:
+    def holds(self, other: "AttentionMetadataShape") -> bool:
         return all(room >= needed for room, needed in zip(self, other, strict=True))
 
     @property
@@ -59,10 +59,10 @@ class PagingShape(NamedTuple):
         return [-(-self.rows // 4) * 4] * 4 + [4 * self.decodes, 4 * self.tiles]
 
 
-class Paging(NamedTuple):
+class CudaAttentionMetadata(NamedTuple):
     """On the device. Unused entries are -1."""
 
-    shape: PagingShape
+    shape: AttentionMetadataShape
     positions: Tensor  # for each row
     places: Tensor  # for each row: where in its sequence its K and V go
     table_starts: Tensor  # for each row: where its block table starts in `block_tables`
@@ -72,14 +72,16 @@ class Paging(NamedTuple):
     block_tables: Tensor  # end to end, so that no kernel depends on a table width
 
     @classmethod
-    def within(cls, packed: Tensor, shape: PagingShape, block_tables: Tensor | None = None) -> "Paging":
+    def within(
+        cls, packed: Tensor, shape: AttentionMetadataShape, block_tables: Tensor | None = None
+    ) -> "CudaAttentionMetadata":
         """Views of `packed`. The block tables are the rest of it, unless they are given."""
         *parts, rest = packed.split([*shape.part_sizes, len(packed) - sum(shape.part_sizes)])
         parts.append(rest if block_tables is None else block_tables)
         return cls(shape, *parts)
 
 
-def pack_paging(spans: Sequence[Span], shape: PagingShape, tokens_per_block: int) -> np.ndarray:
+def pack_attn_metadata(spans: Sequence[Span], shape: AttentionMetadataShape, tokens_per_block: int) -> np.ndarray:
     """The whole array, with a copy of every block table."""
     block_tables: list[int] = []
     table_starts = []
@@ -92,15 +94,15 @@ def pack_paging(spans: Sequence[Span], shape: PagingShape, tokens_per_block: int
 
 def table_header(span: Span, tokens_per_block: int) -> tuple[int, ...]:
     """What comes before a span's block table. Without a detour it is the same at every step."""
-    if not span.detour:
-        return _NO_DETOUR, span.num_encoded
+    if not span.tree_slots:
+        return _NO_TREE_SLOTS, span.num_encoded
     header: list[int] = []
-    for place in reversed(span.detour):
+    for place in reversed(span.tree_slots):
         header += place % tokens_per_block, span.blocks[place // tokens_per_block]
-    return *header, span.start + span.length - len(span.detour), span.num_encoded
+    return *header, span.start + span.length - len(span.tree_slots), span.num_encoded
 
 
-def pack_rows(spans: Sequence[Span], table_starts: Sequence[int], shape: PagingShape) -> list[int]:
+def pack_rows(spans: Sequence[Span], table_starts: Sequence[int], shape: AttentionMetadataShape) -> list[int]:
     """All the parts but the block tables, given where each span's table starts."""
     positions: list[int] = []
     places: list[int] = []

@@ -5,11 +5,15 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from baton.messages import Window
+from baton.messages import SlidingWindow
 from model_engine.kernels.activation import Activation, Gate
 from model_engine.kernels.cuda import tiles
 from model_engine.kernels.cuda.attention import attend, attend_encoded
-from model_engine.kernels.cuda.attention_metadata import Paging, PagingShape, pack_paging
+from model_engine.kernels.cuda.attention_metadata import (
+    AttentionMetadataShape,
+    CudaAttentionMetadata,
+    pack_attn_metadata,
+)
 from model_engine.kernels.cuda.cublas import Cublas
 from model_engine.kernels.cuda.gate import apply_gate, pair_up
 from model_engine.kernels.cuda.grouped_matmul import grouped_linear
@@ -68,16 +72,18 @@ class CudaKernels(ReferenceKernels):
         rows = ScaledWeight(table.weight, table.scales.T, table.group).rows(token_ids)
         return rows.to_floats().to(self.activation_dtype)
 
-    def plan_paging(self, spans: Sequence[Span], tokens_per_block: int) -> Paging:
-        shape = PagingShape.of(spans)
-        return Paging.within(upload(pack_paging(spans, shape, tokens_per_block), self.device), shape)
+    def build_attn_metadata(self, spans: Sequence[Span], tokens_per_block: int) -> CudaAttentionMetadata:
+        shape = AttentionMetadataShape.of(spans)
+        return CudaAttentionMetadata.within(
+            upload(pack_attn_metadata(spans, shape, tokens_per_block), self.device), shape
+        )
 
     def linear(
         self,
         x: Tensor,
         matrix: DenseMatrix,
         residual: Tensor | None = None,
-        loras: tuple[DenseLoras, Paging] | None = None,
+        loras: tuple[DenseLoras, CudaAttentionMetadata] | None = None,
     ) -> Tensor:
         matrix = _on(x.device, matrix)
         if matrix.scales is None and not self.batch_invariant:
@@ -114,23 +120,40 @@ class CudaKernels(ReferenceKernels):
         return layer_norm(x, weight, bias, epsilon)
 
     def rotate_and_store(
-        self, qkv: Tensor, cos_sin: Tensor | None, cache: Tensor, paging: Paging, norms: HeadNorms | None = None
+        self,
+        qkv: Tensor,
+        cos_sin: Tensor | None,
+        cache: Tensor,
+        attn_metadata: CudaAttentionMetadata,
+        norms: HeadNorms | None = None,
     ) -> None:
         if cos_sin is None and norms is None:
-            store(qkv, cache, paging)
+            store(qkv, cache, attn_metadata)
         else:
-            rotate_and_store(qkv, cos_sin, cache, paging, norms)
+            rotate_and_store(qkv, cos_sin, cache, attn_metadata, norms)
 
     def attend(
-        self, qkv: Tensor, cache: Tensor, paging: Paging, window: Window | None = None, bias: Tensor | None = None
+        self,
+        qkv: Tensor,
+        cache: Tensor,
+        attn_metadata: CudaAttentionMetadata,
+        window: SlidingWindow | None = None,
+        bias: Tensor | None = None,
     ) -> Tensor:
         tile = self.attention_tile(qkv.shape[1] - 2 * cache.shape[2], cache, bias)
-        return attend(qkv, cache, paging, tile, window, bias)
+        return attend(qkv, cache, attn_metadata, tile, window, bias)
 
     def attend_encoded(
-        self, qkv: Tensor, query_heads: int, cache: Tensor, paging: Paging, bias: Tensor | None = None
+        self,
+        qkv: Tensor,
+        query_heads: int,
+        cache: Tensor,
+        attn_metadata: CudaAttentionMetadata,
+        bias: Tensor | None = None,
     ) -> Tensor:
-        return attend_encoded(qkv, query_heads, cache, paging, self.attention_tile(query_heads, cache, bias), bias)
+        return attend_encoded(
+            qkv, query_heads, cache, attn_metadata, self.attention_tile(query_heads, cache, bias), bias
+        )
 
     def matmul_ranges(self, matrix: DenseMatrix) -> list[RowRange]:
         """A product's tiles, from the card's table, or else the architecture's defaults."""
@@ -152,7 +175,11 @@ class CudaKernels(ReferenceKernels):
 
 
 def _fused_linear(
-    x: Tensor, matrix: DenseMatrix, tile: MatmulTile, residual: Tensor | None, loras: tuple[DenseLoras, Paging] | None
+    x: Tensor,
+    matrix: DenseMatrix,
+    tile: MatmulTile,
+    residual: Tensor | None,
+    loras: tuple[DenseLoras, CudaAttentionMetadata] | None,
 ) -> Tensor:
     if loras is None:
         return fixed_order_linear(x, matrix, tile, residual)

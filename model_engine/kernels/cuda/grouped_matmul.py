@@ -8,12 +8,12 @@ from model_engine.kernels.activation import Gate
 from model_engine.kernels.cuda.fp8 import readable
 from model_engine.kernels.cuda.launch import await_inputs, launch_options
 from model_engine.kernels.cuda.matmul import finish, multiply, operands_of, prepare_inputs, scale_group
-from model_engine.kernels.cuda.moe_routing import Routing
+from model_engine.kernels.cuda.moe_routing import CudaMoeRouting
 from model_engine.kernels.cuda.tiles import MatmulTile, experts_tile
 from model_engine.kernels.reference import DenseMatrix
 
 
-def grouped_linear(x: Tensor, matrix: DenseMatrix, routing: Routing) -> Tensor:
+def grouped_linear(x: Tensor, matrix: DenseMatrix, routing: CudaMoeRouting) -> Tensor:
     """The result has a row for each pair. `x` has one for each pair, or for each row of the step."""
     num_experts, outputs, inputs = matrix.weight.shape
     num_pairs = routing.shares.numel()

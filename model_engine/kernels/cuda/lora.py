@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from model_engine.kernels.cuda.attention_metadata import ROWS_PER_TILE, Paging
+from model_engine.kernels.cuda.attention_metadata import ROWS_PER_TILE, CudaAttentionMetadata
 from model_engine.kernels.cuda.launch import await_inputs, launch_options
 from model_engine.kernels.cuda.tiles import LORA_TILE
 from model_engine.kernels.dense_loras import RANK_STEP, DenseLoras
@@ -19,12 +19,21 @@ _INPUTS = tl.constexpr(LORA_TILE.inputs)
 _OUTPUTS = tl.constexpr(LORA_TILE.outputs)
 
 
-def apply_loras(x: Tensor, bank: DenseLoras, paging: Paging, result: Tensor, paired: bool, adds: bool) -> None:
+def apply_loras(
+    x: Tensor, bank: DenseLoras, attn_metadata: CudaAttentionMetadata, result: Tensor, paired: bool, adds: bool
+) -> None:
     """Writes or adds to the rows of `result` that have an adapter. `paired` interleaves the two projections."""
     _, num_parts, max_rank, inputs = bank.down.shape
-    splits, groups = triton.cdiv(inputs, _SPLIT_INPUTS.value), paging.shape.decodes + paging.shape.tiles
+    splits, groups = triton.cdiv(inputs, _SPLIT_INPUTS.value), attn_metadata.shape.decodes + attn_metadata.shape.tiles
     lowered = x.new_empty(len(x), num_parts, splits, max_rank, dtype=torch.float32)
-    shared = paging.decodes, paging.tiles, paging.lora_slots, bank.ranks, lowered, paging.shape.decodes
+    shared = (
+        attn_metadata.decodes,
+        attn_metadata.tiles,
+        attn_metadata.lora_slots,
+        bank.ranks,
+        lowered,
+        attn_metadata.shape.decodes,
+    )
     sizes = {"PARTS": num_parts, "MAX_RANK": max_rank, "SPLITS": splits, **launch_options()}
     sizes |= {"num_warps": LORA_TILE.warps, "num_stages": LORA_TILE.stages}
     _down_kernel[groups, splits, num_parts * max_rank // RANK_STEP](*shared, x, bank.down, INPUTS=inputs, **sizes)

@@ -16,18 +16,18 @@ from model_engine.kernels.interface import ExpertChoice
 _PAIRS_PER_PASS, _COLUMNS = tl.constexpr(1024), tl.constexpr(1024)
 
 
-class Routing(NamedTuple):
+class CudaMoeRouting(NamedTuple):
     shares: Tensor  # [rows, experts of a row]
     pairs: Tensor  # [experts, rows]: each one's, in order, as far as its count
     counts: Tensor  # [experts]
 
 
-def route(logits: Tensor, choice: ExpertChoice) -> Routing:
+def route(logits: Tensor, choice: ExpertChoice) -> CudaMoeRouting:
     rows, num_experts = logits.shape
     experts, shares = (logits.new_empty(rows, choice.per_row, dtype=dtype) for dtype in (torch.int32, torch.float32))
     padded = triton.next_power_of_2(num_experts)
     _choose_kernel[(rows,)](logits, experts, shares, num_experts, padded, *choice, num_warps=1, **launch_options())
-    routing = Routing(shares, experts.new_empty(num_experts, rows), experts.new_empty(num_experts))
+    routing = CudaMoeRouting(shares, experts.new_empty(num_experts, rows), experts.new_empty(num_experts))
     _sort_kernel[(num_experts,)](experts, routing.pairs, routing.counts, rows, choice.per_row, **launch_options())
     return routing
 

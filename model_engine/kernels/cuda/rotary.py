@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from model_engine.kernels.cuda.attention_metadata import Paging
+from model_engine.kernels.cuda.attention_metadata import CudaAttentionMetadata
 from model_engine.kernels.cuda.fp8 import narrowed, readable
 from model_engine.kernels.cuda.launch import await_inputs, launch_options
 from model_engine.kernels.cuda.tiles import ROWWISE_WARPS
@@ -12,7 +12,7 @@ from model_engine.kernels.interface import HeadNorms
 
 
 def rotate_and_store(
-    qkv: Tensor, cos_sin: Tensor | None, cache: Tensor, paging: Paging, norms: HeadNorms | None
+    qkv: Tensor, cos_sin: Tensor | None, cache: Tensor, attn_metadata: CudaAttentionMetadata, norms: HeadNorms | None
 ) -> None:
     rows, heads, head_size = qkv.shape
     kv_heads, tokens_per_block = cache.shape[2:4]
@@ -23,9 +23,9 @@ def rotate_and_store(
         query_norm,
         key_norm,
         readable(cache),
-        paging.places,
-        paging.table_starts,
-        paging.block_tables,
+        attn_metadata.places,
+        attn_metadata.table_starts,
+        attn_metadata.block_tables,
         EPSILON=epsilon,
         HEADS=heads,
         KV_HEADS=kv_heads,
@@ -38,11 +38,14 @@ def rotate_and_store(
     )
 
 
-def store(qkv: Tensor, cache: Tensor, paging: Paging) -> None:
+def store(qkv: Tensor, cache: Tensor, attn_metadata: CudaAttentionMetadata) -> None:
     """Stores keys and values with no norm and no rotation, so the queries are not read."""
     rows, heads, head_size = qkv.shape
     kv_heads, tokens_per_block = cache.shape[2:4]
-    tables, padded = (paging.places, paging.table_starts, paging.block_tables), triton.next_power_of_2(head_size)
+    tables, padded = (
+        (attn_metadata.places, attn_metadata.table_starts, attn_metadata.block_tables),
+        triton.next_power_of_2(head_size),
+    )
     sizes = heads, kv_heads, head_size, triton.next_power_of_2(2 * kv_heads), padded, tokens_per_block
     _store_kernel[(rows,)](qkv, readable(cache), *tables, *sizes, **launch_options())
 

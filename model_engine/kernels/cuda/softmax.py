@@ -54,7 +54,7 @@ def sum_segment(
     if HEAD.skips_encoded:
         num_encoded = count_encoded(block_table)
         start = tl.maximum(start, num_encoded // HEAD.keys * HEAD.keys)
-    turn = tl.load(block_table - 2) if HEAD.follows_detours else 0
+    turn = tl.load(block_table - 2) if HEAD.supports_tree_slots else 0
     for first_key in range(start, end, HEAD.keys):
         positions = tl.multiple_of(first_key, HEAD.keys) + tl.arange(0, HEAD.keys)
         # Later slots may hold NaN, which a weight of zero would not cancel, so they are never loaded.
@@ -72,8 +72,10 @@ def sum_segment(
 
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
         if HEAD.bias_width:
-            reach: tl.constexpr = HEAD.bias_width // 2
-            distances = tl.minimum(tl.maximum(positions[None, :] - lane_positions[:, None], -reach), reach)
+            window_policy: tl.constexpr = HEAD.bias_width // 2
+            distances = tl.minimum(
+                tl.maximum(positions[None, :] - lane_positions[:, None], -window_policy), window_policy
+            )
             scores = tl.fma(tl.load(lanes[2][:, None] + distances), _LOG2_E / HEAD.scale, scores)
         if MASKED:
             last_seen = end - 1 if HEAD.sees_encoded else lane_positions[:, None]
@@ -98,7 +100,7 @@ def _locate(
 ) -> tl.tuple:
     """Blocks and slots. Neither load waits for the other, which would keep Triton from fetching keys ahead."""
     entries, slots = positions // HEAD.tokens_per_block, positions % HEAD.tokens_per_block
-    if HEAD.follows_detours:
+    if HEAD.supports_tree_slots:
         moved = written & (positions >= turn)
         entries = tl.where(moved, -3 - 2 * (positions - turn), entries)
         slots = tl.where(moved, tl.load(block_table + entries - 1, mask=moved, other=0), slots)

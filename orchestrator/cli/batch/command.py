@@ -7,11 +7,11 @@ from contextlib import AbstractContextManager, closing
 from functools import cache
 
 from baton.errors import BatonError, ConfigError
-from orchestrator.cli.batch.grpc_caller import Server
-from orchestrator.cli.batch.input_file import Line, read_lines, survey
-from orchestrator.cli.batch.output import Output
+from orchestrator.cli.batch.grpc_caller import GrpcCaller
+from orchestrator.cli.batch.input_file import InputLine, read_lines, survey
+from orchestrator.cli.batch.output import BatchOutput
 from orchestrator.cli.batch.progress import progress_display
-from orchestrator.cli.batch.runner import Traffic
+from orchestrator.cli.batch.runner import BatchRunner
 from orchestrator.cli.batch.served_model import ServedModel
 from orchestrator.cli.batch.storage import check_job_files, locate
 from orchestrator.supervision.ray_session import is_ray_job
@@ -21,7 +21,7 @@ log = logging.getLogger("baton")
 CALLS_PER_WORKER = 128
 
 # Given the model that every line names, if there is one.
-Connect = Callable[[str | None], AbstractContextManager[Server]]
+Connect = Callable[[str | None], AbstractContextManager[GrpcCaller]]
 
 
 def run(arguments: Namespace, connect: Connect, identify: Callable[[], ServedModel]) -> None:
@@ -33,7 +33,7 @@ def run(arguments: Namespace, connect: Connect, identify: Callable[[], ServedMod
     if is_ray_job():
         check_job_files(source, target)
     found = survey(source)
-    with closing(read_lines(source)) as lines, closing(Output(target)) as output:
+    with closing(read_lines(source)) as lines, closing(BatchOutput(target)) as output:
         output.skip_answered(lines, served_model)
         num_kept = output.tally.rows
         if num_kept < found.num_lines:
@@ -43,7 +43,7 @@ def run(arguments: Namespace, connect: Connect, identify: Callable[[], ServedMod
             with connect(found.only_model) as server:
                 num_workers = len(server.status()["workers"])  # a wrong address or key fails here, without retries
                 concurrency = arguments.concurrency or CALLS_PER_WORKER * num_workers
-                traffic = Traffic(server, served_model(), concurrency, arguments.wait, found.only_model)
+                traffic = BatchRunner(server, served_model(), concurrency, arguments.wait, found.only_model)
                 _answer(lines, traffic, output, found.num_lines)
         output.finish()
     tally = output.tally
@@ -55,7 +55,7 @@ def run(arguments: Namespace, connect: Connect, identify: Callable[[], ServedMod
         log.info("The first error is in %s", tally.first_error)
 
 
-def _answer(lines: Iterator[Line], traffic: Traffic, output: Output, num_lines: int) -> None:
+def _answer(lines: Iterator[InputLine], traffic: BatchRunner, output: BatchOutput, num_lines: int) -> None:
     num_rows, num_errors = output.tally.rows, output.tally.errors
     try:
         with progress_display(num_lines, num_rows) as show:

@@ -7,7 +7,7 @@ from baton.errors import BatonError
 from orchestrator.cli.batch.storage import storage_errors
 
 
-class ScratchMap:
+class DiskMap:
     def __init__(self) -> None:
         # With no name, SQLite keeps 2 MB in memory and the rest in a file that not even a kill leaves behind.
         self._database = sqlite3.connect("")

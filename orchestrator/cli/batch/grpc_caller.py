@@ -19,7 +19,7 @@ LOW_PRIORITY = 1_000_000  # lower goes first, and other callers' default is 0
 
 
 @dataclass(frozen=True)
-class Reply:
+class CallResult:
     status: int
     body: bytes
 
@@ -35,7 +35,7 @@ class Reply:
         return msgspec.json.decode(self.body)["error"]
 
 
-class Server(Client):
+class GrpcCaller(Client):
     """Not on AsyncClient: an embedded cluster has grpc.aio on a loop of its own, and two loops trip over each other."""
 
     def __init__(
@@ -56,7 +56,7 @@ class Server(Client):
         # gRPC cancels a call that nothing refers to, so the callback holds it.
         call.add_done_callback(lambda _: self._finished.put((key, call)))
 
-    def replies(self, timeout_s: float) -> Iterator[tuple[int, Reply]]:
+    def replies(self, timeout_s: float) -> Iterator[tuple[int, CallResult]]:
         """Those that have come, each with its key, after waiting that long for the first."""
         with suppress(Empty):
             key, call = self._finished.get(timeout=timeout_s)
@@ -64,7 +64,7 @@ class Server(Client):
                 yield key, self._reply_to(call)
                 key, call = self._finished.get_nowait()
 
-    def _reply_to(self, call: Any) -> Reply:
+    def _reply_to(self, call: Any) -> CallResult:
         try:
             with self._baton_errors():
                 reply = call.result()
@@ -72,8 +72,8 @@ class Server(Client):
             raise
         except (BatonError, TimeoutError) as error:
             status = 429 if isinstance(error, OverloadedError) else 503
-            return Reply(status, msgspec.json.encode(error_body(status, str(error))))
-        return Reply(reply.status_code, reply.body)
+            return CallResult(status, msgspec.json.encode(error_body(status, str(error))))
+        return CallResult(reply.status_code, reply.body)
 
 
 def _demoted(body: Mapping[str, object]) -> Mapping[str, object]:

@@ -13,7 +13,7 @@ from fsspec.core import OpenFile
 
 from baton.errors import ConfigError
 from baton.protobuf import MAX_REQUEST_BYTES
-from orchestrator.cli.batch.disk_map import ScratchMap
+from orchestrator.cli.batch.disk_map import DiskMap
 from orchestrator.cli.batch.storage import Location, storage_errors
 
 MAX_LINE_BYTES = MAX_REQUEST_BYTES - (1 << 20)  # so that whatever is read can be sent
@@ -28,7 +28,7 @@ _ROUTE = re.compile(
 
 
 @dataclass(frozen=True)
-class Call:
+class BatchRequest:
     custom_id: str
     url: str
     body: dict[str, msgspec.Raw]
@@ -48,28 +48,28 @@ class _Fields(msgspec.Struct):
 
 
 @dataclass(frozen=True)
-class Flaw:
+class LineError:
     code: str
     message: str
 
 
 @dataclass(frozen=True)
-class Line:
+class InputLine:
     index: int  # among the lines that are not blank, from 0
     number: int  # as an editor counts
     digest: str
     size: int
     custom_id: str | None
-    content: Call | Flaw
+    content: BatchRequest | LineError
 
 
 @dataclass(frozen=True)
-class Survey:
+class InputSummary:
     num_lines: int
     only_model: str | None  # if every call names the same one
 
 
-def survey(source: Location) -> Survey:
+def survey(source: Location) -> InputSummary:
     """Reads the whole input, and refuses what is not a batch file at all."""
     if source.is_local and Path(source.path).exists() and not Path(source.path).is_file():
         raise ConfigError(f"{source.name} is not a regular file")
@@ -77,38 +77,38 @@ def survey(source: Location) -> Survey:
     models: set[str | None] = set()
     for line in _parsed_lines(source):
         num_lines, first = num_lines + 1, first or line
-        if isinstance(line.content, Call) and len(models) < 2:
+        if isinstance(line.content, BatchRequest) and len(models) < 2:
             models.add(_model_of(line.content))
     if first is None:
         raise ConfigError(f"{source.name} is empty")
     if not models:
-        assert isinstance(first.content, Flaw)
+        assert isinstance(first.content, LineError)
         raise ConfigError(
             f"{source.name} has no batch request on any line; line {first.number} {first.content.message}"
         )
-    return Survey(num_lines, models.pop() if len(models) == 1 else None)
+    return InputSummary(num_lines, models.pop() if len(models) == 1 else None)
 
 
-def read_lines(source: Location) -> Generator[Line, None, None]:
-    with closing(ScratchMap()) as first_uses:
+def read_lines(source: Location) -> Generator[InputLine, None, None]:
+    with closing(DiskMap()) as first_uses:
         for line in _parsed_lines(source):
-            if isinstance(line.content, Call):
+            if isinstance(line.content, BatchRequest):
                 first_use = first_uses.setdefault(line.content.custom_id, line.number)
                 if first_use != line.number:
-                    line = replace(line, content=Flaw("duplicate_custom_id", f"has line {first_use}'s custom_id"))
+                    line = replace(line, content=LineError("duplicate_custom_id", f"has line {first_use}'s custom_id"))
             yield line
 
 
-def _parsed_lines(source: Location) -> Iterator[Line]:
+def _parsed_lines(source: Location) -> Iterator[InputLine]:
     for index, (number, data, is_too_long) in enumerate(_filled_lines(source)):
         if index == 0 and (data == b"[" or (data.startswith(b"[") and data.endswith(b","))):
             raise ConfigError(f"{source.name} is a JSON array, not one object a line; `jq -c '.[]'` converts it")
         # Stored outputs hold this digest, so it can never change.
         digest = hashlib.sha256(b"%d:%b" % (index, data)).hexdigest()[:32]
-        too_long = Flaw("line_too_long", f"is longer than {MAX_LINE_BYTES >> 20} MiB")
+        too_long = LineError("line_too_long", f"is longer than {MAX_LINE_BYTES >> 20} MiB")
         content = too_long if is_too_long else _parse(data)
-        custom_id = content.custom_id if isinstance(content, Call) else _custom_id_of(data)
-        yield Line(index, number, digest, len(data), custom_id, content)
+        custom_id = content.custom_id if isinstance(content, BatchRequest) else _custom_id_of(data)
+        yield InputLine(index, number, digest, len(data), custom_id, content)
 
 
 def _filled_lines(source: Location) -> Iterator[tuple[int, bytes, bool]]:
@@ -124,33 +124,33 @@ def _filled_lines(source: Location) -> Iterator[tuple[int, bytes, bool]]:
                 yield number, data, was_cut or len(data) > MAX_LINE_BYTES
 
 
-def _parse(data: bytes) -> Call | Flaw:
+def _parse(data: bytes) -> BatchRequest | LineError:
     try:
         return _call_from(msgspec.json.decode(data.decode(), type=_Fields))
     except UnicodeDecodeError:
-        return Flaw("invalid_encoding", "is not UTF-8; save the file as UTF-8")
+        return LineError("invalid_encoding", "is not UTF-8; save the file as UTF-8")
     except msgspec.ValidationError:
-        return Flaw("invalid_request", "is not an object with a custom_id, a url and a body that is an object too")
+        return LineError("invalid_request", "is not an object with a custom_id, a url and a body that is an object too")
     except _JSON_ERRORS as error:
-        return Flaw(
+        return LineError(
             "invalid_json_line", f"is not one JSON object{_text_at(error, data)}; check its quotes and brackets"
         )
 
 
-def _call_from(fields: _Fields) -> Call | Flaw:
+def _call_from(fields: _Fields) -> BatchRequest | LineError:
     if fields.id_text is None:
-        return Flaw("invalid_request", "needs a custom_id: a string that no other line has")
+        return LineError("invalid_request", "needs a custom_id: a string that no other line has")
     if fields.method is not None and str(fields.method).upper() != "POST":
-        return Flaw("invalid_request", "has a method other than POST; write POST, or leave it out")
+        return LineError("invalid_request", "has a method other than POST; write POST, or leave it out")
     if not isinstance(fields.url, str):
-        return Flaw("invalid_request", "needs a url, such as /v1/chat/completions")
+        return LineError("invalid_request", "needs a url, such as /v1/chat/completions")
     body = msgspec.json.decode(fields.body, type=dict[str, msgspec.Raw])
     match = _ROUTE.fullmatch(fields.url.strip())
     if match is None:
-        return Call(fields.id_text, fields.url, body)  # the server says which routes it has
+        return BatchRequest(fields.id_text, fields.url, body)  # the server says which routes it has
     if match["deployment"]:
         body.setdefault("model", msgspec.Raw(msgspec.json.encode(match["deployment"])))
-    return Call(fields.id_text, f"/v1/{match['route']}", body)
+    return BatchRequest(fields.id_text, f"/v1/{match['route']}", body)
 
 
 def _text_at(error: Exception, data: bytes) -> str:
@@ -169,7 +169,7 @@ def _custom_id_of(data: bytes) -> str | None:
         return None
 
 
-def _model_of(call: Call) -> str | None:
+def _model_of(call: BatchRequest) -> str | None:
     try:
         return msgspec.json.decode(call.body.get("model", b"null"), type=str)
     except _JSON_ERRORS:

@@ -14,7 +14,7 @@ SAVE_INTERVAL_S = 5.0
 BLOCK_BYTES = 8 << 20
 
 
-class PartedOutput:
+class MultipartOutput:
     """A part is named after the number of rows before it, so each leads to the next and nothing has to be listed."""
 
     def __init__(self, target: Location) -> None:

@@ -8,10 +8,10 @@ from fsspec.utils import infer_compression
 
 from baton.errors import BatonError, ConfigError
 from orchestrator.cli.batch.appended_output import AppendedOutput
-from orchestrator.cli.batch.disk_map import ScratchMap
-from orchestrator.cli.batch.input_file import Line
-from orchestrator.cli.batch.multipart_output import FOLDER_SUFFIX, PartedOutput
-from orchestrator.cli.batch.output_rows import ID_PREFIX, Row, Tally, could_start_a_row, decode_row, id_of
+from orchestrator.cli.batch.disk_map import DiskMap
+from orchestrator.cli.batch.input_file import InputLine
+from orchestrator.cli.batch.multipart_output import FOLDER_SUFFIX, MultipartOutput
+from orchestrator.cli.batch.output_rows import ID_PREFIX, OutputRow, RowCounts, could_start_a_row, decode_row, id_of
 from orchestrator.cli.batch.served_model import ServedModel
 from orchestrator.cli.batch.storage import Location, storage_errors
 
@@ -34,18 +34,18 @@ class RowStore(Protocol):
         """Saves what has been appended."""
 
 
-class Output:
+class BatchOutput:
     def __init__(self, target: Location) -> None:
         if infer_compression(target.path):
             raise ConfigError(f"{target.name}: the output is not compressed, so give it a name such as out.jsonl")
-        self.tally = Tally()
+        self.tally = RowCounts()
         self._name = target.name
         self._traces = "this one" if target.is_local else f"this one and the folder {target.name}{FOLDER_SUFFIX}"
         with self._write_errors(ConfigError):
-            self._store: RowStore = AppendedOutput(target) if target.is_local else PartedOutput(target)
-        self._early_rows = ScratchMap()  # by index: those that wait for a slower one before them
+            self._store: RowStore = AppendedOutput(target) if target.is_local else MultipartOutput(target)
+        self._early_rows = DiskMap()  # by index: those that wait for a slower one before them
 
-    def skip_answered(self, lines: Iterator[Line], served_model: Callable[[], ServedModel]) -> None:
+    def skip_answered(self, lines: Iterator[InputLine], served_model: Callable[[], ServedModel]) -> None:
         """Takes from `lines` one for each stored row, and refuses a file of another input or another model."""
         with storage_errors(f"cannot read {self._name}"):
             for data in self._store.stored():
@@ -59,7 +59,7 @@ class Output:
         with self._write_errors(ConfigError):
             self._store.prepare()
 
-    def add(self, index: int, row: Row) -> None:
+    def add(self, index: int, row: OutputRow) -> None:
         if index != self.tally.rows:
             self._early_rows.setdefault(index, row.encode())
             return
@@ -82,12 +82,12 @@ class Output:
         with self._write_errors():
             self._store.close()
 
-    def _append(self, row: Row) -> None:
+    def _append(self, row: OutputRow) -> None:
         with self._write_errors():
             self._store.append(row.encode())
         self.tally.add(row)
 
-    def _checked(self, row: Row | None, line: Line | None) -> Row:
+    def _checked(self, row: OutputRow | None, line: InputLine | None) -> OutputRow:
         if row is None or not row.id.startswith(ID_PREFIX):
             cause = "was not written by `baton batch`"
         elif line is None:
@@ -101,7 +101,7 @@ class Output:
             f"Name another output, or remove {self._traces}"
         )
 
-    def _require_same_model(self, row: Row, served_model: Callable[[], ServedModel]) -> None:
+    def _require_same_model(self, row: OutputRow, served_model: Callable[[], ServedModel]) -> None:
         if other := row.other_model(served_model):
             raise ConfigError(
                 f"{self._name} holds another model's answers: its row {self.tally.rows + 1} came from {other}. "

@@ -7,8 +7,8 @@ from typing import Any
 
 import msgspec
 
-from orchestrator.cli.batch.grpc_caller import Reply
-from orchestrator.cli.batch.input_file import Flaw, Line
+from orchestrator.cli.batch.grpc_caller import CallResult
+from orchestrator.cli.batch.input_file import InputLine, LineError
 from orchestrator.cli.batch.served_model import ServedModel
 
 ID_PREFIX = "batch_req_v1_"
@@ -36,7 +36,7 @@ class _Body(msgspec.Struct):
     error: dict[str, Any] = {}
 
 
-class Row(msgspec.Struct):
+class OutputRow(msgspec.Struct):
     id: str
     custom_id: str | None
     response: _Response | None
@@ -65,31 +65,31 @@ class Row(msgspec.Struct):
 
 
 @dataclass
-class Tally:
+class RowCounts:
     rows: int = 0
     errors: int = 0
     first_error: str = ""
 
-    def add(self, row: Row) -> None:
+    def add(self, row: OutputRow) -> None:
         self.rows += 1
         if row.failure is not None:
             self.errors += 1
             self.first_error = self.first_error or f"row {self.rows}: {row.failure[:300]!r}"
 
 
-def id_of(line: Line) -> str:
+def id_of(line: InputLine) -> str:
     return ID_PREFIX + line.digest
 
 
-def flaw_row(line: Line, flaw: Flaw) -> Row:
-    return Row(id_of(line), line.custom_id, None, _Error(flaw.code, f"line {line.number} {flaw.message}"))
+def flaw_row(line: InputLine, flaw: LineError) -> OutputRow:
+    return OutputRow(id_of(line), line.custom_id, None, _Error(flaw.code, f"line {line.number} {flaw.message}"))
 
 
-def reply_row(line: Line, reply: Reply, served_model: ServedModel) -> Row:
+def reply_row(line: InputLine, reply: CallResult, served_model: ServedModel) -> OutputRow:
     """As in OpenAI's batches, an HTTP failure is a response like any other, and `error` stays null."""
     fingerprints = served_model.fingerprints_for(_decode_body(reply.body).model)
     request_id = "_".join(["req", line.digest, *fingerprints])
-    return Row(id_of(line), line.custom_id, _Response(reply.status, request_id, msgspec.Raw(reply.body)), None)
+    return OutputRow(id_of(line), line.custom_id, _Response(reply.status, request_id, msgspec.Raw(reply.body)), None)
 
 
 def _decode_body(body: bytes | msgspec.Raw) -> _Body:
@@ -99,9 +99,9 @@ def _decode_body(body: bytes | msgspec.Raw) -> _Body:
         return _Body()
 
 
-def decode_row(data: bytes) -> Row | None:
+def decode_row(data: bytes) -> OutputRow | None:
     try:
-        return msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8), type=Row)
+        return msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8), type=OutputRow)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         return None
 

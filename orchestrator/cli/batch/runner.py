@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 
 from baton.errors import ConfigError, UnavailableError
-from orchestrator.cli.batch.grpc_caller import Reply, Server
-from orchestrator.cli.batch.input_file import Call, Flaw, Line
-from orchestrator.cli.batch.output_rows import Row, flaw_row, reply_row
+from orchestrator.cli.batch.grpc_caller import CallResult, GrpcCaller
+from orchestrator.cli.batch.input_file import BatchRequest, InputLine, LineError
+from orchestrator.cli.batch.output_rows import OutputRow, flaw_row, reply_row
 from orchestrator.cli.batch.served_model import ServedModel
 from orchestrator.frontends.openai.errors import OUT_OF_TRIES_CODE
 
@@ -22,7 +22,7 @@ TRIES_IF_UNAVAILABLE = 20  # the server went away or refused, each time just aft
 _PROBE = -1  # a key that is no line's index
 
 
-class Traffic:
+class BatchRunner:
     """A full queue narrows the window of open calls. After a failure only a probe is sent, until one succeeds.
 
     So an outage, however long, costs a line one try, and a line that uses up its tries failed on a working server.
@@ -30,7 +30,7 @@ class Traffic:
 
     def __init__(
         self,
-        server: Server,
+        server: GrpcCaller,
         served_model: ServedModel,
         concurrency: int,
         patience_s: float,
@@ -40,7 +40,7 @@ class Traffic:
         self._server, self._concurrency, self._patience_s = server, concurrency, patience_s
         self._only_model, self._clock = only_model, clock
         self._served_model = served_model
-        self._held: dict[int, Line] = {}  # by index
+        self._held: dict[int, InputLine] = {}  # by index
         self._held_bytes = 0
         self._unsent: list[int] = []  # a heap, because the output waits for the earliest line
         self._failures: Counter[int] = Counter()
@@ -49,11 +49,11 @@ class Traffic:
         self._probe_at: float | None = None  # None unless a probe is due
         self._has_warned = False
 
-    def run(self, lines: Iterator[Line]) -> Iterator[tuple[int, Row] | None]:
+    def run(self, lines: Iterator[InputLine]) -> Iterator[tuple[int, OutputRow] | None]:
         """Each line's index and row, as they finish. None comes at least every `PAUSE_S`, for the caller's upkeep."""
         while True:
             while self._has_room() and (line := next(lines, None)):
-                if isinstance(line.content, Flaw):
+                if isinstance(line.content, LineError):
                     yield line.index, flaw_row(line, line.content)
                 else:
                     self._hold(line)
@@ -78,12 +78,12 @@ class Traffic:
     def _has_room(self) -> bool:
         return len(self._held) < self._concurrency and self._held_bytes < MAX_HELD_BYTES
 
-    def _hold(self, line: Line) -> None:
+    def _hold(self, line: InputLine) -> None:
         self._held[line.index] = line
         self._held_bytes += line.size
         heapq.heappush(self._unsent, line.index)
 
-    def _release(self, index: int) -> Line:
+    def _release(self, index: int) -> InputLine:
         line = self._held.pop(index)
         self._held_bytes -= line.size
         del self._failures[index]
@@ -98,10 +98,10 @@ class Traffic:
             self._window, self._widen_at = min(2 * self._window + 1, self._concurrency), now + PAUSE_S
         while self._failing_since is None and self._unsent and self._num_open < self._window:
             line = self._held[heapq.heappop(self._unsent)]
-            assert isinstance(line.content, Call)
+            assert isinstance(line.content, BatchRequest)
             self._server.send(line.index, line.content.url, line.content.body)
 
-    def _is_final(self, index: int, reply: Reply) -> bool:
+    def _is_final(self, index: int, reply: CallResult) -> bool:
         if reply.status == 429:
             self._window, self._widen_at = self._num_open - 1, self._clock() + PAUSE_S
             return False
@@ -115,7 +115,7 @@ class Traffic:
         is_faulty = reply.status != 503
         return self._failures[index] >= (TRIES_IF_FAULTY if is_faulty else TRIES_IF_UNAVAILABLE)
 
-    def _on_probe(self, reply: Reply) -> None:
+    def _on_probe(self, reply: CallResult) -> None:
         assert self._failing_since is not None
         problem = self._check_model() if reply.status < 500 else reply.error_message
         if problem is None:

@@ -7,11 +7,11 @@ from argparse import Namespace
 from tqdm import tqdm
 
 from orchestrator.cli.bench.endpoint import as_error, connect, key_from_environment
-from orchestrator.cli.bench.report import Report
+from orchestrator.cli.bench.report import BenchReport
 from orchestrator.cli.bench.sender import Sender
-from orchestrator.cli.bench.settings import Settings, plan_run
-from orchestrator.cli.bench.timeline import Limits, Timeline
-from orchestrator.cli.bench.workload import Prompts, Shape
+from orchestrator.cli.bench.settings import BenchSettings, plan_run
+from orchestrator.cli.bench.timeline import LatencyLimits, RequestTiming
+from orchestrator.cli.bench.workload import Prompts, RequestShape
 from orchestrator.cli.output_paths import require_plot_path, writing
 from orchestrator.utils.open_files import raise_open_file_limit
 
@@ -33,13 +33,13 @@ def run(arguments: Namespace) -> None:
 
 
 class _Measurement:
-    def __init__(self, arguments: Namespace, settings: Settings) -> None:
+    def __init__(self, arguments: Namespace, settings: BenchSettings) -> None:
         self._arguments = arguments
         self._settings = settings
-        self._limits = Limits(arguments.ttft_ms, arguments.gap_ms)
-        self.report: Report | None = None
+        self._limits = LatencyLimits(arguments.ttft_ms, arguments.gap_ms)
+        self.report: BenchReport | None = None
 
-    async def run(self, shapes: list[Shape]) -> None:
+    async def run(self, shapes: list[RequestShape]) -> None:
         arguments, settings = self._arguments, self._settings
         api_key = arguments.api_key or key_from_environment(arguments.url)
         async with connect(arguments.url, arguments.model, api_key) as endpoint:
@@ -51,7 +51,7 @@ class _Measurement:
             finally:
                 progress.close()
                 if sender.timelines:
-                    self.report = Report(
+                    self.report = BenchReport(
                         url=endpoint.url,
                         model=endpoint.model,
                         dialect=endpoint.dialect,
@@ -63,13 +63,13 @@ class _Measurement:
 
 
 class _Progress:
-    def __init__(self, total: int, limits: Limits) -> None:
+    def __init__(self, total: int, limits: LatencyLimits) -> None:
         self._limits = limits
         self._slow = self._failed = 0
         interval_s = 0.5 if sys.stderr.isatty() else 10  # a log keeps every redraw
         self._bar = tqdm(total=total, unit=" requests", mininterval=interval_s, miniters=1, smoothing=0)
 
-    def count(self, timeline: Timeline) -> None:
+    def count(self, timeline: RequestTiming) -> None:
         if timeline.failure:
             self._failed += 1
         elif not self._limits.met_by(timeline):
@@ -81,7 +81,7 @@ class _Progress:
         self._bar.close()
 
 
-def _write(report: Report, arguments: Namespace) -> None:
+def _write(report: BenchReport, arguments: Namespace) -> None:
     print(report.table(), file=sys.stderr if arguments.json else sys.stdout, flush=True)
     if arguments.json:
         print(report.json(), flush=True)

@@ -17,12 +17,12 @@ from baton.credentials import API_KEY_VARIABLE, without_key
 from baton.errors import BatonError, ConfigError, UnavailableError
 from baton.proxies import is_this_machine
 from orchestrator.cli.bench.stream import StreamReader, error_message
-from orchestrator.cli.bench.timeline import Failure, Timeline
-from orchestrator.cli.bench.workload import TOKEN_IDS, Shape
+from orchestrator.cli.bench.timeline import Failure, RequestTiming
+from orchestrator.cli.bench.workload import TOKEN_IDS, RequestShape
 
 CONNECT_TIMEOUT_S = 30
 SILENCE_TIMEOUT_S = 600
-_PROBE = Shape(input_tokens=2, output_tokens=2)
+_PROBE = RequestShape(input_tokens=2, output_tokens=2)
 _NOT_UNDERSTOOD = (400, 422, 500)
 # After a space, each is one token in common vocabularies.
 _WORDS = "the of and to in is it you that he was for on are with as his they be at one have this from or had by"
@@ -30,14 +30,14 @@ _WORD_LIST = [f" {word}" for word in _WORDS.split()]
 
 
 @dataclass(frozen=True)
-class Dialect:
+class ApiFeatures:
     """What a server understands, of the two things that make a request's lengths exact."""
 
     token_ids: bool
     ignore_eos: bool
 
 
-_DIALECTS = [Dialect(token_ids, ignore_eos) for ignore_eos in (True, False) for token_ids in (True, False)]
+_DIALECTS = [ApiFeatures(token_ids, ignore_eos) for ignore_eos in (True, False) for token_ids in (True, False)]
 
 
 class _Model(msgspec.Struct):
@@ -58,10 +58,10 @@ class Endpoint:
     session: aiohttp.ClientSession
     url: str
     model: str
-    dialect: Dialect
+    dialect: ApiFeatures
     api_key: str | None = field(default=None, repr=False)  # the session sends it; this copy is to hide it in failures
 
-    async def complete(self, prompt: list[int], timeline: Timeline) -> None:
+    async def complete(self, prompt: list[int], timeline: RequestTiming) -> None:
         """Sends one request and fills in its timeline. A failure is recorded there, and not raised."""
         body = aiohttp.BytesPayload(self._body(prompt, timeline.shape.output_tokens), content_type="application/json")
         clock = asyncio.get_running_loop().time
@@ -159,7 +159,7 @@ async def _probe(session: aiohttp.ClientSession, url: str, model: str, api_key: 
     """Takes the most exact dialect that the server answers."""
     for dialect in _DIALECTS:
         endpoint = Endpoint(session, url, model, dialect, api_key)
-        timeline = Timeline(_PROBE, now(), now())
+        timeline = RequestTiming(_PROBE, now(), now())
         await endpoint.complete([TOKEN_IDS[0], TOKEN_IDS[-1]], timeline)
         if timeline.failure is None:
             return endpoint

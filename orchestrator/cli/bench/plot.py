@@ -6,15 +6,15 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from orchestrator.cli.bench.report import Report
-from orchestrator.cli.bench.timeline import GAP_PERCENTILE, Timeline
+from orchestrator.cli.bench.report import BenchReport
+from orchestrator.cli.bench.timeline import GAP_PERCENTILE, RequestTiming
 
 _GOOD, _SLOW, _FAILED = "#0072b2", "#e69f00", "#c00000"
 _MAX_BINS = 40
 _TOKENS_A_BIN = 20  # with fewer, the curve shows where the bins' edges fall
 
 
-def draw(report: Report) -> Figure:
+def draw(report: BenchReport) -> Figure:
     figure = Figure(figsize=(11, 8), layout="constrained")
     title = f"{report.model}\n{report.settings.describe()}\nGoodput {report.goodput()}"
     figure.suptitle(title, fontsize=11, parse_math=False)
@@ -35,11 +35,11 @@ def draw(report: Report) -> Figure:
     return figure
 
 
-def save_plot(report: Report, path: Path) -> None:
+def save_plot(report: BenchReport, path: Path) -> None:
     draw(report).savefig(path, dpi=120)
 
 
-def _requests(axes: Axes, report: Report, seconds: list[tuple[Timeline, float]], limit_ms: float) -> None:
+def _requests(axes: Axes, report: BenchReport, seconds: list[tuple[RequestTiming, float]], limit_ms: float) -> None:
     started_at = report.timelines[0].sent_at
     for is_good, colour, marker, label in (
         (True, _GOOD, "o", "within both limits"),
@@ -56,7 +56,7 @@ def _requests(axes: Axes, report: Report, seconds: list[tuple[Timeline, float]],
     axes.set(xlabel="sent at, s", ylabel="ms", ylim=(0, top))
 
 
-def _token_flow(axes: Axes, report: Report, succeeded: list[Timeline]) -> None:
+def _token_flow(axes: Axes, report: BenchReport, succeeded: list[RequestTiming]) -> None:
     times = np.concatenate([[], *(each.token_times for each in succeeded)]) - report.timelines[0].sent_at
     tokens_a_chunk = [each.output_tokens / len(each.token_times) for each in succeeded]
     weights = np.repeat(tokens_a_chunk, [len(each.token_times) for each in succeeded])
@@ -66,7 +66,7 @@ def _token_flow(axes: Axes, report: Report, succeeded: list[Timeline]) -> None:
     axes.set(title="Output throughput", xlabel="time, s", ylabel="tokens/s")
 
 
-def _gap_tail(axes: Axes, succeeded: list[Timeline]) -> None:
+def _gap_tail(axes: Axes, succeeded: list[RequestTiming]) -> None:
     axes.set(title="All gaps between tokens", xlabel="gap, ms", ylabel="share of gaps at least this long")
     gaps_ms = np.sort(np.concatenate([[], *(each.gaps_s for each in succeeded)])) * 1000
     if len(gaps_ms):

@@ -6,10 +6,10 @@ from dataclasses import asdict, astuple, dataclass, fields
 from functools import cached_property
 from typing import Any
 
-from orchestrator.cli.bench.endpoint import Dialect
-from orchestrator.cli.bench.settings import Settings
+from orchestrator.cli.bench.endpoint import ApiFeatures
+from orchestrator.cli.bench.settings import BenchSettings
 from orchestrator.cli.bench.summary import Spread, Summary, summarise
-from orchestrator.cli.bench.timeline import GAP_PERCENTILE, Limits, Timeline
+from orchestrator.cli.bench.timeline import GAP_PERCENTILE, LatencyLimits, RequestTiming
 
 FORMAT_VERSION = 1  # changes when a field is removed or changes its meaning, not when one is added
 NOTABLE_DELAY_S = 0.1
@@ -18,13 +18,13 @@ _LABEL_WIDTH = 21
 
 
 @dataclass(frozen=True, kw_only=True)
-class Report:
+class BenchReport:
     url: str
     model: str
-    dialect: Dialect
-    settings: Settings
-    limits: Limits
-    timelines: list[Timeline]
+    dialect: ApiFeatures
+    settings: BenchSettings
+    limits: LatencyLimits
+    timelines: list[RequestTiming]
     longest_delay_s: float
 
     @cached_property
@@ -95,7 +95,7 @@ class Report:
         if self.longest_delay_s > NOTABLE_DELAY_S:
             yield f"requests left up to {self.longest_delay_s * 1000:,.0f} ms late: the load generator was short of CPU"
 
-    def _request(self, timeline: Timeline) -> dict[str, Any]:
+    def _request(self, timeline: RequestTiming) -> dict[str, Any]:
         return {
             "sent_s": round(timeline.sent_at - self.timelines[0].sent_at, 6),
             "input_tokens": timeline.input_tokens or timeline.shape.input_tokens,

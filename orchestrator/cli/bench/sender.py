@@ -4,23 +4,23 @@ import asyncio
 from collections.abc import Callable, Iterable
 
 from orchestrator.cli.bench.endpoint import Endpoint, now
-from orchestrator.cli.bench.timeline import Timeline
-from orchestrator.cli.bench.workload import Prompts, Shape
+from orchestrator.cli.bench.timeline import RequestTiming
+from orchestrator.cli.bench.workload import Prompts, RequestShape
 
 
 class Sender:
     """`timelines` is in order of sending, and stays valid if the run is cancelled."""
 
     def __init__(
-        self, endpoint: Endpoint, prompts: Prompts, on_end: Callable[[Timeline], None] = lambda timeline: None
+        self, endpoint: Endpoint, prompts: Prompts, on_end: Callable[[RequestTiming], None] = lambda timeline: None
     ) -> None:
         self._endpoint = endpoint
         self._prompts = prompts
         self._on_end = on_end
-        self.timelines: list[Timeline] = []
+        self.timelines: list[RequestTiming] = []
         self.longest_delay_s = 0.0  # behind an arrival time: the load generator's own fault
 
-    async def concurrently(self, shapes: Iterable[Shape], streams: int) -> None:
+    async def concurrently(self, shapes: Iterable[RequestShape], streams: int) -> None:
         """Each stream sends its next request when its last one ends."""
         unsent = iter(shapes)
 
@@ -32,7 +32,7 @@ class Sender:
             for _ in range(streams):
                 tasks.create_task(stream())
 
-    async def on_schedule(self, shapes: Iterable[Shape], *, skip_idle: bool = False) -> None:
+    async def on_schedule(self, shapes: Iterable[RequestShape], *, skip_idle: bool = False) -> None:
         """Arrivals do not wait for answers. `skip_idle` cuts out the time in which no request is open."""
         started_at = now()
         in_flight: set[asyncio.Task[None]] = set()
@@ -52,8 +52,8 @@ class Sender:
                 in_flight.add(task)
                 task.add_done_callback(in_flight.discard)
 
-    async def _send(self, shape: Shape, prompt: list[int]) -> None:
-        timeline = Timeline(shape, sent_at=now(), ended_at=now())
+    async def _send(self, shape: RequestShape, prompt: list[int]) -> None:
+        timeline = RequestTiming(shape, sent_at=now(), ended_at=now())
         self.timelines.append(timeline)
         await self._endpoint.complete(prompt, timeline)
         self._on_end(timeline)

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from baton.errors import ConfigError
 from orchestrator.cli.bench.traces import MAX_TOKENS, read_trace
-from orchestrator.cli.bench.workload import Shape, with_poisson_arrivals
+from orchestrator.cli.bench.workload import RequestShape, with_poisson_arrivals
 
-DEFAULT_SHAPE = Shape(input_tokens=128, output_tokens=64)
+DEFAULT_SHAPE = RequestShape(input_tokens=128, output_tokens=64)
 DEFAULT_SECONDS_AT_A_RATE = 60
 DEFAULT_REQUESTS_A_STREAM = 4
 FEWEST_DEFAULT_REQUESTS = 16
@@ -18,7 +18,7 @@ MAX_REQUESTS = 10_000_000
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class BenchSettings:
     """A setting that does not apply is None. With neither `concurrency` nor `rate`, a trace keeps its own times."""
 
     trace: str | None
@@ -40,7 +40,7 @@ class Settings:
         return f"{self.requests:,} requests {lengths}, {pace}, seed {self.seed}"
 
 
-def plan_run(arguments: Namespace) -> tuple[Settings, list[Shape]]:
+def plan_run(arguments: Namespace) -> tuple[BenchSettings, list[RequestShape]]:
     # A fresh seed, or a second run would find its prompts in the server's cache.
     seed = secrets.randbelow(10**9) if arguments.seed is None else arguments.seed
     shapes = _trace_shapes(arguments) if arguments.trace else _fixed_shapes(arguments)
@@ -48,7 +48,7 @@ def plan_run(arguments: Namespace) -> tuple[Settings, list[Shape]]:
         raise ConfigError(f"--concurrency {arguments.concurrency} needs as many requests, but there are {len(shapes)}")
     if arguments.rate:
         shapes = with_poisson_arrivals(shapes, arguments.rate, seed)
-    settings = Settings(
+    settings = BenchSettings(
         trace=str(arguments.trace) if arguments.trace else None,
         shrink=arguments.shrink,
         input_tokens=None if arguments.trace else shapes[0].input_tokens,
@@ -61,10 +61,10 @@ def plan_run(arguments: Namespace) -> tuple[Settings, list[Shape]]:
     return settings, shapes
 
 
-def _fixed_shapes(arguments: Namespace) -> list[Shape]:
+def _fixed_shapes(arguments: Namespace) -> list[RequestShape]:
     if arguments.shrink:
         raise ConfigError("--shrink divides a trace's lengths, so it needs --trace")
-    shape = Shape(
+    shape = RequestShape(
         arguments.input_tokens or DEFAULT_SHAPE.input_tokens, arguments.output_tokens or DEFAULT_SHAPE.output_tokens
     )
     if shape.input_tokens > MAX_TOKENS:
@@ -77,7 +77,7 @@ def _fixed_shapes(arguments: Namespace) -> list[Shape]:
     return [shape] * math.ceil(count)
 
 
-def _trace_shapes(arguments: Namespace) -> list[Shape]:
+def _trace_shapes(arguments: Namespace) -> list[RequestShape]:
     if arguments.input_tokens or arguments.output_tokens:
         raise ConfigError("--trace gives the lengths, so leave out --input-tokens and --output-tokens")
     if arguments.shrink and arguments.shrink < 1:

@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 from baton.credentials import without_key
-from orchestrator.cli.bench.timeline import Failure, Timeline
+from orchestrator.cli.bench.timeline import Failure, RequestTiming
 
 MAX_MESSAGE_CHARS = 300
 
@@ -35,7 +35,7 @@ _decode_chunk = msgspec.json.Decoder(_Chunk).decode
 
 
 class StreamReader:
-    def __init__(self, timeline: Timeline, api_key: str | None = None) -> None:
+    def __init__(self, timeline: RequestTiming, api_key: str | None = None) -> None:
         self._timeline = timeline
         self._api_key = api_key
         self._partial_line = b""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from orchestrator.cli.bench.timeline import Failure, Limits, Timeline
+from orchestrator.cli.bench.timeline import Failure, LatencyLimits, RequestTiming
 from orchestrator.cli.bench.workload import reusable_tokens
 
 
@@ -57,7 +57,7 @@ class Summary:
     latency_ms: Spread | None
 
 
-def summarise(timelines: Sequence[Timeline], limits: Limits) -> Summary:
+def summarise(timelines: Sequence[RequestTiming], limits: LatencyLimits) -> Summary:
     duration_s = max(each.ended_at for each in timelines) - min(each.sent_at for each in timelines)
     succeeded = [each for each in timelines if each.failure is None]
     within_limits = sum(map(limits.met_by, timelines))

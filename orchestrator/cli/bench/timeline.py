@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from orchestrator.cli.bench.workload import Shape
+from orchestrator.cli.bench.workload import RequestShape
 
 GAP_PERCENTILE = 95
 
@@ -23,10 +23,10 @@ UNFINISHED = Failure("interrupted", "the run was stopped before the answer ended
 
 
 @dataclass
-class Timeline:
+class RequestTiming:
     """Filled in while the answer streams. Times are seconds on one clock; counts are the server's if it gives any."""
 
-    shape: Shape
+    shape: RequestShape
     sent_at: float
     ended_at: float
     token_times: list[float] = field(default_factory=list)  # one for each chunk that brought tokens
@@ -51,11 +51,11 @@ class Timeline:
 
 
 @dataclass(frozen=True)
-class Limits:
+class LatencyLimits:
     ttft_ms: float
     gap_ms: float
 
-    def met_by(self, timeline: Timeline) -> bool:
+    def met_by(self, timeline: RequestTiming) -> bool:
         if timeline.failure:
             return False
         return timeline.ttft_s * 1000 <= self.ttft_ms and (timeline.tail_gap_s or 0) * 1000 <= self.gap_ms

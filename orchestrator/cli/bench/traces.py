@@ -14,7 +14,7 @@ import dateutil.parser
 import msgspec
 
 from baton.errors import ConfigError
-from orchestrator.cli.bench.workload import Shape
+from orchestrator.cli.bench.workload import RequestShape
 
 MAX_TOKENS = 10_000_000  # beyond any model's context, and a prompt this long still fits in memory
 MOONCAKE_TOKENS_PER_ID = 512
@@ -32,7 +32,7 @@ class _MooncakeRow(msgspec.Struct):
     hash_ids: tuple[int, ...] | None = None
 
 
-def read_trace(path: Path, *, timed: bool, limit: int | None = None) -> list[Shape]:
+def read_trace(path: Path, *, timed: bool, limit: int | None = None) -> list[RequestShape]:
     """The first `limit` requests. If `timed`, they are in order of arrival from 0; if not, times are not read."""
     try:
         with path.open(encoding="utf-8-sig") as file:
@@ -50,7 +50,7 @@ def read_trace(path: Path, *, timed: bool, limit: int | None = None) -> list[Sha
     return [replace(shape, arrival_s=shape.arrival_s - shapes[0].arrival_s) for shape in shapes]
 
 
-def _shapes(lines: NumberedLines, timed: bool) -> Iterator[Shape]:
+def _shapes(lines: NumberedLines, timed: bool) -> Iterator[RequestShape]:
     first = next(lines, None)
     if first is None:
         return iter(())
@@ -58,7 +58,7 @@ def _shapes(lines: NumberedLines, timed: bool) -> Iterator[Shape]:
     return read(chain([first], lines), timed)
 
 
-def _mooncake_shapes(lines: NumberedLines, timed: bool) -> Iterator[Shape]:
+def _mooncake_shapes(lines: NumberedLines, timed: bool) -> Iterator[RequestShape]:
     decoder = msgspec.json.Decoder(_MooncakeRow, strict=False)
     for number, line in lines:
         try:
@@ -77,10 +77,10 @@ def _mooncake_shapes(lines: NumberedLines, timed: bool) -> Iterator[Shape]:
                 f"but each must stand for {MOONCAKE_TOKENS_PER_ID}"
             )
         arrival_s = row.timestamp / 1000 if timed and row.timestamp else 0.0
-        yield Shape(row.input_length, row.output_length, arrival_s, prefix_ids, MOONCAKE_TOKENS_PER_ID)
+        yield RequestShape(row.input_length, row.output_length, arrival_s, prefix_ids, MOONCAKE_TOKENS_PER_ID)
 
 
-def _azure_shapes(lines: NumberedLines, timed: bool) -> Iterator[Shape]:
+def _azure_shapes(lines: NumberedLines, timed: bool) -> Iterator[RequestShape]:
     delimiter, header = _find_header(lines)
     needed = [_INPUT, _OUTPUT, _TIME] if timed else [_INPUT, _OUTPUT]
     for name in needed:
@@ -97,7 +97,7 @@ def _azure_shapes(lines: NumberedLines, timed: bool) -> Iterator[Shape]:
         time = row.get(_TIME.lower(), "")
         if time and not re.search(r"\d", time):  # or a row of totals would pass for a request when times are not read
             raise ConfigError(f"line {number} is no request: its {_TIME} is {time!r}")
-        yield Shape(input_tokens, output_tokens, _seconds(number, time) if timed else 0.0)
+        yield RequestShape(input_tokens, output_tokens, _seconds(number, time) if timed else 0.0)
 
 
 def _find_header(lines: NumberedLines) -> tuple[str, list[str]]:

@@ -11,7 +11,7 @@ _OWN_TOKENS, _SHARED_TOKENS, _ARRIVALS = range(3)  # independent random streams 
 
 
 @dataclass(frozen=True)
-class Shape:
+class RequestShape:
     """A request without its content. Prompts with equal `prefix_ids` begin alike, for `tokens_per_id` tokens each."""
 
     input_tokens: int
@@ -20,7 +20,7 @@ class Shape:
     prefix_ids: tuple[int, ...] = ()
     tokens_per_id: float = 0.0
 
-    def shrunk(self, divisor: float) -> "Shape":
+    def shrunk(self, divisor: float) -> "RequestShape":
         return replace(
             self,
             input_tokens=max(1, round(self.input_tokens / divisor)),
@@ -44,21 +44,21 @@ class Prompts:
         self._seed = seed
         self._own = np.random.default_rng([seed, _OWN_TOKENS])
 
-    def draw(self, shape: Shape) -> list[int]:
+    def draw(self, shape: RequestShape) -> list[int]:
         tokens: list[int] = []
         for prefix_id, length in shape.prefix_parts():
             tokens += _token_ids(np.random.default_rng([self._seed, _SHARED_TOKENS, prefix_id % 2**64]), length)
         return tokens + _token_ids(self._own, shape.input_tokens - len(tokens))
 
 
-def with_poisson_arrivals(shapes: Sequence[Shape], rate: float, seed: int) -> list[Shape]:
+def with_poisson_arrivals(shapes: Sequence[RequestShape], rate: float, seed: int) -> list[RequestShape]:
     """The pauses are scaled to a mean of exactly 1 / `rate`, or a short run would offer quite another rate."""
     pauses = np.random.default_rng([seed, _ARRIVALS]).exponential(size=len(shapes))
     arrivals = (pauses.cumsum() - pauses) / pauses.mean() / rate
     return [replace(shape, arrival_s=arrival) for shape, arrival in zip(shapes, arrivals.tolist(), strict=True)]
 
 
-def reusable_tokens(shapes: Sequence[Shape]) -> int:
+def reusable_tokens(shapes: Sequence[RequestShape]) -> int:
     """The prompt tokens that a prefix cache without a size limit would already hold."""
     longest: dict[int, int] = {}
     total = 0

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 from baton.config import SloConfig
 from baton.config_file import load_config
 from baton.errors import ConfigError
-from orchestrator.cli.bench.timeline import Limits
+from orchestrator.cli.bench.timeline import LatencyLimits
 from orchestrator.cli.bench.traces import read_trace
-from orchestrator.cli.bench.workload import Shape
+from orchestrator.cli.bench.workload import RequestShape
 from orchestrator.cli.output_paths import require_plot_path, require_writable, writing
-from orchestrator.cli.plan.goodput import Search
+from orchestrator.cli.plan.goodput import GoodputSearch
 from orchestrator.cli.plan.planner import make_plan
 from orchestrator.cli.plan.profile import Profile, read_profile, save_profile
 from orchestrator.cli.plan.report import plan_text, winner_yaml
@@ -44,7 +44,7 @@ def run(arguments: Namespace) -> None:
     traffic = Traffic(_servable(shapes, spec))
     profile = _profile(arguments, spec, saved)
     log.info("Simulating the most promising layouts")
-    plan = make_plan(Search(profile, traffic, Limits(slo.ttft_ms, slo.gap_ms), rate), arguments.devices)
+    plan = make_plan(GoodputSearch(profile, traffic, LatencyLimits(slo.ttft_ms, slo.gap_ms), rate), arguments.devices)
     print(plan_text(plan), flush=True)
     if arguments.output:
         with writing(arguments.output):
@@ -71,7 +71,7 @@ def _checked_outputs(arguments: Namespace) -> Path | None:
     return plot
 
 
-def _requests(arguments: Namespace) -> tuple[list[Shape], float | None]:
+def _requests(arguments: Namespace) -> tuple[list[RequestShape], float | None]:
     """And their rate, if it is known."""
     lengths = arguments.input_tokens, arguments.output_tokens
     if any(lengths) if arguments.trace else not all(lengths):
@@ -79,7 +79,7 @@ def _requests(arguments: Namespace) -> tuple[list[Shape], float | None]:
     if arguments.shrink and (arguments.shrink < 1 or not arguments.trace):
         raise ConfigError("--shrink divides a trace's lengths, so it needs --trace, and must be at least 1")
     if not arguments.trace:
-        return [Shape(*lengths)], arguments.rate
+        return [RequestShape(*lengths)], arguments.rate
     shapes = read_trace(arguments.trace, timed=not arguments.rate, limit=_MAX_REQUESTS)
     if len(shapes) == _MAX_REQUESTS:
         log.warning("Only the trace's first %d requests are read", _MAX_REQUESTS)
@@ -87,7 +87,7 @@ def _requests(arguments: Namespace) -> tuple[list[Shape], float | None]:
     return [shape.shrunk(arguments.shrink or 1) for shape in shapes], arguments.rate or own_rate
 
 
-def _servable(shapes: list[Shape], spec: "ModelSpec") -> list[Shape]:
+def _servable(shapes: list[RequestShape], spec: "ModelSpec") -> list[RequestShape]:
     kept = [each for each in shapes if each.input_tokens + each.output_tokens <= spec.max_positions]
     if not kept:
         raise ConfigError(f"every request is longer than the model's {spec.max_positions:,} tokens")

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from orchestrator.cli.bench.timeline import GAP_PERCENTILE, Limits
+from orchestrator.cli.bench.timeline import GAP_PERCENTILE, LatencyLimits
 from orchestrator.cli.plan.profile import WorkerCosts
 from orchestrator.cli.plan.traffic import Traffic
 
@@ -27,7 +27,7 @@ class Estimate(NamedTuple):
 
 
 class Estimator:
-    def __init__(self, costs: WorkerCosts, request_s: float, traffic: Traffic, limits: Limits) -> None:
+    def __init__(self, costs: WorkerCosts, request_s: float, traffic: Traffic, limits: LatencyLimits) -> None:
         self._costs, self._request_s, self._traffic, self._limits = costs, request_s, traffic, limits
         self._slow_step = costs.crowding * math.exp(NormalDist().inv_cdf(GAP_PERCENTILE / 100) * costs.jitter)
         self._ttft_s, self._gap_s = limits.ttft_ms / 1000, limits.gap_ms / 1000 / self._slow_step
@@ -75,14 +75,14 @@ class Estimator:
                 goodput = rate
         return Estimate(float(min(goodput, BUSIEST * rate)), float(rate))
 
-    def nearest_limits(self, chunk: int) -> Limits:
+    def nearest_limits(self, chunk: int) -> LatencyLimits:
         """That it can meet when it is nearly idle. A limit that is no obstacle stays."""
         ttfts_s, gaps_s = self._prompts_s(chunk, 0) + self._request_s, self._lone_gaps_s
         excess = np.maximum(ttfts_s / self._ttft_s, gaps_s / self._gap_s)
         kept = excess <= np.quantile(excess, _NEAREST_SHARE)
         slowest_s = (self._slow_step * each[kept].max() for each in (ttfts_s, gaps_s))
         ttft_ms, gap_ms = (math.ceil(1000 * _NEAREST_MARGIN * each) for each in slowest_s)
-        return Limits(max(ttft_ms, self._limits.ttft_ms), max(gap_ms, self._limits.gap_ms))
+        return LatencyLimits(max(ttft_ms, self._limits.ttft_ms), max(gap_ms, self._limits.gap_ms))
 
     def _decode_s(self, batch: float, rows: float | None = None) -> float:
         return self._costs.step_s(rows or batch, batch, batch * self._traffic.mean_context)

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from baton.config import KvCacheConfig
-from orchestrator.cli.bench.timeline import Limits, Timeline
-from orchestrator.cli.bench.workload import Shape
-from orchestrator.cli.plan.candidates import Candidate
+from orchestrator.cli.bench.timeline import LatencyLimits, RequestTiming
+from orchestrator.cli.bench.workload import RequestShape
+from orchestrator.cli.plan.candidates import CandidateLayout
 from orchestrator.cli.plan.estimate import BUSIEST, WITHIN_LIMITS
 from orchestrator.cli.plan.layout import Cell, Layout
 from orchestrator.cli.plan.profile import Profile
@@ -23,7 +23,7 @@ SEGMENT_TOKENS = 256
 _CACHED = (-1,)  # the prefix that all continuations share
 
 
-def in_segments(shapes: Sequence[Shape]) -> list[Shape]:
+def in_segments(shapes: Sequence[RequestShape]) -> list[RequestShape]:
     """The rest of an answer becomes continuations: requests with its context, which is cached and so costs nothing.
 
     They arrive all through the run, as if their answers had begun long before. Prompts, batches and contexts stay as
@@ -38,14 +38,14 @@ def in_segments(shapes: Sequence[Shape]) -> list[Shape]:
     ]
 
 
-def is_continuation(shape: Shape) -> bool:
+def is_continuation(shape: RequestShape) -> bool:
     return shape.prefix_ids == _CACHED
 
 
-def _continuation(context: int, tokens: int, arrival_s: float) -> Shape:
+def _continuation(context: int, tokens: int, arrival_s: float) -> RequestShape:
     """Only whole blocks are cached, so it has one token more than some."""
     cached = (context - 1) // KvCacheConfig.tokens_per_block * KvCacheConfig.tokens_per_block
-    return Shape(cached + 1, tokens, arrival_s, _CACHED, cached)
+    return RequestShape(cached + 1, tokens, arrival_s, _CACHED, cached)
 
 
 _OVERLOAD = 1.25  # times the estimate of saturation
@@ -57,17 +57,17 @@ _PRECISION = 1.07
 _MOST_RUNS = 8
 
 
-class Trial(NamedTuple):
+class RateTrial(NamedTuple):
     rate: float
     within_limits: float  # the share of the requests
     ttft_ms: float  # medians
     gap_ms: float
 
 
-class Result(NamedTuple):
+class GoodputResult(NamedTuple):
     layout: Layout
-    best: Trial | None  # the highest rate at which the limits held
-    offered: Trial | None  # at the traffic's own rate, unless that saturates it
+    best: RateTrial | None  # the highest rate at which the limits held
+    offered: RateTrial | None  # at the traffic's own rate, unless that saturates it
 
     @property
     def goodput(self) -> float:
@@ -75,23 +75,23 @@ class Result(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Search:
+class GoodputSearch:
     profile: Profile
     traffic: Traffic
-    limits: Limits
+    limits: LatencyLimits
     offered_rate: float | None = None
     effort: int = 120_000  # of one run, in decoded tokens: about three seconds
     long_answer: float = 2 * SEGMENT_TOKENS  # with a greater mean, answers are simulated in segments
 
-    def run(self, candidate: Candidate) -> Result:
+    def run(self, candidate: CandidateLayout) -> GoodputResult:
         layout, estimate = candidate
         with lighter_collections():
             saturation = self._saturation(layout, _OVERLOAD * estimate.saturation)
             best = self._highest(layout, BUSIEST * saturation, estimate.goodput) if saturation else None
             rate = self.offered_rate
-            return Result(layout, best, self.trial(layout, rate) if rate and rate < saturation else None)
+            return GoodputResult(layout, best, self.trial(layout, rate) if rate and rate < saturation else None)
 
-    def trial(self, layout: Layout, rate: float) -> Trial:
+    def trial(self, layout: Layout, rate: float) -> RateTrial:
         timelines, end_s = self._replay(layout, rate)
         timelines = [each for each in timelines if not is_continuation(each.shape)]
         judged = [each for each in timelines if _WARM_UP * end_s <= each.sent_at <= (1 - _COOL_DOWN) * end_s]
@@ -102,7 +102,7 @@ class Search:
         fluent = [self.limits.met_by(each) for each in in_time if each.shape.output_tokens > 1]
         ttfts_s, gaps_s = [each.ttft_s for each in served], np.concatenate([[], *(each.gaps_s for each in served)])
         medians_ms = (1000 * float(np.median(each)) if len(each) else 0.0 for each in (ttfts_s, gaps_s))
-        return Trial(rate, len(in_time) / len(judged) * fmean(fluent or [1]), *medians_ms)
+        return RateTrial(rate, len(in_time) / len(judged) * fmean(fluent or [1]), *medians_ms)
 
     def _saturation(self, layout: Layout, rate: float) -> float:
         """The rate at which the slower of prompts and answers gets done."""
@@ -114,7 +114,7 @@ class Search:
             shares.append(sum(at > start_s for each in timelines for at in each.token_times[1:]) / asked)
         return rate * min(shares) / (1 - _WARM_UP)
 
-    def _highest(self, layout: Layout, ceiling: float, guess: float) -> Trial | None:
+    def _highest(self, layout: Layout, ceiling: float, guess: float) -> RateTrial | None:
         best, failed = None, math.inf
         rate = ceiling if guess * _PRECISION**2 > ceiling else guess
         for number in range(1, _MOST_RUNS + 1):
@@ -135,7 +135,7 @@ class Search:
     def _plays_segments(self) -> bool:
         return self.traffic.mean_output > self.long_answer
 
-    def _replay(self, layout: Layout, rate: float) -> tuple[list[Timeline], float]:
+    def _replay(self, layout: Layout, rate: float) -> tuple[list[RequestTiming], float]:
         """Up to the last arrival, whose time it gives too."""
         cell = layout.cell()
         shapes = self.traffic.sample(self._count_requests(cell, rate), rate * cell.prompt_share)

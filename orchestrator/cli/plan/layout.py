@@ -11,7 +11,7 @@ _CELL_WORKERS = 4
 _CELL_SEQUENCES = 256  # decodes are what a simulation spends its time on
 
 
-class Side(NamedTuple):
+class PoolLayout(NamedTuple):
     role: Role
     workers: int
     costs: WorkerCosts
@@ -25,7 +25,7 @@ class Side(NamedTuple):
 class Layout:
     """Both sides get the same limits on a step, so that workers of one size can change roles."""
 
-    sides: tuple[Side, ...]  # the mixed one, or the context and then the generation one
+    sides: tuple[PoolLayout, ...]  # the mixed one, or the context and then the generation one
     max_num_tokens: int
     max_batch_size: int
 
@@ -34,7 +34,7 @@ class Layout:
         return len(self.sides) > 1
 
     def describe(self, device: str) -> str:
-        def of(side: Side) -> str:
+        def of(side: PoolLayout) -> str:
             size = side.costs.devices
             return f"{side.workers} {side.role}" + f" of {size} {'threads' if device == 'cpu' else 'GPUs'}" * (size > 1)
 

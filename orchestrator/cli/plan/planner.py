@@ -8,16 +8,16 @@ from dataclasses import dataclass
 from tqdm import tqdm
 
 from baton.errors import BatonError, ConfigError
-from orchestrator.cli.bench.timeline import Limits
-from orchestrator.cli.plan.candidates import Candidate, Candidates
+from orchestrator.cli.bench.timeline import LatencyLimits
+from orchestrator.cli.plan.candidates import CandidateLayout, CandidateLayouts
 from orchestrator.cli.plan.estimate import WITHIN_LIMITS
-from orchestrator.cli.plan.goodput import Result, Search
+from orchestrator.cli.plan.goodput import GoodputResult, GoodputSearch
 
 ORCHESTRATOR_TOKENS_PER_S = 14_500  # as in docs/performance.md
 
 
 class UnmetLimitsError(BatonError):
-    def __init__(self, limits: Limits, nearest: Limits) -> None:
+    def __init__(self, limits: LatencyLimits, nearest: LatencyLimits) -> None:
         self.nearest = nearest
         super().__init__(
             f"no layout gives {WITHIN_LIMITS:.0%} of these requests their first token within {limits.ttft_ms:g} ms and "
@@ -28,12 +28,12 @@ class UnmetLimitsError(BatonError):
 
 @dataclass(frozen=True)
 class Plan:
-    search: Search
+    search: GoodputSearch
     devices: int
-    considered: list[Candidate]
-    results: list[Result]  # the best first
+    considered: list[CandidateLayout]
+    results: list[GoodputResult]  # the best first
 
-    def best(self, is_split: bool) -> Result | None:
+    def best(self, is_split: bool) -> GoodputResult | None:
         return next((each for each in self.results if each.layout.is_split == is_split and each.best), None)
 
     @property
@@ -42,16 +42,16 @@ class Plan:
         return ORCHESTRATOR_TOKENS_PER_S / self.search.traffic.mean_output
 
 
-def make_plan(search: Search, devices: int) -> Plan:
+def make_plan(search: GoodputSearch, devices: int) -> Plan:
     _require_room(search, devices)
-    candidates = Candidates(search.profile, devices, search.traffic, search.limits)
+    candidates = CandidateLayouts(search.profile, devices, search.traffic, search.limits)
     results = sorted(_simulate(search, candidates.finalists()), key=lambda each: (-each.goodput, each.layout.is_split))
     if not (results and results[0].best):
         raise UnmetLimitsError(search.limits, candidates.nearest_limits())
     return Plan(search, devices, candidates.ranked, results)
 
 
-def _require_room(search: Search, devices: int) -> None:
+def _require_room(search: GoodputSearch, devices: int) -> None:
     workers, traffic = search.profile.workers, search.traffic
     if not (fitting := [each for each in workers if each.devices <= devices]):
         raise ConfigError(f"a worker needs {min(each.devices for each in workers)} devices, and --devices is {devices}")
@@ -60,7 +60,7 @@ def _require_room(search: Search, devices: int) -> None:
         raise ConfigError(f"{share:.0%} of the requests are longer than the largest KV pool, of {pool_tokens:,} tokens")
 
 
-def _simulate(search: Search, finalists: list[Candidate]) -> list[Result]:
+def _simulate(search: GoodputSearch, finalists: list[CandidateLayout]) -> list[GoodputResult]:
     if not finalists:
         return []
     count = min(len(finalists), len(os.sched_getaffinity(0)))

@@ -13,7 +13,7 @@ from orchestrator.cli.bench.endpoint import connect
 from orchestrator.cli.plan.layout import size_key
 from orchestrator.cli.plan.model_shape import shape_of, tensor_sizes
 from orchestrator.cli.plan.profile import Profile, WorkerCosts
-from orchestrator.cli.plan.step_probe import LONG_CHUNKS, LONG_PROMPTS, Probe
+from orchestrator.cli.plan.step_probe import LONG_CHUNKS, LONG_PROMPTS, StepProbe
 from orchestrator.cluster import Cluster
 from orchestrator.supervision.ray_session import ray_session
 
@@ -86,7 +86,7 @@ class _Profiler:
             if pool_tokens < (LONG_PROMPTS + 1) * LONG_CHUNKS * self._chunk:
                 raise ConfigError(f"its KV pool has only {pool_tokens} tokens")
             async with connect(cluster.http_url, api_key=cluster.config.api_key) as endpoint:
-                probe = Probe(endpoint, client, self._spec.vocab_size, self._chunk, self._batch)
+                probe = StepProbe(endpoint, client, self._spec.vocab_size, self._chunk, self._batch)
                 await probe.run(is_split)
             self._workers.append(probe.costs(size, pool_tokens // len(self._spec.windows)))
             self._requests_s.append(probe.request_s())

@@ -5,16 +5,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from baton.config_file import load_config
-from baton.messages import Report, Task, Token
+from baton.messages import Report, Token, TokenizedRequest
 from baton.request import Request
-from orchestrator.cli.bench.timeline import Timeline
-from orchestrator.cli.bench.workload import Prompts, Shape
+from orchestrator.cli.bench.timeline import RequestTiming
+from orchestrator.cli.bench.workload import Prompts, RequestShape
 from orchestrator.cli.plan.layout import Layout
 from orchestrator.cli.plan.profile import Profile
 from orchestrator.cli.plan.timed_hardware import TimedHardware
 from orchestrator.dispatch.request_state import NewRequest
 from orchestrator.simulator.clock import Clock
-from orchestrator.simulator.cluster import Cluster
+from orchestrator.simulator.cluster import SimulatedCluster
 from orchestrator.simulator.hooks import Hooks
 
 _NO_QUEUE_LIMITS = {"max_queue_size": sys.maxsize, "max_queue_tokens": sys.maxsize}
@@ -24,7 +24,7 @@ _REQUEST = Request()
 class Replay:
     """Run its `clock`. A request that is too long for the workers keeps its timeline's failure."""
 
-    def __init__(self, profile: Profile, layout: Layout, shapes: Sequence[Shape], **settings: Any) -> None:
+    def __init__(self, profile: Profile, layout: Layout, shapes: Sequence[RequestShape], **settings: Any) -> None:
         reuses = {"kv_cache_config": {"enable_block_reuse": any(each.prefix_ids for each in shapes)}}
         config = load_config(layout.settings(profile.device) | _NO_QUEUE_LIMITS | reuses | settings)
         of_role = {side.role: side.costs for side in layout.sides}
@@ -32,19 +32,19 @@ class Replay:
         self.clock, hooks = Clock(), Hooks()
         hooks.reported.add(self._on_report)
         hardware = TimedHardware(profile, config, costs, self.clock)
-        self.cluster = Cluster(config, hardware, self.clock, hooks, encodes=False)
-        self.timelines: list[Timeline] = []
-        self._by_id: dict[int, Timeline] = {}
+        self.cluster = SimulatedCluster(config, hardware, self.clock, hooks, encodes=False)
+        self.timelines: list[RequestTiming] = []
+        self._by_id: dict[int, RequestTiming] = {}
         self._prompts = Prompts(seed=0)
         self._max_seq_len = min(each.engine.max_seq_len for each in self.cluster.workers.values())
         for shape in shapes:
             self.clock.at(shape.arrival_s + hardware.front_end_s(), self._send, shape)
 
-    def _send(self, shape: Shape) -> None:
-        self.timelines.append(timeline := Timeline(shape, sent_at=shape.arrival_s, ended_at=self.clock.now))
+    def _send(self, shape: RequestShape) -> None:
+        self.timelines.append(timeline := RequestTiming(shape, sent_at=shape.arrival_s, ended_at=self.clock.now))
         if shape.input_tokens + shape.output_tokens <= self._max_seq_len:
-            task = Task(self._prompts.draw(shape), shape.output_tokens)
-            global_id = self.cluster.submit(NewRequest.of(_REQUEST, task))
+            tokenized = TokenizedRequest(self._prompts.draw(shape), shape.output_tokens)
+            global_id = self.cluster.submit(NewRequest.of(_REQUEST, tokenized))
             assert global_id
             self._by_id[global_id], timeline.failure = timeline, None
 

@@ -7,7 +7,7 @@ import yaml
 
 from baton.config import MAX_INSTANCES, ClusterConfig
 from orchestrator.cli.plan.estimate import WITHIN_LIMITS
-from orchestrator.cli.plan.goodput import Result, Trial
+from orchestrator.cli.plan.goodput import GoodputResult, RateTrial
 from orchestrator.cli.plan.planner import ORCHESTRATOR_TOKENS_PER_S, Plan
 from orchestrator.cli.plan.profile import Profile
 from orchestrator.utils.tables import aligned
@@ -75,14 +75,14 @@ def winner_yaml(plan: Plan, model: str) -> str:
     return comment + yaml.safe_dump(settings, sort_keys=False)
 
 
-def _row(plan: Plan, result: Result) -> list[str]:
+def _row(plan: Plan, result: GoodputResult) -> list[str]:
     trial = result.offered if plan.search.offered_rate else result.best
     rates = [number(result.goodput), number(result.goodput / plan.devices)]
     missing = ["-", "-", "saturated" if plan.search.offered_rate else "-"]
     return [result.layout.describe(plan.search.profile.device), *rates, *(_latencies(trial) if trial else missing)]
 
 
-def _latencies(trial: Trial) -> list[str]:
+def _latencies(trial: RateTrial) -> list[str]:
     return [f"{number(trial.ttft_ms)} ms", f"{number(trial.gap_ms)} ms", f"{trial.within_limits:.0%}"]
 
 

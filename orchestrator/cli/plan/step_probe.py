@@ -11,9 +11,9 @@ from typing import Any
 
 from baton import Client, Request
 from baton.errors import UnavailableError
-from orchestrator.cli.bench.endpoint import Dialect, Endpoint, now
-from orchestrator.cli.bench.timeline import Timeline
-from orchestrator.cli.bench.workload import Shape
+from orchestrator.cli.bench.endpoint import ApiFeatures, Endpoint, now
+from orchestrator.cli.bench.timeline import RequestTiming
+from orchestrator.cli.bench.workload import RequestShape
 from orchestrator.cli.plan.profile import WorkerCosts
 from orchestrator.monitoring.metrics import MAX_ITERATIONS
 
@@ -26,12 +26,12 @@ _CROWDING_PROMPTS = 4
 Step = dict[str, Any]  # as `stats` gives it
 
 
-class Probe:
+class StepProbe:
     """Each kind of step is timed in every round, so that a slow spell of the machine hits them all alike."""
 
     def __init__(self, endpoint: Endpoint, client: Client, vocab_size: int, chunk: int, batch: int) -> None:
         """`chunk` and `batch` are the workers' limits, and powers of two."""
-        self._endpoint, self._client = replace(endpoint, dialect=Dialect(True, True)), client
+        self._endpoint, self._client = replace(endpoint, dialect=ApiFeatures(True, True)), client
         self._vocab_size, self._chunk, self._rng = vocab_size, chunk, random.Random(0)
         self._batches = [1 << power for power in range(batch.bit_length())]
         self._prefills = [batch << power for power in range((chunk // batch).bit_length())]
@@ -130,8 +130,8 @@ class Probe:
         await self._send(prompts, max_tokens)
         return self._new_steps()
 
-    async def _send(self, prompts: list[list[int]], max_tokens: int) -> list[Timeline]:
-        timelines = [Timeline(Shape(len(each), max_tokens), now(), now()) for each in prompts]
+    async def _send(self, prompts: list[list[int]], max_tokens: int) -> list[RequestTiming]:
+        timelines = [RequestTiming(RequestShape(len(each), max_tokens), now(), now()) for each in prompts]
         await asyncio.gather(*map(self._endpoint.complete, prompts, timelines))
         if failure := next((each.failure for each in timelines if each.failure), None):
             raise UnavailableError(f"a request of the profile failed: {failure}")

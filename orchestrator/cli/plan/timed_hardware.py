@@ -13,7 +13,7 @@ from model_engine.kv_cache.manager import KvCacheManager
 from model_engine.scheduler.scheduler import Scheduler
 from model_engine.step_plan import Outcome, StepPlan
 from orchestrator.cli.plan.profile import Profile, WorkerCosts
-from orchestrator.simulator.hardware import Engine
+from orchestrator.simulator.hardware import SimulatedEngine
 
 _CONNECT_S = 0.05
 _MESSAGE_SHARE = 1 / 16  # of a request's overhead, most of which is the front end's
@@ -53,14 +53,14 @@ class TimedHardware:
         self._busy_until = dict.fromkeys(costs, -math.inf)
         self._rng = Random(0)
 
-    def new_engine(self, worker_name: str) -> Engine:
+    def new_engine(self, worker_name: str) -> SimulatedEngine:
         worker, size = self._workers[worker_name], self._workers[worker_name].kv_cache_config.tokens_per_block
         num_blocks = self._costs[worker_name].pool_tokens // size
         cache = KvCacheManager(num_blocks, size, worker.kv_cache_config.enable_block_reuse, clock=self._clock)
         assert worker.max_num_tokens
         scheduler = Scheduler(cache, worker.max_batch_size, worker.max_num_tokens)
         kv_format = KvFormat(size, head_bytes=self._profile.shape.kv_bytes_per_token)
-        return Engine(scheduler, kv_format, _EmptyDevice(), max_seq_len=num_blocks * size)
+        return SimulatedEngine(scheduler, kv_format, _EmptyDevice(), max_seq_len=num_blocks * size)
 
     def step_s(self, worker_name: str, plan: StepPlan) -> float:
         costs = self._costs[worker_name]

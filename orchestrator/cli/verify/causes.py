@@ -2,7 +2,7 @@
 
 from enum import Enum, auto
 
-from orchestrator.cli.verify.workers import Pair
+from orchestrator.cli.verify.workers import WorkerPair
 
 LOST_WORKER = "its node ran out of memory, its device failed, or an NCCL abort stuck; see the log above"
 
@@ -21,7 +21,7 @@ class Trouble(Enum):
     CORRUPT = auto()
 
 
-def likely_cause(pair: Pair, trouble: Trouble, error: str = "") -> str:
+def likely_cause(pair: WorkerPair, trouble: Trouble, error: str = "") -> str:
     if limit := next((cause for sign, cause in _LIMITS.items() if sign in error.lower()), None):
         return limit
     if pair.first.settings.engine.device == "cpu":
@@ -31,7 +31,7 @@ def likely_cause(pair: Pair, trouble: Trouble, error: str = "") -> str:
     return _over_nccl(pair, trouble) + _NCCL_LOG
 
 
-def _over_gloo(pair: Pair, trouble: Trouble) -> str:
+def _over_gloo(pair: WorkerPair, trouble: Trouble) -> str:
     if pair.crosses_nodes:
         return {
             Trouble.UNMADE: f"{_FIREWALL}, or Ray knows a node by an address that the other cannot reach",
@@ -45,7 +45,7 @@ def _over_gloo(pair: Pair, trouble: Trouble) -> str:
     }[trouble]
 
 
-def _over_nccl(pair: Pair, trouble: Trouble) -> str:
+def _over_nccl(pair: WorkerPair, trouble: Trouble) -> str:
     if pair.crosses_nodes:
         if pair.has_rdma:
             fabric = "the RDMA fabric's settings (check NCCL_IB_HCA and NCCL_IB_GID_INDEX, or try NCCL_IB_DISABLE: 1)"

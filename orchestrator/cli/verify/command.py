@@ -14,20 +14,22 @@ def run(config: ClusterConfig, ray_address: str | None) -> None:
         model = read_model(config, cleanup)
         if model.spec.kind == "encoder":
             raise ConfigError("an encoder-only model moves no KV and draws no tokens: verify with a language model")
-        outfitter, settings = prepare(model, ray_address, cleanup)
+        settings_builder, settings = prepare(model, ray_address, cleanup)
 
         # Only now, because Ray reads its environment as it is imported.
         from orchestrator.cli.verify.checks import verify
         from orchestrator.cli.verify.report import report, require_passed
-        from orchestrator.cli.verify.workers import Subject
+        from orchestrator.cli.verify.workers import WorkerUnderTest
         from orchestrator.supervision.supervisor import Supervisor
 
-        workers = {each.name: outfitter.new_worker(each) for each in settings}
+        workers = {each.name: settings_builder.new_worker(each) for each in settings}
         loop, supervisor = LoopThread(), Supervisor(lambda each: workers[each.name])
         cleanup.enter_context(loop.running())
         cleanup.callback(lambda: loop.run(supervisor.stop()))
         started = loop.run(supervisor.start(settings))
-        subjects = [Subject(each, info, workers[each.name]) for each, info in zip(settings, started, strict=True)]
+        subjects = [
+            WorkerUnderTest(each, info, workers[each.name]) for each, info in zip(settings, started, strict=True)
+        ]
         verdict = loop.run(verify(subjects, config.max_links))
         print(report(verdict), flush=True)
     require_passed(verdict)

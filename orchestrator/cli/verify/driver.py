@@ -8,12 +8,12 @@ from functools import partial
 from itertools import count
 
 from baton import messages
-from baton.messages import Event, LinkName, Report, RequestKey, Task, Token
+from baton.messages import Event, LinkName, Report, RequestKey, Token, TokenizedRequest
 from baton.request import OutputConfig
 from baton.response import LogProb
 from orchestrator.cli.verify.causes import LOST_WORKER, Trouble, likely_cause
 from orchestrator.cli.verify.link_check import MAKING_LIMIT_S, PATTERN_EPOCH
-from orchestrator.cli.verify.workers import Pair, Subject
+from orchestrator.cli.verify.workers import WorkerPair, WorkerUnderTest
 
 Answer = list[LogProb]  # of each token
 
@@ -23,15 +23,15 @@ class NoAnswerError(Exception):
         self.symptom, self.cause = symptom, cause
 
 
-class Switchboard:
+class VerifyDriver:
     """A context manager, in which the workers serve. Each may be in only one call at a time."""
 
-    def __init__(self, subjects: Sequence[Subject]) -> None:
+    def __init__(self, subjects: Sequence[WorkerUnderTest]) -> None:
         self._subjects = {each.name: each for each in subjects if not each.loss}
-        self._inboxes: dict[Subject, asyncio.Queue[Event | None]] = {}  # None tells of a loss
+        self._inboxes: dict[WorkerUnderTest, asyncio.Queue[Event | None]] = {}  # None tells of a loss
         self._global_ids = count(1)
 
-    async def __aenter__(self) -> "Switchboard":
+    async def __aenter__(self) -> "VerifyDriver":
         self._serving = [asyncio.create_task(self._serve(each)) for each in self._subjects.values()]
         return self
 
@@ -41,7 +41,7 @@ class Switchboard:
         await asyncio.gather(*self._serving, return_exceptions=True)
 
     @asynccontextmanager
-    async def linked(self, pair: Pair) -> AsyncIterator[None]:
+    async def linked(self, pair: WorkerPair) -> AsyncIterator[None]:
         link = LinkName(pair.first.name, pair.second.name, PATTERN_EPOCH + 1)
         call = self._call(*pair.ends, patience_s=MAKING_LIMIT_S)
         pair.first.handle.send([messages.OpenLink(link, pair.second.process.kv_format)])
@@ -57,57 +57,59 @@ class Switchboard:
             for end in pair.ends:
                 end.handle.send([messages.CloseLink(link)])
 
-    async def answer_alone(self, worker: Subject, task: Task) -> Answer:
-        async with self._request(task, worker) as (call, key, task):
-            worker.handle.send([messages.Generate(key, task, [[]])])
-            return _answer_in(await call.events_until(key, task.max_tokens - 1))
+    async def answer_alone(self, worker: WorkerUnderTest, tokenized: TokenizedRequest) -> Answer:
+        async with self._request(tokenized, worker) as (call, key, tokenized):
+            worker.handle.send([messages.Generate(key, tokenized, [[]])])
+            return _answer_in(await call.events_until(key, tokenized.max_tokens - 1))
 
-    async def answer_split(self, pair: Pair, task: Task) -> Answer:
+    async def answer_split(self, pair: WorkerPair, tokenized: TokenizedRequest) -> Answer:
         """While they are `linked`."""
         sender, receiver = pair.ends
-        async with self._request(task, sender, receiver) as (call, key, task):
-            sender.handle.send([messages.Prefill(key, task, awaited_by=receiver.name)])
+        async with self._request(tokenized, sender, receiver) as (call, key, tokenized):
+            sender.handle.send([messages.Prefill(key, tokenized, awaited_by=receiver.name)])
             [first] = _answer_in(await call.events_until(key, 0))
-            receiver.handle.send([messages.Generate(key, task, [[first.token_id]], source=sender.name)])
-            events = await call.events_until(key, task.max_tokens - 1)
-        if not any(isinstance(event, messages.Landed) for event in events):
+            receiver.handle.send([messages.Generate(key, tokenized, [[first.token_id]], source=sender.name)])
+            events = await call.events_until(key, tokenized.max_tokens - 1)
+        if not any(isinstance(event, messages.KvReceived) for event in events):
             symptom = f"a prompt's KV did not arrive, and {receiver.name} computed it again"
             raise NoAnswerError(symptom, likely_cause(pair, Trouble.STALLED))
         return [first, *_answer_in(events)]
 
-    async def score(self, worker: Subject, prompt: list[int], token_ids: list[int]) -> Answer:
+    async def score(self, worker: WorkerUnderTest, prompt: list[int], token_ids: list[int]) -> Answer:
         """How likely that worker finds each of the tokens, after the prompt and those before it."""
-        task = Task([*prompt, *token_ids], max_tokens=1, output=OutputConfig(prompt_log_probs=0))
-        async with self._request(task, worker) as (call, key, task):
-            worker.handle.send([messages.Generate(key, task, [[]])])
+        tokenized = TokenizedRequest([*prompt, *token_ids], max_tokens=1, output=OutputConfig(prompt_log_probs=0))
+        async with self._request(tokenized, worker) as (call, key, tokenized):
+            worker.handle.send([messages.Generate(key, tokenized, [[]])])
             events = await call.events_until(key, 0)
         scores = [each for event in events if isinstance(event, messages.PromptScores) for each in event.log_probs]
         return scores[-len(token_ids) :]
 
     @asynccontextmanager
-    async def _request(self, task: Task, *workers: Subject) -> AsyncIterator[tuple["_Call", RequestKey, Task]]:
+    async def _request(
+        self, tokenized: TokenizedRequest, *workers: WorkerUnderTest
+    ) -> AsyncIterator[tuple["_Call", RequestKey, TokenizedRequest]]:
         """Its salt is its own, so that no cached block can stand in for one that should be computed or moved."""
         key, settings = RequestKey(next(self._global_ids), attempt=0), workers[0].settings
         call = self._call(*workers, patience_s=settings.step_timeout_s + settings.transfer_timeout_s)
         try:
-            yield call, key, replace(task, cache_salt=str(key.global_id))
+            yield call, key, replace(tokenized, cache_salt=str(key.global_id))
         except NoAnswerError:
             for worker in workers:
                 worker.handle.send([messages.Cancel(key)])
             raise
 
-    def _call(self, *workers: Subject, patience_s: float) -> "_Call":
+    def _call(self, *workers: WorkerUnderTest, patience_s: float) -> "_Call":
         call = _Call(workers, patience_s)
         self._inboxes |= dict.fromkeys(workers, call.inbox)
         return call
 
-    async def _serve(self, worker: Subject) -> None:
+    async def _serve(self, worker: WorkerUnderTest) -> None:
         cause = await worker.handle.serve(partial(self._on_report, worker))
         worker.loss = f"{worker.name} was lost: {cause}"
         if inbox := self._inboxes.get(worker):
             inbox.put_nowait(None)
 
-    def _on_report(self, worker: Subject, report: Report) -> None:
+    def _on_report(self, worker: WorkerUnderTest, report: Report) -> None:
         for event in report.events:
             if isinstance(event, messages.PeerMessage):
                 self._subjects[event.recipient].handle.send([event])
@@ -120,7 +122,7 @@ class Switchboard:
 class _Call:
     """What some workers say from now on."""
 
-    def __init__(self, workers: Sequence[Subject], patience_s: float) -> None:
+    def __init__(self, workers: Sequence[WorkerUnderTest], patience_s: float) -> None:
         self.inbox: asyncio.Queue[Event | None] = asyncio.Queue()
         self._workers, self._patience_s = workers, patience_s
 

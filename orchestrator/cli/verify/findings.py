@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from orchestrator.cli.verify.workers import Pair
+from orchestrator.cli.verify.workers import WorkerPair
 
 
 class Fault(NamedTuple):
@@ -14,10 +14,10 @@ class Fault(NamedTuple):
 
 
 @dataclass
-class Outcome:
+class CheckOutcome:
     """Of one pair. A check that it never got to has no verdict."""
 
-    pair: Pair
+    pair: WorkerPair
     num_routes: int = 0
     pattern: str = ""
     bytes_per_s: float | None = None

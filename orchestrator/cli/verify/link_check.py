@@ -8,12 +8,12 @@ from contextlib import suppress
 from typing import Any
 
 from baton.errors import BatonError
-from baton.messages import KvPart, LinkName, Piece
+from baton.messages import KvChunk, KvPart, LinkName
 from kv_transfer.plan import TransferPlanner
 from kv_transfer.route_endpoint import CONNECT_TIMEOUT_S
 from orchestrator.cli.verify.causes import LOST_WORKER, Trouble, likely_cause
-from orchestrator.cli.verify.findings import Outcome
-from orchestrator.cli.verify.workers import Pair, Subject
+from orchestrator.cli.verify.findings import CheckOutcome
+from orchestrator.cli.verify.workers import WorkerPair, WorkerUnderTest
 from worker_process.link_tester import Breakage
 from worker_process.ranks.kv_pattern import Pattern, WrongHead
 
@@ -24,11 +24,11 @@ _TOO_LATE = Breakage(f"its ends were still connecting after {MAKING_LIMIT_S:g} s
 
 
 class LinkCheck:
-    def __init__(self, outcome: Outcome) -> None:
+    def __init__(self, outcome: CheckOutcome) -> None:
         self._outcome, self._pair = outcome, outcome.pair
         self._planner = TransferPlanner(*(end.process.kv_format for end in self._pair.ends))
         self._pieces = _pieces_for(self._pair, self._planner)
-        self._begun: list[Subject] = []
+        self._begun: list[WorkerUnderTest] = []
         outcome.num_routes = len(self._planner.routes)
 
     async def run(self) -> None:
@@ -102,7 +102,7 @@ class LinkCheck:
         return await _in_order_of_ending(end.examine(step, *arguments) for end in self._pair.ends)
 
 
-def _pieces_for(pair: Pair, planner: TransferPlanner) -> list[Piece]:
+def _pieces_for(pair: WorkerPair, planner: TransferPlanner) -> list[KvChunk]:
     """As large as a long prompt's, unless a pool is too small for that."""
     processes, groups = [end.process for end in pair.ends], range(planner.num_groups)
     room = min(

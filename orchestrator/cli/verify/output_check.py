@@ -6,13 +6,13 @@ from contextlib import nullcontext
 from statistics import fmean
 
 from baton.errors import ConfigError
-from baton.messages import Sampling, Task
+from baton.messages import SamplingParams, TokenizedRequest
 from baton.request import OutputConfig
 from orchestrator.cli.verify.causes import Trouble, likely_cause
-from orchestrator.cli.verify.driver import Answer, NoAnswerError, Switchboard
-from orchestrator.cli.verify.findings import Outcome
+from orchestrator.cli.verify.driver import Answer, NoAnswerError, VerifyDriver
+from orchestrator.cli.verify.findings import CheckOutcome
 from orchestrator.cli.verify.versions import must_be_exact
-from orchestrator.cli.verify.workers import Pair, Subject
+from orchestrator.cli.verify.workers import WorkerPair, WorkerUnderTest
 
 # On the difference of log-probs. Even from equal logits, torch's last bits depend on the processor.
 _EXACT_LIMIT = 1e-4
@@ -22,10 +22,10 @@ _FP8_MEAN_LIMIT = 0.1  # at least, because a last bit can tip a key or an activa
 
 _ANSWER_TOKENS = 16
 _SHORTEST_SEQUENCE = 8
-_PROBES = {"greedy": (45, Sampling()), "sampled": (131, Sampling(seed=7, temperature=1.0, top_p=0.95))}
+_PROBES = {"greedy": (45, SamplingParams()), "sampled": (131, SamplingParams(seed=7, temperature=1.0, top_p=0.95))}
 
 
-def probe_tasks(subjects: Sequence[Subject]) -> dict[str, Task]:
+def probe_tasks(subjects: Sequence[WorkerUnderTest]) -> dict[str, TokenizedRequest]:
     """A prompt is random tokens that begin to repeat. A model goes on by copying them, which takes their KV."""
     limit = min(each.process.max_seq_len for each in subjects)
     if limit < _SHORTEST_SEQUENCE:
@@ -36,49 +36,51 @@ def probe_tasks(subjects: Sequence[Subject]) -> dict[str, Task]:
         length = min(length, limit - max_tokens - 1)
         common = range(vocab_size // 64, vocab_size // 4 + 1)  # a vocabulary's ends have special and untrained tokens
         phrase = random.Random(kind).choices(common, k=length - length // 4)
-        tasks[kind] = Task((2 * phrase)[:length], max_tokens, sampling, output=OutputConfig(log_probs=0))
+        tasks[kind] = TokenizedRequest((2 * phrase)[:length], max_tokens, sampling, output=OutputConfig(log_probs=0))
     return tasks
 
 
-class AnswerCheck:
-    def __init__(self, outcome: Outcome, switchboard: Switchboard) -> None:
+class OutputCheck:
+    def __init__(self, outcome: CheckOutcome, switchboard: VerifyDriver) -> None:
         self._outcome, self._pair, self._switchboard = outcome, outcome.pair, switchboard
         self._is_exact = outcome.is_exact = must_be_exact(self._pair)
         self._mean_limit = _mean_limit_for(self._pair)
         self._largest_mean = 0.0
 
-    async def run(self, tasks: dict[str, Task]) -> None:
+    async def run(self, tasks: dict[str, TokenizedRequest]) -> None:
         outcome, pair, switchboard = self._outcome, self._pair, self._switchboard
         try:
             async with switchboard.linked(pair) if pair.is_link else nullcontext():
-                for kind, task in tasks.items():
-                    answering = switchboard.answer_split(pair, task) if pair.is_link else self._first_alone(task)
-                    if difference := await self._difference(task, await answering):
+                for kind, tokenized in tasks.items():
+                    answering = (
+                        switchboard.answer_split(pair, tokenized) if pair.is_link else self._first_alone(tokenized)
+                    )
+                    if difference := await self._difference(tokenized, await answering):
                         outcome.answers = "DIFFER"
                         symptom = f"the {kind} answer is not that of {pair.second.name} alone: {difference}"
-                        return outcome.fail(symptom, await self._cause(task))
+                        return outcome.fail(symptom, await self._cause(tokenized))
         except NoAnswerError as error:
             outcome.answers = "FAILED"
             return outcome.fail(error.symptom, error.cause)
         outcome.answers = "equal" if self._is_exact else f"close ({self._largest_mean:.2g} < {self._mean_limit:g})"
 
-    async def _first_alone(self, task: Task) -> Answer:
-        return await self._switchboard.answer_alone(self._pair.first, task)
+    async def _first_alone(self, tokenized: TokenizedRequest) -> Answer:
+        return await self._switchboard.answer_alone(self._pair.first, tokenized)
 
-    async def _difference(self, task: Task, answer: Answer) -> str:
+    async def _difference(self, tokenized: TokenizedRequest, answer: Answer) -> str:
         if self._is_exact:
-            return _first_difference(answer, await self._switchboard.answer_alone(self._pair.second, task))
+            return _first_difference(answer, await self._switchboard.answer_alone(self._pair.second, tokenized))
         # Rounding can tip one draw and so change all that follows. Scoring the same tokens compares like with like.
-        scored = await self._switchboard.score(self._pair.second, task.prompt, [each.token_id for each in answer])
+        scored = await self._switchboard.score(self._pair.second, tokenized.prompt, [each.token_id for each in answer])
         mean = fmean(abs(own.log_prob - other.log_prob) for own, other in zip(answer, scored, strict=True))
         if mean < self._mean_limit:
             self._largest_mean = max(self._largest_mean, mean)
             return ""
         return f"its log-probs are off by {mean:.2g} on average, and rounding explains up to {self._mean_limit:g}"
 
-    async def _cause(self, task: Task) -> str:
+    async def _cause(self, tokenized: TokenizedRequest) -> str:
         pair = self._pair
-        if not pair.is_link or await self._difference(task, await self._first_alone(task)):
+        if not pair.is_link or await self._difference(tokenized, await self._first_alone(tokenized)):
             return (
                 "answers differ with no link involved, so a device, its driver or a worker's own collectives are faulty"
             )
@@ -88,7 +90,7 @@ class AnswerCheck:
         )
 
 
-def _mean_limit_for(pair: Pair) -> float:
+def _mean_limit_for(pair: WorkerPair) -> float:
     first, second = (end.settings.engine for end in pair.ends)
     limit = max(_MEAN_LIMITS[first.dtype], _MEAN_LIMITS[second.dtype])
     if first.device == "cpu" and first.dtype == second.dtype:

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from itertools import groupby
 
 from baton.errors import BatonError
-from orchestrator.cli.verify.checks import Verdict
-from orchestrator.cli.verify.findings import Fault, Outcome
-from orchestrator.cli.verify.workers import Subject
+from orchestrator.cli.verify.checks import VerifyResult
+from orchestrator.cli.verify.findings import CheckOutcome, Fault
+from orchestrator.cli.verify.workers import WorkerUnderTest
 
 _COMPARISONS = {
     True: "Exact comparison: a greedy and a sampled answer must have the second worker's own tokens and log-probs.",
@@ -18,7 +18,7 @@ _COMPARISONS = {
 }
 
 
-def report(verdict: Verdict) -> str:
+def report(verdict: VerifyResult) -> str:
     made = {outcome.is_exact for outcome in verdict.outcomes}
     notes = [text for is_exact, text in _COMPARISONS.items() if is_exact in made]
     if not any(outcome.pair.is_link for outcome in verdict.outcomes):
@@ -28,16 +28,16 @@ def report(verdict: Verdict) -> str:
     return "\n\n".join(filter(None, [*parts, "" if verdict.failures else "Every check passed."]))
 
 
-def require_passed(verdict: Verdict) -> None:
+def require_passed(verdict: VerifyResult) -> None:
     if verdict.failures:
         first, *others = verdict.failures
         more = f" (and {len(others)} more, listed above)" if others else ""
         raise BatonError(f"{first.subject} failed{more}: {first.symptom.splitlines()[0]}. {first.advice}")
 
 
-def _inventories(subjects: Sequence[Subject]) -> list[str]:
+def _inventories(subjects: Sequence[WorkerUnderTest]) -> list[str]:
     """A table for each set of versions, with a row for each node and device."""
-    kinds: dict[str, dict[tuple[str, str], list[tuple[Subject, int]]]] = defaultdict(lambda: defaultdict(list))
+    kinds: dict[str, dict[tuple[str, str], list[tuple[WorkerUnderTest, int]]]] = defaultdict(lambda: defaultdict(list))
     for subject in subjects:
         for rank, (process, inventory) in enumerate(zip(subject.process.ranks, subject.inventories, strict=True)):
             versions = ", ".join(f"{what} {value}" for what, value in inventory.items() if what != "device")
@@ -48,14 +48,14 @@ def _inventories(subjects: Sequence[Subject]) -> list[str]:
     ]
 
 
-def _named(ranks: Sequence[tuple[Subject, int]]) -> str:
+def _named(ranks: Sequence[tuple[WorkerUnderTest, int]]) -> str:
     return " ".join(
         f"{subject.name}[{','.join(str(rank) for _, rank in own)}]" if len(subject.inventories) > 1 else subject.name
         for subject, own in groupby(ranks, key=lambda each: each[0])
     )
 
 
-def _cells_of(outcome: Outcome) -> list[str]:
+def _cells_of(outcome: CheckOutcome) -> list[str]:
     pair = outcome.pair
     speed = "-" if outcome.bytes_per_s is None else f"{outcome.bytes_per_s / 1e9:.3g}"
     pattern = outcome.pattern or ("not tested" if pair.is_link else "-")

@@ -4,13 +4,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from orchestrator.cli.verify.findings import Fault
-from orchestrator.cli.verify.workers import Pair, Subject
+from orchestrator.cli.verify.workers import WorkerPair, WorkerUnderTest
 from worker_process.settings import answer_alike
 
 _MOST_NAMES = 3
 
 
-def differences(subjects: Sequence[Subject], links: Sequence[Pair], own_build: str) -> list[Fault]:
+def differences(subjects: Sequence[WorkerUnderTest], links: Sequence[WorkerPair], own_build: str) -> list[Fault]:
     """`own_build` is the orchestrator's Baton."""
     is_promised = answer_alike([each.settings for each in subjects])
     talking = [*(pair.ends for pair in links), *([each] for each in subjects)]
@@ -37,7 +37,7 @@ def differences(subjects: Sequence[Subject], links: Sequence[Pair], own_build: s
     return faults
 
 
-def must_be_exact(pair: Pair) -> bool:
+def must_be_exact(pair: WorkerPair) -> bool:
     alike = answer_alike([end.settings for end in pair.ends])
     return alike and not any(_differ(what, pair.ends) for what in _deciding_bits(pair.first))
 
@@ -47,10 +47,10 @@ def some_of(names: Sequence[str]) -> str:
     return ", ".join(names[:_MOST_NAMES]) + more
 
 
-def _deciding_bits(subject: Subject) -> tuple[str, ...]:
+def _deciding_bits(subject: WorkerUnderTest) -> tuple[str, ...]:
     """The CPU kernels sum in one order on every processor. torch makes the rotary tables on either device."""
     return ("torch",) if subject.settings.engine.device == "cpu" else ("torch", "Triton", "device")
 
 
-def _differ(what: str, subjects: Iterable[Subject]) -> bool:
+def _differ(what: str, subjects: Iterable[WorkerUnderTest]) -> bool:
     return len({inventory[what] for each in subjects for inventory in each.inventories}) > 1

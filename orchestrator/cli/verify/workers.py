@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from baton.errors import BatonError, UnavailableError
-from baton.messages import Command, Report, Started
+from baton.messages import Command, Report, WorkerInfo
 from worker_process.ranks.inventory import Inventory
 from worker_process.settings import WorkerSettings
 
 
-class Handle(Protocol):
+class WorkerHandle(Protocol):
     """A worker that has started, and does not serve yet."""
 
     async def examine(self, step: str, *arguments: Any) -> Any:
@@ -23,10 +23,10 @@ class Handle(Protocol):
 
 
 @dataclass(eq=False)
-class Subject:
+class WorkerUnderTest:
     settings: WorkerSettings
-    process: Started
-    handle: Handle
+    process: WorkerInfo
+    handle: WorkerHandle
     inventories: list[Inventory] = field(default_factory=list)  # of each rank
     loss: str = ""  # how it was lost, if it was
 
@@ -48,18 +48,18 @@ class Subject:
             raise
 
 
-class Pair(NamedTuple):
+class WorkerPair(NamedTuple):
     """The ends of a link, or a worker that has none and the one that it is compared with."""
 
-    first: Subject
-    second: Subject
+    first: WorkerUnderTest
+    second: WorkerUnderTest
     is_link: bool = True
 
     def __str__(self) -> str:
         return f"{self.first.name} {'->' if self.is_link else 'against'} {self.second.name}"
 
     @property
-    def ends(self) -> tuple[Subject, Subject]:
+    def ends(self) -> tuple[WorkerUnderTest, WorkerUnderTest]:
         return self.first, self.second
 
     @property
@@ -79,9 +79,9 @@ class Pair(NamedTuple):
         return " -> ".join(dict.fromkeys(",".join(end.nodes) for end in self.ends))
 
 
-def in_rounds(pairs: Sequence[Pair]) -> list[list[Pair]]:
+def in_rounds(pairs: Sequence[WorkerPair]) -> list[list[WorkerPair]]:
     """No worker is in two pairs of a round, so the rounds number fewer than twice the most pairs that one is in."""
-    rounds: list[tuple[list[Pair], set[Subject]]] = []
+    rounds: list[tuple[list[WorkerPair], set[WorkerUnderTest]]] = []
     for pair in pairs:
         if (free := next((each for each in rounds if each[1].isdisjoint(pair.ends)), None)) is None:
             rounds.append(free := ([], set()))

@@ -5,37 +5,37 @@ from collections import Counter
 from functools import partial
 from itertools import takewhile
 
-from baton.messages import BlockHash, Started
-from orchestrator.dispatch.routing.hashed_prompt import Prompt
-from orchestrator.dispatch.routing.prefix_index import CacheMirror
+from baton.messages import BlockHash, WorkerInfo
+from orchestrator.dispatch.routing.hashed_prompt import HashedPrompt
+from orchestrator.dispatch.routing.prefix_index import RemotePrefixIndex
 
 _STRIDE = 8  # a power of two. Of the blocks to come only every so many are marked, each for all before it.
 
 
-class Outlook:
-    def __init__(self, process: Started) -> None:
-        self.mirror = CacheMirror()
+class WorkerLoadEstimate:
+    def __init__(self, process: WorkerInfo) -> None:
+        self.mirror = RemotePrefixIndex()
         self.queued_tokens = 0  # that it has yet to compute
         self._size, self._reuses_blocks = process.tokens_per_block, process.reuses_blocks
         self._coming: Counter[BlockHash] = Counter()
         self._tokens_left: dict[int, int] = {}  # by global ID
         self._marks: dict[int, list[BlockHash]] = {}  # likewise
 
-    def cached_now(self, prompt: Prompt) -> int:
+    def cached_now(self, prompt: HashedPrompt) -> int:
         """In tokens, on the device or the host."""
         return self._size * len(list(takewhile(self.mirror.blocks.__contains__, prompt.hashes[self._size])))
 
-    def cached_soon(self, prompt: Prompt, more_than: int = 0) -> int:
+    def cached_soon(self, prompt: HashedPrompt, more_than: int = 0) -> int:
         """0 unless it is `more_than` so many tokens. A block outlasts those that continue it, so few are looked up."""
         hashes, first = prompt.hashes[self._size], more_than // self._size
         if first >= len(hashes) or self._lacks(hashes, first):
             return 0
         return self._size * bisect_left(range(len(hashes)), True, first + 1, key=partial(self._lacks, hashes))
 
-    def last_hash(self, prompt: Prompt, num_tokens: int) -> BlockHash:
+    def last_hash(self, prompt: HashedPrompt, num_tokens: int) -> BlockHash:
         return prompt.hashes[self._size][num_tokens // self._size - 1]
 
-    def expect(self, global_id: int, prompt: Prompt, computes: bool) -> None:
+    def expect(self, global_id: int, prompt: HashedPrompt, computes: bool) -> None:
         """Until `settle`. Unless the worker `computes` the prompt, it receives it."""
         self._tokens_left[global_id] = 0
         if computes:

@@ -9,7 +9,7 @@ from baton.messages import BlockHash, KvChange, Report, kv_changes_of
 ASK_AGAIN_S = 2.0
 
 
-class CacheMirror:
+class RemotePrefixIndex:
     """Every report says how many changes there have been. If one is missing, the copy starts over from a full list."""
 
     def __init__(self) -> None:

@@ -7,11 +7,11 @@ from typing import Protocol
 
 from baton.config import RouterConfig
 from baton.messages import BlockHash
-from orchestrator.dispatch.routing.hashed_prompt import Prompt
+from orchestrator.dispatch.routing.hashed_prompt import HashedPrompt
 from orchestrator.dispatch.routing.worker_record import WorkerRecord
 
 
-class Rota:
+class RoundRobinOrder:
     def __init__(self) -> None:
         self._turns = count(1)
         self._last_turn: dict[str, int] = defaultdict(int)  # by name, which keeps no removed worker alive
@@ -33,7 +33,7 @@ LOCAL_MISS_COST = 64  # computed on a generation worker, it holds up every strea
 _MAX_PREFIXES = 4096
 
 
-class CacheAware:
+class CacheAwareRouter:
     """The cheapest worker by load and missing tokens. Ties go to the one that has waited longest.
 
     That alone would keep a prefix which all requests share on the first worker that had it. So a prefix pays rent for
@@ -43,24 +43,24 @@ class CacheAware:
 
     def __init__(self, miss_cost: int) -> None:
         self._miss_cost = miss_cost
-        self._rota = Rota()
+        self._rota = RoundRobinOrder()
         self._rents: OrderedDict[BlockHash, int] = OrderedDict()  # by a prefix's last block
 
-    def pick(self, candidates: Sequence[WorkerRecord], prompt: Prompt) -> WorkerRecord:
-        loads = {each: each.outlook.queued_tokens + REQUEST_COST * len(each.requests) for each in candidates}
+    def pick(self, candidates: Sequence[WorkerRecord], prompt: HashedPrompt) -> WorkerRecord:
+        loads = {each: each.load_estimate.queued_tokens + REQUEST_COST * len(each.requests) for each in candidates}
         idlest, *others = sorted(self._rota.in_order(candidates), key=loads.__getitem__)
         best = idlest
-        best_cached = idlest_cached = idlest.outlook.cached_soon(prompt)
+        best_cached = idlest_cached = idlest.load_estimate.cached_soon(prompt)
         for worker in others:
             to_beat = best_cached + (loads[worker] - loads[best]) // self._miss_cost
             if to_beat >= prompt.length:
                 break
-            if cached := worker.outlook.cached_soon(prompt, to_beat):
+            if cached := worker.load_estimate.cached_soon(prompt, to_beat):
                 best, best_cached = worker, cached
         if best is not idlest:
             rent = prompt.length - best_cached + REQUEST_COST * max(1, len(best.requests) - len(idlest.requests))
             price = min(self._miss_cost, COMPUTED_MISS_COST) * (best_cached - idlest_cached)
-            if self._buys_copy(best.outlook.last_hash(prompt, best_cached), rent, price):
+            if self._buys_copy(best.load_estimate.last_hash(prompt, best_cached), rent, price):
                 best = idlest
         return self._rota.take_turn(best)
 
@@ -74,29 +74,29 @@ class CacheAware:
 
 
 class Router(Protocol):
-    def pick(self, candidates: Sequence[WorkerRecord], prompt: Prompt) -> WorkerRecord: ...
+    def pick(self, candidates: Sequence[WorkerRecord], prompt: HashedPrompt) -> WorkerRecord: ...
 
 
-class RoundRobin:
+class RoundRobinRouter:
     def __init__(self) -> None:
-        self._rota = Rota()
+        self._rota = RoundRobinOrder()
 
-    def pick(self, candidates: Sequence[WorkerRecord], prompt: Prompt) -> WorkerRecord:
+    def pick(self, candidates: Sequence[WorkerRecord], prompt: HashedPrompt) -> WorkerRecord:
         return self._rota.take_turn(self._rota.in_order(candidates)[0])
 
 
-class LeastLoaded:
+class LeastLoadedRouter:
     """Ties go to the first worker, so that light traffic finds a warm cache."""
 
-    def pick(self, candidates: Sequence[WorkerRecord], prompt: Prompt) -> WorkerRecord:
+    def pick(self, candidates: Sequence[WorkerRecord], prompt: HashedPrompt) -> WorkerRecord:
         return min(candidates, key=lambda worker: len(worker.requests))
 
 
 def new_router(config: RouterConfig, miss_cost: int) -> Router:
     match config.type:
         case "round_robin":
-            return RoundRobin()
+            return RoundRobinRouter()
         case "load_balancing":
-            return LeastLoaded()
+            return LeastLoadedRouter()
         case "kv_cache_aware":
-            return CacheAware(miss_cost)
+            return CacheAwareRouter(miss_cost)

@@ -4,12 +4,12 @@ from collections.abc import Container, Sequence
 
 from baton.config import Role
 from baton.errors import InvalidRequestError, UnavailableError
-from orchestrator.dispatch.routing.hashed_prompt import Prompt
+from orchestrator.dispatch.routing.hashed_prompt import HashedPrompt
 from orchestrator.dispatch.routing.routers import Router
-from orchestrator.dispatch.routing.worker_record import State, WorkerRecord
+from orchestrator.dispatch.routing.worker_record import WorkerRecord, WorkerState
 
 
-class Pool:
+class WorkerPool:
     def __init__(self, phase: Role, own_router: Router, mixed_router: Router) -> None:
         self._phase, self._own_router, self._mixed_router = phase, own_router, mixed_router
 
@@ -25,11 +25,13 @@ class Pool:
             raise InvalidRequestError(
                 f"worker must be from 0 to {len(self._workers) - 1} for {self._phase}, not {index}"
             )
-        if (worker := self._workers[index]).state is not State.READY:
+        if (worker := self._workers[index]).state is not WorkerState.READY:
             raise UnavailableError(f"{worker.name} is {worker.state}")
         return worker
 
-    def pick(self, able: list[WorkerRecord], prompt: Prompt, preferred: Container[WorkerRecord] = ()) -> WorkerRecord:
+    def pick(
+        self, able: list[WorkerRecord], prompt: HashedPrompt, preferred: Container[WorkerRecord] = ()
+    ) -> WorkerRecord:
         """While none of its own is able, a worker of the other role stands in."""
         candidates = list(filter(set(able).__contains__, self._workers)) or able
         return self._router.pick(list(filter(preferred.__contains__, candidates)) or candidates, prompt)

@@ -6,20 +6,20 @@ from enum import StrEnum
 from typing import Any
 
 from baton.config import Role
-from baton.messages import Command, DropLora, Lora, Started, TaskCommand, WorkerStats
-from orchestrator.dispatch.routing.hashed_prompt import Prompt
-from orchestrator.dispatch.routing.load_estimate import Outlook
+from baton.messages import Command, DropLora, LoraWeights, RequestCommand, WorkerInfo, WorkerStats
+from orchestrator.dispatch.routing.hashed_prompt import HashedPrompt
+from orchestrator.dispatch.routing.load_estimate import WorkerLoadEstimate
 
 
-class Deliveries:
+class DeliveredLoras:
     def __init__(self) -> None:
         self._sizes: dict[bytes, int] = {}  # by digest, the least recently used first
         self._num_bytes = 0
 
-    def commands_for(self, command: TaskCommand, lora: Lora, max_bytes: int) -> list[Command]:
+    def commands_for(self, command: RequestCommand, lora: LoraWeights, max_bytes: int) -> list[Command]:
         if size := self._sizes.pop(lora.digest, 0):
             self._sizes[lora.digest] = size
-            return [replace(command, task=replace(command.task, lora=Lora(lora.digest, {}, b"")))]
+            return [replace(command, tokenized=replace(command.tokenized, lora=LoraWeights(lora.digest, {}, b"")))]
         drops: list[Command] = []
         self._num_bytes += len(lora.weights)
         while self._sizes and self._num_bytes > max_bytes:
@@ -29,7 +29,7 @@ class Deliveries:
         return [*drops, command]
 
 
-class State(StrEnum):
+class WorkerState(StrEnum):
     READY = "ready"
     DRAINING = "draining"  # alive, but given nothing new
     DEAD = "dead"
@@ -40,31 +40,31 @@ class State(StrEnum):
 class WorkerRecord:
     name: str
     role: Role
-    process: Started = field(default_factory=lambda: Started(max_seq_len=sys.maxsize))
-    state: State = State.READY
+    process: WorkerInfo = field(default_factory=lambda: WorkerInfo(max_seq_len=sys.maxsize))
+    state: WorkerState = WorkerState.READY
     stats: WorkerStats = field(init=False)
-    outlook: Outlook = field(init=False)
+    load_estimate: WorkerLoadEstimate = field(init=False)
     requests: set[int] = field(default_factory=set)  # global IDs that it is working on, or is due to
-    deliveries: Deliveries = field(default_factory=Deliveries)
-    tasks_sent: int = 0  # the Prefill, Reserve and Generate commands that its present process has been sent
+    deliveries: DeliveredLoras = field(default_factory=DeliveredLoras)
+    commands_sent: int = 0  # the Prefill, Reserve and Generate commands that its present process has been sent
     deaths: int = 0  # of processes that were serving; a replacement that could not start is not one
     restarts: int = 0
     last_death: str = ""
 
     def __post_init__(self) -> None:
-        self.stats, self.outlook = self.process.stats, Outlook(self.process)
+        self.stats, self.load_estimate = self.process.stats, WorkerLoadEstimate(self.process)
 
-    def take_on(self, global_id: int, prompt: Prompt, computes: bool) -> None:
+    def take_on(self, global_id: int, prompt: HashedPrompt, computes: bool) -> None:
         self.requests.add(global_id)
-        self.outlook.expect(global_id, prompt, computes)
+        self.load_estimate.expect(global_id, prompt, computes)
 
     def let_go(self, global_id: int) -> None:
         self.requests.discard(global_id)
-        self.outlook.settle(global_id)
+        self.load_estimate.settle(global_id)
 
     @property
     def is_alive(self) -> bool:
-        return self.state in (State.READY, State.DRAINING)
+        return self.state in (WorkerState.READY, WorkerState.DRAINING)
 
     @property
     def is_idle(self) -> bool:
@@ -73,13 +73,13 @@ class WorkerRecord:
         The last report can be older than a task that has been sent, and a request that was cancelled while queued can
         still take blocks before the worker hears of that. So the report must cover every task, and show all ended.
         """
-        if self.requests or self.stats.tasks_handled < self.tasks_sent:
+        if self.requests or self.stats.commands_handled < self.commands_sent:
             return False
         return not self.stats.open_requests and not self.stats.kv_blocks.in_use
 
     @property
     def is_drained(self) -> bool:
-        return self.state is State.DRAINING and self.is_idle
+        return self.state is WorkerState.DRAINING and self.is_idle
 
     @property
     def is_vacant(self) -> bool:

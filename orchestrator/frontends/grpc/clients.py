@@ -15,7 +15,7 @@ MAX_CLIENT_BYTES = 64 << 20  # of uncollected responses; beyond it, a client may
 MAX_TOTAL_BYTES = 512 << 20  # beyond it, the clients that called longest ago lose theirs
 
 
-class Clients:
+class ClientMailboxes:
     def __init__(self, on_closed: Callable[[str], None], clock: Callable[[], float] = time.monotonic) -> None:
         self._on_closed = on_closed
         self._mailboxes: OrderedDict[str, Mailbox] = OrderedDict()  # the latest caller is last

@@ -21,10 +21,10 @@ from orchestrator.frontends import limits
 from orchestrator.frontends.access import Access
 from orchestrator.frontends.bug_log import report_bug
 from orchestrator.frontends.grpc.adapter_uploads import AdapterUploads
-from orchestrator.frontends.grpc.clients import Clients, require_collected
+from orchestrator.frontends.grpc.clients import ClientMailboxes, require_collected
 from orchestrator.frontends.limits import CallBudget
 from orchestrator.frontends.openai import serving
-from orchestrator.service.mailbox import Mailbox, Wanted
+from orchestrator.service.mailbox import Mailbox, ResponseFilter
 from orchestrator.service.service import Service, trace_parent
 from orchestrator.utils.addresses import join_address
 from orchestrator.utils.thread_pools import REQUEST_BYTES, SMALL_BYTES, in_monitoring_lane, map_in_lane
@@ -46,7 +46,7 @@ _OPTIONS = [
 class GrpcServer:
     def __init__(self, service: Service, host: str, port: int, access: Access) -> None:
         self._service = service
-        self._clients, self._budget = Clients(on_closed=service.cancel_all), CallBudget()
+        self._clients, self._budget = ClientMailboxes(on_closed=service.cancel_all), CallBudget()
         self._health = health.aio.HealthServicer()
         self._server = grpc.aio.server(
             options=[*_OPTIONS, ("grpc.max_allowed_incoming_connections", limits.max_connections())],
@@ -112,7 +112,7 @@ class _CallerCheck(grpc.aio.ServerInterceptor):
 
 
 class _Servicer:
-    def __init__(self, service: Service, clients: Clients, budget: CallBudget, access: Access) -> None:
+    def __init__(self, service: Service, clients: ClientMailboxes, budget: CallBudget, access: Access) -> None:
         self._service, self._clients, self._budget, self._access = service, clients, budget, access
         self._uploads = AdapterUploads(service, access)
 
@@ -295,12 +295,12 @@ async def _write(response: Response, context: ServicerContext) -> None:
         raise OverloadedError(f"the stream was cut off: it was not read for {limits.STALL_LIMIT_S:g} s") from None
 
 
-def _wanted_by(message: pb.ResponseFilter, max_queue_size: int) -> Wanted:
+def _wanted_by(message: pb.ResponseFilter, max_queue_size: int) -> ResponseFilter:
     if len(message.global_ids) > (limit := max(MAX_FILTER_IDS, max_queue_size)):
         raise InvalidRequestError(f"a call may name {limit} global IDs, not {len(message.global_ids)}")
     values: dict[str, Any] = protobuf.values_of(message)
     kind = None if values["type"] is None else protobuf.type_from_proto(values["type"])
-    return Wanted(frozenset(values["global_ids"]), kind, values["worker"])
+    return ResponseFilter(frozenset(values["global_ids"]), kind, values["worker"])
 
 
 def _worker_of(target: pb.DrainTarget) -> str | None:

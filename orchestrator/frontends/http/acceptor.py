@@ -33,7 +33,7 @@ _MAX_PROBE_BYTES = 4096
 _SILENT = {"message": "the orchestrator does not answer", "type": "server_error", "param": None, "code": None}
 
 
-class Doorman:
+class ConnectionAcceptor:
     def __init__(self, handover: socket.socket, max_waiting: int, silence_limit_s: float) -> None:
         self._handover, self._max_waiting, self._silence_limit_s = handover, max_waiting, silence_limit_s
         self._waiting: deque[socket.socket] = deque()
@@ -158,7 +158,7 @@ def main() -> None:
     for each in sockets:
         each.setblocking(False)
     with suppress(ConnectionError):
-        asyncio.run(Doorman(handover, int(max_waiting), float(silence_limit_s)).run(line, listening_sockets))
+        asyncio.run(ConnectionAcceptor(handover, int(max_waiting), float(silence_limit_s)).run(line, listening_sockets))
 
 
 if __name__ == "__main__":

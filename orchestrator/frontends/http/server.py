@@ -35,7 +35,7 @@ from orchestrator.frontends.openai.requests import (
     DetokenizeBody,
     TokenizeBody,
 )
-from orchestrator.frontends.openai.responses import Reply, model_card, result_of
+from orchestrator.frontends.openai.responses import OpenAIResponse, model_card, result_of
 from orchestrator.frontends.openai.transcriptions import transcribe
 from orchestrator.service.service import ResponseStream, Service, trace_parent
 from orchestrator.utils.thread_pools import HUGE_BYTES, in_lane, in_lane_if_large
@@ -212,7 +212,7 @@ class Routes:
             return await self._send_events(http, stream, reply, checked)
 
     async def _send_events(
-        self, http: web.Request, stream: ResponseStream, reply: Reply, checked: ResultOf
+        self, http: web.Request, stream: ResponseStream, reply: OpenAIResponse, checked: ResultOf
     ) -> web.StreamResponse:
         events = EventStream(http)
         unsent: list[bytes] = []

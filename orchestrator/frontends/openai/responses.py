@@ -25,7 +25,7 @@ _HOLE = b"\0"  # JSON always escapes it
 
 
 @dataclass
-class Prompt:
+class EchoedPrompt:
     token_ids: list[int] = field(default_factory=list)  # known ahead only where the reply needs them
     text: str = ""  # likewise
     length: int = 0  # with virtual tokens, and an encoder's rows
@@ -35,11 +35,11 @@ class Prompt:
 
 
 @dataclass
-class Choice:
+class ResponseChoice:
     """How far one sequence has come."""
 
     index: int
-    prompt: Prompt
+    prompt: EchoedPrompt
     output_tokens: int = 0
     text_offset: int = 0
     has_begun: bool = False
@@ -48,7 +48,7 @@ class Choice:
     template: list[bytes] | None = None  # a middle chunk's event, cut where its text and its usage go
 
 
-class Reply(ABC):
+class OpenAIResponse(ABC):
     """The answer to one HTTP request, whole or in chunks. It has `n` choices for each global ID."""
 
     id_prefix: ClassVar[str]
@@ -58,7 +58,7 @@ class Reply(ABC):
     def __init__(
         self,
         model: str,
-        prompts: dict[int, Prompt],
+        prompts: dict[int, EchoedPrompt],
         body: GenerationBody,
         writer: LogProbWriter,
     ) -> None:
@@ -69,7 +69,7 @@ class Reply(ABC):
         echoes_log_probs = isinstance(body, CompletionBody) and body.echo and body.logprobs is not None
         self.num_echoes_due = len(prompts) * body.n if echoes_log_probs else 0
         self._choices = {
-            global_id: [Choice(number * body.n + index, prompt) for index in range(body.n)]
+            global_id: [ResponseChoice(number * body.n + index, prompt) for index in range(body.n)]
             for number, (global_id, prompt) in enumerate(prompts.items())
         }
 
@@ -104,7 +104,7 @@ class Reply(ABC):
     def usage_chunk(self) -> Json:
         return self._head | {"object": self.chunk_object, "choices": []} | self._totals()
 
-    def _parts(self, global_id: int, result: Result) -> list[tuple[Choice, Result]]:
+    def _parts(self, global_id: int, result: Result) -> list[tuple[ResponseChoice, Result]]:
         prompt, choices = self._prompts[global_id], self._choices[global_id]
         prompt.log_probs = prompt.log_probs or result.prompt_log_probs
         prompt.usage, prompt.timings = result.usage, result.timings
@@ -112,7 +112,7 @@ class Reply(ABC):
             return [(choices[index], _beam_result(result, index)) for index in range(len(result.beams))]
         return [(choices[result.sequence_index], result)]
 
-    def _event(self, choice: Choice, result: Result) -> bytes:
+    def _event(self, choice: ResponseChoice, result: Result) -> bytes:
         if choice.template and _has_only_text(result):
             return self._from_template(choice, choice.template, result.text)
         usage = self._usage_so_far(choice) if self._counts_continuously else None
@@ -131,7 +131,7 @@ class Reply(ABC):
     def _token_ids(self, result: Result) -> Json:
         return {"token_ids": result.output_token_ids[0]} if self._body.return_token_ids else {}
 
-    def _from_template(self, choice: Choice, template: list[bytes], text: str) -> bytes:
+    def _from_template(self, choice: ResponseChoice, template: list[bytes], text: str) -> bytes:
         before, between, after = template
         usage = msgspec.json.encode(self._usage_so_far(choice)) if self._counts_continuously else b"null"
         return b"".join((before, msgspec.json.encode(text), between, usage, after))
@@ -139,7 +139,7 @@ class Reply(ABC):
     def _chunk(self, choice: Json, usage: object) -> Json:
         return self._head | {"object": self.chunk_object, "choices": [choice], "usage": usage}
 
-    def _usage_so_far(self, choice: Choice) -> Json:
+    def _usage_so_far(self, choice: ResponseChoice) -> Json:
         if choice.prompt.usage and self._body.n == 1:
             return _final_usage([choice.prompt.usage])
         return _counts(choice.prompt.length, choice.output_tokens)
@@ -149,12 +149,12 @@ class Reply(ABC):
         totals = {"usage": _final_usage([prompt.usage for prompt in prompts if prompt.usage])}
         return totals | {"timings": [prompt.timings for prompt in prompts]} if self._body.return_timings else totals
 
-    def _prompt_log_probs(self, prompt: Prompt) -> Json:
+    def _prompt_log_probs(self, prompt: EchoedPrompt) -> Json:
         num_top = self._body.prompt_logprobs
         return {} if num_top is None else {"prompt_logprobs": self._writer.of_prompt(prompt.log_probs, num_top)}
 
     @abstractmethod
-    def _content(self, choice: Choice, result: Result) -> Json:
+    def _content(self, choice: ResponseChoice, result: Result) -> Json:
         """The fields of a choice that tell what the result has."""
 
     @abstractmethod
@@ -162,19 +162,19 @@ class Reply(ABC):
         """The same for a middle chunk with nothing but text."""
 
 
-class CompletionReply(Reply):
+class CompletionResponse(OpenAIResponse):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
     _body: CompletionBody
 
-    def _parts(self, global_id: int, result: Result) -> list[tuple[Choice, Result]]:
+    def _parts(self, global_id: int, result: Result) -> list[tuple[ResponseChoice, Result]]:
         if not self._body.only_echoes:
             return super()._parts(global_id, result)
         usage = result.usage and replace(result.usage, output_tokens=0)
         nothing = replace(BLANK_RESULT, finish_reason=FinishReason.LENGTH)
         return [(choice, nothing) for choice, _ in super()._parts(global_id, replace(result, usage=usage))]
 
-    def _content(self, choice: Choice, result: Result) -> Json:
+    def _content(self, choice: ResponseChoice, result: Result) -> Json:
         prompt, echoes = choice.prompt, self._body.echo and not choice.has_begun
         content: Json = {"text": prompt.text + result.text if echoes else result.text, "logprobs": None}
         content |= self._token_ids(result)
@@ -196,7 +196,7 @@ class CompletionReply(Reply):
         return {"text": text, "logprobs": None}
 
 
-class ChatReply(Reply):
+class ChatCompletionResponse(OpenAIResponse):
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
@@ -214,7 +214,7 @@ class ChatReply(Reply):
         [prompt] = self._prompts.values()
         return {"prompt_token_ids": prompt.token_ids}
 
-    def _content(self, choice: Choice, result: Result) -> Json:
+    def _content(self, choice: ResponseChoice, result: Result) -> Json:
         if not self._body.include_reasoning:
             choice.reasoning_filter = choice.reasoning_filter or ReasoningFilter(self._writer.token_bytes)
             result = choice.reasoning_filter.filter(result)
@@ -253,7 +253,7 @@ def _has_only_text(result: Result) -> bool:
     return not (result.finish_reason or result.log_probs or result.reasoning or result.tool_calls)
 
 
-def _choice(choice: Choice, content: Json, result: Result) -> Json:
+def _choice(choice: ResponseChoice, content: Json, result: Result) -> Json:
     fields = {"index": choice.index, **content, "finish_reason": None}
     if result.finish_reason:
         matched = result.stop_reason  # over HTTP, a stop string or a single stop token

@@ -19,7 +19,13 @@ from orchestrator.frontends.openai.image_urls import load_images
 from orchestrator.frontends.openai.json_fields import quoted
 from orchestrator.frontends.openai.log_probs import LogProbWriter
 from orchestrator.frontends.openai.requests import Body, BodyT, ChatBody, CompletionBody, parse_body
-from orchestrator.frontends.openai.responses import ChatReply, CompletionReply, Prompt, Reply, result_of
+from orchestrator.frontends.openai.responses import (
+    ChatCompletionResponse,
+    CompletionResponse,
+    EchoedPrompt,
+    OpenAIResponse,
+    result_of,
+)
 from orchestrator.service.mailbox import log_probs_bytes
 from orchestrator.service.service import ResponseStream, Service
 from orchestrator.utils.thread_pools import in_lane_if_large, map_in_lane_if_large
@@ -91,7 +97,7 @@ async def with_images(
 @asynccontextmanager
 async def running(
     service: Service, body: CompletionBody | ChatBody, size: int, hold: Hold
-) -> AsyncIterator[tuple[ResponseStream, Reply]]:
+) -> AsyncIterator[tuple[ResponseStream, OpenAIResponse]]:
     """Leaving cancels whatever has not finished."""
     requests = await in_lane_if_large(size, body.requests)
     if isinstance(body, ChatBody):
@@ -107,14 +113,14 @@ async def running(
         for prompt, length in zip(prompts, stream.prompt_lengths, strict=True):
             prompt.length = length
         writer = LogProbWriter(service.token_bytes, body.return_tokens_as_token_ids)
-        reply_type = ChatReply if isinstance(body, ChatBody) else CompletionReply
+        reply_type = ChatCompletionResponse if isinstance(body, ChatBody) else CompletionResponse
         by_id = dict(zip(stream.global_ids, prompts, strict=True))
         yield stream, reply_type(adapter or service.model_name, by_id, body, writer)
 
 
-async def _prompts(service: Service, body: CompletionBody | ChatBody, requests: list[Request]) -> list[Prompt]:
+async def _prompts(service: Service, body: CompletionBody | ChatBody, requests: list[Request]) -> list[EchoedPrompt]:
     """Filled in as far as the reply needs."""
-    prompts, num_values = [Prompt() for _ in requests], 0
+    prompts, num_values = [EchoedPrompt() for _ in requests], 0
     if not body.values_per_prompt_token:
         return prompts
     for prompt, request in zip(prompts, requests, strict=True):
@@ -130,7 +136,7 @@ async def _prompts(service: Service, body: CompletionBody | ChatBody, requests: 
     return prompts
 
 
-async def whole_reply(stream: ResponseStream, reply: Reply, body: CompletionBody | ChatBody) -> bytes:
+async def whole_reply(stream: ResponseStream, reply: OpenAIResponse, body: CompletionBody | ChatBody) -> bytes:
     """Encodes a large reply a sequence at a time, so that calls take turns, and one that has left costs no more."""
     results: deque[tuple[int, Result]] = deque()
     while responses := await stream.next(will_keep=True):

@@ -14,7 +14,7 @@ from baton.request import OutputConfig, Request, SamplingConfig
 from baton.response import FinishReason, Result
 from orchestrator.frontends.openai.serving import final_results
 from orchestrator.inputs.media.audio_windows import halves_of, is_silent_or_steady, windows_of
-from orchestrator.inputs.media.speech import SpeechToText
+from orchestrator.inputs.media.speech import SpeechInputProcessor
 from orchestrator.service.service import Service
 from orchestrator.utils.thread_pools import in_audio_lane
 
@@ -38,7 +38,9 @@ class _Window:
 class Transcriber:
     """Serves one call. `settings` is a request without the sound, and `hold` hears how many bytes are kept."""
 
-    def __init__(self, service: Service, speech: SpeechToText, settings: Request, hold: Callable[[int], None]) -> None:
+    def __init__(
+        self, service: Service, speech: SpeechInputProcessor, settings: Request, hold: Callable[[int], None]
+    ) -> None:
         self._service = service
         self._speech = speech
         self._settings = settings

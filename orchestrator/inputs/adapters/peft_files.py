@@ -10,13 +10,13 @@ from torch import Tensor
 
 from baton.adapter import WEIGHTS_FILE, PromptTable
 from baton.errors import InvalidRequestError
-from baton.messages import Lora
+from baton.messages import LoraWeights
 from model_engine.config.model_spec import ModelSpec, layer_name
 from model_engine.loader.lora import tensor_names
 from orchestrator.inputs.adapters.peft_config import PeftConfig, read_config
 
 
-def read_adapter(config_file: bytes, weights: bytes, spec: ModelSpec, max_rank: int) -> Lora | PromptTable:
+def read_adapter(config_file: bytes, weights: bytes, spec: ModelSpec, max_rank: int) -> LoraWeights | PromptTable:
     config = read_config(config_file)
     try:
         tensors = safetensors.torch.load(weights)
@@ -30,7 +30,7 @@ def read_adapter(config_file: bytes, weights: bytes, spec: ModelSpec, max_rank: 
     scales = _scales(tensors, config, spec, max_rank)
     digest = hashlib.sha256(msgspec.msgpack.encode(scales))
     digest.update(weights)
-    return Lora(digest.digest(), scales, weights)
+    return LoraWeights(digest.digest(), scales, weights)
 
 
 def _prompt_table(tensors: dict[str, Tensor], config: PeftConfig, spec: ModelSpec) -> PromptTable:

@@ -8,17 +8,17 @@ from contextlib import contextmanager
 from baton.adapter import Adapter, PromptTable
 from baton.config import ClusterConfig
 from baton.errors import InvalidRequestError
-from baton.messages import Lora
+from baton.messages import LoraWeights
 from model_engine.config.model_spec import ModelSpec
 from orchestrator.hub.fingerprints import adapter_fingerprint
 
-Tuning = Lora | PromptTable
+Tuning = LoraWeights | PromptTable
 
 MAX_KEPT = 4096  # of each kind, because a tiny adapter costs more than its bytes
 _NAME = re.compile(r"\w[\w.:/@+-]{0,199}", re.ASCII)
 
 
-class Registry:
+class AdapterRegistry:
     """Named ones stay until they are unloaded. Those with a task ID have the room that is left, and the one that was
     used longest ago goes first. Any thread may call it.
     """
@@ -38,7 +38,7 @@ class Registry:
             if isinstance(key, str):
                 self._check_name(key, cache_salt)
             tuning = read_adapter(config_file, weights, self._spec, self._config.lora_config.max_lora_rank)
-            if isinstance(tuning, Lora) and not self._config.max_loras:
+            if isinstance(tuning, LoraWeights) and not self._config.max_loras:
                 raise InvalidRequestError("the cluster has no room for LoRA: start it with lora_config.max_loras")
             fingerprint = {key: adapter_fingerprint(config_file, weights)} if isinstance(key, str) else {}
             with self._lock:
@@ -100,7 +100,7 @@ class Registry:
 
 
 def _size_of(tuning: Tuning) -> int:
-    return len(tuning.weights if isinstance(tuning, Lora) else tuning.data)
+    return len(tuning.weights if isinstance(tuning, LoraWeights) else tuning.data)
 
 
 @contextmanager

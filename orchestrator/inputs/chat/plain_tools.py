@@ -5,7 +5,7 @@ from itertools import groupby
 from typing import Any
 
 from orchestrator.inputs.chat.messages import Content, Message, joined
-from orchestrator.outputs.parsers.tool_formats import CallFormat
+from orchestrator.outputs.parsers.tool_formats import ToolCallFormat
 
 _INSTRUCTIONS = """\
 You can call these functions:
@@ -18,7 +18,7 @@ To call one, write its name and its arguments as JSON, in exactly this form:
 The result will come back between <tool_response> and </tool_response>. If you need no function, just answer."""
 
 
-def with_plain_tool_use(messages: list[Message], call_format: CallFormat) -> list[Message]:
+def with_plain_tool_use(messages: list[Message], call_format: ToolCallFormat) -> list[Message]:
     """Results become the user's words. Some templates insist that roles alternate, so a run of them is one turn."""
     plain = []
     for is_input, group in groupby(messages, lambda message: message["role"] in ("user", "tool")):
@@ -31,7 +31,7 @@ def with_plain_tool_use(messages: list[Message], call_format: CallFormat) -> lis
 
 
 def with_instructions(
-    messages: list[Message], tools: list[dict[str, Any]], call_format: CallFormat, role: str
+    messages: list[Message], tools: list[dict[str, Any]], call_format: ToolCallFormat, role: str
 ) -> list[Message]:
     """Describes the tools in the first message if that has `role`, and otherwise in a new one."""
     instructions = _INSTRUCTIONS.format(
@@ -50,7 +50,7 @@ def _input_text(message: Message) -> Content:
     return f"<tool_response>\n{content}\n</tool_response>" if message["role"] == "tool" else content
 
 
-def _with_plain_calls(message: Message, call_format: CallFormat) -> Message:
+def _with_plain_calls(message: Message, call_format: ToolCallFormat) -> Message:
     plain = dict(message)
     if calls := [call_format.write(**call["function"]) for call in plain.pop("tool_calls", [])]:
         plain["content"] = "\n".join(filter(None, [plain["content"], call_format.separator.join(calls)]))

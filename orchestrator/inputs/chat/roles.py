@@ -5,13 +5,13 @@ from collections.abc import Callable
 
 from baton.errors import InvalidRequestError
 from orchestrator.inputs.chat.messages import Message
-from orchestrator.inputs.chat.template_features import Abilities
+from orchestrator.inputs.chat.template_features import TemplateFeatures
 
 _STANDARD_ROLES = ("system", "user", "assistant", "tool")
 _SAMPLE_TEXT = re.compile(r"sample_(\d+)_text", re.IGNORECASE)
 
 
-def require_known_roles(messages: list[Message], abilities: Abilities, template_source: str) -> None:
+def require_known_roles(messages: list[Message], abilities: TemplateFeatures, template_source: str) -> None:
     """A role beyond OpenAI's passes if the template names it, or writes out whatever role it is given."""
     if abilities.shows_any_role:
         return
@@ -26,7 +26,9 @@ def require_known_roles(messages: list[Message], abilities: Abilities, template_
         known.add(role)
 
 
-def require_all_shown(messages: list[Message], abilities: Abilities, render: Callable[[list[Message]], str]) -> None:
+def require_all_shown(
+    messages: list[Message], abilities: TemplateFeatures, render: Callable[[list[Message]], str]
+) -> None:
     """Renders an unusual chat once more, with a sample text in each message, to see whether any is left out."""
     if abilities.shows_every_turn and _is_usual(messages, abilities):
         return
@@ -46,7 +48,7 @@ def require_all_shown(messages: list[Message], abilities: Abilities, render: Cal
             )
 
 
-def _is_usual(messages: list[Message], abilities: Abilities) -> bool:
+def _is_usual(messages: list[Message], abilities: TemplateFeatures) -> bool:
     """Whether it is like the sample chats: OpenAI's roles, a system message only at its start, and an input last."""
     roles = [message["role"] for message in messages]
     turns = roles[1:] if abilities.shows_system_message and roles[:1] == ["system"] else roles

@@ -20,7 +20,7 @@ from orchestrator.inputs.chat.messages import (
     with_one_system_message,
 )
 from orchestrator.inputs.chat.roles import require_all_shown, require_known_roles
-from orchestrator.inputs.chat.template_features import abilities_of, needs_parts
+from orchestrator.inputs.chat.template_features import detect_template_features, needs_parts
 from orchestrator.inputs.chat.tools import (
     allows_several_calls,
     callable_functions,
@@ -29,17 +29,17 @@ from orchestrator.inputs.chat.tools import (
     needs_grammar,
 )
 from orchestrator.inputs.structured_outputs.grammars import json_rule
-from orchestrator.outputs.parsers.reasoning_parser import AnswerReader, ThoughtRules
+from orchestrator.outputs.parsers.reasoning_parser import ChatOutputParser, ReasoningRules
 from orchestrator.outputs.parsers.tool_formats import (
-    CALL_FORMATS,
     HERMES,
     LLAMA3,
     TAGS,
     THINK_CLOSING,
     THINK_OPENING,
+    TOOL_CALL_FORMATS,
     after_thoughts,
 )
-from orchestrator.outputs.parsers.tool_parser import CallRules
+from orchestrator.outputs.parsers.tool_parser import ToolCallRules
 
 _OPEN_TEMPLATE_OPTIONS = {"add_generation_prompt", "continue_final_message", "documents"}
 _PROMPT_END_TOKENS = 16  # enough for an opening tag in single bytes, and white space after it
@@ -67,8 +67,10 @@ class ChatTemplate:
         templates = source or tokenizer.chat_template or ""
         self._source_text = "\n".join(templates.values()) if isinstance(templates, dict) else templates
         self._needs_parts = needs_parts(self._apply_as_given)
-        self._abilities = abilities_of(self._apply)
-        known_format = self._abilities.call_format if tool_call_format == "auto" else CALL_FORMATS[tool_call_format]
+        self._abilities = detect_template_features(self._apply)
+        known_format = (
+            self._abilities.call_format if tool_call_format == "auto" else TOOL_CALL_FORMATS[tool_call_format]
+        )
         self._call_format = known_format or HERMES
         self._has_own_call_format = known_format is not None
         knows_think = THINK_OPENING in self._added_token_ids or "think>" in self._source_text
@@ -126,19 +128,21 @@ class ChatTemplate:
             start = after_thoughts(start, is_open, self._added_token_ids)
         return f"start: {start}\n{rules}"
 
-    def reader_maker(self, request: Request, prompt: list[int]) -> Callable[[str], AnswerReader] | None:
+    def reader_maker(self, request: Request, prompt: list[int]) -> Callable[[str], ChatOutputParser] | None:
         """It takes a seed for call IDs. None if the whole answer is text."""
         calls = None
         thoughts = None
         if request.tools and (functions := callable_functions(request.tools)):
             is_guided = request.guided_decoding is not None
-            calls = CallRules(self._call_format, frozenset(functions), allows_several_calls(request.tools), is_guided)
+            calls = ToolCallRules(
+                self._call_format, frozenset(functions), allows_several_calls(request.tools), is_guided
+            )
         # Thoughts that stay in the text are read too, because a call that is only thought of is not made.
         reads_thoughts = request.messages and (calls or request.separate_reasoning)
         if self._may_think and reads_thoughts and _leaves_room_for_thoughts(request):
             end = self._tokenizer.backend_tokenizer.decode(prompt[-_PROMPT_END_TOKENS:], skip_special_tokens=False)
-            thoughts = ThoughtRules(is_open=self._is_thinking(request, end), is_separate=request.separate_reasoning)
-        return partial(AnswerReader, thoughts, calls) if thoughts or calls else None
+            thoughts = ReasoningRules(is_open=self._is_thinking(request, end), is_separate=request.separate_reasoning)
+        return partial(ChatOutputParser, thoughts, calls) if thoughts or calls else None
 
     def _unlike_a_call(self, text_grammar: str, guidance: GuidedDecoding, tools: ToolConfig) -> str:
         """Keeps guided text from beginning as a call does, since it would be read as one that nothing has checked."""

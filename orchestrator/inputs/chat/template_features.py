@@ -8,7 +8,7 @@ from typing import Any
 
 from baton.errors import InvalidRequestError
 from orchestrator.inputs.chat.messages import Message, as_parts
-from orchestrator.outputs.parsers.tool_formats import HERMES, LLAMA3, CallFormat
+from orchestrator.outputs.parsers.tool_formats import HERMES, LLAMA3, ToolCallFormat
 
 Render = Callable[[list[Message], list[dict[str, Any]] | None], str]
 
@@ -37,8 +37,8 @@ _WRITTEN_CALLS = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Abilities:
-    call_format: CallFormat | None  # None if it writes no calls, or writes them in a way that cannot be read
+class TemplateFeatures:
+    call_format: ToolCallFormat | None  # None if it writes no calls, or writes them in a way that cannot be read
     shows_tools: bool
     shows_tool_use: bool  # earlier calls and their results
     shows_tool_use_without_tools: bool  # a model may have one template for chats with tools, and one for the rest
@@ -51,7 +51,7 @@ class Abilities:
     tool_use_sample: str
 
 
-def abilities_of(render: Render) -> Abilities:
+def detect_template_features(render: Render) -> TemplateFeatures:
     shown = partial(_shown, render)
     with_tools, without_tools = shown(_TOOL_USE, [_TOOL]), shown(_TOOL_USE, None)
     shows_system_message = "sample_rule" in shown([_SYSTEM, _QUESTION], None)
@@ -59,7 +59,7 @@ def abilities_of(render: Render) -> Abilities:
     turn_samples = [shown(all_turns, None), shown(all_turns, [_TOOL])]
     two_systems = [shown([_SYSTEM, _SECOND_SYSTEM, _QUESTION], tools) for tools in (None, [_TOOL])]
     shows_both = ["sample_rule" in text and "sample_second_rule" in text for text in two_systems]
-    return Abilities(
+    return TemplateFeatures(
         call_format=next((each for each, call in _WRITTEN_CALLS.items() if call.search(with_tools)), None),
         shows_tools="sample_tool" in shown([_QUESTION], [_TOOL]),
         shows_tool_use="sample_call" in with_tools and "sample_result" in with_tools,

@@ -7,25 +7,25 @@ from typing import Literal, Protocol
 
 from baton.errors import InvalidRequestError
 from baton.inputs import EncoderInput
-from baton.messages import ENCODED_ID, Medium
+from baton.messages import ENCODED_ID, MultiModalItem
 from baton.request import Request
-from orchestrator.inputs.limits import Limits, require_range
-from orchestrator.inputs.parsed_input import Reading, refuse_fields
+from orchestrator.inputs.limits import InputLimits, require_range
+from orchestrator.inputs.parsed_input import ParsedInput, refuse_fields
 
 Tokenize = Callable[[Request, bool], list[int]]  # with special tokens, or without
 
 _NOT_TAKEN = ("position_ids", "prompt_table", "adapter", "output.prompt_log_probs", "output.context_logits")
 
 
-class EncoderReader(Protocol):
-    def read(self, request: Request, tokenize: Tokenize, limits: Limits) -> Reading: ...
+class EncoderInputProcessor(Protocol):
+    def read(self, request: Request, tokenize: Tokenize, limits: InputLimits) -> ParsedInput: ...
 
 
-class TextToText:
+class TextEncoderInputProcessor:
     def __init__(self, start_id: int) -> None:
         self._start_id = start_id
 
-    def read(self, request: Request, tokenize: Tokenize, limits: Limits) -> Reading:
+    def read(self, request: Request, tokenize: Tokenize, limits: InputLimits) -> ParsedInput:
         refuse_fields(request, "the model has no language adapters", "language")
         given = request.encoder_input or EncoderInput()
         if given.features is not None:
@@ -50,18 +50,18 @@ class TextToText:
 
 def lay_out(
     request: Request, kind: Literal["tokens", "features"], data: bytes, num_rows: int, own: list[int]
-) -> Reading:
+) -> ParsedInput:
     """Cross-attention knows no positions, so a row that is masked is simply given no place."""
     refuse_fields(request, "the model has an encoder and a decoder", *_NOT_TAKEN)
     kept = _kept_rows(request.encoder_input or EncoderInput(), num_rows)
     if not (length := sum(kept)):
         refuse_fields(request, "the decoder is to see nothing of the encoder", "output.encoder_output")
-        return Reading(own)
+        return ParsedInput(own)
     digest = hashlib.blake2b(digest_size=16, person=kind.encode())
     for part in (request.cache_salt.encode(), kept, data):
         digest.update(len(part).to_bytes(8) + part)
-    medium = Medium(kind, data, digest.digest(), ((0, length),), None if length == num_rows else kept)
-    return Reading([ENCODED_ID] * length + own, (medium,), length)
+    mm_item = MultiModalItem(kind, data, digest.digest(), ((0, length),), None if length == num_rows else kept)
+    return ParsedInput([ENCODED_ID] * length + own, (mm_item,), length)
 
 
 def _kept_rows(given: EncoderInput, num_rows: int) -> bytes:

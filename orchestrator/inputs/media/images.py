@@ -9,7 +9,7 @@ import numpy as np
 
 from baton.errors import ConfigError, InvalidRequestError
 from baton.inputs import Image
-from baton.messages import Medium
+from baton.messages import MultiModalItem
 from baton.request import Request
 from model_engine.config.model_spec import ModelSpec
 from model_engine.multimodal.images import decode_picture, open_picture
@@ -24,14 +24,14 @@ MAX_IMAGES = 64  # in one request
 MAX_TOTAL_PIXELS = 256_000_000  # likewise
 
 
-class ImageReader:
+class ImageInputProcessor:
     """Any thread may call it."""
 
     def __init__(self, layout: "ImageLayout", token_id: int, token: str | None, width: int) -> None:
         self._layout, self._token_id, self._width = layout, token_id, width
         self._token = token or f"ID {token_id}"
 
-    def expand(self, request: Request, prompt: list[int], limit: int) -> tuple[list[int], tuple[Medium, ...]]:
+    def expand(self, request: Request, prompt: list[int], limit: int) -> tuple[list[int], tuple[MultiModalItem, ...]]:
         """`prompt` has one image token for each image, and `limit` is the maximum context length."""
         self._check_counts(request, prompt.count(self._token_id))
         images = {f"images[{index}]": image for index, image in enumerate(request.images)}
@@ -47,7 +47,7 @@ class ImageReader:
                     f"This model's maximum context length is {limit} tokens, and with the "
                     f"{len(expansion.token_ids)} of {name} the prompt's {length} leave no room for an answer"
                 )
-            media.append(self._medium(image, expansion, len(expanded), request.cache_salt))
+            media.append(self._mm_item(image, expansion, len(expanded), request.cache_salt))
             expanded += expansion.token_ids
         return expanded + prompt[taken:], tuple(media)
 
@@ -83,7 +83,7 @@ class ImageReader:
             raise InvalidRequestError(f"{name}.grid must be two numbers from 1 to {MAX_GRID_SIDE}")
         return self._layout.of_embeddings(num_rows, (image.grid[0], image.grid[1]), name)
 
-    def _medium(self, image: Image, expansion: "Expansion", start: int, cache_salt: str) -> Medium:
+    def _mm_item(self, image: Image, expansion: "Expansion", start: int, cache_salt: str) -> MultiModalItem:
         places = []
         for is_row, run in groupby(expansion.token_ids, self._token_id.__eq__):
             end = start + len(list(run))
@@ -93,10 +93,12 @@ class ImageReader:
         # With the salt, nobody learns from the tower's time that another tenant has sent the same picture.
         digest = hashlib.sha256(repr((cache_salt, bool(image.data), expansion.grid)).encode())
         digest.update(data := image.data or image.embeddings)
-        return Medium("image" if image.data else "rows", data, digest.digest(), tuple(places), grid=expansion.grid)
+        return MultiModalItem(
+            "image" if image.data else "rows", data, digest.digest(), tuple(places), grid=expansion.grid
+        )
 
 
-def image_reader(spec: ModelSpec, tokenizer: PromptTokenizer | None) -> ImageReader | None:
+def make_image_input_processor(spec: ModelSpec, tokenizer: PromptTokenizer | None) -> ImageInputProcessor | None:
     """None for a model without a vision tower."""
     if (vision := spec.vision) is None:
         return None
@@ -107,7 +109,7 @@ def image_reader(spec: ModelSpec, tokenizer: PromptTokenizer | None) -> ImageRea
     if tokenizer and token is None:
         raise ConfigError(f"the tokenizer lacks the image token, ID {vision.image_token_id}")
     layout = TileLayout(vision, tokenizer) if vision.is_tiled else GridLayout(vision)
-    return ImageReader(layout, vision.image_token_id, token, spec.hidden_size)
+    return ImageInputProcessor(layout, vision.image_token_id, token, spec.hidden_size)
 
 
 def _check_headers(images: dict[str, Image]) -> None:

@@ -11,12 +11,12 @@ from baton.request import Request
 from model_engine.config.encoder_spec import WhisperSpec
 from model_engine.config.model_spec import ModelSpec
 from orchestrator.inputs.field_checks import grammar_field
-from orchestrator.inputs.limits import Limits
+from orchestrator.inputs.limits import InputLimits
 from orchestrator.inputs.media.encoder_inputs import Tokenize, lay_out
-from orchestrator.inputs.parsed_input import Reading, refuse_fields
+from orchestrator.inputs.parsed_input import ParsedInput, refuse_fields
 
 
-class Conventions(msgspec.Struct):
+class WhisperGenerationConfig(msgspec.Struct):
     """From generation_config.json. A model for English alone has neither languages nor tasks."""
 
     decoder_start_token_id: int
@@ -32,11 +32,11 @@ class Conventions(msgspec.Struct):
     forced_decoder_ids: list[tuple[int, int | None]] | None = None  # positions and tokens: the older way to set both
 
 
-class SpeechToText:
+class SpeechInputProcessor:
     def __init__(self, spec: ModelSpec, shape: WhisperSpec, generation: dict[str, Any], extractor: Any) -> None:
         self.extractor = extractor  # transformers', from samples to features
         self._shape, self._decoder_positions = shape, spec.max_positions - shape.max_length
-        self._ids = ids = msgspec.convert(generation, Conventions)
+        self._ids = ids = msgspec.convert(generation, WhisperGenerationConfig)
         self._languages = {name.strip("<|>"): token_id for name, token_id in ids.lang_to_id.items()}
         self.start_id = ids.decoder_start_token_id
         self.no_speech_id = ids.no_timestamps_token_id - 1  # no file names it, but it has this place in every Whisper
@@ -68,7 +68,7 @@ class SpeechToText:
     def language_of(self, token_id: int | None) -> str | None:
         return next((code for code, each in self._languages.items() if each == token_id), None)
 
-    def read(self, request: Request, tokenize: Tokenize, limits: Limits) -> Reading:
+    def read(self, request: Request, tokenize: Tokenize, limits: InputLimits) -> ParsedInput:
         features, detection = self._features(request), tuple[bytes, ...]()
         language = self.language_for(request.language)
         if request.input_token_ids:

@@ -18,7 +18,7 @@ MAX_COMPILE_S = 2.0  # of CPU time
 _KEPT_TRANSLATIONS = 64
 
 
-class GrammarTrials:
+class GrammarChecker:
     """Raises GrammarError. Any thread may call it; one that finds no idle process starts another, which is kept."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:

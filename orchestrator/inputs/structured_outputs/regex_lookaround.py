@@ -12,9 +12,9 @@ from orchestrator.inputs.structured_outputs.regex_syntax import (
     ANY_TEXT,
     END,
     START,
+    Alternation,
     Chars,
-    Choice,
-    Look,
+    Lookaround,
     Node,
     Nodes,
     Ranges,
@@ -34,10 +34,10 @@ def plain_patterns(pattern: str, budget: WorkBudget) -> list[str]:
     """Regexes without look-around. A string that matches them all matches `pattern`."""
     nodes = parse(pattern, budget)
     first = 0
-    while first < len(nodes) and isinstance(nodes[first], Look):
+    while first < len(nodes) and isinstance(nodes[first], Lookaround):
         first += 1
     last = len(nodes)
-    while last > first and isinstance(nodes[last - 1], Look):
+    while last > first and isinstance(nodes[last - 1], Lookaround):
         last -= 1
     leading = nodes[:first]
     trailing = nodes[last:]
@@ -74,9 +74,9 @@ def _with_any_digit(nodes: Nodes) -> Nodes:
         if isinstance(node, Chars):
             has_digit = any(low <= ord("9") and high >= ord("0") for low, high in node.ranges)
             widened.append(replace(node, ranges=union([*node.ranges, (ord("0"), ord("9"))])) if has_digit else node)
-        elif isinstance(node, Choice):
-            widened.append(Choice(tuple(map(_with_any_digit, node.branches))))
-        elif node is ANY_TEXT or (isinstance(node, Look) and node.is_negated):
+        elif isinstance(node, Alternation):
+            widened.append(Alternation(tuple(map(_with_any_digit, node.branches))))
+        elif node is ANY_TEXT or (isinstance(node, Lookaround) and node.is_negated):
             widened.append(node)
         else:
             widened.append(replace(node, body=_with_any_digit(node.body)))
@@ -84,17 +84,17 @@ def _with_any_digit(nodes: Nodes) -> Nodes:
 
 
 def _at_start(look: Node) -> Nodes:
-    assert isinstance(look, Look)
+    assert isinstance(look, Lookaround)
     return (START, look) if look.is_negated or look.is_behind else (START, *look.body)
 
 
 def _without_lookaround(nodes: Nodes, budget: WorkBudget) -> str:
-    if len(nodes) == 1 and isinstance(nodes[0], Choice):
+    if len(nodes) == 1 and isinstance(nodes[0], Alternation):
         return "|".join(_without_lookaround(branch, budget) for branch in nodes[0].branches)
     has_start = nodes[:1] == (START,)
     has_end = nodes[-1:] == (END,)
     inner = nodes[has_start : len(nodes) - has_end]
-    if not any(isinstance(node, Look) for node in _walk(inner)):
+    if not any(isinstance(node, Lookaround) for node in _walk(inner)):
         return "^" * has_start + spell(inner, budget) + "$" * has_end
     before = () if has_start else (ANY_TEXT,)
     after = () if has_end else (ANY_TEXT,)
@@ -104,7 +104,7 @@ def _without_lookaround(nodes: Nodes, budget: WorkBudget) -> str:
 def _walk(nodes: Nodes) -> Iterator[Node]:
     """Every node, each after those inside it."""
     for node in nodes:
-        if isinstance(node, Choice):
+        if isinstance(node, Alternation):
             for branch in node.branches:
                 yield from _walk(branch)
         elif not isinstance(node, Chars):
@@ -140,11 +140,11 @@ class _Derivatives:
         self._nodes = nodes
         self._budget = budget
         distinct = list(dict.fromkeys(_walk(nodes)))
-        self._behinds = [node for node in distinct if isinstance(node, Look) and node.is_behind]
+        self._behinds = [node for node in distinct if isinstance(node, Lookaround) and node.is_behind]
         self._classes = [node for node in distinct if isinstance(node, Chars)]
         if any(chars.properties for chars in self._classes):
             raise SchemaError(r"the pattern has a class such as \p{L} with look-around; list the characters instead")
-        self._holding: set[Look] = set()  # the look-behinds whose body ends at the position being worked on
+        self._holding: set[Lookaround] = set()  # the look-behinds whose body ends at the position being worked on
         self._shorter: dict[Repeat, Repeat] = {}
         self._moves: dict[tuple[_State, int], _State] = {}  # those that `matches` has made
 
@@ -219,7 +219,7 @@ class _Derivatives:
         rest = nodes[1:]
         if isinstance(node, Chars):
             return _term(rest) if _contains(node.ranges, code) else _FALSE
-        if isinstance(node, Choice):
+        if isinstance(node, Alternation):
             return _FALSE.union(*(self._step(branch + rest, code, entered) for branch in node.branches))
         if isinstance(node, Repeat):
             result = _FALSE if node.least else self._step(rest, code, entered)

@@ -27,7 +27,7 @@ class Chars:
 
 
 @dataclass(frozen=True, eq=False)
-class Choice:
+class Alternation:
     branches: "tuple[Nodes, ...]"
 
 
@@ -39,7 +39,7 @@ class Repeat:
 
 
 @dataclass(frozen=True, eq=False)
-class Look:
+class Lookaround:
     """A look-ahead or a look-behind."""
 
     body: "Nodes"
@@ -47,13 +47,13 @@ class Look:
     is_negated: bool
 
 
-Node = Chars | Choice | Repeat | Look
+Node = Chars | Alternation | Repeat | Lookaround
 Nodes = tuple[Node, ...]
 
 ANY_CHAR = Chars(((0, _LAST_CODE),))
 ANY_TEXT = Repeat((ANY_CHAR,), 0, None)
-START = Look((ANY_CHAR,), is_behind=True, is_negated=True)
-END = Look((ANY_CHAR,), is_behind=False, is_negated=True)
+START = Lookaround((ANY_CHAR,), is_behind=True, is_negated=True)
+END = Lookaround((ANY_CHAR,), is_behind=False, is_negated=True)
 
 _QUANTIFIER = re.compile(r"[*+?]|\{(\d{1,9})(,(\d{0,9}))?\}")
 _GROUP_START = re.compile(
@@ -87,7 +87,7 @@ def parse(pattern: str, budget: WorkBudget, is_wide: bool = False) -> Nodes:
         raise SchemaError("the pattern refers back to a group that may be skipped or repeated; write the cases out")
     texts = _combinations([_texts_of(body, budget) for body in groups.values()])
     cases = [_Parser(pattern, budget, dict(zip(groups, each, strict=True))).whole(is_wide) for each in texts]
-    return (Choice(tuple(cases)),)
+    return (Alternation(tuple(cases)),)
 
 
 def _texts_of(nodes: Nodes, budget: WorkBudget) -> list[Nodes]:
@@ -97,7 +97,7 @@ def _texts_of(nodes: Nodes, budget: WorkBudget) -> list[Nodes]:
         if isinstance(node, Chars) and not node.properties:
             _check_few(sum(high - low + 1 for low, high in node.ranges))
             options.append([(Chars(((code, code),)),) for low, high in node.ranges for code in range(low, high + 1)])
-        elif isinstance(node, Choice):
+        elif isinstance(node, Alternation):
             options.append([text for branch in node.branches for text in _texts_of(branch, budget)])
         elif isinstance(node, Repeat) and node.most is not None and node.most <= 2:
             counts = range(node.least, node.most + 1)
@@ -128,7 +128,7 @@ def spell(nodes: Nodes, budget: WorkBudget) -> str:
         if isinstance(node, Chars):
             budget.spend(2 * len(node.ranges) - 1)
             parts.append(spell_chars(node))
-        elif isinstance(node, Choice):
+        elif isinstance(node, Alternation):
             parts.append(f"(?:{'|'.join(spell(branch, budget) for branch in node.branches)})")
         else:
             assert isinstance(node, Repeat)
@@ -228,7 +228,7 @@ class _Parser:
         branches = [self._sequence(is_wide)]
         while self._take("|"):
             branches.append(self._sequence(is_wide))
-        return branches[0] if len(branches) == 1 else (Choice(tuple(branches)),)
+        return branches[0] if len(branches) == 1 else (Alternation(tuple(branches)),)
 
     def _sequence(self, is_wide: bool) -> Nodes:
         nodes: list[Node] = []
@@ -292,11 +292,11 @@ class _Parser:
 
     def _anchor(self, char: str, is_wide: bool) -> Nodes:
         if "m" in self._flags:
-            return (Look((Chars(complement(_NEWLINE)),), is_behind=char == "^", is_negated=True),)
+            return (Lookaround((Chars(complement(_NEWLINE)),), is_behind=char == "^", is_negated=True),)
         if char == "^":
             return (START,)
         if is_wide:  # Python's `$` also matches before a last line break
-            return (Look((Repeat((Chars(_NEWLINE),), 0, 1), END), is_behind=False, is_negated=False),)
+            return (Lookaround((Repeat((Chars(_NEWLINE),), 0, 1), END), is_behind=False, is_negated=False),)
         return (END,)
 
     def _group(self, is_wide: bool) -> Nodes:
@@ -316,7 +316,7 @@ class _Parser:
             raise self._error("a `(` that is never closed")
         self._flags = outer_flags
         if look:
-            return (Look(body, look.startswith("<"), is_negated),)
+            return (Lookaround(body, look.startswith("<"), is_negated),)
         if number:
             self.groups[number] = body
         return self._fixed_groups.get(number, body)

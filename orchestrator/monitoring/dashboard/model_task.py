@@ -3,12 +3,12 @@
 from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
-    from orchestrator.inputs.input_processor import Intake
+    from orchestrator.inputs.input_processor import InputProcessor
 
 ModelTask = Literal["generate", "embed", "score", "transcribe"]
 
 
-def model_task(intake: "Intake") -> ModelTask:
-    if intake.texts:
-        return "score" if intake.texts.scores_by_default else "embed"
-    return "transcribe" if intake.limits.kind == "speech_to_text" else "generate"
+def model_task(input_processor: "InputProcessor") -> ModelTask:
+    if input_processor.texts:
+        return "score" if input_processor.texts.scores_by_default else "embed"
+    return "transcribe" if input_processor.limits.kind == "speech_to_text" else "generate"

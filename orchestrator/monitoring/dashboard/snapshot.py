@@ -9,7 +9,7 @@ from baton.config import ClusterConfig
 from orchestrator.dispatch.dispatcher import Dispatcher
 from orchestrator.monitoring.dashboard.headline import Headline, has_drained
 from orchestrator.monitoring.dashboard.model_task import ModelTask
-from orchestrator.monitoring.history import MAX_KEPT, History, Transfer
+from orchestrator.monitoring.history import MAX_KEPT, History, TransferRecord
 from orchestrator.monitoring.status_table import shown_state
 from orchestrator.monitoring.summary import RequestSummary, is_late, is_pausing, is_stalled, summarise
 
@@ -44,7 +44,9 @@ class Dashboard:
         }
         ended = [each for each in history.requests if now - each.until <= WINDOW_S]
         held_back = set(dispatcher.held_back())
-        num_stalled = sum(is_stalled(flight, slo, now) for flight in dispatcher.flights() if flight not in held_back)
+        num_stalled = sum(
+            is_stalled(req_state, slo, now) for req_state in dispatcher.req_states() if req_state not in held_back
+        )
         latency = _latency(ended, _count_missed_in_flight(dispatcher, now), now)
         trouble = _waiting_for_turns(len(held_back)) or _recent_trouble(ended, latency)
         verdict = self._headline.read(num_stalled, trouble, now)
@@ -89,7 +91,7 @@ def _worker(status: Json, dispatcher: Dispatcher, now: float) -> Json:
 
 def _transfers(history: History, now: float) -> Json:
     recent = [each for each in history.transfers if now - each.landed_at <= WINDOW_S]
-    by_pair: dict[tuple[str, str], list[Transfer]] = defaultdict(list)
+    by_pair: dict[tuple[str, str], list[TransferRecord]] = defaultdict(list)
     for each in recent:
         by_pair[each.sender, each.receiver].append(each)
     pairs: list[Json] = [{"from": sender, "to": receiver} | _totals(own) for (sender, receiver), own in by_pair.items()]
@@ -100,7 +102,7 @@ def _transfers(history: History, now: float) -> Json:
     }
 
 
-def _totals(transfers: Sequence[Transfer]) -> Json:
+def _totals(transfers: Sequence[TransferRecord]) -> Json:
     return {
         "count": len(transfers),
         "bytes": sum(each.num_bytes for each in transfers),
@@ -112,8 +114,8 @@ def _count_missed_in_flight(dispatcher: Dispatcher, now: float) -> int:
     """The requests that have missed a limit however they end. In an outage none ends, so these must count."""
     slo = dispatcher.recorder.history.slo
     return sum(
-        flight.timeline.has_paused or is_late(flight.timeline, slo, now) or is_pausing(flight, slo, now)
-        for flight in dispatcher.flights()
+        req_state.timeline.has_paused or is_late(req_state.timeline, slo, now) or is_pausing(req_state, slo, now)
+        for req_state in dispatcher.req_states()
     )
 
 
@@ -154,9 +156,9 @@ def _recent_trouble(ended: Sequence[RequestSummary], latency: Json) -> str:
 
 def _timeline(dispatcher: Dispatcher, now: float) -> list[RequestSummary]:
     """Newest first. Of many in flight it takes an even sample, because the newest alone would all be queued."""
-    history, flights = dispatcher.recorder.history, dispatcher.flights()
-    num_live = min(len(flights), max(MAX_ROWS // 2, MAX_ROWS - len(history.requests)))
-    live = [summarise(flights[row * len(flights) // num_live], None, history.slo, now) for row in range(num_live)]
+    history, req_states = dispatcher.recorder.history, dispatcher.req_states()
+    num_live = min(len(req_states), max(MAX_ROWS // 2, MAX_ROWS - len(history.requests)))
+    live = [summarise(req_states[row * len(req_states) // num_live], None, history.slo, now) for row in range(num_live)]
     ended = list(history.requests)[num_live - MAX_ROWS :] if num_live < MAX_ROWS else []
     return sorted(live + ended, key=lambda each: (each.ending is None, each.global_id), reverse=True)
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from baton.response import ToolCall
 
 
-class Said(NamedTuple):
+class ParsedDelta(NamedTuple):
     text: str
     reasoning: str
     tool_calls: list[ToolCall]  # pieces: a call's first has its ID and name
@@ -46,7 +46,7 @@ class Prose:
         return text
 
 
-class Findings:
+class ParsedOutput:
     def __init__(self, call_id_seed: str) -> None:
         self.text, self.reasoning = Prose(padding=" \t\r\n"), Prose(padding="\n")
         self.call_count = 0
@@ -61,6 +61,6 @@ class Findings:
     def add_arguments(self, text: str) -> None:
         self._pieces.append(ToolCall(index=self.call_count - 1, arguments=text))
 
-    def take(self) -> Said:
+    def take(self) -> ParsedDelta:
         pieces, self._pieces = self._pieces, []
-        return Said(self.text.take(), self.reasoning.take(), merged_calls(pieces))
+        return ParsedDelta(self.text.take(), self.reasoning.take(), merged_calls(pieces))

@@ -3,43 +3,43 @@
 import re
 from typing import NamedTuple
 
-from orchestrator.outputs.parsers.parsed_output import Findings, Said, merged_calls
+from orchestrator.outputs.parsers.parsed_output import ParsedDelta, ParsedOutput, merged_calls
 from orchestrator.outputs.parsers.scanner import EVERYTHING, SPACE, Reading, Scanner, discard
 from orchestrator.outputs.parsers.tool_formats import THINK_CLOSING, THINK_OPENING
-from orchestrator.outputs.parsers.tool_parser import CallRules, read_text_and_calls
+from orchestrator.outputs.parsers.tool_parser import ToolCallRules, read_text_and_calls
 
-__all__ = ["AnswerReader", "Said", "ThoughtRules", "merged_calls"]
+__all__ = ["ChatOutputParser", "ParsedDelta", "ReasoningRules"]
 
 _NEWLINES = re.compile(r"\n*")
 
 
-class ThoughtRules(NamedTuple):
+class ReasoningRules(NamedTuple):
     is_open: bool  # the prompt has written the opening tag
     is_separate: bool  # otherwise thoughts stay in the text, with their tags
 
 
-class AnswerReader:
+class ChatOutputParser:
     """Reads one sequence. What it says in all does not depend on how the text is cut into pushes."""
 
-    def __init__(self, thoughts: ThoughtRules | None, calls: CallRules | None, call_id_seed: str) -> None:
-        self._scanner, self._findings = Scanner(), Findings(call_id_seed)
+    def __init__(self, thoughts: ReasoningRules | None, calls: ToolCallRules | None, call_id_seed: str) -> None:
+        self._scanner, self._findings = Scanner(), ParsedOutput(call_id_seed)
         # Not a method: that would be a reference cycle, which only the garbage collector frees.
         self._reading = _read_answer(self._scanner, self._findings, thoughts, calls)
 
-    def push(self, text: str) -> Said:
+    def push(self, text: str) -> ParsedDelta:
         """What is new and certain."""
         self._scanner.feed(text)
         next(self._reading, None)
         return self._findings.take()
 
-    def flush(self) -> Said:
+    def flush(self) -> ParsedDelta:
         """Ends the answer, and gives what was held back."""
         self._scanner.end()
         return self.push("")
 
 
 def _read_answer(
-    scanner: Scanner, findings: Findings, thoughts: ThoughtRules | None, calls: CallRules | None
+    scanner: Scanner, findings: ParsedOutput, thoughts: ReasoningRules | None, calls: ToolCallRules | None
 ) -> Reading[None]:
     if thoughts:
         yield from _read_thoughts(scanner, findings, thoughts)
@@ -50,7 +50,7 @@ def _read_answer(
         findings.text.keep_padding()
 
 
-def _read_thoughts(scanner: Scanner, findings: Findings, rules: ThoughtRules) -> Reading[None]:
+def _read_thoughts(scanner: Scanner, findings: ParsedOutput, rules: ReasoningRules) -> Reading[None]:
     thoughts = findings.reasoning.add if rules.is_separate else findings.text.add
     markup = discard if rules.is_separate else findings.text.add
     if rules.is_open:

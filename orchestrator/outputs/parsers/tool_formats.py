@@ -15,7 +15,7 @@ _THOUGHTS = r"(?s:.*)<\/think>"
 
 
 @dataclass(frozen=True, kw_only=True)
-class CallFormat:
+class ToolCallFormat:
     """A call is a JSON object. Between tags it may stand anywhere; without them it has to begin the answer."""
 
     arguments_key: str
@@ -154,9 +154,9 @@ def _optional_python_tag(added_token_ids: Mapping[str, int]) -> str:
     return f"<[{added_token_ids[PYTHON_TAG]}]>?" if PYTHON_TAG in added_token_ids else ""
 
 
-HERMES = CallFormat(arguments_key="arguments", separator="\n", opening="<tool_call>", closing="</tool_call>")
-LLAMA3 = CallFormat(arguments_key="parameters", separator="; ")
-CALL_FORMATS = {"hermes": HERMES, "llama3": LLAMA3}
+HERMES = ToolCallFormat(arguments_key="arguments", separator="\n", opening="<tool_call>", closing="</tool_call>")
+LLAMA3 = ToolCallFormat(arguments_key="parameters", separator="; ")
+TOOL_CALL_FORMATS = {"hermes": HERMES, "llama3": LLAMA3}
 
 # An answer's text must show these. PYTHON_TAG is optional, so it is no loss where it is dropped as a special token.
 TAGS = frozenset({HERMES.opening, HERMES.closing, THINK_OPENING, THINK_CLOSING})

@@ -4,9 +4,9 @@ import json
 import re
 from typing import NamedTuple
 
-from orchestrator.outputs.parsers.parsed_output import Findings
+from orchestrator.outputs.parsers.parsed_output import ParsedOutput
 from orchestrator.outputs.parsers.scanner import EVERYTHING, SPACE, Reading, Scanner, Sink, discard
-from orchestrator.outputs.parsers.tool_formats import PYTHON_TAG, CallFormat
+from orchestrator.outputs.parsers.tool_formats import PYTHON_TAG, ToolCallFormat
 
 _ARGUMENT_KEYS = ("arguments", "parameters")  # models mix them up
 _IDLE_KEYS = ("type", "id")
@@ -16,14 +16,14 @@ _BETWEEN_BRACKETS = re.compile(r'[^"{}\[\]<]*')
 _AFTER_CALL = re.compile(r"[\s;,}]*")  # separators, and a brace too many
 
 
-class CallRules(NamedTuple):
-    format: CallFormat
+class ToolCallRules(NamedTuple):
+    format: ToolCallFormat
     names: frozenset[str]
     allows_several: bool
     is_guided: bool = False  # the answer is either whole calls, or text of a set form that may resemble one
 
 
-def read_text_and_calls(scanner: Scanner, findings: Findings, rules: CallRules) -> Reading[None]:
+def read_text_and_calls(scanner: Scanner, findings: ParsedOutput, rules: ToolCallRules) -> Reading[None]:
     """Reads to the answer's end."""
     read = _read_tagged if rules.format.opening else _read_bare
     yield from read(scanner, findings, rules)
@@ -31,7 +31,7 @@ def read_text_and_calls(scanner: Scanner, findings: Findings, rules: CallRules) 
         findings.text.keep_padding()
 
 
-def _read_tagged(scanner: Scanner, findings: Findings, rules: CallRules) -> Reading[None]:
+def _read_tagged(scanner: Scanner, findings: ParsedOutput, rules: ToolCallRules) -> Reading[None]:
     if rules.is_guided and not (yield from scanner.starts_with(rules.format.opening)):
         yield from scanner.take_run(EVERYTHING, findings.text.add)
         return
@@ -44,7 +44,7 @@ def _read_tagged(scanner: Scanner, findings: Findings, rules: CallRules) -> Read
             yield from scanner.take_run(SPACE, discard)
 
 
-def _read_bare(scanner: Scanner, findings: Findings, rules: CallRules) -> Reading[None]:
+def _read_bare(scanner: Scanner, findings: ParsedOutput, rules: ToolCallRules) -> Reading[None]:
     yield from scanner.take_run(SPACE, findings.text.add)
     while True:
         call = _Call(scanner, findings, rules)
@@ -57,7 +57,7 @@ def _read_bare(scanner: Scanner, findings: Findings, rules: CallRules) -> Readin
 class _Call:
     """What may be a call. It is held back until it proves to be one, and is text if it does not."""
 
-    def __init__(self, scanner: Scanner, findings: Findings, rules: CallRules) -> None:
+    def __init__(self, scanner: Scanner, findings: ParsedOutput, rules: ToolCallRules) -> None:
         self._scanner, self._findings, self._rules = scanner, findings, rules
         self._held: list[str] = []
         self._name: str | None = None

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from kv_transfer.gloo import GlooTransport
-from model_engine.distributed.communicator import Peers
+from model_engine.distributed.communicator import Communicator
 from model_engine.distributed.sharding import Shard
 
 WIDTH = 1001
@@ -44,7 +44,9 @@ def new_ranks():
         address = transport.open()
         return on_every_rank(lambda rank: transport.join_group(address, rank, size), range(size))
 
-    yield lambda size: [Peers(Shard(size, 1, rank), CountingGroup(each)) for rank, each in enumerate(groups(size))]
+    yield lambda size: [
+        Communicator(Shard(size, 1, rank), CountingGroup(each)) for rank, each in enumerate(groups(size))
+    ]
     groups.cache_clear()
 
 
@@ -70,7 +72,7 @@ def test_large_and_small_batches_give_the_bits_of_a_sum_in_rank_order(new_ranks,
     expected = summed_by_numpy(parts)
     assert not torch.equal(summed_by_numpy(parts.roll(1, 0)), expected)
     for num_rows in (rows, FEW_ROWS):
-        for total in on_every_rank(Peers.sum, ranks, parts[:, :num_rows].clone()):
+        for total in on_every_rank(Communicator.sum, ranks, parts[:, :num_rows].clone()):
             assert torch.equal(total.view(torch.uint8), expected[:num_rows].view(torch.uint8))
 
     *large, small = ranks[0].tensor_group.calls
@@ -81,6 +83,6 @@ def test_large_and_small_batches_give_the_bits_of_a_sum_in_rank_order(new_ranks,
 
 def test_two_ranks_always_gather_since_that_moves_no_more(new_ranks):
     ranks = new_ranks(2)
-    on_every_rank(Peers.warm_up, ranks, ["cpu"] * 2)
-    on_every_rank(Peers.sum, ranks, torch.zeros(2, 2000, WIDTH))
+    on_every_rank(Communicator.warm_up, ranks, ["cpu"] * 2)
+    on_every_rank(Communicator.sum, ranks, torch.zeros(2, 2000, WIDTH))
     assert [name for name, _ in ranks[0].tensor_group.calls] == ["all_gather"]

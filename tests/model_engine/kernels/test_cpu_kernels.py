@@ -36,7 +36,9 @@ def test_the_reference(check, dtype):
 @pytest.mark.parametrize(("start", "length", "moved"), [(5, 3, 2), (5, 3, 9), (70, 1, 65)])
 def test_a_detour_that_does_not_fit_its_span_is_refused(dtype, start, length, moved):
     with pytest.raises(ValueError, match="a detour covers"):
-        CpuKernels(dtype, threads=1).plan_paging([Span(start, length, range(5), detour=tuple(range(moved)))], 16)
+        CpuKernels(dtype, threads=1).build_attn_metadata(
+            [Span(start, length, range(5), tree_slots=tuple(range(moved)))], 16
+        )
 
 
 def test_experts(dtype):

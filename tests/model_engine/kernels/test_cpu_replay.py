@@ -5,21 +5,21 @@ from dataclasses import replace
 import pytest
 import torch
 
-from baton.messages import Sampling
+from baton.messages import SamplingParams
 from model_engine.kernels.cpu.backend import CpuKernels
 from model_engine.kernels.cpu.recording import Recording
 from model_engine.kernels.interface import LayerCache, Span
 from model_engine.kv_cache.tensors import KvLayout, KvTensors
 from model_engine.loader.checkpoint import random_weights
 from model_engine.models.decoder import Decoder
-from model_engine.runner.model_runner import Runner
-from model_engine.step_plan import Chunk, Draw, StepPlan
+from model_engine.runner.model_runner import ModelRunner
+from model_engine.step_plan import Chunk, SamplingMetadata, StepPlan
 from tests.support.engine_harness import CPU
 from tests.support.kernel_checks import assert_same_bits
 from tests.support.pipeline import TINY_SPEC
 
 SPEC = replace(TINY_SPEC, qkv_bias=True, qk_norm=True)
-DRAW = Draw(Sampling())
+DRAW = SamplingMetadata(SamplingParams())
 
 
 def chunk(start, length, blocks, draw=DRAW):
@@ -49,8 +49,8 @@ def new_kv():
 
 def call_one_by_one(decoder, kv, chunk):
     length = len(chunk.token_ids)
-    paging = decoder.kernels.plan_paging([Span(chunk.start, length, chunk.block_tables[0])], 16)
-    caches = [LayerCache(blocks, paging) for _, blocks in kv.layers]
+    attn_metadata = decoder.kernels.build_attn_metadata([Span(chunk.start, length, chunk.block_tables[0])], 16)
+    caches = [LayerCache(blocks, attn_metadata) for _, blocks in kv.layers]
     hidden = decoder.hidden_states(
         torch.tensor(chunk.token_ids), torch.arange(length) + chunk.start, torch.empty(length, SPEC.hidden_size), caches
     )
@@ -61,7 +61,7 @@ def call_one_by_one(decoder, kv, chunk):
 def test_replay_changes_no_bit(threads):
     plain, plain_kv = Decoder(SPEC, random_weights, CpuKernels(torch.bfloat16, threads=1)), new_kv()
     expected = [torch.cat([call_one_by_one(plain, plain_kv, chunk) for chunk in chunks]) for chunks in STEPS]
-    runner = Runner(Decoder(SPEC, random_weights, CpuKernels(torch.bfloat16, threads)), new_kv())
+    runner = ModelRunner(Decoder(SPEC, random_weights, CpuKernels(torch.bfloat16, threads)), new_kv())
     for _ in range(20):  # so that threads lose their cores in many places
         replayed = [runner.logits(StepPlan(chunks)) for chunks in STEPS]
         assert_same_bits(torch.cat(replayed), torch.cat(expected), "logits")
@@ -73,7 +73,7 @@ def test_the_model_runs_in_python_only_when_a_step_outgrows_the_recording(monkey
     decoder, calls = Decoder(SPEC, random_weights, CpuKernels(torch.bfloat16, threads=1)), []
     hidden_states = decoder.hidden_states
     monkeypatch.setattr(decoder, "hidden_states", lambda *inputs: calls.append(None) or hidden_states(*inputs))
-    runner, counts = Runner(decoder, new_kv()), []
+    runner, counts = ModelRunner(decoder, new_kv()), []
     for chunks in STEPS:
         runner.run(StepPlan(chunks))
         counts.append(len(calls))
@@ -82,7 +82,7 @@ def test_the_model_runs_in_python_only_when_a_step_outgrows_the_recording(monkey
 
 @pytest.mark.parametrize(("token_id", "position"), [(-2, 0), (SPEC.vocab_size, 0), (0, SPEC.max_positions)])
 def test_a_row_outside_the_tables_is_refused(token_id, position):
-    runner = Runner(Decoder(SPEC, random_weights, CpuKernels(torch.bfloat16, threads=1)), new_kv())
+    runner = ModelRunner(Decoder(SPEC, random_weights, CpuKernels(torch.bfloat16, threads=1)), new_kv())
     with pytest.raises(IndexError, match="outside its table"):
         runner.run(StepPlan([Chunk([token_id], position, [list(range(40))], DRAW)]))
 

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from model_engine.kernels.cpu.jit import Integers
-from model_engine.kernels.cpu.jobs import Call, Program, claim
+from model_engine.kernels.cpu.jobs import KernelCall, Program, claim
 from model_engine.kernels.cpu.pointers import atomic_add, atomic_load
-from model_engine.kernels.cpu.thread_pool import Team
+from model_engine.kernels.cpu.thread_pool import ThreadPool
 
 
 class Counters(NamedTuple):
@@ -30,10 +30,12 @@ def test_a_stalled_job_is_done_by_another_thread_and_written_once():
     """The stalled thread goes on only once the call after its own has been written."""
     started, written = np.array([[0], [1]]), np.zeros((2, 1), np.int64)
     calls = [
-        Call(stall_on_the_first_try, Counters(*(each.ctypes.data for each in (started[i], written[i], written[1]))), 1)
+        KernelCall(
+            stall_on_the_first_try, Counters(*(each.ctypes.data for each in (started[i], written[i], written[1]))), 1
+        )
         for i in range(2)
     ]
-    running = threading.Thread(target=Team(threads=2).run, args=[Program(calls)])
+    running = threading.Thread(target=ThreadPool(threads=2).run, args=[Program(calls)])
     running.start()
     running.join(timeout=120)
     was_stuck = running.is_alive()

@@ -17,7 +17,7 @@ pytest.importorskip("triton")
 import triton
 
 from baton.errors import ConfigError
-from baton.messages import Window
+from baton.messages import SlidingWindow
 from benchmarks.gpu.compile_only import compile_only
 from model_engine.kernels.activation import Activation, Gate
 from model_engine.kernels.cuda.backend import CudaKernels
@@ -67,7 +67,7 @@ def paged_inputs(kernels, spans, heads=(32, 8), head_size=128, kv_dtype=None):
     rows = sum(span.length for span in spans)
     qkv = torch.empty(rows, query_heads + 2 * kv_heads, head_size, dtype=kernels.activation_dtype)
     cache = torch.empty(1, 2, kv_heads, 16, head_size, dtype=kv_dtype or qkv.dtype)
-    return qkv, cache, kernels.plan_paging(spans, 16)
+    return qkv, cache, kernels.build_attn_metadata(spans, 16)
 
 
 def attend(spans=(DECODE, PROMPT), dtype=BF16, window=None, table=None, **shape):
@@ -78,12 +78,12 @@ def attend(spans=(DECODE, PROMPT), dtype=BF16, window=None, table=None, **shape)
 def attend_as_t5(to_encoded):
     kernels = new_kernels()
     spans = [span._replace(start=5, num_encoded=5) for span in (DECODE, PROMPT)]
-    qkv, cache, paging = paged_inputs(kernels, spans, heads=(12, 12), head_size=64)
+    qkv, cache, attn_metadata = paged_inputs(kernels, spans, heads=(12, 12), head_size=64)
     bias = torch.empty(12, 257)
     if to_encoded:
-        kernels.attend_encoded(qkv, 12, cache, paging, bias)
+        kernels.attend_encoded(qkv, 12, cache, attn_metadata, bias)
     else:
-        kernels.attend(qkv, cache, paging, bias=bias)
+        kernels.attend(qkv, cache, attn_metadata, bias=bias)
 
 
 def multiply_gate_up(rows, dtype=BF16, group=None):
@@ -153,7 +153,7 @@ def test_attention(capability, variant):
 
 
 OTHER_ATTENTION = {
-    "window and tree": (90, partial(attend, [DECODE._replace(detour=(9,)), PROMPT], window=Window(4096, 4))),
+    "window and tree": (90, partial(attend, [DECODE._replace(tree_slots=(9,)), PROMPT], window=SlidingWindow(4096, 4))),
     "after encoded places": (90, partial(attend_as_t5, to_encoded=False)),
     "heads of 64": (90, partial(attend, head_size=64)),
     "heads of 256": (89, partial(attend, head_size=256)),  # the card with the least shared memory
@@ -197,7 +197,7 @@ def test_lora_kernels_compile_once_for_every_batch(capability):
 
     def multiply(spans):
         x = torch.empty(sum(span.length for span in spans), HIDDEN, dtype=BF16)
-        kernels.linear(x, matrix, None, (bank, kernels.plan_paging(spans, 16)))
+        kernels.linear(x, matrix, None, (bank, kernels.build_attn_metadata(spans, 16)))
 
     batches = [[Span(0, 1, [0], 1)], [Span(0, 7, [0], 0)], [DECODE, DECODE, Span(0, 2, [0], 0)]]
     down, up, linear = binaries(capability, multiply, batches)
@@ -215,10 +215,10 @@ def launch_rowwise_kernels(rows):
     kernels.layer_norm(x, weight, weight, 1e-5)
     apply_gate(torch.empty(rows, 2 * INTERMEDIATE, dtype=BF16), Gate.SILU)
     sum_pairs(torch.empty(2 * rows, HIDDEN, dtype=BF16), torch.empty(rows, 2), x)
-    qkv, cache, paging = paged_inputs(kernels, [DECODE] * rows, kv_dtype=FP8)
+    qkv, cache, attn_metadata = paged_inputs(kernels, [DECODE] * rows, kv_dtype=FP8)
     norms = HeadNorms(torch.empty(128), torch.empty(128), 1e-6)
-    kernels.rotate_and_store(qkv, torch.empty(rows, 2, 64), cache, paging, norms)
-    kernels.rotate_and_store(qkv, None, cache.to(BF16), paging)
+    kernels.rotate_and_store(qkv, torch.empty(rows, 2, 64), cache, attn_metadata, norms)
+    kernels.rotate_and_store(qkv, None, cache.to(BF16), attn_metadata)
 
 
 @pytest.mark.parametrize("capability", CAPABILITIES)

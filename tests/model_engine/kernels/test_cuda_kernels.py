@@ -9,7 +9,7 @@ import torch
 
 pytest.importorskip("triton")
 
-from baton.messages import Window
+from baton.messages import SlidingWindow
 from model_engine.kernels.activation import Gate
 from model_engine.kernels.cuda import fp8, tiles
 from model_engine.kernels.cuda.attention_metadata import SEGMENT_KEYS
@@ -163,6 +163,6 @@ def split_a_context_of_several_segments(kernels, dtype, window):
         kernel_checks.assert_same_bits(tested.step((0, row, row + 1))[0], whole[row : row + 1], row)
 
 
-@pytest.mark.parametrize("window", [None, Window(70)], ids=str)
+@pytest.mark.parametrize("window", [None, SlidingWindow(70)], ids=str)
 def test_a_split_decode_equals_prefill_interpreted(interpreter, window):
     interpreter.submit(interpret, partial(split_a_context_of_several_segments, window=window), torch.float32).result()

@@ -10,7 +10,7 @@ from model_engine.kernels import device_lists
 from model_engine.kernels.device_lists import DeviceLists
 from model_engine.step_plan import Chunk, StepPlan
 from worker_process.ranks import table_deltas
-from worker_process.ranks.follower_runner import Stepper
+from worker_process.ranks.follower_runner import FollowerRunner
 from worker_process.ranks.table_deltas import TableDecoder, TableEncoder
 
 CPU = torch.device("cpu")
@@ -71,7 +71,7 @@ def test_a_follower_that_lags_launches_each_step_with_the_table_that_the_leader_
 
     all_are_submitted = threading.Event()
     seen = []
-    stepper = Stepper(mock.Mock(launch=launch))
+    stepper = FollowerRunner(mock.Mock(launch=launch))
     encoder = TableEncoder()
     table = []
     steps = []

@@ -7,11 +7,11 @@ import struct
 import pytest
 
 from baton import Retention, RetentionRange
-from baton.messages import Report, Task, WorkerStats
-from model_engine.kv_cache.eviction import Entry, EvictionOrder
+from baton.messages import Report, TokenizedRequest, WorkerStats
+from model_engine.kv_cache.eviction import CachedBlock, EvictionOrder
 from model_engine.kv_cache.manager import KvCacheManager
 from model_engine.request import Sequence
-from orchestrator.dispatch.routing.prefix_index import CacheMirror
+from orchestrator.dispatch.routing.prefix_index import RemotePrefixIndex
 
 BLOCK = 4
 
@@ -22,13 +22,13 @@ class Cache:
     def __init__(self, num_blocks, **options):
         self.now = 0.0
         self.manager = KvCacheManager(num_blocks, BLOCK, clock=lambda: self.now, **options)
-        self.mirror = CacheMirror()
+        self.mirror = RemotePrefixIndex()
 
     def run(self, prompt, *ranges, generated="", **retention):
         """Gives how many blocks were hits."""
         retention = Retention(ranges=list(ranges), **retention) if ranges or retention else None
-        task = Task(tokens_of(prompt), max_tokens=99, retention=retention)
-        sequence = Sequence(task, 0, tokens_of(prompt + generated))
+        tokenized = TokenizedRequest(tokens_of(prompt), max_tokens=99, retention=retention)
+        sequence = Sequence(tokenized, 0, tokens_of(prompt + generated))
         assert self.manager.allocate(sequence)
         num_hits = sequence.num_computed // BLOCK
         self.manager.mark_computed(sequence, len(sequence.token_ids))
@@ -67,7 +67,7 @@ def documented_hashes(token_ids):
 
 def test_the_order_of_eviction_is_that_of_a_full_search():
     rng, order, members = random.Random(0), EvictionOrder(), []
-    entries = [Entry(bytes([at]), bytes([rng.randrange(at)]) if at else None, at) for at in range(40)]
+    entries = [CachedBlock(bytes([at]), bytes([rng.randrange(at)]) if at else None, at) for at in range(40)]
     for tick in range(4000):
         entry = rng.choice(entries)
         if entry not in members:
@@ -172,13 +172,13 @@ def test_a_growing_sequence_finds_blocks_that_were_offloaded_ahead():
     cache = Cache(32, num_host_blocks=32)
     cache.run("a" * 32)
     cache.manager.copies.num_done += len(cache.manager.take_copies())
-    decoding = Sequence(Task([1], 99), 0, [1])
+    decoding = Sequence(TokenizedRequest([1], 99), 0, [1])
     assert cache.manager.allocate(decoding)
     assert cache.manager.is_settled(decoding)
-    prompt = Sequence(Task([2] * 40, 1), 0, [2] * 40)
+    prompt = Sequence(TokenizedRequest([2] * 40, 1), 0, [2] * 40)
     assert cache.manager.allocate(prompt)
     assert not cache.manager.is_settled(prompt)
-    child = Sequence(prompt.task, 1, [2] * 40)
+    child = Sequence(prompt.tokenized, 1, [2] * 40)
     cache.manager.fork(child, prompt, 40)
     assert not cache.manager.is_settled(child)
 
@@ -195,7 +195,7 @@ def test_two_prompts_that_fill_both_tiers_change_places_in_a_few_events():
 
 def test_a_duplicate_takes_the_place_of_an_original_that_was_evicted():
     cache = Cache(7)
-    twin = Sequence(Task(tokens_of("abc"), 1), 0, tokens_of("abc"))
+    twin = Sequence(TokenizedRequest(tokens_of("abc"), 1), 0, tokens_of("abc"))
     cache.manager.allocate(twin)
     cache.run("ab")
     cache.manager.mark_computed(twin, len(twin.token_ids))

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
 from baton.errors import ConfigError
-from baton.messages import Task, Window
+from baton.messages import SlidingWindow, TokenizedRequest
 from model_engine.config.model_spec import spec_from_config
 from model_engine.kernels.cpu.backend import CpuKernels
 from model_engine.loader.checkpoint import random_weights
@@ -83,11 +83,16 @@ def test_unsupported_layers_are_refused_by_name(family, settings, named):
 @pytest.mark.parametrize(
     ("family", "settings", "windows", "max_positions"),
     [
-        ("mistral", {"sliding_window": 64}, [Window(64)], 512),
+        ("mistral", {"sliding_window": 64}, [SlidingWindow(64)], 512),
         ("mistral", {"sliding_window": 512}, [None], 512),
         ("mistral", {"sliding_window": None}, [None], 512),
         ("qwen2", {"sliding_window": 64, "use_sliding_window": False}, [None], 512),
-        ("qwen2", {"sliding_window": 64, "use_sliding_window": True, "max_window_layers": 1}, [None, Window(64)], 512),
+        (
+            "qwen2",
+            {"sliding_window": 64, "use_sliding_window": True, "max_window_layers": 1},
+            [None, SlidingWindow(64)],
+            512,
+        ),
         (
             "qwen3",
             {"rope_scaling": {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}},
@@ -142,7 +147,7 @@ def test_dummy_weights_give_the_same_answer_on_every_load(llama_folder):
     def answer(global_seed):
         torch.manual_seed(global_seed)
         decoder = Decoder(read_spec(llama_folder), random_weights, CpuKernels(torch.bfloat16, threads=1))
-        return Harness(decoder).generate([Task(random_prompt(20), max_tokens=12)])[0]
+        return Harness(decoder).generate([TokenizedRequest(random_prompt(20), max_tokens=12)])[0]
 
     first, second = answer(1), answer(2)
     assert torch.equal(first.log_probs, second.log_probs)

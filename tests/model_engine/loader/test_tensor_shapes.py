@@ -10,7 +10,7 @@ from model_engine.config.head_specs import EagleSpec, MedusaSpec
 from model_engine.kernels.reference import ReferenceKernels
 from model_engine.kv_cache.tensors import KvLayout
 from model_engine.loader.tensor_shapes import head_shapes, tensor_shapes
-from model_engine.loader.weight_loader import Loader
+from model_engine.loader.weight_loader import WeightLoader
 from model_engine.models.bert import Bert
 from model_engine.models.decoder import Decoder
 from model_engine.models.eagle import Eagle
@@ -63,7 +63,7 @@ def test_of_each_family(family, settings):
     if spec.kind in ("decoder", "encoder"):
         (Decoder if spec.kind == "decoder" else Bert)(spec, loaded, KERNELS)
     else:
-        dialect = (T5 if family == "t5" else Whisper)(Loader(spec, loaded, KERNELS))
+        dialect = (T5 if family == "t5" else Whisper)(WeightLoader(spec, loaded, KERNELS))
         CrossDecoder(dialect).load_encoder(KvLayout(spec, torch.float32, 16), 16)
     assert dict(tensor_shapes(spec, ())) == loaded
 
@@ -71,9 +71,9 @@ def test_of_each_family(family, settings):
 def test_of_heads():
     spec = spec_for("llama", DECODER)
     medusa = MedusaSpec(max_depth=3, num_blocks=2, num_parameters=0)
-    Medusa(Loader(spec, loaded := RecordedWeights(), KERNELS), medusa)
+    Medusa(WeightLoader(spec, loaded := RecordedWeights(), KERNELS), medusa)
     assert dict(head_shapes(medusa, spec, ())) == loaded
 
     eagle = EagleSpec(replace(spec, num_layers=1, qkv_bias=True), has_bias=True)
-    Eagle(Loader(eagle.layer, loaded := RecordedWeights(), KERNELS), eagle.has_bias, None)
+    Eagle(WeightLoader(eagle.layer, loaded := RecordedWeights(), KERNELS), eagle.has_bias, None)
     assert dict(head_shapes(eagle, spec, ())) == loaded

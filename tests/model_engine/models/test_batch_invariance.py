@@ -5,12 +5,12 @@ from dataclasses import replace
 import pytest
 import torch
 
-from baton.messages import RequestKey, Sampling, Task
+from baton.messages import RequestKey, SamplingParams, TokenizedRequest
 from model_engine.request import EngineRequest
 from tests.support.engine_harness import Harness, load_decoder, random_prompt
 from tests.support.kernel_checks import assert_same_bits
 
-SEEDED = Sampling(
+SEEDED = SamplingParams(
     seed=7, temperature=0.9, top_k=50, top_p=0.95, repetition_penalty=1.2, presence_penalty=0.3, frequency_penalty=0.2
 )
 
@@ -25,23 +25,26 @@ def two_group_decoder(llama_folder, decoder):
     return load_decoder(llama_folder, torch.bfloat16, spec=decoder.spec.narrowed([500, 512]))
 
 
-@pytest.fixture(scope="module", params=[Sampling(), SEEDED], ids=["greedy", "seeded"])
+@pytest.fixture(scope="module", params=[SamplingParams(), SEEDED], ids=["greedy", "seeded"])
 def sampling(request):
     return request.param
 
 
 @pytest.fixture(scope="module")
 def tasks(sampling):
-    return [Task(random_prompt(3 + 4 * index, seed=index), 24, replace(sampling, seed=index)) for index in range(17)]
+    return [
+        TokenizedRequest(random_prompt(3 + 4 * index, seed=index), 24, replace(sampling, seed=index))
+        for index in range(17)
+    ]
 
 
 @pytest.fixture(scope="module")
 def references(decoder, tasks):
-    return [alone(decoder, task) for task in tasks]
+    return [alone(decoder, tokenized) for tokenized in tasks]
 
 
-def alone(decoder, task, **settings):
-    return Harness(decoder, **settings).generate([task])[0]
+def alone(decoder, tokenized, **settings):
+    return Harness(decoder, **settings).generate([tokenized])[0]
 
 
 def assert_same_answers(answers, references):
@@ -58,11 +61,11 @@ def staged_kv(harness, request, group, num_blocks):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 def test_decoded_kv_is_bit_equal_to_recomputed_kv(llama_folder, dtype):
-    decoder, task = load_decoder(llama_folder, dtype), Task(random_prompt(5), max_tokens=100)
+    decoder, tokenized = load_decoder(llama_folder, dtype), TokenizedRequest(random_prompt(5), max_tokens=100)
     decoding, recomputing = Harness(decoder, dtype), Harness(decoder, dtype)
-    decoded = decoding.add(task)
+    decoded = decoding.add(tokenized)
     output = [decoding.step()[0].token_id for _ in range(60)]
-    recomputed = recomputing.add(task, output)
+    recomputed = recomputing.add(tokenized, output)
     recomputing.step()
     assert_same_bits(
         staged_kv(decoding, decoded, 0, 4).view(dtype), staged_kv(recomputing, recomputed, 0, 4).view(dtype), dtype
@@ -70,8 +73,10 @@ def test_decoded_kv_is_bit_equal_to_recomputed_kv(llama_folder, dtype):
 
 
 def test_every_prompt_length_across_block_and_chunk_edges(decoder, sampling):
-    tasks = [Task(random_prompt(length, seed=length), 6, sampling) for length in range(1, 50)]
-    assert_same_answers([alone(decoder, task, chunk=17) for task in tasks], [alone(decoder, task) for task in tasks])
+    tasks = [TokenizedRequest(random_prompt(length, seed=length), 6, sampling) for length in range(1, 50)]
+    assert_same_answers(
+        [alone(decoder, tokenized, chunk=17) for tokenized in tasks], [alone(decoder, tokenized) for tokenized in tasks]
+    )
 
 
 @pytest.mark.parametrize(("chunk", "tokens_per_block"), [(256, 16), (17, 16), (1, 16), (40, 5), (64, 32)])
@@ -84,13 +89,17 @@ def test_from_cache(decoder, tasks, references):
     harness = Harness(decoder)
     assert not any(answer.cached_tokens for answer in harness.generate(tasks))
     answers = harness.generate(tasks)
-    assert [answer.cached_tokens for answer in answers] == [(len(task.prompt) - 1) // 16 * 16 for task in tasks]
+    assert [answer.cached_tokens for answer in answers] == [
+        (len(tokenized.prompt) - 1) // 16 * 16 for tokenized in tasks
+    ]
     assert_same_answers(answers, references)
 
 
 def test_next_turn_reuses_decoded_blocks(decoder, sampling):
-    harness, first_turn = Harness(decoder), Task(random_prompt(10), 40, sampling)
-    second_turn = Task(first_turn.prompt + harness.generate([first_turn])[0].token_ids + [1, 2], 8, sampling)
+    harness, first_turn = Harness(decoder), TokenizedRequest(random_prompt(10), 40, sampling)
+    second_turn = TokenizedRequest(
+        first_turn.prompt + harness.generate([first_turn])[0].token_ids + [1, 2], 8, sampling
+    )
     answers = harness.generate([second_turn])
     assert answers[0].cached_tokens == 48
     assert_same_answers(answers, [alone(decoder, second_turn)])
@@ -100,7 +109,9 @@ def test_next_turn_reuses_decoded_blocks(decoder, sampling):
 def test_under_preemption(decoder, tasks, references, reuse):
     harness = Harness(decoder, num_blocks=24, tokens_per_block=4, chunk=17, reuse=reuse)
     assert_same_answers(harness.generate(tasks), references)
-    assert harness.scheduler.prefill_tokens > sum(len(task.prompt) for task in tasks), "nothing was recomputed"
+    assert harness.scheduler.prefill_tokens > sum(len(tokenized.prompt) for tokenized in tasks), (
+        "nothing was recomputed"
+    )
 
 
 def test_two_cache_groups(two_group_decoder, tasks, references):
@@ -112,21 +123,21 @@ def test_two_cache_groups(two_group_decoder, tasks, references):
 
 @pytest.mark.parametrize("corrupt", [False, True])
 def test_answer_continues_from_copied_kv(two_group_decoder, tasks, references, corrupt):
-    task, reference = tasks[-1], references[-1]
+    tokenized, reference = tasks[-1], references[-1]
     context, generation = Harness(two_group_decoder), Harness(two_group_decoder)
-    source = context.add(task)
+    source = context.add(tokenized)
     output = [context.step()[0].token_id]
 
     generation.generate(tasks[:3])  # so that the two sides use different blocks
-    target = EngineRequest(RequestKey(0, 0), task, [output])
+    target = EngineRequest(RequestKey(0, 0), tokenized, [output])
     assert generation.scheduler.reserve(target)
-    num_blocks = context.scheduler.cache.blocks_for(len(task.prompt))
+    num_blocks = context.scheduler.cache.blocks_for(len(tokenized.prompt))
     for group, table in enumerate(target.sequences[0].block_tables):
         staging = staged_kv(context, source, group, num_blocks)
         generation.kv.scatter(group, table[:num_blocks], staging.zero_() if corrupt else staging)
-    generation.scheduler.start_reserved(target, len(task.prompt))
+    generation.scheduler.start_reserved(target, len(tokenized.prompt))
 
     prefilled = generation.scheduler.prefill_tokens
-    output += [generation.step()[0].token_id for _ in range(task.max_tokens - 1)]
+    output += [generation.step()[0].token_id for _ in range(tokenized.max_tokens - 1)]
     assert (output == reference.token_ids) != corrupt
     assert generation.scheduler.prefill_tokens == prefilled

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from baton import load_config
-from baton.messages import Task
+from baton.messages import TokenizedRequest
 from model_engine.kernels.cpu.backend import CpuKernels
 from model_engine.kernels.reference import ReferenceKernels
 from orchestrator.hub.model_source import ModelSource
@@ -61,10 +61,10 @@ VARIANTS = {
 
 def assert_agrees_with_transformers(folder, kernels, spec=None):
     oracle = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    tasks = [Task(random_prompt(length, seed=length), max_tokens=16) for length in (1, 23, 100)]
+    tasks = [TokenizedRequest(random_prompt(length, seed=length), max_tokens=16) for length in (1, 23, 100)]
     answers = Harness(load_decoder(folder, torch.float32, kernels, spec), torch.float32, chunk=40).generate(tasks)
-    for task, answer in zip(tasks, answers, strict=True):
-        expected = oracle_log_probs(oracle, task.prompt, answer.token_ids)
+    for tokenized, answer in zip(tasks, answers, strict=True):
+        expected = oracle_log_probs(oracle, tokenized.prompt, answer.token_ids)
         assert answer.token_ids == expected.argmax(-1).tolist()
         torch.testing.assert_close(answer.log_probs, expected, rtol=0, atol=2e-4)
 

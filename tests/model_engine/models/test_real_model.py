@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from baton.messages import Task
+from baton.messages import TokenizedRequest
 from orchestrator.hub.model_source import download
 from tests.support.engine_harness import Harness, load_decoder, oracle_log_probs
 from tests.support.models import REAL_MODEL
@@ -48,7 +48,7 @@ def tasks(folder):
     tokenizer = AutoTokenizer.from_pretrained(folder)
     chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
     prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
-    return [Task(prompt, max_tokens=32) for prompt in prompts]
+    return [TokenizedRequest(prompt, max_tokens=32) for prompt in prompts]
 
 
 def decode(folder, dtype, tasks, forced=None):
@@ -59,7 +59,7 @@ def decode(folder, dtype, tasks, forced=None):
 def score_with_transformers(folder, dtype, tasks, outputs):
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
     pairs = zip(tasks, outputs, strict=True)
-    return torch.stack([oracle_log_probs(model, task.prompt, output) for task, output in pairs])
+    return torch.stack([oracle_log_probs(model, tokenized.prompt, output) for tokenized, output in pairs])
 
 
 @pytest.fixture(scope="module")

@@ -9,17 +9,17 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from baton import ConfigError, load_config
-from baton.messages import Task
-from model_engine.distributed.communicator import Peers
+from baton.messages import TokenizedRequest
+from model_engine.distributed.communicator import Communicator
 from model_engine.distributed.sharding import Shard
 from model_engine.kernels.cpu.backend import CpuKernels
 from model_engine.loader.checkpoint import random_weights
-from model_engine.loader.weight_loader import Loader
+from model_engine.loader.weight_loader import WeightLoader
 from model_engine.models.registry import require_supported
 from model_engine.quantization.methods import INT8
 from model_engine.quantization.scaled_weight import FP8, quantize
 from orchestrator.model.fit import fitted_spec
-from orchestrator.model.worker_settings import Hardware, worker_settings
+from orchestrator.model.worker_settings import DeviceInfo, worker_settings
 from tests.support import eight_bit_checks
 from tests.support.engine_harness import Harness, load_decoder, oracle_log_probs, random_prompt, read_spec
 from tests.support.fp8_checkpoints import LAYOUTS, save_fp8
@@ -33,9 +33,9 @@ DOWN = "model.layers.1.mlp.down_proj"
 
 
 def assert_agrees(decoder, oracle):
-    task = Task(random_prompt(60), max_tokens=12)
-    [answer] = Harness(decoder, torch.float32, chunk=25).generate([task])
-    expected = oracle_log_probs(oracle, task.prompt, answer.token_ids)
+    tokenized = TokenizedRequest(random_prompt(60), max_tokens=12)
+    [answer] = Harness(decoder, torch.float32, chunk=25).generate([tokenized])
+    expected = oracle_log_probs(oracle, tokenized.prompt, answer.token_ids)
     torch.testing.assert_close(answer.log_probs, expected, rtol=0, atol=2e-4)
 
 
@@ -81,9 +81,9 @@ def test_a_ranks_columns_keep_their_scales(columns):
 
 
 def test_a_cut_that_the_kernels_cannot_follow_is_refused():
-    loader = Loader(replace(TINY_SPEC, quantization=INT8), random_weights, KERNELS, Peers(Shard(2, 1, 1)))
+    loader = WeightLoader(replace(TINY_SPEC, quantization=INT8), random_weights, KERNELS, Communicator(Shard(2, 1, 1)))
     with pytest.raises(ConfigError, match=r"down\.weight would change scales every 4 inputs.*tensor_parallel_size"):
-        loader.some_inputs("down", 64, 200, has_bias=False)
+        loader.row_parallel("down", 64, 200, has_bias=False)
 
 
 def test_weights_stay_in_8_bits(llama_folder, tmp_path):
@@ -159,7 +159,7 @@ def test_settings_that_cannot_be_are_refused(llama_folder, tmp_path):
     with pytest.raises(ConfigError, match="is in FP8 already"):
         fitted_spec(int8, read_spec(save_fp8(llama_folder, tmp_path, "block-scaled")[0]))
     with pytest.raises(ConfigError, match="int8 is for the CPU"):
-        worker_settings(int8, TINY_SPEC, llama_folder, Hardware("cuda", 1, 1))
+        worker_settings(int8, TINY_SPEC, llama_folder, DeviceInfo("cuda", 1, 1))
     for config in (int8, fp8_kv):
         with pytest.raises(ConfigError, match="for decoder-only models"):
             fitted_spec(config, KINDS["t5"]()[0]["spec"])

@@ -18,12 +18,12 @@ from transformers import AutoConfig
 
 from baton.config import SpeculativeConfig
 from baton.errors import ConfigError
-from baton.messages import Medium, Sampling, Task, Window
+from baton.messages import MultiModalItem, SamplingParams, SlidingWindow, TokenizedRequest
 from benchmarks.standin_gpu import tensors
 from benchmarks.standin_gpu.memory import Memory, memory_of
 from kv_transfer.nccl import NcclTransport
 from model_engine.config.expert_spec import ExpertSpec
-from model_engine.distributed.communicator import Peers
+from model_engine.distributed.communicator import Communicator
 from model_engine.distributed.sharding import Shard
 from model_engine.engine import LoadedModel
 from model_engine.kernels.cuda import backend
@@ -31,7 +31,7 @@ from model_engine.kernels.cuda.backend import CudaKernels
 from model_engine.kernels.interface import LoraRoom
 from model_engine.kernels.reference import ReferenceKernels
 from model_engine.kv_cache.manager import KvCacheManager
-from model_engine.kv_cache.sliding_window import reaches_of
+from model_engine.kv_cache.sliding_window import window_policies_of
 from model_engine.kv_cache.tensors import KvLayout, KvTensors
 from model_engine.loader.checkpoint import Checkpoint, random_weights
 from model_engine.models.decoder import Decoder
@@ -41,11 +41,11 @@ from model_engine.quantization.methods import BLOCK_FP8
 from model_engine.quantization.scaled_weight import FP8
 from model_engine.runner import cuda_graphs, cuda_self_check
 from model_engine.runner.cuda_graphs import graph_shapes
-from model_engine.runner.cuda_model_runner import CudaRunner
-from model_engine.runner.model_runner import Runner
+from model_engine.runner.cuda_model_runner import CudaModelRunner
+from model_engine.runner.model_runner import ModelRunner
 from model_engine.sampling import cuda_sampler
 from model_engine.scheduler.scheduler import Scheduler
-from model_engine.spec_decode.prompt_lookup import PromptLookup
+from model_engine.spec_decode.prompt_lookup import PromptLookupProposer
 from model_engine.spec_decode.speculator import Speculator
 from tests.support import kernel_checks, kinds, sampler_checks
 from tests.support.decoder_check import check_decoder_matches_reference
@@ -71,19 +71,22 @@ def cuda_kernels(deterministic=True):
 
 def cuda_runner(spec, shapes, kv_dtype=torch.float32, deterministic=True, **options):
     decoder = Decoder(spec, random_weights, cuda_kernels(deterministic), **options)
-    layout = KvLayout(decoder.peers.shard.local_spec(spec), kv_dtype, 4)
-    return without_waits(CudaRunner(decoder, KvTensors(layout, 32, GPU), shapes))
+    layout = KvLayout(decoder.communicator.shard.local_spec(spec), kv_dtype, 4)
+    return without_waits(CudaModelRunner(decoder, KvTensors(layout, 32, GPU), shapes))
 
 
 def reference_engine(spec, max_num_tokens, kv_dtype=torch.float32, max_loras=0, **options):
     decoder = Decoder(spec, random_weights, kernel_checks.REFERENCE, **options)
-    runner = Runner(decoder, KvTensors(KvLayout(spec, kv_dtype, 4), 32, CPU))
+    runner = ModelRunner(decoder, KvTensors(KvLayout(spec, kv_dtype, 4), 32, CPU))
     return Scheduler(KvCacheManager(32, 4), 6, max_num_tokens, max_loras=max_loras), runner
 
 
 def overlap_padded_steps():
     tasks = varied_tasks(0, [3, 1, 22], max_tokens=5)
-    actual = Scheduler(KvCacheManager(32, 4), 6, 20, looks_ahead=True), cuda_runner(ONE_LAYER, graph_shapes(6, 16, 4))
+    actual = (
+        Scheduler(KvCacheManager(32, 4), 6, 20, overlap_scheduling=True),
+        cuda_runner(ONE_LAYER, graph_shapes(6, 16, 4)),
+    )
     reference = reference_engine(ONE_LAYER, 20)
     assert generate(actual, tasks) == generate(reference, tasks)
     check_same_features(actual, reference)
@@ -106,10 +109,10 @@ def bytes_uploaded_by_decode_steps(prompt_length):
     step_bytes = []
     runner = cuda_runner(ONE_LAYER, graph_shapes(1, 1, 4))
     counting_runner = SimpleNamespace(launch=launch, collect=runner.collect, steps_ahead=runner.steps_ahead)
-    scheduler = Scheduler(KvCacheManager(32, 4), 1, prompt_length, looks_ahead=True)
-    task = Task([7] * prompt_length, max_tokens=7, sampling=Sampling(repetition_penalty=1.2))
+    scheduler = Scheduler(KvCacheManager(32, 4), 1, prompt_length, overlap_scheduling=True)
+    tokenized = TokenizedRequest([7] * prompt_length, max_tokens=7, sampling=SamplingParams(repetition_penalty=1.2))
     with mock.patch.object(tensors, "_copy_across", copy_across):
-        generate((scheduler, counting_runner), [task])
+        generate((scheduler, counting_runner), [tokenized])
     return step_bytes[2:]  # the prompt's step uploads its tokens, and the first decode its block table
 
 
@@ -129,10 +132,10 @@ def lock_states_at_replays():
     lock = threading.Lock()
     engine = Scheduler(KvCacheManager(32, 4), 1, 1), cuda_runner(ONE_LAYER, graph_shapes(1, 1, 4))
     with (
-        mock.patch.object(Peers, "launch_lock", return_value=lock),
+        mock.patch.object(Communicator, "launch_lock", return_value=lock),
         mock.patch.object(torch.cuda.CUDAGraph, "replay", replay),
     ):
-        generate(engine, [Task([7], max_tokens=2)], overlaps=False)
+        generate(engine, [TokenizedRequest([7], max_tokens=2)], overlaps=False)
     return states
 
 
@@ -143,7 +146,7 @@ def test_a_graph_is_replayed_under_the_launch_lock(on_standin):
 def pad_eager_steps_for_cublas():
     runner = cuda_runner(ONE_LAYER, [], deterministic=False)
     tasks = varied_tasks(0, [3, 16], max_tokens=2)
-    actual = Scheduler(KvCacheManager(32, 4), 6, 20, looks_ahead=True), runner
+    actual = Scheduler(KvCacheManager(32, 4), 6, 20, overlap_scheduling=True), runner
     assert generate(actual, tasks) == generate(reference_engine(ONE_LAYER, 20), tasks)
 
 
@@ -153,12 +156,12 @@ def test_eager_steps_padded_for_cublas(on_standin):
 
 def slide_a_window_over_resident_tables():
     """The device keeps the blocks that the window has hidden, and by then they hold another sequence's KV."""
-    spec = replace(ONE_LAYER, window_pattern=(Window(5),))
+    spec = replace(ONE_LAYER, window_pattern=(SlidingWindow(5),))
     tasks = varied_tasks(0, [2, 6], max_tokens=11)
     engines = []
     for runner in (cuda_runner(spec, graph_shapes(2, 2, 4)), reference_engine(spec, 8)[1]):
-        cache = KvCacheManager(32, 4, reaches=reaches_of(spec.windows, 4, 2, 8))
-        engines.append((Scheduler(cache, 2, 8, looks_ahead=bool(runner.steps_ahead)), runner))
+        cache = KvCacheManager(32, 4, window_policies=window_policies_of(spec.windows, 4, 2, 8))
+        engines.append((Scheduler(cache, 2, 8, overlap_scheduling=bool(runner.steps_ahead)), runner))
     assert generate(engines[0], tasks) == generate(engines[1], tasks)
 
 
@@ -170,7 +173,10 @@ def overlap_steps_of_experts_in_fp8():
     experts = ExpertSpec(count=5, per_token=2, intermediate_size=32)
     spec = replace(ONE_LAYER, experts=experts, quantization=BLOCK_FP8)
     tasks = varied_tasks(0, [3, 22], max_tokens=4)
-    actual = Scheduler(KvCacheManager(32, 4), 6, 20, looks_ahead=True), cuda_runner(spec, graph_shapes(2, 16, 4), FP8)
+    actual = (
+        Scheduler(KvCacheManager(32, 4), 6, 20, overlap_scheduling=True),
+        cuda_runner(spec, graph_shapes(2, 16, 4), FP8),
+    )
     assert generate(actual, tasks) == generate(reference_engine(spec, 20, FP8), tasks)
 
 
@@ -181,8 +187,8 @@ def test_padded_steps_of_experts_in_fp8(on_standin):
 def tune_and_guess():
     cache = KvCacheManager(32, 4)
     room = LoraRoom(2, 24)
-    drafter = PromptLookup(SpeculativeConfig(decoding_type="NGram", max_draft_len=2), ONE_LAYER.vocab_size)
-    scheduler = Scheduler(cache, 6, 30, looks_ahead=True, speculator=Speculator(cache, 6, drafter), max_loras=2)
+    drafter = PromptLookupProposer(SpeculativeConfig(decoding_type="NGram", max_draft_len=2), ONE_LAYER.vocab_size)
+    scheduler = Scheduler(cache, 6, 30, overlap_scheduling=True, speculator=Speculator(cache, 6, drafter), max_loras=2)
     actual = scheduler, cuda_runner(ONE_LAYER, graph_shapes(6, 8, 4), lora_room=room)
     check_same_tunings(actual, reference_engine(ONE_LAYER, 30, max_loras=2, lora_room=room), ONE_LAYER)
 
@@ -218,7 +224,7 @@ def see_a_picture(folder, device):
     model = SimpleNamespace(spec=spec, kernels=ReferenceKernels(torch.float32, device))
     decoder = mock.Mock()
     runner = prepare_tower(settings, model, Checkpoint(folder), None, lambda: None)(decoder, None)
-    picture = Medium("image", file_of(noise(16, 16)), b"digest", ())
+    picture = MultiModalItem("image", file_of(noise(16, 16)), b"digest", ())
     return runner._tower.rows_of([picture])[b"digest"].tolist()
 
 
@@ -255,8 +261,10 @@ def open_group():
 def new_rank(spec, shard, address):
     is_pipeline = shard.num_stages > 1
     group = NcclTransport(GPU).join_group(address, shard.stage if is_pipeline else shard.rank, 2)
-    peers = Peers(shard, previous_stage=group, next_stage=group) if is_pipeline else Peers(shard, group)
-    return cuda_runner(spec, graph_shapes(2, 2, 4), peers=peers)
+    communicator = (
+        Communicator(shard, previous_stage=group, next_stage=group) if is_pipeline else Communicator(shard, group)
+    )
+    return cuda_runner(spec, graph_shapes(2, 2, 4), communicator=communicator)
 
 
 _follower = {}  # in the follower's process
@@ -315,7 +323,7 @@ def test_tensor_ranks_and_stages(on_standin):
 def self_checks_catch_faults():
     kernels = cuda_kernels()
     layout = KvLayout(replace(ONE_LAYER, max_positions=20), torch.float32, 16)
-    runner = CudaRunner(Decoder(layout.spec, random_weights, kernels), KvTensors(layout, 2, GPU), [])
+    runner = CudaModelRunner(Decoder(layout.spec, random_weights, kernels), KvTensors(layout, 2, GPU), [])
     attend = backend.attend
     route = backend.route
     draw_tokens = cuda_sampler.draw_tokens
@@ -327,7 +335,7 @@ def self_checks_catch_faults():
         ),
         (
             partial(cuda_self_check.require_right_adapters, layout, kernels),
-            mock.patch.object(backend, "apply_loras", lambda x, bank, paging, result, **_: result.zero_()),
+            mock.patch.object(backend, "apply_loras", lambda x, bank, attn_metadata, result, **_: result.zero_()),
         ),
         (
             partial(cuda_self_check.require_right_encoders_and_trees, layout, kernels),
@@ -368,7 +376,7 @@ def test_self_checks(on_standin):
 
 
 def run_a_whole_decoder():
-    check_decoder_matches_reference(cuda_kernels(), new_runner=partial(CudaRunner, graph_shapes=[]))
+    check_decoder_matches_reference(cuda_kernels(), new_runner=partial(CudaModelRunner, graph_shapes=[]))
 
 
 def test_a_whole_decoder(on_standin):

@@ -18,7 +18,17 @@ pytest.importorskip("triton")
 
 from baton import OutputConfig
 from baton.config import KvCacheConfig
-from baton.messages import BeamSettings, Bias, Lora, Medium, PoolingTask, Rules, Sampling, Task, VirtualTokens
+from baton.messages import (
+    BeamSettings,
+    LogitBias,
+    LogitsRules,
+    LoraWeights,
+    MultiModalItem,
+    PoolingParams,
+    SamplingParams,
+    TokenizedRequest,
+    VirtualTokens,
+)
 from benchmarks.random_lora import random_lora
 from benchmarks.standin_gpu import device
 from benchmarks.standin_gpu.device import StandinError
@@ -50,39 +60,43 @@ def on_stub():
 
 def decoder_workload():
     modules = [f"{layer_name(0)}.{kind}" for kind in SPEC.projections]
-    lora = Lora(b"1", dict.fromkeys(modules, 0.5), random_lora(SPEC, 8, 1)[1])
+    lora = LoraWeights(b"1", dict.fromkeys(modules, 0.5), random_lora(SPEC, 8, 1)[1])
     output = OutputConfig(log_probs=2, prompt_log_probs=1, context_logits=True, generation_logits=True)
-    bias = Bias(np.array([3, 4]).tobytes(), np.array([9, 9], np.float32).tobytes())
+    bias = LogitBias(np.array([3, 4]).tobytes(), np.array([9, 9], np.float32).tobytes())
     virtual = VirtualTokens(SPEC.vocab_size, 4 * SPEC.hidden_size, bytes(4 * SPEC.hidden_size))
-    plain = Task([5, 6, 7, 8, 9, 10], max_tokens=3, sampling=Sampling(temperature=1, min_tokens=2), end_ids=[1])
+    plain = TokenizedRequest(
+        [5, 6, 7, 8, 9, 10], max_tokens=3, sampling=SamplingParams(temperature=1, min_tokens=2), end_ids=[1]
+    )
     tasks = [
         *varied_tasks(0, LENGTHS, max_tokens=20),
         replace(plain, width=2, output=output),
-        replace(plain, width=2, beams=BeamSettings(), sampling=Sampling(), output=OutputConfig(log_probs=1)),
-        replace(plain, position_ids=[0, 2, 4, 6, 8, 30], rules=Rules(bias=bias, bad_words=[[3, 4]])),
+        replace(plain, width=2, beams=BeamSettings(), sampling=SamplingParams(), output=OutputConfig(log_probs=1)),
+        replace(plain, position_ids=[0, 2, 4, 6, 8, 30], rules=LogitsRules(bias=bias, bad_words=[[3, 4]])),
         replace(plain, prompt=[SPEC.vocab_size, 5], virtual=virtual, lora=lora),
     ]
     return {"spec": SPEC, "max_loras": 1, "max_lora_rank": 8}, tasks
 
 
 def bert_workload():
-    settings, [task, _] = kinds.KINDS["bert"]()
-    poolings = [PoolingTask("mean", normalize=True), PoolingTask("cls"), PoolingTask("none")] * 2
-    return settings, [replace(task, prompt=[4] * n, pooling=each) for n, each in zip(LENGTHS, poolings, strict=True)]
+    settings, [tokenized, _] = kinds.KINDS["bert"]()
+    poolings = [PoolingParams("mean", normalize=True), PoolingParams("cls"), PoolingParams("none")] * 2
+    return settings, [
+        replace(tokenized, prompt=[4] * n, pooling=each) for n, each in zip(LENGTHS, poolings, strict=True)
+    ]
 
 
 def t5_workload():
-    settings, [task] = kinds.KINDS["t5"]()
-    media = [Medium("tokens", bytes(4 * n), bytes([n]), ((0, n),)) for n in LENGTHS]
+    settings, [tokenized] = kinds.KINDS["t5"]()
+    media = [MultiModalItem("tokens", bytes(4 * n), bytes([n]), ((0, n),)) for n in LENGTHS]
     return settings, [
-        replace(task, prompt=[0] * n + [3], media=(medium,), num_encoded=n)
-        for n, medium in zip(LENGTHS, media, strict=True)
+        replace(tokenized, prompt=[0] * n + [3], media=(mm_item,), num_encoded=n)
+        for n, mm_item in zip(LENGTHS, media, strict=True)
     ]
 
 
 def eagle_workload():
-    settings, [task] = kinds.KINDS["eagle"]()
-    return settings, [replace(task, prompt=[1] * n) for n in LENGTHS]
+    settings, [tokenized] = kinds.KINDS["eagle"]()
+    return settings, [replace(tokenized, prompt=[1] * n) for n in LENGTHS]
 
 
 WORKLOADS = {
@@ -119,7 +133,7 @@ def serve(kind="decoder", deterministic=False):
     reserved = torch.cuda.memory_reserved()
     with device.forbid_kernel_loads():
         together = events_of(engine, tasks)
-        alone = [events_of(engine, [replace(task, cache_salt="alone")]) for task in tasks]
+        alone = [events_of(engine, [replace(tokenized, cache_salt="alone")]) for tokenized in tasks]
     assert all(together)
     assert torch.cuda.memory_reserved() == reserved, "serving took memory that the warm-up did not"
     assert reserved - torch.cuda.memory_allocated() <= 1.1 * kept_free, "the pool left no room for a step"

@@ -9,19 +9,19 @@ import pytest
 import torch
 import transformers
 
-from baton.messages import Sampling, Task
+from baton.messages import SamplingParams, TokenizedRequest
 from baton.response import FinishReason
 from model_engine.request import Sequence
 from model_engine.sampling.rules import finish_of, next_draw
 from model_engine.sampling.sampler import adjusted_scores, sample, token_weights
-from model_engine.step_plan import Draw, DrawExtras
+from model_engine.step_plan import SamplingExtras, SamplingMetadata
 
 PROMPT, END = [3, 4, 4, 5], 9
 
 
 def sequence_after(output, max_tokens=100, stop_words=(), index=0, **sampling):
-    task = Task(PROMPT, max_tokens, Sampling(**sampling), [END], list(stop_words))
-    return Sequence(task, index, PROMPT + output)
+    tokenized = TokenizedRequest(PROMPT, max_tokens, SamplingParams(**sampling), [END], list(stop_words))
+    return Sequence(tokenized, index, PROMPT + output)
 
 
 def draw_after(output=(), **settings):
@@ -33,7 +33,7 @@ def random_logits(size, seed=0):
 
 
 def oracle_probabilities(logits, output, **settings):
-    sampling = Sampling(**settings)
+    sampling = SamplingParams(**settings)
     processors = transformers.LogitsProcessorList(
         [
             transformers.RepetitionPenaltyLogitsProcessor(sampling.repetition_penalty),
@@ -151,7 +151,7 @@ def test_min_tokens_bans_what_would_end_the_sequence():
 )
 def test_finish_rules(output, settings, reason, word):
     sequence = sequence_after(output, **settings)
-    assert finish_of(sequence.task, sequence.token_ids) == (reason, word)
+    assert finish_of(sequence.tokenized, sequence.token_ids) == (reason, word)
 
 
 @pytest.mark.parametrize("settings", [{}, {"top_k": 5}, {"top_k": 50}, {"top_p": 0.8, "min_p": 0.1}], ids=str)
@@ -159,5 +159,5 @@ def test_a_draw_among_the_few_tokens_of_a_grammar_equals_one_among_all(settings)
     rng = np.random.default_rng(0)
     for position in range(50):
         logits = np.where(rng.random(200) < 0.1, rng.normal(size=200), -np.inf).astype(np.float32)
-        draw = Draw(Sampling(temperature=0.8, **settings), position=position)
-        assert sample(logits, replace(draw, extras=DrawExtras(allowed=b"mask"))) == sample(logits, draw)
+        draw = SamplingMetadata(SamplingParams(temperature=0.8, **settings), position=position)
+        assert sample(logits, replace(draw, extras=SamplingExtras(allowed=b"mask"))) == sample(logits, draw)

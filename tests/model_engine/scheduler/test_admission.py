@@ -6,7 +6,7 @@ from itertools import count
 import pytest
 
 from baton.config import DynamicBatchConfig, SchedulerConfig
-from baton.messages import Failed, Paused, RequestKey, Task
+from baton.messages import Failed, Preempted, RequestKey, TokenizedRequest
 from model_engine.kv_cache.manager import KvCacheManager
 from model_engine.request import EngineRequest
 from model_engine.scheduler.scheduler import Scheduler
@@ -25,8 +25,8 @@ class Engine:
 
     def new(self, length, max_tokens=1, priority=0.5, output=(), **options):
         global_id = next(self._ids)
-        task = Task([global_id] * length, max_tokens, priority=priority)
-        return EngineRequest(RequestKey(global_id, 0), task, [list(output)], **options)
+        tokenized = TokenizedRequest([global_id] * length, max_tokens, priority=priority)
+        return EngineRequest(RequestKey(global_id, 0), tokenized, [list(output)], **options)
 
     def add(self, *arguments, **options):
         request = self.new(*arguments, **options)
@@ -159,11 +159,11 @@ def test_short_requests_pass_one_that_waits_for_blocks_and_cannot_starve_it(poli
 
 
 def test_no_block_that_met_non_finite_logits_stays_a_hit():
-    scheduler = Scheduler(KvCacheManager(32, 4), max_batch_size=8, max_num_tokens=64, looks_ahead=True)
+    scheduler = Scheduler(KvCacheManager(32, 4), max_batch_size=8, max_num_tokens=64, overlap_scheduling=True)
     ids = count()
 
     def add(prompt, max_tokens=1):
-        request = EngineRequest(RequestKey(next(ids), 0), Task(prompt, max_tokens), [[]])
+        request = EngineRequest(RequestKey(next(ids), 0), TokenizedRequest(prompt, max_tokens), [[]])
         scheduler.add(request)
         return request
 
@@ -202,7 +202,7 @@ def test_a_tuned_batch_is_what_the_pool_holds_so_nobody_is_paused():
         engine = Engine(num_blocks=30, dynamic_batch_config=DynamicBatchConfig(**tuning))
         engine.finish(engine.add(4, max_tokens=36))
         engine.finish(*[engine.add(4, max_tokens=36) for _ in range(8)])
-        return sum(isinstance(note, Paused) for note in engine.scheduler.activity.take_notes())
+        return sum(isinstance(note, Preempted) for note in engine.scheduler.activity.take_notes())
 
     assert pauses() > pauses(enable_batch_size_tuning=True) == 0
 

@@ -10,13 +10,22 @@ import pytest
 
 from baton import Request
 from baton.config import SchedulerConfig
-from baton.messages import BeamSettings, BeamStep, Failed, KvFormat, RequestKey, Started, Task, Window
+from baton.messages import (
+    BeamSettings,
+    BeamStep,
+    Failed,
+    KvFormat,
+    RequestKey,
+    SlidingWindow,
+    TokenizedRequest,
+    WorkerInfo,
+)
 from model_engine.kv_cache.manager import KvCacheManager
-from model_engine.kv_cache.sliding_window import blocks_of, reaches_of
+from model_engine.kv_cache.sliding_window import blocks_of, window_policies_of
 from model_engine.request import EngineRequest
 from model_engine.scheduler.capacity_policy import POLICIES
 from model_engine.scheduler.scheduler import Scheduler
-from model_engine.step_plan import Candidate, Drawn
+from model_engine.step_plan import BeamCandidate, SampledToken
 from orchestrator.dispatch.request_state import NewRequest
 
 END = 0
@@ -26,22 +35,24 @@ def next_token(token_ids, sequence_index):
     return zlib.crc32(bytes([sequence_index, *token_ids])) % 16
 
 
-def expected_output(task, sequence_index):
+def expected_output(tokenized, sequence_index):
     output = []
-    while len(output) < task.max_tokens and not set(output[-1:]) & set(task.end_ids):
-        output.append(next_token(task.prompt + output, sequence_index))
+    while len(output) < tokenized.max_tokens and not set(output[-1:]) & set(tokenized.end_ids):
+        output.append(next_token(tokenized.prompt + output, sequence_index))
     return output
 
 
 def candidates_after(token_ids, count):
     gains = {token_id: -zlib.crc32(bytes([*token_ids, token_id])) / 2**30 for token_id in range(8)}
-    return [Candidate(Drawn(each), gains[each]) for each in sorted(gains, key=gains.get, reverse=True)[:count]]
+    return [
+        BeamCandidate(SampledToken(each), gains[each]) for each in sorted(gains, key=gains.get, reverse=True)[:count]
+    ]
 
 
-def expected_beam_steps(task):
+def expected_beam_steps(tokenized):
     """From a search that is alone, in a pool with room to spare."""
     scheduler, runner = Scheduler(KvCacheManager(999, 1), 8, 999), SlotRunner(1)
-    scheduler.add(EngineRequest(RequestKey(0, 0), task, [[]]))
+    scheduler.add(EngineRequest(RequestKey(0, 0), tokenized, [[]]))
     steps = []
     while scheduler.schedule():
         steps += scheduler.apply(runner.run(newest_work(scheduler)))
@@ -103,28 +114,28 @@ class SlotRunner:
                 if window and window.sinks <= position <= seen_from - window.size:
                     continue
                 index, offset = divmod(position, self.tokens_per_block)
-                yield (group, table[index], offset), (sequence.task.cache_salt, sequence.token_ids[: position + 1])
+                yield (group, table[index], offset), (sequence.tokenized.cache_salt, sequence.token_ids[: position + 1])
 
 
 class Simulation:
     """One scheduler under random traffic. A step runs only when it is applied, the latest that a device could."""
 
-    def __init__(self, seed, depth, looks_ahead):
+    def __init__(self, seed, depth, overlap_scheduling):
         rng = self.rng = random.Random(seed)
         self.depth, self.budget, self.batch_size = depth, rng.choice([1, 3, 8, 64]), rng.choice([1, 3, 8])
         self.num_blocks, tokens_per_block = rng.randint(4, 12), rng.choice([1, 2, 4])
-        wide, narrow = Window(rng.randint(5, 9), 1), Window(rng.randint(1, 4), rng.choice([0, 3]))
+        wide, narrow = SlidingWindow(rng.randint(5, 9), 1), SlidingWindow(rng.randint(1, 4), rng.choice([0, 3]))
         windows = rng.choice([[None], [None, None], [None, narrow], [wide, narrow]])
-        reaches = reaches_of(windows, tokens_per_block, self.batch_size, self.budget)
-        if reaches[-1].max_in_use < 25:  # so that its pool is the smaller
-            self.num_blocks += reaches[-1].max_in_use
-        self.cache = KvCacheManager(self.num_blocks, tokens_per_block, rng.random() < 0.8, reaches)
+        window_policies = window_policies_of(windows, tokens_per_block, self.batch_size, self.budget)
+        if window_policies[-1].max_in_use < 25:  # so that its pool is the smaller
+            self.num_blocks += window_policies[-1].max_in_use
+        self.cache = KvCacheManager(self.num_blocks, tokens_per_block, rng.random() < 0.8, window_policies)
         self.policy = rng.choice([*POLICIES, "MAX_UTILIZATION"])
         self.scheduler = Scheduler(
             self.cache,
             self.batch_size,
             self.budget,
-            looks_ahead,
+            overlap_scheduling,
             SchedulerConfig(capacity_scheduler_policy=self.policy),
         )
         self.runner = SlotRunner(tokens_per_block, windows)
@@ -148,7 +159,7 @@ class Simulation:
         for request in self.requests:
             assert request in self.cut_short or not self.steps_to_come.get(request.key)
             for index, output in enumerate(self.outputs.get(request.key, [])):
-                expected = expected_output(request.task, index)
+                expected = expected_output(request.tokenized, index)
                 is_short = request in self.cut_short or (request, index) in self.stopped
                 assert output == (expected[: len(output)] if is_short else expected)
 
@@ -160,16 +171,21 @@ class Simulation:
         width, size = rng.choice([1, 1, 1, 2, 3]), self.cache.tokens_per_block
         length = rng.randint(1, (self.num_blocks - width + 1) * size - 1)
         pools = {"num_blocks": self.num_blocks, "narrower_pools": self.cache.narrower_pools()}
-        room = Started(max_seq_len=999, kv_format=KvFormat(size), **pools)
+        room = WorkerInfo(max_seq_len=999, kv_format=KvFormat(size), **pools)
         shared = rng.randint(0, length)
         prompt = [1] * shared + rng.choices([1, 2], k=length - shared)
         max_tokens = rng.randint(1, room.room_after(length, width))
-        task = Task(prompt, max_tokens, end_ids=[END], cache_salt=rng.choice(["", "", "other"]), width=width)
+        tokenized = TokenizedRequest(
+            prompt, max_tokens, end_ids=[END], cache_salt=rng.choice(["", "", "other"]), width=width
+        )
         beams = BeamSettings() if width > 1 and rng.random() < 0.5 else None
-        task, key = replace(task, priority=rng.choice([0, 0.5, 1]), beams=beams), RequestKey(len(self.requests), 0)
+        tokenized, key = (
+            replace(tokenized, priority=rng.choice([0, 0.5, 1]), beams=beams),
+            RequestKey(len(self.requests), 0),
+        )
         decodes = rng.random() < 0.7 or (remote and width > 1)
         awaited_by = None if decodes else rng.choice([None, None, "a", "b"])
-        request = EngineRequest(key, task, [[]], decodes, awaited_by)
+        request = EngineRequest(key, tokenized, [[]], decodes, awaited_by)
         (self.begin_beams if beams else self.begin_sequences)(request, has_begun=remote)
         self.requests.append(request)
         if remote and (width == 1 or rng.random() < 0.7):
@@ -178,7 +194,7 @@ class Simulation:
             self.scheduler.add(request)
 
     def begin_sequences(self, request, has_begun):
-        whole = [expected_output(request.task, index) for index in range(request.task.width)]
+        whole = [expected_output(request.tokenized, index) for index in range(request.tokenized.width)]
         outputs = [each[: self.rng.randint(1, len(each))] if has_begun else [] for each in whole]
         finished = [index for index, each in enumerate(whole) if outputs[index] == each]
         if len(finished) == len(whole):
@@ -187,8 +203,8 @@ class Simulation:
         request.continue_from(outputs, finished)
 
     def begin_beams(self, request, has_begun):
-        steps = self.steps_to_come[request.key] = deque(expected_beam_steps(request.task))
-        answer = NewRequest.of(Request(), request.task).answer
+        steps = self.steps_to_come[request.key] = deque(expected_beam_steps(request.tokenized))
+        answer = NewRequest.of(Request(), request.tokenized).answer
         for _ in range(self.rng.randrange(len(steps)) if has_begun else 0):
             answer.add(steps.popleft())
         command = answer.continuation(request.key, None)
@@ -199,7 +215,7 @@ class Simulation:
         several = [each for each in self.live() if each.decodes and len(self.outputs.get(each.key, [])) > 1]
         if begun := [each for each in several if each in self.have_drawn]:
             request = self.rng.choice(begun)
-            index = self.rng.randrange(request.task.width)
+            index = self.rng.randrange(request.tokenized.width)
             self.stopped.add((request, index))
             self.scheduler.stop_sequence(request, index)
             self.seen["stopped"] += 1
@@ -214,7 +230,7 @@ class Simulation:
     def land(self):
         """All, some or none of the prompt's KV arrives."""
         if self.reserved and not (request := self.reserved.pop(0)).ended:
-            (sequence,), length = request.sequences, len(request.task.prompt)
+            (sequence,), length = request.sequences, len(request.tokenized.prompt)
             landed = self.rng.choice([length, self.rng.randint(0, length)])
             self.runner.write(sequence, sequence.block_tables, range(sequence.num_computed, landed))
             self.scheduler.start_reserved(request, landed)
@@ -227,7 +243,7 @@ class Simulation:
             self.runner.check(
                 sequence,
                 sequence.block_tables,
-                range(len(request.task.prompt) if request.unforked else sequence.num_computed),
+                range(len(request.tokenized.prompt) if request.unforked else sequence.num_computed),
             )
             self.scheduler.end(request)
             self.seen["released"] += 1
@@ -259,7 +275,7 @@ class Simulation:
             assert output.key not in ended
             assert request not in self.suspended
             (self.take_beam_step if isinstance(output, BeamStep) else self.take_token)(request, output)
-            assert output.cached_tokens <= len(request.task.prompt)
+            assert output.cached_tokens <= len(request.tokenized.prompt)
             self.seen["hit"] += output.cached_tokens > 0
         for request in dict.fromkeys(self.requests[output.key.global_id] for output in outputs):
             self.have_drawn.add(request)
@@ -272,7 +288,7 @@ class Simulation:
         output = self.outputs[token.key][token.sequence_index]
         assert token.position == len(output)
         output.append(token.token_id)
-        assert bool(token.finish_reason) == (output == expected_output(request.task, token.sequence_index))
+        assert bool(token.finish_reason) == (output == expected_output(request.tokenized, token.sequence_index))
 
     def take_beam_step(self, request, step):
         assert essence(step) == essence(self.steps_to_come[step.key].popleft())
@@ -292,18 +308,18 @@ class Simulation:
         assert sum(bool(request.sequences[0].block_tables) for request in active) <= self.batch_size
 
 
-@pytest.mark.parametrize(("depth", "looks_ahead"), [(1, False), (2, False), (3, False), (2, True), (3, True)])
-def test_random_traffic(depth, looks_ahead):
+@pytest.mark.parametrize(("depth", "overlap_scheduling"), [(1, False), (2, False), (3, False), (2, True), (3, True)])
+def test_random_traffic(depth, overlap_scheduling):
     seen = Counter()
     for seed in range(150):
-        simulation = Simulation(seed, depth, looks_ahead)
+        simulation = Simulation(seed, depth, overlap_scheduling)
         try:
             simulation.run()
         except Exception as error:
             error.add_note(f"seed {seed}")
             raise
         seen += simulation.seen
-    assert bool(seen.pop("looked ahead", 0)) == looks_ahead
+    assert bool(seen.pop("looked ahead", 0)) == overlap_scheduling
     assert set(seen) == {
         "ended in flight",
         "landed",
@@ -322,7 +338,7 @@ def make_scheduler(num_blocks, max_num_tokens=64):
 
 
 def make_request(prompt, max_tokens=1, output=(), **settings):
-    return EngineRequest(RequestKey(0, 0), Task(prompt, max_tokens, **settings), [list(output)])
+    return EngineRequest(RequestKey(0, 0), TokenizedRequest(prompt, max_tokens, **settings), [list(output)])
 
 
 def add(scheduler, *arguments, **settings):
@@ -380,7 +396,7 @@ def test_a_preempted_request_does_not_count_its_own_blocks_as_cached():
 def test_a_prompt_that_does_not_decode_here_is_never_preempted():
     scheduler = make_scheduler(7, max_num_tokens=4)
     stream = add(scheduler, [2] * 3, max_tokens=20)
-    prompt = EngineRequest(RequestKey(1, 0), Task([3] * 20, max_tokens=2), [[]], decodes=False)
+    prompt = EngineRequest(RequestKey(1, 0), TokenizedRequest([3] * 20, max_tokens=2), [[]], decodes=False)
     scheduler.add(prompt)
     progress = []
     while not prompt.sequences[0].num_outputs:
@@ -393,7 +409,9 @@ def test_a_prompt_that_does_not_decode_here_is_never_preempted():
 def test_a_sequence_that_has_ended_gives_up_its_place():
     scheduler = make_scheduler(40)
     for global_id in (1, 2):
-        scheduler.add(EngineRequest(RequestKey(global_id, 0), Task([1], max_tokens=9, end_ids=[END], width=4), [[]]))
+        scheduler.add(
+            EngineRequest(RequestKey(global_id, 0), TokenizedRequest([1], max_tokens=9, end_ids=[END], width=4), [[]])
+        )
     scheduler.schedule()
     scheduler.apply([1] * 8)
     waiting = add(scheduler, [2] * 3, max_tokens=5)
@@ -406,7 +424,7 @@ def test_a_sequence_that_has_ended_gives_up_its_place():
 
 def test_a_request_as_wide_as_the_batch_leaves_others_half_of_it():
     scheduler = make_scheduler(40)
-    scheduler.add(EngineRequest(RequestKey(0, 0), Task([1], max_tokens=9, width=8), [[]]))
+    scheduler.add(EngineRequest(RequestKey(0, 0), TokenizedRequest([1], max_tokens=9, width=8), [[]]))
     scheduler.schedule()
     scheduler.apply([1] * 8)
     others = [add(scheduler, [2], max_tokens=5) for _ in range(6)]
@@ -463,7 +481,7 @@ def test_a_draw_with_no_token_fails_only_its_request():
 def test_newer_prompts_do_not_starve_a_reservation():
     scheduler = make_scheduler(8)
     running, remote, newer = (
-        EngineRequest(RequestKey(global_id, 0), Task([global_id] * length, max_tokens=2), [[]])
+        EngineRequest(RequestKey(global_id, 0), TokenizedRequest([global_id] * length, max_tokens=2), [[]])
         for global_id, length in enumerate([8, 26, 2], start=1)
     )
     scheduler.add(running)
@@ -481,10 +499,10 @@ def test_newer_prompts_do_not_starve_a_reservation():
 def test_in_a_pipeline_sequences_that_are_out_of_step_hold_up_no_other_stream(num_stages, num_recovered):
     scheduler, in_flight, turns = Scheduler(KvCacheManager(999, 16), 64, 256, num_stages=num_stages), deque(), []
     recovered = [[2 + index] * num_recovered for index in range(4)]  # they catch up in different steps
-    scheduler.add(EngineRequest(RequestKey(0, 0), Task([1] * 37, max_tokens=999, width=4), recovered))
+    scheduler.add(EngineRequest(RequestKey(0, 0), TokenizedRequest([1] * 37, max_tokens=999, width=4), recovered))
     for step in range(80):
         if step == 40:
-            scheduler.add(EngineRequest(RequestKey(1, 0), Task([9] * 20, max_tokens=999), [[]]))
+            scheduler.add(EngineRequest(RequestKey(1, 0), TokenizedRequest([9] * 20, max_tokens=999), [[]]))
         if plan := scheduler.schedule():
             in_flight.append(plan)
         if not plan or len(in_flight) == num_stages:
@@ -494,13 +512,15 @@ def test_in_a_pipeline_sequences_that_are_out_of_step_hold_up_no_other_stream(nu
 
 
 def test_a_long_prompt_leaves_several_sequences_room_in_a_windowed_pool():
-    cache = KvCacheManager(1000, 4, reaches=reaches_of([None, Window(16)], 4, max_batch_size=8, max_num_tokens=16))
-    room = Started(max_seq_len=4000, kv_format=KvFormat(4), num_blocks=1000, narrower_pools=cache.narrower_pools())
+    cache = KvCacheManager(
+        1000, 4, window_policies=window_policies_of([None, SlidingWindow(16)], 4, max_batch_size=8, max_num_tokens=16)
+    )
+    room = WorkerInfo(max_seq_len=4000, kv_format=KvFormat(4), num_blocks=1000, narrower_pools=cache.narrower_pools())
     assert cache.pools[1].num_free * 4 < 2000
-    scheduler, runner = Scheduler(cache, 8, 16), SlotRunner(4, [None, Window(16)])
+    scheduler, runner = Scheduler(cache, 8, 16), SlotRunner(4, [None, SlidingWindow(16)])
     request = add(scheduler, [1] * 2000, max_tokens=room.room_after(2000, 2), width=2)
-    assert request.task.max_tokens > 300
-    request.continue_from([[2] * (request.task.max_tokens - 1)] * 2, [])
+    assert request.tokenized.max_tokens > 300
+    request.continue_from([[2] * (request.tokenized.max_tokens - 1)] * 2, [])
     runner.write = runner.check = lambda *_: None
     while scheduler.schedule():
         scheduler.apply(runner.run(newest_work(scheduler)))

@@ -5,27 +5,27 @@ from collections import deque
 import pytest
 
 from baton.config import SpeculativeConfig
-from baton.messages import RequestKey, Rules, Task
+from baton.messages import LogitsRules, RequestKey, TokenizedRequest
 from model_engine.kv_cache.manager import KvCacheManager
 from model_engine.request import EngineRequest
 from model_engine.scheduler.scheduler import Scheduler
 from model_engine.spec_decode.draft_length import StepCosts
-from model_engine.spec_decode.draft_model import DraftModel
-from model_engine.spec_decode.lookahead import Lookahead
+from model_engine.spec_decode.draft_model import DraftModelProposer
+from model_engine.spec_decode.lookahead import LookaheadProposer
 from model_engine.spec_decode.speculator import Speculator
 
 CONFIG = SpeculativeConfig(decoding_type="DraftTarget", speculative_model="draft", max_draft_len=3, adaptive=False)
 
 
 class Loop:
-    def __init__(self, looks_ahead):
+    def __init__(self, overlap_scheduling):
         cache, self.draft_cache, costs = KvCacheManager(999, 4), KvCacheManager(999, 4), StepCosts({1: 1.0, 8: 2.0})
-        drafter = DraftModel(CONFIG, self.draft_cache, costs, costs, 9, max_positions=999, max_num_tokens=64)
-        self.scheduler = Scheduler(cache, 8, 64, looks_ahead, speculator=Speculator(cache, 8, drafter))
-        self.depth, self.in_flight = 1 + looks_ahead, deque()
+        drafter = DraftModelProposer(CONFIG, self.draft_cache, costs, costs, 9, max_positions=999, max_num_tokens=64)
+        self.scheduler = Scheduler(cache, 8, 64, overlap_scheduling, speculator=Speculator(cache, 8, drafter))
+        self.depth, self.in_flight = 1 + overlap_scheduling, deque()
 
     def add(self, *arguments, **settings):
-        self.scheduler.add(request := EngineRequest(RequestKey(0, 0), Task(*arguments, **settings), [[]]))
+        self.scheduler.add(request := EngineRequest(RequestKey(0, 0), TokenizedRequest(*arguments, **settings), [[]]))
         return request
 
     def launch(self):
@@ -45,9 +45,9 @@ class Loop:
         return plan.chunks
 
 
-@pytest.mark.parametrize("looks_ahead", [False, True])
-def test_requests_that_came_apart_share_their_steps_and_their_guessing(looks_ahead):
-    loop = Loop(looks_ahead)
+@pytest.mark.parametrize("overlap_scheduling", [False, True])
+def test_requests_that_came_apart_share_their_steps_and_their_guessing(overlap_scheduling):
+    loop = Loop(overlap_scheduling)
     for first in range(3):
         loop.add([first, 2, 3], 200)
         loop.step()
@@ -55,11 +55,11 @@ def test_requests_that_came_apart_share_their_steps_and_their_guessing(looks_ahe
         loop.launch()  # so that the next one comes during a step
     loop.step()
     for _ in range(5):
-        assert [chunk.is_guess for chunk in loop.step()] == [False, True, True, True] * 3
+        assert [chunk.is_draft for chunk in loop.step()] == [False, True, True, True] * 3
 
 
 def test_the_draft_model_frees_an_ended_request_while_prompts_keep_the_worker_busy():
-    loop = Loop(looks_ahead=False)
+    loop = Loop(overlap_scheduling=False)
     request = loop.add([2] * 20, 200)
     loop.step()
     loop.step()
@@ -72,16 +72,16 @@ def test_the_draft_model_frees_an_ended_request_while_prompts_keep_the_worker_bu
 
 
 def test_a_post_processor_is_never_shown_a_guess():
-    loop = Loop(looks_ahead=False)
-    loop.add([2, 3], 200, rules=Rules(post_processors=["mine"]))
+    loop = Loop(overlap_scheduling=False)
+    loop.add([2, 3], 200, rules=LogitsRules(post_processors=["mine"]))
     assert [len(loop.step()) for _ in range(4)] == [1] * 4
 
 
 def test_lookaheads_window_finds_what_the_sequence_has_never_had():
     """The model counts upwards, so no n-gram of the prompt or the answer ever comes again."""
     cache, config = KvCacheManager(999, 4), SpeculativeConfig(decoding_type="Lookahead", adaptive=False)
-    scheduler = Scheduler(cache, 8, 64, speculator=Speculator(cache, 8, Lookahead(config, 999)))
-    scheduler.add(EngineRequest(RequestKey(0, 0), Task([40, 30, 20, 10, 0], 50), [[]]))
+    scheduler = Scheduler(cache, 8, 64, speculator=Speculator(cache, 8, LookaheadProposer(config, 999)))
+    scheduler.add(EngineRequest(RequestKey(0, 0), TokenizedRequest([40, 30, 20, 10, 0], 50), [[]]))
     steps = []
     while plan := scheduler.schedule():
         steps.append([token.token_id for token in scheduler.apply([chunk.token_ids[-1] + 1 for chunk in plan.chunks])])
@@ -93,9 +93,9 @@ def test_lookaheads_window_finds_what_the_sequence_has_never_had():
 @pytest.mark.parametrize(("period", "guesses"), [(7, True), (999, False)])
 def test_where_rows_are_dear_lookahead_still_tries_the_ngrams_that_come_again(period, guesses):
     cache, config = KvCacheManager(999, 4), SpeculativeConfig(decoding_type="Lookahead")
-    speculator = Speculator(cache, 8, Lookahead(config, 999), StepCosts({1: 1.0, 8: 2.0}))
+    speculator = Speculator(cache, 8, LookaheadProposer(config, 999), StepCosts({1: 1.0, 8: 2.0}))
     scheduler = Scheduler(cache, 8, 64, speculator=speculator)
-    scheduler.add(EngineRequest(RequestKey(0, 0), Task([0], 100), [[]]))
+    scheduler.add(EngineRequest(RequestKey(0, 0), TokenizedRequest([0], 100), [[]]))
     while plan := scheduler.schedule():
         scheduler.apply([(chunk.token_ids[-1] + 1) % period for chunk in plan.chunks])
     assert speculator.num_accepted > 50 if guesses else speculator.num_checked == 0

@@ -8,11 +8,11 @@ from queue import SimpleQueue
 import llguidance
 import pytest
 
-from baton.messages import RequestKey, Rules, Task
+from baton.messages import LogitsRules, RequestKey, TokenizedRequest
 from model_engine.request import EngineRequest
 from model_engine.structured_outputs import grammar_manager
 from model_engine.structured_outputs.grammar import CHOICE_START, GrammarCompiler, GrammarError, Vocabulary
-from model_engine.structured_outputs.grammar_manager import Cursor, Guides
+from model_engine.structured_outputs.grammar_manager import Cursor, GrammarManager
 from tests.support.mask_walk import small_vocabulary
 
 
@@ -20,7 +20,7 @@ class Worker:
     def __init__(self):
         self.compiler = GrammarCompiler(small_vocabulary())
         self.compiled = []
-        self.guides = Guides(self)
+        self.guides = GrammarManager(self)
         self.tokenizer = self.compiler.tokenizer
         self._wakes = SimpleQueue()
         self.guides.on_ready = lambda: self._wakes.put(None)
@@ -31,8 +31,8 @@ class Worker:
 
     def add(self, regex, output=""):
         grammar = f"start: /{regex}/"
-        task = Task([1], max_tokens=99, rules=Rules(grammar=grammar))
-        request = EngineRequest(RequestKey(0, 0), task, [self.tokenizer.greedy_tokenize(output)])
+        tokenized = TokenizedRequest([1], max_tokens=99, rules=LogitsRules(grammar=grammar))
+        request = EngineRequest(RequestKey(0, 0), tokenized, [self.tokenizer.greedy_tokenize(output)])
         request.follow(self.guides(request, grammar))
         return request
 
@@ -51,7 +51,7 @@ def test_requests_with_one_grammar_share_its_text_and_one_compilation(worker):
     requests = [worker.add("ab+", output) for output in ["", "a", "abb"] * 20]
     assert len(set(map(worker.mask, requests))) == 3
     assert worker.compiled == ["start: /ab+/"]
-    assert len({id(request.sequences[0].task.rules.grammar) for request in requests}) == 1
+    assert len({id(request.sequences[0].tokenized.rules.grammar) for request in requests}) == 1
 
 
 def test_a_grammar_goes_with_its_last_request(worker):

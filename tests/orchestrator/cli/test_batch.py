@@ -27,8 +27,8 @@ from baton.v1 import baton_pb2 as pb
 from baton.v1 import baton_pb2_grpc
 from orchestrator.cli import commands, main
 from orchestrator.cli.batch import input_file, multipart_output, progress, runner
-from orchestrator.cli.batch.grpc_caller import Server
-from orchestrator.cli.batch.output import Output
+from orchestrator.cli.batch.grpc_caller import GrpcCaller
+from orchestrator.cli.batch.output import BatchOutput
 from orchestrator.cli.batch.storage import locate
 from orchestrator.frontends.openai.errors import OUT_OF_TRIES_CODE, error_body
 from tests.support.clusters import wait_for
@@ -396,7 +396,7 @@ def test_a_hub_model_is_known_by_its_commit(own_cluster, source, target, monkeyp
 @pytest.mark.parametrize("change", [{"model": "other", "model_fingerprint": "b"}, {"model_fingerprint": "b"}])
 def test_a_server_that_has_another_model_is_refused_even_within_a_run(server, source, target, monkeypatch, change):
     status = {"workers": [{}], "model": "name", "model_fingerprint": "a", "adapters": []}
-    monkeypatch.setattr(Server, "status", lambda _: status)
+    monkeypatch.setattr(GrpcCaller, "status", lambda _: status)
     server.model = "name"
 
     def restart(prompt, _):
@@ -465,7 +465,7 @@ def test_parts_carry_a_job_across_runs_and_are_then_removed(server, source, monk
 
 def test_a_second_run_on_a_local_output_is_refused(server, source, target):
     write_lines(source, 1)
-    with closing(Output(locate(str(target)))), pytest.raises(ConfigError, match="another run"):
+    with closing(BatchOutput(locate(str(target)))), pytest.raises(ConfigError, match="another run"):
         batch(source, target, server)
 
 

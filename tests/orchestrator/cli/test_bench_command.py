@@ -7,12 +7,12 @@ import subprocess
 
 import pytest
 
-from orchestrator.cli.bench.endpoint import Dialect
+from orchestrator.cli.bench.endpoint import ApiFeatures
 from orchestrator.cli.bench.plot import draw
-from orchestrator.cli.bench.report import Report
-from orchestrator.cli.bench.settings import Settings
-from orchestrator.cli.bench.timeline import Failure, Limits, Timeline
-from orchestrator.cli.bench.workload import Shape
+from orchestrator.cli.bench.report import BenchReport
+from orchestrator.cli.bench.settings import BenchSettings
+from orchestrator.cli.bench.timeline import Failure, LatencyLimits, RequestTiming
+from orchestrator.cli.bench.workload import RequestShape
 from tests.support.clusters import wait_for
 from tests.support.mock_openai import MockServer
 from tests.support.processes import BATON, free_ports, spawn
@@ -151,21 +151,21 @@ def test_a_wrong_call_exits_2_before_anything_is_sent(server, arguments, cause):
 
 
 def test_the_plot_shows_good_slow_and_failed_requests_where_they_belong():
-    shape = Shape(5, 2)
+    shape = RequestShape(5, 2)
     timelines = [
-        Timeline(shape, 10, 10.75, [10.5, 10.75], output_tokens=2, failure=None),
-        Timeline(shape, 11, 13.25, [13, 13.25], output_tokens=2, failure=None),
-        Timeline(shape, 12, 12, failure=Failure("HTTP 429", "full")),
+        RequestTiming(shape, 10, 10.75, [10.5, 10.75], output_tokens=2, failure=None),
+        RequestTiming(shape, 11, 13.25, [13, 13.25], output_tokens=2, failure=None),
+        RequestTiming(shape, 12, 12, failure=Failure("HTTP 429", "full")),
     ]
-    settings = Settings(
+    settings = BenchSettings(
         trace=None, shrink=None, input_tokens=5, output_tokens=2, requests=3, concurrency=None, rate=1, seed=0
     )
-    report = Report(
+    report = BenchReport(
         url="",
         model="mock",
-        dialect=Dialect(token_ids=True, ignore_eos=True),
+        dialect=ApiFeatures(token_ids=True, ignore_eos=True),
         settings=settings,
-        limits=Limits(ttft_ms=1000, gap_ms=300),
+        limits=LatencyLimits(ttft_ms=1000, gap_ms=300),
         timelines=timelines,
         longest_delay_s=0,
     )

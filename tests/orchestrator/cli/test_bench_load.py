@@ -11,11 +11,11 @@ from orchestrator.cli.bench.endpoint import api_url, connect
 from orchestrator.cli.bench.sender import Sender
 from orchestrator.cli.bench.stream import StreamReader
 from orchestrator.cli.bench.summary import Spread, summarise
-from orchestrator.cli.bench.timeline import Limits, Timeline
-from orchestrator.cli.bench.workload import Prompts, Shape, with_poisson_arrivals
+from orchestrator.cli.bench.timeline import LatencyLimits, RequestTiming
+from orchestrator.cli.bench.workload import Prompts, RequestShape, with_poisson_arrivals
 from tests.support.mock_openai import MockServer, simulate
 
-LIMITS = Limits(ttft_ms=1000, gap_ms=100)
+LIMITS = LatencyLimits(ttft_ms=1000, gap_ms=100)
 
 
 def send(server, shapes, streams=None, **options):
@@ -34,7 +34,7 @@ def sending_times(timelines):
 
 def test_the_figures_are_those_of_the_servers_timings():
     server = MockServer(ttft_s=0.5, gap_s=0.05)
-    summary = summarise(send(server, [Shape(30, 11)] * 6, streams=2), LIMITS)
+    summary = summarise(send(server, [RequestShape(30, 11)] * 6, streams=2), LIMITS)
 
     assert server.most_open == 2
     assert summary.duration_s == pytest.approx(3)
@@ -47,7 +47,7 @@ def test_the_figures_are_those_of_the_servers_timings():
 
 def test_failures_count_against_goodput_and_are_left_out_of_the_times():
     server = MockServer(ttft_s=0.5, gap_s=0.05, faults={1: 429, 2: "drop", 3: 429})
-    summary = summarise(send(server, [Shape(30, 11)] * 5, streams=1), LIMITS)
+    summary = summarise(send(server, [RequestShape(30, 11)] * 5, streams=1), LIMITS)
 
     assert (summary.sent, summary.succeeded, summary.output_tokens) == (5, 2, 22)
     assert (summary.goodput_share, summary.goodput_per_s) == pytest.approx((0.4, 2 / 2.5))
@@ -57,31 +57,31 @@ def test_failures_count_against_goodput_and_are_left_out_of_the_times():
 
 
 def test_a_silent_server_fails_the_request_instead_of_hanging_the_run():
-    timelines = send(MockServer(faults={0: "hang"}), [Shape(5, 3)] * 2, streams=1)
+    timelines = send(MockServer(faults={0: "hang"}), [RequestShape(5, 3)] * 2, streams=1)
     assert [each.failure and each.failure.kind for each in timelines] == ["timeout", None]
 
 
 def test_arrivals_do_not_wait_for_answers():
     arrivals = [0, 0.25, 0.5, 7]
     server = MockServer(ttft_s=2)
-    timelines = send(server, [Shape(5, 1, arrival) for arrival in arrivals])
+    timelines = send(server, [RequestShape(5, 1, arrival) for arrival in arrivals])
     assert sending_times(timelines) == pytest.approx(arrivals)
     assert server.most_open == 3
 
 
 def test_more_requests_are_open_than_a_default_connection_pool_holds():
     server = MockServer(ttft_s=1)
-    send(server, [Shape(5, 1, index / 1000) for index in range(120)])
+    send(server, [RequestShape(5, 1, index / 1000) for index in range(120)])
     assert server.most_open == 120
 
 
 def test_skipping_idle_time_keeps_every_overlap():
-    shapes = [Shape(5, 1, arrival) for arrival in (0, 1.5, 60, 60.5, 100)]
+    shapes = [RequestShape(5, 1, arrival) for arrival in (0, 1.5, 60, 60.5, 100)]
     assert sending_times(send(MockServer(ttft_s=2), shapes, skip_idle=True)) == pytest.approx([0, 1.5, 3.5, 4, 6])
 
 
 def test_poisson_arrivals_have_the_rate_and_the_spread_of_an_exponential():
-    shapes = [Shape(5, 1)] * 5000
+    shapes = [RequestShape(5, 1)] * 5000
     pauses = np.diff([each.arrival_s for each in with_poisson_arrivals(shapes, rate=4, seed=3)])
     assert pauses.mean() == pytest.approx(0.25, rel=0.005)
     assert np.median(pauses) == pytest.approx(0.25 * np.log(2), rel=0.06)
@@ -91,7 +91,7 @@ def test_poisson_arrivals_have_the_rate_and_the_spread_of_an_exponential():
 
 def answered(ttft_s, gaps_s):
     times = np.cumsum([ttft_s, *gaps_s]).tolist()
-    return Timeline(Shape(5, len(times)), 0, times[-1], times, output_tokens=len(times), failure=None)
+    return RequestTiming(RequestShape(5, len(times)), 0, times[-1], times, output_tokens=len(times), failure=None)
 
 
 @pytest.mark.parametrize(
@@ -122,7 +122,7 @@ def chunk(text, finish_reason=None, tokens=None):
 
 def read(*pieces):
     """Piece N arrives at N seconds."""
-    timeline = Timeline(Shape(9, 3), sent_at=0, ended_at=0)
+    timeline = RequestTiming(RequestShape(9, 3), sent_at=0, ended_at=0)
     reader = StreamReader(timeline)
     for second, piece in enumerate(pieces, 1):
         reader.feed(piece, second)

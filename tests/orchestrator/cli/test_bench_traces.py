@@ -6,11 +6,11 @@ import pytest
 
 from baton import ConfigError
 from orchestrator.cli.bench.traces import read_trace
-from orchestrator.cli.bench.workload import Prompts, Shape, reusable_tokens
+from orchestrator.cli.bench.workload import Prompts, RequestShape, reusable_tokens
 
 HEADER = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
 CSV = HEADER + "2024-03-01 23:59:59.5000000,1200,40\n2024-03-02 00:00:01.7500000,90,7\n"
-CSV_SHAPES = [Shape(1200, 40, 0), Shape(90, 7, 2.25)]
+CSV_SHAPES = [RequestShape(1200, 40, 0), RequestShape(90, 7, 2.25)]
 
 
 def jsonl(*rows):
@@ -61,7 +61,7 @@ def test_a_date_that_would_take_a_guess_is_refused(read, cell):
 
 def test_times_are_needed_only_to_replay_them(read):
     spreadsheet = HEADER + "1/2/2024 23:59,1200,40\n1/2/2024 23:58,90,7\n"
-    assert read(spreadsheet, timed=False) == [Shape(1200, 40), Shape(90, 7)]
+    assert read(spreadsheet, timed=False) == [RequestShape(1200, 40), RequestShape(90, 7)]
     with pytest.raises(ConfigError, match=r"line 2: TIMESTAMP is '1/2/2024 23:59'.*--rate"):
         read(spreadsheet)
 
@@ -119,7 +119,7 @@ def test_prompts_share_exactly_the_prefixes_that_their_hash_ids_say(read, diviso
 def test_other_prompts_are_all_different_and_depend_only_on_the_seed():
     def draw(seed):
         prompts = Prompts(seed)
-        return [tuple(prompts.draw(Shape(4, 1))) for _ in range(50)]
+        return [tuple(prompts.draw(RequestShape(4, 1))) for _ in range(50)]
 
     assert draw(1) == draw(1)
     assert len({*draw(1), *draw(2)}) == 100

@@ -13,12 +13,12 @@ from baton import ConfigError, load_config
 from benchmarks.planning.models import MODELS
 from model_engine.quantization.methods import BLOCK_FP8
 from orchestrator.cli import main
-from orchestrator.cli.bench.timeline import Limits
-from orchestrator.cli.bench.workload import Shape, with_poisson_arrivals
-from orchestrator.cli.plan.candidates import Candidate, Candidates
+from orchestrator.cli.bench.timeline import LatencyLimits
+from orchestrator.cli.bench.workload import RequestShape, with_poisson_arrivals
+from orchestrator.cli.plan.candidates import CandidateLayout, CandidateLayouts
 from orchestrator.cli.plan.data_sheets import estimated_profile
 from orchestrator.cli.plan.estimate import Estimate
-from orchestrator.cli.plan.goodput import Search
+from orchestrator.cli.plan.goodput import GoodputSearch
 from orchestrator.cli.plan.planner import UnmetLimitsError, make_plan
 from orchestrator.cli.plan.profile import read_profile, save_profile
 from orchestrator.cli.plan.replay import Replay
@@ -43,44 +43,47 @@ def timelines(layout, shapes, profile=PROFILE):
 def test_a_lone_request_takes_what_its_steps_and_its_transfer_add_up_to():
     costs = replace(COSTS, draw_s=0.002, read_s=1e-5, pair_s=1e-6)
     profile = replace(PROFILE, request_s=0.004, link_bytes_per_s=1e6)
-    [alone] = timelines(mixed(1, chunk=100, costs=costs), [Shape(250, 3)], profile)
+    [alone] = timelines(mixed(1, chunk=100, costs=costs), [RequestShape(250, 3)], profile)
     assert alone.ttft_s == pytest.approx(0.004 + 3 * 0.01 + 0.25 + 250**2 / 2 * 1e-6 + 0.002)
     assert alone.gaps_s == pytest.approx([0.013 + 250e-5, 0.013 + 251e-5])
-    [moved] = timelines(split(1, 1, costs=costs), [Shape(192, 2)], profile)
+    [moved] = timelines(split(1, 1, costs=costs), [RequestShape(192, 2)], profile)
     assert 0 < moved.gaps_s[0] - 0.192 - (0.013 + 192e-5) < 0.004  # the messages, without the front end
 
 
 def test_steps_that_vary_keep_their_median_and_are_planned_by_their_tail():
     costs = replace(COSTS, jitter=0.2)
-    [alone] = timelines(mixed(1, costs=costs), [Shape(1, 3000)])
+    [alone] = timelines(mixed(1, costs=costs), [RequestShape(1, 3000)])
     assert np.percentile(alone.gaps_s, [50, 95]) == pytest.approx([0.011, 0.011 * 1.39], rel=0.03)
-    profile, traffic = replace(PROFILE, workers=(costs,)), Traffic([Shape(1, 100)])
+    profile, traffic = replace(PROFILE, workers=(costs,)), Traffic([RequestShape(1, 100)])
     with pytest.raises(UnmetLimitsError, match=r"--gap-ms 17$"):
-        make_plan(Search(profile, traffic, Limits(1000, 13), effort=0), 1)
+        make_plan(GoodputSearch(profile, traffic, LatencyLimits(1000, 13), effort=0), 1)
 
 
 def test_prompts_queue_as_theory_says():
     """M/D/1 at 60% load: the mean wait is three quarters of the service."""
-    shapes = with_poisson_arrivals([Shape(90, 1)] * 3000, rate=6, seed=0)
+    shapes = with_poisson_arrivals([RequestShape(90, 1)] * 3000, rate=6, seed=0)
     assert np.mean([each.ttft_s for each in timelines(mixed(1, chunk=90), shapes)]) == pytest.approx(0.175, rel=0.06)
 
 
 @pytest.mark.parametrize("guess", [1, 9])
 def test_goodput_is_where_theory_puts_it_whatever_the_first_guess(guess):
     """In M/D/1, 90% wait no longer than one service while exp(load) * (1 - load) >= 0.9, which is up to 0.39."""
-    search = Search(PROFILE, Traffic([Shape(90, 1)]), Limits(200, 100))
-    assert search.run(Candidate(mixed(1, chunk=90), Estimate(guess, 10))).goodput == pytest.approx(3.9, rel=0.15)
+    search = GoodputSearch(PROFILE, Traffic([RequestShape(90, 1)]), LatencyLimits(200, 100))
+    assert search.run(CandidateLayout(mixed(1, chunk=90), Estimate(guess, 10))).goodput == pytest.approx(3.9, rel=0.15)
 
 
 def test_goodput_stays_below_saturation_however_loose_the_limits():
-    search = Search(PROFILE, Traffic([Shape(1, 21)]), Limits(1e6, 1e6), effort=20_000)
+    search = GoodputSearch(PROFILE, Traffic([RequestShape(1, 21)]), LatencyLimits(1e6, 1e6), effort=20_000)
     saturation = 10 / 0.020 / 21  # a batch of 10 in 20 ms; a place is held for one more step, by the hand-off
-    result = search.run(Candidate(split(1, 1, batch=10), Estimate(30, 30)))
+    result = search.run(CandidateLayout(split(1, 1, batch=10), Estimate(30, 30)))
     assert result.goodput == pytest.approx(0.9 * saturation, rel=0.06)
 
 
 def test_a_cell_of_a_large_split_waits_as_long_as_the_whole():
-    search, layout = Search(PROFILE, Traffic([Shape(90, 20)]), Limits(1000, 100), effort=20_000), split(9, 5, batch=128)
+    search, layout = (
+        GoodputSearch(PROFILE, Traffic([RequestShape(90, 20)]), LatencyLimits(1000, 100), effort=20_000),
+        split(9, 5, batch=128),
+    )
     assert sum(side.workers for side in layout.cell().layout.sides) < 7
     whole = timelines(layout, search.traffic.sample(500, rate=40))[100:-100]
     trial = search.trial(layout, 40)
@@ -91,7 +94,7 @@ def test_a_cell_of_a_large_split_waits_as_long_as_the_whole():
 @pytest.mark.parametrize("writers", [5, 6, 7, 9])
 def test_the_one_generation_worker_of_a_cell_gets_its_share_of_the_answers(writers):
     """200 tokens a second take a fifth of its time, so its steps come to 10 ms / 0.8."""
-    search = Search(PROFILE, Traffic([Shape(10, 101)]), Limits(1000, 100), effort=0)
+    search = GoodputSearch(PROFILE, Traffic([RequestShape(10, 101)]), LatencyLimits(1000, 100), effort=0)
     assert search.trial(split(1, writers, batch=256), 2 * writers).gap_ms == pytest.approx(12.5, rel=0.06)
 
 
@@ -99,47 +102,49 @@ def test_the_one_generation_worker_of_a_cell_gets_its_share_of_the_answers(write
 def test_long_answers_in_segments_load_a_worker_as_whole_ones_do(layout):
     costs = replace(COSTS, pool_tokens=1 << 17, read_s=1e-6)
     layout = dataclasses.replace(layout, sides=tuple(each._replace(costs=costs) for each in layout.sides))
-    cut = Search(PROFILE, Traffic([Shape(200, 1024)]), Limits(1000, 100), effort=0)
+    cut = GoodputSearch(PROFILE, Traffic([RequestShape(200, 1024)]), LatencyLimits(1000, 100), effort=0)
     whole = dataclasses.replace(cut, long_answer=1024)
     assert cut.trial(layout, 0.3) == pytest.approx(whole.trial(layout, 0.3), rel=0.15)
 
 
 def test_a_long_prompt_with_no_answer_to_speak_of_is_planned_mixed():
     """It takes 8.3 s, and the limit leaves so little room for a queue that the worker must be nearly idle."""
-    ranked = Candidates(PROFILE, 1, Traffic([Shape(8000, 1)]), Limits(8400, 100)).ranked
+    ranked = CandidateLayouts(PROFILE, 1, Traffic([RequestShape(8000, 1)]), LatencyLimits(8400, 100)).ranked
     assert 0.05 < 8.3 * ranked[0].estimate.goodput < 0.2
 
 
 def test_a_limit_just_above_a_lone_step_still_allows_a_batch():
     profile = replace(PROFILE, workers=(replace(COSTS, rows_s=(0.011, 0.012)),))
-    best = Candidates(profile, 1, Traffic([Shape(10, 200)]), Limits(1000, 11.5)).ranked[0]
+    best = CandidateLayouts(profile, 1, Traffic([RequestShape(10, 200)]), LatencyLimits(1000, 11.5)).ranked[0]
     assert 32 <= best.layout.max_batch_size <= 51
 
 
 def test_the_best_ratio_is_that_of_the_work():
     """A prompt takes 0.31 s. An answer takes 0.1 s of a batch of 10, which is the largest within the gap."""
-    ranked = Candidates(PROFILE, 40, Traffic([Shape(300, 50)]), Limits(60_000, 23)).ranked
+    ranked = CandidateLayouts(PROFILE, 40, Traffic([RequestShape(300, 50)]), LatencyLimits(60_000, 23)).ranked
     best = next(each.layout for each in ranked if each.layout.is_split)
     assert ([side.workers for side in best.sides], best.max_batch_size) == ([30, 10], 10)
 
 
 def test_the_split_helps_where_a_step_has_no_time_for_a_prompt_and_not_elsewhere():
-    traffic = Traffic([Shape(200, 16)])
-    assert verdict(make_plan(Search(PROFILE, traffic, Limits(3000, 16), effort=0), 4)).startswith("The split helps")
-    assert verdict(make_plan(Search(PROFILE, traffic, Limits(3000, 400), effort=0), 2)).startswith(
+    traffic = Traffic([RequestShape(200, 16)])
+    assert verdict(make_plan(GoodputSearch(PROFILE, traffic, LatencyLimits(3000, 16), effort=0), 4)).startswith(
+        "The split helps"
+    )
+    assert verdict(make_plan(GoodputSearch(PROFILE, traffic, LatencyLimits(3000, 400), effort=0), 2)).startswith(
         "The split does not help"
     )
 
 
 def test_limits_that_nothing_meets_come_with_the_nearest_that_can_be():
-    traffic = Traffic([Shape(length, 4) for length in range(100, 500, 10)])
+    traffic = Traffic([RequestShape(length, 4) for length in range(100, 500, 10)])
     with pytest.raises(UnmetLimitsError, match=r"--ttft-ms 5\d\d --gap-ms 50$") as unmet:
-        make_plan(Search(PROFILE, traffic, Limits(100, 50)), 2)
-    assert make_plan(Search(PROFILE, traffic, unmet.value.nearest, effort=0), 2).results[0].goodput > 0
+        make_plan(GoodputSearch(PROFILE, traffic, LatencyLimits(100, 50)), 2)
+    assert make_plan(GoodputSearch(PROFILE, traffic, unmet.value.nearest, effort=0), 2).results[0].goodput > 0
 
 
 def test_shared_prefixes_are_not_computed_twice():
-    alike = Traffic([Shape(512, 2, prefix_ids=(7,), tokens_per_id=496)] * 50)
+    alike = Traffic([RequestShape(512, 2, prefix_ids=(7,), tokens_per_id=496)] * 50)
     assert np.median([each.ttft_s for each in timelines(mixed(1), alike.sample(50, 1))]) == pytest.approx(0.026)
 
 
@@ -188,7 +193,7 @@ def test_a_broken_profile_is_refused(tmp_path, old, new, message):
 def plan(tmp_path, monkeypatch):
     """For a model that is only a config.json."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("orchestrator.cli.plan.command.Search", partial(Search, effort=0))
+    monkeypatch.setattr("orchestrator.cli.plan.command.GoodputSearch", partial(GoodputSearch, effort=0))
     (tmp_path / "config.json").write_text(json.dumps(LLAMA))
     (tmp_path / "round.json").write_text(FORMAT_1)
     rows = [f"2024-01-01 10:00:{at:02};{5000 if at == 9 else 600 + 20 * at};{4 + at % 5}\n" for at in range(30)]

@@ -5,13 +5,13 @@ from pathlib import Path
 import pytest
 
 from baton.errors import ConfigError
-from baton.messages import RankProcess, Started
+from baton.messages import RankProcess, WorkerInfo
 from orchestrator.cli.verify.causes import Trouble, likely_cause
 from orchestrator.cli.verify.output_check import probe_tasks
 from orchestrator.cli.verify.versions import differences, must_be_exact
-from orchestrator.cli.verify.workers import Pair, Subject, in_rounds
+from orchestrator.cli.verify.workers import WorkerPair, WorkerUnderTest, in_rounds
 from orchestrator.dispatch.routing.partners import partners
-from orchestrator.model.worker_settings import Hardware, worker_settings
+from orchestrator.model.worker_settings import DeviceInfo, worker_settings
 from tests.support.pipeline import TINY_SPEC, layout, worker
 
 USUAL = {
@@ -26,14 +26,16 @@ USUAL = {
 
 def subjects_of(config, device="cuda", nodes=("a",), has_rdma=False, max_seq_len=512):
     subjects = []
-    for index, settings in enumerate(worker_settings(config, TINY_SPEC, Path(), Hardware(device, cpus=1, gpus=1))):
+    for index, settings in enumerate(worker_settings(config, TINY_SPEC, Path(), DeviceInfo(device, cpus=1, gpus=1))):
         ranks = tuple(RankProcess(1, nodes[index % len(nodes)], has_rdma) for _ in settings.shards)
-        subjects.append(Subject(settings, Started(ranks=ranks, max_seq_len=max_seq_len), None, [USUAL] * len(ranks)))
+        subjects.append(
+            WorkerUnderTest(settings, WorkerInfo(ranks=ranks, max_seq_len=max_seq_len), None, [USUAL] * len(ranks))
+        )
     return subjects
 
 
 def links_of(subjects):
-    return [Pair(*ends) for ends in partners([(each, each.settings.role) for each in subjects], max_links=4)]
+    return [WorkerPair(*ends) for ends in partners([(each, each.settings.role) for each in subjects], max_links=4)]
 
 
 @pytest.mark.parametrize(
@@ -101,7 +103,8 @@ def test_32_by_32_workers_try_all_their_links_in_a_few_rounds():
 def test_probes_fit_the_shortest_worker_even_when_they_are_scored():
     config = layout(mixed=[worker()])
     assert [
-        len(task.prompt) + task.max_tokens for task in probe_tasks(subjects_of(config, max_seq_len=9)).values()
+        len(tokenized.prompt) + tokenized.max_tokens
+        for tokenized in probe_tasks(subjects_of(config, max_seq_len=9)).values()
     ] == [8, 8]
     with pytest.raises(ConfigError, match="holds 4 tokens"):
         probe_tasks(subjects_of(config, max_seq_len=4))

@@ -8,7 +8,7 @@ from urllib.request import urlopen
 import pytest
 
 from baton import OutputConfig, Request
-from baton.messages import Cancel, Prefill, Task
+from baton.messages import Cancel, Prefill, TokenizedRequest
 from orchestrator.dispatch.call_pacer import CONTENTION_MEMORY_S
 from orchestrator.dispatch.timeline import Arrival
 from orchestrator.service import output_budget
@@ -61,30 +61,30 @@ def test_a_call_gives_way_to_another_caller_and_comes_back(is_gpu, kept):
 def test_a_call_keeps_half_as_many_sequences_as_the_others_have_and_ignores_lower_priorities():
     cluster = with_long_call()
     cluster.sent()
-    cluster.submit([new_request(Task([1], 4, priority=0.1))])
+    cluster.submit([new_request(TokenizedRequest([1], 4, priority=0.1))])
     assert cluster.sent(Cancel) == []
-    cluster.submit([new_request(Task([1], 4, width=20))])
+    cluster.submit([new_request(TokenizedRequest([1], 4, width=20))])
     assert global_ids(cluster.sent(Cancel), Cancel) == list(range(11, 129))
 
 
 def test_a_window_counts_sequences_and_always_has_one_request():
-    cluster = with_long_call([new_request(Task([1], 4, width=50)) for _ in range(10)])
+    cluster = with_long_call([new_request(TokenizedRequest([1], 4, width=50)) for _ in range(10)])
     assert global_ids(cluster.sent(Prefill), Prefill) == [1, 2]
-    cluster = with_long_call([new_request(Task([1], 4, width=50)) for _ in range(10)], max_batch_size=1)
+    cluster = with_long_call([new_request(TokenizedRequest([1], 4, width=50)) for _ in range(10)], max_batch_size=1)
     assert global_ids(cluster.sent(Prefill), Prefill) == [1]
 
 
 def test_a_call_of_wide_requests_keeps_only_one_beside_another_caller():
-    cluster = with_long_call([new_request(Task([1], 4, width=64)) for _ in range(2)])
+    cluster = with_long_call([new_request(TokenizedRequest([1], 4, width=64)) for _ in range(2)])
     cluster.sent()
     cluster.submit(requests(1))
     assert global_ids(cluster.sent(Cancel), Cancel) == [2]
 
 
 def test_unlike_requests_share_one_window_in_the_order_of_their_priority():
-    entries = [new_request(Task([1], 4, priority=each / 1000)) for each in range(500)]
+    entries = [new_request(TokenizedRequest([1], 4, priority=each / 1000)) for each in range(500)]
     cluster = ScriptedCluster()
-    cluster.submit_paced([*entries, new_request(Task([1], 4, width=2))], "client", Arrival(0.0, 0.0))
+    cluster.submit_paced([*entries, new_request(TokenizedRequest([1], 4, width=2))], "client", Arrival(0.0, 0.0))
     assert global_ids(cluster.sent(Prefill), Prefill) == list(range(375, 502))
 
 
@@ -105,10 +105,10 @@ def test_among_many_calls_each_is_refilled_at_once_and_gives_way_within_a_few_re
         cluster.sent()
     for _ in range(3):
         cluster.sent()
-    assert len(cluster.flights()) - len(cluster.held_back()) <= 2 * 128
-    started = [each for each in cluster.flights() if each not in set(cluster.held_back())]
-    for flight in started:
-        cluster.cancel(flight.key.global_id, None)
+    assert len(cluster.req_states()) - len(cluster.held_back()) <= 2 * 128
+    started = [each for each in cluster.req_states() if each not in set(cluster.held_back())]
+    for req_state in started:
+        cluster.cancel(req_state.key.global_id, None)
     assert len(global_ids(cluster.sent(Prefill), Prefill)) == 20 * (128 // 20)
 
 
@@ -146,16 +146,18 @@ def test_waiting_for_a_turn_is_not_idling():
 
 def test_the_callers_that_hold_most_are_over_the_budget(monkeypatch):
     cluster = ScriptedCluster()
-    task = Task([1], 100)
+    tokenized = TokenizedRequest([1], 100)
     asks = Request(input_token_ids=[1], output=OutputConfig(log_probs=100))
-    entries = [new_request(task)._replace(request=each) for each in (asks, replace(asks, streaming=True), Request())]
+    entries = [
+        new_request(tokenized)._replace(request=each) for each in (asks, replace(asks, streaming=True), Request())
+    ]
     mailboxes = {ticket.global_id: Mailbox() for ticket in cluster.submit(entries)}
     for global_id in mailboxes:
         cluster.token("context-0", 0, global_id)
 
     def over(budget):
         monkeypatch.setattr(output_budget, "MAX_ANSWER_BYTES", budget)
-        callers = output_budget.callers_over_budget(cluster.flights(), mailboxes)
+        callers = output_budget.callers_over_budget(cluster.req_states(), mailboxes)
         return [global_id for global_id, mailbox in mailboxes.items() if mailbox in callers]
 
     assert over(20_000) == []
@@ -168,7 +170,7 @@ def test_the_callers_that_hold_most_are_over_the_budget(monkeypatch):
     unwritten = Mailbox()
     unwritten.kept_bytes = 1_000_000
     monkeypatch.setattr(output_budget, "MAX_ANSWER_BYTES", 320_000)
-    callers = output_budget.callers_over_budget(cluster.flights(), mailboxes, [unwritten])
+    callers = output_budget.callers_over_budget(cluster.req_states(), mailboxes, [unwritten])
     assert set(callers) == {mailboxes[2], mailboxes[3]}  # the first is too small to end for another's reply
 
 
@@ -181,8 +183,10 @@ def test_preempted_prompts_give_the_answers_that_they_give_alone(folder):
     prompts = [completion(input_token_ids=[1 + number] * 20, max_tokens=30, ignore_eos=True) for number in range(12)]
     with Serving(folder, context=[worker()], generation=[worker()]) as serving:
         expected = [responses[-1].result.output_token_ids for responses in serving.serve(prompts)]
-        tickets = serving.dispatcher.submit_paced(list(map(serving.intake.admit, prompts)), None, Arrival(0.0, 0.0))
-        last = serving.dispatcher.flights()[-1]
+        tickets = serving.dispatcher.submit_paced(
+            list(map(serving.input_processor.admit, prompts)), None, Arrival(0.0, 0.0)
+        )
+        last = serving.dispatcher.req_states()[-1]
         serving.run_until(lambda: last.answer.count_tokens() > 2)
         serving.finish(serving.start(completion(max_tokens=1)))
         answers = [serving.finish(ticket.global_id)[-1].result.output_token_ids for ticket in tickets]

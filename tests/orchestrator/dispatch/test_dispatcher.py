@@ -6,13 +6,13 @@ import pytest
 
 from baton import ConfigError, InvalidRequestError, OverloadedError, Request, RequestType, UnavailableError, load_config
 from baton.config import Role
-from baton.messages import Cancel, Generate, Prefill, RequestKey, Started, StopSequence, Task, Token
+from baton.messages import Cancel, Generate, Prefill, RequestKey, StopSequence, Token, TokenizedRequest, WorkerInfo
 from orchestrator.dispatch.dispatcher import BETWEEN_PHASES_LIMIT_S
 from orchestrator.dispatch.request_state import NewRequest
 from orchestrator.dispatch.routing.worker_record import WorkerRecord
-from orchestrator.frontends.grpc.clients import IDLE_LIMIT_S, Clients
+from orchestrator.frontends.grpc.clients import IDLE_LIMIT_S, ClientMailboxes
 from orchestrator.model.worker_settings import require_runnable
-from orchestrator.outputs.sequence_output import Transcript
+from orchestrator.outputs.sequence_output import SequenceOutput
 from tests.support.dispatching import ScriptedCluster, requests
 from tests.support.pipeline import TINY_SPEC
 
@@ -36,7 +36,7 @@ def test_routers(router, after_a_cancel):
 def test_a_role_that_grows_from_no_workers_gets_its_own_router():
     sections = {"context_servers": {"num_instances": 0, "router": {"type": "round_robin"}}, "mixed_servers": {}}
     dispatcher = ScriptedCluster(sections | {"router": {"type": "load_balancing"}})
-    dispatcher.add_worker(WorkerRecord("context-0", Role.CONTEXT, Started(max_seq_len=64)))
+    dispatcher.add_worker(WorkerRecord("context-0", Role.CONTEXT, WorkerInfo(max_seq_len=64)))
     chosen = []
     for _ in range(3):
         [ticket] = dispatcher.submit(requests(1))
@@ -97,7 +97,7 @@ def test_a_context_result_that_nobody_continues_is_forgotten():
 
 def test_only_a_client_with_no_open_call_goes_idle():
     now, closed = 0.0, []
-    clients = Clients(closed.append, lambda: now)
+    clients = ClientMailboxes(closed.append, lambda: now)
     with clients.calling("gone"):
         pass
     with clients.calling("waiting"):
@@ -112,10 +112,10 @@ def test_ends_of_a_link_with_other_dtypes_are_refused_naming_both():
 
 
 def test_the_workers_hear_once_of_each_sequence_that_a_stop_string_ends():
-    request, task = Request(input_token_ids=[1], stop=["7"]), Task([1], max_tokens=9, width=3)
+    request, tokenized = Request(input_token_ids=[1], stop=["7"]), TokenizedRequest([1], max_tokens=9, width=3)
     digits = SimpleNamespace(push=str, flush=str)
     cluster = ScriptedCluster()
-    cluster.submit([NewRequest.of(request, task, lambda index: Transcript(request, task, index, digits))])
+    cluster.submit([NewRequest.of(request, tokenized, lambda index: SequenceOutput(request, tokenized, index, digits))])
 
     def commands_after(worker, position, token_ids):
         tokens = [Token(RequestKey(1, 0), index, position, token_id) for index, token_id in token_ids.items()]

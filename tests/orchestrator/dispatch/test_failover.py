@@ -22,8 +22,8 @@ from baton.messages import (
     Prefill,
     Report,
     RequestKey,
-    Task,
     Token,
+    TokenizedRequest,
     WorkerStats,
 )
 from baton.request import Draft
@@ -157,7 +157,7 @@ def test_a_request_that_gets_a_token_before_each_kill_is_given_up_too():
 def test_tokens_that_the_failed_step_can_have_guessed_do_not_clear_a_request(settings, draft, num_tokens, is_given_up):
     """The first worker dies of a token far into a draft. The second has no room to guess, and reports those before."""
     cluster = ScriptedCluster({"mixed_servers": {}, "max_request_tries": 2} | settings)
-    cluster.submit([new_request(Task([1, 2], 100, draft=draft))])
+    cluster.submit([new_request(TokenizedRequest([1, 2], 100, draft=draft))])
     kill_and_replace(cluster)
     assert cluster.acknowledge() == [RequestKey(1, 1)]
     for position in range(num_tokens):
@@ -169,7 +169,7 @@ def test_tokens_that_the_failed_step_can_have_guessed_do_not_clear_a_request(set
 @pytest.mark.parametrize(("second", "is_given_up"), [("lags", True), ("keeps up", False), ("has finished", False)])
 def test_a_request_is_cleared_only_when_each_of_its_sequences_is(second, is_given_up):
     cluster = ScriptedCluster({"mixed_servers": {}, "max_request_tries": 2})
-    cluster.submit([new_request(Task([1, 2], 100, width=2))])
+    cluster.submit([new_request(TokenizedRequest([1, 2], 100, width=2))])
     kill_and_replace(cluster)
     [key] = cluster.acknowledge()
     finish_reason = FinishReason.END_ID if second == "has finished" else None
@@ -219,9 +219,9 @@ def test_a_request_avoids_every_worker_whose_logits_were_not_finite():
     cluster, tried = ScriptedCluster({"mixed_servers": {"num_instances": 3, "router": {"type": "load_balancing"}}}), []
     cluster.submit(requests(1))
     for _ in range(3):
-        [(name, task)] = cluster.sent(Generate)
+        [(name, tokenized)] = cluster.sent(Generate)
         tried.append(name)
-        cluster.report(name, Failed(task.key, "not finite"))
+        cluster.report(name, Failed(tokenized.key, "not finite"))
     assert sorted(tried) == list(cluster.workers)
 
 
@@ -304,10 +304,10 @@ def test_a_drained_worker_gives_up_its_requests_and_gets_none_until_it_is_resume
 # What a worker reports, in order, of one task that was cancelled while it was on its way. Only the last is final.
 REPORTS_OF_A_CANCELLED_TASK = [
     WorkerStats(),
-    WorkerStats(tasks_handled=1, open_requests=1),
-    WorkerStats(tasks_handled=1, open_requests=1, kv_blocks=BlockCounts(total=8, in_use=6)),
-    WorkerStats(tasks_handled=1, kv_blocks=BlockCounts(total=8, in_use=6)),  # a step is still using them
-    WorkerStats(tasks_handled=1),
+    WorkerStats(commands_handled=1, open_requests=1),
+    WorkerStats(commands_handled=1, open_requests=1, kv_blocks=BlockCounts(total=8, in_use=6)),
+    WorkerStats(commands_handled=1, kv_blocks=BlockCounts(total=8, in_use=6)),  # a step is still using them
+    WorkerStats(commands_handled=1),
 ]
 
 

@@ -50,7 +50,7 @@ def test_32_by_32_workers_make_no_link_until_it_is_needed_and_then_four_each():
         made += cluster.make_links()
         cluster.token(f"context-{ticket.worker}", 0, ticket.global_id)
         if cluster.num_running > 320:
-            cluster.cancel(rng.choice(cluster.flights()).key.global_id, owner=None)
+            cluster.cancel(rng.choice(cluster.req_states()).key.global_id, owner=None)
     assert max(Counter(end for link in made for end in link[:2]).values()) == 4
     loads = [len(worker.requests) for worker in cluster.workers.values() if worker.role.generates]
     assert 5 <= min(loads) <= max(loads) <= 15

@@ -6,10 +6,20 @@ from collections import Counter
 import pytest
 
 from baton import KvEventKind, OutputConfig, RequestType
-from baton.messages import Admitted, Generate, KvChange, ListBlocks, Prefill, Prefilled, Report, Task, WorkerStats
-from orchestrator.dispatch.routing.hashed_prompt import Prompt
+from baton.messages import (
+    Admitted,
+    Generate,
+    KvChange,
+    ListBlocks,
+    Prefill,
+    Prefilled,
+    Report,
+    TokenizedRequest,
+    WorkerStats,
+)
+from orchestrator.dispatch.routing.hashed_prompt import HashedPrompt
 from orchestrator.dispatch.routing.prefix_index import ASK_AGAIN_S
-from orchestrator.dispatch.routing.routers import REQUEST_COST, CacheAware
+from orchestrator.dispatch.routing.routers import REQUEST_COST, CacheAwareRouter
 from tests.support.dispatching import ScriptedCluster
 from tests.support.pipeline import new_request
 
@@ -22,7 +32,7 @@ def tokens(length, seed):
 
 
 def prompt_of(token_ids):
-    prompt = Prompt(Task([*token_ids, 0], 1))
+    prompt = HashedPrompt(TokenizedRequest([*token_ids, 0], 1))
     prompt.hash_for([1])
     return prompt
 
@@ -39,16 +49,16 @@ class Caches(ScriptedCluster):
         self.change(worker, KvEventKind.STORED, token_ids, **options)
 
     def start(self, token_ids, batch=False, output=None, **options):
-        self.submit([new_request(Task(token_ids, 4, output=output), **options)], batch=batch)
-        return self.flights()[-1]
+        self.submit([new_request(TokenizedRequest(token_ids, 4, output=output), **options)], batch=batch)
+        return self.req_states()[-1]
 
     def serve(self, token_ids):
         """Gives its workers, which then have the prompt."""
-        flight = self.start(token_ids)
-        self.cancel(flight.key.global_id, None)
-        for worker in flight.workers:
+        req_state = self.start(token_ids)
+        self.cancel(req_state.key.global_id, None)
+        for worker in req_state.workers:
             self.store(worker.name, token_ids)
-        return tuple(worker.name for worker in flight.workers)
+        return tuple(worker.name for worker in req_state.workers)
 
 
 def test_the_choice_is_the_cheapest_of_all():
@@ -58,9 +68,9 @@ def test_the_choice_is_the_cheapest_of_all():
         costs = {}
         for worker in cluster.workers.values():
             cluster.store(worker.name, token_ids[: (held := rng.randrange(200))])
-            worker.outlook.queued_tokens, worker.requests = rng.randrange(300), set(range(rng.randrange(3)))
-            costs[worker] = worker.outlook.queued_tokens + REQUEST_COST * len(worker.requests) + 3 * (200 - held)
-        assert costs[CacheAware(miss_cost=3).pick(list(costs), prompt_of(token_ids))] == min(costs.values())
+            worker.load_estimate.queued_tokens, worker.requests = rng.randrange(300), set(range(rng.randrange(3)))
+            costs[worker] = worker.load_estimate.queued_tokens + REQUEST_COST * len(worker.requests) + 3 * (200 - held)
+        assert costs[CacheAwareRouter(miss_cost=3).pick(list(costs), prompt_of(token_ids))] == min(costs.values())
 
 
 def test_every_turn_of_a_chat_stays_with_its_workers_and_new_chats_spread():
@@ -94,20 +104,23 @@ def test_a_prompt_that_is_still_being_computed_draws_its_like():
 
 def test_a_dozen_questions_on_a_long_document_do_not_buy_a_copy_even_if_the_first_is_cancelled():
     cluster, document = Caches(FOUR_AND_TWO), tokens(2000, 0)
-    flights = [cluster.start(document + tokens(12, seed)) for seed in range(1, 4)]
-    cluster.cancel(flights[0].key.global_id, None)
-    flights += [cluster.start(document + tokens(12, seed)) for seed in range(4, 13)]
-    [worker] = {flight.context for flight in flights}
-    others = worker.outlook.queued_tokens - 12
-    for note in (Admitted(flights[1].key, 0, 2012, cached_tokens=0, new_blocks=1), Prefilled(flights[1].key, 500)):
+    req_states = [cluster.start(document + tokens(12, seed)) for seed in range(1, 4)]
+    cluster.cancel(req_states[0].key.global_id, None)
+    req_states += [cluster.start(document + tokens(12, seed)) for seed in range(4, 13)]
+    [worker] = {req_state.context for req_state in req_states}
+    others = worker.load_estimate.queued_tokens - 12
+    for note in (
+        Admitted(req_states[1].key, 0, 2012, cached_tokens=0, new_blocks=1),
+        Prefilled(req_states[1].key, 500),
+    ):
         cluster.report(worker.name, note)
-    assert worker.outlook.queued_tokens - others == pytest.approx(1512, abs=8)
+    assert worker.load_estimate.queued_tokens - others == pytest.approx(1512, abs=8)
 
 
 def test_a_long_queue_outweighs_a_short_hit():
     cluster = Caches(FOUR_AND_TWO)
     cluster.store("context-0", tokens(50, 0))
-    cluster.submit([new_request(Task(tokens(1000, 1), 4))], worker=0)
+    cluster.submit([new_request(TokenizedRequest(tokens(1000, 1), 4))], worker=0)
     assert cluster.start(tokens(60, 0)).context.name != "context-0"
 
 

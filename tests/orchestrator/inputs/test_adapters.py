@@ -9,12 +9,12 @@ import safetensors.torch
 import torch
 
 from baton import Adapter, InvalidRequestError, load_config
-from baton.messages import Lora, RequestKey, Task
+from baton.messages import LoraWeights, RequestKey, TokenizedRequest
 from benchmarks.random_lora import random_lora, save_files
 from model_engine.kv_cache.manager import KvCacheManager
 from model_engine.request import EngineRequest
 from model_engine.scheduler.scheduler import Scheduler
-from orchestrator.inputs.adapters.registry import Registry
+from orchestrator.inputs.adapters.registry import AdapterRegistry
 from tests.support.pipeline import TINY_SPEC
 
 CONFIG, WEIGHTS = random_lora(TINY_SPEC, rank=4, seed=0)
@@ -22,7 +22,7 @@ FIRST = "base_model.model.model.layers.0.self_attn.q_proj.lora_A.weight"
 
 
 def registry(**settings):
-    return Registry(load_config({"model": "base", "lora_config": {"max_loras": 1} | settings}), TINY_SPEC)
+    return AdapterRegistry(load_config({"model": "base", "lora_config": {"max_loras": 1} | settings}), TINY_SPEC)
 
 
 def config(**changes):
@@ -133,8 +133,8 @@ def test_short_requests_for_the_adapter_that_has_the_slot_do_not_starve_another(
     scheduler, tokens = Scheduler(KvCacheManager(200, 16), 8, 256, max_loras=1), {}
 
     def add(global_id, digest, length):
-        task = Task(list(range(length)), max_tokens=4, lora=digest and Lora(digest, {}, b"."))
-        scheduler.add(EngineRequest(RequestKey(global_id, 0), task, [[]]))
+        tokenized = TokenizedRequest(list(range(length)), max_tokens=4, lora=digest and LoraWeights(digest, {}, b"."))
+        scheduler.add(EngineRequest(RequestKey(global_id, 0), tokenized, [[]]))
 
     add(0, b"popular", 2)
     add(1, b"rare", 200)

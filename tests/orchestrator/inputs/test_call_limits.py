@@ -19,11 +19,11 @@ from orchestrator.frontends.openai.requests import CompletionBody, parse_body
 from orchestrator.inputs import input_processor as intake_module
 from orchestrator.inputs import logits_rules
 from orchestrator.ipc.codec import encode_commands
-from orchestrator.service.input_runner import Reception
+from orchestrator.service.input_runner import InputRunner
 from orchestrator.utils import thread_pools
 from orchestrator.utils.thread_pools import HUGE_BYTES, map_in_lane
 from tests.support.features import completion, drawn
-from tests.support.intakes import intake_of
+from tests.support.intakes import input_processor_of
 from tests.support.models import save_tiny_model
 
 VOCAB_SIZE = 49_152
@@ -41,21 +41,21 @@ BIASES = {str(token_id): 1 for token_id in range(49_000)}
 
 
 @pytest.fixture(scope="module")
-def intake(tmp_path_factory):
+def input_processor(tmp_path_factory):
     """With the default model's vocabulary size and context."""
     folder = save_tiny_model(tmp_path_factory.mktemp("tiny"), max_position_embeddings=CONTEXT)
-    intake = intake_of(folder, max_seq_len=CONTEXT)
-    yield replace(intake, limits=replace(intake.limits, vocab_size=VOCAB_SIZE))
-    intake.trials.close()
+    input_processor = input_processor_of(folder, max_seq_len=CONTEXT)
+    yield replace(input_processor, limits=replace(input_processor.limits, vocab_size=VOCAB_SIZE))
+    input_processor.trials.close()
 
 
 def requests_of(**body):
     return parse_body(msgspec.json.encode(body), CompletionBody).requests()
 
 
-def admit(intake, requests):
+def admit(input_processor, requests):
     with closing(asyncio.new_event_loop()) as loop:  # asyncio.run would spend seconds on the result's repr
-        return loop.run_until_complete(Reception(intake, MAX_QUEUE_TOKENS).admit(requests))
+        return loop.run_until_complete(InputRunner(input_processor, MAX_QUEUE_TOKENS).admit(requests))
 
 
 @pytest.mark.parametrize(
@@ -71,25 +71,25 @@ def admit(intake, requests):
         ({"prompt": [[1] * 8000] * 400}, "3152000 tokens.* 3145728 .*max_queue_tokens.*at most 393 prompts"),
     ],
 )
-def test_a_list_of_prompts_is_refused_by_its_total(intake, body, cause):
+def test_a_list_of_prompts_is_refused_by_its_total(input_processor, body, cause):
     with pytest.raises(InvalidRequestError, match=cause):
-        admit(intake, requests_of(**{"prompt": ["a"] * 1024} | body))
+        admit(input_processor, requests_of(**{"prompt": ["a"] * 1024} | body))
 
 
-def test_one_request_has_the_same_limit_on_log_probs(intake):
+def test_one_request_has_the_same_limit_on_log_probs(input_processor):
     request = completion(drawn(num_return_sequences=40), max_tokens=1000, output=OutputConfig(log_probs=99))
-    assert admit(intake, [request])
+    assert admit(input_processor, [request])
     with pytest.raises(InvalidRequestError, match="log_probs could come to 4004000"):
-        admit(intake, [replace(request, max_tokens=1001)])
-    assert admit(intake, [replace(request, max_tokens=None)])  # it may well end early
+        admit(input_processor, [replace(request, max_tokens=1001)])
+    assert admit(input_processor, [replace(request, max_tokens=None)])  # it may well end early
 
 
-def test_a_call_is_refused_by_its_number_of_sequences(intake):
+def test_a_call_is_refused_by_its_number_of_sequences(input_processor):
     with pytest.raises(InvalidRequestError, match="65664 sequences"):
-        admit(intake, [completion(drawn(num_return_sequences=128))] * 513)
+        admit(input_processor, [completion(drawn(num_return_sequences=128))] * 513)
 
 
-def test_what_prompts_share_is_worked_out_once_and_their_seeds_still_differ(intake, monkeypatch):
+def test_what_prompts_share_is_worked_out_once_and_their_seeds_still_differ(input_processor, monkeypatch):
     calls = Counter()
 
     def count(owner, name):
@@ -99,23 +99,23 @@ def test_what_prompts_share_is_worked_out_once_and_their_seeds_still_differ(inta
     count(logits_rules, "_bias")
     count(logits_rules, "_bad_words")
     count(intake_module, "request_grammar")
-    count(intake.trials, "compile")
+    count(input_processor.trials, "compile")
     body = {"guided_json": {"enum": LABELS}, "bad_words": BAD_WORDS, "logit_bias": {"5": 1}}
-    entries = admit(intake, requests_of(prompt=["a"] * 400, **body))
+    entries = admit(input_processor, requests_of(prompt=["a"] * 400, **body))
     assert calls == {"_bias": 1, "_bad_words": 1, "request_grammar": 1, "compile": 1}
-    assert len({id(each.task.rules) for each in entries}) == 1
-    assert len({each.task.sampling.seed for each in entries}) == 400
+    assert len({id(each.tokenized.rules) for each in entries}) == 1
+    assert len({each.tokenized.sampling.seed for each in entries}) == 400
 
 
-def test_requests_of_one_call_keep_their_own_settings(intake):
-    entries = admit(intake, [completion(bad_words=[[number]]) for number in range(50)])
-    assert [each.task.rules.bad_words for each in entries] == [[[number]] for number in range(50)]
+def test_requests_of_one_call_keep_their_own_settings(input_processor):
+    entries = admit(input_processor, [completion(bad_words=[[number]]) for number in range(50)])
+    assert [each.tokenized.rules.bad_words for each in entries] == [[[number]] for number in range(50)]
 
 
-def test_the_checkpoints_bad_words_join_a_requests_own(intake):
-    banning = replace(intake, model_bad_words=[[7], [8, 9]])
-    assert banning.admit(completion()).task.rules.bad_words == [[7], [8, 9]]
-    assert banning.admit(completion(bad_words=[[5]])).task.rules.bad_words == [[7], [8, 9], [5]]
+def test_the_checkpoints_bad_words_join_a_requests_own(input_processor):
+    banning = replace(input_processor, model_bad_words=[[7], [8, 9]])
+    assert banning.admit(completion()).tokenized.rules.bad_words == [[7], [8, 9]]
+    assert banning.admit(completion(bad_words=[[5]])).tokenized.rules.bad_words == [[7], [8, 9], [5]]
 
 
 def test_calls_take_turns_on_a_thread_and_one_that_has_left_costs_no_more():
@@ -208,39 +208,42 @@ def random_enqueue(rng):
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_a_call_is_refused_within_a_cpu_second_or_stays_inside_the_budgets(intake, seed):
+def test_a_call_is_refused_within_a_cpu_second_or_stays_inside_the_budgets(input_processor, seed):
     rng = random.Random(seed)
     make_requests = (random_enqueue if seed % 3 == 0 else random_http_call)(rng)
     began_at = time.process_time()
     try:
         requests = make_requests()
-        entries = admit(intake, requests)
+        entries = admit(input_processor, requests)
     except InvalidRequestError:
         assert time.process_time() - began_at < 1
         return
     request = requests[0]
-    task = entries[0].task
+    tokenized = entries[0].tokenized
     count = len(entries)
-    assert count * len(task.prompt) <= MAX_PROMPT_TOKENS
-    assert count * task.width <= MAX_SEQUENCES
-    num_outputs = count * task.width * task.max_tokens
+    assert count * len(tokenized.prompt) <= MAX_PROMPT_TOKENS
+    assert count * tokenized.width <= MAX_SEQUENCES
+    num_outputs = count * tokenized.width * tokenized.max_tokens
     if request.output.log_probs is not None:
-        num_sure = request.max_tokens or (task.max_tokens if request.ignore_eos else request.sampling.min_tokens)
-        assert count * task.width * min(num_sure, task.max_tokens) * (1 + request.output.log_probs) <= MAX_LOG_PROBS
+        num_sure = request.max_tokens or (tokenized.max_tokens if request.ignore_eos else request.sampling.min_tokens)
+        assert (
+            count * tokenized.width * min(num_sure, tokenized.max_tokens) * (1 + request.output.log_probs)
+            <= MAX_LOG_PROBS
+        )
 
     # What the call is charged must cover what it sends to a worker, the logits that come back, and what it allocates.
     charged = sum(each.bulk_bytes for each in entries)
     assert charged <= MAX_BULK_BYTES
-    allowance = count * (8192 + 16 * len(task.prompt))  # for a plain request, which max_queue_size bounds
-    sent = count * len(encode_commands([Prefill(RequestKey(1, 0), task)]))
+    allowance = count * (8192 + 16 * len(tokenized.prompt))  # for a plain request, which max_queue_size bounds
+    sent = count * len(encode_commands([Prefill(RequestKey(1, 0), tokenized)]))
     logit_rows = (
-        num_outputs * request.output.generation_logits + count * len(task.prompt) * request.output.context_logits
+        num_outputs * request.output.generation_logits + count * len(tokenized.prompt) * request.output.context_logits
     )
     assert sent + logit_rows * 4 * VOCAB_SIZE <= charged + allowance
     tracemalloc.start()
     try:
-        entry = intake.admit(request)
+        entry = input_processor.admit(request)
         allocated, _ = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    assert allocated <= entry.bulk_bytes + allowance / count + 32 * len(task.prompt)
+    assert allocated <= entry.bulk_bytes + allowance / count + 32 * len(tokenized.prompt)

@@ -8,14 +8,14 @@ from dataclasses import replace
 import pytest
 
 from baton import GuidedDecoding, InvalidRequestError, OutputConfig, OverloadedError, ToolConfig
-from baton.messages import Task
+from baton.messages import TokenizedRequest
 from orchestrator.dispatch.request_table import MAX_BULK_BYTES
 from orchestrator.inputs.structured_outputs import grammar_checker
-from orchestrator.service.input_runner import Reception
+from orchestrator.service.input_runner import InputRunner
 from tests.support import post_processors
 from tests.support.dispatching import ScriptedCluster
 from tests.support.features import PROMPT, STRICT_TOOL, TOOL, chat, completion, drawn, guided
-from tests.support.intakes import intake_of
+from tests.support.intakes import input_processor_of
 from tests.support.models import VOCAB_SIZE, save_tiny_model
 from tests.support.pipeline import new_request
 
@@ -29,11 +29,11 @@ UNENFORCEABLE = {
 
 
 @pytest.fixture(scope="module")
-def intake(tmp_path_factory):
+def input_processor(tmp_path_factory):
     folder = save_tiny_model(tmp_path_factory.mktemp("tiny"), max_position_embeddings=1024)
-    intake = intake_of(folder, post_processors.SETTINGS, max_seq_len=1024, num_blocks=64)
-    yield intake
-    intake.trials.close()
+    input_processor = input_processor_of(folder, post_processors.SETTINGS, max_seq_len=1024, num_blocks=64)
+    yield input_processor
+    input_processor.trials.close()
 
 
 def chained(length):
@@ -97,14 +97,14 @@ def nested(depth):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_refusal_names_the_field(intake, wrong, cause):
+def test_a_refusal_names_the_field(input_processor, wrong, cause):
     with pytest.raises(InvalidRequestError, match=cause):
-        asyncio.run(Reception(intake).admit([completion(), wrong]))
+        asyncio.run(InputRunner(input_processor).admit([completion(), wrong]))
 
 
-def test_a_grammar_that_takes_too_long_is_refused_and_the_next_is_checked(intake, monkeypatch):
+def test_a_grammar_that_takes_too_long_is_refused_and_the_next_is_checked(input_processor, monkeypatch):
     def check(**form):
-        intake.check_grammar(intake.admit(guided(**form)))
+        input_processor.check_grammar(input_processor.admit(guided(**form)))
 
     with monkeypatch.context() as patch:
         patch.setattr(grammar_checker, "MAX_COMPILE_S", 0.1)
@@ -118,16 +118,19 @@ def test_a_grammar_that_takes_too_long_is_refused_and_the_next_is_checked(intake
     check(json_schema=chained(100))
 
 
-def test_with_no_max_tokens_sequences_divide_the_pool(intake):
-    assert intake.admit(completion(drawn(num_return_sequences=8), max_tokens=None)).task.max_tokens == 9 * 16 - 37
+def test_with_no_max_tokens_sequences_divide_the_pool(input_processor):
+    assert (
+        input_processor.admit(completion(drawn(num_return_sequences=8), max_tokens=None)).tokenized.max_tokens
+        == 9 * 16 - 37
+    )
 
 
-def test_an_answer_ends_at_the_models_last_position(intake):
-    assert intake.admit(completion(position_ids=[1020] * len(PROMPT))).task.max_tokens == 4
+def test_an_answer_ends_at_the_models_last_position(input_processor):
+    assert input_processor.admit(completion(position_ids=[1020] * len(PROMPT))).tokenized.max_tokens == 4
 
 
-def test_logits_have_a_limit(intake):
-    wide = replace(intake, limits=replace(intake.limits, vocab_size=1 << 20))
+def test_logits_have_a_limit(input_processor):
+    wide = replace(input_processor, limits=replace(input_processor.limits, vocab_size=1 << 20))
     output = OutputConfig(context_logits=True, generation_logits=True)
     assert wide.admit(completion(output=output, max_tokens=64 - len(PROMPT))).bulk_bytes == 256 << 20
     with pytest.raises(InvalidRequestError, match=r"context_logits and generation_logits.*65 rows.*256 MiB"):
@@ -136,7 +139,7 @@ def test_logits_have_a_limit(intake):
 
 def test_bulky_requests_wait_their_turn():
     def bulky():
-        return new_request(Task([1], 4))._replace(bulk_bytes=MAX_BULK_BYTES // 2)
+        return new_request(TokenizedRequest([1], 4))._replace(bulk_bytes=MAX_BULK_BYTES // 2)
 
     cluster = ScriptedCluster()
     with pytest.raises(InvalidRequestError, match="768 MiB"):
@@ -148,12 +151,12 @@ def test_bulky_requests_wait_their_turn():
     assert cluster.submit([bulky()])
 
 
-def test_grammars_that_are_being_compiled_keep_no_other_request_waiting(intake, monkeypatch):
+def test_grammars_that_are_being_compiled_keep_no_other_request_waiting(input_processor, monkeypatch):
     may_end = threading.Event()
-    monkeypatch.setattr(intake.trials, "compile", lambda grammar: may_end.wait(60))
+    monkeypatch.setattr(input_processor.trials, "compile", lambda grammar: may_end.wait(60))
 
     async def admit_plain_after_guided():
-        reception = Reception(intake)
+        reception = InputRunner(input_processor)
         slow = [asyncio.create_task(reception.admit([guided(regex="a")])) for _ in range(8)]
         await asyncio.sleep(0.05)
         await reception.admit([completion()])

@@ -7,14 +7,14 @@ from transformers import GenerationConfig
 from transformers.models.whisper.generation_whisper import WhisperGenerationMixin
 
 from baton import ConfigError, EncoderInput, InvalidRequestError, Request
-from orchestrator.inputs.media.speech import SpeechToText
+from orchestrator.inputs.media.speech import SpeechInputProcessor
 from tests.support.encoder_models import VOCAB_SIZE, WHISPER_CONVENTIONS
 
 
 def reader_with(configured):
     spec = SimpleNamespace(vocab_size=VOCAB_SIZE, max_positions=41)
     shape = SimpleNamespace(max_length=1, num_mel_bins=1, num_frames=1)
-    return SpeechToText(spec, shape, WHISPER_CONVENTIONS | configured, extractor=None)
+    return SpeechInputProcessor(spec, shape, WHISPER_CONVENTIONS | configured, extractor=None)
 
 
 def decoder_prompt(configured, language):

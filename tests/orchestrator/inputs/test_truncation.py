@@ -5,7 +5,7 @@ from tokenizers import processors
 from transformers import AutoTokenizer
 
 from baton import InvalidRequestError, Request
-from tests.support.intakes import intake_of
+from tests.support.intakes import input_processor_of
 from tests.support.models import save_tiny_model
 
 CONTEXT = 64
@@ -21,30 +21,41 @@ def model(tmp_path_factory):
     bos = tokenizer.convert_ids_to_tokens(0)
     tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(f"{bos} $A", special_tokens=[(bos, 0)])
     tokenizer.save_pretrained(folder)
-    return intake_of(folder, max_seq_len=CONTEXT), tokenizer
+    return input_processor_of(folder, max_seq_len=CONTEXT), tokenizer
 
 
 @pytest.mark.parametrize("count", [2, 10, CONTEXT - 1])
 def test_a_text_keeps_its_end_and_its_bos_token(model, count):
-    intake, tokenizer = model
+    input_processor, tokenizer = model
     expected = tokenizer(TEXT, truncation=True, max_length=count).input_ids
     assert expected[0] == 0
-    assert intake.admit(Request(prompt=TEXT, truncate_prompt_tokens=count)).task.prompt == expected
+    assert input_processor.admit(Request(prompt=TEXT, truncate_prompt_tokens=count)).tokenized.prompt == expected
 
 
 def test_a_chat_and_token_ids_keep_their_ends(model):
-    intake, tokenizer = model
+    input_processor, tokenizer = model
     whole = tokenizer.apply_chat_template(MESSAGES, add_generation_prompt=True, return_dict=False)
-    kept = intake.admit(Request(messages=MESSAGES, truncate_prompt_tokens=20)).task.prompt
+    kept = input_processor.admit(Request(messages=MESSAGES, truncate_prompt_tokens=20)).tokenized.prompt
     assert (len(kept), kept[1:]) == (20, whole[-19:])
-    assert intake.admit(Request(input_token_ids=[5, 6, 7], truncate_prompt_tokens=2)).task.prompt == [6, 7]
-    assert intake.admit(Request(input_token_ids=[5, 6, 7], truncate_prompt_tokens=9)).task.prompt == [5, 6, 7]
-    assert intake.admit(Request(input_token_ids=[0, 5, 6, 7], truncate_prompt_tokens=3)).task.prompt == [0, 6, 7]
+    assert input_processor.admit(Request(input_token_ids=[5, 6, 7], truncate_prompt_tokens=2)).tokenized.prompt == [
+        6,
+        7,
+    ]
+    assert input_processor.admit(Request(input_token_ids=[5, 6, 7], truncate_prompt_tokens=9)).tokenized.prompt == [
+        5,
+        6,
+        7,
+    ]
+    assert input_processor.admit(Request(input_token_ids=[0, 5, 6, 7], truncate_prompt_tokens=3)).tokenized.prompt == [
+        0,
+        6,
+        7,
+    ]
 
 
 def test_minus_one_leaves_room_for_the_answer(model):
-    task = model[0].admit(Request(prompt=TEXT, max_tokens=10, truncate_prompt_tokens=-1)).task
-    assert (len(task.prompt), task.max_tokens) == (CONTEXT - 10, 10)
+    tokenized = model[0].admit(Request(prompt=TEXT, max_tokens=10, truncate_prompt_tokens=-1)).tokenized
+    assert (len(tokenized.prompt), tokenized.max_tokens) == (CONTEXT - 10, 10)
 
 
 @pytest.mark.parametrize(

@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from baton.messages import Cancel, Failed, Prefill, Report, RequestKey, Task, WorkerStats
+from baton.messages import Cancel, Failed, Prefill, Report, RequestKey, TokenizedRequest, WorkerStats
 from orchestrator.ipc import codec
-from orchestrator.ipc.worker_connection import OrchestratorEnd
-from orchestrator.ipc.worker_server import WorkerEnd
+from orchestrator.ipc.worker_connection import WorkerConnection
+from orchestrator.ipc.worker_server import WorkerServer
 
 KEY = RequestKey(1, 0)
 HEARTBEAT = Report([], WorkerStats())
@@ -43,7 +43,7 @@ class ScriptedWorker:
 
 @pytest.fixture
 def served():
-    worker, end = ScriptedWorker(), WorkerEnd("127.0.0.1")
+    worker, end = ScriptedWorker(), WorkerServer("127.0.0.1")
     with ThreadPoolExecutor(1) as pool:
         yield worker, end.invitation, pool.submit(end.serve, worker)
         worker.fail(RuntimeError("the test is over"))
@@ -64,10 +64,13 @@ def test_messages_survive_any_cut_of_the_stream(cut):
 
 def test_commands_arrive_in_order_and_a_closed_connection_ends_the_worker(served):
     worker, invitation, serving = served
-    commands = [Prefill(KEY, Task(list(range(300_000)), 1)), *(Cancel(RequestKey(each, 0)) for each in range(100))]
+    commands = [
+        Prefill(KEY, TokenizedRequest(list(range(300_000)), 1)),
+        *(Cancel(RequestKey(each, 0)) for each in range(100)),
+    ]
 
     async def run():
-        end = OrchestratorEnd()
+        end = WorkerConnection()
         await end.connect(invitation)
         for command in commands:
             end.send([command])
@@ -110,8 +113,8 @@ def test_only_a_caller_with_the_secret_is_served_and_then_the_port_closes(served
 
 def test_a_worker_that_is_still_loading_sends_heartbeats_but_no_report():
     async def run():
-        reports, worker_end = [], WorkerEnd("127.0.0.1")
-        end = OrchestratorEnd(reports.append)
+        reports, worker_end = [], WorkerServer("127.0.0.1")
+        end = WorkerConnection(reports.append)
         await end.connect(worker_end.invitation)
         await until(lambda: end.num_frames)
         end.close()
@@ -127,7 +130,7 @@ def test_a_report_that_cannot_be_handled_closes_the_connection_with_its_error(se
     _, invitation, _ = served
 
     async def run():
-        end = OrchestratorEnd(lambda report: {}["unknown"])
+        end = WorkerConnection(lambda report: {}["unknown"])
         await end.connect(invitation)
         await end.wait_closed()
 

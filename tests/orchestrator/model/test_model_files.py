@@ -9,11 +9,11 @@ from huggingface_hub import constants
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, ProcessorMixin
 
 from baton import ConfigError, GuidedDecoding, Request, SamplingConfig, load_config
-from baton.messages import Started
+from baton.messages import WorkerInfo
 from orchestrator.dispatch.routing.worker_record import WorkerRecord
 from orchestrator.hub.model_source import ModelSource
 from orchestrator.model.files import ModelFiles
-from orchestrator.service.builder import build_intake
+from orchestrator.service.builder import build_input_processor
 from tests.support.checkpoints import edit_json
 from tests.support.mock_hub import NAME, TOKEN, mock_hub, use_hub
 from tests.support.models import END_ID, END_TOKEN, save_tiny_model
@@ -38,13 +38,13 @@ def folder(original, tmp_path):
 
 def task_of(model, request):
     config = load_config({"model": str(model)})
-    records = [WorkerRecord(name, role, Started(max_seq_len=64)) for name, role, _ in config.workers()]
-    intake = build_intake(config, ModelFiles(ModelSource(config)), records)
+    records = [WorkerRecord(name, role, WorkerInfo(max_seq_len=64)) for name, role, _ in config.workers()]
+    input_processor = build_input_processor(config, ModelFiles(ModelSource(config)), records)
     try:
-        return intake.admit(request).task
+        return input_processor.admit(request).tokenized
     finally:
-        if intake.trials:
-            intake.trials.close()
+        if input_processor.trials:
+            input_processor.trials.close()
 
 
 def task_with(folder, generation_config, **sampling):
@@ -177,8 +177,8 @@ def test_a_default_that_is_wrong_or_cannot_be_obeyed_is_refused_by_name(tmp_path
 
 
 def test_the_defaults_that_older_versions_of_transformers_wrote_out_ask_for_nothing(tmp_path):
-    task = task_with(tmp_path, GenerationConfig._get_default_generation_params() | {"typical_p": 0.9})
-    assert (task.rules, task.sampling.min_tokens, task.sampling.temperature) == (None, 0, 0)
+    tokenized = task_with(tmp_path, GenerationConfig._get_default_generation_params() | {"typical_p": 0.9})
+    assert (tokenized.rules, tokenized.sampling.min_tokens, tokenized.sampling.temperature) == (None, 0, 0)
 
 
 def prompt_text(original, model, request):

@@ -13,16 +13,16 @@ from baton.config import Role
 from baton.messages import (
     Admitted,
     Grant,
-    Iteration,
-    Landed,
-    Paused,
+    IterationStats,
+    KvReceived,
+    Preempted,
     Report,
     RequestCounts,
     RequestKey,
     Token,
     WorkerStats,
 )
-from orchestrator.dispatch.routing.worker_record import State, WorkerRecord
+from orchestrator.dispatch.routing.worker_record import WorkerRecord, WorkerState
 from orchestrator.dispatch.timeline import Arrival
 from orchestrator.monitoring.dashboard.bottleneck import find_bottleneck
 from orchestrator.monitoring.dashboard.snapshot import MAX_ROWS, WINDOW_S
@@ -44,7 +44,7 @@ def test_a_request_has_its_phases_and_its_transfer_counts_for_a_while():
     cluster.wait(5)
     waiting = [("queue", 0, 1), ("prefill", 1, 2), ("queue", 2, 7)]
     assert cluster.spans() == waiting
-    cluster.play(("generation-0", GRANT), ("generation-0", Landed(KEY, 77)), ("generation-0", 1))
+    cluster.play(("generation-0", GRANT), ("generation-0", KvReceived(KEY, 77)), ("generation-0", 1))
     cluster.play(("generation-0", Token(KEY, 0, 2, 7, FinishReason.LENGTH)))
     assert cluster.spans() == [*waiting[:2], ("queue", 2, 8), ("transfer", 8, 9), ("decode", 9, 11)]
     pair = {"from": "context-0", "to": "generation-0", "count": 1, "bytes": 77, "mean_ms": 1000}
@@ -59,7 +59,7 @@ def test_a_transfer_delays_a_long_prompt_only_after_its_first_token():
     cluster.submit(requests(1))
     cluster.play(("context-0", ADMITTED), ("generation-0", GRANT))
     cluster.wait(5)
-    cluster.play(("context-0", 0), ("generation-0", Landed(KEY, 77)))
+    cluster.play(("context-0", 0), ("generation-0", KvReceived(KEY, 77)))
     assert cluster.spans() == [("queue", 0, 1), ("prefill", 1, 8), ("transfer", 8, 9), ("early transfer", 2, 8)]
     assert cluster.snapshot()["transfers"]["mean_ms"] == 1000
 
@@ -83,7 +83,7 @@ def test_a_prompt_that_is_computed_again_for_lack_of_a_link_is_drawn_as_prefill(
     cluster = Watched()
     cluster.submit(requests(1))
     cluster.play(("context-0", ADMITTED), ("context-0", 0))
-    cluster._placer.release_hold(cluster.flights()[0])
+    cluster._coordinator.release_hold(cluster.req_states()[0])
     cluster.play(("generation-0", ADMITTED), ("generation-0", 1))
     assert cluster.spans()[2:] == [("queue", 2, 3), ("prefill", 3, 4)]
 
@@ -96,7 +96,7 @@ def test_a_pause_is_drawn_from_the_last_token_and_is_a_miss_whatever_the_p95(pha
     if phase == "failover":
         cluster.on_worker_lost("mixed-0", "killed")
     if phase == "preempted":
-        cluster.report(worker, Paused(KEY))
+        cluster.report(worker, Preempted(KEY))
     if phase != "stalled":
         cluster.report(worker, Admitted(RequestKey(1, attempt), 0, num_tokens=67, cached_tokens=0, new_blocks=5))
     cluster.wait(seconds / 2)
@@ -211,7 +211,7 @@ def test_a_list_that_gives_way_is_waiting_and_not_stalled_and_counts_as_demand()
     cluster.sent()
     for position in range(1, 100):
         cluster.now += 0.05
-        cluster.on_report("mixed-0", Report([], WorkerStats(), iteration=Iteration(0.05, 3, 3, 64, 256)))
+        cluster.on_report("mixed-0", Report([], WorkerStats(), iteration=IterationStats(0.05, 3, 3, 64, 256)))
         cluster.token("mixed-0", position, 1)
         cluster.token("mixed-0", position, 2)
     shown = cluster.snapshot()
@@ -233,7 +233,7 @@ def levels_under(loads, seed):
         while next_prompt_at < second + 1:
             cluster.now = next_prompt_at
             tokens += 100
-            step = Iteration(0.85 * load, 1, 100, 8, 256)  # a worker that is 85% busy is fully loaded
+            step = IterationStats(0.85 * load, 1, 100, 8, 256)  # a worker that is 85% busy is fully loaded
             cluster.on_report("context-0", Report([], WorkerStats(prefill_tokens=tokens), iteration=step))
             cluster.recorder.demand.on_prompt()
             cluster.recorder.steady_demand.on_prompt()
@@ -256,7 +256,7 @@ def test_the_headline_follows_a_load_that_really_changes():
 
 def test_a_model_that_generates_nothing_has_one_load():
     cluster = Watched("embed", context_servers={"num_instances": 1}, mixed_servers={"num_instances": 1})
-    cluster.on_report("context-0", Report([], WorkerStats(prefill_tokens=9), iteration=Iteration(1, 1, 9, 8, 64)))
+    cluster.on_report("context-0", Report([], WorkerStats(prefill_tokens=9), iteration=IterationStats(1, 1, 9, 8, 64)))
     verdict = cluster.snapshot()["bottleneck"]
     assert (verdict["headline"], [side["ready"] for side in verdict["sides"]]) == ("The workers have room", [2])
     cluster.drain("mixed-0")
@@ -316,8 +316,10 @@ def test_workers_go_by_their_present_role_and_only_ready_ones_bear_load():
     cluster = Watched(context_servers={"num_instances": 3}, generation_servers={"num_instances": 1})
     cluster.workers["context-1"].role = Role.GENERATION
     cluster.drain("context-2")
-    cluster.on_report("context-0", Report([], WorkerStats(prefill_tokens=9), iteration=Iteration(4.5, 1, 9, 8, 64)))
-    shown = cluster.snapshot(WorkerRecord("mixed-0", Role.MIXED, state=State.STARTING))
+    cluster.on_report(
+        "context-0", Report([], WorkerStats(prefill_tokens=9), iteration=IterationStats(4.5, 1, 9, 8, 64))
+    )
+    shown = cluster.snapshot(WorkerRecord("mixed-0", Role.MIXED, state=WorkerState.STARTING))
     assert [(each["role"], each["state"], each["busy_s"]) for each in shown["workers"]] == [
         ("context", "ready", 4.5),
         ("generation", "ready", 0),

@@ -11,18 +11,18 @@ from baton import FinishReason, InvalidRequestError, KvEventKind, OverloadedErro
 from baton.messages import (
     Admitted,
     BlockCounts,
+    BlocksAdded,
     Grant,
-    Grew,
     KvChange,
-    Landed,
-    Paused,
-    PoolingTask,
+    KvReceived,
+    PoolingParams,
+    Preempted,
     Prefilled,
     Report,
     RequestCounts,
     RequestKey,
-    Task,
     Token,
+    TokenizedRequest,
     WorkerStats,
 )
 from orchestrator.monitoring.monitor import MAX_KV_READERS, Monitor
@@ -66,11 +66,11 @@ def test_a_requests_way_shows_in_its_stats_its_timings_and_the_metrics():
         ("context-0", 0),
         ("generation-0", Admitted(KEY, waited_s=0, num_tokens=11, cached_tokens=0, new_blocks=11)),
         ("generation-0", Grant("generation-0", "context-0", KEY, 0, 0, accepted=True)),
-        ("generation-0", Landed(KEY, kv_bytes=77)),
+        ("generation-0", KvReceived(KEY, kv_bytes=77)),
         ("generation-0", 1),
-        ("generation-0", Paused(KEY)),
+        ("generation-0", Preempted(KEY)),
         ("generation-0", Admitted(KEY, waited_s=0, num_tokens=12, cached_tokens=11, new_blocks=1)),
-        ("generation-0", Grew(KEY, 1)),
+        ("generation-0", BlocksAdded(KEY, 1)),
     ]:
         cluster.wait(1)
         cluster.token(worker, event) if isinstance(event, int) else cluster.report(worker, event)
@@ -113,7 +113,7 @@ def test_refusals_and_failovers_are_counted_and_the_log_names_the_request(caplog
         cluster.submit(requests(1))
     for _ in range(2):
         cluster.acknowledge()
-        cluster.on_worker_lost(cluster.flights()[0].context.name, "100% killed")
+        cluster.on_worker_lost(cluster.req_states()[0].context.name, "100% killed")
     assert cluster.metric("vllm:failovers_total", cause="worker_lost") == 1
     assert [cluster.metric("vllm:requests_dropped_total", reason=each) for each in ("overloaded", "error")] == [1, 1]
     assert [(record.global_id, record.getMessage()[:31]) for record in caplog.records] == [
@@ -170,7 +170,7 @@ def test_a_request_that_never_leaves_the_queue_counts_in_the_queue_time():
 
 def test_an_embedding_generates_no_token_and_is_not_cut_short():
     cluster = Monitored()
-    cluster.submit([new_request(Task([1, 2, 3], 1, pooling=PoolingTask("mean")))])
+    cluster.submit([new_request(TokenizedRequest([1, 2, 3], 1, pooling=PoolingParams("mean")))])
     cluster.report("context-0", Token(KEY, 0, 0, 0, FinishReason.LENGTH))
     assert [cluster.metric(f"baton_{name}_tokens_total") for name in ("prompt", "generation")] == [3, 0]
     assert cluster.metric("baton_request_success_total", finished_reason="stop") == 1
@@ -195,7 +195,7 @@ def test_a_slow_reader_is_told_what_it_missed_and_then_gets_all_that_is_there():
                 cluster.store(number)
                 heard[quick].append(await quick.next())
             heard[slow] += [await slow.next() for _ in range(3)]
-        assert cluster.workers["context-0"].outlook.mirror.listeners == []
+        assert cluster.workers["context-0"].load_estimate.mirror.listeners == []
         return [
             [(each.kind, each.num_missed, list(b"".join(each.block_hashes))) for each in events]
             for events in heard.values()

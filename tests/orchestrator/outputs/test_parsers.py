@@ -8,11 +8,11 @@ import time
 import pytest
 
 from baton.response import ToolCall
-from orchestrator.outputs.parsers.reasoning_parser import AnswerReader, Said, ThoughtRules, merged_calls
+from orchestrator.outputs.parsers.reasoning_parser import ChatOutputParser, ParsedDelta, ReasoningRules, merged_calls
 from orchestrator.outputs.parsers.tool_formats import HERMES, LLAMA3
-from orchestrator.outputs.parsers.tool_parser import CallRules
+from orchestrator.outputs.parsers.tool_parser import ToolCallRules
 
-SEPARATE, OPEN, INLINE = ThoughtRules(False, True), ThoughtRules(True, True), ThoughtRules(False, False)
+SEPARATE, OPEN, INLINE = ReasoningRules(False, True), ReasoningRules(True, True), ReasoningRules(False, False)
 ADD = '<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>'
 BARE_ADD = '{"name": "add", "parameters": {"a": 1}}'
 ADDED = ("add", '{"a": 1}')
@@ -25,12 +25,14 @@ FRAGMENTS = [
 
 
 def new_reader(call_format=HERMES, thoughts=None, several=True, seed="seed"):
-    return AnswerReader(thoughts, call_format and CallRules(call_format, frozenset({"add", "now"}), several), seed)
+    return ChatOutputParser(
+        thoughts, call_format and ToolCallRules(call_format, frozenset({"add", "now"}), several), seed
+    )
 
 
 def total(reader, pieces):
     texts, thoughts, calls = zip(*map(reader.push, pieces), reader.flush(), strict=True)
-    return Said("".join(texts), "".join(thoughts), merged_calls([piece for each in calls for piece in each]))
+    return ParsedDelta("".join(texts), "".join(thoughts), merged_calls([piece for each in calls for piece in each]))
 
 
 def read(text, *rules, **named_rules):

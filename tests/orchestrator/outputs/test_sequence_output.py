@@ -2,7 +2,7 @@
 
 import pytest
 
-from baton.messages import RequestKey, Task, Token
+from baton.messages import RequestKey, Token, TokenizedRequest
 from baton.request import GuidedDecoding, Request
 from baton.response import FinishReason
 from orchestrator.inputs.output_setup import transcript_maker
@@ -14,8 +14,8 @@ QUESTION = {"role": "user", "content": "q"}
 def answer(request, pieces, design="byte level"):
     """The result if the model writes these tokens, and the last of them reaches the limit."""
     tokenizer = prompt_tokenizer(design)
-    task = Task(prompt=tokenizer.encode(request, 1000), max_tokens=len(pieces))
-    transcript = transcript_maker(request, task, tokenizer)(0)
+    tokenized = TokenizedRequest(prompt=tokenizer.encode(request, 1000), max_tokens=len(pieces))
+    transcript = transcript_maker(request, tokenized, tokenizer)(0)
     for position, piece in enumerate(pieces):
         reason = FinishReason.LENGTH if position == len(pieces) - 1 else None
         transcript.add(Token(RequestKey(1, 0), 0, position, tokenizer.backend.token_to_id(piece), reason))

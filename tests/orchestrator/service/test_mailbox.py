@@ -8,17 +8,17 @@ import weakref
 import pytest
 
 from baton import FinishReason, Logits, LogProb, OverloadedError, Request, RequestType, Response, Result, ToolCall
-from orchestrator.dispatch.dispatcher import Ticket
+from orchestrator.dispatch.dispatcher import SubmittedRequest
 from orchestrator.frontends.grpc import clients as grpc_clients
-from orchestrator.frontends.grpc.clients import Clients, require_collected
-from orchestrator.service.input_runner import Reception
-from orchestrator.service.mailbox import MAX_MERGED_TOKENS, MERGE_ABOVE_BYTES, Mailbox, Wanted
+from orchestrator.frontends.grpc.clients import ClientMailboxes, require_collected
+from orchestrator.service.input_runner import InputRunner
+from orchestrator.service.mailbox import MAX_MERGED_TOKENS, MERGE_ABOVE_BYTES, Mailbox, ResponseFilter
 from orchestrator.utils.thread_pools import in_lane
 from tests.support.clusters import text_of, tokens_of
 
 
 def start(mailbox, global_id=1, kind=RequestType.CONTEXT_AND_GENERATION, worker=0, repeats_tokens=False):
-    mailbox.running[global_id] = Ticket(global_id, kind, worker, repeats_tokens)
+    mailbox.running[global_id] = SubmittedRequest(global_id, kind, worker, repeats_tokens)
     return mailbox
 
 
@@ -29,7 +29,7 @@ def response(token_ids, global_id=1, is_final=False):
 
 
 def take(mailbox, **wanted):
-    return asyncio.run(mailbox.take(Wanted(**wanted), timeout_s=0))
+    return asyncio.run(mailbox.take(ResponseFilter(**wanted), timeout_s=0))
 
 
 def test_a_laggard_gets_every_token_in_few_responses():
@@ -88,8 +88,8 @@ def test_filters_take_only_what_they_name():
     mailbox = Mailbox()
     for global_id, kind, worker in [(1, "context_only", 0), (2, "context_only", 1), (3, "generation_only", 1)]:
         start(mailbox, global_id, RequestType(kind), worker).put(response([7], global_id))
-    assert mailbox.count(Wanted(worker=1)) == 2
-    assert mailbox.count(Wanted(frozenset({1, 8, 9, 10}))) == 1
+    assert mailbox.count(ResponseFilter(worker=1)) == 2
+    assert mailbox.count(ResponseFilter(frozenset({1, 8, 9, 10}))) == 1
     assert [each.global_id for each in take(mailbox, type=RequestType.CONTEXT_ONLY, worker=1)] == [2]
     assert [each.global_id for each in take(mailbox, global_ids=frozenset({3}))] == [3]
     assert [each.global_id for each in take(mailbox)] == [1]
@@ -113,7 +113,7 @@ def leave_uncollected(clients, token, num_tokens):
 
 def test_a_client_that_does_not_collect_may_start_nothing_more(monkeypatch):
     monkeypatch.setattr(grpc_clients, "MAX_CLIENT_BYTES", 10_000)
-    mailbox = leave_uncollected(Clients(print), "lazy", 1000)
+    mailbox = leave_uncollected(ClientMailboxes(print), "lazy", 1000)
     with pytest.raises(OverloadedError, match="collect them"):
         require_collected(mailbox)
     assert take(mailbox)
@@ -123,7 +123,7 @@ def test_a_client_that_does_not_collect_may_start_nothing_more(monkeypatch):
 def test_beyond_the_total_the_client_that_called_longest_ago_is_dropped_and_told(monkeypatch):
     monkeypatch.setattr(grpc_clients, "MAX_TOTAL_BYTES", 100_000)
     closed = []
-    clients = Clients(closed.append)
+    clients = ClientMailboxes(closed.append)
     with clients.calling("owed nothing"):
         pass
     for token in ("back again", "gone", "new"):
@@ -142,7 +142,7 @@ def test_beyond_the_total_the_client_that_called_longest_ago_is_dropped_and_told
 def test_many_tokens_leave_few_entries_and_those_with_nothing_go_first(monkeypatch):
     monkeypatch.setattr(grpc_clients, "MAX_CLIENTS", 3)
     now, closed = 0.0, []
-    clients = Clients(closed.append, lambda: now)
+    clients = ClientMailboxes(closed.append, lambda: now)
     for number in range(5):
         leave_uncollected(clients, f"owed {number}", 1)
     for number in range(100):
@@ -165,7 +165,7 @@ def test_small_prompts_do_not_wait_for_large_ones():
             return request
 
     async def run():
-        reception, text = Reception(SlowOnLarge()), "a" * 100_000
+        reception, text = InputRunner(SlowOnLarge()), "a" * 100_000
         large = [Request(prompt=text * 20), Request(input_token_ids=[1] * 100_000)]
         large += [Request(messages=[{"role": "user", "content": text}]), Request(chat_template_kwargs={"a": [text]})]
         waiting = [asyncio.ensure_future(reception.admit([request])) for request in large * 40]

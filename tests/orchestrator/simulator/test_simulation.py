@@ -17,10 +17,10 @@ from generation_worker import role as generation_role
 from model_engine.kv_cache.manager import KvCacheManager
 from model_engine.scheduler.scheduler import Scheduler
 from orchestrator.dispatch.dispatcher import Dispatcher
-from orchestrator.dispatch.link_manager import LinkKeeper
-from orchestrator.dispatch.phase_coordinator import Placer
-from orchestrator.dispatch.poison_guard import Suspects
-from orchestrator.dispatch.request_table import Roster
+from orchestrator.dispatch.link_manager import LinkManager
+from orchestrator.dispatch.phase_coordinator import PhaseCoordinator
+from orchestrator.dispatch.poison_guard import PoisonRequestGuard
+from orchestrator.dispatch.request_table import RequestTable
 from orchestrator.dispatch.routing.worker_record import WorkerRecord
 from tests.support.paths import ROOT
 from worker_process.link_table import LinkTable
@@ -100,7 +100,7 @@ def nothing(real, *arguments):
 
 
 def trust_unlanded_kv(real, scheduler, request, num_landed, *skipped):
-    real(scheduler, request, len(request.task.prompt), *skipped)
+    real(scheduler, request, len(request.tokenized.prompt), *skipped)
 
 
 def ignore_pins(real, scheduler, request):
@@ -109,8 +109,8 @@ def ignore_pins(real, scheduler, request):
     request.num_pins = num_pins
 
 
-def let_pieces_land(real, ledger, key):
-    return ledger.jobs.pop(key, None)
+def let_pieces_land(real, transfer_table, key):
+    return transfer_table.jobs.pop(key, None)
 
 
 def send_though_declined(real, role, grant):
@@ -122,26 +122,26 @@ def adopt_a_closed_link(real, table, link, end):
     real(table, link, end)
 
 
-def never_give_up(real, dispatcher, flight, *cause):
-    flight.failed_tries = 0
-    real(dispatcher, flight, *cause)
+def never_give_up(real, dispatcher, req_state, *cause):
+    req_state.failed_tries = 0
+    real(dispatcher, req_state, *cause)
 
 
-def share_last_tries(real, suspects, flight):
+def share_last_tries(real, poison_guard, req_state):
     return False
 
 
-def forget_to_restart(real, placer, flight):
-    placer.withdraw(flight)
+def forget_to_restart(real, coordinator, req_state):
+    coordinator.withdraw(req_state)
 
 
-def keep_counting_tokens(real, roster, flight):
-    roster._flights.pop(flight.key.global_id, None)
+def keep_counting_tokens(real, roster, req_state):
+    roster._req_states.pop(req_state.key.global_id, None)
 
 
-def remember_requests(real, placer, flight, *arguments):
-    real(placer, flight, *arguments)
-    vars(placer).setdefault("withdrawn", set()).add(flight.key.global_id)
+def remember_requests(real, coordinator, req_state, *arguments):
+    real(coordinator, req_state, *arguments)
+    vars(coordinator).setdefault("withdrawn", set()).add(req_state.key.global_id)
 
 
 def trust_the_last_report(real, worker):
@@ -156,15 +156,15 @@ PLANTS = {
     "a declined piece is sent": (ContextRole, "on_grant", send_though_declined, "the sender posted"),
     "nothing waits for the host": (KvCacheManager, "is_settled", lambda *_: True, "got the tokens"),
     "a lost KV event is never made good": (KvCacheManager, "list_blocks", nothing, "wrong about the blocks"),
-    "a hold is never released": (Placer, "release_hold", nothing, "leaked"),
+    "a hold is never released": (PhaseCoordinator, "release_hold", nothing, "leaked"),
     "corrupt blocks stay cached": (KvCacheManager, "distrust", nothing, "non-finite"),
-    "a request is lost in a failover": (Placer, "restart", forget_to_restart, "deadlock"),
-    "a replacement gets no links": (LinkKeeper, "open_due", nothing, "never came up"),
+    "a request is lost in a failover": (PhaseCoordinator, "restart", forget_to_restart, "deadlock"),
+    "a replacement gets no links": (LinkManager, "open_due", nothing, "never came up"),
     "a closed link is adopted": (LinkTable, "on_made", adopt_a_closed_link, "disagree on whether LinkName"),
     "a lethal request is tried for ever": (Dispatcher, "_try_again", never_give_up, "more than max_request_tries"),
-    "last tries run together": (Suspects, "is_on_last_try", share_last_tries, "failed by another request"),
-    "admission miscounts tokens": (Roster, "discard", keep_counting_tokens, "wrongly refused"),
-    "a set grows with every request": (Placer, "withdraw", remember_requests, "still has"),
+    "last tries run together": (PoisonRequestGuard, "is_on_last_try", share_last_tries, "failed by another request"),
+    "admission miscounts tokens": (RequestTable, "discard", keep_counting_tokens, "wrongly refused"),
+    "a set grows with every request": (PhaseCoordinator, "withdraw", remember_requests, "still has"),
     "a drain trusts an old report": (WorkerRecord, "is_idle", trust_the_last_report, "had drained, but"),
 }
 

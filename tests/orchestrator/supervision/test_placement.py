@@ -6,11 +6,11 @@ import pytest
 
 from baton import ConfigError, load_config
 from baton.config import WorkerConfig
-from baton.messages import Started
+from baton.messages import WorkerInfo
 from kv_transfer import nccl
-from orchestrator.model.worker_settings import Hardware, require_room_for_links, worker_settings
+from orchestrator.model.worker_settings import DeviceInfo, require_room_for_links, worker_settings
 from orchestrator.supervision.placement import (
-    Supply,
+    AvailableResources,
     choose_device,
     claim_of,
     require_memory,
@@ -21,27 +21,29 @@ from tests.support.pipeline import TINY_SPEC
 from worker_process.ranks import network
 
 GIB = 1 << 30
-ON_A_GPU = Hardware("cuda", cpus=0, gpus=1)
+ON_A_GPU = DeviceInfo("cuda", cpus=0, gpus=1)
 PLAIN, WIDE, ON_H100 = WorkerConfig(), WorkerConfig(tensor_parallel_size=2), WorkerConfig(accelerator_type="H100")
 
 
 def supply(*nodes, may_grow=False):
-    return Supply(nodes, {name: sum(node.get(name, 0) for node in nodes) for name in ("CPU", "GPU")}, may_grow)
+    return AvailableResources(
+        nodes, {name: sum(node.get(name, 0) for node in nodes) for name in ("CPU", "GPU")}, may_grow
+    )
 
 
 @pytest.mark.parametrize(
     ("workers", "cluster", "expected"),
     [
-        ([PLAIN] * 2, supply({"CPU": 8}), Hardware("cpu", cpus=4)),
-        ([PLAIN, WIDE], supply({"CPU": 8}, {"CPU": 3}), Hardware("cpu", cpus=3)),
-        ([PLAIN] * 4, supply({"CPU": 2}), Hardware("cpu", cpus=0.5)),
-        ([PLAIN] * 2, supply({"GPU": 8}), Hardware("cuda", cpus=0, gpus=1)),
-        ([PLAIN] * 2, supply({"GPU": 1}), Hardware("cuda", cpus=0, gpus=0.5)),
-        ([PLAIN, WIDE], supply({"GPU": 1}), Hardware("cuda", cpus=0, gpus=0.333)),
+        ([PLAIN] * 2, supply({"CPU": 8}), DeviceInfo("cpu", cpus=4)),
+        ([PLAIN, WIDE], supply({"CPU": 8}, {"CPU": 3}), DeviceInfo("cpu", cpus=3)),
+        ([PLAIN] * 4, supply({"CPU": 2}), DeviceInfo("cpu", cpus=0.5)),
+        ([PLAIN] * 2, supply({"GPU": 8}), DeviceInfo("cuda", cpus=0, gpus=1)),
+        ([PLAIN] * 2, supply({"GPU": 1}), DeviceInfo("cuda", cpus=0, gpus=0.5)),
+        ([PLAIN, WIDE], supply({"GPU": 1}), DeviceInfo("cuda", cpus=0, gpus=0.333)),
         # None of these may share a GPU.
-        ([PLAIN] * 3, supply({"GPU": 1}, {"GPU": 1}), Hardware("cuda", cpus=0, gpus=1)),
-        ([PLAIN, ON_H100], supply({"GPU": 1}), Hardware("cuda", cpus=0, gpus=1)),
-        ([PLAIN] * 8, supply({"GPU": 1}, may_grow=True), Hardware("cuda", cpus=0, gpus=1)),
+        ([PLAIN] * 3, supply({"GPU": 1}, {"GPU": 1}), DeviceInfo("cuda", cpus=0, gpus=1)),
+        ([PLAIN, ON_H100], supply({"GPU": 1}), DeviceInfo("cuda", cpus=0, gpus=1)),
+        ([PLAIN] * 8, supply({"GPU": 1}, may_grow=True), DeviceInfo("cuda", cpus=0, gpus=1)),
     ],
 )
 def test_resources_are_shared_out(workers, cluster, expected):
@@ -74,7 +76,7 @@ def test_a_stage_is_one_bundle_so_that_its_ranks_share_a_node():
     claim = claim_of(worker, ON_A_GPU, GIB)
     assert claim.bundles == [{"GPU": 4, "a": 4, "accelerator_type:H100": 0.004}] * 2
     assert claim.ranks_per_bundle == 4
-    assert claim_of(WIDE, Hardware("cuda", cpus=0, gpus=0.6), GIB)[:3] == ([{"GPU": 0.6}] * 2, 1, "STRICT_PACK")
+    assert claim_of(WIDE, DeviceInfo("cuda", cpus=0, gpus=0.6), GIB)[:3] == ([{"GPU": 0.6}] * 2, 1, "STRICT_PACK")
 
 
 @pytest.mark.parametrize(
@@ -121,7 +123,7 @@ def test_wrong_placement_settings_are_refused(settings, message):
 def test_nccl_gets_the_nodes_interface_and_then_each_sections_own_settings(monkeypatch):
     own = {"nccl_env": {"NCCL_SOCKET_IFNAME": "ib0", "NCCL_IB_DISABLE": 1}}
     config, seen = load_config({"nccl_env": {"NCCL_DEBUG": "WARN"}, "generation_servers": own}), []
-    for settings in worker_settings(config, TINY_SPEC, None, Hardware("cuda", cpus=0, gpus=1)):
+    for settings in worker_settings(config, TINY_SPEC, None, DeviceInfo("cuda", cpus=0, gpus=1)):
         monkeypatch.setattr(os, "environ", {})
         network.set_nccl_environment(settings, 0, "127.0.0.1")
         seen.append({name: value for name, value in os.environ.items() if name.startswith("NCCL")})
@@ -172,7 +174,7 @@ def test_the_memory_set_aside_for_a_link_follows_its_channels(nccl_env, num_chan
 
 def test_links_cost_a_gpu_of_32_by_32_workers_under_a_gibibyte():
     config = load_config({"context_servers": {"num_instances": 32}, "generation_servers": {"num_instances": 32}})
-    settings = worker_settings(config, TINY_SPEC, None, Hardware("cuda", cpus=0, gpus=1))
+    settings = worker_settings(config, TINY_SPEC, None, DeviceInfo("cuda", cpus=0, gpus=1))
     assert {each.link_bytes >> 20 for each in settings} == {4 * (128 + 100)}
 
 
@@ -182,7 +184,7 @@ def test_a_running_worker_gets_only_as_many_partners_as_its_gpu_has_room_for():
         return worker_settings(config, TINY_SPEC, None, ON_A_GPU)[0]
 
     set_aside = context_worker_beside(1).link_bytes
-    running = Started(max_seq_len=1, memory_shares=(set_aside + 20 * GIB,))  # its pool leaves 2 GiB
+    running = WorkerInfo(max_seq_len=1, memory_shares=(set_aside + 20 * GIB,))  # its pool leaves 2 GiB
     require_room_for_links(context_worker_beside(5), set_aside, running)
     with pytest.raises(ConfigError, match="context-0 would need 1368 MiB for its links, and has room for 1251"):
         require_room_for_links(context_worker_beside(6), set_aside, running)

@@ -8,11 +8,11 @@ import pytest
 from baton import ConfigError, load_config
 from baton.config import Role
 from benchmarks.planning.swings import play, swinging
-from orchestrator.cli.bench.timeline import Limits
-from orchestrator.cli.bench.workload import Shape, with_poisson_arrivals
+from orchestrator.cli.bench.timeline import LatencyLimits
+from orchestrator.cli.bench.workload import RequestShape, with_poisson_arrivals
 from orchestrator.cli.plan.replay import Replay
 from orchestrator.monitoring.demand import Demand
-from orchestrator.supervision.autoscale_policy import Policy, obstacles_to_role_changes
+from orchestrator.supervision.autoscale_policy import AutoscalePolicy, obstacles_to_role_changes
 from orchestrator.supervision.resize import first_members, plan_resize
 from tests.support.planning import PROFILE, split
 
@@ -74,7 +74,7 @@ def test_a_worker_that_does_not_suit_the_role_is_replaced(settings, may_take, ob
 def decisions(demand_at, seconds, sizes=(4, 4), settings=(), **autoscale):
     """When each came, and the counts after it."""
     config = config_of(*sizes, slo={}, autoscale=autoscale, **dict(settings))
-    policy, now_has, made = Policy(config), counts(*sizes), []
+    policy, now_has, made = AutoscalePolicy(config), counts(*sizes), []
     for now in range(seconds):
         if decision := policy.decide(now_has, Demand(*demand_at(now)), now):
             now_has = decision.applied_to(now_has)
@@ -121,7 +121,7 @@ def test_while_there_is_room_a_side_gives_up_only_what_it_can_spare():
 
 
 def test_after_a_failed_add_it_asks_for_one_worker_and_then_for_more():
-    policy, demand = Policy(config_of(mixed=1, slo={}, autoscale={"max_workers": 9})), Demand(3, 3)
+    policy, demand = AutoscalePolicy(config_of(mixed=1, slo={}, autoscale={"max_workers": 9})), Demand(3, 3)
     assert [policy.decide(counts(mixed=1), demand, now) for now in (0, 5)][-1].number == 5
     policy.on_failed(5)
     *_, one = [policy.decide(counts(mixed=1), demand, now) for now in (6, 35)]
@@ -130,7 +130,7 @@ def test_after_a_failed_add_it_asks_for_one_worker_and_then_for_more():
 
 
 def test_a_change_by_hand_stands_for_the_cooldown():
-    policy = Policy(config_of(2, 1, slo={}, autoscale={}))
+    policy = AutoscalePolicy(config_of(2, 1, slo={}, autoscale={}))
     assert [bool(policy.decide(counts(1, 2), Demand(1.8, 0.3), now)) for now in (0, 29, 30)] == [False, False, True]
 
 
@@ -139,7 +139,7 @@ def test_unlike_sides_get_a_new_worker_in_place_of_a_role_change():
 
 
 def test_a_decision_gives_its_reason_and_a_failed_one_waits():
-    policy = Policy(config_of(1, 2, slo={}, autoscale={}))
+    policy = AutoscalePolicy(config_of(1, 2, slo={}, autoscale={}))
     made = [policy.decide(counts(1, 2), Demand(1.8, 0.3), now) for now in (0, 5)]
     assert str(made[1]).startswith("changing 1 generation worker to context, because context needs 1.8 and has 1")
     policy.on_failed(5)
@@ -164,7 +164,7 @@ def test_settings_that_cannot_work_are_refused(settings, message):
 @pytest.mark.parametrize("workers", [3, 5])
 def test_demand_is_what_the_costs_come_to_whatever_the_number_of_workers(workers):
     """A prompt takes 110 ms. Within 85% of the gap, a step has 24 decodes and takes 34 ms."""
-    shapes = [Shape(100, 70, arrival_s=at / 20) for at in range(600)]
+    shapes = [RequestShape(100, 70, arrival_s=at / 20) for at in range(600)]
     replay = Replay(PROFILE, split(workers, workers), shapes, slo={"ttft_ms": 5000, "gap_ms": 40})
     replay.clock.run_for(29)
     dispatcher = replay.cluster.dispatcher
@@ -173,7 +173,10 @@ def test_demand_is_what_the_costs_come_to_whatever_the_number_of_workers(workers
 
 
 def test_in_simulation_it_follows_a_swing_and_beats_every_fixed_split():
-    limits, shapes = Limits(2500, 30), swinging([Shape(300, 4), Shape(10, 200)], 7.5, phase_s=25, phases=2)
+    limits, shapes = (
+        LatencyLimits(2500, 30),
+        swinging([RequestShape(300, 4), RequestShape(10, 200)], 7.5, phase_s=25, phases=2),
+    )
     settings = {"slo": vars(limits), "autoscale": {"window_seconds": 2, "cooldown_seconds": 5}}
     rebalanced = play(PROFILE, shapes, limits, split(2, 2), settings)
     fixed = [play(PROFILE, shapes, limits, split(count, 4 - count), {}).within_limits for count in (1, 2, 3)]
@@ -182,7 +185,7 @@ def test_in_simulation_it_follows_a_swing_and_beats_every_fixed_split():
 
 
 def test_in_simulation_steady_traffic_settles():
-    limits, shapes = Limits(1500, 30), with_poisson_arrivals([Shape(200, 12)] * 800, 9, seed=0)
+    limits, shapes = LatencyLimits(1500, 30), with_poisson_arrivals([RequestShape(200, 12)] * 800, 9, seed=0)
     outcome = play(PROFILE, shapes, limits, split(1, 3), {"slo": vars(limits), "autoscale": {}})
     assert [each for each in outcome.decisions if "to context" not in each] == []
     assert outcome.decisions

@@ -9,14 +9,14 @@ import pytest
 
 from baton import ConfigError, UnavailableError, load_config
 from baton.config import Role
-from baton.messages import BlockCounts, RankProcess, Started, WorkerStats
+from baton.messages import BlockCounts, RankProcess, WorkerInfo, WorkerStats
 from orchestrator.service.builder import build_service
 from orchestrator.supervision import ray_worker
 from orchestrator.supervision.ray_worker import RayLostError, RayWorker
 from orchestrator.supervision.scaler import Scaler
 from orchestrator.supervision.supervisor import Supervisor
 from tests.support.pipeline import TINY_SPEC
-from worker_process.ranks.rank import Room
+from worker_process.ranks.rank import FreeMemory
 
 CONFIG = load_config({"mixed_servers": {}})
 MODEL = SimpleNamespace(
@@ -49,8 +49,10 @@ class ScriptedProcess:
         if self.error:
             raise self.error
         if method == "start":
-            return Started(ranks=(RankProcess(self.pid, ""),), max_seq_len=self.max_seq_len, memory_shares=arguments[0])
-        return self.weights if method == "load" else [Room("node", "device", 1000 // self.pid, 0)]
+            return WorkerInfo(
+                ranks=(RankProcess(self.pid, ""),), max_seq_len=self.max_seq_len, memory_shares=arguments[0]
+            )
+        return self.weights if method == "load" else [FreeMemory("node", "device", 1000 // self.pid, 0)]
 
     async def serve(self, on_report):
         await self.death.wait()
@@ -168,9 +170,9 @@ def states(service):
 
 
 async def begun(scaling):
-    task = asyncio.ensure_future(scaling)
+    tokenized = asyncio.ensure_future(scaling)
     await asyncio.sleep(0.01)
-    return task
+    return tokenized
 
 
 def test_a_change_that_waits_for_a_node_is_joined_by_the_same_counts_and_called_off_by_others():
