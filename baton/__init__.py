@@ -5,7 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 from baton.adapter import Adapter, PromptTable
 from baton.config import ClusterConfig
-from baton.errors import AccessError, BatonError, ConfigError, InvalidRequestError, OverloadedError, UnavailableError
+from baton.errors import (
+    AccessError,
+    BatonError,
+    ConfigError,
+    InvalidRequestError,
+    OverloadedError,
+    UnavailableError,
+)
 from baton.inputs import EncoderInput, Image, Pooling
 from baton.kv_events import KvEvent, KvEventKind
 from baton.request import (
@@ -20,7 +27,18 @@ from baton.request import (
     SamplingConfig,
     ToolConfig,
 )
-from baton.response import Beam, Embeddings, FinishReason, Logits, LogProb, Response, Result, Timings, ToolCall, Usage
+from baton.response import (
+    Beam,
+    Embeddings,
+    FinishReason,
+    Logits,
+    LogProb,
+    Response,
+    Result,
+    Timings,
+    ToolCall,
+    Usage,
+)
 
 if TYPE_CHECKING:
     from baton.async_client import AsyncClient
@@ -68,7 +86,11 @@ __all__ = [
 ]
 
 # Loaded on first use, so that workers, which import this package too, run without gRPC and msgspec.
-_LAZY_MODULES = {"AsyncClient": "baton.async_client", "Client": "baton.client", "load_config": "baton.config_file"}
+_LAZY_MODULES = {
+    "AsyncClient": "baton.async_client",
+    "Client": "baton.client",
+    "load_config": "baton.config_file",
+}
 
 
 def __getattr__(name: str) -> Any:

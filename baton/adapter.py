@@ -6,7 +6,8 @@ from pathlib import Path
 
 from baton.errors import InvalidRequestError
 
-CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
+CONFIG_FILE = "adapter_config.json"
+WEIGHTS_FILE = "adapter_model.safetensors"
 MAX_ADAPTER_BYTES = 1 << 30
 
 
@@ -36,9 +37,13 @@ def read_files(folder: str | os.PathLike[str]) -> tuple[bytes, bytes]:
     """Internal: an adapter's config and weights, on the caller's own machine."""
     folder = Path(folder).expanduser()
     if not (folder / WEIGHTS_FILE).exists() and (folder / "adapter_model.bin").exists():
-        raise InvalidRequestError(f"{folder} has adapter_model.bin, which is a pickle: save it as {WEIGHTS_FILE}")
+        raise InvalidRequestError(
+            f"{folder} has adapter_model.bin, which is a pickle: save it as {WEIGHTS_FILE}"
+        )
     try:
-        require_loadable_size(sum((folder / name).stat().st_size for name in (CONFIG_FILE, WEIGHTS_FILE)))
+        require_loadable_size(
+            sum((folder / name).stat().st_size for name in (CONFIG_FILE, WEIGHTS_FILE))
+        )
         return (folder / CONFIG_FILE).read_bytes(), (folder / WEIGHTS_FILE).read_bytes()
     except OSError as error:
         raise InvalidRequestError(f"cannot read {error.filename}: {error.strerror}") from error

@@ -32,15 +32,21 @@ class AsyncClient(base.ClientBase):
     async def close(self) -> None:
         # The server may be gone, or the client closed already.
         with suppress(BatonError, TimeoutError, grpc.aio.UsageError):
-            await self._call("CloseClient", pb.CloseClientRequest(client_token=self._token), base.CLOSE_TIMEOUT_S)
+            await self._call(
+                "CloseClient", pb.CloseClientRequest(client_token=self._token), base.CLOSE_TIMEOUT_S
+            )
         await self._channel.close()
 
-    async def generate(self, request: Request, timeout: float | None = None) -> AsyncIterator[Response]:
+    async def generate(
+        self, request: Request, timeout: float | None = None
+    ) -> AsyncIterator[Response]:
         with self._streaming("Generate", self._generate_call(request), timeout) as call:
             async for message in call:
                 yield response_from_proto(message)
 
-    async def run(self, requests: Iterable[Request], timeout: float | None = None) -> dict[int, list[Response]]:
+    async def run(
+        self, requests: Iterable[Request], timeout: float | None = None
+    ) -> dict[int, list[Response]]:
         run = base.PendingRun(await self.enqueue(requests), timeout)
         try:
             while run.unfinished:
@@ -53,8 +59,12 @@ class AsyncClient(base.ClientBase):
                     pass
         return run.responses
 
-    async def enqueue(self, requests: Iterable[Request], worker: int | None = None, batch: bool = False) -> list[int]:
-        return list((await self._call("Enqueue", self._enqueue_call(requests, worker, batch))).global_ids)
+    async def enqueue(
+        self, requests: Iterable[Request], worker: int | None = None, batch: bool = False
+    ) -> list[int]:
+        return list(
+            (await self._call("Enqueue", self._enqueue_call(requests, worker, batch))).global_ids
+        )
 
     async def enqueue_context(
         self, requests: Iterable[Request], worker: int | None = None, batch: bool = False
@@ -70,16 +80,24 @@ class AsyncClient(base.ClientBase):
     ) -> list[int]:
         return await self.enqueue(base.checked_for_generation(requests, global_ids), worker, batch)
 
-    async def await_responses(self, global_ids: GlobalIds = None, timeout: float | None = None) -> list[Response]:
+    async def await_responses(
+        self, global_ids: GlobalIds = None, timeout: float | None = None
+    ) -> list[Response]:
         return await self._await(self._filter(global_ids), timeout)
 
-    async def await_context_responses(self, timeout: float | None = None, worker: int | None = None) -> list[Response]:
-        return await self._await(self._filter(kind=RequestType.CONTEXT_ONLY, worker=worker), timeout)
+    async def await_context_responses(
+        self, timeout: float | None = None, worker: int | None = None
+    ) -> list[Response]:
+        return await self._await(
+            self._filter(kind=RequestType.CONTEXT_ONLY, worker=worker), timeout
+        )
 
     async def await_generation_responses(
         self, timeout: float | None = None, worker: int | None = None
     ) -> list[Response]:
-        return await self._await(self._filter(kind=RequestType.GENERATION_ONLY, worker=worker), timeout)
+        return await self._await(
+            self._filter(kind=RequestType.GENERATION_ONLY, worker=worker), timeout
+        )
 
     async def num_responses_ready(self, global_ids: GlobalIds = None) -> int:
         return (await self._call("NumResponsesReady", self._filter(global_ids))).count
@@ -96,15 +114,23 @@ class AsyncClient(base.ClientBase):
     async def stats(self, iterations: int | None = None) -> dict[str, Any]:
         return json_of(await self._call("GetStats", pb.GetStatsRequest(iterations=iterations)))
 
-    async def kv_events(self, worker: str | None = None, timeout: float | None = None) -> AsyncIterator[KvEvent]:
-        with self._streaming("WatchKvEvents", pb.WatchKvEventsRequest(worker=worker), timeout) as call:
+    async def kv_events(
+        self, worker: str | None = None, timeout: float | None = None
+    ) -> AsyncIterator[KvEvent]:
+        with self._streaming(
+            "WatchKvEvents", pb.WatchKvEventsRequest(worker=worker), timeout
+        ) as call:
             async for message in call:
                 yield kv_event_from_proto(message)
 
     async def debug_tensors(self, worker: str) -> bytes:
-        return (await self._call("GetDebugTensors", pb.GetDebugTensorsRequest(worker=worker))).safetensors
+        return (
+            await self._call("GetDebugTensors", pb.GetDebugTensorsRequest(worker=worker))
+        ).safetensors
 
-    async def load_adapter(self, key: str | int, folder: str | os.PathLike[str], *, cache_salt: str = "") -> None:
+    async def load_adapter(
+        self, key: str | int, folder: str | os.PathLike[str], *, cache_salt: str = ""
+    ) -> None:
         upload = await asyncio.to_thread(base.adapter_upload, key, folder, cache_salt)
         await self._call("LoadAdapter", upload, deadline_s=None)
 
@@ -120,12 +146,20 @@ class AsyncClient(base.ClientBase):
     async def scale(
         self, *, context: int | None = None, generation: int | None = None, mixed: int | None = None
     ) -> dict[str, Any]:
-        return json_of(await self._call("Scale", base.worker_counts(context, generation, mixed), deadline_s=None))
+        return json_of(
+            await self._call(
+                "Scale", base.worker_counts(context, generation, mixed), deadline_s=None
+            )
+        )
 
     async def _await(self, wanted: pb.ResponseFilter, timeout: float | None) -> list[Response]:
         call = pb.AwaitRequest(filter=wanted, timeout_seconds=timeout)
         return base.responses_of(await self._call("AwaitResponses", call, deadline_s=None))
 
-    async def _call(self, method: str, message: object, deadline_s: float | None = CALL_TIMEOUT_S) -> Any:
+    async def _call(
+        self, method: str, message: object, deadline_s: float | None = CALL_TIMEOUT_S
+    ) -> Any:
         with self._baton_errors():
-            return await getattr(self._stub, method)(message, timeout=deadline_s, metadata=self._metadata)
+            return await getattr(self._stub, method)(
+                message, timeout=deadline_s, metadata=self._metadata
+            )

@@ -32,7 +32,9 @@ class Client(base.ClientBase):
         """Cancels whatever this client still has running."""
         # The server may be gone, or the client closed already.
         with suppress(BatonError, TimeoutError, ValueError):
-            self._call("CloseClient", pb.CloseClientRequest(client_token=self._token), base.CLOSE_TIMEOUT_S)
+            self._call(
+                "CloseClient", pb.CloseClientRequest(client_token=self._token), base.CLOSE_TIMEOUT_S
+            )
         self._channel.close()
 
     def generate(self, request: Request, timeout: float | None = None) -> Iterator[Response]:
@@ -40,7 +42,9 @@ class Client(base.ClientBase):
         with self._streaming("Generate", self._generate_call(request), timeout) as call:
             yield from map(response_from_proto, call)
 
-    def run(self, requests: Iterable[Request], timeout: float | None = None) -> dict[int, list[Response]]:
+    def run(
+        self, requests: Iterable[Request], timeout: float | None = None
+    ) -> dict[int, list[Response]]:
         """Each request's responses by global ID, in the requests' order. An error or a timeout cancels the rest."""
         run = base.PendingRun(self.enqueue(requests), timeout)
         try:
@@ -54,11 +58,15 @@ class Client(base.ClientBase):
                     pass
         return run.responses
 
-    def enqueue(self, requests: Iterable[Request], worker: int | None = None, batch: bool = False) -> list[int]:
+    def enqueue(
+        self, requests: Iterable[Request], worker: int | None = None, batch: bool = False
+    ) -> list[int]:
         """Starts all the requests or none, and gives their global IDs. `batch` keeps them on one worker."""
         return list(self._call("Enqueue", self._enqueue_call(requests, worker, batch)).global_ids)
 
-    def enqueue_context(self, requests: Iterable[Request], worker: int | None = None, batch: bool = False) -> list[int]:
+    def enqueue_context(
+        self, requests: Iterable[Request], worker: int | None = None, batch: bool = False
+    ) -> list[int]:
         """Starts the context phase alone."""
         return self.enqueue(base.as_context_only(requests), worker, batch)
 
@@ -72,14 +80,20 @@ class Client(base.ClientBase):
         """Starts the generation phase of requests made by `Request.for_generation`."""
         return self.enqueue(base.checked_for_generation(requests, global_ids), worker, batch)
 
-    def await_responses(self, global_ids: GlobalIds = None, timeout: float | None = None) -> list[Response]:
+    def await_responses(
+        self, global_ids: GlobalIds = None, timeout: float | None = None
+    ) -> list[Response]:
         """Takes the responses of one request, several or any. Empty if none came in time, or none can come."""
         return self._await(self._filter(global_ids), timeout)
 
-    def await_context_responses(self, timeout: float | None = None, worker: int | None = None) -> list[Response]:
+    def await_context_responses(
+        self, timeout: float | None = None, worker: int | None = None
+    ) -> list[Response]:
         return self._await(self._filter(kind=RequestType.CONTEXT_ONLY, worker=worker), timeout)
 
-    def await_generation_responses(self, timeout: float | None = None, worker: int | None = None) -> list[Response]:
+    def await_generation_responses(
+        self, timeout: float | None = None, worker: int | None = None
+    ) -> list[Response]:
         return self._await(self._filter(kind=RequestType.GENERATION_ONLY, worker=worker), timeout)
 
     def num_responses_ready(self, global_ids: GlobalIds = None) -> int:
@@ -100,16 +114,22 @@ class Client(base.ClientBase):
         """The same as `GET /v1/stats`: each worker's latest `iterations`, and the requests in flight."""
         return json_of(self._call("GetStats", pb.GetStatsRequest(iterations=iterations)))
 
-    def kv_events(self, worker: str | None = None, timeout: float | None = None) -> Iterator[KvEvent]:
+    def kv_events(
+        self, worker: str | None = None, timeout: float | None = None
+    ) -> Iterator[KvEvent]:
         """Yields what a worker, or every worker, has cached, and then each change."""
-        with self._streaming("WatchKvEvents", pb.WatchKvEventsRequest(worker=worker), timeout) as call:
+        with self._streaming(
+            "WatchKvEvents", pb.WatchKvEventsRequest(worker=worker), timeout
+        ) as call:
             yield from map(kv_event_from_proto, call)
 
     def debug_tensors(self, worker: str) -> bytes:
         """A safetensors file of what `debug_config` names, from the worker's latest steps."""
         return self._call("GetDebugTensors", pb.GetDebugTensorsRequest(worker=worker)).safetensors
 
-    def load_adapter(self, key: str | int, folder: str | os.PathLike[str], *, cache_salt: str = "") -> None:
+    def load_adapter(
+        self, key: str | int, folder: str | os.PathLike[str], *, cache_salt: str = ""
+    ) -> None:
         """Uploads a PEFT folder of this machine under a name, or under a task ID for requests with this salt."""
         self._call("LoadAdapter", base.adapter_upload(key, folder, cache_salt), deadline_s=None)
 
@@ -129,7 +149,9 @@ class Client(base.ClientBase):
         self, *, context: int | None = None, generation: int | None = None, mixed: int | None = None
     ) -> dict[str, Any]:
         """Gives `status` once each role that is named has so many workers."""
-        return json_of(self._call("Scale", base.worker_counts(context, generation, mixed), deadline_s=None))
+        return json_of(
+            self._call("Scale", base.worker_counts(context, generation, mixed), deadline_s=None)
+        )
 
     def _await(self, wanted: pb.ResponseFilter, timeout: float | None) -> list[Response]:
         call = pb.AwaitRequest(filter=wanted, timeout_seconds=timeout)

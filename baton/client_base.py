@@ -15,7 +15,13 @@ import grpc
 from baton.adapter import read_files
 from baton.credentials import key_metadata, tls_credentials
 from baton.errors import BatonError, InvalidRequestError, UnavailableError
-from baton.protobuf import CLIENT_TOKEN_HEADER, MAX_REQUEST_BYTES, STATUS_CODES, request_to_proto, response_from_proto
+from baton.protobuf import (
+    CLIENT_TOKEN_HEADER,
+    MAX_REQUEST_BYTES,
+    STATUS_CODES,
+    request_to_proto,
+    response_from_proto,
+)
 from baton.proxies import chosen_proxy, proxy_options
 from baton.request import Request, RequestType
 from baton.response import OUT_OF_TRIES, Response, error_type
@@ -64,7 +70,9 @@ class ClientBase:
         options = [*_CHANNEL_OPTIONS, *proxy_options(address, self._has_tls, chosen_proxy(proxy))]
         if self._has_tls:
             name = [("grpc.ssl_target_name_override", server_name)] if server_name else []
-            self._channel = self._grpc.secure_channel(address, tls_credentials(ca_file), [*options, *name])
+            self._channel = self._grpc.secure_channel(
+                address, tls_credentials(ca_file), [*options, *name]
+            )
         else:
             self._channel = self._grpc.insecure_channel(address, options)
         self._stub = BatonStub(self._channel)
@@ -74,15 +82,22 @@ class ClientBase:
         try:
             yield
         except grpc.RpcError as error:
-            code, details = error.code(), error.details()
+            code = error.code()
+            details = error.details()
             if code == grpc.StatusCode.DEADLINE_EXCEEDED:
-                raise TimeoutError(f"the deadline passed while waiting for {self.address}") from None
+                raise TimeoutError(
+                    f"the deadline passed while waiting for {self.address}"
+                ) from None
             if code == grpc.StatusCode.UNAVAILABLE:
                 if details.startswith(OUT_OF_TRIES):
                     raise UnavailableError(details, should_retry=False) from None
-                if not self._has_tls and re.search("^failed to connect.*(Socket closed|Connection reset)", details):
+                if not self._has_tls and re.search(
+                    "^failed to connect.*(Socket closed|Connection reset)", details
+                ):
                     details += " (if the server has TLS, so must the client)"
-                raise UnavailableError(f"Baton's gRPC server at {self.address} is unavailable: {details}") from None
+                raise UnavailableError(
+                    f"Baton's gRPC server at {self.address} is unavailable: {details}"
+                ) from None
             raise _ERRORS.get(code, BatonError)(details) from None
 
     @contextmanager
@@ -100,20 +115,31 @@ class ClientBase:
         _require_sendable(message.ByteSize(), [message])
         return message
 
-    def _enqueue_call(self, requests: Iterable[Request], worker: int | None, batch: bool) -> pb.EnqueueRequest:
+    def _enqueue_call(
+        self, requests: Iterable[Request], worker: int | None, batch: bool
+    ) -> pb.EnqueueRequest:
         messages = [request_to_proto(request) for request in requests]
-        call = pb.EnqueueRequest(client_token=self._token, requests=messages, worker=worker, batch=batch)
+        call = pb.EnqueueRequest(
+            client_token=self._token, requests=messages, worker=worker, batch=batch
+        )
         _require_sendable(call.ByteSize(), messages)
         return call
 
     def _filter(
-        self, global_ids: GlobalIds = None, kind: RequestType | None = None, worker: int | None = None
+        self,
+        global_ids: GlobalIds = None,
+        kind: RequestType | None = None,
+        worker: int | None = None,
     ) -> pb.ResponseFilter:
         ids = None
-        if global_ids is not None:  # an empty list would match every response, whereas no request has the ID 0
+        # an empty list would match every response, whereas no request has the ID 0
+        if global_ids is not None:
             ids = [global_ids] if isinstance(global_ids, int) else list(global_ids) or [0]
         return pb.ResponseFilter(
-            client_token=self._token, global_ids=ids, type=kind.name if kind else None, worker=worker
+            client_token=self._token,
+            global_ids=ids,
+            type=kind.name if kind else None,
+            worker=worker,
         )
 
 
@@ -121,27 +147,42 @@ def as_context_only(requests: Iterable[Request]) -> list[Request]:
     return [replace(request, type=RequestType.CONTEXT_ONLY) for request in requests]
 
 
-def checked_for_generation(requests: Sequence[Request], global_ids: Sequence[int] | None) -> Sequence[Request]:
+def checked_for_generation(
+    requests: Sequence[Request], global_ids: Sequence[int] | None
+) -> Sequence[Request]:
     params = [request.context_phase_params for request in requests]
     continued_ids = [each.global_id for each in params if each]
     if len(continued_ids) < len(requests):
-        raise InvalidRequestError("a generation request needs context_phase_params: use Request.for_generation")
+        raise InvalidRequestError(
+            "a generation request needs context_phase_params: use Request.for_generation"
+        )
     if global_ids is not None and list(global_ids) != continued_ids:
-        raise InvalidRequestError(f"global IDs {list(global_ids)} differ from those in the params, {continued_ids}")
+        raise InvalidRequestError(
+            f"global IDs {list(global_ids)} differ from those in the params, {continued_ids}"
+        )
     return requests
 
 
-def adapter_upload(key: str | int, folder: str | os.PathLike[str], cache_salt: str) -> Iterator[pb.AdapterUpload]:
+def adapter_upload(
+    key: str | int, folder: str | os.PathLike[str], cache_salt: str
+) -> Iterator[pb.AdapterUpload]:
     """It reads the files before it returns, so that gRPC cannot swallow an error."""
     config, weights = read_files(folder)
     try:
         adapter = (
-            pb.Adapter(name=key, config=config) if isinstance(key, str) else pb.Adapter(task_id=key, config=config)
+            pb.Adapter(name=key, config=config)
+            if isinstance(key, str)
+            else pb.Adapter(task_id=key, config=config)
         )
         first = pb.AdapterUpload(adapter=adapter, cache_salt=cache_salt)
     except (TypeError, ValueError) as error:
-        raise InvalidRequestError(f"the adapter's name or task ID cannot be sent: {error}") from None
-    parts = (weights[start : start + _UPLOAD_PART_BYTES] for start in range(0, len(weights), _UPLOAD_PART_BYTES))
+        raise InvalidRequestError(
+            f"the adapter's name or task ID cannot be sent: {error}"
+        ) from None
+    parts = (
+        weights[start : start + _UPLOAD_PART_BYTES]
+        for start in range(0, len(weights), _UPLOAD_PART_BYTES)
+    )
     return chain([first], (pb.AdapterUpload(adapter=pb.Adapter(weights=part)) for part in parts))
 
 
@@ -149,11 +190,15 @@ def drain_target(worker: str | None) -> pb.DrainTarget:
     return pb.DrainTarget(all=True) if worker is None else pb.DrainTarget(worker=worker)
 
 
-def worker_counts(context: int | None, generation: int | None, mixed: int | None) -> pb.WorkerCounts:
+def worker_counts(
+    context: int | None, generation: int | None, mixed: int | None
+) -> pb.WorkerCounts:
     try:
         return pb.WorkerCounts(context=context, generation=generation, mixed=mixed)
     except (TypeError, ValueError) as error:
-        raise InvalidRequestError(f"a number of workers must be a small whole number: {error}") from None
+        raise InvalidRequestError(
+            f"a number of workers must be a small whole number: {error}"
+        ) from None
 
 
 def responses_of(reply: pb.AwaitReply) -> list[Response]:
@@ -173,12 +218,16 @@ class PendingRun:
             return None
         left = self._deadline - time.monotonic()
         if left <= 0:
-            raise TimeoutError(f"{len(self.unfinished)} of {len(self.responses)} requests did not finish in time")
+            raise TimeoutError(
+                f"{len(self.unfinished)} of {len(self.responses)} requests did not finish in time"
+            )
         return left
 
     def add(self, responses: list[Response]) -> None:
         if not responses and self.seconds_left() is None:
-            raise BatonError("another call on this client took the responses that `run` was waiting for")
+            raise BatonError(
+                "another call on this client took the responses that `run` was waiting for"
+            )
         self.unfinished -= {response.global_id for response in responses if response.is_final}
         for response in responses:
             if response.error is not None:
@@ -188,5 +237,11 @@ class PendingRun:
 
 def _require_sendable(num_bytes: int, requests: Iterable[pb.Request]) -> None:
     if num_bytes > MAX_REQUEST_BYTES:
-        advice = ": send the adapter with load_adapter" if any(each.adapter.config for each in requests) else ""
-        raise InvalidRequestError(f"the call has {num_bytes} bytes, and the limit is {MAX_REQUEST_BYTES}{advice}")
+        advice = (
+            ": send the adapter with load_adapter"
+            if any(each.adapter.config for each in requests)
+            else ""
+        )
+        raise InvalidRequestError(
+            f"the call has {num_bytes} bytes, and the limit is {MAX_REQUEST_BYTES}{advice}"
+        )

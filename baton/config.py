@@ -15,7 +15,13 @@ MAX_PARALLEL_SIZE = 128
 MAX_SEQUENCES = 128  # of one request
 MAX_DRAFT_LENGTH = 63  # of one sequence in one step
 DEFAULT_MAX_LORAS = 8
-_DRAFT_LENGTHS = {"NGram": 23, "DraftTarget": 4, "Lookahead": MAX_DRAFT_LENGTH, "Medusa": 23, "Eagle": 23}
+_DRAFT_LENGTHS = {
+    "NGram": 23,
+    "DraftTarget": 4,
+    "Lookahead": MAX_DRAFT_LENGTH,
+    "Medusa": 23,
+    "Eagle": 23,
+}
 _DRAFTER_KEYS = {  # the drafters that have each, and its least value
     "max_matching_ngram_size": (["NGram"], 1),
     "max_window_size": (["Lookahead"], 1),
@@ -77,7 +83,9 @@ class KvCacheConfig:
 
     def __post_init__(self) -> None:
         if min(self.max_attention_window, default=1) < 1:
-            raise ConfigError(f"each max_attention_window must be at least 1, not {min(self.max_attention_window)}")
+            raise ConfigError(
+                f"each max_attention_window must be at least 1, not {min(self.max_attention_window)}"
+            )
         _require_range(self, "tokens_per_block", low=1, high=1024)
         _require_range(self, "max_tokens", low=max(2, self.tokens_per_block))
         for name in ("host_cache_size", "event_buffer_max_size", "sink_token_length"):
@@ -196,10 +204,14 @@ class WorkerConfig:
             if name.lower() in _RESERVED_RESOURCES:
                 raise ConfigError(f"resources is for custom resources, and cannot name {name!r}")
             if not _SMALLEST_RESOURCE <= amount < math.inf:
-                raise ConfigError(f"resources.{name} must be at least {_SMALLEST_RESOURCE}, not {amount}")
+                raise ConfigError(
+                    f"resources.{name} must be at least {_SMALLEST_RESOURCE}, not {amount}"
+                )
         for name, value in self.nccl_env.items():
             if not re.fullmatch(r"NCCL_[A-Z0-9_]+", name) or "\0" in str(value):
-                raise ConfigError(f"nccl_env takes NCCL's variables, such as NCCL_IB_HCA, not {name!r}")
+                raise ConfigError(
+                    f"nccl_env takes NCCL's variables, such as NCCL_IB_HCA, not {name!r}"
+                )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -211,7 +223,8 @@ class RouterConfig:
 class SectionConfig(WorkerConfig):
     num_instances: int = 0
     router: RouterConfig = RouterConfig()
-    instances: list[WorkerConfig] = field(default_factory=list)  # one for each worker, overrides applied
+    # one for each worker, overrides applied
+    instances: list[WorkerConfig] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -268,9 +281,11 @@ class ClusterConfig:
     reasoning_format: Literal["auto", "think", "none"] = "auto"
     logits_post_processors: dict[str, str] = field(default_factory=dict)  # by name: module:function
     batched_logits_post_processors: dict[str, str] = field(default_factory=dict)
-    adapters: dict[str, str] = field(default_factory=dict)  # by name: a folder, or a name on the Hub
+    # by name: a folder, or a name on the Hub
+    adapters: dict[str, str] = field(default_factory=dict)
     lora_config: LoraConfig = LoraConfig()
-    allowed_media_domains: list[str] = field(default_factory=list)  # the hosts that images may be fetched from
+    # the hosts that images may be fetched from
+    allowed_media_domains: list[str] = field(default_factory=list)
     load_format: Literal["auto", "dummy"] = "auto"
     quantization: Literal["int8"] | None = None
     hostname: str = "127.0.0.1"
@@ -278,8 +293,10 @@ class ClusterConfig:
     grpc_port: int = 50051
     api_key: str | None = field(default=None, repr=False)
     allow_anonymous: bool = False  # serves beyond loopback with no key
-    allowed_hosts: list[str] = field(default_factory=list)  # the names by which a server with no key may be reached
-    allowed_origins: list[str] = field(default_factory=list)  # the web pages that may call the server
+    # the names by which a server with no key may be reached
+    allowed_hosts: list[str] = field(default_factory=list)
+    # the web pages that may call the server
+    allowed_origins: list[str] = field(default_factory=list)
     ssl_certfile: str | None = None
     ssl_keyfile: str | None = None
     keep_alive_seconds: float = 2.0
@@ -325,7 +342,12 @@ class ClusterConfig:
             raise ConfigError("TLS needs both ssl_certfile and ssl_keyfile")
         for name in ("max_queue_size", "max_queue_tokens", "max_request_tries"):
             _require_range(self, name, low=1)
-        for name in ("lease_seconds", "transfer_timeout_seconds", "max_idle_seconds", "keep_alive_seconds"):
+        for name in (
+            "lease_seconds",
+            "transfer_timeout_seconds",
+            "max_idle_seconds",
+            "keep_alive_seconds",
+        ):
             _require_range(self, name, low=0.1, high=86400)
         _require_range(self, "drain_grace_seconds", low=0, high=86400)
         for name in ("worker_timeout_seconds", "step_timeout_seconds", "placement_timeout_seconds"):
@@ -349,19 +371,29 @@ class ClusterConfig:
 
     def _check_autoscale(self, autoscale: AutoscaleConfig, roles: list[Role]) -> None:
         if self.slo is None:
-            raise ConfigError("autoscale needs the limits that it should keep: add slo, with ttft_ms and gap_ms")
+            raise ConfigError(
+                "autoscale needs the limits that it should keep: add slo, with ttft_ms and gap_ms"
+            )
         if not self.enable_metrics:
-            raise ConfigError("autoscale needs enable_metrics, which has the workers time their steps")
+            raise ConfigError(
+                "autoscale needs enable_metrics, which has the workers time their steps"
+            )
         if Role.MIXED in roles and len(roles) > 1:
             raise ConfigError("autoscale needs either only mixed workers, or none")
         count = len(self.workers())
         if not (autoscale.min_workers or count) <= count <= (autoscale.max_workers or count):
-            raise ConfigError(f"the cluster starts with {count} workers: not within min_workers and max_workers")
+            raise ConfigError(
+                f"the cluster starts with {count} workers: not within min_workers and max_workers"
+            )
 
     def _check_post_processors(self) -> None:
         if both := self.logits_post_processors.keys() & self.batched_logits_post_processors.keys():
-            raise ConfigError(f"the logits post-processor {min(both)!r} is registered twice, once as batched")
-        for name, target in (self.logits_post_processors | self.batched_logits_post_processors).items():
+            raise ConfigError(
+                f"the logits post-processor {min(both)!r} is registered twice, once as batched"
+            )
+        for name, target in (
+            self.logits_post_processors | self.batched_logits_post_processors
+        ).items():
             if not re.fullmatch(r"\w[\w.]*:\w[\w.]*", target):
                 raise ConfigError(
                     f"the logits post-processor {name!r} must be given as module:function, not {target!r}"
@@ -369,7 +401,10 @@ class ClusterConfig:
 
     def _check_caches_alike(self) -> None:
         for key in ("max_attention_window", "sink_token_length", "dtype"):
-            names = {repr(getattr(worker.kv_cache_config, key)): name for name, _, worker in self.workers()}
+            names = {
+                repr(getattr(worker.kv_cache_config, key)): name
+                for name, _, worker in self.workers()
+            }
             if len(names) > 1:
                 differing = " and ".join(list(names.values())[:2])
                 raise ConfigError(
@@ -378,9 +413,15 @@ class ClusterConfig:
 
     def _check_monitoring(self) -> None:
         if not re.fullmatch(r"[a-zA-Z_][a-zA-Z0-9_:]*", self.metrics_prefix):
-            raise ConfigError(f"metrics_prefix must be a name such as baton_ or 'vllm:', not {self.metrics_prefix!r}")
-        if self.otlp_traces_endpoint is not None and not re.fullmatch(_ENDPOINT, self.otlp_traces_endpoint):
-            raise ConfigError("otlp_traces_endpoint must be an OTLP/gRPC address, such as http://localhost:4317")
+            raise ConfigError(
+                f"metrics_prefix must be a name such as baton_ or 'vllm:', not {self.metrics_prefix!r}"
+            )
+        if self.otlp_traces_endpoint is not None and not re.fullmatch(
+            _ENDPOINT, self.otlp_traces_endpoint
+        ):
+            raise ConfigError(
+                "otlp_traces_endpoint must be an OTLP/gRPC address, such as http://localhost:4317"
+            )
 
     @property
     def max_loras(self) -> int:

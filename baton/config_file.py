@@ -50,10 +50,13 @@ _NESTED = {
 
 
 def load_config(
-    source: str | os.PathLike[str] | Mapping[str, Any] | None = None, overrides: Mapping[str, Any] | None = None
+    source: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+    overrides: Mapping[str, Any] | None = None,
 ) -> ClusterConfig:
     """Reads a YAML file, or a mapping with the same keys. `overrides` has dotted keys, such as `a.b`, and wins."""
-    raw = read_settings(Path(source)) if isinstance(source, str | os.PathLike) else dict(source or {})
+    raw = (
+        read_settings(Path(source)) if isinstance(source, str | os.PathLike) else dict(source or {})
+    )
     refuse_misplaced_secrets(raw)  # before an override can replace the value that holds one
     raw = _hoist_cluster_keys(raw)
     for dotted_key, value in (overrides or {}).items():
@@ -61,7 +64,9 @@ def load_config(
         raw = _merge(raw, _nest(dotted_key, value))
     refuse_misplaced_secrets(raw)
     if "api_key" in raw and raw["api_key"] is None:
-        raise ConfigError("api_key is empty: give it a value, in quotes if it starts with # or &, or leave it out")
+        raise ConfigError(
+            "api_key is empty: give it a value, in quotes if it starts with # or &, or leave it out"
+        )
 
     reader = _SettingsReader()
     top = reader.read(raw, _TOP_KEYS, "")
@@ -71,7 +76,10 @@ def load_config(
     _build(SectionConfig, inherited, "")
     sections = {role: top[role.section_key] for role in Role if role.section_key in top}
     _count_instances(sections, raw)
-    resolved = {role.section_key: _resolve(_merge(inherited, sections[role]), role.section_key) for role in Role}
+    resolved = {
+        role.section_key: _resolve(_merge(inherited, sections[role]), role.section_key)
+        for role in Role
+    }
     cluster = _build(ClusterConfig, top | resolved, "")
     if (reader.ignored or reader.mapped) and "model" not in top:
         raise ConfigError(
@@ -79,7 +87,10 @@ def load_config(
             "add `model: NAME`, or give it on the command line, as in `baton serve NAME --config FILE`"
         )
     if reader.ignored:
-        log.warning("These TensorRT-LLM keys have no meaning in Baton: %s", ", ".join(sorted(reader.ignored)))
+        log.warning(
+            "These TensorRT-LLM keys have no meaning in Baton: %s",
+            ", ".join(sorted(reader.ignored)),
+        )
     return cluster
 
 
@@ -87,11 +98,15 @@ def parse_override(argument: str) -> tuple[str, Any]:
     """Splits the `KEY=VALUE` of `--set` into an item of `load_config`'s overrides."""
     key, equals, text = argument.partition("=")
     if not equals or not key:
-        raise ConfigError("--set takes KEY=VALUE, with no space around the =, as in --set max_batch_size=32")
+        raise ConfigError(
+            "--set takes KEY=VALUE, with no space around the =, as in --set max_batch_size=32"
+        )
     # As YAML, a secret could be altered, and a wildcard or a Jinja template would be an error.
     if key in SECRET_KEYS or text.startswith(("*", "{{", "{%", "{#")):
         return key, text
-    return key, parse_yaml(text, f"--set {key}" if is_safe_to_print(key.replace(".", "_"), text, []) else "--set")
+    return key, parse_yaml(
+        text, f"--set {key}" if is_safe_to_print(key.replace(".", "_"), text, []) else "--set"
+    )
 
 
 class _SettingsReader:
@@ -101,10 +116,14 @@ class _SettingsReader:
         self.ignored: set[str] = set()
         self.mapped: set[str] = set()
 
-    def read(self, settings: Any, known: Mapping[str, Any], where: str, parent: str = "") -> Settings:
+    def read(
+        self, settings: Any, known: Mapping[str, Any], where: str, parent: str = ""
+    ) -> Settings:
         """Returns a copy with only Baton's keys and no nulls. `known` has the type of each key that may stand here."""
         if not isinstance(settings, Mapping):
-            raise error_at(settings, f"{where} must hold `key: value` settings, with a space after each colon")
+            raise error_at(
+                settings, f"{where} must hold `key: value` settings, with a space after each colon"
+            )
         result = {}
         for key, value in self._apply_mapped_keys(settings, known, where, parent).items():
             if key not in known:
@@ -127,7 +146,10 @@ class _SettingsReader:
         if not isinstance(value, list | tuple):
             raise error_at(key, f"{path} must be a list, with an entry for each worker")
         entries: list[Any] = [{} if entry is None else entry for entry in value]
-        return [self.read(entry, _WORKER_KEYS, f"{path}[{index}]") for index, entry in enumerate(entries)]
+        return [
+            self.read(entry, _WORKER_KEYS, f"{path}[{index}]")
+            for index, entry in enumerate(entries)
+        ]
 
     def _apply_mapped_keys(
         self, settings: Mapping[str, Any], known: Mapping[str, Any], where: str, parent: str
@@ -147,17 +169,26 @@ class _SettingsReader:
             if _lookup(result, mapped.target) is None:
                 result = _merge(result, _nest(mapped.target, value))
             elif not mapped.is_fallback:
-                raise error_at(written, f"{_join(where, name)} is another name for {mapped.target}: give only one")
+                raise error_at(
+                    written,
+                    f"{_join(where, name)} is another name for {mapped.target}: give only one",
+                )
         return result
 
-    def _ignore_or_refuse(self, key: Any, value: Any, known: Mapping[str, Any], where: str, parent: str) -> None:
+    def _ignore_or_refuse(
+        self, key: Any, value: Any, known: Mapping[str, Any], where: str, parent: str
+    ) -> None:
         unsupported = tensorrt_keys.UNSUPPORTED.get(parent, {}).get(key)
         if unsupported and not unsupported.allows(value):
-            raise error_at(key, f"{_join(where, key)} cannot be honoured, so remove it: {unsupported.advice}")
+            raise error_at(
+                key, f"{_join(where, key)} cannot be honoured, so remove it: {unsupported.advice}"
+            )
         if unsupported or key in tensorrt_keys.NEEDLESS.get(parent, ()):
             self.ignored.add(str(key))
         elif is_safe_to_print(key, value, known):
-            raise error_at(key, f"unknown key {_join(where, key)!r}{_suggestion(key, known, parent)}")
+            raise error_at(
+                key, f"unknown key {_join(where, key)!r}{_suggestion(key, known, parent)}"
+            )
         else:
             place = f"under {where}" if where else "at the top level"
             raise error_at(
@@ -173,16 +204,27 @@ def _tensorrt_names(parent: str) -> set[str]:
 
 
 def _suggestion(key: str, known: Mapping[str, Any], parent: str) -> str:
-    homes = {"at the top level": set(_types(ClusterConfig)), "in a section such as context_servers": set(_SECTION_KEYS)}
-    homes |= {f"under {name}": set(_types(kind)) | _tensorrt_names(name) for name, kind in _NESTED.items()}
+    homes = {
+        "at the top level": set(_types(ClusterConfig)),
+        "in a section such as context_servers": set(_SECTION_KEYS),
+    }
+    homes |= {
+        f"under {name}": set(_types(kind)) | _tensorrt_names(name) for name, kind in _NESTED.items()
+    }
     for home, keys in homes.items():
         if key in keys:
             return f"; it belongs {home}"
     if key in _tensorrt_names(""):
         return "; it belongs at the top level"
-    close = difflib.get_close_matches(key.lower(), [*known, *_tensorrt_names(parent)], n=1, cutoff=0.85)
+    close = difflib.get_close_matches(
+        key.lower(), [*known, *_tensorrt_names(parent)], n=1, cutoff=0.85
+    )
     close = close or difflib.get_close_matches(key.lower(), known, n=1, cutoff=0.55)
-    return f"; did you mean {close[0]!r}?" if close else f"; the keys here are {', '.join(sorted(known))}"
+    return (
+        f"; did you mean {close[0]!r}?"
+        if close
+        else f"; the keys here are {', '.join(sorted(known))}"
+    )
 
 
 def _hoist_cluster_keys(raw: Settings) -> Settings:
@@ -192,11 +234,14 @@ def _hoist_cluster_keys(raw: Settings) -> Settings:
     for key in tensorrt_keys.CLUSTER_WIDE:
         if not any(key in section for section in sections.values()):
             continue
-        values = [section.get(key, raw.get(key)) for section in sections.values()]  # a section inherits the top's
+        # a section inherits the top's
+        values = [section.get(key, raw.get(key)) for section in sections.values()]
         for section in sections.values():
             section.pop(key, None)
         if any(value != values[0] for value in values) or raw.get(key) not in (None, values[0]):
-            raise ConfigError(f"{key} is not the same for all workers; Baton has one, so give it at the top level only")
+            raise ConfigError(
+                f"{key} is not the same for all workers; Baton has one, so give it at the top level only"
+            )
         hoisted[key] = values[0]
     return raw | sections | hoisted
 
@@ -230,9 +275,13 @@ def _count_instances(sections: dict[Role, Settings], raw: Settings) -> None:
     for role, section in sections.items():
         urls_path = f"{role.section_key}.urls"
         listed = read_value(_lookup(raw, urls_path) or [], list[str], urls_path)
-        count = section.setdefault("num_instances", len(listed or section.get("instances", [])) or 1)
+        count = section.setdefault(
+            "num_instances", len(listed or section.get("instances", [])) or 1
+        )
         if not 0 <= count <= MAX_INSTANCES:
-            raise ConfigError(f"{role.section_key}.num_instances must be from 0 to {MAX_INSTANCES}, not {count}")
+            raise ConfigError(
+                f"{role.section_key}.num_instances must be from 0 to {MAX_INSTANCES}, not {count}"
+            )
         urls[role] = listed[:count]
 
     has_mixed = Role.MIXED in sections and sections[Role.MIXED]["num_instances"] > 0
@@ -242,7 +291,9 @@ def _count_instances(sections: dict[Role, Settings], raw: Settings) -> None:
     # In TensorRT-LLM, one URL under both roles is one server that does both.
     shared = len(set(urls[Role.CONTEXT]) & set(urls[Role.GENERATION]))
     if shared and any(section.get("instances") for section in sections.values()):
-        raise ConfigError("`instances` cannot be combined with a URL under both roles: use mixed_servers instead")
+        raise ConfigError(
+            "`instances` cannot be combined with a URL under both roles: use mixed_servers instead"
+        )
     of_both = _merge(context, generation) if shared else {}
     mixed = sections.setdefault(Role.MIXED, of_both | {"num_instances": 0, "instances": []})
     mixed["num_instances"] += shared
@@ -256,11 +307,15 @@ def _resolve(section: Settings, where: str) -> SectionConfig:
     overrides = section.pop("instances", [])
     _build(SectionConfig, section, where)
     if 0 < count < len(overrides):
-        raise ConfigError(f"{where}.instances has {len(overrides)} entries, but num_instances is {count}")
+        raise ConfigError(
+            f"{where}.instances has {len(overrides)} entries, but num_instances is {count}"
+        )
     instances = []
     for index in range(count):
         override = overrides[index] if index < len(overrides) else {}
-        instances.append(_build(WorkerConfig, _merge(section, override), f"{where}.instances[{index}]"))
+        instances.append(
+            _build(WorkerConfig, _merge(section, override), f"{where}.instances[{index}]")
+        )
     return _build(SectionConfig, section | {"instances": instances}, where)
 
 

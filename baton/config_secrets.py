@@ -12,9 +12,11 @@ SECRET_KEYS = ("api_key", "internal_request_auth_key")
 _SECRET_NAME = r"[\w-]{0,32}(api[-_ ]?key|auth[-_]key)"
 # A secret's setting inside other text.
 _EMBEDDED_SECRET = re.compile(
-    rf"^[ \t]*{_SECRET_NAME}[ \t]*[:=]"  # as a line of its own, in a block that it was indented into
+    # as a line of its own, in a block that it was indented into
+    rf"^[ \t]*{_SECRET_NAME}[ \t]*[:=]"
     rf"|\A{_SECRET_NAME}[^\w./-]"  # at the start, as in `api_key SECRET`
-    rf"|[\s,;]{_SECRET_NAME}[ \t]*[:=]\s*+\S++\s*+\Z",  # at the end, as in `model: m api_key:SECRET`
+    # at the end, as in `model: m api_key:SECRET`
+    rf"|[\s,;]{_SECRET_NAME}[ \t]*[:=]\s*+\S++\s*+\Z",
     re.IGNORECASE | re.MULTILINE,
 )
 _WORKER_LEVELS = ("", "context_servers", "generation_servers", "mixed_servers", "instances")
@@ -34,8 +36,15 @@ def refuse_misplaced_secrets(settings: Mapping[str, Any]) -> None:
             continue
         seen.add(id(item))
         if isinstance(item, str) and _EMBEDDED_SECRET.search(item):
-            way_round = ". A template that really has such a line can be given as a file" if "{" in item else ""
-            raise error_at(item, f"a secret's setting has become part of other text. {_HOW_TO_WRITE}{way_round}")
+            way_round = (
+                ". A template that really has such a line can be given as a file"
+                if "{" in item
+                else ""
+            )
+            raise error_at(
+                item,
+                f"a secret's setting has become part of other text. {_HOW_TO_WRITE}{way_round}",
+            )
         if isinstance(item, list | tuple):
             pending.extend((parent, each) for each in item)
         if not isinstance(item, Mapping):
@@ -61,4 +70,6 @@ def is_safe_to_print(key: object, value: object, known_keys: Iterable[str]) -> b
 
 
 def _resembles(key: object, names: Iterable[str]) -> bool:
-    return isinstance(key, str) and bool(difflib.get_close_matches(key.lower(), names, n=1, cutoff=0.8))
+    return isinstance(key, str) and bool(
+        difflib.get_close_matches(key.lower(), names, n=1, cutoff=0.8)
+    )

@@ -26,7 +26,8 @@ _SYNONYMS = {
     "float8e4m3fn": "fp8",
     "gpu": "cuda",
     "llama3json": "llama3",
-    "conversation": "kv_cache_aware",  # TensorRT-LLM's router that keeps a chat with the worker that has its KV
+    # TensorRT-LLM's router that keeps a chat with the worker that has its KV
+    "conversation": "kv_cache_aware",
     "auto": "NGram",  # the drafter that TensorRT-LLM's AUTO stands for
 }
 _CHOICE_ADVICE = {
@@ -45,13 +46,22 @@ def read_value(value: Any, kind: Any, path: str) -> Any:
     kind = next((each for each in kinds if is_list and get_origin(each) is list), kinds[0])
     if get_origin(kind) is list:
         items = value if is_list else [value]
-        return [read_value(item, get_args(kind)[0], f"{path}[{index}]") for index, item in enumerate(items)]
+        return [
+            read_value(item, get_args(kind)[0], f"{path}[{index}]")
+            for index, item in enumerate(items)
+        ]
     if get_origin(kind) is dict:
         if not isinstance(value, Mapping) or not all(isinstance(name, str) for name in value):
             raise error_at(value, f"{path} must hold `name: value` settings")
         if None in value.values():
-            raise error_at(next(name for name in value if value[name] is None), f"a name under {path} has no value")
-        return {str(name): read_value(item, get_args(kind)[1], f"{path}.{name}") for name, item in value.items()}
+            raise error_at(
+                next(name for name in value if value[name] is None),
+                f"a name under {path} has no value",
+            )
+        return {
+            str(name): read_value(item, get_args(kind)[1], f"{path}.{name}")
+            for name, item in value.items()
+        }
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
     if type(value) in kinds and not isinstance(value, str):
@@ -79,7 +89,9 @@ def _expand_variables(text: str, path: str) -> str:
     if path == "chat_template" and ("{{" in text or "{%" in text):
         return text
     if "${" in _VARIABLE.sub("", text):
-        raise error_at(text, f"{path} has a ${{ that is not a variable; write ${{NAME}}, with no default value")
+        raise error_at(
+            text, f"{path} has a ${{ that is not a variable; write ${{NAME}}, with no default value"
+        )
 
     def value_of(match: re.Match[str]) -> str:
         name = match[1] or match[2]
@@ -88,7 +100,9 @@ def _expand_variables(text: str, path: str) -> str:
         if match[2] and path == "api_key":  # it may be the key itself, and not a name
             problem = "api_key starts with $, so it names an environment variable, which is not set or is empty"
             raise error_at(text, f"{problem}; give a key that starts with $ in BATON_API_KEY")
-        raise error_at(text, f"{path} names the environment variable {name}, which is not set or is empty")
+        raise error_at(
+            text, f"{path} names the environment variable {name}, which is not set or is empty"
+        )
 
     return _VARIABLE.sub(value_of, text)
 
@@ -98,7 +112,11 @@ def _read_choice(written: Any, word: str, choices: tuple[str, ...], path: str) -
     for choice in choices:
         if _normalized(choice) == name or _SYNONYMS.get(name) == choice:
             return choice
-    shown = repr(written) if isinstance(written, str) and re.fullmatch(r"[\w.-]+", written) else "the value"
+    shown = (
+        repr(written)
+        if isinstance(written, str) and re.fullmatch(r"[\w.-]+", written)
+        else "the value"
+    )
     advice = _CHOICE_ADVICE.get(path.rpartition(".")[2], "")
     raise error_at(written, f"{path}: {shown} is not one of {', '.join(choices)}{advice}")
 
@@ -110,7 +128,9 @@ def _normalized(choice: str) -> str:
 def _read_number(written: Any, word: str, kind: type, path: str) -> int | float:
     digits = word.replace("_", "")
     if re.fullmatch(r"[-+]?0[0-9]+", digits):
-        raise error_at(written, f"{path} has a leading zero, which some tools read as octal; remove it")
+        raise error_at(
+            written, f"{path} has a leading zero, which some tools read as octal; remove it"
+        )
     if re.fullmatch(r"0x[0-9a-f]+", digits):
         return kind(int(digits, 16))
     if kind is float:

@@ -76,7 +76,8 @@ def parse_yaml(content: bytes | str, origin: str) -> Any:
         message = f"{origin} {problem} at offset {error.position}; save it as plain UTF-8"
     except RecursionError:
         message = f"{origin}: not valid YAML: it is nested too deeply"
-    except (ValueError, OverflowError):  # PyYAML lets these through for an escape such as "\UFFFFFFFF"
+    # PyYAML lets these through for an escape such as "\UFFFFFFFF"
+    except (ValueError, OverflowError):
         message = f"{origin}: not valid YAML: {_EXPLANATIONS['escape']}"
     raise ConfigError(message)  # outside the handlers, so that it has no __context__
 
@@ -117,7 +118,10 @@ class _Loader(yaml.SafeLoader):
     def scan_plain(self) -> Any:
         token = super().scan_plain()
         if "\N{NO-BREAK SPACE}" in token.value:
-            self._refuse(token.start_mark, "this line has a no-break space, as web pages do; type a plain space")
+            self._refuse(
+                token.start_mark,
+                "this line has a no-break space, as web pages do; type a plain space",
+            )
         # Before a colon PyYAML has an error of its own, at a better place.
         if token.end_mark.line > token.start_mark.line and self.peek() != ":":
             self._refuse(
@@ -136,7 +140,10 @@ class _Loader(yaml.SafeLoader):
             if key.value in first_lines:
                 is_name = re.fullmatch(r"[a-z_]+", key.value) and not value.tag.endswith(":null")
                 shown = f"the key {key.value!r}" if is_name else "this key"
-                self._refuse(key.start_mark, f"{shown} is given twice, first in line {first_lines[key.value]}")
+                self._refuse(
+                    key.start_mark,
+                    f"{shown} is given twice, first in line {first_lines[key.value]}",
+                )
             first_lines[key.value] = key.start_mark.line + 1
         return node
 
@@ -149,7 +156,9 @@ class _Loader(yaml.SafeLoader):
         raise ConfigError(f"{_position(self._origin, mark)}: not valid YAML: {problem}")
 
     yaml_constructors: ClassVar[dict[Any, Any]] = {
-        **dict.fromkeys([f"{_TAG_PREFIX}{name}" for name in ("str", "int", "float", "bool")], _construct_text),
+        **dict.fromkeys(
+            [f"{_TAG_PREFIX}{name}" for name in ("str", "int", "float", "bool")], _construct_text
+        ),
         f"{_TAG_PREFIX}null": yaml.SafeLoader.construct_yaml_null,
         f"{_TAG_PREFIX}seq": yaml.SafeLoader.construct_yaml_seq,
         f"{_TAG_PREFIX}map": yaml.SafeLoader.construct_yaml_map,

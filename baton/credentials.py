@@ -14,7 +14,8 @@ API_KEY_VARIABLE = "BATON_API_KEY"
 # A wish for no key, or what stands in a file where a key was to be filled in.
 _NO_KEY = re.compile(r"true|false|yes|no|on|off|none|null|0|1", re.IGNORECASE)
 _PLACEHOLDER = re.compile(
-    r"\$\{\w+\}|\$\(.*\)|\{\{.*\}\}|%\w+%|\$env:\w+|os\.environ/\w+|<.*>|change[-_]?me", re.IGNORECASE
+    r"\$\{\w+\}|\$\(.*\)|\{\{.*\}\}|%\w+%|\$env:\w+|os\.environ/\w+|<.*>|change[-_]?me",
+    re.IGNORECASE,
 )
 
 
@@ -30,7 +31,9 @@ def refuse_placeholder_key(key: str, source: str) -> None:
 
 def require_usable_key(key: str, source: str) -> None:
     if not re.fullmatch(r"[!-~]{1,1024}", key):
-        raise ConfigError(f"{source} must be 1 to 1024 printable ASCII characters, with no space or line end")
+        raise ConfigError(
+            f"{source} must be 1 to 1024 printable ASCII characters, with no space or line end"
+        )
 
 
 def key_metadata(api_key: str | None) -> list[tuple[str, str]]:
@@ -56,9 +59,12 @@ def tls_credentials(ca_file: str | os.PathLike[str] | None) -> grpc.ChannelCrede
     ca_file = Path(ca_file).expanduser()
     try:
         authorities = ca_file.read_text("utf-8-sig", errors="replace").encode()
-        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(ca_file)  # gRPC would only fail to connect
+        # gRPC would only fail to connect
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(ca_file)
     except ssl.SSLError as error:
-        raise ConfigError(f"the CA file {ca_file} holds no PEM certificate, or a damaged one") from error
+        raise ConfigError(
+            f"the CA file {ca_file} holds no PEM certificate, or a damaged one"
+        ) from error
     except OSError as error:
         raise ConfigError(f"cannot read the CA file {ca_file}: {error.strerror}") from error
     return grpc.ssl_channel_credentials(authorities)

@@ -11,8 +11,10 @@ class Image:
     """Give either `data` or `embeddings`."""
 
     data: bytes = field(default=b"", repr=False)  # an image file
-    embeddings: bytes = field(default=b"", repr=False)  # what the vision tower would give: rows of float32
-    grid: tuple[int, int] | None = None  # rows and columns of `embeddings`: tokens for Qwen2-VL, tiles for SmolVLM
+    # what the vision tower would give: rows of float32
+    embeddings: bytes = field(default=b"", repr=False)
+    # rows and columns of `embeddings`: tokens for Qwen2-VL, tiles for SmolVLM
+    grid: tuple[int, int] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +32,7 @@ class EncoderInput:
 class Pooling:
     """What an encoder-only model gives back. A setting left at None is the model's own."""
 
-    method: PoolingMethod | None = None  # "none" is a row for each token, and "score" a classifier's logits
+    # "none" is a row for each token, and "score" a classifier's logits
+    method: PoolingMethod | None = None
     normalize: bool | None = None  # each row to length 1
     truncate: bool = False  # a text that is too long is cut, not refused

@@ -10,7 +10,8 @@ from baton.request import DEFAULT_RETENTION_PRIORITY, Draft, OutputConfig, Reten
 from baton.response import Embeddings, FinishReason, LogProb
 
 BlockHash = bytes
-ENCODED_ID = sys.maxunicode  # stands in a prompt for a row of an encoder's output; above every vocabulary
+# stands in a prompt for a row of an encoder's output; above every vocabulary
+ENCODED_ID = sys.maxunicode
 _MAX_HASHES_PER_CHANGE = 4096
 
 
@@ -37,7 +38,11 @@ class SamplingParams:
 
     @property
     def has_penalties(self) -> bool:
-        return self.repetition_penalty != 1 or self.presence_penalty != 0 or self.frequency_penalty != 0
+        return (
+            self.repetition_penalty != 1
+            or self.presence_penalty != 0
+            or self.frequency_penalty != 0
+        )
 
 
 class LogitBias(NamedTuple):
@@ -63,7 +68,8 @@ class LogitsRules:
     top_p_decay: TopPDecay | None = None
     post_processors: tuple[str, ...] = ()
     grammar: str | None = None  # for llguidance
-    allowed: tuple[bytes, ...] = ()  # for each token in turn, a bit for each ID that it may be; the last goes on
+    # for each token in turn, a bit for each ID that it may be; the last goes on
+    allowed: tuple[bytes, ...] = ()
 
 
 class BeamSettings(NamedTuple):
@@ -99,7 +105,8 @@ class VirtualTokens(NamedTuple):
 class MultiModalItem(NamedTuple):
     """An image, or an encoder's input. The model's tower turns it into rows, which have places in the prompt."""
 
-    kind: Literal["image", "rows", "tokens", "features"]  # a file, float32 that needs no tower, int32, or float32
+    # a file, float32 that needs no tower, int32, or float32
+    kind: Literal["image", "rows", "tokens", "features"]
     data: bytes
     digest: bytes  # of all that its rows depend on
     places: tuple[tuple[int, int], ...]  # starts and ends, which its rows fill in order
@@ -139,13 +146,16 @@ class TokenizedRequest:
     lora: LoraWeights | None = None
     virtual: VirtualTokens | None = None
     media: tuple[MultiModalItem, ...] = ()
-    num_encoded: int = 0  # the prompt's first places, which are ENCODED_ID and hold the KV of cross-attention
+    # the prompt's first places, which are ENCODED_ID and hold the KV of cross-attention
+    num_encoded: int = 0
     pooling: PoolingParams | None = None
 
     def without_virtual(self, token_ids: list[int]) -> list[int]:
         if not (self.virtual or self.num_encoded):
             return token_ids
-        return list(filter((self.virtual.first_id if self.virtual else ENCODED_ID).__gt__, token_ids))
+        return list(
+            filter((self.virtual.first_id if self.virtual else ENCODED_ID).__gt__, token_ids)
+        )
 
     @property
     def scores_prompt(self) -> bool:
@@ -165,7 +175,8 @@ class Prefill:
 
     key: RequestKey
     tokenized: TokenizedRequest
-    awaited_by: str | None = None  # that worker's Pull, or a Cancel, is sure to come, so the hold needs no lease
+    # that worker's Pull, or a Cancel, is sure to come, so the hold needs no lease
+    awaited_by: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -232,8 +243,14 @@ class KvPart(NamedTuple):
 
     def within(self, outer: "KvPart") -> "KvPart":
         """Counted from the start of that one."""
-        layer, head = outer.first_layer, outer.first_head
-        return KvPart(self.first_layer - layer, self.end_layer - layer, self.first_head - head, self.end_head - head)
+        layer = outer.first_layer
+        head = outer.first_head
+        return KvPart(
+            self.first_layer - layer,
+            self.end_layer - layer,
+            self.first_head - head,
+            self.end_head - head,
+        )
 
     def overlap(self, other: "KvPart") -> "KvPart | None":
         layers = max(self.first_layer, other.first_layer), min(self.end_layer, other.end_layer)
@@ -265,14 +282,18 @@ class KvFormat(NamedTuple):
     windows: tuple[SlidingWindow | None, ...] = (None,)  # of each layer group
 
     def token_bytes(self, part: KvPart, group: int) -> int:
-        num_layers = sum(part.first_layer <= layer < part.end_layer for layer in self.layer_groups[group])
+        num_layers = sum(
+            part.first_layer <= layer < part.end_layer for layer in self.layer_groups[group]
+        )
         return num_layers * (part.end_head - part.first_head) * self.head_bytes
 
     def difference_from(self, other: "KvFormat") -> str:
         """What keeps KV from moving between the two, if anything does."""
         if self.weights != other.weights:
             return f"their weights differ (fingerprints {self.weights} and {other.weights})"
-        return "" if self.dtype == other.dtype else f"their dtypes are {self.dtype} and {other.dtype}"
+        return (
+            "" if self.dtype == other.dtype else f"their dtypes are {self.dtype} and {other.dtype}"
+        )
 
 
 class LinkName(NamedTuple):
@@ -443,7 +464,8 @@ class CatchingUp:
 class Failed:
     key: RequestKey
     reason: str
-    is_invalid: bool = False  # the request's own rules are the cause, so another try would fail alike
+    # the request's own rules are the cause, so another try would fail alike
+    is_invalid: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -498,11 +520,17 @@ class KvChange(NamedTuple):
 
 
 def kv_changes_of(
-    kind: KvEventKind, hashes: list[BlockHash], on_host: bool = False, priority: int = DEFAULT_RETENTION_PRIORITY
+    kind: KvEventKind,
+    hashes: list[BlockHash],
+    on_host: bool = False,
+    priority: int = DEFAULT_RETENTION_PRIORITY,
 ) -> list[KvChange]:
     """Each is small enough for a gRPC message."""
     starts = range(0, len(hashes), _MAX_HASHES_PER_CHANGE)
-    return [KvChange(kind, hashes[start : start + _MAX_HASHES_PER_CHANGE], on_host, priority) for start in starts]
+    return [
+        KvChange(kind, hashes[start : start + _MAX_HASHES_PER_CHANGE], on_host, priority)
+        for start in starts
+    ]
 
 
 @dataclass(frozen=True, slots=True)
@@ -539,8 +567,10 @@ class WorkerStats:
     memory: MemoryUsage = MemoryUsage()
     draft_tokens: int = 0  # that the model has checked
     accepted_draft_tokens: int = 0
-    commands_handled: int = 0  # the Prefill, Reserve and Generate commands whose effects these figures include
-    open_requests: int = 0  # that have not ended here, with or without blocks; unlike `requests`, always counted
+    # the Prefill, Reserve and Generate commands whose effects these figures include
+    commands_handled: int = 0
+    # that have not ended here, with or without blocks; unlike `requests`, always counted
+    open_requests: int = 0
 
 
 class RankProcess(NamedTuple):
@@ -579,17 +609,36 @@ class WorkerInfo:
         """How many tokens each of so many sequences can have here. They share the prompt's full blocks."""
         shared = prompt_length // self.tokens_per_block
         spare = self.num_blocks - shared
-        if width > 1:  # when they are computed again, each needs blocks for all its own tokens, whatever the window
+        # when they are computed again, each needs blocks for all its own tokens, whatever the
+        # window
+        if width > 1:
             spare = min([spare, *(size - min(shared, most) for size, most in self.narrower_pools)])
         blocks_each = shared + spare // width
         return min(self.max_seq_len, blocks_each * self.tokens_per_block) - prompt_length
 
 
 RequestCommand = Prefill | Reserve | Generate
-Command = RequestCommand | StopSequence | Cancel | ListBlocks | DropLora | SendTensors | PeerMessage | LinkMessage
+Command = (
+    RequestCommand
+    | StopSequence
+    | Cancel
+    | ListBlocks
+    | DropLora
+    | SendTensors
+    | PeerMessage
+    | LinkMessage
+)
 Output = Token | BeamStep | Failed  # what a draw leads to
 Event = (
-    Output | PromptScores | Received | Allocated | KvReceived | CatchingUp | ProgressEvent | PeerMessage | LinkMessage
+    Output
+    | PromptScores
+    | Received
+    | Allocated
+    | KvReceived
+    | CatchingUp
+    | ProgressEvent
+    | PeerMessage
+    | LinkMessage
 )
 
 

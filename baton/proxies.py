@@ -18,12 +18,17 @@ def chosen_proxy(proxy: str | None) -> str | None:
     url = proxy or os.environ.get(PROXY_VARIABLE)
     if not url:
         return None
-    if not _PROXY_URL.fullmatch(url):  # gRPC would connect directly. The URL is not shown, as it may hold a password.
-        raise ConfigError(f"{'proxy' if proxy else PROXY_VARIABLE} must be a URL such as http://proxy.example.com:3128")
+    # gRPC would connect directly. The URL is not shown, as it may hold a password.
+    if not _PROXY_URL.fullmatch(url):
+        raise ConfigError(
+            f"{'proxy' if proxy else PROXY_VARIABLE} must be a URL such as http://proxy.example.com:3128"
+        )
     return url
 
 
-def proxy_options(target: str, has_tls: bool, proxy: str | None = None) -> list[tuple[str, int | str]]:
+def proxy_options(
+    target: str, has_tls: bool, proxy: str | None = None
+) -> list[tuple[str, int | str]]:
     """The options that keep a channel to `target` away from a proxy that nobody chose for it.
 
     Left alone, gRPC sends every channel through `grpc_proxy`, `https_proxy` or `http_proxy`. Such a proxy cannot reach

@@ -30,7 +30,8 @@ class SamplingConfig:
     repetition_penalty: float | None = None  # counts the prompt and the output
     presence_penalty: float = 0.0  # counts the output
     frequency_penalty: float = 0.0  # counts the output
-    no_repeat_ngram_size: int = 0  # no run of this many tokens occurs twice in the prompt and the output
+    # no run of this many tokens occurs twice in the prompt and the output
+    no_repeat_ngram_size: int = 0
 
     top_p_decay: float = 1.0  # multiplies top_p after each token
     top_p_min: float = 0.0  # where the decay ends
@@ -39,7 +40,8 @@ class SamplingConfig:
     num_return_sequences: int | None = None  # None is one sequence, or all the beams
     beam_width: int = 1  # above 1, a beam search takes the place of sampling
     length_penalty: float = 1.0  # a finished beam's score is divided by its length to this power
-    beam_search_diversity_rate: float = 0.0  # the handicap of a token for each likelier one from the same beam
+    # the handicap of a token for each likelier one from the same beam
+    beam_search_diversity_rate: float = 0.0
     early_stopping: bool | Literal["never"] = False  # as in transformers
 
 
@@ -49,7 +51,8 @@ class OutputConfig:
 
     log_probs: int | None = None  # each token's, and those of this many of the likeliest
     prompt_log_probs: int | None = None  # the same for the prompt, from its second token on
-    normalize_log_probs: bool = False  # `log_probs` are of the distribution that was drawn from, not the model's own
+    # `log_probs` are of the distribution that was drawn from, not the model's own
+    normalize_log_probs: bool = False
     context_logits: bool = False
     generation_logits: bool = False
     encoder_output: bool = False
@@ -70,7 +73,8 @@ class GuidedDecoding:
 class ToolConfig:
     """The functions that a chat's answer may call."""
 
-    tools: list[dict[str, Any]]  # as OpenAI writes them: {"type": "function", "function": {"name": ..., ...}}
+    # as OpenAI writes them: {"type": "function", "function": {"name": ..., ...}}
+    tools: list[dict[str, Any]]
     choice: Literal["auto", "none", "required"] = "auto"
     name: str | None = None  # the answer is one call of this function
     parallel_calls: bool = True  # whether an answer may have several calls
@@ -84,7 +88,8 @@ class RetentionRange:
     start: int = 0
     end: int | None = None  # None is the end of the prompt
     priority: int = DEFAULT_RETENTION_PRIORITY  # from 0 to 100; lower is evicted first
-    duration_ms: float | None = None  # so long after the request has let go of a block, its priority returns to 35
+    # so long after the request has let go of a block, its priority returns to 35
+    duration_ms: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,8 +107,10 @@ class Draft:
 
     token_ids: list[int]
     verify_only: bool = False  # the answer ends with its first token that is not the draft's
-    logits: bytes | None = field(default=None, repr=False)  # that each token was drawn from, as in `Logits.data`
-    acceptance_threshold: float | None = None  # on a token's probability, divided by that in `logits` if there are any
+    # that each token was drawn from, as in `Logits.data`
+    logits: bytes | None = field(default=None, repr=False)
+    # on a token's probability, divided by that in `logits` if there are any
+    acceptance_threshold: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -121,18 +128,23 @@ class Request:
 
     input_token_ids: list[int] | None = None
     prompt: str | None = None
-    messages: list[dict[str, Any]] | None = None  # role, content; name, tool_calls, tool_call_id, reasoning_content
+    # role, content; name, tool_calls, tool_call_id, reasoning_content
+    messages: list[dict[str, Any]] | None = None
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     tools: ToolConfig | None = None
     separate_reasoning: bool = False  # a chat model's thoughts go to `reasoning`, not to `text`
-    position_ids: list[int] | None = None  # one for each prompt token; the output counts on from the last
-    truncate_prompt_tokens: int | None = None  # keeps so many of the prompt's last tokens; -1 keeps all that fit
+    # one for each prompt token; the output counts on from the last
+    position_ids: list[int] | None = None
+    # keeps so many of the prompt's last tokens; -1 keeps all that fit
+    truncate_prompt_tokens: int | None = None
 
-    images: list[Image] = field(default_factory=list)  # one for each image part of `messages`, or image token
+    # one for each image part of `messages`, or image token
+    images: list[Image] = field(default_factory=list)
     encoder_input: EncoderInput | None = None
     language: str | None = None  # picks a language adapter, or says what is spoken
     pooling: Pooling | None = None
-    text_pair: str | None = None  # for an encoder-only model: the text that `prompt` is compared with
+    # for an encoder-only model: the text that `prompt` is compared with
+    text_pair: str | None = None
     token_type_ids: list[int] | None = None  # likewise: one for each of `input_token_ids`
 
     max_tokens: int | None = None  # None allows the rest of the context
@@ -140,11 +152,15 @@ class Request:
     output: OutputConfig = field(default_factory=OutputConfig)
 
     guided_decoding: GuidedDecoding | None = None
-    bad_words: list[list[int]] = field(default_factory=list)  # runs of token IDs that are never completed
-    bad_strings: list[str] = field(default_factory=list)  # the same as text, with a space in front and without
-    embedding_bias: list[float] | None = None  # added to the logits; one number for each token of the vocabulary
+    # runs of token IDs that are never completed
+    bad_words: list[list[int]] = field(default_factory=list)
+    # the same as text, with a space in front and without
+    bad_strings: list[str] = field(default_factory=list)
+    # added to the logits; one number for each token of the vocabulary
+    embedding_bias: list[float] | None = None
     logit_bias: dict[int, float] = field(default_factory=dict)  # the same for a few token IDs
-    logits_post_processors: list[str] = field(default_factory=list)  # names from the cluster's config
+    # names from the cluster's config
+    logits_post_processors: list[str] = field(default_factory=list)
 
     draft: Draft | None = None
     adapter: str | Adapter | None = None  # a string names one that the cluster has loaded

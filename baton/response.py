@@ -9,7 +9,8 @@ from typing import Any
 from baton.errors import BatonError, InvalidRequestError, UnavailableError
 from baton.request import ContextPhaseParams
 
-OUT_OF_TRIES = "given up after"  # how the error of a request that has used up max_request_tries begins
+# how the error of a request that has used up max_request_tries begins
+OUT_OF_TRIES = "given up after"
 
 
 class FinishReason(StrEnum):
@@ -75,7 +76,12 @@ class _Rows:
 
     @property
     def __array_interface__(self) -> dict[str, Any]:
-        return {"version": 3, "shape": (len(self), self._width), "typestr": "<f4", "data": self.data}
+        return {
+            "version": 3,
+            "shape": (len(self), self._width),
+            "typestr": "<f4",
+            "data": self.data,
+        }
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -128,7 +134,8 @@ class Result:
     text: str  # the text that is new in this response
     is_final: bool  # the phase's last response
     finish_reason: FinishReason | None = None  # None while the answer goes on
-    stop_reason: str | list[int] | None = None  # with STOP_WORDS: the string or the token IDs that matched
+    # with STOP_WORDS: the string or the token IDs that matched
+    stop_reason: str | list[int] | None = None
     context_phase_params: ContextPhaseParams | None = None
     usage: Usage | None = None  # in final results
     timings: Timings | None = None  # likewise, with `return_timings`
@@ -136,17 +143,20 @@ class Result:
     sequence_index: int = 0
     is_sequence_final: bool = False  # this sequence's last response in the phase
     decoding_iterations: int = 0  # the steps that have given this sequence tokens so far
-    beams: list[Beam] = field(default_factory=list)  # of a beam search, best first; `text` is the best one's
+    # of a beam search, best first; `text` is the best one's
+    beams: list[Beam] = field(default_factory=list)
     reasoning: str = ""  # new, as `text` is
     tool_calls: list[ToolCall] = field(default_factory=list)  # likewise
 
     # What OutputConfig asked for. The lists have an entry for each beam.
     log_probs: list[list[LogProb]] = field(default_factory=list)  # of the new tokens
     cum_log_probs: list[float] = field(default_factory=list)  # of all the tokens so far
-    generation_logits: list[Logits] = field(default_factory=list)  # that the new tokens were chosen from
+    # that the new tokens were chosen from
+    generation_logits: list[Logits] = field(default_factory=list)
     prompt_log_probs: list[LogProb] = field(default_factory=list)  # in the request's first result
     context_logits: Logits | None = None  # likewise; row i follows prompt token i
-    embeddings: Embeddings | None = None  # likewise: an encoder's output, which is all that an encoder-only model gives
+    # likewise: an encoder's output, which is all that an encoder-only model gives
+    embeddings: Embeddings | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -157,7 +167,8 @@ class Response:
     client_id: int | None = None
     result: Result | None = None
     error: str | None = None
-    is_invalid: bool = False  # the error is the request's own fault, so sending it again will not help
+    # the error is the request's own fault, so sending it again will not help
+    is_invalid: bool = False
 
     @property
     def is_final(self) -> bool:

@@ -52,7 +52,10 @@ def _reasoning_format(value: Any) -> str:
     parser = read_value(value, str, "reasoning_parser")
     if parser not in ("auto", *_THINK_TAG_PARSERS):
         known = ", ".join(_THINK_TAG_PARSERS)
-        raise error_at(value, f"reasoning_parser cannot be honoured: Baton parses only <think> tags, as {known} do")
+        raise error_at(
+            value,
+            f"reasoning_parser cannot be honoured: Baton parses only <think> tags, as {known} do",
+        )
     return "auto" if parser == "auto" else "think"
 
 
@@ -73,7 +76,9 @@ MAPPED = {
         "build_config.max_beam_width": Mapped("max_beam_width", is_fallback=True),
         "build_config.max_num_tokens": Mapped("max_num_tokens", is_fallback=True),
         "build_config.max_seq_len": Mapped("max_seq_len", is_fallback=True),
-        "disagg_cluster.minimal_instances.context_servers": Mapped("context_servers.num_instances", is_fallback=True),
+        "disagg_cluster.minimal_instances.context_servers": Mapped(
+            "context_servers.num_instances", is_fallback=True
+        ),
         "disagg_cluster.minimal_instances.generation_servers": Mapped(
             "generation_servers.num_instances", is_fallback=True
         ),
@@ -96,34 +101,58 @@ CLUSTER_WIDE = (
 )  # fmt: skip
 
 _OWN_TOKENIZER = "Baton uses the tokenizer in the model's own files"
-_ONLY_QUANTIZATION = "Baton reads FP8 from the checkpoint; see also `quantization` and `kv_cache_config.dtype`"
+_ONLY_QUANTIZATION = (
+    "Baton reads FP8 from the checkpoint; see also `quantization` and `kv_cache_config.dtype`"
+)
 _NO_DISK_CACHE = "Baton keeps no KV on disk; host_cache_size keeps it in host memory"
 _EXACT_ACCEPTANCE = "Baton accepts only the draft tokens that the model would have chosen"
 
 # To ignore one of these would change answers, use other resources than were asked for, or leave other software waiting.
 UNSUPPORTED = {
     "": {
-        "allow_request_chat_template": Unsupported("a request cannot bring a template; set chat_template"),
+        "allow_request_chat_template": Unsupported(
+            "a request cannot bring a template; set chat_template"
+        ),
         "auto_parallel": Unsupported("set tensor_parallel_size and pipeline_parallel_size"),
-        "batched_logits_processor": Unsupported("name the function under batched_logits_post_processors"),
-        "batching_type": Unsupported("set scheduler_config.capacity_scheduler_policy", ("inflight",)),
+        "batched_logits_processor": Unsupported(
+            "name the function under batched_logits_post_processors"
+        ),
+        "batching_type": Unsupported(
+            "set scheduler_config.capacity_scheduler_policy", ("inflight",)
+        ),
         "checkpoint_format": Unsupported("Baton reads Hugging Face checkpoints", ("hf",)),
         "checkpoint_loader": Unsupported("Baton reads Hugging Face checkpoints"),
-        "context_parallel_size": Unsupported("Baton has no context parallelism; use tensor_parallel_size", ("1",)),
+        "context_parallel_size": Unsupported(
+            "Baton has no context parallelism; use tensor_parallel_size", ("1",)
+        ),
         "custom_tokenizer": Unsupported(_OWN_TOKENIZER),
         "decoding_config": Unsupported("use speculative_config"),
         "disable_mm_encoder": Unsupported("Baton always loads a model's vision tower"),
-        "disagg_coordinator_url": Unsupported("Baton starts its own workers and joins no coordinator"),
-        "encode_only": Unsupported("Baton finds out from the checkpoint whether a model is an encoder"),
-        "env_overrides": Unsupported("put NCCL's variables under nccl_env, and others in Baton's environment"),
+        "disagg_coordinator_url": Unsupported(
+            "Baton starts its own workers and joins no coordinator"
+        ),
+        "encode_only": Unsupported(
+            "Baton finds out from the checkpoint whether a model is an encoder"
+        ),
+        "env_overrides": Unsupported(
+            "put NCCL's variables under nccl_env, and others in Baton's environment"
+        ),
         "force_dynamic_quantization": Unsupported(_ONLY_QUANTIZATION),
-        "generation_config": Unsupported("a request's own fields replace the model's sampling defaults", ("auto",)),
-        "kv_cache_compression_config": Unsupported("Baton does not compress KV; kv_cache_config.dtype: fp8 halves it"),
-        "kv_connector_config": Unsupported("Baton has no KV connectors; see kv_cache_config.host_cache_size"),
+        "generation_config": Unsupported(
+            "a request's own fields replace the model's sampling defaults", ("auto",)
+        ),
+        "kv_cache_compression_config": Unsupported(
+            "Baton does not compress KV; kv_cache_config.dtype: fp8 halves it"
+        ),
+        "kv_connector_config": Unsupported(
+            "Baton has no KV connectors; see kv_cache_config.host_cache_size"
+        ),
         "mm_encoder_only": Unsupported("Baton has no workers that only encode images"),
         "model_kwargs": Unsupported("change config.json in a copy of the checkpoint"),
         "normalize_log_probs": Unsupported("Baton's log-probs are not divided by the length"),
-        "perf_metrics_output_dir": Unsupported("Baton writes no such files; use log_requests or /metrics"),
+        "perf_metrics_output_dir": Unsupported(
+            "Baton writes no such files; use log_requests or /metrics"
+        ),
         "post_processor_hook": Unsupported("Baton has no hook on an answer's text"),
         "quant_config": Unsupported(_ONLY_QUANTIZATION),
         "ray_placement_config": Unsupported("place workers with accelerator_type and resources"),
@@ -136,8 +165,12 @@ UNSUPPORTED = {
     "kv_cache_config": {
         "disk_cache_path": Unsupported(_NO_DISK_CACHE),
         "disk_cache_size": Unsupported(_NO_DISK_CACHE),
-        "kv_events_config": Unsupported("Baton streams KV events over its own gRPC API, and not over ZeroMQ"),
-        "max_gpu_total_bytes": Unsupported("limit the pool with max_tokens or free_gpu_memory_fraction"),
+        "kv_events_config": Unsupported(
+            "Baton streams KV events over its own gRPC API, and not over ZeroMQ"
+        ),
+        "max_gpu_total_bytes": Unsupported(
+            "limit the pool with max_tokens or free_gpu_memory_fraction"
+        ),
     },
     "lora_config": {
         "lora_ckpt_source": Unsupported("Baton reads adapters in PEFT's format", ("hf",)),

@@ -24,15 +24,22 @@ _GREEDY = Request(sampling=SamplingConfig(temperature=0), ignore_eos=True)
 def tokens_a_second(client: Client, requests: list[Request]) -> float:
     """Of prompts and answers together."""
     began = time.perf_counter()
-    usages = [each.result.usage for [each] in client.run(requests).values() if each.result and each.result.usage]
+    usages = [
+        each.result.usage
+        for [each] in client.run(requests).values()
+        if each.result and each.result.usage
+    ]
     seconds = time.perf_counter() - began
-    if [(each.cached_tokens, each.output_tokens) for each in usages] != [(0, each.max_tokens) for each in requests]:
+    if [(each.cached_tokens, each.output_tokens) for each in usages] != [
+        (0, each.max_tokens) for each in requests
+    ]:
         raise BenchmarkError("a prompt was cached, or an answer ended early")
     return sum(each.prompt_tokens + each.output_tokens for each in usages) / seconds
 
 
 def compare(client: Client, count: int, repeats: int) -> None:
-    rng, sides = random.Random(0), ([None] * count, [Adapter(task_id=index) for index in range(count)])
+    rng = random.Random(0)
+    sides = ([None] * count, [Adapter(task_id=index) for index in range(count)])
     print_header("Tokens in, out", "Base, tokens/s", "Adapters, tokens/s", "Ratio")
     for length, max_tokens in LENGTHS:
         rates: list[list[float]] = [[], []]
@@ -40,23 +47,37 @@ def compare(client: Client, count: int, repeats: int) -> None:
             for side in (repeat % 2, 1 - repeat % 2):
                 prompts = {index: rng.choices(range(100, 1000), k=length) for index in range(count)}
                 requests = [
-                    replace(_GREEDY, input_token_ids=prompts[index], max_tokens=max_tokens, adapter=adapter)
+                    replace(
+                        _GREEDY,
+                        input_token_ids=prompts[index],
+                        max_tokens=max_tokens,
+                        adapter=adapter,
+                    )
                     for index, adapter in enumerate(sides[side])
                 ]
                 rates[side].append(tokens_a_second(client, requests))
         base, adapted = (each[1:] for each in rates)  # the first round warms up
         ratios = [with_them / without for without, with_them in zip(base, adapted, strict=True)]
         print_row(
-            f"{length}, {max_tokens}", median_and_range(base), median_and_range(adapted), median_and_range(ratios, 2)
+            f"{length}, {max_tokens}",
+            median_and_range(base),
+            median_and_range(adapted),
+            median_and_range(ratios, 2),
         )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.adapters", description=__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--adapters", type=positive, default=8, metavar="N", help="default: %(default)s")
-    parser.add_argument("--rank", type=positive, default=16, metavar="R", help="default: %(default)s")
-    parser.add_argument("--split", action="store_true", help="a context and a generation worker, not a mixed one")
+    parser.add_argument(
+        "--adapters", type=positive, default=8, metavar="N", help="default: %(default)s"
+    )
+    parser.add_argument(
+        "--rank", type=positive, default=16, metavar="R", help="default: %(default)s"
+    )
+    parser.add_argument(
+        "--split", action="store_true", help="a context and a generation worker, not a mixed one"
+    )
     add_repeats(parser)
     arguments = parser.parse_args()
     settings: dict[str, object] = {"model": arguments.model, "port": 0, "grpc_port": 0}
@@ -66,7 +87,9 @@ def main() -> None:
         spec = ModelFiles(ModelSource(load_config(settings))).spec
         for index in range(arguments.adapters):
             with tempfile.TemporaryDirectory() as folder:
-                client.load_adapter(index, save_files(Path(folder), *random_lora(spec, arguments.rank, seed=index)))
+                client.load_adapter(
+                    index, save_files(Path(folder), *random_lora(spec, arguments.rank, seed=index))
+                )
         compare(client, arguments.adapters, arguments.repeats)
 
 

@@ -33,7 +33,11 @@ class Echo(BatonServicer):
 def write_input(path: Path, num_lines: int) -> None:
     with path.open("w") as file:
         for index in range(num_lines):
-            call = {"custom_id": f"request-{index}", "url": "/v1/completions", "body": {"prompt": PROMPT}}
+            call = {
+                "custom_id": f"request-{index}",
+                "url": "/v1/completions",
+                "body": {"prompt": PROMPT},
+            }
             print(json.dumps(call), file=file)
 
 
@@ -63,9 +67,20 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             source = Path(folder, "in.jsonl")
             write_input(source, num_lines)
-            command = [sys.executable, "-m", "orchestrator", "batch", str(source), "-o", f"{folder}/out.jsonl"]
+            command = [
+                sys.executable,
+                "-m",
+                "orchestrator",
+                "batch",
+                str(source),
+                "-o",
+                f"{folder}/out.jsonl",
+            ]
             peaks = [peak_resident_bytes([*command, "--server", address]) for _ in range(2)]
-            print_row(f"{num_lines:,}", *(f"{size / 1e6:,.0f}" for size in (source.stat().st_size, *peaks)))
+            print_row(
+                f"{num_lines:,}",
+                *(f"{size / 1e6:,.0f}" for size in (source.stat().st_size, *peaks)),
+            )
     server.stop(None)
 
 

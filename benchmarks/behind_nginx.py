@@ -21,7 +21,8 @@ from benchmarks.errors import BenchmarkError, clean_exit
 from benchmarks.server import BATON_COMMAND, POLL_SECONDS, running, workers
 from benchmarks.tables import print_header, print_row
 
-TOKENS, TOKENS_BEFORE_FAULT = 400, 20
+TOKENS = 400
+TOKENS_BEFORE_FAULT = 20
 BODY = {"prompt": "A relay race is", "max_tokens": TOKENS, "ignore_eos": True, "stream": True}
 BODY |= {"temperature": 0.8, "seed": 7, "presence_penalty": 0.5}
 WAIT_SECONDS = 120
@@ -58,7 +59,9 @@ def nginx(program: str, site: str) -> Iterator[int]:
     """Yields the free port that takes the place of `LISTEN` in `site`, the inside of an http block."""
     port = free_port()
     site = replace_once(site, LISTEN, f"listen 127.0.0.1:{port};")
-    folders = " ".join(f"{kind}_temp_path {kind};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
+    folders = " ".join(
+        f"{kind}_temp_path {kind};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
+    )
     config = NGINX_CONFIG.format(site=site, temporary_folders=folders)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "nginx.conf").write_text(config)
@@ -97,12 +100,17 @@ def stream_through(
     port: int, fault: signal.Signals | None = None, pid: int = 0, body: Mapping[str, object] = BODY
 ) -> Stream:
     stream = Stream()
-    with closing(HTTPConnection("127.0.0.1", port, timeout=WAIT_SECONDS)) as connection, suppress(HTTPException):
+    with (
+        closing(HTTPConnection("127.0.0.1", port, timeout=WAIT_SECONDS)) as connection,
+        suppress(HTTPException),
+    ):
         connection.request("POST", "/v1/completions", json.dumps(body))
         for line in connection.getresponse():
             stream.comments += line.startswith(b":")
             stream.is_done |= line.startswith(b"data: [DONE]")
-            if line.startswith(b"data: {") and (choices := json.loads(line.removeprefix(b"data: ")).get("choices")):
+            if line.startswith(b"data: {") and (
+                choices := json.loads(line.removeprefix(b"data: ")).get("choices")
+            ):
                 stream.texts.append(choices[0]["text"])
                 stream.times.append(time.monotonic())
                 if fault and len(stream.texts) == TOKENS_BEFORE_FAULT:
@@ -119,13 +127,17 @@ def generation_worker_once_whole(url: str, restarts: int) -> int:
         if worker["restarts"] == restarts and all(each["state"] == "ready" for each in cluster):
             return worker["pid"]
         time.sleep(POLL_SECONDS)
-    raise BenchmarkError(f"the generation worker was not back, with {restarts} restarts, within {WAIT_SECONDS} s")
+    raise BenchmarkError(
+        f"the generation worker was not back, with {restarts} restarts, within {WAIT_SECONDS} s"
+    )
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("nginx", metavar="NGINX", help="the program's path")
     parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="as for `baton serve`")
+    parser.add_argument(
+        "--set", action="append", default=[], metavar="KEY=VALUE", help="as for `baton serve`"
+    )
 
 
 def serve_command(arguments: argparse.Namespace) -> str:
@@ -135,23 +147,38 @@ def serve_command(arguments: argparse.Namespace) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.behind_nginx", description=__doc__)
     add_arguments(parser)
-    parser.add_argument("--timeout", type=int, default=3, metavar="S", help="proxy_read_timeout (default: 3)")
+    parser.add_argument(
+        "--timeout", type=int, default=3, metavar="S", help="proxy_read_timeout (default: 3)"
+    )
     arguments = parser.parse_args()
     with (
         clean_exit(),
         running(serve_command(arguments)) as server,
-        nginx(arguments.nginx, SITE.format(listen=LISTEN, upstream=server.url, timeout_s=arguments.timeout)) as port,
+        nginx(
+            arguments.nginx,
+            SITE.format(listen=LISTEN, upstream=server.url, timeout_s=arguments.timeout),
+        ) as port,
     ):
         reference = stream_through(port)
         if not reference.is_done or len(reference.texts) != TOKENS:
-            raise BenchmarkError(f"the undisturbed stream had {len(reference.texts)} of {TOKENS} tokens")
+            raise BenchmarkError(
+                f"the undisturbed stream had {len(reference.texts)} of {TOKENS} tokens"
+            )
         print_header("Fault", "Tokens", "Text", "Longest pause, s", "Keep-alive comments")
         for restarts, fault in enumerate((signal.SIGKILL, signal.SIGSTOP)):
             stream = stream_through(port, fault, generation_worker_once_whole(server.url, restarts))
             if not stream.is_done or stream.texts != reference.texts:
-                raise BenchmarkError(f"after {fault.name} the stream differed, and had {len(stream.texts)} tokens")
+                raise BenchmarkError(
+                    f"after {fault.name} the stream differed, and had {len(stream.texts)} tokens"
+                )
             pause_s = max(later - earlier for earlier, later in pairwise(stream.times))
-            print_row(fault.name, str(len(stream.texts)), "the same", f"{pause_s:.1f}", str(stream.comments))
+            print_row(
+                fault.name,
+                str(len(stream.texts)),
+                "the same",
+                f"{pause_s:.1f}",
+                str(stream.comments),
+            )
 
 
 if __name__ == "__main__":

@@ -39,20 +39,32 @@ class Contender:
 
 
 def comparison_parser(module: str, description: str | None) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog=f"python -m benchmarks.{module}", description=description, allow_abbrev=False)
+    parser = argparse.ArgumentParser(
+        prog=f"python -m benchmarks.{module}", description=description, allow_abbrev=False
+    )
     for side in SIDES:
         source = parser.add_mutually_exclusive_group()
-        source.add_argument(f"--{side}-command", metavar="CMD", help="starts the server; `--port N` is appended")
-        source.add_argument(f"--{side}-url", metavar="URL", help="a running server, which is then never paused")
+        source.add_argument(
+            f"--{side}-command", metavar="CMD", help="starts the server; `--port N` is appended"
+        )
+        source.add_argument(
+            f"--{side}-url", metavar="URL", help="a running server, which is then never paused"
+        )
         flags_help = "a candidate: the command with these flags added; may be repeated"
-        parser.add_argument(f"--{side}", action="append", default=[], metavar="FLAGS", help=flags_help)
+        parser.add_argument(
+            f"--{side}", action="append", default=[], metavar="FLAGS", help=flags_help
+        )
     add_repeats(parser)
-    parser.add_argument("--seed", type=natural, default=0, help="a server that has seen its prompts needs another")
+    parser.add_argument(
+        "--seed", type=natural, default=0, help="a server that has seen its prompts needs another"
+    )
     return parser
 
 
 def add_repeats(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--repeats", type=positive, default=REPEATS, metavar="N", help="default: %(default)s")
+    parser.add_argument(
+        "--repeats", type=positive, default=REPEATS, metavar="N", help="default: %(default)s"
+    )
 
 
 def natural(text: str) -> int:
@@ -105,7 +117,9 @@ def of_side(contenders: Sequence[Contender], side: str) -> list[Contender]:
 
 
 def _candidate_flags(arguments: argparse.Namespace, side: str) -> list[str]:
-    flags, command, url = (getattr(arguments, f"{side}{suffix}") for suffix in ("", "_command", "_url"))
+    flags, command, url = (
+        getattr(arguments, f"{side}{suffix}") for suffix in ("", "_command", "_url")
+    )
     if flags and url:
         raise BenchmarkError(f"--{side} adds flags to a command, so it cannot go with --{side}-url")
     if flags and side == "peer" and not command:

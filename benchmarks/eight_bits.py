@@ -35,10 +35,21 @@ class Figures(NamedTuple):
 
 def measure(settings: dict[str, Any], passages: list[list[int]]) -> Figures:
     output = OutputConfig(prompt_log_probs=0)
-    requests = [Request(input_token_ids=each, max_tokens=2, ignore_eos=True, output=output) for each in passages]
-    with Cluster({"port": 0, "grpc_port": 0, "device": "cpu"} | settings) as cluster, cluster.client() as client:
+    requests = [
+        Request(input_token_ids=each, max_tokens=2, ignore_eos=True, output=output)
+        for each in passages
+    ]
+    with (
+        Cluster({"port": 0, "grpc_port": 0, "device": "cpu"} | settings) as cluster,
+        cluster.client() as client,
+    ):
         resident = psutil.Process(client.status()["workers"][0]["pid"]).memory_info().rss
-        results = [response.result for request in requests for response in client.generate(request) if response.result]
+        results = [
+            response.result
+            for request in requests
+            for response in client.generate(request)
+            if response.result
+        ]
     log_probs = [token.log_prob for result in results for token in result.prompt_log_probs]
     moved = sum(result.usage.kv_bytes_moved for result in results if result.usage)
     return Figures(math.exp(-fmean(log_probs)), resident, moved)
@@ -48,28 +59,53 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.eight_bits", description=__doc__)
     parser.add_argument("text", type=Path, help="a UTF-8 file")
     parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--passages", type=positive, default=16, help="default: %(default)s, spread over the text")
-    parser.add_argument("--tokens", type=positive, default=512, help="in each passage; default: %(default)s")
+    parser.add_argument(
+        "--passages", type=positive, default=16, help="default: %(default)s, spread over the text"
+    )
+    parser.add_argument(
+        "--tokens", type=positive, default=512, help="in each passage; default: %(default)s"
+    )
     arguments = parser.parse_args()
     with clean_exit(), tempfile.TemporaryDirectory() as empty:
         model = ModelFiles(ModelSource(load_config({"model": arguments.model})))
         assert model.tokenizer
-        token_ids = model.tokenizer.backend.encode(arguments.text.read_text(encoding="utf-8-sig")).ids
+        token_ids = model.tokenizer.backend.encode(
+            arguments.text.read_text(encoding="utf-8-sig")
+        ).ids
         if (stride := len(token_ids) // arguments.passages) < arguments.tokens:
             raise BenchmarkError(f"{arguments.text} has only {len(token_ids)} tokens")
-        passages = [token_ids[index * stride :][: arguments.tokens] for index in range(arguments.passages)]
+        passages = [
+            token_ids[index * stride :][: arguments.tokens] for index in range(arguments.passages)
+        ]
         save_empty_model(model.folder, Path(empty), num_layers=1)
-        print_header("Variant", "Perplexity", "Rise", "Memory over an empty worker", "Share", "KV moved", "Share")
+        print_header(
+            "Variant",
+            "Perplexity",
+            "Rise",
+            "Memory over an empty worker",
+            "Share",
+            "KV moved",
+            "Share",
+        )
         plain = None
         for name, settings in _VARIANTS.items():
             # The first start may compile kernels, which takes memory.
-            *_, base = (measure({"model": empty, "load_format": "dummy"} | settings, [[0, 1]]) for _ in range(2))
+            *_, base = (
+                measure({"model": empty, "load_format": "dummy"} | settings, [[0, 1]])
+                for _ in range(2)
+            )
             own = measure({"model": arguments.model} | settings, passages)
             own = own._replace(resident_bytes=own.resident_bytes - base.resident_bytes)
             plain = plain or own
             quality = f"{own.perplexity:.3f}", f"{own.perplexity / plain.perplexity - 1:+.2%}"
-            memory = f"{own.resident_bytes / 1e6:.0f} MB", f"{own.resident_bytes / plain.resident_bytes:.1%}"
-            moved = f"{own.kv_bytes_moved / 1e6:.0f} MB", f"{own.kv_bytes_moved / plain.kv_bytes_moved:.1%}"
+            memory = (
+                f"{own.resident_bytes / 1e6:.0f} MB",
+                f"{own.resident_bytes / plain.resident_bytes:.1%}",
+            )
+            moved = (
+                f"{own.kv_bytes_moved / 1e6:.0f} MB",
+                f"{own.kv_bytes_moved / plain.kv_bytes_moved:.1%}",
+            )
             print_row(name, *quality, *memory, *moved)
 
 

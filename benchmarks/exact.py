@@ -9,11 +9,16 @@ from orchestrator.cli.bench.sender import Sender
 from orchestrator.cli.bench.timeline import RequestTiming
 from orchestrator.cli.bench.workload import Prompts, RequestShape
 
-WARM_UP = [RequestShape(input_tokens=300, output_tokens=4), *[RequestShape(input_tokens=16, output_tokens=16)] * 4]
+WARM_UP = [
+    RequestShape(input_tokens=300, output_tokens=4),
+    *[RequestShape(input_tokens=16, output_tokens=16)] * 4,
+]
 HANG_UP_SECONDS = 1.5  # for a server to drop cancelled requests: llama.cpp looks once a second
 
 
-def send_together(url: str, shapes: Sequence[RequestShape], seed: int, added_tokens: int = 0) -> list[RequestTiming]:
+def send_together(
+    url: str, shapes: Sequence[RequestShape], seed: int, added_tokens: int = 0
+) -> list[RequestTiming]:
     """`added_tokens` are those that the model itself adds to a prompt."""
 
     async def send() -> list[RequestTiming]:
@@ -32,7 +37,8 @@ def require_exact_work(url: str, timelines: Sequence[RequestTiming], added_token
         if timeline.failure:
             raise BenchmarkError(f"a request to {url} failed: {timeline.failure}")
         for name, added in (("input_tokens", added_tokens), ("output_tokens", 0)):
-            done, asked = getattr(timeline, name), getattr(timeline.shape, name) + added
+            done = getattr(timeline, name)
+            asked = getattr(timeline.shape, name) + added
             if done != asked:
                 raise BenchmarkError(f"{url} reports {name} = {done}, but was asked for {asked}")
         if (timeline.cached_tokens or 0) > 1:  # two random prompts may begin with the same token

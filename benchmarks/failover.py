@@ -13,7 +13,15 @@ from baton import AsyncClient, BatonError, Request, SamplingConfig
 from baton.config import DEFAULT_MODEL
 from benchmarks.contenders import add_repeats, natural, positive
 from benchmarks.errors import BenchmarkError, clean_exit
-from benchmarks.fault_rig import FAULTS, Stream, Workers, serving, strike, workers_when, workers_when_clean
+from benchmarks.fault_rig import (
+    FAULTS,
+    Stream,
+    Workers,
+    serving,
+    strike,
+    workers_when,
+    workers_when_clean,
+)
 from benchmarks.tables import median_and_range, print_header, print_row
 
 LAYOUT = "--context 2 --generation 2 --set max_num_tokens=64"
@@ -26,7 +34,9 @@ Case = tuple[Request, Stream]  # with its answer from one mixed worker
 
 
 def varied_request(rng: random.Random, prompt_tokens: int) -> Request:
-    sampled = SamplingConfig(temperature=0.9, seed=rng.randrange(1000), repetition_penalty=1.2, frequency_penalty=0.3)
+    sampled = SamplingConfig(
+        temperature=0.9, seed=rng.randrange(1000), repetition_penalty=1.2, frequency_penalty=0.3
+    )
     return Request(
         input_token_ids=rng.choices(TOKEN_IDS, k=prompt_tokens),
         max_tokens=48,
@@ -51,13 +61,19 @@ async def time_pause(client: AsyncClient, case: Case, fault: str, salt: str) -> 
     request, reference = case
     known = (request.input_token_ids or []) + reference.token_ids[:PAUSE_AFTER_TOKENS]
     await workers_when_clean(client)
-    cold = await Stream().run(client, Request(input_token_ids=known, max_tokens=1, cache_salt=f"{salt} cold"))
+    cold = await Stream().run(
+        client, Request(input_token_ids=known, max_tokens=1, cache_salt=f"{salt} cold")
+    )
     stream = Stream()
     running = asyncio.create_task(stream.run(client, replace(request, cache_salt=salt)))
-    workers = await workers_when(client, lambda _: len(stream.times) >= PAUSE_AFTER_TOKENS, "the stream has begun")
+    workers = await workers_when(
+        client, lambda _: len(stream.times) >= PAUSE_AFTER_TOKENS, "the stream has begun"
+    )
     busy = [worker for worker in workers if worker["requests"]]
     if len(busy) != 1:
-        raise BenchmarkError("the stream ended before its worker could be struck: use a slower model")
+        raise BenchmarkError(
+            "the stream ended before its worker could be struck: use a slower model"
+        )
     strike(busy[0], fault)
     if not is_same(await running, reference):
         raise BenchmarkError(f"a {fault} changed the answer")
@@ -68,32 +84,53 @@ async def measure_pauses(address: str, case: Case, repeats: int) -> None:
     async with AsyncClient(address) as client:
         print_header("Fault", "Pause, s", "Recompute, s")
         for fault in FAULTS:
-            runs = [await time_pause(client, case, fault, f"{fault} {repeat}") for repeat in range(repeats)]
-            print_row(fault, *(median_and_range(each, digits=2) for each in zip(*runs, strict=True)))
+            runs = [
+                await time_pause(client, case, fault, f"{fault} {repeat}")
+                for repeat in range(repeats)
+            ]
+            print_row(
+                fault, *(median_and_range(each, digits=2) for each in zip(*runs, strict=True))
+            )
 
 
-async def strike_many(client: AsyncClient, num_faults: int, rng: random.Random, counts: Counter[str]) -> None:
+async def strike_many(
+    client: AsyncClient, num_faults: int, rng: random.Random, counts: Counter[str]
+) -> None:
     struck: set[int] = set()
 
     def intact(workers: Workers) -> Workers:
-        return [worker for worker in workers if worker["state"] == "ready" and worker["pid"] not in struck]
+        return [
+            worker
+            for worker in workers
+            if worker["state"] == "ready" and worker["pid"] not in struck
+        ]
 
     for number in range(num_faults):
-        await workers_when(client, lambda each: len(each) - len(intact(each)) < MOST_DOWN, "a worker is back")
+        await workers_when(
+            client, lambda each: len(each) - len(intact(each)) < MOST_DOWN, "a worker is back"
+        )
         await asyncio.sleep(rng.uniform(0, 2))
         workers = (await client.status())["workers"]
-        victim, fault = rng.choice(intact(workers)), rng.choice(["kill", "kill", "freeze"])
+        victim = rng.choice(intact(workers))
+        fault = rng.choice(["kill", "kill", "freeze"])
         strike(victim, fault)
         struck.add(victim["pid"])
         counts[f"{fault}s"] += 1
         counts["requests on struck workers"] += victim["requests"]
-        counts["times a role was gone"] += all(each["role"] != victim["role"] for each in intact(workers))
-        print(f"{number + 1}: {fault} {victim['name']}, with {victim['requests']} requests", file=sys.stderr)
+        counts["times a role was gone"] += all(
+            each["role"] != victim["role"] for each in intact(workers)
+        )
+        print(
+            f"{number + 1}: {fault} {victim['name']}, with {victim['requests']} requests",
+            file=sys.stderr,
+        )
     await workers_when(client, lambda each: intact(each) == each, "every worker is back")
 
 
 async def survive_many(address: str, cases: list[Case], arguments: argparse.Namespace) -> bool:
-    rng, salts, began_at = random.Random(arguments.seed), count(), time.monotonic()
+    rng = random.Random(arguments.seed)
+    salts = count()
+    began_at = time.monotonic()
     counts = Counter({"failed requests": 0, "changed answers": 0})
 
     async def send_until_done(client: AsyncClient) -> None:
@@ -117,16 +154,25 @@ async def survive_many(address: str, cases: list[Case], arguments: argparse.Name
     print_header("Under load", "Count")
     for name, number in counts.items():
         print_row(name, f"{number:,}")
-    print(f"\nThat took {ended_at - began_at:.0f} s. No block was in use {time.monotonic() - ended_at:.1f} s later.")
-    return not (counts["failed requests"] or counts["changed answers"]) and counts["replacements"] == arguments.faults
+    print(
+        f"\nThat took {ended_at - began_at:.0f} s. No block was in use {time.monotonic() - ended_at:.1f} s later."
+    )
+    return (
+        not (counts["failed requests"] or counts["changed answers"])
+        and counts["replacements"] == arguments.faults
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.failover", description=__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--only", choices=["pauses", "load"])
-    parser.add_argument("--faults", type=positive, default=50, metavar="N", help="under load (default: %(default)s)")
-    parser.add_argument("--streams", type=positive, default=6, metavar="N", help="of load (default: %(default)s)")
+    parser.add_argument(
+        "--faults", type=positive, default=50, metavar="N", help="under load (default: %(default)s)"
+    )
+    parser.add_argument(
+        "--streams", type=positive, default=6, metavar="N", help="of load (default: %(default)s)"
+    )
     parser.add_argument("--seed", type=natural, default=0)
     add_repeats(parser)
     arguments = parser.parse_args()
@@ -139,8 +185,12 @@ def main() -> None:
         with serving(arguments.model, LAYOUT) as (_, address):
             if arguments.only != "load":
                 asyncio.run(measure_pauses(address, cases[0], arguments.repeats))
-            if arguments.only != "pauses" and not asyncio.run(survive_many(address, cases, arguments)):
-                raise BenchmarkError("a request failed, an answer changed, or a worker died that was not struck")
+            if arguments.only != "pauses" and not asyncio.run(
+                survive_many(address, cases, arguments)
+            ):
+                raise BenchmarkError(
+                    "a request failed, an answer changed, or a worker died that was not struck"
+                )
 
 
 if __name__ == "__main__":

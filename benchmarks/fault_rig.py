@@ -54,18 +54,24 @@ def serving(model: str, flags: str) -> Iterator[tuple[Server, str]]:
         yield server, f"127.0.0.1:{port}"
 
 
-async def workers_when(client: AsyncClient, condition: Callable[[Workers], bool], what: str) -> Workers:
+async def workers_when(
+    client: AsyncClient, condition: Callable[[Workers], bool], what: str
+) -> Workers:
     deadline = time.monotonic() + WAIT_LIMIT_SECONDS
     while not condition(workers := (await client.status())["workers"]):
         if time.monotonic() > deadline:
-            raise BenchmarkError(f"after {WAIT_LIMIT_SECONDS} s, it is still not true that {what}: {workers}")
+            raise BenchmarkError(
+                f"after {WAIT_LIMIT_SECONDS} s, it is still not true that {what}: {workers}"
+            )
         await asyncio.sleep(POLL_SECONDS)
     return workers
 
 
 async def workers_when_clean(client: AsyncClient) -> Workers:
     def is_clean(workers: Workers) -> bool:
-        return all(each["state"] == "ready" and each["kv_blocks"]["in_use"] == 0 for each in workers)
+        return all(
+            each["state"] == "ready" and each["kv_blocks"]["in_use"] == 0 for each in workers
+        )
 
     return await workers_when(client, is_clean, "every worker is ready with no block in use")
 

@@ -18,7 +18,11 @@ from orchestrator import Cluster
 GUIDED_TOKENS = 96
 RUNNER = {
     "type": "object",
-    "properties": {"name": {"type": "string"}, "age": {"type": "integer"}, "leg": {"enum": ["first", "last"]}},
+    "properties": {
+        "name": {"type": "string"},
+        "age": {"type": "integer"},
+        "leg": {"enum": ["first", "last"]},
+    },
     "required": ["name", "age", "leg"],
     "additionalProperties": False,
 }
@@ -29,7 +33,9 @@ def seconds_a_token(client: Client, request: Request, streams: int) -> float:
     """Each stream's, from its first token to its last; the median of the streams."""
 
     def read(seed: int) -> float:
-        responses = client.generate(replace(request, sampling=SamplingConfig(temperature=0.7, seed=seed)))
+        responses = client.generate(
+            replace(request, sampling=SamplingConfig(temperature=0.7, seed=seed))
+        )
         times = [time.perf_counter() for _ in responses]
         if len(times) != GUIDED_TOKENS:
             raise BenchmarkError(f"a stream had {len(times)} responses for {GUIDED_TOKENS} tokens")
@@ -40,22 +46,37 @@ def seconds_a_token(client: Client, request: Request, streams: int) -> float:
 
 
 def compare_guidance(client: Client, repeats: int) -> None:
-    messages = [{"role": "user", "content": "List the runners of a relay race as JSON, with name, age and leg."}]
+    messages = [
+        {
+            "role": "user",
+            "content": "List the runners of a relay race as JSON, with name, age and leg.",
+        }
+    ]
     asked = Request(messages=messages, max_tokens=GUIDED_TOKENS, streaming=True)
-    sides = replace(asked, ignore_eos=True), replace(asked, guided_decoding=GuidedDecoding(json_schema=SCHEMA))
+    sides = (
+        replace(asked, ignore_eos=True),
+        replace(asked, guided_decoding=GuidedDecoding(json_schema=SCHEMA)),
+    )
     print_header("Streams", "Plain, ms a token", "Guided, ms a token", "Ratio")
     for streams in (1, 16):
         measure = partial(seconds_a_token, client, streams=streams)
         _warm_up, *pairs = ([1000 * measure(side) for side in sides] for _ in range(1 + repeats))
         plain, guided = zip(*pairs, strict=True)
         ratios = [with_it / without for without, with_it in pairs]
-        print_row(str(streams), median_and_range(plain), median_and_range(guided), median_and_range(ratios, digits=3))
+        print_row(
+            str(streams),
+            median_and_range(plain),
+            median_and_range(guided),
+            median_and_range(ratios, digits=3),
+        )
 
 
 def peak_blocks(client: Client, sampling: SamplingConfig, seed: int) -> tuple[int, int]:
     """Of the worker that generates, read after each response; and the KV bytes that were moved."""
     prompt = random.Random(seed).choices(range(100, 1000), k=1024)
-    request = Request(input_token_ids=prompt, max_tokens=32, sampling=sampling, ignore_eos=True, streaming=True)
+    request = Request(
+        input_token_ids=prompt, max_tokens=32, sampling=sampling, ignore_eos=True, streaming=True
+    )
     peak = moved = 0
     for response in client.generate(request):
         peak = max(peak, client.status()["workers"][-1]["kv_blocks"]["in_use"])
@@ -70,7 +91,10 @@ def compare_blocks(client: Client) -> None:
         "`n=8`": SamplingConfig(num_return_sequences=8),
         "8 beams": SamplingConfig(beam_width=8),
     }
-    figures = {name: peak_blocks(client, sampling, seed) for seed, (name, sampling) in enumerate(sides.items())}
+    figures = {
+        name: peak_blocks(client, sampling, seed)
+        for seed, (name, sampling) in enumerate(sides.items())
+    }
     print_header("1,024 tokens in, 32 out", "Most blocks in use", "Ratio", "KV moved, MB")
     for name, (blocks, moved) in figures.items():
         print_row(name, str(blocks), f"{blocks / figures['`n=1`'][0]:.2f}", f"{moved / 1e6:.1f}")

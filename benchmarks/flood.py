@@ -31,9 +31,26 @@ from orchestrator.utils.open_files import open_file_limit, raise_open_file_limit
 HOST = "127.0.0.1"
 HEALTH_LIMIT_MS = 200
 PROBE_INTERVAL_S = 0.02
-LARGE_PROMPTS, LARGE_BYTES = 20, 5_000_000
-LEAST_SECONDS, LEAVING_SECONDS, PATIENCE_SECONDS = 15, 3, 600
-WORDS = ["the", "runner", "hands", "a", "baton", "to", "her", "teammate", "before", "every", "exchange", "zone", "ends"]
+LARGE_PROMPTS = 20
+LARGE_BYTES = 5_000_000
+LEAST_SECONDS = 15
+LEAVING_SECONDS = 3
+PATIENCE_SECONDS = 600
+WORDS = [
+    "the",
+    "runner",
+    "hands",
+    "a",
+    "baton",
+    "to",
+    "her",
+    "teammate",
+    "before",
+    "every",
+    "exchange",
+    "zone",
+    "ends",
+]
 TINY_SHAPE = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "head_dim": 16}
 TINY_SHAPE |= {"num_attention_heads": 4, "num_key_value_heads": 2}
 
@@ -56,7 +73,10 @@ class Probe(NamedTuple):
 
 def post(path: str, body: dict[str, Any]) -> bytes:
     data = json.dumps(body, separators=(",", ":")).encode()
-    return f"POST {path} HTTP/1.1\r\nHost: {HOST}\r\nContent-Length: {len(data)}\r\n\r\n".encode() + data
+    return (
+        f"POST {path} HTTP/1.1\r\nHost: {HOST}\r\nContent-Length: {len(data)}\r\n\r\n".encode()
+        + data
+    )
 
 
 def large_bodies(rng: random.Random) -> list[tuple[str, str, dict[str, Any]]]:
@@ -64,12 +84,19 @@ def large_bodies(rng: random.Random) -> list[tuple[str, str, dict[str, Any]]]:
     text = " ".join(rng.choices(WORDS, k=LARGE_BYTES // 4))[:LARGE_BYTES]
 
     def chat(length: int, stride: int) -> dict[str, Any]:
-        turns = [{"role": "user", "content": text[at : at + length]} for at in range(0, LARGE_BYTES, stride)]
+        turns = [
+            {"role": "user", "content": text[at : at + length]}
+            for at in range(0, LARGE_BYTES, stride)
+        ]
         return {"messages": turns}
 
     return [
         ("5 MB of text", "/v1/completions", {"prompt": text}),
-        ("5 MB of token IDs", "/v1/completions", {"prompt": rng.choices(range(100, 300), k=LARGE_BYTES // 4)}),
+        (
+            "5 MB of token IDs",
+            "/v1/completions",
+            {"prompt": rng.choices(range(100, 300), k=LARGE_BYTES // 4)},
+        ),
         ("5 MB in 10,000 messages", "/v1/chat/completions", chat(471, 500)),
         ("5 MB in 156,250 messages", "/v1/chat/completions", chat(3, 32)),
     ]
@@ -79,19 +106,26 @@ def crowd_of(connections: int) -> list[Caller]:
     rng = random.Random(0)
     large = [Caller(kind, post(path, body)) for kind, path, body in large_bodies(rng)]
     padded = post("/v1/completions", {"prompt": " " * 1000})
-    short = post("/v1/completions", {"prompt": "A relay race", "max_tokens": 4, "ignore_eos": True, "stream": True})
+    short = post(
+        "/v1/completions",
+        {"prompt": "A relay race", "max_tokens": 4, "ignore_eos": True, "stream": True},
+    )
     small = [
         *[Caller("A short stream", short)] * 6,
         Caller("Silent", b""),
         Caller("Trickling headers", b"POST /v1/completions HTTP/1.1\r\nX-Slow: ", b"x" * 1000),
         *[Caller("Trickling a body", padded[:-1000], padded[-1000:])] * 2,
     ]
-    callers = [small[index % len(small)] for index in range(connections)] + large * (LARGE_PROMPTS // len(large))
+    callers = [small[index % len(small)] for index in range(connections)] + large * (
+        LARGE_PROMPTS // len(large)
+    )
     rng.shuffle(callers)
     return callers
 
 
-async def outcome_of(caller: Caller, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> str:
+async def outcome_of(
+    caller: Caller, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+) -> str:
     writer.write(caller.at_once)
     status_line = asyncio.ensure_future(reader.readline())
     try:
@@ -125,7 +159,9 @@ async def flood(port: int, callers: list[Caller]) -> tuple[Counter[tuple[str, st
 
     tasks = [asyncio.create_task(call(caller)) for caller in callers]
     awaited = [task for task, caller in zip(tasks, callers, strict=True) if caller.expects_answer]
-    await asyncio.gather(asyncio.wait(awaited, timeout=PATIENCE_SECONDS), asyncio.sleep(LEAST_SECONDS))
+    await asyncio.gather(
+        asyncio.wait(awaited, timeout=PATIENCE_SECONDS), asyncio.sleep(LEAST_SECONDS)
+    )
     left_at = time.monotonic()
     for task in tasks:
         task.cancel()
@@ -141,7 +177,8 @@ def probe_until_told(port: int, path: str, pipe: Connection) -> None:
     with suppress(KeyboardInterrupt), closing(HTTPConnection(HOST, port, timeout=30)) as connection:
         pipe.send("ready")
         while not pipe.poll(PROBE_INTERVAL_S):
-            began_at, is_healthy = time.monotonic(), False
+            began_at = time.monotonic()
+            is_healthy = False
             with suppress(OSError, HTTPException):
                 connection.request("GET", path)
                 with connection.getresponse() as response:
@@ -177,7 +214,11 @@ def serve_command(model: str, context: int | None) -> Iterator[str]:
         for path in source.iterdir():
             if path.name != "config.json":
                 Path(folder, path.name).symlink_to(path.resolve())
-        config = json.loads((source / "config.json").read_bytes()) | TINY_SHAPE | {"max_position_embeddings": context}
+        config = (
+            json.loads((source / "config.json").read_bytes())
+            | TINY_SHAPE
+            | {"max_position_embeddings": context}
+        )
         Path(folder, "config.json").write_text(json.dumps(config))
         yield f"{BATON_COMMAND} {folder} --set load_format=dummy --set max_seq_len={context}"
 
@@ -185,16 +226,25 @@ def serve_command(model: str, context: int | None) -> Iterator[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.flood", description=__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--connections", type=int, default=5000, metavar="N", help="default: %(default)s")
+    parser.add_argument(
+        "--connections", type=int, default=5000, metavar="N", help="default: %(default)s"
+    )
     context_help = "serves tiny random weights with the model's tokenizer and a context of N, so 5 MB get tokenised"
     parser.add_argument("--context", type=int, metavar="N", help=context_help)
     arguments = parser.parse_args()
     callers = crowd_of(arguments.connections)
-    with clean_exit(), serve_command(arguments.model, arguments.context) as command, running(command) as server:
+    with (
+        clean_exit(),
+        serve_command(arguments.model, arguments.context) as command,
+        running(command) as server,
+    ):
         raise_open_file_limit()  # only now, so that the server has to raise its own
         if open_file_limit() < len(callers) + 100:
-            raise BenchmarkError(f"the limit on open files is too low for {len(callers)} connections")
-        port, orchestrator = urlsplit(server.url).port or 0, psutil.Process(server.process.pid)
+            raise BenchmarkError(
+                f"the limit on open files is too low for {len(callers)} connections"
+            )
+        port = urlsplit(server.url).port or 0
+        orchestrator = psutil.Process(server.process.pid)
         before_mb = orchestrator.memory_info().rss / 1e6
         with probing(port, "/health") as health, probing(port, "/v1/models") as models:
             began_at = time.monotonic()
@@ -205,18 +255,31 @@ def main() -> None:
             print_row(kind, outcome, f"{number:,}")
         print_header("GET", "Probes", "Median, ms", "99th percentile, ms", "Slowest, ms", "at, s")
         for name, probes in (("/health", health), ("/v1/models, on a kept connection", models)):
-            times, slowest = sorted(each.ms for each in probes), max(probes, key=lambda each: each.ms)
-            figures = (statistics.median(times), times[len(times) * 99 // 100], slowest.ms, slowest.at - began_at)
+            times = sorted(each.ms for each in probes)
+            slowest = max(probes, key=lambda each: each.ms)
+            figures = (
+                statistics.median(times),
+                times[len(times) * 99 // 100],
+                slowest.ms,
+                slowest.at - began_at,
+            )
             print_row(name, f"{len(times):,}", *(f"{figure:,.1f}" for figure in figures))
         deaths = [each["last_death"] for each in workers(server.url) if each["last_death"]]
-        print(f"\nThey all left after {left_at - began_at:.0f} s. Workers declared dead: {len(deaths)}.", *deaths)
+        print(
+            f"\nThey all left after {left_at - began_at:.0f} s. Workers declared dead: {len(deaths)}.",
+            *deaths,
+        )
         print(
             f"The orchestrator had {before_mb:,.0f} MB before, and {orchestrator.memory_info().rss / 1e6:,.0f} after."
         )
         if deaths or not all(each.is_healthy and each.ms <= HEALTH_LIMIT_MS for each in health):
-            raise BenchmarkError(f"a worker died, or /health did not say 200 within {HEALTH_LIMIT_MS} ms")
+            raise BenchmarkError(
+                f"a worker died, or /health did not say 200 within {HEALTH_LIMIT_MS} ms"
+            )
         awaited = {caller.kind for caller in callers if caller.expects_answer}
-        if unanswered := [key for key in outcomes if key[0] in awaited and key[1] not in ("200", "400", "429")]:
+        if unanswered := [
+            key for key in outcomes if key[0] in awaited and key[1] not in ("200", "400", "429")
+        ]:
             raise BenchmarkError(f"some requests got no proper answer: {unanswered}")
 
 

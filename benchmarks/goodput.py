@@ -8,7 +8,15 @@ from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks.contenders import SIDES, Contender, comparison_parser, of_side, positive, seeds_from, started
+from benchmarks.contenders import (
+    SIDES,
+    Contender,
+    comparison_parser,
+    of_side,
+    positive,
+    seeds_from,
+    started,
+)
 from benchmarks.errors import BenchmarkError, clean_exit
 from benchmarks.exact import HANG_UP_SECONDS, require_exact_work
 from benchmarks.rate_search import MAX_RATES, RateSearch
@@ -21,7 +29,8 @@ from orchestrator.cli.bench.workload import Prompts, RequestShape, with_poisson_
 
 LIMITS = LatencyLimits(ttft_ms=3000, gap_ms=100)
 PERCENT_WITHIN_LIMITS = 90
-SHORTEST_TRIAL_SECONDS = 60  # a short trial ends before a backlog reaches the limit, which would favour high rates
+# a short trial ends before a backlog reaches the limit, which would favour high rates
+SHORTEST_TRIAL_SECONDS = 60
 
 
 def sample(trace: Sequence[RequestShape], count: int, seed: int) -> list[RequestShape]:
@@ -29,7 +38,9 @@ def sample(trace: Sequence[RequestShape], count: int, seed: int) -> list[Request
     rng = random.Random(seed)
     by_length = sorted(trace, key=lambda shape: (shape.input_tokens, shape.output_tokens))
     middles = [by_length[(2 * index + 1) * len(trace) // (2 * count)] for index in range(count)]
-    return [RequestShape(each.input_tokens, each.output_tokens) for each in rng.sample(middles, count)]
+    return [
+        RequestShape(each.input_tokens, each.output_tokens) for each in rng.sample(middles, count)
+    ]
 
 
 def allowed_misses(requests: int) -> int:
@@ -74,12 +85,17 @@ def describe(ended: Sequence[RequestTiming]) -> str:
 
 
 def search(
-    searches: dict[Contender, RateSearch], trace: Sequence[RequestShape], fewest_requests: int, seed: int
+    searches: dict[Contender, RateSearch],
+    trace: Sequence[RequestShape],
+    fewest_requests: int,
+    seed: int,
 ) -> None:
     """Repeat N of a rate has the same requests and the same arrivals for every server."""
     prompt_seeds = seeds_from(seed)
     next(prompt_seeds)  # the warm-up's
-    while open_searches := {contender: each for contender, each in searches.items() if not each.is_done}:
+    while open_searches := {
+        contender: each for contender, each in searches.items() if not each.is_done
+    }:
         prompt_seed = next(prompt_seeds)
         for contender, state in open_searches.items():
             pattern = (seed << 32) + state.repeat
@@ -89,7 +105,10 @@ def search(
                 ended = asyncio.run(run_trial(url, shapes, prompt_seed))
             passed = sum(map(LIMITS.met_by, ended)) >= requests - allowed_misses(requests)
             verdict = "passes" if passed else "fails"
-            print(f"{contender.name} at {state.rate:.2f}/s {verdict}; {describe(ended)}", file=sys.stderr)
+            print(
+                f"{contender.name} at {state.rate:.2f}/s {verdict}; {describe(ended)}",
+                file=sys.stderr,
+            )
             state.record(passed)
 
 
@@ -97,17 +116,25 @@ def print_results(searches: dict[Contender, RateSearch]) -> None:
     peers = [searches[each] for each in of_side(list(searches), "peer")]
     peer_holds = max((each.highest_held or 0 for each in peers), default=0)
     peers_fail = max((each.lowest_failed or math.inf for each in peers), default=math.inf)
-    print_header("Server", "Goodput, requests/s", "Fails at", "Ratio to the best peer", "Ratio at least")
+    print_header(
+        "Server", "Goodput, requests/s", "Fails at", "Ratio to the best peer", "Ratio at least"
+    )
     for contender, state in searches.items():
-        held, failed = state.highest_held, state.lowest_failed
+        held = state.highest_held
+        failed = state.lowest_failed
         rates = [f"{rate:.2f}" if rate else "not found" for rate in (held, failed)]
         ratio = f"{held / peer_holds:.2f}" if held and peer_holds else ""
-        at_least = f"{held / peers_fail:.2f}" if held and contender.side == "baton" and peers_fail < math.inf else ""
+        at_least = (
+            f"{held / peers_fail:.2f}"
+            if held and contender.side == "baton" and peers_fail < math.inf
+            else ""
+        )
         print_row(contender.name, *rates, ratio, at_least)
 
 
 def _starting_rates(arguments: Namespace, side: str) -> dict[tuple[str, str], float]:
-    candidates, rates = getattr(arguments, side) or [""], getattr(arguments, f"{side}_rate")
+    candidates = getattr(arguments, side) or [""]
+    rates = getattr(arguments, f"{side}_rate")
     if len(rates) not in (1, len(candidates)) or not all(0 < rate < math.inf for rate in rates):
         raise BenchmarkError(f"--{side}-rate takes one rate above 0, or one for each --{side}")
     return {(side, flags): rates[index % len(rates)] for index, flags in enumerate(candidates)}
@@ -115,26 +142,48 @@ def _starting_rates(arguments: Namespace, side: str) -> dict[tuple[str, str], fl
 
 def main() -> None:
     parser = comparison_parser("goodput", __doc__)
-    parser.add_argument("--trace", type=Path, required=True, metavar="FILE", help="gives the lengths")
-    parser.add_argument("--shrink", type=positive, default=4, metavar="N", help="divides them (default: %(default)s)")
     parser.add_argument(
-        "--requests", type=positive, default=40, metavar="N", help="at least, in a trial (default: %(default)s)"
+        "--trace", type=Path, required=True, metavar="FILE", help="gives the lengths"
     )
-    parser.add_argument("--step", type=float, default=1.25, metavar="X", help="between rates (default: %(default)s)")
+    parser.add_argument(
+        "--shrink",
+        type=positive,
+        default=4,
+        metavar="N",
+        help="divides them (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--requests",
+        type=positive,
+        default=40,
+        metavar="N",
+        help="at least, in a trial (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--step", type=float, default=1.25, metavar="X", help="between rates (default: %(default)s)"
+    )
     most_help = "that are tried for one candidate (default: %(default)s)"
-    parser.add_argument("--max-rates", type=positive, default=MAX_RATES, metavar="N", help=most_help)
+    parser.add_argument(
+        "--max-rates", type=positive, default=MAX_RATES, metavar="N", help=most_help
+    )
     for side in SIDES:
         rate_help = "to start from: one, or one for each candidate (default: 0.5)"
-        parser.add_argument(f"--{side}-rate", type=float, nargs="+", default=[0.5], metavar="R", help=rate_help)
+        parser.add_argument(
+            f"--{side}-rate", type=float, nargs="+", default=[0.5], metavar="R", help=rate_help
+        )
     arguments = parser.parse_args()
     if not arguments.step > 1:
         parser.error("--step must be above 1")
     with clean_exit():
         rates = _starting_rates(arguments, "baton") | _starting_rates(arguments, "peer")
-        trace = [shape.shrunk(arguments.shrink) for shape in read_trace(arguments.trace, timed=False)]
+        trace = [
+            shape.shrunk(arguments.shrink) for shape in read_trace(arguments.trace, timed=False)
+        ]
         with started(arguments, next(seeds_from(arguments.seed))) as contenders:
             plan = (arguments.step, arguments.repeats, arguments.max_rates)
-            searches = {each: RateSearch(rates[each.side, each.flags], *plan) for each in contenders}
+            searches = {
+                each: RateSearch(rates[each.side, each.flags], *plan) for each in contenders
+            }
             search(searches, trace, arguments.requests, arguments.seed)
             print_results(searches)
 

@@ -35,17 +35,28 @@ def hand_off_of(timeline: RequestTiming) -> HandOff:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.handoff", description=__doc__)
-    parser.add_argument("--command", default=BATON_COMMAND, help="starts the cluster; `--port N` is appended")
+    parser.add_argument(
+        "--command", default=BATON_COMMAND, help="starts the cluster; `--port N` is appended"
+    )
     add_repeats(parser)
     arguments = parser.parse_args()
     with clean_exit(), running(arguments.command) as server:
-        _warm_up, *timelines = (send_together(server.url, [SHAPE], seed)[0] for seed in range(1 + arguments.repeats))
+        _warm_up, *timelines = (
+            send_together(server.url, [SHAPE], seed)[0] for seed in range(1 + arguments.repeats)
+        )
         if not any(worker["kv_bytes_received"] for worker in workers(server.url)):
             raise BenchmarkError("no KV was moved, so there was no hand-off to measure")
         hand_offs = [hand_off_of(timeline) for timeline in timelines]
-    print_header("First token, ms", "Token 1 to token 2, ms", "Decode step, ms", "Token 1 to token 2, in steps")
+    print_header(
+        "First token, ms",
+        "Token 1 to token 2, ms",
+        "Decode step, ms",
+        "Token 1 to token 2, in steps",
+    )
     figures = ("ttft_ms", "gap_ms", "step_ms", "steps")
-    print_row(*(median_and_range([getattr(each, figure) for each in hand_offs]) for figure in figures))
+    print_row(
+        *(median_and_range([getattr(each, figure) for each in hand_offs]) for figure in figures)
+    )
 
 
 if __name__ == "__main__":

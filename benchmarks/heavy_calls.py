@@ -29,7 +29,8 @@ from orchestrator.hub.model_source import ModelSource
 MAX_SLOWDOWN = 2.0
 MAX_GROWTH_MB = 200
 BASELINE_ROUNDS = 5
-HEAD_STARTS_S = (0.0, 0.5)  # each heavy call is sent twice: with the other caller, and so long before it
+# each heavy call is sent twice: with the other caller, and so long before it
+HEAD_STARTS_S = (0.0, 0.5)
 COMPLETIONS = "/v1/completions"
 
 Body = dict[str, Any]
@@ -61,12 +62,23 @@ def heavy_calls() -> list[HeavyCall]:
     biases = {str(token_id): 1 for token_id in range(49_000)}
     large = [(path, body) for _, path, body in large_bodies(rng)]
     return [
-        HeavyCall("1,024 prompts, 100 log-probs", completion(1024, logprobs=100, max_tokens=8000, ignore_eos=True)),
-        HeavyCall("1,024 prompts, 5,000 labels", completion(1024, guided_json={"enum": words(5000)})),
+        HeavyCall(
+            "1,024 prompts, 100 log-probs",
+            completion(1024, logprobs=100, max_tokens=8000, ignore_eos=True),
+        ),
+        HeavyCall(
+            "1,024 prompts, 5,000 labels", completion(1024, guided_json={"enum": words(5000)})
+        ),
         HeavyCall("100 prompts, 5,000 labels", completion(100, guided_json={"enum": words(5000)})),
-        HeavyCall("400 prompts, 1,024 bad words", completion(400, bad_words=words(1024)), leaves_after_s=1),
+        HeavyCall(
+            "400 prompts, 1,024 bad words", completion(400, bad_words=words(1024)), leaves_after_s=1
+        ),
         HeavyCall("1,024 prompts, 49,000 biases", completion(1024, logit_bias=biases)),
-        HeavyCall(f"{LARGE_PROMPTS} prompts of 5 MB", large * (LARGE_PROMPTS // len(large)), leaves_after_s=120),
+        HeavyCall(
+            f"{LARGE_PROMPTS} prompts of 5 MB",
+            large * (LARGE_PROMPTS // len(large)),
+            leaves_after_s=120,
+        ),
     ]
 
 
@@ -78,7 +90,11 @@ def log_probs_call() -> Body:
 def regex_call() -> Body:
     """Its pattern is new each time, so that it has to be compiled."""
     number = next(_numbers)
-    return {"prompt": f"{number}. A relay race is", "guided_regex": f"[a-z ]{{500}}{number}", "max_tokens": 16}
+    return {
+        "prompt": f"{number}. A relay race is",
+        "guided_regex": f"[a-z ]{{500}}{number}",
+        "max_tokens": 16,
+    }
 
 
 OTHER_CALLS: list[Callable[[], Body]] = [log_probs_call, regex_call]
@@ -120,14 +136,19 @@ def slowdowns(rounds: list[Round], alone: list[Round]) -> list[float]:
 
 def run_trial(server: Server, call: HeavyCall, head_start_s: float) -> Trial:
     """Sends the heavy call, and repeats the other caller's calls until it has ended."""
-    encoded = [(path, json.dumps(body, separators=(",", ":")).encode()) for path, body in call.posts]
+    encoded = [
+        (path, json.dumps(body, separators=(",", ":")).encode()) for path, body in call.posts
+    ]
     rounds = []
     with ThreadPoolExecutor(len(encoded)) as pool:
-        replies = [pool.submit(post, server, path, data, call.leaves_after_s) for path, data in encoded]
+        replies = [
+            pool.submit(post, server, path, data, call.leaves_after_s) for path, data in encoded
+        ]
         time.sleep(head_start_s)
         has_ended = False
         while not has_ended:
-            has_ended = all(reply.done() for reply in replies)  # one more round shows what it left running
+            # one more round shows what it left running
+            has_ended = all(reply.done() for reply in replies)
             rounds.append(time_round(server))
     return Trial(rounds, {reply.result() for reply in replies})
 
@@ -152,7 +173,9 @@ def serve_command(model: str, context: int | None) -> Iterator[str]:
         for path in source.folder.iterdir():
             if path.name != "config.json":
                 Path(folder, path.name).symlink_to(path.resolve())
-        config = json.loads((source.folder / "config.json").read_bytes()) | {"max_position_embeddings": context}
+        config = json.loads((source.folder / "config.json").read_bytes()) | {
+            "max_position_embeddings": context
+        }
         Path(folder, "config.json").write_text(json.dumps(config))
         yield f"{BATON_COMMAND} {folder} --set max_seq_len={context}"
 
@@ -160,31 +183,55 @@ def serve_command(model: str, context: int | None) -> Iterator[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.heavy_calls", description=__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--context", type=int, metavar="N", help="a context of N tokens, so that 5 MB might fit")
-    parser.add_argument("--only", default="", metavar="TEXT", help="runs the calls whose names contain it")
+    parser.add_argument(
+        "--context", type=int, metavar="N", help="a context of N tokens, so that 5 MB might fit"
+    )
+    parser.add_argument(
+        "--only", default="", metavar="TEXT", help="runs the calls whose names contain it"
+    )
     arguments = parser.parse_args()
     calls = [call for call in heavy_calls() if arguments.only in call.name]
     missed = []
-    with clean_exit(), serve_command(arguments.model, arguments.context) as command, running(command) as server:
+    with (
+        clean_exit(),
+        serve_command(arguments.model, arguments.context) as command,
+        running(command) as server,
+    ):
         rounds_alone(server)  # a warm-up
-        columns = ["Other calls", "Mean slowdown", "Worst", "Worst when alone", "Largest growth, MB"]
+        columns = [
+            "Other calls",
+            "Mean slowdown",
+            "Worst",
+            "Worst when alone",
+            "Largest growth, MB",
+        ]
         print_header("Heavy call", "Its status", *columns)
         alone_after = rounds_alone(server)
         for call in calls:
             alone_before = alone_after
             before = resident_mb(server)
             trials = [run_trial(server, call, head_start_s) for head_start_s in HEAD_STARTS_S]
-            growth = max(size - before.get(process, 0) for process, size in resident_mb(server).items())
+            growth = max(
+                size - before.get(process, 0) for process, size in resident_mb(server).items()
+            )
             alone_after = rounds_alone(server)
             alone = alone_before + alone_after
             beside = slowdowns([each for trial in trials for each in trial.rounds], alone)
             statuses = ", ".join(sorted({each for trial in trials for each in trial.statuses}))
             ratios = (statistics.mean(beside), max(beside), max(slowdowns(alone, alone)))
-            print_row(call.name, statuses, str(len(beside)), *(f"{each:.2f}" for each in ratios), f"{growth:.0f}")
+            print_row(
+                call.name,
+                statuses,
+                str(len(beside)),
+                *(f"{each:.2f}" for each in ratios),
+                f"{growth:.0f}",
+            )
             if max(beside) >= MAX_SLOWDOWN or growth > MAX_GROWTH_MB:
                 missed.append(call.name)
         if missed:
-            raise BenchmarkError(f"slower by {MAX_SLOWDOWN:g} times, or over {MAX_GROWTH_MB} MB: {'; '.join(missed)}")
+            raise BenchmarkError(
+                f"slower by {MAX_SLOWDOWN:g} times, or over {MAX_GROWTH_MB} MB: {'; '.join(missed)}"
+            )
 
 
 if __name__ == "__main__":

@@ -67,8 +67,14 @@ def main() -> None:
     num_blocks = model.count_blocks(model.free_memory()[1])
     runner = model.build_runner(num_blocks)
     with lighter_collections():  # as a worker serves
-        schedulers = {case: _start_decoding(case, model.build_scheduler(num_blocks), runner) for case in _CASES}
-        turns = [{case: _seconds_per_step(case, schedulers[case], runner) for case in _CASES} for _ in range(_TURNS)]
+        schedulers = {
+            case: _start_decoding(case, model.build_scheduler(num_blocks), runner)
+            for case in _CASES
+        }
+        turns = [
+            {case: _seconds_per_step(case, schedulers[case], runner) for case in _CASES}
+            for _ in range(_TURNS)
+        ]
 
     # The mean, so that the steps which take new blocks count.
     seconds = {case: statistics.mean(turn[case] for turn in turns) for case in _CASES}
@@ -76,7 +82,9 @@ def main() -> None:
     for case in _CASES:
         milliseconds = 1000 * seconds[case]
         penalties = "yes" if case.has_penalties else "no"
-        print_row(str(case.num_sequences), str(case.num_tokens), penalties, f"{milliseconds:.2f} ms")
+        print_row(
+            str(case.num_sequences), str(case.num_tokens), penalties, f"{milliseconds:.2f} ms"
+        )
     print()
     long_penalised, long_plain, short_penalised, short_plain = _CASES[:4]
     for name, case, other in [
@@ -94,7 +102,9 @@ def _start_decoding(case: Case, scheduler: Scheduler, runner: StepRunner) -> Sch
     length = case.num_tokens - _TURNS * _TOKENS_PER_TURN // 2
     for index in range(case.num_sequences):
         token_ids = rng.choices(range(LLAMA_3_8B.vocab_size), k=length)
-        tokenized = TokenizedRequest(token_ids[: length // 2], max_tokens=case.num_tokens + 1024, sampling=sampling)
+        tokenized = TokenizedRequest(
+            token_ids[: length // 2], max_tokens=case.num_tokens + 1024, sampling=sampling
+        )
         request = EngineRequest(RequestKey(index, 0), tokenized, [token_ids[length // 2 :]])
         scheduler.add(request)
     while request.num_tokens == length:

@@ -9,7 +9,14 @@ from itertools import pairwise, repeat
 
 import numpy as np
 
-from benchmarks.contenders import Contender, comparison_parser, in_turn, of_side, seeds_from, started
+from benchmarks.contenders import (
+    Contender,
+    comparison_parser,
+    in_turn,
+    of_side,
+    seeds_from,
+    started,
+)
 from benchmarks.errors import BenchmarkError, clean_exit
 from benchmarks.exact import HANG_UP_SECONDS, require_exact_work
 from benchmarks.tables import median_and_range, print_header, print_row
@@ -19,7 +26,8 @@ from orchestrator.cli.bench.timeline import UNFINISHED, RequestTiming
 from orchestrator.cli.bench.workload import Prompts, RequestShape
 
 STEADY_STREAMS = 4
-STEADY_SHAPE = RequestShape(input_tokens=32, output_tokens=3000)  # meant to outlast a run; one that ends is replaced
+# meant to outlast a run; one that ends is replaced
+STEADY_SHAPE = RequestShape(input_tokens=32, output_tokens=3000)
 LONG_PROMPTS = 5
 LONG_PROMPT_TOKENS = 1024
 LONG_OUTPUT_TOKENS = 4  # more than one, or a split cluster would have no KV to move
@@ -59,14 +67,17 @@ def trial_of(steady: Sequence[RequestTiming], long: Sequence[RequestTiming]) -> 
 async def run_trial(url: str, seeds: tuple[int, int]) -> Trial:
     async with connect(url) as endpoint:
         steady, long = (
-            Sender(endpoint, Prompts(seed), lambda ended: require_exact_work(url, [ended])) for seed in seeds
+            Sender(endpoint, Prompts(seed), lambda ended: require_exact_work(url, [ended]))
+            for seed in seeds
         )
         async with asyncio.TaskGroup() as tasks:
             streams = tasks.create_task(steady.concurrently(repeat(STEADY_SHAPE), STEADY_STREAMS))
             while sum(len(each.token_times) > 1 for each in steady.timelines) < STEADY_STREAMS:
                 await asyncio.sleep(POLL_SECONDS)
             await long.on_schedule(_long_prompts(long.timelines))
-            await _next_token_of_each([each for each in steady.timelines if each.failure is UNFINISHED])
+            await _next_token_of_each(
+                [each for each in steady.timelines if each.failure is UNFINISHED]
+            )
             streams.cancel()
     await asyncio.sleep(HANG_UP_SECONDS)
     return trial_of(steady.timelines, long.timelines)
@@ -103,11 +114,24 @@ def baseline(results: dict[Contender, list[Trial]]) -> Contender | None:
 
 def print_results(results: dict[Contender, list[Trial]]) -> None:
     peer = baseline(results)
-    print(f"Gaps that overlap a long prompt's prefill. Ratios are to: {peer.name if peer else 'no peer that keeps up'}")
-    print_header("Server", "p99 gap, ms", "Longest gap, ms", "First token, ms", "Keeps up", "p99 ratio", "TTFT ratio")
+    print(
+        f"Gaps that overlap a long prompt's prefill. Ratios are to: {peer.name if peer else 'no peer that keeps up'}"
+    )
+    print_header(
+        "Server",
+        "p99 gap, ms",
+        "Longest gap, ms",
+        "First token, ms",
+        "Keeps up",
+        "p99 ratio",
+        "TTFT ratio",
+    )
     for contender, trials in results.items():
         figures = ("p99_gap_ms", "max_gap_ms", "ttft_ms")
-        cells = [median_and_range([getattr(each, figure) for each in trials], digits=0) for figure in figures]
+        cells = [
+            median_and_range([getattr(each, figure) for each in trials], digits=0)
+            for figure in figures
+        ]
         ratios = [
             f"{_median(trials, figure) / _median(results[peer], figure):.2f}" if peer else ""
             for figure in ("p99_gap_ms", "ttft_ms")

@@ -34,7 +34,8 @@ from orchestrator.supervision.startup import start_workers
 from worker_process.worker import Worker
 
 HOST = "127.0.0.1"
-SHORT_TOKENS, OUTPUT_TOKENS = 32, 8
+SHORT_TOKENS = 32
+OUTPUT_TOKENS = 8
 FLOOD = 16  # short requests in flight
 SPARE_POOL_TOKENS = 4096
 
@@ -62,7 +63,8 @@ def tiny_model(num_layers: int, max_positions: int) -> ModelSpec:
 
 class SlowChannel:
     def __init__(self, channel: Channel, bytes_per_s: float) -> None:
-        self._channel, self._bytes_per_s = channel, bytes_per_s
+        self._channel = channel
+        self._bytes_per_s = bytes_per_s
 
     def send(self, data: Tensor, timeout_s: float) -> None:
         time.sleep(len(data) / self._bytes_per_s)
@@ -92,23 +94,34 @@ class Trial:
     long_s: float | None = None
     short_s: list[float] = field(default_factory=list)
     prompt_tokens: int = 0
-    prefill_tokens: list[int] = field(default_factory=list)  # of the context and the generation worker
+    # of the context and the generation worker
+    prefill_tokens: list[int] = field(default_factory=list)
 
 
 class Rig:
     """A context worker, a generation worker and the dispatcher, all in this process."""
 
     def __init__(self, num_layers: int, long_tokens: int, link_bytes_per_s: float) -> None:
-        self._spec, self._rng = tiny_model(num_layers, long_tokens + SPARE_POOL_TOKENS), random.Random(0)
+        self._spec = tiny_model(num_layers, long_tokens + SPARE_POOL_TOKENS)
+        self._rng = random.Random(0)
         worker = WorkerConfig(kv_cache_config=KvCacheConfig(max_tokens=self._spec.max_positions))
         one = SectionConfig(num_instances=1, instances=[worker])
         config = ClusterConfig(
-            load_format="dummy", context_servers=one, generation_servers=one, mixed_servers=SectionConfig()
+            load_format="dummy",
+            context_servers=one,
+            generation_servers=one,
+            mixed_servers=SectionConfig(),
         )
         settings = worker_settings(config, self._spec, Path(), DeviceInfo("cpu", cpus=1))
-        self._workers = {each.name: Worker(each, HOST, partial(SlowTransport, link_bytes_per_s)) for each in settings}
+        self._workers = {
+            each.name: Worker(each, HOST, partial(SlowTransport, link_bytes_per_s))
+            for each in settings
+        }
         started = asyncio.run(start_workers(settings, self._call))
-        records = [WorkerRecord(each.name, each.role, info) for each, info in zip(settings, started, strict=True)]
+        records = [
+            WorkerRecord(each.name, each.role, info)
+            for each, info in zip(settings, started, strict=True)
+        ]
         self._dispatcher = Dispatcher(config, records, count(1), time.monotonic)
         self._reports: queue.SimpleQueue[tuple[str, Report | Exception]] = queue.SimpleQueue()
         for name in self._workers:
@@ -118,15 +131,20 @@ class Rig:
         for worker in self._workers.values():
             worker.stop()
         for thread in threading.enumerate():
-            if thread.name == "link":  # one that is still inside gloo as the interpreter exits aborts the process
+            # one that is still inside gloo as the interpreter exits aborts the process
+            if thread.name == "link":
                 thread.join(timeout=5)
 
     def run(self, long_tokens: int, shorts_at_once: int, seconds: float = 0) -> Trial:
         """Short requests follow one another for as long as the long one takes, or for `seconds` if there is none."""
-        trial, before, began = Trial(), self._prefill_tokens(), time.monotonic()
+        trial = Trial()
+        before = self._prefill_tokens()
+        began = time.monotonic()
         long_id = self._submit(long_tokens, trial) if long_tokens else None
         sent_at: dict[int, float] = {}
-        while (goes_on := trial.long_s is None if long_id else time.monotonic() < began + seconds) or sent_at:
+        while (
+            goes_on := trial.long_s is None if long_id else time.monotonic() < began + seconds
+        ) or sent_at:
             while goes_on and len(sent_at) < shorts_at_once:
                 sent_at[self._submit(SHORT_TOKENS, trial)] = time.monotonic()
             for global_id in self._ended():
@@ -134,12 +152,16 @@ class Rig:
                     trial.long_s = time.monotonic() - began
                 else:
                     trial.short_s.append(time.monotonic() - sent_at.pop(global_id))
-        trial.prefill_tokens = [now - then for now, then in zip(self._prefill_tokens(), before, strict=True)]
+        trial.prefill_tokens = [
+            now - then for now, then in zip(self._prefill_tokens(), before, strict=True)
+        ]
         return trial
 
     def _submit(self, length: int, trial: Trial) -> int:
         trial.prompt_tokens += length
-        tokenized = TokenizedRequest(self._rng.choices(range(self._spec.vocab_size), k=length), OUTPUT_TOKENS)
+        tokenized = TokenizedRequest(
+            self._rng.choices(range(self._spec.vocab_size), k=length), OUTPUT_TOKENS
+        )
         request = Request(input_token_ids=tokenized.prompt, max_tokens=OUTPUT_TOKENS)
         [ticket] = self._dispatcher.submit([NewRequest.of(request, tokenized)])
         return ticket.global_id
@@ -151,7 +173,9 @@ class Rig:
             self._workers[name].submit(batch)
         for response in responses:
             if not response.result or len(response.result.output_token_ids[0]) != OUTPUT_TOKENS:
-                raise BenchmarkError(f"a request did not get its {OUTPUT_TOKENS} tokens: {response}")
+                raise BenchmarkError(
+                    f"a request did not get its {OUTPUT_TOKENS} tokens: {response}"
+                )
         if not responses:
             self._dispatcher.check_deadlines()
             name, report = self._reports.get()
@@ -176,7 +200,9 @@ class Rig:
 def print_trial(name: str, trial: Trial) -> None:
     long = "" if trial.long_s is None else f"{trial.long_s:.1f}"
     shorts = trial.short_s
-    latency = f"{1000 * statistics.median(shorts):,.0f}, {1000 * max(shorts):,.0f}" if shorts else ""
+    latency = (
+        f"{1000 * statistics.median(shorts):,.0f}, {1000 * max(shorts):,.0f}" if shorts else ""
+    )
     counts = (f"{each:,}" for each in (trial.prompt_tokens, *trial.prefill_tokens))
     print_row(name, long, f"{len(shorts):,}", latency, *counts)
 
@@ -185,9 +211,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.long_prompt", description=__doc__)
     parser.add_argument("--tokens", type=positive, default=128_000, help="of the long prompt")
     parser.add_argument("--link-mb-per-s", type=positive, default=2)
-    parser.add_argument("--layers", type=positive, default=1, help="from 2 on, the prefill takes longer than the link")
+    parser.add_argument(
+        "--layers",
+        type=positive,
+        default=1,
+        help="from 2 on, the prefill takes longer than the link",
+    )
     arguments = parser.parse_args()
-    with clean_exit(), closing(Rig(arguments.layers, arguments.tokens, 1e6 * arguments.link_mb_per_s)) as rig:
+    with (
+        clean_exit(),
+        closing(Rig(arguments.layers, arguments.tokens, 1e6 * arguments.link_mb_per_s)) as rig,
+    ):
         rig.run(0, FLOOD, seconds=0.2)  # warms up
         print_header(
             "Load",

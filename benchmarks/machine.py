@@ -17,12 +17,16 @@ TRIES = 4
 def read_bytes_per_s() -> float:
     """The fastest of several ways to read a buffer on all cores, since which one wins depends on the machine."""
     buffer = np.ones(READ_BYTES // 4, np.float32)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
     with ThreadPoolExecutor(cores) as pool:
         parts = np.array_split(buffer.view(np.uint32), cores)
         seconds = [_shortest_time(lambda: list(pool.map(np.max, parts)))]
     for width in (1024, 4096):
-        seconds.append(_shortest_time(np.matmul, buffer.reshape(-1, width), np.ones(width, np.float32)))
+        seconds.append(
+            _shortest_time(np.matmul, buffer.reshape(-1, width), np.ones(width, np.float32))
+        )
     return READ_BYTES / min(seconds)
 
 
@@ -45,7 +49,9 @@ def prefill_flops_per_token(spec: ModelSpec, prompt_tokens: int) -> float:
 
 
 def _layer_parameters(spec: ModelSpec) -> int:
-    return spec.num_parameters - spec.vocab_size * spec.hidden_size * (1 if spec.tied_embeddings else 2)
+    return spec.num_parameters - spec.vocab_size * spec.hidden_size * (
+        1 if spec.tied_embeddings else 2
+    )
 
 
 def _shortest_time(work: Callable[..., object], *arguments: object) -> float:

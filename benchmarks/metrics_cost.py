@@ -34,7 +34,8 @@ def scraped(url: str) -> Iterator[None]:
         while not done.wait(SCRAPE_INTERVAL_S):
             get_bytes(f"{url}/metrics")
 
-    done, scraper = threading.Event(), threading.Thread(target=scrape)
+    done = threading.Event()
+    scraper = threading.Thread(target=scrape)
     scraper.start()
     try:
         yield
@@ -43,7 +44,9 @@ def scraped(url: str) -> Iterator[None]:
         scraper.join()
 
 
-def throughputs(workload: Workload, sides: list[Contender], repeats: int, seeds: Iterator[int]) -> list[list[float]]:
+def throughputs(
+    workload: Workload, sides: list[Contender], repeats: int, seeds: Iterator[int]
+) -> list[list[float]]:
     """For each side. The first has metrics."""
     figures: dict[Contender, list[float]] = {side: [] for side in sides}
     for repeat, seed in zip(range(repeats), seeds, strict=False):
@@ -51,7 +54,9 @@ def throughputs(workload: Workload, sides: list[Contender], repeats: int, seeds:
             with side.turn() as url, ExitStack() as stack:
                 if side is sides[0]:
                     stack.enter_context(scraped(url))
-                figures[side].append(workload.figure(send_together(url, [workload.shape] * workload.streams, seed)))
+                figures[side].append(
+                    workload.figure(send_together(url, [workload.shape] * workload.streams, seed))
+                )
     return list(figures.values())
 
 
@@ -63,7 +68,10 @@ def bookkeeping_us(streams: int, has_metrics: bool) -> float:
     core = WorkerCore(name, scheduler, time.monotonic, 60, 60, has_metrics)
     dispatcher = Dispatcher(config, [WorkerRecord(name, role)], count(1), time.monotonic)
     dispatcher.submit(
-        [NewRequest.of(Request(streaming=True), TokenizedRequest([seed], STEPS)) for seed in range(streams)]
+        [
+            NewRequest.of(Request(streaming=True), TokenizedRequest([seed], STEPS))
+            for seed in range(streams)
+        ]
     )
     began = time.process_time()
     for command in dispatcher.take_decisions().commands[name]:
@@ -78,7 +86,8 @@ def bookkeeping_us(streams: int, has_metrics: bool) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.metrics_cost", description=__doc__)
     add_repeats(parser)
-    arguments, seeds = parser.parse_args(), count(1)
+    arguments = parser.parse_args()
+    seeds = count(1)
     with clean_exit(), ExitStack() as stack:
         sides = []
         for flags in ("", "--set enable_metrics=false"):
@@ -86,7 +95,14 @@ def main() -> None:
             sides.append(Contender("baton", flags, server.url, server))
             with sides[-1].turn() as url:
                 send_together(url, WARM_UP, seed=0)
-        print_header("Workload", "With metrics", "Without", "Ratio", "CPU for metrics, µs a step", "Share of a step")
+        print_header(
+            "Workload",
+            "With metrics",
+            "Without",
+            "Ratio",
+            "CPU for metrics, µs a step",
+            "Share of a step",
+        )
         for workload in (WORKLOADS["one"], WORKLOADS["16"]):
             with_them, without = throughputs(workload, sides, arguments.repeats, seeds)
             ratios = [on / off for on, off in zip(with_them, without, strict=True)]
@@ -95,7 +111,11 @@ def main() -> None:
                 bookkeeping_us(streams, True) - bookkeeping_us(streams, False) for _ in range(15)
             )
             share = cost_us / (1e6 * streams / statistics.median(without))
-            figures = median_and_range(with_them), median_and_range(without), median_and_range(ratios, digits=3)
+            figures = (
+                median_and_range(with_them),
+                median_and_range(without),
+                median_and_range(ratios, digits=3),
+            )
             print_row(workload.name, *figures, f"{cost_us:.0f}", f"{share:.2%}")
 
 

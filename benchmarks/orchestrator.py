@@ -50,23 +50,31 @@ class _Stream(asyncio.Protocol):
 
 def measure(rig: Rig, streams: int, output_tokens: int, offered_rate: float) -> Run:
     rig.pace(streams / offered_rate)
-    began_at, cpu_before = time.monotonic(), _cpu_seconds(rig)
+    began_at = time.monotonic()
+    cpu_before = _cpu_seconds(rig)
     replies = asyncio.run(_read_streams(rig.port, streams, output_tokens))
-    seconds, cpu_seconds = time.monotonic() - began_at, _cpu_seconds(rig) - cpu_before
+    seconds = time.monotonic() - began_at
+    cpu_seconds = _cpu_seconds(rig) - cpu_before
     for reads in replies:
         reply = b"".join(reads)
         if reply.count(b'"delta":{') != output_tokens or b"data: [DONE]" not in reply:
-            raise BenchmarkError(f"a stream did not have its {output_tokens} chunks. It ended with {reply[-300:]!r}")
+            raise BenchmarkError(
+                f"a stream did not have its {output_tokens} chunks. It ended with {reply[-300:]!r}"
+            )
     return Run(streams * output_tokens, sum(map(len, replies)), seconds, cpu_seconds)
 
 
 async def _read_streams(port: int, streams: int, output_tokens: int) -> list[list[bytes]]:
     async def read(index: int) -> list[bytes]:
         messages = [{"role": "user", "content": f"{index}. {PROMPT}"}]
-        body = json.dumps({"messages": messages, "max_tokens": output_tokens, "ignore_eos": True, "stream": True})
+        body = json.dumps(
+            {"messages": messages, "max_tokens": output_tokens, "ignore_eos": True, "stream": True}
+        )
         head = f"POST /v1/chat/completions HTTP/1.1\r\nHost: {HOST}\r\nConnection: close\r\nContent-Length: {len(body)}"
         request = f"{head}\r\n\r\n{body}".encode()
-        _, stream = await asyncio.get_running_loop().create_connection(lambda: _Stream(request), HOST, port)
+        _, stream = await asyncio.get_running_loop().create_connection(
+            lambda: _Stream(request), HOST, port
+        )
         await stream.closed.wait()
         return stream.reads
 
@@ -80,22 +88,41 @@ def _cpu_seconds(rig: Rig) -> float:
 
 
 def _print_table(runs: dict[int, list[Run]]) -> None:
-    costs = {streams: median(run.cpu_seconds / run.tokens for run in each) for streams, each in runs.items()}
+    costs = {
+        streams: median(run.cpu_seconds / run.tokens for run in each)
+        for streams, each in runs.items()
+    }
     print_header("Streams", "CPU a token", "Tokens/s a core", "Tokens/s delivered", "Tokens a read")
     for streams, each in runs.items():
-        cost, delivered = costs[streams], median(run.tokens / run.seconds for run in each)
+        cost = costs[streams]
+        delivered = median(run.tokens / run.seconds for run in each)
         per_read = median(run.tokens / run.reads for run in each)
-        print_row(f"{streams:,}", f"{cost * 1e6:.1f} µs", f"{1 / cost:,.0f}", f"{delivered:,.0f}", f"{per_read:.2f}")
+        print_row(
+            f"{streams:,}",
+            f"{cost * 1e6:.1f} µs",
+            f"{1 / cost:,.0f}",
+            f"{delivered:,.0f}",
+            f"{per_read:.2f}",
+        )
     if (most := max(costs)) != (fewest := min(costs)):
-        print(f"\nA token costs {costs[most] / costs[fewest]:.2f} times as much at {most:,} streams as at {fewest:,}.")
+        print(
+            f"\nA token costs {costs[most] / costs[fewest]:.2f} times as much at {most:,} streams as at {fewest:,}."
+        )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.orchestrator", description=__doc__)
-    parser.add_argument("--model", default=DEFAULT_MODEL, help="only its tokenizer and settings are read")
+    parser.add_argument(
+        "--model", default=DEFAULT_MODEL, help="only its tokenizer and settings are read"
+    )
     parser.add_argument("--streams", type=int, nargs="+", default=[100, 1000])
     parser.add_argument("--output-tokens", type=int, default=128)
-    parser.add_argument("--rate", type=float, default=12_000, help="tokens/s that the engine offers, over all streams")
+    parser.add_argument(
+        "--rate",
+        type=float,
+        default=12_000,
+        help="tokens/s that the engine offers, over all streams",
+    )
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
     if min(*arguments.streams, arguments.output_tokens, arguments.rate, arguments.repeats) <= 0:

@@ -73,9 +73,12 @@ class _NoOpRunner:
 def running_rig(model: str) -> Iterator[Rig]:
     context = multiprocessing.get_context("spawn")
     step_seconds = context.RawValue("d", 0.0)
-    (invitation_in, invitation_out), (port_in, port_out) = context.Pipe(duplex=False), context.Pipe(duplex=False)
+    invitation_in, invitation_out = context.Pipe(duplex=False)
+    port_in, port_out = context.Pipe(duplex=False)
     worker = context.Process(target=_run_worker, args=(step_seconds, invitation_out), daemon=True)
-    orchestrator = context.Process(target=_run_orchestrator, args=(model, invitation_in, port_out), daemon=True)
+    orchestrator = context.Process(
+        target=_run_orchestrator, args=(model, invitation_in, port_out), daemon=True
+    )
     for process in (worker, orchestrator):
         process.start()
     for pipe in (invitation_out, port_out):  # so that a process that dies ends the wait for it
@@ -93,13 +96,17 @@ def running_rig(model: str) -> Iterator[Rig]:
 
 
 def _run_worker(step_seconds: Any, invitation_out: Connection) -> None:
-    cache = KvCacheManager(_MAX_STREAMS * _MAX_SEQ_LEN // _TOKENS_PER_BLOCK, _TOKENS_PER_BLOCK, reuse=False)
+    cache = KvCacheManager(
+        _MAX_STREAMS * _MAX_SEQ_LEN // _TOKENS_PER_BLOCK, _TOKENS_PER_BLOCK, reuse=False
+    )
     scheduler = Scheduler(cache, _MAX_STREAMS, _MAX_STREAMS * _MAX_SEQ_LEN)
     core = WorkerCore(_WORKER, scheduler, time.monotonic, 60, 60)
     end = WorkerServer(HOST)
     invitation_out.send(end.invitation)
     with suppress(ConnectionError, KeyboardInterrupt), lighter_collections():
-        end.serve(WorkerLoop(core, _NoOpRunner(step_seconds), cast(LinkMaker, None), step_timeout_s=60))
+        end.serve(
+            WorkerLoop(core, _NoOpRunner(step_seconds), cast(LinkMaker, None), step_timeout_s=60)
+        )
 
 
 def _run_orchestrator(model: str, invitation_in: Connection, port_out: Connection) -> None:
@@ -108,10 +115,14 @@ def _run_orchestrator(model: str, invitation_in: Connection, port_out: Connectio
 
 
 async def _serve(model: str, invitation: ListenerAddress, port_out: Connection) -> None:
-    config = load_config({"model": model, "max_queue_size": _MAX_STREAMS, "mixed_servers": {"num_instances": 1}})
+    config = load_config(
+        {"model": model, "max_queue_size": _MAX_STREAMS, "mixed_servers": {"num_instances": 1}}
+    )
     model_files = ModelFiles(ModelSource(config))
     process = WorkerInfo(max_seq_len=_MAX_SEQ_LEN)
-    service = build_service(config, model_files, [process], lambda worker, commands: end.send(commands))
+    service = build_service(
+        config, model_files, [process], lambda worker, commands: end.send(commands)
+    )
     end = WorkerConnection(partial(service.on_report, _WORKER))
     await end.connect(invitation)
     port_out.send((await start_http(service, HOST, 0)).port)

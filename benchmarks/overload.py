@@ -22,7 +22,9 @@ QUEUE_SIZE = 48  # small, so that a trial soon reaches it
 CONCURRENCIES = (QUEUE_SIZE // 4, QUEUE_SIZE // 2, QUEUE_SIZE)
 
 
-async def send(url: str, seed: int, count: int, *, streams: int = 0, rate: float = 0.0) -> list[RequestTiming]:
+async def send(
+    url: str, seed: int, count: int, *, streams: int = 0, rate: float = 0.0
+) -> list[RequestTiming]:
     async with connect(url) as endpoint:
         sender = Sender(endpoint, Prompts(seed))
         if streams:
@@ -50,28 +52,50 @@ def measure(url: str, factor: int, repeats: int) -> None:
         return completed_per_second(asyncio.run(send(url, next(seeds), count, streams=streams)))
 
     best_streams = max(CONCURRENCIES, key=lambda streams: closed_loop(streams, 2 * QUEUE_SIZE))
-    peaks, overloaded, refusals_ms = [], [], []
+    peaks = []
+    overloaded = []
+    refusals_ms = []
     for _ in range(repeats):
         # Both complete about three queues' worth, so that filling and emptying the cluster weighs the same in each.
         peaks.append(closed_loop(best_streams, 3 * QUEUE_SIZE))
-        timelines = asyncio.run(send(url, next(seeds), 2 * QUEUE_SIZE * factor, rate=factor * peaks[-1]))
+        timelines = asyncio.run(
+            send(url, next(seeds), 2 * QUEUE_SIZE * factor, rate=factor * peaks[-1])
+        )
         overloaded.append(completed_per_second(timelines))
-        refusals_ms += [(each.ended_at - each.sent_at) * 1e3 for each in timelines if is_refused(each)]
+        refusals_ms += [
+            (each.ended_at - each.sent_at) * 1e3 for each in timelines if is_refused(each)
+        ]
     if len(refusals_ms) < 2:
         raise BenchmarkError("the cluster was not overloaded: it refused next to nothing")
     ratios = [under_load / peak for under_load, peak in zip(overloaded, peaks, strict=True)]
     print_header("Measure", "Figure")
-    print_row(f"Completed a second at the peak, with {best_streams} open", median_and_range(peaks, digits=2))
-    print_row(f"Completed a second at {factor} times that rate", median_and_range(overloaded, digits=2))
+    print_row(
+        f"Completed a second at the peak, with {best_streams} open",
+        median_and_range(peaks, digits=2),
+    )
+    print_row(
+        f"Completed a second at {factor} times that rate", median_and_range(overloaded, digits=2)
+    )
     print_row("Ratio", median_and_range(ratios, digits=2))
     times = median(refusals_ms), quantiles(refusals_ms, n=100)[-1], max(refusals_ms)
-    print_row(f"{len(refusals_ms):,} refusals: median, p99, longest", ", ".join(f"{math.ceil(t)} ms" for t in times))
+    print_row(
+        f"{len(refusals_ms):,} refusals: median, p99, longest",
+        ", ".join(f"{math.ceil(t)} ms" for t in times),
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.overload", description=__doc__)
-    parser.add_argument("--command", default=BATON_COMMAND, help="starts the cluster; `--port N` is appended")
-    parser.add_argument("--factor", type=positive, default=10, metavar="N", help="of the peak (default: %(default)s)")
+    parser.add_argument(
+        "--command", default=BATON_COMMAND, help="starts the cluster; `--port N` is appended"
+    )
+    parser.add_argument(
+        "--factor",
+        type=positive,
+        default=10,
+        metavar="N",
+        help="of the peak (default: %(default)s)",
+    )
     add_repeats(parser)
     arguments = parser.parse_args()
     with clean_exit(), running(f"{arguments.command} --set max_queue_size={QUEUE_SIZE}") as server:

@@ -57,9 +57,33 @@ _PATTERNS: list[Any] = [
 ]
 _COMMON = [str, str, str, int, int, float, bool, datetime.date, datetime.datetime]
 _RARER = [
-    *(datetime.time, datetime.timedelta, pydantic.AwareDatetime, uuid.UUID, pydantic.UUID4, pydantic.UUID1, Decimal),
-    *(Path, bytes, Any, None, Fraction, ZoneInfo, re.Pattern, pydantic.SecretStr, pydantic.Base64Bytes),
-    *(pydantic.HttpUrl, pydantic.AnyUrl, pydantic.PositiveInt, pydantic.NegativeFloat, pydantic.NonNegativeFloat),
+    *(
+        datetime.time,
+        datetime.timedelta,
+        pydantic.AwareDatetime,
+        uuid.UUID,
+        pydantic.UUID4,
+        pydantic.UUID1,
+        Decimal,
+    ),
+    *(
+        Path,
+        bytes,
+        Any,
+        None,
+        Fraction,
+        ZoneInfo,
+        re.Pattern,
+        pydantic.SecretStr,
+        pydantic.Base64Bytes,
+    ),
+    *(
+        pydantic.HttpUrl,
+        pydantic.AnyUrl,
+        pydantic.PositiveInt,
+        pydantic.NegativeFloat,
+        pydantic.NonNegativeFloat,
+    ),
     *(pydantic.StrictInt, pydantic.JsonValue, pydantic.IPvAnyAddress, pydantic.IPvAnyNetwork),
     *(ipaddress.IPv4Address, ipaddress.IPv6Address, ipaddress.IPv4Network, ipaddress.IPv6Interface),
     *(pydantic.Json[list[int]], Annotated[str, Field(pattern=re.compile(r"^(\w)\w*\1$"))]),
@@ -87,7 +111,11 @@ def judge(text: str, schema: dict[str, Any], model: type[BaseModel] | None = Non
             model.model_validate_json(text)
     except pydantic.ValidationError as error:
         # A union reports an error for each of its cases, so one such error accounts for its whole field.
-        excused = {each["loc"][:1] for each in error.errors() if _is_beyond_schema(each["type"], each["loc"])}
+        excused = {
+            each["loc"][:1]
+            for each in error.errors()
+            if _is_beyond_schema(each["type"], each["loc"])
+        }
         is_beyond_schema = all(each["loc"][:1] in excused for each in error.errors())
         return Verdict("Valid for the schema only" if is_beyond_schema else "Invalid", str(error))
     except (jsonschema.ValidationError, json.JSONDecodeError) as error:
@@ -97,7 +125,9 @@ def judge(text: str, schema: dict[str, Any], model: type[BaseModel] | None = Non
 
 def _is_beyond_schema(error_type: str, location: tuple[int | str, ...]) -> bool:
     """pydantic's schema for a Decimal is that of `float | str`, and for `dict[int, X]` that of `dict[str, X]`."""
-    return error_type == "decimal_parsing" or (error_type == "int_parsing" and location[-1:] == ("[key]",))
+    return error_type == "decimal_parsing" or (
+        error_type == "int_parsing" and location[-1:] == ("[key]",)
+    )
 
 
 def _exact_multiple_of(validator: Any, step: float, value: Any, schema: Any) -> list[Any]:
@@ -121,14 +151,20 @@ class _ModelMaker:
         self._random = random.Random(seed)
         self._num_classes = 0
 
-    def model(self, depth: int, fields: dict[str, Any] | None = None, is_frozen: bool = False) -> Any:
+    def model(
+        self, depth: int, fields: dict[str, Any] | None = None, is_frozen: bool = False
+    ) -> Any:
         name = self._class_name("Model")
         fields = dict(fields or {})
         for field_name in self._random.sample(_NAMES, self._random.randint(1, 3 if depth else 6)):
-            fields[field_name] = self._field(self._scalar() if is_frozen else self._type(depth), field_name)
+            fields[field_name] = self._field(
+                self._scalar() if is_frozen else self._type(depth), field_name
+            )
         if not is_frozen and self._random.random() < 0.12:
             fields["children"] = (self._random.choice([list[name], Optional[name]]), None)  # type: ignore[valid-type]  # noqa: UP045
-        config = ConfigDict(extra=self._random.choice(["ignore", "ignore", "forbid", "allow"]), frozen=is_frozen)
+        config = ConfigDict(
+            extra=self._random.choice(["ignore", "ignore", "forbid", "allow"]), frozen=is_frozen
+        )
         return create_model(name, __config__=config, **fields)
 
     def _class_name(self, kind: str) -> str:
@@ -148,7 +184,15 @@ class _ModelMaker:
     def _type(self, depth: int) -> Any:
         if depth >= 3 or self._random.random() < 0.45 + 0.15 * depth:
             return self._scalar()
-        makers = [self._list, self._list, self._set, self._dict, self._tuple, self._plain_union, self._tagged_union]
+        makers = [
+            self._list,
+            self._list,
+            self._set,
+            self._dict,
+            self._tuple,
+            self._plain_union,
+            self._tagged_union,
+        ]
         return self._random.choice([*makers, self.model, self.model])(depth + 1)
 
     def _scalar(self) -> Any:
@@ -163,17 +207,24 @@ class _ModelMaker:
         if self._random.random() < 0.5:
             return Annotated[str, Field(pattern=self._random.choice(_PATTERNS))]
         return Annotated[
-            str, Field(min_length=self._random.randint(0, 3), max_length=self._random.choice([5, 40, 500]))
+            str,
+            Field(
+                min_length=self._random.randint(0, 3), max_length=self._random.choice([5, 40, 500])
+            ),
         ]
 
     def _number(self) -> Any:
         kind = self._random.choice([int, int, float, float, Decimal])
-        low = self._random.choice([-273, -1, 0, 0, 1, 18] if kind is int else [-90, -0.5, 0, 0, 0.25])
+        low = self._random.choice(
+            [-273, -1, 0, 0, 1, 18] if kind is int else [-90, -0.5, 0, 0, 0.25]
+        )
         limits: dict[str, Any] = {self._random.choice(["ge", "gt"]): low}
         if self._random.random() < 0.7:
             limits[self._random.choice(["le", "lt"])] = low + self._random.choice([12, 100, 65535])
             if self._random.random() < 0.3:
-                limits["multiple_of"] = self._random.choice([2, 5] if kind is int else [0.5, 0.25, 0.01])
+                limits["multiple_of"] = self._random.choice(
+                    [2, 5] if kind is int else [0.5, 0.25, 0.01]
+                )
         return Annotated[kind, Field(**limits)]
 
     def _labels(self) -> list[str]:
@@ -183,7 +234,10 @@ class _ModelMaker:
         """pydantic reads no JSON key as a plain Enum of integers, not even the keys that it writes itself."""
         values: Any = self._random.choice([self._labels(), self._labels(), [1, 2, 10, 12]])
         base: Any = enum.IntEnum if is_key and isinstance(values[0], int) else enum.Enum
-        return base(self._class_name("Enum"), {f"member{index}": value for index, value in enumerate(values)})
+        return base(
+            self._class_name("Enum"),
+            {f"member{index}": value for index, value in enumerate(values)},
+        )
 
     def _literal(self) -> Any:
         choices: list[Any] = [self._labels(), self._labels(), ["auto", 0, 1, None], [True]]
@@ -214,7 +268,11 @@ class _ModelMaker:
         enums = [self._enum(is_key=True), self._enum(is_key=True)]
         keys = [str, str, str, str, *enums, Literal[tuple(self._labels())], self._string()]
         container: Any = dict
-        return self._sized(container[self._random.choice([*keys, uuid.UUID, datetime.date, int]), self._type(depth)])
+        return self._sized(
+            container[
+                self._random.choice([*keys, uuid.UUID, datetime.date, int]), self._type(depth)
+            ]
+        )
 
     def _tuple(self, depth: int) -> Any:
         container: Any = tuple

@@ -13,13 +13,18 @@ from model_engine.loader.lora import tensor_names
 
 def random_lora(spec: ModelSpec, rank: int, seed: int, alpha: float = 1.0) -> tuple[bytes, bytes]:
     """Its config and its weights. With `alpha` equal to the rank, it adds about as much as a matrix gives."""
-    generator, tensors = torch.Generator().manual_seed(seed), {}
+    generator = torch.Generator().manual_seed(seed)
+    tensors = {}
     for layer in range(spec.num_layers):
         for kind, (outputs, inputs) in spec.projections.items():
             names = tensor_names(f"{layer_name(layer, spec.body)}.{kind}")
             for name, shape in zip(names, [(rank, inputs), (outputs, rank)], strict=True):
-                tensors[name] = (torch.randn(shape, generator=generator) * shape[1] ** -0.5).bfloat16()
-    return json.dumps({"peft_type": "LORA", "r": rank, "lora_alpha": alpha}).encode(), safetensors.torch.save(tensors)
+                tensors[name] = (
+                    torch.randn(shape, generator=generator) * shape[1] ** -0.5
+                ).bfloat16()
+    return json.dumps(
+        {"peft_type": "LORA", "r": rank, "lora_alpha": alpha}
+    ).encode(), safetensors.torch.save(tensors)
 
 
 def save_files(folder: Path, config: bytes, weights: bytes) -> Path:

@@ -53,7 +53,11 @@ class RateSearch:
         return False if 2 * trials.count(False) >= self.repeats else None
 
     def _rates(self, held: bool) -> list[float]:
-        return [self._rate_at(level) for level, trials in self._trials.items() if self._verdict(trials) is held]
+        return [
+            self._rate_at(level)
+            for level, trials in self._trials.items()
+            if self._verdict(trials) is held
+        ]
 
     def _rate_at(self, level: int) -> float:
         return self.start * self.step**level

@@ -24,10 +24,18 @@ STREAMS = 32
 VERDICTS = ("Refused", "Cut off", "Valid", "Valid for the schema only", "Invalid")
 
 
-def verdict(client: Client, base: Request, number: int, schema: dict[str, Any], model: type[BaseModel] | None) -> str:
+def verdict(
+    client: Client,
+    base: Request,
+    number: int,
+    schema: dict[str, Any],
+    model: type[BaseModel] | None,
+) -> str:
     """A model's schema is not put in the prompt, where it would take most of the run's time."""
     prompt = (
-        "Write a short JSON object." if model else f"Write a short example for this JSON schema: {json.dumps(schema)}"
+        "Write a short JSON object."
+        if model
+        else f"Write a short example for this JSON schema: {json.dumps(schema)}"
     )
     request = replace(
         base,
@@ -70,14 +78,23 @@ def read_schemas(path: Path) -> dict[int, dict[str, Any]]:
             if line.strip():
                 schemas[number] = dict(json.loads(line)["schema"])
         except (ValueError, LookupError, TypeError) as error:
-            raise BenchmarkError(f"line {number} is not a JSON object with a `schema`: {error!r}") from None
+            raise BenchmarkError(
+                f"line {number} is not a JSON object with a `schema`: {error!r}"
+            ) from None
     return schemas
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.schemas", description=__doc__)
-    parser.add_argument("file", type=Path, nargs="?", help="JSON lines, each an object with a `schema`")
-    parser.add_argument("--count", type=int, default=200, help="without a file: how many pydantic models to generate")
+    parser.add_argument(
+        "file", type=Path, nargs="?", help="JSON lines, each an object with a `schema`"
+    )
+    parser.add_argument(
+        "--count",
+        type=int,
+        default=200,
+        help="without a file: how many pydantic models to generate",
+    )
     parser.add_argument("--max-tokens", type=int, default=400)
     parser.add_argument("--model", default=DEFAULT_MODEL)
     arguments = parser.parse_args()
@@ -87,7 +104,12 @@ def main() -> None:
         with clean_exit():
             schemas = read_schemas(arguments.file)
     settings = {"model": arguments.model, "port": 0, "grpc_port": 0}
-    with clean_exit(), Cluster(settings) as cluster, cluster.client() as client, ThreadPoolExecutor(STREAMS) as pool:
+    with (
+        clean_exit(),
+        Cluster(settings) as cluster,
+        cluster.client() as client,
+        ThreadPoolExecutor(STREAMS) as pool,
+    ):
         bias = closing_bias(arguments.model) if models else {}
         ask = partial(verdict, client, Request(max_tokens=arguments.max_tokens, logit_bias=bias))
         counts = Counter(pool.map(ask, schemas.keys(), schemas.values(), map(models.get, schemas)))

@@ -53,7 +53,9 @@ class Server:
         remaining = self.processes()
         self.process.terminate()
         deadline = time.monotonic() + timeout
-        while (remaining := _alive(list({*remaining, *self.processes()}))) and time.monotonic() < deadline:
+        while (
+            remaining := _alive(list({*remaining, *self.processes()}))
+        ) and time.monotonic() < deadline:
             time.sleep(POLL_SECONDS)
         left_behind = []
         for process in remaining:
@@ -78,7 +80,11 @@ def running(command: str, shows_output: bool = False) -> Iterator[Server]:
         try:
             arguments = [*shlex.split(command), "--port", str(port)]
             process = subprocess.Popen(
-                arguments, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
+                arguments,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
             )
         except (OSError, ValueError) as error:
             raise BenchmarkError(f"cannot run `{command}`: {error}") from error

@@ -25,25 +25,38 @@ class Traffic:
 
     def __init__(self, url: str, client: AsyncClient, session: aiohttp.ClientSession) -> None:
         self.counts: Counter[str] = Counter()
-        self._url, self._client, self._session = url, client, session
+        self._url = url
+        self._client = client
+        self._session = session
         self._rng = random.Random(0)
 
     async def send(self, numbers: range) -> None:
-        ways, unsent = [self._over_http, self._streamed, self._enqueued, self._in_phases], iter(numbers)
+        ways = [self._over_http, self._streamed, self._enqueued, self._in_phases]
+        unsent = iter(numbers)
 
         async def stream() -> None:
             for number in unsent:
-                prompt, cancels = self._rng.choices(TOKEN_IDS, k=self._rng.randint(1, 100)), number % 3 == 0
+                prompt = self._rng.choices(TOKEN_IDS, k=self._rng.randint(1, 100))
+                cancels = number % 3 == 0
                 max_tokens = CANCELLED_TOKENS if cancels else WHOLE_TOKENS
-                request = Request(input_token_ids=prompt, max_tokens=max_tokens, ignore_eos=True, streaming=True)
+                request = Request(
+                    input_token_ids=prompt, max_tokens=max_tokens, ignore_eos=True, streaming=True
+                )
                 await ways[number % len(ways)](request, cancels)
                 self.counts["cancelled" if cancels else "whole"] += 1
 
         await asyncio.gather(*(stream() for _ in range(STREAMS)))
 
     async def _over_http(self, request: Request, cancels: bool) -> None:
-        body = {"prompt": request.input_token_ids, "max_tokens": request.max_tokens, "ignore_eos": True, "stream": True}
-        async with self._session.post(f"{self._url}/v1/completions", json=body, raise_for_status=True) as reply:
+        body = {
+            "prompt": request.input_token_ids,
+            "max_tokens": request.max_tokens,
+            "ignore_eos": True,
+            "stream": True,
+        }
+        async with self._session.post(
+            f"{self._url}/v1/completions", json=body, raise_for_status=True
+        ) as reply:
             reply.close() if cancels else await reply.read()
 
     async def _streamed(self, request: Request, cancels: bool) -> None:
@@ -65,7 +78,9 @@ class Traffic:
         if cancels:
             await self._client.cancel(global_id)
         else:
-            await self._client.enqueue_generation([request.for_generation(first.result.context_phase_params)])
+            await self._client.enqueue_generation(
+                [request.for_generation(first.result.context_phase_params)]
+            )
             await self._collect(global_id)
 
     async def _collect(self, global_id: int) -> None:
@@ -78,7 +93,9 @@ async def idle_memory(server: Server, client: AsyncClient) -> dict[str, int]:
     names = {server.process.pid: "orchestrator"}
     names |= {worker["pid"]: worker["name"] for worker in await workers_when_clean(client)}
     sizes = {process.pid: process.memory_full_info().pss for process in server.processes()}
-    return {name: sizes[pid] for pid, name in names.items()} | {"all, with Ray": sum(sizes.values())}
+    return {name: sizes[pid] for pid, name in names.items()} | {
+        "all, with Ray": sum(sizes.values())
+    }
 
 
 async def measure(server: Server, address: str, num_requests: int) -> None:
@@ -91,14 +108,21 @@ async def measure(server: Server, address: str, num_requests: int) -> None:
         after = await idle_memory(server, client)
     print_header("Process", f"After {early:,} requests", f"After {num_requests:,}", "Growth")
     for name, size in after.items():
-        print_row(name, f"{before[name] / 1e6:,.1f} MB", f"{size / 1e6:,.1f} MB", f"{size / before[name] - 1:+.1%}")
+        print_row(
+            name,
+            f"{before[name] / 1e6:,.1f} MB",
+            f"{size / 1e6:,.1f} MB",
+            f"{size / before[name] - 1:+.1%}",
+        )
     print(f"\n{traffic.counts['cancelled']:,} were cancelled.")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.soak", description=__doc__)
     parser.add_argument("model", help="a tiny one, or this takes hours")
-    parser.add_argument("--requests", type=positive, default=20_000, metavar="N", help="default: %(default)s")
+    parser.add_argument(
+        "--requests", type=positive, default=20_000, metavar="N", help="default: %(default)s"
+    )
     arguments = parser.parse_args()
     if not psutil.LINUX:
         parser.error("only Linux reports proportional memory use (PSS)")

@@ -6,7 +6,14 @@ from dataclasses import dataclass
 
 from baton import ConfigError, load_config
 from benchmarks import machine
-from benchmarks.contenders import Contender, comparison_parser, in_turn, of_side, seeds_from, started
+from benchmarks.contenders import (
+    Contender,
+    comparison_parser,
+    in_turn,
+    of_side,
+    seeds_from,
+    started,
+)
 from benchmarks.errors import BenchmarkError, clean_exit
 from benchmarks.exact import send_together
 from benchmarks.server import get_json
@@ -23,7 +30,9 @@ def decode_rate(timelines: list[RequestTiming]) -> float:
     [only] = timelines
     if only.token_times[-1] == only.token_times[0]:
         raise BenchmarkError("the whole answer came at once, so its decoding cannot be timed")
-    return (only.output_tokens - only.first_chunk_tokens) / (only.token_times[-1] - only.token_times[0])
+    return (only.output_tokens - only.first_chunk_tokens) / (
+        only.token_times[-1] - only.token_times[0]
+    )
 
 
 def prefill_rate(timelines: list[RequestTiming]) -> float:
@@ -32,7 +41,9 @@ def prefill_rate(timelines: list[RequestTiming]) -> float:
 
 
 def output_rate(timelines: list[RequestTiming]) -> float:
-    seconds = max(each.token_times[-1] for each in timelines) - min(each.sent_at for each in timelines)
+    seconds = max(each.token_times[-1] for each in timelines) - min(
+        each.sent_at for each in timelines
+    )
     return sum(each.output_tokens for each in timelines) / seconds
 
 
@@ -48,10 +59,14 @@ class Bound:
 MEMORY = Bound(
     "GB/s read",
     machine.read_bytes_per_s,
-    lambda spec, shape: machine.decode_bytes(spec, shape.input_tokens + shape.output_tokens / 2, BYTES_PER_NUMBER),
+    lambda spec, shape: machine.decode_bytes(
+        spec, shape.input_tokens + shape.output_tokens / 2, BYTES_PER_NUMBER
+    ),
 )
 ARITHMETIC = Bound(
-    "GFLOP/s", machine.matrix_flops_per_s, lambda spec, shape: machine.prefill_flops_per_token(spec, shape.input_tokens)
+    "GFLOP/s",
+    machine.matrix_flops_per_s,
+    lambda spec, shape: machine.prefill_flops_per_token(spec, shape.input_tokens),
 )
 
 
@@ -65,9 +80,15 @@ class Workload:
 
 
 WORKLOADS = {
-    "one": Workload("One stream, tokens/s after the first", decode_rate, RequestShape(32, 128), bound=MEMORY),
-    "512": Workload("Prefill 512, prompt tokens/s", prefill_rate, RequestShape(512, 1), bound=ARITHMETIC),
-    "2048": Workload("Prefill 2,048, prompt tokens/s", prefill_rate, RequestShape(2048, 1), bound=ARITHMETIC),
+    "one": Workload(
+        "One stream, tokens/s after the first", decode_rate, RequestShape(32, 128), bound=MEMORY
+    ),
+    "512": Workload(
+        "Prefill 512, prompt tokens/s", prefill_rate, RequestShape(512, 1), bound=ARITHMETIC
+    ),
+    "2048": Workload(
+        "Prefill 2,048, prompt tokens/s", prefill_rate, RequestShape(2048, 1), bound=ARITHMETIC
+    ),
     "16": Workload("16 streams, output tokens/s", output_rate, RequestShape(128, 64), streams=16),
 }
 
@@ -80,22 +101,32 @@ class Row:
     supplies: list[float]
 
     def best(self, side: str) -> float | None:
-        medians = [statistics.median(self.figures[each]) for each in of_side(list(self.figures), side)]
+        medians = [
+            statistics.median(self.figures[each]) for each in of_side(list(self.figures), side)
+        ]
         return max(medians, default=None)
 
     def ratio(self) -> str:
-        baton, peer = self.best("baton"), self.best("peer")
+        baton = self.best("baton")
+        peer = self.best("peer")
         return f"{baton / peer:.2f}" if baton and peer else ""
 
 
-def measure(workload: Workload, contenders: Sequence[Contender], repeats: int, seeds: Iterator[int]) -> Row:
+def measure(
+    workload: Workload, contenders: Sequence[Contender], repeats: int, seeds: Iterator[int]
+) -> Row:
     row = Row({contender: [] for contender in contenders}, [])
     for repeat in range(repeats):
-        warm_up_seed, seed = next(seeds), next(seeds)
+        warm_up_seed = next(seeds)
+        seed = next(seeds)
         for contender in in_turn(contenders, repeat):
             with contender.turn() as url:
                 if repeat == 0:
-                    send_together(url, [workload.shape.shrunk(WARM_UP_DIVISOR)] * workload.streams, warm_up_seed)
+                    send_together(
+                        url,
+                        [workload.shape.shrunk(WARM_UP_DIVISOR)] * workload.streams,
+                        warm_up_seed,
+                    )
                 timelines = send_together(url, [workload.shape] * workload.streams, seed)
             row.figures[contender].append(workload.figure(timelines))
         if workload.bound:
@@ -130,14 +161,24 @@ def _served_spec(baton: Contender) -> ModelSpec | None:
 
 def main() -> None:
     parser = comparison_parser("speed", __doc__)
-    parser.add_argument("--rows", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), help="default: all")
+    parser.add_argument(
+        "--rows", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), help="default: all"
+    )
     arguments = parser.parse_args()
     seeds = seeds_from(arguments.seed)
     with clean_exit(), started(arguments, next(seeds)) as contenders:
         spec = next(map(_served_spec, of_side(contenders, "baton")), None)
-        print(f"Median of {arguments.repeats}, with the range. The ratio is of each side's best candidate in that row.")
+        print(
+            f"Median of {arguments.repeats}, with the range. The ratio is of each side's best candidate in that row."
+        )
         print("The limits are those of a model in 16 bits.")
-        print_header("Workload", *(each.name for each in contenders), "Ratio", "Machine", "Baton's share of the limit")
+        print_header(
+            "Workload",
+            *(each.name for each in contenders),
+            "Ratio",
+            "Machine",
+            "Baton's share of the limit",
+        )
         for workload in (WORKLOADS[key] for key in arguments.rows):
             row = measure(workload, contenders, arguments.repeats, seeds)
             figures = map(median_and_range, row.figures.values())

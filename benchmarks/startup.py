@@ -37,7 +37,10 @@ def timed_start(command: str, ready_s: list[float], first_token_s: list[float]) 
 def pool_shares(url: str) -> dict[str, float]:
     """How much of each worker's pool holds KV."""
     pools = {worker["name"]: worker["kv_blocks"] for worker in workers(url)}
-    return {name: (blocks["in_use"] + blocks["cached"]) / blocks["total"] for name, blocks in pools.items()}
+    return {
+        name: (blocks["in_use"] + blocks["cached"]) / blocks["total"]
+        for name, blocks in pools.items()
+    }
 
 
 def fill_pools(url: str) -> dict[str, float]:
@@ -45,7 +48,8 @@ def fill_pools(url: str) -> dict[str, float]:
     shares = pool_shares(url)
     for seed in range(1, 1 + MAX_FILLING_ROUNDS):
         send_together(url, FILLING_LOAD, seed)
-        before, shares = shares, pool_shares(url)
+        before = shares
+        shares = pool_shares(url)
         if all(share >= FULL_SHARE or share <= before[name] for name, share in shares.items()):
             break
     return shares
@@ -63,9 +67,11 @@ def idle_cpu_shares(server: Server) -> dict[str, float]:
     """The share of one core that each worker uses, and all other processes together."""
     names = {worker["pid"]: worker["name"] for worker in workers(server.url)}
     time.sleep(SETTLE_SECONDS)
-    before, started_at = _cpu_seconds(server), time.monotonic()
+    before = _cpu_seconds(server)
+    started_at = time.monotonic()
     time.sleep(IDLE_SECONDS)
-    after, seconds = _cpu_seconds(server), time.monotonic() - started_at
+    after = _cpu_seconds(server)
+    seconds = time.monotonic() - started_at
     shares = {pid: (used - before.get(pid, 0)) / seconds for pid, used in after.items()}
     of_workers = {name: shares.pop(pid) for pid, name in names.items()}
     return of_workers | {"the rest": sum(shares.values())}
@@ -97,8 +103,14 @@ def _report_footprint(server: Server) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.startup", description=__doc__)
-    parser.add_argument("--command", default=BATON_COMMAND, help="starts the cluster; `--port N` is appended")
-    parser.add_argument("--times-only", action="store_true", help="leaves out memory and idle CPU, which take minutes")
+    parser.add_argument(
+        "--command", default=BATON_COMMAND, help="starts the cluster; `--port N` is appended"
+    )
+    parser.add_argument(
+        "--times-only",
+        action="store_true",
+        help="leaves out memory and idle CPU, which take minutes",
+    )
     add_repeats(parser)
     arguments = parser.parse_args()
     if not (psutil.LINUX or arguments.times_only):

@@ -30,7 +30,8 @@ from benchmarks.tables import print_header, print_row
 SITE = Path(__file__).parents[1] / "cluster_configs/proxy/nginx.conf"
 SITE_ADDRESSES = ("10.0.0.10:8000", "10.0.1.10:8000")
 SHORT_BODY = BODY | {"max_tokens": 48}
-STREAMING_CLIENTS, OTHER_CLIENTS = 6, 2
+STREAMING_CLIENTS = 6
+OTHER_CLIENTS = 2
 STEADY_SECONDS = 15  # before the switch, and after it
 STAGGER_SECONDS = 0.3  # or all requests would begin and end together
 
@@ -44,7 +45,8 @@ class Outcome:
 
 
 def ask(port: int, is_streamed: bool) -> Outcome:
-    sent, text = time.monotonic(), None
+    sent = time.monotonic()
+    text = None
     with suppress(OSError, HTTPException):
         text = _streamed_text(port) if is_streamed else _whole_text(port)
     return Outcome(is_streamed, text, sent, time.monotonic())
@@ -103,7 +105,8 @@ def prefill_tokens(server: Server) -> int:
 def measure(program: str, command: str, second: Server, is_planned: bool) -> None:
     grpc_port = free_port()
     with running(f"{command} --grpc-port {grpc_port}") as first:
-        site = f"error_log stderr crit;\n{SITE.read_text()}"  # or each request that is passed on is logged
+        # or each request that is passed on is logged
+        site = f"error_log stderr crit;\n{SITE.read_text()}"
         for address, server in zip(SITE_ADDRESSES, (first, second), strict=True):
             site = replace_once(site, address, server.url.removeprefix("http://"))
         with nginx(program, site) as port:
@@ -116,7 +119,9 @@ def measure(program: str, command: str, second: Server, is_planned: bool) -> Non
     was_open = [each for each in outcomes if each.sent < began < each.ended]
 
     def lost_of(is_streamed: bool) -> str:
-        some, every = (sum(each.is_streamed == is_streamed for each in group) for group in (lost, outcomes))
+        some, every = (
+            sum(each.is_streamed == is_streamed for each in group) for group in (lost, outcomes)
+        )
         return f"{some} of {every}"
 
     def slowest(group: list[Outcome]) -> str:
@@ -141,7 +146,13 @@ def main() -> None:
     command = serve_command(arguments)
     with clean_exit(), running(command) as second:
         losses = ("Streams lost", "Other requests lost")
-        print_header("First cluster", "Streams among open requests", *losses, "Slowest before, s", "Slowest after, s")
+        print_header(
+            "First cluster",
+            "Streams among open requests",
+            *losses,
+            "Slowest before, s",
+            "Slowest after, s",
+        )
         for is_planned in (True, False):
             measure(arguments.nginx, command, second, is_planned)
 

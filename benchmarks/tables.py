@@ -15,5 +15,7 @@ def print_row(*cells: str) -> None:
 
 
 def median_and_range(values: Sequence[float], digits: int = 1) -> str:
-    median, least, most = (f"{value:,.{digits}f}" for value in (statistics.median(values), min(values), max(values)))
+    median, least, most = (
+        f"{value:,.{digits}f}" for value in (statistics.median(values), min(values), max(values))
+    )
     return f"{median} ({least} to {most})" if len(values) > 1 else median

@@ -5,7 +5,8 @@ from kv_transfer.plan import TransferPlanner, next_needed
 from kv_transfer.transfer_table import Transfer
 from model_engine.request import EngineRequest
 
-MAX_UNSETTLED_PIECES = 2  # one travels while the next is granted, and other requests' pieces get in between
+# one travels while the next is granted, and other requests' pieces get in between
+MAX_UNSETTLED_PIECES = 2
 
 
 class KvSender:
@@ -27,14 +28,16 @@ class KvSender:
         return min(self._next) < self._end
 
     def send_from(self, start: int) -> None:
-        self._next = [next_needed(start, skipped) for skipped in self._skipped]  # for each cache group
+        # for each cache group
+        self._next = [next_needed(start, skipped) for skipped in self._skipped]
 
     def drop_remainder(self) -> None:
         self.send_from(self._end)
 
     def take_piece(self) -> KvChunk | None:
         """The next piece to offer, if one is ready and may go now."""
-        start, ready = min(self._next), self._ready_tokens()
+        start = min(self._next)
+        ready = self._ready_tokens()
         if start >= ready or len(self.unsettled) >= MAX_UNSETTLED_PIECES:
             return None
         skipped = self._skipped[group := self._next.index(start)]
@@ -47,5 +50,7 @@ class KvSender:
         """Only whole grains until the prompt is done, because a step in flight may write to the next."""
         num_computed = self.request.sequences[0].num_computed
         return (
-            self._end if num_computed >= len(self.request.tokenized.prompt) else self._planner.round_down(num_computed)
+            self._end
+            if num_computed >= len(self.request.tokenized.prompt)
+            else self._planner.round_down(num_computed)
         )

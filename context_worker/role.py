@@ -6,7 +6,17 @@ A prompt that is pulled while it is still prefilling is never held: its blocks a
 from collections.abc import Callable
 from functools import partial
 
-from baton.messages import Allocated, Event, Grant, KvUnavailable, Offer, Output, Prefill, Pull, RequestKey
+from baton.messages import (
+    Allocated,
+    Event,
+    Grant,
+    KvUnavailable,
+    Offer,
+    Output,
+    Prefill,
+    Pull,
+    RequestKey,
+)
 from context_worker.kv_sender import KvSender
 from kv_transfer.leases import Leases
 from kv_transfer.transfer_table import LinkEnd, Transfer, TransferTable
@@ -25,12 +35,16 @@ class ContextRole:
     ) -> None:
         self.kv_bytes_sent = 0
         self.transfer_tables: dict[str, TransferTable[KvSender]] = {}
-        self._name, self._scheduler, self._emit = name, scheduler, emit
+        self._name = name
+        self._scheduler = scheduler
+        self._emit = emit
         self._prefilling: dict[RequestKey, EngineRequest] = {}
         self._unallocated: set[EngineRequest] = set()
-        self._pulled_early: set[RequestKey] = set()  # even if its link has gone since: no other pull will come
+        # even if its link has gone since: no other pull will come
+        self._pulled_early: set[RequestKey] = set()
         self._held: dict[RequestKey, EngineRequest] = {}
-        self._leases: Leases[RequestKey, RequestKey] = Leases(lease_s, clock)  # of the holds that nobody awaits
+        # of the holds that nobody awaits
+        self._leases: Leases[RequestKey, RequestKey] = Leases(lease_s, clock)
 
     @property
     def num_requests(self) -> int:
@@ -40,7 +54,9 @@ class ContextRole:
         self.transfer_tables[peer] = TransferTable(link)
 
     def prefill(self, command: Prefill) -> None:
-        request = EngineRequest(command.key, command.tokenized, [[]], decodes=False, awaited_by=command.awaited_by)
+        request = EngineRequest(
+            command.key, command.tokenized, [[]], decodes=False, awaited_by=command.awaited_by
+        )
         self._prefilling[command.key] = request
         self._unallocated.add(request)
         self._scheduler.add(request)
@@ -49,7 +65,8 @@ class ContextRole:
         """After a step is planned: names the prompts that got their blocks, and that it does not finish."""
         if self._unallocated:
             allocated = filter(self._unallocated.__contains__, self._scheduler.running)
-            for request in filter(self._scheduler.is_settled, allocated):  # or a pull could overtake an onboarding
+            # or a pull could overtake an onboarding
+            for request in filter(self._scheduler.is_settled, allocated):
                 self._unallocated.remove(request)
                 if request.num_unscheduled:
                     self._emit(Allocated(request.key))
@@ -90,8 +107,10 @@ class ContextRole:
             self._release(key)
 
     def on_pull(self, pull: Pull) -> None:
-        key, peer = pull.key, pull.sender
-        request, transfer_table = self._prefilling.get(key) or self._held.get(key), self.transfer_tables.get(peer)
+        key = pull.key
+        peer = pull.sender
+        request = self._prefilling.get(key) or self._held.get(key)
+        transfer_table = self.transfer_tables.get(peer)
         if request and transfer_table:
             if key not in transfer_table.jobs:
                 transfer_table.jobs[key] = KvSender(request, transfer_table.link.planner)
@@ -138,7 +157,11 @@ class ContextRole:
             self._scheduler.end(request)
 
     def _receivers_of(self, key: RequestKey) -> list[str]:
-        return [peer for peer, transfer_table in self.transfer_tables.items() if key in transfer_table.jobs]
+        return [
+            peer
+            for peer, transfer_table in self.transfer_tables.items()
+            if key in transfer_table.jobs
+        ]
 
     def _settle(self, peer: str, transfer: Transfer) -> None:
         del self.transfer_tables[peer].jobs[transfer.key].unsettled[transfer.sequence_number]
@@ -152,7 +175,9 @@ class ContextRole:
         while piece := sending.take_piece():
             number = transfer_table.next_sequence_number
             transfer_table.next_sequence_number += 1
-            sending.unsettled[number] = Transfer.of(key, number, piece, tables, self._scheduler.cache.tokens_per_block)
+            sending.unsettled[number] = Transfer.of(
+                key, number, piece, tables, self._scheduler.cache.tokens_per_block
+            )
             self._emit(Offer(self._name, peer, key, transfer_table.link.epoch, number, piece))
         if not sending.unsettled and not sending.has_remainder:
             self._scheduler.unpin(transfer_table.jobs.pop(key).request)

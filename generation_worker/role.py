@@ -42,7 +42,9 @@ class _Receiving:
     @property
     def num_usable(self) -> int:
         """Of an unfinished transfer: the tokens that computing can go on from."""
-        return min(*self.landed, self.end, *(max(self.start, gap.start) for gap in self.skipped if gap))
+        return min(
+            *self.landed, self.end, *(max(self.start, gap.start) for gap in self.skipped if gap)
+        )
 
 
 class GenerationRole:
@@ -55,10 +57,14 @@ class GenerationRole:
     ) -> None:
         self.kv_bytes_received = 0
         self.transfer_tables: dict[str, TransferTable[_Receiving]] = {}
-        self._name, self._scheduler, self._emit, self._clock = name, scheduler, emit, clock
+        self._name = name
+        self._scheduler = scheduler
+        self._emit = emit
+        self._clock = clock
         self._requests: dict[RequestKey, EngineRequest] = {}
         self._sources: dict[RequestKey, str | None] = {}  # of those that are queued for blocks
-        self._following: dict[EngineRequest, tuple[str, RequestKey]] = {}  # they wait for that transfer's blocks
+        # they wait for that transfer's blocks
+        self._following: dict[EngineRequest, tuple[str, RequestKey]] = {}
         # Those that lack their first token, and what each one got, once its transfer is over.
         self._early: dict[RequestKey, tuple[int, tuple[range, ...]] | None] = {}
         self._last_progress: dict[str, float] = {}  # by source
@@ -75,7 +81,9 @@ class GenerationRole:
         self.transfer_tables[peer] = TransferTable(link)
 
     def reserve(self, command: Reserve) -> None:
-        self._requests[command.key] = request = EngineRequest(command.key, command.tokenized, [[_STAND_IN_TOKEN]])
+        self._requests[command.key] = request = EngineRequest(
+            command.key, command.tokenized, [[_STAND_IN_TOKEN]]
+        )
         self._early[command.key] = None
         self._queue(request, command.source)
 
@@ -104,7 +112,10 @@ class GenerationRole:
     def announce_catching_up(self) -> None:
         """After a step is planned."""
         for request in self._scheduler.running:
-            if request.num_unscheduled > len(request.sequences) and request.sequences[0].num_outputs:
+            if (
+                request.num_unscheduled > len(request.sequences)
+                and request.sequences[0].num_outputs
+            ):
                 self._emit(CatchingUp(request.key))
 
     def on_output(self, output: Output) -> None:
@@ -127,12 +138,15 @@ class GenerationRole:
             self._scheduler.end(request)
 
     def on_offer(self, offer: Offer) -> None:
-        key, peer, piece = offer.key, offer.sender, offer.piece
+        key = offer.key
+        peer = offer.sender
+        piece = offer.piece
         transfer_table = self.transfer_tables.get(peer)
         accepted = transfer_table is not None and self._is_expected(transfer_table, offer)
         if transfer_table and accepted:
             receiving = transfer_table.jobs[key]
-            tables, block_size = receiving.request.sequences[0].block_tables, self._scheduler.cache.tokens_per_block
+            tables = receiving.request.sequences[0].block_tables
+            block_size = self._scheduler.cache.tokens_per_block
             transfer = Transfer.of(key, offer.sequence_number, piece, tables, block_size)
             receiving.transfers.append(transfer)
             receiving.granted[piece.group] = next_needed(piece.end, receiving.skipped[piece.group])
@@ -150,21 +164,28 @@ class GenerationRole:
         if (receiving := transfer_table.jobs.get(transfer.key)) is None:
             return
         group = transfer.piece.group
-        receiving.landed[group] = next_needed(transfer.piece.end, receiving.skipped[group])  # pieces land in order
+        # pieces land in order
+        receiving.landed[group] = next_needed(transfer.piece.end, receiving.skipped[group])
         if min(receiving.landed) == receiving.end:
             del transfer_table.jobs[transfer.key]
             self._end_transfer(receiving.request, receiving.end, receiving.skipped)
-            self._emit(KvReceived(transfer.key, sum(each.piece.num_bytes for each in receiving.transfers)))
+            self._emit(
+                KvReceived(transfer.key, sum(each.piece.num_bytes for each in receiving.transfers))
+            )
 
     def compute_locally(self, peer: str, key: RequestKey) -> None:
         """Gives up the rest of the request's transfer from `peer`, if it has one."""
-        if peer in self.transfer_tables and (receiving := _stop_receiving(self.transfer_tables[peer], key)):
+        if peer in self.transfer_tables and (
+            receiving := _stop_receiving(self.transfer_tables[peer], key)
+        ):
             self._end_transfer(receiving.request, receiving.num_usable)
 
     def give_up_stalled(self, timeout_s: float) -> list[tuple[str, RequestKey]]:
         """Gives each one's source and key. The links stay, since it may be the orchestrator that was slow."""
         waited_for = [peer for peer in self.transfer_tables if self._is_owed_kv_by(peer)]
-        stalled = [peer for peer in waited_for if self._clock() - self._last_progress[peer] > timeout_s]
+        stalled = [
+            peer for peer in waited_for if self._clock() - self._last_progress[peer] > timeout_s
+        ]
         return [(peer, key) for peer in stalled for key in self._give_up_all(peer)]
 
     def close_link(self, peer: str) -> None:
@@ -182,7 +203,9 @@ class GenerationRole:
 
     def _is_owed_kv_by(self, peer: str) -> bool:
         """Before its first token a prompt waits for compute, which may be slow but cannot be blocked."""
-        return peer in self.transfer_tables and any(key not in self._early for key in self.transfer_tables[peer].jobs)
+        return peer in self.transfer_tables and any(
+            key not in self._early for key in self.transfer_tables[peer].jobs
+        )
 
     def _start_stall_clock(self, source: str) -> None:
         if not self._is_owed_kv_by(source):  # otherwise a stream of new requests would hide a stall
@@ -199,7 +222,11 @@ class GenerationRole:
     def _leader_of(self, request: EngineRequest, source: str) -> RequestKey | None:
         """One that waits only for this link, and at least half of whose blocks to come this request can share."""
         cache = self._scheduler.cache
-        jobs = self.transfer_tables[source].jobs if source in self.transfer_tables and cache.reuses_blocks else {}
+        jobs = (
+            self.transfer_tables[source].jobs
+            if source in self.transfer_tables and cache.reuses_blocks
+            else {}
+        )
         for key, receiving in jobs.items():
             middle = (min(receiving.landed) + receiving.end - 1) // 2 // cache.tokens_per_block
             pair = request, receiving.request
@@ -212,7 +239,8 @@ class GenerationRole:
         return None
 
     def _continue_early(self, command: Generate) -> None:
-        key, request = command.key, self._requests[command.key]
+        key = command.key
+        request = self._requests[command.key]
         if key in self._sources:
             self._sources[key] = command.source
         for peer, transfer_table in self.transfer_tables.items():
@@ -226,12 +254,20 @@ class GenerationRole:
 
     def _pull(self, request: EngineRequest) -> None:
         source = self._sources.pop(request.key)
-        start, length = request.sequences[0].num_computed, len(request.tokenized.prompt)
-        if start < length and source is not None and (transfer_table := self.transfer_tables.get(source)):
+        start = request.sequences[0].num_computed
+        length = len(request.tokenized.prompt)
+        if (
+            start < length
+            and source is not None
+            and (transfer_table := self.transfer_tables.get(source))
+        ):
             self._start_stall_clock(source)
-            end, skipped = transfer_table.link.planner.round_up(length), transfer_table.link.planner.skipped(length)
+            end = transfer_table.link.planner.round_up(length)
+            skipped = transfer_table.link.planner.skipped(length)
             firsts = [next_needed(start, each) for each in skipped]
-            transfer_table.jobs[request.key] = _Receiving(request, start, end, skipped, firsts, firsts.copy())
+            transfer_table.jobs[request.key] = _Receiving(
+                request, start, end, skipped, firsts, firsts.copy()
+            )
             self._emit(Pull(self._name, source, request.key, start))
         else:
             self._end_transfer(request, start)
@@ -242,7 +278,9 @@ class GenerationRole:
         if source is not None:
             self._emit(Pull(self._name, source, request.key, sys.maxsize))
 
-    def _end_transfer(self, request: EngineRequest, tokens_with_kv: int, skipped: tuple[range, ...] = ()) -> None:
+    def _end_transfer(
+        self, request: EngineRequest, tokens_with_kv: int, skipped: tuple[range, ...] = ()
+    ) -> None:
         num_landed = min(tokens_with_kv, len(request.tokenized.prompt))
         if request.key in self._early:
             self._early[request.key] = num_landed, skipped
@@ -251,7 +289,8 @@ class GenerationRole:
 
     def _is_expected(self, transfer_table: TransferTable[_Receiving], offer: Offer) -> bool:
         """Whether it is the next part of what was reserved. The transports cannot survive a wrong size."""
-        receiving, piece = transfer_table.jobs.get(offer.key), offer.piece
+        receiving = transfer_table.jobs.get(offer.key)
+        piece = offer.piece
         return (
             receiving is not None
             and offer.epoch == transfer_table.link.epoch
@@ -259,11 +298,15 @@ class GenerationRole:
             and transfer_table.link.planner.is_sound(piece)
             and piece.start == receiving.granted[piece.group]
             and piece.end <= receiving.end
-            and not ((gap := receiving.skipped[piece.group]) and piece.start < gap.start < piece.end)
+            and not (
+                (gap := receiving.skipped[piece.group]) and piece.start < gap.start < piece.end
+            )
         )
 
 
-def _stop_receiving(transfer_table: TransferTable[_Receiving], key: RequestKey) -> _Receiving | None:
+def _stop_receiving(
+    transfer_table: TransferTable[_Receiving], key: RequestKey
+) -> _Receiving | None:
     if receiving := transfer_table.jobs.pop(key, None):
         for transfer in receiving.transfers:
             transfer_table.link.drop(transfer)

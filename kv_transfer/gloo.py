@@ -14,7 +14,8 @@ from kv_transfer.socket_store import SocketStore
 from kv_transfer.transport import RECEIVER_RANK, SENDER_RANK, Channel, TransportError
 
 _RENDEZVOUS_TIMEOUT_S = 60.0
-_NO_DEADLINE = timedelta(days=7)  # a rank waits for another's first compilation, and a frozen worker is ended whole
+# a rank waits for another's first compilation, and a frozen worker is ended whole
+_NO_DEADLINE = timedelta(days=7)
 _NO_TAG = 0
 
 
@@ -53,13 +54,16 @@ class GlooTransport:
             options._timeout = timedelta(seconds=_RENDEZVOUS_TIMEOUT_S)
             with ExitStack() as sockets:
                 store = SocketStore(
-                    [sockets.enter_context(each) for each in self._meet(address, rank, size)], _RENDEZVOUS_TIMEOUT_S
+                    [sockets.enter_context(each) for each in self._meet(address, rank, size)],
+                    _RENDEZVOUS_TIMEOUT_S,
                 )
                 group = gloo(store, rank, size, options)
                 store.meet(rank, size)
                 return group
         except (OSError, RuntimeError, ValueError) as error:
-            raise TransportError(f"gloo could not connect through {address.decode()}: {error}") from error
+            raise TransportError(
+                f"gloo could not connect through {address.decode()}: {error}"
+            ) from error
 
     def _meet(self, address: bytes, rank: int, size: int) -> Iterator[socket.socket]:
         if rank == 0:

@@ -12,7 +12,8 @@ class Leases(Generic[Key, Held]):
     def __init__(self, duration_s: float, clock: Callable[[], float]) -> None:
         self._duration_s = duration_s
         self._clock = clock
-        self._held: dict[Key, tuple[float, Held]] = {}  # all last equally long, so this is in order of expiry
+        # all last equally long, so this is in order of expiry
+        self._held: dict[Key, tuple[float, Held]] = {}
 
     def hold(self, key: Key, held: Held) -> None:
         self._held[key] = (self._clock() + self._duration_s, held)

@@ -15,7 +15,11 @@ Addresses = dict[int, bytes]  # by the route's index
 
 def open_routes(transport: Transport, planner: TransferPlanner, rank: int) -> Addresses:
     """At a rank of the sender."""
-    return {index: transport.open() for index, route in enumerate(planner.routes) if route.sender == rank}
+    return {
+        index: transport.open()
+        for index, route in enumerate(planner.routes)
+        if route.sender == rank
+    }
 
 
 class Link:
@@ -35,19 +39,31 @@ class Link:
         self._planner = planner
         self._endpoints: dict[Route, RouteEndpoint] = {}
         side = SENDER_RANK if sends else RECEIVER_RANK
-        own = {route: address for route, address in zip(planner.routes, addresses, strict=True) if route[side] == rank}
+        own = {
+            route: address
+            for route, address in zip(planner.routes, addresses, strict=True)
+            if route[side] == rank
+        }
         with ExitStack() as on_failure:
             on_failure.callback(self.close)
             for address in own.values():
                 on_failure.callback(transport.forget, address)
             for route, address in own.items():
-                store, staging_bytes = store_of(route.part, planner.grain), planner.staging_bytes(route)
-                self._endpoints[route] = RouteEndpoint(transport, address, route, side, store, staging_bytes, timeout_s)
+                store = store_of(route.part, planner.grain)
+                staging_bytes = planner.staging_bytes(route)
+                self._endpoints[route] = RouteEndpoint(
+                    transport, address, route, side, store, staging_bytes, timeout_s
+                )
             on_failure.pop_all()
 
     def post(self, transfer: Transfer) -> list[Future[None]]:
-        sizes = {endpoint: self._planner.bytes_on(route, transfer.piece) for route, endpoint in self._endpoints.items()}
-        return [endpoint.post(transfer, num_bytes) for endpoint, num_bytes in sizes.items() if num_bytes]
+        sizes = {
+            endpoint: self._planner.bytes_on(route, transfer.piece)
+            for route, endpoint in self._endpoints.items()
+        }
+        return [
+            endpoint.post(transfer, num_bytes) for endpoint, num_bytes in sizes.items() if num_bytes
+        ]
 
     def drop(self, sequence_number: int) -> None:
         for endpoint in self._endpoints.values():

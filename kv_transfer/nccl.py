@@ -51,7 +51,9 @@ def _load_binding() -> Any:
     try:
         from cupy.cuda import nccl
     except Exception as error:  # A cupy built for another CUDA fails with more than ImportError.
-        raise TransportError(f"cupy cannot be imported (install the cuda12 or cuda13 extra): {error}") from error
+        raise TransportError(
+            f"cupy cannot be imported (install the cuda12 or cuda13 extra): {error}"
+        ) from error
     if not nccl.available:
         raise TransportError("cupy cannot load libnccl.so.2")
     return nccl
@@ -224,8 +226,15 @@ class NcclTransport:
             with self._copy_stream.current():  # for the device, which the communicator binds to
                 communicator.__init__(size, address, rank)
         except RuntimeError as error:
-            raise TransportError(f"NCCL could not join the worker's other ranks: {error}") from error
-        return NcclGroup(self._nccl, communicator, self._launcher.launching, partial(self._current_stream, self.device))
+            raise TransportError(
+                f"NCCL could not join the worker's other ranks: {error}"
+            ) from error
+        return NcclGroup(
+            self._nccl,
+            communicator,
+            self._launcher.launching,
+            partial(self._current_stream, self.device),
+        )
 
     def _make_stream(self) -> Stream:
         try:
@@ -303,9 +312,13 @@ class NcclChannel:
     def abort(self) -> None:
         self._aborted.set()
         if self._abort_claim.acquire(blocking=False):
-            threading.Thread(target=self._supervise_abort, name="nccl-abort-watch", daemon=True).start()
+            threading.Thread(
+                target=self._supervise_abort, name="nccl-abort-watch", daemon=True
+            ).start()
 
-    def _transfer(self, post: Callable[..., None], data: Tensor, peer: int, timeout_s: float) -> None:
+    def _transfer(
+        self, post: Callable[..., None], data: Tensor, peer: int, timeout_s: float
+    ) -> None:
         def launch() -> None:
             with self._sole_call():
                 self._in_flight = data
@@ -313,7 +326,11 @@ class NcclChannel:
 
         started = time.monotonic()
         with self._aborting_on_failure(), self._stream.current():
-            launched = self._launcher.submit(launch) if self._is_warm else self._launch_first(launch, timeout_s)
+            launched = (
+                self._launcher.submit(launch)
+                if self._is_warm
+                else self._launch_first(launch, timeout_s)
+            )
             _poll(lambda: self._has_finished(launched), timeout_s, started)
         self._in_flight = None
 
@@ -373,7 +390,9 @@ class NcclChannel:
 
     def _supervise_abort(self) -> None:
         released = threading.Event()
-        threading.Thread(target=self._release, args=(released,), name="nccl-abort", daemon=True).start()
+        threading.Thread(
+            target=self._release, args=(released,), name="nccl-abort", daemon=True
+        ).start()
         try:
             if not released.wait(self._limits.abort_timeout_s):
                 self._limits.on_stuck()

@@ -7,7 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_TYPE_NAMES = {torch.float32: "NCCL_FLOAT32", torch.float16: "NCCL_FLOAT16", torch.bfloat16: "NCCL_BFLOAT16"}
+_TYPE_NAMES = {
+    torch.float32: "NCCL_FLOAT32",
+    torch.float16: "NCCL_FLOAT16",
+    torch.bfloat16: "NCCL_BFLOAT16",
+}
 
 
 class NcclGroup:
@@ -18,9 +22,16 @@ class NcclGroup:
     """
 
     def __init__(
-        self, nccl: Any, communicator: Any, launching: AbstractContextManager[object], stream: Callable[[], int]
+        self,
+        nccl: Any,
+        communicator: Any,
+        launching: AbstractContextManager[object],
+        stream: Callable[[], int],
     ) -> None:
-        self._nccl, self._communicator, self._launching, self._stream = nccl, communicator, launching, stream
+        self._nccl = nccl
+        self._communicator = communicator
+        self._launching = launching
+        self._stream = stream
 
     def all_gather(self, part: Tensor, parts: Tensor) -> None:
         self._launch(self._communicator.allGather, part, parts, part.nbytes, self._nccl.NCCL_UINT8)
@@ -38,21 +49,36 @@ class NcclGroup:
             try:
                 for peer in range(len(sent)):
                     offset = peer * row_bytes
-                    self._communicator.send(sent.data_ptr() + offset, row_bytes, byte_type, peer, stream)
-                    self._communicator.recv(received.data_ptr() + offset, row_bytes, byte_type, peer, stream)
+                    self._communicator.send(
+                        sent.data_ptr() + offset, row_bytes, byte_type, peer, stream
+                    )
+                    self._communicator.recv(
+                        received.data_ptr() + offset, row_bytes, byte_type, peer, stream
+                    )
             finally:
                 self._nccl.groupEnd()
 
     def all_reduce(self, tensor: Tensor) -> None:
         number_type = getattr(self._nccl, _TYPE_NAMES[tensor.dtype])
-        self._launch(self._communicator.allReduce, tensor, tensor, tensor.numel(), number_type, self._nccl.NCCL_SUM)
+        self._launch(
+            self._communicator.allReduce,
+            tensor,
+            tensor,
+            tensor.numel(),
+            number_type,
+            self._nccl.NCCL_SUM,
+        )
 
     def broadcast(self, tensor: Tensor) -> None:
-        self._launch(self._communicator.broadcast, tensor, tensor, tensor.nbytes, self._nccl.NCCL_UINT8, 0)
+        self._launch(
+            self._communicator.broadcast, tensor, tensor, tensor.nbytes, self._nccl.NCCL_UINT8, 0
+        )
 
     def launch_lock(self) -> AbstractContextManager[object]:
         return self._launching
 
-    def _launch(self, collective: Callable[..., None], source: Tensor, target: Tensor, *arguments: int) -> None:
+    def _launch(
+        self, collective: Callable[..., None], source: Tensor, target: Tensor, *arguments: int
+    ) -> None:
         with self._launching:
             collective(source.data_ptr(), target.data_ptr(), *arguments, self._stream())

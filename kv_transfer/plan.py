@@ -25,20 +25,26 @@ class TransferPlanner:
     def __init__(self, sender: KvFormat, receiver: KvFormat) -> None:
         if difference := sender.difference_from(receiver):
             raise ConfigError(f"KV cannot move between them: {difference}")
-        self.grain = math.gcd(sender.tokens_per_block, receiver.tokens_per_block)  # pieces are cut at its multiples
+        # pieces are cut at its multiples
+        self.grain = math.gcd(sender.tokens_per_block, receiver.tokens_per_block)
         self.routes = routes_between(sender, receiver)
         self.num_groups = len(sender.layer_groups)
-        self._format, self._windows = sender, sender.windows
-        self._token_bytes, self._most_tokens = [], []
+        self._format = sender
+        self._windows = sender.windows
+        self._token_bytes = []
+        self._most_tokens = []
         staging_bytes = min(sender.staging_bytes, receiver.staging_bytes)
         for group in range(self.num_groups):
-            sent, received = Counter[int](), Counter[int]()
+            sent = Counter[int]()
+            received = Counter[int]()
             for route in self.routes:
                 sent[route.sender] += sender.token_bytes(route.part, group)
                 received[route.receiver] += sender.token_bytes(route.part, group)
             fitting = staging_bytes // max(*sent.values(), *received.values())
             self._token_bytes.append(sent.total())
-            self._most_tokens.append(min(self.round_down(fitting) or self.grain, self.round_up(MAX_PIECE_TOKENS)))
+            self._most_tokens.append(
+                min(self.round_down(fitting) or self.grain, self.round_up(MAX_PIECE_TOKENS))
+            )
 
     def round_down(self, num_tokens: int) -> int:
         return num_tokens - num_tokens % self.grain
@@ -48,8 +54,13 @@ class TransferPlanner:
 
     def skipped(self, prompt_length: int) -> tuple[range, ...]:
         """For each group, the tokens that do not travel, because not even the prompt's last one sees them."""
-        hidden = (window.hidden_from(prompt_length - 1) if window else range(0) for window in self._windows)
-        return tuple(range(self.round_up(each.start), self.round_down(each.stop)) for each in hidden)
+        hidden = (
+            window.hidden_from(prompt_length - 1) if window else range(0)
+            for window in self._windows
+        )
+        return tuple(
+            range(self.round_up(each.start), self.round_down(each.stop)) for each in hidden
+        )
 
     def first_piece(self, group: int, start: int, end: int) -> KvChunk:
         """As many of those tokens as go at once."""
@@ -59,7 +70,11 @@ class TransferPlanner:
     def pieces(self, start: int, end: int) -> list[KvChunk]:
         """Of a prompt that is all ready."""
         groups = enumerate(self._most_tokens)
-        return [self.first_piece(group, first, end) for group, most in groups for first in range(start, end, most)]
+        return [
+            self.first_piece(group, first, end)
+            for group, most in groups
+            for first in range(start, end, most)
+        ]
 
     def is_sound(self, piece: KvChunk) -> bool:
         """Whether this end would give those tokens the same size, and has room to stage them."""
@@ -75,7 +90,10 @@ class TransferPlanner:
 
     def staging_bytes(self, route: Route) -> int:
         """The size of each of the route's staging buffers."""
-        return max(most * self._format.token_bytes(route.part, group) for group, most in enumerate(self._most_tokens))
+        return max(
+            most * self._format.token_bytes(route.part, group)
+            for group, most in enumerate(self._most_tokens)
+        )
 
 
 def next_needed(token: int, skipped: range) -> int:

@@ -21,7 +21,9 @@ _WARM_UP_BYTES = 1 << 20
 class BlockStore(Protocol):
     def gather(self, group: int, blocks: Sequence[int], tokens: range, staging: Tensor) -> None: ...
 
-    def scatter(self, group: int, blocks: Sequence[int], tokens: range, staging: Tensor) -> None: ...
+    def scatter(
+        self, group: int, blocks: Sequence[int], tokens: range, staging: Tensor
+    ) -> None: ...
 
     def warm_up(self) -> None: ...
 
@@ -58,10 +60,14 @@ class RouteEndpoint:
         self._posted: SimpleQueue[_PostedPiece | None] = SimpleQueue()
         self._last_has_left_channel = threading.Event()
         self._last_has_left_channel.set()
-        self._wanted: set[int] = set()  # the sequence numbers that are posted, and neither copied nor dropped
+        # the sequence numbers that are posted, and neither copied nor dropped
+        self._wanted: set[int] = set()
         self._touching_blocks = threading.Lock()
         self._closed = False
-        buffers = [_new_buffer(staging_bytes, transport.device) for _ in range(transport.num_staging_buffers)]
+        buffers = [
+            _new_buffer(staging_bytes, transport.device)
+            for _ in range(transport.num_staging_buffers)
+        ]
         with _blaming(route):
             self._channel = _connect(transport, address, side)
             # On the copies' own stream, so that the first real one finds its memory in torch's cache.
@@ -71,7 +77,9 @@ class RouteEndpoint:
 
     def post(self, transfer: Transfer, num_bytes: int) -> Future[None]:
         """Queues a piece to be sent or received. Call it from one thread at a time."""
-        piece = _PostedPiece(transfer, num_bytes, Future(), self._last_has_left_channel, threading.Event())
+        piece = _PostedPiece(
+            transfer, num_bytes, Future(), self._last_has_left_channel, threading.Event()
+        )
         self._last_has_left_channel = piece.has_left_channel
         self._wanted.add(transfer.sequence_number)
         self._posted.put(piece)
@@ -121,7 +129,9 @@ class RouteEndpoint:
                 raise TransportError("the link is closed")
             if transfer.sequence_number in self._wanted:
                 self._wanted.remove(transfer.sequence_number)
-                group, blocks, tokens = transfer.piece.group, transfer.blocks, transfer.tokens
+                group = transfer.piece.group
+                blocks = transfer.blocks
+                tokens = transfer.tokens
                 self._channel.copy(lambda: copy(group, blocks, tokens, staged), self._timeout_s)
 
 
@@ -136,7 +146,8 @@ def _blaming(route: Route) -> Iterator[None]:
 
 def _new_buffer(num_bytes: int, device: torch.device) -> Tensor:
     buffer = torch.empty(num_bytes, dtype=torch.uint8, device=device)
-    if buffer.is_cuda:  # torch hands out memory that a launched step still uses, which is safe only on the same stream
+    # torch hands out memory that a launched step still uses, which is safe only on the same stream
+    if buffer.is_cuda:
         torch.cuda.current_stream(device).record_event().synchronize()
     return buffer
 
@@ -154,7 +165,9 @@ def _connect(transport: Transport, address: bytes, rank: int) -> Channel:
             if connected.set_running_or_notify_cancel():
                 connected.set_exception(error)
         else:
-            connected.set_result(channel) if connected.set_running_or_notify_cancel() else channel.abort()
+            connected.set_result(
+                channel
+            ) if connected.set_running_or_notify_cancel() else channel.abort()
 
     threading.Thread(target=connect_and_warm, name="link-connect", daemon=True).start()
     try:
@@ -162,4 +175,6 @@ def _connect(transport: Transport, address: bytes, rank: int) -> Channel:
     except TimeoutError:
         if not connected.cancel():
             return connected.result()
-        raise TransportError(f"the other end did not connect within {CONNECT_TIMEOUT_S:g} s") from None
+        raise TransportError(
+            f"the other end did not connect within {CONNECT_TIMEOUT_S:g} s"
+        ) from None

@@ -19,7 +19,9 @@ class SocketStore(Store):
         self._values: dict[str, bytes] = {}
         self._changed = threading.Condition()
         self._has_lost_a_peer = False
-        self._listeners = [threading.Thread(target=self._listen, args=(peer,), daemon=True) for peer in peers]
+        self._listeners = [
+            threading.Thread(target=self._listen, args=(peer,), daemon=True) for peer in peers
+        ]
         for peer in peers:
             peer.settimeout(timeout_s)
             peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)

@@ -20,7 +20,9 @@ class Transfer:
     tokens: range  # counted from the start of the first block
 
     @classmethod
-    def of(cls, key: RequestKey, number: int, piece: KvChunk, tables: list[list[int]], block_size: int) -> "Transfer":
+    def of(
+        cls, key: RequestKey, number: int, piece: KvChunk, tables: list[list[int]], block_size: int
+    ) -> "Transfer":
         first, offset = divmod(piece.start, block_size)
         blocks = tables[piece.group][first : -(-piece.end // block_size)]
         return cls(key, number, piece, blocks, range(offset, offset + piece.end - piece.start))

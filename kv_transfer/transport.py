@@ -13,7 +13,8 @@ RECEIVER_RANK = 1
 class TransportError(Exception):
     """The peer is gone, or did not answer in time. The channel cannot be used again."""
 
-    ranks: tuple[int, int] | None = None  # if the channel is a link's: its route's sender and receiver
+    # if the channel is a link's: its route's sender and receiver
+    ranks: tuple[int, int] | None = None
 
 
 class Channel(Protocol):
@@ -40,7 +41,8 @@ class Transport(Protocol):
     """Makes the channels of one worker."""
 
     device: torch.device
-    num_staging_buffers: int  # for each route; with two, a piece is copied while another is on the wire
+    # for each route; with two, a piece is copied while another is on the wire
+    num_staging_buffers: int
 
     def open(self) -> bytes:
         """At rank 0: an address for one new channel or group, which all members then pass on to join it."""

@@ -9,35 +9,73 @@ from model_engine.step_plan import Chunk, ChunkExtras, DraftTree, Path, PromptSc
 
 
 def take_chunk(
-    request: EngineRequest, sequence: Sequence, token_ids: list[int], carried_from: int | None = None
+    request: EngineRequest,
+    sequence: Sequence,
+    token_ids: list[int],
+    carried_from: int | None = None,
 ) -> Chunk:
     """Counts the tokens as scheduled."""
-    tokenized, start = request.tokenized, sequence.num_scheduled
+    tokenized = request.tokenized
+    start = sequence.num_scheduled
     sequence.num_scheduled += len(token_ids)
     draw = None if sequence.num_unscheduled else next_draw(sequence, request.guide)
     tables = sequence.block_tables
     is_virtual = tokenized.virtual is not None and max(token_ids) >= tokenized.virtual.first_id
-    end, length = sequence.num_scheduled, len(tokenized.prompt)
-    media = tuple(each for each in tokenized.media if each.overlaps(start, end)) if start < length else ()
+    end = sequence.num_scheduled
+    length = len(tokenized.prompt)
+    media = (
+        tuple(each for each in tokenized.media if each.overlaps(start, end))
+        if start < length
+        else ()
+    )
     positions = positions_of(tokenized, start, end)
-    if not (request.unforked or sequence.borrowed or tokenized.output or positions or is_virtual or media):
+    if not (
+        request.unforked
+        or sequence.borrowed
+        or tokenized.output
+        or positions
+        or is_virtual
+        or media
+    ):
         return Chunk(
-            token_ids, start, tables, draw, carried_from, None, False, request.lora_slot, tokenized.num_encoded
+            token_ids,
+            start,
+            tables,
+            draw,
+            carried_from,
+            None,
+            False,
+            request.lora_slot,
+            tokenized.num_encoded,
         )
     draws_first_tokens = draw is not None and end == length
     is_scored = start < length and request.scores_prompt
     extras = ChunkExtras(
         copied_from=sequence.borrowed if start == sequence.num_computed else None,
-        more_draws=tuple(next_draw(each, request.guide) for each in request.unforked) if draws_first_tokens else (),
+        more_draws=tuple(next_draw(each, request.guide) for each in request.unforked)
+        if draws_first_tokens
+        else (),
         scoring=PromptScoring(tokenized.prompt[start + 1 : end + 1], tokenized.output)
         if is_scored and tokenized.output
         else None,
         positions=positions,
-        embeddings=list(map(tokenized.virtual.row, token_ids)) if tokenized.virtual and is_virtual else None,
+        embeddings=list(map(tokenized.virtual.row, token_ids))
+        if tokenized.virtual and is_virtual
+        else None,
         media=media,
         pooling=tokenized.pooling,
     )
-    return Chunk(token_ids, start, tables, draw, carried_from, extras, False, request.lora_slot, tokenized.num_encoded)
+    return Chunk(
+        token_ids,
+        start,
+        tables,
+        draw,
+        carried_from,
+        extras,
+        False,
+        request.lora_slot,
+        tokenized.num_encoded,
+    )
 
 
 def take_guesses(request: EngineRequest, sequence: Sequence, tree: DraftTree) -> list[Chunk]:
@@ -45,7 +83,9 @@ def take_guesses(request: EngineRequest, sequence: Sequence, tree: DraftTree) ->
 
     The first branch has its KV where it belongs if it is right. The others borrow the places behind it.
     """
-    tokenized, token_ids, chunks = request.tokenized, sequence.token_ids, list[Chunk]()
+    tokenized = request.tokenized
+    token_ids = sequence.token_ids
+    chunks = list[Chunk]()
     paths = _depth_first(tree)
     masks = [b""] * len(paths)
     if request.guide:  # a grammar is followed along the first branch only
@@ -61,14 +101,33 @@ def take_guesses(request: EngineRequest, sequence: Sequence, tree: DraftTree) ->
         place = num_known + len(chunks)
         if path[:-1] not in all_tree_slots or finish_of(tokenized, token_ids)[0]:
             continue
-        all_tree_slots[path] = tree_slots = () if place == start else (*all_tree_slots[path[:-1]], place)
+        all_tree_slots[path] = tree_slots = (
+            () if place == start else (*all_tree_slots[path[:-1]], place)
+        )
         draw = next_draw(sequence)
         if mask and draw.extras:
             draw = replace(draw, extras=replace(draw.extras, allowed=mask))
-        extras = ChunkExtras(positions=positions) if (positions := positions_of(tokenized, start, start + 1)) else None
-        probe, slot = tree.probes.index(path) if path in tree.probes else None, request.lora_slot
+        extras = (
+            ChunkExtras(positions=positions)
+            if (positions := positions_of(tokenized, start, start + 1))
+            else None
+        )
+        probe = tree.probes.index(path) if path in tree.probes else None
+        slot = request.lora_slot
         chunks.append(
-            Chunk([path[-1]], start, tables, draw, None, extras, True, slot, tokenized.num_encoded, tree_slots, probe)
+            Chunk(
+                [path[-1]],
+                start,
+                tables,
+                draw,
+                None,
+                extras,
+                True,
+                slot,
+                tokenized.num_encoded,
+                tree_slots,
+                probe,
+            )
         )
     del token_ids[num_known:]
     sequence.num_draft_tokens = 0

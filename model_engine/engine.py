@@ -53,12 +53,16 @@ from model_engine.step_plan import StepRunner
 from model_engine.structured_outputs.grammar import GrammarCompiler
 from model_engine.structured_outputs.grammar_manager import GrammarManager
 
-if TYPE_CHECKING:  # the CUDA modules need Triton, which a machine with no GPU may lack, so they are imported late
+# the CUDA modules need Triton, which a machine with no GPU may lack, so they are imported late
+if TYPE_CHECKING:
     from model_engine.runner.cuda_model_runner import CudaModelRunner
 
 Model = TypeVar("Model", bound=LanguageModel | Bert)
 
-_DIALECTS: dict[str, Callable[[WeightLoader], Seq2SeqArchitecture]] = {"text_to_text": T5, "speech_to_text": Whisper}
+_DIALECTS: dict[str, Callable[[WeightLoader], Seq2SeqArchitecture]] = {
+    "text_to_text": T5,
+    "speech_to_text": Whisper,
+}
 
 
 class PoolRunner(StepRunner, Protocol):
@@ -71,25 +75,39 @@ class LoadedModel:
     _chunking: Chunking | None = None  # if the model has a say
 
     def __init__(
-        self, settings: EngineSettings, communicator: Communicator = ALONE, kernels: Kernels | None = None
+        self,
+        settings: EngineSettings,
+        communicator: Communicator = ALONE,
+        kernels: Kernels | None = None,
     ) -> None:
-        self._settings, self._num_stages = settings, communicator.shard.num_stages
-        self._post_processors = PostProcessors(settings.post_processors, settings.batched_post_processors)
-        self.guides = GrammarManager(GrammarCompiler(settings.vocabulary)) if settings.vocabulary else None
+        self._settings = settings
+        self._num_stages = communicator.shard.num_stages
+        self._post_processors = PostProcessors(
+            settings.post_processors, settings.batched_post_processors
+        )
+        self.guides = (
+            GrammarManager(GrammarCompiler(settings.vocabulary)) if settings.vocabulary else None
+        )
         self.device = torch.device(settings.device)
         dtype = getattr(torch, settings.dtype)
         kv_dtype = FP8 if settings.kv_cache.dtype == "fp8" else dtype
         self.layout = KvLayout(
-            communicator.shard.local_spec(settings.spec), kv_dtype, settings.kv_cache.tokens_per_block
+            communicator.shard.local_spec(settings.spec),
+            kv_dtype,
+            settings.kv_cache.tokens_per_block,
         )
         self.kv_format = kv_format_of(replace(self.layout, spec=settings.spec), communicator.shard)
         limits = settings.max_batch_size, settings.max_num_tokens
         self._guesses_trees = bool(settings.speculation and settings.speculation.guesses_trees)
         self._most_rows = most_drawing_rows(settings.max_batch_size)
-        self._window_policies = window_policies_of(settings.spec.windows, settings.kv_cache.tokens_per_block, *limits)
+        self._window_policies = window_policies_of(
+            settings.spec.windows, settings.kv_cache.tokens_per_block, *limits
+        )
         if self.device.type == "cpu":
             torch.set_num_threads(1)  # the kernels have threads of their own
-        self.kernels = kernels = kernels or kernels_for(self.device, dtype, settings.deterministic, settings.threads)
+        self.kernels = kernels = kernels or kernels_for(
+            self.device, dtype, settings.deterministic, settings.threads
+        )
         self.on_progress: Callable[[], None] = lambda: None  # within a long step
         self._with_tower: WithTower = lambda runner, kv: runner
         self._draft: LoadedModel | None = None
@@ -108,7 +126,9 @@ class LoadedModel:
         """A name for the memory that the pool will come from, unique on this machine, and its free bytes."""
         if self.device.type == "cpu":
             return "host", psutil.virtual_memory().available
-        return str(torch.cuda.get_device_properties(self.device).uuid), torch.cuda.mem_get_info(self.device)[0]
+        return str(torch.cuda.get_device_properties(self.device).uuid), torch.cuda.mem_get_info(
+            self.device
+        )[0]
 
     def memory_in_use(self) -> MemoryUsage:
         on_gpu = torch.cuda.memory_reserved(self.device) if self.device.type == "cuda" else 0
@@ -134,7 +154,9 @@ class LoadedModel:
         sizes = self.pool_sizes(num_blocks)
         runner = self._cpu_runner(sizes) if self.device.type == "cpu" else self._cuda_runner(sizes)
         if self._settings.speculation:
-            self._costs = time_steps(runner, self.layout, min(self._most_rows, self._settings.max_num_tokens))
+            self._costs = time_steps(
+                runner, self.layout, min(self._most_rows, self._settings.max_num_tokens)
+            )
         if self._draft:
             self._draft_runner = self._draft.build_runner(num_blocks)
         if self._heads:
@@ -148,7 +170,8 @@ class LoadedModel:
         return TargetAndDraftRunner(runner, self._draft_runner) if self._draft_runner else runner
 
     def build_scheduler(self, num_blocks: int, num_host_blocks: int = 0) -> Scheduler:
-        settings, config = self._settings, self._settings.kv_cache
+        settings = self._settings
+        config = self._settings.kv_cache
         cache = KvCacheManager(
             num_blocks,
             config.tokens_per_block,
@@ -177,7 +200,8 @@ class LoadedModel:
         return [window_policy.pool_size(num_blocks) for window_policy in self._window_policies]
 
     def _load(self, weights: Weights, kernels: Kernels, communicator: Communicator) -> None:
-        settings, spec = self._settings, self._settings.spec
+        settings = self._settings
+        spec = self._settings.spec
         lora_room = LoraRoom(settings.max_loras, settings.max_lora_rank)
         new_decoder = FeatureDecoder if spec.num_extra_layers else Decoder
         self.decoder: LanguageModel = self._adopt(
@@ -185,33 +209,47 @@ class LoadedModel:
             if spec.encoder
             else new_decoder(spec, weights, kernels, communicator, lora_room, settings.device_share)
         )
-        self._with_tower = prepare_tower(settings, self.decoder, weights, self.layout, lambda: self.on_progress())
+        self._with_tower = prepare_tower(
+            settings, self.decoder, weights, self.layout, lambda: self.on_progress()
+        )
 
     def _load_draft(self, spec: ModelSpec | HeadSpec, checkpoint: Path | None) -> None:
         if isinstance(spec, ModelSpec):
-            self._draft = LoadedModel(self._settings.of_draft(spec, checkpoint), kernels=self.kernels)
+            self._draft = LoadedModel(
+                self._settings.of_draft(spec, checkpoint), kernels=self.kernels
+            )
         else:
             assert isinstance(self.decoder, FeatureDecoder)
-            self._heads = LoadedHeads(self._settings, spec, self._weights_in(checkpoint, MEDUSA_FILE), self.decoder)
+            self._heads = LoadedHeads(
+                self._settings, spec, self._weights_in(checkpoint, MEDUSA_FILE), self.decoder
+            )
 
     def _profile_run(self) -> None:
         """Runs the largest steps over a tiny pool, so that the real one is sized from the memory that they leave.
 
         It comes after all the weights, which would otherwise be put in the memory that torch keeps for those steps.
         """
-        self._profile_runner = self._cpu_runner(1) if self.device.type == "cpu" else self._checked_cuda_runner()
+        self._profile_runner = (
+            self._cpu_runner(1) if self.device.type == "cpu" else self._checked_cuda_runner()
+        )
         if self.device.type == "cuda":
-            self._with_tower(self._profile_runner, self._profile_runner.kv)  # which warms the tower up
+            # which warms the tower up
+            self._with_tower(self._profile_runner, self._profile_runner.kv)
             if self._heads:
                 self._heads.build_runner(KvTensors(self.layout, 1, self.device))
 
     def _weights_in(self, folder: Path | None, other_file: str | None = None) -> Weights:
-        return Checkpoint(folder, other_file) if folder else partial(random_weights, device=self.device)
+        return (
+            Checkpoint(folder, other_file)
+            if folder
+            else partial(random_weights, device=self.device)
+        )
 
     def _adopt(self, model: Model) -> Model:
         if debug := self._settings.debug:
             model.taps = DebugTensorRecorder.checked(debug, model.tap_names)
-        self.taps, self.checksums = model.taps, model.checksums
+        self.taps = model.taps
+        self.checksums = model.checksums
         return model
 
     def _pool_bytes(self, num_blocks: int) -> int:
@@ -225,11 +263,14 @@ class LoadedModel:
         return Speculator(cache, self._settings.max_batch_size, self._drafter(config, cache), costs)
 
     def _drafter(self, config: SpeculativeConfig, cache: KvCacheManager) -> Proposer:
-        vocab_size, draft = self._settings.spec.vocab_size, self._draft
+        vocab_size = self._settings.spec.vocab_size
+        draft = self._draft
         if self._heads:
             return self._heads.build_drafter(cache)
         if draft is None:
-            return (LookaheadProposer if config.guesses_trees else PromptLookupProposer)(config, vocab_size)
+            return (LookaheadProposer if config.guesses_trees else PromptLookupProposer)(
+                config, vocab_size
+            )
         own_cache = KvCacheManager(
             cache.num_blocks, cache.tokens_per_block, cache.reuses_blocks, draft._window_policies
         )
@@ -242,7 +283,9 @@ class LoadedModel:
         from model_engine.runner.cuda_model_runner import SCORED_ROWS
 
         cuda_self_check.require_agreement_with_pytorch(self.layout, self.kernels)
-        cuda_self_check.require_agreement_with_host_sampler(self.layout.spec.vocab_size, self.device)
+        cuda_self_check.require_agreement_with_host_sampler(
+            self.layout.spec.vocab_size, self.device
+        )
         cuda_self_check.require_exact_block_copies(self.layout, self.device)
         if self.layout.spec.encoder or self._guesses_trees:
             cuda_self_check.require_right_encoders_and_trees(self.layout, self.kernels)
@@ -263,17 +306,27 @@ class LoadedModel:
         from model_engine.runner.cuda_model_runner import CudaModelRunner
 
         limits = self._most_rows, self._settings.max_num_tokens
-        shapes = [] if self.taps.names else graph_shapes(*limits, self.layout.tokens_per_block, self._guesses_trees)
+        shapes = (
+            []
+            if self.taps.names
+            else graph_shapes(*limits, self.layout.tokens_per_block, self._guesses_trees)
+        )
         try:
             kv = KvTensors(self.layout, num_blocks, self.device)
             runner = CudaModelRunner(self.decoder, kv, shapes, self._post_processors)
             warm_up(runner, kv, *limits)
         except torch.OutOfMemoryError as error:
-            raise ConfigError(f"the largest step and {num_blocks} KV blocks do not fit the GPU: {error}") from error
-        torch.cuda.current_stream().synchronize()  # links have streams of their own, and may write to any block next
+            raise ConfigError(
+                f"the largest step and {num_blocks} KV blocks do not fit the GPU: {error}"
+            ) from error
+        # links have streams of their own, and may write to any block next
+        torch.cuda.current_stream().synchronize()
         return runner
 
     def _cpu_runner(self, num_blocks: int | list[int]) -> ModelRunner:
-        runner = ModelRunner(self.decoder, KvTensors(self.layout, num_blocks, self.device), self._post_processors)
-        warm_up(runner, runner.kv, max_batch_size=1, max_num_tokens=1)  # one set of kernels serves every size
+        runner = ModelRunner(
+            self.decoder, KvTensors(self.layout, num_blocks, self.device), self._post_processors
+        )
+        # one set of kernels serves every size
+        warm_up(runner, runner.kv, max_batch_size=1, max_num_tokens=1)
         return runner

@@ -6,7 +6,8 @@ import threading
 _DELAY_S = 0.5
 
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
-_is_due = threading.Lock()  # held while a timer runs; nothing waits for it, since a finaliser may call
+# held while a timer runs; nothing waits for it, since a finaliser may call
+_is_due = threading.Lock()
 
 
 def return_free_memory() -> None:

@@ -25,7 +25,8 @@ class LoadedEncoder(LoadedModel):
 
     def _profile_run(self) -> None:
         if self.device.type == "cuda":
-            from model_engine.runner.cuda_self_check import require_right_encoders_and_trees  # it needs Triton
+            # it needs Triton
+            from model_engine.runner.cuda_self_check import require_right_encoders_and_trees
 
             require_right_encoders_and_trees(self.layout, self.kernels)
             self.build_runner(1)

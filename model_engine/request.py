@@ -33,19 +33,24 @@ class Sequence:
     tokenized: TokenizedRequest
     index: int
     token_ids: list[int]  # the prompt, then the output
-    num_draft_tokens: int = 0  # the last so many of `token_ids` may be replaced; the others never change
+    # the last so many of `token_ids` may be replaced; the others never change
+    num_draft_tokens: int = 0
     num_computed: int = 0  # tokens whose KV is in the blocks
     num_scheduled: int = 0  # those, and the ones in steps that are still running
-    strayed: tuple[int, ...] = ()  # the places of right guesses on a side branch, whose KV is to be computed again
+    # the places of right guesses on a side branch, whose KV is to be computed again
+    strayed: tuple[int, ...] = ()
     finished: bool = False
     block_tables: list[list[int]] = field(default_factory=list)  # one for each cache group
     block_hashes: list[BlockHash] = field(default_factory=list)
-    unwritten: tuple[range, ...] = ()  # for each group, the tokens that a transfer left out because of a window
-    borrowed: list[int] | None = None  # after a fork: each group's partly filled block, until a step has copied it
+    # for each group, the tokens that a transfer left out because of a window
+    unwritten: tuple[range, ...] = ()
+    # after a fork: each group's partly filled block, until a step has copied it
+    borrowed: list[int] | None = None
     awaited_copy: int = 0  # the ticket of the last copy between the host and any of its blocks
     num_new_blocks: int = 0  # taken, and not yet reported
     score: float = 0.0  # of a beam
-    candidates: list[BeamCandidate] | None = None  # of a beam that waits for the others to have theirs
+    # of a beam that waits for the others to have theirs
+    candidates: list[BeamCandidate] | None = None
 
     @property
     def num_outputs(self) -> int:
@@ -83,7 +88,8 @@ class EngineRequest:
         self.sequences = [Sequence(tokenized, 0, [])]
         self.continue_from(outputs)
         self.guide: Guide | None = None
-        self.cached_tokens = len(tokenized.prompt)  # lowered at each allocation, to what never had to be computed
+        # lowered at each allocation, to what never had to be computed
+        self.cached_tokens = len(tokenized.prompt)
         self.num_prefilled = 0  # prompt tokens that were computed for it here
         self.lora_slot = NO_LORA  # while it has a place in the batch
         self.queued_at = 0.0
@@ -92,17 +98,24 @@ class EngineRequest:
         self.ended = False
 
     def continue_from(
-        self, outputs: list[list[int]], finished: Collection[int] = (), beam_scores: BeamScores | None = None
+        self,
+        outputs: list[list[int]],
+        finished: Collection[int] = (),
+        beam_scores: BeamScores | None = None,
     ) -> None:
         """Replaces the outputs, before anything but the prompt is computed. The first sequence keeps its blocks."""
-        tokenized, [first] = self.tokenized, self.sequences
+        tokenized = self.tokenized
+        [first] = self.sequences
         if not any(outputs):
             outputs = [[]] * (1 if tokenized.beams else tokenized.width)
         indices = [index for index in range(len(outputs)) if index not in finished]
         first.index = indices[0]
         first.token_ids = tokenized.prompt + outputs[first.index]
-        self.unforked = [Sequence(tokenized, index, tokenized.prompt + outputs[index]) for index in indices[1:]]
-        self.finished_scores = list(beam_scores.finished) if beam_scores else []  # of the best beams that have ended
+        self.unforked = [
+            Sequence(tokenized, index, tokenized.prompt + outputs[index]) for index in indices[1:]
+        ]
+        # of the best beams that have ended
+        self.finished_scores = list(beam_scores.finished) if beam_scores else []
         if beam_scores:
             for sequence, score in zip(self.all_sequences, beam_scores.live, strict=True):
                 sequence.score = score
@@ -111,13 +124,17 @@ class EngineRequest:
         """Takes its guide, and lets go of its own copy of the grammar."""
         assert self.tokenized.rules
         self.guide = guide
-        self.tokenized = replace(self.tokenized, rules=replace(self.tokenized.rules, grammar=guide.grammar))
+        self.tokenized = replace(
+            self.tokenized, rules=replace(self.tokenized.rules, grammar=guide.grammar)
+        )
         for sequence in self.all_sequences:
             sequence.tokenized = self.tokenized
 
     def unfork(self) -> None:
         """Once it has no blocks."""
-        first, *self.unforked = [sequence for sequence in self.all_sequences if not sequence.finished]
+        first, *self.unforked = [
+            sequence for sequence in self.all_sequences if not sequence.finished
+        ]
         self.sequences = [first]
         for sequence in self.all_sequences:
             sequence.candidates = None
@@ -146,12 +163,15 @@ class EngineRequest:
     @property
     def num_tokens(self) -> int:
         """The prompt counts once."""
-        return len(self.tokenized.prompt) + sum(sequence.num_outputs for sequence in self.all_sequences)
+        return len(self.tokenized.prompt) + sum(
+            sequence.num_outputs for sequence in self.all_sequences
+        )
 
     @property
     def num_unscheduled(self) -> int:
         total = 0
-        for sequence in self.sequences:  # every step asks every request, and `sum` takes three times as long
+        # every step asks every request, and `sum` takes three times as long
+        for sequence in self.sequences:
             total += sequence.num_unscheduled
         return total
 

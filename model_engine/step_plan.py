@@ -87,11 +87,14 @@ class DraftTreeRequest(NamedTuple):
 class ChunkExtras:
     """What few chunks need."""
 
-    copied_from: list[int] | None = None  # each group's block, which the chunk's first block must start as a copy of
-    more_draws: tuple[SamplingMetadata, ...] = ()  # the other sequences' first tokens, from the same row of logits
+    # each group's block, which the chunk's first block must start as a copy of
+    copied_from: list[int] | None = None
+    # the other sequences' first tokens, from the same row of logits
+    more_draws: tuple[SamplingMetadata, ...] = ()
     scoring: PromptScoring | None = None
     positions: list[int] | None = None  # for the rotation, in place of the tokens' indices
-    embeddings: list[bytes | None] | None = None  # float32, for those of its tokens that are virtual
+    # float32, for those of its tokens that are virtual
+    embeddings: list[bytes | None] | None = None
     media: tuple[MultiModalItem, ...] = ()  # that have rows among its tokens
     pooling: PoolingParams | None = None
     tree: DraftTreeRequest | None = None
@@ -117,7 +120,8 @@ class Chunk:
     num_encoded: int = 0  # as in its task
     # Of a guess on a side branch: where its KV goes, after the places of its ancestors on that branch.
     tree_slots: tuple[int, ...] = ()
-    probe: int | None = None  # of a guess whose draw is wanted even if it is wrong: its number among those
+    # of a guess whose draw is wanted even if it is wrong: its number among those
+    probe: int | None = None
 
     @property
     def place(self) -> int:

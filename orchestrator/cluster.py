@@ -51,7 +51,9 @@ class Cluster:
             self._access = Access.from_config(self.config)
             self._access.warn_of_exposure()
             if self.config.allow_anonymous and self._access.api_key:
-                log.warning("Callers must show the API key: allow_anonymous applies only to a server that has none")
+                log.warning(
+                    "Callers must show the API key: allow_anonymous applies only to a server that has none"
+                )
             raise_open_file_limit()
             self._service, self._loop = launch(self.config, self._ray_address, self._cleanup)
             self._loop.run(self._open_ports())
@@ -68,10 +70,17 @@ class Cluster:
         """False once only a restart can help, as `/live` says."""
         return self._service.is_live
 
-    def client(self, *, ca_file: str | os.PathLike[str] | None = None, server_name: str | None = None) -> Client:
+    def client(
+        self, *, ca_file: str | os.PathLike[str] | None = None, server_name: str | None = None
+    ) -> Client:
         """It has the cluster's key. Under TLS it trusts the cluster's own certificate, unless given `ca_file`."""
         ca_file = ca_file or self.config.ssl_certfile
-        return Client(self.grpc_address, api_key=self._access.api_key, ca_file=ca_file, server_name=server_name)
+        return Client(
+            self.grpc_address,
+            api_key=self._access.api_key,
+            ca_file=ca_file,
+            server_name=server_name,
+        )
 
     def drain(self, worker: str | None = None) -> None:
         """Returns once a worker's requests have moved away or, with no name, the whole cluster's have ended."""
@@ -87,23 +96,33 @@ class Cluster:
 
     async def _drain(self, worker: str | None) -> None:
         await self._service.drain(worker)
-        with suppress(TimeoutError):  # stopping usually comes next, and must not cut off the last responses
+        # stopping usually comes next, and must not cut off the last responses
+        with suppress(TimeoutError):
             async with asyncio.timeout(DELIVERY_WAIT_S):
-                while worker is None and (self._grpc_server.owes_responses or self._http_server.owes_responses):
+                while worker is None and (
+                    self._grpc_server.owes_responses or self._http_server.owes_responses
+                ):
                     await asyncio.sleep(_DELIVERY_POLL_S)
 
     async def _open_ports(self) -> None:
-        config, access, host = self.config, self._access, self.config.hostname
+        config = self.config
+        access = self._access
+        host = self.config.hostname
         try:
             self._grpc_server = GrpcServer(self._service, host, config.grpc_port, access)
             await self._grpc_server.start()
             self._cleanup.callback(lambda: self._loop.run(self._grpc_server.stop()))
-            self._http_server = await start_http(self._service, host, config.port, access, config.keep_alive_seconds)
+            self._http_server = await start_http(
+                self._service, host, config.port, access, config.keep_alive_seconds
+            )
             self._cleanup.callback(lambda: self._loop.run(self._http_server.stop()))
         except OSError as error:
             raise ConfigError(f"a port was taken while the cluster started: {error}") from error
-        scheme, node = "https" if access.tls else "http", ray_session.node_address
+        scheme = "https" if access.tls else "http"
+        node = ray_session.node_address
         self.grpc_address = local_address(host, self._grpc_server.port)
         self.http_url = f"{scheme}://{local_address(host, self._http_server.port)}"
         self.advertised_grpc_address = advertised_address(host, self._grpc_server.port, node)
-        self.advertised_http_url = f"{scheme}://{advertised_address(host, self._http_server.port, node)}"
+        self.advertised_http_url = (
+            f"{scheme}://{advertised_address(host, self._http_server.port, node)}"
+        )

@@ -67,7 +67,9 @@ def read_model(config: ClusterConfig, cleanup: ExitStack) -> "ModelFiles":
     source = ModelSource(config)
     cleanup.enter_context(lighter_collections())
     reading: Future[ModelFiles] = Future()
-    threading.Thread(target=_import_and_read, args=(source, reading), name="imports", daemon=True).start()
+    threading.Thread(
+        target=_import_and_read, args=(source, reading), name="imports", daemon=True
+    ).start()
     model = reading.result()
     if model.grammar_trials:
         cleanup.callback(model.grammar_trials.close)
@@ -80,7 +82,8 @@ def prepare(
     """Starts or joins Ray, and works out each worker's settings."""
     config = model.config
     sources = [model.source, *model.draft_sources.values()]
-    if config.load_format != "dummy" and would_start_ray(ray_address):  # a cluster's nodes have caches of their own
+    # a cluster's nodes have caches of their own
+    if config.load_format != "dummy" and would_start_ray(ray_address):
         for each in sources:
             each.require_cached_if_offline()
     log.info("Connecting to Ray")
@@ -93,14 +96,21 @@ def prepare(
         config, model, {each.folder: each.snapshot() for each in sources}, ray_session.is_embedded
     )
     settings = settings_builder.settings_for(config.workers())
-    if config.load_format != "dummy" and ray_session.is_embedded:  # here, where the user sees the progress
+    # here, where the user sees the progress
+    if config.load_format != "dummy" and ray_session.is_embedded:
         for each in sources:
             each.fetch_weights()
-    log.info("Starting %s on %s", ", ".join(each.name for each in settings), settings_builder.hardware.device)
+    log.info(
+        "Starting %s on %s",
+        ", ".join(each.name for each in settings),
+        settings_builder.hardware.device,
+    )
     return settings_builder, settings
 
 
-def launch(config: ClusterConfig, ray_address: str | None, cleanup: ExitStack) -> tuple[Service, LoopThread]:
+def launch(
+    config: ClusterConfig, ray_address: str | None, cleanup: ExitStack
+) -> tuple[Service, LoopThread]:
     """All that it starts is added to `cleanup`."""
     trace = _start_tracing(config, cleanup)
     require_listening(ray_address)  # first, because reading the model takes seconds
@@ -137,7 +147,9 @@ def _start_tracing(config: ClusterConfig, cleanup: ExitStack) -> Trace | None:
     try:
         from orchestrator.monitoring.traces import Tracer
     except ModuleNotFoundError as error:
-        raise ConfigError(f"otlp_traces_endpoint needs the extra baton-serve[otel]: {error}") from error
+        raise ConfigError(
+            f"otlp_traces_endpoint needs the extra baton-serve[otel]: {error}"
+        ) from error
     tracer = Tracer(config.otlp_traces_endpoint, config.served_names[0])
     cleanup.callback(tracer.close)
     return tracer.trace

@@ -25,9 +25,13 @@ class ListenerAddress(NamedTuple):
 
 class AuthenticatedListener:
     def __init__(self, host: str) -> None:
-        self._listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        self._listener = socket.create_server(
+            (host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET
+        )
         self._listener.settimeout(_ACCEPT_TIMEOUT_S)
-        self.invitation = ListenerAddress(host, self._listener.getsockname()[1], secrets.token_bytes(_SECRET_BYTES))
+        self.invitation = ListenerAddress(
+            host, self._listener.getsockname()[1], secrets.token_bytes(_SECRET_BYTES)
+        )
 
     def admit(self, count: int) -> list[socket.socket]:
         """Waits for so many callers, and closes the port."""

@@ -61,7 +61,8 @@ class WorkerCore:
         self.context = ContextRole(name, scheduler, self._events.append, clock, lease_s)
         self.generation = GenerationRole(name, scheduler, self._events.append, clock)
         self.links = LinkTable(name, self.context, self.generation, self._events.append)
-        self._scheduler, self._loras = scheduler, LoraStore()
+        self._scheduler = scheduler
+        self._loras = LoraStore()
         self._transfer_timeout_s = transfer_timeout_s
         self._steps = 0
         self._commands_handled = 0
@@ -127,7 +128,8 @@ class WorkerCore:
             self._steps += 1
             self._iteration = self._timer.on_end() if self._timer else None
         for output in self._scheduler.apply(outcomes):
-            self._events.append(output)  # before any offer, so that a stop string can still call the transfer off
+            # before any offer, so that a stop string can still call the transfer off
+            self._events.append(output)
             if not isinstance(output, messages.PromptScores):
                 self.context.on_output(output)
                 self.generation.on_output(output)
@@ -149,7 +151,10 @@ class WorkerCore:
         self._scheduler.cache.expire_retention()
         for peer, key in self.generation.give_up_stalled(timeout_s := self._transfer_timeout_s):
             log.warning(
-                "Request %d: no KV came from %s for %g s, so it is computed here", key.global_id, peer, timeout_s
+                "Request %d: no KV came from %s for %g s, so it is computed here",
+                key.global_id,
+                peer,
+                timeout_s,
             )
 
     @property
@@ -166,7 +171,9 @@ class WorkerCore:
             steps=self._steps,
             host_blocks=cache.host_counts(),
             kv_changes=cache.journal.num_changes,
-            requests=self._scheduler.count_requests(self.generation.num_following) if self._timer else RequestCounts(),
+            requests=self._scheduler.count_requests(self.generation.num_following)
+            if self._timer
+            else RequestCounts(),
             memory=self.memory,
             draft_tokens=self._scheduler.speculator.num_checked,
             accepted_draft_tokens=self._scheduler.speculator.num_accepted,
@@ -175,8 +182,11 @@ class WorkerCore:
         )
 
     def take_report(self) -> Report:
-        events, iteration = [*self._scheduler.activity.take_notes(), *self._events], self._iteration
+        events = [*self._scheduler.activity.take_notes(), *self._events]
+        iteration = self._iteration
         self._events.clear()
-        tensors, self._tensors, self._iteration = self._tensors, None, None
+        tensors = self._tensors
+        self._tensors = None
+        self._iteration = None
         kv_changes = self._scheduler.cache.journal.take()  # before the stats, which count them
         return Report(events, self.stats(), kv_changes, iteration, tensors)

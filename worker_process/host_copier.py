@@ -16,7 +16,9 @@ class HostCopier:
         self._posted: SimpleQueue[BlockCopy | None] = SimpleQueue()
 
     def start(self, on_done: Callable[[], None], on_failed: Callable[[Exception], None]) -> None:
-        threading.Thread(target=self._run, args=(on_done, on_failed), name="copier", daemon=True).start()
+        threading.Thread(
+            target=self._run, args=(on_done, on_failed), name="copier", daemon=True
+        ).start()
 
     def post(self, copy: BlockCopy) -> None:
         self._posted.put(copy)

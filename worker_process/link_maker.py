@@ -27,17 +27,24 @@ class LinkMaker:
     def open(self, receiver: KvFormat) -> list[bytes]:
         """At the sender: an address for each route."""
         of_ranks = self.team.call("open_link", TransferPlanner(self.kv_format, receiver))
-        return [address for _, address in sorted(each for addresses in of_ranks for each in addresses.items())]
+        return [
+            address
+            for _, address in sorted(each for addresses in of_ranks for each in addresses.items())
+        ]
 
     def connect(self, link: LinkName, peer: KvFormat, addresses: list[bytes]) -> "RankGroupLink":
         """Waits for the other end."""
-        formats = (self.kv_format, peer) if link.sender == self.worker_name else (peer, self.kv_format)
+        formats = (
+            (self.kv_format, peer) if link.sender == self.worker_name else (peer, self.kv_format)
+        )
         planner = TransferPlanner(*formats)
         connecting = self.team.begin("connect_link", link, planner, addresses)
         try:
             results_of(connecting)
         except Exception:
-            on_a_thread(wait, connecting).add_done_callback(lambda _: self.team.tell("close_link", link))
+            on_a_thread(wait, connecting).add_done_callback(
+                lambda _: self.team.tell("close_link", link)
+            )
             raise
         return RankGroupLink(self.team, link, planner)
 
@@ -46,14 +53,18 @@ class RankGroupLink:
     """A LinkEnd. A piece has moved once every rank's part of it has."""
 
     def __init__(self, team: RankGroup, name: LinkName, planner: TransferPlanner) -> None:
-        self.epoch, self.planner = name.epoch, planner
-        self._rank_group, self._name = team, name
+        self.epoch = name.epoch
+        self.planner = planner
+        self._rank_group = team
+        self._name = name
         self._posted: SimpleQueue[tuple[Transfer, list[Future[None]]] | None] = SimpleQueue()
         self._closed = False
 
     def start(self, on_done: Callable[[Transfer], None], on_broken: Callable[[], None]) -> None:
         """The callbacks run on a thread of the link's."""
-        threading.Thread(target=self._watch, args=(on_done, on_broken), name="link-watch", daemon=True).start()
+        threading.Thread(
+            target=self._watch, args=(on_done, on_broken), name="link-watch", daemon=True
+        ).start()
 
     def post(self, transfer: Transfer) -> None:
         self._posted.put((transfer, self._rank_group.post("post", self._name, transfer)))
@@ -73,5 +84,9 @@ class RankGroupLink:
                 on_done(posted[0])
         except Exception as error:
             if not self._closed:
-                log.warning("A KV link broke: %s", error, exc_info=not isinstance(error, TransportError | BatonError))
+                log.warning(
+                    "A KV link broke: %s",
+                    error,
+                    exc_info=not isinstance(error, TransportError | BatonError),
+                )
                 on_broken()

@@ -10,9 +10,16 @@ from kv_transfer.transfer_table import LinkEnd, Transfer
 
 class LinkTable:
     def __init__(
-        self, name: str, context: ContextRole, generation: GenerationRole, emit: Callable[[Event], None]
+        self,
+        name: str,
+        context: ContextRole,
+        generation: GenerationRole,
+        emit: Callable[[Event], None],
     ) -> None:
-        self._name, self._context, self._generation, self._emit = name, context, generation, emit
+        self._name = name
+        self._context = context
+        self._generation = generation
+        self._emit = emit
         self._current: set[LinkName] = set()
 
     def expect(self, link: LinkName) -> None:
@@ -52,4 +59,8 @@ class LinkTable:
             self.close(link)
 
     def _use_of(self, link: LinkName) -> tuple[ContextRole | GenerationRole, str]:
-        return (self._context, link.receiver) if link.sender == self._name else (self._generation, link.sender)
+        return (
+            (self._context, link.receiver)
+            if link.sender == self._name
+            else (self._generation, link.sender)
+        )

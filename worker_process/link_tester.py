@@ -37,7 +37,9 @@ class LinkTester:
     """It tries one link at a time, by the methods from `open` on, in their order. Only the loss of a rank raises."""
 
     def __init__(self, link_maker: LinkMaker) -> None:
-        self._link_maker, self._rank_group, self._name = link_maker, link_maker.team, link_maker.worker_name
+        self._link_maker = link_maker
+        self._rank_group = link_maker.team
+        self._name = link_maker.worker_name
         self._block_size = link_maker.kv_format.tokens_per_block
 
     def take_inventory(self) -> list[Inventory]:
@@ -50,11 +52,16 @@ class LinkTester:
         except Exception as error:
             return _breakage_of(error)
 
-    def begin(self, link: LinkName, peer: KvFormat, addresses: list[bytes], pattern: Pattern) -> None:
+    def begin(
+        self, link: LinkName, peer: KvFormat, addresses: list[bytes], pattern: Pattern
+    ) -> None:
         num_blocks = -(-pattern.num_tokens // self._block_size)
-        scattered, sends = [*range(0, num_blocks, 2), *range(1, num_blocks, 2)], link.sender == self._name
+        scattered = [*range(0, num_blocks, 2), *range(1, num_blocks, 2)]
+        sends = link.sender == self._name
         table = scattered if sends else scattered[::-1]
-        self._trial = _Trial(link, pattern, table, on_a_thread(self._link_maker.connect, link, peer, addresses))
+        self._trial = _Trial(
+            link, pattern, table, on_a_thread(self._link_maker.connect, link, peer, addresses)
+        )
 
     def is_connected(self) -> bool | Breakage:
         """It waits only briefly, so that the caller can give up on an end whose peer has failed."""
@@ -65,11 +72,14 @@ class LinkTester:
 
     def prepare_blocks(self) -> None:
         trial = self._trial
-        self._rank_group.call("write_pattern", trial.table, trial.pattern if trial.link.sender == self._name else None)
+        self._rank_group.call(
+            "write_pattern", trial.table, trial.pattern if trial.link.sender == self._name else None
+        )
 
     def carry(self, pieces: list[KvChunk]) -> float | Breakage:
         """Gives the seconds from the end of the first piece, which warms up and brings the ends into step."""
-        trial, ended_at = self._trial, []
+        trial = self._trial
+        ended_at = []
         try:
             posted = []
             for number, piece in enumerate(pieces):
@@ -89,10 +99,16 @@ class LinkTester:
 
     def close(self) -> None:
         """A link that is still being made is closed if it ever is."""
-        self._trial.connecting.add_done_callback(lambda made: None if made.exception() else made.result().close())
+        self._trial.connecting.add_done_callback(
+            lambda made: None if made.exception() else made.result().close()
+        )
 
 
 def _breakage_of(error: BaseException) -> Breakage:
     if isinstance(error, BatonError):
         raise error
-    return Breakage(str(error), error.ranks) if isinstance(error, TransportError) else Breakage(repr(error), None)
+    return (
+        Breakage(str(error), error.ranks)
+        if isinstance(error, TransportError)
+        else Breakage(repr(error), None)
+    )

@@ -7,7 +7,15 @@ from functools import partial
 from typing import Any
 
 from baton.errors import BatonError
-from baton.messages import Command, JoinLink, MemoryUsage, OpenLink, Report, SendTensors, WorkerStats
+from baton.messages import (
+    Command,
+    JoinLink,
+    MemoryUsage,
+    OpenLink,
+    Report,
+    SendTensors,
+    WorkerStats,
+)
 from kv_transfer.transport import TransportError
 from model_engine.step_plan import StepRunner
 from worker_process.core import WorkerCore
@@ -36,15 +44,20 @@ class WorkerLoop:
         measure_memory: Callable[[], MemoryUsage] = MemoryUsage,
         debug_tensors: Callable[[], bytes] = bytes,
     ) -> None:
-        self._copier, self._measure_memory, self._debug_tensors = copier, measure_memory, debug_tensors
-        self._core, self._runner, self._link_maker = core, runner, link_maker
+        self._copier = copier
+        self._measure_memory = measure_memory
+        self._debug_tensors = debug_tensors
+        self._core = core
+        self._runner = runner
+        self._link_maker = link_maker
         self._step_timeout_s = step_timeout_s
         self._lock = threading.Lock()
         self._may_have_work = threading.Condition(self._lock)
         self._has_ended = threading.Condition(self._lock)
         self._publish: Publish | None = None
         self._published: WorkerStats | None = None
-        self._heartbeats_in_step = 0  # not a clock, which would also count time that the process spent suspended
+        # not a clock, which would also count time that the process spent suspended
+        self._heartbeats_in_step = 0
         self._steps_in_flight = 0
         self._end: Exception | None = None
         if copier:
@@ -61,7 +74,9 @@ class WorkerLoop:
             self._publish = publish
             while not self._end:
                 if self._heartbeats_in_step * HEARTBEAT_S > self._step_timeout_s:
-                    raise TimeoutError(f"a step took over {self._step_timeout_s:g} s (step_timeout_seconds)")
+                    raise TimeoutError(
+                        f"a step took over {self._step_timeout_s:g} s (step_timeout_seconds)"
+                    )
                 self._core.memory = self._measure_memory()
                 self._publish_news(is_heartbeat=True)
                 self._has_ended.wait(HEARTBEAT_S)
@@ -95,7 +110,9 @@ class WorkerLoop:
         for command in commands:
             self._core.handle(command)
             if isinstance(command, OpenLink | JoinLink):
-                threading.Thread(target=self._make_link, args=(command,), name="link-maker", daemon=True).start()
+                threading.Thread(
+                    target=self._make_link, args=(command,), name="link-maker", daemon=True
+                ).start()
             elif isinstance(command, SendTensors):
                 threading.Thread(target=self._send_tensors, name="debug", daemon=True).start()
 
@@ -103,7 +120,8 @@ class WorkerLoop:
         self._change(self._core.on_tensors, self._debug_tensors())
 
     def _make_link(self, command: OpenLink | JoinLink) -> None:
-        name, links = command.link, self._core.links
+        name = command.link
+        links = self._core.links
         try:
             if isinstance(command, JoinLink):
                 addresses = command.addresses
@@ -113,10 +131,19 @@ class WorkerLoop:
             link = self._link_maker.connect(name, command.peer, addresses)
         except Exception as error:
             is_expected = isinstance(error, TransportError | BatonError)
-            log.warning("No link from %s to %s: %s", name.sender, name.receiver, error, exc_info=not is_expected)
+            log.warning(
+                "No link from %s to %s: %s",
+                name.sender,
+                name.receiver,
+                error,
+                exc_info=not is_expected,
+            )
             self._change(links.on_broken, name)
         else:
-            link.start(partial(self._change, links.on_transferred, name), partial(self._change, links.on_broken, name))
+            link.start(
+                partial(self._change, links.on_transferred, name),
+                partial(self._change, links.on_broken, name),
+            )
             self._change(links.on_made, name, link)
 
     def _change(self, change: Callable[..., None], *arguments: Any) -> None:

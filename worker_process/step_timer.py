@@ -10,7 +10,8 @@ from model_engine.step_plan import StepPlan
 
 class StepTimer:
     def __init__(self, scheduler: Scheduler, clock: Callable[[], float]) -> None:
-        self._scheduler, self._clock = scheduler, clock
+        self._scheduler = scheduler
+        self._clock = clock
         self._launched: deque[tuple[float, StepPlan]] = deque()
         self._last_end = clock()
 
@@ -18,8 +19,13 @@ class StepTimer:
         self._launched.append((self._clock(), plan))
 
     def on_end(self) -> IterationStats:
-        (launched_at, plan), now, limits = self._launched.popleft(), self._clock(), self._scheduler.limits
-        began_at, self._last_end = max(launched_at, self._last_end), now  # it may have waited behind another
+        launched_at, plan = self._launched.popleft()
+        now = self._clock()
+        limits = self._scheduler.limits
+        # it may have waited behind another
+        began_at, self._last_end = max(launched_at, self._last_end), now
         num_tokens = sum([len(chunk.token_ids) for chunk in plan.chunks])
         num_sequences = sum([not chunk.is_draft for chunk in plan.chunks])
-        return IterationStats(now - began_at, num_sequences, num_tokens, limits.batch_size, limits.num_tokens)
+        return IterationStats(
+            now - began_at, num_sequences, num_tokens, limits.batch_size, limits.num_tokens
+        )

@@ -32,9 +32,13 @@ class Worker:
     """The methods before `submit` are start-up's, in the order that it calls them."""
 
     def __init__(
-        self, settings: WorkerSettings, node: str, new_transport: Callable[[], Transport] | None = None
+        self,
+        settings: WorkerSettings,
+        node: str,
+        new_transport: Callable[[], Transport] | None = None,
     ) -> None:
-        self._settings, self._node = settings, node
+        self._settings = settings
+        self._node = node
         self._leader = Rank(settings, 0, node, new_transport)
         self._arrivals: Future[list[socket]] | None = None
 
@@ -47,13 +51,18 @@ class Worker:
     def load(self) -> str:
         """Gives the fingerprint of its weights."""
         try:
-            self._rank_group = RankGroup(self._leader, self._arrivals.result() if self._arrivals else [])
+            self._rank_group = RankGroup(
+                self._leader, self._arrivals.result() if self._arrivals else []
+            )
         except TimeoutError:
             raise UnavailableError(f"its other ranks could not reach {self._node}") from None
         addresses = dict(ChainMap(*self._rank_group.call("open_groups")))
         self._processes, checksums = zip(*self._rank_group.call("load", addresses), strict=True)
-        weights, staging_bytes = fingerprint(checksums), self._settings.staging_bytes
-        self._kv_format = self._leader.model.kv_format._replace(weights=weights, staging_bytes=staging_bytes)
+        weights = fingerprint(checksums)
+        staging_bytes = self._settings.staging_bytes
+        self._kv_format = self._leader.model.kv_format._replace(
+            weights=weights, staging_bytes=staging_bytes
+        )
         return weights
 
     def rooms(self) -> list[FreeMemory]:
@@ -61,15 +70,21 @@ class Worker:
 
     def start(self, memory_shares: tuple[int, ...]) -> WorkerInfo:
         """It is told each rank's part of the free memory."""
-        settings, team, model = self._settings, self._rank_group, self._leader.model
-        num_blocks, num_host_blocks = min(team.call("count_blocks", memory_shares)), self._count_host_blocks()
+        settings = self._settings
+        team = self._rank_group
+        model = self._leader.model
+        num_blocks = min(team.call("count_blocks", memory_shares))
+        num_host_blocks = self._count_host_blocks()
         team.call("start", num_blocks, num_host_blocks)
         scheduler = model.build_scheduler(num_blocks, num_host_blocks)
         timeouts = settings.lease_s, settings.transfer_timeout_s
         core = WorkerCore(settings.name, scheduler, time.monotonic, *timeouts, settings.times_steps)
-        stats, link_maker = core.stats(), LinkMaker(settings.name, team, self._kv_format)
+        stats = core.stats()
+        link_maker = LinkMaker(settings.name, team, self._kv_format)
         self._link_tester = LinkTester(link_maker)
-        runner = RankGroupRunner(team, settings.num_stages) if self._arrivals else self._leader.runner
+        runner = (
+            RankGroupRunner(team, settings.num_stages) if self._arrivals else self._leader.runner
+        )
         self._loop = WorkerLoop(
             core,
             model.leading_runner(runner, self._leader.runner.kv),
@@ -120,5 +135,11 @@ class Worker:
 
     def _count_host_blocks(self) -> int:
         kv = self._kv_format
-        token_bytes = sum(kv.token_bytes(part, group) for part in kv.parts for group in range(len(kv.layer_groups)))
-        return count_host_blocks(self._settings.engine.kv_cache.host_cache_size, token_bytes * kv.tokens_per_block)
+        token_bytes = sum(
+            kv.token_bytes(part, group)
+            for part in kv.parts
+            for group in range(len(kv.layer_groups))
+        )
+        return count_host_blocks(
+            self._settings.engine.kv_cache.host_cache_size, token_bytes * kv.tokens_per_block
+        )

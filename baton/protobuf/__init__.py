@@ -2,10 +2,21 @@
 
 import grpc
 
-from baton.errors import AccessError, BatonError, InvalidRequestError, OverloadedError, UnavailableError
+from baton.errors import (
+    AccessError,
+    BatonError,
+    InvalidRequestError,
+    OverloadedError,
+    UnavailableError,
+)
 from baton.protobuf.fields import MAX_LIST_ENTRIES, values_of
 from baton.protobuf.monitoring import json_of, kv_event_from_proto, kv_event_to_proto
-from baton.protobuf.requests import adapter_key, request_from_proto, request_to_proto, type_from_proto
+from baton.protobuf.requests import (
+    adapter_key,
+    request_from_proto,
+    request_to_proto,
+    type_from_proto,
+)
 from baton.protobuf.responses import response_from_proto, response_to_proto
 
 __all__ = [

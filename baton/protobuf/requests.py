@@ -41,7 +41,9 @@ _TOOL_CHOICES: list[Literal["auto", "none", "required"]] = ["auto", "none", "req
 
 def request_to_proto(request: Request) -> pb.Request:
     forms: dict[str, Callable[[Any], Any]] = {
-        "sampling": lambda config: vars(config) | {"early_stopping": number_of(config.early_stopping, _EARLY_STOPPING)},
+        "sampling": lambda config: (
+            vars(config) | {"early_stopping": number_of(config.early_stopping, _EARLY_STOPPING)}
+        ),
         "output": vars,
         "messages": lambda turns: list(map(_turn_to_proto, turns)),
         "images": lambda images: list(map(inputs.image_to_proto, images)),
@@ -49,9 +51,13 @@ def request_to_proto(request: Request) -> pb.Request:
         "pooling": inputs.pooling_to_proto,
         "guided_decoding": _guidance_to_proto,
         "tools": _tools_to_proto,
-        "retention": lambda retention: vars(retention) | {"ranges": list(map(vars, retention.ranges))},
+        "retention": lambda retention: (
+            vars(retention) | {"ranges": list(map(vars, retention.ranges))}
+        ),
         "draft": vars,
-        "adapter": lambda adapter: {"name": adapter} if isinstance(adapter, str) else fields_of(Adapter, adapter),
+        "adapter": lambda adapter: (
+            {"name": adapter} if isinstance(adapter, str) else fields_of(Adapter, adapter)
+        ),
         "prompt_table": partial(fields_of, PromptTable),
         "context_phase_params": vars,
         "stop": _listed,
@@ -68,7 +74,9 @@ def request_to_proto(request: Request) -> pb.Request:
     for name, value in vars(request).items():
         try:
             if value is not None:
-                message.MergeFrom(pb.Request(**{name: forms[name](value) if name in forms else value}))
+                message.MergeFrom(
+                    pb.Request(**{name: forms[name](value) if name in forms else value})
+                )
         except (TypeError, ValueError, AttributeError, RecursionError) as error:
             raise InvalidRequestError(f"{name} cannot be sent: {error}") from error
     return message
@@ -76,7 +84,10 @@ def request_to_proto(request: Request) -> pb.Request:
 
 def request_from_proto(message: pb.Request) -> Request:
     # Millions of them would fit a call, and take a minute to convert.
-    lists = {name: len(getattr(message, name)) for name in ("messages", "images", "stop_words", "bad_words")}
+    lists = {
+        name: len(getattr(message, name))
+        for name in ("messages", "images", "stop_words", "bad_words")
+    }
     lists |= {"tools": len(message.tools.tools), "retention.ranges": len(message.retention.ranges)}
     lists["tools.allowed_names"] = len(message.tools.allowed_names)
     for name, length in lists.items():
@@ -93,16 +104,22 @@ def request_from_proto(message: pb.Request) -> Request:
     values["messages"] = list(map(_turn_from_proto, message.messages)) or None
     values["chat_template_kwargs"] = _struct_from_proto(message.chat_template_kwargs)
     values["images"] = list(map(inputs.image_from_proto, message.images))
-    values["encoder_input"] = values["encoder_input"] and inputs.encoder_input_from_proto(message.encoder_input)
+    values["encoder_input"] = values["encoder_input"] and inputs.encoder_input_from_proto(
+        message.encoder_input
+    )
     values["pooling"] = values["pooling"] and inputs.pooling_from_proto(message.pooling)
     values["sampling"] = _sampling_from_proto(message.sampling)
     values["output"] = OutputConfig(**values_of(message.output))
-    values["guided_decoding"] = values["guided_decoding"] and _guidance_from_proto(message.guided_decoding)
+    values["guided_decoding"] = values["guided_decoding"] and _guidance_from_proto(
+        message.guided_decoding
+    )
     values["tools"] = values["tools"] and _tools_from_proto(message.tools)
     values["retention"] = values["retention"] and _retention_from_proto(message.retention)
     values["draft"] = values["draft"] and Draft(**values_of(message.draft))
     values["adapter"] = values["adapter"] and _adapter_from_proto(message.adapter)
-    values["prompt_table"] = values["prompt_table"] and PromptTable(**values_of(message.prompt_table))
+    values["prompt_table"] = values["prompt_table"] and PromptTable(
+        **values_of(message.prompt_table)
+    )
     values["priority"] = message.priority if message.HasField("priority") else Request.priority
     values["type"] = type_from_proto(message.type)
     values["context_phase_params"] = params_from_proto(message)
@@ -125,7 +142,9 @@ def _adapter_from_proto(message: pb.Adapter) -> str | Adapter:
     if isinstance(key := adapter_key(message), int):
         return Adapter(task_id=key, config=message.config, weights=message.weights)
     if message.config or message.weights:
-        raise InvalidRequestError("a request's adapter can bring its files only under a task_id, not under a name")
+        raise InvalidRequestError(
+            "a request's adapter can bring its files only under a task_id, not under a name"
+        )
     return key
 
 
@@ -180,7 +199,9 @@ def _turn_from_proto(message: pb.ChatMessage) -> dict[str, Any]:
         if message.content:
             raise InvalidRequestError("a message may have content or parts, not both")
         turn["content"] = list(map(_without_unset, parts))
-    calls = [values_of(call) | {"function": values_of(call.function)} for call in turn.pop("tool_calls")]
+    calls = [
+        values_of(call) | {"function": values_of(call.function)} for call in turn.pop("tool_calls")
+    ]
     return turn | {"tool_calls": calls} if calls else turn
 
 
@@ -188,12 +209,22 @@ def _guidance_to_proto(guidance: GuidedDecoding) -> dict[str, Any]:
     schema = guidance.json_schema
     if isinstance(guidance.choice, str):
         raise TypeError("choice must be a list of strings")
-    return vars(guidance) | {"json_schema": schema if schema is None or isinstance(schema, str) else json.dumps(schema)}
+    return vars(guidance) | {
+        "json_schema": schema if schema is None or isinstance(schema, str) else json.dumps(schema)
+    }
 
 
 def _guidance_from_proto(message: pb.GuidedDecoding) -> GuidedDecoding:
-    schema = _json_object("json_schema", message.json_schema) if message.HasField("json_schema") else None
-    return replace(GuidedDecoding(**values_of(message)), json_schema=schema, choice=list(message.choice) or None)
+    schema = (
+        _json_object("json_schema", message.json_schema)
+        if message.HasField("json_schema")
+        else None
+    )
+    return replace(
+        GuidedDecoding(**values_of(message)),
+        json_schema=schema,
+        choice=list(message.choice) or None,
+    )
 
 
 def _tools_to_proto(config: ToolConfig) -> dict[str, Any]:
@@ -209,7 +240,12 @@ def _tools_from_proto(message: pb.ToolConfig) -> ToolConfig:
     tools = [_json_object(f"tools[{index}]", text) for index, text in enumerate(message.tools)]
     choice = choice_of("tools.choice", message.choice, _TOOL_CHOICES)
     allowed_names = list(message.allowed_names) or None
-    return replace(ToolConfig(**_without_unset(message)), tools=tools, choice=choice, allowed_names=allowed_names)
+    return replace(
+        ToolConfig(**_without_unset(message)),
+        tools=tools,
+        choice=choice,
+        allowed_names=allowed_names,
+    )
 
 
 def _retention_from_proto(message: pb.Retention) -> Retention:

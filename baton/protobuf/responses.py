@@ -3,7 +3,18 @@
 from typing import Any
 
 from baton.protobuf.fields import params_from_proto, runs_to_proto, values_of
-from baton.response import Beam, Embeddings, FinishReason, Logits, LogProb, Response, Result, Timings, ToolCall, Usage
+from baton.response import (
+    Beam,
+    Embeddings,
+    FinishReason,
+    Logits,
+    LogProb,
+    Response,
+    Result,
+    Timings,
+    ToolCall,
+    Usage,
+)
 from baton.v1 import baton_pb2 as pb
 
 
@@ -20,7 +31,8 @@ def response_from_proto(message: pb.Response) -> Response:
 
 
 def _result_to_proto(result: Result) -> pb.Result:
-    stop, params = result.stop_reason, result.context_phase_params
+    stop = result.stop_reason
+    params = result.context_phase_params
     message = pb.Result(
         output_token_ids=runs_to_proto(result.output_token_ids),
         text=result.text,
@@ -72,8 +84,12 @@ def _result_from_proto(message: pb.Result) -> Result:
         cum_log_probs=list(message.cum_log_probs),
         generation_logits=[Logits(**values_of(logits)) for logits in message.generation_logits],
         prompt_log_probs=list(map(_log_prob_from_proto, message.prompt_log_probs)),
-        context_logits=Logits(**values_of(message.context_logits)) if message.HasField("context_logits") else None,
-        embeddings=Embeddings(**values_of(message.embeddings)) if message.HasField("embeddings") else None,
+        context_logits=Logits(**values_of(message.context_logits))
+        if message.HasField("context_logits")
+        else None,
+        embeddings=Embeddings(**values_of(message.embeddings))
+        if message.HasField("embeddings")
+        else None,
     )
 
 
@@ -86,7 +102,8 @@ def _reason_from_proto(number: int) -> FinishReason | None:
 
 
 def _beam_from_proto(message: pb.Beam) -> Beam:
-    reason, stop = _reason_from_proto(message.finish_reason), list(message.stop_reason) or None
+    reason = _reason_from_proto(message.finish_reason)
+    stop = list(message.stop_reason) or None
     return Beam(text=message.text, score=message.score, finish_reason=reason, stop_reason=stop)
 
 

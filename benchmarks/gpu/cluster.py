@@ -65,7 +65,9 @@ def measure_http(layout: Layout, size: Size) -> Iterator[Figure]:
             if worker["restarts"]:
                 raise BenchmarkError(f"{worker['name']} died: {worker['last_death']}")
             if worker["role"] == "generation" and worker["prefill_tokens"]:
-                raise BenchmarkError(f"{worker['name']} computed prompts whose KV it should have received")
+                raise BenchmarkError(
+                    f"{worker['name']} computed prompts whose KV it should have received"
+                )
 
 
 def _send(url: str, workload: Workload, seed: int) -> Timing:

@@ -30,7 +30,9 @@ def compile_only(capability: int) -> Iterator[list[CompiledKernel]]:
     compiled: list[CompiledKernel] = []
 
     def launcher(kernel: triton.JITFunction, grid: Any) -> Callable[..., None]:
-        return lambda *args, **options: compiled.append(kernel.run(*args, grid=grid, warmup=True, **options))
+        return lambda *args, **options: compiled.append(
+            kernel.run(*args, grid=grid, warmup=True, **options)
+        )
 
     with (
         mock.patch.object(triton.runtime.driver, "_active", driver),

@@ -47,7 +47,9 @@ def variants_of(size: Size) -> dict[str, Variant]:
         "fp8-weights-and-kv": replace(block_fp8, kv_dtype="fp8"),
         "dense-twin": replace(deterministic, spec=dense_twin(size.experts_spec)),
         "experts": replace(deterministic, spec=size.experts_spec),
-        "fp8-experts": replace(deterministic, spec=replace(size.experts_spec, quantization=BLOCK_FP8)),
+        "fp8-experts": replace(
+            deterministic, spec=replace(size.experts_spec, quantization=BLOCK_FP8)
+        ),
     }
 
 
@@ -85,11 +87,18 @@ def measure_steps(size: Size) -> Iterator[Figure]:
             measure = f"{workload.name}: {name}"
             if workload.decodes:
                 context = workload.batch * (workload.prompt_tokens + workload.output_tokens / 2)
-                share = decode_bytes(size.spec, context, bytes_per_number=2) / seconds[name] / bandwidth
+                share = (
+                    decode_bytes(size.spec, context, bytes_per_number=2) / seconds[name] / bandwidth
+                )
                 yield Figure(measure, 100 * share, "% of the bandwidth", at_least=80)
             else:
                 tokens = workload.prompt_tokens
-                share = tokens * prefill_flops_per_token(size.spec, tokens) / seconds[name] / matrix_rate
+                share = (
+                    tokens
+                    * prefill_flops_per_token(size.spec, tokens)
+                    / seconds[name]
+                    / matrix_rate
+                )
                 yield Figure(measure, 100 * share, "% of the matrix rate", at_least=70)
         cost = seconds["deterministic"] / seconds["default"] - 1
         yield Figure(f"{workload.name}: the cost of determinism", 100 * cost, "%", under=10)
@@ -99,7 +108,11 @@ def measure_throughput(size: Size) -> Iterator[Figure]:
     """One run, since it is long. Requests are preempted if the pool cannot hold them all."""
     workload = size.throughput
     worker = TimedWorker(variants_of(size)["throughput"])
-    yield Figure("FP8 weights and KV: the pool", 100 * worker.pool_tokens / workload.kv_tokens, "% of the need")
+    yield Figure(
+        "FP8 weights and KV: the pool",
+        100 * worker.pool_tokens / workload.kv_tokens,
+        "% of the need",
+    )
     worker.run(size.lone_decode, seed=0)
     rate = worker.run(workload, seed=0).output_tokens_per_s
     measure = f"FP8 weights and KV, {workload.name}"
@@ -123,7 +136,9 @@ def measure_experts(size: Size) -> Iterator[Figure]:
         for name in ("experts", "fp8-experts"):
             ratio = seconds[name] / seconds["dense-twin"]
             target = 1.3 if workload == size.lone_decode else None
-            yield Figure(f"{workload.name}: {name}", ratio, "times the dense twin's time", under=target)
+            yield Figure(
+                f"{workload.name}: {name}", ratio, "times the dense twin's time", under=target
+            )
 
 
 def _start(size: Size, *names: str) -> Contenders:

@@ -22,7 +22,9 @@ class Figure(NamedTuple):
 
     def _verdict(self) -> str:
         if self.at_least is not None:
-            return f"at least {self.at_least:,g}: {'met' if self.value >= self.at_least else 'MISSED'}"
+            return (
+                f"at least {self.at_least:,g}: {'met' if self.value >= self.at_least else 'MISSED'}"
+            )
         if self.under is not None:
             return f"under {self.under:,g}: {'met' if self.value < self.under else 'MISSED'}"
         return ""

@@ -70,7 +70,9 @@ class ProductCase:
         if product.has_residual:
             self._residual = torch.randn(max_rows, product.outputs, dtype=DTYPE, device=device)
         num_copies = min(-(-_CYCLED_BYTES // self.matrix.weight.nbytes), _MOST_COPIES)
-        self._copies = [self.matrix._replace(weight=self.matrix.weight.clone()) for _ in range(num_copies)]
+        self._copies = [
+            self.matrix._replace(weight=self.matrix.weight.clone()) for _ in range(num_copies)
+        ]
 
     def kernels(self, ranges: list[RowRange] | None = None) -> CudaKernels:
         """A deterministic back end, with these tiles or else the card's."""
@@ -83,14 +85,18 @@ class ProductCase:
         table = TileTable(matmul={self.key: [RowRange(None, unused_tile, str(torch.__version__))]})
         return CudaKernels(DTYPE, self.device, deterministic=False, table=table)
 
-    def compute(self, kernels: CudaKernels, rows: slice, matrix: DenseMatrix | None = None) -> Tensor:
+    def compute(
+        self, kernels: CudaKernels, rows: slice, matrix: DenseMatrix | None = None
+    ) -> Tensor:
         residual = None if self._residual is None else self._residual[rows]
         return kernels.linear(self._x[rows], matrix or self.matrix, residual)
 
     def expected(self, rows: slice) -> Tensor:
         plain = ReferenceKernels(torch.float32, self.device)
         residual = None if self._residual is None else self._residual[rows]
-        return plain.linear(self._x[rows].float(), plain.pack(self._weight, gate=self.product.gate), residual)
+        return plain.linear(
+            self._x[rows].float(), plain.pack(self._weight, gate=self.product.gate), residual
+        )
 
     def operation(self, kernels: CudaKernels, rows: int) -> Callable[[], Tensor]:
         """The product, to be timed. Each call takes another copy of the weight, so that it is not in L2."""
@@ -102,14 +108,21 @@ class AttentionCase:
     """Sequences of one length, whose blocks are scattered over the cache. Their queries are alike."""
 
     def __init__(
-        self, spec: ModelSpec, kv_dtype: torch.dtype, num_sequences: int, length: int, device: torch.device
+        self,
+        spec: ModelSpec,
+        kv_dtype: torch.dtype,
+        num_sequences: int,
+        length: int,
+        device: torch.device,
     ) -> None:
         torch.manual_seed(0)
         self.device = device
         self.length = length
         self.query_heads = spec.num_heads
         num_blocks = num_sequences * -(-length // TOKENS_PER_BLOCK)
-        self.block_tables: list[list[int]] = torch.randperm(num_blocks).view(num_sequences, -1).tolist()
+        self.block_tables: list[list[int]] = (
+            torch.randperm(num_blocks).view(num_sequences, -1).tolist()
+        )
         block_shape = 2, spec.num_kv_heads, TOKENS_PER_BLOCK, spec.head_size
         self.cache = torch.randn(num_blocks, *block_shape, dtype=DTYPE, device=device).to(kv_dtype)
         heads = spec.num_heads + 2 * spec.num_kv_heads
@@ -117,7 +130,9 @@ class AttentionCase:
 
     def key(self, deterministic: bool) -> str:
         _, _, kv_heads, _, head_size = self.cache.shape
-        return attention_key(DTYPE, self.cache.dtype, head_size, self.query_heads // kv_heads, deterministic)
+        return attention_key(
+            DTYPE, self.cache.dtype, head_size, self.query_heads // kv_heads, deterministic
+        )
 
     def kernels(self, tile: AttentionTile | None = None) -> CudaKernels:
         """A deterministic back end, with this tile or else the card's."""
@@ -130,7 +145,9 @@ class AttentionCase:
     def whole_step(self, decodes: bool) -> list[Span]:
         """Each sequence's last row, or all its rows."""
         start = self.length - 1 if decodes else 0
-        return [self.span(start, self.length, sequence) for sequence in range(len(self.block_tables))]
+        return [
+            self.span(start, self.length, sequence) for sequence in range(len(self.block_tables))
+        ]
 
     def qkv(self, spans: Sequence[Span]) -> Tensor:
         return torch.cat([self._qkv[span.start : span.start + span.length] for span in spans])
@@ -151,4 +168,7 @@ def _uneven(rows: int, inputs: int, device: torch.device) -> Tensor:
     """A random matrix. Sizes differ by row and by group of 128 inputs, so that a misplaced FP8 scale shows."""
     sizes = 0.25 + torch.rand(rows, -(-inputs // 128), dtype=DTYPE, device=device)
     sizes *= 0.5 + torch.rand(rows, 1, dtype=DTYPE, device=device)
-    return torch.randn(rows, inputs, dtype=DTYPE, device=device) * sizes.repeat_interleave(128, dim=1)[:, :inputs]
+    return (
+        torch.randn(rows, inputs, dtype=DTYPE, device=device)
+        * sizes.repeat_interleave(128, dim=1)[:, :inputs]
+    )

@@ -33,7 +33,12 @@ def measure_matmuls(storage: Storage, size: Size) -> Iterator[Figure]:
 
     Both sides include the gate or the residual, and in FP8 the quantization of the inputs.
     """
-    row_counts = [size.lone_decode.batch, size.batched_decode.batch, size.throughput.batch, size.prefill.prompt_tokens]
+    row_counts = [
+        size.lone_decode.batch,
+        size.batched_decode.batch,
+        size.throughput.batch,
+        size.prefill.prompt_tokens,
+    ]
     library_name = "cuBLAS" if storage == "bfloat16" else "torch._scaled_mm"
     for product in products_of(size.spec, storage):
         case = ProductCase(product, max(row_counts), _GPU)
@@ -41,7 +46,13 @@ def measure_matmuls(storage: Storage, size: Size) -> Iterator[Figure]:
         for rows in row_counts:
             ours = case.operation(case.kernels(), rows)
             measure = f"{product.name} in {storage}, {rows:,} rows"
-            yield from _compare(measure, ours, library_name, case.operation(library, rows), in_fp8=bool(product.group))
+            yield from _compare(
+                measure,
+                ours,
+                library_name,
+                case.operation(library, rows),
+                in_fp8=bool(product.group),
+            )
 
 
 def measure_attention(size: Size) -> Iterator[Figure]:
@@ -61,12 +72,15 @@ def measure_attention(size: Size) -> Iterator[Figure]:
                 yield from _compare(measure, ours, name, peer(case, workload.decodes))
 
 
-def _compare(measure: str, ours: Operation, name: str, theirs: Operation, in_fp8: bool = False) -> Iterator[Figure]:
+def _compare(
+    measure: str, ours: Operation, name: str, theirs: Operation, in_fp8: bool = False
+) -> Iterator[Figure]:
     our_seconds = device_seconds(ours)
     yield Figure(measure, 1e6 * our_seconds, "µs")
     try:
         their_result = theirs()
-    except (RuntimeError, ValueError) as error:  # which FP8 scales it takes depends on the card and on its build
+    # which FP8 scales it takes depends on the card and on its build
+    except (RuntimeError, ValueError) as error:
         print(f"{measure}: {name} refuses it: {error}")
         return
     our_result = ours()
@@ -81,8 +95,12 @@ def _pytorch_attention(case: AttentionCase, decodes: bool) -> Operation:
     queries = queries.unflatten(0, (num_sequences, -1)).transpose(1, 2)
     blocks = case.cache.to(DTYPE)[torch.tensor(case.block_tables, device=case.device)]
     # From [sequences, blocks, K or V, heads, tokens, head size].
-    keys, values = blocks.permute(2, 0, 3, 1, 4, 5).flatten(3, 4)[:, :, :, : case.length].contiguous()
-    attend = partial(functional.scaled_dot_product_attention, is_causal=not decodes, enable_gqa=True)
+    keys, values = (
+        blocks.permute(2, 0, 3, 1, 4, 5).flatten(3, 4)[:, :, :, : case.length].contiguous()
+    )
+    attend = partial(
+        functional.scaled_dot_product_attention, is_causal=not decodes, enable_gqa=True
+    )
     return lambda: attend(queries, keys, values).transpose(1, 2)
 
 
@@ -99,7 +117,9 @@ def _flashinfer_attention(case: AttentionCase, decodes: bool) -> Operation:
     dtypes = {"q_data_type": DTYPE, "kv_data_type": case.cache.dtype}
     workspace = torch.zeros(_FLASHINFER_WORKSPACE_BYTES, dtype=torch.uint8, device=case.device)
     if decodes:
-        wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(workspace, "HND", use_tensor_cores=True)
+        wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(
+            workspace, "HND", use_tensor_cores=True
+        )
         wrapper.plan(*pages, *shape, **dtypes)
     else:
         wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace, "HND")

@@ -14,8 +14,10 @@ def device_seconds(operation: Callable[[], object], runs: int = 10) -> float:
     """The median of three timings on the device's clock, after a warm-up."""
     timings = []
     for _ in range(4):
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        torch.cuda._sleep(_HEAD_START_CYCLES)  # the host queues the runs meanwhile, so its pace is not timed
+        start = torch.cuda.Event(enable_timing=True)
+        end = torch.cuda.Event(enable_timing=True)
+        # the host queues the runs meanwhile, so its pace is not timed
+        torch.cuda._sleep(_HEAD_START_CYCLES)
         start.record()
         for _ in range(runs):
             operation()
@@ -29,7 +31,9 @@ def memory_bandwidth() -> float:
     """Bytes a second: the better of a sum, which only reads, and a copy, counting its reads and writes."""
     source = torch.randn(_LARGE_BYTES // 4, device="cuda")
     target = torch.empty_like(source)
-    return _LARGE_BYTES / min(device_seconds(source.sum), device_seconds(lambda: target.copy_(source)) / 2)
+    return _LARGE_BYTES / min(
+        device_seconds(source.sum), device_seconds(lambda: target.copy_(source)) / 2
+    )
 
 
 def matrix_rate() -> float:

@@ -37,7 +37,9 @@ def numbered_tokenizer(vocab_size: int) -> Tokenizer:
     """Byte-level, as Llama 3's is. After the 256 bytes, token N reads " N", so text shows the IDs."""
     tokens = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokens += [f"Ġ{token_id}" for token_id in range(len(tokens), vocab_size - 1)]
-    tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, merges=[]))
+    tokenizer = Tokenizer(
+        models.BPE({token: index for index, token in enumerate(tokens)}, merges=[])
+    )
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens([_END_TOKEN])

@@ -31,14 +31,20 @@ def measure_transformers(size: Size) -> Iterator[Figure]:
         max_requests_per_batch=size.max_batch_size,
     )
     generation = transformers.GenerationConfig(do_sample=False, eos_token_id=-1)
-    with model.continuous_batching_context_manager(generation, continuous_batching_config=batching) as manager:
-        print(f"transformers {transformers.__version__} chose {model.config._attn_implementation} attention")
+    with model.continuous_batching_context_manager(
+        generation, continuous_batching_config=batching
+    ) as manager:
+        print(
+            f"transformers {transformers.__version__} chose {model.config._attn_implementation} attention"
+        )
         for workload in size.step_workloads:
             warm_up = workload._replace(output_tokens=min(workload.output_tokens, _WARM_UP_TOKENS))
             _run(manager, size, warm_up, workload.step_seed(0))
             timing = _run(manager, size, workload, workload.step_seed(1))
             yield step_figure(workload, "transformers", timing.step_seconds)
-        yield from serving_figures(size.serving, "transformers", [_run(manager, size, size.serving, seed=0)])
+        yield from serving_figures(
+            size.serving, "transformers", [_run(manager, size, size.serving, seed=0)]
+        )
 
 
 def _count_blocks(size: Size) -> int:
@@ -57,6 +63,8 @@ def _run(manager: Any, size: Size, workload: Workload, seed: int) -> Timing:
         if result is None or result.error:
             raise RuntimeError(f"transformers gave no answer: {result and result.error}")
         if len(result.timestamps) != workload.output_tokens:
-            raise RuntimeError(f"transformers gave {len(result.timestamps)} tokens, not {workload.output_tokens}")
+            raise RuntimeError(
+                f"transformers gave {len(result.timestamps)} tokens, not {workload.output_tokens}"
+            )
         token_times.append(result.timestamps)
     return Timing(started, token_times)

@@ -85,12 +85,16 @@ def _take_figures(measurement: Measurement, size: Size) -> list[dict[str, Any]]:
 
 def main() -> None:
     parser = argument_parser("benchmarks.gpu.report", __doc__)
-    parser.add_argument("--size", choices=SIZES, default="full", help="tiny is for the stand-in GPU")
+    parser.add_argument(
+        "--size", choices=SIZES, default="full", help="tiny is for the stand-in GPU"
+    )
     arguments = parser.parse_args()
     if not (arguments.list or torch.cuda.is_available()):
         sys.exit("the GPU benchmark needs a CUDA device, and torch sees none")
     started = time.monotonic()
-    results = run_rows("bench", rows_for(SIZES[arguments.size]), arguments, jobs=os.cpu_count() or 1)
+    results = run_rows(
+        "bench", rows_for(SIZES[arguments.size]), arguments, jobs=os.cpu_count() or 1
+    )
     measured = [result for result in results if result.name in _MEASUREMENTS]
     figures = [Figure(**fields) for result in measured for fields in result.value or []]
     print_figures([*figures, *speed_ratios(figures)])

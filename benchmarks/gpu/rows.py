@@ -111,12 +111,16 @@ def select_rows(rows: Sequence[Row], arguments: argparse.Namespace) -> list[Row]
     return [row for row in selected if arguments.rows or not row.optional]
 
 
-def run_rows(command: str, rows: Sequence[Row], arguments: argparse.Namespace, jobs: int = 1) -> list[RowResult]:
+def run_rows(
+    command: str, rows: Sequence[Row], arguments: argparse.Namespace, jobs: int = 1
+) -> list[RowResult]:
     """Runs the selected rows in order, up to `jobs` of the parallel ones at a time."""
     selected = select_rows(rows, arguments)
     output = _Output(arguments.results, command)
     stopping = threading.Event()
-    run_group = partial(_run_group, output=output, stopping=stopping, deadline=time.monotonic() + arguments.budget)
+    run_group = partial(
+        _run_group, output=output, stopping=stopping, deadline=time.monotonic() + arguments.budget
+    )
     results: list[RowResult] = []
     previous_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
@@ -162,12 +166,16 @@ class _Output:
         self.log(result.name, f"{summary}: {result.error}" if result.error else summary)
 
 
-def _run_group(rows: list[Row], output: _Output, stopping: threading.Event, deadline: float) -> list[RowResult]:
+def _run_group(
+    rows: list[Row], output: _Output, stopping: threading.Event, deadline: float
+) -> list[RowResult]:
     """Runs rows that share a process, and starts another after each that fails."""
     results: list[RowResult] = []
     while len(results) < len(rows) and not stopping.is_set():
         if time.monotonic() > deadline:
-            results.append(RowResult(rows[len(results)].name, "skipped", 0, error="the budget is spent"))
+            results.append(
+                RowResult(rows[len(results)].name, "skipped", 0, error="the budget is spent")
+            )
             output.record(results[-1])
             continue
         process = _RowProcess(rows[len(results)].name, output)
@@ -193,7 +201,9 @@ class _RowProcess:
         self._mark = secrets.token_hex(8)
         self._connection, child_connection = context.Pipe()
         printed, child_printed = context.Pipe(duplex=False)
-        self._process = context.Process(target=_serve_rows, args=(child_connection, child_printed, self._mark))
+        self._process = context.Process(
+            target=_serve_rows, args=(child_connection, child_printed, self._mark)
+        )
         self._process.start()
         child_connection.close()
         child_printed.close()

@@ -21,7 +21,8 @@ from model_engine.kernels.reference import ReferenceKernels
 Timer = Callable[[Callable[[], object]], float]  # the seconds that an operation takes
 
 _COMPARED_ROWS = 272  # more than any tile has
-_WORTH_ANOTHER_KERNEL = 0.97  # of the time. Each further one is compiled or loaded as a worker starts.
+# of the time. Each further one is compiled or loaded as a worker starts.
+_WORTH_ANOTHER_KERNEL = 0.97
 
 
 class AttentionCases(NamedTuple):
@@ -47,11 +48,15 @@ def sweep_matmul(
     }
 
     def fastest(tiles: Sequence[MatmulTile], rows: int) -> MatmulTile:
-        return min((tile for tile in tiles if (rows, tile) in seconds), key=lambda tile: seconds[rows, tile])
+        return min(
+            (tile for tile in tiles if (rows, tile) in seconds),
+            key=lambda tile: seconds[rows, tile],
+        )
 
     def slowness(family: Sequence[MatmulTile]) -> float:
         return sum(
-            seconds[rows, fastest(family, rows)] / seconds[rows, fastest(candidates, rows)] for rows in row_counts
+            seconds[rows, fastest(family, rows)] / seconds[rows, fastest(candidates, rows)]
+            for rows in row_counts
         )
 
     family = min(families, key=slowness)
@@ -59,21 +64,27 @@ def sweep_matmul(
     ranges: list[RowRange] = []
     for rows in row_counts:
         tile = fastest(family, rows)
-        if ranges and seconds[rows, tile] > _WORTH_ANOTHER_KERNEL * seconds.get((rows, ranges[-1].tile), torch.inf):
+        if ranges and seconds[rows, tile] > _WORTH_ANOTHER_KERNEL * seconds.get(
+            (rows, ranges[-1].tile), torch.inf
+        ):
             tile = ranges[-1].tile
         library = library_seconds.get(rows, torch.inf)
         is_library_faster = library < _WORTH_ANOTHER_KERNEL * seconds[rows, tile]
         beside = f", torch._scaled_mm {1e6 * library:.1f} µs" if library_seconds else ""
         print(f"{rows} rows: {1e6 * seconds[rows, tile]:.1f} µs{beside}, {tile}")
         max_rows = None if rows == row_counts[-1] else rows
-        ranges.append(RowRange(max_rows, tile, str(torch.__version__) if is_library_faster else None))
+        ranges.append(
+            RowRange(max_rows, tile, str(torch.__version__) if is_library_faster else None)
+        )
     _require_batch_invariance(case, ranges, row_counts)
     return _merge_equal_neighbours(ranges)
 
 
 def _merge_equal_neighbours(ranges: list[RowRange]) -> list[RowRange]:
     """Drops each range that differs from the next only in its `max_rows`."""
-    kept = [each for each, after in pairwise(ranges) if each._replace(max_rows=after.max_rows) != after]
+    kept = [
+        each for each, after in pairwise(ranges) if each._replace(max_rows=after.max_rows) != after
+    ]
     return [*kept, ranges[-1]]
 
 
@@ -82,7 +93,9 @@ def _suited(tiles: Sequence[MatmulTile], rows: int) -> Sequence[MatmulTile]:
     return [tile for tile in tiles if min(rows // 4, 64) <= tile.rows <= max(rows, 64)] or tiles
 
 
-def _tiles_by_bits(case: ProductCase, candidates: Sequence[MatmulTile], rows: slice) -> list[list[MatmulTile]]:
+def _tiles_by_bits(
+    case: ProductCase, candidates: Sequence[MatmulTile], rows: slice
+) -> list[list[MatmulTile]]:
     """The candidates that are right, in families whose results are identical."""
     expected = case.expected(rows)
     families: list[tuple[Tensor, list[MatmulTile]]] = []
@@ -93,7 +106,9 @@ def _tiles_by_bits(case: ProductCase, candidates: Sequence[MatmulTile], rows: sl
             continue
         if not is_near(actual, expected, in_fp8=bool(case.product.group)):
             print(f"{tile} disagrees with PyTorch")
-        elif family := next((tiles for result, tiles in families if torch.equal(result, actual)), None):
+        elif family := next(
+            (tiles for result, tiles in families if torch.equal(result, actual)), None
+        ):
             family.append(tile)
         else:
             families.append((actual, [tile]))
@@ -102,7 +117,9 @@ def _tiles_by_bits(case: ProductCase, candidates: Sequence[MatmulTile], rows: sl
     return [tiles for _, tiles in families]
 
 
-def _time_fp8_library(case: ProductCase, row_counts: Sequence[int], timer: Timer) -> dict[int, float]:
+def _time_fp8_library(
+    case: ProductCase, row_counts: Sequence[int], timer: Timer
+) -> dict[int, float]:
     """The seconds of `torch._scaled_mm`, by row count. Empty unless it is right at every row count."""
     library = case.library()
     try:
@@ -116,7 +133,9 @@ def _time_fp8_library(case: ProductCase, row_counts: Sequence[int], timer: Timer
     return {rows: timer(case.operation(library, rows)) for rows in row_counts}
 
 
-def _require_batch_invariance(case: ProductCase, ranges: list[RowRange], row_counts: Sequence[int]) -> None:
+def _require_batch_invariance(
+    case: ProductCase, ranges: list[RowRange], row_counts: Sequence[int]
+) -> None:
     """Checks that the back end gives a row the same bits in each batch, and at another place in its tile."""
     kernels = case.kernels(ranges)
     together = case.compute(kernels, slice(row_counts[-1]))
@@ -136,8 +155,17 @@ def sweep_attention(
     """
     results = _attention_results(cases.compared, candidates)
     prefills = [each for each in results if not each.decodes]
-    pairs = [(prefill, each) for prefill in prefills for each in results if each.decodes and each.keys == prefill.keys]
-    exact_pairs = [(prefill, decode) for prefill, decode in pairs if torch.equal(results[prefill], results[decode])]
+    pairs = [
+        (prefill, each)
+        for prefill in prefills
+        for each in results
+        if each.decodes and each.keys == prefill.keys
+    ]
+    exact_pairs = [
+        (prefill, decode)
+        for prefill, decode in pairs
+        if torch.equal(results[prefill], results[decode])
+    ]
     if not exact_pairs:
         raise RuntimeError("no decode program gives the bits of a prefill program")
 
@@ -145,17 +173,23 @@ def sweep_attention(
     for decodes, case in [(False, cases.prefill), *((True, each) for each in cases.decodes)]:
         spans = case.whole_step(decodes)
         seconds = {
-            each: timer(case.operation(case.kernels(each.tile), spans)) for each in results if each.decodes == decodes
+            each: timer(case.operation(case.kernels(each.tile), spans))
+            for each in results
+            if each.decodes == decodes
         }
         print(f"{len(spans)} {'decodes' if decodes else 'prefill'} at {case.length} tokens:")
         for each in sorted(seconds, key=seconds.__getitem__):
             slowness[each] += seconds[each] / min(seconds.values())
-            remark = "" if any(each in pair for pair in exact_pairs) else ", whose bits no partner has"
+            remark = (
+                "" if any(each in pair for pair in exact_pairs) else ", whose bits no partner has"
+            )
             print(f"  {1e6 * seconds[each]:.1f} µs, {each.keys} keys, {each.program}{remark}")
     entries = {}
     for deterministic, allowed in (True, exact_pairs), (False, pairs):
         prefill, decode = min(allowed, key=lambda pair: slowness[pair[0]] + slowness[pair[1]])
-        entries[cases.prefill.key(deterministic)] = AttentionTile(prefill.keys, prefill.program, decode.program)
+        entries[cases.prefill.key(deterministic)] = AttentionTile(
+            prefill.keys, prefill.program, decode.program
+        )
     return entries
 
 

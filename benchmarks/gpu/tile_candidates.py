@@ -14,7 +14,12 @@ from benchmarks.gpu.kernel_cases import DTYPE, AttentionCase, Product
 from model_engine.config.model_spec import ModelSpec
 from model_engine.kernels.activation import Activation
 from model_engine.kernels.cuda.matmul import fixed_order_linear
-from model_engine.kernels.cuda.tiles import SCALED_INPUTS, AttentionProgram, AttentionTile, MatmulTile
+from model_engine.kernels.cuda.tiles import (
+    SCALED_INPUTS,
+    AttentionProgram,
+    AttentionTile,
+    MatmulTile,
+)
 from model_engine.kernels.reference import DenseMatrix
 from model_engine.quantization.scaled_weight import FP8
 
@@ -59,7 +64,9 @@ class AttentionCandidate(NamedTuple):
         return AttentionTile(self.keys, self.program, self.program)
 
 
-def matmul_candidates(product: Product, capability: int, defaults: Iterable[MatmulTile]) -> list[MatmulTile]:
+def matmul_candidates(
+    product: Product, capability: int, defaults: Iterable[MatmulTile]
+) -> list[MatmulTile]:
     """Each shape with as many stages as leave room for one program on a multiprocessor, and for two."""
     shared_bytes = SHARED_MEMORY_BYTES.get(capability, min(SHARED_MEMORY_BYTES.values()))
     has_tma = capability in (90, 100)
@@ -92,7 +99,9 @@ def attention_candidates(default: AttentionTile) -> list[AttentionCandidate]:
     }
     for decodes, programs in (False, _PREFILL_PROGRAMS), (True, _DECODE_PROGRAMS):
         candidates |= {
-            AttentionCandidate(decodes, keys, AttentionProgram(*each)) for keys in _KEYS for each in programs
+            AttentionCandidate(decodes, keys, AttentionProgram(*each))
+            for keys in _KEYS
+            for each in programs
         }
     return sorted(candidates)
 
@@ -110,7 +119,11 @@ def compile_attention(
 
 def _compile_all(capability: int, launch: Callable[..., None], candidates: list) -> list:
     compiled = _compiler_pool().map(partial(_compiles, capability, launch), candidates)
-    return [candidate for candidate, is_compiled in zip(candidates, compiled, strict=True) if is_compiled]
+    return [
+        candidate
+        for candidate, is_compiled in zip(candidates, compiled, strict=True)
+        if is_compiled
+    ]
 
 
 @cache
@@ -119,7 +132,9 @@ def _compiler_pool() -> ProcessPoolExecutor:
 
     It lasts as long as this process, since its own take seconds to import torch.
     """
-    return ProcessPoolExecutor(len(os.sched_getaffinity(0)), mp_context=multiprocessing.get_context("spawn"))
+    return ProcessPoolExecutor(
+        len(os.sched_getaffinity(0)), mp_context=multiprocessing.get_context("spawn")
+    )
 
 
 def _compiles(capability: int, launch: Callable[..., None], candidate: object) -> bool:
@@ -135,12 +150,16 @@ def _compiles(capability: int, launch: Callable[..., None], candidate: object) -
 def _launch_matmul(product: Product, tile: MatmulTile) -> None:
     """The tensors' memory is never touched."""
     weight = torch.empty(product.outputs, product.inputs, dtype=FP8 if product.group else DTYPE)
-    scales = torch.empty(product.inputs // product.group, product.outputs) if product.group else None
+    scales = (
+        torch.empty(product.inputs // product.group, product.outputs) if product.group else None
+    )
     matrix = DenseMatrix(weight, None, product.gate, Activation.NONE, scales, product.group)
     residual = torch.empty(1, product.outputs, dtype=DTYPE) if product.has_residual else None
     fixed_order_linear(torch.empty(1, product.inputs, dtype=DTYPE), matrix, tile, residual)
 
 
-def _launch_attention(spec: ModelSpec, kv_dtype: torch.dtype, candidate: AttentionCandidate) -> None:
+def _launch_attention(
+    spec: ModelSpec, kv_dtype: torch.dtype, candidate: AttentionCandidate
+) -> None:
     case = AttentionCase(spec, kv_dtype, num_sequences=1, length=2, device=_CPU)
     case.operation(case.kernels(candidate.tile), case.whole_step(candidate.decodes))()

@@ -58,7 +58,9 @@ class TimedWorker:
         commands = []
         for prompt in workload.prompts(self._spec, seed):
             key = RequestKey(next(self._global_ids), 0)
-            commands.append(Generate(key, TokenizedRequest(prompt, workload.output_tokens, sampling), [[]]))
+            commands.append(
+                Generate(key, TokenizedRequest(prompt, workload.output_tokens, sampling), [[]])
+            )
         token_times: dict[RequestKey, list[float]] = {command.key: [] for command in commands}
         tokens_left = workload.batch * workload.output_tokens
         started = time.perf_counter()
@@ -74,7 +76,8 @@ class TimedWorker:
         return Timing(started, list(token_times.values()))
 
     def _listen(self) -> None:
-        with suppress(RuntimeError):  # a failure is logged, and ends the heartbeats that `run` waits for
+        # a failure is logged, and ends the heartbeats that `run` waits for
+        with suppress(RuntimeError):
             self._worker.report_to(lambda report: self._reports.put((report, time.perf_counter())))
 
 

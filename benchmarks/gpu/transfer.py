@@ -44,7 +44,9 @@ def copy_shares(spec: ModelSpec) -> dict[str, float]:
     """The speed of gathering and of scattering one piece, as a share of a plain copy's."""
     kv, table = _pool_and_table(spec, torch.device("cuda"))
     blocks = table[: _STAGING_BYTES // kv.layout.block_bytes[0]]
-    staging, other = torch.empty(2, len(blocks) * kv.layout.block_bytes[0], dtype=torch.uint8, device="cuda")
+    staging, other = torch.empty(
+        2, len(blocks) * kv.layout.block_bytes[0], dtype=torch.uint8, device="cuda"
+    )
     plain = device_seconds(lambda: other.copy_(staging))
     return {
         "Gather": plain / device_seconds(lambda: kv.gather(0, blocks, staging)),
@@ -57,7 +59,9 @@ def link_rates(spec: ModelSpec) -> tuple[float, float]:
     context = multiprocessing.get_context("spawn")
     ends = context.Pipe()
     with ProcessPoolExecutor(2, mp_context=context) as processes:
-        sender, receiver = (processes.submit(_time_end, spec, rank, end) for rank, end in enumerate(ends))
+        sender, receiver = (
+            processes.submit(_time_end, spec, rank, end) for rank, end in enumerate(ends)
+        )
         sender.result()
         return receiver.result()
 
@@ -84,17 +88,25 @@ def _time_end(spec: ModelSpec, rank: int, peer: Connection) -> tuple[float, floa
     torch.cuda.set_device(device)
     kv, table = _pool_and_table(spec, device)
     transport = nccl.NcclTransport(device)
-    plain_address, link_address = (meet(transport.open() if rank == SENDER_RANK else b"") for _ in range(2))
+    plain_address, link_address = (
+        meet(transport.open() if rank == SENDER_RANK else b"") for _ in range(2)
+    )
     channel = transport.connect(plain_address, rank)
     kv_format = kv_format_of(kv.layout, Shard())._replace(staging_bytes=_STAGING_BYTES)
-    planner, order = TransferPlanner(kv_format, kv_format), ReferenceKernels(kv.layout.dtype, device).slab_order
+    planner = TransferPlanner(kv_format, kv_format)
+    order = ReferenceKernels(kv.layout.dtype, device).slab_order
     store = KvSlice(kv, kv_format.parts[0], _TOKENS_PER_BLOCK, order)
-    link = Link(transport, planner, [link_address], 0, rank == SENDER_RANK, lambda *_: store, _TIMEOUT_S)
+    link = Link(
+        transport, planner, [link_address], 0, rank == SENDER_RANK, lambda *_: store, _TIMEOUT_S
+    )
     pieces = planner.pieces(0, _PROMPT_BLOCKS * _TOKENS_PER_BLOCK)
     whole = torch.empty(sum(piece.num_bytes for piece in pieces), dtype=torch.uint8, device=device)
 
     def over_link() -> None:
-        transfers = [Transfer.of(RequestKey(0, 0), *each, [table], _TOKENS_PER_BLOCK) for each in enumerate(pieces)]
+        transfers = [
+            Transfer.of(RequestKey(0, 0), *each, [table], _TOKENS_PER_BLOCK)
+            for each in enumerate(pieces)
+        ]
         for moved in [moved for transfer in transfers for moved in link.post(transfer)]:
             moved.result(_TIMEOUT_S)
 

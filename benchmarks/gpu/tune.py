@@ -12,7 +12,14 @@ from pathlib import Path
 import torch
 
 from benchmarks.gpu import tile_candidates
-from benchmarks.gpu.kernel_cases import DTYPE, AttentionCase, Product, ProductCase, Storage, products_of
+from benchmarks.gpu.kernel_cases import (
+    DTYPE,
+    AttentionCase,
+    Product,
+    ProductCase,
+    Storage,
+    products_of,
+)
 from benchmarks.gpu.limits import device_seconds
 from benchmarks.gpu.rows import Row, argument_parser, exit_if_any_failed, run_rows
 from benchmarks.gpu.sweeps import AttentionCases, sweep_attention, sweep_matmul
@@ -36,7 +43,9 @@ def tune_matmul(product: Product, size: Size) -> TileTable:
     most_rows = size.prefill.prompt_tokens
     case = ProductCase(product, most_rows, _GPU)
     defaults = tiles.matmul_ranges(capability(), operands_of(DTYPE, case.matrix), product.outputs)
-    candidates = tile_candidates.matmul_candidates(product, capability(), (each.tile for each in defaults))
+    candidates = tile_candidates.matmul_candidates(
+        product, capability(), (each.tile for each in defaults)
+    )
     candidates = tile_candidates.compile_matmuls(product, capability(), candidates)
     row_counts = [*(rows for rows in _RANGE_ENDS if rows < most_rows), most_rows]
     return TileTable(matmul={case.key: sweep_matmul(case, candidates, row_counts, device_seconds)})
@@ -44,14 +53,19 @@ def tune_matmul(product: Product, size: Size) -> TileTable:
 
 def tune_attention(kv_dtype: torch.dtype, size: Size) -> TileTable:
     spec = size.spec
-    default = tiles.attention_tile(capability(), DTYPE.itemsize, kv_dtype.itemsize, spec.head_size, has_bias=False)
+    default = tiles.attention_tile(
+        capability(), DTYPE.itemsize, kv_dtype.itemsize, spec.head_size, has_bias=False
+    )
     candidates = tile_candidates.attention_candidates(default)
     candidates = tile_candidates.compile_attention(spec, kv_dtype, capability(), candidates)
     new_case = partial(AttentionCase, spec, kv_dtype, device=_GPU)
     cases = AttentionCases(
         compared=new_case(1, min(_COMPARED_TOKENS, size.prefill.prompt_tokens)),
         prefill=new_case(1, size.prefill.prompt_tokens),
-        decodes=[new_case(each.batch, each.prompt_tokens) for each in (size.lone_decode, size.batched_decode)],
+        decodes=[
+            new_case(each.batch, each.prompt_tokens)
+            for each in (size.lone_decode, size.batched_decode)
+        ],
     )
     return TileTable(attention=sweep_attention(cases, candidates, device_seconds))
 
@@ -61,7 +75,9 @@ def tunings_for(size: Size) -> dict[str, Tuning]:
 
     def matmuls(storage: Storage) -> dict[str, Tuning]:
         products = products_of(size.spec, storage)
-        return {f"{storage}-{product.name}": partial(tune_matmul, product, size) for product in products}
+        return {
+            f"{storage}-{product.name}": partial(tune_matmul, product, size) for product in products
+        }
 
     return {
         "bfloat16-attention": partial(tune_attention, DTYPE, size),

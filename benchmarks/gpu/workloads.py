@@ -26,7 +26,9 @@ LLAMA_3_8B = ModelSpec(
     mlp_bias=False,
     qk_norm=False,
 )
-MIXTRAL_8X7B = replace(LLAMA_3_8B, vocab_size=32000, experts=ExpertSpec(count=8, per_token=2, intermediate_size=14336))
+MIXTRAL_8X7B = replace(
+    LLAMA_3_8B, vocab_size=32000, experts=ExpertSpec(count=8, per_token=2, intermediate_size=14336)
+)
 QWEN3_30B_A3B = replace(
     LLAMA_3_8B,
     vocab_size=151936,
@@ -57,7 +59,9 @@ class Workload(NamedTuple):
 
     def prompts(self, spec: ModelSpec, seed: int) -> list[list[int]]:
         rng = random.Random(f"{self.name} {seed}")
-        return [rng.choices(range(spec.vocab_size), k=self.prompt_tokens) for _ in range(self.batch)]
+        return [
+            rng.choices(range(spec.vocab_size), k=self.prompt_tokens) for _ in range(self.batch)
+        ]
 
     def step_seed(self, repeat: int) -> int:
         """A decode's prompts repeat, so that later runs find them cached. A prefill's never do."""
@@ -113,7 +117,8 @@ class Size:
 
 FULL = Size(
     spec=LLAMA_3_8B,
-    experts_spec=replace(QWEN3_30B_A3B, num_layers=16),  # a third, so that three variants fit one card
+    # a third, so that three variants fit one card
+    experts_spec=replace(QWEN3_30B_A3B, num_layers=16),
     max_batch_size=64,
     max_num_tokens=8192,
     pool_tokens=80 * 1024,
@@ -140,7 +145,9 @@ _TINY_LLAMA = replace(
 # For rehearsing on the stand-in GPU, with --no-data. Its figures mean nothing.
 TINY = Size(
     spec=_TINY_LLAMA,
-    experts_spec=replace(_TINY_LLAMA, experts=ExpertSpec(count=4, per_token=2, intermediate_size=128)),
+    experts_spec=replace(
+        _TINY_LLAMA, experts=ExpertSpec(count=4, per_token=2, intermediate_size=128)
+    ),
     max_batch_size=2,
     max_num_tokens=16,
     pool_tokens=2048,
@@ -156,4 +163,8 @@ SIZES = {"full": FULL, "tiny": TINY}
 def dense_twin(spec: ModelSpec) -> ModelSpec:
     """A token meets as many weights in it."""
     assert spec.experts
-    return replace(spec, experts=None, intermediate_size=spec.experts.per_token * spec.experts.intermediate_size)
+    return replace(
+        spec,
+        experts=None,
+        intermediate_size=spec.experts.per_token * spec.experts.intermediate_size,
+    )

@@ -21,21 +21,31 @@ def picture_url(seed: int) -> str:
 
 def ask(url: str, picture: str, question: str) -> int:
     """Gives the number of cached tokens."""
-    content = [{"type": "image_url", "image_url": {"url": picture}}, {"type": "text", "text": question}]
-    reply = post(f"{url}/v1/chat/completions", {"messages": [{"role": "user", "content": content}], "max_tokens": 1})
+    content = [
+        {"type": "image_url", "image_url": {"url": picture}},
+        {"type": "text", "text": question},
+    ]
+    reply = post(
+        f"{url}/v1/chat/completions",
+        {"messages": [{"role": "user", "content": content}], "max_tokens": 1},
+    )
     return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
 
 
 def main() -> None:
-    arguments, rounds = parser_for("images", __doc__, "HuggingFaceTB/SmolVLM-256M-Instruct").parse_args(), []
+    arguments = parser_for("images", __doc__, "HuggingFaceTB/SmolVLM-256M-Instruct").parse_args()
+    rounds = []
     with serving(arguments) as baton:
         for picture in map(picture_url, range(1 + arguments.repeats)):
-            (first_s, cached), (second_s, _) = (timed(ask, baton.url, picture, each) for each in QUESTIONS)
+            (first_s, cached), (second_s, _) = (
+                timed(ask, baton.url, picture, each) for each in QUESTIONS
+            )
             if cached:
                 raise BenchmarkError(f"{cached} tokens of a new picture's prompt were cached")
             rounds.append((first_s, second_s, first_s / second_s))
     print_header("First question, s", "Second question, s", "Ratio")
-    print_row(*(median_and_range(column, 2) for column in zip(*rounds[1:], strict=True)))  # the first round warms up
+    # the first round warms up
+    print_row(*(median_and_range(column, 2) for column in zip(*rounds[1:], strict=True)))
 
 
 if __name__ == "__main__":

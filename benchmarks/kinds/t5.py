@@ -13,16 +13,22 @@ STREAMS = 16
 
 def main() -> None:
     parser = parser_for("t5", __doc__, "google/flan-t5-small")
-    parser.add_argument("--input-tokens", type=positive, default=128, metavar="N", help="default: %(default)s")
-    parser.add_argument("--output-tokens", type=positive, default=64, metavar="N", help="default: %(default)s")
-    arguments, seconds = parser.parse_args(), []
+    parser.add_argument(
+        "--input-tokens", type=positive, default=128, metavar="N", help="default: %(default)s"
+    )
+    parser.add_argument(
+        "--output-tokens", type=positive, default=64, metavar="N", help="default: %(default)s"
+    )
+    arguments = parser.parse_args()
+    seconds = []
     shape = RequestShape(input_tokens=arguments.input_tokens, output_tokens=arguments.output_tokens)
     lengths = {"min_new_tokens": shape.output_tokens, "max_new_tokens": shape.output_tokens}
     with serving(arguments) as baton:
         peer = AutoModelForSeq2SeqLM.from_pretrained(arguments.model)
         for seed in range(1 + arguments.repeats):
             with baton.turn() as url:
-                own_s, _ = timed(send_together, url, [shape] * STREAMS, seed, added_tokens=1)  # the decoder's first
+                # the decoder's first
+                own_s, _ = timed(send_together, url, [shape] * STREAMS, seed, added_tokens=1)
             token_ids = torch.randint(100, 1000, (STREAMS, shape.input_tokens))
             seconds.append((own_s, timed(peer.generate, token_ids, do_sample=False, **lengths)[0]))
     print_comparison("output tokens/s", "transformers", STREAMS * shape.output_tokens, seconds)

@@ -21,22 +21,32 @@ T = TypeVar("T")
 
 
 def parser_for(module: str, description: str | None, model: str) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog=f"python -m benchmarks.kinds.{module}", description=description)
+    parser = argparse.ArgumentParser(
+        prog=f"python -m benchmarks.kinds.{module}", description=description
+    )
     parser.add_argument("--model", default=model, help="default: %(default)s")
-    parser.add_argument("--baton", default="--mixed 1", metavar="FLAGS", help="default: %(default)s")
+    parser.add_argument(
+        "--baton", default="--mixed 1", metavar="FLAGS", help="default: %(default)s"
+    )
     add_repeats(parser)
     return parser
 
 
 @contextmanager
 def serving(arguments: argparse.Namespace) -> Iterator[Contender]:
-    torch.set_num_threads(psutil.cpu_count() or 1)  # by itself it takes only one thread of each physical core
-    with clean_exit(), running(f"{BATON_COMMAND} {shlex.quote(arguments.model)} {arguments.baton}") as server:
+    # by itself it takes only one thread of each physical core
+    torch.set_num_threads(psutil.cpu_count() or 1)
+    with (
+        clean_exit(),
+        running(f"{BATON_COMMAND} {shlex.quote(arguments.model)} {arguments.baton}") as server,
+    ):
         yield Contender("baton", arguments.baton, server.url, server)
 
 
 def post(url: str, body: dict[str, Any]) -> Any:
-    request = urllib.request.Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"})
+    request = urllib.request.Request(
+        url, json.dumps(body).encode(), {"Content-Type": "application/json"}
+    )
     try:
         with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as reply:
             return json.load(reply)

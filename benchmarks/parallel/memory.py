@@ -16,8 +16,20 @@ from orchestrator.hub.model_source import ModelSource
 from orchestrator.model.files import ModelFiles
 from orchestrator.model.worker_settings import DeviceInfo, rank_bytes, worker_settings
 
-_EMPTY = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "head_dim": 2, "layer_types": None}
-_SETTINGS = {"port": 0, "grpc_port": 0, "device": "cpu", "kv_cache_config": {"max_tokens": 64}, "mixed_servers": {}}
+_EMPTY = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "head_dim": 2,
+    "layer_types": None,
+}
+_SETTINGS = {
+    "port": 0,
+    "grpc_port": 0,
+    "device": "cpu",
+    "kv_cache_config": {"max_tokens": 64},
+    "mixed_servers": {},
+}
 
 
 def peak_bytes(settings: dict[str, object]) -> list[int]:
@@ -29,33 +41,55 @@ def peak_bytes(settings: dict[str, object]) -> list[int]:
 
 
 def shard_bytes(model: ModelFiles, layout: dict[str, object]) -> list[int]:
-    return rank_bytes(worker_settings(load_config(layout), model.spec, model.folder, DeviceInfo("cpu", 1))[0])
+    return rank_bytes(
+        worker_settings(load_config(layout), model.spec, model.folder, DeviceInfo("cpu", 1))[0]
+    )
 
 
 def save_empty_model(like: Path, folder: Path, num_layers: int) -> None:
     """It has the same tokenizer, which takes a leader tens of megabytes."""
-    shutil.copytree(like, folder, ignore=shutil.ignore_patterns("model*.safetensors*"), dirs_exist_ok=True)
-    config = json.loads((like / "config.json").read_bytes()) | _EMPTY | {"num_hidden_layers": num_layers}
+    shutil.copytree(
+        like, folder, ignore=shutil.ignore_patterns("model*.safetensors*"), dirs_exist_ok=True
+    )
+    config = (
+        json.loads((like / "config.json").read_bytes()) | _EMPTY | {"num_hidden_layers": num_layers}
+    )
     config["hidden_size"] = config["num_attention_heads"]
     (folder / "config.json").write_text(json.dumps(config))
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.parallel.memory", description=__doc__)
-    parser.add_argument("sizes", nargs="+", metavar="TxP", help="tensor and pipeline sizes, such as 3x1")
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks.parallel.memory", description=__doc__
+    )
+    parser.add_argument(
+        "sizes", nargs="+", metavar="TxP", help="tensor and pipeline sizes, such as 3x1"
+    )
     parser.add_argument("--model", default=DEFAULT_MODEL)
     arguments = parser.parse_args()
-    print_header("Tensor x pipeline", "Weights, MB", "Largest shard, MB", "Peak over empty, MB", "Beyond the shard")
+    print_header(
+        "Tensor x pipeline",
+        "Weights, MB",
+        "Largest shard, MB",
+        "Peak over empty, MB",
+        "Beyond the shard",
+    )
     with clean_exit(), tempfile.TemporaryDirectory() as empty:
         model = ModelFiles(ModelSource(load_config({"model": arguments.model})))
         [weights] = shard_bytes(model, {})
         for sizes in arguments.sizes:
             tensor_size, num_stages = map(int, sizes.split("x"))
-            layout: dict[str, object] = {"tensor_parallel_size": tensor_size, "pipeline_parallel_size": num_stages}
+            layout: dict[str, object] = {
+                "tensor_parallel_size": tensor_size,
+                "pipeline_parallel_size": num_stages,
+            }
             save_empty_model(model.folder, Path(empty), num_stages)
             bases = peak_bytes(layout | {"model": empty, "load_format": "dummy"})
             grown = [
-                peak - base for peak, base in zip(peak_bytes(layout | {"model": arguments.model}), bases, strict=True)
+                peak - base
+                for peak, base in zip(
+                    peak_bytes(layout | {"model": arguments.model}), bases, strict=True
+                )
             ]
             shards = shard_bytes(model, layout)
             beyond = max(own - shard for own, shard in zip(grown, shards, strict=True))

@@ -60,39 +60,58 @@ class End:
             for *sizes, size in layouts
         ]
         tensor_size, num_stages, self._block_size = layouts[not sends]
-        self._planner, self._sends, self._rank = TransferPlanner(*formats), sends, rank
-        self._own, self._transport = formats[not sends].parts[rank], GlooTransport("127.0.0.1")
-        layout = KvLayout(Shard(tensor_size, num_stages, rank).local_spec(LLAMA_3_8B), torch.bfloat16, self._block_size)
-        num_blocks = TOKENS // self._block_size
-        self._kv, self._table = (
-            KvTensors(layout, num_blocks, torch.device("cpu")),
-            random.sample(range(num_blocks), num_blocks),
+        self._planner = TransferPlanner(*formats)
+        self._sends = sends
+        self._rank = rank
+        self._own = formats[not sends].parts[rank]
+        self._transport = GlooTransport("127.0.0.1")
+        layout = KvLayout(
+            Shard(tensor_size, num_stages, rank).local_spec(LLAMA_3_8B),
+            torch.bfloat16,
+            self._block_size,
         )
+        num_blocks = TOKENS // self._block_size
+        self._kv = KvTensors(layout, num_blocks, torch.device("cpu"))
+        self._table = random.sample(range(num_blocks), num_blocks)
         self._kv.words(0).fill_(1)
         self.addresses = open_routes(self._transport, self._planner, rank) if sends else {}
 
     def connect(self, addresses: list[bytes]) -> None:
         def store_of(part: KvPart, grain: int) -> KvSlice:
-            return KvSlice(self._kv, part.within(self._own), grain, CpuKernels(torch.bfloat16, 1).slab_order)
+            return KvSlice(
+                self._kv, part.within(self._own), grain, CpuKernels(torch.bfloat16, 1).slab_order
+            )
 
-        self._link = Link(self._transport, self._planner, addresses, self._rank, self._sends, store_of, TIMEOUT_S)
+        self._link = Link(
+            self._transport, self._planner, addresses, self._rank, self._sends, store_of, TIMEOUT_S
+        )
 
     def move(self) -> None:
         pieces = enumerate(self._planner.pieces(0, TOKENS))
-        transfers = [Transfer.of(RequestKey(0, 0), *each, [self._table], self._block_size) for each in pieces]
+        transfers = [
+            Transfer.of(RequestKey(0, 0), *each, [self._table], self._block_size) for each in pieces
+        ]
         for moved in [moved for transfer in transfers for moved in self._link.post(transfer)]:
             moved.result()
 
 
 def take_part(
-    sends: bool, rank: int, repeats: int, meeting: Barrier, addresses: MutableMapping[tuple[str, int], bytes]
+    sends: bool,
+    rank: int,
+    repeats: int,
+    meeting: Barrier,
+    addresses: MutableMapping[tuple[str, int], bytes],
 ) -> dict[str, list[tuple[float, float]]]:
     """When it began and ended each repeat of each case that it has a part in. The cases take turns."""
     torch.set_num_threads(1)
     ends = {
-        name: End(case, sends, rank) for name, case in CASES.items() if rank < case[not sends][0] * case[not sends][1]
+        name: End(case, sends, rank)
+        for name, case in CASES.items()
+        if rank < case[not sends][0] * case[not sends][1]
     }
-    addresses.update({(name, index): each for name, end in ends.items() for index, each in end.addresses.items()})
+    addresses.update(
+        {(name, index): each for name, end in ends.items() for index, each in end.addresses.items()}
+    )
     meeting.wait()
     for name, end in ends.items():
         end.connect([address for (case, _), address in sorted(addresses.items()) if case == name])
@@ -108,9 +127,12 @@ def take_part(
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.parallel.transfer", description=__doc__)
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks.parallel.transfer", description=__doc__
+    )
     parser.add_argument("--repeats", type=int, default=15, help="default: %(default)s")
-    repeats, spawning = parser.parse_args().repeats, multiprocessing.get_context("spawn")
+    repeats = parser.parse_args().repeats
+    spawning = multiprocessing.get_context("spawn")
     with spawning.Manager() as manager, ProcessPoolExecutor(2 * MOST_RANKS, spawning) as processes:
         shared = manager.Barrier(2 * MOST_RANKS, timeout=TIMEOUT_S), manager.dict()
         jobs = [
@@ -128,7 +150,9 @@ def main() -> None:
     }
     print_header("Transfer", "ms", "Ratio to plain")
     for name, times in ms.items():
-        ratio = statistics.median(own / plain for own, plain in zip(times, ms["Plain"], strict=True))
+        ratio = statistics.median(
+            own / plain for own, plain in zip(times, ms["Plain"], strict=True)
+        )
         print_row(name, median_and_range(times, digits=0), f"{ratio:.2f}")
 
 

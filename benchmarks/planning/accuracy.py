@@ -38,7 +38,8 @@ from orchestrator.model.files import read_spec
 
 LOAD = 0.7  # of the lower goodput, for the medians
 TRIAL_SECONDS = 20  # at one rate, in the search for the measured goodput
-STRIDE, MOST_TRIALS = 1.15, 6
+STRIDE = 1.15
+MOST_TRIALS = 6
 SEEDS = seeds_from(1)
 
 
@@ -73,15 +74,20 @@ def measured(contender: Contender, shapes: list[RequestShape], limits: LatencyLi
     return Figures.of(timelines, limits)
 
 
-def measured_goodput(contender: Contender, search: GoodputSearch, rate: float, fewest: int) -> float:
+def measured_goodput(
+    contender: Contender, search: GoodputSearch, rate: float, fewest: int
+) -> float:
     """From the predicted rate, up while the limits hold or down until they do."""
-    best, has_failed = 0.0, False
+    best = 0.0
+    has_failed = False
     for _ in range(MOST_TRIALS):
         shapes = search.traffic.sample(max(fewest, round(TRIAL_SECONDS * rate)), rate)
         if measured(contender, shapes, search.limits).within_limits >= WITHIN_LIMITS:
-            best, rate = rate, rate * STRIDE
+            best = rate
+            rate = rate * STRIDE
         else:
-            has_failed, rate = True, rate / STRIDE
+            has_failed = True
+            rate = rate / STRIDE
         if best and has_failed:
             break
     return best
@@ -98,18 +104,22 @@ def start(layout: Layout, device: str, model: str, cleanup: ExitStack) -> Conten
 
 
 def compare(name: str, search: GoodputSearch, arguments: argparse.Namespace) -> None:
-    plan, limits = make_plan(search, arguments.devices), search.limits
+    plan = make_plan(search, arguments.devices)
+    limits = search.limits
     if len(results := list(filter(None, map(plan.best, (True, False))))) < 2:
         raise BenchmarkError(f"for {name}, only one kind of layout meets the limits")
     steady = search.traffic.sample(arguments.requests, LOAD * min(each.goodput for each in results))
     with ExitStack() as cleanup:
-        contenders = [start(each.layout, search.profile.device, arguments.model, cleanup) for each in results]
+        contenders = [
+            start(each.layout, search.profile.device, arguments.model, cleanup) for each in results
+        ]
         runs: dict[Contender, list[Figures]] = {each: [] for each in contenders}
         for repeat in range(arguments.repeats):
             for contender in in_turn(contenders, repeat):
                 runs[contender].append(measured(contender, steady, limits))
         for result, contender in zip(results, contenders, strict=True):
-            expected, seen = predicted(search, result.layout, steady), map(median, zip(*runs[contender], strict=True))
+            expected = predicted(search, result.layout, steady)
+            seen = map(median, zip(*runs[contender], strict=True))
             cells = [
                 f"{one:.0f} / {other:.0f} ({one / other - 1:+.0%})"
                 for one, other in zip(expected[:2], seen, strict=False)
@@ -119,15 +129,24 @@ def compare(name: str, search: GoodputSearch, arguments: argparse.Namespace) -> 
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.planning.accuracy", description=__doc__)
-    parser.add_argument("--trace", type=Path, required=True, metavar="FILE", help="its lengths are divided by 8")
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks.planning.accuracy", description=__doc__
+    )
+    parser.add_argument(
+        "--trace", type=Path, required=True, metavar="FILE", help="its lengths are divided by 8"
+    )
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--devices", type=positive, default=len(os.sched_getaffinity(0)))
-    parser.add_argument("--requests", type=positive, default=24, metavar="N", help="in a run (default: %(default)s)")
+    parser.add_argument(
+        "--requests", type=positive, default=24, metavar="N", help="in a run (default: %(default)s)"
+    )
     add_repeats(parser)
     arguments = parser.parse_args()
     with clean_exit():
-        traced = [replace(each.shrunk(8), prefix_ids=()) for each in read_trace(arguments.trace, timed=False)]
+        traced = [
+            replace(each.shrunk(8), prefix_ids=())
+            for each in read_trace(arguments.trace, timed=False)
+        ]
         workloads = {
             "The trace": (traced, LatencyLimits(2000, 100)),
             "256 in, 24 out": ([RequestShape(256, 24)], LatencyLimits(2500, 40)),
@@ -137,7 +156,8 @@ def main() -> None:
         print("Each pair is predicted / measured.")
         print_header("Workload", "Layout", "First token, ms", "Gap, ms", "Goodput, requests/s")
         for name, (shapes, limits) in workloads.items():
-            profile = measure_profile(arguments.model, spec, arguments.devices)  # anew, since a machine's speed drifts
+            # anew, since a machine's speed drifts
+            profile = measure_profile(arguments.model, spec, arguments.devices)
             compare(name, GoodputSearch(profile, Traffic(shapes), limits), arguments)
 
 

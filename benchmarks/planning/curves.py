@@ -27,40 +27,82 @@ def goodput_a_gpu(plan: Plan, is_split: bool) -> float:
 
 def draw(axes: Axes, plans: list[Plan]) -> None:
     for is_split, label in ((True, "split"), (False, "mixed")):
-        axes.plot(SIZES, [goodput_a_gpu(each, is_split) for each in plans], "o-", color=COLOURS[is_split], label=label)
+        axes.plot(
+            SIZES,
+            [goodput_a_gpu(each, is_split) for each in plans],
+            "o-",
+            color=COLOURS[is_split],
+            label=label,
+        )
     axes.set(ylim=(0, 1.3 * axes.get_ylim()[1]), xlabel="GPUs", ylabel="goodput a GPU, requests/s")
     fine = range(SIZES[0], SIZES[-1] + 1)
-    axes.plot(fine, [plans[0].orchestrator_rate / size for size in fine], "--", color="grey", label="one orchestrator")
+    axes.plot(
+        fine,
+        [plans[0].orchestrator_rate / size for size in fine],
+        "--",
+        color="grey",
+        label="one orchestrator",
+    )
     axes.set_xscale("log", base=2)
     axes.set_xticks(SIZES, list(map(str, SIZES)))
     axes.spines[["top", "right"]].set_visible(False)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.planning.curves", description=__doc__)
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks.planning.curves", description=__doc__
+    )
     parser.add_argument("--trace", type=Path, required=True, metavar="FILE")
-    parser.add_argument("--model", choices=MODELS, default="70B", help="a Llama 3 shape (default: %(default)s)")
+    parser.add_argument(
+        "--model", choices=MODELS, default="70B", help="a Llama 3 shape (default: %(default)s)"
+    )
     parser.add_argument("--gpu", choices=DATA_SHEETS, default="H100")
     parser.add_argument("--ttft-ms", type=float, default=1000.0)
-    parser.add_argument("--gap-ms", type=float, nargs="+", default=[20.0, 50.0], help="a panel for each")
+    parser.add_argument(
+        "--gap-ms", type=float, nargs="+", default=[20.0, 50.0], help="a panel for each"
+    )
     parser.add_argument("--plot", type=Path, metavar="FILE")
     arguments = parser.parse_args()
     figure = Figure(figsize=(5 * len(arguments.gap_ms), 3.6), layout="constrained")
     with clean_exit():
         profile = estimated_profile(arguments.gpu, arguments.model, MODELS[arguments.model])
         traffic = Traffic(read_trace(arguments.trace, timed=False))
-        print_header("Gap", "GPUs", "Split, a GPU", "Mixed, a GPU", "Winner", "GPUs that one orchestrator feeds")
+        print_header(
+            "Gap",
+            "GPUs",
+            "Split, a GPU",
+            "Mixed, a GPU",
+            "Winner",
+            "GPUs that one orchestrator feeds",
+        )
         for panel, gap_ms in enumerate(arguments.gap_ms, 1):
             plans = []
             for size in SIZES:
                 plans.append(
-                    plan := make_plan(GoodputSearch(profile, traffic, LatencyLimits(arguments.ttft_ms, gap_ms)), size)
+                    plan := make_plan(
+                        GoodputSearch(profile, traffic, LatencyLimits(arguments.ttft_ms, gap_ms)),
+                        size,
+                    )
                 )
-                winner, rates = plan.results[0], (f"{goodput_a_gpu(plan, each):.2f}" for each in (True, False))
+                winner = plan.results[0]
+                rates = (f"{goodput_a_gpu(plan, each):.2f}" for each in (True, False))
                 fed = size * plan.orchestrator_rate / winner.goodput
-                print_row(f"{gap_ms:g} ms", str(size), *rates, winner.layout.describe("cuda"), f"{fed:.0f}")
-            draw(figure.add_subplot(1, len(arguments.gap_ms), panel, title=f"Gaps within {gap_ms:g} ms"), plans)
-    figure.suptitle(f"Simulated, not measured: Llama 3 {arguments.model} on the {arguments.gpu}'s data sheet")
+                print_row(
+                    f"{gap_ms:g} ms",
+                    str(size),
+                    *rates,
+                    winner.layout.describe("cuda"),
+                    f"{fed:.0f}",
+                )
+            draw(
+                figure.add_subplot(
+                    1, len(arguments.gap_ms), panel, title=f"Gaps within {gap_ms:g} ms"
+                ),
+                plans,
+            )
+    figure.suptitle(
+        f"Simulated, not measured: Llama 3 {arguments.model} on the {arguments.gpu}'s data sheet"
+    )
     figure.axes[0].legend(frameon=False, loc="lower left")
     if arguments.plot:
         figure.savefig(arguments.plot, dpi=100)

@@ -15,7 +15,12 @@ from orchestrator import Cluster
 
 MOVED = "generation-1"
 STREAMS = [
-    Request(prompt=f"Story {seed}.", max_tokens=48, ignore_eos=True, sampling=SamplingConfig(temperature=1, seed=seed))
+    Request(
+        prompt=f"Story {seed}.",
+        max_tokens=48,
+        ignore_eos=True,
+        sampling=SamplingConfig(temperature=1, seed=seed),
+    )
     for seed in range(4)
 ]
 SALTS = count()
@@ -26,7 +31,9 @@ def answer(client: Client, request: Request) -> object:
     return last.result and last.result.output_token_ids
 
 
-def repeat(client: Client, request: Request, expected: object, is_over: threading.Event) -> list[bool]:
+def repeat(
+    client: Client, request: Request, expected: object, is_over: threading.Event
+) -> list[bool]:
     outcomes = []
     while not is_over.is_set():
         outcomes.append(answer(client, request) == expected)
@@ -41,20 +48,43 @@ def wait_for_kv(client: Client, counter: str) -> None:
 
     before = moved_bytes()
     while moved_bytes() == before:
-        client.run([Request(prompt="Hi", max_tokens=2, ignore_eos=True, cache_salt=str(next(SALTS))) for _ in range(2)])
+        client.run(
+            [
+                Request(prompt="Hi", max_tokens=2, ignore_eos=True, cache_salt=str(next(SALTS)))
+                for _ in range(2)
+            ]
+        )
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.planning.role_change", description=__doc__)
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks.planning.role_change", description=__doc__
+    )
     parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--repeats", type=positive, default=5, metavar="N", help="each way (default: %(default)s)")
+    parser.add_argument(
+        "--repeats", type=positive, default=5, metavar="N", help="each way (default: %(default)s)"
+    )
     arguments = parser.parse_args()
-    config = {"model": arguments.model, "port": 0, "grpc_port": 0, "generation_servers": {"num_instances": 2}}
+    config = {
+        "model": arguments.model,
+        "port": 0,
+        "grpc_port": 0,
+        "generation_servers": {"num_instances": 2},
+    }
     ways = {"To context": (2, "kv_bytes_sent"), "To generation": (1, "kv_bytes_received")}
     times: dict[str, list[tuple[float, float]]] = {name: [] for name in ways}
-    with clean_exit(), Cluster(config) as cluster, cluster.client() as client, ThreadPoolExecutor(len(STREAMS)) as pool:
-        is_over, expected = threading.Event(), [answer(client, each) for each in STREAMS]
-        streams = [pool.submit(repeat, client, *each, is_over) for each in zip(STREAMS, expected, strict=True)]
+    with (
+        clean_exit(),
+        Cluster(config) as cluster,
+        cluster.client() as client,
+        ThreadPoolExecutor(len(STREAMS)) as pool,
+    ):
+        is_over = threading.Event()
+        expected = [answer(client, each) for each in STREAMS]
+        streams = [
+            pool.submit(repeat, client, *each, is_over)
+            for each in zip(STREAMS, expected, strict=True)
+        ]
         try:
             for name, (contexts, counter) in list(ways.items()) * arguments.repeats:
                 time.sleep(3)  # for the streams to spread over the workers

@@ -29,9 +29,11 @@ from orchestrator.supervision.autoscale_policy import INTERVAL_S, AutoscalePolic
 from orchestrator.supervision.resize import first_members, plan_resize
 from orchestrator.utils.gc_tuning import lighter_collections
 
-WORKERS, GPUS_EACH = 8, 4
+WORKERS = 8
+GPUS_EACH = 4
 KINDS = [RequestShape(4000, 40), RequestShape(200, 750)]  # each length varies by half of itself
-MIXED_CHUNKS = [64, 96, 128, 256, 512, 2048, 8192]  # the small keep every gap short, and the large make long ones rare
+# the small keep every gap short, and the large make long ones rare
+MIXED_CHUNKS = [64, 96, 128, 256, 512, 2048, 8192]
 LOAD = 0.8  # of what the best split for the harder kind is estimated to carry
 
 
@@ -45,13 +47,15 @@ class SimulatedAutoscaler:
 
     def __init__(self, cluster: SimulatedCluster) -> None:
         self.decisions: list[str] = []
-        self._cluster, self._policy = cluster, AutoscalePolicy(cluster.config)
+        self._cluster = cluster
+        self._policy = AutoscalePolicy(cluster.config)
         self._changes: deque[tuple[str, Role]] = deque()
         self._decision: ScalingDecision | None = None
         self._look()
 
     def _look(self) -> None:
-        cluster, now = self._cluster, self._cluster.clock.now
+        cluster = self._cluster
+        now = self._cluster.clock.now
         if not self._decision:
             self._decide(now)
         while self._changes and not cluster.coming_roles:
@@ -62,27 +66,36 @@ class SimulatedAutoscaler:
         cluster.clock.poll_after(INTERVAL_S, self._look)
 
     def _decide(self, now: float) -> None:
-        config, workers = self._cluster.config, self._cluster.dispatcher.workers
+        config = self._cluster.config
+        workers = self._cluster.dispatcher.workers
         counts = {role: sum(each.role is role for each in workers.values()) for role in Role}
         self._decision = self._policy.decide(
             counts, self._cluster.dispatcher.recorder.demand.read(workers.values(), now), now
         )
         if self._decision:
             self.decisions.append(f"At {now:.0f} s: {self._decision}")
-            members = [each._replace(role=workers[each.name].role) for each in first_members(config)]
+            members = [
+                each._replace(role=workers[each.name].role) for each in first_members(config)
+            ]
             self._changes += plan_resize(
                 config, members, self._decision.applied_to(counts), lambda *_: True
             ).new_roles.items()
 
 
-def swinging(kinds: Sequence[RequestShape], rate: float, phase_s: float, phases: int) -> list[RequestShape]:
+def swinging(
+    kinds: Sequence[RequestShape], rate: float, phase_s: float, phases: int
+) -> list[RequestShape]:
     def vary(length: int) -> int:
         return round(length * rng.uniform(0.5, 1.5))
 
-    rng, shapes = Random(0), []
+    rng = Random(0)
+    shapes = []
     for phase in range(phases):
         kind = kinds[phase % len(kinds)]
-        own = [RequestShape(vary(kind.input_tokens), vary(kind.output_tokens)) for _ in range(round(rate * phase_s))]
+        own = [
+            RequestShape(vary(kind.input_tokens), vary(kind.output_tokens))
+            for _ in range(round(rate * phase_s))
+        ]
         shapes += [
             replace(each, arrival_s=each.arrival_s + phase * phase_s)
             for each in with_poisson_arrivals(own, rate, phase)
@@ -91,13 +104,20 @@ def swinging(kinds: Sequence[RequestShape], rate: float, phase_s: float, phases:
 
 
 def play(
-    profile: Profile, shapes: list[RequestShape], limits: LatencyLimits, layout: Layout, settings: dict[str, Any]
+    profile: Profile,
+    shapes: list[RequestShape],
+    limits: LatencyLimits,
+    layout: Layout,
+    settings: dict[str, Any],
 ) -> Outcome:
     """A request that has not ended a while after the last arrival is a miss."""
     with lighter_collections():
         replay = Replay(profile, layout, shapes, **settings)
         decisions = SimulatedAutoscaler(replay.cluster).decisions if "autoscale" in settings else []
-        longest_s = limits.ttft_ms / 1000 + max(each.output_tokens for each in shapes) * limits.gap_ms / 1000
+        longest_s = (
+            limits.ttft_ms / 1000
+            + max(each.output_tokens for each in shapes) * limits.gap_ms / 1000
+        )
         replay.clock.run_for(shapes[-1].arrival_s + longest_s)
     ended = [each for each in replay.timelines if each.output_tokens == each.shape.output_tokens]
     # A p95 gap overlooks one long wait for a generation worker, so no gap may be longer than the first token's limit.
@@ -106,35 +126,51 @@ def play(
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.planning.swings", description=__doc__)
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks.planning.swings", description=__doc__
+    )
     parser.add_argument("--ttft-ms", type=float, default=1000.0)
     parser.add_argument("--gap-ms", type=float, default=20.0)
     parser.add_argument("--phase-seconds", type=positive, default=90)
     parser.add_argument("--phases", type=positive, default=4)
-    parser.add_argument("--shrink", type=positive, default=1, metavar="X", help="divides the lengths, at a higher rate")
+    parser.add_argument(
+        "--shrink",
+        type=positive,
+        default=1,
+        metavar="X",
+        help="divides the lengths, at a higher rate",
+    )
     arguments = parser.parse_args()
     kinds = [each.shrunk(arguments.shrink) for each in KINDS]
-    limits, profile = (
-        LatencyLimits(arguments.ttft_ms, arguments.gap_ms),
-        estimated_profile("H100", "70B", MODELS["70B"]),
-    )
+    limits = LatencyLimits(arguments.ttft_ms, arguments.gap_ms)
+    profile = estimated_profile("H100", "70B", MODELS["70B"])
     [costs] = [each for each in profile.workers if each.devices == GPUS_EACH]
     profile = msgspec.structs.replace(profile, workers=(costs,))
-    ranked = (CandidateLayouts(profile, WORKERS * GPUS_EACH, Traffic([kind]), limits).ranked for kind in kinds)
+    ranked = (
+        CandidateLayouts(profile, WORKERS * GPUS_EACH, Traffic([kind]), limits).ranked
+        for kind in kinds
+    )
     best = [next(each for each in candidates if each.layout.is_split) for candidates in ranked]
     rate = LOAD * min(each.estimate.goodput for each in best)
     shapes = swinging(kinds, rate, arguments.phase_seconds, arguments.phases)
     base = best[-1].layout
     splits = [
         replace(
-            base, sides=(PoolLayout(Role.CONTEXT, count, costs), PoolLayout(Role.GENERATION, WORKERS - count, costs))
+            base,
+            sides=(
+                PoolLayout(Role.CONTEXT, count, costs),
+                PoolLayout(Role.GENERATION, WORKERS - count, costs),
+            ),
         )
         for count in range(1, WORKERS)
     ]
     mixed = [
-        Layout((PoolLayout(Role.MIXED, WORKERS, costs),), each, min(each, base.max_batch_size)) for each in MIXED_CHUNKS
+        Layout((PoolLayout(Role.MIXED, WORKERS, costs),), each, min(each, base.max_batch_size))
+        for each in MIXED_CHUNKS
     ]
-    runs: list[tuple[Layout, dict[str, Any]]] = [(splits[len(splits) // 2], {"slo": vars(limits), "autoscale": {}})]
+    runs: list[tuple[Layout, dict[str, Any]]] = [
+        (splits[len(splits) // 2], {"slo": vars(limits), "autoscale": {}})
+    ]
     runs += [(each, {"enable_metrics": False}) for each in splits + mixed]
     print(f"{len(shapes):,} requests, at {rate:.1f} a second", flush=True)
     with multiprocessing.Pool() as pool, clean_exit():
@@ -142,8 +178,10 @@ def main() -> None:
     print("\n".join(outcomes[0].decisions))
     print_header("Layout", "Within the limits", "Goodput, requests/s", "Rebalancing's ratio to it")
     for (layout, settings), outcome in zip(runs, outcomes, strict=True):
-        name, met = "Rebalanced" if "autoscale" in settings else layout.describe("cuda"), outcome.within_limits
-        goodput, ratio = met / (arguments.phase_seconds * arguments.phases), outcomes[0].within_limits / max(met, 1)
+        name = "Rebalanced" if "autoscale" in settings else layout.describe("cuda")
+        met = outcome.within_limits
+        goodput = met / (arguments.phase_seconds * arguments.phases)
+        ratio = outcomes[0].within_limits / max(met, 1)
         print_row(name, f"{met / len(shapes):.0%}", f"{goodput:.1f}", f"{ratio:.2f}")
 
 

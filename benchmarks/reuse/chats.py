@@ -27,7 +27,8 @@ class Question(msgspec.Struct):
 class Chat(NamedTuple):
     answers: list[str]
     prompt_tokens: int  # this and the rest are of the second turn
-    new_tokens: int  # after the longest prefix that it has in common with the first turn and its answer
+    # after the longest prefix that it has in common with the first turn and its answer
+    new_tokens: int
     computed: int
     moved_bytes: int
     computed_in_first: int
@@ -37,7 +38,9 @@ def read_questions(path: Path) -> list[Question]:
     try:
         return msgspec.json.Decoder(Question).decode_lines(path.read_text(encoding="utf-8-sig"))
     except (OSError, UnicodeDecodeError, msgspec.DecodeError) as error:
-        raise ConfigError(f"{path} must be UTF-8 JSONL, with two `turns` in each line: {error}") from error
+        raise ConfigError(
+            f"{path} must be UTF-8 JSONL, with two `turns` in each line: {error}"
+        ) from error
 
 
 def hold_chat(client: Client, question: Question) -> Chat:
@@ -47,7 +50,12 @@ def hold_chat(client: Client, question: Question) -> Chat:
         messages.append({"role": "user", "content": turn})
         sampling = SamplingConfig(temperature=0)
         [response] = client.generate(
-            Request(messages=messages, max_tokens=MAX_ANSWER_TOKENS, sampling=sampling, include_input_in_output=True)
+            Request(
+                messages=messages,
+                max_tokens=MAX_ANSWER_TOKENS,
+                sampling=sampling,
+                include_input_in_output=True,
+            )
         )
         assert response.result
         results.append(response.result)
@@ -55,7 +63,11 @@ def hold_chat(client: Client, question: Question) -> Chat:
     first, second = results
     assert first.usage
     assert second.usage
-    pairs = zip(first.output_token_ids[0], second.output_token_ids[0][: second.usage.prompt_tokens], strict=False)
+    pairs = zip(
+        first.output_token_ids[0],
+        second.output_token_ids[0][: second.usage.prompt_tokens],
+        strict=False,
+    )
     common = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
     return Chat(
         answers=[first.text, second.text],
@@ -67,7 +79,9 @@ def hold_chat(client: Client, question: Question) -> Chat:
     )
 
 
-def hold_chats(arguments: argparse.Namespace, questions: list[Question], max_local_length: int) -> list[Chat]:
+def hold_chats(
+    arguments: argparse.Namespace, questions: list[Question], max_local_length: int
+) -> list[Chat]:
     settings = {
         "model": arguments.model,
         "port": 0,
@@ -75,32 +89,61 @@ def hold_chats(arguments: argparse.Namespace, questions: list[Question], max_loc
         "generation_servers": {"num_instances": 2},
         "conditional_disagg_config": {"max_local_prefill_length": max_local_length},
     }
-    with Cluster(settings) as cluster, cluster.client() as client, ThreadPoolExecutor(arguments.streams) as pool:
+    with (
+        Cluster(settings) as cluster,
+        cluster.client() as client,
+        ThreadPoolExecutor(arguments.streams) as pool,
+    ):
         chats = list(pool.map(partial(hold_chat, client), questions))
         computed = sum(worker["prefill_tokens"] for worker in client.status()["workers"])
     if computed != (missed := sum(chat.computed + chat.computed_in_first for chat in chats)):
-        raise BenchmarkError(f"cached_tokens leave {missed} tokens to compute, and the workers computed {computed}")
+        raise BenchmarkError(
+            f"cached_tokens leave {missed} tokens to compute, and the workers computed {computed}"
+        )
     return chats
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.reuse.chats", description=__doc__)
-    parser.add_argument("questions", type=Path, help="as MT-Bench's: JSONL with two `turns` in each line")
+    parser.add_argument(
+        "questions", type=Path, help="as MT-Bench's: JSONL with two `turns` in each line"
+    )
     parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--streams", type=positive, default=16, help="chats at a time; default: %(default)s")
+    parser.add_argument(
+        "--streams", type=positive, default=16, help="chats at a time; default: %(default)s"
+    )
     arguments = parser.parse_args()
     with clean_exit():
         if not (questions := read_questions(arguments.questions)):
             raise ConfigError(f"{arguments.questions} holds no chats")
-        runs = {length: hold_chats(arguments, questions, length) for length in (MAX_LOCAL_LENGTH, 0)}
+        runs = {
+            length: hold_chats(arguments, questions, length) for length in (MAX_LOCAL_LENGTH, 0)
+        }
         if len({str([chat.answers for chat in chats]) for chats in runs.values()}) > 1:
             raise BenchmarkError("the answers depend on max_local_prefill_length")
-    print_header("`max_local_prefill_length`", "Prompt tokens", "New", "Computed", "Within a block", "KV moved, MB")
+    print_header(
+        "`max_local_prefill_length`",
+        "Prompt tokens",
+        "New",
+        "Computed",
+        "Within a block",
+        "KV moved, MB",
+    )
     for length, chats in runs.items():
-        sums = (sum(getattr(chat, name) for chat in chats) for name in ("prompt_tokens", "new_tokens", "computed"))
-        within = sum(chat.computed <= chat.new_tokens + KvCacheConfig.tokens_per_block for chat in chats)
+        sums = (
+            sum(getattr(chat, name) for chat in chats)
+            for name in ("prompt_tokens", "new_tokens", "computed")
+        )
+        within = sum(
+            chat.computed <= chat.new_tokens + KvCacheConfig.tokens_per_block for chat in chats
+        )
         moved = sum(chat.moved_bytes for chat in chats)
-        print_row(str(length), *(f"{total:,}" for total in sums), f"{within} of {len(chats)}", f"{moved / 1e6:.0f}")
+        print_row(
+            str(length),
+            *(f"{total:,}" for total in sums),
+            f"{within} of {len(chats)}",
+            f"{moved / 1e6:.0f}",
+        )
 
 
 if __name__ == "__main__":

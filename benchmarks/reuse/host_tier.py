@@ -30,27 +30,51 @@ def first_token_ms(client: Client, request: Request, cached_tokens: int) -> tupl
 def measure(client: Client, request: Request) -> list[float]:
     computed = first_token_ms(client, request, cached_tokens=0)
     first_token_ms(client, replace(request, cache_salt="evicts"), cached_tokens=0)
-    ways = [computed, first_token_ms(client, request, HIT_TOKENS), first_token_ms(client, request, HIT_TOKENS)]
+    ways = [
+        computed,
+        first_token_ms(client, request, HIT_TOKENS),
+        first_token_ms(client, request, HIT_TOKENS),
+    ]
     if len({answer for _, answer in ways}) > 1:
         raise BenchmarkError("the answer depends on the cache")
     return [ms for ms, _ in ways]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.reuse.host_tier", description=__doc__)
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks.reuse.host_tier", description=__doc__
+    )
     parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--host-mb", type=int, default=512, help="for at least two prompts; default: %(default)s")
+    parser.add_argument(
+        "--host-mb", type=int, default=512, help="for at least two prompts; default: %(default)s"
+    )
     add_repeats(parser)
     arguments = parser.parse_args()
     cache = {"max_tokens": POOL_TOKENS, "host_cache_size": arguments.host_mb << 20}
-    settings = {"model": arguments.model, "port": 0, "grpc_port": 0, "context_servers": {"kv_cache_config": cache}}
-    prompts, greedy = Prompts(seed=0), SamplingConfig(temperature=0)
-    request = Request(max_tokens=SHAPE.output_tokens, sampling=greedy, ignore_eos=True, streaming=True)
+    settings = {
+        "model": arguments.model,
+        "port": 0,
+        "grpc_port": 0,
+        "context_servers": {"kv_cache_config": cache},
+    }
+    prompts = Prompts(seed=0)
+    greedy = SamplingConfig(temperature=0)
+    request = Request(
+        max_tokens=SHAPE.output_tokens, sampling=greedy, ignore_eos=True, streaming=True
+    )
     with clean_exit(), Cluster(settings) as cluster, cluster.client() as client:
-        requests = [replace(request, input_token_ids=prompts.draw(SHAPE)) for _ in range(1 + arguments.repeats)]
+        requests = [
+            replace(request, input_token_ids=prompts.draw(SHAPE))
+            for _ in range(1 + arguments.repeats)
+        ]
         _warm_up, *rows = (measure(client, each) for each in requests)
-    print_header("Computed, ms", "From the host, ms", "From the pool, ms", "Computed / from the host")
-    print_row(*map(median_and_range, zip(*rows, strict=True)), median_and_range([row[0] / row[1] for row in rows]))
+    print_header(
+        "Computed, ms", "From the host, ms", "From the pool, ms", "Computed / from the host"
+    )
+    print_row(
+        *map(median_and_range, zip(*rows, strict=True)),
+        median_and_range([row[0] / row[1] for row in rows]),
+    )
 
 
 if __name__ == "__main__":

@@ -11,7 +11,16 @@ from itertools import chain, product
 
 from baton import Request, load_config
 from baton.kv_events import KvEventKind
-from baton.messages import BlockHash, KvChange, KvFormat, Report, RequestKey, TokenizedRequest, WorkerInfo, WorkerStats
+from baton.messages import (
+    BlockHash,
+    KvChange,
+    KvFormat,
+    Report,
+    RequestKey,
+    TokenizedRequest,
+    WorkerInfo,
+    WorkerStats,
+)
 from benchmarks.tables import print_header, print_row
 from orchestrator.dispatch.link_manager import LinkManager
 from orchestrator.dispatch.phase_coordinator import PhaseCoordinator
@@ -20,17 +29,25 @@ from orchestrator.dispatch.routing.worker_record import WorkerRecord
 from orchestrator.dispatch.timeline import Arrival, RequestTimeline
 from orchestrator.utils.gc_tuning import lighter_collections
 
-PROMPT_TOKENS, TOKENS_PER_BLOCK, POOL_BLOCKS = 8000, 16, 30_000
+PROMPT_TOKENS = 8000
+TOKENS_PER_BLOCK = 16
+POOL_BLOCKS = 30_000
 NUM_BLOCKS = PROMPT_TOKENS // TOKENS_PER_BLOCK
-ROUNDS, IN_FLIGHT = 6, 128
+ROUNDS = 6
+IN_FLIGHT = 128
 LAYOUTS = {
-    "32 + 32": {"context_servers": {"num_instances": 32}, "generation_servers": {"num_instances": 32}},
+    "32 + 32": {
+        "context_servers": {"num_instances": 32},
+        "generation_servers": {"num_instances": 32},
+    },
     "64 mixed": {"mixed_servers": {"num_instances": 64}},
 }
 # How many of a prompt's blocks the worker with each index has.
 CACHES: dict[str, Callable[[random.Random, int], int]] = {
     "Nowhere": lambda rng, index: 0,
-    "A tenth everywhere, and all on two workers": lambda rng, index: NUM_BLOCKS // (1 if index % 32 == 7 else 10),
+    "A tenth everywhere, and all on two workers": lambda rng, index: (
+        NUM_BLOCKS // (1 if index % 32 == 7 else 10)
+    ),
     "A random part on each worker": lambda rng, index: rng.randrange(NUM_BLOCKS),
 }
 
@@ -43,7 +60,8 @@ class Rig:
     """A placer whose workers are never heard from, but for their caches."""
 
     def __init__(self, layout: dict[str, dict[str, int]]) -> None:
-        self.rng, config = random.Random(0), load_config(layout)
+        self.rng = random.Random(0)
+        config = load_config(layout)
         process = WorkerInfo(max_seq_len=1 << 20, kv_format=KvFormat(TOKENS_PER_BLOCK))
         self.workers = [WorkerRecord(name, role, process) for name, role, _ in config.workers()]
         links = LinkManager(config.max_links, _send_nothing, time.monotonic)
@@ -55,7 +73,10 @@ class Rig:
         """As if the pool had evicted all that it had, for these and as many others as fit."""
         hashes = hashes + [self.rng.randbytes(16) for _ in range(POOL_BLOCKS - len(hashes))]
         mirror = worker.load_estimate.mirror
-        changes = [KvChange(KvEventKind.REMOVED, list(mirror.blocks)), KvChange(KvEventKind.STORED, hashes)]
+        changes = [
+            KvChange(KvEventKind.REMOVED, list(mirror.blocks)),
+            KvChange(KvEventKind.STORED, hashes),
+        ]
         worker.stats = WorkerStats(kv_changes=worker.stats.kv_changes + len(changes))
         mirror.follow(Report([], worker.stats, changes), now=0)
 
@@ -65,15 +86,24 @@ class Rig:
         for _ in range(ROUNDS):
             req_states = [self._new_req_state() for _ in range(POOL_BLOCKS // NUM_BLOCKS)]
             for index, worker in enumerate(self.workers):
-                parts = (each.prompt.hashes[TOKENS_PER_BLOCK][: blocks_at(self.rng, index)] for each in req_states)
-                self.refill(worker, [bytes(bytearray(each)) for each in chain(*parts)])  # copies, as from the wire
+                parts = (
+                    each.prompt.hashes[TOKENS_PER_BLOCK][: blocks_at(self.rng, index)]
+                    for each in req_states
+                )
+                # copies, as from the wire
+                self.refill(worker, [bytes(bytearray(each)) for each in chain(*parts)])
             times += map(self._time_start, req_states)
         return times
 
     def _new_req_state(self) -> RequestState:
-        new = NewRequest.of(Request(), TokenizedRequest(self.rng.choices(range(30000), k=PROMPT_TOKENS), max_tokens=8))
+        new = NewRequest.of(
+            Request(),
+            TokenizedRequest(self.rng.choices(range(30000), k=PROMPT_TOKENS), max_tokens=8),
+        )
         new.prompt.hash_for([TOKENS_PER_BLOCK])
-        return RequestState(RequestKey(self.rng.getrandbits(48), 0), None, *new, RequestTimeline(Arrival(0, 0)))
+        return RequestState(
+            RequestKey(self.rng.getrandbits(48), 0), None, *new, RequestTimeline(Arrival(0, 0))
+        )
 
     def _time_start(self, req_state: RequestState) -> float:
         began = time.perf_counter()
@@ -86,7 +116,9 @@ class Rig:
 
 
 def main() -> None:
-    argparse.ArgumentParser(prog="python -m benchmarks.reuse.routing", description=__doc__).parse_args()
+    argparse.ArgumentParser(
+        prog="python -m benchmarks.reuse.routing", description=__doc__
+    ).parse_args()
     print_header("Workers", "The prompt is cached", "Median, µs", "p90, µs", "p99, µs")
     for (name, layout), (cached, blocks_at) in product(LAYOUTS.items(), CACHES.items()):
         with lighter_collections():

@@ -20,7 +20,8 @@ from orchestrator.cli.bench.traces import MOONCAKE_TOKENS_PER_ID, read_trace
 from orchestrator.cli.bench.workload import TOKEN_IDS, Prompts, RequestShape, reusable_tokens
 
 TOKENS_PER_BLOCK = 16
-CONTEXT_WORKERS, GENERATION_WORKERS = 4, 4
+CONTEXT_WORKERS = 4
+GENERATION_WORKERS = 4
 MODEL = {
     "model_type": "llama",
     "vocab_size": TOKEN_IDS.stop,
@@ -43,13 +44,16 @@ class Replay:
     moved_bytes: int
 
 
-async def send_all(address: str, requests: Sequence[Request], due_s: Sequence[float]) -> list[Result]:
+async def send_all(
+    address: str, requests: Sequence[Request], due_s: Sequence[float]
+) -> list[Result]:
     async def send(request: Request) -> Result:
         [response] = [each async for each in client.generate(request)]
         assert response.result
         return response.result
 
-    began, tasks = time.monotonic(), []
+    began = time.monotonic()
+    tasks = []
     async with AsyncClient(address) as client:
         for request, due in zip(requests, due_s, strict=True):
             await asyncio.sleep(began + due - time.monotonic())
@@ -57,8 +61,16 @@ async def send_all(address: str, requests: Sequence[Request], due_s: Sequence[fl
         return await asyncio.gather(*tasks)
 
 
-def replay(model: str, router: str, pool_tokens: int, requests: Sequence[Request], due_s: Sequence[float]) -> Replay:
-    settings = {"model": model, "load_format": "dummy", "port": 0, "grpc_port": 0, "router": {"type": router}}
+def replay(
+    model: str, router: str, pool_tokens: int, requests: Sequence[Request], due_s: Sequence[float]
+) -> Replay:
+    settings = {
+        "model": model,
+        "load_format": "dummy",
+        "port": 0,
+        "grpc_port": 0,
+        "router": {"type": router},
+    }
     pools = {
         "kv_cache_config": {"max_tokens": pool_tokens},
         "context_servers": {"num_instances": CONTEXT_WORKERS},
@@ -70,7 +82,9 @@ def replay(model: str, router: str, pool_tokens: int, requests: Sequence[Request
     usages = [result.usage for result in results if result.usage]
     missed = sum(usage.prompt_tokens - usage.cached_tokens for usage in usages)
     if missed != (computed := sum(worker["prefill_tokens"] for worker in workers)):
-        raise BenchmarkError(f"cached_tokens leave {missed} tokens to compute, and the workers computed {computed}")
+        raise BenchmarkError(
+            f"cached_tokens leave {missed} tokens to compute, and the workers computed {computed}"
+        )
     return Replay(
         answers=[result.output_token_ids[0] for result in results],
         cached_tokens=sum(usage.cached_tokens for usage in usages),
@@ -81,10 +95,14 @@ def replay(model: str, router: str, pool_tokens: int, requests: Sequence[Request
 
 
 def requests_of(shapes: Sequence[RequestShape]) -> list[Request]:
-    prompts, sampling = Prompts(seed=0), SamplingConfig(temperature=1, seed=0)
+    prompts = Prompts(seed=0)
+    sampling = SamplingConfig(temperature=1, seed=0)
     return [
         Request(
-            input_token_ids=prompts.draw(shape), max_tokens=shape.output_tokens, sampling=sampling, return_timings=True
+            input_token_ids=prompts.draw(shape),
+            max_tokens=shape.output_tokens,
+            sampling=sampling,
+            return_timings=True,
         )
         for shape in shapes
     ]
@@ -94,27 +112,47 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.reuse.trace", description=__doc__)
     parser.add_argument("trace", type=Path)
     parser.add_argument("--limit", type=positive, help="only the first so many requests")
-    parser.add_argument("--speed-up", type=positive, default=30, help="of the trace's clock; default: %(default)s")
+    parser.add_argument(
+        "--speed-up", type=positive, default=30, help="of the trace's clock; default: %(default)s"
+    )
     parser.add_argument("--routers", nargs="+", default=["kv_cache_aware", "round_robin"])
     arguments = parser.parse_args()
     with clean_exit(), tempfile.TemporaryDirectory() as model:
         Path(model, "config.json").write_text(json.dumps(MODEL))
         trace = read_trace(arguments.trace, timed=True, limit=arguments.limit)
         shapes = [shape.shrunk(MOONCAKE_TOKENS_PER_ID / TOKENS_PER_BLOCK) for shape in trace]
-        total, reusable = sum(shape.input_tokens for shape in shapes), reusable_tokens(shapes)
+        total = sum(shape.input_tokens for shape in shapes)
+        reusable = reusable_tokens(shapes)
         if not reusable:
             raise BenchmarkError(f"no two prompts of {arguments.trace} have hash_ids in common")
-        requests, due_s = requests_of(shapes), [shape.arrival_s / arguments.speed_up for shape in shapes]
-        longest = max(shape.input_tokens + shape.output_tokens for shape in shapes) + TOKENS_PER_BLOCK
-        ample = (total - reusable) * 4 // 3 // CONTEXT_WORKERS  # a worker's share of the distinct tokens, and a third
-        print(f"{len(shapes):,} requests with {total:,} prompt tokens, of which {reusable / total:.1%} are reusable.")
-        print_header("Pool, tokens", "Router", "Hits, of reusable", "Busiest / mean", "KV moved, MB", "First token, ms")
+        requests = requests_of(shapes)
+        due_s = [shape.arrival_s / arguments.speed_up for shape in shapes]
+        longest = (
+            max(shape.input_tokens + shape.output_tokens for shape in shapes) + TOKENS_PER_BLOCK
+        )
+        # a worker's share of the distinct tokens, and a third
+        ample = (total - reusable) * 4 // 3 // CONTEXT_WORKERS
+        print(
+            f"{len(shapes):,} requests with {total:,} prompt tokens, of which {reusable / total:.1%} are reusable."
+        )
+        print_header(
+            "Pool, tokens",
+            "Router",
+            "Hits, of reusable",
+            "Busiest / mean",
+            "KV moved, MB",
+            "First token, ms",
+        )
         first = None
-        for pool_tokens, router in product((max(ample, longest), max(ample // 10, longest)), arguments.routers):
+        for pool_tokens, router in product(
+            (max(ample, longest), max(ample // 10, longest)), arguments.routers
+        ):
             run = replay(model, router, pool_tokens, requests, due_s)
             first = first or run
             if run.answers != first.answers:
-                raise BenchmarkError(f"the answers differ with {router} and {pool_tokens} tokens a pool")
+                raise BenchmarkError(
+                    f"the answers differ with {router} and {pool_tokens} tokens a pool"
+                )
             print_row(
                 f"{pool_tokens:,}",
                 f"`{router}`",
@@ -123,7 +161,9 @@ def main() -> None:
                 f"{run.moved_bytes / 1e6:.0f}",
                 f"{statistics.median(run.first_token_ms):.0f}",
             )
-        print("\nThe answers were identical, and cached_tokens agreed with what the workers computed.")
+        print(
+            "\nThe answers were identical, and cached_tokens agreed with what the workers computed."
+        )
 
 
 if __name__ == "__main__":

@@ -30,7 +30,9 @@ class Clients:
     """Each request has a seed of its own, by which a device knows it."""
 
     def __init__(self, rng: Random, cluster: SimulatedCluster, habits: Habits) -> None:
-        self._rng, self._cluster, self._habits = rng, cluster, habits
+        self._rng = rng
+        self._cluster = cluster
+        self._habits = habits
         self._seeds = count()
         self._requests: dict[int, Request] = {}
         self._prefixes = [[rng.randrange(VOCABULARY) for _ in range(32)] for _ in range(2)]
@@ -42,7 +44,9 @@ class Clients:
     def send_in_bursts(self, num_requests: int, within_s: float) -> None:
         bursts = [self._rng.uniform(0, within_s) for _ in range(self._rng.randint(1, 5))]
         for _ in range(num_requests):
-            self._cluster.clock.after(self._rng.choice(bursts) + 0.3 * self._rng.random() ** 2, self.send)
+            self._cluster.clock.after(
+                self._rng.choice(bursts) + 0.3 * self._rng.random() ** 2, self.send
+            )
 
     def send(self, new: NewRequest | None = None) -> None:
         new = new or self.random_request()
@@ -52,17 +56,26 @@ class Clients:
     def send_list_of_prompts(self) -> None:
         """Sends one call with several prompts, if the cluster has room for it."""
         priority = self._rng.choice([0.5, 0.5, 0.0, 1.0])
-        tasks = [replace(self._random_task(), priority=priority) for _ in range(self._rng.randint(2, 8))]
+        tasks = [
+            replace(self._random_task(), priority=priority) for _ in range(self._rng.randint(2, 8))
+        ]
         try:
-            self._cluster.dispatcher.require_room_for(len(tasks), sum(len(tokenized.prompt) for tokenized in tasks))
+            self._cluster.dispatcher.require_room_for(
+                len(tasks), sum(len(tokenized.prompt) for tokenized in tasks)
+            )
         except BatonError:
             return
         request = Request(streaming=self._rng.random() < 0.6)
-        entries = [_new_request(replace(request, input_token_ids=tokenized.prompt), tokenized) for tokenized in tasks]
+        entries = [
+            _new_request(replace(request, input_token_ids=tokenized.prompt), tokenized)
+            for tokenized in tasks
+        ]
         self._cluster.submit_paced(entries)
 
     def random_request(self) -> NewRequest:
-        rng, tokenized, stop = self._rng, self._random_task(), []
+        rng = self._rng
+        tokenized = self._random_task()
+        stop = []
         if rng.random() < 0.25:
             guesses = [each if rng.random() < 0.8 else 0 for each in reference(tokenized, [])[0]]
             tokenized = replace(tokenized, draft=Draft(token_ids=guesses))
@@ -73,7 +86,8 @@ class Clients:
                 tokenized = replace(tokenized, end_ids=[tokens[last]])
             else:  # which only the orchestrator can see
                 stop = ["".join(map(text_of, tokens[max(0, last - 1) : last + 1]))]
-        is_split, is_timed = rng.random() < self._habits.two_phases, rng.random() < self._habits.allotted_time
+        is_split = rng.random() < self._habits.two_phases
+        is_timed = rng.random() < self._habits.allotted_time
         request = Request(
             input_token_ids=tokenized.prompt,
             stop=stop,
@@ -100,7 +114,9 @@ class Clients:
     def _random_retention(self) -> Retention:
         rng = self._rng
         part = RetentionRange(
-            start=rng.randrange(12), priority=rng.choice([0, 32, 90]), duration_ms=rng.choice([None, 300])
+            start=rng.randrange(12),
+            priority=rng.choice([0, 32, 90]),
+            duration_ms=rng.choice([None, 300]),
         )
         return Retention(ranges=[part], generated_priority=rng.choice([None, 0, 100]))
 
@@ -124,4 +140,8 @@ class Clients:
 
 
 def _new_request(request: Request, tokenized: TokenizedRequest) -> NewRequest:
-    return NewRequest.of(request, tokenized, lambda index: SequenceOutput(request, tokenized, index, ToyDetokenizer()))
+    return NewRequest.of(
+        request,
+        tokenized,
+        lambda index: SequenceOutput(request, tokenized, index, ToyDetokenizer()),
+    )

@@ -19,17 +19,33 @@ class Faults:
     """A run has only some kinds of fault, so that the drastic ones do not always hide the others."""
 
     def __init__(
-        self, rng: Random, cluster: SimulatedCluster, stages: Stages, seen: Counter[str], log: Callable[[str], None]
+        self,
+        rng: Random,
+        cluster: SimulatedCluster,
+        stages: Stages,
+        seen: Counter[str],
+        log: Callable[[str], None],
     ) -> None:
-        self.slow_until = -1.0  # the end of the last freeze or delay, which can make a healthy link time out
+        # the end of the last freeze or delay, which can make a healthy link time out
+        self.slow_until = -1.0
         self._log = log
-        self._rng, self._cluster, self._clock, self._stages, self._seen = rng, cluster, cluster.clock, stages, seen
+        self._rng = rng
+        self._cluster = cluster
+        self._clock = cluster.clock
+        self._stages = stages
+        self._seen = seen
         self._num_left = 0
         self._chance = rng.choice([0.02, 0.05, 0.15])
         self._spoils_making = rng.choice([0, 0.3, 0.6])
         self._ends_at = 0.0
         kinds = [self._cancel] * 3 + [self._kill, self._freeze, self._break_link] * 2
-        kinds += [self._disconnect, self._hang_link, self._delay_callbacks, self._stall_wire, self._poison]
+        kinds += [
+            self._disconnect,
+            self._hang_link,
+            self._delay_callbacks,
+            self._stall_wire,
+            self._poison,
+        ]
         kinds += [self._drain, self._drain_all, self._lose_kv_event, self._change_role]
         self._kinds = rng.sample(kinds, rng.randint(1, 6))
 
@@ -47,7 +63,9 @@ class Faults:
     def _on_message(self, name: str, message: object) -> None:
         if self._num_left and self._rng.random() < self._chance:
             self._num_left -= 1
-            target = name if self._rng.random() < 0.7 else self._rng.choice(list(self._cluster.workers))
+            target = (
+                name if self._rng.random() < 0.7 else self._rng.choice(list(self._cluster.workers))
+            )
             self._clock.after(0.1 * self._rng.random() ** 3, self._strike, target)
 
     def _drain_behind_a_task(self, name: str, commands: list[Command]) -> None:
@@ -59,7 +77,9 @@ class Faults:
 
     def _strike(self, name: str, fault: Callable[[SimulatedWorker], None] | None = None) -> None:
         worker = self._cluster.workers[name]
-        if self._clock.now < self._ends_at and not (worker.process.is_dead or worker.reports.is_closed):
+        if self._clock.now < self._ends_at and not (
+            worker.process.is_dead or worker.reports.is_closed
+        ):
             fault = fault or self._rng.choice(self._kinds)
             fault(worker)
 
@@ -97,13 +117,17 @@ class Faults:
 
     def _stall_wire(self, worker: SimulatedWorker) -> None:
         self._count("slow connection", worker.name, self._stages.on(worker.name))
-        self._rng.choice([worker.commands.stall, worker.reports.stall])(self._slow_for(1.5 * self._rng.random()))
+        self._rng.choice([worker.commands.stall, worker.reports.stall])(
+            self._slow_for(1.5 * self._rng.random())
+        )
 
     def _a_link_of(self, worker: SimulatedWorker, fault: str) -> SimulatedChannel | None:
         if not (channels := [end.channel for end in worker.ends if not end.channel.is_severed]):
             return None
         channel = self._rng.choice(channels)
-        self._count(fault, channel.name, self._stages.on(channel.name.sender, channel.name.receiver))
+        self._count(
+            fault, channel.name, self._stages.on(channel.name.sender, channel.name.receiver)
+        )
         return channel
 
     def _break_link(self, worker: SimulatedWorker) -> None:
@@ -127,7 +151,9 @@ class Faults:
     def _on_opened(self, channel: SimulatedChannel) -> None:
         if self._clock.now >= self._ends_at or self._rng.random() >= self._spoils_making:
             return
-        fault = self._rng.choice(["making a link fails", "making a link hangs", "making a link lags"])
+        fault = self._rng.choice(
+            ["making a link fails", "making a link hangs", "making a link lags"]
+        )
         self._count(fault, channel.name, [])
         if fault.endswith("hangs"):
             channel.is_hung = True
@@ -166,10 +192,13 @@ class Faults:
 
     def _change_role(self, worker: SimulatedWorker) -> None:
         """As the scaler would: one at a time, with both phases covered, and only if it can hold any answer."""
-        records, role = self._cluster.dispatcher.workers.values(), self._rng.choice(list(Role))
+        records = self._cluster.dispatcher.workers.values()
+        role = self._rng.choice(list(Role))
         roles = [role if each.name == worker.name else each.role for each in records]
         shortest = min(each.process.max_seq_len for each in records if each.role.generates)
-        is_covered = any(each.reads_prompts for each in roles) and any(each.generates for each in roles)
+        is_covered = any(each.reads_prompts for each in roles) and any(
+            each.generates for each in roles
+        )
         if is_covered and worker.engine.max_seq_len >= shortest and not self._cluster.coming_roles:
             stages = self._stages.on(worker.name)
             with suppress(InvalidRequestError):

@@ -59,17 +59,23 @@ def simulate(seed: int, write: Callable[[str], None] | None = None) -> Outcome:
 class _Run:
     def __init__(self, seed: int, seen: Counter[str], write: Callable[[str], None] | None) -> None:
         self._rng = rng = Random(seed)
-        self._seen, self._write = seen, write
+        self._seen = seen
+        self._write = write
         [self._weather] = rng.choices(list(Weather), weights=[15, 10, 75])
         is_storm = self._weather is Weather.STORM
-        self._config = config = random_config(rng, has_deadlines=is_storm, fewest_tries=1 if is_storm else 2)
-        self._clock, hooks = Clock(_MAX_EVENTS), Hooks()
+        self._config = config = random_config(
+            rng, has_deadlines=is_storm, fewest_tries=1 if is_storm else 2
+        )
+        self._clock = Clock(_MAX_EVENTS)
+        hooks = Hooks()
         if write:
             write(f"{self._weather}\n{config}")
             trace(hooks, self._log)
         BlockCheck(hooks)
         hooks.copied.add(
-            lambda worker, copy: seen.update("offloads" if move.to_host else "onboardings" for move in copy)
+            lambda worker, copy: seen.update(
+                "offloads" if move.to_host else "onboardings" for move in copy
+            )
         )
         self._tries = TryCheck(config, self._clock, hooks, seen)
         self._answers = AnswerCheck(config, self._clock, hooks, self._tries, seen)
@@ -86,9 +92,15 @@ class _Run:
         self._admission = AdmissionCheck(self._cluster, seen)
         self._drains = DrainCheck(self._cluster, self._tries, seen)
         self._faults: Faults = Faults(rng, self._cluster, Stages(hooks), seen, self._log)
-        habits = Habits(two_phases=rng.choice([0, 0.25, 0.25, 0.9]), named_worker=rng.choice([0, 0.3, 1]))
+        habits = Habits(
+            two_phases=rng.choice([0, 0.25, 0.25, 0.9]), named_worker=rng.choice([0, 0.3, 1])
+        )
         if is_storm:
-            habits = replace(habits, allotted_time=rng.choice([0, 0, 0.3]), never_collected=rng.choice([0, 0, 0.4]))
+            habits = replace(
+                habits,
+                allotted_time=rng.choice([0, 0, 0.3]),
+                never_collected=rng.choice([0, 0, 0.4]),
+            )
         self._clients = Clients(rng, self._cluster, habits)
 
     def play(self) -> None:
@@ -114,7 +126,8 @@ class _Run:
             self._write(f"{self._clock.now:9.4f} {line}")
 
     def _storm(self) -> None:
-        rng, duration_s = self._rng, self._rng.choice([0.5, 2, 6])
+        rng = self._rng
+        duration_s = self._rng.choice([0.5, 2, 6])
         self._clients.send_in_bursts(rng.randint(4, 20), duration_s)
         # Not beside the one lethal request, whose kills are counted with no allowance for tries that were moved.
         if self._weather is not Weather.LETHAL_REQUEST and rng.random() < 0.3:
@@ -132,7 +145,8 @@ class _Run:
 
     def _send_lethal_request(self, within_s: float) -> int:
         new = self._clients.random_request()
-        tokenized, (tokens, _) = new.tokenized, reference(new.tokenized, new.request.stop)
+        tokenized = new.tokenized
+        tokens, _ = reference(new.tokenized, new.request.stop)
         self._hardware.lethal_draws.add(
             (tokenized.sampling.seed, len(tokenized.prompt) + self._rng.randrange(len(tokens)))
         )
@@ -144,18 +158,27 @@ class _Run:
         self._clock.run_until_quiet()
         waited_s = 0.0
         while down := self._links.down(self._cluster.dispatcher):
-            require(waited_s <= LONGEST_DELAY_S * len(down) + 1, "these links never came up again: {}", down)
+            require(
+                waited_s <= LONGEST_DELAY_S * len(down) + 1,
+                "these links never came up again: {}",
+                down,
+            )
             self._clock.run_for(CHECK_INTERVAL_S)
             waited_s = (
-                0.0 if len(self._links.down(self._cluster.dispatcher)) < len(down) else waited_s + CHECK_INTERVAL_S
+                0.0
+                if len(self._links.down(self._cluster.dispatcher)) < len(down)
+                else waited_s + CHECK_INTERVAL_S
             )
             self._clock.run_until_quiet()
 
     def _require_all_finished(self) -> None:
-        require(not self._answers.unfinished, "deadlock: {} never finished", self._answers.unfinished)
+        require(
+            not self._answers.unfinished, "deadlock: {} never finished", self._answers.unfinished
+        )
         held = self._admission.parked.values()
         for name, worker in self._cluster.workers.items():
-            in_use, cache = worker.core.stats().kv_blocks.in_use, worker.engine.scheduler.cache
+            in_use = worker.core.stats().kv_blocks.in_use
+            cache = worker.engine.scheduler.cache
             allowed = NUM_GROUPS * sum(cache.blocks_for(length) for length in held)
             require(in_use <= allowed, "{} has leaked {} blocks", name, in_use - allowed)
 
@@ -165,7 +188,11 @@ class _Run:
             self._clock.skip(self._config.lease_seconds)
             for name, worker in self._cluster.workers.items():
                 worker.change(worker.core.check_deadlines)
-                require(not worker.core.stats().kv_blocks.in_use, "{} keeps blocks beyond their lease", name)
+                require(
+                    not worker.core.stats().kv_blocks.in_use,
+                    "{} keeps blocks beyond their lease",
+                    name,
+                )
             self._clock.skip(BETWEEN_PHASES_LIMIT_S + 1)
             self._cluster.keep_time()
             self._clock.run_until_quiet()
@@ -174,4 +201,6 @@ class _Run:
         for global_id in self._links.sent_early:
             call = self._answers.calls[global_id]
             is_first = len(call.token_ids) == 1 and call.ending in ("end_id", "stop_words")
-            self._seen[f"ending after an early send: {'first token' if is_first else call.ending}"] += 1
+            self._seen[
+                f"ending after an early send: {'first token' if is_first else call.ending}"
+            ] += 1

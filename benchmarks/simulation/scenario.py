@@ -32,7 +32,17 @@ _NEVER_S = 86400.0
 _LAYER_GROUPS = ((0,), (1, 2))
 _BLOCK_BYTES = 3  # as the host tier counts them
 # How many context, generation and mixed workers.
-_LAYOUTS = [(1, 1, 0), (1, 1, 0), (2, 2, 0), (2, 2, 0), (2, 1, 0), (1, 2, 0), (1, 1, 1), (1, 0, 1), (0, 1, 1)]
+_LAYOUTS = [
+    (1, 1, 0),
+    (1, 1, 0),
+    (2, 2, 0),
+    (2, 2, 0),
+    (2, 1, 0),
+    (1, 2, 0),
+    (1, 1, 1),
+    (1, 0, 1),
+    (0, 1, 1),
+]
 _LAYOUTS += [(0, 0, 1), (0, 0, 2), (0, 0, 3), (1, 1, 2), (3, 3, 0)]
 
 
@@ -42,13 +52,22 @@ def random_config(rng: Random, has_deadlines: bool, fewest_tries: int) -> Cluste
     may_differ = rng.random() < 0.3
 
     def section(role: Role) -> SectionConfig:
-        sizes = [rng.choice([2, 3, 4, 8]) if may_differ else shared_block_size for _ in range(counts[role])]
-        router = RouterConfig(type=rng.choice(["round_robin", "load_balancing", "kv_cache_aware", "kv_cache_aware"]))
+        sizes = [
+            rng.choice([2, 3, 4, 8]) if may_differ else shared_block_size
+            for _ in range(counts[role])
+        ]
+        router = RouterConfig(
+            type=rng.choice(["round_robin", "load_balancing", "kv_cache_aware", "kv_cache_aware"])
+        )
         instances = [_random_worker(rng, role, size) for size in sizes]
         return SectionConfig(num_instances=len(instances), instances=instances, router=router)
 
     def deadline_s(chance: float, shortest_s: float, longest_s: float) -> float:
-        return rng.uniform(shortest_s, longest_s) if has_deadlines and rng.random() < chance else _NEVER_S
+        return (
+            rng.uniform(shortest_s, longest_s)
+            if has_deadlines and rng.random() < chance
+            else _NEVER_S
+        )
 
     return ClusterConfig(
         context_servers=section(Role.CONTEXT),
@@ -63,7 +82,9 @@ def random_config(rng: Random, has_deadlines: bool, fewest_tries: int) -> Cluste
         drain_grace_seconds=rng.choice([0, 0.3, 2]),
         worker_timeout_seconds=2,
         max_links=2,
-        conditional_disagg_config=ConditionalDisaggConfig(max_local_prefill_length=rng.choice([0, 0, 0, 3, 10])),
+        conditional_disagg_config=ConditionalDisaggConfig(
+            max_local_prefill_length=rng.choice([0, 0, 0, 3, 10])
+        ),
     )
 
 
@@ -76,7 +97,9 @@ def _random_worker(rng: Random, role: Role, tokens_per_block: int) -> WorkerConf
         pipeline_parallel_size=rng.choice([1, 1, 1, 2, 4]),
         max_batch_size=rng.randint(1, 6),
         max_num_tokens=rng.choice([1, 3, 5, 8, 9, 17, 17, 64]),
-        max_seq_len=rng.randint(12, 24) if is_short else min(pool_tokens - pool_tokens % tokens_per_block, 48),
+        max_seq_len=rng.randint(12, 24)
+        if is_short
+        else min(pool_tokens - pool_tokens % tokens_per_block, 48),
         kv_cache_config=KvCacheConfig(
             tokens_per_block=tokens_per_block,
             max_tokens=pool_tokens,
@@ -102,7 +125,9 @@ class ToyHardware:
 
     def __init__(self, rng: Random, config: ClusterConfig, clock: Callable[[], float]) -> None:
         self.lethal_draws: set[tuple[int, int]] = set()
-        self._rng, self._random, self._clock = rng, rng.random, clock
+        self._rng = rng
+        self._random = rng.random
+        self._clock = clock
         self._workers = {name: worker for name, _, worker in config.workers()}
         self._step_s = {name: rng.choice([0.003, 0.02, 0.06]) for name in self._workers}
         self._message_s = rng.choice([0.001, 0.01, 0.05])
@@ -113,31 +138,48 @@ class ToyHardware:
         self._steps_ahead = rng.randint(0, 1)
         self._overlap_scheduling = self._steps_ahead > 0 and rng.random() < 0.8
         sinks = rng.choice([0, 0, 1, 5])
-        wide, narrow = SlidingWindow(rng.randint(9, 16), sinks), SlidingWindow(rng.randint(2, 8), sinks)
+        wide = SlidingWindow(rng.randint(9, 16), sinks)
+        narrow = SlidingWindow(rng.randint(2, 8), sinks)
         self._windows = rng.choice([(None, None), (None, None), (None, narrow), (wide, narrow)])
 
     def new_engine(self, worker_name: str) -> SimulatedEngine:
         worker = self._workers[worker_name]
-        kv, policy = worker.kv_cache_config, worker.scheduler_config
+        kv = worker.kv_cache_config
+        policy = worker.scheduler_config
         assert kv.max_tokens
         assert worker.max_num_tokens
         assert worker.max_seq_len
         num_blocks = kv.max_tokens // kv.tokens_per_block
         host_blocks = kv.host_cache_size // _BLOCK_BYTES
-        limits, num_stages = (worker.max_batch_size, worker.max_num_tokens), worker.pipeline_parallel_size
+        limits = (worker.max_batch_size, worker.max_num_tokens)
+        num_stages = worker.pipeline_parallel_size
         window_policies = window_policies_of(self._windows, kv.tokens_per_block, *limits)
         window_policies[1].max_in_use = (
             window_policies[1].prompt_blocks + window_policies[1].decode_blocks
         )  # so that it runs out
         cache = KvCacheManager(
-            num_blocks, kv.tokens_per_block, kv.enable_block_reuse, window_policies, host_blocks, clock=self._clock
+            num_blocks,
+            kv.tokens_per_block,
+            kv.enable_block_reuse,
+            window_policies,
+            host_blocks,
+            clock=self._clock,
         )
         return SimulatedEngine(
             scheduler=Scheduler(
-                cache, *limits, self._overlap_scheduling and num_stages == 1, policy, num_stages=num_stages
+                cache,
+                *limits,
+                self._overlap_scheduling and num_stages == 1,
+                policy,
+                num_stages=num_stages,
             ),
             kv_format=KvFormat(
-                kv.tokens_per_block, (KvPart(0, 3, 0, 1),), _LAYER_GROUPS, 1, self._piece_bytes, windows=self._windows
+                kv.tokens_per_block,
+                (KvPart(0, 3, 0, 1),),
+                _LAYER_GROUPS,
+                1,
+                self._piece_bytes,
+                windows=self._windows,
             ),
             device=ToyDevice(
                 num_blocks,

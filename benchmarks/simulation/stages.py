@@ -37,19 +37,27 @@ class Stages:
 
     def on(self, *worker_names: str) -> list[Stage]:
         """Of the requests that involve all these workers."""
-        return [each.stage for each in self.places.values() if all(name in each.workers for name in worker_names)]
+        return [
+            each.stage
+            for each in self.places.values()
+            if all(name in each.workers for name in worker_names)
+        ]
 
     def _on_commands(self, name: str, commands: list[Command]) -> None:
         for command in commands:
             if isinstance(command, messages.Prefill | messages.Reserve | messages.Generate):
-                global_id = self._global_ids[command.tokenized.sampling.seed] = command.key.global_id
+                global_id = self._global_ids[command.tokenized.sampling.seed] = (
+                    command.key.global_id
+                )
                 if global_id not in self.places or self.places[global_id].key != command.key:
                     self.places[global_id] = Place(command.key)
                 self.places[global_id].workers.append(name)
 
     def _on_launch(self, worker: SimulatedWorker, plan: StepPlan) -> None:
         for chunk in plan.chunks:
-            place = self.places.get(self._global_ids[chunk.draw.sampling.seed]) if chunk.draw else None
+            place = (
+                self.places.get(self._global_ids[chunk.draw.sampling.seed]) if chunk.draw else None
+            )
             if place and place.stage is Stage.QUEUED:
                 place.stage = Stage.PREFILL
 
@@ -63,8 +71,11 @@ class Stages:
                 place.stage = Stage.PREFILL
             elif isinstance(event, messages.Offer):
                 place.stage = Stage.TRANSFER
-            elif isinstance(event, messages.KvReceived) or (isinstance(event, messages.Token) and event.position):
-                place.stage, place.workers = Stage.DECODE, [worker.name]
+            elif isinstance(event, messages.KvReceived) or (
+                isinstance(event, messages.Token) and event.position
+            ):
+                place.stage = Stage.DECODE
+                place.workers = [worker.name]
             elif isinstance(event, messages.Token) and place.stage is Stage.PREFILL:
                 place.stage = Stage.HELD
 

@@ -38,9 +38,11 @@ class ToyDevice:
         lethal: set[tuple[int, int]],
     ) -> None:
         """`lethal` has the seed and the position of each draw that ends the process."""
-        self.steps_ahead, self._windows = steps_ahead, windows
+        self.steps_ahead = steps_ahead
+        self._windows = windows
         self.blocks = [[[_WRONG] * tokens_per_block for _ in range(num_blocks)] for _ in windows]
-        self._tokens_per_block, self._lethal = tokens_per_block, lethal
+        self._tokens_per_block = tokens_per_block
+        self._lethal = lethal
         self._slots: dict[tuple[int, int], list[Kv]] = {}  # on the host, by group and number
         self._plans: deque[StepPlan] = deque()
         self._drawn: list[int | None] = []
@@ -55,7 +57,9 @@ class ToyDevice:
             if draw := chunk.draw:
                 if (draw.sampling.seed, draw.position) in self._lethal:
                     raise LethalDrawError(draw.sampling.seed)
-                drawn.append(None if NOT_FINITE in read else _draw(read, draw.sampling.seed, draw.position))
+                drawn.append(
+                    None if NOT_FINITE in read else _draw(read, draw.sampling.seed, draw.position)
+                )
         self._drawn = drawn
         return [*drawn]
 
@@ -74,20 +78,38 @@ class ToyDevice:
                 self.blocks[group][block] = self._slots[group, slot].copy()
 
     def _slots_of(self, transfer: Transfer) -> list[tuple[list[Kv], int]]:
-        blocks, size = self.blocks[transfer.piece.group], self._tokens_per_block
+        blocks = self.blocks[transfer.piece.group]
+        size = self._tokens_per_block
         return [(blocks[transfer.blocks[token // size]], token % size) for token in transfer.tokens]
 
     def _compute(self, chunk: Chunk) -> list[Kv]:
         """Gives each group's last KV. As in a real layer, all of the chunk's is stored before any is read."""
-        token_ids = chunk.token_ids if chunk.carried_from is None else [self._drawn[chunk.carried_from] or 0]
-        size, lasts = self._tokens_per_block, []
-        for group, (window, table) in enumerate(zip(self._windows, chunk.block_tables, strict=True)):
-            blocks, hidden = self.blocks[group], window.hidden_from(chunk.start) if window else ()
-            places = {at: (blocks[table[at // size]], at % size) for at in range(chunk.start + len(token_ids))}
-            read = {at: block[slot] for at, (block, slot) in places.items() if at < chunk.start and at not in hidden}
+        token_ids = (
+            chunk.token_ids
+            if chunk.carried_from is None
+            else [self._drawn[chunk.carried_from] or 0]
+        )
+        size = self._tokens_per_block
+        lasts = []
+        for group, (window, table) in enumerate(
+            zip(self._windows, chunk.block_tables, strict=True)
+        ):
+            blocks = self.blocks[group]
+            hidden = window.hidden_from(chunk.start) if window else ()
+            places = {
+                at: (blocks[table[at // size]], at % size)
+                for at in range(chunk.start + len(token_ids))
+            }
+            read = {
+                at: block[slot]
+                for at, (block, slot) in places.items()
+                if at < chunk.start and at not in hidden
+            }
             last = read[chunk.start - 1] if chunk.start else (group,)
             spoilt = NOT_FINITE if NOT_FINITE in read.values() else None
-            spoilt = spoilt or (_WRONG if any(kv != last[: at + 2] for at, kv in read.items()) else None)
+            spoilt = spoilt or (
+                _WRONG if any(kv != last[: at + 2] for at, kv in read.items()) else None
+            )
             for at, token_id in enumerate(token_ids, chunk.start):
                 block, slot = places[at]
                 last = block[slot] = read[at] = spoilt or (*last, token_id)

@@ -16,16 +16,28 @@ def trace(hooks: Hooks, log: Callable[[str], None]) -> None:
     def on_submitted(entry: NewRequest | Request, global_id: int) -> None:
         log(
             f"submit {global_id}: "
-            + (f"{entry.request.type} {entry.tokenized}" if isinstance(entry, NewRequest) else entry.type)
+            + (
+                f"{entry.request.type} {entry.tokenized}"
+                if isinstance(entry, NewRequest)
+                else entry.type
+            )
         )
 
     def on_response(response: Response) -> None:
         result = response.result
-        outcome = f"{result.output_token_ids[0]} {result.finish_reason or ''}" if result else response.error
-        log(f"{'final response' if response.is_final else 'response'} {response.global_id}: {outcome}")
+        outcome = (
+            f"{result.output_token_ids[0]} {result.finish_reason or ''}"
+            if result
+            else response.error
+        )
+        log(
+            f"{'final response' if response.is_final else 'response'} {response.global_id}: {outcome}"
+        )
 
     def on_launch(worker: SimulatedWorker, plan: StepPlan) -> None:
-        chunks = (f"{each.start}+{len(each.token_ids)} in {each.block_tables[0]}" for each in plan.chunks)
+        chunks = (
+            f"{each.start}+{len(each.token_ids)} in {each.block_tables[0]}" for each in plan.chunks
+        )
         log(f"{worker.name} launches {', '.join(chunks)}")
 
     def on_report(name: str, report: Report) -> None:
@@ -33,7 +45,9 @@ def trace(hooks: Hooks, log: Callable[[str], None]) -> None:
             log(f"from {name}: {_listed(report.events)}")
 
     def on_news(worker: SimulatedWorker, report: Report) -> None:
-        log(f"{worker.name} writes {_listed(report.events)}, with {report.stats.kv_blocks.in_use} blocks in use")
+        log(
+            f"{worker.name} writes {_listed(report.events)}, with {report.stats.kv_blocks.in_use} blocks in use"
+        )
 
     hooks.submitted.add(on_submitted)
     hooks.refused.add(lambda entry, error: log(f"refused: {error}"))
@@ -62,6 +76,14 @@ def _brief(item: Command | Event) -> str:
         return f"{type(item).__name__}({' '.join(map(str, item.link))})"
     if isinstance(item, messages.ListBlocks | messages.DropLora | messages.SendTensors):
         return type(item).__name__
-    shown = ("recipient", "source", "awaited_by", "start", "sequence_number", "accepted", "position")
+    shown = (
+        "recipient",
+        "source",
+        "awaited_by",
+        "start",
+        "sequence_number",
+        "accepted",
+        "position",
+    )
     details = "".join(f" {name}={getattr(item, name)}" for name in shown if hasattr(item, name))
     return f"{type(item).__name__}({item.key.global_id}.{item.key.attempt}{details})"

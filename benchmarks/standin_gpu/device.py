@@ -110,7 +110,9 @@ class CUDAGraph:
         self.nodes: list[Work] = []
         self.allocations: list[Tensor] = []
 
-    def capture_begin(self, pool: GraphPool | None = None, capture_error_mode: str = "global") -> None:
+    def capture_begin(
+        self, pool: GraphPool | None = None, capture_error_mode: str = "global"
+    ) -> None:
         if current_stream() is _default_stream:
             raise StandinError("a graph cannot be captured on the default stream")
         self._pool = pool or GraphPool()
@@ -120,7 +122,8 @@ class CUDAGraph:
         current_stream().capturing = None
 
     def replay(self) -> None:
-        set_device(0)  # a captured collective calls the stand-in libnccl again, which a real replay would not
+        # a captured collective calls the stand-in libnccl again, which a real replay would not
+        set_device(0)
         with as_host_memory():
             if self._pool.last_replayed:
                 for tensor in self._pool.last_replayed.allocations:
@@ -205,10 +208,14 @@ def note_launch(kernel: Hashable) -> None:
     """
     is_capturing = current_stream().capturing is not None
     if is_capturing and gc.isenabled():
-        raise StandinError("the garbage collector could free a graph or an event during this capture")
+        raise StandinError(
+            "the garbage collector could free a graph or an event during this capture"
+        )
     if kernel not in _loaded_kernels:
         if is_capturing or _loads_are_forbidden.is_set():
-            raise StandinError(f"{kernel} is first loaded {'during a capture' if is_capturing else 'after warm-up'}")
+            raise StandinError(
+                f"{kernel} is first loaded {'during a capture' if is_capturing else 'after warm-up'}"
+            )
         _loaded_kernels.add(kernel)
 
 

@@ -36,7 +36,9 @@ def standin_environment(has_data: bool, num_gpus: int = 1) -> dict[str, str]:
 
 def nccl_environment(violations: Path) -> dict[str, str]:
     """For the stand-in libnccl alone, which appends each broken rule to that file."""
-    library = _build(_FOLDER / "libnccl.c", NCCL_LIBRARY, "-pthread", f"-DSTANDIN_VERSION={NCCL_VERSION}")
+    library = _build(
+        _FOLDER / "libnccl.c", NCCL_LIBRARY, "-pthread", f"-DSTANDIN_VERSION={NCCL_VERSION}"
+    )
     # Preloading wins over any other libnccl that cupy would find.
     return {"LD_PRELOAD": str(library), NCCL_VIOLATIONS_VARIABLE: str(violations)}
 
@@ -47,8 +49,12 @@ def _build(source: Path, name: str, *flags: str) -> Path:
     library = Path.home() / ".cache/baton/standin" / digest / name
     if not library.exists():
         library.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=library.parent) as folder:  # another process may be building it too
+        # another process may be building it too
+        with tempfile.TemporaryDirectory(dir=library.parent) as folder:
             built = Path(folder) / name
-            subprocess.run(["cc", "-shared", "-fPIC", f"-Wl,-soname,{name}", *flags, "-o", built, source], check=True)
+            subprocess.run(
+                ["cc", "-shared", "-fPIC", f"-Wl,-soname,{name}", *flags, "-o", built, source],
+                check=True,
+            )
             built.rename(library)
     return library

@@ -12,7 +12,12 @@ import torch
 
 from benchmarks.standin_gpu import device, kernels
 from benchmarks.standin_gpu.environment import NUM_GPUS_VARIABLE
-from benchmarks.standin_gpu.memory import HAS_DATA, TOTAL_BYTES, DeviceAllocation, registered_addresses
+from benchmarks.standin_gpu.memory import (
+    HAS_DATA,
+    TOTAL_BYTES,
+    DeviceAllocation,
+    registered_addresses,
+)
 from benchmarks.standin_gpu.tensors import DeviceArguments, DeviceOperators
 
 _NAME = "Stand-in GPU"
@@ -35,7 +40,12 @@ def _replace_torch_cuda() -> None:
     def properties(index: object = None) -> SimpleNamespace:
         uuid = f"standin-{os.environ.get('CUDA_VISIBLE_DEVICES', '0')}"
         return SimpleNamespace(
-            name=_NAME, uuid=uuid, major=9, minor=0, multi_processor_count=132, total_memory=TOTAL_BYTES
+            name=_NAME,
+            uuid=uuid,
+            major=9,
+            minor=0,
+            multi_processor_count=132,
+            total_memory=TOTAL_BYTES,
         )
 
     def empty_cache() -> None:
@@ -46,7 +56,9 @@ def _replace_torch_cuda() -> None:
         registered_addresses.add(address)
         return 0
 
-    runtime = SimpleNamespace(cudaHostRegister=register, cudaHostUnregister=registered_addresses.discard)
+    runtime = SimpleNamespace(
+        cudaHostRegister=register, cudaHostUnregister=registered_addresses.discard
+    )
     vars(torch.cuda).update(
         is_available=lambda: True,
         device_count=lambda: int(os.environ[NUM_GPUS_VARIABLE]),
@@ -56,7 +68,10 @@ def _replace_torch_cuda() -> None:
         get_device_name=lambda index=None: _NAME,
         get_device_capability=lambda index=None: (9, 0),
         get_device_properties=properties,
-        mem_get_info=lambda index=None: (TOTAL_BYTES - DeviceAllocation.reserved_bytes, TOTAL_BYTES),
+        mem_get_info=lambda index=None: (
+            TOTAL_BYTES - DeviceAllocation.reserved_bytes,
+            TOTAL_BYTES,
+        ),
         memory_allocated=lambda index=None: DeviceAllocation.total_bytes,
         memory_reserved=lambda index=None: DeviceAllocation.reserved_bytes,
         empty_cache=empty_cache,
@@ -73,7 +88,10 @@ def _replace_torch_cuda() -> None:
         cudart=lambda: runtime,
         _sleep=lambda cycles: None,
     )
-    vars(torch._C).update(_cuda_getCurrentRawStream=lambda index: device.current_stream().cuda_stream)  # Triton's
+    # Triton's
+    vars(torch._C).update(
+        _cuda_getCurrentRawStream=lambda index: device.current_stream().cuda_stream
+    )
     vars(torch.version).update(cuda="13.0")
     vars(torch).update(Generator=_HostGenerator)
 
@@ -121,7 +139,9 @@ def _replace_cupy_runtime() -> None:
     def on_current_stream(call: Callable[..., None]) -> Callable[..., None]:
         return lambda *args: device.current_stream().run(partial(call, *args))
 
-    methods = {name: on_current_stream(getattr(nccl.NcclCommunicator, name)) for name in _COLLECTIVES}
+    methods = {
+        name: on_current_stream(getattr(nccl.NcclCommunicator, name)) for name in _COLLECTIVES
+    }
     nccl.NcclCommunicator = type("NcclCommunicator", (nccl.NcclCommunicator,), methods)
     nccl.groupStart = on_current_stream(nccl.groupStart)
     nccl.groupEnd = on_current_stream(nccl.groupEnd)

@@ -13,7 +13,10 @@ from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 # The interpreter holds these as integers.
-_NARROW_FLOATS = {"bf16": (torch.bfloat16, torch.uint16), "fp8e4nv": (torch.float8_e4m3fn, torch.uint8)}
+_NARROW_FLOATS = {
+    "bf16": (torch.bfloat16, torch.uint16),
+    "fp8e4nv": (torch.float8_e4m3fn, torch.uint8),
+}
 
 
 def patch_interpreter() -> None:
@@ -27,7 +30,9 @@ def patch_interpreter() -> None:
     InterpreterBuilder.create_fp_to_fp = _casting_by_torch(InterpreterBuilder.create_fp_to_fp)
 
 
-def _patch_language_once(patch: Callable[[Any], object], patched_modules: set[str], function: Any) -> object:
+def _patch_language_once(
+    patch: Callable[[Any], object], patched_modules: set[str], function: Any
+) -> object:
     """The interpreter would patch `triton.language` at every call, and undo that after every launch."""
     if function.__module__ not in patched_modules:
         patched_modules.add(function.__module__)
@@ -35,7 +40,9 @@ def _patch_language_once(patch: Callable[[Any], object], patched_modules: set[st
     return SimpleNamespace(restore=lambda: None)
 
 
-def _cached_numpy_dtype(numpy_dtype_of: Callable[[Any], Any], known: dict[str, Any], dtype: Any) -> Any:
+def _cached_numpy_dtype(
+    numpy_dtype_of: Callable[[Any], Any], known: dict[str, Any], dtype: Any
+) -> Any:
     """The interpreter would build its table of dtypes for every operation."""
     name = dtype.scalar.name
     if name not in known:
@@ -55,7 +62,9 @@ def _casting_by_torch(own_cast: Callable[..., Any]) -> Callable[..., Any]:
     def cast(builder: Any, source: Any, target: Any, *rounding: Any) -> Any:
         if source.dtype.scalar == tl.float32 and target.scalar.name in _NARROW_FLOATS:
             floats, bits = _NARROW_FLOATS[target.scalar.name]
-            return TensorHandle(torch.tensor(source.data).to(floats).view(bits).numpy(), target.scalar)
+            return TensorHandle(
+                torch.tensor(source.data).to(floats).view(bits).numpy(), target.scalar
+            )
         if target.scalar == tl.float32 and source.dtype.scalar.name in _NARROW_FLOATS:
             floats, _ = _NARROW_FLOATS[source.dtype.scalar.name]
             return TensorHandle(torch.tensor(source.data).view(floats).float().numpy(), tl.float32)

@@ -36,7 +36,8 @@ def use_interpreter() -> None:
 
 
 def use_stub_driver() -> None:
-    ctypes.CDLL(str(Path(os.environ["TRITON_LIBCUDA_PATH"], "libcuda.so.1")))  # so that it is found by its name
+    # so that it is found by its name
+    ctypes.CDLL(str(Path(os.environ["TRITON_LIBCUDA_PATH"], "libcuda.so.1")))
     launch = triton.JITFunction.run
 
     def run(kernel: Any, *args: Any, warmup: bool, **options: Any) -> Any:
@@ -52,6 +53,7 @@ def use_stub_driver() -> None:
 
 def _require_device_memory(kernel: Any, arguments: list[Any]) -> None:
     for argument in arguments:
-        tensor = argument if isinstance(argument, Tensor) else getattr(argument, "base", None)  # of a descriptor
+        # of a descriptor
+        tensor = argument if isinstance(argument, Tensor) else getattr(argument, "base", None)
         if isinstance(tensor, Tensor) and memory_of(tensor) is not Memory.DEVICE:
             raise StandinError(f"{kernel.__name__} is given a tensor that is on the host")

@@ -66,7 +66,9 @@ def mark(tensor: Tensor, memory: Memory) -> Tensor:
 
 def allocate(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
     """Device memory that takes none of the host's until it is written to."""
-    num_bytes = dtype.itemsize * (1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True)))
+    num_bytes = dtype.itemsize * (
+        1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    )
     if num_bytes < _MAPPED_FROM_BYTES:
         return mark(torch.empty_strided(shape, strides, dtype=dtype), Memory.DEVICE)
     pages = mmap.mmap(-1, num_bytes, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)

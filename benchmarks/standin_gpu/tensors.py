@@ -26,9 +26,16 @@ _CUDA = torch.device("cuda", 0)
 _CPU = torch.device("cpu")
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _FROM_PYTHON_DATA = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
-_ALLOCATORS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
+_ALLOCATORS = {
+    aten.empty,
+    aten.empty_like,
+    aten.empty_strided,
+    aten.new_empty,
+    aten.new_empty_strided,
+}
 _INDEXERS = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
-_CUBLAS = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten._scaled_mm}  # it has a kernel for each shape
+# it has a kernel for each shape
+_CUBLAS = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten._scaled_mm}
 _NEEDS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
@@ -42,7 +49,9 @@ _request = _Request()
 
 
 class DeviceArguments(TorchFunctionMode):
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         kwargs = dict(kwargs or {})
         if override := _OVERRIDES.get(function):
             return override(*args, **kwargs)
@@ -70,7 +79,9 @@ class DeviceOperators(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # which would import it
 
-    def __torch_dispatch__(self, operator: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, operator: OpOverload, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         kwargs = kwargs or {}
         with torch._C.DisableTorchFunction():
             if _is_composite(operator):  # only inference mode leaves them whole
@@ -92,7 +103,9 @@ def _launch(operator: OpOverload, args: Any, kwargs: dict[str, Any], inputs: lis
     stream = device.current_stream()
     if operator.overloadpacket in _ALLOCATORS:
         return _new_outputs(operator, args, kwargs)
-    shapes = tuple(tensor.shape for tensor in inputs) if operator.overloadpacket in _CUBLAS else None
+    shapes = (
+        tuple(tensor.shape for tensor in inputs) if operator.overloadpacket in _CUBLAS else None
+    )
     device.note_launch((str(operator), *dict.fromkeys(tensor.dtype for tensor in inputs), shapes))
     needs_values = _needs_values(operator, args)
     if needs_values:
@@ -104,7 +117,9 @@ def _launch(operator: OpOverload, args: Any, kwargs: dict[str, Any], inputs: lis
     if operator._schema.is_mutable:
         if HAS_DATA:
             stream.run(partial(operator, *args, **kwargs))
-        written = [kwargs[each.name] for each in operator._schema.arguments if each.is_out] or [args[0]]
+        written = [kwargs[each.name] for each in operator._schema.arguments if each.is_out] or [
+            args[0]
+        ]
         return written[0] if len(written) == 1 else tuple(written)
     outputs = _new_outputs(operator, args, kwargs)
     if HAS_DATA:
@@ -121,7 +136,9 @@ def _new_outputs(operator: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any
             meta_kwargs["device"] = torch.device("meta")
         _meta_outputs[key] = operator(*meta_args, **meta_kwargs)
     like = _meta_outputs[key]
-    return _new_output(like) if isinstance(like, Tensor) else tree_map_only(Tensor, _new_output, like)
+    return (
+        _new_output(like) if isinstance(like, Tensor) else tree_map_only(Tensor, _new_output, like)
+    )
 
 
 _meta_outputs: dict[Hashable, Any] = {}
@@ -143,7 +160,11 @@ def _on_meta(tensor: Tensor) -> Tensor:
 def _without_data(value: Any) -> tuple[Any, ...]:
     if isinstance(value, Tensor):
         return value.shape, value.stride(), value.dtype
-    return tuple(map(_without_data, value)) if isinstance(value, list | tuple) else (type(value), value)
+    return (
+        tuple(map(_without_data, value))
+        if isinstance(value, list | tuple)
+        else (type(value), value)
+    )
 
 
 def _copy_across(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
@@ -175,7 +196,9 @@ def _check_inputs(operator: OpOverload, args: Any, inputs: list[Tensor]) -> None
         if operator.overloadpacket in _INDEXERS and tensor is not args[0]:
             device.note_wait(f"{operator} with an index or value on the host")
         elif tensor.dim():
-            raise RuntimeError(f"Expected all tensors to be on the same device, but {operator} has cuda:0 and cpu")
+            raise RuntimeError(
+                f"Expected all tensors to be on the same device, but {operator} has cuda:0 and cpu"
+            )
 
 
 def _needs_values(operator: OpOverload, args: Any) -> bool:
@@ -211,7 +234,9 @@ def _to(tensor: Tensor, *args: Any, copy: bool = False, **kwargs: Any) -> Tensor
     dtype = dtype or tensor.dtype
     if target is None or target.type in ("meta", _device_of(tensor).type):
         same = target if target is not None and target.type == "meta" else None
-        return tensor.to(same, dtype, copy=copy, memory_format=memory_format or torch.preserve_format)
+        return tensor.to(
+            same, dtype, copy=copy, memory_format=memory_format or torch.preserve_format
+        )
     with torch._C._DisableTorchDispatch():
         like = torch.empty_like(tensor, dtype=dtype, device="meta")
         result = _new_output(like) if target.type == "cuda" else torch.empty_like(like, device=_CPU)
@@ -238,7 +263,9 @@ def _on_host_only(method: Callable[..., Any], tensor: Tensor, *args: Any, **kwar
 _OVERRIDES: dict[Any, Callable[..., Any]] = {
     Tensor.to: _to,
     Tensor.cpu: lambda tensor: _to(tensor, _CPU),
-    Tensor.cuda: lambda tensor, device=None, non_blocking=False: _to(tensor, _CUDA, non_blocking=non_blocking),
+    Tensor.cuda: lambda tensor, device=None, non_blocking=False: _to(
+        tensor, _CUDA, non_blocking=non_blocking
+    ),
     Tensor.tolist: lambda tensor: _to(tensor, _CPU).tolist(),
     Tensor.__repr__: lambda tensor, **options: _to(tensor, _CPU).__repr__(**options),
     Tensor.numpy: partial(_on_host_only, Tensor.numpy),

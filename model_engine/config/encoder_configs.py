@@ -7,9 +7,15 @@ from model_engine.config.encoder_spec import BertSpec, EncoderSpec, T5Spec, Whis
 from model_engine.config.model_spec import ModelSpec
 from model_engine.kernels.activation import Activation, Gate
 
-_T5_POSITIONS = 4096  # of input and answer together. Its positions are relative, so its config states no limit.
+# of input and answer together. Its positions are relative, so its config states no limit.
+_T5_POSITIONS = 4096
 _ACTIVATIONS = {"gelu": Activation.GELU, "relu": Activation.RELU}
-_GATES = {"gelu_new": Gate.GELU, "gelu_pytorch_tanh": Gate.GELU, "silu": Gate.SILU, "swish": Gate.SILU}
+_GATES = {
+    "gelu_new": Gate.GELU,
+    "gelu_pytorch_tanh": Gate.GELU,
+    "silu": Gate.SILU,
+    "swish": Gate.SILU,
+}
 _XMOD_LAYOUT = {
     "pre_norm": False,
     "adapter_layer_norm": False,
@@ -20,9 +26,15 @@ _XMOD_LAYOUT = {
 
 def bert_spec(config: Any) -> ModelSpec:
     is_xmod = config.model_type == "xmod"
-    _require(config, {"position_embedding_type": "absolute", "is_decoder": False} | (_XMOD_LAYOUT if is_xmod else {}))
+    _require(
+        config,
+        {"position_embedding_type": "absolute", "is_decoder": False}
+        | (_XMOD_LAYOUT if is_xmod else {}),
+    )
     padding_id = None if config.model_type == "bert" else config.pad_token_id
-    classifies = any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
+    classifies = any(
+        name.endswith("ForSequenceClassification") for name in config.architectures or ()
+    )
     encoder = BertSpec(
         num_layers=config.num_hidden_layers,
         intermediate_size=config.intermediate_size,
@@ -78,7 +90,10 @@ def _t5_mlp(config: Any) -> dict[str, Any]:
 
 
 def whisper_spec(config: Any) -> ModelSpec:
-    _require(config, {"decoder_attention_heads": config.encoder_attention_heads, "tie_word_embeddings": True})
+    _require(
+        config,
+        {"decoder_attention_heads": config.encoder_attention_heads, "tie_word_embeddings": True},
+    )
     encoder = WhisperSpec(
         num_layers=config.encoder_layers,
         intermediate_size=config.encoder_ffn_dim,
@@ -101,7 +116,9 @@ def _spec(config: Any, encoder: EncoderSpec, **shape: Any) -> ModelSpec:
     # transformers applies it to every attention, so false suits a model that has no decoder.
     is_causal = getattr(config, "is_causal", None)
     if is_causal or (is_causal is False and not isinstance(encoder, BertSpec)):
-        raise ConfigError(f"is_causal {is_causal} is not supported; encoders look both ways, and decoders only back")
+        raise ConfigError(
+            f"is_causal {is_causal} is not supported; encoders look both ways, and decoders only back"
+        )
     return ModelSpec(
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,

@@ -34,15 +34,23 @@ class EngineSettings:
     draft: DraftFiles | None = None
     max_loras: int = 0
     max_lora_rank: int = 0
-    preloads_tower: bool = True  # or else a vision tower or an encoder is loaded when it is first needed
+    # or else a vision tower or an encoder is loaded when it is first needed
+    preloads_tower: bool = True
     debug: DebugConfig | None = None
     device_share: float = 1.0  # of the layers' weights
 
     def without_drawing_rules(self) -> "EngineSettings":
         return replace(
-            self, vocabulary=None, post_processors={}, batched_post_processors={}, draft=None, preloads_tower=False
+            self,
+            vocabulary=None,
+            post_processors={},
+            batched_post_processors={},
+            draft=None,
+            preloads_tower=False,
         )
 
     def of_draft(self, spec: ModelSpec, checkpoint: Path | None) -> "EngineSettings":
         own = self.without_drawing_rules()
-        return replace(own, spec=spec, checkpoint=checkpoint, max_loras=0, debug=None, device_share=1.0)
+        return replace(
+            own, spec=spec, checkpoint=checkpoint, max_loras=0, debug=None, device_share=1.0
+        )

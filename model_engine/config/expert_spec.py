@@ -14,7 +14,8 @@ class ExpertSpec:
     per_token: int
     intermediate_size: int
     normalizes: bool = True  # the chosen experts' shares
-    layer_pattern: tuple[bool, ...] = (True,)  # repeated over the layers; the others have a plain MLP
+    # repeated over the layers; the others have a plain MLP
+    layer_pattern: tuple[bool, ...] = (True,)
     module: str = "mlp"
     projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
 
@@ -42,7 +43,9 @@ def experts_of(config: Any) -> ExpertSpec | None:
     if config.model_type != "qwen3_moe" or not config.num_experts:
         return None
     if config.decoder_sparse_step < 1:
-        raise ConfigError(f"decoder_sparse_step must be at least 1, not {config.decoder_sparse_step}")
+        raise ConfigError(
+            f"decoder_sparse_step must be at least 1, not {config.decoder_sparse_step}"
+        )
     return ExpertSpec(
         count=config.num_experts,
         per_token=config.num_experts_per_tok,

@@ -37,4 +37,8 @@ def count_feature_layers(spec: ModelSpec) -> int:
 def with_room_for(spec: ModelSpec, drafts: Iterable[ModelSpec | HeadSpec]) -> ModelSpec:
     """The features come first, and then EAGLE's own KV."""
     kinds = {type(each) for each in drafts} - {ModelSpec}
-    return replace(spec, num_extra_layers=count_feature_layers(spec) + (EagleSpec in kinds)) if kinds else spec
+    return (
+        replace(spec, num_extra_layers=count_feature_layers(spec) + (EagleSpec in kinds))
+        if kinds
+        else spec
+    )

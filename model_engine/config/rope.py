@@ -15,7 +15,9 @@ def rotary_table(parameters: Parameters, head_size: int, num_positions: int) -> 
     slowed_share, amplitude = ROTARY_TYPES[parameters["rope_type"]](frequencies, parameters)
     frequencies *= 1 - slowed_share + slowed_share / parameters.get("factor", 1)
     # Models were trained with the angles rounded to float32.
-    angles = np.outer(np.arange(num_positions, dtype=np.float32), frequencies.astype(np.float32)).astype(np.float64)
+    angles = np.outer(
+        np.arange(num_positions, dtype=np.float32), frequencies.astype(np.float32)
+    ).astype(np.float64)
     return (np.stack([np.cos(angles), np.sin(angles)], axis=1) * amplitude).astype(np.float32)
 
 
@@ -24,7 +26,9 @@ def rotary_table(parameters: Parameters, head_size: int, num_positions: int) -> 
 
 def _llama3(frequencies: np.ndarray, parameters: Parameters) -> tuple[Any, float]:
     turns = parameters["original_max_position_embeddings"] * frequencies / math.tau
-    return np.interp(turns, [parameters["low_freq_factor"], parameters["high_freq_factor"]], [1, 0]), 1.0
+    return np.interp(
+        turns, [parameters["low_freq_factor"], parameters["high_freq_factor"]], [1, 0]
+    ), 1.0
 
 
 def _yarn(frequencies: np.ndarray, parameters: Parameters) -> tuple[Any, float]:
@@ -32,20 +36,28 @@ def _yarn(frequencies: np.ndarray, parameters: Parameters) -> tuple[Any, float]:
 
     def pair_that_makes(turns: float) -> float:
         return pairs * math.log(
-            parameters["original_max_position_embeddings"] / turns / math.tau, parameters["rope_theta"]
+            parameters["original_max_position_embeddings"] / turns / math.tau,
+            parameters["rope_theta"],
         )
 
     def amplitude_at(weight: float) -> float:
         return 1 + 0.1 * weight * math.log(max(parameters["factor"], 1))
 
-    fast, slow = pair_that_makes(parameters.get("beta_fast") or 32), pair_that_makes(parameters.get("beta_slow") or 1)
+    fast = pair_that_makes(parameters.get("beta_fast") or 32)
+    slow = pair_that_makes(parameters.get("beta_slow") or 1)
     if parameters.get("truncate", True):
-        fast, slow = math.floor(fast), math.ceil(slow)
-    fast, slow = max(fast, 0), min(slow, 2 * pairs - 1)
+        fast = math.floor(fast)
+        slow = math.ceil(slow)
+    fast = max(fast, 0)
+    slow = min(slow, 2 * pairs - 1)
     slowed_share = np.clip((np.arange(pairs) - fast) / (slow - fast or 0.001), 0, 1)
 
     weights = parameters.get("mscale"), parameters.get("mscale_all_dim")
-    amplitude = amplitude_at(weights[0]) / amplitude_at(weights[1]) if weights[0] and weights[1] else amplitude_at(1)
+    amplitude = (
+        amplitude_at(weights[0]) / amplitude_at(weights[1])
+        if weights[0] and weights[1]
+        else amplitude_at(1)
+    )
     return slowed_share, parameters.get("attention_factor") or amplitude
 
 

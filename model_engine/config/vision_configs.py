@@ -20,7 +20,9 @@ def require_supported_text_model(raw_config: dict[str, Any]) -> None:
 
 def smolvlm_spec(config: Any) -> ModelSpec:
     if (family := config.text_config.model_type) not in _TEXT_MODELS:
-        raise ConfigError(f"the text model {family} is not supported; Baton runs {', '.join(_TEXT_MODELS)}")
+        raise ConfigError(
+            f"the text model {family} is not supported; Baton runs {', '.join(_TEXT_MODELS)}"
+        )
     return replace(spec_from_config(config), body="model.text_model", vision=_vision_spec(config))
 
 
@@ -28,9 +30,15 @@ def qwen_vl_spec(config: Any) -> ModelSpec:
     spec = spec_from_config(config)
     sections = tuple(spec.rotary.get("mrope_section", _DEFAULT_SECTIONS))
     if len(sections) != 3 or 2 * sum(sections) != spec.head_size:
-        raise ConfigError(f"mrope_section must be three numbers that add up to {spec.head_size // 2}, not {sections}")
+        raise ConfigError(
+            f"mrope_section must be three numbers that add up to {spec.head_size // 2}, not {sections}"
+        )
     return replace(
-        spec, body="model.language_model", qkv_bias=True, rotary_sections=sections, vision=_vision_spec(config)
+        spec,
+        body="model.language_model",
+        qkv_bias=True,
+        rotary_sections=sections,
+        vision=_vision_spec(config),
     )
 
 

@@ -9,7 +9,8 @@ class VisionSpec:
     model_type: str
     image_token_id: int
     config: dict[str, Any] = field(repr=False)  # transformers', of the whole model
-    processor: dict[str, Any] | None = field(repr=False)  # the image processor's settings, if the folder has them
+    # the image processor's settings, if the folder has them
+    processor: dict[str, Any] | None = field(repr=False)
 
     @property
     def is_tiled(self) -> bool:

@@ -12,7 +12,8 @@ from model_engine.distributed.sharding import Shard, parts_of
 # The bytes that a rank must be spared for a second collective to repay its latency. An estimate:
 # NVLink moves this much in about the time that a small collective takes.
 _MIN_SAVED_BYTES = 2 << 20
-_SLICE_MULTIPLE = 16  # of elements, so that slices are aligned and one compiled kernel sums any of them
+# of elements, so that slices are aligned and one compiled kernel sums any of them
+_SLICE_MULTIPLE = 16
 
 
 class ProcessGroup(Protocol):
@@ -116,7 +117,8 @@ class Communicator(NamedTuple):
 def _sum_in_order(parts: Tensor) -> Tensor:
     """Adds along the first axis in float32, first to last, and rounds once. It may overwrite `parts`."""
     if parts.is_cuda:
-        from model_engine.kernels.cuda.ordered_sum import ordered_sum  # a machine with no GPU may lack Triton
+        # a machine with no GPU may lack Triton
+        from model_engine.kernels.cuda.ordered_sum import ordered_sum
 
         return ordered_sum(parts)
     total = parts[0].float()

@@ -46,15 +46,20 @@ class Shard(NamedTuple):
 
     def local_spec(self, spec: ModelSpec) -> ModelSpec:
         """The shape of its own layers. It keeps all the cache groups, even those that it has no layer of."""
-        first, experts = self.layers(spec).start, spec.experts
+        first = self.layers(spec).start
+        experts = spec.experts
         if experts:
             pattern = tuple(map(experts.has_layer, self.layers(spec)))
             experts = replace(
-                experts, layer_pattern=pattern, intermediate_size=len(self.part(experts.intermediate_size))
+                experts,
+                layer_pattern=pattern,
+                intermediate_size=len(self.part(experts.intermediate_size)),
             )
         return replace(
             spec,
-            window_pattern=tuple(spec.window_of(first + at) for at in range(len(spec.window_pattern))),
+            window_pattern=tuple(
+                spec.window_of(first + at) for at in range(len(spec.window_pattern))
+            ),
             num_layers=len(self.layers(spec)),
             num_heads=len(self.part(spec.num_heads)),
             num_kv_heads=len(self.kv_heads(spec)),
@@ -66,7 +71,9 @@ class Shard(NamedTuple):
         num_tables = (self.stage == 0) + self.is_last_stage
         num_tables = min(num_tables, 1) if spec.tied_embeddings else num_tables
         vocab_size = num_tables * len(self.part(spec.vocab_size))
-        return replace(self.local_spec(spec), vocab_size=vocab_size, tied_embeddings=True).weight_bytes(number_bytes)
+        return replace(
+            self.local_spec(spec), vocab_size=vocab_size, tied_embeddings=True
+        ).weight_bytes(number_bytes)
 
 
 def parts_of(size: int, count: int) -> list[range]:
@@ -75,12 +82,19 @@ def parts_of(size: int, count: int) -> list[range]:
 
 def require_divisible(spec: ModelSpec, tensor_size: int, num_stages: int) -> None:
     if spec.encoder and tensor_size * num_stages > 1:
-        raise ConfigError("an encoder runs on one rank: leave out tensor_parallel_size and pipeline_parallel_size")
+        raise ConfigError(
+            "an encoder runs on one rank: leave out tensor_parallel_size and pipeline_parallel_size"
+        )
     if spec.num_extra_layers and tensor_size * num_stages > 1:
-        raise ConfigError("with Medusa or Eagle, every worker has one rank: the only parallel size that works is 1")
-    heads, kv_heads = spec.num_heads, spec.num_kv_heads
+        raise ConfigError(
+            "with Medusa or Eagle, every worker has one rank: the only parallel size that works is 1"
+        )
+    heads = spec.num_heads
+    kv_heads = spec.num_kv_heads
     sizes = [
-        size for size in range(1, heads + 1) if heads % size == 0 and max(size, kv_heads) % min(size, kv_heads) == 0
+        size
+        for size in range(1, heads + 1)
+        if heads % size == 0 and max(size, kv_heads) % min(size, kv_heads) == 0
     ]
     if tensor_size not in sizes:
         raise ConfigError(

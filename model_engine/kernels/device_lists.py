@@ -13,7 +13,8 @@ from model_engine.kernels.upload import upload
 # are, the rest only get room, and the caller writes them on the device.
 ListPrefix = tuple[tuple[int, ...], Sequence[int], int]
 
-_GROWTH = 1.25  # a copy has room for this many times its size, and is made anew when it outgrows that
+# a copy has room for this many times its size, and is made anew when it outgrows that
+_GROWTH = 1.25
 _LEAST_SPARE = 8
 
 
@@ -68,11 +69,14 @@ class DeviceLists:
             copy = self._copies.get(key)
             if copy is None or length > copy.room:
                 start = self._num_used + len(header)
-                copy = self._copies[key] = _Copy(items, start, int(_GROWTH * length) + _LEAST_SPARE, length)
+                copy = self._copies[key] = _Copy(
+                    items, start, int(_GROWTH * length) + _LEAST_SPARE, length
+                )
                 runs.append(_run_at(self._num_used, [*header, *items[:length]]))
                 self._num_used = start + copy.room
             elif length == copy.length + 1:
-                if length <= len(items):  # or else a kernel writes this item, as with a token that is still being drawn
+                # or else a kernel writes this item, as with a token that is still being drawn
+                if length <= len(items):
                     indices.append(copy.start + copy.length)
                     values.append(items[copy.length])
                 copy.length = length

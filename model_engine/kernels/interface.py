@@ -38,14 +38,21 @@ class Span(NamedTuple):
     length: int
     blocks: Sequence[int]  # the sequence's block table, covering at least `start + length` tokens
     lora_slot: int = NO_LORA
-    num_encoded: int = 0  # the sequence's first places, which hold the K and V of an encoder's output
+    # the sequence's first places, which hold the K and V of an encoder's output
+    num_encoded: int = 0
     tree_slots: tuple[int, ...] = ()  # any places that `blocks` covers
 
     def row_places(self) -> Sequence[int]:
         if not self.tree_slots:
             return range(self.start, self.start + self.length)
-        if not self.length <= len(self.tree_slots) <= min(MAX_TREE_SLOTS, self.start + self.length - self.num_encoded):
-            raise ValueError(f"a detour covers its span's rows, no encoded place, and {MAX_TREE_SLOTS} places at most")
+        if (
+            not self.length
+            <= len(self.tree_slots)
+            <= min(MAX_TREE_SLOTS, self.start + self.length - self.num_encoded)
+        ):
+            raise ValueError(
+                f"a detour covers its span's rows, no encoded place, and {MAX_TREE_SLOTS} places at most"
+            )
         return self.tree_slots[-self.length :]
 
 
@@ -69,7 +76,8 @@ class LoraRoom(NamedTuple):
     max_rank: int = 0
 
 
-LoraPair = tuple[Tensor, Tensor]  # A is [rank, inputs], and B, which has been scaled, is [outputs, rank]
+# A is [rank, inputs], and B, which has been scaled, is [outputs, rank]
+LoraPair = tuple[Tensor, Tensor]
 
 
 class LoraBank(Protocol):
@@ -123,7 +131,11 @@ class Kernels(Protocol[Matrix, Experts, Paging]):
         """Its slots add nothing until they are filled."""
 
     def linear(
-        self, x: Tensor, matrix: Matrix, residual: Tensor | None = None, loras: tuple[Any, Paging] | None = None
+        self,
+        x: Tensor,
+        matrix: Matrix,
+        residual: Tensor | None = None,
+        loras: tuple[Any, Paging] | None = None,
     ) -> Tensor:
         """`x @ weight.T + bias + residual`, as a new tensor.
 
@@ -131,11 +143,19 @@ class Kernels(Protocol[Matrix, Experts, Paging]):
         """
 
     def mix_experts(
-        self, x: Tensor, logits: Tensor, choice: ExpertChoice, inner: Experts, outer: Experts, residual: Tensor | None
+        self,
+        x: Tensor,
+        logits: Tensor,
+        choice: ExpertChoice,
+        inner: Experts,
+        outer: Experts,
+        residual: Tensor | None,
     ) -> Tensor:
         """`residual` plus, for each expert that a row chose, its share of `x` times its inner and outer weights."""
 
-    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float, residual: Tensor | None = None) -> Tensor:
+    def rms_norm(
+        self, x: Tensor, weight: Tensor, epsilon: float, residual: Tensor | None = None
+    ) -> Tensor:
         """`weight` is float32. `residual` is added last."""
 
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor:
@@ -145,7 +165,12 @@ class Kernels(Protocol[Matrix, Experts, Paging]):
         """Of one shape, as a new tensor."""
 
     def rotate_and_store(
-        self, qkv: Tensor, cos_sin: Tensor | None, cache: Tensor, attn_metadata: Paging, norms: HeadNorms | None = None
+        self,
+        qkv: Tensor,
+        cos_sin: Tensor | None,
+        cache: Tensor,
+        attn_metadata: Paging,
+        norms: HeadNorms | None = None,
     ) -> None:
         """Rotates the queries in place, and stores each row's rotated key and its value in its slot.
 
@@ -171,7 +196,12 @@ class Kernels(Protocol[Matrix, Experts, Paging]):
         """
 
     def attend_encoded(
-        self, qkv: Tensor, query_heads: int, cache: Tensor, attn_metadata: Paging, bias: Tensor | None = None
+        self,
+        qkv: Tensor,
+        query_heads: int,
+        cache: Tensor,
+        attn_metadata: Paging,
+        bias: Tensor | None = None,
     ) -> Tensor:
         """As `attend`, but a row sees all its span's encoded places and no other. With none, it gets zeros.
 
@@ -201,5 +231,7 @@ class Step(NamedTuple):
 
 @runtime_checkable
 class Replaying(Protocol):
-    def replayer(self, forward: Forward, tokens_per_block: int, width: int) -> Callable[[Step], Tensor]:
+    def replayer(
+        self, forward: Forward, tokens_per_block: int, width: int
+    ) -> Callable[[Step], Tensor]:
         """Gives the same logits and KV as calling `forward` for each step, which it does only to record it."""

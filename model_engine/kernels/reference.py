@@ -103,14 +103,22 @@ class ReferenceKernels:
         shares = logits.float().softmax(1).gather(1, chosen)
         if choice.normalizes:
             shares /= shares.sum(1, keepdim=True)
-        total = torch.zeros_like(x, dtype=torch.float32) if residual is None else residual.to(torch.float32, copy=True)
+        total = (
+            torch.zeros_like(x, dtype=torch.float32)
+            if residual is None
+            else residual.to(torch.float32, copy=True)
+        )
         for expert in chosen.unique().tolist():
             rows, ranks = (chosen == expert).nonzero(as_tuple=True)
             hidden = self.linear(x[rows], inner._replace(weight=inner.weight[expert]))
-            total[rows] += shares[rows, ranks, None] * self.linear(hidden, outer._replace(weight=outer.weight[expert]))
+            total[rows] += shares[rows, ranks, None] * self.linear(
+                hidden, outer._replace(weight=outer.weight[expert])
+            )
         return total.to(x.dtype)
 
-    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float, residual: Tensor | None = None) -> Tensor:
+    def rms_norm(
+        self, x: Tensor, weight: Tensor, epsilon: float, residual: Tensor | None = None
+    ) -> Tensor:
         normed = functional.rms_norm(x.float(), weight.shape, weight, epsilon)
         return (normed if residual is None else normed + residual).to(x.dtype)
 
@@ -121,7 +129,12 @@ class ReferenceKernels:
         return x + y
 
     def rotate_and_store(
-        self, qkv: Tensor, cos_sin: Tensor | None, cache: Tensor, attn_metadata: Any, norms: HeadNorms | None = None
+        self,
+        qkv: Tensor,
+        cos_sin: Tensor | None,
+        cache: Tensor,
+        attn_metadata: Any,
+        norms: HeadNorms | None = None,
     ) -> None:
         kv_heads, tokens_per_block = cache.shape[2:4]
         if norms:
@@ -130,12 +143,17 @@ class ReferenceKernels:
             queries.copy_(self.rms_norm(queries, norms.query_weight, norms.epsilon))
             keys.copy_(self.rms_norm(keys, norms.key_weight, norms.epsilon))
         if cos_sin is not None:
-            cos, sin = cos_sin[:, :1], cos_sin[:, 1:]
+            cos = cos_sin[:, :1]
+            sin = cos_sin[:, 1:]
             low, high = qkv[:, :-kv_heads].float().chunk(2, dim=-1)
             qkv[:, :-kv_heads] = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
-        found = [_slots(span, np.array(span.row_places()), tokens_per_block) for span in attn_metadata]
+        found = [
+            _slots(span, np.array(span.row_places()), tokens_per_block) for span in attn_metadata
+        ]
         blocks, slots = torch.cat(found, dim=1).to(self.device)
-        cache[blocks, :, :, slots] = narrowed(qkv[:, -2 * kv_heads :].unflatten(1, (2, kv_heads)), cache.dtype)
+        cache[blocks, :, :, slots] = narrowed(
+            qkv[:, -2 * kv_heads :].unflatten(1, (2, kv_heads)), cache.dtype
+        )
 
     def attend(
         self,
@@ -148,19 +166,34 @@ class ReferenceKernels:
         queries = qkv[:, : -2 * cache.shape[2]].split([span.length for span in attn_metadata])
         outputs = []
         for span, query in zip(attn_metadata, queries, strict=True):
-            visible = torch.ones(span.length, span.start + span.length, dtype=torch.bool).tril(span.start)
+            visible = torch.ones(span.length, span.start + span.length, dtype=torch.bool).tril(
+                span.start
+            )
             visible[:, : span.num_encoded] = False
             if window:
-                visible[:, window.sinks :] &= visible.triu(span.start + 1 - window.size)[:, window.sinks :]
+                visible[:, window.sinks :] &= visible.triu(span.start + 1 - window.size)[
+                    :, window.sinks :
+                ]
             outputs.append(_mix(query, cache, span, visible, bias))
         return torch.cat(outputs)
 
     def attend_encoded(
-        self, qkv: Tensor, query_heads: int, cache: Tensor, attn_metadata: Any, bias: Tensor | None = None
+        self,
+        qkv: Tensor,
+        query_heads: int,
+        cache: Tensor,
+        attn_metadata: Any,
+        bias: Tensor | None = None,
     ) -> Tensor:
         queries = qkv[:, :query_heads].split([span.length for span in attn_metadata])
         outputs = [
-            _mix(query, cache, span, torch.ones(span.length, span.num_encoded, dtype=torch.bool), bias)
+            _mix(
+                query,
+                cache,
+                span,
+                torch.ones(span.length, span.num_encoded, dtype=torch.bool),
+                bias,
+            )
             for span, query in zip(attn_metadata, queries, strict=True)
         ]
         return torch.cat(outputs)
@@ -169,15 +202,21 @@ class ReferenceKernels:
         return function(x)
 
     def slab_order(self, tokens_per_block: int, head_size: int) -> np.ndarray:
-        return np.tile(np.arange(tokens_per_block * head_size).reshape(tokens_per_block, head_size), (2, 1, 1))
+        return np.tile(
+            np.arange(tokens_per_block * head_size).reshape(tokens_per_block, head_size), (2, 1, 1)
+        )
 
 
 def _slots(span: Span, places: np.ndarray, tokens_per_block: int) -> Tensor:
     """[2, places]: the block of each, and its slot in that block."""
-    return torch.from_numpy(np.stack([np.array(span.blocks)[places // tokens_per_block], places % tokens_per_block]))
+    return torch.from_numpy(
+        np.stack([np.array(span.blocks)[places // tokens_per_block], places % tokens_per_block])
+    )
 
 
-def _mix(queries: Tensor, cache: Tensor, span: Span, visible: Tensor, bias: Tensor | None) -> Tensor:
+def _mix(
+    queries: Tensor, cache: Tensor, span: Span, visible: Tensor, bias: Tensor | None
+) -> Tensor:
     """`visible` is [rows, positions]. A position that no row sees is not read."""
     (seen,) = visible.any(0).nonzero(as_tuple=True)
     if not len(seen):
@@ -189,13 +228,11 @@ def _mix(queries: Tensor, cache: Tensor, span: Span, visible: Tensor, bias: Tens
     keys, values = cache[blocks, :, :, slots].permute(1, 2, 0, 3).float()
     mask = visible[:, seen].to(cache.device)
     if bias is not None:
-        window_policy, distances = (
-            bias.shape[1] // 2,
-            seen - torch.arange(span.start, span.start + span.length)[:, None],
-        )
-        mask = bias[:, (window_policy + distances.clamp(-window_policy, window_policy)).to(cache.device)].masked_fill(
-            ~mask, -torch.inf
-        )
+        window_policy = bias.shape[1] // 2
+        distances = seen - torch.arange(span.start, span.start + span.length)[:, None]
+        mask = bias[
+            :, (window_policy + distances.clamp(-window_policy, window_policy)).to(cache.device)
+        ].masked_fill(~mask, -torch.inf)
     mixed = functional.scaled_dot_product_attention(
         queries.float().transpose(0, 1), keys, values, attn_mask=mask, enable_gqa=True
     )

@@ -5,7 +5,9 @@ import torch
 from model_engine.kernels.interface import Kernels
 
 
-def kernels_for(device: torch.device, dtype: torch.dtype, deterministic: bool, threads: int) -> Kernels:
+def kernels_for(
+    device: torch.device, dtype: torch.dtype, deterministic: bool, threads: int
+) -> Kernels:
     # Imported here because each back end needs a compiler that the other machine may lack.
     if device.type == "cuda":
         from model_engine.kernels.cuda.backend import CudaKernels

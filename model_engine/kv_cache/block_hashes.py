@@ -7,7 +7,11 @@ from baton.messages import BlockHash, TokenizedRequest
 
 
 def extend_hashes(
-    hashes: list[BlockHash], tokenized: TokenizedRequest, token_ids: list[int], size: int, num_blocks: int
+    hashes: list[BlockHash],
+    tokenized: TokenizedRequest,
+    token_ids: list[int],
+    size: int,
+    num_blocks: int,
 ) -> None:
     """Brings a sequence's list up to `num_blocks`. Each names a full block and all that came before it."""
     for index in range(len(hashes), num_blocks):
@@ -26,7 +30,9 @@ def _root_hash(tokenized: TokenizedRequest) -> BlockHash:
     """Whatever KV depends on, besides the tokens, belongs in here."""
     root = hashlib.blake2b(tokenized.cache_salt.encode(), digest_size=16, person=b"root").digest()
     if tokenized.lora:
-        root = hashlib.blake2b(root + tokenized.lora.digest, digest_size=16, person=b"lora").digest()
+        root = hashlib.blake2b(
+            root + tokenized.lora.digest, digest_size=16, person=b"lora"
+        ).digest()
     if tokenized.position_ids is None:
         return root
     return hashlib.blake2b(

@@ -25,10 +25,12 @@ class BlockPool:
         self.index = index
         self.host = HostTier(index, num_host_blocks, offload_min_priority, self._copy)
         self._owners = [0] * num_blocks
-        self._empty = deque(reversed(range(num_blocks)))  # taken from the right, so few host pages are touched
+        # taken from the right, so few host pages are touched
+        self._empty = deque(reversed(range(num_blocks)))
         self._cached = EvictionOrder()
         self._distrusted: set[int] = set()  # all in use
-        self._queue_copy, self._tickets = queue_copy, [0] * num_blocks
+        self._queue_copy = queue_copy
+        self._tickets = [0] * num_blocks
         self._ticks = 0
 
     @property
@@ -71,14 +73,23 @@ class BlockPool:
             self._owners[block] += 1
 
     def publish(
-        self, table: Sequence[int], hashes: Sequence[BlockHash], blocks: Iterable[int], are_chained: bool = True
+        self,
+        table: Sequence[int],
+        hashes: Sequence[BlockHash],
+        blocks: Iterable[int],
+        are_chained: bool = True,
     ) -> None:
         """Makes hits of these entries of a table. If they `are_chained`, each is of no use without all before it."""
         if self._distrusted and not self._distrusted.isdisjoint(table):
             return
         for at in blocks:
-            if (known := self.index.by_hash.get(hashes[at])) is None:  # two requests can compute a block at once
-                self.index.add(CachedBlock(hashes[at], hashes[at - 1] if at and are_chained else None, table[at]))
+            # two requests can compute a block at once
+            if (known := self.index.by_hash.get(hashes[at])) is None:
+                self.index.add(
+                    CachedBlock(
+                        hashes[at], hashes[at - 1] if at and are_chained else None, table[at]
+                    )
+                )
             elif known.on_host:
                 self.host.supersede(known, table[at])
 

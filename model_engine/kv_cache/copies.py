@@ -30,7 +30,8 @@ class CopyQueue:
         """Gives the ticket."""
         if not self._is_open:
             self._untaken.append([])
-            self._num_made, self._is_open = self._num_made + 1, True
+            self._num_made = self._num_made + 1
+            self._is_open = True
         self._untaken[-1].append(Move(group, to_host, block, slot))
         return self._num_made
 
@@ -39,5 +40,7 @@ class CopyQueue:
         self._is_open = False
 
     def take(self) -> list[BlockCopy]:
-        copies, self._untaken, self._is_open = self._untaken, [], False
+        copies = self._untaken
+        self._untaken = []
+        self._is_open = False
         return copies

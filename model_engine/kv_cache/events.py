@@ -12,7 +12,8 @@ class KvEventLog:
     """Only a block's net change is reported, so that the many blocks of a prompt make few changes."""
 
     def __init__(self) -> None:
-        self.num_changes = 0  # taken since the last CREATED, by which a reader can tell that it has lost one
+        # taken since the last CREATED, by which a reader can tell that it has lost one
+        self.num_changes = 0
         self._touched: dict[BlockHash, CachedBlock | None] = {}  # None for those that are gone
         self._new: set[BlockHash] = set()  # those that a reader does not know
         self._starts_over = False
@@ -24,12 +25,15 @@ class KvEventLog:
 
     def start_over(self, entries: Iterable[CachedBlock]) -> None:
         self._touched = {entry.hash: entry for entry in entries}
-        self._new, self._starts_over, self.num_changes = set(self._touched), True, 0
+        self._new = set(self._touched)
+        self._starts_over = True
+        self.num_changes = 0
 
     def take(self) -> list[KvChange]:
         if not (self._touched or self._starts_over):
             return []
-        removed, present = [], defaultdict(list)
+        removed = []
+        present = defaultdict(list)
         for block_hash, entry in self._touched.items():
             if entry:
                 present[block_hash in self._new, entry.on_host, entry.priority].append(block_hash)
@@ -37,8 +41,12 @@ class KvEventLog:
                 removed.append(block_hash)
         changes = kv_changes_of(KvEventKind.REMOVED, removed)
         for (is_new, on_host, priority), hashes in present.items():
-            changes += kv_changes_of(KvEventKind.STORED if is_new else KvEventKind.UPDATED, hashes, on_host, priority)
+            changes += kv_changes_of(
+                KvEventKind.STORED if is_new else KvEventKind.UPDATED, hashes, on_host, priority
+            )
         self.num_changes += len(changes)
         created = [KvChange(KvEventKind.CREATED, [])] if self._starts_over else []
-        self._touched, self._new, self._starts_over = {}, set(), False
+        self._touched = {}
+        self._new = set()
+        self._starts_over = False
         return created + changes

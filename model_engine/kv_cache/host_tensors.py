@@ -12,7 +12,9 @@ from model_engine.kv_cache.tensors import KvTensors
 
 def count_host_blocks(num_bytes: int, block_bytes: int) -> int:
     if 0 < num_bytes < block_bytes:
-        raise ConfigError(f"host_cache_size counts bytes, and {num_bytes} is less than one block ({block_bytes})")
+        raise ConfigError(
+            f"host_cache_size counts bytes, and {num_bytes} is less than one block ({block_bytes})"
+        )
     return num_bytes // block_bytes
 
 
@@ -22,7 +24,9 @@ class HostTensors:
     def __init__(self, kv: KvTensors, num_slots: int) -> None:
         self._pools = [kv.words(group) for group in range(len(kv.layout.block_bytes))]
         # Zeros take the pages now, so that a host without them fails at start-up and not under load.
-        self._slots = [torch.zeros(num_slots, *pool[:, 0].shape, dtype=pool.dtype) for pool in self._pools]
+        self._slots = [
+            torch.zeros(num_slots, *pool[:, 0].shape, dtype=pool.dtype) for pool in self._pools
+        ]
         self._stream = torch.cuda.Stream(kv.device) if kv.device.type == "cuda" else None
         for group, slots in enumerate(self._slots if self._stream else ()):
             if slots.nbytes:
@@ -34,7 +38,8 @@ class HostTensors:
         """Returns once the data is in place. On a GPU it has a stream of its own."""
         with torch.cuda.stream(self._stream) if self._stream else nullcontext():
             for group, to_host, block, slot in copy:
-                in_pool, on_host = self._pools[group][:, block], self._slots[group][slot]
+                in_pool = self._pools[group][:, block]
+                on_host = self._slots[group][slot]
                 target, source = (on_host, in_pool) if to_host else (in_pool, on_host)
                 target.copy_(source, non_blocking=True)
         if self._stream:
@@ -44,5 +49,7 @@ class HostTensors:
         """In place, because torch's allocator of pinned memory rounds a size up to a power of two."""
         runtime = torch.cuda.cudart()
         if error := int(runtime.cudaHostRegister(slots.data_ptr(), slots.nbytes, 0)):
-            raise ConfigError(f"host_cache_size: {slots.nbytes >> 20} MiB cannot be pinned (CUDA error {error})")
+            raise ConfigError(
+                f"host_cache_size: {slots.nbytes >> 20} MiB cannot be pinned (CUDA error {error})"
+            )
         weakref.finalize(self, runtime.cudaHostUnregister, slots.data_ptr())

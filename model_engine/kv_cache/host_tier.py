@@ -11,11 +11,17 @@ class HostTier:
     """A slot is free as soon as its copy is queued, because any later copy into it runs after that one."""
 
     def __init__(
-        self, index: PrefixIndex, num_slots: int, min_priority: int, copy: Callable[[bool, int, int], None]
+        self,
+        index: PrefixIndex,
+        num_slots: int,
+        min_priority: int,
+        copy: Callable[[bool, int, int], None],
     ) -> None:
         """`copy` queues one: whether to the host, the block, and the slot."""
         self.num_slots = num_slots
-        self._index, self._min_priority, self._copy = index, min_priority, copy
+        self._index = index
+        self._min_priority = min_priority
+        self._copy = copy
         self._empty = list(reversed(range(num_slots)))
         self._cached = EvictionOrder()
 
@@ -24,7 +30,9 @@ class HostTier:
 
     def offload(self, entry: CachedBlock) -> None:
         """Takes a block that the pool has evicted, unless all that is here is worth more."""
-        if not self.num_slots or (entry.priority < self._min_priority and not self._cached.continues(entry)):
+        if not self.num_slots or (
+            entry.priority < self._min_priority and not self._cached.continues(entry)
+        ):
             self._index.remove(entry)
             return
         self._cached.add(entry)
@@ -40,7 +48,8 @@ class HostTier:
     def onboard(self, entries: Sequence[CachedBlock], take_block: Callable[[], int]) -> None:
         for entry in entries:  # first, or taking the blocks could evict them
             self._cached.remove(entry)
-        for entry in entries:  # one by one, so that each leaves its slot to the block that the next one evicts
+        # one by one, so that each leaves its slot to the block that the next one evicts
+        for entry in entries:
             self._copy(False, block := take_block(), entry.place)
             self._vacate(entry, block)
 

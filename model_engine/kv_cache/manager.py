@@ -16,16 +16,22 @@ from model_engine.kv_cache.sliding_window import NO_BLOCK, SlidingWindowPolicy, 
 from model_engine.request import Sequence
 
 
-def ranges_by_block(retention: Retention, prompt_length: int, size: int, num_blocks: int) -> dict[int, RetentionRange]:
+def ranges_by_block(
+    retention: Retention, prompt_length: int, size: int, num_blocks: int
+) -> dict[int, RetentionRange]:
     """For the blocks that any range reaches into. Where several do, the highest priority holds."""
     spans = [(each, min(each.end or prompt_length, prompt_length)) for each in retention.ranges]
     if (priority := retention.generated_priority) is not None:
-        generated = RetentionRange(start=prompt_length, priority=priority, duration_ms=retention.generated_duration_ms)
+        generated = RetentionRange(
+            start=prompt_length, priority=priority, duration_ms=retention.generated_duration_ms
+        )
         spans.append((generated, num_blocks * size))
     by_block: dict[int, RetentionRange] = {}
     for each, end in sorted(spans, key=lambda span: span[0].priority):
         if each.start < end:
-            by_block |= dict.fromkeys(range(each.start // size, min(-(-end // size), num_blocks)), each)
+            by_block |= dict.fromkeys(
+                range(each.start // size, min(-(-end // size), num_blocks)), each
+            )
     return by_block
 
 
@@ -41,12 +47,12 @@ class KvCacheManager:
         clock: Callable[[], float] = lambda: 0.0,
     ) -> None:
         """`window_policies` has the cache groups, the widest first. That one has `num_blocks`."""
-        self.num_blocks, self.window_policies = (
-            num_blocks,
-            window_policies or [SlidingWindowPolicy(None, tokens_per_block)],
-        )
+        self.num_blocks = num_blocks
+        self.window_policies = window_policies or [SlidingWindowPolicy(None, tokens_per_block)]
         self.has_windows = any(window_policy.window for window_policy in self.window_policies)
-        self.tokens_per_block, self.reuses_blocks, self.clock = tokens_per_block, reuse, clock
+        self.tokens_per_block = tokens_per_block
+        self.reuses_blocks = reuse
+        self.clock = clock
         self.journal = KvEventLog()  # of the first group, without which no prefix is a hit
         self.copies = CopyQueue()
         self.pools = [
@@ -102,19 +108,34 @@ class KvCacheManager:
 
     def hashes(self, sequence: Sequence, num_blocks: int) -> list[BlockHash]:
         """At least so many."""
-        extend_hashes(sequence.block_hashes, sequence.tokenized, sequence.token_ids, self.tokens_per_block, num_blocks)
+        extend_hashes(
+            sequence.block_hashes,
+            sequence.tokenized,
+            sequence.token_ids,
+            self.tokens_per_block,
+            num_blocks,
+        )
         return sequence.block_hashes
 
     def could_hold(self, claims: Iterable[tuple[TokenizedRequest, int]]) -> bool:
         """Whether empty pools would have room for tasks that take so many blocks without a window."""
         claims = list(claims)
         return all(
-            sum(min(blocks, window_policy.prompt_blocks * tokenized.width) for tokenized, blocks in claims)
+            sum(
+                min(blocks, window_policy.prompt_blocks * tokenized.width)
+                for tokenized, blocks in claims
+            )
             <= window_policy.pool_size(self.num_blocks)
             for window_policy in self.window_policies
         )
 
-    def allocate(self, sequence: Sequence, spare_blocks: int = 0, may_reuse: bool = True, num_growing: int = 0) -> bool:
+    def allocate(
+        self,
+        sequence: Sequence,
+        spare_blocks: int = 0,
+        may_reuse: bool = True,
+        num_growing: int = 0,
+    ) -> bool:
         """Gives a sequence that has no blocks its cached prefix and room for its other tokens, or nothing.
 
         It leaves `spare_blocks` free, or in a group with a window the most that `num_growing` sequences can hold.
@@ -126,15 +147,27 @@ class KvCacheManager:
             length = min(length, len(sequence.tokenized.prompt))
         # The last token is always computed, because its logits are needed.
         usable = (length - 1) // self.tokens_per_block if may_reuse and self.reuses_blocks else 0
-        hashes, ring_end = self.hashes(sequence, usable), self.blocks_for(length)
-        num_hits = longest_hit([pool.index for pool in self.pools], self.window_policies, hashes[:usable])
+        hashes = self.hashes(sequence, usable)
+        ring_end = self.blocks_for(length)
+        num_hits = longest_hit(
+            [pool.index for pool in self.pools], self.window_policies, hashes[:usable]
+        )
         groups = [
-            (pool, window_policy, {at: pool.index.by_hash[hashes[at]] for at in window_policy.visible_after(num_hits)})
+            (
+                pool,
+                window_policy,
+                {
+                    at: pool.index.by_hash[hashes[at]]
+                    for at in window_policy.visible_after(num_hits)
+                },
+            )
             for pool, window_policy in zip(self.pools, self.window_policies, strict=True)
         ]
         for pool, window_policy, hits in groups:
             spare = (
-                min(spare_blocks, num_growing * window_policy.decode_blocks) if window_policy.window else spare_blocks
+                min(spare_blocks, num_growing * window_policy.decode_blocks)
+                if window_policy.window
+                else spare_blocks
             )
             if (
                 pool.num_free_after(hits.values())
@@ -144,21 +177,30 @@ class KvCacheManager:
         self.copies.cut()
         for pool, window_policy, hits in groups:
             places = dict(zip(hits, pool.claim(list(hits.values())), strict=True))
-            sequence.block_tables.append(table := [places.get(at, NO_BLOCK) for at in range(num_hits)])
+            sequence.block_tables.append(
+                table := [places.get(at, NO_BLOCK) for at in range(num_hits)]
+            )
             window_policy.extend(table, ring_end, pool.take)
             sequence.num_new_blocks += window_policy.count_new(num_hits, ring_end)
-        sequence.awaited_copy = max(map(BlockPool.ticket_of, self.pools, map(blocks_of, sequence.block_tables)))
+        sequence.awaited_copy = max(
+            map(BlockPool.ticket_of, self.pools, map(blocks_of, sequence.block_tables))
+        )
         sequence.num_computed = sequence.num_scheduled = num_hits * self.tokens_per_block
         return self.grow(sequence)
 
     def slide(self, sequence: Sequence, num_tokens: int) -> None:
         """Frees what the windows hide from the last of so many computed tokens. A receiver may compute that again."""
-        for pool, window_policy, table in zip(self.pools, self.window_policies, sequence.block_tables, strict=True):
+        for pool, window_policy, table in zip(
+            self.pools, self.window_policies, sequence.block_tables, strict=True
+        ):
             pool.release(window_policy.slide(table, num_tokens - 1))
 
     def longest_chunk(self, sequence: Sequence) -> int:
         return (
-            min(window_policy.chunk_end(sequence.num_scheduled) for window_policy in self.window_policies)
+            min(
+                window_policy.chunk_end(sequence.num_scheduled)
+                for window_policy in self.window_policies
+            )
             - sequence.num_scheduled
         )
 
@@ -169,10 +211,13 @@ class KvCacheManager:
         """
         num_full, num_left = divmod(num_tokens, self.tokens_per_block)
         tables = [table[: self.blocks_for(num_tokens)] for table in parent.block_tables]
-        for pool, window_policy, table in zip(self.pools, self.window_policies, tables, strict=True):
+        for pool, window_policy, table in zip(
+            self.pools, self.window_policies, tables, strict=True
+        ):
             window_policy.slide(table, num_tokens - 1)
             pool.share(blocks_of(table) if window_policy.window else table)
-        child.block_tables, child.unwritten = [table[:num_full] for table in tables], parent.unwritten
+        child.block_tables = [table[:num_full] for table in tables]
+        child.unwritten = parent.unwritten
         child.borrowed = [table[num_full] for table in tables] if num_left else None
         child.block_hashes = parent.block_hashes[:num_full]
         child.awaited_copy = parent.awaited_copy
@@ -180,7 +225,9 @@ class KvCacheManager:
 
     def grow(self, sequence: Sequence, extra_tokens: int = 0) -> bool:
         """Extends the block tables to cover every known token and `extra_tokens` more, if there is room."""
-        missing = self.blocks_for(len(sequence.token_ids) + extra_tokens) - len(sequence.block_tables[0])
+        missing = self.blocks_for(len(sequence.token_ids) + extra_tokens) - len(
+            sequence.block_tables[0]
+        )
         if missing <= 0:
             return True
         if any(pool.num_free < missing for pool in self.pools):
@@ -195,7 +242,8 @@ class KvCacheManager:
         """The KV of the first `num_tokens` is in place, so the blocks that it has filled become hits."""
         if sequence.borrowed:
             self._give_back(sequence)
-        first, end = sequence.num_computed // self.tokens_per_block, num_tokens // self.tokens_per_block
+        first = sequence.num_computed // self.tokens_per_block
+        end = num_tokens // self.tokens_per_block
         sequence.num_computed = num_tokens
         if end > first:
             self._publish(sequence, range(first, end))
@@ -213,7 +261,9 @@ class KvCacheManager:
             self._retain(sequence, sequence.tokenized.retention)
         for pool, table in zip(self.pools, sequence.block_tables, strict=False):
             pool.release(blocks_of(table))
-        sequence.block_tables, sequence.unwritten, sequence.strayed = [], (), ()
+        sequence.block_tables = []
+        sequence.unwritten = ()
+        sequence.strayed = ()
         sequence.num_computed = sequence.num_scheduled = 0
 
     def _give_back(self, sequence: Sequence) -> None:
@@ -224,27 +274,38 @@ class KvCacheManager:
     def _publish(self, sequence: Sequence, blocks: range) -> None:
         if blocks and self.reuses_blocks:
             hashes = self.hashes(sequence, blocks.stop)
-            for group, (pool, table) in enumerate(zip(self.pools, sequence.block_tables, strict=True)):
+            for group, (pool, table) in enumerate(
+                zip(self.pools, sequence.block_tables, strict=True)
+            ):
                 if self.window_policies[group].window:
-                    pool.publish(table, hashes, self._lasting(sequence, group, blocks), are_chained=False)
+                    pool.publish(
+                        table, hashes, self._lasting(sequence, group, blocks), are_chained=False
+                    )
                 else:
                     pool.publish(table, hashes, blocks)
 
     def _lasting(self, sequence: Sequence, group: int, blocks: range) -> list[int]:
         """The entries whose blocks are whole, and will stay so."""
-        table, window_policy, size = sequence.block_tables[group], self.window_policies[group], self.tokens_per_block
+        table = sequence.block_tables[group]
+        window_policy = self.window_policies[group]
+        size = self.tokens_per_block
         tokens = sequence.unwritten[group] if sequence.unwritten else None
         unwritten = range(tokens.start // size, self.blocks_for(tokens.stop)) if tokens else ()
         return [
             at
             for at in blocks
-            if table[at] != NO_BLOCK and at not in unwritten and not window_policy.comes_again(table, at)
+            if table[at] != NO_BLOCK
+            and at not in unwritten
+            and not window_policy.comes_again(table, at)
         ]
 
     def _retain(self, sequence: Sequence, retention: Retention) -> None:
-        size, now = self.tokens_per_block, self.clock()
+        size = self.tokens_per_block
+        now = self.clock()
         hashes = self.hashes(sequence, num_blocks := sequence.num_computed // size)
-        for at, wish in sorted(ranges_by_block(retention, len(sequence.tokenized.prompt), size, num_blocks).items()):
+        for at, wish in sorted(
+            ranges_by_block(retention, len(sequence.tokenized.prompt), size, num_blocks).items()
+        ):
             until = None if wish.duration_ms is None else now + wish.duration_ms / 1000
             for pool in self.pools:
                 if entry := pool.index.by_hash.get(hashes[at]):

@@ -61,17 +61,26 @@ class PrefixIndex:
 
 
 def longest_hit(
-    indexes: Sequence[PrefixIndex], window_policies: Sequence[SlidingWindowPolicy], hashes: Sequence[BlockHash]
+    indexes: Sequence[PrefixIndex],
+    window_policies: Sequence[SlidingWindowPolicy],
+    hashes: Sequence[BlockHash],
 ) -> int:
     """In blocks: the longest prefix after which every cache group has all that it needs to go on."""
-    num_hits, is_agreed = len(hashes), False
+    num_hits = len(hashes)
+    is_agreed = False
     while not is_agreed:
         is_agreed = True
         for index, window_policy in zip(indexes, window_policies, strict=True):
             # A shorter prefix that has the missing block would need it too.
             missing = next(
-                (at for at in window_policy.visible_after(num_hits) if hashes[at] not in index.by_hash), None
+                (
+                    at
+                    for at in window_policy.visible_after(num_hits)
+                    if hashes[at] not in index.by_hash
+                ),
+                None,
             )
             if missing is not None:
-                num_hits, is_agreed = missing, False
+                num_hits = missing
+                is_agreed = False
     return num_hits

@@ -22,7 +22,10 @@ def kv_format_of(whole: KvLayout, shard: Shard) -> KvFormat:
     extra = whole.spec.num_extra_layers  # with which there is only one rank
     return KvFormat(
         tokens_per_block=whole.tokens_per_block,
-        parts=tuple(KvPart(layers.start, layers.stop + extra, heads.start, heads.stop) for layers, heads in spans),
+        parts=tuple(
+            KvPart(layers.start, layers.stop + extra, heads.start, heads.stop)
+            for layers, heads in spans
+        ),
         layer_groups=tuple(map(tuple, whole.spec.layer_groups)),
         head_bytes=2 * whole.spec.head_size * whole.dtype.itemsize,
         dtype=str(whole.dtype).removeprefix("torch."),
@@ -37,16 +40,27 @@ class KvSlice:
     """
 
     def __init__(self, kv: KvTensors, part: KvPart, grain: int, slab_order: SlabOrder) -> None:
-        offsets = _offsets_in_block(kv.layout.block_shape, range(part.first_head, part.end_head), grain, slab_order)
-        block_size, self._grain = math.prod(kv.layout.block_shape), grain
+        offsets = _offsets_in_block(
+            kv.layout.block_shape, range(part.first_head, part.end_head), grain, slab_order
+        )
+        block_size = math.prod(kv.layout.block_shape)
+        self._grain = grain
         run_starts = np.nonzero(np.diff(offsets, prepend=-2) != 1)
-        run = int(np.gcd.reduce([block_size, offsets.shape[1], *run_starts[1], *offsets[run_starts]]))
-        self._runs, self._runs_per_block = offsets[:, ::run] // run, block_size // run
+        run = int(
+            np.gcd.reduce([block_size, offsets.shape[1], *run_starts[1], *offsets[run_starts]])
+        )
+        self._runs = offsets[:, ::run] // run
+        self._runs_per_block = block_size // run
         word_bytes = math.gcd(8, run_bytes := run * kv.layout.dtype.itemsize)
         self._pools = []
         for group, members in enumerate(kv.layout.spec.layer_groups):
-            first, end = (sum(layer < bound for layer in members) for bound in (part.first_layer, part.end_layer))
-            words = kv.words(group).view(_WORDS[word_bytes]).unflatten(2, (-1, run_bytes // word_bytes))
+            first, end = (
+                sum(layer < bound for layer in members)
+                for bound in (part.first_layer, part.end_layer)
+            )
+            words = (
+                kv.words(group).view(_WORDS[word_bytes]).unflatten(2, (-1, run_bytes // word_bytes))
+            )
             self._pools.append(words.flatten(1, 2)[first:end])
         self._spare_blocks = kv.num_blocks
 
@@ -72,11 +86,16 @@ class KvSlice:
         ].ravel()
 
 
-def _offsets_in_block(block_shape: tuple[int, ...], heads: range, grain: int, slab_order: SlabOrder) -> np.ndarray:
+def _offsets_in_block(
+    block_shape: tuple[int, ...], heads: range, grain: int, slab_order: SlabOrder
+) -> np.ndarray:
     """For each grain of a block, where its numbers are, in the order that they are staged."""
     _, num_heads, tokens_per_block, head_size = block_shape
     in_slab = slab_order(tokens_per_block, head_size).reshape(2, -1, grain * head_size)
     staged_order = slab_order(grain, head_size).reshape(2, 1, -1).argsort()
-    in_slab = np.take_along_axis(in_slab, staged_order, axis=2).transpose(1, 0, 2)  # [grains, K and V, numbers]
+    # [grains, K and V, numbers]
+    in_slab = np.take_along_axis(in_slab, staged_order, axis=2).transpose(1, 0, 2)
     slabs = np.arange(2)[:, None] * num_heads + np.array(heads)
-    return (slabs[:, :, None] * tokens_per_block * head_size + in_slab[:, :, None]).reshape(len(in_slab), -1)
+    return (slabs[:, :, None] * tokens_per_block * head_size + in_slab[:, :, None]).reshape(
+        len(in_slab), -1
+    )

@@ -12,17 +12,25 @@ from baton.config import MAX_DRAFT_LENGTH
 from baton.messages import SlidingWindow
 
 NO_BLOCK = -1
-_CACHED_SHARE = 8  # a smaller pool has one block for its prefix cache to so many of the widest group's
+# a smaller pool has one block for its prefix cache to so many of the widest group's
+_CACHED_SHARE = 8
 
 
 class SlidingWindowPolicy:
-    def __init__(self, window: SlidingWindow | None, tokens_per_block: int, max_chunk: int = 1) -> None:
-        self.window, self._block_size = window, tokens_per_block
+    def __init__(
+        self, window: SlidingWindow | None, tokens_per_block: int, max_chunk: int = 1
+    ) -> None:
+        self.window = window
+        self._block_size = tokens_per_block
         self._size, sinks = window or SlidingWindow(sys.maxsize)
         self._num_sinks = self._blocks_for(sinks)
-        self._ring = max(self._blocks_for(self._size + max_chunk), self._blocks_for(self._size - 1) + 1)
+        self._ring = max(
+            self._blocks_for(self._size + max_chunk), self._blocks_for(self._size - 1) + 1
+        )
         self.decode_blocks = (
-            self._num_sinks + self._blocks_for(self._size + min(max_chunk, MAX_DRAFT_LENGTH + 1)) + 1
+            self._num_sinks
+            + self._blocks_for(self._size + min(max_chunk, MAX_DRAFT_LENGTH + 1))
+            + 1
         )  # at most
         self.prompt_blocks = self.decode_blocks + self._ring  # likewise, with its hits
         self.max_in_use = sys.maxsize  # that its pool is sized for
@@ -32,7 +40,9 @@ class SlidingWindowPolicy:
         return min(num_blocks, self.max_in_use + num_blocks // _CACHED_SHARE)
 
     def hidden_from(self, position: int) -> range:
-        return range(self._num_sinks, max(self._num_sinks, (position + 1 - self._size) // self._block_size))
+        return range(
+            self._num_sinks, max(self._num_sinks, (position + 1 - self._size) // self._block_size)
+        )
 
     def visible_after(self, num_blocks: int) -> list[int]:
         """The entries that a sequence needs to go on after so many."""
@@ -72,12 +82,19 @@ class SlidingWindowPolicy:
 
 
 def window_policies_of(
-    windows: Sequence[SlidingWindow | None], tokens_per_block: int, max_batch_size: int, max_num_tokens: int
+    windows: Sequence[SlidingWindow | None],
+    tokens_per_block: int,
+    max_batch_size: int,
+    max_num_tokens: int,
 ) -> list[SlidingWindowPolicy]:
     """The widest group comes first. The others need no more blocks than a full batch and two prompts use."""
-    window_policies = [SlidingWindowPolicy(window, tokens_per_block, max_num_tokens) for window in windows]
+    window_policies = [
+        SlidingWindowPolicy(window, tokens_per_block, max_num_tokens) for window in windows
+    ]
     for window_policy in window_policies[1:]:
-        window_policy.max_in_use = max_batch_size * window_policy.decode_blocks + 2 * window_policy.prompt_blocks
+        window_policy.max_in_use = (
+            max_batch_size * window_policy.decode_blocks + 2 * window_policy.prompt_blocks
+        )
     return window_policies
 
 

@@ -28,7 +28,10 @@ class KvLayout:
     @property
     def block_bytes(self) -> list[int]:
         """For each cache group, over all its layers."""
-        return [len(layers) * math.prod(self.block_shape) * self.dtype.itemsize for layers in self.spec.layer_groups]
+        return [
+            len(layers) * math.prod(self.block_shape) * self.dtype.itemsize
+            for layers in self.spec.layer_groups
+        ]
 
 
 class KvTensors:
@@ -36,11 +39,17 @@ class KvTensors:
 
     def __init__(self, layout: KvLayout, num_blocks: int | list[int], device: torch.device) -> None:
         """`num_blocks` is of every group, or of each."""
-        self.layout, self.device, groups = layout, device, layout.spec.layer_groups
+        self.layout = layout
+        self.device = device
+        groups = layout.spec.layer_groups
         self.num_blocks = [num_blocks] * len(groups) if isinstance(num_blocks, int) else num_blocks
         spare_blocks = math.ceil(_OVERREAD_ELEMENTS / math.prod(layout.block_shape))
         self._groups = [
-            torch.empty((len(layers), count + spare_blocks, *layout.block_shape), dtype=layout.dtype, device=device)
+            torch.empty(
+                (len(layers), count + spare_blocks, *layout.block_shape),
+                dtype=layout.dtype,
+                device=device,
+            )
             for layers, count in zip(groups, self.num_blocks, strict=True)
         ]
         by_layer = {
@@ -48,7 +57,8 @@ class KvTensors:
             for group, layers in enumerate(groups)
             for index, layer in enumerate(layers)
         }
-        self.layers = [by_layer[layer] for layer in sorted(by_layer)]  # each layer's group and blocks
+        # each layer's group and blocks
+        self.layers = [by_layer[layer] for layer in sorted(by_layer)]
 
     def gather(self, group: int, blocks: Sequence[int], staging: Tensor) -> None:
         """Copies blocks into a byte buffer of exactly their size."""
@@ -60,11 +70,19 @@ class KvTensors:
     def copy_forked_blocks(self, chunks: Sequence[Chunk]) -> None:
         """Before a step: gives each sequence that has just forked its own copy of the partly filled block."""
         size = self.layout.tokens_per_block
-        forked = [(chunk, chunk.extras.copied_from) for chunk in chunks if chunk.extras and chunk.extras.copied_from]
+        forked = [
+            (chunk, chunk.extras.copied_from)
+            for chunk in chunks
+            if chunk.extras and chunk.extras.copied_from
+        ]
         for group, block_bytes in enumerate(self.layout.block_bytes if forked else ()):
             staging = torch.empty(len(forked) * block_bytes, dtype=torch.uint8, device=self.device)
             self.gather(group, [sources[group] for _, sources in forked], staging)
-            self.scatter(group, [chunk.block_tables[group][chunk.start // size] for chunk, _ in forked], staging)
+            self.scatter(
+                group,
+                [chunk.block_tables[group][chunk.start // size] for chunk, _ in forked],
+                staging,
+            )
 
     def words(self, group: int) -> Tensor:
         """[layers, blocks, words], of 8 bytes where they can be, since those copy fastest."""
@@ -78,7 +96,8 @@ def copy_rows(pool: Tensor, rows: np.ndarray, staging: Tensor, gathers: bool) ->
         return
     staged = staging.view(pool.dtype).view(len(pool), len(rows), -1)
     if pool.is_cuda:
-        from model_engine.kernels.cuda.block_copy import copy_blocks  # a machine with no GPU may lack Triton
+        # a machine with no GPU may lack Triton
+        from model_engine.kernels.cuda.block_copy import copy_blocks
 
         copy_blocks(pool, rows, staged, gathers)
     elif gathers:
@@ -86,5 +105,7 @@ def copy_rows(pool: Tensor, rows: np.ndarray, staging: Tensor, gathers: bool) ->
     else:
         # index_copy_ goes word by word, and takes three times as long as copying each row as one item.
         row_type = np.dtype((np.void, pool.shape[2] * pool.element_size()))
-        for layer, part in zip(pool.numpy().view(row_type)[..., 0], staged.numpy().view(row_type)[..., 0], strict=True):
+        for layer, part in zip(
+            pool.numpy().view(row_type)[..., 0], staged.numpy().view(row_type)[..., 0], strict=True
+        ):
             layer[rows] = part

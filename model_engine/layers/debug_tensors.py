@@ -21,7 +21,9 @@ class DebugTensorRecorder:
     def checked(cls, config: DebugConfig, known: Sequence[str]) -> "DebugTensorRecorder":
         for name in config.debug_tensor_names:
             if name not in known:
-                raise ConfigError(f"debug_tensor_names has {name!r}, and the model has {', '.join(known)}")
+                raise ConfigError(
+                    f"debug_tensor_names has {name!r}, and the model has {', '.join(known)}"
+                )
         return cls(config.debug_tensor_names, config.debug_tensors_max_iterations)
 
     def begin_step(self, **inputs: Tensor) -> None:

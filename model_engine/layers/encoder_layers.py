@@ -22,15 +22,26 @@ class Linear:
         gate: Gate = Gate.NONE,
         activation: Activation = Activation.NONE,
     ) -> None:
-        self._kernels, self._matrix = loader.kernels, loader.kernels.pack(weight, bias, gate, activation)
+        self._kernels = loader.kernels
+        self._matrix = loader.kernels.pack(weight, bias, gate, activation)
 
     @classmethod
     def named(
-        cls, loader: WeightLoader, names: Sequence[str], outputs: int, inputs: int, has_bias: bool = True, **after: Any
+        cls,
+        loader: WeightLoader,
+        names: Sequence[str],
+        outputs: int,
+        inputs: int,
+        has_bias: bool = True,
+        **after: Any,
     ) -> "Linear":
         """Projections of one input become one matrix."""
         weight = torch.cat([loader.whole(f"{name}.weight", outputs, inputs) for name in names])
-        bias = torch.cat([loader.whole(f"{name}.bias", outputs) for name in names]) if has_bias else None
+        bias = (
+            torch.cat([loader.whole(f"{name}.bias", outputs) for name in names])
+            if has_bias
+            else None
+        )
         return cls(loader, weight, bias, **after)
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
@@ -39,12 +50,16 @@ class Linear:
 
 class LayerNorm:
     def __init__(self, loader: WeightLoader, name: str) -> None:
-        self._kernels, self._epsilon = loader.kernels, loader.spec.norm_epsilon
+        self._kernels = loader.kernels
+        self._epsilon = loader.spec.norm_epsilon
         names = (
-            loader.first_of(f"{name}.{old}", f"{name}.{new}") for old, new in (("gamma", "weight"), ("beta", "bias"))
+            loader.first_of(f"{name}.{old}", f"{name}.{new}")
+            for old, new in (("gamma", "weight"), ("beta", "bias"))
         )
         self._weight, self._bias = (
-            loader.whole(each, loader.spec.hidden_size).to(loader.kernels.device, torch.float32, copy=True)
+            loader.whole(each, loader.spec.hidden_size).to(
+                loader.kernels.device, torch.float32, copy=True
+            )
             for each in names
         )
 
@@ -54,14 +69,26 @@ class LayerNorm:
 
 class SelfAttention:
     def __init__(
-        self, loader: WeightLoader, qkv: Linear, output: Linear, is_causal: bool, bias: Tensor | None = None
+        self,
+        loader: WeightLoader,
+        qkv: Linear,
+        output: Linear,
+        is_causal: bool,
+        bias: Tensor | None = None,
     ) -> None:
-        self._kernels, self._spec, self._is_causal = loader.kernels, loader.spec, is_causal
-        self._qkv, self._output, self._bias = qkv, output, bias
+        self._kernels = loader.kernels
+        self._spec = loader.spec
+        self._is_causal = is_causal
+        self._qkv = qkv
+        self._output = output
+        self._bias = bias
 
     def __call__(self, x: Tensor, residual: Tensor, cache: LayerCache) -> Tensor:
-        kernels, qkv = self._kernels, self._qkv(x).view(len(x), -1, self._spec.head_size)
+        kernels = self._kernels
+        qkv = self._qkv(x).view(len(x), -1, self._spec.head_size)
         kernels.rotate_and_store(qkv, None, *cache)
         if self._is_causal:
             return self._output(kernels.attend(qkv, *cache, bias=self._bias), residual)
-        return self._output(kernels.attend_encoded(qkv, self._spec.num_heads, *cache, self._bias), residual)
+        return self._output(
+            kernels.attend_encoded(qkv, self._spec.num_heads, *cache, self._bias), residual
+        )

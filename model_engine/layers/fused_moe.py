@@ -11,8 +11,10 @@ from model_engine.loader.weight_loader import WeightLoader
 
 class FusedMoE:
     def __init__(self, loader: WeightLoader, layer_name: str, spec: ExpertSpec) -> None:
-        name, (gate, up, down) = f"{layer_name}.{spec.module}", spec.projections
-        self._kernels, self._communicator = loader.kernels, loader.communicator
+        name = f"{layer_name}.{spec.module}"
+        gate, up, down = spec.projections
+        self._kernels = loader.kernels
+        self._communicator = loader.communicator
         self._router = loader.router(f"{name}.gate", spec.count)
         self._choice = ExpertChoice(spec.per_token, spec.normalizes)
         experts = (f"{name}.experts.{index}" for index in range(spec.count))
@@ -20,7 +22,14 @@ class FusedMoE:
         self._weights = loader.some_experts(modules, spec.intermediate_size)
 
     def __call__(self, x: Tensor, residual: Tensor | None, attn_metadata: Any) -> Tensor:
-        kernels, communicator = self._kernels, self._communicator
+        kernels = self._kernels
+        communicator = self._communicator
         residual = None if communicator.shard.tensor_rank else residual
-        part = kernels.mix_experts(x, kernels.linear(x, self._router), self._choice, *self._weights, residual)
-        return kernels.between(communicator.sum, part, x.shape[1]) if communicator.tensor_group else part
+        part = kernels.mix_experts(
+            x, kernels.linear(x, self._router), self._choice, *self._weights, residual
+        )
+        return (
+            kernels.between(communicator.sum, part, x.shape[1])
+            if communicator.tensor_group
+            else part
+        )

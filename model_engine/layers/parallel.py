@@ -12,7 +12,9 @@ class RowParallelLinear:
     """Each rank has some of its inputs. The first adds the bias and the residual to its product."""
 
     def __init__(self, loader: WeightLoader, name: str, inputs: int, has_bias: bool) -> None:
-        self._kernels, self._communicator, self._width = loader.kernels, loader.communicator, loader.spec.hidden_size
+        self._kernels = loader.kernels
+        self._communicator = loader.communicator
+        self._width = loader.spec.hidden_size
         self._is_first = loader.shard.tensor_rank == 0
         self._own = loader.row_parallel(name, self._width, inputs, has_bias and self._is_first)
 
@@ -29,7 +31,9 @@ class VocabParallelEmbedding:
     """The embeddings or the head. Each rank has the rows of some tokens."""
 
     def __init__(self, loader: WeightLoader, name: str) -> None:
-        self._kernels, self._communicator, self._spec = loader.kernels, loader.communicator, loader.spec
+        self._kernels = loader.kernels
+        self._communicator = loader.communicator
+        self._spec = loader.spec
         self._own = loader.shard.part(self._spec.vocab_size)
         self._matrix = loader.some_tokens(name, self._own)
 
@@ -39,9 +43,12 @@ class VocabParallelEmbedding:
         return self._kernels.embed(token_ids, self._matrix)
 
     def logits(self, x: Tensor) -> Tensor:
-        logits, width = self._kernels.linear(x, self._matrix), self._spec.vocab_size
+        logits = self._kernels.linear(x, self._matrix)
+        width = self._spec.vocab_size
         if self._communicator.tensor_group:
-            logits = self._kernels.between(partial(self._communicator.join_columns, width=width), logits, width)
+            logits = self._kernels.between(
+                partial(self._communicator.join_columns, width=width), logits, width
+            )
         return logits.float()
 
     def _embed_together(self, token_ids: Tensor) -> Tensor:

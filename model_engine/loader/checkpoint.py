@@ -41,19 +41,22 @@ class _File:
 
     def tensor(self, name: str) -> Tensor:
         if self._handle is None:
-            self._handle, self._bytes_given = safe_open(self.path, framework="pt"), 0
+            self._handle = safe_open(self.path, framework="pt")
+            self._bytes_given = 0
         tensor = self._handle.get_tensor(name)
         self._bytes_given += tensor.nbytes
         if self._bytes_given > _OPEN_BYTES_PER_TENSOR * len(self.names):
             self._handle = None
-        return tensor if tensor.ndim > 1 else tensor.clone()  # a vector may be kept as it is, and with it the file
+        # a vector may be kept as it is, and with it the file
+        return tensor if tensor.ndim > 1 else tensor.clone()
 
 
 class Checkpoint:
     """A folder with model.safetensors, or with shards and their index. It may have an `other` file instead."""
 
     def __init__(self, folder: Path, other: str | None = None) -> None:
-        self._folder, self._whole = folder, other if other and (folder / other).exists() else "model.safetensors"
+        self._folder = folder
+        self._whole = other if other and (folder / other).exists() else "model.safetensors"
         index = folder / "model.safetensors.index.json"
         self._shards: dict[str, str] = {}
         self._latest: _File | None = None
@@ -61,7 +64,9 @@ class Checkpoint:
             try:
                 self._shards = json.loads(index.read_bytes())["weight_map"]
             except FileNotFoundError:
-                raise ConfigError(f"{folder} has neither model.safetensors nor {index.name}") from None
+                raise ConfigError(
+                    f"{folder} has neither model.safetensors nor {index.name}"
+                ) from None
             except (ValueError, KeyError) as error:
                 raise ConfigError(f"{index} is not a safetensors index: {error!r}") from error
 
@@ -75,7 +80,9 @@ class Checkpoint:
         path = self._folder / self._shards.get(name, self._whole)
         file = self._file(path)
         if name not in file.names:
-            raise ConfigError(f"the index puts {name} in {path.name}, which lacks it: download the model again")
+            raise ConfigError(
+                f"the index puts {name} in {path.name}, which lacks it: download the model again"
+            )
         return file.header(name)
 
     def __contains__(self, name: object) -> bool:
@@ -84,7 +91,9 @@ class Checkpoint:
     def __call__(self, name: str, shape: tuple[int, ...]) -> Tensor:
         tensor = self.stored(name, shape)
         if tensor.itemsize == 1:
-            raise ConfigError(f"{name} is {tensor.dtype}, but no quantization_config that Baton runs covers it")
+            raise ConfigError(
+                f"{name} is {tensor.dtype}, but no quantization_config that Baton runs covers it"
+            )
         return tensor
 
     def stored(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
@@ -98,7 +107,9 @@ class Checkpoint:
         except (OSError, SafetensorError) as error:
             raise ConfigError(f"cannot read {name} from {path}: {error}") from error
         if shape and tensor.shape != shape:
-            raise ConfigError(f"{name} has the shape {tuple(tensor.shape)}, but config.json implies {shape}")
+            raise ConfigError(
+                f"{name} has the shape {tuple(tensor.shape)}, but config.json implies {shape}"
+            )
         return tensor
 
     def _stored_name(self, name: str) -> str:

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from baton.errors import ConfigError
 
-Checksums = dict[tuple[str, int, int], int]  # by a tensor's name, and the first row and column of a part of it
+# by a tensor's name, and the first row and column of a part of it
+Checksums = dict[tuple[str, int, int], int]
 
 _MODULUS = 1 << 16
 

@@ -32,21 +32,28 @@ class Part(NamedTuple):
 
 class Projection:
     def __init__(self, kernels: Kernels, matrix: Any, bank: LoraBank | None) -> None:
-        self._kernels, self._matrix, self._bank = kernels, matrix, bank
+        self._kernels = kernels
+        self._matrix = matrix
+        self._bank = bank
 
     def __call__(self, x: Tensor, attn_metadata: Any, residual: Tensor | None = None) -> Tensor:
-        return self._kernels.linear(x, self._matrix, residual, (self._bank, attn_metadata) if self._bank else None)
+        return self._kernels.linear(
+            x, self._matrix, residual, (self._bank, attn_metadata) if self._bank else None
+        )
 
 
 class Loras:
     def __init__(self, kernels: Kernels, room: LoraRoom) -> None:
-        self._kernels, self._room = kernels, room
+        self._kernels = kernels
+        self._room = room
         self._banks: list[tuple[LoraBank, Sequence[Part]]] = []
 
     def projection(self, matrix: Any, parts: Sequence[Part]) -> Projection:
         if not self._room.num_slots:
             return Projection(self._kernels, matrix, None)
-        bank = self._kernels.new_lora_bank(self._room, len(parts[0].inputs), [len(part.outputs) for part in parts])
+        bank = self._kernels.new_lora_bank(
+            self._room, len(parts[0].inputs), [len(part.outputs) for part in parts]
+        )
         self._banks.append((bank, parts))
         return Projection(self._kernels, matrix, bank)
 

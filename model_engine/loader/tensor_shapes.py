@@ -66,7 +66,9 @@ def _decoder_layer(spec: ModelSpec, layer: str, index: int) -> Shapes:
             yield f"{layer}.self_attn.{letter}_norm.weight", (spec.head_size,)
     yield f"{layer}.post_attention_layernorm.weight", (width,)
     mlps = [f"{layer}.mlp"]
-    gate, up, down = "gate_proj", "up_proj", "down_proj"
+    gate = "gate_proj"
+    up = "up_proj"
+    down = "down_proj"
     size = spec.intermediate_size
     if experts := spec.experts_in(index):
         yield f"{layer}.{experts.module}.gate.weight", (experts.count, width)
@@ -81,7 +83,14 @@ def _decoder_layer(spec: ModelSpec, layer: str, index: int) -> Shapes:
 
 def _bert(spec: ModelSpec, encoder: BertSpec, stored: Container[str]) -> Shapes:
     width = spec.hidden_size
-    prefix = next((each for each in ("bert.", "roberta.") if f"{each}embeddings.word_embeddings.weight" in stored), "")
+    prefix = next(
+        (
+            each
+            for each in ("bert.", "roberta.")
+            if f"{each}embeddings.word_embeddings.weight" in stored
+        ),
+        "",
+    )
     num_positions = encoder.first_position + encoder.max_length
     for kind, rows in {
         "word": spec.vocab_size,
@@ -99,12 +108,18 @@ def _bert(spec: ModelSpec, encoder: BertSpec, stored: Container[str]) -> Shapes:
         for module in ("attention.output", "output"):
             yield from _layer_norm(f"{layer}.{module}.LayerNorm", width, stored)
         for language in encoder.languages:
-            yield from _linear(f"{layer}.output.adapter_modules.{language}.dense1", encoder.adapter_size, width)
-            yield from _linear(f"{layer}.output.adapter_modules.{language}.dense2", width, encoder.adapter_size)
+            yield from _linear(
+                f"{layer}.output.adapter_modules.{language}.dense1", encoder.adapter_size, width
+            )
+            yield from _linear(
+                f"{layer}.output.adapter_modules.{language}.dense2", width, encoder.adapter_size
+            )
     if encoder.num_labels:
         is_bert = encoder.padding_id is None
         yield from _linear(f"{prefix}pooler.dense" if is_bert else "classifier.dense", width, width)
-        yield from _linear("classifier" if is_bert else "classifier.out_proj", encoder.num_labels, width)
+        yield from _linear(
+            "classifier" if is_bert else "classifier.out_proj", encoder.num_labels, width
+        )
 
 
 def _t5(spec: ModelSpec, encoder: T5Spec, stored: Container[str]) -> Shapes:
@@ -114,13 +129,18 @@ def _t5(spec: ModelSpec, encoder: T5Spec, stored: Container[str]) -> Shapes:
         if table == "shared" or f"{table}.weight" in stored:
             yield f"{table}.weight", (spec.vocab_size, width)
     for stack, num_layers in {"encoder": encoder.num_layers, "decoder": spec.num_layers}.items():
-        attentions = ["SelfAttention", "EncDecAttention"] if stack == "decoder" else ["SelfAttention"]
+        attentions = (
+            ["SelfAttention", "EncDecAttention"] if stack == "decoder" else ["SelfAttention"]
+        )
         bias = f"{stack}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
         yield bias, (encoder.num_buckets, spec.num_heads)
         for index in range(num_layers):
             block = f"{stack}.block.{index}.layer"
             for (part, attention), letter in product(enumerate(attentions), "qkvo"):
-                yield f"{block}.{part}.{attention}.{letter}.weight", (width, inner) if letter == "o" else (inner, width)
+                yield (
+                    f"{block}.{part}.{attention}.{letter}.weight",
+                    (width, inner) if letter == "o" else (inner, width),
+                )
             mlp = f"{block}.{len(attentions)}.DenseReluDense"
             for module in ("wi_0", "wi_1") if encoder.gate else ("wi",):
                 yield f"{mlp}.{module}.weight", (encoder.intermediate_size, width)
@@ -140,14 +160,23 @@ def _whisper(spec: ModelSpec, encoder: WhisperSpec, stored: Container[str]) -> S
         yield f"model.encoder.{module}.bias", (width,)
     stacks: list[tuple[str, ModelSpec | WhisperSpec, int, list[str]]] = [
         ("model.encoder", encoder, encoder.max_length, ["self_attn"]),
-        ("model.decoder", spec, spec.max_positions - encoder.max_length, ["self_attn", "encoder_attn"]),
+        (
+            "model.decoder",
+            spec,
+            spec.max_positions - encoder.max_length,
+            ["self_attn", "encoder_attn"],
+        ),
     ]
     for stack, sizes, num_positions, attentions in stacks:
         yield f"{stack}.embed_positions.weight", (num_positions, width)
         for index in range(sizes.num_layers):
             layer = f"{stack}.layers.{index}"
-            for attention, module in product(attentions, ("q_proj", "k_proj", "v_proj", "out_proj")):
-                yield from _linear(f"{layer}.{attention}.{module}", width, width, has_bias=module != "k_proj")
+            for attention, module in product(
+                attentions, ("q_proj", "k_proj", "v_proj", "out_proj")
+            ):
+                yield from _linear(
+                    f"{layer}.{attention}.{module}", width, width, has_bias=module != "k_proj"
+                )
             yield from _linear(f"{layer}.fc1", sizes.intermediate_size, width)
             yield from _linear(f"{layer}.fc2", width, sizes.intermediate_size)
             for module in (*attentions, "final"):

@@ -7,7 +7,8 @@ from model_engine.kernels.reference import DenseMatrix
 
 class WeightPlacer:
     def __init__(self, device_share: float) -> None:
-        self._device_share, self._room = device_share, 0.0
+        self._device_share = device_share
+        self._room = 0.0
 
     def place(self, matrix: Any) -> Any:
         """Those so far never take more than their share of the device."""

@@ -35,7 +35,9 @@ class BertMlp:
     def __init__(self, loader: WeightLoader, inner_name: str, outer_name: str, size: int) -> None:
         assert loader.spec.encoder
         width = loader.spec.hidden_size
-        self._inner = Linear.named(loader, [inner_name], size, width, activation=loader.spec.encoder.activation)
+        self._inner = Linear.named(
+            loader, [inner_name], size, width, activation=loader.spec.encoder.activation
+        )
         self._outer = Linear.named(loader, [outer_name], width, size)
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -46,29 +48,43 @@ class BertLayer:
     def __init__(self, loader: WeightLoader, shape: BertSpec, name: str) -> None:
         width = loader.spec.hidden_size
         qkv = Linear.named(
-            loader, [f"{name}.attention.self.{each}" for each in ("query", "key", "value")], width, width
+            loader,
+            [f"{name}.attention.self.{each}" for each in ("query", "key", "value")],
+            width,
+            width,
         )
         output = Linear.named(loader, [f"{name}.attention.output.dense"], width, width)
         self._attention = SelfAttention(loader, qkv, output, is_causal=False)
         self._attention_norm = LayerNorm(loader, f"{name}.attention.output.LayerNorm")
-        self._mlp = BertMlp(loader, f"{name}.intermediate.dense", f"{name}.output.dense", shape.intermediate_size)
+        self._mlp = BertMlp(
+            loader, f"{name}.intermediate.dense", f"{name}.output.dense", shape.intermediate_size
+        )
         self._mlp_norm = LayerNorm(loader, f"{name}.output.LayerNorm")
         adapters = [f"{name}.output.adapter_modules.{language}" for language in shape.languages]
-        self._adapters = [BertMlp(loader, f"{each}.dense1", f"{each}.dense2", shape.adapter_size) for each in adapters]
+        self._adapters = [
+            BertMlp(loader, f"{each}.dense1", f"{each}.dense2", shape.adapter_size)
+            for each in adapters
+        ]
 
     def __call__(self, x: Tensor, cache: LayerCache, runs: Sequence[LanguageRun]) -> Tensor:
         x = self._mlp_norm(self._mlp(self._attention_norm(self._attention(x, x, cache))))
         if not self._adapters:
             return x
         parts = zip(runs, x.split([run.num_rows for run in runs]), strict=True)
-        return self._mlp_norm(torch.cat([self._adapters[run.language](rows) for run, rows in parts]))
+        return self._mlp_norm(
+            torch.cat([self._adapters[run.language](rows) for run, rows in parts])
+        )
 
 
 class Bert:
     def __init__(self, spec: ModelSpec, weights: Weights, kernels: Kernels) -> None:
         shape = cast(BertSpec, spec.encoder)
-        self.spec, self.kernels, self.taps, self._shape = spec, kernels, DebugTensorRecorder(), shape
-        loader, width = WeightLoader(spec, weights, kernels), spec.hidden_size
+        self.spec = spec
+        self.kernels = kernels
+        self.taps = DebugTensorRecorder()
+        self._shape = shape
+        loader = WeightLoader(spec, weights, kernels)
+        width = spec.hidden_size
         prefix = loader.first_of(f"bert.{_WORDS}", f"roberta.{_WORDS}", _WORDS).removesuffix(_WORDS)
         sizes = {
             "word": spec.vocab_size,
@@ -76,25 +92,45 @@ class Bert:
             "position": shape.first_position + shape.max_length,
         }
         self._tables = [
-            loader.whole(f"{prefix}embeddings.{kind}_embeddings.weight", size, width).to(kernels.device, copy=True)
+            loader.whole(f"{prefix}embeddings.{kind}_embeddings.weight", size, width).to(
+                kernels.device, copy=True
+            )
             for kind, size in sizes.items()
         ]
         self._norm = LayerNorm(loader, f"{prefix}embeddings.LayerNorm")
-        self._layers = [BertLayer(loader, shape, f"{prefix}encoder.layer.{index}") for index in range(shape.num_layers)]
+        self._layers = [
+            BertLayer(loader, shape, f"{prefix}encoder.layer.{index}")
+            for index in range(shape.num_layers)
+        ]
         if shape.num_labels:
             is_bert = shape.padding_id is None
-            names = (f"{prefix}pooler.dense", "classifier") if is_bert else ("classifier.dense", "classifier.out_proj")
+            names = (
+                (f"{prefix}pooler.dense", "classifier")
+                if is_bert
+                else ("classifier.dense", "classifier.out_proj")
+            )
             self._pooler = Linear.named(loader, names[:1], width, width)
             self._classifier = Linear.named(loader, names[1:], shape.num_labels, width)
         self.checksums = loader.checksums
-        self.tap_names = ["token_ids", "positions", "embeddings", *(f"layers.{at}" for at in range(shape.num_layers))]
+        self.tap_names = [
+            "token_ids",
+            "positions",
+            "embeddings",
+            *(f"layers.{at}" for at in range(shape.num_layers)),
+        ]
 
     def hidden_states(self, texts: Sequence[BertInput], cache: LayerCache) -> Tensor:
         """Their rows, end to end."""
-        indices = upload(np.concatenate(list(map(self._indices_of, texts)), axis=1), self.kernels.device)
+        indices = upload(
+            np.concatenate(list(map(self._indices_of, texts)), axis=1), self.kernels.device
+        )
         self.taps.begin_step(token_ids=indices[0], positions=indices[2])
-        words, types, positions = (table[rows].float() for table, rows in zip(self._tables, indices, strict=True))
-        x = self.taps("embeddings", self._norm((words + types + positions).to(self.kernels.activation_dtype)))
+        words, types, positions = (
+            table[rows].float() for table, rows in zip(self._tables, indices, strict=True)
+        )
+        x = self.taps(
+            "embeddings", self._norm((words + types + positions).to(self.kernels.activation_dtype))
+        )
         runs = [
             LanguageRun(language, sum(len(text.token_ids) for text in run))
             for language, run in groupby(texts, lambda text: text.tokenized.language)
@@ -108,9 +144,12 @@ class Bert:
 
     def _indices_of(self, text: BertInput) -> np.ndarray:
         """Into each of the tables."""
-        token_ids, padding_id = np.array(text.token_ids), self._shape.padding_id
+        token_ids = np.array(text.token_ids)
+        padding_id = self._shape.padding_id
         if padding_id is None:
             positions = np.arange(len(token_ids))
         else:
             positions = np.cumsum(token_ids != padding_id) * (token_ids != padding_id) + padding_id
-        return np.stack([token_ids, text.tokenized.token_types or np.zeros_like(token_ids), positions])
+        return np.stack(
+            [token_ids, text.tokenized.token_types or np.zeros_like(token_ids), positions]
+        )

@@ -38,12 +38,19 @@ class LanguageModel(Protocol):
 
 
 def decoder_tap_names(spec: ModelSpec) -> list[str]:
-    return ["token_ids", "positions", "embeddings", *(f"layers.{at}" for at in range(spec.num_layers)), "logits"]
+    return [
+        "token_ids",
+        "positions",
+        "embeddings",
+        *(f"layers.{at}" for at in range(spec.num_layers)),
+        "logits",
+    ]
 
 
 class RMSNorm:
     def __init__(self, loader: WeightLoader, name: str, size: int, scale: float = 1.0) -> None:
-        self._kernels, self._epsilon = loader.kernels, loader.spec.norm_epsilon
+        self._kernels = loader.kernels
+        self._epsilon = loader.spec.norm_epsilon
         self._weight = loader.scales(name, size) * scale
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
@@ -52,16 +59,25 @@ class RMSNorm:
 
 class Attention:
     def __init__(self, loader: WeightLoader, name: str, window: SlidingWindow | None) -> None:
-        spec, shard = loader.spec, loader.shard
-        self._kernels, self._head_size, self._window = loader.kernels, spec.head_size, window
-        own, own_kv = shard.part(spec.num_heads), shard.kv_heads(spec)
+        spec = loader.spec
+        shard = loader.shard
+        self._kernels = loader.kernels
+        self._head_size = spec.head_size
+        self._window = window
+        own = shard.part(spec.num_heads)
+        own_kv = shard.kv_heads(spec)
         queries, keys = (
-            (count * spec.head_size, range(heads.start * spec.head_size, heads.stop * spec.head_size))
+            (
+                count * spec.head_size,
+                range(heads.start * spec.head_size, heads.stop * spec.head_size),
+            )
             for count, heads in ((spec.num_heads, own), (spec.num_kv_heads, own_kv))
         )
         outputs = {f"{name}.q_proj": queries, f"{name}.k_proj": keys, f"{name}.v_proj": keys}
         self._qkv = loader.column_parallel(outputs, spec.hidden_size, spec.qkv_bias)
-        self._output = RowParallelLinear(loader, f"{name}.o_proj", spec.num_heads * spec.head_size, spec.output_bias)
+        self._output = RowParallelLinear(
+            loader, f"{name}.o_proj", spec.num_heads * spec.head_size, spec.output_bias
+        )
         self._head_norms = None
         if spec.qk_norm:
             self._head_norms = HeadNorms(
@@ -70,12 +86,16 @@ class Attention:
                 epsilon=spec.norm_epsilon,
             )
 
-    def __call__(self, x: Tensor, residual: Tensor | None, cos_sin: Tensor, cache: LayerCache) -> Tensor:
+    def __call__(
+        self, x: Tensor, residual: Tensor | None, cos_sin: Tensor, cache: LayerCache
+    ) -> Tensor:
         kernels = self._kernels
         qkv = self._qkv(x, cache.attn_metadata).view(len(x), -1, self._head_size)
         kernels.rotate_and_store(qkv, cos_sin, cache.blocks, cache.attn_metadata, self._head_norms)
         return self._output(
-            kernels.attend(qkv, cache.blocks, cache.attn_metadata, self._window), cache.attn_metadata, residual
+            kernels.attend(qkv, cache.blocks, cache.attn_metadata, self._window),
+            cache.attn_metadata,
+            residual,
         )
 
 
@@ -85,7 +105,9 @@ class GatedMlp:
         inner = spec.intermediate_size, loader.shard.part(spec.intermediate_size)
         outputs = {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}
         self._gate_up = loader.column_parallel(outputs, spec.hidden_size, spec.mlp_bias, spec.gate)
-        self._down = RowParallelLinear(loader, f"{name}.down_proj", spec.intermediate_size, spec.mlp_bias)
+        self._down = RowParallelLinear(
+            loader, f"{name}.down_proj", spec.intermediate_size, spec.mlp_bias
+        )
 
     def __call__(self, x: Tensor, residual: Tensor | None, attn_metadata: Any) -> Tensor:
         return self._down(self._gate_up(x, attn_metadata), attn_metadata, residual)
@@ -95,7 +117,8 @@ class DecoderLayer:
     _MLP_NORM = "post_attention_layernorm"
 
     def __init__(self, loader: WeightLoader, index: int) -> None:
-        name, self.is_local = layer_name(index, loader.spec.body), loader.spec.is_local(index)
+        name = layer_name(index, loader.spec.body)
+        self.is_local = loader.spec.is_local(index)
         self._attention_norm = RMSNorm(loader, f"{name}.input_layernorm", loader.spec.hidden_size)
         self._attention = Attention(loader, f"{name}.self_attn", loader.spec.window_of(index))
         self._mlp_norm = RMSNorm(loader, f"{name}.{self._MLP_NORM}", loader.spec.hidden_size)
@@ -136,12 +159,17 @@ class Decoder:
         lora_room: LoraRoom = NO_ROOM,
         device_share: float = 1.0,
     ) -> None:
-        self.spec, self.kernels, self.communicator = spec, kernels, communicator
-        loader, shard = WeightLoader(spec, weights, kernels, communicator, lora_room, device_share), communicator.shard
+        self.spec = spec
+        self.kernels = kernels
+        self.communicator = communicator
+        loader = WeightLoader(spec, weights, kernels, communicator, lora_room, device_share)
+        shard = communicator.shard
         new_layer = SandwichDecoderLayer if spec.norms_outputs else DecoderLayer
         embeddings = f"{spec.body}.embed_tokens"
         if spec.tied_embeddings:  # a checkpoint may keep the shared weight under either name
-            embeddings = loader.first_of(f"{embeddings}.weight", "lm_head.weight", f"{embeddings}.weight")
+            embeddings = loader.first_of(
+                f"{embeddings}.weight", "lm_head.weight", f"{embeddings}.weight"
+            )
             embeddings = embeddings.removesuffix(".weight")
         self._embeddings = VocabParallelEmbedding(loader, embeddings) if shard.stage == 0 else None
         self._layers = [new_layer(loader, index) for index in shard.layers(spec)]
@@ -149,26 +177,43 @@ class Decoder:
             self._norm = RMSNorm(loader, f"{spec.body}.norm", spec.hidden_size)
             head = loader.untied_or("lm_head", embeddings) if spec.tied_embeddings else "lm_head"
             self._head = (
-                self._embeddings if self._embeddings and head == embeddings else VocabParallelEmbedding(loader, head)
+                self._embeddings
+                if self._embeddings and head == embeddings
+                else VocabParallelEmbedding(loader, head)
             )
-        self._rotations = [RotaryEmbedding(spec, each, kernels) for each in (spec.rotary, spec.local_rotary) if each]
-        self.checksums, self.loras = loader.checksums, loader.loras
-        self.taps, self.tap_names = DebugTensorRecorder(), decoder_tap_names(spec)
+        self._rotations = [
+            RotaryEmbedding(spec, each, kernels)
+            for each in (spec.rotary, spec.local_rotary)
+            if each
+        ]
+        self.checksums = loader.checksums
+        self.loras = loader.loras
+        self.taps = DebugTensorRecorder()
+        self.tap_names = decoder_tap_names(spec)
 
     def hidden_states(
         self, token_ids: Tensor, positions: Tensor, given: Tensor, caches: Sequence[LayerCache]
     ) -> Tensor:
         """Where a token ID is GIVEN, the row of `given` is its embedding."""
-        kernels, cos_sin = self.kernels, [rotation(positions) for rotation in self._rotations]
+        kernels = self.kernels
+        cos_sin = [rotation(positions) for rotation in self._rotations]
         self.taps.begin_step(token_ids=token_ids, positions=positions)
         if self._embeddings:
-            x = kernels.overlay(self._embeddings.embed(token_ids), self.spec.embedding_scale, token_ids, given)
+            x = kernels.overlay(
+                self._embeddings.embed(token_ids), self.spec.embedding_scale, token_ids, given
+            )
             self.taps("embeddings", x)
         else:
             x = kernels.between(self._receive, token_ids, self.spec.hidden_size)
-        for index, layer, cache in zip(self.communicator.shard.layers(self.spec), self._layers, caches, strict=True):
+        for index, layer, cache in zip(
+            self.communicator.shard.layers(self.spec), self._layers, caches, strict=True
+        ):
             x = self.taps(f"layers.{index}", layer(x, cos_sin[layer.is_local], cache))
-        return x if self.communicator.shard.is_last_stage else kernels.between(self.communicator.pass_on, x, 0)
+        return (
+            x
+            if self.communicator.shard.is_last_stage
+            else kernels.between(self.communicator.pass_on, x, 0)
+        )
 
     def logits(self, hidden_states: Tensor) -> Tensor:
         if not self.communicator.shard.is_last_stage:
@@ -177,4 +222,6 @@ class Decoder:
 
     def _receive(self, token_ids: Tensor) -> Tensor:
         shape = len(token_ids), self.spec.hidden_size
-        return self.communicator.receive(token_ids.new_empty(shape, dtype=self.kernels.activation_dtype))
+        return self.communicator.receive(
+            token_ids.new_empty(shape, dtype=self.kernels.activation_dtype)
+        )

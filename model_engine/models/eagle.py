@@ -20,13 +20,18 @@ class Eagle:
     """
 
     def __init__(self, loader: WeightLoader, has_bias: bool, model: FeatureDecoder) -> None:
-        spec, self._kernels, self._model = loader.spec, loader.kernels, model
+        spec = loader.spec
+        self._kernels = loader.kernels
+        self._model = model
         self._join = Linear.named(loader, ["fc"], spec.hidden_size, 2 * spec.hidden_size, has_bias)
         self._attention = Attention(loader, "layers.0.self_attn", None)
         self._norm = RMSNorm(loader, "layers.0.post_attention_layernorm", spec.hidden_size)
-        self._mlp, self._rotation = GatedMlp(loader, "layers.0.mlp"), RotaryEmbedding(spec, spec.rotary, loader.kernels)
+        self._mlp = GatedMlp(loader, "layers.0.mlp")
+        self._rotation = RotaryEmbedding(spec, spec.rotary, loader.kernels)
 
-    def advance(self, states: Tensor, token_ids: list[int], spans: Sequence[Span], kv: KvTensors) -> Tensor:
+    def advance(
+        self, states: Tensor, token_ids: list[int], spans: Sequence[Span], kv: KvTensors
+    ) -> Tensor:
         # No feature comes before the first token, so its place is empty, and is hidden as an encoder's would be.
         attn_metadata = self._kernels.build_attn_metadata(
             [span._replace(num_encoded=1) for span in spans], kv.layout.tokens_per_block

@@ -21,11 +21,15 @@ class FeatureDecoder(Decoder):
     def hidden_states(
         self, token_ids: Tensor, positions: Tensor, given: Tensor, caches: Sequence[LayerCache]
     ) -> Tensor:
-        spec, count = self.spec, count_feature_layers(self.spec)
+        spec = self.spec
+        count = count_feature_layers(self.spec)
         x = super().hidden_states(token_ids, positions, given, caches[: spec.num_layers])
-        features, width = self._norm(x), 2 * spec.num_kv_heads * spec.head_size
+        features = self._norm(x)
+        width = 2 * spec.num_kv_heads * spec.head_size
         if missing := count * width - spec.hidden_size:
-            features = self.kernels.between(lambda rows: functional.pad(rows, (0, missing)), features, count * width)
+            features = self.kernels.between(
+                lambda rows: functional.pad(rows, (0, missing)), features, count * width
+            )
         for at, cache in enumerate(caches[spec.num_layers :][:count]):
             part = features[:, at * width : (at + 1) * width].contiguous()
             self.kernels.rotate_and_store(part.view(len(x), -1, spec.head_size), None, *cache)
@@ -41,18 +45,34 @@ class FeatureDecoder(Decoder):
 
 class FeatureReader:
     def __init__(self, kv: KvTensors, kernels: Kernels) -> None:
-        spec, self._block_size, self._kernels = kv.layout.spec, kv.layout.tokens_per_block, kernels
-        self._layers = [blocks for _, blocks in kv.layers[spec.num_layers :][: count_feature_layers(spec)]]
+        spec = kv.layout.spec
+        self._block_size = kv.layout.tokens_per_block
+        self._kernels = kernels
+        self._layers = [
+            blocks for _, blocks in kv.layers[spec.num_layers :][: count_feature_layers(spec)]
+        ]
         in_slab = kernels.slab_order(self._block_size, spec.head_size).transpose(1, 0, 2)
-        slabs = np.arange(2 * spec.num_kv_heads).reshape(2, -1, 1) * self._block_size * spec.head_size
+        slabs = (
+            np.arange(2 * spec.num_kv_heads).reshape(2, -1, 1) * self._block_size * spec.head_size
+        )
         # For each token of a block, where its numbers are.
-        self._offsets = torch.from_numpy((in_slab[:, :, None] + slabs).reshape(self._block_size, -1)).to(kv.device)
+        self._offsets = torch.from_numpy(
+            (in_slab[:, :, None] + slabs).reshape(self._block_size, -1)
+        ).to(kv.device)
         self._width = spec.hidden_size
 
     def __call__(self, sequences: Sequence[tuple[Sequence[int], Sequence[int]]]) -> Tensor:
         """For each, a block table and places."""
         size = self._block_size
-        found = [(table[place // size], place % size) for table, places in sequences for place in places]
-        blocks, tokens = upload(np.array(found, np.int64).T.ravel(), self._kernels.device).view(2, -1)
+        found = [
+            (table[place // size], place % size) for table, places in sequences for place in places
+        ]
+        blocks, tokens = upload(np.array(found, np.int64).T.ravel(), self._kernels.device).view(
+            2, -1
+        )
         parts = [layer.flatten(1)[blocks[:, None], self._offsets[tokens]] for layer in self._layers]
-        return torch.cat(parts, dim=1)[:, : self._width].to(self._kernels.activation_dtype).contiguous()
+        return (
+            torch.cat(parts, dim=1)[:, : self._width]
+            .to(self._kernels.activation_dtype)
+            .contiguous()
+        )

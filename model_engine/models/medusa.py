@@ -14,17 +14,27 @@ from model_engine.loader.weight_loader import WeightLoader
 
 class Medusa:
     def __init__(self, loader: WeightLoader, spec: MedusaSpec) -> None:
-        width, vocab_size = loader.spec.hidden_size, loader.spec.vocab_size
-        prefix = loader.first_of("medusa_head.0.0.linear.weight", "0.0.linear.weight").removesuffix("0.0.linear.weight")
+        width = loader.spec.hidden_size
+        vocab_size = loader.spec.vocab_size
+        prefix = loader.first_of("medusa_head.0.0.linear.weight", "0.0.linear.weight").removesuffix(
+            "0.0.linear.weight"
+        )
         self._heads = [
             (
-                [Linear.named(loader, [f"{prefix}{head}.{at}.linear"], width, width) for at in range(spec.num_blocks)],
-                Linear.named(loader, [f"{prefix}{head}.{spec.num_blocks}"], vocab_size, width, has_bias=False),
+                [
+                    Linear.named(loader, [f"{prefix}{head}.{at}.linear"], width, width)
+                    for at in range(spec.num_blocks)
+                ],
+                Linear.named(
+                    loader, [f"{prefix}{head}.{spec.num_blocks}"], vocab_size, width, has_bias=False
+                ),
             )
             for head in range(spec.max_depth)
         ]
 
-    def advance(self, states: Tensor, token_ids: list[int], spans: Sequence[Span], kv: KvTensors) -> Tensor:
+    def advance(
+        self, states: Tensor, token_ids: list[int], spans: Sequence[Span], kv: KvTensors
+    ) -> Tensor:
         """Its heads do not see each other's guesses."""
         return states
 

@@ -6,7 +6,11 @@ from typing import Any, NamedTuple
 from baton.errors import ConfigError
 from model_engine.config.encoder_configs import bert_spec, t5_spec, whisper_spec
 from model_engine.config.model_spec import ModelSpec, require_supported_layers, spec_from_config
-from model_engine.config.vision_configs import qwen_vl_spec, require_supported_text_model, smolvlm_spec
+from model_engine.config.vision_configs import (
+    qwen_vl_spec,
+    require_supported_text_model,
+    smolvlm_spec,
+)
 from model_engine.quantization.methods import quantization_of
 
 # For any family, these give single layers other settings, or name another file of weights.
@@ -24,7 +28,9 @@ def _decoder(architecture: str) -> Family:
 
 
 def _encoder(name: str) -> Family:
-    return Family((f"{name}Model", f"{name}ForSequenceClassification", f"{name}ForMaskedLM"), bert_spec)
+    return Family(
+        (f"{name}Model", f"{name}ForSequenceClassification", f"{name}ForMaskedLM"), bert_spec
+    )
 
 
 def _with_vision(name: str, read: Callable[[Any], ModelSpec]) -> Family:
@@ -34,7 +40,8 @@ def _with_vision(name: str, read: Callable[[Any], ModelSpec]) -> Family:
 FAMILIES = {
     "gemma3_text": _decoder("Gemma3ForCausalLM"),
     "llama": _decoder("LlamaForCausalLM"),
-    "ministral": _decoder("MinistralForCausalLM"),  # transformers takes a mistral with `layer_types` for this
+    # transformers takes a mistral with `layer_types` for this
+    "ministral": _decoder("MinistralForCausalLM"),
     "mistral": _decoder("MistralForCausalLM"),
     "mixtral": _decoder("MixtralForCausalLM"),
     "qwen2": _decoder("Qwen2ForCausalLM"),
@@ -55,10 +62,15 @@ FAMILIES = {
 
 def require_supported(raw_config: dict[str, Any]) -> None:
     """Refuses, from config.json as it is, a model that Baton would run wrongly."""
-    model_type, named = raw_config.get("model_type"), raw_config.get("architectures")
+    model_type = raw_config.get("model_type")
+    named = raw_config.get("architectures")
     family = FAMILIES.get(model_type) if isinstance(model_type, str) else None
     if family is None or (named and set(named).isdisjoint(family.architectures)):
-        known = family.architectures if family else [each.architectures[0] for each in FAMILIES.values()]
+        known = (
+            family.architectures
+            if family
+            else [each.architectures[0] for each in FAMILIES.values()]
+        )
         raise ConfigError(
             f"the architecture {named[0] if named else model_type} is not supported; Baton runs {', '.join(known)}"
         )

@@ -62,8 +62,11 @@ class Seq2SeqArchitecture(Protocol):
 
 class CrossAttention:
     def __init__(self, loader: WeightLoader, weights: AttentionWeights) -> None:
-        self._kernels, self._spec, self._norm = loader.kernels, loader.spec, weights.norm
-        self._query, self._output = weights.projection("q"), weights.projection("o")
+        self._kernels = loader.kernels
+        self._spec = loader.spec
+        self._norm = weights.norm
+        self._query = weights.projection("q")
+        self._output = weights.projection("o")
 
     def __call__(self, x: Tensor, cache: LayerCache) -> Tensor:
         queries = self._query(self._norm(x)).view(len(x), -1, self._spec.head_size)
@@ -71,11 +74,18 @@ class CrossAttention:
 
 
 class Seq2SeqLayer:
-    def __init__(self, dialect: Seq2SeqArchitecture, stack: str, index: int, bias: Tensor | None) -> None:
-        loader, decodes = dialect.loader, stack == "decoder"
+    def __init__(
+        self, dialect: Seq2SeqArchitecture, stack: str, index: int, bias: Tensor | None
+    ) -> None:
+        loader = dialect.loader
+        decodes = stack == "decoder"
         self._norm, projection = dialect.attention(stack, index, is_cross=False)
         self._attention = SelfAttention(loader, projection("qkv"), projection("o"), decodes, bias)
-        self._cross = CrossAttention(loader, dialect.attention(stack, index, is_cross=True)) if decodes else None
+        self._cross = (
+            CrossAttention(loader, dialect.attention(stack, index, is_cross=True))
+            if decodes
+            else None
+        )
         self._mlp = dialect.mlp(stack, index)
 
     def __call__(self, x: Tensor, cache: LayerCache) -> Tensor:
@@ -87,13 +97,18 @@ class Encoder:
     """All that only a worker which reads prompts needs."""
 
     def __init__(self, dialect: Seq2SeqArchitecture, layout: KvLayout, max_num_tokens: int) -> None:
-        spec, self._kernels = dialect.loader.spec, dialect.loader.kernels
+        spec = dialect.loader.spec
+        self._kernels = dialect.loader.kernels
         assert spec.encoder
         self.max_length = spec.encoder.max_length
         self.max_rows = max(max_num_tokens, self.max_length)  # of one batch
         self.blank_input = dialect.blank_input()
-        self._front, bias = dialect.load_encoder_front(), dialect.position_bias("encoder")
-        self._layers = [Seq2SeqLayer(dialect, "encoder", index, bias) for index in range(spec.encoder.num_layers)]
+        self._front = dialect.load_encoder_front()
+        bias = dialect.position_bias("encoder")
+        self._layers = [
+            Seq2SeqLayer(dialect, "encoder", index, bias)
+            for index in range(spec.encoder.num_layers)
+        ]
         self._norm = dialect.final_norm("encoder")
         self._keys_and_values = [
             dialect.attention("decoder", at, True).projection("kv") for at in range(spec.num_layers)
@@ -116,7 +131,9 @@ class Encoder:
 
     def encode(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """Runs the layers on each input's rows, all in one batch."""
-        ends = list(accumulate((-(-len(rows) // _SCRATCH_BLOCK_SIZE) for rows in inputs), initial=0))
+        ends = list(
+            accumulate((-(-len(rows) // _SCRATCH_BLOCK_SIZE) for rows in inputs), initial=0)
+        )
         spans = [
             Span(0, len(rows), range(first, end), num_encoded=len(rows))
             for rows, first, end in zip(inputs, ends, ends[1:], strict=False)
@@ -130,27 +147,30 @@ class Encoder:
 
     def store(self, rows: Tensor, spans: Sequence[Span], kv: KvTensors) -> None:
         """Writes every decoder layer's keys and values for these rows of its output."""
-        attn_metadata, head_size = (
-            self._kernels.build_attn_metadata(spans, kv.layout.tokens_per_block),
-            kv.layout.spec.head_size,
-        )
+        attn_metadata = self._kernels.build_attn_metadata(spans, kv.layout.tokens_per_block)
+        head_size = kv.layout.spec.head_size
         for projection, (_, blocks) in zip(self._keys_and_values, kv.layers, strict=True):
-            self._kernels.rotate_and_store(projection(rows).view(len(rows), -1, head_size), None, blocks, attn_metadata)
+            self._kernels.rotate_and_store(
+                projection(rows).view(len(rows), -1, head_size), None, blocks, attn_metadata
+            )
 
 
 class CrossDecoder:
     def __init__(self, dialect: Seq2SeqArchitecture) -> None:
-        loader, self._dialect, self.taps = dialect.loader, dialect, DebugTensorRecorder()
-        self.spec, self.kernels, self.communicator, self.loras = (
-            loader.spec,
-            loader.kernels,
-            loader.communicator,
-            loader.loras,
-        )
+        loader = dialect.loader
+        self._dialect = dialect
+        self.taps = DebugTensorRecorder()
+        self.spec = loader.spec
+        self.kernels = loader.kernels
+        self.communicator = loader.communicator
+        self.loras = loader.loras
         bias = dialect.position_bias("decoder")
-        self._layers = [Seq2SeqLayer(dialect, "decoder", index, bias) for index in range(self.spec.num_layers)]
+        self._layers = [
+            Seq2SeqLayer(dialect, "decoder", index, bias) for index in range(self.spec.num_layers)
+        ]
         self._norm = dialect.final_norm("decoder")
-        self.checksums = loader.checksums.copy()  # without the encoder's, which not every worker loads
+        # without the encoder's, which not every worker loads
+        self.checksums = loader.checksums.copy()
         self.tap_names = decoder_tap_names(self.spec)
 
     def load_encoder(self, layout: KvLayout, max_num_tokens: int) -> Encoder:

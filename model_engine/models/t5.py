@@ -20,36 +20,61 @@ from model_engine.models.seq2seq import AttentionWeights, MlpWeights
 class T5:
     def __init__(self, loader: WeightLoader) -> None:
         shape = cast(T5Spec, loader.spec.encoder)
-        self.loader, self._spec, self._shape, self._kernels = loader, loader.spec, shape, loader.kernels
+        self.loader = loader
+        self._spec = loader.spec
+        self._shape = shape
+        self._kernels = loader.kernels
         self._tables: dict[str, Any] = {}  # by the module that has the weight
         self._table = self._token_table("decoder.embed_tokens")
         self._head = self._token_table("lm_head")
 
     def attention(self, stack: str, layer: int, is_cross: bool) -> AttentionWeights:
-        loader, spec, name = self.loader, self._spec, f"{stack}.block.{layer}.layer.{int(is_cross)}"
-        inner, module = spec.num_heads * spec.head_size, "EncDecAttention" if is_cross else "SelfAttention"
+        loader = self.loader
+        spec = self._spec
+        name = f"{stack}.block.{layer}.layer.{int(is_cross)}"
+        inner = spec.num_heads * spec.head_size
+        module = "EncDecAttention" if is_cross else "SelfAttention"
 
         def weight(letter: str) -> Tensor:
             shape = (spec.hidden_size, inner) if letter == "o" else (inner, spec.hidden_size)
             numbers = loader.whole(f"{name}.{module}.{letter}.weight", *shape).float()
-            return numbers * spec.head_size**0.5 if letter == "q" else numbers  # undoes the scale that T5 lacks
+            # undoes the scale that T5 lacks
+            return numbers * spec.head_size**0.5 if letter == "q" else numbers
 
         norm = decoder.RMSNorm(loader, f"{name}.layer_norm", spec.hidden_size)
-        return AttentionWeights(norm, lambda letters: Linear(loader, torch.cat(list(map(weight, letters))), None))
+        return AttentionWeights(
+            norm, lambda letters: Linear(loader, torch.cat(list(map(weight, letters))), None)
+        )
 
     def mlp(self, stack: str, layer: int) -> MlpWeights:
-        loader, shape, width = self.loader, self._shape, self._spec.hidden_size
-        name, size = f"{stack}.block.{layer}.layer.{1 + (stack == 'decoder')}", shape.intermediate_size
-        inner = [f"{name}.DenseReluDense.{each}" for each in (("wi_0", "wi_1") if shape.gate else ("wi",))]
+        loader = self.loader
+        shape = self._shape
+        width = self._spec.hidden_size
+        name = f"{stack}.block.{layer}.layer.{1 + (stack == 'decoder')}"
+        size = shape.intermediate_size
+        inner = [
+            f"{name}.DenseReluDense.{each}"
+            for each in (("wi_0", "wi_1") if shape.gate else ("wi",))
+        ]
         return MlpWeights(
             decoder.RMSNorm(loader, f"{name}.layer_norm", width),
-            Linear.named(loader, inner, size, width, has_bias=False, gate=shape.gate, activation=shape.activation),
+            Linear.named(
+                loader,
+                inner,
+                size,
+                width,
+                has_bias=False,
+                gate=shape.gate,
+                activation=shape.activation,
+            ),
             Linear.named(loader, [f"{name}.DenseReluDense.wo"], width, size, has_bias=False),
         )
 
     def final_norm(self, stack: str) -> Norm:
         scale = self._shape.output_scale if stack == "decoder" else 1.0
-        return decoder.RMSNorm(self.loader, f"{stack}.final_layer_norm", self._spec.hidden_size, scale)
+        return decoder.RMSNorm(
+            self.loader, f"{stack}.final_layer_norm", self._spec.hidden_size, scale
+        )
 
     def position_bias(self, stack: str) -> Tensor:
         name = f"{stack}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
@@ -87,8 +112,14 @@ def _buckets(shape: T5Spec, looks_both_ways: bool) -> Tensor:
     """For each offset from a query to a key. Near ones have a bucket each, and far ones share on a log scale."""
     offsets = torch.arange(-shape.max_distance, shape.max_distance + 1)
     per_side = shape.num_buckets // (1 + looks_both_ways)
-    distances, num_near = offsets.abs(), per_side // 2
+    distances = offsets.abs()
+    num_near = per_side // 2
     # In float32, since that decides on which side of a bucket's edge the trained model has a distance.
-    share = (distances.clamp(min=num_near).float() / num_near).log() / math.log(shape.max_distance / num_near)
+    share = (distances.clamp(min=num_near).float() / num_near).log() / math.log(
+        shape.max_distance / num_near
+    )
     far = (num_near + (share * (per_side - num_near)).long()).clamp(max=per_side - 1)
-    return torch.where(distances < num_near, distances, far) + per_side * (offsets > 0) * looks_both_ways
+    return (
+        torch.where(distances < num_near, distances, far)
+        + per_side * (offsets > 0) * looks_both_ways
+    )

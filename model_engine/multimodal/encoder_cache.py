@@ -16,7 +16,8 @@ _MOST_BYTES = 128 << 20  # or one step's, if that is more
 
 class EncoderCache(Generic[Tower]):
     def __init__(self, load: Callable[[], Tower], loads_now: bool) -> None:
-        self._load, self._tower = load, load() if loads_now else None
+        self._load = load
+        self._tower = load() if loads_now else None
         self._rows: dict[bytes, Tensor] = {}  # by digest, the one that was used longest ago first
         self._num_bytes = 0
 

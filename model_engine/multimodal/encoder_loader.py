@@ -27,7 +27,11 @@ _WARM_UP_PICTURE_SIZE = 640, 480
 
 
 def prepare_tower(
-    settings: EngineSettings, model: LanguageModel, weights: Weights, layout: KvLayout, on_progress: Callable[[], None]
+    settings: EngineSettings,
+    model: LanguageModel,
+    weights: Weights,
+    layout: KvLayout,
+    on_progress: Callable[[], None],
 ) -> WithTower:
     """Gives a function that adds the model's encoder or vision tower, if any, to a runner.
 
@@ -39,9 +43,12 @@ def prepare_tower(
     warms_up = settings.preloads_tower and kernels.device.type == "cuda"
 
     def load_vision_tower(vision: VisionSpec) -> ImageTower:
-        from model_engine.multimodal.vision_towers import VisionTower  # no other worker needs transformers
+        # no other worker needs transformers
+        from model_engine.multimodal.vision_towers import VisionTower
 
-        loaded = VisionTower(vision, weights, kernels.activation_dtype, kernels.device, settings.threads)
+        loaded = VisionTower(
+            vision, weights, kernels.activation_dtype, kernels.device, settings.threads
+        )
         loaded.tell_of_progress(on_progress)
         return loaded
 
@@ -56,7 +63,9 @@ def prepare_tower(
         return ImageRunner(runner, model.spec.hidden_size, tower)
 
     if isinstance(model, CrossDecoder):
-        encoder = EncoderCache(partial(model.load_encoder, layout, settings.max_num_tokens), settings.preloads_tower)
+        encoder = EncoderCache(
+            partial(model.load_encoder, layout, settings.max_num_tokens), settings.preloads_tower
+        )
         return with_encoder
     if model.spec.vision:
         tower = EncoderCache(partial(load_vision_tower, model.spec.vision), settings.preloads_tower)
@@ -69,7 +78,9 @@ def _warm_up_encoder(encoder: Encoder, layout: KvLayout, kernels: Kernels) -> No
     kv = KvTensors(layout, 1, kernels.device)
     for num_rows in doubling_to(encoder.max_rows):
         inputs = rows.new_zeros(num_rows, rows.shape[1]).split(encoder.max_length)
-        spans = [Span(0, len(each), [0] * -(-len(each) // layout.tokens_per_block)) for each in inputs]
+        spans = [
+            Span(0, len(each), [0] * -(-len(each) // layout.tokens_per_block)) for each in inputs
+        ]
         encoder.store(torch.cat(encoder.encode(inputs)), spans, kv)
 
 

@@ -29,13 +29,25 @@ class EncoderRunner:
 
     def __init__(self, decoder: StepRunner, kv: KvTensors, encoder: EncoderCache[Encoder]) -> None:
         self.steps_ahead = decoder.steps_ahead
-        self._decoder, self._kv, self._encoder = decoder, kv, encoder
+        self._decoder = decoder
+        self._kv = kv
+        self._encoder = encoder
         self._launched: deque[_Launched] = deque()
 
     def launch(self, plan: StepPlan) -> None:
-        encoding = {at: chunk for at, chunk in enumerate(plan.chunks) if chunk.start < chunk.num_encoded}
-        encoded = dict(zip(encoding, self._store(list(encoding.values())), strict=True)) if encoding else {}
-        own = [_decoders_part(each) for each in plan.chunks if each.start + len(each.token_ids) > each.num_encoded]
+        encoding = {
+            at: chunk for at, chunk in enumerate(plan.chunks) if chunk.start < chunk.num_encoded
+        }
+        encoded = (
+            dict(zip(encoding, self._store(list(encoding.values())), strict=True))
+            if encoding
+            else {}
+        )
+        own = [
+            _decoders_part(each)
+            for each in plan.chunks
+            if each.start + len(each.token_ids) > each.num_encoded
+        ]
         if own:
             self._decoder.launch(replace(plan, chunks=own))
         self._launched.append(_Launched(plan.chunks, encoded, bool(own)))
@@ -48,7 +60,9 @@ class EncoderRunner:
         outcomes: list[Outcome] = []
         for at, chunk in enumerate(chunks):
             if chunk.scoring:
-                outcomes.append(Scores([], b"", embeddings_of(encoded[at]) if at in encoded else None))
+                outcomes.append(
+                    Scores([], b"", embeddings_of(encoded[at]) if at in encoded else None)
+                )
             outcomes += islice(drawn, len(chunk.draws))
         return outcomes
 
@@ -59,7 +73,10 @@ class EncoderRunner:
             whole[mm_item.digest][chunk.start : chunk.start + len(chunk.token_ids)]
             for chunk, mm_item in zip(chunks, media, strict=True)
         ]
-        spans = [Span(chunk.start, len(rows), chunk.block_tables[0]) for chunk, rows in zip(chunks, parts, strict=True)]
+        spans = [
+            Span(chunk.start, len(rows), chunk.block_tables[0])
+            for chunk, rows in zip(chunks, parts, strict=True)
+        ]
         self._encoder.tower.store(torch.cat(parts), spans, self._kv)
         return parts
 
@@ -67,5 +84,8 @@ class EncoderRunner:
 def _decoders_part(chunk: Chunk) -> Chunk:
     if chunk.extras is None:
         return chunk
-    start, extras = max(chunk.start, chunk.num_encoded), replace(chunk.extras, scoring=None, media=())
-    return replace(chunk, token_ids=chunk.token_ids[start - chunk.start :], start=start, extras=extras)
+    start = max(chunk.start, chunk.num_encoded)
+    extras = replace(chunk.extras, scoring=None, media=())
+    return replace(
+        chunk, token_ids=chunk.token_ids[start - chunk.start :], start=start, extras=extras
+    )

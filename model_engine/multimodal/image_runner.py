@@ -19,10 +19,14 @@ class ImageRunner:
 
     def __init__(self, runner: StepRunner, width: int, tower: EncoderCache[ImageTower]) -> None:
         self.steps_ahead = runner.steps_ahead
-        self._runner, self._width, self._tower = runner, width, tower
+        self._runner = runner
+        self._width = width
+        self._tower = tower
 
     def launch(self, plan: StepPlan) -> None:
-        if media := [mm_item for chunk in plan.chunks if chunk.extras for mm_item in chunk.extras.media]:
+        if media := [
+            mm_item for chunk in plan.chunks if chunk.extras for mm_item in chunk.extras.media
+        ]:
             seen = self._tower.rows_of(each for each in media if each.kind == "image")
             rows = {digest: each.to("cpu", torch.float32).numpy() for digest, each in seen.items()}
             for ready in (each for each in media if each.kind == "rows"):

@@ -22,18 +22,26 @@ MAX_ASPECT_RATIO = 200
 def open_picture(data: bytes, name: str = "the image") -> Image.Image:
     """Reads and checks only the header."""
     if len(data) > MAX_FILE_BYTES:
-        raise InvalidRequestError(f"{name} has {len(data)} bytes, and the limit is {MAX_FILE_BYTES >> 20} MiB")
+        raise InvalidRequestError(
+            f"{name} has {len(data)} bytes, and the limit is {MAX_FILE_BYTES >> 20} MiB"
+        )
     try:
         picture = Image.open(BytesIO(data), formats=FORMATS)
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
-        raise InvalidRequestError(f"{name} has more than the limit of {MAX_PIXELS} pixels") from None
+        raise InvalidRequestError(
+            f"{name} has more than the limit of {MAX_PIXELS} pixels"
+        ) from None
     except UnidentifiedImageError:
-        raise InvalidRequestError(f"{name} is broken, or in none of the formats {', '.join(FORMATS)}") from None
+        raise InvalidRequestError(
+            f"{name} is broken, or in none of the formats {', '.join(FORMATS)}"
+        ) from None
     except Exception as error:  # Pillow's readers raise many kinds
         raise _broken(name, error) from None
     width, height = picture.size
     if width * height > MAX_PIXELS:
-        raise InvalidRequestError(f"{name} has {width} x {height} pixels, and the limit is {MAX_PIXELS} pixels")
+        raise InvalidRequestError(
+            f"{name} has {width} x {height} pixels, and the limit is {MAX_PIXELS} pixels"
+        )
     if max(width, height) > MAX_ASPECT_RATIO * min(width, height):
         raise InvalidRequestError(
             f"{name} has {width} x {height} pixels, and its aspect ratio may be at most {MAX_ASPECT_RATIO}"
@@ -61,7 +69,9 @@ def _in_rgb(picture: Image.Image) -> Image.Image:
             grey[levels == picture.info["transparency"]] = 255
         picture = Image.fromarray(grey)
     if picture.has_transparency_data:
-        picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
+        picture = Image.alpha_composite(
+            Image.new("RGBA", picture.size, "white"), picture.convert("RGBA")
+        )
     return picture if picture.mode == "RGB" else picture.convert("RGB")
 
 
@@ -76,5 +86,7 @@ def image_processor(vision: VisionSpec) -> Any:
     kind = Idefics3ImageProcessorPil if vision.is_tiled else Qwen2VLImageProcessorPil
     processor = kind.from_dict(deepcopy(vision.processor))
     if not (processor.do_resize and processor.size.longest_edge):
-        raise ConfigError("preprocessor_config.json must have do_resize on, and a size with a longest_edge")
+        raise ConfigError(
+            "preprocessor_config.json must have do_resize on, and a size with a longest_edge"
+        )
     return processor

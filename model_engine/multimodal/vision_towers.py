@@ -17,19 +17,34 @@ from model_engine.multimodal.images import decode_picture, image_processor
 
 class VisionTower:
     def __init__(
-        self, vision: VisionSpec, weights: Weights, dtype: torch.dtype, device: torch.device, threads: int
+        self,
+        vision: VisionSpec,
+        weights: Weights,
+        dtype: torch.dtype,
+        device: torch.device,
+        threads: int,
     ) -> None:
-        self._processor, self._is_tiled, self._device = image_processor(vision), vision.is_tiled, device
+        self._processor = image_processor(vision)
+        self._is_tiled = vision.is_tiled
+        self._device = device
         self._model = _without_language_model(vision)
         for name, parameter in self._model.named_parameters():
-            parameter.data = weights(f"model.{name}", tuple(parameter.shape)).to(device, dtype, copy=True)
+            parameter.data = weights(f"model.{name}", tuple(parameter.shape)).to(
+                device, dtype, copy=True
+            )
         self._model.to(device).eval().requires_grad_(False)
         # Pieces share the cores, and not the sums of one piece, whose order would then depend on their number.
-        self._pool = ThreadPoolExecutor(threads, "tower", torch.set_num_threads, (1,)) if device.type == "cpu" else None
+        self._pool = (
+            ThreadPoolExecutor(threads, "tower", torch.set_num_threads, (1,))
+            if device.type == "cpu"
+            else None
+        )
 
     def tell_of_progress(self, hear: Callable[[], None]) -> None:
         """After each layer. A picture can take minutes on a CPU, and that must not pass for a stuck step."""
-        for layers in (each for each in self._model.modules() if isinstance(each, torch.nn.ModuleList)):
+        for layers in (
+            each for each in self._model.modules() if isinstance(each, torch.nn.ModuleList)
+        ):
             for layer in layers:
                 layer.register_forward_hook(lambda *_: hear())
 
@@ -54,6 +69,7 @@ def _without_language_model(vision: VisionSpec) -> Any:
     config = AutoConfig.for_model(**vision.config)
     config.text_config.num_hidden_layers = 0
     with no_init_weights():
-        model = AutoModel.from_config(config, dtype=torch.float32)  # another would be every thread's default meanwhile
+        # another would be every thread's default meanwhile
+        model = AutoModel.from_config(config, dtype=torch.float32)
     delattr(model, "text_model" if vision.is_tiled else "language_model")
     return model

@@ -48,7 +48,9 @@ def _compressed(config: dict[str, Any]) -> Quantization:
     if (config.get("sparsity_config") or {}).get("format", "dense") != "dense":
         raise _unsupported("compressed-tensors with a sparsity_config")
     groups = (config.get("config_groups") or {}).values()
-    schemes = [group["weights"] for group in groups if isinstance(group, dict) and group.get("weights")]
+    schemes = [
+        group["weights"] for group in groups if isinstance(group, dict) and group.get("weights")
+    ]
     if not schemes:
         raise _unsupported("compressed-tensors with no weights in its config_groups")
     return Quantization("fp8", tuple(map(_compressed_block, schemes)), "weight_scale")

@@ -25,17 +25,23 @@ class ScaledWeight(NamedTuple):
         return self.numbers.shape
 
     def to_floats(self) -> Tensor:
-        return self.numbers.float() * self.scales.repeat_interleave(self.group, -1)[..., : self.shape[-1]]
+        return (
+            self.numbers.float()
+            * self.scales.repeat_interleave(self.group, -1)[..., : self.shape[-1]]
+        )
 
     def rows(self, rows: range | Tensor) -> "ScaledWeight":
         index = slice(rows.start, rows.stop) if isinstance(rows, range) else rows
         return ScaledWeight(
-            self.numbers.view(torch.int8)[index].view(self.numbers.dtype), self.scales[index], self.group
+            self.numbers.view(torch.int8)[index].view(self.numbers.dtype),
+            self.scales[index],
+            self.group,
         )
 
     def columns(self, columns: range) -> "ScaledWeight":
         """Where the cut falls inside a group, the groups get smaller, and repeat their scales."""
-        start, stop = columns.start, columns.stop
+        start = columns.start
+        stop = columns.stop
         is_one_group = start // self.group == (stop - 1) // self.group
         group = self.group if is_one_group else math.gcd(self.group, start)
         scales = self.scales[:, torch.arange(start, stop, group) // self.group]
@@ -51,7 +57,9 @@ def quantize(weight: Tensor, dtype: torch.dtype, group: int) -> ScaledWeight:
     groups = functional.pad(weight.float(), (0, -inputs % group)).unflatten(1, (-1, group))
     scales = groups.abs().amax(-1).clamp_(min=1e-30) / LARGEST[dtype]
     numbers = (groups / scales[..., None]).flatten(1)[:, :inputs]
-    return ScaledWeight((numbers if dtype.is_floating_point else numbers.round_()).to(dtype), scales, group)
+    return ScaledWeight(
+        (numbers if dtype.is_floating_point else numbers.round_()).to(dtype), scales, group
+    )
 
 
 def joined(weights: Sequence[Weight]) -> Weight:

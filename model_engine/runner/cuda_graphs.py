@@ -30,7 +30,8 @@ _PROMPTS_PER_GRAPH = 8
 _TOKENS_PER_DECODE = 16384  # of context, on average
 _LEAST_TOKENS = 1 << 19  # of context in all
 
-_Inputs = tuple[Tensor, Tensor, Tensor]  # for each row: its token ID, its position's shift and its given embedding
+# for each row: its token ID, its position's shift and its given embedding
+_Inputs = tuple[Tensor, Tensor, Tensor]
 
 
 def graph_shapes(
@@ -42,7 +43,12 @@ def graph_shapes(
         decodes = min(rows, max_batch_size)
         tokens = max(_LEAST_TOKENS, decodes * _TOKENS_PER_DECODE)
         return AttentionMetadataShape(
-            rows, decodes, tiles, tokens // SEGMENT_KEYS, tokens // tokens_per_block, has_tree_slots=has_tree_slots
+            rows,
+            decodes,
+            tiles,
+            tokens // SEGMENT_KEYS,
+            tokens // tokens_per_block,
+            has_tree_slots=has_tree_slots,
         )
 
     def up_to(limit: int, sizes: list[int]) -> list[int]:
@@ -50,7 +56,9 @@ def graph_shapes(
 
     decoding = [shape(rows, 0) for rows in up_to(max_batch_size, _DECODE_ROWS)]
     prefill_rows = up_to(max_num_tokens, _PREFILL_ROWS)
-    return decoding + [shape(rows, rows // ROWS_PER_TILE + _PROMPTS_PER_GRAPH) for rows in prefill_rows]
+    return decoding + [
+        shape(rows, rows // ROWS_PER_TILE + _PROMPTS_PER_GRAPH) for rows in prefill_rows
+    ]
 
 
 class GraphedDecoder:
@@ -59,7 +67,9 @@ class GraphedDecoder:
     The graphs share their inputs and their memory, so one's result must be used before the next is launched.
     """
 
-    def __init__(self, model: LanguageModel, kv: KvTensors, shapes: list[AttentionMetadataShape]) -> None:
+    def __init__(
+        self, model: LanguageModel, kv: KvTensors, shapes: list[AttentionMetadataShape]
+    ) -> None:
         self._model = model
         self._kv = kv
         device = model.kernels.device
@@ -75,10 +85,14 @@ class GraphedDecoder:
         self._token_ids = torch.zeros(max_rows, dtype=torch.int64, device=device)
         self._shifts = torch.zeros(max_rows, dtype=torch.int64, device=device)
         self._has_shifts = False
-        self._given = self._shifts.new_zeros(max_rows, model.spec.hidden_size, dtype=model.kernels.activation_dtype)
+        self._given = self._shifts.new_zeros(
+            max_rows, model.spec.hidden_size, dtype=model.kernels.activation_dtype
+        )
         # For each cache group. All rows are unused during capture, so no block is touched.
         groups = model.spec.layer_groups
-        self._packed_rows = [torch.full((max_packed,), -1, dtype=torch.int32, device=device) for _ in groups]
+        self._packed_rows = [
+            torch.full((max_packed,), -1, dtype=torch.int32, device=device) for _ in groups
+        ]
         self._block_tables = [DeviceLists(device, max_rows, max_blocks) for _ in groups]
         if shapes:
             self._capture()
@@ -110,8 +124,12 @@ class GraphedDecoder:
         self._has_shifts = shifts is not None
         _fill_inputs((self._token_ids, self._shifts, self._given), token_ids, shifts, given)
         block_size = self._kv.layout.tokens_per_block
-        for spans, tables, packed in zip(spans_by_group, self._block_tables, self._packed_rows, strict=True):
-            starts = tables.update([(table_header(span, block_size), span.blocks, len(span.blocks)) for span in spans])
+        for spans, tables, packed in zip(
+            spans_by_group, self._block_tables, self._packed_rows, strict=True
+        ):
+            starts = tables.update(
+                [(table_header(span, block_size), span.blocks, len(span.blocks)) for span in spans]
+            )
             upload(np.array(pack_rows(spans, starts, shape), np.int32), self._device, into=packed)
         graph, hidden = self._graphs[shape]
         with self._model.communicator.launch_lock():  # the graph may hold collectives
@@ -143,7 +161,9 @@ class GraphedDecoder:
         _fill_inputs(inputs, token_ids, shifts, given)
         block_size = self._kv.layout.tokens_per_block
         attn_metadatas = [
-            CudaAttentionMetadata.within(upload(pack_attn_metadata(spans, shape, block_size), self._device), shape)
+            CudaAttentionMetadata.within(
+                upload(pack_attn_metadata(spans, shape, block_size), self._device), shape
+            )
             for spans in spans_by_group
         ]
         return self._forward(inputs, attn_metadatas)
@@ -152,7 +172,9 @@ class GraphedDecoder:
         rows = attn_metadatas[0].shape.rows
         token_ids, shifts, given = (each[:rows] for each in inputs)
         caches = [LayerCache(blocks, attn_metadatas[group]) for group, blocks in self._kv.layers]
-        return self._model.hidden_states(token_ids, attn_metadatas[0].positions[:rows] + shifts, given, caches)
+        return self._model.hidden_states(
+            token_ids, attn_metadatas[0].positions[:rows] + shifts, given, caches
+        )
 
     def _capture(self) -> None:
         memory = torch.cuda.graph_pool_handle()
@@ -160,7 +182,8 @@ class GraphedDecoder:
         inputs = self._token_ids, self._shifts, self._given
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream), _without_garbage_collection():
-            for shape in sorted(self._shapes, reverse=True):  # the smaller ones then fit in the memory of the largest
+            # the smaller ones then fit in the memory of the largest
+            for shape in sorted(self._shapes, reverse=True):
                 attn_metadatas = [
                     CudaAttentionMetadata.within(packed, shape, tables.buffer)
                     for packed, tables in zip(self._packed_rows, self._block_tables, strict=True)
@@ -176,7 +199,10 @@ class GraphedDecoder:
 
 
 def _fill_inputs(
-    inputs: _Inputs, token_ids: Tensor, shifts: np.ndarray | None, given: tuple[Tensor, Tensor] | None
+    inputs: _Inputs,
+    token_ids: Tensor,
+    shifts: np.ndarray | None,
+    given: tuple[Tensor, Tensor] | None,
 ) -> None:
     """Writes a step's rows to the start of each input, and leaves the padding as it is."""
     all_token_ids, all_shifts, all_given = inputs

@@ -9,7 +9,10 @@ from model_engine.step_plan import Chunk
 def token_ids_of(chunk: Chunk) -> list[int]:
     if not (embeddings := chunk.extras and chunk.extras.embeddings):
         return chunk.token_ids
-    return [GIVEN if row else token_id for token_id, row in zip(chunk.token_ids, embeddings, strict=True)]
+    return [
+        GIVEN if row else token_id
+        for token_id, row in zip(chunk.token_ids, embeddings, strict=True)
+    ]
 
 
 def given_rows(parts: list[tuple[Chunk, int, int]]) -> np.ndarray | None:

@@ -8,7 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from model_engine.kernels.interface import GIVEN, Forward, Kernels, LayerCache, Replaying, Span, Step
+from model_engine.kernels.interface import (
+    GIVEN,
+    Forward,
+    Kernels,
+    LayerCache,
+    Replaying,
+    Span,
+    Step,
+)
 from model_engine.kv_cache.tensors import KvTensors
 from model_engine.models.decoder import LanguageModel
 from model_engine.runner.inputs_embeds import given_rows, token_ids_of
@@ -21,11 +29,16 @@ from model_engine.step_plan import Chunk, Outcome, SamplingMetadata, StepPlan
 class ModelRunner:
     steps_ahead = 0
 
-    def __init__(self, model: LanguageModel, kv: KvTensors, post_processors: PostProcessors | None = None) -> None:
-        self.model, self.kv = model, kv
+    def __init__(
+        self, model: LanguageModel, kv: KvTensors, post_processors: PostProcessors | None = None
+    ) -> None:
+        self.model = model
+        self.kv = kv
         self._post_processors = post_processors or PostProcessors()
         self._launched: deque[StepPlan] = deque()
-        kernels, forward, tokens_per_block = model.kernels, partial(_forward, model, kv), kv.layout.tokens_per_block
+        kernels = model.kernels
+        forward = partial(_forward, model, kv)
+        tokens_per_block = kv.layout.tokens_per_block
         self._compute: Callable[[Step], Tensor] = (
             kernels.replayer(forward, tokens_per_block, model.spec.hidden_size)
             if isinstance(kernels, Replaying) and not model.taps.names
@@ -47,16 +60,19 @@ class ModelRunner:
         if not plan.has_extras:
             return _sample_plainly(self.logits(plan), plan.chunks)
         self.kv.copy_forked_blocks(plan.chunks)
-        logits_pipeline, scored = (
-            LogitsPipeline(plan, self._post_processors),
-            [chunk for chunk in plan.chunks if chunk.scoring],
-        )
-        sizes = [sum(bool(chunk.draw) for chunk in plan.chunks), *(chunk.num_undrawn for chunk in scored)]
+        logits_pipeline = LogitsPipeline(plan, self._post_processors)
+        scored = [chunk for chunk in plan.chunks if chunk.scoring]
+        sizes = [
+            sum(bool(chunk.draw) for chunk in plan.chunks),
+            *(chunk.num_undrawn for chunk in scored),
+        ]
         drawn, *prompts = self.logits(plan).split(sizes)
         for chunk, logits in zip(scored, prompts, strict=True):
             logits_pipeline.score_prompt(chunk, [logits] if len(logits) else [])
         tokens = _sample(logits_pipeline.prepare_draws(drawn), logits_pipeline.draws)
-        logits_pipeline.measure(torch.tensor([-1 if token is None else token for token in tokens], device=drawn.device))
+        logits_pipeline.measure(
+            torch.tensor([-1 if token is None else token for token in tokens], device=drawn.device)
+        )
         return logits_pipeline.outcomes(tokens)
 
     def logits(self, plan: StepPlan) -> Tensor:
@@ -75,7 +91,8 @@ def _sample_plainly(logits: Tensor, chunks: list[Chunk]) -> list[Outcome]:
     awaited: tuple[int, Outcome] = -1, None  # the place of the last right token, and what it drew
     for chunk in chunks:
         if chunk.draw:
-            row, is_right = next(rows), not chunk.is_draft or awaited == (chunk.parent_place, chunk.token_ids[0])
+            row = next(rows)
+            is_right = not chunk.is_draft or awaited == (chunk.parent_place, chunk.token_ids[0])
             tokens.append(sample(row, chunk.draw) if is_right or chunk.probe is not None else None)
             if is_right:
                 awaited = chunk.place, tokens[-1]
@@ -83,24 +100,39 @@ def _sample_plainly(logits: Tensor, chunks: list[Chunk]) -> list[Outcome]:
 
 
 def _step_of(plan: StepPlan) -> Step:
-    drawn = [(chunk, len(chunk.token_ids) - 1, len(chunk.token_ids)) for chunk in plan.chunks if chunk.draw]
+    drawn = [
+        (chunk, len(chunk.token_ids) - 1, len(chunk.token_ids))
+        for chunk in plan.chunks
+        if chunk.draw
+    ]
     scored: list[tuple[Chunk, int, int]] = []
     others: list[tuple[Chunk, int, int]] = []
     for chunk in plan.chunks:
         if end := chunk.num_undrawn:
             (scored if chunk.scoring else others).append((chunk, 0, end))
-    step = Step([], [], [[] for _ in plan.chunks[0].block_tables], len(drawn) + sum(end for _, _, end in scored))
+    step = Step(
+        [],
+        [],
+        [[] for _ in plan.chunks[0].block_tables],
+        len(drawn) + sum(end for _, _, end in scored),
+    )
     for chunk, first, end in (parts := drawn + scored + others):
         step.token_ids.extend(token_ids_of(chunk)[first:end])
         positions = chunk.extras and chunk.extras.positions
         start = chunk.start - chunk.num_encoded
-        step.positions.extend(positions[first:end] if positions else range(start + first, start + end))
+        step.positions.extend(
+            positions[first:end] if positions else range(start + first, start + end)
+        )
         for spans, blocks in zip(step.spans, chunk.block_tables, strict=True):
             # A guess joins its parent's span where it can, so that attention reads the context once.
             joined = spans.pop().length if chunk.is_draft and _goes_on(spans[-1], chunk) else 0
             rows = chunk.start + first - joined, end - first + joined
             spans.append(Span(*rows, blocks, chunk.lora_slot, chunk.num_encoded, chunk.tree_slots))
-    return step if (given := given_rows(parts)) is None else step._replace(given=torch.from_numpy(given))
+    return (
+        step
+        if (given := given_rows(parts)) is None
+        else step._replace(given=torch.from_numpy(given))
+    )
 
 
 def _goes_on(span: Span, guess: Chunk) -> bool:
@@ -117,13 +149,24 @@ def _forward(
     num_logits: int,
 ) -> Tensor:
     hidden = model.hidden_states(
-        token_ids, positions, given, [LayerCache(blocks, attn_metadatas[group]) for group, blocks in kv.layers]
+        token_ids,
+        positions,
+        given,
+        [LayerCache(blocks, attn_metadatas[group]) for group, blocks in kv.layers],
     )
-    return model.logits(hidden[:num_logits]) if num_logits else hidden.new_empty(0, model.spec.vocab_size).float()
+    return (
+        model.logits(hidden[:num_logits])
+        if num_logits
+        else hidden.new_empty(0, model.spec.vocab_size).float()
+    )
 
 
-def _call_directly(kernels: Kernels, forward: Forward, tokens_per_block: int, width: int, step: Step) -> Tensor:
-    token_ids, positions = (torch.tensor(values, device=kernels.device) for values in (step.token_ids, step.positions))
+def _call_directly(
+    kernels: Kernels, forward: Forward, tokens_per_block: int, width: int, step: Step
+) -> Tensor:
+    token_ids, positions = (
+        torch.tensor(values, device=kernels.device) for values in (step.token_ids, step.positions)
+    )
     attn_metadatas = [kernels.build_attn_metadata(spans, tokens_per_block) for spans in step.spans]
     given = token_ids.new_empty(len(token_ids), width, dtype=kernels.activation_dtype)
     if step.given is not None:

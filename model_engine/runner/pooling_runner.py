@@ -23,7 +23,8 @@ class PoolingRunner:
     steps_ahead = 0
 
     def __init__(self, model: Bert, kv: KvTensors) -> None:
-        self.model, self.kv = model, kv
+        self.model = model
+        self.kv = kv
         self._launched: deque[StepPlan] = deque()
 
     def launch(self, plan: StepPlan) -> None:
@@ -31,17 +32,27 @@ class PoolingRunner:
 
     def collect(self) -> list[Outcome]:
         chunks = self._launched.popleft().chunks
-        texts, lengths = list(map(_text_of, chunks)), [len(chunk.token_ids) for chunk in chunks]
-        spans = [Span(0, n, chunk.block_tables[0], num_encoded=n) for chunk, n in zip(chunks, lengths, strict=True)]
-        [(_, blocks)], attn_metadata = (
-            self.kv.layers,
-            self.model.kernels.build_attn_metadata(spans, self.kv.layout.tokens_per_block),
+        texts = list(map(_text_of, chunks))
+        lengths = [len(chunk.token_ids) for chunk in chunks]
+        spans = [
+            Span(0, n, chunk.block_tables[0], num_encoded=n)
+            for chunk, n in zip(chunks, lengths, strict=True)
+        ]
+        [(_, blocks)] = self.kv.layers
+        attn_metadata = self.model.kernels.build_attn_metadata(
+            spans, self.kv.layout.tokens_per_block
         )
         hidden = self.model.hidden_states(texts, LayerCache(blocks, attn_metadata))
-        pooled = [self._pool(rows, text.tokenized) for rows, text in zip(hidden.split(lengths), texts, strict=True)]
+        pooled = [
+            self._pool(rows, text.tokenized)
+            for rows, text in zip(hidden.split(lengths), texts, strict=True)
+        ]
         outcomes: list[Outcome] = []
         for rows in pooled:
-            outcomes += [Scores([], b"", embeddings_of(rows)), _DONE if rows.isfinite().all() else None]
+            outcomes += [
+                Scores([], b"", embeddings_of(rows)),
+                _DONE if rows.isfinite().all() else None,
+            ]
         return outcomes
 
     def warm_up(self, max_num_tokens: int) -> None:
@@ -57,7 +68,9 @@ class PoolingRunner:
             for start in range(0, num_tokens, spec.max_length):
                 length = min(spec.max_length, num_tokens - start)
                 table = [0] * -(-length // self.kv.layout.tokens_per_block)
-                chunks.append(Chunk([0] * length, 0, [table], None, extras=ChunkExtras(pooling=pooling)))
+                chunks.append(
+                    Chunk([0] * length, 0, [table], None, extras=ChunkExtras(pooling=pooling))
+                )
             self.launch(StepPlan(chunks))
             self.collect()
 

@@ -25,18 +25,23 @@ def warm_up(runner: StepRunner, kv: KvTensors, max_batch_size: int, max_num_toke
     Doubling sizes reach every Triton kernel, and the largest makes cuBLAS load those of all smaller ones.
     torch keeps the memory of the largest step, so a pool that is sized next leaves it.
     """
-    spec, tokens_per_block = kv.layout.spec, kv.layout.tokens_per_block
-    for length in {min(max_num_tokens, 2), min(max_num_tokens, spec.max_positions)}:  # in a graph, and not
+    spec = kv.layout.spec
+    tokens_per_block = kv.layout.tokens_per_block
+    # in a graph, and not
+    for length in {min(max_num_tokens, 2), min(max_num_tokens, spec.max_positions)}:
         _use_every_extra(runner, kv, length)
     for num_tokens in doubling_to(max_num_tokens):
         num_chunks = min(max_batch_size, num_tokens)
         length = min(-(-num_tokens // num_chunks), spec.max_positions)
         tables = [[0] * -(-length // tokens_per_block)] * len(spec.layer_groups)
         draw = SamplingMetadata(
-            SamplingParams(temperature=1, presence_penalty=1), history=TokenHistory([0], num_final=1)
+            SamplingParams(temperature=1, presence_penalty=1),
+            history=TokenHistory([0], num_final=1),
         )
         for carried_from in (None, 0) if runner.steps_ahead else (None,):
-            runner.launch(StepPlan([Chunk([0] * length, 0, tables, draw, carried_from)] * num_chunks))
+            runner.launch(
+                StepPlan([Chunk([0] * length, 0, tables, draw, carried_from)] * num_chunks)
+            )
             runner.collect()
     _copy_a_block(kv)
 
@@ -48,13 +53,19 @@ def doubling_to(limit: int) -> list[int]:
 def _use_every_extra(runner: StepRunner, kv: KvTensors, length: int) -> None:
     spec = kv.layout.spec
     output = OutputConfig(log_probs=1, prompt_log_probs=1)
-    extras = SamplingExtras(LogitBias(bytes(8), bytes(4)), allowed=b"\xff" * -(-spec.vocab_size // 8), output=output)
+    extras = SamplingExtras(
+        LogitBias(bytes(8), bytes(4)), allowed=b"\xff" * -(-spec.vocab_size // 8), output=output
+    )
     draw = SamplingMetadata(SamplingParams(), extras=extras)
     tables = [[0] * -(-length // kv.layout.tokens_per_block)] * len(spec.layer_groups)
     beam = SamplingMetadata(SamplingParams(), extras=SamplingExtras(num_candidates=1))
-    refused = SamplingMetadata(SamplingParams(), extras=SamplingExtras(allowed=bytes(-(-spec.vocab_size // 8))))
+    refused = SamplingMetadata(
+        SamplingParams(), extras=SamplingExtras(allowed=bytes(-(-spec.vocab_size // 8)))
+    )
     more = ChunkExtras(
-        more_draws=(beam, refused), scoring=PromptScoring([0] * (length - 1), output), positions=[1] * length
+        more_draws=(beam, refused),
+        scoring=PromptScoring([0] * (length - 1), output),
+        positions=[1] * length,
     )
     more = replace(more, embeddings=[bytes(4 * spec.hidden_size)] * length)
     runner.launch(StepPlan([Chunk([0] * length, 0, tables, draw, extras=more, lora_slot=0)]))

@@ -26,7 +26,9 @@ class CudaSampler:
         self._device = device
         self._histories = DeviceLists(device, _FIRST_MAX_SEQUENCES, _FIRST_MAX_TOKENS)
 
-    def sample(self, logits: Tensor, draws: list[SamplingMetadata], carried_from: list[int | None]) -> Tensor:
+    def sample(
+        self, logits: Tensor, draws: list[SamplingMetadata], carried_from: list[int | None]
+    ) -> Tensor:
         """A token for each row, or -1 where there is none to be had. The logits are overwritten.
 
         A draw that is carried from one of the step before has that one's token as its newest output.
@@ -37,11 +39,21 @@ class CudaSampler:
         for draw in draws:
             sampling = draw.sampling
             uniform = keyed_uniform(sampling.seed, draw.sequence_index, draw.position)
-            settings += sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p, uniform
-        self.last_drawn = draw_tokens(logits, upload(np.fromiter(settings, np.float64, len(settings)), self._device))
+            settings += (
+                sampling.temperature,
+                sampling.top_k,
+                sampling.top_p,
+                sampling.min_p,
+                uniform,
+            )
+        self.last_drawn = draw_tokens(
+            logits, upload(np.fromiter(settings, np.float64, len(settings)), self._device)
+        )
         return self.last_drawn
 
-    def _penalise(self, logits: Tensor, draws: list[SamplingMetadata], carried_from: list[int | None]) -> None:
+    def _penalise(
+        self, logits: Tensor, draws: list[SamplingMetadata], carried_from: list[int | None]
+    ) -> None:
         rows: list[float] = []
         step_ids: list[int] = []
         histories: list[ListPrefix] = []

@@ -19,11 +19,20 @@ class LogProbs:
     def by_row(self) -> list[list[LogProb]]:
         """Once the device has caught up."""
         rows = []
-        for token_ids, chosen, ranks, top_ids, top_values in zip(*(part.tolist() for part in self._parts), strict=True):
-            pairs = sorted(zip(top_ids, top_values, strict=True), key=lambda pair: (-pair[1], pair[0]))
+        for token_ids, chosen, ranks, top_ids, top_values in zip(
+            *(part.tolist() for part in self._parts), strict=True
+        ):
+            pairs = sorted(
+                zip(top_ids, top_values, strict=True), key=lambda pair: (-pair[1], pair[0])
+            )
             top = {token_id: value for token_id, value in pairs if value > -math.inf}
             each = zip(token_ids, chosen, ranks, strict=True)
-            rows.append([LogProb(token_id=token, log_prob=value, rank=rank, top=top) for token, value, rank in each])
+            rows.append(
+                [
+                    LogProb(token_id=token, log_prob=value, rank=rank, top=top)
+                    for token, value, rank in each
+                ]
+            )
         return rows
 
 

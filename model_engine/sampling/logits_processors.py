@@ -18,11 +18,14 @@ log = logging.getLogger("baton")
 
 
 class PostProcessors:
-    def __init__(self, per_request: Mapping[str, str] | None = None, batched: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self, per_request: Mapping[str, str] | None = None, batched: Mapping[str, str] | None = None
+    ) -> None:
         """Each maps names to `module:function`."""
         self._batched_names = set(batched or {})
         self._functions = {
-            name: _load(name, target) for name, target in {**(per_request or {}), **(batched or {})}.items()
+            name: _load(name, target)
+            for name, target in {**(per_request or {}), **(batched or {})}.items()
         }
 
     def apply(self, logits: Tensor, draws: list[SamplingMetadata]) -> dict[int, str]:
@@ -36,7 +39,8 @@ class PostProcessors:
             for group in [rows] if name in self._batched_names else [[row] for row in rows]:
                 try:
                     self._call(name, [logits[row] for row in group], [draws[row] for row in group])
-                except Exception as error:  # it is not Baton's code, and must not take the worker down
+                # it is not Baton's code, and must not take the worker down
+                except Exception as error:
                     log.exception("The logits post-processor %r failed", name)
                     reason = f"the logits post-processor {name!r} raised {type(error).__name__}; the log has the rest"
                     failures |= dict.fromkeys(group, reason)
@@ -51,7 +55,9 @@ class PostProcessors:
             result = self._functions[name](prompts[0], outputs[0], given := rows[0])
         result = given if result is None else result
         if result.shape != given.shape:
-            raise ValueError(f"it returned the shape {tuple(result.shape)} for {tuple(given.shape)}")
+            raise ValueError(
+                f"it returned the shape {tuple(result.shape)} for {tuple(given.shape)}"
+            )
         for row, values in zip(rows, result.reshape(len(rows), -1), strict=True):
             row.copy_(values)
 
@@ -60,23 +66,26 @@ def _load(name: str, target: str) -> Callable[..., Any]:
     try:
         function = pkgutil.resolve_name(target)
     except Exception as error:  # importing runs the module
-        raise ConfigError(f"the logits post-processor {name!r} cannot be loaded from {target}: {error!r}") from error
+        raise ConfigError(
+            f"the logits post-processor {name!r} cannot be loaded from {target}: {error!r}"
+        ) from error
     if not callable(function):
         raise ConfigError(f"the logits post-processor {name!r} is not a function: {target}")
     return function
 
 
-def shape_logits(logits: Tensor, draws: list[SamplingMetadata], post_processors: PostProcessors) -> dict[int, str]:
+def shape_logits(
+    logits: Tensor, draws: list[SamplingMetadata], post_processors: PostProcessors
+) -> dict[int, str]:
     """In place, a row for each draw. Gives the reason for each row that cannot be drawn from."""
     extras = {row: draw.extras for row, draw in enumerate(draws) if draw.extras}
     for row, each in extras.items():
-        if each.num_candidates:  # a beam's score is a sum of log-probs, and transformers' rules work on those
+        # a beam's score is a sum of log-probs, and transformers' rules work on those
+        if each.num_candidates:
             logits[row] = logits[row].log_softmax(-1)
         if each.bias:
-            token_ids, values = (
-                _upload(each.bias.token_ids, np.int64, logits),
-                _upload(each.bias.values, np.float32, logits),
-            )
+            token_ids = _upload(each.bias.token_ids, np.int64, logits)
+            values = _upload(each.bias.values, np.float32, logits)
             logits[row].index_add_(0, token_ids, values)
     failures = post_processors.apply(logits, draws)
     for row, each in extras.items():
@@ -86,7 +95,9 @@ def shape_logits(logits: Tensor, draws: list[SamplingMetadata], post_processors:
 
 
 def _keep_allowed(row: Tensor, allowed: bytes) -> None:
-    is_banned = np.unpackbits(~np.frombuffer(allowed, np.uint8), count=len(row), bitorder="little").view(bool)
+    is_banned = np.unpackbits(
+        ~np.frombuffer(allowed, np.uint8), count=len(row), bitorder="little"
+    ).view(bool)
     row.masked_fill_(upload(is_banned, row.device), -torch.inf)
 
 

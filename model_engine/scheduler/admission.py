@@ -11,13 +11,21 @@ from model_engine.scheduler.capacity_policy import Capacity
 from model_engine.scheduler.lora_slots import LoraSlots
 from model_engine.scheduler.stats import SchedulerStats
 from model_engine.scheduler.token_budget import MUCH_SHORTER
-from model_engine.scheduler.waiting_queue import Kind, Line, SortedRequests, Turns, WaitingQueue, by_age
+from model_engine.scheduler.waiting_queue import (
+    Kind,
+    Line,
+    SortedRequests,
+    Turns,
+    WaitingQueue,
+    by_age,
+)
 
 
 class HeldRequests:
     def __init__(self) -> None:
         self.num_awaited_by: Counter[str] = Counter()
-        self._awaited, self._leased = SortedRequests(by_age), SortedRequests(by_age)
+        self._awaited = SortedRequests(by_age)
+        self._leased = SortedRequests(by_age)
         self._on_given_up: dict[EngineRequest, Callable[[], object]] = {}
 
     @property
@@ -74,14 +82,22 @@ class Admission:
         loras: LoraSlots,
     ) -> None:
         self._loras = loras
-        self._cache, self._capacity, self._limits, self._activity = cache, capacity, limits, activity
-        self._queue, self._holds = WaitingQueue(), HeldRequests()
-        self._turns, self._passing_turns = Turns(), Turns()
-        self._active: dict[EngineRequest, int] = {}  # with their places in the batch, one for each live sequence
+        self._cache = cache
+        self._capacity = capacity
+        self._limits = limits
+        self._activity = activity
+        self._queue = WaitingQueue()
+        self._holds = HeldRequests()
+        self._turns = Turns()
+        self._passing_turns = Turns()
+        # with their places in the batch, one for each live sequence
+        self._active: dict[EngineRequest, int] = {}
         self._num_places = 0  # the last request to get in may take more than are left
         self._owners: set[EngineRequest] = set()  # these have blocks
-        self._passers: set[EngineRequest] = set()  # owners that were admitted since the last one whose turn it was
-        self._refused: set[Kinds] = set()  # there is no use in trying these again until something changes
+        # owners that were admitted since the last one whose turn it was
+        self._passers: set[EngineRequest] = set()
+        # there is no use in trying these again until something changes
+        self._refused: set[Kinds] = set()
         self._batch_has_begun = False
 
     @property
@@ -97,7 +113,9 @@ class Admission:
         self._queue.add(request, kind)
         self.reconsider()
 
-    def admit(self, kinds: Kinds, max_length: int | None = None) -> tuple[EngineRequest, Kind] | None:
+    def admit(
+        self, kinds: Kinds, max_length: int | None = None
+    ) -> tuple[EngineRequest, Kind] | None:
         """Gives blocks to one request of these kinds, if one may have them now."""
         if kinds in self._refused or not self._queue or not self._has_place():
             return None
@@ -183,14 +201,19 @@ class Admission:
         lines = {line for line in self._queue.lines() if self._room_to_hold(line) > 0}
         if (first := self._queue.first(self._turns.order(lines), ANY, lines)) is None:
             return None
-        may_begin = self._queue.kind_of(first) in kinds and (max_length is None or first.num_tokens <= max_length)
+        may_begin = self._queue.kind_of(first) in kinds and (
+            max_length is None or first.num_tokens <= max_length
+        )
         if may_begin and self._allocate(first):
             self._turns.advance(lines)
             self._passers.clear()
             return first
         much_shorter = first.num_tokens // MUCH_SHORTER
         return self._allocate_passer(
-            first, kinds, lines, much_shorter if max_length is None else min(much_shorter, max_length)
+            first,
+            kinds,
+            lines,
+            much_shorter if max_length is None else min(much_shorter, max_length),
         )
 
     def _allocate_passer(
@@ -207,7 +230,9 @@ class Admission:
         if self._room_to_hold(first.awaited_by) <= len(self._active) + 1:
             lines = lines - {first.awaited_by}
         claim = self._capacity.claim
-        while passer := self._queue.first(self._passing_turns.order(lines), kinds, lines, max_length):
+        while passer := self._queue.first(
+            self._passing_turns.order(lines), kinds, lines, max_length
+        ):
             leaves_blocks = self._cache.could_hold(
                 (each.tokenized, claim(each)) for each in (first, passer, *self._passers)
             )
@@ -224,8 +249,11 @@ class Admission:
         if not self._loras.has_room_for(request):
             return False
         spare_blocks = self._capacity.spare_blocks(request, self._active)
-        [sequence], num_growing = request.sequences, self._num_places + request.tokenized.width
-        while not self._cache.allocate(sequence, spare_blocks, not request.scores_prompt, num_growing):
+        [sequence] = request.sequences
+        num_growing = self._num_places + request.tokenized.width
+        while not self._cache.allocate(
+            sequence, spare_blocks, not request.scores_prompt, num_growing
+        ):
             if not (self.give_up_lease() or self._give_up_hold_in_cycle()):
                 return False
         request.cached_tokens = min(request.cached_tokens, sequence.num_computed)

@@ -9,7 +9,8 @@ from model_engine.request import EngineRequest
 
 
 class Capacity(Protocol):
-    admits_together: bool  # a batch is admitted before its first step, whatever that step's budget, and nobody joins it
+    # a batch is admitted before its first step, whatever that step's budget, and nobody joins it
+    admits_together: bool
 
     def claim(self, request: EngineRequest) -> int:
         """The most blocks that a request keeps from a newcomer, or needs as one, as things stand."""
@@ -36,8 +37,13 @@ class MaxUtilization:
     def _blocks_to_fork(self, request: EngineRequest) -> int:
         if request.tokenized.width == 1 or not request.decodes:
             return 0
-        longest = max(len(request.tokenized.prompt) + 1, *(len(each.token_ids) for each in request.all_sequences))
-        return self._cache.blocks_for_all(request.tokenized, longest) - _blocks_of_first(self._cache, request)
+        longest = max(
+            len(request.tokenized.prompt) + 1,
+            *(len(each.token_ids) for each in request.all_sequences),
+        )
+        return self._cache.blocks_for_all(request.tokenized, longest) - _blocks_of_first(
+            self._cache, request
+        )
 
 
 class GuaranteedNoEvict:
@@ -57,7 +63,11 @@ class GuaranteedNoEvict:
 
     def spare_blocks(self, newcomer: EngineRequest, active: Collection[EngineRequest]) -> int:
         owned = sum(map(_num_owned, active))
-        return sum(map(self.claim, (newcomer, *active))) - owned - _blocks_of_first(self._cache, newcomer)
+        return (
+            sum(map(self.claim, (newcomer, *active)))
+            - owned
+            - _blocks_of_first(self._cache, newcomer)
+        )
 
 
 class StaticBatch(GuaranteedNoEvict):

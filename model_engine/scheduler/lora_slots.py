@@ -33,8 +33,11 @@ class LoraSlots:
 
     def take_loads(self) -> tuple[tuple[int, LoraWeights], ...]:
         """For the next step."""
-        loads, self._loads = self._loads, {}
+        loads = self._loads
+        self._loads = {}
         return tuple(loads.items())
 
     def _evict(self) -> int:
-        return self._slots.pop(next(digest for digest, slot in self._slots.items() if not self._users[slot]))
+        return self._slots.pop(
+            next(digest for digest, slot in self._slots.items() if not self._users[slot])
+        )

@@ -16,13 +16,18 @@ class OutputUpdater:
         self._cache = cache
 
     def add_token(
-        self, request: EngineRequest, sequence: Sequence, drawn: int | SampledToken, follows_draft: bool = False
+        self,
+        request: EngineRequest,
+        sequence: Sequence,
+        drawn: int | SampledToken,
+        follows_draft: bool = False,
     ) -> Token:
         token_id, log_prob, logits = (drawn, None, None) if isinstance(drawn, int) else drawn
         sequence.token_ids.append(token_id)
         reason, stop_word = finish_of(request.tokenized, sequence.token_ids)
         sequence.finished = reason is not None
-        position, cached_tokens = sequence.num_outputs - 1, request.cached_tokens
+        position = sequence.num_outputs - 1
+        cached_tokens = request.cached_tokens
         return Token(
             request.key,
             sequence.index,
@@ -37,7 +42,11 @@ class OutputUpdater:
         )
 
     def add_outcomes(
-        self, request: EngineRequest, sequence: Sequence, outcomes: SequenceOf[Outcome], follows_draft: bool = False
+        self,
+        request: EngineRequest,
+        sequence: Sequence,
+        outcomes: SequenceOf[Outcome],
+        follows_draft: bool = False,
     ) -> list[Output]:
         """Of one chunk's draws, if it has any. The caller ends the request if it fails, or nothing of it goes on."""
         sequences = [sequence, *request.unforked]
@@ -46,25 +55,37 @@ class OutputUpdater:
         if not outcomes or sequence.finished:
             pass
         elif None in outcomes:
-            return [Failed(request.key, "the logits are not finite, or the sampling settings allow no token")]
-        elif refusal := next((each for each in outcomes if isinstance(each, SamplingFailure)), None):
+            return [
+                Failed(
+                    request.key,
+                    "the logits are not finite, or the sampling settings allow no token",
+                )
+            ]
+        elif refusal := next(
+            (each for each in outcomes if isinstance(each, SamplingFailure)), None
+        ):
             return [Failed(request.key, refusal.reason, is_invalid=True)]
         elif isinstance(candidates := outcomes[0], list):
             sequence.candidates = candidates
             return self._advance_beams(request)
         else:
             tokens = cast(SequenceOf[int | SampledToken], outcomes)
-            outputs += [self.add_token(request, *each, follows_draft) for each in zip(sequences, tokens, strict=False)]
+            outputs += [
+                self.add_token(request, *each, follows_draft)
+                for each in zip(sequences, tokens, strict=False)
+            ]
         self.drop_finished(request)
         return outputs
 
     def fork(self, request: EngineRequest) -> None:
         """Lets the other sequences share the prompt's blocks, once those are complete."""
-        first, length = request.sequences[0], len(request.tokenized.prompt)
+        first = request.sequences[0]
+        length = len(request.tokenized.prompt)
         if request.unforked and request.decodes and first.num_computed >= length:
             for sequence in request.unforked:
                 self._cache.fork(sequence, first, length)
-            request.sequences, request.unforked = request.all_sequences, []
+            request.sequences = request.all_sequences
+            request.unforked = []
 
     def slide(self, request: EngineRequest, sequence: Sequence) -> None:
         """Frees the blocks that the attention windows have left behind, but none that a fork will need."""
@@ -87,7 +108,8 @@ class OutputUpdater:
         if not (step.extensions or request.finished_scores):
             return [Failed(request.key, "the request's rules allow no token", is_invalid=True)]
         for parent in parents:
-            parent.candidates, parent.finished = None, step.is_last
+            parent.candidates = None
+            parent.finished = step.is_last
         if request.decodes and not step.is_last:
             request.sequences = self._children(parents, step)
         return [step]
@@ -95,7 +117,8 @@ class OutputUpdater:
     def _children(self, parents: list[Sequence], step: BeamStep) -> list[Sequence]:
         """A parent's best child takes over its blocks, and the others fork from it."""
         children: list[Sequence] = []
-        childless, length = set(parents), len(parents[0].token_ids)
+        childless = set(parents)
+        length = len(parents[0].token_ids)
         for extension in step.extensions:
             if extension.token.finish_reason:
                 continue
@@ -104,7 +127,8 @@ class OutputUpdater:
                 child = Sequence(parent.tokenized, 0, parent.token_ids[:length])
                 self._cache.fork(child, parent, length)
             childless.discard(parent)
-            child.index, child.score = len(children), extension.score
+            child.index = len(children)
+            child.score = extension.score
             child.token_ids.append(extension.token.token_id)
             children.append(child)
         for parent in filter(childless.__contains__, parents):

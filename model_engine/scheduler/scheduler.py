@@ -50,16 +50,21 @@ class Scheduler:
         self.prefill_tokens = 0
         self.running: list[EngineRequest] = []  # in the order that they began
         pool_tokens = cache.num_blocks * cache.tokens_per_block
-        self.limits = BatchLimits(max_batch_size, max_num_tokens, pool_tokens, config.dynamic_batch_config)
+        self.limits = BatchLimits(
+            max_batch_size, max_num_tokens, pool_tokens, config.dynamic_batch_config
+        )
         self.activity = SchedulerStats(cache)
         self.speculator = speculator or Speculator(cache, max_batch_size)
-        self._reserved: list[EngineRequest] = []  # they have blocks, but a link may not write to those yet
-        self._overlap_scheduling, self._num_stages = overlap_scheduling, num_stages
+        # they have blocks, but a link may not write to those yet
+        self._reserved: list[EngineRequest] = []
+        self._overlap_scheduling = overlap_scheduling
+        self._num_stages = num_stages
         self._capacity = POLICIES[config.capacity_scheduler_policy](cache)
         self._chunking = chunking or CHUNKING_POLICIES[config.context_chunking_policy]
         self._loras = LoraSlots(max_loras)
         self._admission = Admission(cache, self._capacity, self.limits, self.activity, self._loras)
-        self._progress, self._new_guide = OutputUpdater(cache), new_guide
+        self._progress = OutputUpdater(cache)
+        self._new_guide = new_guide
         self._in_flight: deque[list[Work]] = deque()
 
     def add(self, request: EngineRequest) -> None:
@@ -89,9 +94,16 @@ class Scheduler:
         """`num_unseen` more wait for blocks, but have not been given to it yet."""
         context = sum([not each.sequences[0].is_caught_up for each in self.running])
         in_transfer = self._admission.num_owners - len(self.running)
-        return RequestCounts(self._admission.num_queued + num_unseen, context, in_transfer, len(self.running) - context)
+        return RequestCounts(
+            self._admission.num_queued + num_unseen,
+            context,
+            in_transfer,
+            len(self.running) - context,
+        )
 
-    def start_reserved(self, request: EngineRequest, num_landed: int, skipped: tuple[range, ...] = ()) -> None:
+    def start_reserved(
+        self, request: EngineRequest, num_landed: int, skipped: tuple[range, ...] = ()
+    ) -> None:
         """The first `num_landed` tokens have their KV, but for each group's `skipped`. What is needed gets computed."""
         [sequence] = request.sequences
         sequence.unwritten = skipped
@@ -101,7 +113,8 @@ class Scheduler:
         self._progress.fork(request)
         self._progress.slide(request, sequence)
         self.running.append(request)
-        if not request.num_unscheduled:  # no first token came, and the prompt's last is in a block that others share
+        # no first token came, and the prompt's last is in a block that others share
+        if not request.num_unscheduled:
             self._pause(request)
 
     def hold(self, request: EngineRequest, on_given_up: Callable[[], object]) -> None:
@@ -157,7 +170,9 @@ class Scheduler:
         if self._num_stages > 1:
             share = -(-len(decodes) // self._num_stages)
             # Not one that is in the pipeline already: with its sequences out of step, it would take every turn.
-            decodes = [each for each in decodes if each.num_unscheduled and not each.steps_in_flight][:share]
+            decodes = [
+                each for each in decodes if each.num_unscheduled and not each.steps_in_flight
+            ][:share]
         is_free = not (prompts or self._in_flight)
         if is_free and (drafting := self.speculator.plan_drafting(decodes, self.limits.num_tokens)):
             return drafting
@@ -188,7 +203,8 @@ class Scheduler:
             if chunk.scoring:
                 events.append(PromptScores(request.key, chunk.start, *cast(Scores, next(unread))))
             drawn = [next(unread) for _ in chunk.draws]
-            end = min(chunk.start + len(chunk.token_ids), len(sequence.token_ids))  # a cancel drops a carried token
+            # a cancel drops a carried token
+            end = min(chunk.start + len(chunk.token_ids), len(sequence.token_ids))
             if chunk.is_draft:
                 drawn, end = self.speculator.judge(sequence, chunk, drawn)
             else:
@@ -214,18 +230,25 @@ class Scheduler:
                     self.end(request)
             else:
                 events += self._advance(request, sequence, drawn, chunk.is_draft)
-        if self.prefill_tokens > prefilled_before:  # a waiting request may fit now, by sharing these blocks
+        # a waiting request may fit now, by sharing these blocks
+        if self.prefill_tokens > prefilled_before:
             self._admission.reconsider()
         return events
 
     def _guide(self, request: EngineRequest) -> None:
-        if request.guide is None and request.tokenized.rules and (grammar := request.tokenized.rules.grammar):
+        if (
+            request.guide is None
+            and request.tokenized.rules
+            and (grammar := request.tokenized.rules.grammar)
+        ):
             assert self._new_guide, "a worker without a vocabulary was sent a grammar"
             request.follow(self._new_guide(request, grammar))
 
     def _admit(self, max_length: int | None = None) -> EngineRequest | None:
         """Gives the first one that can be planned at once."""
-        while not self._awaits_a_full_step() and (admitted := self._admission.admit(LOCAL, max_length)):
+        while not self._awaits_a_full_step() and (
+            admitted := self._admission.admit(LOCAL, max_length)
+        ):
             self.running.append(admitted[0])
             if admitted[0].is_ready and self.is_settled(admitted[0]):
                 return admitted[0]
@@ -235,17 +258,28 @@ class Scheduler:
         """If more began now, they would miss the prefixes that those which wait for a copy are about to compute."""
         if self._capacity.admits_together or not self.cache.copies.is_busy:
             return False
-        return sum(each.num_unscheduled for each in self.running if not self.is_settled(each)) >= self.limits.num_tokens
+        return (
+            sum(each.num_unscheduled for each in self.running if not self.is_settled(each))
+            >= self.limits.num_tokens
+        )
 
     def _plan(
-        self, requests: list[EngineRequest], budget: int, being_drawn: dict[Sequence, int], work: list[Work]
+        self,
+        requests: list[EngineRequest],
+        budget: int,
+        being_drawn: dict[Sequence, int],
+        work: list[Work],
     ) -> int:
         """Adds the requests' next chunks to `work`, and gives the budget that is left."""
         for request in requests:
             for sequence in request.sequences:
                 if budget == 0:
                     return 0
-                if sequence in being_drawn and self.cache.grow(sequence, 1) and self.cache.is_settled(sequence):
+                if (
+                    sequence in being_drawn
+                    and self.cache.grow(sequence, 1)
+                    and self.cache.is_settled(sequence)
+                ):
                     chunk = take_chunk(request, sequence, [0], carried_from=being_drawn[sequence])
                 elif count := min(sequence.num_unscheduled, budget):
                     start = sequence.num_scheduled
@@ -259,7 +293,11 @@ class Scheduler:
         return budget
 
     def _advance(
-        self, request: EngineRequest, sequence: Sequence, outcomes: list[Outcome], follows_draft: bool = False
+        self,
+        request: EngineRequest,
+        sequence: Sequence,
+        outcomes: list[Outcome],
+        follows_draft: bool = False,
     ) -> list[Output]:
         outputs = self._progress.add_outcomes(request, sequence, outcomes, follows_draft)
         has_failed = bool(outputs) and isinstance(outputs[0], Failed)
@@ -273,7 +311,8 @@ class Scheduler:
         """The sequences that can go on from a draw of the newest step, and that draw's number."""
         if not (self._overlap_scheduling and self._in_flight):
             return {}
-        being_drawn, number = {}, 0
+        being_drawn = {}
+        number = 0
         for request, sequence, chunk in self._in_flight[-1]:
             if (
                 chunk.draw
@@ -289,7 +328,9 @@ class Scheduler:
 
     def _make_room(self) -> Collection[EngineRequest]:
         """The running requests that have blocks for all their tokens."""
-        if all(self.cache.grow(sequence) for request in self.running for sequence in request.sequences):
+        if all(
+            self.cache.grow(sequence) for request in self.running for sequence in request.sequences
+        ):
             return self.running
         stalled = self._preempt()
         return [request for request in self.running if request not in stalled]
@@ -302,7 +343,9 @@ class Scheduler:
         """
         decoding = [request for request in self.running if request.decodes]
         oldest = min(decoding, key=by_age)
-        ranked = deque(sorted(decoding, key=lambda request: (request is not oldest, by_priority(request))))
+        ranked = deque(
+            sorted(decoding, key=lambda request: (request is not oldest, by_priority(request)))
+        )
         while ranked:
             if all(self.cache.grow(sequence) for sequence in ranked[0].sequences):
                 ranked.popleft()

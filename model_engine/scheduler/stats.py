@@ -17,8 +17,11 @@ class SchedulerStats:
 
     def on_admitted(self, request: EngineRequest) -> None:
         [sequence] = request.sequences
-        waited_s, num_tokens = self._cache.clock() - request.queued_at, len(sequence.token_ids)
-        self._notes.append(Admitted(request.key, waited_s, num_tokens, sequence.num_computed, _new_blocks(request)))
+        waited_s = self._cache.clock() - request.queued_at
+        num_tokens = len(sequence.token_ids)
+        self._notes.append(
+            Admitted(request.key, waited_s, num_tokens, sequence.num_computed, _new_blocks(request))
+        )
 
     def on_paused(self, request: EngineRequest) -> None:
         self._notes.append(Preempted(request.key))
@@ -33,7 +36,8 @@ class SchedulerStats:
                 self._notes.append(BlocksAdded(request.key, num_blocks))
 
     def take_notes(self) -> list[ProgressEvent]:
-        notes, self._notes = self._notes, []
+        notes = self._notes
+        self._notes = []
         return notes
 
 

@@ -20,7 +20,8 @@ class FirstComeFirstServed:
     """
 
     def __init__(self, begun: list[EngineRequest], admit: Admit) -> None:
-        self._unserved, self._admit = begun, admit
+        self._unserved = begun
+        self._admit = admit
 
     def divide(self, budget: int, max_length: int | None = None) -> dict[EngineRequest, int]:
         shares: dict[EngineRequest, int] = {}
@@ -44,7 +45,8 @@ class EqualProgress:
     """All prompts get the same share, and what a short one leaves goes to the others."""
 
     def __init__(self, begun: list[EngineRequest], admit: Admit) -> None:
-        self._prompts, self._admit = begun, admit
+        self._prompts = begun
+        self._admit = admit
 
     def divide(self, budget: int) -> dict[EngineRequest, int]:
         prompts = self._prompts[:budget]
@@ -67,7 +69,11 @@ class WholePrompts:
 
     def divide(self, budget: int) -> dict[EngineRequest, int]:
         shares: dict[EngineRequest, int] = {}
-        while budget > 0 and (prompt := next(self._prompts, None)) and not (shares and prompt.num_unscheduled > budget):
+        while (
+            budget > 0
+            and (prompt := next(self._prompts, None))
+            and not (shares and prompt.num_unscheduled > budget)
+        ):
             shares[prompt] = prompt.num_unscheduled
             budget -= shares[prompt]
         return shares

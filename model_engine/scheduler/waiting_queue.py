@@ -40,7 +40,11 @@ class Turns:
         self._since_oldest: Counter[Line] = Counter()
 
     def order(self, lines: Collection[Line]) -> Order:
-        return by_age if any(self._since_oldest[line] >= OLDEST_EVERY - 1 for line in lines) else by_priority
+        return (
+            by_age
+            if any(self._since_oldest[line] >= OLDEST_EVERY - 1 for line in lines)
+            else by_priority
+        )
 
     def advance(self, lines: Collection[Line]) -> None:
         was_oldest = self.order(lines) is by_age
@@ -84,7 +88,9 @@ class WaitingQueue:
         return {lane.line for lane in self._lanes}
 
     def add(self, request: EngineRequest, kind: Kind) -> None:
-        lane = self._lane_of[request] = _Lane(kind, request.awaited_by, 1 << (request.num_tokens - 1).bit_length())
+        lane = self._lane_of[request] = _Lane(
+            kind, request.awaited_by, 1 << (request.num_tokens - 1).bit_length()
+        )
         if lane not in self._lanes:
             self._lanes[lane] = {order: SortedRequests(order) for order in (by_age, by_priority)}
         for each in self._lanes[lane].values():
@@ -98,12 +104,18 @@ class WaitingQueue:
                 del self._lanes[lane]
 
     def first(
-        self, order: Order, kinds: Container[Kind], lines: Container[Line], max_length: int | None = None
+        self,
+        order: Order,
+        kinds: Container[Kind],
+        lines: Container[Line],
+        max_length: int | None = None,
     ) -> EngineRequest | None:
         """`max_length` is rounded down to a power of two."""
         firsts = (
             orders[order].requests[0]
             for lane, orders in self._lanes.items()
-            if lane.kind in kinds and lane.line in lines and (max_length is None or lane.max_length <= max_length)
+            if lane.kind in kinds
+            and lane.line in lines
+            and (max_length is None or lane.max_length <= max_length)
         )
         return min(firsts, key=order, default=None)

@@ -29,7 +29,9 @@ class AcceptanceRate:
 
     @property
     def chance(self) -> float:
-        return (self._right + _WORKER_WEIGHT * self._of_worker.chance) / (self._tried + _WORKER_WEIGHT)
+        return (self._right + _WORKER_WEIGHT * self._of_worker.chance) / (
+            self._tried + _WORKER_WEIGHT
+        )
 
     def learn(self, was_right: float) -> None:
         self._of_worker.learn(was_right)

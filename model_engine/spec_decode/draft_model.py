@@ -53,12 +53,23 @@ class DraftModelProposer:
         max_num_tokens: int,
     ) -> None:
         """`vocab_size` counts the token IDs that both models have."""
-        self.costs, self._target_costs, self._config, self._cache = costs, target_costs, config, cache
-        self._vocab_size, self._max_positions, self._max_num_tokens = vocab_size, max_positions, max_num_tokens
+        self.costs = costs
+        self._target_costs = target_costs
+        self._config = config
+        self._cache = cache
+        self._vocab_size = vocab_size
+        self._max_positions = max_positions
+        self._max_num_tokens = max_num_tokens
         self.max_depth = config.max_length
-        sizes = (size for size in range(16, max_num_tokens, 8) if costs(size) <= _CATCH_UP_STEPS * target_costs(1))
+        sizes = (
+            size
+            for size in range(16, max_num_tokens, 8)
+            if costs(size) <= _CATCH_UP_STEPS * target_costs(1)
+        )
         self._catch_up_tokens = max(sizes, default=16)
-        self._odds = {is_sampled: WorkerAcceptanceRate(_FIRST_CHANCE) for is_sampled in (False, True)}
+        self._odds = {
+            is_sampled: WorkerAcceptanceRate(_FIRST_CHANCE) for is_sampled in (False, True)
+        }
         self._shadows: dict[Sequence, _Shadow] = {}
         self._in_step: list[_Shadow] = []
 
@@ -68,23 +79,44 @@ class DraftModelProposer:
 
     def chances(self, sequence: Sequence) -> list[float]:
         shadow = self._follow(sequence)
-        length = 0 if shadow.is_hopeless else min(self._config.max_length, self._max_positions - shadow.num_real)
+        length = (
+            0
+            if shadow.is_hopeless
+            else min(self._config.max_length, self._max_positions - shadow.num_real)
+        )
         chances = [shadow.odds.chance ** (depth + 1) for depth in range(length)]
-        return chances if not self._config.adaptive or self._repays_catching_up(shadow, chances) else []
+        return (
+            chances
+            if not self._config.adaptive or self._repays_catching_up(shadow, chances)
+            else []
+        )
 
     def guesses(self, sequence: Sequence, count: int) -> DraftTree:
         return DraftTree.chain(self._shadows[sequence].guesses[:count])
 
     def plan(self, wanted: dict[Sequence, int]) -> StepPlan | None:
-        chunks, budget, spare = [], self._max_num_tokens, self._catch_up_tokens
+        chunks = []
+        budget = self._max_num_tokens
+        spare = self._catch_up_tokens
         for real, count in wanted.items():
             shadow = self._shadows[real]
             sequence = shadow.sequence
-            if shadow.is_done or len(shadow.guesses) >= count or not budget or not self._make_room(sequence):
+            if (
+                shadow.is_done
+                or len(shadow.guesses) >= count
+                or not budget
+                or not self._make_room(sequence)
+            ):
                 continue
-            size = min(sequence.num_unscheduled, 2 + spare, budget, self._cache.longest_chunk(sequence))
-            budget, spare, start = budget - size, spare - max(0, size - 2), sequence.num_scheduled
-            chunks.append(take_chunk(shadow.request, sequence, sequence.token_ids[start : start + size]))
+            size = min(
+                sequence.num_unscheduled, 2 + spare, budget, self._cache.longest_chunk(sequence)
+            )
+            budget = budget - size
+            spare = spare - max(0, size - 2)
+            start = sequence.num_scheduled
+            chunks.append(
+                take_chunk(shadow.request, sequence, sequence.token_ids[start : start + size])
+            )
             self._in_step.append(shadow)
         return StepPlan(chunks, is_for_draft_model=True) if chunks else None
 
@@ -105,7 +137,8 @@ class DraftModelProposer:
     def _follow(self, real: Sequence) -> _Shadow:
         if (shadow := self._shadows.get(real)) is None:
             shadow = self._shadows[real] = self._new_shadow(real)
-        sequence, num_real = shadow.sequence, shadow.num_real
+        sequence = shadow.sequence
+        num_real = shadow.num_real
         if not (new := real.token_ids[num_real:]):
             return shadow
         verdicts = [guess == token_id for guess, token_id in zip(shadow.guesses, new, strict=False)]
@@ -119,14 +152,19 @@ class DraftModelProposer:
         shadow.is_done = False
         shadow.is_hopeless |= max(new) >= self._vocab_size
         if sequence.block_tables:
-            sequence.num_scheduled = min(sequence.num_scheduled, num_real + num_right, len(sequence.token_ids) - 1)
+            sequence.num_scheduled = min(
+                sequence.num_scheduled, num_real + num_right, len(sequence.token_ids) - 1
+            )
             self._cache.mark_computed(sequence, sequence.num_scheduled)
             self._cache.slide(sequence, sequence.num_computed)
         return shadow
 
     def _new_shadow(self, real: Sequence) -> _Shadow:
-        prompt, sampling = real.tokenized.prompt, real.tokenized.sampling
-        tokenized = TokenizedRequest(prompt, real.tokenized.max_tokens, sampling, cache_salt=real.tokenized.cache_salt)
+        prompt = real.tokenized.prompt
+        sampling = real.tokenized.sampling
+        tokenized = TokenizedRequest(
+            prompt, real.tokenized.max_tokens, sampling, cache_salt=real.tokenized.cache_salt
+        )
         request = EngineRequest(RequestKey(0, 0), tokenized, [[]])
         [sequence] = request.sequences
         sequence.index = real.index
@@ -137,9 +175,16 @@ class DraftModelProposer:
         sequence = shadow.sequence
         if (lag := shadow.num_real - sequence.num_scheduled) <= 2:
             return True
-        _, gain = choose_lengths([chances], 1, len(chances), self._target_costs, [self.costs] * self.max_depth)
-        to_come = min(sequence.tokenized.max_tokens - sequence.num_outputs, max(_EXPECTED_TOKENS, sequence.num_outputs))
+        _, gain = choose_lengths(
+            [chances], 1, len(chances), self._target_costs, [self.costs] * self.max_depth
+        )
+        to_come = min(
+            sequence.tokenized.max_tokens - sequence.num_outputs,
+            max(_EXPECTED_TOKENS, sequence.num_outputs),
+        )
         return to_come * self._target_costs(1) * (1 - 1 / gain) > self.costs(lag)
 
     def _make_room(self, sequence: Sequence) -> bool:
-        return self._cache.grow(sequence) if sequence.block_tables else self._cache.allocate(sequence)
+        return (
+            self._cache.grow(sequence) if sequence.block_tables else self._cache.allocate(sequence)
+        )

@@ -16,8 +16,12 @@ from model_engine.spec_decode.speculator import most_drawing_rows
 
 
 class LoadedHeads:
-    def __init__(self, settings: EngineSettings, spec: HeadSpec, weights: Weights, model: FeatureDecoder) -> None:
-        self._settings, self._spec, self._kernels = settings, spec, model.kernels
+    def __init__(
+        self, settings: EngineSettings, spec: HeadSpec, weights: Weights, model: FeatureDecoder
+    ) -> None:
+        self._settings = settings
+        self._spec = spec
+        self._kernels = model.kernels
         self._heads: Heads = (
             Eagle(WeightLoader(spec.layer, weights, model.kernels), spec.has_bias, model)
             if isinstance(spec, EagleSpec)
@@ -37,4 +41,10 @@ class LoadedHeads:
 
     def build_drafter(self, cache: KvCacheManager) -> HeadProposer:
         assert self._settings.speculation
-        return HeadProposer(self._settings.speculation, self._spec, cache, self._costs, self._settings.max_num_tokens)
+        return HeadProposer(
+            self._settings.speculation,
+            self._spec,
+            cache,
+            self._costs,
+            self._settings.max_num_tokens,
+        )

@@ -16,7 +16,9 @@ from model_engine.step_plan import Chunk, DraftTree, Outcome, Path, StepPlan
 
 
 class Heads(Protocol):
-    def advance(self, states: Tensor, token_ids: list[int], spans: Sequence[Span], kv: KvTensors) -> Tensor:
+    def advance(
+        self, states: Tensor, token_ids: list[int], spans: Sequence[Span], kv: KvTensors
+    ) -> Tensor:
         """A state for each token, from the state or the feature of the one before it."""
 
     def logits(self, states: Tensor, depth: int) -> Tensor: ...
@@ -33,11 +35,14 @@ class _Growth:
     def __init__(self, chunk: Chunk, last_row: int) -> None:
         assert chunk.extras
         assert chunk.extras.tree
-        self.chunk, self.order = chunk, chunk.extras.tree
+        self.chunk = chunk
+        self.order = chunk.extras.tree
         self.tips = [_Node(0.0, (), last_row)] if self.order.size else []
         self._nodes: list[_Node] = []
 
-    def branch(self, likeliest: dict[int, list[tuple[float, int]]], depth: int, first_row: int) -> list[_Node]:
+    def branch(
+        self, likeliest: dict[int, list[tuple[float, int]]], depth: int, first_row: int
+    ) -> list[_Node]:
         """`likeliest` has the log-probs and tokens for each row. Gives the children that must advance."""
         children = [
             _Node(tip.log_prob + log_prob, (*tip.path, token_id), tip.row, tip.tree_slots)
@@ -62,7 +67,9 @@ class HeadRunner:
     steps_ahead = 0
 
     def __init__(self, heads: Heads, features: FeatureReader, kv: KvTensors) -> None:
-        self._heads, self._features, self._kv = heads, features, kv
+        self._heads = heads
+        self._features = features
+        self._kv = kv
         self._launched: deque[StepPlan] = deque()
 
     def launch(self, plan: StepPlan) -> None:
@@ -72,12 +79,17 @@ class HeadRunner:
         chunks = self._launched.popleft().chunks
         ends = accumulate(len(chunk.token_ids) for chunk in chunks)
         growths = [_Growth(chunk, end - 1) for chunk, end in zip(chunks, ends, strict=True)]
-        features = self._features([(each.chunk.block_tables[0], each.order.feature_places) for each in growths])
+        features = self._features(
+            [(each.chunk.block_tables[0], each.order.feature_places) for each in growths]
+        )
         spans = [Span(chunk.start, len(chunk.token_ids), chunk.block_tables[0]) for chunk in chunks]
-        states = self._heads.advance(features, [each for chunk in chunks for each in chunk.token_ids], spans, self._kv)
+        states = self._heads.advance(
+            features, [each for chunk in chunks for each in chunk.token_ids], spans, self._kv
+        )
         depth = 0
         while growing := [growth for growth in growths if growth.tips]:
-            states, depth = self._grow(growing, states, depth), depth + 1
+            states = self._grow(growing, states, depth)
+            depth = depth + 1
         if states.is_cuda:
             torch.cuda.current_stream().synchronize()  # since the blocks may be freed next
         return [growth.tree() for growth in growths]
@@ -85,19 +97,29 @@ class HeadRunner:
     def _grow(self, growths: list[_Growth], states: Tensor, depth: int) -> Tensor:
         rows = [tip.row for growth in growths for tip in growth.tips]
         log_probs = self._heads.logits(states[rows], depth).log_softmax(-1)
-        best = log_probs.topk(min(log_probs.shape[1], max(growth.order.branches for growth in growths)))
-        pairs = (
-            list(zip(*each, strict=True)) for each in zip(best.values.tolist(), best.indices.tolist(), strict=True)
+        best = log_probs.topk(
+            min(log_probs.shape[1], max(growth.order.branches for growth in growths))
         )
-        likeliest, children = dict(zip(rows, pairs, strict=True)), list[_Node]()
+        pairs = (
+            list(zip(*each, strict=True))
+            for each in zip(best.values.tolist(), best.indices.tolist(), strict=True)
+        )
+        likeliest = dict(zip(rows, pairs, strict=True))
+        children = list[_Node]()
         for growth in growths:
             children += growth.branch(likeliest, depth, len(children))
         spans = [
-            Span(growth.chunk.place + 1 + depth, 1, growth.chunk.block_tables[0], tree_slots=tip.tree_slots)
+            Span(
+                growth.chunk.place + 1 + depth,
+                1,
+                growth.chunk.block_tables[0],
+                tree_slots=tip.tree_slots,
+            )
             for growth in growths
             for tip in growth.tips
         ]
-        parents, token_ids = states[[each.row for each in children]], [each.path[-1] for each in children]
+        parents = states[[each.row for each in children]]
+        token_ids = [each.path[-1] for each in children]
         return self._heads.advance(parents, token_ids, spans, self._kv) if children else states
 
 

@@ -19,9 +19,13 @@ _MATCH_LENGTHS = list(_FIRST_CHANCES)
 class _Match:
     """Follows one sequence. It learns from every token, whether or not a step has checked its guess."""
 
-    def __init__(self, token_ids: list[int], max_ngram_size: int, of_worker: list[WorkerAcceptanceRate]) -> None:
-        self._text = "".join(map(chr, token_ids))  # a character for each token, because strings are quick to search
-        self._max_ngram_size, self._odds = max_ngram_size, list(map(AcceptanceRate, of_worker))
+    def __init__(
+        self, token_ids: list[int], max_ngram_size: int, of_worker: list[WorkerAcceptanceRate]
+    ) -> None:
+        # a character for each token, because strings are quick to search
+        self._text = "".join(map(chr, token_ids))
+        self._max_ngram_size = max_ngram_size
+        self._odds = list(map(AcceptanceRate, of_worker))
         self.end = self.length = 0
         self._search()
 
@@ -41,25 +45,35 @@ class _Match:
 
     def _search(self) -> None:
         """For the latest of the longest."""
-        text, self.end, self.length = self._text, len(self._text) - 1, 0
-        while self.length < self._max_ngram_size and (start := text.rfind(text[-self.length - 1 :], 0, self.end)) >= 0:
+        text = self._text
+        self.end = len(self._text) - 1
+        self.length = 0
+        while (
+            self.length < self._max_ngram_size
+            and (start := text.rfind(text[-self.length - 1 :], 0, self.end)) >= 0
+        ):
             self.length += 1
             self.end = start + self.length
 
 
 class PromptLookupProposer:
     def __init__(self, config: SpeculativeConfig, vocab_size: int) -> None:
-        self._max_length, self._vocab_size = config.max_length, vocab_size
+        self._max_length = config.max_length
+        self._vocab_size = vocab_size
         self._max_ngram_size = config.max_matching_ngram_size or _DEFAULT_NGRAM_SIZE
         self._odds = list(map(WorkerAcceptanceRate, _FIRST_CHANCES.values()))
         self._matches: WeakKeyDictionary[Sequence, _Match] = WeakKeyDictionary()
 
     def chances(self, sequence: Sequence) -> list[float]:
         if (match := self._matches.get(sequence)) is None:
-            match = self._matches[sequence] = _Match(sequence.token_ids, self._max_ngram_size, self._odds)
+            match = self._matches[sequence] = _Match(
+                sequence.token_ids, self._max_ngram_size, self._odds
+            )
         match.follow(sequence.token_ids)
         lengths = range(match.length, match.length + self._max_length) if match.length else ()
-        return list(accumulate((match.odds_after(length).chance for length in lengths), operator.mul))
+        return list(
+            accumulate((match.odds_after(length).chance for length in lengths), operator.mul)
+        )
 
     def guesses(self, sequence: Sequence, count: int) -> DraftTree:
         """A match that reaches the sequence's end is a loop. Virtual tokens cannot be drawn."""

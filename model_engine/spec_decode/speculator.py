@@ -6,7 +6,12 @@ from model_engine.kv_cache.manager import KvCacheManager
 from model_engine.request import EngineRequest, Sequence, Work
 from model_engine.sampling.rules import rest_of_draft
 from model_engine.spec_decode.draft_length import StepCosts, choose_lengths
-from model_engine.spec_decode.proposer import ProbingProposer, Proposer, SteppingProposer, max_draft_tokens
+from model_engine.spec_decode.proposer import (
+    ProbingProposer,
+    Proposer,
+    SteppingProposer,
+    max_draft_tokens,
+)
 from model_engine.step_plan import Chunk, DraftTree, Outcome, StepPlan
 
 
@@ -26,7 +31,9 @@ class Speculator:
         costs: StepCosts | None = None,
     ) -> None:
         self.num_checked = self.num_accepted = 0
-        self._cache, self._drafter, self._costs = cache, drafter, costs
+        self._cache = cache
+        self._drafter = drafter
+        self._costs = costs
         self._model = drafter if isinstance(drafter, SteppingProposer) else None
         self._prober = drafter if isinstance(drafter, ProbingProposer) else None
         self._most_rows = most_drawing_rows(max_batch_size)
@@ -39,7 +46,9 @@ class Speculator:
     def keep_only(self, running: list[EngineRequest]) -> None:
         """Frees what the draft model holds for any other."""
         if self._model:
-            self._model.keep_only({sequence for request in running for sequence in request.sequences})
+            self._model.keep_only(
+                {sequence for request in running for sequence in request.sequences}
+            )
 
     def plan_drafting(self, decodes: list[EngineRequest], budget: int) -> StepPlan | None:
         """A step of the draft model that must come before these decodes."""
@@ -57,9 +66,12 @@ class Speculator:
         """`budget` is what the step has left."""
         if self._drafter is None and not any(request.tokenized.draft for request, _, _ in work):
             return work
-        decodes = [(request, sequence) for request, sequence, chunk in work if _is_decode(sequence, chunk)]
+        decodes = [
+            (request, sequence) for request, sequence, chunk in work if _is_decode(sequence, chunk)
+        ]
         room = min(budget, self._most_rows - sum(len(chunk.draws) for _, _, chunk in work))
-        lengths, extended = self._lengths(decodes, room + len(decodes)), []
+        lengths = self._lengths(decodes, room + len(decodes))
+        extended = []
         for request, sequence, chunk in work:
             extended.append((request, sequence, chunk))
             if room > 0 and _is_decode(sequence, chunk) and _may_guess(request, sequence):
@@ -69,14 +81,21 @@ class Speculator:
                 room -= len(chunks)
         return extended
 
-    def judge(self, sequence: Sequence, guess: Chunk, drawn: list[Outcome]) -> tuple[list[Outcome], int]:
+    def judge(
+        self, sequence: Sequence, guess: Chunk, drawn: list[Outcome]
+    ) -> tuple[list[Outcome], int]:
         """Gives its outcome if it is the token that has just been drawn, and how many tokens have their KV in place."""
         if self._prober and guess.probe is not None:
             self._prober.hear(sequence, guess.probe, drawn[0])
         follows = (
-            guess.tree_slots[:-1] == sequence.strayed and sequence.num_computed + len(sequence.strayed) == guess.start
+            guess.tree_slots[:-1] == sequence.strayed
+            and sequence.num_computed + len(sequence.strayed) == guess.start
         )
-        is_right = follows and not sequence.finished and sequence.token_ids[guess.start :] == guess.token_ids
+        is_right = (
+            follows
+            and not sequence.finished
+            and sequence.token_ids[guess.start :] == guess.token_ids
+        )
         self.num_checked += 1
         self.num_accepted += is_right
         if is_right and not guess.tree_slots:
@@ -86,20 +105,36 @@ class Speculator:
             sequence.strayed = guess.tree_slots
         return drawn if is_right else [], sequence.num_computed
 
-    def _guess(self, request: EngineRequest, sequence: Sequence, length: int, room: int) -> list[Chunk]:
+    def _guess(
+        self, request: EngineRequest, sequence: Sequence, length: int, room: int
+    ) -> list[Chunk]:
         room = min(room, max_draft_tokens(sequence))
         if draft := rest_of_draft(sequence):
             tree = DraftTree.chain(draft[:room])
         else:
-            tree = self._drafter.guesses(sequence, min(length, room)) if self._drafter and length else DraftTree()
-        if tree.paths and self._cache.grow(sequence, len(tree.paths)) and self._cache.is_settled(sequence):
+            tree = (
+                self._drafter.guesses(sequence, min(length, room))
+                if self._drafter and length
+                else DraftTree()
+            )
+        if (
+            tree.paths
+            and self._cache.grow(sequence, len(tree.paths))
+            and self._cache.is_settled(sequence)
+        ):
             return take_guesses(request, sequence, tree)
         return []
 
-    def _lengths(self, decodes: list[tuple[EngineRequest, Sequence]], budget: int) -> dict[Sequence, int]:
+    def _lengths(
+        self, decodes: list[tuple[EngineRequest, Sequence]], budget: int
+    ) -> dict[Sequence, int]:
         """Of the drafter's guesses, where they are above 0. The decodes count towards `budget`."""
         room = min(budget, self._most_rows) - len(decodes)
-        sequences = [each for request, each in decodes if _may_guess(request, each) and not rest_of_draft(each)]
+        sequences = [
+            each
+            for request, each in decodes
+            if _may_guess(request, each) and not rest_of_draft(each)
+        ]
         if self._drafter is None or room <= 0 or not sequences:
             return {}
         chances = [self._drafter.chances(each)[: max_draft_tokens(each)] for each in sequences]
@@ -108,15 +143,21 @@ class Speculator:
             lengths, _ = choose_lengths(chances, len(decodes), room, self._costs, drafting)
         else:
             lengths = [min(len(each), -(-room // len(chances))) for each in chances]
-        return {sequence: length for sequence, length in zip(sequences, lengths, strict=True) if length}
+        return {
+            sequence: length for sequence, length in zip(sequences, lengths, strict=True) if length
+        }
 
 
 def _live(requests: list[EngineRequest]) -> list[tuple[EngineRequest, Sequence]]:
-    return [(request, each) for request in requests for each in request.sequences if not each.finished]
+    return [
+        (request, each) for request in requests for each in request.sequences if not each.finished
+    ]
 
 
 def _is_decode(sequence: Sequence, chunk: Chunk) -> bool:
-    return chunk.place == len(sequence.token_ids) - 1 and len(chunk.token_ids) <= 1 + len(sequence.strayed)
+    return chunk.place == len(sequence.token_ids) - 1 and len(chunk.token_ids) <= 1 + len(
+        sequence.strayed
+    )
 
 
 def _may_guess(request: EngineRequest, sequence: Sequence) -> bool:

@@ -10,7 +10,8 @@ if TYPE_CHECKING:  # a worker whose model has no tokenizer runs without llguidan
     from llguidance import LLMatcher, LLParserLimits
 
 STACK_BYTES = 16 << 20  # llguidance recurses along a grammar's references
-CHOICE_START = "start: CHOICE\nCHOICE: "  # one terminal, for as many rules would each be an item in the parser's rows
+# one terminal, for as many rules would each be an item in the parser's rows
+CHOICE_START = "start: CHOICE\nCHOICE: "
 # Otherwise a grammar's fixed text is tokenised, which fails where it spells an added token or is not normalised.
 _OPTIONS = '\n%llguidance {"no_forcing": true}\n'
 _STRING_LITERAL = re.compile(r'"(?:[^"\\]|\\.)*"')
@@ -42,8 +43,11 @@ class GrammarCompiler:
         """A matcher at the grammar's start. Other threads run meanwhile."""
         if grammar.startswith(CHOICE_START):
             self._check_writable(grammar)
-        matcher = self._new_matcher(self.tokenizer, grammar + _OPTIONS, log_level=0, limits=_limits_for(grammar))
-        matcher.compute_bitmask()  # the first mask is the costly one, and some errors show only here
+        matcher = self._new_matcher(
+            self.tokenizer, grammar + _OPTIONS, log_level=0, limits=_limits_for(grammar)
+        )
+        # the first mask is the costly one, and some errors show only here
+        matcher.compute_bitmask()
         if matcher.is_error():
             raise GrammarError(matcher.get_error())
         return matcher
@@ -53,11 +57,17 @@ class GrammarCompiler:
         for literal in _STRING_LITERAL.findall(grammar):
             for character in set(json.loads(literal, strict=False)):
                 if not self._writable_bytes.issuperset(character.encode()):
-                    raise GrammarError(f"the model has no token for the character U+{ord(character):04X}")
+                    raise GrammarError(
+                        f"the model has no token for the character U+{ord(character):04X}"
+                    )
 
     @cached_property
     def _writable_bytes(self) -> frozenset[int]:
-        token_ids = [each for each in range(self.tokenizer.vocab_size) if not self.tokenizer.is_special_token(each)]
+        token_ids = [
+            each
+            for each in range(self.tokenizer.vocab_size)
+            if not self.tokenizer.is_special_token(each)
+        ]
         return frozenset(self.tokenizer.decode_bytes(token_ids))
 
 

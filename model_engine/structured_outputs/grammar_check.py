@@ -40,5 +40,6 @@ def _answer(outcome: str | GrammarError) -> None:
 
 if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    threading.stack_size(STACK_BYTES // 4)  # so that whatever passes here has room to spare in a worker
+    # so that whatever passes here has room to spare in a worker
+    threading.stack_size(STACK_BYTES // 4)
     threading.Thread(target=_serve).start()

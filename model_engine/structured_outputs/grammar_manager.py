@@ -20,7 +20,8 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher
 
 MAX_INLINE_S = 0.01  # for the masks of one grammar's requests in one step
-MAX_COMPILED_AHEAD = 16  # with more grammars than this in the worker, one is compiled only once its request runs
+# with more grammars than this in the worker, one is compiled only once its request runs
+MAX_COMPILED_AHEAD = 16
 _USUAL_MASK_S = 0.001  # most take 0.05 ms
 _LARGE_GRAMMAR_CHARS = 16 << 10
 _MAX_CAUSE_CHARS = 200
@@ -75,9 +76,11 @@ class _SharedGrammar:
     def __init__(self, text: str, threads: ThreadPoolExecutor) -> None:
         self.text = text
         self.start: Cursor | None = None
-        self.followers: WeakSet[GrammarGuide] = WeakSet()  # the guides whose requests have begun to run
+        # the guides whose requests have begun to run
+        self.followers: WeakSet[GrammarGuide] = WeakSet()
         self._threads = threads
-        self._jobs: deque[Callable[[], None]] = deque()  # the first is running, or waits for a thread
+        # the first is running, or waits for a thread
+        self._jobs: deque[Callable[[], None]] = deque()
         self._lock = threading.Lock()
 
     @property
@@ -229,7 +232,8 @@ class GrammarManager:
         self._threads = ThreadPoolExecutor(2, "grammars")
         self._compiler = compiler
         self._grammars: WeakValueDictionary[str, _SharedGrammar] = WeakValueDictionary()
-        threading.stack_size(STACK_BYTES)  # of these and the engine's; by default it depends on the system
+        # of these and the engine's; by default it depends on the system
+        threading.stack_size(STACK_BYTES)
 
     def __call__(self, request: EngineRequest, grammar: str) -> GrammarGuide:
         shared = self._grammars.get(grammar)
@@ -248,7 +252,9 @@ class GrammarManager:
         """Compiles a grammar. Other threads run meanwhile."""
         matcher = self._compiler.compile(grammar)
         schemas = MarkedSchemas(grammar)
-        return Cursor(matcher, DuplicateFilter(schemas, self._token_index) if schemas.roots else None)
+        return Cursor(
+            matcher, DuplicateFilter(schemas, self._token_index) if schemas.roots else None
+        )
 
     @cached_property
     def _token_index(self) -> TokenIndex:

@@ -72,7 +72,8 @@ class _Position(NamedTuple):
 
     root: Parts = ()  # empty while no marked schema is being followed
     container: _Container | None = None
-    text: bytes = b""  # so far, without white space between tokens, and with each number in its shortest spelling
+    # so far, without white space between tokens, and with each number in its shortest spelling
+    text: bytes = b""
     number: bytes = b""  # as far as it is written, and not yet in the text
     in_string: bool = False
     is_escaped: bool = False
@@ -92,12 +93,16 @@ class _Position(NamedTuple):
                 continue
             for number in {self.number, _shortest(self.number)}:
                 begun = self.text[container.member_start :] + number
-                yield from (text[len(begun) :] for text in container.texts if text.startswith(begun))
+                yield from (
+                    text[len(begun) :] for text in container.texts if text.startswith(begun)
+                )
 
     def rests_of_earlier_strings(self) -> set[bytes]:
         """What would make the open string equal to one anywhere in an earlier member, up to its closing quote."""
         begun = self.text[self.text.rindex(b'"') :]
-        earlier = b",".join(text for container in self.distinct_containers() for text in container.texts)
+        earlier = b",".join(
+            text for container in self.distinct_containers() for text in container.texts
+        )
         rests = set()
         start = earlier.find(begun)
         while start >= 0:
@@ -138,13 +143,17 @@ class _TokenGroups:
         """Tokens with equal keys form a group."""
         numbers: dict[Hashable, int] = {}
         self._token_ids = np.array(list(keys), np.int64)
-        self._group_numbers = np.array([numbers.setdefault(key, len(numbers)) for key in keys.values()], np.int64)
+        self._group_numbers = np.array(
+            [numbers.setdefault(key, len(numbers)) for key in keys.values()], np.int64
+        )
 
     def allowed(self, mask: bytes, without: set[int]) -> list[list[int]]:
         is_allowed = _are_allowed(self._token_ids, mask)
         token_ids = self._token_ids[is_allowed].tolist()
         groups: dict[int, list[int]] = {}
-        for token_id, number in zip(token_ids, self._group_numbers[is_allowed].tolist(), strict=True):
+        for token_id, number in zip(
+            token_ids, self._group_numbers[is_allowed].tolist(), strict=True
+        ):
             if token_id not in without:
                 groups.setdefault(number, []).append(token_id)
         return list(groups.values())
@@ -157,18 +166,25 @@ class TokenIndex:
         self.bytes_of: list[bytes] = []
         self.by_unspaced_bytes: dict[bytes, list[int]] = {}
         for token_id in range(tokenizer.vocab_size):
-            data = b"" if tokenizer.is_special_token(token_id) else tokenizer.decode_bytes([token_id])
+            data = (
+                b"" if tokenizer.is_special_token(token_id) else tokenizer.decode_bytes([token_id])
+            )
             self.bytes_of.append(data)
             if data:
                 self.by_unspaced_bytes.setdefault(data.translate(None, _SPACE), []).append(token_id)
         self.longest = max(map(len, self.bytes_of))
         self.single_bytes = self._matching(rb"(?s)\A.\Z")
         self.quotes = self._matching(rb'"')
-        self.second_members = self._matching(rb"(?s)[\[{].*,")  # only these can both open a container and repeat
-        self.by_unpadded_digits: dict[bytes, list[int]] = {}  # 5, 50 and 500 mean the same after a decimal point
+        # only these can both open a container and repeat
+        self.second_members = self._matching(rb"(?s)[\[{].*,")
+        # 5, 50 and 500 mean the same after a decimal point
+        self.by_unpadded_digits: dict[bytes, list[int]] = {}
         for token_id in self._matching(rb"\A\d+\Z").tolist():
-            self.by_unpadded_digits.setdefault(self.bytes_of[token_id].rstrip(b"0"), []).append(token_id)
-        self.by_last_characters: dict[bytes, list[int]] = {}  # the tokens that end a string, by what they add to it
+            self.by_unpadded_digits.setdefault(self.bytes_of[token_id].rstrip(b"0"), []).append(
+                token_id
+            )
+        # the tokens that end a string, by what they add to it
+        self.by_last_characters: dict[bytes, list[int]] = {}
         self.string_ends = self._group_string_ends()
         self.punctuation = self._group_punctuation()
 
@@ -200,7 +216,9 @@ class TokenIndex:
 
     def _matching(self, pattern: bytes) -> np.ndarray:
         search = re.compile(pattern).search
-        return np.array([token_id for token_id, data in enumerate(self.bytes_of) if search(data)], np.int64)
+        return np.array(
+            [token_id for token_id, data in enumerate(self.bytes_of) if search(data)], np.int64
+        )
 
 
 class MarkedSchemas:
@@ -210,7 +228,9 @@ class MarkedSchemas:
         self.roots: dict[str, Parts] = {}  # by the name of the capture
         self._targets: dict[int, Any] = {}  # of each part with a `$ref`, by its id()
         for found in _MARKED_SCHEMA.finditer(grammar):
-            self.roots[_CAPTURE_PREFIX + found[1]] = self._expand([self._read(grammar, found.end())])
+            self.roots[_CAPTURE_PREFIX + found[1]] = self._expand(
+                [self._read(grammar, found.end())]
+            )
 
     def _read(self, grammar: str, start: int) -> Any:
         references = []
@@ -232,7 +252,11 @@ class MarkedSchemas:
             part = schemas.pop()
             if isinstance(part, dict) and id(part) not in parts:
                 parts[id(part)] = part
-                schemas += [*part.get("allOf", ()), *part.get("anyOf", ()), self._targets.get(id(part))]
+                schemas += [
+                    *part.get("allOf", ()),
+                    *part.get("anyOf", ()),
+                    self._targets.get(id(part)),
+                ]
         return tuple(parts.values())
 
     def _parts_inside(self, container: _Container) -> Parts:
@@ -240,12 +264,16 @@ class MarkedSchemas:
         schemas = []
         for part in container.parts:
             if container.is_object:
-                schemas.append(part.get("properties", {}).get(container.key, part.get("additionalProperties")))
+                schemas.append(
+                    part.get("properties", {}).get(container.key, part.get("additionalProperties"))
+                )
                 schemas += part.get("patternProperties", {}).values()
             else:
                 leading = part.get("prefixItems", ())
                 schemas.append(
-                    leading[container.num_members] if container.num_members < len(leading) else part.get("items")
+                    leading[container.num_members]
+                    if container.num_members < len(leading)
+                    else part.get("items")
                 )
         return self._expand(schemas)
 
@@ -280,16 +308,22 @@ class MarkedSchemas:
     def _open_container(self, position: _Position, bracket: bytes) -> _Position:
         is_object = bracket == b"{"
         parts = self._parts_inside(position.container) if position.container else position.root
-        is_distinct = any((DISTINCT_KEYS if is_object else DISTINCT_ITEMS) in part for part in parts)
+        is_distinct = any(
+            (DISTINCT_KEYS if is_object else DISTINCT_ITEMS) in part for part in parts
+        )
         text = position.text + bracket
-        container = _Container(position.container, parts, is_object, is_distinct, member_start=len(text))
+        container = _Container(
+            position.container, parts, is_object, is_distinct, member_start=len(text)
+        )
         return position._replace(container=container, text=text)
 
 
 def _read_in_string(position: _Position, byte: bytes) -> _Position:
     in_string = position.is_escaped or byte != b'"'
     is_escaped = not position.is_escaped and byte == b"\\"
-    return _Position(position.root, position.container, position.text + byte, b"", in_string, is_escaped)
+    return _Position(
+        position.root, position.container, position.text + byte, b"", in_string, is_escaped
+    )
 
 
 def _end_member(position: _Position, byte: bytes) -> _Position | None:
@@ -300,7 +334,9 @@ def _end_member(position: _Position, byte: bytes) -> _Position | None:
         return None
     text = position.text + byte
     if byte == b",":
-        container = container._replace(member_start=len(text), num_members=container.num_members + 1)
+        container = container._replace(
+            member_start=len(text), num_members=container.num_members + 1
+        )
     if byte in b",:":
         return position._replace(container=container, text=text)
     outer = container.outer
@@ -319,14 +355,17 @@ def _after_member(container: _Container, text: bytes) -> _Container | None:
     member = text[container.member_start :]
     try:
         value = json.loads(member)
-    except ValueError:  # the container is empty, or the schema allowed a string and this is inside it
+    # the container is empty, or the schema allowed a string and this is inside it
+    except ValueError:
         return container._replace(member_start=None)
     container = container._replace(member_start=None, key=str(value) if container.is_object else "")
     if not container.is_distinct:
         return container
     if comparable(value) in container.values:
         return None
-    return container._replace(texts=(*container.texts, member), values=container.values | {comparable(value)})
+    return container._replace(
+        texts=(*container.texts, member), values=container.values | {comparable(value)}
+    )
 
 
 class DuplicateFilter:
@@ -343,7 +382,9 @@ class DuplicateFilter:
         captures = matcher.get_captures()
         names = {name for name, _ in captures[self._num_captures :]}
         self._num_captures = len(captures)
-        if root := tuple(part for name in sorted(names) for part in self._schemas.roots.get(name, ())):
+        if root := tuple(
+            part for name in sorted(names) for part in self._schemas.roots.get(name, ())
+        ):
             self._position = _Position(root)
 
     def consume(self, token_id: int, matcher: "LLMatcher") -> None:
@@ -367,7 +408,9 @@ class DuplicateFilter:
                     break  # the rest of its group can too
                 narrowed[token_id >> 3] &= ~(1 << (token_id & 7))
         if narrowed.count(0) == len(narrowed):
-            raise GrammarError("the schema asks for more different items or keys than it allows; lower its minimum")
+            raise GrammarError(
+                "the schema asks for more different items or keys than it allows; lower its minimum"
+            )
         return bytes(narrowed)
 
     def _groups_to_read(self, mask: bytes) -> list[list[int]]:
@@ -383,14 +426,18 @@ class DuplicateFilter:
         if not position.in_string:
             groups = tokens.punctuation.allowed(mask, without=set())
             alone.difference_update(*groups)
-        elif position.is_escaped or b"\\u" in position.text:  # then equal strings may be spelled differently
+        # then equal strings may be spelled differently
+        elif position.is_escaped or b"\\u" in position.text:
             groups = []
             alone.update(tokens.quotes.tolist())
         else:
             for rest in position.rests_of_earlier_strings():
                 alone.update(tokens.by_last_characters.get(rest, ()))
-            groups = tokens.string_ends.allowed(mask, without=alone)  # each of these makes a new string
-        return groups + [[token_id] for token_id in _allowed_among(np.array(sorted(alone), np.int64), mask)]
+            # each of these makes a new string
+            groups = tokens.string_ends.allowed(mask, without=alone)
+        return groups + [
+            [token_id] for token_id in _allowed_among(np.array(sorted(alone), np.int64), mask)
+        ]
 
     def _continuations_of_duplicates(self) -> set[int]:
         """The tokens that go on as an earlier member does, whether the mask allows them or not."""
@@ -398,14 +445,24 @@ class DuplicateFilter:
         rests = set(self._position.rests_of_duplicates())
         unspaced = {rest.translate(None, _SPACE)[: tokens.longest] for rest in rests}
         prefixes = {rest[:length] for rest in unspaced for length in range(len(rest) + 1)}
-        found = {token_id for prefix in prefixes for token_id in tokens.by_unspaced_bytes.get(prefix, ())}
+        found = {
+            token_id for prefix in prefixes for token_id in tokens.by_unspaced_bytes.get(prefix, ())
+        }
         if self._position.in_string:  # where white space counts
             spaces = tokens.by_unspaced_bytes.get(b"", ())
-            return found if any(rest.startswith(b" ") for rest in rests) else found.difference(spaces)
-        return found.union(*(tokens.by_unpadded_digits.get(prefix, ()) for prefix in prefixes | {b""}))
+            return (
+                found if any(rest.startswith(b" ") for rest in rests) else found.difference(spaces)
+            )
+        return found.union(
+            *(tokens.by_unpadded_digits.get(prefix, ()) for prefix in prefixes | {b""})
+        )
 
     def _can_avoid_duplicates(
-        self, position: _Position, matcher: "LLMatcher", token_id: int, known: dict[tuple[bytes, bytes], bool]
+        self,
+        position: _Position,
+        matcher: "LLMatcher",
+        token_id: int,
+        known: dict[tuple[bytes, bytes], bool],
     ) -> bool:
         """Whether, after this token, the grammar allows some bytes that make every open member new.
 
@@ -420,7 +477,11 @@ class DuplicateFilter:
             key = (at.text, at.number)
             if known.get(key):
                 return True
-            if key in known or key in visited or len(at.number) - len(_shortest(at.number)) > _MAX_PADDING:
+            if (
+                key in known
+                or key in visited
+                or len(at.number) - len(_shortest(at.number)) > _MAX_PADDING
+            ):
                 continue
             visited.add(key)
             after = before.deep_copy()

@@ -38,4 +38,7 @@ def _check_model(config: ClusterConfig) -> None:
         return
     for each in (source, *model.draft_sources.values()):
         if each.needs_download and config.load_format != "dummy":
-            print(f"The tensors of {each.name} were not checked: its weights are not downloaded", file=sys.stderr)
+            print(
+                f"The tensors of {each.name} were not checked: its weights are not downloaded",
+                file=sys.stderr,
+            )

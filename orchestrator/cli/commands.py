@@ -12,7 +12,16 @@ from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 import orchestrator
-from baton import Client, ClusterConfig, ConfigError, InvalidRequestError, Request, SamplingConfig, Usage, load_config
+from baton import (
+    Client,
+    ClusterConfig,
+    ConfigError,
+    InvalidRequestError,
+    Request,
+    SamplingConfig,
+    Usage,
+    load_config,
+)
 from baton.config import Role
 from baton.config_file import parse_override
 from baton.errors import UnavailableError
@@ -53,16 +62,25 @@ def serve(arguments: Namespace) -> None:
         signal.signal(signal.SIGTERM, note_termination)
         if is_ray_job():
             _advise_job(cluster.config)
-        print(f"Baton is ready: HTTP {cluster.advertised_http_url}, gRPC {cluster.advertised_grpc_address}", flush=True)
+        print(
+            f"Baton is ready: HTTP {cluster.advertised_http_url}, gRPC {cluster.advertised_grpc_address}",
+            flush=True,
+        )
         while not is_terminated:
             if not cluster.is_live:
-                raise UnavailableError("the cluster can no longer replace its workers; the log above has the cause")
+                raise UnavailableError(
+                    "the cluster can no longer replace its workers; the log above has the cause"
+                )
             time.sleep(_SIGNAL_POLL_S)
-        log.info("Draining for up to %g s; another signal stops at once", cluster.config.drain_grace_seconds)
+        log.info(
+            "Draining for up to %g s; another signal stops at once",
+            cluster.config.drain_grace_seconds,
+        )
         draining = ThreadPoolExecutor(1).submit(_drain_for_good, cluster)
         while not draining.done():
             wait([draining], _SIGNAL_POLL_S)
-        signal.raise_signal(signal.SIGTERM)  # the usual way out, which later signals cannot cut short
+        # the usual way out, which later signals cannot cut short
+        signal.raise_signal(signal.SIGTERM)
 
 
 def generate(arguments: Namespace) -> None:
@@ -109,7 +127,10 @@ def batch(arguments: Namespace) -> None:
         with (
             _cluster(config) as cluster,
             GrpcCaller(
-                cluster.grpc_address, is_shared=False, is_live=lambda: cluster.is_live, api_key=config.api_key
+                cluster.grpc_address,
+                is_shared=False,
+                is_live=lambda: cluster.is_live,
+                api_key=config.api_key,
             ) as server,
         ):
             yield server
@@ -122,8 +143,11 @@ def check(arguments: Namespace) -> None:
 
 
 def verify(arguments: Namespace) -> None:
-    config = load_config(arguments.config, {} if arguments.model is None else {"model": arguments.model})
-    from orchestrator.cli.verify.command import run  # a wrong file should not wait for the orchestrator's imports
+    config = load_config(
+        arguments.config, {} if arguments.model is None else {"model": arguments.model}
+    )
+    # a wrong file should not wait for the orchestrator's imports
+    from orchestrator.cli.verify.command import run
 
     run(config, arguments.ray_address)
 
@@ -154,7 +178,8 @@ def drain(arguments: Namespace) -> None:
 
 
 def load_adapter(arguments: Namespace) -> None:
-    from orchestrator.hub.model_source import folder_of  # the other commands should not wait for the Hub's library
+    # the other commands should not wait for the Hub's library
+    from orchestrator.hub.model_source import folder_of
 
     with _client(arguments) as client:
         client.load_adapter(arguments.name, folder_of(arguments.source))
@@ -168,7 +193,8 @@ def unload_adapter(arguments: Namespace) -> None:
 
 
 def bench(arguments: Namespace) -> None:
-    from orchestrator.cli.bench.command import run  # the other commands should not wait for numpy and aiohttp
+    # the other commands should not wait for numpy and aiohttp
+    from orchestrator.cli.bench.command import run
 
     run(arguments)
 
@@ -191,7 +217,13 @@ def _private_config(arguments: Namespace) -> ClusterConfig:
     """Of a cluster that serves only this command."""
     if any(_access_options(arguments).values()):
         raise ConfigError("--api-key, --tls, --ca-file and --server-name need --server")
-    private = {"hostname": "127.0.0.1", "port": 0, "grpc_port": 0, "ssl_certfile": None, "ssl_keyfile": None}
+    private = {
+        "hostname": "127.0.0.1",
+        "port": 0,
+        "grpc_port": 0,
+        "ssl_certfile": None,
+        "ssl_keyfile": None,
+    }
     model = {} if arguments.model is None else {"model": arguments.model}
     return load_config(arguments.config, private | model)
 
@@ -207,7 +239,10 @@ def _cluster(config: ClusterConfig, ray_address: str | None = None) -> "orchestr
 def _advise_job(config: ClusterConfig) -> None:
     """Two defaults that suit a terminal, and surprise whoever submits a job."""
     if is_loopback(config.hostname):
-        log.warning("Only the node %s can reach this job; --host 0.0.0.0 opens it to others", ray_session.node_address)
+        log.warning(
+            "Only the node %s can reach this job; --host 0.0.0.0 opens it to others",
+            ray_session.node_address,
+        )
     if job_stop_wait_s() < config.drain_grace_seconds:
         log.warning(
             "`ray job stop` will cut requests off after %d s; to let them finish, submit the job with "
@@ -219,7 +254,8 @@ def _advise_job(config: ClusterConfig) -> None:
 
 def _drain_for_good(cluster: "orchestrator.Cluster") -> None:
     while True:
-        with suppress(UnavailableError):  # someone undid the drain, and stopping now would cut requests off
+        # someone undid the drain, and stopping now would cut requests off
+        with suppress(UnavailableError):
             return cluster.drain()
 
 
@@ -232,7 +268,9 @@ def _parse_adapter(argument: str) -> tuple[str, str]:
 
 def _summary(usage: Usage, times: list[float]) -> str:
     """`times` has the moment of asking, then that of each token."""
-    workers = " -> ".join(dict.fromkeys(filter(None, (usage.context_worker, usage.generation_worker))))
+    workers = " -> ".join(
+        dict.fromkeys(filter(None, (usage.context_worker, usage.generation_worker)))
+    )
     parts = [
         workers,
         f"{usage.kv_bytes_moved:,} KV bytes moved",

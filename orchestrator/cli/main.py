@@ -18,7 +18,8 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 def _interrupt(number: int, frame: object) -> None:
     for each in _STOP_SIGNALS:  # a second signal must not cut the clean-up short
-        signal.signal(each, lambda *_: None)  # not SIG_IGN, which processes that Ray starts later would inherit
+        # not SIG_IGN, which processes that Ray starts later would inherit
+        signal.signal(each, lambda *_: None)
     raise KeyboardInterrupt
 
 
@@ -28,7 +29,9 @@ def _parse_arguments(argv: Sequence[str] | None) -> Namespace:
     arguments, unknown = parser.parse_known_args(argv)
     if unknown:
         flags = [re.match(r"--[A-Za-z][\w-]*|-[A-Za-z]", word) for word in unknown]
-        parser.error(f"unrecognized arguments: {' '.join(flag[0] if flag else '(a value)' for flag in flags)}")
+        parser.error(
+            f"unrecognized arguments: {' '.join(flag[0] if flag else '(a value)' for flag in flags)}"
+        )
     return arguments
 
 
@@ -53,7 +56,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
         os._exit(0 if arguments.run is commands.serve else 130)
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails too
+        # or the flush at exit fails too
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except (BatonError, TimeoutError) as error:
         print(f"baton: {error}", file=sys.stderr)

@@ -11,12 +11,14 @@ from itertools import islice
 from orchestrator.dispatch.request_state import RequestState
 from orchestrator.dispatch.routing.worker_record import WorkerRecord
 
-CONTENTION_MEMORY_S = 2.0  # a window stays small for so long after others have left, since they often come back
+# a window stays small for so long after others have left, since they often come back
+CONTENTION_MEMORY_S = 2.0
 # The share of the workers' batches that a call keeps beside other callers. On a CPU each sequence lengthens the step;
 # on a GPU that is small until the batch is large.
 _LEAST_SHARE_OF_CPU = 1 / 32
 _LEAST_SHARE_OF_GPU = 1 / 2
-_CALLS_PER_PASS = 8  # `pace` runs at every report, so it takes the calls that have not changed in rotation
+# `pace` runs at every report, so it takes the calls that have not changed in rotation
+_CALLS_PER_PASS = 8
 
 
 class _Call:
@@ -44,7 +46,10 @@ class CallPacer:
     """
 
     def __init__(
-        self, start: Callable[[RequestState], None], preempt: Callable[[RequestState], None], clock: Callable[[], float]
+        self,
+        start: Callable[[RequestState], None],
+        preempt: Callable[[RequestState], None],
+        clock: Callable[[], float],
     ) -> None:
         self.num_places = 1  # in the batches of the larger side
         self._full_window = 1
@@ -59,10 +64,18 @@ class CallPacer:
         self._call_of: dict[RequestState, _Call] = {}
 
     def set_workers(self, workers: Sequence[WorkerRecord]) -> None:
-        places_for_prompts = sum(each.process.max_batch_size for each in workers if each.role.reads_prompts)
-        places_for_decodes = sum(each.process.max_batch_size for each in workers if each.role.generates)
+        places_for_prompts = sum(
+            each.process.max_batch_size for each in workers if each.role.reads_prompts
+        )
+        places_for_decodes = sum(
+            each.process.max_batch_size for each in workers if each.role.generates
+        )
         places = max(places_for_prompts, places_for_decodes)
-        share = _LEAST_SHARE_OF_GPU if all(each.process.is_gpu for each in workers) else _LEAST_SHARE_OF_CPU
+        share = (
+            _LEAST_SHARE_OF_GPU
+            if all(each.process.is_gpu for each in workers)
+            else _LEAST_SHARE_OF_CPU
+        )
         self.num_places = places
         self._full_window = 2 * places  # the next batch is prefilled while one decodes
         self._least_window = max(1, int(share * places))
@@ -103,7 +116,8 @@ class CallPacer:
         """Fits each call that has changed to its window, and a few of the others."""
         if not self._calls:
             return
-        due, self._changed_calls = self._changed_calls, {}
+        due = self._changed_calls
+        self._changed_calls = {}
         for call in list(islice(self._calls, _CALLS_PER_PASS)):
             self._calls.move_to_end(call)
             due[call] = None
@@ -121,7 +135,8 @@ class CallPacer:
     def _fit(self, call: _Call) -> None:
         """Starts or preempts requests. A call always keeps one, however many sequences that has."""
         window = self._window_of(call)
-        if call.num_started_sequences > 2 * window:  # a smaller excess is left to finish, which wastes no work
+        # a smaller excess is left to finish, which wastes no work
+        if call.num_started_sequences > 2 * window:
             self._shrink(call, window)
         while call.held_back:
             req_state = next(iter(call.held_back))
@@ -134,7 +149,11 @@ class CallPacer:
 
     def _window_of(self, call: _Call) -> int:
         """In sequences."""
-        own = call.num_sequences if call.owner is None else _at_least(self._sequences_of[call.owner], call.priority)
+        own = (
+            call.num_sequences
+            if call.owner is None
+            else _at_least(self._sequences_of[call.owner], call.priority)
+        )
         others = max(0, _at_least(self._sequences, call.priority) - own)
         now = self._clock()
         if others >= call.recent_others or now >= call.recent_until:
@@ -142,7 +161,9 @@ class CallPacer:
             call.recent_until = now + CONTENTION_MEMORY_S
         if not call.recent_others:
             return self._full_window
-        return max(self._least_window, min(call.recent_others // 2, self._full_window // len(self._calls)))
+        return max(
+            self._least_window, min(call.recent_others // 2, self._full_window // len(self._calls))
+        )
 
     def _shrink(self, call: _Call, window: int) -> None:
         newest_first = []

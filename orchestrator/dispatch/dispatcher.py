@@ -23,7 +23,8 @@ from orchestrator.dispatch.timeline import Arrival, RequestTimeline
 from orchestrator.monitoring.recorder import Recorder, log_request
 
 BETWEEN_PHASES_LIMIT_S = 600.0  # beyond the lease
-LINGER_S = 1.0  # in a drain, for clients to collect their last responses or to ask for their second phase
+# in a drain, for clients to collect their last responses or to ask for their second phase
+LINGER_S = 1.0
 _MAX_CAUSE_CHARS = 300  # the log has it whole
 
 
@@ -32,8 +33,10 @@ class SubmittedRequest(NamedTuple):
 
     global_id: int
     type: RequestType
-    worker: int | None  # where it started, by index in its pool, unless that had no worker ready or it is paced
-    repeats_tokens: bool = False  # each response has the earlier ones' too, and so can take the place of one
+    # where it started, by index in its pool, unless that had no worker ready or it is paced
+    worker: int | None
+    # each response has the earlier ones' too, and so can take the place of one
+    repeats_tokens: bool = False
     prompt_length: int = 0
 
 
@@ -50,13 +53,18 @@ class Dispatcher:
         global_ids: Iterator[int],
         clock: Callable[[], float],
     ) -> None:
-        self.next_deadline = math.inf  # of the allotted times; the other deadlines can wait for a regular check
+        # of the allotted times; the other deadlines can wait for a regular check
+        self.next_deadline = math.inf
         self.recorder = Recorder(config)
-        self._config, self._global_ids, self._clock = config, global_ids, clock
+        self._config = config
+        self._global_ids = global_ids
+        self._clock = clock
         self._links = LinkManager(config.max_links, self._send, clock)
         self._coordinator = PhaseCoordinator(config, self._links, self._send, clock)
         self._pacer = CallPacer(
-            lambda req_state: self._coordinator.start(req_state, req_state.context), self._preempt, clock
+            lambda req_state: self._coordinator.start(req_state, req_state.context),
+            self._preempt,
+            clock,
         )
         self._set_workers(workers)
         self._running = RequestTable(config.max_queue_size, config.max_queue_tokens)
@@ -69,7 +77,8 @@ class Dispatcher:
     def take_decisions(self) -> Decisions:
         self._pacer.pace()
         self._coordinator.start_last_try()
-        decisions, self._decisions = self._decisions, Decisions(defaultdict(list), [])
+        decisions = self._decisions
+        self._decisions = Decisions(defaultdict(list), [])
         return decisions
 
     # Clients' calls
@@ -86,7 +95,9 @@ class Dispatcher:
     ) -> None:
         try:
             if not self.can_serve:
-                raise UnavailableError("the cluster is draining" if self.is_draining else "no worker is ready")
+                raise UnavailableError(
+                    "the cluster is draining" if self.is_draining else "no worker is ready"
+                )
             self._running.require_room_for(num_requests, num_tokens, num_entering)
             self._running.require_room_for_bulk(bulk_bytes)
         except BatonError as error:
@@ -108,13 +119,16 @@ class Dispatcher:
         tickets = []
         for entry, pool in zip(entries, pools, strict=True):
             if isinstance(entry, NewRequest):
-                req_state = self._admit(entry, owner, arrival or Arrival(self._clock(), unix_time=0.0))
+                req_state = self._admit(
+                    entry, owner, arrival or Arrival(self._clock(), unix_time=0.0)
+                )
                 self._coordinator.start(req_state, chosen[pool], may_skip_context=not batch)
                 started_on = req_state.context
             else:
                 req_state = self._parked_for(entry)
                 self._parked.discard(req_state)
-                req_state.owner, req_state.request = owner, entry
+                req_state.owner = owner
+                req_state.request = entry
                 self._coordinator.start_generation(req_state, chosen[pool])
                 started_on = req_state.generation
             self._add_running(req_state)
@@ -168,7 +182,9 @@ class Dispatcher:
 
     def named(self, worker_name: str) -> WorkerRecord:
         if worker_name not in self.workers:
-            raise InvalidRequestError(f"there is no worker {worker_name[:100]!r}, only {', '.join(self.workers)}")
+            raise InvalidRequestError(
+                f"there is no worker {worker_name[:100]!r}, only {', '.join(self.workers)}"
+            )
         return self.workers[worker_name]
 
     @property
@@ -187,10 +203,16 @@ class Dispatcher:
         if now >= self._grace_ends_at + LINGER_S:
             return True
         holders = {req_state.context for req_state in self._parked if req_state.may_be_held}
-        return all(worker.is_idle for worker in self.workers.values() if worker.is_alive and worker not in holders)
+        return all(
+            worker.is_idle
+            for worker in self.workers.values()
+            if worker.is_alive and worker not in holders
+        )
 
     def drain_all(self) -> None:
-        self._grace_ends_at = min(self._grace_ends_at, self._clock() + self._config.drain_grace_seconds)
+        self._grace_ends_at = min(
+            self._grace_ends_at, self._clock() + self._config.drain_grace_seconds
+        )
 
     def drain(self, *worker_names: str) -> None:
         """Moves the workers' requests away, except those that no other worker has the room for."""
@@ -200,7 +222,9 @@ class Dispatcher:
         ready = [each for each in self.workers.values() if each.state is WorkerState.READY]
         if ready and set(ready) <= set(workers):
             names = " or ".join(each.name for each in ready)
-            raise InvalidRequestError(f"{names} is the only worker that is ready: drain the whole cluster")
+            raise InvalidRequestError(
+                f"{names} is the only worker that is ready: drain the whole cluster"
+            )
         for worker in workers:
             worker.state = WorkerState.DRAINING
         for worker in workers:
@@ -237,7 +261,8 @@ class Dispatcher:
     # News of workers, and of the time
 
     def on_report(self, worker_name: str, report: Report) -> None:
-        worker, now = self.workers[worker_name], self._clock()
+        worker = self.workers[worker_name]
+        now = self._clock()
         self.recorder.on_report(worker, report, now)
         worker.stats = report.stats
         if worker.load_estimate.mirror.follow(report, now):
@@ -247,14 +272,18 @@ class Dispatcher:
                 # Even for a request that has ended: a granted send must still be posted.
                 if recipient := self.workers.get(event.recipient):
                     self._send(recipient, event)
-                if (req_state := self._running.get(event.key.global_id)) and req_state.key == event.key:
+                if (
+                    req_state := self._running.get(event.key.global_id)
+                ) and req_state.key == event.key:
                     req_state.note_progress(now)
                     if isinstance(event, messages.Grant) and event.accepted:
                         self.recorder.on_granted(req_state, now)
             elif isinstance(event, messages.LinkMessage):
                 self._links.on_event(worker_name, event)
                 self._coordinator.retry_waiting()
-            elif (req_state := self._running.get(event.key.global_id)) is None or req_state.key != event.key:
+            elif (
+                req_state := self._running.get(event.key.global_id)
+            ) is None or req_state.key != event.key:
                 continue
             elif isinstance(event, (Token, BeamStep)):
                 self._on_token(req_state, event, now)
@@ -263,9 +292,12 @@ class Dispatcher:
 
     def on_worker_lost(self, worker_name: str, cause: str) -> None:
         lost = self.workers[worker_name]
-        if lost.is_alive:  # the supervisor calls again with a better cause, and for each replacement that fails
+        # the supervisor calls again with a better cause, and for each replacement that fails
+        if lost.is_alive:
             lost.deaths += 1
-        lost.state, lost.last_death, lost.stats = WorkerState.DEAD, cause[:_MAX_CAUSE_CHARS], WorkerStats()
+        lost.state = WorkerState.DEAD
+        lost.last_death = cause[:_MAX_CAUSE_CHARS]
+        lost.stats = WorkerStats()
         lost.load_estimate.mirror.reset()
         self._links.reset(lost)
         for req_state in self._req_states_on(lost):
@@ -280,7 +312,9 @@ class Dispatcher:
 
     def on_worker_replaced(self, worker_name: str, process: WorkerInfo) -> None:
         worker = self.workers[worker_name]
-        worker.process, worker.stats, worker.deliveries = process, process.stats, DeliveredLoras()
+        worker.process = process
+        worker.stats = process.stats
+        worker.deliveries = DeliveredLoras()
         worker.commands_sent = 0
         worker.load_estimate.mirror.reset()
         self._links.reset(worker)  # before it counts as alive: the new process has no link to close
@@ -289,18 +323,26 @@ class Dispatcher:
         self._coordinator.retry_waiting()
 
     def check_deadlines(self) -> None:
-        now, config = self._clock(), self._config
+        now = self._clock()
+        config = self._config
         self._update_held_back_idle_times(now)
-        for req_state in [each for each in self._running if each.is_overdue(now, config.max_idle_seconds)]:
+        for req_state in [
+            each for each in self._running if each.is_overdue(now, config.max_idle_seconds)
+        ]:
             self._cut_short(req_state, FinishReason.TIMED_OUT)
         for req_state in list(self._running) if now >= self._grace_ends_at else []:
             self._fail(
-                req_state, f"the cluster is draining, and its {config.drain_grace_seconds:g} s of grace are over"
+                req_state,
+                f"the cluster is draining, and its {config.drain_grace_seconds:g} s of grace are over",
             )
         parked_limit_s = config.lease_seconds + BETWEEN_PHASES_LIMIT_S
-        for req_state in [each for each in self._parked if each.idle_seconds(now) >= parked_limit_s]:
+        for req_state in [
+            each for each in self._parked if each.idle_seconds(now) >= parked_limit_s
+        ]:
             self._drop_parked(req_state)
-        self.next_deadline = min((req_state.deadline for req_state in self._running), default=math.inf)
+        self.next_deadline = min(
+            (req_state.deadline for req_state in self._running), default=math.inf
+        )
         self._links.open_due()
         self._coordinator.retry_waiting()
 
@@ -318,12 +360,18 @@ class Dispatcher:
 
     def _set_workers(self, workers: Sequence[WorkerRecord]) -> None:
         """In a new dict, because another thread reads it for the metrics."""
-        self.workers = {worker.name: worker for role in Role for worker in workers if worker.role is role}
+        self.workers = {
+            worker.name: worker for role in Role for worker in workers if worker.role is role
+        }
         self._coordinator.set_workers(list(self.workers.values()))
         self._pacer.set_workers(workers)
 
     def _pool_of(self, entry: NewRequest | Request) -> WorkerPool:
-        return self._coordinator.context_pool if isinstance(entry, NewRequest) else self._coordinator.generation_pool
+        return (
+            self._coordinator.context_pool
+            if isinstance(entry, NewRequest)
+            else self._coordinator.generation_pool
+        )
 
     def _require_startable(self, entries: Sequence[NewRequest | Request]) -> None:
         """A second phase was admitted with its first, so it needs no room."""
@@ -331,14 +379,19 @@ class Dispatcher:
         if len(set(continued)) < len(continued):
             raise InvalidRequestError("the same context_phase_params are given twice")
         if new := [entry for entry in entries if isinstance(entry, NewRequest)]:
-            num_tokens, bulk_bytes = sum(each.prompt.length for each in new), sum(each.bulk_bytes for each in new)
+            num_tokens = sum(each.prompt.length for each in new)
+            bulk_bytes = sum(each.bulk_bytes for each in new)
             self.require_room_for(len(new), num_tokens, bulk_bytes=bulk_bytes)
 
     def _admit(self, new: NewRequest, owner: str | None, arrival: Arrival) -> RequestState:
         allotted_ms = new.request.allotted_time_ms
         deadline = math.inf if allotted_ms is None else self._clock() + allotted_ms / 1000
         return RequestState(
-            RequestKey(next(self._global_ids), attempt=0), owner, *new, RequestTimeline(arrival), deadline
+            RequestKey(next(self._global_ids), attempt=0),
+            owner,
+            *new,
+            RequestTimeline(arrival),
+            deadline,
         )
 
     def _add_running(self, req_state: RequestState) -> None:
@@ -357,9 +410,13 @@ class Dispatcher:
         return req_state
 
     def _req_states_on(self, worker: WorkerRecord) -> list[RequestState]:
-        return [req_state for req_state in self._running if req_state.key.global_id in worker.requests]
+        return [
+            req_state for req_state in self._running if req_state.key.global_id in worker.requests
+        ]
 
-    def _on_event(self, req_state: RequestState, worker: WorkerRecord, event: messages.Event, now: float) -> None:
+    def _on_event(
+        self, req_state: RequestState, worker: WorkerRecord, event: messages.Event, now: float
+    ) -> None:
         match event:
             case messages.ProgressEvent():
                 self.recorder.on_note(req_state, worker, event, now)
@@ -379,12 +436,15 @@ class Dispatcher:
             case messages.Failed(is_invalid=True):
                 self._fail(req_state, event.reason, is_invalid=True)
             case messages.Failed():
-                log_request(logging.WARNING, req_state, "failed on %s: %s", worker.name, event.reason)
+                log_request(
+                    logging.WARNING, req_state, "failed on %s: %s", worker.name, event.reason
+                )
                 req_state.failed_on.add(worker)
                 self._try_again(req_state, "failed", f"{worker.name}: {event.reason}")
 
     def _on_token(self, req_state: RequestState, token: Token | BeamStep, now: float) -> None:
-        answer, is_context = req_state.answer, req_state.stage is RequestStage.CONTEXT
+        answer = req_state.answer
+        is_context = req_state.stage is RequestStage.CONTEXT
         if is_context and answer.has_begun:  # after a restart: the client has had this token
             self._coordinator.end_context(req_state)
             self._coordinator.hand_over(req_state)
@@ -400,7 +460,11 @@ class Dispatcher:
         self.recorder.on_token(req_state, token.position, now)
         req_state.idle_since = now
         if answer.is_finished:
-            self._end(req_state, req_state.take_responses(ends_phase=True), has_finished=not answer.stopped)
+            self._end(
+                req_state,
+                req_state.take_responses(ends_phase=True),
+                has_finished=not answer.stopped,
+            )
             return
         if answer.stopped and isinstance(token, Token) and token.sequence_index in answer.stopped:
             self._coordinator.stop_sequence(req_state, token.sequence_index)
@@ -421,7 +485,9 @@ class Dispatcher:
         self._coordinator.end_context(req_state)
         self._coordinator.poison_guard.clear(req_state)
         req_state.park()
-        while not self._parked.has_room_for(1, len(req_state.tokenized.prompt), req_state.bulk_bytes):
+        while not self._parked.has_room_for(
+            1, len(req_state.tokenized.prompt), req_state.bulk_bytes
+        ):
             self._drop_parked(self._parked.oldest_of_largest_owner())
         self._parked.add(req_state)
         self._end_phase(req_state, req_state.take_responses(ends_phase=True))
@@ -429,7 +495,9 @@ class Dispatcher:
     def _drop_parked(self, req_state: RequestState) -> None:
         self._parked.discard(req_state)
         self._coordinator.withdraw(req_state)
-        self.recorder.on_end(req_state, FinishReason.CANCELLED.value, req_state.timeline.last_token or self._clock())
+        self.recorder.on_end(
+            req_state, FinishReason.CANCELLED.value, req_state.timeline.last_token or self._clock()
+        )
 
     def _fail_over(self, req_state: RequestState, cause: str, details: str) -> None:
         self.recorder.on_failover(req_state, cause, details, self._clock())
@@ -446,7 +514,8 @@ class Dispatcher:
             self._fail_over(req_state, cause, details)
         else:
             self._fail(
-                req_state, f"{OUT_OF_TRIES} {req_state.failed_tries} tries (max_request_tries); in the last, {details}"
+                req_state,
+                f"{OUT_OF_TRIES} {req_state.failed_tries} tries (max_request_tries); in the last, {details}",
             )
 
     def _cut_short(self, req_state: RequestState, reason: FinishReason) -> None:
@@ -454,12 +523,27 @@ class Dispatcher:
         self._end(req_state, req_state.take_responses(ends_phase=True))
 
     def _fail(self, req_state: RequestState, error: str, is_invalid: bool = False) -> None:
-        global_id, client_id = req_state.key.global_id, req_state.request.client_id
+        global_id = req_state.key.global_id
+        client_id = req_state.request.client_id
         # A worker's reason for an invalid request may quote it.
-        log_request(logging.WARNING, req_state, "failed: %s", "it cannot be answered as it is" if is_invalid else error)
-        self._end(req_state, [Response(global_id=global_id, client_id=client_id, error=error, is_invalid=is_invalid)])
+        log_request(
+            logging.WARNING,
+            req_state,
+            "failed: %s",
+            "it cannot be answered as it is" if is_invalid else error,
+        )
+        self._end(
+            req_state,
+            [
+                Response(
+                    global_id=global_id, client_id=client_id, error=error, is_invalid=is_invalid
+                )
+            ],
+        )
 
-    def _end(self, req_state: RequestState, responses: list[Response], has_finished: bool = False) -> None:
+    def _end(
+        self, req_state: RequestState, responses: list[Response], has_finished: bool = False
+    ) -> None:
         self._coordinator.withdraw(req_state, has_finished)
         self._end_phase(req_state, responses)
         last = responses[-1].result
@@ -478,13 +562,21 @@ class Dispatcher:
         if isinstance(command, messages.RequestCommand):
             worker.commands_sent += 1
         if isinstance(command, messages.RequestCommand) and (lora := command.tokenized.lora):
-            commands += worker.deliveries.commands_for(command, lora, self._config.lora_config.host_cache_size)
+            commands += worker.deliveries.commands_for(
+                command, lora, self._config.lora_config.host_cache_size
+            )
         else:
             commands.append(command)
 
 
 def _ticket_of(req_state: RequestState, worker: int | None) -> SubmittedRequest:
-    repeats_tokens = req_state.request.return_all_generated_tokens or req_state.tokenized.beams is not None
+    repeats_tokens = (
+        req_state.request.return_all_generated_tokens or req_state.tokenized.beams is not None
+    )
     return SubmittedRequest(
-        req_state.key.global_id, req_state.request.type, worker, repeats_tokens, len(req_state.tokenized.prompt)
+        req_state.key.global_id,
+        req_state.request.type,
+        worker,
+        repeats_tokens,
+        len(req_state.tokenized.prompt),
     )

@@ -40,25 +40,41 @@ class _Pair:
 
 class LinkManager:
     def __init__(self, max_links: int, send: Send, clock: Callable[[], float]) -> None:
-        self._max_links, self._send, self._clock = max_links, send, clock
+        self._max_links = max_links
+        self._send = send
+        self._clock = clock
         self._pairs: dict[tuple[str, str], _Pair] = {}
-        self._num_made: Counter[tuple[str, str]] = Counter()  # it outlasts the pairs, so that no epoch comes twice
+        # it outlasts the pairs, so that no epoch comes twice
+        self._num_made: Counter[tuple[str, str]] = Counter()
         self._has_warned = False
 
     def set_workers(self, workers: Sequence[WorkerRecord]) -> None:
         self._receivers: dict[WorkerRecord, list[WorkerRecord]] = {worker: [] for worker in workers}
         self._num_senders: Counter[WorkerRecord] = Counter()
-        for sender, receiver in partners([(worker, worker.role) for worker in workers], self._max_links):
+        for sender, receiver in partners(
+            [(worker, worker.role) for worker in workers], self._max_links
+        ):
             self._receivers[sender].append(receiver)
             self._num_senders[receiver] += 1
-        for pair in [each for each in self._pairs.values() if not all(map(self._receivers.__contains__, each.ends))]:
+        for pair in [
+            each
+            for each in self._pairs.values()
+            if not all(map(self._receivers.__contains__, each.ends))
+        ]:
             self._remove(pair)
         for pair in list(self._pairs.values()):
             self._retire_if_obsolete(pair)
 
     def near(self, sender: WorkerRecord) -> set[WorkerRecord]:
         """Itself, and its partners but for those whose link keeps failing."""
-        return {sender, *[each for each in self._receivers.get(sender, ()) if not self._is_failing(sender, each)]}
+        return {
+            sender,
+            *[
+                each
+                for each in self._receivers.get(sender, ())
+                if not self._is_failing(sender, each)
+            ],
+        }
 
     def is_up(self, sender: WorkerRecord, receiver: WorkerRecord) -> bool:
         pair = self._pair_of(sender, receiver)
@@ -88,7 +104,11 @@ class LinkManager:
 
     def on_event(self, reporter: str, event: LinkMessage) -> None:
         pair = self._pairs.get((event.link.sender, event.link.receiver))
-        if pair is None or event.link != pair.link or (isinstance(event, LinkUp) and pair.up_at is not None):
+        if (
+            pair is None
+            or event.link != pair.link
+            or (isinstance(event, LinkUp) and pair.up_at is not None)
+        ):
             return
         if isinstance(event, JoinLink):
             self._send(pair.receiver, event)
@@ -99,7 +119,9 @@ class LinkManager:
         else:
             lasted_s = 0.0 if pair.up_at is None else self._clock() - pair.up_at
             delay_s = pair.backoff.delay_after(lasted_s)
-            log.warning("The link from %s to %s is down; it is made again in %g s", *event.link[:2], delay_s)
+            log.warning(
+                "The link from %s to %s is down; it is made again in %g s", *event.link[:2], delay_s
+            )
             pair.due_at = self._clock() + delay_s
             self._close(pair)
         self.open_due()
@@ -109,7 +131,8 @@ class LinkManager:
         for pair in self._pairs.values():
             if worker in pair.ends:
                 self._close(pair)
-                pair.due_at, pair.backoff = self._clock(), Backoff()
+                pair.due_at = self._clock()
+                pair.backoff = Backoff()
         self.open_due()
 
     def open_due(self) -> None:
@@ -147,7 +170,9 @@ class LinkManager:
             (1, receiver, self._num_senders[receiver]),
         ):
             own = [pair for pair in self._pairs.values() if pair.ends[side] is end]
-            idle = [pair for pair in own if not pair.users and (pair.up_at is not None or not pair.link)]
+            idle = [
+                pair for pair in own if not pair.users and (pair.up_at is not None or not pair.link)
+            ]
             if (excess := len(own) + 1 - max(self._max_links, num_partners)) > len(idle):
                 return False
             surplus += sorted(idle, key=lambda pair: pair.wanted_at)[: max(excess, 0)]
@@ -173,7 +198,9 @@ class LinkManager:
 
     def _close(self, pair: _Pair) -> None:
         if link := pair.link:
-            pair.link, pair.ends_up, pair.up_at = None, set(), None
+            pair.link = None
+            pair.ends_up = set()
+            pair.up_at = None
             for end in pair.ends:
                 self._send(end, CloseLink(link))
 

@@ -4,32 +4,56 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from baton.config import ClusterConfig, Role
-from baton.messages import Admitted, Cancel, Prefill, Prefilled, ProgressEvent, RequestKey, Reserve, StopSequence
+from baton.messages import (
+    Admitted,
+    Cancel,
+    Prefill,
+    Prefilled,
+    ProgressEvent,
+    RequestKey,
+    Reserve,
+    StopSequence,
+)
 from orchestrator.dispatch.link_manager import LinkManager, Send
 from orchestrator.dispatch.poison_guard import PoisonRequestGuard
 from orchestrator.dispatch.request_state import RequestStage, RequestState
-from orchestrator.dispatch.routing.routers import COMPUTED_MISS_COST, LOCAL_MISS_COST, MOVED_MISS_COST, new_router
+from orchestrator.dispatch.routing.routers import (
+    COMPUTED_MISS_COST,
+    LOCAL_MISS_COST,
+    MOVED_MISS_COST,
+    new_router,
+)
 from orchestrator.dispatch.routing.worker_pool import WorkerPool
 from orchestrator.dispatch.routing.worker_record import WorkerRecord, WorkerState
 
 
 class PhaseCoordinator:
-    def __init__(self, config: ClusterConfig, links: LinkManager, send: Send, clock: Callable[[], float]) -> None:
+    def __init__(
+        self, config: ClusterConfig, links: LinkManager, send: Send, clock: Callable[[], float]
+    ) -> None:
         self._max_local_length = config.conditional_disagg_config.max_local_prefill_length
 
         def pool(phase: Role, miss_cost: int) -> WorkerPool:
-            own, of_mixed = (new_router(config.section(role).router, miss_cost) for role in (phase, Role.MIXED))
+            own, of_mixed = (
+                new_router(config.section(role).router, miss_cost) for role in (phase, Role.MIXED)
+            )
             return WorkerPool(phase, own, of_mixed)
 
         self.context_pool = pool(Role.CONTEXT, COMPUTED_MISS_COST)
-        self.generation_pool = pool(Role.GENERATION, LOCAL_MISS_COST if self._max_local_length else MOVED_MISS_COST)
-        self._links, self._send, self._clock = links, send, clock
+        self.generation_pool = pool(
+            Role.GENERATION, LOCAL_MISS_COST if self._max_local_length else MOVED_MISS_COST
+        )
+        self._links = links
+        self._send = send
+        self._clock = clock
         self.poison_guard = PoisonRequestGuard(config)
         self._waiting: dict[int, RequestState] = {}  # for a worker or a link
-        self._unreserved: dict[int, RequestState] = {}  # their prompts could travel, once their links are made
+        # their prompts could travel, once their links are made
+        self._unreserved: dict[int, RequestState] = {}
 
     def set_workers(self, workers: Sequence[WorkerRecord]) -> None:
-        self._workers, self._block_sizes = workers, {worker.process.tokens_per_block for worker in workers}
+        self._workers = workers
+        self._block_sizes = {worker.process.tokens_per_block for worker in workers}
         for each in (self._links, self.context_pool, self.generation_pool):
             each.set_workers(workers)
 
@@ -37,11 +61,15 @@ class PhaseCoordinator:
         return bool(_able_to_finish(req_state, self._ready_workers()))
 
     def start(
-        self, req_state: RequestState, context: WorkerRecord | None = None, may_skip_context: bool = True
+        self,
+        req_state: RequestState,
+        context: WorkerRecord | None = None,
+        may_skip_context: bool = True,
     ) -> None:
         """Has the prompt computed, on `context` if that is ready. A flight that has tokens goes on from them."""
         if self.poison_guard.is_on_last_try(req_state) and self.can_place(req_state):
-            req_state.stage, req_state.idle_since = RequestStage.UNPLACED, None
+            req_state.stage = RequestStage.UNPLACED
+            req_state.idle_since = None
             self.poison_guard.line_up(req_state)
         else:
             self._start_now(req_state, context, may_skip_context)
@@ -66,14 +94,21 @@ class PhaseCoordinator:
         """Only once the context worker has its blocks, so that neither pool can be waiting for the other."""
         if req_state.stage is RequestStage.CONTEXT and req_state.context and req_state.generation:
             if self._links.is_up(req_state.context, req_state.generation):
-                self._send(req_state.generation, Reserve(req_state.key, req_state.tokenized, req_state.context.name))
+                self._send(
+                    req_state.generation,
+                    Reserve(req_state.key, req_state.tokenized, req_state.context.name),
+                )
             elif self._links.is_coming(req_state.context, req_state.generation):
                 self._unreserved[req_state.key.global_id] = req_state
 
-    def revise_load(self, req_state: RequestState, worker: WorkerRecord, note: ProgressEvent) -> None:
+    def revise_load(
+        self, req_state: RequestState, worker: WorkerRecord, note: ProgressEvent
+    ) -> None:
         if worker is req_state.context and isinstance(note, Admitted | Prefilled):
             position = note.position if isinstance(note, Prefilled) else note.cached_tokens
-            worker.load_estimate.revise(req_state.key.global_id, max(0, req_state.prompt.length - position))
+            worker.load_estimate.revise(
+                req_state.key.global_id, max(0, req_state.prompt.length - position)
+            )
 
     def end_context(self, req_state: RequestState) -> None:
         assert req_state.context
@@ -83,7 +118,8 @@ class PhaseCoordinator:
 
     def start_generation(self, req_state: RequestState, generation: WorkerRecord | None) -> None:
         """For a flight that was between its phases."""
-        context, able = req_state.context, _able_to_finish(req_state, self._ready_workers())
+        context = req_state.context
+        able = _able_to_finish(req_state, self._ready_workers())
         assert context
         req_state.idle_since = self._clock()
         if not able:
@@ -91,14 +127,17 @@ class PhaseCoordinator:
             return
         req_state.prompt.hash_for(self._block_sizes)
         if generation is None or generation not in able:
-            generation = self.generation_pool.pick(able, req_state.prompt, self._links.near(context))
+            generation = self.generation_pool.pick(
+                able, req_state.prompt, self._links.near(context)
+            )
         req_state.generation = generation
         generation.take_on(req_state.key.global_id, req_state.prompt, computes=False)
         self._links.want(context, generation, req_state.key.global_id)
         self.hand_over(req_state)
 
     def hand_over(self, req_state: RequestState) -> None:
-        context, generation = req_state.context, req_state.generation
+        context = req_state.context
+        generation = req_state.generation
         assert context
         assert generation
         if self._links.is_coming(context, generation):
@@ -107,7 +146,8 @@ class PhaseCoordinator:
             return
         req_state.stage = RequestStage.GENERATION
         source = context.name if self._links.is_up(context, generation) else None
-        if source is None:  # the released blocks are still cache hits, if this is the worker that has them
+        # the released blocks are still cache hits, if this is the worker that has them
+        if source is None:
             self.release_hold(req_state)
         self._send(generation, req_state.answer.continuation(req_state.key, source))
 
@@ -149,10 +189,12 @@ class PhaseCoordinator:
 
     def retry_waiting(self) -> None:
         """For when a worker, a link or the time has changed."""
-        unreserved, self._unreserved = self._unreserved, {}
+        unreserved = self._unreserved
+        self._unreserved = {}
         for req_state in unreserved.values():
             self.reserve_generation_blocks(req_state)
-        waiting, self._waiting = self._waiting, {}
+        waiting = self._waiting
+        self._waiting = {}
         for req_state in waiting.values():
             if req_state.stage is RequestStage.AWAITING_LINK:
                 self.hand_over(req_state)
@@ -168,7 +210,8 @@ class PhaseCoordinator:
         may_skip_context: bool,
     ) -> tuple[WorkerRecord, WorkerRecord | None]:
         """For the two phases. A generation worker that lacks only a little does both."""
-        ready, generation = _avoiding(req_state.failed_on, ready), None
+        ready = _avoiding(req_state.failed_on, ready)
+        generation = None
         if context is None or context not in ready:
             if self._max_local_length and may_skip_context and req_state.generates:
                 generation = self.generation_pool.pick(able, req_state.prompt)
@@ -179,28 +222,43 @@ class PhaseCoordinator:
             generation = self.generation_pool.pick(able, req_state.prompt, near)
         return context, generation
 
-    def _start_now(self, req_state: RequestState, context: WorkerRecord | None, may_skip_context: bool = True) -> None:
+    def _start_now(
+        self, req_state: RequestState, context: WorkerRecord | None, may_skip_context: bool = True
+    ) -> None:
         ready = self._ready_workers()
         if not (able := _able_to_finish(req_state, ready)):
             req_state.stage = RequestStage.UNPLACED
-            req_state.idle_since = self._clock() if req_state.idle_since is None else req_state.idle_since
+            req_state.idle_since = (
+                self._clock() if req_state.idle_since is None else req_state.idle_since
+            )
             self._waiting[req_state.key.global_id] = req_state
             return
         self.poison_guard.on_start(req_state)
         req_state.prompt.hash_for(self._block_sizes)
-        context, generation = self._choose_workers(req_state, ready, able, context, may_skip_context)
-        req_state.context, req_state.generation = context, generation
-        req_state.idle_since, req_state.is_generating = None, False
+        context, generation = self._choose_workers(
+            req_state, ready, able, context, may_skip_context
+        )
+        req_state.context = context
+        req_state.generation = generation
+        req_state.idle_since = None
+        req_state.is_generating = False
         for worker in dict.fromkeys(req_state.workers):
             worker.take_on(req_state.key.global_id, req_state.prompt, computes=worker is context)
         if req_state.generation is context:
             req_state.stage = RequestStage.GENERATION
             self._send(context, req_state.answer.continuation(req_state.key, None))
         else:
-            req_state.stage, req_state.may_be_held = RequestStage.CONTEXT, True
+            req_state.stage = RequestStage.CONTEXT
+            req_state.may_be_held = True
             # Once the answer has begun, only the KV is wanted, and cached blocks will do.
-            tokenized = replace(req_state.tokenized, output=None) if req_state.answer.has_begun else req_state.tokenized
-            self._send(context, Prefill(req_state.key, tokenized, generation.name if generation else None))
+            tokenized = (
+                replace(req_state.tokenized, output=None)
+                if req_state.answer.has_begun
+                else req_state.tokenized
+            )
+            self._send(
+                context, Prefill(req_state.key, tokenized, generation.name if generation else None)
+            )
             if generation:
                 self._links.want(context, generation, req_state.key.global_id)
 
@@ -220,7 +278,8 @@ def _able_to_finish(req_state: RequestState, able: list[WorkerRecord]) -> list[W
         able = [
             each
             for each in able
-            if each.process.room_after(len(tokenized.prompt), tokenized.width) >= tokenized.max_tokens
+            if each.process.room_after(len(tokenized.prompt), tokenized.width)
+            >= tokenized.max_tokens
         ]
     elif req_state.generates:  # the same, but quicker
         length = len(tokenized.prompt) + tokenized.max_tokens
@@ -229,8 +288,14 @@ def _able_to_finish(req_state: RequestState, able: list[WorkerRecord]) -> list[W
 
 
 def _count_uncached(req_state: RequestState, worker: WorkerRecord) -> int:
-    return req_state.prompt.length - worker.load_estimate.cached_now(req_state.prompt) + req_state.answer.count_tokens()
+    return (
+        req_state.prompt.length
+        - worker.load_estimate.cached_now(req_state.prompt)
+        + req_state.answer.count_tokens()
+    )
 
 
 def _avoiding(avoided: set[WorkerRecord], workers: list[WorkerRecord]) -> list[WorkerRecord]:
-    return ([worker for worker in workers if worker not in avoided] or workers) if avoided else workers
+    return (
+        ([worker for worker in workers if worker not in avoided] or workers) if avoided else workers
+    )

@@ -4,7 +4,8 @@ from baton.config import MAX_DRAFT_LENGTH, ClusterConfig, Role
 from baton.messages import BeamStep, Token
 from orchestrator.dispatch.request_state import RequestState
 
-TOKENS_TO_CLEAR = 8  # more than one, which a request that kills every decode step still gets from each prefill
+# more than one, which a request that kills every decode step still gets from each prefill
+TOKENS_TO_CLEAR = 8
 
 
 class PoisonRequestGuard:
@@ -16,7 +17,8 @@ class PoisonRequestGuard:
     def __init__(self, config: ClusterConfig) -> None:
         self._max_tries = config.max_request_tries
         self._max_draft_len = _longest_draft(config)
-        self._tokens_left: dict[RequestState, dict[int, int]] = {}  # until each running try is cleared, by sequence
+        # until each running try is cleared, by sequence
+        self._tokens_left: dict[RequestState, dict[int, int]] = {}
         self._in_line: dict[int, RequestState] = {}  # for their last try
 
     def is_on_last_try(self, req_state: RequestState) -> bool:
@@ -35,7 +37,9 @@ class PoisonRequestGuard:
         if not req_state.failed_tries:
             return
         own_draft_len = (
-            min(len(req_state.tokenized.draft.token_ids), MAX_DRAFT_LENGTH) if req_state.tokenized.draft else 0
+            min(len(req_state.tokenized.draft.token_ids), MAX_DRAFT_LENGTH)
+            if req_state.tokenized.draft
+            else 0
         )
         num_tokens = TOKENS_TO_CLEAR + max(own_draft_len, self._max_draft_len)
         self._tokens_left[req_state] = dict.fromkeys(_unfinished_sequences(req_state), num_tokens)
@@ -47,7 +51,9 @@ class PoisonRequestGuard:
         if index not in tokens_left:
             return
         tokens_left[index] -= 1
-        has_finished = isinstance(token, Token) and (token.finish_reason or index in req_state.answer.stopped)
+        has_finished = isinstance(token, Token) and (
+            token.finish_reason or index in req_state.answer.stopped
+        )
         if has_finished or not tokens_left[index]:
             del tokens_left[index]
         if not tokens_left:
@@ -67,7 +73,10 @@ def _longest_draft(config: ClusterConfig) -> int:
     """The most tokens that any worker's drafter guesses in a step, also on workers that may be added later."""
     sections = [config.section(role) for role in Role]
     workers = [*sections, *(instance for section in sections for instance in section.instances)]
-    return max((each.speculative_config.max_length for each in workers if each.speculative_config), default=0)
+    return max(
+        (each.speculative_config.max_length for each in workers if each.speculative_config),
+        default=0,
+    )
 
 
 def _unfinished_sequences(req_state: RequestState) -> set[int]:

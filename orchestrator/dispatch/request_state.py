@@ -42,7 +42,13 @@ class NewRequest(NamedTuple):
         """With no `new_sequence_output`, the answer has no text."""
         new_sequence_output = new_sequence_output or partial(SequenceOutput, request, tokenized)
         if tokenized.pooling:
-            return cls(request, tokenized, HashedPrompt(tokenized), PoolingOutputProcessor(tokenized), bulk_bytes)
+            return cls(
+                request,
+                tokenized,
+                HashedPrompt(tokenized),
+                PoolingOutputProcessor(tokenized),
+                bulk_bytes,
+            )
         if tokenized.beams:
             num_returned = request.sampling.num_return_sequences or tokenized.width
             return cls(
@@ -66,7 +72,8 @@ class NewRequest(NamedTuple):
 
 
 class RequestStage(Enum):
-    UNPLACED = auto()  # no worker can take it now, or it waits for its last try or for its turn in its call
+    # no worker can take it now, or it waits for its last try or for its turn in its call
+    UNPLACED = auto()
     CONTEXT = auto()
     BETWEEN_PHASES = auto()  # a context-only request that waits for its generation request
     AWAITING_LINK = auto()
@@ -89,8 +96,10 @@ class RequestState:
     generation: WorkerRecord | None = None
     may_be_held: bool = False  # the context worker may still have it
     is_generating: bool = False  # its generation worker has given a token in this try
-    idle_since: float | None = None  # None while it is queued at a worker, or its prompt is being computed
-    received_by: set[WorkerRecord] = field(default_factory=set)  # only their deaths count against this try
+    # None while it is queued at a worker, or its prompt is being computed
+    idle_since: float | None = None
+    # only their deaths count against this try
+    received_by: set[WorkerRecord] = field(default_factory=set)
     failed_tries: int = 0  # since it was last cleared of suspicion
     failed_on: set[WorkerRecord] = field(default_factory=set)  # where its logits were not finite
     params: ContextPhaseParams | None = None
@@ -108,7 +117,9 @@ class RequestState:
 
     @property
     def running_on(self) -> WorkerRecord | None:
-        return {RequestStage.CONTEXT: self.context, RequestStage.GENERATION: self.generation}.get(self.stage)
+        return {RequestStage.CONTEXT: self.context, RequestStage.GENERATION: self.generation}.get(
+            self.stage
+        )
 
     def note_progress(self, now: float) -> None:
         if self.idle_since is not None:
@@ -123,7 +134,10 @@ class RequestState:
     def is_named_by(self, params: ContextPhaseParams | None) -> bool:
         if params is None or self.params is None:
             return False
-        return secrets.compare_digest(params.opaque_state, self.params.opaque_state) and params == self.params
+        return (
+            secrets.compare_digest(params.opaque_state, self.params.opaque_state)
+            and params == self.params
+        )
 
     def park(self) -> None:
         self.stage = RequestStage.BETWEEN_PHASES
@@ -134,9 +148,13 @@ class RequestState:
         )
 
     def require_continued_by(self, request: Request) -> None:
-        expected = replace(self.request, type=request.type, context_phase_params=request.context_phase_params)
+        expected = replace(
+            self.request, type=request.type, context_phase_params=request.context_phase_params
+        )
         differing = [
-            each.name for each in fields(Request) if getattr(request, each.name) != getattr(expected, each.name)
+            each.name
+            for each in fields(Request)
+            if getattr(request, each.name) != getattr(expected, each.name)
         ]
         if differing:
             raise InvalidRequestError(
@@ -149,10 +167,17 @@ class RequestState:
             params = self.params if self.stage is RequestStage.BETWEEN_PHASES else None
             timings = self.timeline.timings() if self.request.return_timings else None
             results[-1] = copy_with(
-                results[-1], is_final=True, usage=self.usage(), timings=timings, context_phase_params=params
+                results[-1],
+                is_final=True,
+                usage=self.usage(),
+                timings=timings,
+                context_phase_params=params,
             )
-        global_id, client_id = self.key.global_id, self.request.client_id
-        return [Response(global_id=global_id, client_id=client_id, result=result) for result in results]
+        global_id = self.key.global_id
+        client_id = self.request.client_id
+        return [
+            Response(global_id=global_id, client_id=client_id, result=result) for result in results
+        ]
 
     def usage(self) -> Usage:
         generated_on = self.generation if self.stage is RequestStage.GENERATION else None

@@ -13,7 +13,8 @@ class RequestTable:
     """Flights by global ID, oldest first, under limits on their number, their prompts' tokens and their bulk."""
 
     def __init__(self, max_requests: int, max_tokens: int) -> None:
-        self._max_requests, self._max_tokens = max_requests, max_tokens
+        self._max_requests = max_requests
+        self._max_tokens = max_tokens
         self._req_states: dict[int, RequestState] = {}
         self._num_tokens = self._bulk_bytes = 0
         self.get = self._req_states.get
@@ -44,7 +45,9 @@ class RequestTable:
     def oldest_of_largest_owner(self) -> RequestState:
         shares: dict[str | None, float] = defaultdict(float)
         for req_state in self:
-            shares[req_state.owner] += 1 / self._max_requests + len(req_state.tokenized.prompt) / self._max_tokens
+            shares[req_state.owner] += (
+                1 / self._max_requests + len(req_state.tokenized.prompt) / self._max_tokens
+            )
             shares[req_state.owner] += req_state.bulk_bytes / MAX_BULK_BYTES
         largest = max(shares, key=shares.__getitem__)
         return next(req_state for req_state in self if req_state.owner == largest)

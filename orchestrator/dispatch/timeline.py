@@ -23,7 +23,8 @@ class Phase(StrEnum):
     PREFILL = "prefill"
     TRANSFER = "transfer"
     DECODE = "decode"
-    FAILOVER = "failover"  # from its last progress on a worker that it had to leave, until it goes on
+    # from its last progress on a worker that it had to leave, until it goes on
+    FAILOVER = "failover"
     PREEMPTED = "preempted"  # likewise, after it lost its blocks to other requests
     STALLED = "stalled"  # it should be decoding, and gets no token
 
@@ -46,7 +47,8 @@ class RequestTimeline:
     reused_blocks: int = 0
     missed_blocks: int = 0
     phase: Phase = Phase.QUEUE
-    phase_changes: list[tuple[Phase, float]] = field(default_factory=list)  # each later phase, and when it began
+    # each later phase, and when it began
+    phase_changes: list[tuple[Phase, float]] = field(default_factory=list)
     last_progress: float = 0.0  # its latest token, chunk of prefill or change of phase
     has_paused: bool = False  # one of its gaps has been too long by itself, whatever their p95
 
@@ -54,7 +56,8 @@ class RequestTimeline:
     is_scheduled: bool = False
     is_paused: bool = False
     prefill_position: int = 0
-    generation_phase: Phase = Phase.QUEUE  # how far its generation worker is, which can begin during the prefill
+    # how far its generation worker is, which can begin during the prefill
+    generation_phase: Phase = Phase.QUEUE
 
     def enter(self, phase: Phase, now: float) -> None:
         if phase is not self.phase:

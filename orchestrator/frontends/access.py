@@ -22,7 +22,11 @@ log = logging.getLogger("baton")
 
 _CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----\s([A-Za-z0-9+/=\s]+)-----END")
 # The keys that gRPC can serve, by the DER object identifier that a certificate has only beside such a key.
-_KEY_KINDS = {"RSA": "06092a864886f70d010101", "P-256": "06082a8648ce3d030107", "P-384": "06052b81040022"}
+_KEY_KINDS = {
+    "RSA": "06092a864886f70d010101",
+    "P-256": "06082a8648ce3d030107",
+    "P-384": "06052b81040022",
+}
 
 
 @dataclass(frozen=True)
@@ -33,14 +37,21 @@ class Tls:
 
     @classmethod
     def load(cls, certfile: Path, keyfile: Path) -> Self:
-        chain, key = _read("ssl_certfile", certfile), _read("ssl_keyfile", keyfile)
+        chain = _read("ssl_certfile", certfile)
+        key = _read("ssl_keyfile", keyfile)
         if not (certificate := _CERTIFICATE.search(chain)):
-            raise ConfigError(f"ssl_certfile {certfile} holds no PEM certificate (-----BEGIN CERTIFICATE-----)")
+            raise ConfigError(
+                f"ssl_certfile {certfile} holds no PEM certificate (-----BEGIN CERTIFICATE-----)"
+            )
         if b"PRIVATE KEY-----" not in key:
-            raise ConfigError(f"ssl_keyfile {keyfile} holds no PEM key (-----BEGIN PRIVATE KEY-----)")
+            raise ConfigError(
+                f"ssl_keyfile {keyfile} holds no PEM key (-----BEGIN PRIVATE KEY-----)"
+            )
 
         def refuse_password() -> NoReturn:  # or OpenSSL would ask on the terminal
-            raise ConfigError(f"ssl_keyfile {keyfile} is encrypted; Baton needs it without a password")
+            raise ConfigError(
+                f"ssl_keyfile {keyfile} is encrypted; Baton needs it without a password"
+            )
 
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         try:
@@ -49,7 +60,9 @@ class Tls:
             raise ConfigError(
                 f"ssl_certfile {certfile} and ssl_keyfile {keyfile} are not a PEM certificate and its key: {error}"
             ) from error
-        if not any(bytes.fromhex(kind) in base64.b64decode(certificate[1]) for kind in _KEY_KINDS.values()):
+        if not any(
+            bytes.fromhex(kind) in base64.b64decode(certificate[1]) for kind in _KEY_KINDS.values()
+        ):
             raise ConfigError(
                 f"ssl_certfile {certfile} has a kind of key that gRPC cannot serve: use one of {', '.join(_KEY_KINDS)}"
             )
@@ -67,7 +80,8 @@ class Access:
     def from_config(cls, config: ClusterConfig) -> Self:
         """Raises ConfigError for an unusable setting, and for a server that nobody meant to open to a network."""
         key = config.api_key or os.environ.get(API_KEY_VARIABLE)
-        if key is not None:  # an empty variable is more likely a secret that went missing than a wish for no key
+        # an empty variable is more likely a secret that went missing than a wish for no key
+        if key is not None:
             source = "api_key" if config.api_key else API_KEY_VARIABLE
             require_usable_key(key, source)
             refuse_placeholder_key(key, source)
@@ -78,7 +92,9 @@ class Access:
                 f"model: set {API_KEY_VARIABLE} or api_key, or ask for that with --allow-anonymous "
                 "(allow_anonymous: true)"
             )
-        pems = [Path(each).expanduser() for each in (config.ssl_certfile, config.ssl_keyfile) if each]
+        pems = [
+            Path(each).expanduser() for each in (config.ssl_certfile, config.ssl_keyfile) if each
+        ]
         tls = Tls.load(*pems) if pems else None
         return cls(key, tls, is_exposed, BrowserPolicy.from_config(config))
 
@@ -90,7 +106,9 @@ class Access:
                 API_KEY_VARIABLE,
             )
         elif self.is_exposed and self.tls is None:
-            log.warning("The API key and the prompts travel in the clear: set ssl_certfile and ssl_keyfile for TLS")
+            log.warning(
+                "The API key and the prompts travel in the clear: set ssl_certfile and ssl_keyfile for TLS"
+            )
 
     def require_key(self, authorization: str | None) -> None:
         if self.api_key is None:
@@ -111,7 +129,9 @@ class Access:
         """
         self.require_key(metadata.get("authorization"))
         if self.api_key is None and "origin" in metadata:
-            raise AccessError("this server has no API key, so a web page may not call its gRPC port: use the HTTP port")
+            raise AccessError(
+                "this server has no API key, so a web page may not call its gRPC port: use the HTTP port"
+            )
 
     def require_administration(self) -> None:
         """For a caller that has passed `require_key`."""
@@ -130,7 +150,9 @@ def check_access_settings(config: ClusterConfig) -> None:
     has_key = config.api_key or os.environ.get(API_KEY_VARIABLE)
     if not (has_key or config.allow_anonymous or is_loopback(config.hostname)):
         log.warning(
-            "hostname is %s, so `baton serve` will need %s or allow_anonymous", config.hostname, API_KEY_VARIABLE
+            "hostname is %s, so `baton serve` will need %s or allow_anonymous",
+            config.hostname,
+            API_KEY_VARIABLE,
         )
 
 

@@ -41,11 +41,18 @@ class BrowserPolicy:
     @classmethod
     def from_config(cls, config: ClusterConfig) -> Self:
         """Raises ConfigError for an entry of `allowed_hosts` or `allowed_origins` that no request could match."""
-        hosts = {*_LOCAL_NAMES, _canonical(config.hostname), *map(_host_setting, config.allowed_hosts)}
-        if config.allow_anonymous:  # the local network is trusted then, so the names that only it can resolve are too
+        hosts = {
+            *_LOCAL_NAMES,
+            _canonical(config.hostname),
+            *map(_host_setting, config.allowed_hosts),
+        }
+        # the local network is trusted then, so the names that only it can resolve are too
+        if config.allow_anonymous:
             hosts |= {*_PRIVATE_NAMES, _canonical(socket.gethostname())}
         origins = map(_origin_setting, config.allowed_origins)
-        return cls(frozenset(hosts), frozenset(origins), allows_dotless_names=config.allow_anonymous)
+        return cls(
+            frozenset(hosts), frozenset(origins), allows_dotless_names=config.allow_anonymous
+        )
 
     def require_allowed(self, method: str, headers: Mapping[str, str]) -> None:
         """Refuses a request that a foreign web page may have sent. A server that has a key needs no such check."""
@@ -63,7 +70,10 @@ class BrowserPolicy:
     def preflight_headers(self, headers: Mapping[str, str]) -> dict[str, str]:
         """What a CORS preflight is answered with, beside `cors_headers`. Refuses an origin that is not allowed."""
         self._require_allowed_origin(headers)
-        answer = {"Access-Control-Allow-Methods": "GET, POST", "Access-Control-Max-Age": str(_PREFLIGHT_MAX_AGE_S)}
+        answer = {
+            "Access-Control-Allow-Methods": "GET, POST",
+            "Access-Control-Max-Age": str(_PREFLIGHT_MAX_AGE_S),
+        }
         asked_for = headers.get("Access-Control-Request-Headers", "")
         if _HEADER_NAMES.fullmatch(asked_for):  # by name, since `*` would not cover Authorization
             answer["Access-Control-Allow-Headers"] = asked_for
@@ -77,7 +87,9 @@ class BrowserPolicy:
             return {}
         answer = {"Vary": "Origin"}
         if self._allows_origin(headers.get("Origin")):
-            answer["Access-Control-Allow-Origin"] = _ANY if _ANY in self.origins else headers["Origin"]
+            answer["Access-Control-Allow-Origin"] = (
+                _ANY if _ANY in self.origins else headers["Origin"]
+            )
             answer["Access-Control-Expose-Headers"] = _EXPOSED_HEADERS
         return answer
 
@@ -92,7 +104,9 @@ class BrowserPolicy:
             return True
         if "." not in name:
             return self.allows_dotless_names
-        return any(name.endswith(each.removeprefix("*")) for each in self.hosts if each.startswith("*."))
+        return any(
+            name.endswith(each.removeprefix("*")) for each in self.hosts if each.startswith("*.")
+        )
 
     def _allows_origin(self, origin: str | None) -> bool:
         return origin is not None and (_ANY in self.origins or origin.lower() in self.origins)
@@ -111,7 +125,9 @@ class BrowserPolicy:
 
 
 def is_preflight(method: str, headers: Mapping[str, str]) -> bool:
-    return method == "OPTIONS" and "Origin" in headers and "Access-Control-Request-Method" in headers
+    return (
+        method == "OPTIONS" and "Origin" in headers and "Access-Control-Request-Method" in headers
+    )
 
 
 def _is_from_another_page(method: str, headers: Mapping[str, str]) -> bool:
@@ -125,12 +141,15 @@ def _is_from_another_page(method: str, headers: Mapping[str, str]) -> bool:
     if site == "same-origin":
         return False
     if site in ("cross-site", "same-site"):
-        is_followed_link = method == "GET" and origin is None and headers.get("Sec-Fetch-Dest") == "document"
+        is_followed_link = (
+            method == "GET" and origin is None and headers.get("Sec-Fetch-Dest") == "document"
+        )
         return not is_followed_link
     if origin is None:
         return False
     host = headers.get("Host", "")
-    own_origins = {_origin(scheme, host) for scheme in _DEFAULT_PORTS}  # a proxy may have ended the TLS
+    # a proxy may have ended the TLS
+    own_origins = {_origin(scheme, host) for scheme in _DEFAULT_PORTS}
     return origin.lower() not in own_origins
 
 

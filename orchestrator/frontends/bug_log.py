@@ -16,15 +16,20 @@ def report_bug(where: str, error: BaseException) -> str:
 
 
 def _without_message(error: BaseException) -> str:
-    return f"{type(error).__name__} at\n{''.join(traceback.format_tb(error.__traceback__)).rstrip()}"
+    return (
+        f"{type(error).__name__} at\n{''.join(traceback.format_tb(error.__traceback__)).rstrip()}"
+    )
 
 
 def _censor(record: logging.LogRecord) -> bool:
     error = record.exc_info[1] if record.exc_info else None
-    if isinstance(error, HttpProcessingError | RequestPayloadError):  # the client's mistake, with the bytes around it
+    # the client's mistake, with the bytes around it
+    if isinstance(error, HttpProcessingError | RequestPayloadError):
         return False
     if error:
-        record.msg, record.args, record.exc_info = f"{record.getMessage()}: {_without_message(error)}", (), None
+        record.msg = f"{record.getMessage()}: {_without_message(error)}"
+        record.args = ()
+        record.exc_info = None
     return True
 
 

@@ -26,7 +26,9 @@ class CallBudget:
             if (more := size - FREE_BYTES - charged) <= 0:
                 return
             if self._held_bytes + more > (limit := self._max_bytes or MAX_HELD_BYTES):
-                raise OverloadedError(f"the server already holds {limit >> 20} MiB of large requests")
+                raise OverloadedError(
+                    f"the server already holds {limit >> 20} MiB of large requests"
+                )
             self._held_bytes += more
             charged += more
 

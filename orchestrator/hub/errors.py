@@ -21,7 +21,10 @@ def hub_failure(error: BaseException, machine: str) -> str:
             break
         error = error.__cause__
     if status is None:
-        return " ".join(without_credentials(str(error)).split())[:_MAX_CAUSE_CHARS] or type(error).__name__
+        return (
+            " ".join(without_credentials(str(error)).split())[:_MAX_CAUSE_CHARS]
+            or type(error).__name__
+        )
     if status not in (401, 403, 404):  # the Hub hides a private repository behind any of these
         return f"the Hub answered with status {status}; try again later"
     return (

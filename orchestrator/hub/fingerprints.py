@@ -63,7 +63,9 @@ def _folder_contents(source: ModelSource) -> Iterator[bytes]:
     if source.config.load_format == "dummy":
         return
     shards = source.read_json(WEIGHT_INDEX, {}).get("weight_map", {}).values()
-    paths = {folder / name for name in ("model.safetensors", *shards)} | set(folder.glob("[0-9]_*/model.safetensors"))
+    paths = {folder / name for name in ("model.safetensors", *shards)} | set(
+        folder.glob("[0-9]_*/model.safetensors")
+    )
     for path in sorted(filter(Path.is_file, paths)):
         yield from _tensor_samples(path)
 

@@ -54,8 +54,12 @@ class ModelSource:
             raise ConfigError(f"revision is for Hub models, and {self.name} is a folder")
         local = Path(self.name).expanduser().resolve()
         if local.is_file():
-            raise ConfigError(f"the model {self.name} is a file: give a folder with config.json and safetensors files")
-        self.folder = local if self.is_local else download("model", self.name, _SMALL_FILES, revision)
+            raise ConfigError(
+                f"the model {self.name} is a file: give a folder with config.json and safetensors files"
+            )
+        self.folder = (
+            local if self.is_local else download("model", self.name, _SMALL_FILES, revision)
+        )
 
     @cached_property
     def chat_template(self) -> str | None:
@@ -65,9 +69,13 @@ class ModelSource:
         try:
             return Path(self._chat_template).expanduser().read_text("utf-8-sig")
         except OSError as error:
-            raise UnreachableError(f"cannot read the chat_template {self._chat_template}: {error.strerror}") from error
+            raise UnreachableError(
+                f"cannot read the chat_template {self._chat_template}: {error.strerror}"
+            ) from error
         except UnicodeError as error:
-            raise ConfigError(f"the chat_template {self._chat_template} is not UTF-8: save it as that") from error
+            raise ConfigError(
+                f"the chat_template {self._chat_template} is not UTF-8: save it as that"
+            ) from error
 
     def snapshot(self) -> HubSnapshot | None:
         """For the workers' nodes. A snapshot's folder is named after its commit."""
@@ -83,7 +91,9 @@ class ModelSource:
 
     def require_cached_if_offline(self) -> None:
         if constants.HF_HUB_OFFLINE and self.needs_download:
-            raise ConfigError(f"the Hugging Face cache lacks the weights of {self.name}, and HF_HUB_OFFLINE is set")
+            raise ConfigError(
+                f"the Hugging Face cache lacks the weights of {self.name}, and HF_HUB_OFFLINE is set"
+            )
 
     def fetch_weights(self) -> None:
         if not self.is_local:
@@ -93,7 +103,8 @@ class ModelSource:
         """Adds a small file from a subfolder to `folder`."""
         if not self.is_local:
             _from_hub(
-                f"the Hub did not give {name}", lambda: hf_hub_download(self.name, name, revision=self.folder.name)
+                f"the Hub did not give {name}",
+                lambda: hf_hub_download(self.name, name, revision=self.folder.name),
             )
 
     def file_names(self) -> list[str]:
@@ -101,7 +112,9 @@ class ModelSource:
         if self.is_local:
             return sorted(path.name for path in self.folder.iterdir())
         failure = f"the Hub did not list the files of {self.name}"
-        return _from_hub(failure, lambda: HfApi().list_repo_files(self.name, revision=self.folder.name))
+        return _from_hub(
+            failure, lambda: HfApi().list_repo_files(self.name, revision=self.folder.name)
+        )
 
     def read_json(self, name: str, default: dict[str, Any] | list[Any] | None = None) -> Any:
         """Reads a file that holds an object, or a list if `default` is one. Without a default it must exist."""
@@ -115,11 +128,15 @@ class ModelSource:
         except json.JSONDecodeError as error:
             require_no_lfs_pointer(path)
             place = f"line {error.lineno}, column {error.colno}"
-            raise ConfigError(f"{name} is not valid JSON at {place}: correct it, or download it again") from error
+            raise ConfigError(
+                f"{name} is not valid JSON at {place}: correct it, or download it again"
+            ) from error
         except UnicodeError as error:
             raise ConfigError(f"{name} is not UTF-8: save it as that") from error
         if not isinstance(content, list if isinstance(default, list) else dict):
-            raise ConfigError(f"{name} must hold a JSON {'list' if isinstance(default, list) else 'object'}")
+            raise ConfigError(
+                f"{name} must hold a JSON {'list' if isinstance(default, list) else 'object'}"
+            )
         return content
 
     @contextmanager
@@ -145,13 +162,17 @@ class ModelSource:
         self.read_json(name)
         data = path.read_bytes()
         if data.startswith(codecs.BOM_UTF8) or b"\0" in data:
-            raise ConfigError(f"{name} has a byte order mark or is not UTF-8: save it as plain UTF-8")
+            raise ConfigError(
+                f"{name} has a byte order mark or is not UTF-8: save it as plain UTF-8"
+            )
 
 
 def require_no_lfs_pointer(path: Path) -> None:
     with path.open("rb") as file:
         if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
-            raise ConfigError(f"{path.name} is only a Git LFS pointer: run `git lfs pull` in the model's folder")
+            raise ConfigError(
+                f"{path.name} is only a Git LFS pointer: run `git lfs pull` in the model's folder"
+            )
 
 
 def download(kind: str, name: str, patterns: list[str], revision: str | None = None) -> Path:
@@ -159,7 +180,11 @@ def download(kind: str, name: str, patterns: list[str], revision: str | None = N
 
     def fetch() -> Path:
         commit = Path(hf_hub_download(name, patterns[0], revision=revision)).parent.name
-        return Path(snapshot_download(name, revision=commit, allow_patterns=patterns, ignore_patterns=_IN_SUBFOLDERS))
+        return Path(
+            snapshot_download(
+                name, revision=commit, allow_patterns=patterns, ignore_patterns=_IN_SUBFOLDERS
+            )
+        )
 
     return _from_hub(f"the {kind} {name!r} is no folder, and the Hub did not give it", fetch)
 
@@ -171,7 +196,9 @@ def require_hub_or_cache(name: str, revision: str | None) -> None:
 
     def probe() -> None:
         if not isinstance(try_to_load_from_cache(name, "config.json", revision=revision), str):
-            get_hf_file_metadata(hf_hub_url(name, "config.json", revision=revision), timeout=_PROBE_TIMEOUT_S)
+            get_hf_file_metadata(
+                hf_hub_url(name, "config.json", revision=revision), timeout=_PROBE_TIMEOUT_S
+            )
 
     _from_hub(f"the model {name!r} is no folder, and the Hub did not give it", probe)
 
@@ -185,11 +212,13 @@ def _from_hub(failure: str, call: Callable[[], T]) -> T:
         return pool.submit(call).result()
     except HFValidationError:
         raise UnreachableError(f"{failure}: a name on the Hub has the form owner/name") from None
-    except Exception as error:  # the Hub's errors, and those of its HTTP library, have no common base
+    # the Hub's errors, and those of its HTTP library, have no common base
+    except Exception as error:
         cause = hub_failure(error, "this machine")
         if constants.HF_HUB_OFFLINE:
             cause = "it is not in the Hugging Face cache, and HF_HUB_OFFLINE is set"
-        raise UnreachableError(f"{failure}: {cause}") from None  # the library's error may show credentials
+        # the library's error may show credentials
+        raise UnreachableError(f"{failure}: {cause}") from None
     finally:
         pool.shutdown(wait=False)
 

@@ -37,15 +37,24 @@ def find_weights(folder: Path, snapshot: HubSnapshot | None, node: str) -> Path:
         return folder
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    from huggingface_hub import constants, snapshot_download  # most ranks get by without its time and memory
+    # most ranks get by without its time and memory
+    from huggingface_hub import constants, snapshot_download
 
     hide_credentials_in_logs()
     # The node's own HF_ENDPOINT may be the same Hub's with a user name and a password.
-    endpoint = constants.ENDPOINT if without_credentials(constants.ENDPOINT) == snapshot.endpoint else snapshot.endpoint
+    endpoint = (
+        constants.ENDPOINT
+        if without_credentials(constants.ENDPOINT) == snapshot.endpoint
+        else snapshot.endpoint
+    )
 
     def fetch(is_offline: bool) -> Path:
         access = {"endpoint": endpoint, "local_files_only": is_offline}
-        files = {"revision": snapshot.commit, "allow_patterns": WEIGHT_FILES, "ignore_patterns": "*/*"}
+        files = {
+            "revision": snapshot.commit,
+            "allow_patterns": WEIGHT_FILES,
+            "ignore_patterns": "*/*",
+        }
         return Path(snapshot_download(snapshot.name, **access, **files))  # type: ignore[call-overload]
 
     with suppress(OSError):  # this writes nothing, so the cache may be read-only
@@ -57,8 +66,11 @@ def find_weights(folder: Path, snapshot: HubSnapshot | None, node: str) -> Path:
     print(f"Fetching {snapshot.name} on {node}", file=sys.stderr)
     try:
         return fetch(is_offline=False)
-    except Exception as error:  # the Hub's errors, and those of its HTTP library, have no common base
-        cause = hub_failure(error, f"the node {node}, before Ray starts there (each node uses its own)")
+    # the Hub's errors, and those of its HTTP library, have no common base
+    except Exception as error:
+        cause = hub_failure(
+            error, f"the node {node}, before Ray starts there (each node uses its own)"
+        )
         raise ConfigError(f"{lacks}, and they could not be fetched: {cause}") from None
 
 

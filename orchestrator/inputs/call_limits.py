@@ -14,7 +14,8 @@ from baton.request import Request
 
 MAX_CALL_SEQUENCES = 65_536
 MAX_CALL_LOG_PROBS = 4_000_000  # of the outputs, counting the likeliest tokens'
-MAX_CALL_BULK_BYTES = 384 << 20  # below the cluster's limit, so that one call leaves room for others
+# below the cluster's limit, so that one call leaves room for others
+MAX_CALL_BULK_BYTES = 384 << 20
 _SMALL_QUEUE_TOKENS = 1 << 20  # a list of prompts may fill a max_queue_tokens up to this
 
 T = TypeVar("T")
@@ -33,7 +34,8 @@ class SharedWork:
         """
         key = (name, *map(_identity, settings))
         if key not in self._results:
-            self._results[key] = (work(), settings)  # the settings are kept, so that their IDs are not reused
+            # the settings are kept, so that their IDs are not reused
+            self._results[key] = (work(), settings)
         return self._results[key][0]
 
 
@@ -48,7 +50,9 @@ class CallTotals:
     def __init__(self, max_prompt_tokens: int = sys.maxsize) -> None:
         self._max_prompt_tokens = max_prompt_tokens
         # A list can wait long for its turns, and must leave others room in the queue meanwhile.
-        self._max_list_tokens = max(max_prompt_tokens * 3 // 4, min(max_prompt_tokens, _SMALL_QUEUE_TOKENS))
+        self._max_list_tokens = max(
+            max_prompt_tokens * 3 // 4, min(max_prompt_tokens, _SMALL_QUEUE_TOKENS)
+        )
         self._num_requests = 0
         self._prompt_tokens = 0
         self._log_probs = 0
@@ -89,8 +93,11 @@ class CallTotals:
 
 def check_sequence_count(requests: Sequence[Request]) -> None:
     """Refuses a call with too many sequences, before any of them is set up."""
-    count = sum(max(each.sampling.beam_width, each.sampling.num_return_sequences or 1) for each in requests)
-    if len(requests) > 1 and count > MAX_CALL_SEQUENCES:  # a single request has a lower limit of its own
+    count = sum(
+        max(each.sampling.beam_width, each.sampling.num_return_sequences or 1) for each in requests
+    )
+    # a single request has a lower limit of its own
+    if len(requests) > 1 and count > MAX_CALL_SEQUENCES:
         raise InvalidRequestError(
             f"num_return_sequences and beam_width come to {count} sequences, and the limit for one call is "
             f"{MAX_CALL_SEQUENCES}: send fewer requests in a call"

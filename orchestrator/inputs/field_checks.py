@@ -22,22 +22,34 @@ def refuse_conflicts(request: Request, end_ids: list[int]) -> None:
             draft=request.draft,
             separate_reasoning=request.separate_reasoning,
         )
-    if field := grammar_field(request):  # a grammar ends its answer with one of the model's own end IDs
+    # a grammar ends its answer with one of the model's own end IDs
+    if field := grammar_field(request):
         has_other_end = request.end_id is not None and [request.end_id] != end_ids
-        _refuse(field, min_tokens=request.sampling.min_tokens, ignore_eos=request.ignore_eos, end_id=has_other_end)
+        _refuse(
+            field,
+            min_tokens=request.sampling.min_tokens,
+            ignore_eos=request.ignore_eos,
+            end_id=has_other_end,
+        )
 
 
 def grammar_field(request: Request) -> str | None:
     """The field that binds the answer to a grammar, if one does."""
     if request.guided_decoding and not (request.tools and forces_call(request.tools)):
         return "guided_decoding"
-    return "a required, allowed or strict call of tools" if request.tools and needs_grammar(request.tools) else None
+    return (
+        "a required, allowed or strict call of tools"
+        if request.tools and needs_grammar(request.tools)
+        else None
+    )
 
 
 def _refuse(field: str, **others: object) -> None:
     for name, is_set in others.items():
         if is_set:
-            raise InvalidRequestError(f"{field} cannot be combined with {name}; leave out one of them")
+            raise InvalidRequestError(
+                f"{field} cannot be combined with {name}; leave out one of them"
+            )
 
 
 MAX_DRAFT_TOKENS = 4096
@@ -45,10 +57,14 @@ MAX_DRAFT_TOKENS = 4096
 
 def check_draft(draft: Draft, limits: InputLimits) -> None:
     if not 0 < (length := len(draft.token_ids)) <= MAX_DRAFT_TOKENS:
-        raise InvalidRequestError(f"draft.token_ids must have from 1 to {MAX_DRAFT_TOKENS} entries, not {length}")
+        raise InvalidRequestError(
+            f"draft.token_ids must have from 1 to {MAX_DRAFT_TOKENS} entries, not {length}"
+        )
     limits.check_vocabulary("draft.token_ids", draft.token_ids)
     if (threshold := draft.acceptance_threshold) is not None and not 0 < threshold <= 1:
-        raise InvalidRequestError(f"draft.acceptance_threshold must be above 0 and at most 1, not {threshold}")
+        raise InvalidRequestError(
+            f"draft.acceptance_threshold must be above 0 and at most 1, not {threshold}"
+        )
     if draft.logits is None:
         return
     if len(draft.logits) != 4 * length * limits.vocab_size:
@@ -56,8 +72,12 @@ def check_draft(draft: Draft, limits: InputLimits) -> None:
             f"draft.logits has {len(draft.logits)} bytes, but {length} rows of this model's {limits.vocab_size} "
             f"float32 numbers take {4 * length * limits.vocab_size}"
         )
-    if not np.isfinite(np.frombuffer(draft.logits, np.float32).reshape(length, -1).max(axis=1)).all():
-        raise InvalidRequestError("each row of draft.logits needs a finite number, and may hold neither NaN nor +inf")
+    if not np.isfinite(
+        np.frombuffer(draft.logits, np.float32).reshape(length, -1).max(axis=1)
+    ).all():
+        raise InvalidRequestError(
+            "each row of draft.logits needs a finite number, and may hold neither NaN nor +inf"
+        )
 
 
 MAX_RETENTION_RANGES = 256
@@ -66,7 +86,9 @@ MAX_POSITION = 2**31 - 1
 
 def check_retention(retention: Retention) -> None:
     if len(retention.ranges) > MAX_RETENTION_RANGES:
-        raise InvalidRequestError(f"retention.ranges may have at most {MAX_RETENTION_RANGES} entries")
+        raise InvalidRequestError(
+            f"retention.ranges may have at most {MAX_RETENTION_RANGES} entries"
+        )
     for index, each in enumerate(retention.ranges):
         name = f"retention.ranges[{index}]"
         require_range(f"{name}.start", each.start, 0, MAX_POSITION)
@@ -79,7 +101,9 @@ def check_retention(retention: Retention) -> None:
                 f"retention.ranges[{index}] and retention.ranges[{next_index}] overlap at token {following.start}"
             )
     if retention.generated_priority is not None:
-        _check_wish("retention.generated_", retention.generated_priority, retention.generated_duration_ms)
+        _check_wish(
+            "retention.generated_", retention.generated_priority, retention.generated_duration_ms
+        )
     elif retention.generated_duration_ms is not None:
         raise InvalidRequestError("retention.generated_duration_ms needs generated_priority")
 
@@ -105,8 +129,15 @@ def output_of(config: OutputConfig) -> OutputConfig | None:
 
 def logits_bytes(tokenized: TokenizedRequest, vocab_size: int) -> dict[str, int]:
     """The most that the task's logits can take, by the field that asks for them. Refuses too many."""
-    rows = {"context_logits": len(tokenized.prompt), "generation_logits": tokenized.width * tokenized.max_tokens}
-    rows = {name: count for name, count in rows.items() if tokenized.output and getattr(tokenized.output, name)}
+    rows = {
+        "context_logits": len(tokenized.prompt),
+        "generation_logits": tokenized.width * tokenized.max_tokens,
+    }
+    rows = {
+        name: count
+        for name, count in rows.items()
+        if tokenized.output and getattr(tokenized.output, name)
+    }
     max_rows = MAX_LOGITS_BYTES // (4 * vocab_size)
     if sum(rows.values()) > max_rows:
         raise InvalidRequestError(
@@ -121,7 +152,9 @@ MAX_VIRTUAL_TOKENS = 16384
 
 def virtual_tokens_of(table: PromptTable, limits: InputLimits) -> VirtualTokens:
     if table.width != limits.hidden_size:
-        raise InvalidRequestError(f"prompt_table.width is {table.width}, but this model's is {limits.hidden_size}")
+        raise InvalidRequestError(
+            f"prompt_table.width is {table.width}, but this model's is {limits.hidden_size}"
+        )
     num_rows, excess = divmod(len(table.data), 4 * table.width)
     if excess or not 0 < num_rows <= MAX_VIRTUAL_TOKENS:
         raise InvalidRequestError(
@@ -139,5 +172,7 @@ def with_virtual_ids(prompt: list[int], virtual: VirtualTokens, always_in_front:
         return [*own, *prompt]
     if always_in_front or highest not in own:
         allowed = own.start if always_in_front else own.stop
-        raise InvalidRequestError(f"token ID {highest} in the prompt is neither real nor virtual (0 to {allowed - 1})")
+        raise InvalidRequestError(
+            f"token ID {highest} in the prompt is neither real nor virtual (0 to {allowed - 1})"
+        )
     return prompt

@@ -54,16 +54,18 @@ def _check_urgency(request: Request) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class InputProcessor:
-    tokenizer: PromptTokenizer | None  # None for a model folder without one, which serves token IDs alone
+    # None for a model folder without one, which serves token IDs alone
+    tokenizer: PromptTokenizer | None
     compiler: GrammarCompiler | None  # None for a model that lacks a tokenizer or end IDs
     trials: GrammarChecker | None  # likewise
     end_ids: list[int]
     sampling_defaults: dict[str, Any]
     limits: InputLimits
     adapters: AdapterRegistry
-    model_bad_words: Sequence[list[int]] = ()  # runs of token IDs that the checkpoint bans from every answer
-    with_model_defaults: Callable[[Request, TokenizedRequest], TokenizedRequest] = lambda request, tokenized: (
-        tokenized
+    # runs of token IDs that the checkpoint bans from every answer
+    model_bad_words: Sequence[list[int]] = ()
+    with_model_defaults: Callable[[Request, TokenizedRequest], TokenizedRequest] = (
+        lambda request, tokenized: tokenized
     )  # from generation_config.json
     # At most one of these, by the kind of model:
     images: ImageInputProcessor | None = None
@@ -88,15 +90,26 @@ class InputProcessor:
         check_salt(request.cache_salt)
         _check_urgency(request)
         if request.retention:
-            shared.once("retention", (request.retention,), partial(check_retention, request.retention))
+            shared.once(
+                "retention", (request.retention,), partial(check_retention, request.retention)
+            )
         if request.draft:
             check_draft(request.draft, self.limits)
-        tokenized = self.texts.tokenized(request, self.limits) if self.texts else self._tokenized(request, shared)
+        tokenized = (
+            self.texts.tokenized(request, self.limits)
+            if self.texts
+            else self._tokenized(request, shared)
+        )
         bulk_bytes = task_bytes(request, tokenized, self.limits)
-        bulk_bytes |= shared.once("size of rules", (tokenized.rules,), lambda: rules_bytes(request, tokenized.rules))
+        bulk_bytes |= shared.once(
+            "size of rules", (tokenized.rules,), lambda: rules_bytes(request, tokenized.rules)
+        )
         totals.add(len(tokenized.prompt), count_log_probs(request, tokenized), bulk_bytes)
         new = NewRequest.of(
-            request, tokenized, transcript_maker(request, tokenized, self.tokenizer), sum(bulk_bytes.values())
+            request,
+            tokenized,
+            transcript_maker(request, tokenized, self.tokenizer),
+            sum(bulk_bytes.values()),
         )
         new.prompt.hash_for(self.limits.block_sizes)
         return new
@@ -116,7 +129,9 @@ class InputProcessor:
         if sum(each is not None for each in inputs) > 1:
             raise InvalidRequestError("give only one of input_token_ids, prompt and messages")
         if not any(inputs):
-            raise InvalidRequestError("the prompt is empty: give input_token_ids, prompt or messages")
+            raise InvalidRequestError(
+                "the prompt is empty: give input_token_ids, prompt or messages"
+            )
         for name in ("chat_template_kwargs", "tools", "separate_reasoning"):
             if getattr(request, name) and not request.messages:
                 raise InvalidRequestError(f"{name} cannot be used without messages")
@@ -124,7 +139,9 @@ class InputProcessor:
             return self._truncated_tokens(request, add_special_tokens)
         if request.input_token_ids:
             return request.input_token_ids
-        return self._require_tokenizer("a text prompt").encode(request, self.limits.prompt_limit, add_special_tokens)
+        return self._require_tokenizer("a text prompt").encode(
+            request, self.limits.prompt_limit, add_special_tokens
+        )
 
     def shown_tokens(self, request: Request, add_special_tokens: bool) -> list[int]:
         """With each image's token expanded."""
@@ -136,13 +153,16 @@ class InputProcessor:
     def detokenize(self, token_ids: list[int]) -> str:
         self.limits.check_vocabulary("tokens", token_ids)
         backend = self._require_tokenizer("detokenizing").backend
-        return backend.decode_batch([token_ids], skip_special_tokens=False)[0]  # the batch call releases the GIL
+        # the batch call releases the GIL
+        return backend.decode_batch([token_ids], skip_special_tokens=False)[0]
 
     def token_bytes(self, token_id: int) -> bytes | None:
         """They need not be whole characters."""
         if self.compiler or not self.tokenizer:
             return self.compiler.tokenizer.decode_bytes([token_id]) if self.compiler else None
-        once, twice = self.tokenizer.backend.decode_batch([[token_id], [token_id] * 2], skip_special_tokens=False)
+        once, twice = self.tokenizer.backend.decode_batch(
+            [[token_id], [token_id] * 2], skip_special_tokens=False
+        )
         return twice[len(once) :].encode()  # a text's first token loses its space
 
     def _truncated_tokens(self, request: Request, add_special_tokens: bool) -> list[int]:
@@ -155,11 +175,19 @@ class InputProcessor:
         return truncated(token_ids, count, tokenizer.backend.encode("").ids)
 
     def _tokenized(self, request: Request, shared: SharedWork) -> TokenizedRequest:
-        config, limits = request.sampling, self.limits
-        sampling, beams = sampling_of(config, self.sampling_defaults), beams_of(config, limits.max_beam_width)
+        config = request.sampling
+        limits = self.limits
+        sampling = sampling_of(config, self.sampling_defaults)
+        beams = beams_of(config, limits.max_beam_width)
         width = config.beam_width if beams else config.num_return_sequences or 1
         refuse_conflicts(request, self.end_ids)
-        stops = (request.stop, request.stop_words, request.stop_token_ids, request.end_id, request.pad_id)
+        stops = (
+            request.stop,
+            request.stop_words,
+            request.stop_token_ids,
+            request.end_id,
+            request.pad_id,
+        )
         shared.once("stops", stops, lambda: self._check_stops(request))
         output = output_of(request.output)
         lora, virtual = shared.once(
@@ -170,7 +198,9 @@ class InputProcessor:
         reading = self._read(request, virtual)
         max_tokens = self._max_tokens(request, reading, width)
         if sampling.min_tokens > max_tokens:
-            raise InvalidRequestError(f"min_tokens is {sampling.min_tokens}, but at most {max_tokens} can be generated")
+            raise InvalidRequestError(
+                f"min_tokens is {sampling.min_tokens}, but at most {max_tokens} can be generated"
+            )
         end_ids = self.end_ids if request.end_id is None else [request.end_id]
         tokenized = TokenizedRequest(
             prompt=reading.prompt,
@@ -196,16 +226,28 @@ class InputProcessor:
         return self.with_model_defaults(request, tokenized)
 
     def _tunings(self, request: Request) -> tuple[LoraWeights | None, VirtualTokens | None]:
-        tuning = None if request.adapter is None else self.adapters.find(request.adapter, request.cache_salt)
-        lora, table = (None, tuning) if isinstance(tuning, PromptTable) else (tuning, request.prompt_table)
+        tuning = (
+            None
+            if request.adapter is None
+            else self.adapters.find(request.adapter, request.cache_salt)
+        )
+        lora, table = (
+            (None, tuning) if isinstance(tuning, PromptTable) else (tuning, request.prompt_table)
+        )
         if request.prompt_table and table is not request.prompt_table:
-            raise InvalidRequestError("prompt_table cannot be combined with an adapter for prompt tuning")
+            raise InvalidRequestError(
+                "prompt_table cannot be combined with an adapter for prompt tuning"
+            )
         if table and request.output.prompt_log_probs is not None:
-            raise InvalidRequestError("prompt_log_probs cannot be combined with virtual tokens, which have none")
+            raise InvalidRequestError(
+                "prompt_log_probs cannot be combined with virtual tokens, which have none"
+            )
         return lora, virtual_tokens_of(table, self.limits) if table else None
 
     def _read(self, request: Request, virtual: VirtualTokens | None) -> ParsedInput:
-        refuse_fields(request, "it is for encoder-only models", "pooling", "text_pair", "token_type_ids")
+        refuse_fields(
+            request, "it is for encoder-only models", "pooling", "text_pair", "token_type_ids"
+        )
         if not self.images:
             refuse_fields(request, "the model does not read images", "images")
         if self.encoder:
@@ -227,7 +269,9 @@ class InputProcessor:
         refuse_fields(request, "the model has no encoder", "encoder_input", "output.encoder_output")
         refuse_fields(request, "the model has no language adapters", "language")
         if request.images and (virtual or request.position_ids is not None):
-            raise InvalidRequestError("images cannot be combined with virtual tokens or position_ids")
+            raise InvalidRequestError(
+                "images cannot be combined with virtual tokens or position_ids"
+            )
         if not (prompt := self.tokenize(request)):
             raise InvalidRequestError("the prompt is empty once it is tokenized")
         if virtual:
@@ -241,20 +285,29 @@ class InputProcessor:
     def _grammar(self, request: Request, shared: SharedWork) -> str | None:
         chat = (request.messages, request.chat_template_kwargs, request.separate_reasoning)
         settings = (request.guided_decoding, request.tools, *chat)
-        return shared.once("grammar", settings, lambda: request_grammar(request, self.tokenizer, self.trials))
+        return shared.once(
+            "grammar", settings, lambda: request_grammar(request, self.tokenizer, self.trials)
+        )
 
-    def _rules(self, request: Request, reading: ParsedInput, shared: SharedWork) -> LogitsRules | None:
+    def _rules(
+        self, request: Request, reading: ParsedInput, shared: SharedWork
+    ) -> LogitsRules | None:
         grammar = self._grammar(request, shared)
         backend = self.tokenizer.backend if self.tokenizer else None
         settings = (grammar, reading.allowed, *(getattr(request, name) for name in RULE_FIELDS))
         return shared.once(
-            "rules", settings, lambda: rules_of(request, reading, grammar, self.limits, backend, self.model_bad_words)
+            "rules",
+            settings,
+            lambda: rules_of(request, reading, grammar, self.limits, backend, self.model_bad_words),
         )
 
     def _max_tokens(self, request: Request, reading: ParsedInput, width: int) -> int:
-        limits, prompt_length = self.limits, len(reading.prompt)
+        limits = self.limits
+        prompt_length = len(reading.prompt)
         max_tokens = min(
-            request.max_tokens or limits.max_seq_len, reading.max_tokens, limits.max_seq_len - prompt_length
+            request.max_tokens or limits.max_seq_len,
+            reading.max_tokens,
+            limits.max_seq_len - prompt_length,
         )
         if (positions := request.position_ids) is not None:
             if len(positions) != prompt_length:
@@ -279,7 +332,9 @@ class InputProcessor:
         if len(request.stop_token_ids) > MAX_STOPS:
             raise InvalidRequestError(f"stop_token_ids may have at most {MAX_STOPS} entries")
         self.limits.check_vocabulary("stop_token_ids", request.stop_token_ids)
-        self.limits.check_vocabulary("stop_words", [token_id for word in request.stop_words for token_id in word])
+        self.limits.check_vocabulary(
+            "stop_words", [token_id for word in request.stop_words for token_id in word]
+        )
         for name, token_id in (("end_id", request.end_id), ("pad_id", request.pad_id)):
             self.limits.check_vocabulary(name, [] if token_id is None else [token_id])
         if request.stop:

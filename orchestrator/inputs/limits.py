@@ -46,7 +46,9 @@ def require_duration(name: str, value: float | None) -> None:
         raise InvalidRequestError(f"{name} must be a finite number above 0, not {value}")
 
 
-def require_entries(name: str, entries: Sequence[Sequence[object]], max_entries: int, max_length: int) -> None:
+def require_entries(
+    name: str, entries: Sequence[Sequence[object]], max_entries: int, max_length: int
+) -> None:
     if len(entries) > max_entries:
         raise InvalidRequestError(f"{name} may have at most {max_entries} entries")
     if not all(0 < len(entry) <= max_length for entry in entries):

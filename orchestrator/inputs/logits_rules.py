@@ -15,7 +15,14 @@ from orchestrator.inputs.sampling_params import require_defaults
 MAX_BAD_WORDS = 1024  # of each kind
 MAX_BAD_WORD_LENGTH = 256  # characters or tokens
 MAX_LOGIT_BIAS = 100
-RULE_FIELDS = ("embedding_bias", "logit_bias", "bad_words", "bad_strings", "sampling", "logits_post_processors")
+RULE_FIELDS = (
+    "embedding_bias",
+    "logit_bias",
+    "bad_words",
+    "bad_strings",
+    "sampling",
+    "logits_post_processors",
+)
 
 _NO_RULES = LogitsRules()
 
@@ -63,18 +70,28 @@ def _bias(request: Request, limits: InputLimits) -> LogitBias | None:
     return LogitBias(token_ids.tobytes(), dense[token_ids].tobytes()) if len(token_ids) else None
 
 
-def _bad_words(request: Request, limits: InputLimits, tokenizer: Tokenizer | None) -> list[list[int]]:
+def _bad_words(
+    request: Request, limits: InputLimits, tokenizer: Tokenizer | None
+) -> list[list[int]]:
     for name in ("bad_words", "bad_strings"):
         require_entries(name, getattr(request, name), MAX_BAD_WORDS, MAX_BAD_WORD_LENGTH)
-    limits.check_vocabulary("bad_words", [token_id for word in request.bad_words for token_id in word])
+    limits.check_vocabulary(
+        "bad_words", [token_id for word in request.bad_words for token_id in word]
+    )
     if not request.bad_strings:
         return request.bad_words
     if tokenizer is None:
         raise InvalidRequestError("bad_strings need a tokenizer, and the model has none")
     spellings = [
-        each for text in request.bad_strings for each in (text.removeprefix(" "), " " + text.removeprefix(" "))
+        each
+        for text in request.bad_strings
+        for each in (text.removeprefix(" "), " " + text.removeprefix(" "))
     ]
-    words = [each.ids for each in tokenizer.encode_batch_fast(spellings, add_special_tokens=False) if each.ids]
+    words = [
+        each.ids
+        for each in tokenizer.encode_batch_fast(spellings, add_special_tokens=False)
+        if each.ids
+    ]
     limits.check_vocabulary("bad_strings", [token_id for word in words for token_id in word])
     return request.bad_words + words
 
@@ -91,7 +108,9 @@ def _post_processors(names: list[str], limits: InputLimits) -> tuple[str, ...]:
     for name in names:
         if name not in limits.post_processors:
             known = ", ".join(sorted(limits.post_processors)) or "none"
-            raise InvalidRequestError(f"logits_post_processors names {name[:100]!r}, and the cluster has {known}")
+            raise InvalidRequestError(
+                f"logits_post_processors names {name[:100]!r}, and the cluster has {known}"
+            )
     if len(set(names)) < len(names):
         raise InvalidRequestError("logits_post_processors names one twice")
     return tuple(names)

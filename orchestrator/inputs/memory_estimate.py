@@ -36,7 +36,9 @@ def brought_bytes(request: Request) -> dict[str, int]:
         "adapter": request.adapter.weights if isinstance(request.adapter, Adapter) else None,
         "encoder_input": request.encoder_input and request.encoder_input.features,
     }
-    return {name: len(part) for name, part in parts.items() if isinstance(part, bytes)} | {"images": images}
+    return {name: len(part) for name, part in parts.items() if isinstance(part, bytes)} | {
+        "images": images
+    }
 
 
 def rules_bytes(request: Request, rules: LogitsRules | None) -> dict[str, int]:
@@ -53,10 +55,14 @@ def rules_bytes(request: Request, rules: LogitsRules | None) -> dict[str, int]:
     }
 
 
-def task_bytes(request: Request, tokenized: TokenizedRequest, limits: InputLimits) -> dict[str, int]:
+def task_bytes(
+    request: Request, tokenized: TokenizedRequest, limits: InputLimits
+) -> dict[str, int]:
     """The rest of a request's bulk, by field."""
     sizes = brought_bytes(request) | logits_bytes(tokenized, limits.vocab_size)
-    sizes["beam_width" if tokenized.beams else "num_return_sequences"] = (tokenized.width - 1) * _SEQUENCE_BYTES
+    sizes["beam_width" if tokenized.beams else "num_return_sequences"] = (
+        tokenized.width - 1
+    ) * _SEQUENCE_BYTES
     sizes["stop_words"] = _runs_bytes(tokenized.stop_words)
     if request.include_input_in_output:
         sizes["include_input_in_output"] = tokenized.width * len(tokenized.prompt) * _POINTER_BYTES
@@ -65,7 +71,9 @@ def task_bytes(request: Request, tokenized: TokenizedRequest, limits: InputLimit
     if tokenized.virtual and not request.prompt_table:
         sizes["adapter"] = sizes.get("adapter", 0) + len(tokenized.virtual.rows)
     if tokenized.output and tokenized.output.prompt_log_probs is not None:
-        sizes["prompt_log_probs"] = len(tokenized.prompt) * log_prob_bytes(tokenized.output.prompt_log_probs)
+        sizes["prompt_log_probs"] = len(tokenized.prompt) * log_prob_bytes(
+            tokenized.output.prompt_log_probs
+        )
     if tokenized.pooling and tokenized.pooling.method == "none":
         sizes["pooling"] = len(tokenized.prompt) * 4 * limits.hidden_size
     elif tokenized.output and tokenized.output.encoder_output and not tokenized.pooling:

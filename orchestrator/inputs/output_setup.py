@@ -16,15 +16,21 @@ def transcript_maker(
         return None
     prompt = tokenized.without_virtual(tokenized.prompt)
     new_reader = tokenizer.chat.reader_maker(request, prompt)
-    starts_new_message = request.messages and not request.chat_template_kwargs.get("continue_final_message")
+    starts_new_message = request.messages and not request.chat_template_kwargs.get(
+        "continue_final_message"
+    )
     continues = [] if starts_new_message else prompt
-    is_guided = request.guided_decoding is not None  # a grammar counts the space in the first token too
+    # a grammar counts the space in the first token too
+    is_guided = request.guided_decoding is not None
     token_texts = tokenizer.token_texts
 
     def new_sequence_output(index: int) -> SequenceOutput:
         detokenizer = Detokenizer(token_texts, continues, keeps_leading_space=is_guided)
-        call_id_seed = f"{tokenized.sampling.seed} {len(tokenized.prompt)} {index}"  # a chat's turns differ in length
+        # a chat's turns differ in length
+        call_id_seed = f"{tokenized.sampling.seed} {len(tokenized.prompt)} {index}"
         reader = new_reader(call_id_seed) if new_reader else None
-        return SequenceOutput(request, tokenized, index, detokenizer, reader, token_texts.special_tokens)
+        return SequenceOutput(
+            request, tokenized, index, detokenizer, reader, token_texts.special_tokens
+        )
 
     return new_sequence_output

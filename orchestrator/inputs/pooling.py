@@ -16,8 +16,24 @@ from orchestrator.inputs.parsed_input import refuse_fields
 from orchestrator.inputs.tokenizer import added_ids
 
 _TAKEN = {
-    *("input_token_ids", "prompt", "text_pair", "token_type_ids", "language", "pooling", "truncate_prompt_tokens"),
-    *("streaming", "client_id", "cache_salt", "return_timings", "priority", "allotted_time_ms", "type"),
+    *(
+        "input_token_ids",
+        "prompt",
+        "text_pair",
+        "token_type_ids",
+        "language",
+        "pooling",
+        "truncate_prompt_tokens",
+    ),
+    *(
+        "streaming",
+        "client_id",
+        "cache_salt",
+        "return_timings",
+        "priority",
+        "allotted_time_ms",
+        "type",
+    ),
 }
 _NOT_TAKEN = [each.name for each in fields(Request) if each.name not in _TAKEN]
 _OUTPUT = OutputConfig(encoder_output=True)
@@ -37,8 +53,12 @@ class PoolingDefaults(NamedTuple):
 
 
 class PoolingInputProcessor:
-    def __init__(self, shape: BertSpec, defaults: PoolingDefaults, tokenizer: Tokenizer | None) -> None:
-        self._shape, self._defaults, self._tokenizer = shape, defaults, tokenizer
+    def __init__(
+        self, shape: BertSpec, defaults: PoolingDefaults, tokenizer: Tokenizer | None
+    ) -> None:
+        self._shape = shape
+        self._defaults = defaults
+        self._tokenizer = tokenizer
         # The length to cut at is a setting of a whole tokenizer, so texts that are cut take turns on a copy.
         self._truncating = Tokenizer.from_str(tokenizer.to_str()) if tokenizer else None
         self._truncating_lock = threading.Lock()
@@ -59,30 +79,46 @@ class PoolingInputProcessor:
 
     def tokenized(self, request: Request, limits: InputLimits) -> TokenizedRequest:
         refuse_fields(request, "the model has only an encoder, and generates nothing", *_NOT_TAKEN)
-        pooling, defaults, limit = request.pooling or Pooling(), self._defaults, self.longest(limits)
+        pooling = request.pooling or Pooling()
+        defaults = self._defaults
+        limit = self.longest(limits)
         num_kept = request.truncate_prompt_tokens
         if num_kept is not None and num_kept != -1:
             if num_kept < 1:
-                raise InvalidRequestError(f"truncate_prompt_tokens must be at least 1, or -1, not {num_kept}")
+                raise InvalidRequestError(
+                    f"truncate_prompt_tokens must be at least 1, or -1, not {num_kept}"
+                )
             limit = min(limit, num_kept)
         token_ids, types = self._tokens(request, limit, pooling.truncate or num_kept is not None)
         if len(token_ids) > limit:
             raise _too_long(limit, f"{len(token_ids)} tokens")
         limits.check_vocabulary("the prompt", token_ids)
         if (method := pooling.method or defaults.method) not in get_args(PoolingMethod):
-            raise InvalidRequestError(f"pooling.method must be one of {', '.join(get_args(PoolingMethod))}")
+            raise InvalidRequestError(
+                f"pooling.method must be one of {', '.join(get_args(PoolingMethod))}"
+            )
         if method == "score" and not self._shape.num_labels:
-            raise InvalidRequestError("the model has no classifier, so it gives embeddings and no score")
-        normalize = defaults.normalize and method != "score" if pooling.normalize is None else pooling.normalize
+            raise InvalidRequestError(
+                "the model has no classifier, so it gives embeddings and no score"
+            )
+        normalize = (
+            defaults.normalize and method != "score"
+            if pooling.normalize is None
+            else pooling.normalize
+        )
         return TokenizedRequest(
             prompt=token_ids,
             max_tokens=1,
             priority=request.priority,
             output=_OUTPUT,
-            pooling=PoolingParams(method, normalize, types if types and any(types) else None, self._language(request)),
+            pooling=PoolingParams(
+                method, normalize, types if types and any(types) else None, self._language(request)
+            ),
         )
 
-    def _tokens(self, request: Request, limit: int, truncates: bool) -> tuple[list[int], list[int] | None]:
+    def _tokens(
+        self, request: Request, limit: int, truncates: bool
+    ) -> tuple[list[int], list[int] | None]:
         if not (request.prompt or request.input_token_ids):
             raise InvalidRequestError("the input is empty")
         if request.prompt and request.input_token_ids:
@@ -92,18 +128,29 @@ class PoolingInputProcessor:
             pair = [] if request.text_pair is None else [request.text_pair]
             return self._encode([request.prompt, *pair], limit, truncates)
         refuse_fields(request, "it goes with prompt, not with input_token_ids", "text_pair")
-        token_ids, types = request.input_token_ids or [], request.token_type_ids
+        token_ids = request.input_token_ids or []
+        types = request.token_type_ids
         if types is not None:
             if len(types) != len(token_ids):
-                raise InvalidRequestError(f"token_type_ids has {len(types)} entries for {len(token_ids)} tokens")
+                raise InvalidRequestError(
+                    f"token_type_ids has {len(types)} entries for {len(token_ids)} tokens"
+                )
             for each in (min(types), max(types)):
                 require_range("token_type_ids", each, 0, self._shape.num_token_types - 1)
-        return (_cut(token_ids, limit), types and _cut(types, limit)) if truncates else (token_ids, types)
+        return (
+            (_cut(token_ids, limit), types and _cut(types, limit))
+            if truncates
+            else (token_ids, types)
+        )
 
-    def _encode(self, texts: list[str], limit: int, truncates: bool) -> tuple[list[int], list[int] | None]:
+    def _encode(
+        self, texts: list[str], limit: int, truncates: bool
+    ) -> tuple[list[int], list[int] | None]:
         if (tokenizer := self._tokenizer) is None:
             raise InvalidRequestError("a text prompt needs a tokenizer, and the model has none")
-        if (num_chars := sum(map(len, texts))) > (most_chars := limit * _MOST_CHARS_A_TOKEN) and not truncates:
+        if (num_chars := sum(map(len, texts))) > (
+            most_chars := limit * _MOST_CHARS_A_TOKEN
+        ) and not truncates:
             raise _too_long(limit, f"{num_chars} characters")
         if truncates:
             keeps_start = self._defaults.truncation_side == "right"
@@ -111,7 +158,11 @@ class PoolingInputProcessor:
         first, *second = map(str.lower, texts) if self._defaults.lowers_case else texts
         text = (first, *second) if second else first
         # The batch call is the one that releases the GIL.
-        encoding = self._encode_truncated(text, limit) if truncates else tokenizer.encode_batch_fast([text])[0]
+        encoding = (
+            self._encode_truncated(text, limit)
+            if truncates
+            else tokenizer.encode_batch_fast([text])[0]
+        )
         if not encoding.ids:
             raise InvalidRequestError("the prompt is empty once it is tokenized")
         has_types = self._defaults.uses_token_types and self._shape.num_token_types > 1
@@ -133,7 +184,9 @@ class PoolingInputProcessor:
             refuse_fields(request, "the model has no language adapters", "language")
             return 0
         if (language := request.language or self._defaults.language) not in known:
-            raise InvalidRequestError(f"language must name one of the model's adapters: {', '.join(known)}")
+            raise InvalidRequestError(
+                f"language must name one of the model's adapters: {', '.join(known)}"
+            )
         return known.index(language)
 
 

@@ -9,12 +9,16 @@ from orchestrator.inputs.structured_outputs.grammars import field_of, grammar_of
 from orchestrator.inputs.tokenizer import PromptTokenizer
 
 
-def request_grammar(request: Request, tokenizer: PromptTokenizer | None, trials: GrammarChecker | None) -> str | None:
+def request_grammar(
+    request: Request, tokenizer: PromptTokenizer | None, trials: GrammarChecker | None
+) -> str | None:
     """The grammar in llguidance's Lark, or None for a free answer. It is the same for all prompts of a call."""
     if not (field := grammar_field(request)):
         return None
     if trials is None or tokenizer is None:
-        raise InvalidRequestError(f"{field} needs a model with an end ID and a tokenizer that llguidance can read")
+        raise InvalidRequestError(
+            f"{field} needs a model with an end ID and a tokenizer that llguidance can read"
+        )
     tools = request.tools
     if request.guided_decoding:
         text_grammar = grammar_of(request.guided_decoding, trials.lark_of)

@@ -10,7 +10,8 @@ from baton.messages import BeamSettings, SamplingParams
 from baton.request import SamplingConfig
 from orchestrator.inputs.limits import require_range
 
-_INT32_MAX, _INT64_MAX = 2**31 - 1, 2**63 - 1
+_INT32_MAX = 2**31 - 1
+_INT64_MAX = 2**63 - 1
 _RANGES: dict[str, tuple[float, float]] = {
     "temperature": (0, 100),
     "top_k": (0, _INT32_MAX),
@@ -45,7 +46,12 @@ def checked_settings(config: SamplingConfig) -> dict[str, Any]:
 
 
 def sampling_of(config: SamplingConfig, defaults: dict[str, Any]) -> SamplingParams:
-    settings = {"temperature": 1.0, "seed": secrets.randbits(63), **defaults, **checked_settings(config)}
+    settings = {
+        "temperature": 1.0,
+        "seed": secrets.randbits(63),
+        **defaults,
+        **checked_settings(config),
+    }
     return SamplingParams(**settings | _NO_SAMPLING if config.beam_width > 1 else settings)
 
 
@@ -55,12 +61,20 @@ def beams_of(config: SamplingConfig, max_beam_width: int) -> BeamSettings | None
             f"beam_width must be from 1 to the cluster's max_beam_width, {max_beam_width}, not {config.beam_width}"
         )
     if config.beam_width == 1:
-        require_defaults(config, "beam_width above 1", "length_penalty", "beam_search_diversity_rate", "early_stopping")
+        require_defaults(
+            config,
+            "beam_width above 1",
+            "length_penalty",
+            "beam_search_diversity_rate",
+            "early_stopping",
+        )
         return None
     # Clients send a temperature of 1 or of 0 without being asked, and neither changes which token is likelier.
     for name, neutral in (_NO_SAMPLING | {"top_p_decay": 1.0}).items():
         if getattr(config, name) not in (None, neutral, 1 if name == "temperature" else neutral):
-            raise InvalidRequestError(f"{name} cannot be combined with beam_width above 1, which draws nothing")
+            raise InvalidRequestError(
+                f"{name} cannot be combined with beam_width above 1, which draws nothing"
+            )
     if (config.num_return_sequences or 0) > config.beam_width:
         raise InvalidRequestError(
             f"num_return_sequences is {config.num_return_sequences}, but beam_width is only {config.beam_width}"
@@ -68,7 +82,9 @@ def beams_of(config: SamplingConfig, max_beam_width: int) -> BeamSettings | None
     if config.early_stopping not in _EARLY_STOPPING:
         raise InvalidRequestError('early_stopping must be true, false or "never"')
     return BeamSettings(
-        config.length_penalty, config.beam_search_diversity_rate, _EARLY_STOPPING[config.early_stopping]
+        config.length_penalty,
+        config.beam_search_diversity_rate,
+        _EARLY_STOPPING[config.early_stopping],
     )
 
 

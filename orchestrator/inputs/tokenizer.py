@@ -13,7 +13,8 @@ from orchestrator.inputs.chat.template import ChatTemplate
 from orchestrator.outputs.detokenizer import TokenTexts
 from orchestrator.outputs.parsers.tool_formats import TAGS
 
-MAX_COUNTED_TOKENS = 1 << 18  # up to here a text is tokenised though it cannot fit, so that /tokenize can count it
+# up to here a text is tokenised though it cannot fit, so that /tokenize can count it
+MAX_COUNTED_TOKENS = 1 << 18
 _USUAL_CHARS_PER_TOKEN = 4
 _PIECE_CHARS = 1 << 15
 _TOKENS_PER_CUT = 16  # more than cutting a text in two adds to its tokens
@@ -23,23 +24,33 @@ class PromptTokenizer:
     """Wraps a transformers tokenizer. Any thread may call it."""
 
     def __init__(
-        self, tokenizer: Any, chat_template: str | None, tool_call_format: str = "auto", reasoning_format: str = "auto"
+        self,
+        tokenizer: Any,
+        chat_template: str | None,
+        tool_call_format: str = "auto",
+        reasoning_format: str = "auto",
     ) -> None:
         self.chat = ChatTemplate(tokenizer, chat_template, tool_call_format, reasoning_format)
         self.backend = _with_visible_tags(tokenizer.backend_tokenizer)
         self.backend.no_truncation()
         self.backend.no_padding()
         self.token_texts = TokenTexts(self.backend)
-        self._chat_encoder = ChatEncoder(self.backend, self.chat.control_tokens, tokenizer.unk_token_id)
+        self._chat_encoder = ChatEncoder(
+            self.backend, self.chat.control_tokens, tokenizer.unk_token_id
+        )
         self._longest_token = max(map(len, self.backend.get_vocab()))
         self._leading_ids, self._trailing_ids = added_ids(self.backend)
 
-    def encode(self, request: Request, max_seq_len: int, add_special_tokens: bool = True) -> list[int]:
+    def encode(
+        self, request: Request, max_seq_len: int, add_special_tokens: bool = True
+    ) -> list[int]:
         """The tokens of a request's prompt or chat. There may be more than `max_seq_len`, but far more are refused."""
         if request.prompt is None:
             self._check_length(_count_characters(request.messages or []), max_seq_len)
             # A chat template writes its own special tokens.
-            return self._chat_encoder.encode(self.chat.render(request), partial(self._encode, max_seq_len=max_seq_len))
+            return self._chat_encoder.encode(
+                self.chat.render(request), partial(self._encode, max_seq_len=max_seq_len)
+            )
         self._check_length(len(request.prompt), max_seq_len)
         token_ids = self._encode(self.backend, request.prompt, max_seq_len)
         return self._with_special_tokens(token_ids) if add_special_tokens else token_ids
@@ -57,7 +68,10 @@ class PromptTokenizer:
         if len(text) > limit * _USUAL_CHARS_PER_TOKEN:
             count = 0
             for start in range(0, len(text), _PIECE_CHARS):
-                count += len(_encode_whole(tokenizer, text[start : start + _PIECE_CHARS])) - _TOKENS_PER_CUT
+                count += (
+                    len(_encode_whole(tokenizer, text[start : start + _PIECE_CHARS]))
+                    - _TOKENS_PER_CUT
+                )
                 if count > limit:
                     raise InvalidRequestError(
                         f"This model's maximum context length is {max_seq_len} tokens, "
@@ -77,7 +91,8 @@ class PromptTokenizer:
 
 
 def _encode_whole(tokenizer: Tokenizer, text: str) -> list[int]:
-    return tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids  # the batch call releases the GIL
+    # the batch call releases the GIL
+    return tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
 
 
 def _count_characters(messages: list[dict[str, Any]]) -> int:
@@ -97,7 +112,10 @@ def added_ids(backend: Tokenizer) -> tuple[list[int], list[int]]:
 
 def _with_visible_tags(backend: Tokenizer) -> Tokenizer:
     """Special tokens are left out of an answer's text, and some tokenizers count the tags of calls among them."""
-    if not any(token.special and token.content in TAGS for token in backend.get_added_tokens_decoder().values()):
+    if not any(
+        token.special and token.content in TAGS
+        for token in backend.get_added_tokens_decoder().values()
+    ):
         return backend
     description = json.loads(backend.to_str())
     for token in description["added_tokens"]:

@@ -8,13 +8,20 @@ from baton.request import Request
 from orchestrator.inputs.limits import InputLimits
 from orchestrator.inputs.parsed_input import refuse_fields
 
-MAX_UNTRUNCATED_CHARS = 2 << 20  # it is all tokenised, which takes over 100 times its size in memory
+# it is all tokenised, which takes over 100 times its size in memory
+MAX_UNTRUNCATED_CHARS = 2 << 20
 _CHARS_PER_POSITION = 8  # a model with a very long context may be sent more
 
 
 def tokens_to_keep(request: Request, limits: InputLimits) -> int:
     """Validates the request's `truncate_prompt_tokens`, and works out what -1 means for it."""
-    refuse_fields(request, "truncate_prompt_tokens would misplace them", "images", "position_ids", "prompt_table")
+    refuse_fields(
+        request,
+        "truncate_prompt_tokens would misplace them",
+        "images",
+        "position_ids",
+        "prompt_table",
+    )
     num_chars = len(request.prompt or str(request.messages))
     max_chars = max(MAX_UNTRUNCATED_CHARS, _CHARS_PER_POSITION * limits.prompt_limit)
     if num_chars > max_chars:
@@ -32,7 +39,9 @@ def tokens_to_keep(request: Request, limits: InputLimits) -> int:
             )
         return min(room, limits.prompt_limit - 1)
     if asked is None or asked < 1:
-        raise InvalidRequestError(f"truncate_prompt_tokens must be at least 1, or -1 for all that fit, not {asked}")
+        raise InvalidRequestError(
+            f"truncate_prompt_tokens must be at least 1, or -1 for all that fit, not {asked}"
+        )
     return asked
 
 

@@ -17,7 +17,9 @@ _DECODERS = {
     if isinstance(kind, type) and is_dataclass(kind)
 }
 _COMMANDS = msgpack.Decoder(_Tagged)
-_REPORT = msgpack.Decoder(tuple[_Tagged, WorkerStats, list[KvChange] | None, IterationStats | None, bytes | None])
+_REPORT = msgpack.Decoder(
+    tuple[_Tagged, WorkerStats, list[KvChange] | None, IterationStats | None, bytes | None]
+)
 _LENGTH = struct.Struct("<Q")
 
 STILL_LOADING = b""  # the heartbeat of a worker that has nothing to report yet
@@ -34,9 +36,12 @@ class FrameReader:
         self._unread = bytearray()
 
     def feed(self, data: bytes | memoryview) -> list[bytes]:
-        unread, messages = self._unread, []
+        unread = self._unread
+        messages = []
         unread += data
-        while len(unread) >= _LENGTH.size and len(unread) >= (end := _LENGTH.size + _LENGTH.unpack_from(unread)[0]):
+        while len(unread) >= _LENGTH.size and len(unread) >= (
+            end := _LENGTH.size + _LENGTH.unpack_from(unread)[0]
+        ):
             messages.append(bytes(unread[_LENGTH.size : end]))
             del unread[:end]
         return messages

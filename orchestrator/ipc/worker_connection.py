@@ -26,7 +26,9 @@ class WorkerConnection(asyncio.BufferedProtocol):
     async def connect(self, invitation: ListenerAddress) -> None:
         async with asyncio.timeout(_CONNECT_TIMEOUT_S):
             loop = asyncio.get_running_loop()
-            self._transport, _ = await loop.create_connection(lambda: self, invitation.host, invitation.port)
+            self._transport, _ = await loop.create_connection(
+                lambda: self, invitation.host, invitation.port
+            )
         self._transport.write(invitation.secret)
 
     def send(self, commands: list[Command]) -> None:

@@ -40,7 +40,9 @@ class WorkerServer:
         """Raises once the worker has failed or the orchestrator has gone."""
         self._has_loaded.set()
         self._greeted.result()
-        reader = threading.Thread(target=self._read_commands, args=(worker,), name="commands", daemon=True)
+        reader = threading.Thread(
+            target=self._read_commands, args=(worker,), name="commands", daemon=True
+        )
         with self._socket:
             reader.start()
             try:

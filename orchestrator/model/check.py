@@ -27,7 +27,8 @@ def read_servable_model(source: ModelSource) -> ModelFiles:
         require_loadable(source, spec, {worker.tensor_parallel_size for worker in workers})
 
     model = ModelFiles(source)
-    require_runnable(model.config.workers(), model.spec)  # again, now that the draft models are known
+    # again, now that the draft models are known
+    require_runnable(model.config.workers(), model.spec)
     if has_weights:
         for name, draft in model.drafts.items():
             if isinstance(draft.spec, ModelSpec):

@@ -27,7 +27,8 @@ def read_heads(source: ModelSource, kind: str, model: ModelSpec) -> HeadSpec:
 
 
 def _medusa(raw: dict[str, Any], model: ModelSpec) -> MedusaSpec:
-    config, width = msgspec.convert(raw, _MedusaConfig), model.hidden_size
+    config = msgspec.convert(raw, _MedusaConfig)
+    width = model.hidden_size
     size = config.medusa_num_heads * width * (config.medusa_num_layers * width + model.vocab_size)
     return MedusaSpec(config.medusa_num_heads, config.medusa_num_layers, size)
 
@@ -41,8 +42,15 @@ def _eagle(raw: dict[str, Any], source: ModelSource, model: ModelSpec) -> EagleS
     layer = spec_from_config(AutoConfig.from_pretrained(source.folder))
     for name in _SHARED_SIZES:
         if (own := getattr(layer, name)) != getattr(model, name):
-            raise ConfigError(f"the EAGLE head's {name} is {own}, and must be the model's {getattr(model, name)}")
+            raise ConfigError(
+                f"the EAGLE head's {name} is {own}, and must be the model's {getattr(model, name)}"
+            )
     if model.windows[0]:
-        raise ConfigError("EAGLE reads every token's feature, so it needs a model with a layer that has no window")
+        raise ConfigError(
+            "EAGLE reads every token's feature, so it needs a model with a layer that has no window"
+        )
     qkv_bias = bool(raw.get("qkv_bias", layer.qkv_bias))
-    return EagleSpec(replace(layer, max_positions=model.max_positions, qkv_bias=qkv_bias), bool(raw.get("bias", True)))
+    return EagleSpec(
+        replace(layer, max_positions=model.max_positions, qkv_bias=qkv_bias),
+        bool(raw.get("bias", True)),
+    )

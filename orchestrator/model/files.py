@@ -17,7 +17,10 @@ from model_engine.structured_outputs.grammar import GrammarCompiler, Vocabulary
 from orchestrator.hub.fingerprints import model_fingerprint
 from orchestrator.hub.model_source import ModelSource, folder_of
 from orchestrator.inputs.adapters.registry import AdapterRegistry
-from orchestrator.inputs.media.encoder_inputs import EncoderInputProcessor, TextEncoderInputProcessor
+from orchestrator.inputs.media.encoder_inputs import (
+    EncoderInputProcessor,
+    TextEncoderInputProcessor,
+)
 from orchestrator.inputs.media.images import make_image_input_processor
 from orchestrator.inputs.media.speech import SpeechInputProcessor
 from orchestrator.inputs.pooling import PoolingInputProcessor
@@ -48,11 +51,22 @@ class ModelFiles:
         self.texts = _text_reader(source, self.spec, model_config, tokenizer_files)
         self.compiler = None if self.texts else self._grammar_compiler()
         self.grammar_trials = GrammarChecker(self.compiler.vocabulary) if self.compiler else None
-        sections = map(source.config.section, (Role.GENERATION, Role.MIXED))  # even empty, since they can be scaled
-        configs = (worker.speculative_config for section in sections for worker in (section, *section.instances))
-        kinds = {each.speculative_model: each.decoding_type for each in configs if each and each.speculative_model}
+        # even empty, since they can be scaled
+        sections = map(source.config.section, (Role.GENERATION, Role.MIXED))
+        configs = (
+            worker.speculative_config
+            for section in sections
+            for worker in (section, *section.instances)
+        )
+        kinds = {
+            each.speculative_model: each.decoding_type
+            for each in configs
+            if each and each.speculative_model
+        }
         self.draft_sources = {name: ModelSource(source.config, name) for name in kinds}
-        self.drafts = {name: self._read_draft(each, kinds[name]) for name, each in self.draft_sources.items()}
+        self.drafts = {
+            name: self._read_draft(each, kinds[name]) for name, each in self.draft_sources.items()
+        }
         self.spec = with_room_for(self.spec, [draft.spec for draft in self.drafts.values()])
         self.fingerprint = model_fingerprint(source)
         self.adapters = AdapterRegistry(source.config, self.spec)
@@ -64,8 +78,14 @@ class ModelFiles:
 
     def _read_draft(self, source: ModelSource, kind: str) -> DraftFiles:
         if self.spec.encoder:
-            raise ConfigError("a speculative_model is for decoder-only models; NGram and Lookahead need none")
-        spec = self._read_draft_model(source) if kind == "DraftTarget" else read_heads(source, kind, self.spec)
+            raise ConfigError(
+                "a speculative_model is for decoder-only models; NGram and Lookahead need none"
+            )
+        spec = (
+            self._read_draft_model(source)
+            if kind == "DraftTarget"
+            else read_heads(source, kind, self.spec)
+        )
         return DraftFiles(spec, None if source.config.load_format == "dummy" else source.folder)
 
     def _read_draft_model(self, source: ModelSource) -> ModelSpec:
@@ -73,14 +93,18 @@ class ModelFiles:
         if (spec := read_spec(source)).encoder:
             raise ConfigError(f"the speculative_model {source.name} must be a decoder-only model")
         ours, theirs = (
-            each and each.backend.get_vocab() for each in (self.tokenizer, TokenizerFiles(source).tokenizer)
+            each and each.backend.get_vocab()
+            for each in (self.tokenizer, TokenizerFiles(source).tokenizer)
         )
         if ours and theirs:
-            token = next((token for token, token_id in theirs.items() if ours.get(token) != token_id), None)
+            token = next(
+                (token for token, token_id in theirs.items() if ours.get(token) != token_id), None
+            )
             difference = token is not None and f"its token {theirs[token]} is {token!r}"
         else:
             difference = (
-                spec.vocab_size != self.spec.vocab_size and f"{spec.vocab_size} tokens, not {self.spec.vocab_size}"
+                spec.vocab_size != self.spec.vocab_size
+                and f"{spec.vocab_size} tokens, not {self.spec.vocab_size}"
             )
         if difference:
             raise ConfigError(
@@ -96,7 +120,9 @@ class ModelFiles:
         try:
             return GrammarCompiler(Vocabulary(backend.to_str(), size, self.generation.chat_end_ids))
         except ValueError as error:
-            log.warning("Guided decoding is off, because llguidance cannot read the tokenizer: %s", error)
+            log.warning(
+                "Guided decoding is off, because llguidance cannot read the tokenizer: %s", error
+            )
             return None
 
 
@@ -116,14 +142,17 @@ def _encoder_reader(
     if spec.kind == "text_to_text":
         start_id = (config.to_dict() | generation).get("decoder_start_token_id")
         if not isinstance(start_id, int) or not 0 <= start_id < spec.vocab_size:
-            raise ConfigError(f"{source.name}: generation_config.json must give a token's ID as decoder_start_token_id")
+            raise ConfigError(
+                f"{source.name}: generation_config.json must give a token's ID as decoder_start_token_id"
+            )
         return TextEncoderInputProcessor(start_id)
     if not isinstance(spec.encoder, WhisperSpec):
         return None
     with source.reading("preprocessor_config.json"):
         extractor = AutoFeatureExtractor.from_pretrained(source.folder, trust_remote_code=False)
     with source.reading("generation_config.json"):
-        older = {"forced_decoder_ids": getattr(config, "forced_decoder_ids", None)}  # transformers falls back to it
+        # transformers falls back to it
+        older = {"forced_decoder_ids": getattr(config, "forced_decoder_ids", None)}
         return SpeechInputProcessor(spec, spec.encoder, older | generation, extractor)
 
 

@@ -20,11 +20,15 @@ def fitted_spec(config: ClusterConfig, spec: ModelSpec) -> ModelSpec:
         raise ConfigError("quantization and kv_cache_config.dtype are for decoder-only models")
     if config.quantization and spec.quantization:
         raise ConfigError("the checkpoint is in FP8 already: leave out quantization")
-    return quantized(config, spec).narrowed(kv_cache.max_attention_window, kv_cache.sink_token_length)
+    return quantized(config, spec).narrowed(
+        kv_cache.max_attention_window, kv_cache.sink_token_length
+    )
 
 
 def quantized(config: ClusterConfig, spec: ModelSpec) -> ModelSpec:
-    return replace(spec, quantization=INT8) if config.quantization and not spec.quantization else spec
+    return (
+        replace(spec, quantization=INT8) if config.quantization and not spec.quantization else spec
+    )
 
 
 def fitted_config(config: ClusterConfig, spec: ModelSpec) -> ClusterConfig:
@@ -39,14 +43,26 @@ def fitted_config(config: ClusterConfig, spec: ModelSpec) -> ClusterConfig:
         for section in map(config.section, Role)
     )
     if generation.instances:
-        log.info("The model generates nothing, so the generation workers start as mixed ones, which read prompts")
+        log.info(
+            "The model generates nothing, so the generation workers start as mixed ones, which read prompts"
+        )
         instances = mixed.instances + generation.instances
-        mixed = replace(mixed if mixed.instances else generation, instances=instances, num_instances=len(instances))
+        mixed = replace(
+            mixed if mixed.instances else generation,
+            instances=instances,
+            num_instances=len(instances),
+        )
         generation = replace(generation, instances=[], num_instances=0)
-    return replace(config, context_servers=context, generation_servers=generation, mixed_servers=mixed)
+    return replace(
+        config, context_servers=context, generation_servers=generation, mixed_servers=mixed
+    )
 
 
 def _keeping_nothing(worker: Config) -> Config:
     if worker.speculative_config or worker.kv_cache_config.host_cache_size:
-        raise ConfigError("an encoder-only model has no use for speculative_config or host_cache_size")
-    return replace(worker, kv_cache_config=replace(worker.kv_cache_config, enable_block_reuse=False))
+        raise ConfigError(
+            "an encoder-only model has no use for speculative_config or host_cache_size"
+        )
+    return replace(
+        worker, kv_cache_config=replace(worker.kv_cache_config, enable_block_reuse=False)
+    )

@@ -37,7 +37,12 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "token_healing": (False,),
     "watermarking_config": (),
 }
-_UNSUPPORTED_IF_SAMPLING = {"epsilon_cutoff": (0,), "eta_cutoff": (0,), "top_h": (), "typical_p": (1,)}
+_UNSUPPORTED_IF_SAMPLING = {
+    "epsilon_cutoff": (0,),
+    "eta_cutoff": (0,),
+    "top_h": (),
+    "typical_p": (1,),
+}
 _UNSUPPORTED_IF_GREEDY = {"penalty_alpha": (0,)}
 _SPEECH_KEYS = ("suppress_tokens", "begin_suppress_tokens")  # Whisper's reader obeys these itself
 
@@ -60,10 +65,16 @@ class _Rules(msgspec.Struct):
 class GenerationDefaults:
     """What a checkpoint asks of every answer."""
 
-    def __init__(self, source: ModelSource, spec: ModelSpec, model_config: Any, tokenizer: TokenizerFiles) -> None:
+    def __init__(
+        self, source: ModelSource, spec: ModelSpec, model_config: Any, tokenizer: TokenizerFiles
+    ) -> None:
         """`model_config` is transformers' config of the model."""
         # transformers reads these keys from config.json if there is no file for them.
-        name = "generation_config.json" if (source.folder / "generation_config.json").exists() else "config.json"
+        name = (
+            "generation_config.json"
+            if (source.folder / "generation_config.json").exists()
+            else "config.json"
+        )
         with source.reading(name):
             self.settings: dict[str, Any] = {} if spec.kind == "encoder" else source.read_json(name)
             given = {key: value for key, value in self.settings.items() if value is not None}
@@ -76,9 +87,15 @@ class GenerationDefaults:
                 self.sampling = _sampling_defaults(given)
                 self._rules = msgspec.convert(given, _Rules, strict=False)
             except (msgspec.ValidationError, InvalidRequestError) as error:
-                raise ConfigError(f"{name} has a wrong value: {str(error).replace('`$.', '`')}") from error
+                raise ConfigError(
+                    f"{name} has a wrong value: {str(error).replace('`$.', '`')}"
+                ) from error
             self.bad_words = _bad_words(self._rules, spec.vocab_size, name)
-            ends = [*_as_list(self._rules.eos_token_id), tokenizer.eos_id, *_stop_ids(self._rules, tokenizer, name)]
+            ends = [
+                *_as_list(self._rules.eos_token_id),
+                tokenizer.eos_id,
+                *_stop_ids(self._rules, tokenizer, name),
+            ]
         vocabulary = range(spec.vocab_size)
         self.end_ids = [end for end in dict.fromkeys(ends) if end is not None and end in vocabulary]
         turn_end = tokenizer.end_of_turn_id
@@ -86,7 +103,10 @@ class GenerationDefaults:
         if turn_end is not None and turn_end in vocabulary and turn_end not in self.end_ids:
             self.chat_end_ids = [*self.end_ids, turn_end]
         if self._rules.num_beams > 1:
-            log.info("num_beams in %s is not used: a request asks for a beam search with its own beam_width", name)
+            log.info(
+                "num_beams in %s is not used: a request asks for a beam search with its own beam_width",
+                name,
+            )
 
     def applied_to(self, request: Request, tokenized: TokenizedRequest) -> TokenizedRequest:
         """Adds the defaults that depend on the request to its task. A request's own setting wins."""
@@ -96,13 +116,19 @@ class GenerationDefaults:
         if request.messages and request.end_id is None and not request.ignore_eos:
             tokenized = replace(tokenized, end_ids=self.chat_end_ids)
         if self._rules.no_repeat_ngram_size and not rules.no_repeat_ngram_size:
-            tokenized = replace(tokenized, rules=replace(rules, no_repeat_ngram_size=self._rules.no_repeat_ngram_size))
+            tokenized = replace(
+                tokenized,
+                rules=replace(rules, no_repeat_ngram_size=self._rules.no_repeat_ngram_size),
+            )
         min_tokens = self._rules.min_new_tokens
         if min_tokens is None:
             min_tokens = self._rules.min_length - (len(tokenized.prompt) - tokenized.num_encoded)
         if min_tokens > 0 and not tokenized.sampling.min_tokens:
             tokenized = replace(
-                tokenized, sampling=replace(tokenized.sampling, min_tokens=min(min_tokens, tokenized.max_tokens))
+                tokenized,
+                sampling=replace(
+                    tokenized.sampling, min_tokens=min(min_tokens, tokenized.max_tokens)
+                ),
             )
         return tokenized
 
@@ -111,7 +137,9 @@ def _refuse_unsupported(given: dict[str, Any], file: str) -> None:
     of_this_mode = _UNSUPPORTED_IF_SAMPLING if given.get("do_sample") else _UNSUPPORTED_IF_GREEDY
     for key, neutral_values in [*_UNSUPPORTED.items(), *of_this_mode.items()]:
         if key in given and given[key] not in neutral_values:
-            raise ConfigError(f"{key} in {file} is not supported: serve a copy of the model's folder without that key")
+            raise ConfigError(
+                f"{key} in {file} is not supported: serve a copy of the model's folder without that key"
+            )
 
 
 def _sampling_defaults(given: dict[str, Any]) -> dict[str, Any]:
@@ -128,7 +156,9 @@ def _bad_words(rules: _Rules, vocab_size: int, file: str) -> list[list[int]]:
     """As in transformers, `bad_words_ids` cannot ban an end token, and `suppress_tokens` may exceed the vocabulary."""
     for word in rules.bad_words_ids:
         if min(word) < 0 or max(word) >= vocab_size:
-            raise ConfigError(f"bad_words_ids in {file} has {word}, and the token IDs are 0 to {vocab_size - 1}")
+            raise ConfigError(
+                f"bad_words_ids in {file} has {word}, and the token IDs are 0 to {vocab_size - 1}"
+            )
     ends = [[end] for end in _as_list(rules.eos_token_id)]
     suppressed = [[token_id] for token_id in rules.suppress_tokens if 0 <= token_id < vocab_size]
     return suppressed + [word for word in rules.bad_words_ids if word not in ends]

@@ -16,10 +16,19 @@ _METHODS: dict[str, PoolingMethod] = {
 }
 _MODULES = ("Transformer", "Pooling", "Normalize")
 # The Transformer module's settings are in the first of these that exists.
-_TRANSFORMER_FILES = [f"sentence_{family}_config.json" for family in ("bert", "roberta", "camembert", "xlm-roberta")]
+_TRANSFORMER_FILES = [
+    f"sentence_{family}_config.json" for family in ("bert", "roberta", "camembert", "xlm-roberta")
+]
 # Each of these changes how the model or its tokenizer is loaded or called.
 _UNSUPPORTED_TRANSFORMER_KEYS = (
-    *("model_args", "model_kwargs", "config_args", "config_kwargs", "tokenizer_args", "processor_kwargs"),
+    *(
+        "model_args",
+        "model_kwargs",
+        "config_args",
+        "config_kwargs",
+        "tokenizer_args",
+        "processor_kwargs",
+    ),
     *("processing_kwargs", "tokenizer_name_or_path"),
 )
 _TRANSFORMER_OUTPUTS = ("last_hidden_state", "logits")
@@ -29,7 +38,9 @@ def pooling_defaults(source: ModelSource, spec: ModelSpec, language: str | None)
     """Gives what `SentenceTransformer.encode` does by default, and refuses what Baton would do differently."""
     assert isinstance(spec.encoder, BertSpec)
     folders = _module_folders(source)
-    _require_plain_encoding(source.read_json("config_sentence_transformers.json", {}), spec.hidden_size)
+    _require_plain_encoding(
+        source.read_json("config_sentence_transformers.json", {}), spec.hidden_size
+    )
     method: PoolingMethod = "score" if spec.encoder.num_labels else "mean"
     if "Pooling" in folders:
         name = f"{folders['Pooling']}/config.json"
@@ -37,9 +48,15 @@ def pooling_defaults(source: ModelSource, spec: ModelSpec, language: str | None)
         method = _method(source.read_json(name))
     own = _transformer_settings(source)
     # Newer versions keep the limit with the tokenizer.
-    max_length = own.get("max_seq_length") or source.read_json("tokenizer_config.json", {}).get("model_max_length")
+    max_length = own.get("max_seq_length") or source.read_json("tokenizer_config.json", {}).get(
+        "model_max_length"
+    )
     return PoolingDefaults(
-        method, "Normalize" in folders, max_length and int(max_length), bool(own.get("do_lower_case")), language
+        method,
+        "Normalize" in folders,
+        max_length and int(max_length),
+        bool(own.get("do_lower_case")),
+        language,
     )
 
 
@@ -48,12 +65,15 @@ def _module_folders(source: ModelSource) -> dict[str, str]:
     folders: dict[str, str] = {}
     for module in source.read_json("modules.json", []):
         name = module["type"].rpartition(".")[2]
-        if not module["type"].startswith("sentence_transformers."):  # the repository's own code, whatever its name
+        # the repository's own code, whatever its name
+        if not module["type"].startswith("sentence_transformers."):
             name = module["type"]
         if name not in _MODULES:
             raise ConfigError(f"modules.json has a {name} module; Baton runs {', '.join(_MODULES)}")
         if any(later in folders for later in _MODULES[_MODULES.index(name) :]):
-            raise ConfigError(f"modules.json has {name} out of order; Baton runs {', '.join(_MODULES)}, each once")
+            raise ConfigError(
+                f"modules.json has {name} out of order; Baton runs {', '.join(_MODULES)}, each once"
+            )
         folders[name] = module["path"]
     return folders
 
@@ -79,12 +99,15 @@ def _transformer_settings(source: ModelSource) -> dict[str, Any]:
         for key in _UNSUPPORTED_TRANSFORMER_KEYS:
             value = settings.get(key)
             if isinstance(value, dict):
-                value = value.keys() - {"trust_remote_code"}  # sentence-transformers drops this one too
+                # sentence-transformers drops this one too
+                value = value.keys() - {"trust_remote_code"}
             if value:
                 raise ConfigError(f"{key} in {name} is not supported")
         for modality, call in (settings.get("modality_config") or {}).items():
             if modality != "text" or call.get("method_output_name") not in _TRANSFORMER_OUTPUTS:
-                raise ConfigError(f"modality_config in {name} is not supported, except for a text's last hidden state")
+                raise ConfigError(
+                    f"modality_config in {name} is not supported, except for a text's last hidden state"
+                )
         if settings:
             return settings
     return {}
@@ -92,10 +115,14 @@ def _transformer_settings(source: ModelSource) -> dict[str, Any]:
 
 def _method(config: dict[str, Any]) -> PoolingMethod:
     flags = [
-        key.removeprefix("pooling_mode_") for key, is_on in config.items() if is_on and key.startswith("pooling_mode_")
+        key.removeprefix("pooling_mode_")
+        for key, is_on in config.items()
+        if is_on and key.startswith("pooling_mode_")
     ]
     modes = config.get("pooling_mode") or flags
     mode = modes if isinstance(modes, str) else " and ".join(modes)
     if mode not in _METHODS:
-        raise ConfigError(f"pooling by {mode or 'nothing'} is not supported; Baton has cls, mean and lasttoken")
+        raise ConfigError(
+            f"pooling by {mode or 'nothing'} is not supported; Baton has cls, mean and lasttoken"
+        )
     return _METHODS[mode]

@@ -11,8 +11,15 @@ from orchestrator.inputs.tokenizer import PromptTokenizer
 log = logging.getLogger("baton")
 
 _VOCABULARY_FILES = ["tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt"]
-_JSON_FILES = ["tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "tokenizer.json", "vocab.json"]
-_PROCESSOR_TEMPLATE_FILES = ["processor_config.json", "chat_template.json"]  # in transformers' order of precedence
+_JSON_FILES = [
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "tokenizer.json",
+    "vocab.json",
+]
+# in transformers' order of precedence
+_PROCESSOR_TEMPLATE_FILES = ["processor_config.json", "chat_template.json"]
 _SAMPLE_ANSWER = "A sample answer"
 
 
@@ -34,18 +41,26 @@ class TokenizerFiles:
             pretrained = AutoTokenizer.from_pretrained(source.folder, trust_remote_code=False)
             if has_processor or not pretrained.chat_template:
                 pretrained.chat_template = _processor_template(source) or pretrained.chat_template
-            if isinstance(pretrained.chat_template, str):  # a byte order mark would begin every prompt
+            # a byte order mark would begin every prompt
+            if isinstance(pretrained.chat_template, str):
                 pretrained.chat_template = pretrained.chat_template.removeprefix("\ufeff")
             config = source.config
-            self.tokenizer = PromptTokenizer(pretrained, own_template, config.tool_call_format, config.reasoning_format)
+            self.tokenizer = PromptTokenizer(
+                pretrained, own_template, config.tool_call_format, config.reasoning_format
+            )
         self.pretrained = pretrained
         added_tokens = pretrained.added_tokens_decoder.items()
-        self.special_ids = {token.content: token_id for token_id, token in added_tokens if token.special}
+        self.special_ids = {
+            token.content: token_id for token_id, token in added_tokens if token.special
+        }
         self.eos_id = pretrained.eos_token_id
         self.end_of_turn_id = self._find_end_of_turn(own_template)
 
     def _find_end_of_turn(self, template: str | None) -> int | None:
-        chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": _SAMPLE_ANSWER}]
+        chat = [
+            {"role": "user", "content": "Hello"},
+            {"role": "assistant", "content": _SAMPLE_ANSWER},
+        ]
         try:
             text = self.pretrained.apply_chat_template(chat, chat_template=template, tokenize=False)
         except Exception:  # there is no template, or it refuses this chat

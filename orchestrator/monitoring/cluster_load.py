@@ -32,7 +32,9 @@ def measure_load(dispatcher: Dispatcher) -> ClusterLoad:
     context_side = [each for each in ready if each.role.reads_prompts] or ready
     generation_side = [each for each in ready if each.role.generates] or ready
     block_size = min(each.process.tokens_per_block for each in context_side or workers)
-    num_tokens = sum(each.stats.kv_blocks.total * each.process.tokens_per_block for each in context_side)
+    num_tokens = sum(
+        each.stats.kv_blocks.total * each.process.tokens_per_block for each in context_side
+    )
     return ClusterLoad(
         running=len(running),
         waiting=len(waiting),
@@ -52,7 +54,9 @@ def _is_waiting(req_state: RequestState) -> bool:
 
 
 def _adapter_names(req_states: Sequence[RequestState]) -> list[str]:
-    return sorted({each.request.adapter for each in req_states if isinstance(each.request.adapter, str)})
+    return sorted(
+        {each.request.adapter for each in req_states if isinstance(each.request.adapter, str)}
+    )
 
 
 def _kv_usage(workers: Sequence[WorkerRecord]) -> float:

@@ -20,7 +20,9 @@ class DebugTensors:
     async def fetch(self, worker: WorkerRecord) -> bytes:
         name = worker.name
         if not self.enabled[name]:
-            raise InvalidRequestError(f"{name} keeps no tensors: start it with debug_config.debug_tensor_names")
+            raise InvalidRequestError(
+                f"{name} keeps no tensors: start it with debug_config.debug_tensor_names"
+            )
         if not worker.is_alive:
             raise UnavailableError(f"{name} is {worker.state}")
         if name not in self._awaited:

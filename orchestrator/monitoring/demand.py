@@ -10,8 +10,10 @@ from orchestrator.dispatch.request_state import RequestState
 from orchestrator.dispatch.routing.worker_record import WorkerRecord
 
 _HEADROOM = 0.85  # of a worker's capacity, and of the limit on gaps, that steady traffic should use
-_LEAST_BUSY = 0.5  # the share of its time that a context worker should compute, however tight the limit
-_LEAST_STEP_GROWTH = 1.1  # likewise, a batch may always make a step this much longer than the shortest
+# the share of its time that a context worker should compute, however tight the limit
+_LEAST_BUSY = 0.5
+# likewise, a batch may always make a step this much longer than the shortest
+_LEAST_STEP_GROWTH = 1.1
 # A queue adds at most so many times the work that is done: prompts also queue when the other side has no room.
 _MOST_CATCHING_UP = 2
 _FEWEST_PROMPTS = 0.5  # in the window, for their mean cost to say anything
@@ -30,11 +32,14 @@ class DemandMeter:
     """Sums over all workers' steps, which fade with a time constant of `window_s`."""
 
     def __init__(self, slo: SloConfig, window_s: float) -> None:
-        self._ttft_s, self._gap_s, self._window_s = slo.ttft_ms / 1000, slo.gap_ms / 1000, window_s
+        self._ttft_s = slo.ttft_ms / 1000
+        self._gap_s = slo.gap_ms / 1000
+        self._window_s = window_s
         self._faded_at = -math.inf
         self._prefill_s = self._prefill_tokens = self._prompts = 0.0
         self._decode_s = self._decode_steps = self._decodes = 0.0
-        self._shortest_decode_s, self._max_batch_size = math.inf, 1
+        self._shortest_decode_s = math.inf
+        self._max_batch_size = 1
 
     def on_step(self, step: IterationStats, context_tokens: int, now: float) -> None:
         self._fade(now)
@@ -51,20 +56,28 @@ class DemandMeter:
     def on_prompt(self) -> None:
         self._prompts += 1
 
-    def read(self, workers: Collection[WorkerRecord], now: float, held_back: Collection[RequestState] = ()) -> Demand:
+    def read(
+        self,
+        workers: Collection[WorkerRecord],
+        now: float,
+        held_back: Collection[RequestState] = (),
+    ) -> Demand:
         """`held_back` requests wait in the orchestrator, and count as if they were in the workers' queues."""
         self._fade(now)
         held_tokens = sum(each.prompt.length for each in held_back)
         held_sequences = sum(each.tokenized.width for each in held_back if each.generates)
         generators = [each for each in workers if each.role.generates]
-        return Demand(self._context(workers, held_tokens), self._generation(generators, held_sequences))
+        return Demand(
+            self._context(workers, held_tokens), self._generation(generators, held_sequences)
+        )
 
     def _covered_s(self) -> float:
         """The time that the sums stand for, by which they are divided to give rates."""
         return self._window_s
 
     def _fade(self, now: float) -> None:
-        kept, self._faded_at = math.exp((self._faded_at - now) / self._window_s), now
+        kept = math.exp((self._faded_at - now) / self._window_s)
+        self._faded_at = now
         self._prefill_s *= kept
         self._prefill_tokens *= kept
         self._prompts *= kept
@@ -87,16 +100,28 @@ class DemandMeter:
         """The rate of tokens over that of a worker with a full batch. Step time is taken to grow linearly with it."""
         if self._decode_steps < 1:
             return 0.0
-        step_s, batch = self._decode_s / self._decode_steps, self._decodes / self._decode_steps
+        step_s = self._decode_s / self._decode_steps
+        batch = self._decodes / self._decode_steps
         lone_s = self._shortest_decode_s
         each_s = max(step_s - lone_s, 1e-9) / max(batch - 1, 1)
-        within_gap = 1 + (max(self._gap_s * _HEADROOM, lone_s * _LEAST_STEP_GROWTH) - lone_s) / each_s
-        full = max(1.0, min(within_gap, _HEADROOM * self._max_batch_size, _HEADROOM * _fitting_in_pool(workers)))
+        within_gap = (
+            1 + (max(self._gap_s * _HEADROOM, lone_s * _LEAST_STEP_GROWTH) - lone_s) / each_s
+        )
+        full = max(
+            1.0,
+            min(
+                within_gap, _HEADROOM * self._max_batch_size, _HEADROOM * _fitting_in_pool(workers)
+            ),
+        )
         running = self._decodes / self._covered_s() * (lone_s + (full - 1) * each_s) / full
         # Those that wait for a place, and those that make the batches too large.
         counts = [each.stats.requests for each in workers]
-        waiting = sum(each.stats.requests.queued for each in workers if each.role is Role.GENERATION)
-        backlog = held_sequences + waiting + sum(max(0.0, each.generation - full) for each in counts)
+        waiting = sum(
+            each.stats.requests.queued for each in workers if each.role is Role.GENERATION
+        )
+        backlog = (
+            held_sequences + waiting + sum(max(0.0, each.generation - full) for each in counts)
+        )
         return running + min(backlog / full, _MOST_CATCHING_UP * running)
 
 
@@ -126,6 +151,9 @@ class SteadyDemandMeter(DemandMeter):
 def _fitting_in_pool(workers: list[WorkerRecord]) -> float:
     """How many requests like the present ones a worker has blocks for."""
     stats = [each.stats for each in workers if each.is_alive]
-    owners = sum(each.requests.context + each.requests.transfer + each.requests.generation for each in stats)
-    in_use, total = sum(each.kv_blocks.in_use for each in stats), sum(each.kv_blocks.total for each in stats)
+    owners = sum(
+        each.requests.context + each.requests.transfer + each.requests.generation for each in stats
+    )
+    in_use = sum(each.kv_blocks.in_use for each in stats)
+    total = sum(each.kv_blocks.total for each in stats)
     return owners * total / in_use / len(stats) if owners and in_use else math.inf

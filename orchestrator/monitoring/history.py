@@ -15,7 +15,8 @@ class TransferRecord(NamedTuple):
     sender: str
     receiver: str
     num_bytes: int
-    delay_s: float  # after the first token: until then, a long prompt's transfer waits for its later chunks
+    # after the first token: until then, a long prompt's transfer waits for its later chunks
+    delay_s: float
 
 
 class History:
@@ -28,9 +29,12 @@ class History:
         self.requests.append(summarise(req_state, ending, self.slo, now))
 
     def on_landed(self, req_state: RequestState, num_bytes: int, now: float) -> None:
-        start, first_token = req_state.timeline.transfer_start, req_state.timeline.first_token
+        start = req_state.timeline.transfer_start
+        first_token = req_state.timeline.first_token
         if req_state.context and req_state.generation and start is not None:
             delay_s = 0.0 if first_token is None else now - max(start, first_token)
             self.transfers.append(
-                TransferRecord(now, req_state.context.name, req_state.generation.name, num_bytes, delay_s)
+                TransferRecord(
+                    now, req_state.context.name, req_state.generation.name, num_bytes, delay_s
+                )
             )

@@ -14,10 +14,14 @@ class _Buffer:
     """One worker's changes for one reader."""
 
     def __init__(self, worker: WorkerRecord, size: int, has_news: asyncio.Event) -> None:
-        self._worker, self._size, self._has_news = worker, size, has_news
+        self._worker = worker
+        self._size = size
+        self._has_news = has_news
         self._changes: deque[KvChange] = deque()
-        self._snapshot: deque[KvChange] = deque()  # goes first, and is as large as the pools make it
-        self._needs_snapshot, self._num_missed = True, 0
+        # goes first, and is as large as the pools make it
+        self._snapshot: deque[KvChange] = deque()
+        self._needs_snapshot = True
+        self._num_missed = 0
 
     def add(self, change: KvChange) -> None:
         if self._num_missed or len(self._changes) == self._size:
@@ -30,15 +34,18 @@ class _Buffer:
 
     def take(self) -> KvEvent | None:
         if num_missed := self._num_missed:
-            self._needs_snapshot, self._num_missed = True, 0
+            self._needs_snapshot = True
+            self._num_missed = 0
             return KvEvent(worker=self._worker.name, kind=KvEventKind.MISSED, num_missed=num_missed)
         if self._needs_snapshot:
-            self._snapshot, self._needs_snapshot = deque(self._worker.load_estimate.mirror.snapshot()), False
+            self._snapshot = deque(self._worker.load_estimate.mirror.snapshot())
+            self._needs_snapshot = False
         waiting = self._snapshot or self._changes
         return self._event_of(waiting.popleft()) if waiting else None
 
     def _event_of(self, change: KvChange) -> KvEvent:
-        name, process = self._worker.name, self._worker.process
+        name = self._worker.name
+        process = self._worker.process
         if change.kind is KvEventKind.CREATED:
             return KvEvent(
                 worker=name,
@@ -48,17 +55,23 @@ class _Buffer:
                 num_host_blocks=process.stats.host_blocks.total,
             )
         return KvEvent(
-            worker=name, kind=change.kind, block_hashes=change.hashes, on_host=change.on_host, priority=change.priority
+            worker=name,
+            kind=change.kind,
+            block_hashes=change.hashes,
+            on_host=change.on_host,
+            priority=change.priority,
         )
 
 
 class KvReader:
     def __init__(self, listening: ExitStack) -> None:
-        self._listening, self._has_news = listening, asyncio.Event()
+        self._listening = listening
+        self._has_news = asyncio.Event()
         self._buffers: deque[_Buffer] = deque()
 
     def listen_to(self, worker: WorkerRecord, buffer_size: int) -> None:
-        buffer, listeners = _Buffer(worker, buffer_size, self._has_news), worker.load_estimate.mirror.listeners
+        buffer = _Buffer(worker, buffer_size, self._has_news)
+        listeners = worker.load_estimate.mirror.listeners
         listeners.append(buffer.add)
         self._listening.callback(listeners.remove, buffer.add)
         self._buffers.append(buffer)

@@ -15,14 +15,17 @@ _STEP_SECONDS = [round(step * 10.0**power, 6) for power in range(-3, 1) for step
 _TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
 _POWERS_OF_TWO = [2**power for power in range(15)]
 
-_FINISHED_REASONS = {"length": "length", "end_id": "stop", "stop_words": "stop", "error": "error"}  # else: abort
+# else: abort
+_FINISHED_REASONS = {"length": "length", "end_id": "stop", "stop_words": "stop", "error": "error"}
 
 
 class Histogram:
     """A histogram. prometheus-client's own takes a lock and scans its buckets, which is too slow for every token."""
 
     def __init__(self, bounds: Sequence[float] = _SECONDS) -> None:
-        self.bounds, self.counts, self.total = bounds, [0] * (len(bounds) + 1), 0.0
+        self.bounds = bounds
+        self.counts = [0] * (len(bounds) + 1)
+        self.total = 0.0
 
     def add(self, value: float) -> None:
         self.counts[bisect_left(self.bounds, value)] += 1
@@ -49,9 +52,11 @@ class WorkerMetrics:
     def __init__(self) -> None:
         self.queried_tokens = self.hit_tokens = self.pauses = 0
         self.step_seconds = Histogram(_STEP_SECONDS)
-        self.step_sequences, self.step_tokens = Histogram(_POWERS_OF_TWO[:11]), Histogram(_POWERS_OF_TWO)
+        self.step_sequences = Histogram(_POWERS_OF_TWO[:11])
+        self.step_tokens = Histogram(_POWERS_OF_TWO)
         self.iterations: deque[IterationRecord] = deque(maxlen=MAX_ITERATIONS)
-        self._num_admitted, self._longest_wait_s = 0, 0.0
+        self._num_admitted = 0
+        self._longest_wait_s = 0.0
 
     def on_admitted(self, admitted: Admitted, was_paused: bool) -> None:
         self._num_admitted += 1
@@ -60,15 +65,20 @@ class WorkerMetrics:
             self.queried_tokens += admitted.num_tokens
             self.hit_tokens += admitted.cached_tokens
 
-    def on_iteration(self, step: IterationStats, stats: WorkerStats, context_tokens: int, now: float) -> None:
+    def on_iteration(
+        self, step: IterationStats, stats: WorkerStats, context_tokens: int, now: float
+    ) -> None:
         self.step_seconds.add(step.seconds)
         self.step_sequences.add(step.num_sequences)
         self.step_tokens.add(step.num_tokens)
         hit_rate = self.hit_tokens / (self.queried_tokens or 1)
         self.iterations.append(
-            IterationRecord(now, step, stats, context_tokens, self._num_admitted, self._longest_wait_s, hit_rate)
+            IterationRecord(
+                now, step, stats, context_tokens, self._num_admitted, self._longest_wait_s, hit_rate
+            )
         )
-        self._num_admitted, self._longest_wait_s = 0, 0.0
+        self._num_admitted = 0
+        self._longest_wait_s = 0.0
 
 
 class ClusterMetrics:
@@ -78,12 +88,20 @@ class ClusterMetrics:
         self.workers = {name: WorkerMetrics() for name in worker_names}
         self.prompt_tokens = self.cached_tokens = self.output_tokens = self.transfer_bytes = 0
         self.finished = dict.fromkeys(("stop", "length", "abort", "error"), 0)
-        self.dropped = dict.fromkeys(("overloaded", "unavailable", "cancelled", "timed_out", "error"), 0)
+        self.dropped = dict.fromkeys(
+            ("overloaded", "unavailable", "cancelled", "timed_out", "error"), 0
+        )
         self.failovers = dict.fromkeys(("worker_lost", "failed", "drain"), 0)
-        self.first_token, self.gaps, self.transfers = Histogram(), Histogram(), Histogram()
-        self.queued, self.prefill, self.decode = Histogram(), Histogram(), Histogram()
-        self.whole, self.per_token = Histogram(), Histogram()
-        self.prompt_lengths, self.output_lengths = Histogram(_TOKENS), Histogram(_TOKENS)
+        self.first_token = Histogram()
+        self.gaps = Histogram()
+        self.transfers = Histogram()
+        self.queued = Histogram()
+        self.prefill = Histogram()
+        self.decode = Histogram()
+        self.whole = Histogram()
+        self.per_token = Histogram()
+        self.prompt_lengths = Histogram(_TOKENS)
+        self.output_lengths = Histogram(_TOKENS)
 
     def on_first_token(self, req_state: RequestState) -> None:
         self.prompt_tokens += len(req_state.tokenized.prompt)
@@ -91,9 +109,11 @@ class ClusterMetrics:
         self.first_token.add_span(req_state.timeline.arrival.at, req_state.timeline.first_token)
 
     def on_end(self, req_state: RequestState, ending: str, now: float) -> None:
-        timeline, num_outputs = req_state.timeline, req_state.answer.count_tokens()
+        timeline = req_state.timeline
+        num_outputs = req_state.answer.count_tokens()
         reason = _FINISHED_REASONS.get(ending, "abort")
-        if req_state.tokenized.pooling and reason == "length":  # an embedding is complete, not cut short
+        # an embedding is complete, not cut short
+        if req_state.tokenized.pooling and reason == "length":
             reason = "stop"
         self.finished[reason] += 1
         if ending in self.dropped:
@@ -105,5 +125,11 @@ class ClusterMetrics:
         self.decode.add_span(timeline.first_token, timeline.last_token)
         self.prompt_lengths.add(len(req_state.tokenized.prompt))
         self.output_lengths.add(num_outputs)
-        if timeline.first_token is not None and timeline.last_token is not None and timeline.last_position:
-            self.per_token.add((timeline.last_token - timeline.first_token) / timeline.last_position)
+        if (
+            timeline.first_token is not None
+            and timeline.last_token is not None
+            and timeline.last_position
+        ):
+            self.per_token.add(
+                (timeline.last_token - timeline.first_token) / timeline.last_position
+            )

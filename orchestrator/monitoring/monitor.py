@@ -28,13 +28,22 @@ class Monitor:
     """Use it on the event loop only. Whatever grows with the number of workers is rendered on another thread."""
 
     def __init__(
-        self, config: ClusterConfig, dispatcher: Dispatcher, model_name: str, task: ModelTask = "generate"
+        self,
+        config: ClusterConfig,
+        dispatcher: Dispatcher,
+        model_name: str,
+        task: ModelTask = "generate",
     ) -> None:
-        self._config, self._dispatcher, self._measures = config, dispatcher, dispatcher.recorder.measures
+        self._config = config
+        self._dispatcher = dispatcher
+        self._measures = dispatcher.recorder.measures
         self._model_name = model_name
         self._dashboard = Dashboard(config, dispatcher, task)
-        self._buffer_sizes = {name: each.kv_cache_config.event_buffer_max_size for name, _, each in config.workers()}
-        self._readers: dict[kv_event_feed.KvReader, str | None] = {}  # and the one worker that each asked for
+        self._buffer_sizes = {
+            name: each.kv_cache_config.event_buffer_max_size for name, _, each in config.workers()
+        }
+        # and the one worker that each asked for
+        self._readers: dict[kv_event_feed.KvReader, str | None] = {}
 
     def on_worker_added(self, worker: WorkerRecord, config: WorkerConfig) -> None:
         self._buffer_sizes[worker.name] = size = config.kv_cache_config.event_buffer_max_size
@@ -46,14 +55,19 @@ class Monitor:
         """In Prometheus's text format, unless they are off."""
         if self._measures is None:
             return None
-        collector = ClusterCollector(self._config, self._dispatcher, self._measures, self._model_name)
+        collector = ClusterCollector(
+            self._config, self._dispatcher, self._measures, self._model_name
+        )
         return await in_monitoring_lane(partial(generate_latest, collector))
 
     async def stats(self, num_iterations: int | None) -> dict[str, Any]:
         num_iterations = DEFAULT_ITERATIONS if num_iterations is None else num_iterations
         if not 0 <= num_iterations <= MAX_ITERATIONS:
-            raise InvalidRequestError(f"iterations must be from 0 to {MAX_ITERATIONS}, not {num_iterations}")
-        now, offset_s = time.monotonic(), time.time() - time.monotonic()
+            raise InvalidRequestError(
+                f"iterations must be from 0 to {MAX_ITERATIONS}, not {num_iterations}"
+            )
+        now = time.monotonic()
+        offset_s = time.time() - time.monotonic()
         workers = self._measures.workers if self._measures and num_iterations else {}
         latest = {
             name: list(measures.iterations)[-num_iterations:]
@@ -62,7 +76,9 @@ class Monitor:
         }
         requests = [request_json(req_state, now) for req_state in self._dispatcher.req_states()]
         iterations = await in_monitoring_lane(
-            lambda: [iteration_json(name, record, offset_s) for name in latest for record in latest[name]]
+            lambda: [
+                iteration_json(name, record, offset_s) for name in latest for record in latest[name]
+            ]
         )
         return {"iterations": iterations, "requests": requests}
 
@@ -72,7 +88,11 @@ class Monitor:
 
     @contextmanager
     def kv_events(self, worker_name: str | None) -> Iterator[kv_event_feed.KvReader]:
-        workers = [self._dispatcher.named(worker_name)] if worker_name else self._dispatcher.workers.values()
+        workers = (
+            [self._dispatcher.named(worker_name)]
+            if worker_name
+            else self._dispatcher.workers.values()
+        )
         sizes = {worker: size for worker in workers if (size := self._buffer_sizes[worker.name])}
         if not sizes:
             raise InvalidRequestError("KV events are off, because event_buffer_max_size is 0")

@@ -18,57 +18,168 @@ from orchestrator.monitoring.metrics import ClusterMetrics, Histogram, WorkerMet
 
 _Family = type[CounterMetricFamily | GaugeMetricFamily | HistogramMetricFamily]
 _Row = tuple[_Family, str, str, Any]
-_COUNTER, _GAUGE, _HISTOGRAM = CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+_COUNTER = CounterMetricFamily
+_GAUGE = GaugeMetricFamily
+_HISTOGRAM = HistogramMetricFamily
 
 
 def _of_cluster(measures: ClusterMetrics, load: ClusterLoad) -> list[_Row]:
     """vLLM's gauges must be among these: the Kubernetes inference gateway reads only the first series of each."""
     return [
-        (_GAUGE, "queue_size", "Requests in flight, as max_queue_size counts them", load.running + load.waiting),
+        (
+            _GAUGE,
+            "queue_size",
+            "Requests in flight, as max_queue_size counts them",
+            load.running + load.waiting,
+        ),
         (_GAUGE, "num_requests_running", "Requests in a batch or in transfer", load.running),
-        (_GAUGE, "num_requests_waiting", "Requests that wait for a worker or for blocks", load.waiting),
-        (_GAUGE, "kv_cache_usage_perc", "Share of the fuller side's pools in use, from 0 to 1", load.kv_usage),
+        (
+            _GAUGE,
+            "num_requests_waiting",
+            "Requests that wait for a worker or for blocks",
+            load.waiting,
+        ),
+        (
+            _GAUGE,
+            "kv_cache_usage_perc",
+            "Share of the fuller side's pools in use, from 0 to 1",
+            load.kv_usage,
+        ),
         (_COUNTER, "prompt_tokens", "Prompt tokens, cached or not", measures.prompt_tokens),
-        (_COUNTER, "prompt_tokens_cached", "Prompt tokens that did not have to be computed", measures.cached_tokens),
+        (
+            _COUNTER,
+            "prompt_tokens_cached",
+            "Prompt tokens that did not have to be computed",
+            measures.cached_tokens,
+        ),
         (_COUNTER, "generation_tokens", "Generated tokens", measures.output_tokens),
         (_COUNTER, "kv_transfer_bytes", "KV bytes of finished transfers", measures.transfer_bytes),
-        (_HISTOGRAM, "kv_transfer_seconds", "From a transfer's first grant to its last block", measures.transfers),
-        (_HISTOGRAM, "time_to_first_token_seconds", "From arrival to the first token", measures.first_token),
-        (_HISTOGRAM, "inter_token_latency_seconds", "Gaps between a request's tokens", measures.gaps),
-        (_HISTOGRAM, "request_time_per_output_token_seconds", "Each request's mean gap", measures.per_token),
+        (
+            _HISTOGRAM,
+            "kv_transfer_seconds",
+            "From a transfer's first grant to its last block",
+            measures.transfers,
+        ),
+        (
+            _HISTOGRAM,
+            "time_to_first_token_seconds",
+            "From arrival to the first token",
+            measures.first_token,
+        ),
+        (
+            _HISTOGRAM,
+            "inter_token_latency_seconds",
+            "Gaps between a request's tokens",
+            measures.gaps,
+        ),
+        (
+            _HISTOGRAM,
+            "request_time_per_output_token_seconds",
+            "Each request's mean gap",
+            measures.per_token,
+        ),
         (_HISTOGRAM, "e2e_request_latency_seconds", "From arrival to the end", measures.whole),
-        (_HISTOGRAM, "request_queue_time_seconds", "From arrival to a place in a batch", measures.queued),
-        (_HISTOGRAM, "request_prefill_time_seconds", "From a place in a batch to the first token", measures.prefill),
-        (_HISTOGRAM, "request_decode_time_seconds", "From the first token to the last", measures.decode),
+        (
+            _HISTOGRAM,
+            "request_queue_time_seconds",
+            "From arrival to a place in a batch",
+            measures.queued,
+        ),
+        (
+            _HISTOGRAM,
+            "request_prefill_time_seconds",
+            "From a place in a batch to the first token",
+            measures.prefill,
+        ),
+        (
+            _HISTOGRAM,
+            "request_decode_time_seconds",
+            "From the first token to the last",
+            measures.decode,
+        ),
         (_HISTOGRAM, "request_prompt_tokens", "Lengths of prompts", measures.prompt_lengths),
         (_HISTOGRAM, "request_generation_tokens", "Lengths of answers", measures.output_lengths),
     ]
 
 
-def _of_worker(worker: WorkerRecord, measures: WorkerMetrics, is_cluster_draining: bool) -> list[_Row]:
+def _of_worker(
+    worker: WorkerRecord, measures: WorkerMetrics, is_cluster_draining: bool
+) -> list[_Row]:
     stats = worker.stats
-    requests, blocks, host = stats.requests, stats.kv_blocks, stats.host_blocks
+    requests = stats.requests
+    blocks = stats.kv_blocks
+    host = stats.host_blocks
     takes_requests = worker.state is WorkerState.READY and not is_cluster_draining
     kv_usage = blocks.in_use / (blocks.total or 1)
     return [
         (_GAUGE, "worker_ready", "1 while the worker takes requests", takes_requests),
         (_COUNTER, "worker_restarts", "Replacements that were started", worker.restarts),
-        (_GAUGE, "worker_num_requests_running", "Requests in the batch", requests.context + requests.generation),
-        (_GAUGE, "worker_num_requests_waiting", "Requests that have no blocks yet", requests.queued),
-        (_GAUGE, "num_requests_in_transfer", "Requests that hold KV for another worker or await it", requests.transfer),
+        (
+            _GAUGE,
+            "worker_num_requests_running",
+            "Requests in the batch",
+            requests.context + requests.generation,
+        ),
+        (
+            _GAUGE,
+            "worker_num_requests_waiting",
+            "Requests that have no blocks yet",
+            requests.queued,
+        ),
+        (
+            _GAUGE,
+            "num_requests_in_transfer",
+            "Requests that hold KV for another worker or await it",
+            requests.transfer,
+        ),
         (_COUNTER, "num_preemptions", "Requests paused for lack of blocks", measures.pauses),
         (_GAUGE, "worker_kv_cache_usage_perc", "Share of the pool in use, from 0 to 1", kv_usage),
         (_GAUGE, "kv_cached_blocks", "Free blocks that a prompt can hit", blocks.cached),
-        (_GAUGE, "kv_host_usage_ratio", "Share of the host tier that holds blocks", host.cached / (host.total or 1)),
-        (_COUNTER, "prefix_cache_queries", "Tokens looked up in the prefix cache", measures.queried_tokens),
-        (_COUNTER, "prefix_cache_hits", "Tokens found in the prefix cache, on either tier", measures.hit_tokens),
-        (_COUNTER, "prefill_tokens", "Prompt tokens that the worker computed itself", stats.prefill_tokens),
-        (_COUNTER, "spec_decode_num_draft_tokens", "Draft tokens that were checked", stats.draft_tokens),
-        (_COUNTER, "spec_decode_num_accepted_tokens", "Draft tokens that were right", stats.accepted_draft_tokens),
+        (
+            _GAUGE,
+            "kv_host_usage_ratio",
+            "Share of the host tier that holds blocks",
+            host.cached / (host.total or 1),
+        ),
+        (
+            _COUNTER,
+            "prefix_cache_queries",
+            "Tokens looked up in the prefix cache",
+            measures.queried_tokens,
+        ),
+        (
+            _COUNTER,
+            "prefix_cache_hits",
+            "Tokens found in the prefix cache, on either tier",
+            measures.hit_tokens,
+        ),
+        (
+            _COUNTER,
+            "prefill_tokens",
+            "Prompt tokens that the worker computed itself",
+            stats.prefill_tokens,
+        ),
+        (
+            _COUNTER,
+            "spec_decode_num_draft_tokens",
+            "Draft tokens that were checked",
+            stats.draft_tokens,
+        ),
+        (
+            _COUNTER,
+            "spec_decode_num_accepted_tokens",
+            "Draft tokens that were right",
+            stats.accepted_draft_tokens,
+        ),
         (_COUNTER, "kv_sent_bytes", "KV bytes sent", stats.kv_bytes_sent),
         (_COUNTER, "kv_received_bytes", "KV bytes received", stats.kv_bytes_received),
         (_GAUGE, "host_memory_bytes", "The worker's resident memory", stats.memory.host_bytes),
-        (_GAUGE, "gpu_memory_bytes", "GPU memory that torch holds for the worker", stats.memory.gpu_bytes),
+        (
+            _GAUGE,
+            "gpu_memory_bytes",
+            "GPU memory that torch holds for the worker",
+            stats.memory.gpu_bytes,
+        ),
         (_HISTOGRAM, "iteration_seconds", "Duration of a step", measures.step_seconds),
         (_HISTOGRAM, "iteration_batch_size", "Sequences in a step", measures.step_sequences),
         (_HISTOGRAM, "iteration_tokens", "Tokens in a step", measures.step_tokens),
@@ -79,7 +190,11 @@ class ClusterCollector(Collector):
     """The metrics of one scrape. Make it on the event loop; `collect` may then run on any thread."""
 
     def __init__(
-        self, config: ClusterConfig, dispatcher: Dispatcher, measures: ClusterMetrics, model_name: str
+        self,
+        config: ClusterConfig,
+        dispatcher: Dispatcher,
+        measures: ClusterMetrics,
+        model_name: str,
     ) -> None:
         self._dispatcher = dispatcher
         self._measures = measures
@@ -89,7 +204,8 @@ class ClusterCollector(Collector):
         self._load = measure_load(dispatcher)
 
     def collect(self) -> Iterator[Metric]:
-        measures, families = self._measures, dict[str, Any]()
+        measures = self._measures
+        families = dict[str, Any]()
 
         def add(row: _Row, **labels: str) -> None:
             kind, name, meaning, value = row
@@ -101,8 +217,15 @@ class ClusterCollector(Collector):
             for key, count in counts.items():
                 add((_COUNTER, name, meaning, count), **{label: key})
 
-        add_each("request_success", "Requests that have ended", "finished_reason", measures.finished)
-        add_each("requests_dropped", "Requests that were refused or cut short", "reason", measures.dropped)
+        add_each(
+            "request_success", "Requests that have ended", "finished_reason", measures.finished
+        )
+        add_each(
+            "requests_dropped",
+            "Requests that were refused or cut short",
+            "reason",
+            measures.dropped,
+        )
         add_each("failovers", "Requests that started again", "cause", measures.failovers)
         load = self._load
         for row in _of_cluster(measures, load):
@@ -114,7 +237,12 @@ class ClusterCollector(Collector):
         )
         if self._max_loras:
             add(
-                (_GAUGE, "lora_requests_info", "The time, with the adapters in use in its labels", time.time()),
+                (
+                    _GAUGE,
+                    "lora_requests_info",
+                    "The time, with the adapters in use in its labels",
+                    time.time(),
+                ),
                 max_lora=str(self._max_loras),
                 running_lora_adapters=",".join(load.running_adapters),
                 waiting_lora_adapters=",".join(load.waiting_adapters),
@@ -125,9 +253,13 @@ class ClusterCollector(Collector):
         return iter(families.values())
 
 
-def _add_sample(add_metric: Callable[..., None], labels: list[str], value: float | Histogram) -> None:
+def _add_sample(
+    add_metric: Callable[..., None], labels: list[str], value: float | Histogram
+) -> None:
     if isinstance(value, Histogram):
         bounds = [*map(floatToGoString, value.bounds), "+Inf"]
-        add_metric(labels, list(zip(bounds, accumulate(value.counts.copy()), strict=True)), value.total)
+        add_metric(
+            labels, list(zip(bounds, accumulate(value.counts.copy()), strict=True)), value.total
+        )
     else:
         add_metric(labels, value)

@@ -19,12 +19,19 @@ log = logging.getLogger("baton")
 Trace = Callable[[RequestState, str, float], None]  # gets what `Recorder.on_end` gets
 
 _SILENT_AFTER_S = 3.0  # six heartbeats
-_REFUSALS: dict[type[BatonError], str] = {OverloadedError: "overloaded", UnavailableError: "unavailable"}
+_REFUSALS: dict[type[BatonError], str] = {
+    OverloadedError: "overloaded",
+    UnavailableError: "unavailable",
+}
 
 
 class Recorder:
     def __init__(self, config: ClusterConfig) -> None:
-        self.measures = ClusterMetrics(name for name, _, _ in config.workers()) if config.enable_metrics else None
+        self.measures = (
+            ClusterMetrics(name for name, _, _ in config.workers())
+            if config.enable_metrics
+            else None
+        )
         self._slo = config.slo or SloConfig()
         self.demand = DemandMeter(self._slo, (config.autoscale or AutoscaleConfig()).window_seconds)
         self.steady_demand = SteadyDemandMeter(self._slo)
@@ -51,12 +58,17 @@ class Recorder:
         self._last_report_at[worker.name] = now
         if self.measures and report.iteration:
             context_tokens = report.stats.prefill_tokens - worker.stats.prefill_tokens
-            self.measures.workers[worker.name].on_iteration(report.iteration, report.stats, context_tokens, now)
+            self.measures.workers[worker.name].on_iteration(
+                report.iteration, report.stats, context_tokens, now
+            )
             self.demand.on_step(report.iteration, context_tokens, now)
             self.steady_demand.on_step(report.iteration, context_tokens, now)
 
-    def on_note(self, req_state: RequestState, worker: WorkerRecord, note: ProgressEvent, now: float) -> None:
-        timeline, measures = req_state.timeline, self.measures.workers[worker.name] if self.measures else None
+    def on_note(
+        self, req_state: RequestState, worker: WorkerRecord, note: ProgressEvent, now: float
+    ) -> None:
+        timeline = req_state.timeline
+        measures = self.measures.workers[worker.name] if self.measures else None
         match note:
             case Admitted():
                 if measures:
@@ -64,8 +76,11 @@ class Recorder:
                 if timeline.first_scheduled is None:
                     timeline.first_scheduled = now
                 if timeline.is_paused or not timeline.is_scheduled:
-                    timeline.prefill_position = min(note.cached_tokens, len(req_state.tokenized.prompt))
-                timeline.is_scheduled, timeline.is_paused = True, False
+                    timeline.prefill_position = min(
+                        note.cached_tokens, len(req_state.tokenized.prompt)
+                    )
+                timeline.is_scheduled = True
+                timeline.is_paused = False
                 timeline.allocated_blocks += note.new_blocks
                 if worker is req_state.context and timeline.first_token is None:
                     timeline.enter(Phase.PREFILL, now)
@@ -77,13 +92,15 @@ class Recorder:
             case BlocksAdded():
                 timeline.allocated_blocks += note.new_blocks
             case Preempted():
-                timeline.is_paused, timeline.prefill_position = True, 0
+                timeline.is_paused = True
+                timeline.prefill_position = 0
                 timeline.interrupt(Phase.PREEMPTED, now)
                 if measures:
                     measures.pauses += 1
 
     def on_token(self, req_state: RequestState, position: int, now: float) -> None:
-        timeline, measures = req_state.timeline, self.measures
+        timeline = req_state.timeline
+        measures = self.measures
         if timeline.last_token is None:
             self._on_first_token(req_state, now)
         elif position:
@@ -94,15 +111,19 @@ class Recorder:
             timeline.gaps.append(now - timeline.last_token)
             if measures:
                 measures.gaps.add(now - timeline.last_token)
-        timeline.last_token, timeline.prefill_position = now, req_state.prompt.length
+        timeline.last_token = now
+        timeline.prefill_position = req_state.prompt.length
         timeline.last_progress = now
-        if measures and not req_state.tokenized.pooling:  # an encoder's one token only says that its output is complete
+        # an encoder's one token only says that its output is complete
+        if measures and not req_state.tokenized.pooling:
             measures.output_tokens += req_state.tokenized.width if req_state.tokenized.beams else 1
 
     def on_granted(self, req_state: RequestState, now: float) -> None:
         timeline = req_state.timeline
-        if timeline.transfer_start is None or timeline.transfer_end is not None:  # the second is a later try's
-            timeline.transfer_start, timeline.transfer_end = now, None
+        # the second is a later try's
+        if timeline.transfer_start is None or timeline.transfer_end is not None:
+            timeline.transfer_start = now
+            timeline.transfer_end = None
         _enter_generation_phase(req_state, Phase.TRANSFER, now)
 
     def on_landed(self, req_state: RequestState, num_bytes: int, now: float) -> None:
@@ -139,8 +160,10 @@ class Recorder:
 
     def _on_first_token(self, req_state: RequestState, now: float) -> None:
         assert req_state.context
-        timeline, size = req_state.timeline, req_state.context.process.tokens_per_block
-        timeline.first_token, timeline.reused_blocks = now, req_state.cached_tokens // size
+        timeline = req_state.timeline
+        size = req_state.context.process.tokens_per_block
+        timeline.first_token = now
+        timeline.reused_blocks = req_state.cached_tokens // size
         timeline.missed_blocks = -(-req_state.prompt.length // size) - timeline.reused_blocks
         if not req_state.answer.is_finished:
             timeline.enter(timeline.generation_phase, now)
@@ -157,15 +180,19 @@ class Recorder:
             if is_decode_stalled(timeline, self._slo, now):
                 timeline.interrupt(Phase.STALLED, now)
         timeline.generation_phase = Phase.DECODE
-        if not timeline.is_paused:  # a step that was under way can still give a preempted request a token
+        # a step that was under way can still give a preempted request a token
+        if not timeline.is_paused:
             timeline.enter(Phase.DECODE, now)
 
 
 def _phase_once_admitted(req_state: RequestState, admitted: Admitted) -> Phase:
     """What the generation worker does first for a request that it has given blocks."""
-    if req_state.generation is req_state.context or admitted.cached_tokens >= len(req_state.tokenized.prompt):
+    if req_state.generation is req_state.context or admitted.cached_tokens >= len(
+        req_state.tokenized.prompt
+    ):
         return Phase.DECODE
-    return Phase.TRANSFER if req_state.may_be_held else Phase.PREFILL  # with no KV to pull, it computes the prompt
+    # with no KV to pull, it computes the prompt
+    return Phase.TRANSFER if req_state.may_be_held else Phase.PREFILL
 
 
 def _enter_generation_phase(req_state: RequestState, phase: Phase, now: float) -> None:
@@ -182,7 +209,8 @@ def log_request(level: int, req_state: RequestState, message: str, *arguments: o
 
 
 def _log_end(req_state: RequestState, ending: str, now: float) -> None:
-    usage, timeline = req_state.usage(), req_state.timeline
+    usage = req_state.usage()
+    timeline = req_state.timeline
     first_ms = timeline.ms_until(timeline.first_token)
     log_request(
         logging.INFO,
@@ -194,5 +222,6 @@ def _log_end(req_state: RequestState, ending: str, now: float) -> None:
         usage.cached_tokens,
         usage.output_tokens,
         "" if first_ms is None else f" (the first after {first_ms:.0f} ms)",
-        " and ".join(dict.fromkeys(filter(None, (usage.context_worker, usage.generation_worker)))) or "no worker",
+        " and ".join(dict.fromkeys(filter(None, (usage.context_worker, usage.generation_worker))))
+        or "no worker",
     )

@@ -8,8 +8,11 @@ from orchestrator.dispatch.timeline import Phase
 from orchestrator.monitoring.metrics import IterationRecord
 
 
-def iteration_json(worker_name: str, record: IterationRecord, unix_offset_s: float) -> dict[str, Any]:
-    step, stats = record.step, record.stats
+def iteration_json(
+    worker_name: str, record: IterationRecord, unix_offset_s: float
+) -> dict[str, Any]:
+    step = record.step
+    stats = record.stats
     return {
         "worker": worker_name,
         "iteration": stats.steps,
@@ -32,7 +35,9 @@ def iteration_json(worker_name: str, record: IterationRecord, unix_offset_s: flo
 
 
 def request_json(req_state: RequestState, now: float) -> dict[str, Any]:
-    timeline, start, end = req_state.timeline, req_state.timeline.transfer_start, req_state.timeline.transfer_end
+    timeline = req_state.timeline
+    start = req_state.timeline.transfer_start
+    end = req_state.timeline.transfer_end
     return {
         "global_id": req_state.key.global_id,
         "stage": _stage_of(req_state),
@@ -53,8 +58,16 @@ def _stage_of(req_state: RequestState) -> str:
         return "between_phases"
     if req_state.stage is RequestStage.UNPLACED or not req_state.timeline.is_scheduled:
         return "queued"
-    if req_state.stage is RequestStage.CONTEXT or req_state.timeline.prefill_position < req_state.prompt.length:
+    if (
+        req_state.stage is RequestStage.CONTEXT
+        or req_state.timeline.prefill_position < req_state.prompt.length
+    ):
         return "context"
-    if req_state.timeline.generation_phase is Phase.DECODE:  # even with no transfer, if the prompt was cached there
+    # even with no transfer, if the prompt was cached there
+    if req_state.timeline.generation_phase is Phase.DECODE:
         return "generation"
-    return "transfer" if req_state.may_be_held or req_state.stage is RequestStage.AWAITING_LINK else "generation"
+    return (
+        "transfer"
+        if req_state.may_be_held or req_state.stage is RequestStage.AWAITING_LINK
+        else "generation"
+    )

@@ -8,12 +8,20 @@ from orchestrator.utils.tables import aligned
 
 def status_table(cluster: Mapping[str, Any]) -> str:
     workers = [_cells_of(worker, cluster["draining"]) for worker in cluster["workers"]]
-    lines = aligned([list(workers[0]), *([str(cell) for cell in worker.values()] for worker in workers)])
+    lines = aligned(
+        [list(workers[0]), *([str(cell) for cell in worker.values()] for worker in workers)]
+    )
     if cluster["adapters"]:
         lines.append(f"Adapters: {', '.join(cluster['adapters'])}")
     if cluster["draining"]:
-        state = "is draining" if any(worker["requests"] for worker in cluster["workers"]) else "has drained"
-        lines.append(f"The cluster {state}, and refuses new requests. `baton drain --all --undo` ends that.")
+        state = (
+            "is draining"
+            if any(worker["requests"] for worker in cluster["workers"])
+            else "has drained"
+        )
+        lines.append(
+            f"The cluster {state}, and refuses new requests. `baton drain --all --undo` ends that."
+        )
     return "\n".join(lines)
 
 
@@ -26,7 +34,8 @@ def shown_state(worker: Mapping[str, Any], is_cluster_draining: bool) -> str:
 
 
 def _cells_of(worker: Mapping[str, Any], is_cluster_draining: bool) -> dict[str, object]:
-    blocks, ranks = worker["kv_blocks"], worker["ranks"]
+    blocks = worker["kv_blocks"]
+    ranks = worker["ranks"]
     return {
         "WORKER": worker["name"],
         "STATE": shown_state(worker, is_cluster_draining),

@@ -36,10 +36,14 @@ class RequestSummary(NamedTuple):
     @property
     def is_judged(self) -> bool:
         """One that its client gave up in good time, or allotted too little time, is neither a success nor a miss."""
-        return bool(self.misses) or (self.first_token_s is not None and self.ending not in ("cancelled", "timed_out"))
+        return bool(self.misses) or (
+            self.first_token_s is not None and self.ending not in ("cancelled", "timed_out")
+        )
 
 
-def summarise(req_state: RequestState, ending: str | None, slo: SloConfig, now: float) -> RequestSummary:
+def summarise(
+    req_state: RequestState, ending: str | None, slo: SloConfig, now: float
+) -> RequestSummary:
     timeline = req_state.timeline
     waited_s = _or(timeline.first_token, now) - timeline.arrival.at
     tail_gap_s = tail_of(timeline.gaps) if timeline.gaps else None
@@ -60,7 +64,9 @@ def summarise(req_state: RequestState, ending: str | None, slo: SloConfig, now: 
         spans=_spans(req_state, slo, now),
         first_token_s=None if timeline.first_token is None else waited_s,
         tail_gap_s=tail_gap_s,
-        longest_gap_s=None if timeline.last_token is None else max([now - timeline.last_token, *timeline.gaps]),
+        longest_gap_s=None
+        if timeline.last_token is None
+        else max([now - timeline.last_token, *timeline.gaps]),
         misses=[name for name, is_missed in misses.items() if is_missed],
     )
 
@@ -80,7 +86,8 @@ def is_stalled(req_state: RequestState, slo: SloConfig, now: float) -> bool:
     timeline = req_state.timeline
     if timeline.last_token is None:
         return False
-    if req_state.params is not None and not timeline.last_position:  # its client decides when the second phase begins
+    # its client decides when the second phase begins
+    if req_state.params is not None and not timeline.last_position:
         return False
     return _is_too_long(now - timeline.last_token, slo)
 
@@ -122,7 +129,11 @@ def _spans(req_state: RequestState, slo: SloConfig, now: float) -> list[PhaseSpa
     if timeline.transfer_start is not None:
         overlap_end = min(_or(timeline.first_token, now), _or(timeline.transfer_end, now))
         spans.append(("early transfer", timeline.transfer_start, overlap_end))
-    return [PhaseSpan(phase, start - arrival, end - arrival) for phase, start, end in spans if start < end]
+    return [
+        PhaseSpan(phase, start - arrival, end - arrival)
+        for phase, start, end in spans
+        if start < end
+    ]
 
 
 def _or(moment: float | None, otherwise: float) -> float:

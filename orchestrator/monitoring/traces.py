@@ -27,13 +27,16 @@ class Tracer:
         options: Any = tuple(proxy_options(url.netloc, has_tls=url.scheme == "https"))
         exporter = OTLPSpanExporter(endpoint, timeout=_EXPORT_TIMEOUT_S, channel_options=options)
         self._provider.add_span_processor(BatchSpanProcessor(exporter))
-        self._tracer, self._model_name = self._provider.get_tracer("baton"), model_name
+        self._tracer = self._provider.get_tracer("baton")
+        self._model_name = model_name
 
     def close(self) -> None:
         self._provider.shutdown()
 
     def trace(self, req_state: RequestState, ending: str, now: float) -> None:
-        timeline, usage, arrival = req_state.timeline, req_state.usage(), req_state.timeline.arrival
+        timeline = req_state.timeline
+        usage = req_state.usage()
+        arrival = req_state.timeline.arrival
 
         def nanoseconds(moment: float) -> int:
             return round(1e9 * arrival.unix_time) + round(1e9 * (moment - arrival.at))
@@ -48,7 +51,9 @@ class Tracer:
             "gen_ai.usage.input_tokens": usage.prompt_tokens,
             "gen_ai.usage.output_tokens": usage.output_tokens,
         }
-        root = self._tracer.start_span("request", parent, trace.SpanKind.SERVER, start_time=nanoseconds(arrival.at))
+        root = self._tracer.start_span(
+            "request", parent, trace.SpanKind.SERVER, start_time=nanoseconds(arrival.at)
+        )
         root.set_attributes(attributes)  # type: ignore[arg-type]
         for moment, details in timeline.failovers:
             root.add_event("failover", {"baton.cause": details}, nanoseconds(moment))
@@ -63,7 +68,11 @@ class Tracer:
         }
         for name, (start, end, worker) in phases.items():
             if start is not None:
-                span = self._tracer.start_span(name, trace.set_span_in_context(root), start_time=nanoseconds(start))
-                span.set_attributes({"baton.global_id": req_state.key.global_id, "baton.worker": worker})
+                span = self._tracer.start_span(
+                    name, trace.set_span_in_context(root), start_time=nanoseconds(start)
+                )
+                span.set_attributes(
+                    {"baton.global_id": req_state.key.global_id, "baton.worker": worker}
+                )
                 span.end(nanoseconds(now if end is None else end))
         root.end(nanoseconds(now))

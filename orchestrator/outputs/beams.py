@@ -6,7 +6,8 @@ from baton.messages import BeamScores, BeamStep, Generate, RequestKey, Token, To
 from baton.response import Beam, FinishReason, Result
 from orchestrator.outputs.output_processor import OutputProcessor, SequenceOutputFactory
 
-_STEPS_PER_GAP = 64  # a snapshot's cost grows with its length, so after each so many steps they come less often
+# a snapshot's cost grows with its length, so after each so many steps they come less often
+_STEPS_PER_GAP = 64
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,7 +19,8 @@ class _Path:
     score: float
 
     def tokens(self) -> list[Token]:
-        tokens, path = [self.token], self
+        tokens = [self.token]
+        path = self
         while path.before:
             path = path.before
             tokens.append(path.token)
@@ -27,10 +29,14 @@ class _Path:
 
 class BeamOutputProcessor(OutputProcessor[BeamStep]):
     def __init__(
-        self, tokenized: TokenizedRequest, new_sequence_output: SequenceOutputFactory, num_returned: int
+        self,
+        tokenized: TokenizedRequest,
+        new_sequence_output: SequenceOutputFactory,
+        num_returned: int,
     ) -> None:
         super().__init__(tokenized)
-        self._new_sequence_output, self._num_returned = new_sequence_output, num_returned
+        self._new_sequence_output = new_sequence_output
+        self._num_returned = num_returned
         self._live: list[_Path] = []
         self._finished: list[_Path] = []  # the best, best first
         self._num_steps = 0
@@ -40,13 +46,19 @@ class BeamOutputProcessor(OutputProcessor[BeamStep]):
         if news.position != self._num_steps:
             return False
         paths = [
-            _Path(self._live[parent] if self._live else None, token, score) for parent, score, token in news.extensions
+            _Path(self._live[parent] if self._live else None, token, score)
+            for parent, score, token in news.extensions
         ]
-        self._live = [] if news.is_last else [path for path in paths if not path.token.finish_reason]
+        self._live = (
+            [] if news.is_last else [path for path in paths if not path.token.finish_reason]
+        )
         self._finished += [path for path in paths if path.token.finish_reason]
-        self._finished = sorted(self._finished, key=lambda path: -path.score)[: self._tokenized.width]
+        self._finished = sorted(self._finished, key=lambda path: -path.score)[
+            : self._tokenized.width
+        ]
         self._num_steps += 1
-        self.has_begun, self.is_finished = True, news.is_last
+        self.has_begun = True
+        self.is_finished = news.is_last
         return True
 
     def cut_short(self, reason: FinishReason) -> None:
@@ -56,7 +68,9 @@ class BeamOutputProcessor(OutputProcessor[BeamStep]):
         if not self.has_begun:
             return Generate(key, self._tokenized, [[]], source)
         outputs = [[token.token_id for token in path.tokens()] for path in self._live]
-        scores = BeamScores([path.score for path in self._live], [path.score for path in self._finished])
+        scores = BeamScores(
+            [path.score for path in self._live], [path.score for path in self._finished]
+        )
         return Generate(key, self._tokenized, outputs, source, beam_scores=scores)
 
     def count_tokens(self) -> int:
@@ -101,4 +115,6 @@ class BeamOutputProcessor(OutputProcessor[BeamStep]):
 
 def _beam(score: float, result: Result) -> Beam:
     stop_word = result.stop_reason if isinstance(result.stop_reason, list) else None
-    return Beam(text=result.text, score=score, finish_reason=result.finish_reason, stop_reason=stop_word)
+    return Beam(
+        text=result.text, score=score, finish_reason=result.finish_reason, stop_reason=stop_word
+    )

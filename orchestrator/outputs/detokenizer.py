@@ -17,7 +17,9 @@ def _byte_level_alphabet() -> dict[str, int]:
     """The byte that each character of a byte-level vocabulary stands for, as GPT-2 defined them."""
     printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
     others = [byte for byte in range(256) if byte not in printable]
-    return {chr(byte): byte for byte in printable} | {chr(256 + at): byte for at, byte in enumerate(others)}
+    return {chr(byte): byte for byte in printable} | {
+        chr(256 + at): byte for at, byte in enumerate(others)
+    }
 
 
 _BYTE_LEVEL_ALPHABET = _byte_level_alphabet()
@@ -31,9 +33,12 @@ class TokenTexts(dict[int, str | bytes]):
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
-        self.is_context_free = isinstance(tokenizer.decoder, ByteLevel)  # a token reads the same after any other
+        # a token reads the same after any other
+        self.is_context_free = isinstance(tokenizer.decoder, ByteLevel)
         added = tokenizer.get_added_tokens_decoder()
-        self.special_tokens = {token_id: token.content for token_id, token in added.items() if token.special}
+        self.special_tokens = {
+            token_id: token.content for token_id, token in added.items() if token.special
+        }
 
     def __missing__(self, token_id: int) -> str | bytes:
         self[token_id] = self._read(token_id)
@@ -52,18 +57,25 @@ class TokenTexts(dict[int, str | bytes]):
         return text
 
     def is_shown(self, token_id: int) -> bool:
-        return token_id not in self.special_tokens and self.tokenizer.id_to_token(token_id) is not None
+        return (
+            token_id not in self.special_tokens and self.tokenizer.id_to_token(token_id) is not None
+        )
 
 
 class Detokenizer:
     """Turns one sequence's tokens into text. It gives only whole characters, and leaves out invalid bytes."""
 
-    def __init__(self, token_texts: TokenTexts, continues: Sequence[int], keeps_leading_space: bool = False) -> None:
+    def __init__(
+        self, token_texts: TokenTexts, continues: Sequence[int], keeps_leading_space: bool = False
+    ) -> None:
         self._token_texts = token_texts
-        self._keeps_leading_space = keeps_leading_space  # even if there is no text that it continues
+        # even if there is no text that it continues
+        self._keeps_leading_space = keeps_leading_space
         self._unfinished = b""  # the first bytes of a character
         # Some tokenizers drop a text's leading space, so a token has to be decoded after the one before it.
-        self._previous_id = next(filter(token_texts.is_shown, reversed(continues[-_CONTEXT_TOKENS:])), None)
+        self._previous_id = next(
+            filter(token_texts.is_shown, reversed(continues[-_CONTEXT_TOKENS:])), None
+        )
 
     def push(self, token_id: int) -> str:
         token_texts = self._token_texts
@@ -126,7 +138,10 @@ class StopStrings:
         self._held_as_shown += as_shown
         text = self._held
         if may_stop:
-            found = [(text.find(string, max(0, old_length - len(string) + 1)), string) for string in self._strings]
+            found = [
+                (text.find(string, max(0, old_length - len(string) + 1)), string)
+                for string in self._strings
+            ]
             first = min(((start, string) for start, string in found if start >= 0), default=None)
             if first:
                 before = self._release(first[0])

@@ -18,7 +18,8 @@ class OutputProcessor(ABC, Generic[News]):
     def __init__(self, tokenized: TokenizedRequest) -> None:
         self.has_begun = False  # every sequence has its first token; those all come in one report
         self.is_finished = False
-        self.stopped: list[int] = []  # the sequences that a stop string has ended, of which workers know nothing
+        # the sequences that a stop string has ended, of which workers know nothing
+        self.stopped: list[int] = []
         self._tokenized = tokenized
         self._prompt_scores: list[PromptScores] = []
 
@@ -29,19 +30,25 @@ class OutputProcessor(ABC, Generic[News]):
     def take_results(self, ends_phase: bool) -> list[Result]:
         """At least one if it `ends_phase`. A stream calls it after each `add`, once the answer has begun."""
         results = self._take_results(ends_phase)
-        if self._prompt_scores and results and self.has_begun:  # a prompt that was cut short gives none
+        # a prompt that was cut short gives none
+        if self._prompt_scores and results and self.has_begun:
             results[0] = self._with_prompt_scores(results[0])
         return results
 
     def _with_prompt_scores(self, result: Result) -> Result:
-        chunks, self._prompt_scores = self._prompt_scores, []
+        chunks = self._prompt_scores
+        self._prompt_scores = []
         data = b"".join(chunk.logits for chunk in chunks)
         encoded = [chunk.embeddings for chunk in chunks if chunk.embeddings]
         return copy_with(
             result,
-            embeddings=replace(encoded[0], data=b"".join(each.data for each in encoded)) if encoded else None,
+            embeddings=replace(encoded[0], data=b"".join(each.data for each in encoded))
+            if encoded
+            else None,
             prompt_log_probs=[each for chunk in chunks for each in chunk.log_probs],
-            context_logits=Logits(vocab_size=len(data) // 4 // len(self._tokenized.prompt), data=data)
+            context_logits=Logits(
+                vocab_size=len(data) // 4 // len(self._tokenized.prompt), data=data
+            )
             if data
             else None,
         )

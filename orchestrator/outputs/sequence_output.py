@@ -7,7 +7,11 @@ from baton.request import OutputConfig, Request
 from baton.response import FinishReason, Logits, LogProb, Result, ToolCall
 from orchestrator.outputs.copies import BLANK_RESULT, copy_with
 from orchestrator.outputs.detokenizer import Detokenizer, StopStrings
-from orchestrator.outputs.parsers.reasoning_parser import ChatOutputParser, ParsedDelta, merged_calls
+from orchestrator.outputs.parsers.reasoning_parser import (
+    ChatOutputParser,
+    ParsedDelta,
+    merged_calls,
+)
 
 
 class SequenceOutput:
@@ -24,9 +28,12 @@ class SequenceOutput:
         self.token_ids: list[int] = []
         self.finish_reason: FinishReason | None = None
         self.stop_reason: str | list[int] | None = None
-        self._min_tokens, self._detokenizer, self._reader = tokenized.sampling.min_tokens, detokenizer, reader
+        self._min_tokens = tokenized.sampling.min_tokens
+        self._detokenizer = detokenizer
+        self._reader = reader
         self._stop_strings = StopStrings(request.stop) if request.stop else None
-        self._special_tokens = special_tokens or {}  # their spellings by ID, which stop strings may have
+        # their spellings by ID, which stop strings may have
+        self._special_tokens = special_tokens or {}
         # These are signals, not text.
         self._silent_ids = (
             *tokenized.end_ids,
@@ -36,7 +43,9 @@ class SequenceOutput:
         self._num_steps = 0
         self._repeats = request.return_all_generated_tokens
         self._outputs = _TokenOutputs(tokenized.output) if tokenized.output else None
-        self._due_ids = tokenized.prompt[tokenized.num_encoded :] if request.include_input_in_output else []
+        self._due_ids = (
+            tokenized.prompt[tokenized.num_encoded :] if request.include_input_in_output else []
+        )
         self._due_text = self._due_reasoning = ""
         self._due_calls: list[ToolCall] = []
 
@@ -44,7 +53,8 @@ class SequenceOutput:
         self.token_ids.append(token.token_id)
         self._due_ids.append(token.token_id)
         self._num_steps += not token.follows_draft
-        self.finish_reason, self.stop_reason = token.finish_reason, token.stop_word
+        self.finish_reason = token.finish_reason
+        self.stop_reason = token.stop_word
         if self._outputs:
             self._outputs.add(token)
         if self._detokenizer is None:
@@ -53,11 +63,14 @@ class SequenceOutput:
         if self._stop_strings:
             may_stop = len(self.token_ids) > self._min_tokens
             if token.token_id in self._special_tokens:
-                text, stop_string = self._stop_strings.push_special(self._special_tokens[token.token_id], may_stop)
+                text, stop_string = self._stop_strings.push_special(
+                    self._special_tokens[token.token_id], may_stop
+                )
             else:
                 text, stop_string = self._stop_strings.push(text, may_stop)
             if stop_string and self.finish_reason in (None, FinishReason.LENGTH):
-                self.finish_reason, self.stop_reason = FinishReason.STOP_WORDS, stop_string
+                self.finish_reason = FinishReason.STOP_WORDS
+                self.stop_reason = stop_string
         self._write(text)
         if self.finish_reason:
             self.end(self.finish_reason)
@@ -80,15 +93,22 @@ class SequenceOutput:
             decoding_iterations=self._num_steps,
         )
         if not will_repeat:
-            self._due_ids, self._due_text = [], ""
+            self._due_ids = []
+            self._due_text = ""
         if is_last:
             result = copy_with(
-                result, is_sequence_final=True, finish_reason=self.finish_reason, stop_reason=self.stop_reason
+                result,
+                is_sequence_final=True,
+                finish_reason=self.finish_reason,
+                stop_reason=self.stop_reason,
             )
         if self._reader:
-            result = copy_with(result, reasoning=self._due_reasoning, tool_calls=merged_calls(self._due_calls))
+            result = copy_with(
+                result, reasoning=self._due_reasoning, tool_calls=merged_calls(self._due_calls)
+            )
             if not will_repeat:
-                self._due_reasoning, self._due_calls = "", []
+                self._due_reasoning = ""
+                self._due_calls = []
         return self._outputs.put_into(result, will_repeat) if self._outputs else result
 
     def _write(self, text: str) -> None:
@@ -122,11 +142,14 @@ class _TokenOutputs:
     def put_into(self, result: Result, will_repeat: bool) -> Result:
         """Logits are too large to repeat, so there they wait for the last result."""
         if self._config.log_probs is not None:
-            result = copy_with(result, log_probs=[self._due_log_probs.copy()], cum_log_probs=[self._cum_log_prob])
+            result = copy_with(
+                result, log_probs=[self._due_log_probs.copy()], cum_log_probs=[self._cum_log_prob]
+            )
         if will_repeat:
             return result
         if self._due_logits:
             logits = Logits(vocab_size=self._vocab_size, data=b"".join(self._due_logits))
             result = copy_with(result, generation_logits=[logits])
-        self._due_log_probs, self._due_logits = [], []
+        self._due_log_probs = []
+        self._due_logits = []
         return result

@@ -7,11 +7,14 @@ from orchestrator.outputs.sequence_output import SequenceOutput
 
 
 class SamplingOutputProcessor(OutputProcessor[Token]):
-    def __init__(self, tokenized: TokenizedRequest, new_sequence_output: SequenceOutputFactory) -> None:
+    def __init__(
+        self, tokenized: TokenizedRequest, new_sequence_output: SequenceOutputFactory
+    ) -> None:
         super().__init__(tokenized)
         self._sequences = list(map(new_sequence_output, range(tokenized.width)))
         self._unclosed = dict(enumerate(self._sequences))  # whose end has been in no result
-        self._num_begun, self._num_running = 0, tokenized.width
+        self._num_begun = 0
+        self._num_running = tokenized.width
 
     def add(self, news: Token) -> bool:
         sequence = self._sequences[news.sequence_index]

@@ -25,13 +25,18 @@ def build_service(
     send: Callable[[str, list[Command]], None],
     trace: Trace | None = None,
 ) -> Service:
-    records = [WorkerRecord(name, role, each) for (name, role, _), each in zip(config.workers(), started, strict=True)]
+    records = [
+        WorkerRecord(name, role, each)
+        for (name, role, _), each in zip(config.workers(), started, strict=True)
+    ]
     dispatcher = Dispatcher(config, records, _global_ids(), time.monotonic)
     dispatcher.recorder.trace = trace
     return Service(config, build_input_processor(config, model, records), dispatcher, send)
 
 
-def build_input_processor(config: ClusterConfig, model: ModelFiles, records: Sequence[WorkerRecord]) -> InputProcessor:
+def build_input_processor(
+    config: ClusterConfig, model: ModelFiles, records: Sequence[WorkerRecord]
+) -> InputProcessor:
     limits = InputLimits(
         vocab_size=model.spec.vocab_size,
         hidden_size=model.spec.hidden_size,
@@ -39,7 +44,9 @@ def build_input_processor(config: ClusterConfig, model: ModelFiles, records: Seq
         prompt_limit=min(record.process.max_seq_len for record in records),
         generators=[record.process for record in records if record.role.generates],
         max_beam_width=min(worker.max_beam_width for _, _, worker in config.workers()),
-        post_processors=frozenset(config.logits_post_processors | config.batched_logits_post_processors),
+        post_processors=frozenset(
+            config.logits_post_processors | config.batched_logits_post_processors
+        ),
         block_sizes=frozenset(record.process.tokens_per_block for record in records),
         kind=model.spec.kind,
         takes_images=model.images is not None,
@@ -73,4 +80,9 @@ def log_promise(settings: Sequence[WorkerSettings], service: Service) -> None:
         if answer_alike(settings)
         else "an answer can vary, because deterministic is off or the workers' dtypes or tensor sizes differ"
     )
-    log.info("Up to %d tokens a sequence, in %s; %s", service.max_seq_len, settings[0].engine.dtype, promise)
+    log.info(
+        "Up to %d tokens a sequence, in %s; %s",
+        service.max_seq_len,
+        settings[0].engine.dtype,
+        promise,
+    )

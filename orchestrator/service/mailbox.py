@@ -34,7 +34,12 @@ class ResponseFilter:
         for global_id in global_ids:
             ticket = tickets.get(global_id)
             is_named = not self.global_ids or global_id in self.global_ids
-            if ticket and is_named and self.type in (None, ticket.type) and self.worker in (None, ticket.worker):
+            if (
+                ticket
+                and is_named
+                and self.type in (None, ticket.type)
+                and self.worker in (None, ticket.worker)
+            ):
                 yield global_id
 
 
@@ -64,7 +69,9 @@ class Mailbox:
             backlog.num_bytes = 0
             self._waiting[global_id] = self.running[global_id]
         elif backlog.num_bytes > MERGE_ABOVE_BYTES and response.result:
-            response = replace(response, result=self._absorb(backlog, response.result, self.running[global_id]))
+            response = replace(
+                response, result=self._absorb(backlog, response.result, self.running[global_id])
+            )
         backlog.append(response)
         self._account(backlog, _size_of(response))
         if response.is_final:
@@ -99,7 +106,8 @@ class Mailbox:
                 ):
                     self._changed.clear()
                     await self._changed.wait()
-        taken, emptied = [], []
+        taken = []
+        emptied = []
         enough = self.num_bytes - _MAX_BYTES_TAKEN
         for global_id in wanted.among(self._waiting):
             backlog = self._backlogs[global_id]
@@ -143,7 +151,12 @@ class Mailbox:
 
 
 def _merged(earlier: Result, later: Result, repeats_tokens: bool) -> Result | None:
-    if earlier.prompt_log_probs or earlier.context_logits or earlier.generation_logits or earlier.embeddings:
+    if (
+        earlier.prompt_log_probs
+        or earlier.context_logits
+        or earlier.generation_logits
+        or earlier.embeddings
+    ):
         return None
     if repeats_tokens:
         return later
@@ -172,5 +185,9 @@ def _size_of(response: Response) -> int:
     if result.log_probs or result.prompt_log_probs:
         size += log_probs_bytes(result)
     if result.generation_logits or result.context_logits:
-        size += sum(len(logits.data) for logits in (*result.generation_logits, result.context_logits) if logits)
+        size += sum(
+            len(logits.data)
+            for logits in (*result.generation_logits, result.context_logits)
+            if logits
+        )
     return size + len(result.embeddings.data) if result.embeddings else size

@@ -23,14 +23,18 @@ _TOKEN_BYTES = 60
 
 
 def callers_over_budget(
-    req_states: Iterable[RequestState], mailboxes: Mapping[int, Mailbox], finished: Iterable[Mailbox] = ()
+    req_states: Iterable[RequestState],
+    mailboxes: Mapping[int, Mailbox],
+    finished: Iterable[Mailbox] = (),
 ) -> dict[Mailbox, int]:
     """The callers whose requests must end for the rest to fit the budget, with the bytes that each holds.
 
     `mailboxes` has each running request's, by its global ID. The `finished` callers' replies are still being written.
     They cannot be ended, and only large callers end on their account.
     """
-    held = Counter({mailbox: mailbox.num_bytes + mailbox.kept_bytes for mailbox in set(mailboxes.values())})
+    held = Counter(
+        {mailbox: mailbox.num_bytes + mailbox.kept_bytes for mailbox in set(mailboxes.values())}
+    )
     for req_state in req_states:
         if mailbox := mailboxes.get(req_state.key.global_id):
             held[mailbox] += req_state.answer.count_tokens() * _bytes_per_token(req_state)
@@ -56,7 +60,12 @@ def would_fail_again(num_bytes: int) -> bool:
 
 def _bytes_per_token(req_state: RequestState) -> int:
     request = req_state.request
-    passes_on = request.streaming and not request.return_all_generated_tokens and not req_state.tokenized.beams
-    if passes_on or request.output.log_probs is None:  # what a stream has passed on is counted in its mailbox
+    passes_on = (
+        request.streaming
+        and not request.return_all_generated_tokens
+        and not req_state.tokenized.beams
+    )
+    # what a stream has passed on is counted in its mailbox
+    if passes_on or request.output.log_probs is None:
         return _TOKEN_BYTES
     return _TOKEN_BYTES + log_prob_bytes(request.output.log_probs)

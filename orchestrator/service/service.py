@@ -34,7 +34,8 @@ _SHORTEST_CHECK_INTERVAL_S = 0.003  # a check looks at every request
 _DRAIN_POLL_S = 0.05
 _TRACE_PARENT_CHARS = 55
 
-trace_parent: ContextVar[str] = ContextVar("trace_parent", default="")  # the header of the call that is being served
+# the header of the call that is being served
+trace_parent: ContextVar[str] = ContextVar("trace_parent", default="")
 
 
 @dataclass(frozen=True)
@@ -67,27 +68,32 @@ class Service:
         self.served_names = config.served_names
         self.model_names = config.model_names
         self.max_queue_size = config.max_queue_size
-        self.limits, self.intake_texts = input_processor.limits, input_processor.texts
+        self.limits = input_processor.limits
+        self.intake_texts = input_processor.texts
         self.max_seq_len = (
-            input_processor.texts.longest(self.limits) if input_processor.texts else self.limits.max_seq_len
+            input_processor.texts.longest(self.limits)
+            if input_processor.texts
+            else self.limits.max_seq_len
         )
         self.coming: list[WorkerRecord] = []  # being added
         self.token_bytes = input_processor.token_bytes
-        self.adapters, self.allowed_media_domains = input_processor.adapters, config.allowed_media_domains
+        self.adapters = input_processor.adapters
+        self.allowed_media_domains = config.allowed_media_domains
         self.intake_speech = (
-            input_processor.encoder if isinstance(input_processor.encoder, SpeechInputProcessor) else None
+            input_processor.encoder
+            if isinstance(input_processor.encoder, SpeechInputProcessor)
+            else None
         )
         self.monitor = Monitor(config, dispatcher, self.model_name, model_task(input_processor))
         self.model_fingerprint = ""  # set by whoever has read the model
         self.is_live = True  # until something breaks that only a restart can mend
-        self._reception, self._dispatcher, self._send = (
-            InputRunner(input_processor, config.max_queue_tokens),
-            dispatcher,
-            send,
-        )
+        self._reception = InputRunner(input_processor, config.max_queue_tokens)
+        self._dispatcher = dispatcher
+        self._send = send
         self._debug_tensors = DebugTensors(config, send)
         self._mailboxes: dict[int, Mailbox] = {}  # by global ID, while a phase is running
-        self._open_streams: set[Mailbox] = set()  # their callers keep responses until the reply is written
+        # their callers keep responses until the reply is written
+        self._open_streams: set[Mailbox] = set()
         self._num_entering = 0  # requests that are being tokenised
         self._next_check_at = math.inf
         self._has_earlier_deadline = asyncio.Event()
@@ -169,7 +175,9 @@ class Service:
     async def debug_tensors(self, worker_name: str) -> bytes:
         return await self._debug_tensors.fetch(self._dispatcher.named(worker_name))
 
-    async def load_adapter(self, key: str | int, config: bytes, parts: list[bytes], cache_salt: str) -> None:
+    async def load_adapter(
+        self, key: str | int, config: bytes, parts: list[bytes], cache_salt: str
+    ) -> None:
         await self._reception.load_adapter(key, config, parts, cache_salt)
 
     async def tokenize(self, request: Request, add_special_tokens: bool = True) -> list[int]:
@@ -219,7 +227,9 @@ class Service:
         return tickets
 
     @asynccontextmanager
-    async def stream(self, requests: Sequence[Request], owner: str | None = None) -> AsyncIterator[ResponseStream]:
+    async def stream(
+        self, requests: Sequence[Request], owner: str | None = None
+    ) -> AsyncIterator[ResponseStream]:
         """Runs one call's requests, which differ only in their prompts. Leaving cancels the unfinished ones."""
         mailbox = Mailbox()
         if len(requests) == 1:
@@ -231,7 +241,9 @@ class Service:
         self._open_streams.add(mailbox)
         try:
             yield ResponseStream(
-                [each.global_id for each in tickets], [each.prompt_length for each in tickets], mailbox
+                [each.global_id for each in tickets],
+                [each.prompt_length for each in tickets],
+                mailbox,
             )
         finally:
             self._open_streams.remove(mailbox)
@@ -277,7 +289,10 @@ class Service:
                 self._enforce_answer_budget()
             self._dispatcher.check_deadlines()
             self._act()
-            wait_s = min(max(self._dispatcher.next_deadline - now, _SHORTEST_CHECK_INTERVAL_S), _CHECK_INTERVAL_S)
+            wait_s = min(
+                max(self._dispatcher.next_deadline - now, _SHORTEST_CHECK_INTERVAL_S),
+                _CHECK_INTERVAL_S,
+            )
             self._next_check_at = now + wait_s
             self._has_earlier_deadline.clear()
             with suppress(TimeoutError):
@@ -286,10 +301,14 @@ class Service:
 
     def _enforce_answer_budget(self) -> None:
         finished = [mailbox for mailbox in self._open_streams if not mailbox.running]
-        for mailbox, num_bytes in callers_over_budget(self._dispatcher.req_states(), self._mailboxes, finished).items():
+        for mailbox, num_bytes in callers_over_budget(
+            self._dispatcher.req_states(), self._mailboxes, finished
+        ).items():
             for global_id in mailbox.running:
                 mailbox.discard(global_id)
-                self._dispatcher.fail(global_id, OVER_BUDGET, is_invalid=would_fail_again(num_bytes))
+                self._dispatcher.fail(
+                    global_id, OVER_BUDGET, is_invalid=would_fail_again(num_bytes)
+                )
 
     def _act(self) -> None:
         commands, responses = self._dispatcher.take_decisions()

@@ -9,8 +9,13 @@ from typing import Any
 class Timer:
     __slots__ = ("action", "arguments", "is_poll", "is_spent")
 
-    def __init__(self, action: Callable[..., object], arguments: tuple[Any, ...], is_poll: bool) -> None:
-        self.action, self.arguments, self.is_poll, self.is_spent = action, arguments, is_poll, False
+    def __init__(
+        self, action: Callable[..., object], arguments: tuple[Any, ...], is_poll: bool
+    ) -> None:
+        self.action = action
+        self.arguments = arguments
+        self.is_poll = is_poll
+        self.is_spent = False
 
 
 class OutOfEventsError(Exception):

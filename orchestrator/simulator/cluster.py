@@ -27,17 +27,32 @@ SHORTEST_CHECK_INTERVAL_S = 0.003
 
 class SimulatedCluster:
     def __init__(
-        self, config: ClusterConfig, hardware: SimulatedHardware, clock: Clock, hooks: Hooks, encodes: bool = True
+        self,
+        config: ClusterConfig,
+        hardware: SimulatedHardware,
+        clock: Clock,
+        hooks: Hooks,
+        encodes: bool = True,
     ) -> None:
         """Unless it `encodes`, both ends of a connection share a message's objects, which is quicker."""
-        self.config, self.clock, self.hooks = config, clock, hooks
+        self.config = config
+        self.clock = clock
+        self.hooks = hooks
         self.network = SimulatedNetwork(clock, hardware, hooks)
         self._new_worker = partial(
-            SimulatedWorker, config=config, network=self.network, on_report=self._on_report, encodes=encodes
+            SimulatedWorker,
+            config=config,
+            network=self.network,
+            on_report=self._on_report,
+            encodes=encodes,
         )
         self.workers = {name: self._new_worker(name) for name, _, _ in config.workers()}
-        self.failing_starts: Counter[str] = Counter()  # how many of each worker's next replacements fail to load
-        records = [WorkerRecord(name, role, self.workers[name].describe()) for name, role, _ in config.workers()]
+        # how many of each worker's next replacements fail to load
+        self.failing_starts: Counter[str] = Counter()
+        records = [
+            WorkerRecord(name, role, self.workers[name].describe())
+            for name, role, _ in config.workers()
+        ]
         self.dispatcher = Dispatcher(config, records, count(FIRST_GLOBAL_ID), clock)
         self.coming_roles: dict[str, Role] = {}  # of the workers that drain for one
         self._hardware = hardware
@@ -66,7 +81,9 @@ class SimulatedCluster:
 
     def submit_paced(self, entries: list[NewRequest]) -> None:
         """Sends one call with a list of prompts, for which there must be room. They have no allotted time."""
-        tickets = self.dispatcher.submit_paced(entries, owner=None, arrival=Arrival(self.clock.now, unix_time=0.0))
+        tickets = self.dispatcher.submit_paced(
+            entries, owner=None, arrival=Arrival(self.clock.now, unix_time=0.0)
+        )
         for entry, ticket in zip(entries, tickets, strict=True):
             self.hooks.submitted.fire(entry, ticket.global_id)
         self._act()
@@ -105,7 +122,10 @@ class SimulatedCluster:
         self.clock.cancel(self._next_check)
         self.dispatcher.check_deadlines()
         self._act()
-        wait_s = min(max(self.dispatcher.next_deadline - self.clock.now, SHORTEST_CHECK_INTERVAL_S), CHECK_INTERVAL_S)
+        wait_s = min(
+            max(self.dispatcher.next_deadline - self.clock.now, SHORTEST_CHECK_INTERVAL_S),
+            CHECK_INTERVAL_S,
+        )
         self._next_check = self.clock.poll_after(wait_s, self.keep_time)
 
     def stop_workers_deadlines(self) -> None:
@@ -121,7 +141,9 @@ class SimulatedCluster:
 
     def freeze(self, worker: SimulatedWorker) -> None:
         worker.process.is_frozen = True
-        self._silences[worker] = self.clock.after(self.config.worker_timeout_seconds, self.disconnect, worker, "silent")
+        self._silences[worker] = self.clock.after(
+            self.config.worker_timeout_seconds, self.disconnect, worker, "silent"
+        )
 
     def thaw(self, worker: SimulatedWorker) -> None:
         self.clock.cancel(self._silences.pop(worker))
@@ -148,7 +170,9 @@ class SimulatedCluster:
     def _replace(self, worker: SimulatedWorker, cause: str, lasted_s: float) -> None:
         worker.exit()
         self._on_lost(worker.name, cause)
-        self.clock.after(self._backoffs[worker.name].delay_after(lasted_s), self._start_replacement, worker)
+        self.clock.after(
+            self._backoffs[worker.name].delay_after(lasted_s), self._start_replacement, worker
+        )
 
     def _start_replacement(self, old: SimulatedWorker) -> None:
         self.dispatcher.on_worker_starting(old.name)

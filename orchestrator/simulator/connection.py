@@ -21,11 +21,16 @@ class SimulatedConnection(Generic[Message]):
     ) -> None:
         self.is_closed = False
         self.empty_at = 0.0
-        self._clock, self._delay_s, self._deliver, self._codec = clock, delay_s, deliver, codec
+        self._clock = clock
+        self._delay_s = delay_s
+        self._deliver = deliver
+        self._codec = codec
 
     def send(self, message: Message) -> None:
         self.empty_at = max(self.empty_at, self._clock.now + self._delay_s())
-        self._clock.at(self.empty_at, self._arrive, self._codec[0](message) if self._codec else message)
+        self._clock.at(
+            self.empty_at, self._arrive, self._codec[0](message) if self._codec else message
+        )
 
     def stall(self, duration_s: float) -> None:
         self.empty_at = max(self.empty_at, self._clock.now + duration_s)

@@ -45,7 +45,8 @@ class Hooks:
         self.commanded: Hook[[str, list[Command]]] = Hook()
         self.reported: Hook[[str, Report]] = Hook()
         self.lost: Hook[[str, str]] = Hook()  # with the cause
-        self.decided: Hook[[]] = Hook()  # after each call, report or check of the deadlines, and what it led to
+        # after each call, report or check of the deadlines, and what it led to
+        self.decided: Hook[[]] = Hook()
         # At a worker.
         self.started: Hook[[SimulatedWorker]] = Hook()
         self.launched: Hook[[SimulatedWorker, StepPlan]] = Hook()

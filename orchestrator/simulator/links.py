@@ -18,7 +18,9 @@ if TYPE_CHECKING:
 
 class SimulatedNetwork:
     def __init__(self, clock: Clock, hardware: SimulatedHardware, hooks: Hooks) -> None:
-        self.clock, self.hardware, self.hooks = clock, hardware, hooks
+        self.clock = clock
+        self.hardware = hardware
+        self.hooks = hooks
         self.channels: dict[bytes, SimulatedChannel] = {}  # by address
 
     def open(self, name: LinkName) -> "SimulatedChannel":
@@ -31,7 +33,9 @@ class SimulatedChannel:
     """An operation completes once both ends wait in one. Connecting is the first, and each piece is another."""
 
     def __init__(self, network: SimulatedNetwork, name: LinkName, address: bytes) -> None:
-        self.network, self.name, self.address = network, name, address
+        self.network = network
+        self.name = name
+        self.address = address
         self.ends: list[SimulatedLinkEnd] = []  # the sender's, then the receiver's
         self.is_hung = False
         self.is_severed = False  # an end has broken, closed or died
@@ -55,15 +59,22 @@ class SimulatedChannel:
 class SimulatedLinkEnd:
     """A LinkEnd, with the thread that makes it and the one that moves its pieces."""
 
-    def __init__(self, channel: SimulatedChannel, worker: "SimulatedWorker", peer: KvFormat) -> None:
-        self.channel, self.worker, self.epoch = channel, worker, channel.name.epoch
-        self.sends, own = not channel.ends, worker.engine.kv_format
+    def __init__(
+        self, channel: SimulatedChannel, worker: "SimulatedWorker", peer: KvFormat
+    ) -> None:
+        self.channel = channel
+        self.worker = worker
+        self.epoch = channel.name.epoch
+        self.sends = not channel.ends
+        own = worker.engine.kv_format
         self.planner = TransferPlanner(own, peer) if self.sends else TransferPlanner(peer, own)
         self.is_made = self.is_waiting = self.is_closed = self.is_broken = False
         self.waiting_since = 0.0
         self.staged: Any = None
         self.connect_lag_s = self.callback_lag_s = 0.0
-        self._clock, self._hardware, self._hooks = channel.network.clock, channel.network.hardware, worker.hooks
+        self._clock = channel.network.clock
+        self._hardware = channel.network.hardware
+        self._hooks = worker.hooks
         self._posted: deque[Transfer] = deque()  # the first one is under way
         self._dropped: set[int] = set()
         self._timeout: Timer | None = None
@@ -111,7 +122,9 @@ class SimulatedLinkEnd:
             self.worker.process.after(lag_s, self._finish_connecting)
         elif not self.is_broken:
             self.is_made = True
-            self._call_back(self.worker.change, self.worker.core.links.on_made, self.channel.name, self)
+            self._call_back(
+                self.worker.change, self.worker.core.links.on_made, self.channel.name, self
+            )
 
     def _begin(self) -> None:
         if self.is_closed or self.is_broken:
@@ -137,7 +150,9 @@ class SimulatedLinkEnd:
 
     def _call_back(self, action: Callable[..., None], *arguments: Any) -> None:
         """The link may be closed before its thread gets the worker's lock."""
-        self.worker.process.after(self.callback_lag_s + self._hardware.thread_s(), action, *arguments)
+        self.worker.process.after(
+            self.callback_lag_s + self._hardware.thread_s(), action, *arguments
+        )
 
     def _wait(self) -> None:
         self.is_waiting, self.waiting_since = True, self._clock.now

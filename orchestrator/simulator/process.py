@@ -27,6 +27,8 @@ class SimulatedProcess:
         return self._clock.at(self._clock.now + delay_s, self.run, action, *arguments)
 
     def thaw(self) -> None:
-        held_up, self._held_up, self.is_frozen = self._held_up, [], False
+        held_up = self._held_up
+        self._held_up = []
+        self.is_frozen = False
         for action, arguments in held_up:
             self.run(action, *arguments)

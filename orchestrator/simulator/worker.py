@@ -31,20 +31,27 @@ class SimulatedWorker:
         on_report: Callable[[str, Report], None],
         encodes: bool,
     ) -> None:
-        clock, hardware = network.clock, network.hardware
-        self.name, self.hooks, self.process = name, network.hooks, SimulatedProcess(clock)
+        clock = network.clock
+        hardware = network.hardware
+        self.name = name
+        self.hooks = network.hooks
+        self.process = SimulatedProcess(clock)
         self.engine = engine = hardware.new_engine(name)
         timeouts = config.lease_seconds, config.transfer_timeout_seconds
         self.core = WorkerCore(name, engine.scheduler, clock, *timeouts, config.enable_metrics)
         self.checks_deadlines = True
         self.loses_kv_change = False  # the next one
         handle = partial(self.process.run, self.change, self._handle)
-        self.commands = SimulatedConnection(clock, hardware.message_s, handle, _COMMAND_CODEC if encodes else None)
+        self.commands = SimulatedConnection(
+            clock, hardware.message_s, handle, _COMMAND_CODEC if encodes else None
+        )
         self.reports = SimulatedConnection(
             clock, hardware.message_s, partial(on_report, name), _REPORT_CODEC if encodes else None
         )
         self.ends: list[SimulatedLinkEnd] = []
-        self._clock, self._hardware, self._network = clock, hardware, network
+        self._clock = clock
+        self._hardware = hardware
+        self._network = network
         self._published = self.core.stats()
         self._steps: deque[tuple[StepPlan, float]] = deque()  # in flight, and when each one ends
         self._copies: deque[BlockCopy] = deque()  # the first is running
@@ -82,13 +89,18 @@ class SimulatedWorker:
             if isinstance(command, OpenLink):
                 self.process.after(self._hardware.thread_s(), self._open_link, command)
             elif isinstance(command, JoinLink):
-                self.process.after(self._hardware.thread_s(), self._connect, *command.addresses, command.peer)
+                self.process.after(
+                    self._hardware.thread_s(), self._connect, *command.addresses, command.peer
+                )
 
     def _open_link(self, command: OpenLink) -> None:
         channel = self._network.open(command.link)
         self._connect(channel.address, command.peer)
         self.hooks.opened.fire(channel)
-        self.change(self.core.links.on_opened, JoinLink(command.link, self.engine.kv_format, [channel.address]))
+        self.change(
+            self.core.links.on_opened,
+            JoinLink(command.link, self.engine.kv_format, [channel.address]),
+        )
 
     def _connect(self, address: bytes, peer: KvFormat) -> None:
         self.ends.append(end := SimulatedLinkEnd(self._network.channels[address], self, peer))
@@ -110,7 +122,8 @@ class SimulatedWorker:
     def _publish_news(self) -> None:
         report = self.core.take_report()
         if self.loses_kv_change and report.kv_changes and report.kv_changes[0].hashes:
-            self.loses_kv_change, report = False, report._replace(kv_changes=report.kv_changes[1:])
+            self.loses_kv_change = False
+            report = report._replace(kv_changes=report.kv_changes[1:])
         if report.has_news_after(self._published):
             self._published = report.stats
             self.hooks.published.fire(self, report)
@@ -136,8 +149,11 @@ class SimulatedWorker:
             self._steps.append((plan, begins_at + self._hardware.step_s(self.name, plan)))
         if not self._steps:
             self._is_idle = True
-            if self.checks_deadlines and self._published.kv_blocks.in_use:  # whatever can expire has blocks
-                self._heartbeat = self._clock.poll_after(HEARTBEAT_S, self.process.run, self._on_heartbeat)
+            # whatever can expire has blocks
+            if self.checks_deadlines and self._published.kv_blocks.in_use:
+                self._heartbeat = self._clock.poll_after(
+                    HEARTBEAT_S, self.process.run, self._on_heartbeat
+                )
         elif plan is None or len(self._steps) > self.engine.device.steps_ahead:
             self.process.after(self._steps[0][1] - self._clock.now, self._collect)
         else:

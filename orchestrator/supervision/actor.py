@@ -17,10 +17,13 @@ from worker_process.worker import Worker
 
 class RankActor:
     def __init__(self, settings: WorkerSettings, rank: int) -> None:
-        self._settings, self._rank, self._node = settings, rank, ray.util.get_node_ip_address()
+        self._settings = settings
+        self._rank = rank
+        self._node = ray.util.get_node_ip_address()
 
     def __repr__(self) -> str:
-        return self._settings.name_of(self._rank)  # Ray puts this before each line that the process logs
+        # Ray puts this before each line that the process logs
+        return self._settings.name_of(self._rank)
 
     def prepare(self, snapshots: Snapshots) -> None:
         if folder := (engine := self._settings.engine).checkpoint:

@@ -8,7 +8,11 @@ from baton.config import ClusterConfig
 from baton.errors import BatonError
 from orchestrator.dispatch.routing.worker_record import WorkerState
 from orchestrator.service.service import Service
-from orchestrator.supervision.autoscale_policy import INTERVAL_S, AutoscalePolicy, obstacles_to_role_changes
+from orchestrator.supervision.autoscale_policy import (
+    INTERVAL_S,
+    AutoscalePolicy,
+    obstacles_to_role_changes,
+)
 from orchestrator.supervision.scaler import Scaler
 
 log = logging.getLogger("baton")
@@ -16,7 +20,9 @@ log = logging.getLogger("baton")
 
 async def autoscale(config: ClusterConfig, service: Service, scaler: Scaler) -> None:
     if keys := obstacles_to_role_changes(config):
-        log.warning("Rebalancing cannot change roles, because the two sides differ in %s", ", ".join(keys))
+        log.warning(
+            "Rebalancing cannot change roles, because the two sides differ in %s", ", ".join(keys)
+        )
     policy = AutoscalePolicy(config)
     while True:
         await asyncio.sleep(INTERVAL_S)
@@ -24,7 +30,9 @@ async def autoscale(config: ClusterConfig, service: Service, scaler: Scaler) -> 
             await _look(policy, service, scaler)
         except Exception as error:  # Ray's own too, which must not end rebalancing for good
             cause = None if isinstance(error, BatonError) else error
-            log.warning("Rebalancing failed, and waits for cooldown_seconds: %s", error, exc_info=cause)
+            log.warning(
+                "Rebalancing failed, and waits for cooldown_seconds: %s", error, exc_info=cause
+            )
             policy.on_failed(time.monotonic())
 
 

@@ -36,7 +36,11 @@ class ResourceRequest(NamedTuple):
     gpus: float  # of each rank
 
     def without_cpus(self) -> "ResourceRequest":
-        return self._replace(bundles=[{name: n for name, n in each.items() if name != "CPU"} for each in self.bundles])
+        return self._replace(
+            bundles=[
+                {name: n for name, n in each.items() if name != "CPU"} for each in self.bundles
+            ]
+        )
 
 
 def choose_device(asked: str, supply: AvailableResources, why_no_nccl: str | None) -> str:
@@ -50,7 +54,9 @@ def choose_device(asked: str, supply: AvailableResources, why_no_nccl: str | Non
     return asked
 
 
-def share_out(device: str, workers: Sequence[WorkerConfig], supply: AvailableResources) -> DeviceInfo:
+def share_out(
+    device: str, workers: Sequence[WorkerConfig], supply: AvailableResources
+) -> DeviceInfo:
     num_ranks = sum(worker.num_ranks for worker in workers)
     if device == "cpu":
         most = max(int(node.get("CPU", 0)) for node in supply.nodes)
@@ -73,11 +79,15 @@ def require_memory(rank_bytes: Sequence[int], free_bytes: int) -> None:
         )
 
 
-def claim_of(worker: WorkerConfig, hardware: DeviceInfo, weight_bytes: int, embedded: bool = False) -> ResourceRequest:
+def claim_of(
+    worker: WorkerConfig, hardware: DeviceInfo, weight_bytes: int, embedded: bool = False
+) -> ResourceRequest:
     """From what each rank gets and loads. A stage is one bundle, so its ranks share a node."""
     if gpus := hardware.gpus:
-        each = {"GPU": gpus}  # an autoscaler that was not told its nodes' memory would add none for a claim to some
-    elif embedded:  # a private Ray has no cores and a stale figure for memory, but a bundle cannot be empty
+        # an autoscaler that was not told its nodes' memory would add none for a claim to some
+        each = {"GPU": gpus}
+    # a private Ray has no cores and a stale figure for memory, but a bundle cannot be empty
+    elif embedded:
         each = {"memory": 1}
     else:
         each = {"CPU": hardware.cpus, "memory": weight_bytes + PROCESS_BYTES}
@@ -89,25 +99,46 @@ def claim_of(worker: WorkerConfig, hardware: DeviceInfo, weight_bytes: int, embe
     bundle = {name: amount * size for name, amount in each.items() if amount}
     if bundle.get("CPU", 0) > 1:
         bundle["CPU"] = math.floor(bundle["CPU"])
-    return ResourceRequest([bundle] * (worker.num_ranks // size), size, "STRICT_PACK" if shares_gpu else "PACK", gpus)
+    return ResourceRequest(
+        [bundle] * (worker.num_ranks // size), size, "STRICT_PACK" if shares_gpu else "PACK", gpus
+    )
 
 
 def what_is_missing(claim: ResourceRequest, free_by_node: Sequence[Resources]) -> str:
     [bundle, *others] = claim.bundles
-    wanted = {name: amount for name, amount in bundle.items() if name != "memory" or amount >= PROCESS_BYTES} or bundle
+    wanted = {
+        name: amount
+        for name, amount in bundle.items()
+        if name != "memory" or amount >= PROCESS_BYTES
+    } or bundle
 
     def count_places(node: Resources) -> int:
-        return min((int(node.get(name, 0) / amount + 1e-9) for name, amount in wanted.items()), default=0)
+        return min(
+            (int(node.get(name, 0) / amount + 1e-9) for name, amount in wanted.items()), default=0
+        )
 
     def shortfall(node: Resources) -> dict[str, float]:
-        left = {name: node.get(name, 0) - count_places(node) * amount for name, amount in wanted.items()}
+        left = {
+            name: node.get(name, 0) - count_places(node) * amount for name, amount in wanted.items()
+        }
         return {name: amount for name, amount in left.items() if amount < wanted[name] - 1e-9}
 
-    needs = (f"{len(claim.bundles)} times " if others else "") + ", ".join(_described(*each) for each in wanted.items())
-    nearest = min(map(shortfall, free_by_node), key=lambda short: (len(short), -sum(short.values())), default={})
+    needs = (f"{len(claim.bundles)} times " if others else "") + ", ".join(
+        _described(*each) for each in wanted.items()
+    )
+    nearest = min(
+        map(shortfall, free_by_node),
+        key=lambda short: (len(short), -sum(short.values())),
+        default={},
+    )
     room = f"there is room for {sum(map(count_places, free_by_node))}, and then " if others else ""
-    has = [f"only {_described(name, n)} free" if n > 1e-9 else f"no {_noun(name)}" for name, n in nearest.items()]
-    return f"{needs} on one node" + (f"; {room}the nearest node has {' and '.join(has)}" if has else "")
+    has = [
+        f"only {_described(name, n)} free" if n > 1e-9 else f"no {_noun(name)}"
+        for name, n in nearest.items()
+    ]
+    return f"{needs} on one node" + (
+        f"; {room}the nearest node has {' and '.join(has)}" if has else ""
+    )
 
 
 def _describe_sharing(num_ranks: int, free_gpus: float) -> str:
@@ -123,7 +154,9 @@ def _describe_sharing(num_ranks: int, free_gpus: float) -> str:
 def _described(resource: str, amount: float) -> str:
     if resource.startswith(_ACCELERATOR):
         return _noun(resource)
-    return f"{amount / _GIB:.1f} GiB of memory" if resource == "memory" else f"{amount:g} {resource}"
+    return (
+        f"{amount / _GIB:.1f} GiB of memory" if resource == "memory" else f"{amount:g} {resource}"
+    )
 
 
 def _noun(resource: str) -> str:

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-_PARENT = Path("/tmp")  # not TMPDIR, which can be too long for the Unix sockets that Ray puts in the folder
+# not TMPDIR, which can be too long for the Unix sockets that Ray puts in the folder
+_PARENT = Path("/tmp")
 _PREFIX = "baton-"
 _MARKER = "locked-while-in-use"
 
@@ -27,7 +28,8 @@ def ray_folder(parent: Path = _PARENT) -> Iterator[Path]:
     with _opened(folder) as descriptor:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX)
-            (folder / _MARKER).touch()  # after the lock, so that no other start finds it marked and unlocked
+            # after the lock, so that no other start finds it marked and unlocked
+            (folder / _MARKER).touch()
             yield folder
         finally:
             with suppress(OSError):

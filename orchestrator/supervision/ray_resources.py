@@ -37,7 +37,11 @@ def find_hardware(config: ClusterConfig, embedded: bool) -> DeviceInfo:
     elif torch.version.cuda is None:
         why_no_nccl = "this build of torch has no CUDA"
     workers = [worker for _, _, worker in config.workers()]
-    asked = "cuda" if config.device == "auto" and any(each.accelerator_type for each in workers) else config.device
+    asked = (
+        "cuda"
+        if config.device == "auto" and any(each.accelerator_type for each in workers)
+        else config.device
+    )
     device = placement.choose_device(asked, supply, why_no_nccl)
     return placement.share_out(device, workers, supply)
 
@@ -46,13 +50,19 @@ def largest_node(config: ClusterConfig, embedded: bool) -> tuple[str, str, int]:
     """The kind of device that would be used, its name, and how many of them the node has."""
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     if find_hardware(config, embedded).device == "cpu":
-        return "cpu", "CPU cores", int(get_num_cpus() if embedded else max(each.get("CPU", 1) for each in nodes))
+        return (
+            "cpu",
+            "CPU cores",
+            int(get_num_cpus() if embedded else max(each.get("CPU", 1) for each in nodes)),
+        )
     node = max(nodes, key=lambda each: each.get("GPU", 0))
     kinds = [name.partition(":")[2] for name in node if name.startswith("accelerator_type:")]
     return "cuda", " ".join([*kinds, "GPUs"]), int(node.get("GPU", 0))
 
 
-def reserve(name: str, claim: ResourceRequest, timeout_s: float, is_called_off: threading.Event) -> PlacementGroup:
+def reserve(
+    name: str, claim: ResourceRequest, timeout_s: float, is_called_off: threading.Event
+) -> PlacementGroup:
     """Ray itself would let a group that does not fit wait for ever. It blocks, so call it on a thread."""
     group = ray.util.placement_group(claim.bundles, claim.strategy)
     try:
@@ -66,16 +76,23 @@ def reserve(name: str, claim: ResourceRequest, timeout_s: float, is_called_off: 
 
 
 def _is_placed(
-    name: str, group: PlacementGroup, claim: ResourceRequest, timeout_s: float, is_called_off: threading.Event
+    name: str,
+    group: PlacementGroup,
+    claim: ResourceRequest,
+    timeout_s: float,
+    is_called_off: threading.Event,
 ) -> bool:
     """False if it should try again with no cores of its own. Those can be shared."""
-    began, noticed_at = time.monotonic(), -_NOTICE_INTERVAL_S
+    began = time.monotonic()
+    noticed_at = -_NOTICE_INTERVAL_S
     while not group.wait(timeout_seconds=1):
         waited_s = time.monotonic() - began
         if is_called_off.is_set():
             raise ConfigError(f"{name} was called off")
         state = ray.util.placement_group_table(group)["stats"]["scheduling_state"]
-        if waited_s < timeout_s and (waited_s < _GRACE_S or state not in ("NO_RESOURCES", "INFEASIBLE")):
+        if waited_s < timeout_s and (
+            waited_s < _GRACE_S or state not in ("NO_RESOURCES", "INFEASIBLE")
+        ):
             continue
         if "CPU" in claim.bundles[0]:
             return False
@@ -83,10 +100,14 @@ def _is_placed(
         if not _may_grow():
             raise ConfigError(f"the cluster does not fit: {name} needs {missing}")
         if waited_s >= timeout_s:
-            raise ConfigError(f"no node came in {timeout_s:g} s (placement_timeout_seconds): {name} needs {missing}")
+            raise ConfigError(
+                f"no node came in {timeout_s:g} s (placement_timeout_seconds): {name} needs {missing}"
+            )
         if waited_s - noticed_at >= _NOTICE_INTERVAL_S:
             noticed_at = waited_s
-            log.warning("%s is waiting for Ray's autoscaler (%.0f s): it needs %s", name, waited_s, missing)
+            log.warning(
+                "%s is waiting for Ray's autoscaler (%.0f s): it needs %s", name, waited_s, missing
+            )
     return True
 
 

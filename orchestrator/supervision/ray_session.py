@@ -20,7 +20,8 @@ _NICENESS_VARIABLE = "RAY_worker_niceness"
 _WORKER_NICENESS = {_NICENESS_VARIABLE: os.environ.get(_NICENESS_VARIABLE, "0")}
 _QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1"}
 _PRIVATE = {
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, the one setting that binds Ray to loopback
+    # despite its name, the one setting that binds Ray to loopback
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     **_WORKER_NICENESS,
     "RAY_AUTH_MODE": "token",
     "RAY_AUTH_TOKEN": secrets.token_hex(32),  # Ray reads it once a process
@@ -35,7 +36,8 @@ _UNHURRIED = {
     "RAY_object_manager_timer_freq_ms": "1000",
     "RAY_kill_idle_workers_interval_ms": "2000",
     "RAY_local_fs_monitor_interval_ms": "2000",
-    "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "1",  # it then looks for new log files twice a second, not ten times
+    # it then looks for new log files twice a second, not ten times
+    "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "1",
     "REPORTER_UPDATE_INTERVAL_MS": "600000",
     "AUTOSCALER_UPDATE_INTERVAL_S": "600",
 }
@@ -84,7 +86,9 @@ class _Session:
             with self._lock:
                 self._users += 1
                 if not is_connected():
-                    connecting = self._thread.submit(self._connect, address or os.environ.get("RAY_ADDRESS"))
+                    connecting = self._thread.submit(
+                        self._connect, address or os.environ.get("RAY_ADDRESS")
+                    )
                     try:
                         connecting.result()
                     finally:
@@ -100,7 +104,9 @@ class _Session:
 
     def _connect(self, address: str | None) -> None:
         self.is_embedded = address is None
-        self._cleanup.enter_context(_environment(_QUIET | _PRIVATE | _UNHURRIED if self.is_embedded else _QUIET))
+        self._cleanup.enter_context(
+            _environment(_QUIET | _PRIVATE | _UNHURRIED if self.is_embedded else _QUIET)
+        )
         import ray  # only now: it reads its environment as it is imported
 
         if self.is_embedded:
@@ -128,7 +134,10 @@ class _Session:
             "TRITON_HOME": str(Path.home()),
             "PYTHONUSERBASE": site.getuserbase(),
         }
-        with _environment({name: os.environ.get(name) or path for name, path in homes.items()} | {"HOME": str(folder)}):
+        with _environment(
+            {name: os.environ.get(name) or path for name, path in homes.items()}
+            | {"HOME": str(folder)}
+        ):
             ray.init(
                 address="local",
                 include_dashboard=False,

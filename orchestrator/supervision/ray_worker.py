@@ -29,7 +29,8 @@ log = logging.getLogger("baton")
 _BEGIN_TIMEOUT_S = 180.0
 _START_CALL_TIMEOUT_S = 3600.0
 _DOWNLOAD_TIMEOUT_S = 6 * 3600.0
-_EXAMINE_TIMEOUT_S = 300.0  # a GPU can wait this long behind a link that was given up as it was being made
+# a GPU can wait this long behind a link that was given up as it was being made
+_EXAMINE_TIMEOUT_S = 300.0
 _END_TIMEOUT_S = 5.0
 _WATCH_INTERVAL_S = 0.25
 _RAY_CHECK_INTERVAL_S = 5.0
@@ -44,10 +45,17 @@ class RayWorker:
     """A placement group with an actor for each rank. Only the leader is spoken to, and it ends if any other does."""
 
     def __init__(
-        self, settings: WorkerSettings, claim: ResourceRequest, snapshots: Snapshots, placement_timeout_s: float
+        self,
+        settings: WorkerSettings,
+        claim: ResourceRequest,
+        snapshots: Snapshots,
+        placement_timeout_s: float,
     ) -> None:
-        self._settings, self._claim, self._snapshots = settings, claim, snapshots
-        self._name, self._placement_timeout_s = settings.name, placement_timeout_s
+        self._settings = settings
+        self._claim = claim
+        self._snapshots = snapshots
+        self._name = settings.name
+        self._placement_timeout_s = placement_timeout_s
         self._end = WorkerConnection()
         self._group: PlacementGroup | None = None
         self._actors: list[Any] = []
@@ -59,20 +67,26 @@ class RayWorker:
     async def connect(self) -> None:
         """Directly, because a Ray call or a streamed item costs about a millisecond."""
         try:
-            await _first_of(asyncio.wrap_future(self._thread.submit(self._create)), _notice_loss_of_ray())
+            await _first_of(
+                asyncio.wrap_future(self._thread.submit(self._create)), _notice_loss_of_ray()
+            )
             async with asyncio.timeout(_BEGIN_TIMEOUT_S):
                 begun = all_or_none(actor.__ray_ready__.remote() for actor in self._actors)
                 await _first_of(begun, _notice_loss_of_ray())
                 invitation = await self._actors[0].listen.remote()
         except TimeoutError:
-            raise ConfigError(f"{self._name} has its place, but did not begin in {_BEGIN_TIMEOUT_S:g} s") from None
+            raise ConfigError(
+                f"{self._name} has its place, but did not begin in {_BEGIN_TIMEOUT_S:g} s"
+            ) from None
         except ray.exceptions.RayError as error:
             raise UnavailableError(f"{self._name} could not start: {error}") from error
         try:
             await self._end.connect(invitation)
         except OSError as error:
             place = join_address(invitation.host, invitation.port)
-            raise UnavailableError(f"cannot connect to {self._name} at {place}: {error!r}") from error
+            raise UnavailableError(
+                f"cannot connect to {self._name} at {place}: {error!r}"
+            ) from error
         preparing = all_or_none(actor.prepare.remote(self._snapshots) for actor in self._actors)
         await self._during_start("finding its weights", preparing, _DOWNLOAD_TIMEOUT_S)
         if followers := self._actors[1:]:
@@ -81,7 +95,9 @@ class RayWorker:
 
     async def call(self, method: str, *arguments: Any) -> Any:
         """For start-up."""
-        return await self._during_start(method, self._actors[0].call.remote(method, *arguments), _START_CALL_TIMEOUT_S)
+        return await self._during_start(
+            method, self._actors[0].call.remote(method, *arguments), _START_CALL_TIMEOUT_S
+        )
 
     async def examine(self, step: str, *arguments: Any) -> Any:
         """For `baton verify`, between start-up and `serve`."""
@@ -98,7 +114,11 @@ class RayWorker:
             await _first_of(self._serving, self._end.wait_closed(), silence)
         except Exception as error:
             if not isinstance(error, ray.exceptions.RayError | TimeoutError):
-                log.error("The orchestrator could not handle a report, and gives %s up", self._name, exc_info=error)
+                log.error(
+                    "The orchestrator could not handle a report, and gives %s up",
+                    self._name,
+                    exc_info=error,
+                )
             self._serving = None
             return _described(error)
         finally:
@@ -132,12 +152,18 @@ class RayWorker:
         await asyncio.wait([asyncio.wrap_future(self._removal)], timeout=_END_TIMEOUT_S)
 
     def _create(self) -> None:
-        claim, actor_class = self._claim, ray.remote(RankActor)
+        claim = self._claim
+        actor_class = ray.remote(RankActor)
         self._group = reserve(self._name, claim, self._placement_timeout_s, self._is_killed)
         for rank in range(len(self._settings.shards)):
             place = PlacementGroupSchedulingStrategy(self._group, rank // claim.ranks_per_bundle)
             # With no max_concurrency, a call occupies Ray's main thread, which otherwise takes the GIL every 10 ms.
-            options = {"num_cpus": 0, "num_gpus": claim.gpus, "enable_task_events": False, "scheduling_strategy": place}
+            options = {
+                "num_cpus": 0,
+                "num_gpus": claim.gpus,
+                "enable_task_events": False,
+                "scheduling_strategy": place,
+            }
             options["runtime_env"] = ray_session.worker_runtime_env
             self._actors.append(actor_class.options(**options).remote(self._settings, rank))
 
@@ -157,7 +183,9 @@ class RayWorker:
         except (ray.exceptions.RayError, TimeoutError) as error:
             if isinstance(cause := getattr(error, "cause", None), BatonError):
                 raise type(cause)(f"{self._name}: {cause}") from None
-            raise UnavailableError(f"{self._name} {fate}: {what} failed: {_described(error)}") from error
+            raise UnavailableError(
+                f"{self._name} {fate}: {what} failed: {_described(error)}"
+            ) from error
 
     async def _notice_silence(self, limit_s: float) -> None:
         # Counted in ticks, so that time which the orchestrator itself spent suspended is not held against a worker.
@@ -173,7 +201,10 @@ async def _notice_loss_of_ray() -> None:
     """Without its own node's raylet the orchestrator can start no worker, and Ray would let it wait for ever."""
     own_id = ray.get_runtime_context().get_node_id()
     while True:
-        if not any(node["Alive"] and node["NodeID"] == own_id for node in await asyncio.to_thread(ray.nodes)):
+        if not any(
+            node["Alive"] and node["NodeID"] == own_id
+            for node in await asyncio.to_thread(ray.nodes)
+        ):
             raise RayLostError("Ray has stopped on the orchestrator's node")
         await asyncio.sleep(_RAY_CHECK_INTERVAL_S)
 
@@ -194,4 +225,8 @@ def _described(error: BaseException) -> str:
     if isinstance(error, ray.exceptions.RayActorError):
         return "its process ended"
     cause = getattr(error, "cause", None) or error
-    return str(cause) if isinstance(cause, TimeoutError | ConnectionError | BatonError) and str(cause) else repr(cause)
+    return (
+        str(cause)
+        if isinstance(cause, TimeoutError | ConnectionError | BatonError) and str(cause)
+        else repr(cause)
+    )

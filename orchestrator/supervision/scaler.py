@@ -30,7 +30,10 @@ class Scaler:
         supervisor: Supervisor,
         service: Service,
     ) -> None:
-        self._config, self._settings_for, self._supervisor, self._service = config, settings_for, supervisor, service
+        self._config = config
+        self._settings_for = settings_for
+        self._supervisor = supervisor
+        self._service = service
         self._change: asyncio.Task[None] | None = None
         self._goal: Mapping[Role, int] = {}
         self._settings = {each.name: each.settings for each in first_members(config)}
@@ -75,7 +78,9 @@ class Scaler:
         running = {name: worker.process for name, worker in self._service.workers.items()}
         new = self._settings_for(resize.members, running)
         self._settings |= {each.name: each.settings for each in resize.members}
-        self._service.coming = [WorkerRecord(each.name, each.role, state=WorkerState.STARTING) for each in new]
+        self._service.coming = [
+            WorkerRecord(each.name, each.role, state=WorkerState.STARTING) for each in new
+        ]
         self._goal, self._change = counts, asyncio.create_task(self._carry_out(resize, new))
         self._change.add_done_callback(self._on_end)
         return self._change
@@ -84,10 +89,17 @@ class Scaler:
         if change is self._change:
             self._service.coming = []
         if not change.cancelled() and (error := change.exception()):
-            log.error("Scaling failed: %s", error, exc_info=None if isinstance(error, BatonError) else error)
+            log.error(
+                "Scaling failed: %s",
+                error,
+                exc_info=None if isinstance(error, BatonError) else error,
+            )
 
     def _plan(self, counts: Mapping[Role, int]) -> Resize:
-        members = [Member(name, worker.role, self._settings[name]) for name, worker in self._service.workers.items()]
+        members = [
+            Member(name, worker.role, self._settings[name])
+            for name, worker in self._service.workers.items()
+        ]
         return plan_resize(self._config, members, counts, self._may_take)
 
     def _may_take(self, name: str, role: Role) -> bool:
@@ -99,14 +111,16 @@ class Scaler:
     async def _carry_out(self, resize: Resize, new: list[WorkerSettings]) -> None:
         if new:
             await self._add(new)
-        for name, role in resize.new_roles.items():  # one at a time, so that the others take its requests
+        # one at a time, so that the others take its requests
+        for name, role in resize.new_roles.items():
             await self._change_role(name, role)
         if resize.removed:
             await self._remove(resize.removed)
 
     async def _change_role(self, name: str, role: Role) -> None:
         """One that dies as it drains comes back in its new role."""
-        service, began = self._service, time.monotonic()
+        service = self._service
+        began = time.monotonic()
         worker = service.workers[name]
         if drains := needs_drain(worker.role, role) and worker.is_alive:
             service.start_draining([name])
@@ -120,11 +134,18 @@ class Scaler:
         log.info("%s is now a %s worker, after %.2f s", name, role, time.monotonic() - began)
 
     async def _add(self, settings: Sequence[WorkerSettings]) -> None:
-        service, configs, names = self._service, self._settings, [each.name for each in settings]
+        service = self._service
+        configs = self._settings
+        names = [each.name for each in settings]
         log.info("Adding %s", ", ".join(names))
         try:
-            started = await self._supervisor.start(settings, next(iter(service.workers.values())).process)
-            records = [WorkerRecord(each.name, each.role, info) for each, info in zip(settings, started, strict=True)]
+            started = await self._supervisor.start(
+                settings, next(iter(service.workers.values())).process
+            )
+            records = [
+                WorkerRecord(each.name, each.role, info)
+                for each, info in zip(settings, started, strict=True)
+            ]
             for record in records:
                 _require_within(service.limits, record, configs[record.name])
         except BaseException as error:
@@ -144,7 +165,9 @@ class Scaler:
         service.start_draining([name for name in names if service.workers[name].is_alive])
         while leaving := [service.workers[name] for name in names if name in service.workers]:
             if resumed := [each.name for each in leaving if each.state is WorkerState.READY]:
-                raise UnavailableError(f"{', '.join(resumed)} went back in service, and so was not removed")
+                raise UnavailableError(
+                    f"{', '.join(resumed)} went back in service, and so was not removed"
+                )
             gone = [each.name for each in leaving if each.is_vacant]
             for name in gone:
                 service.remove_worker(name)
@@ -162,4 +185,6 @@ def _require_within(limits: InputLimits, worker: WorkerRecord, config: WorkerCon
             f"{worker.name} holds {worker.process.max_seq_len} tokens, but the cluster's limit is {length}"
         )
     if config.max_beam_width < limits.max_beam_width:
-        raise ConfigError(f"{worker.name} has a smaller max_beam_width than the cluster's {limits.max_beam_width}")
+        raise ConfigError(
+            f"{worker.name} has a smaller max_beam_width than the cluster's {limits.max_beam_width}"
+        )

@@ -26,15 +26,25 @@ async def start_workers(
     """They must have the same weights as each other, and as a worker that is `serving` already."""
     fingerprints = await all_or_none(_load(worker.name, call) for worker in workers)
     for worker, weights in zip(workers, fingerprints, strict=True):
-        expected = ("the cluster", serving.kv_format.weights) if serving else (workers[0].name, fingerprints[0])
+        expected = (
+            ("the cluster", serving.kv_format.weights)
+            if serving
+            else (workers[0].name, fingerprints[0])
+        )
         _require_same_weights(worker.name, weights, *expected)
 
     # Everyone measures before anyone allocates, and then the ranks on a device divide what is left.
-    rooms: list[list[FreeMemory]] = await all_or_none(call(worker.name, "rooms") for worker in workers)
+    rooms: list[list[FreeMemory]] = await all_or_none(
+        call(worker.name, "rooms") for worker in workers
+    )
     _require_host_tiers_to_fit(workers, rooms)
     sharers = Counter((room.node, room.device) for own in rooms for room in own)
-    shares = [tuple(room.free_bytes // sharers[room.node, room.device] for room in own) for own in rooms]
-    return await all_or_none(call(worker.name, "start", own) for worker, own in zip(workers, shares, strict=True))
+    shares = [
+        tuple(room.free_bytes // sharers[room.node, room.device] for room in own) for own in rooms
+    ]
+    return await all_or_none(
+        call(worker.name, "start", own) for worker, own in zip(workers, shares, strict=True)
+    )
 
 
 async def start_replacement(name: str, first: WorkerInfo, call: Call) -> WorkerInfo:
@@ -61,7 +71,9 @@ def _require_same_weights(name: str, weights: str, other: str, expected: str) ->
         )
 
 
-def _require_host_tiers_to_fit(workers: Sequence[WorkerSettings], rooms: list[list[FreeMemory]]) -> None:
+def _require_host_tiers_to_fit(
+    workers: Sequence[WorkerSettings], rooms: list[list[FreeMemory]]
+) -> None:
     wanted: Counter[str] = Counter()
     for worker, own in zip(workers, rooms, strict=True):
         for room in own:
@@ -81,7 +93,9 @@ async def _load(name: str, call: Call) -> str:
     try:
         while not (await asyncio.wait([loading], timeout=_PROGRESS_INTERVAL_S))[0]:
             log.info(
-                "%s is still loading (%.0f s); a first start also compiles the kernels", name, time.monotonic() - began
+                "%s is still loading (%.0f s); a first start also compiles the kernels",
+                name,
+                time.monotonic() - began,
             )
         weights = loading.result()
     finally:

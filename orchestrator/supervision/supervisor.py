@@ -26,9 +26,12 @@ class Supervisor:
         self._workers: dict[str, RayWorker] = {}
         self._tasks: dict[str | None, asyncio.Task[None]] = {}  # each worker's, and the clock's
 
-    async def start(self, settings: Sequence[WorkerSettings], serving: WorkerInfo | None = None) -> list[WorkerInfo]:
+    async def start(
+        self, settings: Sequence[WorkerSettings], serving: WorkerInfo | None = None
+    ) -> list[WorkerInfo]:
         """If it fails, the caller must `stop` them."""
-        widest_first = sorted(settings, key=lambda each: -each.tensor_size)  # or narrow ones would break up every node
+        # or narrow ones would break up every node
+        widest_first = sorted(settings, key=lambda each: -each.tensor_size)
         self._workers |= {each.name: self._new_worker(each) for each in widest_first}
         await all_or_none(self._workers[each.name].connect() for each in widest_first)
         return await start_workers(settings, self._call, serving)
@@ -48,7 +51,11 @@ class Supervisor:
         """Those workers, or everything."""
         for name in list(self._tasks) if names is None else self._tasks.keys() & names:
             self._tasks.pop(name).cancel()
-        ending = [self._workers.pop(name) for name in list(self._workers) if names is None or name in names]
+        ending = [
+            self._workers.pop(name)
+            for name in list(self._workers)
+            if names is None or name in names
+        ]
         for worker in ending:
             worker.kill()
         for worker in ending:
@@ -61,35 +68,50 @@ class Supervisor:
     async def _call(self, name: str, method: str, *arguments: Any) -> Any:
         return await self._workers[name].call(method, *arguments)
 
-    async def _keep_alive(self, settings: WorkerSettings, first: WorkerInfo, service: Service) -> None:
-        name, backoff = settings.name, Backoff()
+    async def _keep_alive(
+        self, settings: WorkerSettings, first: WorkerInfo, service: Service
+    ) -> None:
+        name = settings.name
+        backoff = Backoff()
         while True:
             cause, lasted_s = await self._serve(name, service)
             while cause:
                 self._workers[name].kill()
-                service.on_worker_lost(name, cause)  # after `_serve` a second time, with the better cause
+                # after `_serve` a second time, with the better cause
+                service.on_worker_lost(name, cause)
                 delay_s = backoff.delay_after(lasted_s)
-                log.error("%s died: %s. It is replaced %s", name, cause, f"in {delay_s:g} s" if delay_s else "now")
+                log.error(
+                    "%s died: %s. It is replaced %s",
+                    name,
+                    cause,
+                    f"in {delay_s:g} s" if delay_s else "now",
+                )
                 await asyncio.sleep(delay_s)
-                cause, lasted_s = await self._replace(settings, first, service), 0.0
+                cause = await self._replace(settings, first, service)
+                lasted_s = 0.0
             log.info("%s is ready again", name)
 
     async def _serve(self, name: str, service: Service) -> tuple[str, float]:
         """Gives the cause of the worker's death, and how long it had served."""
-        worker, ready_at = self._workers[name], time.monotonic()
+        worker = self._workers[name]
+        ready_at = time.monotonic()
         symptom = await worker.serve(partial(service.on_report, name))
         lasted_s = time.monotonic() - ready_at
-        service.on_worker_lost(name, symptom)  # its requests move at once, while Ray finds out what happened
+        # its requests move at once, while Ray finds out what happened
+        service.on_worker_lost(name, symptom)
         return await worker.cause_of_death() or symptom, lasted_s
 
     async def _replace(self, settings: WorkerSettings, first: WorkerInfo, service: Service) -> str:
         """Gives the reason, if the replacement could not start."""
         service.on_worker_starting(settings.name)
-        await self._workers[settings.name].wait_until_gone()  # its place is likely to be the only one
+        # its place is likely to be the only one
+        await self._workers[settings.name].wait_until_gone()
         worker = self._workers[settings.name] = self._new_worker(settings)
         try:
             await worker.connect()
-            service.on_worker_replaced(settings.name, await start_replacement(settings.name, first, self._call))
+            service.on_worker_replaced(
+                settings.name, await start_replacement(settings.name, first, self._call)
+            )
         except RayLostError:
             raise
         except BatonError as error:
@@ -99,5 +121,7 @@ class Supervisor:
 
 def _report_crash(service: Service, task: "asyncio.Task[None]") -> None:
     if not task.cancelled():
-        log.critical("The orchestrator can no longer look after its workers", exc_info=task.exception())
+        log.critical(
+            "The orchestrator can no longer look after its workers", exc_info=task.exception()
+        )
         service.is_live = False

@@ -22,17 +22,24 @@ from worker_process.settings import WorkerSettings
 
 
 class WorkerSettingsBuilder:
-    def __init__(self, config: ClusterConfig, model: ModelFiles, snapshots: Snapshots, embedded: bool) -> None:
-        self._model, self._snapshots, self._embedded = model, snapshots, embedded
+    def __init__(
+        self, config: ClusterConfig, model: ModelFiles, snapshots: Snapshots, embedded: bool
+    ) -> None:
+        self._model = model
+        self._snapshots = snapshots
+        self._embedded = embedded
         self._config = config
         self._workers: dict[str, WorkerConfig] = {}
         self._link_bytes: dict[str, int] = {}  # that each worker set aside as it started
         require_runnable(config.workers(), model.spec)
         self.hardware = find_hardware(config, embedded)
 
-    def settings_for(self, members: Members, running: Mapping[str, WorkerInfo] = {}) -> list[WorkerSettings]:
+    def settings_for(
+        self, members: Members, running: Mapping[str, WorkerInfo] = {}
+    ) -> list[WorkerSettings]:
         """Of those of the cluster's workers that are not `running` yet."""
-        model, new = self._model, {name: worker for name, _, worker in members if name not in running}
+        model = self._model
+        new = {name: worker for name, _, worker in members if name not in running}
         require_runnable(members, model.spec)
         vocabulary = model.compiler.vocabulary if model.compiler else None
         settings = worker_settings(
@@ -49,6 +56,7 @@ class WorkerSettingsBuilder:
         return [each for each in settings if each.name in new]
 
     def new_worker(self, settings: WorkerSettings) -> RayWorker:
-        worker, hardware = self._workers[settings.name], self.hardware
+        worker = self._workers[settings.name]
+        hardware = self.hardware
         claim = claim_of(worker, hardware, max(rank_bytes(settings)), self._embedded)
         return RayWorker(settings, claim, self._snapshots, self._config.placement_timeout_seconds)

@@ -28,7 +28,9 @@ def advertised_address(host: str, port: int, node: str | None) -> str:
 
 def is_loopback(host: str) -> bool:
     try:
-        return all(ipaddress.ip_address(each[4][0]).is_loopback for each in socket.getaddrinfo(host, None))
+        return all(
+            ipaddress.ip_address(each[4][0]).is_loopback for each in socket.getaddrinfo(host, None)
+        )
     except (OSError, ValueError):
         return False
 
@@ -40,4 +42,6 @@ def require_free_ports(config: ClusterConfig) -> None:
             family = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][0]
             socket.create_server((host, port), family=family).close()
         except (OSError, UnicodeError) as error:
-            raise ConfigError(f"cannot listen on {join_address(host, port)} ({setting}): {error}") from error
+            raise ConfigError(
+                f"cannot listen on {join_address(host, port)} ({setting}): {error}"
+            ) from error

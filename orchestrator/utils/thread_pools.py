@@ -24,7 +24,8 @@ _HUGE_READ_BYTES_PER_S = 100 << 20
 
 _SMALL = ThreadPoolExecutor(2, "small-requests")
 _LARGE = ThreadPoolExecutor(2, "large-requests")
-_HUGE = ThreadPoolExecutor(1, "huge-requests")  # tokenising takes over 100 times the text's size in memory
+# tokenising takes over 100 times the text's size in memory
+_HUGE = ThreadPoolExecutor(1, "huge-requests")
 _GRAMMARS = ThreadPoolExecutor(2, "grammars")  # a short one can take long to compile
 _ADAPTERS = ThreadPoolExecutor(1, "adapters")
 _AUDIO = ThreadPoolExecutor(1, "audio")  # a long file takes seconds
@@ -84,7 +85,9 @@ async def in_lane(num_bytes: int, work: Callable[[], T]) -> T:
     return await _run(_SMALL if num_bytes <= SMALL_BYTES else _LARGE, work)
 
 
-async def map_in_lane(num_bytes: int, function: Callable[[ItemT], T], items: Sequence[ItemT]) -> list[T]:
+async def map_in_lane(
+    num_bytes: int, function: Callable[[ItemT], T], items: Sequence[ItemT]
+) -> list[T]:
     """Applies `function` to the items of one call, whose size is `num_bytes`, and gives up the thread now and then.
 
     So calls in the same lane take turns, and the rest of the work is dropped if the caller is cancelled.
@@ -121,7 +124,8 @@ async def in_monitoring_lane(work: Callable[[], T]) -> T:
 
 async def _run(lane: ThreadPoolExecutor, work: Callable[[], T]) -> T:
     """Work that has not begun is dropped if its caller is cancelled."""
-    box = [work]  # the lane's queue keeps even cancelled work until its turn, and with it the request
+    # the lane's queue keeps even cancelled work until its turn, and with it the request
+    box = [work]
     try:
         return await asyncio.get_running_loop().run_in_executor(lane, lambda: box[0]())
     finally:
@@ -133,7 +137,9 @@ async def in_lane_if_large(num_bytes: int, work: Callable[[], T]) -> T:
     return work() if num_bytes <= SMALL_BYTES else await in_lane(num_bytes, work)
 
 
-async def map_in_lane_if_large(num_bytes: int, function: Callable[[ItemT], T], items: Sequence[ItemT]) -> list[T]:
+async def map_in_lane_if_large(
+    num_bytes: int, function: Callable[[ItemT], T], items: Sequence[ItemT]
+) -> list[T]:
     """As `map_in_lane`, but a small call's items are done at once, on the event loop."""
     if num_bytes <= SMALL_BYTES:
         return list(map(function, items))

@@ -68,7 +68,9 @@ def load(tmp_path):
 
 
 def counts(config):
-    assert all(config.section(role).num_instances == len(config.section(role).instances) for role in Role)
+    assert all(
+        config.section(role).num_instances == len(config.section(role).instances) for role in Role
+    )
     return tuple(config.section(role).num_instances for role in Role)
 
 
@@ -76,7 +78,9 @@ def by_name(config):
     return {name: worker for name, _, worker in config.workers()}
 
 
-@pytest.mark.parametrize("path", sorted((ROOT / "cluster_configs").glob("*.yaml")), ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "path", sorted((ROOT / "cluster_configs").glob("*.yaml")), ids=lambda path: path.name
+)
 def test_every_shipped_file_loads_without_a_notice(path, caplog):
     config = load_config(path)
     assert (config.device, list(by_name(config))) == SHIPPED_WORKERS[path.name]
@@ -86,7 +90,12 @@ def test_every_shipped_file_loads_without_a_notice(path, caplog):
 def test_the_default_is_one_worker_of_each_role_on_loopback():
     config = load_config()
     assert list(by_name(config)) == ["context-0", "generation-0"]
-    assert (config.model, config.hostname, config.port, config.grpc_port) == (DEFAULT_MODEL, "127.0.0.1", 8000, 50051)
+    assert (config.model, config.hostname, config.port, config.grpc_port) == (
+        DEFAULT_MODEL,
+        "127.0.0.1",
+        8000,
+        50051,
+    )
 
 
 def test_an_instance_beats_its_section_which_beats_the_top_level(load):
@@ -101,11 +110,18 @@ def test_an_instance_beats_its_section_which_beats_the_top_level(load):
 
 def test_the_router_is_inherited(load):
     config = load(LAYERED)
-    assert [config.section(role).router.type for role in Role] == ["round_robin", "load_balancing", "round_robin"]
+    assert [config.section(role).router.type for role in Role] == [
+        "round_robin",
+        "load_balancing",
+        "round_robin",
+    ]
 
 
 def test_a_null_means_the_inherited_value(load):
-    assert load("threads: 3\ncontext_servers: {threads: null}").context_servers.instances[0].threads == 3
+    assert (
+        load("threads: 3\ncontext_servers: {threads: null}").context_servers.instances[0].threads
+        == 3
+    )
 
 
 def test_the_memory_fraction_may_stand_outside_kv_cache_config(load):
@@ -114,7 +130,9 @@ def test_the_memory_fraction_may_stand_outside_kv_cache_config(load):
         context_servers: {kv_cache_config: {free_gpu_memory_fraction: 0.4}}
         generation_servers: {instances: [{}, {free_gpu_memory_fraction: 0.5}]}
     """)
-    assert [worker.kv_cache_config.free_gpu_memory_fraction for worker in by_name(config).values()] == [0.4, 0.3, 0.5]
+    assert [
+        worker.kv_cache_config.free_gpu_memory_fraction for worker in by_name(config).values()
+    ] == [0.4, 0.3, 0.5]
 
 
 def test_an_override_replaces_only_its_own_key(load):
@@ -135,7 +153,10 @@ def test_a_misspelt_override_is_refused():
 
 
 def test_a_mapping_is_left_as_it_was():
-    settings = {"free_gpu_memory_fraction": 0.5, "context_servers": {"instances": [{"threads": 1}], "urls": ["a:1"]}}
+    settings = {
+        "free_gpu_memory_fraction": 0.5,
+        "context_servers": {"instances": [{"threads": 1}], "urls": ["a:1"]},
+    }
     original = copy.deepcopy(settings)
     load_config(settings, {"context_servers.threads": 2, "model": "m"})
     assert settings == original
@@ -163,7 +184,11 @@ def test_a_url_under_both_roles_is_a_mixed_worker_with_the_settings_of_both(load
     config = load(TENSORRT_STYLE)
     mixed = by_name(config)["mixed-0"]
     assert counts(config) == (1, 2, 1)
-    assert (mixed.max_batch_size, mixed.max_seq_len, mixed.kv_cache_config.free_gpu_memory_fraction) == (3, 700, 0.5)
+    assert (
+        mixed.max_batch_size,
+        mixed.max_seq_len,
+        mixed.kv_cache_config.free_gpu_memory_fraction,
+    ) == (3, 700, 0.5)
 
 
 def test_tensorrt_keys_get_one_notice(load, caplog):
@@ -172,7 +197,9 @@ def test_tensorrt_keys_get_one_notice(load, caplog):
     assert notice.endswith(": backend, cuda_graph_config, enable_partial_reuse, urls")
 
 
-@pytest.mark.parametrize("text", [LAYERED, TENSORRT_STYLE, "mixed_servers: {num_instances: 2}", "lease_seconds: 0.5"])
+@pytest.mark.parametrize(
+    "text", [LAYERED, TENSORRT_STYLE, "mixed_servers: {num_instances: 2}", "lease_seconds: 0.5"]
+)
 def test_resolved_settings_load_again_unchanged(load, text):
     config = load(text)
     assert load_config(msgspec.to_builtins(config)) == config
@@ -183,9 +210,15 @@ MISSPELT = [
     ("modle: x", "unknown key 'modle'; did you mean 'model'?"),
     ("PORT: 1", "did you mean 'port'?"),
     ("context_server: {}", "did you mean 'context_servers'?"),
-    ("mixed_servers: {num-instances: 1}", "'mixed_servers.num-instances'; did you mean 'num_instances'?"),
+    (
+        "mixed_servers: {num-instances: 1}",
+        "'mixed_servers.num-instances'; did you mean 'num_instances'?",
+    ),
     ("kv_cache_config: {max_token: 99}", "'kv_cache_config.max_token'; did you mean 'max_tokens'?"),
-    ("context_servers: {instances: [{thread: 1}]}", "'context_servers.instances[0].thread'; did you mean 'threads'?"),
+    (
+        "context_servers: {instances: [{thread: 1}]}",
+        "'context_servers.instances[0].thread'; did you mean 'threads'?",
+    ),
     ("context_servers: {url: ['a:1']}", "did you mean 'urls'?"),
     ("router: {zzz: 1}", "the keys here are type"),
     ("tokens_per_block: 8", "it belongs under kv_cache_config"),
@@ -206,13 +239,22 @@ WRONG_TYPE = [
     ("adapters: [a]", "adapters must hold `name: value` settings"),
     ("adapters: {a: }", "a name under adapters has no value"),
     ("speculative_config: {max_draft_len: 3}", "speculative_config: decoding_type is missing"),
-    ("quantization: fp8", "quantization: 'fp8' is not one of int8; a checkpoint in FP8 needs no setting"),
+    (
+        "quantization: fp8",
+        "quantization: 'fp8' is not one of int8; a checkpoint in FP8 needs no setting",
+    ),
     ("device: tpu", "device: 'tpu' is not one of auto, cuda, cpu"),
     ("dtype: fp8", "dtype: 'fp8' is not one of auto, float32, bfloat16, float16"),
-    ("mixed_servers: {router: {type: x}}", "mixed_servers.router.type: 'x' is not one of round_robin,"),
+    (
+        "mixed_servers: {router: {type: x}}",
+        "mixed_servers.router.type: 'x' is not one of round_robin,",
+    ),
     ("router: round_robin", "router must hold `key: value` settings"),
     ("context_servers: 2", "context_servers must hold `key: value` settings"),
-    ("context_servers: {num_instances: 1.5}", "context_servers.num_instances must be a whole number"),
+    (
+        "context_servers: {num_instances: 1.5}",
+        "context_servers.num_instances must be a whole number",
+    ),
     ("context_servers: {instances: [0]}", "context_servers.instances[0] must hold"),
     ("context_servers: {instances: {threads: 1}}", "context_servers.instances must be a list"),
     ("context_servers: {urls: {a: 1}}", "context_servers.urls[0] must be text"),
@@ -228,38 +270,80 @@ OUT_OF_RANGE = [
     ("port: 65536", "port must be from 0 to 65535, not 65536"),
     ("max_queue_size: 0", "max_queue_size must be at least 1"),
     ("lease_seconds: .nan", "lease_seconds must be from 0.1 to 86400, not nan"),
-    ("transfer_timeout_seconds: .inf", "transfer_timeout_seconds must be from 0.1 to 86400, not inf"),
+    (
+        "transfer_timeout_seconds: .inf",
+        "transfer_timeout_seconds must be from 0.1 to 86400, not inf",
+    ),
     ("worker_timeout_seconds: NaN", "worker_timeout_seconds must be from 2 to 86400, not nan"),
-    ("free_gpu_memory_fraction: .nan", "free_gpu_memory_fraction must be above 0 and at most 1, not nan"),
-    ("free_gpu_memory_fraction: 90", "free_gpu_memory_fraction must be above 0 and at most 1, not 90"),
+    (
+        "free_gpu_memory_fraction: .nan",
+        "free_gpu_memory_fraction must be above 0 and at most 1, not nan",
+    ),
+    (
+        "free_gpu_memory_fraction: 90",
+        "free_gpu_memory_fraction must be above 0 and at most 1, not 90",
+    ),
     ("kv_cache_config: {tokens_per_block: 32, max_tokens: 31}", "max_tokens must be at least 32"),
     ("generation_servers: {max_seq_len: 1}", "generation_servers: max_seq_len must be at least 2"),
-    ("context_servers: {instances: [{}, {threads: 0}]}", "context_servers.instances[1]: threads must be at least 1"),
-    ("context_servers: {num_instances: -1}", "context_servers.num_instances must be from 0 to 1024"),
-    ("context_servers: {num_instances: 1000000000}", "context_servers.num_instances must be from 0 to 1024"),
+    (
+        "context_servers: {instances: [{}, {threads: 0}]}",
+        "context_servers.instances[1]: threads must be at least 1",
+    ),
+    (
+        "context_servers: {num_instances: -1}",
+        "context_servers.num_instances must be from 0 to 1024",
+    ),
+    (
+        "context_servers: {num_instances: 1000000000}",
+        "context_servers.num_instances must be from 0 to 1024",
+    ),
 ]
 CONTRADICTORY = [
     ("port: 50051", "port and grpc_port are both 50051"),
     ("context_servers: {num_instances: 0}", "no worker would read prompts"),
     ("generation_servers: {num_instances: 0}", "no worker would generate"),
-    ("context_servers: {num_instances: 1, instances: [{}, {}]}", "has 2 entries, but num_instances is 1"),
-    ("context_servers: {urls: [a], instances: [{}]}\ngeneration_servers: {urls: [a]}", "a URL under both roles"),
+    (
+        "context_servers: {num_instances: 1, instances: [{}, {}]}",
+        "has 2 entries, but num_instances is 1",
+    ),
+    (
+        "context_servers: {urls: [a], instances: [{}]}\ngeneration_servers: {urls: [a]}",
+        "a URL under both roles",
+    ),
 ]
 MALFORMED = [
-    ("port: 1\nmodel: x\nport: 2", "line 3, column 1: not valid YAML: the key 'port' is given twice, first in line 1"),
-    ("router:\n  type: round_robin\n  type: round_robin", "line 3, column 3: not valid YAML: the key 'type' is given"),
+    (
+        "port: 1\nmodel: x\nport: 2",
+        "line 3, column 1: not valid YAML: the key 'port' is given twice, first in line 1",
+    ),
+    (
+        "router:\n  type: round_robin\n  type: round_robin",
+        "line 3, column 3: not valid YAML: the key 'type' is given",
+    ),
     ("context_servers:\n\tthreads: 1", "line 2, column 1: not valid YAML: use spaces, not tabs"),
     ("port: 1\n---\nport: 2", "the file has a second document"),
-    ("speculative_config: &loop {again: *loop}", "column 35: not valid YAML: an alias is inside its own anchor"),
-    ("model: !!python/name:os.getcwd", "line 1, column 8: not valid YAML: a value that starts with ! is a tag"),
+    (
+        "speculative_config: &loop {again: *loop}",
+        "column 35: not valid YAML: an alias is inside its own anchor",
+    ),
+    (
+        "model: !!python/name:os.getcwd",
+        "line 1, column 8: not valid YAML: a value that starts with ! is a tag",
+    ),
     ("port: !!int x", "port must be a whole number"),
     ("model: 'x\nport: 1\n", "line 1, column 8: not valid YAML: a quote is not closed"),
-    ("model: x\nport:1\ndevice: cpu", "line 2, column 1: not valid YAML: this line is not `key: value`"),
+    (
+        "model: x\nport:1\ndevice: cpu",
+        "line 2, column 1: not valid YAML: this line is not `key: value`",
+    ),
     ("model: x\n  port: 1", "line 2, column 7: not valid YAML: this colon is not expected"),
     ("model: x\n  port:1", "line 1, column 8: not valid YAML: this value runs on to line 2"),
     ("chat_template: {{ messages }}", "if this is text, put the value in quotes"),
     (r'model: "C:\Users\me"', "use single quotes"),
-    ("port: 1\nmodel:\xa0x\ndevice: cpu", "line 2, column 1: not valid YAML: this line has a no-break space"),
+    (
+        "port: 1\nmodel:\xa0x\ndevice: cpu",
+        "line 2, column 1: not valid YAML: this line has a no-break space",
+    ),
     ("```yaml\nport: 1\n```", "remove the ``` of a Markdown block"),
     ("model: a\x00", "has a control character"),
     ("", "holds no `key: value` settings"),
@@ -270,7 +354,9 @@ MALFORMED = [
 ]
 
 
-@pytest.mark.parametrize(("text", "message"), MISSPELT + WRONG_TYPE + OUT_OF_RANGE + CONTRADICTORY + MALFORMED)
+@pytest.mark.parametrize(
+    ("text", "message"), MISSPELT + WRONG_TYPE + OUT_OF_RANGE + CONTRADICTORY + MALFORMED
+)
 def test_a_mistake_is_named(load, text, message):
     with pytest.raises(ConfigError, match=re.escape(message)):
         load(text)
@@ -287,7 +373,8 @@ def test_both_ports_may_be_left_to_the_system(load):
 
 
 @pytest.mark.parametrize(
-    "text", ["2025-01-31", "0123456", "1234567", "1e5", "12e4567", "1.10", "1_0", "no", "off", "1:30"]
+    "text",
+    ["2025-01-31", "0123456", "1234567", "1e5", "12e4567", "1.10", "1_0", "no", "off", "1:30"],
 )
 def test_text_that_yaml_would_take_for_something_else_stays_as_written(load, text):
     assert load(f"revision: {text}").revision == text
@@ -306,8 +393,14 @@ def test_text_that_yaml_would_take_for_something_else_stays_as_written(load, tex
         ("load_format: DUMMY", {"load_format": "dummy"}),
         ("router: {type: round-robin}", {"router": {"type": "round_robin"}}),
         ("kv_cache_config: {dtype: fp8_e4m3}", {"kv_cache_config": {"dtype": "fp8"}}),
-        ("kv_cache_config: {max_attention_window: 64}", {"kv_cache_config": {"max_attention_window": [64]}}),
-        ("speculative_config: {decoding_type: ngram}", {"speculative_config": {"decoding_type": "NGram"}}),
+        (
+            "kv_cache_config: {max_attention_window: 64}",
+            {"kv_cache_config": {"max_attention_window": [64]}},
+        ),
+        (
+            "speculative_config: {decoding_type: ngram}",
+            {"speculative_config": {"decoding_type": "NGram"}},
+        ),
         ("max_queue_tokens: 1e5", {"max_queue_tokens": 100_000}),
         ("max_queue_tokens: 100_000", {"max_queue_tokens": 100_000}),
         ("max_queue_tokens: 0x20", {"max_queue_tokens": 32}),
@@ -363,5 +456,7 @@ def test_every_key_is_documented():
             yield field.name
             yield from keys(field.type) if is_dataclass(field.type) else ()
 
-    documented = re.findall(r"\w+", " ".join(re.findall(r"`([\w.]+)`", (ROOT / "docs/configuration.md").read_text())))
+    documented = re.findall(
+        r"\w+", " ".join(re.findall(r"`([\w.]+)`", (ROOT / "docs/configuration.md").read_text()))
+    )
     assert set(keys(ClusterConfig)) - set(documented) == set()

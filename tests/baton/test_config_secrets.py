@@ -41,7 +41,9 @@ def test_a_variable_that_is_missing_or_empty_is_named(load, monkeypatch, value):
     monkeypatch.delenv("MY_KEY", raising=False)
     if value is not None:
         monkeypatch.setenv("MY_KEY", value)
-    with pytest.raises(ConfigError, match="line 1, column 10: api_key names the environment variable MY_KEY"):
+    with pytest.raises(
+        ConfigError, match="line 1, column 10: api_key names the environment variable MY_KEY"
+    ):
         load("api_key: ${MY_KEY}")
     assert load("api_key: ${MY_KEY}", {"api_key": "other"}).api_key == "other"
 
@@ -49,20 +51,26 @@ def test_a_variable_that_is_missing_or_empty_is_named(load, monkeypatch, value):
 def test_other_settings_take_variables_too_but_a_template_keeps_its_dollars(load, monkeypatch):
     monkeypatch.setenv("ROOT", "/srv")
     monkeypatch.setenv("PORT", "9000")
-    config = load("model: ${ROOT}/m\nport: ${PORT}\nchat_template: ${ROOT}/t.jinja\napi_key: pa$$word$")
+    config = load(
+        "model: ${ROOT}/m\nport: ${PORT}\nchat_template: ${ROOT}/t.jinja\napi_key: pa$$word$"
+    )
     assert (config.model, config.port, config.chat_template) == ("/srv/m", 9000, "/srv/t.jinja")
     assert config.api_key == "pa$$word$"
     template = "{% set api_key = 1 %}Pay ${{ price }}, or ${ROOT}. Never say api_key: anything at all. ^a+$"
     assert load(f"chat_template: '{template}'").chat_template == template
 
 
-@pytest.mark.parametrize("written", ["${A:-default}", "$(MY_KEY)", "'{{key}}'", "'%KEY%'", "true", "off", "null", "''"])
+@pytest.mark.parametrize(
+    "written", ["${A:-default}", "$(MY_KEY)", "'{{key}}'", "'%KEY%'", "true", "off", "null", "''"]
+)
 def test_a_placeholder_does_not_become_the_key(load, written):
     with pytest.raises(ConfigError, match="api_key"):
         load(f"api_key: {written}")
 
 
-@pytest.mark.parametrize("key", ["$(MY_KEY)", "false", "None", "0", "os.environ/MY_KEY", "<YOUR_KEY>", "CHANGE_ME"])
+@pytest.mark.parametrize(
+    "key", ["$(MY_KEY)", "false", "None", "0", "os.environ/MY_KEY", "<YOUR_KEY>", "CHANGE_ME"]
+)
 def test_nor_does_one_that_comes_through_a_variable(load, monkeypatch, key):
     monkeypatch.setenv("BATON_API_KEY", key)
     for text in (f"api_key: {key}", "api_key: ${BATON_API_KEY}"):
@@ -172,16 +180,21 @@ def test_a_mistyped_flag_is_named_without_its_value(capsys, words):
 
 
 def test_tensorrt_llms_auth_key_is_kept_nowhere(load, caplog):
-    config = load(f"model: m\ninternal_request_auth_key: {SECRET}\ncontext_servers: {{internal_request_auth_key: x}}")
+    config = load(
+        f"model: m\ninternal_request_auth_key: {SECRET}\ncontext_servers: {{internal_request_auth_key: x}}"
+    )
     assert config == load("model: m")
     assert "internal_request_auth_key" in caplog.text
     assert SECRET not in caplog.text
 
 
 @pytest.mark.parametrize(
-    ("flags", "in_file", "expected"), [([], False, False), (["--allow-anonymous"], False, True), ([], True, True)]
+    ("flags", "in_file", "expected"),
+    [([], False, False), (["--allow-anonymous"], False, True), ([], True, True)],
 )
-def test_allow_anonymous_comes_from_the_flag_or_the_file(tmp_path, monkeypatch, flags, in_file, expected):
+def test_allow_anonymous_comes_from_the_flag_or_the_file(
+    tmp_path, monkeypatch, flags, in_file, expected
+):
     def stop_with(config, _):
         raise InterruptedError(config)
 

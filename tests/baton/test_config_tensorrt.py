@@ -26,7 +26,9 @@ def load(text, **overrides):
     ],
 )
 def test_a_tensorrt_file_with_no_model_asks_for_one(text):
-    with pytest.raises(ConfigError, match="name no model: add `model: NAME`, or give it on the command line"):
+    with pytest.raises(
+        ConfigError, match="name no model: add `model: NAME`, or give it on the command line"
+    ):
         load(text)
     assert load(text, model="org/name").model == "org/name"
 
@@ -62,22 +64,37 @@ def test_a_needless_key_changes_nothing_and_is_noted(setting, caplog):
     [
         ("max_retries: 0", "max_request_tries: 1"),
         ("max_retries: 5", "max_request_tries: 6"),
-        ("otlp_config: {otlp_traces_endpoint: 'http://a:4317'}", "otlp_traces_endpoint: http://a:4317"),
-        ("context_servers: {otlp_config: {otlp_traces_endpoint: 'http://a:1'}}", "otlp_traces_endpoint: http://a:1"),
+        (
+            "otlp_config: {otlp_traces_endpoint: 'http://a:4317'}",
+            "otlp_traces_endpoint: http://a:4317",
+        ),
+        (
+            "context_servers: {otlp_config: {otlp_traces_endpoint: 'http://a:1'}}",
+            "otlp_traces_endpoint: http://a:1",
+        ),
         ("pytorch_backend_config: {load_format: dummy}", "load_format: dummy"),
         ("quant_config: {quant_algo: null}", "{}"),
         ("reasoning_parser: deepseek-r1", "reasoning_format: think"),
         ("enable_lora: true", "lora_config: {max_loras: 8}"),
-        ("enable_lora: true\nlora_config: {max_loras: 2, max_cpu_loras: 4}", "lora_config: {max_loras: 2}"),
+        (
+            "enable_lora: true\nlora_config: {max_loras: 2, max_cpu_loras: 4}",
+            "lora_config: {max_loras: 2}",
+        ),
         ("enable_lora: false", "{}"),
         ("peft_cache_config: {host_cache_size: 1024}", "lora_config: {host_cache_size: 1024}"),
         ("kv_cache_dtype: fp8", "kv_cache_config: {dtype: fp8}"),
-        ("pytorch_backend_config: {kv_cache_dtype: fp8, use_cuda_graph: true}", "kv_cache_config: {dtype: fp8}"),
+        (
+            "pytorch_backend_config: {kv_cache_dtype: fp8, use_cuda_graph: true}",
+            "kv_cache_config: {dtype: fp8}",
+        ),
         (
             "build_config: {max_seq_len: 99, max_batch_size: 2}\nmax_batch_size: 3",
             "{max_seq_len: 99, max_batch_size: 3}",
         ),
-        ("disagg_cluster: {minimal_instances: {context_servers: 3}}", "context_servers: {num_instances: 3}"),
+        (
+            "disagg_cluster: {minimal_instances: {context_servers: 3}}",
+            "context_servers: {num_instances: 3}",
+        ),
         ("router: {type: conversation}", "router: {type: kv_cache_aware}"),
         ("speculative_config: {decoding_type: AUTO}", "speculative_config: {decoding_type: NGram}"),
         (
@@ -92,7 +109,9 @@ def test_a_key_that_baton_has_under_another_name_is_obeyed(theirs, ours):
 
 
 def test_a_model_in_each_section_is_the_clusters_unless_the_command_line_has_another():
-    text = "context_servers: {model: a, urls: ['h:1']}\ngeneration_servers: {model: a, urls: ['h:2']}"
+    text = (
+        "context_servers: {model: a, urls: ['h:1']}\ngeneration_servers: {model: a, urls: ['h:2']}"
+    )
     assert load(text).model == "a"
     assert load(text, model="b").model == "b"
 
@@ -100,17 +119,35 @@ def test_a_model_in_each_section_is_the_clusters_unless_the_command_line_has_ano
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("generation_servers: {context_parallel_size: 2}", "generation_servers.context_parallel_size cannot be"),
-        ("tokenizer: org/other", "line 1, column 1: tokenizer cannot be honoured, so remove it: Baton uses the"),
+        (
+            "generation_servers: {context_parallel_size: 2}",
+            "generation_servers.context_parallel_size cannot be",
+        ),
+        (
+            "tokenizer: org/other",
+            "line 1, column 1: tokenizer cannot be honoured, so remove it: Baton uses the",
+        ),
         ("model_kwargs: {num_hidden_layers: 2}", "model_kwargs cannot be honoured"),
         ("kv_cache_config: {max_gpu_total_bytes: 1024}", "limit the pool with max_tokens"),
         ("lora_config: {lora_dir: [a]}", "name each folder under adapters"),
         ("reasoning_parser: gemma4", "Baton parses only <think> tags"),
-        ("speculative_config: {decoding_type: MTP, num_nextn_predict_layers: 1}", "Baton has no other drafter"),
+        (
+            "speculative_config: {decoding_type: MTP, num_nextn_predict_layers: 1}",
+            "Baton has no other drafter",
+        ),
         ("max_retries: -1", "max_retries must be at least 0"),
-        ("max_retries: 1\nmax_request_tries: 3", "max_retries is another name for max_request_tries: give only one"),
-        ("context_servers: {model: a}\ngeneration_servers: {model: b}", "model is not the same for all workers"),
-        ("context_servers: {load_format: dummy}\ngeneration_servers: {}", "load_format is not the same"),
+        (
+            "max_retries: 1\nmax_request_tries: 3",
+            "max_retries is another name for max_request_tries: give only one",
+        ),
+        (
+            "context_servers: {model: a}\ngeneration_servers: {model: b}",
+            "model is not the same for all workers",
+        ),
+        (
+            "context_servers: {load_format: dummy}\ngeneration_servers: {}",
+            "load_format is not the same",
+        ),
         ("context_servers: {max_retries: 1}", "it belongs at the top level"),
         ("enable_partial_reuse: true", "it belongs under kv_cache_config"),
         ("trust_remote_cod: true", "did you mean 'trust_remote_code'?"),
@@ -128,5 +165,11 @@ def test_no_key_is_both_needless_and_unsupported():
 
 def test_every_mapped_or_unsupported_key_is_documented():
     documented = set(re.findall(r"\w+", (ROOT / "docs/configuration.md").read_text()))
-    tables = [*tensorrt_keys.MAPPED.values(), *tensorrt_keys.UNSUPPORTED.values(), tensorrt_keys.CLUSTER_WIDE]
-    assert {part for table in tables for name in table for part in name.split(".")} - documented == set()
+    tables = [
+        *tensorrt_keys.MAPPED.values(),
+        *tensorrt_keys.UNSUPPORTED.values(),
+        tensorrt_keys.CLUSTER_WIDE,
+    ]
+    assert {
+        part for table in tables for name in table for part in name.split(".")
+    } - documented == set()

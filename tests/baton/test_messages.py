@@ -50,11 +50,18 @@ EVERY_FIELD = Request(
         {"role": "user", "content": "", "name": "n"},
         {"role": "assistant", "content": "", "tool_calls": [CALL], "reasoning_content": "r"},
         {"role": "tool", "content": "1", "tool_call_id": "c"},
-        {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": ""}, {"type": "image"}]},
+        {
+            "role": "user",
+            "content": [{"type": "image"}, {"type": "text", "text": ""}, {"type": "image"}],
+        },
     ],
     images=[Image(data=b"\x89PNG"), Image(embeddings=b"\0" * 8, grid=(0, 2))],
     encoder_input=EncoderInput(
-        token_ids=[0], features=b"", output_length=0, cross_attention_mask=[False, True], skip_cross_attention=True
+        token_ids=[0],
+        features=b"",
+        output_length=0,
+        cross_attention_mask=[False, True],
+        skip_cross_attention=True,
     ),
     language="",
     pooling=Pooling(method="none", normalize=False, truncate=True),
@@ -76,7 +83,13 @@ EVERY_FIELD = Request(
         length_penalty=0.0,
         early_stopping="never",
     ),
-    tools=ToolConfig(tools=[{"z": 1, "a": {}}], choice="required", name="", parallel_calls=False, allowed_names=["f"]),
+    tools=ToolConfig(
+        tools=[{"z": 1, "a": {}}],
+        choice="required",
+        name="",
+        parallel_calls=False,
+        allowed_names=["f"],
+    ),
     separate_reasoning=True,
     position_ids=[0, 5, 2],
     truncate_prompt_tokens=7,
@@ -102,7 +115,8 @@ EVERY_FIELD = Request(
     client_id=0,
     cache_salt="salt",
     retention=Retention(
-        ranges=[RetentionRange(start=1, end=0, priority=0, duration_ms=0.0), RetentionRange()], generated_priority=0
+        ranges=[RetentionRange(start=1, end=0, priority=0, duration_ms=0.0), RetentionRange()],
+        generated_priority=0,
     ),
     return_timings=True,
     priority=0.0,
@@ -111,7 +125,12 @@ EVERY_FIELD = Request(
     context_phase_params=PARAMS,
 )
 USAGE = Usage(
-    prompt_tokens=3, cached_tokens=0, output_tokens=1, kv_bytes_moved=2**40, context_worker="c", generation_worker=""
+    prompt_tokens=3,
+    cached_tokens=0,
+    output_tokens=1,
+    kv_bytes_moved=2**40,
+    context_worker="c",
+    generation_worker="",
 )
 LOG_PROB = LogProb(token_id=1, log_prob=-0.1, rank=2, top={9: -0.01, 1: -0.1})
 LOGITS = Logits(vocab_size=2, data=struct.pack("<4f", 1, 2, 3, 4))
@@ -123,7 +142,10 @@ EVERY_OUTPUT = Result(
     sequence_index=2,
     is_sequence_final=True,
     decoding_iterations=1,
-    beams=[Beam(text="b", score=-1.5), Beam(text="", score=0, finish_reason=FinishReason.STOP_WORDS, stop_reason=[0])],
+    beams=[
+        Beam(text="b", score=-1.5),
+        Beam(text="", score=0, finish_reason=FinishReason.STOP_WORDS, stop_reason=[0]),
+    ],
     reasoning="r",
     tool_calls=[ToolCall(index=1, id="c", name="f", arguments="{")],
     log_probs=[[LOG_PROB], []],
@@ -141,7 +163,9 @@ def test_logits_read_as_rows_and_as_a_matrix():
 
 def test_the_sample_request_sets_every_field():
     assert [
-        each.name for each in fields(Request) if getattr(EVERY_FIELD, each.name) == getattr(Request(), each.name)
+        each.name
+        for each in fields(Request)
+        if getattr(EVERY_FIELD, each.name) == getattr(Request(), each.name)
     ] == []
 
 
@@ -167,9 +191,25 @@ def test_a_request_survives_protobuf_and_msgpack(original):
         {"error": "impossible", "is_invalid": True},
         {"result": EVERY_OUTPUT},
         {"client_id": 0, "result": Result(output_token_ids=[[]], text="", is_final=False)},
-        {"result": Result(output_token_ids=[[1]], text="", is_final=True, context_phase_params=PARAMS, usage=USAGE)},
+        {
+            "result": Result(
+                output_token_ids=[[1]],
+                text="",
+                is_final=True,
+                context_phase_params=PARAMS,
+                usage=USAGE,
+            )
+        },
         *(
-            {"result": Result(output_token_ids=[[1]], text="é", is_final=True, finish_reason=reason, stop_reason=stop)}
+            {
+                "result": Result(
+                    output_token_ids=[[1]],
+                    text="é",
+                    is_final=True,
+                    finish_reason=reason,
+                    stop_reason=stop,
+                )
+            }
             for reason in FinishReason
             for stop in ("x", [0])
         ),

@@ -19,7 +19,9 @@ def address():
     """Of a server with no TLS that can always enqueue."""
     reply = pb.CanEnqueueReply(can_enqueue=True).SerializeToString()
     methods = {"CanEnqueue": grpc.unary_unary_rpc_method_handler(lambda *_: reply)}
-    server = grpc.server(ThreadPoolExecutor(1), [grpc.method_handlers_generic_handler("baton.v1.Baton", methods)])
+    server = grpc.server(
+        ThreadPoolExecutor(1), [grpc.method_handlers_generic_handler("baton.v1.Baton", methods)]
+    )
     port = server.add_insecure_port("127.0.0.1:0")
     server.start()
     yield f"127.0.0.1:{port}"
@@ -46,7 +48,9 @@ def call(address, **options):
 
 @pytest.mark.parametrize("is_remote", [False, True])
 @pytest.mark.parametrize("variable", PROXY_VARIABLES)
-def test_no_client_sends_a_call_without_tls_to_the_environments_proxy(address, proxy, variable, is_remote, monkeypatch):
+def test_no_client_sends_a_call_without_tls_to_the_environments_proxy(
+    address, proxy, variable, is_remote, monkeypatch
+):
     url, asked = proxy
     monkeypatch.setenv(variable, url)
     if is_remote:
@@ -73,7 +77,9 @@ def test_traces_without_tls_do_not_go_to_the_environments_proxy(address, proxy, 
     assert asked == []
 
 
-def test_a_call_with_tls_follows_the_environments_proxy_but_not_to_loopback(address, proxy, monkeypatch):
+def test_a_call_with_tls_follows_the_environments_proxy_but_not_to_loopback(
+    address, proxy, monkeypatch
+):
     url, asked = proxy
     monkeypatch.setenv("https_proxy", url)
     call(address, tls=True)
@@ -84,7 +90,9 @@ def test_a_call_with_tls_follows_the_environments_proxy_but_not_to_loopback(addr
 
 
 @pytest.mark.parametrize("by_variable", [False, True])
-def test_a_proxy_that_is_asked_for_carries_any_call_but_to_loopback(address, proxy, by_variable, monkeypatch):
+def test_a_proxy_that_is_asked_for_carries_any_call_but_to_loopback(
+    address, proxy, by_variable, monkeypatch
+):
     url, asked = proxy
     options = {} if by_variable else {"proxy": url}
     monkeypatch.setenv("BATON_PROXY", url if by_variable else "")
@@ -95,7 +103,9 @@ def test_a_proxy_that_is_asked_for_carries_any_call_but_to_loopback(address, pro
     assert asked[0].startswith(f"CONNECT {address} ")
 
 
-@pytest.mark.parametrize("url", ["socks5://me:sesame@proxy:1080", "me:sesame@proxy:3128", "https://me:sesame@proxy"])
+@pytest.mark.parametrize(
+    "url", ["socks5://me:sesame@proxy:1080", "me:sesame@proxy:3128", "https://me:sesame@proxy"]
+)
 def test_a_proxy_that_grpc_would_pass_over_is_refused_without_its_password(url):
     with pytest.raises(ConfigError, match="proxy must be a URL") as refusal:
         Client(proxy=url)
@@ -103,7 +113,29 @@ def test_a_proxy_that_grpc_would_pass_over_is_refused_without_its_password(url):
 
 
 def test_loopback_is_known_however_a_target_spells_it():
-    local = ["localhost", "LOCALHOST.:1", "a.localhost:1", "127.8.0.1:1", "[::1]:1", "::1", "[::ffff:127.0.0.1]:1"]
-    local += ["0.0.0.0:1", "dns:///localhost:1", "dns:localhost:1", "ipv4:127.0.0.1:1,127.0.0.2:1", "ipv6:[::1]:1"]
-    remote = ["10.0.0.10:1", "localhost.example:1", "127.0.0.1.example", "[2001:db8::1]:1", "dns://127.0.0.1/box:1"]
-    assert [target for target in local + remote if proxies.proxy_options(target, has_tls=True)] == local
+    local = [
+        "localhost",
+        "LOCALHOST.:1",
+        "a.localhost:1",
+        "127.8.0.1:1",
+        "[::1]:1",
+        "::1",
+        "[::ffff:127.0.0.1]:1",
+    ]
+    local += [
+        "0.0.0.0:1",
+        "dns:///localhost:1",
+        "dns:localhost:1",
+        "ipv4:127.0.0.1:1,127.0.0.2:1",
+        "ipv6:[::1]:1",
+    ]
+    remote = [
+        "10.0.0.10:1",
+        "localhost.example:1",
+        "127.0.0.1.example",
+        "[2001:db8::1]:1",
+        "dns://127.0.0.1/box:1",
+    ]
+    assert [
+        target for target in local + remote if proxies.proxy_options(target, has_tls=True)
+    ] == local

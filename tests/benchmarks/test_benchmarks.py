@@ -26,7 +26,9 @@ from orchestrator.cli.bench.workload import Prompts, RequestShape
 from tests.support.clusters import wait_for
 from tests.support.mock_openai import MockServer, simulate
 
-BATON, PEER, OTHER_PEER = Contender("baton", "", ""), Contender("peer", "a", ""), Contender("peer", "b", "")
+BATON = Contender("baton", "", "")
+PEER = Contender("peer", "a", "")
+OTHER_PEER = Contender("peer", "b", "")
 
 
 @pytest.fixture
@@ -50,7 +52,8 @@ def answered(sent_at, token_times, input_tokens=600, output_tokens=None, first_c
 
 
 def test_each_figure_divides_the_right_tokens_by_the_right_time():
-    early, late = answered(10, [12, 17], output_tokens=41), answered(11, [12, 30], output_tokens=59)
+    early = answered(10, [12, 17], output_tokens=41)
+    late = answered(11, [12, 30], output_tokens=59)
     assert speed.decode_rate([early]) == 8
     assert speed.prefill_rate([early]) == 300
     assert speed.output_rate([late, early]) == 5
@@ -104,13 +107,26 @@ def test_sides_take_turns_on_the_same_new_prompts_after_a_warm_up():
     ):
         contenders = [replace(BATON, url=baton.url), replace(PEER, url=peer.url)]
         bound = replace(speed.MEMORY, supply_per_s=lambda: len(bodies))
-        workload = speed.Workload("Row", lambda done: done[0].output_tokens, RequestShape(40, 8), bound=bound)
+        workload = speed.Workload(
+            "Row", lambda done: done[0].output_tokens, RequestShape(40, 8), bound=bound
+        )
         row = speed.measure(workload, contenders, 3, itertools.count())
 
     assert list(row.figures.values()) == [[8, 8, 8], [8, 8, 8]]
     assert row.supplies == [4, 6, 8]
-    assert [body["model"] for body in bodies] == ["baton", "baton", "peer", "peer", "peer", "baton", "baton", "peer"]
-    to_baton, to_peer = ([body["prompt"] for body in bodies if body["model"] == name] for name in ("baton", "peer"))
+    assert [body["model"] for body in bodies] == [
+        "baton",
+        "baton",
+        "peer",
+        "peer",
+        "peer",
+        "baton",
+        "baton",
+        "peer",
+    ]
+    to_baton, to_peer = (
+        [body["prompt"] for body in bodies if body["model"] == name] for name in ("baton", "peer")
+    )
     assert to_baton == to_peer
     assert len({prompt[0] for prompt in to_baton}) == 4
     assert all(body["ignore_eos"] and body["temperature"] == 0 for body in bodies)
@@ -124,9 +140,18 @@ def test_the_ratio_is_of_the_medians_and_to_the_best_peer():
 
 @pytest.mark.parametrize(("tied", "parameters"), [(True, 1000 + 80), (False, 1000 + 160)])
 def test_the_limits_count_what_a_token_needs(tied, parameters):
-    shape = {"vocab_size": 10, "hidden_size": 8, "num_layers": 3, "num_heads": 4, "num_kv_heads": 2, "head_size": 5}
+    shape = {
+        "vocab_size": 10,
+        "hidden_size": 8,
+        "num_layers": 3,
+        "num_heads": 4,
+        "num_kv_heads": 2,
+        "head_size": 5,
+    }
     spec = SimpleNamespace(tied_embeddings=tied, num_parameters=parameters, **shape)
-    assert machine.decode_bytes(spec, context_tokens=7, bytes_per_number=2) == 2 * (1000 + 80 + 7 * 60)
+    assert machine.decode_bytes(spec, context_tokens=7, bytes_per_number=2) == 2 * (
+        1000 + 80 + 7 * 60
+    )
     assert machine.prefill_flops_per_token(spec, prompt_tokens=9) == 2 * (1000 + 5 * 120)
     row = speed.Row({BATON: [60]}, [100 * 2 * (1000 + 80 + 96 * 60)])
     assert speed.limit_cells(speed.WORKLOADS["one"], row, spec)[1] == "60% of 100.0"
@@ -156,7 +181,9 @@ class StallingServer(MockServer):
 
 
 @pytest.mark.parametrize(("prefill_s", "long_prompts", "ttft_ms"), [(3, 5, 3000), (9, 3, 10000)])
-def test_interference_sees_a_stall_and_gives_up_on_a_server_that_falls_behind(prefill_s, long_prompts, ttft_ms):
+def test_interference_sees_a_stall_and_gives_up_on_a_server_that_falls_behind(
+    prefill_s, long_prompts, ttft_ms
+):
     server = StallingServer(gap_s=0.5, prefill_s=prefill_s)
     trial = against(server, lambda url: interference.run_trial(url, (1, 2)))
     assert [len(body["prompt"]) for body in server.bodies] == [32] * 4 + [1024] * long_prompts
@@ -167,7 +194,9 @@ def test_interference_sees_a_stall_and_gives_up_on_a_server_that_falls_behind(pr
 
 def test_a_failed_stream_ends_interference_with_one_message():
     with pytest.raises(SystemExit, match="HTTP 503"), clean_exit():
-        against(MockServer(gap_s=0.5, faults={1: 503}), lambda url: interference.run_trial(url, (1, 2)))
+        against(
+            MockServer(gap_s=0.5, faults={1: 503}), lambda url: interference.run_trial(url, (1, 2))
+        )
 
 
 def test_interference_is_compared_with_the_smoothest_peer_that_keeps_up():
@@ -181,9 +210,12 @@ def test_interference_is_compared_with_the_smoothest_peer_that_keeps_up():
     assert interference.baseline(results) == PEER
 
 
-@pytest.mark.parametrize(("start", "tried"), [(1, [1, 1, 2, 2, 4, 4, 8, 8]), (16, [16, 16, 8, 8, 4, 4])])
+@pytest.mark.parametrize(
+    ("start", "tried"), [(1, [1, 1, 2, 2, 4, 4, 8, 8]), (16, [16, 16, 8, 8, 4, 4])]
+)
 def test_the_rate_search_brackets_the_limit_from_either_side(start, tried):
-    search, rates = RateSearch(start, step=2, repeats=3), []
+    search = RateSearch(start, step=2, repeats=3)
+    rates = []
     while not search.is_done:
         rates.append(search.rate)
         search.record(search.rate < 5)
@@ -219,13 +251,17 @@ def test_each_server_gets_its_own_goodput(monkeypatch, capsys):
     async def trial(url, shapes, seed):
         rate = len(shapes) / shapes[-1].arrival_s
         assert len(shapes) >= 40
-        assert shapes[-1].arrival_s > 55  # the first arrives at 0, so the last is a pause short of a minute
+        # the first arrives at 0, so the last is a pause short of a minute
+        assert shapes[-1].arrival_s > 55
         misses = len(shapes) // 10 + (rate >= float(url))
         return [answered(0, [9 if index < misses else 1]) for index in range(len(shapes))]
 
     monkeypatch.setattr(goodput, "run_trial", trial)
     limits = {BATON: 12, PEER: 3, OTHER_PEER: 1.5}
-    searches = {replace(each, url=str(limit)): RateSearch(2, step=2, repeats=3) for each, limit in limits.items()}
+    searches = {
+        replace(each, url=str(limit)): RateSearch(2, step=2, repeats=3)
+        for each, limit in limits.items()
+    }
     goodput.search(searches, [RequestShape(5, 3)], fewest_requests=40, seed=0)
     goodput.print_results(searches)
     assert capsys.readouterr().out.splitlines()[-3:] == [
@@ -237,7 +273,9 @@ def test_each_server_gets_its_own_goodput(monkeypatch, capsys):
 
 def test_a_sample_has_the_mix_of_the_whole_trace_in_an_order_of_its_own():
     trace = [RequestShape(length, 1) for length in range(1000)]
-    first, second = ([shape.input_tokens for shape in goodput.sample(trace, 10, seed)] for seed in (0, 1))
+    first, second = (
+        [shape.input_tokens for shape in goodput.sample(trace, 10, seed)] for seed in (0, 1)
+    )
     assert sorted(first) == sorted(second) == list(range(50, 1000, 100))
     assert first != second
 
@@ -281,7 +319,10 @@ def test_filling_goes_on_until_every_pool_is_full_or_stops_growing():
     ],
 )
 def test_candidates_that_cannot_be_started_are_refused(arguments, cause):
-    with pytest.raises(BenchmarkError, match=cause), started(comparison_parser("x", None).parse_args(arguments), 0):
+    with (
+        pytest.raises(BenchmarkError, match=cause),
+        started(comparison_parser("x", None).parse_args(arguments), 0),
+    ):
         pass
 
 
@@ -320,7 +361,10 @@ def _alive_after_a_wait(process):
 
 def test_a_server_that_fails_to_start_shows_its_output():
     command = shlex.join([sys.executable, "-c", "raise SystemExit('no such ' + 'model')"])
-    with pytest.raises(BenchmarkError, match=r"(?s)exited with status 1.*no such model"), running(command):
+    with (
+        pytest.raises(BenchmarkError, match=r"(?s)exited with status 1.*no such model"),
+        running(command),
+    ):
         pass
 
 

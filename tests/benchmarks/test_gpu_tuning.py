@@ -26,7 +26,9 @@ from tests.support.interpreter import interpreter_process
 CPU = torch.device("cpu")
 SIZE = replace(
     TINY,
-    spec=replace(TINY.spec, vocab_size=32, intermediate_size=32, num_heads=2, num_kv_heads=1, head_size=16),
+    spec=replace(
+        TINY.spec, vocab_size=32, intermediate_size=32, num_heads=2, num_kv_heads=1, head_size=16
+    ),
     lone_decode=Workload("one", 1, 3, 2),
     batched_decode=Workload("two", 2, 3, 2),
     prefill=Workload("prefill", 1, 8, 1),
@@ -39,7 +41,13 @@ LARGE = MatmulTile(32, 32, 128, 4, 3)
 OTHER_BITS = SMALL._replace(stages=4)
 WRONG = SMALL._replace(stages=5)
 # At 16 rows and at 20.
-MATMUL_SECONDS = {SMALL: (2, 9), LARGE: (3, 3), OTHER_BITS: (1.5, 9), WRONG: (1, 1), "library": (4, 2)}
+MATMUL_SECONDS = {
+    SMALL: (2, 9),
+    LARGE: (3, 3),
+    OTHER_BITS: (1.5, 9),
+    WRONG: (1, 1),
+    "library": (4, 2),
+}
 
 
 @pytest.fixture(scope="module")
@@ -97,7 +105,9 @@ def test_a_faster_tile_is_refused_if_it_is_wrong_or_changes_a_bit(interpreter):
 @pytest.mark.parametrize(("library_scale", "version"), [(1, str(torch.__version__)), (2, None)])
 def test_the_library_is_chosen_where_it_is_faster_and_right(interpreter, library_scale, version):
     table = interpreter.submit(tune_matmul, "fp8-channel", library_scale).result()
-    assert table.matmul == {"bfloat16 32x128 fp8/channel": [RowRange(16, SMALL), RowRange(None, LARGE, version)]}
+    assert table.matmul == {
+        "bfloat16 32x128 fp8/channel": [RowRange(16, SMALL), RowRange(None, LARGE, version)]
+    }
 
 
 def tune_attention():
@@ -130,8 +140,12 @@ def tune_attention():
 def test_with_determinism_a_decode_must_have_the_bits_of_the_prefill(interpreter):
     prefill = AttentionProgram(16, 4, 4)
     assert interpreter.submit(tune_attention).result().attention == {
-        "bfloat16 kv=bfloat16 head=16 group=2 deterministic": AttentionTile(16, prefill, AttentionProgram(16, 4, 5)),
-        "bfloat16 kv=bfloat16 head=16 group=2": AttentionTile(16, prefill, AttentionProgram(16, 4, 7)),
+        "bfloat16 kv=bfloat16 head=16 group=2 deterministic": AttentionTile(
+            16, prefill, AttentionProgram(16, 4, 5)
+        ),
+        "bfloat16 kv=bfloat16 head=16 group=2": AttentionTile(
+            16, prefill, AttentionProgram(16, 4, 7)
+        ),
     }
 
 
@@ -139,12 +153,18 @@ def test_each_row_adds_to_the_table(tmp_path, monkeypatch):
     monkeypatch.setattr(tile_table, "FOLDER", tmp_path / "package")
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "Some Card")
     entries = {f"bfloat16 {outputs}x64": [RowRange(None, SMALL)] for outputs in (16, 32, 64)}
-    values = [tune.run_row(partial(TileTable, {key: ranges}), tmp_path) for key, ranges in entries.items()]
+    values = [
+        tune.run_row(partial(TileTable, {key: ranges}), tmp_path) for key, ranges in entries.items()
+    ]
     assert values == [str(tmp_path / "package" / "some-card.json")] * 3
-    assert read_table(Path(values[0])) == read_table(tmp_path / "some-card.json") == TileTable(entries)
+    assert (
+        read_table(Path(values[0])) == read_table(tmp_path / "some-card.json") == TileTable(entries)
+    )
 
 
-def test_candidates_are_compiled_by_other_processes_into_the_binaries_that_a_launch_needs(tmp_path, monkeypatch):
+def test_candidates_are_compiled_by_other_processes_into_the_binaries_that_a_launch_needs(
+    tmp_path, monkeypatch
+):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(os, "sched_getaffinity", lambda process: {0})
     product = Product("down", 32, 256, "fp8-block", has_residual=True)
@@ -173,5 +193,10 @@ def measure(measurement):
     ],
     ids=["attention", "matmuls"],
 )
-def test_each_kernel_is_timed_beside_a_library_that_gives_the_same_result(interpreter, measurement, library, count):
-    assert interpreter.submit(measure, measurement).result() == ["µs", f"times as fast as {library}"] * count
+def test_each_kernel_is_timed_beside_a_library_that_gives_the_same_result(
+    interpreter, measurement, library, count
+):
+    assert (
+        interpreter.submit(measure, measurement).result()
+        == ["µs", f"times as fast as {library}"] * count
+    )

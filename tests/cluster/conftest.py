@@ -15,7 +15,11 @@ def tiny_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def cluster(tiny_model):
     """1 context + 1 generation worker on Ray, shared by every test that leaves it whole."""
-    settings = {"model": str(tiny_model), "served_model_name": "tiny", "lora_config": {"max_loras": 2}}
+    settings = {
+        "model": str(tiny_model),
+        "served_model_name": "tiny",
+        "lora_config": {"max_loras": 2},
+    }
     with Cluster(settings | ANY_PORTS | post_processors.SETTINGS) as running:
         yield running
 

@@ -17,7 +17,15 @@ import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from baton import AccessError, AsyncClient, Client, ConfigError, InvalidRequestError, UnavailableError, load_config
+from baton import (
+    AccessError,
+    AsyncClient,
+    Client,
+    ConfigError,
+    InvalidRequestError,
+    UnavailableError,
+    load_config,
+)
 from baton.protobuf import CLIENT_TOKEN_HEADER
 from baton.v1 import baton_pb2 as pb
 from baton.v1.baton_pb2_grpc import BatonStub
@@ -38,9 +46,28 @@ TEMPLATE = "{{ raise_exception(messages[0].content) }}"
 
 
 def make_certificate(folder, kind="rsa:2048", password="-nodes"):
-    certfile, keyfile = str(folder / "cert.pem"), str(folder / "key.pem")
-    command = ["openssl", "req", "-x509", "-days", "1", "-subj", "/CN=baton", "-out", certfile, "-keyout", keyfile]
-    command += ["-addext", "subjectAltName=IP:127.0.0.1,DNS:baton.test", "-newkey", *kind.split(), *password.split()]
+    certfile = str(folder / "cert.pem")
+    keyfile = str(folder / "key.pem")
+    command = [
+        "openssl",
+        "req",
+        "-x509",
+        "-days",
+        "1",
+        "-subj",
+        "/CN=baton",
+        "-out",
+        certfile,
+        "-keyout",
+        keyfile,
+    ]
+    command += [
+        "-addext",
+        "subjectAltName=IP:127.0.0.1,DNS:baton.test",
+        "-newkey",
+        *kind.split(),
+        *password.split(),
+    ]
     subprocess.run(command, check=True, capture_output=True)
     return {"ssl_certfile": certfile, "ssl_keyfile": keyfile}
 
@@ -62,29 +89,45 @@ def secured(cluster, tiny_model, pems, tmp_path_factory):
 
 def connect(secured):
     context = ssl.create_default_context(cafile=secured.config.ssl_certfile)
-    return closing(http.client.HTTPSConnection(urlsplit(secured.http_url).netloc, timeout=30, context=context))
+    return closing(
+        http.client.HTTPSConnection(urlsplit(secured.http_url).netloc, timeout=30, context=context)
+    )
 
 
 def call(secured, path, body=None, headers=None):
     with connect(secured) as connection:
-        connection.request("POST" if body else "GET", path, body and json.dumps(body), headers or {})
+        connection.request(
+            "POST" if body else "GET", path, body and json.dumps(body), headers or {}
+        )
         response = connection.getresponse()
         return response, json.load(response)
 
 
 @pytest.mark.parametrize(
-    "shown", [None, "", "Bearer", KEY, f"Basic {KEY}", f"Bearer {KEY}x", "Bearer key", "Bearer \xe9"]
+    "shown",
+    [None, "", "Bearer", KEY, f"Basic {KEY}", f"Bearer {KEY}x", "Bearer key", "Bearer \xe9"],
 )
 def test_http_refuses_a_missing_or_wrong_key(secured, shown):
-    for path, body in [("/v1/completions", {"prompt": "a"}), ("/v1/cluster", None), ("/health/../v1/models", None)]:
-        response, reply = call(secured, path, body, None if shown is None else {"Authorization": shown})
+    for path, body in [
+        ("/v1/completions", {"prompt": "a"}),
+        ("/v1/cluster", None),
+        ("/health/../v1/models", None),
+    ]:
+        response, reply = call(
+            secured, path, body, None if shown is None else {"Authorization": shown}
+        )
         assert (response.status, response.headers["WWW-Authenticate"]) == (401, "Bearer")
         assert reply["error"]["code"] == "invalid_api_key"
 
 
 def test_the_key_opens_both_ports_and_health_needs_none(secured, monkeypatch):
     assert secured.http_url.startswith("https://")
-    assert call(secured, "/v1/completions", {"prompt": "a"}, {"Authorization": f"bearer {KEY}"})[0].status == 200
+    assert (
+        call(secured, "/v1/completions", {"prompt": "a"}, {"Authorization": f"bearer {KEY}"})[
+            0
+        ].status
+        == 200
+    )
     assert [call(secured, path)[0].status for path in ("/health", "/live")] == [200, 200]
     with secured.client() as client:
         expected = tokens_of(client.generate(greedy([1, 2])))
@@ -100,7 +143,9 @@ def test_the_key_opens_both_ports_and_health_needs_none(secured, monkeypatch):
 
 @pytest.mark.parametrize("metadata", [[], [("authorization", "Bearer other")]])
 def test_every_grpc_method_but_health_needs_the_key(secured, metadata):
-    methods = [f"/baton.v1.Baton/{each.name}" for each in pb.DESCRIPTOR.services_by_name["Baton"].methods]
+    methods = [
+        f"/baton.v1.Baton/{each.name}" for each in pb.DESCRIPTOR.services_by_name["Baton"].methods
+    ]
     credentials = grpc.ssl_channel_credentials(secured._access.tls.certificate_chain)
     with grpc.secure_channel(secured.grpc_address, credentials) as channel:
         for method in [*methods, "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo"]:
@@ -120,11 +165,19 @@ def test_a_client_checks_the_certificate_and_neither_port_speaks_in_the_clear(se
         ({"tls": True}, "CERTIFICATE_VERIFY_FAILED"),
         (trusted | {"server_name": "other.test"}, "unavailable"),
     ]:
-        with Client(secured.grpc_address, **options) as client, pytest.raises(UnavailableError, match=cause):
+        with (
+            Client(secured.grpc_address, **options) as client,
+            pytest.raises(UnavailableError, match=cause),
+        ):
             client.status()
-    with Client(secured.grpc_address, **trusted) as client, pytest.raises(AccessError, match="BATON_API_KEY"):
+    with (
+        Client(secured.grpc_address, **trusted) as client,
+        pytest.raises(AccessError, match="BATON_API_KEY"),
+    ):
         next(client.generate(greedy([1])))
-    with closing(http.client.HTTPConnection(urlsplit(secured.http_url).netloc, timeout=30)) as plain:
+    with closing(
+        http.client.HTTPConnection(urlsplit(secured.http_url).netloc, timeout=30)
+    ) as plain:
         plain.request("GET", "/health")
         with pytest.raises((ConnectionError, http.client.BadStatusLine)):
             plain.getresponse()
@@ -157,11 +210,17 @@ def test_unusable_secrets_are_refused_before_the_model_is_read(pems, tmp_path_fa
         (locked, "encrypted"),
         ({"api_key": f"{KEY}\n"}, "api_key must be"),
     ]:
-        with pytest.raises(ConfigError, match=cause) as refusal, Cluster({"model": "./none"} | settings | ANY_PORTS):
+        with (
+            pytest.raises(ConfigError, match=cause) as refusal,
+            Cluster({"model": "./none"} | settings | ANY_PORTS),
+        ):
             pass
         assert KEY not in str(refusal.value)
     monkeypatch.setenv("BATON_API_KEY", "")
-    with pytest.raises(ConfigError, match="BATON_API_KEY"), Cluster({"model": "./none"} | ANY_PORTS):
+    with (
+        pytest.raises(ConfigError, match="BATON_API_KEY"),
+        Cluster({"model": "./none"} | ANY_PORTS),
+    ):
         pass
 
 
@@ -172,9 +231,13 @@ def test_a_certificate_that_grpc_cannot_serve_is_refused(tmp_path, kind):
 
 
 @pytest.mark.parametrize("curve", ["P-256", "P-384"])
-def test_an_elliptic_key_is_served_from_one_file_as_windows_saves_it(cluster, tmp_path, curve, monkeypatch):
+def test_an_elliptic_key_is_served_from_one_file_as_windows_saves_it(
+    cluster, tmp_path, curve, monkeypatch
+):
     monkeypatch.setenv("HOME", str(tmp_path))
-    certificate, key = (Path(each).read_text() for each in make_certificate(tmp_path, CURVE + curve).values())
+    certificate, key = (
+        Path(each).read_text() for each in make_certificate(tmp_path, CURVE + curve).values()
+    )
     (tmp_path / "both.pem").write_text(certificate + key, "utf-8-sig", newline="\r\n")
     both = "~/both.pem"
     access = Access.from_config(load_config({"ssl_certfile": both, "ssl_keyfile": both}))
@@ -191,10 +254,20 @@ def test_a_damaged_ca_file_is_named(pems, tmp_path):
 
 @pytest.mark.parametrize(
     ("host", "is_exposed"),
-    [("127.0.0.1", False), ("localhost", False), ("::1", False), ("0.0.0.0", True), ("::", True), ("10.1.2.3", True)],
+    [
+        ("127.0.0.1", False),
+        ("localhost", False),
+        ("::1", False),
+        ("0.0.0.0", True),
+        ("::", True),
+        ("10.1.2.3", True),
+    ],
 )
 def test_any_address_but_loopback_counts_as_exposed(host, is_exposed):
-    assert Access.from_config(load_config({"hostname": host, "allow_anonymous": True})).is_exposed == is_exposed
+    assert (
+        Access.from_config(load_config({"hostname": host, "allow_anonymous": True})).is_exposed
+        == is_exposed
+    )
 
 
 @contextmanager
@@ -212,15 +285,24 @@ def another_port(cluster, access):
 
 
 def test_an_exposed_server_takes_administration_only_with_a_key(cluster, tmp_path):
-    with another_port(cluster, Access(is_exposed=True)) as address, Client(address, api_key="any") as client:
+    with (
+        another_port(cluster, Access(is_exposed=True)) as address,
+        Client(address, api_key="any") as client,
+    ):
         adapter = save_files(tmp_path, lora(0).config, lora(0).weights)
         client.load_adapter(1, adapter)  # under a task ID, as a request could
-        adapters = partial(client.load_adapter, "mine", adapter), partial(client.unload_adapter, "mine")
+        adapters = (
+            partial(client.load_adapter, "mine", adapter),
+            partial(client.unload_adapter, "mine"),
+        )
         for administer in (client.drain, client.resume, *adapters):
             with pytest.raises(AccessError, match="start it with BATON_API_KEY"):
                 administer()
         assert client.can_enqueue()
-    with another_port(cluster, Access(KEY, is_exposed=True)) as address, Client(address, api_key=KEY) as client:
+    with (
+        another_port(cluster, Access(KEY, is_exposed=True)) as address,
+        Client(address, api_key=KEY) as client,
+    ):
         client.drain("context-0")
         assert workers_of(client)["context-0"]["state"] == "drained"
         client.resume("context-0")
@@ -272,13 +354,17 @@ def test_a_stranger_cannot_cancel_or_continue_a_context_result(cluster):
             stranger.enqueue_generation([replace(request, cache_salt="other").for_generation(own)])
         stranger.cancel(global_id)
         owner.enqueue_generation([request.for_generation(first.result.context_phase_params)])
-        assert tokens_of([first, *owner.await_generation_responses(timeout=30)]) == tokens_of(owner.generate(request))
+        assert tokens_of([first, *owner.await_generation_responses(timeout=30)]) == tokens_of(
+            owner.generate(request)
+        )
 
 
 def test_a_request_with_no_token_cannot_be_cancelled_with_none(cluster):
     with grpc.insecure_channel(cluster.grpc_address) as channel:
         stub = BatonStub(channel)
-        stream = stub.Generate(pb.Request(input_token_ids=[1], max_tokens=500, ignore_eos=True, streaming=True))
+        stream = stub.Generate(
+            pb.Request(input_token_ids=[1], max_tokens=500, ignore_eos=True, streaming=True)
+        )
         global_id = next(stream).global_id
         stub.CloseClient(pb.CloseClientRequest())
         stub.Cancel(pb.CancelRequest(client_token=secrets.token_hex(16), global_id=global_id))
@@ -290,7 +376,9 @@ def test_a_request_with_no_token_cannot_be_cancelled_with_none(cluster):
 def test_salts_keep_the_caches_of_both_roles_apart(cluster):
     with cluster.client() as client:
         salts = ["tenant a", "tenant b", "", "tenant a"]
-        answers = [next(client.generate(greedy(range(250, 210, -1), cache_salt=salt))) for salt in salts]
+        answers = [
+            next(client.generate(greedy(range(250, 210, -1), cache_salt=salt))) for salt in salts
+        ]
         wait_until_clean(client)
     usages = [each.result.usage for each in answers]
     assert [each.cached_tokens for each in usages] == [0, 0, 0, 32]
@@ -299,10 +387,19 @@ def test_salts_keep_the_caches_of_both_roles_apart(cluster):
 
 def test_neither_a_prompt_nor_the_key_reaches_a_log(secured, caplog, capfd, monkeypatch):
     caplog.set_level(logging.DEBUG)
-    headers, messages = BEARER | {"X-Request-Id": "traced"}, [{"role": "user", "content": PRIVATE}]
+    headers = BEARER | {"X-Request-Id": "traced"}
+    messages = [{"role": "user", "content": PRIVATE}]
     assert call(secured, "/v1/completions", {"prompt": PRIVATE}, headers)[0].status == 200
-    assert PRIVATE in call(secured, "/v1/chat/completions", {"messages": messages}, headers)[1]["error"]["message"]
-    assert call(secured, "/v1/completions", {"prompt": "a", "model": PRIVATE}, headers)[0].status == 404
+    assert (
+        PRIVATE
+        in call(secured, "/v1/chat/completions", {"messages": messages}, headers)[1]["error"][
+            "message"
+        ]
+    )
+    assert (
+        call(secured, "/v1/completions", {"prompt": "a", "model": PRIVATE}, headers)[0].status
+        == 404
+    )
     assert call(secured, f"/v1/{PRIVATE}", None, headers)[0].status == 404
     head = f"POST /v1/completions HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer {KEY}"
     for malformed in (
@@ -324,6 +421,9 @@ def test_neither_a_prompt_nor_the_key_reaches_a_log(secured, caplog, capfd, monk
         next(client.generate(replace(greedy([]), prompt=PRIVATE)))
 
     logged = caplog.text + "".join(capfd.readouterr())
-    assert (logged.count("X-Request-Id 'traced'"), logged.count("raise KeyError(request.prompt)")) == (5, 2)
+    assert (
+        logged.count("X-Request-Id 'traced'"),
+        logged.count("raise KeyError(request.prompt)"),
+    ) == (5, 2)
     assert PRIVATE not in logged
     assert KEY not in logged

@@ -22,9 +22,12 @@ pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 
 def test_an_adapter_is_a_model_from_its_loading_to_its_unloading(cluster, client, api, tmp_path):
     def ask(model):
-        return api.completions.create(model=model, prompt=PROMPT, seed=5, temperature=1, max_tokens=14)
+        return api.completions.create(
+            model=model, prompt=PROMPT, seed=5, temperature=1, max_tokens=14
+        )
 
-    adapter, server = lora(30), ("--server", cluster.grpc_address)
+    adapter = lora(30)
+    server = ("--server", cluster.grpc_address)
     folder = save_files(tmp_path, adapter.config, adapter.weights)
     assert baton("adapter", "load", "team/sql", folder, *server).stdout == "team/sql is loaded\n"
     try:
@@ -33,9 +36,14 @@ def test_an_adapter_is_a_model_from_its_loading_to_its_unloading(cluster, client
             ("team/sql", "tiny"),
         ]
         assert client.status()["adapters"] == [api.models.retrieve("team/sql").id]
-        reply, expected = ask("team/sql"), text_of(client.generate(completion(adapter=adapter)))
+        reply = ask("team/sql")
+        expected = text_of(client.generate(completion(adapter=adapter)))
         assert (reply.model, reply.choices[0].text) == ("team/sql", expected)
-        assert text_of(client.generate(completion(adapter="team/sql"))) == expected != ask("tiny").choices[0].text
+        assert (
+            text_of(client.generate(completion(adapter="team/sql")))
+            == expected
+            != ask("tiny").choices[0].text
+        )
     finally:
         assert baton("adapter", "unload", "team/sql", *server).returncode == 0
     with pytest.raises(openai.NotFoundError, match="team/sql"):
@@ -49,7 +57,9 @@ def test_every_count_in_a_stream_has_the_virtual_tokens(client, api, tmp_path):
     client.load_adapter("soft", save_files(tmp_path, b'{"peft_type": "PROMPT_TUNING"}', rows))
     options = {"include_usage": True, "continuous_usage_stats": True}
     chunks = list(
-        api.completions.create(model="soft", prompt=[5, 6], max_tokens=9, stream=True, stream_options=options)
+        api.completions.create(
+            model="soft", prompt=[5, 6], max_tokens=9, stream=True, stream_options=options
+        )
     )
     client.unload_adapter("soft")
     assert {each.usage.prompt_tokens for each in chunks} == {7}
@@ -67,9 +77,12 @@ def test_one_too_large_for_a_request_is_uploaded_under_its_task_id(cluster, clie
 
     small = lora(31)
     header_bytes = int.from_bytes(small.weights[:8], "little")
-    header, tensors = small.weights[8 : 8 + header_bytes], small.weights[8 + header_bytes :]
+    header = small.weights[8 : 8 + header_bytes]
+    tensors = small.weights[8 + header_bytes :]
     header = header.ljust(header_bytes + (17 << 20))  # the format allows spaces after it
-    folder = save_files(tmp_path, small.config, len(header).to_bytes(8, "little") + header + tensors)
+    folder = save_files(
+        tmp_path, small.config, len(header).to_bytes(8, "little") + header + tensors
+    )
     with pytest.raises(InvalidRequestError, match="send the adapter with load_adapter"):
         client.run([completion(adapter=Adapter.read(folder, task_id=31))])
     asyncio.run(upload())
@@ -82,10 +95,16 @@ def test_one_too_large_for_a_request_is_uploaded_under_its_task_id(cluster, clie
     [
         ([], "needs a name or a task_id"),
         ([pb.Adapter(name="a"), pb.Adapter(name="b")], "may have only weights"),
-        ([pb.Adapter(name="a")], "the adapter 'a' is refused: adapter_config.json is not valid JSON"),
+        (
+            [pb.Adapter(name="a")],
+            "the adapter 'a' is refused: adapter_config.json is not valid JSON",
+        ),
     ],
 )
 def test_a_wrong_upload_is_refused(cluster, messages, cause):
-    with grpc.insecure_channel(cluster.grpc_address) as channel, pytest.raises(grpc.RpcError, match=cause) as caught:
+    with (
+        grpc.insecure_channel(cluster.grpc_address) as channel,
+        pytest.raises(grpc.RpcError, match=cause) as caught,
+    ):
         BatonStub(channel).LoadAdapter(pb.AdapterUpload(adapter=each) for each in messages)
     assert caught.value.code() == grpc.StatusCode.INVALID_ARGUMENT

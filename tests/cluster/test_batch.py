@@ -11,7 +11,12 @@ from tests.support.processes import BATON
 
 
 def test_a_batch_answers_as_http_does(cluster, tmp_path):
-    chat = {"model": "tiny", "messages": [{"role": "user", "content": "hi"}], "max_tokens": 6, "temperature": 0}
+    chat = {
+        "model": "tiny",
+        "messages": [{"role": "user", "content": "hi"}],
+        "max_tokens": 6,
+        "temperature": 0,
+    }
     completion = {"model": "tiny", "prompt": [1, 2, 3], "max_tokens": 6, "seed": 3}
     calls = {
         "chat": ("/chat/completions", chat),
@@ -20,8 +25,12 @@ def test_a_batch_answers_as_http_does(cluster, tmp_path):
         "too-long": ("/v1/completions", {"prompt": [1] * 20000}),
         "completion": ("/v1/completions", completion),
     }
-    lines = [{"custom_id": name, "method": "POST", "url": url, "body": body} for name, (url, body) in calls.items()]
-    source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    lines = [
+        {"custom_id": name, "method": "POST", "url": url, "body": body}
+        for name, (url, body) in calls.items()
+    ]
+    source = tmp_path / "in.jsonl"
+    target = tmp_path / "out.jsonl"
     source.write_text("\n".join(map(json.dumps, lines)))
     command = [*BATON, "batch", source, "-o", target, "--server", cluster.grpc_address]
     result = subprocess.run(command, capture_output=True, text=True)
@@ -36,6 +45,11 @@ def test_a_batch_answers_as_http_does(cluster, tmp_path):
     assert [row["error"] for row in rows] == [None] * 5
     with OpenAI(base_url=f"{cluster.http_url}/v1", api_key="none") as client:
         answer = ChatCompletion.model_validate(rows[0]["response"]["body"])
-        assert answer.choices[0].message.content == client.chat.completions.create(**chat).choices[0].message.content
+        assert (
+            answer.choices[0].message.content
+            == client.chat.completions.create(**chat).choices[0].message.content
+        )
     assert rows[4]["response"]["body"]["usage"]["prompt_tokens"] == 3
-    assert rows[0]["response"]["request_id"].endswith(f"_{ServedModel.from_config(cluster.config).fingerprint}")
+    assert rows[0]["response"]["request_id"].endswith(
+        f"_{ServedModel.from_config(cluster.config).fingerprint}"
+    )

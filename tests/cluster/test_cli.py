@@ -42,8 +42,12 @@ def test_the_real_model_answers_as_transformers_does_and_leaves_no_process(tmp_p
     assert f"context-0 -> generation-0 | {kv_bytes:,} KV bytes moved" in stderr
 
 
-def test_serve_listens_on_loopback_only_and_sigterm_drains_then_stops_everything(tiny_model, cluster):
-    with spawn([*BATON, "serve", str(tiny_model), "--mixed", "1", *ANY_PORT_FLAGS], stdout=subprocess.PIPE) as server:
+def test_serve_listens_on_loopback_only_and_sigterm_drains_then_stops_everything(
+    tiny_model, cluster
+):
+    with spawn(
+        [*BATON, "serve", str(tiny_model), "--mixed", "1", *ANY_PORT_FLAGS], stdout=subprocess.PIPE
+    ) as server:
         url, address = re.search(r"HTTP (\S+), gRPC (\S+)", server.stdout.readline()).groups()
         request = greedy(range(1, 70), 30)
         with Client(address) as mixed, cluster.client() as split:
@@ -58,7 +62,10 @@ def test_serve_listens_on_loopback_only_and_sigterm_drains_then_stops_everything
         family = server.family()
         assert by_grpc["workers"][0]["pid"] in [each.pid for each in family]
         hosts = {
-            each.laddr.ip for member in family for each in member.net_connections() if each.status == psutil.CONN_LISTEN
+            each.laddr.ip
+            for member in family
+            for each in member.net_connections()
+            if each.status == psutil.CONN_LISTEN
         }
         assert {host.removeprefix("::ffff:") for host in hosts} == {"127.0.0.1"}
 
@@ -85,7 +92,11 @@ def test_the_workers_end_when_the_orchestrator_or_its_ray_is_killed(tiny_model, 
         with Client(server.stdout.readline().split()[-1]) as client:
             [worker] = client.status()["workers"]
         assert worker["pid"] in [each.pid for each in server.family()]
-        [process] = [server] if victim == "orchestrator" else filter(lambda p: p.name() == victim, server.family())
+        [process] = (
+            [server]
+            if victim == "orchestrator"
+            else filter(lambda p: p.name() == victim, server.family())
+        )
         process.kill()
         wait_for(lambda: worker["pid"] not in [each.pid for each in server.family()])
         assert server.wait() == {"orchestrator": -signal.SIGKILL, "raylet": 1}[victim]
@@ -113,7 +124,9 @@ sys.exit(main.main(["serve"]))
 """
 
 
-@pytest.mark.parametrize("numbers", [[signal.SIGINT], [signal.SIGTERM] * 2, [signal.SIGTERM, signal.SIGINT]])
+@pytest.mark.parametrize(
+    "numbers", [[signal.SIGINT], [signal.SIGTERM] * 2, [signal.SIGTERM, signal.SIGINT]]
+)
 def test_an_undone_drain_starts_again_and_only_ctrl_c_or_a_second_signal_cuts_it_short(numbers):
     with spawn([sys.executable, "-c", ENDLESS_DRAIN], stdout=subprocess.PIPE) as server:
         for number, awaited in zip(numbers, ["Baton is ready", "draining"], strict=False):
@@ -134,7 +147,9 @@ def test_bench_counts_every_token_of_a_real_cluster(cluster):
 
 @pytest.mark.parametrize("moment", ["Connecting to Ray", "Starting context-0"])
 def test_ctrl_c_during_start_up_stops_everything(tiny_model, moment):
-    with spawn([*BATON, "serve", str(tiny_model), *ANY_PORT_FLAGS], stderr=subprocess.PIPE) as server:
+    with spawn(
+        [*BATON, "serve", str(tiny_model), *ANY_PORT_FLAGS], stderr=subprocess.PIPE
+    ) as server:
         assert any(moment in line for line in server.stderr)
         wait_for(lambda: len(server.family()) > 2)
         os.killpg(server.pid, signal.SIGINT)  # as a terminal does
@@ -145,13 +160,21 @@ def test_ctrl_c_during_start_up_stops_everything(tiny_model, moment):
 
 def test_ctrl_c_ends_a_download_that_hangs(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as silent_hub:
-        environment = os.environ | {"HF_ENDPOINT": f"http://127.0.0.1:{silent_hub.getsockname()[1]}"}
+        environment = os.environ | {
+            "HF_ENDPOINT": f"http://127.0.0.1:{silent_hub.getsockname()[1]}"
+        }
         environment |= {"HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "0"}
-        with spawn([*BATON, "serve", "some/model", *ANY_PORT_FLAGS], env=environment) as server, silent_hub.accept()[0]:
+        with (
+            spawn([*BATON, "serve", "some/model", *ANY_PORT_FLAGS], env=environment) as server,
+            silent_hub.accept()[0],
+        ):
             server.send_signal(signal.SIGINT)
             assert server.wait() == 0
 
 
 def test_a_ray_address_where_nothing_listens_is_named(tiny_model):
     address = f"127.0.0.1:{free_ports(1)[0]}"
-    assert_refused(baton("serve", tiny_model, "--ray-address", address, *ANY_PORT_FLAGS), f"join Ray at {address}")
+    assert_refused(
+        baton("serve", tiny_model, "--ray-address", address, *ANY_PORT_FLAGS),
+        f"join Ray at {address}",
+    )

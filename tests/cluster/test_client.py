@@ -9,7 +9,9 @@ from weakref import WeakSet
 import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
+from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
+    ProtoReflectionDescriptorDatabase,
+)
 from transformers import AutoTokenizer
 
 from baton import (
@@ -29,7 +31,14 @@ from orchestrator.frontends import limits
 from orchestrator.frontends.grpc import clients as grpc_clients
 from orchestrator.frontends.grpc import server
 from orchestrator.service.mailbox import Mailbox
-from tests.support.clusters import greedy, text_of, tokens_of, wait_for, wait_until_clean, workers_of
+from tests.support.clusters import (
+    greedy,
+    text_of,
+    tokens_of,
+    wait_for,
+    wait_until_clean,
+    workers_of,
+)
 
 PROMPT = range(10, 50)
 
@@ -66,32 +75,59 @@ def test_a_stream_has_one_id_and_the_tokens_of_the_whole_answer(client, tokenize
     [whole] = answer(client, greedy(PROMPT, 40, cache_salt="cold"))
 
     assert len(stream) == 40
-    assert {(response.global_id, response.client_id) for response in stream} == {(stream[0].global_id, 77)}
+    assert {(response.global_id, response.client_id) for response in stream} == {
+        (stream[0].global_id, 77)
+    }
     assert whole.global_id > stream[0].global_id
     assert tokens_of(stream) == tokens_of([whole])
     decoded = tokenizer.decode(tokens_of(stream), skip_special_tokens=True)
     assert text_of(stream) == whole.result.text == decoded.replace("\ufffd", "")
 
-    cold, warm = stream[-1].result.usage, whole.result.usage
+    cold = stream[-1].result.usage
+    warm = whole.result.usage
     assert (cold.context_worker, cold.generation_worker) == ("context-0", "generation-0")
-    assert (cold.prompt_tokens, cold.output_tokens, cold.cached_tokens, warm.cached_tokens) == (40, 40, 0, 32)
+    assert (cold.prompt_tokens, cold.output_tokens, cold.cached_tokens, warm.cached_tokens) == (
+        40,
+        40,
+        0,
+        32,
+    )
     block_bytes = 16 * 2 * 2 * 2 * 16 * 2  # tokens, layers, K and V, heads, head size, bfloat16
-    assert cold.kv_bytes_moved == after["kv_bytes_received"] - before["kv_bytes_received"] == 3 * block_bytes
+    assert (
+        cold.kv_bytes_moved
+        == after["kv_bytes_received"] - before["kv_bytes_received"]
+        == 3 * block_bytes
+    )
     assert warm.kv_bytes_moved == block_bytes
     assert after["prefill_tokens"] == before["prefill_tokens"]
 
 
 def test_text_chat_and_token_prompts_agree(client, tokenizer):
     messages = [{"role": "user", "content": "naïve café"}]
-    text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True, greeting=3)
+    text = tokenizer.apply_chat_template(
+        messages, tokenize=False, add_generation_prompt=True, greeting=3
+    )
     by_ids = greedy(tokenizer.encode(text))
     by_text = replace(by_ids, input_token_ids=None, prompt=text)
-    by_chat = replace(by_ids, input_token_ids=None, messages=messages, chat_template_kwargs={"greeting": 3})
-    assert len({tuple(tokens_of(each)) for each in client.run([by_ids, by_text, by_chat], timeout=60).values()}) == 1
+    by_chat = replace(
+        by_ids, input_token_ids=None, messages=messages, chat_template_kwargs={"greeting": 3}
+    )
+    assert (
+        len(
+            {
+                tuple(tokens_of(each))
+                for each in client.run([by_ids, by_text, by_chat], timeout=60).values()
+            }
+        )
+        == 1
+    )
 
 
 def test_a_seed_fixes_the_answer_and_no_seed_varies_it(client):
-    requests = [greedy(PROMPT, sampling=SamplingConfig(temperature=1.5, seed=seed)) for seed in (7, 7, 8, None, None)]
+    requests = [
+        greedy(PROMPT, sampling=SamplingConfig(temperature=1.5, seed=seed))
+        for seed in (7, 7, 8, None, None)
+    ]
     answers = [tuple(tokens_of(each)) for each in client.run(requests, timeout=60).values()]
     assert answers[0] == answers[1]
     assert len(set(answers)) == 4
@@ -99,9 +135,15 @@ def test_a_seed_fixes_the_answer_and_no_seed_varies_it(client):
 
 def test_output_options(client):
     tokens = tokens_of(answer(client, greedy(PROMPT, 3)))
-    options = {"streaming": True, "return_all_generated_tokens": True, "include_input_in_output": True}
+    options = {
+        "streaming": True,
+        "return_all_generated_tokens": True,
+        "include_input_in_output": True,
+    }
     stream = answer(client, greedy(PROMPT, 3, **options))
-    assert [tokens_of([each]) for each in stream] == [[*PROMPT, *tokens[:length]] for length in (1, 2, 3)]
+    assert [tokens_of([each]) for each in stream] == [
+        [*PROMPT, *tokens[:length]] for length in (1, 2, 3)
+    ]
 
 
 def test_an_answer_ends_at_the_models_limit(client):
@@ -111,12 +153,24 @@ def test_an_answer_ends_at_the_models_limit(client):
 
 def test_end_ids_stop_words_and_the_pad_id(client, tokenizer):
     tokens = tokens_of(answer(client, greedy(PROMPT, 40)))
-    at = next(at for at in range(3, 40) if tokens[at] not in tokens[:at] and tokenizer.decode(tokens[at]).isalnum())
+    at = next(
+        at
+        for at in range(3, 40)
+        if tokens[at] not in tokens[:at] and tokenizer.decode(tokens[at]).isalnum()
+    )
     for options, reason, which in [
         ({"end_id": tokens[at], "ignore_eos": False}, FinishReason.END_ID, None),
         ({"stop_token_ids": [tokens[at]]}, FinishReason.STOP_WORDS, [tokens[at]]),
-        ({"stop_words": [tokens[at - 1 : at + 1]]}, FinishReason.STOP_WORDS, tokens[at - 1 : at + 1]),
-        ({"stop_token_ids": [tokens[at]], "max_tokens": at + 1}, FinishReason.STOP_WORDS, [tokens[at]]),
+        (
+            {"stop_words": [tokens[at - 1 : at + 1]]},
+            FinishReason.STOP_WORDS,
+            tokens[at - 1 : at + 1],
+        ),
+        (
+            {"stop_token_ids": [tokens[at]], "max_tokens": at + 1},
+            FinishReason.STOP_WORDS,
+            [tokens[at]],
+        ),
     ]:
         [response] = answer(client, replace(greedy(PROMPT, 40), **options))
         assert tokens_of([response]) == tokens[: at + 1]
@@ -132,11 +186,15 @@ def test_a_stop_string_on_the_first_token_or_across_the_hand_off(client, length)
         if all(response.result.text for response in stream):
             break
     wait_until_clean(client)  # the sender may count a transfer after the answer has ended
-    stop, sent = text_of(stream[:length]), workers_of(client)["context-0"]["kv_bytes_sent"]
+    stop = text_of(stream[:length])
+    sent = workers_of(client)["context-0"]["kv_bytes_sent"]
     stopped = answer(client, greedy([start, 7, 9], 400, streaming=True, stop=[stop]))
     assert tokens_of(stopped) == tokens_of(stream[:length])
     assert text_of(stopped) == ""
-    assert (stopped[-1].result.finish_reason, stopped[-1].result.stop_reason) == (FinishReason.STOP_WORDS, stop)
+    assert (stopped[-1].result.finish_reason, stopped[-1].result.stop_reason) == (
+        FinishReason.STOP_WORDS,
+        stop,
+    )
     wait_until_clean(client)
     assert (workers_of(client)["context-0"]["kv_bytes_sent"] > sent) == (length == 2)
 
@@ -162,7 +220,10 @@ def test_phase_by_phase_equals_merged_and_params_work_once(client):
 
     [rest] = client.await_generation_responses(timeout=30)
     merged = answer(client, request)
-    assert (tokens_of([first, rest]), text_of([first, rest])) == (tokens_of(merged), text_of(merged))
+    assert (tokens_of([first, rest]), text_of([first, rest])) == (
+        tokens_of(merged),
+        text_of(merged),
+    )
 
 
 def test_a_context_result_that_ends_the_request_has_no_params(client):
@@ -179,13 +240,17 @@ def test_a_client_sees_and_cancels_only_its_own(cluster, client):
         assert stranger.await_responses([one, two], timeout=0.05) == []
     assert client.await_responses([]) == []
     assert [response.global_id for response in client.await_responses(two)] == [two]
-    assert [response.result.finish_reason for response in client.await_responses()] == [FinishReason.LENGTH]
+    assert [response.result.finish_reason for response in client.await_responses()] == [
+        FinishReason.LENGTH
+    ]
     assert client.await_responses() == []  # nothing is running, so it does not wait for ever
     assert client.can_enqueue()
 
 
 def test_cancelling_at_any_stage_gives_one_final_response(client):
-    global_ids = client.enqueue([greedy(range(start, start + 100), 400, streaming=True) for start in range(1, 100)])
+    global_ids = client.enqueue(
+        [greedy(range(start, start + 100), 400, streaming=True) for start in range(1, 100)]
+    )
     responses = []
     for global_id in reversed(global_ids):
         responses += client.await_responses(timeout=0)
@@ -248,7 +313,13 @@ def test_a_refused_call_is_freed_without_the_cycle_collector(client, monkeypatch
 def test_a_stream_that_is_not_read_is_cut_off(cluster, client, monkeypatch):
     monkeypatch.setattr(limits, "STALL_LIMIT_S", 0.2)
     small_window = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
-    request = greedy([200] * 100, 400, streaming=True, return_all_generated_tokens=True, include_input_in_output=True)
+    request = greedy(
+        [200] * 100,
+        400,
+        streaming=True,
+        return_all_generated_tokens=True,
+        include_input_in_output=True,
+    )
     with grpc.insecure_channel(cluster.grpc_address, small_window) as channel:
         stream = BatonStub(channel).Generate(protobuf.request_to_proto(request))
         next(stream)
@@ -302,7 +373,13 @@ def test_leaving_a_stream_a_deadline_and_closing_all_cancel(cluster, client):
         (greedy([1], sampling=SamplingConfig(min_tokens=13)), "min_tokens"),
         (Request(messages=[{"content": "x"}]), "role"),
         (Request(messages=[{"role": "user", "content": ""}] * 10_001), "more than 10000"),
-        (Request(messages=[{"role": "user", "content": "x"}], chat_template_kwargs={"chat_template": "y"}), "may not"),
+        (
+            Request(
+                messages=[{"role": "user", "content": "x"}],
+                chat_template_kwargs={"chat_template": "y"},
+            ),
+            "may not",
+        ),
     ],
 )
 def test_a_bad_request_is_refused_and_starts_nothing(client, bad, message):
@@ -322,7 +399,9 @@ def test_the_async_client_gives_the_same_answers(cluster, client):
             [ran] = (await other.run([request], timeout=30)).values()
             await other.enqueue_context([request], worker=0)
             phases = await other.await_context_responses(timeout=30, worker=0)
-            await other.enqueue_generation([request.for_generation(phases[0].result.context_phase_params)])
+            await other.enqueue_generation(
+                [request.for_generation(phases[0].result.context_phase_params)]
+            )
             while more := await other.await_generation_responses():
                 phases += more
             with pytest.raises(InvalidRequestError, match="empty"):
@@ -333,12 +412,16 @@ def test_the_async_client_gives_the_same_answers(cluster, client):
 
 
 def test_both_clients_have_the_same_methods():
-    assert [name for name in dir(Client) if name[0] != "_"] == [name for name in dir(AsyncClient) if name[0] != "_"]
+    assert [name for name in dir(Client) if name[0] != "_"] == [
+        name for name in dir(AsyncClient) if name[0] != "_"
+    ]
 
 
 def test_health_reflection_and_status_codes(cluster):
     with grpc.insecure_channel(cluster.grpc_address) as channel:
-        health = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(service="baton.v1.Baton"))
+        health = health_pb2_grpc.HealthStub(channel).Check(
+            health_pb2.HealthCheckRequest(service="baton.v1.Baton")
+        )
         assert health.status == health_pb2.HealthCheckResponse.SERVING
         assert "baton.v1.Baton" in ProtoReflectionDescriptorDatabase(channel).get_services()
         for request, code in [
@@ -351,5 +434,8 @@ def test_health_reflection_and_status_codes(cluster):
 
 
 def test_the_http_port_is_not_mistaken_for_grpc(cluster):
-    with Client(cluster.http_url.removeprefix("http://")) as client, pytest.raises(UnavailableError, match="gRPC"):
+    with (
+        Client(cluster.http_url.removeprefix("http://")) as client,
+        pytest.raises(UnavailableError, match="gRPC"),
+    ):
         client.status()

@@ -15,7 +15,9 @@ from tests.support.features import lora
 from tests.support.prefix_proxy import PrefixProxy
 from tests.support.watching import Watched, streaming
 
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+CHROMIUM = (
+    shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+)
 QUIET_FLAGS = [
     "--disable-gpu",
     "--disable-quic",
@@ -55,7 +57,9 @@ CUT_TEXTS = """() => [...document.querySelectorAll(".name, .counts > *, .request
   .filter((node) => node.scrollWidth > node.clientWidth || node.offsetHeight > 24)
   .map((node) => node.textContent)"""
 
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="neither chromium nor google-chrome is on PATH")
+pytestmark = pytest.mark.skipif(
+    not CHROMIUM, reason="neither chromium nor google-chrome is on PATH"
+)
 expect.set_options(timeout=30_000)
 
 
@@ -76,12 +80,16 @@ def proxy(cluster):
 @pytest.fixture
 def page(browser, proxy):
     """Whatever a test does, the page must stay under its prefix, keep its policy and throw nothing."""
-    urls, faults = [], []
+    urls = []
+    faults = []
     with browser.new_context() as context:
         page = context.new_page()
         page.on("request", lambda request: urls.append(request.url))
         page.on("pageerror", faults.append)
-        page.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
+        page.on(
+            "console",
+            lambda line: "Content Security Policy" in line.text and faults.append(line.text),
+        )
         yield page
     assert urls
     assert [url for url in urls if not url.startswith(proxy.url) or KEY in url] == []
@@ -103,7 +111,9 @@ def show(page, proxy, take_snapshot):
 
 
 def test_it_shows_the_cluster_but_no_text_of_its_requests(page, proxy, client):
-    client.run([greedy(range(1, 78), 13, cache_salt="dashboard"), Request(prompt="Quokka", max_tokens=2)])
+    client.run(
+        [greedy(range(1, 78), 13, cache_salt="dashboard"), Request(prompt="Quokka", max_tokens=2)]
+    )
     with page.expect_response("**/dashboard/data") as data:
         page.goto(proxy.url)
     assert "Quokka" not in data.value.text()
@@ -116,7 +126,9 @@ def test_it_shows_the_cluster_but_no_text_of_its_requests(page, proxy, client):
     expect(page.locator("text.limit")).to_have_text(["limit 3 s", "limit 100 ms"])
     expect(page.locator("#tail-gaps circle").first).to_be_visible()
     for phase in ("queue", "prefill", "transfer", "decode"):
-        expect(page.locator(".request", has_text="77 → 13").locator(f".{phase}").first).to_be_attached()
+        expect(
+            page.locator(".request", has_text="77 → 13").locator(f".{phase}").first
+        ).to_be_attached()
 
 
 def test_markup_stays_text(page, proxy, cluster, monkeypatch):
@@ -139,12 +151,15 @@ def test_markup_stays_text(page, proxy, cluster, monkeypatch):
 
     proxy.added_fields = {"model": "<b class=planted>"}
     send(page, "hello")
-    expect(page.locator("#answer-error")).to_contain_text("the model '<b class=planted>' does not exist")
+    expect(page.locator("#answer-error")).to_contain_text(
+        "the model '<b class=planted>' does not exist"
+    )
     expect(page.locator(".planted")).to_have_count(0)
 
 
 def test_an_answer_streams_and_can_be_stopped_or_fail_midway(page, proxy):
-    proxy.added_fields, proxy.holds_streams = {"guided_regex": "x{20}"}, True
+    proxy.added_fields = {"guided_regex": "x{20}"}
+    proxy.holds_streams = True
     page.goto(proxy.url)
     send(page, "hello")
     expect(page.locator("#answer")).to_contain_text("x")
@@ -154,14 +169,21 @@ def test_an_answer_streams_and_can_be_stopped_or_fail_midway(page, proxy):
     wait_for(lambda: proxy.num_abandoned)
 
     proxy.holds_streams = False
-    for proxy.stream_ending, shown in [(b'data: {"error": {"message": "gave up"}}\n\n', "gave up"), (b"", "early")]:
+    for proxy.stream_ending, shown in [
+        (b'data: {"error": {"message": "gave up"}}\n\n', "gave up"),
+        (b"", "early"),
+    ]:
         send(page, "hello")
         expect(page.locator("#answer-error")).to_contain_text(shown)
         expect(page.locator("#answer")).to_contain_text("x")
 
 
 def test_a_model_with_no_chat_template_gets_a_completion(page, proxy, cluster, monkeypatch):
-    monkeypatch.setattr(cluster._service._reception._input_processor.tokenizer.chat._tokenizer, "chat_template", None)
+    monkeypatch.setattr(
+        cluster._service._reception._input_processor.tokenizer.chat._tokenizer,
+        "chat_template",
+        None,
+    )
     proxy.added_fields = {"guided_choice": ["déjà vu"]}
     page.goto(proxy.url)
     send(page, "hello")
@@ -260,7 +282,9 @@ def test_recent_requests_go_on_under_a_resting_mouse(page, proxy):
 
 @pytest.mark.parametrize("num_workers", [4, 24])
 def test_no_name_is_cut_at_any_width(page, proxy, num_workers):
-    sides = {f"{role}_servers": {"num_instances": num_workers // 2} for role in ("context", "generation")}
+    sides = {
+        f"{role}_servers": {"num_instances": num_workers // 2} for role in ("context", "generation")
+    }
     snapshot = Watched(**sides).snapshot()
     for worker in snapshot["workers"]:
         worker["counts"] = {"running": 128, "transfer": 64, "waiting": 1000}
@@ -277,9 +301,14 @@ def test_a_model_that_generates_nothing_gets_its_own_page(page, proxy):
     snapshot = cluster.snapshot()
     embedding = {"data": [{"embedding": [0.5] * 384}], "usage": {"prompt_tokens": 3}}
     page.route("**/v1/embeddings", lambda route: route.fulfill(json=embedding))
-    page.route("**/v1/rerank", lambda route: route.fulfill(json={"results": [{"index": 1, "relevance_score": 0.9}]}))
+    page.route(
+        "**/v1/rerank",
+        lambda route: route.fulfill(json={"results": [{"index": 1, "relevance_score": 0.9}]}),
+    )
     show(page, proxy, lambda: snapshot)
-    assert not re.search(r"KV|[Tt]ransfer|Decode|gap|[Ff]irst token|Answers|Max", page.locator("main").inner_text())
+    assert not re.search(
+        r"KV|[Tt]ransfer|Decode|gap|[Ff]irst token|Answers|Max", page.locator("main").inner_text()
+    )
     page.get_by_label("Try a text").fill("A baton")
     page.get_by_role("button", name="Send").click()
     expect(page.locator("#answer-note")).to_have_text("384 dimensions from 3 tokens")
@@ -297,7 +326,8 @@ def test_64_workers_fit_a_narrow_dark_window_and_go_by_their_roles(page, proxy):
     snapshot = json.loads(page.request.get(f"{proxy.url}dashboard/data").text())
     roles = ["context"] * 20 + ["generation"] * 40 + ["mixed"] * 4
     snapshot["workers"] = [
-        snapshot["workers"][0] | {"name": f"context-{index}", "role": role} for index, role in enumerate(roles)
+        snapshot["workers"][0] | {"name": f"context-{index}", "role": role}
+        for index, role in enumerate(roles)
     ]
     page.route("**/dashboard/data", lambda route: route.fulfill(json=snapshot))
     page.set_viewport_size({"width": 360, "height": 700})
@@ -305,5 +335,7 @@ def test_64_workers_fit_a_narrow_dark_window_and_go_by_their_roles(page, proxy):
     page.goto(proxy.url)
     for role in set(roles):
         expect(page.locator(f".group.{role} .worker")).to_have_count(roles.count(role))
-    expect(page.locator("body")).to_have_css("background-color", re.compile(r"rgb\(\d\d, \d\d, \d\d\)"))
+    expect(page.locator("body")).to_have_css(
+        "background-color", re.compile(r"rgb\(\d\d, \d\d, \d\d\)")
+    )
     assert page.evaluate("document.documentElement.scrollWidth") <= 360

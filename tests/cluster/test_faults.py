@@ -14,16 +14,38 @@ import openai
 import psutil
 import pytest
 
-from baton import ConfigError, InvalidRequestError, OverloadedError, SamplingConfig, UnavailableError
+from baton import (
+    ConfigError,
+    InvalidRequestError,
+    OverloadedError,
+    SamplingConfig,
+    UnavailableError,
+)
 from baton.messages import Failed, Token
 from orchestrator import Cluster
-from tests.support.clusters import ANY_PORTS, greedy, text_of, tokens_of, wait_for, wait_until_clean, workers_of
+from tests.support.clusters import (
+    ANY_PORTS,
+    greedy,
+    text_of,
+    tokens_of,
+    wait_for,
+    wait_until_clean,
+    workers_of,
+)
 
 LEASE_S = 4
 REQUESTS = [greedy(range(start, 3 * start), 30) for start in range(1, 33)]
-SAMPLED = SamplingConfig(temperature=0.9, repetition_penalty=1.3, presence_penalty=0.5, frequency_penalty=0.2)
+SAMPLED = SamplingConfig(
+    temperature=0.9, repetition_penalty=1.3, presence_penalty=0.5, frequency_penalty=0.2
+)
 STREAMS = [
-    greedy(range(seed, 20 + seed), 120, sampling=replace(SAMPLED, seed=seed), stop=["er", "ta"], streaming=True)
+    greedy(
+        range(seed, 20 + seed),
+        120,
+        sampling=replace(SAMPLED, seed=seed),
+        stop=["er", "ta"],
+        streaming=True,
+    )
     for seed in range(6)
 ]
 
@@ -58,7 +80,10 @@ def client(small):
     with small.client() as opened:
         yield opened
         opened.resume()
-        wait_for(lambda: {worker["state"] for worker in workers_of(opened).values()} == {"ready"}, timeout_s=120)
+        wait_for(
+            lambda: {worker["state"] for worker in workers_of(opened).values()} == {"ready"},
+            timeout_s=120,
+        )
         wait_until_clean(opened)
 
 
@@ -72,7 +97,10 @@ def test_every_global_id_gets_its_own_answer_after_uneven_traffic(client, refere
     client.enqueue(REQUESTS[:3], worker=1)
     wait_for(lambda: client.num_responses_ready() == 3)
     assert [tokens_of(each) for each in client.run(REQUESTS, timeout=120).values()] == reference
-    assert all(worker["kv_bytes_sent"] + worker["kv_bytes_received"] for worker in workers_of(client).values())
+    assert all(
+        worker["kv_bytes_sent"] + worker["kv_bytes_received"]
+        for worker in workers_of(client).values()
+    )
 
 
 def test_a_prompt_that_fits_only_one_side_is_refused_before_any_token(client):
@@ -83,7 +111,8 @@ def test_a_prompt_that_fits_only_one_side_is_refused_before_any_token(client):
 def test_a_full_queue_refuses(client):
     with pytest.raises(InvalidRequestError, match="max_queue_size"):
         client.enqueue([REQUESTS[0]] * 41)
-    global_ids = client.enqueue([greedy([1], 150)] * 39)  # the pools fit two at a time, so these last
+    # the pools fit two at a time, so these last
+    global_ids = client.enqueue([greedy([1], 150)] * 39)
     with pytest.raises(OverloadedError, match="max_queue_size"):
         client.enqueue([REQUESTS[0]] * 40)
     for global_id in global_ids:
@@ -121,7 +150,9 @@ def test_a_cluster_too_large_for_the_machine_is_refused(tiny_model, cluster, tmp
 
 
 def test_workers_run_at_the_priority_of_whoever_started_the_cluster(client):
-    assert {psutil.Process(worker["pid"]).nice() for worker in workers_of(client).values()} == {os.nice(0)}
+    assert {psutil.Process(worker["pid"]).nice() for worker in workers_of(client).values()} == {
+        os.nice(0)
+    }
 
 
 @pytest.fixture
@@ -132,7 +163,10 @@ def failed_tries(small, monkeypatch):
     keys = set()
 
     def spoil(name, report):
-        events = [Failed(each.key, "not finite") if isinstance(each, Token) else each for each in report.events]
+        events = [
+            Failed(each.key, "not finite") if isinstance(each, Token) else each
+            for each in report.events
+        ]
         keys.update(each.key for each in events if isinstance(each, Failed))
         on_report(name, report._replace(events=events))
 
@@ -141,7 +175,9 @@ def failed_tries(small, monkeypatch):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_openais_client_does_not_send_a_request_again_that_is_out_of_tries(small, client, failed_tries, stream):
+def test_openais_client_does_not_send_a_request_again_that_is_out_of_tries(
+    small, client, failed_tries, stream
+):
     with (
         openai.OpenAI(base_url=f"{small.http_url}/v1", api_key="unused", max_retries=2) as api,
         pytest.raises(openai.APIError, match="given up after 4 tries") as raised,
@@ -151,7 +187,9 @@ def test_openais_client_does_not_send_a_request_again_that_is_out_of_tries(small
     assert len({key.global_id for key in failed_tries}) == 1
 
 
-def test_a_caller_in_python_can_tell_a_request_that_is_out_of_tries_from_an_outage(client, failed_tries):
+def test_a_caller_in_python_can_tell_a_request_that_is_out_of_tries_from_an_outage(
+    client, failed_tries
+):
     with pytest.raises(UnavailableError, match="max_request_tries") as raised:
         client.run([REQUESTS[0]], timeout=60)
     assert not raised.value.should_retry
@@ -181,7 +219,8 @@ def answers_to_streams(client):
 @contextmanager
 def streams_that_must_not_change(cluster, client):
     with cluster.client() as undisturbed:
-        expected, done = answers_to_streams(undisturbed), Event()
+        expected = answers_to_streams(undisturbed)
+        done = Event()
 
     def keep_streaming():
         while not done.is_set():
@@ -200,18 +239,23 @@ def freeze_while_decoding(client, name):
     def is_caught():
         freeze(pid)
         worker = workers_of(client)[name]
-        return (worker["requests"] and worker["kv_blocks"]["in_use"]) or os.kill(pid, signal.SIGCONT)
+        return (worker["requests"] and worker["kv_blocks"]["in_use"]) or os.kill(
+            pid, signal.SIGCONT
+        )
 
     pid = workers_of(client)[name]["pid"]
     wait_for(is_caught)
     return pid
 
 
-def test_a_context_worker_dies_with_one_transfer_cancelled_one_waiting_and_a_prompt_queued(client, reference):
+def test_a_context_worker_dies_with_one_transfer_cancelled_one_waiting_and_a_prompt_queued(
+    client, reference
+):
     pid = workers_of(client)["context-0"]["pid"]
     for receiver in (0, 1):  # links are made when first needed, and a frozen worker makes none
         client.enqueue_generation(
-            [continuation(client, replace(REQUESTS[9], cache_salt=f"link {receiver}"), 0)[1]], worker=receiver
+            [continuation(client, replace(REQUESTS[9], cache_salt=f"link {receiver}"), 0)[1]],
+            worker=receiver,
         )
         client.await_generation_responses()
     wait_until_clean(client)
@@ -230,27 +274,42 @@ def test_a_context_worker_dies_with_one_transfer_cancelled_one_waiting_and_a_pro
     wait_until_clean(client)
 
 
-def test_streams_outlive_a_whole_role_which_comes_back_with_its_links(small, cluster, client, reference):
+def test_streams_outlive_a_whole_role_which_comes_back_with_its_links(
+    small, cluster, client, reference
+):
     before = workers_of(client)
     with streams_that_must_not_change(cluster, client):
         frozen = freeze_while_decoding(client, "generation-0")
         os.kill(before["generation-1"]["pid"], signal.SIGKILL)
         wait_for(lambda: "no heartbeat" in workers_of(client)["generation-0"]["last_death"])
         assert status_of(f"{small.http_url}/health") == 200
-    wait_for(lambda: all(worker["state"] == "ready" for worker in workers_of(client).values()), timeout_s=120)
+    wait_for(
+        lambda: all(worker["state"] == "ready" for worker in workers_of(client).values()),
+        timeout_s=120,
+    )
     assert [workers_of(client)[f"generation-{index}"]["restarts"] for index in (0, 1)] == [1, 1]
-    assert workers_of(client)["generation-1"]["last_death"] in ("its process ended", "its connection closed")
+    assert workers_of(client)["generation-1"]["last_death"] in (
+        "its process ended",
+        "its connection closed",
+    )
     wait_for(lambda: not psutil.pid_exists(frozen))
 
     def moves_kv(sender, receiver):
-        first, request = continuation(client, replace(REQUESTS[9], cache_salt=os.urandom(8).hex()), worker=sender)
+        first, request = continuation(
+            client, replace(REQUESTS[9], cache_salt=os.urandom(8).hex()), worker=sender
+        )
         client.enqueue_generation([request], worker=receiver)
         [rest] = client.await_generation_responses()
         assert tokens_of([first, rest]) == reference[9]
         return rest.result.usage.kv_bytes_moved
 
     assert all(moves_kv(sender, receiver) for sender in (0, 1) for receiver in (0, 1))
-    assert [workers_of(client)[name]["pid"] == before[name]["pid"] for name in before] == [True, True, False, False]
+    assert [workers_of(client)[name]["pid"] == before[name]["pid"] for name in before] == [
+        True,
+        True,
+        False,
+        False,
+    ]
 
 
 def test_draining_workers_changes_no_stream(cluster, client):
@@ -259,10 +318,16 @@ def test_draining_workers_changes_no_stream(cluster, client):
             wait_for(lambda name=name: workers_of(client)[name]["requests"])
             client.drain(name)
             worker = workers_of(client)[name]
-            assert (worker["state"], worker["requests"], worker["kv_blocks"]["in_use"]) == ("drained", 0, 0)
+            assert (worker["state"], worker["requests"], worker["kv_blocks"]["in_use"]) == (
+                "drained",
+                0,
+                0,
+            )
 
 
-def test_with_no_worker_ready_the_cluster_is_live_but_not_ready_and_keeps_its_requests(small, client, reference):
+def test_with_no_worker_ready_the_cluster_is_live_but_not_ready_and_keeps_its_requests(
+    small, client, reference
+):
     for name in ("context-1", "generation-0", "generation-1"):
         client.drain(name)
     pid = workers_of(client)["context-0"]["pid"]

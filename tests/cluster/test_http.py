@@ -21,7 +21,16 @@ import pytest
 from openai.types import Completion, Model
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from baton import FinishReason, OverloadedError, Request, Response, Result, SamplingConfig, UnavailableError, Usage
+from baton import (
+    FinishReason,
+    OverloadedError,
+    Request,
+    Response,
+    Result,
+    SamplingConfig,
+    UnavailableError,
+    Usage,
+)
 from orchestrator.frontends import limits
 from orchestrator.frontends.access import Access
 from orchestrator.frontends.http import bodies, listener
@@ -32,10 +41,13 @@ from tests.support.clusters import wait_for, wait_until_clean
 # The openai package calls its completions API deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 
-COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
+CHAT = "/v1/chat/completions"
 PROMPT = "the runner hands the baton on"
 MESSAGES = [{"role": "user", "content": PROMPT}]
-WITH_IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:;base64,AAAA"}}]}]
+WITH_IMAGE = [
+    {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:;base64,AAAA"}}]}
+]
 GREEDY = SamplingConfig(temperature=0)
 # Arguments for the openai package that make an answer repeatable and as long as its limit.
 FIXED = {"model": "tiny", "temperature": 0, "extra_body": {"ignore_eos": True}}
@@ -70,7 +82,11 @@ def error_of(cluster, status, *args, **kwargs):
 
 
 def events_of(text):
-    return [json.loads(line.removeprefix("data: ")) for line in text.split("\n\n") if line.startswith("data: {")]
+    return [
+        json.loads(line.removeprefix("data: "))
+        for line in text.split("\n\n")
+        if line.startswith("data: {")
+    ]
 
 
 def reference(client, **fields):
@@ -83,13 +99,22 @@ def test_completion_equals_the_grpc_answer(api, client):
     expected = reference(client, prompt=PROMPT, max_tokens=16)
     raw = api.completions.with_raw_response.create(prompt=PROMPT, **FIXED)
     completion = Completion.model_validate_json(raw.text)
-    assert [(each.text, each.finish_reason) for each in completion.choices] == [(expected.text, "length")]
-    usage, prompt_tokens = completion.usage, expected.usage.prompt_tokens
-    assert (usage.prompt_tokens, usage.completion_tokens, usage.total_tokens) == (prompt_tokens, 16, prompt_tokens + 16)
+    assert [(each.text, each.finish_reason) for each in completion.choices] == [
+        (expected.text, "length")
+    ]
+    usage = completion.usage
+    prompt_tokens = expected.usage.prompt_tokens
+    assert (usage.prompt_tokens, usage.completion_tokens, usage.total_tokens) == (
+        prompt_tokens,
+        16,
+        prompt_tokens + 16,
+    )
 
 
 def test_chat_equals_the_grpc_answer(api, client):
-    raw = api.chat.completions.with_raw_response.create(messages=MESSAGES, max_completion_tokens=12, **FIXED)
+    raw = api.chat.completions.with_raw_response.create(
+        messages=MESSAGES, max_completion_tokens=12, **FIXED
+    )
     [choice] = ChatCompletion.model_validate_json(raw.text).choices
     assert choice.message.content == reference(client, messages=MESSAGES, max_tokens=12).text
 
@@ -97,7 +122,11 @@ def test_chat_equals_the_grpc_answer(api, client):
 @pytest.mark.parametrize("max_tokens", [1, 2, 3, 40])
 def test_a_chat_stream_has_a_chunk_for_each_token(api, client, max_tokens):
     stream = api.chat.completions.create(
-        messages=MESSAGES, max_tokens=max_tokens, stream=True, stream_options={"include_usage": True}, **FIXED
+        messages=MESSAGES,
+        max_tokens=max_tokens,
+        stream=True,
+        stream_options={"include_usage": True},
+        **FIXED,
     )
     *chunks, last = [ChatCompletionChunk.model_validate(chunk.to_dict()) for chunk in stream]
     choices = [chunk.choices[0] for chunk in chunks]
@@ -109,7 +138,9 @@ def test_a_chat_stream_has_a_chunk_for_each_token(api, client, max_tokens):
     assert (last.choices, last.usage.completion_tokens) == ([], max_tokens)
 
 
-@pytest.mark.parametrize(("path", "prompt"), [(CHAT, {"messages": MESSAGES}), (COMPLETIONS, {"prompt": [5, 6, 7]})])
+@pytest.mark.parametrize(
+    ("path", "prompt"), [(CHAT, {"messages": MESSAGES}), (COMPLETIONS, {"prompt": [5, 6, 7]})]
+)
 def test_continuous_usage_counts_up_to_the_final_usage(cluster, path, prompt):
     options = {"include_usage": True, "continuous_usage_stats": True}
     body = prompt | {"max_tokens": 4, "ignore_eos": True, "stream": True, "stream_options": options}
@@ -123,14 +154,26 @@ def test_continuous_usage_counts_up_to_the_final_usage(cluster, path, prompt):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_each_prompt_of_a_list_gets_its_own_choice(api, client, stream):
-    expected = [reference(client, prompt=PROMPT, max_tokens=8), reference(client, input_token_ids=[9, 8], max_tokens=8)]
+    expected = [
+        reference(client, prompt=PROMPT, max_tokens=8),
+        reference(client, input_token_ids=[9, 8], max_tokens=8),
+    ]
     answer = api.completions.create(
-        prompt=[PROMPT, [9, 8]], max_tokens=8, stream=stream, stream_options={"include_usage": True}, **FIXED
+        prompt=[PROMPT, [9, 8]],
+        max_tokens=8,
+        stream=stream,
+        stream_options={"include_usage": True},
+        **FIXED,
     )
     parts = list(answer) if stream else [answer]
-    texts = ["".join(each.text for part in parts for each in part.choices if each.index == index) for index in (0, 1)]
+    texts = [
+        "".join(each.text for part in parts for each in part.choices if each.index == index)
+        for index in (0, 1)
+    ]
     assert texts == [result.text for result in expected]
-    assert parts[-1].usage.total_tokens == sum(result.usage.prompt_tokens + 8 for result in expected)
+    assert parts[-1].usage.total_tokens == sum(
+        result.usage.prompt_tokens + 8 for result in expected
+    )
 
 
 def test_without_a_limit_an_answer_fills_the_context(api):
@@ -143,20 +186,37 @@ def test_a_stop_says_what_matched(api, client):
     whole = reference(client, prompt=PROMPT, max_tokens=40)
     letter = next(each for each in whole.text if each.isascii() and each.isalnum())
     [choice] = api.completions.create(prompt=PROMPT, max_tokens=41, stop=letter, **FIXED).choices
-    assert (choice.text, choice.finish_reason, choice.stop_reason) == (whole.text.split(letter)[0], "stop", letter)
+    assert (choice.text, choice.finish_reason, choice.stop_reason) == (
+        whole.text.split(letter)[0],
+        "stop",
+        letter,
+    )
 
     token = whole.output_token_ids[0][0]
-    [choice] = api.completions.create(prompt=PROMPT, **FIXED | {"extra_body": {"stop_token_ids": [token]}}).choices
+    [choice] = api.completions.create(
+        prompt=PROMPT, **FIXED | {"extra_body": {"stop_token_ids": [token]}}
+    ).choices
     assert (choice.finish_reason, choice.stop_reason) == ("stop", token)
 
 
 @pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize(("path", "prompt"), [(CHAT, {"messages": MESSAGES}), (COMPLETIONS, {"prompt": PROMPT})])
+@pytest.mark.parametrize(
+    ("path", "prompt"), [(CHAT, {"messages": MESSAGES}), (COMPLETIONS, {"prompt": PROMPT})]
+)
 def test_token_ids_come_back_where_vllm_puts_them(cluster, client, path, prompt, stream):
-    fields = {"max_tokens": 5, "temperature": 0, "ignore_eos": True, "n": 2, "return_token_ids": True, "stream": stream}
+    fields = {
+        "max_tokens": 5,
+        "temperature": 0,
+        "ignore_eos": True,
+        "n": 2,
+        "return_token_ids": True,
+        "stream": stream,
+    }
     _, text = call(cluster, path, prompt | fields)
     parts = events_of(text) if stream else [json.loads(text)]
-    whole = reference(client, **prompt, max_tokens=5, include_input_in_output=True).output_token_ids[0]
+    whole = reference(
+        client, **prompt, max_tokens=5, include_input_in_output=True
+    ).output_token_ids[0]
     for index in (0, 1):
         choices = [each for part in parts for each in part["choices"] if each["index"] == index]
         assert [token_id for each in choices for token_id in each["token_ids"]] == whole[-5:]
@@ -167,7 +227,13 @@ def test_token_ids_come_back_where_vllm_puts_them(cluster, client, path, prompt,
 
 def test_a_seed_of_minus_one_is_no_seed(cluster):
     def tokens_of(seed):
-        body = {"prompt": PROMPT, "seed": seed, "temperature": 50, "ignore_eos": True, "return_token_ids": True}
+        body = {
+            "prompt": PROMPT,
+            "seed": seed,
+            "temperature": 50,
+            "ignore_eos": True,
+            "return_token_ids": True,
+        }
         return json_of(cluster, COMPLETIONS, body)["choices"][0]["token_ids"]
 
     assert tokens_of(-1) != tokens_of(-1)
@@ -177,7 +243,9 @@ def test_a_seed_of_minus_one_is_no_seed(cluster):
 def test_cached_tokens_are_reported_for_each_salt(cluster):
     def cached_tokens(salt):
         body = {"prompt": list(range(1, 41)), "max_tokens": 2, "cache_salt": salt}
-        return json_of(cluster, COMPLETIONS, body)["usage"]["prompt_tokens_details"]["cached_tokens"]
+        return json_of(cluster, COMPLETIONS, body)["usage"]["prompt_tokens_details"][
+            "cached_tokens"
+        ]
 
     assert [cached_tokens(salt) for salt in ("http a", "http a", "http b")] == [0, 32, 0]
 
@@ -185,10 +253,31 @@ def test_cached_tokens_are_reported_for_each_salt(cluster):
 def test_nulls_and_neutral_and_harmless_fields_change_nothing(cluster):
     plain = {"messages": MESSAGES, "max_tokens": 6, "temperature": 0}
     nulls = dict.fromkeys(
-        ["model", "stop", "seed", "stream", "stream_options", "presence_penalty", "logprobs", "audio"]
+        [
+            "model",
+            "stop",
+            "seed",
+            "stream",
+            "stream_options",
+            "presence_penalty",
+            "logprobs",
+            "audio",
+        ]
     )
-    neutral = {"n": 1, "tools": [], "tool_choice": "none", "logit_bias": {}, "response_format": {"type": "text"}}
-    harmless = {"user": "me", "metadata": {"a": "b"}, "store": False, "priority": 0, "length_penalty": 1.0}
+    neutral = {
+        "n": 1,
+        "tools": [],
+        "tool_choice": "none",
+        "logit_bias": {},
+        "response_format": {"type": "text"},
+    }
+    harmless = {
+        "user": "me",
+        "metadata": {"a": "b"},
+        "store": False,
+        "priority": 0,
+        "length_penalty": 1.0,
+    }
     answer = json_of(cluster, CHAT, plain | nulls | neutral | harmless)
     assert answer["choices"] == json_of(cluster, CHAT, plain)["choices"]
 
@@ -196,7 +285,11 @@ def test_nulls_and_neutral_and_harmless_fields_change_nothing(cluster):
 def test_tokenize_and_detokenize_round_trip(cluster, client):
     text = "déjà vu 🏃"
     reply = json_of(cluster, "/tokenize", {"model": "tiny", "prompt": text})
-    assert reply["count"] == len(reply["tokens"]) == reference(client, prompt=text, max_tokens=1).usage.prompt_tokens
+    assert (
+        reply["count"]
+        == len(reply["tokens"])
+        == reference(client, prompt=text, max_tokens=1).usage.prompt_tokens
+    )
     assert reply["max_model_len"] == 512
     assert json_of(cluster, "/detokenize", {"tokens": reply["tokens"]}) == {"prompt": text}
 
@@ -207,7 +300,11 @@ def test_tokenize_and_detokenize_round_trip(cluster, client):
         ({}, "user: ", "assistant:"),
         ({"chat_template_kwargs": {"greeting": "hello"}}, "hello\nuser: ", "assistant:"),
         ({"add_generation_prompt": False, "continue_final_message": True}, "user: ", PROMPT),
-        ({"messages": [{"role": "developer", "content": [{"type": "text", "text": "a"}] * 2}]}, "system: a\na", ":"),
+        (
+            {"messages": [{"role": "developer", "content": [{"type": "text", "text": "a"}] * 2}]},
+            "system: a\na",
+            ":",
+        ),
     ],
 )
 def test_messages_reach_the_chat_template(cluster, fields, start, end):
@@ -224,7 +321,10 @@ def test_models_health_and_cluster(api, cluster):
     with pytest.raises(openai.NotFoundError, match="'some/other' does not exist"):
         api.models.retrieve("some/other")
     assert json_of(cluster, "/health") == json_of(cluster, "/live") == {"status": "ok"}
-    assert sorted(each["role"] for each in json_of(cluster, "/v1/cluster")["workers"]) == ["context", "generation"]
+    assert sorted(each["role"] for each in json_of(cluster, "/v1/cluster")["workers"]) == [
+        "context",
+        "generation",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -291,7 +391,10 @@ def test_a_bad_body_is_a_400_that_names_the_cause(cluster, path, body, cause):
 )
 def test_what_is_not_built_is_refused_by_name(cluster, name, value):
     for path, prompt in [(COMPLETIONS, {"prompt": PROMPT}), (CHAT, {"messages": MESSAGES})]:
-        assert f"`{name}` is not supported" in error_of(cluster, 400, path, prompt | {name: value})["message"]
+        assert (
+            f"`{name}` is not supported"
+            in error_of(cluster, 400, path, prompt | {name: value})["message"]
+        )
 
 
 def test_an_over_long_prompt_is_recognisable(api):
@@ -301,10 +404,16 @@ def test_an_over_long_prompt_is_recognisable(api):
 
 
 def test_other_mistakes_have_their_own_status(cluster):
-    assert error_of(cluster, 404, CHAT, {"model": "other", "messages": MESSAGES})["code"] == "model_not_found"
+    assert (
+        error_of(cluster, 404, CHAT, {"model": "other", "messages": MESSAGES})["code"]
+        == "model_not_found"
+    )
     assert "/v1/nothing" in error_of(cluster, 404, "/v1/nothing")["message"]
     assert "use POST" in error_of(cluster, 405, CHAT)["message"]
-    assert "gzip" in error_of(cluster, 400, CHAT, b"not compressed", {"Content-Encoding": "gzip"})["message"]
+    assert (
+        "gzip"
+        in error_of(cluster, 400, CHAT, b"not compressed", {"Content-Encoding": "gzip"})["message"]
+    )
 
 
 def test_the_body_limit_is_16_mib(cluster):
@@ -318,13 +427,17 @@ def test_a_disconnect_frees_the_blocks(cluster, client, stream):
     # Far more work than could finish while `wait_until_clean` waits.
     body = {"prompt": [[1, 2]] * 1000, "max_tokens": None, "ignore_eos": True, "stream": stream}
     with closing(send(cluster, COMPLETIONS, body)):
-        wait_for(lambda: any(worker["kv_blocks"]["in_use"] for worker in client.status()["workers"]))
+        wait_for(
+            lambda: any(worker["kv_blocks"]["in_use"] for worker in client.status()["workers"])
+        )
     wait_until_clean(client)
 
 
 @pytest.mark.parametrize("fields", [{}, {"stream": True}, {"n": 0}])
 def test_the_request_id_is_echoed_as_short_printable_ascii(cluster, fields):
-    response, _ = call(cluster, COMPLETIONS, {"prompt": "a"} | fields, {"X-Request-Id": "a\tb\xe9" + "c" * 500})
+    response, _ = call(
+        cluster, COMPLETIONS, {"prompt": "a"} | fields, {"X-Request-Id": "a\tb\xe9" + "c" * 500}
+    )
     assert response.headers["X-Request-Id"] == "a?b?" + "c" * 196
 
 
@@ -335,15 +448,18 @@ class ScriptedService:
     served_names = ("org/scripted",)
     model_names = frozenset({"org/scripted", "alias"})
     max_seq_len = 64
-    global_ids, prompt_lengths = (7,), (1,)
+    global_ids = (7,)
+    prompt_lengths = (1,)
     is_live = True
     token_bytes = None
     adapters = SimpleNamespace(named={})
     limits = SimpleNamespace(kind="decoder")
 
     def __init__(self, *script, refusal=None):
-        self.script, self.refusal = list(script), refusal
-        self.entered, self.left = asyncio.Event(), asyncio.Event()
+        self.script = list(script)
+        self.refusal = refusal
+        self.entered = asyncio.Event()
+        self.left = asyncio.Event()
 
     def can_serve(self):
         return self.refusal is None
@@ -407,7 +523,11 @@ async def serving(service, **options):
         (Access(), {"Host": "localhost.example:8000"}, 403),
         (Access(is_exposed=True), {}, 401),
         (Access("key", is_exposed=True), {}, 401),
-        (Access("key", is_exposed=True), {"Host": "baton.example", "Authorization": "Bearer key"}, 200),
+        (
+            Access("key", is_exposed=True),
+            {"Host": "baton.example", "Authorization": "Bearer key"},
+            200,
+        ),
     ],
 )
 def test_debug_tensors_are_administration(access, headers, status):
@@ -424,7 +544,9 @@ def test_debug_tensors_are_administration(access, headers, status):
 def exchange(service, fields=None, path=COMPLETIONS, method="POST", headers=None):
     async def run():
         async with serving(service) as (_, session):
-            response = await session.request(method, path, json={"prompt": "a"} | (fields or {}), headers=headers)
+            response = await session.request(
+                method, path, json={"prompt": "a"} | (fields or {}), headers=headers
+            )
             return response, await response.text()
 
     return asyncio.run(run())
@@ -436,8 +558,15 @@ def test_every_setting_reaches_the_request():
     others = {"ignore_eos": True, "stop": ["x", "y"], "stop_token_ids": [4], "cache_salt": "salt"}
     others |= {"allotted_time_ms": 250}
     service = ScriptedService(*FINISHED)
-    exchange(service, sampling | others | {"model": "alias", "top_k": -1, "max_tokens": 9, "max_completion_tokens": 5})
-    expected = Request(prompt="a", max_tokens=5, sampling=SamplingConfig(top_k=0, **sampling), **others)
+    exchange(
+        service,
+        sampling
+        | others
+        | {"model": "alias", "top_k": -1, "max_tokens": 9, "max_completion_tokens": 5},
+    )
+    expected = Request(
+        prompt="a", max_tokens=5, sampling=SamplingConfig(top_k=0, **sampling), **others
+    )
     assert service.requests == [expected]
 
 
@@ -462,10 +591,17 @@ def test_several_tokens_in_one_response_become_several_chunks():
 
 def test_an_answer_that_ends_in_its_hidden_reasoning_shows_no_token():
     response = tokens([1, 2], "", FinishReason.LENGTH)
-    service = ScriptedService([replace(response, result=replace(response.result, reasoning="secret"))], [])
+    service = ScriptedService(
+        [replace(response, result=replace(response.result, reasoning="secret"))], []
+    )
     service.tokenize = AsyncMock(return_value=[9])
     service.token_bytes = {1: b"sec", 2: b"ret"}.get
-    fields = {"prompt": None, "messages": MESSAGES, "include_reasoning": False, "return_token_ids": True}
+    fields = {
+        "prompt": None,
+        "messages": MESSAGES,
+        "include_reasoning": False,
+        "return_token_ids": True,
+    }
     _, text = exchange(service, fields, CHAT)
     assert json.loads(text)["choices"][0]["token_ids"] == []
     assert "secret" not in text
@@ -492,7 +628,9 @@ def test_a_failure_after_the_first_byte_is_the_last_event():
     async def run():
         async with (
             serving(ScriptedService([tokens([1], "a")], [tokens([2], "b"), FAILED])) as (server, _),
-            openai.AsyncOpenAI(base_url=f"http://127.0.0.1:{server.port}/v1", api_key="unused") as api,
+            openai.AsyncOpenAI(
+                base_url=f"http://127.0.0.1:{server.port}/v1", api_key="unused"
+            ) as api,
         ):
             stream = await api.completions.create(model="alias", prompt="a", stream=True)
             texts = [(await anext(stream)).choices[0].text for _ in range(2)]
@@ -515,7 +653,9 @@ def test_a_full_or_broken_cluster_says_so():
 
 
 def test_a_refusal_does_not_wait_for_the_body():
-    response, _ = exchange(ScriptedService(refusal=OverloadedError("full")), headers={"Content-Length": "1000"})
+    response, _ = exchange(
+        ScriptedService(refusal=OverloadedError("full")), headers={"Content-Length": "1000"}
+    )
     assert response.status == 429
 
 
@@ -542,7 +682,9 @@ def test_a_quiet_stream_gets_comments_until_the_server_stops():
         service = ScriptedService()
         async with serving(service, keep_alive_s=0.01) as (server, session):
             response = await session.post(COMPLETIONS, json={"prompt": "a", "stream": True})
-            assert [await response.content.readuntil(b"\n\n") for _ in range(2)] == [b": keep-alive\n\n"] * 2
+            assert [await response.content.readuntil(b"\n\n") for _ in range(2)] == [
+                b": keep-alive\n\n"
+            ] * 2
             await server.stop()
             await service.left.wait()
             with pytest.raises(aiohttp.ClientPayloadError):
@@ -557,7 +699,9 @@ def test_a_disconnect_is_noticed_while_nothing_is_being_sent(stream):
     async def run():
         service = ScriptedService()
         async with serving(service, keep_alive_s=3600) as (_, session):
-            post = asyncio.ensure_future(session.post(COMPLETIONS, json={"prompt": "a", "stream": stream}))
+            post = asyncio.ensure_future(
+                session.post(COMPLETIONS, json={"prompt": "a", "stream": stream})
+            )
             await service.entered.wait()
             assert not service.left.is_set()
             post.cancel()
@@ -589,7 +733,10 @@ def test_headers_that_never_end_close_the_connection(monkeypatch):
     monkeypatch.setattr(http_server, "HEADERS_TIMEOUT_S", 0.05)
 
     async def run():
-        async with serving(ScriptedService()) as (server, _), sent(server, b"POST / HTTP/1.1\r\nX-Slow: ") as reader:
+        async with (
+            serving(ScriptedService()) as (server, _),
+            sent(server, b"POST / HTTP/1.1\r\nX-Slow: ") as reader,
+        ):
             assert await reader.read() == b""
 
     asyncio.run(run())
@@ -678,7 +825,9 @@ def test_probes_are_answered_while_the_loop_is_busy_and_fail_once_it_is_stuck(mo
 
 
 @pytest.mark.timeout(30)
-@pytest.mark.parametrize(("fault", "status"), [("kill", psutil.STATUS_ZOMBIE), ("suspend", psutil.STATUS_STOPPED)])
+@pytest.mark.parametrize(
+    ("fault", "status"), [("kill", psutil.STATUS_ZOMBIE), ("suspend", psutil.STATUS_STOPPED)]
+)
 def test_a_doorman_that_fails_is_replaced_and_none_outlives_the_server(monkeypatch, fault, status):
     monkeypatch.setattr(listener, "DOORMAN_LIMIT_S", 3)
 

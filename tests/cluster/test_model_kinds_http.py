@@ -25,14 +25,23 @@ from tests.support.processes import BATON
 from tests.support.rayless import RaylessCluster
 from tests.support.sounds import SPEECH, SPOKEN, encoded, speech, wav
 
-EMBEDDINGS, RERANK, TRANSCRIPTIONS = "/v1/embeddings", "/v1/rerank", "/v1/audio/transcriptions"
-TEXTS = ["The runner hands the baton on. " * 9, "A café in 東京", "Bananas are yellow.", "A relay is a race of teams."]
+EMBEDDINGS = "/v1/embeddings"
+RERANK = "/v1/rerank"
+TRANSCRIPTIONS = "/v1/audio/transcriptions"
+TEXTS = [
+    "The runner hands the baton on. " * 9,
+    "A café in 東京",
+    "Bananas are yellow.",
+    "A relay is a race of teams.",
+]
 QUERY = "What is a relay race?"
 
 
 def served(model):
     with RaylessCluster(model) as cluster:
-        with openai.OpenAI(base_url=f"{cluster.http_url}/v1", api_key="unused", max_retries=0) as cluster.api:
+        with openai.OpenAI(
+            base_url=f"{cluster.http_url}/v1", api_key="unused", max_retries=0
+        ) as cluster.api:
             yield cluster
         with cluster.client() as client:
             wait_until_clean(client)
@@ -95,9 +104,13 @@ def assert_close(actual, expected):
     np.testing.assert_allclose(actual, expected, atol=1e-4)
 
 
-def test_embeddings_are_the_models_own_in_every_form_of_input_and_output(embedder, token_ids, states):
+def test_embeddings_are_the_models_own_in_every_form_of_input_and_output(
+    embedder, token_ids, states
+):
     expected = [unit(each.mean(0)) for each in states]
-    raw = embedder.api.embeddings.with_raw_response.create(model=EMBEDDER, input=TEXTS, encoding_format="float")
+    raw = embedder.api.embeddings.with_raw_response.create(
+        model=EMBEDDER, input=TEXTS, encoding_format="float"
+    )
     reply = CreateEmbeddingResponse.model_validate_json(raw.text)
     assert [each.index for each in reply.data] == [0, 1, 2, 3]
     assert (reply.model, reply.usage.prompt_tokens) == (EMBEDDER, sum(map(len, token_ids)))
@@ -131,7 +144,10 @@ def test_a_long_input_is_refused_unless_it_may_be_cut(embedder):
     assert raised.value.code == "context_length_exceeded"
     assert_close(*embed(embedder, ["word " * 600, "word " * 600 + "more"], {"truncate": True}))
     assert_close(*embed(embedder, ["word " * 600, "word " * 300], {"truncate_prompt_tokens": -1}))
-    assert_close(embed(embedder, "one two three four", {"truncate_prompt_tokens": 4}), embed(embedder, "one two"))
+    assert_close(
+        embed(embedder, "one two three four", {"truncate_prompt_tokens": 4}),
+        embed(embedder, "one two"),
+    )
     status, tokenized = post(embedder, "/tokenize", {"prompt": "word " * 300})
     assert (status, tokenized["max_model_len"]) == (200, 256)
     assert_close(*embed(embedder, ["word " * 300, tokenized["tokens"]], {"truncate": True}))
@@ -140,7 +156,9 @@ def test_a_long_input_is_refused_unless_it_may_be_cut(embedder):
 def test_a_reply_has_a_limit(embedder, monkeypatch):
     monkeypatch.setattr(serving, "MAX_EMBEDDING_BYTES", 4 * 384 * 10)
     assert post(embedder, EMBEDDINGS, {"input": TEXTS})[0] == 200
-    assert "shorter `input`" in refusal_of(embedder, EMBEDDINGS, {"input": TEXTS, "pooling": "none"})
+    assert "shorter `input`" in refusal_of(
+        embedder, EMBEDDINGS, {"input": TEXTS, "pooling": "none"}
+    )
 
 
 @pytest.mark.parametrize(
@@ -152,11 +170,19 @@ def test_a_reply_has_a_limit(embedder, monkeypatch):
         (EMBEDDINGS, {"input": [1, "a"]}, "`input` must be"),
         (EMBEDDINGS, {"input": [[]]}, "empty"),
         (EMBEDDINGS, {"input": [101, 10**30, 102]}, "vocabulary"),
-        (EMBEDDINGS, {"input": "a", "dimensions": 385}, "`dimensions` must be from 1 to the model's 384"),
+        (
+            EMBEDDINGS,
+            {"input": "a", "dimensions": 385},
+            "`dimensions` must be from 1 to the model's 384",
+        ),
         (EMBEDDINGS, {"input": "a", "encoding_format": "int8"}, "encoding_format"),
         (EMBEDDINGS, {"input": "a", "pooling": "score"}, "pooling"),
         (EMBEDDINGS, {"input": "a", "language": "de"}, "language"),
-        (EMBEDDINGS, {"input": "a", "truncate_prompt_tokens": 0}, "truncate_prompt_tokens must be at least 1"),
+        (
+            EMBEDDINGS,
+            {"input": "a", "truncate_prompt_tokens": 0},
+            "truncate_prompt_tokens must be at least 1",
+        ),
         (RERANK, {"query": "a", "documents": ["b"]}, "classifier"),
         (RERANK, {"query": "a", "documents": []}, "`documents` must have"),
         (RERANK, {"query": "a", "documents": [{"image": "b"}]}, "image"),
@@ -167,7 +193,11 @@ def test_a_reply_has_a_limit(embedder, monkeypatch):
             {"prompt": "a"},
             "is encoder-only, so it cannot answer /v1/completions; use /v1/embeddings",
         ),
-        ("/v1/chat/completions", {"messages": [{"role": "user", "content": "a"}]}, "is encoder-only"),
+        (
+            "/v1/chat/completions",
+            {"messages": [{"role": "user", "content": "a"}]},
+            "is encoder-only",
+        ),
         (TRANSCRIPTIONS, {}, "is encoder-only"),
     ],
 )
@@ -176,65 +206,116 @@ def test_a_bad_call_to_an_encoder_is_a_400_that_names_the_cause(embedder, path, 
 
 
 def test_a_batch_file_may_ask_for_embeddings(embedder, states, tmp_path):
-    calls = [(EMBEDDINGS, {"model": EMBEDDER, "input": TEXTS[:2]}), ("/v1/completions", {"prompt": "a"})]
-    source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
-    source.write_text("\n".join(json.dumps({"custom_id": url, "url": url, "body": body}) for url, body in calls))
-    subprocess.run([*BATON, "batch", source, "-o", target, "--server", embedder.grpc_address], check=True)
+    calls = [
+        (EMBEDDINGS, {"model": EMBEDDER, "input": TEXTS[:2]}),
+        ("/v1/completions", {"prompt": "a"}),
+    ]
+    source = tmp_path / "in.jsonl"
+    target = tmp_path / "out.jsonl"
+    source.write_text(
+        "\n".join(json.dumps({"custom_id": url, "url": url, "body": body}) for url, body in calls)
+    )
+    subprocess.run(
+        [*BATON, "batch", source, "-o", target, "--server", embedder.grpc_address], check=True
+    )
     embedded, completed = [json.loads(row)["response"] for row in target.read_text().splitlines()]
-    assert_close([each["embedding"] for each in embedded["body"]["data"]], [unit(each.mean(0)) for each in states[:2]])
+    assert_close(
+        [each["embedding"] for each in embedded["body"]["data"]],
+        [unit(each.mean(0)) for each in states[:2]],
+    )
     assert completed["status_code"] == 400
 
 
 def test_a_classifiers_logit_is_not_passed_off_as_an_embedding(ranker):
     assert "use /v1/rerank" in refusal_of(ranker, EMBEDDINGS, {"input": "a"})
-    assert len(post(ranker, EMBEDDINGS, {"input": "a", "pooling": "cls"})[1]["data"][0]["embedding"]) == 384
+    assert (
+        len(post(ranker, EMBEDDINGS, {"input": "a", "pooling": "cls"})[1]["data"][0]["embedding"])
+        == 384
+    )
 
 
 def test_t5_spells_its_tokens_and_counts_its_prompt_alike_in_every_chunk():
     for cluster in served(T5):
-        asked = {"prompt": "Translate to German: The house is small.", "temperature": 0, "max_tokens": 4, "logprobs": 1}
+        asked = {
+            "prompt": "Translate to German: The house is small.",
+            "temperature": 0,
+            "max_tokens": 4,
+            "logprobs": 1,
+        }
         options = {"include_usage": True, "continuous_usage_stats": True}
-        chunks = list(cluster.api.completions.create(model=T5, stream=True, stream_options=options, **asked))
+        chunks = list(
+            cluster.api.completions.create(model=T5, stream=True, stream_options=options, **asked)
+        )
     assert len({each.usage.prompt_tokens for each in chunks}) == 1
-    assert [token for each in chunks[:3] for token in each.choices[0].logprobs.tokens] == [" Das", " Haus", " ist"]
+    assert [token for each in chunks[:3] for token in each.choices[0].logprobs.tokens] == [
+        " Das",
+        " Haus",
+        " ist",
+    ]
 
 
 def test_reranking_sorts_by_the_models_scores(ranker):
-    pairs = AutoTokenizer.from_pretrained(RERANKER)([QUERY] * 4, TEXTS, padding=True, return_tensors="pt")
+    pairs = AutoTokenizer.from_pretrained(RERANKER)(
+        [QUERY] * 4, TEXTS, padding=True, return_tensors="pt"
+    )
     model = AutoModelForSequenceClassification.from_pretrained(RERANKER).requires_grad_(False)
     scores, order = model(**pairs).logits[:, 0].sigmoid().sort(descending=True)
     _, reply = post(ranker, RERANK, {"model": RERANKER, "query": QUERY, "documents": TEXTS})
     assert [(each["index"], each["document"]["text"]) for each in reply["results"]] == [
         (index, TEXTS[index]) for index in order.tolist()
     ]
-    assert [each["relevance_score"] for each in reply["results"]] == pytest.approx(scores.tolist(), rel=1e-3)
+    assert [each["relevance_score"] for each in reply["results"]] == pytest.approx(
+        scores.tolist(), rel=1e-3
+    )
     assert reply["usage"]["total_tokens"] == pairs.attention_mask.sum()
 
-    body = {"query": QUERY, "documents": [{"text": each} for each in TEXTS], "top_n": 1, "return_documents": False}
+    body = {
+        "query": QUERY,
+        "documents": [{"text": each} for each in TEXTS],
+        "top_n": 1,
+        "return_documents": False,
+    }
     for path in ("/rerank", "/v2/rerank"):
         best = {"index": 3, "relevance_score": pytest.approx(scores[0].item(), rel=1e-3)}
         assert post(ranker, path, body)[1]["results"] == [best]
 
     long = {"query": QUERY, "documents": ["word " * 600]}
-    assert [post(ranker, RERANK, long | {"truncate": truncate})[0] for truncate in (False, True)] == [400, 200]
+    assert [
+        post(ranker, RERANK, long | {"truncate": truncate})[0] for truncate in (False, True)
+    ] == [400, 200]
 
 
 def transcribe(cluster, file, **fields):
-    return cluster.api.audio.transcriptions.with_raw_response.create(**{"model": WHISPER, "file": file} | fields).text
+    return cluster.api.audio.transcriptions.with_raw_response.create(
+        **{"model": WHISPER, "file": file} | fields
+    ).text
 
 
 def test_speech_is_transcribed_in_each_format_of_reply(listener):
     assert Transcription.model_validate_json(transcribe(listener, SPEECH)).text == SPOKEN
     webm = encoded(speech(), "webm", "libopus", 48_000, "stereo")
-    assert transcribe(listener, webm, language="en", response_format="text", stream=False) == SPOKEN + "\n"
-    reply = TranscriptionVerbose.model_validate_json(transcribe(listener, SPEECH, response_format="verbose_json"))
-    assert (reply.text, reply.language, reply.duration, reply.usage.seconds) == (SPOKEN, "english", 3.751, 4)
+    assert (
+        transcribe(listener, webm, language="en", response_format="text", stream=False)
+        == SPOKEN + "\n"
+    )
+    reply = TranscriptionVerbose.model_validate_json(
+        transcribe(listener, SPEECH, response_format="verbose_json")
+    )
+    assert (reply.text, reply.language, reply.duration, reply.usage.seconds) == (
+        SPOKEN,
+        "english",
+        3.751,
+        4,
+    )
 
 
 def test_the_prompt_the_language_and_the_temperature_reach_the_model(listener, monkeypatch):
-    service, seen = listener._service, []
+    service = listener._service
+    seen = []
     stream = service.stream
-    monkeypatch.setattr(service, "stream", lambda requests: seen.extend(requests) or stream(requests))
+    monkeypatch.setattr(
+        service, "stream", lambda requests: seen.extend(requests) or stream(requests)
+    )
     fields = {"prompt": "Ça va?", "language": "fr", "temperature": 0.25, "extra_body": {"seed": 1}}
     reply = json.loads(transcribe(listener, SPEECH, response_format="verbose_json", **fields))
     request = seen[0]
@@ -262,7 +343,9 @@ def limit_tokens(listener, monkeypatch, max_tokens):
     stream = listener._service.stream
 
     def limited(requests):
-        return stream([replace(each, max_tokens=each.max_tokens or max_tokens) for each in requests])
+        return stream(
+            [replace(each, max_tokens=each.max_tokens or max_tokens) for each in requests]
+        )
 
     monkeypatch.setattr(listener._service, "stream", limited)
 
@@ -280,8 +363,16 @@ def test_a_text_that_reaches_the_token_limit_is_completed_or_refused(listener, m
     ("fields", "status", "cause"),
     [
         ({"response_format": "srt"}, 400, "`response_format` 'srt' is not supported"),
-        ({"timestamp_granularities": ["word", "segment"]}, 400, "`timestamp_granularities` is not supported"),
-        ({"chunking_strategy": {"type": "server_vad"}}, 400, "`chunking_strategy` is not supported"),
+        (
+            {"timestamp_granularities": ["word", "segment"]},
+            400,
+            "`timestamp_granularities` is not supported",
+        ),
+        (
+            {"chunking_strategy": {"type": "server_vad"}},
+            400,
+            "`chunking_strategy` is not supported",
+        ),
         ({"stream": True}, 400, "`stream` is not supported"),
         ({"temperature": "warm"}, 400, "temperature"),
         ({"temperature": "nan"}, 400, "temperature"),
@@ -331,7 +422,9 @@ def test_a_bad_form_is_a_400(listener, body, cause):
     assert cause in refusal_of(listener, TRANSCRIPTIONS, body, "multipart/form-data; boundary=b")
 
 
-def test_a_speech_model_takes_only_forms_and_their_features_count_against_the_budget(listener, monkeypatch):
+def test_a_speech_model_takes_only_forms_and_their_features_count_against_the_budget(
+    listener, monkeypatch
+):
     assert "must be multipart/form-data" in refusal_of(listener, TRANSCRIPTIONS, {"file": "a.wav"})
     assert f"use {TRANSCRIPTIONS}" in refusal_of(listener, EMBEDDINGS, {"input": "a"})
     monkeypatch.setattr(limits, "MAX_HELD_BYTES", 500_000)  # more than the file
@@ -339,7 +432,9 @@ def test_a_speech_model_takes_only_forms_and_their_features_count_against_the_bu
         transcribe(listener, SPEECH)
 
 
-@pytest.mark.parametrize(("name", "task"), [("embedder", "embed"), ("ranker", "score"), ("listener", "transcribe")])
+@pytest.mark.parametrize(
+    ("name", "task"), [("embedder", "embed"), ("ranker", "score"), ("listener", "transcribe")]
+)
 def test_the_dashboard_knows_what_the_model_is_for(request, name, task):
     url = request.getfixturevalue(name).http_url + "/dashboard/data"
     with build_opener(ProxyHandler({})).open(url) as reply:

@@ -35,27 +35,39 @@ TARGETS = [target for panel in GRAFANA["panels"] for target in panel["targets"]]
 
 
 def get(cluster, path):
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(cluster.http_url + path) as reply:
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
+        cluster.http_url + path
+    ) as reply:
         return reply.read()
 
 
 def metrics(cluster):
     """By name and worker."""
     samples = [
-        each for family in text_string_to_metric_families(get(cluster, "/metrics").decode()) for each in family.samples
+        each
+        for family in text_string_to_metric_families(get(cluster, "/metrics").decode())
+        for each in family.samples
     ]
-    return {(each.name.removeprefix("baton_"), each.labels.get("worker")): each.value for each in samples}
+    return {
+        (each.name.removeprefix("baton_"), each.labels.get("worker")): each.value
+        for each in samples
+    }
 
 
 def complete(api, salt, stream=False, **fields):
     fields = {"ignore_eos": True, "cache_salt": salt} | fields
-    return api.completions.create(model="tiny", prompt=PROMPT, max_tokens=5, stream=stream, extra_body=fields)
+    return api.completions.create(
+        model="tiny", prompt=PROMPT, max_tokens=5, stream=stream, extra_body=fields
+    )
 
 
 def test_metrics_and_stats_agree_with_what_the_client_saw(cluster, client):
     wait_until_clean(client)
     before = metrics(cluster)
-    usages = [list(client.generate(greedy(PROMPT, 5, cache_salt="metrics")))[-1].result.usage for _ in range(2)]
+    usages = [
+        list(client.generate(greedy(PROMPT, 5, cache_salt="metrics")))[-1].result.usage
+        for _ in range(2)
+    ]
     wait_until_clean(client)
     expected = {
         ("prompt_tokens_total", None): 80,
@@ -74,28 +86,39 @@ def test_metrics_and_stats_agree_with_what_the_client_saw(cluster, client):
     assert {key: after[key] - before[key] for key in expected} == expected
     assert after["host_memory_bytes", "context-0"] > 10e6
 
-    stats, over_http = client.stats(iterations=2), json.loads(get(cluster, "/v1/stats?iterations=2"))
+    stats = client.stats(iterations=2)
+    over_http = json.loads(get(cluster, "/v1/stats?iterations=2"))
     shown = [
         (each["worker"], each["context_tokens"], each["batch_tokens"], each["new_requests"])
         for each in stats["iterations"]
     ]
-    assert shown == [("context-0", 40, 40, 1), ("context-0", 8, 8, 1), *[("generation-0", 0, 1, 0)] * 2]
-    assert [each | {"time": pytest.approx(each["time"], abs=0.1)} for each in stats["iterations"]] == over_http[
-        "iterations"
+    assert shown == [
+        ("context-0", 40, 40, 1),
+        ("context-0", 8, 8, 1),
+        *[("generation-0", 0, 1, 0)] * 2,
     ]
+    assert [
+        each | {"time": pytest.approx(each["time"], abs=0.1)} for each in stats["iterations"]
+    ] == over_http["iterations"]
 
 
 @pytest.mark.skipif(not PROMTOOL, reason="promtool is not installed")
 def test_promtool_finds_nothing_wrong(cluster, api):
     complete(api, "promtool")
-    checked = subprocess.run([PROMTOOL, "check", "metrics"], input=get(cluster, "/metrics"), capture_output=True)
+    checked = subprocess.run(
+        [PROMTOOL, "check", "metrics"], input=get(cluster, "/metrics"), capture_output=True
+    )
     assert (checked.returncode, checked.stderr) == (0, b"")
 
 
 def test_grafana_asks_only_for_metrics_and_labels_that_there_are(cluster):
     families = text_string_to_metric_families(get(cluster, "/metrics").decode())
-    labels_of = {sample.name: set(sample.labels) for family in families for sample in family.samples}
-    [model_query] = [each["query"] for each in GRAFANA["templating"]["list"] if each["type"] == "query"]
+    labels_of = {
+        sample.name: set(sample.labels) for family in families for sample in family.samples
+    }
+    [model_query] = [
+        each["query"] for each in GRAFANA["templating"]["list"] if each["type"] == "query"
+    ]
     name, label = re.fullmatch(r"label_values\((\w+), (\w+)\)", model_query).groups()
     assert label in labels_of[name]
     for target in [each for each in TARGETS if each["legendFormat"] != "limit"]:
@@ -103,17 +126,28 @@ def test_grafana_asks_only_for_metrics_and_labels_that_there_are(cluster):
         names = re.findall(r"([\w:]+)\{", query)
         assert names == re.findall(r"baton_\w+", query) != []
         used = re.findall(r"(\w+)=", query) + re.findall(r"\{\{(\w+)", target["legendFormat"])
-        used += [label for group in re.findall(r"by \((.*?)\)", query) for label in group.split(", ")]
+        used += [
+            label for group in re.findall(r"by \((.*?)\)", query) for label in group.split(", ")
+        ]
         for name in names:
             assert set(used) <= labels_of[name], query
 
 
 @pytest.mark.skipif(not PROMTOOL, reason="promtool is not installed")
 def test_grafanas_queries_parse(tmp_path):
-    values = {each["name"]: "1" for each in GRAFANA["templating"]["list"]} | {"__rate_interval": "1m"}
-    rules = [{"record": "query", "expr": Template(target["expr"]).substitute(values)} for target in TARGETS]
-    (file := tmp_path / "rules.json").write_text(json.dumps({"groups": [{"name": "grafana", "rules": rules}]}))
-    checked = subprocess.run([PROMTOOL, "check", "rules", "--lint=none", file], capture_output=True, text=True)
+    values = {each["name"]: "1" for each in GRAFANA["templating"]["list"]} | {
+        "__rate_interval": "1m"
+    }
+    rules = [
+        {"record": "query", "expr": Template(target["expr"]).substitute(values)}
+        for target in TARGETS
+    ]
+    (file := tmp_path / "rules.json").write_text(
+        json.dumps({"groups": [{"name": "grafana", "rules": rules}]})
+    )
+    checked = subprocess.run(
+        [PROMTOOL, "check", "rules", "--lint=none", file], capture_output=True, text=True
+    )
     assert f"SUCCESS: {len(TARGETS)} rules found" in checked.stdout, checked.stderr
 
 
@@ -121,7 +155,11 @@ def test_a_request_between_its_phases_shows_in_the_stats(client):
     [global_id] = client.enqueue_context([greedy(PROMPT)])
     client.await_context_responses()
     [shown] = [each for each in client.stats(0)["requests"] if each["global_id"] == global_id]
-    assert (shown["stage"], shown["prefill_position"], shown["transfer_ms"]) == ("between_phases", 40, None)
+    assert (shown["stage"], shown["prefill_position"], shown["transfer_ms"]) == (
+        "between_phases",
+        40,
+        None,
+    )
     client.cancel(global_id)
 
 
@@ -168,7 +206,8 @@ def test_a_wrong_retention_is_refused_by_name(api, retention, message):
 def test_kv_events_list_the_cache_and_then_follow_it(cluster, client):
     wait_until_clean(client)
     with closing(client.kv_events("context-0", timeout=30)) as events:
-        created, blocks = next(events), workers_of(client)["context-0"]["kv_blocks"]
+        created = next(events)
+        blocks = workers_of(client)["context-0"]["kv_blocks"]
         assert (created.kind, created.tokens_per_block, created.num_blocks) == (
             KvEventKind.CREATED,
             16,
@@ -180,10 +219,14 @@ def test_kv_events_list_the_cache_and_then_follow_it(cluster, client):
         retention = Retention(ranges=[RetentionRange(end=16, priority=90, duration_ms=1)])
         for each in (None, retention):
             client.run([greedy(PROMPT, 1, cache_salt="events", retention=each)])
-        stored, raised, expired = islice((each for each in events if each.kind is not KvEventKind.REMOVED), 3)
+        stored, raised, expired = islice(
+            (each for each in events if each.kind is not KvEventKind.REMOVED), 3
+        )
     assert (stored.kind, len(stored.block_hashes)) == (KvEventKind.STORED, 2)
     updates = [(each.kind, each.block_hashes, each.priority) for each in (raised, expired)]
-    assert updates == [(KvEventKind.UPDATED, stored.block_hashes[:1], priority) for priority in (90, 35)]
+    assert updates == [
+        (KvEventKind.UPDATED, stored.block_hashes[:1], priority) for priority in (90, 35)
+    ]
     wait_for(lambda: not cluster._service.monitor._readers)
 
 
@@ -203,12 +246,18 @@ class Collector(trace_service_pb2_grpc.TraceServiceServicer):
         self.spans = []
 
     def Export(self, request, context):
-        self.spans += [span for each in request.resource_spans for scope in each.scope_spans for span in scope.spans]
+        self.spans += [
+            span
+            for each in request.resource_spans
+            for scope in each.scope_spans
+            for span in scope.spans
+        ]
         return trace_service_pb2.ExportTraceServiceResponse()
 
 
 def test_each_phase_is_a_span_in_the_callers_trace(cluster, api, monkeypatch):
-    collector, server = Collector(), grpc.server(ThreadPoolExecutor(1))
+    collector = Collector()
+    server = grpc.server(ThreadPoolExecutor(1))
     trace_service_pb2_grpc.add_TraceServiceServicer_to_server(collector, server)
     tracer = Tracer(f"http://127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}", "tiny")
     server.start()
@@ -225,9 +274,15 @@ def test_each_phase_is_a_span_in_the_callers_trace(cluster, api, monkeypatch):
         ("b", response.global_id, ["queue", "prefill"]),
     ):
         *children, root = [span for span in collector.spans if span.trace_id.hex() == letter * 32]
-        assert (root.parent_span_id.hex(), [span.name for span in children]) == ("00f067aa0ba902b7", phases)
+        assert (root.parent_span_id.hex(), [span.name for span in children]) == (
+            "00f067aa0ba902b7",
+            phases,
+        )
         for span in children:
-            assert (span.parent_span_id, span.attributes[0].value.int_value) == (root.span_id, global_id)
+            assert (span.parent_span_id, span.attributes[0].value.int_value) == (
+                root.span_id,
+                global_id,
+            )
             assert (
                 root.start_time_unix_nano
                 <= span.start_time_unix_nano

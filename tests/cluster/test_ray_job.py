@@ -49,13 +49,26 @@ class Head:
 
     def api(self, path, body=None):
         """The dashboard's REST API, which answers at once where the `ray` command takes seconds to start."""
-        headers = {"Authorization": f"Bearer {self.environment['RAY_AUTH_TOKEN']}", "Content-Type": "application/json"}
+        headers = {
+            "Authorization": f"Bearer {self.environment['RAY_AUTH_TOKEN']}",
+            "Content-Type": "application/json",
+        }
         data = None if body is None else json.dumps(body).encode()
-        with urllib.request.urlopen(urllib.request.Request(f"{self.url}/api/{path}", data, headers)) as reply:
+        with urllib.request.urlopen(
+            urllib.request.Request(f"{self.url}/api/{path}", data, headers)
+        ) as reply:
             return json.load(reply)
 
     def submit(self, name, *arguments, flags=()):
-        call = [RAY, "job", "submit", f"--address={self.url}", f"--submission-id={name}", "--working-dir=.", *flags]
+        call = [
+            RAY,
+            "job",
+            "submit",
+            f"--address={self.url}",
+            f"--submission-id={name}",
+            "--working-dir=.",
+            *flags,
+        ]
         call += ["--", "python", "-m", "orchestrator", *map(str, arguments)]
         return subprocess.run(call, env=self.environment, cwd=ROOT, capture_output=True, text=True)
 
@@ -79,7 +92,10 @@ class Head:
 def head():
     """It listens on loopback and contacts nothing."""
     port, dashboard, agent, client, nowhere = free_ports(5)
-    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as home, mock_proxy() as (proxy, proxied):
+    with (
+        tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as home,
+        mock_proxy() as (proxy, proxied),
+    ):
         Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
         environment = os.environ | {
             "HOME": home,
@@ -96,12 +112,26 @@ def head():
             "RAY_prestart_worker_first_driver": "0",
         }
 
-        flags = {"port": port, "dashboard-port": dashboard, "dashboard-agent-listen-port": agent, "num-cpus": 2}
+        flags = {
+            "port": port,
+            "dashboard-port": dashboard,
+            "dashboard-agent-listen-port": agent,
+            "num-cpus": 2,
+        }
         flags |= {"ray-client-server-port": client, "dashboard-host": "127.0.0.1", "temp-dir": home}
         flags |= {"node-ip-address": NODE}
-        start = [RAY, "start", "--head", "--block", "--disable-usage-stats", "--object-store-memory=100000000"]
+        start = [
+            RAY,
+            "start",
+            "--head",
+            "--block",
+            "--disable-usage-stats",
+            "--object-store-memory=100000000",
+        ]
         start += [f"--{name}={value}" for name, value in flags.items()]
-        behind_proxy = environment | dict.fromkeys(PROXY_VARIABLES, proxy) | {"no_proxy": "localhost"}
+        behind_proxy = (
+            environment | dict.fromkeys(PROXY_VARIABLES, proxy) | {"no_proxy": "localhost"}
+        )
         with spawn(start, env=behind_proxy) as process:
             running = Head(process, f"http://127.0.0.1:{dashboard}", environment, proxied)
 
@@ -125,11 +155,17 @@ def config(tiny_model, tmp_path):
 def source(tmp_path):
     body = {"prompt": [1, 2, 3], "max_tokens": 4, "ignore_eos": True}
     path = tmp_path / "in.jsonl"
-    path.write_text("\n".join(json.dumps({"custom_id": name, "url": "/v1/completions", "body": body}) for name in "ab"))
+    path.write_text(
+        "\n".join(
+            json.dumps({"custom_id": name, "url": "/v1/completions", "body": body}) for name in "ab"
+        )
+    )
     return path
 
 
-def test_a_job_serves_at_the_address_it_prints_and_leaves_nothing_when_stopped_in_a_request(head, config):
+def test_a_job_serves_at_the_address_it_prints_and_leaves_nothing_when_stopped_in_a_request(
+    head, config
+):
     key = secrets.token_hex(16)
     flags = ["--no-wait", "--runtime-env-json", json.dumps({"env_vars": {"BATON_API_KEY": key}})]
     submitted = head.submit("serve", "serve", "--config", config, "--host", "0.0.0.0", flags=flags)
@@ -151,13 +187,20 @@ def test_a_job_serves_at_the_address_it_prints_and_leaves_nothing_when_stopped_i
         with pytest.raises(InvalidRequestError, match="tokenizer"):
             next(client.generate(Request(prompt="text")))
         workers = [psutil.Process(worker["pid"]) for worker in workers_of(client).values()]
-        assert all("runtime_resources" in worker.cwd() for worker in workers)  # the head's, on the uploaded code
+        # the head's, on the uploaded code
+        assert all("runtime_resources" in worker.cwd() for worker in workers)
         assert {worker.nice() for worker in workers} == {os.nice(0)}
-        started = [each for each in head.process.family() if "RAY_JOB_CONFIG_JSON_ENV_VAR" in each.info["environ"]]
+        started = [
+            each
+            for each in head.process.family()
+            if "RAY_JOB_CONFIG_JSON_ENV_VAR" in each.info["environ"]
+        ]
         assert any("doorman.py" in " ".join(each.cmdline()) for each in started)
         assert {worker.pid for worker in workers} <= {each.get("pid") for each in head.holdings()}
 
-        drained = baton("drain", "--all", "--server", address, env=os.environ | {"BATON_API_KEY": key})
+        drained = baton(
+            "drain", "--all", "--server", address, env=os.environ | {"BATON_API_KEY": key}
+        )
         assert drained.stdout == "The cluster is drained\n", drained.stderr
         client.resume()
 
@@ -172,7 +215,8 @@ def test_a_job_serves_at_the_address_it_prints_and_leaves_nothing_when_stopped_i
 
 def test_a_batch_job_succeeds_with_a_plain_log(head, config, source, tmp_path):
     target = tmp_path / "out.jsonl"
-    config.write_text(config.read_text() + "mixed_servers: {num_instances: 1}\n")  # the job above has the split
+    # the job above has the split
+    config.write_text(config.read_text() + "mixed_servers: {num_instances: 1}\n")
     submitted = head.submit("batch", "batch", source, "-o", target, "--config", config)
     log = head.log("batch")
     assert (submitted.returncode, head.outcome("batch")) == (0, ("SUCCEEDED", 0)), log
@@ -186,4 +230,7 @@ def test_a_batch_job_succeeds_with_a_plain_log(head, config, source, tmp_path):
 def test_a_batch_that_would_write_into_the_upload_is_a_failed_job_that_says_why(head, source):
     submitted = head.submit("lost", "batch", source, "-o", "out.jsonl")
     assert (submitted.returncode, head.outcome("lost")) == (1, ("FAILED", 2))
-    assert "baton: out.jsonl is in Ray's copy of the working directory" in submitted.stdout + submitted.stderr
+    assert (
+        "baton: out.jsonl is in Ray's copy of the working directory"
+        in submitted.stdout + submitted.stderr
+    )

@@ -24,7 +24,8 @@ def client(tiny_model, cluster):
     config = {
         "model": str(tiny_model),
         "generation_servers": {"num_instances": 2},
-        "slo": {"ttft_ms": 0.1, "gap_ms": 60_000},  # so that any steady prefill is too much for one worker
+        # so that any steady prefill is too much for one worker
+        "slo": {"ttft_ms": 0.1, "gap_ms": 60_000},
         "autoscale": {"window_seconds": 0.5, "cooldown_seconds": 86400},
     }
     with Cluster(config | ANY_PORTS) as running, running.client() as opened:
@@ -33,26 +34,39 @@ def client(tiny_model, cluster):
 
 def roles_and_pids(client):
     workers = workers_of(client)
-    return {name: each["role"] for name, each in workers.items()}, {name: each["pid"] for name, each in workers.items()}
+    return {name: each["role"] for name, each in workers.items()}, {
+        name: each["pid"] for name, each in workers.items()
+    }
 
 
-def test_prompts_draw_a_worker_over_and_scale_moves_it_back_with_every_answer_unchanged(client, caplog):
+def test_prompts_draw_a_worker_over_and_scale_moves_it_back_with_every_answer_unchanged(
+    client, caplog
+):
     caplog.set_level(logging.INFO, "baton")
     _, pids = roles_and_pids(client)
 
     def has_moved():
-        client.run([greedy([each % 200] * 400, 1, cache_salt=str(next(salts))) for each in range(16)], timeout=60)
+        client.run(
+            [greedy([each % 200] * 400, 1, cache_salt=str(next(salts))) for each in range(16)],
+            timeout=60,
+        )
         return roles_and_pids(client)[0]["generation-1"] == "context"
 
     salts = iter(range(10**9))
     with steady_load(client) as load:
         with ThreadPoolExecutor(2) as threads:
             list(threads.map(lambda _: wait_for(has_moved, timeout_s=120), range(2)))
-        load.wait_for_answers(lambda usage: usage.context_worker == "generation-1" and usage.kv_bytes_moved > 0)
-        assert re.search(r"changing 1 generation worker to context, because context needs \d", caplog.text)
+        load.wait_for_answers(
+            lambda usage: usage.context_worker == "generation-1" and usage.kv_bytes_moved > 0
+        )
+        assert re.search(
+            r"changing 1 generation worker to context, because context needs \d", caplog.text
+        )
 
         client.scale(context=1, generation=2)
-        load.wait_for_answers(lambda usage: usage.generation_worker == "generation-1" and usage.kv_bytes_moved > 0)
+        load.wait_for_answers(
+            lambda usage: usage.generation_worker == "generation-1" and usage.kv_bytes_moved > 0
+        )
         client.scale(context=0, generation=0, mixed=3)
         load.wait_for_answers(lambda usage: usage.generation_worker == usage.context_worker)
     assert roles_and_pids(client) == (dict.fromkeys(pids, "mixed"), pids)
@@ -65,6 +79,8 @@ def test_a_measured_profile_can_be_simulated(tiny_model, cluster):
     [costs] = profile.workers
     assert (profile.is_measured, costs.devices, costs.pool_tokens) == (True, 1, 16384)
     assert costs.rows[:7] == (1, 2, 4, 8, 16, 32, 64)
-    replay = Replay(profile, Layout((PoolLayout(Role.MIXED, 1, costs),), 64, 8), [RequestShape(100, 5)])
+    replay = Replay(
+        profile, Layout((PoolLayout(Role.MIXED, 1, costs),), 64, 8), [RequestShape(100, 5)]
+    )
     replay.clock.run_until_quiet()
     assert len(replay.timelines[0].token_times) == 5

@@ -22,7 +22,11 @@ def elastic(tiny_model, cluster):
         "model": str(tiny_model),
         "worker_timeout_seconds": 6,
         "context_servers": {"kv_cache_config": {"tokens_per_block": 32}},
-        "generation_servers": {"num_instances": 1, "pipeline_parallel_size": 2, "router": {"type": "round_robin"}},
+        "generation_servers": {
+            "num_instances": 1,
+            "pipeline_parallel_size": 2,
+            "router": {"type": "round_robin"},
+        },
         "mixed_servers": {"num_instances": 0, "resources": {"unobtainium": 1}},
     }
     with Cluster(config | ANY_PORTS) as running:
@@ -45,24 +49,34 @@ def count_groups():
 
 
 def test_scaling_up_and_down_under_load_loses_no_request_and_leaves_nothing(elastic, client):
-    num_groups, events = count_groups(), client.kv_events()
+    num_groups = count_groups()
+    events = client.kv_events()
     next(events)
     with steady_load(client) as load, ThreadPoolExecutor(1) as thread:
         mistake = thread.submit(client.scale, context=3)
         wait_for(lambda: workers_of(client).get("context-2", {}).get("state") == "starting")
-        added = {worker["name"]: worker for worker in client.scale(context=2, generation=2)["workers"]}
+        added = {
+            worker["name"]: worker for worker in client.scale(context=2, generation=2)["workers"]
+        }
         with pytest.raises(UnavailableError, match="called off"):
             mistake.result()
         assert list(added) == ["context-0", "context-1", "generation-0", "generation-1"]
-        load.wait_for_answers(lambda usage: usage.generation_worker == "generation-1" and usage.kv_bytes_moved > 0)
+        load.wait_for_answers(
+            lambda usage: usage.generation_worker == "generation-1" and usage.kv_bytes_moved > 0
+        )
         assert "generation-1" in (event.worker for event in events)
         events.close()
-        assert 'worker="context-1"' in urllib.request.urlopen(f"{elastic.http_url}/metrics").read().decode()
+        assert (
+            'worker="context-1"'
+            in urllib.request.urlopen(f"{elastic.http_url}/metrics").read().decode()
+        )
         leaving = [*processes_of(added["context-1"]), *processes_of(added["generation-1"])]
 
         shrunk = baton("scale", "--context", 1, "--generation", 1, "--server", elastic.grpc_address)
         rows = [line.split() for line in shrunk.stdout.splitlines()[1:]]
-        assert [row[:2] for row in rows] == [["context-0", "ready"], ["generation-0", "ready"]], shrunk.stderr
+        assert [row[:2] for row in rows] == [["context-0", "ready"], ["generation-0", "ready"]], (
+            shrunk.stderr
+        )
         assert rows[1][4] == ",".join(str(rank["pid"]) for rank in added["generation-0"]["ranks"])
         load.wait_for_answers()
     assert len(leaving) == 3
@@ -91,15 +105,25 @@ def test_a_worker_whose_second_rank_freezes_is_replaced_whole(client):
         load.wait_for_answers()
         os.kill(ranks[1].pid, signal.SIGSTOP)
         wait_for(lambda: workers_of(client)["generation-0"]["restarts"])
-        load.wait_for_answers(lambda usage: usage.generation_worker == "generation-0" and usage.kv_bytes_moved > 0)
-    assert workers_of(client)["generation-0"]["last_death"] == "its rank 1 sent no heartbeat for 6 s"
+        load.wait_for_answers(
+            lambda usage: usage.generation_worker == "generation-0" and usage.kv_bytes_moved > 0
+        )
+    assert (
+        workers_of(client)["generation-0"]["last_death"] == "its rank 1 sent no heartbeat for 6 s"
+    )
     assert psutil.wait_procs(ranks, timeout=30)[1] == []
 
 
 def test_a_parallel_size_that_does_not_divide_the_model_is_refused_at_start(tiny_model, cluster):
-    config = {"model": str(tiny_model), "generation_servers": {"tensor_parallel_size": 3}} | ANY_PORTS
+    config = {
+        "model": str(tiny_model),
+        "generation_servers": {"tensor_parallel_size": 3},
+    } | ANY_PORTS
     with (
-        pytest.raises(ConfigError, match=r"generation-0: tensor_parallel_size 3 .* sizes that work are 1, 2, 4"),
+        pytest.raises(
+            ConfigError,
+            match=r"generation-0: tensor_parallel_size 3 .* sizes that work are 1, 2, 4",
+        ),
         Cluster(config),
     ):
         pass

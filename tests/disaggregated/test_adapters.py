@@ -32,7 +32,9 @@ TUNINGS = {
 
 
 def save_tuning(folder, config, place):
-    model = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), replace(config))
+    model = peft.get_peft_model(
+        AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), replace(config)
+    )
     generator = torch.Generator().manual_seed(0)
     for parameter in model.parameters():
         if parameter.requires_grad:
@@ -45,7 +47,9 @@ def peft_logits(folder, adapter, token_ids, count):
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     model = peft.PeftModel.from_pretrained(model, adapter) if adapter else model
     with torch.inference_mode():
-        return model(torch.tensor([token_ids]), attention_mask=torch.ones(1, len(token_ids))).logits[0, -count:]
+        return model(
+            torch.tensor([token_ids]), attention_mask=torch.ones(1, len(token_ids))
+        ).logits[0, -count:]
 
 
 @pytest.mark.parametrize(
@@ -60,16 +64,27 @@ def peft_logits(folder, adapter, token_ids, count):
 )
 def test_adapters_in_one_batch_agree_with_peft_across_the_split(tmp_path, family, shape, ranks):
     folder = save_tiny_model(tmp_path / "model", family, **shape)
-    adapters = {name: save_tuning(folder, config, tmp_path / name) for name, config in TUNINGS.items()}
-    roles = {"context": [worker(dtype="float32", max_num_tokens=30)], "generation": [worker(dtype="float32", **ranks)]}
-    names, output = [None, *adapters], OutputConfig(generation_logits=True)
+    adapters = {
+        name: save_tuning(folder, config, tmp_path / name) for name, config in TUNINGS.items()
+    }
+    roles = {
+        "context": [worker(dtype="float32", max_num_tokens=30)],
+        "generation": [worker(dtype="float32", **ranks)],
+    }
+    names = [None, *adapters]
+    output = OutputConfig(generation_logits=True)
     with Serving(folder, adapters=adapters, lora_config=LoraConfig(), **roles) as split:
-        results = [each[0].result for each in split.serve(completion(adapter=name, output=output) for name in names)]
+        results = [
+            each[0].result
+            for each in split.serve(completion(adapter=name, output=output) for name in names)
+        ]
     assert len({tuple(result.output_token_ids[0]) for result in results}) == len(names)
     for name, result in zip(names, results, strict=True):
         [tokens] = result.output_token_ids
         expected = peft_logits(folder, adapters.get(name), PROMPT + tokens[:-1], len(tokens))
-        np.testing.assert_allclose(np.asarray(result.generation_logits[0]), expected, atol=2e-4, err_msg=name)
+        np.testing.assert_allclose(
+            np.asarray(result.generation_logits[0]), expected, atol=2e-4, err_msg=name
+        )
 
 
 @pytest.fixture(scope="module")
@@ -84,7 +99,11 @@ def answer(serving, **fields):
 
 
 def test_a_table_of_real_embeddings_is_those_tokens(folder, split):
-    embeddings = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).get_input_embeddings().weight
+    embeddings = (
+        AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        .get_input_embeddings()
+        .weight
+    )
     table = PromptTable(width=64, data=embeddings[PROMPT[10:30]].detach().numpy().tobytes())
     in_the_middle = [*PROMPT[:10], *range(VOCAB_SIZE, VOCAB_SIZE + 20), *PROMPT[30:]]
     assert answer(split, input_token_ids=in_the_middle, prompt_table=table)[0] == answer(split)[0]
@@ -95,24 +114,37 @@ def test_a_table_of_real_embeddings_is_those_tokens(folder, split):
 
 
 def test_blocks_are_reused_up_to_the_first_virtual_token_that_differs(split):
-    ids, table = [*PROMPT[:20], *range(VOCAB_SIZE, VOCAB_SIZE + 20), *PROMPT[:10]], prompt_table(7)
-    other = replace(table, data=table.data[:-256] + bytes(256))  # its last row is in the third block
+    ids = [*PROMPT[:20], *range(VOCAB_SIZE, VOCAB_SIZE + 20), *PROMPT[:10]]
+    table = prompt_table(7)
+    # its last row is in the third block
+    other = replace(table, data=table.data[:-256] + bytes(256))
     cold, cached = answer(split, input_token_ids=ids, prompt_table=table, cache_salt="tables")
-    assert (cached, answer(split, input_token_ids=ids, prompt_table=table, cache_salt="tables")) == (0, (cold, 48))
+    assert (
+        cached,
+        answer(split, input_token_ids=ids, prompt_table=table, cache_salt="tables"),
+    ) == (0, (cold, 48))
     other_cold, _ = answer(split, input_token_ids=ids, prompt_table=other, cache_salt="another")
-    assert answer(split, input_token_ids=ids, prompt_table=other, cache_salt="tables") == (other_cold, 32)
+    assert answer(split, input_token_ids=ids, prompt_table=other, cache_salt="tables") == (
+        other_cold,
+        32,
+    )
     assert other_cold != cold
 
 
 def test_two_adapters_under_one_name_and_then_the_base_model_each_equal_their_cold_run(split):
-    registry, adapters = split.input_processor.adapters, [lora(11), lora(12)]
-    cold = [answer(split, adapter=each, cache_salt=f"cold {at}")[0] for at, each in enumerate([*adapters, None])]
+    registry = split.input_processor.adapters
+    adapters = [lora(11), lora(12)]
+    cold = [
+        answer(split, adapter=each, cache_salt=f"cold {at}")[0]
+        for at, each in enumerate([*adapters, None])
+    ]
     assert cold[0] != cold[1] != cold[2]
     for each, expected in zip(adapters, cold, strict=False):
         registry.load("same", each.config, each.weights)
         assert answer(split, adapter="same", cache_salt="shared") == (expected, 0)
     assert answer(split, cache_salt="shared") == (cold[2], 0)
-    assert answer(split, adapter=adapters[0], cache_salt="shared") == (cold[0], 32)  # by content, whatever its name
+    # by content, whatever its name
+    assert answer(split, adapter=adapters[0], cache_salt="shared") == (cold[0], 32)
 
 
 def test_a_request_outlives_the_unloading_of_its_adapter_and_a_death(split):
@@ -128,21 +160,29 @@ def test_a_request_outlives_the_unloading_of_its_adapter_and_a_death(split):
 
 
 def test_more_adapters_than_slots_and_host_memory_take_turns(folder, split, monkeypatch):
-    requests = [completion(adapter=lora(20 + index % 5), max_tokens=5 + index) for index in range(15)]
+    requests = [
+        completion(adapter=lora(20 + index % 5), max_tokens=5 + index) for index in range(15)
+    ]
     expected = [by_sequence(split.serve([request])[0]) for request in requests]
     config = LoraConfig(max_loras=2, host_cache_size=3 * len(lora(0).weights))
     with Serving(folder, mixed=[worker()], lora_config=config) as mixed:
-        sent, submit = [], mixed.workers["mixed-0"].submit
-        monkeypatch.setattr(mixed.workers["mixed-0"], "submit", lambda batch: (sent.extend(batch), submit(batch)))
+        sent = []
+        submit = mixed.workers["mixed-0"].submit
+        monkeypatch.setattr(
+            mixed.workers["mixed-0"], "submit", lambda batch: (sent.extend(batch), submit(batch))
+        )
         assert list(map(by_sequence, mixed.serve(requests))) == expected
         assert any(isinstance(command, DropLora) for command in sent)
 
         sent.clear()
         [again] = mixed.serve([replace(requests[-1], adapter=Adapter(task_id=24))])
         assert by_sequence(again) == expected[-1]
-        assert [each.tokenized.lora.weights for each in sent if isinstance(each, RequestCommand)] == [b""]
+        assert [
+            each.tokenized.lora.weights for each in sent if isinstance(each, RequestCommand)
+        ] == [b""]
         with pytest.raises(
-            InvalidRequestError, match="task ID 20 is unknown under this cache_salt, or has been evicted"
+            InvalidRequestError,
+            match="task ID 20 is unknown under this cache_salt, or has been evicted",
         ):
             mixed.start(completion(adapter=Adapter(task_id=20)))
 
@@ -150,13 +190,25 @@ def test_more_adapters_than_slots_and_host_memory_take_turns(folder, split, monk
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"prompt_table": PromptTable(width=32, data=bytes(256))}, "prompt_table.width is 32, but this model's is 64"),
-        ({"prompt_table": PromptTable(width=64, data=bytes(300))}, "prompt_table.data has 300 bytes"),
+        (
+            {"prompt_table": PromptTable(width=32, data=bytes(256))},
+            "prompt_table.width is 32, but this model's is 64",
+        ),
+        (
+            {"prompt_table": PromptTable(width=64, data=bytes(300))},
+            "prompt_table.data has 300 bytes",
+        ),
         ({"prompt_table": PromptTable(width=64, data=b"\xff" * 256)}, "only finite numbers"),
-        ({"prompt_table": prompt_table(0), "input_token_ids": [VOCAB_SIZE + 20]}, "neither real nor virtual"),
+        (
+            {"prompt_table": prompt_table(0), "input_token_ids": [VOCAB_SIZE + 20]},
+            "neither real nor virtual",
+        ),
         ({"prompt_table": prompt_table(0), "input_token_ids": [-1]}, "token ID -1 in the prompt"),
         ({"prompt_table": prompt_table(0, rows=2000)}, "maximum context length"),
-        ({"prompt_table": prompt_table(0), "output": OutputConfig(prompt_log_probs=0)}, "prompt_log_probs cannot"),
+        (
+            {"prompt_table": prompt_table(0), "output": OutputConfig(prompt_log_probs=0)},
+            "prompt_log_probs cannot",
+        ),
         ({"adapter": Adapter(task_id=404)}, "task ID 404 is unknown"),
         ({"adapter": "/etc"}, "no adapter with the name '/etc'"),
     ],

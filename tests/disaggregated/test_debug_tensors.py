@@ -14,7 +14,9 @@ from tests.support.serving import Serving
 NAMES = ["token_ids", "embeddings", "layers.0", "logits"]
 
 
-@pytest.mark.parametrize("ranks", [{}, {"tensor_parallel_size": 2}, {"pipeline_parallel_size": 2}], ids=str)
+@pytest.mark.parametrize(
+    "ranks", [{}, {"tensor_parallel_size": 2}, {"pipeline_parallel_size": 2}], ids=str
+)
 def test_the_latest_steps_have_the_named_tensors(folder, ranks):
     debug = DebugConfig(debug_tensor_names=NAMES, debug_tensors_max_iterations=2)
     with Serving(folder, mixed=[worker(dtype="float32", debug_config=debug, **ranks)]) as cluster:
@@ -31,7 +33,9 @@ def test_the_latest_steps_have_the_named_tensors(folder, ranks):
 
 
 def test_an_unknown_name_is_refused_with_those_that_the_model_has(folder):
-    with pytest.raises(ConfigError, match=r"has 'layers.2', and the model has token_ids, .* layers.1, logits"):
+    with pytest.raises(
+        ConfigError, match=r"has 'layers.2', and the model has token_ids, .* layers.1, logits"
+    ):
         Serving(folder, mixed=[worker(debug_config=DebugConfig(debug_tensor_names=["layers.2"]))])
 
 

@@ -24,10 +24,24 @@ VOCAB_SIZE = 7  # so few that random heads are often right, and far down a side 
 LOOKAHEAD = SpeculativeConfig(decoding_type="Lookahead", adaptive=False)
 PROMPTS = [random.Random(length).choices(range(VOCAB_SIZE), k=length) for length in (1, 16, 41)]
 REQUESTS = [
-    Request(input_token_ids=prompt, max_tokens=60, ignore_eos=True, streaming=True, sampling=sampling, output=output)
+    Request(
+        input_token_ids=prompt,
+        max_tokens=60,
+        ignore_eos=True,
+        streaming=True,
+        sampling=sampling,
+        output=output,
+    )
     for prompt, sampling, output in zip(
         PROMPTS * 2,
-        [drawn(temperature=0), drawn(), drawn(num_return_sequences=3), drawn(frequency_penalty=1), drawn(), drawn()],
+        [
+            drawn(temperature=0),
+            drawn(),
+            drawn(num_return_sequences=3),
+            drawn(frequency_penalty=1),
+            drawn(),
+            drawn(),
+        ],
         [OutputConfig()] * 4 + [OutputConfig(generation_logits=True)] * 2,
         strict=True,
     )
@@ -46,7 +60,8 @@ def answers(cluster):
 
 @pytest.fixture(scope="module")
 def small(tmp_path_factory):
-    return small_model(tmp_path_factory.mktemp("small"), num_key_value_heads=1, hidden_size=48)  # two feature layers
+    # two feature layers
+    return small_model(tmp_path_factory.mktemp("small"), num_key_value_heads=1, hidden_size=48)
 
 
 @pytest.fixture(scope="module")
@@ -63,7 +78,8 @@ def expected(small):
 @pytest.fixture
 def strays(monkeypatch):
     """For each right guess, how far down a side branch it was."""
-    lengths, judge = [], Speculator.judge
+    lengths = []
+    judge = Speculator.judge
 
     def watched(self, sequence, guess, outcomes):
         verdict = judge(self, sequence, guess, outcomes)
@@ -77,11 +93,15 @@ def strays(monkeypatch):
 @pytest.mark.parametrize("kind", ["Lookahead", "Medusa", "Eagle"])
 def test_no_bit_of_an_answer_changes(small, heads, expected, strays, kind):
     config = heads[kind].config() if kind in heads else LOOKAHEAD
-    with Serving(small, context=[worker()], generation=[worker(speculative_config=config)] * 2) as split:
+    with Serving(
+        small, context=[worker()], generation=[worker(speculative_config=config)] * 2
+    ) as split:
         assert [by_sequence(split.serve([each])[0]) for each in REQUESTS] == expected
         assert {0, 1, 2} <= set(strays)
         global_ids = list(map(split.start, REQUESTS))
-        split.kill_at(lambda event: isinstance(event, Token) and event.follows_draft and event.position > 20)
+        split.kill_at(
+            lambda event: isinstance(event, Token) and event.follows_draft and event.position > 20
+        )
         assert [by_sequence(split.finish(each)) for each in global_ids] == expected
 
     crowded = worker(pool_tokens=300, tokens_per_block=5, max_num_tokens=30, host_bytes=1 << 20)
@@ -93,7 +113,8 @@ def test_no_bit_of_an_answer_changes(small, heads, expected, strays, kind):
 @pytest.mark.parametrize("kind", ["Medusa", "Eagle"])
 def test_the_trees_are_those_of_the_papers(small, heads, strays, monkeypatch, kind):
     """Also from features that were transferred, reused, forked, or computed on a side branch."""
-    trees, guesses = [], HeadProposer.guesses
+    trees = []
+    guesses = HeadProposer.guesses
 
     def watched(self, sequence, count):
         trees.append((sequence.token_ids.copy(), count, tree := guesses(self, sequence, count)))
@@ -112,10 +133,14 @@ def test_the_trees_are_those_of_the_papers(small, heads, strays, monkeypatch, ki
 
 
 def test_lookaheads_window_hears_what_the_model_says_after_each_column(small, heads, monkeypatch):
-    heard, sent, guesses, hear = [], {}, LookaheadProposer.guesses, LookaheadProposer.hear
+    heard = []
+    sent = {}
+    guesses = LookaheadProposer.guesses
+    hear = LookaheadProposer.hear
 
     def watched_guesses(self, sequence, count):
-        sent["tokens"], sent["tree"] = sequence.token_ids.copy(), guesses(self, sequence, count)
+        sent["tokens"] = sequence.token_ids.copy()
+        sent["tree"] = guesses(self, sequence, count)
         return sent["tree"]
 
     def watched_hear(self, sequence, probe, outcome):
@@ -141,11 +166,15 @@ def test_lookahead_on_several_ranks(small, strays, size):
 
 
 def test_with_attention_windows(tmp_path, strays):
-    folder, seen = small_model(tmp_path / "model", "gemma3_text", **GEMMA), []
+    folder = small_model(tmp_path / "model", "gemma3_text", **GEMMA)
+    seen = []
     narrow = KvCacheConfig(max_tokens=4096, tokens_per_block=4, max_attention_window=[9])
     for config in (None, LOOKAHEAD, Heads("Medusa", folder, tmp_path).config()):
-        plain, strays[:] = replace(worker(max_num_tokens=40), kv_cache_config=narrow), []
-        with Serving(folder, context=[plain], generation=[replace(plain, speculative_config=config)]) as cluster:
+        plain = replace(worker(max_num_tokens=40), kv_cache_config=narrow)
+        strays[:] = []
+        with Serving(
+            folder, context=[plain], generation=[replace(plain, speculative_config=config)]
+        ) as cluster:
             seen.append(answers(cluster))
         assert any(strays) == bool(config)
     assert seen[0] == seen[1] == seen[2]
@@ -157,22 +186,32 @@ def test_with_attention_windows(tmp_path, strays):
         ("Eagle", {"draft_vocab_size": 5}, {}, "EAGLE-3 is not supported"),
         ("Eagle", {"num_hidden_layers": 2}, {}, "must be one llama or qwen2 layer"),
         ("Eagle", {"num_key_value_heads": 2}, {}, "num_kv_heads is 2, and must be the model's 1"),
-        ("Eagle", {}, {"kv_cache_config": KvCacheConfig(max_attention_window=[9])}, "a layer that has no window"),
+        (
+            "Eagle",
+            {},
+            {"kv_cache_config": KvCacheConfig(max_attention_window=[9])},
+            "a layer that has no window",
+        ),
         ("Medusa", {"medusa_num_heads": None}, {}, "medusa_num_heads"),
         ("Medusa", {"medusa_num_heads": 5}, {}, "4.0.linear.weight"),
         ("Medusa", {}, {"tensor_parallel_size": 2}, "the only parallel size that works is 1"),
     ],
 )
 def test_heads_that_do_not_fit_are_refused_by_name(small, tmp_path, kind, changes, settings, cause):
-    config, path = Heads(kind, small, tmp_path).config(), tmp_path / "config.json"
+    config = Heads(kind, small, tmp_path).config()
+    path = tmp_path / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
     with pytest.raises(ConfigError, match=cause):
         Serving(small, mixed=[replace(worker(speculative_config=config), **settings)])
 
 
 def test_medusas_heads_may_lie_in_a_whole_checkpoint(small, expected, tmp_path):
-    config, path = Heads("Medusa", small, tmp_path).config(), tmp_path / "medusa_lm_head.safetensors"
-    save_file({f"medusa_head.{name}": each for name, each in load_file(path).items()}, tmp_path / "model.safetensors")
+    config = Heads("Medusa", small, tmp_path).config()
+    path = tmp_path / "medusa_lm_head.safetensors"
+    save_file(
+        {f"medusa_head.{name}": each for name, each in load_file(path).items()},
+        tmp_path / "model.safetensors",
+    )
     path.unlink()
     with Serving(small, mixed=[worker(speculative_config=config)]) as cluster:
         assert answers(cluster) == expected
@@ -182,8 +221,12 @@ def test_medusas_heads_may_lie_in_a_whole_checkpoint(small, expected, tmp_path):
 def test_tensorrt_llms_keys(caplog):
     given = {"decoding_type": "Eagle", "speculative_model_dir": "heads", "num_eagle_layers": 3}
     given |= {"dynamic_tree_max_topK": 2, "eagle_choices": [[0], [0, 0]]}
-    config = load_config({"model": "m", "speculative_config": given}).generation_servers.speculative_config
-    assert config == SpeculativeConfig(decoding_type="Eagle", speculative_model="heads", max_depth=3, max_branches=2)
+    config = load_config(
+        {"model": "m", "speculative_config": given}
+    ).generation_servers.speculative_config
+    assert config == SpeculativeConfig(
+        decoding_type="Eagle", speculative_model="heads", max_depth=3, max_branches=2
+    )
     assert "eagle_choices" in caplog.text
     with pytest.raises(ConfigError, match="max_window_size needs decoding_type: Lookahead"):
         load_config({"speculative_config": given | {"max_window_size": 4}})

@@ -6,7 +6,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from transformers import AutoModelForSeq2SeqLM, AutoModelForSpeechSeq2Seq, AutoProcessor, AutoTokenizer
+from transformers import (
+    AutoModelForSeq2SeqLM,
+    AutoModelForSpeechSeq2Seq,
+    AutoProcessor,
+    AutoTokenizer,
+)
 
 from baton import (
     ConfigError,
@@ -21,34 +26,59 @@ from baton import (
 from baton.config import SpeculativeConfig
 from baton.messages import BeamStep, PromptScores, Token
 from tests.support.checkpoints import edit_tensors
-from tests.support.encoder_models import AUDIO_ROWS, MEL_BINS, T5, VOCAB_SIZE, WHISPER, folder_of, save_tiny, serving
+from tests.support.encoder_models import (
+    AUDIO_ROWS,
+    MEL_BINS,
+    T5,
+    VOCAB_SIZE,
+    WHISPER,
+    folder_of,
+    save_tiny,
+    serving,
+)
 from tests.support.features import by_sequence
 from tests.support.pipeline import worker
 from tests.support.sounds import SPOKEN, speech
 
 GREEDY = SamplingConfig(temperature=0)
 NUM_TOKENS = 25  # past the distance at which T5's positions share a bucket
-SOURCES = [random.Random(length).choices(range(2, VOCAB_SIZE), k=length) for length in (1, 16, 45, 70)]
+SOURCES = [
+    random.Random(length).choices(range(2, VOCAB_SIZE), k=length) for length in (1, 16, 45, 70)
+]
 SOURCE = SOURCES[2]
 MASK = [at % 3 != 1 for at in range(len(SOURCE))]
 FEATURES = torch.randn(2, MEL_BINS, 2 * AUDIO_ROWS, generator=torch.Generator().manual_seed(0))
 
 
 def translation(source=SOURCE, **fields):
-    fields = {"input_token_ids": source, "max_tokens": NUM_TOKENS, "ignore_eos": True, "sampling": GREEDY} | fields
+    fields = {
+        "input_token_ids": source,
+        "max_tokens": NUM_TOKENS,
+        "ignore_eos": True,
+        "sampling": GREEDY,
+    } | fields
     return Request(**fields)
 
 
 def transcription(features=FEATURES[0], **fields):
-    return Request(encoder_input=EncoderInput(features=features.numpy().tobytes()), **{"sampling": GREEDY} | fields)
+    return Request(
+        encoder_input=EncoderInput(features=features.numpy().tobytes()),
+        **{"sampling": GREEDY} | fields,
+    )
 
 
 VARIED = {
     "greedy": translation(),
-    "sampled": translation(sampling=SamplingConfig(temperature=1.5, seed=3, repetition_penalty=1.3)),
-    "sequences": translation(sampling=SamplingConfig(temperature=1.5, seed=3, num_return_sequences=3)),
+    "sampled": translation(
+        sampling=SamplingConfig(temperature=1.5, seed=3, repetition_penalty=1.3)
+    ),
+    "sequences": translation(
+        sampling=SamplingConfig(temperature=1.5, seed=3, num_return_sequences=3)
+    ),
     "beams": translation(sampling=SamplingConfig(beam_width=3)),
-    "a decoder's prompt": translation([0, *SOURCES[1]], encoder_input=EncoderInput(token_ids=SOURCE)),
+    "a decoder's prompt": translation(
+        [0, *SOURCES[1]], encoder_input=EncoderInput(token_ids=SOURCE)
+    ),
     "a mask": translation(encoder_input=EncoderInput(cross_attention_mask=MASK)),
     "the encoder's output": translation(output=OutputConfig(encoder_output=True, log_probs=2)),
 }
@@ -62,14 +92,17 @@ def greedy(model, source, own=(0,), **inputs):
     """Step by step, so that no setting of `generate` takes part."""
     own, start = list(own), len(own)
     for _ in range(NUM_TOKENS):
-        logits = model(torch.tensor([source]), decoder_input_ids=torch.tensor([own]), **inputs).logits
+        logits = model(
+            torch.tensor([source]), decoder_input_ids=torch.tensor([own]), **inputs
+        ).logits
         own.append(logits[0, -1].argmax().item())
     return own[start:]
 
 
 @pytest.fixture(scope="module")
 def t5(tmp_path_factory):
-    folder, settings = tmp_path_factory.mktemp("t5"), {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}
+    folder = tmp_path_factory.mktemp("t5")
+    settings = {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}
     return folder, save_tiny(folder, AutoModelForSeq2SeqLM, "t5", **settings).requires_grad_(False)
 
 
@@ -88,7 +121,9 @@ def split(t5):
 
 @pytest.fixture(scope="module")
 def whisper(tmp_path_factory):
-    model = save_tiny(folder := tmp_path_factory.mktemp("whisper"), AutoModelForSpeechSeq2Seq, "whisper")
+    model = save_tiny(
+        folder := tmp_path_factory.mktemp("whisper"), AutoModelForSpeechSeq2Seq, "whisper"
+    )
     with serving(folder, context=[worker(max_num_tokens=20)], generation=[worker()] * 2) as cluster:
         yield cluster, model
 
@@ -97,7 +132,9 @@ def test_t5_gives_the_tokens_of_transformers(t5, mixed):
     expected = [greedy(t5[1], source) for source in SOURCES]
     assert tokens_of(mixed, map(translation, SOURCES)) == expected
     assert len(set(map(tuple, expected))) == len(SOURCES)
-    assert tokens_of(mixed, [VARIED["a decoder's prompt"]]) == [greedy(t5[1], SOURCE, [0, *SOURCES[1]])]
+    assert tokens_of(mixed, [VARIED["a decoder's prompt"]]) == [
+        greedy(t5[1], SOURCE, [0, *SOURCES[1]])
+    ]
 
 
 def test_the_first_t5_with_relu_and_tied_embeddings_gives_their_log_probs(tmp_path):
@@ -110,15 +147,22 @@ def test_the_first_t5_with_relu_and_tied_embeddings_gives_their_log_probs(tmp_pa
 
 
 @pytest.mark.parametrize(
-    "mlp", [{"feed_forward_proj": "gated-gelu", "dense_act_fn": "silu"}, {"dense_act_fn": "gelu"}], ids=str
+    "mlp",
+    [{"feed_forward_proj": "gated-gelu", "dense_act_fn": "silu"}, {"dense_act_fn": "gelu"}],
+    ids=str,
 )
 def test_t5_obeys_dense_act_fn_and_tables_that_differ_from_the_shared_one(tmp_path, mlp):
     save_tiny(tmp_path, AutoModelForSeq2SeqLM, "t5", **mlp)
     tables = torch.randn(2, VOCAB_SIZE, 48, generator=torch.Generator().manual_seed(1))
-    edit_tensors(tmp_path, {"encoder.embed_tokens.weight": tables[0], "decoder.embed_tokens.weight": tables[1]})
+    edit_tensors(
+        tmp_path,
+        {"encoder.embed_tokens.weight": tables[0], "decoder.embed_tokens.weight": tables[1]},
+    )
     model = AutoModelForSeq2SeqLM.from_pretrained(tmp_path).requires_grad_(False)
     with serving(tmp_path, mixed=[worker()]) as cluster:
-        [result] = cluster.results(translation(max_tokens=4, output=OutputConfig(generation_logits=True)))
+        [result] = cluster.results(
+            translation(max_tokens=4, output=OutputConfig(generation_logits=True))
+        )
     own = torch.tensor([[0, *result.output_token_ids[0][:-1]]])
     expected = model(torch.tensor([SOURCE]), decoder_input_ids=own).logits[0]
     np.testing.assert_allclose(result.generation_logits[0], expected, atol=1e-4)
@@ -126,9 +170,18 @@ def test_t5_obeys_dense_act_fn_and_tables_that_differ_from_the_shared_one(tmp_pa
 
 def test_whisper_with_a_head_of_its_own(tmp_path):
     save_tiny(tmp_path, AutoModelForSpeechSeq2Seq, "whisper")
-    edit_tensors(tmp_path, {"proj_out.weight": torch.randn(VOCAB_SIZE, 48, generator=torch.Generator().manual_seed(1))})
+    edit_tensors(
+        tmp_path,
+        {
+            "proj_out.weight": torch.randn(
+                VOCAB_SIZE, 48, generator=torch.Generator().manual_seed(1)
+            )
+        },
+    )
     model = AutoModelForSpeechSeq2Seq.from_pretrained(tmp_path).requires_grad_(False)
-    request = transcription(input_token_ids=[191, 5], max_tokens=1, output=OutputConfig(generation_logits=True))
+    request = transcription(
+        input_token_ids=[191, 5], max_tokens=1, output=OutputConfig(generation_logits=True)
+    )
     with serving(tmp_path, mixed=[worker()]) as cluster:
         [result] = cluster.results(request)
     expected = model(FEATURES[:1], decoder_input_ids=torch.tensor([[191, 5]])).logits[0, -1:]
@@ -144,7 +197,9 @@ def test_whisper_with_a_head_of_its_own(tmp_path):
     ],
 )
 def test_the_decoder_sees_and_returns_the_rows_that_are_asked_for(t5, split, given, seen):
-    [result] = split.results(translation(encoder_input=given, output=OutputConfig(encoder_output=True)))
+    [result] = split.results(
+        translation(encoder_input=given, output=OutputConfig(encoder_output=True))
+    )
     encoded = t5[1].encoder(torch.tensor([SOURCE]))
     np.testing.assert_allclose(result.embeddings, encoded.last_hidden_state[0, seen], atol=1e-4)
     expected = greedy(t5[1], SOURCE, encoder_outputs=encoded, attention_mask=torch.tensor([seen]))
@@ -152,9 +207,13 @@ def test_the_decoder_sees_and_returns_the_rows_that_are_asked_for(t5, split, giv
 
 
 def test_skipping_cross_attention_leaves_those_layers_out(t5, split):
-    [tokens] = tokens_of(split, [translation([0, 9, 8], encoder_input=EncoderInput(skip_cross_attention=True))])
+    [tokens] = tokens_of(
+        split, [translation([0, 9, 8], encoder_input=EncoderInput(skip_cross_attention=True))]
+    )
     outputs = [block.layer[1].EncDecAttention.o for block in t5[1].decoder.block]
-    hooks = [each.register_forward_hook(lambda module, inputs, output: 0 * output) for each in outputs]
+    hooks = [
+        each.register_forward_hook(lambda module, inputs, output: 0 * output) for each in outputs
+    ]
     expected = greedy(t5[1], SOURCE, [0, 9, 8])
     for hook in hooks:
         hook.remove()
@@ -166,10 +225,12 @@ def test_split_from_the_cache_and_after_a_death_as_mixed(mixed, split, name):
     request = replace(VARIED[name], streaming=True, cache_salt=name)
     expected = by_sequence(mixed.serve([request])[0])
     before = [split.stats(f"generation-{at}").prefill_tokens for at in (0, 1)]
-    [cold], [warm] = split.serve([request]), split.serve([request])
+    [cold] = split.serve([request])
+    [warm] = split.serve([request])
     assert by_sequence(cold) == by_sequence(warm) == expected
     assert [split.stats(f"generation-{at}").prefill_tokens for at in (0, 1)] == before
-    assert cold[-1].result.usage.kv_bytes_moved >= sum(MASK) * 3 * 2 * 64 * 4  # layers, K and V, width, bytes
+    # layers, K and V, width, bytes
+    assert cold[-1].result.usage.kv_bytes_moved >= sum(MASK) * 3 * 2 * 64 * 4
 
     global_id = split.start(request)
     dead = split.kill_at(lambda event: isinstance(event, Token | BeamStep) and event.position == 3)
@@ -188,7 +249,10 @@ def test_a_generation_worker_encodes_for_itself_once_the_context_worker_is_dead(
 def test_only_the_whole_input_is_a_cache_hit(t5, split):
     """Each row of the encoder's output depends on the tokens after it too."""
     longer = [*SOURCE, 5]
-    usages = [split.results(translation(each, cache_salt="hits"))[0].usage for each in (SOURCE, longer, SOURCE)]
+    usages = [
+        split.results(translation(each, cache_salt="hits"))[0].usage
+        for each in (SOURCE, longer, SOURCE)
+    ]
     assert [each.cached_tokens for each in usages] == [0, 0, 32]
     assert tokens_of(split, [translation(longer, cache_salt="hits")]) == [greedy(t5[1], longer)]
 
@@ -204,8 +268,12 @@ def test_all_at_once_with_guesses_in_pools_too_small_for_them(t5, mixed, kind):
     requests = [replace(each, cache_salt=name) for name, each in VARIED.items()]
     guesses = SpeculativeConfig(decoding_type=kind, adaptive=False)
     small = {"pool_tokens": 192, "max_num_tokens": 30, "host_bytes": 1 << 20}
-    with serving(t5[0], context=[worker(**small)], generation=[worker(**small, speculative_config=guesses)]) as crowded:
-        assert list(map(by_sequence, crowded.serve(requests))) == list(map(by_sequence, mixed.serve(requests)))
+    with serving(
+        t5[0], context=[worker(**small)], generation=[worker(**small, speculative_config=guesses)]
+    ) as crowded:
+        assert list(map(by_sequence, crowded.serve(requests))) == list(
+            map(by_sequence, mixed.serve(requests))
+        )
         assert crowded.stats("generation-0").draft_tokens > 0
 
 
@@ -214,12 +282,24 @@ def test_all_at_once_with_guesses_in_pools_too_small_for_them(t5, mixed, kind):
     [
         ({"encoder_input": EncoderInput(features=b"1234")}, "the model's encoder reads tokens"),
         ({"encoder_input": EncoderInput(token_ids=[])}, "the encoder's input is empty"),
-        ({"encoder_input": EncoderInput(token_ids=[VOCAB_SIZE])}, "in the encoder's input is outside the vocabulary"),
-        ({"encoder_input": EncoderInput(token_ids=[5] * 5000, output_length=1)}, "the encoder's input has 5000"),
+        (
+            {"encoder_input": EncoderInput(token_ids=[VOCAB_SIZE])},
+            "in the encoder's input is outside the vocabulary",
+        ),
+        (
+            {"encoder_input": EncoderInput(token_ids=[5] * 5000, output_length=1)},
+            "the encoder's input has 5000",
+        ),
         ({"encoder_input": EncoderInput(output_length=46)}, "output_length must be from 1 to 45"),
-        ({"encoder_input": EncoderInput(cross_attention_mask=[True])}, "has 1 entries for the encoder's 45 rows"),
+        (
+            {"encoder_input": EncoderInput(cross_attention_mask=[True])},
+            "has 1 entries for the encoder's 45 rows",
+        ),
         ({"encoder_input": EncoderInput(cross_attention_mask=[False] * 45)}, "hides every row"),
-        ({"encoder_input": EncoderInput(token_ids=[5], skip_cross_attention=True)}, "combined with token_ids"),
+        (
+            {"encoder_input": EncoderInput(token_ids=[5], skip_cross_attention=True)},
+            "combined with token_ids",
+        ),
         ({"output": OutputConfig(prompt_log_probs=1)}, "prompt_log_probs cannot be used"),
         ({"pooling": Pooling()}, "pooling cannot be used"),
         ({"language": "de"}, "language cannot be used"),
@@ -240,8 +320,15 @@ def test_a_draft_model_is_refused_at_start(t5):
 def test_whisper_gives_the_tokens_of_transformers_also_after_a_death(whisper, language):
     cluster, model = whisper
     for features in FEATURES:
-        options = {"language": language, "task": "transcribe", "max_new_tokens": 20, "return_dict_in_generate": True}
-        expected = model.generate(features[None], **options).sequences[0, 4 if language else 1 :].tolist()
+        options = {
+            "language": language,
+            "task": "transcribe",
+            "max_new_tokens": 20,
+            "return_dict_in_generate": True,
+        }
+        expected = (
+            model.generate(features[None], **options).sequences[0, 4 if language else 1 :].tolist()
+        )
         request = transcription(features, language=language, max_tokens=len(expected))
         assert tokens_of(cluster, [request]) == [expected]
 
@@ -288,12 +375,17 @@ def check_everywhere(folder, requests, expected):
 
 def test_the_real_t5():
     folder = folder_of(T5)
-    model, tokenizer = AutoModelForSeq2SeqLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+    model = AutoModelForSeq2SeqLM.from_pretrained(folder)
+    tokenizer = AutoTokenizer.from_pretrained(folder)
     texts = [
         "Translate to German: The house is wonderful, and my friends are coming tomorrow.",
-        "Summarize: " + "The first runner carries the baton for one lap, and then hands it on. " * 12,
+        "Summarize: "
+        + "The first runner carries the baton for one lap, and then hands it on. " * 12,
     ]
-    expected = [model.generate(**tokenizer(each, return_tensors="pt"), max_new_tokens=20)[0, 1:] for each in texts]
+    expected = [
+        model.generate(**tokenizer(each, return_tensors="pt"), max_new_tokens=20)[0, 1:]
+        for each in texts
+    ]
     requests = [Request(prompt=each, max_tokens=20, sampling=GREEDY) for each in texts]
     text = check_everywhere(folder, requests, [each.tolist() for each in expected])
     assert text == tokenizer.decode(expected[0], skip_special_tokens=True)
@@ -301,7 +393,14 @@ def test_the_real_t5():
 
 def test_the_real_whisper():
     folder = folder_of(WHISPER)
-    heard = AutoProcessor.from_pretrained(folder)(speech() / 32768, sampling_rate=16_000, return_tensors="pt")
+    heard = AutoProcessor.from_pretrained(folder)(
+        speech() / 32768, sampling_rate=16_000, return_tensors="pt"
+    )
     model = AutoModelForSpeechSeq2Seq.from_pretrained(folder)
-    expected = model.generate(heard.input_features, return_dict_in_generate=True).sequences[0, 1:].tolist()
-    assert check_everywhere(folder, [transcription(heard.input_features[0])], [expected]).strip() == SPOKEN
+    expected = (
+        model.generate(heard.input_features, return_dict_in_generate=True).sequences[0, 1:].tolist()
+    )
+    assert (
+        check_everywhere(folder, [transcription(heard.input_features[0])], [expected]).strip()
+        == SPOKEN
+    )

@@ -22,7 +22,8 @@ from tests.support.serving import Serving
 
 @pytest.fixture(scope="module")
 def split(folder):
-    context, generation = worker(dtype="float32", max_num_tokens=24), worker(dtype="float32")
+    context = worker(dtype="float32", max_num_tokens=24)
+    generation = worker(dtype="float32")
     with Serving(folder, context=[context], generation=[generation]) as serving:
         yield serving
 
@@ -33,7 +34,9 @@ def model(folder):
 
 
 def logits_of(model, token_ids, **options):
-    return model(torch.tensor([token_ids]), attention_mask=torch.ones(1, len(token_ids)), **options).logits[0]
+    return model(
+        torch.tensor([token_ids]), attention_mask=torch.ones(1, len(token_ids)), **options
+    ).logits[0]
 
 
 def assert_log_probs(actual, logits, token_ids, num_top):
@@ -46,9 +49,13 @@ def assert_log_probs(actual, logits, token_ids, num_top):
 
 
 @pytest.mark.parametrize("settings", [{}, {"num_return_sequences": 3}, {"beam_width": 3}], ids=str)
-def test_eight_tokens_have_eight_of_each_output_even_when_the_prompt_is_cached(split, model, settings):
+def test_eight_tokens_have_eight_of_each_output_even_when_the_prompt_is_cached(
+    split, model, settings
+):
     split.results(completion())
-    results = split.results(completion(drawn(repetition_penalty=1.5, **settings), max_tokens=8, output=EVERY_OUTPUT))
+    results = split.results(
+        completion(drawn(repetition_penalty=1.5, **settings), max_tokens=8, output=EVERY_OUTPUT)
+    )
     prompt_logits = logits_of(model, PROMPT)
     assert_log_probs(results[0].prompt_log_probs, prompt_logits[:-1], PROMPT[1:], num_top=1)
     np.testing.assert_allclose(results[0].context_logits, prompt_logits, atol=1e-4)
@@ -57,7 +64,9 @@ def test_eight_tokens_have_eight_of_each_output_even_when_the_prompt_is_cached(s
         for beam, output in enumerate(result.output_token_ids):
             logits = logits_of(model, PROMPT + output[:-1])[-8:]
             assert_log_probs(result.log_probs[beam], logits, output, num_top=2)
-            assert result.cum_log_probs[beam] == pytest.approx(sum(each.log_prob for each in result.log_probs[beam]))
+            assert result.cum_log_probs[beam] == pytest.approx(
+                sum(each.log_prob for each in result.log_probs[beam])
+            )
             np.testing.assert_allclose(result.generation_logits[beam], logits, atol=1e-4)
 
 
@@ -81,7 +90,8 @@ def test_the_first_of_several_sequences_is_the_lone_answer(split):
 
 def test_a_stop_string_ends_its_own_sequence_alone(split):
     request = FEATURES["sequences with stop strings"]
-    stopped, whole = split.results(request), split.results(replace(request, stop=[]))
+    stopped = split.results(request)
+    whole = split.results(replace(request, stop=[]))
     assert [each.text for each in stopped] == [re.split("[a-z]", each.text)[0] for each in whole]
     assert len({each.decoding_iterations for each in stopped}) > 2
 
@@ -106,7 +116,9 @@ def test_beams_equal_transformers(split, model, seed):
 
 def test_a_high_diversity_rate_leaves_each_beam_one_child(split):
     def first_tokens(rate):
-        [result] = split.results(completion(drawn(beam_width=4, beam_search_diversity_rate=rate), ignore_eos=True))
+        [result] = split.results(
+            completion(drawn(beam_width=4, beam_search_diversity_rate=rate), ignore_eos=True)
+        )
         return {beam[0] for beam in result.output_token_ids}
 
     assert len(first_tokens(0)) < len(first_tokens(50)) == 4
@@ -116,7 +128,9 @@ def test_a_high_diversity_rate_leaves_each_beam_one_child(split):
 def test_no_repeat_ngram_equals_transformers(split, model, size):
     few_tokens = dict.fromkeys(PROMPT[:3], 6.0)  # so that there is something to repeat
     [plain] = check_equals_generate(split, model, PROMPT, 30, bias=few_tokens)
-    assert check_equals_generate(split, model, PROMPT, 30, bias=few_tokens, no_repeat_ngram_size=size) != [plain]
+    assert check_equals_generate(
+        split, model, PROMPT, 30, bias=few_tokens, no_repeat_ngram_size=size
+    ) != [plain]
 
 
 def test_bad_words_equal_transformers_across_the_hand_off(split, model):
@@ -127,10 +141,15 @@ def test_bad_words_equal_transformers_across_the_hand_off(split, model):
 
 def test_an_embedding_bias_is_added_to_the_logits(split, model):
     bias = torch.randn(VOCAB_SIZE, generator=torch.Generator().manual_seed(0)) * 3
-    [result] = split.results(completion(drawn(temperature=0), embedding_bias=bias.tolist(), logit_bias={9: 2}))
+    [result] = split.results(
+        completion(drawn(temperature=0), embedding_bias=bias.tolist(), logit_bias={9: 2})
+    )
     [output] = result.output_token_ids
     bias[9] += 2
-    assert output == (logits_of(model, PROMPT + output[:-1])[-len(output) :] + bias).argmax(-1).tolist()
+    assert (
+        output
+        == (logits_of(model, PROMPT + output[:-1])[-len(output) :] + bias).argmax(-1).tolist()
+    )
 
 
 def test_top_p_decays_to_its_minimum_and_starts_again_after_the_reset_id(split, model):
@@ -138,9 +157,15 @@ def test_top_p_decays_to_its_minimum_and_starts_again_after_the_reset_id(split, 
     sampling = drawn(top_p=0.7, top_p_decay=0.6, top_p_min=0.2)
     reset_id = split.results(completion(sampling))[0].output_token_ids[0][5]
     [result] = split.results(completion(replace(sampling, top_p_reset_id=reset_id), output=output))
-    [token_ids], top_p = result.output_token_ids, 0.7
-    for each, row in zip(result.log_probs[0], logits_of(model, PROMPT + token_ids)[len(PROMPT) - 1 :], strict=False):
-        assert len(each.top) == 1 + (row.softmax(-1).sort(descending=True).values.cumsum(0) < top_p).sum()
+    [token_ids] = result.output_token_ids
+    top_p = 0.7
+    for each, row in zip(
+        result.log_probs[0], logits_of(model, PROMPT + token_ids)[len(PROMPT) - 1 :], strict=False
+    ):
+        assert (
+            len(each.top)
+            == 1 + (row.softmax(-1).sort(descending=True).values.cumsum(0) < top_p).sum()
+        )
         top_p = 0.7 if each.token_id == reset_id else max(0.2, 0.6 * top_p)
     assert reset_id in token_ids[:-1]
 
@@ -148,17 +173,24 @@ def test_top_p_decays_to_its_minimum_and_starts_again_after_the_reset_id(split, 
 def test_position_ids_equal_transformers_and_share_no_cache_with_others(split, model):
     split.results(completion())
     positions = [100 + 3 * (index % 20) for index in range(len(PROMPT))]
-    [result] = split.results(completion(position_ids=positions, output=OutputConfig(generation_logits=True)))
+    [result] = split.results(
+        completion(position_ids=positions, output=OutputConfig(generation_logits=True))
+    )
     [output] = result.output_token_ids
     positions += range(positions[-1] + 1, positions[-1] + len(output))
-    expected = logits_of(model, PROMPT + output[:-1], position_ids=torch.tensor([positions]))[-len(output) :]
+    expected = logits_of(model, PROMPT + output[:-1], position_ids=torch.tensor([positions]))[
+        -len(output) :
+    ]
     np.testing.assert_allclose(result.generation_logits[0], expected, atol=1e-4)
 
 
 @pytest.mark.parametrize(
     ("name", "is_valid"),
     [
-        ("JSON schema, several times", lambda text: jsonschema.Draft202012Validator(SCHEMA).is_valid(json.loads(text))),
+        (
+            "JSON schema, several times",
+            lambda text: jsonschema.Draft202012Validator(SCHEMA).is_valid(json.loads(text)),
+        ),
         ("JSON set", lambda text: sorted(map(str, json.loads(text))) == ["1", "12", "a", "ab"]),
         ("regex", re.compile(r"[0-9]{3}-[é接]{4}").fullmatch),
         ("choice", {"zigzag home", "quick lap"}.__contains__),
@@ -167,12 +199,16 @@ def test_position_ids_equal_transformers_and_share_no_cache_with_others(split, m
 )
 def test_guided_answers_have_their_form(split, name, is_valid):
     for seed in range(4):
-        for result in split.results(replace(FEATURES[name], sampling=replace(FEATURES[name].sampling, seed=seed))):
+        for result in split.results(
+            replace(FEATURES[name], sampling=replace(FEATURES[name].sampling, seed=seed))
+        ):
             assert result.finish_reason is FinishReason.END_ID
             assert is_valid(result.text), result.text
 
 
-@pytest.mark.parametrize("text", ["a<|endoftext|>b", 'a\x7f"\\\n🏃', "a\ufffdb", "\0 \ufeff\u2028 "])
+@pytest.mark.parametrize(
+    "text", ["a<|endoftext|>b", 'a\x7f"\\\n🏃', "a\ufffdb", "\0 \ufeff\u2028 "]
+)
 def test_a_choice_is_plain_text_whatever_it_spells(split, text):
     assert split.results(guided(choice=[text]))[0].text == text
 
@@ -191,7 +227,9 @@ def test_calls_and_reasoning_come_apart_from_the_text(split):
     call = ToolCall(index=0, id=result.tool_calls[0].id, name="run", arguments='{"lane": 2}')
     assert (result.text, result.tool_calls) == ("Go.", [call])
     [result] = split.results(FEATURES["required tool call"])
-    assert [(each.name, json.loads(each.arguments)) for each in result.tool_calls] == [("run", {"lane": 1})]
+    assert [(each.name, json.loads(each.arguments)) for each in result.tool_calls] == [
+        ("run", {"lane": 1})
+    ]
     [result] = split.results(FEATURES["reasoning"])
     assert (result.reasoning, result.text) == ("Which lane?", "Two.")
 
@@ -199,7 +237,11 @@ def test_calls_and_reasoning_come_apart_from_the_text(split):
 def test_a_batched_post_processor_changes_only_the_requests_that_name_it(split):
     even = FEATURES["batched post-processor"]
     answers = split.serve([even, completion(), replace(even, sampling=drawn(seed=6))])
-    assert [any(token % 2 for token in each.result.output_token_ids[0]) for [each] in answers] == [False, True, False]
+    assert [any(token % 2 for token in each.result.output_token_ids[0]) for [each] in answers] == [
+        False,
+        True,
+        False,
+    ]
 
 
 @pytest.mark.parametrize(
@@ -207,7 +249,13 @@ def test_a_batched_post_processor_changes_only_the_requests_that_name_it(split):
     [
         ({"logits_post_processors": ["broken"]}, "'broken' raised KeyError"),
         ({"embedding_bias": [-math.inf] * VOCAB_SIZE}, "allow no token"),
-        ({"bad_words": [[token_id] for token_id in range(VOCAB_SIZE)], "sampling": drawn(beam_width=2)}, "no token"),
+        (
+            {
+                "bad_words": [[token_id] for token_id in range(VOCAB_SIZE)],
+                "sampling": drawn(beam_width=2),
+            },
+            "no token",
+        ),
     ],
 )
 def test_a_request_that_cannot_go_on_fails_once_and_alone(split, fields, cause):
@@ -221,7 +269,9 @@ def test_a_request_that_cannot_go_on_fails_once_and_alone(split, fields, cause):
 @pytest.mark.parametrize("settings", [{"num_return_sequences": 3}, {"beam_width": 3}], ids=str)
 @pytest.mark.parametrize("has_begun", [False, True])
 def test_a_cancel_ends_every_sequence(split, settings, has_begun):
-    global_id = split.start(completion(drawn(**settings), max_tokens=900, ignore_eos=True, streaming=True))
+    global_id = split.start(
+        completion(drawn(**settings), max_tokens=900, ignore_eos=True, streaming=True)
+    )
     if has_begun:
         split.run_until(lambda: len(split.heard[global_id]) > 6)
     split.dispatcher.cancel(global_id, None)
@@ -229,5 +279,10 @@ def test_a_cancel_ends_every_sequence(split, settings, has_begun):
     assert [each.finish_reason for each in endings] == [FinishReason.CANCELLED] * settings.get(
         "num_return_sequences", 1
     )
-    assert all(bool(tokens) == has_begun for each in endings if each.beams for tokens in each.output_token_ids)
+    assert all(
+        bool(tokens) == has_begun
+        for each in endings
+        if each.beams
+        for tokens in each.output_token_ids
+    )
     split.wait_until_clean()

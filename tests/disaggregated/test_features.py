@@ -6,10 +6,23 @@ from dataclasses import replace
 import pytest
 
 from baton import RequestType
-from baton.config import ConditionalDisaggConfig, DynamicBatchConfig, SchedulerConfig, SpeculativeConfig
+from baton.config import (
+    ConditionalDisaggConfig,
+    DynamicBatchConfig,
+    SchedulerConfig,
+    SpeculativeConfig,
+)
 from baton.messages import BeamStep, PromptScores, Token
 from model_engine.structured_outputs.grammar_manager import GrammarGuide
-from tests.support.features import FEATURES, LEAVE_THE_ANSWER_ALONE, PLAIN, PROMPT, by_sequence, completion, drawn
+from tests.support.features import (
+    FEATURES,
+    LEAVE_THE_ANSWER_ALONE,
+    PLAIN,
+    PROMPT,
+    by_sequence,
+    completion,
+    drawn,
+)
 from tests.support.heads import Heads
 from tests.support.models import save_blurred_copy
 from tests.support.pipeline import worker
@@ -27,7 +40,9 @@ def mixed(folder):
 
 @pytest.fixture(scope="module")
 def split(folder):
-    with Serving(folder, context=[worker(max_num_tokens=24)], generation=[worker(), worker()]) as serving:
+    with Serving(
+        folder, context=[worker(max_num_tokens=24)], generation=[worker(), worker()]
+    ) as serving:
         yield serving
 
 
@@ -46,7 +61,8 @@ def test_the_feature_makes_a_difference_if_it_should(mixed, expected, name):
 @each_feature
 def test_split_and_then_from_the_cache(split, expected, name):
     request = replace(STREAMS[name], cache_salt=name)
-    [cold], [warm] = split.serve([request]), split.serve([request])
+    [cold] = split.serve([request])
+    [warm] = split.serve([request])
     assert by_sequence(cold) == by_sequence(warm) == expected[name]
     assert cold[-1].result.usage.kv_bytes_moved > 0
 
@@ -55,7 +71,9 @@ def test_split_and_then_from_the_cache(split, expected, name):
 @pytest.mark.parametrize("position", [1, 3])
 def test_after_the_generation_worker_dies(split, expected, name, position):
     global_id = split.start(STREAMS[name])
-    dead = split.kill_at(lambda event: isinstance(event, Token | BeamStep) and event.position == position)
+    dead = split.kill_at(
+        lambda event: isinstance(event, Token | BeamStep) and event.position == position
+    )
     responses = split.finish(global_id)
     assert by_sequence(responses) == expected[name]
     assert dead.startswith("generation")
@@ -73,26 +91,40 @@ def test_after_the_context_worker_dies_in_the_prompt(split, expected, name):
 
 @pytest.mark.parametrize("roles", [["mixed"], ["context", "generation"]])
 def test_all_at_once_in_pools_too_small_for_them(folder, expected, roles):
-    with Serving(folder, **{role: [worker(pool_tokens=704, max_num_tokens=50)] for role in roles}) as crowded:
+    with Serving(
+        folder, **{role: [worker(pool_tokens=704, max_num_tokens=50)] for role in roles}
+    ) as crowded:
         assert list(map(by_sequence, crowded.serve(STREAMS.values()))) == list(expected.values())
 
 
 def test_all_at_once_and_again_with_a_host_tier_tuned_batches_and_local_prefill(folder, expected):
     tuning = DynamicBatchConfig(enable_batch_size_tuning=True, enable_max_num_tokens_tuning=True)
-    scheduler = SchedulerConfig(context_chunking_policy="EQUAL_PROGRESS", dynamic_batch_config=tuning)
-    small = worker(pool_tokens=704, host_bytes=1 << 20, max_num_tokens=50, scheduler_config=scheduler)
+    scheduler = SchedulerConfig(
+        context_chunking_policy="EQUAL_PROGRESS", dynamic_batch_config=tuning
+    )
+    small = worker(
+        pool_tokens=704, host_bytes=1 << 20, max_num_tokens=50, scheduler_config=scheduler
+    )
     local = ConditionalDisaggConfig(max_local_prefill_length=20)
     salted = [replace(request, cache_salt=name) for name, request in STREAMS.items()]
-    with Serving(folder, context=[small], generation=[small], conditional_disagg_config=local) as crowded:
+    with Serving(
+        folder, context=[small], generation=[small], conditional_disagg_config=local
+    ) as crowded:
         for _ in range(2):
-            assert list(map(by_sequence, responses := crowded.serve(salted))) == list(expected.values())
+            assert list(map(by_sequence, responses := crowded.serve(salted))) == list(
+                expected.values()
+            )
         assert crowded.stats("generation-0").host_blocks.cached > 0
-    assert {each[-1].result.usage.context_worker for each in responses} == {"context-0", "generation-0"}
+    assert {each[-1].result.usage.context_worker for each in responses} == {
+        "context-0",
+        "generation-0",
+    }
 
 
 def test_all_at_once_from_one_pipeline_to_another_with_other_blocks(folder, expected):
     context, generation = (
-        worker(pipeline_parallel_size=2, max_num_tokens=50, tokens_per_block=size) for size in (16, 24)
+        worker(pipeline_parallel_size=2, max_num_tokens=50, tokens_per_block=size)
+        for size in (16, 24)
     )
     with Serving(folder, context=[context], generation=[generation]) as stages:
         assert list(map(by_sequence, stages.serve(STREAMS.values()))) == list(expected.values())
@@ -102,7 +134,8 @@ def test_all_at_once_with_tensor_ranks_split_as_mixed(folder):
     answers = []
     for roles, chunk in (["mixed"], 256), (["context", "generation"], 50):
         with Serving(
-            folder, **{role: [worker(tensor_parallel_size=2, max_num_tokens=chunk)] for role in roles}
+            folder,
+            **{role: [worker(tensor_parallel_size=2, max_num_tokens=chunk)] for role in roles},
         ) as each:
             answers.append(list(map(by_sequence, each.serve(STREAMS.values()))))
     assert answers[0] == answers[1]
@@ -114,10 +147,14 @@ def test_with_speculation_alone_crowded_and_after_a_death(folder, expected, tmp_
     if kind in ("Medusa", "Eagle"):  # so wide that random heads are sometimes right
         config = Heads(kind, folder, tmp_path).config(max_branches=23, max_depth=1)
     else:
-        config = SpeculativeConfig(decoding_type=kind, speculative_model=draft_model, adaptive=False)
+        config = SpeculativeConfig(
+            decoding_type=kind, speculative_model=draft_model, adaptive=False
+        )
     guessing = worker(pool_tokens=704, max_num_tokens=50, speculative_config=config)
     with Serving(folder, context=[worker()], generation=[guessing] * 2) as split:
-        assert {name: by_sequence(split.serve([request])[0]) for name, request in STREAMS.items()} == expected
+        assert {
+            name: by_sequence(split.serve([request])[0]) for name, request in STREAMS.items()
+        } == expected
         assert list(map(by_sequence, split.serve(STREAMS.values()))) == list(expected.values())
         stats = split.stats("generation-0")
         assert 0 < stats.accepted_draft_tokens < stats.draft_tokens
@@ -129,22 +166,36 @@ def test_with_speculation_alone_crowded_and_after_a_death(folder, expected, tmp_
         assert list(map(by_sequence, mixed.serve(STREAMS.values()))) == list(expected.values())
 
 
-@pytest.mark.parametrize("name", [name for name, each in FEATURES.items() if not each.return_all_generated_tokens])
+@pytest.mark.parametrize(
+    "name", [name for name, each in FEATURES.items() if not each.return_all_generated_tokens]
+)
 def test_in_two_phases(split, expected, name):
     first = split.finish(split.start(replace(STREAMS[name], type=RequestType.CONTEXT_ONLY)))
-    second = split.finish(split.start(STREAMS[name].for_generation(first[-1].result.context_phase_params)))
-    results = sorted(by_sequence(first) + by_sequence(second), key=lambda result: result.sequence_index)
+    second = split.finish(
+        split.start(STREAMS[name].for_generation(first[-1].result.context_phase_params))
+    )
+    results = sorted(
+        by_sequence(first) + by_sequence(second), key=lambda result: result.sequence_index
+    )
     assert [essence(result) for result in results] == [essence(result) for result in expected[name]]
 
 
 def essence(result):
-    return result.sequence_index, result.output_token_ids, result.text, result.tool_calls, result.log_probs
+    return (
+        result.sequence_index,
+        result.output_token_ids,
+        result.text,
+        result.tool_calls,
+        result.log_probs,
+    )
 
 
 def test_four_sequences_cost_one_prefill_and_one_transfer(split):
     def cost(width):
         before = sum(split.stats(name).prefill_tokens for name in split.workers)
-        results = split.results(completion(drawn(num_return_sequences=width), cache_salt=f"width {width}"))
+        results = split.results(
+            completion(drawn(num_return_sequences=width), cache_salt=f"width {width}")
+        )
         assert len({tuple(result.output_token_ids[0]) for result in results}) == width
         return sum(split.stats(name).prefill_tokens for name in split.workers) - before, results[
             -1
@@ -154,9 +205,14 @@ def test_four_sequences_cost_one_prefill_and_one_transfer(split):
 
 
 @pytest.mark.parametrize(("slow_part", "num_first_tokens"), [("_compile", 0), ("_follow", 3)])
-def test_a_worker_goes_on_serving_beside_a_slow_grammar(mixed, expected, monkeypatch, slow_part, num_first_tokens):
-    may_end, work = threading.Event(), getattr(GrammarGuide, slow_part)
-    monkeypatch.setattr(GrammarGuide, slow_part, lambda *arguments: may_end.wait(60) and work(*arguments))
+def test_a_worker_goes_on_serving_beside_a_slow_grammar(
+    mixed, expected, monkeypatch, slow_part, num_first_tokens
+):
+    may_end = threading.Event()
+    work = getattr(GrammarGuide, slow_part)
+    monkeypatch.setattr(
+        GrammarGuide, slow_part, lambda *arguments: may_end.wait(60) and work(*arguments)
+    )
     monkeypatch.setattr(
         "model_engine.structured_outputs.grammar_manager.MAX_INLINE_S", -1
     )  # so every mask counts as slow

@@ -20,7 +20,14 @@ from model_engine.multimodal.images import decode_picture
 from tests.support.encoder_models import folder_of, serving
 from tests.support.features import by_sequence
 from tests.support.pipeline import worker
-from tests.support.vision_models import IMAGE_ID, SMOLVLM, file_of, noise, red_disc, save_tiny_vision_model
+from tests.support.vision_models import (
+    IMAGE_ID,
+    SMOLVLM,
+    file_of,
+    noise,
+    red_disc,
+    save_tiny_vision_model,
+)
 
 GREEDY = SamplingConfig(temperature=0)
 PICTURES = [noise(50, 23), noise(9, 40, seed=1)]
@@ -28,7 +35,11 @@ FILE = file_of(PICTURES[0])
 
 
 def chat(num_images, question="what is it?"):
-    parts = [part for _ in range(num_images) for part in ({"type": "image"}, {"type": "text", "text": question})]
+    parts = [
+        part
+        for _ in range(num_images)
+        for part in ({"type": "image"}, {"type": "text", "text": question})
+    ]
     return [{"role": "user", "content": parts or [{"type": "text", "text": question}]}]
 
 
@@ -40,7 +51,8 @@ def about(pictures, question="what is it?", **fields):
 
 class Oracle:
     def __init__(self, folder, family):
-        self.folder, self.has_grid = folder, family.startswith("qwen")
+        self.folder = folder
+        self.has_grid = family.startswith("qwen")
         self.model, self._processor, self._tokenizer = save_tiny_vision_model(folder, family)
 
     def inputs(self, pictures):
@@ -51,20 +63,30 @@ class Oracle:
             whole = Idefics3Processor(self._processor, self._tokenizer, image_seq_len=4)
             inputs = whole(text=text, images=[pictures], return_tensors="pt")
             return {name: inputs[name] for name in ("input_ids", "pixel_values")}
-        inputs = self._processor(pictures, return_tensors="pt")  # Qwen's whole processor needs torchvision
+        # Qwen's whole processor needs torchvision
+        inputs = self._processor(pictures, return_tensors="pt")
         rows = iter(inputs["image_grid_thw"].prod(1) // 4)
-        ids = [each for each in self._tokenizer.encode(text) for _ in range(next(rows) if each == IMAGE_ID else 1)]
+        ids = [
+            each
+            for each in self._tokenizer.encode(text)
+            for _ in range(next(rows) if each == IMAGE_ID else 1)
+        ]
         return {"input_ids": torch.tensor([ids]), **inputs}
 
     def logits(self, pictures, answer):
         inputs = self.inputs(pictures)
-        inputs["input_ids"] = ids = torch.cat([inputs["input_ids"], torch.tensor([answer[:-1]])], dim=1)
+        inputs["input_ids"] = ids = torch.cat(
+            [inputs["input_ids"], torch.tensor([answer[:-1]])], dim=1
+        )
         if self.has_grid:
-            inputs["mm_token_type_ids"], self.model.model.rope_deltas = (ids == IMAGE_ID).int(), None
+            inputs["mm_token_type_ids"] = (ids == IMAGE_ID).int()
+            self.model.model.rope_deltas = None
         return self.model(**inputs).logits[0, -len(answer) :]
 
     def embedded(self, picture):
-        inputs = {name: each for name, each in self.inputs([picture]).items() if name != "input_ids"}
+        inputs = {
+            name: each for name, each in self.inputs([picture]).items() if name != "input_ids"
+        }
         rows = self.model.model.get_image_features(**inputs, return_dict=True).pooler_output[0]
         grid = tuple((inputs["image_grid_thw"][0, 1:] // 2).tolist()) if self.has_grid else (2, 3)
         return Image(embeddings=rows.numpy().tobytes(), grid=grid)
@@ -83,13 +105,19 @@ def mixed(oracle):
 
 @pytest.fixture(scope="module")
 def split(oracle):
-    generation = [worker(tokens_per_block=24, speculative_config=SpeculativeConfig(decoding_type="NGram"))] * 2
-    with serving(oracle.folder, context=[worker(max_num_tokens=11)], generation=generation) as cluster:
+    generation = [
+        worker(tokens_per_block=24, speculative_config=SpeculativeConfig(decoding_type="NGram"))
+    ] * 2
+    with serving(
+        oracle.folder, context=[worker(max_num_tokens=11)], generation=generation
+    ) as cluster:
         yield cluster
 
 
 def check_logits(oracle, cluster, pictures, given=None):
-    [result] = cluster.results(about(given or pictures, output=OutputConfig(generation_logits=True)))
+    [result] = cluster.results(
+        about(given or pictures, output=OutputConfig(generation_logits=True))
+    )
     assert result.usage.prompt_tokens == oracle.inputs(pictures)["input_ids"].shape[1]
     expected = oracle.logits(pictures, result.output_token_ids[0])
     np.testing.assert_allclose(result.generation_logits[0], expected, atol=2e-4)
@@ -113,17 +141,24 @@ def test_ready_embeddings_stand_for_their_picture(oracle, split):
 
 @pytest.mark.parametrize("size", ["tensor_parallel_size", "pipeline_parallel_size"])
 def test_on_several_ranks(oracle, size):
-    with serving(oracle.folder, context=[worker(max_num_tokens=30, **{size: 2})], generation=[worker()]) as cluster:
+    with serving(
+        oracle.folder, context=[worker(max_num_tokens=30, **{size: 2})], generation=[worker()]
+    ) as cluster:
         check_logits(oracle, cluster, PICTURES)
 
 
-@pytest.mark.parametrize("sampling", [GREEDY, SamplingConfig(temperature=1, seed=3, num_return_sequences=2)])
+@pytest.mark.parametrize(
+    "sampling", [GREEDY, SamplingConfig(temperature=1, seed=3, num_return_sequences=2)]
+)
 def test_split_from_the_cache_and_after_a_death_as_mixed(mixed, split, sampling):
     request = about(PICTURES, sampling=sampling, streaming=True, output=OutputConfig(log_probs=1))
     expected = by_sequence(mixed.serve([request])[0])
     assert [by_sequence(split.serve([request])[0]) for _ in range(2)] == [expected] * 2
 
-    for is_fatal in (lambda it: isinstance(it, Token) and it.position == 3, lambda it: isinstance(it, Allocated)):
+    for is_fatal in (
+        lambda it: isinstance(it, Token) and it.position == 3,
+        lambda it: isinstance(it, Allocated),
+    ):
         global_id = split.start(replace(request, cache_salt=f"{sampling} {is_fatal}"))
         dead = split.kill_at(is_fatal)
         assert by_sequence(split.finish(global_id)) == expected
@@ -133,7 +168,9 @@ def test_split_from_the_cache_and_after_a_death_as_mixed(mixed, split, sampling)
 def test_blocks_are_reused_for_the_same_picture_and_no_other(oracle, split):
     same_size = noise(50, 23, seed=2)
     asked = [(PICTURES[0], "one?"), (PICTURES[0], "two?"), (same_size, "one?")]
-    first, second, other = (split.results(about([each], text, cache_salt="reuse"))[0].usage for each, text in asked)
+    first, second, other = (
+        split.results(about([each], text, cache_salt="reuse"))[0].usage for each, text in asked
+    )
     before_image = oracle.inputs([same_size])["input_ids"][0].tolist().index(IMAGE_ID)
     assert (first.cached_tokens, other.cached_tokens) == (0, before_image // 16 * 16)
     assert second.cached_tokens >= second.prompt_tokens - 32 > other.cached_tokens
@@ -146,20 +183,29 @@ def test_a_tower_that_is_slow_but_goes_on_is_no_stuck_step(tmp_path, monkeypatch
             layer.register_forward_pre_hook(lambda *_: time.sleep(pauses.pop() if pauses else 0))
         return model
 
-    load, pauses = vision_towers._without_language_model, [0.5] * 8
+    load = vision_towers._without_language_model
+    pauses = [0.5] * 8
     monkeypatch.setattr(vision_towers, "_without_language_model", slowed)
-    with serving(Oracle(tmp_path, "idefics3").folder, mixed=[worker(threads=1)], step_timeout_seconds=2) as cluster:
+    with serving(
+        Oracle(tmp_path, "idefics3").folder, mixed=[worker(threads=1)], step_timeout_seconds=2
+    ) as cluster:
         assert len(cluster.results(about(PICTURES))[0].output_token_ids[0]) == 12
     assert not pauses
 
 
 def test_tokenizing_expands_the_images_as_the_processor_does(oracle, mixed):
-    assert mixed.input_processor.shown_tokens(about(PICTURES), True) == oracle.inputs(PICTURES)["input_ids"][0].tolist()
+    assert (
+        mixed.input_processor.shown_tokens(about(PICTURES), True)
+        == oracle.inputs(PICTURES)["input_ids"][0].tolist()
+    )
 
 
 def test_only_a_worker_that_reads_prompts_loads_the_tower(oracle, monkeypatch):
-    loads, load = [], vision_towers._without_language_model
-    monkeypatch.setattr(vision_towers, "_without_language_model", lambda vision: loads.append(1) or load(vision))
+    loads = []
+    load = vision_towers._without_language_model
+    monkeypatch.setattr(
+        vision_towers, "_without_language_model", lambda vision: loads.append(1) or load(vision)
+    )
     with serving(oracle.folder, context=[worker()], generation=[worker()] * 2) as cluster:
         assert len(loads) == 1
         cluster.serve([about(PICTURES), about(PICTURES[::-1])])
@@ -169,10 +215,19 @@ def test_only_a_worker_that_reads_prompts_loads_the_tower(oracle, monkeypatch):
 @pytest.mark.parametrize(
     ("request_", "cause"),
     [
-        (about([Image(data=b"not a picture")]), r"images\[0\] is broken, or in none of the formats"),
+        (
+            about([Image(data=b"not a picture")]),
+            r"images\[0\] is broken, or in none of the formats",
+        ),
         (about([PICTURES[0], Image(data=FILE[:-60])]), r"images\[1\] is a broken image file"),
-        (about([Image(data=file_of(Pillow.new("1", (9000, 8000))))]), "9000 x 8000 pixels, and the limit is"),
-        (about([Image(data=file_of(Pillow.new("1", (8000, 8000))))] * 5), "320000000 pixels in all"),
+        (
+            about([Image(data=file_of(Pillow.new("1", (9000, 8000))))]),
+            "9000 x 8000 pixels, and the limit is",
+        ),
+        (
+            about([Image(data=file_of(Pillow.new("1", (8000, 8000))))] * 5),
+            "320000000 pixels in all",
+        ),
         (about([noise(402, 2)]), "aspect ratio may be at most 200"),
         (about([Image(data=FILE + bytes(20 << 20))]), "the limit is 20 MiB"),
         (about([Image(data=FILE)] * 65), "at most 64 entries"),
@@ -182,8 +237,14 @@ def test_only_a_worker_that_reads_prompts_loads_the_tower(oracle, monkeypatch):
         (about([Image(embeddings=bytes(256), grid=(2, 2))]), "has 1 rows, but"),
         (about([Image(embeddings=b"\xff" * 256, grid=(1, 1))]), "only finite numbers"),
         (replace(about(PICTURES), images=[Image(data=FILE)]), "1 entries for 2 image parts"),
-        (Request(messages=[{"role": "system", "content": [{"type": "image"}]}]), "only a user's message"),
-        (Request(messages=[{"role": "user", "content": [{"type": "video"}]}]), r"content\[0\] must be"),
+        (
+            Request(messages=[{"role": "system", "content": [{"type": "image"}]}]),
+            "only a user's message",
+        ),
+        (
+            Request(messages=[{"role": "user", "content": [{"type": "video"}]}]),
+            r"content\[0\] must be",
+        ),
     ],
 )
 def test_what_cannot_be_seen_is_refused_by_name(mixed, request_, cause):
@@ -193,34 +254,46 @@ def test_what_cannot_be_seen_is_refused_by_name(mixed, request_, cause):
 
 def test_an_image_token_that_a_user_types_is_text(mixed):
     plain, typed = (
-        mixed.input_processor.tokenize(about(PICTURES, question)) for question in ("a tag?", "is <image> a tag?")
+        mixed.input_processor.tokenize(about(PICTURES, question))
+        for question in ("a tag?", "is <image> a tag?")
     )
     assert typed.count(IMAGE_ID) == plain.count(IMAGE_ID) == len(PICTURES)
     assert "is <image> a tag?" in mixed.input_processor.detokenize(typed)
 
 
 def test_a_picture_is_read_as_a_viewer_shows_it():
-    upright, exif = np.asarray(PICTURES[0]), Pillow.Exif()
+    upright = np.asarray(PICTURES[0])
+    exif = Pillow.Exif()
     exif[0x0112] = 6  # to be turned clockwise
     turned = file_of(PICTURES[0].transpose(Pillow.Transpose.ROTATE_90), exif=exif)
     assert (np.asarray(decode_picture(turned)) == upright).all()
-    assert (np.asarray(decode_picture(file_of(Pillow.new("RGBA", (4, 4), (0, 0, 0, 0))))) == 255).all()
+    assert (
+        np.asarray(decode_picture(file_of(Pillow.new("RGBA", (4, 4), (0, 0, 0, 0))))) == 255
+    ).all()
     assert (np.asarray(decode_picture(file_of(Pillow.new("I;16", (4, 4), 0x8000)))) == 128).all()
 
 
 def test_the_real_smolvlm(tmp_path):
     """On pictures that are cut into fewer tiles than its own 17, which take half a minute on a core."""
-    folder = shutil.copytree(folder_of(SMOLVLM), tmp_path / "model", copy_function=lambda a, b: Path(b).symlink_to(a))
-    settings = json.loads((path := folder / "preprocessor_config.json").read_text()) | {"size": {"longest_edge": 1024}}
+    folder = shutil.copytree(
+        folder_of(SMOLVLM), tmp_path / "model", copy_function=lambda a, b: Path(b).symlink_to(a)
+    )
+    settings = json.loads((path := folder / "preprocessor_config.json").read_text()) | {
+        "size": {"longest_edge": 1024}
+    }
     path.unlink()
     path.write_text(json.dumps(settings))
-    processor, question = AutoProcessor.from_pretrained(folder), "Describe the image."
+    processor = AutoProcessor.from_pretrained(folder)
+    question = "Describe the image."
     text = processor.apply_chat_template(chat(1, question), add_generation_prompt=True)
     inputs = processor(text=text, images=[red_disc()], return_tensors="pt")
     model = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
-    expected = model.generate(**inputs, max_new_tokens=12)[:, inputs["input_ids"].shape[1] :].tolist()
+    expected = model.generate(**inputs, max_new_tokens=12)[
+        :, inputs["input_ids"].shape[1] :
+    ].tolist()
 
-    request, each = about([red_disc()], question, ignore_eos=False), worker(dtype="float32", threads=2)
+    request = about([red_disc()], question, ignore_eos=False)
+    each = worker(dtype="float32", threads=2)
     with serving(folder, mixed=[each]) as cluster:
         assert cluster.results(request)[0].output_token_ids == expected
     with serving(folder, context=[each], generation=[each] * 2) as cluster:

@@ -20,7 +20,13 @@ _SOME_EXPERTS = QWEN_MOE | {"mlp_only_layers": [0], "intermediate_size": 96}
 CASES = {
     "mixtral": ("mixtral", MIXTRAL, None, None, "auto"),
     "qwen3-moe in fp8 with fp8 kv": ("qwen3_moe", _SOME_EXPERTS, "block-scaled", None, "fp8"),
-    "llama in compressed-tensors": ("llama", {"intermediate_size": 96}, "compressed by channel", None, "auto"),
+    "llama in compressed-tensors": (
+        "llama",
+        {"intermediate_size": 96},
+        "compressed by channel",
+        None,
+        "auto",
+    ),
     "mixtral in int8": ("mixtral", MIXTRAL, None, "int8", "auto"),
 }
 # The adapters of the tests change a plain MLP.
@@ -41,7 +47,9 @@ def test_every_feature_mixed_split_and_after_a_failover(case):
     with serving(mixed=[new_worker(reuse=False)]) as mixed:
         expected = [by_sequence(mixed.serve([request])[0]) for request in STREAMS]
     context = new_worker(tokens_per_block=5, max_num_tokens=24, pipeline_parallel_size=2)
-    guessing = new_worker(speculative_config=SpeculativeConfig(decoding_type="Lookahead", adaptive=False))
+    guessing = new_worker(
+        speculative_config=SpeculativeConfig(decoding_type="Lookahead", adaptive=False)
+    )
     with serving(context=[context], generation=[new_worker(host_bytes=1 << 20), guessing]) as split:
         answers = split.serve(STREAMS)
         assert all(each[-1].result.usage.kv_bytes_moved for each in answers)
@@ -57,13 +65,17 @@ def test_tensor_ranks_give_the_single_workers_tokens_in_float32(case):
     single, divided = (new_worker(dtype="float32", tensor_parallel_size=size) for size in (1, 2))
     with serving(mixed=[single]) as mixed:
         [expected] = mixed.results(PLAIN)
-    for context, generation in (single, divided), (replace(divided, pipeline_parallel_size=2), single):
+    for context, generation in (
+        (single, divided),
+        (replace(divided, pipeline_parallel_size=2), single),
+    ):
         with serving(context=[context], generation=[generation]) as split:
             assert split.results(PLAIN)[0].output_token_ids == expected.output_token_ids
 
 
 def test_fp8_kv_moves_half_the_bytes():
-    tasks, in_fp8 = varied_tasks(0, [16, 100]), worker(kv_dtype="fp8")
+    tasks = varied_tasks(0, [16, 100])
+    in_fp8 = worker(kv_dtype="fp8")
     with Pipeline(layout([in_fp8], [in_fp8])) as split:
         split.run(tasks)
         assert 2 * split.stats("generation-0").kv_bytes_received == kv_bytes_of(tasks)
@@ -71,8 +83,11 @@ def test_fp8_kv_moves_half_the_bytes():
 
 @pytest.mark.parametrize(("tensor_size", "answers"), [(1, "equal"), (2, "close")])
 def test_verify_passes_with_experts_and_fp8_kv(tensor_size, answers):
-    config = layout([worker(kv_dtype="fp8", tensor_parallel_size=tensor_size)], [worker(kv_dtype="fp8")])
+    config = layout(
+        [worker(kv_dtype="fp8", tensor_parallel_size=tensor_size)], [worker(kv_dtype="fp8")]
+    )
     spec = replace(TINY_SPEC, experts=ExpertSpec(count=4, per_token=2, intermediate_size=32))
     verdict = verdict_on(config, spec=spec)
     assert results_of(verdict) == {"context-0 -> generation-0": ("intact", answers)}
-    assert verdict.outcomes[0].answers.endswith(("equal", "< 0.1)"))  # a real model is off by more than float32's limit
+    # a real model is off by more than float32's limit
+    assert verdict.outcomes[0].answers.endswith(("equal", "< 0.1)"))

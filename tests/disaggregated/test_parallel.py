@@ -30,7 +30,12 @@ from tests.support.pipeline import (
 LENGTHS = [1, 15, 16, 17, 40, 100]
 TASKS = [TokenizedRequest(random_prompt(length, seed=length), max_tokens=10) for length in LENGTHS]
 # Neither the layers, nor the vocabulary, nor the MLP's width comes out even.
-SHAPE = {"num_hidden_layers": 3, "num_attention_heads": 8, "vocab_size": 301, "intermediate_size": 114}
+SHAPE = {
+    "num_hidden_layers": 3,
+    "num_attention_heads": 8,
+    "vocab_size": 301,
+    "intermediate_size": 114,
+}
 FAMILIES = {
     "llama": {"attention_bias": True, "mlp_bias": True},
     "qwen3": {"tie_word_embeddings": True, "num_key_value_heads": 4},
@@ -54,8 +59,16 @@ def models(tmp_path_factory):
     for family, variant in FAMILIES.items():
         folder = save_tiny_model(tmp_path_factory.mktemp(family), family, **SHAPE, **variant)
         oracle = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-        options = {"max_new_tokens": 10, "do_sample": False, "eos_token_id": None, "pad_token_id": -1}
-        tokens = [oracle.generate(torch.tensor([tokenized.prompt]), **options)[0, -10:].tolist() for tokenized in TASKS]
+        options = {
+            "max_new_tokens": 10,
+            "do_sample": False,
+            "eos_token_id": None,
+            "pad_token_id": -1,
+        }
+        tokens = [
+            oracle.generate(torch.tensor([tokenized.prompt]), **options)[0, -10:].tolist()
+            for tokenized in TASKS
+        ]
         with serving(folder, mixed=ranks()) as single:
             assert single.run(TASKS) == tokens
         found[family] = folder, tokens
@@ -79,8 +92,15 @@ def mixed():
         pytest.param("llama", ranks(stages=2, max_num_tokens=16), ranks(), id="pipeline 2 to 1"),
         pytest.param("qwen3", ranks(2, 2), ranks(), id="tensor 2 x pipeline 2 to 1"),
         pytest.param("qwen3", ranks(stages=2), ranks(stages=3), id="pipeline 2 to 3"),
-        pytest.param("llama", ranks(max_num_tokens=20), ranks(tokens_per_block=32), id="blocks 16 to 32"),
-        pytest.param("qwen3", ranks(2, tokens_per_block=48), ranks(1, 2, tokens_per_block=20), id="all differs"),
+        pytest.param(
+            "llama", ranks(max_num_tokens=20), ranks(tokens_per_block=32), id="blocks 16 to 32"
+        ),
+        pytest.param(
+            "qwen3",
+            ranks(2, tokens_per_block=48),
+            ranks(1, 2, tokens_per_block=20),
+            id="all differs",
+        ),
     ],
 )
 def test_any_two_layouts_give_the_single_workers_tokens(models, family, context, generation):
@@ -89,7 +109,11 @@ def test_any_two_layouts_give_the_single_workers_tokens(models, family, context,
         assert split.run(TASKS) == expected
         assert split.run(TASKS) == expected  # with part of each prompt cached on both sides
         assert split.stats("generation-0").prefill_tokens == 0
-        assert split.stats("generation-0").kv_bytes_received == split.stats("context-0").kv_bytes_sent > 0
+        assert (
+            split.stats("generation-0").kv_bytes_received
+            == split.stats("context-0").kv_bytes_sent
+            > 0
+        )
 
 
 def test_at_tensor_size_4_bfloat16_logits_are_bit_equal_across_batch_sizes(models, monkeypatch):
@@ -98,9 +122,12 @@ def test_at_tensor_size_4_bfloat16_logits_are_bit_equal_across_batch_sizes(model
         all_to_all(group, sent, received)
 
     def logits(pipeline, tasks, together):
-        global_ids, output = [], OutputConfig(generation_logits=True)
+        global_ids = []
+        output = OutputConfig(generation_logits=True)
         for first in range(0, len(tasks), together):
-            batch = [replace(tokenized, output=output) for tokenized in tasks[first : first + together]]
+            batch = [
+                replace(tokenized, output=output) for tokenized in tasks[first : first + together]
+            ]
             global_ids += (submitted := pipeline.submit(batch, output=output))
             pipeline.tokens(submitted)
         return [pipeline.responses[each].result.generation_logits for each in global_ids]
@@ -108,8 +135,13 @@ def test_at_tensor_size_4_bfloat16_logits_are_bit_equal_across_batch_sizes(model
     all_to_all = GlooGroup.all_to_all
     num_all_to_alls = Counter()
     monkeypatch.setattr(GlooGroup, "all_to_all", noting_all_to_all)
-    tasks = [replace(tokenized, max_tokens=4) for tokenized in varied_tasks(0, LENGTHS * 3, vocab_size=300)]
-    with serving(models["qwen3"][0], "bfloat16", mixed=ranks(4, reuse=False, max_num_tokens=50)) as pipeline:
+    tasks = [
+        replace(tokenized, max_tokens=4)
+        for tokenized in varied_tasks(0, LENGTHS * 3, vocab_size=300)
+    ]
+    with serving(
+        models["qwen3"][0], "bfloat16", mixed=ranks(4, reuse=False, max_num_tokens=50)
+    ) as pipeline:
         alone = logits(pipeline, tasks, together=1)
         assert all(alone)
         assert list(num_all_to_alls.values()) == [1] * 4  # each rank connected as it started
@@ -120,7 +152,9 @@ def test_at_tensor_size_4_bfloat16_logits_are_bit_equal_across_batch_sizes(model
 
 
 def test_pipeline_stages_work_on_different_batches_at_once(mixed, monkeypatch):
-    run, both_in_a_step, met = ModelRunner.run, threading.Barrier(2, timeout=30), {}
+    run = ModelRunner.run
+    both_in_a_step = threading.Barrier(2, timeout=30)
+    met = {}
     num_steps = {0: 0, 1: 0}
 
     def meeting_run(runner, plan):
@@ -144,13 +178,18 @@ def test_pipeline_stages_work_on_different_batches_at_once(mixed, monkeypatch):
 
 
 def test_every_request_ends_in_a_nearly_full_pool_with_one_slow_rank(monkeypatch):
-    run, tasks = ModelRunner.run, varied_tasks(2, [30, 47, 48, 60, 20, 33] * 2, max_tokens=20)
+    run = ModelRunner.run
+    tasks = varied_tasks(2, [30, 47, 48, 60, 20, 33] * 2, max_tokens=20)
     with Pipeline(layout(mixed=[ranks(2)])) as roomy:
         expected = roomy.run(tasks)
     with split_pipeline(ranks(2, pool_tokens=128), ranks(2, pool_tokens=112)) as split:
         pause = threading.Event().wait
         monkeypatch.setattr(
-            ModelRunner, "run", lambda self, plan: (pause(self.model.communicator.shard.rank / 300), run(self, plan))[1]
+            ModelRunner,
+            "run",
+            lambda self, plan: (pause(self.model.communicator.shard.rank / 300), run(self, plan))[
+                1
+            ],
         )
         assert split.run(tasks) == expected
 
@@ -162,7 +201,8 @@ def test_every_rank_has_its_part_of_the_host_tier(mixed):
 
 
 def test_collectives_and_resharded_links_through_the_nccl_binding(tmp_path):
-    environment, tasks = build_standin(tmp_path), varied_tasks(4, LENGTHS)
+    environment = build_standin(tmp_path)
+    tasks = varied_tasks(4, LENGTHS)
     sides = ranks(2), ranks(stages=2)
     with split_pipeline(*sides) as over_gloo:
         expected = over_gloo.run(tasks)
@@ -174,13 +214,18 @@ def test_collectives_and_resharded_links_through_the_nccl_binding(tmp_path):
 
 def test_a_worker_ends_with_a_rank_that_fails(monkeypatch):
     with Pipeline(layout(mixed=[ranks(stages=2)])) as pipeline:
-        monkeypatch.setattr(ModelRunner, "run", lambda self, plan: 1 / 0 if self.model.communicator.shard.rank else [0])
+        monkeypatch.setattr(
+            ModelRunner,
+            "run",
+            lambda self, plan: 1 / 0 if self.model.communicator.shard.rank else [0],
+        )
         with pytest.raises(RuntimeError, match="ZeroDivisionError"):
             pipeline.run(varied_tasks(5, [5]))
 
 
 def test_workers_with_one_different_weight_are_refused(models, tmp_path, monkeypatch):
-    folder, tensors = models["llama"][0], load_file(models["llama"][0] / "model.safetensors")
+    folder = models["llama"][0]
+    tensors = load_file(models["llama"][0] / "model.safetensors")
     tensors["model.layers.1.mlp.down_proj.weight"][63, 113] *= 1.01
     save_file(tensors, tmp_path / "model.safetensors")
     new_worker = Pipeline._new_worker

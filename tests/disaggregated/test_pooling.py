@@ -11,14 +11,29 @@ import torch
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
 
-from baton import ConfigError, InvalidRequestError, Pooling, Request, RequestType, SamplingConfig, load_config
+from baton import (
+    ConfigError,
+    InvalidRequestError,
+    Pooling,
+    Request,
+    RequestType,
+    SamplingConfig,
+    load_config,
+)
 from baton.config import SpeculativeConfig
 from baton.messages import PromptScores
 from orchestrator.hub.model_source import ModelSource
 from orchestrator.inputs.limits import InputLimits
 from orchestrator.model.files import ModelFiles
 from tests.support.checkpoints import edit_json
-from tests.support.encoder_models import EMBEDDER, RERANKER, VOCAB_SIZE, folder_of, save_tiny, serving
+from tests.support.encoder_models import (
+    EMBEDDER,
+    RERANKER,
+    VOCAB_SIZE,
+    folder_of,
+    save_tiny,
+    serving,
+)
 from tests.support.pipeline import worker
 
 LANGUAGES = ["en_XX", "de_DE", "fr_XX"]
@@ -58,7 +73,12 @@ def split(bert):
 
 @pytest.mark.parametrize(
     ("method", "pool"),
-    [("none", lambda x: x), ("cls", lambda x: x[:1]), ("last", lambda x: x[-1:]), (None, lambda x: x.mean(0)[None])],
+    [
+        ("none", lambda x: x),
+        ("cls", lambda x: x[:1]),
+        ("last", lambda x: x[-1:]),
+        (None, lambda x: x.mean(0)[None]),
+    ],
 )
 @pytest.mark.parametrize("normalize", [False, True])
 def test_each_pooling_with_token_types(bert, split, method, pool, normalize):
@@ -69,7 +89,9 @@ def test_each_pooling_with_token_types(bert, split, method, pool, normalize):
         for ids, each in zip(prompts(), types, strict=True)
     ]
     for rows, ids, each in zip(rows_of(split, requests), prompts(), types, strict=True):
-        expected = pool(bert[1](torch.tensor([ids]), token_type_ids=torch.tensor([each])).last_hidden_state[0])
+        expected = pool(
+            bert[1](torch.tensor([ids]), token_type_ids=torch.tensor([each])).last_hidden_state[0]
+        )
         expected = torch.nn.functional.normalize(expected) if normalize else expected
         np.testing.assert_allclose(rows, expected, atol=5e-5)
 
@@ -79,7 +101,9 @@ def test_a_text_has_the_same_bits_alone_and_packed_and_nothing_is_moved_or_kept(
     before = sum(split.stats(name).prefill_tokens for name in split.workers)
     packed = split.serve(requests)
     assert sum(split.stats(name).prefill_tokens for name in split.workers) - before == sum(LENGTHS)
-    assert [each.result.embeddings for [each] in packed] == [split.results(each)[0].embeddings for each in requests]
+    assert [each.result.embeddings for [each] in packed] == [
+        split.results(each)[0].embeddings for each in requests
+    ]
     for [response] in packed:
         usage = response.result.usage
         assert (usage.kv_bytes_moved, usage.cached_tokens, usage.output_tokens) == (0, 0, 0)
@@ -104,7 +128,9 @@ def test_the_context_phase_is_all_there_is(split, fields):
 
 @pytest.mark.parametrize("family", ["bert", "roberta", "xlm-roberta"])
 def test_a_classifier_gives_its_logits(tmp_path, family):
-    model = save_tiny(tmp_path, AutoModelForSequenceClassification, family, num_labels=3).requires_grad_(False)
+    model = save_tiny(
+        tmp_path, AutoModelForSequenceClassification, family, num_labels=3
+    ).requires_grad_(False)
     with_padding = [*prompts(), [7, 1, 1, 9]]  # RoBERTa gives its padding token no position
     with serving(tmp_path, mixed=[worker()]) as cluster:
         logits = rows_of(cluster, [Request(input_token_ids=each) for each in with_padding])
@@ -113,15 +139,24 @@ def test_a_classifier_gives_its_logits(tmp_path, family):
 
 
 def test_each_text_of_a_batch_has_its_own_language_adapter(tmp_path):
-    model = save_tiny(tmp_path, AutoModel, "xmod", languages=LANGUAGES, default_language="de_DE").requires_grad_(False)
+    model = save_tiny(
+        tmp_path, AutoModel, "xmod", languages=LANGUAGES, default_language="de_DE"
+    ).requires_grad_(False)
     asked = ["fr_XX", "fr_XX", None, "en_XX", "fr_XX", "de_DE", "en_XX", "en_XX", None]
     with serving(tmp_path, mixed=[worker()]) as cluster:
-        found = rows_of(cluster, [each_token(ids, language=each) for ids, each in zip(prompts(), asked, strict=True)])
-        with pytest.raises(InvalidRequestError, match="one of the model's adapters: en_XX, de_DE, fr_XX"):
+        found = rows_of(
+            cluster,
+            [each_token(ids, language=each) for ids, each in zip(prompts(), asked, strict=True)],
+        )
+        with pytest.raises(
+            InvalidRequestError, match="one of the model's adapters: en_XX, de_DE, fr_XX"
+        ):
             cluster.start(each_token([5], language="sv_SE"))
     for rows, ids, language in zip(found, prompts(), asked, strict=True):
         lang_ids = torch.tensor([LANGUAGES.index(language or "de_DE")])
-        np.testing.assert_allclose(rows, model(torch.tensor([ids]), lang_ids=lang_ids).last_hidden_state[0], atol=5e-5)
+        np.testing.assert_allclose(
+            rows, model(torch.tensor([ids]), lang_ids=lang_ids).last_hidden_state[0], atol=5e-5
+        )
 
 
 @pytest.mark.parametrize(
@@ -161,9 +196,14 @@ def test_settings_that_an_encoder_cannot_have_are_refused_at_start(bert, setting
 
 @pytest.mark.parametrize(
     ("module", "pooling", "cause"),
-    [("Dense", {}, "has a Dense module"), ("Pooling", {"pooling_mode_max_tokens": True}, "pooling by max_tokens")],
+    [
+        ("Dense", {}, "has a Dense module"),
+        ("Pooling", {"pooling_mode_max_tokens": True}, "pooling by max_tokens"),
+    ],
 )
-def test_a_model_whose_embeddings_would_come_out_wrong_is_refused(bert, tmp_path, module, pooling, cause):
+def test_a_model_whose_embeddings_would_come_out_wrong_is_refused(
+    bert, tmp_path, module, pooling, cause
+):
     shutil.copytree(bert[0], tmp_path, dirs_exist_ok=True)
     (tmp_path / "modules.json").write_text(
         json.dumps([{"type": f"sentence_transformers.models.{module}", "path": "1"}])
@@ -181,16 +221,38 @@ def modules(*types):
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
-        ("config_sentence_transformers.json", {"truncate_dim": 16}, r"truncate_dim \(16\).*`dimensions: 16`"),
-        ("config_sentence_transformers.json", {"default_prompt_name": "q", "prompts": {"q": "q: "}}, "default_prompt"),
+        (
+            "config_sentence_transformers.json",
+            {"truncate_dim": 16},
+            r"truncate_dim \(16\).*`dimensions: 16`",
+        ),
+        (
+            "config_sentence_transformers.json",
+            {"default_prompt_name": "q", "prompts": {"q": "q: "}},
+            "default_prompt",
+        ),
         ("sentence_bert_config.json", {"config_args": {"hidden_act": "relu"}}, "config_args"),
-        ("sentence_roberta_config.json", {"processing_kwargs": {"text": {"max_length": 9}}}, "processing_kwargs"),
-        ("sentence_bert_config.json", {"modality_config": {"text": {"method_output_name": "pooler_output"}}}, "modal"),
+        (
+            "sentence_roberta_config.json",
+            {"processing_kwargs": {"text": {"max_length": 9}}},
+            "processing_kwargs",
+        ),
+        (
+            "sentence_bert_config.json",
+            {"modality_config": {"text": {"method_output_name": "pooler_output"}}},
+            "modal",
+        ),
         ("modules.json", modules("custom_st.Transformer"), "custom_st.Transformer module"),
-        ("modules.json", modules("sentence_transformers.Normalize", "sentence_transformers.Pooling"), "out of order"),
+        (
+            "modules.json",
+            modules("sentence_transformers.Normalize", "sentence_transformers.Pooling"),
+            "out of order",
+        ),
     ],
 )
-def test_so_is_one_that_sentence_transformers_would_call_differently(bert, tmp_path, name, content, cause):
+def test_so_is_one_that_sentence_transformers_would_call_differently(
+    bert, tmp_path, name, content, cause
+):
     shutil.copytree(bert[0], tmp_path, dirs_exist_ok=True)
     (tmp_path / name).write_text(json.dumps(content))
     with pytest.raises(ConfigError, match=cause):
@@ -198,15 +260,23 @@ def test_so_is_one_that_sentence_transformers_would_call_differently(bert, tmp_p
 
 
 @pytest.mark.parametrize(
-    "tokenizer_settings", [{}, {"truncation_side": "left", "model_input_names": ["input_ids", "attention_mask"]}]
+    "tokenizer_settings",
+    [{}, {"truncation_side": "left", "model_input_names": ["input_ids", "attention_mask"]}],
 )
 def test_a_pair_is_cut_and_typed_as_its_tokenizer_does(tmp_path, tokenizer_settings):
-    shutil.copytree(folder_of(RERANKER), tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.safetensors"))
+    shutil.copytree(
+        folder_of(RERANKER),
+        tmp_path,
+        dirs_exist_ok=True,
+        ignore=shutil.ignore_patterns("*.safetensors"),
+    )
     edit_json(tmp_path / "tokenizer_config.json", **tokenizer_settings)
     harmless = {"default_prompt_name": "document", "prompts": {"document": ""}, "truncate_dim": 384}
     edit_json(tmp_path / "config_sentence_transformers.json", **harmless)
     reader = ModelFiles(ModelSource(load_config({"model": str(tmp_path)}))).texts
-    limits = InputLimits(vocab_size=30522, hidden_size=384, num_positions=513, prompt_limit=513, generators=[])
+    limits = InputLimits(
+        vocab_size=30522, hidden_size=384, num_positions=513, prompt_limit=513, generators=[]
+    )
     request = Request(prompt="What is a relay race?", text_pair=TEXTS[2])
     tokenizer = AutoTokenizer.from_pretrained(tmp_path)
     for length in (20, 9):
@@ -222,15 +292,25 @@ def test_a_pair_is_cut_and_typed_as_its_tokenizer_does(tmp_path, tokenizer_setti
 
 def test_real_embeddings_are_those_of_sentence_transformers():
     expected = SentenceTransformer(str(folder := folder_of(EMBEDDER)), device="cpu").encode(TEXTS)
-    with serving(folder, context=[worker(dtype="float32")], generation=[worker(dtype="float32")]) as cluster:
-        found = rows_of(cluster, [Request(prompt=each, pooling=Pooling(truncate=True)) for each in TEXTS])
+    with serving(
+        folder, context=[worker(dtype="float32")], generation=[worker(dtype="float32")]
+    ) as cluster:
+        found = rows_of(
+            cluster, [Request(prompt=each, pooling=Pooling(truncate=True)) for each in TEXTS]
+        )
     assert (np.concatenate(found) * expected).sum(1).min() >= 0.9999
     np.testing.assert_allclose(np.concatenate(found), expected, atol=1e-5)
 
 
 def test_real_scores_are_those_of_sentence_transformers():
-    pairs, folder = [("What is a relay race?", each) for each in [*TEXTS, ""]], folder_of(RERANKER)
-    expected = CrossEncoder(str(folder), device="cpu").predict(pairs, activation_fn=torch.nn.Identity())
+    pairs = [("What is a relay race?", each) for each in [*TEXTS, ""]]
+    folder = folder_of(RERANKER)
+    expected = CrossEncoder(str(folder), device="cpu").predict(
+        pairs, activation_fn=torch.nn.Identity()
+    )
     with serving(folder, mixed=[worker(dtype="float32")]) as cluster:
-        found = rows_of(cluster, [Request(prompt=a, text_pair=b, pooling=Pooling(truncate=True)) for a, b in pairs])
+        found = rows_of(
+            cluster,
+            [Request(prompt=a, text_pair=b, pooling=Pooling(truncate=True)) for a, b in pairs],
+        )
     np.testing.assert_allclose(np.ravel(found), expected, atol=1e-4)

@@ -37,7 +37,8 @@ def test_prompts_come_back_from_the_host_on_both_sides(mixed):
 
 @pytest.fixture
 def may_onboard(monkeypatch):
-    event, copy = threading.Event(), HostTensors.copy
+    event = threading.Event()
+    copy = HostTensors.copy
 
     def held_copy(tensors, moves):
         assert all(move.to_host for move in moves) or event.wait(60)
@@ -53,10 +54,16 @@ def test_nothing_is_sent_before_it_is_onboarded_and_no_twin_begins_meanwhile(mix
     with split_pipeline(context) as split:
         split.run([replace(long, prompt=long.prompt[:70], max_tokens=1)])
         split.run([replace(evicting, max_tokens=1)])
-        computed, global_ids = split.stats("context-0").prefill_tokens, split.submit([long, long])
+        computed = split.stats("context-0").prefill_tokens
+        global_ids = split.submit([long, long])
         quiet_until = time.monotonic() + 0.3
-        split.run_until(lambda: split.stats("context-0").kv_blocks.in_use and time.monotonic() > quiet_until)
-        assert (split.stats("context-0").kv_bytes_sent, split.stats("context-0").requests.queued) == (0, 1)
+        split.run_until(
+            lambda: split.stats("context-0").kv_blocks.in_use and time.monotonic() > quiet_until
+        )
+        assert (
+            split.stats("context-0").kv_bytes_sent,
+            split.stats("context-0").requests.queued,
+        ) == (0, 1)
         may_onboard.set()
         assert split.tokens(global_ids) == mixed.run([long, long])
         assert split.stats("context-0").prefill_tokens - computed < 2 * (200 - 64)
@@ -89,7 +96,9 @@ def test_a_stream_goes_on_while_another_request_is_onboarded(mixed, may_onboard)
 def test_the_next_turn_computes_only_what_is_new_and_moves_nothing(mixed):
     local = ConditionalDisaggConfig(max_local_prefill_length=40)
     turns = varied_tasks(2, [100, 90], max_tokens=30)
-    with Pipeline(layout([worker()], [worker(), worker()], conditional_disagg_config=local)) as cluster:
+    with Pipeline(
+        layout([worker()], [worker(), worker()], conditional_disagg_config=local)
+    ) as cluster:
         answers = cluster.run(turns)
         before = [cluster.stats(name) for name in cluster.workers]
         turns = [
@@ -98,7 +107,9 @@ def test_the_next_turn_computes_only_what_is_new_and_moves_nothing(mixed):
         ]
         assert cluster.run(turns[::-1]) == mixed.run(turns[::-1])
         after = [cluster.stats(name) for name in cluster.workers]
-    assert [new.prefill_tokens - old.prefill_tokens for old, new in zip(before, after, strict=True)] == [
+    assert [
+        new.prefill_tokens - old.prefill_tokens for old, new in zip(before, after, strict=True)
+    ] == [
         0,
         139 - 128,
         129 - 112,
@@ -116,7 +127,11 @@ def test_timings_count_the_blocks_that_a_shared_prefix_saves():
     result = split.responses[ticket.global_id].result
     assert result.usage.kv_bytes_moved == kv_bytes_of([replace(second, prompt=second.prompt[48:])])
     timings = result.timings
-    assert (timings.reused_blocks, timings.missed_blocks, timings.allocated_blocks) == (3, 2, (5 - 3) + (7 - 3))
+    assert (timings.reused_blocks, timings.missed_blocks, timings.allocated_blocks) == (
+        3,
+        2,
+        (5 - 3) + (7 - 3),
+    )
     moments = [value for name, value in vars(timings).items() if name.endswith("_ms")]
     assert moments == sorted(moments)
 
@@ -128,7 +143,8 @@ def test_a_host_tier_under_one_block_is_refused():
 
 def test_host_tiers_that_fit_only_one_at_a_time_are_refused(monkeypatch):
     monkeypatch.setattr(
-        "worker_process.ranks.rank.Rank.room", lambda self: FreeMemory("node", "host", 1 << 30, 3 << 20)
+        "worker_process.ranks.rank.Rank.room",
+        lambda self: FreeMemory("node", "host", 1 << 30, 3 << 20),
     )
     with pytest.raises(ConfigError, match=r"host_cache_size comes to 4 MiB .* 3 MiB free"):
         Pipeline(layout(mixed=[worker(host_bytes=2 << 20)] * 2))

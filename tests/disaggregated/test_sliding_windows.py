@@ -15,18 +15,24 @@ from tests.support.models import GEMMA, save_tiny_model
 from tests.support.pipeline import TINY_SPEC, Pipeline, layout, varied_tasks, worker
 from tests.support.serving import Serving
 
-WINDOW, SINKS, CHUNK = 64, 16, 32
+WINDOW = 64
+SINKS = 16
+CHUNK = 32
 LONG_SPEC = replace(TINY_SPEC, max_positions=1024)
 LAYER_TOKEN_BYTES = 2 * TINY_SPEC.num_kv_heads * TINY_SPEC.head_size * 2
 
 
 @pytest.fixture(scope="module")
 def gemma(tmp_path_factory):
-    return save_tiny_model(tmp_path_factory.mktemp("gemma"), "gemma3_text", **GEMMA, max_position_embeddings=1024)
+    return save_tiny_model(
+        tmp_path_factory.mktemp("gemma"), "gemma3_text", **GEMMA, max_position_embeddings=1024
+    )
 
 
 def test_sinks_and_a_window_for_each_layer_agree_with_transformers_under_those_masks(tmp_path):
-    folder = save_tiny_model(tmp_path, "qwen2", use_sliding_window=True, sliding_window=400, max_window_layers=1)
+    folder = save_tiny_model(
+        tmp_path, "qwen2", use_sliding_window=True, sliding_window=400, max_window_layers=1
+    )
     decoder = load_decoder(folder, torch.float32, spec=read_spec(folder).narrowed([21, 6], sinks=3))
     tokenized = TokenizedRequest(random_prompt(90), max_tokens=30)
     [answer] = Harness(decoder, torch.float32, tokens_per_block=4, chunk=9).generate([tokenized])
@@ -39,13 +45,18 @@ def test_sinks_and_a_window_for_each_layer_agree_with_transformers_under_those_m
     }
     oracle = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     with torch.inference_mode():
-        expected = oracle(token_ids, attention_mask=masks, logits_to_keep=30, use_cache=False).logits[0]
+        expected = oracle(
+            token_ids, attention_mask=masks, logits_to_keep=30, use_cache=False
+        ).logits[0]
     torch.testing.assert_close(answer.log_probs, expected.log_softmax(-1), rtol=0, atol=2e-4)
 
 
 def test_at_ten_times_the_window_a_layer_holds_the_window_the_sinks_and_one_chunk(folder):
-    decoder = load_decoder(folder, torch.bfloat16, spec=read_spec(folder).narrowed([1024, WINDOW], SINKS))
-    harness, in_use = Harness(decoder, chunk=CHUNK), []
+    decoder = load_decoder(
+        folder, torch.bfloat16, spec=read_spec(folder).narrowed([1024, WINDOW], SINKS)
+    )
+    harness = Harness(decoder, chunk=CHUNK)
+    in_use = []
     request = harness.add(TokenizedRequest(random_prompt(10 * WINDOW), max_tokens=3 * WINDOW))
     while plan := harness.scheduler.schedule():
         in_use.append([16 * pool.counts().in_use for pool in harness.scheduler.cache.pools])
@@ -57,7 +68,8 @@ def test_at_ten_times_the_window_a_layer_holds_the_window_the_sinks_and_one_chun
 
 @pytest.mark.parametrize("length", [10 * WINDOW, 10 * WINDOW + 7])
 def test_at_ten_times_the_window_only_it_and_the_sinks_are_moved(length):
-    spec, tasks = LONG_SPEC.narrowed([1024, WINDOW], SINKS), varied_tasks(0, [length])
+    spec = LONG_SPEC.narrowed([1024, WINDOW], SINKS)
+    tasks = varied_tasks(0, [length])
     with Pipeline(layout(mixed=[worker()]), spec) as mixed:
         expected = mixed.run(tasks)
     with Pipeline(layout([worker(max_num_tokens=CHUNK)], [worker()]), spec) as split:
@@ -71,7 +83,10 @@ def test_at_ten_times_the_window_only_it_and_the_sinks_are_moved(length):
 def test_freed_blocks_let_more_requests_run_than_would_fit(folder):
     decoder = load_decoder(folder, torch.bfloat16, spec=read_spec(folder).narrowed([32]))
     harness = Harness(decoder, num_blocks=32, chunk=CHUNK)
-    requests = [harness.add(TokenizedRequest(random_prompt(400, seed), 200), global_id=seed) for seed in range(4)]
+    requests = [
+        harness.add(TokenizedRequest(random_prompt(400, seed), 200), global_id=seed)
+        for seed in range(4)
+    ]
     while not all(request.sequences[0].num_outputs for request in requests):
         harness.step()
     assert len(harness.scheduler.running) == 4
@@ -79,17 +94,22 @@ def test_freed_blocks_let_more_requests_run_than_would_fit(folder):
 
 
 def test_a_next_turn_reuses_the_last_window(gemma):
-    decoder, first = load_decoder(gemma, torch.bfloat16), TokenizedRequest(random_prompt(200), max_tokens=41)
+    decoder = load_decoder(gemma, torch.bfloat16)
+    first = TokenizedRequest(random_prompt(200), max_tokens=41)
     harness = Harness(decoder, chunk=CHUNK)
     second = TokenizedRequest(
-        first.prompt + harness.generate([first])[0].token_ids + random_prompt(50, seed=1), max_tokens=8
+        first.prompt + harness.generate([first])[0].token_ids + random_prompt(50, seed=1),
+        max_tokens=8,
     )
-    [warm], [cold] = harness.generate([second]), Harness(decoder).generate([second])
+    [warm] = harness.generate([second])
+    [cold] = Harness(decoder).generate([second])
     assert (warm.cached_tokens, warm.token_ids) == (240, cold.token_ids)
 
 
 def test_a_narrow_group_gets_a_smaller_pool():
-    full, narrow = window_policies_of([None, SlidingWindow(1024)], 16, max_batch_size=64, max_num_tokens=8192)
+    full, narrow = window_policies_of(
+        [None, SlidingWindow(1024)], 16, max_batch_size=64, max_num_tokens=8192
+    )
     assert (full.pool_size(100_000), narrow.pool_size(100)) == (100_000, 100)
     assert 64 * 1024 // 16 < narrow.pool_size(100_000) < 20_000
 
@@ -106,15 +126,21 @@ def test_every_feature_on_gemma_split_between_unlike_workers_and_in_small_pools(
 
 
 def test_gemma_on_tensor_ranks_gives_the_single_workers_tokens(gemma):
-    spec, tasks = replace(read_spec(gemma), dtype="float32"), varied_tasks(0, [50], vocab_size=300)
+    spec = replace(read_spec(gemma), dtype="float32")
+    tasks = varied_tasks(0, [50], vocab_size=300)
     with Pipeline(layout(mixed=[worker()]), spec) as mixed:
         expected = mixed.run(tasks)
-    with Pipeline(layout([worker(tensor_parallel_size=2)], [worker(pipeline_parallel_size=2)]), spec) as split:
+    with Pipeline(
+        layout([worker(tensor_parallel_size=2)], [worker(pipeline_parallel_size=2)]), spec
+    ) as split:
         assert split.run(tasks) == expected
 
 
 def test_windows_that_cannot_be_are_refused():
-    with pytest.raises(ConfigError, match="max_attention_window changes the answer, and differs on context-0 and gen"):
+    with pytest.raises(
+        ConfigError,
+        match="max_attention_window changes the answer, and differs on context-0 and gen",
+    ):
         load_config({"generation_servers": {"kv_cache_config": {"max_attention_window": [64]}}})
     with pytest.raises(ConfigError, match="3 sizes for the model's 2 layers"):
         TINY_SPEC.narrowed([8, 8, 8])

@@ -65,7 +65,8 @@ def test_verify_only_ends_an_answer_before_min_tokens(plain):
 def test_a_stop_inside_a_right_draft_ends_the_answer_there(plain):
     [tokens] = answers(plain, [completion()])
     stopped = completion(stop_words=[tokens[4:6]])
-    [expected], [result] = plain.results(stopped), plain.results(replace(stopped, draft=Draft(token_ids=tokens)))
+    [expected] = plain.results(stopped)
+    [result] = plain.results(replace(stopped, draft=Draft(token_ids=tokens)))
     assert result.output_token_ids == expected.output_token_ids != [tokens]
     assert result.finish_reason == FinishReason.STOP_WORDS
 
@@ -82,13 +83,17 @@ def test_a_threshold_takes_just_the_tokens_that_are_likely_enough(plain):
 
 
 def test_draft_logits_keep_the_distribution_and_are_accepted_as_often_as_can_be():
-    ours, theirs = np.array([0.5, 0.3, 0.15, 0.05]), np.array([0.1, 0.3, 0.2, 0.4])
-    guesses, counts, accepted = np.random.default_rng(0).choice(4, 4000, p=theirs).tolist(), Counter(), 0
+    ours = np.array([0.5, 0.3, 0.15, 0.05])
+    theirs = np.array([0.1, 0.3, 0.2, 0.4])
+    guesses = np.random.default_rng(0).choice(4, 4000, p=theirs).tolist()
+    counts = Counter()
+    accepted = 0
     for seed, guess in enumerate(guesses):
         draw = SamplingMetadata(SamplingParams(seed=seed, temperature=1), position=7)
         leniency = DraftAcceptance(guess, None, np.log(theirs).astype(np.float32).tobytes())
         token = lenient_token(np.log(ours), draw, leniency, sample(np.log(ours), draw))
-        counts[token], accepted = counts[token] + 1, accepted + (token == guess)
+        counts[token] = counts[token] + 1
+        accepted = accepted + (token == guess)
     assert [counts[token] / 4000 for token in range(4)] == pytest.approx(ours, abs=0.025)
     assert accepted / 4000 == pytest.approx(np.minimum(ours, theirs).sum(), abs=0.025)
 
@@ -100,7 +105,10 @@ def test_draft_logits_keep_the_distribution_and_are_accepted_as_often_as_can_be(
         (Draft(token_ids=[VOCAB_SIZE]), "in draft.token_ids is outside the vocabulary"),
         (Draft(token_ids=[1], acceptance_threshold=0), "acceptance_threshold must be above 0"),
         (Draft(token_ids=[1], logits=bytes(8)), "draft.logits has 8 bytes"),
-        (Draft(token_ids=[1], logits=np.full(VOCAB_SIZE, np.nan, np.float32).tobytes()), "neither NaN"),
+        (
+            Draft(token_ids=[1], logits=np.full(VOCAB_SIZE, np.nan, np.float32).tobytes()),
+            "neither NaN",
+        ),
     ],
 )
 def test_a_bad_draft_is_refused(plain, draft, message):
@@ -109,7 +117,9 @@ def test_a_bad_draft_is_refused(plain, draft, message):
 
 
 def test_a_model_that_drafts_for_itself_is_always_right_even_when_sampling(folder, plain):
-    with Serving(folder, mixed=[worker(speculative_config=drafted_by(folder, max_draft_len=7))]) as serving:
+    with Serving(
+        folder, mixed=[worker(speculative_config=drafted_by(folder, max_draft_len=7))]
+    ) as serving:
         assert answers(serving, LONG) == answers(plain, LONG)
         stats = serving.stats("mixed-0")
     assert stats.accepted_draft_tokens == stats.draft_tokens > 220
@@ -117,7 +127,9 @@ def test_a_model_that_drafts_for_itself_is_always_right_even_when_sampling(folde
 
 def test_a_draft_model_that_saves_nothing_is_left_alone(folder, plain, monkeypatch):
     monkeypatch.setattr("model_engine.engine.time_steps", lambda *_: StepCosts({1: 1.0, 64: 8.0}))
-    with Serving(folder, mixed=[worker(speculative_config=drafted_by(folder, adaptive=True))]) as serving:
+    with Serving(
+        folder, mixed=[worker(speculative_config=drafted_by(folder, adaptive=True))]
+    ) as serving:
         assert answers(serving, LONG) == answers(plain, LONG)
         assert serving.stats("mixed-0").draft_tokens == 0
 
@@ -125,7 +137,9 @@ def test_a_draft_model_that_saves_nothing_is_left_alone(folder, plain, monkeypat
 def test_adaptive_lookup_follows_a_repeat_and_gives_up_on_noise(folder, plain, monkeypatch):
     monkeypatch.setattr("model_engine.engine.time_steps", lambda *_: StepCosts({1: 1.0, 64: 20.0}))
     loop = replace(LONG[0], logit_bias={40: 100.0})
-    with Serving(folder, mixed=[worker(speculative_config=replace(LOOKUP, adaptive=True))]) as serving:
+    with Serving(
+        folder, mixed=[worker(speculative_config=replace(LOOKUP, adaptive=True))]
+    ) as serving:
         assert answers(serving, LONG[2:]) == answers(plain, LONG[2:])
         assert serving.stats("mixed-0").draft_tokens < 10
         [result] = serving.results(loop)
@@ -136,7 +150,11 @@ def test_guesses_shrink_with_their_chance_and_with_the_load():
     costs = StepCosts({1: 1.0, 8: 1.2, 64: 9.6})  # from 8 rows on, a row costs its full share
 
     def length(chance, rows):
-        return max(choose_lengths([[chance**depth for depth in range(1, 21)]] * rows, rows, 64 - rows, costs, [])[0])
+        return max(
+            choose_lengths(
+                [[chance**depth for depth in range(1, 21)]] * rows, rows, 64 - rows, costs, []
+            )[0]
+        )
 
     assert length(0.95, 1) > length(0.5, 1) > length(0.02, 1) == 0
     assert length(0.95, 1) > length(0.95, 3) > length(0.95, 8) == 0
@@ -156,23 +174,40 @@ def test_with_several_ranks(folder, layout):
 def test_with_attention_windows(tmp_path):
     folder = save_tiny_model(tmp_path / "target", "gemma3_text", **GEMMA)
     seen = []
-    for config in None, LOOKUP, drafted_by(save_blurred_copy(folder, tmp_path / "draft"), max_draft_len=9):
-        with Serving(folder, mixed=[worker(tokens_per_block=4, max_num_tokens=12, speculative_config=config)]) as each:
+    for config in (
+        None,
+        LOOKUP,
+        drafted_by(save_blurred_copy(folder, tmp_path / "draft"), max_draft_len=9),
+    ):
+        with Serving(
+            folder, mixed=[worker(tokens_per_block=4, max_num_tokens=12, speculative_config=config)]
+        ) as each:
             seen.append(answers(each, LONG) + answers(each, LONG[:1]))
             assert bool(each.stats("mixed-0").accepted_draft_tokens) == bool(config)
     assert seen[0] == seen[1] == seen[2]
 
 
 def test_only_a_pipeline_that_generates_refuses_a_draft_model():
-    settings = {"speculative_config": {"decoding_type": "DraftTarget", "speculative_model": "small"}}
-    assert load_config(settings | {"context_servers": {"pipeline_parallel_size": 2}}).context_servers.num_ranks == 2
-    with pytest.raises(ConfigError, match="generation-0: a speculative_model cannot be combined with pipeline"):
+    settings = {
+        "speculative_config": {"decoding_type": "DraftTarget", "speculative_model": "small"}
+    }
+    assert (
+        load_config(
+            settings | {"context_servers": {"pipeline_parallel_size": 2}}
+        ).context_servers.num_ranks
+        == 2
+    )
+    with pytest.raises(
+        ConfigError, match="generation-0: a speculative_model cannot be combined with pipeline"
+    ):
         load_config(settings | {"generation_servers": {"pipeline_parallel_size": 2}})
 
 
 def test_a_draft_model_with_another_vocabulary_is_refused_by_name(folder, tmp_path):
     other = save_tiny_model(tmp_path)
-    (other / "tokenizer.json").write_text((other / "tokenizer.json").read_text().replace("<|endoftext|>", "<|end|>"))
+    (other / "tokenizer.json").write_text(
+        (other / "tokenizer.json").read_text().replace("<|endoftext|>", "<|end|>")
+    )
     settings = {"decoding_type": "DraftTarget", "speculative_model": str(other)}
     with pytest.raises(ConfigError, match=f"speculative_model {other} has another vocabulary"):
         ModelFiles(ModelSource(load_config({"model": str(folder), "speculative_config": settings})))

@@ -56,7 +56,8 @@ class Tampering:
             send = channel.send
 
             def tampered_send(data, timeout_s):
-                if threading.current_thread().name == "link":  # a link's first message only warms it
+                # a link's first message only warms it
+                if threading.current_thread().name == "link":
                     self.before_send(data)
                 send(data, timeout_s)
 
@@ -67,7 +68,9 @@ class Tampering:
         return transport
 
 
-@pytest.mark.parametrize(("chunk", "staging_bytes"), [(1, 1), (7, 10_000), (64, 1 << 20), (2048, 1)])
+@pytest.mark.parametrize(
+    ("chunk", "staging_bytes"), [(1, 1), (7, 10_000), (64, 1 << 20), (2048, 1)]
+)
 def test_split_equals_mixed_at_any_chunk_and_piece_size(mixed, chunk, staging_bytes):
     with split_pipeline(context=worker(max_num_tokens=chunk), staging_bytes=staging_bytes) as split:
         check_split_equals_mixed(split, mixed, varied_tasks(chunk, SEVENTEEN_LENGTHS))
@@ -75,7 +78,9 @@ def test_split_equals_mixed_at_any_chunk_and_piece_size(mixed, chunk, staging_by
 
 def test_split_equals_mixed_through_the_nccl_binding(mixed, tmp_path):
     environment = build_standin(tmp_path)
-    with split_pipeline(new_transport=standin_transport, environment=environment, staging_bytes=10_000) as split:
+    with split_pipeline(
+        new_transport=standin_transport, environment=environment, staging_bytes=10_000
+    ) as split:
         check_split_equals_mixed(split, mixed, varied_tasks(0, SEVENTEEN_LENGTHS))
     assert take_violations(environment) == []
 
@@ -92,7 +97,9 @@ def test_short_answers_have_exactly_their_length(split, mixed, max_tokens):
     [tokens] = split.run(tasks)
     assert len(tokens) == max_tokens
     assert [tokens] == mixed.run(tasks)
-    assert split.stats("context-0").kv_bytes_sent - before == (0 if max_tokens == 1 else kv_bytes_of(tasks))
+    assert split.stats("context-0").kv_bytes_sent - before == (
+        0 if max_tokens == 1 else kv_bytes_of(tasks)
+    )
 
 
 def test_a_first_token_that_ends_a_prompt_of_one_chunk_moves_nothing(split, mixed):
@@ -113,7 +120,10 @@ def test_a_first_token_that_ends_a_prompt_of_one_chunk_moves_nothing(split, mixe
 @contextmanager
 def last_chunk_held(monkeypatch, prompt):
     """The step that would draw the prompt's first token waits until the block is left."""
-    resume, collect, launch, plans = threading.Event(), ModelRunner.collect, ModelRunner.launch, {}
+    resume = threading.Event()
+    collect = ModelRunner.collect
+    launch = ModelRunner.launch
+    plans = {}
 
     def noting_launch(runner, plan):
         plans[runner] = plan
@@ -132,23 +142,31 @@ def last_chunk_held(monkeypatch, prompt):
         resume.set()
 
 
-@pytest.mark.parametrize("then", ["goes on", "first token ends it", "cancel", "link breaks", "slow step"])
+@pytest.mark.parametrize(
+    "then", ["goes on", "first token ends it", "cancel", "link breaks", "slow step"]
+)
 def test_finished_chunks_arrive_before_the_first_token(mixed, monkeypatch, then):
-    [tokenized], tampering = varied_tasks(202, [100]), Tampering()
+    [tokenized] = varied_tasks(202, [100])
+    tampering = Tampering()
     [reference] = mixed.run([tokenized])
     early_bytes = kv_bytes_of(
         [replace(tokenized, prompt=tokenized.prompt[:80])]
     )  # the full blocks of three chunks of 30
     if then == "first token ends it":
-        tokenized, reference = replace(tokenized, end_ids=reference[:1]), reference[:1]
+        tokenized = replace(tokenized, end_ids=reference[:1])
+        reference = reference[:1]
 
     def cut(data):
         raise TransportError("cut")
 
-    with split_pipeline(worker(max_num_tokens=30), new_transport=tampering, transfer_timeout_seconds=2) as split:
+    with split_pipeline(
+        worker(max_num_tokens=30), new_transport=tampering, transfer_timeout_seconds=2
+    ) as split:
         with last_chunk_held(monkeypatch, tokenized.prompt):
             [global_id] = split.submit([tokenized])
-            split.run_until(lambda: split.stats("generation-0").kv_bytes_received == early_bytes, timeout_s=30)
+            split.run_until(
+                lambda: split.stats("generation-0").kv_bytes_received == early_bytes, timeout_s=30
+            )
             assert split.stats("context-0").prefill_tokens == 90
             if then == "cancel":
                 split.dispatcher.cancel(global_id, owner=None)
@@ -179,7 +197,8 @@ def test_stop_rules_reach_across_the_hand_off(split, mixed):
 
 
 def test_corrupted_bytes_change_the_answer(mixed):
-    tasks, tampering = varied_tasks(2, [60]), Tampering()
+    tasks = varied_tasks(2, [60])
+    tampering = Tampering()
     with split_pipeline(generation=worker(reuse=False), new_transport=tampering) as split:
         [intact] = split.run(tasks)
         tampering.before_send = lambda data: data[1::2].bitwise_xor_(0x80)  # every number's sign
@@ -198,10 +217,16 @@ def test_seven_generation_blocks_serve_prompts_of_exactly_four_and_three(mixed):
 @pytest.mark.parametrize("num_stages", [1, 2])
 def test_a_request_cancelled_in_transfer_cannot_write_to_the_next_ones_blocks(mixed, num_stages):
     first, second = varied_tasks(4, [64, 64])
-    tampering, held, resume = Tampering(), [], threading.Event()
-    config = layout([worker(), worker()], [worker(pool_tokens=5 * 16, pipeline_parallel_size=num_stages)])
+    tampering = Tampering()
+    held = []
+    resume = threading.Event()
+    config = layout(
+        [worker(), worker()], [worker(pool_tokens=5 * 16, pipeline_parallel_size=num_stages)]
+    )
     with Pipeline(config, new_transport=tampering) as split:
-        tampering.before_send = lambda data: len(held) == num_stages or (held.append(data), resume.wait())
+        tampering.before_send = lambda data: (
+            len(held) == num_stages or (held.append(data), resume.wait())
+        )
         [cancelled] = split.submit([first], worker=1)
         split.run_until(lambda: len(held) == num_stages)
         split.dispatcher.cancel(cancelled, owner=None)
@@ -217,7 +242,9 @@ def test_a_request_cancelled_in_transfer_cannot_write_to_the_next_ones_blocks(mi
 
 @pytest.mark.parametrize("fault", ["breaks", "freezes"])
 def test_a_failed_link_costs_a_recompute_and_not_the_answer(mixed, fault):
-    tasks, tampering, thaw = varied_tasks(5, [40, 70]), Tampering(), threading.Event()
+    tasks = varied_tasks(5, [40, 70])
+    tampering = Tampering()
+    thaw = threading.Event()
 
     def fail(data):
         if fault == "freezes":
@@ -226,7 +253,9 @@ def test_a_failed_link_costs_a_recompute_and_not_the_answer(mixed, fault):
 
     with split_pipeline(new_transport=tampering, transfer_timeout_seconds=0.5) as split:
         tampering.before_send = fail
-        assert [split.tokens(split.submit([tokenized]))[0] for tokenized in tasks] == mixed.run(tasks)
+        assert [split.tokens(split.submit([tokenized]))[0] for tokenized in tasks] == mixed.run(
+            tasks
+        )
         assert split.stats("generation-0").prefill_tokens == 110
         thaw.set()
         split.wait_until_clean()
@@ -239,7 +268,8 @@ def check_kv_moves_again(split, mixed):
     seeds = count(1000)
 
     def moves_kv():
-        tasks, before = varied_tasks(next(seeds), [40]), split.stats("generation-0").kv_bytes_received
+        tasks = varied_tasks(next(seeds), [40])
+        before = split.stats("generation-0").kv_bytes_received
         assert split.run(tasks) == mixed.run(tasks)
         return split.stats("generation-0").kv_bytes_received - before == kv_bytes_of(tasks)
 
@@ -248,13 +278,18 @@ def check_kv_moves_again(split, mixed):
 
 def test_a_frozen_peer_delays_no_other_pair(mixed):
     stuck, other = varied_tasks(10, [64, 64])
-    tampering, sending, thaw = Tampering(), threading.Event(), threading.Event()
+    tampering = Tampering()
+    sending = threading.Event()
+    thaw = threading.Event()
     with Pipeline(layout([worker()], [worker(), worker()]), new_transport=tampering) as split:
         tampering.before_send = lambda data: sending.is_set() or (sending.set(), thaw.wait())
         stuck_ids = split.submit([stuck])
         split.run_until(sending.is_set)
         assert split.tokens(split.submit([other])) == mixed.run([other])
-        assert [split.stats(f"generation-{index}").kv_bytes_received for index in (0, 1)] == [0, kv_bytes_of([other])]
+        assert [split.stats(f"generation-{index}").kv_bytes_received for index in (0, 1)] == [
+            0,
+            kv_bytes_of([other]),
+        ]
         thaw.set()
         assert split.tokens(stuck_ids) == mixed.run([stuck])
 
@@ -262,7 +297,9 @@ def test_a_frozen_peer_delays_no_other_pair(mixed):
 @pytest.mark.parametrize("transport", ["gloo", "nccl"])
 def test_two_workers_send_to_each_other_at_once(mixed, transport, tmp_path, monkeypatch):
     monkeypatch.setattr("orchestrator.dispatch.link_manager.WORTH_WAITING_S", 60)
-    tasks, tampering, both_sending = varied_tasks(11, [100, 100]), Tampering(), threading.Barrier(2, timeout=30)
+    tasks = varied_tasks(11, [100, 100])
+    tampering = Tampering()
+    both_sending = threading.Barrier(2, timeout=30)
     options = {"new_transport": tampering}
     if transport == "nccl":
         options = {"new_transport": standin_transport, "environment": build_standin(tmp_path)}
@@ -275,7 +312,8 @@ def test_two_workers_send_to_each_other_at_once(mixed, transport, tmp_path, monk
 
 
 def test_non_finite_kv_leaves_the_cache_and_its_request_runs_elsewhere(mixed):
-    tasks, tampering = varied_tasks(12, [60]), Tampering()
+    tasks = varied_tasks(12, [60])
+    tampering = Tampering()
     with split_pipeline(new_transport=tampering) as split:
         tampering.before_send = lambda data: data.fill_(0xFF)  # NaN in every dtype
         [global_id] = split.submit(tasks)
@@ -293,7 +331,8 @@ def test_non_finite_kv_leaves_the_cache_and_its_request_runs_elsewhere(mixed):
 def test_a_pause_of_the_orchestrator_leaves_the_link_working(mixed):
     delayed, later = varied_tasks(8, [40, 70])
     with split_pipeline(transfer_timeout_seconds=2) as split:
-        held, context_submit = [], split.workers["context-0"].submit
+        held = []
+        context_submit = split.workers["context-0"].submit
         global_ids = split.submit([delayed])
         split.run_until(lambda: True)
         split.workers["context-0"].submit = held.extend  # the pull is not relayed
@@ -310,7 +349,8 @@ def test_a_step_that_never_ends_stops_the_heartbeat(monkeypatch):
     thaw = threading.Event()
     with Pipeline(layout(mixed=[worker()], step_timeout_seconds=2)) as pipeline:
         monkeypatch.setattr(
-            "model_engine.runner.model_runner.ModelRunner.run", lambda runner, plan: thaw.wait() and [0]
+            "model_engine.runner.model_runner.ModelRunner.run",
+            lambda runner, plan: thaw.wait() and [0],
         )
         with pytest.raises(TimeoutError, match="step"):
             pipeline.run(varied_tasks(9, [5]))
@@ -318,7 +358,9 @@ def test_a_step_that_never_ends_stops_the_heartbeat(monkeypatch):
 
 
 def test_uneven_pools_of_every_role_give_each_request_its_own_answer(mixed):
-    config = layout([worker(max_num_tokens=9), worker()], [worker(pool_tokens=256), worker()], [worker()])
+    config = layout(
+        [worker(max_num_tokens=9), worker()], [worker(pool_tokens=256), worker()], [worker()]
+    )
     tasks = varied_tasks(6, SEVENTEEN_LENGTHS * 2)
     with Pipeline(config) as pipeline:
         pipeline.run(varied_tasks(7, [30, 40, 50]))

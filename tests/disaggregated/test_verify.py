@@ -26,11 +26,14 @@ class Faults:
     """Makes gloo transports. Addresses are numbered as they are opened, and some of their channels misbehave."""
 
     def __init__(self, tampered=None, refused=()):
-        self._tampered, self._refused, self._addresses = tampered or {}, refused, []
+        self._tampered = tampered or {}
+        self._refused = refused
+        self._addresses = []
 
     def __call__(self):
         transport = GlooTransport("127.0.0.1")
-        connect, open_address = transport.connect, transport.open
+        connect = transport.connect
+        open_address = transport.open
 
         def numbered_open():
             self._addresses.append(address := open_address())
@@ -45,13 +48,15 @@ class Faults:
                 send = channel.send
 
                 def tampered_send(data, timeout_s):
-                    if threading.current_thread().name != "link" or tamper(data) is not LOST:  # not the warm-up
+                    # not the warm-up
+                    if threading.current_thread().name != "link" or tamper(data) is not LOST:
                         send(data, timeout_s)
 
                 channel.send = tampered_send
             return channel
 
-        transport.open, transport.connect = numbered_open, faulty_connect
+        transport.open = numbered_open
+        transport.connect = faulty_connect
         return transport
 
 
@@ -78,13 +83,17 @@ def test_sound_links_pass_between_unlike_blocks_stages_and_pools_with_a_window()
     config = layout(context, [worker(tokens_per_block=12), worker()])
     verdict = verdict_on(config, spec=replace(TINY_SPEC, window_pattern=(SlidingWindow(20), None)))
     assert verdict.faults == []
-    assert results_of(verdict) == {f"context-{i} -> generation-{j}": SOUND for i in range(2) for j in range(2)}
+    assert results_of(verdict) == {
+        f"context-{i} -> generation-{j}": SOUND for i in range(2) for j in range(2)
+    }
     assert all(each.bytes_per_s for each in verdict.outcomes)
     assert "context-0[0,1] context-1 generation-0 generation-1" in report(verdict)
 
 
 def test_a_link_that_flips_one_bit_a_piece_is_named_and_the_other_passes():
-    verdict = verdict_on(layout([worker()], [worker(), worker()]), new_transport=Faults({1: flip_a_bit}))
+    verdict = verdict_on(
+        layout([worker()], [worker(), worker()]), new_transport=Faults({1: flip_a_bit})
+    )
     assert results_of(verdict) == {ONLY_PAIR: SOUND, "context-0 -> generation-1": ("CORRUPT", "")}
     with pytest.raises(BatonError) as raised:
         require_passed(verdict)
@@ -107,7 +116,8 @@ def test_tensor_2_to_1_passes_the_tolerant_comparison(trained):
 
 def test_only_the_route_that_misplaces_bytes_is_named():
     config = layout([worker()], [worker(tensor_parallel_size=2)])
-    [failure] = verdict_on(config, new_transport=Faults({2: swap_halves})).failures  # the ranks' own group is 0
+    # the ranks' own group is 0
+    [failure] = verdict_on(config, new_transport=Faults({2: swap_halves})).failures
     [line] = failure.symptom.splitlines()
     assert line.startswith("from rank 0 on 127.0.0.1 to rank 1 on 127.0.0.1, ")
     assert line.endswith("the first in layer 0, head 1, token 0")
@@ -115,7 +125,9 @@ def test_only_the_route_that_misplaces_bytes_is_named():
 
 def test_a_gather_and_a_scatter_that_are_wrong_alike_are_caught(monkeypatch):
     rows = KvSlice._rows
-    monkeypatch.setattr(KvSlice, "_rows", lambda self, blocks, tokens: rows(self, sorted(blocks), tokens))
+    monkeypatch.setattr(
+        KvSlice, "_rows", lambda self, blocks, tokens: rows(self, sorted(blocks), tokens)
+    )
     assert results_of(verdict_on(layout([worker()], [worker()]))) == {ONLY_PAIR: ("CORRUPT", "")}
 
 
@@ -124,13 +136,17 @@ def test_a_link_that_cannot_be_made_and_one_that_hangs_are_named_and_the_third_p
     verdict = verdict_on(config, new_transport=Faults({1: lambda data: LOST}, refused=[0]))
     assert list(results_of(verdict).values()) == [("NO LINK", ""), ("BROKE", ""), SOUND]
     refused, hung = verdict.failures
-    assert refused.symptom.endswith("to rank 0 on 127.0.0.1, the link could not be made: Connection refused")
+    assert refused.symptom.endswith(
+        "to rank 0 on 127.0.0.1, the link could not be made: Connection refused"
+    )
     assert (refused.subject, hung.subject) == (ONLY_PAIR, "context-0 -> generation-1")
     assert "firewall" in refused.advice
     assert "to rank 0 on 127.0.0.1, the link hung or broke" in hung.symptom
 
 
-@pytest.mark.parametrize(("deterministic", "sign"), [(True, "token 1 "), (False, "rounding explains up to 0.05")])
+@pytest.mark.parametrize(
+    ("deterministic", "sign"), [(True, "token 1 "), (False, "rounding explains up to 0.05")]
+)
 def test_damage_that_spares_the_pattern_is_caught_in_the_answers(trained, deterministic, sign):
     config = with_weights([worker()], [worker()], deterministic=deterministic)
     verdict = verdict_on(config, new_transport=Faults({1: swap_halves}), **trained)
@@ -148,14 +164,21 @@ def test_a_right_answer_fails_if_its_prompt_was_computed_again():
     assert failure.symptom == "a prompt's KV did not arrive, and generation-0 computed it again"
 
 
-@pytest.mark.parametrize("sides", [{"context": [worker()], "generation": [worker()]}, {"mixed": [worker(), worker()]}])
+@pytest.mark.parametrize(
+    "sides", [{"context": [worker()], "generation": [worker()]}, {"mixed": [worker(), worker()]}]
+)
 def test_a_worker_that_computes_wrongly_is_told_from_a_bad_link(trained, sides):
     with Verifying(with_weights(**sides), **trained) as cluster:
         runner = next(iter(cluster.workers.values()))._leader.runner
         launch = runner.launch
 
         def misread(plan):
-            launch(replace(plan, chunks=[replace(each, token_ids=each.token_ids[::-1]) for each in plan.chunks]))
+            launch(
+                replace(
+                    plan,
+                    chunks=[replace(each, token_ids=each.token_ids[::-1]) for each in plan.chunks],
+                )
+            )
 
         runner.launch = misread
         verdict = cluster.verdict()
@@ -166,7 +189,9 @@ def test_a_worker_that_computes_wrongly_is_told_from_a_bad_link(trained, sides):
 @pytest.mark.parametrize("count", [1, 3])
 def test_workers_without_links_are_compared_alone(count):
     verdict = verdict_on(layout(mixed=[worker()] * count))
-    assert results_of(verdict) == {f"mixed-{i} against mixed-{(i + 1) % count}": ("", "equal") for i in range(count)}
+    assert results_of(verdict) == {
+        f"mixed-{i} against mixed-{(i + 1) % count}": ("", "equal") for i in range(count)
+    }
     assert "no link to test" in report(verdict)
 
 
@@ -178,20 +203,31 @@ def test_a_lost_worker_is_named_once_and_the_links_without_it_pass():
 
     with Verifying(layout([worker()] * 2, [worker()] * 2)) as cluster:
         handle = cluster.subjects["generation-0"].handle
-        sound, handle.examine = handle.examine, examine
+        sound = handle.examine
+        handle.examine = examine
         verdict = cluster.verdict()
-    assert [each[:2] for each in verdict.failures] == [(ONLY_PAIR, "generation-0 was lost: its process ended")]
-    assert [results_of(verdict)[f"context-{index} -> generation-1"] for index in range(2)] == [SOUND] * 2
+    assert [each[:2] for each in verdict.failures] == [
+        (ONLY_PAIR, "generation-0 was lost: its process ended")
+    ]
+    assert [results_of(verdict)[f"context-{index} -> generation-1"] for index in range(2)] == [
+        SOUND
+    ] * 2
     assert "not tested" in report(verdict)
 
 
 def test_sockets_between_nodes_and_another_python_are_only_warnings(monkeypatch):
     with Verifying(layout([worker()], [worker()])) as cluster:
-        remote, rank = cluster.subjects["generation-0"], cluster.workers["generation-0"]._leader
+        remote = cluster.subjects["generation-0"]
+        rank = cluster.workers["generation-0"]._leader
         remote.process = replace(remote.process, ranks=(RankProcess(1, "elsewhere"),))
-        monkeypatch.setattr(rank, "take_inventory", lambda own=rank.take_inventory: own() | {"Python": "3.99.0"})
+        monkeypatch.setattr(
+            rank, "take_inventory", lambda own=rank.take_inventory: own() | {"Python": "3.99.0"}
+        )
         verdict = cluster.verdict()
-    assert [(each.subject, each.is_failure) for each in verdict.faults] == [("Python", False), ("RDMA", False)]
+    assert [(each.subject, each.is_failure) for each in verdict.faults] == [
+        ("Python", False),
+        ("RDMA", False),
+    ]
     assert "127.0.0.1 -> elsewhere" in report(verdict)
     assert "; 3.99.0 on generation-0\n" in report(verdict)
     require_passed(verdict)
@@ -200,13 +236,17 @@ def test_sockets_between_nodes_and_another_python_are_only_warnings(monkeypatch)
 def test_a_worker_that_dies_as_it_answers_is_named():
     with Verifying(layout([worker()], [worker()])) as cluster:
         dying = cluster.workers["generation-0"]
-        cluster.subjects["generation-0"].handle.send = lambda commands: dying.fail(UnavailableError("its rank 1 ended"))
+        cluster.subjects["generation-0"].handle.send = lambda commands: dying.fail(
+            UnavailableError("its rank 1 ended")
+        )
         [failure] = cluster.verdict().failures
     assert failure[:2] == (ONLY_PAIR, "generation-0 was lost: its rank 1 ended")
 
 
 def test_it_keeps_to_the_rules_of_nccl(tmp_path):
     environment = build_standin(tmp_path)
-    verdict = verdict_on(layout([worker()], [worker()]), new_transport=standin_transport, environment=environment)
+    verdict = verdict_on(
+        layout([worker()], [worker()]), new_transport=standin_transport, environment=environment
+    )
     assert (verdict.faults, results_of(verdict)) == ([], {ONLY_PAIR: SOUND})
     assert take_violations(environment) == []

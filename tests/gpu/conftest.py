@@ -6,7 +6,9 @@ import torch
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "whole_gpu: needs so much memory that nothing may run beside it")
+    config.addinivalue_line(
+        "markers", "whole_gpu: needs so much memory that nothing may run beside it"
+    )
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -22,7 +24,11 @@ def pytest_runtest_logreport(report):
         if report.failed:
             print(f"\n{report.nodeid} failed:\n{report.longreprtext}", flush=True)
     elif report.failed and _has_sticky_cuda_error():
-        print(f"\n{report.nodeid} left a CUDA error:\n{report.longreprtext}", file=sys.stderr, flush=True)
+        print(
+            f"\n{report.nodeid} left a CUDA error:\n{report.longreprtext}",
+            file=sys.stderr,
+            flush=True,
+        )
         os._exit(1)  # xdist starts another process for the remaining tests
 
 

@@ -24,7 +24,8 @@ def run_pytest(path, marker, processes, test_limit_s, keyword):
     command = [sys.executable, "-m", "pytest", str(path), "-m", marker, "-k", keyword]
     command += ["-v", "--tb=short", "--no-summary", "--capture=no", "-p", "no:cacheprovider"]
     command += [f"--timeout={test_limit_s}", "--timeout-method=thread"]
-    command += ["-o", f"faulthandler_timeout={test_limit_s - 1}"]  # xdist hides pytest-timeout's stacks
+    # xdist hides pytest-timeout's stacks
+    command += ["-o", f"faulthandler_timeout={test_limit_s - 1}"]
     if processes:
         command += [f"--numprocesses={processes}", "--dist=worksteal"]
     else:
@@ -37,10 +38,21 @@ def rows_for(cores, keyword):
     """Tests spend most of their time compiling kernels, so they run in many processes."""
     slowdown = by_size(1, tiny=10)  # of Triton's interpreter
 
-    def row(name, file, share_of_cores, test_limit_s, limit_s, parallel=True, marker="not whole_gpu", optional=False):
+    def row(
+        name,
+        file,
+        share_of_cores,
+        test_limit_s,
+        limit_s,
+        parallel=True,
+        marker="not whole_gpu",
+        optional=False,
+    ):
         """With no share, the tests run in pytest's own process, and the first hang ends the row."""
         processes = share_of_cores and max(1, int(cores * share_of_cores))
-        run = partial(run_pytest, _FOLDER / file, marker, processes, slowdown * test_limit_s, keyword)
+        run = partial(
+            run_pytest, _FOLDER / file, marker, processes, slowdown * test_limit_s, keyword
+        )
         return Row(name, run, slowdown * limit_s, parallel=parallel, optional=optional)
 
     return [
@@ -50,18 +62,31 @@ def rows_for(cores, keyword):
         row("engine", "test_engine.py", 1 / 4, test_limit_s=120, limit_s=270),
         row("memory", "", 1 / 16, test_limit_s=60, limit_s=90, parallel=False, marker="whole_gpu"),
         # Each of its tests has up to eight ranks that take turns on the card, so it needs a run of its own.
-        row("layouts", "test_layouts.py", 1 / 8, test_limit_s=150, limit_s=340, parallel=False, optional=True),
+        row(
+            "layouts",
+            "test_layouts.py",
+            1 / 8,
+            test_limit_s=150,
+            limit_s=340,
+            parallel=False,
+            optional=True,
+        ),
     ]
 
 
 def main():
     parser = argument_parser("tests.gpu.run", __doc__)
-    parser.add_argument("--size", choices=["full", "tiny"], default="full", help="tiny is for the stand-in GPU")
-    parser.add_argument("-k", dest="keyword", default="", help="pytest's -k, within the rows that are named")
+    parser.add_argument(
+        "--size", choices=["full", "tiny"], default="full", help="tiny is for the stand-in GPU"
+    )
+    parser.add_argument(
+        "-k", dest="keyword", default="", help="pytest's -k, within the rows that are named"
+    )
     arguments = parser.parse_args()
     os.environ[SIZE_VARIABLE] = arguments.size
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # the processes share the cores
-    os.environ.setdefault("NCCL_DEBUG", "WARN")  # NCCL's error codes alone do not say what went wrong
+    # NCCL's error codes alone do not say what went wrong
+    os.environ.setdefault("NCCL_DEBUG", "WARN")
     cores = min(os.cpu_count() or 1, _MOST_CORES)
     started = time.monotonic()
     results = run_rows("test", rows_for(cores, arguments.keyword), arguments, _ROWS_AT_ONCE)

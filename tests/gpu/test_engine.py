@@ -26,7 +26,14 @@ from tests.support.pipeline import TINY_SPEC, varied_tasks
 from tests.support.standin import waits_forbidden
 
 SPEC = by_size(
-    replace(TINY_SPEC, vocab_size=151936, hidden_size=512, num_heads=8, head_size=128, max_positions=4096),
+    replace(
+        TINY_SPEC,
+        vocab_size=151936,
+        hidden_size=512,
+        num_heads=8,
+        head_size=128,
+        max_positions=4096,
+    ),
     tiny=replace(TINY_SPEC, max_positions=128),
 )
 LENGTHS = by_size([1, 15, 16, 17, 64, 100, 255, 505, 700, 1020, 2048] * 3, tiny=[1, 17, 70])
@@ -35,7 +42,13 @@ MAX_NUM_TOKENS = by_size(2048, tiny=64)
 
 
 def new_engine(
-    spec=SPEC, checkpoint=None, dtype="bfloat16", max_num_tokens=MAX_NUM_TOKENS, device="cuda:0", more=(), **kv_cache
+    spec=SPEC,
+    checkpoint=None,
+    dtype="bfloat16",
+    max_num_tokens=MAX_NUM_TOKENS,
+    device="cuda:0",
+    more=(),
+    **kv_cache,
 ):
     settings = EngineSettings(
         spec=spec,
@@ -71,11 +84,15 @@ def engine():
 @pytest.mark.parametrize("deterministic", [True, False])
 def test_a_whole_decoder(deterministic, shapes):
     kernels = CudaKernels(torch.float32, torch.device("cuda"), deterministic)
-    check_decoder_matches_reference(kernels, new_runner=partial(CudaModelRunner, graph_shapes=shapes))
+    check_decoder_matches_reference(
+        kernels, new_runner=partial(CudaModelRunner, graph_shapes=shapes)
+    )
 
 
 def test_greedy_tokens_equal_transformers(tmp_path):
-    oracle = AutoModelForCausalLM.from_pretrained(save_tiny_model(tmp_path, "qwen3"), dtype=torch.float32)
+    oracle = AutoModelForCausalLM.from_pretrained(
+        save_tiny_model(tmp_path, "qwen3"), dtype=torch.float32
+    )
     engine = new_engine(spec_from_config(oracle.config), tmp_path, "float32", max_num_tokens=64)
     tasks = [
         replace(tokenized, sampling=SamplingParams())
@@ -88,19 +105,25 @@ def test_greedy_tokens_equal_transformers(tmp_path):
 
 def test_forks_beams_rules_and_outputs_equal_the_cpus(tmp_path):
     spec = spec_from_config(AutoConfig.from_pretrained(save_tiny_model(tmp_path)))
-    overlap.check_same_features(*(new_engine(spec, tmp_path, "float32", 64, device) for device in ("cuda:0", "cpu")))
+    overlap.check_same_features(
+        *(new_engine(spec, tmp_path, "float32", 64, device) for device in ("cuda:0", "cpu"))
+    )
 
 
 @pytest.mark.parametrize("drafter", ["NGram", "DraftTarget"])
 def test_adapters_virtual_tokens_and_guesses_equal_the_cpus(tmp_path, drafter):
     spec = spec_from_config(AutoConfig.from_pretrained(save_tiny_model(tmp_path)))
-    loras, draft = (
-        {"max_loras": 2, "max_lora_rank": 24},
-        DraftFiles(spec, tmp_path) if drafter == "DraftTarget" else None,
+    loras = {"max_loras": 2, "max_lora_rank": 24}
+    draft = DraftFiles(spec, tmp_path) if drafter == "DraftTarget" else None
+    config = SpeculativeConfig(
+        decoding_type=drafter, speculative_model=draft and "itself", adaptive=False
     )
-    config = SpeculativeConfig(decoding_type=drafter, speculative_model=draft and "itself", adaptive=False)
-    on_gpu = new_engine(spec, tmp_path, "float32", 64, more=loras | {"speculation": config, "draft": draft})
-    overlap.check_same_tunings(on_gpu, new_engine(spec, tmp_path, "float32", 64, "cpu", loras), spec)
+    on_gpu = new_engine(
+        spec, tmp_path, "float32", 64, more=loras | {"speculation": config, "draft": draft}
+    )
+    overlap.check_same_tunings(
+        on_gpu, new_engine(spec, tmp_path, "float32", 64, "cpu", loras), spec
+    )
 
 
 @pytest.mark.parametrize("kind", kinds.KINDS)
@@ -111,7 +134,8 @@ def test_each_kind_of_model_and_trees_equal_the_cpus(kind):
 def test_streamed_weights_free_the_device_and_change_no_token():
     spec = replace(SPEC, num_layers=by_size(16, tiny=4), intermediate_size=by_size(8192, tiny=1024))
     tasks = varied_tasks(0, [5, by_size(2000, tiny=70)], max_tokens=8)
-    answers, used = [], []
+    answers = []
+    used = []
     for share in (1.0, 0.25):
         before = torch.cuda.memory_allocated()
         engine = new_engine(spec, more={"device_share": share})
@@ -132,7 +156,13 @@ def test_gemmas_windows_equal_transformers(tmp_path):
         for tokenized in varied_tasks(0, [5, 300], oracle.config.vocab_size, 30)
     ]
     for tokenized, output in zip(tasks, generate(engine, tasks), strict=True):
-        assert output == oracle(torch.tensor([tokenized.prompt + output[:-1]])).logits[0, -30:].argmax(-1).tolist()
+        assert (
+            output
+            == oracle(torch.tensor([tokenized.prompt + output[:-1]]))
+            .logits[0, -30:]
+            .argmax(-1)
+            .tolist()
+        )
 
 
 def test_graphs_overlap_and_batching_change_no_token(engine):
@@ -145,12 +175,19 @@ def test_graphs_overlap_and_batching_change_no_token(engine):
     assert [generate(engine, [tokenized])[0] for tokenized in tasks] == expected
 
     # An end ID now arrives while the next step is already running.
-    ending = [replace(tokenized, end_ids=[tokens[5]]) for tokenized, tokens in zip(tasks, expected, strict=True)]
-    assert generate(engine, ending) == [tokens[: tokens.index(tokens[5]) + 1] for tokens in expected]
+    ending = [
+        replace(tokenized, end_ids=[tokens[5]])
+        for tokenized, tokens in zip(tasks, expected, strict=True)
+    ]
+    assert generate(engine, ending) == [
+        tokens[: tokens.index(tokens[5]) + 1] for tokens in expected
+    ]
 
 
 def test_preemption_changes_no_token(engine):
-    tasks = varied_tasks(1, [40] * by_size(12, tiny=2), SPEC.vocab_size, max_tokens=by_size(100, tiny=12))
+    tasks = varied_tasks(
+        1, [40] * by_size(12, tiny=2), SPEC.vocab_size, max_tokens=by_size(100, tiny=12)
+    )
     small = new_engine(max_tokens=by_size(1024, tiny=112), max_num_tokens=50)
     assert generate(small, tasks) == generate(engine, tasks)
     assert small[0].prefill_tokens > len(tasks) * 40
@@ -163,7 +200,10 @@ def test_kernels_that_depend_on_the_batch_are_refused_at_start():
     def skewed(x, *arguments):
         return exact(x, *arguments) * (1.01 if len(x) == rows else 1)
 
-    with mock.patch.object(backend, "fixed_order_linear", skewed), pytest.raises(ConfigError, match=f"chunk of {rows}"):
+    with (
+        mock.patch.object(backend, "fixed_order_linear", skewed),
+        pytest.raises(ConfigError, match=f"chunk of {rows}"),
+    ):
         new_engine()
 
 

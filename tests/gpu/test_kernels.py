@@ -49,7 +49,11 @@ def test_experts_and_fp8_kv(check, dtype):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("check", eight_bit_checks.WEIGHT_CHECKS)
 def test_fp8_weights(check, dtype):
-    check(CudaKernels(dtype, GPU, deterministic=True), dtype, rounds_inputs=has_fp8() and dtype != torch.float32)
+    check(
+        CudaKernels(dtype, GPU, deterministic=True),
+        dtype,
+        rounds_inputs=has_fp8() and dtype != torch.float32,
+    )
 
 
 @pytest.mark.parametrize("in_fp8", [False, True])
@@ -59,24 +63,34 @@ def test_large_experts_and_fp8_products_give_the_same_bits_in_every_batch(kernel
         return quantize(floats, FP8, 128) if in_fp8 else floats
 
     def compute(part):
-        mixed = kernels.mix_experts(x[part], logits[part], ExpertChoice(8, True), inner, outer, None)
+        mixed = kernels.mix_experts(
+            x[part], logits[part], ExpertChoice(8, True), inner, outer, None
+        )
         return torch.cat([mixed, kernels.linear(x[part], dense)], dim=1)
 
     generator = torch.Generator(GPU).manual_seed(0)
-    all_rows, width, expert_size, num_experts = by_size((3000, 2048, 768, 128), tiny=(120, 128, 128, 8))
+    all_rows, width, expert_size, num_experts = by_size(
+        (3000, 2048, 768, 128), tiny=(120, 128, 128, 8)
+    )
     x = torch.randn(all_rows, width, device=GPU, generator=generator).bfloat16()
     logits = torch.randn(all_rows, num_experts, device=GPU, generator=generator).bfloat16()
-    inner = kernels.pack_experts((weight(2 * expert_size, width) for _ in range(num_experts)), Gate.SILU)
+    inner = kernels.pack_experts(
+        (weight(2 * expert_size, width) for _ in range(num_experts)), Gate.SILU
+    )
     outer = kernels.pack_experts(weight(width, expert_size) for _ in range(num_experts))
     dense = kernels.pack(weight(5 * width // 2, width))
     together = compute(slice(all_rows))
     for rows in by_size((1, 17, 64, 65, 513, 1025), tiny=(1, 17)):
-        kernel_checks.assert_same_bits(compute(slice(97, 97 + rows)), together[97 : 97 + rows], rows)
+        kernel_checks.assert_same_bits(
+            compute(slice(97, 97 + rows)), together[97 : 97 + rows], rows
+        )
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_cublas_linear(dtype):
-    kernel_checks.check_linear_matches_reference(CudaKernels(dtype, GPU, deterministic=False), dtype)
+    kernel_checks.check_linear_matches_reference(
+        CudaKernels(dtype, GPU, deterministic=False), dtype
+    )
 
 
 def test_cublas_gated_linear():
@@ -92,13 +106,19 @@ def test_llama_linear(kernels, shape):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("name", LLAMA_8B_MATRICES)
 def test_every_tile_shape_gives_the_same_bits(name, dtype):
-    kernels, (outputs, inputs) = CudaKernels(dtype, GPU, deterministic=True), LLAMA_8B_MATRICES[name]
+    kernels = CudaKernels(dtype, GPU, deterministic=True)
+    outputs, inputs = LLAMA_8B_MATRICES[name]
     generator = torch.Generator(GPU).manual_seed(0)
     all_rows = by_size(3000, tiny=200)
-    x, weight = (torch.randn(rows, inputs, device=GPU, generator=generator).to(dtype) for rows in (all_rows, outputs))
+    x, weight = (
+        torch.randn(rows, inputs, device=GPU, generator=generator).to(dtype)
+        for rows in (all_rows, outputs)
+    )
     matrix = kernels.pack(weight / 64, gate=Gate(name == "gate_up"))
     together = kernels.linear(x, matrix)
-    for rows in by_size((1, 16, 17, 32, 33, 64, 65, 128, 129, 256, 257, 512, 513, 1024, 1025), tiny=(1, 65)):
+    for rows in by_size(
+        (1, 16, 17, 32, 33, 64, 65, 128, 129, 256, 257, 512, 513, 1024, 1025), tiny=(1, 65)
+    ):
         for first in range(0, by_size(1900, tiny=100), 97):
             part = slice(first, first + rows)
             kernel_checks.assert_same_bits(kernels.linear(x[part], matrix), together[part], part)
@@ -109,9 +129,16 @@ def test_llama_logits_past_two_billion_elements(kernels):
     rows = INT32_LIMIT // LLAMA_8B_VOCABULARY + 2
     generator = torch.Generator(GPU).manual_seed(0)
     x = torch.randn(rows, WIDTH, dtype=torch.bfloat16, device=GPU, generator=generator)
-    weight = torch.randn(LLAMA_8B_VOCABULARY, WIDTH, dtype=torch.bfloat16, device=GPU, generator=generator) / 64
+    weight = (
+        torch.randn(
+            LLAMA_8B_VOCABULARY, WIDTH, dtype=torch.bfloat16, device=GPU, generator=generator
+        )
+        / 64
+    )
     last_logits = kernels.linear(x, kernels.pack(weight))[-2:]
-    kernel_checks.assert_close(kernels, last_logits, (x[-2:].float() @ weight.float().T).cpu(), "the last rows")
+    kernel_checks.assert_close(
+        kernels, last_logits, (x[-2:].float() @ weight.float().T).cpu(), "the last rows"
+    )
 
 
 def test_llama_rms_norm(kernels):
@@ -121,12 +148,18 @@ def test_llama_rms_norm(kernels):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_llama_attention(dtype):
     kernels = CudaKernels(dtype, GPU, deterministic=True)
-    kernel_checks.compare_attention(kernels, dtype, LLAMA_8B_ATTENTION, length=by_size(2100, tiny=70))
-    kernel_checks.compare_chunkings(kernels, dtype, LLAMA_8B_ATTENTION, length=by_size(1100, tiny=40))
+    kernel_checks.compare_attention(
+        kernels, dtype, LLAMA_8B_ATTENTION, length=by_size(2100, tiny=70)
+    )
+    kernel_checks.compare_chunkings(
+        kernels, dtype, LLAMA_8B_ATTENTION, length=by_size(1100, tiny=40)
+    )
 
 
 @pytest.mark.parametrize(
-    "shape", [AttentionShape(7, 1, 16, 5), AttentionShape(9, 3, 64, 16), AttentionShape(1, 1, 256, 32)], ids=str
+    "shape",
+    [AttentionShape(7, 1, 16, 5), AttentionShape(9, 3, 64, 16), AttentionShape(1, 1, 256, 32)],
+    ids=str,
 )
 def test_other_tilings_ignore_chunking(kernels, shape):
     kernel_checks.compare_chunkings(kernels, torch.bfloat16, shape, length=by_size(600, tiny=40))
@@ -134,9 +167,13 @@ def test_other_tilings_ignore_chunking(kernels, shape):
 
 @pytest.mark.whole_gpu
 def test_last_blocks_of_a_pool_past_two_billion_elements(kernels):
-    small, large = (PagedSequences(kernels, torch.bfloat16, LLAMA_8B_ATTENTION, [200]) for _ in range(2))
+    small, large = (
+        PagedSequences(kernels, torch.bfloat16, LLAMA_8B_ATTENTION, [200]) for _ in range(2)
+    )
     skipped_blocks = INT32_LIMIT // small.cache[0].numel()
-    large.cache = small.cache.new_full((skipped_blocks + len(small.cache), *small.cache.shape[1:]), torch.nan)
+    large.cache = small.cache.new_full(
+        (skipped_blocks + len(small.cache), *small.cache.shape[1:]), torch.nan
+    )
     large.tables = [[skipped_blocks + block for block in table] for table in small.tables]
     for chunk in [(0, 0, 199), (0, 199, 200)]:
         kernel_checks.assert_same_bits(large.step(chunk)[0], small.step(chunk)[0], f"chunk {chunk}")

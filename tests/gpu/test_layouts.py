@@ -31,15 +31,23 @@ def test_pipeline_stages_and_other_blocks_change_no_bit():
         assert split.stats("generation-0").prefill_tokens == 0
 
 
-@pytest.mark.parametrize(("quantization", "tensor_size"), [(None, 1), (BLOCK_FP8, 1), (BLOCK_FP8, 2)])
+@pytest.mark.parametrize(
+    ("quantization", "tensor_size"), [(None, 1), (BLOCK_FP8, 1), (BLOCK_FP8, 2)]
+)
 def test_experts_and_fp8_split_and_after_a_failover_equal_mixed(quantization, tensor_size):
-    spec = replace(SPEC, experts=ExpertSpec(count=16, per_token=4, intermediate_size=384), quantization=quantization)
+    spec = replace(
+        SPEC,
+        experts=ExpertSpec(count=16, per_token=4, intermediate_size=384),
+        quantization=quantization,
+    )
     tasks = tasks_of(18, LENGTHS)
     options = ON_GPU | {"spec": spec}
     each = gpu_worker(kv_dtype="fp8", tensor_parallel_size=tensor_size)
     with Pipeline(layout(mixed=[each]), **options) as mixed:
         reference = [mixed.run([tokenized])[0] for tokenized in tasks]
-    with Pipeline(layout([replace(each, max_num_tokens=SMALL_CHUNK)], [each, each]), **options) as split:
+    with Pipeline(
+        layout([replace(each, max_num_tokens=SMALL_CHUNK)], [each, each]), **options
+    ) as split:
         assert split.run(tasks) == reference
         assert 2 * split.stats("context-0").kv_bytes_sent == kv_bytes_of(tasks, spec)
         global_ids = split.submit(tasks)
@@ -71,6 +79,11 @@ def test_tensor_2_to_4_gives_the_single_workers_greedy_tokens_in_float32(determi
 
 @pytest.mark.parametrize(("tensor_size", "answers"), [(1, "equal"), (2, "close")])
 def test_verify_passes_and_names_the_versions(tensor_size, answers):
-    verdict = verdict_on(layout([gpu_worker(tensor_parallel_size=tensor_size)], [gpu_worker()]), **ON_GPU)
-    assert (verdict.faults, results_of(verdict)) == ([], {"context-0 -> generation-0": ("intact", answers)})
+    verdict = verdict_on(
+        layout([gpu_worker(tensor_parallel_size=tensor_size)], [gpu_worker()]), **ON_GPU
+    )
+    assert (verdict.faults, results_of(verdict)) == (
+        [],
+        {"context-0 -> generation-0": ("intact", answers)},
+    )
     assert verdict.subjects[0].inventories[0]["NCCL"].startswith("2.")

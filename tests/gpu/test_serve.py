@@ -30,13 +30,17 @@ SAMPLED = SamplingConfig(temperature=0.9, top_p=0.95, repetition_penalty=1.2, se
 
 
 def request_of(length, max_tokens, **options):
-    return greedy(random.Random(length).choices(range(SPEC.vocab_size), k=length), max_tokens, **options)
+    return greedy(
+        random.Random(length).choices(range(SPEC.vocab_size), k=length), max_tokens, **options
+    )
 
 
 NUM_TOKENS = by_size(24, tiny=4)
 GREEDY = request_of(by_size(2500, tiny=40), NUM_TOKENS)  # its KV takes several staging buffers
 REQUESTS = [GREEDY, request_of(1, NUM_TOKENS), request_of(33, NUM_TOKENS, sampling=SAMPLED)]
-LONG_ANSWER = request_of(by_size(300, tiny=20), by_size(400, tiny=10), sampling=SAMPLED, streaming=True)
+LONG_ANSWER = request_of(
+    by_size(300, tiny=20), by_size(400, tiny=10), sampling=SAMPLED, streaming=True
+)
 
 
 def answer(client, request):
@@ -51,7 +55,9 @@ def uncached(request):
 def expected():
     """One mixed worker's answer to each request alone, by the length of the prompt."""
     with serving(SIZE, "mixed", deterministic=True) as mixed, Client(mixed.grpc_address) as client:
-        answers = {len(each.input_token_ids): answer(client, each) for each in [*REQUESTS, LONG_ANSWER]}
+        answers = {
+            len(each.input_token_ids): answer(client, each) for each in [*REQUESTS, LONG_ANSWER]
+        }
     assert len({tuple(tokens) for tokens in answers.values()}) == len(REQUESTS) + 1
     return lambda request: answers[len(request.input_token_ids)]
 
@@ -99,9 +105,13 @@ def test_http_answers_equal_one_mixed_workers(split, client, expected, stream):
     }
     received = workers_of(client)["generation-0"]["kv_bytes_received"]
     without_proxies = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with without_proxies.open(f"{split.http_url}/v1/completions", json.dumps(body).encode(), TIMEOUT_S) as reply:
+    with without_proxies.open(
+        f"{split.http_url}/v1/completions", json.dumps(body).encode(), TIMEOUT_S
+    ) as reply:
         lines = [line.removeprefix(b"data: ") for line in reply]
-    text = "".join(json.loads(line)["choices"][0]["text"] for line in lines if line.startswith(b"{"))
+    text = "".join(
+        json.loads(line)["choices"][0]["text"] for line in lines if line.startswith(b"{")
+    )
     assert text == numbered_tokenizer(SPEC.vocab_size).decode(expected(GREEDY))
     assert workers_of(client)["generation-0"]["kv_bytes_received"] > received
 

@@ -33,7 +33,9 @@ def test_split_equals_mixed(split, mixed):
 
 
 def test_prompts_come_back_from_the_host_on_both_sides(mixed):
-    small = gpu_worker(pool_tokens=by_size(2304, tiny=64), host_bytes=256 << 20, max_num_tokens=SMALL_CHUNK)
+    small = gpu_worker(
+        pool_tokens=by_size(2304, tiny=64), host_bytes=256 << 20, max_num_tokens=SMALL_CHUNK
+    )
     with split_pipeline(small, small, **ON_GPU) as split:
         check_host_tier(split, mixed, tasks_of(14, LENGTHS[1:]), SPEC)
 
@@ -44,7 +46,10 @@ def test_a_greedy_probe_never_changes_under_load(split, mixed):
     for round_number in range(2, by_size(12, tiny=3)):
         load = tasks_of(round_number, LENGTHS)
         cold_probe = replace(probe, cache_salt=str(round_number))
-        assert split.run([*load[:round_number], cold_probe, *load[round_number:]])[round_number] == reference
+        assert (
+            split.run([*load[:round_number], cold_probe, *load[round_number:]])[round_number]
+            == reference
+        )
 
 
 def test_links_made_while_serving_carry_kv_both_ways_at_once(mixed, monkeypatch):

@@ -18,7 +18,12 @@ SPEC = by_size(
     ),
     tiny=replace(TINY_SPEC, num_layers=3, intermediate_size=128, max_positions=48),
 )
-ON_GPU = {"spec": SPEC, "device": "cuda", "environment": {}, "staging_bytes": by_size(1 << 20, tiny=8192)}
+ON_GPU = {
+    "spec": SPEC,
+    "device": "cuda",
+    "environment": {},
+    "staging_bytes": by_size(1 << 20, tiny=8192),
+}
 LENGTHS = by_size(
     [1, 15, 16, 17, 33, 64, 65, 100, 127, 128, 129, 255, 300, 512, 700, 1025, 2048],
     tiny=[1, 33, 40],

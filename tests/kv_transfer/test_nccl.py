@@ -110,7 +110,9 @@ def wait_for_live_communicators(count):
 
 
 def message(size, seed=0):
-    return torch.randint(256, (size,), dtype=torch.uint8, generator=torch.Generator().manual_seed(seed))
+    return torch.randint(
+        256, (size,), dtype=torch.uint8, generator=torch.Generator().manual_seed(seed)
+    )
 
 
 def blank(size):
@@ -124,7 +126,8 @@ def connect_pair(transport):
 
 
 def assert_carries_a_message(sender, receiver):
-    sent, received = message(1000), blank(1000)
+    sent = message(1000)
+    received = blank(1000)
     sending = in_thread(sender.send, sent, NEVER_S)
     receiver.receive(received, NEVER_S)
     sending.result()
@@ -145,7 +148,11 @@ def sending_process(send, channel_count=1):
         transport = standin_transport()
         addresses = [transport.open() for _ in range(channel_count)]
         for index, address in enumerate(addresses):
-            in_thread(lambda address, index: send(transport.connect(address, SENDER_RANK), index), address, index)
+            in_thread(
+                lambda address, index: send(transport.connect(address, SENDER_RANK), index),
+                address,
+                index,
+            )
         theirs.send(addresses)
         signal.pause()
 
@@ -228,8 +235,12 @@ def test_bytes_arrive_intact_and_in_order_over_several_channels_at_once():
 
     with sending_process(send_all, channel_count=4) as (_, addresses):
         transport = standin_transport()
-        for index, receiving in enumerate([in_thread(receive_all, address) for address in addresses]):
-            for position, (size, received) in enumerate(zip(sizes, receiving.result(), strict=True)):
+        for index, receiving in enumerate(
+            [in_thread(receive_all, address) for address in addresses]
+        ):
+            for position, (size, received) in enumerate(
+                zip(sizes, receiving.result(), strict=True)
+            ):
                 assert torch.equal(received, message(size, seed=100 * index + position))
 
 
@@ -404,10 +415,12 @@ def test_the_standin_reports_misuse():
         standin_library().standin_set_device()
         return function(*arguments)
 
-    data, stream = blank(1), HostStream(torch.device("cpu"))
+    data = blank(1)
+    stream = HostStream(torch.device("cpu"))
     address = nccl.get_unique_id()
     joining = in_thread(with_device, nccl.NcclCommunicator, 2, address, RECEIVER_RANK)
-    sender, receiver = with_device(nccl.NcclCommunicator, 2, address, SENDER_RANK), joining.result()
+    sender = with_device(nccl.NcclCommunicator, 2, address, SENDER_RANK)
+    receiver = joining.result()
     send = (sender.send, data.data_ptr(), 1, nccl.NCCL_UINT8, RECEIVER_RANK, stream.handle)
 
     first_send = in_thread(with_device, *send)

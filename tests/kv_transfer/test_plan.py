@@ -19,7 +19,8 @@ from model_engine.kv_cache.slices import KvSlice, kv_format_of
 from model_engine.kv_cache.tensors import KvLayout, KvTensors
 from tests.support.pipeline import TINY_SPEC
 
-CPU, UNTOUCHED = torch.device("cpu"), -1
+CPU = torch.device("cpu")
+UNTOUCHED = -1
 ORDERS = [CpuKernels(torch.float32, 1).slab_order, ReferenceKernels(torch.float32, CPU).slab_order]
 
 
@@ -27,13 +28,18 @@ class Side:
     """A worker's ranks, with scattered blocks for `length` tokens."""
 
     def __init__(self, spec, shard, block_size, length, staging_bytes, order, rng):
-        self.spec, self.shards, self.block_size, self.order = spec, shard.with_peers(), block_size, order
+        self.spec = spec
+        self.shards = shard.with_peers()
+        self.block_size = block_size
+        self.order = order
         self.format = kv_format_of(KvLayout(spec, torch.float32, block_size), shard)._replace(
             staging_bytes=staging_bytes
         )
         needed = -(-length // block_size)
         self.table = rng.sample(range(needed + 2), needed)
-        layouts = [KvLayout(each.local_spec(spec), torch.float32, block_size) for each in self.shards]
+        layouts = [
+            KvLayout(each.local_spec(spec), torch.float32, block_size) for each in self.shards
+        ]
         self.pools = [KvTensors(layout, needed + 2, CPU) for layout in layouts]
         for pool in self.pools:
             for _, blocks in pool.layers:
@@ -41,21 +47,34 @@ class Side:
 
     def expected(self, rank, tokens):
         """The rank's pool, had only those tokens been written. No two numbers of the model's KV are equal."""
-        spec, part, pool = self.spec, self.format.parts[rank], self.pools[rank]
+        spec = self.spec
+        part = self.format.parts[rank]
+        pool = self.pools[rank]
         shape = spec.num_layers, 2, spec.num_kv_heads, 1024, spec.head_size
-        names = np.arange(np.prod(shape), dtype=np.float32).reshape(shape)[part.first_layer : part.end_layer]
+        names = np.arange(np.prod(shape), dtype=np.float32).reshape(shape)[
+            part.first_layer : part.end_layer
+        ]
         slabs = np.full((len(names), *pool.layers[0][1].flatten(3).shape), UNTOUCHED, np.float32)
         places = self.order(self.block_size, spec.head_size)
         for token in tokens:
-            block, slot = self.table[token // self.block_size], token % self.block_size
+            block = self.table[token // self.block_size]
+            slot = token % self.block_size
             for kind in (0, 1):
-                slabs[:, block, kind][..., places[kind, slot]] = names[:, kind, part.first_head : part.end_head, token]
+                slabs[:, block, kind][..., places[kind, slot]] = names[
+                    :, kind, part.first_head : part.end_head, token
+                ]
         return torch.from_numpy(slabs)
 
     def copy(self, method, rank, route, grain, piece, staging):
         part = route.part.within(self.format.parts[rank])
         transfer = Transfer.of(RequestKey(0, 0), 0, piece, [self.table], self.block_size)
-        method(KvSlice(self.pools[rank], part, grain, self.order), 0, transfer.blocks, transfer.tokens, staging)
+        method(
+            KvSlice(self.pools[rank], part, grain, self.order),
+            0,
+            transfer.blocks,
+            transfer.tokens,
+            staging,
+        )
 
 
 def sizes_for(spec):
@@ -74,15 +93,21 @@ def test_every_byte_arrives_exactly_once(data, rng):
     def choose(*options):
         return data.draw(st.sampled_from(options))
 
-    kv_heads, shape = choose(1, 2, 3, 4, 6), {"num_layers": choose(1, 2, 3, 5), "head_size": choose(2, 16, 24, 32)}
+    kv_heads = choose(1, 2, 3, 4, 6)
+    shape = {"num_layers": choose(1, 2, 3, 5), "head_size": choose(2, 16, 24, 32)}
     spec = replace(TINY_SPEC, num_kv_heads=kv_heads, num_heads=kv_heads * choose(1, 2), **shape)
-    length, order, staging_bytes = data.draw(st.integers(1, 100)), choose(*ORDERS), choose(10_000, 1 << 20)
+    length = data.draw(st.integers(1, 100))
+    order = choose(*ORDERS)
+    staging_bytes = choose(10_000, 1 << 20)
     sender, receiver = (
         Side(spec, shard, choose(3, 8, 16, 24, 32, 48), length, staging_bytes, order, rng)
-        for shard in (Shard(choose(*sizes_for(spec)), min(choose(1, 2, 3), spec.num_layers)) for _ in range(2))
+        for shard in (
+            Shard(choose(*sizes_for(spec)), min(choose(1, 2, 3), spec.num_layers)) for _ in range(2)
+        )
     )
     planner = TransferPlanner(sender.format, receiver.format)
-    start, end = choose(*range(0, length, receiver.block_size)), planner.round_up(length)
+    start = choose(*range(0, length, receiver.block_size))
+    end = planner.round_up(length)
     for rank, pool in enumerate(sender.pools):
         for (_, blocks), values in zip(pool.layers, sender.expected(rank, range(end)), strict=True):
             blocks.flatten(3).copy_(values)
@@ -93,7 +118,9 @@ def test_every_byte_arrives_exactly_once(data, rng):
         assert not planner.is_sound(piece._replace(num_bytes=piece.num_bytes + 1))
         assert piece.num_bytes == sum(planner.bytes_on(route, piece) for route in planner.routes)
         for route in planner.routes:
-            staging = torch.empty(planner.staging_bytes(route), dtype=torch.uint8)[: planner.bytes_on(route, piece)]
+            staging = torch.empty(planner.staging_bytes(route), dtype=torch.uint8)[
+                : planner.bytes_on(route, piece)
+            ]
             sender.copy(KvSlice.gather, route.sender, route, planner.grain, piece, staging)
             receiver.copy(KvSlice.scatter, route.receiver, route, planner.grain, piece, staging)
             arrived[route.receiver] += len(staging)
@@ -119,11 +146,18 @@ def test_the_ends_of_a_link_refuse_each_other(difference):
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "sizes", "message"),
     [
-        (9, 3, (2, 1), "tensor_parallel_size 2 .* 9 heads and 3 KV heads; the sizes that work are 1, 3, 9$"),
+        (
+            9,
+            3,
+            (2, 1),
+            "tensor_parallel_size 2 .* 9 heads and 3 KV heads; the sizes that work are 1, 3, 9$",
+        ),
         (28, 4, (7, 1), "the sizes that work are 1, 2, 4, 28$"),
         (4, 2, (1, 3), "pipeline_parallel_size 3 .* the sizes that work are 1 to 2$"),
     ],
 )
-def test_a_size_that_does_not_divide_the_model_is_refused_with_those_that_do(heads, kv_heads, sizes, message):
+def test_a_size_that_does_not_divide_the_model_is_refused_with_those_that_do(
+    heads, kv_heads, sizes, message
+):
     with pytest.raises(ConfigError, match=message):
         require_divisible(replace(TINY_SPEC, num_heads=heads, num_kv_heads=kv_heads), *sizes)

@@ -24,7 +24,11 @@ class Blocks:
     """A pool in which each piece is one block. The copy of a block can be held up, or made to fail."""
 
     def __init__(self, values):
-        self.data = torch.tensor(values, dtype=torch.uint8).repeat_interleave(BLOCK_BYTES).view(NUM_BLOCKS, -1)
+        self.data = (
+            torch.tensor(values, dtype=torch.uint8)
+            .repeat_interleave(BLOCK_BYTES)
+            .view(NUM_BLOCKS, -1)
+        )
         self.began = [threading.Event() for _ in values]
         self.resume = threading.Event()
         self.held = None
@@ -56,11 +60,15 @@ class End:
     def __init__(self, transport, address, side, values):
         self.blocks = Blocks(values)
         route = Route(0, 0, KvPart(0, 1, 0, 1))
-        self.endpoint = RouteEndpoint(transport, address, route, side, self.blocks, BLOCK_BYTES, TIMEOUT_S)
+        self.endpoint = RouteEndpoint(
+            transport, address, route, side, self.blocks, BLOCK_BYTES, TIMEOUT_S
+        )
 
     def post(self, *blocks):
         piece = KvChunk(0, 0, 1, BLOCK_BYTES)
-        transfers = [Transfer(RequestKey(0, 0), block, piece, [block], range(1)) for block in blocks]
+        transfers = [
+            Transfer(RequestKey(0, 0), block, piece, [block], range(1)) for block in blocks
+        ]
         return [self.endpoint.post(transfer, BLOCK_BYTES) for transfer in transfers]
 
 

@@ -11,5 +11,7 @@ def llama_folder(tmp_path_factory):
 
 @pytest.fixture
 def sharded_folder(llama_folder, tmp_path):
-    AutoModelForCausalLM.from_pretrained(llama_folder).save_pretrained(tmp_path, max_shard_size="50KB")
+    AutoModelForCausalLM.from_pretrained(llama_folder).save_pretrained(
+        tmp_path, max_shard_size="50KB"
+    )
     return tmp_path

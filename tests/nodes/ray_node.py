@@ -12,7 +12,9 @@ from ray._private.parameter import RayParams  # noqa: E402
 input()
 is_head = head.startswith(f"{address}:")
 place = (
-    {"gcs_server_port": int(head.partition(":")[2]), "include_dashboard": False} if is_head else {"gcs_address": head}
+    {"gcs_server_port": int(head.partition(":")[2]), "include_dashboard": False}
+    if is_head
+    else {"gcs_address": head}
 )
 sizes = {"num_cpus": 0, "object_store_memory": 100 << 20, "resources": json.loads(resources)}
 node = Node(RayParams(node_ip_address=address, no_monitor=True, **place, **sizes), head=is_head)

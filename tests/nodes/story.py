@@ -21,7 +21,8 @@ from tests.support.clusters import ANY_PORTS, wait_for, workers_of
 from tests.support.load import steady_load
 from tests.support.mock_hub import NAME, TOKEN, mock_hub
 
-HEAD, GCS_PORT = "10.77.0.1", 6379
+HEAD = "10.77.0.1"
+GCS_PORT = 6379
 CONFIG = {
     "model": NAME,
     "max_idle_seconds": 20,  # a longer pause ends the request
@@ -32,17 +33,27 @@ CONFIG = {
 
 def ip(arguments, inside=None):
     subprocess.run(
-        [*(["nsenter", f"--target={inside}", "--net"] if inside else []), "ip", *arguments.split()], check=True
+        [*(["nsenter", f"--target={inside}", "--net"] if inside else []), "ip", *arguments.split()],
+        check=True,
     )
 
 
 class Node:
     def __init__(self, number, resources, home):
-        self.wire, self.address = f"wire{number}", f"10.77.0.{number}"
-        command = [sys.executable, "-m", "tests.nodes.ray_node", self.address, f"{HEAD}:{GCS_PORT}", resources]
+        self.wire = f"wire{number}"
+        self.address = f"10.77.0.{number}"
+        command = [
+            sys.executable,
+            "-m",
+            "tests.nodes.ray_node",
+            self.address,
+            f"{HEAD}:{GCS_PORT}",
+            resources,
+        ]
         environment = os.environ | {"HF_HOME": f"{home}/hub{number}", "RAY_NODE_TYPE_NAME": "any"}
         Path(environment["HF_HOME"]).mkdir()
-        Path(environment["HF_HOME"], "token").write_text(TOKEN)  # as `hf auth login` on each node saves it
+        # as `hf auth login` on each node saves it
+        Path(environment["HF_HOME"], "token").write_text(TOKEN)
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         self._process = subprocess.Popen(
             command if number == 1 else ["unshare", "--net", *command], env=environment, **pipes
@@ -51,7 +62,11 @@ class Node:
         if number > 1:
             ip(f"link add {self.wire} type veth peer name eth0 netns {self._process.pid}")
             ip(f"link set {self.wire} master switch up")
-            for arguments in ("link set lo up", f"address add {self.address}/24 dev eth0", "link set eth0 up"):
+            for arguments in (
+                "link set lo up",
+                f"address add {self.address}/24 dev eth0",
+                "link set eth0 up",
+            ):
                 ip(arguments, inside=self._process.pid)
 
     def start(self):
@@ -78,7 +93,9 @@ def seal_ray_in(home):
         ip(arguments)
     Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     os.environ.setdefault("XDG_CACHE_HOME", str(Path.home() / ".cache"))
-    for name in [name for name in os.environ if name.startswith("HF_") or name.lower().endswith("_proxy")]:
+    for name in [
+        name for name in os.environ if name.startswith("HF_") or name.lower().endswith("_proxy")
+    ]:
         del os.environ[name]
     os.environ.update(
         HOME=home,
@@ -93,11 +110,15 @@ def seal_ray_in(home):
 
 
 def tell(folder, cleanup):
-    home = cleanup.enter_context(tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True))
+    home = cleanup.enter_context(
+        tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True)
+    )
     seal_ray_in(home)
     url, served = cleanup.enter_context(mock_hub(folder / "model", HEAD))
     resources = ['{"context": 2}', '{"generation": 1}', '{"generation": 1}']
-    head, first, second = nodes = [Node(number, each, home) for number, each in enumerate(resources, 1)]
+    head, first, second = nodes = [
+        Node(number, each, home) for number, each in enumerate(resources, 1)
+    ]
     for node in nodes:
         cleanup.callback(node.kill)
     head.start()
@@ -114,9 +135,15 @@ def tell(folder, cleanup):
         wait_for(lambda: any("autoscaler" in record.getMessage() for record in log.buffer))
         second.start()
         scaling.result()
-        load.wait_for_answers(lambda usage: usage.generation_worker == "generation-1" and usage.kv_bytes_moved > 0)
-        workers, pauses = client.status()["workers"], {}
-        for name, fault in ("generation-0", lambda: ip(f"link set {first.wire} down")), ("generation-1", second.kill):
+        load.wait_for_answers(
+            lambda usage: usage.generation_worker == "generation-1" and usage.kv_bytes_moved > 0
+        )
+        workers = client.status()["workers"]
+        pauses = {}
+        for name, fault in (
+            ("generation-0", lambda: ip(f"link set {first.wire} down")),
+            ("generation-1", second.kill),
+        ):
             load.longest_pause_s = 0
             wait_for(lambda name=name: workers_of(client)[name]["requests"])
             fault()
@@ -137,4 +164,6 @@ def tell(folder, cleanup):
 
 if __name__ == "__main__":
     with ExitStack() as stack:
-        Path(sys.argv[1], "story.json").write_text(json.dumps(tell(Path(sys.argv[1]), stack), indent=1))
+        Path(sys.argv[1], "story.json").write_text(
+            json.dumps(tell(Path(sys.argv[1]), stack), indent=1)
+        )

@@ -18,7 +18,9 @@ HEAD, FIRST, SECOND = (f"10.77.0.{number}" for number in (1, 2, 3))
 @pytest.fixture(scope="module")
 def story(tmp_path_factory):
     """What tests/nodes/story.py saw. It ends with an error if any request fails, changes, or pauses for 20 s."""
-    if not all(map(shutil.which, ["ip", "unshare", "nsenter"])) or subprocess.call(["unshare", "--net", "true"]):
+    if not all(map(shutil.which, ["ip", "unshare", "nsenter"])) or subprocess.call(
+        ["unshare", "--net", "true"]
+    ):
         pytest.skip("network namespaces need root, iproute2 and util-linux")
     folder = tmp_path_factory.mktemp("nodes")
     save_tiny_model(folder / "model")
@@ -38,7 +40,8 @@ def test_workers_go_where_their_resources_are_and_kv_crosses_between_the_nodes(s
 
 def test_a_worker_says_that_it_waits_for_its_node(story):
     assert any(
-        "generation-1 is waiting for Ray's autoscaler" in line and "1 generation" in line for line in story["log"]
+        "generation-1 is waiting for Ray's autoscaler" in line and "1 generation" in line
+        for line in story["log"]
     )
 
 

@@ -40,7 +40,11 @@ def has_field(kind, path):
 def in_python(path):
     if path[0].endswith("()"):
         return hasattr(baton.Client, path[0][:-2])
-    return has_field(getattr(baton, path[0]), path[1:]) if path[0][0].isupper() else has_field(baton.Request, path)
+    return (
+        has_field(getattr(baton, path[0]), path[1:])
+        if path[0][0].isupper()
+        else has_field(baton.Request, path)
+    )
 
 
 def in_grpc(path):
@@ -57,10 +61,15 @@ def in_grpc(path):
 
 def in_http(path):
     routes = "".join(
-        (ROOT / f"orchestrator/frontends/{name}.py").read_text() for name in ("http/server", "openai/serving")
+        (ROOT / f"orchestrator/frontends/{name}.py").read_text()
+        for name in ("http/server", "openai/serving")
     )
     bodies = ChatBody, CompletionBody, EmbeddingBody
-    return f'"{path[0]}"' in routes if path[0][0] == "/" else any(path[0] in each.__struct_fields__ for each in bodies)
+    return (
+        f'"{path[0]}"' in routes
+        if path[0][0] == "/"
+        else any(path[0] in each.__struct_fields__ for each in bodies)
+    )
 
 
 def in_yaml(path):
@@ -71,16 +80,27 @@ def test_the_table_of_features_has_real_names():
     checks = []
     for row in ROWS:
         cells = [row[0] if cell == "The same" else cell for cell in row]
-        checks += zip([in_yaml] if len(row) == 1 else [in_python, in_grpc, in_http], cells, strict=True)
+        checks += zip(
+            [in_yaml] if len(row) == 1 else [in_python, in_grpc, in_http], cells, strict=True
+        )
     assert len(checks) > 100
-    assert [(exists.__name__, path) for exists, cell in checks for path in names_in(cell) if not exists(path)] == []
+    assert [
+        (exists.__name__, path)
+        for exists, cell in checks
+        for path in names_in(cell)
+        if not exists(path)
+    ] == []
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
+)
 def test_links_lead_to_a_file_and_a_heading(page):
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / (file or page.name)
         assert target.exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings], file
+            assert anchor in [
+                re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings
+            ], file

@@ -48,7 +48,9 @@ def started_with(command, addresses=""):
         wc() {{ echo 8; }}
     """
     call = ["/bin/bash", "-c", stand_ins + command]
-    output = subprocess.run(call, env={"PATH": "/nonexistent"}, capture_output=True, text=True, check=True).stdout
+    output = subprocess.run(
+        call, env={"PATH": "/nonexistent"}, capture_output=True, text=True, check=True
+    ).stdout
     key, _, *flags = output.splitlines()
     return key, {name: value for name, _, value in (flag.partition("=") for flag in flags)}
 
@@ -65,7 +67,9 @@ def assert_fills(config, nodes):
             assert node["GPU"] % worker.tensor_parallel_size == 0
             assert f"accelerator_type:{worker.accelerator_type}" in node
         wanted[role] += worker.tensor_parallel_size * worker.pipeline_parallel_size
-    assert wanted == {role: sum(node.get(role, 0) for node in nodes) for role in ("context", "generation")}
+    assert wanted == {
+        role: sum(node.get(role, 0) for node in nodes) for role in ("context", "generation")
+    }
 
 
 def test_no_yaml_in_a_subfolder_goes_unchecked():
@@ -107,21 +111,28 @@ def test_the_baton_yaml_stays_on_loopback_since_it_cannot_require_a_key():
 def test_baton_fills_the_nodes_that_a_cloud_starts_with(name):
     node_types = ray_up(name)["available_node_types"].values()
     assert_fills(
-        load_config(BATON_YAML), [each["resources"] for each in node_types for _ in range(each["min_workers"])]
+        load_config(BATON_YAML),
+        [each["resources"] for each in node_types for _ in range(each["min_workers"])],
     )
 
 
 @pytest.mark.parametrize("name", ["aws.yaml", "gcp.yaml"])
 def test_rays_autoscaler_would_add_a_node_of_the_right_type_for_each_worker(name):
     node_types = {
-        kind: NodeTypeConfig(kind, min_worker_nodes=0, max_worker_nodes=1, resources=each["resources"])
+        kind: NodeTypeConfig(
+            kind, min_worker_nodes=0, max_worker_nodes=1, resources=each["resources"]
+        )
         for kind, each in ray_up(name)["available_node_types"].items()
     }
     for _, role, worker in load_config(BATON_YAML).workers():
         bundles = claim_of(worker, DeviceInfo("cuda", cpus=0, gpus=1), weight_bytes=1 << 30).bundles
         demand = GangResourceRequest(requests=map(ResourceRequestUtil.make, bundles))
-        request = SchedulingRequest(True, node_type_configs=node_types, gang_resource_requests=[demand])
-        assert [each.instance_type for each in ResourceDemandScheduler().schedule(request).to_launch] == [role]
+        request = SchedulingRequest(
+            True, node_type_configs=node_types, gang_resource_requests=[demand]
+        )
+        assert [
+            each.instance_type for each in ResourceDemandScheduler().schedule(request).to_launch
+        ] == [role]
 
 
 def test_own_machines_find_their_roles_by_address():
@@ -132,14 +143,18 @@ def test_own_machines_find_their_roles_by_address():
         return json.loads(flags["--resources"])
 
     detected = {"GPU": 8, "accelerator_type:H100": 1}
-    assert_fills(load_config(BATON_YAML), [detected | resources(each) for each in config["provider"]["worker_ips"]])
+    assert_fills(
+        load_config(BATON_YAML),
+        [detected | resources(each) for each in config["provider"]["worker_ips"]],
+    )
     assert resources("10.0.0.1") == {"generation": 8}  # the start of a context machine's address
 
 
 class Manifest:
     def __init__(self):
         by_kind = {each["kind"]: each for each in yaml.safe_load_all(RAYJOB.read_text())}
-        self.service, self.job = by_kind["Service"]["spec"], by_kind["RayJob"]["spec"]
+        self.service = by_kind["Service"]["spec"]
+        self.job = by_kind["RayJob"]["spec"]
         self.cluster = self.job["rayClusterSpec"]
         self.groups = self.cluster["workerGroupSpecs"]
         self.head_pod = self.cluster["headGroupSpec"]["template"]
@@ -166,12 +181,16 @@ def test_baton_fills_the_rayjobs_pods(manifest):
 
 
 def test_the_rayjob_stays_inside_kubernetes_behind_a_token_and_a_key(manifest):
-    assert manifest.service["type"] == manifest.cluster["headGroupSpec"]["serviceType"] == "ClusterIP"
+    assert (
+        manifest.service["type"] == manifest.cluster["headGroupSpec"]["serviceType"] == "ClusterIP"
+    )
     assert manifest.cluster["authOptions"]["mode"] == "token"
     assert not manifest.environment["BATON_API_KEY"]["valueFrom"]["secretKeyRef"].get("optional")
     for pod in manifest.pods:
         assert not pod.get("hostNetwork")
-        assert not any("hostPort" in port for each in pod["containers"] for port in each.get("ports", []))
+        assert not any(
+            "hostPort" in port for each in pod["containers"] for port in each.get("ports", [])
+        )
 
 
 def test_the_service_and_the_probes_reach_baton(manifest):
@@ -179,11 +198,19 @@ def test_the_service_and_the_probes_reach_baton(manifest):
     baton = manifest.baton
     assert baton.hostname == "0.0.0.0"
     assert manifest.service["selector"].items() <= manifest.head_pod["metadata"]["labels"].items()
-    assert [ports[port["targetPort"]] for port in manifest.service["ports"]] == [baton.port, baton.grpc_port]
-    for probe, path in {"startupProbe": "/live", "livenessProbe": "/live", "readinessProbe": "/health"}.items():
+    assert [ports[port["targetPort"]] for port in manifest.service["ports"]] == [
+        baton.port,
+        baton.grpc_port,
+    ]
+    for probe, path in {
+        "startupProbe": "/live",
+        "livenessProbe": "/live",
+        "readinessProbe": "/health",
+    }.items():
         target = manifest.head[probe]["httpGet"]
         assert (target["path"], ports[target["port"]]) == (path, baton.port)
-    assert manifest.job["submissionMode"] == "SidecarMode"  # any other would wait for that readiness probe for ever
+    # any other would wait for that readiness probe for ever
+    assert manifest.job["submissionMode"] == "SidecarMode"
 
 
 def test_nothing_in_the_rayjob_cuts_a_drain_short(manifest):
@@ -198,11 +225,16 @@ def test_nothing_in_the_rayjob_cuts_a_drain_short(manifest):
 
 
 def test_the_rayjob_names_the_ray_that_the_image_has(manifest):
-    assert f"ray=={manifest.cluster['rayVersion']}" in (ROOT / "constraints-common.txt").read_text().splitlines()
+    assert (
+        f"ray=={manifest.cluster['rayVersion']}"
+        in (ROOT / "constraints-common.txt").read_text().splitlines()
+    )
 
 
 def test_the_images_command_serves_the_ports_that_it_exposes_and_only_with_a_key(monkeypatch):
-    instructions = dict(re.findall(r"^(CMD|EXPOSE) (.*)", (ROOT / "Dockerfile").read_text(), re.MULTILINE))
+    instructions = dict(
+        re.findall(r"^(CMD|EXPOSE) (.*)", (ROOT / "Dockerfile").read_text(), re.MULTILINE)
+    )
     _, *words = json.loads(instructions["CMD"])
     arguments = new_parser("").parse_args(words)
     config = load_config({"hostname": arguments.host, "allow_anonymous": arguments.allow_anonymous})
@@ -215,7 +247,9 @@ def test_the_images_command_serves_the_ports_that_it_exposes_and_only_with_a_key
 
 
 def test_the_image_lets_a_stopped_job_finish_its_drain():
-    [wait_s] = re.findall(r"^ENV RAY_JOB_STOP_WAIT_TIME_S=(\d+)$", (ROOT / "Dockerfile").read_text(), re.MULTILINE)
+    [wait_s] = re.findall(
+        r"^ENV RAY_JOB_STOP_WAIT_TIME_S=(\d+)$", (ROOT / "Dockerfile").read_text(), re.MULTILINE
+    )
     assert int(wait_s) > load_config(BATON_YAML).drain_grace_seconds + DELIVERY_WAIT_S
 
 
@@ -227,4 +261,6 @@ def test_every_example_that_listens_beyond_loopback_has_a_key_or_asks_for_none()
         if re.search(r"(--host|hostname:) 0\.0\.0\.0", block)
     ]
     assert blocks
-    assert [block for block in blocks if not re.search("BATON_API_KEY|api.key|allow.anonymous", block)] == []
+    assert [
+        block for block in blocks if not re.search("BATON_API_KEY|api.key|allow.anonymous", block)
+    ] == []

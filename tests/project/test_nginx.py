@@ -14,7 +14,12 @@ from aiohttp import web
 
 from benchmarks.behind_nginx import nginx, replace_once
 from benchmarks.switch import SITE, SITE_ADDRESSES
-from orchestrator.frontends.http.bodies import MAX_BODY_BYTES, MAX_FIELD_BYTES, MAX_FIELDS, MAX_FILE_BYTES
+from orchestrator.frontends.http.bodies import (
+    MAX_BODY_BYTES,
+    MAX_FIELD_BYTES,
+    MAX_FIELDS,
+    MAX_FILE_BYTES,
+)
 from orchestrator.frontends.openai.errors import OUT_OF_TRIES_CODE
 from tests.support.mock_openai import MockServer
 
@@ -36,7 +41,14 @@ class MockCluster(MockServer):
         return [web.route("*", "/{path:.*}", self._answer)]
 
     async def _answer(self, http):
-        self.heard.append((http.method, http.path_qs, http.host, hashlib.sha256(await http.content.read()).digest()))
+        self.heard.append(
+            (
+                http.method,
+                http.path_qs,
+                http.host,
+                hashlib.sha256(await http.content.read()).digest(),
+            )
+        )
         if self.status is None:
             http.transport.close()
         return web.Response(status=self.status or 200, headers=self.headers, text=self.url)
@@ -86,15 +98,27 @@ def test_other_answers_of_the_first_and_any_of_the_second_reach_the_client_uncha
     first.status = second.status = 503
     second.headers = {"x-should-retry": "false"}
     reply, text = post(port)
-    assert (reply.status, text, reply.headers.get_all("x-should-retry")) == (503, second.url, ["false"])
+    assert (reply.status, text, reply.headers.get_all("x-should-retry")) == (
+        503,
+        second.url,
+        ["false"],
+    )
 
 
 @needs_nginx
 def test_a_request_that_must_not_be_retried_does_not_reach_the_second_cluster(proxied):
     port, first, second = proxied
     first.status = 503
-    first.headers = {"x-should-retry": "false", "X-Request-Id": "mine", "Access-Control-Allow-Origin": "*"}
+    first.headers = {
+        "x-should-retry": "false",
+        "X-Request-Id": "mine",
+        "Access-Control-Allow-Origin": "*",
+    }
     reply, text = post(port)
-    assert (reply.status, reply.headers["Content-Type"], second.heard) == (503, "application/json", [])
+    assert (reply.status, reply.headers["Content-Type"], second.heard) == (
+        503,
+        "application/json",
+        [],
+    )
     assert {name: reply.headers[name] for name in first.headers} == first.headers
     assert json.loads(text)["error"]["code"] == OUT_OF_TRIES_CODE

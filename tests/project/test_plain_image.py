@@ -48,7 +48,14 @@ def file_of(module):
 
 def missing_packages(paths):
     """What these files, and the repository's files that they import, need besides."""
-    available = {*sys.stdlib_module_names, *IN_THE_IMAGE, *CARRIED, *PACKAGES, "benchmarks", "tests"}
+    available = {
+        *sys.stdlib_module_names,
+        *IN_THE_IMAGE,
+        *CARRIED,
+        *PACKAGES,
+        "benchmarks",
+        "tests",
+    }
     seen = set(paths)
     unread = list(paths)
     missing = set()
@@ -72,7 +79,9 @@ def test_the_cluster_and_the_gpu_commands_need_no_other_package():
     assert missing_packages(paths - set(map(file_of, OPTIONAL_MODULES))) == set()
 
 
-@pytest.mark.parametrize("statement", ["import av", "from orchestrator.inputs.media import audio_files"])
+@pytest.mark.parametrize(
+    "statement", ["import av", "from orchestrator.inputs.media import audio_files"]
+)
 def test_an_import_of_av_at_start_up_would_be_found(tmp_path, monkeypatch, statement):
     (tmp_path / "orchestrator").symlink_to(ROOT / "orchestrator")
     (tmp_path / "server.py").write_text(statement)

@@ -12,7 +12,10 @@ import pytest
         # These are imported later. A wrong port or path is refused without them.
         ("orchestrator.cluster", ["torch", "transformers", "ray"]),
         # A model is read before Ray is given its environment. Only one with a vision tower needs the other two.
-        ("orchestrator.model.check", ["ray", "transformers.image_processing_utils", "transformers.modeling_utils"]),
+        (
+            "orchestrator.model.check",
+            ["ray", "transformers.image_processing_utils", "transformers.modeling_utils"],
+        ),
     ],
 )
 def test_a_module_imports_nothing_slow_before_it_is_needed(module, too_early):

@@ -2,7 +2,15 @@
 
 from functools import cache
 
-from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers import (
+    AddedToken,
+    Tokenizer,
+    decoders,
+    models,
+    normalizers,
+    pre_tokenizers,
+    processors,
+)
 from transformers import PreTrainedTokenizerFast
 
 from orchestrator.inputs.tokenizer import PromptTokenizer
@@ -34,7 +42,9 @@ def bare_backend(design):
     """It has no added tokens, so everything is plain text to it."""
     if design == "byte level":
         pieces = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "<|"]
-        backend = Tokenizer(models.BPE({piece: at for at, piece in enumerate(pieces)}, [("<", "|")]))
+        backend = Tokenizer(
+            models.BPE({piece: at for at, piece in enumerate(pieces)}, [("<", "|")])
+        )
         backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
         backend.decoder = decoders.ByteLevel()
         return backend
@@ -43,7 +53,9 @@ def bare_backend(design):
         backend = Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces + SPECIAL], unk_id=0))
         backend.normalizer = normalizers.NFKC()
     else:
-        backend = Tokenizer(models.BPE({piece: at for at, piece in enumerate(pieces)}, _MERGES, unk_token="<unk>"))
+        backend = Tokenizer(
+            models.BPE({piece: at for at, piece in enumerate(pieces)}, _MERGES, unk_token="<unk>")
+        )
     backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
     backend.decoder = decoders.Metaspace(prepend_scheme="first", split=False)
     return backend
@@ -54,11 +66,17 @@ def reference(design, template=TEMPLATE, frame="<s> $A"):
     """transformers' tokenizer. `frame` is what it makes of a plain text."""
     backend = bare_backend(design)
     strips = design == "sentencepiece"  # as Phi-3's
-    backend.add_special_tokens([AddedToken(each, rstrip=strips, normalized=False) for each in SPECIAL])
-    backend.add_tokens([AddedToken(each, normalized=design == "unigram") for each in TAGS + ORDINARY])
+    backend.add_special_tokens(
+        [AddedToken(each, rstrip=strips, normalized=False) for each in SPECIAL]
+    )
+    backend.add_tokens(
+        [AddedToken(each, normalized=design == "unigram") for each in TAGS + ORDINARY]
+    )
     ends = [(each, backend.token_to_id(each)) for each in ("<s>", "</s>")]
     backend.post_processor = processors.TemplateProcessing(single=frame, special_tokens=ends)
-    return PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=template)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=template
+    )
 
 
 @cache

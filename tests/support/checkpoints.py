@@ -14,5 +14,9 @@ def edit_json(path, **changes):
 def edit_tensors(folder, changes):
     """A tensor that is given as None is removed."""
     path = folder / "model.safetensors"
-    tensors = {name: tensor.clone() for name, tensor in (load_file(path) | changes).items() if tensor is not None}
+    tensors = {
+        name: tensor.clone()
+        for name, tensor in (load_file(path) | changes).items()
+        if tensor is not None
+    }
     save_file(tensors, path, {"format": "pt"})

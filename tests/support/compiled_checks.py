@@ -30,8 +30,12 @@ def assert_well_compiled(kernel, mma=None, streams=False):
 
 def assert_fits_shared_memory(kernel):
     limit = SHARED_MEMORY_BYTES[kernel.metadata.target.arch]
-    assert kernel.metadata.shared <= limit, f"{kernel.name} takes {kernel.metadata.shared} bytes of shared memory"
-    assert (kernel.metadata.tmem_size or 0) <= TENSOR_MEMORY_COLUMNS, f"{kernel.name} overflows tensor memory"
+    assert kernel.metadata.shared <= limit, (
+        f"{kernel.name} takes {kernel.metadata.shared} bytes of shared memory"
+    )
+    assert (kernel.metadata.tmem_size or 0) <= TENSOR_MEMORY_COLUMNS, (
+        f"{kernel.name} overflows tensor memory"
+    )
 
 
 def assert_no_spills(kernel):
@@ -44,8 +48,14 @@ def assert_no_spills(kernel):
 
 
 def assert_tensor_cores(kernel, mma):
-    used = {each for each in FASTEST_MMA.values() if re.search(rf"\b{re.escape(each)}\b", kernel.asm["ptx"])}
-    assert used == ({mma} if mma else set()), f"{kernel.name} has the tensor core instructions {used}"
+    used = {
+        each
+        for each in FASTEST_MMA.values()
+        if re.search(rf"\b{re.escape(each)}\b", kernel.asm["ptx"])
+    }
+    assert used == ({mma} if mma else set()), (
+        f"{kernel.name} has the tensor core instructions {used}"
+    )
 
 
 def multiplies_in_fp8(kernel):
@@ -60,9 +70,13 @@ def assert_prefetches(kernel):
     loops = _main_loops(kernel.asm["ttgir"].splitlines())
     assert loops, f"{kernel.name} has no main loop"
     for before, body in loops:
-        assert not any(" tt.load " in line for line in body), f"{kernel.name} loads synchronously in its main loop"
+        assert not any(" tt.load " in line for line in body), (
+            f"{kernel.name} loads synchronously in its main loop"
+        )
         streamed = _copies_by_buffer(body)
-        assert len(streamed) >= 2, f"{kernel.name} has no asynchronous copy of an operand in its main loop"
+        assert len(streamed) >= 2, (
+            f"{kernel.name} has no asynchronous copy of an operand in its main loop"
+        )
         ahead = _copies_by_buffer(before)
         for buffer in streamed:
             assert ahead[buffer] >= 2, f"{kernel.name} does not prefetch {buffer}"
@@ -89,7 +103,9 @@ def _copies_by_buffer(lines):
     buffers = {}
     copies = Counter()
     for line in lines:
-        if stage := re.search(rf"(%\w+) = ttg.memdesc_index (%\w+)\[.*-> !ttg.memdesc<{_MATRIX}", line):
+        if stage := re.search(
+            rf"(%\w+) = ttg.memdesc_index (%\w+)\[.*-> !ttg.memdesc<{_MATRIX}", line
+        ):
             buffers[stage[1]] = stage[2]
         elif _MATRIX_COPY.search(line):
             copies.update(buffers[name] for name in re.findall(r"%\w+", line) if name in buffers)

@@ -24,7 +24,9 @@ from tests.support.pipeline import new_request
 
 
 def requests(number, prompt=(1, 2), max_tokens=4, **options):
-    return [new_request(TokenizedRequest(list(prompt), max_tokens), **options) for _ in range(number)]
+    return [
+        new_request(TokenizedRequest(list(prompt), max_tokens), **options) for _ in range(number)
+    ]
 
 
 class ScriptedCluster(Dispatcher):
@@ -32,13 +34,16 @@ class ScriptedCluster(Dispatcher):
 
     def __init__(self, settings=None, max_seq_lens=None, is_linked=True):
         self.now = 0.0
-        config, limits = load_config(settings or {}), max_seq_lens or {}
+        config = load_config(settings or {})
+        limits = max_seq_lens or {}
         records = [
             WorkerRecord(name, role, WorkerInfo(max_seq_len=limits.get(name, sys.maxsize)))
             for name, role, _ in config.workers()
         ]
         super().__init__(config, records, count(1), lambda: self.now)
-        for pair in partners([(each, each.role) for each in records], config.max_links) if is_linked else ():
+        for pair in (
+            partners([(each, each.role) for each in records], config.max_links) if is_linked else ()
+        ):
             self._links.want(*pair, global_id=0)
             self._links.release(*pair, global_id=0)
             self.make_links()
@@ -55,7 +60,10 @@ class ScriptedCluster(Dispatcher):
 
     def report(self, worker, *events):
         """With the stats of a worker that has handled every task, and holds nothing."""
-        self.on_report(worker, Report(list(events), WorkerStats(commands_handled=self.workers[worker].commands_sent)))
+        self.on_report(
+            worker,
+            Report(list(events), WorkerStats(commands_handled=self.workers[worker].commands_sent)),
+        )
 
     def token(self, worker, position, global_id=1, attempt=0):
         self.report(worker, Token(RequestKey(global_id, attempt), 0, position, 10 + position))
@@ -77,4 +85,9 @@ class ScriptedCluster(Dispatcher):
     def sent(self, *kinds):
         """Takes the decisions, and gives each worker and command of these kinds."""
         commands = self.take_decisions().commands
-        return [(name, each) for name, batch in commands.items() for each in batch if isinstance(each, kinds)]
+        return [
+            (name, each)
+            for name, batch in commands.items()
+            for each in batch
+            if isinstance(each, kinds)
+        ]

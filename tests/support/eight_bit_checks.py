@@ -21,7 +21,8 @@ from tests.support.kernel_checks import (
     place,
 )
 
-_ROUNDED_ERROR = 0.02  # of a row, relative to its norm: an input that tips to the next FP8 number, but not all of them
+# of a row, relative to its norm: an input that tips to the next FP8 number, but not all of them
+_ROUNDED_ERROR = 0.02
 
 
 class RoundsInputs(ReferenceKernels):
@@ -41,7 +42,9 @@ class RoundsInputs(ReferenceKernels):
 
     def linear(self, x, matrix, *rest):
         x = x.to(self._stored_as).float()
-        return super().linear(quantize(x, FP8, matrix.group).to_floats() if matrix.group >= 32 else x, matrix, *rest)
+        return super().linear(
+            quantize(x, FP8, matrix.group).to_floats() if matrix.group >= 32 else x, matrix, *rest
+        )
 
 
 def oracle(dtype, rounds_inputs):
@@ -49,32 +52,46 @@ def oracle(dtype, rounds_inputs):
 
 
 def draw_scaled(stored_as, outputs, inputs, group, seed=0):
-    numbers = draw(torch.float32, outputs, inputs, seed=seed + 1, scale=30).clamp(-127, 127).to(stored_as)
-    scales = 0.2 + draw(torch.float32, outputs, -(-inputs // group), seed=seed + 2).abs().clamp(max=1)
+    numbers = (
+        draw(torch.float32, outputs, inputs, seed=seed + 1, scale=30).clamp(-127, 127).to(stored_as)
+    )
+    scales = 0.2 + draw(torch.float32, outputs, -(-inputs // group), seed=seed + 2).abs().clamp(
+        max=1
+    )
     return ScaledWeight(numbers, scales / 30 / inputs**0.5, group)
 
 
 def assert_near(kernels, actual, expected, case, rounds_inputs):
     if not rounds_inputs:
-        return assert_close(kernels, actual / 2, expected / 2, case)  # a gate multiplies two roundings
+        # a gate multiplies two roundings
+        return assert_close(kernels, actual / 2, expected / 2, case)
     errors = (actual.float().cpu() - expected).norm(dim=1) / expected.norm(dim=1)
     assert errors.max() < _ROUNDED_ERROR, (case, errors.max())
 
 
 def check_scaled_weights(kernels, dtype, stored_as=FP8, rounds_inputs=False):
     plain = oracle(dtype, rounds_inputs)
-    for rows, outputs, inputs, group in [(1, 64, 150, 150), (13, 70, 80, 16), (70, 140, 300, 128), (3, 96, 96, 32)]:
-        weight, bias = draw_scaled(stored_as, outputs, inputs, group), draw(dtype, outputs, seed=2)
+    for rows, outputs, inputs, group in [
+        (1, 64, 150, 150),
+        (13, 70, 80, 16),
+        (70, 140, 300, 128),
+        (3, 96, 96, 32),
+    ]:
+        weight = draw_scaled(stored_as, outputs, inputs, group)
+        bias = draw(dtype, outputs, seed=2)
         x = draw(dtype, rows, inputs)
         for gate, residual in (Gate.NONE, draw(dtype, rows, outputs, seed=3)), (Gate.SILU, None):
             added = None if residual is None else place(kernels, residual)
             actual = kernels.linear(place(kernels, x), kernels.pack(weight, bias, gate), added)
             expected = plain.linear(x, plain.pack(weight, bias, gate), residual)
-            assert_near(kernels, actual, expected, (rows, outputs, inputs, group, gate), rounds_inputs)
+            assert_near(
+                kernels, actual, expected, (rows, outputs, inputs, group, gate), rounds_inputs
+            )
         token_ids = torch.tensor([outputs - 1, 0, 17])
         actual = kernels.embed(token_ids.to(kernels.device), kernels.pack(weight))
         assert_close(kernels, actual, weight.to_floats()[token_ids], "embedding")
-    x, matrix = draw(torch.float32, 70, 300), kernels.pack(draw_scaled(stored_as, 70, 300, 64))
+    x = draw(torch.float32, 70, 300)
+    matrix = kernels.pack(draw_scaled(stored_as, 70, 300, 64))
     assert_rows_independent(lambda part: kernels.linear(place(kernels, x[part]), matrix), 70)
 
 
@@ -85,16 +102,23 @@ def check_experts(kernels, dtype, stored_as=None, rounds_inputs=False):
         return [draw(dtype, outputs, inputs, seed=seed, scale=inputs**-0.5) for seed in range(6)]
 
     def mix(each, choice, with_residual, part):
-        inner, outer = each.pack_experts(weights(2 * 75, 70), Gate.SILU), each.pack_experts(weights(70, 75))
+        inner = each.pack_experts(weights(2 * 75, 70), Gate.SILU)
+        outer = each.pack_experts(weights(70, 75))
         added = place(each, residual[part]) if with_residual else None
-        return each.mix_experts(place(each, x[part]), place(each, logits[part]), choice, inner, outer, added)
+        return each.mix_experts(
+            place(each, x[part]), place(each, logits[part]), choice, inner, outer, added
+        )
 
     plain = oracle(dtype, rounds_inputs)
-    x, residual, logits = draw(dtype, 80, 70), draw(dtype, 80, 70, seed=8), draw(dtype, 80, 6, seed=9)
+    x = draw(dtype, 80, 70)
+    residual = draw(dtype, 80, 70, seed=8)
+    logits = draw(dtype, 80, 6, seed=9)
     logits[:, 1], logits[:, 4] = 2, -9  # one has more rows than any tile, and one has none
     logits[3] = 0  # a tie
     for choice, with_residual in (ExpertChoice(2, True), False), (ExpertChoice(3, False), True):
-        actual, expected = (mix(each, choice, with_residual, slice(80)) for each in (kernels, plain))
+        actual, expected = (
+            mix(each, choice, with_residual, slice(80)) for each in (kernels, plain)
+        )
         assert_near(kernels, actual, expected, choice, rounds_inputs)
     assert_rows_independent(partial(mix, kernels, choice, with_residual), 80)
     x[5] = logits[5] = torch.nan
@@ -107,14 +131,17 @@ def check_fp8_kv_is_rounded_as_torch_does(kernels, dtype):
     """Every FP8 number, the ties, their neighbours, and what is too large. Attention gives a lone value back."""
     exact = torch.arange(127, dtype=torch.uint8).view(FP8).float()
     ties = (exact[1:] + exact[:-1]) / 2
-    numbers = torch.cat([exact, ties, ties * 1.01, ties * 0.99, torch.tensor([449, 470, 500, 6e4, 1e-6, 0, 0])])
+    numbers = torch.cat(
+        [exact, ties, ties * 1.01, ties * 0.99, torch.tensor([449, 470, 500, 6e4, 1e-6, 0, 0])]
+    )
     values = torch.cat([numbers, -numbers]).to(dtype).float().view(16, 1, 64)
     qkv = place(kernels, torch.cat([torch.zeros(16, 2, 64), values], dim=1))
     cache = torch.zeros(17, 2, 1, 16, 64, dtype=FP8, device=kernels.device)
     attn_metadata = kernels.build_attn_metadata([Span(0, 1, [block]) for block in range(16)], 16)
     kernels.rotate_and_store(qkv, None, cache, attn_metadata)
     assert torch.equal(
-        kernels.attend(qkv, cache, attn_metadata).float().cpu(), values[:, 0].clamp(-448, 448).to(FP8).float()
+        kernels.attend(qkv, cache, attn_metadata).float().cpu(),
+        values[:, 0].clamp(-448, 448).to(FP8).float(),
     )
 
 

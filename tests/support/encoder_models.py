@@ -16,7 +16,8 @@ T5 = "google/flan-t5-small"
 WHISPER = "openai/whisper-tiny"
 
 VOCAB_SIZE = 200
-MEL_BINS, AUDIO_ROWS = 10, 37
+MEL_BINS = 10
+AUDIO_ROWS = 37
 
 _BERT = {
     "hidden_size": 48,
@@ -27,14 +28,44 @@ _BERT = {
 }
 _SHAPES = {
     "t5": {
-        **{"d_model": 48, "d_kv": 16, "num_heads": 4, "d_ff": 72, "num_layers": 2, "num_decoder_layers": 3},
-        **{"relative_attention_num_buckets": 12, "relative_attention_max_distance": 20, "decoder_start_token_id": 0},
+        **{
+            "d_model": 48,
+            "d_kv": 16,
+            "num_heads": 4,
+            "d_ff": 72,
+            "num_layers": 2,
+            "num_decoder_layers": 3,
+        },
+        **{
+            "relative_attention_num_buckets": 12,
+            "relative_attention_max_distance": 20,
+            "decoder_start_token_id": 0,
+        },
     },
     "whisper": {
-        **{"d_model": 48, "encoder_attention_heads": 3, "decoder_attention_heads": 3, "encoder_layers": 2},
-        **{"decoder_layers": 3, "encoder_ffn_dim": 72, "decoder_ffn_dim": 56, "num_mel_bins": MEL_BINS},
-        **{"max_source_positions": AUDIO_ROWS, "max_target_positions": 40, "begin_suppress_tokens": None},
-        **{"pad_token_id": 190, "bos_token_id": 190, "eos_token_id": 190, "decoder_start_token_id": 191},
+        **{
+            "d_model": 48,
+            "encoder_attention_heads": 3,
+            "decoder_attention_heads": 3,
+            "encoder_layers": 2,
+        },
+        **{
+            "decoder_layers": 3,
+            "encoder_ffn_dim": 72,
+            "decoder_ffn_dim": 56,
+            "num_mel_bins": MEL_BINS,
+        },
+        **{
+            "max_source_positions": AUDIO_ROWS,
+            "max_target_positions": 40,
+            "begin_suppress_tokens": None,
+        },
+        **{
+            "pad_token_id": 190,
+            "bos_token_id": 190,
+            "eos_token_id": 190,
+            "decoder_start_token_id": 191,
+        },
     },
 }
 WHISPER_CONVENTIONS = {
@@ -52,8 +83,11 @@ WHISPER_CONVENTIONS = {
 
 def save_tiny(folder, auto_class, family, **overrides):
     """Gives the model too, as the oracle. It has no tokenizer."""
-    config = AutoConfig.for_model(family, vocab_size=VOCAB_SIZE, **_SHAPES.get(family, _BERT) | overrides)
-    model, generator = auto_class.from_config(config).eval(), torch.Generator().manual_seed(0)
+    config = AutoConfig.for_model(
+        family, vocab_size=VOCAB_SIZE, **_SHAPES.get(family, _BERT) | overrides
+    )
+    model = auto_class.from_config(config).eval()
+    generator = torch.Generator().manual_seed(0)
     if overrides.get("tie_word_embeddings") is False:
         model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
     for name, parameter in model.named_parameters():
@@ -61,7 +95,8 @@ def save_tiny(folder, auto_class, family, **overrides):
         if name.lower().endswith("norm.weight"):
             parameter.data.copy_(1 + 0.2 * normal)
         else:
-            is_small = parameter.dim() == 1 or name.endswith(".q.weight")  # T5 does not scale its scores
+            # T5 does not scale its scores
+            is_small = parameter.dim() == 1 or name.endswith(".q.weight")
             parameter.data.copy_(normal * (0.1 if is_small else 2 * parameter[0].numel() ** -0.5))
     if family == "whisper":
         model.generation_config = GenerationConfig(**WHISPER_CONVENTIONS)

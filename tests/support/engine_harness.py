@@ -27,7 +27,9 @@ def read_spec(folder):
 
 
 def load_decoder(folder, dtype, kernels=None, spec=None):
-    return Decoder(spec or read_spec(folder), Checkpoint(folder), kernels or CpuKernels(dtype, threads=1))
+    return Decoder(
+        spec or read_spec(folder), Checkpoint(folder), kernels or CpuKernels(dtype, threads=1)
+    )
 
 
 def random_prompt(length, seed=0):
@@ -52,7 +54,15 @@ class RecordingRunner(ModelRunner):
 
 
 class Harness:
-    def __init__(self, decoder, dtype=torch.bfloat16, num_blocks=128, tokens_per_block=16, chunk=256, reuse=True):
+    def __init__(
+        self,
+        decoder,
+        dtype=torch.bfloat16,
+        num_blocks=128,
+        tokens_per_block=16,
+        chunk=256,
+        reuse=True,
+    ):
         self.kv = KvTensors(KvLayout(decoder.spec, dtype, tokens_per_block), num_blocks, CPU)
         for _, blocks in self.kv.layers:
             blocks.fill_(torch.nan)  # so that reading a slot that was never written shows
@@ -88,5 +98,7 @@ class Harness:
 @torch.inference_mode()
 def oracle_log_probs(model, prompt, output):
     """What a transformers model says at each position of `output`, from one pass."""
-    logits = model(torch.tensor([prompt + output[:-1]]), logits_to_keep=len(output), use_cache=False).logits
+    logits = model(
+        torch.tensor([prompt + output[:-1]]), logits_to_keep=len(output), use_cache=False
+    ).logits
     return logits[0].float().log_softmax(-1)

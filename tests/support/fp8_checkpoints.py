@@ -8,44 +8,82 @@ from safetensors.torch import load_file, save_file
 
 
 def _compressed(strategy, **more):
-    weights = {"num_bits": 8, "type": "float", "symmetric": True, "strategy": strategy, "dynamic": False, **more}
-    inputs = {"num_bits": 8, "type": "float", "symmetric": True, "strategy": "token", "dynamic": True}
+    weights = {
+        "num_bits": 8,
+        "type": "float",
+        "symmetric": True,
+        "strategy": strategy,
+        "dynamic": False,
+        **more,
+    }
+    inputs = {
+        "num_bits": 8,
+        "type": "float",
+        "symmetric": True,
+        "strategy": "token",
+        "dynamic": True,
+    }
     return {
         "quant_method": "compressed-tensors",
         "format": "float-quantized",
         "quantization_status": "compressed",
         "ignore": ["lm_head"],
         "kv_cache_scheme": None,
-        "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights, "input_activations": inputs}},
+        "config_groups": {
+            "group_0": {"targets": ["Linear"], "weights": weights, "input_activations": inputs}
+        },
     }
 
 
 # Each has its config, its block, and its scales' name and dtype.
-_BLOCKS = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [32, 32]}
+_BLOCKS = {
+    "quant_method": "fp8",
+    "fmt": "e4m3",
+    "activation_scheme": "dynamic",
+    "weight_block_size": [32, 32],
+}
 LAYOUTS = {
-    "by tensor": ({"quant_method": "fp8", "activation_scheme": "static"}, (9999, 9999), "weight_scale", torch.float32),
+    "by tensor": (
+        {"quant_method": "fp8", "activation_scheme": "static"},
+        (9999, 9999),
+        "weight_scale",
+        torch.float32,
+    ),
     "block-scaled": (_BLOCKS, (32, 32), "weight_scale_inv", torch.float32),
     "compressed by tensor": (_compressed("tensor"), (9999, 9999), "weight_scale", torch.bfloat16),
     "compressed by channel": (_compressed("channel"), (1, 9999), "weight_scale", torch.bfloat16),
-    "compressed by block": (_compressed("block", block_structure=[48, 64]), (48, 64), "weight_scale", torch.bfloat16),
+    "compressed by block": (
+        _compressed("block", block_structure=[48, 64]),
+        (48, 64),
+        "weight_scale",
+        torch.bfloat16,
+    ),
 }
 
 
 def save_fp8(original, folder, layout, left_alone=("embed_tokens", "lm_head", ".gate.")):
     """Gives the two folders."""
     config, (height, width), scale_name, scale_dtype = LAYOUTS[layout]
-    stored, floats = load_file(original / "model.safetensors"), {}
+    stored = load_file(original / "model.safetensors")
+    floats = {}
     generator = torch.Generator().manual_seed(0)
     for name, weight in stored.copy().items():
         floats[name] = weight = weight.float()
         if weight.ndim != 2 or any(part in name for part in left_alone):
             continue
-        scales = torch.empty(-(-weight.shape[0] // height), -(-weight.shape[1] // width), dtype=scale_dtype)
+        scales = torch.empty(
+            -(-weight.shape[0] // height), -(-weight.shape[1] // width), dtype=scale_dtype
+        )
         stored[name] = torch.empty(weight.shape, dtype=torch.float8_e4m3fn)
         for row, column in torch.cartesian_prod(*map(torch.arange, scales.shape)).tolist():
-            block = slice(row * height, (row + 1) * height), slice(column * width, (column + 1) * width)
+            block = (
+                slice(row * height, (row + 1) * height),
+                slice(column * width, (column + 1) * width),
+            )
             # Unlike scales, so that taking a neighbour's shows.
-            scales[row, column] = weight[block].abs().max() / 440 * (1 + 3 * torch.rand((), generator=generator))
+            scales[row, column] = (
+                weight[block].abs().max() / 440 * (1 + 3 * torch.rand((), generator=generator))
+            )
             stored[name][block] = weight[block] / scales[row, column].float()
             weight[block] = stored[name][block].float() * scales[row, column].float()
         shape = {"by tensor": (), "compressed by tensor": (1,)}.get(layout, scales.shape)

@@ -24,18 +24,26 @@ class Heads:
     """It computes everything again for each node, and keeps nothing."""
 
     def __init__(self, kind, base_folder, folder):
-        self.kind, self.folder = kind, folder
+        self.kind = kind
+        self.folder = folder
         self.base = AutoModelForCausalLM.from_pretrained(base_folder, dtype=torch.float32)
-        config, width = deepcopy(self.base.config), self.base.config.hidden_size
+        config = deepcopy(self.base.config)
+        width = self.base.config.hidden_size
         with torch.random.fork_rng():
             torch.manual_seed(0)
             if kind == "Medusa":
-                layers = ([_Block(width), _Block(width), nn.Linear(width, config.vocab_size, False)] for _ in range(4))
+                layers = (
+                    [_Block(width), _Block(width), nn.Linear(width, config.vocab_size, False)]
+                    for _ in range(4)
+                )
                 self._heads = nn.ModuleList(nn.Sequential(*each) for each in layers)
                 save_file(self._heads.state_dict(), folder / "medusa_lm_head.safetensors")
-                (folder / "config.json").write_text(json.dumps({"medusa_num_heads": 4, "medusa_num_layers": 2}))
+                (folder / "config.json").write_text(
+                    json.dumps({"medusa_num_heads": 4, "medusa_num_layers": 2})
+                )
             else:
-                config.num_hidden_layers, config.initializer_range = 1, 0.2
+                config.num_hidden_layers = 1
+                config.initializer_range = 0.2
                 self._layer = LlamaModel(config)
                 self._layer.fc = nn.Linear(2 * width, width)
                 self._layer.layers[0].input_layernorm = self._layer.norm = nn.Identity()
@@ -44,21 +52,30 @@ class Heads:
 
     def config(self, **settings):
         return SpeculativeConfig(
-            decoding_type=self.kind, speculative_model=str(self.folder), **{"adaptive": False} | settings
+            decoding_type=self.kind,
+            speculative_model=str(self.folder),
+            **{"adaptive": False} | settings,
         )
 
     @torch.no_grad()
     def tree(self, token_ids, size, depth, branches):
         """Each node's log-prob, by its path."""
         features = self.base.model(torch.tensor([token_ids[:-1]])).last_hidden_state[0]
-        nodes, tips = {(): 0.0}, [()]
+        nodes = {(): 0.0}
+        tips = [()]
         for _ in range(depth):
             children = {}
             for path in tips:
                 best = self._logits(token_ids, features, path).log_softmax(-1).topk(branches)
-                children |= {(*path, int(token)): nodes[path] + float(each) for each, token in zip(*best, strict=True)}
-            nodes, tips = nodes | children, sorted(children, key=children.get, reverse=True)[:branches]
-        return {path: nodes[path] for path in sorted(nodes, key=nodes.get, reverse=True)[1 : size + 1]}
+                children |= {
+                    (*path, int(token)): nodes[path] + float(each)
+                    for each, token in zip(*best, strict=True)
+                }
+            nodes = nodes | children
+            tips = sorted(children, key=children.get, reverse=True)[:branches]
+        return {
+            path: nodes[path] for path in sorted(nodes, key=nodes.get, reverse=True)[1 : size + 1]
+        }
 
     def _logits(self, token_ids, features, path):
         if self.kind == "Medusa":
@@ -66,5 +83,7 @@ class Heads:
         for length in range(len(path) + 1):
             embedded = self.base.model.embed_tokens(torch.tensor([*token_ids[1:], *path[:length]]))
             joined = self._layer.fc(torch.cat([embedded, features], dim=1))
-            features = torch.cat([features, self._layer(inputs_embeds=joined[None]).last_hidden_state[0, -1:]])
+            features = torch.cat(
+                [features, self._layer(inputs_embeds=joined[None]).last_hidden_state[0, -1:]]
+            )
         return self.base.lm_head(features[-1])

@@ -8,7 +8,13 @@ from transformers import AutoConfig
 
 from baton import OutputConfig
 from baton.config import KvCacheConfig, SpeculativeConfig
-from baton.messages import MultiModalItem, PoolingParams, PromptScores, SamplingParams, TokenizedRequest
+from baton.messages import (
+    MultiModalItem,
+    PoolingParams,
+    PromptScores,
+    SamplingParams,
+    TokenizedRequest,
+)
 from model_engine.config.engine_settings import DraftFiles, EngineSettings
 from model_engine.config.head_specs import EagleSpec, with_room_for
 from model_engine.config.vision_spec import VisionSpec
@@ -30,12 +36,23 @@ def _encoder_spec(family, **shape):
 
 def _encoded(kind, data, length):
     mm_item = MultiModalItem(kind, data, b"digest", ((0, length),))
-    return [TokenizedRequest([0] * length + [3], 3, output=_LOGITS, media=(mm_item,), num_encoded=length)]
+    return [
+        TokenizedRequest(
+            [0] * length + [3], 3, output=_LOGITS, media=(mm_item,), num_encoded=length
+        )
+    ]
 
 
 def _bert():
-    shape = {"hidden_size": 64, "num_attention_heads": 2, "num_hidden_layers": 1, "intermediate_size": 32}
-    tokenized = TokenizedRequest([4, 5, 6], 1, output=OutputConfig(encoder_output=True), pooling=PoolingParams("none"))
+    shape = {
+        "hidden_size": 64,
+        "num_attention_heads": 2,
+        "num_hidden_layers": 1,
+        "intermediate_size": 32,
+    }
+    tokenized = TokenizedRequest(
+        [4, 5, 6], 1, output=OutputConfig(encoder_output=True), pooling=PoolingParams("none")
+    )
     return {"spec": _encoder_spec("bert", **shape)}, [tokenized, replace(tokenized, prompt=[7])]
 
 
@@ -45,8 +62,14 @@ def _t5():
 
 
 def _whisper():
-    shape = {f"{stack}_{name}": size for stack in ("encoder", "decoder") for name, size in _WHISPER_STACK.items()}
-    spec = _encoder_spec("whisper", d_model=64, num_mel_bins=32, max_source_positions=6, pad_token_id=0, **shape)
+    shape = {
+        f"{stack}_{name}": size
+        for stack in ("encoder", "decoder")
+        for name, size in _WHISPER_STACK.items()
+    }
+    spec = _encoder_spec(
+        "whisper", d_model=64, num_mel_bins=32, max_source_positions=6, pad_token_id=0, **shape
+    )
     return {"spec": spec}, _encoded("features", _NUMBERS, 6)
 
 
@@ -60,10 +83,19 @@ def _m_rope():
 
 
 def _eagle():
-    heads, sizes = EagleSpec(_ONE_LAYER, has_bias=True), {"max_draft_len": 6, "max_depth": 2, "max_branches": 4}
-    config = SpeculativeConfig(decoding_type="Eagle", speculative_model="random", adaptive=False, **sizes)
-    settings = {"spec": with_room_for(_ONE_LAYER, [heads]), "speculation": config, "draft": DraftFiles(heads, None)}
-    return settings, [TokenizedRequest([1, 2, 3], 12, SamplingParams(temperature=1), output=_LOGITS)]
+    heads = EagleSpec(_ONE_LAYER, has_bias=True)
+    sizes = {"max_draft_len": 6, "max_depth": 2, "max_branches": 4}
+    config = SpeculativeConfig(
+        decoding_type="Eagle", speculative_model="random", adaptive=False, **sizes
+    )
+    settings = {
+        "spec": with_room_for(_ONE_LAYER, [heads]),
+        "speculation": config,
+        "draft": DraftFiles(heads, None),
+    }
+    return settings, [
+        TokenizedRequest([1, 2, 3], 12, SamplingParams(temperature=1), output=_LOGITS)
+    ]
 
 
 _WHISPER_STACK = {"attention_heads": 2, "layers": 1, "ffn_dim": 32}
@@ -73,16 +105,30 @@ KINDS = {"bert": _bert, "t5": _t5, "whisper": _whisper, "m-rope": _m_rope, "eagl
 def run_kind(kind, device="cpu"):
     """Gives every number of its answers, and how many guesses were right."""
     settings, tasks = KINDS[kind]()
-    plain = {"checkpoint": None, "dtype": "float32", "deterministic": True, "threads": 1, "max_batch_size": 8}
-    settings = EngineSettings(device=device, max_num_tokens=16, kv_cache=KvCacheConfig(), **plain, **settings)
-    with mock.patch("model_engine.engine.random_weights", lambda name, shape, device: random_weights(name, shape)):
+    plain = {
+        "checkpoint": None,
+        "dtype": "float32",
+        "deterministic": True,
+        "threads": 1,
+        "max_batch_size": 8,
+    }
+    settings = EngineSettings(
+        device=device, max_num_tokens=16, kv_cache=KvCacheConfig(), **plain, **settings
+    )
+    with mock.patch(
+        "model_engine.engine.random_weights",
+        lambda name, shape, device: random_weights(name, shape),
+    ):
         model = (LoadedEncoder if kind == "bert" else LoadedModel)(settings)
     runner = model.leading_runner(own := model.build_runner(80), own.kv)
     scheduler = model.build_scheduler(80)
     # A GPU that looks ahead decodes one more token before its first guess, which would change how many are right.
     overlaps = not settings.speculation
     events = [each for events in events_of((scheduler, runner), tasks, overlaps) for each in events]
-    parts = [each.embeddings.data if isinstance(each, PromptScores) else each.logits or b"" for each in events]
+    parts = [
+        each.embeddings.data if isinstance(each, PromptScores) else each.logits or b""
+        for each in events
+    ]
     return np.frombuffer(b"".join(parts), np.float32), scheduler.speculator.num_accepted
 
 

@@ -10,7 +10,12 @@ from baton import SamplingConfig
 from tests.support.clusters import greedy, tokens_of, wait_for
 
 STREAMS = [
-    greedy(range(seed, 40 + 9 * seed), 100, sampling=SamplingConfig(temperature=0.9, seed=seed), streaming=True)
+    greedy(
+        range(seed, 40 + 9 * seed),
+        100,
+        sampling=SamplingConfig(temperature=0.9, seed=seed),
+        streaming=True,
+    )
     for seed in range(4)
 ]
 
@@ -29,13 +34,16 @@ class Load:
 @contextmanager
 def steady_load(client):
     """Every answer must be the one that the request got before."""
-    load, is_over = Load(), threading.Event()
+    load = Load()
+    is_over = threading.Event()
 
     def repeat(request, expected):
         while not is_over.is_set():
-            responses, last = [], time.monotonic()
+            responses = []
+            last = time.monotonic()
             for response in client.generate(request):
-                load.longest_pause_s, last = max(load.longest_pause_s, time.monotonic() - last), time.monotonic()
+                load.longest_pause_s = max(load.longest_pause_s, time.monotonic() - last)
+                last = time.monotonic()
                 responses.append(response)
             assert tokens_of(responses) == expected
             load.usages.append(responses[-1].result.usage)

@@ -35,7 +35,13 @@ _SPACED_WORDS = ['Ġ"', "ĠĠ", 'Ġ{"', 'Ġ["', "Ġ1", '",Ġ"']
 
 
 def small_vocabulary(further_words=()):
-    pieces = ["<end>", *sorted(pre_tokenizers.ByteLevel.alphabet()), *_WORDS, *_SPACED_WORDS, *further_words]
+    pieces = [
+        "<end>",
+        *sorted(pre_tokenizers.ByteLevel.alphabet()),
+        *_WORDS,
+        *_SPACED_WORDS,
+        *further_words,
+    ]
     tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
@@ -49,10 +55,16 @@ class MaskWalker:
         self.guides = GrammarManager(compiler)
         self.tokenizer = compiler.tokenizer
         [self.end_id] = vocabulary.end_ids
-        self._pieces = [self.tokenizer.decode_bytes([token_id]) for token_id in range(vocabulary.size)]
-        self._is_closing = np.array([bool(re.fullmatch(rb'["\]}]+', piece)) for piece in self._pieces])
+        self._pieces = [
+            self.tokenizer.decode_bytes([token_id]) for token_id in range(vocabulary.size)
+        ]
+        self._is_closing = np.array(
+            [bool(re.fullmatch(rb'["\]}]+', piece)) for piece in self._pieces]
+        )
         self._is_closing[self.end_id] = True
-        self._is_punctuation = np.array([bool(re.fullmatch(rb'[",:\[\]{} ]+', piece)) for piece in self._pieces])
+        self._is_punctuation = np.array(
+            [bool(re.fullmatch(rb'[",:\[\]{} ]+', piece)) for piece in self._pieces]
+        )
         self._is_short = np.array([len(piece) == 1 for piece in self._pieces])
         self._is_space = np.array([piece.isspace() for piece in self._pieces])
 
@@ -78,9 +90,18 @@ class MaskWalker:
         text = b""
         is_used = np.zeros(len(self._pieces), bool)
         for step in range(max_tokens):
-            allowed = np.unpackbits(np.frombuffer(cursor.allowed, np.uint8), count=len(is_used), bitorder="little") > 0
+            allowed = (
+                np.unpackbits(
+                    np.frombuffer(cursor.allowed, np.uint8), count=len(is_used), bitorder="little"
+                )
+                > 0
+            )
             assert allowed.any(), f"no token may follow {text}"
-            wishes = [(self._is_closing, 0.1 + step / 200), (self._is_punctuation, 0.2), (~self._is_space, 0.9)]
+            wishes = [
+                (self._is_closing, 0.1 + step / 200),
+                (self._is_punctuation, 0.2),
+                (~self._is_space, 0.9),
+            ]
             for wished, chance in [*wishes, (is_used, 0.4), (self._is_short, 0.5)]:
                 if draws.random() < chance and (allowed & wished).any():
                     allowed &= wished

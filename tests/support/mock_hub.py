@@ -8,7 +8,9 @@ from collections import Counter
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-NAME, TOKEN, COMMIT = "team/tiny", "hf_secret", "c0" * 20
+NAME = "team/tiny"
+TOKEN = "hf_secret"
+COMMIT = "c0" * 20
 PASSWORD = "of-a-mirror"
 _ACCEPTED = (f"Bearer {TOKEN}", f"Basic {base64.b64encode(f'user:{PASSWORD}'.encode()).decode()}")
 _NEWER_COMMIT = "d1" * 20  # as with a mirror, the index names it before its files are there
@@ -16,7 +18,8 @@ _NEWER_COMMIT = "d1" * 20  # as with a mirror, the index names it before its fil
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        path, files = self.path.partition("?")[0], self.server.files
+        path = self.path.partition("?")[0]
+        files = self.server.files
         if self.headers["Authorization"] not in _ACCEPTED:
             return self.send_error(401)
         if _NEWER_COMMIT in path:
@@ -27,13 +30,20 @@ class _Handler(BaseHTTPRequestHandler):
             body = files[path.partition("/resolve/")[2].partition("/")[2]]
         elif "/tree/" in path:
             listing = [
-                {"type": "file", "path": name, "size": len(data), "oid": _tag(data)} for name, data in files.items()
+                {"type": "file", "path": name, "size": len(data), "oid": _tag(data)}
+                for name, data in files.items()
             ]
             body = json.dumps(listing).encode()
         else:
-            body = json.dumps({"id": NAME, "sha": COMMIT if COMMIT in path else _NEWER_COMMIT}).encode()
+            body = json.dumps(
+                {"id": NAME, "sha": COMMIT if COMMIT in path else _NEWER_COMMIT}
+            ).encode()
         self.send_response(200)
-        for header in {"X-Repo-Commit": COMMIT, "ETag": f'"{_tag(body)}"', "Content-Length": len(body)}.items():
+        for header in {
+            "X-Repo-Commit": COMMIT,
+            "ETag": f'"{_tag(body)}"',
+            "Content-Length": len(body),
+        }.items():
             self.send_header(*header)
         self.end_headers()
         self.wfile.write(body if self.command == "GET" else b"")
@@ -50,10 +60,13 @@ def _tag(data):
 
 def use_hub(monkeypatch, url):
     """Does for this process what HF_ENDPOINT does for a new one."""
-    from huggingface_hub import constants  # it reads its environment as it is imported, which others set first
+    # it reads its environment as it is imported, which others set first
+    from huggingface_hub import constants
 
     monkeypatch.setattr(constants, "ENDPOINT", url)
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
+    monkeypatch.setattr(
+        constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}"
+    )
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
 
 

@@ -70,7 +70,8 @@ class MockServer:
     @contextmanager
     def on_a_thread(self):
         """In real time, for callers that have a loop or a process of their own."""
-        loop, serving = asyncio.new_event_loop(), self.serving()
+        loop = asyncio.new_event_loop()
+        serving = self.serving()
         loop.run_until_complete(serving.__aenter__())
         thread = threading.Thread(target=loop.run_forever)
         thread.start()
@@ -93,7 +94,9 @@ class MockServer:
 
     async def _models(self, http):
         return (
-            web.json_response({"data": [{"id": name} for name in self.models]}) if self._admits(http) else _error(401)
+            web.json_response({"data": [{"id": name} for name in self.models]})
+            if self._admits(http)
+            else _error(401)
         )
 
     async def _completions(self, http):
@@ -104,10 +107,14 @@ class MockServer:
             return _error(404, f"no model {body['model']}")
         if isinstance(body["prompt"], list) and not self.takes_token_ids:
             return _error(400, "prompt must be text")
-        if ("ignore_eos" in body or "continuous_usage_stats" in body["stream_options"]) and not self.takes_extensions:
+        if (
+            "ignore_eos" in body or "continuous_usage_stats" in body["stream_options"]
+        ) and not self.takes_extensions:
             return _error(400, "unknown field")
         if len(_tokens(body)) == body["max_tokens"] == 2:
-            return web.Response(body=_event({"choices": [{"text": "x", "finish_reason": "length"}]}))
+            return web.Response(
+                body=_event({"choices": [{"text": "x", "finish_reason": "length"}]})
+            )
         fault = self.faults.get(len(self.bodies))
         self.bodies.append(body)
         if isinstance(fault, int):
@@ -128,13 +135,17 @@ class MockServer:
         for count in range(self.tokens_per_chunk, body["max_tokens"] + 1, self.tokens_per_chunk):
             if count > self.tokens_per_chunk:
                 await self.between_tokens()
-            await reply.write(_event({"choices": [{"text": "x"}], "usage": usage | {"completion_tokens": count}}))
+            await reply.write(
+                _event({"choices": [{"text": "x"}], "usage": usage | {"completion_tokens": count}})
+            )
             if fault == "hang":
                 await asyncio.Event().wait()
             if fault == "drop":
                 http.transport.close()
                 return reply
-        await reply.write(_event({"choices": [], "usage": usage | self.wrong_usage}) + b"data: [DONE]\n\n")
+        await reply.write(
+            _event({"choices": [], "usage": usage | self.wrong_usage}) + b"data: [DONE]\n\n"
+        )
         return reply
 
     def _admits(self, http):

@@ -11,10 +11,13 @@ from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, Pre
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 VOCAB_SIZE = 300
-END_TOKEN, END_ID = "<|endoftext|>", 0
+END_TOKEN = "<|endoftext|>"
+END_ID = 0
 CHAT_TEMPLATE = (
     "{% if greeting is defined %}{{ greeting }}\n{% endif %}"
-    "{% for message in messages %}{{ message.role }}: {{ message.content }}" + END_TOKEN + "{% endfor %}"
+    "{% for message in messages %}{{ message.role }}: {{ message.content }}"
+    + END_TOKEN
+    + "{% endfor %}"
     "{% if add_generation_prompt %}assistant:{% endif %}"
 )
 
@@ -42,7 +45,12 @@ GEMMA = {
     "pad_token_id": None,
 }
 MIXTRAL = {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 96}
-QWEN_MOE = {"num_experts": 11, "num_experts_per_tok": 3, "moe_intermediate_size": 64, "norm_topk_prob": True}
+QWEN_MOE = {
+    "num_experts": 11,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 64,
+    "norm_topk_prob": True,
+}
 
 
 def save_tiny_model(folder, family="llama", **config_overrides) -> Path:
@@ -61,7 +69,8 @@ def save_tiny_model(folder, family="llama", **config_overrides) -> Path:
 def save_blurred_copy(original, folder) -> Path:
     """A model that often draws what the original does, and often does not."""
     shutil.copytree(original, folder, dirs_exist_ok=True)
-    tensors, generator = load_file(original / "model.safetensors"), torch.Generator().manual_seed(1)
+    tensors = load_file(original / "model.safetensors")
+    generator = torch.Generator().manual_seed(1)
     for tensor in tensors.values():
         tensor *= 1 + 0.02 * torch.randn(tensor.shape, generator=generator)
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
@@ -76,7 +85,9 @@ def _random_values(name, shape, generator):
     if name.endswith("bias"):
         return 0.2 * normal
     # Larger values in the head give the draws some shape, and in queries and keys they make attention selective.
-    gain = 1.5 if any(part in name for part in ("lm_head", "embed_tokens", "q_proj", "k_proj")) else 1
+    gain = (
+        1.5 if any(part in name for part in ("lm_head", "embed_tokens", "q_proj", "k_proj")) else 1
+    )
     return gain * shape[-1] ** -0.5 * normal
 
 
@@ -92,4 +103,6 @@ def _train_tokenizer():
         show_progress=False,
     )
     tokenizer.train_from_iterator([_CORPUS], trainer)
-    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=END_TOKEN, chat_template=CHAT_TEMPLATE)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token=END_TOKEN, chat_template=CHAT_TEMPLATE
+    )

@@ -14,7 +14,12 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks.standin_gpu.environment import NCCL_LIBRARY, NCCL_VERSION, NCCL_VIOLATIONS_VARIABLE, nccl_environment
+from benchmarks.standin_gpu.environment import (
+    NCCL_LIBRARY,
+    NCCL_VERSION,
+    NCCL_VIOLATIONS_VARIABLE,
+    nccl_environment,
+)
 from kv_transfer.nccl import NcclTransport
 
 
@@ -40,9 +45,14 @@ def standin_transport(**options) -> NcclTransport:
     from cupy.cuda import nccl
 
     if not nccl.available or nccl.get_version() != NCCL_VERSION:
-        raise RuntimeError("the stand-in is not loaded: start this process with the variables from build_standin")
+        raise RuntimeError(
+            "the stand-in is not loaded: start this process with the variables from build_standin"
+        )
     steps = HostStream(torch.device("cpu"))
-    streams = {"new_stream": HostStream, "current_stream": lambda device: steps.current() and steps.handle}
+    streams = {
+        "new_stream": HostStream,
+        "current_stream": lambda device: steps.current() and steps.handle,
+    }
     return NcclTransport(torch.device("cpu"), **streams | options)
 
 

@@ -5,7 +5,9 @@ import torch
 from baton import Request, SamplingConfig
 
 
-def check_equals_generate(serving, model, prompt, max_tokens, bad_words=(), bias=None, end_id=None, **settings):
+def check_equals_generate(
+    serving, model, prompt, max_tokens, bad_words=(), bias=None, end_id=None, **settings
+):
     """Greedy, or with `beam_width` a beam search. Gives the tokens of each beam."""
     [result] = serving.results(
         Request(
@@ -35,7 +37,9 @@ def check_equals_generate(serving, model, prompt, max_tokens, bad_words=(), bias
         **settings,
     )
     rows = theirs.sequences[:, len(prompt) :].tolist()
-    assert result.output_token_ids == [row[: row.index(end_id) + 1] if end_id in row else row for row in rows]
+    assert result.output_token_ids == [
+        row[: row.index(end_id) + 1] if end_id in row else row for row in rows
+    ]
     if width:
         scores = torch.tensor([beam.score for beam in result.beams])
         torch.testing.assert_close(scores, theirs.sequences_scores, atol=1e-3, rtol=1e-4)

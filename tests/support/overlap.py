@@ -25,7 +25,8 @@ from model_engine.request import EngineRequest
 
 def events_of(engine, tasks, overlaps=True):
     scheduler, runner = engine
-    events, in_flight = [[] for _ in tasks], 0
+    events = [[] for _ in tasks]
+    in_flight = 0
     for index, tokenized in enumerate(tasks):
         scheduler.add(EngineRequest(RequestKey(index, 0), tokenized, [[]]))
     while (plan := scheduler.schedule()) or in_flight:
@@ -47,15 +48,30 @@ def generate(engine, tasks, overlaps=True):
 def check_same_features(engine, reference):
     """Forks, beams, rules, positions and outputs in one batch. The two engines' sums may differ in order."""
     plain = TokenizedRequest(
-        [5, 6, 7, 8, 9, 10], max_tokens=3, sampling=SamplingParams(temperature=1, frequency_penalty=0.5)
+        [5, 6, 7, 8, 9, 10],
+        max_tokens=3,
+        sampling=SamplingParams(temperature=1, frequency_penalty=0.5),
     )
-    output = OutputConfig(log_probs=2, prompt_log_probs=1, context_logits=True, generation_logits=True)
+    output = OutputConfig(
+        log_probs=2, prompt_log_probs=1, context_logits=True, generation_logits=True
+    )
     bias = LogitBias(np.array([3, 4]).tobytes(), np.array([9, 9], np.float32).tobytes())
     tasks = [
         replace(plain, width=2, output=output),
-        replace(plain, width=2, beams=BeamSettings(), sampling=SamplingParams(), output=OutputConfig(log_probs=1)),
-        replace(plain, position_ids=[0, 2, 4, 6, 8, 30], rules=LogitsRules(bias=bias), output=output),
-        replace(plain, rules=LogitsRules(bias=bias, bad_words=[[3, 4]], top_p_decay=TopPDecay(0.5, 0, None))),
+        replace(
+            plain,
+            width=2,
+            beams=BeamSettings(),
+            sampling=SamplingParams(),
+            output=OutputConfig(log_probs=1),
+        ),
+        replace(
+            plain, position_ids=[0, 2, 4, 6, 8, 30], rules=LogitsRules(bias=bias), output=output
+        ),
+        replace(
+            plain,
+            rules=LogitsRules(bias=bias, bad_words=[[3, 4]], top_p_decay=TopPDecay(0.5, 0, None)),
+        ),
     ]
     for actual, expected in zip(events_of(engine, tasks), events_of(reference, tasks), strict=True):
         np.testing.assert_allclose(_numbers(actual), _numbers(expected), atol=2e-3)
@@ -63,22 +79,32 @@ def check_same_features(engine, reference):
 
 def check_same_tunings(engine, reference, spec):
     """Three adapters take turns in two slots, beside virtual tokens. The engine may guess, and the reference not."""
-    modules = [f"{layer_name(at)}.{kind}" for at in range(spec.num_layers) for kind in spec.projections]
+    modules = [
+        f"{layer_name(at)}.{kind}" for at in range(spec.num_layers) for kind in spec.projections
+    ]
     loras = [
-        LoraWeights(bytes([seed]), dict.fromkeys(modules, 0.5), random_lora(spec, 8 * seed, seed)[1])
+        LoraWeights(
+            bytes([seed]), dict.fromkeys(modules, 0.5), random_lora(spec, 8 * seed, seed)[1]
+        )
         for seed in (1, 2, 3)
     ]
     rows = np.random.default_rng(0).standard_normal((2, spec.hidden_size), np.float32).tobytes()
-    plain, virtual = (
-        TokenizedRequest([5, 6, 7, 5, 6], max_tokens=5),
-        VirtualTokens(spec.vocab_size, 4 * spec.hidden_size, rows),
-    )
+    plain = TokenizedRequest([5, 6, 7, 5, 6], max_tokens=5)
+    virtual = VirtualTokens(spec.vocab_size, 4 * spec.hidden_size, rows)
     bias = LogitBias(np.array([3, 4]).tobytes(), np.array([20, 20], np.float32).tobytes())
     tasks = [plain, *(replace(plain, lora=lora) for lora in loras)]
-    tasks.append(replace(plain, prompt=[spec.vocab_size + 1, 5, spec.vocab_size], virtual=virtual, lora=loras[0]))
     tasks.append(
         replace(
-            plain, max_tokens=9, sampling=SamplingParams(temperature=1), rules=LogitsRules(bias=bias), lora=loras[1]
+            plain, prompt=[spec.vocab_size + 1, 5, spec.vocab_size], virtual=virtual, lora=loras[0]
+        )
+    )
+    tasks.append(
+        replace(
+            plain,
+            max_tokens=9,
+            sampling=SamplingParams(temperature=1),
+            rules=LogitsRules(bias=bias),
+            lora=loras[1],
         )
     )
     expected = generate(reference, tasks)
@@ -94,8 +120,13 @@ def _numbers(events):
     steps = [each for each in events if isinstance(each, BeamStep)]
     tokens = [extension.token for step in steps for extension in step.extensions]
     tokens = tokens or sorted(events[len(chunks) :], key=lambda token: token.sequence_index)
-    log_probs = [each for chunk in chunks for each in chunk.log_probs] + [token.log_prob for token in tokens]
+    log_probs = [each for chunk in chunks for each in chunk.log_probs] + [
+        token.log_prob for token in tokens
+    ]
     numbers = [token.token_id for token in tokens]
     for each in filter(None, log_probs):
         numbers += [each.log_prob, *each.top, *each.top.values()]
-    return [*numbers, *np.frombuffer(b"".join(each.logits or b"" for each in chunks + tokens), np.float32)]
+    return [
+        *numbers,
+        *np.frombuffer(b"".join(each.logits or b"" for each in chunks + tokens), np.float32),
+    ]

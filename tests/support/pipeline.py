@@ -48,7 +48,9 @@ TINY_SPEC = ModelSpec(
 )
 
 
-def worker(pool_tokens=4096, tokens_per_block=16, reuse=True, host_bytes=0, kv_dtype="auto", **settings):
+def worker(
+    pool_tokens=4096, tokens_per_block=16, reuse=True, host_bytes=0, kv_dtype="auto", **settings
+):
     kv_cache = KvCacheConfig(
         max_tokens=pool_tokens,
         tokens_per_block=tokens_per_block,
@@ -60,8 +62,15 @@ def worker(pool_tokens=4096, tokens_per_block=16, reuse=True, host_bytes=0, kv_d
 
 
 def layout(context=(), generation=(), mixed=(), **settings):
-    sections = {"context_servers": context, "generation_servers": generation, "mixed_servers": mixed}
-    sections = {key: SectionConfig(num_instances=len(each), instances=list(each)) for key, each in sections.items()}
+    sections = {
+        "context_servers": context,
+        "generation_servers": generation,
+        "mixed_servers": mixed,
+    }
+    sections = {
+        key: SectionConfig(num_instances=len(each), instances=list(each))
+        for key, each in sections.items()
+    }
     return ClusterConfig(load_format="dummy", **{"deterministic": True, **sections, **settings})
 
 
@@ -73,7 +82,9 @@ def new_request(tokenized, **options):
 def varied_tasks(seed, lengths, vocab_size=TINY_SPEC.vocab_size, max_tokens=12):
     """Distinct prompts of these lengths; every other one is sampled, with penalties."""
     rng = random.Random(seed)
-    sampled = SamplingParams(temperature=0.9, top_p=0.95, repetition_penalty=1.2, frequency_penalty=0.3)
+    sampled = SamplingParams(
+        temperature=0.9, top_p=0.95, repetition_penalty=1.2, frequency_penalty=0.3
+    )
     return [
         TokenizedRequest(
             prompt=[rng.randrange(vocab_size) for _ in range(length)],
@@ -120,19 +131,37 @@ class Pipeline:
     """`environment` puts each rank in a process of its own, started with those variables."""
 
     def __init__(
-        self, config, spec=TINY_SPEC, device="cpu", new_transport=None, environment=None, staging_bytes=1, **model
+        self,
+        config,
+        spec=TINY_SPEC,
+        device="cpu",
+        new_transport=None,
+        environment=None,
+        staging_bytes=1,
+        **model,
     ):
         self._processes = []
         self.followers = defaultdict(list)  # by worker: the threads or processes of its other ranks
         hardware = DeviceInfo(device, cpus=1, gpus=0.5 if device == "cuda" else 0)
         settings = worker_settings(
-            config, spec, model.get("folder"), hardware, model.get("vocabulary"), model.get("drafts", {})
+            config,
+            spec,
+            model.get("folder"),
+            hardware,
+            model.get("vocabulary"),
+            model.get("drafts", {}),
         )
         self.settings = settings = [replace(each, staging_bytes=staging_bytes) for each in settings]
-        self._makers = {each.name: partial(self._new_worker, each, new_transport, environment) for each in settings}
+        self._makers = {
+            each.name: partial(self._new_worker, each, new_transport, environment)
+            for each in settings
+        }
         self.workers = {name: make() for name, make in self._makers.items()}
         started = asyncio.run(start_workers(settings, self._call))
-        records = [WorkerRecord(each.name, each.role, info) for each, info in zip(settings, started, strict=True)]
+        records = [
+            WorkerRecord(each.name, each.role, info)
+            for each, info in zip(settings, started, strict=True)
+        ]
         self.dispatcher = Dispatcher(config, records, count(1), time.monotonic)
         self.responses = {}  # the latest, by global ID
         self.heard = defaultdict(list)  # all of them
@@ -156,7 +185,9 @@ class Pipeline:
         return self.dispatcher.workers[name].stats
 
     def submit(self, tasks, worker=None, **options):
-        tickets = self.dispatcher.submit([new_request(tokenized, **options) for tokenized in tasks], worker=worker)
+        tickets = self.dispatcher.submit(
+            [new_request(tokenized, **options) for tokenized in tasks], worker=worker
+        )
         return [ticket.global_id for ticket in tickets]
 
     def prefill(self, tokenized, worker):
@@ -164,11 +195,15 @@ class Pipeline:
         new = new_request(tokenized, type=RequestType.CONTEXT_ONLY)
         [ticket] = self.dispatcher.submit([new], worker=worker)
         self.run_until(lambda: ticket.global_id in self.responses)
-        return new.request.for_generation(self.responses.pop(ticket.global_id).result.context_phase_params)
+        return new.request.for_generation(
+            self.responses.pop(ticket.global_id).result.context_phase_params
+        )
 
     def tokens(self, global_ids):
         self.run_until(lambda: all(global_id in self.responses for global_id in global_ids))
-        assert [self.responses[global_id].error for global_id in global_ids] == [None] * len(global_ids)
+        assert [self.responses[global_id].error for global_id in global_ids] == [None] * len(
+            global_ids
+        )
         return [self.responses[global_id].result.output_token_ids[0] for global_id in global_ids]
 
     def run(self, tasks):
@@ -177,7 +212,9 @@ class Pipeline:
         return tokens
 
     def wait_until_clean(self):
-        self.run_until(lambda: not any(self.stats(name).kv_blocks.in_use for name in self.workers), timeout_s=2)
+        self.run_until(
+            lambda: not any(self.stats(name).kv_blocks.in_use for name in self.workers), timeout_s=2
+        )
 
     def kill_at(self, is_fatal):
         """The first worker to report such an event dies before that report leaves it. Gives its name."""
@@ -188,7 +225,9 @@ class Pipeline:
     def restore(self, name):
         """Replaces a dead worker, whose links are then made as it serves."""
         self.workers[name] = self._makers[name]()
-        started = asyncio.run(start_replacement(name, self.dispatcher.workers[name].process, self._call))
+        started = asyncio.run(
+            start_replacement(name, self.dispatcher.workers[name].process, self._call)
+        )
         self._listen_to(name)
         self.dispatcher.on_worker_replaced(name, started)
         self.wait_until_clean()
@@ -215,7 +254,8 @@ class Pipeline:
         if isinstance(report, Exception):
             raise report
         if self._is_fatal and any(map(self._is_fatal, report.events)):
-            self._is_fatal, self._killed = None, name
+            self._is_fatal = None
+            self._killed = name
             sender.stop()
             self.dispatcher.on_worker_lost(name, "killed")
         else:
@@ -228,14 +268,18 @@ class Pipeline:
         spawning = multiprocessing.get_context("spawn")
         with mock.patch.dict(os.environ, environment or {}):
             if environment is None:
-                leader, new_follower = _PolledWorker(settings, "127.0.0.1", new_transport), threading.Thread
+                leader = _PolledWorker(settings, "127.0.0.1", new_transport)
+                new_follower = threading.Thread
             else:
                 self._processes.append(process := _WorkerProcess(ctx=spawning))
                 process.start()
-                leader, new_follower = process.Worker(settings, "127.0.0.1", new_transport), spawning.Process
+                leader = process.Worker(settings, "127.0.0.1", new_transport)
+                new_follower = spawning.Process
             invitation = leader.invite_followers() if len(settings.shards) > 1 else None
             for index in range(1, len(settings.shards)):
-                follower = new_follower(target=_follow, args=(settings, index, new_transport, invitation), daemon=True)
+                follower = new_follower(
+                    target=_follow, args=(settings, index, new_transport, invitation), daemon=True
+                )
                 self.followers[settings.name].append(follower)
                 follower.start()
         return leader
@@ -253,8 +297,14 @@ class Pipeline:
 
 @contextmanager
 def split_pipeline(context=None, generation=None, **options):
-    settings = {key: options.pop(key) for key in ("deterministic", "transfer_timeout_seconds") if key in options}
-    with Pipeline(layout([context or worker()], [generation or worker()], **settings), **options) as pipeline:
+    settings = {
+        key: options.pop(key)
+        for key in ("deterministic", "transfer_timeout_seconds")
+        if key in options
+    }
+    with Pipeline(
+        layout([context or worker()], [generation or worker()], **settings), **options
+    ) as pipeline:
         yield pipeline
 
 
@@ -290,16 +340,21 @@ def check_host_tier(split, mixed, tasks, spec=TINY_SPEC):
     assert before.host_blocks.cached > 0
 
     assert split.run(tasks) == reference
-    after, last_blocks = split.stats("context-0"), [(len(tokenized.prompt) - 1) % 16 + 1 for tokenized in tasks]
+    after = split.stats("context-0")
+    last_blocks = [(len(tokenized.prompt) - 1) % 16 + 1 for tokenized in tasks]
     assert after.prefill_tokens - before.prefill_tokens == sum(last_blocks)
-    partly_filled = [replace(tokenized, prompt=[0]) for tokenized in tasks if len(tokenized.prompt) % 16]
+    partly_filled = [
+        replace(tokenized, prompt=[0]) for tokenized in tasks if len(tokenized.prompt) % 16
+    ]
     assert after.kv_bytes_sent - before.kv_bytes_sent == kv_bytes_of(partly_filled, spec)
 
 
 def check_both_ways(pair, mixed, tasks, spec=TINY_SPEC):
     """Each of two mixed workers reads one prompt and generates from the other's."""
     requests = [pair.prefill(tokenized, worker=index) for index, tokenized in enumerate(tasks)]
-    global_ids = [pair.dispatcher.submit([requests[index]], worker=1 - index)[0].global_id for index in (0, 1)]
+    global_ids = [
+        pair.dispatcher.submit([requests[index]], worker=1 - index)[0].global_id for index in (0, 1)
+    ]
     assert pair.tokens(global_ids) == [tokens[1:] for tokens in mixed.run(tasks)]
     pair.wait_until_clean()
     received = [pair.stats(name).kv_bytes_received for name in pair.workers]

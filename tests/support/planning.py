@@ -4,7 +4,9 @@ from baton.config import Role
 from orchestrator.cli.plan.layout import Layout, PoolLayout
 from orchestrator.cli.plan.profile import ModelShape, Profile, WorkerCosts
 
-COSTS = WorkerCosts(devices=1, pool_tokens=16384, rows=(1, 101), rows_s=(0.011, 0.111), draw_s=0, read_s=0, pair_s=0)
+COSTS = WorkerCosts(
+    devices=1, pool_tokens=16384, rows=(1, 101), rows_s=(0.011, 0.111), draw_s=0, read_s=0, pair_s=0
+)
 PROFILE = Profile(
     model="round",
     shape=ModelShape(1, 1000),
@@ -19,7 +21,9 @@ PROFILE = Profile(
 
 def split(context, generation, chunk=256, batch=64, costs=COSTS):
     return Layout(
-        (PoolLayout(Role.CONTEXT, context, costs), PoolLayout(Role.GENERATION, generation, costs)), chunk, batch
+        (PoolLayout(Role.CONTEXT, context, costs), PoolLayout(Role.GENERATION, generation, costs)),
+        chunk,
+        batch,
     )
 
 

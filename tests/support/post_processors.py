@@ -13,7 +13,9 @@ def parrot(prompt, output, logits):
 
 
 def only_even(prompts, outputs, logits):
-    return logits.index_fill(1, torch.arange(1, logits.shape[1], 2, device=logits.device), -torch.inf)
+    return logits.index_fill(
+        1, torch.arange(1, logits.shape[1], 2, device=logits.device), -torch.inf
+    )
 
 
 def broken(prompt, output, logits):

@@ -6,7 +6,12 @@ import aiohttp
 from aiohttp import web
 
 PREFIX = "/team/baton/"
-_PASSED_HEADERS = ("Authorization", "Content-Type", "Content-Security-Policy", "X-Content-Type-Options")
+_PASSED_HEADERS = (
+    "Authorization",
+    "Content-Type",
+    "Content-Security-Policy",
+    "X-Content-Type-Options",
+)
 
 
 class PrefixProxy:
@@ -15,7 +20,8 @@ class PrefixProxy:
         self.added_fields = {}  # for the body of each POST
         self.stream_ending = None  # bytes that take the place of all but a stream's first events
         self.holds_streams = False  # after their first events, until the client leaves
-        self.posts, self.num_abandoned = [], 0
+        self.posts = []
+        self.num_abandoned = 0
 
     async def start(self):
         app = web.Application()
@@ -31,20 +37,28 @@ class PrefixProxy:
         await self._session.close()
 
     async def _forward(self, request):
-        path, body = request.match_info["path"], None
+        path = request.match_info["path"]
+        body = None
         if request.method == "POST":
             body = await request.json() | self.added_fields
             self.posts.append((path, body))
-        url, headers = f"{self.upstream}/{path}", _passed(request.headers)
+        url = f"{self.upstream}/{path}"
+        headers = _passed(request.headers)
         try:
-            async with self._session.request(request.method, url, json=body, headers=headers) as reply:
+            async with self._session.request(
+                request.method, url, json=body, headers=headers
+            ) as reply:
                 content = await reply.read()
         except aiohttp.ClientError:
             return web.Response(status=502, text="Bad gateway")
         response = web.StreamResponse(status=reply.status, headers=_passed(reply.headers))
         await response.prepare(request)
-        if reply.content_type == "text/event-stream" and (self.holds_streams or self.stream_ending is not None):
-            content = b"".join(event + b"\n\n" for event in content.split(b"\n\n")[:8]) + (self.stream_ending or b"")
+        if reply.content_type == "text/event-stream" and (
+            self.holds_streams or self.stream_ending is not None
+        ):
+            content = b"".join(event + b"\n\n" for event in content.split(b"\n\n")[:8]) + (
+                self.stream_ending or b""
+            )
             if self.holds_streams:
                 await response.write(content)
                 await self._hold()

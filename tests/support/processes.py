@@ -32,7 +32,10 @@ def python_process(environment):
 
 def free_ports(number):
     with ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(number)]
+        return [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
+            for _ in range(number)
+        ]
 
 
 class Spawned(subprocess.Popen):

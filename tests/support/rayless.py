@@ -23,7 +23,8 @@ class RaylessCluster(Cluster):
         ModelSource(self.config).fetch_weights()
         serving = Serving(self.config.model, lora_config=self.config.lora_config, **self._workers)
         self._cleanup.enter_context(serving)
-        self._access, self._loop = Access.from_config(self.config), LoopThread()
+        self._access = Access.from_config(self.config)
+        self._loop = LoopThread()
         self._service = Service(
             self.config,
             serving.input_processor,

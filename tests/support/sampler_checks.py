@@ -24,7 +24,14 @@ SETTINGS = [
     SamplingParams(temperature=1, top_p=1e-9),
     SamplingParams(temperature=1, min_p=0.1),
     SamplingParams(temperature=1, min_p=1),
-    SamplingParams(temperature=1.4, top_k=12, top_p=0.9, min_p=0.15, repetition_penalty=1.3, frequency_penalty=0.5),
+    SamplingParams(
+        temperature=1.4,
+        top_k=12,
+        top_p=0.9,
+        min_p=0.15,
+        repetition_penalty=1.3,
+        frequency_penalty=0.5,
+    ),
 ]
 
 
@@ -32,12 +39,19 @@ def on_device(device, logits, draws, carried_from=None, last_drawn=(0,)):
     scores = torch.tensor(logits, device=device)
     sampler = CudaSampler(device)
     sampler.last_drawn = torch.tensor(last_drawn, device=device)
-    return sampler.sample(scores, draws, carried_from or [None] * len(draws)).tolist(), scores.cpu().numpy()
+    return sampler.sample(
+        scores, draws, carried_from or [None] * len(draws)
+    ).tolist(), scores.cpu().numpy()
 
 
 def random_logits(rows, vocabulary):
     """Rounded as a 16-bit model's are, which makes ties."""
-    return (torch.randn(rows, vocabulary, generator=torch.Generator().manual_seed(0)) * 3).bfloat16().float().numpy()
+    return (
+        (torch.randn(rows, vocabulary, generator=torch.Generator().manual_seed(0)) * 3)
+        .bfloat16()
+        .float()
+        .numpy()
+    )
 
 
 def check_draws_equal_the_hosts(device, vocabulary, rows):
@@ -46,28 +60,42 @@ def check_draws_equal_the_hosts(device, vocabulary, rows):
     for seed, (row, sampling) in enumerate(zip(logits, SETTINGS * rows, strict=True)):
         first, second, third = np.argsort(-row)[:3].tolist()
         history = TokenHistory([second, third, third], prompt_length=1, num_final=3)
-        draws.append(SamplingMetadata(replace(sampling, seed=seed), 1, 9, [first] * (seed % 2), history))
+        draws.append(
+            SamplingMetadata(replace(sampling, seed=seed), 1, 9, [first] * (seed % 2), history)
+        )
     for token, row, draw in zip(on_device(device, logits, draws)[0], logits, draws, strict=True):
         if token != sample(row, draw):
             # The device weighs in float32, so a draw that falls on the line between two tokens may go either way.
-            weights = token_weights(adjusted_scores(row, draw), draw) if draw.sampling.temperature else None
+            weights = (
+                token_weights(adjusted_scores(row, draw), draw)
+                if draw.sampling.temperature
+                else None
+            )
             assert weights is not None, draw
             shares = np.cumsum([0, *weights]) / weights.sum()
             assert weights[token] > 0, draw
-            assert shares[token] - 1e-6 < keyed_uniform(draw.sampling.seed, 1, 9) < shares[token + 1] + 1e-6, draw
+            assert (
+                shares[token] - 1e-6
+                < keyed_uniform(draw.sampling.seed, 1, 9)
+                < shares[token + 1] + 1e-6
+            ), draw
 
 
 def check_penalties_count_a_carried_token(device, vocabulary, rows):
-    rng, logits = random.Random(0), random_logits(5 * rows, vocabulary)
+    rng = random.Random(0)
+    logits = random_logits(5 * rows, vocabulary)
     sampling = SamplingParams(repetition_penalty=1.5, presence_penalty=0.5, frequency_penalty=0.25)
     last_drawn = [1, 2, 3, 4]  # banned, in the prompt, in the output, and new
     carried_from = [0, 1, 2, 3, None] * rows
     draws = []
     for _ in carried_from:
-        prompt = [1, 2, vocabulary, *rng.choices(range(7, vocabulary), k=3000)]  # with a virtual token
+        # with a virtual token
+        prompt = [1, 2, vocabulary, *rng.choices(range(7, vocabulary), k=3000)]
         output = [3, 3, vocabulary - 1, *rng.choices(range(7, vocabulary), k=1100)]
         # Token 5 was a draft token and is gone, though the sequence's list still has it.
-        history = TokenHistory([*prompt, *output, 5], len(prompt), len(prompt) + len(output), draft_ids=[3, 6])
+        history = TokenHistory(
+            [*prompt, *output, 5], len(prompt), len(prompt) + len(output), draft_ids=[3, 6]
+        )
         draws.append(SamplingMetadata(sampling, banned_ids=[1], history=history))
     _, adjusted = on_device(device, logits, draws, carried_from, last_drawn)
     for actual, row, draw, carried in zip(adjusted, logits, draws, carried_from, strict=True):
@@ -89,25 +117,36 @@ def check_histories_stay_right_over_many_steps(device, vocabulary, rows):
         for token_ids, whole in zip(sequences, wholes, strict=True):
             token_ids[:] = token_ids if is_carried else whole
         draws = [
-            SamplingMetadata(sampling, history=TokenHistory(token_ids, 1, len(token_ids))) for token_ids in sequences
+            SamplingMetadata(sampling, history=TokenHistory(token_ids, 1, len(token_ids)))
+            for token_ids in sequences
         ]
         scores = torch.tensor(logits, device=device)
-        drawn = sampler.sample(scores, draws, list(range(rows)) if is_carried else [None] * rows).tolist()
-        for actual, row, token_ids, whole in zip(scores.cpu().numpy(), logits, sequences, wholes, strict=True):
-            expected = adjusted_scores(row, SamplingMetadata(sampling, history=TokenHistory(whole, 1, len(whole))))
+        drawn = sampler.sample(
+            scores, draws, list(range(rows)) if is_carried else [None] * rows
+        ).tolist()
+        for actual, row, token_ids, whole in zip(
+            scores.cpu().numpy(), logits, sequences, wholes, strict=True
+        ):
+            expected = adjusted_scores(
+                row, SamplingMetadata(sampling, history=TokenHistory(whole, 1, len(whole)))
+            )
             np.testing.assert_allclose(actual, expected, rtol=1e-6)
             token_ids[:] = whole
 
 
 def check_a_first_output_can_be_carried(device, vocabulary, rows):
     draws = [SamplingMetadata(SamplingParams(presence_penalty=1))] * rows
-    tokens, _ = on_device(device, np.zeros((rows, vocabulary), np.float32), draws, [0] * rows, last_drawn=[0])
+    tokens, _ = on_device(
+        device, np.zeros((rows, vocabulary), np.float32), draws, [0] * rows, last_drawn=[0]
+    )
     assert tokens == [1] * rows
 
 
 def check_no_finite_best_score_gives_no_token(device, vocabulary, rows):
     logits = random_logits(4, vocabulary)
-    logits[0, -1], logits[1, 7], logits[2] = np.nan, np.inf, -np.inf
+    logits[0, -1] = np.nan
+    logits[1, 7] = np.inf
+    logits[2] = -np.inf
     for temperature in (0, 1):
         draws = [SamplingMetadata(SamplingParams(temperature=temperature, top_k=1))] * 4
         assert on_device(device, logits, draws)[0] == [-1, -1, -1, sample(logits[3], draws[3])]

@@ -15,9 +15,14 @@ class Serving(Pipeline):
         settings = {"lora_config": LoraConfig(max_loras=2)} | post_processors.SETTINGS | workers
         config = replace(layout(**settings), model=str(folder), load_format="auto")
         model = read_servable_model(ModelSource(config))
-        config, vocabulary = model.config, model.compiler and model.compiler.vocabulary
-        super().__init__(config, model.spec, folder=model.folder, vocabulary=vocabulary, drafts=model.drafts)
-        self.input_processor = build_input_processor(config, model, list(self.dispatcher.workers.values()))
+        config = model.config
+        vocabulary = model.compiler and model.compiler.vocabulary
+        super().__init__(
+            config, model.spec, folder=model.folder, vocabulary=vocabulary, drafts=model.drafts
+        )
+        self.input_processor = build_input_processor(
+            config, model, list(self.dispatcher.workers.values())
+        )
 
     def __exit__(self, *exception):
         if self.input_processor.trials:

@@ -20,7 +20,9 @@ def speech():
 def wav(samples, rate=16_000):
     """Of int16, with a column for each channel if there are several."""
     with wave.open(file := BytesIO(), "wb") as writer:
-        writer.setparams((samples.size // len(samples) if samples.size else 1, 2, rate, 0, "NONE", ""))
+        writer.setparams(
+            (samples.size // len(samples) if samples.size else 1, 2, rate, 0, "NONE", "")
+        )
         writer.writeframes(samples.astype("<i2").tobytes())
     return file.getvalue()
 
@@ -35,5 +37,6 @@ def encoded(samples, container, codec, rate=16_000, layout="mono"):
 def write_sound(output, samples, codec, rate=16_000, layout="mono"):
     track = output.add_stream(codec, rate=rate, layout=layout, options={"strict": "experimental"})
     frame = av.AudioFrame.from_ndarray(samples[None], format="s16", layout="mono")
-    frame.sample_rate, frame.pts = 16_000, 0
+    frame.sample_rate = 16_000
+    frame.pts = 0
     output.mux([*track.encode(frame), *track.encode(None)])

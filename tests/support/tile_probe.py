@@ -18,19 +18,26 @@ from tests.support.kernel_checks import CHECKS, AttentionShape, PagedSequences, 
 def results():
     """Every tile height, in linear layers and in attention, with whole strips and with cut ones."""
     dtype = torch.bfloat16
-    kernels, x = CpuKernels(dtype, threads=2), draw(torch.float32, 40, 75)
+    kernels = CpuKernels(dtype, threads=2)
+    x = draw(torch.float32, 40, 75)
     matrices = [kernels.pack(draw_weight(dtype, 166, 75), gate=gate) for gate in Gate]
     found = [kernels.linear(x[:rows], matrix) for matrix in matrices for rows in range(1, 27)]
     for shape in (AttentionShape(3, 1, 64, 16), AttentionShape(2, 2, 24, 5)):
         sequences = PagedSequences(kernels, dtype, shape, [130])
-        found += [sequences.step((0, size * (size - 1) // 2, size * (size + 1) // 2))[0] for size in range(1, 16)]
+        found += [
+            sequences.step((0, size * (size - 1) // 2, size * (size + 1) // 2))[0]
+            for size in range(1, 16)
+        ]
     return torch.cat([each.flatten() for each in found])
 
 
 def tile_code():
-    compute_tiles, floats = tile_row(may_read_before=True), types.CPointer(types.float32)
+    compute_tiles = tile_row(may_read_before=True)
+    floats = types.CPointer(types.float32)
 
-    @numba.cfunc(types.void(floats, types.CPointer(struct_type(StoredMatrix, BFLOAT16)), floats, types.int64))
+    @numba.cfunc(
+        types.void(floats, types.CPointer(struct_type(StoredMatrix, BFLOAT16)), floats, types.int64)
+    )
     def tiles(left, right, out, rows):
         compute_tiles(left, right[0], out, rows, False, (0, rows), None)
 

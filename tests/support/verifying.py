@@ -18,7 +18,8 @@ class Handle:
         return await asyncio.to_thread(self._worker.examine, step, *arguments)
 
     async def serve(self, on_report):
-        loop, cause = asyncio.get_running_loop(), asyncio.Queue()
+        loop = asyncio.get_running_loop()
+        cause = asyncio.Queue()
 
         def hear():
             with suppress(Exception):  # the loop has closed
@@ -61,4 +62,6 @@ def verdict_on(config, **options):
 
 
 def results_of(verdict):
-    return {str(each.pair): (each.pattern, each.answers.split(" (")[0]) for each in verdict.outcomes}
+    return {
+        str(each.pair): (each.pattern, each.answers.split(" (")[0]) for each in verdict.outcomes
+    }

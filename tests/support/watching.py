@@ -46,7 +46,10 @@ class Watched(ScriptedCluster):
 
     def spans(self):
         [row] = self.snapshot()["timeline"]
-        return [(phase, round(start / 1000, 3), round(end / 1000, 3)) for phase, start, end in row["spans"]]
+        return [
+            (phase, round(start / 1000, 3), round(end / 1000, 3))
+            for phase, start, end in row["spans"]
+        ]
 
     def answer(self, first_token_s, gaps_s):
         [ticket] = self.submit(requests(1, max_tokens=1 + len(gaps_s)))

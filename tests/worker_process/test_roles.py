@@ -36,7 +36,9 @@ PEER = {"a": "b", "b": "a"}
 
 class End:
     def __init__(self, epoch, block):
-        self.epoch, self.posted, self.planner = epoch, deque(), TransferPlanner(KvFormat(block), KvFormat(block))
+        self.epoch = epoch
+        self.posted = deque()
+        self.planner = TransferPlanner(KvFormat(block), KvFormat(block))
         self.post, self.close = self.posted.append, self.posted.clear
 
     def drop(self, transfer):
@@ -47,7 +49,10 @@ class Pair:
     """Workers a and b, each with a link to the other."""
 
     def __init__(self, num_blocks=64, batch=4, budget=64, block=4, policy="MAX_UTILIZATION"):
-        self.cores, self.events, self.now, self.block = {}, [], 0, block
+        self.cores = {}
+        self.events = []
+        self.now = 0
+        self.block = block
         for name in PEER:
             scheduler = Scheduler(
                 KvCacheManager(num_blocks, block),
@@ -74,7 +79,9 @@ class Pair:
         self.relay()
 
     def relay(self):
-        while events := [event for core in self.cores.values() for event in core.take_report().events]:
+        while events := [
+            event for core in self.cores.values() for event in core.take_report().events
+        ]:
             self.events += events
             for event in events:
                 if isinstance(event, PeerMessage):
@@ -88,7 +95,8 @@ class Pair:
         return bool(plan) or has_news
 
     def move_piece(self, sender):
-        context, generation = self.cores[sender].context, self.cores[PEER[sender]].generation
+        context = self.cores[sender].context
+        generation = self.cores[PEER[sender]].generation
         if PEER[sender] not in context.transfer_tables or not (
             posted := context.transfer_tables[PEER[sender]].link.posted
         ):
@@ -106,7 +114,11 @@ class Pair:
         return [event.key.global_id for event in self.events if isinstance(event, kind)]
 
     def finished(self):
-        return [each.key.global_id for each in self.events if isinstance(each, Token) and each.finish_reason]
+        return [
+            each.key.global_id
+            for each in self.events
+            if isinstance(each, Token) and each.finish_reason
+        ]
 
     def prefilled(self):
         return [core.stats().prefill_tokens for core in self.cores.values()]
@@ -121,7 +133,8 @@ def job(global_id, length, max_tokens=3):
 
 @pytest.mark.parametrize("policy", POLICIES)
 def test_unpulled_prompts_stop_more_of_their_kind_but_not_the_workers_own_requests(policy):
-    pair, jobs = Pair(batch=2, policy=policy), [job(global_id, 8) for global_id in range(1, 6)]
+    pair = Pair(batch=2, policy=policy)
+    jobs = [job(global_id, 8) for global_id in range(1, 6)]
     pair.send("a", *(Prefill(*each, awaited_by="b") for each in jobs), Generate(*job(9, 8), [[]]))
     pair.run()
     assert set(pair.ids(Token)) == {1, 2, 9}
@@ -145,8 +158,15 @@ def test_each_step_of_a_recompute_but_the_last_is_announced():
 
 
 def test_a_worker_that_pulls_nothing_stops_only_the_prompts_that_are_meant_for_it():
-    pair, jobs = Pair(batch=2), [job(global_id, 8) for global_id in range(1, 13)]
-    pair.send("a", *(Prefill(*each, awaited_by) for each, awaited_by in zip(jobs, ["frozen", "b"] * 6, strict=True)))
+    pair = Pair(batch=2)
+    jobs = [job(global_id, 8) for global_id in range(1, 13)]
+    pair.send(
+        "a",
+        *(
+            Prefill(*each, awaited_by)
+            for each, awaited_by in zip(jobs, ["frozen", "b"] * 6, strict=True)
+        ),
+    )
     for each in jobs[1::2]:
         pair.run()
         pair.send("b", Generate(*each, [[0]], "a"))
@@ -158,13 +178,17 @@ def test_a_worker_that_pulls_nothing_stops_only_the_prompts_that_are_meant_for_i
 def test_the_oldest_gets_its_turn_though_full_workers_take_turns_to_pull():
     pair = Pair(batch=1)
     urgent = [
-        (key, replace(tokenized, priority=1)) for key, tokenized in (job(global_id, 8) for global_id in range(2, 40))
+        (key, replace(tokenized, priority=1))
+        for key, tokenized in (job(global_id, 8) for global_id in range(2, 40))
     ]
     pair.send("a", *(Prefill(*each, "xy"[each[0].global_id % 2]) for each in urgent))
     pair.run()
     pair.send("a", Prefill(*job(1, 8), "x"))
     for worker in "xy" * 4:
-        held = {"x" if global_id == 1 else "xy"[global_id % 2]: global_id for global_id in pair.ids(Token)}
+        held = {
+            "x" if global_id == 1 else "xy"[global_id % 2]: global_id
+            for global_id in pair.ids(Token)
+        }
         pair.send("a", Cancel(RequestKey(held[worker], 0)))
         pair.run()
     assert 1 in pair.ids(Token)
@@ -172,7 +196,8 @@ def test_the_oldest_gets_its_turn_though_full_workers_take_turns_to_pull():
 
 @pytest.mark.parametrize(("length", "max_tokens"), [(16, 1), (4, 12)], ids=["to begin", "to grow"])
 def test_uncollected_prompts_give_way_oldest_first(length, max_tokens):
-    pair, jobs = Pair(num_blocks=8, batch=1), [job(global_id, 8) for global_id in (1, 2, 3)]
+    pair = Pair(num_blocks=8, batch=1)
+    jobs = [job(global_id, 8) for global_id in (1, 2, 3)]
     pair.send("a", *(Prefill(*each) for each in jobs))
     pair.run()
     assert pair.in_use() == [6, 0]
@@ -190,7 +215,8 @@ def test_uncollected_prompts_give_way_oldest_first(length, max_tokens):
 
 @pytest.mark.parametrize("policy", POLICIES)
 def test_workers_that_are_full_of_prompts_for_each_other_do_not_deadlock(policy):
-    pair, jobs = Pair(num_blocks=8, policy=policy), {"a": job(1, 24), "b": job(2, 24)}
+    pair = Pair(num_blocks=8, policy=policy)
+    jobs = {"a": job(1, 24), "b": job(2, 24)}
     for name, each in jobs.items():
         pair.send(name, Prefill(*each, awaited_by=PEER[name]))
     pair.run()
@@ -201,19 +227,24 @@ def test_workers_that_are_full_of_prompts_for_each_other_do_not_deadlock(policy)
 
 
 def test_a_short_transfer_waits_for_two_pieces_of_a_long_one():
-    pair, long, short = Pair(num_blocks=8100, budget=8192, block=16), job(1, 128_000), job(2, 20)
+    pair = Pair(num_blocks=8100, budget=8192, block=16)
+    long = job(1, 128_000)
+    short = job(2, 20)
     pair.send("a", Prefill(*long, awaited_by="b"), Prefill(*short, awaited_by="b"))
     pair.run()
     pair.send("b", Generate(*long, [[0]], "a"), Generate(*short, [[0]], "a"))
     pair.run()
     assert pair.ids(Offer) == [1, 1, 2] + [1] * 123
-    assert {event.piece.end - event.piece.start for event in pair.events if isinstance(event, Offer)} == {1024, 32}
+    assert {
+        event.piece.end - event.piece.start for event in pair.events if isinstance(event, Offer)
+    } == {1024, 32}
     assert (pair.finished(), pair.prefilled()) == ([2, 1], [128_020, 0])
 
 
 @pytest.mark.parametrize("has_reserved", [False, True])
 def test_only_the_prompt_is_pulled_for_a_request_that_has_many_tokens(has_reserved):
-    pair, resumed = Pair(), job(1, 10, max_tokens=30)
+    pair = Pair()
+    resumed = job(1, 10, max_tokens=30)
     pair.send("a", Prefill(*resumed, awaited_by="b"))
     pair.run()
     if has_reserved:
@@ -227,7 +258,9 @@ def test_only_the_prompt_is_pulled_for_a_request_that_has_many_tokens(has_reserv
 @pytest.mark.parametrize("source", ["a", None])
 @pytest.mark.parametrize("is_rebuilt", [False, True])
 def test_a_link_that_closes_during_a_prefill_leaves_no_hold(source, is_rebuilt):
-    pair, first, second = Pair(budget=8), job(1, 30), job(2, 30)
+    pair = Pair(budget=8)
+    first = job(1, 30)
+    second = job(2, 30)
     pair.send("a", Prefill(*first, awaited_by="b"))
     pair.step("a")
     pair.send("b", Reserve(*first, "a"))
@@ -246,11 +279,16 @@ def test_a_link_that_closes_during_a_prefill_leaves_no_hold(source, is_rebuilt):
     pair.run()
     pair.send("b", Generate(*second, [[0]], "a"))
     pair.run()
-    assert (pair.finished(), pair.ids(KvReceived), pair.in_use()) == ([1, 2], [2] * is_rebuilt, [0, 0])
+    assert (pair.finished(), pair.ids(KvReceived), pair.in_use()) == (
+        [1, 2],
+        [2] * is_rebuilt,
+        [0, 0],
+    )
 
 
 def test_a_reservation_that_hit_its_whole_prompt_can_go_on_without_a_first_token():
-    pair, (key, tokenized) = Pair(), job(1, 8)
+    pair = Pair()
+    key, tokenized = job(1, 8)
     pair.send("b", Generate(RequestKey(0, 0), tokenized, [[]]))
     pair.run()
     pair.send("b", Reserve(key, tokenized, "a"), Generate(key, tokenized, [[]]))
@@ -260,14 +298,20 @@ def test_a_reservation_that_hit_its_whole_prompt_can_go_on_without_a_first_token
 
 @pytest.mark.parametrize("policy", POLICIES)
 def test_nothing_is_kept_of_a_request_that_ended_or_was_cancelled_in_any_state(policy):
-    rng, pair, jobs = random.Random(0), Pair(num_blocks=24, budget=8, policy=policy), {}
-    answered, cancelled, epoch = 0, set(), 0
+    rng = random.Random(0)
+    pair = Pair(num_blocks=24, budget=8, policy=policy)
+    jobs = {}
+    answered = 0
+    cancelled = set()
+    epoch = 0
     for turn in range(12_000):
         name = rng.choice("ab")
         if turn < 6000 and rng.random() < 0.2:
             key, tokenized = job(len(jobs) + 1, rng.randint(1, 40), rng.randint(1, 4))
             jobs[key.global_id] = name, tokenized
-            pair.send(name, Prefill(key, tokenized, awaited_by=PEER[name] if rng.random() < 0.8 else None))
+            pair.send(
+                name, Prefill(key, tokenized, awaited_by=PEER[name] if rng.random() < 0.8 else None)
+            )
         if jobs and turn < 6000 and rng.random() < 0.08:
             cancelled.add(global_id := max(1, len(jobs) - rng.randrange(6)))
             for each in PEER:
@@ -291,11 +335,16 @@ def test_nothing_is_kept_of_a_request_that_ended_or_was_cancelled_in_any_state(p
 
 def kept_by(cores):
     """The requests and keys that can be reached from the workers' state."""
-    seen, frontier = {}, list(cores.values())
+    seen = {}
+    frontier = list(cores.values())
     while frontier:
         each = frontier.pop()
         is_code = callable(each) and not hasattr(each, "__self__")
         if id(each) not in seen and not is_code:
             seen[id(each)] = each
             frontier += [each.__self__] if callable(each) else gc.get_referents(each)
-    return [each for each in seen.values() if isinstance(each, EngineRequest | RequestKey | TokenizedRequest)]
+    return [
+        each
+        for each in seen.values()
+        if isinstance(each, EngineRequest | RequestKey | TokenizedRequest)
+    ]

@@ -12,7 +12,14 @@ from baton.messages import MemoryUsage
 from kv_transfer.transport import TransportError
 from worker_process.authenticated_listener import ListenerAddress
 from worker_process.ranks.rank import Rank
-from worker_process.ranks.rpc import CallMode, RankCall, RankConnection, RankReply, on_a_thread, pickled
+from worker_process.ranks.rpc import (
+    CallMode,
+    RankCall,
+    RankConnection,
+    RankReply,
+    on_a_thread,
+    pickled,
+)
 from worker_process.settings import HEARTBEAT_S
 
 log = logging.getLogger("baton")
@@ -20,9 +27,12 @@ log = logging.getLogger("baton")
 
 def follow(rank: Rank, index: int, invitation: ListenerAddress) -> None:
     """Returns once the leader has gone."""
-    line, has_ended = RankConnection(invitation.accept()), threading.Event()
+    line = RankConnection(invitation.accept())
+    has_ended = threading.Event()
     line.send(pickled(index))
-    threading.Thread(target=_beat, args=(rank, line, has_ended), name="heartbeat", daemon=True).start()
+    threading.Thread(
+        target=_beat, args=(rank, line, has_ended), name="heartbeat", daemon=True
+    ).start()
     try:
         while call := _next_call(line):
             method = getattr(rank, call.method)
@@ -45,7 +55,10 @@ def _next_call(line: RankConnection) -> RankCall | None:
 
 
 def _reply_after(
-    futures: Sequence[Future[Any]], line: RankConnection, number: int, last: Future[Any] | None = None
+    futures: Sequence[Future[Any]],
+    line: RankConnection,
+    number: int,
+    last: Future[Any] | None = None,
 ) -> None:
     """With the last one's result, or the first error."""
     if last and (error := last.exception()):
@@ -61,4 +74,6 @@ def _reply_after(
 
 def _beat(rank: Rank, line: RankConnection, has_ended: threading.Event) -> None:
     while not has_ended.wait(HEARTBEAT_S):
-        line.send(pickled(RankReply(None, rank.memory_in_use() if rank.is_serving else MemoryUsage())))
+        line.send(
+            pickled(RankReply(None, rank.memory_in_use() if rank.is_serving else MemoryUsage()))
+        )

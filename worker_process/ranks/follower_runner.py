@@ -31,7 +31,11 @@ class FollowerRunner:
                 plan, tables, done = self._submitted.get()
                 # Decoded here and not in `submit`: tables longer than the leader's could pick another CUDA graph.
                 chunks = zip(plan.chunks, self._tables.decode(tables), strict=True)
-                self._runner.launch(replace(plan, chunks=[replace(chunk, block_tables=own) for chunk, own in chunks]))
+                self._runner.launch(
+                    replace(
+                        plan, chunks=[replace(chunk, block_tables=own) for chunk, own in chunks]
+                    )
+                )
                 self._launched.put(done)
         except Exception as error:
             done.set_exception(error)

@@ -14,13 +14,28 @@ from baton.version import VERSION
 
 Inventory = dict[str, str]  # "device", and then each version by the name of what has it
 
-_WORKER_PACKAGES = ("baton", "context_worker", "generation_worker", "kv_transfer", "model_engine", "worker_process")
+_WORKER_PACKAGES = (
+    "baton",
+    "context_worker",
+    "generation_worker",
+    "kv_transfer",
+    "model_engine",
+    "worker_process",
+)
 
 
 def take_inventory(device: torch.device) -> Inventory:
-    versions = {"Baton": baton_build(), "Python": platform.python_version(), "torch": str(torch.__version__)}
+    versions = {
+        "Baton": baton_build(),
+        "Python": platform.python_version(),
+        "torch": str(torch.__version__),
+    }
     if device.type == "cpu":
-        return {"device": _processor_name(), **versions, "Numba": import_module("numba").__version__}
+        return {
+            "device": _processor_name(),
+            **versions,
+            "Numba": import_module("numba").__version__,
+        }
     return {"device": torch.cuda.get_device_name(device), **versions, **cuda_versions()}
 
 
@@ -40,7 +55,8 @@ def cuda_versions() -> dict[str, str]:
     import triton
     from cupy.cuda import nccl, runtime
 
-    driver, library = runtime.driverGetVersion(), nccl.get_version()
+    driver = runtime.driverGetVersion()
+    library = nccl.get_version()
     return {
         "CUDA": str(torch.version.cuda),
         "driver for CUDA": f"{driver // 1000}.{driver % 1000 // 10}",
@@ -52,6 +68,8 @@ def cuda_versions() -> dict[str, str]:
 
 def _processor_name() -> str:
     with suppress(OSError):
-        if found := re.search(r"^model name\s*:\s*(.+)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE):
+        if found := re.search(
+            r"^model name\s*:\s*(.+)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE
+        ):
             return " ".join(found[1].split())
     return f"{platform.machine()} CPU"

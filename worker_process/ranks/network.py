@@ -12,7 +12,8 @@ from kv_transfer.gloo import GlooTransport
 from kv_transfer.transport import Transport
 from worker_process.settings import WorkerSettings
 
-_RDMA_DEVICES = Path("/dev/infiniband")  # not /sys, where a container also sees those that it may not use
+# not /sys, where a container also sees those that it may not use
+_RDMA_DEVICES = Path("/dev/infiniband")
 
 _GPU_DEFAULTS = {
     # With the default of 8, streams share hardware queues, and a link's waiting kernel could
@@ -48,7 +49,8 @@ def set_nccl_environment(settings: WorkerSettings, rank: int, node: str) -> None
     for name, value in defaults.items():
         os.environ.setdefault(name, value)
     for interface, addresses in psutil.net_if_addrs().items():
-        if any(each.address == node for each in addresses):  # NCCL's own guess can be a bridge that leads nowhere
+        # NCCL's own guess can be a bridge that leads nowhere
+        if any(each.address == node for each in addresses):
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
     if settings.shares_gpu:
         nccl.share_gpu_with_peers(f"{settings.name}.{rank}")
@@ -56,5 +58,8 @@ def set_nccl_environment(settings: WorkerSettings, rank: int, node: str) -> None
 
 
 def has_rdma(device: str) -> bool:
-    is_turned_off = os.environ.get("NCCL_IB_DISABLE") == "1" or os.environ.get("NCCL_NET", "").lower() == "socket"
+    is_turned_off = (
+        os.environ.get("NCCL_IB_DISABLE") == "1"
+        or os.environ.get("NCCL_NET", "").lower() == "socket"
+    )
     return device != "cpu" and not is_turned_off and any(_RDMA_DEVICES.glob("uverbs*"))

@@ -45,23 +45,37 @@ class Rank:
     """The methods before `step` are start-up's, in the order that it calls them."""
 
     def __init__(
-        self, settings: WorkerSettings, index: int, node: str, new_transport: Callable[[], Transport] | None = None
+        self,
+        settings: WorkerSettings,
+        index: int,
+        node: str,
+        new_transport: Callable[[], Transport] | None = None,
     ) -> None:
-        self._settings, self._shard, self._node = settings, settings.shards[index], node
-        self._new_transport = new_transport or (lambda: network.transport_for(settings, index, node))
+        self._settings = settings
+        self._shard = settings.shards[index]
+        self._node = node
+        self._new_transport = new_transport or (
+            lambda: network.transport_for(settings, index, node)
+        )
         self._links: dict[LinkName, Link] = {}
         self.is_serving = False
 
     def open_groups(self) -> dict[Members, bytes]:
         """An address for each group that it is the first member of."""
         self._transport = self._new_transport()
-        return {each: self._transport.open() for each in self._groups() if each and each[0] == self._shard.rank}
+        return {
+            each: self._transport.open()
+            for each in self._groups()
+            if each and each[0] == self._shard.rank
+        }
 
     def load(self, addresses: dict[Members, bytes]) -> tuple[RankProcess, Checksums]:
         def join(members: Members) -> ProcessGroup | None:
             index = self._shard.rank
             return (
-                self._transport.join_group(addresses[members], members.index(index), len(members)) if members else None
+                self._transport.join_group(addresses[members], members.index(index), len(members))
+                if members
+                else None
             )
 
         engine = self._settings.engine
@@ -69,10 +83,16 @@ class Rank:
             engine = engine.without_drawing_rules()
         tensor_group, previous_stage, next_stage = map(join, self._groups())
         sums_in_order = engine.deterministic or engine.device == "cpu"
-        communicator = Communicator(self._shard, tensor_group, previous_stage, next_stage, sums_in_order)
+        communicator = Communicator(
+            self._shard, tensor_group, previous_stage, next_stage, sums_in_order
+        )
         communicator.warm_up(self._transport.device)
-        self.model = (LoadedEncoder if engine.spec.kind == "encoder" else LoadedModel)(engine, communicator)
-        return RankProcess(os.getpid(), self._node, network.has_rdma(engine.device)), self.model.checksums
+        self.model = (LoadedEncoder if engine.spec.kind == "encoder" else LoadedModel)(
+            engine, communicator
+        )
+        return RankProcess(
+            os.getpid(), self._node, network.has_rdma(engine.device)
+        ), self.model.checksums
 
     def room(self) -> FreeMemory:
         return FreeMemory(self._node, *self.model.free_memory(), psutil.virtual_memory().available)
@@ -103,9 +123,14 @@ class Rank:
     def open_link(self, planner: TransferPlanner) -> Addresses:
         return open_routes(self._transport, planner, self._shard.rank)
 
-    def connect_link(self, link: LinkName, planner: TransferPlanner, addresses: list[bytes]) -> None:
-        sends, timeout_s = link.sender == self._settings.name, self._settings.transfer_timeout_s
-        self._links[link] = Link(self._transport, planner, addresses, self._shard.rank, sends, self._slice, timeout_s)
+    def connect_link(
+        self, link: LinkName, planner: TransferPlanner, addresses: list[bytes]
+    ) -> None:
+        sends = link.sender == self._settings.name
+        timeout_s = self._settings.transfer_timeout_s
+        self._links[link] = Link(
+            self._transport, planner, addresses, self._shard.rank, sends, self._slice, timeout_s
+        )
 
     def post(self, link: LinkName, transfer: Transfer) -> list[Future[None]]:
         return self._links[link].post(transfer)
@@ -133,7 +158,9 @@ class Rank:
 
     def _groups(self) -> tuple[Members, Members, Members]:
         """The tensor ranks, and the pairs with the previous and the next stage. One that is not needed is empty."""
-        shard, index, size = self._shard, self._shard.rank, self._shard.tensor_size
+        shard = self._shard
+        index = self._shard.rank
+        size = self._shard.tensor_size
         first = index - shard.tensor_rank
         return (
             tuple(range(first, first + size)) if size > 1 else (),

@@ -10,7 +10,15 @@ from typing import Any
 from baton.errors import UnavailableError
 from baton.messages import MemoryUsage
 from worker_process.ranks.rank import Rank
-from worker_process.ranks.rpc import CallMode, RankCall, RankConnection, RankReply, on_a_thread, pickled, results_of
+from worker_process.ranks.rpc import (
+    CallMode,
+    RankCall,
+    RankConnection,
+    RankReply,
+    on_a_thread,
+    pickled,
+    results_of,
+)
 
 LOADING_SILENCE_S = 60.0  # compiling and loading can hold the GIL for far longer than a step does
 _TICK_S = 0.25
@@ -25,7 +33,9 @@ class RankGroup:
         self.leader = leader
         self.fail: Callable[[Exception], None] = lambda error: None  # for when a rank is lost
         self._numbers = count()
-        joined = [_Follower(RankConnection(each), lambda error: self.fail(error)) for each in followers]
+        joined = [
+            _Follower(RankConnection(each), lambda error: self.fail(error)) for each in followers
+        ]
         self._followers = sorted(joined, key=lambda follower: follower.index)
 
     def call(self, method: str, *arguments: Any) -> list[Any]:
@@ -35,10 +45,16 @@ class RankGroup:
         return results_of(self.begin(method, *arguments))
 
     def begin(self, method: str, *arguments: Any) -> list[Future[Any]]:
-        return [on_a_thread(getattr(self.leader, method), *arguments), *self._send(CallMode.WAITS, method, arguments)]
+        return [
+            on_a_thread(getattr(self.leader, method), *arguments),
+            *self._send(CallMode.WAITS, method, arguments),
+        ]
 
     def post(self, method: str, *arguments: Any) -> list[Future[None]]:
-        return [*self.post_to_followers(method, *arguments), *getattr(self.leader, method)(*arguments)]
+        return [
+            *self.post_to_followers(method, *arguments),
+            *getattr(self.leader, method)(*arguments),
+        ]
 
     def post_to_followers(self, method: str, *arguments: Any) -> list[Future[None]]:
         return self._send(CallMode.POSTS, method, arguments)
@@ -57,7 +73,9 @@ class RankGroup:
 
     def memory_in_use(self) -> MemoryUsage:
         each = [self.leader.memory_in_use(), *(follower.memory for follower in self._followers)]
-        return MemoryUsage(sum(memory.host_bytes for memory in each), sum(memory.gpu_bytes for memory in each))
+        return MemoryUsage(
+            sum(memory.host_bytes for memory in each), sum(memory.gpu_bytes for memory in each)
+        )
 
     def dismiss(self) -> None:
         for follower in self._followers:
@@ -67,7 +85,11 @@ class RankGroup:
         if not self._followers:
             return []
         call = RankCall(next(self._numbers), manner, method, arguments)
-        replies = [] if manner is CallMode.TELLS else [follower.expect(call.number) for follower in self._followers]
+        replies = (
+            []
+            if manner is CallMode.TELLS
+            else [follower.expect(call.number) for follower in self._followers]
+        )
         message = pickled(call)
         for follower in self._followers:
             follower.line.send(message)
@@ -76,7 +98,9 @@ class RankGroup:
 
 class _Follower:
     def __init__(self, line: RankConnection, on_lost: Callable[[Exception], None]) -> None:
-        self.line, self.memory, self.silence_timeout_s = line, MemoryUsage(), LOADING_SILENCE_S
+        self.line = line
+        self.memory = MemoryUsage()
+        self.silence_timeout_s = LOADING_SILENCE_S
         self.index: int = line.receive()
         self.loss: Exception | None = None
         self._expected: dict[int, Future[Any]] = {}
@@ -99,7 +123,8 @@ class _Follower:
             cause = f"sent no heartbeat for {self.silence_timeout_s:g} s"
         except (EOFError, OSError):
             cause = "ended"
-        self.line.hang_up()  # first, because a thread that is stuck in a send may hold the worker's lock
+        # first, because a thread that is stuck in a send may hold the worker's lock
+        self.line.hang_up()
         with self._lock:
             self.loss = loss = UnavailableError(f"its rank {self.index} {cause}")
         on_lost(loss)

@@ -17,7 +17,8 @@ class RankGroupRunner:
     """The leader is the last stage, so the earlier ones work on the steps that it has yet to collect."""
 
     def __init__(self, team: RankGroup, num_stages: int) -> None:
-        self._rank_group, self._own = team, team.leader.runner
+        self._rank_group = team
+        self._own = team.leader.runner
         self.steps_ahead = max(self._own.steps_ahead, num_stages - 1)
         self._launched: deque[list[Future[None]]] = deque()
         self._tables = TableEncoder()

@@ -36,7 +36,8 @@ class RankConnection:
     """Any thread may send, and one receives."""
 
     def __init__(self, connected: socket.socket) -> None:
-        self._socket, self._connection = connected, Connection(connected.dup().detach())
+        self._socket = connected
+        self._connection = Connection(connected.dup().detach())
         self._sending = threading.Lock()
         self.receive, self.poll = self._connection.recv, self._connection.poll
 

@@ -18,7 +18,8 @@ class TableEncoder:
     """
 
     def __init__(self) -> None:
-        self._sent: dict[int, tuple[list[int], int]] = {}  # by id(): the table, which keeps that id, and how much of it
+        # by id(): the table, which keeps that id, and how much of it
+        self._sent: dict[int, tuple[list[int], int]] = {}
 
     def encode(self, tables_by_chunk: list[list[list[int]]]) -> TableDeltas:
         starts_afresh = len(self._sent) > _MAX_TABLES
@@ -31,7 +32,9 @@ class TableEncoder:
                 if len(table) > num_sent:
                     new_blocks[id(table)] = table[num_sent:]
                     self._sent[id(table)] = table, len(table)
-        return TableDeltas(starts_afresh, [list(map(id, tables)) for tables in tables_by_chunk], new_blocks)
+        return TableDeltas(
+            starts_afresh, [list(map(id, tables)) for tables in tables_by_chunk], new_blocks
+        )
 
 
 class TableDecoder:

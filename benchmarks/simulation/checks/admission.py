@@ -20,7 +20,9 @@ class AdmissionCheck:
         # Each one's prompt length, by global ID.
         self.parked: dict[int, int] = {}
         self._running: dict[int, int] = {}
-        self._config, self._dispatcher, self._seen = cluster.config, cluster.dispatcher, seen
+        self._config = cluster.config
+        self._dispatcher = cluster.dispatcher
+        self._seen = seen
         self._workers = {name: worker for name, _, worker in cluster.config.workers()}
         hooks = cluster.hooks
         hooks.submitted.add(self._on_submitted)
@@ -32,13 +34,20 @@ class AdmissionCheck:
 
     def _fits(self, lengths: dict[int, int], length: int) -> bool:
         config = self._config
-        return len(lengths) < config.max_queue_size and sum(lengths.values()) + length <= config.max_queue_tokens
+        return (
+            len(lengths) < config.max_queue_size
+            and sum(lengths.values()) + length <= config.max_queue_tokens
+        )
 
     def _due_refusal(self, entry: NewRequest | Request) -> type[BatonError] | None:
         if isinstance(entry, Request):
             assert entry.context_phase_params
-            return None if entry.context_phase_params.global_id in self.parked else InvalidRequestError
-        has_worker = any(each.state is WorkerState.READY for each in self._dispatcher.workers.values())
+            return (
+                None if entry.context_phase_params.global_id in self.parked else InvalidRequestError
+            )
+        has_worker = any(
+            each.state is WorkerState.READY for each in self._dispatcher.workers.values()
+        )
         if self._dispatcher.is_draining or not has_worker:
             return UnavailableError
         return None if self._fits(self._running, len(entry.tokenized.prompt)) else OverloadedError
@@ -48,12 +57,16 @@ class AdmissionCheck:
         require(due is None, "{} was admitted, not refused with {}", global_id, due)
         is_new = isinstance(entry, NewRequest)
         self._running[global_id] = (
-            len(entry.tokenized.prompt) if isinstance(entry, NewRequest) else self.parked.pop(global_id)
+            len(entry.tokenized.prompt)
+            if isinstance(entry, NewRequest)
+            else self.parked.pop(global_id)
         )
         self._seen["requests"] += is_new
 
     def _on_refused(self, entry: NewRequest | Request, error: BatonError) -> None:
-        require(type(error) is self._due_refusal(entry), "a request was wrongly refused: {!r}", error)
+        require(
+            type(error) is self._due_refusal(entry), "a request was wrongly refused: {!r}", error
+        )
         self._seen[f"refusal: {type(error).__name__}"] += 1
 
     def _on_response(self, response: Response) -> None:
@@ -70,17 +83,32 @@ class AdmissionCheck:
         require(worker.is_alive, "{} was sent commands while it was {}", name, worker.state)
         for command in commands:
             if isinstance(command, Reserve | Generate):
-                fits = len(command.tokenized.prompt) + command.tokenized.max_tokens <= worker.process.max_seq_len
-                require(fits or command.tokenized.max_tokens == 1, "{} is too long for {}", command.key, name)
+                fits = (
+                    len(command.tokenized.prompt) + command.tokenized.max_tokens
+                    <= worker.process.max_seq_len
+                )
+                require(
+                    fits or command.tokenized.max_tokens == 1,
+                    "{} is too long for {}",
+                    command.key,
+                    name,
+                )
                 self._seen["a context worker generates"] += not worker.role.generates
 
     def _on_launch(self, worker: SimulatedWorker, plan: StepPlan) -> None:
-        limits, num_tokens = self._workers[worker.name], sum(len(chunk.token_ids) for chunk in plan.chunks)
+        limits = self._workers[worker.name]
+        num_tokens = sum(len(chunk.token_ids) for chunk in plan.chunks)
         num_guesses = sum(chunk.is_draft for chunk in plan.chunks)
         fits = len(plan.chunks) - num_guesses <= limits.max_batch_size and num_tokens <= (
             limits.max_num_tokens or num_tokens
         )
-        require(fits, "a step on {} has {} chunks and {} tokens", worker.name, len(plan.chunks), num_tokens)
+        require(
+            fits,
+            "a step on {} has {} chunks and {} tokens",
+            worker.name,
+            len(plan.chunks),
+            num_tokens,
+        )
         self._seen["steps"] += 1
         self._seen["steps with guesses"] += num_guesses > 0
         tables = [table for chunk in plan.chunks for table in chunk.block_tables]
@@ -88,4 +116,6 @@ class AdmissionCheck:
         self._seen["steps round a ring"] += any(
             len(blocks_of(each)) < len(each) - each.count(NO_BLOCK) for each in tables
         )
-        self._seen["steps that look ahead"] += any(chunk.carried_from is not None for chunk in plan.chunks)
+        self._seen["steps that look ahead"] += any(
+            chunk.carried_from is not None for chunk in plan.chunks
+        )

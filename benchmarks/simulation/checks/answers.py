@@ -33,9 +33,14 @@ class Call:
 
 
 class AnswerCheck:
-    def __init__(self, config: ClusterConfig, clock: Clock, hooks: Hooks, tries: TryCheck, seen: Counter[str]) -> None:
+    def __init__(
+        self, config: ClusterConfig, clock: Clock, hooks: Hooks, tries: TryCheck, seen: Counter[str]
+    ) -> None:
         self.calls: dict[int, Call] = {}
-        self._config, self._clock, self._tries, self._seen = config, clock, tries, seen
+        self._config = config
+        self._clock = clock
+        self._tries = tries
+        self._seen = seen
         self._grace_ends_at = math.inf
         hooks.submitted.add(self._on_submitted)
         hooks.cancelled.add(self._on_cancelled)
@@ -56,37 +61,54 @@ class AnswerCheck:
             self.calls[global_id] = Call(entry.request, entry.tokenized, deadline, now)
         else:
             call = self.calls[global_id]
-            call.request, call.phase_began_at, call.ending = entry, now, None
+            call.request = entry
+            call.phase_began_at = now
+            call.ending = None
 
     def _on_cancelled(self, global_id: int) -> None:
         self.calls[global_id].is_cancelled = True
 
     def _on_drain(self, worker_name: str | None) -> None:
         if worker_name is None:
-            self._grace_ends_at = min(self._grace_ends_at, self._clock.now + self._config.drain_grace_seconds)
+            self._grace_ends_at = min(
+                self._grace_ends_at, self._clock.now + self._config.drain_grace_seconds
+            )
 
     def _on_resume(self, worker_name: str | None) -> None:
         if worker_name is None:
             self._grace_ends_at = math.inf
 
     def _on_response(self, response: Response) -> None:
-        global_id, result = response.global_id, response.result
+        global_id = response.global_id
+        result = response.result
         call = self.calls[global_id]
         require(call.ending is None, "{} got a response after its final one", global_id)
         was_cancelled = result is not None and result.finish_reason is FinishReason.CANCELLED
-        require(call.is_cancelled == was_cancelled, "{}: the response disagrees on whether it was cancelled", global_id)
+        require(
+            call.is_cancelled == was_cancelled,
+            "{}: the response disagrees on whether it was cancelled",
+            global_id,
+        )
         due_at = min(
             max(call.deadline, call.phase_began_at) + SHORTEST_CHECK_INTERVAL_S,
             max(self._grace_ends_at, call.phase_began_at) + CHECK_INTERVAL_S,
         )
-        require(self._clock.now <= due_at + _ROUNDING_S, "{} outlived its allotted time or the grace", global_id)
+        require(
+            self._clock.now <= due_at + _ROUNDING_S,
+            "{} outlived its allotted time or the grace",
+            global_id,
+        )
         if result is None:
             call.ending = self._justified_error(global_id, response.error or "")
         else:
             call.token_ids += result.output_token_ids[0]
-            is_as_asked = len(result.output_token_ids[0]) <= 1 if call.request.streaming else result.is_final
+            is_as_asked = (
+                len(result.output_token_ids[0]) <= 1 if call.request.streaming else result.is_final
+            )
             require(is_as_asked, "{} was streamed unasked, or its stream was held back", global_id)
-            call.ending = self._justified_ending(global_id, call, result) if result.is_final else None
+            call.ending = (
+                self._justified_ending(global_id, call, result) if result.is_final else None
+            )
         if call.ending:
             self._seen[f"ending: {call.ending}"] += 1
         if result is None:
@@ -94,32 +116,60 @@ class AnswerCheck:
 
     def _justified_error(self, global_id: int, error: str) -> str:
         if "grace" in error:
-            require(self._clock.now >= self._grace_ends_at, "{} failed before the grace was over", global_id)
+            require(
+                self._clock.now >= self._grace_ends_at,
+                "{} failed before the grace was over",
+                global_id,
+            )
             return "grace over"
         self._tries.require_exhausted(global_id, error)
         return "out of tries"
 
     def _justified_ending(self, global_id: int, call: Call, result: Result) -> str:
         expected, expected_reason = self._require_reference_prefix(global_id, call)
-        num_tokens, reason, now = len(call.token_ids), result.finish_reason, self._clock.now
-        require(result.usage and result.usage.output_tokens == num_tokens, "{}: its usage is wrong", global_id)
+        num_tokens = len(call.token_ids)
+        reason = result.finish_reason
+        now = self._clock.now
+        require(
+            result.usage and result.usage.output_tokens == num_tokens,
+            "{}: its usage is wrong",
+            global_id,
+        )
         if result.context_phase_params:
-            is_right = call.request.type is RequestType.CONTEXT_ONLY and num_tokens == 1 < len(expected)
+            is_right = call.request.type is RequestType.CONTEXT_ONLY and num_tokens == 1 < len(
+                expected
+            )
             require(is_right, "{} ended a context phase that it should not have", global_id)
             return "context phase"
-        reported = min(self._tries.num_tokens(global_id), len(expected))  # right guesses can run past a stop string
+        # right guesses can run past a stop string
+        reported = min(self._tries.num_tokens(global_id), len(expected))
         require(num_tokens == reported, "{} lost tokens that had been reported", global_id)
         if reason is FinishReason.TIMED_OUT and now < call.deadline:
             idle_s = now - max(call.phase_began_at, self._tries.last_active_at(global_id))
-            require(idle_s >= self._config.max_idle_seconds - _ROUNDING_S, "{} timed out too soon", global_id)
+            require(
+                idle_s >= self._config.max_idle_seconds - _ROUNDING_S,
+                "{} timed out too soon",
+                global_id,
+            )
             return "idle too long"
         if reason not in (FinishReason.TIMED_OUT, FinishReason.CANCELLED):
             is_whole = (num_tokens, reason) == (len(expected), expected_reason)
-            require(is_whole, "{} ended as {} after {} tokens of {}", global_id, reason, num_tokens, len(expected))
+            require(
+                is_whole,
+                "{} ended as {} after {} tokens of {}",
+                global_id,
+                reason,
+                num_tokens,
+                len(expected),
+            )
         return str(reason)
 
-    def _require_reference_prefix(self, global_id: int, call: Call) -> tuple[list[int], FinishReason]:
+    def _require_reference_prefix(
+        self, global_id: int, call: Call
+    ) -> tuple[list[int], FinishReason]:
         expected, reason = reference(call.tokenized, call.request.stop)
         got = call.token_ids
-        require(got == expected[: len(got)], "{} got the tokens {}, not {}", global_id, got, expected)
+        require(
+            got == expected[: len(got)], "{} got the tokens {}, not {}", global_id, got, expected
+        )
         return expected, reason

@@ -22,7 +22,9 @@ class AuditedPool(BlockPool):
 
     def __init__(self, unused: BlockPool, name: str) -> None:
         vars(self).update(vars(unused))
-        self.name, self.owners, self.tenures = name, [0] * unused.num_free, [0] * unused.num_free
+        self.name = name
+        self.owners = [0] * unused.num_free
+        self.tenures = [0] * unused.num_free
 
     def take(self) -> int:
         block = super().take()
@@ -49,15 +51,24 @@ class AuditedPool(BlockPool):
     def require_kept(self, blocks: Sequence[int], tenures: list[int], user: str) -> None:
         is_kept = NO_BLOCK not in blocks and self.tenures_of(blocks) == tenures
         is_kept = is_kept and all(map(self.owners.__getitem__, blocks))
-        require(is_kept, "{} uses the blocks {} of {} after they were freed", user, blocks, self.name)
+        require(
+            is_kept, "{} uses the blocks {} of {} after they were freed", user, blocks, self.name
+        )
 
     def require_writable(self, blocks: Sequence[int], user: str) -> None:
         for block in blocks:
             is_private = self.owners[block] == 1 and block not in self.index
-            require(is_private, "{} writes to block {} of {}, which others can read", user, block, self.name)
+            require(
+                is_private,
+                "{} writes to block {} of {}, which others can read",
+                user,
+                block,
+                self.name,
+            )
 
 
-_LaunchedTable = tuple[AuditedPool, list[int], list[int], list[int]]  # blocks read and written, and tenures
+# blocks read and written, and tenures
+_LaunchedTable = tuple[AuditedPool, list[int], list[int], list[int]]
 
 
 class BlockCheck:
@@ -83,21 +94,33 @@ class BlockCheck:
         if isinstance(entry, NewRequest):
             self._seeds[global_id] = entry.tokenized.sampling.seed
 
-    def _tables(self, worker: SimulatedWorker, plan: StepPlan) -> list[tuple[AuditedPool, list[int], list[int]]]:
+    def _tables(
+        self, worker: SimulatedWorker, plan: StepPlan
+    ) -> list[tuple[AuditedPool, list[int], list[int]]]:
         """For each chunk and group: the pool, the blocks that are read, and those that are written."""
-        kv_format, found = worker.engine.kv_format, []
+        kv_format = worker.engine.kv_format
+        found = []
         for chunk in plan.chunks:
-            size, end = kv_format.tokens_per_block, chunk.start + len(chunk.token_ids)
-            for pool, window, table in zip(self._pools[worker], kv_format.windows, chunk.block_tables, strict=True):
+            size = kv_format.tokens_per_block
+            end = chunk.start + len(chunk.token_ids)
+            for pool, window, table in zip(
+                self._pools[worker], kv_format.windows, chunk.block_tables, strict=True
+            ):
                 hidden = window.hidden_from(chunk.start) if window else ()
-                read = list({table[at // size] for at in range(end) if at not in hidden}) if hidden else table
+                read = (
+                    list({table[at // size] for at in range(end) if at not in hidden})
+                    if hidden
+                    else table
+                )
                 found.append((pool, read, table[chunk.start // size : (end - 1) // size + 1]))
         return found
 
     def _on_launch(self, worker: SimulatedWorker, plan: StepPlan) -> None:
         """The tables are copied, as a runner uploads them now and they may grow before the step is computed."""
         tables = self._tables(worker, plan)
-        launched = [(pool, list(read), written, pool.tenures_of(read)) for pool, read, written in tables]
+        launched = [
+            (pool, list(read), written, pool.tenures_of(read)) for pool, read, written in tables
+        ]
         self._launched[worker].append(launched)
 
     def _on_computing(self, worker: SimulatedWorker, plan: StepPlan) -> None:
@@ -114,16 +137,30 @@ class BlockCheck:
     def _require_purged(self, worker: SimulatedWorker, seed: int) -> None:
         device = worker.engine.device
         assert isinstance(device, ToyDevice)
-        chunks = [each for each in self._last_plans[worker].chunks if each.draw and each.draw.sampling.seed == seed]
+        chunks = [
+            each
+            for each in self._last_plans[worker].chunks
+            if each.draw and each.draw.sampling.seed == seed
+        ]
 
         def is_purged(chunk: Chunk) -> bool:
             groups = zip(self._tables(worker, StepPlan([chunk])), device.blocks, strict=True)
-            return not any(at in pool.index and NOT_FINITE in kv[at] for (pool, read, _), kv in groups for at in read)
+            return not any(
+                at in pool.index and NOT_FINITE in kv[at]
+                for (pool, read, _), kv in groups
+                for at in read
+            )
 
-        require(any(map(is_purged, chunks)), "{} keeps a block in its cache that gave non-finite logits", worker.name)
+        require(
+            any(map(is_purged, chunks)),
+            "{} keeps a block in its cache that gave non-finite logits",
+            worker.name,
+        )
 
     def _on_posted(self, end: SimulatedLinkEnd, transfer: Transfer) -> None:
-        self._piece_tenures[transfer] = self._pools[end.worker][transfer.piece.group].tenures_of(transfer.blocks)
+        self._piece_tenures[transfer] = self._pools[end.worker][transfer.piece.group].tenures_of(
+            transfer.blocks
+        )
 
     def _on_copying(self, end: SimulatedLinkEnd, transfer: Transfer) -> None:
         pool = self._pools[end.worker][transfer.piece.group]

@@ -12,7 +12,10 @@ from orchestrator.simulator.worker import SimulatedWorker
 
 class DrainCheck:
     def __init__(self, cluster: SimulatedCluster, tries: TryCheck, seen: Counter[str]) -> None:
-        self._clock, self._workers, self._tries, self._seen = cluster.clock, cluster.dispatcher.workers, tries, seen
+        self._clock = cluster.clock
+        self._workers = cluster.dispatcher.workers
+        self._tries = tries
+        self._seen = seen
         self._processes = cluster.workers
         self._draining: set[str] = set()
         self._drained: set[str] = set()  # those of them that the orchestrator has called drained
@@ -31,7 +34,10 @@ class DrainCheck:
     def _on_drain(self, name: str | None) -> None:
         if name:
             self._draining.add(name)
-            if any(each.role.generates and each.state is WorkerState.READY for each in self._workers.values()):
+            if any(
+                each.role.generates and each.state is WorkerState.READY
+                for each in self._workers.values()
+            ):
                 self._clock.after(0, self._require_vacated, name)
 
     def _end_drain(self, name: str | None) -> None:
@@ -40,16 +46,27 @@ class DrainCheck:
         self._drained -= ended
 
     def _require_vacated(self, name: str) -> None:
-        require(not self._tries.running_on(name), "{} drains, but keeps {}", name, self._tries.running_on(name))
+        require(
+            not self._tries.running_on(name),
+            "{} drains, but keeps {}",
+            name,
+            self._tries.running_on(name),
+        )
 
     def _on_commands(self, name: str, commands: list[Command]) -> None:
         if name in self._draining:
-            require(not any(isinstance(each, Prefill) for each in commands), "{} drains, but got a prompt", name)
+            require(
+                not any(isinstance(each, Prefill) for each in commands),
+                "{} drains, but got a prompt",
+                name,
+            )
 
     def _on_decided(self) -> None:
         for name in sorted(self._draining):
             if name in self._drained:
-                require(self._workers[name].is_drained, "{} had drained, but is draining again", name)
+                require(
+                    self._workers[name].is_drained, "{} had drained, but is draining again", name
+                )
             elif self._workers[name].is_drained:
                 self._drained.add(name)
                 self._require_empty(self._processes[name])

@@ -24,7 +24,8 @@ _NOT_STATE = (
     Clock,
     SimulatedLinkEnd,
 )
-_NOT_FOLLOWED = (*_NOT_STATE, RequestSummary)  # the dashboard shows the latest requests that have ended
+# the dashboard shows the latest requests that have ended
+_NOT_FOLLOWED = (*_NOT_STATE, RequestSummary)
 
 
 def require_no_leftovers(cluster: SimulatedCluster) -> None:
@@ -37,7 +38,8 @@ def require_no_leftovers(cluster: SimulatedCluster) -> None:
 
 def _require_no_request_in(root: object, name: str) -> None:
     """Follows every reference, so that it needs to know of no field."""
-    visited, pending = {id(root)}, [(root, type(root))]
+    visited = {id(root)}
+    pending = [(root, type(root))]
     while pending:
         holder, owner = pending.pop()
         if type(holder).__module__ not in ("builtins", "collections"):

@@ -5,7 +5,17 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 
 from baton.config import ClusterConfig, Role
-from baton.messages import CloseLink, Command, JoinLink, LinkName, LinkUp, OpenLink, Report, RequestKey, Token
+from baton.messages import (
+    CloseLink,
+    Command,
+    JoinLink,
+    LinkName,
+    LinkUp,
+    OpenLink,
+    Report,
+    RequestKey,
+    Token,
+)
 from baton.request import RequestType
 from benchmarks.simulation.checks.answers import AnswerCheck
 from benchmarks.simulation.checks.violation import require
@@ -26,13 +36,19 @@ class LinkCheck:
         seen: Counter[str],
         roles: Callable[[], list[Role]],
     ) -> None:
-        self.sent_early: set[int] = set()  # the global IDs whose KV moved before their first token was drawn
-        self._answers, self._slow_until, self._seen = answers, slow_until, seen
+        # the global IDs whose KV moved before their first token was drawn
+        self.sent_early: set[int] = set()
+        self._answers = answers
+        self._slow_until = slow_until
+        self._seen = seen
         self._posted: dict[SimulatedLinkEnd, list[Transfer]] = defaultdict(list)
         self._have_token: set[RequestKey] = set()
         # For each pair that has had a link: the epoch of the open one, and the ends that have reported it up.
-        self._links: dict[tuple[str, str], tuple[int | None, set[str]]] = defaultdict(lambda: (None, set()))
-        self._most_links = config.max_links + 1  # in the first layouts, what covering the other side can take
+        self._links: dict[tuple[str, str], tuple[int | None, set[str]]] = defaultdict(
+            lambda: (None, set())
+        )
+        # in the first layouts, what covering the other side can take
+        self._most_links = config.max_links + 1
         self._roles = roles
         hooks.posted.add(self._on_posted)
         hooks.copying.add(self._on_copying)
@@ -50,36 +66,63 @@ class LinkCheck:
         for worker in workers:
             for end in worker.ends:
                 is_right = not end.is_made or end.is_closed != self._is_open(end.channel.name)
-                require(is_right, "{} and the dispatcher disagree on whether {} is open", worker.name, end.channel.name)
+                require(
+                    is_right,
+                    "{} and the dispatcher disagree on whether {} is open",
+                    worker.name,
+                    end.channel.name,
+                )
 
     def _on_posted(self, end: SimulatedLinkEnd, transfer: Transfer) -> None:
         """The receiver posts first."""
-        name, posted = end.channel.name, self._posted[end]
+        name = end.channel.name
+        posted = self._posted[end]
         require(not end.is_closed, "a piece was posted on {} after it was closed", name)
         if end.sends:
-            due = [_label(each) for each in self._posted[end.channel.ends[1]][len(posted) : len(posted) + 1]]
-            require(due == [_label(transfer)], "on {} the sender posted {}, not {}", name, _label(transfer), due)
+            due = [
+                _label(each)
+                for each in self._posted[end.channel.ends[1]][len(posted) : len(posted) + 1]
+            ]
+            require(
+                due == [_label(transfer)],
+                "on {} the sender posted {}, not {}",
+                name,
+                _label(transfer),
+                due,
+            )
         posted.append(transfer)
 
     def _on_copying(self, end: SimulatedLinkEnd, transfer: Transfer) -> None:
         if not end.sends:
             self._seen["pieces landed"] += 1
-            self._seen["pieces between mixed workers"] += all("mixed" in name for name in end.channel.name[:2])
+            self._seen["pieces between mixed workers"] += all(
+                "mixed" in name for name in end.channel.name[:2]
+            )
             self._seen["pieces on a rebuilt link"] += end.epoch > 1
             self._seen["pieces between unlike blocks"] += (
                 end.planner.grain < end.worker.engine.kv_format.tokens_per_block
             )
         elif transfer.key not in self._have_token:
             call = self._answers.calls[transfer.key.global_id]
-            may_be_early = call.tokenized.max_tokens > 1 and call.request.type is not RequestType.CONTEXT_ONLY
-            require(may_be_early, "KV of {} was sent early, though it has no generation phase", transfer.key)
+            may_be_early = (
+                call.tokenized.max_tokens > 1 and call.request.type is not RequestType.CONTEXT_ONLY
+            )
+            require(
+                may_be_early,
+                "KV of {} was sent early, though it has no generation phase",
+                transfer.key,
+            )
             self.sent_early.add(transfer.key.global_id)
 
     def _on_timeout(self, end: SimulatedLinkEnd) -> None:
         channel = end.channel
         self._seen["link timeouts"] += 1
         is_sound = self._is_open(channel.name) and not (channel.is_hung or channel.is_severed)
-        require(not is_sound or self._slow_until() >= end.waiting_since, "{} timed out for no reason", channel.name)
+        require(
+            not is_sound or self._slow_until() >= end.waiting_since,
+            "{} timed out for no reason",
+            channel.name,
+        )
 
     def _on_news(self, worker: SimulatedWorker, report: Report) -> None:
         self._have_token.update(event.key for event in report.events if isinstance(event, Token))
@@ -88,8 +131,11 @@ class LinkCheck:
         return self._links[link[:2]][0] == link.epoch
 
     def _on_commands(self, name: str, commands: list[Command]) -> None:
-        roles = self._roles()  # a change of role can leave so few on one side that each must cover more
-        few, many = sorted([sum(each.reads_prompts for each in roles), sum(each.generates for each in roles)])
+        # a change of role can leave so few on one side that each must cover more
+        roles = self._roles()
+        few, many = sorted(
+            [sum(each.reads_prompts for each in roles), sum(each.generates for each in roles)]
+        )
         self._most_links = max(self._most_links, math.ceil(many / few) + 1)
         for command in commands:
             if isinstance(command, OpenLink):
@@ -102,7 +148,9 @@ class LinkCheck:
 
     def _require_few_links(self, name: str, side: int) -> None:
         """Call it as that worker is told of a new link. Commands to different workers have no order between them."""
-        count = sum(pair[side] == name and epoch is not None for pair, (epoch, _) in self._links.items())
+        count = sum(
+            pair[side] == name and epoch is not None for pair, (epoch, _) in self._links.items()
+        )
         require(count <= self._most_links, "{} has {} links one way", name, count)
 
     def _on_report(self, name: str, report: Report) -> None:

@@ -14,9 +14,15 @@ def require_true_mirrors(cluster: SimulatedCluster) -> None:
         }
         cache = worker.engine.scheduler.cache
         for pool in cache.pools:
-            true = {entry.hash: (entry.on_host, entry.priority) for entry in pool.index.by_hash.values()}
+            true = {
+                entry.hash: (entry.on_host, entry.priority) for entry in pool.index.by_hash.values()
+            }
             is_mirrored = pool is cache.pools[0] or not cache.has_windows
-            require(known == true or not is_mirrored, "the orchestrator is wrong about the blocks of {}", name)
+            require(
+                known == true or not is_mirrored,
+                "the orchestrator is wrong about the blocks of {}",
+                name,
+            )
             num_cached = pool.counts().cached + pool.host.counts().cached
             require(len(true) == num_cached, "{} can hit blocks that it cannot evict", name)
         require(not load_estimate.queued_tokens, "{} is still expected to compute something", name)

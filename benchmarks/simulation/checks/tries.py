@@ -4,7 +4,18 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from baton.config import MAX_DRAFT_LENGTH, ClusterConfig
-from baton.messages import Cancel, Command, Failed, Generate, Prefill, Received, Report, RequestKey, Reserve, Token
+from baton.messages import (
+    Cancel,
+    Command,
+    Failed,
+    Generate,
+    Prefill,
+    Received,
+    Report,
+    RequestKey,
+    Reserve,
+    Token,
+)
 from baton.response import Response
 from benchmarks.simulation.checks.violation import require
 from benchmarks.simulation.toy_model import LethalDrawError
@@ -18,7 +29,8 @@ from orchestrator.simulator.worker import SimulatedWorker
 class _Record:
     running_as: tuple[str, RequestKey] | None = None
     is_prefill: bool = False
-    given_to: dict[tuple[str, RequestKey], bool] = field(default_factory=dict)  # and whether that is confirmed
+    # and whether that is confirmed
+    given_to: dict[tuple[str, RequestKey], bool] = field(default_factory=dict)
     num_tokens: int = 0
     last_active_at: float = 0.0  # when it last got a token, or was in a context worker's care
     failures: int = 0  # since it was last cleared
@@ -26,17 +38,24 @@ class _Record:
     tokens_to_clear: int = TOKENS_TO_CLEAR
     latest_key: RequestKey | None = None
     kills: int = 0
-    forgiven: int = 0  # earlier failures. A worker can die with tokens unreported, which the next one then gives.
+    # earlier failures. A worker can die with tokens unreported, which the next one then gives.
+    forgiven: int = 0
     moves: int = 0  # tries that were called off, though their workers may still run them
 
     def clear(self) -> None:
-        self.forgiven, self.failures = self.forgiven + self.failures, 0
+        self.forgiven = self.forgiven + self.failures
+        self.failures = 0
 
 
 class TryCheck:
-    def __init__(self, config: ClusterConfig, clock: Clock, hooks: Hooks, seen: Counter[str]) -> None:
-        self.spares_all_but: int | None = None  # the seed of a lethal request that is a run's only fault
-        self._max_tries, self._clock, self._seen = config.max_request_tries, clock, seen
+    def __init__(
+        self, config: ClusterConfig, clock: Clock, hooks: Hooks, seen: Counter[str]
+    ) -> None:
+        # the seed of a lethal request that is a run's only fault
+        self.spares_all_but: int | None = None
+        self._max_tries = config.max_request_tries
+        self._clock = clock
+        self._seen = seen
         self._records: dict[int, _Record] = defaultdict(_Record)
         self._global_ids: dict[int, int] = {}  # by seed
         hooks.commanded.add(self._on_commands)
@@ -52,11 +71,21 @@ class TryCheck:
         return self._records[global_id].last_active_at
 
     def running_on(self, name: str) -> list[int]:
-        return [key for key, each in self._records.items() if each.running_as and each.running_as[0] == name]
+        return [
+            key
+            for key, each in self._records.items()
+            if each.running_as and each.running_as[0] == name
+        ]
 
     def require_exhausted(self, global_id: int, error: str) -> None:
         failures = self._records[global_id].failures
-        require(failures == self._max_tries, "{} got an error after {} failures: {}", global_id, failures, error)
+        require(
+            failures == self._max_tries,
+            "{} got an error after {} failures: {}",
+            global_id,
+            failures,
+            error,
+        )
         if self.spares_all_but is not None:
             is_guilty = self._global_ids.get(self.spares_all_but) == global_id
             require(is_guilty, "{} was failed by another request that kills workers", global_id)
@@ -66,16 +95,26 @@ class TryCheck:
             if isinstance(command, Prefill | Reserve | Generate):
                 self._records[command.key.global_id].given_to.setdefault((name, command.key), False)
             if isinstance(command, Prefill | Generate):
-                self._global_ids[command.tokenized.sampling.seed] = global_id = command.key.global_id
+                self._global_ids[command.tokenized.sampling.seed] = global_id = (
+                    command.key.global_id
+                )
                 record = self._records[global_id]
-                require(record.failures < self._max_tries, "{} was tried more than max_request_tries times", global_id)
+                require(
+                    record.failures < self._max_tries,
+                    "{} was tried more than max_request_tries times",
+                    global_id,
+                )
                 if record.running_as and record.running_as[1] != command.key:
                     record.moves += 1
                 if command.key != record.latest_key:
-                    record.latest_key, record.tokens_since_start = command.key, 0
-                record.running_as, record.is_prefill = (name, command.key), isinstance(command, Prefill)
+                    record.latest_key = command.key
+                    record.tokens_since_start = 0
+                record.running_as = (name, command.key)
+                record.is_prefill = isinstance(command, Prefill)
                 if draft := command.tokenized.draft:
-                    record.tokens_to_clear = TOKENS_TO_CLEAR + min(len(draft.token_ids), MAX_DRAFT_LENGTH)
+                    record.tokens_to_clear = TOKENS_TO_CLEAR + min(
+                        len(draft.token_ids), MAX_DRAFT_LENGTH
+                    )
             elif isinstance(command, Cancel):
                 record = self._records[command.key.global_id]
                 record.given_to.pop((name, command.key), None)
@@ -100,7 +139,8 @@ class TryCheck:
                 if record.is_prefill or event.finish_reason:
                     self._stop(record)
                 if event.position == record.num_tokens:
-                    record.num_tokens, record.last_active_at = record.num_tokens + 1, self._clock.now
+                    record.num_tokens = record.num_tokens + 1
+                    record.last_active_at = self._clock.now
                     record.tokens_since_start += 1
                     if record.tokens_since_start >= record.tokens_to_clear:
                         record.clear()
@@ -111,10 +151,13 @@ class TryCheck:
 
     def _on_lost(self, name: str, cause: str) -> None:
         for record in self._records.values():
-            confirmed = [record.given_to.pop(place) for place in list(record.given_to) if place[0] == name]
+            confirmed = [
+                record.given_to.pop(place) for place in list(record.given_to) if place[0] == name
+            ]
             record.failures += any(confirmed)
             if record.running_as and record.running_as[0] == name:
-                record.moves += not any(confirmed)  # a frozen worker that was given up can still thaw and run it
+                # a frozen worker that was given up can still thaw and run it
+                record.moves += not any(confirmed)
                 self._stop(record)
 
     def _stop(self, record: _Record) -> None:

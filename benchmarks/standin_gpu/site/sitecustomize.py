@@ -5,7 +5,8 @@ import sys
 _COMMAND = " ".join(sys.orig_argv)
 _IS_RAY_SERVICE = "/ray/" in _COMMAND and "default_worker.py" not in _COMMAND
 
-if not _IS_RAY_SERVICE and "resource_tracker" not in _COMMAND:  # those never use torch, which is slow to import
+# those never use torch, which is slow to import
+if not _IS_RAY_SERVICE and "resource_tracker" not in _COMMAND:
     from benchmarks.standin_gpu.install import install
 
     install()

@@ -9,8 +9,21 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from model_engine.kernels.cpu.attention_metadata import TOKENS_PER_TILE, QueryTile, QueryTiles, slab_offset, slab_stride
-from model_engine.kernels.cpu.context import Context, Slabs, count_pieces, keys_offset, list_pieces, most_pieces
+from model_engine.kernels.cpu.attention_metadata import (
+    TOKENS_PER_TILE,
+    QueryTile,
+    QueryTiles,
+    slab_offset,
+    slab_stride,
+)
+from model_engine.kernels.cpu.context import (
+    Context,
+    Slabs,
+    count_pieces,
+    keys_offset,
+    list_pieces,
+    most_pieces,
+)
 from model_engine.kernels.cpu.jit import Floats, Stored, helper
 from model_engine.kernels.cpu.jobs import Job, KernelCall, claim
 from model_engine.kernels.cpu.machine import LANES
@@ -29,12 +42,21 @@ from model_engine.kernels.cpu.operands import (
 from model_engine.kernels.cpu.pointers import as_pointer_to
 from model_engine.kernels.cpu.softmax import VisibleRange, add_bias, exponentiate
 from model_engine.kernels.cpu.tile import multiplier
-from model_engine.kernels.cpu.vectors import LOG2_E, lane_sum, load, load_up_to, splat, store, store_up_to
+from model_engine.kernels.cpu.vectors import (
+    LOG2_E,
+    lane_sum,
+    load,
+    load_up_to,
+    splat,
+    store,
+    store_up_to,
+)
 
 _PIECES_PER_PASS = 4  # of the context, which stay in the L1 cache for all rows
 _AHEAD = 4  # pieces, for prefetching
 _FLOATS_PER_PIECE = 4
-_CAUSAL_ROWS, _ENCODED_ROWS = 24, 48  # that a job should have. A taller causal job computes more that is masked.
+# that a job should have. A taller causal job computes more that is masked.
+_CAUSAL_ROWS, _ENCODED_ROWS = 24, 48
 
 _multiply_band = multiplier(may_read_before=False)
 _as_pieces = as_pointer_to(MatrixSlice)
@@ -60,7 +82,9 @@ class AttentionArgs(NamedTuple):
 
 
 def tokens_per_job(group: int, sees_encoded: bool) -> int:
-    return TOKENS_PER_TILE * max((_ENCODED_ROWS if sees_encoded else _CAUSAL_ROWS) // (TOKENS_PER_TILE * group), 1)
+    return TOKENS_PER_TILE * max(
+        (_ENCODED_ROWS if sees_encoded else _CAUSAL_ROWS) // (TOKENS_PER_TILE * group), 1
+    )
 
 
 def attend_call(arguments: AttentionArgs, longest_context: int, stored: torch.dtype) -> KernelCall:
@@ -69,7 +93,9 @@ def attend_call(arguments: AttentionArgs, longest_context: int, stored: torch.dt
     context_pieces = most_pieces(longest_context, arguments.block_size)
     lists = _FLOATS_PER_PIECE * (2 * head_pieces + 2 * context_pieces + _AHEAD)
     scratch_floats = banded_size(rows, 2 * head_pieces + context_pieces) + rows * LANES + lists
-    return KernelCall(_attend, arguments, arguments.kv_heads * arguments.num_tiles, scratch_floats, stored)
+    return KernelCall(
+        _attend, arguments, arguments.kv_heads * arguments.num_tiles, scratch_floats, stored
+    )
 
 
 def _attend(arguments: Any, job: Job) -> None:
@@ -78,8 +104,11 @@ def _attend(arguments: Any, job: Job) -> None:
     if (tile.first_position - tile.span_start) % call.tokens_per_job:
         claim(job)
         return
-    tokens, group = min(call.tokens_per_job, tile.span_end - tile.first_position), call.query_heads // call.kv_heads
-    rows, head_pieces, context = tokens * group, ceil_div(call.head_size, LANES), _context_of(call, tile, tokens)
+    tokens = min(call.tokens_per_job, tile.span_end - tile.first_position)
+    group = call.query_heads // call.kv_heads
+    rows = tokens * group
+    head_pieces = ceil_div(call.head_size, LANES)
+    context = _context_of(call, tile, tokens)
     context_pieces = count_pieces(context, call.block_size)
 
     queries = Banded(job.scratch, head_pieces)
@@ -89,15 +118,19 @@ def _attend(arguments: Any, job: Job) -> None:
     key_segments = _as_pieces(totals + rows * LANES)
     value_strips = key_segments + head_pieces
     key_strips = value_strips + head_pieces
-    value_segments = key_strips + context_pieces  # prefetching runs on from keys to values to the next job's keys
+    # prefetching runs on from keys to values to the next job's keys
+    value_segments = key_strips + context_pieces
     _list_head(call, key_segments, value_strips)
     list_pieces(context, slabs, key_strips, value_segments)
     _list_next_keys(call, job.number, value_segments + context_pieces)
 
     _read_queries(call, tile.first_row, tokens, slabs.kv_head, queries)
     for first in range(0, context_pieces, _PIECES_PER_PASS):
-        count, stride = min(_PIECES_PER_PASS, context_pieces - first), slab_stride(call.block_size)
-        keys = StoredMatrix(call.cache, stride, key_strips + first, count, key_segments, head_pieces, _AHEAD, 0)
+        count = min(_PIECES_PER_PASS, context_pieces - first)
+        stride = slab_stride(call.block_size)
+        keys = StoredMatrix(
+            call.cache, stride, key_strips + first, count, key_segments, head_pieces, _AHEAD, 0
+        )
         for band in range(ceil_div(rows, BAND_ROWS)):
             _multiply_band(queries, keys, from_strip(scores, first), band, rows, False, None)
 
@@ -108,17 +141,32 @@ def _attend(arguments: Any, job: Job) -> None:
             row = token * group + member
             if call.bias_width:
                 bias = call.bias + (slabs.kv_head * group + member) * call.bias_width
-                add_bias(row_of(scores, row), key_strips, context_pieces, sight, bias, call.bias_width, position)
-            exponentiate(row_of(scores, row), key_strips, context_pieces, sight, totals + row * LANES)
+                add_bias(
+                    row_of(scores, row),
+                    key_strips,
+                    context_pieces,
+                    sight,
+                    bias,
+                    call.bias_width,
+                    position,
+                )
+            exponentiate(
+                row_of(scores, row), key_strips, context_pieces, sight, totals + row * LANES
+            )
 
     for first in range(0, context_pieces, _PIECES_PER_PASS):
-        count, stride = min(_PIECES_PER_PASS, context_pieces - first), slab_stride(call.head_size)
-        values = StoredMatrix(call.cache, stride, value_strips, head_pieces, value_segments + first, count, 0, _AHEAD)
+        count = min(_PIECES_PER_PASS, context_pieces - first)
+        stride = slab_stride(call.head_size)
+        values = StoredMatrix(
+            call.cache, stride, value_strips, head_pieces, value_segments + first, count, 0, _AHEAD
+        )
         for band in range(ceil_div(rows, BAND_ROWS)):
             _multiply_band(from_strip(scores, first), values, mixed, band, rows, first > 0, None)
 
     if claim(job):
-        _write_outputs(call, tile.first_row, tokens, slabs.kv_head, mixed, totals, context_pieces == 0)
+        _write_outputs(
+            call, tile.first_row, tokens, slabs.kv_head, mixed, totals, context_pieces == 0
+        )
 
 
 @helper
@@ -126,7 +174,8 @@ def _context_of(call: AttentionArgs, tile: QueryTile, tokens: int) -> Context:
     tree_slots = tile.blocks + -tile.span_end
     if call.sees_encoded:
         return Context(0, 0, tile.num_encoded, tile.num_encoded, tree_slots)
-    resume, end = _first_seen(call, tile), tile.first_position + tokens
+    resume = _first_seen(call, tile)
+    end = tile.first_position + tokens
     sinks, resume = (call.sinks, resume) if call.sinks < resume else (0, 0)
     return Context(sinks, resume, end, tile.tree_slots_start, tree_slots)
 
@@ -139,7 +188,8 @@ def _first_seen(call: AttentionArgs, tile: QueryTile) -> int:
 
 @helper
 def _sight_of(call: AttentionArgs, context: Context, position: int) -> VisibleRange:
-    first, end = max(context.resume, position + 1 - call.window), context.end if call.sees_encoded else position + 1
+    first = max(context.resume, position + 1 - call.window)
+    end = context.end if call.sees_encoded else position + 1
     is_regular = first <= call.sinks and call.block_size % LANES == 0
     whole_strips = min(end, context.tree_slots_start) // LANES if is_regular else 0
     return VisibleRange(call.sinks, max(call.sinks, context.resume), first, end, whole_strips)
@@ -149,15 +199,21 @@ def _sight_of(call: AttentionArgs, context: Context, position: int) -> VisibleRa
 def _list_head(call: AttentionArgs, key_segments: Pieces, value_strips: Pieces) -> None:
     for piece, start in enumerate(range(0, call.head_size, LANES)):
         length = min(LANES, call.head_size - start)
-        key_segments[piece] = MatrixSlice(slab_offset(start, 0, call.head_size, call.block_size), length)
-        value_strips[piece] = MatrixSlice(slab_offset(0, start, call.block_size, call.head_size), length)
+        key_segments[piece] = MatrixSlice(
+            slab_offset(start, 0, call.head_size, call.block_size), length
+        )
+        value_strips[piece] = MatrixSlice(
+            slab_offset(0, start, call.block_size, call.head_size), length
+        )
 
 
 @helper
 def _list_next_keys(call: AttentionArgs, job_number: int, pieces: Pieces) -> None:
     slabs, tile = _job_at(call, (job_number + 1) % (call.kv_heads * call.num_tiles))
     first = _first_seen(call, tile) // call.block_size
-    last = (max(tile.num_encoded - 1, 0) if call.sees_encoded else tile.first_position) // call.block_size
+    last = (
+        max(tile.num_encoded - 1, 0) if call.sees_encoded else tile.first_position
+    ) // call.block_size
     for ahead in range(_AHEAD):
         pieces[ahead] = MatrixSlice(keys_offset(slabs, min(first + ahead, last)), 0)
 
@@ -165,31 +221,49 @@ def _list_next_keys(call: AttentionArgs, job_number: int, pieces: Pieces) -> Non
 @helper
 def _job_at(call: AttentionArgs, number: int) -> tuple[Slabs, QueryTile]:
     tile = call.tiles[number % call.num_tiles]
-    return Slabs(tile.blocks, number // call.num_tiles, call.kv_heads, call.block_size, call.head_size), tile
+    return Slabs(
+        tile.blocks, number // call.num_tiles, call.kv_heads, call.block_size, call.head_size
+    ), tile
 
 
 @helper
-def _read_queries(call: AttentionArgs, first_row: int, tokens: int, kv_head: int, queries: Banded) -> None:
-    group, head_size, scale = call.query_heads // call.kv_heads, call.head_size, LOG2_E / np.sqrt(call.head_size)
+def _read_queries(
+    call: AttentionArgs, first_row: int, tokens: int, kv_head: int, queries: Banded
+) -> None:
+    group = call.query_heads // call.kv_heads
+    head_size = call.head_size
+    scale = LOG2_E / np.sqrt(call.head_size)
     for token in range(tokens):
         first_head = (first_row + token) * call.heads + kv_head * group
         for member in range(group):
-            source, target = call.qkv + (first_head + member) * head_size, row_of(queries, token * group + member)
+            source = call.qkv + (first_head + member) * head_size
+            target = row_of(queries, token * group + member)
             for strip in range(queries.num_strips):
                 column = strip * LANES
-                store(target + strip * STRIP_STRIDE, load_up_to(source + column, head_size - column) * scale)
+                store(
+                    target + strip * STRIP_STRIDE,
+                    load_up_to(source + column, head_size - column) * scale,
+                )
 
 
 @helper
 def _write_outputs(
-    call: AttentionArgs, first_row: int, tokens: int, kv_head: int, mixed: Banded, totals: Floats, saw_nothing: bool
+    call: AttentionArgs,
+    first_row: int,
+    tokens: int,
+    kv_head: int,
+    mixed: Banded,
+    totals: Floats,
+    saw_nothing: bool,
 ) -> None:
-    group, head_size = call.query_heads // call.kv_heads, call.head_size
+    group = call.query_heads // call.kv_heads
+    head_size = call.head_size
     for token in range(tokens):
         first_head = (first_row + token) * call.query_heads + kv_head * group
         for member in range(group):
             row = token * group + member
-            source, target = row_of(mixed, row), call.out + (first_head + member) * head_size
+            source = row_of(mixed, row)
+            target = call.out + (first_head + member) * head_size
             total = lane_sum(load(totals + row * LANES))
             for strip in range(mixed.num_strips):
                 mean = splat(0) if saw_nothing else load(source + strip * STRIP_STRIDE) / total

@@ -27,7 +27,8 @@ class Tile(NamedTuple):
 class Tiling(NamedTuple):
     tiles: list[Tile]
     slots: list[tuple[int, int]]  # for each row: its block, and its slot in that block
-    block_tables: list[int]  # end to end, so that no kernel depends on a table width. Each follows its span's detour.
+    # end to end, so that no kernel depends on a table width. Each follows its span's detour.
+    block_tables: list[int]
 
 
 def tile_spans(spans: Sequence[Span], tokens_per_block: int, rows_per_tile: int) -> Tiling:
@@ -38,7 +39,14 @@ def tile_spans(spans: Sequence[Span], tokens_per_block: int, rows_per_tile: int)
         block_tables.extend(tree_slots)
         whole_span = start, end, num_encoded, end - len(tree_slots), len(block_tables)
         for offset in range(0, length, rows_per_tile):
-            tiles.append(Tile(len(slots) + offset, start + offset, min(rows_per_tile, length - offset), *whole_span))
+            tiles.append(
+                Tile(
+                    len(slots) + offset,
+                    start + offset,
+                    min(rows_per_tile, length - offset),
+                    *whole_span,
+                )
+            )
         for place in span.row_places():
             slots.append((blocks[place // tokens_per_block], place % tokens_per_block))
         block_tables.extend(blocks)
@@ -94,10 +102,16 @@ class CpuAttentionMetadata:
         self._blocks = np.array(blocks, np.int64)
         tables = self._blocks.ctypes.data
         self.slots[: len(slots)] = slots
-        self.tiles[: len(tiles)] = [(*rows, tables + start * self._blocks.itemsize) for *rows, start in tiles]
+        self.tiles[: len(tiles)] = [
+            (*rows, tables + start * self._blocks.itemsize) for *rows, start in tiles
+        ]
         if has_loras := any(span.lora_slot != NO_LORA for span in spans):
-            self.lora_slots[: len(slots)] = [span.lora_slot for span in spans for _ in range(span.length)]
-        longest_context = power_of_two(max(max(span.start + span.length, span.num_encoded) for span in spans))
+            self.lora_slots[: len(slots)] = [
+                span.lora_slot for span in spans for _ in range(span.length)
+            ]
+        longest_context = power_of_two(
+            max(max(span.start + span.length, span.num_encoded) for span in spans)
+        )
         self.extent = Extent(len(slots), len(tiles), longest_context, has_loras)
 
     def tiles_before(self, row: int) -> int:

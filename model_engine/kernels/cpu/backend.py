@@ -67,7 +67,9 @@ class CpuKernels:
     def pack_experts(self, weights: Iterable[Weight], gate: Gate = Gate.NONE) -> PackedExperts:
         return PackedExperts([self.pack(weight, gate=gate) for weight in weights])
 
-    def build_attn_metadata(self, spans: Sequence[Span], tokens_per_block: int) -> CpuAttentionMetadata:
+    def build_attn_metadata(
+        self, spans: Sequence[Span], tokens_per_block: int
+    ) -> CpuAttentionMetadata:
         attn_metadata = CpuAttentionMetadata(sum(span.length for span in spans), tokens_per_block)
         attn_metadata.fill(spans)
         return attn_metadata
@@ -77,18 +79,37 @@ class CpuKernels:
             recording.watch_indices(token_ids, range(GIVEN, table.outputs))
         else:
             check_range(token_ids.numpy(), range(GIVEN, table.outputs))
-        width, pieces = table.inputs, (table.strips.ctypes.data, table.segments.ctypes.data)
+        width = table.inputs
+        pieces = (table.strips.ctypes.data, table.segments.ctypes.data)
         out = _empty(len(token_ids), width)
-        numbers, scales = table.numbers, (*table.scaling, table.group)
-        arguments = _address(token_ids, torch.int64), numbers.data_ptr(), *pieces, *scales, _address(out), width
+        numbers = table.numbers
+        scales = (*table.scaling, table.group)
+        arguments = (
+            _address(token_ids, torch.int64),
+            numbers.data_ptr(),
+            *pieces,
+            *scales,
+            _address(out),
+            width,
+        )
         self._submit(
-            lambda extent: rowwise_call(embed, EmbedArgs(extent.rows, *arguments), numbers.dtype), Extent(len(out))
+            lambda extent: rowwise_call(embed, EmbedArgs(extent.rows, *arguments), numbers.dtype),
+            Extent(len(out)),
         )
         return out
 
     def overlay(self, x: Tensor, scale: float, token_ids: Tensor, given: Tensor) -> Tensor:
-        arguments = _address(token_ids, torch.int64), _address(given), _address(x), x.shape[1], scale
-        self._submit(lambda extent: rowwise_call(overlay, OverlayArgs(extent.rows, *arguments)), Extent(len(x)))
+        arguments = (
+            _address(token_ids, torch.int64),
+            _address(given),
+            _address(x),
+            x.shape[1],
+            scale,
+        )
+        self._submit(
+            lambda extent: rowwise_call(overlay, OverlayArgs(extent.rows, *arguments)),
+            Extent(len(x)),
+        )
         return x
 
     def new_lora_bank(self, room: LoraRoom, inputs: int, outputs: Sequence[int]) -> PackedLoras:
@@ -111,7 +132,11 @@ class CpuKernels:
         added = _address(deltas), attn_metadata.lora_slots.ctypes.data
 
         def adapt(extent: Extent) -> KernelCall | None:
-            return lora_call(extent.tiles, places[0], added[0], bank, attn_metadata) if extent.has_loras else None
+            return (
+                lora_call(extent.tiles, places[0], added[0], bank, attn_metadata)
+                if extent.has_loras
+                else None
+            )
 
         def multiply(extent: Extent) -> KernelCall:
             return linear_call(extent.rows, *places, matrix, *added if extent.has_loras else ())
@@ -129,34 +154,57 @@ class CpuKernels:
         outer: PackedExperts,
         residual: Tensor | None,
     ) -> Tensor:
-        (rows, width), routing = x.shape, CpuMoeRouting(len(x), logits.shape[1], choice)
-        hidden, products = (_empty(rows * choice.per_row, each.first.outputs) for each in (inner, outer))
+        rows, width = x.shape
+        routing = CpuMoeRouting(len(x), logits.shape[1], choice)
+        hidden, products = (
+            _empty(rows * choice.per_row, each.first.outputs) for each in (inner, outer)
+        )
         out = _empty(rows, width)
-        at_x, at_logits, at_hidden, at_products, at_out = map(_address, (x, logits, hidden, products, out))
+        at_x, at_logits, at_hidden, at_products, at_out = map(
+            _address, (x, logits, hidden, products, out)
+        )
         at_residual = 0 if residual is None else _address(residual)
         for operation in (
             lambda extent: routing.choose_call(extent.rows, at_logits),
             lambda extent: routing.sort_call(extent.rows),
-            lambda extent: experts_call(extent.rows, at_x, choice.per_row, at_hidden, inner, routing),
+            lambda extent: experts_call(
+                extent.rows, at_x, choice.per_row, at_hidden, inner, routing
+            ),
             lambda extent: experts_call(extent.rows, at_hidden, 1, at_products, outer, routing),
             lambda extent: routing.sum_call(extent.rows, at_products, at_residual, at_out, width),
         ):
             self._submit(operation, Extent(rows))
         return out
 
-    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float, residual: Tensor | None = None) -> Tensor:
-        out, width = _empty(*x.shape), x.shape[1]
+    def rms_norm(
+        self, x: Tensor, weight: Tensor, epsilon: float, residual: Tensor | None = None
+    ) -> Tensor:
+        out = _empty(*x.shape)
+        width = x.shape[1]
         added = (0, 0) if residual is None else (_address(residual), 1)
         places = _address(x), _address(weight), *added, _address(out)
         self._submit(
-            lambda extent: rowwise_call(rms_norm, RmsNormArgs(extent.rows, *places, width, epsilon)), Extent(len(x))
+            lambda extent: rowwise_call(
+                rms_norm, RmsNormArgs(extent.rows, *places, width, epsilon)
+            ),
+            Extent(len(x)),
         )
         return out
 
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor:
         out = _empty(*x.shape)
-        arguments = _address(x), _address(weight), _address(bias), _address(out), x.shape[1], epsilon
-        self._submit(lambda extent: rowwise_call(layer_norm, LayerNormArgs(extent.rows, *arguments)), Extent(len(x)))
+        arguments = (
+            _address(x),
+            _address(weight),
+            _address(bias),
+            _address(out),
+            x.shape[1],
+            epsilon,
+        )
+        self._submit(
+            lambda extent: rowwise_call(layer_norm, LayerNormArgs(extent.rows, *arguments)),
+            Extent(len(x)),
+        )
         return out
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
@@ -164,7 +212,9 @@ class CpuKernels:
             raise ValueError("a CPU kernel adds only tensors of one shape")
         out = _empty(*x.shape)
         arguments = _address(x), _address(y), _address(out), x.shape[1:].numel()
-        self._submit(lambda extent: rowwise_call(add, AddArgs(extent.rows, *arguments)), Extent(len(x)))
+        self._submit(
+            lambda extent: rowwise_call(add, AddArgs(extent.rows, *arguments)), Extent(len(x))
+        )
         return out
 
     def rotate_and_store(
@@ -175,14 +225,27 @@ class CpuKernels:
         attn_metadata: CpuAttentionMetadata,
         norms: HeadNorms | None = None,
     ) -> None:
-        norming = (1, _address(norms.query_weight), _address(norms.key_weight), norms.epsilon) if norms else ()
+        norming = (
+            (1, _address(norms.query_weight), _address(norms.key_weight), norms.epsilon)
+            if norms
+            else ()
+        )
         rotation = (0, 0) if cos_sin is None else (_address(cos_sin), 1)
-        places = _address(qkv), *rotation, _address(cache, cache.dtype), attn_metadata.slots.ctypes.data
+        places = (
+            _address(qkv),
+            *rotation,
+            _address(cache, cache.dtype),
+            attn_metadata.slots.ctypes.data,
+        )
         _, _, kv_heads, block_size, head_size = cache.shape
         sizes = qkv.shape[1] - 2 * kv_heads, kv_heads, block_size, head_size
 
         def operation(extent: Extent) -> KernelCall:
-            return rowwise_call(rotate_and_store, RotateAndStore(extent.rows, *places, *sizes, *norming), cache.dtype)
+            return rowwise_call(
+                rotate_and_store,
+                RotateAndStore(extent.rows, *places, *sizes, *norming),
+                cache.dtype,
+            )
 
         self._submit(operation, attn_metadata.extent)
         if recording := ACTIVE.get():
@@ -197,7 +260,13 @@ class CpuKernels:
         bias: Tensor | None = None,
     ) -> Tensor:
         return self._attend(
-            qkv, qkv.shape[1] - 2 * cache.shape[2], cache, attn_metadata, False, window or _NO_WINDOW, bias
+            qkv,
+            qkv.shape[1] - 2 * cache.shape[2],
+            cache,
+            attn_metadata,
+            False,
+            window or _NO_WINDOW,
+            bias,
         )
 
     def attend_encoded(
@@ -231,7 +300,12 @@ class CpuKernels:
     ) -> Tensor:
         _, _, kv_heads, block_size, head_size = cache.shape
         out = _empty(len(qkv), query_heads * head_size)
-        places = _address(qkv), _address(cache, cache.dtype), _address(out), attn_metadata.tiles.ctypes.data
+        places = (
+            _address(qkv),
+            _address(cache, cache.dtype),
+            _address(out),
+            attn_metadata.tiles.ctypes.data,
+        )
         tokens = tokens_per_job(query_heads // kv_heads, encoded)
         sizes = tokens, qkv.shape[1], query_heads, kv_heads, block_size, head_size
         added = (0, 0) if bias is None else (_address(bias), bias.shape[1])
@@ -253,7 +327,11 @@ class CpuKernels:
 
 def _empty(*shape: int) -> Tensor:
     recording = ACTIVE.get()
-    return recording.activations.empty(*shape) if recording else torch.empty(shape, dtype=torch.float32)
+    return (
+        recording.activations.empty(*shape)
+        if recording
+        else torch.empty(shape, dtype=torch.float32)
+    )
 
 
 def _address(tensor: Tensor, dtype: torch.dtype = torch.float32) -> int:

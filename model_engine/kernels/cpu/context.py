@@ -54,28 +54,41 @@ def count_pieces(context: Context, block_size: int) -> int:
 
 @helper
 def list_pieces(context: Context, slabs: Slabs, key_strips: Pieces, value_segments: Pieces) -> None:
-    block_size, head_size, piece = slabs.block_size, slabs.head_size, 0
+    block_size = slabs.block_size
+    head_size = slabs.head_size
+    piece = 0
     for position, stop in ((0, context.sinks), (context.resume, context.end)):
-        turn, block, token = min(stop, context.tree_slots_start), position // block_size, position % block_size
+        turn = min(stop, context.tree_slots_start)
+        block = position // block_size
+        token = position % block_size
         while position < stop:
             if position < turn:
                 length = min(LANES - token % LANES, block_size - token, turn - position)
             else:
-                block, token, length = (
-                    context.tree_slots[position] // block_size,
-                    context.tree_slots[position] % block_size,
-                    1,
-                )
+                block = context.tree_slots[position] // block_size
+                token = context.tree_slots[position] % block_size
+                length = 1
             keys = keys_offset(slabs, block)
             values = keys + slabs.kv_heads * block_size * head_size
-            key_strips[piece] = MatrixSlice(keys + slab_offset(0, token, head_size, block_size), length)
-            value_segments[piece] = MatrixSlice(values + slab_offset(token, 0, block_size, head_size), length)
-            position, piece, token = position + length, piece + 1, token + length
+            key_strips[piece] = MatrixSlice(
+                keys + slab_offset(0, token, head_size, block_size), length
+            )
+            value_segments[piece] = MatrixSlice(
+                values + slab_offset(token, 0, block_size, head_size), length
+            )
+            position = position + length
+            piece = piece + 1
+            token = token + length
             if token == block_size:
-                block, token = block + 1, 0
+                block = block + 1
+                token = 0
 
 
 @helper
 def keys_offset(slabs: Slabs, block: int) -> int:
     """Of the sequence's block with that index."""
-    return (2 * slabs.blocks[block] * slabs.kv_heads + slabs.kv_head) * slabs.block_size * slabs.head_size
+    return (
+        (2 * slabs.blocks[block] * slabs.kv_heads + slabs.kv_head)
+        * slabs.block_size
+        * slabs.head_size
+    )

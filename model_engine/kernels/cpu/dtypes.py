@@ -21,7 +21,8 @@ STORED_AS = {
     torch.int8: types.int8,
 }
 
-_INT8, _INT16 = ir.IntType(8), ir.IntType(16)
+_INT8 = ir.IntType(8)
+_INT16 = ir.IntType(16)
 _PAIRS = ir.VectorType(INT32, LANES // 2)
 
 
@@ -29,7 +30,9 @@ _PAIRS = ir.VectorType(INT32, LANES // 2)
 def narrow(typing_context: Any, number: Any, pointer: Any) -> Any:
     """A float32 rounded to the nearest value of the dtype that `pointer` points to."""
 
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: list[ir.Value]) -> ir.Value:
+    def emit(
+        context: Any, builder: ir.IRBuilder, signature: Any, arguments: list[ir.Value]
+    ) -> ir.Value:
         return _emit_narrowed(builder, arguments[0], pointer.dtype)
 
     return pointer.dtype(types.float32, pointer), emit
@@ -37,7 +40,9 @@ def narrow(typing_context: Any, number: Any, pointer: Any) -> Any:
 
 @intrinsic
 def store_narrowed(typing_context: Any, pointer: Any, vector: Any) -> Any:
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: list[ir.Value]) -> None:
+    def emit(
+        context: Any, builder: ir.IRBuilder, signature: Any, arguments: list[ir.Value]
+    ) -> None:
         narrowed = _emit_narrowed(builder, arguments[1], pointer.dtype)
         builder.store(narrowed, builder.bitcast(arguments[0], narrowed.type.as_pointer()), align=1)
 
@@ -45,7 +50,10 @@ def store_narrowed(typing_context: Any, pointer: Any, vector: Any) -> Any:
 
 
 def _shaped_like(value: ir.Value, *scalars: ir.Type) -> list[ir.Type]:
-    return [ir.VectorType(each, LANES) if isinstance(value.type, ir.VectorType) else each for each in scalars]
+    return [
+        ir.VectorType(each, LANES) if isinstance(value.type, ir.VectorType) else each
+        for each in scalars
+    ]
 
 
 def _emit_narrowed(builder: ir.IRBuilder, value: ir.Value, dtype: types.Type) -> ir.Value:
@@ -54,7 +62,9 @@ def _emit_narrowed(builder: ir.IRBuilder, value: ir.Value, dtype: types.Type) ->
     if dtype == FLOAT16:
         return builder.bitcast(builder.fptrunc(value, half), short)
     if dtype == BFLOAT16:
-        return builder.trunc(_emit_rounded(builder, builder.bitcast(value, word), dropped_bits=16), short)
+        return builder.trunc(
+            _emit_rounded(builder, builder.bitcast(value, word), dropped_bits=16), short
+        )
     return _emit_float8(builder, value) if dtype == FLOAT8 else value
 
 
@@ -62,28 +72,40 @@ def _emit_rounded(builder: ir.IRBuilder, bits: ir.Value, dropped_bits: int) -> i
     """Ties go to even."""
     word = bits.type
     odd = builder.and_(builder.lshr(bits, word(dropped_bits)), word(1))
-    return builder.lshr(builder.add(bits, builder.add(odd, word((1 << dropped_bits - 1) - 1))), word(dropped_bits))
+    return builder.lshr(
+        builder.add(bits, builder.add(odd, word((1 << dropped_bits - 1) - 1))), word(dropped_bits)
+    )
 
 
 def _emit_float8(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
     """What is too large, or NaN, becomes the largest number."""
     byte, word, floats = _shaped_like(value, _INT8, INT32, ir.FloatType())
-    bits, largest = builder.bitcast(value, word), floats(LARGEST[FP8])
+    bits = builder.bitcast(value, word)
+    largest = floats(LARGEST[FP8])
     size = builder.bitcast(builder.and_(bits, word(0x7FFFFFFF)), floats)
     size = builder.select(builder.fcmp_ordered("<", size, largest), size, largest)
-    normal = builder.sub(_emit_rounded(builder, builder.bitcast(size, word), dropped_bits=20), word((127 - 7) << 3))
-    subnormal = builder.bitcast(builder.fadd(size, floats(2.0**14)), word)  # whose last bit is worth 2^-9
+    normal = builder.sub(
+        _emit_rounded(builder, builder.bitcast(size, word), dropped_bits=20), word((127 - 7) << 3)
+    )
+    # whose last bit is worth 2^-9
+    subnormal = builder.bitcast(builder.fadd(size, floats(2.0**14)), word)
     code = builder.select(builder.fcmp_ordered("<", size, floats(2.0**-6)), subnormal, normal)
-    return builder.trunc(builder.or_(code, builder.and_(builder.lshr(bits, word(24)), word(0x80))), byte)
+    return builder.trunc(
+        builder.or_(code, builder.and_(builder.lshr(bits, word(24)), word(0x80))), byte
+    )
 
 
 @intrinsic
 def widen(typing_context: Any, stored: Any) -> Any:
-    return types.float32(stored), lambda context, builder, _, values: _emit_widened(builder, values[0], stored)
+    return types.float32(stored), lambda context, builder, _, values: _emit_widened(
+        builder, values[0], stored
+    )
 
 
 def emit_widened_load(builder: ir.IRBuilder, pointer: ir.Value, dtype: types.Type) -> ir.Value:
-    stored_type = FLOATS if dtype == types.float32 else ir.VectorType(ir.IntType(dtype.bitwidth), LANES)
+    stored_type = (
+        FLOATS if dtype == types.float32 else ir.VectorType(ir.IntType(dtype.bitwidth), LANES)
+    )
     return _emit_widened(builder, emit_load(builder, pointer, stored_type), dtype)
 
 
@@ -105,16 +127,23 @@ def emit_evens_then_odds(builder: ir.IRBuilder, pointer: ir.Value, loads_twice: 
 
     An odd number already is the high half of a word. So is an even one, in a load that starts one number earlier.
     """
-    pairs, high_halves = emit_load(builder, pointer, _PAIRS), _PAIRS([0xFFFF0000] * _PAIRS.count)
+    pairs = emit_load(builder, pointer, _PAIRS)
+    high_halves = _PAIRS([0xFFFF0000] * _PAIRS.count)
     if loads_twice:
-        evens = builder.and_(emit_load(builder, builder.gep(pointer, [INT32(-1)]), _PAIRS), high_halves)
+        evens = builder.and_(
+            emit_load(builder, builder.gep(pointer, [INT32(-1)]), _PAIRS), high_halves
+        )
     else:
         evens = builder.shl(pairs, _PAIRS([16] * _PAIRS.count))
-    joined = builder.shuffle_vector(evens, builder.and_(pairs, high_halves), WORDS(list(range(LANES))))
+    joined = builder.shuffle_vector(
+        evens, builder.and_(pairs, high_halves), WORDS(list(range(LANES)))
+    )
     return builder.bitcast(joined, FLOATS)
 
 
 def emit_reordered(builder: ir.IRBuilder, vector: ir.Value, undo: bool) -> ir.Value:
     """Moves the lanes to the order of `emit_evens_then_odds`, or back."""
     order = [*range(0, LANES, 2), *range(1, LANES, 2)]
-    return builder.shuffle_vector(vector, vector, WORDS([order.index(i) for i in range(LANES)] if undo else order))
+    return builder.shuffle_vector(
+        vector, vector, WORDS([order.index(i) for i in range(LANES)] if undo else order)
+    )

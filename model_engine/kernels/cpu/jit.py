@@ -21,7 +21,9 @@ from model_engine.kernels.cpu.machine import UNIT
 _SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
 _CACHE_HOME = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
 _CACHE_DIR = Path(numba.config.CACHE_DIR or _CACHE_HOME / "baton" / "kernels")
-numba.config.CACHE_DIR = str(_CACHE_DIR / f"{UNIT.name}-{hashlib.sha256(_SOURCES).hexdigest()[:16]}")
+numba.config.CACHE_DIR = str(
+    _CACHE_DIR / f"{UNIT.name}-{hashlib.sha256(_SOURCES).hexdigest()[:16]}"
+)
 
 
 class SharedCacheLocator(UserProvidedCacheLocator):
@@ -30,7 +32,11 @@ class SharedCacheLocator(UserProvidedCacheLocator):
     @classmethod
     def from_function(cls, py_func: Callable[..., Any], py_file: str) -> Any:
         """Gives None for other people's functions, whose changes the folder's name does not show."""
-        return super().from_function(py_func, py_file) if Path(py_file).parent == Path(__file__).parent else None
+        return (
+            super().from_function(py_func, py_file)
+            if Path(py_file).parent == Path(__file__).parent
+            else None
+        )
 
     @classmethod
     def get_suitable_cache_subpath(cls, py_file: str) -> str:
@@ -47,7 +53,9 @@ numba.config.CACHE_LOCATOR_CLASSES = (
 )
 
 # Numba has no floats of 16 or 8 bits, so integer types stand for them.
-BFLOAT16, FLOAT16, FLOAT8 = types.uint16, types.int16, types.uint8
+BFLOAT16 = types.uint16
+FLOAT16 = types.int16
+FLOAT8 = types.uint8
 
 # Pointers. Python code fills such a field with an address.
 Floats = Annotated[Any, types.float32]
@@ -56,7 +64,9 @@ Stored = Annotated[Any, "the dtype of its call's weights or KV"]
 
 Decorator = Callable[[Callable[..., Any]], Any]
 
-helper: Decorator = numba.njit(error_model="numpy", forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)
+helper: Decorator = numba.njit(
+    error_model="numpy", forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True
+)
 # A helper that Python code can call too.
 shared: Decorator = register_jitable(error_model="numpy", forceinline=True)
 # For large bodies: a helper is compiled once by itself and once more in each caller.
@@ -76,7 +86,9 @@ def struct_type(struct: type, stored: types.Type | None = None) -> types.Type:
         if not get_args(hint):
             return struct_type(hint, stored)
         target: Any = stored if hint == Stored else get_args(hint)[1]
-        return types.CPointer(target if isinstance(target, types.Type) else struct_type(target, stored))
+        return types.CPointer(
+            target if isinstance(target, types.Type) else struct_type(target, stored)
+        )
 
     hints = get_type_hints(struct, include_extras=True)
     return types.BaseTuple.from_types([field_type(hint) for hint in hints.values()], struct)

@@ -34,7 +34,9 @@ class Job(NamedTuple):
 
 @helper
 def claim(job: Job) -> bool:
-    return atomic_replace(job.state, TAKEN, job.writing) or atomic_replace(job.state, TAKEN_TWICE, job.writing)
+    return atomic_replace(job.state, TAKEN, job.writing) or atomic_replace(
+        job.state, TAKEN_TWICE, job.writing
+    )
 
 
 class KernelCall(NamedTuple):
@@ -57,7 +59,8 @@ class Program:
     def __init__(self, calls: Sequence[KernelCall]) -> None:
         packed = [_as_bytes(call.arguments) for call in calls]
         self._arguments = np.frombuffer(b"".join(packed), np.int64)
-        address, native_calls = self._arguments.ctypes.data, []
+        address = self._arguments.ctypes.data
+        native_calls = []
         for call, arguments in zip(calls, packed, strict=True):
             kernel = compiled(call.kernel, type(call.arguments), call.stored)
             native_calls.append(NativeCall(kernel.address, address, call.num_jobs))
@@ -68,9 +71,13 @@ class Program:
 
 
 @cache
-def compiled(kernel: Callable[[Any, Job], None], arguments: type, stored: torch.dtype | None) -> Any:
+def compiled(
+    kernel: Callable[[Any, Job], None], arguments: type, stored: torch.dtype | None
+) -> Any:
     return native_function(
-        kernel, types.CPointer(struct_type(arguments, stored and STORED_AS[stored])), struct_type(Job)
+        kernel,
+        types.CPointer(struct_type(arguments, stored and STORED_AS[stored])),
+        struct_type(Job),
     )
 
 

@@ -29,7 +29,9 @@ class RotateAndStore(NamedTuple):
 
 
 def rotate_and_store(arguments: Any, job: Job) -> None:
-    rows, qkv, cos_sin, rotates, cache, slots, query_heads, kv_heads, block_size, head_size = arguments[0][:10]
+    rows, qkv, cos_sin, rotates, cache, slots, query_heads, kv_heads, block_size, head_size = (
+        arguments[0][:10]
+    )
     has_norms, query_norm, key_norm, epsilon = arguments[0][10:]
     slab = block_size * head_size
     for row in claimed_rows(job, rows):
@@ -42,21 +44,31 @@ def rotate_and_store(arguments: Any, job: Job) -> None:
             _rotate(heads + head * head_size, cos_sin + row * head_size, head_size // 2)
         block, token = slots[row]
         for head in range(kv_heads):
-            key, keys = heads + (query_heads + head) * head_size, cache + (2 * block * kv_heads + head) * slab
-            value, values = key + kv_heads * head_size, keys + kv_heads * slab
-            column, stride = keys + slab_offset(0, token, head_size, block_size), slab_stride(block_size)
+            key = heads + (query_heads + head) * head_size
+            keys = cache + (2 * block * kv_heads + head) * slab
+            value = key + kv_heads * head_size
+            values = keys + kv_heads * slab
+            column = keys + slab_offset(0, token, head_size, block_size)
+            stride = slab_stride(block_size)
             for index in range(head_size):
                 column[index * stride] = narrow(key[index], cache)
             whole_strips_end = head_size // LANES * LANES
             for index in range(0, whole_strips_end, LANES):
-                store_narrowed(values + slab_offset(token, index, block_size, head_size), load(value + index))
+                store_narrowed(
+                    values + slab_offset(token, index, block_size, head_size), load(value + index)
+                )
             for index in range(whole_strips_end, head_size):
-                values[slab_offset(token, index, block_size, head_size)] = narrow(value[index], cache)
+                values[slab_offset(token, index, block_size, head_size)] = narrow(
+                    value[index], cache
+                )
 
 
 @helper
 def _rotate(head: Floats, cos_sin: Floats, half: int) -> None:
     for index in range(half):
-        low, high, cos, sin = head[index], head[half + index], cos_sin[index], cos_sin[half + index]
+        low = head[index]
+        high = head[half + index]
+        cos = cos_sin[index]
+        sin = cos_sin[half + index]
         head[index] = low * cos - high * sin
         head[half + index] = high * cos + low * sin

@@ -20,7 +20,17 @@ from model_engine.kernels.cpu.operands import (
 )
 from model_engine.kernels.cpu.pointers import prefetch
 from model_engine.kernels.cpu.tile import multiplier
-from model_engine.kernels.cpu.vectors import LOG2_E, Vector, at_least, exp2, gelu, load, load_up_to, store, store_up_to
+from model_engine.kernels.cpu.vectors import (
+    LOG2_E,
+    Vector,
+    at_least,
+    exp2,
+    gelu,
+    load,
+    load_up_to,
+    store,
+    store_up_to,
+)
 from model_engine.kernels.cpu.weights import SCALED_STRIPS_AHEAD, STRIPS_PER_LONG_JOB, PackedMatrix
 
 _JOB_ACTIVATION_BYTES = 320 << 10  # they stay in the L2 cache while the weights stream past
@@ -58,10 +68,17 @@ class LinearArgs(NamedTuple):
 
 
 def linear_call(
-    rows: int, x: int, residual: int, out: int, matrix: PackedMatrix, deltas: int = 0, lora_slots: int = 0
+    rows: int,
+    x: int,
+    residual: int,
+    out: int,
+    matrix: PackedMatrix,
+    deltas: int = 0,
+    lora_slots: int = 0,
 ) -> KernelCall:
     """All but `rows` and `matrix` are addresses, or 0 where there is none."""
-    num_strips, inputs = matrix.num_strips, matrix.inputs
+    num_strips = matrix.num_strips
+    inputs = matrix.inputs
     row_blocks = ceil_div(rows * inputs * 4, _JOB_ACTIVATION_BYTES)
     rows_per_job = ceil_div(rows, row_blocks * BAND_ROWS) * BAND_ROWS
     if rows > _MANY_ROWS:
@@ -105,11 +122,10 @@ def linear_call(
 
 def _linear(arguments: Any, job: Job) -> None:
     call = arguments[0]
-    jobs_across, num_segments = ceil_div(call.num_strips, call.strips_per_job), ceil_div(call.inputs, LANES)
-    first_row, first_strip = (
-        job.number // jobs_across * call.rows_per_job,
-        job.number % jobs_across * call.strips_per_job,
-    )
+    jobs_across = ceil_div(call.num_strips, call.strips_per_job)
+    num_segments = ceil_div(call.inputs, LANES)
+    first_row = job.number // jobs_across * call.rows_per_job
+    first_strip = job.number % jobs_across * call.strips_per_job
     rows = min(call.rows_per_job, call.rows - first_row)
     num_strips = min(call.strips_per_job, call.num_strips - first_strip)
 
@@ -131,13 +147,31 @@ def _linear(arguments: Any, job: Job) -> None:
 
 @inlined
 def multiply_strips(
-    call: LinearArgs, offsets: tuple[int, int], first_strip: int, x: Banded, sums: Banded, band: int, rows: int
+    call: LinearArgs,
+    offsets: tuple[int, int],
+    first_strip: int,
+    x: Banded,
+    sums: Banded,
+    band: int,
+    rows: int,
 ) -> None:
     """`offsets` are added to the call's weights and scales."""
-    numbers, strips, ahead = call.weights + offsets[0], call.strips + first_strip, call.strips_ahead
-    weights = StoredMatrix(numbers, LANES, strips, sums.num_strips, call.segments, x.num_strips, ahead, 0)
+    numbers = call.weights + offsets[0]
+    strips = call.strips + first_strip
+    ahead = call.strips_ahead
+    weights = StoredMatrix(
+        numbers, LANES, strips, sums.num_strips, call.segments, x.num_strips, ahead, 0
+    )
     first_scale = call.scales + (offsets[1] + first_strip * call.num_groups * LANES)
-    _multiply_band(x, weights, sums, band, rows, False, Scales(first_scale, call.num_groups, call.segments_per_group))
+    _multiply_band(
+        x,
+        weights,
+        sums,
+        band,
+        rows,
+        False,
+        Scales(first_scale, call.num_groups, call.segments_per_group),
+    )
 
 
 @helper
@@ -151,11 +185,17 @@ def _prefetch_results(call: LinearArgs, first_row: int, first_strip: int, num_st
 
 
 @helper
-def _add_deltas(call: LinearArgs, sums: Floats, row: int, first_strip: int, num_strips: int) -> None:
+def _add_deltas(
+    call: LinearArgs, sums: Floats, row: int, first_strip: int, num_strips: int
+) -> None:
     """A row of them has all the gates before all that they scale."""
     for strip in range(num_strips):
-        half, column = (first_strip + strip) & call.gated, ((first_strip + strip) >> call.gated) * LANES
-        deltas = load_up_to(call.deltas + (((row << call.gated) + half) * call.outputs + column), call.outputs - column)
+        half = (first_strip + strip) & call.gated
+        column = ((first_strip + strip) >> call.gated) * LANES
+        deltas = load_up_to(
+            call.deltas + (((row << call.gated) + half) * call.outputs + column),
+            call.outputs - column,
+        )
         store(sums + strip * STRIP_STRIDE, load(sums + strip * STRIP_STRIDE) + deltas)
 
 
@@ -165,12 +205,17 @@ def write_row(call: LinearArgs, sums: Floats, row: int, first_strip: int, num_st
         result = _with_bias(call, sums + strip * STRIP_STRIDE, first_strip + strip)
         if call.gated:
             scaled = _with_bias(call, sums + (strip + 1) * STRIP_STRIDE, first_strip + strip + 1)
-            inner = result * (result * result * GELU_CUBIC + GELU_LINEAR) if call.has_gelu else result
+            inner = (
+                result * (result * result * GELU_CUBIC + GELU_LINEAR) if call.has_gelu else result
+            )
             result = result / (1.0 + exp2(inner * -LOG2_E)) * scaled
         elif call.activation:
-            result = gelu(result) if call.activation == Activation.GELU.value else at_least(result, 0.0)
+            result = (
+                gelu(result) if call.activation == Activation.GELU.value else at_least(result, 0.0)
+            )
         column = ((first_strip + strip) >> call.gated) * LANES
-        offset, count = row * call.outputs + column, call.outputs - column
+        offset = row * call.outputs + column
+        count = call.outputs - column
         if call.has_residual:
             result = result + load_up_to(call.residual + offset, count)
         store_up_to(call.out + offset, count, result)

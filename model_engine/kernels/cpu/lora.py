@@ -2,7 +2,12 @@
 
 from typing import Any, NamedTuple
 
-from model_engine.kernels.cpu.attention_metadata import TOKENS_PER_TILE, CpuAttentionMetadata, QueryTile, QueryTiles
+from model_engine.kernels.cpu.attention_metadata import (
+    TOKENS_PER_TILE,
+    CpuAttentionMetadata,
+    QueryTile,
+    QueryTiles,
+)
 from model_engine.kernels.cpu.jit import Floats, Integers, helper
 from model_engine.kernels.cpu.jobs import Job, KernelCall, claim
 from model_engine.kernels.cpu.lora_bank import Factors, PackedLoras
@@ -39,7 +44,13 @@ class LoraArgs(NamedTuple):
 def lora_call(
     num_tiles: int, x: int, deltas: int, bank: PackedLoras, attn_metadata: CpuAttentionMetadata
 ) -> KernelCall:
-    places = x, deltas, attn_metadata.tiles.ctypes.data, attn_metadata.lora_slots.ctypes.data, bank.factors.ctypes.data
+    places = (
+        x,
+        deltas,
+        attn_metadata.tiles.ctypes.data,
+        attn_metadata.lora_slots.ctypes.data,
+        bank.factors.ctypes.data,
+    )
     strips = bank.most_rank_strips, sum(ceil_div(outputs, LANES) for outputs in bank.outputs)
     arguments = LoraArgs(*places, len(bank.outputs), bank.inputs, sum(bank.outputs), *strips)
     scratch_floats = banded_size(TOKENS_PER_TILE, ceil_div(bank.inputs, LANES) + sum(strips))
@@ -49,7 +60,8 @@ def lora_call(
 def _adapt(arguments: Any, job: Job) -> None:
     call = arguments[0]
     tile = call.tiles[job.number]
-    rows, slot = tile.num_tokens, call.slots[tile.first_row]
+    rows = tile.num_tokens
+    slot = call.slots[tile.first_row]
     if slot < 0:
         claim(job)
         return
@@ -58,15 +70,18 @@ def _adapt(arguments: Any, job: Job) -> None:
     lowered = Banded(x.data + banded_size(rows, x.num_strips), call.rank_strips)
     raised = Banded(lowered.data + banded_size(rows, call.rank_strips), call.output_strips)
     copy_to_bands(call.x + tile.first_row * call.inputs, rows, call.inputs, x)
-    left, out = x, lowered
+    left = x
+    out = lowered
     for index in range(1 + call.num_parts):  # one loop, so that the tiles are compiled once
         matrix = factors[index].matrix
         for band in range(ceil_div(rows, BAND_ROWS)):
             _multiply_band(left, matrix, out, band, rows, False, None)
         if index:
-            left, out = from_strip(left, matrix.num_segments), from_strip(out, ceil_div(factors[index].outputs, LANES))
+            left = from_strip(left, matrix.num_segments)
+            out = from_strip(out, ceil_div(factors[index].outputs, LANES))
         else:
-            left, out = lowered, raised
+            left = lowered
+            out = raised
     if claim(job):
         _write_deltas(call, tile, factors + 1, raised)
 
@@ -74,13 +89,19 @@ def _adapt(arguments: Any, job: Job) -> None:
 @helper
 def _write_deltas(call: LoraArgs, tile: QueryTile, parts: Factors, raised: Banded) -> None:
     for row in range(tile.num_tokens):
-        source, target = row_of(raised, row), call.deltas + (tile.first_row + row) * call.outputs
+        source = row_of(raised, row)
+        target = call.deltas + (tile.first_row + row) * call.outputs
         for part in range(call.num_parts):
             outputs = parts[part].outputs
             if parts[part].matrix.num_strips:
                 for column in range(0, outputs, LANES):
-                    store_up_to(target + column, outputs - column, load(source + column // LANES * STRIP_STRIDE))
+                    store_up_to(
+                        target + column,
+                        outputs - column,
+                        load(source + column // LANES * STRIP_STRIDE),
+                    )
             else:
                 for column in range(outputs):
                     target[column] = 0
-            source, target = source + ceil_div(outputs, LANES) * STRIP_STRIDE, target + outputs
+            source = source + ceil_div(outputs, LANES) * STRIP_STRIDE
+            target = target + outputs

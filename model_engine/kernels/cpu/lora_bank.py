@@ -28,10 +28,16 @@ Factors = Annotated[Any, Factor]
 
 
 class PackedLoras:
-    def __init__(self, room: LoraRoom, inputs: int, outputs: Sequence[int], dtype: torch.dtype) -> None:
-        self.inputs, self.outputs, self.dtype = inputs, list(outputs), dtype
+    def __init__(
+        self, room: LoraRoom, inputs: int, outputs: Sequence[int], dtype: torch.dtype
+    ) -> None:
+        self.inputs = inputs
+        self.outputs = list(outputs)
+        self.dtype = dtype
         self.most_rank_strips = len(outputs) * ceil_div(room.max_rank, LANES)
-        self.factors = np.zeros((room.num_slots, 1 + len(outputs), len(StoredMatrix._fields) + 1), np.int64)
+        self.factors = np.zeros(
+            (room.num_slots, 1 + len(outputs), len(StoredMatrix._fields) + 1), np.int64
+        )
         self.factors[:, 1:, -1] = outputs
         self._numbers: dict[int, Tensor] = {}
 
@@ -41,14 +47,23 @@ class PackedLoras:
             self._numbers.pop(slot, None)
             return
         down = torch.cat([_whole_strips(pair[0]) for pair in pairs if pair])
-        weights = {0: down} | {1 + part: _whole_strips(pair[1]) for part, pair in enumerate(pairs) if pair}
+        weights = {0: down} | {
+            1 + part: _whole_strips(pair[1]) for part, pair in enumerate(pairs) if pair
+        }
         sizes = [weight.numel() for weight in weights.values()]
-        numbers = torch.from_numpy(aligned_floats(sum(sizes) * self.dtype.itemsize // 4)).view(self.dtype)
+        numbers = torch.from_numpy(aligned_floats(sum(sizes) * self.dtype.itemsize // 4)).view(
+            self.dtype
+        )
         for (index, weight), target in zip(weights.items(), numbers.split(sizes), strict=True):
             depth = weight.shape[1]
             target.view(-1, depth, LANES).copy_(weight.reshape(-1, LANES, depth).mT)
             strips, segments = _pieces(*weight.shape)
-            lists = strips.ctypes.data, len(strips) - _AHEAD, segments.ctypes.data, len(segments) - _AHEAD
+            lists = (
+                strips.ctypes.data,
+                len(strips) - _AHEAD,
+                segments.ctypes.data,
+                len(segments) - _AHEAD,
+            )
             ahead = (_AHEAD, 0) if index else (0, _AHEAD)  # A is deep, and B is wide
             self.factors[slot, index, :-1] = target.data_ptr(), LANES, *lists, *ahead
         self._numbers[slot] = numbers
@@ -61,8 +76,11 @@ def _whole_strips(weight: Tensor) -> Tensor:
 
 @cache
 def _pieces(outputs: int, depth: int) -> tuple[np.ndarray, np.ndarray]:
-    strips = [MatrixSlice(start * depth, LANES) for start in range(0, outputs + _AHEAD * LANES, LANES)]
+    strips = [
+        MatrixSlice(start * depth, LANES) for start in range(0, outputs + _AHEAD * LANES, LANES)
+    ]
     segments = [
-        MatrixSlice(start * LANES, min(LANES, depth - start)) for start in range(0, depth + _AHEAD * LANES, LANES)
+        MatrixSlice(start * LANES, min(LANES, depth - start))
+        for start in range(0, depth + _AHEAD * LANES, LANES)
     ]
     return np.array(strips, np.int64), np.array(segments, np.int64)

@@ -8,7 +8,8 @@ from llvmlite import binding
 
 from baton.errors import ConfigError
 
-LANES = 16  # of a strip, on every machine, so that layouts and the order of sums are the same everywhere
+# of a strip, on every machine, so that layouts and the order of sums are the same everywhere
+LANES = 16
 
 
 class TileShape(NamedTuple):
@@ -32,7 +33,9 @@ def _shapes(*shapes: tuple[int, int]) -> list[TileShape]:
 
 # AVX2 has 16 registers, and the others have 32.
 AVX2 = VectorUnit("avx2", 8, _shapes((6, 1), (5, 1), (4, 1), (3, 1), (2, 2), (1, 4)))
-AVX512 = VectorUnit("avx512", 16, _shapes((12, 2), (8, 2), (4, 4), (3, 4), (2, 4), (1, 4)), strips_ahead=4)
+AVX512 = VectorUnit(
+    "avx512", 16, _shapes((12, 2), (8, 2), (4, 4), (3, 4), (2, 4), (1, 4)), strips_ahead=4
+)
 NEON = VectorUnit("neon", 4, _shapes((6, 1), (5, 1), (4, 1), (3, 1), (2, 2), (1, 4)))
 VECTOR_UNITS = {unit.name: unit for unit in (AVX2, AVX512, NEON)}
 
@@ -49,7 +52,9 @@ def chosen_unit() -> VectorUnit:
     if not name:
         return unit_for(platform.machine(), binding.get_host_cpu_features().get("avx512f", False))
     if name not in VECTOR_UNITS:
-        raise ConfigError(f"BATON_CPU_TILES is {name!r}, but must be one of {', '.join(VECTOR_UNITS)}")
+        raise ConfigError(
+            f"BATON_CPU_TILES is {name!r}, but must be one of {', '.join(VECTOR_UNITS)}"
+        )
     return VECTOR_UNITS[name]
 
 

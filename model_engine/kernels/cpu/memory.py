@@ -30,7 +30,8 @@ class WeightArena:
         floats = math.prod(shape) * dtype.itemsize // 4
         if floats > len(self._free):
             self._free = aligned_floats(max(floats, _ARENA_BYTES // 4))
-        taken, self._free = self._free[:floats], self._free[floats:]
+        taken = self._free[:floats]
+        self._free = self._free[floats:]
         return torch.from_numpy(taken).view(dtype).view(shape)
 
 

@@ -30,7 +30,8 @@ class CpuMoeRouting:
     """One layer's. A job that lost a race may still follow these indices, so their memory is never put to other use."""
 
     def __init__(self, most_rows: int, num_experts: int, choice: ExpertChoice) -> None:
-        self.num_experts, self.choice = num_experts, choice
+        self.num_experts = num_experts
+        self.choice = choice
         self.experts, self.sorted_pairs = np.zeros((2, most_rows * choice.per_row), np.int64)
         self.shares = np.zeros(most_rows * choice.per_row, np.float32)
         self.batches = np.zeros((self.most_batches(most_rows), len(Batch._fields)), np.int64)
@@ -46,9 +47,13 @@ class CpuMoeRouting:
         return rowwise_call(_choose, Choose(rows, logits, *results, self.num_experts, *self.choice))
 
     def sort_call(self, rows: int) -> KernelCall:
-        places = (each.ctypes.data for each in (self.experts, self._ends, self.sorted_pairs, self.batches))
+        places = (
+            each.ctypes.data for each in (self.experts, self._ends, self.sorted_pairs, self.batches)
+        )
         return KernelCall(
-            _sort, Sort(rows * self.choice.per_row, self.num_experts, self.most_batches(rows), *places), 1
+            _sort,
+            Sort(rows * self.choice.per_row, self.num_experts, self.most_batches(rows), *places),
+            1,
         )
 
     def sum_call(self, rows: int, products: int, residual: int, out: int, width: int) -> KernelCall:
@@ -69,8 +74,10 @@ class Choose(NamedTuple):
 def _choose(arguments: Any, job: Job) -> None:
     rows, all_logits, all_experts, all_shares, num_experts, per_row, normalizes = arguments[0]
     for row in claimed_rows(job, rows):
-        logits, experts = all_logits + row * num_experts, all_experts + row * per_row
-        for expert in range(num_experts):  # an insertion, which gives different experts even if a logit is NaN
+        logits = all_logits + row * num_experts
+        experts = all_experts + row * per_row
+        # an insertion, which gives different experts even if a logit is NaN
+        for expert in range(num_experts):
             rank = min(expert, per_row)
             while rank and logits[expert] > logits[experts[rank - 1]]:
                 if rank < per_row:
@@ -78,7 +85,8 @@ def _choose(arguments: Any, job: Job) -> None:
                 rank -= 1
             if rank < per_row:
                 experts[rank] = expert
-        highest, total = logits[experts[0]], np.float32(0)
+        highest = logits[experts[0]]
+        total = np.float32(0)
         for index in range(per_row if normalizes else num_experts):
             total += _exp(logits[experts[index] if normalizes else index] - highest)
         for rank in range(per_row):
@@ -111,7 +119,8 @@ def _sort(arguments: Any, job: Job) -> None:
         ends[experts[pair]] += 1
     first = used = 0
     for expert in range(num_experts):
-        count, ends[expert] = ends[expert], first
+        count = ends[expert]
+        ends[expert] = first
         for start in range(0, count, ROWS_PER_BATCH):
             batches[used] = Batch(expert, first + start, min(ROWS_PER_BATCH, count - start))
             used += 1
@@ -138,9 +147,12 @@ def _sum(arguments: Any, job: Job) -> None:
     rows, products, shares, residual, has_residual, out, width, per_row = arguments[0]
     for row in claimed_rows(job, rows):
         for column in range(0, width, LANES):
-            count, total = width - column, splat(0)
+            count = width - column
+            total = splat(0)
             for pair in range(row * per_row, (row + 1) * per_row):
-                total = fma(load_up_to(products + (pair * width + column), count), shares[pair], total)
+                total = fma(
+                    load_up_to(products + (pair * width + column), count), shares[pair], total
+                )
             if has_residual:
                 total = total + load_up_to(residual + (row * width + column), count)
             store_up_to(out + (row * width + column), count, total)

@@ -61,7 +61,9 @@ class Scales(NamedTuple):
 @helper
 def row_of(matrix: Banded, row: int) -> Floats:
     """The row's first strip. Each next one is STRIP_STRIDE further."""
-    return matrix.data + (row // BAND_ROWS * matrix.num_strips * STRIP_STRIDE + row % BAND_ROWS * LANES)
+    return matrix.data + (
+        row // BAND_ROWS * matrix.num_strips * STRIP_STRIDE + row % BAND_ROWS * LANES
+    )
 
 
 @helper

@@ -26,12 +26,16 @@ def emit_prefetch(builder: ir.IRBuilder, pointer: ir.Value) -> None:
 
 @intrinsic
 def prefetch(typing_context: Any, pointer: Any) -> Any:
-    return types.void(pointer), lambda context, builder, signature, arguments: emit_prefetch(builder, *arguments)
+    return types.void(pointer), lambda context, builder, signature, arguments: emit_prefetch(
+        builder, *arguments
+    )
 
 
 @intrinsic
 def _advance(typing_context: Any, pointer: Any, elements: Any) -> Any:
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: list[ir.Value]) -> ir.Value:
+    def emit(
+        context: Any, builder: ir.IRBuilder, signature: Any, arguments: list[ir.Value]
+    ) -> ir.Value:
         return builder.gep(arguments[0], arguments[1:])
 
     return pointer(pointer, types.int64), emit
@@ -42,7 +46,9 @@ def _pointer_plus_elements(pointer: Any, elements: Any) -> Any:
     def add(pointer: Any, elements: Any) -> Any:
         return _advance(pointer, elements)
 
-    return add if isinstance(pointer, types.CPointer) and isinstance(elements, types.Integer) else None
+    return (
+        add if isinstance(pointer, types.CPointer) and isinstance(elements, types.Integer) else None
+    )
 
 
 def as_pointer_to(struct: type) -> Any:
@@ -51,7 +57,9 @@ def as_pointer_to(struct: type) -> Any:
 
     @intrinsic
     def cast(typing_context: Any, pointer: Any) -> Any:
-        def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: list[ir.Value]) -> ir.Value:
+        def emit(
+            context: Any, builder: ir.IRBuilder, signature: Any, arguments: list[ir.Value]
+        ) -> ir.Value:
             return builder.bitcast(arguments[0], context.get_value_type(pointer_type))
 
         return pointer_type(pointer), emit
@@ -61,7 +69,9 @@ def as_pointer_to(struct: type) -> Any:
 
 @intrinsic
 def atomic_load(typing_context: Any, pointer: Any) -> Any:
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: list[ir.Value]) -> ir.Value:
+    def emit(
+        context: Any, builder: ir.IRBuilder, signature: Any, arguments: list[ir.Value]
+    ) -> ir.Value:
         return builder.load_atomic(arguments[0], "acquire", pointer.dtype.bitwidth // 8)
 
     return pointer.dtype(pointer), emit
@@ -69,7 +79,9 @@ def atomic_load(typing_context: Any, pointer: Any) -> Any:
 
 @intrinsic
 def atomic_store(typing_context: Any, pointer: Any, value: Any) -> Any:
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: list[ir.Value]) -> None:
+    def emit(
+        context: Any, builder: ir.IRBuilder, signature: Any, arguments: list[ir.Value]
+    ) -> None:
         builder.store_atomic(arguments[1], arguments[0], "release", pointer.dtype.bitwidth // 8)
 
     return types.void(pointer, pointer.dtype), emit
@@ -77,7 +89,9 @@ def atomic_store(typing_context: Any, pointer: Any, value: Any) -> Any:
 
 @intrinsic
 def atomic_add(typing_context: Any, pointer: Any, value: Any) -> Any:
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: list[ir.Value]) -> ir.Value:
+    def emit(
+        context: Any, builder: ir.IRBuilder, signature: Any, arguments: list[ir.Value]
+    ) -> ir.Value:
         return builder.atomic_rmw("add", *arguments, "seq_cst")
 
     return pointer.dtype(pointer, pointer.dtype), emit
@@ -87,7 +101,9 @@ def atomic_add(typing_context: Any, pointer: Any, value: Any) -> Any:
 def atomic_replace(typing_context: Any, pointer: Any, old: Any, new: Any) -> Any:
     """Stores `new` if it finds `old`, and says whether it did."""
 
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: list[ir.Value]) -> ir.Value:
+    def emit(
+        context: Any, builder: ir.IRBuilder, signature: Any, arguments: list[ir.Value]
+    ) -> ir.Value:
         return builder.extract_value(builder.cmpxchg(*arguments, "seq_cst"), 1)
 
     return types.boolean(pointer, pointer.dtype, pointer.dtype), emit

@@ -47,10 +47,12 @@ class Recording(TorchFunctionMode):
 
     def add_interlude(self, function: Callable[[Tensor], Tensor], x: Tensor, width: int) -> Tensor:
         result = self.activations.empty(len(x), width)
-        source, target = _alias(x), _alias(result)
+        source = _alias(x)
+        target = _alias(result)
 
         def operation(extent: Extent) -> Interlude:
-            rows, into = torch.from_numpy(source[: extent.rows]), torch.from_numpy(target[: extent.rows])
+            rows = torch.from_numpy(source[: extent.rows])
+            into = torch.from_numpy(target[: extent.rows])
             return lambda: into.copy_(function(rows))
 
         self.operations.append(operation)
@@ -63,26 +65,46 @@ class Recording(TorchFunctionMode):
         for indices, allowed in self._indices:
             check_range(indices[:rows], allowed)
 
-    def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
         match function, args:
             case Tensor.__getitem__, (source, Tensor() as rows):
                 self.watch_indices(rows, range(len(source)))
-                return self._copy(source, self.activations.empty(len(rows), *source.shape[1:]), rows.data_ptr())
+                return self._copy(
+                    source, self.activations.empty(len(rows), *source.shape[1:]), rows.data_ptr()
+                )
             case Tensor.contiguous, (source,) if not source.is_contiguous():
-                return self._copy(source, self.activations.empty(*source.shape), self._each_row.ctypes.data)
+                return self._copy(
+                    source, self.activations.empty(*source.shape), self._each_row.ctypes.data
+                )
         result = function(*args, **kwargs or {})
-        if result is None or (function.__name__.endswith("_") and not function.__name__.endswith("__")):
+        if result is None or (
+            function.__name__.endswith("_") and not function.__name__.endswith("__")
+        ):
             raise _not_replayable(function)
         return _view_of(args[0], result, function) if isinstance(result, Tensor) else result
 
     def _copy(self, source: Tensor, target: Tensor, source_rows: int) -> Tensor:
-        if len(target) != self.most_rows or source.shape[1:] != target.shape[1:] or source.dtype != torch.float32:
+        if (
+            len(target) != self.most_rows
+            or source.shape[1:] != target.shape[1:]
+            or source.dtype != torch.float32
+        ):
             raise NotImplementedError("only copies of a float32 row for each token can be replayed")
         if not (source[0].is_contiguous() and target[0].is_contiguous()):
             raise NotImplementedError("only copies of contiguous rows can be replayed")
-        places = source.data_ptr(), source_rows, source.stride(0), target.data_ptr(), target.stride(0)
+        places = (
+            source.data_ptr(),
+            source_rows,
+            source.stride(0),
+            target.data_ptr(),
+            target.stride(0),
+        )
         width = target[0].numel()
-        self.operations.append(lambda extent: rowwise_call(copy_rows, CopyRowsArgs(extent.rows, *places, width)))
+        self.operations.append(
+            lambda extent: rowwise_call(copy_rows, CopyRowsArgs(extent.rows, *places, width))
+        )
         return target
 
 
@@ -100,10 +122,15 @@ def _alias(tensor: Tensor) -> np.ndarray:
 
 
 def _view_of(base: Any, result: Tensor, function: Any) -> Tensor:
-    if not isinstance(base, Tensor) or result.untyped_storage().data_ptr() != base.untyped_storage().data_ptr():
+    if (
+        not isinstance(base, Tensor)
+        or result.untyped_storage().data_ptr() != base.untyped_storage().data_ptr()
+    ):
         raise _not_replayable(function)
     return result
 
 
 def _not_replayable(function: Any) -> NotImplementedError:
-    return NotImplementedError(f"torch's {function.__name__} cannot be replayed between CPU kernels")
+    return NotImplementedError(
+        f"torch's {function.__name__} cannot be replayed between CPU kernels"
+    )

@@ -14,14 +14,19 @@ from model_engine.kernels.cpu.recording import Interlude, Recording
 from model_engine.kernels.cpu.thread_pool import ThreadPool
 from model_engine.kernels.interface import GIVEN, Forward, Step
 
-_FEWEST_ROWS = 256  # unused rows cost nothing, and a step that outgrows its recording waits for a new one
+# unused rows cost nothing, and a step that outgrows its recording waits for a new one
+_FEWEST_ROWS = 256
 _FEWEST_LOGITS = 32
 _PROGRAMS_KEPT = 128
 
 
 class Replayer:
-    def __init__(self, forward: Forward, tokens_per_block: int, width: int, team: ThreadPool) -> None:
-        self._forward, self._tokens_per_block, self._width = forward, tokens_per_block, width
+    def __init__(
+        self, forward: Forward, tokens_per_block: int, width: int, team: ThreadPool
+    ) -> None:
+        self._forward = forward
+        self._tokens_per_block = tokens_per_block
+        self._width = width
         self._team = team
         self._most_rows = self._most_logits = 0
 
@@ -36,7 +41,9 @@ class Replayer:
         for attn_metadata, spans in zip(self._attn_metadatas, step.spans, strict=True):
             attn_metadata.fill(spans)
         attn_metadata = self._attn_metadatas[0]
-        for part in self._parts_for(attn_metadata.extent, step.num_logits, attn_metadata.tiles_before(step.num_logits)):
+        for part in self._parts_for(
+            attn_metadata.extent, step.num_logits, attn_metadata.tiles_before(step.num_logits)
+        ):
             part()
         return torch.from_numpy(self._logits[: step.num_logits].copy())
 
@@ -44,19 +51,20 @@ class Replayer:
         most_rows = max(self._most_rows, _FEWEST_ROWS, power_of_two(len(step.token_ids)))
         most_logits = max(self._most_logits, _FEWEST_LOGITS, power_of_two(step.num_logits))
         token_ids, positions = inputs = torch.zeros(2, most_rows, dtype=torch.int64)
-        attn_metadatas = [CpuAttentionMetadata(most_rows, self._tokens_per_block) for _ in step.spans]
+        attn_metadatas = [
+            CpuAttentionMetadata(most_rows, self._tokens_per_block) for _ in step.spans
+        ]
         self._given = torch.empty(most_rows, self._width)
         with Recording(most_rows) as recording:
             logits = self._forward(token_ids, positions, self._given, attn_metadatas, most_logits)
         if not logits.shape[1]:  # a later stage needs every row
             recording.kv_stored_after = len(recording.operations)
-        self._most_rows, self._most_logits, self._attn_metadatas, self._recording = (
-            most_rows,
-            most_logits,
-            attn_metadatas,
-            recording,
-        )
-        self._inputs, self._logits = inputs.numpy(), logits.numpy()
+        self._most_rows = most_rows
+        self._most_logits = most_logits
+        self._attn_metadatas = attn_metadatas
+        self._recording = recording
+        self._inputs = inputs.numpy()
+        self._logits = logits.numpy()
         self._parts_for: Callable[[Extent, int, int], list[Interlude]] = lru_cache(_PROGRAMS_KEPT)(
             partial(_parts, recording, self._team)
         )
@@ -69,7 +77,9 @@ def _parts(
     calls = [operation(extent) for operation in recording.operations[: recording.kv_stored_after]]
     if num_logits:
         wanted = extent._replace(rows=num_logits, tiles=their_tiles)
-        calls += [operation(wanted) for operation in recording.operations[recording.kv_stored_after :]]
+        calls += [
+            operation(wanted) for operation in recording.operations[recording.kv_stored_after :]
+        ]
     parts: list[Interlude] = []
     for are_kernels, run in groupby(filter(None, calls), lambda call: isinstance(call, KernelCall)):
         if are_kernels:

@@ -10,7 +10,14 @@ from model_engine.kernels.cpu.jit import Floats, Integers, Stored, helper
 from model_engine.kernels.cpu.jobs import Job, KernelCall, claim
 from model_engine.kernels.cpu.machine import LANES
 from model_engine.kernels.cpu.operands import Pieces
-from model_engine.kernels.cpu.vectors import fma, keep_first, lane_sum, load_up_to, splat, store_up_to
+from model_engine.kernels.cpu.vectors import (
+    fma,
+    keep_first,
+    lane_sum,
+    load_up_to,
+    splat,
+    store_up_to,
+)
 from model_engine.kernels.interface import GIVEN
 
 _MOST_JOBS = 16
@@ -48,7 +55,13 @@ def rms_norm(arguments: Any, job: Job) -> None:
 
 @helper
 def rms_norm_row(
-    source: Floats, weight: Floats, residual: Floats, has_residual: int, target: Floats, width: int, epsilon: float
+    source: Floats,
+    weight: Floats,
+    residual: Floats,
+    has_residual: int,
+    target: Floats,
+    width: int,
+    epsilon: float,
 ) -> None:
     """The RMS norm of one row. `target` may be `source`."""
     squares = splat(0)
@@ -77,12 +90,17 @@ class LayerNormArgs(NamedTuple):
 def layer_norm(arguments: Any, job: Job) -> None:
     rows, x, weight, bias, out, width, epsilon = arguments[0]
     for row in claimed_rows(job, rows):
-        source, target, sums, squares = x + row * width, out + row * width, splat(0), splat(0)
+        source = x + row * width
+        target = out + row * width
+        sums = splat(0)
+        squares = splat(0)
         for column in range(0, width, LANES):
             sums = sums + load_up_to(source + column, width - column)
         mean = lane_sum(sums) / width
         for column in range(0, width, LANES):
-            centred = keep_first(load_up_to(source + column, width - column) - mean, width - column, 0)
+            centred = keep_first(
+                load_up_to(source + column, width - column) - mean, width - column, 0
+            )
             squares = fma(centred, centred, squares)
         scale = 1 / np.sqrt(lane_sum(squares) / width + epsilon)
         for column in range(0, width, LANES):
@@ -126,10 +144,13 @@ class EmbedArgs(NamedTuple):
 def embed(arguments: Any, job: Job) -> None:
     rows, token_ids, table, strips, segments, scales, num_groups, group, out, width = arguments[0]
     for row in claimed_rows(job, rows):
-        strip, lane = max(token_ids[row], 0) // LANES, max(token_ids[row], 0) % LANES
+        strip = max(token_ids[row], 0) // LANES
+        lane = max(token_ids[row], 0) % LANES
         numbers = table + (strips[strip].offset + lane)
         for column in range(width):
-            out[row * width + column] = widen(numbers[segments[column // LANES].offset + column % LANES * LANES])
+            out[row * width + column] = widen(
+                numbers[segments[column // LANES].offset + column % LANES * LANES]
+            )
         for index in range(num_groups):
             for column in range(index * group, min((index + 1) * group, width)):
                 out[row * width + column] *= scales[(strip * num_groups + index) * LANES + lane]

@@ -33,7 +33,13 @@ class VisibleRange(NamedTuple):
 
 @helper
 def add_bias(
-    scores: Floats, strips: Pieces, num_strips: int, sight: VisibleRange, bias: Floats, width: int, own: int
+    scores: Floats,
+    strips: Pieces,
+    num_strips: int,
+    sight: VisibleRange,
+    bias: Floats,
+    width: int,
+    own: int,
 ) -> None:
     """The middle entry of `bias` is for the row's `own` position."""
     position = 0
@@ -48,18 +54,23 @@ def add_bias(
                 added = with_lane(added, bias[entry + index], index)
             for index in range(width - entry, LANES if entry < 0 else 0):
                 added = with_lane(added, bias[width - 1], index)
-        store(scores + strip * STRIP_STRIDE, fma(added, LOG2_E, load(scores + strip * STRIP_STRIDE)))
+        store(
+            scores + strip * STRIP_STRIDE, fma(added, LOG2_E, load(scores + strip * STRIP_STRIDE))
+        )
         position += strips[strip].length
 
 
 @helper
-def exponentiate(scores: Floats, strips: Pieces, num_strips: int, sight: VisibleRange, totals: Floats) -> None:
+def exponentiate(
+    scores: Floats, strips: Pieces, num_strips: int, sight: VisibleRange, totals: Floats
+) -> None:
     """Turns scores in base 2 into numerators, and leaves LANES totals whose sum is the denominator.
 
     Positions out of sight become zeros. Adding those changes no bit, so a row cannot tell where its tile lies.
     Position p is added to total p % LANES, so a row cannot tell the size of the blocks either.
     """
-    highest, sums = _highest(scores, strips, num_strips, sight), splat(0)
+    highest = _highest(scores, strips, num_strips, sight)
+    sums = splat(0)
     for strip in range(sight.whole_strips):
         powers = exp2(load(scores + strip * STRIP_STRIDE) - highest)
         store(scores + strip * STRIP_STRIDE, powers)
@@ -68,7 +79,8 @@ def exponentiate(scores: Floats, strips: Pieces, num_strips: int, sight: Visible
     position = sight.whole_strips * LANES
     for strip in range(sight.whole_strips, num_strips):
         position = sight.resume if position == sight.sinks else position
-        numerators, length = scores + strip * STRIP_STRIDE, strips[strip].length
+        numerators = scores + strip * STRIP_STRIDE
+        length = strips[strip].length
         store(numerators, exp2(load(numerators) - highest))
         _hide(numerators, position, length, sight, 0)
         if position % LANES == 0:
@@ -81,7 +93,8 @@ def exponentiate(scores: Floats, strips: Pieces, num_strips: int, sight: Visible
 
 @helper
 def _highest(scores: Floats, strips: Pieces, num_strips: int, sight: VisibleRange) -> np.float32:
-    highest, position = splat(-np.inf), sight.whole_strips * LANES
+    highest = splat(-np.inf)
+    position = sight.whole_strips * LANES
     for strip in range(sight.whole_strips):
         highest = at_least(highest, load(scores + strip * STRIP_STRIDE))
     for strip in range(sight.whole_strips, num_strips):

@@ -18,7 +18,17 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from model_engine.kernels.cpu.jit import Floats, Integers, helper, native_function
-from model_engine.kernels.cpu.jobs import DONE, FREE, TAKEN, TAKEN_TWICE, WRITING, Job, NativeCall, Program, States
+from model_engine.kernels.cpu.jobs import (
+    DONE,
+    FREE,
+    TAKEN,
+    TAKEN_TWICE,
+    WRITING,
+    Job,
+    NativeCall,
+    Program,
+    States,
+)
 from model_engine.kernels.cpu.machine import LANES
 from model_engine.kernels.cpu.memory import aligned_floats
 from model_engine.kernels.cpu.operands import ceil_div
@@ -32,8 +42,10 @@ from model_engine.kernels.cpu.pointers import (
     emit_call,
 )
 
-_PATIENCE_NS = 20_000  # with another thread's job, on top of twice the time that one's own jobs took each
-_LINGER_NS = 2_000_000  # for the next run. A sleeping helper is slow to wake, and may wake on the caller's core.
+# with another thread's job, on top of twice the time that one's own jobs took each
+_PATIENCE_NS = 20_000
+# for the next run. A sleeping helper is slow to wake, and may wake on the caller's core.
+_LINGER_NS = 2_000_000
 
 _yield_core = types.ExternalFunction("sched_yield", types.int32())
 
@@ -64,7 +76,8 @@ class ThreadPool:
         self._lock = threading.Lock()
 
     def run(self, program: Program) -> None:
-        work, scratch_floats = _compiled_work().ctypes, ceil_div(program.scratch_floats, LANES) * LANES
+        work = _compiled_work().ctypes
+        scratch_floats = ceil_div(program.scratch_floats, LANES) * LANES
         with self._lock:
             if len(self._scratch) < self._threads * scratch_floats:
                 self._scratch = aligned_floats(self._threads * scratch_floats)
@@ -83,7 +96,9 @@ class ThreadPool:
             )
             run = np.array(fields, np.int64)
 
-            def take_part(thread: int, kept_alive: Any = (program, counters, self._latest_run)) -> None:
+            def take_part(
+                thread: int, kept_alive: Any = (program, counters, self._latest_run)
+            ) -> None:
                 """A helper that wakes after the run has ended still reads the jobs' states."""
                 work(run.ctypes.data, thread)
 
@@ -103,12 +118,14 @@ def _work(address: Any, thread: int) -> None:
         atomic_store(run.latest_run, run.number)
     else:
         atomic_add(run.helpers_inside, 1)
-    states, scratch = run.states, run.scratch + thread * run.scratch_floats
+    states = run.states
+    scratch = run.scratch + thread * run.scratch_floats
     for index in range(run.num_calls):
         _finish_call(run.calls[index], states, scratch, thread, run.num_threads)
         states = states + run.calls[index].num_jobs
     if thread == 0:
-        while atomic_load(run.helpers_inside):  # one that lost a race still reads memory that the caller may now free
+        # one that lost a race still reads memory that the caller may now free
+        while atomic_load(run.helpers_inside):
             _yield_core()
     else:
         atomic_add(run.helpers_inside, -1)
@@ -118,14 +135,19 @@ def _work(address: Any, thread: int) -> None:
 
 
 @helper
-def _finish_call(call: NativeCall, states: States, scratch: Floats, thread: int, num_threads: int) -> None:
+def _finish_call(
+    call: NativeCall, states: States, scratch: Floats, thread: int, num_threads: int
+) -> None:
     # Each thread starts in its own part of the jobs, so that it reads consecutive weights.
     number = thread * call.num_jobs // num_threads
-    previous, jobs_run, began = -1, 0, _now_ns()
+    previous = -1
+    jobs_run = 0
+    began = _now_ns()
     for _ in range(call.num_jobs):
         if atomic_load(states + number) == FREE and atomic_replace(states + number, FREE, TAKEN):
             _run_job(call, Job(number, previous, scratch, states + number, WRITING + thread))
-            previous, jobs_run = number, jobs_run + 1
+            previous = number
+            jobs_run = jobs_run + 1
         number = number + 1 if number + 1 < call.num_jobs else 0
 
     ended = _now_ns()
@@ -159,7 +181,9 @@ def _call_kernel(typing_context: Any, kernel: Any, arguments: Any, job: Any) -> 
 
 @intrinsic
 def _now_ns(typing_context: Any) -> Any:
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: list[ir.Value]) -> ir.Value:
+    def emit(
+        context: Any, builder: ir.IRBuilder, signature: Any, values: list[ir.Value]
+    ) -> ir.Value:
         timespec = cgutils.alloca_once(builder, ir.ArrayType(cgutils.intp_t, 2))
         emit_call(builder, "clock_gettime", INT32, INT32(time.CLOCK_MONOTONIC), timespec)
         seconds, nanoseconds = cgutils.unpack_tuple(builder, builder.load(timespec))

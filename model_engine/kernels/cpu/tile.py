@@ -19,7 +19,15 @@ from numba.extending import intrinsic
 from model_engine.kernels.cpu.dtypes import emit_evens_then_odds, emit_reordered, emit_widened_load
 from model_engine.kernels.cpu.jit import BFLOAT16, inlined
 from model_engine.kernels.cpu.machine import AVX2, LANES, UNIT, TileShape
-from model_engine.kernels.cpu.operands import BAND_ROWS, STRIP_STRIDE, Banded, Scales, StoredMatrix, ceil_div, row_of
+from model_engine.kernels.cpu.operands import (
+    BAND_ROWS,
+    STRIP_STRIDE,
+    Banded,
+    Scales,
+    StoredMatrix,
+    ceil_div,
+    row_of,
+)
 from model_engine.kernels.cpu.pointers import emit_prefetch
 from model_engine.kernels.cpu.vectors import FLOATS, emit_fma, emit_load, emit_splat, emit_store
 
@@ -36,11 +44,23 @@ def tile_row(may_read_before: bool) -> Any:
 
     @intrinsic
     def compute(
-        typing_context: Any, left: Any, right: Any, out: Any, rows: Any, accumulate: Any, turn: Any, scales: Any
+        typing_context: Any,
+        left: Any,
+        right: Any,
+        out: Any,
+        rows: Any,
+        accumulate: Any,
+        turn: Any,
+        scales: Any,
     ) -> Any:
-        def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: list[ir.Value]) -> ir.Value:
-            left_row, right_value, out_row, num_rows, accumulates, turn_value, scales_value = arguments
-            matrix, dtype = _fields(builder, right, right_value), right[0].dtype
+        def emit(
+            context: Any, builder: ir.IRBuilder, signature: Any, arguments: list[ir.Value]
+        ) -> ir.Value:
+            left_row, right_value, out_row, num_rows, accumulates, turn_value, scales_value = (
+                arguments
+            )
+            matrix = _fields(builder, right, right_value)
+            dtype = right[0].dtype
             is_scaled = dtype.bitwidth == 8 and scales != types.none
             own_scales = _fields(builder, scales, scales_value) if is_scaled else None
             emitter = _TileEmitter(builder, matrix, own_scales, dtype, may_read_before)
@@ -50,7 +70,9 @@ def tile_row(may_read_before: bool) -> Any:
                 undecided = builder.icmp_signed("==", builder.load(height), _INT64(0))
                 fits = builder.icmp_signed(">=", num_rows, _INT64(shape.rows))
                 with builder.if_then(builder.and_(undecided, fits)):
-                    with cgutils.for_range_slice(builder, _INT64(0), matrix.num_strips, _INT64(shape.strips)) as loop:
+                    with cgutils.for_range_slice(
+                        builder, _INT64(0), matrix.num_strips, _INT64(shape.strips)
+                    ) as loop:
                         emitter.tile(shape, left_row, out_row, loop[0], accumulates, lines)
                     builder.store(_INT64(shape.rows), height)
             return builder.load(height)
@@ -61,42 +83,72 @@ def tile_row(may_read_before: bool) -> Any:
 
 
 def _fields(builder: ir.IRBuilder, struct: Any, value: ir.Value) -> SimpleNamespace:
-    return SimpleNamespace(**dict(zip(struct.fields, cgutils.unpack_tuple(builder, value), strict=True)))
+    return SimpleNamespace(
+        **dict(zip(struct.fields, cgutils.unpack_tuple(builder, value), strict=True))
+    )
 
 
 class _TileEmitter:
     """Writes LLVM code. `right` has the fields of an `operands.StoredMatrix`, and `scales` those of its Scales."""
 
     def __init__(
-        self, builder: ir.IRBuilder, right: Any, scales: Any, dtype: types.Type, may_read_before: bool
+        self,
+        builder: ir.IRBuilder,
+        right: Any,
+        scales: Any,
+        dtype: types.Type,
+        may_read_before: bool,
     ) -> None:
-        self._builder, self._right, self._scales, self._dtype = builder, right, scales, dtype
+        self._builder = builder
+        self._right = right
+        self._scales = scales
+        self._dtype = dtype
         self._may_read_before = may_read_before
         self._evens_first = dtype == BFLOAT16 and UNIT == AVX2
         self._line = _LINE_BYTES * 8 // dtype.bitwidth
 
     def lines_to_prefetch(self, turn: ir.Value, turns: ir.Value) -> tuple[ir.Value, ir.Value]:
         """This turn's part of the cache lines where a strip crosses a segment, as a range."""
-        builder, lines = self._builder, _INT64(LANES * LANES // self._line)
-        first, last = (builder.udiv(builder.mul(each, lines), turns) for each in (turn, builder.add(turn, _INT64(1))))
+        builder = self._builder
+        lines = _INT64(LANES * LANES // self._line)
+        first, last = (
+            builder.udiv(builder.mul(each, lines), turns)
+            for each in (turn, builder.add(turn, _INT64(1)))
+        )
         return first, last
 
     def tile(
-        self, shape: TileShape, left: ir.Value, out: ir.Value, first_strip: ir.Value, accumulate: ir.Value, lines: Any
+        self,
+        shape: TileShape,
+        left: ir.Value,
+        out: ir.Value,
+        first_strip: ir.Value,
+        accumulate: ir.Value,
+        lines: Any,
     ) -> None:
-        builder, right = self._builder, self._right
+        builder = self._builder
+        right = self._right
         # A tile that is wider than what remains computes the last strip more than once.
         last_strip = builder.sub(right.num_strips, _INT64(1))
-        strips = [self._minimum(builder.add(first_strip, _INT64(index)), last_strip) for index in range(shape.strips)]
+        strips = [
+            self._minimum(builder.add(first_strip, _INT64(index)), last_strip)
+            for index in range(shape.strips)
+        ]
         out_strips = [self._at(out, builder.mul(strip, _INT64(STRIP_STRIDE))) for strip in strips]
-        sums = [[cgutils.alloca_once_value(builder, FLOATS(None)) for _ in range(shape.rows)] for _ in strips]
+        sums = [
+            [cgutils.alloca_once_value(builder, FLOATS(None)) for _ in range(shape.rows)]
+            for _ in strips
+        ]
         cells = [
             (total, self._at(out_strip, row * LANES))
             for column, out_strip in zip(sums, out_strips, strict=True)
             for row, total in enumerate(column)
         ]
         starts = [self._piece(right.data, right.strips, strip)[0] for strip in strips]
-        later = [self._piece(right.data, right.strips, builder.add(strip, right.strips_ahead))[0] for strip in strips]
+        later = [
+            self._piece(right.data, right.strips, builder.add(strip, right.strips_ahead))[0]
+            for strip in strips
+        ]
 
         def add_segments(first: ir.Value, end: ir.Value) -> None:
             with cgutils.for_range(builder, end, start=first) as segment:
@@ -118,21 +170,36 @@ class _TileEmitter:
         for total, address in cells:
             emit_store(builder, address, self._reordered(builder.load(total), undo=True))
 
-    def _add_groups(self, cells: list[Any], strips: list[ir.Value], add_segments: Callable[..., None]) -> None:
+    def _add_groups(
+        self, cells: list[Any], strips: list[ir.Value], add_segments: Callable[..., None]
+    ) -> None:
         """The registers hold a group's sums, so the totals are on the stack."""
-        builder, scales, rows = self._builder, self._scales, len(cells) // len(strips)
+        builder = self._builder
+        scales = self._scales
+        rows = len(cells) // len(strips)
         totals = [cgutils.alloca_once_value(builder, FLOATS(None)) for _ in cells]
         with cgutils.for_range(builder, scales.num_groups) as group:
             first = builder.mul(group.index, scales.segments_per_group)
-            add_segments(first, self._minimum(builder.add(first, scales.segments_per_group), self._right.num_segments))
+            add_segments(
+                first,
+                self._minimum(
+                    builder.add(first, scales.segments_per_group), self._right.num_segments
+                ),
+            )
             for index, ((group_sum, _), total) in enumerate(zip(cells, totals, strict=True)):
                 if index % rows == 0:
-                    entry = builder.add(builder.mul(strips[index // rows], scales.num_groups), group.index)
+                    entry = builder.add(
+                        builder.mul(strips[index // rows], scales.num_groups), group.index
+                    )
                     address = self._at(scales.data, builder.mul(entry, _INT64(LANES)))
-                    ahead = builder.mul(self._right.strips_ahead, builder.mul(scales.num_groups, _INT64(LANES)))
+                    ahead = builder.mul(
+                        self._right.strips_ahead, builder.mul(scales.num_groups, _INT64(LANES))
+                    )
                     emit_prefetch(builder, self._at(address, ahead))
                     scale = emit_load(builder, address)
-                builder.store(emit_fma(builder, builder.load(group_sum), scale, builder.load(total)), total)
+                builder.store(
+                    emit_fma(builder, builder.load(group_sum), scale, builder.load(total)), total
+                )
                 builder.store(FLOATS(None), group_sum)
         for (_, address), total in zip(cells, totals, strict=True):
             emit_store(builder, address, builder.load(total))
@@ -144,22 +211,41 @@ class _TileEmitter:
                 emit_prefetch(builder, self._at(start, builder.mul(line, _INT64(self._line))))
 
     def _add_segment(
-        self, sums: list[Any], factors: ir.Value, strips: list[ir.Value], segment: ir.Value, upcoming: list[ir.Value]
+        self,
+        sums: list[Any],
+        factors: ir.Value,
+        strips: list[ir.Value],
+        segment: ir.Value,
+        upcoming: list[ir.Value],
     ) -> None:
-        builder, stride = self._builder, self._right.stride
-        starts, depths = zip(*(self._piece(strip, self._right.segments, segment) for strip in strips), strict=True)
-        is_regular = builder.and_(*(builder.icmp_signed("==", size, _INT64(LANES)) for size in (depths[0], stride)))
+        builder = self._builder
+        stride = self._right.stride
+        starts, depths = zip(
+            *(self._piece(strip, self._right.segments, segment) for strip in strips), strict=True
+        )
+        is_regular = builder.and_(
+            *(builder.icmp_signed("==", size, _INT64(LANES)) for size in (depths[0], stride))
+        )
         with builder.if_else(is_regular, likely=True) as (regular, irregular):
-            with regular:  # unrolled, with constant offsets, so that almost every instruction is a load or an FMA
+            # unrolled, with constant offsets, so that almost every instruction is a load or an FMA
+            with regular:
                 for step in range(LANES):
                     for start in upcoming if step * LANES % self._line == 0 else []:
                         emit_prefetch(builder, self._at(start, step * LANES))
-                    self._add_step(sums, self._at(factors, step), [self._at(start, step * LANES) for start in starts])
+                    self._add_step(
+                        sums,
+                        self._at(factors, step),
+                        [self._at(start, step * LANES) for start in starts],
+                    )
                     # No instruction, but it stops LLVM from hoisting later steps' loads until the sums spill.
                     builder.fence("seq_cst", "singlethread")
             with irregular, cgutils.for_range(builder, depths[0]) as loop:
                 offset = builder.mul(loop.index, stride)
-                self._add_step(sums, self._at(factors, loop.index), [self._at(start, offset) for start in starts])
+                self._add_step(
+                    sums,
+                    self._at(factors, loop.index),
+                    [self._at(start, offset) for start in starts],
+                )
 
     def _add_step(self, sums: list[Any], factors: ir.Value, strips: list[ir.Value]) -> None:
         builder = self._builder
@@ -170,7 +256,9 @@ class _TileEmitter:
             if not self._evens_first:
                 return emit_widened_load(builder, strips[strip], self._dtype)
             # With several strips there are few rows, and the tile waits for its loads.
-            return emit_evens_then_odds(builder, strips[strip], self._may_read_before and len(strips) == 1)
+            return emit_evens_then_odds(
+                builder, strips[strip], self._may_read_before and len(strips) == 1
+            )
 
         @cache
         def factor(row: int) -> ir.Value:
@@ -180,11 +268,17 @@ class _TileEmitter:
         cells = list(product(range(len(strips)), range(len(sums[0]))))
         for strip, row in cells if is_wide else sorted(cells, key=lambda cell: cell[1]):
             total = sums[strip][row]
-            builder.store(emit_fma(builder, numbers(strip), factor(row), builder.load(total)), total)
+            builder.store(
+                emit_fma(builder, numbers(strip), factor(row), builder.load(total)), total
+            )
 
-    def _piece(self, base: ir.Value, pieces: ir.Value, index: ir.Value) -> tuple[ir.Value, ir.Value]:
+    def _piece(
+        self, base: ir.Value, pieces: ir.Value, index: ir.Value
+    ) -> tuple[ir.Value, ir.Value]:
         """Where an `operands.Piece` starts, and its length."""
-        offset, length = cgutils.unpack_tuple(self._builder, self._builder.load(self._at(pieces, index)))
+        offset, length = cgutils.unpack_tuple(
+            self._builder, self._builder.load(self._at(pieces, index))
+        )
         return self._at(base, offset), length
 
     def _reordered(self, vector: ir.Value, undo: bool) -> ir.Value:
@@ -203,14 +297,24 @@ def multiplier(may_read_before: bool) -> Any:
 
     @inlined
     def multiply_band(
-        left: Banded, right: StoredMatrix, out: Banded, band: int, rows: int, accumulate: bool, scales: Scales | None
+        left: Banded,
+        right: StoredMatrix,
+        out: Banded,
+        band: int,
+        rows: int,
+        accumulate: bool,
+        scales: Scales | None,
     ) -> None:
         """`out = left @ right`, or `out += left @ right`, for one of the bands that cover `rows`.
 
         `scales` apply only to a right operand in 8 bits, and not with `accumulate`.
         """
-        row, end, turn = band * BAND_ROWS, min(rows, (band + 1) * BAND_ROWS), (band, ceil_div(rows, BAND_ROWS))
+        row = band * BAND_ROWS
+        end = min(rows, (band + 1) * BAND_ROWS)
+        turn = (band, ceil_div(rows, BAND_ROWS))
         while row < end:
-            row += compute_tiles(row_of(left, row), right, row_of(out, row), end - row, accumulate, turn, scales)
+            row += compute_tiles(
+                row_of(left, row), right, row_of(out, row), end - row, accumulate, turn, scales
+            )
 
     return multiply_band

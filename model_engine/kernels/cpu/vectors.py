@@ -16,7 +16,8 @@ from model_engine.kernels.cpu.pointers import INT32, emit_call
 
 Vector: TypeAlias = Any
 
-FLOATS, WORDS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(INT32, LANES)
+FLOATS = ir.VectorType(ir.FloatType(), LANES)
+WORDS = ir.VectorType(INT32, LANES)
 
 
 class _VectorType(types.Type):
@@ -34,7 +35,9 @@ VECTOR = _VectorType()
 
 
 def emit_splat(builder: ir.IRBuilder, scalar: ir.Value) -> ir.Value:
-    first = builder.insert_element(ir.VectorType(scalar.type, LANES)(ir.Undefined), scalar, INT32(0))
+    first = builder.insert_element(
+        ir.VectorType(scalar.type, LANES)(ir.Undefined), scalar, INT32(0)
+    )
     return builder.shuffle_vector(first, first, WORDS([0] * LANES))
 
 
@@ -53,8 +56,12 @@ def emit_store(builder: ir.IRBuilder, pointer: ir.Value, vector: ir.Value) -> No
 def _lanewise(emit_operation: Callable[..., ir.Value], *operands: types.Type) -> Any:
     """An intrinsic's signature and code. An operand that is a number stands for itself in every lane."""
 
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: list[ir.Value]) -> ir.Value:
-        vectors = [value if value.type == FLOATS else emit_splat(builder, value) for value in arguments]
+    def emit(
+        context: Any, builder: ir.IRBuilder, signature: Any, arguments: list[ir.Value]
+    ) -> ir.Value:
+        vectors = [
+            value if value.type == FLOATS else emit_splat(builder, value) for value in arguments
+        ]
         return emit_operation(builder, *vectors)
 
     return VECTOR(*(VECTOR if operand == VECTOR else types.float32 for operand in operands)), emit
@@ -93,12 +100,20 @@ def fma(typing_context: Any, a: Any, b: Any, c: Any) -> Any:
 @intrinsic
 def at_least(typing_context: Any, x: Any, bound: Any) -> Any:
     """A NaN in `x` stays, here and in `at_most`."""
-    return _lanewise(lambda builder, x, bound: builder.select(builder.fcmp_ordered(">", bound, x), bound, x), x, bound)
+    return _lanewise(
+        lambda builder, x, bound: builder.select(builder.fcmp_ordered(">", bound, x), bound, x),
+        x,
+        bound,
+    )
 
 
 @intrinsic
 def at_most(typing_context: Any, x: Any, bound: Any) -> Any:
-    return _lanewise(lambda builder, x, bound: builder.select(builder.fcmp_ordered("<", bound, x), bound, x), x, bound)
+    return _lanewise(
+        lambda builder, x, bound: builder.select(builder.fcmp_ordered("<", bound, x), bound, x),
+        x,
+        bound,
+    )
 
 
 @intrinsic
@@ -113,8 +128,12 @@ def _low_bits_as_exponent(typing_context: Any, x: Any) -> Any:
 def keep_first(typing_context: Any, vector: Any, count: Any, filler: Any) -> Any:
     """`vector`, with `filler` in all lanes after the first `count`."""
 
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: list[ir.Value]) -> ir.Value:
-        kept = builder.icmp_signed("<", WORDS(list(range(LANES))), emit_splat(builder, arguments[1]))
+    def emit(
+        context: Any, builder: ir.IRBuilder, signature: Any, arguments: list[ir.Value]
+    ) -> ir.Value:
+        kept = builder.icmp_signed(
+            "<", WORDS(list(range(LANES))), emit_splat(builder, arguments[1])
+        )
         return builder.select(kept, arguments[0], emit_splat(builder, arguments[2]))
 
     return VECTOR(VECTOR, types.int32, types.float32), emit
@@ -122,7 +141,9 @@ def keep_first(typing_context: Any, vector: Any, count: Any, filler: Any) -> Any
 
 @intrinsic
 def lane(typing_context: Any, vector: Any, index: Any) -> Any:
-    return types.float32(VECTOR, types.int32), lambda context, builder, _, values: builder.extract_element(*values)
+    return types.float32(
+        VECTOR, types.int32
+    ), lambda context, builder, _, values: builder.extract_element(*values)
 
 
 @intrinsic
@@ -138,7 +159,9 @@ def load(typing_context: Any, pointer: Any) -> Any:
 
 @intrinsic
 def store(typing_context: Any, pointer: Any, vector: Any) -> Any:
-    return types.void(pointer, VECTOR), lambda context, builder, _, values: emit_store(builder, *values)
+    return types.void(pointer, VECTOR), lambda context, builder, _, values: emit_store(
+        builder, *values
+    )
 
 
 @helper
@@ -171,10 +194,15 @@ def lane_sum(vector: Vector) -> np.float32:
 
 @intrinsic
 def lane_max(typing_context: Any, vector: Any) -> Any:
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: list[ir.Value]) -> ir.Value:
-        (highest,), distance = arguments, LANES
+    def emit(
+        context: Any, builder: ir.IRBuilder, signature: Any, arguments: list[ir.Value]
+    ) -> ir.Value:
+        (highest,) = arguments
+        distance = LANES
         while distance := distance // 2:
-            other = builder.shuffle_vector(highest, highest, WORDS([index ^ distance for index in range(LANES)]))
+            other = builder.shuffle_vector(
+                highest, highest, WORDS([index ^ distance for index in range(LANES)])
+            )
             highest = builder.select(builder.fcmp_ordered(">", other, highest), other, highest)
         return builder.extract_element(highest, INT32(0))
 
@@ -182,7 +210,8 @@ def lane_max(typing_context: Any, vector: Any) -> Any:
 
 
 LOG2_E = math.log2(math.e)
-_ROUNDER = 1.5 * 2**23 + 127  # added to a number, it leaves the nearest integer in the low bits, as an exponent
+# added to a number, it leaves the nearest integer in the low bits, as an exponent
+_ROUNDER = 1.5 * 2**23 + 127
 _C1, _C2, _C3, _C4, _C5 = (
     0.693146978,
     0.240222421,
@@ -198,11 +227,18 @@ def exp2(x: Vector) -> Vector:
     x = at_most(at_least(x, -125.0), 127.0)
     shifted = x + _ROUNDER
     r = x - (shifted - _ROUNDER)
-    return fma(r, fma(r, fma(r, fma(r, fma(r, _C5, _C4), _C3), _C2), _C1), 1.0) * _low_bits_as_exponent(shifted)
+    return fma(
+        r, fma(r, fma(r, fma(r, fma(r, _C5, _C4), _C3), _C2), _C1), 1.0
+    ) * _low_bits_as_exponent(shifted)
 
 
 # The best fit to log2 of the normal distribution's tail beyond t, less its value at 0, for t up to 6.
-_T1, _T2, _T3, _T4, _T5, _T6 = -1.1511338, -0.458971011, -0.0531561541, 0.00792237409, -0.000722892869, 2.7981987e-05
+_T1 = -1.1511338
+_T2 = -0.458971011
+_T3 = -0.0531561541
+_T4 = 0.00792237409
+_T5 = -0.000722892869
+_T6 = 2.7981987e-05
 
 
 @helper

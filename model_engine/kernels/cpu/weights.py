@@ -46,22 +46,35 @@ class PackedMatrix(NamedTuple):
 
 class PackedExperts:
     def __init__(self, matrices: Sequence[PackedMatrix]) -> None:
-        self.matrices, self.first = matrices, matrices[0]
-        addresses = np.array([(each.numbers.data_ptr(), each.scaling[0]) for each in matrices], np.int64)
+        self.matrices = matrices
+        self.first = matrices[0]
+        addresses = np.array(
+            [(each.numbers.data_ptr(), each.scaling[0]) for each in matrices], np.int64
+        )
         # For each expert, how many elements its numbers and its scales lie after the first one's.
         self.offsets = (addresses - addresses[0]) // (self.first.numbers.itemsize, 4)
 
 
 def pack(
-    weight: Weight, bias: Tensor | None, gate: Gate, activation: Activation, dtype: torch.dtype, arena: WeightArena
+    weight: Weight,
+    bias: Tensor | None,
+    gate: Gate,
+    activation: Activation,
+    dtype: torch.dtype,
+    arena: WeightArena,
 ) -> PackedMatrix:
-    halves, (outputs, inputs) = 2 if gate else 1, weight.shape
-    scales, group = None, 0
+    halves = 2 if gate else 1
+    outputs, inputs = weight.shape
+    scales = None
+    group = 0
     if isinstance(weight, ScaledWeight):
-        by_group, group = _in_strips(weight.scales, halves).flatten(0, 1).mT, weight.group
+        by_group = _in_strips(weight.scales, halves).flatten(0, 1).mT
+        group = weight.group
         scales = arena.empty(by_group.shape, torch.float32).copy_(by_group)
         # As bytes, because torch can do little with FP8.
-        numbers = _arranged(weight.numbers.view(torch.int8), halves, torch.int8, arena).view(weight.numbers.dtype)
+        numbers = _arranged(weight.numbers.view(torch.int8), halves, torch.int8, arena).view(
+            weight.numbers.dtype
+        )
     else:
         numbers = _arranged(weight, halves, dtype, arena)
     if bias is not None:
@@ -69,7 +82,16 @@ def pack(
 
     pieces = _pieces(numbers.shape[1], numbers.shape[2], inputs)
     return PackedMatrix(
-        numbers, bias, *pieces, numbers.shape[1], inputs, outputs // halves, gate, activation, scales, group
+        numbers,
+        bias,
+        *pieces,
+        numbers.shape[1],
+        inputs,
+        outputs // halves,
+        gate,
+        activation,
+        scales,
+        group,
     )
 
 
@@ -80,13 +102,18 @@ def _arranged(weight: Tensor, halves: int, dtype: torch.dtype, arena: WeightAren
 
 
 @cache
-def _pieces(num_strips: int, segments_per_stream: int, inputs: int) -> tuple[np.ndarray, np.ndarray]:
+def _pieces(
+    num_strips: int, segments_per_stream: int, inputs: int
+) -> tuple[np.ndarray, np.ndarray]:
     segment_size = LANES * LANES
     strip_size = segments_per_stream * segment_size
-    strips = [MatrixSlice(strip * strip_size, LANES) for strip in range(num_strips + _MOST_STRIPS_AHEAD)]
+    strips = [
+        MatrixSlice(strip * strip_size, LANES) for strip in range(num_strips + _MOST_STRIPS_AHEAD)
+    ]
     segments = [
         MatrixSlice(
-            offset=segment % _STREAMS * num_strips * strip_size + segment // _STREAMS * segment_size,
+            offset=segment % _STREAMS * num_strips * strip_size
+            + segment // _STREAMS * segment_size,
             length=min(LANES, inputs - segment * LANES),
         )
         for segment in range(ceil_div(inputs, LANES))

@@ -14,10 +14,20 @@ import triton.language as tl
 from torch import Tensor
 
 from baton.messages import SlidingWindow
-from model_engine.kernels.cuda.attention_metadata import ROWS_PER_TILE, SEGMENT_KEYS, CudaAttentionMetadata
+from model_engine.kernels.cuda.attention_metadata import (
+    ROWS_PER_TILE,
+    SEGMENT_KEYS,
+    CudaAttentionMetadata,
+)
 from model_engine.kernels.cuda.fp8 import readable
 from model_engine.kernels.cuda.launch import await_inputs, launch_options
-from model_engine.kernels.cuda.softmax import count_encoded, merge, no_sums, sum_segment, weighted_mean
+from model_engine.kernels.cuda.softmax import (
+    count_encoded,
+    merge,
+    no_sums,
+    sum_segment,
+    weighted_mean,
+)
 from model_engine.kernels.cuda.tiles import AttentionTile
 
 SMALLEST_DOT_SIZE = 16
@@ -58,7 +68,15 @@ def attend(
         "supports_tree_slots": attn_metadata.shape.has_tree_slots,
     }
     return _attend(
-        qkv, qkv.shape[1] - 2 * cache.shape[2], cache, attn_metadata, tile, bias, window=size, sinks=sinks, **sight
+        qkv,
+        qkv.shape[1] - 2 * cache.shape[2],
+        cache,
+        attn_metadata,
+        tile,
+        bias,
+        window=size,
+        sinks=sinks,
+        **sight,
     )
 
 
@@ -88,12 +106,17 @@ def _attend(
     keys, prefill, decode = tile
     scale = math.log2(math.e) / math.sqrt(head_size)
     sizes = head_size, padded_size, query_heads // kv_heads, kv_heads, tokens_per_block
-    head = Head(*sizes, scale, keys, SEGMENT_KEYS, heads, 0 if bias is None else bias.shape[1], **sight)
+    head = Head(
+        *sizes, scale, keys, SEGMENT_KEYS, heads, 0 if bias is None else bias.shape[1], **sight
+    )
     options = {"HEAD": Head(*map(tl.constexpr, head)), **launch_options()}
 
-    output, shape = qkv.new_empty(rows, query_heads * head_size), attn_metadata.shape
+    output = qkv.new_empty(rows, query_heads * head_size)
+    shape = attn_metadata.shape
     if shape.tiles:
-        _prefill_kernel[kv_heads, triton.cdiv(ROWS_PER_TILE * head.group, prefill.lanes), shape.tiles](
+        _prefill_kernel[
+            kv_heads, triton.cdiv(ROWS_PER_TILE * head.group, prefill.lanes), shape.tiles
+        ](
             qkv,
             readable(cache),
             bias,
@@ -110,7 +133,9 @@ def _attend(
         statistics = mixed.new_empty(shape.segments, query_heads, 2)
         # Enough to fill the GPU, and always a few, so that one long context does not hold a whole batch up.
         programs_per_context = min(max(256 // shape.decodes, 4), 32)
-        _segments_kernel[kv_heads * triton.cdiv(head.group, decode.lanes), shape.decodes, programs_per_context](
+        _segments_kernel[
+            kv_heads * triton.cdiv(head.group, decode.lanes), shape.decodes, programs_per_context
+        ](
             qkv,
             readable(cache),
             bias,
@@ -148,15 +173,18 @@ def _prefill_kernel(
     EARLY: tl.constexpr,
 ) -> None:
     await_inputs(EARLY)
-    kv_head, first_lane = tl.program_id(0), tl.program_id(1) * LANES
+    kv_head = tl.program_id(0)
+    first_lane = tl.program_id(1) * LANES
     first_row, first_position, table_start, num_rows = _entry(tiles, tl.program_id(2))
     if first_lane >= num_rows * HEAD.group:
         return
     lanes = first_lane + tl.arange(0, LANES)
-    rows, heads = first_row.to(tl.int64) + lanes // HEAD.group, kv_head * HEAD.group + lanes % HEAD.group
+    rows = first_row.to(tl.int64) + lanes // HEAD.group
+    heads = kv_head * HEAD.group + lanes % HEAD.group
     in_tile = lanes < num_rows * HEAD.group
     own = _load_lanes(qkv, bias, rows, heads, first_position + lanes // HEAD.group, in_tile, HEAD)
-    head_cache, table = cache + kv_head * HEAD.tokens_per_block * HEAD.size, block_tables + table_start
+    head_cache = cache + kv_head * HEAD.tokens_per_block * HEAD.size
+    table = block_tables + table_start
 
     sums = no_sums(LANES, HEAD.padded_size)
     earliest = first_position + first_lane // HEAD.group
@@ -193,10 +221,15 @@ def _segments_kernel(
     last = _last_seen(position, block_tables + table_start, HEAD)
     if tl.program_id(2) * HEAD.segment_keys > last:
         return
-    kv_head, lanes = tl.program_id(0) % HEAD.kv_heads, tl.program_id(0) // HEAD.kv_heads * LANES + tl.arange(0, LANES)
-    heads, in_group = kv_head * HEAD.group + lanes, lanes < HEAD.group
-    own = _load_lanes(qkv, bias, row.to(tl.int64), heads, tl.full([LANES], position, tl.int32), in_group, HEAD)
-    head_cache, table = cache + kv_head * HEAD.tokens_per_block * HEAD.size, block_tables + table_start
+    kv_head = tl.program_id(0) % HEAD.kv_heads
+    lanes = tl.program_id(0) // HEAD.kv_heads * LANES + tl.arange(0, LANES)
+    heads = kv_head * HEAD.group + lanes
+    in_group = lanes < HEAD.group
+    own = _load_lanes(
+        qkv, bias, row.to(tl.int64), heads, tl.full([LANES], position, tl.int32), in_group, HEAD
+    )
+    head_cache = cache + kv_head * HEAD.tokens_per_block * HEAD.size
+    table = block_tables + table_start
 
     for segment in range(tl.program_id(2), last // HEAD.segment_keys + 1, tl.num_programs(2)):
         start = segment * HEAD.segment_keys
@@ -224,15 +257,19 @@ def _merge_kernel(
     row, position, table_start, first_segment = _entry(decodes, tl.program_id(1))
     if position < 0:
         return
-    lanes, dims = tl.arange(0, LANES), tl.arange(0, HEAD.padded_size)[None, :]
-    heads, in_group = tl.program_id(0) * HEAD.group + lanes, lanes < HEAD.group
+    lanes = tl.arange(0, LANES)
+    dims = tl.arange(0, HEAD.padded_size)[None, :]
+    heads = tl.program_id(0) * HEAD.group + lanes
+    in_group = lanes < HEAD.group
     sums = no_sums(LANES, HEAD.padded_size)
     last = _last_seen(position, block_tables + table_start, HEAD)
     for segment in tl.range((last + HEAD.segment_keys) // HEAD.segment_keys, num_stages=4):
         places = (first_segment.to(tl.int64) + segment) * (HEAD.group * HEAD.kv_heads) + heads
         maximum = tl.load(statistics + 2 * places, mask=in_group, other=0.0)
         total = tl.load(statistics + 2 * places + 1, mask=in_group, other=1.0)
-        values = tl.load(mixed + places[:, None] * HEAD.padded_size + dims, mask=in_group[:, None], other=0.0)
+        values = tl.load(
+            mixed + places[:, None] * HEAD.padded_size + dims, mask=in_group[:, None], other=0.0
+        )
         sums = merge(sums, (maximum, total, values))
     _store_output(output, row.to(tl.int64), heads, in_group, sums, HEAD)
 
@@ -265,14 +302,25 @@ def _load_lanes(
 ) -> tl.tuple:
     dims = tl.arange(0, HEAD.padded_size)[None, :]
     starts = (rows * HEAD.row_heads + heads) * HEAD.size
-    queries = tl.load(qkv + starts[:, None] + dims, mask=used[:, None] & (dims < HEAD.size), other=0.0)
-    middles = bias + tl.where(used, heads, 0) * HEAD.bias_width + HEAD.bias_width // 2 if HEAD.bias_width else 0
+    queries = tl.load(
+        qkv + starts[:, None] + dims, mask=used[:, None] & (dims < HEAD.size), other=0.0
+    )
+    middles = (
+        bias + tl.where(used, heads, 0) * HEAD.bias_width + HEAD.bias_width // 2
+        if HEAD.bias_width
+        else 0
+    )
     return queries, positions, middles
 
 
 @triton.jit
 def _store_output(
-    output: tl.tensor, rows: tl.tensor, heads: tl.tensor, used: tl.tensor, sums: tl.tuple, HEAD: tl.tuple
+    output: tl.tensor,
+    rows: tl.tensor,
+    heads: tl.tensor,
+    used: tl.tensor,
+    sums: tl.tuple,
+    HEAD: tl.tuple,
 ) -> None:
     dims = tl.arange(0, HEAD.padded_size)[None, :]
     starts = (rows * (HEAD.group * HEAD.kv_heads) + heads) * HEAD.size

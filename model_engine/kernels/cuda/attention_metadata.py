@@ -48,7 +48,15 @@ class AttentionMetadataShape(NamedTuple):
             num_encoded += span.num_encoded
             num_detoured += len(span.tree_slots)
         blocks += 2 * num_detoured
-        return cls(rows, decodes, tiles, segments, blocks, has_encoded=num_encoded > 0, has_tree_slots=num_detoured > 0)
+        return cls(
+            rows,
+            decodes,
+            tiles,
+            segments,
+            blocks,
+            has_encoded=num_encoded > 0,
+            has_tree_slots=num_detoured > 0,
+        )
 
     def holds(self, other: "AttentionMetadataShape") -> bool:
         return all(room >= needed for room, needed in zip(self, other, strict=True))
@@ -67,7 +75,8 @@ class CudaAttentionMetadata(NamedTuple):
     places: Tensor  # for each row: where in its sequence its K and V go
     table_starts: Tensor  # for each row: where its block table starts in `block_tables`
     lora_slots: Tensor  # for each row
-    decodes: Tensor  # for each: row, position, table start, and how many segments the decodes before it have
+    # for each: row, position, table start, and how many segments the decodes before it have
+    decodes: Tensor
     tiles: Tensor  # for each: first row, first position, table start, and number of rows
     block_tables: Tensor  # end to end, so that no kernel depends on a table width
 
@@ -81,7 +90,9 @@ class CudaAttentionMetadata(NamedTuple):
         return cls(shape, *parts)
 
 
-def pack_attn_metadata(spans: Sequence[Span], shape: AttentionMetadataShape, tokens_per_block: int) -> np.ndarray:
+def pack_attn_metadata(
+    spans: Sequence[Span], shape: AttentionMetadataShape, tokens_per_block: int
+) -> np.ndarray:
     """The whole array, with a copy of every block table."""
     block_tables: list[int] = []
     table_starts = []
@@ -102,7 +113,9 @@ def table_header(span: Span, tokens_per_block: int) -> tuple[int, ...]:
     return *header, span.start + span.length - len(span.tree_slots), span.num_encoded
 
 
-def pack_rows(spans: Sequence[Span], table_starts: Sequence[int], shape: AttentionMetadataShape) -> list[int]:
+def pack_rows(
+    spans: Sequence[Span], table_starts: Sequence[int], shape: AttentionMetadataShape
+) -> list[int]:
     """All the parts but the block tables, given where each span's table starts."""
     positions: list[int] = []
     places: list[int] = []
@@ -119,12 +132,15 @@ def pack_rows(spans: Sequence[Span], table_starts: Sequence[int], shape: Attenti
             num_segments += _count_segments(span)
         else:
             for offset in range(0, length, ROWS_PER_TILE):
-                tiles.append((row + offset, start + offset, table_start, min(ROWS_PER_TILE, length - offset)))
+                tiles.append(
+                    (row + offset, start + offset, table_start, min(ROWS_PER_TILE, length - offset))
+                )
         positions += range(start, start + length)
         places += span.row_places()
         row_table_starts += [table_start] * length
         lora_slots += [lora_slot] * length
-    tiles.sort(key=lambda tile: -tile[1])  # the longest work first, so that the multiprocessors finish together
+    # the longest work first, so that the multiprocessors finish together
+    tiles.sort(key=lambda tile: -tile[1])
     parts = [positions, places, row_table_starts, lora_slots, decodes, list(chain(*tiles))]
     packed: list[int] = []
     for part, size in zip(parts, shape.part_sizes, strict=True):

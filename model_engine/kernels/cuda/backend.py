@@ -23,7 +23,13 @@ from model_engine.kernels.cuda.matmul import fixed_order_linear, operands_of
 from model_engine.kernels.cuda.moe_routing import route, sum_pairs
 from model_engine.kernels.cuda.norm import layer_norm, rms_norm
 from model_engine.kernels.cuda.rotary import rotate_and_store, store
-from model_engine.kernels.cuda.tile_table import TileTable, attention_key, matmul_key, read_table, table_path
+from model_engine.kernels.cuda.tile_table import (
+    TileTable,
+    attention_key,
+    matmul_key,
+    read_table,
+    table_path,
+)
 from model_engine.kernels.cuda.tiles import AttentionTile, MatmulTile, RowRange, range_for
 from model_engine.kernels.dense_loras import DenseLoras
 from model_engine.kernels.interface import ExpertChoice, HeadNorms, Span
@@ -39,7 +45,11 @@ class CudaKernels(ReferenceKernels):
     """
 
     def __init__(
-        self, dtype: torch.dtype, device: torch.device, deterministic: bool, table: TileTable | None = None
+        self,
+        dtype: torch.dtype,
+        device: torch.device,
+        deterministic: bool,
+        table: TileTable | None = None,
     ) -> None:
         """`table` replaces the card's own."""
         super().__init__(dtype, device)
@@ -57,7 +67,9 @@ class CudaKernels(ReferenceKernels):
         activation: Activation = Activation.NONE,
     ) -> DenseMatrix:
         def place(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-            return (pair_up(tensor.to(self.device, dtype)) if gate else tensor.to(self.device, dtype)).contiguous()
+            return (
+                pair_up(tensor.to(self.device, dtype)) if gate else tensor.to(self.device, dtype)
+            ).contiguous()
 
         bias = None if bias is None else place(bias, self.activation_dtype)
         if not isinstance(weight, ScaledWeight):
@@ -72,7 +84,9 @@ class CudaKernels(ReferenceKernels):
         rows = ScaledWeight(table.weight, table.scales.T, table.group).rows(token_ids)
         return rows.to_floats().to(self.activation_dtype)
 
-    def build_attn_metadata(self, spans: Sequence[Span], tokens_per_block: int) -> CudaAttentionMetadata:
+    def build_attn_metadata(
+        self, spans: Sequence[Span], tokens_per_block: int
+    ) -> CudaAttentionMetadata:
         shape = AttentionMetadataShape.of(spans)
         return CudaAttentionMetadata.within(
             upload(pack_attn_metadata(spans, shape, tokens_per_block), self.device), shape
@@ -113,7 +127,9 @@ class CudaKernels(ReferenceKernels):
             x = grouped_linear(x, _on(x.device, matrix), routing)
         return sum_pairs(x, routing.shares, residual)
 
-    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float, residual: Tensor | None = None) -> Tensor:
+    def rms_norm(
+        self, x: Tensor, weight: Tensor, epsilon: float, residual: Tensor | None = None
+    ) -> Tensor:
         return rms_norm(x, weight, epsilon, residual)
 
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor:
@@ -152,26 +168,39 @@ class CudaKernels(ReferenceKernels):
         bias: Tensor | None = None,
     ) -> Tensor:
         return attend_encoded(
-            qkv, query_heads, cache, attn_metadata, self.attention_tile(query_heads, cache, bias), bias
+            qkv,
+            query_heads,
+            cache,
+            attn_metadata,
+            self.attention_tile(query_heads, cache, bias),
+            bias,
         )
 
     def matmul_ranges(self, matrix: DenseMatrix) -> list[RowRange]:
         """A product's tiles, from the card's table, or else the architecture's defaults."""
         dtype = self.activation_dtype
         tuned = self._table.matmul.get(matmul_key(dtype, matrix))
-        return tuned or tiles.matmul_ranges(capability(), operands_of(dtype, matrix), len(matrix.weight))
+        return tuned or tiles.matmul_ranges(
+            capability(), operands_of(dtype, matrix), len(matrix.weight)
+        )
 
-    def attention_tile(self, query_heads: int, cache: Tensor, bias: Tensor | None = None) -> AttentionTile:
+    def attention_tile(
+        self, query_heads: int, cache: Tensor, bias: Tensor | None = None
+    ) -> AttentionTile:
         """Attention's tile, from the card's table or else the architecture's default.
 
         A bias takes shared memory that a tuned tile may not have left, so it gets the default.
         """
         dtype = self.activation_dtype
         _, _, kv_heads, _, head_size = cache.shape
-        key = attention_key(dtype, cache.dtype, head_size, query_heads // kv_heads, self.batch_invariant)
+        key = attention_key(
+            dtype, cache.dtype, head_size, query_heads // kv_heads, self.batch_invariant
+        )
         if bias is None and key in self._table.attention:
             return self._table.attention[key]
-        return tiles.attention_tile(capability(), dtype.itemsize, cache.element_size(), head_size, bias is not None)
+        return tiles.attention_tile(
+            capability(), dtype.itemsize, cache.element_size(), head_size, bias is not None
+        )
 
 
 def _fused_linear(

@@ -12,7 +12,9 @@ from model_engine.kernels.upload import upload
 _WORDS_PER_PROGRAM = 1024
 
 
-def copy_blocks(pool: Tensor, blocks: Sequence[int] | np.ndarray, staged: Tensor, gathers: bool) -> None:
+def copy_blocks(
+    pool: Tensor, blocks: Sequence[int] | np.ndarray, staged: Tensor, gathers: bool
+) -> None:
     """Both are [layers, blocks, words].
 
     The kernel that start-up loads also serves a resharded link's shorter rows, if they are a multiple of 16 words.
@@ -35,7 +37,8 @@ def _copy_kernel(
     WIDTH: tl.constexpr,
     GATHERS: tl.constexpr,
 ) -> None:
-    index, layer = tl.program_id(0), tl.program_id(2).to(tl.int64)
+    index = tl.program_id(0)
+    layer = tl.program_id(2).to(tl.int64)
     words = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
     in_pool = pool + (layer * pool_blocks + tl.load(indices + index)) * num_words + words
     in_staged = staged + (layer * tl.num_programs(0) + index) * num_words + words

@@ -42,7 +42,8 @@ class Cublas:
 
         Which of the two `torch._scaled_mm` takes depends on the card and on PyTorch's build.
         """
-        from model_engine.kernels.cuda.fp8 import quantize_rows  # `padded_rows` must not need Triton
+        # `padded_rows` must not need Triton
+        from model_engine.kernels.cuda.fp8 import quantize_rows
 
         weight_scales = matrix.scales
         assert weight_scales is not None
@@ -51,13 +52,17 @@ class Cublas:
             numbers, scales = quantize_rows(rows, min(matrix.group, rows.shape[1]))
             # It wants [rows, groups]: contiguous if there is one group, and otherwise column-major.
             row_scales = scales.view(-1, 1) if len(scales) == 1 else scales.T
-            return torch._scaled_mm(numbers, matrix.weight.T, row_scales, weight_scales, out_dtype=x.dtype)
+            return torch._scaled_mm(
+                numbers, matrix.weight.T, row_scales, weight_scales, out_dtype=x.dtype
+            )
 
         kind = matrix.weight.shape, matrix.weight.dtype, matrix.group
         product = self._run(kind, multiply, x, _FEWEST_FP8_ROWS)
         return product if matrix.bias is None else product.add_(matrix.bias)
 
-    def _run(self, kind: Hashable, multiply: Callable[[Tensor], Tensor], x: Tensor, fewest_rows: int) -> Tensor:
+    def _run(
+        self, kind: Hashable, multiply: Callable[[Tensor], Tensor], x: Tensor, fewest_rows: int
+    ) -> Tensor:
         padded = _pad(x, padded_rows(max(len(x), fewest_rows)))
         loaded = self._loaded_rows.get(kind, fewest_rows - 1)
         # A graph would replay the extra products at every step.

@@ -58,7 +58,11 @@ def narrowed(numbers: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
         normal = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) - ((127 - 7) << 3)
         subnormal = (size + 16384.0).to(tl.int32, bitcast=True) & 0xF  # its last bit is worth 2^-9
         sign = (floats.to(tl.int32, bitcast=True) >> 24) & 0x80
-        return (tl.where(size < 0.015625, subnormal, normal) | sign).to(tl.uint8).to(DTYPE, bitcast=True)
+        return (
+            (tl.where(size < 0.015625, subnormal, normal) | sign)
+            .to(tl.uint8)
+            .to(DTYPE, bitcast=True)
+        )
     else:
         return numbers
 
@@ -75,7 +79,8 @@ def _quantize_kernel(
     EARLY: tl.constexpr,
 ) -> None:
     await_inputs(EARLY)
-    row, groups = tl.program_id(0).to(tl.int64), tl.program_id(1) * GROUPS + tl.arange(0, GROUPS)
+    row = tl.program_id(0).to(tl.int64)
+    groups = tl.program_id(1) * GROUPS + tl.arange(0, GROUPS)
     within = tl.arange(0, PADDED_GROUP)[None, :]
     inputs = groups[:, None] * GROUP + within
     present = (within < GROUP) & (inputs < INPUTS)
@@ -83,5 +88,9 @@ def _quantize_kernel(
     scale = tl.div_rn(tl.maximum(tl.max(tl.abs(floats), axis=1), 1e-30), _LARGEST)
     scale += 0 * tl.sum(floats, axis=1)  # so that NaN is passed on
     # Triton's `/` is approximate, and would round a tie between two FP8 numbers unlike PyTorch.
-    tl.store(numbers + row * INPUTS + inputs, tl.div_rn(floats, scale[:, None]).to(tl.float8e4nv), mask=present)
+    tl.store(
+        numbers + row * INPUTS + inputs,
+        tl.div_rn(floats, scale[:, None]).to(tl.float8e4nv),
+        mask=present,
+    )
     tl.store(scales + groups * tl.num_programs(0) + row, scale, mask=groups * GROUP < INPUTS)

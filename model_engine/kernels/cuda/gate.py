@@ -8,7 +8,8 @@ from model_engine.kernels.activation import GELU_CUBIC, GELU_LINEAR, Gate
 from model_engine.kernels.cuda.launch import await_inputs, launch_options
 
 _PAIRS_PER_PROGRAM = 1024
-_GELU_LINEAR, _GELU_CUBIC = tl.constexpr(GELU_LINEAR), tl.constexpr(GELU_CUBIC)
+_GELU_LINEAR = tl.constexpr(GELU_LINEAR)
+_GELU_CUBIC = tl.constexpr(GELU_CUBIC)
 
 
 def pair_up(halves: Tensor) -> Tensor:
@@ -19,7 +20,12 @@ def pair_up(halves: Tensor) -> Tensor:
 def apply_gate(pairs: Tensor, gate: Gate) -> Tensor:
     result = pairs.new_empty(len(pairs), pairs.shape[1] // 2)
     _gate_kernel[len(result), triton.cdiv(result.shape[1], _PAIRS_PER_PROGRAM)](
-        pairs, result, WIDTH=result.shape[1], PAIRS=_PAIRS_PER_PROGRAM, GELU=gate == Gate.GELU, **launch_options()
+        pairs,
+        result,
+        WIDTH=result.shape[1],
+        PAIRS=_PAIRS_PER_PROGRAM,
+        GELU=gate == Gate.GELU,
+        **launch_options(),
     )
     return result
 
@@ -41,7 +47,13 @@ def _gate_kernel(
     EARLY: tl.constexpr,
 ) -> None:
     await_inputs(EARLY)
-    row, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * PAIRS
-    inputs, outputs = 2 * first + tl.arange(0, 2 * PAIRS)[None, :], first + tl.arange(0, PAIRS)[None, :]
+    row = tl.program_id(0).to(tl.int64)
+    first = tl.program_id(1) * PAIRS
+    inputs = 2 * first + tl.arange(0, 2 * PAIRS)[None, :]
+    outputs = first + tl.arange(0, PAIRS)[None, :]
     loaded = tl.load(pairs + row * (2 * WIDTH) + inputs, mask=inputs < 2 * WIDTH, other=0.0)
-    tl.store(result + row * WIDTH + outputs, gate_pairs(loaded.to(tl.float32), GELU), mask=outputs < WIDTH)
+    tl.store(
+        result + row * WIDTH + outputs,
+        gate_pairs(loaded.to(tl.float32), GELU),
+        mask=outputs < WIDTH,
+    )

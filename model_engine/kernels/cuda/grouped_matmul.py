@@ -7,7 +7,13 @@ from torch import Tensor
 from model_engine.kernels.activation import Gate
 from model_engine.kernels.cuda.fp8 import readable
 from model_engine.kernels.cuda.launch import await_inputs, launch_options
-from model_engine.kernels.cuda.matmul import finish, multiply, operands_of, prepare_inputs, scale_group
+from model_engine.kernels.cuda.matmul import (
+    finish,
+    multiply,
+    operands_of,
+    prepare_inputs,
+    scale_group,
+)
 from model_engine.kernels.cuda.moe_routing import CudaMoeRouting
 from model_engine.kernels.cuda.tiles import MatmulTile, experts_tile
 from model_engine.kernels.reference import DenseMatrix
@@ -91,7 +97,9 @@ def _grouped_kernel(
     if scales is not None:
         scales += expert * (OUTPUTS * tl.cdiv(INPUTS, GROUP) if GROUP else OUTPUTS)
     sizes = x_rows, OUTPUTS, INPUTS
-    sums = multiply(x, x_scales, weight, scales, own_pairs // PAIRS_PER_ROW, None, column, sizes, TILE, GROUP)
+    sums = multiply(
+        x, x_scales, weight, scales, own_pairs // PAIRS_PER_ROW, None, column, sizes, TILE, GROUP
+    )
     finish(
         sums,
         own_pairs[:, None],

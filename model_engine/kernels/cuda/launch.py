@@ -10,7 +10,11 @@ import triton.language as tl
 @cache
 def capability() -> int:
     """Of the current device: 80 for Ampere, 90 for Hopper."""
-    return 0 if triton.knobs.runtime.interpret else triton.runtime.driver.active.get_current_target().arch
+    return (
+        0
+        if triton.knobs.runtime.interpret
+        else triton.runtime.driver.active.get_current_target().arch
+    )
 
 
 def launch_options() -> dict[str, Any]:

@@ -13,18 +13,25 @@ from model_engine.kernels.cuda.launch import await_inputs, launch_options
 from model_engine.kernels.cuda.tiles import LORA_TILE
 from model_engine.kernels.dense_loras import RANK_STEP, DenseLoras
 
-_ROWS, _RANKS = tl.constexpr(ROWS_PER_TILE), tl.constexpr(RANK_STEP)
+_ROWS = tl.constexpr(ROWS_PER_TILE)
+_RANKS = tl.constexpr(RANK_STEP)
 _SPLIT_INPUTS = tl.constexpr(1024)  # a few decodes would otherwise leave most multiprocessors idle
 _INPUTS = tl.constexpr(LORA_TILE.inputs)
 _OUTPUTS = tl.constexpr(LORA_TILE.outputs)
 
 
 def apply_loras(
-    x: Tensor, bank: DenseLoras, attn_metadata: CudaAttentionMetadata, result: Tensor, paired: bool, adds: bool
+    x: Tensor,
+    bank: DenseLoras,
+    attn_metadata: CudaAttentionMetadata,
+    result: Tensor,
+    paired: bool,
+    adds: bool,
 ) -> None:
     """Writes or adds to the rows of `result` that have an adapter. `paired` interleaves the two projections."""
     _, num_parts, max_rank, inputs = bank.down.shape
-    splits, groups = triton.cdiv(inputs, _SPLIT_INPUTS.value), attn_metadata.shape.decodes + attn_metadata.shape.tiles
+    splits = triton.cdiv(inputs, _SPLIT_INPUTS.value)
+    groups = attn_metadata.shape.decodes + attn_metadata.shape.tiles
     lowered = x.new_empty(len(x), num_parts, splits, max_rank, dtype=torch.float32)
     shared = (
         attn_metadata.decodes,
@@ -36,9 +43,18 @@ def apply_loras(
     )
     sizes = {"PARTS": num_parts, "MAX_RANK": max_rank, "SPLITS": splits, **launch_options()}
     sizes |= {"num_warps": LORA_TILE.warps, "num_stages": LORA_TILE.stages}
-    _down_kernel[groups, splits, num_parts * max_rank // RANK_STEP](*shared, x, bank.down, INPUTS=inputs, **sizes)
+    _down_kernel[groups, splits, num_parts * max_rank // RANK_STEP](
+        *shared, x, bank.down, INPUTS=inputs, **sizes
+    )
     _up_kernel[groups, triton.cdiv(max(bank.outputs), _OUTPUTS.value), num_parts](
-        *shared, bank.up, bank.bounds, result, WIDTH=result.shape[1], PAIRED=paired, ADDS=adds, **sizes
+        *shared,
+        bank.up,
+        bank.bounds,
+        result,
+        WIDTH=result.shape[1],
+        PAIRED=paired,
+        ADDS=adds,
+        **sizes,
     )
 
 
@@ -48,10 +64,19 @@ def _own_rows(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """A column of rows, which of them exist, and their slot or -1."""
     group = tl.program_id(0)
-    is_decode, tile = group < num_decodes, tiles + 4 * (group - num_decodes)
-    first = tl.maximum(tl.load(decodes + 4 * group, mask=is_decode, other=-1), tl.load(tile, mask=~is_decode, other=-1))
-    count, offsets = tl.load(tile + 3, mask=~is_decode, other=1), tl.arange(0, _ROWS)[:, None]
-    return first.to(tl.int64) + offsets, offsets < count, tl.load(slots + first, mask=first >= 0, other=-1).to(tl.int64)
+    is_decode = group < num_decodes
+    tile = tiles + 4 * (group - num_decodes)
+    first = tl.maximum(
+        tl.load(decodes + 4 * group, mask=is_decode, other=-1),
+        tl.load(tile, mask=~is_decode, other=-1),
+    )
+    count = tl.load(tile + 3, mask=~is_decode, other=1)
+    offsets = tl.arange(0, _ROWS)[:, None]
+    return (
+        first.to(tl.int64) + offsets,
+        offsets < count,
+        tl.load(slots + first, mask=first >= 0, other=-1).to(tl.int64),
+    )
 
 
 @triton.jit(do_not_specialize=["num_decodes"])
@@ -72,20 +97,25 @@ def _down_kernel(
 ) -> None:
     await_inputs(EARLY)
     rows, exists, slot = _own_rows(decodes, tiles, slots, num_decodes)
-    split, part, first_rank = (
-        tl.program_id(1),
-        tl.program_id(2) * _RANKS // MAX_RANK,
-        tl.program_id(2) * _RANKS % MAX_RANK,
-    )
+    split = tl.program_id(1)
+    part = tl.program_id(2) * _RANKS // MAX_RANK
+    first_rank = tl.program_id(2) * _RANKS % MAX_RANK
     if first_rank < tl.load(ranks + slot * PARTS + part, mask=slot >= 0, other=0):
-        own_ranks, sums = first_rank + tl.arange(0, _RANKS), tl.zeros([_ROWS, _RANKS], tl.float32)
+        own_ranks = first_rank + tl.arange(0, _RANKS)
+        sums = tl.zeros([_ROWS, _RANKS], tl.float32)
         weights = down + ((slot * PARTS + part) * MAX_RANK + own_ranks[:, None]) * INPUTS
-        for first in range(split * _SPLIT_INPUTS, tl.minimum((split + 1) * _SPLIT_INPUTS, INPUTS), _INPUTS):
+        for first in range(
+            split * _SPLIT_INPUTS, tl.minimum((split + 1) * _SPLIT_INPUTS, INPUTS), _INPUTS
+        ):
             inputs = first + tl.arange(0, _INPUTS)[None, :]
             left = tl.load(x + rows * INPUTS + inputs, mask=exists & (inputs < INPUTS), other=0.0)
             right = tl.load(weights + inputs, mask=inputs < INPUTS, other=0.0)
             sums = tl.dot(left, right.T, sums, input_precision="ieee")
-        tl.store(lowered + ((rows * PARTS + part) * SPLITS + split) * MAX_RANK + own_ranks[None, :], sums, mask=exists)
+        tl.store(
+            lowered + ((rows * PARTS + part) * SPLITS + split) * MAX_RANK + own_ranks[None, :],
+            sums,
+            mask=exists,
+        )
 
 
 @triton.jit(do_not_specialize=["num_decodes"])
@@ -109,12 +139,16 @@ def _up_kernel(
 ) -> None:
     await_inputs(EARLY)
     rows, exists, slot = _own_rows(decodes, tiles, slots, num_decodes)
-    part, first_output = tl.program_id(2), tl.program_id(1) * _OUTPUTS
-    start, end = tl.load(bounds + part), tl.load(bounds + part + 1)
+    part = tl.program_id(2)
+    first_output = tl.program_id(1) * _OUTPUTS
+    start = tl.load(bounds + part)
+    end = tl.load(bounds + part + 1)
     if (slot >= 0) & (start + first_output < end):
-        outputs, sums = first_output + tl.arange(0, _OUTPUTS)[None, :], tl.zeros([_ROWS, _OUTPUTS], tl.float32)
+        outputs = first_output + tl.arange(0, _OUTPUTS)[None, :]
+        sums = tl.zeros([_ROWS, _OUTPUTS], tl.float32)
         for first_rank in range(0, tl.load(ranks + slot * PARTS + part), _RANKS):
-            own_ranks, left = first_rank + tl.arange(0, _RANKS), tl.zeros([_ROWS, _RANKS], tl.float32)
+            own_ranks = first_rank + tl.arange(0, _RANKS)
+            left = tl.zeros([_ROWS, _RANKS], tl.float32)
             for split in range(SPLITS):
                 offsets = ((rows * PARTS + part) * SPLITS + split) * MAX_RANK + own_ranks[None, :]
                 left += tl.load(lowered + offsets, mask=exists, other=0.0)

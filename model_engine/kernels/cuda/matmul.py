@@ -26,7 +26,8 @@ from model_engine.kernels.reference import DenseMatrix
 _TMA_ALIGNMENT = 16  # in bytes, of each row
 _FEWEST_FP8_INPUTS = 32  # that a tensor core instruction takes
 _BAND = tl.constexpr(16)  # in tiles
-_RELU, _EXACT_GELU = tl.constexpr(Activation.RELU.value), tl.constexpr(Activation.GELU.value)
+_RELU = tl.constexpr(Activation.RELU.value)
+_EXACT_GELU = tl.constexpr(Activation.GELU.value)
 
 
 def operands_of(dtype: torch.dtype, matrix: DenseMatrix) -> Operands:
@@ -45,7 +46,9 @@ def scale_group(matrix: DenseMatrix) -> int:
     return matrix.group if matrix.group < matrix.weight.shape[-1] else 0
 
 
-def prepare_inputs(x: Tensor, matrix: DenseMatrix, tile: MatmulTile) -> tuple[Tensor, Tensor | None, MatmulTile]:
+def prepare_inputs(
+    x: Tensor, matrix: DenseMatrix, tile: MatmulTile
+) -> tuple[Tensor, Tensor | None, MatmulTile]:
     """Narrows the tile so that it has one scale for each output, and quantizes `x` for an FP8 product."""
     if group := scale_group(matrix):
         tile = tile._replace(inputs=math.gcd(tile.inputs, group))
@@ -178,9 +181,12 @@ def multiply(
     """
     num_rows, num_outputs, num_inputs = sizes
     outputs = column * TILE.outputs + tl.arange(0, TILE.outputs)
-    outputs = tl.where(outputs < num_outputs, outputs, 0).to(tl.int64)  # the extra ones are not stored
+    # the extra ones are not stored
+    outputs = tl.where(outputs < num_outputs, outputs, 0).to(tl.int64)
     ROW_AXIS: tl.constexpr = 1 if TILE.transposed else 0
-    sums = tl.zeros([TILE.outputs, TILE.rows] if TILE.transposed else [TILE.rows, TILE.outputs], tl.float32)
+    sums = tl.zeros(
+        [TILE.outputs, TILE.rows] if TILE.transposed else [TILE.rows, TILE.outputs], tl.float32
+    )
     # Unless the loop itself names its stages, Triton fetches only the operands ahead, and not the scales.
     for first_input in tl.range(0, num_inputs, TILE.inputs, num_stages=TILE.stages):
         if TILE.descriptors:
@@ -188,8 +194,12 @@ def multiply(
             weights = weight.load([column * TILE.outputs, first_input])
         else:
             inputs = first_input + tl.arange(0, TILE.inputs)[None, :]
-            activations = tl.load(x + rows[:, None] * num_inputs + inputs, mask=inputs < num_inputs, other=0.0)
-            weights = tl.load(weight + outputs[:, None] * num_inputs + inputs, mask=inputs < num_inputs, other=0.0)
+            activations = tl.load(
+                x + rows[:, None] * num_inputs + inputs, mask=inputs < num_inputs, other=0.0
+            )
+            weights = tl.load(
+                weight + outputs[:, None] * num_inputs + inputs, mask=inputs < num_inputs, other=0.0
+            )
         if x_scales is None:
             weights = widened(weights, activations.dtype)
         left = weights if TILE.transposed else activations
@@ -200,9 +210,13 @@ def multiply(
         else:
             scale = 1.0
             if GROUP:
-                scale = tl.expand_dims(tl.load(scales + first_input // GROUP * num_outputs + outputs), ROW_AXIS)
+                scale = tl.expand_dims(
+                    tl.load(scales + first_input // GROUP * num_outputs + outputs), ROW_AXIS
+                )
             if x_scales is not None:
-                scale *= tl.expand_dims(tl.load(x_scales + first_input // TILE.inputs * num_rows + rows), 1 - ROW_AXIS)
+                scale *= tl.expand_dims(
+                    tl.load(x_scales + first_input // TILE.inputs * num_rows + rows), 1 - ROW_AXIS
+                )
             sums = tl.fma(tl.dot(left, right, input_precision="ieee"), scale, sums)
     if scales is not None and not GROUP:
         sums *= tl.expand_dims(tl.load(scales + outputs), ROW_AXIS)
@@ -229,8 +243,12 @@ def finish(
     """Stores a tile's result. `rows` is a column of their numbers, and `column` counts in tiles."""
     outputs = column * sums.shape[1] + tl.arange(0, sums.shape[1])[None, :]
     if deltas is not None:
-        has_delta = (tl.load(lora_slots + rows, mask=exists, other=-1) >= 0) & (outputs < num_outputs)
-        sums += tl.load(deltas + rows * num_outputs + outputs, mask=has_delta, other=0.0).to(tl.float32)
+        has_delta = (tl.load(lora_slots + rows, mask=exists, other=-1) >= 0) & (
+            outputs < num_outputs
+        )
+        sums += tl.load(deltas + rows * num_outputs + outputs, mask=has_delta, other=0.0).to(
+            tl.float32
+        )
     if bias is not None:
         sums += tl.load(bias + outputs, mask=outputs < num_outputs, other=0.0).to(tl.float32)
     if ACTIVATION == _RELU:
@@ -240,7 +258,8 @@ def finish(
     if GATED:
         sums = gate_pairs(sums, GELU)
     columns = column * sums.shape[1] + tl.arange(0, sums.shape[1])[None, :]
-    offsets, inside = rows * result_width + columns, exists & (columns < result_width)
+    offsets = rows * result_width + columns
+    inside = exists & (columns < result_width)
     if residual is not None:
         sums += tl.load(residual + offsets, mask=inside, other=0.0).to(tl.float32)
     tl.store(result + offsets, sums, mask=inside)

@@ -13,7 +13,8 @@ from torch import Tensor
 from model_engine.kernels.cuda.launch import await_inputs, launch_options
 from model_engine.kernels.interface import ExpertChoice
 
-_PAIRS_PER_PASS, _COLUMNS = tl.constexpr(1024), tl.constexpr(1024)
+_PAIRS_PER_PASS = tl.constexpr(1024)
+_COLUMNS = tl.constexpr(1024)
 
 
 class CudaMoeRouting(NamedTuple):
@@ -24,16 +25,26 @@ class CudaMoeRouting(NamedTuple):
 
 def route(logits: Tensor, choice: ExpertChoice) -> CudaMoeRouting:
     rows, num_experts = logits.shape
-    experts, shares = (logits.new_empty(rows, choice.per_row, dtype=dtype) for dtype in (torch.int32, torch.float32))
+    experts, shares = (
+        logits.new_empty(rows, choice.per_row, dtype=dtype)
+        for dtype in (torch.int32, torch.float32)
+    )
     padded = triton.next_power_of_2(num_experts)
-    _choose_kernel[(rows,)](logits, experts, shares, num_experts, padded, *choice, num_warps=1, **launch_options())
-    routing = CudaMoeRouting(shares, experts.new_empty(num_experts, rows), experts.new_empty(num_experts))
-    _sort_kernel[(num_experts,)](experts, routing.pairs, routing.counts, rows, choice.per_row, **launch_options())
+    _choose_kernel[(rows,)](
+        logits, experts, shares, num_experts, padded, *choice, num_warps=1, **launch_options()
+    )
+    routing = CudaMoeRouting(
+        shares, experts.new_empty(num_experts, rows), experts.new_empty(num_experts)
+    )
+    _sort_kernel[(num_experts,)](
+        experts, routing.pairs, routing.counts, rows, choice.per_row, **launch_options()
+    )
     return routing
 
 
 def sum_pairs(products: Tensor, shares: Tensor, residual: Tensor | None) -> Tensor:
-    (rows, per_row), width = shares.shape, products.shape[1]
+    rows, per_row = shares.shape
+    width = products.shape[1]
     result = products.new_empty(rows, width)
     _sum_kernel[rows, triton.cdiv(width, _COLUMNS.value)](
         products, shares, residual, result, width, per_row, **launch_options()
@@ -53,14 +64,19 @@ def _choose_kernel(
     EARLY: tl.constexpr,
 ) -> None:
     await_inputs(EARLY)
-    row, each = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
-    own = tl.load(logits + row * EXPERTS + each, mask=each < EXPERTS, other=float("-inf")).to(tl.float32)
+    row = tl.program_id(0).to(tl.int64)
+    each = tl.arange(0, PADDED)
+    own = tl.load(logits + row * EXPERTS + each, mask=each < EXPERTS, other=float("-inf")).to(
+        tl.float32
+    )
     # A row of padding may hold NaN, and must still choose experts that exist and differ.
     left = tl.where(each < EXPERTS, tl.where(own > -1e30, own, -1e30), float("-inf"))
-    powers, ranks = tl.exp(own - tl.max(left)), tl.full([PADDED], -1, tl.int32)
+    powers = tl.exp(own - tl.max(left))
+    ranks = tl.full([PADDED], -1, tl.int32)
     for rank in range(PER_ROW):
         is_best = each == tl.min(tl.where(left == tl.max(left), each, PADDED))
-        left, ranks = tl.where(is_best, float("-inf"), left), tl.where(is_best, rank, ranks)
+        left = tl.where(is_best, float("-inf"), left)
+        ranks = tl.where(is_best, rank, ranks)
     total = tl.sum(tl.where(ranks >= 0, powers, 0.0) if NORMALIZES else powers)
     tl.store(experts + row * PER_ROW + ranks, each, mask=ranks >= 0)
     tl.store(shares + row * PER_ROW + ranks, powers / total, mask=ranks >= 0)
@@ -76,11 +92,16 @@ def _sort_kernel(
     EARLY: tl.constexpr,
 ) -> None:
     await_inputs(EARLY)
-    expert, count = tl.program_id(0), 0
+    expert = tl.program_id(0)
+    count = 0
     for first in range(0, num_rows * PER_ROW, _PAIRS_PER_PASS):
         each = first + tl.arange(0, _PAIRS_PER_PASS)
         is_own = tl.load(experts + each, mask=each < num_rows * PER_ROW, other=-1) == expert
-        tl.store(pairs + expert * num_rows + count + tl.cumsum(is_own.to(tl.int32)) - 1, each, mask=is_own)
+        tl.store(
+            pairs + expert * num_rows + count + tl.cumsum(is_own.to(tl.int32)) - 1,
+            each,
+            mask=is_own,
+        )
         count += tl.sum(is_own.to(tl.int32))
     tl.store(counts + expert, count)
 
@@ -96,13 +117,14 @@ def _sum_kernel(
     EARLY: tl.constexpr,
 ) -> None:
     await_inputs(EARLY)
-    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * _COLUMNS + tl.arange(0, _COLUMNS)
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * _COLUMNS + tl.arange(0, _COLUMNS)
     total = tl.zeros([_COLUMNS], tl.float32)
     for rank in tl.static_range(PER_ROW):
         pair = row * PER_ROW + rank
-        total += tl.load(shares + pair) * tl.load(products + pair * WIDTH + columns, mask=columns < WIDTH).to(
-            tl.float32
-        )
+        total += tl.load(shares + pair) * tl.load(
+            products + pair * WIDTH + columns, mask=columns < WIDTH
+        ).to(tl.float32)
     if residual is not None:
         total += tl.load(residual + row * WIDTH + columns, mask=columns < WIDTH).to(tl.float32)
     tl.store(result + row * WIDTH + columns, total, mask=columns < WIDTH)

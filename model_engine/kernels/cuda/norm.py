@@ -19,7 +19,9 @@ def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Tenso
     return _norm(x, weight, bias, epsilon, None)
 
 
-def _norm(x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float, residual: Tensor | None) -> Tensor:
+def _norm(
+    x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float, residual: Tensor | None
+) -> Tensor:
     # Triton compiles another variant for a misaligned view, and that one shares the sum among threads differently.
     if x.data_ptr() % VECTOR_BYTES:
         x = x.clone()

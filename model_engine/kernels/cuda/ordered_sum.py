@@ -13,7 +13,12 @@ def ordered_sum(parts: Tensor) -> Tensor:
     """Sums a contiguous tensor along its first axis in float32, first to last, and rounds once."""
     total = parts.new_empty(parts.shape[1:])
     _ordered_sum_kernel[(triton.cdiv(total.numel(), _ELEMENTS_PER_PROGRAM),)](
-        parts, total, total.numel(), NUM_PARTS=len(parts), BLOCK=_ELEMENTS_PER_PROGRAM, **launch_options()
+        parts,
+        total,
+        total.numel(),
+        NUM_PARTS=len(parts),
+        BLOCK=_ELEMENTS_PER_PROGRAM,
+        **launch_options(),
     )
     return total
 
@@ -31,7 +36,8 @@ def _ordered_sum_kernel(
     offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     in_range = offsets < part_size
     pointers = parts + offsets
-    sums = tl.load(pointers, mask=in_range).to(tl.float32)  # starting from zero would lose the sign of -0
+    # starting from zero would lose the sign of -0
+    sums = tl.load(pointers, mask=in_range).to(tl.float32)
     for _ in tl.static_range(1, NUM_PARTS):
         pointers += part_size
         sums += tl.load(pointers, mask=in_range).to(tl.float32)

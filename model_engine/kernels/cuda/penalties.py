@@ -26,7 +26,9 @@ _CARRIED_FROM = tl.constexpr(9)  # in `last_drawn`, or -1
 _ROW_SIZE = tl.constexpr(10)
 
 
-def penalise(logits: Tensor, rows: Tensor, final_ids: Tensor, step_ids: Tensor, last_drawn: Tensor) -> None:
+def penalise(
+    logits: Tensor, rows: Tensor, final_ids: Tensor, step_ids: Tensor, last_drawn: Tensor
+) -> None:
     """A row's history is its final tokens, then its draft tokens, then any token carried from the step before.
 
     `rows` has the columns above, all float64 so that they take one upload. A history's token that is not in the
@@ -94,7 +96,9 @@ def _load_tokens(history: tl.tuple, first: tl.tensor, VOCABULARY: tl.constexpr) 
     indices = first + tl.arange(0, _TOKENS_AT_ONCE)
     in_draft = indices - num_final
     tokens = tl.where(in_draft == num_draft, carried, -1)
-    tokens = tl.load(draft_ids + in_draft, mask=(in_draft >= 0) & (in_draft < num_draft), other=tokens)
+    tokens = tl.load(
+        draft_ids + in_draft, mask=(in_draft >= 0) & (in_draft < num_draft), other=tokens
+    )
     tokens = tl.load(final_ids + indices, mask=indices < num_final, other=tokens)
     return tokens, (tokens >= 0) & (tokens < VOCABULARY)
 

@@ -19,10 +19,17 @@ def draw_tokens(scores: Tensor, settings: Tensor) -> Tensor:
     Gives -1 for a row whose best score is not finite.
     """
     rows, vocabulary = scores.shape
-    tokens, weights = scores.new_empty(rows, dtype=torch.int64), torch.empty_like(scores, dtype=torch.int32)
+    tokens = scores.new_empty(rows, dtype=torch.int64)
+    weights = torch.empty_like(scores, dtype=torch.int32)
     width = min(_MOST_AT_ONCE, triton.next_power_of_2(vocabulary))
     _draw_kernel[(rows,)](
-        scores, settings, weights, tokens, VOCABULARY=vocabulary, WIDTH=width, num_warps=max(1, width // 512)
+        scores,
+        settings,
+        weights,
+        tokens,
+        VOCABULARY=vocabulary,
+        WIDTH=width,
+        num_warps=max(1, width // 512),
     )
     return tokens
 
@@ -37,8 +44,12 @@ def _draw_kernel(
     WIDTH: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
-    scores, weights, settings = scores + row * VOCABULARY, weights + row * VOCABULARY, settings + 5 * row
-    temperature, top_k, top_p = tl.load(settings), tl.load(settings + 1), tl.load(settings + 2)
+    scores = scores + row * VOCABULARY
+    weights = weights + row * VOCABULARY
+    settings = settings + 5 * row
+    temperature = tl.load(settings)
+    top_k = tl.load(settings + 1)
+    top_p = tl.load(settings + 2)
     best, token = _best(scores, VOCABULARY, WIDTH)
     if tl.abs(best) == float("inf"):
         token = -1
@@ -59,11 +70,14 @@ def _draw_kernel(
 @triton.jit
 def _best(scores: tl.tensor, VOCABULARY: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
     """The highest score, where NaN counts as infinite, and the first token that has it."""
-    best, token = float("-inf"), 0
+    best = float("-inf")
+    token = 0
     for first in range(0, VOCABULARY, WIDTH):
         indices = first + tl.arange(0, WIDTH)
         values = tl.load(scores + indices, mask=indices < VOCABULARY, other=float("-inf"))
-        highest, index = tl.max(tl.where(values == values, values, float("inf")), axis=0, return_indices=True)
+        highest, index = tl.max(
+            tl.where(values == values, values, float("inf")), axis=0, return_indices=True
+        )
         token = tl.where(highest > best, first + index, token)
         best = tl.maximum(best, highest)
     return best, token
@@ -78,7 +92,8 @@ def _weigh(
     VOCABULARY: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    sharpness = 1 / tl.minimum(tl.maximum(temperature.to(tl.float32), 1e-30), 1e30)  # 0 times infinity is NaN
+    # 0 times infinity is NaN
+    sharpness = 1 / tl.minimum(tl.maximum(temperature.to(tl.float32), 1e-30), 1e30)
     for first in range(0, VOCABULARY, WIDTH):
         indices = first + tl.arange(0, WIDTH)
         values = tl.load(scores + indices, mask=indices < VOCABULARY, other=float("-inf"))
@@ -89,7 +104,11 @@ def _weigh(
 
 @triton.jit
 def _load_from(
-    weights: tl.tensor, first: tl.tensor, cutoff: tl.tensor, VOCABULARY: tl.constexpr, WIDTH: tl.constexpr
+    weights: tl.tensor,
+    first: tl.tensor,
+    cutoff: tl.tensor,
+    VOCABULARY: tl.constexpr,
+    WIDTH: tl.constexpr,
 ) -> tl.tensor:
     """Weights below the cutoff read as 0."""
     indices = first + tl.arange(0, WIDTH)
@@ -99,7 +118,11 @@ def _load_from(
 
 @triton.jit
 def _share_of_mass(
-    weights: tl.tensor, cutoff: tl.tensor, share: tl.tensor, VOCABULARY: tl.constexpr, WIDTH: tl.constexpr
+    weights: tl.tensor,
+    cutoff: tl.tensor,
+    share: tl.tensor,
+    VOCABULARY: tl.constexpr,
+    WIDTH: tl.constexpr,
 ) -> tl.tensor:
     total = tl.zeros([], tl.int64)
     for first in range(0, VOCABULARY, WIDTH):
@@ -117,24 +140,34 @@ def _highest_cutoff(
     WIDTH: tl.constexpr,
 ) -> tl.tensor:
     """The highest cutoff, from `lowest` up, that keeps the `needed` mass or COUNT of tokens."""
-    low, high = lowest + tl.zeros([], tl.int32), tl.full([], _TOP_WEIGHT, tl.int32)
+    low = lowest + tl.zeros([], tl.int32)
+    high = tl.full([], _TOP_WEIGHT, tl.int32)
     while low < high:
         # Weights span many orders of magnitude, so the range is halved in ratio. Its ends then move to real weights.
         middle = tl.sqrt(low.to(tl.float64) * high.to(tl.float64)).to(tl.int32) + 1
-        kept, above, below = tl.zeros([], tl.int64), high, low
+        kept = tl.zeros([], tl.int64)
+        above = high
+        below = low
         for first in range(0, VOCABULARY, WIDTH):
             values = _load_from(weights, first, 0, VOCABULARY, WIDTH)
             passes = values >= middle
-            kept += tl.sum(passes.to(tl.int32) if COUNT else tl.where(passes, values, 0).to(tl.int64))
+            kept += tl.sum(
+                passes.to(tl.int32) if COUNT else tl.where(passes, values, 0).to(tl.int64)
+            )
             above = tl.minimum(above, tl.min(tl.where(passes, values, high)))
             below = tl.maximum(below, tl.max(tl.where(passes, low, values)))
-        low, high = tl.where(kept >= needed, above, low), tl.where(kept >= needed, high, below)
+        low = tl.where(kept >= needed, above, low)
+        high = tl.where(kept >= needed, high, below)
     return low
 
 
 @triton.jit
 def _token_reaching(
-    weights: tl.tensor, cutoff: tl.tensor, mass: tl.tensor, VOCABULARY: tl.constexpr, WIDTH: tl.constexpr
+    weights: tl.tensor,
+    cutoff: tl.tensor,
+    mass: tl.tensor,
+    VOCABULARY: tl.constexpr,
+    WIDTH: tl.constexpr,
 ) -> tl.tensor:
     """The first token at which the running sum of the kept weights reaches `mass`."""
     token = 0

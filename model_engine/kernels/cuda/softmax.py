@@ -25,7 +25,11 @@ def count_encoded(block_table: tl.tensor) -> tl.tensor:
 @triton.jit
 def no_sums(LANES: tl.constexpr, DIMS: tl.constexpr) -> tl.tuple:
     # Finite, because the difference of two infinite maxima is NaN.
-    return tl.full([LANES], -1e30, tl.float32), tl.zeros([LANES], tl.float32), tl.zeros([LANES, DIMS], tl.float32)
+    return (
+        tl.full([LANES], -1e30, tl.float32),
+        tl.zeros([LANES], tl.float32),
+        tl.zeros([LANES, DIMS], tl.float32),
+    )
 
 
 @triton.jit
@@ -44,13 +48,16 @@ def sum_segment(
     `lanes` has their queries, their positions, and the middles of their rows of the bias if there is one.
     No lane's position is before `earliest`.
     """
-    queries, lane_positions = lanes[0], lanes[1]
+    queries = lanes[0]
+    lane_positions = lanes[1]
     maximum, total, mixed = no_sums(queries.shape[0], HEAD.padded_size)
     dims = tl.arange(0, HEAD.padded_size)[None, :]
     side_stride: tl.constexpr = HEAD.kv_heads * HEAD.tokens_per_block * HEAD.size
     if HEAD.window:
         first_in_window = tl.maximum(earliest + 1 - HEAD.window, 0)
-        start = tl.where(start < HEAD.sinks, start, tl.maximum(start, first_in_window // HEAD.keys * HEAD.keys))
+        start = tl.where(
+            start < HEAD.sinks, start, tl.maximum(start, first_in_window // HEAD.keys * HEAD.keys)
+        )
     if HEAD.skips_encoded:
         num_encoded = count_encoded(block_table)
         start = tl.maximum(start, num_encoded // HEAD.keys * HEAD.keys)
@@ -68,13 +75,16 @@ def sum_segment(
         key_pointers = head_cache + key_starts[:, None] + dims
         readable = written[:, None] & (dims < HEAD.size)
         keys = widened(tl.load(key_pointers, mask=readable, other=0.0), queries.dtype)
-        values = widened(tl.load(key_pointers + side_stride, mask=readable, other=0.0), queries.dtype)
+        values = widened(
+            tl.load(key_pointers + side_stride, mask=readable, other=0.0), queries.dtype
+        )
 
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
         if HEAD.bias_width:
             window_policy: tl.constexpr = HEAD.bias_width // 2
             distances = tl.minimum(
-                tl.maximum(positions[None, :] - lane_positions[:, None], -window_policy), window_policy
+                tl.maximum(positions[None, :] - lane_positions[:, None], -window_policy),
+                window_policy,
             )
             scores = tl.fma(tl.load(lanes[2][:, None] + distances), _LOG2_E / HEAD.scale, scores)
         if MASKED:
@@ -83,23 +93,32 @@ def sum_segment(
         if HEAD.skips_encoded:
             scores = tl.where(positions[None, :] >= num_encoded, scores, float("-inf"))
         if HEAD.window:
-            in_sight = (positions[None, :] < HEAD.sinks) | (positions[None, :] > lane_positions[:, None] - HEAD.window)
+            in_sight = (positions[None, :] < HEAD.sinks) | (
+                positions[None, :] > lane_positions[:, None] - HEAD.window
+            )
             scores = tl.where(in_sight, scores, float("-inf"))
         new_maximum = tl.maximum(maximum, tl.max(scores, axis=1) * HEAD.scale)
         weights = tl.exp2(tl.fma(scores, HEAD.scale, -new_maximum[:, None]))
         rescale = tl.exp2(maximum - new_maximum)
         total = total * rescale + tl.sum(weights, axis=1)
-        mixed = tl.dot(weights.to(values.dtype), values, mixed * rescale[:, None], input_precision="ieee")
+        mixed = tl.dot(
+            weights.to(values.dtype), values, mixed * rescale[:, None], input_precision="ieee"
+        )
         maximum = new_maximum
     return maximum, total, mixed
 
 
 @triton.jit
 def _locate(
-    block_table: tl.tensor, positions: tl.tensor, written: tl.tensor, turn: tl.tensor, HEAD: tl.tuple
+    block_table: tl.tensor,
+    positions: tl.tensor,
+    written: tl.tensor,
+    turn: tl.tensor,
+    HEAD: tl.tuple,
 ) -> tl.tuple:
     """Blocks and slots. Neither load waits for the other, which would keep Triton from fetching keys ahead."""
-    entries, slots = positions // HEAD.tokens_per_block, positions % HEAD.tokens_per_block
+    entries = positions // HEAD.tokens_per_block
+    slots = positions % HEAD.tokens_per_block
     if HEAD.supports_tree_slots:
         moved = written & (positions >= turn)
         entries = tl.where(moved, -3 - 2 * (positions - turn), entries)
@@ -110,9 +129,14 @@ def _locate(
 @triton.jit
 def merge(earlier: tl.tuple, later: tl.tuple) -> tl.tuple:
     maximum = tl.maximum(earlier[0], later[0])
-    earlier_scale, later_scale = tl.exp2(earlier[0] - maximum), tl.exp2(later[0] - maximum)
+    earlier_scale = tl.exp2(earlier[0] - maximum)
+    later_scale = tl.exp2(later[0] - maximum)
     total = earlier[1] * earlier_scale + later[1] * later_scale
-    return maximum, total, tl.fma(later[2], later_scale[:, None], earlier[2] * earlier_scale[:, None])
+    return (
+        maximum,
+        total,
+        tl.fma(later[2], later_scale[:, None], earlier[2] * earlier_scale[:, None]),
+    )
 
 
 @triton.jit

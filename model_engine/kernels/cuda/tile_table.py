@@ -20,7 +20,9 @@ FOLDER = Path(__file__).with_name("tile_tables")
 
 _DTYPE = "(bfloat16|float16|float32)"
 _MATMUL_KEY = re.compile(rf"{_DTYPE} \d+x\d+( fp8/(\d+|channel))?")
-_ATTENTION_KEY = re.compile(rf"{_DTYPE} kv=({_DTYPE}|float8_e4m3fn) head=\d+ group=\d+( deterministic)?")
+_ATTENTION_KEY = re.compile(
+    rf"{_DTYPE} kv=({_DTYPE}|float8_e4m3fn) head=\d+ group=\d+( deterministic)?"
+)
 _SMALLEST_SIDE = 16  # of a tile, for tensor cores
 
 
@@ -39,7 +41,9 @@ def matmul_key(dtype: torch.dtype, matrix: DenseMatrix) -> str:
     return f"{key} fp8/{matrix.group if matrix.group < inputs else 'channel'}"
 
 
-def attention_key(dtype: torch.dtype, kv_dtype: torch.dtype, head_size: int, group: int, deterministic: bool) -> str:
+def attention_key(
+    dtype: torch.dtype, kv_dtype: torch.dtype, head_size: int, group: int, deterministic: bool
+) -> str:
     """Names an attention shape in the table.
 
     `group` is the number of query heads for each KV head.
@@ -105,9 +109,13 @@ def _parse_table(document: Any) -> TileTable:
 
 def _parse_matmul(key: str, entries: Any) -> list[RowRange]:
     where = f'matmul["{key}"]'
-    _require(bool(_MATMUL_KEY.fullmatch(key)), f'{where} must be named like "bfloat16 6144x4096 fp8/128"')
+    _require(
+        bool(_MATMUL_KEY.fullmatch(key)), f'{where} must be named like "bfloat16 6144x4096 fp8/128"'
+    )
     _require(isinstance(entries, list) and bool(entries), f"{where} must be a list of row ranges")
-    ranges = [_parse_record(RowRange, entry, f"{where}[{index}]") for index, entry in enumerate(entries)]
+    ranges = [
+        _parse_record(RowRange, entry, f"{where}[{index}]") for index, entry in enumerate(entries)
+    ]
     limits = [each.max_rows for each in ranges[:-1]]
     _require(
         ranges[-1].max_rows is None and None not in limits and limits == sorted(set(limits)),
@@ -115,14 +123,20 @@ def _parse_matmul(key: str, entries: Any) -> list[RowRange]:
     )
     for each in ranges:
         _require_matmul_tile(each.tile, "fp8" in key, where)
-        _require("fp8" in key or not each.faster_in_torch, f"in {where}, faster_in_torch is only for FP8")
+        _require(
+            "fp8" in key or not each.faster_in_torch, f"in {where}, faster_in_torch is only for FP8"
+        )
     return ranges
 
 
 def _require_matmul_tile(tile: MatmulTile, is_fp8: bool, where: str) -> None:
     smallest = min(tile.rows, tile.outputs, tile.inputs)
-    _require(smallest >= _SMALLEST_SIDE, f"in {where}, no side of a tile may be under {_SMALLEST_SIDE}")
-    _require(not is_fp8 or tile.inputs == SCALED_INPUTS, f"in {where}, inputs must be {SCALED_INPUTS}")
+    _require(
+        smallest >= _SMALLEST_SIDE, f"in {where}, no side of a tile may be under {_SMALLEST_SIDE}"
+    )
+    _require(
+        not is_fp8 or tile.inputs == SCALED_INPUTS, f"in {where}, inputs must be {SCALED_INPUTS}"
+    )
 
 
 def _parse_attention(key: str, entry: Any) -> AttentionTile:
@@ -150,7 +164,9 @@ def _parse_record(record: Any, entry: Any, where: str) -> Any:
             raise ValueError(f"{found}, and must be {getattr(kind, '__name__', kind)}")
         elif type(value) is int:
             _require(value > 0, f"{found}, and must be positive")
-            _require(name == "stages" or value.bit_count() == 1, f"{found}, and must be a power of two")
+            _require(
+                name == "stages" or value.bit_count() == 1, f"{found}, and must be a power of two"
+            )
         values[name] = value
     return record(**values)
 

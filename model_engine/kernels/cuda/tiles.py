@@ -161,7 +161,9 @@ def experts_tile(operands: Operands, rows_per_expert: int) -> MatmulTile:
     return range_for(_EXPERTS[operands], rows_per_expert).tile
 
 
-def attention_tile(capability: int, element_bytes: int, kv_bytes: int, head_size: int, has_bias: bool) -> AttentionTile:
+def attention_tile(
+    capability: int, element_bytes: int, kv_bytes: int, head_size: int, has_bias: bool
+) -> AttentionTile:
     """The default tile for attention, as large as fits in registers.
 
     Prefill holds two sums for each lane: a segment's, and the total.
@@ -181,4 +183,6 @@ def attention_tile(capability: int, element_bytes: int, kv_bytes: int, head_size
 
 
 def _attention(keys: int, prefill_lanes: int, decode_lanes: int, warps: int = 4) -> AttentionTile:
-    return AttentionTile(keys, AttentionProgram(prefill_lanes, warps, 5), AttentionProgram(decode_lanes, warps, 5))
+    return AttentionTile(
+        keys, AttentionProgram(prefill_lanes, warps, 5), AttentionProgram(decode_lanes, warps, 5)
+    )

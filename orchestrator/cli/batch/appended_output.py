@@ -25,7 +25,11 @@ class AppendedOutput:
             self._file.close()
             raise ConfigError(f"another run is writing {target.name}") from None
         except OSError as error:  # some network file systems have no locks
-            log.warning("Cannot lock %s (%s), so start only one run on it at a time", target.name, error.strerror)
+            log.warning(
+                "Cannot lock %s (%s), so start only one run on it at a time",
+                target.name,
+                error.strerror,
+            )
 
     def stored(self) -> Iterator[bytes]:
         self._file.seek(0)

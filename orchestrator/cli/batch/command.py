@@ -27,7 +27,8 @@ Connect = Callable[[str | None], AbstractContextManager[GrpcCaller]]
 def run(arguments: Namespace, connect: Connect, identify: Callable[[], ServedModel]) -> None:
     """`identify` says what `connect` would serve, without starting a cluster."""
     served_model = cache(identify)
-    source, target = locate(arguments.input), locate(arguments.output)
+    source = locate(arguments.input)
+    target = locate(arguments.output)
     if target.is_same_file(source):
         raise ConfigError(f"{target.name} is the input; name another output")
     if is_ray_job():
@@ -41,9 +42,12 @@ def run(arguments: Namespace, connect: Connect, identify: Callable[[], ServedMod
             if num_kept:
                 log.info("Resuming after %s of %s rows", f"{num_kept:,}", f"{found.num_lines:,}")
             with connect(found.only_model) as server:
-                num_workers = len(server.status()["workers"])  # a wrong address or key fails here, without retries
+                # a wrong address or key fails here, without retries
+                num_workers = len(server.status()["workers"])
                 concurrency = arguments.concurrency or CALLS_PER_WORKER * num_workers
-                traffic = BatchRunner(server, served_model(), concurrency, arguments.wait, found.only_model)
+                traffic = BatchRunner(
+                    server, served_model(), concurrency, arguments.wait, found.only_model
+                )
                 _answer(lines, traffic, output, found.num_lines)
         output.finish()
     tally = output.tally
@@ -55,8 +59,11 @@ def run(arguments: Namespace, connect: Connect, identify: Callable[[], ServedMod
         log.info("The first error is in %s", tally.first_error)
 
 
-def _answer(lines: Iterator[InputLine], traffic: BatchRunner, output: BatchOutput, num_lines: int) -> None:
-    num_rows, num_errors = output.tally.rows, output.tally.errors
+def _answer(
+    lines: Iterator[InputLine], traffic: BatchRunner, output: BatchOutput, num_lines: int
+) -> None:
+    num_rows = output.tally.rows
+    num_errors = output.tally.errors
     try:
         with progress_display(num_lines, num_rows) as show:
             for finished in traffic.run(lines):

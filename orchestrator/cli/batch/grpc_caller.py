@@ -39,7 +39,12 @@ class GrpcCaller(Client):
     """Not on AsyncClient: an embedded cluster has grpc.aio on a loop of its own, and two loops trip over each other."""
 
     def __init__(
-        self, address: str, *, is_shared: bool, is_live: Callable[[], bool] = lambda: True, **access: Any
+        self,
+        address: str,
+        *,
+        is_shared: bool,
+        is_live: Callable[[], bool] = lambda: True,
+        **access: Any,
     ) -> None:
         """`is_live` turns false if only a restart can help, and nobody else would do that."""
         super().__init__(address, **access)
@@ -51,7 +56,9 @@ class GrpcCaller(Client):
         return ServedModel.from_status(self.status())
 
     def send(self, key: int, url: str, body: Mapping[str, object]) -> None:
-        message = pb.OpenAiCall(url=url, body=msgspec.json.encode(_demoted(body) if self.is_shared else body))
+        message = pb.OpenAiCall(
+            url=url, body=msgspec.json.encode(_demoted(body) if self.is_shared else body)
+        )
         call = self._stub.CallOpenAi.future(message, metadata=self._metadata)
         # gRPC cancels a call that nothing refers to, so the callback holds it.
         call.add_done_callback(lambda _: self._finished.put((key, call)))

@@ -73,10 +73,12 @@ def survey(source: Location) -> InputSummary:
     """Reads the whole input, and refuses what is not a batch file at all."""
     if source.is_local and Path(source.path).exists() and not Path(source.path).is_file():
         raise ConfigError(f"{source.name} is not a regular file")
-    num_lines, first = 0, None
+    num_lines = 0
+    first = None
     models: set[str | None] = set()
     for line in _parsed_lines(source):
-        num_lines, first = num_lines + 1, first or line
+        num_lines = num_lines + 1
+        first = first or line
         if isinstance(line.content, BatchRequest) and len(models) < 2:
             models.add(_model_of(line.content))
     if first is None:
@@ -95,14 +97,21 @@ def read_lines(source: Location) -> Generator[InputLine, None, None]:
             if isinstance(line.content, BatchRequest):
                 first_use = first_uses.setdefault(line.content.custom_id, line.number)
                 if first_use != line.number:
-                    line = replace(line, content=LineError("duplicate_custom_id", f"has line {first_use}'s custom_id"))
+                    line = replace(
+                        line,
+                        content=LineError(
+                            "duplicate_custom_id", f"has line {first_use}'s custom_id"
+                        ),
+                    )
             yield line
 
 
 def _parsed_lines(source: Location) -> Iterator[InputLine]:
     for index, (number, data, is_too_long) in enumerate(_filled_lines(source)):
         if index == 0 and (data == b"[" or (data.startswith(b"[") and data.endswith(b","))):
-            raise ConfigError(f"{source.name} is a JSON array, not one object a line; `jq -c '.[]'` converts it")
+            raise ConfigError(
+                f"{source.name} is a JSON array, not one object a line; `jq -c '.[]'` converts it"
+            )
         # Stored outputs hold this digest, so it can never change.
         digest = hashlib.sha256(b"%d:%b" % (index, data)).hexdigest()[:32]
         too_long = LineError("line_too_long", f"is longer than {MAX_LINE_BYTES >> 20} MiB")
@@ -113,12 +122,16 @@ def _parsed_lines(source: Location) -> Iterator[InputLine]:
 
 def _filled_lines(source: Location) -> Iterator[tuple[int, bytes, bool]]:
     """The number and the text of each line that is not blank, and whether it is over the limit."""
-    text_file = OpenFile(source.store, source.path, "rt", "infer", encoding="utf-8-sig", errors="surrogateescape")
+    text_file = OpenFile(
+        source.store, source.path, "rt", "infer", encoding="utf-8-sig", errors="surrogateescape"
+    )
     with storage_errors(f"cannot read {source.name}"), text_file as file:
         for number, text in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES + 1), ""), start=1):
-            rest, was_cut = text, False
+            rest = text
+            was_cut = False
             while len(rest) > MAX_LINE_BYTES and not rest.endswith("\n"):
-                rest, was_cut = file.readline(MAX_LINE_BYTES + 1), True
+                rest = file.readline(MAX_LINE_BYTES + 1)
+                was_cut = True
             data = text.strip(_PADDING).encode(errors="surrogateescape")
             if data or was_cut:
                 yield number, data, was_cut or len(data) > MAX_LINE_BYTES
@@ -130,10 +143,14 @@ def _parse(data: bytes) -> BatchRequest | LineError:
     except UnicodeDecodeError:
         return LineError("invalid_encoding", "is not UTF-8; save the file as UTF-8")
     except msgspec.ValidationError:
-        return LineError("invalid_request", "is not an object with a custom_id, a url and a body that is an object too")
+        return LineError(
+            "invalid_request",
+            "is not an object with a custom_id, a url and a body that is an object too",
+        )
     except _JSON_ERRORS as error:
         return LineError(
-            "invalid_json_line", f"is not one JSON object{_text_at(error, data)}; check its quotes and brackets"
+            "invalid_json_line",
+            f"is not one JSON object{_text_at(error, data)}; check its quotes and brackets",
         )
 
 
@@ -141,7 +158,9 @@ def _call_from(fields: _Fields) -> BatchRequest | LineError:
     if fields.id_text is None:
         return LineError("invalid_request", "needs a custom_id: a string that no other line has")
     if fields.method is not None and str(fields.method).upper() != "POST":
-        return LineError("invalid_request", "has a method other than POST; write POST, or leave it out")
+        return LineError(
+            "invalid_request", "has a method other than POST; write POST, or leave it out"
+        )
     if not isinstance(fields.url, str):
         return LineError("invalid_request", "needs a url, such as /v1/chat/completions")
     body = msgspec.json.decode(fields.body, type=dict[str, msgspec.Raw])

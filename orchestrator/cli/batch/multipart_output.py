@@ -18,7 +18,9 @@ class MultipartOutput:
     """A part is named after the number of rows before it, so each leads to the next and nothing has to be listed."""
 
     def __init__(self, target: Location) -> None:
-        self._name, self._store, self._path = target.name, target.store, target.path
+        self._name = target.name
+        self._store = target.store
+        self._path = target.path
         self._folder = self._path + FOLDER_SUFFIX
         if self._name.endswith("/") or self._store.isdir(self._path):
             raise ConfigError(f"{self._name} is a folder")
@@ -40,7 +42,8 @@ class MultipartOutput:
                 return
 
     def prepare(self) -> None:
-        if self._store.isdir(posixpath.dirname(self._path)):  # or a misspelt bucket would be created
+        # or a misspelt bucket would be created
+        if self._store.isdir(posixpath.dirname(self._path)):
             self._store.makedirs(self._folder, exist_ok=True)
         # Shows now that the store can be written to, and clears a part that was killed within its first row.
         self._store.pipe_file(self._part(self._num_saved), b"")
@@ -61,7 +64,8 @@ class MultipartOutput:
         if not self._store.exists(self._folder):
             return
         # Under another name first, because closing a file publishes it even if it is incomplete.
-        joined, num_rows = f"{self._folder}/joined-{secrets.token_hex(4)}", self._num_saved
+        joined = f"{self._folder}/joined-{secrets.token_hex(4)}"
+        num_rows = self._num_saved
         with self._store.open(joined, "wb", block_size=BLOCK_BYTES) as file:
             for data in filter(_is_row, self.stored()):
                 file.write(data)
@@ -74,7 +78,8 @@ class MultipartOutput:
         self._save()
 
     def _save(self) -> None:
-        data, self._unsaved = bytes(self._unsaved), bytearray()  # first, so that closing does not repeat a failed save
+        # first, so that closing does not repeat a failed save
+        data, self._unsaved = bytes(self._unsaved), bytearray()
         if not data:
             return
         part = self._part(self._num_saved)
@@ -90,7 +95,8 @@ class MultipartOutput:
     def _has(self, path: str) -> bool:
         self._store.invalidate_cache()
         try:
-            self._store.info(path)  # `exists` would take a store that is down for a file that is absent
+            # `exists` would take a store that is down for a file that is absent
+            self._store.info(path)
         except FileNotFoundError:
             return False
         return True
@@ -98,7 +104,8 @@ class MultipartOutput:
     def _lines_of(self, path: str) -> Iterator[bytes]:
         if self._has(path):
             with self._store.open(path, "rb", block_size=BLOCK_BYTES) as file:
-                yield from io.BufferedReader(file)  # fsspec's own readline copies a block for every line
+                # fsspec's own readline copies a block for every line
+                yield from io.BufferedReader(file)
 
 
 def _is_row(data: bytes) -> bool:

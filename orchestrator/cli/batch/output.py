@@ -11,7 +11,14 @@ from orchestrator.cli.batch.appended_output import AppendedOutput
 from orchestrator.cli.batch.disk_map import DiskMap
 from orchestrator.cli.batch.input_file import InputLine
 from orchestrator.cli.batch.multipart_output import FOLDER_SUFFIX, MultipartOutput
-from orchestrator.cli.batch.output_rows import ID_PREFIX, OutputRow, RowCounts, could_start_a_row, decode_row, id_of
+from orchestrator.cli.batch.output_rows import (
+    ID_PREFIX,
+    OutputRow,
+    RowCounts,
+    could_start_a_row,
+    decode_row,
+    id_of,
+)
 from orchestrator.cli.batch.served_model import ServedModel
 from orchestrator.cli.batch.storage import Location, storage_errors
 
@@ -37,15 +44,25 @@ class RowStore(Protocol):
 class BatchOutput:
     def __init__(self, target: Location) -> None:
         if infer_compression(target.path):
-            raise ConfigError(f"{target.name}: the output is not compressed, so give it a name such as out.jsonl")
+            raise ConfigError(
+                f"{target.name}: the output is not compressed, so give it a name such as out.jsonl"
+            )
         self.tally = RowCounts()
         self._name = target.name
-        self._traces = "this one" if target.is_local else f"this one and the folder {target.name}{FOLDER_SUFFIX}"
+        self._traces = (
+            "this one"
+            if target.is_local
+            else f"this one and the folder {target.name}{FOLDER_SUFFIX}"
+        )
         with self._write_errors(ConfigError):
-            self._store: RowStore = AppendedOutput(target) if target.is_local else MultipartOutput(target)
+            self._store: RowStore = (
+                AppendedOutput(target) if target.is_local else MultipartOutput(target)
+            )
         self._early_rows = DiskMap()  # by index: those that wait for a slower one before them
 
-    def skip_answered(self, lines: Iterator[InputLine], served_model: Callable[[], ServedModel]) -> None:
+    def skip_answered(
+        self, lines: Iterator[InputLine], served_model: Callable[[], ServedModel]
+    ) -> None:
         """Takes from `lines` one for each stored row, and refuses a file of another input or another model."""
         with storage_errors(f"cannot read {self._name}"):
             for data in self._store.stored():

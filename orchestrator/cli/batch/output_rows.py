@@ -21,7 +21,8 @@ class _Error(msgspec.Struct):
 
 class _Response(msgspec.Struct):
     status_code: int
-    request_id: str  # req_, the line's digest, and each fingerprint of what answered it after an underscore
+    # req_, the line's digest, and each fingerprint of what answered it after an underscore
+    request_id: str
     body: msgspec.Raw
 
     @property
@@ -82,14 +83,21 @@ def id_of(line: InputLine) -> str:
 
 
 def flaw_row(line: InputLine, flaw: LineError) -> OutputRow:
-    return OutputRow(id_of(line), line.custom_id, None, _Error(flaw.code, f"line {line.number} {flaw.message}"))
+    return OutputRow(
+        id_of(line), line.custom_id, None, _Error(flaw.code, f"line {line.number} {flaw.message}")
+    )
 
 
 def reply_row(line: InputLine, reply: CallResult, served_model: ServedModel) -> OutputRow:
     """As in OpenAI's batches, an HTTP failure is a response like any other, and `error` stays null."""
     fingerprints = served_model.fingerprints_for(_decode_body(reply.body).model)
     request_id = "_".join(["req", line.digest, *fingerprints])
-    return OutputRow(id_of(line), line.custom_id, _Response(reply.status, request_id, msgspec.Raw(reply.body)), None)
+    return OutputRow(
+        id_of(line),
+        line.custom_id,
+        _Response(reply.status, request_id, msgspec.Raw(reply.body)),
+        None,
+    )
 
 
 def _decode_body(body: bytes | msgspec.Raw) -> _Body:

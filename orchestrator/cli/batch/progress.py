@@ -29,7 +29,14 @@ def _bar(total: int, initial: int) -> Iterator[Show]:
         bar.set_postfix_str(f"{failed:,} failed", refresh=False)
         bar.update(rows - bar.n)
 
-    bar = tqdm(total=total, initial=initial, unit="row", mininterval=_BAR_INTERVAL_S, miniters=0, smoothing=0)
+    bar = tqdm(
+        total=total,
+        initial=initial,
+        unit="row",
+        mininterval=_BAR_INTERVAL_S,
+        miniters=0,
+        smoothing=0,
+    )
     with bar, logging_redirect_tqdm([log]):
         yield show
 
@@ -43,7 +50,8 @@ def _lines(total: int, initial: int) -> Iterator[Show]:
         nonlocal shown_at, shown_rows
         now = time.monotonic()
         if now - shown_at >= LINE_INTERVAL_S or shown_rows < rows == total:
-            shown_at, shown_rows = now, rows
+            shown_at = now
+            shown_rows = rows
             line = tqdm.format_meter(
                 rows,
                 total,

@@ -37,14 +37,18 @@ class BatchRunner:
         only_model: str | None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self._server, self._concurrency, self._patience_s = server, concurrency, patience_s
-        self._only_model, self._clock = only_model, clock
+        self._server = server
+        self._concurrency = concurrency
+        self._patience_s = patience_s
+        self._only_model = only_model
+        self._clock = clock
         self._served_model = served_model
         self._held: dict[int, InputLine] = {}  # by index
         self._held_bytes = 0
         self._unsent: list[int] = []  # a heap, because the output waits for the earliest line
         self._failures: Counter[int] = Counter()
-        self._window, self._widen_at = concurrency, 0.0
+        self._window = concurrency
+        self._widen_at = 0.0
         self._failing_since: float | None = None
         self._probe_at: float | None = None  # None unless a probe is due
         self._has_warned = False
@@ -60,7 +64,9 @@ class BatchRunner:
             if not self._held:
                 return
             if not self._server.is_live():
-                raise UnavailableError("the cluster can no longer replace its workers; the log above has the cause")
+                raise UnavailableError(
+                    "the cluster can no longer replace its workers; the log above has the cause"
+                )
             self._send()
             for key, reply in self._server.replies(PAUSE_S):
                 if key == _PROBE:
@@ -93,9 +99,12 @@ class BatchRunner:
         now = self._clock()
         if self._probe_at is not None and now >= self._probe_at:
             self._probe_at = None
-            self._server.send(_PROBE, "/v1/completions", {"prompt": [0], "max_tokens": 2, "ignore_eos": True})
+            self._server.send(
+                _PROBE, "/v1/completions", {"prompt": [0], "max_tokens": 2, "ignore_eos": True}
+            )
         if now >= self._widen_at:
-            self._window, self._widen_at = min(2 * self._window + 1, self._concurrency), now + PAUSE_S
+            self._window = min(2 * self._window + 1, self._concurrency)
+            self._widen_at = now + PAUSE_S
         while self._failing_since is None and self._unsent and self._num_open < self._window:
             line = self._held[heapq.heappop(self._unsent)]
             assert isinstance(line.content, BatchRequest)
@@ -105,9 +114,14 @@ class BatchRunner:
         if reply.status == 429:
             self._window, self._widen_at = self._num_open - 1, self._clock() + PAUSE_S
             return False
-        if reply.status == 404 and self._only_model is not None and reply.error_code == "model_not_found":
+        if (
+            reply.status == 404
+            and self._only_model is not None
+            and reply.error_code == "model_not_found"
+        ):
             raise ConfigError(f"every line asks for another model: {reply.error_message}")
-        if reply.status < 500 or reply.error_code == OUT_OF_TRIES_CODE:  # another try would kill more workers
+        # another try would kill more workers
+        if reply.status < 500 or reply.error_code == OUT_OF_TRIES_CODE:
             return True
         if self._failing_since is None:
             self._failing_since = self._probe_at = self._clock()
@@ -119,7 +133,8 @@ class BatchRunner:
         assert self._failing_since is not None
         problem = self._check_model() if reply.status < 500 else reply.error_message
         if problem is None:
-            self._failing_since, self._has_warned = None, False
+            self._failing_since = None
+            self._has_warned = False
             return
         if self._clock() - self._failing_since >= self._patience_s:
             raise UnavailableError(f"gave up after {self._patience_s:g} s (--wait): {problem}")
@@ -139,5 +154,7 @@ class BatchRunner:
         before = self._served_model
         for name in (before.names[0], *(before.adapters.keys() & now.adapters.keys())):
             if other := now.difference_from(name, before.fingerprints_for(name)):
-                raise ConfigError(f"the server has come back with another model: the rows so far came from {other}")
+                raise ConfigError(
+                    f"the server has come back with another model: the rows so far came from {other}"
+                )
         return None

@@ -19,7 +19,9 @@ class ServedModel:
 
     @classmethod
     def from_status(cls, status: Mapping[str, Any]) -> Self:
-        adapters = dict.fromkeys(status["adapters"], "") | dict(status.get("adapter_fingerprints", {}))
+        adapters = dict.fromkeys(status["adapters"], "") | dict(
+            status.get("adapter_fingerprints", {})
+        )
         return cls((status["model"],), status.get("model_fingerprint", ""), adapters)
 
     @classmethod
@@ -30,7 +32,10 @@ class ServedModel:
         from orchestrator.hub.model_source import ModelSource, folder_of
 
         fingerprint = model_fingerprint(ModelSource(config))
-        adapters = {name: adapter_fingerprint(*read_files(folder_of(place))) for name, place in config.adapters.items()}
+        adapters = {
+            name: adapter_fingerprint(*read_files(folder_of(place)))
+            for name, place in config.adapters.items()
+        }
         return cls((*config.served_names, config.model), fingerprint, adapters)
 
     def fingerprints_for(self, name: str | None) -> list[str]:
@@ -63,4 +68,5 @@ class ServedModel:
     def _serves(self, name: str) -> bool:
         if name in self.names or name in self.adapters:
             return True
-        return any(Path(name).absolute() == Path(each).absolute() for each in self.names)  # `./model/` is `model`
+        # `./model/` is `model`
+        return any(Path(name).absolute() == Path(each).absolute() for each in self.names)

@@ -31,8 +31,11 @@ class Location:
 
 def locate(name: str) -> Location:
     if name in ("", "-"):
-        raise ConfigError(f"{name!r} is not a file: a batch reads and writes files, so that it can resume")
-    shown = re.sub(r"(://[^/:@]*):[^/]*@", r"\1:***@", name)  # a URL's password must not reach a job's log
+        raise ConfigError(
+            f"{name!r} is not a file: a batch reads and writes files, so that it can resume"
+        )
+    # a URL's password must not reach a job's log
+    shown = re.sub(r"(://[^/:@]*):[^/]*@", r"\1:***@", name)
     with storage_errors(f"cannot open {shown}"):
         return Location(shown, *fsspec.url_to_fs(name))
 
@@ -43,10 +46,13 @@ def storage_errors(what: str, kind: type[BatonError] = ConfigError) -> Iterator[
         yield
     except BatonError:
         raise
-    except FileNotFoundError as error:  # most stores give only the path, or hide the cause behind this error
+    # most stores give only the path, or hide the cause behind this error
+    except FileNotFoundError as error:
         raise kind(f"{what}: {error.__cause__ or 'no such file or folder'}") from error
     except Exception as error:  # the stores and the decompressors share no base class
-        raise kind(f"{what}: {getattr(error, 'strerror', None) or str(error) or type(error).__name__}") from error
+        raise kind(
+            f"{what}: {getattr(error, 'strerror', None) or str(error) or type(error).__name__}"
+        ) from error
 
 
 log = logging.getLogger("baton")

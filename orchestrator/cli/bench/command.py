@@ -40,14 +40,17 @@ class _Measurement:
         self.report: BenchReport | None = None
 
     async def run(self, shapes: list[RequestShape]) -> None:
-        arguments, settings = self._arguments, self._settings
+        arguments = self._arguments
+        settings = self._settings
         api_key = arguments.api_key or key_from_environment(arguments.url)
         async with connect(arguments.url, arguments.model, api_key) as endpoint:
             progress = _Progress(len(shapes), self._limits)
             sender = Sender(endpoint, Prompts(settings.seed), progress.count)
             try:
                 streams = settings.concurrency
-                await (sender.concurrently(shapes, streams) if streams else sender.on_schedule(shapes))
+                await (
+                    sender.concurrently(shapes, streams) if streams else sender.on_schedule(shapes)
+                )
             finally:
                 progress.close()
                 if sender.timelines:
@@ -67,14 +70,18 @@ class _Progress:
         self._limits = limits
         self._slow = self._failed = 0
         interval_s = 0.5 if sys.stderr.isatty() else 10  # a log keeps every redraw
-        self._bar = tqdm(total=total, unit=" requests", mininterval=interval_s, miniters=1, smoothing=0)
+        self._bar = tqdm(
+            total=total, unit=" requests", mininterval=interval_s, miniters=1, smoothing=0
+        )
 
     def count(self, timeline: RequestTiming) -> None:
         if timeline.failure:
             self._failed += 1
         elif not self._limits.met_by(timeline):
             self._slow += 1
-        self._bar.set_postfix_str(f"{self._slow} over a limit, {self._failed} failed", refresh=False)
+        self._bar.set_postfix_str(
+            f"{self._slow} over a limit, {self._failed} failed", refresh=False
+        )
         self._bar.update()
 
     def close(self) -> None:

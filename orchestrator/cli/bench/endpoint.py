@@ -37,7 +37,11 @@ class ApiFeatures:
     ignore_eos: bool
 
 
-_DIALECTS = [ApiFeatures(token_ids, ignore_eos) for ignore_eos in (True, False) for token_ids in (True, False)]
+_DIALECTS = [
+    ApiFeatures(token_ids, ignore_eos)
+    for ignore_eos in (True, False)
+    for token_ids in (True, False)
+]
 
 
 class _Model(msgspec.Struct):
@@ -59,14 +63,19 @@ class Endpoint:
     url: str
     model: str
     dialect: ApiFeatures
-    api_key: str | None = field(default=None, repr=False)  # the session sends it; this copy is to hide it in failures
+    # the session sends it; this copy is to hide it in failures
+    api_key: str | None = field(default=None, repr=False)
 
     async def complete(self, prompt: list[int], timeline: RequestTiming) -> None:
         """Sends one request and fills in its timeline. A failure is recorded there, and not raised."""
-        body = aiohttp.BytesPayload(self._body(prompt, timeline.shape.output_tokens), content_type="application/json")
+        body = aiohttp.BytesPayload(
+            self._body(prompt, timeline.shape.output_tokens), content_type="application/json"
+        )
         clock = asyncio.get_running_loop().time
         try:
-            async with self.session.post(f"{self.url}/completions", data=body, allow_redirects=False) as reply:
+            async with self.session.post(
+                f"{self.url}/completions", data=body, allow_redirects=False
+            ) as reply:
                 if reply.status != HTTPStatus.OK:
                     timeline.failure = await _refusal(reply, self.api_key)
                     return
@@ -83,28 +92,36 @@ class Endpoint:
         stream_options = {"include_usage": True}
         body = {
             "model": self.model,
-            "prompt": prompt if self.dialect.token_ids else "".join(_WORD_LIST[i % len(_WORD_LIST)] for i in prompt),
+            "prompt": prompt
+            if self.dialect.token_ids
+            else "".join(_WORD_LIST[i % len(_WORD_LIST)] for i in prompt),
             "max_tokens": output_tokens,
             "temperature": 0,
             "stream": True,
             "stream_options": stream_options,
         }
-        if self.dialect.ignore_eos:  # both are vLLM's extensions, and a strict server refuses either
+        # both are vLLM's extensions, and a strict server refuses either
+        if self.dialect.ignore_eos:
             body["ignore_eos"] = stream_options["continuous_usage_stats"] = True
         return msgspec.json.encode(body)
 
 
 @asynccontextmanager
-async def connect(url: str, model: str | None = None, api_key: str | None = None) -> AsyncIterator[Endpoint]:
+async def connect(
+    url: str, model: str | None = None, api_key: str | None = None
+) -> AsyncIterator[Endpoint]:
     """Yields once the server has answered a tiny request. Without `model`, it must serve exactly one."""
     url = api_url(url)
     if api_key and not (api_key.isascii() and api_key.isprintable()):
-        raise ConfigError("the API key has a line break or another character that a header cannot hold")
+        raise ConfigError(
+            "the API key has a line break or another character that a header cannot hold"
+        )
     async with aiohttp.ClientSession(
         # A connection for each request: a kept one may be closed under it, or hold one of the server's threads.
         connector=aiohttp.TCPConnector(limit=0, force_close=True),
         timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_TIMEOUT_S, sock_read=SILENCE_TIMEOUT_S),
-        headers={"Accept-Encoding": "identity"} | ({"Authorization": f"Bearer {api_key}"} if api_key else {}),
+        headers={"Accept-Encoding": "identity"}
+        | ({"Authorization": f"Bearer {api_key}"} if api_key else {}),
     ) as session:
         yield await _probe(session, url, model or await _only_model(session, url, api_key), api_key)
 
@@ -123,7 +140,9 @@ def api_url(url: str) -> str:
         parts.hostname.encode("idna")
     except ValueError as error:
         shown = url.rpartition("@")[2]  # a password may have a slash
-        raise ConfigError(f"{shown!r} is not a server's address, such as http://127.0.0.1:8000") from error
+        raise ConfigError(
+            f"{shown!r} is not a server's address, such as http://127.0.0.1:8000"
+        ) from error
     path = parts.path.rstrip("/").removesuffix("/completions").removesuffix("/chat")
     return f"{parts.scheme}://{parts.netloc}{path or '/v1'}"
 
@@ -132,14 +151,19 @@ def as_error(what: str, failure: Failure) -> BatonError:
     """A refusal is the caller's to mend. Anything else is the server's or the network's."""
     if failure.status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
         return ConfigError(f"{what}: {failure} (give the server's key with --api-key)")
-    is_refusal = failure.status and failure.status < 500 and failure.status != HTTPStatus.TOO_MANY_REQUESTS
+    is_refusal = (
+        failure.status and failure.status < 500 and failure.status != HTTPStatus.TOO_MANY_REQUESTS
+    )
     return (ConfigError if is_refusal else UnavailableError)(f"{what}: {failure}")
 
 
 async def _only_model(session: aiohttp.ClientSession, url: str, api_key: str | None) -> str:
     route = f"{url}/models"
     try:
-        async with asyncio.timeout(CONNECT_TIMEOUT_S), session.get(route, allow_redirects=False) as reply:
+        async with (
+            asyncio.timeout(CONNECT_TIMEOUT_S),
+            session.get(route, allow_redirects=False) as reply,
+        ):
             if reply.status not in (HTTPStatus.OK, HTTPStatus.NOT_FOUND):
                 raise as_error(route, await _refusal(reply, api_key))
             models = msgspec.json.decode(await reply.read(), type=_ModelList).data
@@ -151,11 +175,15 @@ async def _only_model(session: aiohttp.ClientSession, url: str, api_key: str | N
     if not names:
         raise ConfigError(f"{route} lists no models: check the URL, or name the model with --model")
     if len(names) > 1:
-        raise ConfigError(f"{route} lists {len(names)} models; choose one with --model: {', '.join(names[:20])}")
+        raise ConfigError(
+            f"{route} lists {len(names)} models; choose one with --model: {', '.join(names[:20])}"
+        )
     return names[0]
 
 
-async def _probe(session: aiohttp.ClientSession, url: str, model: str, api_key: str | None) -> Endpoint:
+async def _probe(
+    session: aiohttp.ClientSession, url: str, model: str, api_key: str | None
+) -> Endpoint:
     """Takes the most exact dialect that the server answers."""
     for dialect in _DIALECTS:
         endpoint = Endpoint(session, url, model, dialect, api_key)
@@ -171,7 +199,11 @@ async def _probe(session: aiohttp.ClientSession, url: str, model: str, api_key: 
 
 async def _refusal(reply: aiohttp.ClientResponse, api_key: str | None) -> Failure:
     location = reply.headers.get("Location")
-    message = f"moved to {without_key(location, api_key)!r}" if location else error_message(await reply.read(), api_key)
+    message = (
+        f"moved to {without_key(location, api_key)!r}"
+        if location
+        else error_message(await reply.read(), api_key)
+    )
     return Failure(f"HTTP {reply.status}", message, reply.status)
 
 

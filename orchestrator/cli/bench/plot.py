@@ -22,13 +22,20 @@ def draw(report: BenchReport) -> Figure:
     succeeded = [each for each in report.timelines if each.failure is None]
 
     first_tokens.set(title="Time to first token")
-    _requests(first_tokens, report, [(each, each.ttft_s) for each in succeeded], report.limits.ttft_ms)
+    _requests(
+        first_tokens, report, [(each, each.ttft_s) for each in succeeded], report.limits.ttft_ms
+    )
     gaps.set(title=f"Each request's p{GAP_PERCENTILE} gap between tokens")
     tail_gaps = [(each, gap) for each in succeeded if (gap := each.tail_gap_s) is not None]
     _requests(gaps, report, tail_gaps, report.limits.gap_ms)
     _token_flow(flow, report, succeeded)
     _gap_tail(all_gaps, succeeded)
-    figure.legend(*first_tokens.get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
+    figure.legend(
+        *first_tokens.get_legend_handles_labels(),
+        loc="outside lower center",
+        ncols=4,
+        frameon=False,
+    )
     for axes in figure.axes:
         axes.grid(alpha=0.25)
         axes.spines[["top", "right"]].set_visible(False)
@@ -39,7 +46,9 @@ def save_plot(report: BenchReport, path: Path) -> None:
     draw(report).savefig(path, dpi=120)
 
 
-def _requests(axes: Axes, report: BenchReport, seconds: list[tuple[RequestTiming, float]], limit_ms: float) -> None:
+def _requests(
+    axes: Axes, report: BenchReport, seconds: list[tuple[RequestTiming, float]], limit_ms: float
+) -> None:
     started_at = report.timelines[0].sent_at
     for is_good, colour, marker, label in (
         (True, _GOOD, "o", "within both limits"),
@@ -48,16 +57,33 @@ def _requests(axes: Axes, report: BenchReport, seconds: list[tuple[RequestTiming
         chosen = [(each, value) for each, value in seconds if report.limits.met_by(each) == is_good]
         sent = [each.sent_at - started_at for each, _ in chosen]
         values_ms = [value * 1000 for _, value in chosen]
-        axes.scatter(sent, values_ms, s=18, color=colour, marker=marker, alpha=0.8, label=f"{label} ({len(chosen)})")
+        axes.scatter(
+            sent,
+            values_ms,
+            s=18,
+            color=colour,
+            marker=marker,
+            alpha=0.8,
+            label=f"{label} ({len(chosen)})",
+        )
     top = 1.12 * max([limit_ms, *(value * 1000 for _, value in seconds)])
     failed = [each.sent_at - started_at for each in report.timelines if each.failure]
-    axes.scatter(failed, [0.97 * top] * len(failed), color=_FAILED, marker="x", label=f"failed ({len(failed)})")
+    axes.scatter(
+        failed,
+        [0.97 * top] * len(failed),
+        color=_FAILED,
+        marker="x",
+        label=f"failed ({len(failed)})",
+    )
     axes.axhline(limit_ms, color="grey", linestyle="--", label="limit")
     axes.set(xlabel="sent at, s", ylabel="ms", ylim=(0, top))
 
 
 def _token_flow(axes: Axes, report: BenchReport, succeeded: list[RequestTiming]) -> None:
-    times = np.concatenate([[], *(each.token_times for each in succeeded)]) - report.timelines[0].sent_at
+    times = (
+        np.concatenate([[], *(each.token_times for each in succeeded)])
+        - report.timelines[0].sent_at
+    )
     tokens_a_chunk = [each.output_tokens / len(each.token_times) for each in succeeded]
     weights = np.repeat(tokens_a_chunk, [len(each.token_times) for each in succeeded])
     bins = min(_MAX_BINS, 1 + len(times) // _TOKENS_A_BIN)
@@ -67,7 +93,9 @@ def _token_flow(axes: Axes, report: BenchReport, succeeded: list[RequestTiming])
 
 
 def _gap_tail(axes: Axes, succeeded: list[RequestTiming]) -> None:
-    axes.set(title="All gaps between tokens", xlabel="gap, ms", ylabel="share of gaps at least this long")
+    axes.set(
+        title="All gaps between tokens", xlabel="gap, ms", ylabel="share of gaps at least this long"
+    )
     gaps_ms = np.sort(np.concatenate([[], *(each.gaps_s for each in succeeded)])) * 1000
     if len(gaps_ms):
         axes.step(gaps_ms, 1 - np.arange(len(gaps_ms)) / len(gaps_ms), color=_GOOD)

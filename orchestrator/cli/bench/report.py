@@ -34,7 +34,12 @@ class BenchReport:
     def table(self) -> str:
         heading = [f"{self.model} at {self.url}", self.settings.describe()]
         totals = [f"{label:<{_LABEL_WIDTH}}{text}" for label, text in self._totals()]
-        sections = [heading, list(self._spreads()), totals, [f"Note: {note}" for note in self._notes()]]
+        sections = [
+            heading,
+            list(self._spreads()),
+            totals,
+            [f"Note: {note}" for note in self._notes()],
+        ]
         return "\n\n".join("\n".join(lines) for lines in sections if lines)
 
     def json(self) -> str:
@@ -60,16 +65,27 @@ class BenchReport:
     def _spreads(self) -> Iterator[str]:
         summary = self.summary
         if summary.succeeded:
-            yield "ms".ljust(_LABEL_WIDTH) + "".join(f"{field.name:>10}" for field in fields(Spread))
-        rows = {"First token": summary.ttft_ms, "Gap between tokens": summary.gap_ms, "Request": summary.latency_ms}
+            yield "ms".ljust(_LABEL_WIDTH) + "".join(
+                f"{field.name:>10}" for field in fields(Spread)
+            )
+        rows = {
+            "First token": summary.ttft_ms,
+            "Gap between tokens": summary.gap_ms,
+            "Request": summary.latency_ms,
+        }
         for label, spread in rows.items():
             if spread:
-                yield label.ljust(_LABEL_WIDTH) + "".join(f" {value:>9,.1f}" for value in astuple(spread))
+                yield label.ljust(_LABEL_WIDTH) + "".join(
+                    f" {value:>9,.1f}" for value in astuple(spread)
+                )
 
     def _totals(self) -> Iterator[tuple[str, str]]:
         summary = self.summary
         failed = summary.sent - summary.succeeded
-        yield "Requests", f"{summary.succeeded:,} succeeded and {failed:,} failed in {summary.duration_s:,.1f} s"
+        yield (
+            "Requests",
+            f"{summary.succeeded:,} succeeded and {failed:,} failed in {summary.duration_s:,.1f} s",
+        )
         for failure in summary.failures:
             yield f"  {failure.count:,} failed", f"{failure.kind}: {failure.first_message}"
         tokens = f"{summary.output_tokens_per_s:,.1f} output tokens/s, {summary.input_tokens_per_s:,.1f} input tokens/s"
@@ -78,7 +94,9 @@ class BenchReport:
         if summary.reusable_tokens:
             shared = f"{summary.reusable_tokens / summary.input_tokens:.1%} of input tokens could be reused"
             if summary.cached_tokens is not None:
-                shared += f", and the server reused {summary.cached_tokens / summary.input_tokens:.1%}"
+                shared += (
+                    f", and the server reused {summary.cached_tokens / summary.input_tokens:.1%}"
+                )
             yield "Shared prefixes", shared
 
     def _notes(self) -> Iterator[str]:
@@ -90,7 +108,9 @@ class BenchReport:
             yield "the server refuses ignore_eos, so the model could end its answers"
         if summary.ended_early:
             yield f"{summary.ended_early:,} of the answers had fewer tokens than were asked for"
-        if (summary.cached_tokens or 0) - summary.reusable_tokens > NOTABLE_CACHED_SHARE * summary.input_tokens:
+        if (
+            summary.cached_tokens or 0
+        ) - summary.reusable_tokens > NOTABLE_CACHED_SHARE * summary.input_tokens:
             yield f"the server had {summary.cached_tokens:,} input tokens cached; has it seen this --seed before?"
         if self.longest_delay_s > NOTABLE_DELAY_S:
             yield f"requests left up to {self.longest_delay_s * 1000:,.0f} ms late: the load generator was short of CPU"

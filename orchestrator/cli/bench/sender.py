@@ -12,7 +12,10 @@ class Sender:
     """`timelines` is in order of sending, and stays valid if the run is cancelled."""
 
     def __init__(
-        self, endpoint: Endpoint, prompts: Prompts, on_end: Callable[[RequestTiming], None] = lambda timeline: None
+        self,
+        endpoint: Endpoint,
+        prompts: Prompts,
+        on_end: Callable[[RequestTiming], None] = lambda timeline: None,
     ) -> None:
         self._endpoint = endpoint
         self._prompts = prompts

@@ -33,7 +33,9 @@ class BenchSettings:
     def describe(self) -> str:
         lengths = f"of {self.input_tokens} tokens in and {self.output_tokens} out"
         if self.trace:
-            lengths = f"from {Path(self.trace).name}" + (f", lengths divided by {self.shrink:g}" if self.shrink else "")
+            lengths = f"from {Path(self.trace).name}" + (
+                f", lengths divided by {self.shrink:g}" if self.shrink else ""
+            )
         pace = f"{self.concurrency} at a time" if self.concurrency else "at the trace's times"
         if self.rate:
             pace = f"Poisson arrivals at {self.rate:g} a second"
@@ -45,7 +47,9 @@ def plan_run(arguments: Namespace) -> tuple[BenchSettings, list[RequestShape]]:
     seed = secrets.randbelow(10**9) if arguments.seed is None else arguments.seed
     shapes = _trace_shapes(arguments) if arguments.trace else _fixed_shapes(arguments)
     if (arguments.concurrency or 0) > len(shapes):
-        raise ConfigError(f"--concurrency {arguments.concurrency} needs as many requests, but there are {len(shapes)}")
+        raise ConfigError(
+            f"--concurrency {arguments.concurrency} needs as many requests, but there are {len(shapes)}"
+        )
     if arguments.rate:
         shapes = with_poisson_arrivals(shapes, arguments.rate, seed)
     settings = BenchSettings(
@@ -65,7 +69,8 @@ def _fixed_shapes(arguments: Namespace) -> list[RequestShape]:
     if arguments.shrink:
         raise ConfigError("--shrink divides a trace's lengths, so it needs --trace")
     shape = RequestShape(
-        arguments.input_tokens or DEFAULT_SHAPE.input_tokens, arguments.output_tokens or DEFAULT_SHAPE.output_tokens
+        arguments.input_tokens or DEFAULT_SHAPE.input_tokens,
+        arguments.output_tokens or DEFAULT_SHAPE.output_tokens,
     )
     if shape.input_tokens > MAX_TOKENS:
         raise ConfigError(f"--input-tokens must be at most {MAX_TOKENS:,}")
@@ -73,17 +78,25 @@ def _fixed_shapes(arguments: Namespace) -> list[RequestShape]:
     by_streams = (arguments.concurrency or 0) * DEFAULT_REQUESTS_A_STREAM
     count = arguments.requests or max(by_rate, by_streams, FEWEST_DEFAULT_REQUESTS)
     if count > MAX_REQUESTS:
-        raise ConfigError(f"a run has at most {MAX_REQUESTS:,} requests; give fewer with --requests")
+        raise ConfigError(
+            f"a run has at most {MAX_REQUESTS:,} requests; give fewer with --requests"
+        )
     return [shape] * math.ceil(count)
 
 
 def _trace_shapes(arguments: Namespace) -> list[RequestShape]:
     if arguments.input_tokens or arguments.output_tokens:
-        raise ConfigError("--trace gives the lengths, so leave out --input-tokens and --output-tokens")
+        raise ConfigError(
+            "--trace gives the lengths, so leave out --input-tokens and --output-tokens"
+        )
     if arguments.shrink and arguments.shrink < 1:
-        raise ConfigError(f"--shrink divides lengths, so it must be at least 1, not {arguments.shrink:g}")
+        raise ConfigError(
+            f"--shrink divides lengths, so it must be at least 1, not {arguments.shrink:g}"
+        )
     timed = not (arguments.rate or arguments.concurrency)
     shapes = read_trace(arguments.trace, timed=timed, limit=arguments.requests)
     if len(shapes) < (arguments.requests or 0):
-        raise ConfigError(f"--requests is {arguments.requests}, but {arguments.trace} holds only {len(shapes)}")
+        raise ConfigError(
+            f"--requests is {arguments.requests}, but {arguments.trace} holds only {len(shapes)}"
+        )
     return [shape.shrunk(arguments.shrink or 1) for shape in shapes]

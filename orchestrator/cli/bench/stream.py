@@ -55,7 +55,11 @@ class StreamReader:
             return self._failure
         if not self._timeline.token_times:
             return Failure("no tokens", "the reply held no streamed tokens")
-        return None if self._is_complete else Failure("cut off", "the stream ended with no finish_reason or [DONE]")
+        return (
+            None
+            if self._is_complete
+            else Failure("cut off", "the stream ended with no finish_reason or [DONE]")
+        )
 
     def _read_event(self, event: bytes, now: float) -> None:
         if event in (b"[DONE]", b""):
@@ -68,7 +72,9 @@ class StreamReader:
             self._failure = self._failure or Failure("bad chunk", str(error))
             return
         if chunk.error:
-            self._failure = self._failure or Failure("error in the stream", error_message(event, self._api_key))
+            self._failure = self._failure or Failure(
+                "error in the stream", error_message(event, self._api_key)
+            )
         if chunk.choices:
             self._read_choice(chunk.choices[0], chunk.usage, now)
         if chunk.usage:
@@ -106,4 +112,6 @@ def error_message(body: bytes, api_key: str | None = None) -> str:
     except (msgspec.DecodeError, LookupError, TypeError):
         pass
     text = without_key(text, api_key)
-    return "".join(filter(str.isprintable, " ".join(text.split())))[:MAX_MESSAGE_CHARS] or "no message"
+    return (
+        "".join(filter(str.isprintable, " ".join(text.split())))[:MAX_MESSAGE_CHARS] or "no message"
+    )

@@ -47,7 +47,9 @@ class RequestTiming:
     @property
     def tail_gap_s(self) -> float | None:
         """The gap that is held to the limit. An answer of one chunk has none."""
-        return float(np.percentile(self.gaps_s, GAP_PERCENTILE)) if len(self.token_times) > 1 else None
+        return (
+            float(np.percentile(self.gaps_s, GAP_PERCENTILE)) if len(self.token_times) > 1 else None
+        )
 
 
 @dataclass(frozen=True)
@@ -58,4 +60,7 @@ class LatencyLimits:
     def met_by(self, timeline: RequestTiming) -> bool:
         if timeline.failure:
             return False
-        return timeline.ttft_s * 1000 <= self.ttft_ms and (timeline.tail_gap_s or 0) * 1000 <= self.gap_ms
+        return (
+            timeline.ttft_s * 1000 <= self.ttft_ms
+            and (timeline.tail_gap_s or 0) * 1000 <= self.gap_ms
+        )

@@ -18,7 +18,9 @@ from orchestrator.cli.bench.workload import RequestShape
 
 MAX_TOKENS = 10_000_000  # beyond any model's context, and a prompt this long still fits in memory
 MOONCAKE_TOKENS_PER_ID = 512
-_TIME, _INPUT, _OUTPUT = "TIMESTAMP", "ContextTokens", "GeneratedTokens"
+_TIME = "TIMESTAMP"
+_INPUT = "ContextTokens"
+_OUTPUT = "GeneratedTokens"
 _MAX_LINES_ABOVE_HEADER = 20
 
 NumberedLines = Iterator[tuple[int, str]]
@@ -41,7 +43,9 @@ def read_trace(path: Path, *, timed: bool, limit: int | None = None) -> list[Req
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
-        raise ConfigError(f"{path} is not UTF-8 text: unpack it, or save it as UTF-8 CSV or JSONL") from error
+        raise ConfigError(
+            f"{path} is not UTF-8 text: unpack it, or save it as UTF-8 CSV or JSONL"
+        ) from error
     except (ConfigError, csv.Error) as error:
         raise ConfigError(f"{path}: {error}") from error
     if not shapes:
@@ -77,7 +81,9 @@ def _mooncake_shapes(lines: NumberedLines, timed: bool) -> Iterator[RequestShape
                 f"but each must stand for {MOONCAKE_TOKENS_PER_ID}"
             )
         arrival_s = row.timestamp / 1000 if timed and row.timestamp else 0.0
-        yield RequestShape(row.input_length, row.output_length, arrival_s, prefix_ids, MOONCAKE_TOKENS_PER_ID)
+        yield RequestShape(
+            row.input_length, row.output_length, arrival_s, prefix_ids, MOONCAKE_TOKENS_PER_ID
+        )
 
 
 def _azure_shapes(lines: NumberedLines, timed: bool) -> Iterator[RequestShape]:
@@ -91,11 +97,16 @@ def _azure_shapes(lines: NumberedLines, timed: bool) -> Iterator[RequestShape]:
         if not any(cells):
             continue
         if any(cells[len(header) :]):
-            raise ConfigError(f"line {number} has {len(cells)} values, but the header has {len(header)}")
+            raise ConfigError(
+                f"line {number} has {len(cells)} values, but the header has {len(header)}"
+            )
         row = dict(zip(header, cells, strict=False))
-        input_tokens, output_tokens = (_count(number, name, row.get(name.lower(), "")) for name in (_INPUT, _OUTPUT))
+        input_tokens, output_tokens = (
+            _count(number, name, row.get(name.lower(), "")) for name in (_INPUT, _OUTPUT)
+        )
         time = row.get(_TIME.lower(), "")
-        if time and not re.search(r"\d", time):  # or a row of totals would pass for a request when times are not read
+        # or a row of totals would pass for a request when times are not read
+        if time and not re.search(r"\d", time):
             raise ConfigError(f"line {number} is no request: its {_TIME} is {time!r}")
         yield RequestShape(input_tokens, output_tokens, _seconds(number, time) if timed else 0.0)
 
@@ -115,7 +126,10 @@ def _find_header(lines: NumberedLines) -> tuple[str, list[str]]:
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
-    return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
+    return [
+        cell.strip()
+        for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+    ]
 
 
 def _count(line_number: int, column: str, cell: str) -> int:
@@ -145,6 +159,8 @@ def _moment(cell: str) -> datetime:
     with suppress(ValueError):
         return datetime.fromisoformat(cell)
     one = dateutil.parser.parse(cell, default=datetime(2000, 1, 1))
-    if one != dateutil.parser.parse(cell, default=datetime(2004, 3, 3), dayfirst=True, yearfirst=True):
+    if one != dateutil.parser.parse(
+        cell, default=datetime(2004, 3, 3), dayfirst=True, yearfirst=True
+    ):
         raise ValueError(cell)
     return one

@@ -47,15 +47,22 @@ class Prompts:
     def draw(self, shape: RequestShape) -> list[int]:
         tokens: list[int] = []
         for prefix_id, length in shape.prefix_parts():
-            tokens += _token_ids(np.random.default_rng([self._seed, _SHARED_TOKENS, prefix_id % 2**64]), length)
+            tokens += _token_ids(
+                np.random.default_rng([self._seed, _SHARED_TOKENS, prefix_id % 2**64]), length
+            )
         return tokens + _token_ids(self._own, shape.input_tokens - len(tokens))
 
 
-def with_poisson_arrivals(shapes: Sequence[RequestShape], rate: float, seed: int) -> list[RequestShape]:
+def with_poisson_arrivals(
+    shapes: Sequence[RequestShape], rate: float, seed: int
+) -> list[RequestShape]:
     """The pauses are scaled to a mean of exactly 1 / `rate`, or a short run would offer quite another rate."""
     pauses = np.random.default_rng([seed, _ARRIVALS]).exponential(size=len(shapes))
     arrivals = (pauses.cumsum() - pauses) / pauses.mean() / rate
-    return [replace(shape, arrival_s=arrival) for shape, arrival in zip(shapes, arrivals.tolist(), strict=True)]
+    return [
+        replace(shape, arrival_s=arrival)
+        for shape, arrival in zip(shapes, arrivals.tolist(), strict=True)
+    ]
 
 
 def reusable_tokens(shapes: Sequence[RequestShape]) -> int:

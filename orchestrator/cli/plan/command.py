@@ -37,14 +37,20 @@ def run(arguments: Namespace) -> None:
     saved = arguments.profile and read_profile(arguments.profile)
     source = ModelSource(load_config({"model": arguments.model}))
 
-    from orchestrator.model.files import read_spec  # only now, since torch and transformers take seconds
+    # only now, since torch and transformers take seconds
+    from orchestrator.model.files import read_spec
 
     if (spec := read_spec(source)).encoder:
-        raise ConfigError(f"{source.name} has an encoder, and the planner knows the costs of decoder-only models")
+        raise ConfigError(
+            f"{source.name} has an encoder, and the planner knows the costs of decoder-only models"
+        )
     traffic = Traffic(_servable(shapes, spec))
     profile = _profile(arguments, spec, saved)
     log.info("Simulating the most promising layouts")
-    plan = make_plan(GoodputSearch(profile, traffic, LatencyLimits(slo.ttft_ms, slo.gap_ms), rate), arguments.devices)
+    plan = make_plan(
+        GoodputSearch(profile, traffic, LatencyLimits(slo.ttft_ms, slo.gap_ms), rate),
+        arguments.devices,
+    )
     print(plan_text(plan), flush=True)
     if arguments.output:
         with writing(arguments.output):
@@ -58,13 +64,24 @@ def run(arguments: Namespace) -> None:
 
 def _checked_outputs(arguments: Namespace) -> Path | None:
     """Gives the plot's path."""
-    for flag, path in {"--output": arguments.output, "--save-profile": arguments.save_profile}.items():
+    for flag, path in {
+        "--output": arguments.output,
+        "--save-profile": arguments.save_profile,
+    }.items():
         if path:
             require_writable(flag, path)
     if plot := arguments.plot or (arguments.output and arguments.output.with_suffix(".png")):
         require_plot_path(plot)
     paths = [
-        each for each in (arguments.trace, arguments.profile, arguments.save_profile, arguments.output, plot) if each
+        each
+        for each in (
+            arguments.trace,
+            arguments.profile,
+            arguments.save_profile,
+            arguments.output,
+            plot,
+        )
+        if each
     ]
     if len({each.resolve() for each in paths}) < len(paths):
         raise ConfigError("the trace, the profile, the output and the plot must be different files")
@@ -77,7 +94,9 @@ def _requests(arguments: Namespace) -> tuple[list[RequestShape], float | None]:
     if any(lengths) if arguments.trace else not all(lengths):
         raise ConfigError("give either --trace, or both --input-tokens and --output-tokens")
     if arguments.shrink and (arguments.shrink < 1 or not arguments.trace):
-        raise ConfigError("--shrink divides a trace's lengths, so it needs --trace, and must be at least 1")
+        raise ConfigError(
+            "--shrink divides a trace's lengths, so it needs --trace, and must be at least 1"
+        )
     if not arguments.trace:
         return [RequestShape(*lengths)], arguments.rate
     shapes = read_trace(arguments.trace, timed=not arguments.rate, limit=_MAX_REQUESTS)
@@ -93,10 +112,15 @@ def _servable(shapes: list[RequestShape], spec: "ModelSpec") -> list[RequestShap
         raise ConfigError(f"every request is longer than the model's {spec.max_positions:,} tokens")
     if left_out := len(shapes) - len(kept):
         log.warning(
-            "Left out: %d of %d requests, longer than the model's %d tokens", left_out, len(shapes), spec.max_positions
+            "Left out: %d of %d requests, longer than the model's %d tokens",
+            left_out,
+            len(shapes),
+            spec.max_positions,
         )
     if any(spec.windows):
-        log.warning("The model's attention windows are not planned for, so long requests will do better than this says")
+        log.warning(
+            "The model's attention windows are not planned for, so long requests will do better than this says"
+        )
     return kept
 
 
@@ -108,7 +132,9 @@ def _profile(arguments: Namespace, spec: "ModelSpec", saved: Profile | None) -> 
         return estimated_profile(arguments.gpu, arguments.model, spec)
     if saved:
         if saved.shape != shape_of(spec):
-            raise ConfigError(f"the profile is of {saved.model!r}, which has another shape than {arguments.model}")
+            raise ConfigError(
+                f"the profile is of {saved.model!r}, which has another shape than {arguments.model}"
+            )
         return saved
 
     from orchestrator.cli.plan.profiler import measure_profile

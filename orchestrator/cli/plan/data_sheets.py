@@ -28,7 +28,9 @@ DATA_SHEETS = {
 }
 
 # Assumptions, which docs/planning.md repeats.
-_MATRIX_SHARE, _ATTENTION_SHARE, _BANDWIDTH_SHARE = 0.65, 0.4, 0.8
+_MATRIX_SHARE = 0.65
+_ATTENTION_SHARE = 0.4
+_BANDWIDTH_SHARE = 0.8
 _LAYER_S = 30e-6  # its small kernels
 _ALL_REDUCE_S = 10e-6
 _RESERVED_BYTES = 4 << 30  # for graphs, activations and links
@@ -41,7 +43,9 @@ _LEAST_POOL_TOKENS = 4096
 
 def estimated_profile(gpu: str, model: str, spec: ModelSpec) -> Profile:
     if (sheet := DATA_SHEETS.get(name := gpu.strip().upper())) is None:
-        raise ConfigError(f"there is no data sheet for the GPU {gpu!r}, only for {', '.join(DATA_SHEETS)}")
+        raise ConfigError(
+            f"there is no data sheet for the GPU {gpu!r}, only for {', '.join(DATA_SHEETS)}"
+        )
     sizes = tensor_sizes(spec)
     if not (workers := tuple(filter(None, (_costs(sheet, spec, Shard(size)) for size in sizes)))):
         raise ConfigError(f"{model} does not fit {sizes[-1]} {name}, and pipelines are not planned")
@@ -59,22 +63,35 @@ def estimated_profile(gpu: str, model: str, spec: ModelSpec) -> Profile:
 
 def _costs(sheet: DataSheet, spec: ModelSpec, shard: Shard) -> WorkerCosts | None:
     """None if it does not fit."""
-    own, size, width = shard.local_spec(spec), shard.tensor_size, number_bytes(spec)
+    own = shard.local_spec(spec)
+    size = shard.tensor_size
+    width = number_bytes(spec)
     flops = sheet.teraflops * 1e12 / (1 if width == 2 else 16)  # float32 gets no tensor cores
-    bandwidth, token_bytes = sheet.memory_gb_per_s * 1e9 * _BANDWIDTH_SHARE, shape_of(own).kv_bytes_per_token
+    bandwidth = sheet.memory_gb_per_s * 1e9 * _BANDWIDTH_SHARE
+    token_bytes = shape_of(own).kv_bytes_per_token
     free_bytes = sheet.memory_gib * (1 << 30) - shard.weight_bytes(spec, width) - _RESERVED_BYTES
-    if (pool_tokens := int(free_bytes * KvCacheConfig.free_gpu_memory_fraction / token_bytes)) < _LEAST_POOL_TOKENS:
+    if (
+        pool_tokens := int(free_bytes * KvCacheConfig.free_gpu_memory_fraction / token_bytes)
+    ) < _LEAST_POOL_TOKENS:
         return None
-    active, in_head = own.layer_parameters(rows=1), spec.vocab_size * spec.hidden_size / size
+    active = own.layer_parameters(rows=1)
+    in_head = spec.vocab_size * spec.hidden_size / size
     layer_flops = flops * (sheet.fp8_speedup if spec.quantization and width == 2 else 1)
 
     def rows_s(rows: int) -> float:
-        read_bytes = own.layer_parameters(rows) * (1 if spec.quantization else width) + in_head * width
+        read_bytes = (
+            own.layer_parameters(rows) * (1 if spec.quantization else width) + in_head * width
+        )
         # Reading and arithmetic overlap, but not perfectly where they are about equal.
-        matrices_s = math.hypot(read_bytes / bandwidth, 2 * active * rows / layer_flops / _MATRIX_SHARE)
-        sent_bytes = 2 * (size - 1) / size * rows * spec.hidden_size * width  # by each rank, in a ring
+        matrices_s = math.hypot(
+            read_bytes / bandwidth, 2 * active * rows / layer_flops / _MATRIX_SHARE
+        )
+        # by each rank, in a ring
+        sent_bytes = 2 * (size - 1) / size * rows * spec.hidden_size * width
         sent_s = sent_bytes / (sheet.peer_gb_per_s * 1e9 * _BANDWIDTH_SHARE)
-        return matrices_s + spec.num_layers * (_LAYER_S + (2 * (_ALL_REDUCE_S + sent_s) if size > 1 else 0))
+        return matrices_s + spec.num_layers * (
+            _LAYER_S + (2 * (_ALL_REDUCE_S + sent_s) if size > 1 else 0)
+        )
 
     return WorkerCosts(
         devices=size,

@@ -29,10 +29,17 @@ def in_segments(shapes: Sequence[RequestShape]) -> list[RequestShape]:
     They arrive all through the run, as if their answers had begun long before. Prompts, batches and contexts stay as
     they were. The KV pool seems emptier, but a layout's `max_batch_size` keeps its batches within the real one.
     """
-    rng, end_s = np.random.default_rng(0), shapes[-1].arrival_s
-    firsts = [replace(each, output_tokens=min(each.output_tokens, SEGMENT_TOKENS)) for each in shapes]
+    rng = np.random.default_rng(0)
+    end_s = shapes[-1].arrival_s
+    firsts = [
+        replace(each, output_tokens=min(each.output_tokens, SEGMENT_TOKENS)) for each in shapes
+    ]
     return firsts + [
-        _continuation(each.input_tokens + done, min(SEGMENT_TOKENS, each.output_tokens - done), rng.uniform(0, end_s))
+        _continuation(
+            each.input_tokens + done,
+            min(SEGMENT_TOKENS, each.output_tokens - done),
+            rng.uniform(0, end_s),
+        )
         for each in shapes
         for done in range(SEGMENT_TOKENS, each.output_tokens, SEGMENT_TOKENS)
     ]
@@ -51,7 +58,8 @@ def _continuation(context: int, tokens: int, arrival_s: float) -> RequestShape:
 _OVERLOAD = 1.25  # times the estimate of saturation
 _FEWEST_REQUESTS, _MOST_REQUESTS = 60, 3000  # in a run, unless it needs more to settle
 _LIFETIMES = 2.5  # a run lasts at least as long as so many answers
-_REQUEST_EFFORT, _STEP_EFFORT, _PROMPT_TOKEN_EFFORT = 60, 8, 1 / 80  # what simulating one takes, in decoded tokens
+# what simulating one takes, in decoded tokens
+_REQUEST_EFFORT, _STEP_EFFORT, _PROMPT_TOKEN_EFFORT = 60, 8, 1 / 80
 _WARM_UP, _COOL_DOWN = 0.35, 0.05  # shares of a run, whose requests are not judged
 _PRECISION = 1.07
 _MOST_RUNS = 8
@@ -81,41 +89,63 @@ class GoodputSearch:
     limits: LatencyLimits
     offered_rate: float | None = None
     effort: int = 120_000  # of one run, in decoded tokens: about three seconds
-    long_answer: float = 2 * SEGMENT_TOKENS  # with a greater mean, answers are simulated in segments
+    # with a greater mean, answers are simulated in segments
+    long_answer: float = 2 * SEGMENT_TOKENS
 
     def run(self, candidate: CandidateLayout) -> GoodputResult:
         layout, estimate = candidate
         with lighter_collections():
             saturation = self._saturation(layout, _OVERLOAD * estimate.saturation)
-            best = self._highest(layout, BUSIEST * saturation, estimate.goodput) if saturation else None
+            best = (
+                self._highest(layout, BUSIEST * saturation, estimate.goodput)
+                if saturation
+                else None
+            )
             rate = self.offered_rate
-            return GoodputResult(layout, best, self.trial(layout, rate) if rate and rate < saturation else None)
+            return GoodputResult(
+                layout, best, self.trial(layout, rate) if rate and rate < saturation else None
+            )
 
     def trial(self, layout: Layout, rate: float) -> RateTrial:
         timelines, end_s = self._replay(layout, rate)
         timelines = [each for each in timelines if not is_continuation(each.shape)]
-        judged = [each for each in timelines if _WARM_UP * end_s <= each.sent_at <= (1 - _COOL_DOWN) * end_s]
+        judged = [
+            each
+            for each in timelines
+            if _WARM_UP * end_s <= each.sent_at <= (1 - _COOL_DOWN) * end_s
+        ]
         served = [each for each in judged if each.failure is None]
         for timeline in served:
             timeline.token_times = timeline.token_times or [end_s]  # it has waited at least so long
         in_time = [each for each in served if 1000 * each.ttft_s <= self.limits.ttft_ms]
         fluent = [self.limits.met_by(each) for each in in_time if each.shape.output_tokens > 1]
-        ttfts_s, gaps_s = [each.ttft_s for each in served], np.concatenate([[], *(each.gaps_s for each in served)])
-        medians_ms = (1000 * float(np.median(each)) if len(each) else 0.0 for each in (ttfts_s, gaps_s))
+        ttfts_s = [each.ttft_s for each in served]
+        gaps_s = np.concatenate([[], *(each.gaps_s for each in served)])
+        medians_ms = (
+            1000 * float(np.median(each)) if len(each) else 0.0 for each in (ttfts_s, gaps_s)
+        )
         return RateTrial(rate, len(in_time) / len(judged) * fmean(fluent or [1]), *medians_ms)
 
     def _saturation(self, layout: Layout, rate: float) -> float:
         """The rate at which the slower of prompts and answers gets done."""
         timelines, end_s = self._replay(layout, rate)
-        start_s, prompts = _WARM_UP * end_s, [each for each in timelines if not is_continuation(each.shape)]
-        read = sum(each.shape.input_tokens for each in prompts if each.token_times and each.token_times[0] > start_s)
+        start_s = _WARM_UP * end_s
+        prompts = [each for each in timelines if not is_continuation(each.shape)]
+        read = sum(
+            each.shape.input_tokens
+            for each in prompts
+            if each.token_times and each.token_times[0] > start_s
+        )
         shares = [read / sum(each.shape.input_tokens for each in prompts)]
         if asked := sum(each.shape.output_tokens - 1 for each in timelines):
-            shares.append(sum(at > start_s for each in timelines for at in each.token_times[1:]) / asked)
+            shares.append(
+                sum(at > start_s for each in timelines for at in each.token_times[1:]) / asked
+            )
         return rate * min(shares) / (1 - _WARM_UP)
 
     def _highest(self, layout: Layout, ceiling: float, guess: float) -> RateTrial | None:
-        best, failed = None, math.inf
+        best = None
+        failed = math.inf
         rate = ceiling if guess * _PRECISION**2 > ceiling else guess
         for number in range(1, _MOST_RUNS + 1):
             if (trial := self.trial(layout, rate)).within_limits >= WITHIN_LIMITS:
@@ -128,7 +158,11 @@ class GoodputSearch:
             if best is None:
                 rate /= stride
             else:
-                rate = min(rate * stride, ceiling) if failed == math.inf else math.sqrt(best.rate * failed)
+                rate = (
+                    min(rate * stride, ceiling)
+                    if failed == math.inf
+                    else math.sqrt(best.rate * failed)
+                )
         return best
 
     @property
@@ -141,17 +175,24 @@ class GoodputSearch:
         shapes = self.traffic.sample(self._count_requests(cell, rate), rate * cell.prompt_share)
         answered = cell.answer_share / cell.prompt_share
         is_answered = np.diff(np.ceil(answered * np.arange(len(shapes) + 1)))  # spread evenly
-        shapes = [each if is_answered[at] else replace(each, output_tokens=1) for at, each in enumerate(shapes)]
+        shapes = [
+            each if is_answered[at] else replace(each, output_tokens=1)
+            for at, each in enumerate(shapes)
+        ]
         played = in_segments(shapes) if self._plays_segments else shapes
         replay = Replay(self.profile, cell.layout, played, enable_metrics=False)
         replay.clock.run_for(shapes[-1].arrival_s)
         return replay.timelines, shapes[-1].arrival_s
 
     def _count_requests(self, cell: Cell, rate: float) -> int:
-        writers, most, traffic = cell.layout.sides[-1], cell.layout.max_batch_size, self.traffic
+        writers = cell.layout.sides[-1]
+        most = cell.layout.max_batch_size
+        traffic = self.traffic
         tokens_per_s = rate * cell.answer_share * traffic.mean_output / writers.workers
         longest_step_s = writers.costs.step_s(
-            most if cell.layout.is_split else cell.layout.max_num_tokens, most, most * traffic.mean_context
+            most if cell.layout.is_split else cell.layout.max_num_tokens,
+            most,
+            most * traffic.mean_context,
         )
         in_flight = writers.workers * min(tokens_per_s * longest_step_s, _OVERLOAD * most)
         least_batch = min(max(tokens_per_s * writers.costs.step_s(1, 1), 1), most)

@@ -36,15 +36,25 @@ class Layout:
     def describe(self, device: str) -> str:
         def of(side: PoolLayout) -> str:
             size = side.costs.devices
-            return f"{side.workers} {side.role}" + f" of {size} {'threads' if device == 'cpu' else 'GPUs'}" * (size > 1)
+            return (
+                f"{side.workers} {side.role}"
+                + f" of {size} {'threads' if device == 'cpu' else 'GPUs'}" * (size > 1)
+            )
 
         return f"{' + '.join(map(of, self.sides))}, chunk {self.max_num_tokens}"
 
     def settings(self, device: str) -> dict[str, Any]:
         """As in a cluster YAML."""
-        limits = {"device": device, "max_num_tokens": self.max_num_tokens, "max_batch_size": self.max_batch_size}
+        limits = {
+            "device": device,
+            "max_num_tokens": self.max_num_tokens,
+            "max_batch_size": self.max_batch_size,
+        }
         return limits | {
-            side.role.section_key: {"num_instances": side.workers, size_key(device): side.costs.devices}
+            side.role.section_key: {
+                "num_instances": side.workers,
+                size_key(device): side.costs.devices,
+            }
             for side in self.sides
         }
 
@@ -53,9 +63,16 @@ class Layout:
         *readers, writers = self.sides
         if sum(side.workers for side in self.sides) <= _CELL_WORKERS:
             return Cell(self, 1.0, 1.0)
-        few = min(writers.workers, _CELL_WORKERS, max(1 if readers else 2, _CELL_SEQUENCES // self.max_batch_size))
+        few = min(
+            writers.workers,
+            _CELL_WORKERS,
+            max(1 if readers else 2, _CELL_SEQUENCES // self.max_batch_size),
+        )
         share = few / writers.workers
-        sides = [side._replace(workers=min(side.workers, max(2, math.ceil(share * side.workers)))) for side in readers]
+        sides = [
+            side._replace(workers=min(side.workers, max(2, math.ceil(share * side.workers))))
+            for side in readers
+        ]
         cell = replace(self, sides=(*sides, writers._replace(workers=few)))
         return Cell(cell, cell.sides[0].workers / self.sides[0].workers, share)
 

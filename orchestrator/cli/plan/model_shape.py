@@ -18,7 +18,9 @@ def number_bytes(spec: ModelSpec) -> int:
 
 def shape_of(spec: ModelSpec) -> ModelShape:
     kv_numbers = 2 * spec.num_layers * spec.num_kv_heads * spec.head_size
-    return ModelShape(spec.num_parameters, kv_numbers * number_bytes(spec), spec.quantization is not None)
+    return ModelShape(
+        spec.num_parameters, kv_numbers * number_bytes(spec), spec.quantization is not None
+    )
 
 
 def tensor_sizes(spec: ModelSpec, most: int = _GPUS_A_NODE) -> list[int]:

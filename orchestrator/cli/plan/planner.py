@@ -34,7 +34,9 @@ class Plan:
     results: list[GoodputResult]  # the best first
 
     def best(self, is_split: bool) -> GoodputResult | None:
-        return next((each for each in self.results if each.layout.is_split == is_split and each.best), None)
+        return next(
+            (each for each in self.results if each.layout.is_split == is_split and each.best), None
+        )
 
     @property
     def orchestrator_rate(self) -> float:
@@ -45,25 +47,37 @@ class Plan:
 def make_plan(search: GoodputSearch, devices: int) -> Plan:
     _require_room(search, devices)
     candidates = CandidateLayouts(search.profile, devices, search.traffic, search.limits)
-    results = sorted(_simulate(search, candidates.finalists()), key=lambda each: (-each.goodput, each.layout.is_split))
+    results = sorted(
+        _simulate(search, candidates.finalists()),
+        key=lambda each: (-each.goodput, each.layout.is_split),
+    )
     if not (results and results[0].best):
         raise UnmetLimitsError(search.limits, candidates.nearest_limits())
     return Plan(search, devices, candidates.ranked, results)
 
 
 def _require_room(search: GoodputSearch, devices: int) -> None:
-    workers, traffic = search.profile.workers, search.traffic
+    workers = search.profile.workers
+    traffic = search.traffic
     if not (fitting := [each for each in workers if each.devices <= devices]):
-        raise ConfigError(f"a worker needs {min(each.devices for each in workers)} devices, and --devices is {devices}")
+        raise ConfigError(
+            f"a worker needs {min(each.devices for each in workers)} devices, and --devices is {devices}"
+        )
     pool_tokens = max(each.pool_tokens for each in fitting)
     if (share := (traffic.inputs + traffic.outputs > pool_tokens).mean()) > (1 - WITHIN_LIMITS) / 2:
-        raise ConfigError(f"{share:.0%} of the requests are longer than the largest KV pool, of {pool_tokens:,} tokens")
+        raise ConfigError(
+            f"{share:.0%} of the requests are longer than the largest KV pool, of {pool_tokens:,} tokens"
+        )
 
 
 def _simulate(search: GoodputSearch, finalists: list[CandidateLayout]) -> list[GoodputResult]:
     if not finalists:
         return []
     count = min(len(finalists), len(os.sched_getaffinity(0)))
-    with multiprocessing.get_context("spawn").Pool(count, signal.signal, (signal.SIGINT, signal.SIG_IGN)) as pool:
+    with multiprocessing.get_context("spawn").Pool(
+        count, signal.signal, (signal.SIGINT, signal.SIG_IGN)
+    ) as pool:
         results = pool.imap(search.run, finalists)
-        return list(tqdm(results, "Simulating", len(finalists), leave=False, unit=" layouts", disable=None))
+        return list(
+            tqdm(results, "Simulating", len(finalists), leave=False, unit=" layouts", disable=None)
+        )

@@ -26,7 +26,9 @@ def save_plot(plan: Plan, path: Path) -> None:
 
 def _ranking(axes: Axes, plan: Plan) -> None:
     results = plan.results[::-1]
-    names = [each.layout.describe(plan.search.profile.device).replace(" + ", "\n+ ") for each in results]
+    names = [
+        each.layout.describe(plan.search.profile.device).replace(" + ", "\n+ ") for each in results
+    ]
     colours = [COLOURS[each.layout.is_split] for each in results]
     bars = axes.barh(names, [each.goodput for each in results], color=colours)
     axes.bar_label(bars, [number(each.goodput) for each in results], padding=3)
@@ -40,17 +42,28 @@ def _ratios(axes: Axes, plan: Plan, best: Layout) -> None:
     sizes = [side.costs for side in best.sides]
 
     def points(pairs: list[tuple[Layout, float]]) -> list[tuple[float, ...]]:
-        alike = [(each.sides[0], rate) for each, rate in pairs if [side.costs for side in each.sides] == sizes]
+        alike = [
+            (each.sides[0], rate)
+            for each, rate in pairs
+            if [side.costs for side in each.sides] == sizes
+        ]
         return list(zip(*sorted((side.devices, rate) for side, rate in alike), strict=True))
 
     estimates = points([(each.layout, each.estimate.goodput) for each in plan.considered])
     axes.plot(*estimates, color=COLOURS[True], marker=".", alpha=0.4, label="split, first estimate")
-    axes.plot(*points([(each.layout, each.goodput) for each in plan.results]), "o", color=COLOURS[True], label="split")
+    axes.plot(
+        *points([(each.layout, each.goodput) for each in plan.results]),
+        "o",
+        color=COLOURS[True],
+        label="split",
+    )
     if mixed := plan.best(is_split=False):
         axes.axhline(mixed.goodput, color=COLOURS[False], label="best mixed")
     if plan.orchestrator_rate < plan.results[0].goodput:
         axes.axhline(plan.orchestrator_rate, color="grey", linestyle="--", label="one orchestrator")
-    axes.set(xlabel=f"{unit_of(plan.search.profile)}s that read prompts", ylabel="goodput, requests/s")
+    axes.set(
+        xlabel=f"{unit_of(plan.search.profile)}s that read prompts", ylabel="goodput, requests/s"
+    )
     axes.set(xlim=(0, plan.devices), ylim=(0, 1.15 * axes.get_ylim()[1]))
     axes.locator_params(axis="x", integer=True)
     axes.legend(frameon=False)

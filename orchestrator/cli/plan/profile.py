@@ -21,12 +21,15 @@ class WorkerCosts(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fiel
     devices: _Count
     pool_tokens: _Count
     rows: tuple[_Count, ...]  # rising
-    rows_s: tuple[Annotated[float, msgspec.Meta(ge=1e-6, le=86400)], ...]  # a step of so many tokens, less the rest
+    # a step of so many tokens, less the rest
+    rows_s: tuple[Annotated[float, msgspec.Meta(ge=1e-6, le=86400)], ...]
     draw_s: _Seconds  # for each token that is drawn
     read_s: _Seconds  # for each earlier token that a decode attends to
     pair_s: _Seconds  # for each token of a prompt, and each earlier one that it attends to
-    crowding: Annotated[float, msgspec.Meta(ge=1, le=100)] = 1.0  # the slowdown while all other workers compute
-    jitter: Annotated[float, msgspec.Meta(ge=0, le=2)] = 0.0  # the standard deviation of the log of a step's time
+    # the slowdown while all other workers compute
+    crowding: Annotated[float, msgspec.Meta(ge=1, le=100)] = 1.0
+    # the standard deviation of the log of a step's time
+    jitter: Annotated[float, msgspec.Meta(ge=0, le=2)] = 0.0
 
     def __post_init__(self) -> None:
         if not 2 <= len(self.rows) == len(self.rows_s) or list(self.rows) != sorted(set(self.rows)):
@@ -37,11 +40,14 @@ class WorkerCosts(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fiel
     def matrices_s(self, rows: float) -> float:
         """Along straight lines between the table's points, and on beyond its last."""
         after = bisect_left(self.rows, rows, 1, len(self.rows) - 1)
-        (low, high), (low_s, high_s) = self.rows[after - 1 : after + 1], self.rows_s[after - 1 : after + 1]
+        low, high = self.rows[after - 1 : after + 1]
+        low_s, high_s = self.rows_s[after - 1 : after + 1]
         return low_s + (high_s - low_s) * max(rows - low, 0) / (high - low)
 
     def step_s(self, rows: float, draws: float, reads: float = 0, pairs: float = 0) -> float:
-        return self.matrices_s(rows) + draws * self.draw_s + reads * self.read_s + pairs * self.pair_s
+        return (
+            self.matrices_s(rows) + draws * self.draw_s + reads * self.read_s + pairs * self.pair_s
+        )
 
 
 class ModelShape(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -77,7 +83,9 @@ def read_profile(path: Path) -> Profile:
         with path.open(encoding="utf-8-sig") as file:
             text = file.read(_MAX_FILE_BYTES)
         if (version := msgspec.json.decode(text, type=_Versioned).format_version) != FORMAT_VERSION:
-            raise ConfigError(f"{path} is a profile of format {version}, and this Baton reads format {FORMAT_VERSION}")
+            raise ConfigError(
+                f"{path} is a profile of format {version}, and this Baton reads format {FORMAT_VERSION}"
+            )
         return msgspec.json.decode(text, type=Profile)
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from error

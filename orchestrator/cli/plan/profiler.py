@@ -27,9 +27,12 @@ _LEAST_POSITIONS = 512
 
 def measure_profile(model: str, spec: ModelSpec, devices: int) -> Profile:
     if spec.max_positions < _LEAST_POSITIONS:
-        raise ConfigError(f"{model} has {spec.max_positions} positions, and a profile needs {_LEAST_POSITIONS}")
+        raise ConfigError(
+            f"{model} has {spec.max_positions} positions, and a profile needs {_LEAST_POSITIONS}"
+        )
     with ray_session.use(None):
-        from orchestrator.supervision.ray_resources import largest_node  # Ray must not be imported before its session
+        # Ray must not be imported before its session
+        from orchestrator.supervision.ray_resources import largest_node
 
         device, name, count = largest_node(load_config(), ray_session.is_embedded)
         most = min(devices, count)
@@ -42,7 +45,9 @@ def measure_profile(model: str, spec: ModelSpec, devices: int) -> Profile:
 
 class _Profiler:
     def __init__(self, model: str, spec: ModelSpec, device: str) -> None:
-        self._model, self._spec, self._device = model, spec, device
+        self._model = model
+        self._spec = spec
+        self._device = device
         chunk, batch = _LIMITS[device]
         self._chunk = min(chunk, 1 << (spec.max_positions // (LONG_CHUNKS + 1)).bit_length() - 1)
         self._batch = min(batch, self._chunk // 2)
@@ -65,9 +70,14 @@ class _Profiler:
 
     def profile(self, hardware: str) -> Profile:
         if not self._workers:
-            raise ConfigError(f"no worker could run {self._model} on {hardware}; the causes are above")
+            raise ConfigError(
+                f"no worker could run {self._model} on {hardware}; the causes are above"
+            )
         if not self._link_speeds:
-            log.warning("Two workers do not fit here, so links are taken to move %d GB/s", _ASSUMED_LINK_GB_PER_S)
+            log.warning(
+                "Two workers do not fit here, so links are taken to move %d GB/s",
+                _ASSUMED_LINK_GB_PER_S,
+            )
         return Profile(
             model=self._model,
             shape=shape_of(self._spec),
@@ -82,7 +92,9 @@ class _Profiler:
     async def _probe(self, cluster: Cluster, size: int, is_split: bool) -> None:
         with cluster.client() as client:
             block_size = cluster.config.workers()[0][2].kv_cache_config.tokens_per_block
-            pool_tokens = block_size * min(each["kv_blocks"]["total"] for each in client.status()["workers"])
+            pool_tokens = block_size * min(
+                each["kv_blocks"]["total"] for each in client.status()["workers"]
+            )
             if pool_tokens < (LONG_PROMPTS + 1) * LONG_CHUNKS * self._chunk:
                 raise ConfigError(f"its KV pool has only {pool_tokens} tokens")
             async with connect(cluster.http_url, api_key=cluster.config.api_key) as endpoint:
@@ -91,4 +103,6 @@ class _Profiler:
             self._workers.append(probe.costs(size, pool_tokens // len(self._spec.windows)))
             self._requests_s.append(probe.request_s())
             if is_split:
-                self._link_speeds.append(probe.link_bytes_per_s() / (1 if self._device == "cpu" else size))
+                self._link_speeds.append(
+                    probe.link_bytes_per_s() / (1 if self._device == "cpu" else size)
+                )

@@ -24,12 +24,17 @@ _REQUEST = Request()
 class Replay:
     """Run its `clock`. A request that is too long for the workers keeps its timeline's failure."""
 
-    def __init__(self, profile: Profile, layout: Layout, shapes: Sequence[RequestShape], **settings: Any) -> None:
-        reuses = {"kv_cache_config": {"enable_block_reuse": any(each.prefix_ids for each in shapes)}}
+    def __init__(
+        self, profile: Profile, layout: Layout, shapes: Sequence[RequestShape], **settings: Any
+    ) -> None:
+        reuses = {
+            "kv_cache_config": {"enable_block_reuse": any(each.prefix_ids for each in shapes)}
+        }
         config = load_config(layout.settings(profile.device) | _NO_QUEUE_LIMITS | reuses | settings)
         of_role = {side.role: side.costs for side in layout.sides}
         costs = {name: of_role[role] for name, role, _ in config.workers()}
-        self.clock, hooks = Clock(), Hooks()
+        self.clock = Clock()
+        hooks = Hooks()
         hooks.reported.add(self._on_report)
         hardware = TimedHardware(profile, config, costs, self.clock)
         self.cluster = SimulatedCluster(config, hardware, self.clock, hooks, encodes=False)
@@ -41,16 +46,23 @@ class Replay:
             self.clock.at(shape.arrival_s + hardware.front_end_s(), self._send, shape)
 
     def _send(self, shape: RequestShape) -> None:
-        self.timelines.append(timeline := RequestTiming(shape, sent_at=shape.arrival_s, ended_at=self.clock.now))
+        self.timelines.append(
+            timeline := RequestTiming(shape, sent_at=shape.arrival_s, ended_at=self.clock.now)
+        )
         if shape.input_tokens + shape.output_tokens <= self._max_seq_len:
             tokenized = TokenizedRequest(self._prompts.draw(shape), shape.output_tokens)
             global_id = self.cluster.submit(NewRequest.of(_REQUEST, tokenized))
             assert global_id
-            self._by_id[global_id], timeline.failure = timeline, None
+            self._by_id[global_id] = timeline
+            timeline.failure = None
 
     def _on_report(self, worker_name: str, report: Report) -> None:
         now = self.clock.now
         for event in report.events:
-            if type(event) is Token and event.position == (timeline := self._by_id[event.key.global_id]).output_tokens:
+            if (
+                type(event) is Token
+                and event.position == (timeline := self._by_id[event.key.global_id]).output_tokens
+            ):
                 timeline.token_times.append(now)
-                timeline.output_tokens, timeline.ended_at = event.position + 1, now
+                timeline.output_tokens = event.position + 1
+                timeline.ended_at = now

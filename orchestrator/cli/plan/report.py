@@ -31,7 +31,9 @@ def number(value: float) -> str:
 
 def plan_text(plan: Plan) -> str:
     search = plan.search
-    traffic, limits, rate = search.traffic, search.limits, search.offered_rate
+    traffic = search.traffic
+    limits = search.limits
+    rate = search.offered_rate
     header = ["LAYOUT", "GOODPUT", f"A {unit_of(search.profile).upper()}", "FIRST TOKEN", "GAP"]
     lines = [
         f"{basis_of(search.profile)}.",
@@ -50,20 +52,28 @@ def plan_text(plan: Plan) -> str:
 
 
 def verdict(plan: Plan) -> str:
-    split, mixed = plan.best(is_split=True), plan.best(is_split=False)
+    split = plan.best(is_split=True)
+    mixed = plan.best(is_split=False)
     if not any(each.layout.is_split for each in plan.considered):
         return "There are too few devices for a split."
     if split is None or mixed is None:
         summary, lacking = ("helps", "mixed") if split else ("does not help", "split")
         return f"The split {summary}: no {lacking} layout meets the limits."
     gain = split.goodput / mixed.goodput
-    summary = "helps" if gain > _CLEAR_GAIN else "does not help" if gain <= 1 else "does not clearly help"
-    return f"The split {summary}: its best goodput is {gain:.2f} times that of the best mixed layout."
+    summary = (
+        "helps" if gain > _CLEAR_GAIN else "does not help" if gain <= 1 else "does not clearly help"
+    )
+    return (
+        f"The split {summary}: its best goodput is {gain:.2f} times that of the best mixed layout."
+    )
 
 
 def winner_yaml(plan: Plan, model: str) -> str:
-    search, layout = plan.search, plan.results[0].layout
-    settings = {"model": model} | layout.settings(search.profile.device) | {"slo": asdict(search.limits)}
+    search = plan.search
+    layout = plan.results[0].layout
+    settings = (
+        {"model": model} | layout.settings(search.profile.device) | {"slo": asdict(search.limits)}
+    )
     places = 2 * sum(side.workers for side in layout.sides) * layout.max_batch_size
     for key, needed in {
         "max_queue_size": places,
@@ -79,18 +89,30 @@ def _row(plan: Plan, result: GoodputResult) -> list[str]:
     trial = result.offered if plan.search.offered_rate else result.best
     rates = [number(result.goodput), number(result.goodput / plan.devices)]
     missing = ["-", "-", "saturated" if plan.search.offered_rate else "-"]
-    return [result.layout.describe(plan.search.profile.device), *rates, *(_latencies(trial) if trial else missing)]
+    return [
+        result.layout.describe(plan.search.profile.device),
+        *rates,
+        *(_latencies(trial) if trial else missing),
+    ]
 
 
 def _latencies(trial: RateTrial) -> list[str]:
-    return [f"{number(trial.ttft_ms)} ms", f"{number(trial.gap_ms)} ms", f"{trial.within_limits:.0%}"]
+    return [
+        f"{number(trial.ttft_ms)} ms",
+        f"{number(trial.gap_ms)} ms",
+        f"{trial.within_limits:.0%}",
+    ]
 
 
 def _warnings(plan: Plan) -> list[str]:
-    goodput, offered, lines = plan.results[0].goodput, plan.search.offered_rate, []
+    goodput = plan.results[0].goodput
+    offered = plan.search.offered_rate
+    lines = []
     if offered and offered > goodput:
         needed = f"{math.ceil(plan.devices * offered / goodput):,} {unit_of(plan.search.profile)}s"
-        lines.append(f"No layout carries the offered {number(offered)} requests/s. That takes about {needed}.")
+        lines.append(
+            f"No layout carries the offered {number(offered)} requests/s. That takes about {needed}."
+        )
     if plan.devices > MAX_INSTANCES:
         lines.append(
             f"A side has at most {MAX_INSTANCES:,} workers, so smaller clusters may do better with narrower ones."

@@ -43,10 +43,16 @@ class TimedHardware:
     link_timeout_s = 3600.0
 
     def __init__(
-        self, profile: Profile, config: ClusterConfig, costs: Mapping[str, WorkerCosts], clock: Callable[[], float]
+        self,
+        profile: Profile,
+        config: ClusterConfig,
+        costs: Mapping[str, WorkerCosts],
+        clock: Callable[[], float],
     ) -> None:
         """`costs` has each worker's, by name."""
-        self._profile, self._costs, self._clock = profile, costs, clock
+        self._profile = profile
+        self._costs = costs
+        self._clock = clock
         self._workers = {name: worker for name, _, worker in config.workers()}
         ranks = 1 if profile.device == "cpu" else min(each.devices for each in costs.values())
         self._link_bytes_per_s = ranks * profile.link_bytes_per_s
@@ -54,9 +60,12 @@ class TimedHardware:
         self._rng = Random(0)
 
     def new_engine(self, worker_name: str) -> SimulatedEngine:
-        worker, size = self._workers[worker_name], self._workers[worker_name].kv_cache_config.tokens_per_block
+        worker = self._workers[worker_name]
+        size = self._workers[worker_name].kv_cache_config.tokens_per_block
         num_blocks = self._costs[worker_name].pool_tokens // size
-        cache = KvCacheManager(num_blocks, size, worker.kv_cache_config.enable_block_reuse, clock=self._clock)
+        cache = KvCacheManager(
+            num_blocks, size, worker.kv_cache_config.enable_block_reuse, clock=self._clock
+        )
         assert worker.max_num_tokens
         scheduler = Scheduler(cache, worker.max_batch_size, worker.max_num_tokens)
         kv_format = KvFormat(size, head_bytes=self._profile.shape.kv_bytes_per_token)
@@ -72,7 +81,9 @@ class TimedHardware:
                 reads += chunk.start
             else:
                 pairs += length * (chunk.start + length // 2)
-        seconds = costs.step_s(rows, draws, reads, pairs) * self._rng.lognormvariate(0, costs.jitter)
+        seconds = costs.step_s(rows, draws, reads, pairs) * self._rng.lognormvariate(
+            0, costs.jitter
+        )
         return seconds if costs.crowding == 1 else self._crowded(worker_name, seconds)
 
     def piece_s(self, transfer: Transfer) -> float:
@@ -100,7 +111,9 @@ class TimedHardware:
 
     def _crowded(self, worker_name: str, seconds: float) -> float:
         now = self._clock()
-        if others := [until > now for name, until in self._busy_until.items() if name != worker_name]:
+        if others := [
+            until > now for name, until in self._busy_until.items() if name != worker_name
+        ]:
             seconds *= 1 + (self._costs[worker_name].crowding - 1) * sum(others) / len(others)
         self._busy_until[worker_name] = now + seconds
         return seconds

@@ -34,9 +34,15 @@ class Traffic:
 
     def _stratified(self, count: int) -> list[RequestShape]:
         """Each hundred has one from each percentile of the prompts' lengths, so a short run has the whole mix."""
-        rng, order = np.random.default_rng(_SEED), np.lexsort((self.outputs, self.inputs))
-        strata = np.concatenate([rng.permutation(_STRATA) for _ in range(-(-count // _STRATA))])[:count]
-        return [self._shapes[at] for at in order[((strata + rng.random(count)) * len(order) / _STRATA).astype(int)]]
+        rng = np.random.default_rng(_SEED)
+        order = np.lexsort((self.outputs, self.inputs))
+        strata = np.concatenate([rng.permutation(_STRATA) for _ in range(-(-count // _STRATA))])[
+            :count
+        ]
+        return [
+            self._shapes[at]
+            for at in order[((strata + rng.random(count)) * len(order) / _STRATA).astype(int)]
+        ]
 
     def _in_order(self, count: int) -> list[RequestShape]:
         """So that shared prefixes stay together. A second round shares none with the first."""

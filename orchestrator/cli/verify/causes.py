@@ -4,7 +4,9 @@ from enum import Enum, auto
 
 from orchestrator.cli.verify.workers import WorkerPair
 
-LOST_WORKER = "its node ran out of memory, its device failed, or an NCCL abort stuck; see the log above"
+LOST_WORKER = (
+    "its node ran out of memory, its device failed, or an NCCL abort stuck; see the log above"
+)
 
 _LIMITS = {
     "out of memory": "no memory is left for staging and communicators: lower free_gpu_memory_fraction or max_links",
@@ -49,7 +51,9 @@ def _over_nccl(pair: WorkerPair, trouble: Trouble) -> str:
     if pair.crosses_nodes:
         if pair.has_rdma:
             fabric = "the RDMA fabric's settings (check NCCL_IB_HCA and NCCL_IB_GID_INDEX, or try NCCL_IB_DISABLE: 1)"
-            direct = "GPUDirect RDMA, which PCIe ACS or an IOMMU breaks (try NCCL_NET_GDR_LEVEL: LOC)"
+            direct = (
+                "GPUDirect RDMA, which PCIe ACS or an IOMMU breaks (try NCCL_NET_GDR_LEVEL: LOC)"
+            )
             return {
                 Trouble.UNMADE: f"{_FIREWALL}, the wrong NCCL_SOCKET_IFNAME, or {fabric}",
                 Trouble.STALLED: f"{fabric}, or {direct}",

@@ -13,7 +13,9 @@ def run(config: ClusterConfig, ray_address: str | None) -> None:
     with ExitStack() as cleanup:
         model = read_model(config, cleanup)
         if model.spec.kind == "encoder":
-            raise ConfigError("an encoder-only model moves no KV and draws no tokens: verify with a language model")
+            raise ConfigError(
+                "an encoder-only model moves no KV and draws no tokens: verify with a language model"
+            )
         settings_builder, settings = prepare(model, ray_address, cleanup)
 
         # Only now, because Ray reads its environment as it is imported.
@@ -23,12 +25,14 @@ def run(config: ClusterConfig, ray_address: str | None) -> None:
         from orchestrator.supervision.supervisor import Supervisor
 
         workers = {each.name: settings_builder.new_worker(each) for each in settings}
-        loop, supervisor = LoopThread(), Supervisor(lambda each: workers[each.name])
+        loop = LoopThread()
+        supervisor = Supervisor(lambda each: workers[each.name])
         cleanup.enter_context(loop.running())
         cleanup.callback(lambda: loop.run(supervisor.stop()))
         started = loop.run(supervisor.start(settings))
         subjects = [
-            WorkerUnderTest(each, info, workers[each.name]) for each, info in zip(settings, started, strict=True)
+            WorkerUnderTest(each, info, workers[each.name])
+            for each, info in zip(settings, started, strict=True)
         ]
         verdict = loop.run(verify(subjects, config.max_links))
         print(report(verdict), flush=True)

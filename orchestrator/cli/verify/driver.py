@@ -20,7 +20,8 @@ Answer = list[LogProb]  # of each token
 
 class NoAnswerError(Exception):
     def __init__(self, symptom: str, cause: str) -> None:
-        self.symptom, self.cause = symptom, cause
+        self.symptom = symptom
+        self.cause = cause
 
 
 class VerifyDriver:
@@ -28,7 +29,8 @@ class VerifyDriver:
 
     def __init__(self, subjects: Sequence[WorkerUnderTest]) -> None:
         self._subjects = {each.name: each for each in subjects if not each.loss}
-        self._inboxes: dict[WorkerUnderTest, asyncio.Queue[Event | None]] = {}  # None tells of a loss
+        # None tells of a loss
+        self._inboxes: dict[WorkerUnderTest, asyncio.Queue[Event | None]] = {}
         self._global_ids = count(1)
 
     async def __aenter__(self) -> "VerifyDriver":
@@ -50,7 +52,10 @@ class VerifyDriver:
             while num_up < len(pair.ends):
                 event = await call.next_event()
                 if event == messages.LinkDown(link):
-                    raise NoAnswerError("the link could not be made a second time", likely_cause(pair, Trouble.UNMADE))
+                    raise NoAnswerError(
+                        "the link could not be made a second time",
+                        likely_cause(pair, Trouble.UNMADE),
+                    )
                 num_up += event == messages.LinkUp(link)
             yield
         finally:
@@ -68,20 +73,31 @@ class VerifyDriver:
         async with self._request(tokenized, sender, receiver) as (call, key, tokenized):
             sender.handle.send([messages.Prefill(key, tokenized, awaited_by=receiver.name)])
             [first] = _answer_in(await call.events_until(key, 0))
-            receiver.handle.send([messages.Generate(key, tokenized, [[first.token_id]], source=sender.name)])
+            receiver.handle.send(
+                [messages.Generate(key, tokenized, [[first.token_id]], source=sender.name)]
+            )
             events = await call.events_until(key, tokenized.max_tokens - 1)
         if not any(isinstance(event, messages.KvReceived) for event in events):
             symptom = f"a prompt's KV did not arrive, and {receiver.name} computed it again"
             raise NoAnswerError(symptom, likely_cause(pair, Trouble.STALLED))
         return [first, *_answer_in(events)]
 
-    async def score(self, worker: WorkerUnderTest, prompt: list[int], token_ids: list[int]) -> Answer:
+    async def score(
+        self, worker: WorkerUnderTest, prompt: list[int], token_ids: list[int]
+    ) -> Answer:
         """How likely that worker finds each of the tokens, after the prompt and those before it."""
-        tokenized = TokenizedRequest([*prompt, *token_ids], max_tokens=1, output=OutputConfig(prompt_log_probs=0))
+        tokenized = TokenizedRequest(
+            [*prompt, *token_ids], max_tokens=1, output=OutputConfig(prompt_log_probs=0)
+        )
         async with self._request(tokenized, worker) as (call, key, tokenized):
             worker.handle.send([messages.Generate(key, tokenized, [[]])])
             events = await call.events_until(key, 0)
-        scores = [each for event in events if isinstance(event, messages.PromptScores) for each in event.log_probs]
+        scores = [
+            each
+            for event in events
+            if isinstance(event, messages.PromptScores)
+            for each in event.log_probs
+        ]
         return scores[-len(token_ids) :]
 
     @asynccontextmanager
@@ -89,8 +105,11 @@ class VerifyDriver:
         self, tokenized: TokenizedRequest, *workers: WorkerUnderTest
     ) -> AsyncIterator[tuple["_Call", RequestKey, TokenizedRequest]]:
         """Its salt is its own, so that no cached block can stand in for one that should be computed or moved."""
-        key, settings = RequestKey(next(self._global_ids), attempt=0), workers[0].settings
-        call = self._call(*workers, patience_s=settings.step_timeout_s + settings.transfer_timeout_s)
+        key = RequestKey(next(self._global_ids), attempt=0)
+        settings = workers[0].settings
+        call = self._call(
+            *workers, patience_s=settings.step_timeout_s + settings.transfer_timeout_s
+        )
         try:
             yield call, key, replace(tokenized, cache_salt=str(key.global_id))
         except NoAnswerError:
@@ -124,7 +143,8 @@ class _Call:
 
     def __init__(self, workers: Sequence[WorkerUnderTest], patience_s: float) -> None:
         self.inbox: asyncio.Queue[Event | None] = asyncio.Queue()
-        self._workers, self._patience_s = workers, patience_s
+        self._workers = workers
+        self._patience_s = patience_s
 
     async def next_event(self) -> Event:
         while not (loss := next((each.loss for each in self._workers if each.loss), None)):

@@ -18,14 +18,16 @@ from worker_process.link_tester import Breakage
 from worker_process.ranks.kv_pattern import Pattern, WrongHead
 
 PATTERN_EPOCH = 0
-MAKING_LIMIT_S = 2 * CONNECT_TIMEOUT_S  # so that a route's own deadline comes first, and names the route
+# so that a route's own deadline comes first, and names the route
+MAKING_LIMIT_S = 2 * CONNECT_TIMEOUT_S
 _NUM_PIECES = 5  # of each cache group
 _TOO_LATE = Breakage(f"its ends were still connecting after {MAKING_LIMIT_S:g} s", None)
 
 
 class LinkCheck:
     def __init__(self, outcome: CheckOutcome) -> None:
-        self._outcome, self._pair = outcome, outcome.pair
+        self._outcome = outcome
+        self._pair = outcome.pair
         self._planner = TransferPlanner(*(end.process.kv_format for end in self._pair.ends))
         self._pieces = _pieces_for(self._pair, self._planner)
         self._begun: list[WorkerUnderTest] = []
@@ -48,7 +50,8 @@ class LinkCheck:
         if self._has_broken(Trouble.UNMADE, [addresses]):
             return False
         link = LinkName(sender.name, receiver.name, PATTERN_EPOCH)
-        pattern = Pattern(secrets.randbits(32), self._pieces[-1].end)  # fresh, so that no stale buffer can pass
+        # fresh, so that no stale buffer can pass
+        pattern = Pattern(secrets.randbits(32), self._pieces[-1].end)
         for end, peer in ((sender, receiver), (receiver, sender)):
             await end.examine("begin", link, peer.process.kv_format, addresses, pattern)
             self._begun.append(end)
@@ -71,8 +74,11 @@ class LinkCheck:
     def _judge(self, wrong_by_rank: list[list[WrongHead]]) -> None:
         symptoms = []
         for route in self._planner.routes:
-            if wrong := [each for each in wrong_by_rank[route.receiver] if _holds(route.part, each)]:
-                first, num_sent = wrong[0], sum(self._planner.bytes_on(route, piece) for piece in self._pieces)
+            if wrong := [
+                each for each in wrong_by_rank[route.receiver] if _holds(route.part, each)
+            ]:
+                first = wrong[0]
+                num_sent = sum(self._planner.bytes_on(route, piece) for piece in self._pieces)
                 symptoms.append(
                     f"{self._place((route.sender, route.receiver))}, {sum(each.num_bytes for each in wrong):,} of "
                     f"{num_sent:,} bytes arrived wrong, the first in layer {first.layer}, head {first.head}, "
@@ -96,7 +102,9 @@ class LinkCheck:
         if ranks is None:
             return f"on {self._pair.nodes}"
         ends = zip(self._pair.ends, ranks, strict=True)
-        return "from " + " to ".join(f"rank {rank} on {end.process.ranks[rank].node}" for end, rank in ends)
+        return "from " + " to ".join(
+            f"rank {rank} on {end.process.ranks[rank].node}" for end, rank in ends
+        )
 
     async def _at_both_ends(self, step: str, *arguments: object) -> list[Any]:
         return await _in_order_of_ending(end.examine(step, *arguments) for end in self._pair.ends)
@@ -104,11 +112,15 @@ class LinkCheck:
 
 def _pieces_for(pair: WorkerPair, planner: TransferPlanner) -> list[KvChunk]:
     """As large as a long prompt's, unless a pool is too small for that."""
-    processes, groups = [end.process for end in pair.ends], range(planner.num_groups)
+    processes = [end.process for end in pair.ends]
+    groups = range(planner.num_groups)
     room = min(
         num_blocks * process.tokens_per_block
         for process in processes
-        for num_blocks in (process.num_blocks, *(pool.num_blocks for pool in process.narrower_pools))
+        for num_blocks in (
+            process.num_blocks,
+            *(pool.num_blocks for pool in process.narrower_pools),
+        )
     )
     share = planner.round_down(room // _NUM_PIECES) or planner.grain
     size = min(planner.first_piece(group, 0, share).end for group in groups)
@@ -117,7 +129,10 @@ def _pieces_for(pair: WorkerPair, planner: TransferPlanner) -> list[KvChunk]:
 
 
 def _holds(part: KvPart, wrong: WrongHead) -> bool:
-    return part.first_layer <= wrong.layer < part.end_layer and part.first_head <= wrong.head < part.end_head
+    return (
+        part.first_layer <= wrong.layer < part.end_layer
+        and part.first_head <= wrong.head < part.end_head
+    )
 
 
 async def _in_order_of_ending(jobs: Iterable[Awaitable[Any]]) -> list[Any]:

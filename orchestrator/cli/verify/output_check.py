@@ -18,42 +18,58 @@ from orchestrator.cli.verify.workers import WorkerPair, WorkerUnderTest
 _EXACT_LIMIT = 1e-4
 _MEAN_LIMITS = {"float32": 0.01, "float16": 0.05, "bfloat16": 0.25}
 _CPU_MEAN_LIMIT = 0.05  # in any one dtype, because activations are float32 there
-_FP8_MEAN_LIMIT = 0.1  # at least, because a last bit can tip a key or an activation to the next FP8 number
+# at least, because a last bit can tip a key or an activation to the next FP8 number
+_FP8_MEAN_LIMIT = 0.1
 
 _ANSWER_TOKENS = 16
 _SHORTEST_SEQUENCE = 8
-_PROBES = {"greedy": (45, SamplingParams()), "sampled": (131, SamplingParams(seed=7, temperature=1.0, top_p=0.95))}
+_PROBES = {
+    "greedy": (45, SamplingParams()),
+    "sampled": (131, SamplingParams(seed=7, temperature=1.0, top_p=0.95)),
+}
 
 
 def probe_tasks(subjects: Sequence[WorkerUnderTest]) -> dict[str, TokenizedRequest]:
     """A prompt is random tokens that begin to repeat. A model goes on by copying them, which takes their KV."""
     limit = min(each.process.max_seq_len for each in subjects)
     if limit < _SHORTEST_SEQUENCE:
-        raise ConfigError(f"a worker holds {limit} tokens a sequence, and verifying needs {_SHORTEST_SEQUENCE}")
-    max_tokens, vocab_size = min(_ANSWER_TOKENS, limit // 2), subjects[0].settings.engine.spec.vocab_size
+        raise ConfigError(
+            f"a worker holds {limit} tokens a sequence, and verifying needs {_SHORTEST_SEQUENCE}"
+        )
+    max_tokens = min(_ANSWER_TOKENS, limit // 2)
+    vocab_size = subjects[0].settings.engine.spec.vocab_size
     tasks = {}
     for kind, (length, sampling) in _PROBES.items():
         length = min(length, limit - max_tokens - 1)
-        common = range(vocab_size // 64, vocab_size // 4 + 1)  # a vocabulary's ends have special and untrained tokens
+        # a vocabulary's ends have special and untrained tokens
+        common = range(vocab_size // 64, vocab_size // 4 + 1)
         phrase = random.Random(kind).choices(common, k=length - length // 4)
-        tasks[kind] = TokenizedRequest((2 * phrase)[:length], max_tokens, sampling, output=OutputConfig(log_probs=0))
+        tasks[kind] = TokenizedRequest(
+            (2 * phrase)[:length], max_tokens, sampling, output=OutputConfig(log_probs=0)
+        )
     return tasks
 
 
 class OutputCheck:
     def __init__(self, outcome: CheckOutcome, switchboard: VerifyDriver) -> None:
-        self._outcome, self._pair, self._switchboard = outcome, outcome.pair, switchboard
+        self._outcome = outcome
+        self._pair = outcome.pair
+        self._switchboard = switchboard
         self._is_exact = outcome.is_exact = must_be_exact(self._pair)
         self._mean_limit = _mean_limit_for(self._pair)
         self._largest_mean = 0.0
 
     async def run(self, tasks: dict[str, TokenizedRequest]) -> None:
-        outcome, pair, switchboard = self._outcome, self._pair, self._switchboard
+        outcome = self._outcome
+        pair = self._pair
+        switchboard = self._switchboard
         try:
             async with switchboard.linked(pair) if pair.is_link else nullcontext():
                 for kind, tokenized in tasks.items():
                     answering = (
-                        switchboard.answer_split(pair, tokenized) if pair.is_link else self._first_alone(tokenized)
+                        switchboard.answer_split(pair, tokenized)
+                        if pair.is_link
+                        else self._first_alone(tokenized)
                     )
                     if difference := await self._difference(tokenized, await answering):
                         outcome.answers = "DIFFER"
@@ -62,17 +78,27 @@ class OutputCheck:
         except NoAnswerError as error:
             outcome.answers = "FAILED"
             return outcome.fail(error.symptom, error.cause)
-        outcome.answers = "equal" if self._is_exact else f"close ({self._largest_mean:.2g} < {self._mean_limit:g})"
+        outcome.answers = (
+            "equal"
+            if self._is_exact
+            else f"close ({self._largest_mean:.2g} < {self._mean_limit:g})"
+        )
 
     async def _first_alone(self, tokenized: TokenizedRequest) -> Answer:
         return await self._switchboard.answer_alone(self._pair.first, tokenized)
 
     async def _difference(self, tokenized: TokenizedRequest, answer: Answer) -> str:
         if self._is_exact:
-            return _first_difference(answer, await self._switchboard.answer_alone(self._pair.second, tokenized))
+            return _first_difference(
+                answer, await self._switchboard.answer_alone(self._pair.second, tokenized)
+            )
         # Rounding can tip one draw and so change all that follows. Scoring the same tokens compares like with like.
-        scored = await self._switchboard.score(self._pair.second, tokenized.prompt, [each.token_id for each in answer])
-        mean = fmean(abs(own.log_prob - other.log_prob) for own, other in zip(answer, scored, strict=True))
+        scored = await self._switchboard.score(
+            self._pair.second, tokenized.prompt, [each.token_id for each in answer]
+        )
+        mean = fmean(
+            abs(own.log_prob - other.log_prob) for own, other in zip(answer, scored, strict=True)
+        )
         if mean < self._mean_limit:
             self._largest_mean = max(self._largest_mean, mean)
             return ""
@@ -80,10 +106,10 @@ class OutputCheck:
 
     async def _cause(self, tokenized: TokenizedRequest) -> str:
         pair = self._pair
-        if not pair.is_link or await self._difference(tokenized, await self._first_alone(tokenized)):
-            return (
-                "answers differ with no link involved, so a device, its driver or a worker's own collectives are faulty"
-            )
+        if not pair.is_link or await self._difference(
+            tokenized, await self._first_alone(tokenized)
+        ):
+            return "answers differ with no link involved, so a device, its driver or a worker's own collectives are faulty"
         return (
             "the two agree when each answers alone, so KV is damaged on its way, though the pattern was not: "
             + likely_cause(pair, Trouble.CORRUPT)
@@ -95,7 +121,9 @@ def _mean_limit_for(pair: WorkerPair) -> float:
     limit = max(_MEAN_LIMITS[first.dtype], _MEAN_LIMITS[second.dtype])
     if first.device == "cpu" and first.dtype == second.dtype:
         limit = min(limit, _CPU_MEAN_LIMIT)
-    rounds_to_fp8 = first.kv_cache.dtype == "fp8" or (first.device == "cuda" and first.spec.quantization)
+    rounds_to_fp8 = first.kv_cache.dtype == "fp8" or (
+        first.device == "cuda" and first.spec.quantization
+    )
     return max(limit, _FP8_MEAN_LIMIT) if rounds_to_fp8 else limit
 
 

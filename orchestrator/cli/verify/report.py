@@ -22,9 +22,19 @@ def report(verdict: VerifyResult) -> str:
     made = {outcome.is_exact for outcome in verdict.outcomes}
     notes = [text for is_exact, text in _COMPARISONS.items() if is_exact in made]
     if not any(outcome.pair.is_link for outcome in verdict.outcomes):
-        notes.append("This layout moves no KV, so it has no link to test, and each worker answered alone.")
-    pairs = _table(["PAIR", "NODES", "ROUTES", "PATTERN", "GB/S", "ANSWERS"], list(map(_cells_of, verdict.outcomes)))
-    parts = [*_inventories(verdict.subjects), pairs, "\n".join(notes), *map(_described, verdict.faults)]
+        notes.append(
+            "This layout moves no KV, so it has no link to test, and each worker answered alone."
+        )
+    pairs = _table(
+        ["PAIR", "NODES", "ROUTES", "PATTERN", "GB/S", "ANSWERS"],
+        list(map(_cells_of, verdict.outcomes)),
+    )
+    parts = [
+        *_inventories(verdict.subjects),
+        pairs,
+        "\n".join(notes),
+        *map(_described, verdict.faults),
+    ]
     return "\n\n".join(filter(None, [*parts, "" if verdict.failures else "Every check passed."]))
 
 
@@ -32,25 +42,38 @@ def require_passed(verdict: VerifyResult) -> None:
     if verdict.failures:
         first, *others = verdict.failures
         more = f" (and {len(others)} more, listed above)" if others else ""
-        raise BatonError(f"{first.subject} failed{more}: {first.symptom.splitlines()[0]}. {first.advice}")
+        raise BatonError(
+            f"{first.subject} failed{more}: {first.symptom.splitlines()[0]}. {first.advice}"
+        )
 
 
 def _inventories(subjects: Sequence[WorkerUnderTest]) -> list[str]:
     """A table for each set of versions, with a row for each node and device."""
-    kinds: dict[str, dict[tuple[str, str], list[tuple[WorkerUnderTest, int]]]] = defaultdict(lambda: defaultdict(list))
+    kinds: dict[str, dict[tuple[str, str], list[tuple[WorkerUnderTest, int]]]] = defaultdict(
+        lambda: defaultdict(list)
+    )
     for subject in subjects:
-        for rank, (process, inventory) in enumerate(zip(subject.process.ranks, subject.inventories, strict=True)):
-            versions = ", ".join(f"{what} {value}" for what, value in inventory.items() if what != "device")
+        for rank, (process, inventory) in enumerate(
+            zip(subject.process.ranks, subject.inventories, strict=True)
+        ):
+            versions = ", ".join(
+                f"{what} {value}" for what, value in inventory.items() if what != "device"
+            )
             kinds[versions][process.node, inventory["device"]].append((subject, rank))
     return [
-        f"{versions}\n" + _table(["NODE", "DEVICE", "RANKS"], [[*at, _named(ranks)] for at, ranks in places.items()])
+        f"{versions}\n"
+        + _table(
+            ["NODE", "DEVICE", "RANKS"], [[*at, _named(ranks)] for at, ranks in places.items()]
+        )
         for versions, places in kinds.items()
     ]
 
 
 def _named(ranks: Sequence[tuple[WorkerUnderTest, int]]) -> str:
     return " ".join(
-        f"{subject.name}[{','.join(str(rank) for _, rank in own)}]" if len(subject.inventories) > 1 else subject.name
+        f"{subject.name}[{','.join(str(rank) for _, rank in own)}]"
+        if len(subject.inventories) > 1
+        else subject.name
         for subject, own in groupby(ranks, key=lambda each: each[0])
     )
 
@@ -59,7 +82,14 @@ def _cells_of(outcome: CheckOutcome) -> list[str]:
     pair = outcome.pair
     speed = "-" if outcome.bytes_per_s is None else f"{outcome.bytes_per_s / 1e9:.3g}"
     pattern = outcome.pattern or ("not tested" if pair.is_link else "-")
-    return [str(pair), pair.nodes, str(outcome.num_routes or "-"), pattern, speed, outcome.answers or "not compared"]
+    return [
+        str(pair),
+        pair.nodes,
+        str(outcome.num_routes or "-"),
+        pattern,
+        speed,
+        outcome.answers or "not compared",
+    ]
 
 
 def _described(fault: Fault) -> str:

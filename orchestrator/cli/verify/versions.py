@@ -10,7 +10,9 @@ from worker_process.settings import answer_alike
 _MOST_NAMES = 3
 
 
-def differences(subjects: Sequence[WorkerUnderTest], links: Sequence[WorkerPair], own_build: str) -> list[Fault]:
+def differences(
+    subjects: Sequence[WorkerUnderTest], links: Sequence[WorkerPair], own_build: str
+) -> list[Fault]:
     """`own_build` is the orchestrator's Baton."""
     is_promised = answer_alike([each.settings for each in subjects])
     talking = [*(pair.ends for pair in links), *([each] for each in subjects)]
@@ -25,15 +27,29 @@ def differences(subjects: Sequence[WorkerUnderTest], links: Sequence[WorkerPair]
         symptom = "; ".join(f"{value} on {some_of(names)}" for value, names in holders.items())
         if what == "Baton":
             faults.append(
-                Fault(what, symptom, "Their messages and kernels may not agree: install one build everywhere.")
+                Fault(
+                    what,
+                    symptom,
+                    "Their messages and kernels may not agree: install one build everywhere.",
+                )
             )
         elif what == "NCCL" and any(_differ(what, group) for group in talking):
-            faults.append(Fault(what, symptom, "Ranks that talk need the same NCCL: install one torch everywhere."))
+            faults.append(
+                Fault(
+                    what,
+                    symptom,
+                    "Ranks that talk need the same NCCL: install one torch everywhere.",
+                )
+            )
         elif is_promised and what in _deciding_bits(subjects[0]):
-            advice = "Equal answers cannot be promised: make them alike, or set deterministic to false."
+            advice = (
+                "Equal answers cannot be promised: make them alike, or set deterministic to false."
+            )
             faults.append(Fault(what, symptom, advice))
         else:
-            faults.append(Fault(what, symptom, "That alone breaks no link and no promise.", is_failure=False))
+            faults.append(
+                Fault(what, symptom, "That alone breaks no link and no promise.", is_failure=False)
+            )
     return faults
 
 

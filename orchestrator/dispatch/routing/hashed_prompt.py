@@ -9,7 +9,8 @@ from model_engine.kv_cache.block_hashes import extend_hashes
 class HashedPrompt:
     def __init__(self, tokenized: TokenizedRequest) -> None:
         self.length = len(tokenized.prompt)
-        self.hashes: dict[int, list[BlockHash]] = {}  # by tokens per block, of the blocks that could be hits
+        # by tokens per block, of the blocks that could be hits
+        self.hashes: dict[int, list[BlockHash]] = {}
         self._tokenized = tokenized
 
     def hash_for(self, block_sizes: Iterable[int]) -> None:
@@ -19,4 +20,6 @@ class HashedPrompt:
             num_blocks = (
                 0 if tokenized.scores_prompt else (self.length - 1) // size
             )  # the last token is always computed
-            extend_hashes(self.hashes.setdefault(size, []), tokenized, tokenized.prompt, size, num_blocks)
+            extend_hashes(
+                self.hashes.setdefault(size, []), tokenized, tokenized.prompt, size, num_blocks
+            )

@@ -9,28 +9,35 @@ from baton.messages import BlockHash, WorkerInfo
 from orchestrator.dispatch.routing.hashed_prompt import HashedPrompt
 from orchestrator.dispatch.routing.prefix_index import RemotePrefixIndex
 
-_STRIDE = 8  # a power of two. Of the blocks to come only every so many are marked, each for all before it.
+# a power of two. Of the blocks to come only every so many are marked, each for all before it.
+_STRIDE = 8
 
 
 class WorkerLoadEstimate:
     def __init__(self, process: WorkerInfo) -> None:
         self.mirror = RemotePrefixIndex()
         self.queued_tokens = 0  # that it has yet to compute
-        self._size, self._reuses_blocks = process.tokens_per_block, process.reuses_blocks
+        self._size = process.tokens_per_block
+        self._reuses_blocks = process.reuses_blocks
         self._coming: Counter[BlockHash] = Counter()
         self._tokens_left: dict[int, int] = {}  # by global ID
         self._marks: dict[int, list[BlockHash]] = {}  # likewise
 
     def cached_now(self, prompt: HashedPrompt) -> int:
         """In tokens, on the device or the host."""
-        return self._size * len(list(takewhile(self.mirror.blocks.__contains__, prompt.hashes[self._size])))
+        return self._size * len(
+            list(takewhile(self.mirror.blocks.__contains__, prompt.hashes[self._size]))
+        )
 
     def cached_soon(self, prompt: HashedPrompt, more_than: int = 0) -> int:
         """0 unless it is `more_than` so many tokens. A block outlasts those that continue it, so few are looked up."""
-        hashes, first = prompt.hashes[self._size], more_than // self._size
+        hashes = prompt.hashes[self._size]
+        first = more_than // self._size
         if first >= len(hashes) or self._lacks(hashes, first):
             return 0
-        return self._size * bisect_left(range(len(hashes)), True, first + 1, key=partial(self._lacks, hashes))
+        return self._size * bisect_left(
+            range(len(hashes)), True, first + 1, key=partial(self._lacks, hashes)
+        )
 
     def last_hash(self, prompt: HashedPrompt, num_tokens: int) -> BlockHash:
         return prompt.hashes[self._size][num_tokens // self._size - 1]
@@ -40,7 +47,9 @@ class WorkerLoadEstimate:
         self._tokens_left[global_id] = 0
         if computes:
             self.revise(global_id, prompt.length - self.cached_soon(prompt))
-        self._marks[global_id] = prompt.hashes[self._size][_STRIDE - 1 :: _STRIDE] if self._reuses_blocks else []
+        self._marks[global_id] = (
+            prompt.hashes[self._size][_STRIDE - 1 :: _STRIDE] if self._reuses_blocks else []
+        )
         self._coming.update(self._marks[global_id])
 
     def revise(self, global_id: int, tokens_left: int) -> None:

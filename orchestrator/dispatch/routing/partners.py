@@ -18,7 +18,10 @@ def partners(workers: Sequence[tuple[Worker, Role]], max_links: int) -> list[tup
     few, many = sorted([senders, receivers], key=len)
     pairs = []
     for index, one in enumerate(few):
-        first, width = index * len(many) // len(few), max(max_links, -(-len(many) // len(few)) + 1)
+        first = index * len(many) // len(few)
+        width = max(max_links, -(-len(many) // len(few)) + 1)
         window = [many[(first + step) % len(many)] for step in range(min(width, len(many)))]
         pairs += [(one, other) if few is senders else (other, one) for other in window]
-    return [(sender, receiver) for (sender, role), (receiver, other) in pairs if role.sends_to(other)]
+    return [
+        (sender, receiver) for (sender, role), (receiver, other) in pairs if role.sends_to(other)
+    ]

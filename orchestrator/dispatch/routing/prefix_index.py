@@ -13,7 +13,8 @@ class RemotePrefixIndex:
     """Every report says how many changes there have been. If one is missing, the copy starts over from a full list."""
 
     def __init__(self) -> None:
-        self.blocks: dict[BlockHash, int] = {}  # tier and priority as an integer, which the collector need not follow
+        # tier and priority as an integer, which the collector need not follow
+        self.blocks: dict[BlockHash, int] = {}
         self.listeners: list[Callable[[KvChange], None]] = []
         self._num_changes = 0
         self._asked_at: float | None = None
@@ -35,7 +36,9 @@ class RemotePrefixIndex:
         return True
 
     def reset(self) -> None:
-        self.blocks, self._num_changes, self._asked_at = {}, 0, None
+        self.blocks = {}
+        self._num_changes = 0
+        self._asked_at = None
         for listener in self.listeners:
             listener(KvChange(KvEventKind.CREATED, []))
 
@@ -46,7 +49,9 @@ class RemotePrefixIndex:
             by_state[state].append(block_hash)
         yield KvChange(KvEventKind.CREATED, [])
         for state, hashes in by_state.items():
-            yield from kv_changes_of(KvEventKind.STORED, hashes, on_host=bool(state % 2), priority=state // 2)
+            yield from kv_changes_of(
+                KvEventKind.STORED, hashes, on_host=bool(state % 2), priority=state // 2
+            )
 
     def _apply(self, change: KvChange) -> None:
         self._num_changes += 1

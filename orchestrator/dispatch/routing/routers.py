@@ -14,7 +14,8 @@ from orchestrator.dispatch.routing.worker_record import WorkerRecord
 class RoundRobinOrder:
     def __init__(self) -> None:
         self._turns = count(1)
-        self._last_turn: dict[str, int] = defaultdict(int)  # by name, which keeps no removed worker alive
+        # by name, which keeps no removed worker alive
+        self._last_turn: dict[str, int] = defaultdict(int)
 
     def in_order(self, candidates: Sequence[WorkerRecord]) -> list[WorkerRecord]:
         return sorted(candidates, key=lambda worker: self._last_turn[worker.name])
@@ -26,7 +27,8 @@ class RoundRobinOrder:
 
 # All in queued prompt tokens.
 REQUEST_COST = 128
-COMPUTED_MISS_COST = 8  # it delays this request and all behind it, and its copy takes room in the pool
+# it delays this request and all behind it, and its copy takes room in the pool
+COMPUTED_MISS_COST = 8
 MOVED_MISS_COST = 1
 LOCAL_MISS_COST = 64  # computed on a generation worker, it holds up every stream there
 
@@ -47,7 +49,10 @@ class CacheAwareRouter:
         self._rents: OrderedDict[BlockHash, int] = OrderedDict()  # by a prefix's last block
 
     def pick(self, candidates: Sequence[WorkerRecord], prompt: HashedPrompt) -> WorkerRecord:
-        loads = {each: each.load_estimate.queued_tokens + REQUEST_COST * len(each.requests) for each in candidates}
+        loads = {
+            each: each.load_estimate.queued_tokens + REQUEST_COST * len(each.requests)
+            for each in candidates
+        }
         idlest, *others = sorted(self._rota.in_order(candidates), key=loads.__getitem__)
         best = idlest
         best_cached = idlest_cached = idlest.load_estimate.cached_soon(prompt)
@@ -56,9 +61,14 @@ class CacheAwareRouter:
             if to_beat >= prompt.length:
                 break
             if cached := worker.load_estimate.cached_soon(prompt, to_beat):
-                best, best_cached = worker, cached
+                best = worker
+                best_cached = cached
         if best is not idlest:
-            rent = prompt.length - best_cached + REQUEST_COST * max(1, len(best.requests) - len(idlest.requests))
+            rent = (
+                prompt.length
+                - best_cached
+                + REQUEST_COST * max(1, len(best.requests) - len(idlest.requests))
+            )
             price = min(self._miss_cost, COMPUTED_MISS_COST) * (best_cached - idlest_cached)
             if self._buys_copy(best.load_estimate.last_hash(prompt, best_cached), rent, price):
                 best = idlest
@@ -67,7 +77,8 @@ class CacheAwareRouter:
     def _buys_copy(self, prefix: BlockHash, rent: int, price: int) -> bool:
         paid = self._rents.pop(prefix, 0)
         buys = paid >= price
-        self._rents[prefix] = price * 3 // 4 if buys else paid + rent  # once it has proved popular, copies come sooner
+        # once it has proved popular, copies come sooner
+        self._rents[prefix] = price * 3 // 4 if buys else paid + rent
         if len(self._rents) > _MAX_PREFIXES:
             self._rents.popitem(last=False)
         return buys

@@ -11,11 +11,22 @@ from orchestrator.dispatch.routing.worker_record import WorkerRecord, WorkerStat
 
 class WorkerPool:
     def __init__(self, phase: Role, own_router: Router, mixed_router: Router) -> None:
-        self._phase, self._own_router, self._mixed_router = phase, own_router, mixed_router
+        self._phase = phase
+        self._own_router = own_router
+        self._mixed_router = mixed_router
 
     def set_workers(self, workers: Sequence[WorkerRecord]) -> None:
-        self._workers = [worker for role in (self._phase, Role.MIXED) for worker in workers if worker.role is role]
-        self._router = self._own_router if any(each.role is self._phase for each in workers) else self._mixed_router
+        self._workers = [
+            worker
+            for role in (self._phase, Role.MIXED)
+            for worker in workers
+            if worker.role is role
+        ]
+        self._router = (
+            self._own_router
+            if any(each.role is self._phase for each in workers)
+            else self._mixed_router
+        )
 
     def index_of(self, worker: WorkerRecord | None) -> int | None:
         return self._workers.index(worker) if worker in self._workers else None
@@ -30,8 +41,13 @@ class WorkerPool:
         return worker
 
     def pick(
-        self, able: list[WorkerRecord], prompt: HashedPrompt, preferred: Container[WorkerRecord] = ()
+        self,
+        able: list[WorkerRecord],
+        prompt: HashedPrompt,
+        preferred: Container[WorkerRecord] = (),
     ) -> WorkerRecord:
         """While none of its own is able, a worker of the other role stands in."""
         candidates = list(filter(set(able).__contains__, self._workers)) or able
-        return self._router.pick(list(filter(preferred.__contains__, candidates)) or candidates, prompt)
+        return self._router.pick(
+            list(filter(preferred.__contains__, candidates)) or candidates, prompt
+        )

@@ -16,10 +16,17 @@ class DeliveredLoras:
         self._sizes: dict[bytes, int] = {}  # by digest, the least recently used first
         self._num_bytes = 0
 
-    def commands_for(self, command: RequestCommand, lora: LoraWeights, max_bytes: int) -> list[Command]:
+    def commands_for(
+        self, command: RequestCommand, lora: LoraWeights, max_bytes: int
+    ) -> list[Command]:
         if size := self._sizes.pop(lora.digest, 0):
             self._sizes[lora.digest] = size
-            return [replace(command, tokenized=replace(command.tokenized, lora=LoraWeights(lora.digest, {}, b"")))]
+            return [
+                replace(
+                    command,
+                    tokenized=replace(command.tokenized, lora=LoraWeights(lora.digest, {}, b"")),
+                )
+            ]
         drops: list[Command] = []
         self._num_bytes += len(lora.weights)
         while self._sizes and self._num_bytes > max_bytes:
@@ -44,9 +51,11 @@ class WorkerRecord:
     state: WorkerState = WorkerState.READY
     stats: WorkerStats = field(init=False)
     load_estimate: WorkerLoadEstimate = field(init=False)
-    requests: set[int] = field(default_factory=set)  # global IDs that it is working on, or is due to
+    # global IDs that it is working on, or is due to
+    requests: set[int] = field(default_factory=set)
     deliveries: DeliveredLoras = field(default_factory=DeliveredLoras)
-    commands_sent: int = 0  # the Prefill, Reserve and Generate commands that its present process has been sent
+    # the Prefill, Reserve and Generate commands that its present process has been sent
+    commands_sent: int = 0
     deaths: int = 0  # of processes that were serving; a replacement that could not start is not one
     restarts: int = 0
     last_death: str = ""
@@ -86,7 +95,10 @@ class WorkerRecord:
         return self.is_drained or not self.is_alive
 
     def status(self) -> dict[str, Any]:
-        ranks = [{"pid": each.pid if self.is_alive else 0, "node": each.node} for each in self.process.ranks]
+        ranks = [
+            {"pid": each.pid if self.is_alive else 0, "node": each.node}
+            for each in self.process.ranks
+        ]
         return {
             "name": self.name,
             "role": self.role.value,

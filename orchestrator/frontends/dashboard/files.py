@@ -5,20 +5,27 @@ from pathlib import PurePath
 
 from aiohttp import web
 
-_CONTENT_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+_CONTENT_TYPES = {
+    ".html": "text/html",
+    ".css": "text/css",
+    ".js": "text/javascript",
+    ".svg": "image/svg+xml",
+}
 _POLICY = (
     "default-src 'none'",
     *(f"{kind}-src 'self'" for kind in ("script", "style", "img", "connect")),
     "base-uri 'none'",
     "form-action 'none'",
     "frame-ancestors 'none'",
-    "require-trusted-types-for 'script'",  # with the next, the browser refuses innerHTML and its like
+    # with the next, the browser refuses innerHTML and its like
+    "require-trusted-types-for 'script'",
     "trusted-types 'none'",
 )
 _HEADERS = {
     "Content-Security-Policy": "; ".join(_POLICY),
     "X-Content-Type-Options": "nosniff",
-    "Referrer-Policy": "same-origin",  # under no-referrer, a browser may post with `Origin: null`, which is refused
+    # under no-referrer, a browser may post with `Origin: null`, which is refused
+    "Referrer-Policy": "same-origin",
     "Cache-Control": "no-cache",  # or an upgraded server could meet an old script
 }
 
@@ -26,7 +33,10 @@ _HEADERS = {
 class DashboardFiles:
     def __init__(self) -> None:
         self._by_path = {
-            "/" if file.name == "index.html" else f"/dashboard/{file.name}": (file.read_bytes(), content_type)
+            "/" if file.name == "index.html" else f"/dashboard/{file.name}": (
+                file.read_bytes(),
+                content_type,
+            )
             for file in (files("orchestrator.frontends.dashboard") / "page").iterdir()
             if (content_type := _CONTENT_TYPES.get(PurePath(file.name).suffix))
         }

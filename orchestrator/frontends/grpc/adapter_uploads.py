@@ -19,7 +19,9 @@ class AdapterUploads:
     """They have a budget of their own, because one can be larger than that of all other calls."""
 
     def __init__(self, service: Service, access: Access) -> None:
-        self._service, self._access, self._budget = service, access, CallBudget(MAX_ADAPTER_BYTES)
+        self._service = service
+        self._access = access
+        self._budget = CallBudget(MAX_ADAPTER_BYTES)
 
     async def receive(self, messages: AsyncIterator[pb.AdapterUpload]) -> None:
         with self._budget.open_call() as grow_to:
@@ -33,9 +35,13 @@ class AdapterUploads:
                     async for message in messages:
                         parts.append(part := message.adapter.weights)
                         if message != pb.AdapterUpload(adapter=pb.Adapter(weights=part)):
-                            raise InvalidRequestError("after the first message, an upload may have only weights")
+                            raise InvalidRequestError(
+                                "after the first message, an upload may have only weights"
+                            )
                         require_loadable_size(size := size + len(part) + _PART_BYTES)
                         grow_to(size)
             except TimeoutError:
-                raise OverloadedError(f"the upload was cut off after {UPLOAD_TIMEOUT_S:g} s") from None
+                raise OverloadedError(
+                    f"the upload was cut off after {UPLOAD_TIMEOUT_S:g} s"
+                ) from None
             await self._service.load_adapter(key, first.adapter.config, parts, first.cache_salt)

@@ -16,7 +16,9 @@ MAX_TOTAL_BYTES = 512 << 20  # beyond it, the clients that called longest ago lo
 
 
 class ClientMailboxes:
-    def __init__(self, on_closed: Callable[[str], None], clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(
+        self, on_closed: Callable[[str], None], clock: Callable[[], float] = time.monotonic
+    ) -> None:
         self._on_closed = on_closed
         self._mailboxes: OrderedDict[str, Mailbox] = OrderedDict()  # the latest caller is last
         self._open_calls: Counter[str] = Counter()
@@ -58,8 +60,13 @@ class ClientMailboxes:
 
     def enforce_limits(self) -> None:
         if len(self._mailboxes) > MAX_CLIENTS:
-            idle = [(token, mailbox) for token, mailbox in self._mailboxes.items() if token not in self._open_calls]
-            for token, mailbox in idle:  # these lose nothing: a request between its phases expires by itself
+            idle = [
+                (token, mailbox)
+                for token, mailbox in self._mailboxes.items()
+                if token not in self._open_calls
+            ]
+            # these lose nothing: a request between its phases expires by itself
+            for token, mailbox in idle:
                 if not mailbox.running and not mailbox.num_bytes:
                     self._forget(token)
             for token, mailbox in idle:

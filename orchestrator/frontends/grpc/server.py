@@ -13,7 +13,13 @@ from grpc_reflection.v1alpha import reflection
 
 from baton import protobuf
 from baton.config import Role
-from baton.errors import AccessError, BatonError, InvalidRequestError, OverloadedError, UnavailableError
+from baton.errors import (
+    AccessError,
+    BatonError,
+    InvalidRequestError,
+    OverloadedError,
+    UnavailableError,
+)
 from baton.response import Response, error_type
 from baton.v1 import baton_pb2 as pb
 from baton.v1 import baton_pb2_grpc
@@ -27,11 +33,17 @@ from orchestrator.frontends.openai import serving
 from orchestrator.service.mailbox import Mailbox, ResponseFilter
 from orchestrator.service.service import Service, trace_parent
 from orchestrator.utils.addresses import join_address
-from orchestrator.utils.thread_pools import REQUEST_BYTES, SMALL_BYTES, in_monitoring_lane, map_in_lane
+from orchestrator.utils.thread_pools import (
+    REQUEST_BYTES,
+    SMALL_BYTES,
+    in_monitoring_lane,
+    map_in_lane,
+)
 
 TOKEN_LENGTHS = range(22, 129)  # 22 characters of base64 hold 128 bits
 MAX_FILTER_IDS = 65536
-_MIN_TOKEN_VARIETY = 6  # different characters; a random token all but always has more, and a placeholder fewer
+# different characters; a random token all but always has more, and a placeholder fewer
+_MIN_TOKEN_VARIETY = 6
 _SERVICE_NAME = pb.DESCRIPTOR.services_by_name["Baton"].full_name
 _UPKEEP_INTERVAL_S = 0.25
 _SHUTDOWN_WAIT_S = 0.25
@@ -46,20 +58,28 @@ _OPTIONS = [
 class GrpcServer:
     def __init__(self, service: Service, host: str, port: int, access: Access) -> None:
         self._service = service
-        self._clients, self._budget = ClientMailboxes(on_closed=service.cancel_all), CallBudget()
+        self._clients = ClientMailboxes(on_closed=service.cancel_all)
+        self._budget = CallBudget()
         self._health = health.aio.HealthServicer()
         self._server = grpc.aio.server(
-            options=[*_OPTIONS, ("grpc.max_allowed_incoming_connections", limits.max_connections())],
+            options=[
+                *_OPTIONS,
+                ("grpc.max_allowed_incoming_connections", limits.max_connections()),
+            ],
             interceptors=[_CallerCheck(access)],
         )
         servicer = _Servicer(service, self._clients, self._budget, access)
         baton_pb2_grpc.add_BatonServicer_to_server(servicer, self._server)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
-        reflection.enable_server_reflection([_SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server)
+        reflection.enable_server_reflection(
+            [_SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server
+        )
         address = join_address(host, port)
         try:
             if access.tls:
-                credentials = grpc.ssl_server_credentials([(access.tls.private_key, access.tls.certificate_chain)])
+                credentials = grpc.ssl_server_credentials(
+                    [(access.tls.private_key, access.tls.certificate_chain)]
+                )
                 self.port: int = self._server.add_secure_port(address, credentials)
             else:
                 self.port = self._server.add_insecure_port(address)
@@ -85,7 +105,9 @@ class GrpcServer:
                 published = can_serve
                 status = health_pb2.HealthCheckResponse
                 for name in ("", _SERVICE_NAME):
-                    await self._health.set(name, status.SERVING if published else status.NOT_SERVING)
+                    await self._health.set(
+                        name, status.SERVING if published else status.NOT_SERVING
+                    )
             self._clients.close_idle()
             self._clients.enforce_limits()
             await asyncio.sleep(_UPKEEP_INTERVAL_S)
@@ -97,7 +119,9 @@ class _CallerCheck(grpc.aio.ServerInterceptor):
     def __init__(self, access: Access) -> None:
         self._access = access
 
-    async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], call: Any) -> Any:
+    async def intercept_service(
+        self, continuation: Callable[[Any], Awaitable[Any]], call: Any
+    ) -> Any:
         try:
             if not call.method.startswith(f"/{health.SERVICE_NAME}/"):
                 self._access.require_grpc_caller(dict(call.invocation_metadata or ()))
@@ -112,42 +136,63 @@ class _CallerCheck(grpc.aio.ServerInterceptor):
 
 
 class _Servicer:
-    def __init__(self, service: Service, clients: ClientMailboxes, budget: CallBudget, access: Access) -> None:
-        self._service, self._clients, self._budget, self._access = service, clients, budget, access
+    def __init__(
+        self, service: Service, clients: ClientMailboxes, budget: CallBudget, access: Access
+    ) -> None:
+        self._service = service
+        self._clients = clients
+        self._budget = budget
+        self._access = access
         self._uploads = AdapterUploads(service, access)
 
     async def Generate(self, call: pb.Request, context: ServicerContext) -> None:
         token = _read_headers(context).get(protobuf.CLIENT_TOKEN_HEADER)
         async with _status_codes(context):
-            with self._calling(token) if token else nullcontext(), self._budget.open_call() as grow_to:
+            with (
+                self._calling(token) if token else nullcontext(),
+                self._budget.open_call() as grow_to,
+            ):
                 await self._stream(call, token, grow_to, context)
 
     async def Enqueue(self, call: pb.EnqueueRequest, context: ServicerContext) -> pb.EnqueueReply:
         _read_headers(context)
         async with _status_codes(context):
             with self._calling(call.client_token) as mailbox, self._budget.open_call() as grow_to:
-                if len(call.requests) > (limit := self._service.max_queue_size):  # before the cost of converting them
+                # before the cost of converting them
+                if len(call.requests) > (limit := self._service.max_queue_size):
                     raise InvalidRequestError(
                         f"the call has {len(call.requests)} requests, and max_queue_size is {limit}"
                     )
                 require_collected(mailbox)
                 worker = call.worker if call.HasField("worker") else None
-                global_ids = await self._start(call.requests, mailbox, call.client_token, grow_to, worker, call.batch)
+                global_ids = await self._start(
+                    call.requests, mailbox, call.client_token, grow_to, worker, call.batch
+                )
                 return pb.EnqueueReply(global_ids=global_ids)
 
-    async def AwaitResponses(self, call: pb.AwaitRequest, context: ServicerContext) -> pb.AwaitReply:
+    async def AwaitResponses(
+        self, call: pb.AwaitRequest, context: ServicerContext
+    ) -> pb.AwaitReply:
         async with _status_codes(context):
             timeout_s = call.timeout_seconds if call.HasField("timeout_seconds") else None
             if timeout_s is not None and not 0 <= timeout_s < math.inf:
-                raise InvalidRequestError(f"the timeout must be a finite number of seconds, not {timeout_s}")
+                raise InvalidRequestError(
+                    f"the timeout must be a finite number of seconds, not {timeout_s}"
+                )
             with self._calling(call.filter.client_token) as mailbox:
-                responses = await mailbox.take(_wanted_by(call.filter, self._service.max_queue_size), timeout_s)
+                responses = await mailbox.take(
+                    _wanted_by(call.filter, self._service.max_queue_size), timeout_s
+                )
                 return pb.AwaitReply(responses=map(protobuf.response_to_proto, responses))
 
-    async def NumResponsesReady(self, call: pb.ResponseFilter, context: ServicerContext) -> pb.NumResponsesReadyReply:
+    async def NumResponsesReady(
+        self, call: pb.ResponseFilter, context: ServicerContext
+    ) -> pb.NumResponsesReadyReply:
         async with _status_codes(context):
             with self._calling(call.client_token) as mailbox:
-                return pb.NumResponsesReadyReply(count=mailbox.count(_wanted_by(call, self._service.max_queue_size)))
+                return pb.NumResponsesReadyReply(
+                    count=mailbox.count(_wanted_by(call, self._service.max_queue_size))
+                )
 
     async def Cancel(self, call: pb.CancelRequest, context: ServicerContext) -> pb.CancelReply:
         async with _status_codes(context):
@@ -155,11 +200,15 @@ class _Servicer:
                 self._service.cancel(call.global_id, call.client_token)
                 return pb.CancelReply()
 
-    async def CloseClient(self, call: pb.CloseClientRequest, context: ServicerContext) -> pb.CloseClientReply:
+    async def CloseClient(
+        self, call: pb.CloseClientRequest, context: ServicerContext
+    ) -> pb.CloseClientReply:
         self._clients.close(call.client_token)
         return pb.CloseClientReply()
 
-    async def CanEnqueue(self, call: pb.CanEnqueueRequest, context: ServicerContext) -> pb.CanEnqueueReply:
+    async def CanEnqueue(
+        self, call: pb.CanEnqueueRequest, context: ServicerContext
+    ) -> pb.CanEnqueueReply:
         return pb.CanEnqueueReply(can_enqueue=self._service.can_enqueue())
 
     async def CallOpenAi(self, call: pb.OpenAiCall, context: ServicerContext) -> pb.OpenAiReply:
@@ -170,12 +219,16 @@ class _Servicer:
                 status_code, reply = await serving.call(self._service, call.url, body, grow_to)
                 return pb.OpenAiReply(status_code=status_code, body=reply)
 
-    async def GetCluster(self, call: pb.GetClusterRequest, context: ServicerContext) -> pb.ClusterStatus:
+    async def GetCluster(
+        self, call: pb.GetClusterRequest, context: ServicerContext
+    ) -> pb.ClusterStatus:
         return pb.ClusterStatus(**self._service.status())
 
     async def GetStats(self, call: pb.GetStatsRequest, context: ServicerContext) -> pb.Stats:
         async with _status_codes(context):
-            stats = await self._service.monitor.stats(call.iterations if call.HasField("iterations") else None)
+            stats = await self._service.monitor.stats(
+                call.iterations if call.HasField("iterations") else None
+            )
             return await in_monitoring_lane(lambda: pb.Stats(**stats))
 
     async def WatchKvEvents(self, call: pb.WatchKvEventsRequest, context: ServicerContext) -> None:
@@ -185,7 +238,9 @@ class _Servicer:
                 while True:
                     await context.write(protobuf.kv_event_to_proto(await reader.next()))
 
-    async def GetDebugTensors(self, call: pb.GetDebugTensorsRequest, context: ServicerContext) -> pb.DebugTensors:
+    async def GetDebugTensors(
+        self, call: pb.GetDebugTensorsRequest, context: ServicerContext
+    ) -> pb.DebugTensors:
         async with _status_codes(context):
             self._access.require_administration()
             return pb.DebugTensors(safetensors=await self._service.debug_tensors(call.worker))
@@ -197,7 +252,9 @@ class _Servicer:
             await self._uploads.receive(aiter(calls))
             return pb.LoadAdapterReply()
 
-    async def UnloadAdapter(self, call: pb.UnloadAdapterRequest, context: ServicerContext) -> pb.UnloadAdapterReply:
+    async def UnloadAdapter(
+        self, call: pb.UnloadAdapterRequest, context: ServicerContext
+    ) -> pb.UnloadAdapterReply:
         async with _status_codes(context):
             self._access.require_administration()
             self._service.adapters.unload(call.name)
@@ -218,7 +275,9 @@ class _Servicer:
     async def Scale(self, call: pb.WorkerCounts, context: ServicerContext) -> pb.ClusterStatus:
         async with _status_codes(context):
             self._access.require_administration()
-            await self._service.scale({Role(field.name): count for field, count in call.ListFields()})
+            await self._service.scale(
+                {Role(field.name): count for field, count in call.ListFields()}
+            )
             return pb.ClusterStatus(**self._service.status())
 
     def _calling(self, token: str) -> AbstractContextManager[Mailbox]:
@@ -230,7 +289,11 @@ class _Servicer:
         return self._clients.calling(token)
 
     async def _stream(
-        self, call: pb.Request, owner: str | None, grow_to: Callable[[int], None], context: ServicerContext
+        self,
+        call: pb.Request,
+        owner: str | None,
+        grow_to: Callable[[int], None],
+        context: ServicerContext,
     ) -> None:
         mailbox = Mailbox()
         [global_id] = await self._start([call], mailbox, owner, grow_to)
@@ -251,14 +314,20 @@ class _Servicer:
         worker: int | None = None,
         batch: bool = False,
     ) -> list[int]:
-        if any(message.type != pb.GENERATION_ONLY for message in messages):  # the others have their place already
+        # the others have their place already
+        if any(message.type != pb.GENERATION_ONLY for message in messages):
             self._service.require_room()
         grow_to(size := sum(message.ByteSize() for message in messages))
         if size <= SMALL_BYTES and len(messages) == 1:  # quicker than the trip to a thread
             requests = [protobuf.request_from_proto(messages[0])]
         else:
-            requests = await map_in_lane(size + len(messages) * REQUEST_BYTES, protobuf.request_from_proto, messages)
-        return [each.global_id for each in await self._service.enqueue(requests, mailbox, owner, worker, batch)]
+            requests = await map_in_lane(
+                size + len(messages) * REQUEST_BYTES, protobuf.request_from_proto, messages
+            )
+        return [
+            each.global_id
+            for each in await self._service.enqueue(requests, mailbox, owner, worker, batch)
+        ]
 
 
 @asynccontextmanager
@@ -269,7 +338,8 @@ async def _status_codes(context: ServicerContext) -> AsyncIterator[None]:
     except BatonError as error:
         context.set_code(protobuf.STATUS_CODES[type(error)])
         context.set_details(str(error)[:1000])  # it has to fit a header
-        if isinstance(error, UnavailableError) and not error.should_retry:  # gRPC's counterpart of x-should-retry
+        # gRPC's counterpart of x-should-retry
+        if isinstance(error, UnavailableError) and not error.should_retry:
             context.set_trailing_metadata((("grpc-retry-pushback-ms", "-1"),))
     except grpc.aio.BaseError:  # the client has left
         raise
@@ -292,12 +362,16 @@ async def _write(response: Response, context: ServicerContext) -> None:
         async with asyncio.timeout(limits.STALL_LIMIT_S):
             await context.write(protobuf.response_to_proto(response))
     except TimeoutError:
-        raise OverloadedError(f"the stream was cut off: it was not read for {limits.STALL_LIMIT_S:g} s") from None
+        raise OverloadedError(
+            f"the stream was cut off: it was not read for {limits.STALL_LIMIT_S:g} s"
+        ) from None
 
 
 def _wanted_by(message: pb.ResponseFilter, max_queue_size: int) -> ResponseFilter:
     if len(message.global_ids) > (limit := max(MAX_FILTER_IDS, max_queue_size)):
-        raise InvalidRequestError(f"a call may name {limit} global IDs, not {len(message.global_ids)}")
+        raise InvalidRequestError(
+            f"a call may name {limit} global IDs, not {len(message.global_ids)}"
+        )
     values: dict[str, Any] = protobuf.values_of(message)
     kind = None if values["type"] is None else protobuf.type_from_proto(values["type"])
     return ResponseFilter(frozenset(values["global_ids"]), kind, values["worker"])

@@ -30,19 +30,27 @@ _ACCEPTS_A_TURN = 256
 # A web page's probe, which has an Origin, is left to the orchestrator: it may need CORS headers.
 _PROBE = re.compile(rb"GET (/health|/live) HTTP/1\.[01]\r\n(?:(?!(?i:origin):).+\r\n)*\r\n")
 _MAX_PROBE_BYTES = 4096
-_SILENT = {"message": "the orchestrator does not answer", "type": "server_error", "param": None, "code": None}
+_SILENT = {
+    "message": "the orchestrator does not answer",
+    "type": "server_error",
+    "param": None,
+    "code": None,
+}
 
 
 class ConnectionAcceptor:
     def __init__(self, handover: socket.socket, max_waiting: int, silence_limit_s: float) -> None:
-        self._handover, self._max_waiting, self._silence_limit_s = handover, max_waiting, silence_limit_s
+        self._handover = handover
+        self._max_waiting = max_waiting
+        self._silence_limit_s = silence_limit_s
         self._waiting: deque[socket.socket] = deque()
         # For connections that have not spoken. A reader and a timer on the loop for each cost twice as much.
         self._selector = selectors.DefaultSelector()
         self._silent_since: dict[socket.socket, float] = {}  # oldest first
         self._probes: set[asyncio.Task[None]] = set()
         self._questions: deque[asyncio.Event] = deque()
-        self._answers: dict[str, tuple[int, object]] = {}  # by path: the status and the body; none under TLS
+        # by path: the status and the body; none under TLS
+        self._answers: dict[str, tuple[int, object]] = {}
         self._answered_at = -math.inf
 
     async def run(self, line: socket.socket, listening_sockets: list[socket.socket]) -> None:
@@ -52,7 +60,8 @@ class ConnectionAcceptor:
         self._loop.add_reader(self._selector.fileno(), self._notice_first_bytes)
         self._tick()
         while answer := await reader.readline():
-            self._answers, self._answered_at = json.loads(answer), time.monotonic()
+            self._answers = json.loads(answer)
+            self._answered_at = time.monotonic()
             self._questions.popleft().set()
             while listening_sockets:  # only now is there an answer for probes
                 self._watch(listening_sockets.pop())
@@ -66,7 +75,9 @@ class ConnectionAcceptor:
         if not self._questions:
             self._ask()
         long_ago = time.monotonic() - _FIRST_BYTES_WAIT_S
-        for connection in list(takewhile(lambda each: self._silent_since[each] < long_ago, self._silent_since)):
+        for connection in list(
+            takewhile(lambda each: self._silent_since[each] < long_ago, self._silent_since)
+        ):
             self._stop_waiting(connection)
         self._loop.call_later(_TICK_S, self._tick)
 
@@ -105,7 +116,9 @@ class ConnectionAcceptor:
 
     def _direct(self, connection: socket.socket, first_bytes: bytes) -> None:
         if self._answers and (probe := _PROBE.fullmatch(first_bytes)):
-            self._probes.add(task := self._loop.create_task(self._answer(connection, probe[1].decode())))
+            self._probes.add(
+                task := self._loop.create_task(self._answer(connection, probe[1].decode()))
+            )
             task.add_done_callback(self._probes.discard)
         elif self._has_room:
             if not self._waiting:
@@ -154,11 +167,17 @@ def _first_bytes(connection: socket.socket) -> bytes | None:
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a drain still needs the port
     max_waiting, silence_limit_s, *files = sys.argv[1:]
-    line, handover, *listening_sockets = sockets = [socket.socket(fileno=int(number)) for number in files]
+    line, handover, *listening_sockets = sockets = [
+        socket.socket(fileno=int(number)) for number in files
+    ]
     for each in sockets:
         each.setblocking(False)
     with suppress(ConnectionError):
-        asyncio.run(ConnectionAcceptor(handover, int(max_waiting), float(silence_limit_s)).run(line, listening_sockets))
+        asyncio.run(
+            ConnectionAcceptor(handover, int(max_waiting), float(silence_limit_s)).run(
+                line, listening_sockets
+            )
+        )
 
 
 if __name__ == "__main__":

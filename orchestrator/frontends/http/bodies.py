@@ -25,14 +25,18 @@ async def read_bytes(http: web.Request, grow_to: Callable[[int], None]) -> bytea
     async with _in_time():
         while chunk := await http.content.readany():
             if len(data) + len(chunk) > MAX_BODY_BYTES:
-                raise HttpError(413, f"the body is larger than the limit of {MAX_BODY_BYTES >> 20} MiB")
+                raise HttpError(
+                    413, f"the body is larger than the limit of {MAX_BODY_BYTES >> 20} MiB"
+                )
             grow_to(len(data) + len(chunk))
             data += chunk
             await pace_reading(len(data), len(chunk))
     return data
 
 
-async def read_form(http: web.Request, grow_to: Callable[[int], None]) -> tuple[bytes, dict[str, str]]:
+async def read_form(
+    http: web.Request, grow_to: Callable[[int], None]
+) -> tuple[bytes, dict[str, str]]:
     """The part that is named `file`, and the text of the others."""
     if http.content_type != "multipart/form-data":
         raise InvalidRequestError("the body must be multipart/form-data, with a part named `file`")
@@ -41,8 +45,11 @@ async def read_form(http: web.Request, grow_to: Callable[[int], None]) -> tuple[
             parts = await _read_parts(http, grow_to)
         except InvalidRequestError:
             raise
-        except (ValueError, AssertionError, RuntimeError, HttpProcessingError) as error:  # aiohttp raises all of these
-            raise InvalidRequestError(f"the body is not valid multipart/form-data: {quoted(str(error))}") from None
+        # aiohttp raises all of these
+        except (ValueError, AssertionError, RuntimeError, HttpProcessingError) as error:
+            raise InvalidRequestError(
+                f"the body is not valid multipart/form-data: {quoted(str(error))}"
+            ) from None
     if "file" not in parts:
         raise InvalidRequestError("`file` is missing")
     return parts.pop("file"), {name: _text(name, data) for name, data in parts.items()}
@@ -50,22 +57,27 @@ async def read_form(http: web.Request, grow_to: Callable[[int], None]) -> tuple[
 
 async def _read_parts(http: web.Request, grow_to: Callable[[int], None]) -> dict[str, bytes]:
     parts: dict[str, bytes] = {}
-    reader, size = await http.multipart(), 0
+    reader = await http.multipart()
+    size = 0
     for _ in range(MAX_FIELDS + 1):
         if (part := await reader.next()) is None:
             return parts
         if not isinstance(part, BodyPartReader) or not (name := part.name):
-            raise InvalidRequestError("each part of the form must have a name, and no parts of its own")
+            raise InvalidRequestError(
+                "each part of the form must have a name, and no parts of its own"
+            )
         if name in parts and not name.endswith("[]"):
             raise InvalidRequestError(f"the form has {quoted(name)} twice")
-        data, limit = bytearray(), MAX_FILE_BYTES if name == "file" else MAX_FIELD_BYTES
+        data = bytearray()
+        limit = MAX_FILE_BYTES if name == "file" else MAX_FIELD_BYTES
         while not part.at_eof():
             data += await part.read_chunk(_CHUNK_BYTES)
             if len(data) > limit:
                 shown = f"{limit >> 20} MiB" if limit >> 20 else f"{limit >> 10} KiB"
                 raise HttpError(413, f"{quoted(name)} is larger than the limit of {shown}")
             grow_to(size + len(data))
-        parts[name], size = bytes(data), size + len(data)
+        parts[name] = bytes(data)
+        size = size + len(data)
     raise InvalidRequestError(f"the form has more than {MAX_FIELDS} parts")
 
 

@@ -50,7 +50,9 @@ class Listener:
         port: int,
         tls: ssl.SSLContext | None,
     ) -> None:
-        self._new_protocol, self._probe_answers, self._tls = new_protocol, probe_answers, tls
+        self._new_protocol = new_protocol
+        self._probe_answers = probe_answers
+        self._tls = tls
         self._loop = asyncio.get_running_loop()
         self._max_connections = limits.max_connections()
         self._open: WeakSet[_Connection] = WeakSet()
@@ -78,12 +80,16 @@ class Listener:
 
     async def _run_doorman(self) -> None:
         with ExitStack() as stack:
-            line, far_line, handover, far_handover = map(stack.enter_context, socket.socketpair() + socket.socketpair())
+            line, far_line, handover, far_handover = map(
+                stack.enter_context, socket.socketpair() + socket.socketpair()
+            )
             files = [each.fileno() for each in (far_line, far_handover, *self._sockets)]
             arguments = map(str, (self._max_connections, SILENCE_LIMIT_S, *files))
             command = [sys.executable, "-I", "-S", acceptor.__file__, *arguments]
             # In a group of its own, which a terminal's Ctrl-C does not reach.
-            process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=files, process_group=0)
+            process = subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, pass_fds=files, process_group=0
+            )
             stack.callback(process.wait)
             stack.callback(process.kill)
             for far in (far_line, far_handover):
@@ -129,19 +135,25 @@ class Listener:
 
 def _listen(host: str, port: int) -> list[socket.socket]:
     """On each address of the host, with one port number."""
-    places = dict.fromkeys((each[0], each[4][0]) for each in socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
+    places = dict.fromkeys(
+        (each[0], each[4][0]) for each in socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    )
     sockets: list[socket.socket] = []
     with ExitStack() as on_failure:
         for family, address in places:
             try:
                 listening = socket.create_server((address, port), family=family, backlog=_BACKLOG)
             except OSError as error:
-                if sockets and error.errno in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):  # as `localhost` without IPv6
+                # as `localhost` without IPv6
+                if sockets and error.errno in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):
                     continue
                 raise
             sockets.append(on_failure.enter_context(listening))
             port = listening.getsockname()[1]
-            if hasattr(socket, "TCP_USER_TIMEOUT"):  # Linux then ends a connection whose reader has stalled
-                listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(limits.STALL_LIMIT_S * 1000))
+            # Linux then ends a connection whose reader has stalled
+            if hasattr(socket, "TCP_USER_TIMEOUT"):
+                listening.setsockopt(
+                    socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(limits.STALL_LIMIT_S * 1000)
+                )
         on_failure.pop_all()
     return sockets

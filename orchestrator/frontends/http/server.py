@@ -43,7 +43,8 @@ from orchestrator.utils.thread_pools import HUGE_BYTES, in_lane, in_lane_if_larg
 logger = logging.getLogger("baton")
 
 MAX_REQUEST_ID_CHARS = 200
-HEADERS_TIMEOUT_S = 75.0  # it also ends an idle connection, so it is longer than the 60 s for which proxies keep one
+# it also ends an idle connection, so it is longer than the 60 s for which proxies keep one
+HEADERS_TIMEOUT_S = 75.0
 SHUTDOWN_WAIT_S = 0.25  # aiohttp waits this long twice before it cancels a handler
 MAX_UNSENT_EVENTS = 512
 PROBE_PATHS = frozenset({"/health", "/live"})
@@ -53,7 +54,9 @@ ResultOf = Callable[[Response], Result]
 
 class HttpServer:
     def __init__(self, runner: web.AppRunner, listener: Listener, budget: CallBudget) -> None:
-        self._runner, self._listener, self._budget = runner, listener, budget
+        self._runner = runner
+        self._listener = listener
+        self._budget = budget
         self.port = listener.port
 
     @property
@@ -74,14 +77,17 @@ async def start_http(
     keep_alive_s: float = ClusterConfig.keep_alive_seconds,
 ) -> HttpServer:
     """Port 0 takes any free one. Raises OSError if the address cannot be bound."""
-    access, budget, page = access or Access(), CallBudget(), DashboardFiles()
+    access = access or Access()
+    budget = CallBudget()
+    page = DashboardFiles()
     app = web.Application(middlewares=[_guard(access, PROBE_PATHS | page.paths)])
     app.add_routes(Routes(service, access, budget, keep_alive_s).table() + page.table())
     app.on_response_prepare.append(_echo_request_id)
     app.on_response_prepare.append(partial(_add_cors_headers, access.browsers))
     runner = web.AppRunner(
         app,
-        handler_cancellation=True,  # a disconnect then leaves `service.stream`, which cancels the request
+        # a disconnect then leaves `service.stream`, which cancels the request
+        handler_cancellation=True,
         shutdown_timeout=SHUTDOWN_WAIT_S,
         keepalive_timeout=HEADERS_TIMEOUT_S,
         access_log=None,
@@ -91,15 +97,24 @@ async def start_http(
     assert runner.server
     tls = access.tls.context if access.tls else None
     try:
-        return HttpServer(runner, Listener(runner.server, partial(_probe_answers, service), host, port, tls), budget)
+        return HttpServer(
+            runner,
+            Listener(runner.server, partial(_probe_answers, service), host, port, tls),
+            budget,
+        )
     except BaseException:
         await runner.cleanup()
         raise
 
 
 class Routes:
-    def __init__(self, service: Service, access: Access, budget: CallBudget, keep_alive_s: float) -> None:
-        self._service, self._access, self._budget, self._keep_alive_s = service, access, budget, keep_alive_s
+    def __init__(
+        self, service: Service, access: Access, budget: CallBudget, keep_alive_s: float
+    ) -> None:
+        self._service = service
+        self._access = access
+        self._budget = budget
+        self._keep_alive_s = keep_alive_s
         self._started_at = int(time.time())
 
     def table(self) -> list[web.RouteDef]:
@@ -131,9 +146,15 @@ class Routes:
     async def _tokenize(self, http: web.Request) -> web.Response:
         async with self._reading(http, TokenizeBody) as (body, size, hold):
             request = await in_lane_if_large(size, body.request)
-            request = await serving.with_images(self._service, request, body.messages or [], size, hold)
-            tokens = await self._service.tokenize(request, add_special_tokens=body.add_special_tokens is not False)
-        return _json({"count": len(tokens), "max_model_len": self._service.max_seq_len, "tokens": tokens})
+            request = await serving.with_images(
+                self._service, request, body.messages or [], size, hold
+            )
+            tokens = await self._service.tokenize(
+                request, add_special_tokens=body.add_special_tokens is not False
+            )
+        return _json(
+            {"count": len(tokens), "max_model_len": self._service.max_seq_len, "tokens": tokens}
+        )
 
     async def _detokenize(self, http: web.Request) -> web.Response:
         async with self._reading(http, DetokenizeBody) as (body, _, _):
@@ -164,7 +185,9 @@ class Routes:
             raise HttpError(400, "name a worker, as in ?worker=context-0")
         tensors = await self._service.debug_tensors(worker)
         return web.Response(
-            body=tensors, content_type="application/octet-stream", headers={"Cache-Control": "no-store"}
+            body=tensors,
+            content_type="application/octet-stream",
+            headers={"Cache-Control": "no-store"},
         )
 
     async def _metrics(self, http: web.Request) -> web.Response:
@@ -173,7 +196,10 @@ class Routes:
         return web.Response(body=text, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
     async def _dashboard(self, http: web.Request) -> web.Response:
-        return _json(self._service.monitor.dashboard(self._service.status()), headers={"Cache-Control": "no-store"})
+        return _json(
+            self._service.monitor.dashboard(self._service.status()),
+            headers={"Cache-Control": "no-store"},
+        )
 
     def _begin(self, http: web.Request) -> None:
         """Before the body is read, so that a refusal is quick and costs no memory."""
@@ -204,7 +230,11 @@ class Routes:
             serving.running(self._service, body, size, hold) as (stream, reply),
         ):
             if request_id := _request_id(http):
-                logger.info("X-Request-Id %r has global ID %s", request_id, ", ".join(map(str, stream.global_ids)))
+                logger.info(
+                    "X-Request-Id %r has global ID %s",
+                    request_id,
+                    ", ".join(map(str, stream.global_ids)),
+                )
             if not body.stream:
                 whole = await serving.whole_reply(stream, reply, body)
                 return web.Response(body=whole, content_type="application/json")
@@ -221,10 +251,12 @@ class Routes:
                 with events.kept_alive(self._keep_alive_s):
                     while responses := await stream.next():
                         for response in responses:
-                            if len(unsent) > MAX_UNSENT_EVENTS:  # a reader that catches up takes turns with the rest
+                            # a reader that catches up takes turns with the rest
+                            if len(unsent) > MAX_UNSENT_EVENTS:
                                 await events.flush(unsent)
                                 await asyncio.sleep(0)
-                            if reply.num_echoes_due:  # a prompt's log-probs can take a large part of a second
+                            # a prompt's log-probs can take a large part of a second
+                            if reply.num_echoes_due:
                                 work = partial(reply.events, response.global_id, checked(response))
                                 unsent += await in_lane(HUGE_BYTES, work)
                             else:
@@ -241,7 +273,9 @@ class Routes:
         return events.response
 
     @asynccontextmanager
-    async def _reading(self, http: web.Request, shape: type[BodyT]) -> AsyncIterator[tuple[BodyT, int, serving.Hold]]:
+    async def _reading(
+        self, http: web.Request, shape: type[BodyT]
+    ) -> AsyncIterator[tuple[BodyT, int, serving.Hold]]:
         """The body and its size, which counts against the budget for as long as the body is in use."""
         with self._budget.open_call() as grow_to:
             data = await bodies.read_bytes(http, grow_to)
@@ -252,7 +286,11 @@ class Routes:
 
     def _card(self, name: str) -> Json:
         card = model_card(name, self._service.max_seq_len, self._started_at)
-        return card if name in self._service.model_names else card | {"parent": self._service.model_name}
+        return (
+            card
+            if name in self._service.model_names
+            else card | {"parent": self._service.model_name}
+        )
 
 
 def _probe_answers(service: Service) -> dict[str, tuple[int, Json]]:
@@ -260,8 +298,13 @@ def _probe_answers(service: Service) -> dict[str, tuple[int, Json]]:
         return (200, {"status": "ok"}) if is_well else (503, error_body(503, trouble))
 
     return {
-        "/health": answer(service.can_serve(), "the cluster cannot serve a request now; /v1/cluster shows why"),
-        "/live": answer(service.is_live, "the orchestrator has failed, and needs a restart; its log has the cause"),
+        "/health": answer(
+            service.can_serve(), "the cluster cannot serve a request now; /v1/cluster shows why"
+        ),
+        "/live": answer(
+            service.is_live,
+            "the orchestrator has failed, and needs a restart; its log has the cause",
+        ),
     }
 
 
@@ -274,7 +317,9 @@ def _guard(access: Access, keyless_paths: frozenset[str]) -> Middleware:
             if access.api_key is None and request.path not in PROBE_PATHS:
                 access.browsers.require_allowed(request.method, request.headers)
             if is_preflight(request.method, request.headers):  # a browser sends no key with it
-                return web.Response(status=204, headers=access.browsers.preflight_headers(request.headers))
+                return web.Response(
+                    status=204, headers=access.browsers.preflight_headers(request.headers)
+                )
             if request.path not in keyless_paths:
                 access.require_key(request.headers.get("Authorization"))
             return await handler(request)
@@ -299,7 +344,11 @@ def _report(http: web.Request, error: Exception) -> HttpError:
     failure = _as_http_error(http, error)
     if request_id := _request_id(http):
         # Any other message may quote the request.
-        cause = f": {quoted(str(error))}" if isinstance(error, OverloadedError | UnavailableError) else ""
+        cause = (
+            f": {quoted(str(error))}"
+            if isinstance(error, OverloadedError | UnavailableError)
+            else ""
+        )
         logger.info("X-Request-Id %r failed with %d%s", request_id, failure.status, cause)
     return failure
 
@@ -313,11 +362,15 @@ def _as_http_error(http: web.Request, error: Exception) -> HttpError:
             return HttpError(404, f"there is no route {route}")
         case web.HTTPMethodNotAllowed():
             allowed = error.headers["Allow"]
-            return HttpError(405, f"{route} is not allowed; use {allowed}", headers={"Allow": allowed})
+            return HttpError(
+                405, f"{route} is not allowed; use {allowed}", headers={"Allow": allowed}
+            )
     return as_http_error(route, error)
 
 
-async def _add_cors_headers(browsers: BrowserPolicy, http: web.Request, response: web.StreamResponse) -> None:
+async def _add_cors_headers(
+    browsers: BrowserPolicy, http: web.Request, response: web.StreamResponse
+) -> None:
     response.headers.update(browsers.cors_headers(http.headers))
 
 
@@ -332,4 +385,9 @@ def _request_id(http: web.Request) -> str:
 
 
 def _json(body: Json, status: int = 200, headers: dict[str, str] | None = None) -> web.Response:
-    return web.Response(body=msgspec.json.encode(body), status=status, headers=headers, content_type="application/json")
+    return web.Response(
+        body=msgspec.json.encode(body),
+        status=status,
+        headers=headers,
+        content_type="application/json",
+    )

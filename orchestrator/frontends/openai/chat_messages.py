@@ -24,13 +24,27 @@ _MEDIA_KINDS = (
     "image", "image_url", "input_image", "audio", "audio_url", "input_audio", "video", "video_url", "file",
     "input_file", "document", "resource",
 )  # fmt: skip
-_MEDIA_KEYS = frozenset({"source", "data", "image_url", "file_data", "file_id"})  # or the kind's own name
+# or the kind's own name
+_MEDIA_KEYS = frozenset({"source", "data", "image_url", "file_data", "file_id"})
 _PART_NOTES = frozenset({"type", "annotations", "cache_control", "citations", "logprobs", "_meta"})
 # Where other APIs have what OpenAI's has in `content`.
 _OTHER_CONTENT_KEYS = frozenset(
-    {"text", "parts", "contents", "message", "output", "result", "results", "response", "data", "value", "error"}
+    {
+        "text",
+        "parts",
+        "contents",
+        "message",
+        "output",
+        "result",
+        "results",
+        "response",
+        "data",
+        "value",
+        "error",
+    }
 )
-_LABEL_ENDINGS = ("type", "_id", "name", "_reason", "_at")  # of keys that say something about a message
+# of keys that say something about a message
+_LABEL_ENDINGS = ("type", "_id", "name", "_reason", "_at")
 # `developer` is OpenAI's newer name for `system`, and `function` its older name for `tool`.
 _ROLES = {"developer": "system", "function": "tool"}
 _CHOICE_FORMS = (
@@ -78,7 +92,9 @@ class Message(JsonObject):
     tool_call_id: str | None = None
 
 
-def tool_config(tools: list[dict[str, Any]], choice: ToolChoice, parallel_calls: bool) -> ToolConfig | None:
+def tool_config(
+    tools: list[dict[str, Any]], choice: ToolChoice, parallel_calls: bool
+) -> ToolConfig | None:
     """Reads `tool_choice`, as Chat Completions writes it or in the flatter form of the Responses API."""
     settings: dict[str, Any]
     match choice:
@@ -101,7 +117,9 @@ def tool_config(tools: list[dict[str, Any]], choice: ToolChoice, parallel_calls:
 
 def plain_message(fields: dict[str, Any], where: str) -> dict[str, Any]:
     """A message in the shape that `Request.messages` has, from any of the shapes in which clients send it."""
-    message = convert({name: value for name, value in fields.items() if name not in _BOOKKEEPING}, Message, where)
+    message = convert(
+        {name: value for name, value in fields.items() if name not in _BOOKKEEPING}, Message, where
+    )
     role = _ROLES.get(message.role, message.role)
     content = message.content
     reasoning = message.reasoning_content or message.reasoning or message.thinking
@@ -140,32 +158,43 @@ def image_urls(messages: list[dict[str, Any]]) -> dict[str, str]:
         if isinstance(part, dict) and part.get("type") == "image_url"
     }
     return {
-        where: each if isinstance(each, str) else convert(each, ImageUrl, where).url for where, each in parts.items()
+        where: each if isinstance(each, str) else convert(each, ImageUrl, where).url
+        for where, each in parts.items()
     }
 
 
 def _allowed_tools(allowed: Any) -> dict[str, Any]:
     """The settings of a `ToolConfig` for a `tool_choice` of the type `allowed_tools`."""
     if not isinstance(allowed, dict) or not isinstance(allowed.get("tools"), list):
-        raise InvalidRequestError("`tool_choice.allowed_tools` must be an object with a `mode` and a list of `tools`")
+        raise InvalidRequestError(
+            "`tool_choice.allowed_tools` must be an object with a `mode` and a list of `tools`"
+        )
     mode = allowed.get("mode") or "auto"
     if mode not in ("auto", "required"):
         raise InvalidRequestError('`tool_choice.allowed_tools.mode` must be "auto" or "required"')
     names = [
-        _function_name(tool, f"`tool_choice.allowed_tools.tools[{at}]`") for at, tool in enumerate(allowed["tools"])
+        _function_name(tool, f"`tool_choice.allowed_tools.tools[{at}]`")
+        for at, tool in enumerate(allowed["tools"])
     ]
     if names:
         return {"choice": mode, "allowed_names": names}
     if mode == "required":
-        raise InvalidRequestError("`tool_choice.allowed_tools` asks for a call, but its `tools` allow none")
+        raise InvalidRequestError(
+            "`tool_choice.allowed_tools` asks for a call, but its `tools` allow none"
+        )
     return {"choice": "none"}
 
 
 def _function_name(tool: Any, where: str) -> str:
     match tool:
-        case {"function": {"name": str(name)}} | {"name": str(name)} if tool.get("type") in ("function", None):
+        case {"function": {"name": str(name)}} | {"name": str(name)} if tool.get("type") in (
+            "function",
+            None,
+        ):
             return name
-    raise InvalidRequestError(f'{where} must have the form {{"type": "function", "function": {{"name": ...}}}}')
+    raise InvalidRequestError(
+        f'{where} must have the form {{"type": "function", "function": {{"name": ...}}}}'
+    )
 
 
 def _refuse_misplaced_content(fields: dict[str, Any], message: Message, where: str) -> None:
@@ -173,7 +202,12 @@ def _refuse_misplaced_content(fields: dict[str, Any], message: Message, where: s
 
     Clients add keys of their own to a message that is rightly empty, so there only the usual names for a content count.
     """
-    is_rightly_empty = message.content is not None or message.tool_calls or message.function_call or message.refusal
+    is_rightly_empty = (
+        message.content is not None
+        or message.tool_calls
+        or message.function_call
+        or message.refusal
+    )
     for key, value in fields.items():
         if _is_needless(key, value) or key in Message.__struct_fields__:
             continue
@@ -205,7 +239,9 @@ def _is_text_part(entry: Any) -> bool:
     kind = entry.get("type") if isinstance(entry, dict) else None
     if not isinstance(kind, str) or kind not in _TEXT_KEYS:
         return False
-    return {key for key in entry if key not in _PART_NOTES and key not in _BOOKKEEPING} == {_TEXT_KEYS[kind]}
+    return {key for key in entry if key not in _PART_NOTES and key not in _BOOKKEEPING} == {
+        _TEXT_KEYS[kind]
+    }
 
 
 def _plain_parts(parts: list[Any], where: str) -> tuple[str | list[dict[str, str]], str]:
@@ -217,7 +253,9 @@ def _plain_parts(parts: list[Any], where: str) -> tuple[str | list[dict[str, str
         part = {"text": given} if isinstance(given, str) else given
         kind = _kind_of(part)
         if not isinstance(kind, str):
-            raise InvalidRequestError(f'{place} must be a part, such as {{"type": "text", "text": ...}}')
+            raise InvalidRequestError(
+                f'{place} must be a part, such as {{"type": "text", "text": ...}}'
+            )
         if kind == "image_url":
             convert(part, ImagePart, place)
             content.append({"type": "image"})
@@ -246,7 +284,11 @@ def _kind_of(part: Any) -> Any:
         return None
     if kind := part.get("type"):
         return kind
-    return "text" if all(key == "text" or _is_needless(key, value) for key, value in part.items()) else None
+    return (
+        "text"
+        if all(key == "text" or _is_needless(key, value) for key, value in part.items())
+        else None
+    )
 
 
 def _result_as_json(result: Any, where: str) -> str:

@@ -64,9 +64,13 @@ class EmbeddingBody(PoolingBody, kw_only=True):
         if self.dimensions is not None and not 1 <= self.dimensions <= width:
             raise InvalidRequestError(f"`dimensions` must be from 1 to the model's {width}")
         shared = self._shared_arguments()
-        shared["pooling"] = Pooling(method=self.pooling, normalize=self.normalize, truncate=self._truncates())
+        shared["pooling"] = Pooling(
+            method=self.pooling, normalize=self.normalize, truncate=self._truncates()
+        )
         return [
-            Request(prompt=each, **shared) if isinstance(each, str) else Request(input_token_ids=each, **shared)
+            Request(prompt=each, **shared)
+            if isinstance(each, str)
+            else Request(input_token_ids=each, **shared)
             for each in self._inputs()
         ]
 
@@ -81,7 +85,9 @@ class EmbeddingBody(PoolingBody, kw_only=True):
         if isinstance(self.input, str) or (kinds := set(map(type, self.input))) == {int}:
             return [self.input]
         if int in kinds:
-            raise InvalidRequestError("`input` must be a string, a list of token IDs, or a list of either")
+            raise InvalidRequestError(
+                "`input` must be a string, a list of token IDs, or a list of either"
+            )
         _require_count("input", len(self.input))
         return self.input
 
@@ -94,7 +100,9 @@ class EmbeddingBody(PoolingBody, kw_only=True):
             rows = rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-12)
         if self.encoding_format == "base64":
             return b64encode(rows.tobytes()).decode()
-        return msgspec.Raw(msgspec.json.encode((rows if self.pooling == "none" else rows[0]).tolist()))
+        return msgspec.Raw(
+            msgspec.json.encode((rows if self.pooling == "none" else rows[0]).tolist())
+        )
 
 
 class Document(JsonObject, forbid_unknown_fields=True):
@@ -116,19 +124,30 @@ class RerankBody(PoolingBody, kw_only=True):
         pooling = Pooling(method="score", truncate=self._truncates())
         shared = self._shared_arguments()
         return [
-            Request(prompt=self.query, text_pair=_text_of(each), pooling=pooling, **shared) for each in self.documents
+            Request(prompt=self.query, text_pair=_text_of(each), pooling=pooling, **shared)
+            for each in self.documents
         ]
 
     def reply(self, outputs: list[Embeddings], global_id: int) -> Json:
         if (num_labels := outputs[0].width) != 1:
-            raise InvalidRequestError(f"reranking needs a model with one label, and this one has {num_labels}")
+            raise InvalidRequestError(
+                f"reranking needs a model with one label, and this one has {num_labels}"
+            )
         logits = [output[0][0] for output in outputs]
         order = sorted(range(len(logits)), key=lambda index: -logits[index])[: self.top_n or None]
-        return {"id": f"rerank-{global_id}", "results": [self._result(index, logits[index]) for index in order]}
+        return {
+            "id": f"rerank-{global_id}",
+            "results": [self._result(index, logits[index]) for index in order],
+        }
 
     def _result(self, index: int, logit: float) -> Json:
-        result = {"index": index, "relevance_score": math.exp(-np.logaddexp(0, -logit))}  # a sigmoid with no overflow
-        return result | {"document": {"text": _text_of(self.documents[index])}} if self.return_documents else result
+        # a sigmoid with no overflow
+        result = {"index": index, "relevance_score": math.exp(-np.logaddexp(0, -logit))}
+        return (
+            result | {"document": {"text": _text_of(self.documents[index])}}
+            if self.return_documents
+            else result
+        )
 
 
 def _text_of(document: str | Document) -> str:

@@ -12,7 +12,11 @@ class HttpError(Exception):
     """A failure as the client will see it."""
 
     def __init__(
-        self, status: int, message: str, code: str | None = None, headers: dict[str, str] | None = None
+        self,
+        status: int,
+        message: str,
+        code: str | None = None,
+        headers: dict[str, str] | None = None,
     ) -> None:
         super().__init__(message)
         self.status = status
@@ -21,7 +25,13 @@ class HttpError(Exception):
 
 
 def error_body(status: int, message: str, code: str | None = None) -> dict[str, Any]:
-    kind = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
+    kind = (
+        "server_error"
+        if status >= 500
+        else "rate_limit_error"
+        if status == 429
+        else "invalid_request_error"
+    )
     return {"error": {"message": message, "type": kind, "param": None, "code": code}}
 
 

@@ -9,7 +9,11 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
-_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+_HEADERS = {
+    "Content-Type": "text/event-stream",
+    "Cache-Control": "no-cache",
+    "X-Accel-Buffering": "no",
+}
 
 
 def event(body: dict[str, Any]) -> bytes:

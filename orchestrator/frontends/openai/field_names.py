@@ -15,7 +15,9 @@ NeutralValues = dict[str, tuple[object, ...]]
 
 EMPTY_VALUES: tuple[object, ...] = ("", [], {})
 # For these, `{}` asks for a search with the default options, or for any JSON.
-MEANINGFUL_WHEN_EMPTY = frozenset({"web_search_options", "guided_json", "json", "json_schema", "schema"})
+MEANINGFUL_WHEN_EMPTY = frozenset(
+    {"web_search_options", "guided_json", "json", "json_schema", "schema"}
+)
 
 
 def _names(text: str, *neutral_values: object) -> NeutralValues:
@@ -28,10 +30,16 @@ def _defaults_of(*shapes: type[Any]) -> NeutralValues:
     neutral: NeutralValues = {}
     for shape in shapes:
         for field in dataclasses.fields(shape):
-            default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+            default = (
+                field.default
+                if field.default_factory is dataclasses.MISSING
+                else field.default_factory()
+            )
             if dataclasses.is_dataclass(default):
                 default = {}
-            neutral[field.name] = () if default is None or default is dataclasses.MISSING else (default,)
+            neutral[field.name] = (
+                () if default is None or default is dataclasses.MISSING else (default,)
+            )
     return neutral
 
 
@@ -49,15 +57,21 @@ HARMLESS = frozenset(
 
 # Whatever a `Request` can say, so that a field that is added there is never ignored here. `priority` has another
 # scale over HTTP, and the other words are too common to mean anything outside their own objects.
-_OF_REQUEST = _defaults_of(Request, SamplingConfig, OutputConfig, GuidedDecoding, ToolConfig, Pooling, EncoderInput)
+_OF_REQUEST = _defaults_of(
+    Request, SamplingConfig, OutputConfig, GuidedDecoding, ToolConfig, Pooling, EncoderInput
+)
 _LEFT_OUT = {"priority", "name", "method", "features", "type"}
-BATON: NeutralValues = {name: values for name, values in _OF_REQUEST.items() if name not in _LEFT_OUT}
+BATON: NeutralValues = {
+    name: values for name, values in _OF_REQUEST.items() if name not in _LEFT_OUT
+}
 
 # What the model reads, or which model that is. These matter on every route.
 INPUT: NeutralValues = {
     **_names("model", ""),
     # vLLM, TensorRT-LLM and SGLang
-    **_names("chat_template prompt_embeds prompt_token_ids input_ids input_embeds multi_modal_data"),
+    **_names(
+        "chat_template prompt_embeds prompt_token_ids input_ids input_embeds multi_modal_data"
+    ),
     **_names("lora_request lora_path image_data audio_data video_data truncation_side"),
     **_names("add_generation_prompt", True),
     **_names("continue_final_message", False),
@@ -79,7 +93,9 @@ INPUT: NeutralValues = {
     **_names("instructions", ""),
     **_names("truncation", False, "disabled"),
     # Objects that hold settings elsewhere. `extra_body` is an argument of OpenAI's clients, which they unpack.
-    **_names("extra_body generation_config model_kwargs nvext options parameters sampling_params", {}),
+    **_names(
+        "extra_body generation_config model_kwargs nvext options parameters sampling_params", {}
+    ),
 }
 
 # How an answer is generated, and what the reply says about it.
@@ -96,7 +112,9 @@ GENERATION: NeutralValues = {
     **_names("top_logprobs", 0),
     **_names("verbosity", "medium", "low", "high"),
     # vLLM
-    **_names("allowed_token_ids guided_choice guided_whitespace_pattern logprob_token_ids repetition_detection"),
+    **_names(
+        "allowed_token_ids guided_choice guided_whitespace_pattern logprob_token_ids repetition_detection"
+    ),
     **_names("structural_tag"),
     **_names("guided_grammar guided_json guided_regex", ""),
     **_names("thinking_token_budget", -1),
@@ -108,19 +126,26 @@ GENERATION: NeutralValues = {
     # TensorRT-LLM
     **_names("bad bad_token_ids disaggregated_params random_seed top_p_reset_ids"),
     **_names("detokenize exclude_input_from_output", True),
-    **_names("return_context_logits return_encoder_output return_generation_logits return_log_probs", False),
+    **_names(
+        "return_context_logits return_encoder_output return_generation_logits return_log_probs",
+        False,
+    ),
     **_names("min_length prompt_ignore_length", 0),
     # SGLang
     **_names("custom_logit_processor ebnf max_new_tokens sampling_seed stop_regex"),
     **_names("min_new_tokens", 0),
     **_names("custom_params", {}),
-    **_names("no_stop_trim return_hidden_states return_logprob return_prompt_token_ids watermark", False),
+    **_names(
+        "no_stop_trim return_hidden_states return_logprob return_prompt_token_ids watermark", False
+    ),
     **_names("return_routed_experts", False),
     **_names("separate_reasoning", True, False),
     # llama.cpp and Ollama
     **_names("n_predict num_predict reasoning_budget thinking_budget", -1),
     **_names("repeat_penalty tfs_z typical_p n_cmpl", 1),
-    **_names("dry_multiplier dynatemp_range mirostat mirostat_mode n_indent n_probs xtc_probability", 0),
+    **_names(
+        "dry_multiplier dynatemp_range mirostat mirostat_mode n_indent n_probs xtc_probability", 0
+    ),
     **_names("top_n_sigma t_max_predict_ms", -1, 0),
     **_names("repeat_last_n", -1),
     **_names("samplers", []),
@@ -152,7 +177,9 @@ POOLING: NeutralValues = {
     **_names("truncation_direction truncation_side", "right", "Right"),
     **_names("precision", "float32"),
     # Cohere, Jina, Voyage and llama.cpp
-    **_names("input_type task task_type max_chunks_per_doc normalized output_dimension output_dimensionality top_k"),
+    **_names(
+        "input_type task task_type max_chunks_per_doc normalized output_dimension output_dimensionality top_k"
+    ),
     **_names("embedding_type output_dtype", "float"),
     **_names("embedding_types", ["float"]),
     **_names("late_chunking return_multivector return_embeddings", False),
@@ -162,15 +189,22 @@ POOLING: NeutralValues = {
 
 TRANSCRIPTION: NeutralValues = {
     # OpenAI and vLLM
-    **_names("include keywords known_speaker_names known_speaker_references languages timestamp_granularities"),
+    **_names(
+        "include keywords known_speaker_names known_speaker_references languages timestamp_granularities"
+    ),
     **_names("to_language hotwords"),
     **_names("chunking_strategy language", "auto"),
     **_names("top_k", 0, -1),
     **_names("top_p repetition_penalty", 1),
     **_names("min_p", 0),
     # Whisper's own package, whisper.cpp and faster-whisper
-    **_names("initial_prompt prefix clip_timestamps no_speech_threshold logprob_threshold compression_ratio_threshold"),
-    **_names("condition_on_previous_text diarize return_timestamps translate vad_filter word_timestamps", False),
+    **_names(
+        "initial_prompt prefix clip_timestamps no_speech_threshold logprob_threshold compression_ratio_threshold"
+    ),
+    **_names(
+        "condition_on_previous_text diarize return_timestamps translate vad_filter word_timestamps",
+        False,
+    ),
     **_names("beam_size", 1),
     **_names("offset_t duration temperature_inc", 0),
 }
@@ -222,9 +256,13 @@ _OTHER_NAMES_OF = {
     "json": "json_schema schema",
 }
 _PUT_AT_TOP_LEVEL = "put its settings at the top level of the body"
-_PUT_IN_FRONT = "put the prefix that the model was trained with, such as 'query: ', in front of each text"
+_PUT_IN_FRONT = (
+    "put the prefix that the model was trained with, such as 'query: ', in front of each text"
+)
 ADVICE = {
-    **dict.fromkeys(_names("extra_body generation_config model_kwargs options parameters"), _PUT_AT_TOP_LEVEL),
+    **dict.fromkeys(
+        _names("extra_body generation_config model_kwargs options parameters"), _PUT_AT_TOP_LEVEL
+    ),
     **dict.fromkeys(_names("sampling sampling_params"), _PUT_AT_TOP_LEVEL),
     **dict.fromkeys(_names("input_type instruction prompt_name task_type"), _PUT_IN_FRONT),
 }

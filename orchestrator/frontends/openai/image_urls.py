@@ -29,7 +29,9 @@ async def load_images(
     inline = {where: url for where, url in urls.items() if url[:5].lower() == "data:"}
     if len(urls) - len(inline) > MAX_FETCHES and hosts:
         raise InvalidRequestError(f"`messages` may have at most {MAX_FETCHES} images to fetch")
-    remote = {where: _allowed(where, url, hosts) for where, url in urls.items() if where not in inline}
+    remote = {
+        where: _allowed(where, url, hosts) for where, url in urls.items() if where not in inline
+    }
     files = await in_lane_if_large(sum(map(len, inline.values())), partial(_decoded, inline))
     if remote:
         files |= await _Fetch(on_fetched).all(remote)
@@ -54,7 +56,9 @@ def _decoded(urls: Mapping[str, str]) -> dict[str, bytes]:
 
 def _allowed(where: str, text: str, hosts: Collection[str]) -> URL:
     if len(text) > MAX_URL_CHARS:
-        raise InvalidRequestError(f"{where}: only a data: URL may have more than {MAX_URL_CHARS} characters")
+        raise InvalidRequestError(
+            f"{where}: only a data: URL may have more than {MAX_URL_CHARS} characters"
+        )
     try:
         url = URL(text)
         names = {url.host, url.raw_host}
@@ -88,7 +92,10 @@ class _Fetch:
         )
         try:
             async with session, asyncio.TaskGroup() as group:
-                tasks = {where: group.create_task(self._one(session, where, url)) for where, url in urls.items()}
+                tasks = {
+                    where: group.create_task(self._one(session, where, url))
+                    for where, url in urls.items()
+                }
         except* BatonError as errors:
             raise errors.exceptions[0] from None
         return {where: task.result() for where, task in tasks.items()}
@@ -123,7 +130,9 @@ class _Fetch:
         async for chunk in response.content.iter_any():
             self._num_bytes += len(chunk)
             if max(self._num_bytes, response.content_length or 0) > MAX_FETCHED_BYTES:
-                raise InvalidRequestError(f"a request may fetch at most {MAX_FETCHED_BYTES >> 20} MiB")
+                raise InvalidRequestError(
+                    f"a request may fetch at most {MAX_FETCHED_BYTES >> 20} MiB"
+                )
             self._on_fetched(self._num_bytes)
             chunks.append(chunk)
         if not chunks:

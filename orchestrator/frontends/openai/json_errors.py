@@ -30,9 +30,7 @@ _SYNTAX_ADVICE = {
     "number": "write the number as in 12, -0.5 or 1e-3",
     "expected": "a comma, colon, quote or bracket is missing",
 }
-_GENERAL_ADVICE = (
-    "put strings in double quotes, write a line break as \\n, and use no bare word but true, false and null"
-)
+_GENERAL_ADVICE = "put strings in double quotes, write a line break as \\n, and use no bare word but true, false and null"
 _WHOLE_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,17})")
 _LONE_SURROGATE = re.compile(rb"(?<!\\)\\u[dD][89abAB][0-9a-fA-F]{2}(?!\\u[dD][c-fC-F])")
 
@@ -67,15 +65,21 @@ def _syntax_problem(data: bytes | bytearray, message: str) -> str:
     try:
         data.decode()
     except UnicodeDecodeError as error:
-        return f"the byte {_place_in_text(data, error.start)} is not UTF-8; encode the text as UTF-8"
+        return (
+            f"the byte {_place_in_text(data, error.start)} is not UTF-8; encode the text as UTF-8"
+        )
     if "out of range" in message:
         return "it has a number that is too large; send a smaller one"
     offset = re.search(r"\(byte (\d+)\)", message)
-    surrogate = _LONE_SURROGATE.search(data)  # msgspec reports it as a bad escape, or as the end of the text
+    # msgspec reports it as a bad escape, or as the end of the text
+    surrogate = _LONE_SURROGATE.search(data)
     if surrogate and (not offset or surrogate.start() <= int(offset[1])):
         return f"it breaks {_place_in_text(data, surrogate.start())}; {_SYNTAX_ADVICE['surrogate']}"
     if offset:
-        advice = next((advice for words, advice in _SYNTAX_ADVICE.items() if words in message), _GENERAL_ADVICE)
+        advice = next(
+            (advice for words, advice in _SYNTAX_ADVICE.items() if words in message),
+            _GENERAL_ADVICE,
+        )
         return f"it breaks {_place_in_text(data, int(offset[1]))}; {advice}"
     return "it ends too early; close every string, list and object"
 
@@ -84,11 +88,15 @@ def _place_in_text(data: bytes | bytearray, offset: int) -> str:
     line = data.count(b"\n", 0, offset) + 1
     line_start = data.rfind(b"\n", 0, offset) + 1
     column = len(data[line_start:offset].decode(errors="replace")) + 1
-    excerpt = data[max(line_start, offset - _EXCERPT_BYTES) : offset + _EXCERPT_BYTES].decode(errors="replace")
+    excerpt = data[max(line_start, offset - _EXCERPT_BYTES) : offset + _EXCERPT_BYTES].decode(
+        errors="replace"
+    )
     return f"at line {line}, column {column} (near {quoted(excerpt)})"
 
 
-def explain_mismatch(error: msgspec.ValidationError, fields: dict[str, Any], shape: inspect.Type) -> str:
+def explain_mismatch(
+    error: msgspec.ValidationError, fields: dict[str, Any], shape: inspect.Type
+) -> str:
     """Says where `fields` do not fit `shape`, what is there and what belongs there.
 
     Only the path is taken from msgspec's error. Following it is quick even in a list of millions.
@@ -123,7 +131,9 @@ def _explain(place: str, value: Any, expected: inspect.Type, is_about_key: bool)
         return f"each key of `{place[1:]}` must be {describe_type(container.key_type)}, not {quoted(key)}"
     for field in getattr(container, "fields", ()):
         if field.required and field.name not in value:
-            return f"`{f'{place}.{field.name}'[1:]}` is missing; set it to {describe_type(field.type)}"
+            return (
+                f"`{f'{place}.{field.name}'[1:]}` is missing; set it to {describe_type(field.type)}"
+            )
     if container is not None:  # an object with a field too many, or a list of the wrong length
         names = ", ".join(field_types(container))
         return f"`{place[1:]}` must be {f'an object with the fields {names}' if names else describe_type(expected)}"
@@ -134,7 +144,11 @@ def _first_misfit(values: dict[str, Any], expected: inspect.Type) -> str:
     """msgspec does not say under which key of a dict it met a wrong value."""
     is_number = isinstance(expected, inspect.IntType | inspect.FloatType)
     fitting = (int, float) if is_number else (str,)
-    misfits = (key for key, value in values.items() if type(value) not in fitting or (is_number and abs(value) > 1e308))
+    misfits = (
+        key
+        for key, value in values.items()
+        if type(value) not in fitting or (is_number and abs(value) > 1e308)
+    )
     return next(misfits, next(iter(values)))
 
 

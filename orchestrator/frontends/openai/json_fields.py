@@ -19,7 +19,13 @@ from orchestrator.frontends.openai.field_names import (
     NeutralValues,
     replacements_for,
 )
-from orchestrator.frontends.openai.json_errors import explain_mismatch, field_types, member_for, members, quoted
+from orchestrator.frontends.openai.json_errors import (
+    explain_mismatch,
+    field_types,
+    member_for,
+    members,
+    quoted,
+)
 
 _MIN_LETTERS_FOR_ONE_TYPO = 4
 _MIN_LETTERS_FOR_TWO_TYPOS = 12
@@ -60,9 +66,12 @@ class NearMisses:
         spelling = plain_spelling(name)
         if len(spelling) > self._max_letters:
             return None
-        candidates = {known for each in _deletions(spelling) for known in self._by_deletion.get(each, ())}
+        candidates = {
+            known for each in _deletions(spelling) for known in self._by_deletion.get(each, ())
+        }
         matches = difflib.get_close_matches(spelling, candidates, n=1, cutoff=_MIN_SIMILARITY)
-        matches += sorted(each for each in candidates if sorted(each) == sorted(spelling))  # swapped letters
+        # swapped letters
+        matches += sorted(each for each in candidates if sorted(each) == sorted(spelling))
         return self._names[matches[0]] if matches else None
 
 
@@ -80,7 +89,8 @@ __all__ = ["JsonObject", "NeutralValues", "convert", "quoted"]
 logger = logging.getLogger("baton")
 
 MAX_LOGGED_FIELDS = 256
-MAX_TYPO_SEARCHES = 64  # for one object; its further unknown names are only checked for case and separators
+# for one object; its further unknown names are only checked for case and separators
+MAX_TYPO_SEARCHES = 64
 _MAX_SHORT_NAME_CHARS = 6
 
 _logged_fields: set[str] = set()
@@ -99,7 +109,9 @@ class JsonObject(msgspec.Struct, kw_only=True):
 ObjectT = TypeVar("ObjectT", bound=JsonObject)
 
 
-def convert(fields: dict[str, Any], shape: type[ObjectT], where: str, from_strings: bool = False) -> ObjectT:
+def convert(
+    fields: dict[str, Any], shape: type[ObjectT], where: str, from_strings: bool = False
+) -> ObjectT:
     """Checks the names and types of `fields`, and of the objects in them that are a `JsonObject` or a dataclass.
 
     `where` is the object's place in the body, or "request". With `from_strings` the values are a form's texts.
@@ -109,7 +121,9 @@ def convert(fields: dict[str, Any], shape: type[ObjectT], where: str, from_strin
     try:
         return msgspec.convert(given, shape, strict=not from_strings, str_keys=True)
     except msgspec.ValidationError as error:
-        raise InvalidRequestError(f"{where}: {explain_mismatch(error, given, reader.type)}") from None
+        raise InvalidRequestError(
+            f"{where}: {explain_mismatch(error, given, reader.type)}"
+        ) from None
 
 
 class _ObjectReader:
@@ -125,16 +139,21 @@ class _ObjectReader:
         self._is_closed = isinstance(self.type, inspect.DataclassType) or getattr(
             self.type, "forbid_unknown_fields", False
         )
-        self._fields_to_clean = {name for name, each in self._field_types.items() if _needs_cleaning(each)}
+        self._fields_to_clean = {
+            name for name, each in self._field_types.items() if _needs_cleaning(each)
+        }
         self._near_misses = NearMisses([*self._neutral, *self._field_types])
 
-    def clean(self, fields: dict[str, Any], where: str, from_strings: bool = False) -> dict[str, Any]:
+    def clean(
+        self, fields: dict[str, Any], where: str, from_strings: bool = False
+    ) -> dict[str, Any]:
         """The fields that the shape has and that ask for something. Raises for one that must not be ignored."""
         given = {}
         # Only a list can have enough objects for the search to take seconds.
         num_searches_left = 0 if "[" in where else MAX_TYPO_SEARCHES
         for name, value in fields.items():
-            if value is None and name != "max_tokens":  # there, null lifts the default limit of a completion
+            # there, null lifts the default limit of a completion
+            if value is None and name != "max_tokens":
                 continue
             if name in self._neutral and self._is_neutral(name, value, from_strings):
                 continue
@@ -144,7 +163,9 @@ class _ObjectReader:
             elif name in self._field_types:
                 given[name] = value
             elif self._is_closed:
-                raise InvalidRequestError(f"{where}: {quoted(name)} is not one of {', '.join(self._field_types)}")
+                raise InvalidRequestError(
+                    f"{where}: {quoted(name)} is not one of {', '.join(self._field_types)}"
+                )
             elif name not in HARMLESS and value is not None:
                 meant = self._name_meant_by(name, searches_typos=num_searches_left > 0)
                 num_searches_left -= 1
@@ -162,7 +183,11 @@ class _ObjectReader:
             return respelt
         closest = self._near_misses.closest(name)
         # A short name that the shape lacks is too close to unrelated ones, as `pad_id` is to `pod_id`.
-        return closest if closest in self._field_types or len(closest or "") > _MAX_SHORT_NAME_CHARS else None
+        return (
+            closest
+            if closest in self._field_types or len(closest or "") > _MAX_SHORT_NAME_CHARS
+            else None
+        )
 
     def _is_neutral(self, name: str, value: object, from_strings: bool) -> bool:
         if isinstance(value, dict) and name not in self._field_types:
@@ -171,23 +196,34 @@ class _ObjectReader:
             # 0 == False in Python, but `logprobs: 0` asks for the chosen tokens' log-probs.
             if value == neutral and isinstance(value, bool) == isinstance(neutral, bool):
                 return True
-            if from_strings and str(value).lower().removesuffix(".0") == str(neutral).lower().removesuffix(".0"):
+            if from_strings and str(value).lower().removesuffix(".0") == str(
+                neutral
+            ).lower().removesuffix(".0"):
                 return True
         return False
 
-    def _refuse_unless_repeated(self, name: str, meant: str, fields: dict[str, Any], where: str) -> None:
+    def _refuse_unless_repeated(
+        self, name: str, meant: str, fields: dict[str, Any], where: str
+    ) -> None:
         """Clients that talk to many servers send one setting under each of its names, which is no mistake."""
-        replacement = next((each for each in (meant, *replacements_for(meant)) if each in self._field_types), None)
+        replacement = next(
+            (each for each in (meant, *replacements_for(meant)) if each in self._field_types), None
+        )
         if replacement is not None and fields.get(replacement) == fields[name]:
             return
         if replacement == meant:
-            raise InvalidRequestError(f"{where}: there is no field {quoted(name)}; did you mean `{meant}`?")
+            raise InvalidRequestError(
+                f"{where}: there is no field {quoted(name)}; did you mean `{meant}`?"
+            )
         if replacement is not None:
             advice = f"use `{replacement}` instead"
         elif meant in ADVICE:
             advice = ADVICE[meant]
         else:
-            neutral = [f" or set it to {msgspec.json.encode(each).decode()}" for each in self._neutral[meant]]
+            neutral = [
+                f" or set it to {msgspec.json.encode(each).decode()}"
+                for each in self._neutral[meant]
+            ]
             advice = "leave it out" + "".join(neutral[:1])
         subject = f"`{name}`" if name == meant else f"{quoted(name)}, taken for `{meant}`,"
         raise InvalidRequestError(f"{where}: {subject} is not supported; {advice}")
@@ -218,7 +254,9 @@ def _needs_cleaning(expected: inspect.Type) -> bool:
     """
     for member in members(expected):
         if isinstance(member, inspect.ListType):
-            if isinstance(member.item_type, inspect.IntType) or any(map(_has_reader, members(member.item_type))):
+            if isinstance(member.item_type, inspect.IntType) or any(
+                map(_has_reader, members(member.item_type))
+            ):
                 return True
         elif isinstance(member, inspect.IntType) or _has_reader(member):
             return True
@@ -237,7 +275,10 @@ def _clean_value(value: Any, expected: inspect.Type, place: str) -> Any:
         return list(map(_whole, value)) if len(value) <= MAX_LIST_ENTRIES else value
     if len(value) > MAX_LIST_ENTRIES:
         raise InvalidRequestError(f"`{place}` has more than {MAX_LIST_ENTRIES} entries; send fewer")
-    return [_clean_value(each, member.item_type, f"{place}[{index}]") for index, each in enumerate(value)]
+    return [
+        _clean_value(each, member.item_type, f"{place}[{index}]")
+        for index, each in enumerate(value)
+    ]
 
 
 def _whole(value: object) -> object:

@@ -31,7 +31,8 @@ class LogProbWriter:
             return {"token": name, "logprob": log_prob, "bytes": list(data)}
 
         content = [
-            entry(each.token_id, each.log_prob) | {"top_logprobs": [entry(*top) for top in each.top.items()]}
+            entry(each.token_id, each.log_prob)
+            | {"top_logprobs": [entry(*top) for top in each.top.items()]}
             for each in log_probs
         ]
         return {"content": content, "refusal": None}
@@ -44,23 +45,41 @@ class LogProbWriter:
             "tokens": [each.name for each in spellings],
             "token_logprobs": [each.log_prob for each in log_probs],
             "top_logprobs": [
-                {self._spell(token_id).name: value for token_id, value in _top_and_chosen(each, num_top).items()}
+                {
+                    self._spell(token_id).name: value
+                    for token_id, value in _top_and_chosen(each, num_top).items()
+                }
                 for each in log_probs
             ],
             "text_offset": [max(0, each) for each in offsets][:-1],
         }
 
-    def of_echo(self, first_id: int, log_probs: list[LogProb], num_top: int, text_length: int) -> Json:
+    def of_echo(
+        self, first_id: int, log_probs: list[LogProb], num_top: int, text_length: int
+    ) -> Json:
         """Offsets count back from the text's end, since a tokenizer may put a token or a space in front."""
-        rest = self.of_completion(log_probs, num_top, text_length - self.count_characters(log_probs))
-        first = {"tokens": self._spell(first_id).name, "token_logprobs": None, "top_logprobs": None, "text_offset": 0}
+        rest = self.of_completion(
+            log_probs, num_top, text_length - self.count_characters(log_probs)
+        )
+        first = {
+            "tokens": self._spell(first_id).name,
+            "token_logprobs": None,
+            "top_logprobs": None,
+            "text_offset": 0,
+        }
         return {key: [first[key], *values] for key, values in rest.items()}
 
     def of_prompt(self, log_probs: list[LogProb], num_top: int) -> list[Json | None]:
         def entries(each: LogProb) -> Json:
-            ranks = {token_id: rank for rank, token_id in enumerate(each.top, 1)} | {each.token_id: each.rank}
+            ranks = {token_id: rank for rank, token_id in enumerate(each.top, 1)} | {
+                each.token_id: each.rank
+            }
             return {
-                str(token_id): {"logprob": value, "rank": ranks[token_id], "decoded_token": self._spell(token_id).name}
+                str(token_id): {
+                    "logprob": value,
+                    "rank": ranks[token_id],
+                    "decoded_token": self._spell(token_id).name,
+                }
                 for token_id, value in _top_and_chosen(each, num_top).items()
             }
 
@@ -73,7 +92,11 @@ class LogProbWriter:
         if token_id not in self._spellings:
             data = self.token_bytes(token_id)
             # Escapes keep the halves of different characters apart, as keys of one object.
-            name = f"token_id:{token_id}" if self._names_by_id or not data else data.decode(errors="backslashreplace")
+            name = (
+                f"token_id:{token_id}"
+                if self._names_by_id or not data
+                else data.decode(errors="backslashreplace")
+            )
             self._spellings[token_id] = _Spelling(name, data or b"")
         return self._spellings[token_id]
 

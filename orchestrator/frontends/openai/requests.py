@@ -27,11 +27,14 @@ MAX_PRIORITY = 2**31
 
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
-GENERATION_NEUTRAL = field_names.BATON | field_names.INPUT | field_names.GENERATION | {"seed": (-1,)}
+GENERATION_NEUTRAL = (
+    field_names.BATON | field_names.INPUT | field_names.GENERATION | {"seed": (-1,)}
+)
 _THINKING_SWITCHES = ("reasoning_effort", "enable_thinking", "think", "thinking", "reasoning")
 # In a chat these values do ask for something, from the template.
 _TEMPLATE_NEUTRAL: NeutralValues = dict.fromkeys(
-    ["add_generation_prompt", "continue_final_message", "verbosity", *_THINKING_SWITCHES], field_names.EMPTY_VALUES
+    ["add_generation_prompt", "continue_final_message", "verbosity", *_THINKING_SWITCHES],
+    field_names.EMPTY_VALUES,
 )
 _DEFAULT_TOOL_CHOICES = ("auto", *field_names.EMPTY_VALUES)
 
@@ -69,7 +72,12 @@ class Thinking(JsonObject):
 class Reasoning(JsonObject):
     """The switch of OpenRouter and OpenAI's Responses API."""
 
-    neutral: ClassVar[NeutralValues] = {"effort": ("",), "exclude": (False,), "max_tokens": (-1,), "type": ()}
+    neutral: ClassVar[NeutralValues] = {
+        "effort": ("",),
+        "exclude": (False,),
+        "max_tokens": (-1,),
+        "type": (),
+    }
 
     effort: ReasoningEffort | None = None
     enabled: bool | None = None
@@ -122,7 +130,9 @@ class GenerationBody(Body, kw_only=True):
     @property
     def token_limit(self) -> int | None:
         """None allows the rest of the context. llama.cpp and Ollama write that as -1."""
-        limit = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+        limit = (
+            self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+        )
         return None if limit == -1 else limit
 
     @property
@@ -132,22 +142,34 @@ class GenerationBody(Body, kw_only=True):
         return num_log_probs + self.return_token_ids
 
     def in_own_words(self, refusal: str) -> str:
-        names = _HTTP_NAMES | {"log_probs": "top_logprobs" if isinstance(self, ChatBody) else "logprobs"}
+        names = _HTTP_NAMES | {
+            "log_probs": "top_logprobs" if isinstance(self, ChatBody) else "logprobs"
+        }
         for field in self._guidance():
             names["guided_decoding"] = field
             refusal = re.sub(r"^(json_schema|regex|choice|grammar)\b", field, refusal)
-        ours, *quoted = re.split(r"( ['\"]| cannot be followed:)", refusal, maxsplit=1)  # the rest may be the caller's
-        return re.sub(rf"\b({'|'.join(names)})\b", lambda name: names[name[0]], ours) + "".join(quoted)
+        # the rest may be the caller's
+        ours, *quoted = re.split(r"( ['\"]| cannot be followed:)", refusal, maxsplit=1)
+        return re.sub(rf"\b({'|'.join(names)})\b", lambda name: names[name[0]], ours) + "".join(
+            quoted
+        )
 
     def _guidance(self) -> dict[str, Any]:
-        return {name: value for name in GUIDANCE_FIELDS if (value := getattr(self, name)) is not None}
+        return {
+            name: value for name in GUIDANCE_FIELDS if (value := getattr(self, name)) is not None
+        }
 
     def _shared_arguments(self) -> dict[str, Any]:
         """Of `Request`."""
         if self.best_of not in (None, self.n):
-            raise InvalidRequestError("request: `best_of` is not supported; leave it out or set it to `n`")
+            raise InvalidRequestError(
+                "request: `best_of` is not supported; leave it out or set it to `n`"
+            )
         draws = (
-            self.temperature not in (None, 0, 1) or self.top_p not in (None, 1) or (self.top_k or 0) > 0 or self.min_p
+            self.temperature not in (None, 0, 1)
+            or self.top_p not in (None, 1)
+            or (self.top_k or 0) > 0
+            or self.min_p
         )
         if self.use_beam_search and draws:
             raise InvalidRequestError(
@@ -172,7 +194,8 @@ class GenerationBody(Body, kw_only=True):
             "return_timings": self.return_timings,
             "priority": priority_from_rank(self.priority),
             "allotted_time_ms": self.allotted_time_ms,
-            "streaming": self.stream and not self.use_beam_search,  # a chunk cannot be taken back, but a beam can
+            # a chunk cannot be taken back, but a beam can
+            "streaming": self.stream and not self.use_beam_search,
         }
 
     def _sampling(self) -> SamplingConfig:
@@ -204,7 +227,9 @@ class CompletionBody(GenerationBody, kw_only=True):
 
     @property
     def values_per_prompt_token(self) -> int:
-        return self.n * (super().values_per_prompt_token + (1 + (self.logprobs or 0) if self.echo else 0))
+        return self.n * (
+            super().values_per_prompt_token + (1 + (self.logprobs or 0) if self.echo else 0)
+        )
 
     @property
     def only_echoes(self) -> bool:
@@ -213,12 +238,20 @@ class CompletionBody(GenerationBody, kw_only=True):
 
     def requests(self) -> list[Request]:
         """One for each prompt."""
-        of_prompt = [each for each in (self.prompt_logprobs, self.logprobs if self.echo else None) if each is not None]
-        output = OutputConfig(log_probs=self.logprobs, prompt_log_probs=max(of_prompt, default=None))
+        of_prompt = [
+            each
+            for each in (self.prompt_logprobs, self.logprobs if self.echo else None)
+            if each is not None
+        ]
+        output = OutputConfig(
+            log_probs=self.logprobs, prompt_log_probs=max(of_prompt, default=None)
+        )
         shared = self._shared_arguments()
         shared.update(output=output, max_tokens=1 if self.only_echoes else self.token_limit)
         return [
-            Request(prompt=each, **shared) if isinstance(each, str) else Request(input_token_ids=each, **shared)
+            Request(prompt=each, **shared)
+            if isinstance(each, str)
+            else Request(input_token_ids=each, **shared)
             for each in self._prompts()
         ]
 
@@ -226,11 +259,17 @@ class CompletionBody(GenerationBody, kw_only=True):
         if isinstance(self.prompt, str) or (kinds := set(map(type, self.prompt))) <= {int}:
             return [self.prompt]
         if int in kinds:
-            raise InvalidRequestError("`prompt` must be a string, a list of token IDs, or a list of either")
+            raise InvalidRequestError(
+                "`prompt` must be a string, a list of token IDs, or a list of either"
+            )
         if len(self.prompt) > MAX_PROMPTS:
-            raise InvalidRequestError(f"`prompt` lists {len(self.prompt)} prompts, and the limit is {MAX_PROMPTS}")
+            raise InvalidRequestError(
+                f"`prompt` lists {len(self.prompt)} prompts, and the limit is {MAX_PROMPTS}"
+            )
         if len(self.prompt) * self.n > MAX_CHOICES:
-            raise InvalidRequestError(f"`n` times the number of prompts may be at most {MAX_CHOICES}")
+            raise InvalidRequestError(
+                f"`n` times the number of prompts may be at most {MAX_CHOICES}"
+            )
         return self.prompt
 
 
@@ -238,7 +277,11 @@ class ChatBody(GenerationBody, kw_only=True):
     neutral: ClassVar[NeutralValues] = (
         GENERATION_NEUTRAL
         | _TEMPLATE_NEUTRAL
-        | {"add_special_tokens": (False,), "separate_reasoning": (True,), "tool_choice": _DEFAULT_TOOL_CHOICES}
+        | {
+            "add_special_tokens": (False,),
+            "separate_reasoning": (True,),
+            "tool_choice": _DEFAULT_TOOL_CHOICES,
+        }
     )
 
     messages: list[dict[str, Any]]
@@ -262,7 +305,9 @@ class ChatBody(GenerationBody, kw_only=True):
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequestError("`top_logprobs` needs `logprobs` to be true")
         if self.use_beam_search and not self.include_reasoning:
-            raise InvalidRequestError("`use_beam_search` cannot be combined with `include_reasoning`")
+            raise InvalidRequestError(
+                "`use_beam_search` cannot be combined with `include_reasoning`"
+            )
         log_probs = self.top_logprobs if self.logprobs else None
         request = Request(
             **_chat_prompt(self),
@@ -276,7 +321,9 @@ class ChatBody(GenerationBody, kw_only=True):
 
 # For the routes that generate nothing, where settings such as `temperature` cannot change the reply.
 INPUT_NEUTRAL = field_names.INPUT | {
-    name: values for name, values in field_names.BATON.items() if name not in GenerationBody.__struct_fields__
+    name: values
+    for name, values in field_names.BATON.items()
+    if name not in GenerationBody.__struct_fields__
 }
 
 
@@ -284,7 +331,12 @@ class TokenizeBody(Body, kw_only=True):
     neutral: ClassVar[NeutralValues] = (
         INPUT_NEUTRAL
         | _TEMPLATE_NEUTRAL
-        | {"return_token_strs": (False,), "with_pieces": (False,), "add_special": (), "parse_special": (True,)}
+        | {
+            "return_token_strs": (False,),
+            "with_pieces": (False,),
+            "add_special": (),
+            "parse_special": (True,),
+        }
         | {"tool_choice": _DEFAULT_TOOL_CHOICES, "tools": ([],)}
     )
 
@@ -309,11 +361,18 @@ class TokenizeBody(Body, kw_only=True):
         if (self.prompt is None) == (self.messages is None):
             raise InvalidRequestError("give exactly one of `prompt` and `messages`")
         tools = tool_config(self.tools, self.tool_choice, self.parallel_tool_calls)
-        shared: dict[str, Any] = {"tools": tools, "truncate_prompt_tokens": self.truncate_prompt_tokens}
+        shared: dict[str, Any] = {
+            "tools": tools,
+            "truncate_prompt_tokens": self.truncate_prompt_tokens,
+        }
         if self.prompt is not None:
-            return Request(prompt=self.prompt, chat_template_kwargs=self.chat_template_kwargs, **shared)
+            return Request(
+                prompt=self.prompt, chat_template_kwargs=self.chat_template_kwargs, **shared
+            )
         if self.add_special_tokens:
-            raise InvalidRequestError("`add_special_tokens` is not supported with `messages`: the template adds them")
+            raise InvalidRequestError(
+                "`add_special_tokens` is not supported with `messages`: the template adds them"
+            )
         return Request(**_chat_prompt(self), **shared)
 
 
@@ -324,8 +383,11 @@ class DetokenizeBody(Body, kw_only=True):
 
 
 def parse_body(data: bytes | bytearray, shape: type[BodyT]) -> BodyT:
-    if sum(map(data.count, b"[{:")) > MAX_JSON_MARKS:  # decoding millions of tiny values holds the GIL for seconds
-        raise InvalidRequestError(f"the body has more than {MAX_JSON_MARKS} opening brackets and colons")
+    # decoding millions of tiny values holds the GIL for seconds
+    if sum(map(data.count, b"[{:")) > MAX_JSON_MARKS:
+        raise InvalidRequestError(
+            f"the body has more than {MAX_JSON_MARKS} opening brackets and colons"
+        )
     fields = decode_object(data, "the body")
     if isinstance(messages := fields.get("messages"), list) and len(messages) > MAX_LIST_ENTRIES:
         raise InvalidRequestError(f"`messages` has more than {MAX_LIST_ENTRIES} entries")
@@ -342,11 +404,17 @@ def priority_from_rank(rank: int) -> float:
 
 def _chat_prompt(body: ChatBody | TokenizeBody) -> dict[str, Any]:
     """The arguments of `Request` that describe a conversation."""
-    flags = {"add_generation_prompt": body.add_generation_prompt, "continue_final_message": body.continue_final_message}
+    flags = {
+        "add_generation_prompt": body.add_generation_prompt,
+        "continue_final_message": body.continue_final_message,
+    }
     given_flags = {name: flag for name, flag in flags.items() if flag is not None}
     template_kwargs = _style_variables(body) | body.chat_template_kwargs | given_flags
     return {
-        "messages": [plain_message(fields, f"messages[{index}]") for index, fields in enumerate(body.messages or [])],
+        "messages": [
+            plain_message(fields, f"messages[{index}]")
+            for index, fields in enumerate(body.messages or [])
+        ],
         "chat_template_kwargs": template_kwargs,
     }
 
@@ -373,7 +441,9 @@ def _effort(body: ChatBody | TokenizeBody) -> ReasoningEffort | Literal[True] | 
     """What `reasoning_effort` and other servers' switches ask for together. True is thinking with no stated effort."""
     switches: dict[str, Any] = {name: getattr(body, name) for name in _THINKING_SWITCHES}
     if isinstance(body.thinking, Thinking):
-        switches["thinking"] = {"enabled": True, "disabled": False}.get(body.thinking.type or "adaptive")
+        switches["thinking"] = {"enabled": True, "disabled": False}.get(
+            body.thinking.type or "adaptive"
+        )
     if isinstance(body.reasoning, Reasoning):
         switches["reasoning"] = body.reasoning.effort
         switches["reasoning.enabled"] = body.reasoning.enabled

@@ -8,7 +8,16 @@ from typing import ClassVar
 import msgspec
 
 from baton.errors import UnavailableError
-from baton.response import FinishReason, LogProb, Response, Result, Timings, ToolCall, Usage, error_type
+from baton.response import (
+    FinishReason,
+    LogProb,
+    Response,
+    Result,
+    Timings,
+    ToolCall,
+    Usage,
+    error_type,
+)
 from orchestrator.frontends.openai.event_stream import event
 from orchestrator.frontends.openai.log_probs import Json, LogProbWriter
 from orchestrator.frontends.openai.reasoning_filter import ReasoningFilter
@@ -26,7 +35,8 @@ _HOLE = b"\0"  # JSON always escapes it
 
 @dataclass
 class EchoedPrompt:
-    token_ids: list[int] = field(default_factory=list)  # known ahead only where the reply needs them
+    # known ahead only where the reply needs them
+    token_ids: list[int] = field(default_factory=list)
     text: str = ""  # likewise
     length: int = 0  # with virtual tokens, and an encoder's rows
     log_probs: list[LogProb] = field(default_factory=list)
@@ -45,7 +55,8 @@ class ResponseChoice:
     has_begun: bool = False
     has_calls: bool = False
     reasoning_filter: ReasoningFilter | None = None
-    template: list[bytes] | None = None  # a middle chunk's event, cut where its text and its usage go
+    # a middle chunk's event, cut where its text and its usage go
+    template: list[bytes] | None = None
 
 
 class OpenAIResponse(ABC):
@@ -62,11 +73,19 @@ class OpenAIResponse(ABC):
         body: GenerationBody,
         writer: LogProbWriter,
     ) -> None:
-        self._head = {"id": f"{self.id_prefix}-{next(iter(prompts))}", "created": int(time.time()), "model": model}
-        self._prompts, self._body, self._writer = prompts, body, writer
+        self._head = {
+            "id": f"{self.id_prefix}-{next(iter(prompts))}",
+            "created": int(time.time()),
+            "model": model,
+        }
+        self._prompts = prompts
+        self._body = body
+        self._writer = writer
         self.ends_with_usage = body.stream_options.include_usage or body.return_timings
         self._counts_continuously = body.stream_options.continuous_usage_stats
-        echoes_log_probs = isinstance(body, CompletionBody) and body.echo and body.logprobs is not None
+        echoes_log_probs = (
+            isinstance(body, CompletionBody) and body.echo and body.logprobs is not None
+        )
         self.num_echoes_due = len(prompts) * body.n if echoes_log_probs else 0
         self._choices = {
             global_id: [ResponseChoice(number * body.n + index, prompt) for index in range(body.n)]
@@ -76,7 +95,9 @@ class OpenAIResponse(ABC):
     def encode_choices(self, global_id: int, result: Result) -> dict[int, msgspec.Raw]:
         """The finished choices of a sequence's only result, by index. Log-probs take less memory as JSON."""
         return {
-            choice.index: msgspec.Raw(msgspec.json.encode(_choice(choice, self._content(choice, part), part)))
+            choice.index: msgspec.Raw(
+                msgspec.json.encode(_choice(choice, self._content(choice, part), part))
+            )
             for choice, part in self._parts(global_id, result)
         }
 
@@ -88,7 +109,8 @@ class OpenAIResponse(ABC):
     def events(self, global_id: int, result: Result) -> list[bytes]:
         """A chunk for each token, with text or without, because load generators count them. At least one."""
         choice = self._choices[global_id][result.sequence_index]
-        if choice.template and len(result.output_token_ids[0]) == 1 and _has_only_text(result):  # most results
+        # most results
+        if choice.template and len(result.output_token_ids[0]) == 1 and _has_only_text(result):
             choice.output_tokens += 1
             return [self._from_template(choice, choice.template, result.text)]
         events = []
@@ -105,11 +127,15 @@ class OpenAIResponse(ABC):
         return self._head | {"object": self.chunk_object, "choices": []} | self._totals()
 
     def _parts(self, global_id: int, result: Result) -> list[tuple[ResponseChoice, Result]]:
-        prompt, choices = self._prompts[global_id], self._choices[global_id]
+        prompt = self._prompts[global_id]
+        choices = self._choices[global_id]
         prompt.log_probs = prompt.log_probs or result.prompt_log_probs
-        prompt.usage, prompt.timings = result.usage, result.timings
+        prompt.usage = result.usage
+        prompt.timings = result.timings
         if result.beams:
-            return [(choices[index], _beam_result(result, index)) for index in range(len(result.beams))]
+            return [
+                (choices[index], _beam_result(result, index)) for index in range(len(result.beams))
+            ]
         return [(choices[result.sequence_index], result)]
 
     def _event(self, choice: ResponseChoice, result: Result) -> bytes:
@@ -118,9 +144,12 @@ class OpenAIResponse(ABC):
         usage = self._usage_so_far(choice) if self._counts_continuously else None
         chunk = self._chunk(_choice(choice, self._content(choice, result), result), usage)
         chunk |= self._take_opening_fields()
-        if not choice.has_begun and not self._body.return_token_ids:  # the template has no place for IDs
+        # the template has no place for IDs
+        if not choice.has_begun and not self._body.return_token_ids:
             hole = msgspec.Raw(_HOLE)
-            choice.template = event(self._chunk(_choice(choice, self._plain(hole), BLANK_RESULT), hole)).split(_HOLE)
+            choice.template = event(
+                self._chunk(_choice(choice, self._plain(hole), BLANK_RESULT), hole)
+            ).split(_HOLE)
         choice.has_begun = True
         return event(chunk)
 
@@ -133,7 +162,11 @@ class OpenAIResponse(ABC):
 
     def _from_template(self, choice: ResponseChoice, template: list[bytes], text: str) -> bytes:
         before, between, after = template
-        usage = msgspec.json.encode(self._usage_so_far(choice)) if self._counts_continuously else b"null"
+        usage = (
+            msgspec.json.encode(self._usage_so_far(choice))
+            if self._counts_continuously
+            else b"null"
+        )
         return b"".join((before, msgspec.json.encode(text), between, usage, after))
 
     def _chunk(self, choice: Json, usage: object) -> Json:
@@ -147,11 +180,19 @@ class OpenAIResponse(ABC):
     def _totals(self) -> Json:
         prompts = self._prompts.values()
         totals = {"usage": _final_usage([prompt.usage for prompt in prompts if prompt.usage])}
-        return totals | {"timings": [prompt.timings for prompt in prompts]} if self._body.return_timings else totals
+        return (
+            totals | {"timings": [prompt.timings for prompt in prompts]}
+            if self._body.return_timings
+            else totals
+        )
 
     def _prompt_log_probs(self, prompt: EchoedPrompt) -> Json:
         num_top = self._body.prompt_logprobs
-        return {} if num_top is None else {"prompt_logprobs": self._writer.of_prompt(prompt.log_probs, num_top)}
+        return (
+            {}
+            if num_top is None
+            else {"prompt_logprobs": self._writer.of_prompt(prompt.log_probs, num_top)}
+        )
 
     @abstractmethod
     def _content(self, choice: ResponseChoice, result: Result) -> Json:
@@ -172,11 +213,18 @@ class CompletionResponse(OpenAIResponse):
             return super()._parts(global_id, result)
         usage = result.usage and replace(result.usage, output_tokens=0)
         nothing = replace(BLANK_RESULT, finish_reason=FinishReason.LENGTH)
-        return [(choice, nothing) for choice, _ in super()._parts(global_id, replace(result, usage=usage))]
+        return [
+            (choice, nothing)
+            for choice, _ in super()._parts(global_id, replace(result, usage=usage))
+        ]
 
     def _content(self, choice: ResponseChoice, result: Result) -> Json:
-        prompt, echoes = choice.prompt, self._body.echo and not choice.has_begun
-        content: Json = {"text": prompt.text + result.text if echoes else result.text, "logprobs": None}
+        prompt = choice.prompt
+        echoes = self._body.echo and not choice.has_begun
+        content: Json = {
+            "text": prompt.text + result.text if echoes else result.text,
+            "logprobs": None,
+        }
         content |= self._token_ids(result)
         if self._body.return_token_ids and not choice.has_begun:
             content["prompt_token_ids"] = prompt.token_ids
@@ -187,7 +235,9 @@ class CompletionResponse(OpenAIResponse):
             choice.text_offset += self._writer.count_characters(new)
             if echoes:
                 self.num_echoes_due -= 1
-                echoed = self._writer.of_echo(prompt.token_ids[0], prompt.log_probs, num_top, len(prompt.text))
+                echoed = self._writer.of_echo(
+                    prompt.token_ids[0], prompt.log_probs, num_top, len(prompt.text)
+                )
                 log_probs = {key: echoed[key] + values for key, values in log_probs.items()}
             return content | {"logprobs": log_probs} | self._prompt_log_probs(prompt)
         return content | self._prompt_log_probs(prompt)
@@ -216,7 +266,9 @@ class ChatCompletionResponse(OpenAIResponse):
 
     def _content(self, choice: ResponseChoice, result: Result) -> Json:
         if not self._body.include_reasoning:
-            choice.reasoning_filter = choice.reasoning_filter or ReasoningFilter(self._writer.token_bytes)
+            choice.reasoning_filter = choice.reasoning_filter or ReasoningFilter(
+                self._writer.token_bytes
+            )
             result = choice.reasoning_filter.filter(result)
         streams = self._body.stream
         message: Json = {} if choice.has_begun else {"role": "assistant"}
@@ -240,13 +292,21 @@ def result_of(response: Response, has_allotted_time: bool) -> Result:
     if result is None:
         raise error_type(response)(f"request {response.global_id} failed: {response.error}")
     reason = result.finish_reason
-    if reason and not (has_allotted_time if reason is FinishReason.TIMED_OUT else reason in FINISH_REASONS):
+    if reason and not (
+        has_allotted_time if reason is FinishReason.TIMED_OUT else reason in FINISH_REASONS
+    ):
         raise UnavailableError(f"request {response.global_id} ended early: {reason}")
     return result
 
 
 def model_card(name: str, max_seq_len: int, created: int) -> Json:
-    return {"id": name, "object": "model", "created": created, "owned_by": "baton", "max_model_len": max_seq_len}
+    return {
+        "id": name,
+        "object": "model",
+        "created": created,
+        "owned_by": "baton",
+        "max_model_len": max_seq_len,
+    }
 
 
 def _has_only_text(result: Result) -> bool:
@@ -260,7 +320,8 @@ def _choice(choice: ResponseChoice, content: Json, result: Result) -> Json:
         if result.finish_reason is FinishReason.TIMED_OUT:
             matched = result.finish_reason.value
         reason = FINISH_REASONS[result.finish_reason]
-        has_whole_calls = choice.has_calls and not isinstance(matched, str)  # a stop string may have cut one off
+        # a stop string may have cut one off
+        has_whole_calls = choice.has_calls and not isinstance(matched, str)
         fields["finish_reason"] = "tool_calls" if reason == "stop" and has_whole_calls else reason
         fields["stop_reason"] = matched[0] if isinstance(matched, list) else matched
     return fields
@@ -282,14 +343,26 @@ def _call(call: ToolCall, is_piece: bool) -> Json:
     place = {"index": call.index} if is_piece else {}
     if not call.id:
         return place | {"function": {"arguments": call.arguments}}
-    return place | {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+    return place | {
+        "id": call.id,
+        "type": "function",
+        "function": {"name": call.name, "arguments": call.arguments},
+    }
 
 
 def _counts(prompt_tokens: int, output_tokens: int) -> Json:
     total = prompt_tokens + output_tokens
-    return {"prompt_tokens": prompt_tokens, "completion_tokens": output_tokens, "total_tokens": total}
+    return {
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": output_tokens,
+        "total_tokens": total,
+    }
 
 
 def _final_usage(usages: list[Usage]) -> Json:
-    counts = _counts(sum(each.prompt_tokens for each in usages), sum(each.output_tokens for each in usages))
-    return counts | {"prompt_tokens_details": {"cached_tokens": sum(each.cached_tokens for each in usages)}}
+    counts = _counts(
+        sum(each.prompt_tokens for each in usages), sum(each.output_tokens for each in usages)
+    )
+    return counts | {
+        "prompt_tokens_details": {"cached_tokens": sum(each.cached_tokens for each in usages)}
+    }

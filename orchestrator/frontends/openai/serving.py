@@ -89,8 +89,12 @@ async def with_images(
     if not (urls := await in_lane_if_large(size, partial(image_urls, messages))):
         return request
     if not service.limits.takes_images:
-        raise InvalidRequestError(f"{next(iter(urls))}: the model {service.model_name!r} takes no images")
-    images = await load_images(urls, service.allowed_media_domains, lambda fetched: hold(size + fetched))
+        raise InvalidRequestError(
+            f"{next(iter(urls))}: the model {service.model_name!r} takes no images"
+        )
+    images = await load_images(
+        urls, service.allowed_media_domains, lambda fetched: hold(size + fetched)
+    )
     return replace(request, images=images)
 
 
@@ -118,29 +122,41 @@ async def running(
         yield stream, reply_type(adapter or service.model_name, by_id, body, writer)
 
 
-async def _prompts(service: Service, body: CompletionBody | ChatBody, requests: list[Request]) -> list[EchoedPrompt]:
+async def _prompts(
+    service: Service, body: CompletionBody | ChatBody, requests: list[Request]
+) -> list[EchoedPrompt]:
     """Filled in as far as the reply needs."""
-    prompts, num_values = [EchoedPrompt() for _ in requests], 0
+    prompts = [EchoedPrompt() for _ in requests]
+    num_values = 0
     if not body.values_per_prompt_token:
         return prompts
     for prompt, request in zip(prompts, requests, strict=True):
         is_whole = request.truncate_prompt_tokens is None
         prompt.token_ids = (is_whole and request.input_token_ids) or await service.tokenize(request)
-        if (num_values := num_values + len(prompt.token_ids) * body.values_per_prompt_token) > MAX_PROMPT_VALUES:
+        if (
+            num_values := num_values + len(prompt.token_ids) * body.values_per_prompt_token
+        ) > MAX_PROMPT_VALUES:
             raise InvalidRequestError(
                 f"`echo`, `prompt_logprobs` and `return_token_ids` may give {MAX_PROMPT_VALUES} prompt tokens and "
                 "log-probs in one reply: send fewer or shorter prompts, or lower `n` or the number of top tokens"
             )
         if isinstance(body, CompletionBody) and body.echo:
-            prompt.text = (is_whole and request.prompt) or await service.detokenize(prompt.token_ids)
+            prompt.text = (is_whole and request.prompt) or await service.detokenize(
+                prompt.token_ids
+            )
     return prompts
 
 
-async def whole_reply(stream: ResponseStream, reply: OpenAIResponse, body: CompletionBody | ChatBody) -> bytes:
+async def whole_reply(
+    stream: ResponseStream, reply: OpenAIResponse, body: CompletionBody | ChatBody
+) -> bytes:
     """Encodes a large reply a sequence at a time, so that calls take turns, and one that has left costs no more."""
     results: deque[tuple[int, Result]] = deque()
     while responses := await stream.next(will_keep=True):
-        results += [(each.global_id, result_of(each, body.allotted_time_ms is not None)) for each in responses]
+        results += [
+            (each.global_id, result_of(each, body.allotted_time_ms is not None))
+            for each in responses
+        ]
     size = sum(log_probs_bytes(result) for _, result in results) * body.n
     choices: dict[int, msgspec.Raw] = {}
 
@@ -154,13 +170,16 @@ async def whole_reply(stream: ResponseStream, reply: OpenAIResponse, body: Compl
 
 async def final_results(stream: ResponseStream) -> list[Result]:
     """Of requests that do not stream, in their order."""
-    results, size = {}, 0
+    results = {}
+    size = 0
     while responses := await stream.next(will_keep=True):
         for response in responses:
             results[response.global_id] = result = result_of(response, has_allotted_time=False)
             size += len(result.embeddings.data) if result.embeddings else 0
         if size > MAX_EMBEDDING_BYTES:
-            raise InvalidRequestError(f"the embeddings pass {MAX_EMBEDDING_BYTES >> 20} MiB: send a shorter `input`")
+            raise InvalidRequestError(
+                f"the embeddings pass {MAX_EMBEDDING_BYTES >> 20} MiB: send a shorter `input`"
+            )
     return [results[global_id] for global_id in stream.global_ids]
 
 
@@ -168,7 +187,11 @@ def _refuse_foreign_token_ids(service: Service, requests: list[Request]) -> None
     """LangChain sends the IDs of OpenAI's tokenizer by default, which would be embedded as other words."""
     reader = service.intake_texts
     for index, request in enumerate(requests):
-        if reader and request.input_token_ids and not reader.has_special_tokens(request.input_token_ids):
+        if (
+            reader
+            and request.input_token_ids
+            and not reader.has_special_tokens(request.input_token_ids)
+        ):
             raise InvalidRequestError(
                 f"`input` has token IDs (at index {index}) that lack this model's opening and closing tokens, so they "
                 "seem to be another tokenizer's: send text, or in LangChain set check_embedding_ctx_length=False"
@@ -178,7 +201,9 @@ def _refuse_foreign_token_ids(service: Service, requests: list[Request]) -> None
 async def pooled_reply(service: Service, body: PoolingBody, size: int) -> bytes:
     scores = service.intake_texts and service.intake_texts.scores_by_default
     if scores and isinstance(body, EmbeddingBody) and not body.pooling:
-        raise InvalidRequestError(f"the model {service.model_name!r} is a classifier: use /v1/rerank, or set `pooling`")
+        raise InvalidRequestError(
+            f"the model {service.model_name!r} is a classifier: use /v1/rerank, or set `pooling`"
+        )
     requests = await in_lane_if_large(size, partial(body.requests, service.limits.hidden_size))
     _refuse_foreign_token_ids(service, requests)
     if adapter := adapter_for(service, body):
@@ -188,20 +213,30 @@ async def pooled_reply(service: Service, body: PoolingBody, size: int) -> bytes:
     outputs = [result.embeddings for result in results if result.embeddings is not None]
     assert len(outputs) == len(results)
     num_tokens = sum(result.usage.prompt_tokens for result in results if result.usage)
-    rest = {"model": adapter or service.model_name, "usage": {"prompt_tokens": num_tokens, "total_tokens": num_tokens}}
+    rest = {
+        "model": adapter or service.model_name,
+        "usage": {"prompt_tokens": num_tokens, "total_tokens": num_tokens},
+    }
     size += sum(len(output.data) for output in outputs)
-    return await in_lane_if_large(size, lambda: msgspec.json.encode(body.reply(outputs, stream.global_ids[0]) | rest))
+    return await in_lane_if_large(
+        size, lambda: msgspec.json.encode(body.reply(outputs, stream.global_ids[0]) | rest)
+    )
 
 
 async def call(service: Service, url: str, data: bytes, hold: Hold) -> tuple[int, bytes]:
     """The status and the body that HTTP would give."""
     try:
         if url not in BODIES and url not in POOLING_BODIES:
-            raise HttpError(404, f"there is no route {quoted(url)}, only {', '.join([*BODIES, *POOLING_BODIES])}")
+            raise HttpError(
+                404,
+                f"there is no route {quoted(url)}, only {', '.join([*BODIES, *POOLING_BODIES])}",
+            )
         service.require_room()  # first, so that any call tells a batch whether the cluster is up
         require_answered(service, url)
         if url in POOLING_BODIES:
-            return 200, await pooled_reply(service, await read_body(service, data, POOLING_BODIES[url]), len(data))
+            return 200, await pooled_reply(
+                service, await read_body(service, data, POOLING_BODIES[url]), len(data)
+            )
         body: CompletionBody | ChatBody = await read_body(service, data, BODIES[url])
         if body.stream:
             raise InvalidRequestError("request: `stream` is not possible here; leave it out")

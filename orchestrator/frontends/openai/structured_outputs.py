@@ -58,7 +58,9 @@ def guided_decoding(given: dict[str, Any]) -> GuidedDecoding | None:
     forms = {field: _guidance_of(field, value) for field, value in given.items()}
     fields = [field for field, form in forms.items() if form != GuidedDecoding()]
     if len(fields) > 1:
-        raise InvalidRequestError(f"`{fields[0]}` cannot be combined with `{fields[1]}`; give one of them")
+        raise InvalidRequestError(
+            f"`{fields[0]}` cannot be combined with `{fields[1]}`; give one of them"
+        )
     return forms[fields[0]] if fields else None
 
 
@@ -77,12 +79,16 @@ def _guidance_of(field: str, value: Any) -> GuidedDecoding:
 
 def _guidance_of_format(given: ResponseFormat) -> GuidedDecoding:
     if given.json_schema is not None and given.schema not in (None, given.json_schema.schema):
-        raise InvalidRequestError("`response_format` has two schemas, in `json_schema` and in `schema`; give one")
+        raise InvalidRequestError(
+            "`response_format` has two schemas, in `json_schema` and in `schema`; give one"
+        )
     schema = given.schema if given.json_schema is None else given.json_schema.schema
     if given.type == "json_schema" and schema is None:
         raise InvalidRequestError("`response_format` of the type json_schema needs a `json_schema`")
     if given.type == "text" and schema is not None:
-        raise InvalidRequestError('`response_format` of the type text takes no schema; set its `type` to "json_schema"')
+        raise InvalidRequestError(
+            '`response_format` of the type text takes no schema; set its `type` to "json_schema"'
+        )
     if given.type == "json_object" and not schema:
         return GuidedDecoding(json_object=True)
     return GuidedDecoding(json_schema=schema)

@@ -39,7 +39,11 @@ class Transcriber:
     """Serves one call. `settings` is a request without the sound, and `hold` hears how many bytes are kept."""
 
     def __init__(
-        self, service: Service, speech: SpeechInputProcessor, settings: Request, hold: Callable[[int], None]
+        self,
+        service: Service,
+        speech: SpeechInputProcessor,
+        settings: Request,
+        hold: Callable[[int], None],
     ) -> None:
         self._service = service
         self._speech = speech
@@ -51,18 +55,31 @@ class Transcriber:
     async def transcribe(self, samples: np.ndarray) -> list[Result]:
         """The result for each window that has speech, in order. `samples` are mono int16 at the model's rate."""
         self._hold_more(samples.nbytes)
-        windows = await self._windows(0, windows_of(samples, self._rate, self._speech.extractor.n_samples))
+        windows = await self._windows(
+            0, windows_of(samples, self._rate, self._speech.extractor.n_samples)
+        )
         finished: dict[int, Result] = {}
         num_halvings = 0
         while True:
             results = await self._recognize(windows)
-            unfinished = [window for window, result in results.items() if result.finish_reason is FinishReason.LENGTH]
-            finished |= {window.start: result for window, result in results.items() if window not in unfinished}
+            unfinished = [
+                window
+                for window, result in results.items()
+                if result.finish_reason is FinishReason.LENGTH
+            ]
+            finished |= {
+                window.start: result
+                for window, result in results.items()
+                if window not in unfinished
+            }
             if not unfinished:
                 return [finished[start] for start in sorted(finished)]
             windows = []
             for window in unfinished:
-                if num_halvings == MAX_HALVINGS or len(window.samples) < _MIN_SECONDS_TO_HALVE * self._rate:
+                if (
+                    num_halvings == MAX_HALVINGS
+                    or len(window.samples) < _MIN_SECONDS_TO_HALVE * self._rate
+                ):
                     raise self._too_many_tokens(window)
                 windows += await self._windows(window.start, halves_of(window.samples, self._rate))
             num_halvings += 1
@@ -78,9 +95,20 @@ class Transcriber:
         windows = []
         for samples in pieces:
             scaled = samples / np.float32(1 << 15)
-            [log_mel] = extractor(scaled, sampling_rate=self._rate, return_tensors="np").input_features
-            is_silent = is_silent_or_steady(samples, log_mel[:, : len(samples) // extractor.hop_length])
-            windows.append(_Window(start, samples, EncoderInput(features=log_mel.astype("<f4").tobytes()), is_silent))
+            [log_mel] = extractor(
+                scaled, sampling_rate=self._rate, return_tensors="np"
+            ).input_features
+            is_silent = is_silent_or_steady(
+                samples, log_mel[:, : len(samples) // extractor.hop_length]
+            )
+            windows.append(
+                _Window(
+                    start,
+                    samples,
+                    EncoderInput(features=log_mel.astype("<f4").tobytes()),
+                    is_silent,
+                )
+            )
             start += len(samples)
         return windows
 
@@ -90,19 +118,39 @@ class Transcriber:
         Silent windows are sent too: only the service checks the settings, and a bad one is refused for any sound.
         """
         output = OutputConfig(log_probs=0)
-        requests = [replace(self._settings, encoder_input=each.encoder_input, output=output) for each in windows]
+        requests = [
+            replace(self._settings, encoder_input=each.encoder_input, output=output)
+            for each in windows
+        ]
         answers = await self._run(requests)
-        results = {window: result for window, result in zip(windows, answers, strict=True) if not window.is_silent}
+        results = {
+            window: result
+            for window, result in zip(windows, answers, strict=True)
+            if not window.is_silent
+        }
         confidence = {window: self._mean_log_prob(result) for window, result in results.items()}
-        doubtful = [each for each in results if any(confidence[each] < limit for _, limit in _NO_SPEECH_RULES)]
-        for window, no_speech in zip(doubtful, await self._no_speech_probabilities(doubtful), strict=True):
-            if any(no_speech > least and confidence[window] < limit for least, limit in _NO_SPEECH_RULES):
+        doubtful = [
+            each
+            for each in results
+            if any(confidence[each] < limit for _, limit in _NO_SPEECH_RULES)
+        ]
+        for window, no_speech in zip(
+            doubtful, await self._no_speech_probabilities(doubtful), strict=True
+        ):
+            if any(
+                no_speech > least and confidence[window] < limit
+                for least, limit in _NO_SPEECH_RULES
+            ):
                 del results[window]
         return results
 
     def _mean_log_prob(self, result: Result) -> float:
         """Of the text and its end token. The tokens of a detected language and of the task do not count."""
-        log_probs = [each.log_prob for each in result.log_probs[0] if each.token_id <= self._speech.end_of_text_id]
+        log_probs = [
+            each.log_prob
+            for each in result.log_probs[0]
+            if each.token_id <= self._speech.end_of_text_id
+        ]
         return fmean(log_probs or [0.0])
 
     async def _no_speech_probabilities(self, windows: list[_Window]) -> list[float]:
@@ -119,8 +167,13 @@ class Transcriber:
             sampling=SamplingConfig(temperature=0),
             output=OutputConfig(log_probs=1),
         )
-        results = await self._run([replace(probe, encoder_input=each.encoder_input) for each in windows])
-        return [math.exp(each.log_probs[0][0].top.get(self._speech.no_speech_id, -math.inf)) for each in results]
+        results = await self._run(
+            [replace(probe, encoder_input=each.encoder_input) for each in windows]
+        )
+        return [
+            math.exp(each.log_probs[0][0].top.get(self._speech.no_speech_id, -math.inf))
+            for each in results
+        ]
 
     async def _run(self, requests: list[Request]) -> list[Result]:
         if not requests:

@@ -34,16 +34,21 @@ class TranscriptionBody(Body, kw_only=True):
     priority: int = 0
 
 
-async def transcribe(service: Service, file: bytes, fields: dict[str, str], hold: serving.Hold) -> Json | str:
+async def transcribe(
+    service: Service, file: bytes, fields: dict[str, str], hold: serving.Hold
+) -> Json | str:
     """For a speech model."""
-    body, speech = _body_of(fields), service.intake_speech
+    body = _body_of(fields)
+    speech = service.intake_speech
     assert speech is not None
     if body.model is not None:
         serving.require_served(service, body.model)
     language = speech.language_for(body.language)
     task = speech.task_for(body.language)
     if body.task not in (None, task):
-        raise InvalidRequestError(f"request: `task` is not supported; leave it out or set it to the model's, {task}")
+        raise InvalidRequestError(
+            f"request: `task` is not supported; leave it out or set it to the model's, {task}"
+        )
     settings = Request(
         adapter=serving.adapter_for(service, body),
         language=body.language,
@@ -54,7 +59,9 @@ async def transcribe(service: Service, file: bytes, fields: dict[str, str], hold
     )
     samples = await in_audio_lane(partial(_decode_audio, file, speech.extractor.sampling_rate))
     seconds = len(samples) / speech.extractor.sampling_rate
-    transcriber = Transcriber(service, speech, settings, lambda num_bytes: hold(len(file) + num_bytes))
+    transcriber = Transcriber(
+        service, speech, settings, lambda num_bytes: hold(len(file) + num_bytes)
+    )
     results = await transcriber.transcribe(samples)
     text = "".join(result.text for result in results).strip()
     if body.response_format == "text":
@@ -62,8 +69,11 @@ async def transcribe(service: Service, file: bytes, fields: dict[str, str], hold
     reply = {"text": text, "usage": {"type": "duration", "seconds": math.ceil(seconds)}}
     if body.response_format == "json":
         return reply
-    heard = [speech.language_of(token) for result in results for token in result.output_token_ids[0][:1]]
-    code = language or mode([each for each in heard if each] or ["en"])  # a model that names none has only English
+    heard = [
+        speech.language_of(token) for result in results for token in result.output_token_ids[0][:1]
+    ]
+    # a model that names none has only English
+    code = language or mode([each for each in heard if each] or ["en"])
     return {"task": task, "language": _name_of(code), "duration": round(seconds, 3)} | reply
 
 

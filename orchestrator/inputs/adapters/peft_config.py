@@ -35,8 +35,13 @@ class PeftConfig(msgspec.Struct):
 
     @property
     def treats_layers_alike(self) -> bool:
-        targets, has_exceptions = self.target_modules, self.exclude_modules or self.layers_to_transform is not None
-        return isinstance(targets, list) and not has_exceptions and not re.search(r"\d", "".join(targets))
+        targets = self.target_modules
+        has_exceptions = self.exclude_modules or self.layers_to_transform is not None
+        return (
+            isinstance(targets, list)
+            and not has_exceptions
+            and not re.search(r"\d", "".join(targets))
+        )
 
     def rank_of(self, module: str) -> int:
         return _for_module(self.rank_pattern, module, self.r)
@@ -54,17 +59,23 @@ def read_config(data: bytes) -> PeftConfig:
         settings = json.loads(data)
         config = msgspec.convert(settings, PeftConfig)
     except msgspec.ValidationError as error:
-        raise InvalidRequestError(f"{CONFIG_FILE} is not of a LoRA or prompt tuning that Baton runs: {error}") from None
+        raise InvalidRequestError(
+            f"{CONFIG_FILE} is not of a LoRA or prompt tuning that Baton runs: {error}"
+        ) from None
     except (ValueError, RecursionError) as error:
         raise InvalidRequestError(f"{CONFIG_FILE} is not valid JSON: {error}") from None
-    if variant := next((key for key, value in settings.items() if value and _VARIANT.fullmatch(key)), None):
+    if variant := next(
+        (key for key, value in settings.items() if value and _VARIANT.fullmatch(key)), None
+    ):
         raise InvalidRequestError(f"{variant[:100]!r} in {CONFIG_FILE} is not supported")
     if config.init_lora_weights not in _INITS_THAT_KEEP_THE_MODEL:
         raise InvalidRequestError(
             "its init_lora_weights changes the base model, or is not supported. For PiSSA and the like, "
             "save it with path_initial_model_for_weight_conversion"
         )
-    config.rank_pattern, config.alpha_pattern = map(_as_endings, (config.rank_pattern, config.alpha_pattern))
+    config.rank_pattern, config.alpha_pattern = map(
+        _as_endings, (config.rank_pattern, config.alpha_pattern)
+    )
     return config
 
 
@@ -72,11 +83,20 @@ def _as_endings(patterns: dict[str, Any] | None) -> dict[str, Any]:
     """PEFT takes regular expressions, but a client's could run for hours."""
     endings: dict[str, Any] = {}
     for pattern, value in (patterns or {}).items():
-        if not re.fullmatch(r"[\w.]+", name := pattern.replace("\\.", ".").removeprefix("^").removeprefix(".*")):
-            raise InvalidRequestError(f"rank_pattern and alpha_pattern take module names, not {pattern[:100]!r}")
-        endings.setdefault(name if ".*" in pattern else f"^.{name}" if pattern[0] == "^" else f".{name}", value)
+        if not re.fullmatch(
+            r"[\w.]+", name := pattern.replace("\\.", ".").removeprefix("^").removeprefix(".*")
+        ):
+            raise InvalidRequestError(
+                f"rank_pattern and alpha_pattern take module names, not {pattern[:100]!r}"
+            )
+        endings.setdefault(
+            name if ".*" in pattern else f"^.{name}" if pattern[0] == "^" else f".{name}", value
+        )
     return endings
 
 
 def _for_module(endings: dict[str, Any] | None, module: str, default: Any) -> Any:
-    return next((value for ending, value in (endings or {}).items() if f"^.{module}".endswith(ending)), default)
+    return next(
+        (value for ending, value in (endings or {}).items() if f"^.{module}".endswith(ending)),
+        default,
+    )

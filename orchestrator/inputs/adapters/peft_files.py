@@ -16,15 +16,22 @@ from model_engine.loader.lora import tensor_names
 from orchestrator.inputs.adapters.peft_config import PeftConfig, read_config
 
 
-def read_adapter(config_file: bytes, weights: bytes, spec: ModelSpec, max_rank: int) -> LoraWeights | PromptTable:
+def read_adapter(
+    config_file: bytes, weights: bytes, spec: ModelSpec, max_rank: int
+) -> LoraWeights | PromptTable:
     config = read_config(config_file)
     try:
         tensors = safetensors.torch.load(weights)
-    except (SafetensorError, KeyError, ValueError) as error:  # the last two for a dtype or a shape that torch lacks
-        raise InvalidRequestError(f"{WEIGHTS_FILE} is not a whole safetensors file: {str(error)[:200]}") from None
+    # the last two for a dtype or a shape that torch lacks
+    except (SafetensorError, KeyError, ValueError) as error:
+        raise InvalidRequestError(
+            f"{WEIGHTS_FILE} is not a whole safetensors file: {str(error)[:200]}"
+        ) from None
     for name, tensor in tensors.items():
         if not (tensor.is_floating_point() and tensor.itemsize > 1 and tensor.isfinite().all()):
-            raise InvalidRequestError(f"its tensor {name[:200]!r} must hold finite floats of 16 bits or more")
+            raise InvalidRequestError(
+                f"its tensor {name[:200]!r} must hold finite floats of 16 bits or more"
+            )
     if config.peft_type == "PROMPT_TUNING":
         return _prompt_table(tensors, config, spec)
     scales = _scales(tensors, config, spec, max_rank)
@@ -36,14 +43,22 @@ def read_adapter(config_file: bytes, weights: bytes, spec: ModelSpec, max_rank: 
 def _prompt_table(tensors: dict[str, Tensor], config: PeftConfig, spec: ModelSpec) -> PromptTable:
     rows = tensors.get("prompt_embeddings")
     if rows is None or len(tensors) > 1 or rows.ndim != 2 or not len(rows):
-        raise InvalidRequestError("for prompt tuning, it must have the matrix prompt_embeddings and nothing else")
+        raise InvalidRequestError(
+            "for prompt tuning, it must have the matrix prompt_embeddings and nothing else"
+        )
     if rows.shape[1] != spec.hidden_size:
-        raise _for_another_model(config, f"its rows are {rows.shape[1]} wide, not {spec.hidden_size}")
+        raise _for_another_model(
+            config, f"its rows are {rows.shape[1]} wide, not {spec.hidden_size}"
+        )
     return PromptTable(width=spec.hidden_size, data=rows.float().numpy().tobytes())
 
 
-def _scales(tensors: dict[str, Tensor], config: PeftConfig, spec: ModelSpec, max_rank: int) -> dict[str, float]:
-    unread, scales, num_layers = dict(tensors), {}, Counter[str]()
+def _scales(
+    tensors: dict[str, Tensor], config: PeftConfig, spec: ModelSpec, max_rank: int
+) -> dict[str, float]:
+    unread = dict(tensors)
+    scales = {}
+    num_layers = Counter[str]()
     for layer in range(spec.num_layers):
         for kind, (outputs, inputs) in spec.projections.items():
             names = tensor_names(module := f"{layer_name(layer, spec.body)}.{kind}")
@@ -54,15 +69,22 @@ def _scales(tensors: dict[str, Tensor], config: PeftConfig, spec: ModelSpec, max
             (rank, its_inputs), (its_outputs, other_rank) = (each.shape for each in pair)
             if (its_inputs, its_outputs) != (inputs, outputs):
                 raise _for_another_model(
-                    config, f"its {module} is {its_outputs} x {its_inputs}, not {outputs} x {inputs}"
+                    config,
+                    f"its {module} is {its_outputs} x {its_inputs}, not {outputs} x {inputs}",
                 )
             if not 0 < rank == other_rank == config.rank_of(module):
-                raise InvalidRequestError(f"{module} has the rank {rank}, but its config says {config.rank_of(module)}")
+                raise InvalidRequestError(
+                    f"{module} has the rank {rank}, but its config says {config.rank_of(module)}"
+                )
             if rank > max_rank:
-                raise InvalidRequestError(f"its rank is {rank}, and lora_config.max_lora_rank is {max_rank}")
+                raise InvalidRequestError(
+                    f"its rank is {rank}, and lora_config.max_lora_rank is {max_rank}"
+                )
             scales[module] = config.scale_of(module)
             if not (pair[1].float() * scales[module]).isfinite().all():
-                raise InvalidRequestError(f"it needs a finite lora_alpha, under which {module} stays within float32")
+                raise InvalidRequestError(
+                    f"it needs a finite lora_alpha, under which {module} stays within float32"
+                )
             num_layers[kind] += 1
     if unread:
         _refuse_tensor(min(unread), config, spec)
@@ -74,10 +96,14 @@ def _scales(tensors: dict[str, Tensor], config: PeftConfig, spec: ModelSpec, max
 
 
 def _refuse_tensor(name: str, config: PeftConfig, spec: ModelSpec) -> None:
-    if name.endswith(tuple(f"{kind}.lora_{side}.weight" for kind in spec.projections for side in "AB")):
+    if name.endswith(
+        tuple(f"{kind}.lora_{side}.weight" for kind in spec.projections for side in "AB")
+    ):
         raise _for_another_model(config, f"this one has no place for {name[:200]!r}")
     kinds = ", ".join(kind.partition(".")[2] for kind in spec.projections)
-    raise InvalidRequestError(f"its tensor {name[:200]!r} is not supported: Baton adapts only {kinds}")
+    raise InvalidRequestError(
+        f"its tensor {name[:200]!r} is not supported: Baton adapts only {kinds}"
+    )
 
 
 def _for_another_model(config: PeftConfig, sign: str) -> InvalidRequestError:

@@ -24,23 +24,33 @@ class AdapterRegistry:
     """
 
     def __init__(self, config: ClusterConfig, spec: ModelSpec) -> None:
-        self.named: dict[str, Tuning] = {}  # replaced and never changed, so it can be read without the lock
+        # replaced and never changed, so it can be read without the lock
+        self.named: dict[str, Tuning] = {}
         self.fingerprints: dict[str, str] = {}  # of the named ones; replaced likewise
-        self._config, self._spec = config, spec
+        self._config = config
+        self._spec = spec
         self._tasks: dict[tuple[str, int], Tuning] = {}  # by salt and ID
         self._lock = threading.Lock()
 
-    def load(self, key: str | int, config_file: bytes, weights: bytes, cache_salt: str = "") -> Tuning:
+    def load(
+        self, key: str | int, config_file: bytes, weights: bytes, cache_salt: str = ""
+    ) -> Tuning:
         # It needs torch, which a starting cluster imports only once its ports and its model are known to be there.
         from orchestrator.inputs.adapters.peft_files import read_adapter
 
         with _naming(key):
             if isinstance(key, str):
                 self._check_name(key, cache_salt)
-            tuning = read_adapter(config_file, weights, self._spec, self._config.lora_config.max_lora_rank)
+            tuning = read_adapter(
+                config_file, weights, self._spec, self._config.lora_config.max_lora_rank
+            )
             if isinstance(tuning, LoraWeights) and not self._config.max_loras:
-                raise InvalidRequestError("the cluster has no room for LoRA: start it with lora_config.max_loras")
-            fingerprint = {key: adapter_fingerprint(config_file, weights)} if isinstance(key, str) else {}
+                raise InvalidRequestError(
+                    "the cluster has no room for LoRA: start it with lora_config.max_loras"
+                )
+            fingerprint = (
+                {key: adapter_fingerprint(config_file, weights)} if isinstance(key, str) else {}
+            )
             with self._lock:
                 self._keep(key, cache_salt, tuning)
                 self.fingerprints = self.fingerprints | fingerprint

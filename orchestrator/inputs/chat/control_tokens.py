@@ -16,7 +16,9 @@ from orchestrator.outputs.parsers.tool_formats import THINK_CLOSING, THINK_OPENI
 # Random, so that no text has it by chance. Its only 9 is its first digit, so it cannot overlap itself.
 _PLACEHOLDER_START = "9" + "".join(secrets.choice("012345678") for _ in range(17))
 _INDEX_DIGITS = 6
-_HTML_TAG = re.compile(r"</?(?:[biup]|br|code|div|em|h[1-6]|li|[ou]l|pre|span|strong|su[bp]|table|t[dhr])>")
+_HTML_TAG = re.compile(
+    r"</?(?:[biup]|br|code|div|em|h[1-6]|li|[ou]l|pre|span|strong|su[bp]|table|t[dhr])>"
+)
 _SCAN_CHARS = 1 << 16  # a regex holds the GIL, so a long text is searched in windows of this size
 
 
@@ -30,12 +32,16 @@ class ControlTokens:
         # Not of tokens that begin with a letter, since a key such as "role" could end in one's beginning.
         tags = [each for each in spellings if not each[0].isalnum()]
         self._prefixes = {each[:length] for each in tags for length in range(1, len(each))}
-        self._first_character = re.compile(_trie_pattern(sorted({each[0] for each in tags})) or "(?!)")
+        self._first_character = re.compile(
+            _trie_pattern(sorted({each[0] for each in tags})) or "(?!)"
+        )
         self._placeholders = {
             spelling: f"{_PLACEHOLDER_START}{index:0{_INDEX_DIGITS}}"
             for index, spelling in enumerate(["", *sorted(spellings)])
         }
-        self._escaped = {placeholder: spelling for spelling, placeholder in self._placeholders.items()}
+        self._escaped = {
+            placeholder: spelling for spelling, placeholder in self._placeholders.items()
+        }
 
     def count(self, text: str) -> int:
         return sum(1 for _ in self._matches(text))
@@ -55,7 +61,9 @@ class ControlTokens:
 
     def escape(self, text: str, kept: Collection[str] = ()) -> str:
         """Replaces each control token with its placeholder, except for those that are `kept`."""
-        return self.replace(text, lambda spelling: spelling if spelling in kept else self._placeholders[spelling])
+        return self.replace(
+            text, lambda spelling: spelling if spelling in kept else self._placeholders[spelling]
+        )
 
     def escape_end(self, text: str) -> str:
         """Puts an empty placeholder after an unfinished control token, which the next text could otherwise finish."""
@@ -102,7 +110,11 @@ def control_spellings(tokenizer: Any, sample_chats: str, template_source: str) -
     added = tokenizer.added_tokens_decoder.values()
     declared = {token.content for token in added if token.special or token.content in listed}
     tags = {token.content for token in added if _is_tag(token.content)}
-    written = {tag for tag in tags if tag in sample_chats or (tag in template_source and not _HTML_TAG.fullmatch(tag))}
+    written = {
+        tag
+        for tag in tags
+        if tag in sample_chats or (tag in template_source and not _HTML_TAG.fullmatch(tag))
+    }
     return declared | (written - {THINK_OPENING, THINK_CLOSING})
 
 

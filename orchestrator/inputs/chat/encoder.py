@@ -18,17 +18,23 @@ class ChatEncoder:
     piece, so SentencePiece's prefix space and the white space that a token strips come out as usual.
     """
 
-    def __init__(self, backend: Tokenizer, control_tokens: ControlTokens, unknown_id: int | None) -> None:
+    def __init__(
+        self, backend: Tokenizer, control_tokens: ControlTokens, unknown_id: int | None
+    ) -> None:
         self._backend = backend
         self._control_tokens = control_tokens
         self._has_normalizer = backend.normalizer is not None
         added = backend.get_added_tokens_decoder()
         control = {
-            token_id: each.content for token_id, each in added.items() if each.content in control_tokens.spellings
+            token_id: each.content
+            for token_id, each in added.items()
+            if each.content in control_tokens.spellings
         }
         self._control_ids = frozenset(control.keys() - {unknown_id})
         secret = secrets.token_hex(8)
-        self._aliases = {spelling: f"<{secret}:{token_id}>" for token_id, spelling in control.items()}
+        self._aliases = {
+            spelling: f"<{secret}:{token_id}>" for token_id, spelling in control.items()
+        }
 
         self._aliased = Tokenizer(backend.model)
         self._aliased.normalizer = backend.normalizer
@@ -37,7 +43,9 @@ class ChatEncoder:
         self._aliased.add_tokens(list(renamed.values()))
 
         # Some vocabularies, Unigram's above all, find a control token in plain text too. It is then spelled out.
-        self._true_ids = {token_id: self._spelled_out(control[token_id]) for token_id in self._control_ids}
+        self._true_ids = {
+            token_id: self._spelled_out(control[token_id]) for token_id in self._control_ids
+        }
         for token_id, token in renamed.items():
             aliased_id = self._aliased.token_to_id(token.content)
             assert aliased_id is not None
@@ -50,20 +58,28 @@ class ChatEncoder:
             token_ids = encode(self._backend, text)
             if not self._has_normalizer or not self._has_extra_control_ids(text, token_ids):
                 return token_ids
-        aliased_text = control_tokens.unescape(control_tokens.replace(text, self._aliases.__getitem__))
+        aliased_text = control_tokens.unescape(
+            control_tokens.replace(text, self._aliases.__getitem__)
+        )
         aliased_ids = encode(self._aliased, aliased_text)
         return [token_id for each in aliased_ids for token_id in self._true_ids.get(each, (each,))]
 
     def _has_extra_control_ids(self, text: str, token_ids: list[int]) -> bool:
         """Whether normalising has made a control token out of other text, such as full-width or upper-case letters."""
-        return sum(map(self._control_ids.__contains__, token_ids)) > self._control_tokens.count(text)
+        return sum(map(self._control_ids.__contains__, token_ids)) > self._control_tokens.count(
+            text
+        )
 
     def _renamed(self, token: AddedToken) -> AddedToken:
         if token.content not in self._aliases:
             return token
-        return AddedToken(self._aliases[token.content], lstrip=token.lstrip, rstrip=token.rstrip, normalized=False)
+        return AddedToken(
+            self._aliases[token.content], lstrip=token.lstrip, rstrip=token.rstrip, normalized=False
+        )
 
     def _spelled_out(self, spelling: str) -> list[int]:
         if self._backend.model.token_to_id(spelling) is None:
             return []  # the vocabulary lacks it, so it is never found there
-        return [token.id for character in spelling for token in self._backend.model.tokenize(character)]
+        return [
+            token.id for character in spelling for token in self._backend.model.tokenize(character)
+        ]

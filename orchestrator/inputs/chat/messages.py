@@ -21,7 +21,11 @@ _ARGUMENTS_KEYS = ("arguments", "args", "parameters", "params", "input")
 def checked_messages(messages: list[Message]) -> list[Message]:
     """Copies in which a content without images is a string, arguments are objects, and results follow their calls."""
     checked = [_checked(message, f"messages[{index}]") for index, message in enumerate(messages)]
-    return [each for message, results in _with_results(checked) for each in (message, *_in_order(message, results))]
+    return [
+        each
+        for message, results in _with_results(checked)
+        for each in (message, *_in_order(message, results))
+    ]
 
 
 def one_call_each(messages: list[Message]) -> list[Message]:
@@ -66,7 +70,11 @@ def has_tool_use(messages: list[Message]) -> bool:
 
 def _checked(given: Message, where: str) -> Message:
     # Templates ask whether a key is there, so one that says nothing has to go.
-    message = {key: value for key, value in given.items() if value is not None and not _is_empty_field(key, value)}
+    message = {
+        key: value
+        for key, value in given.items()
+        if value is not None and not _is_empty_field(key, value)
+    }
     role = message.get("role")
     if role in ("assistant", "tool"):
         message.setdefault("content", "")
@@ -75,13 +83,19 @@ def _checked(given: Message, where: str) -> Message:
     keys = _COMMON_KEYS + _KEYS_BY_ROLE.get(role, [])
     for key, value in message.items():
         if key not in keys:
-            raise InvalidRequestError(f"{where} has {key!r:.64}, but with its role may have only {', '.join(keys)}")
+            raise InvalidRequestError(
+                f"{where} has {key!r:.64}, but with its role may have only {', '.join(keys)}"
+            )
         if key == "content" and isinstance(value, list):
             message[key] = _checked_parts(value, role, f"{where}.content")
         elif not isinstance(value, list if key == "tool_calls" else str):
-            raise InvalidRequestError(f"{where}.{key} must be a {'list' if key == 'tool_calls' else 'string'}")
+            raise InvalidRequestError(
+                f"{where}.{key} must be a {'list' if key == 'tool_calls' else 'string'}"
+            )
     if calls := message.get("tool_calls"):
-        message["tool_calls"] = [_checked_call(call, f"{where}.tool_calls[{at}]") for at, call in enumerate(calls)]
+        message["tool_calls"] = [
+            _checked_call(call, f"{where}.tool_calls[{at}]") for at, call in enumerate(calls)
+        ]
     return message
 
 
@@ -99,7 +113,9 @@ def _checked_parts(parts: list[Any], role: str, where: str) -> Content:
                     f'{where}[{index}] must be {{"type": "text", "text": ...}} or {{"type": "image"}}'
                 )
             case _ if role != "user":
-                raise InvalidRequestError(f"{where}[{index}] is an image, which only a user's message may have")
+                raise InvalidRequestError(
+                    f"{where}[{index}] is an image, which only a user's message may have"
+                )
     return parts if IMAGE_PART in parts else "\n".join(part["text"] for part in parts)
 
 
@@ -110,11 +126,19 @@ def _checked_call(call: Any, where: str) -> dict[str, Any]:
             if not arguments:
                 _refuse_misplaced_arguments(call, where)
             if not isinstance(arguments, str | dict):
-                raise InvalidRequestError(f"{where}.function.arguments must be an object, or one as a JSON string")
+                raise InvalidRequestError(
+                    f"{where}.function.arguments must be an object, or one as a JSON string"
+                )
             call_id = call.get("id") or ""
             if (call.get("type") or "function") != "function" or not isinstance(call_id, str):
-                raise InvalidRequestError(f'{where} must have the type "function" and a string as its id')
-            return {"id": call_id, "type": "function", "function": {"name": name, "arguments": _parsed(arguments)}}
+                raise InvalidRequestError(
+                    f'{where} must have the type "function" and a string as its id'
+                )
+            return {
+                "id": call_id,
+                "type": "function",
+                "function": {"name": name, "arguments": _parsed(arguments)},
+            }
     raise InvalidRequestError(f"{where} must have a function with a name")
 
 

@@ -41,7 +41,9 @@ def with_instructions(
     if not messages or messages[0]["role"] != role:
         return [{"role": role, "content": instructions}, *messages]
     first = messages[0]
-    parts = [first["content"], instructions] if role == "system" else [instructions, first["content"]]
+    parts = (
+        [first["content"], instructions] if role == "system" else [instructions, first["content"]]
+    )
     return [first | {"content": joined(parts, "\n\n")}, *messages[1:]]
 
 
@@ -53,5 +55,7 @@ def _input_text(message: Message) -> Content:
 def _with_plain_calls(message: Message, call_format: ToolCallFormat) -> Message:
     plain = dict(message)
     if calls := [call_format.write(**call["function"]) for call in plain.pop("tool_calls", [])]:
-        plain["content"] = "\n".join(filter(None, [plain["content"], call_format.separator.join(calls)]))
+        plain["content"] = "\n".join(
+            filter(None, [plain["content"], call_format.separator.join(calls)])
+        )
     return plain

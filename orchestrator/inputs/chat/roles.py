@@ -11,14 +11,20 @@ _STANDARD_ROLES = ("system", "user", "assistant", "tool")
 _SAMPLE_TEXT = re.compile(r"sample_(\d+)_text", re.IGNORECASE)
 
 
-def require_known_roles(messages: list[Message], abilities: TemplateFeatures, template_source: str) -> None:
+def require_known_roles(
+    messages: list[Message], abilities: TemplateFeatures, template_source: str
+) -> None:
     """A role beyond OpenAI's passes if the template names it, or writes out whatever role it is given."""
     if abilities.shows_any_role:
         return
     known = set(_STANDARD_ROLES)
     for index, message in enumerate(messages):
         role = message["role"]
-        if role not in known and f"'{role}'" not in template_source and f'"{role}"' not in template_source:
+        if (
+            role not in known
+            and f"'{role}'" not in template_source
+            and f'"{role}"' not in template_source
+        ):
             raise InvalidRequestError(
                 f"messages[{index}].role is {role!r:.64}, which the model's chat template does not know; "
                 "use system, user, assistant or tool"

@@ -58,25 +58,39 @@ class ChatTemplate:
     """Wraps a transformers tokenizer's chat template, or the one given. Any thread may call it."""
 
     def __init__(
-        self, tokenizer: Any, source: str | None, tool_call_format: str = "auto", reasoning_format: str = "auto"
+        self,
+        tokenizer: Any,
+        source: str | None,
+        tool_call_format: str = "auto",
+        reasoning_format: str = "auto",
     ) -> None:
-        self._tokenizer, self._source = tokenizer, source
+        self._tokenizer = tokenizer
+        self._source = source
         self._added_token_ids: dict[str, int] = tokenizer.get_added_vocab()
         # A caller's variables must not reach transformers' own arguments, such as the template to run.
-        self._closed_options = set(inspect.signature(tokenizer.apply_chat_template).parameters) - _OPEN_TEMPLATE_OPTIONS
+        self._closed_options = (
+            set(inspect.signature(tokenizer.apply_chat_template).parameters)
+            - _OPEN_TEMPLATE_OPTIONS
+        )
         templates = source or tokenizer.chat_template or ""
-        self._source_text = "\n".join(templates.values()) if isinstance(templates, dict) else templates
+        self._source_text = (
+            "\n".join(templates.values()) if isinstance(templates, dict) else templates
+        )
         self._needs_parts = needs_parts(self._apply_as_given)
         self._abilities = detect_template_features(self._apply)
         known_format = (
-            self._abilities.call_format if tool_call_format == "auto" else TOOL_CALL_FORMATS[tool_call_format]
+            self._abilities.call_format
+            if tool_call_format == "auto"
+            else TOOL_CALL_FORMATS[tool_call_format]
         )
         self._call_format = known_format or HERMES
         self._has_own_call_format = known_format is not None
         knows_think = THINK_OPENING in self._added_token_ids or "think>" in self._source_text
         self._may_think = knows_think if reasoning_format == "auto" else reasoning_format == "think"
         sample_chats = self._abilities.turn_sample + self._abilities.tool_use_sample
-        self.control_tokens = ControlTokens(control_spellings(tokenizer, sample_chats, self._source_text))
+        self.control_tokens = ControlTokens(
+            control_spellings(tokenizer, sample_chats, self._source_text)
+        )
         # An answer's text can have these, so they stay tokens when it is sent back. None of them begins a turn.
         self._answer_tokens = TAGS | {
             token.content
@@ -98,16 +112,23 @@ class ChatTemplate:
         try:
             return self._render_escaped(_Chat(messages, tools, options))
         except RecursionError:  # JSON that could just be read may be too deep to write
-            raise InvalidRequestError("tools, tool_calls or chat_template_kwargs are nested too deeply") from None
+            raise InvalidRequestError(
+                "tools, tool_calls or chat_template_kwargs are nested too deeply"
+            ) from None
         except InvalidRequestError as error:  # a template's complaint may quote the whole chat
-            raise InvalidRequestError(self.control_tokens.unescape(str(error))[:_MAX_CAUSE_CHARS]) from error
+            raise InvalidRequestError(
+                self.control_tokens.unescape(str(error))[:_MAX_CAUSE_CHARS]
+            ) from error
 
     def call_grammar(self, tools: ToolConfig) -> str | None:
         """The grammar for a call that is demanded, or for strict or allowed tools. None if the answer is free."""
         if not needs_grammar(tools):
             return None
         return self._call_format.grammar(
-            _argument_rules(tools), allows_several_calls(tools), not forces_call(tools), self._added_token_ids
+            _argument_rules(tools),
+            allows_several_calls(tools),
+            not forces_call(tools),
+            self._added_token_ids,
         )
 
     def calls_or_text_grammar(self, request: Request, text_grammar: str) -> str:
@@ -128,20 +149,29 @@ class ChatTemplate:
             start = after_thoughts(start, is_open, self._added_token_ids)
         return f"start: {start}\n{rules}"
 
-    def reader_maker(self, request: Request, prompt: list[int]) -> Callable[[str], ChatOutputParser] | None:
+    def reader_maker(
+        self, request: Request, prompt: list[int]
+    ) -> Callable[[str], ChatOutputParser] | None:
         """It takes a seed for call IDs. None if the whole answer is text."""
         calls = None
         thoughts = None
         if request.tools and (functions := callable_functions(request.tools)):
             is_guided = request.guided_decoding is not None
             calls = ToolCallRules(
-                self._call_format, frozenset(functions), allows_several_calls(request.tools), is_guided
+                self._call_format,
+                frozenset(functions),
+                allows_several_calls(request.tools),
+                is_guided,
             )
         # Thoughts that stay in the text are read too, because a call that is only thought of is not made.
         reads_thoughts = request.messages and (calls or request.separate_reasoning)
         if self._may_think and reads_thoughts and _leaves_room_for_thoughts(request):
-            end = self._tokenizer.backend_tokenizer.decode(prompt[-_PROMPT_END_TOKENS:], skip_special_tokens=False)
-            thoughts = ReasoningRules(is_open=self._is_thinking(request, end), is_separate=request.separate_reasoning)
+            end = self._tokenizer.backend_tokenizer.decode(
+                prompt[-_PROMPT_END_TOKENS:], skip_special_tokens=False
+            )
+            thoughts = ReasoningRules(
+                is_open=self._is_thinking(request, end), is_separate=request.separate_reasoning
+            )
         return partial(ChatOutputParser, thoughts, calls) if thoughts or calls else None
 
     def _unlike_a_call(self, text_grammar: str, guidance: GuidedDecoding, tools: ToolConfig) -> str:
@@ -155,7 +185,9 @@ class ChatTemplate:
                 f"choice has {alike!r:.64}, which would be read as a tool call; "
                 'leave it out, or set tool_choice to "none"'
             )
-        if guidance.grammar is not None and any(function.is_strict for function in functions.values()):
+        if guidance.grammar is not None and any(
+            function.is_strict for function in functions.values()
+        ):
             raise InvalidRequestError(
                 "grammar cannot be combined with a strict tool, since its text could pass for a call that does not "
                 "fit; use a JSON schema or a regex, or leave out strict"
@@ -164,7 +196,9 @@ class ChatTemplate:
 
     def _checked_options(self, options: dict[str, Any]) -> dict[str, Any]:
         if closed := self._closed_options & options.keys():
-            raise InvalidRequestError(f"chat_template_kwargs may not set {', '.join(sorted(closed))}")
+            raise InvalidRequestError(
+                f"chat_template_kwargs may not set {', '.join(sorted(closed))}"
+            )
         if options.get("documents") and "documents" not in self._source_text:
             raise InvalidRequestError(
                 "documents would not reach the model, whose chat template has no place for them; "
@@ -185,7 +219,11 @@ class ChatTemplate:
             map_strings(given.options, control_tokens.escape),
         )
         text = self._render(chat)
-        require_all_shown(chat.messages, self._abilities, lambda samples: self._render(chat._replace(messages=samples)))
+        require_all_shown(
+            chat.messages,
+            self._abilities,
+            lambda samples: self._render(chat._replace(messages=samples)),
+        )
         # Two texts that the template joins may spell a control token between them.
         kept_apart = _Chat(*map_strings(chat, control_tokens.escape_end))
         if kept_apart != chat:
@@ -196,19 +234,27 @@ class ChatTemplate:
 
     def _escaped(self, message: Message) -> Message:
         escape = self.control_tokens.escape
-        escape_content = partial(escape, kept=self._answer_tokens) if message["role"] == "assistant" else escape
+        escape_content = (
+            partial(escape, kept=self._answer_tokens) if message["role"] == "assistant" else escape
+        )
         return {
-            key: map_strings(value, escape_content if key == "content" else escape) for key, value in message.items()
+            key: map_strings(value, escape_content if key == "content" else escape)
+            for key, value in message.items()
         }
 
     def _render(self, chat: _Chat) -> str:
         can = self._abilities
-        if not (can.shows_two_system_messages_with_tools if chat.tools else can.shows_two_system_messages):
+        if not (
+            can.shows_two_system_messages_with_tools
+            if chat.tools
+            else can.shows_two_system_messages
+        ):
             chat = chat._replace(messages=with_one_system_message(chat.messages))
         if not (chat.tools or has_tool_use(chat.messages)):
             return self._apply(*chat)
         text = self._apply(*self._fitted(chat.messages, chat.tools), chat.options)
-        return text.encode(errors="backslashreplace").decode()  # JSON can spell half a character; UTF-8 cannot
+        # JSON can spell half a character; UTF-8 cannot
+        return text.encode(errors="backslashreplace").decode()
 
     def _fitted(
         self, messages: list[Message], tools: list[dict[str, Any]] | None
@@ -227,21 +273,29 @@ class ChatTemplate:
         return messages, passed_tools
 
     def _apply(
-        self, messages: list[Message], tools: list[dict[str, Any]] | None, options: dict[str, Any] | None = None
+        self,
+        messages: list[Message],
+        tools: list[dict[str, Any]] | None,
+        options: dict[str, Any] | None = None,
     ) -> str:
         if self._needs_parts:
             messages = [message | {"content": as_parts(message["content"])} for message in messages]
         return self._apply_as_given(messages, tools, options)
 
     def _apply_as_given(
-        self, messages: list[Message], tools: list[dict[str, Any]] | None, options: dict[str, Any] | None = None
+        self,
+        messages: list[Message],
+        tools: list[dict[str, Any]] | None,
+        options: dict[str, Any] | None = None,
     ) -> str:
         try:
             return self._tokenizer.apply_chat_template(
                 messages, tools=tools, chat_template=self._source, tokenize=False, **options or {}
             )
         except Exception as error:  # a template is a program, and can raise anything
-            raise InvalidRequestError(f"the model's chat template refused the messages: {error}") from error
+            raise InvalidRequestError(
+                f"the model's chat template refused the messages: {error}"
+            ) from error
 
     def _is_thinking(self, request: Request, prompt_end: str) -> bool:
         """Whether the prompt ends inside the assistant's thoughts. A tag in any other message does not count."""
@@ -253,7 +307,8 @@ class ChatTemplate:
             is_unclosed = content.rfind(THINK_OPENING) > content.rfind(THINK_CLOSING)
             if continued == "reasoning_content" or (continued and is_unclosed):
                 return True
-        elif THINK_OPENING in content and _ends_in_opening(prompt_end):  # the template may add nothing after it
+        # the template may add nothing after it
+        elif THINK_OPENING in content and _ends_in_opening(prompt_end):
             untagged = map_strings(last, lambda text: text.replace(THINK_OPENING, "think"))
             prompt_end = self.render(replace(request, messages=[*earlier, untagged]))
         return _ends_in_opening(prompt_end)
@@ -267,7 +322,10 @@ def _argument_rules(tools: ToolConfig) -> dict[str, str]:
     """By name, the Lark rule for each callable function's arguments. Only a demanded or strict call has to fit."""
     is_forced = forces_call(tools)
     return {
-        name: json_rule(function.schema if is_forced or function.is_strict else {"type": "object"}, function.field)
+        name: json_rule(
+            function.schema if is_forced or function.is_strict else {"type": "object"},
+            function.field,
+        )
         for name, function in callable_functions(tools).items()
     }
 

@@ -13,8 +13,15 @@ from orchestrator.outputs.parsers.tool_formats import HERMES, LLAMA3, ToolCallFo
 Render = Callable[[list[Message], list[dict[str, Any]] | None], str]
 
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
-_TOOL = {"type": "function", "function": {"name": "sample_tool", "description": "A tool.", "parameters": _PARAMETERS}}
-_CALL = {"id": "sample123", "type": "function", "function": {"name": "sample_call", "arguments": {"key": "value"}}}
+_TOOL = {
+    "type": "function",
+    "function": {"name": "sample_tool", "description": "A tool.", "parameters": _PARAMETERS},
+}
+_CALL = {
+    "id": "sample123",
+    "type": "function",
+    "function": {"name": "sample_call", "arguments": {"key": "value"}},
+}
 _SYSTEM = {"role": "system", "content": "sample_rule"}
 _SECOND_SYSTEM = {"role": "system", "content": "sample_second_rule"}
 _TEXT = "sample_question"
@@ -38,36 +45,45 @@ _WRITTEN_CALLS = {
 
 @dataclass(frozen=True, kw_only=True)
 class TemplateFeatures:
-    call_format: ToolCallFormat | None  # None if it writes no calls, or writes them in a way that cannot be read
+    # None if it writes no calls, or writes them in a way that cannot be read
+    call_format: ToolCallFormat | None
     shows_tools: bool
     shows_tool_use: bool  # earlier calls and their results
-    shows_tool_use_without_tools: bool  # a model may have one template for chats with tools, and one for the rest
+    # a model may have one template for chats with tools, and one for the rest
+    shows_tool_use_without_tools: bool
     shows_system_message: bool
     shows_two_system_messages: bool  # at the start of a chat without tools
     shows_two_system_messages_with_tools: bool
     shows_every_turn: bool  # of a usual chat, with tools and without
     shows_any_role: bool  # it writes out a role that it does not know
-    turn_sample: str  # chats without calls, which have the tokens that begin and end a turn or a result
+    # chats without calls, which have the tokens that begin and end a turn or a result
+    turn_sample: str
     tool_use_sample: str
 
 
 def detect_template_features(render: Render) -> TemplateFeatures:
     shown = partial(_shown, render)
-    with_tools, without_tools = shown(_TOOL_USE, [_TOOL]), shown(_TOOL_USE, None)
+    with_tools = shown(_TOOL_USE, [_TOOL])
+    without_tools = shown(_TOOL_USE, None)
     shows_system_message = "sample_rule" in shown([_SYSTEM, _QUESTION], None)
     all_turns = [_SYSTEM, *_TURNS] if shows_system_message else _TURNS
     turn_samples = [shown(all_turns, None), shown(all_turns, [_TOOL])]
     two_systems = [shown([_SYSTEM, _SECOND_SYSTEM, _QUESTION], tools) for tools in (None, [_TOOL])]
     shows_both = ["sample_rule" in text and "sample_second_rule" in text for text in two_systems]
     return TemplateFeatures(
-        call_format=next((each for each, call in _WRITTEN_CALLS.items() if call.search(with_tools)), None),
+        call_format=next(
+            (each for each, call in _WRITTEN_CALLS.items() if call.search(with_tools)), None
+        ),
         shows_tools="sample_tool" in shown([_QUESTION], [_TOOL]),
         shows_tool_use="sample_call" in with_tools and "sample_result" in with_tools,
-        shows_tool_use_without_tools="sample_call" in without_tools and "sample_result" in without_tools,
+        shows_tool_use_without_tools="sample_call" in without_tools
+        and "sample_result" in without_tools,
         shows_system_message=shows_system_message,
         shows_two_system_messages=shows_both[0],
         shows_two_system_messages_with_tools=all(shows_both),
-        shows_every_turn=all(message["content"] in text for message in all_turns for text in turn_samples),
+        shows_every_turn=all(
+            message["content"] in text for message in all_turns for text in turn_samples
+        ),
         shows_any_role=_ODD_ROLE in shown([_QUESTION | {"role": _ODD_ROLE}], None).lower(),
         turn_sample=turn_samples[0] + shown([*_TURNS[:-1], _TOOL_USE[-1]], None),
         tool_use_sample=with_tools,
@@ -76,7 +92,9 @@ def detect_template_features(render: Render) -> TemplateFeatures:
 
 def needs_parts(render: Render) -> bool:
     """Whether it drops a content that is a string, as some templates of models that read images do."""
-    as_text, as_list = (_shown(render, [_QUESTION | {"content": each}], None) for each in (_TEXT, as_parts(_TEXT)))
+    as_text, as_list = (
+        _shown(render, [_QUESTION | {"content": each}], None) for each in (_TEXT, as_parts(_TEXT))
+    )
     return _TEXT in as_list and _TEXT not in as_text
 
 

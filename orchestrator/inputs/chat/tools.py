@@ -28,7 +28,9 @@ def callable_functions(config: ToolConfig) -> dict[str, Function]:
     for index, tool in enumerate(config.tools):
         name, function = _function_of(tool, f"tools[{index}]")
         if functions.setdefault(name, function) is not function:
-            raise InvalidRequestError(f"tools[{index}].function.name is {name!r}, which an earlier tool has too")
+            raise InvalidRequestError(
+                f"tools[{index}].function.name is {name!r}, which an earlier tool has too"
+            )
     if config.choice not in ("auto", "none", "required"):
         raise InvalidRequestError("tools.choice (tool_choice) must be auto, none or required")
     if config.allowed_names is not None:
@@ -38,7 +40,9 @@ def callable_functions(config: ToolConfig) -> dict[str, Function]:
             raise InvalidRequestError("tools.name asks for a call, and tools.choice is none")
         if config.name not in functions:
             name = config.name[:MAX_NAME_CHARS]
-            raise InvalidRequestError(f"tools.name (tool_choice) is {name!r}, which is not among the tools on offer")
+            raise InvalidRequestError(
+                f"tools.name (tool_choice) is {name!r}, which is not among the tools on offer"
+            )
         return {config.name: functions[config.name]}
     if config.choice == "required" and not functions:
         raise InvalidRequestError("tools.choice (tool_choice) is required, but there are no tools")
@@ -57,7 +61,11 @@ def needs_grammar(config: ToolConfig) -> bool:
     """Whether a call is demanded, has to fit a strict tool, or may be of only some of the tools that are shown."""
     functions = callable_functions(config)
     is_restricted = 0 < len(functions) < len(config.tools)
-    return forces_call(config) or is_restricted or any(function.is_strict for function in functions.values())
+    return (
+        forces_call(config)
+        or is_restricted
+        or any(function.is_strict for function in functions.values())
+    )
 
 
 def allows_several_calls(config: ToolConfig) -> bool:
@@ -66,7 +74,9 @@ def allows_several_calls(config: ToolConfig) -> bool:
 
 def _allowed(functions: dict[str, Function], names: list[str]) -> dict[str, Function]:
     if not names:
-        raise InvalidRequestError('tools.allowed_names is empty; to allow no call, set tools.choice to "none"')
+        raise InvalidRequestError(
+            'tools.allowed_names is empty; to allow no call, set tools.choice to "none"'
+        )
     for name in names:
         if name not in functions:
             raise InvalidRequestError(
@@ -83,15 +93,27 @@ def _check_size(tools: list[dict[str, Any]]) -> None:
     except (TypeError, ValueError, RecursionError) as error:
         raise InvalidRequestError(f"tools cannot be written as JSON: {error}") from None
     if size > MAX_TOOLS_CHARS:
-        raise InvalidRequestError(f"tools has {size} characters, and the limit is {MAX_TOOLS_CHARS}")
+        raise InvalidRequestError(
+            f"tools has {size} characters, and the limit is {MAX_TOOLS_CHARS}"
+        )
 
 
 def _function_of(tool: Any, where: str) -> tuple[str, Function]:
-    if not isinstance(tool, dict) or tool.get("type") != "function" or not isinstance(tool.get("function"), dict):
-        raise InvalidRequestError(f'{where} must have the form {{"type": "function", "function": {{...}}}}')
-    name, description, schema, strict = map(tool["function"].get, ("name", "description", "parameters", "strict"))
+    if (
+        not isinstance(tool, dict)
+        or tool.get("type") != "function"
+        or not isinstance(tool.get("function"), dict)
+    ):
+        raise InvalidRequestError(
+            f'{where} must have the form {{"type": "function", "function": {{...}}}}'
+        )
+    name, description, schema, strict = map(
+        tool["function"].get, ("name", "description", "parameters", "strict")
+    )
     if not isinstance(name, str) or not _NAME.fullmatch(name):
-        raise InvalidRequestError(f"{where}.function.name must be 1 to {MAX_NAME_CHARS} of A-Z, a-z, 0-9, _, . and -")
+        raise InvalidRequestError(
+            f"{where}.function.name must be 1 to {MAX_NAME_CHARS} of A-Z, a-z, 0-9, _, . and -"
+        )
     if not isinstance(description, str | None):
         raise InvalidRequestError(f"{where}.function.description must be a string")
     if not isinstance(strict, bool | None):

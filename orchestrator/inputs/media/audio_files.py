@@ -25,9 +25,11 @@ _CODECS = (
     "pcm_s24be", "pcm_s24le", "pcm_s32le", "pcm_u8", "vorbis",
 )  # fmt: skip
 _OPTIONS = {
-    "format_whitelist": "flac,matroska,mov,mp3,ogg,wav",  # none of these makes FFmpeg open what the file names
+    # none of these makes FFmpeg open what the file names
+    "format_whitelist": "flac,matroska,mov,mp3,ogg,wav",
     "protocol_whitelist": "none",  # nor could it
-    "codec_whitelist": ",".join(_CODECS),  # opening a file would otherwise decode its video and its cover
+    # opening a file would otherwise decode its video and its cover
+    "codec_whitelist": ",".join(_CODECS),
 }
 
 
@@ -39,7 +41,9 @@ def decode_audio(data: bytes, rate: int) -> np.ndarray:
     try:
         container = av.open(BytesIO(data), "r", container_options=options, metadata_errors="ignore")
     except (av.FFmpegError, OSError, ValueError):
-        raise InvalidRequestError("`file` is broken, or is not wav, mp3, flac, ogg, m4a, mp4 or webm") from None
+        raise InvalidRequestError(
+            "`file` is broken, or is not wav, mp3, flac, ogg, m4a, mp4 or webm"
+        ) from None
     samples = bytearray()
     try:
         with container:
@@ -66,8 +70,11 @@ def _frames(container: InputContainer) -> Iterator[av.AudioFrame]:
     track = container.streams.audio[0]
     codec = track.codec_context.name if track.codec_context else "unknown"
     if codec not in _CODECS:
-        raise InvalidRequestError(f"`file` has sound in a codec that is not supported ({codec}); convert it to flac")
-    may_skip = _MAX_SKIPPED_PACKETS if container.format.name == "mp3" else 0  # tags amid the sound, in joined files
+        raise InvalidRequestError(
+            f"`file` has sound in a codec that is not supported ({codec}); convert it to flac"
+        )
+    # tags amid the sound, in joined files
+    may_skip = _MAX_SKIPPED_PACKETS if container.format.name == "mp3" else 0
     for count, packet in enumerate(container.demux(track)):
         _require_few(count)
         try:
@@ -79,7 +86,8 @@ def _frames(container: InputContainer) -> Iterator[av.AudioFrame]:
 
 def _within_limits(frames: Iterator[av.AudioFrame]) -> Iterator[av.AudioFrame]:
     """By what is decoded, since a header can lie."""
-    seconds, num_samples = 0.0, 0
+    seconds = 0.0
+    num_samples = 0
     for count, frame in enumerate(frames):
         _require_few(count)
         if frame.sample_rate not in SAMPLE_RATES:
@@ -88,10 +96,13 @@ def _within_limits(frames: Iterator[av.AudioFrame]) -> Iterator[av.AudioFrame]:
             )
         if frame.layout.nb_channels > MAX_CHANNELS:
             raise InvalidRequestError(f"`file` has more than {MAX_CHANNELS} channels")
-        if (seconds := seconds + frame.samples / frame.sample_rate) > MAX_SECONDS + 0.5:  # encoders pad the end
+        # encoders pad the end
+        if (seconds := seconds + frame.samples / frame.sample_rate) > MAX_SECONDS + 0.5:
             raise InvalidRequestError(f"`file` is longer than the limit of {MAX_SECONDS} s")
         if (num_samples := num_samples + frame.samples * frame.layout.nb_channels) > MAX_SAMPLES:
-            raise InvalidRequestError(f"`file` has more than {MAX_SAMPLES} samples; convert it to mono at 16 kHz")
+            raise InvalidRequestError(
+                f"`file` has more than {MAX_SAMPLES} samples; convert it to mono at 16 kHz"
+            )
         frame.pts = None  # gaps in the timestamps are not to be filled
         yield frame
 

@@ -13,7 +13,8 @@ from baton.errors import InvalidRequestError
 # Streaming writers put about 2 or 4 GiB into a wav's header, which no file that Baton takes can have.
 _MIN_PLACEHOLDER_BYTES = 0x7F00_0000
 _MAX_CHUNKS = 10_000
-_MP3_PADDING_SAMPLES = 3 * 1152  # the header counts the encoder's delay and padding, which are not decoded
+# the header counts the encoder's delay and padding, which are not decoded
+_MP3_PADDING_SAMPLES = 3 * 1152
 _OGG_HEADER_BYTES = 27
 _OGG_MAX_PAGE_BYTES = 65_307
 _MATROSKA_SEGMENT = b"\x18\x53\x80\x67"
@@ -33,8 +34,12 @@ def wav_understates_length(data: bytes) -> bool:
     riff_end = 8 + int.from_bytes(data[4:8], "little")
     rest = data[end : end + 5].removeprefix(b"\0" * (end % 2))
     if rest.startswith(b"RIFF"):
-        raise InvalidRequestError("`file` is several wav files in a row; send each by itself, or join their sound")
-    return riff_end <= end + 1 < len(data) and not rest.startswith((b"ID3", b"id3 ", b"TAG", b"LIST"))
+        raise InvalidRequestError(
+            "`file` is several wav files in a row; send each by itself, or join their sound"
+        )
+    return riff_end <= end + 1 < len(data) and not rest.startswith(
+        (b"ID3", b"id3 ", b"TAG", b"LIST")
+    )
 
 
 def require_whole(data: bytes, container: InputContainer, decoded_seconds: float) -> None:
@@ -61,14 +66,19 @@ def _is_cut_short(data: bytes, container: InputContainer, decoded_seconds: float
         case "flac":
             return _missing_samples(container, decoded_seconds) > 16  # resampling rounds
         case _:
-            return _mp3_declares_length(data) and _missing_samples(container, decoded_seconds) > _MP3_PADDING_SAMPLES
+            return (
+                _mp3_declares_length(data)
+                and _missing_samples(container, decoded_seconds) > _MP3_PADDING_SAMPLES
+            )
 
 
 def _missing_samples(container: InputContainer, decoded_seconds: float) -> float:
     track = container.streams.audio[0]
     if track.duration is None or track.time_base is None:
         return 0
-    return (float(track.duration * track.time_base) - decoded_seconds) * min(track.sample_rate, 48_000)
+    return (float(track.duration * track.time_base) - decoded_seconds) * min(
+        track.sample_rate, 48_000
+    )
 
 
 def _wav_sound(data: bytes) -> _WavSound | None:
@@ -108,7 +118,8 @@ def _matroska_declared_end(data: bytes) -> int:
     start = segment + len(_MATROSKA_SEGMENT)
     if segment < 0 or start >= len(data):
         return 0
-    width = 9 - data[start].bit_length()  # the leading zeros of a size say how many more bytes it has
+    # the leading zeros of a size say how many more bytes it has
+    width = 9 - data[start].bit_length()
     unknown = (1 << 7 * width) - 1
     size = int.from_bytes(data[start : start + width]) & unknown
     return 0 if size == unknown else start + width + size
@@ -128,5 +139,7 @@ def _mp3_declares_length(data: bytes) -> bool:
     """Without one of these headers in its first frame, FFmpeg only estimates the length from the bit rate."""
     start = 0
     if data.startswith(b"ID3"):
-        start = 10 + sum(byte << shift for byte, shift in zip(data[6:10], (21, 14, 7, 0), strict=False))
+        start = 10 + sum(
+            byte << shift for byte, shift in zip(data[6:10], (21, 14, 7, 0), strict=False)
+        )
     return re.search(rb"Xing|Info|VBRI", data[start : start + 64]) is not None

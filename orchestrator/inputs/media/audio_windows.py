@@ -43,7 +43,9 @@ def is_silent_or_steady(samples: np.ndarray, log_mel: np.ndarray) -> bool:
     if log_mel.shape[1] < _MIN_STEADY_FRAMES:
         return False
     for band in np.array_split(log_mel[:, _EDGE_FRAMES:-_EDGE_FRAMES], _NUM_BANDS):
-        levels = np.convolve(band.mean(axis=0), np.ones(_SYLLABLE_FRAMES) / _SYLLABLE_FRAMES, "valid")
+        levels = np.convolve(
+            band.mean(axis=0), np.ones(_SYLLABLE_FRAMES) / _SYLLABLE_FRAMES, "valid"
+        )
         if (levels.max() - np.median(levels)) * _DB_PER_FEATURE_UNIT > _MAX_STEADY_RISE_DB:
             return False
     return True

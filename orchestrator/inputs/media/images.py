@@ -28,15 +28,21 @@ class ImageInputProcessor:
     """Any thread may call it."""
 
     def __init__(self, layout: "ImageLayout", token_id: int, token: str | None, width: int) -> None:
-        self._layout, self._token_id, self._width = layout, token_id, width
+        self._layout = layout
+        self._token_id = token_id
+        self._width = width
         self._token = token or f"ID {token_id}"
 
-    def expand(self, request: Request, prompt: list[int], limit: int) -> tuple[list[int], tuple[MultiModalItem, ...]]:
+    def expand(
+        self, request: Request, prompt: list[int], limit: int
+    ) -> tuple[list[int], tuple[MultiModalItem, ...]]:
         """`prompt` has one image token for each image, and `limit` is the maximum context length."""
         self._check_counts(request, prompt.count(self._token_id))
         images = {f"images[{index}]": image for index, image in enumerate(request.images)}
         _check_headers(images)
-        expanded, media, taken = list[int](), [], 0
+        expanded = list[int]()
+        media = []
+        taken = 0
         for name, image in images.items():
             place = prompt.index(self._token_id, taken)
             expanded += prompt[taken:place]
@@ -53,10 +59,14 @@ class ImageInputProcessor:
 
     def _check_counts(self, request: Request, num_tokens: int) -> None:
         if (num_images := len(request.images)) > MAX_IMAGES:
-            raise InvalidRequestError(f"images may have at most {MAX_IMAGES} entries, not {num_images}")
+            raise InvalidRequestError(
+                f"images may have at most {MAX_IMAGES} entries, not {num_images}"
+            )
         if request.messages:
             if (num_parts := count_images(request.messages)) != num_images:
-                raise InvalidRequestError(f"images has {num_images} entries for {num_parts} image parts in messages")
+                raise InvalidRequestError(
+                    f"images has {num_images} entries for {num_parts} image parts in messages"
+                )
             if num_tokens != num_images:
                 raise InvalidRequestError(
                     f"the chat template writes the image token {self._token} {num_tokens} times for {num_images} images"
@@ -83,7 +93,9 @@ class ImageInputProcessor:
             raise InvalidRequestError(f"{name}.grid must be two numbers from 1 to {MAX_GRID_SIDE}")
         return self._layout.of_embeddings(num_rows, (image.grid[0], image.grid[1]), name)
 
-    def _mm_item(self, image: Image, expansion: "Expansion", start: int, cache_salt: str) -> MultiModalItem:
+    def _mm_item(
+        self, image: Image, expansion: "Expansion", start: int, cache_salt: str
+    ) -> MultiModalItem:
         places = []
         for is_row, run in groupby(expansion.token_ids, self._token_id.__eq__):
             end = start + len(list(run))
@@ -94,11 +106,17 @@ class ImageInputProcessor:
         digest = hashlib.sha256(repr((cache_salt, bool(image.data), expansion.grid)).encode())
         digest.update(data := image.data or image.embeddings)
         return MultiModalItem(
-            "image" if image.data else "rows", data, digest.digest(), tuple(places), grid=expansion.grid
+            "image" if image.data else "rows",
+            data,
+            digest.digest(),
+            tuple(places),
+            grid=expansion.grid,
         )
 
 
-def make_image_input_processor(spec: ModelSpec, tokenizer: PromptTokenizer | None) -> ImageInputProcessor | None:
+def make_image_input_processor(
+    spec: ModelSpec, tokenizer: PromptTokenizer | None
+) -> ImageInputProcessor | None:
     """None for a model without a vision tower."""
     if (vision := spec.vision) is None:
         return None
@@ -122,4 +140,6 @@ def _check_headers(images: dict[str, Image]) -> None:
             raise InvalidRequestError(f"{name}.grid belongs with embeddings, not with data")
         num_pixels += math.prod(open_picture(image.data, name).size) if image.data else 0
     if num_pixels > MAX_TOTAL_PIXELS:
-        raise InvalidRequestError(f"images have {num_pixels} pixels in all, and the limit is {MAX_TOTAL_PIXELS}")
+        raise InvalidRequestError(
+            f"images have {num_pixels} pixels in all, and the limit is {MAX_TOTAL_PIXELS}"
+        )

@@ -29,27 +29,38 @@ class WhisperGenerationConfig(msgspec.Struct):
     begin_suppress_tokens: list[int] | None = None
     language: str | None = None
     task: str | None = None
-    forced_decoder_ids: list[tuple[int, int | None]] | None = None  # positions and tokens: the older way to set both
+    # positions and tokens: the older way to set both
+    forced_decoder_ids: list[tuple[int, int | None]] | None = None
 
 
 class SpeechInputProcessor:
-    def __init__(self, spec: ModelSpec, shape: WhisperSpec, generation: dict[str, Any], extractor: Any) -> None:
+    def __init__(
+        self, spec: ModelSpec, shape: WhisperSpec, generation: dict[str, Any], extractor: Any
+    ) -> None:
         self.extractor = extractor  # transformers', from samples to features
-        self._shape, self._decoder_positions = shape, spec.max_positions - shape.max_length
+        self._shape = shape
+        self._decoder_positions = spec.max_positions - shape.max_length
         self._ids = ids = msgspec.convert(generation, WhisperGenerationConfig)
         self._languages = {name.strip("<|>"): token_id for name, token_id in ids.lang_to_id.items()}
         self.start_id = ids.decoder_start_token_id
-        self.no_speech_id = ids.no_timestamps_token_id - 1  # no file names it, but it has this place in every Whisper
+        # no file names it, but it has this place in every Whisper
+        self.no_speech_id = ids.no_timestamps_token_id - 1
         self.end_of_text_id = int(np.min(ids.eos_token_id))  # only special tokens follow it
         words = set(range(spec.vocab_size)).difference(ids.suppress_tokens or ())
         first_words = words.difference(ids.begin_suppress_tokens or ())
         self._text = _bits(first_words, spec.vocab_size), _bits(words, spec.vocab_size)
 
         if self._languages and ids.task is not None and ids.task not in ids.task_to_id:
-            raise ConfigError(f"`task` in generation_config.json is {ids.task!r}; set it to transcribe or translate")
+            raise ConfigError(
+                f"`task` in generation_config.json is {ids.task!r}; set it to transcribe or translate"
+            )
         # As in transformers, `language` or `task` sets `forced_decoder_ids` aside.
-        forced = dict(ids.forced_decoder_ids or ()) if ids.language is None and ids.task is None else {}
-        self._forced_task = next((task for task, each in ids.task_to_id.items() if each == forced.get(2)), None)
+        forced = (
+            dict(ids.forced_decoder_ids or ()) if ids.language is None and ids.task is None else {}
+        )
+        self._forced_task = next(
+            (task for task, each in ids.task_to_id.items() if each == forced.get(2)), None
+        )
         self._default_language = self.language_of(forced.get(1))
         if ids.language is not None:
             self._default_language = self._code_of(ids.language)
@@ -69,15 +80,19 @@ class SpeechInputProcessor:
         return next((code for code, each in self._languages.items() if each == token_id), None)
 
     def read(self, request: Request, tokenize: Tokenize, limits: InputLimits) -> ParsedInput:
-        features, detection = self._features(request), tuple[bytes, ...]()
+        features = self._features(request)
+        detection = tuple[bytes, ...]()
         language = self.language_for(request.language)
         if request.input_token_ids:
             refuse_fields(request, "input_token_ids are all of the decoder's prompt", "language")
             own = tokenize(request, False)
         elif language is None and self._languages:
             if request.sampling.beam_width > 1 or grammar_field(request):
-                raise InvalidRequestError("beams and grammars need language, or they would have to choose it")
-            own, detection = self._start(request, tokenize), self._detection
+                raise InvalidRequestError(
+                    "beams and grammars need language, or they would have to choose it"
+                )
+            own = self._start(request, tokenize)
+            detection = self._detection
         else:
             language_ids = [self._languages[language]] if language in self._languages else []
             own = self._start(request, tokenize) + language_ids + self._task_ids(request.language)
@@ -87,12 +102,20 @@ class SpeechInputProcessor:
                 f"and the prompt's {len(own)} leave no room for an answer"
             )
         reading = lay_out(request, "features", features, self._shape.max_length, own)
-        return reading._replace(max_tokens=self._decoder_positions - len(own), allowed=detection + self._text)
+        return reading._replace(
+            max_tokens=self._decoder_positions - len(own), allowed=detection + self._text
+        )
 
     def _features(self, request: Request) -> bytes:
         refuse_fields(request, "the model transcribes speech", "messages")
-        given, shape = request.encoder_input, self._shape
-        if given is None or given.features is None or given.token_ids is not None or given.skip_cross_attention:
+        given = request.encoder_input
+        shape = self._shape
+        if (
+            given is None
+            or given.features is None
+            or given.token_ids is not None
+            or given.skip_cross_attention
+        ):
             raise InvalidRequestError(
                 "the model transcribes speech: it needs encoder_input.features, and takes neither "
                 "encoder_input.token_ids nor skip_cross_attention"
@@ -108,13 +131,24 @@ class SpeechInputProcessor:
 
     def _start(self, request: Request, tokenize: Tokenize) -> list[int]:
         """A text prompt is what was said before. As in training, its end takes at most half of the positions."""
-        ids, text = self._ids, (request.prompt or "").strip()
+        ids = self._ids
+        text = (request.prompt or "").strip()
         if not text:
             return [ids.decoder_start_token_id]
         if ids.prev_sot_token_id is None:
-            raise InvalidRequestError("prompt cannot be used: the model's generation_config has no prev_sot_token_id")
-        words = [each for each in tokenize(Request(prompt=" " + text), False) if each < self.end_of_text_id]
-        return [ids.prev_sot_token_id, *words[1 - self._decoder_positions // 2 :], ids.decoder_start_token_id]
+            raise InvalidRequestError(
+                "prompt cannot be used: the model's generation_config has no prev_sot_token_id"
+            )
+        words = [
+            each
+            for each in tokenize(Request(prompt=" " + text), False)
+            if each < self.end_of_text_id
+        ]
+        return [
+            ids.prev_sot_token_id,
+            *words[1 - self._decoder_positions // 2 :],
+            ids.decoder_start_token_id,
+        ]
 
     def _task_ids(self, asked_language: str | None) -> list[int]:
         """The tokens that follow the language's."""
@@ -130,7 +164,9 @@ class SpeechInputProcessor:
 
             code = TO_LANGUAGE_CODE.get(code, code)
         if code not in known:
-            raise InvalidRequestError(f"language is {language[:50]!r}, and the model knows {', '.join(known)}")
+            raise InvalidRequestError(
+                f"language is {language[:50]!r}, and the model knows {', '.join(known)}"
+            )
         return code
 
 

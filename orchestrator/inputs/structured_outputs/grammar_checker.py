@@ -25,7 +25,8 @@ class GrammarChecker:
         self._vocabulary = vocabulary
         self._idle: list[subprocess.Popen[bytes]] = []
         self._is_closed = False
-        self.lark_of = lru_cache(_KEPT_TRANSLATIONS)(partial(self._try, "translate"))  # from GBNF, or Lark itself
+        # from GBNF, or Lark itself
+        self.lark_of = lru_cache(_KEPT_TRANSLATIONS)(partial(self._try, "translate"))
 
     def compile(self, grammar: str) -> None:
         self._try("compile", grammar)
@@ -39,7 +40,9 @@ class GrammarChecker:
             if process.returncode == -signal.SIGPROF:
                 raise GrammarError(f"it is too complex to compile in {MAX_COMPILE_S:g} s") from None
             if process.returncode == -signal.SIGKILL:
-                raise UnavailableError("the process that checks grammars was killed; send the request again") from None
+                raise UnavailableError(
+                    "the process that checks grammars was killed; send the request again"
+                ) from None
             raise GrammarError("its rules or references are chained too deeply") from None
         self._idle.append(process)
         if self._is_closed:
@@ -74,7 +77,9 @@ class GrammarChecker:
             _ask(process, self._vocabulary)
         except (EOFError, OSError):
             _end(process)
-            raise UnavailableError("the process that checks grammars cannot start; the log has the cause") from None
+            raise UnavailableError(
+                "the process that checks grammars cannot start; the log has the cause"
+            ) from None
         return process
 
 

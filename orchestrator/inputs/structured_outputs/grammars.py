@@ -23,7 +23,8 @@ _JSON_OPTIONS = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,24}"}
 # Without \u, a string has one spelling. With it, "\u0061ge" passes for an unknown key, and overrides "age" unchecked.
 _SHORT_ESCAPES_ONLY = {"json_allowed_escapes": 'nrbtf\\"'}
 _TOO_LARGE = "it is too large for the grammar engine; use fewer or shorter alternatives, and smaller repetitions"
-_EMPTY_CASE = re.compile(f"required property '(at .*, {re.escape(INDISTINCT_CASES)})'", re.DOTALL)  # see _require_value
+# see _require_value
+_EMPTY_CASE = re.compile(f"required property '(at .*, {re.escape(INDISTINCT_CASES)})'", re.DOTALL)
 # For what only llguidance finds: a part of its message, and what to tell the caller.
 _CAUSES = {
     "nsatisfiable": "no value fits it, or one of its definitions; look for limits that contradict each other",
@@ -40,9 +41,13 @@ _CAUSES = {
 
 
 def field_of(guidance: GuidedDecoding) -> str:
-    given = [name for name, value in vars(guidance).items() if value is not None and value is not False]
+    given = [
+        name for name, value in vars(guidance).items() if value is not None and value is not False
+    ]
     if len(given) != 1:
-        raise InvalidRequestError(f"guided_decoding needs exactly one of {', '.join(vars(guidance))}, and not empty")
+        raise InvalidRequestError(
+            f"guided_decoding needs exactly one of {', '.join(vars(guidance))}, and not empty"
+        )
     return given[0]
 
 
@@ -55,7 +60,8 @@ def grammar_of(guidance: GuidedDecoding, lark_of: Callable[[str], str]) -> str:
         if not guidance.choice:
             raise InvalidRequestError("choice must have at least one entry")
         literals = "|".join(json.dumps(each, ensure_ascii=False) for each in guidance.choice)
-        return CHOICE_START + _within_limit(literals, field).replace("\x7f", r"\u007f")  # Lark allows no raw DEL
+        # Lark allows no raw DEL
+        return CHOICE_START + _within_limit(literals, field).replace("\x7f", r"\u007f")
     text = _within_limit(getattr(guidance, field), field)
     with refusing_as(field):
         if field == "grammar":
@@ -72,33 +78,43 @@ def json_rule(schema: dict[str, Any], field: str) -> str:
     """
     level: list[Any] = [schema]
     for _ in range(MAX_SCHEMA_DEPTH):
-        children = (child for each in level for child in (each.values() if isinstance(each, dict) else each))
+        children = (
+            child for each in level for child in (each.values() if isinstance(each, dict) else each)
+        )
         level = [child for child in children if isinstance(child, dict | list)]
     if level:
         raise InvalidRequestError(f"{field} is nested more than {MAX_SCHEMA_DEPTH} levels deep")
     try:
         text = json.dumps(schema, ensure_ascii=False, separators=(",", ":"), allow_nan=False)
     except ValueError:
-        raise InvalidRequestError(f"{field} has a number that is not finite, which JSON cannot hold") from None
+        raise InvalidRequestError(
+            f"{field} has a number that is not finite, which JSON cannot hold"
+        ) from None
     _within_limit(text, field)
     try:
         rewriter = SchemaRewriter(json.loads(text))
         rewritten = rewriter.rewrite()
     except SchemaError as error:
         place = f"at {error.place[-_MAX_CAUSE_CHARS:]}, " if error.place else ""
-        raise InvalidRequestError(f"{field} cannot be followed: {place}{str(error)[:_MAX_CAUSE_CHARS]}") from None
+        raise InvalidRequestError(
+            f"{field} cannot be followed: {place}{str(error)[:_MAX_CAUSE_CHARS]}"
+        ) from None
     except RecursionError:
         raise InvalidRequestError(
             f"{field} cannot be followed: its references or groups are chained too deeply"
         ) from None
-    options = _JSON_OPTIONS if rewriter.needs_control_escapes else _JSON_OPTIONS | _SHORT_ESCAPES_ONLY
+    options = (
+        _JSON_OPTIONS if rewriter.needs_control_escapes else _JSON_OPTIONS | _SHORT_ESCAPES_ONLY
+    )
     schema_json = json.dumps(rewritten | {"x-guidance": options}, separators=(",", ":"))
     return marked_rule(schema_json, field) if rewriter.has_distinct else f"%json {schema_json}"
 
 
 def _within_limit(text: str, field: str) -> str:
     if len(text) > MAX_GRAMMAR_CHARS:
-        raise InvalidRequestError(f"{field} has {len(text)} characters, and the limit is {MAX_GRAMMAR_CHARS}")
+        raise InvalidRequestError(
+            f"{field} has {len(text)} characters, and the limit is {MAX_GRAMMAR_CHARS}"
+        )
     return text
 
 
@@ -115,4 +131,6 @@ def refusing_as(field: str) -> Iterator[None]:
             cause = found[1]
         elif field not in ("grammar", "regex"):  # their errors quote the caller's own text
             cause = next((ours for theirs, ours in _CAUSES.items() if theirs in str(error)), cause)
-        raise InvalidRequestError(f"{field} cannot be followed: {' '.join(cause.split())[:_MAX_CAUSE_CHARS]}") from None
+        raise InvalidRequestError(
+            f"{field} cannot be followed: {' '.join(cause.split())[:_MAX_CAUSE_CHARS]}"
+        ) from None

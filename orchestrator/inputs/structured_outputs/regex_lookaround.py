@@ -73,7 +73,11 @@ def _with_any_digit(nodes: Nodes) -> Nodes:
     for node in nodes:
         if isinstance(node, Chars):
             has_digit = any(low <= ord("9") and high >= ord("0") for low, high in node.ranges)
-            widened.append(replace(node, ranges=union([*node.ranges, (ord("0"), ord("9"))])) if has_digit else node)
+            widened.append(
+                replace(node, ranges=union([*node.ranges, (ord("0"), ord("9"))]))
+                if has_digit
+                else node
+            )
         elif isinstance(node, Alternation):
             widened.append(Alternation(tuple(map(_with_any_digit, node.branches))))
         elif node is ANY_TEXT or (isinstance(node, Lookaround) and node.is_negated):
@@ -140,11 +144,16 @@ class _Derivatives:
         self._nodes = nodes
         self._budget = budget
         distinct = list(dict.fromkeys(_walk(nodes)))
-        self._behinds = [node for node in distinct if isinstance(node, Lookaround) and node.is_behind]
+        self._behinds = [
+            node for node in distinct if isinstance(node, Lookaround) and node.is_behind
+        ]
         self._classes = [node for node in distinct if isinstance(node, Chars)]
         if any(chars.properties for chars in self._classes):
-            raise SchemaError(r"the pattern has a class such as \p{L} with look-around; list the characters instead")
-        self._holding: set[Lookaround] = set()  # the look-behinds whose body ends at the position being worked on
+            raise SchemaError(
+                r"the pattern has a class such as \p{L} with look-around; list the characters instead"
+            )
+        # the look-behinds whose body ends at the position being worked on
+        self._holding: set[Lookaround] = set()
         self._shorter: dict[Repeat, Repeat] = {}
         self._moves: dict[tuple[_State, int], _State] = {}  # those that `matches` has made
 
@@ -188,11 +197,15 @@ class _Derivatives:
     def _symbols(self) -> list[Ranges]:
         """The sets of characters that no class tells apart."""
         classes = list(dict.fromkeys(chars.ranges for chars in self._classes))
-        edges = {0, 0x110000} | {edge for ranges in classes for low, high in ranges for edge in (low, high + 1)}
+        edges = {0, 0x110000} | {
+            edge for ranges in classes for low, high in ranges for edge in (low, high + 1)
+        }
         self._budget.spend(len(edges) * sum(map(len, classes)) // 4)
         symbols: dict[tuple[bool, ...], list[tuple[int, int]]] = {}
         for low, end in pairwise(sorted(edges)):
-            symbols.setdefault(tuple(_contains(ranges, low) for ranges in classes), []).append((low, end - 1))
+            symbols.setdefault(tuple(_contains(ranges, low) for ranges in classes), []).append(
+                (low, end - 1)
+            )
         return [tuple(ranges) for ranges in symbols.values()]
 
     def _after(self, formula: _Formula, code: int) -> _Formula:
@@ -220,11 +233,15 @@ class _Derivatives:
         if isinstance(node, Chars):
             return _term(rest) if _contains(node.ranges, code) else _FALSE
         if isinstance(node, Alternation):
-            return _FALSE.union(*(self._step(branch + rest, code, entered) for branch in node.branches))
+            return _FALSE.union(
+                *(self._step(branch + rest, code, entered) for branch in node.branches)
+            )
         if isinstance(node, Repeat):
             result = _FALSE if node.least else self._step(rest, code, entered)
             if node.most != 0 and nodes not in entered:
-                result |= self._step((*node.body, self._once_less(node), *rest), code, (*entered, nodes))
+                result |= self._step(
+                    (*node.body, self._once_less(node), *rest), code, (*entered, nodes)
+                )
             return result
         if node.is_behind:
             condition = _TRUE if node in self._holding else _FALSE
@@ -269,7 +286,9 @@ def _merge_equal_states(dfa: _Dfa, budget: WorkBudget) -> list[int]:
         numbers: dict[tuple[int, ...], int] = {}
         refined = []
         for group, row in zip(groups, dfa.moves, strict=True):
-            refined.append(numbers.setdefault((group, *(groups[target] for target in row)), len(numbers)))
+            refined.append(
+                numbers.setdefault((group, *(groups[target] for target in row)), len(numbers))
+            )
         if len(numbers) == len(set(groups)):
             return refined
         groups = refined
@@ -280,7 +299,9 @@ def _regex_of(dfa: _Dfa, budget: WorkBudget) -> str:
     groups = _merge_equal_states(dfa, budget)
     states = set(groups)
     if len(states) > _MAX_STATES:
-        raise SchemaError("the pattern's look-around is too complex; move it to the start, after `^`")
+        raise SchemaError(
+            "the pattern's look-around is too complex; move it to the start, after `^`"
+        )
     source = -1
     sink = -2
     edges = {(source, 0): ""}
@@ -303,7 +324,9 @@ def _regex_of(dfa: _Dfa, budget: WorkBudget) -> str:
         for start, before in incoming.items():
             for end, after in outgoing.items():
                 path = before + loop + after
-                edges[start, end] = f"(?:{edges[start, end]}|{path})" if (start, end) in edges else path
+                edges[start, end] = (
+                    f"(?:{edges[start, end]}|{path})" if (start, end) in edges else path
+                )
                 budget.spend(1 + len(edges[start, end]) // 16)
     return edges.get((source, sink), spell_chars(Chars(())))
 
@@ -320,6 +343,10 @@ def _cheapest_to_remove(states: set[int], edges: dict[tuple[int, int], str]) -> 
         into = incoming[state]
         out = outgoing[state]
         loop = len(edges.get((state, state), ""))
-        return sum(into) * (len(out) - 1) + sum(out) * (len(into) - 1) + loop * (len(into) * len(out) - 1)
+        return (
+            sum(into) * (len(out) - 1)
+            + sum(out) * (len(into) - 1)
+            + loop * (len(into) * len(out) - 1)
+        )
 
     return min(sorted(states), key=added_length)

@@ -60,7 +60,9 @@ _GROUP_START = re.compile(
     r"\?(?:(?P<look><?[=!])|P?<(?P<name>\w+)>|(?P<on>[aimsux]*)(?:-(?P<off>[imsx]+))?(?P<end>[:)]))"
 )
 _BACK_REFERENCE = re.compile(r"\\([1-9]\d?)|\\k<(\w+)>|\(\?P=(\w+)\)")
-_CODE_ESCAPE = re.compile(r"[xuU]\{([0-9a-fA-F]{1,6})\}|x([0-9a-fA-F]{2})|u([0-9a-fA-F]{4})|U([0-9a-fA-F]{8})")
+_CODE_ESCAPE = re.compile(
+    r"[xuU]\{([0-9a-fA-F]{1,6})\}|x([0-9a-fA-F]{2})|u([0-9a-fA-F]{4})|U([0-9a-fA-F]{8})"
+)
 _LOW_SURROGATE = re.compile(r"\\u([dD][c-fC-F][0-9a-fA-F]{2})")
 _PROPERTY = re.compile(r"[pP](?:\{[\w= -]+\}|[A-Z])")
 _POSIX_CLASS = re.compile(r"\[:\^?[a-z]+:\]")
@@ -84,9 +86,14 @@ def parse(pattern: str, budget: WorkBudget, is_wide: bool = False) -> Nodes:
     groups = {number: parser.groups[number] for number in sorted(parser.referenced)}
     always_matched = set(nodes)
     if not all(always_matched.issuperset(body) for body in groups.values()):
-        raise SchemaError("the pattern refers back to a group that may be skipped or repeated; write the cases out")
+        raise SchemaError(
+            "the pattern refers back to a group that may be skipped or repeated; write the cases out"
+        )
     texts = _combinations([_texts_of(body, budget) for body in groups.values()])
-    cases = [_Parser(pattern, budget, dict(zip(groups, each, strict=True))).whole(is_wide) for each in texts]
+    cases = [
+        _Parser(pattern, budget, dict(zip(groups, each, strict=True))).whole(is_wide)
+        for each in texts
+    ]
     return (Alternation(tuple(cases)),)
 
 
@@ -96,12 +103,20 @@ def _texts_of(nodes: Nodes, budget: WorkBudget) -> list[Nodes]:
     for node in nodes:
         if isinstance(node, Chars) and not node.properties:
             _check_few(sum(high - low + 1 for low, high in node.ranges))
-            options.append([(Chars(((code, code),)),) for low, high in node.ranges for code in range(low, high + 1)])
+            options.append(
+                [
+                    (Chars(((code, code),)),)
+                    for low, high in node.ranges
+                    for code in range(low, high + 1)
+                ]
+            )
         elif isinstance(node, Alternation):
             options.append([text for branch in node.branches for text in _texts_of(branch, budget)])
         elif isinstance(node, Repeat) and node.most is not None and node.most <= 2:
             counts = range(node.least, node.most + 1)
-            options.append([text for count in counts for text in _texts_of(node.body * count, budget)])
+            options.append(
+                [text for count in counts for text in _texts_of(node.body * count, budget)]
+            )
         else:
             _check_few(math.inf)
         budget.spend(_MAX_REFERENCED_TEXTS + sum(map(len, options[-1])))
@@ -143,7 +158,9 @@ def spell_chars(chars: Chars) -> str:
         return _spell_code(ranges[0][0])
     if ranges and ranges[-1][1] >= 0xD800:  # Rust has no surrogates
         ranges = complement(union([*complement(ranges), (0xD800, 0xDFFF)]))
-    listed = "".join(_spell_code(low) + (f"-{_spell_code(high)}" if high > low else "") for low, high in ranges)
+    listed = "".join(
+        _spell_code(low) + (f"-{_spell_code(high)}" if high > low else "") for low, high in ranges
+    )
     if not (listed or chars.properties):
         return r"[^\s\S]"
     return f"[{'^' * chars.is_negated}{listed}{chars.properties}]"
@@ -264,7 +281,9 @@ class _Parser:
         if reference := self._match(_BACK_REFERENCE):
             number = self._group_numbers.get("".join(reference.groups("")), 0)
             if is_wide or number not in self.groups:
-                raise self._error("a back-reference under a negation or before its group, which cannot be enforced")
+                raise self._error(
+                    "a back-reference under a negation or before its group, which cannot be enforced"
+                )
             self.referenced.add(number)
             return self._fixed_groups.get(number, ())
         char = self._next_char()
@@ -273,7 +292,11 @@ class _Parser:
         if char == "[":
             return (self._bracketed_class(is_wide),)
         if char == ".":
-            return (ANY_CHAR if "s" in self._flags else Chars(complement(_NEWLINE if is_wide else _LINE_ENDS)),)
+            return (
+                ANY_CHAR
+                if "s" in self._flags
+                else Chars(complement(_NEWLINE if is_wide else _LINE_ENDS)),
+            )
         if char in "^$":
             return self._anchor(char, is_wide)
         if char in "*+?":
@@ -288,15 +311,25 @@ class _Parser:
             self._at += 1
             return parse(_WORD_EDGES[letter], self._budget, is_wide)
         escaped = self._escape(is_wide)
-        return (Chars(self._with_other_cases(((escaped, escaped),))) if isinstance(escaped, int) else escaped,)
+        return (
+            Chars(self._with_other_cases(((escaped, escaped),)))
+            if isinstance(escaped, int)
+            else escaped,
+        )
 
     def _anchor(self, char: str, is_wide: bool) -> Nodes:
         if "m" in self._flags:
-            return (Lookaround((Chars(complement(_NEWLINE)),), is_behind=char == "^", is_negated=True),)
+            return (
+                Lookaround((Chars(complement(_NEWLINE)),), is_behind=char == "^", is_negated=True),
+            )
         if char == "^":
             return (START,)
         if is_wide:  # Python's `$` also matches before a last line break
-            return (Lookaround((Repeat((Chars(_NEWLINE),), 0, 1), END), is_behind=False, is_negated=False),)
+            return (
+                Lookaround(
+                    (Repeat((Chars(_NEWLINE),), 0, 1), END), is_behind=False, is_negated=False
+                ),
+            )
         return (END,)
 
     def _group(self, is_wide: bool) -> Nodes:
@@ -310,7 +343,11 @@ class _Parser:
                 return ()
         look = start["look"] if start else None
         is_negated = bool(look and look.endswith("!"))
-        number = self._number_group(start["name"] if start else "") if start is None or start["name"] else 0
+        number = (
+            self._number_group(start["name"] if start else "")
+            if start is None or start["name"]
+            else 0
+        )
         body = self._choice(is_wide != is_negated)
         if not self._take(")"):
             raise self._error("a `(` that is never closed")
@@ -330,7 +367,11 @@ class _Parser:
     def _bracketed_class(self, is_wide: bool) -> Chars:
         is_negated = self._take("^")
         start = self._at
-        if is_negated and self._pattern.startswith("]", start) and "]" not in self._pattern[start + 1 : start + 9]:
+        if (
+            is_negated
+            and self._pattern.startswith("]", start)
+            and "]" not in self._pattern[start + 1 : start + 9]
+        ):
             self._at += 1
             return ANY_CHAR  # JavaScript's [^]
         ranges: list[tuple[int, int]] = []
@@ -350,7 +391,8 @@ class _Parser:
         source = self._pattern[start : self._at - 1]
         if "[" in source and re.search(r"(?:&&|--|~~)\[", source):
             raise self._error("an operation on classes, which validators read differently")
-        if source.lower() in (r"\s\s", r"\d\d", r"\w\w") and source[1] != source[3]:  # such as [\s\S]
+        # such as [\s\S]
+        if source.lower() in (r"\s\s", r"\d\d", r"\w\w") and source[1] != source[3]:
             ranges = list(ANY_CHAR.ranges)
         members = self._with_other_cases(union(ranges))
         if properties:
@@ -386,7 +428,9 @@ class _Parser:
     def _with_other_cases(self, ranges: Ranges) -> Ranges:
         if "i" not in self._flags:
             return ranges
-        codes = [code for low, high in ranges for code in range(low, min(high, _LAST_CASED_CODE) + 1)]
+        codes = [
+            code for low, high in ranges for code in range(low, min(high, _LAST_CASED_CODE) + 1)
+        ]
         self._budget.spend(2 * len(codes))
         others = [ord(other) for code in codes if len(other := chr(code).swapcase()) == 1]
         return union([*ranges, *((code, code) for code in others)])

@@ -13,7 +13,8 @@ from orchestrator.inputs.structured_outputs.schema_logic import (
     type_names,
 )
 
-_MAX_FREE_DEPTH = 2  # of arrays and objects where the schema allows any value: a regex cannot nest without end
+# of arrays and objects where the schema allows any value: a regex cannot nest without end
+_MAX_FREE_DEPTH = 2
 _INTEGER = r"-?(?:0|[1-9]\d*)"
 _STRING = r'"(?:[^"\\\x00-\x1f\x7f]|\\["\\nt])*"'
 _SCALARS = {
@@ -39,10 +40,18 @@ def content_pattern(schema: Schema, logic: SchemaLogic, budget: WorkBudget) -> s
         elif values is not None and len(limits.keys() - {"type"}) == 1:
             cases = [re.escape(json.dumps(value, ensure_ascii=False)) for value in values]
         elif others := sorted(limits.keys() - _SHAPE_KEYWORDS):
-            raise SchemaError(f"`{others[0]}` cannot be enforced inside `contentSchema`; ask for the value itself")
+            raise SchemaError(
+                f"`{others[0]}` cannot be enforced inside `contentSchema`; ask for the value itself"
+            )
         else:
-            names = [name for name in type_names(limits) if name in _SCALARS or free_depth < _MAX_FREE_DEPTH]
-            cases = [regex_for_type(name, limits, 0 if limits else free_depth + 1) for name in names]
+            names = [
+                name
+                for name in type_names(limits)
+                if name in _SCALARS or free_depth < _MAX_FREE_DEPTH
+            ]
+            cases = [
+                regex_for_type(name, limits, 0 if limits else free_depth + 1) for name in names
+            ]
         regex = f"(?:{'|'.join(cases)})" if cases else r"[^\s\S]"
         budget.spend(10 + len(regex) // 8)
         return regex
@@ -58,7 +67,9 @@ def content_pattern(schema: Schema, logic: SchemaLogic, budget: WorkBudget) -> s
             f"{re.escape(json.dumps(key, ensure_ascii=False))}: ?{regex_for(declared.get(key, other))}"
             for key in dict.fromkeys([*declared, *limits.get("required", ())])
         ]
-        inside = ", ?".join(members) or _any_number_of(f"{_STRING}: ?{regex_for(other, free_depth)}")
+        inside = ", ?".join(members) or _any_number_of(
+            f"{_STRING}: ?{regex_for(other, free_depth)}"
+        )
         return rf"\{{{inside}\}}"
 
     return f"^{regex_for(schema)}$"

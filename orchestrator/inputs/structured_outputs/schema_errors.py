@@ -1,7 +1,9 @@
 """How the rewriting of a JSON schema fails: with the place at fault, and before it has taken long."""
 
 MAX_WORK = 400_000  # in steps of about a microsecond each
-INDISTINCT_CASES = "the cases of `oneOf` cannot be told apart; use `anyOf`, or give each a `const` tag"
+INDISTINCT_CASES = (
+    "the cases of `oneOf` cannot be told apart; use `anyOf`, or give each a `const` tag"
+)
 
 
 class SchemaError(Exception):
@@ -19,4 +21,6 @@ class WorkBudget:
     def spend(self, steps: int) -> None:
         self._left -= steps
         if self._left < 0:
-            raise SchemaError("the schema is too complex by this point; simplify its patterns, `oneOf` and `not`")
+            raise SchemaError(
+                "the schema is too complex by this point; simplify its patterns, `oneOf` and `not`"
+            )

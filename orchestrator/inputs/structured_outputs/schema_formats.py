@@ -8,7 +8,10 @@ import re
 import zoneinfo
 from functools import cache
 
-from orchestrator.inputs.structured_outputs.regex_lookaround import first_shape_matching, plain_pattern
+from orchestrator.inputs.structured_outputs.regex_lookaround import (
+    first_shape_matching,
+    plain_pattern,
+)
 from orchestrator.inputs.structured_outputs.schema_errors import WorkBudget
 
 # zod gives any other format a `pattern` that says all there is to say about it.
@@ -24,20 +27,33 @@ _MONTH_AND_DAY = r"(?:(?:0[1-9]|1[0-2])-(?:0[1-9]|1\d|2[0-8])|(?:0[13-9]|1[0-2])
 _DATE = f"(?:{_YEAR}-{_MONTH_AND_DAY}|{_LEAP_YEAR}-02-29)"
 _HOUR_AND_MINUTE = r"(?:[01]\d|2[0-3]):[0-5]\d"
 _TIME = rf"{_HOUR_AND_MINUTE}:[0-5]\d(?:\.\d{{1,9}})?(?:Z|[+-]{_HOUR_AND_MINUTE})"
-_LOCAL_TIME = rf"{_HOUR_AND_MINUTE}(?::[0-5]\d(?:\.\d+)?)?(?:Z|[+-](?:[01]\d|2[0-3])(?::?[0-5]\d)?)?"
+_LOCAL_TIME = (
+    rf"{_HOUR_AND_MINUTE}(?::[0-5]\d(?:\.\d+)?)?(?:Z|[+-](?:[01]\d|2[0-3])(?::?[0-5]\d)?)?"
+)
 _SECONDS = r"\d{1,8}(?:\.\d{1,9})?S"
 _DURATION_TIME = f"T(?:#H(?:#M)?(?:{_SECONDS})?|#M(?:{_SECONDS})?|{_SECONDS})"
 _DURATION_DATE = "(?:#Y(?:#M)?(?:#D)?|#M(?:#D)?|#D)"
-_DURATION = f"-?P(?:{_DURATION_DATE}(?:{_DURATION_TIME})?|{_DURATION_TIME}|#W)".replace("#", r"\d{1,6}")
+_DURATION = f"-?P(?:{_DURATION_DATE}(?:{_DURATION_TIME})?|{_DURATION_TIME}|#W)".replace(
+    "#", r"\d{1,6}"
+)
 _SECONDS_SHAPES = [":11", *(":11." + "1" * count for count in range(1, 10))]
-_ZONED_SHAPES = [f"11:11{seconds}{zone}" for seconds in _SECONDS_SHAPES for zone in ("Z", "+11:11", "-11:11")]
-_LOCAL_SHAPES = [f"11:11{seconds}{zone}" for seconds in ("", *_SECONDS_SHAPES) for zone in ("", "Z", "+11:11")]
+_ZONED_SHAPES = [
+    f"11:11{seconds}{zone}" for seconds in _SECONDS_SHAPES for zone in ("Z", "+11:11", "-11:11")
+]
+_LOCAL_SHAPES = [
+    f"11:11{seconds}{zone}" for seconds in ("", *_SECONDS_SHAPES) for zone in ("", "Z", "+11:11")
+]
 # For a format that gives way to a `pattern`: a regex for each shape that its values can have, the standard ones first.
 _SPELLINGS = {
     "date": {"1111-11-11": _DATE},
-    "time": {shape: _TIME if shape in _ZONED_SHAPES else _LOCAL_TIME for shape in _ZONED_SHAPES + _LOCAL_SHAPES},
+    "time": {
+        shape: _TIME if shape in _ZONED_SHAPES else _LOCAL_TIME
+        for shape in _ZONED_SHAPES + _LOCAL_SHAPES
+    },
 }
-_SPELLINGS["date-time"] = {f"1111-11-11T{shape}": f"{_DATE}T{time}" for shape, time in _SPELLINGS["time"].items()}
+_SPELLINGS["date-time"] = {
+    f"1111-11-11T{shape}": f"{_DATE}T{time}" for shape, time in _SPELLINGS["time"].items()
+}
 TIME_FORMATS = frozenset(_SPELLINGS)
 
 _HEX = "[0-9a-fA-F]"
@@ -49,27 +65,38 @@ _IPV6_PREFIX = r"(?:12[0-8]|1[01]\d|[1-9]?\d)"
 
 _LABEL = "[A-Za-z0-9](?:[A-Za-z0-9-]{0,61}[A-Za-z0-9])?"
 # IDNA, by which email addresses are checked, keeps a third and fourth character of `--` for punycode.
-_IDNA_LABEL = "(?:#(?:%{0,2}#)?|(?:#%(?:#%|-#)|xn--)%{0,58}#)".replace("#", "[A-Za-z0-9]").replace("%", "[A-Za-z0-9-]")
+_IDNA_LABEL = "(?:#(?:%{0,2}#)?|(?:#%(?:#%|-#)|xn--)%{0,58}#)".replace("#", "[A-Za-z0-9]").replace(
+    "%", "[A-Za-z0-9-]"
+)
 _LETTERS = "ß-öø-ÿа-я一-龥"  # beyond ASCII, and valid in a domain
-_WORLD_LABEL = f"(?:{_IDNA_LABEL}|[a-z0-9{_LETTERS}](?:-?[a-z0-9{_LETTERS}]){{0,14}})"  # short, since punycode grows
+# short, since punycode grows
+_WORLD_LABEL = f"(?:{_IDNA_LABEL}|[a-z0-9{_LETTERS}](?:-?[a-z0-9{_LETTERS}]){{0,14}})"
 _ATOM = r"\w!#$%&'*+/=?^`{|}~"
 # For use beside a pattern. The full regex counts characters, and the two together would be too complex.
-_UNCOUNTED_EMAIL = rf"^[{_ATOM}-]+(?:\.[{_ATOM}-]+)*@(?:[A-Za-z0-9]+(?:-+[A-Za-z0-9]+)*\.)+[A-Za-z]{{2,}}$"
+_UNCOUNTED_EMAIL = (
+    rf"^[{_ATOM}-]+(?:\.[{_ATOM}-]+)*@(?:[A-Za-z0-9]+(?:-+[A-Za-z0-9]+)*\.)+[A-Za-z]{{2,}}$"
+)
 _ZOD_DOMAIN = r"@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
 _ZOD_EMAIL = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]" + _ZOD_DOMAIN
-_ZOD_EMAIL_WITHOUT_LOOK_AHEAD = r"^(?:[A-Za-z0-9_'+-]+\.)*[A-Za-z0-9_'+-]*[A-Za-z0-9_+-]" + _ZOD_DOMAIN
+_ZOD_EMAIL_WITHOUT_LOOK_AHEAD = (
+    r"^(?:[A-Za-z0-9_'+-]+\.)*[A-Za-z0-9_'+-]*[A-Za-z0-9_+-]" + _ZOD_DOMAIN
+)
 _PORT = r"(?::(?:[1-9]\d{0,3}|[1-5]\d{4}|6[0-4]\d{3}|65[0-4]\d\d|655[0-2]\d|6553[0-5]))?"
 _URI_CHAR = rf"(?:[\w.~!$&'()*+,;=:@-]|%{_HEX}{{2}})"
 _IRI_CHAR = rf"(?:{_URI_CHAR}|[¡-\uD7FF])"
 _HTTP_URL_CHAR = rf"(?:{_IRI_CHAR}|[\[\]|])"  # pydantic takes what a browser takes
 _USER = rf"(?:[\w.~!$&'()*+,;=:-]|%{_HEX}{{2}})+@"
-_HOST_NAME = r"(?:\w(?:[\w-]{0,61}\w)?\.)*[A-Za-z](?:[\w-]{0,61}\w)?\.?"  # a last label of digits is read as IPv4
+# a last label of digits is read as IPv4
+_HOST_NAME = r"(?:\w(?:[\w-]{0,61}\w)?\.)*[A-Za-z](?:[\w-]{0,61}\w)?\.?"
 _SCHEME = "[a-z][a-z0-9+.-]*"
 _POINTER = "(?:/(?:[^~/]|~[01])*)*"
 _COLOR_NAMES = "black|blue|brown|cyan|gold|gray|green|grey|magenta|navy|orange|pink|purple|red|silver|teal|white|yellow"
 _ANY_STRING = r"[\s\S]*"
 # The only pairs of standard formats that one string can have.
-_OVERLAPS = [{"ipv6", "uri"}, *({"hostname", name} for name in ("date", "duration", "ipv4", "uuid"))]
+_OVERLAPS = [
+    {"ipv6", "uri"},
+    *({"hostname", name} for name in ("date", "duration", "ipv4", "uuid")),
+]
 
 
 def format_pattern(name: str, max_length: int | None = None) -> str | None:
@@ -97,12 +124,18 @@ def email_patterns(pattern: str, has_max_length: bool) -> list[str]:
 def lacks_a_format(value: object, names: list[str]) -> bool:
     """Whether this is a string that does not have one of the standard formats among `names`."""
     patterns = [_formats()[name] for name in names if name in STANDARD_FORMATS]
-    return isinstance(value, str) and any(not re.fullmatch(each, value, re.IGNORECASE) for each in patterns)
+    return isinstance(value, str) and any(
+        not re.fullmatch(each, value, re.IGNORECASE) for each in patterns
+    )
 
 
 def are_formats_apart(firsts: list[str], seconds: list[str]) -> bool:
     """Whether no string has all the formats of both lists."""
-    pairs = ({first, second} for first in STANDARD_FORMATS & set(firsts) for second in STANDARD_FORMATS & set(seconds))
+    pairs = (
+        {first, second}
+        for first in STANDARD_FORMATS & set(firsts)
+        for second in STANDARD_FORMATS & set(seconds)
+    )
     return any(len(pair) == 2 and pair not in _OVERLAPS for pair in pairs)
 
 
@@ -120,7 +153,9 @@ def _formats() -> dict[str, str]:
         "time": _TIME,
         "date-time": f"{_DATE}T{_TIME}",
         "duration": _DURATION,
-        "zoneinfo": "|".join(map(re.escape, sorted(zoneinfo.available_timezones() - {"localtime"} | {"UTC"}))),
+        "zoneinfo": "|".join(
+            map(re.escape, sorted(zoneinfo.available_timezones() - {"localtime"} | {"UTC"}))
+        ),
         "email": email,
         "idn-email": _email(_ATOM + _LETTERS, _WORLD_LABEL),
         "name-email": f"{email}|{name_word}(?: {name_word})* <{email}>",
@@ -165,14 +200,20 @@ def _formats() -> dict[str, str]:
 
 
 def _other_than(words: str, allowed: str) -> str:
-    return plain_pattern(rf"^(?!(?:{words})\Z){allowed}$", WorkBudget()).removeprefix("^").removesuffix("$")
+    return (
+        plain_pattern(rf"^(?!(?:{words})\Z){allowed}$", WorkBudget())
+        .removeprefix("^")
+        .removesuffix("$")
+    )
 
 
 def _email(characters: str, label: str) -> str:
     """A regex cannot both count to 64 and forbid `..`, so the mailbox is counted in pairs. A dot may take a pair."""
     mailbox = f"[{characters}-](?:[.{characters}-]?[{characters}-]){{0,31}}[{characters}-]?"
     short_domain = _other_than("(?i:arpa|invalid|local|localhost|onion|test)", "[A-Za-z]{2,9}")
-    return rf"{mailbox}@(?:{label}\.)+(?:{short_domain}|[A-Za-z]{{10,63}}|xn--[a-z0-9-]{{0,58}}[a-z])"
+    return (
+        rf"{mailbox}@(?:{label}\.)+(?:{short_domain}|[A-Za-z]{{10,63}}|xn--[a-z0-9-]{{0,58}}[a-z])"
+    )
 
 
 @cache
@@ -249,7 +290,9 @@ def _ipv6_network() -> str:
     lengths = ["|".join(map(str, range(16 * count, 129))) for count in range(8)]
     networks = [f"{_hextets(count, count)}::/(?:{lengths[count]})" for count in range(8)]
     for count in range(4):
-        endings = "|".join(f"{_hextet_with_leading(bits)}::/{16 * count + bits}" for bits in range(1, 16))
+        endings = "|".join(
+            f"{_hextet_with_leading(bits)}::/{16 * count + bits}" for bits in range(1, 16)
+        )
         networks.append(f"(?:{_HEXTET}:){{{count}}}(?:{endings})")
     return "|".join(networks)
 

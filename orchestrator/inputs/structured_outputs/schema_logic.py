@@ -14,7 +14,14 @@ Schema = dict[str, Any] | bool
 Possible = frozenset[Hashable] | None  # at least all that can occur, or None if that is not known
 
 TYPES = ("null", "boolean", "number", "string", "array", "object")
-_TYPE_NAMES = {type(None): "null", bool: "boolean", int: "number", float: "number", str: "string", list: "array"}
+_TYPE_NAMES = {
+    type(None): "null",
+    bool: "boolean",
+    int: "number",
+    float: "number",
+    str: "string",
+    list: "array",
+}
 _OPPOSITE_BOUNDS = {
     "minimum": "exclusiveMaximum",
     "maximum": "exclusiveMinimum",
@@ -26,7 +33,16 @@ _DATA_KEYWORDS = ("const", "enum", "default", "examples")
 
 # The keywords of which `negation` can ask for only some ways of failing, or none.
 _PARTLY_NEGATED = frozenset(
-    {"multipleOf", "format", "contentSchema", "oneOf", "if", "dependencies", "dependentRequired", "dependentSchemas"}
+    {
+        "multipleOf",
+        "format",
+        "contentSchema",
+        "oneOf",
+        "if",
+        "dependencies",
+        "dependentRequired",
+        "dependentSchemas",
+    }
     | {"items", "prefixItems", "additionalItems", "unevaluatedItems", "contains", "uniqueItems"}
     | {"additionalProperties", "patternProperties", "unevaluatedProperties", "propertyNames"}
 )
@@ -43,12 +59,25 @@ KEYWORDS: dict[str, tuple[type, ...]] = {
     **dict.fromkeys(("enum", "allOf", "anyOf", "oneOf", "required", "prefixItems"), (list,)),
     **dict.fromkeys(("properties", "patternProperties"), (dict,)),
     **dict.fromkeys(("dependencies", "dependentRequired", "dependentSchemas"), (dict,)),
-    **dict.fromkeys(("not", "if", "then", "else", "contains", "propertyNames", "contentSchema"), _SCHEMA),
-    **dict.fromkeys(("additionalItems", "additionalProperties", "unevaluatedItems", "unevaluatedProperties"), _SCHEMA),
+    **dict.fromkeys(
+        ("not", "if", "then", "else", "contains", "propertyNames", "contentSchema"), _SCHEMA
+    ),
+    **dict.fromkeys(
+        ("additionalItems", "additionalProperties", "unevaluatedItems", "unevaluatedProperties"),
+        _SCHEMA,
+    ),
     **dict.fromkeys((*_OPPOSITE_BOUNDS, "multipleOf"), _NUMBER),
-    **dict.fromkeys((end + what for end in ("min", "max") for what in (*_COUNTED_TYPES, "Contains")), _NUMBER),
+    **dict.fromkeys(
+        (end + what for end in ("min", "max") for what in (*_COUNTED_TYPES, "Contains")), _NUMBER
+    ),
 }
-_KIND_NAMES = {str: "a string", list: "an array", dict: "an object", bool: "true or false", int: "a number"}
+_KIND_NAMES = {
+    str: "a string",
+    list: "an array",
+    dict: "an object",
+    bool: "true or false",
+    int: "a number",
+}
 
 
 def limits_of(schema: object) -> dict[str, Any]:
@@ -65,7 +94,8 @@ def limits_of(schema: object) -> dict[str, Any]:
             del limits[keyword]
             if value and isinstance(limits.get(inclusive), _NUMBER):
                 limits[keyword] = limits[inclusive]
-        elif isinstance(value, bool) and keyword == "required":  # it is about the object that has this property
+        # it is about the object that has this property
+        elif isinstance(value, bool) and keyword == "required":
             del limits[keyword]
         elif not isinstance(value, kinds) or (kinds is _NUMBER and isinstance(value, bool)):
             raise SchemaError(f"`{keyword}` must be {_KIND_NAMES[kinds[0]]}")
@@ -76,7 +106,11 @@ def limits_of(schema: object) -> dict[str, Any]:
     if not all(isinstance(name, str) for name in limits.get("required", ())):
         raise SchemaError("`required` must be an array of names")
     properties = limits.get("properties", {})
-    flagged = [name for name, each in properties.items() if isinstance(each, dict) and each.get("required") is True]
+    flagged = [
+        name
+        for name, each in properties.items()
+        if isinstance(each, dict) and each.get("required") is True
+    ]
     if flagged:
         limits["required"] = list(dict.fromkeys([*limits.get("required", ()), *flagged]))
     if any(name != "integer" and name not in TYPES for name in type_names(limits)):
@@ -111,7 +145,11 @@ def matching_none(patterns: list[str]) -> str:
 
 
 def matching_all(patterns: list[str]) -> str:
-    return patterns[0] if len(patterns) == 1 else "^" + "".join(f"(?={_anywhere(pattern)})" for pattern in patterns)
+    return (
+        patterns[0]
+        if len(patterns) == 1
+        else "^" + "".join(f"(?={_anywhere(pattern)})" for pattern in patterns)
+    )
 
 
 def _anywhere(pattern: str) -> str:
@@ -122,9 +160,11 @@ class SchemaLogic:
     def __init__(self, root: dict[str, Any], budget: WorkBudget) -> None:
         self._budget = budget
         self._named: dict[str, Any] = {"": root}  # by the URI that `$id` or `$anchor` gives
-        self._bases: dict[int, str] = {}  # for each part with a `$ref`, by its id(), the URI that it is relative to
+        # for each part with a `$ref`, by its id(), the URI that it is relative to
+        self._bases: dict[int, str] = {}
         self._entered: set[int] = set()  # the targets that the present question has come through
-        self._is_old_draft = "/draft-0" in str(root.get("$schema"))  # in which an `$id` beside a `$ref` means nothing
+        # in which an `$id` beside a `$ref` means nothing
+        self._is_old_draft = "/draft-0" in str(root.get("$schema"))
         self._index(root, "")
 
     def target_of(self, schema: Any) -> Schema:
@@ -138,9 +178,15 @@ class SchemaLogic:
                 return self._named[uri]
             target = self._named[document]
             for step in unquote(fragment).split("/")[1:]:
-                target = target[int(step) if isinstance(target, list) else step.replace("~1", "/").replace("~0", "~")]
+                target = target[
+                    int(step)
+                    if isinstance(target, list)
+                    else step.replace("~1", "/").replace("~0", "~")
+                ]
         except (LookupError, TypeError, ValueError):
-            raise SchemaError(f"`$ref` {reference!r} is not in the schema, and nothing is fetched") from None
+            raise SchemaError(
+                f"`$ref` {reference!r} is not in the schema, and nothing is fetched"
+            ) from None
         return target
 
     def types(self, schema: Schema) -> Possible:
@@ -155,9 +201,13 @@ class SchemaLogic:
         return self._possible(schema, lambda limits: self._own_few_values(limits, limit))
 
     def property_values(self, schema: Schema, name: str) -> Possible:
-        return self._possible(schema, lambda limits: self.values(limits.get("properties", {}).get(name, True)))
+        return self._possible(
+            schema, lambda limits: self.values(limits.get("properties", {}).get(name, True))
+        )
 
-    def parts(self, schema: Schema, keywords: tuple[str, ...] = ("allOf",)) -> Iterator[dict[str, Any]]:
+    def parts(
+        self, schema: Schema, keywords: tuple[str, ...] = ("allOf",)
+    ) -> Iterator[dict[str, Any]]:
         """The limits of a schema, and of all that it includes through `$ref` and these keywords."""
         pending = [schema]
         seen = set()
@@ -175,20 +225,33 @@ class SchemaLogic:
     def negation(self, schema: Schema) -> Schema:
         """A schema for values that fail this one. It leaves out the ways of failing that no keyword can ask for."""
         limits = self._limits(schema)
-        ways = [way for keyword in limits for way in self._ways_to_fail(schema, limits, keyword) if way is not False]
+        ways = [
+            way
+            for keyword in limits
+            for way in self._ways_to_fail(schema, limits, keyword)
+            if way is not False
+        ]
         return {"anyOf": ways} if ways else False
 
     def is_negation_whole(self, schema: Schema, among_integers: bool = False) -> bool:
         """Whether `negation` is sure to leave out no value, or no integer if only those matter."""
         limits = self._limits(schema)
         types = type_names(limits)
-        if limits.keys() & _PARTLY_NEGATED or ("integer" in types and "number" not in types and not among_integers):
+        if limits.keys() & _PARTLY_NEGATED or (
+            "integer" in types and "number" not in types and not among_integers
+        ):
             return False
         if any(isinstance(value, list | dict) for value in listed_values(limits) or ()):
             return False
-        if "$ref" in limits and not self._through_ref(schema, self.is_negation_whole, if_circular=False):
+        if "$ref" in limits and not self._through_ref(
+            schema, self.is_negation_whole, if_circular=False
+        ):
             return False
-        inner = [*limits.get("allOf", ()), *limits.get("anyOf", ()), *limits.get("properties", {}).values()]
+        inner = [
+            *limits.get("allOf", ()),
+            *limits.get("anyOf", ()),
+            *limits.get("properties", {}).values(),
+        ]
         return all(map(self.is_negation_whole, inner))
 
     def _own_few_values(self, limits: dict[str, Any], limit: int) -> Possible:
@@ -221,7 +284,9 @@ class SchemaLogic:
         if not isinstance(part, dict):
             return
         identifier = part.get("$id", part.get("id"))
-        if isinstance(identifier, str) and not (self._is_old_draft and "$ref" in part and part is not self._named[""]):
+        if isinstance(identifier, str) and not (
+            self._is_old_draft and "$ref" in part and part is not self._named[""]
+        ):
             self._budget.spend(20)
             uri = _joined(base, identifier)
             self._named.setdefault(uri.removesuffix("#"), part)
@@ -232,7 +297,9 @@ class SchemaLogic:
             self._bases[id(part)] = base
         for key, each in part.items():
             if holds_names or key not in _DATA_KEYWORDS:
-                self._index(each, base, not holds_names and key in ("properties", "$defs", "definitions"))
+                self._index(
+                    each, base, not holds_names and key in ("properties", "$defs", "definitions")
+                )
 
     def _possible(self, schema: Schema, own: Callable[[dict[str, Any]], Possible]) -> Possible:
         limits = self._limits(schema)
@@ -242,7 +309,11 @@ class SchemaLogic:
                 cases = [self._possible(each, own) for each in limits[keyword]]
                 bounds.append(None if None in cases else frozenset().union(*filter(None, cases)))
         if "$ref" in limits:
-            bounds.append(self._through_ref(schema, lambda target: self._possible(target, own), if_circular=None))
+            bounds.append(
+                self._through_ref(
+                    schema, lambda target: self._possible(target, own), if_circular=None
+                )
+            )
         known = [bound for bound in bounds if bound is not None]
         return frozenset.intersection(*known) if known else None
 
@@ -255,7 +326,9 @@ class SchemaLogic:
         self._entered.remove(id(target))
         return answer
 
-    def _ways_to_fail(self, schema: Schema, limits: dict[str, Any], keyword: str) -> Iterator[Schema]:
+    def _ways_to_fail(
+        self, schema: Schema, limits: dict[str, Any], keyword: str
+    ) -> Iterator[Schema]:
         value = limits[keyword]
         if keyword == "type":
             yield _other_types(_own_types({"type": value}) or frozenset())

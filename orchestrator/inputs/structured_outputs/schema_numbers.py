@@ -17,7 +17,9 @@ def number_limits(limits: dict[str, Any], is_integer: bool) -> dict[str, Any]:
         if keyword not in limits:
             continue
         if limits[keyword] * inwards > MAX_EXACT_INTEGER:
-            raise SchemaError(f"`{keyword}` leaves only numbers beyond 2^53, which cannot be enforced; use a string")
+            raise SchemaError(
+                f"`{keyword}` leaves only numbers beyond 2^53, which cannot be enforced; use a string"
+            )
         narrowed[keyword] = max(-MAX_EXACT_INTEGER, min(limits[keyword], MAX_EXACT_INTEGER))
     for keyword in ("exclusiveMinimum", "exclusiveMaximum"):
         inwards = _INWARDS[keyword]
@@ -37,7 +39,9 @@ def number_limits(limits: dict[str, Any], is_integer: bool) -> dict[str, Any]:
             largest = 10 ** (_EXACT_DIGITS - num_decimals)
             narrowed["minimum"] = max(narrowed.get("minimum", -math.inf), -largest)
             narrowed["maximum"] = min(narrowed.get("maximum", math.inf), largest)
-    elif not is_integer and (exclusive := [keyword for keyword in narrowed if keyword.startswith("exclusive")]):
+    elif not is_integer and (
+        exclusive := [keyword for keyword in narrowed if keyword.startswith("exclusive")]
+    ):
         # 0.99999999999999999 is read as 1. But llguidance would not count 0.9 as at most 0.999, so short numbers are
         # a case of their own.
         inside = {_inclusive(keyword): _just_inside(narrowed, keyword) for keyword in exclusive}

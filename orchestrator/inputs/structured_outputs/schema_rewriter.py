@@ -13,7 +13,11 @@ from typing import Any
 from model_engine.structured_outputs.unique_items import DISTINCT_ITEMS, DISTINCT_KEYS
 from orchestrator.inputs.structured_outputs.regex_lookaround import plain_pattern, plain_patterns
 from orchestrator.inputs.structured_outputs.schema_content import content_pattern
-from orchestrator.inputs.structured_outputs.schema_errors import INDISTINCT_CASES, SchemaError, WorkBudget
+from orchestrator.inputs.structured_outputs.schema_errors import (
+    INDISTINCT_CASES,
+    SchemaError,
+    WorkBudget,
+)
 from orchestrator.inputs.structured_outputs.schema_formats import (
     MAX_LENGTHS,
     STANDARD_FORMATS,
@@ -43,13 +47,39 @@ _MAX_COUNTED_OPTIONAL = 64  # llguidance's rules for "at least one" grow with th
 _MAX_NUMBER_KEYS = 1000
 _MAX_PLACE_CHARS = 300
 _INTEGER_KEY = r"^(?:0|-?[1-9]\d{0,14})$"
-_RANGES = {"minimum": "maximum", "minLength": "maxLength", "minItems": "maxItems", "minProperties": "maxProperties"}
-_APPLICATORS = ("$ref", "allOf", "anyOf", "oneOf", "not", "if", "dependencies", "dependentRequired", "dependentSchemas")
-_NOT_NEGATABLE = {"multipleOf", "format", "items", "prefixItems", "contains", "uniqueItems", "propertyNames", "if"}
-_PYDANTIC_DECIMAL = "^(?!^[-+.]*$)"  # its patterns for a Decimal begin so, and some allow any text after the number
+_RANGES = {
+    "minimum": "maximum",
+    "minLength": "maxLength",
+    "minItems": "maxItems",
+    "minProperties": "maxProperties",
+}
+_APPLICATORS = (
+    "$ref",
+    "allOf",
+    "anyOf",
+    "oneOf",
+    "not",
+    "if",
+    "dependencies",
+    "dependentRequired",
+    "dependentSchemas",
+)
+_NOT_NEGATABLE = {
+    "multipleOf",
+    "format",
+    "items",
+    "prefixItems",
+    "contains",
+    "uniqueItems",
+    "propertyNames",
+    "if",
+}
+# its patterns for a Decimal begin so, and some allow any text after the number
+_PYDANTIC_DECIMAL = "^(?!^[-+.]*$)"
 _CONTROL_ESCAPE = re.compile(r"\\u00[01]|\x7f")
 _CONTROL = r"\\x\{(?:[0-7BEF]|1[0-9A-F]|7F)\}"
-_CONTROL_IN_PATTERN = re.compile(rf"(\[(?:{_CONTROL}-?)+\]|{_CONTROL})|\[[^\]]*\]")  # alone, or a class of nothing else
+# alone, or a class of nothing else
+_CONTROL_IN_PATTERN = re.compile(rf"(\[(?:{_CONTROL}-?)+\]|{_CONTROL})|\[[^\]]*\]")
 
 Tags = frozenset[str]  # properties that must be present wherever they are declared
 
@@ -59,7 +89,8 @@ class SchemaRewriter:
 
     def __init__(self, root: dict[str, Any]) -> None:
         self.has_distinct = False
-        self.needs_control_escapes = False  # whether it asks for a character that JSON can only write as \u00XX
+        # whether it asks for a character that JSON can only write as \u00XX
+        self.needs_control_escapes = False
         self._root = root
         self._budget = WorkBudget()
         self._logic = SchemaLogic(root, self._budget)
@@ -78,11 +109,17 @@ class SchemaRewriter:
             self._definitions[name] = self._rewrite(target, place, tags)
         if body is False:
             raise SchemaError("no value fits it")
-        if self.needs_control_escapes:  # keys that match a pattern have one spelling, so none can pass for a named one
+        # keys that match a pattern have one spelling, so none can pass for a named one
+        if self.needs_control_escapes:
             for part in self._open_objects:
                 part["allOf"] = [_keys_matching("")]
-        if self._probes:  # no array fits this, but llguidance compiles the definitions that it names
-            unreachable = {"type": "array", "prefixItems": [*self._probes, False], "minItems": len(self._probes) + 1}
+        # no array fits this, but llguidance compiles the definitions that it names
+        if self._probes:
+            unreachable = {
+                "type": "array",
+                "prefixItems": [*self._probes, False],
+                "minItems": len(self._probes) + 1,
+            }
             body = {"anyOf": [body, unreachable]}
         return {"allOf": [body], "$defs": self._definitions}
 
@@ -107,7 +144,8 @@ class SchemaRewriter:
         parts: list[Schema] = []
         union: Schema = True
         overnarrowed: list[Schema] = []
-        for keyword in limits:  # in the schema's order, which is the order of the answer's properties
+        # in the schema's order, which is the order of the answer's properties
+        for keyword in limits:
             if keyword == "properties":
                 parts.append(own)
             elif keyword == "oneOf":
@@ -141,7 +179,11 @@ class SchemaRewriter:
         self._budget.spend(len(json.dumps(case)) // 16)
         message = f"at {place[-_MAX_PLACE_CHARS:]}, {INDISTINCT_CASES}"
         name = f"probe{len(self._probes)}"
-        self._definitions[name] = {"type": "object", "properties": {message: case}, "required": [message]}
+        self._definitions[name] = {
+            "type": "object",
+            "properties": {message: case},
+            "required": [message],
+        }
         self._probes.append({"$ref": f"#/$defs/{name}"})
 
     def _is_implied(self, own: Schema, schema: Schema, limits: dict[str, Any]) -> bool:
@@ -150,7 +192,11 @@ class SchemaRewriter:
             return False
         if "$ref" in limits:
             return self._logic.types(self._logic.target_of(schema)) == {"object"}
-        applied = {keyword: value for keyword, value in limits.items() if keyword in ("allOf", "anyOf", "oneOf")}
+        applied = {
+            keyword: value
+            for keyword, value in limits.items()
+            if keyword in ("allOf", "anyOf", "oneOf")
+        }
         return bool(applied) and self._logic.types(applied) == {"object"}
 
     def _applied_parts(
@@ -172,22 +218,32 @@ class SchemaRewriter:
             return [self._rewrite({"anyOf": [then, otherwise]}, place)]
         parts = []
         for name, needed in value.items():  # what an object with this property must also fit
-            present = {"allOf": [{"required": [name]}, {"required": needed} if isinstance(needed, list) else needed]}
+            present = {
+                "allOf": [
+                    {"required": [name]},
+                    {"required": needed} if isinstance(needed, list) else needed,
+                ]
+            }
             parts.append(self._rewrite({"anyOf": [absent(name), present]}, place))
         return parts
 
     def _each(self, schemas: list[Schema], place: str, tags: Tags = frozenset()) -> list[Schema]:
-        return [self._rewrite(schema, f"{place}/{index}", tags) for index, schema in enumerate(schemas)]
+        return [
+            self._rewrite(schema, f"{place}/{index}", tags) for index, schema in enumerate(schemas)
+        ]
 
     def _negation(self, schema: Schema, keyword: str) -> Schema:
         for part in self._logic.parts(schema, ("allOf", "anyOf", "oneOf")):
             for inner in sorted(part.keys() & _NOT_NEGATABLE):
-                raise SchemaError(f"`{inner}` cannot be enforced inside `{keyword}`; say what is allowed instead")
+                raise SchemaError(
+                    f"`{inner}` cannot be enforced inside `{keyword}`; say what is allowed instead"
+                )
         return self._logic.negation(schema)
 
     def _reference(self, target: Schema, place: str, tags: Tags) -> Schema:
         if target is False or (isinstance(target, dict) and target.get("not") in ({}, True)):
-            return False  # llguidance refuses a definition that nothing fits, even that of an optional property
+            # llguidance refuses a definition that nothing fits, even that of an optional property
+            return False
         source = (id(target), tags)
         if source not in self._names:
             self._names[source] = str(len(self._names))
@@ -196,7 +252,11 @@ class SchemaRewriter:
 
     def _own_parts(self, limits: dict[str, Any], place: str) -> list[Schema]:
         """For the keywords that are about the value itself. All but the first are for what one schema cannot hold."""
-        own = {keyword: value for keyword, value in limits.items() if keyword in ("type", "const", "enum")}
+        own = {
+            keyword: value
+            for keyword, value in limits.items()
+            if keyword in ("type", "const", "enum")
+        }
         self._check_values(listed_values(limits) or [])
         types = type_names(limits)
         further: list[Schema] = []
@@ -208,7 +268,9 @@ class SchemaRewriter:
             further += self._add_array_limits(own, limits, place)
         if "object" in types:
             further += self._add_object_limits(own, limits, place)
-        if len(types) == 1 and any(own.get(low, -math.inf) > own.get(high, math.inf) for low, high in _RANGES.items()):
+        if len(types) == 1 and any(
+            own.get(low, -math.inf) > own.get(high, math.inf) for low, high in _RANGES.items()
+        ):
             return [False]
         if "pattern" in own and types == ["string"]:
             return [self._shared(own), *further]
@@ -236,7 +298,8 @@ class SchemaRewriter:
         if "minLength" in limits:
             own["minLength"] = limits["minLength"]
         max_length = limits.get("maxLength", _MAX_LENGTH)
-        if "pattern" not in limits:  # counting a format's characters beside a pattern would be too complex
+        # counting a format's characters beside a pattern would be too complex
+        if "pattern" not in limits:
             max_length = min(max_length, MAX_LENGTHS.get(limits.get("format", ""), _MAX_LENGTH))
         if max_length < _MAX_LENGTH:
             own["maxLength"] = max_length
@@ -264,21 +327,28 @@ class SchemaRewriter:
             return email_patterns(patterns[0], "maxLength" in limits)
         if patterns and patterns[0].startswith(_PYDANTIC_DECIMAL):
             name = "decimal"
-        elif name is None or (limits.keys() & {"pattern", "allOf"} and name not in STANDARD_FORMATS):
+        elif name is None or (
+            limits.keys() & {"pattern", "allOf"} and name not in STANDARD_FORMATS
+        ):
             return patterns
         if pattern := format_pattern(name, limits.get("maxLength")):
             return [*patterns, pattern]
-        if "type" not in limits or listed_values(limits) is not None:  # such as `double`, which is not about strings
+        # such as `double`, which is not about strings
+        if "type" not in limits or listed_values(limits) is not None:
             return patterns
         raise SchemaError(f"the format {name!r} is unknown; give a `pattern` for it, or remove it")
 
     def _plain_patterns(self, pattern: str) -> list[str]:
         if pattern not in self._patterns:
             self._patterns[pattern] = plain_patterns(pattern, self._budget)
-            self.needs_control_escapes |= any(_CONTROL_IN_PATTERN.findall("".join(self._patterns[pattern])))
+            self.needs_control_escapes |= any(
+                _CONTROL_IN_PATTERN.findall("".join(self._patterns[pattern]))
+            )
         return self._patterns[pattern]
 
-    def _add_array_limits(self, own: dict[str, Any], limits: dict[str, Any], place: str) -> list[Schema]:
+    def _add_array_limits(
+        self, own: dict[str, Any], limits: dict[str, Any], place: str
+    ) -> list[Schema]:
         first = "prefixItems"
         rest = "items"
         if isinstance(limits.get("items"), list):  # a tuple before draft 2020-12
@@ -315,34 +385,48 @@ class SchemaRewriter:
         """Refuses a schema that allows fewer than `count` values, when so many different ones are needed."""
         values = self._logic.few_values(schema, count) if count > 1 else None
         if values is not None and len(values) < count:
-            raise SchemaError(f"`{keyword}` is {count}, but there are only {len(values)} different values to choose")
+            raise SchemaError(
+                f"`{keyword}` is {count}, but there are only {len(values)} different values to choose"
+            )
 
-    def _add_object_limits(self, own: dict[str, Any], limits: dict[str, Any], place: str) -> list[Schema]:
+    def _add_object_limits(
+        self, own: dict[str, Any], limits: dict[str, Any], place: str
+    ) -> list[Schema]:
         if "propertyNames" in limits:
             limits = limits | {"propertyNames": self._as_strings(limits["propertyNames"])}
         rest = _or_unevaluated(limits, "additionalProperties", "unevaluatedProperties")
         if "properties" in limits:
             own["properties"] = {
-                name: self._rewrite(each, f"{place}/properties/{name}") for name, each in limits["properties"].items()
+                name: self._rewrite(each, f"{place}/properties/{name}")
+                for name, each in limits["properties"].items()
             }
         if rest in limits:
             own["additionalProperties"] = self._rewrite(limits[rest], f"{place}/{rest}")
-        own |= {key: limits[key] for key in ("required", "minProperties", "maxProperties") if key in limits}
+        own |= {
+            key: limits[key]
+            for key in ("required", "minProperties", "maxProperties")
+            if key in limits
+        }
         for name in own.get("required", ()):
             if own.get("properties", {}).get(name) is False and place == "#":
                 raise SchemaError(f"no value fits the required property {name!r}")
         further = self._add_key_limits(own, limits, place)
         if "minProperties" in own or "maxProperties" in own:
             _fit_property_counts(own)
-        if own.get("minProperties", 0) > 1 and not is_closed(own):  # a key that is written twice counts once
-            self._check_enough(limits.get("propertyNames", True), own["minProperties"], "minProperties")
+        # a key that is written twice counts once
+        if own.get("minProperties", 0) > 1 and not is_closed(own):
+            self._check_enough(
+                limits.get("propertyNames", True), own["minProperties"], "minProperties"
+            )
             own[DISTINCT_KEYS] = True
         self.has_distinct |= DISTINCT_KEYS in own
         if own.get("properties") and own.get("additionalProperties") is not False and not further:
             self._open_objects.append(own)
         return further
 
-    def _add_key_limits(self, own: dict[str, Any], limits: dict[str, Any], place: str) -> list[Schema]:
+    def _add_key_limits(
+        self, own: dict[str, Any], limits: dict[str, Any], place: str
+    ) -> list[Schema]:
         """For `patternProperties` and `propertyNames`."""
         names = limits.get("propertyNames", True)
         name_patterns = self._name_patterns(names)
@@ -358,7 +442,9 @@ class SchemaRewriter:
             )
         if listed is not None and not own.keys() & {"minProperties", "maxProperties"}:
             declared = own.get("properties", {})
-            other = self._reference(limits.get("additionalProperties", True), f"{place}/additionalProperties", Tags())
+            other = self._reference(
+                limits.get("additionalProperties", True), f"{place}/additionalProperties", Tags()
+            )
             if "unevaluatedProperties" not in limits:
                 self._budget.spend(len(listed))
                 own["properties"] = {name: declared.get(name, other) for name in listed}
@@ -379,7 +465,9 @@ class SchemaRewriter:
                 own.setdefault("properties", {}).setdefault(name, other)
         declared = list(own.get("properties", ()))
         if declared and name_patterns:
-            raise SchemaError("`propertyNames` cannot be enforced beside both named and pattern properties; remove it")
+            raise SchemaError(
+                "`propertyNames` cannot be enforced beside both named and pattern properties; remove it"
+            )
         schemas = {
             pattern: self._rewrite(each, f"{place}/patternProperties/{pattern}")
             for pattern, each in limits["patternProperties"].items()
@@ -401,16 +489,22 @@ class SchemaRewriter:
             numbers = sorted(value for value in values if isinstance(value, int | float))
             return {"enum": [json.dumps(number) for number in numbers]}
         for part in self._logic.parts(names):
-            is_bounded = part.get("minimum", -math.inf) > -1e15 or part.get("maximum", math.inf) < 1e15
+            is_bounded = (
+                part.get("minimum", -math.inf) > -1e15 or part.get("maximum", math.inf) < 1e15
+            )
             if is_bounded or part.keys() - {"$ref", "allOf", "type", "minimum", "maximum"}:
-                raise SchemaError("keys are strings, so `propertyNames` cannot limit them as numbers; give a `pattern`")
+                raise SchemaError(
+                    "keys are strings, so `propertyNames` cannot limit them as numbers; give a `pattern`"
+                )
         return {"pattern": _INTEGER_KEY}
 
     def _listed_names(self, names: Schema) -> list[str] | None:
         """The keys that a `propertyNames` allows, if all that it does is to list them."""
         parts = list(self._logic.parts(names))
         lists = [values for part in parts if (values := listed_values(part)) is not None]
-        if len(lists) != 1 or any(part.keys() - {"$ref", "allOf", "type", "enum", "const"} for part in parts):
+        if len(lists) != 1 or any(
+            part.keys() - {"$ref", "allOf", "type", "enum", "const"} for part in parts
+        ):
             return None
         if not all("string" in type_names(part) for part in parts):
             return []
@@ -422,19 +516,28 @@ class SchemaRewriter:
         patterns = []
         for part in self._logic.parts(names):
             for keyword in sorted(part.keys() & {"oneOf", "if"}):
-                raise SchemaError(f"`{keyword}` cannot be enforced inside `propertyNames`; use `anyOf` or a `pattern`")
+                raise SchemaError(
+                    f"`{keyword}` cannot be enforced inside `propertyNames`; use `anyOf` or a `pattern`"
+                )
             if "string" not in type_names(part):
                 return [one_of_strings([])]
             patterns += self._patterns_of(part)
             for values in (part.get("enum"), listed_values(part)):
                 if values is not None:
-                    patterns.append(one_of_strings([name for name in values if isinstance(name, str)]))
+                    patterns.append(
+                        one_of_strings([name for name in values if isinstance(name, str)])
+                    )
             if "minLength" in part or "maxLength" in part:
-                patterns.append(rf"^[\s\S]{{{part.get('minLength', 0)},{part.get('maxLength', '')}}}$")
+                patterns.append(
+                    rf"^[\s\S]{{{part.get('minLength', 0)},{part.get('maxLength', '')}}}$"
+                )
             if "anyOf" in part:
                 cases = [self._name_patterns(case) for case in part["anyOf"]]
                 if all(cases):
-                    patterns.append("|".join(f"(?:{matching_all(case)})" for case in cases) or one_of_strings([]))
+                    patterns.append(
+                        "|".join(f"(?:{matching_all(case)})" for case in cases)
+                        or one_of_strings([])
+                    )
             if "not" in part:
                 patterns += self._name_patterns(self._negation(part["not"], "not"))
         return list(dict.fromkeys(patterns))
@@ -462,7 +565,9 @@ def _keys_matching(pattern: str) -> Schema:
 
 def _check_integer(digits: str) -> None:
     if abs(int(digits)) > MAX_EXACT_INTEGER:
-        raise SchemaError(f"{digits[:30]} has too many digits for `const` or `enum`; make it a string")
+        raise SchemaError(
+            f"{digits[:30]} has too many digits for `const` or `enum`; make it a string"
+        )
 
 
 def _or_unevaluated(limits: dict[str, Any], keyword: str, unevaluated: str) -> str:
@@ -470,7 +575,9 @@ def _or_unevaluated(limits: dict[str, Any], keyword: str, unevaluated: str) -> s
     if keyword in limits or limits.get(unevaluated, True) is True:
         return keyword
     if limits.keys() & set(_APPLICATORS):
-        raise SchemaError(f"`{unevaluated}` cannot be enforced beside `$ref`, `allOf` and their like; use `{keyword}`")
+        raise SchemaError(
+            f"`{unevaluated}` cannot be enforced beside `$ref`, `allOf` and their like; use `{keyword}`"
+        )
     return unevaluated
 
 
@@ -481,7 +588,11 @@ def _fit_property_counts(own: dict[str, Any]) -> None:
     or at most one of them, in a closed object.
     """
     required = set(own.get("required", ()))
-    optional = [name for name, each in own.get("properties", {}).items() if name not in required and each is not False]
+    optional = [
+        name
+        for name, each in own.get("properties", {}).items()
+        if name not in required and each is not False
+    ]
     least = own.get("minProperties", 0) - len(required)  # of the optional properties
     if not optional or (least <= 0 and "maxProperties" not in own):
         return  # no optional property has to be counted

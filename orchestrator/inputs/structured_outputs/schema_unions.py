@@ -35,8 +35,11 @@ class _Case:
         parts = list(logic.parts(schema))
         self.required = [name for part in parts for name in part.get("required", ())]
         self.declared = {name for part in parts for name in part.get("properties", ())}
-        self.closed_to = [set(part.get("properties", ())) for part in parts if is_closed(part)]  # its only keys
-        self.listed = next((values for part in parts if (values := listed_values(part)) is not None), None)
+        # its only keys
+        self.closed_to = [set(part.get("properties", ())) for part in parts if is_closed(part)]
+        self.listed = next(
+            (values for part in parts if (values := listed_values(part)) is not None), None
+        )
         self.formats = [part["format"] for part in parts if "format" in part]
         self.items = {"allOf": [part["items"] for part in parts if _has_uniform_items(part)]}
         self.has_only_integers = any(map(_has_only_integers, parts))
@@ -47,7 +50,9 @@ class _Exclusion(NamedTuple):
     is_whole: bool  # whether it keeps every value that the other case does not match
 
 
-def exclusive_cases(schemas: list[Schema], logic: SchemaLogic, budget: WorkBudget) -> ExclusiveCases:
+def exclusive_cases(
+    schemas: list[Schema], logic: SchemaLogic, budget: WorkBudget
+) -> ExclusiveCases:
     if _are_apart([logic.values(schema) for schema in schemas]):
         return ExclusiveCases(schemas, None, set())
     cases = [_Case(schema, logic) for schema in schemas]
@@ -61,7 +66,11 @@ def exclusive_cases(schemas: list[Schema], logic: SchemaLogic, budget: WorkBudge
         exclusions = []
         for other in cases if shared_types else ():
             budget.spend(1)
-            if other is not case and shared_types & other.types and not _are_apart([case.values, other.values]):
+            if (
+                other is not case
+                and shared_types & other.types
+                and not _are_apart([case.values, other.values])
+            ):
                 budget.spend(10)
                 exclusion = _exclusion(case, other, logic)
                 exclusions.append(exclusion.schema)
@@ -77,7 +86,11 @@ def _has_uniform_items(limits: dict[str, Any]) -> bool:
 
 def _has_only_integers(limits: dict[str, Any]) -> bool:
     values = listed_values(limits)
-    return limits.get("type") == "integer" if values is None else all(isinstance(value, int) for value in values)
+    return (
+        limits.get("type") == "integer"
+        if values is None
+        else all(isinstance(value, int) for value in values)
+    )
 
 
 def _are_apart(sets: list[Possible]) -> bool:
@@ -102,7 +115,9 @@ def _exclusion(case: _Case, other: _Case, logic: SchemaLogic) -> _Exclusion:
     """What keeps `case` from matching `other`. Full negations multiply, so simpler differences are tried first."""
     if case.types == {"object"} and any(set(case.required) - keys for keys in other.closed_to):
         return _Exclusion(True, is_whole=True)
-    if case.listed is not None and all(lacks_a_format(value, other.formats) for value in case.listed):
+    if case.listed is not None and all(
+        lacks_a_format(value, other.formats) for value in case.listed
+    ):
         return _Exclusion(True, is_whole=True)
     if case.is_untyped or case.types == {"object"}:
         for name in other.required:
@@ -114,9 +129,13 @@ def _exclusion(case: _Case, other: _Case, logic: SchemaLogic) -> _Exclusion:
     if are_formats_apart(case.formats, other.formats):
         ways.append({"type": "string"})
     if "array" in case.types & other.types and other.items["allOf"]:
-        ways.append(_with_other_first_item(_Case(case.items, logic), _Case(other.items, logic), logic))
+        ways.append(
+            _with_other_first_item(_Case(case.items, logic), _Case(other.items, logic), logic)
+        )
     ways = [way for way in ways if (types := logic.types(way)) is None or types & case.types]
-    return _Exclusion({"anyOf": ways}, logic.is_negation_whole(other.schema, case.has_only_integers))
+    return _Exclusion(
+        {"anyOf": ways}, logic.is_negation_whole(other.schema, case.has_only_integers)
+    )
 
 
 def _with_other_first_item(item: _Case, other: _Case, logic: SchemaLogic) -> Schema:

@@ -8,7 +8,8 @@ from baton.config import Role
 from orchestrator.monitoring.demand import Demand
 
 _NEGLIGIBLE = 0.05  # of a worker
-_RELIEVED_LOAD = 0.8  # an overloaded side stays so down to this, or a load near 1 would flip the verdict
+# an overloaded side stays so down to this, or a load near 1 would flip the verdict
+_RELIEVED_LOAD = 0.8
 
 
 class PhaseLoad(NamedTuple):
@@ -46,14 +47,21 @@ def find_bottleneck(
         return Bottleneck("bad", "No worker is ready", "New requests are refused until one is.")
     for role, other in ((Role.CONTEXT, Role.GENERATION), (Role.GENERATION, Role.CONTEXT)):
         if set(ready) == {other}:
-            return Bottleneck("bad", f"No {role} worker is ready", f"The {other} side does both phases.")
+            return Bottleneck(
+                "bad", f"No {role} worker is ready", f"The {other} side does both phases."
+            )
     if demand is None:
         return Bottleneck(
-            "quiet", "Load is not measured", "enable_metrics is false, so workers do not time their steps."
+            "quiet",
+            "Load is not measured",
+            "enable_metrics is false, so workers do not time their steps.",
         )
     if is_idle:
         return Bottleneck("quiet", "Idle", "No request is in flight.", _sides(Demand(0, 0), ready))
-    sides = tuple(side._replace(was_overloaded=side.role in overloaded_before) for side in _sides(demand, ready))
+    sides = tuple(
+        side._replace(was_overloaded=side.role in overloaded_before)
+        for side in _sides(demand, ready)
+    )
     return _of_mixed(demand, sides[0], generates) if len(sides) == 1 else _of_two_sides(sides)
 
 
@@ -63,7 +71,8 @@ def is_negligible(demand: Demand) -> bool:
 
 def _sides(demand: Demand, ready: Counter[Role]) -> tuple[PhaseLoad, ...]:
     """Mixed workers beside others count where they are needed: they even out the two loads as far as they can."""
-    total, mixed = sum(demand), ready[Role.MIXED]
+    total = sum(demand)
+    mixed = ready[Role.MIXED]
     if set(ready) == {Role.MIXED}:
         return (PhaseLoad(Role.MIXED, total, mixed),)
     context_share = demand.context / total if total else 0.5
@@ -90,10 +99,16 @@ def _of_two_sides(sides: tuple[PhaseLoad, ...]) -> Bottleneck:
     lighter, heavier = sorted(sides, key=lambda side: (side.is_overloaded, side.load))
     is_even = heavier.load - lighter.load < _NEGLIGIBLE
     if lighter.is_overloaded:
-        detail = "The cluster needs more workers" + ("." if is_even else f", {heavier.role} workers most.")
+        detail = "The cluster needs more workers" + (
+            "." if is_even else f", {heavier.role} workers most."
+        )
         return Bottleneck("bad", "Both sides are overloaded", detail, sides)
     if heavier.is_overloaded:
         detail = f"It needs more workers to keep the limits. The {lighter.role} side has room."
         return Bottleneck("bad", f"{heavier.role.capitalize()} is the bottleneck", detail, sides)
-    detail = "They are about equally loaded." if is_even else f"With more traffic, {heavier.role} would fill first."
+    detail = (
+        "They are about equally loaded."
+        if is_even
+        else f"With more traffic, {heavier.role} would fill first."
+    )
     return Bottleneck("good", "Both sides have room", detail, sides)

@@ -28,21 +28,43 @@ class Headline:
         verdict = self._bottleneck(now)
         if self._dispatcher.is_draining:
             state = "has drained" if has_drained(self._dispatcher) else "is draining"
-            return Bottleneck("warning", f"The cluster {state}", "It takes no new requests until the drain is undone.")
+            return Bottleneck(
+                "warning",
+                f"The cluster {state}",
+                "It takes no new requests until the drain is undone.",
+            )
         if verdict.level == "bad":
             return verdict
         workers = self._dispatcher.workers.values()
         down = [each.name for each in workers if each.last_death and not each.is_alive]
         if down:
             headline = f"{down[0]} is down" if len(down) == 1 else f"{len(down)} workers are down"
-            return Bottleneck("bad", headline, "The others serve until a replacement is ready.", verdict.sides)
+            return Bottleneck(
+                "bad", headline, "The others serve until a replacement is ready.", verdict.sides
+            )
         if num_stalled:
-            headline = "1 stream is stalled" if num_stalled == 1 else f"{num_stalled} streams are stalled"
-            return Bottleneck("bad", headline, "No token has come for longer than a first one may take.", verdict.sides)
+            headline = (
+                "1 stream is stalled" if num_stalled == 1 else f"{num_stalled} streams are stalled"
+            )
+            return Bottleneck(
+                "bad",
+                headline,
+                "No token has come for longer than a first one may take.",
+                verdict.sides,
+            )
         silent = [each.name for each in workers if self._dispatcher.recorder.is_silent(each, now)]
         if silent:
-            headline = f"{silent[0]} is silent" if len(silent) == 1 else f"{len(silent)} workers are silent"
-            return Bottleneck("bad", headline, "Requests wait, and move after worker_timeout_seconds.", verdict.sides)
+            headline = (
+                f"{silent[0]} is silent"
+                if len(silent) == 1
+                else f"{len(silent)} workers are silent"
+            )
+            return Bottleneck(
+                "bad",
+                headline,
+                "Requests wait, and move after worker_timeout_seconds.",
+                verdict.sides,
+            )
         if recent_trouble:
             return verdict._replace(level="warning", detail=f"{verdict.detail} {recent_trouble}")
         return verdict
@@ -50,9 +72,15 @@ class Headline:
     def _bottleneck(self, now: float) -> Bottleneck:
         recorder = self._dispatcher.recorder
         workers = self._dispatcher.workers.values()
-        demand = recorder.steady_demand.read(workers, now, self._dispatcher.held_back()) if recorder.measures else None
+        demand = (
+            recorder.steady_demand.read(workers, now, self._dispatcher.held_back())
+            if recorder.measures
+            else None
+        )
         # By the short window, which sees sooner that the traffic has stopped.
-        is_idle = not self._dispatcher.num_running and is_negligible(recorder.demand.read(workers, now))
+        is_idle = not self._dispatcher.num_running and is_negligible(
+            recorder.demand.read(workers, now)
+        )
         ready_roles = [each.role for each in workers if each.state is WorkerState.READY]
         overloaded_before = self._overloaded if now - self._read_at <= _MEMORY_S else set()
         verdict = find_bottleneck(demand, ready_roles, is_idle, overloaded_before, self._generates)

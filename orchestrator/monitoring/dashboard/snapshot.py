@@ -11,7 +11,13 @@ from orchestrator.monitoring.dashboard.headline import Headline, has_drained
 from orchestrator.monitoring.dashboard.model_task import ModelTask
 from orchestrator.monitoring.history import MAX_KEPT, History, TransferRecord
 from orchestrator.monitoring.status_table import shown_state
-from orchestrator.monitoring.summary import RequestSummary, is_late, is_pausing, is_stalled, summarise
+from orchestrator.monitoring.summary import (
+    RequestSummary,
+    is_late,
+    is_pausing,
+    is_stalled,
+    summarise,
+)
 
 WINDOW_S = 60.0
 MAX_ROWS = 16  # of the timeline
@@ -45,12 +51,17 @@ class Dashboard:
         ended = [each for each in history.requests if now - each.until <= WINDOW_S]
         held_back = set(dispatcher.held_back())
         num_stalled = sum(
-            is_stalled(req_state, slo, now) for req_state in dispatcher.req_states() if req_state not in held_back
+            is_stalled(req_state, slo, now)
+            for req_state in dispatcher.req_states()
+            if req_state not in held_back
         )
         latency = _latency(ended, _count_missed_in_flight(dispatcher, now), now)
         trouble = _waiting_for_turns(len(held_back)) or _recent_trouble(ended, latency)
         verdict = self._headline.read(num_stalled, trouble, now)
-        sides = [side._asdict() | {"load": side.load, "is_overloaded": side.is_overloaded} for side in verdict.sides]
+        sides = [
+            side._asdict() | {"load": side.load, "is_overloaded": side.is_overloaded}
+            for side in verdict.sides
+        ]
         return {
             "clock_s": now,
             "model": status["model"],
@@ -58,7 +69,11 @@ class Dashboard:
             "adapters": status["adapters"],
             "draining": status["draining"],
             "drained": has_drained(dispatcher),
-            "limits": {"ttft_ms": slo.ttft_ms, "gap_ms": slo.gap_ms, "are_defaults": self._has_default_limits},
+            "limits": {
+                "ttft_ms": slo.ttft_ms,
+                "gap_ms": slo.gap_ms,
+                "are_defaults": self._has_default_limits,
+            },
             "in_flight": dispatcher.num_running,
             "stalled": num_stalled,
             "counters": counters,
@@ -73,7 +88,12 @@ class Dashboard:
 def _worker(status: Json, dispatcher: Dispatcher, now: float) -> Json:
     """`counts` and `busy_s` are None while the worker is being added, and if there are no metrics."""
     shown = {key: status[key] for key in _SHOWN_OF_STATUS}
-    shown |= {"state": shown_state(status, dispatcher.is_draining), "deaths": 0, "counts": None, "busy_s": None}
+    shown |= {
+        "state": shown_state(status, dispatcher.is_draining),
+        "deaths": 0,
+        "counts": None,
+        "busy_s": None,
+    }
     worker = dispatcher.workers.get(status["name"])
     if worker is None:
         return shown
@@ -84,7 +104,11 @@ def _worker(status: Json, dispatcher: Dispatcher, now: float) -> Json:
     if recorder.measures:
         counts = worker.stats.requests
         running = counts.context + counts.generation
-        shown["counts"] = {"running": running, "transfer": counts.transfer, "waiting": counts.queued}
+        shown["counts"] = {
+            "running": running,
+            "transfer": counts.transfer,
+            "waiting": counts.queued,
+        }
         shown["busy_s"] = recorder.measures.workers[worker.name].step_seconds.total
     return shown
 
@@ -94,7 +118,10 @@ def _transfers(history: History, now: float) -> Json:
     by_pair: dict[tuple[str, str], list[TransferRecord]] = defaultdict(list)
     for each in recent:
         by_pair[each.sender, each.receiver].append(each)
-    pairs: list[Json] = [{"from": sender, "to": receiver} | _totals(own) for (sender, receiver), own in by_pair.items()]
+    pairs: list[Json] = [
+        {"from": sender, "to": receiver} | _totals(own)
+        for (sender, receiver), own in by_pair.items()
+    ]
     return _totals(recent) | {
         "window_s": now - recent[0].landed_at if len(recent) == MAX_KEPT else WINDOW_S,
         "num_pairs": len(pairs),
@@ -106,7 +133,9 @@ def _totals(transfers: Sequence[TransferRecord]) -> Json:
     return {
         "count": len(transfers),
         "bytes": sum(each.num_bytes for each in transfers),
-        "mean_ms": _ms(sum(each.delay_s for each in transfers) / len(transfers)) if transfers else None,
+        "mean_ms": _ms(sum(each.delay_s for each in transfers) / len(transfers))
+        if transfers
+        else None,
     }
 
 
@@ -114,7 +143,9 @@ def _count_missed_in_flight(dispatcher: Dispatcher, now: float) -> int:
     """The requests that have missed a limit however they end. In an outage none ends, so these must count."""
     slo = dispatcher.recorder.history.slo
     return sum(
-        req_state.timeline.has_paused or is_late(req_state.timeline, slo, now) or is_pausing(req_state, slo, now)
+        req_state.timeline.has_paused
+        or is_late(req_state.timeline, slo, now)
+        or is_pausing(req_state, slo, now)
         for req_state in dispatcher.req_states()
     )
 
@@ -151,16 +182,24 @@ def _recent_trouble(ended: Sequence[RequestSummary], latency: Json) -> str:
         count = sum(miss in each.misses for each in ended)
         if count:
             return f"{count} recent {'request' if count == 1 else 'requests'} {words}."
-    return "Most recent requests missed a limit." if latency["within"] < latency["judged"] / 2 else ""
+    return (
+        "Most recent requests missed a limit." if latency["within"] < latency["judged"] / 2 else ""
+    )
 
 
 def _timeline(dispatcher: Dispatcher, now: float) -> list[RequestSummary]:
     """Newest first. Of many in flight it takes an even sample, because the newest alone would all be queued."""
-    history, req_states = dispatcher.recorder.history, dispatcher.req_states()
+    history = dispatcher.recorder.history
+    req_states = dispatcher.req_states()
     num_live = min(len(req_states), max(MAX_ROWS // 2, MAX_ROWS - len(history.requests)))
-    live = [summarise(req_states[row * len(req_states) // num_live], None, history.slo, now) for row in range(num_live)]
+    live = [
+        summarise(req_states[row * len(req_states) // num_live], None, history.slo, now)
+        for row in range(num_live)
+    ]
     ended = list(history.requests)[num_live - MAX_ROWS :] if num_live < MAX_ROWS else []
-    return sorted(live + ended, key=lambda each: (each.ending is None, each.global_id), reverse=True)
+    return sorted(
+        live + ended, key=lambda each: (each.ending is None, each.global_id), reverse=True
+    )
 
 
 def _row(request: RequestSummary) -> Json:

@@ -18,7 +18,10 @@ def merged_calls(pieces: list[ToolCall]) -> list[ToolCall]:
     by_index: dict[int, list[ToolCall]] = {}
     for piece in pieces:
         by_index.setdefault(piece.index, []).append(piece)
-    return [replace(call[0], arguments="".join(piece.arguments for piece in call)) for call in by_index.values()]
+    return [
+        replace(call[0], arguments="".join(piece.arguments for piece in call))
+        for call in by_index.values()
+    ]
 
 
 class Prose:
@@ -48,13 +51,16 @@ class Prose:
 
 class ParsedOutput:
     def __init__(self, call_id_seed: str) -> None:
-        self.text, self.reasoning = Prose(padding=" \t\r\n"), Prose(padding="\n")
+        self.text = Prose(padding=" \t\r\n")
+        self.reasoning = Prose(padding="\n")
         self.call_count = 0
         self._call_id_seed = call_id_seed
         self._pieces: list[ToolCall] = []
 
     def begin_call(self, name: str) -> None:
-        digest = hashlib.blake2b(f"{self._call_id_seed}/{self.call_count}".encode(), digest_size=12).hexdigest()
+        digest = hashlib.blake2b(
+            f"{self._call_id_seed}/{self.call_count}".encode(), digest_size=12
+        ).hexdigest()
         self._pieces.append(ToolCall(index=self.call_count, id=f"call_{digest}", name=name))
         self.call_count += 1
 
@@ -62,5 +68,6 @@ class ParsedOutput:
         self._pieces.append(ToolCall(index=self.call_count - 1, arguments=text))
 
     def take(self) -> ParsedDelta:
-        pieces, self._pieces = self._pieces, []
+        pieces = self._pieces
+        self._pieces = []
         return ParsedDelta(self.text.take(), self.reasoning.take(), merged_calls(pieces))

@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from orchestrator.outputs.parsers.parsed_output import ParsedDelta, ParsedOutput, merged_calls
+from orchestrator.outputs.parsers.parsed_output import ParsedDelta, ParsedOutput
 from orchestrator.outputs.parsers.scanner import EVERYTHING, SPACE, Reading, Scanner, discard
 from orchestrator.outputs.parsers.tool_formats import THINK_CLOSING, THINK_OPENING
 from orchestrator.outputs.parsers.tool_parser import ToolCallRules, read_text_and_calls
@@ -21,8 +21,11 @@ class ReasoningRules(NamedTuple):
 class ChatOutputParser:
     """Reads one sequence. What it says in all does not depend on how the text is cut into pushes."""
 
-    def __init__(self, thoughts: ReasoningRules | None, calls: ToolCallRules | None, call_id_seed: str) -> None:
-        self._scanner, self._findings = Scanner(), ParsedOutput(call_id_seed)
+    def __init__(
+        self, thoughts: ReasoningRules | None, calls: ToolCallRules | None, call_id_seed: str
+    ) -> None:
+        self._scanner = Scanner()
+        self._findings = ParsedOutput(call_id_seed)
         # Not a method: that would be a reference cycle, which only the garbage collector frees.
         self._reading = _read_answer(self._scanner, self._findings, thoughts, calls)
 
@@ -39,7 +42,10 @@ class ChatOutputParser:
 
 
 def _read_answer(
-    scanner: Scanner, findings: ParsedOutput, thoughts: ReasoningRules | None, calls: ToolCallRules | None
+    scanner: Scanner,
+    findings: ParsedOutput,
+    thoughts: ReasoningRules | None,
+    calls: ToolCallRules | None,
 ) -> Reading[None]:
     if thoughts:
         yield from _read_thoughts(scanner, findings, thoughts)
@@ -50,7 +56,9 @@ def _read_answer(
         findings.text.keep_padding()
 
 
-def _read_thoughts(scanner: Scanner, findings: ParsedOutput, rules: ReasoningRules) -> Reading[None]:
+def _read_thoughts(
+    scanner: Scanner, findings: ParsedOutput, rules: ReasoningRules
+) -> Reading[None]:
     thoughts = findings.reasoning.add if rules.is_separate else findings.text.add
     markup = discard if rules.is_separate else findings.text.add
     if rules.is_open:

@@ -20,11 +20,13 @@ class Scanner:
     """No method decides before the text does, so where the text was cut never shows. At most a tag is kept."""
 
     def __init__(self) -> None:
-        self._text, self._at = "", 0
+        self._text = ""
+        self._at = 0
         self._has_ended = False
 
     def feed(self, text: str) -> None:
-        self._text, self._at = self._text[self._at :] + text, 0
+        self._text = self._text[self._at :] + text
+        self._at = 0
 
     def end(self) -> None:
         self._has_ended = True

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-THINK_OPENING, THINK_CLOSING = "<think>", "</think>"
+THINK_OPENING = "<think>"
+THINK_CLOSING = "</think>"
 PYTHON_TAG = "<|python_tag|>"
 # Python and llguidance read these regexes alike. Only Python's \s has the four separators.
 _SPACE = r"[\s\x1c-\x1f]*"
@@ -32,7 +33,11 @@ class ToolCallFormat:
         return f"{self.opening}\n{call}\n{self.closing}" if self.opening else call
 
     def grammar(
-        self, argument_rules: Mapping[str, str], may_repeat: bool, allows_text: bool, added_token_ids: Mapping[str, int]
+        self,
+        argument_rules: Mapping[str, str],
+        may_repeat: bool,
+        allows_text: bool,
+        added_token_ids: Mapping[str, int],
     ) -> str:
         """Its calls are what `write` gives. `argument_rules` has the body of a Lark rule for each function's name."""
         calls = self._calls(may_repeat)
@@ -70,19 +75,30 @@ class ToolCallFormat:
             heads = [_head_as_json_lexemes(name) for name in argument_rules]
             # A lazy lexeme wins over all others that match, so from this key on the answer cannot be the text.
             rules.append(f"key_of_call[lazy]: {json.dumps(json.dumps(self.arguments_key))}")
-        return f"({calls} | text)", "\n".join([self._call_rules(heads, argument_rules, added_token_ids), *rules])
+        return f"({calls} | text)", "\n".join(
+            [self._call_rules(heads, argument_rules, added_token_ids), *rules]
+        )
 
     def _calls(self, may_repeat: bool) -> str:
         return f"call ({json.dumps(self.separator)} call)*" if may_repeat else "call"
 
     def _call_rules(
-        self, heads: list[str], argument_rules: Mapping[str, str], added_token_ids: Mapping[str, int]
+        self,
+        heads: list[str],
+        argument_rules: Mapping[str, str],
+        added_token_ids: Mapping[str, int],
     ) -> str:
         """The rule `call`, and those that it uses."""
         objects = (f'{head} arguments_{at} "}}"' for at, head in enumerate(heads))
         rules = [
-            f"call: {_tag(self.opening, added_token_ids)} opened" if self.opening else "call: object",
-            *([rf'opened: "\n" object "\n" {_tag(self.closing, added_token_ids)}'] if self.opening else []),
+            f"call: {_tag(self.opening, added_token_ids)} opened"
+            if self.opening
+            else "call: object",
+            *(
+                [rf'opened: "\n" object "\n" {_tag(self.closing, added_token_ids)}']
+                if self.opening
+                else []
+            ),
             f"object: {' | '.join(objects)}",
             *(f"arguments_{at}: {rule}" for at, rule in enumerate(argument_rules.values())),
         ]
@@ -92,7 +108,11 @@ class ToolCallFormat:
         """Any text will do, unless it would be read as the start of a call."""
         if not self.opening:
             return _bare_rules_with_text(calls, added_token_ids)
-        marks = [f"<[{added_token_ids[each]}]>" for each in (THINK_OPENING, THINK_CLOSING) if each in added_token_ids]
+        marks = [
+            f"<[{added_token_ids[each]}]>"
+            for each in (THINK_OPENING, THINK_CLOSING)
+            if each in added_token_ids
+        ]
         marks += ["call"] if self.opening in added_token_ids else []
         parts = ["spelled opened", *(f"TEXT? {mark}" for mark in marks)]
         return "\n".join(
@@ -107,7 +127,11 @@ class ToolCallFormat:
 def _bare_rules_with_text(calls: str, added_token_ids: Mapping[str, int]) -> str:
     """For calls without tags. They begin the answer, or what follows its thoughts, so no text may begin with `{`."""
     opening = f"{_tag(THINK_OPENING, added_token_ids)}?" if THINK_OPENING in added_token_ids else ""
-    closed = f" | TEXT? {_tag(THINK_CLOSING, added_token_ids)}" if THINK_CLOSING in added_token_ids else ""
+    closed = (
+        f" | TEXT? {_tag(THINK_CLOSING, added_token_ids)}"
+        if THINK_CLOSING in added_token_ids
+        else ""
+    )
     answer = f"{_optional_python_tag(added_token_ids)} {calls} | TEXT?"
     return "\n".join(
         [
@@ -154,7 +178,9 @@ def _optional_python_tag(added_token_ids: Mapping[str, int]) -> str:
     return f"<[{added_token_ids[PYTHON_TAG]}]>?" if PYTHON_TAG in added_token_ids else ""
 
 
-HERMES = ToolCallFormat(arguments_key="arguments", separator="\n", opening="<tool_call>", closing="</tool_call>")
+HERMES = ToolCallFormat(
+    arguments_key="arguments", separator="\n", opening="<tool_call>", closing="</tool_call>"
+)
 LLAMA3 = ToolCallFormat(arguments_key="parameters", separator="; ")
 TOOL_CALL_FORMATS = {"hermes": HERMES, "llama3": LLAMA3}
 

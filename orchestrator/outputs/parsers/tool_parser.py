@@ -20,10 +20,13 @@ class ToolCallRules(NamedTuple):
     format: ToolCallFormat
     names: frozenset[str]
     allows_several: bool
-    is_guided: bool = False  # the answer is either whole calls, or text of a set form that may resemble one
+    # the answer is either whole calls, or text of a set form that may resemble one
+    is_guided: bool = False
 
 
-def read_text_and_calls(scanner: Scanner, findings: ParsedOutput, rules: ToolCallRules) -> Reading[None]:
+def read_text_and_calls(
+    scanner: Scanner, findings: ParsedOutput, rules: ToolCallRules
+) -> Reading[None]:
     """Reads to the answer's end."""
     read = _read_tagged if rules.format.opening else _read_bare
     yield from read(scanner, findings, rules)
@@ -37,7 +40,9 @@ def _read_tagged(scanner: Scanner, findings: ParsedOutput, rules: ToolCallRules)
         return
     while True:
         call = _Call(scanner, findings, rules)
-        if not (yield from scanner.take_through(rules.format.opening, findings.text.add, call.hold)):
+        if not (
+            yield from scanner.take_through(rules.format.opening, findings.text.add, call.hold)
+        ):
             return
         if (yield from call.read()):
             yield from scanner.take(rules.format.closing, discard)
@@ -58,7 +63,9 @@ class _Call:
     """What may be a call. It is held back until it proves to be one, and is text if it does not."""
 
     def __init__(self, scanner: Scanner, findings: ParsedOutput, rules: ToolCallRules) -> None:
-        self._scanner, self._findings, self._rules = scanner, findings, rules
+        self._scanner = scanner
+        self._findings = findings
+        self._rules = rules
         self._held: list[str] = []
         self._name: str | None = None
         self._has_arguments = False
@@ -118,14 +125,17 @@ class _Call:
             return (yield from self._read_name())
         if key in _ARGUMENT_KEYS and not self._has_arguments:
             return (yield from self._read_arguments())
-        return (self._is_call or key in _IDLE_KEYS) and (yield from _take_value(self._scanner, self.hold))
+        return (self._is_call or key in _IDLE_KEYS) and (
+            yield from _take_value(self._scanner, self.hold)
+        )
 
     def _read_name(self) -> Reading[bool]:
         name = yield from self._read_string()
         if name not in self._rules.names:
             return False
         self._name = name
-        if self._rules.format.opening or self._has_arguments:  # with no tag, any JSON answer may have a name
+        # with no tag, any JSON answer may have a name
+        if self._rules.format.opening or self._has_arguments:
             self._begin()
         return True
 

@@ -45,7 +45,8 @@ def new_ranks():
         return on_every_rank(lambda rank: transport.join_group(address, rank, size), range(size))
 
     yield lambda size: [
-        Communicator(Shard(size, 1, rank), CountingGroup(each)) for rank, each in enumerate(groups(size))
+        Communicator(Shard(size, 1, rank), CountingGroup(each))
+        for rank, each in enumerate(groups(size))
     ]
     groups.cache_clear()
 
@@ -64,7 +65,9 @@ def summed_by_numpy(parts):
 
 
 @pytest.mark.parametrize(
-    ("size", "rows", "dtype"), [(3, 801, torch.float32), (4, 701, torch.float16), (8, 201, torch.bfloat16)], ids=str
+    ("size", "rows", "dtype"),
+    [(3, 801, torch.float32), (4, 701, torch.float16), (8, 201, torch.bfloat16)],
+    ids=str,
 )
 def test_large_and_small_batches_give_the_bits_of_a_sum_in_rank_order(new_ranks, size, rows, dtype):
     ranks = new_ranks(size)

@@ -20,7 +20,9 @@ from tests.support.kernel_checks import (
     draw_weight,
 )
 
-pytestmark = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+pytestmark = pytest.mark.parametrize(
+    "dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str
+)
 
 
 @pytest.mark.parametrize("check", CHECKS + ENCODER_CHECKS, ids=lambda check: check.__name__)
@@ -47,13 +49,16 @@ def test_experts(dtype):
 
 def test_threads_change_no_bit(dtype):
     def results(threads):
-        kernels, x = CpuKernels(dtype, threads), draw(torch.float32, 130, 300)
+        kernels = CpuKernels(dtype, threads)
+        x = draw(torch.float32, 130, 300)
         sequences = PagedSequences(kernels, dtype, AttentionShape(6, 2, 24, 5), [150, 9])
         return {
             "attend": torch.cat(sequences.step((0, 0, 150), (1, 0, 9))),
             "linear": kernels.linear(x, kernels.pack(draw_weight(dtype, 300, 300), x[0]), x),
             "rms_norm": kernels.rms_norm(x, x[0], 1e-5),
-            "gated linear": kernels.linear(x, kernels.pack(draw_weight(dtype, 300, 300), gate=Gate.SILU)),
+            "gated linear": kernels.linear(
+                x, kernels.pack(draw_weight(dtype, 300, 300), gate=Gate.SILU)
+            ),
         }
 
     on_one = results(1)
@@ -72,7 +77,8 @@ def test_linear_with_more_rows_than_one_job_takes(dtype):
 
 
 def test_tensors_that_a_kernel_would_misread_are_refused(dtype):
-    kernels, x = CpuKernels(dtype, threads=1), draw(dtype, 8, 8)
+    kernels = CpuKernels(dtype, threads=1)
+    x = draw(dtype, 8, 8)
     for unfit in (x.T, x.half()):
         with pytest.raises(ValueError, match="contiguous tensor of"):
             kernels.linear(unfit, kernels.pack(x))

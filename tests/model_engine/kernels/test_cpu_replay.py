@@ -34,7 +34,8 @@ def chunk(start, length, blocks, draw=DRAW):
 STEPS = [
     [chunk(0, 20, [3, 1], draw=None)],
     [chunk(0, 9, [2], draw=None), chunk(20, 3, [3, 1]), chunk(0, 1, [0])],
-    [chunk(23, 300, [3, 1, *range(4, 24)]), chunk(9, 1, [2])],  # more rows than the first recording has
+    # more rows than the first recording has
+    [chunk(23, 300, [3, 1, *range(4, 24)]), chunk(9, 1, [2])],
     [chunk(0, 2, [block]) for block in range(24, 64)],  # more draws than the second has
     [chunk(10, 1, [2])],
 ]
@@ -49,19 +50,29 @@ def new_kv():
 
 def call_one_by_one(decoder, kv, chunk):
     length = len(chunk.token_ids)
-    attn_metadata = decoder.kernels.build_attn_metadata([Span(chunk.start, length, chunk.block_tables[0])], 16)
+    attn_metadata = decoder.kernels.build_attn_metadata(
+        [Span(chunk.start, length, chunk.block_tables[0])], 16
+    )
     caches = [LayerCache(blocks, attn_metadata) for _, blocks in kv.layers]
     hidden = decoder.hidden_states(
-        torch.tensor(chunk.token_ids), torch.arange(length) + chunk.start, torch.empty(length, SPEC.hidden_size), caches
+        torch.tensor(chunk.token_ids),
+        torch.arange(length) + chunk.start,
+        torch.empty(length, SPEC.hidden_size),
+        caches,
     )
     return decoder.logits(hidden)[-1:] if chunk.draw else torch.empty(0, SPEC.vocab_size)
 
 
 @pytest.mark.parametrize("threads", [1, 2, 9])
 def test_replay_changes_no_bit(threads):
-    plain, plain_kv = Decoder(SPEC, random_weights, CpuKernels(torch.bfloat16, threads=1)), new_kv()
-    expected = [torch.cat([call_one_by_one(plain, plain_kv, chunk) for chunk in chunks]) for chunks in STEPS]
-    runner = ModelRunner(Decoder(SPEC, random_weights, CpuKernels(torch.bfloat16, threads)), new_kv())
+    plain = Decoder(SPEC, random_weights, CpuKernels(torch.bfloat16, threads=1))
+    plain_kv = new_kv()
+    expected = [
+        torch.cat([call_one_by_one(plain, plain_kv, chunk) for chunk in chunks]) for chunks in STEPS
+    ]
+    runner = ModelRunner(
+        Decoder(SPEC, random_weights, CpuKernels(torch.bfloat16, threads)), new_kv()
+    )
     for _ in range(20):  # so that threads lose their cores in many places
         replayed = [runner.logits(StepPlan(chunks)) for chunks in STEPS]
         assert_same_bits(torch.cat(replayed), torch.cat(expected), "logits")
@@ -70,19 +81,27 @@ def test_replay_changes_no_bit(threads):
 
 
 def test_the_model_runs_in_python_only_when_a_step_outgrows_the_recording(monkeypatch):
-    decoder, calls = Decoder(SPEC, random_weights, CpuKernels(torch.bfloat16, threads=1)), []
+    decoder = Decoder(SPEC, random_weights, CpuKernels(torch.bfloat16, threads=1))
+    calls = []
     hidden_states = decoder.hidden_states
-    monkeypatch.setattr(decoder, "hidden_states", lambda *inputs: calls.append(None) or hidden_states(*inputs))
-    runner, counts = ModelRunner(decoder, new_kv()), []
+    monkeypatch.setattr(
+        decoder, "hidden_states", lambda *inputs: calls.append(None) or hidden_states(*inputs)
+    )
+    runner = ModelRunner(decoder, new_kv())
+    counts = []
     for chunks in STEPS:
         runner.run(StepPlan(chunks))
         counts.append(len(calls))
     assert counts == [1, 1, 2, 3, 3]
 
 
-@pytest.mark.parametrize(("token_id", "position"), [(-2, 0), (SPEC.vocab_size, 0), (0, SPEC.max_positions)])
+@pytest.mark.parametrize(
+    ("token_id", "position"), [(-2, 0), (SPEC.vocab_size, 0), (0, SPEC.max_positions)]
+)
 def test_a_row_outside_the_tables_is_refused(token_id, position):
-    runner = ModelRunner(Decoder(SPEC, random_weights, CpuKernels(torch.bfloat16, threads=1)), new_kv())
+    runner = ModelRunner(
+        Decoder(SPEC, random_weights, CpuKernels(torch.bfloat16, threads=1)), new_kv()
+    )
     with pytest.raises(IndexError, match="outside its table"):
         runner.run(StepPlan([Chunk([token_id], position, [list(range(40))], DRAW)]))
 
@@ -108,7 +127,8 @@ def test_torch_that_cannot_be_replayed_is_refused(name):
 def test_a_recording_reuses_only_the_memory_of_dropped_tensors():
     pool = Recording(most_rows=4).activations
     first = pool.empty(4, 4)
-    address, view = first.data_ptr(), first[1:]
+    address = first.data_ptr()
+    view = first[1:]
     del first
     second = pool.empty(4, 4)
     assert second.data_ptr() != address

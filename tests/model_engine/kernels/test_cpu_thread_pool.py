@@ -28,10 +28,13 @@ def stall_on_the_first_try(arguments, job):
 
 def test_a_stalled_job_is_done_by_another_thread_and_written_once():
     """The stalled thread goes on only once the call after its own has been written."""
-    started, written = np.array([[0], [1]]), np.zeros((2, 1), np.int64)
+    started = np.array([[0], [1]])
+    written = np.zeros((2, 1), np.int64)
     calls = [
         KernelCall(
-            stall_on_the_first_try, Counters(*(each.ctypes.data for each in (started[i], written[i], written[1]))), 1
+            stall_on_the_first_try,
+            Counters(*(each.ctypes.data for each in (started[i], written[i], written[1]))),
+            1,
         )
         for i in range(2)
     ]

@@ -29,7 +29,9 @@ class Target(NamedTuple):
 X86_VECTOR_ON_STACK = r"\(%rsp\).*mm\d|mm\d.*\(%rsp\)"
 TARGETS = {
     "avx2": Target("x86_64-linux-gnu", "haswell", 16, r"vfmadd\d+ps\s.*%ymm", X86_VECTOR_ON_STACK),
-    "avx512": Target("x86_64-linux-gnu", "skylake-avx512", 32, r"vfmadd\d+ps\s.*%zmm", X86_VECTOR_ON_STACK),
+    "avx512": Target(
+        "x86_64-linux-gnu", "skylake-avx512", 32, r"vfmadd\d+ps\s.*%zmm", X86_VECTOR_ON_STACK
+    ),
     "neon": Target("aarch64-linux-gnu", "neoverse-n1", 32, r"fmla\s+v\d+\.4s", r"\bq\d+, \[sp"),
 }
 
@@ -51,9 +53,12 @@ def probe(request, tmp_path_factory):
 def assembly(code, target):
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
-    target_machine = binding.Target.from_triple(target.triple).create_target_machine(target.cpu, opt=3)
+    target_machine = binding.Target.from_triple(target.triple).create_target_machine(
+        target.cpu, opt=3
+    )
     module = binding.parse_assembly(code)
-    module.triple, module.data_layout = target.triple, str(target_machine.target_data)
+    module.triple = target.triple
+    module.data_layout = str(target_machine.target_data)
     return target_machine.emit_assembly(module)
 
 
@@ -62,19 +67,25 @@ def test_tiles_change_no_bit(probe):
 
 
 def test_the_tallest_tile_fills_its_registers_and_never_spills(probe):
-    unit, target = VECTOR_UNITS[probe["unit"]], TARGETS[probe["unit"]]
+    unit = VECTOR_UNITS[probe["unit"]]
+    target = TARGETS[probe["unit"]]
     blocks = re.split(r"\n\.LBB\w+:", assembly(probe["code"], target))
     sums = unit.tile_shapes[0].rows * unit.tile_shapes[0].strips * LANES // unit.lanes
     assert sums == target.registers * 3 // 4
     tallest = max(blocks, key=lambda block: len(re.findall(target.multiply_add, block)))
-    assert round(len(re.findall(target.multiply_add, tallest)) / LANES) == sums  # LLVM may move a few to the next block
+    # LLVM may move a few to the next block
+    assert round(len(re.findall(target.multiply_add, tallest)) / LANES) == sums
     assert not re.search(target.vector_on_stack, tallest)
 
 
 def test_the_unit_follows_the_machine():
     assert machine.unit_for("x86_64", has_avx512=False) == AVX2
     assert machine.unit_for("x86_64", has_avx512=True) == AVX512
-    assert machine.unit_for("aarch64", has_avx512=False) == machine.unit_for("arm64", has_avx512=False) == NEON
+    assert (
+        machine.unit_for("aarch64", has_avx512=False)
+        == machine.unit_for("arm64", has_avx512=False)
+        == NEON
+    )
 
 
 def test_an_unknown_unit_is_refused(monkeypatch):

@@ -39,7 +39,12 @@ from model_engine.quantization.scaled_weight import FP8
 from model_engine.runner import cuda_self_check
 from model_engine.runner.warm_up import doubling_to
 from tests.support import kernel_checks
-from tests.support.compiled_checks import CAPABILITIES, FASTEST_MMA, assert_well_compiled, multiplies_in_fp8
+from tests.support.compiled_checks import (
+    CAPABILITIES,
+    FASTEST_MMA,
+    assert_well_compiled,
+    multiplies_in_fp8,
+)
 from tests.support.pipeline import TINY_SPEC
 
 CPU = torch.device("cpu")
@@ -149,11 +154,16 @@ ATTENTION = {
 
 @pytest.mark.parametrize(("capability", "variant"), list(product(CAPABILITIES, ATTENTION)))
 def test_attention(capability, variant):
-    assert_attention_well_compiled(binaries(capability, ATTENTION[variant]), FASTEST_MMA[capability])
+    assert_attention_well_compiled(
+        binaries(capability, ATTENTION[variant]), FASTEST_MMA[capability]
+    )
 
 
 OTHER_ATTENTION = {
-    "window and tree": (90, partial(attend, [DECODE._replace(tree_slots=(9,)), PROMPT], window=SlidingWindow(4096, 4))),
+    "window and tree": (
+        90,
+        partial(attend, [DECODE._replace(tree_slots=(9,)), PROMPT], window=SlidingWindow(4096, 4)),
+    ),
     "after encoded places": (90, partial(attend_as_t5, to_encoded=False)),
     "heads of 64": (90, partial(attend, head_size=64)),
     "heads of 256": (89, partial(attend, head_size=256)),  # the card with the least shared memory
@@ -176,11 +186,14 @@ def test_float32_stays_off_the_tensor_cores():
 @pytest.mark.parametrize("group", [None, 128], ids=["bfloat16", "FP8"])
 @pytest.mark.parametrize("capability", CAPABILITIES)
 @pytest.mark.parametrize(
-    ("multiply", "name"), [(multiply_gate_up, "_linear_kernel"), (multiply_experts, "_grouped_kernel")]
+    ("multiply", "name"),
+    [(multiply_gate_up, "_linear_kernel"), (multiply_experts, "_grouped_kernel")],
 )
 def test_products(multiply, name, capability, group):
     kernels = binaries(capability, partial(multiply, group=group), EVERY_TILE)
-    assert_products_well_compiled(kernels, name, FASTEST_MMA[capability], in_fp8=bool(group) and capability >= 89)
+    assert_products_well_compiled(
+        kernels, name, FASTEST_MMA[capability], in_fp8=bool(group) and capability >= 89
+    )
 
 
 @pytest.mark.parametrize("group", [None, INTERMEDIATE], ids=["bfloat16", "FP8 by channel"])
@@ -232,7 +245,13 @@ def test_rowwise_kernels(capability):
 def launch_sampler_and_block_copies():
     logits = torch.empty(2, 151936)
     token_ids = torch.empty(4, dtype=torch.int32)
-    penalise(logits, torch.empty(20, dtype=torch.float64), token_ids, token_ids, torch.empty(2, dtype=torch.int64))
+    penalise(
+        logits,
+        torch.empty(20, dtype=torch.float64),
+        token_ids,
+        token_ids,
+        torch.empty(2, dtype=torch.int64),
+    )
     draw_tokens(logits, torch.empty(10, dtype=torch.float64))
     pool = torch.empty(32, 4, 8192, dtype=torch.int64)
     for gathers in (True, False):
@@ -249,7 +268,9 @@ def test_the_sampler_and_block_copies(capability):
 
 def test_attention_with_three_stages_is_caught():
     program = AttentionProgram(lanes=64, warps=4, stages=3)
-    table = TileTable(attention={attention_key(BF16, BF16, 128, 4, True): AttentionTile(32, program, program)})
+    table = TileTable(
+        attention={attention_key(BF16, BF16, 128, 4, True): AttentionTile(32, program, program)}
+    )
     segments, _ = binaries(90, partial(attend, [DECODE], table=table))
     with pytest.raises(AssertionError, match="does not prefetch"):
         assert_well_compiled(segments, FASTEST_MMA[90], streams=True)
@@ -308,12 +329,18 @@ def test_a_misaligned_view_is_normed_by_the_same_binary():
 
 def test_without_determinism_linear_is_left_to_torch():
     kernels = CudaKernels(torch.float32, CPU, deterministic=False)
-    assert not binaries(90, partial(kernel_checks.check_linear_matches_reference, kernels, torch.float32))
+    assert not binaries(
+        90, partial(kernel_checks.check_linear_matches_reference, kernels, torch.float32)
+    )
     assert not kernels.batch_invariant
 
 
 @pytest.mark.parametrize(
-    "check", [cuda_self_check.require_right_encoders_and_trees, cuda_self_check.require_right_experts_and_fp8]
+    "check",
+    [
+        cuda_self_check.require_right_encoders_and_trees,
+        cuda_self_check.require_right_experts_and_fp8,
+    ],
 )
 def test_kernels_that_compute_nothing_are_refused_at_start(check, monkeypatch):
     monkeypatch.setattr(triton.JITFunction, "run", lambda *arguments, **options: None)

@@ -30,7 +30,9 @@ ACCURACY_CHECKS = [
     eight_bit_checks.check_scaled_weights,
     eight_bit_checks.check_fp8_kv_is_rounded_as_torch_does,
 ]
-INVARIANCE_CHECKS = kernel_checks.INVARIANCE_CHECKS + encoder_kernel_checks.ENCODER_INVARIANCE_CHECKS
+INVARIANCE_CHECKS = (
+    kernel_checks.INVARIANCE_CHECKS + encoder_kernel_checks.ENCODER_INVARIANCE_CHECKS
+)
 
 
 def interpret(check, dtype):
@@ -55,13 +57,19 @@ def test_invariance_interpreted(interpreter, check):
     interpreter.submit(interpret, check, torch.float32).result()
 
 
-@pytest.mark.parametrize(("stored_as", "dtype"), [(None, torch.float32), (FP8, torch.float16)], ids=str)
+@pytest.mark.parametrize(
+    ("stored_as", "dtype"), [(None, torch.float32), (FP8, torch.float16)], ids=str
+)
 def test_experts_interpreted(interpreter, stored_as, dtype):
-    interpreter.submit(interpret, partial(eight_bit_checks.check_experts, stored_as=stored_as), dtype).result()
+    interpreter.submit(
+        interpret, partial(eight_bit_checks.check_experts, stored_as=stored_as), dtype
+    ).result()
 
 
 def test_attention_over_fp8_kv_interpreted(interpreter):
-    interpreter.submit(interpret, eight_bit_checks.check_attention_over_fp8_kv, torch.float16).result()
+    interpreter.submit(
+        interpret, eight_bit_checks.check_attention_over_fp8_kv, torch.float16
+    ).result()
 
 
 def compute_in_fp8(kernels, dtype, check):
@@ -85,9 +93,13 @@ def multiply_with_every_default_tile(kernels, dtype, operands):
     in_fp8 = operands == Operands.FP8
     weights = [kernel_checks.draw_weight(dtype, outputs, inputs)]
     if operands != Operands.HALF:
-        weights = [eight_bit_checks.draw_scaled(FP8, outputs, inputs, group) for group in (128, inputs)]
+        weights = [
+            eight_bit_checks.draw_scaled(FP8, outputs, inputs, group) for group in (128, inputs)
+        ]
     plain = eight_bit_checks.oracle(dtype, rounds_inputs=in_fp8)
-    defaults = {each.tile for card in (80, 90, 100) for each in tiles.matmul_ranges(card, operands, outputs)}
+    defaults = {
+        each.tile for card in (80, 90, 100) for each in tiles.matmul_ranges(card, operands, outputs)
+    }
     with mock.patch.object(fp8, "has_fp8", return_value=in_fp8):
         for weight in weights:
             expected = plain.linear(x, plain.pack(weight, gate=Gate.SILU))
@@ -126,7 +138,8 @@ def test_the_librarys_fp8_product_interpreted(interpreter):
 
 def copy_blocks_there_and_back():
     pool = torch.arange(3 * 9 * 2100).view(3, 9, 2100)
-    staged, other = torch.zeros(3, 2, 2100, dtype=torch.int64), torch.zeros_like(pool)
+    staged = torch.zeros(3, 2, 2100, dtype=torch.int64)
+    other = torch.zeros_like(pool)
     copy_blocks(pool, [7, 2], staged, gathers=True)
     copy_blocks(other, [0, 8], staged, gathers=False)
     assert torch.equal(staged, pool[:, [7, 2]])
@@ -154,7 +167,8 @@ def test_the_ordered_sum_interpreted(interpreter, dtype):
 
 
 def split_a_context_of_several_segments(kernels, dtype, window):
-    length, shape = 2 * SEGMENT_KEYS + 9, kernel_checks.AttentionShape(2, 1, 16, 16, window)
+    length = 2 * SEGMENT_KEYS + 9
+    shape = kernel_checks.AttentionShape(2, 1, 16, 16, window)
     tested = kernel_checks.PagedSequences(kernels, dtype, shape, [length])
     reference = kernel_checks.PagedSequences(kernel_checks.REFERENCE, dtype, shape, [length])
     (whole,) = tested.step((0, 0, length))
@@ -165,4 +179,6 @@ def split_a_context_of_several_segments(kernels, dtype, window):
 
 @pytest.mark.parametrize("window", [None, SlidingWindow(70)], ids=str)
 def test_a_split_decode_equals_prefill_interpreted(interpreter, window):
-    interpreter.submit(interpret, partial(split_a_context_of_several_segments, window=window), torch.float32).result()
+    interpreter.submit(
+        interpret, partial(split_a_context_of_several_segments, window=window), torch.float32
+    ).result()

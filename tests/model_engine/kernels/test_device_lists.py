@@ -32,9 +32,14 @@ def test_each_copy_equals_its_list_through_growth_and_refills():
     resident = DeviceLists(CPU, max_lists=4, max_items=4 * 42)
     for step, batch in enumerate(changing_batches(500)):
         headers = [(7, step // 50), (), (7, 0), (7, 0)]
-        starts = resident.update([(header, items, len(items)) for header, items in zip(headers, batch, strict=False)])
+        starts = resident.update(
+            [(header, items, len(items)) for header, items in zip(headers, batch, strict=False)]
+        )
         for start, header, items in zip(starts, headers, batch, strict=False):
-            assert resident.buffer[start - len(header) : start + len(items)].tolist() == [*header, *items]
+            assert resident.buffer[start - len(header) : start + len(items)].tolist() == [
+                *header,
+                *items,
+            ]
 
 
 def test_a_step_uploads_only_the_new_items():

@@ -43,12 +43,20 @@ class Cache:
         """Of each block: None, or whether it is on the host and its priority."""
         journal = self.manager.journal
         self.changes = journal.take()
-        assert not self.mirror.follow(Report([], WorkerStats(kv_changes=journal.num_changes), self.changes), 0)
-        known = {each: (change.on_host, change.priority) for change in self.mirror.snapshot() for each in change.hashes}
+        assert not self.mirror.follow(
+            Report([], WorkerStats(kv_changes=journal.num_changes), self.changes), 0
+        )
+        known = {
+            each: (change.on_host, change.priority)
+            for change in self.mirror.snapshot()
+            for each in change.hashes
+        }
         return list(map(known.get, documented_hashes(tokens_of(prompt))))
 
     def places(self, prompt):
-        return "".join("-" if state is None else "h" if state[0] else "p" for state in self.states(prompt))
+        return "".join(
+            "-" if state is None else "h" if state[0] else "p" for state in self.states(prompt)
+        )
 
     def priorities(self, prompt):
         return [priority for _, priority in self.states(prompt)]
@@ -66,8 +74,12 @@ def documented_hashes(token_ids):
 
 
 def test_the_order_of_eviction_is_that_of_a_full_search():
-    rng, order, members = random.Random(0), EvictionOrder(), []
-    entries = [CachedBlock(bytes([at]), bytes([rng.randrange(at)]) if at else None, at) for at in range(40)]
+    rng = random.Random(0)
+    order = EvictionOrder()
+    members = []
+    entries = [
+        CachedBlock(bytes([at]), bytes([rng.randrange(at)]) if at else None, at) for at in range(40)
+    ]
     for tick in range(4000):
         entry = rng.choice(entries)
         if entry not in members:
@@ -81,8 +93,12 @@ def test_the_order_of_eviction_is_that_of_a_full_search():
             order.remove(entry)
             members.remove(entry)
         else:
-            leaves = [each for each in members if all(other.parent != each.hash for other in members)]
-            members.remove(expected := min(leaves, key=lambda each: (each.priority, each.last_used)))
+            leaves = [
+                each for each in members if all(other.parent != each.hash for other in members)
+            ]
+            members.remove(
+                expected := min(leaves, key=lambda each: (each.priority, each.last_used))
+            )
             assert order.pop() is expected
 
 
@@ -116,7 +132,10 @@ def test_a_kept_range_keeps_the_prefix_that_it_is_useless_without():
 def test_a_block_takes_the_highest_priority_that_reaches_into_it():
     cache = Cache(9)
     ranges = [RetentionRange(end=5, priority=10), RetentionRange(start=5, end=6, priority=20)]
-    ranges += [RetentionRange(start=15, end=999, priority=60), RetentionRange(start=999, priority=100)]
+    ranges += [
+        RetentionRange(start=15, end=999, priority=60),
+        RetentionRange(start=999, priority=100),
+    ]
     cache.run("abcd", *ranges, generated="ef", generated_priority=0)
     assert cache.priorities("abcdef") == [10, 20, 35, 60, 0, 0]
     cache.run("abcdg")
@@ -184,7 +203,8 @@ def test_a_growing_sequence_finds_blocks_that_were_offloaded_ahead():
 
 
 def test_two_prompts_that_fill_both_tiers_change_places_in_a_few_events():
-    cache, prompts = Cache(30, num_host_blocks=31), ["a" * 30, "b" * 30, "c" * 30]
+    cache = Cache(30, num_host_blocks=31)
+    prompts = ["a" * 30, "b" * 30, "c" * 30]
     for prompt in prompts:
         cache.states(prompt)
         cache.run(prompt)

@@ -40,7 +40,10 @@ def folder(llama_folder, tmp_path):
         ({"is_causal": False}, "is_causal"),
         ({"per_layer_config": {"1": {"rms_norm_eps": 0.1}}}, "per_layer_config"),
         ({"transformers_weights": "other.safetensors"}, "transformers_weights"),
-        ({"model_type": "qwen2_vl", "architectures": None, "text_config": {"is_causal": False}}, "is_causal"),
+        (
+            {"model_type": "qwen2_vl", "architectures": None, "text_config": {"is_causal": False}},
+            "is_causal",
+        ),
     ],
 )
 def test_unsupported_model_is_refused_by_name(llama_folder, change, named):
@@ -52,10 +55,15 @@ def test_unsupported_model_is_refused_by_name(llama_folder, change, named):
 
 @pytest.mark.parametrize(
     ("rotary", "named"),
-    [({"rope_type": "dynamic", "factor": 2.0}, "dynamic"), ({"partial_rotary_factor": 0.5}, "partial_rotary_factor")],
+    [
+        ({"rope_type": "dynamic", "factor": 2.0}, "dynamic"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+    ],
 )
 def test_unsupported_rotary_is_refused_by_name(rotary, named):
-    config = AutoConfig.for_model("llama", rope_parameters={"rope_type": "default", "rope_theta": 1e4} | rotary)
+    config = AutoConfig.for_model(
+        "llama", rope_parameters={"rope_type": "default", "rope_theta": 1e4} | rotary
+    )
     with pytest.raises(ConfigError, match=named):
         spec_from_config(config)
 
@@ -68,7 +76,11 @@ def test_unsupported_rotary_is_refused_by_name(rotary, named):
             {"layer_types": ["sliding_attention"] * 32, "sliding_window": 8},
             "layer_types has sliding_attention",
         ),
-        ("mixtral", {"layer_types": ["full_attention"] * 32, "sliding_window": 8}, "layer_types has full_attention"),
+        (
+            "mixtral",
+            {"layer_types": ["full_attention"] * 32, "sliding_window": 8},
+            "layer_types has full_attention",
+        ),
         ("qwen3", {"layer_types": ["chunked_attention"] * 32}, "layer_types has chunked_attention"),
         ("t5", {"feed_forward_proj": "gated-gelu", "dense_act_fn": "gelu"}, "dense_act_fn gelu "),
         ("t5", {"is_causal": False}, "is_causal"),
@@ -95,7 +107,13 @@ def test_unsupported_layers_are_refused_by_name(family, settings, named):
         ),
         (
             "qwen3",
-            {"rope_scaling": {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}},
+            {
+                "rope_scaling": {
+                    "type": "yarn",
+                    "factor": 4.0,
+                    "original_max_position_embeddings": 512,
+                }
+            },
             [None],
             2048,
         ),
@@ -117,7 +135,11 @@ def test_missing_tensor_is_named(folder):
 
 def test_misshapen_tensor_is_named_with_both_shapes(llama_folder):
     with pytest.raises(ConfigError, match=r"gate_proj.weight.*\(112, 64\).*\(96, 64\)"):
-        load_decoder(llama_folder, torch.bfloat16, spec=replace(read_spec(llama_folder), intermediate_size=96))
+        load_decoder(
+            llama_folder,
+            torch.bfloat16,
+            spec=replace(read_spec(llama_folder), intermediate_size=96),
+        )
 
 
 def test_truncated_or_absent_checkpoint_is_refused(folder):
@@ -134,7 +156,9 @@ def test_broken_shards_are_refused(sharded_folder):
     index = sharded_folder / "model.safetensors.index.json"
     shards = json.loads(index.read_text())["weight_map"]
     with pytest.raises(ConfigError, match=r"no tensor model\.layers\.2"):
-        load_decoder(sharded_folder, torch.bfloat16, spec=replace(read_spec(sharded_folder), num_layers=3))
+        load_decoder(
+            sharded_folder, torch.bfloat16, spec=replace(read_spec(sharded_folder), num_layers=3)
+        )
     (sharded_folder / shards[UP]).unlink()
     with pytest.raises(ConfigError, match=shards[UP]):
         load_decoder(sharded_folder, torch.bfloat16)
@@ -146,17 +170,22 @@ def test_broken_shards_are_refused(sharded_folder):
 def test_dummy_weights_give_the_same_answer_on_every_load(llama_folder):
     def answer(global_seed):
         torch.manual_seed(global_seed)
-        decoder = Decoder(read_spec(llama_folder), random_weights, CpuKernels(torch.bfloat16, threads=1))
+        decoder = Decoder(
+            read_spec(llama_folder), random_weights, CpuKernels(torch.bfloat16, threads=1)
+        )
         return Harness(decoder).generate([TokenizedRequest(random_prompt(20), max_tokens=12)])[0]
 
-    first, second = answer(1), answer(2)
+    first = answer(1)
+    second = answer(2)
     assert torch.equal(first.log_probs, second.log_probs)
     assert len(set(first.token_ids)) > 1
 
 
 def test_dummy_weights_are_the_same_in_another_process():
-    script = (
-        f"from model_engine.loader.checkpoint import random_weights; print(random_weights('{UP}', (2, 3)).tolist())"
-    )
+    script = f"from model_engine.loader.checkpoint import random_weights; print(random_weights('{UP}', (2, 3)).tolist())"
     printed = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT)
-    assert json.loads(printed) == random_weights(UP, (2, 3)).tolist() != random_weights("another", (2, 3)).tolist()
+    assert (
+        json.loads(printed)
+        == random_weights(UP, (2, 3)).tolist()
+        != random_weights("another", (2, 3)).tolist()
+    )

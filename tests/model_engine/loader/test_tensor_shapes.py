@@ -23,11 +23,28 @@ from tests.support.engine_harness import CPU
 from tests.support.models import GEMMA, MIXTRAL, QWEN_MOE
 
 KERNELS = ReferenceKernels(torch.float32, CPU)
-SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
+SIZES = {
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+}
 DECODER = SIZES | {"num_key_value_heads": 2, "head_dim": 6, "max_position_embeddings": 64}
-T5_SIZES = {"d_model": 32, "d_kv": 6, "num_heads": 4, "d_ff": 48, "num_layers": 1, "num_decoder_layers": 2}
+T5_SIZES = {
+    "d_model": 32,
+    "d_kv": 6,
+    "num_heads": 4,
+    "d_ff": 48,
+    "num_layers": 1,
+    "num_decoder_layers": 2,
+}
 WHISPER = {
-    **{"d_model": 32, "encoder_attention_heads": 2, "decoder_attention_heads": 2, "num_mel_bins": 10},
+    **{
+        "d_model": 32,
+        "encoder_attention_heads": 2,
+        "decoder_attention_heads": 2,
+        "num_mel_bins": 10,
+    },
     **{"encoder_layers": 1, "decoder_layers": 2, "encoder_ffn_dim": 48, "decoder_ffn_dim": 40},
 }
 
@@ -51,7 +68,11 @@ def spec_for(family, settings):
         ("mixtral", DECODER | MIXTRAL),
         ("qwen3_moe", DECODER | QWEN_MOE | {"mlp_only_layers": [0]}),
         ("bert", SIZES | {"architectures": ["BertForSequenceClassification"]}),
-        ("xmod", SIZES | {"architectures": ["XmodForSequenceClassification"], "languages": ["de_DE", "en_XX"]}),
+        (
+            "xmod",
+            SIZES
+            | {"architectures": ["XmodForSequenceClassification"], "languages": ["de_DE", "en_XX"]},
+        ),
         ("t5", T5_SIZES),
         ("t5", T5_SIZES | {"feed_forward_proj": "gated-gelu"}),
         ("whisper", WHISPER),

@@ -11,7 +11,13 @@ from tests.support.engine_harness import Harness, load_decoder, random_prompt
 from tests.support.kernel_checks import assert_same_bits
 
 SEEDED = SamplingParams(
-    seed=7, temperature=0.9, top_k=50, top_p=0.95, repetition_penalty=1.2, presence_penalty=0.3, frequency_penalty=0.2
+    seed=7,
+    temperature=0.9,
+    top_k=50,
+    top_p=0.95,
+    repetition_penalty=1.2,
+    presence_penalty=0.3,
+    frequency_penalty=0.2,
 )
 
 
@@ -33,7 +39,9 @@ def sampling(request):
 @pytest.fixture(scope="module")
 def tasks(sampling):
     return [
-        TokenizedRequest(random_prompt(3 + 4 * index, seed=index), 24, replace(sampling, seed=index))
+        TokenizedRequest(
+            random_prompt(3 + 4 * index, seed=index), 24, replace(sampling, seed=index)
+        )
         for index in range(17)
     ]
 
@@ -61,25 +69,34 @@ def staged_kv(harness, request, group, num_blocks):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 def test_decoded_kv_is_bit_equal_to_recomputed_kv(llama_folder, dtype):
-    decoder, tokenized = load_decoder(llama_folder, dtype), TokenizedRequest(random_prompt(5), max_tokens=100)
-    decoding, recomputing = Harness(decoder, dtype), Harness(decoder, dtype)
+    decoder = load_decoder(llama_folder, dtype)
+    tokenized = TokenizedRequest(random_prompt(5), max_tokens=100)
+    decoding = Harness(decoder, dtype)
+    recomputing = Harness(decoder, dtype)
     decoded = decoding.add(tokenized)
     output = [decoding.step()[0].token_id for _ in range(60)]
     recomputed = recomputing.add(tokenized, output)
     recomputing.step()
     assert_same_bits(
-        staged_kv(decoding, decoded, 0, 4).view(dtype), staged_kv(recomputing, recomputed, 0, 4).view(dtype), dtype
+        staged_kv(decoding, decoded, 0, 4).view(dtype),
+        staged_kv(recomputing, recomputed, 0, 4).view(dtype),
+        dtype,
     )
 
 
 def test_every_prompt_length_across_block_and_chunk_edges(decoder, sampling):
-    tasks = [TokenizedRequest(random_prompt(length, seed=length), 6, sampling) for length in range(1, 50)]
+    tasks = [
+        TokenizedRequest(random_prompt(length, seed=length), 6, sampling) for length in range(1, 50)
+    ]
     assert_same_answers(
-        [alone(decoder, tokenized, chunk=17) for tokenized in tasks], [alone(decoder, tokenized) for tokenized in tasks]
+        [alone(decoder, tokenized, chunk=17) for tokenized in tasks],
+        [alone(decoder, tokenized) for tokenized in tasks],
     )
 
 
-@pytest.mark.parametrize(("chunk", "tokens_per_block"), [(256, 16), (17, 16), (1, 16), (40, 5), (64, 32)])
+@pytest.mark.parametrize(
+    ("chunk", "tokens_per_block"), [(256, 16), (17, 16), (1, 16), (40, 5), (64, 32)]
+)
 def test_among_sixteen_others(decoder, tasks, references, chunk, tokens_per_block):
     harness = Harness(decoder, num_blocks=320, tokens_per_block=tokens_per_block, chunk=chunk)
     assert_same_answers(harness.generate(tasks), references)
@@ -96,7 +113,8 @@ def test_from_cache(decoder, tasks, references):
 
 
 def test_next_turn_reuses_decoded_blocks(decoder, sampling):
-    harness, first_turn = Harness(decoder), TokenizedRequest(random_prompt(10), 40, sampling)
+    harness = Harness(decoder)
+    first_turn = TokenizedRequest(random_prompt(10), 40, sampling)
     second_turn = TokenizedRequest(
         first_turn.prompt + harness.generate([first_turn])[0].token_ids + [1, 2], 8, sampling
     )
@@ -117,14 +135,17 @@ def test_under_preemption(decoder, tasks, references, reuse):
 def test_two_cache_groups(two_group_decoder, tasks, references):
     harness = Harness(two_group_decoder, num_blocks=24, tokens_per_block=4, chunk=17)
     pool = harness.scheduler.cache.pools[1]
-    pool.release(sorted((pool.take() for _ in range(24)), reverse=True))  # equal tables would hide a mix-up of groups
+    # equal tables would hide a mix-up of groups
+    pool.release(sorted((pool.take() for _ in range(24)), reverse=True))
     assert_same_answers(harness.generate(tasks), references)
 
 
 @pytest.mark.parametrize("corrupt", [False, True])
 def test_answer_continues_from_copied_kv(two_group_decoder, tasks, references, corrupt):
-    tokenized, reference = tasks[-1], references[-1]
-    context, generation = Harness(two_group_decoder), Harness(two_group_decoder)
+    tokenized = tasks[-1]
+    reference = references[-1]
+    context = Harness(two_group_decoder)
+    generation = Harness(two_group_decoder)
     source = context.add(tokenized)
     output = [context.step()[0].token_id]
 

@@ -53,13 +53,17 @@ def tasks(folder):
 
 def decode(folder, dtype, tasks, forced=None):
     answers = Harness(load_decoder(folder, dtype), dtype).generate(tasks, forced)
-    return [answer.token_ids for answer in answers], torch.stack([answer.log_probs for answer in answers])
+    return [answer.token_ids for answer in answers], torch.stack(
+        [answer.log_probs for answer in answers]
+    )
 
 
 def score_with_transformers(folder, dtype, tasks, outputs):
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
     pairs = zip(tasks, outputs, strict=True)
-    return torch.stack([oracle_log_probs(model, tokenized.prompt, output) for tokenized, output in pairs])
+    return torch.stack(
+        [oracle_log_probs(model, tokenized.prompt, output) for tokenized, output in pairs]
+    )
 
 
 @pytest.fixture(scope="module")
@@ -84,13 +88,16 @@ def test_bfloat16_errs_at_most_twice_as_much_as_transformers(folder, tasks, in_f
     ours = (decode(folder, torch.bfloat16, tasks, forced=outputs)[1] - expected).abs()
     theirs = (score_with_transformers(folder, torch.bfloat16, tasks, outputs) - expected).abs()
     for name, errors in [("Baton", ours), ("transformers", theirs)]:
-        print(f"\nbfloat16, {name}: log-probability error, mean {errors.mean():.2e}, largest {errors.max():.2e}")
+        print(
+            f"\nbfloat16, {name}: log-probability error, mean {errors.mean():.2e}, largest {errors.max():.2e}"
+        )
     assert ours.mean() <= 2 * theirs.mean()
     assert ours.max() <= 2 * theirs.max()
 
 
 def test_beams_penalties_and_bans_equal_transformers_across_the_split(folder, tasks):
-    model, prompt = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), tasks[2].prompt
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    prompt = tasks[2].prompt
     settings = worker(pool_tokens=1024, dtype="float32")
     with Serving(folder, context=[settings], generation=[settings]) as split:
         check = partial(check_equals_generate, split, model, prompt, max_tokens=16)
@@ -101,7 +108,11 @@ def test_beams_penalties_and_bans_equal_transformers_across_the_split(folder, ta
             check(bad_words=[plain[:2], plain[5:6]]),
             check(beam_width=3),
             check(
-                beam_width=3, length_penalty=0.5, repetition_penalty=1.3, no_repeat_ngram_size=2, bad_words=[plain[:3]]
+                beam_width=3,
+                length_penalty=0.5,
+                repetition_penalty=1.3,
+                no_repeat_ngram_size=2,
+                bad_words=[plain[:3]],
             ),
         ]
     assert len({str(each) for each in [[plain], *answers]}) == 6

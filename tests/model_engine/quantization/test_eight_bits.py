@@ -21,7 +21,13 @@ from model_engine.quantization.scaled_weight import FP8, quantize
 from orchestrator.model.fit import fitted_spec
 from orchestrator.model.worker_settings import DeviceInfo, worker_settings
 from tests.support import eight_bit_checks
-from tests.support.engine_harness import Harness, load_decoder, oracle_log_probs, random_prompt, read_spec
+from tests.support.engine_harness import (
+    Harness,
+    load_decoder,
+    oracle_log_probs,
+    random_prompt,
+    read_spec,
+)
 from tests.support.fp8_checkpoints import LAYOUTS, save_fp8
 from tests.support.kernel_checks import draw
 from tests.support.kinds import KINDS
@@ -40,7 +46,9 @@ def assert_agrees(decoder, oracle):
 
 
 @pytest.mark.parametrize("stored_as", [FP8, torch.int8], ids=str)
-@pytest.mark.parametrize("check", [eight_bit_checks.check_scaled_weights, eight_bit_checks.check_experts])
+@pytest.mark.parametrize(
+    "check", [eight_bit_checks.check_scaled_weights, eight_bit_checks.check_experts]
+)
 def test_kernels_for_weights(check, stored_as):
     check(KERNELS, torch.float32, stored_as)
 
@@ -51,17 +59,29 @@ def test_kernels_for_kv(check):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize(("family", "shape"), [("qwen2", {}), ("mixtral", MIXTRAL), ("qwen3_moe", QWEN_MOE)])
-def test_an_fp8_checkpoint_agrees_with_transformers_on_its_dequantized_weights(tmp_path, family, shape, layout):
-    fp8, floats = save_fp8(save_tiny_model(tmp_path / "original", family, **shape), tmp_path, layout)
+@pytest.mark.parametrize(
+    ("family", "shape"), [("qwen2", {}), ("mixtral", MIXTRAL), ("qwen3_moe", QWEN_MOE)]
+)
+def test_an_fp8_checkpoint_agrees_with_transformers_on_its_dequantized_weights(
+    tmp_path, family, shape, layout
+):
+    fp8, floats = save_fp8(
+        save_tiny_model(tmp_path / "original", family, **shape), tmp_path, layout
+    )
     require_supported(json.loads((fp8 / "config.json").read_text()))
-    assert_agrees(load_decoder(fp8, torch.float32), AutoModelForCausalLM.from_pretrained(floats, dtype=torch.float32))
+    assert_agrees(
+        load_decoder(fp8, torch.float32),
+        AutoModelForCausalLM.from_pretrained(floats, dtype=torch.float32),
+    )
 
 
 def test_embeddings_head_and_router_may_be_in_fp8_too(tmp_path):
     original = save_tiny_model(tmp_path / "original", "qwen3_moe", **QWEN_MOE)
     fp8, floats = save_fp8(original, tmp_path, "compressed by channel", left_alone=())
-    assert_agrees(load_decoder(fp8, torch.float32), AutoModelForCausalLM.from_pretrained(floats, dtype=torch.float32))
+    assert_agrees(
+        load_decoder(fp8, torch.float32),
+        AutoModelForCausalLM.from_pretrained(floats, dtype=torch.float32),
+    )
 
 
 def test_int8_agrees_with_transformers_on_weights_that_torch_has_rounded(tmp_path):
@@ -71,25 +91,37 @@ def test_int8_agrees_with_transformers_on_weights_that_torch_has_rounded(tmp_pat
         groups = weight.view(-1, 64)
         steps = groups.abs().amax(1, keepdim=True) / 127
         groups.copy_((groups / steps).round() * steps)
-    assert_agrees(load_decoder(folder, torch.float32, spec=replace(read_spec(folder), quantization=INT8)), oracle)
+    assert_agrees(
+        load_decoder(folder, torch.float32, spec=replace(read_spec(folder), quantization=INT8)),
+        oracle,
+    )
 
 
-@pytest.mark.parametrize("columns", [range(0, 96), range(96, 192), range(192, 300), range(128, 300), range(16, 32)])
+@pytest.mark.parametrize(
+    "columns", [range(0, 96), range(96, 192), range(192, 300), range(128, 300), range(16, 32)]
+)
 def test_a_ranks_columns_keep_their_scales(columns):
     whole = quantize(draw(torch.float32, 5, 300), FP8, 128)
     assert torch.equal(whole.columns(columns).to_floats(), whole.to_floats()[:, columns])
 
 
 def test_a_cut_that_the_kernels_cannot_follow_is_refused():
-    loader = WeightLoader(replace(TINY_SPEC, quantization=INT8), random_weights, KERNELS, Communicator(Shard(2, 1, 1)))
-    with pytest.raises(ConfigError, match=r"down\.weight would change scales every 4 inputs.*tensor_parallel_size"):
+    loader = WeightLoader(
+        replace(TINY_SPEC, quantization=INT8), random_weights, KERNELS, Communicator(Shard(2, 1, 1))
+    )
+    with pytest.raises(
+        ConfigError, match=r"down\.weight would change scales every 4 inputs.*tensor_parallel_size"
+    ):
         loader.row_parallel("down", 64, 200, has_bias=False)
 
 
 def test_weights_stay_in_8_bits(llama_folder, tmp_path):
     fp8, _ = save_fp8(llama_folder, tmp_path, "block-scaled")
     int8 = replace(read_spec(llama_folder), quantization=INT8)
-    for decoder in load_decoder(fp8, torch.bfloat16), load_decoder(llama_folder, torch.bfloat16, spec=int8):
+    for decoder in (
+        load_decoder(fp8, torch.bfloat16),
+        load_decoder(llama_folder, torch.bfloat16, spec=int8),
+    ):
         assert decoder._layers[0]._mlp._gate_up._matrix.numbers.nbytes == 2 * 112 * 64
 
 
@@ -102,27 +134,49 @@ def test_weights_stay_in_8_bits(llama_folder, tmp_path):
             lambda it: it.T.contiguous(),
             rf"{DOWN}.weight_scale_inv has the shape \(4, 2\).*\(2, 4\)",
         ),
-        ("weight_scale_inv", lambda it: it[0, :1].clone(), rf"{DOWN}.weight_scale_inv has the shape \(1,\)"),
-        ("weight_scale_inv", lambda it: it * torch.nan, f"{DOWN}.weight_scale_inv must hold finite floats"),
-        ("weight_scale_inv", lambda it: it.to(torch.uint8), f"{DOWN}.weight_scale_inv must hold finite floats"),
+        (
+            "weight_scale_inv",
+            lambda it: it[0, :1].clone(),
+            rf"{DOWN}.weight_scale_inv has the shape \(1,\)",
+        ),
+        (
+            "weight_scale_inv",
+            lambda it: it * torch.nan,
+            f"{DOWN}.weight_scale_inv must hold finite floats",
+        ),
+        (
+            "weight_scale_inv",
+            lambda it: it.to(torch.uint8),
+            f"{DOWN}.weight_scale_inv must hold finite floats",
+        ),
         ("weight", lambda it: it.bfloat16(), f"{DOWN}.weight is torch.bfloat16"),
         ("weight", lambda it: it.view(torch.float8_e5m2), f"{DOWN}.weight is torch.float8_e5m2"),
     ],
 )
-def test_missing_or_misshapen_scales_are_refused_by_the_tensors_name(llama_folder, tmp_path, name, change, said):
+def test_missing_or_misshapen_scales_are_refused_by_the_tensors_name(
+    llama_folder, tmp_path, name, change, said
+):
     fp8, _ = save_fp8(llama_folder, tmp_path, "block-scaled")
     tensors = load_file(fp8 / "model.safetensors")
     old = tensors.pop(f"{DOWN}.{name}")
-    save_file(tensors | ({f"{DOWN}.{name}": change(old)} if change else {}), fp8 / "model.safetensors")
+    save_file(
+        tensors | ({f"{DOWN}.{name}": change(old)} if change else {}), fp8 / "model.safetensors"
+    )
     with pytest.raises(ConfigError, match=said):
         load_decoder(fp8, torch.float32)
 
 
 def test_fp8_weights_are_refused_without_their_config_or_beside_unlike_ones(llama_folder, tmp_path):
-    fp8, _ = save_fp8(llama_folder, tmp_path, "block-scaled", left_alone=("embed", "lm_head", "k_proj"))
-    with pytest.raises(ConfigError, match=r"q_proj.weight is torch.float8_e4m3fn, but no quantization_config"):
+    fp8, _ = save_fp8(
+        llama_folder, tmp_path, "block-scaled", left_alone=("embed", "lm_head", "k_proj")
+    )
+    with pytest.raises(
+        ConfigError, match=r"q_proj.weight is torch.float8_e4m3fn, but no quantization_config"
+    ):
         load_decoder(fp8, torch.float32, spec=read_spec(llama_folder))
-    with pytest.raises(ConfigError, match=r"q_proj.weight and .*k_proj.weight .* must be quantized alike"):
+    with pytest.raises(
+        ConfigError, match=r"q_proj.weight and .*k_proj.weight .* must be quantized alike"
+    ):
         load_decoder(fp8, torch.float32)
 
 
@@ -155,7 +209,8 @@ def test_any_other_quantization_config_is_refused_by_name(config, named):
 
 
 def test_settings_that_cannot_be_are_refused(llama_folder, tmp_path):
-    int8, fp8_kv = load_config({"quantization": "int8"}), load_config({"kv_cache_config": {"dtype": "fp8"}})
+    int8 = load_config({"quantization": "int8"})
+    fp8_kv = load_config({"kv_cache_config": {"dtype": "fp8"}})
     with pytest.raises(ConfigError, match="is in FP8 already"):
         fitted_spec(int8, read_spec(save_fp8(llama_folder, tmp_path, "block-scaled")[0]))
     with pytest.raises(ConfigError, match="int8 is for the CPU"):
@@ -163,5 +218,7 @@ def test_settings_that_cannot_be_are_refused(llama_folder, tmp_path):
     for config in (int8, fp8_kv):
         with pytest.raises(ConfigError, match="for decoder-only models"):
             fitted_spec(config, KINDS["t5"]()[0]["spec"])
-    with pytest.raises(ConfigError, match="dtype changes the answer, and differs on context-0 and generation-0"):
+    with pytest.raises(
+        ConfigError, match="dtype changes the answer, and differs on context-0 and generation-0"
+    ):
         load_config({"generation_servers": {"kv_cache_config": {"dtype": "fp8"}}})

@@ -108,12 +108,17 @@ def bytes_uploaded_by_decode_steps(prompt_length):
 
     step_bytes = []
     runner = cuda_runner(ONE_LAYER, graph_shapes(1, 1, 4))
-    counting_runner = SimpleNamespace(launch=launch, collect=runner.collect, steps_ahead=runner.steps_ahead)
+    counting_runner = SimpleNamespace(
+        launch=launch, collect=runner.collect, steps_ahead=runner.steps_ahead
+    )
     scheduler = Scheduler(KvCacheManager(32, 4), 1, prompt_length, overlap_scheduling=True)
-    tokenized = TokenizedRequest([7] * prompt_length, max_tokens=7, sampling=SamplingParams(repetition_penalty=1.2))
+    tokenized = TokenizedRequest(
+        [7] * prompt_length, max_tokens=7, sampling=SamplingParams(repetition_penalty=1.2)
+    )
     with mock.patch.object(tensors, "_copy_across", copy_across):
         generate((scheduler, counting_runner), [tokenized])
-    return step_bytes[2:]  # the prompt's step uploads its tokens, and the first decode its block table
+    # the prompt's step uploads its tokens, and the first decode its block table
+    return step_bytes[2:]
 
 
 def test_a_decode_step_uploads_no_more_for_a_longer_sequence(on_standin):
@@ -161,7 +166,9 @@ def slide_a_window_over_resident_tables():
     engines = []
     for runner in (cuda_runner(spec, graph_shapes(2, 2, 4)), reference_engine(spec, 8)[1]):
         cache = KvCacheManager(32, 4, window_policies=window_policies_of(spec.windows, 4, 2, 8))
-        engines.append((Scheduler(cache, 2, 8, overlap_scheduling=bool(runner.steps_ahead)), runner))
+        engines.append(
+            (Scheduler(cache, 2, 8, overlap_scheduling=bool(runner.steps_ahead)), runner)
+        )
     assert generate(engines[0], tasks) == generate(engines[1], tasks)
 
 
@@ -187,10 +194,16 @@ def test_padded_steps_of_experts_in_fp8(on_standin):
 def tune_and_guess():
     cache = KvCacheManager(32, 4)
     room = LoraRoom(2, 24)
-    drafter = PromptLookupProposer(SpeculativeConfig(decoding_type="NGram", max_draft_len=2), ONE_LAYER.vocab_size)
-    scheduler = Scheduler(cache, 6, 30, overlap_scheduling=True, speculator=Speculator(cache, 6, drafter), max_loras=2)
+    drafter = PromptLookupProposer(
+        SpeculativeConfig(decoding_type="NGram", max_draft_len=2), ONE_LAYER.vocab_size
+    )
+    scheduler = Scheduler(
+        cache, 6, 30, overlap_scheduling=True, speculator=Speculator(cache, 6, drafter), max_loras=2
+    )
     actual = scheduler, cuda_runner(ONE_LAYER, graph_shapes(6, 8, 4), lora_room=room)
-    check_same_tunings(actual, reference_engine(ONE_LAYER, 30, max_loras=2, lora_room=room), ONE_LAYER)
+    check_same_tunings(
+        actual, reference_engine(ONE_LAYER, 30, max_loras=2, lora_room=room), ONE_LAYER
+    )
 
 
 def test_adapters_virtual_tokens_and_guesses(on_standin):
@@ -207,7 +220,9 @@ def run_kind(kind):
         mock.patch("model_engine.multimodal.encoder_loader._warm_up_encoder"),
         mock.patch("model_engine.spec_decode.head_loader.warm_up_heads"),
         mock.patch("model_engine.spec_decode.runners._time"),
-        mock.patch.object(cuda_graphs, "graph_shapes", return_value=graph_shapes(8, 8, 16, kind == "eagle")),
+        mock.patch.object(
+            cuda_graphs, "graph_shapes", return_value=graph_shapes(8, 8, 16, kind == "eagle")
+        ),
     ):
         return kinds.run_kind(kind, "cuda:0")
 
@@ -240,7 +255,9 @@ def test_a_vision_tower(on_standin, tmp_path, family):
 def test_no_more_than_their_share_of_the_layers_weights_stay_on_the_device(share):
     spec = replace(TINY_SPEC, num_layers=20)
     pinned = []
-    with mock.patch.object(torch.Tensor, "pin_memory", lambda tensor: pinned.append(tensor.numel()) or tensor):
+    with mock.patch.object(
+        torch.Tensor, "pin_memory", lambda tensor: pinned.append(tensor.numel()) or tensor
+    ):
         Decoder(spec, random_weights, CudaKernels(torch.float16, CPU, True), device_share=share)
     assert share - 0.02 < 1 - sum(pinned) / replace(spec, vocab_size=0).num_parameters <= share
 
@@ -262,7 +279,9 @@ def new_rank(spec, shard, address):
     is_pipeline = shard.num_stages > 1
     group = NcclTransport(GPU).join_group(address, shard.stage if is_pipeline else shard.rank, 2)
     communicator = (
-        Communicator(shard, previous_stage=group, next_stage=group) if is_pipeline else Communicator(shard, group)
+        Communicator(shard, previous_stage=group, next_stage=group)
+        if is_pipeline
+        else Communicator(shard, group)
     )
     return cuda_runner(spec, graph_shapes(2, 2, 4), communicator=communicator)
 
@@ -302,7 +321,9 @@ class TwoRanks:
 
 def divide_among_ranks():
     def engine(spec, shard):
-        scheduler = Scheduler(KvCacheManager(32, 4), 6, 40, shard.num_stages == 1, num_stages=shard.num_stages)
+        scheduler = Scheduler(
+            KvCacheManager(32, 4), 6, 40, shard.num_stages == 1, num_stages=shard.num_stages
+        )
         return scheduler, TwoRanks(process, spec, shard)
 
     tasks = varied_tasks(0, [3, 5], max_tokens=3)
@@ -323,7 +344,9 @@ def test_tensor_ranks_and_stages(on_standin):
 def self_checks_catch_faults():
     kernels = cuda_kernels()
     layout = KvLayout(replace(ONE_LAYER, max_positions=20), torch.float32, 16)
-    runner = CudaModelRunner(Decoder(layout.spec, random_weights, kernels), KvTensors(layout, 2, GPU), [])
+    runner = CudaModelRunner(
+        Decoder(layout.spec, random_weights, kernels), KvTensors(layout, 2, GPU), []
+    )
     attend = backend.attend
     route = backend.route
     draw_tokens = cuda_sampler.draw_tokens
@@ -331,11 +354,15 @@ def self_checks_catch_faults():
     for check, fault in [
         (
             partial(cuda_self_check.require_agreement_with_pytorch, layout, kernels),
-            mock.patch.object(backend, "attend", lambda qkv, *rest: attend(qkv, *rest) * (len(qkv) != 2)),
+            mock.patch.object(
+                backend, "attend", lambda qkv, *rest: attend(qkv, *rest) * (len(qkv) != 2)
+            ),
         ),
         (
             partial(cuda_self_check.require_right_adapters, layout, kernels),
-            mock.patch.object(backend, "apply_loras", lambda x, bank, attn_metadata, result, **_: result.zero_()),
+            mock.patch.object(
+                backend, "apply_loras", lambda x, bank, attn_metadata, result, **_: result.zero_()
+            ),
         ),
         (
             partial(cuda_self_check.require_right_encoders_and_trees, layout, kernels),
@@ -343,7 +370,9 @@ def self_checks_catch_faults():
         ),
         (
             partial(cuda_self_check.require_right_experts_and_fp8, layout, kernels),
-            mock.patch.object(backend, "route", lambda logits, choice: route(logits.roll(1, 0), choice)),
+            mock.patch.object(
+                backend, "route", lambda logits, choice: route(logits.roll(1, 0), choice)
+            ),
         ),
         (
             partial(cuda_self_check.require_exact_block_copies, layout, GPU),
@@ -351,7 +380,9 @@ def self_checks_catch_faults():
         ),
         (
             partial(cuda_self_check.require_agreement_with_host_sampler, 100, GPU),
-            mock.patch.object(cuda_sampler, "draw_tokens", lambda scores, rest: draw_tokens(scores * 2, rest)),
+            mock.patch.object(
+                cuda_sampler, "draw_tokens", lambda scores, rest: draw_tokens(scores * 2, rest)
+            ),
         ),
         (
             partial(cuda_self_check.require_agreement_with_host_sampler, 100, GPU),
@@ -359,11 +390,15 @@ def self_checks_catch_faults():
         ),
         (
             partial(cuda_self_check.require_batch_invariance, runner, 4, 4),
-            mock.patch.object(runner.model, "logits", lambda hidden: logits(hidden) + 1e-6 * (len(hidden) == 4)),
+            mock.patch.object(
+                runner.model, "logits", lambda hidden: logits(hidden) + 1e-6 * (len(hidden) == 4)
+            ),
         ),
         (
             partial(cuda_self_check.require_batch_invariance, runner, 16, 1),
-            mock.patch.object(backend, "attend", lambda qkv, *rest: attend(qkv, *rest) + 1e-6 * (len(qkv) == 2)),
+            mock.patch.object(
+                backend, "attend", lambda qkv, *rest: attend(qkv, *rest) + 1e-6 * (len(qkv) == 2)
+            ),
         ),
     ]:
         check()
@@ -376,7 +411,9 @@ def test_self_checks(on_standin):
 
 
 def run_a_whole_decoder():
-    check_decoder_matches_reference(cuda_kernels(), new_runner=partial(CudaModelRunner, graph_shapes=[]))
+    check_decoder_matches_reference(
+        cuda_kernels(), new_runner=partial(CudaModelRunner, graph_shapes=[])
+    )
 
 
 def test_a_whole_decoder(on_standin):

@@ -61,17 +61,32 @@ def on_stub():
 def decoder_workload():
     modules = [f"{layer_name(0)}.{kind}" for kind in SPEC.projections]
     lora = LoraWeights(b"1", dict.fromkeys(modules, 0.5), random_lora(SPEC, 8, 1)[1])
-    output = OutputConfig(log_probs=2, prompt_log_probs=1, context_logits=True, generation_logits=True)
+    output = OutputConfig(
+        log_probs=2, prompt_log_probs=1, context_logits=True, generation_logits=True
+    )
     bias = LogitBias(np.array([3, 4]).tobytes(), np.array([9, 9], np.float32).tobytes())
     virtual = VirtualTokens(SPEC.vocab_size, 4 * SPEC.hidden_size, bytes(4 * SPEC.hidden_size))
     plain = TokenizedRequest(
-        [5, 6, 7, 8, 9, 10], max_tokens=3, sampling=SamplingParams(temperature=1, min_tokens=2), end_ids=[1]
+        [5, 6, 7, 8, 9, 10],
+        max_tokens=3,
+        sampling=SamplingParams(temperature=1, min_tokens=2),
+        end_ids=[1],
     )
     tasks = [
         *varied_tasks(0, LENGTHS, max_tokens=20),
         replace(plain, width=2, output=output),
-        replace(plain, width=2, beams=BeamSettings(), sampling=SamplingParams(), output=OutputConfig(log_probs=1)),
-        replace(plain, position_ids=[0, 2, 4, 6, 8, 30], rules=LogitsRules(bias=bias, bad_words=[[3, 4]])),
+        replace(
+            plain,
+            width=2,
+            beams=BeamSettings(),
+            sampling=SamplingParams(),
+            output=OutputConfig(log_probs=1),
+        ),
+        replace(
+            plain,
+            position_ids=[0, 2, 4, 6, 8, 30],
+            rules=LogitsRules(bias=bias, bad_words=[[3, 4]]),
+        ),
         replace(plain, prompt=[SPEC.vocab_size, 5], virtual=virtual, lora=lora),
     ]
     return {"spec": SPEC, "max_loras": 1, "max_lora_rank": 8}, tasks
@@ -79,9 +94,14 @@ def decoder_workload():
 
 def bert_workload():
     settings, [tokenized, _] = kinds.KINDS["bert"]()
-    poolings = [PoolingParams("mean", normalize=True), PoolingParams("cls"), PoolingParams("none")] * 2
+    poolings = [
+        PoolingParams("mean", normalize=True),
+        PoolingParams("cls"),
+        PoolingParams("none"),
+    ] * 2
     return settings, [
-        replace(tokenized, prompt=[4] * n, pooling=each) for n, each in zip(LENGTHS, poolings, strict=True)
+        replace(tokenized, prompt=[4] * n, pooling=each)
+        for n, each in zip(LENGTHS, poolings, strict=True)
     ]
 
 
@@ -127,7 +147,8 @@ def serve(kind="decoder", deterministic=False):
     # So that the larger steps are launched kernel by kernel.
     with mock.patch.object(cuda_graphs, "_PREFILL_ROWS", [16]):
         model = (LoadedEncoder if kind == "bert" else LoadedModel)(settings)
-        kept_free = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()  # as the pool is sized
+        # as the pool is sized
+        kept_free = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
         own = model.build_runner(80)
     engine = model.build_scheduler(80), without_waits(model.leading_runner(own, own.kv))
     reserved = torch.cuda.memory_reserved()
@@ -136,33 +157,45 @@ def serve(kind="decoder", deterministic=False):
         alone = [events_of(engine, [replace(tokenized, cache_salt="alone")]) for tokenized in tasks]
     assert all(together)
     assert torch.cuda.memory_reserved() == reserved, "serving took memory that the warm-up did not"
-    assert reserved - torch.cuda.memory_allocated() <= 1.1 * kept_free, "the pool left no room for a step"
+    assert reserved - torch.cuda.memory_allocated() <= 1.1 * kept_free, (
+        "the pool left no room for a step"
+    )
     assert all(events for [events] in alone)
 
 
-@pytest.mark.parametrize(("kind", "deterministic"), [("decoder", True), *((kind, False) for kind in WORKLOADS)])
+@pytest.mark.parametrize(
+    ("kind", "deterministic"), [("decoder", True), *((kind, False) for kind in WORKLOADS)]
+)
 def test_serving_neither_waits_nor_loads_a_kernel(on_stub, kind, deterministic):
     on_stub(serve, kind, deterministic)
 
 
 def before_each_call(owner, name, action):
     original = getattr(owner, name)
-    return mock.patch.object(owner, name, lambda *args, **options: (action(*args), original(*args, **options))[1])
+    return mock.patch.object(
+        owner, name, lambda *args, **options: (action(*args), original(*args, **options))[1]
+    )
 
 
 FAULTS = {
     "a read of the device in a step": (
-        lambda: before_each_call(cuda_sampler, "draw_tokens", lambda scores, _: scores.max().item()),
+        lambda: before_each_call(
+            cuda_sampler, "draw_tokens", lambda scores, _: scores.max().item()
+        ),
         "decoder",
         "_local_scalar_dense.* waits for the device",
     ),
     "an upload from pageable memory": (
-        lambda: mock.patch.object(cuda_sampler, "upload", lambda array, to: torch.tensor(array, device=to)),
+        lambda: mock.patch.object(
+            cuda_sampler, "upload", lambda array, to: torch.tensor(array, device=to)
+        ),
         "decoder",
         "a copy from pageable memory waits for the device",
     ),
     "an upload in a capture": (
-        lambda: before_each_call(Decoder, "hidden_states", lambda *_: upload.upload(np.zeros(1), GPU)),
+        lambda: before_each_call(
+            Decoder, "hidden_states", lambda *_: upload.upload(np.zeros(1), GPU)
+        ),
         "decoder",
         "pinned memory is allocated during a capture",
     ),
@@ -172,12 +205,16 @@ FAULTS = {
         "the garbage collector could free",
     ),
     "cuBLAS at any number of rows": (
-        lambda: mock.patch.object(cublas.Cublas, "linear", staticmethod(torch.nn.functional.linear)),
+        lambda: mock.patch.object(
+            cublas.Cublas, "linear", staticmethod(torch.nn.functional.linear)
+        ),
         "decoder",
         "mm.* is first loaded after warm-up",
     ),
     "BERT warmed up on one token": (
-        lambda: mock.patch.object(PoolingRunner, "warm_up", lambda self, _, real=PoolingRunner.warm_up: real(self, 1)),
+        lambda: mock.patch.object(
+            PoolingRunner, "warm_up", lambda self, _, real=PoolingRunner.warm_up: real(self, 1)
+        ),
         "bert",
         "is first loaded after warm-up",
     ),

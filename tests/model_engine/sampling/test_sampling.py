@@ -16,11 +16,14 @@ from model_engine.sampling.rules import finish_of, next_draw
 from model_engine.sampling.sampler import adjusted_scores, sample, token_weights
 from model_engine.step_plan import SamplingExtras, SamplingMetadata
 
-PROMPT, END = [3, 4, 4, 5], 9
+PROMPT = [3, 4, 4, 5]
+END = 9
 
 
 def sequence_after(output, max_tokens=100, stop_words=(), index=0, **sampling):
-    tokenized = TokenizedRequest(PROMPT, max_tokens, SamplingParams(**sampling), [END], list(stop_words))
+    tokenized = TokenizedRequest(
+        PROMPT, max_tokens, SamplingParams(**sampling), [END], list(stop_words)
+    )
     return Sequence(tokenized, index, PROMPT + output)
 
 
@@ -44,7 +47,11 @@ def oracle_probabilities(logits, output, **settings):
             transformers.MinPLogitsWarper(sampling.min_p),
         ]
     )
-    return processors(torch.tensor([PROMPT + output]), torch.tensor(logits).double()[None]).softmax(-1)[0].numpy()
+    return (
+        processors(torch.tensor([PROMPT + output]), torch.tensor(logits).double()[None])
+        .softmax(-1)[0]
+        .numpy()
+    )
 
 
 @pytest.mark.parametrize(
@@ -64,17 +71,27 @@ def oracle_probabilities(logits, output, **settings):
         {"repetition_penalty": 0.7},
         {"min_tokens": 3},
         {"min_tokens": 4},
-        {"temperature": 1.4, "top_k": 12, "top_p": 0.9, "min_p": 0.15, "repetition_penalty": 1.3, "min_tokens": 9},
+        {
+            "temperature": 1.4,
+            "top_k": 12,
+            "top_p": 0.9,
+            "min_p": 0.15,
+            "repetition_penalty": 1.3,
+            "min_tokens": 9,
+        },
     ],
     ids=str,
 )
 def test_probabilities_agree_with_transformers(settings):
-    settings, output = {"temperature": 1.0} | settings, [5, 20, 20]
+    settings = {"temperature": 1.0} | settings
+    output = [5, 20, 20]
     draw = draw_after(output, **settings)
     for seed in range(25):
         logits = random_logits(50, seed)
         weights = token_weights(adjusted_scores(logits, draw), draw)
-        np.testing.assert_allclose(weights / weights.sum(), oracle_probabilities(logits, output, **settings), rtol=1e-9)
+        np.testing.assert_allclose(
+            weights / weights.sum(), oracle_probabilities(logits, output, **settings), rtol=1e-9
+        )
 
 
 @pytest.mark.parametrize(("presence", "frequency"), [(0.5, 0), (0, 0.25), (-1, 0.25)])
@@ -86,26 +103,37 @@ def test_presence_and_frequency_penalties_count_only_the_output(presence, freque
 
 @pytest.mark.parametrize("key", ["seed", "sequence_index", "position"])
 def test_draws_follow_the_probabilities_along_each_key(key):
-    settings, logits, count = {"temperature": 1.5, "top_k": 6}, random_logits(12), 6000
+    settings = {"temperature": 1.5, "top_k": 6}
+    logits = random_logits(12)
+    count = 6000
     base = draw_after(**settings)
     draws = [
-        draw_after(seed=value, **settings) if key == "seed" else replace(base, **{key: value}) for value in range(count)
+        draw_after(seed=value, **settings) if key == "seed" else replace(base, **{key: value})
+        for value in range(count)
     ]
     drawn = Counter(sample(logits, draw) for draw in draws)
     for token_id, probability in enumerate(oracle_probabilities(logits, [], **settings)):
-        assert abs(drawn[token_id] - count * probability) <= 4 * math.sqrt(count * probability * (1 - probability))
+        assert abs(drawn[token_id] - count * probability) <= 4 * math.sqrt(
+            count * probability * (1 - probability)
+        )
 
 
 def test_each_token_of_each_sequence_gets_its_own_draw():
     flat = np.zeros(100_000, np.float32)
-    draws = [draw_after([0] * length, index=index, temperature=1.0) for length in range(4) for index in range(4)]
+    draws = [
+        draw_after([0] * length, index=index, temperature=1.0)
+        for length in range(4)
+        for index in range(4)
+    ]
     assert len({sample(flat, draw) for draw in draws}) == len(draws)
 
 
 @pytest.mark.parametrize("temperature", [0, 5e-324, 1e-6])
 def test_cold_draws_take_the_best_token(temperature):
     logits = random_logits(50)
-    assert {sample(logits, draw_after(temperature=temperature, seed=seed)) for seed in range(20)} == {logits.argmax()}
+    assert {
+        sample(logits, draw_after(temperature=temperature, seed=seed)) for seed in range(20)
+    } == {logits.argmax()}
 
 
 @pytest.mark.parametrize("temperature", [0, 1])
@@ -119,11 +147,17 @@ def test_logits_that_are_not_finite_give_no_token(bad, temperature):
 @pytest.mark.parametrize("temperature", [0, 1])
 @pytest.mark.parametrize(
     "settings",
-    [{"min_tokens": 1, "stop_words": [[token_id] for token_id in range(12)]}, {"repetition_penalty": 5e-324}],
+    [
+        {"min_tokens": 1, "stop_words": [[token_id] for token_id in range(12)]},
+        {"repetition_penalty": 5e-324},
+    ],
     ids=["every token is banned", "a penalty overflows"],
 )
 def test_settings_that_leave_no_finite_score_give_no_token(settings, temperature):
-    assert sample(np.ones(12, np.float32), draw_after(temperature=temperature, top_p=0.9, **settings)) is None
+    assert (
+        sample(np.ones(12, np.float32), draw_after(temperature=temperature, top_p=0.9, **settings))
+        is None
+    )
 
 
 def test_min_tokens_bans_what_would_end_the_sequence():
@@ -154,10 +188,14 @@ def test_finish_rules(output, settings, reason, word):
     assert finish_of(sequence.tokenized, sequence.token_ids) == (reason, word)
 
 
-@pytest.mark.parametrize("settings", [{}, {"top_k": 5}, {"top_k": 50}, {"top_p": 0.8, "min_p": 0.1}], ids=str)
+@pytest.mark.parametrize(
+    "settings", [{}, {"top_k": 5}, {"top_k": 50}, {"top_p": 0.8, "min_p": 0.1}], ids=str
+)
 def test_a_draw_among_the_few_tokens_of_a_grammar_equals_one_among_all(settings):
     rng = np.random.default_rng(0)
     for position in range(50):
         logits = np.where(rng.random(200) < 0.1, rng.normal(size=200), -np.inf).astype(np.float32)
         draw = SamplingMetadata(SamplingParams(temperature=0.8, **settings), position=position)
-        assert sample(logits, replace(draw, extras=SamplingExtras(allowed=b"mask"))) == sample(logits, draw)
+        assert sample(logits, replace(draw, extras=SamplingExtras(allowed=b"mask"))) == sample(
+            logits, draw
+        )

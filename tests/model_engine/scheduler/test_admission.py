@@ -13,7 +13,9 @@ from model_engine.scheduler.scheduler import Scheduler
 
 
 class Engine:
-    def __init__(self, num_blocks=1000, batch=8, budget=64, policy="MAX_UTILIZATION", block=4, **config):
+    def __init__(
+        self, num_blocks=1000, batch=8, budget=64, policy="MAX_UTILIZATION", block=4, **config
+    ):
         self.scheduler = Scheduler(
             KvCacheManager(num_blocks, block),
             batch,
@@ -50,7 +52,10 @@ class Engine:
         flood = []
         while not until():
             assert self.steps < limit
-            flood += [self.add(length, max_tokens) for _ in range(at_once - sum(not each.ended for each in flood))]
+            flood += [
+                self.add(length, max_tokens)
+                for _ in range(at_once - sum(not each.ended for each in flood))
+            ]
             self.step()
         return sum(each.ended for each in flood)
 
@@ -61,13 +66,19 @@ def has_blocks(request):
 
 def test_three_turns_go_to_the_highest_priority_and_the_fourth_to_the_oldest():
     engine = Engine(batch=1)
-    engine.finish(*[engine.add(5, priority=priority) for priority in (0, 0.1, 0.5, 0.9, 0.9, 1, 0.5, 0.5, 0.5)])
+    engine.finish(
+        *[
+            engine.add(5, priority=priority)
+            for priority in (0, 0.1, 0.5, 0.9, 0.9, 1, 0.5, 0.5, 0.5)
+        ]
+    )
     assert list(engine.token_steps) == [6, 4, 5, 1, 3, 7, 8, 2, 9]
 
 
 def test_local_requests_and_reservations_wait_in_one_queue():
     engine = Engine(batch=1)
-    running, local = engine.add(5, max_tokens=2), engine.add(5)
+    running = engine.add(5, max_tokens=2)
+    local = engine.add(5)
     engine.step()
     urgent, patient = (engine.new(5, 2, priority, output=[0]) for priority in (1, 0.5))
     assert engine.scheduler.reserve(urgent) == engine.scheduler.reserve(patient) == []
@@ -86,13 +97,19 @@ def test_preemption_takes_the_lowest_priority_then_the_newest_and_spares_the_old
     paused = []
     while not requests[0].ended:
         assert has_blocks(requests[0])
-        paused += [each.key.global_id for each in requests if not has_blocks(each) and each.key.global_id not in paused]
+        paused += [
+            each.key.global_id
+            for each in requests
+            if not has_blocks(each) and each.key.global_id not in paused
+        ]
         engine.step()
     assert paused == [3, 2, 4]
     assert engine.token_steps[1] == list(range(1, 61))
 
 
-@pytest.mark.parametrize(("policy", "recomputes"), [("MAX_UTILIZATION", True), ("GUARANTEED_NO_EVICT", False)])
+@pytest.mark.parametrize(
+    ("policy", "recomputes"), [("MAX_UTILIZATION", True), ("GUARANTEED_NO_EVICT", False)]
+)
 def test_only_max_utilization_admits_more_than_can_finish(policy, recomputes):
     engine = Engine(num_blocks=12, policy=policy)
     requests = [engine.add(8, max_tokens=16) for _ in range(3)]
@@ -159,11 +176,15 @@ def test_short_requests_pass_one_that_waits_for_blocks_and_cannot_starve_it(poli
 
 
 def test_no_block_that_met_non_finite_logits_stays_a_hit():
-    scheduler = Scheduler(KvCacheManager(32, 4), max_batch_size=8, max_num_tokens=64, overlap_scheduling=True)
+    scheduler = Scheduler(
+        KvCacheManager(32, 4), max_batch_size=8, max_num_tokens=64, overlap_scheduling=True
+    )
     ids = count()
 
     def add(prompt, max_tokens=1):
-        request = EngineRequest(RequestKey(next(ids), 0), TokenizedRequest(prompt, max_tokens), [[]])
+        request = EngineRequest(
+            RequestKey(next(ids), 0), TokenizedRequest(prompt, max_tokens), [[]]
+        )
         scheduler.add(request)
         return request
 
@@ -194,7 +215,11 @@ def test_with_equal_progress_prompts_share_each_step_and_leave_nothing_unused():
     engine = Engine(context_chunking_policy="EQUAL_PROGRESS")
     for length in (100, 100, 4, 30):
         engine.add(length)
-    assert [engine.step() for _ in range(3)] == [{1: 20, 2: 20, 3: 4, 4: 20}, {1: 27, 2: 27, 4: 10}, {1: 32, 2: 32}]
+    assert [engine.step() for _ in range(3)] == [
+        {1: 20, 2: 20, 3: 4, 4: 20},
+        {1: 27, 2: 27, 4: 10},
+        {1: 32, 2: 32},
+    ]
 
 
 def test_a_tuned_batch_is_what_the_pool_holds_so_nobody_is_paused():
@@ -208,8 +233,11 @@ def test_a_tuned_batch_is_what_the_pool_holds_so_nobody_is_paused():
 
 
 def test_a_tuned_budget_follows_the_latest_requests():
-    tuning = DynamicBatchConfig(enable_max_num_tokens_tuning=True, dynamic_batch_moving_average_window=1)
-    engine, chunks = Engine(budget=128, dynamic_batch_config=tuning), []
+    tuning = DynamicBatchConfig(
+        enable_max_num_tokens_tuning=True, dynamic_batch_moving_average_window=1
+    )
+    engine = Engine(budget=128, dynamic_batch_config=tuning)
+    chunks = []
     for length, max_tokens in ((4, 40), (50, 10), (200, 1)):
         engine.finish(engine.add(length, max_tokens))
         probe = engine.add(200)

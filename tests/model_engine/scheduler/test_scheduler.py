@@ -45,13 +45,15 @@ def expected_output(tokenized, sequence_index):
 def candidates_after(token_ids, count):
     gains = {token_id: -zlib.crc32(bytes([*token_ids, token_id])) / 2**30 for token_id in range(8)}
     return [
-        BeamCandidate(SampledToken(each), gains[each]) for each in sorted(gains, key=gains.get, reverse=True)[:count]
+        BeamCandidate(SampledToken(each), gains[each])
+        for each in sorted(gains, key=gains.get, reverse=True)[:count]
     ]
 
 
 def expected_beam_steps(tokenized):
     """From a search that is alone, in a pool with room to spare."""
-    scheduler, runner = Scheduler(KvCacheManager(999, 1), 8, 999), SlotRunner(1)
+    scheduler = Scheduler(KvCacheManager(999, 1), 8, 999)
+    runner = SlotRunner(1)
     scheduler.add(EngineRequest(RequestKey(0, 0), tokenized, [[]]))
     steps = []
     while scheduler.schedule():
@@ -60,7 +62,9 @@ def expected_beam_steps(tokenized):
 
 
 def essence(step):
-    return step.is_last, [(parent, score, token.token_id) for parent, score, token in step.extensions]
+    return step.is_last, [
+        (parent, score, token.token_id) for parent, score, token in step.extensions
+    ]
 
 
 def newest_work(scheduler):
@@ -71,7 +75,8 @@ class SlotRunner:
     """Where a runner stores a token's KV, this stores all that KV depends on: the salt and the tokens up to it."""
 
     def __init__(self, tokens_per_block, windows=(None,)):
-        self.tokens_per_block, self.windows = tokens_per_block, windows
+        self.tokens_per_block = tokens_per_block
+        self.windows = windows
         self.slots = {}
         self.drawn = []
 
@@ -85,15 +90,22 @@ class SlotRunner:
             assert self.slots.get(slot) == content, slot
 
     def run(self, work):
-        work = [(replace(sequence, token_ids=list(sequence.token_ids)), chunk) for sequence, chunk in work]
+        work = [
+            (replace(sequence, token_ids=list(sequence.token_ids)), chunk)
+            for sequence, chunk in work
+        ]
         for chunk in [chunk for _, chunk in work if chunk.extras and chunk.extras.copied_from]:
-            for group, (source, table) in enumerate(zip(chunk.extras.copied_from, chunk.block_tables, strict=True)):
+            for group, (source, table) in enumerate(
+                zip(chunk.extras.copied_from, chunk.block_tables, strict=True)
+            ):
                 for offset in range(self.tokens_per_block):
                     copy = self.slots.get((group, source, offset))
                     self.slots[group, table[chunk.start // self.tokens_per_block], offset] = copy
         for sequence, chunk in work:
             end = chunk.start + len(chunk.token_ids)
-            token_ids = chunk.token_ids if chunk.carried_from is None else [self.drawn[chunk.carried_from]]
+            token_ids = (
+                chunk.token_ids if chunk.carried_from is None else [self.drawn[chunk.carried_from]]
+            )
             sequence.token_ids[chunk.start : end] = token_ids
             self.write(sequence, chunk.block_tables, range(chunk.start, end))
         drawn = self.drawn = []
@@ -103,7 +115,9 @@ class SlotRunner:
             for draw in chunk.draws:
                 assert draw.position == end
                 if draw.extras:
-                    drawn.append(candidates_after(sequence.token_ids[:end], draw.extras.num_candidates))
+                    drawn.append(
+                        candidates_after(sequence.token_ids[:end], draw.extras.num_candidates)
+                    )
                 else:
                     drawn.append(next_token(sequence.token_ids[:end], draw.sequence_index))
         return drawn
@@ -114,7 +128,10 @@ class SlotRunner:
                 if window and window.sinks <= position <= seen_from - window.size:
                     continue
                 index, offset = divmod(position, self.tokens_per_block)
-                yield (group, table[index], offset), (sequence.tokenized.cache_salt, sequence.token_ids[: position + 1])
+                yield (
+                    (group, table[index], offset),
+                    (sequence.tokenized.cache_salt, sequence.token_ids[: position + 1]),
+                )
 
 
 class Simulation:
@@ -122,14 +139,22 @@ class Simulation:
 
     def __init__(self, seed, depth, overlap_scheduling):
         rng = self.rng = random.Random(seed)
-        self.depth, self.budget, self.batch_size = depth, rng.choice([1, 3, 8, 64]), rng.choice([1, 3, 8])
-        self.num_blocks, tokens_per_block = rng.randint(4, 12), rng.choice([1, 2, 4])
-        wide, narrow = SlidingWindow(rng.randint(5, 9), 1), SlidingWindow(rng.randint(1, 4), rng.choice([0, 3]))
+        self.depth = depth
+        self.budget = rng.choice([1, 3, 8, 64])
+        self.batch_size = rng.choice([1, 3, 8])
+        self.num_blocks = rng.randint(4, 12)
+        tokens_per_block = rng.choice([1, 2, 4])
+        wide = SlidingWindow(rng.randint(5, 9), 1)
+        narrow = SlidingWindow(rng.randint(1, 4), rng.choice([0, 3]))
         windows = rng.choice([[None], [None, None], [None, narrow], [wide, narrow]])
-        window_policies = window_policies_of(windows, tokens_per_block, self.batch_size, self.budget)
+        window_policies = window_policies_of(
+            windows, tokens_per_block, self.batch_size, self.budget
+        )
         if window_policies[-1].max_in_use < 25:  # so that its pool is the smaller
             self.num_blocks += window_policies[-1].max_in_use
-        self.cache = KvCacheManager(self.num_blocks, tokens_per_block, rng.random() < 0.8, window_policies)
+        self.cache = KvCacheManager(
+            self.num_blocks, tokens_per_block, rng.random() < 0.8, window_policies
+        )
         self.policy = rng.choice([*POLICIES, "MAX_UTILIZATION"])
         self.scheduler = Scheduler(
             self.cache,
@@ -139,12 +164,27 @@ class Simulation:
             SchedulerConfig(capacity_scheduler_policy=self.policy),
         )
         self.runner = SlotRunner(tokens_per_block, windows)
-        self.requests, self.reserved, self.suspended, self.in_flight = [], [], [], deque()
-        self.outputs, self.cut_short, self.seen = {}, set(), Counter()
-        self.steps_to_come, self.stopped, self.have_drawn = {}, set(), set()
+        self.requests = []
+        self.reserved = []
+        self.suspended = []
+        self.in_flight = deque()
+        self.outputs = {}
+        self.cut_short = set()
+        self.seen = Counter()
+        self.steps_to_come = {}
+        self.stopped = set()
+        self.have_drawn = set()
 
     def run(self):
-        actions = [self.arrive, self.cancel, self.stop, self.land, self.release, self.schedule, self.apply]
+        actions = [
+            self.arrive,
+            self.cancel,
+            self.stop,
+            self.land,
+            self.release,
+            self.schedule,
+            self.apply,
+        ]
         for action in self.rng.choices(actions, weights=[3, 0.5, 0.5, 1, 1, 10, 7], k=300):
             action()
             self.check_accounts()
@@ -167,8 +207,10 @@ class Simulation:
         return [request for request in self.requests if not request.ended]
 
     def arrive(self):
-        rng, remote = self.rng, self.rng.random() < 0.3
-        width, size = rng.choice([1, 1, 1, 2, 3]), self.cache.tokens_per_block
+        rng = self.rng
+        remote = self.rng.random() < 0.3
+        width = rng.choice([1, 1, 1, 2, 3])
+        size = self.cache.tokens_per_block
         length = rng.randint(1, (self.num_blocks - width + 1) * size - 1)
         pools = {"num_blocks": self.num_blocks, "narrower_pools": self.cache.narrower_pools()}
         room = WorkerInfo(max_seq_len=999, kv_format=KvFormat(size), **pools)
@@ -179,10 +221,8 @@ class Simulation:
             prompt, max_tokens, end_ids=[END], cache_salt=rng.choice(["", "", "other"]), width=width
         )
         beams = BeamSettings() if width > 1 and rng.random() < 0.5 else None
-        tokenized, key = (
-            replace(tokenized, priority=rng.choice([0, 0.5, 1]), beams=beams),
-            RequestKey(len(self.requests), 0),
-        )
+        tokenized = replace(tokenized, priority=rng.choice([0, 0.5, 1]), beams=beams)
+        key = RequestKey(len(self.requests), 0)
         decodes = rng.random() < 0.7 or (remote and width > 1)
         awaited_by = None if decodes else rng.choice([None, None, "a", "b"])
         request = EngineRequest(key, tokenized, [[]], decodes, awaited_by)
@@ -194,11 +234,14 @@ class Simulation:
             self.scheduler.add(request)
 
     def begin_sequences(self, request, has_begun):
-        whole = [expected_output(request.tokenized, index) for index in range(request.tokenized.width)]
+        whole = [
+            expected_output(request.tokenized, index) for index in range(request.tokenized.width)
+        ]
         outputs = [each[: self.rng.randint(1, len(each))] if has_begun else [] for each in whole]
         finished = [index for index, each in enumerate(whole) if outputs[index] == each]
         if len(finished) == len(whole):
-            outputs, finished = [[] for _ in whole], []
+            outputs = [[] for _ in whole]
+            finished = []
         self.outputs[request.key] = outputs
         request.continue_from(outputs, finished)
 
@@ -212,7 +255,9 @@ class Simulation:
 
     def stop(self):
         """As a stop string does, once a sequence has had a token from this scheduler."""
-        several = [each for each in self.live() if each.decodes and len(self.outputs.get(each.key, [])) > 1]
+        several = [
+            each for each in self.live() if each.decodes and len(self.outputs.get(each.key, [])) > 1
+        ]
         if begun := [each for each in several if each in self.have_drawn]:
             request = self.rng.choice(begun)
             index = self.rng.randrange(request.tokenized.width)
@@ -230,7 +275,8 @@ class Simulation:
     def land(self):
         """All, some or none of the prompt's KV arrives."""
         if self.reserved and not (request := self.reserved.pop(0)).ended:
-            (sequence,), length = request.sequences, len(request.tokenized.prompt)
+            (sequence,) = request.sequences
+            length = len(request.tokenized.prompt)
             landed = self.rng.choice([length, self.rng.randint(0, length)])
             self.runner.write(sequence, sequence.block_tables, range(sequence.num_computed, landed))
             self.scheduler.start_reserved(request, landed)
@@ -274,7 +320,9 @@ class Simulation:
             request = self.requests[output.key.global_id]
             assert output.key not in ended
             assert request not in self.suspended
-            (self.take_beam_step if isinstance(output, BeamStep) else self.take_token)(request, output)
+            (self.take_beam_step if isinstance(output, BeamStep) else self.take_token)(
+                request, output
+            )
             assert output.cached_tokens <= len(request.tokenized.prompt)
             self.seen["hit"] += output.cached_tokens > 0
         for request in dict.fromkeys(self.requests[output.key.global_id] for output in outputs):
@@ -288,7 +336,9 @@ class Simulation:
         output = self.outputs[token.key][token.sequence_index]
         assert token.position == len(output)
         output.append(token.token_id)
-        assert bool(token.finish_reason) == (output == expected_output(request.tokenized, token.sequence_index))
+        assert bool(token.finish_reason) == (
+            output == expected_output(request.tokenized, token.sequence_index)
+        )
 
     def take_beam_step(self, request, step):
         assert essence(step) == essence(self.steps_to_come[step.key].popleft())
@@ -299,16 +349,30 @@ class Simulation:
         self.scheduler.end(request)
 
     def check_accounts(self):
-        tables = [sequence.block_tables for request in self.requests for sequence in request.sequences]
-        owned = {(group, block) for each in tables for group, table in enumerate(each) for block in blocks_of(table)}
-        borrowers = [sequence for request in self.requests for sequence in request.sequences if sequence.borrowed]
+        tables = [
+            sequence.block_tables for request in self.requests for sequence in request.sequences
+        ]
+        owned = {
+            (group, block)
+            for each in tables
+            for group, table in enumerate(each)
+            for block in blocks_of(table)
+        }
+        borrowers = [
+            sequence
+            for request in self.requests
+            for sequence in request.sequences
+            if sequence.borrowed
+        ]
         owned |= {each for sequence in borrowers for each in enumerate(sequence.borrowed)}
         assert self.cache.counts().in_use == len(owned)
         active = [request for request in self.live() if request not in self.suspended]
         assert sum(bool(request.sequences[0].block_tables) for request in active) <= self.batch_size
 
 
-@pytest.mark.parametrize(("depth", "overlap_scheduling"), [(1, False), (2, False), (3, False), (2, True), (3, True)])
+@pytest.mark.parametrize(
+    ("depth", "overlap_scheduling"), [(1, False), (2, False), (3, False), (2, True), (3, True)]
+)
 def test_random_traffic(depth, overlap_scheduling):
     seen = Counter()
     for seed in range(150):
@@ -334,11 +398,17 @@ def test_random_traffic(depth, overlap_scheduling):
 
 
 def make_scheduler(num_blocks, max_num_tokens=64):
-    return Scheduler(KvCacheManager(num_blocks, tokens_per_block=4), max_batch_size=8, max_num_tokens=max_num_tokens)
+    return Scheduler(
+        KvCacheManager(num_blocks, tokens_per_block=4),
+        max_batch_size=8,
+        max_num_tokens=max_num_tokens,
+    )
 
 
 def make_request(prompt, max_tokens=1, output=(), **settings):
-    return EngineRequest(RequestKey(0, 0), TokenizedRequest(prompt, max_tokens, **settings), [list(output)])
+    return EngineRequest(
+        RequestKey(0, 0), TokenizedRequest(prompt, max_tokens, **settings), [list(output)]
+    )
 
 
 def add(scheduler, *arguments, **settings):
@@ -379,7 +449,12 @@ def test_prompts_that_fill_the_pool_exactly_both_finish():
 
 def test_cache_is_shared_only_under_one_salt():
     scheduler = make_scheduler(16)
-    assert [cached_tokens(scheduler, [1] * 9, cache_salt=salt) for salt in ("a", "b", "", "a")] == [0, 0, 0, 8]
+    assert [cached_tokens(scheduler, [1] * 9, cache_salt=salt) for salt in ("a", "b", "", "a")] == [
+        0,
+        0,
+        0,
+        8,
+    ]
 
 
 def test_a_preempted_request_does_not_count_its_own_blocks_as_cached():
@@ -396,7 +471,9 @@ def test_a_preempted_request_does_not_count_its_own_blocks_as_cached():
 def test_a_prompt_that_does_not_decode_here_is_never_preempted():
     scheduler = make_scheduler(7, max_num_tokens=4)
     stream = add(scheduler, [2] * 3, max_tokens=20)
-    prompt = EngineRequest(RequestKey(1, 0), TokenizedRequest([3] * 20, max_tokens=2), [[]], decodes=False)
+    prompt = EngineRequest(
+        RequestKey(1, 0), TokenizedRequest([3] * 20, max_tokens=2), [[]], decodes=False
+    )
     scheduler.add(prompt)
     progress = []
     while not prompt.sequences[0].num_outputs:
@@ -410,7 +487,11 @@ def test_a_sequence_that_has_ended_gives_up_its_place():
     scheduler = make_scheduler(40)
     for global_id in (1, 2):
         scheduler.add(
-            EngineRequest(RequestKey(global_id, 0), TokenizedRequest([1], max_tokens=9, end_ids=[END], width=4), [[]])
+            EngineRequest(
+                RequestKey(global_id, 0),
+                TokenizedRequest([1], max_tokens=9, end_ids=[END], width=4),
+                [[]],
+            )
         )
     scheduler.schedule()
     scheduler.apply([1] * 8)
@@ -424,7 +505,9 @@ def test_a_sequence_that_has_ended_gives_up_its_place():
 
 def test_a_request_as_wide_as_the_batch_leaves_others_half_of_it():
     scheduler = make_scheduler(40)
-    scheduler.add(EngineRequest(RequestKey(0, 0), TokenizedRequest([1], max_tokens=9, width=8), [[]]))
+    scheduler.add(
+        EngineRequest(RequestKey(0, 0), TokenizedRequest([1], max_tokens=9, width=8), [[]])
+    )
     scheduler.schedule()
     scheduler.apply([1] * 8)
     others = [add(scheduler, [2], max_tokens=5) for _ in range(6)]
@@ -444,12 +527,15 @@ def test_pinned_blocks_outlast_their_request():
 
 def test_eviction_takes_the_tail_of_the_oldest_prefix():
     scheduler = make_scheduler(6)
-    hits = [cached_tokens(scheduler, prompt) for prompt in ([1] * 9, [2] * 9, [3] * 9, [2] * 9, [1] * 9)]
+    hits = [
+        cached_tokens(scheduler, prompt) for prompt in ([1] * 9, [2] * 9, [3] * 9, [2] * 9, [1] * 9)
+    ]
     assert hits == [0, 0, 0, 8, 4]
 
 
 def test_reserved_blocks_are_hits_only_once_landed():
-    scheduler, reserved = make_scheduler(16), make_request([1] * 9, max_tokens=2, output=[7])
+    scheduler = make_scheduler(16)
+    reserved = make_request([1] * 9, max_tokens=2, output=[7])
     assert scheduler.reserve(reserved)
     assert cached_tokens(scheduler, [1] * 5) == 0
     scheduler.start_reserved(reserved, 9)
@@ -481,7 +567,9 @@ def test_a_draw_with_no_token_fails_only_its_request():
 def test_newer_prompts_do_not_starve_a_reservation():
     scheduler = make_scheduler(8)
     running, remote, newer = (
-        EngineRequest(RequestKey(global_id, 0), TokenizedRequest([global_id] * length, max_tokens=2), [[]])
+        EngineRequest(
+            RequestKey(global_id, 0), TokenizedRequest([global_id] * length, max_tokens=2), [[]]
+        )
         for global_id, length in enumerate([8, 26, 2], start=1)
     )
     scheduler.add(running)
@@ -489,35 +577,59 @@ def test_newer_prompts_do_not_starve_a_reservation():
     scheduler.apply([5])
     assert not scheduler.reserve(remote)
     scheduler.add(newer)
-    assert len(scheduler.schedule().chunks) == 1  # there is room for the newer one, but it is not its turn
+    # there is room for the newer one, but it is not its turn
+    assert len(scheduler.schedule().chunks) == 1
     scheduler.apply([5])
     assert scheduler.reserve_waiting() == [remote]
 
 
 @pytest.mark.parametrize("num_stages", [2, 3])
 @pytest.mark.parametrize("num_recovered", [75, 110, 300])
-def test_in_a_pipeline_sequences_that_are_out_of_step_hold_up_no_other_stream(num_stages, num_recovered):
-    scheduler, in_flight, turns = Scheduler(KvCacheManager(999, 16), 64, 256, num_stages=num_stages), deque(), []
-    recovered = [[2 + index] * num_recovered for index in range(4)]  # they catch up in different steps
-    scheduler.add(EngineRequest(RequestKey(0, 0), TokenizedRequest([1] * 37, max_tokens=999, width=4), recovered))
+def test_in_a_pipeline_sequences_that_are_out_of_step_hold_up_no_other_stream(
+    num_stages, num_recovered
+):
+    scheduler = Scheduler(KvCacheManager(999, 16), 64, 256, num_stages=num_stages)
+    in_flight = deque()
+    turns = []
+    # they catch up in different steps
+    recovered = [[2 + index] * num_recovered for index in range(4)]
+    scheduler.add(
+        EngineRequest(
+            RequestKey(0, 0), TokenizedRequest([1] * 37, max_tokens=999, width=4), recovered
+        )
+    )
     for step in range(80):
         if step == 40:
-            scheduler.add(EngineRequest(RequestKey(1, 0), TokenizedRequest([9] * 20, max_tokens=999), [[]]))
+            scheduler.add(
+                EngineRequest(RequestKey(1, 0), TokenizedRequest([9] * 20, max_tokens=999), [[]])
+            )
         if plan := scheduler.schedule():
             in_flight.append(plan)
         if not plan or len(in_flight) == num_stages:
-            events = scheduler.apply([7 for chunk in in_flight.popleft().chunks for _ in chunk.draws])
+            events = scheduler.apply(
+                [7 for chunk in in_flight.popleft().chunks for _ in chunk.draws]
+            )
             turns += {event.key.global_id for event in events} if step > 50 else ()
     assert turns.count(1) >= turns.count(0) - 1 > 2
 
 
 def test_a_long_prompt_leaves_several_sequences_room_in_a_windowed_pool():
     cache = KvCacheManager(
-        1000, 4, window_policies=window_policies_of([None, SlidingWindow(16)], 4, max_batch_size=8, max_num_tokens=16)
+        1000,
+        4,
+        window_policies=window_policies_of(
+            [None, SlidingWindow(16)], 4, max_batch_size=8, max_num_tokens=16
+        ),
     )
-    room = WorkerInfo(max_seq_len=4000, kv_format=KvFormat(4), num_blocks=1000, narrower_pools=cache.narrower_pools())
+    room = WorkerInfo(
+        max_seq_len=4000,
+        kv_format=KvFormat(4),
+        num_blocks=1000,
+        narrower_pools=cache.narrower_pools(),
+    )
     assert cache.pools[1].num_free * 4 < 2000
-    scheduler, runner = Scheduler(cache, 8, 16), SlotRunner(4, [None, SlidingWindow(16)])
+    scheduler = Scheduler(cache, 8, 16)
+    runner = SlotRunner(4, [None, SlidingWindow(16)])
     request = add(scheduler, [1] * 2000, max_tokens=room.room_after(2000, 2), width=2)
     assert request.tokenized.max_tokens > 300
     request.continue_from([[2] * (request.tokenized.max_tokens - 1)] * 2, [])

@@ -14,18 +14,31 @@ from model_engine.spec_decode.draft_model import DraftModelProposer
 from model_engine.spec_decode.lookahead import LookaheadProposer
 from model_engine.spec_decode.speculator import Speculator
 
-CONFIG = SpeculativeConfig(decoding_type="DraftTarget", speculative_model="draft", max_draft_len=3, adaptive=False)
+CONFIG = SpeculativeConfig(
+    decoding_type="DraftTarget", speculative_model="draft", max_draft_len=3, adaptive=False
+)
 
 
 class Loop:
     def __init__(self, overlap_scheduling):
-        cache, self.draft_cache, costs = KvCacheManager(999, 4), KvCacheManager(999, 4), StepCosts({1: 1.0, 8: 2.0})
-        drafter = DraftModelProposer(CONFIG, self.draft_cache, costs, costs, 9, max_positions=999, max_num_tokens=64)
-        self.scheduler = Scheduler(cache, 8, 64, overlap_scheduling, speculator=Speculator(cache, 8, drafter))
-        self.depth, self.in_flight = 1 + overlap_scheduling, deque()
+        cache = KvCacheManager(999, 4)
+        self.draft_cache = KvCacheManager(999, 4)
+        costs = StepCosts({1: 1.0, 8: 2.0})
+        drafter = DraftModelProposer(
+            CONFIG, self.draft_cache, costs, costs, 9, max_positions=999, max_num_tokens=64
+        )
+        self.scheduler = Scheduler(
+            cache, 8, 64, overlap_scheduling, speculator=Speculator(cache, 8, drafter)
+        )
+        self.depth = 1 + overlap_scheduling
+        self.in_flight = deque()
 
     def add(self, *arguments, **settings):
-        self.scheduler.add(request := EngineRequest(RequestKey(0, 0), TokenizedRequest(*arguments, **settings), [[]]))
+        self.scheduler.add(
+            request := EngineRequest(
+                RequestKey(0, 0), TokenizedRequest(*arguments, **settings), [[]]
+            )
+        )
         return request
 
     def launch(self):
@@ -79,12 +92,20 @@ def test_a_post_processor_is_never_shown_a_guess():
 
 def test_lookaheads_window_finds_what_the_sequence_has_never_had():
     """The model counts upwards, so no n-gram of the prompt or the answer ever comes again."""
-    cache, config = KvCacheManager(999, 4), SpeculativeConfig(decoding_type="Lookahead", adaptive=False)
-    scheduler = Scheduler(cache, 8, 64, speculator=Speculator(cache, 8, LookaheadProposer(config, 999)))
+    cache = KvCacheManager(999, 4)
+    config = SpeculativeConfig(decoding_type="Lookahead", adaptive=False)
+    scheduler = Scheduler(
+        cache, 8, 64, speculator=Speculator(cache, 8, LookaheadProposer(config, 999))
+    )
     scheduler.add(EngineRequest(RequestKey(0, 0), TokenizedRequest([40, 30, 20, 10, 0], 50), [[]]))
     steps = []
     while plan := scheduler.schedule():
-        steps.append([token.token_id for token in scheduler.apply([chunk.token_ids[-1] + 1 for chunk in plan.chunks])])
+        steps.append(
+            [
+                token.token_id
+                for token in scheduler.apply([chunk.token_ids[-1] + 1 for chunk in plan.chunks])
+            ]
+        )
     assert [token_id for step in steps for token_id in step] == list(range(1, 51))
     assert max(map(len, steps)) >= 4
     assert len(steps) < 35
@@ -92,7 +113,8 @@ def test_lookaheads_window_finds_what_the_sequence_has_never_had():
 
 @pytest.mark.parametrize(("period", "guesses"), [(7, True), (999, False)])
 def test_where_rows_are_dear_lookahead_still_tries_the_ngrams_that_come_again(period, guesses):
-    cache, config = KvCacheManager(999, 4), SpeculativeConfig(decoding_type="Lookahead")
+    cache = KvCacheManager(999, 4)
+    config = SpeculativeConfig(decoding_type="Lookahead")
     speculator = Speculator(cache, 8, LookaheadProposer(config, 999), StepCosts({1: 1.0, 8: 2.0}))
     scheduler = Scheduler(cache, 8, 64, speculator=speculator)
     scheduler.add(EngineRequest(RequestKey(0, 0), TokenizedRequest([0], 100), [[]]))

@@ -11,7 +11,12 @@ import pytest
 from baton.messages import LogitsRules, RequestKey, TokenizedRequest
 from model_engine.request import EngineRequest
 from model_engine.structured_outputs import grammar_manager
-from model_engine.structured_outputs.grammar import CHOICE_START, GrammarCompiler, GrammarError, Vocabulary
+from model_engine.structured_outputs.grammar import (
+    CHOICE_START,
+    GrammarCompiler,
+    GrammarError,
+    Vocabulary,
+)
 from model_engine.structured_outputs.grammar_manager import Cursor, GrammarManager
 from tests.support.mask_walk import small_vocabulary
 
@@ -32,7 +37,9 @@ class Worker:
     def add(self, regex, output=""):
         grammar = f"start: /{regex}/"
         tokenized = TokenizedRequest([1], max_tokens=99, rules=LogitsRules(grammar=grammar))
-        request = EngineRequest(RequestKey(0, 0), tokenized, [self.tokenizer.greedy_tokenize(output)])
+        request = EngineRequest(
+            RequestKey(0, 0), tokenized, [self.tokenizer.greedy_tokenize(output)]
+        )
         request.follow(self.guides(request, grammar))
         return request
 
@@ -77,7 +84,9 @@ def test_only_a_few_grammars_are_compiled_for_requests_that_wait(worker):
 def test_many_requests_with_a_slow_grammar_keep_no_other_grammar_waiting(worker, monkeypatch):
     may_end = threading.Event()
     consume = Cursor.consume
-    monkeypatch.setattr(Cursor, "consume", lambda *arguments: may_end.wait(120) and consume(*arguments))
+    monkeypatch.setattr(
+        Cursor, "consume", lambda *arguments: may_end.wait(120) and consume(*arguments)
+    )
     slow = [worker.add("a+", "aaa") for _ in range(8)]
     worker.mask(worker.add("a+"))
     try:
@@ -90,14 +99,21 @@ def test_many_requests_with_a_slow_grammar_keep_no_other_grammar_waiting(worker,
 
 def test_a_request_does_not_fail_because_others_have_filled_the_shared_lexer(worker, monkeypatch):
     limits = llguidance.LLParserLimits(max_lexer_states=100)
-    monkeypatch.setattr("model_engine.structured_outputs.grammar._limits_for", lambda grammar: limits)
-    requests = [worker.add("[ab]*a[ab]{7}", f"{index:08b}".translate({48: "a", 49: "b"})) for index in range(100)]
+    monkeypatch.setattr(
+        "model_engine.structured_outputs.grammar._limits_for", lambda grammar: limits
+    )
+    requests = [
+        worker.add("[ab]*a[ab]{7}", f"{index:08b}".translate({48: "a", 49: "b"}))
+        for index in range(100)
+    ]
     assert all(any(worker.mask(request)) for request in requests)
     assert len(worker.compiled) > 1
 
 
 def test_a_choice_that_the_vocabulary_cannot_spell_is_refused():
     whole = small_vocabulary()
-    without_tilde = Vocabulary(whole.tokenizer_json.replace('"~":', '"aa":'), whole.size, whole.end_ids)
+    without_tilde = Vocabulary(
+        whole.tokenizer_json.replace('"~":', '"aa":'), whole.size, whole.end_ids
+    )
     with pytest.raises(GrammarError, match=r"no token for the character U\+007E"):
         GrammarCompiler(without_tilde).compile(CHOICE_START + '"a"|"a~"')

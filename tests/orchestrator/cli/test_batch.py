@@ -64,13 +64,16 @@ class StandIn(baton_pb2_grpc.BatonServicer):
         reply = error_body(*failure) if failure else {"text": prompt}
         if self.model and not failure:
             reply["model"] = body.get("model", self.model)
-        return pb.OpenAiReply(status_code=failure[0] if failure else 200, body=json.dumps(reply).encode())
+        return pb.OpenAiReply(
+            status_code=failure[0] if failure else 200, body=json.dumps(reply).encode()
+        )
 
 
 @pytest.fixture
 def server(monkeypatch):
     monkeypatch.setattr(runner, "PAUSE_S", 0.005)
-    stand_in, running = StandIn(), grpc.server(ThreadPoolExecutor(16))
+    stand_in = StandIn()
+    running = grpc.server(ThreadPoolExecutor(16))
     baton_pb2_grpc.add_BatonServicer_to_server(stand_in, running)
     stand_in.address = f"127.0.0.1:{running.add_insecure_port('127.0.0.1:0')}"
     running.start()
@@ -85,7 +88,11 @@ def source(tmp_path):
 
 @pytest.fixture(params=["appended", "parted"])
 def any_target(request, tmp_path):
-    return tmp_path / "out.jsonl" if request.param == "appended" else f"memory://{uuid.uuid4()}/out.jsonl"
+    return (
+        tmp_path / "out.jsonl"
+        if request.param == "appended"
+        else f"memory://{uuid.uuid4()}/out.jsonl"
+    )
 
 
 @pytest.fixture
@@ -120,7 +127,12 @@ def own_cluster(server, tmp_path, monkeypatch):
 
 
 def line(name, **body):
-    fields = {"custom_id": name, "method": "POST", "url": "/v1/completions", "body": {"prompt": name, **body}}
+    fields = {
+        "custom_id": name,
+        "method": "POST",
+        "url": "/v1/completions",
+        "body": {"prompt": name, **body},
+    }
     return json.dumps(fields, ensure_ascii=False).encode() + b"\n"
 
 
@@ -135,7 +147,9 @@ def write_lines(path, number):
 def batch(source, target, server=None, *flags):
     address = ["--server", server.address] if server else []
     commands.batch(
-        main.new_parser("").parse_args(["batch", str(source), "-o", str(target), *address, *map(str, flags)])
+        main.new_parser("").parse_args(
+            ["batch", str(source), "-o", str(target), *address, *map(str, flags)]
+        )
     )
 
 
@@ -156,7 +170,11 @@ def texts(target):
         if row["error"]:
             return row["error"]["code"]
         body = row["response"]["body"]
-        return body["text"] if row["response"]["status_code"] == 200 else body["error"]["code"] or body["error"]["type"]
+        return (
+            body["text"]
+            if row["response"]["status_code"] == 200
+            else body["error"]["code"] or body["error"]["type"]
+        )
 
     return list(map(text_of, rows(target)))
 
@@ -169,7 +187,9 @@ def test_a_row_keeps_the_shape_and_id_that_stored_outputs_have(server, source, t
     batch(source, target, server)
     digest = "6d8abc3ba761cd3536dad770a1b260bc"
     response = {"status_code": 200, "request_id": f"req_{digest}", "body": {"text": "a"}}
-    assert rows(target) == [{"id": f"batch_req_v1_{digest}", "custom_id": "a", "response": response, "error": None}]
+    assert rows(target) == [
+        {"id": f"batch_req_v1_{digest}", "custom_id": "a", "response": response, "error": None}
+    ]
 
 
 @pytest.mark.parametrize(
@@ -183,7 +203,9 @@ def test_a_row_keeps_the_shape_and_id_that_stored_outputs_have(server, source, t
         ("in [1].jsonl.gz", gzip.compress),
     ],
 )
-def test_a_file_as_people_save_it_gives_the_clean_result(server, source, target, tmp_path, name, save):
+def test_a_file_as_people_save_it_gives_the_clean_result(
+    server, source, target, tmp_path, name, save
+):
     source.write_bytes(line("é") + line("a\u2028b\x85") + line("c"))
     (tmp_path / name).write_bytes(save(source.read_bytes()))
     batch(source, target, server)
@@ -202,7 +224,10 @@ def test_a_line_may_be_spelt_as_other_batch_services_have_it(server, source, tar
         "/v2/rerank": "/v2/rerank",
         "/v1/fine_tuning/completions": "/v1/fine_tuning/completions",
     }
-    calls = [{"custom_id": n, "method": "post", "url": url, "body": {"prompt": "a"}} for n, url in enumerate(urls)]
+    calls = [
+        {"custom_id": n, "method": "post", "url": url, "body": {"prompt": "a"}}
+        for n, url in enumerate(urls)
+    ]
     source.write_text("\n".join(map(json.dumps, calls)))
     batch(source, target, server, "--concurrency", 1)
     assert server.urls == list(urls.values())
@@ -214,7 +239,9 @@ def test_each_bad_line_gets_an_error_row_in_its_place(server, source, target, mo
     monkeypatch.setattr(input_file, "MAX_LINE_BYTES", 5000)
     monkeypatch.setattr(logging.getLogger("baton"), "propagate", True)
     caplog.set_level(logging.INFO, "baton")
-    server.hook = lambda prompt, _: (400, "too long", "context_length_exceeded") if prompt == "refused" else None
+    server.hook = lambda prompt, _: (
+        (400, "too long", "context_length_exceeded") if prompt == "refused" else None
+    )
     cases = [
         (b"[1]\n", None, "invalid_request"),
         (line("a"), "a", "a"),
@@ -273,7 +300,9 @@ def test_a_wrong_input_is_refused_before_a_cluster_starts(source, target, data, 
         ("in.jsonl", "out.jsonl.gz", "not compressed"),
     ],
 )
-def test_a_wrong_path_is_refused_before_a_cluster_starts(source, monkeypatch, source_name, target_name, cause):
+def test_a_wrong_path_is_refused_before_a_cluster_starts(
+    source, monkeypatch, source_name, target_name, cause
+):
     monkeypatch.chdir(source.parent)
     write_lines(source, 1)
     write_lines(source.with_name("plain.gz"), 1)
@@ -336,7 +365,10 @@ BEGUN_WITH = {"model": "first", "served_model_name": "name", "adapters": {"tuned
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"model": "second", "served_model_name": None}, "row 1 came from the model 'name', and this run has 'second'"),
+        (
+            {"model": "second", "served_model_name": None},
+            "row 1 came from the model 'name', and this run has 'second'",
+        ),
         ({"model": "second"}, "row 1 came from another checkpoint or revision"),
         ({"chat_template": "{{ messages }}"}, "another chat_template"),
         ({"generation_servers": {"dtype": "float16"}}, "another chat_template, dtype"),
@@ -345,7 +377,9 @@ BEGUN_WITH = {"model": "first", "served_model_name": "name", "adapters": {"tuned
         ({"adapters": {}}, "row 2 came from the model 'tuned'"),
     ],
 )
-def test_a_rerun_with_another_model_is_refused(own_cluster, source, target, change, cause, is_complete):
+def test_a_rerun_with_another_model_is_refused(
+    own_cluster, source, target, change, cause, is_complete
+):
     source.write_bytes(line("a") + line("b", model="tuned"))
     batch_with(BEGUN_WITH, source, target)
     answered = content(target)
@@ -357,14 +391,18 @@ def test_a_rerun_with_another_model_is_refused(own_cluster, source, target, chan
     assert own_cluster.starts == 1
 
 
-def test_a_model_is_known_by_its_files_and_not_by_its_path_or_layout(own_cluster, source, any_target):
+def test_a_model_is_known_by_its_files_and_not_by_its_path_or_layout(
+    own_cluster, source, any_target
+):
     write_lines(source, 1)
     batch(source, any_target, None, "--model", "first")
     batch(source, any_target, None, "--model", "first")
     assert own_cluster.starts == 1
     shutil.copytree("first", "copy")
     write_lines(source, 2)
-    batch_with({"model": "copy", "mixed_servers": {}, "adapters": {"new": "second"}}, source, any_target)
+    batch_with(
+        {"model": "copy", "mixed_servers": {}, "adapters": {"new": "second"}}, source, any_target
+    )
     assert texts(any_target) == names(2)
     for changed in ("large", "norm.7"):  # as a fine-tune of only that tensor would
         save_file(tensors_of(0) | {changed: tensors_of(1)[changed]}, "first/model.safetensors")
@@ -385,7 +423,9 @@ def test_a_model_is_known_by_the_shards_that_its_index_names(own_cluster, source
 
 def test_a_hub_model_is_known_by_its_commit(own_cluster, source, target, monkeypatch):
     commits = {None: "first", "v1": "first", "v2": "second"}
-    monkeypatch.setattr("orchestrator.hub.model_source.download", lambda *arguments: Path(commits[arguments[-1]]))
+    monkeypatch.setattr(
+        "orchestrator.hub.model_source.download", lambda *arguments: Path(commits[arguments[-1]])
+    )
     write_lines(source, 1)
     batch_with({"model": "org/name"}, source, target)
     batch_with({"model": "org/name", "revision": "v1"}, source, target)
@@ -393,8 +433,12 @@ def test_a_hub_model_is_known_by_its_commit(own_cluster, source, target, monkeyp
         batch_with({"model": "org/name", "revision": "v2"}, source, target)
 
 
-@pytest.mark.parametrize("change", [{"model": "other", "model_fingerprint": "b"}, {"model_fingerprint": "b"}])
-def test_a_server_that_has_another_model_is_refused_even_within_a_run(server, source, target, monkeypatch, change):
+@pytest.mark.parametrize(
+    "change", [{"model": "other", "model_fingerprint": "b"}, {"model_fingerprint": "b"}]
+)
+def test_a_server_that_has_another_model_is_refused_even_within_a_run(
+    server, source, target, monkeypatch, change
+):
     status = {"workers": [{}], "model": "name", "model_fingerprint": "a", "adapters": []}
     monkeypatch.setattr(GrpcCaller, "status", lambda _: status)
     server.model = "name"
@@ -425,10 +469,14 @@ RELEASED_ROWS = (
 )
 
 
-def test_an_output_of_the_first_release_resumes_but_only_with_its_model(own_cluster, server, source, target):
+def test_an_output_of_the_first_release_resumes_but_only_with_its_model(
+    own_cluster, server, source, target
+):
     write_lines(source, 3)
     target.write_bytes(RELEASED_ROWS)
-    with pytest.raises(ConfigError, match="row 1 came from the model 'first', and this run has 'second'"):
+    with pytest.raises(
+        ConfigError, match="row 1 came from the model 'first', and this run has 'second'"
+    ):
         batch(source, target, None, "--model", "second")
     server.model = "second"
     with pytest.raises(ConfigError, match="row 1 came from the model 'first'"):
@@ -440,21 +488,29 @@ def test_an_output_of_the_first_release_resumes_but_only_with_its_model(own_clus
 
 
 @pytest.mark.parametrize("lost_bytes", [0, 10])
-def test_parts_carry_a_job_across_runs_and_are_then_removed(server, source, monkeypatch, lost_bytes):
+def test_parts_carry_a_job_across_runs_and_are_then_removed(
+    server, source, monkeypatch, lost_bytes
+):
     monkeypatch.setattr(multipart_output, "SAVE_INTERVAL_S", 0)
-    store, folder = fsspec.filesystem("memory"), f"/{uuid.uuid4()}"
+    store = fsspec.filesystem("memory")
+    folder = f"/{uuid.uuid4()}"
     target = f"memory://{folder}/out.jsonl"
     write_lines(source, 6)
     server.hook = lambda prompt, _: None if prompt in "012" else (503, "the cluster is draining")
     with pytest.raises(UnavailableError):
         batch(source, target, server, "--concurrency", 1, "--wait", 0)
     parts = store.find(folder)
-    assert parts == [f"{folder}/out.jsonl.baton-parts-v1/00000000000{index}.jsonl" for index in range(3)]
+    assert parts == [
+        f"{folder}/out.jsonl.baton-parts-v1/00000000000{index}.jsonl" for index in range(3)
+    ]
     store.pipe(parts[-1], store.cat(parts[-1])[: -lost_bytes or None])
 
-    server.hook, server.bodies = lambda *_: None, []
+    server.hook = lambda *_: None
+    server.bodies = []
     source.write_bytes(line("another input"))
-    with pytest.raises(ConfigError, match=r"remove this one and the folder .*out.jsonl.baton-parts-v1"):
+    with pytest.raises(
+        ConfigError, match=r"remove this one and the folder .*out.jsonl.baton-parts-v1"
+    ):
         batch(source, target, server)
     write_lines(source, 6)
     batch(source, target, server)
@@ -470,7 +526,8 @@ def test_a_second_run_on_a_local_output_is_refused(server, source, target):
 
 
 def test_a_run_stops_at_a_part_that_another_has_saved(server, source):
-    store, path = fsspec.filesystem("memory"), f"/{uuid.uuid4()}/out.jsonl"
+    store = fsspec.filesystem("memory")
+    path = f"/{uuid.uuid4()}/out.jsonl"
     part = f"{path}.baton-parts-v1/000000000000.jsonl"
     write_lines(source, 1)
     server.hook = lambda *_: store.pipe(part, b"theirs\n")
@@ -479,8 +536,12 @@ def test_a_run_stops_at_a_part_that_another_has_saved(server, source):
     assert store.cat(part) == b"theirs\n"
 
 
-@pytest.mark.parametrize(("number", "status"), [(signal.SIGKILL, -signal.SIGKILL), (signal.SIGINT, 130)])
-def test_a_rerun_after_a_signal_neither_repeats_nor_loses_a_row(server, source, target, number, status):
+@pytest.mark.parametrize(
+    ("number", "status"), [(signal.SIGKILL, -signal.SIGKILL), (signal.SIGINT, 130)]
+)
+def test_a_rerun_after_a_signal_neither_repeats_nor_loses_a_row(
+    server, source, target, number, status
+):
     write_lines(source, 20)
     released = threading.Event()
     server.hook = lambda prompt, _: prompt == "7" and not released.wait(60)
@@ -502,25 +563,35 @@ def test_a_rerun_after_a_signal_neither_repeats_nor_loses_a_row(server, source, 
 
 def test_a_slow_line_holds_up_no_other_and_the_rows_keep_their_order(server, source, target):
     write_lines(source, 100)
-    server.hook = lambda prompt, _: prompt == "0" and not wait_for(lambda: len(server.bodies) == 100)
+    server.hook = lambda prompt, _: (
+        prompt == "0" and not wait_for(lambda: len(server.bodies) == 100)
+    )
     batch(source, target, server, "--concurrency", 2)
     assert texts(target) == names(100)
 
 
 def test_calls_go_behind_other_callers_in_their_own_order(server, source, target):
-    source.write_bytes(line("a") + line("b", priority=-5) + line("c", priority=-(2**31)) + line("d", priority="x"))
+    source.write_bytes(
+        line("a") + line("b", priority=-5) + line("c", priority=-(2**31)) + line("d", priority="x")
+    )
     batch(source, target, server, "--concurrency", 1)
     assert [body["priority"] for body in server.bodies] == [1_000_000, 999_995, 1, "x"]
 
 
-@pytest.mark.parametrize("refusal", [429, 503, 500, grpc.StatusCode.RESOURCE_EXHAUSTED, grpc.StatusCode.UNAVAILABLE])
+@pytest.mark.parametrize(
+    "refusal", [429, 503, 500, grpc.StatusCode.RESOURCE_EXHAUSTED, grpc.StatusCode.UNAVAILABLE]
+)
 def test_a_long_spell_of_refusals_leaves_no_error_row(server, source, target, refusal):
     write_lines(source, 2)
     refusals = iter(range(3 * runner.TRIES_IF_UNAVAILABLE))
 
     def refuse(prompt, context):
         if next(refusals, None) is not None:
-            return (refusal, "not now") if isinstance(refusal, int) else context.abort(refusal, "not now")
+            return (
+                (refusal, "not now")
+                if isinstance(refusal, int)
+                else context.abort(refusal, "not now")
+            )
 
     server.hook = refuse
     batch(source, target, server)
@@ -540,11 +611,21 @@ def test_a_line_that_always_fails_on_a_working_server_becomes_an_error_row(serve
     ("hook", "kind", "cause"),
     [
         (lambda *_: (503, "no worker is ready"), UnavailableError, "--wait.*no worker is ready"),
-        (lambda *_: (404, "this server has 'smol'", "model_not_found"), ConfigError, "this server has 'smol'"),
-        (lambda _, context: context.abort(grpc.StatusCode.UNAUTHENTICATED, "wrong key"), AccessError, "wrong key"),
+        (
+            lambda *_: (404, "this server has 'smol'", "model_not_found"),
+            ConfigError,
+            "this server has 'smol'",
+        ),
+        (
+            lambda _, context: context.abort(grpc.StatusCode.UNAUTHENTICATED, "wrong key"),
+            AccessError,
+            "wrong key",
+        ),
     ],
 )
-def test_what_is_no_lines_fault_stops_the_run_and_writes_no_row(server, source, target, hook, kind, cause):
+def test_what_is_no_lines_fault_stops_the_run_and_writes_no_row(
+    server, source, target, hook, kind, cause
+):
     source.write_bytes(line("a", model="m") + line("b", model="m"))
     server.hook = hook
     with pytest.raises(kind, match=cause):
@@ -560,7 +641,9 @@ def test_a_job_with_nothing_but_errors_fails(server, source, target):
     assert texts(target) == ["invalid_request_error"] * 2
 
 
-def test_a_cluster_of_its_own_that_cannot_recover_fails_the_run_without_the_wait(server, source, target, own_cluster):
+def test_a_cluster_of_its_own_that_cannot_recover_fails_the_run_without_the_wait(
+    server, source, target, own_cluster
+):
     write_lines(source, 2)
 
     def fail_for_good(prompt, _):
@@ -578,7 +661,9 @@ def test_a_cluster_of_its_own_that_cannot_recover_fails_the_run_without_the_wait
 
 
 @pytest.mark.parametrize(("interval_s", "counts"), [(0, ["6/8", "7/8", "8/8"]), (3600, ["8/8"])])
-def test_a_log_gets_whole_lines_at_intervals_and_at_the_end(monkeypatch, caplog, capsys, interval_s, counts):
+def test_a_log_gets_whole_lines_at_intervals_and_at_the_end(
+    monkeypatch, caplog, capsys, interval_s, counts
+):
     monkeypatch.setattr(progress, "LINE_INTERVAL_S", interval_s)
     with caplog.at_level(logging.INFO, "baton"), progress.progress_display(8, 5) as show:
         for done in (6, 7, 8):
@@ -618,7 +703,9 @@ def test_a_job_reads_from_its_upload_but_writes_only_elsewhere(server, upload, a
     assert texts(any_target) == names(2)
 
 
-def test_a_job_may_write_through_a_link_that_leads_out_of_its_upload(server, source, target, upload):
+def test_a_job_may_write_through_a_link_that_leads_out_of_its_upload(
+    server, source, target, upload
+):
     write_lines(source, 1)
     (upload / "results").symlink_to(target.parent)
     batch(source, f"results/{target.name}", server)

@@ -28,7 +28,9 @@ def server():
 
 def bench(*arguments, api_key=""):
     command = [*BATON, "bench", *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, env=os.environ | {"BATON_API_KEY": api_key})
+    return subprocess.run(
+        command, capture_output=True, text=True, env=os.environ | {"BATON_API_KEY": api_key}
+    )
 
 
 def assert_one_message(result, status, cause):
@@ -43,10 +45,19 @@ def test_a_run_gives_progress_a_table_json_and_a_plot(server, tmp_path):
     result = bench(server.url, *shape, *NO_LIMITS, "--json", "--plot", tmp_path / "run.png")
 
     assert result.returncode == 0
-    for expected in ("4/4", "3 succeeded and 1 failed", "HTTP 503: request 2 is refused", "3 of 4 (75.0%)"):
+    for expected in (
+        "4/4",
+        "3 succeeded and 1 failed",
+        "HTTP 503: request 2 is refused",
+        "3 of 4 (75.0%)",
+    ):
         assert expected in result.stderr
     report = json.loads(result.stdout)
-    assert (report["format_version"], report["server"]["model"], report["settings"]["seed"]) == (1, "mock", 0)
+    assert (report["format_version"], report["server"]["model"], report["settings"]["seed"]) == (
+        1,
+        "mock",
+        0,
+    )
     assert (report["summary"]["input_tokens"], report["summary"]["output_tokens"]) == (60, 15)
     assert [each["within_limits"] for each in report["requests"]] == [True, True, False, True]
     assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")
@@ -56,7 +67,10 @@ def test_each_limit_is_applied(server):
     server.ttft_s = server.gap_s = 0.05
     for flag in ("--ttft-ms", "--gap-ms"):
         assert (
-            "0 of 1 (0.0%)" in bench(server.url, "--requests", 1, "--output-tokens", 8, *NO_LIMITS, flag, 1e-9).stdout
+            "0 of 1 (0.0%)"
+            in bench(
+                server.url, "--requests", 1, "--output-tokens", 8, *NO_LIMITS, flag, 1e-9
+            ).stdout
         )
 
 
@@ -67,15 +81,24 @@ def test_runs_have_new_prompts_unless_they_name_a_seed(server):
     assert first != second != third == fourth
 
 
-@pytest.mark.parametrize(("pace", "last_sent_after_s"), [([], 0.3), (["--rate", 1], 0.3), (["--concurrency", 1], 0)])
-def test_a_trace_gives_the_lengths_and_the_shared_prefixes(server, tmp_path, pace, last_sent_after_s):
+@pytest.mark.parametrize(
+    ("pace", "last_sent_after_s"), [([], 0.3), (["--rate", 1], 0.3), (["--concurrency", 1], 0)]
+)
+def test_a_trace_gives_the_lengths_and_the_shared_prefixes(
+    server, tmp_path, pace, last_sent_after_s
+):
     rows = [(0, 1024, 64, [1, 2]), (600, 640, 96, [1, 3]), (700, 32, 32, [4])]
     keys = ("timestamp", "input_length", "output_length", "hash_ids")
     trace = tmp_path / "trace.jsonl"
     trace.write_text("\n".join(json.dumps(dict(zip(keys, row, strict=True))) for row in rows))
-    result = bench(server.url, "--trace", trace, "--shrink", 32, "--requests", 2, "--seed", 1, "--json", *pace)
+    result = bench(
+        server.url, "--trace", trace, "--shrink", 32, "--requests", 2, "--seed", 1, "--json", *pace
+    )
 
-    assert [(len(body["prompt"]), body["max_tokens"]) for body in server.bodies] == [(32, 2), (20, 3)]
+    assert [(len(body["prompt"]), body["max_tokens"]) for body in server.bodies] == [
+        (32, 2),
+        (20, 3),
+    ]
     assert server.bodies[0]["prompt"][:16] == server.bodies[1]["prompt"][:16]
     assert "30.8% of input tokens could be reused" in result.stderr
     assert json.loads(result.stdout)["requests"][1]["sent_s"] > last_sent_after_s
@@ -87,7 +110,12 @@ def test_a_plainer_server_is_measured_and_the_report_says_how(server):
     server.wrong_usage = {"completion_tokens": 3, "prompt_tokens_details": {"cached_tokens": 10}}
     result = bench(server.url, "--requests", 1, "--input-tokens", 12)
     assert len(server.bodies[0]["prompt"].split()) == 12
-    for note in ("refuses token IDs", "refuses ignore_eos", "1 of the answers had fewer", "10 input tokens cached"):
+    for note in (
+        "refuses token IDs",
+        "refuses ignore_eos",
+        "1 of the answers had fewer",
+        "10 input tokens cached",
+    ):
         assert note in result.stdout
 
 
@@ -113,7 +141,10 @@ def test_a_run_with_no_success_fails(server, tmp_path, status, exit_status):
     server.faults = {0: status}
     result = bench(server.url, "--requests", 1, "--plot", tmp_path / "run.svg")
     assert result.returncode == exit_status
-    assert result.stderr.splitlines()[-1] == f"baton: every request failed: HTTP {status}: request 0 is refused"
+    assert (
+        result.stderr.splitlines()[-1]
+        == f"baton: every request failed: HTTP {status}: request 0 is refused"
+    )
 
 
 def test_a_server_that_is_not_there_is_named():
@@ -128,7 +159,11 @@ def test_ctrl_c_reports_what_was_sent(server):
         process.send_signal(signal.SIGINT)
         summary = json.load(process.stdout)["summary"]
         assert process.wait() == 130
-    assert (summary["sent"], summary["succeeded"], summary["failures"][0]["kind"]) == (3, 2, "interrupted")
+    assert (summary["sent"], summary["succeeded"], summary["failures"][0]["kind"]) == (
+        3,
+        2,
+        "interrupted",
+    )
 
 
 @pytest.mark.parametrize(
@@ -158,7 +193,14 @@ def test_the_plot_shows_good_slow_and_failed_requests_where_they_belong():
         RequestTiming(shape, 12, 12, failure=Failure("HTTP 429", "full")),
     ]
     settings = BenchSettings(
-        trace=None, shrink=None, input_tokens=5, output_tokens=2, requests=3, concurrency=None, rate=1, seed=0
+        trace=None,
+        shrink=None,
+        input_tokens=5,
+        output_tokens=2,
+        requests=3,
+        concurrency=None,
+        rate=1,
+        seed=0,
     )
     report = BenchReport(
         url="",
@@ -169,5 +211,7 @@ def test_the_plot_shows_good_slow_and_failed_requests_where_they_belong():
         timelines=timelines,
         longest_delay_s=0,
     )
-    good, slow, failed = (points.get_offsets().tolist() for points in draw(report).axes[0].collections)
+    good, slow, failed = (
+        points.get_offsets().tolist() for points in draw(report).axes[0].collections
+    )
     assert (good, slow, [sent_s for sent_s, _ in failed]) == ([[0, 500]], [[1, 2000]], [2])

@@ -48,9 +48,13 @@ def bench(url, *flags):
         ({"OPENAI_BASE_URL": "http://127.0.0.1:1/v1", "BATON_API_KEY": ""}, [], None),
     ],
 )
-def test_a_local_server_gets_only_its_own_key_and_no_proxy_sees_it(changes, flags, expected, monkeypatch):
+def test_a_local_server_gets_only_its_own_key_and_no_proxy_sees_it(
+    changes, flags, expected, monkeypatch
+):
     with Listening().on_a_thread() as server, mock_proxy() as (proxy_url, asked):
-        for name, value in (changes | dict.fromkeys(PROXY_VARIABLES, proxy_url) | {"no_proxy": ""}).items():
+        for name, value in (
+            changes | dict.fromkeys(PROXY_VARIABLES, proxy_url) | {"no_proxy": ""}
+        ).items():
             monkeypatch.setenv(name, value.format(url=server.url))
         bench(server.url, *flags)
     assert (server.shown, asked) == ({expected}, [])
@@ -59,15 +63,25 @@ def test_a_local_server_gets_only_its_own_key_and_no_proxy_sees_it(changes, flag
 def test_openais_key_goes_to_openai_unless_it_belongs_to_another_base_url(monkeypatch):
     key_for = endpoint.key_from_environment
     assert key_for("https://API.openai.com:443") == "openai"
-    for url in ("api.openai.com", "https://api.openai.com.evil.example", "https://api.openai.com:8443"):
+    for url in (
+        "api.openai.com",
+        "https://api.openai.com.evil.example",
+        "https://api.openai.com:8443",
+    ):
         assert key_for(url) is None
     monkeypatch.setenv("OPENAI_BASE_URL", "https://gateway.example/v1")
-    assert (key_for("https://gateway.example"), key_for("https://api.openai.com")) == ("openai", None)
+    assert (key_for("https://gateway.example"), key_for("https://api.openai.com")) == (
+        "openai",
+        None,
+    )
 
 
 def test_a_remote_server_gets_no_key_unasked(monkeypatch):
     monkeypatch.setattr(endpoint, "is_this_machine", lambda host: False)
-    with Listening(api_key="its own").on_a_thread() as other, pytest.raises(ConfigError, match="--api-key"):
+    with (
+        Listening(api_key="its own").on_a_thread() as other,
+        pytest.raises(ConfigError, match="--api-key"),
+    ):
         bench(other.url)
     assert other.shown == {None}
 
@@ -76,7 +90,10 @@ def test_a_remote_server_gets_no_key_unasked(monkeypatch):
 @pytest.mark.parametrize(
     "reply",
     [
-        {"status": 401, "text": f'{{"error": {{"message": "Incorrect key: {KEY}"}}}}'.replace("/", "\\/")},
+        {
+            "status": 401,
+            "text": f'{{"error": {{"message": "Incorrect key: {KEY}"}}}}'.replace("/", "\\/"),
+        },
         {"status": 500, "text": "." * 285 + f"Bearer {KEY}"},  # the message is cut inside the key
         {"status": 307, "headers": {"Location": f"/elsewhere?key={KEY}"}},
         {"status": 200, "text": f'data: {{"error": "{KEY} is out of credit"}}\n\n'},
@@ -112,7 +129,8 @@ def test_an_endpoint_does_not_show_its_key():
 
 
 @pytest.mark.parametrize(
-    "url", ["http://h/v1?key=sesame", "me:sesame@h:port", "ftp://me:sesame@h", "http://me:sesame/1@h"]
+    "url",
+    ["http://h/v1?key=sesame", "me:sesame@h:port", "ftp://me:sesame@h", "http://me:sesame/1@h"],
 )
 def test_a_refused_url_is_not_shown_with_its_secret(url):
     with pytest.raises(ConfigError) as refusal:

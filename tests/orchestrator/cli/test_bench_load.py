@@ -22,7 +22,11 @@ def send(server, shapes, streams=None, **options):
     async def run():
         async with server.serving(), connect(server.url) as endpoint:
             sender = Sender(endpoint, Prompts(seed=1))
-            await (sender.concurrently(shapes, streams) if streams else sender.on_schedule(shapes, **options))
+            await (
+                sender.concurrently(shapes, streams)
+                if streams
+                else sender.on_schedule(shapes, **options)
+            )
             return sender.timelines
 
     return simulate(run())
@@ -42,7 +46,9 @@ def test_the_figures_are_those_of_the_servers_timings():
     assert astuple(summary.gap_ms) == pytest.approx([50] * 6)
     assert astuple(summary.latency_ms) == pytest.approx([1000] * 6)
     assert (summary.input_tokens_per_s, summary.output_tokens_per_s) == pytest.approx((60, 22))
-    assert (summary.requests_per_s, summary.goodput_per_s, summary.goodput_share) == pytest.approx((2, 2, 1))
+    assert (summary.requests_per_s, summary.goodput_per_s, summary.goodput_share) == pytest.approx(
+        (2, 2, 1)
+    )
 
 
 def test_failures_count_against_goodput_and_are_left_out_of_the_times():
@@ -52,7 +58,10 @@ def test_failures_count_against_goodput_and_are_left_out_of_the_times():
     assert (summary.sent, summary.succeeded, summary.output_tokens) == (5, 2, 22)
     assert (summary.goodput_share, summary.goodput_per_s) == pytest.approx((0.4, 2 / 2.5))
     assert summary.latency_ms.mean == pytest.approx(1000)
-    assert [(each.kind, each.count) for each in summary.failures] == [("HTTP 429", 2), ("connection failed", 1)]
+    assert [(each.kind, each.count) for each in summary.failures] == [
+        ("HTTP 429", 2),
+        ("connection failed", 1),
+    ]
     assert summary.failures[0].first_message == "request 1 is refused"
 
 
@@ -77,7 +86,9 @@ def test_more_requests_are_open_than_a_default_connection_pool_holds():
 
 def test_skipping_idle_time_keeps_every_overlap():
     shapes = [RequestShape(5, 1, arrival) for arrival in (0, 1.5, 60, 60.5, 100)]
-    assert sending_times(send(MockServer(ttft_s=2), shapes, skip_idle=True)) == pytest.approx([0, 1.5, 3.5, 4, 6])
+    assert sending_times(send(MockServer(ttft_s=2), shapes, skip_idle=True)) == pytest.approx(
+        [0, 1.5, 3.5, 4, 6]
+    )
 
 
 def test_poisson_arrivals_have_the_rate_and_the_spread_of_an_exponential():
@@ -91,7 +102,9 @@ def test_poisson_arrivals_have_the_rate_and_the_spread_of_an_exponential():
 
 def answered(ttft_s, gaps_s):
     times = np.cumsum([ttft_s, *gaps_s]).tolist()
-    return RequestTiming(RequestShape(5, len(times)), 0, times[-1], times, output_tokens=len(times), failure=None)
+    return RequestTiming(
+        RequestShape(5, len(times)), 0, times[-1], times, output_tokens=len(times), failure=None
+    )
 
 
 @pytest.mark.parametrize(
@@ -111,7 +124,9 @@ def test_goodput_holds_a_request_to_its_first_token_and_its_p95_gap(ttft_s, gaps
 def test_percentiles_are_over_the_gaps_of_all_requests():
     gaps = np.arange(1, 102) / 1000
     summary = summarise([answered(1, gaps[:10]), answered(2, gaps[10:])], LIMITS)
-    assert astuple(summary.gap_ms) == pytest.approx(astuple(Spread(mean=51, p50=51, p90=91, p95=96, p99=100, max=101)))
+    assert astuple(summary.gap_ms) == pytest.approx(
+        astuple(Spread(mean=51, p50=51, p90=91, p95=96, p99=100, max=101))
+    )
 
 
 def chunk(text, finish_reason=None, tokens=None):
@@ -133,12 +148,39 @@ def read(*pieces):
 @pytest.mark.parametrize(
     ("pieces", "times", "tokens"),
     [
-        pytest.param([chunk("a"), chunk("b"), chunk("", "length", 2)], [1, 2], 2, id="closing chunk with usage"),
-        pytest.param([chunk(""), chunk("a"), chunk(""), chunk("", "stop")], [2, 3], 2, id="opening and closing chunks"),
-        pytest.param([chunk("", None, 1), chunk("", "length", 2)], [1, 2], 2, id="counted tokens without text"),
-        pytest.param([chunk("", None, 0), chunk("abc", "length", 3)], [2], 3, id="three tokens in a chunk"),
-        pytest.param([chunk("a")[:9], chunk("a")[9:] + chunk("b", "stop")], [2, 2], 2, id="cut and joined reads"),
-        pytest.param([b'data:{"choices":[{"text":"\xe2"}]}\r\n\r\n', b"data:[DONE]"], [1], 1, id="CRLF, broken UTF-8"),
+        pytest.param(
+            [chunk("a"), chunk("b"), chunk("", "length", 2)],
+            [1, 2],
+            2,
+            id="closing chunk with usage",
+        ),
+        pytest.param(
+            [chunk(""), chunk("a"), chunk(""), chunk("", "stop")],
+            [2, 3],
+            2,
+            id="opening and closing chunks",
+        ),
+        pytest.param(
+            [chunk("", None, 1), chunk("", "length", 2)],
+            [1, 2],
+            2,
+            id="counted tokens without text",
+        ),
+        pytest.param(
+            [chunk("", None, 0), chunk("abc", "length", 3)], [2], 3, id="three tokens in a chunk"
+        ),
+        pytest.param(
+            [chunk("a")[:9], chunk("a")[9:] + chunk("b", "stop")],
+            [2, 2],
+            2,
+            id="cut and joined reads",
+        ),
+        pytest.param(
+            [b'data:{"choices":[{"text":"\xe2"}]}\r\n\r\n', b"data:[DONE]"],
+            [1],
+            1,
+            id="CRLF, broken UTF-8",
+        ),
     ],
 )
 def test_only_chunks_that_bring_tokens_are_timed(pieces, times, tokens):
@@ -150,7 +192,10 @@ def test_only_chunks_that_bring_tokens_are_timed(pieces, times, tokens):
     ("pieces", "failure"),
     [
         ([chunk("a")], "cut off"),
-        ([chunk("a"), b'data: {"error": {"message": "a worker\\ndied"}}\n\ndata: [DONE]\n\n'], "stream: a worker died"),
+        (
+            [chunk("a"), b'data: {"error": {"message": "a worker\\ndied"}}\n\ndata: [DONE]\n\n'],
+            "stream: a worker died",
+        ),
         ([chunk("a"), b"data: {oops\n\n", chunk("b", "stop")], "bad chunk"),
         ([b'{"choices": [{"text": "not streamed"}]}'], "no tokens"),
     ],
@@ -172,7 +217,9 @@ def test_a_url_may_be_written_in_the_usual_ways(given, expected):
     assert api_url(given) == expected
 
 
-@pytest.mark.parametrize("url", ["", "ftp://host", "http://host:port", "http://[::1", "http://me:secret@host"])
+@pytest.mark.parametrize(
+    "url", ["", "ftp://host", "http://host:port", "http://[::1", "http://me:secret@host"]
+)
 def test_a_wrong_url_is_refused(url):
     with pytest.raises(ConfigError):
         api_url(url)

@@ -46,16 +46,23 @@ def test_a_csv_is_read_however_it_was_saved(read, content):
 
 
 @pytest.mark.parametrize(
-    "spelling", ["11/{}/2023 {}", "{}.11.2023 {}", "2023/11/{} {}", "{} Nov 2023 {}", "2023-11-{} {} UTC"]
+    "spelling",
+    ["11/{}/2023 {}", "{}.11.2023 {}", "2023/11/{} {}", "{} Nov 2023 {}", "2023-11-{} {} UTC"],
 )
 def test_a_date_is_read_in_any_spelling_that_has_one_meaning(read, spelling):
-    rows = [f"{spelling.format(*moment)},90,7\n" for moment in ((16, "11:59:59 PM"), (17, "00:00:01.5"))]
+    rows = [
+        f"{spelling.format(*moment)},90,7\n" for moment in ((16, "11:59:59 PM"), (17, "00:00:01.5"))
+    ]
     assert [each.arrival_s for each in read(HEADER + "".join(rows))] == [0, 2.5]
 
 
-@pytest.mark.parametrize("cell", ["15:46.7", "16/11/23 18:15", "Nov 16 18:15", "1700158546", "9" * 40])
+@pytest.mark.parametrize(
+    "cell", ["15:46.7", "16/11/23 18:15", "Nov 16 18:15", "1700158546", "9" * 40]
+)
 def test_a_date_that_would_take_a_guess_is_refused(read, cell):
-    with pytest.raises(ConfigError, match=r"line 2: TIMESTAMP .* no whole date, or could be several"):
+    with pytest.raises(
+        ConfigError, match=r"line 2: TIMESTAMP .* no whole date, or could be several"
+    ):
         read(f"{HEADER}{cell},90,7\n")
 
 
@@ -102,14 +109,22 @@ def test_a_wrong_trace_is_refused_with_its_cause(read, content, cause):
 
 @pytest.mark.parametrize(("divisor", "shared"), [(1, 1024), (32, 32), (10, 102)])
 def test_prompts_share_exactly_the_prefixes_that_their_hash_ids_say(read, divisor, shared):
-    trace = read(jsonl((1000, 1600, 320, [7, 8, 9, 10]), (3500, 1280, 0, [7, 8, 11]), (3500, 640, 64, [12, 13])))
+    trace = read(
+        jsonl(
+            (1000, 1600, 320, [7, 8, 9, 10]), (3500, 1280, 0, [7, 8, 11]), (3500, 640, 64, [12, 13])
+        )
+    )
     shapes = [shape.shrunk(divisor) for shape in trace]
     prompts = Prompts(seed=1)
     first, second, third = map(prompts.draw, shapes)
 
     assert [shape.arrival_s for shape in shapes] == [0, 2.5, 2.5]
     assert [shape.output_tokens for shape in shapes[:2]] == [320 // divisor, 1]
-    assert [len(first), len(second), len(third)] == [1600 // divisor, 1280 // divisor, 640 // divisor]
+    assert [len(first), len(second), len(third)] == [
+        1600 // divisor,
+        1280 // divisor,
+        640 // divisor,
+    ]
     assert first[:shared] == second[:shared]
     assert first[shared] != second[shared]
     assert reusable_tokens(shapes) == shared

@@ -67,15 +67,21 @@ def test_check_takes_the_model_that_a_tensorrt_file_lacks(tmp_path, original):
     path = tmp_path / "disagg_config.yaml"
     path.write_text("backend: pytorch")
     assert_refused(baton_here("check", path), "name no model")
-    assert json.loads(baton_here("check", path, "--model", original).stdout)["model"] == str(original)
+    assert json.loads(baton_here("check", path, "--model", original).stdout)["model"] == str(
+        original
+    )
 
 
 def test_check_prints_the_resolved_settings(cluster_file, original):
-    result = baton_here("check", cluster_file(model=original, api_key="key-7f3a9c", max_batch_size=3))
+    result = baton_here(
+        "check", cluster_file(model=original, api_key="key-7f3a9c", max_batch_size=3)
+    )
     assert (result.returncode, result.stderr) == (0, "")
     assert json.loads(result.stdout)["generation_servers"]["instances"][0]["max_batch_size"] == 3
     assert "7f3a9c" not in result.stdout
-    assert_refused(baton_here("serve", *ANY_PORT_FLAGS, "--api-key", "two words"), "api_key must be")
+    assert_refused(
+        baton_here("serve", *ANY_PORT_FLAGS, "--api-key", "two words"), "api_key must be"
+    )
     assert_refused(baton_here("check", cluster_file(api_key="two words")), "api_key must be")
 
 
@@ -94,7 +100,10 @@ def test_check_prints_the_resolved_settings(cluster_file, original):
         (["status", "--ca-file", "missing.pem"], "missing.pem"),
         (["drain"], "WORKER --all"),
         (["scale"], "at least one of --context"),
-        (["serve", *ANY_PORT_FLAGS, "--set", "ssl_certfile=a.pem", "--set", "ssl_keyfile=b.pem"], "a.pem"),
+        (
+            ["serve", *ANY_PORT_FLAGS, "--set", "ssl_certfile=a.pem", "--set", "ssl_keyfile=b.pem"],
+            "a.pem",
+        ),
     ],
 )
 def test_a_wrong_call_exits_2_with_its_cause(arguments, cause):
@@ -117,7 +126,9 @@ def written(name, text):
 
 
 def with_mark(name):
-    return lambda folder: (folder / name).write_bytes(codecs.BOM_UTF8 + (folder / name).read_bytes())
+    return lambda folder: (folder / name).write_bytes(
+        codecs.BOM_UTF8 + (folder / name).read_bytes()
+    )
 
 
 def renamed_weights(name):
@@ -127,12 +138,15 @@ def renamed_weights(name):
 def without_a_shard(folder):
     (folder / "model.safetensors").rename(folder / "model-1.safetensors")
     edit_json(
-        folder / "model.safetensors.index.json", weight_map={"a": "model-1.safetensors", UP: "model-2.safetensors"}
+        folder / "model.safetensors.index.json",
+        weight_map={"a": "model-1.safetensors", UP: "model-2.safetensors"},
     )
 
 
 FAULTS = {
-    "GPT2LMHeadModel is not supported": config_with(model_type="gpt2", architectures=["GPT2LMHeadModel"]),
+    "GPT2LMHeadModel is not supported": config_with(
+        model_type="gpt2", architectures=["GPT2LMHeadModel"]
+    ),
     "is_causal false": config_with(is_causal=False),
     "hidden_size has a value of the wrong type": config_with(hidden_size="wide"),
     "no multiple of num_key_value_heads, 3": config_with(num_key_value_heads=3),
@@ -142,20 +156,30 @@ FAULTS = {
     "config.json has a byte order mark": with_mark("config.json"),
     "tokenizer_config.json has a byte order mark": with_mark("tokenizer_config.json"),
     "tokenizer.json is only a Git LFS pointer": written("tokenizer.json", LFS_POINTER),
-    "guidance_scale in generation_config.json": written("generation_config.json", '{"guidance_scale": 3}'),
+    "guidance_scale in generation_config.json": written(
+        "generation_config.json", '{"guidance_scale": 3}'
+    ),
     "it has no weights": lambda folder: (folder / "model.safetensors").unlink(),
     "its weights are in pytorch_model.bin": renamed_weights("pytorch_model.bin"),
     "lists model-2.safetensors, which is missing": without_a_shard,
     "model.safetensors is only a Git LFS pointer": written("model.safetensors", LFS_POINTER),
-    "model.safetensors (5,000 bytes) is cut off": lambda folder: os.truncate(folder / "model.safetensors", 5000),
+    "model.safetensors (5,000 bytes) is cut off": lambda folder: os.truncate(
+        folder / "model.safetensors", 5000
+    ),
     f"no tensor {UP}": lambda folder: edit_tensors(folder, {UP: None}),
-    "gate_proj.weight has the shape (112, 64), but config.json implies (96, 64)": config_with(intermediate_size=96),
-    f"{UP} is I8": lambda folder: edit_tensors(folder, {UP: torch.zeros(112, 64, dtype=torch.int8)}),
+    "gate_proj.weight has the shape (112, 64), but config.json implies (96, 64)": config_with(
+        intermediate_size=96
+    ),
+    f"{UP} is I8": lambda folder: edit_tensors(
+        folder, {UP: torch.zeros(112, 64, dtype=torch.int8)}
+    ),
 }
 
 
 @pytest.mark.parametrize("cause", FAULTS)
-def test_a_model_that_cannot_be_served_is_refused_by_check_and_before_ray(cluster_file, folder, cause):
+def test_a_model_that_cannot_be_served_is_refused_by_check_and_before_ray(
+    cluster_file, folder, cause
+):
     FAULTS[cause](folder)
     assert_both_refuse(cluster_file(model=folder), cause)
 
@@ -165,8 +189,14 @@ def test_a_model_that_cannot_be_served_is_refused_by_check_and_before_ray(cluste
     [
         ({"tensor_parallel_size": 3}, "does not divide the model's 4 heads"),
         ({"pipeline_parallel_size": 3}, "more than the model's 2 layers"),
-        ({"tensor_parallel_size": 2, "quantization": "int8"}, "down_proj.weight would change scales every 8 inputs"),
-        ({"debug_config": {"debug_tensor_names": ["layers.2"]}}, "debug_tensor_names has 'layers.2'"),
+        (
+            {"tensor_parallel_size": 2, "quantization": "int8"},
+            "down_proj.weight would change scales every 8 inputs",
+        ),
+        (
+            {"debug_config": {"debug_tensor_names": ["layers.2"]}},
+            "debug_tensor_names has 'layers.2'",
+        ),
     ],
 )
 def test_so_are_settings_that_do_not_fit_the_model(cluster_file, original, settings, cause):
@@ -176,7 +206,10 @@ def test_so_are_settings_that_do_not_fit_the_model(cluster_file, original, setti
 def test_so_is_a_draft_model_with_a_missing_tensor(cluster_file, original, folder):
     edit_tensors(folder, {UP: None})
     speculation = {"decoding_type": "DraftTarget", "speculative_model": folder}
-    assert_both_refuse(cluster_file(model=original, speculative_config=speculation), f"{folder}: the weights have no")
+    assert_both_refuse(
+        cluster_file(model=original, speculative_config=speculation),
+        f"{folder}: the weights have no",
+    )
 
 
 def test_fp8_weights_pass_only_with_their_scales(cluster_file, original, tmp_path):
@@ -198,8 +231,12 @@ def test_check_passes_a_model_that_is_out_of_reach_and_says_so(cluster_file, mon
     assert passing_notes(cluster_file(model=model)).startswith("The model was not checked")
 
 
-@pytest.mark.parametrize("settings", [{"adapters": {"sql": "/elsewhere/sql"}}, {"chat_template": "/elsewhere/a.jinja"}])
-def test_a_part_that_is_out_of_reach_does_not_keep_the_rest_from_being_checked(cluster_file, folder, settings):
+@pytest.mark.parametrize(
+    "settings", [{"adapters": {"sql": "/elsewhere/sql"}}, {"chat_template": "/elsewhere/a.jinja"}]
+)
+def test_a_part_that_is_out_of_reach_does_not_keep_the_rest_from_being_checked(
+    cluster_file, folder, settings
+):
     file = cluster_file(model=folder, **settings)
     assert "checked only in part" in passing_notes(file)
     assert_refused(baton_here("serve", "--config", file, *ANY_PORT_FLAGS), "/elsewhere/")
@@ -216,11 +253,17 @@ def test_check_downloads_no_weights(cluster_file, original, monkeypatch):
     assert not any(path.endswith(".safetensors") for path in paths)
 
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    monkeypatch.setattr("orchestrator.launch.would_start_ray", lambda _: True)  # other tests may have a Ray running
-    assert_refused(baton_here("serve", NAME, *ANY_PORT_FLAGS), f"lacks the weights of {NAME}, and HF_HUB_OFFLINE")
+    # other tests may have a Ray running
+    monkeypatch.setattr("orchestrator.launch.would_start_ray", lambda _: True)
+    assert_refused(
+        baton_here("serve", NAME, *ANY_PORT_FLAGS),
+        f"lacks the weights of {NAME}, and HF_HUB_OFFLINE",
+    )
 
 
-def test_a_hub_model_with_only_pickles_is_refused_from_its_listing(cluster_file, folder, monkeypatch):
+def test_a_hub_model_with_only_pickles_is_refused_from_its_listing(
+    cluster_file, folder, monkeypatch
+):
     (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
     with mock_hub(folder) as (url, _):
         use_hub(monkeypatch, url)

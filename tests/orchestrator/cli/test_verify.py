@@ -26,16 +26,26 @@ USUAL = {
 
 def subjects_of(config, device="cuda", nodes=("a",), has_rdma=False, max_seq_len=512):
     subjects = []
-    for index, settings in enumerate(worker_settings(config, TINY_SPEC, Path(), DeviceInfo(device, cpus=1, gpus=1))):
+    for index, settings in enumerate(
+        worker_settings(config, TINY_SPEC, Path(), DeviceInfo(device, cpus=1, gpus=1))
+    ):
         ranks = tuple(RankProcess(1, nodes[index % len(nodes)], has_rdma) for _ in settings.shards)
         subjects.append(
-            WorkerUnderTest(settings, WorkerInfo(ranks=ranks, max_seq_len=max_seq_len), None, [USUAL] * len(ranks))
+            WorkerUnderTest(
+                settings,
+                WorkerInfo(ranks=ranks, max_seq_len=max_seq_len),
+                None,
+                [USUAL] * len(ranks),
+            )
         )
     return subjects
 
 
 def links_of(subjects):
-    return [WorkerPair(*ends) for ends in partners([(each, each.settings.role) for each in subjects], max_links=4)]
+    return [
+        WorkerPair(*ends)
+        for ends in partners([(each, each.settings.role) for each in subjects], max_links=4)
+    ]
 
 
 @pytest.mark.parametrize(
@@ -51,7 +61,9 @@ def links_of(subjects):
         ("driver for CUDA", "cuda", True, False, True),
     ],
 )
-def test_a_difference_fails_only_if_it_breaks_links_or_the_promise(what, device, deterministic, is_failure, is_exact):
+def test_a_difference_fails_only_if_it_breaks_links_or_the_promise(
+    what, device, deterministic, is_failure, is_exact
+):
     subjects = subjects_of(layout([worker()], [worker()], deterministic=deterministic), device)
     subjects[1].inventories = [USUAL | {what: "other"}]
     [link] = links_of(subjects)

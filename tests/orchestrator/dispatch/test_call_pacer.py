@@ -70,7 +70,9 @@ def test_a_call_keeps_half_as_many_sequences_as_the_others_have_and_ignores_lowe
 def test_a_window_counts_sequences_and_always_has_one_request():
     cluster = with_long_call([new_request(TokenizedRequest([1], 4, width=50)) for _ in range(10)])
     assert global_ids(cluster.sent(Prefill), Prefill) == [1, 2]
-    cluster = with_long_call([new_request(TokenizedRequest([1], 4, width=50)) for _ in range(10)], max_batch_size=1)
+    cluster = with_long_call(
+        [new_request(TokenizedRequest([1], 4, width=50)) for _ in range(10)], max_batch_size=1
+    )
     assert global_ids(cluster.sent(Prefill), Prefill) == [1]
 
 
@@ -84,7 +86,9 @@ def test_a_call_of_wide_requests_keeps_only_one_beside_another_caller():
 def test_unlike_requests_share_one_window_in_the_order_of_their_priority():
     entries = [new_request(TokenizedRequest([1], 4, priority=each / 1000)) for each in range(500)]
     cluster = ScriptedCluster()
-    cluster.submit_paced([*entries, new_request(TokenizedRequest([1], 4, width=2))], "client", Arrival(0.0, 0.0))
+    cluster.submit_paced(
+        [*entries, new_request(TokenizedRequest([1], 4, width=2))], "client", Arrival(0.0, 0.0)
+    )
     assert global_ids(cluster.sent(Prefill), Prefill) == list(range(375, 502))
 
 
@@ -130,7 +134,10 @@ def test_a_large_enqueue_is_paced_and_a_small_one_is_not(folder):
             client.cancel(global_id)
         return peak
 
-    with RaylessCluster(folder, {"mixed": [worker(max_batch_size=4)]}) as cluster, cluster.client() as client:
+    with (
+        RaylessCluster(folder, {"mixed": [worker(max_batch_size=4)]}) as cluster,
+        cluster.client() as client,
+    ):
         assert (peak_on_a_worker(4), peak_on_a_worker(30)) == (4, 8)
 
 
@@ -149,7 +156,8 @@ def test_the_callers_that_hold_most_are_over_the_budget(monkeypatch):
     tokenized = TokenizedRequest([1], 100)
     asks = Request(input_token_ids=[1], output=OutputConfig(log_probs=100))
     entries = [
-        new_request(tokenized)._replace(request=each) for each in (asks, replace(asks, streaming=True), Request())
+        new_request(tokenized)._replace(request=each)
+        for each in (asks, replace(asks, streaming=True), Request())
     ]
     mailboxes = {ticket.global_id: Mailbox() for ticket in cluster.submit(entries)}
     for global_id in mailboxes:
@@ -171,7 +179,8 @@ def test_the_callers_that_hold_most_are_over_the_budget(monkeypatch):
     unwritten.kept_bytes = 1_000_000
     monkeypatch.setattr(output_budget, "MAX_ANSWER_BYTES", 320_000)
     callers = output_budget.callers_over_budget(cluster.req_states(), mailboxes, [unwritten])
-    assert set(callers) == {mailboxes[2], mailboxes[3]}  # the first is too small to end for another's reply
+    # the first is too small to end for another's reply
+    assert set(callers) == {mailboxes[2], mailboxes[3]}
 
 
 @pytest.fixture(scope="module")
@@ -180,7 +189,10 @@ def folder(tmp_path_factory):
 
 
 def test_preempted_prompts_give_the_answers_that_they_give_alone(folder):
-    prompts = [completion(input_token_ids=[1 + number] * 20, max_tokens=30, ignore_eos=True) for number in range(12)]
+    prompts = [
+        completion(input_token_ids=[1 + number] * 20, max_tokens=30, ignore_eos=True)
+        for number in range(12)
+    ]
     with Serving(folder, context=[worker()], generation=[worker()]) as serving:
         expected = [responses[-1].result.output_token_ids for responses in serving.serve(prompts)]
         tickets = serving.dispatcher.submit_paced(
@@ -189,7 +201,9 @@ def test_preempted_prompts_give_the_answers_that_they_give_alone(folder):
         last = serving.dispatcher.req_states()[-1]
         serving.run_until(lambda: last.answer.count_tokens() > 2)
         serving.finish(serving.start(completion(max_tokens=1)))
-        answers = [serving.finish(ticket.global_id)[-1].result.output_token_ids for ticket in tickets]
+        answers = [
+            serving.finish(ticket.global_id)[-1].result.output_token_ids for ticket in tickets
+        ]
         serving.wait_until_clean()
     assert last.key.attempt == 1
     assert answers == expected

@@ -4,9 +4,26 @@ from types import SimpleNamespace
 
 import pytest
 
-from baton import ConfigError, InvalidRequestError, OverloadedError, Request, RequestType, UnavailableError, load_config
+from baton import (
+    ConfigError,
+    InvalidRequestError,
+    OverloadedError,
+    Request,
+    RequestType,
+    UnavailableError,
+    load_config,
+)
 from baton.config import Role
-from baton.messages import Cancel, Generate, Prefill, RequestKey, StopSequence, Token, TokenizedRequest, WorkerInfo
+from baton.messages import (
+    Cancel,
+    Generate,
+    Prefill,
+    RequestKey,
+    StopSequence,
+    Token,
+    TokenizedRequest,
+    WorkerInfo,
+)
 from orchestrator.dispatch.dispatcher import BETWEEN_PHASES_LIMIT_S
 from orchestrator.dispatch.request_state import NewRequest
 from orchestrator.dispatch.routing.worker_record import WorkerRecord
@@ -24,9 +41,13 @@ def report_token(dispatcher, position, attempt=0):
     return dispatcher.take_decisions()
 
 
-@pytest.mark.parametrize(("router", "after_a_cancel"), [("round_robin", [0, 1]), ("load_balancing", [2, 0])])
+@pytest.mark.parametrize(
+    ("router", "after_a_cancel"), [("round_robin", [0, 1]), ("load_balancing", [2, 0])]
+)
 def test_routers(router, after_a_cancel):
-    dispatcher = ScriptedCluster({"context_servers": {"num_instances": 3, "router": {"type": router}}})
+    dispatcher = ScriptedCluster(
+        {"context_servers": {"num_instances": 3, "router": {"type": router}}}
+    )
     tickets = dispatcher.submit(requests(3))
     assert [ticket.worker for ticket in tickets] == [0, 1, 2]
     dispatcher.cancel(tickets[2].global_id, owner=None)
@@ -34,7 +55,10 @@ def test_routers(router, after_a_cancel):
 
 
 def test_a_role_that_grows_from_no_workers_gets_its_own_router():
-    sections = {"context_servers": {"num_instances": 0, "router": {"type": "round_robin"}}, "mixed_servers": {}}
+    sections = {
+        "context_servers": {"num_instances": 0, "router": {"type": "round_robin"}},
+        "mixed_servers": {},
+    }
     dispatcher = ScriptedCluster(sections | {"router": {"type": "load_balancing"}})
     dispatcher.add_worker(WorkerRecord("context-0", Role.CONTEXT, WorkerInfo(max_seq_len=64)))
     chosen = []
@@ -60,9 +84,9 @@ def test_mixed_workers_keep_their_requests():
     dispatcher = ScriptedCluster({"mixed_servers": {"num_instances": 2}})
     dispatcher.submit(requests(4))
     commands = dispatcher.take_decisions().commands
-    assert {name: [(type(each), each.source) for each in batch] for name, batch in commands.items()} == {
-        name: [(Generate, None)] * 2 for name in ("mixed-0", "mixed-1")
-    }
+    assert {
+        name: [(type(each), each.source) for each in batch] for name, batch in commands.items()
+    } == {name: [(Generate, None)] * 2 for name in ("mixed-0", "mixed-1")}
 
 
 def test_a_batch_past_the_queue_limit_starts_nothing():
@@ -74,7 +98,9 @@ def test_a_batch_past_the_queue_limit_starts_nothing():
         dispatcher.submit(requests(4))
     with pytest.raises(OverloadedError, match="7 requests are in flight"):
         dispatcher.require_room_for(1, num_entering=5)
-    assert [type(each) for each in dispatcher.take_decisions().commands["context-0"]] == [Prefill] * 2
+    assert [type(each) for each in dispatcher.take_decisions().commands["context-0"]] == [
+        Prefill
+    ] * 2
 
 
 def test_stale_and_repeated_tokens_are_dropped():
@@ -96,7 +122,8 @@ def test_a_context_result_that_nobody_continues_is_forgotten():
 
 
 def test_only_a_client_with_no_open_call_goes_idle():
-    now, closed = 0.0, []
+    now = 0.0
+    closed = []
     clients = ClientMailboxes(closed.append, lambda: now)
     with clients.calling("gone"):
         pass
@@ -108,17 +135,29 @@ def test_only_a_client_with_no_open_call_goes_idle():
 
 def test_ends_of_a_link_with_other_dtypes_are_refused_naming_both():
     with pytest.raises(ConfigError, match="bfloat16 on context-0 but float32 on generation-0"):
-        require_runnable(load_config({"generation_servers": {"dtype": "float32"}}).workers(), TINY_SPEC)
+        require_runnable(
+            load_config({"generation_servers": {"dtype": "float32"}}).workers(), TINY_SPEC
+        )
 
 
 def test_the_workers_hear_once_of_each_sequence_that_a_stop_string_ends():
-    request, tokenized = Request(input_token_ids=[1], stop=["7"]), TokenizedRequest([1], max_tokens=9, width=3)
+    request = Request(input_token_ids=[1], stop=["7"])
+    tokenized = TokenizedRequest([1], max_tokens=9, width=3)
     digits = SimpleNamespace(push=str, flush=str)
     cluster = ScriptedCluster()
-    cluster.submit([NewRequest.of(request, tokenized, lambda index: SequenceOutput(request, tokenized, index, digits))])
+    cluster.submit(
+        [
+            NewRequest.of(
+                request, tokenized, lambda index: SequenceOutput(request, tokenized, index, digits)
+            )
+        ]
+    )
 
     def commands_after(worker, position, token_ids):
-        tokens = [Token(RequestKey(1, 0), index, position, token_id) for index, token_id in token_ids.items()]
+        tokens = [
+            Token(RequestKey(1, 0), index, position, token_id)
+            for index, token_id in token_ids.items()
+        ]
         cluster.report(worker, *tokens)
         return [command for _, command in cluster.sent(Generate, StopSequence)]
 

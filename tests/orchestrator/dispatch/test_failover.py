@@ -64,23 +64,31 @@ def kill_and_replace(cluster):
 def test_a_request_goes_on_from_its_tokens_and_repeats_none():
     cluster = decoding(TWO_GENERATORS)
     cluster.on_worker_lost("generation-0", "killed")
-    assert [(name, each.key) for name, each in cluster.sent(Prefill)] == [("context-0", RequestKey(1, 1))]
+    assert [(name, each.key) for name, each in cluster.sent(Prefill)] == [
+        ("context-0", RequestKey(1, 1))
+    ]
     cluster.token("context-0", 0, attempt=1)
     commands, responses = cluster.take_decisions()
     [generate] = commands["generation-1"]
     assert (generate.outputs, generate.source, responses) == ([[10, 11]], "context-0", [])
 
 
-@pytest.mark.parametrize(("lost", "other"), [("context-0", "generation-0"), ("generation-0", "context-0")])
+@pytest.mark.parametrize(
+    ("lost", "other"), [("context-0", "generation-0"), ("generation-0", "context-0")]
+)
 def test_while_a_role_is_gone_the_other_does_both_phases(lost, other):
     cluster = ScriptedCluster()
     cluster.on_worker_lost(lost, "killed")
     assert cluster.can_serve
     cluster.submit(requests(1))
-    assert [(name, type(each)) for name, each in cluster.sent(Prefill, Generate)] == [(other, Generate)]
+    assert [(name, type(each)) for name, each in cluster.sent(Prefill, Generate)] == [
+        (other, Generate)
+    ]
     cluster.replace(lost)
     cluster.submit(requests(1))
-    assert [(name, type(each)) for name, each in cluster.sent(Prefill, Generate)] == [("context-0", Prefill)]
+    assert [(name, type(each)) for name, each in cluster.sent(Prefill, Generate)] == [
+        ("context-0", Prefill)
+    ]
 
 
 def test_a_request_that_no_worker_has_room_for_waits_for_the_replacement():
@@ -131,7 +139,9 @@ def test_a_request_that_kills_workers_gets_an_error_and_its_neighbours_do_not():
         cluster.token("mixed-0", position, attempt=3)
     assert cluster.acknowledge() == [RequestKey(2, 3)]
     cluster.on_worker_lost("mixed-0", "segfault")
-    assert endings(cluster) == {2: "given up after 4 tries (max_request_tries); in the last, mixed-0 died: segfault"}
+    assert endings(cluster) == {
+        2: "given up after 4 tries (max_request_tries); in the last, mixed-0 died: segfault"
+    }
     cluster.replace("mixed-0")
     assert cluster.acknowledge() == [RequestKey(1, 4)]
     cluster.cancel(1, owner=None)
@@ -150,11 +160,16 @@ def test_a_request_that_gets_a_token_before_each_kill_is_given_up_too():
 
 @pytest.mark.parametrize(
     ("settings", "draft"),
-    [({}, Draft(token_ids=[7] * 12)), ({"speculative_config": {"decoding_type": "NGram", "max_draft_len": 12}}, None)],
+    [
+        ({}, Draft(token_ids=[7] * 12)),
+        ({"speculative_config": {"decoding_type": "NGram", "max_draft_len": 12}}, None),
+    ],
     ids=["the caller's draft", "a drafter's"],
 )
 @pytest.mark.parametrize(("num_tokens", "is_given_up"), [(12, True), (12 + TOKENS_TO_CLEAR, False)])
-def test_tokens_that_the_failed_step_can_have_guessed_do_not_clear_a_request(settings, draft, num_tokens, is_given_up):
+def test_tokens_that_the_failed_step_can_have_guessed_do_not_clear_a_request(
+    settings, draft, num_tokens, is_given_up
+):
     """The first worker dies of a token far into a draft. The second has no room to guess, and reports those before."""
     cluster = ScriptedCluster({"mixed_servers": {}, "max_request_tries": 2} | settings)
     cluster.submit([new_request(TokenizedRequest([1, 2], 100, draft=draft))])
@@ -166,7 +181,9 @@ def test_tokens_that_the_failed_step_can_have_guessed_do_not_clear_a_request(set
     assert ("given up after 2 tries" in endings(cluster).get(1, "")) == is_given_up
 
 
-@pytest.mark.parametrize(("second", "is_given_up"), [("lags", True), ("keeps up", False), ("has finished", False)])
+@pytest.mark.parametrize(
+    ("second", "is_given_up"), [("lags", True), ("keeps up", False), ("has finished", False)]
+)
 def test_a_request_is_cleared_only_when_each_of_its_sequences_is(second, is_given_up):
     cluster = ScriptedCluster({"mixed_servers": {}, "max_request_tries": 2})
     cluster.submit([new_request(TokenizedRequest([1, 2], 100, width=2))])
@@ -183,7 +200,9 @@ def test_a_request_is_cleared_only_when_each_of_its_sequences_is(second, is_give
 
 
 def test_only_a_request_that_is_out_of_tries_is_told_not_to_come_again():
-    cluster = ScriptedCluster({"mixed_servers": {}, "max_request_tries": 1, "drain_grace_seconds": 5})
+    cluster = ScriptedCluster(
+        {"mixed_servers": {}, "max_request_tries": 1, "drain_grace_seconds": 5}
+    )
     cluster.submit(requests(1))
     kill_and_replace(cluster)
     cluster.submit(requests(1))
@@ -191,7 +210,10 @@ def test_only_a_request_that_is_out_of_tries_is_told_not_to_come_again():
     cluster.wait(5)
     errors = [error_type(each)(each.error) for each in cluster.take_decisions().responses]
     failures = [as_http_error("a route", error) for error in errors]
-    assert [(each.status, each.headers) for each in failures] == [(503, {"x-should-retry": "false"}), (503, None)]
+    assert [(each.status, each.headers) for each in failures] == [
+        (503, {"x-should-retry": "false"}),
+        (503, None),
+    ]
 
 
 def test_a_death_is_counted_once_and_a_failed_start_is_none():
@@ -216,7 +238,10 @@ def test_a_last_try_waits_for_suspects_that_have_tries_left():
 
 
 def test_a_request_avoids_every_worker_whose_logits_were_not_finite():
-    cluster, tried = ScriptedCluster({"mixed_servers": {"num_instances": 3, "router": {"type": "load_balancing"}}}), []
+    cluster = ScriptedCluster(
+        {"mixed_servers": {"num_instances": 3, "router": {"type": "load_balancing"}}}
+    )
+    tried = []
     cluster.submit(requests(1))
     for _ in range(3):
         [(name, tokenized)] = cluster.sent(Generate)
@@ -249,17 +274,24 @@ def test_workers_that_die_together_cost_a_request_one_try():
 def test_non_finite_logits_send_a_request_elsewhere():
     cluster = decoding()
     cluster.report("generation-0", Failed(RequestKey(1, 0), "not finite"))
-    assert [(name, each.outputs) for name, each in cluster.sent(Generate)] == [("context-0", [[10, 11]])]
+    assert [(name, each.outputs) for name, each in cluster.sent(Generate)] == [
+        ("context-0", [[10, 11]])
+    ]
 
 
 def test_a_link_that_keeps_breaking_is_made_again_ever_later():
-    cluster, delays = ScriptedCluster(), []
+    cluster = ScriptedCluster()
+    delays = []
     for epoch in range(4):
-        link, broken_at = LinkName("context-0", "generation-0", epoch), cluster.now
+        link = LinkName("context-0", "generation-0", epoch)
+        broken_at = cluster.now
         cluster.report("generation-0", LinkDown(link))
         cluster.report("context-0", LinkDown(link))
         sent = cluster.sent(CloseLink, OpenLink)
-        assert [name for name, each in sent if each == CloseLink(link)] == ["context-0", "generation-0"]
+        assert [name for name, each in sent if each == CloseLink(link)] == [
+            "context-0",
+            "generation-0",
+        ]
         while ("context-0", OpenLink(link._replace(epoch=epoch + 1), KvFormat())) not in sent:
             cluster.wait(0.5)
             sent = cluster.sent(OpenLink)
@@ -268,7 +300,8 @@ def test_a_link_that_keeps_breaking_is_made_again_ever_later():
 
 
 def test_a_hand_off_waits_for_a_link_that_is_being_made():
-    cluster, link = ScriptedCluster(), LinkName("context-0", "generation-0", 1)
+    cluster = ScriptedCluster()
+    link = LinkName("context-0", "generation-0", 1)
     cluster.on_worker_lost("generation-0", "killed")
     cluster.replace("generation-0")
     cluster.submit(requests(1))
@@ -306,7 +339,8 @@ REPORTS_OF_A_CANCELLED_TASK = [
     WorkerStats(),
     WorkerStats(commands_handled=1, open_requests=1),
     WorkerStats(commands_handled=1, open_requests=1, kv_blocks=BlockCounts(total=8, in_use=6)),
-    WorkerStats(commands_handled=1, kv_blocks=BlockCounts(total=8, in_use=6)),  # a step is still using them
+    # a step is still using them
+    WorkerStats(commands_handled=1, kv_blocks=BlockCounts(total=8, in_use=6)),
     WorkerStats(commands_handled=1),
 ]
 
@@ -356,7 +390,9 @@ def test_the_clusters_drain_waits_for_no_dead_worker_no_stuck_one_beyond_the_gra
     stuck.wait(5)
     holding = ScriptedCluster()
     holding.submit(requests(1, type=RequestType.CONTEXT_ONLY))
-    holding.on_report("context-0", Report([Token(RequestKey(1, 0), 0, 0, 10)], REPORTS_OF_A_CANCELLED_TASK[2]))
+    holding.on_report(
+        "context-0", Report([Token(RequestKey(1, 0), 0, 0, 10)], REPORTS_OF_A_CANCELLED_TASK[2])
+    )
     holding.drain_all()
     holding.wait(LINGER_S)
     assert (dead.is_drained, stuck.is_drained, holding.is_drained) == (True, True, True)
@@ -413,7 +449,11 @@ def test_the_idle_limit_spares_a_request_that_is_queued_or_gets_tokens():
 
 
 @pytest.mark.parametrize(
-    "progress", [CatchingUp, partial(Grant, "generation-0", "context-0", epoch=0, sequence_number=0, accepted=True)]
+    "progress",
+    [
+        CatchingUp,
+        partial(Grant, "generation-0", "context-0", epoch=0, sequence_number=0, accepted=True),
+    ],
 )
 def test_the_idle_limit_spares_a_request_whose_kv_is_moving_or_being_computed_again(progress):
     cluster = decoding({"max_idle_seconds": 10})
@@ -437,7 +477,8 @@ def test_admission_is_bounded_in_tokens():
 
 
 def test_context_results_that_nobody_continues_are_bounded_and_push_out_only_their_own():
-    cluster, continuations = ScriptedCluster({"max_queue_size": 3}), []
+    cluster = ScriptedCluster({"max_queue_size": 3})
+    continuations = []
     for global_id, owner in enumerate(["prompt", "lazy", "lazy", "lazy"], start=1):
         [new] = requests(1, type=RequestType.CONTEXT_ONLY)
         cluster.submit([new], owner)

@@ -7,14 +7,27 @@ import pytest
 
 from baton import RequestType
 from baton.config import Role
-from baton.messages import Allocated, CloseLink, Generate, LinkUp, OpenLink, Prefill, Pull, RequestKey, Reserve
+from baton.messages import (
+    Allocated,
+    CloseLink,
+    Generate,
+    LinkUp,
+    OpenLink,
+    Prefill,
+    Pull,
+    RequestKey,
+    Reserve,
+)
 from orchestrator.dispatch.routing.partners import partners
 from orchestrator.dispatch.routing.worker_record import WorkerRecord
 from tests.support.dispatching import ScriptedCluster, requests
 
 
 def sized(context, generation, **settings):
-    sections = {"context_servers": {"num_instances": context}, "generation_servers": {"num_instances": generation}}
+    sections = {
+        "context_servers": {"num_instances": context},
+        "generation_servers": {"num_instances": generation},
+    }
     return ScriptedCluster(sections | settings, is_linked=False)
 
 
@@ -23,7 +36,9 @@ def first_phase(cluster, context):
     [new] = requests(1, type=RequestType.CONTEXT_ONLY)
     [ticket] = cluster.submit([new], worker=context)
     cluster.token(f"context-{context}", 0, ticket.global_id)
-    return new.request.for_generation(cluster.take_decisions().responses[-1].result.context_phase_params)
+    return new.request.for_generation(
+        cluster.take_decisions().responses[-1].result.context_phase_params
+    )
 
 
 @pytest.mark.parametrize("max_links", [2, 4])
@@ -31,9 +46,11 @@ def test_partners_are_few_and_join_the_whole_cluster(max_links):
     for context in range(1, 20):
         for generation in range(1, 20):
             workers = [
-                (index, Role.CONTEXT if index < context else Role.GENERATION) for index in range(context + generation)
+                (index, Role.CONTEXT if index < context else Role.GENERATION)
+                for index in range(context + generation)
             ]
-            pairs, reached = partners(workers, max_links), {0}
+            pairs = partners(workers, max_links)
+            reached = {0}
             for _ in workers:
                 reached |= {end for pair in pairs if reached & set(pair) for end in pair}
             assert len(reached) == len(workers)
@@ -42,7 +59,9 @@ def test_partners_are_few_and_join_the_whole_cluster(max_links):
 
 
 def test_32_by_32_workers_make_no_link_until_it_is_needed_and_then_four_each():
-    cluster, rng, made = sized(32, 32), random.Random(0), []
+    cluster = sized(32, 32)
+    rng = random.Random(0)
+    made = []
     cluster.wait(10)
     assert cluster.make_links() == []
     for _ in range(1000):
@@ -66,11 +85,18 @@ def test_a_worker_with_its_fill_of_links_closes_the_longest_idle_one_or_does_wit
             cluster.report(link.sender, LinkUp(link))
             cluster.report(link.receiver, LinkUp(link))
         [source] = [
-            each.source for each in sent + [each for _, each in cluster.sent(Generate)] if isinstance(each, Generate)
+            each.source
+            for each in sent + [each for _, each in cluster.sent(Generate)]
+            if isinstance(each, Generate)
         ]
-        return ticket.global_id, source, {each.link.receiver for each in sent if isinstance(each, CloseLink)}
+        return (
+            ticket.global_id,
+            source,
+            {each.link.receiver for each in sent if isinstance(each, CloseLink)},
+        )
 
-    first, second = hand_over(0), hand_over(1)
+    first = hand_over(0)
+    second = hand_over(1)
     assert first[1:] == second[1:] == ("context-0", set())
     assert hand_over(2)[1:] == (None, set())  # both are in use
     cluster.token("generation-1", 1, second[0])
@@ -101,4 +127,6 @@ def test_a_context_result_outlives_its_workers_removal(comes_back):
         cluster.submit(requests(1), worker=1)
         assert [link.sender for link in cluster.make_links()] == ["context-1"]
     cluster.submit([second_phase])
-    assert [(name, each.source) for name, each in cluster.sent(Generate, Prefill)] == [("generation-0", None)]
+    assert [(name, each.source) for name, each in cluster.sent(Generate, Prefill)] == [
+        ("generation-0", None)
+    ]

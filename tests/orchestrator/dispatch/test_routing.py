@@ -41,7 +41,9 @@ class Caches(ScriptedCluster):
     """Its blocks have one token each."""
 
     def change(self, worker, kind, token_ids, lost=0):
-        count = 0 if kind is KvEventKind.CREATED else self.workers[worker].stats.kv_changes + 1 + lost
+        count = (
+            0 if kind is KvEventKind.CREATED else self.workers[worker].stats.kv_changes + 1 + lost
+        )
         change = KvChange(kind, prompt_of(token_ids).hashes[1])
         self.on_report(worker, Report([], WorkerStats(kv_changes=count), [change]))
 
@@ -49,7 +51,9 @@ class Caches(ScriptedCluster):
         self.change(worker, KvEventKind.STORED, token_ids, **options)
 
     def start(self, token_ids, batch=False, output=None, **options):
-        self.submit([new_request(TokenizedRequest(token_ids, 4, output=output), **options)], batch=batch)
+        self.submit(
+            [new_request(TokenizedRequest(token_ids, 4, output=output), **options)], batch=batch
+        )
         return self.req_states()[-1]
 
     def serve(self, token_ids):
@@ -64,17 +68,26 @@ class Caches(ScriptedCluster):
 def test_the_choice_is_the_cheapest_of_all():
     rng = random.Random(0)
     for _ in range(100):
-        cluster, token_ids = Caches({"mixed_servers": {"num_instances": 8}}), tokens(199, 0)
+        cluster = Caches({"mixed_servers": {"num_instances": 8}})
+        token_ids = tokens(199, 0)
         costs = {}
         for worker in cluster.workers.values():
             cluster.store(worker.name, token_ids[: (held := rng.randrange(200))])
-            worker.load_estimate.queued_tokens, worker.requests = rng.randrange(300), set(range(rng.randrange(3)))
-            costs[worker] = worker.load_estimate.queued_tokens + REQUEST_COST * len(worker.requests) + 3 * (200 - held)
-        assert costs[CacheAwareRouter(miss_cost=3).pick(list(costs), prompt_of(token_ids))] == min(costs.values())
+            worker.load_estimate.queued_tokens = rng.randrange(300)
+            worker.requests = set(range(rng.randrange(3)))
+            costs[worker] = (
+                worker.load_estimate.queued_tokens
+                + REQUEST_COST * len(worker.requests)
+                + 3 * (200 - held)
+            )
+        assert costs[CacheAwareRouter(miss_cost=3).pick(list(costs), prompt_of(token_ids))] == min(
+            costs.values()
+        )
 
 
 def test_every_turn_of_a_chat_stays_with_its_workers_and_new_chats_spread():
-    cluster, chats = Caches(FOUR_AND_TWO), [tokens(900, seed) for seed in range(8)]
+    cluster = Caches(FOUR_AND_TWO)
+    chats = [tokens(900, seed) for seed in range(8)]
     first = [cluster.serve(chat[:30]) for chat in chats]
     assert set(Counter(context for context, _ in first).values()) == {2}
     for length in range(60, 900, 30):
@@ -84,26 +97,34 @@ def test_every_turn_of_a_chat_stays_with_its_workers_and_new_chats_spread():
 @pytest.mark.parametrize("settings", [FOUR_AND_TWO, LOCAL, {"mixed_servers": {"num_instances": 4}}])
 @pytest.mark.parametrize("at_once", [False, True])
 def test_a_prefix_that_all_share_piles_nothing_up(settings, at_once):
-    cluster, shared, served = Caches(settings), tokens(500, 0), Counter()
+    cluster = Caches(settings)
+    shared = tokens(500, 0)
+    served = Counter()
     cluster.serve([*shared, 1])
     for seed in range(1, 64 if at_once else 400):
         prompt = shared + tokens(10, seed)
         served.update(
-            {worker.name for worker in cluster.start(prompt).workers} if at_once else set(cluster.serve(prompt))
+            {worker.name for worker in cluster.start(prompt).workers}
+            if at_once
+            else set(cluster.serve(prompt))
         )
-    for role in ("generation", "mixed") if settings is LOCAL else ("context", "generation", "mixed"):
+    for role in (
+        ("generation", "mixed") if settings is LOCAL else ("context", "generation", "mixed")
+    ):
         counts = [served[name] for name in cluster.workers if name.startswith(role)]
         assert max(counts, default=0) * len(counts) <= 1.3 * sum(counts), served
 
 
 def test_a_prompt_that_is_still_being_computed_draws_its_like():
-    cluster, document = Caches(FOUR_AND_TWO), tokens(500, 0)
+    cluster = Caches(FOUR_AND_TWO)
+    document = tokens(500, 0)
     first, second, other = map(cluster.start, ([*document, 1], [*document, 2], tokens(500, 1)))
     assert first.context is second.context is not other.context
 
 
 def test_a_dozen_questions_on_a_long_document_do_not_buy_a_copy_even_if_the_first_is_cancelled():
-    cluster, document = Caches(FOUR_AND_TWO), tokens(2000, 0)
+    cluster = Caches(FOUR_AND_TWO)
+    document = tokens(2000, 0)
     req_states = [cluster.start(document + tokens(12, seed)) for seed in range(1, 4)]
     cluster.cancel(req_states[0].key.global_id, None)
     req_states += [cluster.start(document + tokens(12, seed)) for seed in range(4, 13)]
@@ -125,7 +146,8 @@ def test_a_long_queue_outweighs_a_short_hit():
 
 
 def test_evicted_blocks_and_a_dead_workers_draw_nothing():
-    cluster, prompt = Caches(FOUR_AND_TWO), tokens(50, 0)
+    cluster = Caches(FOUR_AND_TWO)
+    prompt = tokens(50, 0)
     for worker, length in (("context-1", 20), ("context-2", 50), ("context-3", 50)):
         cluster.store(worker, prompt[:length])
     cluster.change("context-2", KvEventKind.REMOVED, prompt)
@@ -135,7 +157,9 @@ def test_evicted_blocks_and_a_dead_workers_draw_nothing():
 
 
 def test_after_a_lost_event_the_worker_is_asked_until_it_has_listed_its_blocks():
-    cluster, evicted, kept = Caches(FOUR_AND_TWO), tokens(50, 0), tokens(50, 1)
+    cluster = Caches(FOUR_AND_TWO)
+    evicted = tokens(50, 0)
+    kept = tokens(50, 1)
     cluster.store("context-2", evicted)
     assert cluster.sent(ListBlocks) == []
     cluster.store("context-2", kept, lost=1)
@@ -165,11 +189,15 @@ def test_a_short_uncached_part_is_computed_where_the_rest_is(num_new, options, i
     cluster.store("generation-1", tokens(300, 0))
     cluster.start(tokens(300 + num_new, 0), **options)
     [(worker, command)] = cluster.sent(Prefill, Generate)
-    assert (worker, type(command)) == (("generation-1", Generate) if is_local else ("context-0", Prefill))
+    assert (worker, type(command)) == (
+        ("generation-1", Generate) if is_local else ("context-0", Prefill)
+    )
 
 
 def test_a_short_chat_stays_with_its_cache_on_the_busier_worker():
     cluster = Caches(LOCAL)
     for seed in range(1, 9):
         cluster.store("generation-1", tokens(48, seed))
-    assert {cluster.start(tokens(100, seed)).context.name for seed in range(1, 9)} == {"generation-1"}
+    assert {cluster.start(tokens(100, seed)).context.name for seed in range(1, 9)} == {
+        "generation-1"
+    }

@@ -23,7 +23,10 @@ from tests.support.processes import baton
 APP = "http://localhost:3000"
 FOREIGN = "https://evil.example"
 ANONYMOUS = {"hostname": "0.0.0.0", "allow_anonymous": True}
-PREFLIGHT = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization,x-stainless-os"}
+PREFLIGHT = {
+    "Access-Control-Request-Method": "POST",
+    "Access-Control-Request-Headers": "authorization,x-stainless-os",
+}
 
 
 @pytest.fixture(autouse=True)
@@ -53,7 +56,9 @@ def replies(settings, calls):
         found = []
         async with serving(settings) as session:
             for method, path, headers, *body in calls:
-                reply = await session.request(method, path, headers=headers, data=body[0] if body else None)
+                reply = await session.request(
+                    method, path, headers=headers, data=body[0] if body else None
+                )
                 await reply.read()
                 found.append(reply)
         return found
@@ -75,10 +80,15 @@ def admitted_hosts(settings, hosts):
 def test_listening_beyond_loopback_needs_a_key_or_allow_anonymous(host, monkeypatch):
     with pytest.raises(ConfigError, match=r"BATON_API_KEY.*--allow-anonymous"):
         Access.from_config(load_config({"hostname": host}))
-    assert Access.from_config(load_config({"hostname": host, "allow_anonymous": True})).api_key is None
+    assert (
+        Access.from_config(load_config({"hostname": host, "allow_anonymous": True})).api_key is None
+    )
     assert Access.from_config(load_config({"hostname": host, "api_key": "key"})).api_key == "key"
     monkeypatch.setenv("BATON_API_KEY", "other")
-    assert Access.from_config(load_config({"hostname": host, "allow_anonymous": True})).api_key == "other"
+    assert (
+        Access.from_config(load_config({"hostname": host, "allow_anonymous": True})).api_key
+        == "other"
+    )
 
 
 def test_the_class_and_the_command_refuse_it_before_they_look_for_the_model():
@@ -100,8 +110,14 @@ def test_a_file_that_leaves_its_key_to_the_environment_passes_the_check_with_a_w
 @pytest.mark.parametrize(
     ("setting", "entry"),
     [
-        *[("allowed_hosts", each) for each in ("", "http://a.example", "a.example:8000", "a*.example", "a,b", "é.fr")],
-        *[("allowed_origins", each) for each in ("", "null", "localhost:3000", f"{APP}/chat", "https://*.example")],
+        *[
+            ("allowed_hosts", each)
+            for each in ("", "http://a.example", "a.example:8000", "a*.example", "a,b", "é.fr")
+        ],
+        *[
+            ("allowed_origins", each)
+            for each in ("", "null", "localhost:3000", f"{APP}/chat", "https://*.example")
+        ],
     ],
 )
 def test_an_entry_that_no_request_could_match_is_refused(setting, entry, tmp_path):
@@ -114,15 +130,39 @@ def test_an_entry_that_no_request_could_match_is_refused(setting, entry, tmp_pat
 
 
 def test_on_loopback_only_localhost_and_ip_addresses_are_answered():
-    own = ["localhost", "LocalHost.:8000", "app.localhost:1", "127.0.0.1:9", "10.0.0.10", "[::1]:8000"]
-    foreign = ["evil.example:8000", "localhost.evil.example", "127.0.0.1.evil.example", "notlocalhost", "baton"]
-    foreign += ["printer.local", "localhost@evil.example", "localhost:80.evil.example", "evil.example."]
+    own = [
+        "localhost",
+        "LocalHost.:8000",
+        "app.localhost:1",
+        "127.0.0.1:9",
+        "10.0.0.10",
+        "[::1]:8000",
+    ]
+    foreign = [
+        "evil.example:8000",
+        "localhost.evil.example",
+        "127.0.0.1.evil.example",
+        "notlocalhost",
+        "baton",
+    ]
+    foreign += [
+        "printer.local",
+        "localhost@evil.example",
+        "localhost:80.evil.example",
+        "evil.example.",
+    ]
     assert admitted_hosts({}, own + foreign) == own
 
 
 def test_with_allow_anonymous_so_are_the_names_that_nobody_can_register(monkeypatch):
     monkeypatch.setattr(socket, "gethostname", lambda: "Box.corp.example")
-    own = ["baton:8000", "baton.prod.svc", "baton.prod.svc.cluster.local", "ip-1.ec2.internal", "box.corp.example"]
+    own = [
+        "baton:8000",
+        "baton.prod.svc",
+        "baton.prod.svc.cluster.local",
+        "ip-1.ec2.internal",
+        "box.corp.example",
+    ]
     foreign = ["evil.example", "baton.local.evil.example", "other.corp.example", "evil.notlocal"]
     assert admitted_hosts(ANONYMOUS, own + foreign) == own
 
@@ -130,7 +170,12 @@ def test_with_allow_anonymous_so_are_the_names_that_nobody_can_register(monkeypa
 def test_allowed_hosts_adds_names():
     listed = ["llm.example.com:443", "a.b.corp.example", "localhost"]
     others = ["a.llm.example.com", "corp.example", "evilcorp.example"]
-    assert admitted_hosts({"allowed_hosts": ["LLM.example.com", "*.corp.example", "::1"]}, listed + others) == listed
+    assert (
+        admitted_hosts(
+            {"allowed_hosts": ["LLM.example.com", "*.corp.example", "::1"]}, listed + others
+        )
+        == listed
+    )
     assert admitted_hosts({"allowed_hosts": ["*"]}, others) == others
 
 
@@ -138,19 +183,36 @@ def test_a_refusal_names_the_setting_and_probes_pass_by_any_name():
     name = {"Host": "evil.example"}
     page = {"Origin": FOREIGN}
     calls = [("GET", "/", name), ("GET", "/metrics", page)]
-    calls += [("GET", path, headers) for path in ("/health", "/live") for headers in (name, name | page)]
+    calls += [
+        ("GET", path, headers) for path in ("/health", "/live") for headers in (name, name | page)
+    ]
     by_name, by_page, *probes = replies({}, calls)
     assert "'evil.example' in the Host header" in error_of(by_name)["message"]
     assert "allowed_hosts" in error_of(by_name)["message"]
-    assert f"{FOREIGN!r} may not call this server: add it to its allowed_origins" in error_of(by_page)["message"]
-    assert [(each.status, each.headers.get("Access-Control-Allow-Origin")) for each in probes] == [(200, None)] * 4
+    assert (
+        f"{FOREIGN!r} may not call this server: add it to its allowed_origins"
+        in error_of(by_page)["message"]
+    )
+    assert [(each.status, each.headers.get("Access-Control-Allow-Origin")) for each in probes] == [
+        (200, None)
+    ] * 4
 
 
-@pytest.mark.parametrize("settings", [{}, ANONYMOUS, {"allowed_hosts": ["*"], "allowed_origins": ["http://other"]}])
+@pytest.mark.parametrize(
+    "settings", [{}, ANONYMOUS, {"allowed_hosts": ["*"], "allowed_origins": ["http://other"]}]
+)
 def test_no_foreign_page_gets_in_however_it_asks(settings):
     host = {"Host": "localhost:8000"}
-    origins = [FOREIGN, "null", APP, "http://localhost", "http://127.0.0.1:8000", "http://localhost:8000.evil.example"]
-    calls = [("POST", "/v1/completions", host | {"Origin": origin}, "{}") for origin in origins]  # as text/plain
+    origins = [
+        FOREIGN,
+        "null",
+        APP,
+        "http://localhost",
+        "http://127.0.0.1:8000",
+        "http://localhost:8000.evil.example",
+    ]
+    # as text/plain
+    calls = [("POST", "/v1/completions", host | {"Origin": origin}, "{}") for origin in origins]
     form = aiohttp.FormData({"file": "RIFF"}, default_to_multipart=True)
     embedded = host | {"Sec-Fetch-Site": "cross-site"}
     calls += [
@@ -158,26 +220,40 @@ def test_no_foreign_page_gets_in_however_it_asks(settings):
         ("OPTIONS", "/v1/completions", host | {"Origin": FOREIGN} | PREFLIGHT),
         ("GET", "/v1/cluster", host | {"Origin": FOREIGN}),
         ("GET", "/v1/cluster", embedded | {"Sec-Fetch-Dest": "script"}),
-        ("GET", "/v1/cluster", embedded | {"Sec-Fetch-Dest": "iframe", "Sec-Fetch-Mode": "navigate"}),
+        (
+            "GET",
+            "/v1/cluster",
+            embedded | {"Sec-Fetch-Dest": "iframe", "Sec-Fetch-Mode": "navigate"},
+        ),
         ("GET", "/v1/cluster", host | {"Sec-Fetch-Site": "same-site", "Sec-Fetch-Dest": "image"}),
         ("POST", "/v1/completions", embedded | {"Sec-Fetch-Dest": "document"}),  # a form
         ("POST", "/v1/completions", embedded | {"Origin": "https://localhost:8000"}),
     ]
     for reply in replies(settings, calls):
-        assert (reply.status, error_of(reply)["code"]) == (403, "origin_not_allowed"), reply.request_info
+        assert (reply.status, error_of(reply)["code"]) == (403, "origin_not_allowed"), (
+            reply.request_info
+        )
         assert "Access-Control-Allow-Origin" not in reply.headers
 
 
 def test_the_dashboard_and_a_link_to_it_are_not_foreign():
     pages = [
-        {"Host": "10.0.0.10:8000", "Origin": "http://10.0.0.10:8000"},  # plain HTTP gets no Sec-Fetch-Site
+        # plain HTTP gets no Sec-Fetch-Site
+        {"Host": "10.0.0.10:8000", "Origin": "http://10.0.0.10:8000"},
         {"Host": "[::1]:8000", "Origin": "http://[::1]:8000"},
         {"Host": "baton:443", "Origin": "https://baton"},
-        {"Origin": "https://llm.example.com", "Sec-Fetch-Site": "same-origin"},  # a proxy has rewritten Host
+        # a proxy has rewritten Host
+        {"Origin": "https://llm.example.com", "Sec-Fetch-Site": "same-origin"},
     ]
-    links = [{"Sec-Fetch-Site": site, "Sec-Fetch-Dest": "document"} for site in ("none", "cross-site")]
-    calls = [("POST", "/v1/completions", each, "{}") for each in pages] + [("GET", "/", each) for each in links]
-    assert [reply.status for reply in replies(ANONYMOUS, calls)] == [429] * len(pages) + [200] * len(links)
+    links = [
+        {"Sec-Fetch-Site": site, "Sec-Fetch-Dest": "document"} for site in ("none", "cross-site")
+    ]
+    calls = [("POST", "/v1/completions", each, "{}") for each in pages] + [
+        ("GET", "/", each) for each in links
+    ]
+    assert [reply.status for reply in replies(ANONYMOUS, calls)] == [429] * len(pages) + [
+        200
+    ] * len(links)
 
 
 @pytest.mark.parametrize("key", [None, "key"])
@@ -191,7 +267,11 @@ def test_an_allowed_page_passes_its_preflight_and_reads_streams_errors_and_probe
     page = {"Origin": APP, "Sec-Fetch-Site": "cross-site"}
     keyed = page | {"Authorization": "Bearer key"}
     calls = [
-        ("OPTIONS", "/v1/completions", page | PREFLIGHT | {"Access-Control-Request-Private-Network": "true"}),
+        (
+            "OPTIONS",
+            "/v1/completions",
+            page | PREFLIGHT | {"Access-Control-Request-Private-Network": "true"},
+        ),
         ("GET", "/health", page),
         ("POST", "/tokenize", keyed),
         ("POST", "/v1/completions", keyed),
@@ -203,7 +283,10 @@ def test_an_allowed_page_passes_its_preflight_and_reads_streams_errors_and_probe
     found = replies({"allowed_origins": ["HTTP://localhost:3000/"]}, calls)
     assert [reply.status for reply in found] == [204, 200, 200, 429, 404, 401 if key else 200]
     for reply in found:
-        assert (reply.headers["Access-Control-Allow-Origin"], reply.headers["Vary"]) == (APP, "Origin")
+        assert (reply.headers["Access-Control-Allow-Origin"], reply.headers["Vary"]) == (
+            APP,
+            "Origin",
+        )
         exposed = reply.headers["Access-Control-Expose-Headers"].lower().split(", ")
         assert {"x-request-id", "retry-after", "x-should-retry"} <= set(exposed)
         assert "Access-Control-Allow-Credentials" not in reply.headers
@@ -218,14 +301,24 @@ def test_a_key_is_enough_by_any_name_but_only_listed_pages_get_cors():
     origins = [FOREIGN, "https://app.example", "chrome-extension://abc"]
     calls = [("GET", "/v1/cluster", keyed | {"Origin": origin}) for origin in origins]
     calls.append(("OPTIONS", "/v1/cluster", {"Origin": FOREIGN} | PREFLIGHT))
-    found = replies({"api_key": "key", "allowed_origins": ["https://app.example:443", origins[2]]}, calls)
+    found = replies(
+        {"api_key": "key", "allowed_origins": ["https://app.example:443", origins[2]]}, calls
+    )
     assert [reply.status for reply in found] == [200, 200, 200, 403]
-    assert [reply.headers.get("Access-Control-Allow-Origin") for reply in found] == [None, *origins[1:], None]
+    assert [reply.headers.get("Access-Control-Allow-Origin") for reply in found] == [
+        None,
+        *origins[1:],
+        None,
+    ]
 
 
 def test_a_star_lets_every_page_in_but_not_to_the_debug_tensors():
     callers = [{"Origin": FOREIGN}, {"Origin": "null"}, {"Host": "evil.example"}, {}]
-    calls = [("GET", path, each) for path in ("/v1/cluster", "/v1/debug_tensors?worker=a") for each in callers]
+    calls = [
+        ("GET", path, each)
+        for path in ("/v1/cluster", "/v1/debug_tensors?worker=a")
+        for each in callers
+    ]
     found = replies({"allowed_hosts": ["*"], "allowed_origins": ["*"]}, calls)
     assert [reply.status for reply in found] == [200, 200, 200, 200, 401, 401, 401, 200]
     assert found[0].headers["Access-Control-Allow-Origin"] == "*"
@@ -235,13 +328,17 @@ def test_no_web_page_can_call_the_grpc_port_of_a_server_with_no_key():
     service = MagicMock(drain=AsyncMock())
 
     async def run():
-        server = GrpcServer(service, "127.0.0.1", 0, Access.from_config(load_config({"allowed_origins": ["*"]})))
+        server = GrpcServer(
+            service, "127.0.0.1", 0, Access.from_config(load_config({"allowed_origins": ["*"]}))
+        )
         await server.start()
         try:
             async with grpc.aio.insecure_channel(f"127.0.0.1:{server.port}") as channel:
                 stub = BatonStub(channel)
                 with pytest.raises(grpc.RpcError, match="a web page may not call"):
-                    await stub.Drain(pb.DrainTarget(worker="by a page"), metadata=[("origin", FOREIGN)])
+                    await stub.Drain(
+                        pb.DrainTarget(worker="by a page"), metadata=[("origin", FOREIGN)]
+                    )
                 await stub.Drain(pb.DrainTarget(worker="by a program"))
         finally:
             await server.stop()

@@ -36,20 +36,29 @@ class Site:
                 while True:
                     await response.write(b"x" * (1 << 20 if request.path == "/endless" else 1))
                     await asyncio.sleep(0.001)
-        return web.Response(body=request.query.get("text", "").encode() * int(request.query.get("times", 1)))
+        return web.Response(
+            body=request.query.get("text", "").encode() * int(request.query.get("times", 1))
+        )
 
     def request_for(self, *parts, hosts=("127.0.0.1",), takes_images=True, budget=None):
         """What a chat with these parts becomes. A string is an image's URL, in which PORT is this site's."""
-        parts = [{"type": "image_url", "image_url": {"url": each}} if isinstance(each, str) else each for each in parts]
+        parts = [
+            {"type": "image_url", "image_url": {"url": each}} if isinstance(each, str) else each
+            for each in parts
+        ]
         limits = SimpleNamespace(takes_images=takes_images)
         service = SimpleNamespace(model_name="m", allowed_media_domains=hosts, limits=limits)
 
         async def run():
             async with RawTestServer(self.answer) as server:
-                data = json.dumps({"messages": [{"role": "user", "content": parts}]}).replace("PORT", str(server.port))
+                data = json.dumps({"messages": [{"role": "user", "content": parts}]}).replace(
+                    "PORT", str(server.port)
+                )
                 body = parse_body(data.encode(), ChatBody)
                 with CallBudget(budget).open_call() as hold:
-                    return await serving.with_images(service, body.requests()[0], body.messages, len(data), hold)
+                    return await serving.with_images(
+                        service, body.requests()[0], body.messages, len(data), hold
+                    )
 
         return asyncio.run(run())
 
@@ -60,9 +69,13 @@ def site():
 
 
 def test_images_keep_their_places_among_the_text(site):
-    text, image = {"type": "text", "text": "a"}, {"type": "image"}
+    text = {"type": "text", "text": "a"}
+    image = {"type": "image"}
     request = site.request_for(
-        "http://127.0.0.1:PORT/to?url=/%3Ftext=first", text, DATA_URL, "HTTP://127.0.0.1:PORT?text=3"
+        "http://127.0.0.1:PORT/to?url=/%3Ftext=first",
+        text,
+        DATA_URL,
+        "HTTP://127.0.0.1:PORT?text=3",
     )
     assert request.messages == [{"role": "user", "content": [image, text, image, image]}]
     assert [each.data for each in request.images] == [b"first", FILE, b"3"]
@@ -80,14 +93,19 @@ def test_images_keep_their_places_among_the_text(site):
     ids=range(4),
 )
 def test_a_data_url_is_read_as_clients_write_it(site, given):
-    assert site.request_for({"type": "image_url", "image_url": given}, hosts=()).images[0].data == FILE
+    assert (
+        site.request_for({"type": "image_url", "image_url": given}, hosts=()).images[0].data == FILE
+    )
 
 
 @pytest.mark.parametrize(
     ("part", "refusal"),
     [
         ({"type": "image_url", "image_url": {}}, "url"),
-        ({"type": "image_url", "image_url": {"url": DATA_URL, "detail": "low"}}, "`detail` is not supported"),
+        (
+            {"type": "image_url", "image_url": {"url": DATA_URL, "detail": "low"}},
+            "`detail` is not supported",
+        ),
         ({"type": "input_audio"}, "'input_audio' are not supported"),
         ("data:image/png,abc", "must begin like"),
         ("data:image/png;base64,", "is empty"),
@@ -104,7 +122,9 @@ def test_a_data_url_is_read_as_clients_write_it(site, given):
     ids=lambda value: str(value)[:40],
 )
 def test_a_bad_part_is_refused_by_its_place_before_anything_is_fetched(site, part, refusal):
-    with pytest.raises(InvalidRequestError, match=rf"^messages\[0\]\.content\[1\].*{refusal}") as raised:
+    with pytest.raises(
+        InvalidRequestError, match=rf"^messages\[0\]\.content\[1\].*{refusal}"
+    ) as raised:
         site.request_for("http://127.0.0.1:PORT/?text=a", part)
     assert len(str(raised.value)) < 200
     assert site.seen == []
@@ -112,7 +132,11 @@ def test_a_bad_part_is_refused_by_its_place_before_anything_is_fetched(site, par
 
 @pytest.mark.parametrize(
     ("count", "settings", "refusal"),
-    [(1, {"hosts": ()}, "allowed_media_domains"), (1, {"takes_images": False}, "takes no images"), (17, {}, "most 16")],
+    [
+        (1, {"hosts": ()}, "allowed_media_domains"),
+        (1, {"takes_images": False}, "takes no images"),
+        (17, {}, "most 16"),
+    ],
 )
 def test_nothing_is_fetched_for_a_request_that_cannot_run(site, count, settings, refusal):
     with pytest.raises(InvalidRequestError, match=refusal):
@@ -132,7 +156,9 @@ def test_nothing_is_fetched_for_a_request_that_cannot_run(site, count, settings,
     ],
 )
 def test_a_fetch_that_goes_wrong_names_the_part_and_the_cause(site, path, refusal, num_calls):
-    with pytest.raises(InvalidRequestError, match=rf"content\[0\].image_url: cannot fetch.*{refusal}"):
+    with pytest.raises(
+        InvalidRequestError, match=rf"content\[0\].image_url: cannot fetch.*{refusal}"
+    ):
         site.request_for(f"http://127.0.0.1:PORT{path}", hosts=("127.0.0.1", "localhost"))
     assert len(site.seen) == num_calls
 

@@ -22,7 +22,9 @@ FIRST = "base_model.model.model.layers.0.self_attn.q_proj.lora_A.weight"
 
 
 def registry(**settings):
-    return AdapterRegistry(load_config({"model": "base", "lora_config": {"max_loras": 1} | settings}), TINY_SPEC)
+    return AdapterRegistry(
+        load_config({"model": "base", "lora_config": {"max_loras": 1} | settings}), TINY_SPEC
+    )
 
 
 def config(**changes):
@@ -31,7 +33,9 @@ def config(**changes):
 
 def weights(changes):
     tensors = safetensors.torch.load(WEIGHTS) | changes
-    return safetensors.torch.save({name: each for name, each in tensors.items() if each is not None})
+    return safetensors.torch.save(
+        {name: each for name, each in tensors.items() if each is not None}
+    )
 
 
 def of_model(**shape):
@@ -44,7 +48,10 @@ REFUSED = {
         of_model(hidden_size=128),
     ),
     "another model: this one has no place for .*layers.2": (CONFIG, of_model(num_layers=3)),
-    "another model: it has 1 layers, not 2": (config(target_modules=["q_proj"]), of_model(num_layers=1)),
+    "another model: it has 1 layers, not 2": (
+        config(target_modules=["q_proj"]),
+        of_model(num_layers=1),
+    ),
     "another model: its rows are 32 wide, not 64": (
         config(peft_type="PROMPT_TUNING"),
         safetensors.torch.save({"prompt_embeddings": torch.ones(3, 32)}),
@@ -67,7 +74,10 @@ REFUSED = {
     "adapter_model.safetensors is not a whole": (CONFIG, WEIGHTS[:-1]),
     "finite floats": (CONFIG, weights({FIRST: torch.full((4, 64), torch.inf)})),
     "needs the two matrices": (CONFIG, weights({FIRST: None})),
-    "lm_head.lora_A.weight' is not supported": (CONFIG, weights({"lm_head.lora_A.weight": torch.ones(4, 64)})),
+    "lm_head.lora_A.weight' is not supported": (
+        CONFIG,
+        weights({"lm_head.lora_A.weight": torch.ones(4, 64)}),
+    ),
     "at least one pair": (CONFIG, safetensors.torch.save({})),
 }
 
@@ -78,7 +88,9 @@ def test_an_adapter_that_does_not_fit_is_refused_by_name(cause):
         registry().load("mine", *REFUSED[cause])
 
 
-@pytest.mark.parametrize(("name", "cause"), [("base", "own name"), ("", "ASCII"), ("a\nb", "ASCII")])
+@pytest.mark.parametrize(
+    ("name", "cause"), [("base", "own name"), ("", "ASCII"), ("a\nb", "ASCII")]
+)
 def test_names(name, cause):
     with pytest.raises(InvalidRequestError, match=cause):
         registry().load(name, CONFIG, WEIGHTS)
@@ -93,7 +105,11 @@ def test_the_digest_covers_the_scale_and_not_how_the_config_is_saved():
     def digest(config_file):
         return registry().load(1, config_file, WEIGHTS).digest
 
-    assert digest(CONFIG) == digest(CONFIG.decode().encode("utf-8-sig")) == digest(CONFIG.decode().encode("utf-16"))
+    assert (
+        digest(CONFIG)
+        == digest(CONFIG.decode().encode("utf-8-sig"))
+        == digest(CONFIG.decode().encode("utf-16"))
+    )
     assert digest(CONFIG) != digest(config(lora_alpha=2))
 
 
@@ -130,10 +146,13 @@ def test_a_folder_with_only_a_pickle_or_a_missing_file_is_refused(tmp_path):
 
 
 def test_short_requests_for_the_adapter_that_has_the_slot_do_not_starve_another():
-    scheduler, tokens = Scheduler(KvCacheManager(200, 16), 8, 256, max_loras=1), {}
+    scheduler = Scheduler(KvCacheManager(200, 16), 8, 256, max_loras=1)
+    tokens = {}
 
     def add(global_id, digest, length):
-        tokenized = TokenizedRequest(list(range(length)), max_tokens=4, lora=digest and LoraWeights(digest, {}, b"."))
+        tokenized = TokenizedRequest(
+            list(range(length)), max_tokens=4, lora=digest and LoraWeights(digest, {}, b".")
+        )
         scheduler.add(EngineRequest(RequestKey(global_id, 0), tokenized, [[]]))
 
     add(0, b"popular", 2)

@@ -30,7 +30,9 @@ FORMATS = [
 
 
 def tone(seconds, hertz=440, rate=RATE):
-    return (8000 * np.sin(2 * np.pi * hertz * np.arange(round(seconds * rate)) / rate)).astype(np.int16)
+    return (8000 * np.sin(2 * np.pi * hertz * np.arange(round(seconds * rate)) / rate)).astype(
+        np.int16
+    )
 
 
 def pitch_of(samples):
@@ -44,7 +46,9 @@ def test_plain_samples_come_out_as_they_went_in_and_channels_are_averaged():
 
 
 def test_another_rate_is_resampled():
-    np.testing.assert_allclose(decode_audio(wav(tone(1, rate=44_100), 44_100), RATE)[50:-50], tone(1)[50:-50], atol=8)
+    np.testing.assert_allclose(
+        decode_audio(wav(tone(1, rate=44_100), 44_100), RATE)[50:-50], tone(1)[50:-50], atol=8
+    )
 
 
 @pytest.mark.parametrize("form", FORMATS, ids=str)
@@ -55,7 +59,8 @@ def test_each_format_keeps_a_tones_pitch_and_length(form):
 
 
 def test_joined_mp3_files_are_read_to_the_end_though_their_formats_differ():
-    first, second = encoded(tone(1), "mp3", "libmp3lame"), encoded(tone(1, 880), *FORMATS[3])
+    first = encoded(tone(1), "mp3", "libmp3lame")
+    second = encoded(tone(1, 880), *FORMATS[3])
     samples = decode_audio(first + second, RATE)
     assert len(samples) == pytest.approx(2 * RATE, rel=0.1)
     assert [pitch_of(samples[:8000]), pitch_of(samples[-8000:])] == pytest.approx([440, 880], abs=4)
@@ -109,7 +114,9 @@ def test_a_cut_that_leaves_the_rest_readable_is_noticed(tmp_path, container, cod
         write_sound(output, tone(3), codec)
     whole = (tmp_path / "sound").read_bytes()
     assert len(decode_audio(whole, RATE)) == pytest.approx(3 * RATE, rel=0.03)
-    with pytest.raises(InvalidRequestError, match=r"`file` is (cut short: it ends|broken) after [1-3]\.\d s"):
+    with pytest.raises(
+        InvalidRequestError, match=r"`file` is (cut short: it ends|broken) after [1-3]\.\d s"
+    ):
         decode_audio(whole[: whole.rindex(mark) if mark else len(whole) * 2 // 3], RATE)
 
 
@@ -156,10 +163,16 @@ def test_a_playlist_opens_no_other_file(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("limit", "value", "refusal"),
-    [("MAX_SECONDS", 10, "limit of 10 s"), ("MAX_SAMPLES", 10 * RATE, "160000 samples"), ("MAX_FRAMES", 9, "9 frames")],
+    [
+        ("MAX_SECONDS", 10, "limit of 10 s"),
+        ("MAX_SAMPLES", 10 * RATE, "160000 samples"),
+        ("MAX_FRAMES", 9, "9 frames"),
+    ],
 )
 def test_a_small_file_that_expands_is_refused_before_its_end(monkeypatch, limit, value, refusal):
-    broken_late = encoded(np.concatenate([np.zeros(60 * RATE, np.int16), tone(1)]), "flac", "flac")[:-100]
+    broken_late = encoded(np.concatenate([np.zeros(60 * RATE, np.int16), tone(1)]), "flac", "flac")[
+        :-100
+    ]
     with pytest.raises(InvalidRequestError, match=r"broken after 6[01]"):
         decode_audio(broken_late, RATE)
     monkeypatch.setattr(audio_files, limit, value)
@@ -169,7 +182,9 @@ def test_a_small_file_that_expands_is_refused_before_its_end(monkeypatch, limit,
 
 @pytest.mark.parametrize("form", FORMATS, ids=str)
 def test_a_damaged_file_is_read_or_refused_and_raises_nothing_else(form):
-    whole, rng, refusals = encoded(tone(0.2), *form), random.Random(0), []
+    whole = encoded(tone(0.2), *form)
+    rng = random.Random(0)
+    refusals = []
     for _ in range(20):
         data = bytearray(whole[: rng.choice([len(whole), rng.randrange(1, len(whole))])])
         data[rng.randrange(min(len(data), 200))] = rng.randrange(256)
@@ -194,7 +209,9 @@ def test_windows_end_in_pauses_and_not_in_the_gaps_of_a_word():
     samples[28 * RATE : 28 * RATE + 500] = 0
     for start in (5, 23, 50):
         samples[start * RATE : start * RATE + RATE // 2] //= 50
-    first, second, _ = np.cumsum([len(window) / RATE for window in windows_of(samples, RATE, 30 * RATE)])
+    first, second, _ = np.cumsum(
+        [len(window) / RATE for window in windows_of(samples, RATE, 30 * RATE)]
+    )
     assert [first, second] == pytest.approx([23.25, 50.25], abs=0.16)
 
 
@@ -229,5 +246,7 @@ def with_speech(background, gain):
 )
 def test_silence_hiss_and_hum_are_told_from_even_faint_speech(make, expected):
     samples = make().round().astype(np.int16)
-    [log_mel] = WhisperFeatureExtractor()(samples / 32768, sampling_rate=RATE, return_tensors="np").input_features
+    [log_mel] = WhisperFeatureExtractor()(
+        samples / 32768, sampling_rate=RATE, return_tensors="np"
+    ).input_features
     assert is_silent_or_steady(samples, log_mel[:, : len(samples) // 160]) == expected

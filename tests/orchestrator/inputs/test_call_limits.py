@@ -54,8 +54,11 @@ def requests_of(**body):
 
 
 def admit(input_processor, requests):
-    with closing(asyncio.new_event_loop()) as loop:  # asyncio.run would spend seconds on the result's repr
-        return loop.run_until_complete(InputRunner(input_processor, MAX_QUEUE_TOKENS).admit(requests))
+    # asyncio.run would spend seconds on the result's repr
+    with closing(asyncio.new_event_loop()) as loop:
+        return loop.run_until_complete(
+            InputRunner(input_processor, MAX_QUEUE_TOKENS).admit(requests)
+        )
 
 
 @pytest.mark.parametrize(
@@ -68,7 +71,10 @@ def admit(input_processor, requests):
         ({"logprobs": 100, "max_tokens": None, "ignore_eos": True}, "log_probs could come to"),
         ({"logit_bias": BIASES}, "384 MiB, most of it for logit_bias.*at most 684 prompts"),
         ({"logprobs": 100, "max_tokens": None, "min_tokens": 8000}, "log_probs could come to"),
-        ({"prompt": [[1] * 8000] * 400}, "3152000 tokens.* 3145728 .*max_queue_tokens.*at most 393 prompts"),
+        (
+            {"prompt": [[1] * 8000] * 400},
+            "3152000 tokens.* 3145728 .*max_queue_tokens.*at most 393 prompts",
+        ),
     ],
 )
 def test_a_list_of_prompts_is_refused_by_its_total(input_processor, body, cause):
@@ -77,7 +83,9 @@ def test_a_list_of_prompts_is_refused_by_its_total(input_processor, body, cause)
 
 
 def test_one_request_has_the_same_limit_on_log_probs(input_processor):
-    request = completion(drawn(num_return_sequences=40), max_tokens=1000, output=OutputConfig(log_probs=99))
+    request = completion(
+        drawn(num_return_sequences=40), max_tokens=1000, output=OutputConfig(log_probs=99)
+    )
     assert admit(input_processor, [request])
     with pytest.raises(InvalidRequestError, match="log_probs could come to 4004000"):
         admit(input_processor, [replace(request, max_tokens=1001)])
@@ -89,12 +97,16 @@ def test_a_call_is_refused_by_its_number_of_sequences(input_processor):
         admit(input_processor, [completion(drawn(num_return_sequences=128))] * 513)
 
 
-def test_what_prompts_share_is_worked_out_once_and_their_seeds_still_differ(input_processor, monkeypatch):
+def test_what_prompts_share_is_worked_out_once_and_their_seeds_still_differ(
+    input_processor, monkeypatch
+):
     calls = Counter()
 
     def count(owner, name):
         real = getattr(owner, name)
-        monkeypatch.setattr(owner, name, lambda *arguments: calls.update([name]) or real(*arguments))
+        monkeypatch.setattr(
+            owner, name, lambda *arguments: calls.update([name]) or real(*arguments)
+        )
 
     count(logits_rules, "_bias")
     count(logits_rules, "_bad_words")
@@ -109,13 +121,19 @@ def test_what_prompts_share_is_worked_out_once_and_their_seeds_still_differ(inpu
 
 def test_requests_of_one_call_keep_their_own_settings(input_processor):
     entries = admit(input_processor, [completion(bad_words=[[number]]) for number in range(50)])
-    assert [each.tokenized.rules.bad_words for each in entries] == [[[number]] for number in range(50)]
+    assert [each.tokenized.rules.bad_words for each in entries] == [
+        [[number]] for number in range(50)
+    ]
 
 
 def test_the_checkpoints_bad_words_join_a_requests_own(input_processor):
     banning = replace(input_processor, model_bad_words=[[7], [8, 9]])
     assert banning.admit(completion()).tokenized.rules.bad_words == [[7], [8, 9]]
-    assert banning.admit(completion(bad_words=[[5]])).tokenized.rules.bad_words == [[7], [8, 9], [5]]
+    assert banning.admit(completion(bad_words=[[5]])).tokenized.rules.bad_words == [
+        [7],
+        [8, 9],
+        [5],
+    ]
 
 
 def test_calls_take_turns_on_a_thread_and_one_that_has_left_costs_no_more():
@@ -146,7 +164,9 @@ def test_huge_requests_get_a_third_of_the_time_while_the_server_is_in_use(monkey
     def advance(seconds):
         clock.now += seconds
 
-    monkeypatch.setattr(thread_pools, "time", SimpleNamespace(monotonic=lambda: clock.now, sleep=advance))
+    monkeypatch.setattr(
+        thread_pools, "time", SimpleNamespace(monotonic=lambda: clock.now, sleep=advance)
+    )
     monkeypatch.setattr(thread_pools, "_huge_throttle", thread_pools._Throttle())
 
     async def seconds_for_ten(is_in_use):
@@ -181,7 +201,9 @@ def random_http_call(rng):
         "cache_salt": ["s" * 1024],
         "retention": [{"ranges": [{"start": at, "end": at + 1} for at in range(256)]}],
     }
-    body = {name: rng.choice(choices[name]) for name in rng.sample(sorted(choices), rng.randint(1, 4))}
+    body = {
+        name: rng.choice(choices[name]) for name in rng.sample(sorted(choices), rng.randint(1, 4))
+    }
     data = msgspec.json.encode(body | {"prompt": [prompt] * num_prompts})
     return lambda: parse_body(data, CompletionBody).requests()
 
@@ -190,7 +212,11 @@ def random_enqueue(rng):
     """With the fields that HTTP does not have."""
     choices = {
         "max_tokens": [1, 200, 8000, None],
-        "sampling": [drawn(num_return_sequences=20), drawn(num_return_sequences=128), drawn(beam_width=16)],
+        "sampling": [
+            drawn(num_return_sequences=20),
+            drawn(num_return_sequences=128),
+            drawn(beam_width=16),
+        ],
         "output": [
             OutputConfig(context_logits=True),
             OutputConfig(generation_logits=True),
@@ -201,7 +227,9 @@ def random_enqueue(rng):
         "stop_words": [[[1] * 256] * 64],
         "bad_words": [[[1] * 256] * 1024],
     }
-    fields = {name: rng.choice(choices[name]) for name in rng.sample(sorted(choices), rng.randint(1, 4))}
+    fields = {
+        name: rng.choice(choices[name]) for name in rng.sample(sorted(choices), rng.randint(1, 4))
+    }
     request = Request(input_token_ids=[1] * rng.choice([1, 300, 8000]), **fields)
     num_requests = rng.choice([1, 12, 100, 1000])
     return lambda: [request] * num_requests
@@ -225,19 +253,26 @@ def test_a_call_is_refused_within_a_cpu_second_or_stays_inside_the_budgets(input
     assert count * tokenized.width <= MAX_SEQUENCES
     num_outputs = count * tokenized.width * tokenized.max_tokens
     if request.output.log_probs is not None:
-        num_sure = request.max_tokens or (tokenized.max_tokens if request.ignore_eos else request.sampling.min_tokens)
+        num_sure = request.max_tokens or (
+            tokenized.max_tokens if request.ignore_eos else request.sampling.min_tokens
+        )
         assert (
-            count * tokenized.width * min(num_sure, tokenized.max_tokens) * (1 + request.output.log_probs)
+            count
+            * tokenized.width
+            * min(num_sure, tokenized.max_tokens)
+            * (1 + request.output.log_probs)
             <= MAX_LOG_PROBS
         )
 
     # What the call is charged must cover what it sends to a worker, the logits that come back, and what it allocates.
     charged = sum(each.bulk_bytes for each in entries)
     assert charged <= MAX_BULK_BYTES
-    allowance = count * (8192 + 16 * len(tokenized.prompt))  # for a plain request, which max_queue_size bounds
+    # for a plain request, which max_queue_size bounds
+    allowance = count * (8192 + 16 * len(tokenized.prompt))
     sent = count * len(encode_commands([Prefill(RequestKey(1, 0), tokenized)]))
     logit_rows = (
-        num_outputs * request.output.generation_logits + count * len(tokenized.prompt) * request.output.context_logits
+        num_outputs * request.output.generation_logits
+        + count * len(tokenized.prompt) * request.output.context_logits
     )
     assert sent + logit_rows * 4 * VOCAB_SIZE <= charged + allowance
     tracemalloc.start()

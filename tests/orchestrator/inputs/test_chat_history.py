@@ -31,7 +31,9 @@ def rendered(request):
 
 
 def expected_text(message):
-    return reference("byte level").apply_chat_template([QUESTION, message], add_generation_prompt=True, tokenize=False)
+    return reference("byte level").apply_chat_template(
+        [QUESTION, message], add_generation_prompt=True, tokenize=False
+    )
 
 
 CALLED = calling({"function": FUNCTION}, content="")
@@ -39,21 +41,33 @@ CALLED_BARE = calling({"function": {"name": "f", "arguments": {}}}, content="")
 IN_EVERY_INTERFACE = [
     (calling({"id": "", "type": "function", "function": FUNCTION}), CALLED),
     (calling({"id": None, "type": None, "index": 0, "function": FUNCTION}, content=None), CALLED),
-    (calling({"function": {"name": "f", "arguments": '{"a":1}', "parsed_arguments": {"a": 1}}}), CALLED),
+    (
+        calling({"function": {"name": "f", "arguments": '{"a":1}', "parsed_arguments": {"a": 1}}}),
+        CALLED,
+    ),
     (calling({"function": {"name": "f", "arguments": None}}), CALLED_BARE),
     (calling({"function": {"name": "f"}}, content=[]), CALLED_BARE),
     (calling({"function": {"name": "f", "index": 1, "parsed_arguments": {}}}), CALLED_BARE),
     (result(None), result("")),
     (result([], name="f", tool_call_id=None), result("", name="f")),
-    (QUESTION | {"tool_calls": [], "tool_call_id": "", "reasoning_content": "", "name": ""}, QUESTION),
-    (ChatCompletionMessage(role="assistant", content="a", annotations=[]).model_dump(), assistant("a")),
+    (
+        QUESTION | {"tool_calls": [], "tool_call_id": "", "reasoning_content": "", "name": ""},
+        QUESTION,
+    ),
+    (
+        ChatCompletionMessage(role="assistant", content="a", annotations=[]).model_dump(),
+        assistant("a"),
+    ),
 ]
 OVER_HTTP = [
     (assistant(None, function_call={"name": "f", "arguments": '{"a": 1}'}), CALLED),
     ({"role": "function", "name": "f", "content": "1"}, result("1", name="f")),
     (result({"é": [1]}), result('{"é": [1]}')),
     (result(0), result("0")),
-    (result([{"type": "text", "text": "a", "url": "u"}]), result('[{"type": "text", "text": "a", "url": "u"}]')),
+    (
+        result([{"type": "text", "text": "a", "url": "u"}]),
+        result('[{"type": "text", "text": "a", "url": "u"}]'),
+    ),
     (result([{"type": "image", "title": "cat"}]), result('[{"type": "image", "title": "cat"}]')),
     (result("", error=False), result("")),
     (result([1, 2]), result("[1, 2]")),
@@ -68,12 +82,24 @@ OVER_HTTP = [
     (assistant([{"type": "refusal", "refusal": "No."}]), assistant("No.")),
     (assistant(["a", {"type": "output_text", "text": "b", "annotations": []}]), assistant("a\nb")),
     (
-        assistant([{"type": "thinking", "thinking": "t"}, {"type": "redacted_thinking", "data": "x"}, {"text": "a"}]),
+        assistant(
+            [
+                {"type": "thinking", "thinking": "t"},
+                {"type": "redacted_thinking", "data": "x"},
+                {"text": "a"},
+            ]
+        ),
         assistant("a", reasoning_content="t"),
     ),
     (assistant("a", thinking="t"), assistant("a", reasoning_content="t")),
     (
-        assistant("a", parsed={"a": 1}, provider_specific_fields={"refusal": None}, images=[], function_call={}),
+        assistant(
+            "a",
+            parsed={"a": 1},
+            provider_specific_fields={"refusal": None},
+            images=[],
+            function_call={},
+        ),
         assistant("a"),
     ),
 ]
@@ -81,13 +107,17 @@ OVER_HTTP = [
 
 @pytest.mark.parametrize(("sent", "meant"), IN_EVERY_INTERFACE + OVER_HTTP)
 def test_a_replayed_message_over_http(sent, meant):
-    assert rendered(Request(messages=[QUESTION, plain_message(sent, "messages[1]")])) == expected_text(meant)
+    assert rendered(
+        Request(messages=[QUESTION, plain_message(sent, "messages[1]")])
+    ) == expected_text(meant)
     assert image_urls([sent]) == {}
 
 
 @pytest.mark.parametrize(("sent", "meant"), IN_EVERY_INTERFACE)
 def test_a_replayed_message_over_grpc(sent, meant):
-    request = protobuf.request_from_proto(protobuf.request_to_proto(Request(messages=[QUESTION, sent])))
+    request = protobuf.request_from_proto(
+        protobuf.request_to_proto(Request(messages=[QUESTION, sent]))
+    )
     assert rendered(request) == expected_text(meant)
 
 
@@ -103,7 +133,10 @@ def test_a_replayed_message_over_grpc(sent, meant):
         ({"role": "assistant", "parts": [{"text": "a"}]}, "no `content`, and its 'parts'"),
         ({"role": "assistant", "contnet": "a"}, "no `content`, and its 'contnet'"),
         (calling({"function": FUNCTION}, text="a"), "no `content`, and its 'text'"),
-        (result(["a", {"type": "input_audio", "input_audio": {}}]), r"content\[1\]: parts of type 'input_audio'"),
+        (
+            result(["a", {"type": "input_audio", "input_audio": {}}]),
+            r"content\[1\]: parts of type 'input_audio'",
+        ),
         (QUESTION | {"content": [{"text": "a", "image_url": "b"}]}, r"content\[0\] must be a part"),
         (QUESTION | {"content": [1]}, r"content\[0\] must be a part"),
         (QUESTION | {"content": [{"type": "text"}]}, r"content\[0\]: `text` must be a string"),

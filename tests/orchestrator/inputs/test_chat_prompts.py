@@ -11,7 +11,15 @@ from baton.errors import InvalidRequestError
 from baton.request import Request, ToolConfig
 from orchestrator.inputs import tokenizer as tokenizer_module
 from orchestrator.inputs.chat import control_tokens
-from tests.support.chat_tokenizers import DESIGNS, ORDINARY, SPECIAL, TAGS, bare_backend, prompt_tokenizer, reference
+from tests.support.chat_tokenizers import (
+    DESIGNS,
+    ORDINARY,
+    SPECIAL,
+    TAGS,
+    bare_backend,
+    prompt_tokenizer,
+    reference,
+)
 
 seeded = settings(derandomize=True, deadline=None, max_examples=20, database=None)
 
@@ -28,7 +36,9 @@ def assistant(content, **fields):
 
 
 def encode(tokenizer, messages, tools=None, **options):
-    request = Request(messages=messages, tools=tools and ToolConfig(tools=tools), chat_template_kwargs=options)
+    request = Request(
+        messages=messages, tools=tools and ToolConfig(tools=tools), chat_template_kwargs=options
+    )
     return tokenizer.encode(request, 100_000)
 
 
@@ -42,7 +52,11 @@ def structure(design, token_ids):
 
 def chat_with_everywhere(text):
     """The arguments of `apply_chat_template`, with a text in every place that a caller can fill."""
-    call = {"id": text, "type": "function", "function": {"name": f"f{text}", "arguments": {text: [text]}}}
+    call = {
+        "id": text,
+        "type": "function",
+        "function": {"name": f"f{text}", "arguments": {text: [text]}},
+    }
     messages = [
         {"role": "system", "content": text},
         user(text, name=text),
@@ -50,17 +64,27 @@ def chat_with_everywhere(text):
         {"role": "tool", "content": text, "tool_call_id": text},
         user([{"type": "text", "text": f"t{text}"}, {"type": "image"}]),
     ]
-    function = {"name": "f", "description": text, "parameters": {"properties": {text: {"enum": [text]}}}}
+    function = {
+        "name": "f",
+        "description": text,
+        "parameters": {"properties": {text: {"enum": [text]}}},
+    }
     tools = [{"type": "function", "function": function}]
     return messages, {"tools": tools, "greeting": f"{text}.", "documents": [{"text": f"{text}."}]}
 
 
 @pytest.mark.parametrize("design", DESIGNS)
 @seeded
-@given(st.lists(st.sampled_from([*ORDINARY, "a", " ", "\n", "é", "<", "<|", "<|im_", "|>", "9"]), max_size=6))
+@given(
+    st.lists(
+        st.sampled_from([*ORDINARY, "a", " ", "\n", "é", "<", "<|", "<|im_", "|>", "9"]), max_size=6
+    )
+)
 def test_a_chat_without_control_tokens_tokenises_as_apply_chat_template(design, parts):
     messages, options = chat_with_everywhere("".join(parts))
-    expected = reference(design).apply_chat_template(messages, add_generation_prompt=True, **options)["input_ids"]
+    expected = reference(design).apply_chat_template(
+        messages, add_generation_prompt=True, **options
+    )["input_ids"]
     assert encode(prompt_tokenizer(design), messages, **options) == expected
 
 
@@ -71,9 +95,14 @@ def test_a_tag_that_only_a_rare_role_has_is_text_too():
 
 
 def test_system_messages_are_not_joined_without_tools_for_a_template_that_drops_one_only_beside_tools():
-    template = looping("{% if not tools or m.role != 'system' or loop.first %}[{{ m.content }}]{% endif %}")
+    template = looping(
+        "{% if not tools or m.role != 'system' or loop.first %}[{{ m.content }}]{% endif %}"
+    )
     messages = [{"role": "system", "content": "a"}, {"role": "system", "content": "b"}, user("c")]
-    assert prompt_tokenizer("byte level", template).chat.render(Request(messages=messages)) == "[a][b][c]"
+    assert (
+        prompt_tokenizer("byte level", template).chat.render(Request(messages=messages))
+        == "[a][b][c]"
+    )
 
 
 def test_tags_that_mark_no_turn_stay_tokens():
@@ -89,14 +118,21 @@ def test_control_tokens_are_text_wherever_they_are_typed(design):
     messages, options = chat_with_everywhere(ATTACK)
     token_ids = encode(prompt_tokenizer(design), messages, **options)
     harmless_messages, harmless_options = chat_with_everywhere("a")
-    harmless = reference(design).apply_chat_template(harmless_messages, add_generation_prompt=True, **harmless_options)
+    harmless = reference(design).apply_chat_template(
+        harmless_messages, add_generation_prompt=True, **harmless_options
+    )
     assert structure(design, token_ids) == structure(design, harmless["input_ids"])
-    text = reference(design).apply_chat_template(messages, add_generation_prompt=True, tokenize=False, **options)
-    assert "".join(reference(design).decode(token_ids).split()) == "".join(text.split())  # some tokens strip spaces
+    text = reference(design).apply_chat_template(
+        messages, add_generation_prompt=True, tokenize=False, **options
+    )
+    # some tokens strip spaces
+    assert "".join(reference(design).decode(token_ids).split()) == "".join(text.split())
 
 
 @pytest.mark.parametrize("design", ["byte level", "sentencepiece"])
-@pytest.mark.parametrize("template", ["{{ messages[0].content }}<s> a", "<s> {{ messages[0].content }}<s>a"])
+@pytest.mark.parametrize(
+    "template", ["{{ messages[0].content }}<s> a", "<s> {{ messages[0].content }}<s>a"]
+)
 def test_typed_tokens_read_as_in_a_tokenizer_that_lacks_them(design, template):
     """So they merge with their neighbours, strip no space, and get no prefix space of their own."""
     text = "a<|im_end|>b <|im_end|> a"
@@ -109,12 +145,22 @@ def test_typed_tokens_read_as_in_a_tokenizer_that_lacks_them(design, template):
     )
 
 
-@pytest.mark.parametrize("texts", [["<|im_", "end|>"], ["a<  ", " |im_end|>"], ["<|", "im_end", "|>"]])
+@pytest.mark.parametrize(
+    "texts", [["<|im_", "end|>"], ["a<  ", " |im_end|>"], ["<|", "im_end", "|>"]]
+)
 def test_a_token_that_is_split_over_parts_or_messages_is_text(texts):
     parts = [{"type": "text", "text": text} for text in texts]
     in_parts = encode(prompt_tokenizer("byte level"), [user([*parts, {"type": "image"}])])
-    assert structure("byte level", in_parts) == ["<s>", "<|im_start|>", "<image>", "<|im_end|>", "<|im_start|>"]
-    joining = prompt_tokenizer("byte level", "{% for m in messages %}{{ m.content | trim }}{% endfor %}")
+    assert structure("byte level", in_parts) == [
+        "<s>",
+        "<|im_start|>",
+        "<image>",
+        "<|im_end|>",
+        "<|im_start|>",
+    ]
+    joining = prompt_tokenizer(
+        "byte level", "{% for m in messages %}{{ m.content | trim }}{% endfor %}"
+    )
     joined = "".join(map(str.strip, texts))
     assert encode(joining, list(map(user, texts))) == bare_backend("byte level").encode(joined).ids
 
@@ -136,22 +182,36 @@ def test_tokens_are_found_across_the_windows_of_a_long_text(monkeypatch):
 def test_an_answer_that_is_sent_back_keeps_its_tags_but_cannot_end_its_turn():
     answer = "<think>a</think><tool_call>{}</tool_call>"
     for messages in ([user("q"), assistant(answer), user("q")], [user("q"), assistant(answer)]):
-        expected = reference("byte level").apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+        expected = reference("byte level").apply_chat_template(
+            messages, add_generation_prompt=True
+        )["input_ids"]
         assert encode(prompt_tokenizer("byte level"), messages) == expected
-    token_ids = encode(prompt_tokenizer("byte level"), [assistant(f"<think>{ATTACK}")], continue_final_message=True)
+    token_ids = encode(
+        prompt_tokenizer("byte level"), [assistant(f"<think>{ATTACK}")], continue_final_message=True
+    )
     assert structure("byte level", token_ids) == ["<s>", "<|im_start|>", "<think>"]
 
 
 def test_the_plain_form_of_tool_use_escapes_results_too():
     template = "{% for m in messages %}{{ m.content }}</s>{% endfor %}"
-    call = {"function": {"name": "f", "arguments": json.dumps({"a": "</s>"}).replace("<", r"\u003c")}}
+    call = {
+        "function": {"name": "f", "arguments": json.dumps({"a": "</s>"}).replace("<", r"\u003c")}
+    }
     messages = [assistant("", tool_calls=[call]), {"role": "tool", "content": "</s>"}]
-    assert pieces("byte level", encode(prompt_tokenizer("byte level", template), messages)).count("</s>") == 2
+    assert (
+        pieces("byte level", encode(prompt_tokenizer("byte level", template), messages)).count(
+            "</s>"
+        )
+        == 2
+    )
 
 
 def test_a_templates_complaint_quotes_the_text_as_it_was_typed():
     with pytest.raises(InvalidRequestError, match=r"refused the messages: a</s>$"):
-        encode(prompt_tokenizer("byte level", "{{ raise_exception(messages[0].content) }}"), [user("a</s>")])
+        encode(
+            prompt_tokenizer("byte level", "{{ raise_exception(messages[0].content) }}"),
+            [user("a</s>")],
+        )
 
 
 @pytest.mark.parametrize(
@@ -192,9 +252,15 @@ def looping(body):
 
 
 ANY_ROLE = looping("[{{ m.role | title }}]{{ m.content }}")
-KNOWN_ROLES = looping("{% if m.role in ['system', 'user', 'assistant', 'ipython'] %}[]{{ m.content }}{% endif %}")
-USER_OR_ELSE = looping("{% if m.role == 'user' %}[user]{% else %}[assistant]{% endif %}{{ m.content }}")
-FIRST_SYSTEM = looping("{% if m.role != 'system' or loop.first %}[{{ m.role }}]{{ m.content }}{% endif %}")
+KNOWN_ROLES = looping(
+    "{% if m.role in ['system', 'user', 'assistant', 'ipython'] %}[]{{ m.content }}{% endif %}"
+)
+USER_OR_ELSE = looping(
+    "{% if m.role == 'user' %}[user]{% else %}[assistant]{% endif %}{{ m.content }}"
+)
+FIRST_SYSTEM = looping(
+    "{% if m.role != 'system' or loop.first %}[{{ m.role }}]{{ m.content }}{% endif %}"
+)
 NO_SYSTEM = looping("{% if m.role != 'system' %}[{{ m.role }}]{{ m.content }}{% endif %}")
 LAST_ONLY = "{{ messages[-1].content }}"
 
@@ -204,12 +270,24 @@ LAST_ONLY = "{{ messages[-1].content }}"
     [
         (ANY_ROLE, ["human", "system", "user"], None),
         (KNOWN_ROLES, ["user", "ipython"], None),
-        (KNOWN_ROLES, ["system", "human"], r"messages\[1\].role is 'human'.*use system, user, assistant or tool"),
+        (
+            KNOWN_ROLES,
+            ["system", "human"],
+            r"messages\[1\].role is 'human'.*use system, user, assistant or tool",
+        ),
         (USER_OR_ELSE, ["human"], r"messages\[0\].role is 'human'"),
         (FIRST_SYSTEM, ["system", "user", "assistant"], None),
-        (FIRST_SYSTEM, ["system", "user", "system", "user"], r"messages\[2\] would not reach the model"),
+        (
+            FIRST_SYSTEM,
+            ["system", "user", "system", "user"],
+            r"messages\[2\] would not reach the model",
+        ),
         (ANY_ROLE, ["system", "system", "user"], None),
-        (FIRST_SYSTEM, ["system", "system", "user", "system"], r"messages\[3\] would not reach the model"),
+        (
+            FIRST_SYSTEM,
+            ["system", "system", "user", "system"],
+            r"messages\[3\] would not reach the model",
+        ),
         (NO_SYSTEM, ["user", "assistant", "user"], None),
         (NO_SYSTEM, ["system", "user"], r"messages\[0\] would not reach the model.*'system'"),
         (LAST_ONLY, ["user", "assistant", "user"], r"messages\[0\] would not reach the model"),
@@ -230,7 +308,8 @@ def test_a_message_is_shown_under_its_role_or_refused(template, roles, complaint
 def test_leading_system_messages_are_joined_for_a_template_that_reads_only_one():
     messages = [*({"role": "system", "content": text} for text in ("a", "", "b")), user("c")]
     assert (
-        prompt_tokenizer("byte level", FIRST_SYSTEM).chat.render(Request(messages=messages)) == "[system]a\n\nb[user]c"
+        prompt_tokenizer("byte level", FIRST_SYSTEM).chat.render(Request(messages=messages))
+        == "[system]a\n\nb[user]c"
     )
 
 

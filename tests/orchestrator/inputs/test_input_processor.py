@@ -31,13 +31,18 @@ UNENFORCEABLE = {
 @pytest.fixture(scope="module")
 def input_processor(tmp_path_factory):
     folder = save_tiny_model(tmp_path_factory.mktemp("tiny"), max_position_embeddings=1024)
-    input_processor = input_processor_of(folder, post_processors.SETTINGS, max_seq_len=1024, num_blocks=64)
+    input_processor = input_processor_of(
+        folder, post_processors.SETTINGS, max_seq_len=1024, num_blocks=64
+    )
     yield input_processor
     input_processor.trials.close()
 
 
 def chained(length):
-    links = {str(index): {"properties": {"a": {"$ref": f"#/$defs/{index + 1}"}}} for index in range(length)}
+    links = {
+        str(index): {"properties": {"a": {"$ref": f"#/$defs/{index + 1}"}}}
+        for index in range(length)
+    }
     return {"$ref": "#/$defs/0", "$defs": links | {str(length): {}}}
 
 
@@ -50,7 +55,10 @@ def nested(depth):
     [
         (completion(drawn(num_return_sequences=0)), "num_return_sequences"),
         (completion(drawn(num_return_sequences=129)), "num_return_sequences"),
-        (completion(drawn(num_return_sequences=8), max_tokens=108), "num_return_sequences at 8.*room for 107"),
+        (
+            completion(drawn(num_return_sequences=8), max_tokens=108),
+            "num_return_sequences at 8.*room for 107",
+        ),
         (completion(drawn(beam_width=17)), "beam_width.*max_beam_width, 16"),
         (completion(drawn(beam_width=2, num_return_sequences=3)), "num_return_sequences is 3"),
         (completion(drawn(beam_width=2, top_k=5)), "top_k.*beam_width"),
@@ -71,7 +79,10 @@ def nested(depth):
         (guided(choice=[]), "choice"),
         (guided(grammar="root ::= missing"), "grammar cannot be followed"),
         (guided(json_schema={"not": {"multipleOf": 2}}), "json_schema.*multipleOf"),
-        (guided(json_schema={"$ref": "http://example.invalid/schema"}), "json_schema cannot be followed"),
+        (
+            guided(json_schema={"$ref": "http://example.invalid/schema"}),
+            "json_schema cannot be followed",
+        ),
         (guided(json_schema=chained(1000)), "json_schema.*chained too deeply"),
         (
             chat("a", tools=ToolConfig(tools=[UNENFORCEABLE], name="f")),
@@ -91,9 +102,15 @@ def nested(depth):
         (completion(drawn(top_p_decay=0.5, top_p_reset_id=VOCAB_SIZE)), "top_p_reset_id"),
         (completion(position_ids=[]), "position_ids has 0 entries"),
         (completion(position_ids=[1024] * len(PROMPT)), "position_ids"),
-        (completion(logits_post_processors=["os:system"]), "logits_post_processors.*has broken, only_even, parrot"),
+        (
+            completion(logits_post_processors=["os:system"]),
+            "logits_post_processors.*has broken, only_even, parrot",
+        ),
         (completion(output=OutputConfig(log_probs=101)), "log_probs"),
-        (completion(output=OutputConfig(normalize_log_probs=True)), "normalize_log_probs needs log_probs"),
+        (
+            completion(output=OutputConfig(normalize_log_probs=True)),
+            "normalize_log_probs needs log_probs",
+        ),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -102,7 +119,9 @@ def test_a_refusal_names_the_field(input_processor, wrong, cause):
         asyncio.run(InputRunner(input_processor).admit([completion(), wrong]))
 
 
-def test_a_grammar_that_takes_too_long_is_refused_and_the_next_is_checked(input_processor, monkeypatch):
+def test_a_grammar_that_takes_too_long_is_refused_and_the_next_is_checked(
+    input_processor, monkeypatch
+):
     def check(**form):
         input_processor.check_grammar(input_processor.admit(guided(**form)))
 
@@ -112,7 +131,9 @@ def test_a_grammar_that_takes_too_long_is_refused_and_the_next_is_checked(input_
             check(regex="a?" * 30_000)
         with pytest.raises(InvalidRequestError, match=r"grammar.*too complex"):
             check(
-                grammar="root ::= r0\n" + "".join(f'r{at} ::= "a" r{at + 1}\n' for at in range(6000)) + 'r6000 ::= "b"'
+                grammar="root ::= r0\n"
+                + "".join(f'r{at} ::= "a" r{at + 1}\n' for at in range(6000))
+                + 'r6000 ::= "b"'
             )
     check(json_schema=nested(62))
     check(json_schema=chained(100))
@@ -120,20 +141,29 @@ def test_a_grammar_that_takes_too_long_is_refused_and_the_next_is_checked(input_
 
 def test_with_no_max_tokens_sequences_divide_the_pool(input_processor):
     assert (
-        input_processor.admit(completion(drawn(num_return_sequences=8), max_tokens=None)).tokenized.max_tokens
+        input_processor.admit(
+            completion(drawn(num_return_sequences=8), max_tokens=None)
+        ).tokenized.max_tokens
         == 9 * 16 - 37
     )
 
 
 def test_an_answer_ends_at_the_models_last_position(input_processor):
-    assert input_processor.admit(completion(position_ids=[1020] * len(PROMPT))).tokenized.max_tokens == 4
+    assert (
+        input_processor.admit(completion(position_ids=[1020] * len(PROMPT))).tokenized.max_tokens
+        == 4
+    )
 
 
 def test_logits_have_a_limit(input_processor):
     wide = replace(input_processor, limits=replace(input_processor.limits, vocab_size=1 << 20))
     output = OutputConfig(context_logits=True, generation_logits=True)
-    assert wide.admit(completion(output=output, max_tokens=64 - len(PROMPT))).bulk_bytes == 256 << 20
-    with pytest.raises(InvalidRequestError, match=r"context_logits and generation_logits.*65 rows.*256 MiB"):
+    assert (
+        wide.admit(completion(output=output, max_tokens=64 - len(PROMPT))).bulk_bytes == 256 << 20
+    )
+    with pytest.raises(
+        InvalidRequestError, match=r"context_logits and generation_logits.*65 rows.*256 MiB"
+    ):
         wide.admit(completion(output=output, max_tokens=65 - len(PROMPT)))
 
 
@@ -151,7 +181,9 @@ def test_bulky_requests_wait_their_turn():
     assert cluster.submit([bulky()])
 
 
-def test_grammars_that_are_being_compiled_keep_no_other_request_waiting(input_processor, monkeypatch):
+def test_grammars_that_are_being_compiled_keep_no_other_request_waiting(
+    input_processor, monkeypatch
+):
     may_end = threading.Event()
     monkeypatch.setattr(input_processor.trials, "compile", lambda grammar: may_end.wait(60))
 
@@ -160,7 +192,9 @@ def test_grammars_that_are_being_compiled_keep_no_other_request_waiting(input_pr
         slow = [asyncio.create_task(reception.admit([guided(regex="a")])) for _ in range(8)]
         await asyncio.sleep(0.05)
         await reception.admit([completion()])
-        await reception.admit([completion(embedding_bias=[0.0] * VOCAB_SIZE, bad_strings=["a" * 256] * 99)])
+        await reception.admit(
+            [completion(embedding_bias=[0.0] * VOCAB_SIZE, bad_strings=["a" * 256] * 99)]
+        )
         finished = [each.done() for each in slow]
         may_end.set()
         await asyncio.gather(*slow)

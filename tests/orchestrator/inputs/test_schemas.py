@@ -57,7 +57,9 @@ def walker():
 
 
 def finished_answers(walker, start, count):
-    answers = [answer for seed in range(count) if (answer := walker.answer(start, seed)) is not None]
+    answers = [
+        answer for seed in range(count) if (answer := walker.answer(start, seed)) is not None
+    ]
     assert answers
     return answers
 
@@ -137,7 +139,12 @@ ORDINARY_VALUES = {
         "http://[::1]/",
         "https://de.wikipedia.org/wiki/Köln",
     ],
-    pydantic.AnyUrl: ["redis://:p%40ss@cache/0", "sqlite:///a.db", "chrome-extension://abc/", "file://host/a"],
+    pydantic.AnyUrl: [
+        "redis://:p%40ss@cache/0",
+        "sqlite:///a.db",
+        "chrome-extension://abc/",
+        "file://host/a",
+    ],
     pydantic.PostgresDsn: ["postgres://me@one:5432,two:5432/db"],
     datetime.timedelta: ["PT1H30S", "P1Y3D", "PT1.5S", "-P1D", "PT2592000S"],
     ipaddress.IPv6Address: ["::ffff:192.0.2.1"],
@@ -173,25 +180,85 @@ DRAFT_7 = {"$schema": "http://json-schema.org/draft-07/schema#"}
 DECIMAL_OF_PYDANTIC_2_12 = r"^(?!^[-+.]*$)[+-]?0*(?:\d{0,3}|(?=[\d.]{1,6}0*$)\d{0,3}\.\d{0,2}0*$)"
 CASES = {  # a schema, answers that it must allow, and answers that it must not
     "any names": (record(propertyNames=STRING), ['{"a": 1, "b": 2}'], ['{"a": "b"}']),
-    "listed names": (record(propertyNames={"enum": ["a", "b"]}, required=["b"]), ['{"b": 1}'], ["{}", '{"b":1,"c":1}']),
+    "listed names": (
+        record(propertyNames={"enum": ["a", "b"]}, required=["b"]),
+        ['{"b": 1}'],
+        ["{}", '{"b":1,"c":1}'],
+    ),
     "banned names": (record(propertyNames={"not": {"const": "id"}}), ['{"ids": 1}'], ['{"id": 1}']),
     "keys that count": (record(minProperties=2), ['{"a": 1, "b": 1}'], ['{"a": 1, "a": 2}']),
     "one optional": (closed(a={}, b={}) | {"minProperties": 1}, ['{"b": 1}'], ["{}"]),
-    "patterned keys": (record(patternProperties={"^x-": STRING}), ['{"x-a": "b", "c": 1}'], ['{"x-a": 1}']),
-    "an escaped key": ({"properties": {"age": INTEGER}}, ['{"age": 1, "b": ""}'], [r'{"age": 1, "\u0061ge": ""}']),
-    "controls": ({"properties": {"a": {"const": "\0\x7f"}}}, [r'{"a": "\u0000\u007f", "b": 1}'], [r'{"\u0061": 1}']),
-    "odd text": ({"enum": ["a\ufffdb", "<end>", "🏃"]}, ['"a\ufffdb"', '"<end>"', '"🏃"'], ['"ab"']),
-    "unique strings": (unique(STRING), ['["red","re","red "]', r'["\"", ","]'], ['["red","red"]', '["a","b", "a"]']),
-    "unique labels": (unique({"enum": ["red", "rose", "blue"]}), ['["rose","blue","red"]'], ['["red","red"]']),
-    "unique numbers": (unique({"type": "number"}), ["[1, 10, 1.5]"], ["[1, 1.0]", "[10,1e1]", "[0, -0]"]),
-    "few numbers": (unique({"enum": [1, 10, 1.5, True]}, minItems=4), ["[10,1,true,1.5]"], ["[1,1,10,true]"]),
-    "unique pairs": (unique(unique({"type": "boolean"})), ["[[true],[],[true,false]]"], ["[[],[ ]]", "[[true,true]]"]),
+    "patterned keys": (
+        record(patternProperties={"^x-": STRING}),
+        ['{"x-a": "b", "c": 1}'],
+        ['{"x-a": 1}'],
+    ),
+    "an escaped key": (
+        {"properties": {"age": INTEGER}},
+        ['{"age": 1, "b": ""}'],
+        [r'{"age": 1, "\u0061ge": ""}'],
+    ),
+    "controls": (
+        {"properties": {"a": {"const": "\0\x7f"}}},
+        [r'{"a": "\u0000\u007f", "b": 1}'],
+        [r'{"\u0061": 1}'],
+    ),
+    "odd text": (
+        {"enum": ["a\ufffdb", "<end>", "🏃"]},
+        ['"a\ufffdb"', '"<end>"', '"🏃"'],
+        ['"ab"'],
+    ),
+    "unique strings": (
+        unique(STRING),
+        ['["red","re","red "]', r'["\"", ","]'],
+        ['["red","red"]', '["a","b", "a"]'],
+    ),
+    "unique labels": (
+        unique({"enum": ["red", "rose", "blue"]}),
+        ['["rose","blue","red"]'],
+        ['["red","red"]'],
+    ),
+    "unique numbers": (
+        unique({"type": "number"}),
+        ["[1, 10, 1.5]"],
+        ["[1, 1.0]", "[10,1e1]", "[0, -0]"],
+    ),
+    "few numbers": (
+        unique({"enum": [1, 10, 1.5, True]}, minItems=4),
+        ["[10,1,true,1.5]"],
+        ["[1,1,10,true]"],
+    ),
+    "unique pairs": (
+        unique(unique({"type": "boolean"})),
+        ["[[true],[],[true,false]]"],
+        ["[[],[ ]]", "[[true,true]]"],
+    ),
     "unique objects": (unique(record()), ['[{"a":1},{"a":2}]'], ['[{"a":1,"b":2},{"b":2,"a":1}]']),
-    "a set and a list": (closed(a=unique(INTEGER), b={"items": INTEGER}), ['{"a":[1],"b":[1,1]}'], ['{"a":[1,1]}']),
-    "a recursive set": (closed(a=unique({"$ref": "#"})), ['{"a":[{},{"a":[{}]}]}'], ['{"a":[{"a":[{},{}]}]}']),
-    "never": (closed(a={"not": {}}, b={"anyOf": [{"not": {}}, STRING]}), ['{"b": ""}'], ['{"a": 1}']),
-    "not": ({"type": ["string", "integer"], "not": {"enum": ["no", 0]}}, ['"not"', "-1", "1"], ['"no"', "0"]),
-    "overlap": ({"oneOf": [INTEGER | {"maximum": 5}, INTEGER | {"minimum": 3}]}, ["2", "6"], ["3", "5"]),
+    "a set and a list": (
+        closed(a=unique(INTEGER), b={"items": INTEGER}),
+        ['{"a":[1],"b":[1,1]}'],
+        ['{"a":[1,1]}'],
+    ),
+    "a recursive set": (
+        closed(a=unique({"$ref": "#"})),
+        ['{"a":[{},{"a":[{}]}]}'],
+        ['{"a":[{"a":[{},{}]}]}'],
+    ),
+    "never": (
+        closed(a={"not": {}}, b={"anyOf": [{"not": {}}, STRING]}),
+        ['{"b": ""}'],
+        ['{"a": 1}'],
+    ),
+    "not": (
+        {"type": ["string", "integer"], "not": {"enum": ["no", 0]}},
+        ['"not"', "-1", "1"],
+        ['"no"', "0"],
+    ),
+    "overlap": (
+        {"oneOf": [INTEGER | {"maximum": 5}, INTEGER | {"minimum": 3}]},
+        ["2", "6"],
+        ["3", "5"],
+    ),
     "one of two lists": (
         {"oneOf": [{"type": "array", "items": STRING}, {"type": "array", "items": INTEGER}, NULL]},
         ['["a"]', "[1, 2]", "null"],
@@ -200,7 +267,10 @@ CASES = {  # a schema, answers that it must allow, and answers that it must not
     "one of two lists of objects": (
         {
             "type": "array",
-            "oneOf": [{"items": closed(a={}) | {"required": ["a"]}}, {"items": closed(b={}) | {"required": ["b"]}}],
+            "oneOf": [
+                {"items": closed(a={}) | {"required": ["a"]}},
+                {"items": closed(b={}) | {"required": ["b"]}},
+            ],
         },
         ['[{"a": 1}]', '[{"b": 1}]'],
         ["[]"],
@@ -216,7 +286,12 @@ CASES = {  # a schema, answers that it must allow, and answers that it must not
         ['""'],
     ),
     "one of two closed objects": (
-        {"oneOf": [closed(a=NULL) | {"required": ["a"]}, closed(a=NULL, b=NULL) | {"required": ["a", "b"]}]},
+        {
+            "oneOf": [
+                closed(a=NULL) | {"required": ["a"]},
+                closed(a=NULL, b=NULL) | {"required": ["a", "b"]},
+            ]
+        },
         ['{"a":null}', '{"a":null,"b":null}'],
         ["{}"],
     ),
@@ -233,7 +308,11 @@ CASES = {  # a schema, answers that it must allow, and answers that it must not
     "zod's email address with a length": (
         closed(a=STRING | {"format": "email", "pattern": ZOD_EMAIL, "maxLength": 20}),
         ['{"a":"jo.ann@example.com"}'],
-        ['{"a":"jo..ann@example.com"}', '{"a":".jo@example.com"}', '{"a":"jo.ann.smith@example.com"}'],
+        [
+            '{"a":"jo..ann@example.com"}',
+            '{"a":".jo@example.com"}',
+            '{"a":"jo.ann.smith@example.com"}',
+        ],
     ),
     "a relative reference": (
         STRING | {"format": "uri-reference"},
@@ -242,7 +321,8 @@ CASES = {  # a schema, answers that it must allow, and answers that it must not
     ),
     "a case within another": ({"oneOf": [{"const": 0}, INTEGER, NULL]}, ["1", "-1", "null"], ["0"]),
     "counted patterned keys": (
-        closed(b={}, c={}) | {"patternProperties": {"^a": {}}, "minProperties": 2, "maxProperties": 2},
+        closed(b={}, c={})
+        | {"patternProperties": {"^a": {}}, "minProperties": 2, "maxProperties": 2},
         ['{"b":1,"c":1}'],
         ['{"b":1,"c":1,"a1":1}'],
     ),
@@ -253,42 +333,99 @@ CASES = {  # a schema, answers that it must allow, and answers that it must not
         ["{}", '{"a": 1, "b": 1}'],
     ),
     "if": (
-        closed(a=INTEGER, b=STRING) | {"if": {"properties": {"a": {"const": 1}}}, "then": {"required": ["b"]}},
+        closed(a=INTEGER, b=STRING)
+        | {"if": {"properties": {"a": {"const": 1}}}, "then": {"required": ["b"]}},
         ['{"a": 2}', '{"a": 1, "b": ""}'],
         ['{"a": 1}'],
     ),
-    "dependent": (closed(a={}, b={}) | {"dependentRequired": {"a": ["b"]}}, ['{"b":1}', '{"a":1,"b":1}'], ['{"a":1}']),
-    "contains": ({"type": "array", "contains": {"const": 1}, "maxContains": 1}, ["[1, 2]"], ["[2]", "[1, 1]"]),
+    "dependent": (
+        closed(a={}, b={}) | {"dependentRequired": {"a": ["b"]}},
+        ['{"b":1}', '{"a":1,"b":1}'],
+        ['{"a":1}'],
+    ),
+    "contains": (
+        {"type": "array", "contains": {"const": 1}, "maxContains": 1},
+        ["[1, 2]"],
+        ["[2]", "[1, 1]"],
+    ),
     "draft 7": (
-        DRAFT_7 | {"items": [{"$ref": "#/definitions/a~1b"}], "additionalItems": False, "definitions": {"a/b": STRING}},
+        DRAFT_7
+        | {
+            "items": [{"$ref": "#/definitions/a~1b"}],
+            "additionalItems": False,
+            "definitions": {"a/b": STRING},
+        },
         ['["a"]'],
         ["[1]", '["a", "b"]'],
     ),
-    "a sibling's schema": (closed(a=INTEGER, b={"$ref": "#/properties/a"}), ['{"b": 1}'], ['{"b": ""}']),
-    "an anchor": ({"$id": "urn:a", "$ref": "#n", "$defs": {"n": INTEGER | {"$anchor": "n"}}}, ["1"], ['""']),
+    "a sibling's schema": (
+        closed(a=INTEGER, b={"$ref": "#/properties/a"}),
+        ['{"b": 1}'],
+        ['{"b": ""}'],
+    ),
+    "an anchor": (
+        {"$id": "urn:a", "$ref": "#n", "$defs": {"n": INTEGER | {"$anchor": "n"}}},
+        ["1"],
+        ['""'],
+    ),
     "open bounds": (
         {"type": "number", "exclusiveMinimum": 0, "exclusiveMaximum": 100},
         ["99", "99.9", "0.5", "0.000000000001"],
         ["0", "0.0", "100", "99.99999999999999999"],
     ),
-    "near bounds": ({"type": "number", "exclusiveMinimum": 0, "maximum": 0.001}, ["0.0005", "0.001"], ["0", "0.00"]),
-    "every double": ({"type": "number", "minimum": -1.7e308, "maximum": 1.7e308}, ["-2.5"], ["1e999"]),
+    "near bounds": (
+        {"type": "number", "exclusiveMinimum": 0, "maximum": 0.001},
+        ["0.0005", "0.001"],
+        ["0", "0.00"],
+    ),
+    "every double": (
+        {"type": "number", "minimum": -1.7e308, "maximum": 1.7e308},
+        ["-2.5"],
+        ["1e999"],
+    ),
     "cents": ({"type": "number", "multipleOf": 0.01}, ["0.07", "-12"], ["0.001"]),
-    "a leap day": (STRING | {"format": "date"}, ['"2000-02-29"'], ['"2023-02-29"', '"1900-02-29"', '"0000-01-01"']),
-    "email": (STRING | {"format": "email"}, ['"a.b+c@mail.example.org"'], ['"a@b"', '"a..b@c.de"', '"a@b.test"']),
+    "a leap day": (
+        STRING | {"format": "date"},
+        ['"2000-02-29"'],
+        ['"2023-02-29"', '"1900-02-29"', '"0000-01-01"'],
+    ),
+    "email": (
+        STRING | {"format": "email"},
+        ['"a.b+c@mail.example.org"'],
+        ['"a@b"', '"a..b@c.de"', '"a@b.test"'],
+    ),
     "real emails": (
         STRING | {"format": "email"},
         quoted(
-            "JOHN@EXAMPLE.COM", "christopher.alexander.montgomery-smith@a--b.com", "a=b@xn--p1ai.ru", "a" * 64 + "@b.de"
+            "JOHN@EXAMPLE.COM",
+            "christopher.alexander.montgomery-smith@a--b.com",
+            "a=b@xn--p1ai.ru",
+            "a" * 64 + "@b.de",
         ),
         quoted("a" * 65 + "@b.de", "a@b-.de", "a@b.TEST", f"a@{'b' * 64}.de"),
     ),
-    "host names": (STRING | {"format": "hostname"}, quoted("a--b.com", "a-" * 31 + "a"), quoted("-a.com", "a" * 64)),
-    "world host names": (STRING | {"format": "idn-hostname"}, quoted("münchen.de", "xn--p1ai"), quoted("ab--c.de")),
-    "a long number": (STRING | {"format": "int64"}, quoted(2**63 - 1, 1234567890123456789), quoted(2**63, "01")),
+    "host names": (
+        STRING | {"format": "hostname"},
+        quoted("a--b.com", "a-" * 31 + "a"),
+        quoted("-a.com", "a" * 64),
+    ),
+    "world host names": (
+        STRING | {"format": "idn-hostname"},
+        quoted("münchen.de", "xn--p1ai"),
+        quoted("ab--c.de"),
+    ),
+    "a long number": (
+        STRING | {"format": "int64"},
+        quoted(2**63 - 1, 1234567890123456789),
+        quoted(2**63, "01"),
+    ),
     "zod's format": (STRING | {"format": "starts_with", "pattern": "^a.*"}, ['"ab"'], ['"b"']),
     "not a digit": (STRING | {"pattern": r"^\D$"}, ['"é"'], ['"1"', '"٣"']),
-    "a decimal": (STRING | {"pattern": DECIMAL_OF_PYDANTIC_2_12}, ['"-123.45"'], ['"."', '"1 apple"']),
+    "a decimal": (
+        STRING | {"pattern": DECIMAL_OF_PYDANTIC_2_12},
+        ['"-123.45"'],
+        ['"."', '"1 apple"'],
+    ),
 }
 
 
@@ -303,20 +440,29 @@ def test_a_schema_allows_what_it_should_and_nothing_invalid(walker, name):
 
 def test_one_of_a_date_and_a_date_time_allows_both(walker):
     start = walker.start(json_schema={"oneOf": [DATE, DATE_TIME, NULL]})
-    assert all(walker.accepts(start, text) for text in ('"2024-01-01"', '"2024-01-01T10:00:00Z"', "null"))
+    assert all(
+        walker.accepts(start, text) for text in ('"2024-01-01"', '"2024-01-01T10:00:00Z"', "null")
+    )
 
 
 @pytest.mark.parametrize(
     ("name", "pattern", "allowed", "banned"),
     [
         ("time", r"^\d\d:\d\d$", "10:00", "25:00"),
-        ("date-time", r"^\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d$", "2024-01-01T10:00:00", "2023-02-29T10:00:00"),
+        (
+            "date-time",
+            r"^\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d$",
+            "2024-01-01T10:00:00",
+            "2023-02-29T10:00:00",
+        ),
         ("date-time", ZOD_LOCAL_DATE_TIME, "2024-02-29T10:00", "2024-02-29T10:00Z"),
         ("date-time", "^2024", "2024-01-01T10:00:00Z", "2024-01-01T10:00:00"),
         ("date", r"^\d\d/\d\d$", "31/12", "2024-12-31"),
     ],
 )
-def test_the_format_of_a_time_gives_way_to_its_pattern_only_as_far_as_it_must(walker, name, pattern, allowed, banned):
+def test_the_format_of_a_time_gives_way_to_its_pattern_only_as_far_as_it_must(
+    walker, name, pattern, allowed, banned
+):
     start = walker.start(json_schema=closed(a=STRING | {"format": name, "pattern": pattern}))
     assert walker.accepts(start, json.dumps({"a": allowed}))
     assert not walker.accepts(start, json.dumps({"a": banned}))
@@ -326,7 +472,9 @@ def test_a_property_can_say_that_it_is_required_as_in_draft_3(walker):
     schema = closed(a=STRING | {"required": True}, b=STRING | {"required": False})
     start = walker.start(json_schema=schema)
     for value in ({}, {"a": ""}, {"b": ""}, {"a": "", "b": ""}):
-        assert walker.accepts(start, json.dumps(value)) == jsonschema.Draft3Validator(schema).is_valid(value)
+        assert walker.accepts(start, json.dumps(value)) == jsonschema.Draft3Validator(
+            schema
+        ).is_valid(value)
 
 
 def test_a_set_that_runs_out_of_values_fails(walker):
@@ -351,9 +499,15 @@ def test_a_set_bans_the_same_tokens_as_if_it_read_every_one(items, text, monkeyp
             yield cursor.allowed
 
     def every_token(self, mask):
-        return [[each] for each in range(walker.tokenizer.vocab_size) if mask[each >> 3] >> (each & 7) & 1]
+        return [
+            [each]
+            for each in range(walker.tokenizer.vocab_size)
+            if mask[each >> 3] >> (each & 7) & 1
+        ]
 
-    walker = MaskWalker(small_vocabulary(['a",', 'd",', 'ed",', 'ed","', 'x"}', 'y"}', '"re', "00", "01", "100"]))
+    walker = MaskWalker(
+        small_vocabulary(['a",', 'd",', 'ed",', 'ed","', 'x"}', 'y"}', '"re', "00", "01", "100"])
+    )
     grouped = list(masks())
     monkeypatch.setattr(DuplicateFilter, "_groups_to_read", every_token)
     assert grouped == list(masks())
@@ -371,11 +525,19 @@ def test_a_set_is_unique_only_where_its_rule_stands_in_a_larger_grammar(walker):
 def test_sets_are_unique_both_in_calls_and_in_the_text_that_may_replace_them(walker, call_format):
     schema = closed(a=unique(INTEGER))
     text_grammar = f"start: {json_rule(schema, 'json_schema')}"
-    body, rules = call_format.calls_or_text({"f": json_rule(schema, "tools[0]")}, True, text_grammar, {})
+    body, rules = call_format.calls_or_text(
+        {"f": json_rule(schema, "tools[0]")}, True, text_grammar, {}
+    )
     start = walker.guides.start_of(f"start: {body}\n{rules}")
     for items in ([1, 2], [1, 1]):
-        calls = call_format.separator.join(call_format.write("f", {"a": each}) for each in ([1], items))
-        assert walker.accepts(start, calls) == walker.accepts(start, json.dumps({"a": items})) == (items == [1, 2])
+        calls = call_format.separator.join(
+            call_format.write("f", {"a": each}) for each in ([1], items)
+        )
+        assert (
+            walker.accepts(start, calls)
+            == walker.accepts(start, json.dumps({"a": items}))
+            == (items == [1, 2])
+        )
 
 
 @pytest.mark.parametrize(
@@ -398,35 +560,64 @@ def test_a_pattern_without_its_look_around_matches_the_same_strings(pattern):
         return re.compile(re.sub(r"\\x\{(\w+)\}", lambda code: f"\\U{code[1]:0>8}", plain))
 
     plains = [for_python(plain) for plain in plain_patterns(pattern, WorkBudget())]
-    texts = ["".join(each) for length in range(5) for each in itertools.product("aA1- ", repeat=length)]
+    texts = [
+        "".join(each) for length in range(5) for each in itertools.product("aA1- ", repeat=length)
+    ]
     expected = [text for text in texts if re.search(pattern, text)]
     assert expected
     assert [text for text in texts if all(plain.search(text) for plain in plains)] == expected
 
 
 def doubling(length):
-    return {str(index): {"anyOf": [{"$ref": f"#/$defs/{index + 1}"}] * 2} for index in range(length)} | {
-        str(length): {}
-    }
+    return {
+        str(index): {"anyOf": [{"$ref": f"#/$defs/{index + 1}"}] * 2} for index in range(length)
+    } | {str(length): {}}
 
 
 @pytest.mark.parametrize(
     ("part", "cause"),
     [
         (STRING | {"pattern": r"^(.+)\1$"}, "at #/properties/a, the pattern refers back"),
-        (STRING | {"pattern": "(a"}, "at #/properties/a, the pattern has a `\\(` that is never closed"),
-        (STRING | {"format": "isbn"}, "at #/properties/a, the format 'isbn' is unknown; give a `pattern`"),
+        (
+            STRING | {"pattern": "(a"},
+            "at #/properties/a, the pattern has a `\\(` that is never closed",
+        ),
+        (
+            STRING | {"format": "isbn"},
+            "at #/properties/a, the format 'isbn' is unknown; give a `pattern`",
+        ),
         (
             {"items": {"not": {"multipleOf": 2}}},
             "at #/properties/a/items, `multipleOf` cannot be enforced inside `not`",
         ),
-        ({"oneOf": [STRING, STRING]}, "at #/properties/a, the cases of `oneOf` cannot be told apart"),
-        ({"oneOf": [STRING, INTEGER, {"type": "number"}]}, "at #/properties/a, the cases of `oneOf` cannot be told"),
-        ({"oneOf": [STRING, DATE, NULL]}, "at #/properties/a, the cases of `oneOf` cannot be told apart"),
-        ({"oneOf": [closed(b=DATE), closed(b=STRING), NULL]}, "at #/properties/a, the cases of `oneOf` cannot be told"),
-        (STRING | {"oneOf": [{"minLength": 1}, DATE, {"const": ""}]}, "at #/properties/a, the cases of `oneOf`"),
-        (unique(INTEGER | {"minimum": 1, "exclusiveMaximum": 4}, minItems=4), "`minItems` is 4, but there are only 3"),
-        (unique({"type": ["null", "boolean"]}, minItems=4), "`minItems` is 4, but there are only 3"),
+        (
+            {"oneOf": [STRING, STRING]},
+            "at #/properties/a, the cases of `oneOf` cannot be told apart",
+        ),
+        (
+            {"oneOf": [STRING, INTEGER, {"type": "number"}]},
+            "at #/properties/a, the cases of `oneOf` cannot be told",
+        ),
+        (
+            {"oneOf": [STRING, DATE, NULL]},
+            "at #/properties/a, the cases of `oneOf` cannot be told apart",
+        ),
+        (
+            {"oneOf": [closed(b=DATE), closed(b=STRING), NULL]},
+            "at #/properties/a, the cases of `oneOf` cannot be told",
+        ),
+        (
+            STRING | {"oneOf": [{"minLength": 1}, DATE, {"const": ""}]},
+            "at #/properties/a, the cases of `oneOf`",
+        ),
+        (
+            unique(INTEGER | {"minimum": 1, "exclusiveMaximum": 4}, minItems=4),
+            "`minItems` is 4, but there are only 3",
+        ),
+        (
+            unique({"type": ["null", "boolean"]}, minItems=4),
+            "`minItems` is 4, but there are only 3",
+        ),
         (record(propertyNames=INTEGER | {"minimum": 5}), "cannot limit them as numbers"),
         (unique({"enum": [1, 2]}, minItems=3), "`minItems` is 3, but there are only 2"),
         ({"const": 2**53 + 1}, "too many digits"),
@@ -451,9 +642,13 @@ def test_references_are_not_expanded():
 
 def test_a_choice_may_have_thousands_of_labels(walker):
     start = walker.start(choice=[f"label {index}" for index in range(5000)] + [""])
-    assert [walker.accepts(start, text) for text in ("label 1", "label 4999", "", "label 5000")] == [1, 1, 1, 0]
+    assert [
+        walker.accepts(start, text) for text in ("label 1", "label 4999", "", "label 5000")
+    ] == [1, 1, 1, 0]
 
 
 def test_an_object_may_have_a_thousand_optional_properties(walker):
-    start = walker.start(json_schema=closed(a=closed(**{f"p{index}": INTEGER for index in range(1000)})))
+    start = walker.start(
+        json_schema=closed(a=closed(**{f"p{index}": INTEGER for index in range(1000)}))
+    )
     assert walker.accepts(start, '{"a":{"p0":1,"p999":2}}')

@@ -37,7 +37,9 @@ def test_the_configured_language_and_task_are_read(configured, language):
     asked = {"language": language} if language else {}
     config = GenerationConfig(**WHISPER_CONVENTIONS | configured | asked, return_timestamps=False)
     model = SimpleNamespace(device="cpu")
-    [expected] = WhisperGenerationMixin._retrieve_init_tokens(model, None, 1, config, None, 1, {}).tolist()
+    [expected] = WhisperGenerationMixin._retrieve_init_tokens(
+        model, None, 1, config, None, 1, {}
+    ).tolist()
     assert decoder_prompt(configured, language) == expected
 
 

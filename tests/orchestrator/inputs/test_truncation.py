@@ -19,7 +19,9 @@ def model(tmp_path_factory):
     folder = save_tiny_model(tmp_path_factory.mktemp("tiny"))
     tokenizer = AutoTokenizer.from_pretrained(folder, truncation_side="left")
     bos = tokenizer.convert_ids_to_tokens(0)
-    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(f"{bos} $A", special_tokens=[(bos, 0)])
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
+        f"{bos} $A", special_tokens=[(bos, 0)]
+    )
     tokenizer.save_pretrained(folder)
     return input_processor_of(folder, max_seq_len=CONTEXT), tokenizer
 
@@ -29,24 +31,35 @@ def test_a_text_keeps_its_end_and_its_bos_token(model, count):
     input_processor, tokenizer = model
     expected = tokenizer(TEXT, truncation=True, max_length=count).input_ids
     assert expected[0] == 0
-    assert input_processor.admit(Request(prompt=TEXT, truncate_prompt_tokens=count)).tokenized.prompt == expected
+    assert (
+        input_processor.admit(Request(prompt=TEXT, truncate_prompt_tokens=count)).tokenized.prompt
+        == expected
+    )
 
 
 def test_a_chat_and_token_ids_keep_their_ends(model):
     input_processor, tokenizer = model
     whole = tokenizer.apply_chat_template(MESSAGES, add_generation_prompt=True, return_dict=False)
-    kept = input_processor.admit(Request(messages=MESSAGES, truncate_prompt_tokens=20)).tokenized.prompt
+    kept = input_processor.admit(
+        Request(messages=MESSAGES, truncate_prompt_tokens=20)
+    ).tokenized.prompt
     assert (len(kept), kept[1:]) == (20, whole[-19:])
-    assert input_processor.admit(Request(input_token_ids=[5, 6, 7], truncate_prompt_tokens=2)).tokenized.prompt == [
+    assert input_processor.admit(
+        Request(input_token_ids=[5, 6, 7], truncate_prompt_tokens=2)
+    ).tokenized.prompt == [
         6,
         7,
     ]
-    assert input_processor.admit(Request(input_token_ids=[5, 6, 7], truncate_prompt_tokens=9)).tokenized.prompt == [
+    assert input_processor.admit(
+        Request(input_token_ids=[5, 6, 7], truncate_prompt_tokens=9)
+    ).tokenized.prompt == [
         5,
         6,
         7,
     ]
-    assert input_processor.admit(Request(input_token_ids=[0, 5, 6, 7], truncate_prompt_tokens=3)).tokenized.prompt == [
+    assert input_processor.admit(
+        Request(input_token_ids=[0, 5, 6, 7], truncate_prompt_tokens=3)
+    ).tokenized.prompt == [
         0,
         6,
         7,
@@ -54,7 +67,9 @@ def test_a_chat_and_token_ids_keep_their_ends(model):
 
 
 def test_minus_one_leaves_room_for_the_answer(model):
-    tokenized = model[0].admit(Request(prompt=TEXT, max_tokens=10, truncate_prompt_tokens=-1)).tokenized
+    tokenized = (
+        model[0].admit(Request(prompt=TEXT, max_tokens=10, truncate_prompt_tokens=-1)).tokenized
+    )
     assert (len(tokenized.prompt), tokenized.max_tokens) == (CONTEXT - 10, 10)
 
 

@@ -7,7 +7,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from baton.messages import Cancel, Failed, Prefill, Report, RequestKey, TokenizedRequest, WorkerStats
+from baton.messages import (
+    Cancel,
+    Failed,
+    Prefill,
+    Report,
+    RequestKey,
+    TokenizedRequest,
+    WorkerStats,
+)
 from orchestrator.ipc import codec
 from orchestrator.ipc.worker_connection import WorkerConnection
 from orchestrator.ipc.worker_server import WorkerServer
@@ -20,7 +28,9 @@ class ScriptedWorker:
     """Publishes the reports that are put into `script`, or else heartbeats, and raises an error that is put there."""
 
     def __init__(self):
-        self.script, self.commands, self.num_published = queue.SimpleQueue(), [], 0
+        self.script = queue.SimpleQueue()
+        self.commands = []
+        self.num_published = 0
 
     def submit(self, commands):
         self.commands += commands
@@ -43,7 +53,8 @@ class ScriptedWorker:
 
 @pytest.fixture
 def served():
-    worker, end = ScriptedWorker(), WorkerServer("127.0.0.1")
+    worker = ScriptedWorker()
+    end = WorkerServer("127.0.0.1")
     with ThreadPoolExecutor(1) as pool:
         yield worker, end.invitation, pool.submit(end.serve, worker)
         worker.fail(RuntimeError("the test is over"))
@@ -57,9 +68,12 @@ async def until(condition):
 
 @pytest.mark.parametrize("cut", [1, 3, 8, 1000])
 def test_messages_survive_any_cut_of_the_stream(cut):
-    messages, reader = [b"", b"a", bytes(range(256)), b"last"], codec.FrameReader()
+    messages = [b"", b"a", bytes(range(256)), b"last"]
+    reader = codec.FrameReader()
     stream = b"".join(map(codec.frame, messages))
-    assert [each for at in range(0, len(stream), cut) for each in reader.feed(stream[at : at + cut])] == messages
+    assert [
+        each for at in range(0, len(stream), cut) for each in reader.feed(stream[at : at + cut])
+    ] == messages
 
 
 def test_commands_arrive_in_order_and_a_closed_connection_ends_the_worker(served):
@@ -90,10 +104,13 @@ def test_a_worker_never_waits_for_an_orchestrator_that_does_not_read(served):
         for report in reports:
             worker.script.put(report)
         asyncio.run(until(lambda: worker.num_published == len(reports)))
-        reader, heard = codec.FrameReader(), []
+        reader = codec.FrameReader()
+        heard = []
         while len(heard) < len(reports):
             frames = reader.feed(connection.recv(1 << 20))
-            heard += [each for each in map(codec.decode_report, filter(None, frames)) if each.events]
+            heard += [
+                each for each in map(codec.decode_report, filter(None, frames)) if each.events
+            ]
     assert heard == reports
 
 
@@ -113,7 +130,8 @@ def test_only_a_caller_with_the_secret_is_served_and_then_the_port_closes(served
 
 def test_a_worker_that_is_still_loading_sends_heartbeats_but_no_report():
     async def run():
-        reports, worker_end = [], WorkerServer("127.0.0.1")
+        reports = []
+        worker_end = WorkerServer("127.0.0.1")
         end = WorkerConnection(reports.append)
         await end.connect(worker_end.invitation)
         await until(lambda: end.num_frames)

@@ -38,7 +38,9 @@ def folder(original, tmp_path):
 
 def task_of(model, request):
     config = load_config({"model": str(model)})
-    records = [WorkerRecord(name, role, WorkerInfo(max_seq_len=64)) for name, role, _ in config.workers()]
+    records = [
+        WorkerRecord(name, role, WorkerInfo(max_seq_len=64)) for name, role, _ in config.workers()
+    ]
     input_processor = build_input_processor(config, ModelFiles(ModelSource(config)), records)
     try:
         return input_processor.admit(request).tokenized
@@ -48,14 +50,18 @@ def task_of(model, request):
 
 
 def task_with(folder, generation_config, **sampling):
-    (folder / "config.json").write_text(json.dumps({"model_type": "llama", "vocab_size": 100, "eos_token_id": 9}))
+    (folder / "config.json").write_text(
+        json.dumps({"model_type": "llama", "vocab_size": 100, "eos_token_id": 9})
+    )
     (folder / "generation_config.json").write_text(json.dumps(generation_config))
     return task_of(folder, Request(input_token_ids=[1], sampling=SamplingConfig(**sampling)))
 
 
 def tokens_of_transformers(folder):
     model = AutoModelForCausalLM.from_pretrained(folder)
-    return model.generate(torch.tensor([PROMPT]), max_new_tokens=24, do_sample=False)[0, len(PROMPT) :].tolist()
+    return model.generate(torch.tensor([PROMPT]), max_new_tokens=24, do_sample=False)[
+        0, len(PROMPT) :
+    ].tolist()
 
 
 @pytest.fixture(scope="module")
@@ -65,7 +71,12 @@ def usual(original):
 
 @pytest.mark.parametrize(
     ("generation_config", "end_ids"),
-    [({"eos_token_id": [3, 0]}, [3, 0]), ({"eos_token_id": 0}, [0]), ({"eos_token_id": None}, [9]), ({}, [9])],
+    [
+        ({"eos_token_id": [3, 0]}, [3, 0]),
+        ({"eos_token_id": 0}, [0]),
+        ({"eos_token_id": None}, [9]),
+        ({}, [9]),
+    ],
 )
 def test_every_end_id_counts(tmp_path, generation_config, end_ids):
     assert task_with(tmp_path, generation_config).end_ids == end_ids
@@ -95,7 +106,9 @@ def test_a_grammar_lets_a_chat_end_at_the_token_that_the_template_writes(folder)
     without_an_end_token(folder)
     guided = GuidedDecoding(regex="a+")
     with Serving(folder, mixed=[worker()]) as cluster:
-        request = Request(messages=CHAT, max_tokens=5, logit_bias={END_ID: 100}, guided_decoding=guided)
+        request = Request(
+            messages=CHAT, max_tokens=5, logit_bias={END_ID: 100}, guided_decoding=guided
+        )
         [result] = cluster.results(request)
     assert (result.output_token_ids[0][1:], result.finish_reason) == ([END_ID], "end_id")
 
@@ -107,7 +120,9 @@ def test_a_stop_string_that_is_a_special_token_is_an_end_token(folder):
 
 
 def test_sampling_defaults_come_from_the_model(tmp_path):
-    sampling = task_with(tmp_path, {"temperature": 0.6, "top_k": 20.0, "top_p": 0.8}, top_p=0.5).sampling
+    sampling = task_with(
+        tmp_path, {"temperature": 0.6, "top_k": 20.0, "top_p": 0.8}, top_p=0.5
+    ).sampling
     assert (sampling.temperature, repr(sampling.top_k), sampling.top_p) == (0.6, "20", 0.5)
     assert task_with(tmp_path, {}).sampling.temperature == 1
     assert task_with(tmp_path, {"do_sample": False, "temperature": 0.6}).sampling.temperature == 0
@@ -124,7 +139,10 @@ OBEYED = {
     "no_repeat_ngram_size": lambda usual: {"no_repeat_ngram_size": 1},
     "min_new_tokens": lambda usual: {"min_new_tokens": 3, "eos_token_id": [usual[2], END_ID]},
     "min_length": lambda usual: {"min_length": len(PROMPT) + 3, "eos_token_id": [usual[2], END_ID]},
-    "min_length that is just met": lambda usual: {"min_length": len(PROMPT) + 2, "eos_token_id": [usual[2], END_ID]},
+    "min_length that is just met": lambda usual: {
+        "min_length": len(PROMPT) + 2,
+        "eos_token_id": [usual[2], END_ID],
+    },
     "in config.json": lambda usual: {"suppress_tokens": [usual[1]]},
 }
 
@@ -143,7 +161,9 @@ def test_a_generation_config_gives_the_tokens_that_it_gives_transformers(folder,
 
 def test_a_requests_own_settings_and_grammar_win_over_the_models(folder):
     edit_json(folder / "generation_config.json", no_repeat_ngram_size=2, min_new_tokens=9)
-    own = task_of(folder, Request(prompt="hi", sampling=SamplingConfig(no_repeat_ngram_size=5, min_tokens=1)))
+    own = task_of(
+        folder, Request(prompt="hi", sampling=SamplingConfig(no_repeat_ngram_size=5, min_tokens=1))
+    )
     assert (own.rules.no_repeat_ngram_size, own.sampling.min_tokens) == (5, 1)
     guided = task_of(folder, Request(prompt="hi", guided_decoding=GuidedDecoding(choice=["aaaa"])))
     assert (guided.rules.no_repeat_ngram_size, guided.sampling.min_tokens) == (0, 0)
@@ -177,8 +197,14 @@ def test_a_default_that_is_wrong_or_cannot_be_obeyed_is_refused_by_name(tmp_path
 
 
 def test_the_defaults_that_older_versions_of_transformers_wrote_out_ask_for_nothing(tmp_path):
-    tokenized = task_with(tmp_path, GenerationConfig._get_default_generation_params() | {"typical_p": 0.9})
-    assert (tokenized.rules, tokenized.sampling.min_tokens, tokenized.sampling.temperature) == (None, 0, 0)
+    tokenized = task_with(
+        tmp_path, GenerationConfig._get_default_generation_params() | {"typical_p": 0.9}
+    )
+    assert (tokenized.rules, tokenized.sampling.min_tokens, tokenized.sampling.temperature) == (
+        None,
+        0,
+        0,
+    )
 
 
 def prompt_text(original, model, request):
@@ -205,7 +231,9 @@ def test_a_templates_byte_order_mark_is_not_in_the_prompt(original, folder):
     assert prompt_text(original, folder, Request(messages=CHAT)) == "Q: hi"
 
 
-def test_named_templates_are_fetched_from_the_hub_and_other_exports_are_not(folder, tmp_path, monkeypatch):
+def test_named_templates_are_fetched_from_the_hub_and_other_exports_are_not(
+    folder, tmp_path, monkeypatch
+):
     for name in ("additional_chat_templates/tool_use.jinja", "onnx/config.json"):
         (folder / name).parent.mkdir()
         (folder / name).write_text("{}")

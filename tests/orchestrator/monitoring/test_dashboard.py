@@ -44,14 +44,20 @@ def test_a_request_has_its_phases_and_its_transfer_counts_for_a_while():
     cluster.wait(5)
     waiting = [("queue", 0, 1), ("prefill", 1, 2), ("queue", 2, 7)]
     assert cluster.spans() == waiting
-    cluster.play(("generation-0", GRANT), ("generation-0", KvReceived(KEY, 77)), ("generation-0", 1))
+    cluster.play(
+        ("generation-0", GRANT), ("generation-0", KvReceived(KEY, 77)), ("generation-0", 1)
+    )
     cluster.play(("generation-0", Token(KEY, 0, 2, 7, FinishReason.LENGTH)))
     assert cluster.spans() == [*waiting[:2], ("queue", 2, 8), ("transfer", 8, 9), ("decode", 9, 11)]
     pair = {"from": "context-0", "to": "generation-0", "count": 1, "bytes": 77, "mean_ms": 1000}
     assert cluster.snapshot()["transfers"]["pairs"] == [pair]
     cluster.wait(WINDOW_S + 1)
     later = cluster.snapshot()
-    assert (later["transfers"]["count"], later["latency"]["judged"], len(later["timeline"])) == (0, 0, 1)
+    assert (later["transfers"]["count"], later["latency"]["judged"], len(later["timeline"])) == (
+        0,
+        0,
+        1,
+    )
 
 
 def test_a_transfer_delays_a_long_prompt_only_after_its_first_token():
@@ -60,7 +66,12 @@ def test_a_transfer_delays_a_long_prompt_only_after_its_first_token():
     cluster.play(("context-0", ADMITTED), ("generation-0", GRANT))
     cluster.wait(5)
     cluster.play(("context-0", 0), ("generation-0", KvReceived(KEY, 77)))
-    assert cluster.spans() == [("queue", 0, 1), ("prefill", 1, 8), ("transfer", 8, 9), ("early transfer", 2, 8)]
+    assert cluster.spans() == [
+        ("queue", 0, 1),
+        ("prefill", 1, 8),
+        ("transfer", 8, 9),
+        ("early transfer", 2, 8),
+    ]
     assert cluster.snapshot()["transfers"]["mean_ms"] == 1000
 
 
@@ -75,8 +86,15 @@ def test_a_repeated_prompt_decodes_as_soon_as_the_generation_worker_admits_it():
     cluster = Watched()
     cluster.submit(requests(1))
     all_cached = Admitted(KEY, waited_s=0, num_tokens=3, cached_tokens=2, new_blocks=1)
-    cluster.play(("context-0", ADMITTED), ("context-0", 0), ("generation-0", all_cached), ("generation-0", 1))
-    assert cluster.spans() == [("queue", 0, 1), ("prefill", 1, 2), ("queue", 2, 3), ("decode", 3, 4)]
+    cluster.play(
+        ("context-0", ADMITTED), ("context-0", 0), ("generation-0", all_cached), ("generation-0", 1)
+    )
+    assert cluster.spans() == [
+        ("queue", 0, 1),
+        ("prefill", 1, 2),
+        ("queue", 2, 3),
+        ("decode", 3, 4),
+    ]
 
 
 def test_a_prompt_that_is_computed_again_for_lack_of_a_link_is_drawn_as_prefill():
@@ -98,13 +116,20 @@ def test_a_pause_is_drawn_from_the_last_token_and_is_a_miss_whatever_the_p95(pha
     if phase == "preempted":
         cluster.report(worker, Preempted(KEY))
     if phase != "stalled":
-        cluster.report(worker, Admitted(RequestKey(1, attempt), 0, num_tokens=67, cached_tokens=0, new_blocks=5))
+        cluster.report(
+            worker,
+            Admitted(RequestKey(1, attempt), 0, num_tokens=67, cached_tokens=0, new_blocks=5),
+        )
     cluster.wait(seconds / 2)
     cluster.token(worker, 65, attempt=attempt)
     cluster.stream(worker, range(66, 130), attempt)
     cluster.finish(worker, 130, attempt)
     resumed = 3 + seconds
-    assert cluster.spans()[2:] == [("decode", 2, 3), (phase, 3, resumed), ("decode", resumed, resumed + 1)]
+    assert cluster.spans()[2:] == [
+        ("decode", 2, 3),
+        (phase, 3, resumed),
+        ("decode", resumed, resumed + 1),
+    ]
     shown = cluster.snapshot()
     [row] = shown["timeline"]
     assert (row["misses"], row["longest_gap_ms"]) == (["pause"], 1000 * seconds)
@@ -146,7 +171,8 @@ def test_a_worker_that_freezes_in_a_prefill_is_the_headline_until_it_reports():
     cluster.report("generation-0")
     assert cluster.verdict() == ("bad", "context-0 is silent")
     cluster.report("context-0")
-    assert cluster.verdict() == ("warning", "Both sides have room")  # the first token is late by now
+    # the first token is late by now
+    assert cluster.verdict() == ("warning", "Both sides have room")
 
 
 def test_a_client_that_waits_between_the_phases_is_no_stall():
@@ -184,7 +210,10 @@ def test_a_card_counts_every_request_of_its_worker():
     assert cluster.card("generation-0")["counts"] == {"running": 10, "transfer": 4, "waiting": 1}
     unmeasured = Watched(enable_metrics=False)
     unmeasured.submit(requests(1))
-    assert (unmeasured.card("context-0")["counts"], unmeasured.card("context-0")["requests"]) == (None, 1)
+    assert (unmeasured.card("context-0")["counts"], unmeasured.card("context-0")["requests"]) == (
+        None,
+        1,
+    )
 
 
 def test_the_workers_of_a_draining_cluster_say_when_they_have_drained():
@@ -211,13 +240,16 @@ def test_a_list_that_gives_way_is_waiting_and_not_stalled_and_counts_as_demand()
     cluster.sent()
     for position in range(1, 100):
         cluster.now += 0.05
-        cluster.on_report("mixed-0", Report([], WorkerStats(), iteration=IterationStats(0.05, 3, 3, 64, 256)))
+        cluster.on_report(
+            "mixed-0", Report([], WorkerStats(), iteration=IterationStats(0.05, 3, 3, 64, 256))
+        )
         cluster.token("mixed-0", position, 1)
         cluster.token("mixed-0", position, 2)
     shown = cluster.snapshot()
     assert (shown["stalled"], cluster.recorder.measures.workers["mixed-0"].pauses) == (0, 98)
     assert "98 prompts of lists wait for their turn" in shown["bottleneck"]["detail"]
-    workers, meter = cluster.workers.values(), cluster.recorder.demand
+    workers = cluster.workers.values()
+    meter = cluster.recorder.demand
     waiting = meter.read(workers, cluster.now, cluster.held_back())
     assert waiting.generation == pytest.approx(3 * meter.read(workers, cluster.now).generation)
 
@@ -233,8 +265,11 @@ def levels_under(loads, seed):
         while next_prompt_at < second + 1:
             cluster.now = next_prompt_at
             tokens += 100
-            step = IterationStats(0.85 * load, 1, 100, 8, 256)  # a worker that is 85% busy is fully loaded
-            cluster.on_report("context-0", Report([], WorkerStats(prefill_tokens=tokens), iteration=step))
+            # a worker that is 85% busy is fully loaded
+            step = IterationStats(0.85 * load, 1, 100, 8, 256)
+            cluster.on_report(
+                "context-0", Report([], WorkerStats(prefill_tokens=tokens), iteration=step)
+            )
             cluster.recorder.demand.on_prompt()
             cluster.recorder.steady_demand.on_prompt()
             next_prompt_at += rng.expovariate(1)
@@ -251,14 +286,28 @@ def test_the_headline_holds_under_steady_load(load):
 
 def test_the_headline_follows_a_load_that_really_changes():
     levels = levels_under([2] * 60 + [0.3] * 120 + [2] * 30, seed=1)
-    assert [levels[second] for second in (10, 59, 150, 179, 209)] == ["bad", "bad", "good", "good", "bad"]
+    assert [levels[second] for second in (10, 59, 150, 179, 209)] == [
+        "bad",
+        "bad",
+        "good",
+        "good",
+        "bad",
+    ]
 
 
 def test_a_model_that_generates_nothing_has_one_load():
-    cluster = Watched("embed", context_servers={"num_instances": 1}, mixed_servers={"num_instances": 1})
-    cluster.on_report("context-0", Report([], WorkerStats(prefill_tokens=9), iteration=IterationStats(1, 1, 9, 8, 64)))
+    cluster = Watched(
+        "embed", context_servers={"num_instances": 1}, mixed_servers={"num_instances": 1}
+    )
+    cluster.on_report(
+        "context-0",
+        Report([], WorkerStats(prefill_tokens=9), iteration=IterationStats(1, 1, 9, 8, 64)),
+    )
     verdict = cluster.snapshot()["bottleneck"]
-    assert (verdict["headline"], [side["ready"] for side in verdict["sides"]]) == ("The workers have room", [2])
+    assert (verdict["headline"], [side["ready"] for side in verdict["sides"]]) == (
+        "The workers have room",
+        [2],
+    )
     cluster.drain("mixed-0")
     assert "generation" not in cluster.verdict()[1]
 
@@ -317,7 +366,8 @@ def test_workers_go_by_their_present_role_and_only_ready_ones_bear_load():
     cluster.workers["context-1"].role = Role.GENERATION
     cluster.drain("context-2")
     cluster.on_report(
-        "context-0", Report([], WorkerStats(prefill_tokens=9), iteration=IterationStats(4.5, 1, 9, 8, 64))
+        "context-0",
+        Report([], WorkerStats(prefill_tokens=9), iteration=IterationStats(4.5, 1, 9, 8, 64)),
     )
     shown = cluster.snapshot(WorkerRecord("mixed-0", Role.MIXED, state=WorkerState.STARTING))
     assert [(each["role"], each["state"], each["busy_s"]) for each in shown["workers"]] == [
@@ -335,7 +385,11 @@ def test_without_metrics_there_are_latencies_but_no_loads():
     cluster = Watched(enable_metrics=False)
     cluster.answer(1, [0.01])
     shown = cluster.snapshot()
-    assert (shown["counters"], shown["workers"][0]["busy_s"], shown["latency"]["within"]) == (None, None, 1)
+    assert (shown["counters"], shown["workers"][0]["busy_s"], shown["latency"]["within"]) == (
+        None,
+        None,
+        1,
+    )
     assert "enable_metrics is false" in shown["bottleneck"]["detail"]
 
 
@@ -345,7 +399,12 @@ def test_without_metrics_there_are_latencies_but_no_loads():
         ("cg", (0, 0), "Idle", [0, 0]),
         ("cgg", (0.5, 0.6), "Both sides have room: With more traffic, context would", [0.5, 0.3]),
         ("ccg", (1.5, 1.2), "Generation is the bottleneck", [0.75, 1.2]),
-        ("cg", (3, 2), "Both sides are overloaded: The cluster needs more workers, context", [3, 2]),
+        (
+            "cg",
+            (3, 2),
+            "Both sides are overloaded: The cluster needs more workers, context",
+            [3, 2],
+        ),
         ("mm", (0.5, 0.5), "The workers have room", [0.5]),
         ("mm", (2, 1), "The workers are overloaded", [1.5]),
         ("cgm", (1.8, 0.6), "Both sides have room", [0.9, 0.6]),

@@ -7,7 +7,14 @@ from contextlib import ExitStack
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from baton import FinishReason, InvalidRequestError, KvEventKind, OverloadedError, Timings, load_config
+from baton import (
+    FinishReason,
+    InvalidRequestError,
+    KvEventKind,
+    OverloadedError,
+    Timings,
+    load_config,
+)
 from baton.messages import (
     Admitted,
     BlockCounts,
@@ -39,7 +46,12 @@ class Monitored(ScriptedCluster):
 
     def request_stats(self):
         [request] = asyncio.run(self.monitor.stats(None))["requests"]
-        return request["stage"], request["prefill_position"], request["paused"], request["transfer_ms"]
+        return (
+            request["stage"],
+            request["prefill_position"],
+            request["paused"],
+            request["transfer_ms"],
+        )
 
     def series(self, name):
         families = text_string_to_metric_families(asyncio.run(self.monitor.metrics()).decode())
@@ -53,7 +65,9 @@ class Monitored(ScriptedCluster):
 
     def store(self, number):
         stats = WorkerStats(kv_changes=self.workers["context-0"].stats.kv_changes + 1)
-        self.on_report("context-0", Report([], stats, [KvChange(KvEventKind.STORED, [bytes([number])])]))
+        self.on_report(
+            "context-0", Report([], stats, [KvChange(KvEventKind.STORED, [bytes([number])])])
+        )
 
 
 def test_a_requests_way_shows_in_its_stats_its_timings_and_the_metrics():
@@ -94,10 +108,17 @@ def test_a_requests_way_shows_in_its_stats_its_timings_and_the_metrics():
         allocated_blocks=21,
         missed_blocks=10,
     )
-    sums = {"time_to_first_token": 3, "inter_token_latency": 4, "e2e_request_latency": 10, "kv_transfer": 1}
+    sums = {
+        "time_to_first_token": 3,
+        "inter_token_latency": 4,
+        "e2e_request_latency": 10,
+        "kv_transfer": 1,
+    }
     sums |= {"request_queue_time": 1, "request_prefill_time": 2, "request_decode_time": 4}
     assert {name: cluster.metric(f"baton_{name}_seconds_sum") for name in sums} == sums
-    assert [cluster.metric("baton_time_to_first_token_seconds_bucket", le=le) for le in ("2.5", "4.0")] == [0, 1]
+    assert [
+        cluster.metric("baton_time_to_first_token_seconds_bucket", le=le) for le in ("2.5", "4.0")
+    ] == [0, 1]
     assert cluster.metric("baton_prefix_cache_hits_total", worker="context-0") == 2
     assert cluster.metric("baton_prefix_cache_hits_total", worker="generation-0") == 0
     assert cluster.metric("baton_num_preemptions_total", worker="generation-0") == 1
@@ -107,7 +128,9 @@ def test_a_requests_way_shows_in_its_stats_its_timings_and_the_metrics():
 
 def test_refusals_and_failovers_are_counted_and_the_log_names_the_request(caplog):
     caplog.set_level(logging.INFO, "baton")
-    cluster = Monitored(max_queue_size=1, max_request_tries=2, metrics_prefix="vllm:", log_requests=True)
+    cluster = Monitored(
+        max_queue_size=1, max_request_tries=2, metrics_prefix="vllm:", log_requests=True
+    )
     cluster.submit(requests(1))
     with pytest.raises(OverloadedError):
         cluster.submit(requests(1))
@@ -115,7 +138,10 @@ def test_refusals_and_failovers_are_counted_and_the_log_names_the_request(caplog
         cluster.acknowledge()
         cluster.on_worker_lost(cluster.req_states()[0].context.name, "100% killed")
     assert cluster.metric("vllm:failovers_total", cause="worker_lost") == 1
-    assert [cluster.metric("vllm:requests_dropped_total", reason=each) for each in ("overloaded", "error")] == [1, 1]
+    assert [
+        cluster.metric("vllm:requests_dropped_total", reason=each)
+        for each in ("overloaded", "error")
+    ] == [1, 1]
     assert [(record.global_id, record.getMessage()[:31]) for record in caplog.records] == [
         (1, "Request 1 starts again: context"),
         (1, "Request 1 failed: given up afte"),
@@ -133,10 +159,17 @@ def test_a_gateway_gets_one_series_of_each_of_vllms_gauges():
     cluster = Monitored(metrics_prefix="vllm:", lora_config={"max_loras": 2}, **sides)
     cluster.submit(requests(1, adapter="sql") + requests(1) + requests(2, adapter="poems"))
     for global_id in (1, 2):
-        cluster.report("context-0", Admitted(RequestKey(global_id, 0), 0, num_tokens=2, cached_tokens=0, new_blocks=1))
+        cluster.report(
+            "context-0",
+            Admitted(RequestKey(global_id, 0), 0, num_tokens=2, cached_tokens=0, new_blocks=1),
+        )
     cluster.token("context-0", 0, global_id=2)  # it now waits for room at its generation worker
     for name, blocks, counts in [
-        ("context-0", BlockCounts(total=100, in_use=10), RequestCounts(queued=2, context=1, transfer=1)),
+        (
+            "context-0",
+            BlockCounts(total=100, in_use=10),
+            RequestCounts(queued=2, context=1, transfer=1),
+        ),
         ("generation-0", BlockCounts(total=100, in_use=90), RequestCounts(queued=1)),
         ("generation-1", BlockCounts(total=300, in_use=30), RequestCounts(queued=1)),
     ]:
@@ -147,7 +180,11 @@ def test_a_gateway_gets_one_series_of_each_of_vllms_gauges():
     assert cluster.metric("vllm:lora_requests_info", **adapters) > 1e9
     assert [each.value for each in cluster.series("vllm:worker_num_requests_running")] == [1, 0, 0]
     assert [each.value for each in cluster.series("vllm:worker_num_requests_waiting")] == [2, 1, 1]
-    assert [each.value for each in cluster.series("vllm:worker_kv_cache_usage_perc")] == [0.1, 0.9, 0.1]
+    assert [each.value for each in cluster.series("vllm:worker_kv_cache_usage_perc")] == [
+        0.1,
+        0.9,
+        0.1,
+    ]
 
     for name in list(cluster.workers):
         cluster.on_worker_lost(name, "killed")
@@ -172,16 +209,23 @@ def test_an_embedding_generates_no_token_and_is_not_cut_short():
     cluster = Monitored()
     cluster.submit([new_request(TokenizedRequest([1, 2, 3], 1, pooling=PoolingParams("mean")))])
     cluster.report("context-0", Token(KEY, 0, 0, 0, FinishReason.LENGTH))
-    assert [cluster.metric(f"baton_{name}_tokens_total") for name in ("prompt", "generation")] == [3, 0]
+    assert [cluster.metric(f"baton_{name}_tokens_total") for name in ("prompt", "generation")] == [
+        3,
+        0,
+    ]
     assert cluster.metric("baton_request_success_total", finished_reason="stop") == 1
 
 
 def test_the_stats_show_a_cached_prompt_decoding_and_not_in_transfer():
     cluster = Monitored()
     cluster.submit(requests(1))
-    cluster.report("context-0", Admitted(KEY, waited_s=0, num_tokens=2, cached_tokens=0, new_blocks=1))
+    cluster.report(
+        "context-0", Admitted(KEY, waited_s=0, num_tokens=2, cached_tokens=0, new_blocks=1)
+    )
     cluster.token("context-0", 0)
-    cluster.report("generation-0", Admitted(KEY, waited_s=0, num_tokens=3, cached_tokens=2, new_blocks=1))
+    cluster.report(
+        "generation-0", Admitted(KEY, waited_s=0, num_tokens=3, cached_tokens=2, new_blocks=1)
+    )
     assert cluster.request_stats() == ("generation", 2, False, None)
 
 
@@ -189,7 +233,10 @@ def test_a_slow_reader_is_told_what_it_missed_and_then_gets_all_that_is_there():
     async def read():
         cluster = Monitored(kv_cache_config={"event_buffer_max_size": 3})
         cluster.store(0)
-        with cluster.monitor.kv_events("context-0") as slow, cluster.monitor.kv_events("context-0") as quick:
+        with (
+            cluster.monitor.kv_events("context-0") as slow,
+            cluster.monitor.kv_events("context-0") as quick,
+        ):
             heard = {reader: [await reader.next() for _ in range(2)] for reader in (slow, quick)}
             for number in range(1, 6):
                 cluster.store(number)
@@ -203,13 +250,23 @@ def test_a_slow_reader_is_told_what_it_missed_and_then_gets_all_that_is_there():
 
     slow, quick = asyncio.run(read())
     assert quick == [("created", 0, []), *(("stored", 0, [number]) for number in range(6))]
-    assert slow == [*quick[:2], ("missed", 5, []), ("created", 0, []), ("stored", 0, list(range(6)))]
+    assert slow == [
+        *quick[:2],
+        ("missed", 5, []),
+        ("created", 0, []),
+        ("stored", 0, list(range(6))),
+    ]
 
 
 def test_readers_are_limited_and_what_is_off_says_so():
-    monitor = Monitored(context_servers={"kv_cache_config": {"event_buffer_max_size": 0}}, enable_metrics=False).monitor
+    monitor = Monitored(
+        context_servers={"kv_cache_config": {"event_buffer_max_size": 0}}, enable_metrics=False
+    ).monitor
     assert asyncio.run(monitor.metrics()) is None
-    with pytest.raises(InvalidRequestError, match="event_buffer_max_size"), monitor.kv_events("context-0"):
+    with (
+        pytest.raises(InvalidRequestError, match="event_buffer_max_size"),
+        monitor.kv_events("context-0"),
+    ):
         pass
     with ExitStack() as readers:
         for _ in range(MAX_KV_READERS):

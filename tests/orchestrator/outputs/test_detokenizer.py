@@ -12,9 +12,18 @@ seeded = settings(derandomize=True, deadline=None, max_examples=300, database=No
 
 def sentencepiece_style():
     """IDs below 256 are bytes, and the text's first space is dropped."""
-    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)} | {"▁hello": 256, "▁world": 257, "\ufffd": 258}
+    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)} | {
+        "▁hello": 256,
+        "▁world": 257,
+        "\ufffd": 258,
+    }
     tokenizer = Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
-    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", left=1)]
+    steps = [
+        decoders.Replace("▁", " "),
+        decoders.ByteFallback(),
+        decoders.Fuse(),
+        decoders.Strip(" ", left=1),
+    ]
     tokenizer.decoder = decoders.Sequence(steps)
     return tokenizer
 
@@ -23,7 +32,9 @@ def byte_level():
     """A token's ID is its byte."""
     printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
     shifted = [byte for byte in range(256) if byte not in printable]
-    vocabulary = {chr(byte): byte for byte in printable} | {chr(256 + at): byte for at, byte in enumerate(shifted)}
+    vocabulary = {chr(byte): byte for byte in printable} | {
+        chr(256 + at): byte for at, byte in enumerate(shifted)
+    }
     tokenizer = Tokenizer(models.BPE(vocabulary, []))
     tokenizer.decoder = decoders.ByteLevel()
     return tokenizer
@@ -39,7 +50,10 @@ def streamed(tokenizer, token_ids, continues=()):
 def test_only_whole_characters_are_shown(parts):
     data = b"".join(parts)
     assert streamed(byte_level(), data) == data.decode(errors="ignore")
-    assert streamed(sentencepiece_style(), [256, *data, 257]) == f"hello{data.decode(errors='ignore')} world"
+    assert (
+        streamed(sentencepiece_style(), [256, *data, 257])
+        == f"hello{data.decode(errors='ignore')} world"
+    )
 
 
 def test_a_replacement_character_that_is_a_token_is_shown():
@@ -57,13 +71,21 @@ def test_a_continuation_keeps_its_leading_space_and_a_chat_answer_does_not():
 
 @pytest.mark.parametrize("invalid", [[0xF0], [0xA9, 0xA9]])
 def test_invalid_bytes_after_a_character_do_not_end_the_stream(invalid):
-    assert streamed(sentencepiece_style(), [256, *"é".encode(), *invalid, 257, 257]) == "helloé world world"
+    assert (
+        streamed(sentencepiece_style(), [256, *"é".encode(), *invalid, 257, 257])
+        == "helloé world world"
+    )
 
 
 @seeded
-@given(st.lists(st.text("abc", max_size=3)), st.lists(st.text("abc", min_size=1, max_size=4), max_size=3))
+@given(
+    st.lists(st.text("abc", max_size=3)),
+    st.lists(st.text("abc", min_size=1, max_size=4), max_size=3),
+)
 def test_text_is_cut_before_the_first_stop_string_and_held_no_longer_than_needed(pieces, strings):
-    stops, whole, shown = StopStrings(strings), "", ""
+    stops = StopStrings(strings)
+    whole = ""
+    shown = ""
     for piece in pieces:
         whole += piece
         text, matched = stops.push(piece, may_stop=True)
@@ -74,6 +96,10 @@ def test_text_is_cut_before_the_first_stop_string_and_held_no_longer_than_needed
             assert whole[min(starts) :].startswith(matched)
             return
         assert matched is None
-        doubtful = [at for at in range(len(whole)) if any(string.startswith(whole[at:]) for string in strings)]
+        doubtful = [
+            at
+            for at in range(len(whole))
+            if any(string.startswith(whole[at:]) for string in strings)
+        ]
         assert shown == whole[: min(doubtful, default=len(whole))]
     assert shown + stops.flush() == whole

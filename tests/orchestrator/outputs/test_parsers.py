@@ -8,31 +8,62 @@ import time
 import pytest
 
 from baton.response import ToolCall
-from orchestrator.outputs.parsers.reasoning_parser import ChatOutputParser, ParsedDelta, ReasoningRules, merged_calls
+from orchestrator.outputs.parsers.reasoning_parser import (
+    ChatOutputParser,
+    ParsedDelta,
+    ReasoningRules,
+    merged_calls,
+)
 from orchestrator.outputs.parsers.tool_formats import HERMES, LLAMA3
 from orchestrator.outputs.parsers.tool_parser import ToolCallRules
 
-SEPARATE, OPEN, INLINE = ReasoningRules(False, True), ReasoningRules(True, True), ReasoningRules(False, False)
+SEPARATE = ReasoningRules(False, True)
+OPEN = ReasoningRules(True, True)
+INLINE = ReasoningRules(False, False)
 ADD = '<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>'
 BARE_ADD = '{"name": "add", "parameters": {"a": 1}}'
 ADDED = ("add", '{"a": 1}')
 TRICKY = json.dumps({"a": ['</tool_call> }] " \\', {"name": "now"}], "é": None})
 FRAGMENTS = [
-    *(ADD, BARE_ADD, "<tool_call>", "</tool_call>", "<think>", "</think>", "<|python_tag|>", "<tool", "</", "null"),
-    *('{"name": "add"', '"name": "now"', '{"arguments": ', ', "arguments": ', '"type": 1', '"a"', "word", "\n\n"),
+    *(
+        ADD,
+        BARE_ADD,
+        "<tool_call>",
+        "</tool_call>",
+        "<think>",
+        "</think>",
+        "<|python_tag|>",
+        "<tool",
+        "</",
+        "null",
+    ),
+    *(
+        '{"name": "add"',
+        '"name": "now"',
+        '{"arguments": ',
+        ', "arguments": ',
+        '"type": 1',
+        '"a"',
+        "word",
+        "\n\n",
+    ),
     *'{}[]",:;\\< \né',
 ]
 
 
 def new_reader(call_format=HERMES, thoughts=None, several=True, seed="seed"):
     return ChatOutputParser(
-        thoughts, call_format and ToolCallRules(call_format, frozenset({"add", "now"}), several), seed
+        thoughts,
+        call_format and ToolCallRules(call_format, frozenset({"add", "now"}), several),
+        seed,
     )
 
 
 def total(reader, pieces):
     texts, thoughts, calls = zip(*map(reader.push, pieces), reader.flush(), strict=True)
-    return ParsedDelta("".join(texts), "".join(thoughts), merged_calls([piece for each in calls for piece in each]))
+    return ParsedDelta(
+        "".join(texts), "".join(thoughts), merged_calls([piece for each in calls for piece in each])
+    )
 
 
 def read(text, *rules, **named_rules):
@@ -58,14 +89,22 @@ def cut(text, rng):
         ('<tool_call>{"arguments": {"a": 1}, "name": "add"}</tool_call>', "", [ADDED]),
         ('<tool_call>{"name": "add", "why": [1], "parameters": {"a": 1}}</tool_call>', "", [ADDED]),
         (r'<tool_call>{"name": "add", "arguments": "{\"a\": 1}"}</tool_call>', "", [ADDED]),
-        (r'<tool_call>{"name": "add", "arguments": "\ud800"}</tool_call>', "", [("add", r"\ud800")]),
+        (
+            r'<tool_call>{"name": "add", "arguments": "\ud800"}</tool_call>',
+            "",
+            [("add", r"\ud800")],
+        ),
         ('<tool_call>{"name": "now"}</tool_call>', "", [("now", "{}")]),
         ('<tool_call>{"name": "now", "arguments": null}</tool_call>', "", [("now", "{}")]),
         ('<tool_call>{"name": "add", "arguments": {"a": 1}}}</tool_call>', "", [ADDED]),
         ('<tool_call>{"name": "add", "arguments": {"a": 1}}', "", [ADDED]),
         ('<tool_call>{"name": "add", "arguments": {"a": "cut sh', "", [("add", '{"a": "cut sh')]),
         ('<tool_call>{"name": "add", "argu', "", [("add", "")]),
-        ('<tool_call>{"name": "add", "arguments": {"a": [1</tool_call>' + ADD, "", [("add", '{"a": [1'), ADDED]),
+        (
+            '<tool_call>{"name": "add", "arguments": {"a": [1</tool_call>' + ADD,
+            "",
+            [("add", '{"a": [1'), ADDED],
+        ),
     ],
 )
 def test_hermes_calls(answer, text, calls):
@@ -107,7 +146,11 @@ def test_what_only_looks_like_a_call_stays_text(call_format, answer):
 
 @pytest.mark.parametrize(("call_format", "call"), [(HERMES, ADD), (LLAMA3, BARE_ADD)])
 def test_a_second_call_is_dropped_if_one_is_allowed(call_format, call):
-    assert read(f"{call}\n{call.replace('add', 'now')}", call_format, several=False) == ("", "", [ADDED])
+    assert read(f"{call}\n{call.replace('add', 'now')}", call_format, several=False) == (
+        "",
+        "",
+        [ADDED],
+    )
 
 
 @pytest.mark.parametrize(
@@ -120,7 +163,12 @@ def test_a_second_call_is_dropped_if_one_is_allowed(call_format, call):
         (None, OPEN, " a</think>b</think>", ("b</think>", " a", [])),
         (None, OPEN, "<think>a</think>b", ("b", "a", [])),
         (HERMES, SEPARATE, f"<think>{ADD}</think>{ADD}", ("", ADD, [ADDED])),
-        (HERMES, INLINE, f"<think>\n{ADD}\n</think>\n{ADD}", (f"<think>\n{ADD}\n</think>", "", [ADDED])),
+        (
+            HERMES,
+            INLINE,
+            f"<think>\n{ADD}\n</think>\n{ADD}",
+            (f"<think>\n{ADD}\n</think>", "", [ADDED]),
+        ),
         (LLAMA3, OPEN, f"a</think>\n{BARE_ADD}", ("", "a", [ADDED])),
     ],
 )
@@ -149,12 +197,17 @@ def test_ids_depend_on_the_seed_and_the_index_alone():
     assert len({*ids("a", ADD * 2), *ids("b", ADD * 2)}) == 4
 
 
-@pytest.mark.parametrize("call_format", [HERMES, LLAMA3, None], ids=["hermes", "llama3", "no tools"])
-@pytest.mark.parametrize("thoughts", [None, SEPARATE, OPEN, INLINE], ids=["none", "separate", "open", "inline"])
+@pytest.mark.parametrize(
+    "call_format", [HERMES, LLAMA3, None], ids=["hermes", "llama3", "no tools"]
+)
+@pytest.mark.parametrize(
+    "thoughts", [None, SEPARATE, OPEN, INLINE], ids=["none", "separate", "open", "inline"]
+)
 def test_cuts_change_nothing_and_plain_text_is_never_lost(call_format, thoughts):
     rng = random.Random(0)
     for _ in range(300):
-        answer, several = "".join(rng.choices(FRAGMENTS, k=rng.randrange(14))), rng.random() < 0.7
+        answer = "".join(rng.choices(FRAGMENTS, k=rng.randrange(14)))
+        several = rng.random() < 0.7
         said = total(new_reader(call_format, thoughts, several), [answer])
         assert total(new_reader(call_format, thoughts, several), cut(answer, rng)) == said, answer
         assert several or len(said.tool_calls) <= 1

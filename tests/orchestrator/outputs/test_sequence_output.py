@@ -18,7 +18,9 @@ def answer(request, pieces, design="byte level"):
     transcript = transcript_maker(request, tokenized, tokenizer)(0)
     for position, piece in enumerate(pieces):
         reason = FinishReason.LENGTH if position == len(pieces) - 1 else None
-        transcript.add(Token(RequestKey(1, 0), 0, position, tokenizer.backend.token_to_id(piece), reason))
+        transcript.add(
+            Token(RequestKey(1, 0), 0, position, tokenizer.backend.token_to_id(piece), reason)
+        )
         if transcript.finish_reason:
             break
     return transcript.take_result(is_last=True)

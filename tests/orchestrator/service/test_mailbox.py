@@ -7,24 +7,44 @@ import weakref
 
 import pytest
 
-from baton import FinishReason, Logits, LogProb, OverloadedError, Request, RequestType, Response, Result, ToolCall
+from baton import (
+    FinishReason,
+    Logits,
+    LogProb,
+    OverloadedError,
+    Request,
+    RequestType,
+    Response,
+    Result,
+    ToolCall,
+)
 from orchestrator.dispatch.dispatcher import SubmittedRequest
 from orchestrator.frontends.grpc import clients as grpc_clients
 from orchestrator.frontends.grpc.clients import ClientMailboxes, require_collected
 from orchestrator.service.input_runner import InputRunner
-from orchestrator.service.mailbox import MAX_MERGED_TOKENS, MERGE_ABOVE_BYTES, Mailbox, ResponseFilter
+from orchestrator.service.mailbox import (
+    MAX_MERGED_TOKENS,
+    MERGE_ABOVE_BYTES,
+    Mailbox,
+    ResponseFilter,
+)
 from orchestrator.utils.thread_pools import in_lane
 from tests.support.clusters import text_of, tokens_of
 
 
-def start(mailbox, global_id=1, kind=RequestType.CONTEXT_AND_GENERATION, worker=0, repeats_tokens=False):
+def start(
+    mailbox, global_id=1, kind=RequestType.CONTEXT_AND_GENERATION, worker=0, repeats_tokens=False
+):
     mailbox.running[global_id] = SubmittedRequest(global_id, kind, worker, repeats_tokens)
     return mailbox
 
 
 def response(token_ids, global_id=1, is_final=False):
-    text, reason = "".join(f"{each} " for each in token_ids), FinishReason.LENGTH if is_final else None
-    result = Result(output_token_ids=[list(token_ids)], text=text, is_final=is_final, finish_reason=reason)
+    text = "".join(f"{each} " for each in token_ids)
+    reason = FinishReason.LENGTH if is_final else None
+    result = Result(
+        output_token_ids=[list(token_ids)], text=text, is_final=is_final, finish_reason=reason
+    )
     return Response(global_id=global_id, result=result)
 
 
@@ -33,15 +53,21 @@ def take(mailbox, **wanted):
 
 
 def test_a_laggard_gets_every_token_in_few_responses():
-    mailbox, length = start(Mailbox()), 20_000
+    mailbox = start(Mailbox())
+    length = 20_000
     for token in range(length):
         mailbox.put(response([token], is_final=token == length - 1))
     assert mailbox.num_bytes < MERGE_ABOVE_BYTES + 50 * length
     taken = asyncio.run(mailbox.take_all())
-    assert (tokens_of(taken), text_of(taken)) == (list(range(length)), response(range(length)).result.text)
+    assert (tokens_of(taken), text_of(taken)) == (
+        list(range(length)),
+        response(range(length)).result.text,
+    )
     assert [len(tokens_of([each])) for each in taken[:100]] == [1] * 100
     assert max(len(tokens_of([each])) for each in taken) == MAX_MERGED_TOKENS
-    assert [each.result.finish_reason for each in taken] == [None] * (len(taken) - 1) + [FinishReason.LENGTH]
+    assert [each.result.finish_reason for each in taken] == [None] * (len(taken) - 1) + [
+        FinishReason.LENGTH
+    ]
     assert len(taken) < 150
     assert mailbox.num_bytes == 0
 
@@ -53,7 +79,9 @@ def test_responses_that_repeat_replace_each_other_and_an_error_replaces_nothing(
     mailbox.put(Response(global_id=1, error="broken"))
     assert mailbox.num_bytes < 2 * MERGE_ABOVE_BYTES
     *results, error = take(mailbox)
-    assert [tokens_of([each]) for each in results] == [list(range(n)) for n in (*range(1, len(results)), 1000)]
+    assert [tokens_of([each]) for each in results] == [
+        list(range(n)) for n in (*range(1, len(results)), 1000)
+    ]
     assert error.error == "broken"
 
 
@@ -67,7 +95,9 @@ def test_a_laggard_loses_nothing_of_several_sequences():
             sequence_index=index,
             tool_calls=[ToolCall(index=0, id="" if position else f"call {index}", arguments="a")],
             log_probs=[[LogProb(token_id=position, log_prob=-index, rank=1, top={})]],
-            context_logits=None if index or position else Logits(vocab_size=1, data=bytes(MERGE_ABOVE_BYTES)),
+            context_logits=None
+            if index or position
+            else Logits(vocab_size=1, data=bytes(MERGE_ABOVE_BYTES)),
         )
 
     mailbox = start(Mailbox())
@@ -79,18 +109,33 @@ def test_a_laggard_loses_nothing_of_several_sequences():
     assert [each.sequence_index for each in merged] == [0, 1, 2]
     for index, result in enumerate(merged):
         positions = list(range(0 if index else 1, 500))
-        assert result.output_token_ids[0] == [each.token_id for each in result.log_probs[0]] == positions
-        assert len(result.text) == len(result.reasoning) == len(result.tool_calls[0].arguments) == len(positions)
+        assert (
+            result.output_token_ids[0]
+            == [each.token_id for each in result.log_probs[0]]
+            == positions
+        )
+        assert (
+            len(result.text)
+            == len(result.reasoning)
+            == len(result.tool_calls[0].arguments)
+            == len(positions)
+        )
     assert (merged[2].tool_calls[0].id, mailbox.num_bytes) == ("call 2", 0)
 
 
 def test_filters_take_only_what_they_name():
     mailbox = Mailbox()
-    for global_id, kind, worker in [(1, "context_only", 0), (2, "context_only", 1), (3, "generation_only", 1)]:
+    for global_id, kind, worker in [
+        (1, "context_only", 0),
+        (2, "context_only", 1),
+        (3, "generation_only", 1),
+    ]:
         start(mailbox, global_id, RequestType(kind), worker).put(response([7], global_id))
     assert mailbox.count(ResponseFilter(worker=1)) == 2
     assert mailbox.count(ResponseFilter(frozenset({1, 8, 9, 10}))) == 1
-    assert [each.global_id for each in take(mailbox, type=RequestType.CONTEXT_ONLY, worker=1)] == [2]
+    assert [each.global_id for each in take(mailbox, type=RequestType.CONTEXT_ONLY, worker=1)] == [
+        2
+    ]
     assert [each.global_id for each in take(mailbox, global_ids=frozenset({3}))] == [3]
     assert [each.global_id for each in take(mailbox)] == [1]
     assert (take(mailbox), mailbox.num_bytes) == ([], 0)
@@ -141,7 +186,8 @@ def test_beyond_the_total_the_client_that_called_longest_ago_is_dropped_and_told
 
 def test_many_tokens_leave_few_entries_and_those_with_nothing_go_first(monkeypatch):
     monkeypatch.setattr(grpc_clients, "MAX_CLIENTS", 3)
-    now, closed = 0.0, []
+    now = 0.0
+    closed = []
     clients = ClientMailboxes(closed.append, lambda: now)
     for number in range(5):
         leave_uncollected(clients, f"owed {number}", 1)
@@ -165,9 +211,13 @@ def test_small_prompts_do_not_wait_for_large_ones():
             return request
 
     async def run():
-        reception, text = InputRunner(SlowOnLarge()), "a" * 100_000
+        reception = InputRunner(SlowOnLarge())
+        text = "a" * 100_000
         large = [Request(prompt=text * 20), Request(input_token_ids=[1] * 100_000)]
-        large += [Request(messages=[{"role": "user", "content": text}]), Request(chat_template_kwargs={"a": [text]})]
+        large += [
+            Request(messages=[{"role": "user", "content": text}]),
+            Request(chat_template_kwargs={"a": [text]}),
+        ]
         waiting = [asyncio.ensure_future(reception.admit([request])) for request in large * 40]
         await asyncio.sleep(0)
         assert await reception.admit([Request(prompt="small")]) == [Request(prompt="small")]
@@ -179,8 +229,10 @@ def test_small_prompts_do_not_wait_for_large_ones():
 
 
 def test_a_large_request_whose_caller_has_left_is_freed_before_its_turn():
-    may_finish, body = threading.Event(), threading.Event()
-    work, body = body.set, weakref.ref(body)
+    may_finish = threading.Event()
+    body = threading.Event()
+    work = body.set
+    body = weakref.ref(body)
 
     async def run(abandoned):
         blocking = asyncio.ensure_future(in_lane(1 << 30, may_finish.wait))
@@ -190,7 +242,8 @@ def test_a_large_request_whose_caller_has_left_is_freed_before_its_turn():
         await asyncio.wait([waiting])
         blocking.cancel()
 
-    abandoned, work = in_lane(1 << 30, work), None
+    abandoned = in_lane(1 << 30, work)
+    work = None
     try:
         asyncio.run(run(abandoned))
         gc.collect()

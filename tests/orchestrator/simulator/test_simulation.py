@@ -29,7 +29,11 @@ NUM_SEEDS = 300
 MOST_SEEDS = 1500  # any change of behaviour reshuffles the runs, and some events are rare
 ENDINGS = ["length", "end_id", "stop_words", "cancelled", "timed_out", "out of tries"]
 MUST_BE_SEEN = [
-    *(f"{fault}: {stage}" for fault in ("kill", "freeze to death", "freeze and thaw", "cancel") for stage in Stage),
+    *(
+        f"{fault}: {stage}"
+        for fault in ("kill", "freeze to death", "freeze and thaw", "cancel")
+        for stage in Stage
+    ),
     *(
         f"{fault}: {Stage.TRANSFER}"
         for fault in ("link breaks", "link hangs", "late link callback", "drain", "role change")
@@ -104,7 +108,8 @@ def trust_unlanded_kv(real, scheduler, request, num_landed, *skipped):
 
 
 def ignore_pins(real, scheduler, request):
-    num_pins, request.num_pins = request.num_pins, 0
+    num_pins = request.num_pins
+    request.num_pins = 0
     real(scheduler, request)
     request.num_pins = num_pins
 
@@ -150,22 +155,72 @@ def trust_the_last_report(real, worker):
 
 # Each bug: what it replaces, with what, and the complaint that it must draw.
 PLANTS = {
-    "KV that never came counts as computed": (Scheduler, "start_reserved", trust_unlanded_kv, "got the tokens"),
+    "KV that never came counts as computed": (
+        Scheduler,
+        "start_reserved",
+        trust_unlanded_kv,
+        "got the tokens",
+    ),
     "blocks are freed while they are sent": (Scheduler, "end", ignore_pins, "a link uses"),
-    "a cancelled piece still lands": (generation_role, "_stop_receiving", let_pieces_land, "a link (uses|writes)"),
-    "a declined piece is sent": (ContextRole, "on_grant", send_though_declined, "the sender posted"),
+    "a cancelled piece still lands": (
+        generation_role,
+        "_stop_receiving",
+        let_pieces_land,
+        "a link (uses|writes)",
+    ),
+    "a declined piece is sent": (
+        ContextRole,
+        "on_grant",
+        send_though_declined,
+        "the sender posted",
+    ),
     "nothing waits for the host": (KvCacheManager, "is_settled", lambda *_: True, "got the tokens"),
-    "a lost KV event is never made good": (KvCacheManager, "list_blocks", nothing, "wrong about the blocks"),
+    "a lost KV event is never made good": (
+        KvCacheManager,
+        "list_blocks",
+        nothing,
+        "wrong about the blocks",
+    ),
     "a hold is never released": (PhaseCoordinator, "release_hold", nothing, "leaked"),
     "corrupt blocks stay cached": (KvCacheManager, "distrust", nothing, "non-finite"),
     "a request is lost in a failover": (PhaseCoordinator, "restart", forget_to_restart, "deadlock"),
     "a replacement gets no links": (LinkManager, "open_due", nothing, "never came up"),
-    "a closed link is adopted": (LinkTable, "on_made", adopt_a_closed_link, "disagree on whether LinkName"),
-    "a lethal request is tried for ever": (Dispatcher, "_try_again", never_give_up, "more than max_request_tries"),
-    "last tries run together": (PoisonRequestGuard, "is_on_last_try", share_last_tries, "failed by another request"),
-    "admission miscounts tokens": (RequestTable, "discard", keep_counting_tokens, "wrongly refused"),
-    "a set grows with every request": (PhaseCoordinator, "withdraw", remember_requests, "still has"),
-    "a drain trusts an old report": (WorkerRecord, "is_idle", trust_the_last_report, "had drained, but"),
+    "a closed link is adopted": (
+        LinkTable,
+        "on_made",
+        adopt_a_closed_link,
+        "disagree on whether LinkName",
+    ),
+    "a lethal request is tried for ever": (
+        Dispatcher,
+        "_try_again",
+        never_give_up,
+        "more than max_request_tries",
+    ),
+    "last tries run together": (
+        PoisonRequestGuard,
+        "is_on_last_try",
+        share_last_tries,
+        "failed by another request",
+    ),
+    "admission miscounts tokens": (
+        RequestTable,
+        "discard",
+        keep_counting_tokens,
+        "wrongly refused",
+    ),
+    "a set grows with every request": (
+        PhaseCoordinator,
+        "withdraw",
+        remember_requests,
+        "still has",
+    ),
+    "a drain trusts an old report": (
+        WorkerRecord,
+        "is_idle",
+        trust_the_last_report,
+        "had drained, but",
+    ),
 }
 
 
@@ -179,4 +234,8 @@ def test_a_planted_bug_is_caught(plant, monkeypatch):
 
     monkeypatch.setattr(owner, name, property(planted) if isinstance(real, property) else planted)
     failures = (simulate(seed).failure for seed in range(NUM_SEEDS))
-    assert any(re.search(complaint, failure) for failure in failures if failure and "Traceback" not in failure)
+    assert any(
+        re.search(complaint, failure)
+        for failure in failures
+        if failure and "Traceback" not in failure
+    )

@@ -22,7 +22,9 @@ from worker_process.ranks import network
 
 GIB = 1 << 30
 ON_A_GPU = DeviceInfo("cuda", cpus=0, gpus=1)
-PLAIN, WIDE, ON_H100 = WorkerConfig(), WorkerConfig(tensor_parallel_size=2), WorkerConfig(accelerator_type="H100")
+PLAIN = WorkerConfig()
+WIDE = WorkerConfig(tensor_parallel_size=2)
+ON_H100 = WorkerConfig(accelerator_type="H100")
 
 
 def supply(*nodes, may_grow=False):
@@ -56,7 +58,9 @@ def test_start_up_names_the_faster_layout_when_workers_share_gpus(caplog):
     share_out("cuda", [PLAIN] * 2, supply({"GPU": 1}))
     share_out("cuda", [PLAIN] * 4, supply({"GPU": 2}))
     one, two = caplog.messages
-    assert all(words in one for words in ("2 ranks share one GPU", "weights", "sockets", "`--mixed 1`"))
+    assert all(
+        words in one for words in ("2 ranks share one GPU", "weights", "sockets", "`--mixed 1`")
+    )
     assert "`--mixed 2`" in two
 
 
@@ -72,17 +76,30 @@ def test_choice_of_device(caplog):
 
 
 def test_a_stage_is_one_bundle_so_that_its_ranks_share_a_node():
-    worker = WorkerConfig(tensor_parallel_size=4, pipeline_parallel_size=2, accelerator_type="H100", resources={"a": 1})
+    worker = WorkerConfig(
+        tensor_parallel_size=4,
+        pipeline_parallel_size=2,
+        accelerator_type="H100",
+        resources={"a": 1},
+    )
     claim = claim_of(worker, ON_A_GPU, GIB)
     assert claim.bundles == [{"GPU": 4, "a": 4, "accelerator_type:H100": 0.004}] * 2
     assert claim.ranks_per_bundle == 4
-    assert claim_of(WIDE, DeviceInfo("cuda", cpus=0, gpus=0.6), GIB)[:3] == ([{"GPU": 0.6}] * 2, 1, "STRICT_PACK")
+    assert claim_of(WIDE, DeviceInfo("cuda", cpus=0, gpus=0.6), GIB)[:3] == (
+        [{"GPU": 0.6}] * 2,
+        1,
+        "STRICT_PACK",
+    )
 
 
 @pytest.mark.parametrize(
     ("worker", "nodes", "message"),
     [
-        (WIDE, [{"CPU": 8}, {"GPU": 1}, {"GPU": 1}], "2 GPU on one node; the nearest node has only 1 GPU free"),
+        (
+            WIDE,
+            [{"CPU": 8}, {"GPU": 1}, {"GPU": 1}],
+            "2 GPU on one node; the nearest node has only 1 GPU free",
+        ),
         (
             ON_H100,
             [{"GPU": 8, "accelerator_type:A100": 1}],
@@ -96,7 +113,10 @@ def test_a_stage_is_one_bundle_so_that_its_ranks_share_a_node():
     ],
 )
 def test_a_worker_that_does_not_fit_says_what_is_missing(worker, nodes, message):
-    assert what_is_missing(claim_of(worker, ON_A_GPU, GIB), [node | {"memory": GIB} for node in nodes]) == message
+    assert (
+        what_is_missing(claim_of(worker, ON_A_GPU, GIB), [node | {"memory": GIB} for node in nodes])
+        == message
+    )
 
 
 def test_a_machine_with_too_little_memory_says_so():
@@ -122,14 +142,18 @@ def test_wrong_placement_settings_are_refused(settings, message):
 
 def test_nccl_gets_the_nodes_interface_and_then_each_sections_own_settings(monkeypatch):
     own = {"nccl_env": {"NCCL_SOCKET_IFNAME": "ib0", "NCCL_IB_DISABLE": 1}}
-    config, seen = load_config({"nccl_env": {"NCCL_DEBUG": "WARN"}, "generation_servers": own}), []
+    config = load_config({"nccl_env": {"NCCL_DEBUG": "WARN"}, "generation_servers": own})
+    seen = []
     for settings in worker_settings(config, TINY_SPEC, None, DeviceInfo("cuda", cpus=0, gpus=1)):
         monkeypatch.setattr(os, "environ", {})
         network.set_nccl_environment(settings, 0, "127.0.0.1")
         seen.append({name: value for name, value in os.environ.items() if name.startswith("NCCL")})
         monkeypatch.undo()
     assert seen[0].pop("NCCL_SOCKET_IFNAME") in ("=lo", "=lo0")
-    assert seen == [{"NCCL_DEBUG": "WARN"}, {"NCCL_DEBUG": "WARN", "NCCL_SOCKET_IFNAME": "ib0", "NCCL_IB_DISABLE": "1"}]
+    assert seen == [
+        {"NCCL_DEBUG": "WARN"},
+        {"NCCL_DEBUG": "WARN", "NCCL_SOCKET_IFNAME": "ib0", "NCCL_IB_DISABLE": "1"},
+    ]
 
 
 def start_transport(monkeypatch, config, environment):
@@ -163,7 +187,12 @@ def test_an_abort_may_wait_out_another_links_deadline(monkeypatch):
 
 @pytest.mark.parametrize(
     ("nccl_env", "num_channels"),
-    [({}, 4), ({"NCCL_MAX_CTAS": 2}, 2), ({"NCCL_MAX_CTAS": "24"}, 32), ({"NCCL_MIN_NCHANNELS": 16}, 16)],
+    [
+        ({}, 4),
+        ({"NCCL_MAX_CTAS": 2}, 2),
+        ({"NCCL_MAX_CTAS": "24"}, 32),
+        ({"NCCL_MIN_NCHANNELS": 16}, 16),
+    ],
 )
 def test_the_memory_set_aside_for_a_link_follows_its_channels(nccl_env, num_channels):
     settings = worker_settings(load_config({"nccl_env": nccl_env}), TINY_SPEC, None, ON_A_GPU)[0]
@@ -173,25 +202,37 @@ def test_the_memory_set_aside_for_a_link_follows_its_channels(nccl_env, num_chan
 
 
 def test_links_cost_a_gpu_of_32_by_32_workers_under_a_gibibyte():
-    config = load_config({"context_servers": {"num_instances": 32}, "generation_servers": {"num_instances": 32}})
+    config = load_config(
+        {"context_servers": {"num_instances": 32}, "generation_servers": {"num_instances": 32}}
+    )
     settings = worker_settings(config, TINY_SPEC, None, DeviceInfo("cuda", cpus=0, gpus=1))
     assert {each.link_bytes >> 20 for each in settings} == {4 * (128 + 100)}
 
 
 def test_a_running_worker_gets_only_as_many_partners_as_its_gpu_has_room_for():
     def context_worker_beside(num_generation):
-        config = load_config({"context_servers": {}, "generation_servers": {"num_instances": num_generation}})
+        config = load_config(
+            {"context_servers": {}, "generation_servers": {"num_instances": num_generation}}
+        )
         return worker_settings(config, TINY_SPEC, None, ON_A_GPU)[0]
 
     set_aside = context_worker_beside(1).link_bytes
-    running = WorkerInfo(max_seq_len=1, memory_shares=(set_aside + 20 * GIB,))  # its pool leaves 2 GiB
+    # its pool leaves 2 GiB
+    running = WorkerInfo(max_seq_len=1, memory_shares=(set_aside + 20 * GIB,))
     require_room_for_links(context_worker_beside(5), set_aside, running)
-    with pytest.raises(ConfigError, match="context-0 would need 1368 MiB for its links, and has room for 1251"):
+    with pytest.raises(
+        ConfigError, match="context-0 would need 1368 MiB for its links, and has room for 1251"
+    ):
         require_room_for_links(context_worker_beside(6), set_aside, running)
 
 
 def test_a_rank_sets_memory_aside_for_each_rank_that_it_exchanges_kv_with():
     config = load_config(
-        {"context_servers": {"pipeline_parallel_size": 2}, "generation_servers": {"tensor_parallel_size": 2}}
+        {
+            "context_servers": {"pipeline_parallel_size": 2},
+            "generation_servers": {"tensor_parallel_size": 2},
+        }
     )
-    assert [each.link_bytes >> 20 for each in worker_settings(config, TINY_SPEC, None, ON_A_GPU)] == [128 + 2 * 100] * 2
+    assert [
+        each.link_bytes >> 20 for each in worker_settings(config, TINY_SPEC, None, ON_A_GPU)
+    ] == [128 + 2 * 100] * 2

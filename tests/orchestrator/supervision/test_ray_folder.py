@@ -26,7 +26,9 @@ def owner(tmp_path):
     """Another process, which has a folder."""
     command = [sys.executable, "-c", OWNER, tmp_path]
     root = ROOT
-    with subprocess.Popen(command, cwd=root, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(
+        command, cwd=root, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as process:
         process.folder = Path(process.stdout.readline().strip())
         yield process
 
@@ -36,7 +38,9 @@ def start_and_stop(parent):
         pass
 
 
-def test_a_folder_stays_while_its_owner_lives_and_goes_at_the_first_start_after_a_kill(owner, tmp_path):
+def test_a_folder_stays_while_its_owner_lives_and_goes_at_the_first_start_after_a_kill(
+    owner, tmp_path
+):
     start_and_stop(tmp_path)
     assert (owner.folder / "r/logs/raylet.out").exists()
     owner.kill()
@@ -48,7 +52,9 @@ def test_a_folder_stays_while_its_owner_lives_and_goes_at_the_first_start_after_
     assert list(tmp_path.iterdir()) == []
 
 
-def test_another_users_folder_a_link_and_a_folder_with_a_like_name_stay(owner, tmp_path, monkeypatch):
+def test_another_users_folder_a_link_and_a_folder_with_a_like_name_stay(
+    owner, tmp_path, monkeypatch
+):
     owner.kill()
     owner.wait()
     with monkeypatch.context() as as_another_user:
@@ -59,5 +65,10 @@ def test_another_users_folder_a_link_and_a_folder_with_a_like_name_stay(owner, t
     (tmp_path / "baton-notes").mkdir()
     (tmp_path / "baton-file").touch()
     start_and_stop(tmp_path)
-    assert {each.name for each in tmp_path.iterdir()} == {"kept", "baton-link", "baton-notes", "baton-file"}
+    assert {each.name for each in tmp_path.iterdir()} == {
+        "kept",
+        "baton-link",
+        "baton-notes",
+        "baton-file",
+    }
     assert (kept / "r/logs/raylet.out").exists()

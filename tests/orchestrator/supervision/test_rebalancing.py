@@ -25,7 +25,10 @@ def counts(context=0, generation=0, mixed=0):
 
 
 def config_of(context=0, generation=0, mixed=0, **settings):
-    numbers = {f"{role.section_key}.num_instances": count for role, count in counts(context, generation, mixed).items()}
+    numbers = {
+        f"{role.section_key}.num_instances": count
+        for role, count in counts(context, generation, mixed).items()
+    }
     return load_config(settings, numbers)
 
 
@@ -34,16 +37,20 @@ def resized(config, wanted, members=None, may_take=lambda *_: True):
 
 
 def test_any_run_of_sizes_is_reached_with_the_fewest_starts():
-    rng, config = random.Random(0), config_of(2, 2)
+    rng = random.Random(0)
+    config = config_of(2, 2)
     members = first_members(config)
     for _ in range(200):
         wanted = counts(rng.randint(1, 4), rng.randint(1, 4), rng.choice([0, 0, 2]))
-        resize, before = resized(config, wanted, members), {each.name: each.role for each in members}
+        resize = resized(config, wanted, members)
+        before = {each.name: each.role for each in members}
         after = {each.name: each.role for each in resize.members}
         assert Counter(after.values()) == +Counter(wanted)
         growth = sum(wanted.values()) - len(members)
         assert (len(resize.added), len(resize.removed)) == (max(growth, 0), max(-growth, 0))
-        assert resize.new_roles == {name: after[name] for name in before.keys() & after if before[name] != after[name]}
+        assert resize.new_roles == {
+            name: after[name] for name in before.keys() & after if before[name] != after[name]
+        }
         assert not {before[name] for name in resize.new_roles} & set(resize.new_roles.values())
         members = resize.members
 
@@ -74,7 +81,9 @@ def test_a_worker_that_does_not_suit_the_role_is_replaced(settings, may_take, ob
 def decisions(demand_at, seconds, sizes=(4, 4), settings=(), **autoscale):
     """When each came, and the counts after it."""
     config = config_of(*sizes, slo={}, autoscale=autoscale, **dict(settings))
-    policy, now_has, made = AutoscalePolicy(config), counts(*sizes), []
+    policy = AutoscalePolicy(config)
+    now_has = counts(*sizes)
+    made = []
     for now in range(seconds):
         if decision := policy.decide(now_has, Demand(*demand_at(now)), now):
             now_has = decision.applied_to(now_has)
@@ -90,7 +99,10 @@ def test_a_lasting_need_moves_as_many_workers_as_it_takes_and_a_short_one_none()
 
 def test_noise_around_a_boundary_does_not_make_it_flap():
     rng = random.Random(0)
-    assert len(decisions(lambda now: (4.5 * rng.uniform(0.9, 1.1), 3.5 * rng.uniform(0.9, 1.1)), 3000)) <= 1
+    assert (
+        len(decisions(lambda now: (4.5 * rng.uniform(0.9, 1.1), 3.5 * rng.uniform(0.9, 1.1)), 3000))
+        <= 1
+    )
 
 
 def test_a_change_stands_for_the_cooldown():
@@ -121,17 +133,25 @@ def test_while_there_is_room_a_side_gives_up_only_what_it_can_spare():
 
 
 def test_after_a_failed_add_it_asks_for_one_worker_and_then_for_more():
-    policy, demand = AutoscalePolicy(config_of(mixed=1, slo={}, autoscale={"max_workers": 9})), Demand(3, 3)
+    policy = AutoscalePolicy(config_of(mixed=1, slo={}, autoscale={"max_workers": 9}))
+    demand = Demand(3, 3)
     assert [policy.decide(counts(mixed=1), demand, now) for now in (0, 5)][-1].number == 5
     policy.on_failed(5)
     *_, one = [policy.decide(counts(mixed=1), demand, now) for now in (6, 35)]
     policy.on_done(one, 35)
-    assert (one.number, [policy.decide(counts(mixed=2), demand, now) for now in (36, 41)][-1].number) == (1, 2)
+    assert (
+        one.number,
+        [policy.decide(counts(mixed=2), demand, now) for now in (36, 41)][-1].number,
+    ) == (1, 2)
 
 
 def test_a_change_by_hand_stands_for_the_cooldown():
     policy = AutoscalePolicy(config_of(2, 1, slo={}, autoscale={}))
-    assert [bool(policy.decide(counts(1, 2), Demand(1.8, 0.3), now)) for now in (0, 29, 30)] == [False, False, True]
+    assert [bool(policy.decide(counts(1, 2), Demand(1.8, 0.3), now)) for now in (0, 29, 30)] == [
+        False,
+        False,
+        True,
+    ]
 
 
 def test_unlike_sides_get_a_new_worker_in_place_of_a_role_change():
@@ -141,9 +161,15 @@ def test_unlike_sides_get_a_new_worker_in_place_of_a_role_change():
 def test_a_decision_gives_its_reason_and_a_failed_one_waits():
     policy = AutoscalePolicy(config_of(1, 2, slo={}, autoscale={}))
     made = [policy.decide(counts(1, 2), Demand(1.8, 0.3), now) for now in (0, 5)]
-    assert str(made[1]).startswith("changing 1 generation worker to context, because context needs 1.8 and has 1")
+    assert str(made[1]).startswith(
+        "changing 1 generation worker to context, because context needs 1.8 and has 1"
+    )
     policy.on_failed(5)
-    assert [bool(policy.decide(counts(1, 2), Demand(1.8, 0.3), now)) for now in (6, 20, 35)] == [False, False, True]
+    assert [bool(policy.decide(counts(1, 2), Demand(1.8, 0.3), now)) for now in (6, 20, 35)] == [
+        False,
+        False,
+        True,
+    ]
 
 
 @pytest.mark.parametrize(
@@ -152,7 +178,10 @@ def test_a_decision_gives_its_reason_and_a_failed_one_waits():
         ({"autoscale": {}}, "add slo"),
         ({"slo": {}, "autoscale": {"min_workers": 3}}, "starts with 2 workers"),
         ({"slo": {}, "autoscale": {}, "enable_metrics": False}, "needs enable_metrics"),
-        ({"slo": {}, "autoscale": {}, "context_servers": {}, "mixed_servers": {}}, "only mixed workers, or none"),
+        (
+            {"slo": {}, "autoscale": {}, "context_servers": {}, "mixed_servers": {}},
+            "only mixed workers, or none",
+        ),
         ({"slo": {"gap_ms": 0}}, "gap_ms must be from"),
     ],
 )
@@ -173,19 +202,21 @@ def test_demand_is_what_the_costs_come_to_whatever_the_number_of_workers(workers
 
 
 def test_in_simulation_it_follows_a_swing_and_beats_every_fixed_split():
-    limits, shapes = (
-        LatencyLimits(2500, 30),
-        swinging([RequestShape(300, 4), RequestShape(10, 200)], 7.5, phase_s=25, phases=2),
-    )
+    limits = LatencyLimits(2500, 30)
+    shapes = swinging([RequestShape(300, 4), RequestShape(10, 200)], 7.5, phase_s=25, phases=2)
     settings = {"slo": vars(limits), "autoscale": {"window_seconds": 2, "cooldown_seconds": 5}}
     rebalanced = play(PROFILE, shapes, limits, split(2, 2), settings)
-    fixed = [play(PROFILE, shapes, limits, split(count, 4 - count), {}).within_limits for count in (1, 2, 3)]
+    fixed = [
+        play(PROFILE, shapes, limits, split(count, 4 - count), {}).within_limits
+        for count in (1, 2, 3)
+    ]
     assert rebalanced.within_limits > 1.2 * max(fixed)
     assert 2 <= len(rebalanced.decisions) <= 3
 
 
 def test_in_simulation_steady_traffic_settles():
-    limits, shapes = LatencyLimits(1500, 30), with_poisson_arrivals([RequestShape(200, 12)] * 800, 9, seed=0)
+    limits = LatencyLimits(1500, 30)
+    shapes = with_poisson_arrivals([RequestShape(200, 12)] * 800, 9, seed=0)
     outcome = play(PROFILE, shapes, limits, split(1, 3), {"slo": vars(limits), "autoscale": {}})
     assert [each for each in outcome.decisions if "to context" not in each] == []
     assert outcome.decisions

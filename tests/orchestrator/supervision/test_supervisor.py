@@ -34,10 +34,15 @@ MODEL = SimpleNamespace(
 
 class ScriptedProcess:
     def __init__(self, pid, error=None, weights="", max_seq_len=8, has_place=True):
-        self.weights, self.max_seq_len, self.place = weights, max_seq_len, asyncio.Event()
+        self.weights = weights
+        self.max_seq_len = max_seq_len
+        self.place = asyncio.Event()
         if has_place:
             self.place.set()
-        self.pid, self.error, self.death, self.is_killed = pid, error, asyncio.Event(), False
+        self.pid = pid
+        self.error = error
+        self.death = asyncio.Event()
+        self.is_killed = False
 
     async def connect(self):
         await self.place.wait()
@@ -50,9 +55,15 @@ class ScriptedProcess:
             raise self.error
         if method == "start":
             return WorkerInfo(
-                ranks=(RankProcess(self.pid, ""),), max_seq_len=self.max_seq_len, memory_shares=arguments[0]
+                ranks=(RankProcess(self.pid, ""),),
+                max_seq_len=self.max_seq_len,
+                memory_shares=arguments[0],
             )
-        return self.weights if method == "load" else [FreeMemory("node", "device", 1000 // self.pid, 0)]
+        return (
+            self.weights
+            if method == "load"
+            else [FreeMemory("node", "device", 1000 // self.pid, 0)]
+        )
 
     async def serve(self, on_report):
         await self.death.wait()
@@ -70,28 +81,45 @@ class ScriptedProcess:
 
 def settings_for(members, running=()):
     return [
-        SimpleNamespace(name=name, role=role, tensor_size=1, engine=SimpleNamespace(kv_cache=each.kv_cache_config))
+        SimpleNamespace(
+            name=name,
+            role=role,
+            tensor_size=1,
+            engine=SimpleNamespace(kv_cache=each.kv_cache_config),
+        )
         for name, role, each in members
         if name not in running
     ]
 
 
 async def started(processes):
-    unused, settings = iter(processes), settings_for(CONFIG.workers())
+    unused = iter(processes)
+    settings = settings_for(CONFIG.workers())
     supervisor = Supervisor(lambda _: next(unused))
-    service = build_service(CONFIG, MODEL, first := await supervisor.start(settings), supervisor.send)
+    service = build_service(
+        CONFIG, MODEL, first := await supervisor.start(settings), supervisor.send
+    )
     await supervisor.supervise(service, settings, first)
     service.scale = Scaler(CONFIG, settings_for, supervisor, service).scale
     return supervisor, service
 
 
-def test_a_replacement_that_cannot_start_is_tried_again_later_with_the_first_ones_memory(monkeypatch):
+def test_a_replacement_that_cannot_start_is_tried_again_later_with_the_first_ones_memory(
+    monkeypatch,
+):
     full = UnavailableError("out of memory")
-    processes = [ScriptedProcess(1), ScriptedProcess(2, full), ScriptedProcess(3, full), ScriptedProcess(4)]
-    seen, sleep = [], asyncio.sleep
+    processes = [
+        ScriptedProcess(1),
+        ScriptedProcess(2, full),
+        ScriptedProcess(3, full),
+        ScriptedProcess(4),
+    ]
+    seen = []
+    sleep = asyncio.sleep
 
     async def run():
-        (supervisor, service), loop = await started(processes), asyncio.get_running_loop()
+        supervisor, service = await started(processes)
+        loop = asyncio.get_running_loop()
 
         async def note_delay(seconds):
             if asyncio.get_running_loop() is not loop:  # a shared cluster may still be running
@@ -133,14 +161,17 @@ def test_a_replacement_with_other_weights_never_serves():
 
 
 def test_the_event_loop_goes_on_while_ray_is_slow_to_make_a_worker(monkeypatch):
-    ray_answers, waits = threading.Event(), []
+    ray_answers = threading.Event()
+    waits = []
 
     def slow_reserve(*arguments):
         waits.append(ray_answers.wait(10))
         raise ConfigError("no place")
 
     async def run():
-        connecting = asyncio.ensure_future(RayWorker(SimpleNamespace(name="mixed-0"), None, None, 1).connect())
+        connecting = asyncio.ensure_future(
+            RayWorker(SimpleNamespace(name="mixed-0"), None, None, 1).connect()
+        )
         await asyncio.sleep(0.05)
         ray_answers.set()
         await connecting
@@ -176,7 +207,12 @@ async def begun(scaling):
 
 
 def test_a_change_that_waits_for_a_node_is_joined_by_the_same_counts_and_called_off_by_others():
-    processes = [ScriptedProcess(1), ScriptedProcess(2), ScriptedProcess(3, has_place=False), ScriptedProcess(4)]
+    processes = [
+        ScriptedProcess(1),
+        ScriptedProcess(2),
+        ScriptedProcess(3, has_place=False),
+        ScriptedProcess(4),
+    ]
 
     async def run():
         _, service = await started(processes)
@@ -199,7 +235,9 @@ def test_a_role_changes_once_its_worker_is_empty_or_dead_and_not_if_the_drain_is
     async def run():
         _, service = await started(processes)
         await service.scale({Role.MIXED: 2})
-        (worker := service.workers["mixed-1"]).stats = WorkerStats(kv_blocks=BlockCounts(total=2, in_use=1))
+        (worker := service.workers["mixed-1"]).stats = WorkerStats(
+            kv_blocks=BlockCounts(total=2, in_use=1)
+        )
         changing = await begun(service.scale({Role.MIXED: 1, Role.CONTEXT: 1}))
         assert (worker.role, worker.state) == ("mixed", "draining")
         if event == "drained":
@@ -208,7 +246,11 @@ def test_a_role_changes_once_its_worker_is_empty_or_dead_and_not_if_the_drain_is
             processes[1].death.set()
         else:
             service.resume("mixed-1")
-        with pytest.raises(UnavailableError, match="kept its role") if event == "undo" else nullcontext():
+        with (
+            pytest.raises(UnavailableError, match="kept its role")
+            if event == "undo"
+            else nullcontext()
+        ):
             await changing
         assert worker.role == ("mixed" if event == "undo" else "context")
         assert worker.state == ("starting" if event == "death" else "ready")
@@ -221,7 +263,9 @@ def test_a_new_worker_that_holds_less_than_the_clusters_limit_is_not_added():
 
     async def run():
         _, service = await started(processes)
-        with pytest.raises(UnavailableError, match="mixed-1 holds 7 tokens, but the cluster's limit is 8"):
+        with pytest.raises(
+            UnavailableError, match="mixed-1 holds 7 tokens, but the cluster's limit is 8"
+        ):
             await service.scale({Role.MIXED: 2})
         assert states(service) == {"mixed-0": "ready"}
 

@@ -7,7 +7,9 @@ from orchestrator.utils.gc_tuning import lighter_collections
 
 
 def end_in_the_order_of_starting():
-    own, first, second = gc.get_threshold(), ExitStack(), ExitStack()
+    own = gc.get_threshold()
+    first = ExitStack()
+    second = ExitStack()
     first.enter_context(lighter_collections())
     second.enter_context(lighter_collections())
     first.close()
