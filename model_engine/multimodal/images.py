@@ -1,17 +1,12 @@
 """Decodes an image file. The orchestrator and the workers both use this, so they see the same picture."""
 
 from contextlib import suppress
-from copy import deepcopy
 from io import BytesIO
-from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
-from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
-from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
-from baton.errors import ConfigError, InvalidRequestError
-from model_engine.config.vision_spec import VisionSpec
+from baton.errors import InvalidRequestError
 
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
 MAX_FILE_BYTES = 20 << 20
@@ -77,16 +72,3 @@ def _in_rgb(picture: Image.Image) -> Image.Image:
 
 def _broken(name: str, error: Exception) -> InvalidRequestError:
     return InvalidRequestError(f"{name} is a broken image file: {str(error)[:200]}")
-
-
-def image_processor(vision: VisionSpec) -> Any:
-    if vision.processor is None:
-        raise ConfigError("a model with a vision tower needs its preprocessor_config.json")
-    # SmolVLM's is a copy of Idefics3's.
-    kind = Idefics3ImageProcessorPil if vision.is_tiled else Qwen2VLImageProcessorPil
-    processor = kind.from_dict(deepcopy(vision.processor))
-    if not (processor.do_resize and processor.size.longest_edge):
-        raise ConfigError(
-            "preprocessor_config.json must have do_resize on, and a size with a longest_edge"
-        )
-    return processor

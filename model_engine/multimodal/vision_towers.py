@@ -12,7 +12,8 @@ from transformers.initialization import no_init_weights
 from baton.messages import MultiModalItem
 from model_engine.config.vision_spec import VisionSpec
 from model_engine.loader.checkpoint import Weights
-from model_engine.multimodal.images import decode_picture, image_processor
+from model_engine.multimodal.image_processor import image_processor
+from model_engine.multimodal.images import decode_picture
 
 
 class VisionTower:

@@ -7,11 +7,8 @@ from baton.request import OutputConfig, Request
 from baton.response import FinishReason, Logits, LogProb, Result, ToolCall
 from orchestrator.outputs.copies import BLANK_RESULT, copy_with
 from orchestrator.outputs.detokenizer import Detokenizer, StopStrings
-from orchestrator.outputs.parsers.reasoning_parser import (
-    ChatOutputParser,
-    ParsedDelta,
-    merged_calls,
-)
+from orchestrator.outputs.parsers.parsed_output import ParsedDelta, merged_calls
+from orchestrator.outputs.parsers.reasoning_parser import ChatOutputParser
 
 
 class SequenceOutput:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from baton.request import RequestType
 from baton.response import Response, Result
 from orchestrator.dispatch.dispatcher import SubmittedRequest
-from orchestrator.outputs.parsers.reasoning_parser import merged_calls
+from orchestrator.outputs.parsers.parsed_output import merged_calls
 
 MERGE_ABOVE_BYTES = 64 << 10  # of one request's waiting responses: about 120 with a token each
 MAX_MERGED_TOKENS = 1024

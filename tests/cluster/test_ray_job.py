@@ -195,7 +195,7 @@ def test_a_job_serves_at_the_address_it_prints_and_leaves_nothing_when_stopped_i
             for each in head.process.family()
             if "RAY_JOB_CONFIG_JSON_ENV_VAR" in each.info["environ"]
         ]
-        assert any("doorman.py" in " ".join(each.cmdline()) for each in started)
+        assert any("acceptor.py" in " ".join(each.cmdline()) for each in started)
         assert {worker.pid for worker in workers} <= {each.get("pid") for each in head.holdings()}
 
         drained = baton(

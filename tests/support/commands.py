@@ -7,7 +7,7 @@ import subprocess
 from contextlib import ExitStack, redirect_stderr, redirect_stdout
 from unittest import mock
 
-from orchestrator.cli.main import main
+from orchestrator.cli import main
 
 ANY_PORT_FLAGS = ["--port", "0", "--grpc-port", "0", "--set", "device=cpu"]
 

@@ -9,7 +9,7 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_res
 
 from baton.errors import ConfigError, InvalidRequestError
 from model_engine.config.vision_spec import VisionSpec
-from model_engine.multimodal.images import image_processor
+from model_engine.multimodal.image_processor import image_processor
 from orchestrator.inputs.tokenizer import PromptTokenizer
 
 Grid = tuple[int, int]  # rows and columns

@@ -8,8 +8,6 @@ from orchestrator.outputs.parsers.scanner import EVERYTHING, SPACE, Reading, Sca
 from orchestrator.outputs.parsers.tool_formats import THINK_CLOSING, THINK_OPENING
 from orchestrator.outputs.parsers.tool_parser import ToolCallRules, read_text_and_calls
 
-__all__ = ["ChatOutputParser", "ParsedDelta", "ReasoningRules"]
-
 _NEWLINES = re.compile(r"\n*")
 
 

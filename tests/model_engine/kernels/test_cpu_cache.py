@@ -10,8 +10,8 @@ import model_engine
 from model_engine.kernels.cpu import thread_pool
 
 COUNT_HITS = """
-from model_engine.kernels.cpu import team
-print(team.__file__, team._compiled_work().cache_hits)
+from model_engine.kernels.cpu import thread_pool
+print(thread_pool.__file__, thread_pool._compiled_work().cache_hits)
 """
 
 

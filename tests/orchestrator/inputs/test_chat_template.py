@@ -20,7 +20,7 @@ from orchestrator.inputs.request_grammar import request_grammar
 from orchestrator.inputs.tokenizer import PromptTokenizer
 from orchestrator.outputs.detokenizer import Detokenizer
 from orchestrator.outputs.parsers import tool_formats
-from orchestrator.outputs.parsers.reasoning_parser import merged_calls
+from orchestrator.outputs.parsers.parsed_output import merged_calls
 from tests.support.models import REAL_MODEL
 
 

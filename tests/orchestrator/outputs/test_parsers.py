@@ -8,12 +8,8 @@ import time
 import pytest
 
 from baton.response import ToolCall
-from orchestrator.outputs.parsers.reasoning_parser import (
-    ChatOutputParser,
-    ParsedDelta,
-    ReasoningRules,
-    merged_calls,
-)
+from orchestrator.outputs.parsers.parsed_output import ParsedDelta, merged_calls
+from orchestrator.outputs.parsers.reasoning_parser import ChatOutputParser, ReasoningRules
 from orchestrator.outputs.parsers.tool_formats import HERMES, LLAMA3
 from orchestrator.outputs.parsers.tool_parser import ToolCallRules
 
