@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import groupby
 from typing import Any
 
-from orchestrator.outputs.parsers.tool_formats import THINK_CLOSING, THINK_OPENING
+from orchestrator.outputs.parsers.reasoning import THINK_CLOSING, THINK_OPENING
 
 # Random, so that no text has it by chance. Its only 9 is its first digit, so it cannot overlap itself.
 _PLACEHOLDER_START = "9" + "".join(secrets.choice("012345678") for _ in range(17))

@@ -21,6 +21,7 @@ from orchestrator.inputs.chat.messages import (
 )
 from orchestrator.inputs.chat.roles import require_all_shown, require_known_roles
 from orchestrator.inputs.chat.template_features import detect_template_features, needs_parts
+from orchestrator.inputs.chat.tool_grammar import ToolGrammarBuilder
 from orchestrator.inputs.chat.tools import (
     allows_several_calls,
     callable_functions,
@@ -29,15 +30,12 @@ from orchestrator.inputs.chat.tools import (
     needs_grammar,
 )
 from orchestrator.inputs.structured_outputs.grammars import json_rule
-from orchestrator.outputs.parsers.reasoning_parser import ChatOutputParser, ReasoningRules
+from orchestrator.outputs.parsers.reasoning import THINK_CLOSING, THINK_OPENING, ReasoningRules
+from orchestrator.outputs.parsers.reasoning_parser import ChatOutputParser
 from orchestrator.outputs.parsers.tool_formats import (
-    HERMES,
-    LLAMA3,
+    FALLBACK_TOOL_CALL_FORMAT,
     TAGS,
-    THINK_CLOSING,
-    THINK_OPENING,
     TOOL_CALL_FORMATS,
-    after_thoughts,
 )
 from orchestrator.outputs.parsers.tool_parser import ToolCallRules
 
@@ -66,7 +64,7 @@ class ChatTemplate:
     ) -> None:
         self._tokenizer = tokenizer
         self._source = source
-        self._added_token_ids: dict[str, int] = tokenizer.get_added_vocab()
+        added_token_ids: dict[str, int] = tokenizer.get_added_vocab()
         # A caller's variables must not reach transformers' own arguments, such as the template to run.
         self._closed_options = (
             set(inspect.signature(tokenizer.apply_chat_template).parameters)
@@ -83,9 +81,10 @@ class ChatTemplate:
             if tool_call_format == "auto"
             else TOOL_CALL_FORMATS[tool_call_format]
         )
-        self._call_format = known_format or HERMES
+        self._call_format = known_format or FALLBACK_TOOL_CALL_FORMAT
+        self._grammar_builder = ToolGrammarBuilder(self._call_format, added_token_ids)
         self._has_own_call_format = known_format is not None
-        knows_think = THINK_OPENING in self._added_token_ids or "think>" in self._source_text
+        knows_think = THINK_OPENING in added_token_ids or "think>" in self._source_text
         self._may_think = knows_think if reasoning_format == "auto" else reasoning_format == "think"
         sample_chats = self._abilities.turn_sample + self._abilities.tool_use_sample
         self.control_tokens = ControlTokens(
@@ -124,11 +123,10 @@ class ChatTemplate:
         """The grammar for a call that is demanded, or for strict or allowed tools. None if the answer is free."""
         if not needs_grammar(tools):
             return None
-        return self._call_format.grammar(
+        return self._grammar_builder.build_grammar(
             _argument_rules(tools),
-            allows_several_calls(tools),
-            not forces_call(tools),
-            self._added_token_ids,
+            allows_several=allows_several_calls(tools),
+            allows_text=not forces_call(tools),
         )
 
     def calls_or_text_grammar(self, request: Request, text_grammar: str) -> str:
@@ -137,16 +135,15 @@ class ChatTemplate:
         assert tools
         guidance = request.guided_decoding
         assert guidance
-        start, rules = self._call_format.calls_or_text(
+        start, rules = self._grammar_builder.build_calls_or_text(
             _argument_rules(tools),
-            allows_several_calls(tools),
             self._unlike_a_call(text_grammar, guidance, tools),
-            self._added_token_ids,
+            allows_several=allows_several_calls(tools),
             is_one_lexeme=guidance.regex is not None or guidance.choice is not None,
         )
         if self._may_think and _leaves_room_for_thoughts(request):
             is_open = self._is_thinking(request, self.render(request))
-            start = after_thoughts(start, is_open, self._added_token_ids)
+            start = self._grammar_builder.prepend_reasoning(start, is_open=is_open)
         return f"start: {start}\n{rules}"
 
     def reader_maker(
@@ -177,7 +174,7 @@ class ChatTemplate:
     def _unlike_a_call(self, text_grammar: str, guidance: GuidedDecoding, tools: ToolConfig) -> str:
         """Keeps guided text from beginning as a call does, since it would be read as one that nothing has checked."""
         functions = callable_functions(tools)
-        call_start = self._call_format.guided_start(functions)
+        call_start = self._grammar_builder.call_start_regex(functions)
         if guidance.regex is not None:
             return f"start: TEXT\nTEXT: {text_grammar.removeprefix('start: ')} & ~/{call_start}(?s:.*)/"
         if alike := next(filter(re.compile(call_start).match, guidance.choice or ()), None):
@@ -265,7 +262,7 @@ class ChatTemplate:
         shows_tool_use = can.shows_tool_use if passed_tools else can.shows_tool_use_without_tools
         if not (self._has_own_call_format and shows_tool_use):
             messages = plain_tools.with_plain_tool_use(messages, self._call_format)
-        elif can.call_format is LLAMA3:
+        elif can.call_format and can.call_format.one_call_per_message:
             messages = one_call_each(messages)
         if tools and not passed_tools:
             role = "system" if can.shows_system_message else "user"

@@ -1,6 +1,5 @@
 """Finds out what a chat template can show, by having it render sample chats."""
 
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -8,7 +7,7 @@ from typing import Any
 
 from baton.errors import InvalidRequestError
 from orchestrator.inputs.chat.messages import Message, as_parts
-from orchestrator.outputs.parsers.tool_formats import HERMES, LLAMA3, ToolCallFormat
+from orchestrator.outputs.parsers.tool_formats import ToolCallFormat, detect_tool_call_format
 
 Render = Callable[[list[Message], list[dict[str, Any]] | None], str]
 
@@ -37,10 +36,6 @@ _TOOL_USE: list[Message] = [
     {"role": "assistant", "content": "", "tool_calls": [_CALL]},
     {"role": "tool", "content": "sample_result", "tool_call_id": _CALL["id"]},
 ]
-_WRITTEN_CALLS = {
-    HERMES: re.compile(r'<tool_call>\s*\{\s*"name":\s*"sample_call"'),
-    LLAMA3: re.compile(r'\{\s*"name":\s*"sample_call",\s*"parameters"'),
-}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,9 +66,7 @@ def detect_template_features(render: Render) -> TemplateFeatures:
     two_systems = [shown([_SYSTEM, _SECOND_SYSTEM, _QUESTION], tools) for tools in (None, [_TOOL])]
     shows_both = ["sample_rule" in text and "sample_second_rule" in text for text in two_systems]
     return TemplateFeatures(
-        call_format=next(
-            (each for each, call in _WRITTEN_CALLS.items() if call.search(with_tools)), None
-        ),
+        call_format=detect_tool_call_format(with_tools, "sample_call"),
         shows_tools="sample_tool" in shown([_QUESTION], [_TOOL]),
         shows_tool_use="sample_call" in with_tools and "sample_result" in with_tools,
         shows_tool_use_without_tools="sample_call" in without_tools

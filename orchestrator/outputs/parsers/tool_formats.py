@@ -1,188 +1,95 @@
-"""The ways in which models write tool calls and reasoning."""
+"""The formats in which models write tool calls. vLLM has a tool parser for each instead.
+
+To add a JSON-style format, in which a call is `{"name": ..., "<arguments key>": {...}}`, with or
+without tags around it:
+
+1. Add a `ToolCallFormat` to `TOOL_CALL_FORMATS` below.
+2. Add its name to the `tool_call_format` Literal in baton/config.py, and to docs/tools.md.
+
+Detection from the chat template, the prompt, the grammar and the parser all follow from the entry.
+
+A format that is not JSON (Python calls, XML parameters), or that wraps its calls in an array, needs
+code too: its own `write` and `is_written_in` here, a parser for `read_text_and_calls` in
+tool_parser.py to choose, and its Lark rules in orchestrator/inputs/chat/tool_grammar.py.
+"""
 
 import json
 import re
-from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-THINK_OPENING = "<think>"
-THINK_CLOSING = "</think>"
-PYTHON_TAG = "<|python_tag|>"
-# Python and llguidance read these regexes alike. Only Python's \s has the four separators.
-_SPACE = r"[\s\x1c-\x1f]*"
-_BARE_CALL_START = rf"{_SPACE}(<\|python_tag\|>{_SPACE})?\{{"
-_THOUGHTS = r"(?s:.*)<\/think>"
+from orchestrator.outputs.parsers.reasoning import THINK_CLOSING, THINK_OPENING
 
 
 @dataclass(frozen=True, kw_only=True)
 class ToolCallFormat:
-    """A call is a JSON object. Between tags it may stand anywhere; without them it has to begin the answer."""
+    """One model family's way to write a tool call as a JSON object.
+
+    Give both tags or neither. A call between tags may stand anywhere in the output. Untagged calls
+    must begin the output, or directly follow its reasoning.
+    """
 
     arguments_key: str
+    other_arguments_keys: tuple[str, ...] = ()  # parsed too, since models mix the keys up
     separator: str  # between two calls
-    opening: str = ""
-    closing: str = ""
+    opening_tag: str = ""
+    closing_tag: str = ""
+    optional_prefix: str = ""  # a token that the model may write before an untagged call
+    one_call_per_message: bool = False  # whether its chat templates refuse a message with several
 
     def head(self, name: str) -> str:
-        """A call's object, up to its arguments."""
+        """Returns the start of a call's JSON object, up to the value of its arguments."""
         return f'{{"name": {json.dumps(name)}, "{self.arguments_key}": '
 
     def write(self, name: str, arguments: Any) -> str:
+        """Writes a whole call as the model would, with its tags."""
         call = self.head(name) + json.dumps(arguments, ensure_ascii=False) + "}"
-        return f"{self.opening}\n{call}\n{self.closing}" if self.opening else call
+        return f"{self.opening_tag}\n{call}\n{self.closing_tag}" if self.opening_tag else call
 
-    def grammar(
-        self,
-        argument_rules: Mapping[str, str],
-        may_repeat: bool,
-        allows_text: bool,
-        added_token_ids: Mapping[str, int],
-    ) -> str:
-        """Its calls are what `write` gives. `argument_rules` has the body of a Lark rule for each function's name."""
-        calls = self._calls(may_repeat)
-        start = self._rules_with_text(calls, added_token_ids) if allows_text else f"start: {calls}"
-        heads = [json.dumps(self.head(name)) for name in argument_rules]
-        return f"{start}\n{self._call_rules(heads, argument_rules, added_token_ids)}"
-
-    def guided_start(self, names: Iterable[str]) -> str:
-        """A regex for each beginning of a guided answer that is read as a call of one of these functions."""
-        if self.opening:
-            return f"({_THOUGHTS})?{_SPACE}{self.opening}"
-        name = "|".join(map(re.escape, names))
-        head = [_BARE_CALL_START, '"name"', ":", f'"({name})"', ",", f'"{self.arguments_key}"']
-        return f"({_THOUGHTS})?{_SPACE.join(head)}"
-
-    def calls_or_text(
-        self,
-        argument_rules: Mapping[str, str],
-        may_repeat: bool,
-        text_grammar: str,
-        added_token_ids: Mapping[str, int],
-        is_one_lexeme: bool = False,
-    ) -> tuple[str, str]:
-        """The body of a Lark rule for either calls or a text that fits `text_grammar`, and the rules that it uses.
-
-        The rules keep a JSON text from beginning as a call does. For a text that `is_one_lexeme`, the caller must.
-        """
-        calls = self._calls(may_repeat)
-        if not self.opening:
-            calls = f"{_optional_python_tag(added_token_ids)} {calls}"
-        rules = [f"text: %lark {{\n{text_grammar}\n}}"]
-        if self.opening or is_one_lexeme:
-            heads = [json.dumps(self.head(name)) for name in argument_rules]
+    def is_written_in(self, prompt: str, name: str) -> bool:
+        """Returns whether a rendered chat has a call of the function `name` in this format."""
+        start = rf'\{{\s*"name":\s*"{re.escape(name)}"'
+        if self.opening_tag:
+            pattern = rf"{re.escape(self.opening_tag)}\s*{start}"
         else:
-            heads = [_head_as_json_lexemes(name) for name in argument_rules]
-            # A lazy lexeme wins over all others that match, so from this key on the answer cannot be the text.
-            rules.append(f"key_of_call[lazy]: {json.dumps(json.dumps(self.arguments_key))}")
-        return f"({calls} | text)", "\n".join(
-            [self._call_rules(heads, argument_rules, added_token_ids), *rules]
-        )
-
-    def _calls(self, may_repeat: bool) -> str:
-        return f"call ({json.dumps(self.separator)} call)*" if may_repeat else "call"
-
-    def _call_rules(
-        self,
-        heads: list[str],
-        argument_rules: Mapping[str, str],
-        added_token_ids: Mapping[str, int],
-    ) -> str:
-        """The rule `call`, and those that it uses."""
-        objects = (f'{head} arguments_{at} "}}"' for at, head in enumerate(heads))
-        rules = [
-            f"call: {_tag(self.opening, added_token_ids)} opened"
-            if self.opening
-            else "call: object",
-            *(
-                [rf'opened: "\n" object "\n" {_tag(self.closing, added_token_ids)}']
-                if self.opening
-                else []
-            ),
-            f"object: {' | '.join(objects)}",
-            *(f"arguments_{at}: {rule}" for at, rule in enumerate(argument_rules.values())),
-        ]
-        return "\n".join(rules)
-
-    def _rules_with_text(self, calls: str, added_token_ids: Mapping[str, int]) -> str:
-        """Any text will do, unless it would be read as the start of a call."""
-        if not self.opening:
-            return _bare_rules_with_text(calls, added_token_ids)
-        marks = [
-            f"<[{added_token_ids[each]}]>"
-            for each in (THINK_OPENING, THINK_CLOSING)
-            if each in added_token_ids
-        ]
-        marks += ["call"] if self.opening in added_token_ids else []
-        parts = ["spelled opened", *(f"TEXT? {mark}" for mark in marks)]
-        return "\n".join(
-            [
-                f"start: ({' | '.join(parts)})* TEXT?",
-                f"spelled[lazy]: /(?s:.*){self.opening}/",
-                f"TEXT: /(?s:.+)/ & ~/(?s:.*){self.opening}(?s:.*)/",
-            ]
-        )
+            pattern = rf'{start},\s*"{re.escape(self.arguments_key)}"'
+        return re.search(pattern, prompt) is not None
 
 
-def _bare_rules_with_text(calls: str, added_token_ids: Mapping[str, int]) -> str:
-    """For calls without tags. They begin the answer, or what follows its thoughts, so no text may begin with `{`."""
-    opening = f"{_tag(THINK_OPENING, added_token_ids)}?" if THINK_OPENING in added_token_ids else ""
-    closed = (
-        f" | TEXT? {_tag(THINK_CLOSING, added_token_ids)}"
-        if THINK_CLOSING in added_token_ids
-        else ""
-    )
-    answer = f"{_optional_python_tag(added_token_ids)} {calls} | TEXT?"
-    return "\n".join(
-        [
-            rf"start: {opening} ((spelled{closed}) /\n{{1,2}}/?)? ({answer})",
-            "spelled[lazy]: THOUGHTS",
-            f"THOUGHTS: /{_THOUGHTS}/ & ~/{_BARE_CALL_START}(?s:.*)/",
-            f"TEXT: /(?s:.+)/ & ~/{_BARE_CALL_START}(?s:.*)/",
-        ]
-    )
+# The keys are the values of the `tool_call_format` setting, besides "auto".
+TOOL_CALL_FORMATS = {
+    "hermes": ToolCallFormat(
+        arguments_key="arguments",
+        other_arguments_keys=("parameters",),
+        separator="\n",
+        opening_tag="<tool_call>",
+        closing_tag="</tool_call>",
+    ),
+    "llama3": ToolCallFormat(
+        arguments_key="parameters",
+        other_arguments_keys=("arguments",),
+        separator="; ",
+        optional_prefix="<|python_tag|>",
+        one_call_per_message=True,
+    ),
+}
+# This format is used if the setting is "auto" and the chat template writes none of the above.
+FALLBACK_TOOL_CALL_FORMAT = TOOL_CALL_FORMATS["hermes"]
 
-
-def _head_as_json_lexemes(name: str) -> str:
-    """llguidance's lexer never goes back, so a head in one piece would rule out a JSON text that begins alike.
-
-    The spaces are optional, since such a text's grammar skips them for as long as it still fits.
-    """
-    return rf'"{{" "\"name\"" ":" " "? {json.dumps(json.dumps(name))} "," " "? key_of_call ":" " "?'
-
-
-def after_thoughts(answer: str, is_open: bool, added_token_ids: Mapping[str, int]) -> str:
-    """Puts a block of thoughts before the body of a Lark rule, and appends the rules that this uses.
-
-    The block is optional, unless the prompt has opened it.
-    """
-    closing = THINK_CLOSING.replace("/", r"\/")
-    if THINK_CLOSING in added_token_ids:
-        rules = [
-            f"thoughts: THOUGHTS? {_tag(THINK_CLOSING, added_token_ids)}",
-            f"THOUGHTS: /(?s:.+)/ & ~/(?s:.*){closing}(?s:.*)/",
-        ]
-    else:
-        rules = [f"thoughts[lazy]: /(?s:.*){closing}/"]
-    rest = r"thoughts /\n{1,2}/?"
-    block = rest if is_open else f"({_tag(THINK_OPENING, added_token_ids)} {rest})?"
-    return "\n".join([f"{block} {answer}", *rules])
-
-
-def _tag(text: str, added_token_ids: Mapping[str, int]) -> str:
-    """A tag in Lark. llguidance never matches an added token by its spelling."""
-    return f"<[{added_token_ids[text]}]>" if text in added_token_ids else json.dumps(text)
-
-
-def _optional_python_tag(added_token_ids: Mapping[str, int]) -> str:
-    return f"<[{added_token_ids[PYTHON_TAG]}]>?" if PYTHON_TAG in added_token_ids else ""
-
-
-HERMES = ToolCallFormat(
-    arguments_key="arguments", separator="\n", opening="<tool_call>", closing="</tool_call>"
+# The parsers look for these tags, so the detokeniser keeps them even if they are special tokens.
+# An optional prefix is not among them, since nothing is lost where it is dropped.
+TAGS = frozenset({THINK_OPENING, THINK_CLOSING}).union(
+    tag
+    for call_format in TOOL_CALL_FORMATS.values()
+    for tag in (call_format.opening_tag, call_format.closing_tag)
+    if tag
 )
-LLAMA3 = ToolCallFormat(arguments_key="parameters", separator="; ")
-TOOL_CALL_FORMATS = {"hermes": HERMES, "llama3": LLAMA3}
 
-# An answer's text must show these. PYTHON_TAG is optional, so it is no loss where it is dropped as a special token.
-TAGS = frozenset({HERMES.opening, HERMES.closing, THINK_OPENING, THINK_CLOSING})
+
+def detect_tool_call_format(prompt: str, name: str) -> ToolCallFormat | None:
+    """Returns the first format in which a rendered chat has a call of the function `name`.
+
+    Formats with tags are tried first, because the text between tags can pass for an untagged call.
+    """
+    formats = sorted(TOOL_CALL_FORMATS.values(), key=lambda form: not form.opening_tag)
+    return next((form for form in formats if form.is_written_in(prompt, name)), None)

@@ -6,9 +6,8 @@ from typing import NamedTuple
 
 from orchestrator.outputs.parsers.parsed_output import ParsedOutput
 from orchestrator.outputs.parsers.scanner import EVERYTHING, SPACE, Reading, Scanner, Sink, discard
-from orchestrator.outputs.parsers.tool_formats import PYTHON_TAG, ToolCallFormat
+from orchestrator.outputs.parsers.tool_formats import ToolCallFormat
 
-_ARGUMENT_KEYS = ("arguments", "parameters")  # models mix them up
 _IDLE_KEYS = ("type", "id")
 _IN_STRING = re.compile(r'[^"\\]*')
 _SCALAR = re.compile(r"[\w.+-]*")
@@ -28,24 +27,24 @@ def read_text_and_calls(
     scanner: Scanner, findings: ParsedOutput, rules: ToolCallRules
 ) -> Reading[None]:
     """Reads to the answer's end."""
-    read = _read_tagged if rules.format.opening else _read_bare
+    read = _read_tagged if rules.format.opening_tag else _read_bare
     yield from read(scanner, findings, rules)
     if not findings.call_count:
         findings.text.keep_padding()
 
 
 def _read_tagged(scanner: Scanner, findings: ParsedOutput, rules: ToolCallRules) -> Reading[None]:
-    if rules.is_guided and not (yield from scanner.starts_with(rules.format.opening)):
+    if rules.is_guided and not (yield from scanner.starts_with(rules.format.opening_tag)):
         yield from scanner.take_run(EVERYTHING, findings.text.add)
         return
     while True:
         call = _Call(scanner, findings, rules)
         if not (
-            yield from scanner.take_through(rules.format.opening, findings.text.add, call.hold)
+            yield from scanner.take_through(rules.format.opening_tag, findings.text.add, call.hold)
         ):
             return
         if (yield from call.read()):
-            yield from scanner.take(rules.format.closing, discard)
+            yield from scanner.take(rules.format.closing_tag, discard)
             yield from scanner.take_run(SPACE, discard)
 
 
@@ -53,7 +52,7 @@ def _read_bare(scanner: Scanner, findings: ParsedOutput, rules: ToolCallRules) -
     yield from scanner.take_run(SPACE, findings.text.add)
     while True:
         call = _Call(scanner, findings, rules)
-        yield from scanner.take(PYTHON_TAG, call.hold)
+        yield from scanner.take(rules.format.optional_prefix, call.hold)
         if not (yield from call.read()):
             break
     yield from scanner.take_run(EVERYTHING, findings.text.add)
@@ -123,7 +122,9 @@ class _Call:
         yield from self._scanner.take_run(SPACE, self.hold)
         if key == "name" and not self._name:
             return (yield from self._read_name())
-        if key in _ARGUMENT_KEYS and not self._has_arguments:
+        call_format = self._rules.format
+        is_arguments = key == call_format.arguments_key or key in call_format.other_arguments_keys
+        if is_arguments and not self._has_arguments:
             return (yield from self._read_arguments())
         return (self._is_call or key in _IDLE_KEYS) and (
             yield from _take_value(self._scanner, self.hold)
@@ -135,7 +136,7 @@ class _Call:
             return False
         self._name = name
         # with no tag, any JSON answer may have a name
-        if self._rules.format.opening or self._has_arguments:
+        if self._rules.format.opening_tag or self._has_arguments:
             self._begin()
         return True
 

@@ -19,8 +19,8 @@ from orchestrator.inputs.chat.tools import MAX_TOOLS, MAX_TOOLS_CHARS
 from orchestrator.inputs.request_grammar import request_grammar
 from orchestrator.inputs.tokenizer import PromptTokenizer
 from orchestrator.outputs.detokenizer import Detokenizer
-from orchestrator.outputs.parsers import tool_formats
 from orchestrator.outputs.parsers.parsed_output import merged_calls
+from orchestrator.outputs.parsers.tool_formats import TOOL_CALL_FORMATS, ToolCallFormat
 from tests.support.models import REAL_MODEL
 
 
@@ -113,6 +113,10 @@ def new_tokenizer(source, tags=None, **formats):
 
 def render(source, messages, tools=TOOLS, **formats):
     return new_tokenizer(source, **formats).chat.render(Request(messages=messages, tools=tools))
+
+
+def call_format_for(source):
+    return TOOL_CALL_FORMATS["llama3" if source is LLAMA else "hermes"]
 
 
 def compiler_of(tokenizer, end_id=0):
@@ -334,7 +338,7 @@ def test_a_strict_tool_may_be_left_alone_but_not_be_called_wrongly(source, tags)
     tokenizer = new_tokenizer(source, tags)
     tools = ToolConfig(tools=[tool("add", parameters=SCHEMA, strict=True), tool("now")])
     matcher = compiler_of(tokenizer).compile(tokenizer.chat.call_grammar(tools))
-    write = (tool_formats.LLAMA3 if source is LLAMA else tool_formats.HERMES).write
+    write = call_format_for(source).write
     right = write("add", {"a": 1})
     wrong = write("add", {"a": 12})
     allowed = ["", "a <b> {c} é", "<think>a</think>b", right, write("now", {"any": "thing"})]
@@ -395,7 +399,7 @@ FORMS = [
 @pytest.mark.parametrize(("form", "texts"), FORMS)
 def test_with_tools_a_guided_answer_is_either_calls_or_text_of_the_form(source, tags, form, texts):
     tokenizer = new_tokenizer(source, tags)
-    call_format = tool_formats.LLAMA3 if source is LLAMA else tool_formats.HERMES
+    call_format = call_format_for(source)
     one = call_format.write("add", {"a": 1})
     calls = [one, one + call_format.separator + call_format.write("now", {})]
     candidates = [*calls, *texts, "", "Hello", texts[0] + one, one + " ok"]
@@ -422,7 +426,7 @@ def test_guided_text_cannot_pass_for_a_call_of_a_strict_tool(source, tags, form)
         messages=[QUESTION], tools=STRICT, guided_decoding=form, separate_reasoning=True
     )
     matcher = matcher_for(tokenizer, request)
-    write = (tool_formats.LLAMA3 if source is LLAMA else tool_formats.HERMES).write
+    write = call_format_for(source).write
     assert allows(tokenizer, matcher, write("add", {"a": 1}))
     assert read(tokenizer, request, write("add", {"a": 1})) == ("", "", [("add", {"a": 1})])
 
@@ -493,6 +497,32 @@ def test_whatever_tools_and_a_schema_allow_is_read_as_valid_calls_or_valid_text(
         jsonschema.validate(*(calls[0][1], SCHEMA) if calls else (json.loads(text), NAMED))
         kinds.add(bool(calls))
     assert kinds == {True, False}
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        # Between its tags, a call looks like Llama 3's. The tags have characters of a regex.
+        {"arguments_key": "parameters", "opening_tag": "[|a/b|]", "closing_tag": "[|end|]"},
+        {"arguments_key": "args"},
+    ],
+    ids=["tagged", "untagged"],
+)
+def test_a_new_format_needs_only_its_entry_in_the_registry(monkeypatch, fields):
+    call_format = ToolCallFormat(separator="\n", **fields)
+    monkeypatch.setitem(TOOL_CALL_FORMATS, "new", call_format)
+    right = call_format.write("add", {"a": 1})
+    wrong = call_format.write("add", {"a": 12})
+    source = template(right.replace('"add"', '"{{ c.function.name }}"'))
+    assert render(source, TOOL_USE).startswith(f"[tools add now][user]Q[assistant]{right}")
+
+    tokenizer = new_tokenizer(source)
+    for form in (None, GuidedDecoding(regex="(?s).*")):
+        request = Request(messages=[QUESTION], tools=STRICT, guided_decoding=form)
+        matcher = matcher_for(tokenizer, request)
+        allowed = [text for text in (right, "a/b", wrong) if allows(tokenizer, matcher, text)]
+        assert allowed == [right, "a/b"]
+        assert read(tokenizer, request, right) == ("", "", [("add", {"a": 1})])
 
 
 @pytest.mark.parametrize("tags", [None, "added"])

@@ -21,10 +21,11 @@ from baton import InvalidRequestError
 from benchmarks.pydantic_models import judge, varied_model
 from model_engine.structured_outputs.grammar import GrammarError
 from model_engine.structured_outputs.unique_items import DuplicateFilter
+from orchestrator.inputs.chat.tool_grammar import ToolGrammarBuilder
 from orchestrator.inputs.structured_outputs.grammars import json_rule
 from orchestrator.inputs.structured_outputs.regex_lookaround import plain_patterns
 from orchestrator.inputs.structured_outputs.schema_errors import WorkBudget
-from orchestrator.outputs.parsers.tool_formats import HERMES, LLAMA3
+from orchestrator.outputs.parsers.tool_formats import TOOL_CALL_FORMATS
 from tests.support.mask_walk import MaskWalker, small_vocabulary
 
 STRING = {"type": "string"}
@@ -521,12 +522,12 @@ def test_a_set_is_unique_only_where_its_rule_stands_in_a_larger_grammar(walker):
     assert not walker.accepts(start, '<set>{"a":[1,2]} "[ <set>{"a":[1,1]}')
 
 
-@pytest.mark.parametrize("call_format", [HERMES, LLAMA3])
+@pytest.mark.parametrize("call_format", TOOL_CALL_FORMATS.values(), ids=list(TOOL_CALL_FORMATS))
 def test_sets_are_unique_both_in_calls_and_in_the_text_that_may_replace_them(walker, call_format):
     schema = closed(a=unique(INTEGER))
     text_grammar = f"start: {json_rule(schema, 'json_schema')}"
-    body, rules = call_format.calls_or_text(
-        {"f": json_rule(schema, "tools[0]")}, True, text_grammar, {}
+    body, rules = ToolGrammarBuilder(call_format, {}).build_calls_or_text(
+        {"f": json_rule(schema, "tools[0]")}, text_grammar, allows_several=True
     )
     start = walker.guides.start_of(f"start: {body}\n{rules}")
     for items in ([1, 2], [1, 1]):

@@ -4,15 +4,20 @@ import gc
 import json
 import random
 import time
+from typing import get_args, get_type_hints
 
 import pytest
 
+from baton.config import ClusterConfig
 from baton.response import ToolCall
 from orchestrator.outputs.parsers.parsed_output import ParsedDelta, merged_calls
-from orchestrator.outputs.parsers.reasoning_parser import ChatOutputParser, ReasoningRules
-from orchestrator.outputs.parsers.tool_formats import HERMES, LLAMA3
+from orchestrator.outputs.parsers.reasoning import ReasoningRules
+from orchestrator.outputs.parsers.reasoning_parser import ChatOutputParser
+from orchestrator.outputs.parsers.tool_formats import TOOL_CALL_FORMATS
 from orchestrator.outputs.parsers.tool_parser import ToolCallRules
 
+HERMES = TOOL_CALL_FORMATS["hermes"]
+LLAMA3 = TOOL_CALL_FORMATS["llama3"]
 SEPARATE = ReasoningRules(False, True)
 OPEN = ReasoningRules(True, True)
 INLINE = ReasoningRules(False, False)
@@ -72,6 +77,11 @@ def read(text, *rules, **named_rules):
 def cut(text, rng):
     cuts = sorted(rng.choices(range(len(text) + 1), k=rng.randrange(12)))
     return [text[start:end] for start, end in zip([0, *cuts], [*cuts, len(text)], strict=True)]
+
+
+def test_the_setting_names_exactly_the_registered_formats():
+    choices = get_args(get_type_hints(ClusterConfig)["tool_call_format"])
+    assert set(choices) == {"auto", *TOOL_CALL_FORMATS}
 
 
 @pytest.mark.parametrize(
