@@ -23,14 +23,16 @@ DESIGNS = ["byte level", "sentencepiece", "unigram"]
 TEMPLATE = """<s>
 {%- if tools %}<|im_start|>system
 {{ tools | tojson(ensure_ascii=true) }}<|im_end|>{% endif %}
-{%- for each in documents or [] %}{{ each.text }}{% endfor %}{{ greeting }}
+{%- for doc in documents or [] %}{{ doc.text }}{% endfor %}{{ greeting }}
 {%- for m in messages %}<|im_start|>{{ m.role }}{{ m.name }}{{ '\n\n' }}
     {%- if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}
     {%- if m.role == 'tool' %}<tool_response>{{ m.tool_call_id }} {{ m.content }}</tool_response>
-    {%- elif m.content is not string %}{% for part in m.content %}{{ (part.text or '<image>') | trim }}{% endfor %}
+    {%- elif m.content is not string %}
+        {%- for part in m.content %}{{ (part.text or '<image>') | trim }}{% endfor %}
     {%- elif m.role == 'assistant' and not loop.last %}{{ m.content.split('</think>')[-1] }}
     {%- else %}{{ m.content }}{% endif %}
-    {%- for c in m.tool_calls %}<tool_call>{{ c.function | tojson }}</tool_call>{{ c.id }}{% endfor %}<|im_end|>
+    {%- for c in m.tool_calls %}<tool_call>{{ c.function | tojson }}</tool_call>{{ c.id }}
+    {%- endfor %}<|im_end|>
 {% endfor %}
 {%- if add_generation_prompt %}<|im_start|>assistant{% endif %}"""
 
@@ -39,12 +41,11 @@ _MERGES = [("▁", "a"), ("a", "<"), (">", "b"), ("<", "|")]
 
 
 def bare_backend(design):
-    """It has no added tokens, so everything is plain text to it."""
+    """Builds a tokenizer without added tokens, to which everything is plain text."""
     if design == "byte level":
         pieces = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "<|"]
-        backend = Tokenizer(
-            models.BPE({piece: at for at, piece in enumerate(pieces)}, [("<", "|")])
-        )
+        vocabulary = {piece: index for index, piece in enumerate(pieces)}
+        backend = Tokenizer(models.BPE(vocabulary, [("<", "|")]))
         backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
         backend.decoder = decoders.ByteLevel()
         return backend
@@ -53,9 +54,8 @@ def bare_backend(design):
         backend = Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces + SPECIAL], unk_id=0))
         backend.normalizer = normalizers.NFKC()
     else:
-        backend = Tokenizer(
-            models.BPE({piece: at for at, piece in enumerate(pieces)}, _MERGES, unk_token="<unk>")
-        )
+        vocabulary = {piece: index for index, piece in enumerate(pieces)}
+        backend = Tokenizer(models.BPE(vocabulary, _MERGES, unk_token="<unk>"))
     backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
     backend.decoder = decoders.Metaspace(prepend_scheme="first", split=False)
     return backend
@@ -63,16 +63,16 @@ def bare_backend(design):
 
 @cache
 def reference(design, template=TEMPLATE, frame="<s> $A"):
-    """transformers' tokenizer. `frame` is what it makes of a plain text."""
+    """Builds transformers' tokenizer. `frame` says which special tokens it puts around a text."""
     backend = bare_backend(design)
     strips = design == "sentencepiece"  # as Phi-3's
     backend.add_special_tokens(
-        [AddedToken(each, rstrip=strips, normalized=False) for each in SPECIAL]
+        [AddedToken(token, rstrip=strips, normalized=False) for token in SPECIAL]
     )
     backend.add_tokens(
-        [AddedToken(each, normalized=design == "unigram") for each in TAGS + ORDINARY]
+        [AddedToken(token, normalized=design == "unigram") for token in TAGS + ORDINARY]
     )
-    ends = [(each, backend.token_to_id(each)) for each in ("<s>", "</s>")]
+    ends = [(token, backend.token_to_id(token)) for token in ("<s>", "</s>")]
     backend.post_processor = processors.TemplateProcessing(single=frame, special_tokens=ends)
     return PreTrainedTokenizerFast(
         tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=template

@@ -1,4 +1,4 @@
-"""Answers drawn at random from a grammar's real masks, with no model."""
+"""Samples random outputs from a grammar's real token masks, with no model."""
 
 import random
 import re
@@ -11,7 +11,7 @@ from model_engine.structured_outputs.grammar import GrammarCompiler, Vocabulary
 from model_engine.structured_outputs.grammar_manager import GrammarManager
 from orchestrator.inputs.structured_outputs.grammars import grammar_of, refusing_as
 
-# Tokens that cross JSON's punctuation, as those of real vocabularies do.
+# These tokens cross JSON's punctuation, as those of real vocabularies do.
 _WORDS = [
     '","',
     '",',
@@ -34,13 +34,13 @@ _WORDS = [
 _SPACED_WORDS = ['Ġ"', "ĠĠ", 'Ġ{"', 'Ġ["', "Ġ1", '",Ġ"']
 
 
-def small_vocabulary(further_words=()):
+def small_vocabulary(extra_words=()):
     pieces = [
         "<end>",
         *sorted(pre_tokenizers.ByteLevel.alphabet()),
         *_WORDS,
         *_SPACED_WORDS,
-        *further_words,
+        *extra_words,
     ]
     tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -50,9 +50,11 @@ def small_vocabulary(further_words=()):
 
 
 class MaskWalker:
+    """A stand-in for a model, which picks tokens from those that a grammar allows."""
+
     def __init__(self, vocabulary):
         compiler = GrammarCompiler(vocabulary)
-        self.guides = GrammarManager(compiler)
+        self._grammar_manager = GrammarManager(compiler)
         self.tokenizer = compiler.tokenizer
         [self.end_id] = vocabulary.end_ids
         self._pieces = [
@@ -69,13 +71,16 @@ class MaskWalker:
         self._is_space = np.array([piece.isspace() for piece in self._pieces])
 
     def start(self, **form):
-        """Raises InvalidRequestError, as the intake does."""
-        grammar = grammar_of(GuidedDecoding(**form), lark_of=str)
+        """Compiles one `GuidedDecoding` field. Raises InvalidRequestError, as a server would."""
+        grammar = grammar_of(GuidedDecoding(**form), str)
         with refusing_as(next(iter(form))):
-            return self.guides.start_of(grammar)
+            return self.compile(grammar)
+
+    def compile(self, grammar):
+        return self._grammar_manager.start_of(grammar)
 
     def accepts(self, start, text):
-        """Whether the masks allow this answer, spelled with the longest tokens."""
+        """Returns whether the masks allow this output, spelled with the longest tokens."""
         cursor = start.copy()
         for token_id in self.tokenizer.greedy_tokenize(text):
             if not cursor.allows(token_id):
@@ -83,29 +88,31 @@ class MaskWalker:
             cursor.consume([token_id])
         return cursor.allows(self.end_id)
 
-    def answer(self, start, seed, max_tokens=600):
-        """None if it is cut off. It is drawn to tokens that it has used, and more and more to those that close."""
-        draws = random.Random(seed)
+    def sample(self, start, seed, max_tokens=600):
+        """Samples an output, or returns None if it is cut off.
+
+        It prefers tokens that it has used, and more and more those that close a string or a
+        container.
+        """
+        rng = random.Random(seed)
         cursor = start.copy()
         text = b""
         is_used = np.zeros(len(self._pieces), bool)
         for step in range(max_tokens):
-            allowed = (
-                np.unpackbits(
-                    np.frombuffer(cursor.allowed, np.uint8), count=len(is_used), bitorder="little"
-                )
-                > 0
-            )
+            mask = np.frombuffer(cursor.allowed, np.uint8)
+            allowed = np.unpackbits(mask, count=len(is_used), bitorder="little") > 0
             assert allowed.any(), f"no token may follow {text}"
-            wishes = [
+            preferences = [
                 (self._is_closing, 0.1 + step / 200),
                 (self._is_punctuation, 0.2),
                 (~self._is_space, 0.9),
+                (is_used, 0.4),
+                (self._is_short, 0.5),
             ]
-            for wished, chance in [*wishes, (is_used, 0.4), (self._is_short, 0.5)]:
-                if draws.random() < chance and (allowed & wished).any():
-                    allowed &= wished
-            token_id = int(draws.choice(np.flatnonzero(allowed)))
+            for preferred, chance in preferences:
+                if rng.random() < chance and (allowed & preferred).any():
+                    allowed &= preferred
+            token_id = int(rng.choice(np.flatnonzero(allowed)))
             if token_id == self.end_id:
                 return text.decode()
             is_used[token_id] = True

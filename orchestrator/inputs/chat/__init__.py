@@ -1,1 +1,5 @@
-"""A chat as text: messages and tools into a prompt, and an answer into reasoning, text and tool calls."""
+"""Chat templates: turns a chat's messages and tools into a prompt.
+
+Start with `ChatTemplate` in template.py. The model's output is parsed in
+`orchestrator.outputs.parsers`.
+"""

@@ -1,8 +1,9 @@
-"""Tells the control tokens that a chat template writes from the same spellings in a caller's text.
+"""Escapes the control tokens in a caller's text, so that a message cannot forge a turn.
 
-A control token is a special token, or another added token that marks a turn, a call or a result: `<tool_response>`.
-Before a chat is rendered, each one in the caller's text is replaced by a placeholder. Placeholders are digits, which
-come through `tojson`, `trim` and the like unchanged. `ChatEncoder` then tokenises what they stand for as plain text.
+A control token is a special token, or another added token that marks a turn, a call or a result,
+such as `<tool_response>`. Before a chat is rendered, each one in the caller's text is replaced by a
+placeholder. Placeholders are digits, which come through `tojson`, `trim` and the like unchanged.
+`ChatEncoder` then tokenises what they stand for as plain text.
 """
 
 import re
@@ -13,7 +14,8 @@ from typing import Any
 
 from orchestrator.outputs.parsers.reasoning import THINK_CLOSING, THINK_OPENING
 
-# Random, so that no text has it by chance. Its only 9 is its first digit, so it cannot overlap itself.
+# The start of a placeholder is random, so that no text has it by chance. Its only 9 is its first
+# digit, so it cannot overlap itself.
 _PLACEHOLDER_START = "9" + "".join(secrets.choice("012345678") for _ in range(17))
 _INDEX_DIGITS = 6
 _HTML_TAG = re.compile(
@@ -23,23 +25,22 @@ _SCAN_CHARS = 1 << 16  # a regex holds the GIL, so a long text is searched in wi
 
 
 class ControlTokens:
-    """Finds, escapes and restores a model's control tokens. Any thread may call it."""
+    """A model's control tokens, with the means to find, escape and restore them. Thread-safe."""
 
     def __init__(self, spellings: Collection[str]) -> None:
         self.spellings = frozenset(spellings)
-        self._pattern = re.compile(_trie_pattern(sorted(spellings)) or "(?!)")
+        self._pattern = _compile_any_of(spellings)
         self._longest = max(map(len, spellings), default=1)
-        # Not of tokens that begin with a letter, since a key such as "role" could end in one's beginning.
-        tags = [each for each in spellings if not each[0].isalnum()]
-        self._prefixes = {each[:length] for each in tags for length in range(1, len(each))}
-        self._first_character = re.compile(
-            _trie_pattern(sorted({each[0] for each in tags})) or "(?!)"
-        )
+        # `escape_end` ignores the tokens that begin with a letter or a digit, since a key such as
+        # "role" could end with the start of one.
+        tags = [spelling for spelling in spellings if not spelling[0].isalnum()]
+        self._prefixes = {tag[:length] for tag in tags for length in range(1, len(tag))}
+        self._first_character = _compile_any_of({tag[0] for tag in tags})
         self._placeholders = {
             spelling: f"{_PLACEHOLDER_START}{index:0{_INDEX_DIGITS}}"
             for index, spelling in enumerate(["", *sorted(spellings)])
         }
-        self._escaped = {
+        self._spellings_by_placeholder = {
             placeholder: spelling for spelling, placeholder in self._placeholders.items()
         }
 
@@ -66,10 +67,13 @@ class ControlTokens:
         )
 
     def escape_end(self, text: str) -> str:
-        """Puts an empty placeholder after an unfinished control token, which the next text could otherwise finish."""
+        """Puts an empty placeholder after an unfinished control token at the end of a text.
+
+        Otherwise, the next text that the template writes could finish the token.
+        """
         trimmed = text.rstrip()
         starts = self._first_character.finditer(trimmed, max(0, len(trimmed) - self._longest))
-        if any(trimmed[each.start() :] in self._prefixes for each in starts):
+        if any(trimmed[start.start() :] in self._prefixes for start in starts):
             return trimmed + self._placeholders[""] + text[len(trimmed) :]
         return text
 
@@ -83,12 +87,12 @@ class ControlTokens:
         while (start := text.find(_PLACEHOLDER_START, done)) >= 0:
             parts.append(text[done:start])
             done = start + len(_PLACEHOLDER_START) + _INDEX_DIGITS
-            parts.append(self._escaped.get(text[start:done], text[start:done]))
+            parts.append(self._spellings_by_placeholder.get(text[start:done], text[start:done]))
         parts.append(text[done:])
         return "".join(parts)
 
     def _matches(self, text: str) -> Iterator[re.Match[str]]:
-        """The leftmost and longest matches, as a tokenizer finds its added tokens."""
+        """Yields the leftmost and longest matches, as a tokenizer finds its added tokens."""
         start = 0
         while start < len(text):
             window_end = start + _SCAN_CHARS
@@ -100,11 +104,12 @@ class ControlTokens:
             start = max(start, window_end)
 
 
-def control_spellings(tokenizer: Any, sample_chats: str, template_source: str) -> set[str]:
-    """The control tokens of a transformers tokenizer. `sample_chats` has turns, a call and a result, as rendered.
+def find_control_spellings(tokenizer: Any, sample_chats: str, template_source: str) -> set[str]:
+    """Returns the spellings of a transformers tokenizer's control tokens.
 
-    A tag that is only in the template's source may mark a rarer role, so it counts too, unless it is HTML's. Typing the
-    tags of thoughts forges no turn, so they count only if they are special.
+    `sample_chats` has turns, a call and a result, as the template renders them. A tag that is only
+    in the template's source may mark a rarer role, so it counts too, unless it is HTML's. Typing
+    the reasoning tags forges no turn, so they count only if they are special.
     """
     listed = tokenizer.init_kwargs.get("chat_control_tokens") or ()
     added = tokenizer.added_tokens_decoder.values()
@@ -119,7 +124,7 @@ def control_spellings(tokenizer: Any, sample_chats: str, template_source: str) -
 
 
 def map_strings(value: Any, change: Callable[[str], str]) -> Any:
-    """A copy of a JSON value in which every string, keys included, has been changed."""
+    """Returns a copy of a JSON value with `change` applied to every string, keys included."""
     if isinstance(value, str):
         return change(value)
     if isinstance(value, dict):
@@ -130,17 +135,28 @@ def map_strings(value: Any, change: Callable[[str], str]) -> Any:
 
 
 def _is_tag(spelling: str) -> bool:
-    """Whether it has both letters and signs. Added tokens for words, white space or punctuation are ordinary text."""
+    """Returns whether an added token has both letters and punctuation.
+
+    Added tokens for words, white space or punctuation alone are ordinary text.
+    """
     return any(map(str.isalpha, spelling)) and not "".join(spelling.split()).isalnum()
 
 
+def _compile_any_of(strings: Iterable[str]) -> re.Pattern[str]:
+    """Compiles a regex for the longest of the strings. With none, it never matches."""
+    return re.compile(_trie_pattern(sorted(strings)) or "(?!)")
+
+
 def _trie_pattern(spellings: Iterable[str]) -> str:
-    """A regex for the longest of some sorted strings. A plain alternation would try each of them at every `<`."""
+    """Builds a regex for the longest of some sorted strings, as a trie.
+
+    A plain alternation would try each of the strings at every `<`.
+    """
     branches = []
     may_end = False
-    for first, group in groupby(spellings, lambda each: each[:1]):
+    for first, group in groupby(spellings, lambda spelling: spelling[:1]):
         if first:
-            branches.append(re.escape(first) + _trie_pattern(each[1:] for each in group))
+            branches.append(re.escape(first) + _trie_pattern(spelling[1:] for spelling in group))
         else:
             may_end = True
     if not branches or (len(branches) == 1 and not may_end):

@@ -1,4 +1,4 @@
-"""Refuses a chat with a message that the chat template would drop, or would show under another role."""
+"""Refuses a message that the chat template would drop, or would show under another role."""
 
 import re
 from collections.abc import Callable
@@ -12,33 +12,38 @@ _SAMPLE_TEXT = re.compile(r"sample_(\d+)_text", re.IGNORECASE)
 
 
 def require_known_roles(
-    messages: list[Message], abilities: TemplateFeatures, template_source: str
+    messages: list[Message], features: TemplateFeatures, template_source: str
 ) -> None:
-    """A role beyond OpenAI's passes if the template names it, or writes out whatever role it is given."""
-    if abilities.shows_any_role:
+    """Refuses a role that the template does not know.
+
+    A role beyond OpenAI's passes if the template names it, or writes out whatever role it is given.
+    """
+    if features.shows_any_role:
         return
     known = set(_STANDARD_ROLES)
     for index, message in enumerate(messages):
         role = message["role"]
-        if (
-            role not in known
-            and f"'{role}'" not in template_source
-            and f'"{role}"' not in template_source
-        ):
+        if role in known:
+            continue
+        if f"'{role}'" not in template_source and f'"{role}"' not in template_source:
             raise InvalidRequestError(
-                f"messages[{index}].role is {role!r:.64}, which the model's chat template does not know; "
-                "use system, user, assistant or tool"
+                f"messages[{index}].role is {role!r:.64}, which the model's chat template "
+                "does not know; use system, user, assistant or tool"
             )
         known.add(role)
 
 
 def require_all_shown(
-    messages: list[Message], abilities: TemplateFeatures, render: Callable[[list[Message]], str]
+    messages: list[Message], features: TemplateFeatures, render: Callable[[list[Message]], str]
 ) -> None:
-    """Renders an unusual chat once more, with a sample text in each message, to see whether any is left out."""
-    if abilities.shows_every_turn and _is_usual(messages, abilities):
+    """Refuses a chat if the template leaves one of its messages out.
+
+    To find out, an unusual chat is rendered once more, with a sample text in each message.
+    """
+    if features.shows_every_turn and _is_usual(messages, features):
         return
-    # Calls and results have a fallback, and a template may rightly leave out the text beside a call.
+    # Tool use is not checked: calls and results have a fallback, and a template may rightly leave
+    # out the text beside a call.
     samples = {
         index: message | {"content": f"sample_{index}_text"}
         for index, message in enumerate(messages)
@@ -49,13 +54,18 @@ def require_all_shown(
     for index, message in samples.items():
         if str(index) not in shown:
             raise InvalidRequestError(
-                f"messages[{index}] would not reach the model, whose chat template leaves out a message with the role "
-                f"{message['role']!r:.64} at that place; move its text into another message"
+                f"messages[{index}] would not reach the model, whose chat template leaves out "
+                f"a message with the role {message['role']!r:.64} at that place; "
+                "move its text into another message"
             )
 
 
-def _is_usual(messages: list[Message], abilities: TemplateFeatures) -> bool:
-    """Whether it is like the sample chats: OpenAI's roles, a system message only at its start, and an input last."""
+def _is_usual(messages: list[Message], features: TemplateFeatures) -> bool:
+    """Returns whether a chat is like the samples that the template was tested with.
+
+    Those have OpenAI's roles, a system message only at the start, and a user's or tool's message
+    last.
+    """
     roles = [message["role"] for message in messages]
-    turns = roles[1:] if abilities.shows_system_message and roles[:1] == ["system"] else roles
+    turns = roles[1:] if features.shows_system_message and roles[:1] == ["system"] else roles
     return set(turns) <= {"user", "assistant", "tool"} and turns[-1:] in (["user"], ["tool"])

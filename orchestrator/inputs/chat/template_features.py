@@ -1,4 +1,4 @@
-"""Finds out what a chat template can show, by having it render sample chats."""
+"""Detects what a chat template supports, by rendering sample chats with it at start-up."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -40,59 +40,70 @@ _TOOL_USE: list[Message] = [
 
 @dataclass(frozen=True, kw_only=True)
 class TemplateFeatures:
-    # None if it writes no calls, or writes them in a way that cannot be read
-    call_format: ToolCallFormat | None
-    shows_tools: bool
+    """What a chat template supports. It "shows" whatever it writes into the prompt."""
+
+    call_format: ToolCallFormat | None  # None if it writes no calls, or in no known format
+    shows_tools: bool  # the definitions of the tools on offer
     shows_tool_use: bool  # earlier calls and their results
-    # a model may have one template for chats with tools, and one for the rest
+    # A model may have one template for chats with tools, and another for the rest.
     shows_tool_use_without_tools: bool
     shows_system_message: bool
     shows_two_system_messages: bool  # at the start of a chat without tools
     shows_two_system_messages_with_tools: bool
     shows_every_turn: bool  # of a usual chat, with tools and without
-    shows_any_role: bool  # it writes out a role that it does not know
-    # chats without calls, which have the tokens that begin and end a turn or a result
-    turn_sample: str
-    tool_use_sample: str
+    shows_any_role: bool  # even a role that it does not know
+    turn_sample: str  # chats without calls, with the tokens that begin and end a turn or a result
+    tool_use_sample: str  # a chat with a call and its result
 
 
 def detect_template_features(render: Render) -> TemplateFeatures:
-    shown = partial(_shown, render)
-    with_tools = shown(_TOOL_USE, [_TOOL])
-    without_tools = shown(_TOOL_USE, None)
-    shows_system_message = "sample_rule" in shown([_SYSTEM, _QUESTION], None)
+    try_render = partial(_try_render, render)
+    with_tools = try_render(_TOOL_USE, [_TOOL])
+    without_tools = try_render(_TOOL_USE, None)
+    shows_system_message = "sample_rule" in try_render([_SYSTEM, _QUESTION], None)
     all_turns = [_SYSTEM, *_TURNS] if shows_system_message else _TURNS
-    turn_samples = [shown(all_turns, None), shown(all_turns, [_TOOL])]
-    two_systems = [shown([_SYSTEM, _SECOND_SYSTEM, _QUESTION], tools) for tools in (None, [_TOOL])]
-    shows_both = ["sample_rule" in text and "sample_second_rule" in text for text in two_systems]
+    turn_samples = [try_render(all_turns, None), try_render(all_turns, [_TOOL])]
+    two_systems = [_SYSTEM, _SECOND_SYSTEM, _QUESTION]
+    shows_two_systems = _shows_both_system_messages(try_render(two_systems, None))
+    shows_two_systems_with_tools = _shows_both_system_messages(try_render(two_systems, [_TOOL]))
     return TemplateFeatures(
         call_format=detect_tool_call_format(with_tools, "sample_call"),
-        shows_tools="sample_tool" in shown([_QUESTION], [_TOOL]),
-        shows_tool_use="sample_call" in with_tools and "sample_result" in with_tools,
-        shows_tool_use_without_tools="sample_call" in without_tools
-        and "sample_result" in without_tools,
+        shows_tools="sample_tool" in try_render([_QUESTION], [_TOOL]),
+        shows_tool_use=_shows_tool_use(with_tools),
+        shows_tool_use_without_tools=_shows_tool_use(without_tools),
         shows_system_message=shows_system_message,
-        shows_two_system_messages=shows_both[0],
-        shows_two_system_messages_with_tools=all(shows_both),
+        shows_two_system_messages=shows_two_systems,
+        shows_two_system_messages_with_tools=shows_two_systems and shows_two_systems_with_tools,
         shows_every_turn=all(
             message["content"] in text for message in all_turns for text in turn_samples
         ),
-        shows_any_role=_ODD_ROLE in shown([_QUESTION | {"role": _ODD_ROLE}], None).lower(),
-        turn_sample=turn_samples[0] + shown([*_TURNS[:-1], _TOOL_USE[-1]], None),
+        shows_any_role=_ODD_ROLE in try_render([_QUESTION | {"role": _ODD_ROLE}], None).lower(),
+        turn_sample=turn_samples[0] + try_render([*_TURNS[:-1], _TOOL_USE[-1]], None),
         tool_use_sample=with_tools,
     )
 
 
 def needs_parts(render: Render) -> bool:
-    """Whether it drops a content that is a string, as some templates of models that read images do."""
-    as_text, as_list = (
-        _shown(render, [_QUESTION | {"content": each}], None) for each in (_TEXT, as_parts(_TEXT))
-    )
+    """Returns whether the template shows a content only as a list of parts, not as a string.
+
+    Some templates of vision models are like that.
+    """
+    as_text = _try_render(render, [_QUESTION], None)
+    as_list = _try_render(render, [_QUESTION | {"content": as_parts(_TEXT)}], None)
     return _TEXT in as_list and _TEXT not in as_text
 
 
-def _shown(render: Render, messages: list[Message], tools: list[dict[str, Any]] | None) -> str:
+def _try_render(render: Render, messages: list[Message], tools: list[dict[str, Any]] | None) -> str:
+    """Renders a sample chat, or returns "" if the template refuses it."""
     try:
         return render(messages, tools)
     except InvalidRequestError:
         return ""
+
+
+def _shows_tool_use(prompt: str) -> bool:
+    return "sample_call" in prompt and "sample_result" in prompt
+
+
+def _shows_both_system_messages(prompt: str) -> bool:
+    return "sample_rule" in prompt and "sample_second_rule" in prompt

@@ -1,6 +1,7 @@
-"""Tries each grammar in a process of its own, before any worker sees it.
+"""Test-compiles each grammar in a subprocess, before any worker sees it.
 
-A short grammar can take llguidance minutes and gigabytes, or overflow its stack. Only a process can be ended for that.
+A short grammar can take llguidance minutes and gigabytes, or overflow its stack, and only a process
+can be killed for that. The subprocess is model_engine/structured_outputs/checker_process.py.
 """
 
 import os
@@ -15,28 +16,33 @@ from baton.errors import UnavailableError
 from model_engine.structured_outputs.grammar import GrammarError, Vocabulary
 
 MAX_COMPILE_S = 2.0  # of CPU time
-_KEPT_TRANSLATIONS = 64
+_MAX_CACHED_TRANSLATIONS = 64
 
 
 class GrammarChecker:
-    """Raises GrammarError. Any thread may call it; one that finds no idle process starts another, which is kept."""
+    """A pool of subprocesses that compile grammars under a limit on CPU time. Thread-safe.
+
+    A thread that finds no idle process starts another, which is kept for reuse.
+    """
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
         self._idle: list[subprocess.Popen[bytes]] = []
         self._is_closed = False
-        # from GBNF, or Lark itself
-        self.lark_of = lru_cache(_KEPT_TRANSLATIONS)(partial(self._try, "translate"))
+        # This translates a grammar from GBNF into Lark, and accepts Lark too.
+        self.lark_of = lru_cache(_MAX_CACHED_TRANSLATIONS)(partial(self._run_action, "translate"))
 
     def compile(self, grammar: str) -> None:
-        self._try("compile", grammar)
+        """Raises GrammarError if the grammar is invalid, or too complex to compile."""
+        self._run_action("compile", grammar)
 
-    def _try(self, action: str, grammar: str) -> str:
+    def _run_action(self, action: str, grammar: str) -> str:
+        """Runs "compile" or "translate" in a subprocess, whose death becomes an error."""
         process = self._take_process()
         try:
-            outcome = _ask(process, (action, grammar, MAX_COMPILE_S))
+            outcome = _call_process(process, (action, grammar, MAX_COMPILE_S))
         except (EOFError, OSError):
-            _end(process)
+            _stop_process(process)
             if process.returncode == -signal.SIGPROF:
                 raise GrammarError(f"it is too complex to compile in {MAX_COMPILE_S:g} s") from None
             if process.returncode == -signal.SIGKILL:
@@ -52,9 +58,10 @@ class GrammarChecker:
         return outcome
 
     def close(self) -> None:
+        """Stops the idle processes. A busy one is stopped when it has finished."""
         self._is_closed = True
         while process := self._pop_idle():
-            _end(process)
+            _stop_process(process)
 
     def _pop_idle(self) -> "subprocess.Popen[bytes] | None":
         with suppress(IndexError):
@@ -62,37 +69,39 @@ class GrammarChecker:
         return None
 
     def _take_process(self) -> "subprocess.Popen[bytes]":
+        """Takes an idle process that is still alive, or starts one and sends it the vocabulary."""
         while process := self._pop_idle():
             if process.poll() is None:
                 return process
-            _end(process)
+            _stop_process(process)
         process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "model_engine.structured_outputs.grammar_check"],
+            [sys.executable, "-P", "-m", "model_engine.structured_outputs.checker_process"],
             env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            process_group=0,  # which a terminal's Ctrl-C does not reach
+            process_group=0,  # so that a terminal's Ctrl-C does not reach it
         )
         try:
-            _ask(process, self._vocabulary)
+            _call_process(process, self._vocabulary)
         except (EOFError, OSError):
-            _end(process)
+            _stop_process(process)
             raise UnavailableError(
                 "the process that checks grammars cannot start; the log has the cause"
             ) from None
         return process
 
 
-def _ask(process: "subprocess.Popen[bytes]", question: object) -> str | GrammarError:
+def _call_process(process: "subprocess.Popen[bytes]", message: object) -> str | GrammarError:
+    """Sends a message to a checker process, and waits for its reply."""
     assert process.stdin
     assert process.stdout
-    pickle.dump(question, process.stdin)
+    pickle.dump(message, process.stdin)
     process.stdin.flush()
     return pickle.load(process.stdout)
 
 
-def _end(process: "subprocess.Popen[bytes]") -> None:
-    """It exits once its input is closed."""
+def _stop_process(process: "subprocess.Popen[bytes]") -> None:
+    """Closes a process's pipes, which makes it exit, and waits for that."""
     with suppress(OSError), process:
         pass
     process.wait()

@@ -1,7 +1,8 @@
-r"""Parses the regexes of JSON schemas, which are written for JavaScript, Python or Rust, and spells them for Rust.
+r"""Parses the regexes of JSON schemas, and writes them in the syntax of llguidance (Rust's).
 
-Those dialects disagree on what `\d`, `\w`, `\s`, `.` and `$` match. Each is read here in its narrowest sense, and under
-a negation in its widest, so that whatever matches the result matches the original in all three.
+A schema's regex may be meant for JavaScript, Python or Rust, which disagree on what `\d`, `\w`,
+`\s`, `.` and `$` match. Each is read here in its narrowest sense, and under a negation in its
+widest (`is_wide`), so that whatever matches the result matches the original in all three.
 """
 
 import math
@@ -13,13 +14,13 @@ from itertools import product
 
 from orchestrator.inputs.structured_outputs.schema_errors import SchemaError, WorkBudget
 
-Ranges = tuple[tuple[int, int], ...]  # of code points: sorted, apart, and with both ends included
+Ranges = tuple[tuple[int, int], ...]  # of code points: sorted, disjoint, and inclusive
 _LAST_CODE = 0x10FFFF
 
 
 @dataclass(frozen=True, eq=False)
 class Chars:
-    """One character of a set."""
+    """A character class, which matches one character."""
 
     ranges: Ranges
     properties: str = ""  # such as \p{L}, which only llguidance can look up
@@ -28,14 +29,18 @@ class Chars:
 
 @dataclass(frozen=True, eq=False)
 class Alternation:
+    """A choice between branches: `a|b`."""
+
     branches: "tuple[Nodes, ...]"
 
 
 @dataclass(frozen=True, eq=False)
 class Repeat:
+    """A body with a quantifier: `*`, `+`, `?` or `{m,n}`."""
+
     body: "Nodes"
-    least: int
-    most: int | None
+    min_count: int
+    max_count: int | None  # None is unbounded
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,13 +56,16 @@ Node = Chars | Alternation | Repeat | Lookaround
 Nodes = tuple[Node, ...]
 
 ANY_CHAR = Chars(((0, _LAST_CODE),))
-ANY_TEXT = Repeat((ANY_CHAR,), 0, None)
+ANY_TEXT = Repeat((ANY_CHAR,), min_count=0, max_count=None)
+# The anchors are look-arounds too: no character comes before START, or after END.
 START = Lookaround((ANY_CHAR,), is_behind=True, is_negated=True)
 END = Lookaround((ANY_CHAR,), is_behind=False, is_negated=True)
 
 _QUANTIFIER = re.compile(r"[*+?]|\{(\d{1,9})(,(\d{0,9}))?\}")
 _GROUP_START = re.compile(
-    r"\?(?:(?P<look><?[=!])|P?<(?P<name>\w+)>|(?P<on>[aimsux]*)(?:-(?P<off>[imsx]+))?(?P<end>[:)]))"
+    r"\?(?:(?P<look><?[=!])"
+    r"|P?<(?P<name>\w+)>"
+    r"|(?P<on>[aimsux]*)(?:-(?P<off>[imsx]+))?(?P<end>[:)]))"
 )
 _BACK_REFERENCE = re.compile(r"\\([1-9]\d?)|\\k<(\w+)>|\(\?P=(\w+)\)")
 _CODE_ESCAPE = re.compile(
@@ -78,88 +86,94 @@ _LAST_CASED_CODE = 0x58F  # Latin, Greek, Cyrillic and Armenian
 
 
 def parse(pattern: str, budget: WorkBudget, is_wide: bool = False) -> Nodes:
-    """A back-reference is written out: the pattern is read again for each text that its group can match."""
-    parser = _Parser(pattern, budget, {})
-    nodes = parser.whole(is_wide)
+    """Parses a regex into a sequence of nodes.
+
+    Back-references are expanded: the pattern is parsed again for each text that their groups can
+    match.
+    """
+    parser = _RegexParser(pattern, budget, fixed_groups={})
+    nodes = parser.parse(is_wide)
     if not parser.referenced:
         return nodes
     groups = {number: parser.groups[number] for number in sorted(parser.referenced)}
     always_matched = set(nodes)
     if not all(always_matched.issuperset(body) for body in groups.values()):
         raise SchemaError(
-            "the pattern refers back to a group that may be skipped or repeated; write the cases out"
+            "the pattern refers back to a group that may be skipped or repeated; "
+            "write the cases out"
         )
-    texts = _combinations([_texts_of(body, budget) for body in groups.values()])
-    cases = [
-        _Parser(pattern, budget, dict(zip(groups, each, strict=True))).whole(is_wide)
-        for each in texts
-    ]
+    cases = []
+    for texts in _combinations([_enumerate_texts(body, budget) for body in groups.values()]):
+        fixed_groups = dict(zip(groups, texts, strict=True))
+        cases.append(_RegexParser(pattern, budget, fixed_groups).parse(is_wide))
     return (Alternation(tuple(cases)),)
 
 
-def _texts_of(nodes: Nodes, budget: WorkBudget) -> list[Nodes]:
-    """Each text that they match, as single characters."""
+def _enumerate_texts(nodes: Nodes, budget: WorkBudget) -> list[Nodes]:
+    """Lists every text that the nodes match, each as a sequence of single characters."""
     options: list[list[Nodes]] = []
     for node in nodes:
         if isinstance(node, Chars) and not node.properties:
-            _check_few(sum(high - low + 1 for low, high in node.ranges))
-            options.append(
-                [
-                    (Chars(((code, code),)),)
-                    for low, high in node.ranges
-                    for code in range(low, high + 1)
-                ]
-            )
+            _check_num_texts(sum(high - low + 1 for low, high in node.ranges))
+            codes = [code for low, high in node.ranges for code in range(low, high + 1)]
+            options.append([(_single_char(code),) for code in codes])
         elif isinstance(node, Alternation):
-            options.append([text for branch in node.branches for text in _texts_of(branch, budget)])
-        elif isinstance(node, Repeat) and node.most is not None and node.most <= 2:
-            counts = range(node.least, node.most + 1)
             options.append(
-                [text for count in counts for text in _texts_of(node.body * count, budget)]
+                [text for branch in node.branches for text in _enumerate_texts(branch, budget)]
+            )
+        elif isinstance(node, Repeat) and node.max_count is not None and node.max_count <= 2:
+            counts = range(node.min_count, node.max_count + 1)
+            options.append(
+                [text for count in counts for text in _enumerate_texts(node.body * count, budget)]
             )
         else:
-            _check_few(math.inf)
+            _check_num_texts(math.inf)
         budget.spend(_MAX_REFERENCED_TEXTS + sum(map(len, options[-1])))
-    return [tuple(node for text in each for node in text) for each in _combinations(options)]
+    return [tuple(node for text in texts for node in text) for texts in _combinations(options)]
+
+
+def _single_char(code: int) -> Chars:
+    return Chars(((code, code),))
 
 
 def _combinations(options: list[list[Nodes]]) -> Iterable[tuple[Nodes, ...]]:
-    _check_few(math.prod(map(len, options)))
+    _check_num_texts(math.prod(map(len, options)))
     return product(*options)
 
 
-def _check_few(num_texts: float) -> None:
+def _check_num_texts(num_texts: float) -> None:
     if num_texts > _MAX_REFERENCED_TEXTS:
         raise SchemaError(
-            f"the pattern refers back to groups that match more than {_MAX_REFERENCED_TEXTS} texts, "
-            "which no grammar can enforce; remove the back-reference"
+            f"the pattern refers back to groups that match more than {_MAX_REFERENCED_TEXTS} "
+            "texts, which no grammar can enforce; remove the back-reference"
         )
 
 
-def spell(nodes: Nodes, budget: WorkBudget) -> str:
-    """In the syntax of Rust's regex crate. The nodes must hold no Look."""
+def write_regex(nodes: Nodes, budget: WorkBudget) -> str:
+    """Writes nodes in the syntax of Rust's regex crate. They must hold no Lookaround."""
     parts = []
     for node in nodes:
         if isinstance(node, Chars):
             budget.spend(2 * len(node.ranges) - 1)
-            parts.append(spell_chars(node))
+            parts.append(write_chars(node))
         elif isinstance(node, Alternation):
-            parts.append(f"(?:{'|'.join(spell(branch, budget) for branch in node.branches)})")
+            parts.append(f"(?:{'|'.join(write_regex(branch, budget) for branch in node.branches)})")
         else:
             assert isinstance(node, Repeat)
-            most = "" if node.most is None else node.most
-            parts.append(f"(?:{spell(node.body, budget)}){{{node.least},{most}}}")
+            max_count = "" if node.max_count is None else node.max_count
+            parts.append(f"(?:{write_regex(node.body, budget)}){{{node.min_count},{max_count}}}")
     return "".join(parts)
 
 
-def spell_chars(chars: Chars) -> str:
+def write_chars(chars: Chars) -> str:
     ranges = chars.ranges
     if len(ranges) == 1 and ranges[0][0] == ranges[0][1] and not chars.properties:
-        return _spell_code(ranges[0][0])
+        return _write_code_point(ranges[0][0])
     if ranges and ranges[-1][1] >= 0xD800:  # Rust has no surrogates
         ranges = complement(union([*complement(ranges), (0xD800, 0xDFFF)]))
     listed = "".join(
-        _spell_code(low) + (f"-{_spell_code(high)}" if high > low else "") for low, high in ranges
+        _write_code_point(low) + (f"-{_write_code_point(high)}" if high > low else "")
+        for low, high in ranges
     )
     if not (listed or chars.properties):
         return r"[^\s\S]"
@@ -167,6 +181,7 @@ def spell_chars(chars: Chars) -> str:
 
 
 def union(ranges: Iterable[tuple[int, int]]) -> Ranges:
+    """Sorts ranges, and merges those that overlap or touch."""
     merged: list[tuple[int, int]] = []
     for low, high in sorted(ranges):
         if merged and low <= merged[-1][1] + 1:
@@ -182,13 +197,13 @@ def complement(ranges: Ranges) -> Ranges:
     return tuple((low, high) for low, high in zip(lows, highs, strict=True) if low <= high)
 
 
-def _spell_code(code: int) -> str:
+def _write_code_point(code: int) -> str:
     return chr(code) if code < 128 and chr(code).isalnum() else f"\\x{{{code:X}}}"
 
 
 @cache
 def _class_ranges(letter: str, is_wide: bool) -> Ranges:
-    r"""Of `\d`, `\w`, `\s` or their capitals."""
+    r"""Returns the ranges of `\d`, `\w`, `\s` or their capitals, in the narrow or wide sense."""
     if letter.isupper():
         return complement(_class_ranges(letter.lower(), not is_wide))
     if not is_wide:
@@ -200,61 +215,68 @@ def _class_ranges(letter: str, is_wide: bool) -> Ranges:
     return tuple((run.start(), run.end() - 1) for run in runs)
 
 
-class _Parser:
+class _RegexParser:
+    """A recursive-descent parser for one regex.
+
+    `fixed_groups` has, by group number, the one text that a group and its back-references stand
+    for.
+    """
+
     def __init__(self, pattern: str, budget: WorkBudget, fixed_groups: dict[int, Nodes]) -> None:
-        """`fixed_groups` has, by number, the one text that some groups are to match."""
         budget.spend(6 * len(pattern))
-        self.groups: dict[int, Nodes] = {}  # the capturing ones that have been closed, by number
-        self.referenced: set[int] = set()
+        self.groups: dict[int, Nodes] = {}  # the bodies of the closed capturing groups, by number
+        self.referenced: set[int] = set()  # the groups that have a back-reference
         self._fixed_groups = fixed_groups
-        self._group_numbers: dict[str, int] = {}  # by name, and by their digits
+        self._group_numbers: dict[str, int] = {}  # by name, and by number as a string
         self._num_groups = 0
         self._pattern = pattern
         self._budget = budget
-        self._at = 0
+        self._position = 0
         self._flags: set[str] = set()
 
-    def whole(self, is_wide: bool) -> Nodes:
-        nodes = self._choice(is_wide)
-        if self._at < len(self._pattern):
+    def parse(self, is_wide: bool) -> Nodes:
+        nodes = self._parse_alternation(is_wide)
+        if self._position < len(self._pattern):
             raise self._error("a `)` that closes nothing")
         return nodes
 
     def _error(self, what: str) -> SchemaError:
-        return SchemaError(f"the pattern has {what}, near character {self._at}")
+        return SchemaError(f"the pattern has {what}, near character {self._position}")
 
     def _take(self, text: str) -> bool:
-        is_next = self._pattern.startswith(text, self._at)
+        """Consumes `text` if it comes next, and returns whether it did."""
+        is_next = self._pattern.startswith(text, self._position)
         if is_next:
-            self._at += len(text)
+            self._position += len(text)
         return is_next
 
     def _match(self, syntax: re.Pattern[str]) -> re.Match[str] | None:
-        found = syntax.match(self._pattern, self._at)
+        """Consumes and returns a match of `syntax`, if one comes next."""
+        found = syntax.match(self._pattern, self._position)
         if found:
-            self._at = found.end()
+            self._position = found.end()
         return found
 
     def _next_char(self) -> str:
-        if self._at == len(self._pattern):
+        if self._position == len(self._pattern):
             raise self._error("an unfinished escape or `[`")
-        self._at += 1
-        return self._pattern[self._at - 1]
+        self._position += 1
+        return self._pattern[self._position - 1]
 
-    def _choice(self, is_wide: bool) -> Nodes:
-        branches = [self._sequence(is_wide)]
+    def _parse_alternation(self, is_wide: bool) -> Nodes:
+        branches = [self._parse_sequence(is_wide)]
         while self._take("|"):
-            branches.append(self._sequence(is_wide))
+            branches.append(self._parse_sequence(is_wide))
         return branches[0] if len(branches) == 1 else (Alternation(tuple(branches)),)
 
-    def _sequence(self, is_wide: bool) -> Nodes:
+    def _parse_sequence(self, is_wide: bool) -> Nodes:
         nodes: list[Node] = []
         self._skip_comments()
-        while self._pattern[self._at : self._at + 1] not in ("", "|", ")"):
-            atom = self._atom(is_wide)
+        while self._pattern[self._position : self._position + 1] not in ("", "|", ")"):
+            atom = self._parse_atom(is_wide)
             self._skip_comments()
             while quantifier := self._match(_QUANTIFIER):
-                atom = (self._repeat(atom, quantifier),)
+                atom = (self._parse_repeat(atom, quantifier),)
             self._skip_comments()
             nodes += atom
         return tuple(nodes)
@@ -263,76 +285,72 @@ class _Parser:
         if "x" in self._flags:
             self._match(_IGNORED_IF_VERBOSE)
 
-    def _repeat(self, body: Nodes, quantifier: re.Match[str]) -> Repeat:
+    def _parse_repeat(self, body: Nodes, quantifier: re.Match[str]) -> Repeat:
         if self._take("+"):
             raise self._error("a possessive quantifier, which cannot be enforced")
         self._take("?")  # a lazy quantifier matches the same strings
         if quantifier[1] is None:
-            return Repeat(body, int(quantifier[0] == "+"), 1 if quantifier[0] == "?" else None)
-        least = int(quantifier[1])
+            min_count = 1 if quantifier[0] == "+" else 0
+            return Repeat(body, min_count, max_count=1 if quantifier[0] == "?" else None)
+        min_count = int(quantifier[1])
         if not quantifier[2]:
-            return Repeat(body, least, least)
-        most = int(quantifier[3]) if quantifier[3] else None
-        if most is not None and most < least:
+            return Repeat(body, min_count, min_count)
+        max_count = int(quantifier[3]) if quantifier[3] else None
+        if max_count is not None and max_count < min_count:
             raise self._error("a repetition whose bounds are out of order")
-        return Repeat(body, least, most)
+        return Repeat(body, min_count, max_count)
 
-    def _atom(self, is_wide: bool) -> Nodes:
+    def _parse_atom(self, is_wide: bool) -> Nodes:
         if reference := self._match(_BACK_REFERENCE):
             number = self._group_numbers.get("".join(reference.groups("")), 0)
             if is_wide or number not in self.groups:
                 raise self._error(
-                    "a back-reference under a negation or before its group, which cannot be enforced"
+                    "a back-reference under a negation or before its group, "
+                    "which cannot be enforced"
                 )
             self.referenced.add(number)
             return self._fixed_groups.get(number, ())
         char = self._next_char()
         if char == "(":
-            return self._group(is_wide)
+            return self._parse_group(is_wide)
         if char == "[":
-            return (self._bracketed_class(is_wide),)
+            return (self._parse_bracketed_class(is_wide),)
         if char == ".":
-            return (
-                ANY_CHAR
-                if "s" in self._flags
-                else Chars(complement(_NEWLINE if is_wide else _LINE_ENDS)),
-            )
+            if "s" in self._flags:
+                return (ANY_CHAR,)
+            return (Chars(complement(_NEWLINE if is_wide else _LINE_ENDS)),)
         if char in "^$":
-            return self._anchor(char, is_wide)
+            return self._parse_anchor(char, is_wide)
         if char in "*+?":
             raise self._error(f"a `{char}` that repeats nothing")
         if char != "\\":
-            return (Chars(self._with_other_cases(((ord(char), ord(char)),))),)
-        letter = self._pattern[self._at : self._at + 1]
+            return (self._literal(ord(char)),)
+        letter = self._pattern[self._position : self._position + 1]
         if letter in ("A", "z", "Z"):
-            self._at += 1
+            self._position += 1
             return (START if letter == "A" else END,)
         if letter in _WORD_EDGES:
-            self._at += 1
+            self._position += 1
             return parse(_WORD_EDGES[letter], self._budget, is_wide)
-        escaped = self._escape(is_wide)
-        return (
-            Chars(self._with_other_cases(((escaped, escaped),)))
-            if isinstance(escaped, int)
-            else escaped,
-        )
+        escaped = self._parse_escape(is_wide)
+        return (self._literal(escaped) if isinstance(escaped, int) else escaped,)
 
-    def _anchor(self, char: str, is_wide: bool) -> Nodes:
+    def _literal(self, code: int) -> Chars:
+        return Chars(self._with_other_cases(((code, code),)))
+
+    def _parse_anchor(self, char: str, is_wide: bool) -> Nodes:
         if "m" in self._flags:
-            return (
-                Lookaround((Chars(complement(_NEWLINE)),), is_behind=char == "^", is_negated=True),
-            )
+            not_newline = Chars(complement(_NEWLINE))
+            return (Lookaround((not_newline,), is_behind=char == "^", is_negated=True),)
         if char == "^":
             return (START,)
         if is_wide:  # Python's `$` also matches before a last line break
-            return (
-                Lookaround(
-                    (Repeat((Chars(_NEWLINE),), 0, 1), END), is_behind=False, is_negated=False
-                ),
-            )
+            optional_newline = Repeat((Chars(_NEWLINE),), min_count=0, max_count=1)
+            return (Lookaround((optional_newline, END), is_behind=False, is_negated=False),)
         return (END,)
 
-    def _group(self, is_wide: bool) -> Nodes:
+    def _parse_group(self, is_wide: bool) -> Nodes:
+        """Parses a group, a look-around or inline flags, after the opening parenthesis."""
         outer_flags = self._flags
         start = self._match(_GROUP_START)
         if start is None and self._take("?"):
@@ -343,17 +361,15 @@ class _Parser:
                 return ()
         look = start["look"] if start else None
         is_negated = bool(look and look.endswith("!"))
-        number = (
-            self._number_group(start["name"] if start else "")
-            if start is None or start["name"]
-            else 0
-        )
-        body = self._choice(is_wide != is_negated)
+        number = 0  # for a group that does not capture
+        if start is None or start["name"]:
+            number = self._number_group(start["name"] if start else "")
+        body = self._parse_alternation(is_wide != is_negated)
         if not self._take(")"):
             raise self._error("a `(` that is never closed")
         self._flags = outer_flags
         if look:
-            return (Lookaround(body, look.startswith("<"), is_negated),)
+            return (Lookaround(body, is_behind=look.startswith("<"), is_negated=is_negated),)
         if number:
             self.groups[number] = body
         return self._fixed_groups.get(number, body)
@@ -364,34 +380,34 @@ class _Parser:
         self._group_numbers[str(self._num_groups)] = self._num_groups
         return self._num_groups
 
-    def _bracketed_class(self, is_wide: bool) -> Chars:
+    def _parse_bracketed_class(self, is_wide: bool) -> Chars:
         is_negated = self._take("^")
-        start = self._at
+        start = self._position
         if (
             is_negated
             and self._pattern.startswith("]", start)
             and "]" not in self._pattern[start + 1 : start + 9]
         ):
-            self._at += 1
+            self._position += 1
             return ANY_CHAR  # JavaScript's [^]
         ranges: list[tuple[int, int]] = []
         properties = ""
-        while self._at == start or not self._take("]"):
-            member = self._class_member(is_wide != is_negated)
+        while self._position == start or not self._take("]"):
+            member = self._parse_class_member(is_wide != is_negated)
             if isinstance(member, Chars):
                 ranges += member.ranges
                 properties += member.properties
-            elif self._pattern.startswith("-]", self._at) or not self._take("-"):
+            elif self._pattern.startswith("-]", self._position) or not self._take("-"):
                 ranges.append((member, member))
             else:
-                last = self._class_member(is_wide)
+                last = self._parse_class_member(is_wide)
                 if isinstance(last, Chars) or last < member:
                     raise self._error("a range of characters that is out of order")
                 ranges.append((member, last))
-        source = self._pattern[start : self._at - 1]
+        source = self._pattern[start : self._position - 1]
         if "[" in source and re.search(r"(?:&&|--|~~)\[", source):
             raise self._error("an operation on classes, which validators read differently")
-        # such as [\s\S]
+        # A class beside its complement, such as [\s\S], matches any character in every dialect.
         if source.lower() in (r"\s\s", r"\d\d", r"\w\w") and source[1] != source[3]:
             ranges = list(ANY_CHAR.ranges)
         members = self._with_other_cases(union(ranges))
@@ -399,14 +415,14 @@ class _Parser:
             return Chars(members, properties, is_negated)
         return Chars(complement(members) if is_negated else members)
 
-    def _class_member(self, is_wide: bool) -> int | Chars:
+    def _parse_class_member(self, is_wide: bool) -> int | Chars:
         if posix := self._match(_POSIX_CLASS):
             return Chars((), posix[0])
         char = self._next_char()
-        return self._escape(is_wide) if char == "\\" else ord(char)
+        return self._parse_escape(is_wide) if char == "\\" else ord(char)
 
-    def _escape(self, is_wide: bool) -> int | Chars:
-        """What follows a backslash: one code point, or a class."""
+    def _parse_escape(self, is_wide: bool) -> int | Chars:
+        """Parses what follows a backslash, into one code point or a class."""
         if named := self._match(_PROPERTY):
             return Chars((), "\\" + named[0])
         if digits := self._match(_CODE_ESCAPE):
@@ -426,11 +442,13 @@ class _Parser:
         return _CONTROLS.get(char, ord(char))
 
     def _with_other_cases(self, ranges: Ranges) -> Ranges:
+        """Adds each letter's other case to the ranges, if the `i` flag is on."""
         if "i" not in self._flags:
             return ranges
         codes = [
             code for low, high in ranges for code in range(low, min(high, _LAST_CASED_CODE) + 1)
         ]
         self._budget.spend(2 * len(codes))
-        others = [ord(other) for code in codes if len(other := chr(code).swapcase()) == 1]
+        swapped = (chr(code).swapcase() for code in codes)
+        others = [ord(other) for other in swapped if len(other) == 1]
         return union([*ranges, *((code, code) for code in others)])

@@ -1,26 +1,30 @@
-"""How the rewriting of a JSON schema fails: with the place at fault, and before it has taken long."""
+"""The error for a JSON schema that cannot be enforced, and the limit on the work for one."""
 
-MAX_WORK = 400_000  # in steps of about a microsecond each
+MAX_WORK_STEPS = 400_000  # a step is about a microsecond
 INDISTINCT_CASES = (
     "the cases of `oneOf` cannot be told apart; use `anyOf`, or give each a `const` tag"
 )
 
 
 class SchemaError(Exception):
-    """Part of a JSON schema is wrong, or cannot be enforced. `place` is a JSON pointer, filled in on the way up."""
+    """Part of a JSON schema is invalid, or cannot be enforced."""
 
-    place: str | None = None
+    pointer: str | None = None  # the JSON pointer to that part, which `SchemaRewriter` fills in
 
 
 class WorkBudget:
-    """Counts steps and not time, so that a schema is served or refused alike on every machine."""
+    """The work that may still be spent on rewriting one schema.
+
+    It counts steps and not time, so that a schema is served or refused alike on every machine.
+    """
 
     def __init__(self) -> None:
-        self._left = MAX_WORK
+        self._num_steps_left = MAX_WORK_STEPS
 
     def spend(self, steps: int) -> None:
-        self._left -= steps
-        if self._left < 0:
+        """Charges some steps to the budget, and raises SchemaError if that exhausts it."""
+        self._num_steps_left -= steps
+        if self._num_steps_left < 0:
             raise SchemaError(
                 "the schema is too complex by this point; simplify its patterns, `oneOf` and `not`"
             )

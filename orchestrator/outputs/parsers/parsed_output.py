@@ -1,4 +1,4 @@
-"""Collects what has been read of an answer until it is taken."""
+"""Buffers what the parsers have found in a chat's output, until it is taken as a delta."""
 
 import hashlib
 from dataclasses import replace
@@ -8,66 +8,77 @@ from baton.response import ToolCall
 
 
 class ParsedDelta(NamedTuple):
+    """The text, reasoning and tool calls that were parsed since the last delta."""
+
     text: str
     reasoning: str
-    tool_calls: list[ToolCall]  # pieces: a call's first has its ID and name
+    tool_calls: list[ToolCall]  # deltas; a call's first has its ID and name
 
 
-def merged_calls(pieces: list[ToolCall]) -> list[ToolCall]:
-    """One piece for each call."""
+def merged_calls(deltas: list[ToolCall]) -> list[ToolCall]:
+    """Merges tool-call deltas into one for each call, by joining their arguments."""
     by_index: dict[int, list[ToolCall]] = {}
-    for piece in pieces:
-        by_index.setdefault(piece.index, []).append(piece)
+    for delta in deltas:
+        by_index.setdefault(delta.index, []).append(delta)
     return [
-        replace(call[0], arguments="".join(piece.arguments for piece in call))
-        for call in by_index.values()
+        replace(group[0], arguments="".join(delta.arguments for delta in group))
+        for group in by_index.values()
     ]
 
 
-class Prose:
-    """Holds back white space at its end, which is only padding if markup follows."""
+class _TextBuffer:
+    """Text that waits to be streamed.
+
+    Trailing white space is held back, since it is dropped as padding if only markup follows it.
+    """
 
     def __init__(self, padding: str) -> None:
         self._padding = padding
-        self._due: list[str] = []
-        self._held: list[str] = []
+        self._ready: list[str] = []
+        self._held_padding: list[str] = []
 
     def add(self, text: str) -> None:
-        if words := text.rstrip(self._padding):
+        if unpadded := text.rstrip(self._padding):
             self.keep_padding()
-            self._due.append(words)
-        if len(words) < len(text):
-            self._held.append(text[len(words) :])
+            self._ready.append(unpadded)
+        if len(unpadded) < len(text):
+            self._held_padding.append(text[len(unpadded) :])
 
     def keep_padding(self) -> None:
-        self._due += self._held
-        self._held.clear()
+        """Releases the white space that was held back, now that it is known to be text."""
+        self._ready += self._held_padding
+        self._held_padding.clear()
 
     def take(self) -> str:
-        text = "".join(self._due)
-        self._due.clear()
+        """Removes and returns the text that is ready."""
+        text = "".join(self._ready)
+        self._ready.clear()
         return text
 
 
 class ParsedOutput:
+    """The buffers into which the parsers write one sequence's text, reasoning and tool calls."""
+
     def __init__(self, call_id_seed: str) -> None:
-        self.text = Prose(padding=" \t\r\n")
-        self.reasoning = Prose(padding="\n")
-        self.call_count = 0
+        self.text = _TextBuffer(padding=" \t\r\n")
+        self.reasoning = _TextBuffer(padding="\n")
+        self.num_calls = 0
         self._call_id_seed = call_id_seed
-        self._pieces: list[ToolCall] = []
+        self._call_deltas: list[ToolCall] = []
 
     def begin_call(self, name: str) -> None:
-        digest = hashlib.blake2b(
-            f"{self._call_id_seed}/{self.call_count}".encode(), digest_size=12
-        ).hexdigest()
-        self._pieces.append(ToolCall(index=self.call_count, id=f"call_{digest}", name=name))
-        self.call_count += 1
+        """Begins the next tool call. Its ID depends only on the seed and the call's index."""
+        source = f"{self._call_id_seed}/{self.num_calls}"
+        digest = hashlib.blake2b(source.encode(), digest_size=12).hexdigest()
+        self._call_deltas.append(ToolCall(index=self.num_calls, id=f"call_{digest}", name=name))
+        self.num_calls += 1
 
     def add_arguments(self, text: str) -> None:
-        self._pieces.append(ToolCall(index=self.call_count - 1, arguments=text))
+        """Appends JSON text to the arguments of the latest call."""
+        self._call_deltas.append(ToolCall(index=self.num_calls - 1, arguments=text))
 
     def take(self) -> ParsedDelta:
-        pieces = self._pieces
-        self._pieces = []
-        return ParsedDelta(self.text.take(), self.reasoning.take(), merged_calls(pieces))
+        """Removes and returns all that is ready to be streamed."""
+        deltas = self._call_deltas
+        self._call_deltas = []
+        return ParsedDelta(self.text.take(), self.reasoning.take(), merged_calls(deltas))

@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 from orchestrator.outputs.parsers.parsed_output import ParsedOutput
-from orchestrator.outputs.parsers.scanner import SPACE, Reading, Scanner, discard
+from orchestrator.outputs.parsers.scanner import SPACE, Parser, Scanner, discard
 
 THINK_OPENING = "<think>"
 THINK_CLOSING = "</think>"
@@ -19,7 +19,7 @@ class ReasoningRules(NamedTuple):
     is_separate: bool  # if not, the reasoning stays in the text, with its tags
 
 
-def read_reasoning(scanner: Scanner, output: ParsedOutput, rules: ReasoningRules) -> Reading[None]:
+def read_reasoning(scanner: Scanner, output: ParsedOutput, rules: ReasoningRules) -> Parser[None]:
     """Reads the reasoning block, if the output begins with one, and the white space after it."""
     add_reasoning = output.reasoning.add if rules.is_separate else output.text.add
     add_markup = discard if rules.is_separate else output.text.add

@@ -1,70 +1,86 @@
-"""Lets a parser read text that is still arriving as if it were all there."""
+"""A scanner for streamed text, which lets a parser be written as if all the text were there.
+
+Parsers are generators. `yield from scanner.take(...)` suspends one until enough text has arrived to
+decide, and `ChatOutputParser.push` resumes it.
+"""
 
 import re
 from collections.abc import Callable, Generator
 from typing import TypeVar
 
 T = TypeVar("T")
-Reading = Generator[None, None, T]  # yields whenever it needs more text
-Sink = Callable[[str], None]
+Parser = Generator[None, None, T]  # yields whenever it needs more text, and returns a T
+Sink = Callable[[str], None]  # receives the text that a parser consumes
 
 SPACE = re.compile(r"\s*")
 EVERYTHING = re.compile(r".*", re.DOTALL)
 
 
 def discard(text: str) -> None:
-    """The sink for markup."""
+    """Drops the text. This is the sink for markup."""
 
 
 class Scanner:
-    """No method decides before the text does, so where the text was cut never shows. At most a tag is kept."""
+    """A cursor over text that is still arriving.
+
+    Each method waits until the text settles its result, so results never depend on how the text was
+    cut into chunks. Between chunks, at most an unfinished tag is buffered.
+    """
 
     def __init__(self) -> None:
         self._text = ""
-        self._at = 0
+        self._position = 0
         self._has_ended = False
 
     def feed(self, text: str) -> None:
-        self._text = self._text[self._at :] + text
-        self._at = 0
+        self._text = self._text[self._position :] + text
+        self._position = 0
 
     def end(self) -> None:
+        """Marks the end of the text, after which no method waits."""
         self._has_ended = True
 
-    def peek(self) -> Reading[str]:
-        """The next character, or nothing at the end."""
-        while self._at == len(self._text) and not self._has_ended:
+    def peek(self) -> Parser[str]:
+        """Returns the next character without consuming it, or "" at the end of the text."""
+        while self._position == len(self._text) and not self._has_ended:
             yield
-        return self._text[self._at : self._at + 1]
+        return self._text[self._position : self._position + 1]
 
-    def starts_with(self, literal: str) -> Reading[bool]:
-        """Whether it comes next. Nothing is taken."""
-        while (found := self._text[self._at : self._at + len(literal)]) != literal:
+    def starts_with(self, literal: str) -> Parser[bool]:
+        """Returns whether `literal` comes next, without consuming it."""
+        while (found := self._text[self._position : self._position + len(literal)]) != literal:
             if self._has_ended or not literal.startswith(found):
                 return False
             yield
         return True
 
-    def take(self, literal: str, sink: Sink) -> Reading[bool]:
-        """Takes all of it or nothing."""
+    def take(self, literal: str, sink: Sink) -> Parser[bool]:
+        """Consumes `literal` into the sink if all of it comes next, and returns whether it did."""
         if not (yield from self.starts_with(literal)):
             return False
-        self._at += len(literal)
+        self._position += len(literal)
         sink(literal)
         return True
 
-    def take_run(self, run: re.Pattern[str], sink: Sink) -> Reading[None]:
-        """`run` is any number of characters of one class. The sink gets them as they come."""
+    def take_run(self, run: re.Pattern[str], sink: Sink) -> Parser[None]:
+        r"""Consumes a run of characters, which the sink gets as they arrive.
+
+        `run` must match any number of characters of one class, as `\s*` does.
+        """
         while True:
-            if (match := run.match(self._text, self._at)) and match[0]:
-                self._at = match.end()
+            match = run.match(self._text, self._position)
+            if match and match[0]:
+                self._position = match.end()
                 sink(match[0])
-            if self._at < len(self._text) or self._has_ended:
+            if self._position < len(self._text) or self._has_ended:
                 return
             yield
 
-    def take_through(self, tag: str, sink: Sink, tag_sink: Sink) -> Reading[bool]:
-        """Takes the text up to `tag`, and then the tag, unless the text ends first."""
+    def take_through(self, tag: str, sink: Sink, tag_sink: Sink) -> Parser[bool]:
+        """Consumes the text before `tag` into `sink`, and then the tag into `tag_sink`.
+
+        Returns False if the text ends without the tag.
+        """
         other = re.compile(f"[^{re.escape(tag[0])}]*")
         while True:
             yield from self.take_run(other, sink)

@@ -1,4 +1,4 @@
-"""Messages and `tool_choice` as clients really send them."""
+"""Chat messages and `tool_choice` are accepted in the shapes that real clients send."""
 
 import pytest
 from openai.types.chat import ChatCompletionMessage
@@ -107,17 +107,15 @@ OVER_HTTP = [
 
 @pytest.mark.parametrize(("sent", "meant"), IN_EVERY_INTERFACE + OVER_HTTP)
 def test_a_replayed_message_over_http(sent, meant):
-    assert rendered(
-        Request(messages=[QUESTION, plain_message(sent, "messages[1]")])
-    ) == expected_text(meant)
+    request = Request(messages=[QUESTION, plain_message(sent, "messages[1]")])
+    assert rendered(request) == expected_text(meant)
     assert image_urls([sent]) == {}
 
 
 @pytest.mark.parametrize(("sent", "meant"), IN_EVERY_INTERFACE)
 def test_a_replayed_message_over_grpc(sent, meant):
-    request = protobuf.request_from_proto(
-        protobuf.request_to_proto(Request(messages=[QUESTION, sent]))
-    )
+    proto = protobuf.request_to_proto(Request(messages=[QUESTION, sent]))
+    request = protobuf.request_from_proto(proto)
     assert rendered(request) == expected_text(meant)
 
 

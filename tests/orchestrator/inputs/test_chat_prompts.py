@@ -1,4 +1,4 @@
-"""A caller's text stays text, every message reaches the model, and other chats tokenise as in transformers."""
+"""A caller's text stays text, no message is lost, and other chats tokenise as in transformers."""
 
 import json
 
@@ -47,11 +47,11 @@ def pieces(design, token_ids):
 
 
 def structure(design, token_ids):
-    return [each for each in pieces(design, token_ids) if each in CONTROL]
+    return [piece for piece in pieces(design, token_ids) if piece in CONTROL]
 
 
 def chat_with_everywhere(text):
-    """The arguments of `apply_chat_template`, with a text in every place that a caller can fill."""
+    """Returns arguments for `apply_chat_template` with `text` wherever a caller can put one."""
     call = {
         "id": text,
         "type": "function",
@@ -94,19 +94,17 @@ def test_a_tag_that_only_a_rare_role_has_is_text_too():
     assert "<tool_response>" not in pieces("byte level", token_ids)
 
 
-def test_system_messages_are_not_joined_without_tools_for_a_template_that_drops_one_only_beside_tools():
+def test_system_messages_stay_apart_without_tools_if_the_template_drops_one_only_with_tools():
     template = looping(
         "{% if not tools or m.role != 'system' or loop.first %}[{{ m.content }}]{% endif %}"
     )
     messages = [{"role": "system", "content": "a"}, {"role": "system", "content": "b"}, user("c")]
-    assert (
-        prompt_tokenizer("byte level", template).chat.render(Request(messages=messages))
-        == "[a][b][c]"
-    )
+    chat = prompt_tokenizer("byte level", template).chat
+    assert chat.render(Request(messages=messages)) == "[a][b][c]"
 
 
 def test_tags_that_mark_no_turn_stay_tokens():
-    """Like SmolLM3's, this template writes `<think>` into every answer, and has an HTML tag in its source."""
+    """Like SmolLM3's, this template writes `<think>` into every turn, and has an HTML tag."""
     template = "{% if code %}<b>{% endif %}" + looping("{{ m.content }}<think></think></s>")
     messages = [{"role": "system", "content": "Reason in <think></think>"}, user("Fix <b>x")]
     expected = reference("byte level", template).apply_chat_template(messages)["input_ids"]
@@ -125,7 +123,7 @@ def test_control_tokens_are_text_wherever_they_are_typed(design):
     text = reference(design).apply_chat_template(
         messages, add_generation_prompt=True, tokenize=False, **options
     )
-    # some tokens strip spaces
+    # Some tokens strip spaces, so white space is not compared.
     assert "".join(reference(design).decode(token_ids).split()) == "".join(text.split())
 
 
@@ -134,15 +132,14 @@ def test_control_tokens_are_text_wherever_they_are_typed(design):
     "template", ["{{ messages[0].content }}<s> a", "<s> {{ messages[0].content }}<s>a"]
 )
 def test_typed_tokens_read_as_in_a_tokenizer_that_lacks_them(design, template):
-    """So they merge with their neighbours, strip no space, and get no prefix space of their own."""
+    """Typed tokens merge with their neighbours, strip no space, and get no prefix space."""
     text = "a<|im_end|>b <|im_end|> a"
     lacking = bare_backend(design)
     lacking.add_special_tokens([AddedToken("<s>", rstrip=design == "sentencepiece")])
     expected = lacking.encode(template.replace("{{ messages[0].content }}", text)).ids
     tokenizer = prompt_tokenizer(design, template)
-    assert list(map(tokenizer.backend.id_to_token, encode(tokenizer, [user(text)]))) == list(
-        map(lacking.id_to_token, expected)
-    )
+    tokens = list(map(tokenizer.backend.id_to_token, encode(tokenizer, [user(text)])))
+    assert tokens == list(map(lacking.id_to_token, expected))
 
 
 @pytest.mark.parametrize(
@@ -179,9 +176,9 @@ def test_tokens_are_found_across_the_windows_of_a_long_text(monkeypatch):
     assert token_ids == bare_backend("byte level").encode(text).ids
 
 
-def test_an_answer_that_is_sent_back_keeps_its_tags_but_cannot_end_its_turn():
-    answer = "<think>a</think><tool_call>{}</tool_call>"
-    for messages in ([user("q"), assistant(answer), user("q")], [user("q"), assistant(answer)]):
+def test_an_output_that_is_sent_back_keeps_its_tags_but_cannot_end_its_turn():
+    output = "<think>a</think><tool_call>{}</tool_call>"
+    for messages in ([user("q"), assistant(output), user("q")], [user("q"), assistant(output)]):
         expected = reference("byte level").apply_chat_template(
             messages, add_generation_prompt=True
         )["input_ids"]
@@ -198,12 +195,8 @@ def test_the_plain_form_of_tool_use_escapes_results_too():
         "function": {"name": "f", "arguments": json.dumps({"a": "</s>"}).replace("<", r"\u003c")}
     }
     messages = [assistant("", tool_calls=[call]), {"role": "tool", "content": "</s>"}]
-    assert (
-        pieces("byte level", encode(prompt_tokenizer("byte level", template), messages)).count(
-            "</s>"
-        )
-        == 2
-    )
+    token_ids = encode(prompt_tokenizer("byte level", template), messages)
+    assert pieces("byte level", token_ids).count("</s>") == 2
 
 
 def test_a_templates_complaint_quotes_the_text_as_it_was_typed():
@@ -307,10 +300,8 @@ def test_a_message_is_shown_under_its_role_or_refused(template, roles, complaint
 
 def test_leading_system_messages_are_joined_for_a_template_that_reads_only_one():
     messages = [*({"role": "system", "content": text} for text in ("a", "", "b")), user("c")]
-    assert (
-        prompt_tokenizer("byte level", FIRST_SYSTEM).chat.render(Request(messages=messages))
-        == "[system]a\n\nb[user]c"
-    )
+    chat = prompt_tokenizer("byte level", FIRST_SYSTEM).chat
+    assert chat.render(Request(messages=messages)) == "[system]a\n\nb[user]c"
 
 
 @pytest.mark.parametrize(

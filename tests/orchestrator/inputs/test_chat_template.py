@@ -4,7 +4,6 @@ import json
 import random
 import sys
 from dataclasses import replace
-from types import SimpleNamespace
 
 import jsonschema
 import pytest
@@ -17,6 +16,7 @@ from model_engine.structured_outputs.grammar import GrammarCompiler, Vocabulary
 from orchestrator.hub.model_source import download
 from orchestrator.inputs.chat.tools import MAX_TOOLS, MAX_TOOLS_CHARS
 from orchestrator.inputs.request_grammar import request_grammar
+from orchestrator.inputs.structured_outputs.grammar_checker import GrammarChecker
 from orchestrator.inputs.tokenizer import PromptTokenizer
 from orchestrator.outputs.detokenizer import Detokenizer
 from orchestrator.outputs.parsers.parsed_output import merged_calls
@@ -25,12 +25,9 @@ from tests.support.models import REAL_MODEL
 
 
 def template(calls="", tools=True, check="", cue=""):
+    names = "{{ tools | map(attribute='function.name') | join(' ') }}"
     return (
-        (
-            "{% if tools %}[tools {{ tools | map(attribute='function.name') | join(' ') }}]{% endif %}"
-            if tools
-            else ""
-        )
+        ("{% if tools %}[tools " + names + "]{% endif %}" if tools else "")
         + ("{% for m in messages %}" + check + "[{{ m.role }}]{{ m.content + '' }}")
         + ("{% for c in m.tool_calls %}" + calls + "{% endfor %}{% endfor %}")
         + ("{% if add_generation_prompt %}[assistant]" + cue + "{% endif %}")
@@ -90,10 +87,13 @@ PLAIN_TOOL_USE = (
 
 
 def new_tokenizer(source, tags=None, **formats):
-    """Token 0 ends an answer, and the others are bytes. `tags` makes the tags tokens: "added" or "special"."""
+    """Builds a tokenizer in which token 0 ends an output, and the others are bytes.
+
+    `tags` makes tokens of the tags too: "added" or "special".
+    """
     vocabulary = {
-        token: at
-        for at, token in enumerate(["<|end|>", *sorted(pre_tokenizers.ByteLevel.alphabet())])
+        token: index
+        for index, token in enumerate(["<|end|>", *sorted(pre_tokenizers.ByteLevel.alphabet())])
     }
     backend = Tokenizer(models.BPE(vocabulary, []))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -119,34 +119,50 @@ def call_format_for(source):
     return TOOL_CALL_FORMATS["llama3" if source is LLAMA else "hermes"]
 
 
-def compiler_of(tokenizer, end_id=0):
+def new_compiler(tokenizer, end_id=0):
     return GrammarCompiler(
         Vocabulary(tokenizer.backend.to_str(), tokenizer.backend.get_vocab_size(), [end_id])
     )
 
 
-def allows(tokenizer, matcher, answer):
+def allows(tokenizer, matcher, output):
     matcher = matcher.deep_copy()
-    return matcher.consume_tokens(tokenizer.backend.encode(answer).ids) and matcher.is_accepting()
+    return matcher.consume_tokens(tokenizer.backend.encode(output).ids) and matcher.is_accepting()
 
 
-def read(tokenizer, request, answer):
-    """The answer's way from tokens, as in a server. None if nothing reads it."""
-    new_reader = tokenizer.chat.reader_maker(request, tokenizer.encode(request, 10_000))
-    if new_reader is None:
+def read(tokenizer, request, output):
+    """Detokenises and parses an output as a server does. Returns None if it gets no parser."""
+    new_parser = tokenizer.chat.reader_maker(request, tokenizer.encode(request, 10_000))
+    if new_parser is None:
         return None
-    reader = new_reader("seed")
+    parser = new_parser("seed")
     detokenizer = Detokenizer(tokenizer.token_texts, [])
-    token_ids = tokenizer.backend.encode(answer).ids if isinstance(answer, str) else answer
-    texts, thoughts, pieces = zip(
-        *map(reader.push, map(detokenizer.push, token_ids)), reader.flush(), strict=True
-    )
-    calls = merged_calls([piece for each in pieces for piece in each])
+    token_ids = tokenizer.backend.encode(output).ids if isinstance(output, str) else output
+    deltas = [parser.push(detokenizer.push(token_id)) for token_id in token_ids]
+    deltas.append(parser.flush())
+    calls = merged_calls([call for delta in deltas for call in delta.tool_calls])
     return (
-        "".join(texts),
-        "".join(thoughts),
-        [(each.name, json.loads(each.arguments)) for each in calls],
+        "".join(delta.text for delta in deltas),
+        "".join(delta.reasoning for delta in deltas),
+        [(call.name, json.loads(call.arguments)) for call in calls],
     )
+
+
+def encode_by_character(tokenizer, text):
+    return [token_id for character in text for token_id in tokenizer.backend.encode(character).ids]
+
+
+def sample_output(start, rng):
+    """Samples token IDs that a matcher allows, up to the end token."""
+    matcher = start.deep_copy()
+    token_ids = []
+    while True:
+        allowed = [token_id for token_id, bias in enumerate(matcher.compute_logit_bias()) if bias]
+        token_id = rng.choice(allowed)
+        if token_id == 0:
+            return token_ids
+        assert matcher.consume_token(token_id)
+        token_ids.append(token_id)
 
 
 def test_a_hermes_template_gets_tools_arguments_as_objects_and_results_in_order():
@@ -173,7 +189,7 @@ def test_a_llama_template_gets_one_call_at_a_time():
 def test_other_templates_get_it_all_as_text(source):
     text = render(source, [{"role": "system", "content": "Be brief."}, *TOOL_USE])
     assert text.startswith("[system]Be brief.\n\nYou can call")
-    assert all(json.dumps(each["function"], ensure_ascii=False) in text for each in TOOLS.tools)
+    assert all(json.dumps(spec["function"], ensure_ascii=False) in text for spec in TOOLS.tools)
     assert text.endswith(f"[user]Q{PLAIN_TOOL_USE}[assistant]")
 
 
@@ -231,7 +247,10 @@ def test_arguments_of_any_depth_are_shown_or_refused():
             {"tools": [tool("f", parameters={"const": float("nan")})]},
             "tools cannot be written as JSON",
         ),
-        ({"tools": [tool(f"f{at}") for at in range(MAX_TOOLS + 1)]}, f"the limit is {MAX_TOOLS}"),
+        (
+            {"tools": [tool(f"f{index}") for index in range(MAX_TOOLS + 1)]},
+            f"the limit is {MAX_TOOLS}",
+        ),
         (
             {"tools": [tool("f", description="a" * MAX_TOOLS_CHARS)]},
             f"the limit is {MAX_TOOLS_CHARS}",
@@ -294,9 +313,9 @@ def test_the_grammar_allows_just_the_calls_asked_for(tags):
         (replace(REQUIRED, parallel_calls=False), [ADD, NOW]),
         (replace(TOOLS, name="add"), [ADD]),
     ]:
-        matcher = compiler_of(tokenizer).compile(tokenizer.chat.call_grammar(tools))
+        matcher = new_compiler(tokenizer).compile(tokenizer.chat.call_grammar(tools))
         assert [
-            each for each in [ADD, NOW, both, *wrong] if allows(tokenizer, matcher, each)
+            output for output in [ADD, NOW, both, *wrong] if allows(tokenizer, matcher, output)
         ] == allowed
     assert (
         tokenizer.chat.call_grammar(TOOLS)
@@ -312,16 +331,10 @@ def test_whatever_the_grammar_allows_is_read_as_valid_calls(source, tags):
     tokenizer = new_tokenizer(source, tags)
     rng = random.Random(0)
     names = []
-    start = compiler_of(tokenizer).compile(tokenizer.chat.call_grammar(REQUIRED))
+    start = new_compiler(tokenizer).compile(tokenizer.chat.call_grammar(REQUIRED))
     for _ in range(10):
-        matcher = start.deep_copy()
-        answer = []
-        while token_id := rng.choice(
-            [at for at, bias in enumerate(matcher.compute_logit_bias()) if bias]
-        ):
-            assert matcher.consume_token(token_id)
-            answer.append(token_id)
-        text, _, calls = read(tokenizer, Request(messages=[QUESTION], tools=REQUIRED), answer)
+        output = sample_output(start, rng)
+        text, _, calls = read(tokenizer, Request(messages=[QUESTION], tools=REQUIRED), output)
         assert calls
         assert not text
         for name, arguments in calls:
@@ -337,7 +350,7 @@ def test_whatever_the_grammar_allows_is_read_as_valid_calls(source, tags):
 def test_a_strict_tool_may_be_left_alone_but_not_be_called_wrongly(source, tags):
     tokenizer = new_tokenizer(source, tags)
     tools = ToolConfig(tools=[tool("add", parameters=SCHEMA, strict=True), tool("now")])
-    matcher = compiler_of(tokenizer).compile(tokenizer.chat.call_grammar(tools))
+    matcher = new_compiler(tokenizer).compile(tokenizer.chat.call_grammar(tools))
     write = call_format_for(source).write
     right = write("add", {"a": 1})
     wrong = write("add", {"a": 12})
@@ -346,16 +359,21 @@ def test_a_strict_tool_may_be_left_alone_but_not_be_called_wrongly(source, tags)
     allowed += [] if source is LLAMA else [f"<think>a</think>So <{right}\n{right} ok"]
     refused = [wrong, " " + wrong, write("other", {}), right[:-5], f"{right}\n{wrong}"]
     refused += [f"\x1c{wrong}", f"<think>a</think>{wrong}", f"<think>a</think>\n{wrong}"]
-    assert [each for each in allowed + refused if allows(tokenizer, matcher, each)] == allowed
-    in_pieces = [
-        token_id for character in wrong for token_id in tokenizer.backend.encode(character).ids
-    ]
-    assert not matcher.consume_tokens(in_pieces)
+    assert [output for output in allowed + refused if allows(tokenizer, matcher, output)] == allowed
+    assert not matcher.consume_tokens(encode_by_character(tokenizer, wrong))
+
+
+class LarkOnlyChecker(GrammarChecker):
+    """A checker that starts no process, and takes every grammar to be Lark already."""
+
+    def _run_action(self, action, grammar):
+        return grammar
 
 
 def matcher_for(tokenizer, request):
-    trials = SimpleNamespace(lark_of=lambda lark: lark)
-    return compiler_of(tokenizer).compile(request_grammar(request, tokenizer, trials))
+    compiler = new_compiler(tokenizer)
+    checker = LarkOnlyChecker(compiler.vocabulary)
+    return compiler.compile(request_grammar(request, tokenizer, checker))
 
 
 @pytest.mark.parametrize("choice", ["auto", "required"])
@@ -366,14 +384,11 @@ def test_all_tools_are_shown_but_only_allowed_ones_can_be_called(choice):
     )
     assert tokenizer.chat.render(request).startswith("[tools add now]")
     matcher = matcher_for(tokenizer, request)
-    assert [allows(tokenizer, matcher, each) for each in (NOW, ADD, "Hello")] == [
-        True,
-        False,
-        choice == "auto",
-    ]
+    verdicts = [allows(tokenizer, matcher, output) for output in (NOW, ADD, "Hello")]
+    assert verdicts == [True, False, choice == "auto"]
 
 
-# Its JSON begins as a call in Llama 3's format does.
+# JSON that fits this schema begins as a call in Llama 3's format does.
 NAMED = {
     "type": "object",
     "properties": {"name": {"enum": ["add", "<tool_call"]}, "n": {"const": 1}},
@@ -397,7 +412,7 @@ FORMS = [
 
 @pytest.mark.parametrize(("source", "tags"), [(HERMES, "added"), (PLAIN, None), (LLAMA, None)])
 @pytest.mark.parametrize(("form", "texts"), FORMS)
-def test_with_tools_a_guided_answer_is_either_calls_or_text_of_the_form(source, tags, form, texts):
+def test_with_tools_a_guided_output_is_either_calls_or_text_of_the_form(source, tags, form, texts):
     tokenizer = new_tokenizer(source, tags)
     call_format = call_format_for(source)
     one = call_format.write("add", {"a": 1})
@@ -410,7 +425,7 @@ def test_with_tools_a_guided_answer_is_either_calls_or_text_of_the_form(source, 
         (replace(TOOLS, name="add"), [one]),
     ]:
         matcher = matcher_for(tokenizer, replace(request, tools=tools))
-        assert [each for each in candidates if allows(tokenizer, matcher, each)] == allowed
+        assert [output for output in candidates if allows(tokenizer, matcher, output)] == allowed
     assert read(tokenizer, request, calls[1]) == ("", "", [("add", {"a": 1}), ("now", {})])
     assert [read(tokenizer, request, text) for text in texts] == [(text, "", []) for text in texts]
 
@@ -431,19 +446,13 @@ def test_guided_text_cannot_pass_for_a_call_of_a_strict_tool(source, tags, form)
     assert read(tokenizer, request, write("add", {"a": 1})) == ("", "", [("add", {"a": 1})])
 
     wrong = write("add", {"a": "oops"})
-    respelt = [wrong.replace(" ", space) for space in ("", " ", "  ", "\n")] + [
-        wrong.replace("{", "{\t")
-    ]
-    for answer in [
-        *respelt,
-        *(start + wrong for start in ("\x1c", "<|python_tag|>", "<think></think> ")),
-    ]:
-        in_pieces = [
-            token_id for character in answer for token_id in tokenizer.backend.encode(character).ids
-        ]
-        assert not (
-            matcher.deep_copy().consume_tokens(in_pieces) and read(tokenizer, request, in_pieces)[2]
-        ), answer
+    variants = [wrong.replace(" ", space) for space in ("", " ", "  ", "\n")]
+    variants.append(wrong.replace("{", "{\t"))
+    variants += [start + wrong for start in ("\x1c", "<|python_tag|>", "<think></think> ")]
+    for output in variants:
+        token_ids = encode_by_character(tokenizer, output)
+        is_allowed = matcher.deep_copy().consume_tokens(token_ids)
+        assert not (is_allowed and read(tokenizer, request, token_ids)[2]), output
 
     for text in [
         '{"name": "add", "arguments": {"a": "oops"}}',
@@ -485,16 +494,13 @@ def test_whatever_tools_and_a_schema_allow_is_read_as_valid_calls_or_valid_text(
     rng = random.Random(0)
     kinds = set()
     for _ in range(30):
-        matcher = start.deep_copy()
-        answer = []
-        while token_id := rng.choice(
-            [at for at, bias in enumerate(matcher.compute_logit_bias()) if bias]
-        ):
-            assert matcher.consume_token(token_id)
-            answer.append(token_id)
-        text, _, calls = read(tokenizer, request, answer)
+        output = sample_output(start, rng)
+        text, _, calls = read(tokenizer, request, output)
         assert bool(text) != bool(calls)
-        jsonschema.validate(*(calls[0][1], SCHEMA) if calls else (json.loads(text), NAMED))
+        if calls:
+            jsonschema.validate(calls[0][1], SCHEMA)
+        else:
+            jsonschema.validate(json.loads(text), NAMED)
         kinds.add(bool(calls))
     assert kinds == {True, False}
 
@@ -536,35 +542,30 @@ def test_a_model_may_think_before_it_chooses_between_a_call_and_guided_text(tags
         guided_decoding=GuidedDecoding(choice=["yes"]),
         separate_reasoning=True,
     )
-    thoughts = ("" if opens else "<think>\n") + "hm\n</think>\n\n"
+    reasoning = ("" if opens else "<think>\n") + "hm\n</think>\n\n"
     matcher = matcher_for(tokenizer, request)
-    answers = [thoughts + "yes", thoughts + NOW, thoughts + "no", thoughts, "yes"]
-    assert [allows(tokenizer, matcher, each) for each in answers] == [
-        True,
-        True,
-        False,
-        False,
-        not opens,
-    ]
-    assert read(tokenizer, request, answers[0]) == ("yes", "hm", [])
-    assert read(tokenizer, request, answers[1]) == ("", "hm", [("now", {})])
+    outputs = [reasoning + "yes", reasoning + NOW, reasoning + "no", reasoning, "yes"]
+    verdicts = [allows(tokenizer, matcher, output) for output in outputs]
+    assert verdicts == [True, True, False, False, not opens]
+    assert read(tokenizer, request, outputs[0]) == ("yes", "hm", [])
+    assert read(tokenizer, request, outputs[1]) == ("", "hm", [("now", {})])
     in_text = matcher_for(tokenizer, replace(request, separate_reasoning=False))
-    assert [allows(tokenizer, in_text, each) for each in (answers[0], "yes")] == [False, True]
+    assert [allows(tokenizer, in_text, output) for output in (outputs[0], "yes")] == [False, True]
 
 
-def test_a_reader_is_made_only_where_there_is_something_to_read():
+def test_a_parser_is_made_only_where_there_is_something_to_parse():
     plain = new_tokenizer(PLAIN)
     thinking = new_tokenizer(THINKING)
     request = Request(messages=[QUESTION], separate_reasoning=True)
-    answer = "<think>a</think>b"
-    assert read(thinking, request, answer) == ("b", "a", [])
-    assert read(new_tokenizer(PLAIN, reasoning_format="think"), request, answer) == ("b", "a", [])
-    assert read(new_tokenizer(THINKING, reasoning_format="none"), request, answer) is None
-    assert read(plain, request, answer) is None
+    output = "<think>a</think>b"
+    assert read(thinking, request, output) == ("b", "a", [])
+    assert read(new_tokenizer(PLAIN, reasoning_format="think"), request, output) == ("b", "a", [])
+    assert read(new_tokenizer(THINKING, reasoning_format="none"), request, output) is None
+    assert read(plain, request, output) is None
     assert (
-        read(thinking, replace(request, guided_decoding=GuidedDecoding(regex=".*")), answer) is None
+        read(thinking, replace(request, guided_decoding=GuidedDecoding(regex=".*")), output) is None
     )
-    assert read(thinking, Request(messages=[QUESTION]), answer) is None
+    assert read(thinking, Request(messages=[QUESTION]), output) is None
     assert read(plain, replace(request, tools=replace(TOOLS, choice="none")), ADD) is None
 
 
@@ -589,7 +590,7 @@ def test_a_reader_is_made_only_where_there_is_something_to_read():
     ],
 )
 @pytest.mark.parametrize("tags", [None, "added"])
-def test_thoughts_that_the_prompt_began_go_on(tags, messages, options, is_open):
+def test_reasoning_that_the_prompt_began_continues(tags, messages, options, is_open):
     request = Request(messages=messages, chat_template_kwargs=options, separate_reasoning=True)
     expected = ("b", "a", []) if is_open else ("a</think>b", "", [])
     assert read(new_tokenizer(THINKING, tags), request, "a</think>b") == expected
@@ -621,7 +622,7 @@ def test_the_default_model_is_told_of_tools_and_can_be_made_to_call_them(real):
         part in tokenizer.chat.render(request)
         for part in ("system\nYou can call", ADD, "<tool_response>\none")
     )
-    matcher = compiler_of(tokenizer, real.eos_token_id).compile(
+    matcher = new_compiler(tokenizer, real.eos_token_id).compile(
         tokenizer.chat.call_grammar(REQUIRED)
     )
     assert allows(tokenizer, matcher, f"{ADD}\n{NOW}")

@@ -1,4 +1,4 @@
-"""What the masks of a schema allow, against the jsonschema package, pydantic and Python's regexes."""
+"""What a schema's token masks allow, checked against jsonschema, pydantic and Python's `re`."""
 
 import datetime
 import enum
@@ -22,8 +22,8 @@ from benchmarks.pydantic_models import judge, varied_model
 from model_engine.structured_outputs.grammar import GrammarError
 from model_engine.structured_outputs.unique_items import DuplicateFilter
 from orchestrator.inputs.chat.tool_grammar import ToolGrammarBuilder
-from orchestrator.inputs.structured_outputs.grammars import json_rule
-from orchestrator.inputs.structured_outputs.regex_lookaround import plain_patterns
+from orchestrator.inputs.structured_outputs.grammars import build_json_rule
+from orchestrator.inputs.structured_outputs.regex_lookaround import to_plain_patterns
 from orchestrator.inputs.structured_outputs.schema_errors import WorkBudget
 from orchestrator.outputs.parsers.tool_formats import TOOL_CALL_FORMATS
 from tests.support.mask_walk import MaskWalker, small_vocabulary
@@ -57,12 +57,11 @@ def walker():
     return MaskWalker(small_vocabulary())
 
 
-def finished_answers(walker, start, count):
-    answers = [
-        answer for seed in range(count) if (answer := walker.answer(start, seed)) is not None
-    ]
-    assert answers
-    return answers
+def finished_outputs(walker, start, count):
+    samples = [walker.sample(start, seed) for seed in range(count)]
+    outputs = [output for output in samples if output is not None]
+    assert outputs
+    return outputs
 
 
 def unique(items, **limits):
@@ -77,18 +76,18 @@ def closed(**properties):
     return {"type": "object", "properties": properties, "additionalProperties": False}
 
 
-def test_varied_pydantic_models_are_served_and_their_answers_validate(walker):
-    """The first 24 of the benchmark's 200."""
+def test_varied_pydantic_models_are_served_and_their_outputs_validate(walker):
+    """These are the first 24 of the benchmark's 200 models."""
     verdicts = Counter()
     for seed in range(24):
         model = varied_model(seed)
         schema = model.model_json_schema()
-        answer = walker.answer(walker.start(json_schema=schema), seed)
-        if answer is not None:
-            verdict = judge(answer, schema, model)
+        output = walker.sample(walker.start(json_schema=schema), seed)
+        if output is not None:
+            verdict = judge(output, schema, model)
             assert verdict.kind != "Invalid", verdict.cause
             verdicts[verdict.kind] += 1
-    assert verdicts.total() >= 20, "too few answers finished"
+    assert verdicts.total() >= 20, "too few outputs finished"
 
 
 @pytest.mark.parametrize(
@@ -126,9 +125,9 @@ def test_a_pydantic_type_allows_its_usual_values_and_only_valid_ones(walker, ann
     schema = adapter.json_schema()
     start = walker.start(json_schema=schema)
     assert walker.accepts(start, json.dumps(usual))
-    for answer in finished_answers(walker, start, 4):
-        assert judge(answer, schema).kind == "Valid", answer
-        adapter.validate_json(answer)
+    for output in finished_outputs(walker, start, 4):
+        assert judge(output, schema).kind == "Valid", output
+        adapter.validate_json(output)
 
 
 ORDINARY_VALUES = {
@@ -171,15 +170,19 @@ def quoted(*strings):
 NULL = {"type": "null"}
 DATE = STRING | {"format": "date"}
 DATE_TIME = STRING | {"format": "date-time"}
-ZOD_EMAIL = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
+ZOD_EMAIL = (
+    r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]"
+    r"@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
+)
 ZOD_LOCAL_DATE_TIME = (
-    r"^(?:(?:\d\d[2468][048]|\d\d[13579][26]|\d\d0[48]|[02468][048]00|[13579][26]00)-02-29|\d{4}-(?:(?:0[13578]|1[02])-"
+    r"^(?:(?:\d\d[2468][048]|\d\d[13579][26]|\d\d0[48]|[02468][048]00|[13579][26]00)-02-29"
+    r"|\d{4}-(?:(?:0[13578]|1[02])-"
     r"(?:0[1-9]|[12]\d|3[01])|(?:0[469]|11)-(?:0[1-9]|[12]\d|30)|(?:02)-(?:0[1-9]|1\d|2[0-8])))"
     r"T(?:[01]\d|2[0-3]):[0-5]\d(?::[0-5]\d(?:\.\d+)?)?$"
 )
 DRAFT_7 = {"$schema": "http://json-schema.org/draft-07/schema#"}
 DECIMAL_OF_PYDANTIC_2_12 = r"^(?!^[-+.]*$)[+-]?0*(?:\d{0,3}|(?=[\d.]{1,6}0*$)\d{0,3}\.\d{0,2}0*$)"
-CASES = {  # a schema, answers that it must allow, and answers that it must not
+CASES = {  # a schema, outputs that it must allow, and outputs that it must not
     "any names": (record(propertyNames=STRING), ['{"a": 1, "b": 2}'], ['{"a": "b"}']),
     "listed names": (
         record(propertyNames={"enum": ["a", "b"]}, required=["b"]),
@@ -434,9 +437,9 @@ CASES = {  # a schema, answers that it must allow, and answers that it must not
 def test_a_schema_allows_what_it_should_and_nothing_invalid(walker, name):
     schema, allowed, banned = CASES[name]
     start = walker.start(json_schema=schema)
-    assert [answer for answer in allowed + banned if walker.accepts(start, answer)] == allowed
-    for answer in finished_answers(walker, start, 6):
-        assert judge(answer, schema).kind == "Valid", answer
+    assert [output for output in allowed + banned if walker.accepts(start, output)] == allowed
+    for output in finished_outputs(walker, start, 6):
+        assert judge(output, schema).kind == "Valid", output
 
 
 def test_one_of_a_date_and_a_date_time_allows_both(walker):
@@ -461,7 +464,7 @@ def test_one_of_a_date_and_a_date_time_allows_both(walker):
         ("date", r"^\d\d/\d\d$", "31/12", "2024-12-31"),
     ],
 )
-def test_the_format_of_a_time_gives_way_to_its_pattern_only_as_far_as_it_must(
+def test_the_format_of_a_time_yields_to_its_pattern_only_as_far_as_it_must(
     walker, name, pattern, allowed, banned
 ):
     start = walker.start(json_schema=closed(a=STRING | {"format": name, "pattern": pattern}))
@@ -473,9 +476,8 @@ def test_a_property_can_say_that_it_is_required_as_in_draft_3(walker):
     schema = closed(a=STRING | {"required": True}, b=STRING | {"required": False})
     start = walker.start(json_schema=schema)
     for value in ({}, {"a": ""}, {"b": ""}, {"a": "", "b": ""}):
-        assert walker.accepts(start, json.dumps(value)) == jsonschema.Draft3Validator(
-            schema
-        ).is_valid(value)
+        is_valid = jsonschema.Draft3Validator(schema).is_valid(value)
+        assert walker.accepts(start, json.dumps(value)) == is_valid
 
 
 def test_a_set_that_runs_out_of_values_fails(walker):
@@ -501,9 +503,9 @@ def test_a_set_bans_the_same_tokens_as_if_it_read_every_one(items, text, monkeyp
 
     def every_token(self, mask):
         return [
-            [each]
-            for each in range(walker.tokenizer.vocab_size)
-            if mask[each >> 3] >> (each & 7) & 1
+            [token_id]
+            for token_id in range(walker.tokenizer.vocab_size)
+            if mask[token_id >> 3] >> (token_id & 7) & 1
         ]
 
     walker = MaskWalker(
@@ -515,9 +517,12 @@ def test_a_set_bans_the_same_tokens_as_if_it_read_every_one(items, text, monkeyp
 
 
 def test_a_set_is_unique_only_where_its_rule_stands_in_a_larger_grammar(walker):
-    rules = [json_rule(closed(a=unique(INTEGER)), "first"), json_rule(closed(a={}), "second")]
+    rules = [
+        build_json_rule(closed(a=unique(INTEGER)), "first"),
+        build_json_rule(closed(a={}), "second"),
+    ]
     grammar = f'start: (/[^<]+/? ("<set>" set | "<list>" list))+\nset: {rules[0]}\nlist: {rules[1]}'
-    start = walker.guides.start_of(grammar)
+    start = walker.compile(grammar)
     assert walker.accepts(start, '"{"a":[1,1]}<set>{"a":[1,2]}<list>{"a":[1,1]} <set>{"a":[1]}')
     assert not walker.accepts(start, '<set>{"a":[1,2]} "[ <set>{"a":[1,1]}')
 
@@ -525,14 +530,14 @@ def test_a_set_is_unique_only_where_its_rule_stands_in_a_larger_grammar(walker):
 @pytest.mark.parametrize("call_format", TOOL_CALL_FORMATS.values(), ids=list(TOOL_CALL_FORMATS))
 def test_sets_are_unique_both_in_calls_and_in_the_text_that_may_replace_them(walker, call_format):
     schema = closed(a=unique(INTEGER))
-    text_grammar = f"start: {json_rule(schema, 'json_schema')}"
+    text_grammar = f"start: {build_json_rule(schema, 'json_schema')}"
     body, rules = ToolGrammarBuilder(call_format, {}).build_calls_or_text(
-        {"f": json_rule(schema, "tools[0]")}, text_grammar, allows_several=True
+        {"f": build_json_rule(schema, "tools[0]")}, text_grammar, allows_several=True
     )
-    start = walker.guides.start_of(f"start: {body}\n{rules}")
+    start = walker.compile(f"start: {body}\n{rules}")
     for items in ([1, 2], [1, 1]):
         calls = call_format.separator.join(
-            call_format.write("f", {"a": each}) for each in ([1], items)
+            call_format.write("f", {"a": array}) for array in ([1], items)
         )
         assert (
             walker.accepts(start, calls)
@@ -560,9 +565,9 @@ def test_a_pattern_without_its_look_around_matches_the_same_strings(pattern):
     def for_python(plain):
         return re.compile(re.sub(r"\\x\{(\w+)\}", lambda code: f"\\U{code[1]:0>8}", plain))
 
-    plains = [for_python(plain) for plain in plain_patterns(pattern, WorkBudget())]
+    plains = [for_python(plain) for plain in to_plain_patterns(pattern, WorkBudget())]
     texts = [
-        "".join(each) for length in range(5) for each in itertools.product("aA1- ", repeat=length)
+        "".join(chars) for length in range(5) for chars in itertools.product("aA1- ", repeat=length)
     ]
     expected = [text for text in texts if re.search(pattern, text)]
     assert expected
@@ -570,9 +575,11 @@ def test_a_pattern_without_its_look_around_matches_the_same_strings(pattern):
 
 
 def doubling(length):
-    return {
+    """Returns a chain of definitions in which each refers to the next one twice."""
+    chain = {
         str(index): {"anyOf": [{"$ref": f"#/$defs/{index + 1}"}] * 2} for index in range(length)
-    } | {str(length): {}}
+    }
+    return chain | {str(length): {}}
 
 
 @pytest.mark.parametrize(
@@ -632,20 +639,19 @@ def doubling(length):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_what_cannot_be_enforced_is_refused_with_its_place(walker, part, cause):
+def test_what_cannot_be_enforced_is_refused_with_its_location(walker, part, cause):
     with pytest.raises(InvalidRequestError, match=f"^json_schema cannot be followed: .*{cause}"):
         walker.start(json_schema=closed(a=part) | {"required": ["a"], "$defs": doubling(40)})
 
 
 def test_references_are_not_expanded():
-    assert len(json_rule({"$ref": "#/$defs/0", "$defs": doubling(40)}, "schema")) < 5000
+    assert len(build_json_rule({"$ref": "#/$defs/0", "$defs": doubling(40)}, "schema")) < 5000
 
 
 def test_a_choice_may_have_thousands_of_labels(walker):
     start = walker.start(choice=[f"label {index}" for index in range(5000)] + [""])
-    assert [
-        walker.accepts(start, text) for text in ("label 1", "label 4999", "", "label 5000")
-    ] == [1, 1, 1, 0]
+    texts = ("label 1", "label 4999", "", "label 5000")
+    assert [walker.accepts(start, text) for text in texts] == [True, True, True, False]
 
 
 def test_an_object_may_have_a_thousand_optional_properties(walker):

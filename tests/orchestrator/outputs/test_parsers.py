@@ -1,4 +1,4 @@
-"""Answers sorted into reasoning, text and calls, however they are cut."""
+"""The parsers split an output into reasoning, text and tool calls, however it is chunked."""
 
 import gc
 import json
@@ -18,60 +18,45 @@ from orchestrator.outputs.parsers.tool_parser import ToolCallRules
 
 HERMES = TOOL_CALL_FORMATS["hermes"]
 LLAMA3 = TOOL_CALL_FORMATS["llama3"]
-SEPARATE = ReasoningRules(False, True)
-OPEN = ReasoningRules(True, True)
-INLINE = ReasoningRules(False, False)
+SEPARATE = ReasoningRules(is_open=False, is_separate=True)
+OPEN = ReasoningRules(is_open=True, is_separate=True)
+INLINE = ReasoningRules(is_open=False, is_separate=False)
 ADD = '<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>'
 BARE_ADD = '{"name": "add", "parameters": {"a": 1}}'
 ADDED = ("add", '{"a": 1}')
 TRICKY = json.dumps({"a": ['</tool_call> }] " \\', {"name": "now"}], "é": None})
 FRAGMENTS = [
-    *(
-        ADD,
-        BARE_ADD,
-        "<tool_call>",
-        "</tool_call>",
-        "<think>",
-        "</think>",
-        "<|python_tag|>",
-        "<tool",
-        "</",
-        "null",
-    ),
-    *(
-        '{"name": "add"',
-        '"name": "now"',
-        '{"arguments": ',
-        ', "arguments": ',
-        '"type": 1',
-        '"a"',
-        "word",
-        "\n\n",
-    ),
+    *(ADD, BARE_ADD),
+    *("<tool_call>", "</tool_call>", "<think>", "</think>", "<|python_tag|>", "<tool", "</"),
+    *("null", '{"name": "add"', '"name": "now"', '{"arguments": ', ', "arguments": ', '"type": 1'),
+    *('"a"', "word", "\n\n"),
     *'{}[]",:;\\< \né',
 ]
 
 
-def new_reader(call_format=HERMES, thoughts=None, several=True, seed="seed"):
-    return ChatOutputParser(
-        thoughts,
-        call_format and ToolCallRules(call_format, frozenset({"add", "now"}), several),
-        seed,
-    )
+def new_parser(call_format=HERMES, reasoning=None, several=True, seed="seed"):
+    call_rules = call_format and ToolCallRules(call_format, frozenset({"add", "now"}), several)
+    return ChatOutputParser(reasoning, call_rules, seed)
 
 
-def total(reader, pieces):
-    texts, thoughts, calls = zip(*map(reader.push, pieces), reader.flush(), strict=True)
+def parse_chunks(parser, chunks):
+    deltas = [*map(parser.push, chunks), parser.flush()]
     return ParsedDelta(
-        "".join(texts), "".join(thoughts), merged_calls([piece for each in calls for piece in each])
+        text="".join(delta.text for delta in deltas),
+        reasoning="".join(delta.reasoning for delta in deltas),
+        tool_calls=merged_calls([call for delta in deltas for call in delta.tool_calls]),
     )
 
 
 def read(text, *rules, **named_rules):
-    said = total(new_reader(*rules, **named_rules), [text])
-    assert total(new_reader(*rules, **named_rules), text) == said
-    assert [call.index for call in said.tool_calls] == list(range(len(said.tool_calls)))
-    return said.text, said.reasoning, [(call.name, call.arguments) for call in said.tool_calls]
+    parsed = parse_chunks(new_parser(*rules, **named_rules), [text])
+    assert parse_chunks(new_parser(*rules, **named_rules), text) == parsed
+    assert [call.index for call in parsed.tool_calls] == list(range(len(parsed.tool_calls)))
+    return (
+        parsed.text,
+        parsed.reasoning,
+        [(call.name, call.arguments) for call in parsed.tool_calls],
+    )
 
 
 def cut(text, rng):
@@ -85,7 +70,7 @@ def test_the_setting_names_exactly_the_registered_formats():
 
 
 @pytest.mark.parametrize(
-    ("answer", "text", "calls"),
+    ("output", "text", "calls"),
     [
         (ADD, "", [ADDED]),
         (f"Let me see.\n\n{ADD}\n{ADD}\n", "Let me see.", [ADDED, ADDED]),
@@ -113,12 +98,12 @@ def test_the_setting_names_exactly_the_registered_formats():
         ),
     ],
 )
-def test_hermes_calls(answer, text, calls):
-    assert read(answer) == (text, "", calls)
+def test_hermes_calls(output, text, calls):
+    assert read(output) == (text, "", calls)
 
 
 @pytest.mark.parametrize(
-    ("answer", "text", "calls"),
+    ("output", "text", "calls"),
     [
         (BARE_ADD, "", [ADDED]),
         (f"\n<|python_tag|>{BARE_ADD}; {BARE_ADD}\n{BARE_ADD}", "", [ADDED] * 3),
@@ -126,12 +111,12 @@ def test_hermes_calls(answer, text, calls):
         (f"{BARE_ADD}\nDone.", "Done.", [ADDED]),
     ],
 )
-def test_llama_calls(answer, text, calls):
-    assert read(answer, LLAMA3) == (text, "", calls)
+def test_llama_calls(output, text, calls):
+    assert read(output, LLAMA3) == (text, "", calls)
 
 
 @pytest.mark.parametrize(
-    ("call_format", "answer"),
+    ("call_format", "output"),
     [
         (HERMES, "  a < b, <tool> and <tool_cal \n"),
         (HERMES, ADD.replace("add", "unknown")),
@@ -146,21 +131,18 @@ def test_llama_calls(answer, text, calls):
         (LLAMA3, "<|python_tag|>print(1)"),
     ],
 )
-def test_what_only_looks_like_a_call_stays_text(call_format, answer):
-    assert read(answer, call_format) == (answer, "", [])
+def test_what_only_looks_like_a_call_stays_text(call_format, output):
+    assert read(output, call_format) == (output, "", [])
 
 
 @pytest.mark.parametrize(("call_format", "call"), [(HERMES, ADD), (LLAMA3, BARE_ADD)])
 def test_a_second_call_is_dropped_if_one_is_allowed(call_format, call):
-    assert read(f"{call}\n{call.replace('add', 'now')}", call_format, several=False) == (
-        "",
-        "",
-        [ADDED],
-    )
+    output = f"{call}\n{call.replace('add', 'now')}"
+    assert read(output, call_format, several=False) == ("", "", [ADDED])
 
 
 @pytest.mark.parametrize(
-    ("call_format", "thoughts", "answer", "expected"),
+    ("call_format", "reasoning", "output", "expected"),
     [
         (None, SEPARATE, "\n<think>\na\n\n<b\n</think>\n\nYes. ", ("Yes. ", "a\n\n<b", [])),
         (None, SEPARATE, "<think>never closed </thi", ("", "never closed </thi", [])),
@@ -178,26 +160,26 @@ def test_a_second_call_is_dropped_if_one_is_allowed(call_format, call):
         (LLAMA3, OPEN, f"a</think>\n{BARE_ADD}", ("", "a", [ADDED])),
     ],
 )
-def test_reasoning(call_format, thoughts, answer, expected):
-    assert read(answer, call_format, thoughts) == expected
+def test_reasoning(call_format, reasoning, output, expected):
+    assert read(output, call_format, reasoning) == expected
 
 
 def test_everything_is_given_as_soon_as_it_is_certain():
-    reader = new_reader(HERMES, SEPARATE)
-    assert reader.push("<think>Hm</th") == ("", "Hm", [])
-    assert reader.push("ink>So <tool") == ("So", "", [])
-    assert reader.push('_call>{"name": "add') == ("", "", [])
-    [first] = reader.push('", "argum').tool_calls
+    parser = new_parser(HERMES, SEPARATE)
+    assert parser.push("<think>Hm</th") == ("", "Hm", [])
+    assert parser.push("ink>So <tool") == ("So", "", [])
+    assert parser.push('_call>{"name": "add') == ("", "", [])
+    [first] = parser.push('", "argum').tool_calls
     assert (first.name, first.arguments, first.id[:5]) == ("add", "", "call_")
-    assert reader.push('ents": {"a": "x').tool_calls == [ToolCall(index=0, arguments='{"a": "x')]
-    assert reader.push('y"}}').tool_calls == [ToolCall(index=0, arguments='y"}')]
-    assert reader.flush() == ("", "", [])
-    assert new_reader(LLAMA3).push('{"city": "Os').text == '{"city": "Os'
+    assert parser.push('ents": {"a": "x').tool_calls == [ToolCall(index=0, arguments='{"a": "x')]
+    assert parser.push('y"}}').tool_calls == [ToolCall(index=0, arguments='y"}')]
+    assert parser.flush() == ("", "", [])
+    assert new_parser(LLAMA3).push('{"city": "Os').text == '{"city": "Os'
 
 
 def test_ids_depend_on_the_seed_and_the_index_alone():
-    def ids(seed, answer):
-        return [call.id for call in total(new_reader(seed=seed), [answer]).tool_calls]
+    def ids(seed, output):
+        return [call.id for call in parse_chunks(new_parser(seed=seed), [output]).tool_calls]
 
     assert ids("a", ADD * 2) == ids("a", "Well. " + ADD.replace("add", "now") * 2)
     assert len({*ids("a", ADD * 2), *ids("b", ADD * 2)}) == 4
@@ -207,18 +189,20 @@ def test_ids_depend_on_the_seed_and_the_index_alone():
     "call_format", [HERMES, LLAMA3, None], ids=["hermes", "llama3", "no tools"]
 )
 @pytest.mark.parametrize(
-    "thoughts", [None, SEPARATE, OPEN, INLINE], ids=["none", "separate", "open", "inline"]
+    "reasoning", [None, SEPARATE, OPEN, INLINE], ids=["none", "separate", "open", "inline"]
 )
-def test_cuts_change_nothing_and_plain_text_is_never_lost(call_format, thoughts):
+def test_cuts_change_nothing_and_plain_text_is_never_lost(call_format, reasoning):
     rng = random.Random(0)
     for _ in range(300):
-        answer = "".join(rng.choices(FRAGMENTS, k=rng.randrange(14)))
+        output = "".join(rng.choices(FRAGMENTS, k=rng.randrange(14)))
         several = rng.random() < 0.7
-        said = total(new_reader(call_format, thoughts, several), [answer])
-        assert total(new_reader(call_format, thoughts, several), cut(answer, rng)) == said, answer
-        assert several or len(said.tool_calls) <= 1
-        if not said.tool_calls and thoughts in (None, INLINE):
-            assert said.text == answer
+        parsed = parse_chunks(new_parser(call_format, reasoning, several), [output])
+        assert (
+            parse_chunks(new_parser(call_format, reasoning, several), cut(output, rng)) == parsed
+        ), output
+        assert several or len(parsed.tool_calls) <= 1
+        if not parsed.tool_calls and reasoning in (None, INLINE):
+            assert parsed.text == output
 
 
 @pytest.mark.parametrize(
@@ -234,23 +218,23 @@ def test_cuts_change_nothing_and_plain_text_is_never_lost(call_format, thoughts)
 )
 def test_a_push_costs_no_more_after_a_long_text(start, repeated):
     def seconds_after(characters):
-        reader = new_reader(HERMES, SEPARATE)
-        reader.push(start + repeated * (characters // len(repeated)))
+        parser = new_parser(HERMES, SEPARATE)
+        parser.push(start + repeated * (characters // len(repeated)))
         times = []
         for _ in range(100):
             began = time.perf_counter()
-            reader.push(repeated)
+            parser.push(repeated)
             times.append(time.perf_counter() - began)
         return min(times)
 
     assert seconds_after(50_000) < 5 * seconds_after(20)
 
 
-def test_an_abandoned_reader_leaves_no_cycle():
+def test_an_abandoned_parser_leaves_no_cycle():
     gc.collect(0)
     gc.disable()
     try:
-        new_reader(HERMES, SEPARATE).push(ADD[:45])
+        new_parser(HERMES, SEPARATE).push(ADD[:45])
         assert gc.collect(0) == 0
     finally:
         gc.enable()

@@ -1,4 +1,9 @@
-"""A program that compiles the grammars on its input, so that one which is too much for llguidance ends nothing else."""
+"""The subprocess in which the orchestrator's `GrammarChecker` test-compiles grammars.
+
+A grammar that is too much for llguidance then kills only this process. It reads pickles from stdin:
+a `Vocabulary`, and then any number of (action, grammar, CPU seconds). It replies to each on stdout,
+with a string or a GrammarError.
+"""
 
 import pickle
 import resource
@@ -21,7 +26,7 @@ def _serve() -> None:
             "compile": compiler.compile,
             "translate": partial(llguidance.grammar_from, "ebnf"),
         }
-        _answer("")
+        _reply("")  # ready
         while True:
             action, grammar, limit_s = pickle.load(sys.stdin.buffer)
             signal.setitimer(signal.ITIMER_PROF, limit_s)  # its signal kills the process
@@ -30,16 +35,16 @@ def _serve() -> None:
             except (GrammarError, ValueError) as error:
                 outcome = GrammarError(str(error))
             signal.setitimer(signal.ITIMER_PROF, 0)
-            _answer(outcome if isinstance(outcome, str | GrammarError) else "")
+            _reply(outcome if isinstance(outcome, str | GrammarError) else "")
 
 
-def _answer(outcome: str | GrammarError) -> None:
+def _reply(outcome: str | GrammarError) -> None:
     pickle.dump(outcome, sys.stdout.buffer)
     sys.stdout.buffer.flush()
 
 
 if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    # so that whatever passes here has room to spare in a worker
+    # The stack is smaller than a worker's, so that a grammar that passes here is safe there.
     threading.stack_size(STACK_BYTES // 4)
     threading.Thread(target=_serve).start()
