@@ -37,11 +37,13 @@ install: $(INSTALLED)
 
 install-dev: $(DEV_INSTALLED)
 
-# The wheel is built from the sdist, so nothing that an earlier build left behind gets into it.
+# Builds baton-serve and baton-client. Each wheel is built from its sdist, so nothing that an earlier build left behind
+# gets into it.
 dist: | $(BIN)/pip
 	rm -rf dist
 	$(BIN)/python -m pip install --quiet build
-	$(BIN)/python -m build
+	$(BIN)/python -m build --outdir dist .
+	$(BIN)/python -m build --outdir dist client
 
 # With no network, on the packages that are there: make demo INSTALL=no MODEL=FOLDER
 MODEL :=
