@@ -41,9 +41,8 @@ def read_files(folder: str | os.PathLike[str]) -> tuple[bytes, bytes]:
             f"{folder} has adapter_model.bin, which is a pickle: save it as {WEIGHTS_FILE}"
         )
     try:
-        require_loadable_size(
-            sum((folder / name).stat().st_size for name in (CONFIG_FILE, WEIGHTS_FILE))
-        )
+        num_bytes = sum((folder / name).stat().st_size for name in (CONFIG_FILE, WEIGHTS_FILE))
+        require_loadable_size(num_bytes)
         return (folder / CONFIG_FILE).read_bytes(), (folder / WEIGHTS_FILE).read_bytes()
     except OSError as error:
         raise InvalidRequestError(f"cannot read {error.filename}: {error.strerror}") from error

@@ -12,7 +12,7 @@ from baton import client_base as base
 from baton.client_base import CALL_TIMEOUT_S, GlobalIds
 from baton.errors import BatonError
 from baton.kv_events import KvEvent
-from baton.protobuf import json_of, kv_event_from_proto, response_from_proto
+from baton.protobuf import kv_event_from_proto, proto_to_json, response_from_proto
 from baton.request import Request, RequestType
 from baton.response import Response
 from baton.v1 import baton_pb2 as pb
@@ -30,41 +30,45 @@ class AsyncClient(base.ClientBase):
         await self.close()
 
     async def close(self) -> None:
-        # The server may be gone, or the client closed already.
+        message = pb.CloseClientRequest(client_token=self._token)
+        # The server may be gone, or the client may be closed already.
         with suppress(BatonError, TimeoutError, grpc.aio.UsageError):
-            await self._call(
-                "CloseClient", pb.CloseClientRequest(client_token=self._token), base.CLOSE_TIMEOUT_S
-            )
+            await self._call("CloseClient", message, base.CLOSE_TIMEOUT_S)
         await self._channel.close()
 
     async def generate(
         self, request: Request, timeout: float | None = None
     ) -> AsyncIterator[Response]:
-        with self._streaming("Generate", self._generate_call(request), timeout) as call:
-            async for message in call:
-                yield response_from_proto(message)
+        message = self._build_generate_message(request)
+        with self._open_stream("Generate", message, timeout) as stream:
+            async for response in stream:
+                yield response_from_proto(response)
 
     async def run(
         self, requests: Iterable[Request], timeout: float | None = None
     ) -> dict[int, list[Response]]:
-        run = base.PendingRun(await self.enqueue(requests), timeout)
+        pending = base.PendingRun(await self.enqueue(requests), timeout)
         try:
-            while run.unfinished:
-                run.add(await self.await_responses(run.unfinished, timeout=run.seconds_left()))
+            while pending.unfinished:
+                seconds_left = pending.seconds_left()
+                pending.add(await self.await_responses(pending.unfinished, timeout=seconds_left))
         finally:
             with suppress(BatonError, TimeoutError):
-                for global_id in run.unfinished:
+                for global_id in pending.unfinished:
                     await self.cancel(global_id)
-                while run.unfinished and await self.await_responses(run.unfinished, timeout=0):
+                # The cancelled requests' responses are dropped, so that no later call gets them.
+                while pending.unfinished and await self.await_responses(
+                    pending.unfinished, timeout=0
+                ):
                     pass
-        return run.responses
+        return pending.responses
 
     async def enqueue(
         self, requests: Iterable[Request], worker: int | None = None, batch: bool = False
     ) -> list[int]:
-        return list(
-            (await self._call("Enqueue", self._enqueue_call(requests, worker, batch))).global_ids
-        )
+        message = self._build_enqueue_message(requests, worker, batch)
+        reply = await self._call("Enqueue", message)
+        return list(reply.global_ids)
 
     async def enqueue_context(
         self, requests: Iterable[Request], worker: int | None = None, batch: bool = False
@@ -78,83 +82,84 @@ class AsyncClient(base.ClientBase):
         worker: int | None = None,
         batch: bool = False,
     ) -> list[int]:
-        return await self.enqueue(base.checked_for_generation(requests, global_ids), worker, batch)
+        base.check_generation_requests(requests, global_ids)
+        return await self.enqueue(requests, worker, batch)
 
     async def await_responses(
         self, global_ids: GlobalIds = None, timeout: float | None = None
     ) -> list[Response]:
-        return await self._await(self._filter(global_ids), timeout)
+        return await self._await_matching(self._build_filter(global_ids), timeout)
 
     async def await_context_responses(
         self, timeout: float | None = None, worker: int | None = None
     ) -> list[Response]:
-        return await self._await(
-            self._filter(kind=RequestType.CONTEXT_ONLY, worker=worker), timeout
-        )
+        response_filter = self._build_filter(kind=RequestType.CONTEXT_ONLY, worker=worker)
+        return await self._await_matching(response_filter, timeout)
 
     async def await_generation_responses(
         self, timeout: float | None = None, worker: int | None = None
     ) -> list[Response]:
-        return await self._await(
-            self._filter(kind=RequestType.GENERATION_ONLY, worker=worker), timeout
-        )
+        response_filter = self._build_filter(kind=RequestType.GENERATION_ONLY, worker=worker)
+        return await self._await_matching(response_filter, timeout)
 
     async def num_responses_ready(self, global_ids: GlobalIds = None) -> int:
-        return (await self._call("NumResponsesReady", self._filter(global_ids))).count
+        reply = await self._call("NumResponsesReady", self._build_filter(global_ids))
+        return reply.count
 
     async def cancel(self, global_id: int) -> None:
         await self._call("Cancel", pb.CancelRequest(client_token=self._token, global_id=global_id))
 
     async def can_enqueue(self) -> bool:
-        return (await self._call("CanEnqueue", pb.CanEnqueueRequest())).can_enqueue
+        reply = await self._call("CanEnqueue", pb.CanEnqueueRequest())
+        return reply.can_enqueue
 
     async def status(self) -> dict[str, Any]:
-        return json_of(await self._call("GetCluster", pb.GetClusterRequest()))
+        return proto_to_json(await self._call("GetCluster", pb.GetClusterRequest()))
 
     async def stats(self, iterations: int | None = None) -> dict[str, Any]:
-        return json_of(await self._call("GetStats", pb.GetStatsRequest(iterations=iterations)))
+        return proto_to_json(
+            await self._call("GetStats", pb.GetStatsRequest(iterations=iterations))
+        )
 
     async def kv_events(
         self, worker: str | None = None, timeout: float | None = None
     ) -> AsyncIterator[KvEvent]:
-        with self._streaming(
-            "WatchKvEvents", pb.WatchKvEventsRequest(worker=worker), timeout
-        ) as call:
-            async for message in call:
-                yield kv_event_from_proto(message)
+        message = pb.WatchKvEventsRequest(worker=worker)
+        with self._open_stream("WatchKvEvents", message, timeout) as stream:
+            async for event in stream:
+                yield kv_event_from_proto(event)
 
     async def debug_tensors(self, worker: str) -> bytes:
-        return (
-            await self._call("GetDebugTensors", pb.GetDebugTensorsRequest(worker=worker))
-        ).safetensors
+        reply = await self._call("GetDebugTensors", pb.GetDebugTensorsRequest(worker=worker))
+        return reply.safetensors
 
     async def load_adapter(
         self, key: str | int, folder: str | os.PathLike[str], *, cache_salt: str = ""
     ) -> None:
-        upload = await asyncio.to_thread(base.adapter_upload, key, folder, cache_salt)
+        upload = await asyncio.to_thread(base.build_adapter_upload, key, folder, cache_salt)
         await self._call("LoadAdapter", upload, deadline_s=None)
 
     async def unload_adapter(self, name: str) -> None:
         await self._call("UnloadAdapter", pb.UnloadAdapterRequest(name=name))
 
     async def drain(self, worker: str | None = None) -> None:
-        await self._call("Drain", base.drain_target(worker), deadline_s=None)
+        await self._call("Drain", base.build_drain_target(worker), deadline_s=None)
 
     async def resume(self, worker: str | None = None) -> None:
-        await self._call("Resume", base.drain_target(worker))
+        await self._call("Resume", base.build_drain_target(worker))
 
     async def scale(
         self, *, context: int | None = None, generation: int | None = None, mixed: int | None = None
     ) -> dict[str, Any]:
-        return json_of(
-            await self._call(
-                "Scale", base.worker_counts(context, generation, mixed), deadline_s=None
-            )
-        )
+        counts = base.build_worker_counts(context, generation, mixed)
+        return proto_to_json(await self._call("Scale", counts, deadline_s=None))
 
-    async def _await(self, wanted: pb.ResponseFilter, timeout: float | None) -> list[Response]:
-        call = pb.AwaitRequest(filter=wanted, timeout_seconds=timeout)
-        return base.responses_of(await self._call("AwaitResponses", call, deadline_s=None))
+    async def _await_matching(
+        self, response_filter: pb.ResponseFilter, timeout: float | None
+    ) -> list[Response]:
+        message = pb.AwaitRequest(filter=response_filter, timeout_seconds=timeout)
+        reply = await self._call("AwaitResponses", message, deadline_s=None)
+        return [response_from_proto(response) for response in reply.responses]
 
     async def _call(
         self, method: str, message: object, deadline_s: float | None = CALL_TIMEOUT_S

@@ -13,16 +13,15 @@ from typing import Any
 import grpc
 
 from baton.adapter import read_files
-from baton.credentials import key_metadata, tls_credentials
+from baton.credentials import build_auth_metadata, load_tls_credentials
 from baton.errors import BatonError, InvalidRequestError, UnavailableError
 from baton.protobuf import (
     CLIENT_TOKEN_HEADER,
     MAX_REQUEST_BYTES,
     STATUS_CODES,
     request_to_proto,
-    response_from_proto,
 )
-from baton.proxies import chosen_proxy, proxy_options
+from baton.proxies import proxy_options, resolve_proxy
 from baton.request import Request, RequestType
 from baton.response import OUT_OF_TRIES, Response, error_type
 from baton.v1 import baton_pb2 as pb
@@ -32,17 +31,17 @@ DEFAULT_ADDRESS = "127.0.0.1:50051"
 CALL_TIMEOUT_S = 120.0  # for calls that do not wait for tokens
 CLOSE_TIMEOUT_S = 2.0
 _UPLOAD_PART_BYTES = 1 << 20
-_CHANNEL_OPTIONS = [
+_CHANNEL_OPTIONS: list[tuple[str, int | str]] = [
     ("grpc.max_receive_message_length", -1),
     ("grpc.max_send_message_length", -1),
     # Pings notice a server that has frozen or vanished.
     ("grpc.keepalive_time_ms", 20_000),
     ("grpc.http2.max_pings_without_data", 0),
 ]
+_CLOSED_WHILE_CONNECTING = re.compile("^failed to connect.*(Socket closed|Connection reset)")
+_ERRORS_BY_STATUS = {code: error for error, code in STATUS_CODES.items()}
 
-GlobalIds = int | Iterable[int] | None
-
-_ERRORS = {code: error for error, code in STATUS_CODES.items()}
+GlobalIds = int | Iterable[int] | None  # one request, several, or None for any
 
 
 class ClientBase:
@@ -65,14 +64,14 @@ class ClientBase:
         """
         self.address = address
         self._token = secrets.token_hex(16)
-        self._metadata = ((CLIENT_TOKEN_HEADER, self._token), *key_metadata(api_key))
+        self._metadata = ((CLIENT_TOKEN_HEADER, self._token), *build_auth_metadata(api_key))
         self._has_tls = tls or ca_file is not None or server_name is not None
-        options = [*_CHANNEL_OPTIONS, *proxy_options(address, self._has_tls, chosen_proxy(proxy))]
+        options = _CHANNEL_OPTIONS + proxy_options(address, self._has_tls, resolve_proxy(proxy))
+        if server_name:
+            options.append(("grpc.ssl_target_name_override", server_name))
         if self._has_tls:
-            name = [("grpc.ssl_target_name_override", server_name)] if server_name else []
-            self._channel = self._grpc.secure_channel(
-                address, tls_credentials(ca_file), [*options, *name]
-            )
+            credentials = load_tls_credentials(ca_file)
+            self._channel = self._grpc.secure_channel(address, credentials, options)
         else:
             self._channel = self._grpc.insecure_channel(address, options)
         self._stub = BatonStub(self._channel)
@@ -82,26 +81,21 @@ class ClientBase:
         try:
             yield
         except grpc.RpcError as error:
-            code = error.code()
-            details = error.details()
-            if code == grpc.StatusCode.DEADLINE_EXCEEDED:
-                raise TimeoutError(
-                    f"the deadline passed while waiting for {self.address}"
-                ) from None
-            if code == grpc.StatusCode.UNAVAILABLE:
-                if details.startswith(OUT_OF_TRIES):
-                    raise UnavailableError(details, should_retry=False) from None
-                if not self._has_tls and re.search(
-                    "^failed to connect.*(Socket closed|Connection reset)", details
-                ):
-                    details += " (if the server has TLS, so must the client)"
-                raise UnavailableError(
-                    f"Baton's gRPC server at {self.address} is unavailable: {details}"
-                ) from None
-            raise _ERRORS.get(code, BatonError)(details) from None
+            raise self._translate_error(error.code(), error.details()) from None
+
+    def _translate_error(self, code: grpc.StatusCode, details: str) -> Exception:
+        if code == grpc.StatusCode.DEADLINE_EXCEEDED:
+            return TimeoutError(f"the deadline passed while waiting for {self.address}")
+        if code != grpc.StatusCode.UNAVAILABLE:
+            return _ERRORS_BY_STATUS.get(code, BatonError)(details)
+        if details.startswith(OUT_OF_TRIES):
+            return UnavailableError(details, should_retry=False)
+        if not self._has_tls and _CLOSED_WHILE_CONNECTING.search(details):
+            details += " (if the server has TLS, so must the client)"
+        return UnavailableError(f"Baton's gRPC server at {self.address} is unavailable: {details}")
 
     @contextmanager
-    def _streaming(self, method: str, message: object, timeout: float | None) -> Iterator[Any]:
+    def _open_stream(self, method: str, message: object, timeout: float | None) -> Iterator[Any]:
         """The call, which leaving cancels."""
         call = getattr(self._stub, method)(message, timeout=timeout, metadata=self._metadata)
         try:
@@ -110,31 +104,34 @@ class ClientBase:
         finally:
             call.cancel()
 
-    def _generate_call(self, request: Request) -> pb.Request:
+    def _build_generate_message(self, request: Request) -> pb.Request:
         message = request_to_proto(request)
-        _require_sendable(message.ByteSize(), [message])
+        _check_message_size(message.ByteSize(), [message])
         return message
 
-    def _enqueue_call(
+    def _build_enqueue_message(
         self, requests: Iterable[Request], worker: int | None, batch: bool
     ) -> pb.EnqueueRequest:
         messages = [request_to_proto(request) for request in requests]
-        call = pb.EnqueueRequest(
+        message = pb.EnqueueRequest(
             client_token=self._token, requests=messages, worker=worker, batch=batch
         )
-        _require_sendable(call.ByteSize(), messages)
-        return call
+        _check_message_size(message.ByteSize(), messages)
+        return message
 
-    def _filter(
+    def _build_filter(
         self,
         global_ids: GlobalIds = None,
         kind: RequestType | None = None,
         worker: int | None = None,
     ) -> pb.ResponseFilter:
-        ids = None
-        # an empty list would match every response, whereas no request has the ID 0
-        if global_ids is not None:
-            ids = [global_ids] if isinstance(global_ids, int) else list(global_ids) or [0]
+        if global_ids is None:
+            ids = None
+        elif isinstance(global_ids, int):
+            ids = [global_ids]
+        else:
+            # An empty list would match every response, whereas no request has the ID 0.
+            ids = list(global_ids) or [0]
         return pb.ResponseFilter(
             client_token=self._token,
             global_ids=ids,
@@ -147,11 +144,11 @@ def as_context_only(requests: Iterable[Request]) -> list[Request]:
     return [replace(request, type=RequestType.CONTEXT_ONLY) for request in requests]
 
 
-def checked_for_generation(
+def check_generation_requests(
     requests: Sequence[Request], global_ids: Sequence[int] | None
-) -> Sequence[Request]:
-    params = [request.context_phase_params for request in requests]
-    continued_ids = [each.global_id for each in params if each]
+) -> None:
+    handles = [request.context_phase_params for request in requests]
+    continued_ids = [handle.global_id for handle in handles if handle]
     if len(continued_ids) < len(requests):
         raise InvalidRequestError(
             "a generation request needs context_phase_params: use Request.for_generation"
@@ -160,20 +157,18 @@ def checked_for_generation(
         raise InvalidRequestError(
             f"global IDs {list(global_ids)} differ from those in the params, {continued_ids}"
         )
-    return requests
 
 
-def adapter_upload(
+def build_adapter_upload(
     key: str | int, folder: str | os.PathLike[str], cache_salt: str
 ) -> Iterator[pb.AdapterUpload]:
     """It reads the files before it returns, so that gRPC cannot swallow an error."""
     config, weights = read_files(folder)
     try:
-        adapter = (
-            pb.Adapter(name=key, config=config)
-            if isinstance(key, str)
-            else pb.Adapter(task_id=key, config=config)
-        )
+        if isinstance(key, str):
+            adapter = pb.Adapter(name=key, config=config)
+        else:
+            adapter = pb.Adapter(task_id=key, config=config)
         first = pb.AdapterUpload(adapter=adapter, cache_salt=cache_salt)
     except (TypeError, ValueError) as error:
         raise InvalidRequestError(
@@ -186,11 +181,11 @@ def adapter_upload(
     return chain([first], (pb.AdapterUpload(adapter=pb.Adapter(weights=part)) for part in parts))
 
 
-def drain_target(worker: str | None) -> pb.DrainTarget:
+def build_drain_target(worker: str | None) -> pb.DrainTarget:
     return pb.DrainTarget(all=True) if worker is None else pb.DrainTarget(worker=worker)
 
 
-def worker_counts(
+def build_worker_counts(
     context: int | None, generation: int | None, mixed: int | None
 ) -> pb.WorkerCounts:
     try:
@@ -199,10 +194,6 @@ def worker_counts(
         raise InvalidRequestError(
             f"a number of workers must be a small whole number: {error}"
         ) from None
-
-
-def responses_of(reply: pb.AwaitReply) -> list[Response]:
-    return [response_from_proto(message) for message in reply.responses]
 
 
 class PendingRun:
@@ -216,12 +207,12 @@ class PendingRun:
     def seconds_left(self) -> float | None:
         if self._deadline is None:
             return None
-        left = self._deadline - time.monotonic()
-        if left <= 0:
+        seconds = self._deadline - time.monotonic()
+        if seconds <= 0:
             raise TimeoutError(
                 f"{len(self.unfinished)} of {len(self.responses)} requests did not finish in time"
             )
-        return left
+        return seconds
 
     def add(self, responses: list[Response]) -> None:
         if not responses and self.seconds_left() is None:
@@ -235,13 +226,10 @@ class PendingRun:
             self.responses[response.global_id].append(response)
 
 
-def _require_sendable(num_bytes: int, requests: Iterable[pb.Request]) -> None:
-    if num_bytes > MAX_REQUEST_BYTES:
-        advice = (
-            ": send the adapter with load_adapter"
-            if any(each.adapter.config for each in requests)
-            else ""
-        )
-        raise InvalidRequestError(
-            f"the call has {num_bytes} bytes, and the limit is {MAX_REQUEST_BYTES}{advice}"
-        )
+def _check_message_size(num_bytes: int, requests: Iterable[pb.Request]) -> None:
+    if num_bytes <= MAX_REQUEST_BYTES:
+        return
+    problem = f"the call has {num_bytes} bytes, and the limit is {MAX_REQUEST_BYTES}"
+    if any(request.adapter.config for request in requests):
+        problem += ": send the adapter with load_adapter"
+    raise InvalidRequestError(problem)

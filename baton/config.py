@@ -15,14 +15,14 @@ MAX_PARALLEL_SIZE = 128
 MAX_SEQUENCES = 128  # of one request
 MAX_DRAFT_LENGTH = 63  # of one sequence in one step
 DEFAULT_MAX_LORAS = 8
-_DRAFT_LENGTHS = {
+_DEFAULT_MAX_DRAFT_LEN = {
     "NGram": 23,
     "DraftTarget": 4,
     "Lookahead": MAX_DRAFT_LENGTH,
     "Medusa": 23,
     "Eagle": 23,
 }
-_DRAFTER_KEYS = {  # the drafters that have each, and its least value
+_PROPOSER_KEYS = {  # the drafters that have each, and its least value
     "max_matching_ngram_size": (["NGram"], 1),
     "max_window_size": (["Lookahead"], 1),
     "max_ngram_size": (["Lookahead"], 2),
@@ -32,7 +32,7 @@ _DRAFTER_KEYS = {  # the drafters that have each, and its least value
 }
 _RESERVED_RESOURCES = ("", "cpu", "gpu", "memory", "object_store_memory", "bundle")
 _SMALLEST_RESOURCE = 0.0001  # that Ray can count
-_ENDPOINT = r"https?://([\w.-]+|\[[0-9a-fA-F:.]+\])(:[0-9]{1,5})?/?"
+_OTLP_ENDPOINT_PATTERN = r"https?://([\w.-]+|\[[0-9a-fA-F:.]+\])(:[0-9]{1,5})?/?"
 
 DType = Literal["auto", "float32", "bfloat16", "float16"]
 CapacityPolicy = Literal["MAX_UTILIZATION", "GUARANTEED_NO_EVICT", "STATIC_BATCH"]
@@ -82,9 +82,10 @@ class KvCacheConfig:
     sink_token_length: int = 0
 
     def __post_init__(self) -> None:
-        if min(self.max_attention_window, default=1) < 1:
+        smallest_window = min(self.max_attention_window, default=1)
+        if smallest_window < 1:
             raise ConfigError(
-                f"each max_attention_window must be at least 1, not {min(self.max_attention_window)}"
+                f"each max_attention_window must be at least 1, not {smallest_window}"
             )
         _require_range(self, "tokens_per_block", low=1, high=1024)
         _require_range(self, "max_tokens", low=max(2, self.tokens_per_block))
@@ -95,7 +96,8 @@ class KvCacheConfig:
             raise ConfigError("host_cache_size needs enable_block_reuse")
         if not 0 < self.free_gpu_memory_fraction <= 1:
             raise ConfigError(
-                f"free_gpu_memory_fraction must be above 0 and at most 1, not {self.free_gpu_memory_fraction}"
+                "free_gpu_memory_fraction must be above 0 and at most 1, "
+                f"not {self.free_gpu_memory_fraction}"
             )
 
 
@@ -131,10 +133,10 @@ class SpeculativeConfig:
 
     def __post_init__(self) -> None:
         _require_range(self, "max_draft_len", low=1, high=MAX_DRAFT_LENGTH)
-        for name, (kinds, least) in _DRAFTER_KEYS.items():
-            _require_range(self, name, low=least, high=64)
-            if getattr(self, name) is not None and self.decoding_type not in kinds:
-                raise ConfigError(f"{name} needs decoding_type: {' or '.join(kinds)}")
+        for name, (decoding_types, minimum) in _PROPOSER_KEYS.items():
+            _require_range(self, name, low=minimum, high=64)
+            if getattr(self, name) is not None and self.decoding_type not in decoding_types:
+                raise ConfigError(f"{name} needs decoding_type: {' or '.join(decoding_types)}")
         if self.speculative_model and self.decoding_type in ("NGram", "Lookahead"):
             raise ConfigError("speculative_model needs decoding_type: DraftTarget, Medusa or Eagle")
         if not self.speculative_model and self.decoding_type not in ("NGram", "Lookahead"):
@@ -142,7 +144,7 @@ class SpeculativeConfig:
 
     @property
     def max_length(self) -> int:
-        return self.max_draft_len or _DRAFT_LENGTHS[self.decoding_type]
+        return self.max_draft_len or _DEFAULT_MAX_DRAFT_LEN[self.decoding_type]
 
     @property
     def guesses_trees(self) -> bool:
@@ -325,21 +327,35 @@ class ClusterConfig:
     autoscale: AutoscaleConfig | None = None
 
     def __post_init__(self) -> None:
+        self._check_texts()
+        self._check_ports_and_tls()
+        self._check_limits()
+        self._check_post_processors()
+        self._check_monitoring()
+        self._check_kv_caches_match()
+        self._check_workers()
+
+    def _check_texts(self) -> None:
         secrets = ("api_key", "ssl_certfile", "ssl_keyfile")
         for name in ("model", "revision", "chat_template", "hostname", *secrets):
-            if (text := getattr(self, name)) is not None and not text.strip():
+            text = getattr(self, name)
+            if text is not None and not text.strip():
                 raise ConfigError(f"{name} is empty")
         if not self.served_names or not all(name.strip() for name in self.served_names):
             raise ConfigError("served_model_name is empty, or has an empty name")
         for name in ("ssl_certfile", "ssl_keyfile"):
             if "-----" in (getattr(self, name) or ""):  # a pasted key, which must not be printed
                 raise ConfigError(f"{name} takes a file's path, not its contents")
+
+    def _check_ports_and_tls(self) -> None:
         for name in ("port", "grpc_port"):
             _require_range(self, name, low=0, high=65535)
         if self.port == self.grpc_port != 0:
             raise ConfigError(f"port and grpc_port are both {self.port}")
         if (self.ssl_certfile is None) != (self.ssl_keyfile is None):
             raise ConfigError("TLS needs both ssl_certfile and ssl_keyfile")
+
+    def _check_limits(self) -> None:
         for name in ("max_queue_size", "max_queue_tokens", "max_request_tries"):
             _require_range(self, name, low=1)
         for name in (
@@ -353,13 +369,13 @@ class ClusterConfig:
         for name in ("worker_timeout_seconds", "step_timeout_seconds", "placement_timeout_seconds"):
             _require_range(self, name, low=2, high=86400)
         _require_range(self, "max_links", low=2)
-        self._check_post_processors()
-        self._check_monitoring()
-        self._check_caches_alike()
+
+    def _check_workers(self) -> None:
         for name, role, worker in self.workers():
             if role.generates and worker.draft_model and worker.pipeline_parallel_size > 1:
                 raise ConfigError(
-                    f"{name}: a speculative_model cannot be combined with pipeline_parallel_size; NGram can"
+                    f"{name}: a speculative_model cannot be combined with "
+                    "pipeline_parallel_size; NGram can"
                 )
         roles = [role for role in Role if self.section(role).instances]
         if not any(role.reads_prompts for role in roles):
@@ -380,45 +396,51 @@ class ClusterConfig:
             )
         if Role.MIXED in roles and len(roles) > 1:
             raise ConfigError("autoscale needs either only mixed workers, or none")
-        count = len(self.workers())
-        if not (autoscale.min_workers or count) <= count <= (autoscale.max_workers or count):
+        num_workers = len(self.workers())
+        min_workers = autoscale.min_workers or num_workers
+        max_workers = autoscale.max_workers or num_workers
+        if not min_workers <= num_workers <= max_workers:
             raise ConfigError(
-                f"the cluster starts with {count} workers: not within min_workers and max_workers"
+                f"the cluster starts with {num_workers} workers: "
+                "not within min_workers and max_workers"
             )
 
     def _check_post_processors(self) -> None:
-        if both := self.logits_post_processors.keys() & self.batched_logits_post_processors.keys():
+        unbatched = self.logits_post_processors
+        batched = self.batched_logits_post_processors
+        both = unbatched.keys() & batched.keys()
+        if both:
             raise ConfigError(
                 f"the logits post-processor {min(both)!r} is registered twice, once as batched"
             )
-        for name, target in (
-            self.logits_post_processors | self.batched_logits_post_processors
-        ).items():
+        for name, target in (unbatched | batched).items():
             if not re.fullmatch(r"\w[\w.]*:\w[\w.]*", target):
                 raise ConfigError(
-                    f"the logits post-processor {name!r} must be given as module:function, not {target!r}"
+                    f"the logits post-processor {name!r} must be given as module:function, "
+                    f"not {target!r}"
                 )
 
-    def _check_caches_alike(self) -> None:
+    def _check_kv_caches_match(self) -> None:
         for key in ("max_attention_window", "sink_token_length", "dtype"):
-            names = {
+            workers_by_value = {
                 repr(getattr(worker.kv_cache_config, key)): name
                 for name, _, worker in self.workers()
             }
-            if len(names) > 1:
-                differing = " and ".join(list(names.values())[:2])
+            if len(workers_by_value) > 1:
+                differing = " and ".join(list(workers_by_value.values())[:2])
                 raise ConfigError(
-                    f"kv_cache_config.{key} changes the answer, and differs on {differing}: set it at the top level"
+                    f"kv_cache_config.{key} changes the answer, and differs on {differing}: "
+                    "set it at the top level"
                 )
 
     def _check_monitoring(self) -> None:
         if not re.fullmatch(r"[a-zA-Z_][a-zA-Z0-9_:]*", self.metrics_prefix):
             raise ConfigError(
-                f"metrics_prefix must be a name such as baton_ or 'vllm:', not {self.metrics_prefix!r}"
+                "metrics_prefix must be a name such as baton_ or 'vllm:', "
+                f"not {self.metrics_prefix!r}"
             )
-        if self.otlp_traces_endpoint is not None and not re.fullmatch(
-            _ENDPOINT, self.otlp_traces_endpoint
-        ):
+        endpoint = self.otlp_traces_endpoint
+        if endpoint is not None and not re.fullmatch(_OTLP_ENDPOINT_PATTERN, endpoint):
             raise ConfigError(
                 "otlp_traces_endpoint must be an OTLP/gRPC address, such as http://localhost:4317"
             )

@@ -25,15 +25,15 @@ Settings = dict[str, Any]
 T = TypeVar("T")
 
 
-def _types(cls: Any) -> dict[str, Any]:
+def _field_types(cls: Any) -> dict[str, Any]:
     return {field.name: field.type for field in fields(cls)}
 
 
 _MEMORY_FRACTION = "free_gpu_memory_fraction"  # it may also stand outside kv_cache_config
-_WORKER_KEYS = _types(WorkerConfig) | {_MEMORY_FRACTION: float}
-_SECTION_KEYS = _types(SectionConfig) | _WORKER_KEYS
+_WORKER_KEYS = _field_types(WorkerConfig) | {_MEMORY_FRACTION: float}
+_SECTION_KEYS = _field_types(SectionConfig) | _WORKER_KEYS
 _INHERITED_KEYS = _WORKER_KEYS | {"router": config.RouterConfig}
-_TOP_KEYS = _types(ClusterConfig) | _INHERITED_KEYS
+_TOP_KEYS = _field_types(ClusterConfig) | _INHERITED_KEYS
 _SECTIONS = [role.section_key for role in Role]
 _NESTED = {
     "kv_cache_config": config.KvCacheConfig,
@@ -54,14 +54,15 @@ def load_config(
     overrides: Mapping[str, Any] | None = None,
 ) -> ClusterConfig:
     """Reads a YAML file, or a mapping with the same keys. `overrides` has dotted keys, such as `a.b`, and wins."""
-    raw = (
-        read_settings(Path(source)) if isinstance(source, str | os.PathLike) else dict(source or {})
-    )
+    if isinstance(source, str | os.PathLike):
+        raw = read_settings(Path(source))
+    else:
+        raw = dict(source or {})
     refuse_misplaced_secrets(raw)  # before an override can replace the value that holds one
     raw = _hoist_cluster_keys(raw)
     for dotted_key, value in (overrides or {}).items():
         refuse_misplaced_secrets({dotted_key: value})
-        raw = _merge(raw, _nest(dotted_key, value))
+        raw = _merge(raw, _nest_dotted_key(dotted_key, value))
     refuse_misplaced_secrets(raw)
     if "api_key" in raw and raw["api_key"] is None:
         raise ConfigError(
@@ -69,22 +70,24 @@ def load_config(
         )
 
     reader = _SettingsReader()
-    top = reader.read(raw, _TOP_KEYS, "")
+    top = reader.read(raw, _TOP_KEYS, where="")
     if isinstance(raw.get("api_key"), str):
         refuse_placeholder_key(top["api_key"], "api_key")
     inherited = {key: top.pop(key) for key in _INHERITED_KEYS if key in top}
-    _build(SectionConfig, inherited, "")
+    _build_config(SectionConfig, inherited, where="")
     sections = {role: top[role.section_key] for role in Role if role.section_key in top}
     _count_instances(sections, raw)
     resolved = {
-        role.section_key: _resolve(_merge(inherited, sections[role]), role.section_key)
+        role.section_key: _build_section(_merge(inherited, sections[role]), role.section_key)
         for role in Role
     }
-    cluster = _build(ClusterConfig, top | resolved, "")
-    if (reader.ignored or reader.mapped) and "model" not in top:
+    cluster = _build_config(ClusterConfig, top | resolved, where="")
+    tensorrt_names = reader.ignored | reader.mapped
+    if tensorrt_names and "model" not in top:
         raise ConfigError(
-            f"these settings are TensorRT-LLM's (they have {min(reader.ignored | reader.mapped)}), and name no model: "
-            "add `model: NAME`, or give it on the command line, as in `baton serve NAME --config FILE`"
+            f"these settings are TensorRT-LLM's (they have {min(tensorrt_names)}), and name no "
+            "model: add `model: NAME`, or give it on the command line, as in "
+            "`baton serve NAME --config FILE`"
         )
     if reader.ignored:
         log.warning(
@@ -104,9 +107,8 @@ def parse_override(argument: str) -> tuple[str, Any]:
     # As YAML, a secret could be altered, and a wildcard or a Jinja template would be an error.
     if key in SECRET_KEYS or text.startswith(("*", "{{", "{%", "{#")):
         return key, text
-    return key, parse_yaml(
-        text, f"--set {key}" if is_safe_to_print(key.replace(".", "_"), text, []) else "--set"
-    )
+    can_show_key = is_safe_to_print(key.replace(".", "_"), text, known_keys=[])
+    return key, parse_yaml(text, origin=f"--set {key}" if can_show_key else "--set")
 
 
 class _SettingsReader:
@@ -127,7 +129,7 @@ class _SettingsReader:
         result = {}
         for key, value in self._apply_mapped_keys(settings, known, where, parent).items():
             if key not in known:
-                self._ignore_or_refuse(key, value, known, where, parent)
+                self._ignore_or_refuse(key, value, known, where=where, parent=parent)
             elif value is not None:
                 result[str(key)] = self._read_item(key, value, known[key], _join(where, key))
         result = {key: value for key, value in result.items() if value is not None}
@@ -138,7 +140,7 @@ class _SettingsReader:
 
     def _read_item(self, key: str, value: Any, kind: Any, path: str) -> Any:
         if key in _NESTED:
-            return self.read(value, _types(_NESTED[key]), path, parent=key)
+            return self.read(value, _field_types(_NESTED[key]), path, parent=key)
         if key in _SECTIONS:
             return self.read(value, _SECTION_KEYS, path)
         if key != "instances":
@@ -159,18 +161,18 @@ class _SettingsReader:
         for name, mapped in tensorrt_keys.MAPPED.get(parent, {}).items():
             if mapped.target.partition(".")[0] not in known:
                 continue
-            written = _lookup(settings, name)
+            raw_value = _lookup(settings, name)
             if name in settings:
                 self.mapped.add(name)
                 del result[name]
-            value = None if written is None else mapped.convert(written)
+            value = None if raw_value is None else mapped.convert(raw_value)
             if value is None:
                 continue
             if _lookup(result, mapped.target) is None:
-                result = _merge(result, _nest(mapped.target, value))
+                result = _merge(result, _nest_dotted_key(mapped.target, value))
             elif not mapped.is_fallback:
                 raise error_at(
-                    written,
+                    raw_value,
                     f"{_join(where, name)} is another name for {mapped.target}: give only one",
                 )
         return result
@@ -187,44 +189,43 @@ class _SettingsReader:
             self.ignored.add(str(key))
         elif is_safe_to_print(key, value, known):
             raise error_at(
-                key, f"unknown key {_join(where, key)!r}{_suggestion(key, known, parent)}"
+                key, f"unknown key {_join(where, key)!r}{_suggest_key(key, known, parent)}"
             )
         else:
             place = f"under {where}" if where else "at the top level"
             raise error_at(
                 key,
-                f"unknown key {place}, not shown in case it holds a secret. Write `key: value`, with a space after "
-                "the colon, and put a value that has a comma in quotes",
+                f"unknown key {place}, not shown in case it holds a secret. Write `key: value`, "
+                "with a space after the colon, and put a value that has a comma in quotes",
             )
 
 
-def _tensorrt_names(parent: str) -> set[str]:
+def _tensorrt_keys_under(parent: str) -> set[str]:
     tables = (tensorrt_keys.MAPPED, tensorrt_keys.UNSUPPORTED, tensorrt_keys.NEEDLESS)
     return {name for table in tables for name in table.get(parent, ()) if "." not in name}
 
 
-def _suggestion(key: str, known: Mapping[str, Any], parent: str) -> str:
-    homes = {
-        "at the top level": set(_types(ClusterConfig)),
+def _suggest_key(key: str, known: Mapping[str, Any], parent: str) -> str:
+    keys_by_level = {
+        "at the top level": set(_field_types(ClusterConfig)),
         "in a section such as context_servers": set(_SECTION_KEYS),
     }
-    homes |= {
-        f"under {name}": set(_types(kind)) | _tensorrt_names(name) for name, kind in _NESTED.items()
+    keys_by_level |= {
+        f"under {name}": set(_field_types(kind)) | _tensorrt_keys_under(name)
+        for name, kind in _NESTED.items()
     }
-    for home, keys in homes.items():
+    for level, keys in keys_by_level.items():
         if key in keys:
-            return f"; it belongs {home}"
-    if key in _tensorrt_names(""):
+            return f"; it belongs {level}"
+    if key in _tensorrt_keys_under(""):
         return "; it belongs at the top level"
     close = difflib.get_close_matches(
-        key.lower(), [*known, *_tensorrt_names(parent)], n=1, cutoff=0.85
+        key.lower(), [*known, *_tensorrt_keys_under(parent)], n=1, cutoff=0.85
     )
     close = close or difflib.get_close_matches(key.lower(), known, n=1, cutoff=0.55)
-    return (
-        f"; did you mean {close[0]!r}?"
-        if close
-        else f"; the keys here are {', '.join(sorted(known))}"
-    )
+    if close:
+        return f"; did you mean {close[0]!r}?"
+    return f"; the keys here are {', '.join(sorted(known))}"
 
 
 def _hoist_cluster_keys(raw: Settings) -> Settings:
@@ -240,7 +241,8 @@ def _hoist_cluster_keys(raw: Settings) -> Settings:
             section.pop(key, None)
         if any(value != values[0] for value in values) or raw.get(key) not in (None, values[0]):
             raise ConfigError(
-                f"{key} is not the same for all workers; Baton has one, so give it at the top level only"
+                f"{key} is not the same for all workers; Baton has one, "
+                "so give it at the top level only"
             )
         hoisted[key] = values[0]
     return raw | sections | hoisted
@@ -256,9 +258,9 @@ def _lookup(settings: Any, dotted_key: str) -> Any:
     return settings
 
 
-def _nest(dotted_key: str, value: Any) -> Settings:
+def _nest_dotted_key(dotted_key: str, value: Any) -> Settings:
     key, dot, rest = dotted_key.partition(".")
-    return {key: _nest(rest, value) if dot else value}
+    return {key: _nest_dotted_key(rest, value) if dot else value}
 
 
 def _merge(base: Mapping[str, Any], override: Mapping[str, Any]) -> Settings:
@@ -274,38 +276,37 @@ def _count_instances(sections: dict[Role, Settings], raw: Settings) -> None:
     urls: dict[Role, list[str]] = {role: [] for role in Role}
     for role, section in sections.items():
         urls_path = f"{role.section_key}.urls"
-        listed = read_value(_lookup(raw, urls_path) or [], list[str], urls_path)
-        count = section.setdefault(
-            "num_instances", len(listed or section.get("instances", [])) or 1
-        )
+        section_urls = read_value(_lookup(raw, urls_path) or [], list[str], urls_path)
+        default_count = len(section_urls or section.get("instances", [])) or 1
+        count = section.setdefault("num_instances", default_count)
         if not 0 <= count <= MAX_INSTANCES:
             raise ConfigError(
                 f"{role.section_key}.num_instances must be from 0 to {MAX_INSTANCES}, not {count}"
             )
-        urls[role] = listed[:count]
+        urls[role] = section_urls[:count]
 
     has_mixed = Role.MIXED in sections and sections[Role.MIXED]["num_instances"] > 0
     context = sections.setdefault(Role.CONTEXT, {"num_instances": 0 if has_mixed else 1})
     generation = sections.setdefault(Role.GENERATION, {"num_instances": 0 if has_mixed else 1})
 
     # In TensorRT-LLM, one URL under both roles is one server that does both.
-    shared = len(set(urls[Role.CONTEXT]) & set(urls[Role.GENERATION]))
-    if shared and any(section.get("instances") for section in sections.values()):
+    num_shared = len(set(urls[Role.CONTEXT]) & set(urls[Role.GENERATION]))
+    if num_shared and any(section.get("instances") for section in sections.values()):
         raise ConfigError(
             "`instances` cannot be combined with a URL under both roles: use mixed_servers instead"
         )
-    of_both = _merge(context, generation) if shared else {}
-    mixed = sections.setdefault(Role.MIXED, of_both | {"num_instances": 0, "instances": []})
-    mixed["num_instances"] += shared
-    context["num_instances"] -= shared
-    generation["num_instances"] -= shared
+    merged = _merge(context, generation) if num_shared else {}
+    mixed = sections.setdefault(Role.MIXED, merged | {"num_instances": 0, "instances": []})
+    mixed["num_instances"] += num_shared
+    context["num_instances"] -= num_shared
+    generation["num_instances"] -= num_shared
 
 
-def _resolve(section: Settings, where: str) -> SectionConfig:
+def _build_section(section: Settings, where: str) -> SectionConfig:
     """Builds a section with the settings of each of its workers."""
     count = section["num_instances"]
     overrides = section.pop("instances", [])
-    _build(SectionConfig, section, where)
+    _build_config(SectionConfig, section, where)
     if 0 < count < len(overrides):
         raise ConfigError(
             f"{where}.instances has {len(overrides)} entries, but num_instances is {count}"
@@ -313,13 +314,12 @@ def _resolve(section: Settings, where: str) -> SectionConfig:
     instances = []
     for index in range(count):
         override = overrides[index] if index < len(overrides) else {}
-        instances.append(
-            _build(WorkerConfig, _merge(section, override), f"{where}.instances[{index}]")
-        )
-    return _build(SectionConfig, section | {"instances": instances}, where)
+        settings = _merge(section, override)
+        instances.append(_build_config(WorkerConfig, settings, f"{where}.instances[{index}]"))
+    return _build_config(SectionConfig, section | {"instances": instances}, where)
 
 
-def _build(cls: type[T], settings: Settings, where: str) -> T:
+def _build_config(cls: type[T], settings: Settings, where: str) -> T:
     """Makes a dataclass of config.py from settings that have been read, and says where its own checks failed."""
     try:
         return msgspec.convert(settings, cls)

@@ -20,7 +20,10 @@ _EMBEDDED_SECRET = re.compile(
     re.IGNORECASE | re.MULTILINE,
 )
 _WORKER_LEVELS = ("", "context_servers", "generation_servers", "mixed_servers", "instances")
-_HOW_TO_WRITE = "`api_key: KEY` belongs at the top level: unindented, on its own line, with a space after the colon"
+_HOW_TO_WRITE = (
+    "`api_key: KEY` belongs at the top level: unindented, on its own line, "
+    "with a space after the colon"
+)
 
 
 def refuse_misplaced_secrets(settings: Mapping[str, Any]) -> None:
@@ -36,17 +39,12 @@ def refuse_misplaced_secrets(settings: Mapping[str, Any]) -> None:
             continue
         seen.add(id(item))
         if isinstance(item, str) and _EMBEDDED_SECRET.search(item):
-            way_round = (
-                ". A template that really has such a line can be given as a file"
-                if "{" in item
-                else ""
-            )
-            raise error_at(
-                item,
-                f"a secret's setting has become part of other text. {_HOW_TO_WRITE}{way_round}",
-            )
+            message = f"a secret's setting has become part of other text. {_HOW_TO_WRITE}"
+            if "{" in item:
+                message += ". A template that really has such a line can be given as a file"
+            raise error_at(item, message)
         if isinstance(item, list | tuple):
-            pending.extend((parent, each) for each in item)
+            pending.extend((parent, entry) for entry in item)
         if not isinstance(item, Mapping):
             continue
         for key, value in item.items():
@@ -70,6 +68,6 @@ def is_safe_to_print(key: object, value: object, known_keys: Iterable[str]) -> b
 
 
 def _resembles(key: object, names: Iterable[str]) -> bool:
-    return isinstance(key, str) and bool(
-        difflib.get_close_matches(key.lower(), names, n=1, cutoff=0.8)
-    )
+    if not isinstance(key, str):
+        return False
+    return bool(difflib.get_close_matches(key.lower(), names, n=1, cutoff=0.8))

@@ -13,7 +13,7 @@ from baton.config_yaml import error_at
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _DECIMAL = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]{1,2})?")
 _VARIABLE = re.compile(r"\$\{([A-Za-z_]\w*)\}|\A\$([A-Za-z_]\w*)\Z", re.ASCII)
-# Other tools' names for a choice, as `_normalized` spells them.
+# Other tools' names for a choice, as `_normalize` spells them.
 _SYNONYMS = {
     "bf16": "bfloat16",
     "fp16": "float16",
@@ -32,7 +32,10 @@ _SYNONYMS = {
 }
 _CHOICE_ADVICE = {
     "quantization": "; a checkpoint in FP8 needs no setting",
-    "decoding_type": "; Baton has no other drafter, so choose one of these or remove speculative_config",
+    "decoding_type": (
+        "; Baton has no other method of speculative decoding, so choose one of these or remove "
+        "speculative_config"
+    ),
 }
 
 
@@ -43,7 +46,9 @@ def read_value(value: Any, kind: Any, path: str) -> Any:
     """
     kinds = get_args(kind) if get_origin(kind) in (Union, UnionType) else (kind,)
     is_list = isinstance(value, list | tuple)
-    kind = next((each for each in kinds if is_list and get_origin(each) is list), kinds[0])
+    kind = kinds[0]
+    if is_list:
+        kind = next((member for member in kinds if get_origin(member) is list), kind)
     if get_origin(kind) is list:
         items = value if is_list else [value]
         return [
@@ -51,17 +56,7 @@ def read_value(value: Any, kind: Any, path: str) -> Any:
             for index, item in enumerate(items)
         ]
     if get_origin(kind) is dict:
-        if not isinstance(value, Mapping) or not all(isinstance(name, str) for name in value):
-            raise error_at(value, f"{path} must hold `name: value` settings")
-        if None in value.values():
-            raise error_at(
-                next(name for name in value if value[name] is None),
-                f"a name under {path} has no value",
-            )
-        return {
-            str(name): read_value(item, get_args(kind)[1], f"{path}.{name}")
-            for name, item in value.items()
-        }
+        return _read_dict(value, get_args(kind)[1], path)
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
     if type(value) in kinds and not isinstance(value, str):
@@ -84,6 +79,17 @@ def read_value(value: Any, kind: Any, path: str) -> Any:
     return _read_number(value, word, kind, path)
 
 
+def _read_dict(value: Any, item_kind: Any, path: str) -> dict[str, Any]:
+    if not isinstance(value, Mapping) or not all(isinstance(name, str) for name in value):
+        raise error_at(value, f"{path} must hold `name: value` settings")
+    for name, item in value.items():
+        if item is None:
+            raise error_at(name, f"a name under {path} has no value")
+    return {
+        str(name): read_value(item, item_kind, f"{path}.{name}") for name, item in value.items()
+    }
+
+
 def _expand_variables(text: str, path: str) -> str:
     """Replaces each `${NAME}`, and a `$NAME` that is the whole value. A Jinja template is left as it is."""
     if path == "chat_template" and ("{{" in text or "{%" in text):
@@ -93,50 +99,50 @@ def _expand_variables(text: str, path: str) -> str:
             text, f"{path} has a ${{ that is not a variable; write ${{NAME}}, with no default value"
         )
 
-    def value_of(match: re.Match[str]) -> str:
+    def look_up(match: re.Match[str]) -> str:
         name = match[1] or match[2]
         if value := os.environ.get(name):
             return value
         if match[2] and path == "api_key":  # it may be the key itself, and not a name
-            problem = "api_key starts with $, so it names an environment variable, which is not set or is empty"
-            raise error_at(text, f"{problem}; give a key that starts with $ in BATON_API_KEY")
+            raise error_at(
+                text,
+                "api_key starts with $, so it names an environment variable, which is not set or "
+                "is empty; give a key that starts with $ in BATON_API_KEY",
+            )
         raise error_at(
             text, f"{path} names the environment variable {name}, which is not set or is empty"
         )
 
-    return _VARIABLE.sub(value_of, text)
+    return _VARIABLE.sub(look_up, text)
 
 
-def _read_choice(written: Any, word: str, choices: tuple[str, ...], path: str) -> str:
-    name = _normalized(word.removeprefix("torch."))
+def _read_choice(raw_value: Any, word: str, choices: tuple[str, ...], path: str) -> str:
+    name = _normalize(word.removeprefix("torch."))
     for choice in choices:
-        if _normalized(choice) == name or _SYNONYMS.get(name) == choice:
+        if _normalize(choice) == name or _SYNONYMS.get(name) == choice:
             return choice
-    shown = (
-        repr(written)
-        if isinstance(written, str) and re.fullmatch(r"[\w.-]+", written)
-        else "the value"
-    )
+    is_plain_word = isinstance(raw_value, str) and re.fullmatch(r"[\w.-]+", raw_value)
+    shown = repr(raw_value) if is_plain_word else "the value"
     advice = _CHOICE_ADVICE.get(path.rpartition(".")[2], "")
-    raise error_at(written, f"{path}: {shown} is not one of {', '.join(choices)}{advice}")
+    raise error_at(raw_value, f"{path}: {shown} is not one of {', '.join(choices)}{advice}")
 
 
-def _normalized(choice: str) -> str:
+def _normalize(choice: str) -> str:
     return re.sub(r"[-_]", "", choice.lower())
 
 
-def _read_number(written: Any, word: str, kind: type, path: str) -> int | float:
+def _read_number(raw_value: Any, word: str, kind: type, path: str) -> int | float:
     digits = word.replace("_", "")
     if re.fullmatch(r"[-+]?0[0-9]+", digits):
         raise error_at(
-            written, f"{path} has a leading zero, which some tools read as octal; remove it"
+            raw_value, f"{path} has a leading zero, which some tools read as octal; remove it"
         )
     if re.fullmatch(r"0x[0-9a-f]+", digits):
         return kind(int(digits, 16))
     if kind is float:
         with suppress(ValueError):
             return float(digits.replace(".inf", "inf").replace(".nan", "nan"))
-        raise error_at(written, f"{path} must be a number, such as 0.5, with no unit")
+        raise error_at(raw_value, f"{path} must be a number, such as 0.5, with no unit")
     if _DECIMAL.fullmatch(digits) and int(Decimal(digits)) == Decimal(digits):
         return int(Decimal(digits))
-    raise error_at(written, f"{path} must be a whole number, with no unit or comma")
+    raise error_at(raw_value, f"{path} must be a whole number, with no unit or comma")

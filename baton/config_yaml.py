@@ -20,7 +20,9 @@ _QUOTE_IT = "put the value in quotes"
 _EXPLANATIONS = {
     r"'\t'": "use spaces, not tabs",
     "'`'": f"remove the ``` of a Markdown block, or {_QUOTE_IT}",
-    "undefined alias": f"a value that starts with * is an alias, and this one has no anchor; {_QUOTE_IT}",
+    "undefined alias": (
+        f"a value that starts with * is an alias, and this one has no anchor; {_QUOTE_IT}"
+    ),
     "an alias": f"a value that starts with * is an alias; {_QUOTE_IT}",
     "duplicate anchor": "this anchor is defined twice",
     "an anchor": f"a value that starts with & is an anchor; {_QUOTE_IT}",
@@ -29,7 +31,9 @@ _EXPLANATIONS = {
     "escape": "a backslash in double quotes starts an escape; use single quotes",
     "quoted scalar": "a quote is not closed",
     "simple key": "this line is not `key: value`, with a space after the colon",
-    "mapping values": "this colon is not expected; check this line's indentation and the colon in the line above",
+    "mapping values": (
+        "this colon is not expected; check this line's indentation and the colon in the line above"
+    ),
     "merging": "<< takes an alias of `key: value` settings",
     "flow": f"a bracket or comma is missing or misplaced; if this is text, {_QUOTE_IT}",
     "unhashable": f"a value that starts with a brace holds settings; if this is text, {_QUOTE_IT}",
@@ -66,11 +70,11 @@ def read_settings(path: Path) -> dict[str, Any]:
 def parse_yaml(content: bytes | str, origin: str) -> Any:
     """Returns nested dicts and lists of Scalar and None. `origin` names the input in errors."""
     try:
-        return _Loader(content, origin).get_single_data()
+        return _TextLoader(content, origin).get_single_data()
     except ConfigError as error:
         message = str(error)
     except yaml.MarkedYAMLError as error:
-        message = _explain(error, origin)
+        message = _explain_yaml_error(error, origin)
     except yaml.reader.ReaderError as error:
         problem = "has a control character" if error.encoding == "unicode" else "is not UTF-8 text"
         message = f"{origin} {problem} at offset {error.position}; save it as plain UTF-8"
@@ -82,21 +86,23 @@ def parse_yaml(content: bytes | str, origin: str) -> Any:
     raise ConfigError(message)  # outside the handlers, so that it has no __context__
 
 
-def _explain(error: yaml.MarkedYAMLError, origin: str) -> str:
-    said = f"{error.context} {error.problem}"
+def _explain_yaml_error(error: yaml.MarkedYAMLError, origin: str) -> str:
+    yaml_message = f"{error.context} {error.problem}"
     fallback = f"a value cannot start with this character; {_QUOTE_IT}"
-    explanation = next((text for part, text in _EXPLANATIONS.items() if part in said), fallback)
+    explanation = next(
+        (text for part, text in _EXPLANATIONS.items() if part in yaml_message), fallback
+    )
     # PyYAML notices these only at a later line, and its context is where they began.
-    began_earlier = "quoted scalar" in said or "simple key" in said
+    began_earlier = "quoted scalar" in yaml_message or "simple key" in yaml_message
     mark = error.context_mark if began_earlier else error.problem_mark
-    return f"{_position(origin, mark)}: not valid YAML: {explanation}"
+    return f"{_format_position(origin, mark)}: not valid YAML: {explanation}"
 
 
-def _position(origin: str, mark: Any) -> str:
+def _format_position(origin: str, mark: Any) -> str:
     return f"{origin}, line {mark.line + 1}, column {mark.column + 1}"
 
 
-class _Loader(yaml.SafeLoader):
+class _TextLoader(yaml.SafeLoader):
     """Builds Scalars, and refuses what PyYAML would misread in silence: a repeated key, or two lines as one value."""
 
     def __init__(self, content: bytes | str, origin: str) -> None:
@@ -126,8 +132,8 @@ class _Loader(yaml.SafeLoader):
         if token.end_mark.line > token.start_mark.line and self.peek() != ":":
             self._refuse(
                 token.start_mark,
-                f"this value runs on to line {token.end_mark.line + 1}. If that line is a setting, unindent it and put "
-                f"a space after its colon; otherwise {_QUOTE_IT}",
+                f"this value runs on to line {token.end_mark.line + 1}. If that line is a "
+                f"setting, unindent it and put a space after its colon; otherwise {_QUOTE_IT}",
             )
         return token
 
@@ -149,11 +155,11 @@ class _Loader(yaml.SafeLoader):
 
     def _construct_text(self, node: Any) -> Scalar:
         scalar = Scalar(self.construct_scalar(node))
-        scalar.position = _position(self._origin, node.start_mark)
+        scalar.position = _format_position(self._origin, node.start_mark)
         return scalar
 
     def _refuse(self, mark: Any, problem: str) -> NoReturn:
-        raise ConfigError(f"{_position(self._origin, mark)}: not valid YAML: {problem}")
+        raise ConfigError(f"{_format_position(self._origin, mark)}: not valid YAML: {problem}")
 
     yaml_constructors: ClassVar[dict[Any, Any]] = {
         **dict.fromkeys(

@@ -25,7 +25,8 @@ def refuse_placeholder_key(key: str, source: str) -> None:
         raise ConfigError(f"{source} takes the key itself; leave it out for a server with no key")
     if _PLACEHOLDER.fullmatch(key):
         raise ConfigError(
-            f"{source} has a placeholder that nothing filled in: give the key, or in a cluster file write ${{NAME}}"
+            f"{source} has a placeholder that nothing filled in: "
+            "give the key, or in a cluster file write ${NAME}"
         )
 
 
@@ -36,7 +37,7 @@ def require_usable_key(key: str, source: str) -> None:
         )
 
 
-def key_metadata(api_key: str | None) -> list[tuple[str, str]]:
+def build_auth_metadata(api_key: str | None) -> list[tuple[str, str]]:
     key = api_key or os.environ.get(API_KEY_VARIABLE)
     if not key:
         return []
@@ -52,7 +53,7 @@ def without_key(text: str, key: str | None) -> str:
     return re.sub(rf"(?<![A-Za-z]){re.escape(key)}(?![A-Za-z])", "(hidden)", text)
 
 
-def tls_credentials(ca_file: str | os.PathLike[str] | None) -> grpc.ChannelCredentials:
+def load_tls_credentials(ca_file: str | os.PathLike[str] | None) -> grpc.ChannelCredentials:
     """With no file, they trust the public authorities."""
     if ca_file is None:
         return grpc.ssl_channel_credentials()

@@ -15,6 +15,9 @@ ENCODED_ID = sys.maxunicode
 _MAX_HASHES_PER_CHANGE = 4096
 
 
+# --- 1. A request, as a worker sees it ---
+
+
 class RequestKey(NamedTuple):
     """Names one try at a request. A message whose key is no longer current is dropped."""
 
@@ -153,9 +156,9 @@ class TokenizedRequest:
     def without_virtual(self, token_ids: list[int]) -> list[int]:
         if not (self.virtual or self.num_encoded):
             return token_ids
-        return list(
-            filter((self.virtual.first_id if self.virtual else ENCODED_ID).__gt__, token_ids)
-        )
+        first_virtual_id = self.virtual.first_id if self.virtual else ENCODED_ID
+        # This keeps the IDs below that one, with no Python call for each token.
+        return list(filter(first_virtual_id.__gt__, token_ids))
 
     @property
     def scores_prompt(self) -> bool:
@@ -166,7 +169,7 @@ class TokenizedRequest:
         )
 
 
-# From the orchestrator to a worker.
+# --- 2. Commands: from the orchestrator to a worker ---
 
 
 @dataclass(frozen=True, slots=True)
@@ -230,163 +233,7 @@ class SendTensors:
     """The worker answers in a report's `tensors`."""
 
 
-# About the links themselves.
-
-
-class KvPart(NamedTuple):
-    """Consecutive layers and KV heads."""
-
-    first_layer: int
-    end_layer: int
-    first_head: int
-    end_head: int
-
-    def within(self, outer: "KvPart") -> "KvPart":
-        """Counted from the start of that one."""
-        layer = outer.first_layer
-        head = outer.first_head
-        return KvPart(
-            self.first_layer - layer,
-            self.end_layer - layer,
-            self.first_head - head,
-            self.end_head - head,
-        )
-
-    def overlap(self, other: "KvPart") -> "KvPart | None":
-        layers = max(self.first_layer, other.first_layer), min(self.end_layer, other.end_layer)
-        heads = max(self.first_head, other.first_head), min(self.end_head, other.end_head)
-        return KvPart(*layers, *heads) if range(*layers) and range(*heads) else None
-
-
-class SlidingWindow(NamedTuple):
-    """A token attends to the last `size` tokens, itself included, and to the sequence's first `sinks`."""
-
-    size: int
-    sinks: int = 0
-
-    def hidden_from(self, position: int) -> range:
-        """The tokens that neither this one nor any later one sees."""
-        return range(self.sinks, max(self.sinks, position + 1 - self.size))
-
-
-class KvFormat(NamedTuple):
-    """How a worker holds KV."""
-
-    tokens_per_block: int = 1
-    parts: tuple[KvPart, ...] = (KvPart(0, 1, 0, 1),)  # of each rank
-    layer_groups: tuple[tuple[int, ...], ...] = ((0,),)
-    head_bytes: int = 1  # of one token's key and value, in one layer
-    staging_bytes: int = sys.maxsize  # that a rank may stage of one piece
-    dtype: str = ""
-    weights: str = ""  # their fingerprint
-    windows: tuple[SlidingWindow | None, ...] = (None,)  # of each layer group
-
-    def token_bytes(self, part: KvPart, group: int) -> int:
-        num_layers = sum(
-            part.first_layer <= layer < part.end_layer for layer in self.layer_groups[group]
-        )
-        return num_layers * (part.end_head - part.first_head) * self.head_bytes
-
-    def difference_from(self, other: "KvFormat") -> str:
-        """What keeps KV from moving between the two, if anything does."""
-        if self.weights != other.weights:
-            return f"their weights differ (fingerprints {self.weights} and {other.weights})"
-        return (
-            "" if self.dtype == other.dtype else f"their dtypes are {self.dtype} and {other.dtype}"
-        )
-
-
-class LinkName(NamedTuple):
-    sender: str
-    receiver: str
-    epoch: int  # counts the links that there have been between these two
-
-
-@dataclass(frozen=True, slots=True)
-class LinkMessage:
-    link: LinkName
-
-
-@dataclass(frozen=True, slots=True)
-class OpenLink(LinkMessage):
-    """To the sender, which answers with a JoinLink and waits for the receiver."""
-
-    peer: KvFormat
-
-
-@dataclass(frozen=True, slots=True)
-class JoinLink(LinkMessage):
-    """From the sender, relayed to the receiver."""
-
-    peer: KvFormat
-    addresses: list[bytes]  # one for each route
-
-
-@dataclass(frozen=True, slots=True)
-class LinkUp(LinkMessage):
-    """From each end, once it has connected."""
-
-
-@dataclass(frozen=True, slots=True)
-class LinkDown(LinkMessage):
-    """From an end that could not connect, or whose link broke."""
-
-
-@dataclass(frozen=True, slots=True)
-class CloseLink(LinkMessage):
-    """To both ends, when the link is down or one of them has died."""
-
-
-# Between the ends of a link, relayed by the orchestrator.
-
-
-@dataclass(frozen=True, slots=True)
-class PeerMessage:
-    sender: str
-    recipient: str
-    key: RequestKey
-
-
-class KvChunk(NamedTuple):
-    """Consecutive tokens of one cache group, which travel as one message on each route."""
-
-    group: int
-    start: int
-    end: int
-    num_bytes: int  # on all the routes
-
-
-@dataclass(frozen=True, slots=True)
-class Pull(PeerMessage):
-    """The receiver has reserved blocks, and wants the prompt's KV from token `start` on, which may be none."""
-
-    start: int
-
-
-@dataclass(frozen=True, slots=True)
-class Offer(PeerMessage):
-    """The sender has a piece ready, and will post it once that is granted."""
-
-    epoch: int
-    sequence_number: int
-    piece: KvChunk
-
-
-@dataclass(frozen=True, slots=True)
-class Grant(PeerMessage):
-    """The answer to an offer. If it is accepted, the receive has been posted and the send must follow."""
-
-    epoch: int
-    sequence_number: int
-    accepted: bool
-
-
-@dataclass(frozen=True, slots=True)
-class KvUnavailable(PeerMessage):
-    """The sender cannot deliver, so the receiver computes the prompt itself."""
-
-
-# From a worker to the orchestrator.
+# --- 3. Events: from a worker to the orchestrator ---
 
 
 @dataclass(frozen=True, slots=True)
@@ -418,6 +265,14 @@ class BeamStep:
     extensions: list[BeamExtension]
     is_last: bool
     cached_tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class Failed:
+    key: RequestKey
+    reason: str
+    # the request's own rules are the cause, so another try would fail alike
+    is_invalid: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -461,14 +316,6 @@ class CatchingUp:
 
 
 @dataclass(frozen=True, slots=True)
-class Failed:
-    key: RequestKey
-    reason: str
-    # the request's own rules are the cause, so another try would fail alike
-    is_invalid: bool = False
-
-
-@dataclass(frozen=True, slots=True)
 class ProgressEvent:
     """News of how far a request is. No answer depends on it."""
 
@@ -502,6 +349,171 @@ class Preempted(ProgressEvent):
     """It has lost its blocks to others, and waits to be admitted again."""
 
 
+# --- 4. KV transfer: from one worker to another, relayed by the orchestrator ---
+
+
+class KvChunk(NamedTuple):
+    """Consecutive tokens of one cache group, which travel as one message on each route."""
+
+    group: int
+    start: int
+    end: int
+    num_bytes: int  # on all the routes
+
+
+@dataclass(frozen=True, slots=True)
+class PeerMessage:
+    sender: str
+    recipient: str
+    key: RequestKey
+
+
+@dataclass(frozen=True, slots=True)
+class Pull(PeerMessage):
+    """The receiver has reserved blocks, and wants the prompt's KV from token `start` on, which may be none."""
+
+    start: int
+
+
+@dataclass(frozen=True, slots=True)
+class Offer(PeerMessage):
+    """The sender has a piece ready, and will post it once that is granted."""
+
+    epoch: int
+    sequence_number: int
+    piece: KvChunk
+
+
+@dataclass(frozen=True, slots=True)
+class Grant(PeerMessage):
+    """The answer to an offer. If it is accepted, the receive has been posted and the send must follow."""
+
+    epoch: int
+    sequence_number: int
+    accepted: bool
+
+
+@dataclass(frozen=True, slots=True)
+class KvUnavailable(PeerMessage):
+    """The sender cannot deliver, so the receiver computes the prompt itself."""
+
+
+# --- 5. Links: the connections between workers that carry KV ---
+
+
+class KvPart(NamedTuple):
+    """Consecutive layers and KV heads."""
+
+    first_layer: int
+    end_layer: int
+    first_head: int
+    end_head: int
+
+    def within(self, outer: "KvPart") -> "KvPart":
+        """Counted from the start of that one."""
+        layer = outer.first_layer
+        head = outer.first_head
+        return KvPart(
+            self.first_layer - layer,
+            self.end_layer - layer,
+            self.first_head - head,
+            self.end_head - head,
+        )
+
+    def overlap(self, other: "KvPart") -> "KvPart | None":
+        common = KvPart(
+            first_layer=max(self.first_layer, other.first_layer),
+            end_layer=min(self.end_layer, other.end_layer),
+            first_head=max(self.first_head, other.first_head),
+            end_head=min(self.end_head, other.end_head),
+        )
+        if common.first_layer < common.end_layer and common.first_head < common.end_head:
+            return common
+        return None
+
+
+class SlidingWindow(NamedTuple):
+    """A token attends to the last `size` tokens, itself included, and to the sequence's first `sinks`."""
+
+    size: int
+    sinks: int = 0
+
+    def hidden_from(self, position: int) -> range:
+        """The tokens that neither this one nor any later one sees."""
+        return range(self.sinks, max(self.sinks, position + 1 - self.size))
+
+
+class KvFormat(NamedTuple):
+    """How a worker holds KV."""
+
+    tokens_per_block: int = 1
+    parts: tuple[KvPart, ...] = (KvPart(0, 1, 0, 1),)  # of each rank
+    layer_groups: tuple[tuple[int, ...], ...] = ((0,),)
+    head_bytes: int = 1  # of one token's key and value, in one layer
+    staging_bytes: int = sys.maxsize  # that a rank may stage of one piece
+    dtype: str = ""
+    weights: str = ""  # their fingerprint
+    windows: tuple[SlidingWindow | None, ...] = (None,)  # of each layer group
+
+    def token_bytes(self, part: KvPart, group: int) -> int:
+        num_layers = sum(
+            part.first_layer <= layer < part.end_layer for layer in self.layer_groups[group]
+        )
+        return num_layers * (part.end_head - part.first_head) * self.head_bytes
+
+    def difference_from(self, other: "KvFormat") -> str:
+        """What keeps KV from moving between the two, if anything does."""
+        if self.weights != other.weights:
+            return f"their weights differ (fingerprints {self.weights} and {other.weights})"
+        if self.dtype != other.dtype:
+            return f"their dtypes are {self.dtype} and {other.dtype}"
+        return ""
+
+
+class LinkName(NamedTuple):
+    sender: str
+    receiver: str
+    epoch: int  # counts the links that there have been between these two
+
+
+@dataclass(frozen=True, slots=True)
+class LinkMessage:
+    link: LinkName
+
+
+@dataclass(frozen=True, slots=True)
+class OpenLink(LinkMessage):
+    """To the sender, which answers with a JoinLink and waits for the receiver."""
+
+    peer: KvFormat
+
+
+@dataclass(frozen=True, slots=True)
+class JoinLink(LinkMessage):
+    """From the sender, relayed to the receiver."""
+
+    peer: KvFormat
+    addresses: list[bytes]  # one for each route
+
+
+@dataclass(frozen=True, slots=True)
+class LinkUp(LinkMessage):
+    """From each end, once it has connected."""
+
+
+@dataclass(frozen=True, slots=True)
+class LinkDown(LinkMessage):
+    """From an end that could not connect, or whose link broke."""
+
+
+@dataclass(frozen=True, slots=True)
+class CloseLink(LinkMessage):
+    """To both ends, when the link is down or one of them has died."""
+
+
+# --- 6. A worker's state: its stats, its prefix cache and its limits ---
+
+
 class IterationStats(NamedTuple):
     """A step that has ended."""
 
@@ -510,27 +522,6 @@ class IterationStats(NamedTuple):
     num_tokens: int
     max_batch_size: int
     max_num_tokens: int
-
-
-class KvChange(NamedTuple):
-    kind: KvEventKind
-    hashes: list[BlockHash]
-    on_host: bool = False
-    priority: int = DEFAULT_RETENTION_PRIORITY
-
-
-def kv_changes_of(
-    kind: KvEventKind,
-    hashes: list[BlockHash],
-    on_host: bool = False,
-    priority: int = DEFAULT_RETENTION_PRIORITY,
-) -> list[KvChange]:
-    """Each is small enough for a gRPC message."""
-    starts = range(0, len(hashes), _MAX_HASHES_PER_CHANGE)
-    return [
-        KvChange(kind, hashes[start : start + _MAX_HASHES_PER_CHANGE], on_host, priority)
-        for start in starts
-    ]
 
 
 @dataclass(frozen=True, slots=True)
@@ -573,6 +564,27 @@ class WorkerStats:
     open_requests: int = 0
 
 
+class KvChange(NamedTuple):
+    kind: KvEventKind
+    hashes: list[BlockHash]
+    on_host: bool = False
+    priority: int = DEFAULT_RETENTION_PRIORITY
+
+
+def kv_changes_of(
+    kind: KvEventKind,
+    hashes: list[BlockHash],
+    on_host: bool = False,
+    priority: int = DEFAULT_RETENTION_PRIORITY,
+) -> list[KvChange]:
+    """Each is small enough for a gRPC message."""
+    starts = range(0, len(hashes), _MAX_HASHES_PER_CHANGE)
+    return [
+        KvChange(kind, hashes[start : start + _MAX_HASHES_PER_CHANGE], on_host, priority)
+        for start in starts
+    ]
+
+
 class RankProcess(NamedTuple):
     pid: int
     node: str
@@ -607,14 +619,18 @@ class WorkerInfo:
 
     def room_after(self, prompt_length: int, width: int) -> int:
         """How many tokens each of so many sequences can have here. They share the prompt's full blocks."""
-        shared = prompt_length // self.tokens_per_block
-        spare = self.num_blocks - shared
-        # when they are computed again, each needs blocks for all its own tokens, whatever the
-        # window
+        num_shared = prompt_length // self.tokens_per_block
+        num_spare = self.num_blocks - num_shared
         if width > 1:
-            spare = min([spare, *(size - min(shared, most) for size, most in self.narrower_pools)])
-        blocks_each = shared + spare // width
-        return min(self.max_seq_len, blocks_each * self.tokens_per_block) - prompt_length
+            # When the sequences are recomputed, each needs blocks for all of its own tokens,
+            # whatever the window.
+            for pool in self.narrower_pools:
+                num_spare = min(num_spare, pool.num_blocks - min(num_shared, pool.prompt_blocks))
+        blocks_per_sequence = num_shared + num_spare // width
+        return min(self.max_seq_len, blocks_per_sequence * self.tokens_per_block) - prompt_length
+
+
+# --- 7. What goes over the connection: lists of commands one way, and reports the other ---
 
 
 RequestCommand = Prefill | Reserve | Generate

@@ -13,16 +13,15 @@ _PROXY_URL = re.compile(r"http://([^\s/@]+@)?([\w.-]+|\[[0-9a-fA-F:.]+\])(:[0-9]
 _TARGET_SCHEME = re.compile(r"^(dns:(//[^/]*)?/?|ipv[46]:/*)")
 
 
-def chosen_proxy(proxy: str | None) -> str | None:
+def resolve_proxy(proxy: str | None) -> str | None:
     """The proxy that the caller asks for, by argument or by BATON_PROXY."""
     url = proxy or os.environ.get(PROXY_VARIABLE)
     if not url:
         return None
     # gRPC would connect directly. The URL is not shown, as it may hold a password.
     if not _PROXY_URL.fullmatch(url):
-        raise ConfigError(
-            f"{'proxy' if proxy else PROXY_VARIABLE} must be a URL such as http://proxy.example.com:3128"
-        )
+        source = "proxy" if proxy else PROXY_VARIABLE
+        raise ConfigError(f"{source} must be a URL such as http://proxy.example.com:3128")
     return url
 
 
@@ -34,7 +33,7 @@ def proxy_options(
     Left alone, gRPC sends every channel through `grpc_proxy`, `https_proxy` or `http_proxy`. Such a proxy cannot reach
     this machine's loopback, and it reads the key and the prompts of a channel that has no TLS.
     """
-    if is_this_machine(_host_of(target)) or not (has_tls or proxy):
+    if is_this_machine(_parse_host(target)) or not (has_tls or proxy):
         return [("grpc.enable_http_proxy", 0)]
     return [("grpc.http_proxy", proxy)] if proxy else []
 
@@ -49,7 +48,7 @@ def is_this_machine(host: str) -> bool:
     return name == "localhost" or name.endswith(".localhost")
 
 
-def _host_of(target: str) -> str:
+def _parse_host(target: str) -> str:
     """The host in a gRPC target, such as `host:50051`, `[::1]:50051` or `dns:///host`."""
     address = _TARGET_SCHEME.sub("", target).partition(",")[0]
     if address.startswith("["):

@@ -58,7 +58,7 @@ class LogProb:
     top: dict[int, float]  # the likeliest tokens' IDs and log-probs, best first
 
 
-class _Rows:
+class _Float32Rows:
     """Of float32. `numpy.asarray(rows)` gives them as a matrix, with no copy."""
 
     data: bytes  # little-endian
@@ -85,7 +85,7 @@ class _Rows:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Logits(_Rows):
+class Logits(_Float32Rows):
     """A row for each position."""
 
     vocab_size: int
@@ -97,7 +97,7 @@ class Logits(_Rows):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Embeddings(_Rows):
+class Embeddings(_Float32Rows):
     """One pooled row, or a row for each position."""
 
     width: int

@@ -10,7 +10,7 @@ from baton.errors import (
     UnavailableError,
 )
 from baton.protobuf.fields import MAX_LIST_ENTRIES, values_of
-from baton.protobuf.monitoring import json_of, kv_event_from_proto, kv_event_to_proto
+from baton.protobuf.monitoring import kv_event_from_proto, kv_event_to_proto, proto_to_json
 from baton.protobuf.requests import (
     adapter_key,
     request_from_proto,
@@ -20,11 +20,14 @@ from baton.protobuf.requests import (
 from baton.protobuf.responses import response_from_proto, response_to_proto
 
 __all__ = [
+    "CLIENT_TOKEN_HEADER",
     "MAX_LIST_ENTRIES",
+    "MAX_REQUEST_BYTES",
+    "STATUS_CODES",
     "adapter_key",
-    "json_of",
     "kv_event_from_proto",
     "kv_event_to_proto",
+    "proto_to_json",
     "request_from_proto",
     "request_to_proto",
     "response_from_proto",

@@ -34,36 +34,36 @@ def _as_list(repeated: Any) -> list[Any]:
     return values
 
 
-def fields_of(kind: type, value: object) -> dict[str, Any]:
+def dataclass_to_dict(kind: type, value: object) -> dict[str, Any]:
     if not isinstance(value, kind):
         raise TypeError(f"wrap the {type(value).__name__} in a baton.{kind.__name__}")
     return vars(value)
 
 
-def not_empty(numbers: list[Any], name: str = "it") -> list[Any]:
+def require_not_empty(items: list[Any], name: str = "it") -> list[Any]:
     """An empty repeated field would arrive as one that is not set."""
-    if len(numbers) == 0:
+    if len(items) == 0:
         raise ValueError(f"{name} is empty")
-    return numbers
+    return items
 
 
-def number_of(value: Any, choices: list[Any]) -> Any:
+def choice_to_proto(value: Any, choices: list[Any]) -> Any:
     if value not in choices:
         raise ValueError(f"{value!r} is not one of {choices}")
     return choices.index(value)
 
 
-def choice_of(name: str, number: int, choices: list[Any]) -> Any:
+def choice_from_proto(name: str, number: int, choices: list[Any]) -> Any:
     if not 0 <= number < len(choices):
         raise InvalidRequestError(f"{name} cannot be {number}")
     return choices[number]
 
 
-def runs_to_proto(runs: list[list[int]]) -> list[pb.TokenIds]:
-    return [pb.TokenIds(ids=run) for run in runs]
+def token_lists_to_proto(token_lists: list[list[int]]) -> list[pb.TokenIds]:
+    return [pb.TokenIds(ids=token_ids) for token_ids in token_lists]
 
 
-def params_from_proto(message: pb.Request | pb.Result) -> ContextPhaseParams | None:
+def context_params_from_proto(message: pb.Request | pb.Result) -> ContextPhaseParams | None:
     if not message.HasField("context_phase_params"):
         return None
     return ContextPhaseParams(**values_of(message.context_phase_params))

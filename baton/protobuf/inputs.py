@@ -3,21 +3,25 @@
 from typing import Any
 
 from baton.inputs import EncoderInput, Image, Pooling, PoolingMethod
-from baton.protobuf.fields import choice_of, fields_of, not_empty, number_of, values_of
+from baton.protobuf.fields import (
+    choice_from_proto,
+    choice_to_proto,
+    dataclass_to_dict,
+    require_not_empty,
+    values_of,
+)
 from baton.v1 import baton_pb2 as pb
 
 # by the enum's number
-_METHODS: list[PoolingMethod | None] = [None, "cls", "mean", "last", "none", "score"]
+_POOLING_METHODS: list[PoolingMethod | None] = [None, "cls", "mean", "last", "none", "score"]
 _ENCODER_LISTS = ("token_ids", "cross_attention_mask")
 
 
 def image_to_proto(image: Image) -> dict[str, Any]:
-    values = fields_of(Image, image)
-    return (
-        values
-        if image.grid is None
-        else values | {"grid": dict(zip(("rows", "columns"), image.grid, strict=True))}
-    )
+    values = dataclass_to_dict(Image, image)
+    if image.grid is None:
+        return values
+    return values | {"grid": dict(zip(("rows", "columns"), image.grid, strict=True))}
 
 
 def image_from_proto(message: pb.Image) -> Image:
@@ -25,11 +29,12 @@ def image_from_proto(message: pb.Image) -> Image:
     return Image(data=message.data, embeddings=message.embeddings, grid=grid)
 
 
-def encoder_input_to_proto(given: EncoderInput) -> dict[str, Any]:
-    values = fields_of(EncoderInput, given)
-    return values | {
-        name: not_empty(values[name], name) for name in _ENCODER_LISTS if values[name] is not None
-    }
+def encoder_input_to_proto(encoder_input: EncoderInput) -> dict[str, Any]:
+    values = dataclass_to_dict(EncoderInput, encoder_input)
+    for name in _ENCODER_LISTS:
+        if values[name] is not None:
+            require_not_empty(values[name], name)
+    return values
 
 
 def encoder_input_from_proto(message: pb.EncoderInput) -> EncoderInput:
@@ -39,10 +44,11 @@ def encoder_input_from_proto(message: pb.EncoderInput) -> EncoderInput:
 
 
 def pooling_to_proto(pooling: Pooling) -> dict[str, Any]:
-    return fields_of(Pooling, pooling) | {"method": number_of(pooling.method, _METHODS)}
+    values = dataclass_to_dict(Pooling, pooling)
+    return values | {"method": choice_to_proto(pooling.method, _POOLING_METHODS)}
 
 
 def pooling_from_proto(message: pb.Pooling) -> Pooling:
-    return Pooling(
-        **values_of(message) | {"method": choice_of("pooling.method", message.method, _METHODS)}
-    )
+    values = values_of(message)
+    values["method"] = choice_from_proto("pooling.method", message.method, _POOLING_METHODS)
+    return Pooling(**values)

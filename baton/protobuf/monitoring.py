@@ -9,11 +9,11 @@ from baton.protobuf.fields import values_of
 from baton.v1 import baton_pb2 as pb
 
 
-def json_of(value: Any) -> Any:
+def proto_to_json(value: Any) -> Any:
     """A message as the HTTP API would give it."""
     if isinstance(value, Message):
-        return {name: json_of(each) for name, each in values_of(value).items()}
-    return list(map(json_of, value)) if isinstance(value, list) else value
+        return {name: proto_to_json(item) for name, item in values_of(value).items()}
+    return list(map(proto_to_json, value)) if isinstance(value, list) else value
 
 
 def kv_event_to_proto(event: KvEvent) -> pb.KvEvent:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from baton.protobuf.fields import params_from_proto, runs_to_proto, values_of
+from baton.protobuf.fields import context_params_from_proto, token_lists_to_proto, values_of
 from baton.response import (
     Beam,
     Embeddings,
@@ -34,7 +34,7 @@ def _result_to_proto(result: Result) -> pb.Result:
     stop = result.stop_reason
     params = result.context_phase_params
     message = pb.Result(
-        output_token_ids=runs_to_proto(result.output_token_ids),
+        output_token_ids=token_lists_to_proto(result.output_token_ids),
         text=result.text,
         is_final=result.is_final,
         finish_reason=_reason_to_proto(result.finish_reason),
@@ -65,13 +65,19 @@ def _result_to_proto(result: Result) -> pb.Result:
 
 
 def _result_from_proto(message: pb.Result) -> Result:
+    context_logits = None
+    if message.HasField("context_logits"):
+        context_logits = Logits(**values_of(message.context_logits))
+    embeddings = None
+    if message.HasField("embeddings"):
+        embeddings = Embeddings(**values_of(message.embeddings))
     return Result(
         output_token_ids=[list(beam.ids) for beam in message.output_token_ids],
         text=message.text,
         is_final=message.is_final,
         finish_reason=_reason_from_proto(message.finish_reason),
         stop_reason=message.stop_string or list(message.stop_word.ids) or None,
-        context_phase_params=params_from_proto(message),
+        context_phase_params=context_params_from_proto(message),
         usage=Usage(**values_of(message.usage)) if message.HasField("usage") else None,
         timings=Timings(**values_of(message.timings)) if message.HasField("timings") else None,
         sequence_index=message.sequence_index,
@@ -84,12 +90,8 @@ def _result_from_proto(message: pb.Result) -> Result:
         cum_log_probs=list(message.cum_log_probs),
         generation_logits=[Logits(**values_of(logits)) for logits in message.generation_logits],
         prompt_log_probs=list(map(_log_prob_from_proto, message.prompt_log_probs)),
-        context_logits=Logits(**values_of(message.context_logits))
-        if message.HasField("context_logits")
-        else None,
-        embeddings=Embeddings(**values_of(message.embeddings))
-        if message.HasField("embeddings")
-        else None,
+        context_logits=context_logits,
+        embeddings=embeddings,
     )
 
 
@@ -107,13 +109,13 @@ def _beam_from_proto(message: pb.Beam) -> Beam:
     return Beam(text=message.text, score=message.score, finish_reason=reason, stop_reason=stop)
 
 
-def _log_prob_to_proto(each: LogProb) -> pb.LogProb:
+def _log_prob_to_proto(log_prob: LogProb) -> pb.LogProb:
     return pb.LogProb(
-        token_id=each.token_id,
-        log_prob=each.log_prob,
-        rank=each.rank,
-        top_token_ids=each.top.keys(),
-        top_log_probs=each.top.values(),
+        token_id=log_prob.token_id,
+        log_prob=log_prob.log_prob,
+        rank=log_prob.rank,
+        top_token_ids=log_prob.top.keys(),
+        top_log_probs=log_prob.top.values(),
     )
 
 
