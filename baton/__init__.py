@@ -1,4 +1,17 @@
-"""Baton's public Python API: exactly the names in `__all__`. Importing it needs neither torch nor Ray."""
+"""The Python API of Baton, a disaggregated prefill/decode LLM server.
+
+    from baton import Client, Request
+
+    with Client("127.0.0.1:50051") as client:
+        for response in client.generate(Request(prompt="Once upon a time", streaming=True)):
+            print(response.result.text, end="")
+
+Baton calls the prefill phase *context* and the decode phase *generation*, as TensorRT-LLM does.
+
+The public API is exactly the names in `__all__`, and it needs neither torch nor Ray. Read
+request.py first, then response.py and client.py. The package also holds what the orchestrator and
+the workers share: the cluster's settings (config.py) and the protocol between them (messages.py).
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -85,7 +98,8 @@ __all__ = [
     "load_config",
 ]
 
-# Loaded on first use, so that workers, which import this package too, run without gRPC and msgspec.
+# These names are imported on first use. Workers import this package too, and must run without gRPC
+# and msgspec.
 _LAZY_MODULES = {
     "AsyncClient": "baton.async_client",
     "Client": "baton.client",

@@ -1,4 +1,4 @@
-"""What changes the model for one request: a PEFT adapter, or a table of virtual tokens."""
+"""Per-request changes to the model: PEFT adapters (such as LoRA) and prompt-tuning tables."""
 
 import os
 from dataclasses import dataclass, field
@@ -13,7 +13,11 @@ MAX_ADAPTER_BYTES = 1 << 30
 
 @dataclass(frozen=True, kw_only=True)
 class Adapter:
-    """With its files, the cluster keeps it under `task_id`, and later requests with the same salt need only that."""
+    """A PEFT adapter (LoRA or prompt tuning) that a request brings along, or refers to by ID.
+
+    The first request gives the files, most easily with `Adapter.read`. The cluster keeps them under
+    `task_id`, so later requests with the same `cache_salt` need only `Adapter(task_id=...)`.
+    """
 
     task_id: int
     config: bytes = field(default=b"", repr=False)  # adapter_config.json
@@ -21,20 +25,25 @@ class Adapter:
 
     @classmethod
     def read(cls, folder: str | os.PathLike[str], *, task_id: int) -> "Adapter":
+        """Reads an adapter from a PEFT folder on this machine."""
         config, weights = read_files(folder)
         return cls(task_id=task_id, config=config, weights=weights)
 
 
 @dataclass(frozen=True, kw_only=True)
 class PromptTable:
-    """Row i is the token with the ID `vocab_size + i`. If the prompt has no such ID, all rows go in front of it."""
+    """A prompt-tuning table: the embeddings of virtual tokens.
 
-    width: int
+    Row i is the token with the ID `vocab_size + i`. If the prompt has no such ID, all the rows go
+    in front of it.
+    """
+
+    width: int  # the model's hidden size
     data: bytes = field(repr=False)  # a row of little-endian float32 for each token
 
 
 def read_files(folder: str | os.PathLike[str]) -> tuple[bytes, bytes]:
-    """Internal: an adapter's config and weights, on the caller's own machine."""
+    """Returns the config and the weights in a PEFT folder on this machine. Internal."""
     folder = Path(folder).expanduser()
     if not (folder / WEIGHTS_FILE).exists() and (folder / "adapter_model.bin").exists():
         raise InvalidRequestError(
@@ -49,5 +58,6 @@ def read_files(folder: str | os.PathLike[str]) -> tuple[bytes, bytes]:
 
 
 def require_loadable_size(num_bytes: int) -> None:
+    """Raises InvalidRequestError if an adapter is larger than MAX_ADAPTER_BYTES. Internal."""
     if num_bytes > MAX_ADAPTER_BYTES:
         raise InvalidRequestError(f"an adapter may have at most {MAX_ADAPTER_BYTES >> 20} MiB")

@@ -1,4 +1,4 @@
-"""The asyncio client."""
+"""`AsyncClient`, the asyncio gRPC client. It mirrors client.py, method for method."""
 
 import asyncio
 import os
@@ -19,7 +19,12 @@ from baton.v1 import baton_pb2 as pb
 
 
 class AsyncClient(base.ClientBase):
-    """`Client`'s methods as coroutines. Make it inside the event loop that uses it."""
+    """An asyncio client of a cluster's gRPC port. Create it inside the event loop that uses it.
+
+    It has the methods of `Client`, which documents them. `generate` and `kv_events` are async
+    generators here, and the others are coroutines. Use it in an `async with` block, or await
+    `close`.
+    """
 
     _grpc = grpc.aio
 

@@ -1,4 +1,4 @@
-"""The blocking client."""
+"""`Client`, the blocking gRPC client. async_client.py has the same methods for asyncio."""
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -18,7 +18,12 @@ from baton.v1 import baton_pb2 as pb
 
 
 class Client(base.ClientBase):
-    """Talks to a cluster's gRPC port. It sees only its own responses, and threads may share it. Times are seconds."""
+    """A blocking client of a cluster's gRPC port. Use it in a `with` block, or call `close`.
+
+    `generate` runs one request and `run` runs a list. For more control, call `enqueue` and then
+    `await_responses`. A client sees only its own responses, and threads may share it. Timeouts are
+    in seconds.
+    """
 
     _grpc = grpc
 
@@ -29,7 +34,7 @@ class Client(base.ClientBase):
         self.close()
 
     def close(self) -> None:
-        """Cancels whatever this client still has running."""
+        """Cancels this client's running requests, drops its responses and closes the channel."""
         message = pb.CloseClientRequest(client_token=self._token)
         # The server may be gone, or the client may be closed already.
         with suppress(BatonError, TimeoutError, ValueError):
@@ -37,7 +42,10 @@ class Client(base.ClientBase):
         self._channel.close()
 
     def generate(self, request: Request, timeout: float | None = None) -> Iterator[Response]:
-        """Yields the request's results, and raises if it fails. Leaving the loop early cancels it."""
+        """Runs one request and yields its responses. Raises a BatonError if the request fails.
+
+        Leaving the loop early cancels the request. So does the timeout, which raises TimeoutError.
+        """
         message = self._build_generate_message(request)
         with self._open_stream("Generate", message, timeout) as stream:
             yield from map(response_from_proto, stream)
@@ -45,7 +53,10 @@ class Client(base.ClientBase):
     def run(
         self, requests: Iterable[Request], timeout: float | None = None
     ) -> dict[int, list[Response]]:
-        """Each request's responses by global ID, in the requests' order. An error or a timeout cancels the rest."""
+        """Runs requests to their end, and returns each one's responses by global ID, in order.
+
+        An error or a timeout cancels the unfinished requests, and raises.
+        """
         pending = base.PendingRun(self.enqueue(requests), timeout)
         try:
             while pending.unfinished:
@@ -63,14 +74,19 @@ class Client(base.ClientBase):
     def enqueue(
         self, requests: Iterable[Request], worker: int | None = None, batch: bool = False
     ) -> list[int]:
-        """Starts all the requests or none, and gives their global IDs. `batch` keeps them on one worker."""
+        """Starts all the requests or none, and returns their global IDs.
+
+        Collect the responses with `await_responses`. `worker` picks where the requests start, by
+        index among the phase's own workers followed by the mixed ones. With `batch`, the router
+        picks one worker for them all.
+        """
         message = self._build_enqueue_message(requests, worker, batch)
         return list(self._call("Enqueue", message).global_ids)
 
     def enqueue_context(
         self, requests: Iterable[Request], worker: int | None = None, batch: bool = False
     ) -> list[int]:
-        """Starts the context phase alone."""
+        """Starts only the context (prefill) phase of the requests. See `enqueue`."""
         return self.enqueue(base.as_context_only(requests), worker, batch)
 
     def enqueue_generation(
@@ -80,71 +96,91 @@ class Client(base.ClientBase):
         worker: int | None = None,
         batch: bool = False,
     ) -> list[int]:
-        """Starts the generation phase of requests made by `Request.for_generation`."""
+        """Starts the generation (decode) phase of requests made by `Request.for_generation`.
+
+        `global_ids`, if given, must be those of the context requests. See also `enqueue`.
+        """
         base.check_generation_requests(requests, global_ids)
         return self.enqueue(requests, worker, batch)
 
     def await_responses(
         self, global_ids: GlobalIds = None, timeout: float | None = None
     ) -> list[Response]:
-        """Takes the responses of one request, several or any. Empty if none came in time, or none can come."""
+        """Waits for responses to one request, several or any, and takes those that are ready.
+
+        The list is empty if none came in time, or if no such request is running.
+        """
         return self._await_matching(self._build_filter(global_ids), timeout)
 
     def await_context_responses(
         self, timeout: float | None = None, worker: int | None = None
     ) -> list[Response]:
+        """Like `await_responses`, for the context-only requests of one worker or of all."""
         response_filter = self._build_filter(kind=RequestType.CONTEXT_ONLY, worker=worker)
         return self._await_matching(response_filter, timeout)
 
     def await_generation_responses(
         self, timeout: float | None = None, worker: int | None = None
     ) -> list[Response]:
+        """Like `await_responses`, for the generation-only requests of one worker or of all."""
         response_filter = self._build_filter(kind=RequestType.GENERATION_ONLY, worker=worker)
         return self._await_matching(response_filter, timeout)
 
     def num_responses_ready(self, global_ids: GlobalIds = None) -> int:
+        """Counts the responses that are ready, without taking them."""
         return self._call("NumResponsesReady", self._build_filter(global_ids)).count
 
     def cancel(self, global_id: int) -> None:
-        """A running phase ends with a `cancelled` result. Between the phases, the held KV is released."""
+        """Cancels one of this client's requests.
+
+        A running phase ends with a `cancelled` result. Between the phases, the held KV is released.
+        """
         self._call("Cancel", pb.CancelRequest(client_token=self._token, global_id=global_id))
 
     def can_enqueue(self) -> bool:
+        """Returns whether the cluster would admit a request now."""
         return self._call("CanEnqueue", pb.CanEnqueueRequest()).can_enqueue
 
     def status(self) -> dict[str, Any]:
-        """The same as `GET /v1/cluster`."""
+        """Returns the state of the cluster and its workers, as `GET /v1/cluster` does."""
         return proto_to_json(self._call("GetCluster", pb.GetClusterRequest()))
 
     def stats(self, iterations: int | None = None) -> dict[str, Any]:
-        """The same as `GET /v1/stats`: each worker's latest `iterations`, and the requests in flight."""
+        """Returns each worker's latest steps and the requests in flight, like `GET /v1/stats`."""
         return proto_to_json(self._call("GetStats", pb.GetStatsRequest(iterations=iterations)))
 
     def kv_events(
         self, worker: str | None = None, timeout: float | None = None
     ) -> Iterator[KvEvent]:
-        """Yields what a worker, or every worker, has cached, and then each change."""
+        """Yields the blocks that one worker, or every worker, has cached, and then each change."""
         message = pb.WatchKvEventsRequest(worker=worker)
         with self._open_stream("WatchKvEvents", message, timeout) as stream:
             yield from map(kv_event_from_proto, stream)
 
     def debug_tensors(self, worker: str) -> bytes:
-        """A safetensors file of what `debug_config` names, from the worker's latest steps."""
+        """Returns a safetensors file of what `debug_config` names, from a worker's last steps."""
         return self._call("GetDebugTensors", pb.GetDebugTensorsRequest(worker=worker)).safetensors
 
     def load_adapter(
         self, key: str | int, folder: str | os.PathLike[str], *, cache_salt: str = ""
     ) -> None:
-        """Uploads a PEFT folder of this machine under a name, or under a task ID for requests with this salt."""
+        """Uploads a PEFT folder from this machine.
+
+        A string `key` is a name for all requests. An integer is a task ID, which only requests with
+        this `cache_salt` can use.
+        """
         upload = base.build_adapter_upload(key, folder, cache_salt)
         self._call("LoadAdapter", upload, deadline_s=None)
 
     def unload_adapter(self, name: str) -> None:
-        """Requests that have begun with it still finish."""
+        """Removes a named adapter. Requests that have begun with it still finish."""
         self._call("UnloadAdapter", pb.UnloadAdapterRequest(name=name))
 
     def drain(self, worker: str | None = None) -> None:
-        """Returns once a worker's requests have moved away or, with no name, the whole cluster's have ended."""
+        """Drains one worker or, with no name, the whole cluster.
+
+        It returns once the worker's requests have moved away, or the cluster's have ended.
+        """
         self._call("Drain", base.build_drain_target(worker), deadline_s=None)
 
     def resume(self, worker: str | None = None) -> None:
@@ -154,7 +190,7 @@ class Client(base.ClientBase):
     def scale(
         self, *, context: int | None = None, generation: int | None = None, mixed: int | None = None
     ) -> dict[str, Any]:
-        """Gives `status` once each role that is named has so many workers."""
+        """Sets the number of workers in each role that is given, and then returns `status()`."""
         counts = base.build_worker_counts(context, generation, mixed)
         return proto_to_json(self._call("Scale", counts, deadline_s=None))
 

@@ -1,4 +1,7 @@
-"""Internal: what the sync and async clients share, which is everything but the waiting."""
+"""What Client and AsyncClient share: the channel, building messages and translating errors.
+
+The two subclasses add only the calls themselves, blocking or awaited. This module is internal.
+"""
 
 import os
 import re
@@ -45,7 +48,12 @@ GlobalIds = int | Iterable[int] | None  # one request, several, or None for any
 
 
 class ClientBase:
-    _grpc: Any  # the module that makes the channel
+    """A gRPC channel to a cluster, with a random client token.
+
+    The server keeps a client's requests and responses under that token.
+    """
+
+    _grpc: Any  # the module that makes the channel: grpc or grpc.aio
 
     def __init__(
         self,
@@ -57,10 +65,13 @@ class ClientBase:
         server_name: str | None = None,
         proxy: str | None = None,
     ) -> None:
-        """`api_key` defaults to BATON_API_KEY. `ca_file` and `server_name`, which is the certificate's, imply `tls`.
+        """Makes a client of the gRPC port at `address`. It connects at the first call.
 
-        `proxy` is an HTTP proxy's URL, and defaults to BATON_PROXY. Without one, only a client with TLS follows
-        `https_proxy` and its like. Loopback is always reached directly.
+        `api_key` defaults to BATON_API_KEY. `ca_file` holds the authorities to trust, and
+        `server_name` is the name in the server's certificate. Either of them implies `tls`.
+
+        `proxy` is an HTTP proxy's URL, and defaults to BATON_PROXY. Without one, only a client with
+        TLS follows `https_proxy` and its like. Loopback is always reached directly.
         """
         self.address = address
         self._token = secrets.token_hex(16)
@@ -78,6 +89,7 @@ class ClientBase:
 
     @contextmanager
     def _baton_errors(self) -> Iterator[None]:
+        """Turns a gRPC error in the `with` block into a BatonError or a TimeoutError."""
         try:
             yield
         except grpc.RpcError as error:
@@ -96,7 +108,7 @@ class ClientBase:
 
     @contextmanager
     def _open_stream(self, method: str, message: object, timeout: float | None) -> Iterator[Any]:
-        """The call, which leaving cancels."""
+        """Starts a server-streaming call, and cancels it when the `with` block ends."""
         call = getattr(self._stub, method)(message, timeout=timeout, metadata=self._metadata)
         try:
             with self._baton_errors():
@@ -125,6 +137,7 @@ class ClientBase:
         kind: RequestType | None = None,
         worker: int | None = None,
     ) -> pb.ResponseFilter:
+        """Builds the filter that selects this client's responses. None matches everything."""
         if global_ids is None:
             ids = None
         elif isinstance(global_ids, int):
@@ -147,6 +160,7 @@ def as_context_only(requests: Iterable[Request]) -> list[Request]:
 def check_generation_requests(
     requests: Sequence[Request], global_ids: Sequence[int] | None
 ) -> None:
+    """Checks that every request has a context phase's handle, and that `global_ids` match those."""
     handles = [request.context_phase_params for request in requests]
     continued_ids = [handle.global_id for handle in handles if handle]
     if len(continued_ids) < len(requests):
@@ -162,7 +176,11 @@ def check_generation_requests(
 def build_adapter_upload(
     key: str | int, folder: str | os.PathLike[str], cache_salt: str
 ) -> Iterator[pb.AdapterUpload]:
-    """It reads the files before it returns, so that gRPC cannot swallow an error."""
+    """Returns the stream of messages that uploads a PEFT folder: the config, then the weights.
+
+    This is not a generator. It reads the files before it returns, so that gRPC cannot swallow an
+    error.
+    """
     config, weights = read_files(folder)
     try:
         if isinstance(key, str):
@@ -197,7 +215,7 @@ def build_worker_counts(
 
 
 class PendingRun:
-    """Collects the responses of `run` until every request has its final one."""
+    """The state of one call of `run`: the responses so far, and the unfinished requests."""
 
     def __init__(self, global_ids: list[int], timeout: float | None) -> None:
         self.responses: dict[int, list[Response]] = {global_id: [] for global_id in global_ids}
@@ -205,6 +223,7 @@ class PendingRun:
         self._deadline = None if timeout is None else time.monotonic() + timeout
 
     def seconds_left(self) -> float | None:
+        """Returns the time until the deadline, if there is one. Past it, raises TimeoutError."""
         if self._deadline is None:
             return None
         seconds = self._deadline - time.monotonic()
@@ -215,6 +234,7 @@ class PendingRun:
         return seconds
 
     def add(self, responses: list[Response]) -> None:
+        """Records what one `await_responses` returned, and raises if a request has failed."""
         if not responses and self.seconds_left() is None:
             raise BatonError(
                 "another call on this client took the responses that `run` was waiting for"

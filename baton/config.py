@@ -1,4 +1,8 @@
-"""A cluster's resolved settings. The field names are the YAML keys; `load_config` builds these."""
+"""A cluster's settings, as frozen dataclasses whose field names are the YAML keys.
+
+`config_file.load_config` builds them, and each class checks its own values. Start at ClusterConfig,
+at the end. docs/configuration.md describes every key. Many of the names are TensorRT-LLM's.
+"""
 
 import math
 import re
@@ -12,8 +16,8 @@ from baton.request import MAX_RETENTION_PRIORITY
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_INSTANCES = 1024
 MAX_PARALLEL_SIZE = 128
-MAX_SEQUENCES = 128  # of one request
-MAX_DRAFT_LENGTH = 63  # of one sequence in one step
+MAX_SEQUENCES = 128  # sequences or beams of one request
+MAX_DRAFT_LENGTH = 63  # draft tokens of one sequence in one step
 DEFAULT_MAX_LORAS = 8
 _DEFAULT_MAX_DRAFT_LEN = {
     "NGram": 23,
@@ -22,7 +26,8 @@ _DEFAULT_MAX_DRAFT_LEN = {
     "Medusa": 23,
     "Eagle": 23,
 }
-_PROPOSER_KEYS = {  # the drafters that have each, and its least value
+# Each of these keys applies only to some decoding types, and has a minimum.
+_PROPOSER_KEYS = {
     "max_matching_ngram_size": (["NGram"], 1),
     "max_window_size": (["Lookahead"], 1),
     "max_ngram_size": (["Lookahead"], 2),
@@ -31,7 +36,7 @@ _PROPOSER_KEYS = {  # the drafters that have each, and its least value
     "max_branches": (["Medusa", "Eagle"], 1),
 }
 _RESERVED_RESOURCES = ("", "cpu", "gpu", "memory", "object_store_memory", "bundle")
-_SMALLEST_RESOURCE = 0.0001  # that Ray can count
+_SMALLEST_RESOURCE = 0.0001  # the smallest amount that Ray can count
 _OTLP_ENDPOINT_PATTERN = r"https?://([\w.-]+|\[[0-9a-fA-F:.]+\])(:[0-9]{1,5})?/?"
 
 DType = Literal["auto", "float32", "bfloat16", "float16"]
@@ -40,6 +45,7 @@ ChunkingPolicy = Literal["FIRST_COME_FIRST_SERVED", "EQUAL_PROGRESS"]
 
 
 def _require_range(config: object, name: str, low: float, high: float | None = None) -> None:
+    """Raises ConfigError unless the field `name` is None, or from `low` to `high` inclusive."""
     value = getattr(config, name)
     if value is not None and not (value >= low and (high is None or value <= high)):
         bounds = f"at least {low}" if high is None else f"from {low} to {high}"
@@ -47,12 +53,15 @@ def _require_range(config: object, name: str, low: float, high: float | None = N
 
 
 class Role(StrEnum):
+    """The phases that a worker runs: context (prefill), generation (decode), or both (mixed)."""
+
     CONTEXT = "context"
     GENERATION = "generation"
     MIXED = "mixed"
 
     @property
     def section_key(self) -> str:
+        """The YAML key of this role's section, such as `context_servers`."""
         return f"{self}_servers"
 
     @property
@@ -64,19 +73,24 @@ class Role(StrEnum):
         return self is not Role.CONTEXT
 
     def sends_to(self, other: "Role") -> bool:
-        """Mixed workers keep their requests rather than pass them among themselves."""
+        """Returns whether a worker of this role hands its prompts' KV to one of the other role.
+
+        Mixed workers keep their requests, and do not pass them among themselves.
+        """
         return self.reads_prompts and other.generates and self is not other
 
 
 @dataclass(frozen=True, kw_only=True)
 class KvCacheConfig:
+    """`kv_cache_config`: a worker's paged KV cache, its prefix caching and its host tier."""
+
     tokens_per_block: int = 16
-    max_tokens: int | None = None
+    max_tokens: int | None = None  # the size of the pool
     free_gpu_memory_fraction: float = 0.9
-    enable_block_reuse: bool = True
-    host_cache_size: int = 0
-    secondary_offload_min_priority: int = 30
-    event_buffer_max_size: int = 4096
+    enable_block_reuse: bool = True  # prefix caching
+    host_cache_size: int = 0  # the host tier's bytes
+    secondary_offload_min_priority: int = 30  # blocks of lower priority skip the host tier
+    event_buffer_max_size: int = 4096  # how far a reader of KV events may fall behind
     dtype: Literal["auto", "fp8"] = "auto"
     max_attention_window: list[int] = field(default_factory=list)  # repeated over the layers
     sink_token_length: int = 0
@@ -103,6 +117,8 @@ class KvCacheConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class DynamicBatchConfig:
+    """`dynamic_batch_config`: lowers a step's limits to suit the lengths of recent requests."""
+
     enable_batch_size_tuning: bool = False
     enable_max_num_tokens_tuning: bool = False
     dynamic_batch_moving_average_window: int = 128
@@ -113,6 +129,8 @@ class DynamicBatchConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class SchedulerConfig:
+    """`scheduler_config`: when requests are admitted, and how chunked prefill shares a step."""
+
     capacity_scheduler_policy: CapacityPolicy = "MAX_UTILIZATION"
     context_chunking_policy: ChunkingPolicy = "FIRST_COME_FIRST_SERVED"
     dynamic_batch_config: DynamicBatchConfig = DynamicBatchConfig()
@@ -120,9 +138,11 @@ class SchedulerConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class SpeculativeConfig:
+    """`speculative_config`: the method of speculative decoding, and the size of its drafts."""
+
     decoding_type: Literal["NGram", "DraftTarget", "Lookahead", "Medusa", "Eagle"]
     max_draft_len: int | None = None
-    adaptive: bool = True
+    adaptive: bool = True  # proposes only as many draft tokens as promise a gain
     max_matching_ngram_size: int | None = None
     speculative_model: str | None = None
     max_window_size: int | None = None
@@ -144,15 +164,19 @@ class SpeculativeConfig:
 
     @property
     def max_length(self) -> int:
+        """`max_draft_len`, or the method's default if that is not set."""
         return self.max_draft_len or _DEFAULT_MAX_DRAFT_LEN[self.decoding_type]
 
     @property
     def guesses_trees(self) -> bool:
+        """Whether the method proposes a tree of draft tokens, and not a single chain."""
         return self.decoding_type not in ("NGram", "DraftTarget")
 
 
 @dataclass(frozen=True, kw_only=True)
 class DebugConfig:
+    """`debug_config`: which of the model's tensors a worker keeps, and for how many steps."""
+
     debug_tensor_names: list[str]
     debug_tensors_max_iterations: int = 1
 
@@ -164,22 +188,29 @@ class DebugConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerConfig:
+    """The settings of one worker.
+
+    These keys may stand at the top level, in a section, or in an entry of a section's `instances`.
+    The innermost value wins.
+    """
+
     dtype: DType = "auto"
     tensor_parallel_size: int = 1
     pipeline_parallel_size: int = 1
-    max_batch_size: int = 64
-    max_num_tokens: int | None = None
-    max_seq_len: int | None = None
+    max_batch_size: int = 64  # sequences in one step; vLLM's max_num_seqs
+    max_num_tokens: int | None = None  # tokens in one step; vLLM's max_num_batched_tokens
+    max_seq_len: int | None = None  # prompt and output together; vLLM's max_model_len
     max_beam_width: int = 16
     threads: int | None = None
     accelerator_type: str | None = None
-    resources: dict[str, float] = field(default_factory=dict)  # Ray's custom ones, for each rank
+    # Each rank reserves these custom resources of Ray's.
+    resources: dict[str, float] = field(default_factory=dict)
     nccl_env: dict[str, str | int] = field(default_factory=dict)
     kv_cache_config: KvCacheConfig = KvCacheConfig()
     scheduler_config: SchedulerConfig = SchedulerConfig()
     speculative_config: SpeculativeConfig | None = None
     debug_config: DebugConfig | None = None
-    gpu_weights_percent: float = 1.0  # a share, as in TensorRT-LLM
+    gpu_weights_percent: float = 1.0  # a fraction from 0 to 1 despite its name, as in TensorRT-LLM
 
     def __post_init__(self) -> None:
         for name in ("tensor_parallel_size", "pipeline_parallel_size"):
@@ -193,6 +224,7 @@ class WorkerConfig:
 
     @property
     def draft_model(self) -> str | None:
+        """The name or folder of the draft model or heads, if speculative decoding uses any."""
         return self.speculative_config.speculative_model if self.speculative_config else None
 
     @property
@@ -218,20 +250,29 @@ class WorkerConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class RouterConfig:
+    """`router`: how a request's worker is picked among those of a section."""
+
     type: Literal["round_robin", "load_balancing", "kv_cache_aware"] = "kv_cache_aware"
 
 
 @dataclass(frozen=True, kw_only=True)
 class SectionConfig(WorkerConfig):
+    """`context_servers`, `generation_servers` or `mixed_servers`: the workers of one role.
+
+    The fields from WorkerConfig are the defaults of the section's workers.
+    """
+
     num_instances: int = 0
     router: RouterConfig = RouterConfig()
-    # one for each worker, overrides applied
+    # Each worker's settings are here, with its own overrides applied.
     instances: list[WorkerConfig] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ConditionalDisaggConfig:
-    max_local_prefill_length: int = 0
+    """`conditional_disagg_config`: when a generation worker runs a short prefill itself."""
+
+    max_local_prefill_length: int = 0  # uncached prompt tokens; 0 is off
 
     def __post_init__(self) -> None:
         _require_range(self, "max_local_prefill_length", low=0)
@@ -239,9 +280,11 @@ class ConditionalDisaggConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class LoraConfig:
+    """`lora_config`: the limits on LoRA adapters."""
+
     max_loras: int | None = None  # in one batch
     max_lora_rank: int = 64
-    host_cache_size: int = 2 << 30
+    host_cache_size: int = 2 << 30  # bytes of adapters, in the orchestrator and in each worker
 
     def __post_init__(self) -> None:
         _require_range(self, "max_loras", low=0, high=256)
@@ -251,6 +294,8 @@ class LoraConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class SloConfig:
+    """`slo`: the latency targets, for the time to first token and the gap between tokens."""
+
     ttft_ms: float = 3000.0
     gap_ms: float = 100.0
 
@@ -261,7 +306,9 @@ class SloConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class AutoscaleConfig:
-    min_workers: int | None = None  # both default to the number at start-up
+    """`autoscale`: the bounds and the pace of automatic changes to the workers."""
+
+    min_workers: int | None = None  # both bounds default to the number at start-up
     max_workers: int | None = None
     window_seconds: float = 5.0
     cooldown_seconds: float = 30.0
@@ -275,18 +322,26 @@ class AutoscaleConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class ClusterConfig:
+    """The resolved settings of a whole cluster. Build one with `load_config`.
+
+    The fields are the top-level keys of a cluster's YAML file, which docs/configuration.md
+    describes. Worker keys, such as `max_batch_size`, are not here: they have been applied to each
+    worker in `context_servers`, `generation_servers` and `mixed_servers`.
+    """
+
     model: str = DEFAULT_MODEL
     served_model_name: str | list[str] | None = None
     revision: str | None = None
     chat_template: str | None = None
     tool_call_format: Literal["auto", "hermes", "llama3"] = "auto"
     reasoning_format: Literal["auto", "think", "none"] = "auto"
-    logits_post_processors: dict[str, str] = field(default_factory=dict)  # by name: module:function
+    # Both kinds of post-processor map a name to `module:function`.
+    logits_post_processors: dict[str, str] = field(default_factory=dict)
     batched_logits_post_processors: dict[str, str] = field(default_factory=dict)
-    # by name: a folder, or a name on the Hub
+    # Each adapter's name maps to a folder, or to a repository on the Hugging Face Hub.
     adapters: dict[str, str] = field(default_factory=dict)
     lora_config: LoraConfig = LoraConfig()
-    # the hosts that images may be fetched from
+    # Images may be fetched only from these hosts.
     allowed_media_domains: list[str] = field(default_factory=list)
     load_format: Literal["auto", "dummy"] = "auto"
     quantization: Literal["int8"] | None = None
@@ -295,9 +350,9 @@ class ClusterConfig:
     grpc_port: int = 50051
     api_key: str | None = field(default=None, repr=False)
     allow_anonymous: bool = False  # serves beyond loopback with no key
-    # the names by which a server with no key may be reached
+    # A server with no key may be reached by these host names, besides localhost and IP addresses.
     allowed_hosts: list[str] = field(default_factory=list)
-    # the web pages that may call the server
+    # Web pages from these origins may call the server.
     allowed_origins: list[str] = field(default_factory=list)
     ssl_certfile: str | None = None
     ssl_keyfile: str | None = None
@@ -421,6 +476,7 @@ class ClusterConfig:
                 )
 
     def _check_kv_caches_match(self) -> None:
+        """Checks that all workers agree on the KV cache settings that change the output."""
         for key in ("max_attention_window", "sink_token_length", "dtype"):
             workers_by_value = {
                 repr(getattr(worker.kv_cache_config, key)): name
@@ -447,12 +503,13 @@ class ClusterConfig:
 
     @property
     def max_loras(self) -> int:
+        """`lora_config.max_loras`, or else a default that is 0 unless there are `adapters`."""
         default = DEFAULT_MAX_LORAS if self.adapters else 0
         return default if self.lora_config.max_loras is None else self.lora_config.max_loras
 
     @property
     def served_names(self) -> list[str]:
-        """The names that /v1/models lists. Replies and metrics give the first."""
+        """The names that /v1/models lists. Responses and metrics give the first."""
         if isinstance(self.served_model_name, list):
             return list(dict.fromkeys(self.served_model_name))
         return [self.model if self.served_model_name is None else self.served_model_name]
@@ -463,10 +520,11 @@ class ClusterConfig:
         return frozenset({*self.served_names, self.model})
 
     def section(self, role: Role) -> SectionConfig:
+        """Returns the section that has the workers of this role."""
         return getattr(self, role.section_key)
 
     def workers(self) -> list[tuple[str, Role, WorkerConfig]]:
-        """Each worker's name, role and settings."""
+        """Returns each worker's name, role and settings."""
         return [
             (f"{role}-{index}", role, instance)
             for role in Role

@@ -1,4 +1,9 @@
-"""Turns cluster YAML, TensorRT-LLM's `disagg_config.yaml` included, into a ClusterConfig."""
+"""`load_config`: turns cluster YAML, or TensorRT-LLM's disagg_config.yaml, into a ClusterConfig.
+
+This module checks the keys, and applies each level's settings to the workers below it. It leaves
+the YAML syntax to config_yaml.py, single values to config_values.py, misplaced secrets to
+config_secrets.py, and the list of TensorRT-LLM's keys to tensorrt_keys.py.
+"""
 
 import difflib
 import logging
@@ -30,6 +35,7 @@ def _field_types(cls: Any) -> dict[str, Any]:
 
 
 _MEMORY_FRACTION = "free_gpu_memory_fraction"  # it may also stand outside kv_cache_config
+# These tables give the type of each key that may stand at one level of a file.
 _WORKER_KEYS = _field_types(WorkerConfig) | {_MEMORY_FRACTION: float}
 _SECTION_KEYS = _field_types(SectionConfig) | _WORKER_KEYS
 _INHERITED_KEYS = _WORKER_KEYS | {"router": config.RouterConfig}
@@ -53,12 +59,16 @@ def load_config(
     source: str | os.PathLike[str] | Mapping[str, Any] | None = None,
     overrides: Mapping[str, Any] | None = None,
 ) -> ClusterConfig:
-    """Reads a YAML file, or a mapping with the same keys. `overrides` has dotted keys, such as `a.b`, and wins."""
+    """Reads a cluster's settings from a YAML file, or from a mapping with the same keys.
+
+    With no source, it returns the defaults. `overrides` wins over the source, and has dotted keys,
+    as in `{"generation_servers.max_batch_size": 128}`. A mistake raises ConfigError.
+    """
     if isinstance(source, str | os.PathLike):
         raw = read_settings(Path(source))
     else:
         raw = dict(source or {})
-    refuse_misplaced_secrets(raw)  # before an override can replace the value that holds one
+    refuse_misplaced_secrets(raw)  # before an override can replace a value that holds a secret
     raw = _hoist_cluster_keys(raw)
     for dotted_key, value in (overrides or {}).items():
         refuse_misplaced_secrets({dotted_key: value})
@@ -74,6 +84,7 @@ def load_config(
     if isinstance(raw.get("api_key"), str):
         refuse_placeholder_key(top["api_key"], "api_key")
     inherited = {key: top.pop(key) for key in _INHERITED_KEYS if key in top}
+    # This only checks the values, so that a mistake at the top level is not blamed on a section.
     _build_config(SectionConfig, inherited, where="")
     sections = {role: top[role.section_key] for role in Role if role.section_key in top}
     _count_instances(sections, raw)
@@ -112,7 +123,7 @@ def parse_override(argument: str) -> tuple[str, Any]:
 
 
 class _SettingsReader:
-    """Checks keys and converts values, and remembers which of TensorRT-LLM's own keys it has met."""
+    """Checks keys and converts values, and records which of TensorRT-LLM's own keys it has met."""
 
     def __init__(self) -> None:
         self.ignored: set[str] = set()
@@ -121,7 +132,11 @@ class _SettingsReader:
     def read(
         self, settings: Any, known: Mapping[str, Any], where: str, parent: str = ""
     ) -> Settings:
-        """Returns a copy with only Baton's keys and no nulls. `known` has the type of each key that may stand here."""
+        """Returns a copy of one level of settings, with only Baton's keys and no nulls.
+
+        `known` has the type of each key that may stand here. `where` is the level's dotted path,
+        for errors, and `parent` is its key in the tables of tensorrt_keys.py.
+        """
         if not isinstance(settings, Mapping):
             raise error_at(
                 settings, f"{where} must hold `key: value` settings, with a space after each colon"
@@ -156,7 +171,7 @@ class _SettingsReader:
     def _apply_mapped_keys(
         self, settings: Mapping[str, Any], known: Mapping[str, Any], where: str, parent: str
     ) -> Settings:
-        """Returns the settings with the value of each of TensorRT-LLM's keys under Baton's name for it."""
+        """Returns the settings with the values of TensorRT-LLM's keys under Baton's names."""
         result = dict(settings)
         for name, mapped in tensorrt_keys.MAPPED.get(parent, {}).items():
             if mapped.target.partition(".")[0] not in known:
@@ -180,6 +195,7 @@ class _SettingsReader:
     def _ignore_or_refuse(
         self, key: Any, value: Any, known: Mapping[str, Any], where: str, parent: str
     ) -> None:
+        """Ignores an unknown key if it is a harmless one of TensorRT-LLM's, and else raises."""
         unsupported = tensorrt_keys.UNSUPPORTED.get(parent, {}).get(key)
         if unsupported and not unsupported.allows(value):
             raise error_at(
@@ -206,6 +222,7 @@ def _tensorrt_keys_under(parent: str) -> set[str]:
 
 
 def _suggest_key(key: str, known: Mapping[str, Any], parent: str) -> str:
+    """Returns the hint for an unknown key: where it belongs, a similar key, or the valid keys."""
     keys_by_level = {
         "at the top level": set(_field_types(ClusterConfig)),
         "in a section such as context_servers": set(_SECTION_KEYS),
@@ -229,13 +246,13 @@ def _suggest_key(key: str, known: Mapping[str, Any], parent: str) -> str:
 
 
 def _hoist_cluster_keys(raw: Settings) -> Settings:
-    """Moves to the top level the keys, such as `model`, that TensorRT-LLM also takes in each section."""
+    """Moves to the top level the keys, such as `model`, that TensorRT-LLM takes in each section."""
     sections = {name: dict(raw[name]) for name in _SECTIONS if isinstance(raw.get(name), Mapping)}
     hoisted = {}
     for key in tensorrt_keys.CLUSTER_WIDE:
         if not any(key in section for section in sections.values()):
             continue
-        # a section inherits the top's
+        # A section that lacks the key inherits the top level's value.
         values = [section.get(key, raw.get(key)) for section in sections.values()]
         for section in sections.values():
             section.pop(key, None)
@@ -253,17 +270,20 @@ def _join(where: str, key: str) -> str:
 
 
 def _lookup(settings: Any, dotted_key: str) -> Any:
+    """Returns the value at a dotted key, or None."""
     for key in dotted_key.split("."):
         settings = settings.get(key) if isinstance(settings, Mapping) else None
     return settings
 
 
 def _nest_dotted_key(dotted_key: str, value: Any) -> Settings:
+    """Turns the key "a.b" and a value into {"a": {"b": value}}."""
     key, dot, rest = dotted_key.partition(".")
     return {key: _nest_dotted_key(rest, value) if dot else value}
 
 
 def _merge(base: Mapping[str, Any], override: Mapping[str, Any]) -> Settings:
+    """Merges nested settings key by key into a new dict. `override` wins."""
     merged = dict(base)
     for key, value in override.items():
         both_nested = isinstance(value, Mapping) and isinstance(base.get(key), Mapping)
@@ -272,7 +292,7 @@ def _merge(base: Mapping[str, Any], override: Mapping[str, Any]) -> Settings:
 
 
 def _count_instances(sections: dict[Role, Settings], raw: Settings) -> None:
-    """Gives every role a section with a `num_instances`."""
+    """Adds the missing roles to `sections`, and sets the `num_instances` of every section."""
     urls: dict[Role, list[str]] = {role: [] for role in Role}
     for role, section in sections.items():
         urls_path = f"{role.section_key}.urls"
@@ -306,6 +326,7 @@ def _build_section(section: Settings, where: str) -> SectionConfig:
     """Builds a section with the settings of each of its workers."""
     count = section["num_instances"]
     overrides = section.pop("instances", [])
+    # This only checks the values, so that a section's mistake is not blamed on its first worker.
     _build_config(SectionConfig, section, where)
     if 0 < count < len(overrides):
         raise ConfigError(
@@ -320,7 +341,7 @@ def _build_section(section: Settings, where: str) -> SectionConfig:
 
 
 def _build_config(cls: type[T], settings: Settings, where: str) -> T:
-    """Makes a dataclass of config.py from settings that have been read, and says where its own checks failed."""
+    """Builds a dataclass of config.py. If its checks fail, the error gets the settings' path."""
     try:
         return msgspec.convert(settings, cls)
     except msgspec.ValidationError as error:

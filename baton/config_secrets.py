@@ -1,4 +1,4 @@
-"""Keeps the secrets of a cluster file out of messages, and finds an API key that a typo has put somewhere else."""
+"""Finds an API key that a typo has misplaced in a cluster file, and keeps secrets out of errors."""
 
 import difflib
 import re
@@ -10,13 +10,11 @@ from baton.config_yaml import error_at
 SECRET_KEYS = ("api_key", "internal_request_auth_key")
 
 _SECRET_NAME = r"[\w-]{0,32}(api[-_ ]?key|auth[-_]key)"
-# A secret's setting inside other text.
+# This finds a secret's setting inside other text.
 _EMBEDDED_SECRET = re.compile(
-    # as a line of its own, in a block that it was indented into
-    rf"^[ \t]*{_SECRET_NAME}[ \t]*[:=]"
+    rf"^[ \t]*{_SECRET_NAME}[ \t]*[:=]"  # as its own line, in a block that it was indented into
     rf"|\A{_SECRET_NAME}[^\w./-]"  # at the start, as in `api_key SECRET`
-    # at the end, as in `model: m api_key:SECRET`
-    rf"|[\s,;]{_SECRET_NAME}[ \t]*[:=]\s*+\S++\s*+\Z",
+    rf"|[\s,;]{_SECRET_NAME}[ \t]*[:=]\s*+\S++\s*+\Z",  # at the end, as in `model: m api_key:KEY`
     re.IGNORECASE | re.MULTILINE,
 )
 _WORKER_LEVELS = ("", "context_servers", "generation_servers", "mixed_servers", "instances")
@@ -29,7 +27,8 @@ _HOW_TO_WRITE = (
 def refuse_misplaced_secrets(settings: Mapping[str, Any]) -> None:
     """Raises ConfigError if a secret's setting is nested, or is part of another key or value.
 
-    There it would be ignored or taken for data: the server would have no key, and `baton check` would print it.
+    There it would be ignored or taken for data: the server would have no key, and `baton check`
+    would print the secret.
     """
     pending: list[tuple[object, Any]] = [("", settings)]  # each item with the key that it is under
     seen: set[int] = set()  # aliases can make a small file a huge tree
@@ -57,7 +56,10 @@ def refuse_misplaced_secrets(settings: Mapping[str, Any]) -> None:
 
 
 def is_safe_to_print(key: object, value: object, known_keys: Iterable[str]) -> bool:
-    """Whether an unknown key is surely a name, and not a secret that YAML took for one, as in `{api_key, SECRET}`."""
+    """Returns whether an unknown key is surely a name, so that an error may quote it.
+
+    YAML can take a secret for a key, as in `{api_key, SECRET}`.
+    """
     if not isinstance(key, str) or not re.fullmatch(r"[A-Za-z][\w-]{0,63}", key):
         return False
     secret_name = re.match(_SECRET_NAME, key, re.IGNORECASE)

@@ -1,4 +1,4 @@
-"""Reads one setting's value as the type of its field, after putting in the environment variables that it names."""
+"""Converts one setting's value to its field's type, after expanding environment variables."""
 
 import os
 import re
@@ -13,7 +13,7 @@ from baton.config_yaml import error_at
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _DECIMAL = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]{1,2})?")
 _VARIABLE = re.compile(r"\$\{([A-Za-z_]\w*)\}|\A\$([A-Za-z_]\w*)\Z", re.ASCII)
-# Other tools' names for a choice, as `_normalize` spells them.
+# These are other tools' names for a choice, as `_normalize` spells them.
 _SYNONYMS = {
     "bf16": "bfloat16",
     "fp16": "float16",
@@ -26,9 +26,9 @@ _SYNONYMS = {
     "float8e4m3fn": "fp8",
     "gpu": "cuda",
     "llama3json": "llama3",
-    # TensorRT-LLM's router that keeps a chat with the worker that has its KV
+    # This router of TensorRT-LLM's keeps a chat with the worker that has its KV.
     "conversation": "kv_cache_aware",
-    "auto": "NGram",  # the drafter that TensorRT-LLM's AUTO stands for
+    "auto": "NGram",  # the decoding_type that TensorRT-LLM's AUTO stands for
 }
 _CHOICE_ADVICE = {
     "quantization": "; a checkpoint in FP8 needs no setting",
@@ -40,9 +40,10 @@ _CHOICE_ADVICE = {
 
 
 def read_value(value: Any, kind: Any, path: str) -> Any:
-    """Converts text from YAML, or a Python value, to `kind`. `path` is the setting's dotted name.
+    """Converts text from YAML, or a Python value, to the type `kind`.
 
-    An error quotes the value only if it is a wrong choice, so never a secret.
+    `path` is the setting's dotted name. An error quotes the value only if it is a wrong choice, so
+    it never quotes a secret.
     """
     kinds = get_args(kind) if get_origin(kind) in (Union, UnionType) else (kind,)
     is_list = isinstance(value, list | tuple)
@@ -91,7 +92,7 @@ def _read_dict(value: Any, item_kind: Any, path: str) -> dict[str, Any]:
 
 
 def _expand_variables(text: str, path: str) -> str:
-    """Replaces each `${NAME}`, and a `$NAME` that is the whole value. A Jinja template is left as it is."""
+    """Replaces each `${NAME}`, and a `$NAME` that is the whole value, but not in a template."""
     if path == "chat_template" and ("{{" in text or "{%" in text):
         return text
     if "${" in _VARIABLE.sub("", text):
@@ -117,6 +118,7 @@ def _expand_variables(text: str, path: str) -> str:
 
 
 def _read_choice(raw_value: Any, word: str, choices: tuple[str, ...], path: str) -> str:
+    """Returns the choice that `word` spells, ignoring case, `-` and `_`, or is a synonym of."""
     name = _normalize(word.removeprefix("torch."))
     for choice in choices:
         if _normalize(choice) == name or _SYNONYMS.get(name) == choice:

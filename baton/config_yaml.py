@@ -1,7 +1,8 @@
 """Parses the YAML of a cluster file or of `--set`.
 
-Every scalar stays text, so that the setting's type decides what `no`, `1e5` or `0123456` means. No error quotes the
-input or is chained to PyYAML's, which does: the faulty line is often the one that holds the API key.
+Every scalar stays text, so that the setting's type decides what `no`, `1e5` or `0123456` means. No
+error quotes the input or is chained to PyYAML's error, which does: the faulty line is often the one
+that holds the API key.
 """
 
 import re
@@ -16,7 +17,7 @@ MAX_FILE_BYTES = 1 << 20
 
 _TAG_PREFIX = "tag:yaml.org,2002:"
 _QUOTE_IT = "put the value in quotes"
-# What to tell the user, by a part of PyYAML's message. The first match applies.
+# This maps a part of PyYAML's message to what the user is told. The first match applies.
 _EXPLANATIONS = {
     r"'\t'": "use spaces, not tabs",
     "'`'": f"remove the ``` of a Markdown block, or {_QUOTE_IT}",
@@ -43,17 +44,18 @@ _EXPLANATIONS = {
 
 
 class Scalar(str):
-    """A key or value as it was written, and where."""
+    """A YAML key or value as it was written, with its position in the input."""
 
     position: str  # such as "cluster.yaml, line 3, column 7"
 
 
 def error_at(item: object, message: str) -> ConfigError:
-    """An error about a key or value, with its position if it came from YAML."""
+    """Returns a ConfigError about a key or value, with its position if it came from YAML."""
     return ConfigError(f"{item.position}: {message}" if isinstance(item, Scalar) else message)
 
 
 def read_settings(path: Path) -> dict[str, Any]:
+    """Reads and parses a cluster file, which must hold a mapping."""
     try:
         with path.open("rb") as file:
             content = file.read(MAX_FILE_BYTES + 1)
@@ -80,8 +82,8 @@ def parse_yaml(content: bytes | str, origin: str) -> Any:
         message = f"{origin} {problem} at offset {error.position}; save it as plain UTF-8"
     except RecursionError:
         message = f"{origin}: not valid YAML: it is nested too deeply"
-    # PyYAML lets these through for an escape such as "\UFFFFFFFF"
     except (ValueError, OverflowError):
+        # PyYAML lets these errors through for an escape such as "\UFFFFFFFF".
         message = f"{origin}: not valid YAML: {_EXPLANATIONS['escape']}"
     raise ConfigError(message)  # outside the handlers, so that it has no __context__
 
@@ -92,7 +94,7 @@ def _explain_yaml_error(error: yaml.MarkedYAMLError, origin: str) -> str:
     explanation = next(
         (text for part, text in _EXPLANATIONS.items() if part in yaml_message), fallback
     )
-    # PyYAML notices these only at a later line, and its context is where they began.
+    # PyYAML notices these two mistakes only at a later line. Its context mark is where they began.
     began_earlier = "quoted scalar" in yaml_message or "simple key" in yaml_message
     mark = error.context_mark if began_earlier else error.problem_mark
     return f"{_format_position(origin, mark)}: not valid YAML: {explanation}"
@@ -103,7 +105,11 @@ def _format_position(origin: str, mark: Any) -> str:
 
 
 class _TextLoader(yaml.SafeLoader):
-    """Builds Scalars, and refuses what PyYAML would misread in silence: a repeated key, or two lines as one value."""
+    """A YAML loader that keeps every scalar as text, in a Scalar.
+
+    It also refuses what PyYAML would silently misread, such as a repeated key, or two lines taken
+    for one value.
+    """
 
     def __init__(self, content: bytes | str, origin: str) -> None:
         super().__init__(content)

@@ -1,4 +1,32 @@
-"""Internal: what the orchestrator and the workers say to each other."""
+"""The protocol between the orchestrator and the workers: every message that they exchange.
+
+The orchestrator sends a worker *commands*. The worker sends back *reports*, each with the *events*
+since its last one. Workers send each other messages only through the orchestrator, and only the KV
+itself goes directly between them, over a link. This module is internal.
+
+These are one request's messages in order, without its ProgressEvents. C is its context (prefill)
+worker, G its generation (decode) worker, and O the orchestrator:
+
+    O -> C  Prefill           compute the prompt and the first token
+    C -> O  RequestReceived
+    C -> O  Token             the first token; C now holds the prompt's blocks
+    O -> G  Generate          continue from that token, with the KV from C
+    G -> O  RequestReceived
+    G -> C  Pull              G has reserved blocks, and asks for the KV that it has not cached
+    C -> G  Offer             one for each KV chunk
+    G -> C  Grant             G has posted the receive, so C sends the chunk over the link
+    G -> O  KvReceived        all the KV has arrived
+    G -> O  Token, Token...   until one has a finish_reason
+
+If the prefill takes several steps, C reports BlocksAllocated as it begins, and O sends G a Reserve.
+Pull, Offer and Grant then run during the prefill, before the first Token. A worker that runs both
+phases of a request gets only a Generate, with no source. Cancel can come at any time.
+
+orchestrator/ipc/codec.py encodes the messages as msgpack. It tags each command and event with its
+class's name, so those must be dataclasses of this module. A dataclass is sent with its field names,
+so keep them short in Token and WorkerStats, which go with every step. A NamedTuple is sent as an
+array.
+"""
 
 import sys
 from dataclasses import dataclass, field
@@ -10,7 +38,7 @@ from baton.request import DEFAULT_RETENTION_PRIORITY, Draft, OutputConfig, Reten
 from baton.response import Embeddings, FinishReason, LogProb
 
 BlockHash = bytes
-# stands in a prompt for a row of an encoder's output; above every vocabulary
+# This ID stands in a prompt for a row of an encoder's output. It is above every vocabulary.
 ENCODED_ID = sys.maxunicode
 _MAX_HASHES_PER_CHANGE = 4096
 
@@ -19,7 +47,11 @@ _MAX_HASHES_PER_CHANGE = 4096
 
 
 class RequestKey(NamedTuple):
-    """Names one try at a request. A message whose key is no longer current is dropped."""
+    """The ID of one attempt at a request.
+
+    A restart, as after a worker's death, begins a new attempt. A message whose key is no longer
+    current is dropped.
+    """
 
     global_id: int
     attempt: int
@@ -27,7 +59,17 @@ class RequestKey(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class SamplingParams:
-    """A SamplingConfig with every default filled in."""
+    """The fields of a SamplingConfig that the sampler reads for every token, with no None left.
+
+    The other fields go elsewhere:
+
+    - `no_repeat_ngram_size`, `top_p_decay`, `top_p_min` and `top_p_reset_id` to LogitsRules;
+    - `length_penalty`, `beam_search_diversity_rate` and `early_stopping` to BeamSettings;
+    - `num_return_sequences` and `beam_width` to `TokenizedRequest.num_sequences`.
+
+    orchestrator/inputs/sampling_params.py fills each field here from the SamplingConfig field of
+    the same name, by reflection.
+    """
 
     seed: int = 0
     temperature: float = 0.0
@@ -49,13 +91,15 @@ class SamplingParams:
 
 
 class LogitBias(NamedTuple):
-    """As arrays, because it can name every token."""
+    """What to add to some tokens' logits, in packed arrays because it can name every token."""
 
     token_ids: bytes  # int64, each at most once
     values: bytes  # float32
 
 
 class TopPDecay(NamedTuple):
+    """A top_p that shrinks by `factor` with each token, to `minimum`, and resets at `reset_id`."""
+
     factor: float
     minimum: float
     reset_id: int | None
@@ -63,73 +107,103 @@ class TopPDecay(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class LogitsRules:
-    """The rarer ways to steer a draw."""
+    """The less common constraints on sampling: biases, bans, post-processors and a grammar.
+
+    Logits processors do this job in vLLM. A request that uses none of them has no LogitsRules.
+    """
 
     bias: LogitBias | None = None
     bad_words: list[list[int]] = field(default_factory=list)
     no_repeat_ngram_size: int = 0
     top_p_decay: TopPDecay | None = None
-    post_processors: tuple[str, ...] = ()
-    grammar: str | None = None  # for llguidance
-    # for each token in turn, a bit for each ID that it may be; the last goes on
+    post_processors: tuple[str, ...] = ()  # names from the cluster's config
+    grammar: str | None = None  # in llguidance's format
+    # Mask i has a bit for each ID that output token i may be. The last mask also covers the rest.
     allowed: tuple[bytes, ...] = ()
 
 
 class BeamSettings(NamedTuple):
+    """The settings of a beam search. Its width is `TokenizedRequest.num_sequences`."""
+
     length_penalty: float = 1.0
     diversity_rate: float = 0.0
-    # The search ends when enough beams have finished, and no live one is likely, or is able, to beat them.
+    # The search can end once enough beams have finished. "enough" ends it at once, "likely" when no
+    # live beam is likely to beat them, and "certain" when none is able to.
     early_stopping: Literal["enough", "likely", "certain"] = "likely"
 
 
 class BeamScores(NamedTuple):
+    """The scores of a beam search so far, from which another worker can continue it."""
+
     live: list[float]
-    finished: list[float]
+    finished: list[float]  # after the length penalty
 
 
 class LoraWeights(NamedTuple):
-    """An adapter that is known to fit the model. A worker that has it is sent the digest alone."""
+    """A LoRA adapter that the orchestrator has checked against the model.
 
-    digest: bytes  # of the rest
-    scales: dict[str, float]  # by module
+    A worker that already has the adapter is sent the digest alone.
+    """
+
+    digest: bytes  # a hash of the other fields
+    scales: dict[str, float]  # by module name
     weights: bytes  # safetensors, under PEFT's names
 
 
 class VirtualTokens(NamedTuple):
+    """The embeddings of a prompt-tuning table, whose token IDs follow the vocabulary's."""
+
     first_id: int  # the vocabulary's size
     row_bytes: int
     rows: bytes  # float32
 
     def row(self, token_id: int) -> bytes | None:
+        """Returns the embedding of a virtual token, or None for a token of the vocabulary."""
         start = (token_id - self.first_id) * self.row_bytes
         return self.rows[start : start + self.row_bytes] if start >= 0 else None
 
 
 class MultiModalItem(NamedTuple):
-    """An image, or an encoder's input. The model's tower turns it into rows, which have places in the prompt."""
+    """An image, or the input of an encoder-decoder model's encoder.
 
-    # a file, float32 that needs no tower, int32, or float32
+    The model's encoder turns it into rows of embeddings, which fill ranges of the prompt. `kind`
+    says what `data` holds:
+
+    - "image": an image file;
+    - "rows": float32 embeddings, which need no encoder;
+    - "tokens": int32 token IDs, as for T5;
+    - "features": float32 audio features, as for Whisper.
+    """
+
     kind: Literal["image", "rows", "tokens", "features"]
     data: bytes
-    digest: bytes  # of all that its rows depend on
+    digest: bytes  # a hash of everything that its rows depend on
     places: tuple[tuple[int, int], ...]  # starts and ends, which its rows fill in order
-    kept: bytes | None = None  # a byte for each row that the tower gives: those with 0 are left out
-    grid: tuple[int, int] | None = None  # its rows' rows and columns, for M-RoPE
+    # The mask has a byte for each row that the encoder gives. Rows with 0 are left out.
+    kept: bytes | None = None
+    grid: tuple[int, int] | None = None  # an image's height and width in tokens, for M-RoPE
 
     def overlaps(self, start: int, end: int) -> bool:
+        """Returns whether prompt positions `start` to `end` meet the span of the item's ranges."""
         return self.places[0][0] < end and start < self.places[-1][1]
 
 
 class PoolingParams(NamedTuple):
+    """How an encoder-only model pools a request's hidden states, with the defaults filled in."""
+
     method: PoolingMethod
     normalize: bool = False
     token_types: list[int] | None = None
-    language: int = 0  # among the model's adapters
+    language: int = 0  # which of the model's language adapters to use
 
 
 @dataclass(frozen=True, slots=True)
 class TokenizedRequest:
-    """All that an answer's tokens depend on, besides the model, and how a worker is to treat it."""
+    """A validated, tokenised request, as workers get it. vLLM's counterpart is EngineCoreRequest.
+
+    It has everything that the output tokens depend on, besides the model, and says how a worker is
+    to schedule and cache the request. It has no text: stop strings stay in the orchestrator.
+    """
 
     prompt: list[int]
     max_tokens: int
@@ -144,16 +218,18 @@ class TokenizedRequest:
     output: OutputConfig | None = None
     position_ids: list[int] | None = None
     retention: Retention | None = None
-    counts_blocks: bool = False  # those that it takes as it grows, too
+    counts_blocks: bool = False  # whether the worker sends BlocksAdded
     draft: Draft | None = None
     lora: LoraWeights | None = None
     virtual: VirtualTokens | None = None
     media: tuple[MultiModalItem, ...] = ()
-    # the prompt's first places, which are ENCODED_ID and hold the KV of cross-attention
+    # This many of the prompt's first tokens are ENCODER_PLACEHOLDER_ID. Their slots hold the KV of
+    # cross-attention.
     num_encoded: int = 0
     pooling: PoolingParams | None = None
 
     def without_virtual(self, token_ids: list[int]) -> list[int]:
+        """Returns `token_ids` without the virtual tokens and the encoder's placeholders."""
         if not (self.virtual or self.num_encoded):
             return token_ids
         first_virtual_id = self.virtual.first_id if self.virtual else ENCODED_ID
@@ -162,7 +238,7 @@ class TokenizedRequest:
 
     @property
     def scores_prompt(self) -> bool:
-        """Whether it needs an output for every prompt token, and so can use no cached block."""
+        """Whether the request needs an output for every prompt token, so no cached block helps."""
         output = self.output
         return output is not None and (
             output.prompt_log_probs is not None or output.context_logits or output.encoder_output
@@ -174,17 +250,20 @@ class TokenizedRequest:
 
 @dataclass(frozen=True, slots=True)
 class Prefill:
-    """Compute the prompt and the first token, then hold the blocks until they are pulled."""
+    """Tells a worker to compute the prompt and the first token, and hold the blocks for a Pull."""
 
     key: RequestKey
     tokenized: TokenizedRequest
-    # that worker's Pull, or a Cancel, is sure to come, so the hold needs no lease
+    # If a worker is named here, its Pull or a Cancel is sure to come, so the hold needs no lease.
     awaited_by: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Reserve:
-    """Take blocks for a prompt that `source` is still computing, and pull its KV. A Generate or a Cancel follows."""
+    """Tells a worker to allocate blocks for a prompt that `source` is still computing, and pull it.
+
+    A Generate or a Cancel follows.
+    """
 
     key: RequestKey
     tokenized: TokenizedRequest
@@ -193,19 +272,22 @@ class Reserve:
 
 @dataclass(frozen=True, slots=True)
 class Generate:
-    """Finish the answer, with the prompt's KV pulled from `source`, or computed here if there is none."""
+    """Tells a worker to decode a request to its end.
+
+    The worker pulls the prompt's KV from the worker `source`, or computes it if there is no source.
+    """
 
     key: RequestKey
     tokenized: TokenizedRequest
     outputs: list[list[int]]  # each sequence's or live beam's tokens so far
     source: str | None = None
-    finished: tuple[int, ...] = ()  # the sequences that need no more
+    finished: tuple[int, ...] = ()  # the indexes of the sequences that have ended
     beam_scores: BeamScores | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class StopSequence:
-    """A stop string has ended one sequence of several."""
+    """Tells a worker to end one of a request's sequences, because it matched a stop string."""
 
     key: RequestKey
     sequence_index: int
@@ -213,24 +295,29 @@ class StopSequence:
 
 @dataclass(frozen=True, slots=True)
 class Cancel:
+    """Tells a worker to drop a request and release its blocks."""
+
     key: RequestKey
 
 
 @dataclass(frozen=True, slots=True)
 class ListBlocks:
-    """A KvChange was lost. The worker answers with CREATED and all that it has."""
+    """Asks a worker to list its prefix cache again, because a KvChange was lost.
+
+    The worker reports CREATED, and then every block that it has.
+    """
 
 
 @dataclass(frozen=True, slots=True)
 class DropLora:
-    """The next task that needs it will bring it again."""
+    """Tells a worker to free a LoRA adapter. The next request that needs it brings it again."""
 
     digest: bytes
 
 
 @dataclass(frozen=True, slots=True)
 class SendTensors:
-    """The worker answers in a report's `tensors`."""
+    """Asks a worker for its debug tensors, which come in `WorkerReport.debug_tensors`."""
 
 
 # --- 3. Events: from a worker to the orchestrator ---
@@ -238,27 +325,34 @@ class SendTensors:
 
 @dataclass(frozen=True, slots=True)
 class Token:
+    """One sampled token of one sequence."""
+
     key: RequestKey
     sequence_index: int
     position: int  # in the output
     token_id: int
     finish_reason: FinishReason | None = None
-    stop_word: list[int] | None = None
-    cached_tokens: int = 0
+    stop_word: list[int] | None = None  # the token IDs that matched, with STOP_WORDS
+    cached_tokens: int = 0  # prompt tokens that were found in the prefix cache
     log_prob: LogProb | None = None
     logits: bytes | None = None
-    follows_draft: bool = False  # it came in the same step as the token before it
+    follows_draft: bool = False  # it follows an accepted draft token, in the same step
 
 
 class BeamExtension(NamedTuple):
-    parent: int  # among the live beams of the step before
-    score: float  # if the token finishes the beam, after the length penalty
+    """One beam extended by one token."""
+
+    parent: int  # an index among the live beams of the step before
+    score: float  # after the length penalty, if the token finishes the beam
     token: Token
 
 
 @dataclass(frozen=True, slots=True)
 class BeamStep:
-    """The extensions whose tokens finish nothing are the new live beams, in this order."""
+    """One step of a beam search, which is reported in place of Tokens.
+
+    The extensions whose tokens finish nothing are the new live beams, in this order.
+    """
 
     key: RequestKey
     position: int
@@ -269,15 +363,20 @@ class BeamStep:
 
 @dataclass(frozen=True, slots=True)
 class Failed:
+    """Says that a worker has ended a request with an error."""
+
     key: RequestKey
     reason: str
-    # the request's own rules are the cause, so another try would fail alike
+    # If this is set, the request's own logits rules are the cause, so a retry would fail too.
     is_invalid: bool = False
 
 
 @dataclass(frozen=True, slots=True)
 class PromptScores:
-    """What the model said at a chunk of the prompt. Whenever a prompt is computed again, they begin again at 0."""
+    """The log-probs, logits or embeddings of one chunk of the prompt, from position `start` on.
+
+    Whenever a prompt is computed again, these events begin again at 0.
+    """
 
     key: RequestKey
     start: int
@@ -288,21 +387,27 @@ class PromptScores:
 
 @dataclass(frozen=True, slots=True)
 class Received:
-    """Sent before anything is done with a task. A worker that dies without sending it did not die of that task."""
+    """Acknowledges a Prefill, Reserve or Generate, before the worker does anything with it.
+
+    So a worker that dies without sending this did not die of that request.
+    """
 
     key: RequestKey
 
 
 @dataclass(frozen=True, slots=True)
 class Allocated:
-    """The context worker has all the blocks of a prompt that takes it several steps."""
+    """Says that the context worker has all the blocks of a prompt that takes it several steps.
+
+    The orchestrator may now send the generation worker a Reserve.
+    """
 
     key: RequestKey
 
 
 @dataclass(frozen=True, slots=True)
 class KvReceived:
-    """The generation worker has all the KV it asked for."""
+    """Says that the generation worker has received all the KV that it pulled."""
 
     key: RequestKey
     kv_bytes: int
@@ -310,23 +415,26 @@ class KvReceived:
 
 @dataclass(frozen=True, slots=True)
 class CatchingUp:
-    """A request that has had tokens is being computed again, over several steps. It is not idle."""
+    """Says that the KV of a request that already has output is being recomputed, in several steps.
+
+    The request gives no token meanwhile, but must not time out as idle.
+    """
 
     key: RequestKey
 
 
 @dataclass(frozen=True, slots=True)
 class ProgressEvent:
-    """News of how far a request is. No answer depends on it."""
+    """The base of the events that feed metrics and load estimates. No output depends on them."""
 
     key: RequestKey
 
 
 @dataclass(frozen=True, slots=True)
 class Admitted(ProgressEvent):
-    """It has blocks and a place in the batch."""
+    """Says that the scheduler has given a request blocks and a batch slot."""
 
-    waited_s: float
+    waited_s: float  # in the scheduler's queue
     num_tokens: int
     cached_tokens: int
     new_blocks: int
@@ -334,35 +442,39 @@ class Admitted(ProgressEvent):
 
 @dataclass(frozen=True, slots=True)
 class Prefilled(ProgressEvent):
-    """After each chunk of a prompt but the last."""
+    """Says how far a chunked prefill has come. It follows each chunk but the last."""
 
-    position: int
+    position: int  # how many of the prompt's tokens have KV
 
 
 @dataclass(frozen=True, slots=True)
 class BlocksAdded(ProgressEvent):
+    """Says that a request has allocated more blocks. It is sent only for `return_timings`."""
+
     new_blocks: int
 
 
 @dataclass(frozen=True, slots=True)
 class Preempted(ProgressEvent):
-    """It has lost its blocks to others, and waits to be admitted again."""
+    """Says that a request has lost its blocks to others, and waits to be admitted again."""
 
 
 # --- 4. KV transfer: from one worker to another, relayed by the orchestrator ---
 
 
 class KvChunk(NamedTuple):
-    """Consecutive tokens of one cache group, which travel as one message on each route."""
+    """The KV of consecutive tokens in one cache group, which is one message on each route."""
 
     group: int
     start: int
     end: int
-    num_bytes: int  # on all the routes
+    num_bytes: int  # on all the routes together
 
 
 @dataclass(frozen=True, slots=True)
 class PeerMessage:
+    """The base of the messages between two workers about one request's KV transfer."""
+
     sender: str
     recipient: str
     key: RequestKey
@@ -370,23 +482,26 @@ class PeerMessage:
 
 @dataclass(frozen=True, slots=True)
 class Pull(PeerMessage):
-    """The receiver has reserved blocks, and wants the prompt's KV from token `start` on, which may be none."""
+    """Asks the context worker for a prompt's KV from token `start` on. Blocks are reserved for it.
+
+    A `start` beyond the prompt asks for nothing, and only lets the context worker release its hold.
+    """
 
     start: int
 
 
 @dataclass(frozen=True, slots=True)
 class Offer(PeerMessage):
-    """The sender has a piece ready, and will post it once that is granted."""
+    """Says that the context worker has a KV chunk ready, and will send it once that is granted."""
 
-    epoch: int
-    sequence_number: int
+    epoch: int  # the link's
+    sequence_number: int  # counts the offers on the link
     piece: KvChunk
 
 
 @dataclass(frozen=True, slots=True)
 class Grant(PeerMessage):
-    """The answer to an offer. If it is accepted, the receive has been posted and the send must follow."""
+    """Replies to an Offer. If it is accepted, the receive is posted and the send must follow."""
 
     epoch: int
     sequence_number: int
@@ -395,14 +510,14 @@ class Grant(PeerMessage):
 
 @dataclass(frozen=True, slots=True)
 class KvUnavailable(PeerMessage):
-    """The sender cannot deliver, so the receiver computes the prompt itself."""
+    """Says that the context worker cannot deliver, so the generation worker computes the rest."""
 
 
 # --- 5. Links: the connections between workers that carry KV ---
 
 
 class KvPart(NamedTuple):
-    """Consecutive layers and KV heads."""
+    """A range of layers and a range of KV heads, such as the shard that one rank holds."""
 
     first_layer: int
     end_layer: int
@@ -410,7 +525,7 @@ class KvPart(NamedTuple):
     end_head: int
 
     def within(self, outer: "KvPart") -> "KvPart":
-        """Counted from the start of that one."""
+        """Returns this part with its layers and heads counted from the start of `outer`."""
         layer = outer.first_layer
         head = outer.first_head
         return KvPart(
@@ -421,6 +536,7 @@ class KvPart(NamedTuple):
         )
 
     def overlap(self, other: "KvPart") -> "KvPart | None":
+        """Returns the layers and heads that both parts have, or None if they share none."""
         common = KvPart(
             first_layer=max(self.first_layer, other.first_layer),
             end_layer=min(self.end_layer, other.end_layer),
@@ -433,36 +549,41 @@ class KvPart(NamedTuple):
 
 
 class SlidingWindow(NamedTuple):
-    """A token attends to the last `size` tokens, itself included, and to the sequence's first `sinks`."""
+    """A layer's sliding attention window, with its attention sinks.
+
+    A token attends to the last `size` tokens, itself included, and to the sequence's first
+    `num_sinks` tokens.
+    """
 
     size: int
     sinks: int = 0
 
     def hidden_from(self, position: int) -> range:
-        """The tokens that neither this one nor any later one sees."""
+        """Returns the positions that neither the token at `position` nor a later one attends to."""
         return range(self.sinks, max(self.sinks, position + 1 - self.size))
 
 
 class KvFormat(NamedTuple):
-    """How a worker holds KV."""
+    """The layout of a worker's KV cache, from which the two ends of a link plan their transfers."""
 
     tokens_per_block: int = 1
-    parts: tuple[KvPart, ...] = (KvPart(0, 1, 0, 1),)  # of each rank
-    layer_groups: tuple[tuple[int, ...], ...] = ((0,),)
+    parts: tuple[KvPart, ...] = (KvPart(0, 1, 0, 1),)  # one for each rank
+    layer_groups: tuple[tuple[int, ...], ...] = ((0,),)  # the layers of each cache group
     head_bytes: int = 1  # of one token's key and value, in one layer
-    staging_bytes: int = sys.maxsize  # that a rank may stage of one piece
+    staging_bytes: int = sys.maxsize  # the most that a rank may stage of one KV chunk
     dtype: str = ""
-    weights: str = ""  # their fingerprint
-    windows: tuple[SlidingWindow | None, ...] = (None,)  # of each layer group
+    weights: str = ""  # KV moves only between workers with the same weights
+    windows: tuple[SlidingWindow | None, ...] = (None,)  # one for each cache group
 
     def token_bytes(self, part: KvPart, group: int) -> int:
+        """Returns the bytes of one token's KV in the layers that `part` has of a cache group."""
         num_layers = sum(
             part.first_layer <= layer < part.end_layer for layer in self.layer_groups[group]
         )
         return num_layers * (part.end_head - part.first_head) * self.head_bytes
 
     def difference_from(self, other: "KvFormat") -> str:
-        """What keeps KV from moving between the two, if anything does."""
+        """Returns why KV cannot move between the two formats, or an empty string if it can."""
         if self.weights != other.weights:
             return f"their weights differ (fingerprints {self.weights} and {other.weights})"
         if self.dtype != other.dtype:
@@ -471,51 +592,55 @@ class KvFormat(NamedTuple):
 
 
 class LinkName(NamedTuple):
+    """The ID of a link, which carries KV in one direction between two workers."""
+
     sender: str
     receiver: str
-    epoch: int  # counts the links that there have been between these two
+    epoch: int  # counts the links that there have been between these two workers
 
 
 @dataclass(frozen=True, slots=True)
 class LinkMessage:
+    """The base of the commands and events that open and close a link."""
+
     link: LinkName
 
 
 @dataclass(frozen=True, slots=True)
 class OpenLink(LinkMessage):
-    """To the sender, which answers with a JoinLink and waits for the receiver."""
+    """Tells the sender to open a link. It replies with a JoinLink, and waits for the receiver."""
 
-    peer: KvFormat
+    peer: KvFormat  # the receiver's
 
 
 @dataclass(frozen=True, slots=True)
 class JoinLink(LinkMessage):
-    """From the sender, relayed to the receiver."""
+    """Tells the receiver where to connect. The orchestrator relays it from the sender."""
 
-    peer: KvFormat
+    peer: KvFormat  # the sender's
     addresses: list[bytes]  # one for each route
 
 
 @dataclass(frozen=True, slots=True)
 class LinkUp(LinkMessage):
-    """From each end, once it has connected."""
+    """Says that one end of a link has connected. Each end sends it."""
 
 
 @dataclass(frozen=True, slots=True)
 class LinkDown(LinkMessage):
-    """From an end that could not connect, or whose link broke."""
+    """Says that one end of a link could not connect, or that the link has broken."""
 
 
 @dataclass(frozen=True, slots=True)
 class CloseLink(LinkMessage):
-    """To both ends, when the link is down or one of them has died."""
+    """Tells both ends to close a link, as when it is down or one of them has died."""
 
 
 # --- 6. A worker's state: its stats, its prefix cache and its limits ---
 
 
 class IterationStats(NamedTuple):
-    """A step that has ended."""
+    """The duration and size of one engine step, and the limits on its size."""
 
     seconds: float
     num_sequences: int
@@ -526,20 +651,26 @@ class IterationStats(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class RequestCounts:
+    """How many of a worker's requests are in each stage. The field names are JSON keys too."""
+
     queued: int = 0
-    context: int = 0  # computing a prompt, or catching up
+    context: int = 0  # computing a prompt, or recomputing lost KV
     transfer: int = 0  # holding KV for another worker, or waiting for its own
     generation: int = 0
 
 
 @dataclass(frozen=True, slots=True)
 class MemoryUsage:
+    """The memory that a worker uses."""
+
     host_bytes: int = 0  # resident
     gpu_bytes: int = 0
 
 
 @dataclass(frozen=True, slots=True)
 class BlockCounts:
+    """How the blocks of a KV pool are used. The field names are JSON keys too."""
+
     total: int = 0
     in_use: int = 0  # owned by a request, a lease or a transfer
     cached: int = 0  # free, but reusable as a prefix
@@ -547,24 +678,29 @@ class BlockCounts:
 
 @dataclass(frozen=True, slots=True)
 class WorkerStats:
+    """A worker's counters and gauges, which come with every report."""
+
     kv_blocks: BlockCounts = BlockCounts()
     kv_bytes_sent: int = 0
     kv_bytes_received: int = 0
     prefill_tokens: int = 0
     steps: int = 0
     host_blocks: BlockCounts = BlockCounts()
-    kv_changes: int = 0  # reported since the last CREATED
+    kv_changes: int = 0  # KvChanges reported since the last CREATED, so that a loss shows
     requests: RequestCounts = RequestCounts()
     memory: MemoryUsage = MemoryUsage()
-    draft_tokens: int = 0  # that the model has checked
+    draft_tokens: int = 0  # those that the model has verified
     accepted_draft_tokens: int = 0
-    # the Prefill, Reserve and Generate commands whose effects these figures include
+    # These stats include the effects of this many Prefill, Reserve and Generate commands.
     commands_handled: int = 0
-    # that have not ended here, with or without blocks; unlike `requests`, always counted
+    # This counts the requests that have not ended here, with or without blocks. Unlike `requests`,
+    # it is always filled in.
     open_requests: int = 0
 
 
 class KvChange(NamedTuple):
+    """One change to a worker's prefix cache: the worker's form of a KvEvent."""
+
     kind: KvEventKind
     hashes: list[BlockHash]
     on_host: bool = False
@@ -577,7 +713,7 @@ def kv_changes_of(
     on_host: bool = False,
     priority: int = DEFAULT_RETENTION_PRIORITY,
 ) -> list[KvChange]:
-    """Each is small enough for a gRPC message."""
+    """Returns the KvChanges for these blocks, each small enough for a gRPC message."""
     starts = range(0, len(hashes), _MAX_HASHES_PER_CHANGE)
     return [
         KvChange(kind, hashes[start : start + _MAX_HASHES_PER_CHANGE], on_host, priority)
@@ -586,29 +722,31 @@ def kv_changes_of(
 
 
 class RankProcess(NamedTuple):
+    """The process that runs one rank of a worker."""
+
     pid: int
     node: str
-    has_rdma: bool = False  # its links can leave the node without sockets
+    has_rdma: bool = False  # whether its links can leave the node without sockets
 
 
 class NarrowerPool(NamedTuple):
-    """Of a cache group other than the widest."""
+    """The block pool of a cache group that has a narrower window than the worker's widest group."""
 
     num_blocks: int
-    prompt_blocks: int  # the most that one prompt holds
+    prompt_blocks: int  # the most blocks that one prompt holds
 
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerInfo:
-    """A worker's processes, as they are when it begins to serve."""
+    """What a worker tells the orchestrator once it has started: its ranks, layout and limits."""
 
     ranks: tuple[RankProcess, ...] = (RankProcess(0, ""),)  # the leader first
-    max_seq_len: int  # as set, or what the pool holds if that is less
+    max_seq_len: int  # as configured, or what the pool holds if that is less
     kv_format: KvFormat = field(default_factory=KvFormat)
-    memory_shares: tuple[int, ...] = ()  # the bytes that its pool was sized from, for each rank
+    memory_shares: tuple[int, ...] = ()  # for each rank, the bytes that its pool was sized from
     stats: WorkerStats = WorkerStats()
     num_blocks: int = sys.maxsize
-    reuses_blocks: bool = True
+    reuses_blocks: bool = True  # whether prefix caching is on
     narrower_pools: tuple[NarrowerPool, ...] = ()
     max_batch_size: int = 64
     is_gpu: bool = False
@@ -618,7 +756,10 @@ class WorkerInfo:
         return self.kv_format.tokens_per_block
 
     def room_after(self, prompt_length: int, width: int) -> int:
-        """How many tokens each of so many sequences can have here. They share the prompt's full blocks."""
+        """Returns how many output tokens each of a request's sequences can have on this worker.
+
+        The sequences share the prompt's full blocks.
+        """
         num_shared = prompt_length // self.tokens_per_block
         num_spare = self.num_blocks - num_shared
         if width > 1:
@@ -644,7 +785,7 @@ Command = (
     | PeerMessage
     | LinkMessage
 )
-Output = Token | BeamStep | Failed  # what a draw leads to
+Output = Token | BeamStep | Failed  # what sampling for a request gives
 Event = (
     Output
     | PromptScores
@@ -659,13 +800,14 @@ Event = (
 
 
 class Report(NamedTuple):
-    """A worker's news since its last report. With none it is a heartbeat."""
+    """A worker's stats, and its events since its last report. With no change it is a heartbeat."""
 
     events: list[Event]
     stats: WorkerStats
     kv_changes: list[KvChange] | None = None
     iteration: IterationStats | None = None  # the step that has just ended, if steps are timed
-    tensors: bytes | None = None  # those that `debug_config` names, as a safetensors file
+    tensors: bytes | None = None  # a safetensors file, in reply to SendDebugTensors
 
     def has_news_after(self, earlier: WorkerStats | None) -> bool:
+        """Returns whether this report says anything new after one that had these stats."""
         return bool(self.events or self.kv_changes or self.tensors) or self.stats != earlier

@@ -1,4 +1,4 @@
-"""Internal: which gRPC channels may go through an HTTP proxy."""
+"""Decides which gRPC channels may go through an HTTP proxy. Internal."""
 
 import ipaddress
 import os
@@ -14,11 +14,12 @@ _TARGET_SCHEME = re.compile(r"^(dns:(//[^/]*)?/?|ipv[46]:/*)")
 
 
 def resolve_proxy(proxy: str | None) -> str | None:
-    """The proxy that the caller asks for, by argument or by BATON_PROXY."""
+    """Returns the checked URL of the proxy that the argument or BATON_PROXY asks for, if any."""
     url = proxy or os.environ.get(PROXY_VARIABLE)
     if not url:
         return None
-    # gRPC would connect directly. The URL is not shown, as it may hold a password.
+    # Given any other form, gRPC would connect directly. The URL may hold a password, so the error
+    # does not show it.
     if not _PROXY_URL.fullmatch(url):
         source = "proxy" if proxy else PROXY_VARIABLE
         raise ConfigError(f"{source} must be a URL such as http://proxy.example.com:3128")
@@ -28,10 +29,11 @@ def resolve_proxy(proxy: str | None) -> str | None:
 def proxy_options(
     target: str, has_tls: bool, proxy: str | None = None
 ) -> list[tuple[str, int | str]]:
-    """The options that keep a channel to `target` away from a proxy that nobody chose for it.
+    """Returns the channel options that keep `target` away from a proxy that nobody chose for it.
 
-    Left alone, gRPC sends every channel through `grpc_proxy`, `https_proxy` or `http_proxy`. Such a proxy cannot reach
-    this machine's loopback, and it reads the key and the prompts of a channel that has no TLS.
+    Left alone, gRPC sends every channel through `grpc_proxy`, `https_proxy` or `http_proxy`. Such a
+    proxy cannot reach this machine's loopback, and it can read the key and the prompts of a channel
+    that has no TLS.
     """
     if is_this_machine(_parse_host(target)) or not (has_tls or proxy):
         return [("grpc.enable_http_proxy", 0)]
@@ -39,7 +41,7 @@ def proxy_options(
 
 
 def is_this_machine(host: str) -> bool:
-    """Whether a name or an IP address means this machine wherever it is used. No name is looked up."""
+    """Returns whether a name or an IP address always means the local machine. It uses no DNS."""
     name = host.lower().removesuffix(".")
     with suppress(ValueError):
         address = ipaddress.ip_address(name)
@@ -49,7 +51,7 @@ def is_this_machine(host: str) -> bool:
 
 
 def _parse_host(target: str) -> str:
-    """The host in a gRPC target, such as `host:50051`, `[::1]:50051` or `dns:///host`."""
+    """Returns the host in a gRPC target, such as `host:50051`, `[::1]:50051` or `dns:///host`."""
     address = _TARGET_SCHEME.sub("", target).partition(",")[0]
     if address.startswith("["):
         return address[1:].partition("]")[0]

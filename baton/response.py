@@ -1,4 +1,7 @@
-"""What a caller gets back."""
+"""`Response` and its parts: what a caller gets back. `Result` is closest to vLLM's RequestOutput.
+
+A new field here needs one of the same name in proto/baton/v1/baton.proto (see baton.protobuf).
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -9,48 +12,53 @@ from typing import Any
 from baton.errors import BatonError, InvalidRequestError, UnavailableError
 from baton.request import ContextPhaseParams
 
-# how the error of a request that has used up max_request_tries begins
+# The error message of a request that has used up max_request_tries begins with this.
 OUT_OF_TRIES = "given up after"
 
 
 class FinishReason(StrEnum):
-    LENGTH = "length"
-    END_ID = "end_id"
-    STOP_WORDS = "stop_words"
-    TIMED_OUT = "timed_out"
+    """Why a sequence ended."""
+
+    LENGTH = "length"  # it reached `max_tokens`, or the end of the context window
+    END_ID = "end_id"  # the model wrote an end-of-sequence token
+    STOP_WORDS = "stop_words"  # it matched `stop`, `stop_token_ids` or `stop_words`
+    TIMED_OUT = "timed_out"  # `allotted_time_ms` or the cluster's `max_idle_seconds` passed
     CANCELLED = "cancelled"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Usage:
-    """What a request has cost so far, and where it ran."""
+    """A request's token counts so far, and the workers that it ran on."""
 
     prompt_tokens: int
-    cached_tokens: int  # prompt tokens found in the cache of the worker that read the prompt
+    cached_tokens: int  # prompt tokens found in the prefix cache of the worker that prefilled
     output_tokens: int  # of all the sequences, or of the beams that are returned
     kv_bytes_moved: int
     context_worker: str
-    generation_worker: str  # empty if the context phase was all there was
+    generation_worker: str  # empty if the request ran only its context phase
 
 
 @dataclass(frozen=True, kw_only=True)
 class Timings:
-    """A request's way so far, in milliseconds since it arrived. What has not happened is None."""
+    """When a request reached each stage, in milliseconds since it arrived, and its KV block counts.
+
+    A stage that it has not reached is None.
+    """
 
     arrival_time: float  # in seconds since 1970
-    first_scheduled_ms: float | None = None  # it got blocks and a place in a batch
+    first_scheduled_ms: float | None = None  # when it first got blocks and a batch slot
     first_token_ms: float | None = None
     transfer_start_ms: float | None = None
     transfer_end_ms: float | None = None
     last_token_ms: float | None = None
-    allocated_blocks: int = 0  # taken for it, on all workers together
-    reused_blocks: int = 0  # of the prompt, where that was read
-    missed_blocks: int = 0  # the rest of the prompt's
+    allocated_blocks: int = 0  # newly allocated for it, on all workers together
+    reused_blocks: int = 0  # the prompt's blocks that its prefill found in the prefix cache
+    missed_blocks: int = 0  # the prompt's other blocks
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class LogProb:
-    """How likely one token was."""
+    """One token's log-probability, with the likeliest tokens at its position."""
 
     token_id: int
     log_prob: float
@@ -59,7 +67,10 @@ class LogProb:
 
 
 class _Float32Rows:
-    """Of float32. `numpy.asarray(rows)` gives them as a matrix, with no copy."""
+    """A matrix of float32, stored as bytes so that the client needs no NumPy.
+
+    Indexing gives a row as a list. `numpy.asarray(rows)` gives the whole matrix, with no copy.
+    """
 
     data: bytes  # little-endian
 
@@ -86,7 +97,10 @@ class _Float32Rows:
 
 @dataclass(frozen=True, kw_only=True)
 class Logits(_Float32Rows):
-    """A row for each position."""
+    """A float32 matrix of logits, with a row for each position.
+
+    Indexing gives a row as a list. `numpy.asarray(logits)` gives the whole matrix, with no copy.
+    """
 
     vocab_size: int
     data: bytes = field(repr=False)
@@ -98,7 +112,10 @@ class Logits(_Float32Rows):
 
 @dataclass(frozen=True, kw_only=True)
 class Embeddings(_Float32Rows):
-    """One pooled row, or a row for each position."""
+    """A float32 matrix of embeddings: one pooled row, or a row for each position.
+
+    Indexing gives a row as a list. `numpy.asarray(embeddings)` gives the matrix, with no copy.
+    """
 
     width: int
     data: bytes = field(repr=False)
@@ -110,17 +127,22 @@ class Embeddings(_Float32Rows):
 
 @dataclass(frozen=True, kw_only=True)
 class Beam:
+    """One hypothesis of a beam search. Its tokens are in `Result.output_token_ids`."""
+
     text: str
-    score: float  # what the search ranks it by
+    score: float  # what the search ranks the beams by
     finish_reason: FinishReason | None = None
     stop_reason: list[int] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class ToolCall:
-    """A call, or in a stream a piece of one: the first piece has the ID and the name, and `arguments` add up."""
+    """A tool call by the model or, in a stream, a delta of one.
 
-    index: int  # among the answer's calls
+    The first delta has the ID and the name. Join the deltas' `arguments` to get the whole JSON.
+    """
+
+    index: int  # which of the response's calls this is
     id: str = ""
     name: str = ""
     arguments: str = ""  # JSON
@@ -128,55 +150,58 @@ class ToolCall:
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
-    """News of one sequence, or the whole state of a beam search."""
+    """The new output of one sequence, or the whole state of a beam search.
+
+    Outside a beam search there is a single beam, so the tokens are `output_token_ids[0]`.
+    """
 
     output_token_ids: list[list[int]]  # for each beam, the tokens that are new in this response
     text: str  # the text that is new in this response
-    is_final: bool  # the phase's last response
-    finish_reason: FinishReason | None = None  # None while the answer goes on
-    # with STOP_WORDS: the string or the token IDs that matched
+    is_final: bool  # whether this is the phase's last response
+    finish_reason: FinishReason | None = None  # None while the sequence continues
+    # With STOP_WORDS, this is the string or the token IDs that matched.
     stop_reason: str | list[int] | None = None
-    context_phase_params: ContextPhaseParams | None = None
+    context_phase_params: ContextPhaseParams | None = None  # continues a context-only request
     usage: Usage | None = None  # in final results
-    timings: Timings | None = None  # likewise, with `return_timings`
+    timings: Timings | None = None  # in final results, with `return_timings`
 
-    sequence_index: int = 0
-    is_sequence_final: bool = False  # this sequence's last response in the phase
+    sequence_index: int = 0  # which of `num_return_sequences` this result belongs to
+    is_sequence_final: bool = False  # whether this is the sequence's last response in the phase
     decoding_iterations: int = 0  # the steps that have given this sequence tokens so far
-    # of a beam search, best first; `text` is the best one's
+    # A beam search lists its beams here, best first. `text` is then the best beam's.
     beams: list[Beam] = field(default_factory=list)
-    reasoning: str = ""  # new, as `text` is
-    tool_calls: list[ToolCall] = field(default_factory=list)  # likewise
+    reasoning: str = ""  # the reasoning that is new in this response
+    tool_calls: list[ToolCall] = field(default_factory=list)  # the new calls, or deltas of calls
 
-    # What OutputConfig asked for. The lists have an entry for each beam.
+    # The rest is what OutputConfig asked for. The first three lists have an entry for each beam.
     log_probs: list[list[LogProb]] = field(default_factory=list)  # of the new tokens
     cum_log_probs: list[float] = field(default_factory=list)  # of all the tokens so far
-    # that the new tokens were chosen from
-    generation_logits: list[Logits] = field(default_factory=list)
+    generation_logits: list[Logits] = field(default_factory=list)  # the logits of the new tokens
     prompt_log_probs: list[LogProb] = field(default_factory=list)  # in the request's first result
-    context_logits: Logits | None = None  # likewise; row i follows prompt token i
-    # likewise: an encoder's output, which is all that an encoder-only model gives
+    context_logits: Logits | None = None  # in the first result; row i follows prompt token i
+    # An encoder's output comes in the first result. It is all that an encoder-only model gives.
     embeddings: Embeddings | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Response:
-    """A result or an error. An error is always the request's last response."""
+    """One response to a request: a `result` or an `error`. An error is always the last one."""
 
-    global_id: int
-    client_id: int | None = None
+    global_id: int  # the cluster's ID for the request
+    client_id: int | None = None  # the request's own `client_id`
     result: Result | None = None
     error: str | None = None
-    # the error is the request's own fault, so sending it again will not help
+    # If this is set, the error is the request's own fault, and sending it again will not help.
     is_invalid: bool = False
 
     @property
     def is_final(self) -> bool:
+        """Whether this is the last response of the request, or of the phase that it ran."""
         return self.result is None or self.result.is_final
 
 
 def error_type(response: Response) -> Callable[[str], BatonError]:
-    """Internal: makes the exception for a response that has an error, from a message."""
+    """Returns what makes the exception for an error response, given a message. Internal."""
     assert response.error is not None
     if response.is_invalid:
         return InvalidRequestError

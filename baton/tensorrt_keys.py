@@ -1,6 +1,8 @@
-"""What becomes of each key of TensorRT-LLM's `disagg_config.yaml` and `LlmArgs` that is not also Baton's.
+"""The keys of TensorRT-LLM's `disagg_config.yaml` and `LlmArgs` that are not also Baton's.
 
-Each table is by the parent key. "" stands for the top level, a section and an entry of `instances`.
+config_file.py renames a key in MAPPED, refuses one in UNSUPPORTED, and ignores one in NEEDLESS with
+a warning. Each of those tables is indexed by the parent key, where "" stands for the top level, a
+section and an entry of `instances`.
 """
 
 from collections.abc import Callable, Mapping
@@ -26,12 +28,13 @@ class MappedKey:
 
 @dataclass(frozen=True)
 class UnsupportedKey:
-    """A key that asks for something Baton cannot do, unless it is empty, false, 0 or one of `harmless`."""
+    """A key that asks for something Baton cannot do, with advice on what to use instead."""
 
     advice: str
     harmless: tuple[str, ...] = ()
 
     def allows(self, value: Any) -> bool:
+        """Returns whether the value asks for nothing: it is empty, false, 0 or in `harmless`."""
         if isinstance(value, Mapping):
             return all(map(self.allows, value.values()))
         return not value or str(value).lower() in (*_OFF_VALUES, *self.harmless)
@@ -96,7 +99,8 @@ MAPPED = {
     },
 }
 
-# TensorRT-LLM takes these in each section. Baton has one value for the cluster, so the sections must agree.
+# TensorRT-LLM takes these in each section. Baton has one value for the cluster, so the sections
+# must agree.
 CLUSTER_WIDE = (
     "chat_template", "enable_lora", "load_format", "lora_config", "max_lora_rank", "max_loras",
     "model", "otlp_config", "otlp_traces_endpoint", "peft_cache_config", "reasoning_parser",
@@ -110,7 +114,8 @@ _ONLY_QUANTIZATION = (
 _NO_DISK_CACHE = "Baton keeps no KV on disk; host_cache_size keeps it in host memory"
 _EXACT_ACCEPTANCE = "Baton accepts only the draft tokens that the model would have chosen"
 
-# To ignore one of these would change answers, use other resources than were asked for, or leave other software waiting.
+# To ignore one of these would change outputs, use other resources than were asked for, or leave
+# other software waiting.
 UNSUPPORTED = {
     "": {
         "allow_request_chat_template": UnsupportedKey(
@@ -187,14 +192,16 @@ UNSUPPORTED = {
     },
 }
 
-# These tune machinery that Baton does not have, or switch on what it always does. None changes an answer.
+# These tune machinery that Baton does not have, or switch on what it always does. None changes
+# an output.
 NEEDLESS = {
     "": {
-        # The disaggregated server. Its auth key guards calls between servers, and callers never show it.
+        # The disaggregated server. Its auth key guards calls between servers, and callers never
+        # send it.
         "disagg_cluster", "gen_strip_message_history", "gen_tokids_ctxbytes",
         "internal_request_auth_key", "node_id", "num_serve_frontends", "num_workers",
         "orchestrator_type", "schedule_style", "urls",
-        # Always on, or chosen by each request
+        # Features that are always on, or chosen by each request
         "enable_chunked_prefill", "enable_prompt_adapter", "gather_generation_logits",
         "guided_decoding_backend", "max_cpu_loras", "max_input_len", "max_prompt_adapter_token",
         "peft_cache_config",
@@ -204,7 +211,7 @@ NEEDLESS = {
         # Building engines
         "backend", "build_config", "calib_config", "embedding_parallel_mode", "enable_build_cache",
         "extended_runtime_perf_knob_config", "fast_build", "pytorch_backend_config", "workspace",
-        # Dividing a model among the same ranks in another way
+        # Sharding a model among the same ranks in another way
         "allreduce_strategy", "attention_dp_config", "auto_parallel_world_size", "cp_config",
         "dwdp_config", "enable_attention_dp", "enable_lm_head_tp_in_adp", "gpus_per_node",
         "moe_backend", "moe_cluster_parallel_size", "moe_config", "moe_expert_parallel_size",
@@ -260,7 +267,7 @@ NEEDLESS = {
         "model_path", "tokenizer_dir", "tokens_per_block", "track_routed_blocks", "use_harmony",
         "use_tokens",
     },
-    # Those of a drafter that Baton lacks are here too, since its decoding_type is what gets refused.
+    # The keys of methods that Baton lacks are here too, since it refuses their decoding_type.
     "speculative_config": {
         "acceptance_length_threshold", "acceptance_rate_threshold", "acceptance_rate_window_size",
         "acceptance_window", "advanced_sampling_mode", "allow_advanced_sampling",

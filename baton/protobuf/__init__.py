@@ -1,4 +1,14 @@
-"""Internal: requests, responses and errors to and from their gRPC forms."""
+"""Converts the public dataclasses to and from the protobuf messages of the gRPC API. Internal.
+
+The clients and the gRPC front end both use it. Read requests.py first.
+
+Most fields are copied by reflection, so searching for a field's name finds nothing here:
+`vars(dataclass)` becomes a message's keyword arguments, and `message_to_dict(message)` becomes a
+dataclass's. A new field therefore needs only the same name in the dataclass and in
+proto/baton/v1/baton.proto, and `make stubs`. It needs code here only if its two types differ, or if
+it belongs to a class that is copied field by field: Result, LogProb, and on receipt Beam, Image and
+Adapter.
+"""
 
 import grpc
 
@@ -36,6 +46,7 @@ __all__ = [
     "values_of",
 ]
 
+# The server turns each error into its status, and the clients turn the status back.
 STATUS_CODES: dict[type[BatonError], grpc.StatusCode] = {
     AccessError: grpc.StatusCode.UNAUTHENTICATED,
     InvalidRequestError: grpc.StatusCode.INVALID_ARGUMENT,

@@ -1,4 +1,4 @@
-"""What the conversions of requests and of responses share."""
+"""Helpers that copy fields between dataclasses and protobuf messages, mostly by reflection."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,12 +9,16 @@ from baton.errors import InvalidRequestError
 from baton.request import ContextPhaseParams
 from baton.v1 import baton_pb2 as pb
 
-MAX_LIST_ENTRIES = 10_000
+MAX_LIST_ENTRIES = 10_000  # in each of a request's lists of nested messages
 _SLICE_LENGTH = 1 << 15
 
 
 def values_of(message: Message) -> dict[str, Any]:
-    """A message's fields by name, with lists for repeated fields and None for unset optional ones."""
+    """Returns a message's fields by name, found by reflection.
+
+    A repeated field becomes a list, a map a dict, and an unset optional field None. A nested
+    message stays a message.
+    """
     values: dict[str, Any] = {}
     for field in message.DESCRIPTOR.fields:
         value = getattr(message, field.name)
@@ -27,7 +31,7 @@ def values_of(message: Message) -> dict[str, Any]:
 
 
 def _as_list(repeated: Any) -> list[Any]:
-    """In slices, between which other threads can run."""
+    """Copies a repeated field in slices, so that other threads can take the GIL between them."""
     values = []
     for start in range(0, len(repeated), _SLICE_LENGTH):
         values += repeated[start : start + _SLICE_LENGTH]
@@ -35,25 +39,28 @@ def _as_list(repeated: Any) -> list[Any]:
 
 
 def dataclass_to_dict(kind: type, value: object) -> dict[str, Any]:
+    """Checks that `value` is a `kind`, and returns its own dict of fields, which is no copy."""
     if not isinstance(value, kind):
         raise TypeError(f"wrap the {type(value).__name__} in a baton.{kind.__name__}")
     return vars(value)
 
 
 def require_not_empty(items: list[Any], name: str = "it") -> list[Any]:
-    """An empty repeated field would arrive as one that is not set."""
+    """Returns the list, but refuses an empty one, which would arrive as a field that is not set."""
     if len(items) == 0:
         raise ValueError(f"{name} is empty")
     return items
 
 
 def choice_to_proto(value: Any, choices: list[Any]) -> Any:
+    """Returns the enum number of a choice, which is its index in `choices`."""
     if value not in choices:
         raise ValueError(f"{value!r} is not one of {choices}")
     return choices.index(value)
 
 
 def choice_from_proto(name: str, number: int, choices: list[Any]) -> Any:
+    """Returns the choice that an enum number stands for. `name` is the field's, for the error."""
     if not 0 <= number < len(choices):
         raise InvalidRequestError(f"{name} cannot be {number}")
     return choices[number]

@@ -1,4 +1,7 @@
-"""Images, an encoder's input and pooling to and from their gRPC form."""
+"""Converts Image, EncoderInput and Pooling to and from protobuf.
+
+Fields are copied by reflection, except in `image_from_proto`.
+"""
 
 from typing import Any
 
@@ -12,7 +15,7 @@ from baton.protobuf.fields import (
 )
 from baton.v1 import baton_pb2 as pb
 
-# by the enum's number
+# A method's index is its number in the protobuf enum.
 _POOLING_METHODS: list[PoolingMethod | None] = [None, "cls", "mean", "last", "none", "score"]
 _ENCODER_LISTS = ("token_ids", "cross_attention_mask")
 

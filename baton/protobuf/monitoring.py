@@ -1,4 +1,4 @@
-"""The cluster's status, its stats and its KV events to and from their gRPC form."""
+"""Converts KV events, the cluster's status and its stats. Fields are copied by reflection."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from baton.v1 import baton_pb2 as pb
 
 
 def proto_to_json(value: Any) -> Any:
-    """A message as the HTTP API would give it."""
+    """Returns a message as nested dicts and lists, as the HTTP API would give it."""
     if isinstance(value, Message):
         return {name: proto_to_json(item) for name, item in values_of(value).items()}
     return list(map(proto_to_json, value)) if isinstance(value, list) else value

@@ -1,4 +1,8 @@
-"""Requests to and from their gRPC form."""
+"""Converts a Request to and from protobuf.
+
+The fields of Request, SamplingConfig, OutputConfig and the other options are copied by reflection,
+under the same names. Only those whose two types differ are named here.
+"""
 
 import json
 from collections.abc import Callable
@@ -35,11 +39,13 @@ from baton.request import (
 )
 from baton.v1 import baton_pb2 as pb
 
-_EARLY_STOPPING: list[bool | Literal["never"]] = [False, True, "never"]  # by the enum's number
-_TOOL_CHOICES: list[Literal["auto", "none", "required"]] = ["auto", "none", "required"]  # likewise
+# In both lists, a choice's index is its number in the protobuf enum.
+_EARLY_STOPPING: list[bool | Literal["never"]] = [False, True, "never"]
+_TOOL_CHOICES: list[Literal["auto", "none", "required"]] = ["auto", "none", "required"]
 
 
 def request_to_proto(request: Request) -> pb.Request:
+    """Converts a Request, or raises InvalidRequestError for a field that cannot be sent."""
     message = pb.Request()
     # The fields are merged one at a time, so that an error can name its field.
     for name, value in vars(request).items():
@@ -55,6 +61,7 @@ def request_to_proto(request: Request) -> pb.Request:
 
 
 def request_from_proto(message: pb.Request) -> Request:
+    """Converts a received message to a Request. The InputProcessor checks its values later."""
     _check_list_lengths(message)
     values = values_of(message)
     for name in ("input_token_ids", "position_ids", "token_type_ids", "embedding_bias"):
@@ -95,6 +102,7 @@ def type_from_proto(number: int) -> RequestType:
 
 
 def adapter_key(message: pb.Adapter) -> str | int:
+    """Returns the adapter's name or its task ID, whichever is set."""
     field = message.WhichOneof("key")
     if field is None:
         raise InvalidRequestError("an adapter needs a name or a task_id")
@@ -102,6 +110,7 @@ def adapter_key(message: pb.Adapter) -> str | int:
 
 
 def _check_list_lengths(message: pb.Request) -> None:
+    """Refuses overlong lists: millions of entries fit in a call, and take a minute to convert."""
     lengths = {
         "messages": len(message.messages),
         "images": len(message.images),
@@ -139,6 +148,7 @@ def _as_string_list(strings: str | list[str]) -> list[str]:
 
 
 def _set_fields(message: Message) -> dict[str, Any]:
+    """Returns the fields that are set, so that the dataclass's defaults apply to the others."""
     return {name: value for name, value in values_of(message).items() if value is not None}
 
 
@@ -163,7 +173,7 @@ def _sampling_from_proto(message: pb.SamplingConfig) -> SamplingConfig:
 
 
 def _chat_message_to_proto(turn: dict[str, Any]) -> dict[str, Any]:
-    """Leaves out the nulls and empty lists that OpenAI's SDK gives a message for the fields that it does not use."""
+    """Converts a chat message, without the nulls and empty lists that OpenAI's SDK adds to it."""
     fields = {name: value for name, value in turn.items() if value is not None and value != []}
     if isinstance(fields.get("content"), list):
         fields["parts"] = fields.pop("content")
@@ -261,7 +271,7 @@ def _struct_from_proto(struct: Message) -> dict[str, Any]:
 
 
 def _restore_integers(value: Any) -> Any:
-    """A Struct has only doubles, and a template would print 3 as 3.0."""
+    """Turns whole floats into ints: a Struct has only doubles, so a template would print 3.0."""
     if isinstance(value, dict):
         return {key: _restore_integers(item) for key, item in value.items()}
     if isinstance(value, list):

@@ -1,4 +1,8 @@
-"""Responses to and from their gRPC form."""
+"""Converts a Response to and from protobuf. This runs for every streamed token.
+
+Result and LogProb are copied field by field, as is a Beam on receipt, so a new field of those must
+be added here. The fields of the other classes are copied by reflection.
+"""
 
 from typing import Any
 

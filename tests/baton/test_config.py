@@ -90,12 +90,8 @@ def test_every_shipped_file_loads_without_a_notice(path, caplog):
 def test_the_default_is_one_worker_of_each_role_on_loopback():
     config = load_config()
     assert list(by_name(config)) == ["context-0", "generation-0"]
-    assert (config.model, config.hostname, config.port, config.grpc_port) == (
-        DEFAULT_MODEL,
-        "127.0.0.1",
-        8000,
-        50051,
-    )
+    assert config.model == DEFAULT_MODEL
+    assert (config.hostname, config.port, config.grpc_port) == ("127.0.0.1", 8000, 50051)
 
 
 def test_an_instance_beats_its_section_which_beats_the_top_level(load):
@@ -110,18 +106,13 @@ def test_an_instance_beats_its_section_which_beats_the_top_level(load):
 
 def test_the_router_is_inherited(load):
     config = load(LAYERED)
-    assert [config.section(role).router.type for role in Role] == [
-        "round_robin",
-        "load_balancing",
-        "round_robin",
-    ]
+    routers = [config.section(role).router.type for role in Role]
+    assert routers == ["round_robin", "load_balancing", "round_robin"]
 
 
 def test_a_null_means_the_inherited_value(load):
-    assert (
-        load("threads: 3\ncontext_servers: {threads: null}").context_servers.instances[0].threads
-        == 3
-    )
+    config = load("threads: 3\ncontext_servers: {threads: null}")
+    assert config.context_servers.instances[0].threads == 3
 
 
 def test_the_memory_fraction_may_stand_outside_kv_cache_config(load):
@@ -130,9 +121,8 @@ def test_the_memory_fraction_may_stand_outside_kv_cache_config(load):
         context_servers: {kv_cache_config: {free_gpu_memory_fraction: 0.4}}
         generation_servers: {instances: [{}, {free_gpu_memory_fraction: 0.5}]}
     """)
-    assert [
-        worker.kv_cache_config.free_gpu_memory_fraction for worker in by_name(config).values()
-    ] == [0.4, 0.3, 0.5]
+    caches = [worker.kv_cache_config for worker in by_name(config).values()]
+    assert [cache.free_gpu_memory_fraction for cache in caches] == [0.4, 0.3, 0.5]
 
 
 def test_an_override_replaces_only_its_own_key(load):
@@ -184,11 +174,8 @@ def test_a_url_under_both_roles_is_a_mixed_worker_with_the_settings_of_both(load
     config = load(TENSORRT_STYLE)
     mixed = by_name(config)["mixed-0"]
     assert counts(config) == (1, 2, 1)
-    assert (
-        mixed.max_batch_size,
-        mixed.max_seq_len,
-        mixed.kv_cache_config.free_gpu_memory_fraction,
-    ) == (3, 700, 0.5)
+    assert (mixed.max_batch_size, mixed.max_seq_len) == (3, 700)
+    assert mixed.kv_cache_config.free_gpu_memory_fraction == 0.5
 
 
 def test_tensorrt_keys_get_one_notice(load, caplog):
@@ -438,7 +425,8 @@ def test_the_value_of_set(argument, expected):
 
 def test_sections_can_share_an_anchor(load):
     config = load(
-        "context_servers: &common {num_instances: 2, threads: 3}\ngeneration_servers: {<<: *common, threads: 4}"
+        "context_servers: &common {num_instances: 2, threads: 3}\n"
+        "generation_servers: {<<: *common, threads: 4}"
     )
     assert [worker.threads for worker in by_name(config).values()] == [3, 3, 4, 4]
 

@@ -1,4 +1,4 @@
-"""Secrets in a cluster file or on the command line: they arrive whole, are never printed, and are never lost."""
+"""Secrets in a cluster file or on the command line arrive whole, and are never printed or lost."""
 
 import itertools
 import string
@@ -24,7 +24,7 @@ def load(tmp_path):
 
 
 def assert_hides_the_secret(error):
-    """Includes the errors that it is chained to, even those that a traceback would leave out."""
+    """Checks the error and all that it is chained to, even those that a traceback leaves out."""
     while error:
         assert "7f3a9c" not in f"{error} {error!r}"
         error = error.__cause__ or error.__context__
@@ -56,7 +56,10 @@ def test_other_settings_take_variables_too_but_a_template_keeps_its_dollars(load
     )
     assert (config.model, config.port, config.chat_template) == ("/srv/m", 9000, "/srv/t.jinja")
     assert config.api_key == "pa$$word$"
-    template = "{% set api_key = 1 %}Pay ${{ price }}, or ${ROOT}. Never say api_key: anything at all. ^a+$"
+    template = (
+        "{% set api_key = 1 %}Pay ${{ price }}, or ${ROOT}. "
+        "Never say api_key: anything at all. ^a+$"
+    )
     assert load(f"chat_template: '{template}'").chat_template == template
 
 
@@ -71,7 +74,7 @@ def test_a_placeholder_does_not_become_the_key(load, written):
 @pytest.mark.parametrize(
     "key", ["$(MY_KEY)", "false", "None", "0", "os.environ/MY_KEY", "<YOUR_KEY>", "CHANGE_ME"]
 )
-def test_nor_does_one_that_comes_through_a_variable(load, monkeypatch, key):
+def test_a_placeholder_from_a_variable_does_not_become_the_key(load, monkeypatch, key):
     monkeypatch.setenv("BATON_API_KEY", key)
     for text in (f"api_key: {key}", "api_key: ${BATON_API_KEY}"):
         with pytest.raises(ConfigError, match=r"^api_key "):
@@ -181,7 +184,8 @@ def test_a_mistyped_flag_is_named_without_its_value(capsys, words):
 
 def test_tensorrt_llms_auth_key_is_kept_nowhere(load, caplog):
     config = load(
-        f"model: m\ninternal_request_auth_key: {SECRET}\ncontext_servers: {{internal_request_auth_key: x}}"
+        f"model: m\ninternal_request_auth_key: {SECRET}\n"
+        "context_servers: {internal_request_auth_key: x}"
     )
     assert config == load("model: m")
     assert "internal_request_auth_key" in caplog.text

@@ -16,7 +16,8 @@ def load(text, **overrides):
 @pytest.mark.parametrize(
     "text",
     [
-        "context_servers: {urls: ['localhost:8001']}\ngeneration_servers: {urls: ['localhost:8002']}",
+        "context_servers: {urls: ['localhost:8001']}\n"
+        "generation_servers: {urls: ['localhost:8002']}",
         "backend: pytorch",
         "cuda_graph_config: null",
         "max_retries: 2",

@@ -16,7 +16,7 @@ from tests.support.mock_proxy import PROXY_VARIABLES, mock_proxy
 
 @pytest.fixture
 def address():
-    """Of a server with no TLS that can always enqueue."""
+    """Yields the address of a server with no TLS that can always enqueue."""
     reply = pb.CanEnqueueReply(can_enqueue=True).SerializeToString()
     methods = {"CanEnqueue": grpc.unary_unary_rpc_method_handler(lambda *_: reply)}
     server = grpc.server(
@@ -36,8 +36,8 @@ def proxy(monkeypatch):
         yield url_and_requests
 
 
-def pretend_it_is_remote(monkeypatch):
-    """So that no test has to name another machine."""
+def treat_loopback_as_remote(monkeypatch):
+    """Makes loopback count as remote, so that no test has to name another machine."""
     monkeypatch.setattr(proxies, "is_this_machine", lambda host: False)
 
 
@@ -51,10 +51,10 @@ def call(address, **options):
 def test_no_client_sends_a_call_without_tls_to_the_environments_proxy(
     address, proxy, variable, is_remote, monkeypatch
 ):
-    url, asked = proxy
+    url, proxied_requests = proxy
     monkeypatch.setenv(variable, url)
     if is_remote:
-        pretend_it_is_remote(monkeypatch)
+        treat_loopback_as_remote(monkeypatch)
 
     async def call_async():
         async with AsyncClient(address) as client:
@@ -64,43 +64,43 @@ def test_no_client_sends_a_call_without_tls_to_the_environments_proxy(
         assert batch_server.can_enqueue()
     assert call(address)
     assert asyncio.run(call_async())
-    assert asked == []
+    assert proxied_requests == []
 
 
 def test_traces_without_tls_do_not_go_to_the_environments_proxy(address, proxy, monkeypatch):
-    url, asked = proxy
+    url, proxied_requests = proxy
     monkeypatch.setenv("https_proxy", url)
-    pretend_it_is_remote(monkeypatch)
+    treat_loopback_as_remote(monkeypatch)
     tracer = Tracer(f"http://{address}", "tiny")
     tracer._tracer.start_span("request").end()
     tracer.close()  # it exports the span, which this server does not take
-    assert asked == []
+    assert proxied_requests == []
 
 
 def test_a_call_with_tls_follows_the_environments_proxy_but_not_to_loopback(
     address, proxy, monkeypatch
 ):
-    url, asked = proxy
+    url, proxied_requests = proxy
     monkeypatch.setenv("https_proxy", url)
     call(address, tls=True)
-    assert asked == []
-    pretend_it_is_remote(monkeypatch)
+    assert proxied_requests == []
+    treat_loopback_as_remote(monkeypatch)
     call(address, tls=True)
-    assert asked[0].startswith(f"CONNECT {address} ")
+    assert proxied_requests[0].startswith(f"CONNECT {address} ")
 
 
 @pytest.mark.parametrize("by_variable", [False, True])
 def test_a_proxy_that_is_asked_for_carries_any_call_but_to_loopback(
     address, proxy, by_variable, monkeypatch
 ):
-    url, asked = proxy
+    url, proxied_requests = proxy
     options = {} if by_variable else {"proxy": url}
     monkeypatch.setenv("BATON_PROXY", url if by_variable else "")
     assert call(address, **options)
-    assert asked == []
-    pretend_it_is_remote(monkeypatch)
+    assert proxied_requests == []
+    treat_loopback_as_remote(monkeypatch)
     assert not call(address, **options)
-    assert asked[0].startswith(f"CONNECT {address} ")
+    assert proxied_requests[0].startswith(f"CONNECT {address} ")
 
 
 @pytest.mark.parametrize(

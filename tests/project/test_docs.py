@@ -21,7 +21,7 @@ ROWS = [
 
 
 def names_in(cell):
-    """A name that begins with a dot is a sibling of the one before it."""
+    """Yields each name's dotted path. A name that begins with a dot is a sibling of the last."""
     path = []
     for name in re.findall(r"`([^`]+)`", cell):
         path = [*path[:-1], name[1:]] if name.startswith(".") else name.split(".")
@@ -32,22 +32,20 @@ def has_field(kind, path):
     if not path:
         return True
     if not is_dataclass(kind):
-        return any(has_field(each, path) for each in get_args(kind))
+        return any(has_field(member, path) for member in get_args(kind))
     hints = get_type_hints(kind)
     return path[0] in hints and has_field(hints[path[0]], path[1:])
 
 
-def in_python(path):
+def exists_in_python(path):
     if path[0].endswith("()"):
         return hasattr(baton.Client, path[0][:-2])
-    return (
-        has_field(getattr(baton, path[0]), path[1:])
-        if path[0][0].isupper()
-        else has_field(baton.Request, path)
-    )
+    if path[0][0].isupper():
+        return has_field(getattr(baton, path[0]), path[1:])
+    return has_field(baton.Request, path)
 
 
-def in_grpc(path):
+def exists_in_grpc(path):
     if path[0].endswith("()"):
         return path[0][:-2] in baton_pb2.DESCRIPTOR.services_by_name["Baton"].methods_by_name
     name, *path = path if path[0][0].isupper() else ["Request", *path]
@@ -59,20 +57,18 @@ def in_grpc(path):
     return True
 
 
-def in_http(path):
+def exists_in_http(path):
     routes = "".join(
         (ROOT / f"orchestrator/frontends/{name}.py").read_text()
         for name in ("http/server", "openai/serving")
     )
+    if path[0][0] == "/":
+        return f'"{path[0]}"' in routes
     bodies = ChatBody, CompletionBody, EmbeddingBody
-    return (
-        f'"{path[0]}"' in routes
-        if path[0][0] == "/"
-        else any(path[0] in each.__struct_fields__ for each in bodies)
-    )
+    return any(path[0] in body.__struct_fields__ for body in bodies)
 
 
-def in_yaml(path):
+def exists_in_yaml(path):
     return has_field(baton.ClusterConfig, path) or has_field(SectionConfig, path)
 
 
@@ -80,9 +76,11 @@ def test_the_table_of_features_has_real_names():
     checks = []
     for row in ROWS:
         cells = [row[0] if cell == "The same" else cell for cell in row]
-        checks += zip(
-            [in_yaml] if len(row) == 1 else [in_python, in_grpc, in_http], cells, strict=True
-        )
+        if len(row) == 1:
+            columns = [exists_in_yaml]
+        else:
+            columns = [exists_in_python, exists_in_grpc, exists_in_http]
+        checks += zip(columns, cells, strict=True)
     assert len(checks) > 100
     assert [
         (exists.__name__, path)
@@ -101,6 +99,5 @@ def test_links_lead_to_a_file_and_a_heading(page):
         assert target.exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
-            assert anchor in [
-                re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings
-            ], file
+            anchors = [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
+            assert anchor in anchors, file

@@ -1,4 +1,4 @@
-"""The launch files: Ray accepts them, they keep their ports private, and Baton fits their nodes and starts there."""
+"""The launch files: Ray accepts them, their ports are private, and Baton fits their nodes."""
 
 import json
 import re
@@ -30,7 +30,7 @@ RAYJOB = CONFIGS / "kuberay/rayjob.yaml"
 
 
 def ray_up(name):
-    """With Ray's defaults filled in, since those are what opens ports."""
+    """Loads a `ray up` file with Ray's defaults filled in, since those are what opens ports."""
     return prepare_config(yaml.safe_load((CONFIGS / "ray_up" / name).read_text()))
 
 
@@ -38,8 +38,11 @@ def node_configs(name):
     return [node_type["node_config"] for node_type in ray_up(name)["available_node_types"].values()]
 
 
-def started_with(command, addresses=""):
-    """The key and the flags that `command` gives `ray start` on a machine with eight GPUs. No real program runs."""
+def run_start_command(command, addresses=""):
+    """Returns the API key and the flags that `command` gives `ray start` on a node with 8 GPUs.
+
+    No real program runs: shell functions stand in for them all.
+    """
     stand_ins = f"""
         ray() {{ printf '%s\\n' "${{BATON_API_KEY-unset}}" "$@"; }}
         cat() {{ echo "text of $1"; }}
@@ -56,18 +59,18 @@ def started_with(command, addresses=""):
 
 
 def assert_fills(config, nodes):
-    """Each role's ranks take all of the nodes that have its resource, and no worker is wider than a node."""
-    wanted = Counter()
+    """Asserts that each role's ranks fill the nodes of that role, and each worker fits a node."""
+    num_ranks = Counter()
     for _, role, worker in config.workers():
         assert dict(worker.resources) == {role: 1}
-        homes = [node for node in nodes if role in node]
-        assert homes
-        for node in homes:
+        role_nodes = [node for node in nodes if role in node]
+        assert role_nodes
+        for node in role_nodes:
             assert node["GPU"] == node[role]
             assert node["GPU"] % worker.tensor_parallel_size == 0
             assert f"accelerator_type:{worker.accelerator_type}" in node
-        wanted[role] += worker.tensor_parallel_size * worker.pipeline_parallel_size
-    assert wanted == {
+        num_ranks[role] += worker.tensor_parallel_size * worker.pipeline_parallel_size
+    assert num_ranks == {
         role: sum(node.get(role, 0) for node in nodes) for role in ("context", "generation")
     }
 
@@ -82,7 +85,7 @@ def test_ray_accepts_the_file_and_its_head_has_a_token_a_key_and_a_private_dashb
     config = ray_up(name)
     validate_config(config)
     assert config["auth_mode"] == "token"
-    key, flags = started_with(config["head_start_ray_commands"][-1])
+    key, flags = run_start_command(config["head_start_ray_commands"][-1])
     assert flags["--dashboard-host"] == "127.0.0.1"
     assert key in [f"text of {folder}/api_key" for folder in config["file_mounts"]]
     assert not config["setup_commands"]  # Ray's own would install a nightly Ray
@@ -112,7 +115,7 @@ def test_baton_fills_the_nodes_that_a_cloud_starts_with(name):
     node_types = ray_up(name)["available_node_types"].values()
     assert_fills(
         load_config(BATON_YAML),
-        [each["resources"] for each in node_types for _ in range(each["min_workers"])],
+        [node["resources"] for node in node_types for _ in range(node["min_workers"])],
     )
 
 
@@ -120,9 +123,9 @@ def test_baton_fills_the_nodes_that_a_cloud_starts_with(name):
 def test_rays_autoscaler_would_add_a_node_of_the_right_type_for_each_worker(name):
     node_types = {
         kind: NodeTypeConfig(
-            kind, min_worker_nodes=0, max_worker_nodes=1, resources=each["resources"]
+            kind, min_worker_nodes=0, max_worker_nodes=1, resources=node["resources"]
         )
-        for kind, each in ray_up(name)["available_node_types"].items()
+        for kind, node in ray_up(name)["available_node_types"].items()
     }
     for _, role, worker in load_config(BATON_YAML).workers():
         bundles = claim_of(worker, DeviceInfo("cuda", cpus=0, gpus=1), weight_bytes=1 << 30).bundles
@@ -130,29 +133,34 @@ def test_rays_autoscaler_would_add_a_node_of_the_right_type_for_each_worker(name
         request = SchedulingRequest(
             True, node_type_configs=node_types, gang_resource_requests=[demand]
         )
-        assert [
-            each.instance_type for each in ResourceDemandScheduler().schedule(request).to_launch
-        ] == [role]
+        launches = ResourceDemandScheduler().schedule(request).to_launch
+        assert [launch.instance_type for launch in launches] == [role]
 
 
 def test_own_machines_find_their_roles_by_address():
     config = ray_up("own_machines.yaml")
 
     def resources(address):
-        _, flags = started_with(config["worker_start_ray_commands"][-1], f"172.17.0.1 {address}")
+        _, flags = run_start_command(
+            config["worker_start_ray_commands"][-1], f"172.17.0.1 {address}"
+        )
         return json.loads(flags["--resources"])
 
     detected = {"GPU": 8, "accelerator_type:H100": 1}
     assert_fills(
         load_config(BATON_YAML),
-        [detected | resources(each) for each in config["provider"]["worker_ips"]],
+        [detected | resources(address) for address in config["provider"]["worker_ips"]],
     )
     assert resources("10.0.0.1") == {"generation": 8}  # the start of a context machine's address
 
 
 class Manifest:
+    """The parts of the KubeRay manifest, and the Baton config inside it."""
+
     def __init__(self):
-        by_kind = {each["kind"]: each for each in yaml.safe_load_all(RAYJOB.read_text())}
+        by_kind = {
+            document["kind"]: document for document in yaml.safe_load_all(RAYJOB.read_text())
+        }
         self.service = by_kind["Service"]["spec"]
         self.job = by_kind["RayJob"]["spec"]
         self.cluster = self.job["rayClusterSpec"]
@@ -160,7 +168,7 @@ class Manifest:
         self.head_pod = self.cluster["headGroupSpec"]["template"]
         self.pods = [self.head_pod["spec"], *(group["template"]["spec"] for group in self.groups)]
         [self.head] = self.head_pod["spec"]["containers"]
-        self.environment = {each["name"]: each for each in self.head["env"]}
+        self.environment = {variable["name"]: variable for variable in self.head["env"]}
         [mount] = self.head["volumeMounts"]
         file = Path(shlex.split(self.job["entrypoint"])[-1]).relative_to(mount["mountPath"])
         self.baton = load_config(yaml.safe_load(by_kind["ConfigMap"]["data"][str(file)]))
@@ -181,16 +189,14 @@ def test_baton_fills_the_rayjobs_pods(manifest):
 
 
 def test_the_rayjob_stays_inside_kubernetes_behind_a_token_and_a_key(manifest):
-    assert (
-        manifest.service["type"] == manifest.cluster["headGroupSpec"]["serviceType"] == "ClusterIP"
-    )
+    assert manifest.service["type"] == "ClusterIP"
+    assert manifest.cluster["headGroupSpec"]["serviceType"] == "ClusterIP"
     assert manifest.cluster["authOptions"]["mode"] == "token"
     assert not manifest.environment["BATON_API_KEY"]["valueFrom"]["secretKeyRef"].get("optional")
     for pod in manifest.pods:
         assert not pod.get("hostNetwork")
-        assert not any(
-            "hostPort" in port for each in pod["containers"] for port in each.get("ports", [])
-        )
+        for container in pod["containers"]:
+            assert not any("hostPort" in port for port in container.get("ports", []))
 
 
 def test_the_service_and_the_probes_reach_baton(manifest):
@@ -198,18 +204,13 @@ def test_the_service_and_the_probes_reach_baton(manifest):
     baton = manifest.baton
     assert baton.hostname == "0.0.0.0"
     assert manifest.service["selector"].items() <= manifest.head_pod["metadata"]["labels"].items()
-    assert [ports[port["targetPort"]] for port in manifest.service["ports"]] == [
-        baton.port,
-        baton.grpc_port,
-    ]
-    for probe, path in {
-        "startupProbe": "/live",
-        "livenessProbe": "/live",
-        "readinessProbe": "/health",
-    }.items():
+    target_ports = [ports[port["targetPort"]] for port in manifest.service["ports"]]
+    assert target_ports == [baton.port, baton.grpc_port]
+    probe_paths = {"startupProbe": "/live", "livenessProbe": "/live", "readinessProbe": "/health"}
+    for probe, path in probe_paths.items():
         target = manifest.head[probe]["httpGet"]
         assert (target["path"], ports[target["port"]]) == (path, baton.port)
-    # any other would wait for that readiness probe for ever
+    # Any other submission mode would wait for that readiness probe for ever.
     assert manifest.job["submissionMode"] == "SidecarMode"
 
 
@@ -225,10 +226,8 @@ def test_nothing_in_the_rayjob_cuts_a_drain_short(manifest):
 
 
 def test_the_rayjob_names_the_ray_that_the_image_has(manifest):
-    assert (
-        f"ray=={manifest.cluster['rayVersion']}"
-        in (ROOT / "constraints-common.txt").read_text().splitlines()
-    )
+    pins = (ROOT / "constraints-common.txt").read_text().splitlines()
+    assert f"ray=={manifest.cluster['rayVersion']}" in pins
 
 
 def test_the_images_command_serves_the_ports_that_it_exposes_and_only_with_a_key(monkeypatch):

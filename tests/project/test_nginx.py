@@ -31,24 +31,20 @@ needs_nginx = pytest.mark.skipif(not NGINX, reason="nginx is not on PATH")
 
 
 class MockCluster(MockServer):
+    """A server that records each request and replies with `status`, or hangs up if that is None."""
+
     def __init__(self):
         super().__init__()
         self.status = 200
         self.headers = {}
-        self.heard = []
+        self.requests = []
 
     def routes(self):
-        return [web.route("*", "/{path:.*}", self._answer)]
+        return [web.route("*", "/{path:.*}", self._respond)]
 
-    async def _answer(self, http):
-        self.heard.append(
-            (
-                http.method,
-                http.path_qs,
-                http.host,
-                hashlib.sha256(await http.content.read()).digest(),
-            )
-        )
+    async def _respond(self, http):
+        digest = hashlib.sha256(await http.content.read()).digest()
+        self.requests.append((http.method, http.path_qs, http.host, digest))
         if self.status is None:
             http.transport.close()
         return web.Response(status=self.status or 200, headers=self.headers, text=self.url)
@@ -56,7 +52,7 @@ class MockCluster(MockServer):
 
 @pytest.fixture
 def proxied():
-    """nginx's port, and the two clusters."""
+    """Yields nginx's port, and the two clusters behind it."""
     with ExitStack() as stack:
         clusters = [stack.enter_context(MockCluster().on_a_thread()) for _ in SITE_ADDRESSES]
         site = SITE.read_text()
@@ -86,23 +82,20 @@ def test_the_second_cluster_gets_the_whole_request_under_the_clients_name(proxie
     reply, text = post(port, body)
     assert (reply.status, text) == (200, second.url)
     expected = ("POST", "/v1/completions?a=b", "llm.example:8080", hashlib.sha256(body).digest())
-    assert first.heard == second.heard == [expected]
+    assert first.requests == second.requests == [expected]
 
 
 @needs_nginx
-def test_other_answers_of_the_first_and_any_of_the_second_reach_the_client_unchanged(proxied):
+def test_other_responses_of_the_first_and_any_of_the_second_reach_the_client_unchanged(proxied):
     port, first, second = proxied
     for first.status in (200, 400, 429, 500):
         reply, text = post(port)
-        assert (reply.status, text, second.heard) == (first.status, first.url, [])
+        assert (reply.status, text, second.requests) == (first.status, first.url, [])
     first.status = second.status = 503
     second.headers = {"x-should-retry": "false"}
     reply, text = post(port)
-    assert (reply.status, text, reply.headers.get_all("x-should-retry")) == (
-        503,
-        second.url,
-        ["false"],
-    )
+    assert (reply.status, text) == (503, second.url)
+    assert reply.headers.get_all("x-should-retry") == ["false"]
 
 
 @needs_nginx
@@ -115,10 +108,7 @@ def test_a_request_that_must_not_be_retried_does_not_reach_the_second_cluster(pr
         "Access-Control-Allow-Origin": "*",
     }
     reply, text = post(port)
-    assert (reply.status, reply.headers["Content-Type"], second.heard) == (
-        503,
-        "application/json",
-        [],
-    )
+    assert (reply.status, reply.headers["Content-Type"]) == (503, "application/json")
+    assert second.requests == []
     assert {name: reply.headers[name] for name in first.headers} == first.headers
     assert json.loads(text)["error"]["code"] == OUT_OF_TRIES_CODE

@@ -30,7 +30,7 @@ OPTIONAL_PACKAGES = {"flashinfer"}
 
 
 def imports_in(node, is_late=False):
-    """Each name that may be a module, and whether it is imported inside a function."""
+    """Yields each name that may be a module, and whether it is imported inside a function."""
     if isinstance(node, ast.Import):
         yield from ((alias.name, is_late) for alias in node.names)
     elif isinstance(node, ast.ImportFrom):
@@ -47,7 +47,7 @@ def file_of(module):
 
 
 def missing_packages(paths):
-    """What these files, and the repository's files that they import, need besides."""
+    """Returns the unlisted packages that these files need, directly or through their imports."""
     available = {
         *sys.stdlib_module_names,
         *IN_THE_IMAGE,

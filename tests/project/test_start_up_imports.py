@@ -1,4 +1,4 @@
-"""Slow imports stay out of the way of a starting cluster. Each check needs a process that has imported nothing."""
+"""Slow imports do not delay a starting cluster. Each check runs in a fresh process."""
 
 import subprocess
 import sys
@@ -9,9 +9,10 @@ import pytest
 @pytest.mark.parametrize(
     ("module", "too_early"),
     [
-        # These are imported later. A wrong port or path is refused without them.
+        # A wrong port or path is refused before any of these three is imported.
         ("orchestrator.cluster", ["torch", "transformers", "ray"]),
-        # A model is read before Ray is given its environment. Only one with a vision tower needs the other two.
+        # A model is read before Ray is given its environment. Only a model with a vision encoder
+        # needs the other two modules.
         (
             "orchestrator.model.check",
             ["ray", "transformers.image_processing_utils", "transformers.modeling_utils"],

@@ -1,3 +1,5 @@
+"""Requests and responses survive the conversion to protobuf, and bad ones are refused by name."""
+
 import struct
 import subprocess
 import sys
@@ -162,11 +164,8 @@ def test_logits_read_as_rows_and_as_a_matrix():
 
 
 def test_the_sample_request_sets_every_field():
-    assert [
-        each.name
-        for each in fields(Request)
-        if getattr(EVERY_FIELD, each.name) == getattr(Request(), each.name)
-    ] == []
+    names = [field.name for field in fields(Request)]
+    assert [name for name in names if getattr(EVERY_FIELD, name) == getattr(Request(), name)] == []
 
 
 @pytest.mark.parametrize(
