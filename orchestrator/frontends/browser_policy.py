@@ -13,7 +13,7 @@ from typing import Self
 from baton.config import ClusterConfig
 from baton.errors import ConfigError
 from orchestrator.frontends.openai.errors import HttpError
-from orchestrator.frontends.openai.json_fields import quoted
+from orchestrator.frontends.openai.json_errors import quoted
 
 _ANY = "*"
 _NAME = r"[a-z0-9_-]+(?:\.[a-z0-9_-]+)*"

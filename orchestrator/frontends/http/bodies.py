@@ -9,7 +9,7 @@ from aiohttp.http import HttpProcessingError
 
 from baton.errors import InvalidRequestError
 from orchestrator.frontends.openai.errors import HttpError
-from orchestrator.frontends.openai.json_fields import quoted
+from orchestrator.frontends.openai.json_errors import quoted
 from orchestrator.utils.thread_pools import pace_reading
 
 MAX_BODY_BYTES = 16 << 20

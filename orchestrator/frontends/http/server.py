@@ -26,8 +26,8 @@ from orchestrator.frontends.limits import CallBudget
 from orchestrator.frontends.openai import serving
 from orchestrator.frontends.openai.errors import HttpError, as_http_error, error_body
 from orchestrator.frontends.openai.event_stream import EventStream, event
-from orchestrator.frontends.openai.json_fields import quoted
-from orchestrator.frontends.openai.log_probs import Json
+from orchestrator.frontends.openai.json_errors import quoted
+from orchestrator.frontends.openai.json_fields import Json
 from orchestrator.frontends.openai.requests import (
     BodyT,
     ChatBody,

@@ -5,8 +5,9 @@ from typing import Any, ClassVar
 
 from baton.errors import InvalidRequestError
 from baton.request import ToolConfig
-from orchestrator.frontends.openai.field_names import EMPTY_VALUES, HARMLESS
-from orchestrator.frontends.openai.json_fields import JsonObject, NeutralValues, convert, quoted
+from orchestrator.frontends.openai.field_names import EMPTY_VALUES, HARMLESS, NeutralValues
+from orchestrator.frontends.openai.json_errors import quoted
+from orchestrator.frontends.openai.json_fields import JsonObject, convert
 
 # What clients and gateways keep in a message for their own use, and send back with it.
 _BOOKKEEPING = frozenset(

@@ -12,8 +12,8 @@ from baton.inputs import Pooling
 from baton.request import Request
 from baton.response import Embeddings
 from orchestrator.frontends.openai import field_names
-from orchestrator.frontends.openai.json_fields import JsonObject, NeutralValues
-from orchestrator.frontends.openai.log_probs import Json
+from orchestrator.frontends.openai.field_names import NeutralValues
+from orchestrator.frontends.openai.json_fields import Json, JsonObject
 from orchestrator.frontends.openai.requests import INPUT_NEUTRAL, Body, priority_from_rank
 
 MAX_INPUTS = 2048

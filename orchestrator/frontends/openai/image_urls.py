@@ -11,7 +11,7 @@ from yarl import URL
 from baton.errors import BatonError, InvalidRequestError
 from baton.inputs import Image
 from baton.version import VERSION
-from orchestrator.frontends.openai.json_fields import quoted
+from orchestrator.frontends.openai.json_errors import quoted
 from orchestrator.utils.thread_pools import in_lane_if_large
 
 MAX_FETCHES = 16

@@ -2,11 +2,10 @@
 
 from collections.abc import Callable
 from itertools import accumulate, islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from baton.response import LogProb
-
-Json = dict[str, Any]
+from orchestrator.frontends.openai.json_fields import Json
 
 
 class _Spelling(NamedTuple):

@@ -11,8 +11,9 @@ from baton.protobuf import MAX_LIST_ENTRIES
 from baton.request import OutputConfig, Request, Retention, SamplingConfig
 from orchestrator.frontends.openai import field_names
 from orchestrator.frontends.openai.chat_messages import ToolChoice, plain_message, tool_config
+from orchestrator.frontends.openai.field_names import NeutralValues
 from orchestrator.frontends.openai.json_errors import decode_object
-from orchestrator.frontends.openai.json_fields import JsonObject, NeutralValues, convert
+from orchestrator.frontends.openai.json_fields import JsonObject, convert
 from orchestrator.frontends.openai.structured_outputs import (
     GUIDANCE_FIELDS,
     ResponseFormat,

@@ -19,7 +19,8 @@ from baton.response import (
     error_type,
 )
 from orchestrator.frontends.openai.event_stream import event
-from orchestrator.frontends.openai.log_probs import Json, LogProbWriter
+from orchestrator.frontends.openai.json_fields import Json
+from orchestrator.frontends.openai.log_probs import LogProbWriter
 from orchestrator.frontends.openai.reasoning_filter import ReasoningFilter
 from orchestrator.frontends.openai.requests import ChatBody, CompletionBody, GenerationBody
 from orchestrator.outputs.copies import BLANK_RESULT

@@ -16,7 +16,7 @@ from orchestrator.frontends.openai.chat_messages import image_urls
 from orchestrator.frontends.openai.embeddings import EmbeddingBody, PoolingBody, RerankBody
 from orchestrator.frontends.openai.errors import HttpError, as_http_error
 from orchestrator.frontends.openai.image_urls import load_images
-from orchestrator.frontends.openai.json_fields import quoted
+from orchestrator.frontends.openai.json_errors import quoted
 from orchestrator.frontends.openai.log_probs import LogProbWriter
 from orchestrator.frontends.openai.requests import Body, BodyT, ChatBody, CompletionBody, parse_body
 from orchestrator.frontends.openai.responses import (

@@ -6,8 +6,9 @@ import msgspec
 
 from baton.errors import InvalidRequestError
 from baton.request import GuidedDecoding
+from orchestrator.frontends.openai.field_names import NeutralValues
 from orchestrator.frontends.openai.json_errors import decode_object
-from orchestrator.frontends.openai.json_fields import JsonObject, NeutralValues, convert
+from orchestrator.frontends.openai.json_fields import JsonObject, convert
 
 GUIDANCE_FIELDS = (
     "response_format",

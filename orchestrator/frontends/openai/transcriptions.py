@@ -11,8 +11,9 @@ from baton.errors import InvalidRequestError
 from baton.request import Request, SamplingConfig
 from orchestrator.frontends.openai import field_names, serving
 from orchestrator.frontends.openai.errors import HttpError
-from orchestrator.frontends.openai.json_fields import NeutralValues, convert, quoted
-from orchestrator.frontends.openai.log_probs import Json
+from orchestrator.frontends.openai.field_names import NeutralValues
+from orchestrator.frontends.openai.json_errors import quoted
+from orchestrator.frontends.openai.json_fields import Json, convert
 from orchestrator.frontends.openai.requests import GENERATION_NEUTRAL, Body, priority_from_rank
 from orchestrator.frontends.openai.transcriber import Transcriber
 from orchestrator.service.service import Service

@@ -18,6 +18,7 @@ from baton import GuidedDecoding, InvalidRequestError, OutputConfig, Request, Sa
 from orchestrator.frontends.openai import field_names, json_fields
 from orchestrator.frontends.openai.embeddings import EmbeddingBody, RerankBody
 from orchestrator.frontends.openai.json_fields import convert
+from orchestrator.frontends.openai.near_misses import NearMisses
 from orchestrator.frontends.openai.requests import (
     ChatBody,
     CompletionBody,
@@ -339,7 +340,7 @@ def test_the_prompts_of_a_call_share_their_settings():
 
 def test_the_search_for_typos_is_bounded(monkeypatch):
     searched = []
-    monkeypatch.setattr(json_fields.NearMisses, "closest", lambda self, name: searched.append(name))
+    monkeypatch.setattr(NearMisses, "closest", lambda self, name: searched.append(name))
     unknown = {f"field{number}": 1 for number in range(1000)}
     requests_of(ChatBody, unknown | {"messages": [MESSAGES[0] | unknown] * 3})
     assert len(searched) == json_fields.MAX_TYPO_SEARCHES
