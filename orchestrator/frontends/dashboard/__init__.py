@@ -1,1 +1,4 @@
-"""The dashboard's static page. Its data comes from `orchestrator.monitoring.dashboard`."""
+"""The dashboard's static page (`page/`), and the routes that serve it (`files.py`).
+
+The page's data comes from `orchestrator.monitoring.dashboard`.
+"""

@@ -1,1 +1,1 @@
-"""The gRPC front end, which serves `baton.v1`."""
+"""The gRPC front end, which serves `baton.v1`. Start with `server.py`."""

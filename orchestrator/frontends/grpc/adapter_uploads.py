@@ -1,4 +1,4 @@
-"""Receives an adapter as a stream of gRPC messages."""
+"""Receives a LoRA adapter as a stream of gRPC messages, for the LoadAdapter call."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -12,11 +12,14 @@ from orchestrator.frontends.limits import CallBudget
 from orchestrator.service.service import Service
 
 UPLOAD_TIMEOUT_S = 600.0
-_PART_BYTES = 64  # that even an empty one takes
+_PART_OVERHEAD_BYTES = 64  # the memory that even an empty part takes
 
 
 class AdapterUploads:
-    """They have a budget of their own, because one can be larger than that of all other calls."""
+    """The receiver of adapter uploads.
+
+    Uploads have their own memory budget, because one can exceed the budget of all other calls.
+    """
 
     def __init__(self, service: Service, access: Access) -> None:
         self._service = service
@@ -24,22 +27,31 @@ class AdapterUploads:
         self._budget = CallBudget(MAX_ADAPTER_BYTES)
 
     async def receive(self, messages: AsyncIterator[pb.AdapterUpload]) -> None:
-        with self._budget.open_call() as grow_to:
+        """Collects one upload and loads its adapter.
+
+        The first message describes the adapter, and any others carry more of its weights. Loading
+        an adapter under a name, rather than an ID, counts as administration.
+        """
+        with self._budget.open_call() as report_size:
             try:
                 async with asyncio.timeout(UPLOAD_TIMEOUT_S):
                     first = await anext(messages, pb.AdapterUpload())
-                    if isinstance(key := protobuf.adapter_key(first.adapter), str):
+                    key = protobuf.adapter_key(first.adapter)
+                    if isinstance(key, str):
                         self._access.require_administration()
-                    grow_to(size := first.ByteSize())
+                    size = first.ByteSize()
+                    report_size(size)
                     parts = [first.adapter.weights]
                     async for message in messages:
-                        parts.append(part := message.adapter.weights)
+                        part = message.adapter.weights
+                        parts.append(part)
                         if message != pb.AdapterUpload(adapter=pb.Adapter(weights=part)):
                             raise InvalidRequestError(
                                 "after the first message, an upload may have only weights"
                             )
-                        require_loadable_size(size := size + len(part) + _PART_BYTES)
-                        grow_to(size)
+                        size += len(part) + _PART_OVERHEAD_BYTES
+                        require_loadable_size(size)
+                        report_size(size)
             except TimeoutError:
                 raise OverloadedError(
                     f"the upload was cut off after {UPLOAD_TIMEOUT_S:g} s"

@@ -1,4 +1,7 @@
-"""The gRPC front end, with health and reflection."""
+"""The gRPC server: the `baton.v1` service, with the standard health and reflection services.
+
+`_BatonServicer` has a method for each RPC, which converts its messages and calls the `Service`.
+"""
 
 import asyncio
 import math
@@ -28,7 +31,7 @@ from orchestrator.frontends.access import Access
 from orchestrator.frontends.bug_log import report_bug
 from orchestrator.frontends.grpc.adapter_uploads import AdapterUploads
 from orchestrator.frontends.grpc.clients import ClientMailboxes, require_collected
-from orchestrator.frontends.limits import CallBudget
+from orchestrator.frontends.limits import CallBudget, SizeReporter
 from orchestrator.frontends.openai import serving
 from orchestrator.service.mailbox import Mailbox, ResponseFilter
 from orchestrator.service.service import Service, trace_parent
@@ -40,12 +43,12 @@ from orchestrator.utils.thread_pools import (
     map_in_lane,
 )
 
-TOKEN_LENGTHS = range(22, 129)  # 22 characters of base64 hold 128 bits
+CLIENT_TOKEN_LENGTHS = range(22, 129)  # 22 characters of base64 hold 128 bits
+# A random client token almost always has more distinct characters, and a placeholder has fewer.
+_MIN_DISTINCT_TOKEN_CHARS = 6
 MAX_FILTER_IDS = 65536
-# different characters; a random token all but always has more, and a placeholder fewer
-_MIN_TOKEN_VARIETY = 6
 _SERVICE_NAME = pb.DESCRIPTOR.services_by_name["Baton"].full_name
-_UPKEEP_INTERVAL_S = 0.25
+_HOUSEKEEPING_INTERVAL_S = 0.25
 _SHUTDOWN_WAIT_S = 0.25
 _OPTIONS = [
     ("grpc.so_reuseport", 0),  # or a second server would share the port silently
@@ -56,6 +59,8 @@ _OPTIONS = [
 
 
 class GrpcServer:
+    """The server on the gRPC port. The constructor binds the port, or raises OSError."""
+
     def __init__(self, service: Service, host: str, port: int, access: Access) -> None:
         self._service = service
         self._clients = ClientMailboxes(on_closed=service.cancel_all)
@@ -66,9 +71,9 @@ class GrpcServer:
                 *_OPTIONS,
                 ("grpc.max_allowed_incoming_connections", limits.max_connections()),
             ],
-            interceptors=[_CallerCheck(access)],
+            interceptors=[_AuthInterceptor(access)],
         )
-        servicer = _Servicer(service, self._clients, self._budget, access)
+        servicer = _BatonServicer(service, self._clients, self._budget, access)
         baton_pb2_grpc.add_BatonServicer_to_server(servicer, self._server)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         reflection.enable_server_reflection(
@@ -88,33 +93,34 @@ class GrpcServer:
 
     @property
     def owes_responses(self) -> bool:
-        return self._budget.open_calls > 0 or self._clients.uncollected_bytes > 0
+        """Whether a request's call is still open, or a client has responses left to collect."""
+        return self._budget.num_open_calls > 0 or self._clients.uncollected_bytes > 0
 
     async def start(self) -> None:
-        self._upkeep = asyncio.create_task(self._keep_up())
+        self._housekeeping_task = asyncio.create_task(self._run_housekeeping())
         await self._server.start()
 
     async def stop(self) -> None:
-        self._upkeep.cancel()
+        self._housekeeping_task.cancel()
         await self._server.stop(_SHUTDOWN_WAIT_S)
 
-    async def _keep_up(self) -> None:
-        published = None
+    async def _run_housekeeping(self) -> None:
+        """Keeps the health status current, and closes clients that are idle or over a limit."""
+        statuses = health_pb2.HealthCheckResponse
+        published_status = None
         while True:
-            if (can_serve := self._service.can_serve()) != published:
-                published = can_serve
-                status = health_pb2.HealthCheckResponse
+            status = statuses.SERVING if self._service.can_serve() else statuses.NOT_SERVING
+            if status != published_status:
+                published_status = status
                 for name in ("", _SERVICE_NAME):
-                    await self._health.set(
-                        name, status.SERVING if published else status.NOT_SERVING
-                    )
+                    await self._health.set(name, status)
             self._clients.close_idle()
             self._clients.enforce_limits()
-            await asyncio.sleep(_UPKEEP_INTERVAL_S)
+            await asyncio.sleep(_HOUSEKEEPING_INTERVAL_S)
 
 
-class _CallerCheck(grpc.aio.ServerInterceptor):
-    """Refuses a call before its message is read. Health stays open."""
+class _AuthInterceptor(grpc.aio.ServerInterceptor):
+    """The access check, made before a call's message is read. Health checks are exempt."""
 
     def __init__(self, access: Access) -> None:
         self._access = access
@@ -135,7 +141,9 @@ class _CallerCheck(grpc.aio.ServerInterceptor):
         return await continuation(call)
 
 
-class _Servicer:
+class _BatonServicer:
+    """The RPCs of the `Baton` service, which proto/baton/v1/baton.proto defines."""
+
     def __init__(
         self, service: Service, clients: ClientMailboxes, budget: CallBudget, access: Access
     ) -> None:
@@ -146,57 +154,62 @@ class _Servicer:
         self._uploads = AdapterUploads(service, access)
 
     async def Generate(self, call: pb.Request, context: ServicerContext) -> None:
-        token = _read_headers(context).get(protobuf.CLIENT_TOKEN_HEADER)
-        async with _status_codes(context):
-            with (
-                self._calling(token) if token else nullcontext(),
-                self._budget.open_call() as grow_to,
-            ):
-                await self._stream(call, token, grow_to, context)
+        token = _read_metadata(context).get(protobuf.CLIENT_TOKEN_HEADER)
+        async with _errors_as_status(context):
+            client_call = self._open_client_call(token) if token else nullcontext()
+            with client_call, self._budget.open_call() as report_size:
+                await self._stream_responses(call, token, report_size, context)
 
     async def Enqueue(self, call: pb.EnqueueRequest, context: ServicerContext) -> pb.EnqueueReply:
-        _read_headers(context)
-        async with _status_codes(context):
-            with self._calling(call.client_token) as mailbox, self._budget.open_call() as grow_to:
-                # before the cost of converting them
-                if len(call.requests) > (limit := self._service.max_queue_size):
+        _read_metadata(context)
+        async with _errors_as_status(context):
+            with (
+                self._open_client_call(call.client_token) as mailbox,
+                self._budget.open_call() as report_size,
+            ):
+                # Too many requests are refused here, before the cost of converting them.
+                max_queue_size = self._service.max_queue_size
+                if len(call.requests) > max_queue_size:
                     raise InvalidRequestError(
-                        f"the call has {len(call.requests)} requests, and max_queue_size is {limit}"
+                        f"the call has {len(call.requests)} requests, "
+                        f"and max_queue_size is {max_queue_size}"
                     )
                 require_collected(mailbox)
-                worker = call.worker if call.HasField("worker") else None
-                global_ids = await self._start(
-                    call.requests, mailbox, call.client_token, grow_to, worker, call.batch
+                global_ids = await self._enqueue(
+                    call.requests,
+                    mailbox=mailbox,
+                    client_token=call.client_token,
+                    report_size=report_size,
+                    worker=call.worker if call.HasField("worker") else None,
+                    batch=call.batch,
                 )
                 return pb.EnqueueReply(global_ids=global_ids)
 
     async def AwaitResponses(
         self, call: pb.AwaitRequest, context: ServicerContext
     ) -> pb.AwaitReply:
-        async with _status_codes(context):
+        async with _errors_as_status(context):
             timeout_s = call.timeout_seconds if call.HasField("timeout_seconds") else None
             if timeout_s is not None and not 0 <= timeout_s < math.inf:
                 raise InvalidRequestError(
                     f"the timeout must be a finite number of seconds, not {timeout_s}"
                 )
-            with self._calling(call.filter.client_token) as mailbox:
-                responses = await mailbox.take(
-                    _wanted_by(call.filter, self._service.max_queue_size), timeout_s
-                )
+            with self._open_client_call(call.filter.client_token) as mailbox:
+                response_filter = _filter_from_proto(call.filter, self._service.max_queue_size)
+                responses = await mailbox.take(response_filter, timeout_s)
                 return pb.AwaitReply(responses=map(protobuf.response_to_proto, responses))
 
     async def NumResponsesReady(
         self, call: pb.ResponseFilter, context: ServicerContext
     ) -> pb.NumResponsesReadyReply:
-        async with _status_codes(context):
-            with self._calling(call.client_token) as mailbox:
-                return pb.NumResponsesReadyReply(
-                    count=mailbox.count(_wanted_by(call, self._service.max_queue_size))
-                )
+        async with _errors_as_status(context):
+            with self._open_client_call(call.client_token) as mailbox:
+                response_filter = _filter_from_proto(call, self._service.max_queue_size)
+                return pb.NumResponsesReadyReply(count=mailbox.count(response_filter))
 
     async def Cancel(self, call: pb.CancelRequest, context: ServicerContext) -> pb.CancelReply:
-        async with _status_codes(context):
-            with self._calling(call.client_token):
+        async with _errors_as_status(context):
+            with self._open_client_call(call.client_token):
                 self._service.cancel(call.global_id, call.client_token)
                 return pb.CancelReply()
 
@@ -212,12 +225,15 @@ class _Servicer:
         return pb.CanEnqueueReply(can_enqueue=self._service.can_enqueue())
 
     async def CallOpenAi(self, call: pb.OpenAiCall, context: ServicerContext) -> pb.OpenAiReply:
-        _read_headers(context)
-        async with _status_codes(context):
-            with self._budget.open_call() as grow_to:
-                grow_to(len(body := call.body))
-                status_code, reply = await serving.call(self._service, call.url, body, grow_to)
-                return pb.OpenAiReply(status_code=status_code, body=reply)
+        _read_metadata(context)
+        async with _errors_as_status(context):
+            with self._budget.open_call() as report_size:
+                body = call.body  # protobuf copies the bytes at each access
+                report_size(len(body))
+                status_code, response_body = await serving.serve_call(
+                    self._service, call.url, body, report_size
+                )
+                return pb.OpenAiReply(status_code=status_code, body=response_body)
 
     async def GetCluster(
         self, call: pb.GetClusterRequest, context: ServicerContext
@@ -225,14 +241,13 @@ class _Servicer:
         return pb.ClusterStatus(**self._service.status())
 
     async def GetStats(self, call: pb.GetStatsRequest, context: ServicerContext) -> pb.Stats:
-        async with _status_codes(context):
-            stats = await self._service.monitor.stats(
-                call.iterations if call.HasField("iterations") else None
-            )
+        async with _errors_as_status(context):
+            iterations = call.iterations if call.HasField("iterations") else None
+            stats = await self._service.monitor.stats(iterations)
             return await in_monitoring_lane(lambda: pb.Stats(**stats))
 
     async def WatchKvEvents(self, call: pb.WatchKvEventsRequest, context: ServicerContext) -> None:
-        async with _status_codes(context):
+        async with _errors_as_status(context):
             self._access.require_administration()
             with self._service.monitor.kv_events(call.worker) as reader:
                 while True:
@@ -241,104 +256,109 @@ class _Servicer:
     async def GetDebugTensors(
         self, call: pb.GetDebugTensorsRequest, context: ServicerContext
     ) -> pb.DebugTensors:
-        async with _status_codes(context):
+        async with _errors_as_status(context):
             self._access.require_administration()
             return pb.DebugTensors(safetensors=await self._service.debug_tensors(call.worker))
 
     async def LoadAdapter(
         self, calls: AsyncIterator[pb.AdapterUpload], context: ServicerContext
     ) -> pb.LoadAdapterReply:
-        async with _status_codes(context):
+        async with _errors_as_status(context):
             await self._uploads.receive(aiter(calls))
             return pb.LoadAdapterReply()
 
     async def UnloadAdapter(
         self, call: pb.UnloadAdapterRequest, context: ServicerContext
     ) -> pb.UnloadAdapterReply:
-        async with _status_codes(context):
+        async with _errors_as_status(context):
             self._access.require_administration()
             self._service.adapters.unload(call.name)
             return pb.UnloadAdapterReply()
 
     async def Drain(self, call: pb.DrainTarget, context: ServicerContext) -> pb.DrainReply:
-        async with _status_codes(context):
+        async with _errors_as_status(context):
             self._access.require_administration()
-            await self._service.drain(_worker_of(call))
+            await self._service.drain(_worker_from_target(call))
             return pb.DrainReply()
 
     async def Resume(self, call: pb.DrainTarget, context: ServicerContext) -> pb.ResumeReply:
-        async with _status_codes(context):
+        async with _errors_as_status(context):
             self._access.require_administration()
-            self._service.resume(_worker_of(call))
+            self._service.resume(_worker_from_target(call))
             return pb.ResumeReply()
 
     async def Scale(self, call: pb.WorkerCounts, context: ServicerContext) -> pb.ClusterStatus:
-        async with _status_codes(context):
+        async with _errors_as_status(context):
             self._access.require_administration()
-            await self._service.scale(
-                {Role(field.name): count for field, count in call.ListFields()}
-            )
+            counts = {Role(field.name): count for field, count in call.ListFields()}
+            await self._service.scale(counts)
             return pb.ClusterStatus(**self._service.status())
 
-    def _calling(self, token: str) -> AbstractContextManager[Mailbox]:
-        if len(token) not in TOKEN_LENGTHS or len(set(token)) < _MIN_TOKEN_VARIETY:
+    def _open_client_call(self, token: str) -> AbstractContextManager[Mailbox]:
+        """Opens a call on the client's mailbox. Refuses a token that is easy to guess."""
+        if len(token) not in CLIENT_TOKEN_LENGTHS or len(set(token)) < _MIN_DISTINCT_TOKEN_CHARS:
             raise InvalidRequestError(
-                f"client_token must be {TOKEN_LENGTHS[0]} to {TOKEN_LENGTHS[-1]} random characters, such as a UUID: "
-                "whoever guesses it can read and cancel its requests"
+                f"client_token must be {CLIENT_TOKEN_LENGTHS[0]} to {CLIENT_TOKEN_LENGTHS[-1]} "
+                "random characters, such as a UUID: whoever guesses it can read and cancel its "
+                "requests"
             )
         return self._clients.calling(token)
 
-    async def _stream(
+    async def _stream_responses(
         self,
         call: pb.Request,
-        owner: str | None,
-        grow_to: Callable[[int], None],
+        client_token: str | None,
+        report_size: SizeReporter,
         context: ServicerContext,
     ) -> None:
+        """Runs one request and writes its responses. Cancels it if the call ends first."""
         mailbox = Mailbox()
-        [global_id] = await self._start([call], mailbox, owner, grow_to)
+        [global_id] = await self._enqueue([call], mailbox, client_token, report_size)
         try:
             while responses := await mailbox.take_all():
                 for response in responses:
-                    await _write(response, context)
+                    await _write_response(response, context)
         finally:
             if mailbox.running:
-                self._service.cancel(global_id, owner)
+                self._service.cancel(global_id, client_token)
 
-    async def _start(
+    async def _enqueue(
         self,
         messages: Sequence[pb.Request],
         mailbox: Mailbox,
-        owner: str | None,
-        grow_to: Callable[[int], None],
+        client_token: str | None,
+        report_size: SizeReporter,
         worker: int | None = None,
         batch: bool = False,
     ) -> list[int]:
-        # the others have their place already
+        """Converts the messages to requests, submits them, and returns their global IDs."""
+        # A generation-only request was admitted already, with its context phase.
         if any(message.type != pb.GENERATION_ONLY for message in messages):
             self._service.require_room()
-        grow_to(size := sum(message.ByteSize() for message in messages))
+        size = sum(message.ByteSize() for message in messages)
+        report_size(size)
         if size <= SMALL_BYTES and len(messages) == 1:  # quicker than the trip to a thread
             requests = [protobuf.request_from_proto(messages[0])]
         else:
-            requests = await map_in_lane(
-                size + len(messages) * REQUEST_BYTES, protobuf.request_from_proto, messages
-            )
-        return [
-            each.global_id
-            for each in await self._service.enqueue(requests, mailbox, owner, worker, batch)
-        ]
+            work_bytes = size + len(messages) * REQUEST_BYTES
+            requests = await map_in_lane(work_bytes, protobuf.request_from_proto, messages)
+        submitted = await self._service.enqueue(requests, mailbox, client_token, worker, batch)
+        return [request.global_id for request in submitted]
 
 
 @asynccontextmanager
-async def _status_codes(context: ServicerContext) -> AsyncIterator[None]:
-    """Not by `abort`, whose exception keeps the call's frames, and so its message, until a rare full collection."""
+async def _errors_as_status(context: ServicerContext) -> AsyncIterator[None]:
+    """Turns an exception in the block into the call's status code and details.
+
+    This avoids `context.abort`, whose exception keeps the call's frames alive, and with them its
+    message, until a rare full garbage collection.
+    """
     try:
         yield
     except BatonError as error:
         context.set_code(protobuf.STATUS_CODES[type(error)])
-        context.set_details(str(error)[:1000])  # it has to fit a header
-        # gRPC's counterpart of x-should-retry
+        context.set_details(str(error)[:1000])  # the details have to fit in a header
+        # A negative pushback is gRPC's counterpart of `x-should-retry: false`.
         if isinstance(error, UnavailableError) and not error.should_retry:
             context.set_trailing_metadata((("grpc-retry-pushback-ms", "-1"),))
     except grpc.aio.BaseError:  # the client has left
@@ -348,14 +368,15 @@ async def _status_codes(context: ServicerContext) -> AsyncIterator[None]:
         context.set_details(report_bug("A gRPC call", error))
 
 
-def _read_headers(context: ServicerContext) -> dict[str, Any]:
-    """The requests that this call starts then join the caller's trace."""
-    headers = dict(context.invocation_metadata() or ())
-    trace_parent.set(headers.get("traceparent", ""))
-    return headers
+def _read_metadata(context: ServicerContext) -> dict[str, Any]:
+    """Returns the call's metadata, and has the requests that it starts join the caller's trace."""
+    metadata = dict(context.invocation_metadata() or ())
+    trace_parent.set(metadata.get("traceparent", ""))
+    return metadata
 
 
-async def _write(response: Response, context: ServicerContext) -> None:
+async def _write_response(response: Response, context: ServicerContext) -> None:
+    """Writes one response to the stream. Raises if it is an error, or if the client has stalled."""
     if response.error is not None:
         raise error_type(response)(response.error)
     try:
@@ -367,17 +388,19 @@ async def _write(response: Response, context: ServicerContext) -> None:
         ) from None
 
 
-def _wanted_by(message: pb.ResponseFilter, max_queue_size: int) -> ResponseFilter:
-    if len(message.global_ids) > (limit := max(MAX_FILTER_IDS, max_queue_size)):
+def _filter_from_proto(message: pb.ResponseFilter, max_queue_size: int) -> ResponseFilter:
+    max_ids = max(MAX_FILTER_IDS, max_queue_size)
+    if len(message.global_ids) > max_ids:
         raise InvalidRequestError(
-            f"a call may name {limit} global IDs, not {len(message.global_ids)}"
+            f"a call may name {max_ids} global IDs, not {len(message.global_ids)}"
         )
     values: dict[str, Any] = protobuf.values_of(message)
-    kind = None if values["type"] is None else protobuf.type_from_proto(values["type"])
-    return ResponseFilter(frozenset(values["global_ids"]), kind, values["worker"])
+    request_type = None if values["type"] is None else protobuf.type_from_proto(values["type"])
+    return ResponseFilter(frozenset(values["global_ids"]), request_type, values["worker"])
 
 
-def _worker_of(target: pb.DrainTarget) -> str | None:
+def _worker_from_target(target: pb.DrainTarget) -> str | None:
+    """Returns the worker that a drain or a resume names, or None for the whole cluster."""
     if not target.worker and not target.all:
         raise InvalidRequestError("name a worker, or set `all`")
     return target.worker or None

@@ -1,4 +1,8 @@
-"""The OpenAI-compatible HTTP server: its routes, event streams and error statuses."""
+"""The OpenAI-compatible HTTP server: its routes, its access check and its streamed responses.
+
+vLLM's counterpart is `entrypoints/openai/api_server.py`. A completion or a chat starts in
+`HttpRoutes._generate`, which leaves all that is not HTTP to `openai/serving.py`.
+"""
 
 import asyncio
 import logging
@@ -21,39 +25,39 @@ from orchestrator.frontends.browser_policy import BrowserPolicy, is_preflight
 from orchestrator.frontends.bug_log import aiohttp_log
 from orchestrator.frontends.dashboard.files import DashboardFiles
 from orchestrator.frontends.http import bodies
-from orchestrator.frontends.http.listener import Listener
-from orchestrator.frontends.limits import CallBudget
+from orchestrator.frontends.http.listener import HttpListener
+from orchestrator.frontends.limits import CallBudget, SizeReporter
 from orchestrator.frontends.openai import serving
 from orchestrator.frontends.openai.errors import HttpError, as_http_error, error_body
-from orchestrator.frontends.openai.event_stream import EventStream, event
+from orchestrator.frontends.openai.event_stream import EventStream, encode_event
 from orchestrator.frontends.openai.json_errors import quoted
 from orchestrator.frontends.openai.json_fields import Json
 from orchestrator.frontends.openai.requests import (
     BodyT,
     ChatBody,
     CompletionBody,
-    DetokenizeBody,
-    TokenizeBody,
+    DetokenizeRequest,
+    TokenizeRequest,
 )
-from orchestrator.frontends.openai.responses import OpenAIResponse, model_card, result_of
+from orchestrator.frontends.openai.responses import OpenAIResponse, model_card, unwrap_result
 from orchestrator.frontends.openai.transcriptions import transcribe
 from orchestrator.service.service import ResponseStream, Service, trace_parent
 from orchestrator.utils.thread_pools import HUGE_BYTES, in_lane, in_lane_if_large
 
-logger = logging.getLogger("baton")
+log = logging.getLogger("baton")
 
 MAX_REQUEST_ID_CHARS = 200
-# it also ends an idle connection, so it is longer than the 60 s for which proxies keep one
+# This timeout also ends an idle connection, so it exceeds the 60 s for which proxies keep one.
 HEADERS_TIMEOUT_S = 75.0
 SHUTDOWN_WAIT_S = 0.25  # aiohttp waits this long twice before it cancels a handler
 MAX_UNSENT_EVENTS = 512
 PROBE_PATHS = frozenset({"/health", "/live"})
 
-ResultOf = Callable[[Response], Result]
-
 
 class HttpServer:
-    def __init__(self, runner: web.AppRunner, listener: Listener, budget: CallBudget) -> None:
+    """A running HTTP server, as `start_http_server` returns it."""
+
+    def __init__(self, runner: web.AppRunner, listener: HttpListener, budget: CallBudget) -> None:
         self._runner = runner
         self._listener = listener
         self._budget = budget
@@ -61,7 +65,8 @@ class HttpServer:
 
     @property
     def owes_responses(self) -> bool:
-        return self._budget.open_calls > 0
+        """Whether any request with a body is still being read or served."""
+        return self._budget.num_open_calls > 0
 
     async def stop(self) -> None:
         """Frees the port, and cuts off the requests that are still open."""
@@ -76,17 +81,20 @@ async def start_http(
     access: Access | None = None,
     keep_alive_s: float = ClusterConfig.keep_alive_seconds,
 ) -> HttpServer:
-    """Port 0 takes any free one. Raises OSError if the address cannot be bound."""
+    """Starts the server. Port 0 picks a free port. Raises OSError if it cannot bind the address."""
     access = access or Access()
     budget = CallBudget()
-    page = DashboardFiles()
-    app = web.Application(middlewares=[_guard(access, PROBE_PATHS | page.paths)])
-    app.add_routes(Routes(service, access, budget, keep_alive_s).table() + page.table())
+    routes = HttpRoutes(service, access, budget, keep_alive_s)
+    dashboard = DashboardFiles()
+    middleware = _make_middleware(access, keyless_paths=PROBE_PATHS | dashboard.paths)
+    app = web.Application(middlewares=[middleware])
+    app.add_routes(routes.route_table() + dashboard.route_table())
     app.on_response_prepare.append(_echo_request_id)
-    app.on_response_prepare.append(partial(_add_cors_headers, access.browsers))
+    app.on_response_prepare.append(partial(_add_cors_headers, access.browser_policy))
     runner = web.AppRunner(
         app,
-        # a disconnect then leaves `service.stream`, which cancels the request
+        # A disconnect cancels the handler. It then exits `service.stream`, which cancels the
+        # request in the workers.
         handler_cancellation=True,
         shutdown_timeout=SHUTDOWN_WAIT_S,
         keepalive_timeout=HEADERS_TIMEOUT_S,
@@ -95,19 +103,23 @@ async def start_http(
     )
     await runner.setup()
     assert runner.server
-    tls = access.tls.context if access.tls else None
     try:
-        return HttpServer(
-            runner,
-            Listener(runner.server, partial(_probe_answers, service), host, port, tls),
-            budget,
+        listener = HttpListener(
+            protocol_factory=runner.server,
+            get_probe_responses=partial(_probe_responses, service),
+            host=host,
+            port=port,
+            tls=access.tls.context if access.tls else None,
         )
+        return HttpServer(runner, listener, budget)
     except BaseException:
         await runner.cleanup()
         raise
 
 
-class Routes:
+class HttpRoutes:
+    """The handlers of every route but the dashboard's static files."""
+
     def __init__(
         self, service: Service, access: Access, budget: CallBudget, keep_alive_s: float
     ) -> None:
@@ -117,71 +129,153 @@ class Routes:
         self._keep_alive_s = keep_alive_s
         self._started_at = int(time.time())
 
-    def table(self) -> list[web.RouteDef]:
+    def route_table(self) -> list[web.RouteDef]:
         return [
-            *(web.post(url, self._generate) for url in serving.BODIES),
-            *(web.post(url, self._pool) for url in serving.POOLING_BODIES),
-            web.post(serving.TRANSCRIPTIONS, self._transcribe),
-            web.get("/v1/models", self._models),
-            web.get("/v1/models/{name:.+}", self._model),  # Hugging Face names have a slash
+            *(web.post(url, self._generate) for url in serving.GENERATION_ROUTES),
+            *(web.post(url, self._embed_or_rerank) for url in serving.POOLING_ROUTES),
+            web.post(serving.TRANSCRIPTION_ROUTE, self._transcribe),
+            web.get("/v1/models", self._list_models),
+            web.get("/v1/models/{name:.+}", self._get_model),  # Hugging Face names have a slash
             web.post("/tokenize", self._tokenize),
             web.post("/detokenize", self._detokenize),
             web.get("/health", self._probe),
             web.get("/live", self._probe),
-            web.get("/v1/cluster", self._cluster),
-            web.get("/v1/stats", self._stats),
-            web.get("/v1/debug_tensors", self._debug_tensors),
-            web.get("/metrics", self._metrics),
-            web.get("/dashboard/data", self._dashboard),
+            web.get("/v1/cluster", self._get_cluster),
+            web.get("/v1/stats", self._get_stats),
+            web.get("/v1/debug_tensors", self._get_debug_tensors),
+            web.get("/metrics", self._get_metrics),
+            web.get("/dashboard/data", self._get_dashboard_data),
         ]
 
-    async def _models(self, http: web.Request) -> web.Response:
+    async def _generate(self, http_request: web.Request) -> web.StreamResponse:
+        """Serves /v1/completions and /v1/chat/completions, streamed or not."""
+        self._begin_inference(http_request)
+        body_type = serving.GENERATION_ROUTES[http_request.path]
+        body: CompletionBody | ChatBody
+        async with (
+            self._read_body(http_request, body_type) as (body, size, report_size),
+            serving.generate(self._service, body, size, report_size) as (stream, openai_response),
+        ):
+            if request_id := _request_id(http_request):
+                global_ids = ", ".join(map(str, stream.global_ids))
+                log.info("X-Request-Id %r has global ID %s", request_id, global_ids)
+            if not body.stream:
+                data = await serving.collect_full_response(stream, openai_response, body)
+                return web.Response(body=data, content_type="application/json")
+            unwrap = partial(unwrap_result, has_allotted_time=body.allotted_time_ms is not None)
+            return await self._stream_events(http_request, stream, openai_response, unwrap)
+
+    async def _stream_events(
+        self,
+        http_request: web.Request,
+        stream: ResponseStream,
+        openai_response: OpenAIResponse,
+        unwrap: Callable[[Response], Result],
+    ) -> web.StreamResponse:
+        """Sends the results as server-sent events. Every streamed token passes through this loop.
+
+        An error before the first write is raised, and so gets its own HTTP status. A later error
+        becomes the stream's last event.
+        """
+        events = EventStream(http_request)
+        unsent: list[bytes] = []
+        with suppress(ConnectionError):  # the client has left
+            try:
+                with events.keep_alive(self._keep_alive_s):
+                    while responses := await stream.next():
+                        for response in responses:
+                            # A client with a long backlog must not monopolise the event loop.
+                            if len(unsent) > MAX_UNSENT_EVENTS:
+                                await events.flush(unsent)
+                                await asyncio.sleep(0)
+                            global_id = response.global_id
+                            result = unwrap(response)
+                            # Encoding a prompt's log-probs can take a large part of a second.
+                            if openai_response.num_pending_echoes:
+                                encode = partial(openai_response.encode_events, global_id, result)
+                                unsent += await in_lane(HUGE_BYTES, encode)
+                            else:
+                                unsent += openai_response.encode_events(global_id, result)
+                        await events.flush(unsent)
+                if openai_response.ends_with_usage:
+                    unsent.append(encode_event(openai_response.usage_chunk()))
+                unsent.append(b"data: [DONE]\n\n")
+            except Exception as error:
+                if isinstance(error, ConnectionError) or not events.response.prepared:
+                    raise
+                unsent.append(encode_event(_report_error(http_request, error).body))
+            await events.response.write_eof(b"".join(unsent))
+        return events.response
+
+    async def _embed_or_rerank(self, http_request: web.Request) -> web.Response:
+        self._begin_inference(http_request)
+        body_type = serving.POOLING_ROUTES[http_request.path]
+        async with self._read_body(http_request, body_type) as (body, size, _):
+            data = await serving.serve_pooling(self._service, body, size)
+        return web.Response(body=data, content_type="application/json")
+
+    async def _transcribe(self, http_request: web.Request) -> web.Response:
+        self._begin_inference(http_request)
+        with self._budget.open_call() as report_size:
+            file, fields = await bodies.read_form(http_request, report_size)
+            transcription = await transcribe(self._service, file, fields, report_size)
+        if isinstance(transcription, str):
+            return web.Response(text=transcription, headers={"X-Content-Type-Options": "nosniff"})
+        return _json_response(transcription)
+
+    async def _list_models(self, http_request: web.Request) -> web.Response:
         names = [*self._service.served_names, *self._service.adapters.named]
-        return _json({"object": "list", "data": list(map(self._card, names))})
+        return _json_response({"object": "list", "data": list(map(self._model_card, names))})
 
-    async def _model(self, http: web.Request) -> web.Response:
-        serving.require_served(self._service, http.match_info["name"])
-        return _json(self._card(http.match_info["name"]))
+    async def _get_model(self, http_request: web.Request) -> web.Response:
+        name = http_request.match_info["name"]
+        serving.require_served_model(self._service, name)
+        return _json_response(self._model_card(name))
 
-    async def _tokenize(self, http: web.Request) -> web.Response:
-        async with self._reading(http, TokenizeBody) as (body, size, hold):
-            request = await in_lane_if_large(size, body.request)
-            request = await serving.with_images(
-                self._service, request, body.messages or [], size, hold
+    async def _tokenize(self, http_request: web.Request) -> web.Response:
+        async with self._read_body(http_request, TokenizeRequest) as (body, size, report_size):
+            request = await in_lane_if_large(size, body.to_request)
+            request = await serving.attach_images(
+                self._service, request, body.messages or [], size=size, report_size=report_size
             )
             tokens = await self._service.tokenize(
                 request, add_special_tokens=body.add_special_tokens is not False
             )
-        return _json(
+        return _json_response(
             {"count": len(tokens), "max_model_len": self._service.max_seq_len, "tokens": tokens}
         )
 
-    async def _detokenize(self, http: web.Request) -> web.Response:
-        async with self._reading(http, DetokenizeBody) as (body, _, _):
-            return _json({"prompt": await self._service.detokenize(body.tokens)})
+    async def _detokenize(self, http_request: web.Request) -> web.Response:
+        async with self._read_body(http_request, DetokenizeRequest) as (body, _, _):
+            return _json_response({"prompt": await self._service.detokenize(body.tokens)})
 
-    async def _probe(self, http: web.Request) -> web.Response:
-        """For those that the doorman cannot see: under TLS, or on a connection that has asked for something else."""
-        status, body = _probe_answers(self._service)[http.path]
-        response = _json(body, status)
-        if not http.secure:
-            response.force_close()  # so that the next probe meets the doorman
+    async def _probe(self, http_request: web.Request) -> web.Response:
+        """Serves the health probes that the connection acceptor does not answer itself.
+
+        Those come under TLS, from a web page, or on a connection that has made another request.
+        """
+        status, body = _probe_responses(self._service)[http_request.path]
+        response = _json_response(body, status)
+        if not http_request.secure:
+            response.force_close()  # so that the next probe reaches the acceptor
         return response
 
-    async def _cluster(self, http: web.Request) -> web.Response:
-        return _json(self._service.status())
+    async def _get_cluster(self, http_request: web.Request) -> web.Response:
+        return _json_response(self._service.status())
 
-    async def _stats(self, http: web.Request) -> web.Response:
-        asked = http.query.get("iterations")
-        if asked is not None and not re.fullmatch(r"-?[0-9]{1,9}", asked):
-            raise HttpError(400, f"iterations must be a whole number, not {quoted(asked)}")
-        return _json(await self._service.monitor.stats(None if asked is None else int(asked)))
+    async def _get_stats(self, http_request: web.Request) -> web.Response:
+        text = http_request.query.get("iterations")
+        if text is not None and not re.fullmatch(r"-?[0-9]{1,9}", text):
+            raise HttpError(400, f"iterations must be a whole number, not {quoted(text)}")
+        iterations = None if text is None else int(text)
+        return _json_response(await self._service.monitor.stats(iterations))
 
-    async def _debug_tensors(self, http: web.Request) -> web.Response:
+    async def _get_debug_tensors(self, http_request: web.Request) -> web.Response:
         self._access.require_administration()
         if self._access.api_key is None:
-            _require_local_caller(http)
-        if not (worker := http.query.get("worker")):
+            _require_local_caller(http_request)
+        worker = http_request.query.get("worker")
+        if not worker:
             raise HttpError(400, "name a worker, as in ?worker=context-0")
         tensors = await self._service.debug_tensors(worker)
         return web.Response(
@@ -190,171 +284,112 @@ class Routes:
             headers={"Cache-Control": "no-store"},
         )
 
-    async def _metrics(self, http: web.Request) -> web.Response:
-        if (text := await self._service.monitor.metrics()) is None:
+    async def _get_metrics(self, http_request: web.Request) -> web.Response:
+        text = await self._service.monitor.metrics()
+        if text is None:
             raise HttpError(404, "there are no metrics, because enable_metrics is false")
         return web.Response(body=text, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
-    async def _dashboard(self, http: web.Request) -> web.Response:
-        return _json(
-            self._service.monitor.dashboard(self._service.status()),
-            headers={"Cache-Control": "no-store"},
-        )
+    async def _get_dashboard_data(self, http_request: web.Request) -> web.Response:
+        snapshot = self._service.monitor.dashboard(self._service.status())
+        return _json_response(snapshot, headers={"Cache-Control": "no-store"})
 
-    def _begin(self, http: web.Request) -> None:
-        """Before the body is read, so that a refusal is quick and costs no memory."""
-        trace_parent.set(http.headers.get("traceparent", ""))
-        serving.require_answered(self._service, http.path)
+    def _begin_inference(self, http_request: web.Request) -> None:
+        """Joins the caller's trace, and checks that the model and the queue can take the request.
+
+        Call this before the body is read, so that a refusal is quick and costs no memory.
+        """
+        trace_parent.set(http_request.headers.get("traceparent", ""))
+        serving.require_supported_route(self._service, http_request.path)
         self._service.require_room()
 
-    async def _pool(self, http: web.Request) -> web.Response:
-        self._begin(http)
-        async with self._reading(http, serving.POOLING_BODIES[http.path]) as (body, size, _):
-            reply = await serving.pooled_reply(self._service, body, size)
-        return web.Response(body=reply, content_type="application/json")
-
-    async def _transcribe(self, http: web.Request) -> web.Response:
-        self._begin(http)
-        with self._budget.open_call() as grow_to:
-            file, fields = await bodies.read_form(http, grow_to)
-            reply = await transcribe(self._service, file, fields, grow_to)
-        if isinstance(reply, str):
-            return web.Response(text=reply, headers={"X-Content-Type-Options": "nosniff"})
-        return _json(reply)
-
-    async def _generate(self, http: web.Request) -> web.StreamResponse:
-        self._begin(http)
-        body: CompletionBody | ChatBody
-        async with (
-            self._reading(http, serving.BODIES[http.path]) as (body, size, hold),
-            serving.running(self._service, body, size, hold) as (stream, reply),
-        ):
-            if request_id := _request_id(http):
-                logger.info(
-                    "X-Request-Id %r has global ID %s",
-                    request_id,
-                    ", ".join(map(str, stream.global_ids)),
-                )
-            if not body.stream:
-                whole = await serving.whole_reply(stream, reply, body)
-                return web.Response(body=whole, content_type="application/json")
-            checked = partial(result_of, has_allotted_time=body.allotted_time_ms is not None)
-            return await self._send_events(http, stream, reply, checked)
-
-    async def _send_events(
-        self, http: web.Request, stream: ResponseStream, reply: OpenAIResponse, checked: ResultOf
-    ) -> web.StreamResponse:
-        events = EventStream(http)
-        unsent: list[bytes] = []
-        with suppress(ConnectionError):  # the client has left
-            try:
-                with events.kept_alive(self._keep_alive_s):
-                    while responses := await stream.next():
-                        for response in responses:
-                            # a reader that catches up takes turns with the rest
-                            if len(unsent) > MAX_UNSENT_EVENTS:
-                                await events.flush(unsent)
-                                await asyncio.sleep(0)
-                            # a prompt's log-probs can take a large part of a second
-                            if reply.num_echoes_due:
-                                work = partial(reply.events, response.global_id, checked(response))
-                                unsent += await in_lane(HUGE_BYTES, work)
-                            else:
-                                unsent += reply.events(response.global_id, checked(response))
-                        await events.flush(unsent)
-                if reply.ends_with_usage:
-                    unsent.append(event(reply.usage_chunk()))
-                unsent.append(b"data: [DONE]\n\n")
-            except Exception as error:
-                if isinstance(error, ConnectionError) or not events.response.prepared:
-                    raise
-                unsent.append(event(_report(http, error).body))
-            await events.response.write_eof(b"".join(unsent))
-        return events.response
-
     @asynccontextmanager
-    async def _reading(
-        self, http: web.Request, shape: type[BodyT]
-    ) -> AsyncIterator[tuple[BodyT, int, serving.Hold]]:
-        """The body and its size, which counts against the budget for as long as the body is in use."""
-        with self._budget.open_call() as grow_to:
-            data = await bodies.read_bytes(http, grow_to)
+    async def _read_body(
+        self, http_request: web.Request, body_type: type[BodyT]
+    ) -> AsyncIterator[tuple[BodyT, int, SizeReporter]]:
+        """Reads and parses a JSON body, which counts against the budget until the block ends.
+
+        Yields the body, its size in bytes, and the function to which to report a larger size.
+        """
+        with self._budget.open_call() as report_size:
+            data = await bodies.read_bytes(http_request, report_size)
             size = len(data)
-            body = await serving.read_body(self._service, data, shape)
-            del data
-            yield body, size, grow_to
+            body = await serving.load_body(self._service, data, body_type)
+            del data  # or the raw bytes would live as long as the request
+            yield body, size, report_size
 
-    def _card(self, name: str) -> Json:
+    def _model_card(self, name: str) -> Json:
+        """Returns the /v1/models entry of the model, or of a LoRA adapter, which has a parent."""
         card = model_card(name, self._service.max_seq_len, self._started_at)
-        return (
-            card
-            if name in self._service.model_names
-            else card | {"parent": self._service.model_name}
-        )
+        if name not in self._service.model_names:
+            card["parent"] = self._service.model_name
+        return card
 
 
-def _probe_answers(service: Service) -> dict[str, tuple[int, Json]]:
-    def answer(is_well: bool, trouble: str) -> tuple[int, Json]:
-        return (200, {"status": "ok"}) if is_well else (503, error_body(503, trouble))
+def _probe_responses(service: Service) -> dict[str, tuple[int, Json]]:
+    """Returns the current status and body of each health probe, by path."""
+
+    def respond(is_ok: bool, problem: str) -> tuple[int, Json]:
+        return (200, {"status": "ok"}) if is_ok else (503, error_body(503, problem))
 
     return {
-        "/health": answer(
+        "/health": respond(
             service.can_serve(), "the cluster cannot serve a request now; /v1/cluster shows why"
         ),
-        "/live": answer(
+        "/live": respond(
             service.is_live,
             "the orchestrator has failed, and needs a restart; its log has the cause",
         ),
     }
 
 
-def _guard(access: Access, keyless_paths: frozenset[str]) -> Middleware:
-    """Checks who is calling, answers CORS preflights, and gives every failure OpenAI's shape."""
+def _make_middleware(access: Access, keyless_paths: frozenset[str]) -> Middleware:
+    """Returns the middleware that checks access, answers CORS preflights and formats errors."""
 
     @web.middleware
-    async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+    async def middleware(request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
             if access.api_key is None and request.path not in PROBE_PATHS:
-                access.browsers.require_allowed(request.method, request.headers)
-            if is_preflight(request.method, request.headers):  # a browser sends no key with it
-                return web.Response(
-                    status=204, headers=access.browsers.preflight_headers(request.headers)
-                )
+                access.browser_policy.require_allowed(request.method, request.headers)
+            if is_preflight(request.method, request.headers):  # a preflight never has a key
+                headers = access.browser_policy.preflight_headers(request.headers)
+                return web.Response(status=204, headers=headers)
             if request.path not in keyless_paths:
                 access.require_key(request.headers.get("Authorization"))
             return await handler(request)
         except Exception as error:
-            failure = _report(request, error)
-            return _json(failure.body, failure.status, failure.headers)
+            http_error = _report_error(request, error)
+            return _json_response(http_error.body, http_error.status, http_error.headers)
 
-    return guard
+    return middleware
 
 
-def _require_local_caller(http: web.Request) -> None:
-    """Refuses the names and the pages that only `allowed_hosts` and `allowed_origins` let in."""
+def _require_local_caller(http_request: web.Request) -> None:
+    """Refuses the hosts and the pages that only `allowed_hosts` and `allowed_origins` let in."""
     try:
-        BrowserPolicy().require_allowed(http.method, http.headers)
+        BrowserPolicy().require_allowed(http_request.method, http_request.headers)
     except HttpError:
         raise AccessError(
-            "this server has no API key, so it answers this only at localhost or an IP address, and to no web page"
+            "this server has no API key, so it answers this only at localhost or an IP address, "
+            "and to no web page"
         ) from None
 
 
-def _report(http: web.Request, error: Exception) -> HttpError:
-    failure = _as_http_error(http, error)
-    if request_id := _request_id(http):
-        # Any other message may quote the request.
-        cause = (
-            f": {quoted(str(error))}"
-            if isinstance(error, OverloadedError | UnavailableError)
-            else ""
-        )
-        logger.info("X-Request-Id %r failed with %d%s", request_id, failure.status, cause)
-    return failure
+def _report_error(http_request: web.Request, error: Exception) -> HttpError:
+    """Converts an exception for the client, and logs it if the request has an X-Request-Id."""
+    http_error = _convert_error(http_request, error)
+    if request_id := _request_id(http_request):
+        cause = ""
+        # Only these two kinds have their message logged. Any other may quote the request.
+        if isinstance(error, OverloadedError | UnavailableError):
+            cause = f": {quoted(str(error))}"
+        log.info("X-Request-Id %r failed with %d%s", request_id, http_error.status, cause)
+    return http_error
 
 
-def _as_http_error(http: web.Request, error: Exception) -> HttpError:
-    route = f"{http.method} {quoted(http.path)}"
+def _convert_error(http_request: web.Request, error: Exception) -> HttpError:
+    """Converts aiohttp's own exceptions, and leaves all others to `as_http_error`."""
+    route = f"{http_request.method} {quoted(http_request.path)}"
     match error:
         case web.RequestPayloadError():
             return HttpError(400, f"the body cannot be read: {error}")
@@ -369,22 +404,25 @@ def _as_http_error(http: web.Request, error: Exception) -> HttpError:
 
 
 async def _add_cors_headers(
-    browsers: BrowserPolicy, http: web.Request, response: web.StreamResponse
+    policy: BrowserPolicy, http_request: web.Request, response: web.StreamResponse
 ) -> None:
-    response.headers.update(browsers.cors_headers(http.headers))
+    response.headers.update(policy.cors_headers(http_request.headers))
 
 
-async def _echo_request_id(http: web.Request, response: web.StreamResponse) -> None:
-    if request_id := _request_id(http):
+async def _echo_request_id(http_request: web.Request, response: web.StreamResponse) -> None:
+    if request_id := _request_id(http_request):
         response.headers["X-Request-Id"] = request_id
 
 
-def _request_id(http: web.Request) -> str:
-    """The client's own name for the request, as printable ASCII."""
-    return re.sub(r"[^ -~]", "?", http.headers.get("X-Request-Id", "")[:MAX_REQUEST_ID_CHARS])
+def _request_id(http_request: web.Request) -> str:
+    """Returns the client's X-Request-Id, shortened and as printable ASCII, or an empty string."""
+    request_id = http_request.headers.get("X-Request-Id", "")
+    return re.sub(r"[^ -~]", "?", request_id[:MAX_REQUEST_ID_CHARS])
 
 
-def _json(body: Json, status: int = 200, headers: dict[str, str] | None = None) -> web.Response:
+def _json_response(
+    body: Json, status: int = 200, headers: dict[str, str] | None = None
+) -> web.Response:
     return web.Response(
         body=msgspec.json.encode(body),
         status=status,

@@ -1,4 +1,7 @@
-"""The calls that an encoder-only model answers: OpenAI's embeddings, and reranking as Jina and Cohere have it."""
+"""The requests and responses of the pooling routes, which an encoder-only model serves.
+
+Embeddings follow OpenAI's API, and reranking follows Jina's and Cohere's.
+"""
 
 import math
 from base64 import b64encode
@@ -14,34 +17,43 @@ from baton.response import Embeddings
 from orchestrator.frontends.openai import field_names
 from orchestrator.frontends.openai.field_names import NeutralValues
 from orchestrator.frontends.openai.json_fields import Json, JsonObject
-from orchestrator.frontends.openai.requests import INPUT_NEUTRAL, Body, priority_from_rank
+from orchestrator.frontends.openai.requests import (
+    INPUT_NEUTRAL_VALUES,
+    OpenAIRequest,
+    build_request,
+    priority_from_rank,
+)
 
 MAX_INPUTS = 2048
-MAX_QUERY_CHARS = 16 << 20  # over all its pairs, each of which is tokenised by itself
+# This bounds a reranking query summed over its documents, since each pair is tokenised separately.
+MAX_QUERY_CHARS = 16 << 20
 
 
-class PoolingBody(Body, kw_only=True):
-    """What embeddings and reranking share."""
+class BasePoolingRequest(OpenAIRequest, kw_only=True):
+    """The fields that embedding and reranking share."""
 
-    neutral: ClassVar[NeutralValues] = (
-        INPUT_NEUTRAL | field_names.POOLING | {"allotted_time_ms": (), "return_timings": (False,)}
-    )
+    neutral_values: ClassVar[NeutralValues] = {
+        **INPUT_NEUTRAL_VALUES,
+        **field_names.POOLING,
+        "allotted_time_ms": (),
+        "return_timings": (False,),
+    }
 
-    truncate: bool | Literal["END", "NONE"] = False  # the words are Cohere's
+    truncate: bool | Literal["END", "NONE"] = False  # the strings are Cohere's
     truncate_prompt_tokens: int | None = None
     language: str | None = None
     cache_salt: str = ""
     priority: int = 0
 
-    def requests(self, width: int) -> list[Request]:
-        """One for each input. `width` is the model's."""
+    def to_requests(self, hidden_size: int) -> list[Request]:
+        """Returns a `Request` for each input."""
         raise NotImplementedError
 
-    def reply(self, outputs: list[Embeddings], global_id: int) -> Json:
-        """Without the model and the usage."""
+    def build_response(self, outputs: list[Embeddings], global_id: int) -> Json:
+        """Builds the response's fields, apart from `model` and `usage`."""
         raise NotImplementedError
 
-    def _shared_arguments(self) -> dict[str, Any]:
+    def _request_kwargs(self) -> dict[str, Any]:
         return {
             "truncate_prompt_tokens": self.truncate_prompt_tokens,
             "language": self.language,
@@ -49,50 +61,54 @@ class PoolingBody(Body, kw_only=True):
             "priority": priority_from_rank(self.priority),
         }
 
-    def _truncates(self) -> bool:
+    def _should_truncate(self) -> bool:
         return self.truncate in (True, "END")
 
 
-class EmbeddingBody(PoolingBody, kw_only=True):
+class EmbeddingBody(BasePoolingRequest, kw_only=True):
+    """The body of /v1/embeddings."""
+
     input: str | list[int | str | list[int]]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
     pooling: Literal["cls", "mean", "last", "none"] | None = None
     normalize: bool | None = None
 
-    def requests(self, width: int) -> list[Request]:
-        if self.dimensions is not None and not 1 <= self.dimensions <= width:
-            raise InvalidRequestError(f"`dimensions` must be from 1 to the model's {width}")
-        shared = self._shared_arguments()
-        shared["pooling"] = Pooling(
-            method=self.pooling, normalize=self.normalize, truncate=self._truncates()
+    def to_requests(self, hidden_size: int) -> list[Request]:
+        if self.dimensions is not None and not 1 <= self.dimensions <= hidden_size:
+            raise InvalidRequestError(f"`dimensions` must be from 1 to the model's {hidden_size}")
+        kwargs = self._request_kwargs()
+        kwargs["pooling"] = Pooling(
+            method=self.pooling, normalize=self.normalize, truncate=self._should_truncate()
         )
-        return [
-            Request(prompt=each, **shared)
-            if isinstance(each, str)
-            else Request(input_token_ids=each, **shared)
-            for each in self._inputs()
-        ]
+        return [build_request(prompt, kwargs) for prompt in self._split_inputs()]
 
-    def reply(self, outputs: list[Embeddings], global_id: int) -> Json:
+    def build_response(self, outputs: list[Embeddings], global_id: int) -> Json:
         data = [
-            {"object": "embedding", "index": index, "embedding": self._written(output)}
+            {"object": "embedding", "index": index, "embedding": self._encode_embedding(output)}
             for index, output in enumerate(outputs)
         ]
         return {"id": f"embd-{global_id}", "object": "list", "data": data}
 
-    def _inputs(self) -> list[Any]:
-        if isinstance(self.input, str) or (kinds := set(map(type, self.input))) == {int}:
+    def _split_inputs(self) -> list[Any]:
+        """Returns `input` as a list of inputs, each a string or a list of token IDs."""
+        if isinstance(self.input, str):
             return [self.input]
-        if int in kinds:
+        entry_types = set(map(type, self.input))
+        if entry_types == {int}:
+            return [self.input]
+        if int in entry_types:
             raise InvalidRequestError(
                 "`input` must be a string, a list of token IDs, or a list of either"
             )
         _require_count("input", len(self.input))
         return self.input
 
-    def _written(self, output: Embeddings) -> str | msgspec.Raw:
-        """Encoded at once, so that millions of Python floats never exist together."""
+    def _encode_embedding(self, output: Embeddings) -> str | msgspec.Raw:
+        """Encodes one embedding as base64 or as JSON, cut to `dimensions` if that is set.
+
+        Each is encoded at once, so that millions of Python floats never exist together.
+        """
         if self.dimensions is None and self.encoding_format == "base64":
             return b64encode(output.data).decode()
         rows = np.frombuffer(output.data, "<f4").reshape(-1, output.width)[:, : self.dimensions]
@@ -100,36 +116,40 @@ class EmbeddingBody(PoolingBody, kw_only=True):
             rows = rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-12)
         if self.encoding_format == "base64":
             return b64encode(rows.tobytes()).decode()
-        return msgspec.Raw(
-            msgspec.json.encode((rows if self.pooling == "none" else rows[0]).tolist())
-        )
+        values = rows if self.pooling == "none" else rows[0]
+        return msgspec.Raw(msgspec.json.encode(values.tolist()))
 
 
-class Document(JsonObject, forbid_unknown_fields=True):
+class RerankDocument(JsonObject, forbid_unknown_fields=True):
+    """An entry of `documents` that is an object, and not a plain string."""
+
     text: str
 
 
-class RerankBody(PoolingBody, kw_only=True):
+class RerankRequest(BasePoolingRequest, kw_only=True):
+    """The body of /v1/rerank and its aliases. The model scores the query with each document."""
+
     query: str
-    documents: list[str | Document] = msgspec.field(default_factory=list)
+    documents: list[str | RerankDocument] = msgspec.field(default_factory=list)
     top_n: Annotated[int, msgspec.Meta(ge=0)] = 0  # 0 is all
     return_documents: bool = True
 
-    def requests(self, width: int) -> list[Request]:
+    def to_requests(self, hidden_size: int) -> list[Request]:
         _require_count("documents", len(self.documents))
         if len(self.query) * len(self.documents) > MAX_QUERY_CHARS:
             raise InvalidRequestError(
                 f"`query`'s length times the number of documents may be at most {MAX_QUERY_CHARS}"
             )
-        pooling = Pooling(method="score", truncate=self._truncates())
-        shared = self._shared_arguments()
+        kwargs = self._request_kwargs()
+        kwargs["pooling"] = Pooling(method="score", truncate=self._should_truncate())
         return [
-            Request(prompt=self.query, text_pair=_text_of(each), pooling=pooling, **shared)
-            for each in self.documents
+            Request(prompt=self.query, text_pair=_document_text(document), **kwargs)
+            for document in self.documents
         ]
 
-    def reply(self, outputs: list[Embeddings], global_id: int) -> Json:
-        if (num_labels := outputs[0].width) != 1:
+    def build_response(self, outputs: list[Embeddings], global_id: int) -> Json:
+        num_labels = outputs[0].width
+        if num_labels != 1:
             raise InvalidRequestError(
                 f"reranking needs a model with one label, and this one has {num_labels}"
             )
@@ -137,20 +157,18 @@ class RerankBody(PoolingBody, kw_only=True):
         order = sorted(range(len(logits)), key=lambda index: -logits[index])[: self.top_n or None]
         return {
             "id": f"rerank-{global_id}",
-            "results": [self._result(index, logits[index]) for index in order],
+            "results": [self._build_result(index, logits[index]) for index in order],
         }
 
-    def _result(self, index: int, logit: float) -> Json:
-        # a sigmoid with no overflow
-        result = {"index": index, "relevance_score": math.exp(-np.logaddexp(0, -logit))}
-        return (
-            result | {"document": {"text": _text_of(self.documents[index])}}
-            if self.return_documents
-            else result
-        )
+    def _build_result(self, index: int, logit: float) -> Json:
+        score = math.exp(-np.logaddexp(0, -logit))  # a sigmoid that cannot overflow
+        result: Json = {"index": index, "relevance_score": score}
+        if self.return_documents:
+            result["document"] = {"text": _document_text(self.documents[index])}
+        return result
 
 
-def _text_of(document: str | Document) -> str:
+def _document_text(document: str | RerankDocument) -> str:
     return document if isinstance(document, str) else document.text
 
 

@@ -1,4 +1,4 @@
-"""Server-sent events on one HTTP response."""
+"""Writes server-sent events (SSE), the format of OpenAI's streamed responses."""
 
 import asyncio
 import time
@@ -16,16 +16,20 @@ _HEADERS = {
 }
 
 
-def event(body: dict[str, Any]) -> bytes:
+def encode_event(body: dict[str, Any]) -> bytes:
     return b"data: " + msgspec.json.encode(body) + b"\n\n"
 
 
 class EventStream:
-    """The headers wait for the first write, so that a failure before it still gets its own status."""
+    """One HTTP response that carries server-sent events.
 
-    def __init__(self, http: web.Request) -> None:
+    The headers are sent with the first write, so that an error before it can still have its own
+    HTTP status.
+    """
+
+    def __init__(self, http_request: web.Request) -> None:
         self.response = web.StreamResponse(headers=_HEADERS)
-        self._http = http
+        self._http_request = http_request
         self._written_at = time.monotonic()
 
     async def flush(self, events: list[bytes]) -> None:
@@ -37,21 +41,25 @@ class EventStream:
     async def _write(self, data: bytes) -> None:
         self._written_at = time.monotonic()
         if not self.response.prepared:
-            await self.response.prepare(self._http)
+            await self.response.prepare(self._http_request)
         await self.response.write(data)
 
     @contextmanager
-    def kept_alive(self, quiet_s: float) -> Iterator[None]:
-        """Writes a comment after each quiet spell. A task does that, because a timeout for each token is costly."""
-        commenting = asyncio.create_task(self._comment_when_quiet(quiet_s))
+    def keep_alive(self, interval_s: float) -> Iterator[None]:
+        """Sends an SSE comment whenever the block has written nothing for `interval_s`.
+
+        A background task does this, because a timeout around the wait for each token is costly.
+        """
+        task = asyncio.create_task(self._send_keep_alives(interval_s))
         try:
             yield
         finally:
-            commenting.cancel()
+            task.cancel()
 
-    async def _comment_when_quiet(self, quiet_s: float) -> None:
+    async def _send_keep_alives(self, interval_s: float) -> None:
         with suppress(ConnectionError):
             while True:
-                if (due_in_s := self._written_at + quiet_s - time.monotonic()) <= 0:
+                due_in_s = self._written_at + interval_s - time.monotonic()
+                if due_in_s <= 0:
                     await self._write(b": keep-alive\n\n")
                 await asyncio.sleep(due_in_s)

@@ -1,4 +1,7 @@
-"""Says in Baton's words why a text is not JSON, or why a JSON value does not fit its type."""
+"""Error messages for bad JSON: why a text is not JSON, or why a value does not fit its type.
+
+They replace msgspec's messages with ones that say where the problem is and what to send instead.
+"""
 
 import codecs
 import re
@@ -13,14 +16,14 @@ from baton.errors import InvalidRequestError
 MAX_QUOTED_CHARS = 100
 _EXCERPT_BYTES = 20
 
-_PLAIN_TYPES: dict[type[inspect.Type], str] = {
+_TYPE_DESCRIPTIONS: dict[type[inspect.Type], str] = {
     inspect.BoolType: "true or false",
     inspect.IntType: "a whole number",
     inspect.FloatType: "a number",
     inspect.StrType: "a string",
     inspect.ListType: "a list",
 }
-# Words of msgspec's message, and what to do about that mistake.
+# This maps words in msgspec's message to advice about that mistake.
 _SYNTAX_ADVICE = {
     "trailing comma": "remove the comma before the closing bracket",
     "keys must be strings": "put the field's name in double quotes",
@@ -30,13 +33,16 @@ _SYNTAX_ADVICE = {
     "number": "write the number as in 12, -0.5 or 1e-3",
     "expected": "a comma, colon, quote or bracket is missing",
 }
-_GENERAL_ADVICE = "put strings in double quotes, write a line break as \\n, and use no bare word but true, false and null"
+_GENERAL_ADVICE = (
+    "put strings in double quotes, write a line break as \\n, "
+    "and use no bare word but true, false and null"
+)
 _WHOLE_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,17})")
 _LONE_SURROGATE = re.compile(rb"(?<!\\)\\u[dD][89abAB][0-9a-fA-F]{2}(?!\\u[dD][c-fC-F])")
 
 
 def quoted(text: str) -> str:
-    """A client's text, made short and printable enough for a log or an error."""
+    """Quotes a client's text, short and printable enough for a log or an error message."""
     return repr(text[:MAX_QUOTED_CHARS])
 
 
@@ -49,15 +55,16 @@ def decode_object(data: bytes | bytearray, what: str) -> dict[str, Any]:
     except RecursionError:
         problem = "its lists and objects are nested too deeply; flatten them"
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        problem = _syntax_problem(data, str(error))
+        problem = _explain_syntax_error(data, str(error))
     else:
         if isinstance(value, dict):
             return value
-        problem = f"it is {describe_value(value)}; send the fields between {{ and }}"
+        problem = f"it is {_describe_value(value)}; send the fields between {{ and }}"
     raise InvalidRequestError(f"{what} is not a valid JSON object: {problem}")
 
 
-def _syntax_problem(data: bytes | bytearray, message: str) -> str:
+def _explain_syntax_error(data: bytes | bytearray, message: str) -> str:
+    """Says what is wrong with text that msgspec could not decode, given msgspec's `message`."""
     if not data.strip():
         return "it is empty; send the fields between { and }"
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or 0 in data[:2]:
@@ -65,107 +72,114 @@ def _syntax_problem(data: bytes | bytearray, message: str) -> str:
     try:
         data.decode()
     except UnicodeDecodeError as error:
-        return (
-            f"the byte {_place_in_text(data, error.start)} is not UTF-8; encode the text as UTF-8"
-        )
+        position = _describe_position(data, error.start)
+        return f"the byte {position} is not UTF-8; encode the text as UTF-8"
     if "out of range" in message:
         return "it has a number that is too large; send a smaller one"
     offset = re.search(r"\(byte (\d+)\)", message)
-    # msgspec reports it as a bad escape, or as the end of the text
+    # msgspec reports a lone surrogate as a bad escape, or as the end of the text.
     surrogate = _LONE_SURROGATE.search(data)
     if surrogate and (not offset or surrogate.start() <= int(offset[1])):
-        return f"it breaks {_place_in_text(data, surrogate.start())}; {_SYNTAX_ADVICE['surrogate']}"
+        position = _describe_position(data, surrogate.start())
+        return f"it breaks {position}; {_SYNTAX_ADVICE['surrogate']}"
     if offset:
-        advice = next(
-            (advice for words, advice in _SYNTAX_ADVICE.items() if words in message),
-            _GENERAL_ADVICE,
-        )
-        return f"it breaks {_place_in_text(data, int(offset[1]))}; {advice}"
+        position = _describe_position(data, int(offset[1]))
+        matching = (advice for words, advice in _SYNTAX_ADVICE.items() if words in message)
+        return f"it breaks {position}; {next(matching, _GENERAL_ADVICE)}"
     return "it ends too early; close every string, list and object"
 
 
-def _place_in_text(data: bytes | bytearray, offset: int) -> str:
+def _describe_position(data: bytes | bytearray, offset: int) -> str:
+    """Describes a byte offset by its line, its column and the text around it."""
     line = data.count(b"\n", 0, offset) + 1
     line_start = data.rfind(b"\n", 0, offset) + 1
     column = len(data[line_start:offset].decode(errors="replace")) + 1
-    excerpt = data[max(line_start, offset - _EXCERPT_BYTES) : offset + _EXCERPT_BYTES].decode(
-        errors="replace"
-    )
+    excerpt_start = max(line_start, offset - _EXCERPT_BYTES)
+    excerpt = data[excerpt_start : offset + _EXCERPT_BYTES].decode(errors="replace")
     return f"at line {line}, column {column} (near {quoted(excerpt)})"
 
 
 def explain_mismatch(
-    error: msgspec.ValidationError, fields: dict[str, Any], shape: inspect.Type
+    error: msgspec.ValidationError, fields: dict[str, Any], type_info: inspect.Type
 ) -> str:
-    """Says where `fields` do not fit `shape`, what is there and what belongs there.
+    """Says where `fields` do not fit their type, what is there and what belongs there.
 
-    Only the path is taken from msgspec's error. Following it is quick even in a list of millions.
+    Only the path, such as `$.stop[1]`, is taken from msgspec's error. Following it is quick even in
+    a list of millions.
     """
     problem, _, location = str(error).rpartition(" - at `")
     steps = re.findall(r"\.(\w+)|\[(\d+|\.\.\.)\]", location.partition("$")[2]) if problem else []
     value: Any = fields
-    expected = shape
-    place = ""
+    expected = type_info
+    path = ""
     for name, index in steps:
-        container = member_for(expected, value)
+        container = find_container_type(expected, value)
         if isinstance(container, inspect.ListType):
             key: int | str = int(index)
             expected = container.item_type
-            place += f"[{index}]"
+            path += f"[{index}]"
         elif isinstance(container, inspect.DictType):
             expected = container.value_type
-            key = _first_misfit(value, expected)
-            place += f"[{quoted(key)}]"
+            key = _find_mismatched_key(value, expected)
+            path += f"[{quoted(key)}]"
         else:
             key = name
             expected = field_types(container).get(name) or _tag_type(expected)
-            place += f".{name}"
+            path += f".{name}"
         value = value[key]
-    return _explain(place, value, expected, is_about_key=location.startswith("key`"))
+    is_about_key = location.startswith("key`")
+    return _explain_value(path.removeprefix("."), value, expected, is_about_key)
 
 
-def _explain(place: str, value: Any, expected: inspect.Type, is_about_key: bool) -> str:
-    container = member_for(expected, value)
+def _explain_value(path: str, value: Any, expected: inspect.Type, is_about_key: bool) -> str:
+    """Says why the value at `path`, or with `is_about_key` one of its keys, has the wrong type."""
+    container = find_container_type(expected, value)
     if is_about_key and isinstance(container, inspect.DictType):
         key = next(filterfalse(_WHOLE_NUMBER.fullmatch, value), "")
-        return f"each key of `{place[1:]}` must be {describe_type(container.key_type)}, not {quoted(key)}"
+        key_type = _describe_type(container.key_type)
+        return f"each key of `{path}` must be {key_type}, not {quoted(key)}"
     for field in getattr(container, "fields", ()):
         if field.required and field.name not in value:
-            return (
-                f"`{f'{place}.{field.name}'[1:]}` is missing; set it to {describe_type(field.type)}"
-            )
-    if container is not None:  # an object with a field too many, or a list of the wrong length
-        names = ", ".join(field_types(container))
-        return f"`{place[1:]}` must be {f'an object with the fields {names}' if names else describe_type(expected)}"
-    return f"`{place[1:]}` must be {describe_type(expected)}, not {describe_value(value)}"
+            field_path = f"{path}.{field.name}" if path else field.name
+            return f"`{field_path}` is missing; set it to {_describe_type(field.type)}"
+    if container is None:
+        return f"`{path}` must be {_describe_type(expected)}, not {_describe_value(value)}"
+    # What remains is an object with a field too many, or a list of the wrong length.
+    if names := ", ".join(field_types(container)):
+        return f"`{path}` must be an object with the fields {names}"
+    return f"`{path}` must be {_describe_type(expected)}"
 
 
-def _first_misfit(values: dict[str, Any], expected: inspect.Type) -> str:
-    """msgspec does not say under which key of a dict it met a wrong value."""
+def _find_mismatched_key(values: dict[str, Any], expected: inspect.Type) -> str:
+    """Returns the first key whose value has the wrong type, which msgspec does not report."""
     is_number = isinstance(expected, inspect.IntType | inspect.FloatType)
-    fitting = (int, float) if is_number else (str,)
-    misfits = (
+    allowed_types = (int, float) if is_number else (str,)
+    mismatched = (
         key
         for key, value in values.items()
-        if type(value) not in fitting or (is_number and abs(value) > 1e308)
+        if type(value) not in allowed_types or (is_number and abs(value) > 1e308)
     )
-    return next(misfits, next(iter(values)))
+    return next(mismatched, next(iter(values)))
 
 
 def _tag_type(expected: inspect.Type) -> inspect.Type:
-    """The values of the field that tells the structs of a union apart."""
-    tags = [each.tag for each in members(expected) if isinstance(each, inspect.StructType)]
+    """Returns the type of the tag field, which tells the Structs of a union apart."""
+    members = union_members(expected)
+    tags = [member.tag for member in members if isinstance(member, inspect.StructType)]
     return inspect.LiteralType(tuple(map(str, tags)))
 
 
-def members(expected: inspect.Type) -> tuple[inspect.Type, ...]:
-    """The types of a union, or else the type itself."""
+def union_members(expected: inspect.Type) -> tuple[inspect.Type, ...]:
+    """Returns the types of a union, or else the type itself."""
     return expected.types if isinstance(expected, inspect.UnionType) else (expected,)
 
 
-def member_for(expected: inspect.Type, value: object) -> inspect.Type | None:
-    """The type that `expected` has for this list or object. None for other values, or if it has none."""
-    for member in members(expected):
+def find_container_type(expected: inspect.Type, value: object) -> inspect.Type | None:
+    """Returns the member of `expected` that a list or an object would be converted to.
+
+    Returns None if there is no such member, or if the value is neither a list nor an object.
+    """
+    for member in union_members(expected):
         if isinstance(value, list) and isinstance(member, inspect.ListType):
             return member
         if isinstance(value, dict) and isinstance(member, inspect.DictType | inspect.DataclassType):
@@ -177,25 +191,26 @@ def member_for(expected: inspect.Type, value: object) -> inspect.Type | None:
     return None
 
 
-def field_types(shape: inspect.Type | None) -> dict[str, inspect.Type]:
-    """Empty for anything but a struct or a dataclass."""
-    return {field.name: field.type for field in getattr(shape, "fields", ())}
+def field_types(type_info: inspect.Type | None) -> dict[str, inspect.Type]:
+    """Returns the field types of a Struct or a dataclass by name. Other types have none."""
+    return {field.name: field.type for field in getattr(type_info, "fields", ())}
 
 
-def describe_type(expected: inspect.Type) -> str:
+def _describe_type(expected: inspect.Type) -> str:
+    """Describes a type in JSON's terms, as in "a string or a list"."""
     choices: list[str] = []
-    for member in members(expected):
+    for member in union_members(expected):
         if isinstance(member, inspect.LiteralType):
-            choices += [msgspec.json.encode(each).decode() for each in member.values]
+            choices += [msgspec.json.encode(value).decode() for value in member.values]
         elif isinstance(member, inspect.IntType) and member.ge is not None:
             choices.append(f"a whole number from {member.ge} up")
         elif not isinstance(member, inspect.NoneType):
-            choices.append(_PLAIN_TYPES.get(type(member), "an object"))
+            choices.append(_TYPE_DESCRIPTIONS.get(type(member), "an object"))
     *others, last = dict.fromkeys(choices)
     return f"{', '.join(others)} or {last}" if others else last
 
 
-def describe_value(value: object) -> str:
+def _describe_value(value: object) -> str:
     if isinstance(value, str):
         return f"the string {quoted(value)}"
     if isinstance(value, list | dict):

@@ -1,4 +1,16 @@
-"""Reads a JSON object into a shape, and decides what becomes of the fields that the shape lacks."""
+"""Parses a JSON object into a msgspec Struct, and decides what becomes of unknown fields.
+
+A field that the Struct does not declare is handled in one of three ways:
+
+- It is ignored if it cannot change the output: its name is in `field_names.HARMLESS`, or its value
+  is null, empty or neutral. A *neutral value* is one that is the same as leaving the field out.
+- Otherwise it is refused, with advice, if it is a setting that Baton knows of and does not act on
+  here (`JsonObject.neutral_values` lists those), or a misspelling of a known name.
+- Any other field is ignored, and logged once.
+
+A `path` is a value's location in the body, for error messages: `messages[2]`, or "request" for the
+body itself.
+"""
 
 import logging
 from functools import cache
@@ -15,21 +27,21 @@ from orchestrator.frontends.openai.field_names import (
     HARMLESS,
     MEANINGFUL_WHEN_EMPTY,
     NeutralValues,
-    replacements_for,
+    find_replacements,
 )
 from orchestrator.frontends.openai.json_errors import (
     explain_mismatch,
     field_types,
-    member_for,
-    members,
+    find_container_type,
     quoted,
+    union_members,
 )
 from orchestrator.frontends.openai.near_misses import NearMisses
 
-logger = logging.getLogger("baton")
+log = logging.getLogger("baton")
 
 MAX_LOGGED_FIELDS = 256
-# for one object; its further unknown names are only checked for case and separators
+# Beyond this many in one object, unknown names are checked only for case and separators.
 MAX_TYPO_SEARCHES = 64
 _MAX_SHORT_NAME_CHARS = 6
 
@@ -39,196 +51,210 @@ _logged_fields: set[str] = set()
 
 
 class JsonObject(msgspec.Struct, kw_only=True):
-    """The fields of one JSON object that Baton acts on.
+    """The base of the JSON objects in a request. Its fields are those that Baton acts on.
 
-    `neutral` has names that can change the answer, each with the values that are the same as leaving it out. Any
-    other value that is not empty is refused, unless the name is one of the fields.
+    `neutral_values` has the names that can change the output, each with the values that are the
+    same as leaving it out. Any other value that is not empty is refused, unless the name is one of
+    the declared fields.
     """
 
-    neutral: ClassVar[NeutralValues] = {}
+    neutral_values: ClassVar[NeutralValues] = {}
 
 
 ObjectT = TypeVar("ObjectT", bound=JsonObject)
 
 
-def convert(
-    fields: dict[str, Any], shape: type[ObjectT], where: str, from_strings: bool = False
+def parse_object(
+    fields: Json, object_type: type[ObjectT], path: str, from_strings: bool = False
 ) -> ObjectT:
-    """Checks the names and types of `fields`, and of the objects in them that are a `JsonObject` or a dataclass.
+    """Converts decoded JSON to `object_type`. Raises InvalidRequestError for a bad name or type.
 
-    `where` is the object's place in the body, or "request". With `from_strings` the values are a form's texts.
+    Nested objects are checked too, if their type is a `JsonObject` or a dataclass. With
+    `from_strings`, the values are the strings of a form.
     """
-    reader = _reader_of(shape)
-    given = reader.clean(fields, where, from_strings)
+    cleaner = _get_cleaner(object_type)
+    cleaned = cleaner.clean(fields, path, from_strings)
     try:
-        return msgspec.convert(given, shape, strict=not from_strings, str_keys=True)
+        return msgspec.convert(cleaned, object_type, strict=not from_strings, str_keys=True)
     except msgspec.ValidationError as error:
-        raise InvalidRequestError(
-            f"{where}: {explain_mismatch(error, given, reader.type)}"
-        ) from None
+        problem = explain_mismatch(error, cleaned, cleaner.type_info)
+        raise InvalidRequestError(f"{path}: {problem}") from None
 
 
-class _ObjectReader:
-    """Prepares the objects of one shape for msgspec, which knows nothing of neutral values and misspelt names."""
+class _FieldCleaner:
+    """The pass over one type's objects that comes before msgspec's conversion.
 
-    def __init__(self, shape: type[Any]) -> None:
-        self.type = inspect.type_info(shape)
-        self._field_types = field_types(self.type)
-        if tag_field := getattr(self.type, "tag_field", None):
+    It handles neutral values and misspelt names, of which msgspec knows nothing.
+    """
+
+    def __init__(self, object_type: type[Any]) -> None:
+        self.type_info = inspect.type_info(object_type)
+        self._field_types = field_types(self.type_info)
+        if tag_field := getattr(self.type_info, "tag_field", None):
             self._field_types[tag_field] = inspect.StrType()
-        self._neutral: NeutralValues = getattr(shape, "neutral", {})
-        # A dataclass is Baton's own, so no other server's clients bring names for it.
-        self._is_closed = isinstance(self.type, inspect.DataclassType) or getattr(
-            self.type, "forbid_unknown_fields", False
-        )
+        self._neutral_values: NeutralValues = getattr(object_type, "neutral_values", {})
+        # A dataclass is Baton's own, so no other server's clients send extra fields in it.
+        is_dataclass = isinstance(self.type_info, inspect.DataclassType)
+        is_strict_struct = getattr(self.type_info, "forbid_unknown_fields", False)
+        self._forbids_unknown_fields = is_dataclass or is_strict_struct
         self._fields_to_clean = {
-            name for name, each in self._field_types.items() if _needs_cleaning(each)
+            name for name, field_type in self._field_types.items() if _needs_cleaning(field_type)
         }
-        self._near_misses = NearMisses([*self._neutral, *self._field_types])
+        self._near_misses = NearMisses([*self._neutral_values, *self._field_types])
 
-    def clean(
-        self, fields: dict[str, Any], where: str, from_strings: bool = False
-    ) -> dict[str, Any]:
-        """The fields that the shape has and that ask for something. Raises for one that must not be ignored."""
-        given = {}
-        # Only a list can have enough objects for the search to take seconds.
-        num_searches_left = 0 if "[" in where else MAX_TYPO_SEARCHES
+    def clean(self, fields: Json, path: str, from_strings: bool = False) -> Json:
+        """Returns the declared fields that are neither null nor neutral.
+
+        Raises InvalidRequestError for any other field that must not be ignored.
+        """
+        cleaned = {}
+        # Objects inside a list get no typo search, since there can be enough to take seconds.
+        num_searches_left = 0 if "[" in path else MAX_TYPO_SEARCHES
         for name, value in fields.items():
-            # there, null lifts the default limit of a completion
+            # A null `max_tokens` is kept, because it lifts a completion's default limit.
             if value is None and name != "max_tokens":
                 continue
-            if name in self._neutral and self._is_neutral(name, value, from_strings):
+            if name in self._neutral_values and self._is_neutral(name, value, from_strings):
                 continue
             if name in self._fields_to_clean:
-                place = name if where == "request" else f"{where}.{name}"
-                given[name] = _clean_value(value, self._field_types[name], place)
+                field_path = name if path == "request" else f"{path}.{name}"
+                cleaned[name] = _clean_value(value, self._field_types[name], field_path)
             elif name in self._field_types:
-                given[name] = value
-            elif self._is_closed:
+                cleaned[name] = value
+            elif self._forbids_unknown_fields:
                 raise InvalidRequestError(
-                    f"{where}: {quoted(name)} is not one of {', '.join(self._field_types)}"
+                    f"{path}: {quoted(name)} is not one of {', '.join(self._field_types)}"
                 )
             elif name not in HARMLESS and value is not None:
-                meant = self._name_meant_by(name, searches_typos=num_searches_left > 0)
+                known_name = self._find_known_name(name, searches_typos=num_searches_left > 0)
                 num_searches_left -= 1
-                if meant is None:
+                if known_name is None:
                     _log_unknown_once(name)
-                elif not (_is_empty(meant, value) or self._is_neutral(meant, value, from_strings)):
-                    self._refuse_unless_repeated(name, meant, fields, where)
-        return given
+                    continue
+                is_empty = _is_empty(known_name, value)
+                if not is_empty and not self._is_neutral(known_name, value, from_strings):
+                    self._refuse_unless_duplicate(name, known_name, fields, path)
+        return cleaned
 
-    def _name_meant_by(self, name: str, searches_typos: bool) -> str | None:
-        if name in self._neutral:
+    def _find_known_name(self, name: str, searches_typos: bool) -> str | None:
+        """Returns the known name that an undeclared name is, or is a misspelling of, or None."""
+        if name in self._neutral_values:
             return name
-        respelt = self._near_misses.respelt(name)
+        respelt = self._near_misses.find_respelling(name)
         if respelt is not None or not searches_typos:
             return respelt
-        closest = self._near_misses.closest(name)
-        # A short name that the shape lacks is too close to unrelated ones, as `pad_id` is to `pod_id`.
-        return (
-            closest
-            if closest in self._field_types or len(closest or "") > _MAX_SHORT_NAME_CHARS
-            else None
-        )
+        closest = self._near_misses.find_closest(name)
+        if closest is None or closest in self._field_types:
+            return closest
+        # A short undeclared name is too close to unrelated ones, as `pad_id` is to `pod_id`.
+        return closest if len(closest) > _MAX_SHORT_NAME_CHARS else None
 
     def _is_neutral(self, name: str, value: object, from_strings: bool) -> bool:
         if isinstance(value, dict) and name not in self._field_types:
-            value = {key: each for key, each in value.items() if each is not None}
-        for neutral in self._neutral.get(name, ()):
-            # 0 == False in Python, but `logprobs: 0` asks for the chosen tokens' log-probs.
+            value = {key: item for key, item in value.items() if item is not None}
+        for neutral in self._neutral_values.get(name, ()):
+            # 0 == False in Python, but `logprobs: 0` asks for the sampled tokens' log-probs.
             if value == neutral and isinstance(value, bool) == isinstance(neutral, bool):
                 return True
-            if from_strings and str(value).lower().removesuffix(".0") == str(
-                neutral
-            ).lower().removesuffix(".0"):
+            if from_strings and _as_form_text(value) == _as_form_text(neutral):
                 return True
         return False
 
-    def _refuse_unless_repeated(
-        self, name: str, meant: str, fields: dict[str, Any], where: str
-    ) -> None:
-        """Clients that talk to many servers send one setting under each of its names, which is no mistake."""
-        replacement = next(
-            (each for each in (meant, *replacements_for(meant)) if each in self._field_types), None
-        )
+    def _refuse_unless_duplicate(self, name: str, known_name: str, fields: Json, path: str) -> None:
+        """Raises for an unsupported field, unless the supported one has the same value.
+
+        Clients that talk to many servers send one setting under each of its names, which is no
+        mistake.
+        """
+        candidates = (known_name, *find_replacements(known_name))
+        replacement = next((field for field in candidates if field in self._field_types), None)
         if replacement is not None and fields.get(replacement) == fields[name]:
             return
-        if replacement == meant:
+        if replacement == known_name:
             raise InvalidRequestError(
-                f"{where}: there is no field {quoted(name)}; did you mean `{meant}`?"
+                f"{path}: there is no field {quoted(name)}; did you mean `{known_name}`?"
             )
         if replacement is not None:
             advice = f"use `{replacement}` instead"
-        elif meant in ADVICE:
-            advice = ADVICE[meant]
+        elif known_name in ADVICE:
+            advice = ADVICE[known_name]
         else:
-            neutral = [
-                f" or set it to {msgspec.json.encode(each).decode()}"
-                for each in self._neutral[meant]
-            ]
-            advice = "leave it out" + "".join(neutral[:1])
-        subject = f"`{name}`" if name == meant else f"{quoted(name)}, taken for `{meant}`,"
-        raise InvalidRequestError(f"{where}: {subject} is not supported; {advice}")
+            advice = "leave it out"
+            if neutral_values := self._neutral_values[known_name]:
+                advice += f" or set it to {msgspec.json.encode(neutral_values[0]).decode()}"
+        if name == known_name:
+            subject = f"`{name}`"
+        else:
+            subject = f"{quoted(name)}, taken for `{known_name}`,"
+        raise InvalidRequestError(f"{path}: {subject} is not supported; {advice}")
 
 
 @cache
-def _reader_of(shape: type[Any]) -> _ObjectReader:
-    return _ObjectReader(shape)
+def _get_cleaner(object_type: type[Any]) -> _FieldCleaner:
+    return _FieldCleaner(object_type)
+
+
+def _as_form_text(value: object) -> str:
+    """Spells a value so that "False" equals "false", and "1.0" equals "1"."""
+    return str(value).lower().removesuffix(".0")
 
 
 def _is_empty(name: str, value: object) -> bool:
-    """Whether it asks for nothing by being empty. An object of nulls is empty too."""
+    """Returns whether a value has no effect because it is empty. An object of nulls is too."""
     if isinstance(value, dict):
-        return name not in MEANINGFUL_WHEN_EMPTY and all(each is None for each in value.values())
+        return name not in MEANINGFUL_WHEN_EMPTY and all(item is None for item in value.values())
     return value in EMPTY_VALUES
 
 
-def _has_reader(member: inspect.Type | None) -> bool:
+def _has_cleaner(member: inspect.Type | None) -> bool:
     if isinstance(member, inspect.StructType):
         return issubclass(member.cls, JsonObject)
     return isinstance(member, inspect.DataclassType)
 
 
 def _needs_cleaning(expected: inspect.Type) -> bool:
-    """Whether a value of this type may be or list a whole number or an object that has a reader.
+    """Returns whether this type allows an integer, an object with a cleaner, or a list of either.
 
-    Prompts are left out, since they can have millions of token IDs.
+    A prompt's type does not count, since its items are a union. That is intended: a prompt can
+    have millions of token IDs.
     """
-    for member in members(expected):
+    for member in union_members(expected):
         if isinstance(member, inspect.ListType):
-            if isinstance(member.item_type, inspect.IntType) or any(
-                map(_has_reader, members(member.item_type))
-            ):
+            lists_integers = isinstance(member.item_type, inspect.IntType)
+            if lists_integers or any(map(_has_cleaner, union_members(member.item_type))):
                 return True
-        elif isinstance(member, inspect.IntType) or _has_reader(member):
+        elif isinstance(member, inspect.IntType) or _has_cleaner(member):
             return True
     return False
 
 
-def _clean_value(value: Any, expected: inspect.Type, place: str) -> Any:
+def _clean_value(value: Any, expected: inspect.Type, path: str) -> Any:
+    """Turns whole floats into integers, and cleans nested objects, also inside lists."""
     if isinstance(value, float):
-        return _whole(value)
-    member = member_for(expected, value)
-    if isinstance(member, inspect.StructType | inspect.DataclassType) and _has_reader(member):
-        return _reader_of(member.cls).clean(value, place)
+        return _int_if_whole(value)
+    member = find_container_type(expected, value)
+    if isinstance(member, inspect.StructType | inspect.DataclassType) and _has_cleaner(member):
+        return _get_cleaner(member.cls).clean(value, path)
     if not isinstance(member, inspect.ListType):
         return value
     if isinstance(member.item_type, inspect.IntType):
-        return list(map(_whole, value)) if len(value) <= MAX_LIST_ENTRIES else value
+        return list(map(_int_if_whole, value)) if len(value) <= MAX_LIST_ENTRIES else value
     if len(value) > MAX_LIST_ENTRIES:
-        raise InvalidRequestError(f"`{place}` has more than {MAX_LIST_ENTRIES} entries; send fewer")
+        raise InvalidRequestError(f"`{path}` has more than {MAX_LIST_ENTRIES} entries; send fewer")
     return [
-        _clean_value(each, member.item_type, f"{place}[{index}]")
-        for index, each in enumerate(value)
+        _clean_value(item, member.item_type, f"{path}[{index}]") for index, item in enumerate(value)
     ]
 
 
-def _whole(value: object) -> object:
-    """Some languages write every number with a decimal point, so 6.0 is 6."""
+def _int_if_whole(value: object) -> object:
+    """Turns 6.0 into 6, since some languages write every number with a decimal point."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _log_unknown_once(name: str) -> None:
-    if len(_logged_fields) < MAX_LOGGED_FIELDS and (shown := quoted(name)) not in _logged_fields:
-        _logged_fields.add(shown)
-        logger.warning("Ignoring the unknown HTTP request field %s", shown)
+    if len(_logged_fields) >= MAX_LOGGED_FIELDS:
+        return
+    quoted_name = quoted(name)
+    if quoted_name not in _logged_fields:
+        _logged_fields.add(quoted_name)
+        log.warning("Ignoring the unknown HTTP request field %s", quoted_name)

@@ -1,4 +1,4 @@
-"""Keeps the tokens of a chat's reasoning out of its log-probs and token IDs, for `include_reasoning: false`."""
+"""Implements `include_reasoning: false`: hides a chat's reasoning, with its IDs and log-probs."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -10,10 +10,11 @@ _CLOSING_TAG = THINK_CLOSING.encode()
 
 
 class ReasoningFilter:
-    """Filters the results of one sequence, in their order.
+    """A filter over one sequence's results, which must pass through it in order.
 
-    A result does not say which of its tokens are reasoning. But reasoning can only begin an answer and ends with its
-    closing tag, so tokens are held back until the first reasoning, text or call shows how this answer begins.
+    A result does not say which of its tokens are reasoning. But reasoning can only come at the
+    start of the output, and it ends with its closing tag. So tokens are held back until the first
+    text, tool call or finish reason shows that any reasoning is over.
     """
 
     def __init__(self, token_bytes: Callable[[int], bytes | None]) -> None:
@@ -24,11 +25,12 @@ class ReasoningFilter:
         self._held_log_probs: list[LogProb] = []
 
     def filter(self, result: Result) -> Result:
-        """The result with no reasoning, and with only the token IDs and log-probs that may be shown by now."""
+        """Returns the result with no reasoning, and only the tokens that may be shown by now."""
         if self._is_past_reasoning:
             return replace(result, reasoning="")
         self._held_ids += result.output_token_ids[0]
-        self._held_log_probs += result.log_probs[0] if result.log_probs else []
+        if result.log_probs:
+            self._held_log_probs += result.log_probs[0]
         self._has_reasoning |= bool(result.reasoning)
         first_shown = len(self._held_ids)
         if result.text or result.tool_calls or result.finish_reason:
@@ -42,16 +44,16 @@ class ReasoningFilter:
         )
 
     def _count_reasoning_tokens(self, text: str) -> int:
-        """How many of the held tokens are reasoning, its tags, or the white space that follows them."""
+        """Counts the held tokens that are reasoning, its tags, or the white space after them."""
         if THINK_CLOSING in text and not self._has_reasoning:  # the tag was plain text
             return 0
-        pieces = [self._token_bytes(token_id) or b"" for token_id in self._held_ids]
+        tokens = [self._token_bytes(token_id) or b"" for token_id in self._held_ids]
         tail = b""
-        for index, piece in enumerate(pieces):
-            tail = tail[-len(_CLOSING_TAG) :] + piece
+        for index, token in enumerate(tokens):
+            tail = tail[-len(_CLOSING_TAG) :] + token
             if _CLOSING_TAG in tail:
                 count = index + 1
-                while count < len(pieces) and pieces[count].isspace():
+                while count < len(tokens) and tokens[count].isspace():
                     count += 1
                 return count
-        return len(pieces) if self._has_reasoning else 0
+        return len(tokens) if self._has_reasoning else 0

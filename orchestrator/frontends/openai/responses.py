@@ -1,4 +1,8 @@
-"""Turns Baton's responses and errors into OpenAI's JSON shapes."""
+"""Turns Baton's results into OpenAI's completion and chat responses, streamed or not.
+
+`OpenAIResponse` has what the two share. It runs for every streamed token, so most chunks are made
+by filling in a template that was encoded once.
+"""
 
 import time
 from abc import ABC, abstractmethod
@@ -18,11 +22,11 @@ from baton.response import (
     Usage,
     error_type,
 )
-from orchestrator.frontends.openai.event_stream import event
+from orchestrator.frontends.openai.event_stream import encode_event
 from orchestrator.frontends.openai.json_fields import Json
-from orchestrator.frontends.openai.log_probs import LogProbWriter
+from orchestrator.frontends.openai.log_probs import LogProbFormatter
 from orchestrator.frontends.openai.reasoning_filter import ReasoningFilter
-from orchestrator.frontends.openai.requests import ChatBody, CompletionBody, GenerationBody
+from orchestrator.frontends.openai.requests import BaseCompletionRequest, ChatBody, CompletionBody
 from orchestrator.outputs.copies import BLANK_RESULT
 
 FINISH_REASONS = {
@@ -31,15 +35,17 @@ FINISH_REASONS = {
     FinishReason.STOP_WORDS: "stop",
     FinishReason.TIMED_OUT: "length",  # OpenAI's clients know it as "cut off at a limit of yours"
 }
-_HOLE = b"\0"  # JSON always escapes it
+# This byte marks the gaps in a chunk's template. JSON always escapes it, so it occurs nowhere else.
+_PLACEHOLDER = b"\0"
 
 
 @dataclass
 class EchoedPrompt:
-    # known ahead only where the reply needs them
-    token_ids: list[int] = field(default_factory=list)
-    text: str = ""  # likewise
-    length: int = 0  # with virtual tokens, and an encoder's rows
+    """What a response reports about one prompt and its request."""
+
+    token_ids: list[int] = field(default_factory=list)  # filled in only if the response needs them
+    text: str = ""  # filled in only for `echo`
+    length: int = 0  # including virtual tokens, and an encoder's rows
     log_probs: list[LogProb] = field(default_factory=list)
     usage: Usage | None = None
     timings: Timings | None = None
@@ -47,87 +53,106 @@ class EchoedPrompt:
 
 @dataclass
 class ResponseChoice:
-    """How far one sequence has come."""
+    """The state of one entry of `choices`: how much of its sequence has been encoded."""
 
     index: int
     prompt: EchoedPrompt
-    output_tokens: int = 0
-    text_offset: int = 0
-    has_begun: bool = False
-    has_calls: bool = False
+    num_output_tokens: int = 0
+    text_offset: int = 0  # of the next token, for a completion's log-probs
+    has_sent_chunk: bool = False
+    has_tool_calls: bool = False
     reasoning_filter: ReasoningFilter | None = None
-    # a middle chunk's event, cut where its text and its usage go
+    # The template is the event of a text-only chunk, split where its text and its usage go.
     template: list[bytes] | None = None
 
 
 class OpenAIResponse(ABC):
-    """The answer to one HTTP request, whole or in chunks. It has `n` choices for each global ID."""
+    """The builder of one call's response. It has `n` choices for each prompt's global ID.
+
+    A streamed call uses `encode_events`, and then `usage_chunk`. Any other call uses
+    `encode_choices`, and then `build_full_response`.
+    """
 
     id_prefix: ClassVar[str]
-    whole_object: ClassVar[str]
-    chunk_object: ClassVar[str]
+    full_object: ClassVar[str]  # the `object` field of a response that is not streamed
+    chunk_object: ClassVar[str]  # the `object` field of a streamed chunk
 
     def __init__(
         self,
         model: str,
         prompts: dict[int, EchoedPrompt],
-        body: GenerationBody,
-        writer: LogProbWriter,
+        body: BaseCompletionRequest,
+        formatter: LogProbFormatter,
     ) -> None:
-        self._head = {
+        self._header = {
             "id": f"{self.id_prefix}-{next(iter(prompts))}",
             "created": int(time.time()),
             "model": model,
         }
         self._prompts = prompts
         self._body = body
-        self._writer = writer
+        self._formatter = formatter
         self.ends_with_usage = body.stream_options.include_usage or body.return_timings
-        self._counts_continuously = body.stream_options.continuous_usage_stats
+        self._continuous_usage_stats = body.stream_options.continuous_usage_stats
         echoes_log_probs = (
             isinstance(body, CompletionBody) and body.echo and body.logprobs is not None
         )
-        self.num_echoes_due = len(prompts) * body.n if echoes_log_probs else 0
-        self._choices = {
-            global_id: [ResponseChoice(number * body.n + index, prompt) for index in range(body.n)]
-            for number, (global_id, prompt) in enumerate(prompts.items())
-        }
+        # This counts the choices that have yet to echo their prompt's log-probs, which is slow.
+        self.num_pending_echoes = len(prompts) * body.n if echoes_log_probs else 0
+        self._choices: dict[int, list[ResponseChoice]] = {}
+        for prompt_index, (global_id, prompt) in enumerate(prompts.items()):
+            first = prompt_index * body.n
+            self._choices[global_id] = [
+                ResponseChoice(index, prompt) for index in range(first, first + body.n)
+            ]
 
     def encode_choices(self, global_id: int, result: Result) -> dict[int, msgspec.Raw]:
-        """The finished choices of a sequence's only result, by index. Log-probs take less memory as JSON."""
-        return {
-            choice.index: msgspec.Raw(
-                msgspec.json.encode(_choice(choice, self._content(choice, part), part))
-            )
-            for choice, part in self._parts(global_id, result)
-        }
+        """Encodes the choices that a final result completes, and returns them by index.
 
-    def whole(self, choices: dict[int, msgspec.Raw]) -> Json:
-        """Takes what `encode_choices` gave for every result."""
+        They are encoded now, because log-probs take less memory as JSON.
+        """
+        encoded = {}
+        for choice, part in self._split_by_choice(global_id, result):
+            fields = _build_choice(choice, self._build_content(choice, part), part)
+            encoded[choice.index] = msgspec.Raw(msgspec.json.encode(fields))
+        return encoded
+
+    def build_full_response(self, choices: dict[int, msgspec.Raw]) -> Json:
+        """Builds the whole response from what `encode_choices` returned for every result."""
         in_order = [choices[index] for index in sorted(choices)]
-        return self._head | {"object": self.whole_object, "choices": in_order} | self._totals()
+        return self._header | {"object": self.full_object, "choices": in_order} | self._totals()
 
-    def events(self, global_id: int, result: Result) -> list[bytes]:
-        """A chunk for each token, with text or without, because load generators count them. At least one."""
+    def encode_events(self, global_id: int, result: Result) -> list[bytes]:
+        """Encodes a streamed result as server-sent events: one for each token, and at least one.
+
+        A token gets a chunk even if it has no text, because load generators count chunks.
+        """
         choice = self._choices[global_id][result.sequence_index]
-        # most results
+        # This is the fast path, which most results take.
         if choice.template and len(result.output_token_ids[0]) == 1 and _has_only_text(result):
-            choice.output_tokens += 1
-            return [self._from_template(choice, choice.template, result.text)]
+            choice.num_output_tokens += 1
+            return [self._fill_template(choice, choice.template, result.text)]
         events = []
-        for choice, part in self._parts(global_id, result):
-            new_tokens = len(part.output_token_ids[0])
-            for _ in range(new_tokens - 1):
-                choice.output_tokens += 1
-                events.append(self._event(choice, BLANK_RESULT))
-            choice.output_tokens += min(new_tokens, 1)
-            events.append(self._event(choice, part))
+        for choice, part in self._split_by_choice(global_id, result):
+            num_new_tokens = len(part.output_token_ids[0])
+            for _ in range(num_new_tokens - 1):
+                choice.num_output_tokens += 1
+                events.append(self._encode_chunk(choice, BLANK_RESULT))
+            choice.num_output_tokens += min(num_new_tokens, 1)
+            events.append(self._encode_chunk(choice, part))
         return events
 
     def usage_chunk(self) -> Json:
-        return self._head | {"object": self.chunk_object, "choices": []} | self._totals()
+        """Returns the chunk that follows the last token of a stream, if `ends_with_usage`."""
+        return self._header | {"object": self.chunk_object, "choices": []} | self._totals()
 
-    def _parts(self, global_id: int, result: Result) -> list[tuple[ResponseChoice, Result]]:
+    def _split_by_choice(
+        self, global_id: int, result: Result
+    ) -> list[tuple[ResponseChoice, Result]]:
+        """Pairs a result with its choice, or each beam of a beam search with its own.
+
+        This also records the result's usage, timings and prompt log-probs on the prompt.
+        """
         prompt = self._prompts[global_id]
         choices = self._choices[global_id]
         prompt.log_probs = prompt.log_probs or result.prompt_log_probs
@@ -135,172 +160,197 @@ class OpenAIResponse(ABC):
         prompt.timings = result.timings
         if result.beams:
             return [
-                (choices[index], _beam_result(result, index)) for index in range(len(result.beams))
+                (choices[index], _extract_beam(result, index)) for index in range(len(result.beams))
             ]
         return [(choices[result.sequence_index], result)]
 
-    def _event(self, choice: ResponseChoice, result: Result) -> bytes:
+    def _encode_chunk(self, choice: ResponseChoice, result: Result) -> bytes:
+        """Encodes one chunk as an event. A choice's first chunk also makes its template."""
         if choice.template and _has_only_text(result):
-            return self._from_template(choice, choice.template, result.text)
-        usage = self._usage_so_far(choice) if self._counts_continuously else None
-        chunk = self._chunk(_choice(choice, self._content(choice, result), result), usage)
+            return self._fill_template(choice, choice.template, result.text)
+        usage = self._usage_so_far(choice) if self._continuous_usage_stats else None
+        content = self._build_content(choice, result)
+        chunk = self._build_chunk(_build_choice(choice, content, result), usage)
         chunk |= self._take_opening_fields()
-        # the template has no place for IDs
-        if not choice.has_begun and not self._body.return_token_ids:
-            hole = msgspec.Raw(_HOLE)
-            choice.template = event(
-                self._chunk(_choice(choice, self._plain(hole), BLANK_RESULT), hole)
-            ).split(_HOLE)
-        choice.has_begun = True
-        return event(chunk)
+        # A template has no gap for token IDs, so `return_token_ids` does without one.
+        if not choice.has_sent_chunk and not self._body.return_token_ids:
+            choice.template = self._make_template(choice)
+        choice.has_sent_chunk = True
+        return encode_event(chunk)
 
-    def _take_opening_fields(self) -> Json:
-        """The top-level fields that only a whole reply or the first chunk of a stream has."""
-        return {}
+    def _make_template(self, choice: ResponseChoice) -> list[bytes]:
+        placeholder = msgspec.Raw(_PLACEHOLDER)
+        fields = _build_choice(choice, self._build_text_content(placeholder), BLANK_RESULT)
+        chunk = self._build_chunk(fields, usage=placeholder)
+        return encode_event(chunk).split(_PLACEHOLDER)
 
-    def _token_ids(self, result: Result) -> Json:
-        return {"token_ids": result.output_token_ids[0]} if self._body.return_token_ids else {}
-
-    def _from_template(self, choice: ResponseChoice, template: list[bytes], text: str) -> bytes:
+    def _fill_template(self, choice: ResponseChoice, template: list[bytes], text: str) -> bytes:
         before, between, after = template
-        usage = (
-            msgspec.json.encode(self._usage_so_far(choice))
-            if self._counts_continuously
-            else b"null"
-        )
+        usage = b"null"
+        if self._continuous_usage_stats:
+            usage = msgspec.json.encode(self._usage_so_far(choice))
         return b"".join((before, msgspec.json.encode(text), between, usage, after))
 
-    def _chunk(self, choice: Json, usage: object) -> Json:
-        return self._head | {"object": self.chunk_object, "choices": [choice], "usage": usage}
+    def _build_chunk(self, choice: Json, usage: object) -> Json:
+        return self._header | {"object": self.chunk_object, "choices": [choice], "usage": usage}
+
+    def _take_opening_fields(self) -> Json:
+        """Returns the top-level fields that only a full response or a stream's first chunk has."""
+        return {}
+
+    def _token_ids_field(self, result: Result) -> Json:
+        return {"token_ids": result.output_token_ids[0]} if self._body.return_token_ids else {}
+
+    def _prompt_log_probs_field(self, prompt: EchoedPrompt) -> Json:
+        num_top = self._body.prompt_logprobs
+        if num_top is None:
+            return {}
+        return {"prompt_logprobs": self._formatter.format_prompt(prompt.log_probs, num_top)}
 
     def _usage_so_far(self, choice: ResponseChoice) -> Json:
         if choice.prompt.usage and self._body.n == 1:
-            return _final_usage([choice.prompt.usage])
-        return _counts(choice.prompt.length, choice.output_tokens)
+            return _build_final_usage([choice.prompt.usage])
+        return _build_usage(choice.prompt.length, choice.num_output_tokens)
 
     def _totals(self) -> Json:
+        """Returns the whole call's `usage` field, and its `timings` if the caller asked."""
         prompts = self._prompts.values()
-        totals = {"usage": _final_usage([prompt.usage for prompt in prompts if prompt.usage])}
-        return (
-            totals | {"timings": [prompt.timings for prompt in prompts]}
-            if self._body.return_timings
-            else totals
-        )
-
-    def _prompt_log_probs(self, prompt: EchoedPrompt) -> Json:
-        num_top = self._body.prompt_logprobs
-        return (
-            {}
-            if num_top is None
-            else {"prompt_logprobs": self._writer.of_prompt(prompt.log_probs, num_top)}
-        )
+        usages = [prompt.usage for prompt in prompts if prompt.usage]
+        totals: Json = {"usage": _build_final_usage(usages)}
+        if self._body.return_timings:
+            totals["timings"] = [prompt.timings for prompt in prompts]
+        return totals
 
     @abstractmethod
-    def _content(self, choice: ResponseChoice, result: Result) -> Json:
-        """The fields of a choice that tell what the result has."""
+    def _build_content(self, choice: ResponseChoice, result: Result) -> Json:
+        """Builds the fields of a choice that carry the result: its text, log-probs and so on."""
 
     @abstractmethod
-    def _plain(self, text: object) -> Json:
-        """The same for a middle chunk with nothing but text."""
+    def _build_text_content(self, text: object) -> Json:
+        """Builds the same fields for a chunk, after the first, that has nothing but text."""
 
 
 class CompletionResponse(OpenAIResponse):
+    """The builder of a /v1/completions response."""
+
     id_prefix = "cmpl"
-    whole_object = chunk_object = "text_completion"
+    full_object = "text_completion"
+    chunk_object = "text_completion"
     _body: CompletionBody
 
-    def _parts(self, global_id: int, result: Result) -> list[tuple[ResponseChoice, Result]]:
+    def _split_by_choice(
+        self, global_id: int, result: Result
+    ) -> list[tuple[ResponseChoice, Result]]:
         if not self._body.only_echoes:
-            return super()._parts(global_id, result)
+            return super()._split_by_choice(global_id, result)
+        # The engine has sampled one token, which the caller did not ask for.
         usage = result.usage and replace(result.usage, output_tokens=0)
-        nothing = replace(BLANK_RESULT, finish_reason=FinishReason.LENGTH)
-        return [
-            (choice, nothing)
-            for choice, _ in super()._parts(global_id, replace(result, usage=usage))
-        ]
+        parts = super()._split_by_choice(global_id, replace(result, usage=usage))
+        empty_result = replace(BLANK_RESULT, finish_reason=FinishReason.LENGTH)
+        return [(choice, empty_result) for choice, _ in parts]
 
-    def _content(self, choice: ResponseChoice, result: Result) -> Json:
+    def _build_content(self, choice: ResponseChoice, result: Result) -> Json:
         prompt = choice.prompt
-        echoes = self._body.echo and not choice.has_begun
+        echoes = self._body.echo and not choice.has_sent_chunk
         content: Json = {
             "text": prompt.text + result.text if echoes else result.text,
             "logprobs": None,
         }
-        content |= self._token_ids(result)
-        if self._body.return_token_ids and not choice.has_begun:
+        content |= self._token_ids_field(result)
+        if self._body.return_token_ids and not choice.has_sent_chunk:
             content["prompt_token_ids"] = prompt.token_ids
-        if (num_top := self._body.logprobs) is not None:
-            choice.text_offset += len(prompt.text) if echoes else 0
-            [new] = result.log_probs or [[]]
-            log_probs = self._writer.of_completion(new, num_top, choice.text_offset)
-            choice.text_offset += self._writer.count_characters(new)
-            if echoes:
-                self.num_echoes_due -= 1
-                echoed = self._writer.of_echo(
-                    prompt.token_ids[0], prompt.log_probs, num_top, len(prompt.text)
-                )
-                log_probs = {key: echoed[key] + values for key, values in log_probs.items()}
-            return content | {"logprobs": log_probs} | self._prompt_log_probs(prompt)
-        return content | self._prompt_log_probs(prompt)
+        num_top = self._body.logprobs
+        if num_top is not None:
+            content["logprobs"] = self._build_log_probs(choice, result, num_top, echoes)
+        return content | self._prompt_log_probs_field(prompt)
 
-    def _plain(self, text: object) -> Json:
+    def _build_log_probs(
+        self, choice: ResponseChoice, result: Result, num_top: int, echoes: bool
+    ) -> Json:
+        """Builds a choice's `logprobs`, with the prompt's in front if `echoes`."""
+        prompt = choice.prompt
+        if echoes:
+            choice.text_offset += len(prompt.text)
+        [new_log_probs] = result.log_probs or [[]]
+        fields = self._formatter.format_completion(new_log_probs, num_top, choice.text_offset)
+        choice.text_offset += self._formatter.count_characters(new_log_probs)
+        if not echoes:
+            return fields
+        self.num_pending_echoes -= 1
+        prompt_fields = self._formatter.format_echo(
+            prompt.token_ids[0], prompt.log_probs, num_top, len(prompt.text)
+        )
+        return {key: prompt_fields[key] + values for key, values in fields.items()}
+
+    def _build_text_content(self, text: object) -> Json:
         return {"text": text, "logprobs": None}
 
 
 class ChatCompletionResponse(OpenAIResponse):
+    """The builder of a /v1/chat/completions response, which always has one prompt."""
+
     id_prefix = "chatcmpl"
-    whole_object = "chat.completion"
+    full_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
     _body: ChatBody
-    _has_opened = False
+    _has_sent_opening_fields = False
 
-    def whole(self, choices: dict[int, msgspec.Raw]) -> Json:
+    def build_full_response(self, choices: dict[int, msgspec.Raw]) -> Json:
         [prompt] = self._prompts.values()
-        return super().whole(choices) | self._prompt_log_probs(prompt) | self._take_opening_fields()
+        response = super().build_full_response(choices)
+        return response | self._prompt_log_probs_field(prompt) | self._take_opening_fields()
 
     def _take_opening_fields(self) -> Json:
-        if self._has_opened or not self._body.return_token_ids:
+        if self._has_sent_opening_fields or not self._body.return_token_ids:
             return {}
-        self._has_opened = True
+        self._has_sent_opening_fields = True
         [prompt] = self._prompts.values()
         return {"prompt_token_ids": prompt.token_ids}
 
-    def _content(self, choice: ResponseChoice, result: Result) -> Json:
+    def _build_content(self, choice: ResponseChoice, result: Result) -> Json:
         if not self._body.include_reasoning:
-            choice.reasoning_filter = choice.reasoning_filter or ReasoningFilter(
-                self._writer.token_bytes
-            )
+            if choice.reasoning_filter is None:
+                choice.reasoning_filter = ReasoningFilter(self._formatter.token_bytes)
             result = choice.reasoning_filter.filter(result)
-        streams = self._body.stream
-        message: Json = {} if choice.has_begun else {"role": "assistant"}
+        is_streamed = self._body.stream
+        message: Json = {} if choice.has_sent_chunk else {"role": "assistant"}
         message["content"] = result.text or (None if result.tool_calls else "")
         if result.reasoning:
-            message["reasoning"] = message["reasoning_content"] = result.reasoning
+            message["reasoning"] = result.reasoning
+            message["reasoning_content"] = result.reasoning
         if result.tool_calls:
-            choice.has_calls = True
-            message["tool_calls"] = [_call(call, streams) for call in result.tool_calls]
-        log_probs = self._writer.of_chat(result.log_probs[0]) if result.log_probs else None
-        content = {"delta": message} if streams else {"message": message | {"refusal": None}}
-        return content | {"logprobs": log_probs} | self._token_ids(result)
+            choice.has_tool_calls = True
+            message["tool_calls"] = [
+                _build_tool_call(call, is_streamed) for call in result.tool_calls
+            ]
+        log_probs = self._formatter.format_chat(result.log_probs[0]) if result.log_probs else None
+        content = {"delta": message} if is_streamed else {"message": message | {"refusal": None}}
+        return content | {"logprobs": log_probs} | self._token_ids_field(result)
 
-    def _plain(self, text: object) -> Json:
+    def _build_text_content(self, text: object) -> Json:
         return {"delta": {"content": text}, "logprobs": None}
 
 
-def result_of(response: Response, has_allotted_time: bool) -> Result:
-    """Raises for an answer that was cut short unasked: no OpenAI finish reason says so."""
+def unwrap_result(response: Response, has_allotted_time: bool) -> Result:
+    """Returns a response's result, or raises its error.
+
+    This also raises for output that was cut short without the caller asking, since OpenAI has no
+    finish reason for that. A time-out is a normal finish only if the caller allotted a time.
+    """
     result = response.result
     if result is None:
         raise error_type(response)(f"request {response.global_id} failed: {response.error}")
     reason = result.finish_reason
-    if reason and not (
-        has_allotted_time if reason is FinishReason.TIMED_OUT else reason in FINISH_REASONS
-    ):
-        raise UnavailableError(f"request {response.global_id} ended early: {reason}")
+    if reason:
+        has_timed_out = reason is FinishReason.TIMED_OUT
+        is_expected = has_allotted_time if has_timed_out else reason in FINISH_REASONS
+        if not is_expected:
+            raise UnavailableError(f"request {response.global_id} ended early: {reason}")
     return result
 
 
 def model_card(name: str, max_seq_len: int, created: int) -> Json:
+    """Returns an entry of /v1/models."""
     return {
         "id": name,
         "object": "model",
@@ -314,56 +364,60 @@ def _has_only_text(result: Result) -> bool:
     return not (result.finish_reason or result.log_probs or result.reasoning or result.tool_calls)
 
 
-def _choice(choice: ResponseChoice, content: Json, result: Result) -> Json:
+def _build_choice(choice: ResponseChoice, content: Json, result: Result) -> Json:
+    """Builds an entry of `choices`: its index, `content`, and the reason if it has finished."""
     fields = {"index": choice.index, **content, "finish_reason": None}
     if result.finish_reason:
-        matched = result.stop_reason  # over HTTP, a stop string or a single stop token
+        stop_reason = result.stop_reason  # over HTTP, a stop string or a single stop token
         if result.finish_reason is FinishReason.TIMED_OUT:
-            matched = result.finish_reason.value
-        reason = FINISH_REASONS[result.finish_reason]
-        # a stop string may have cut one off
-        has_whole_calls = choice.has_calls and not isinstance(matched, str)
-        fields["finish_reason"] = "tool_calls" if reason == "stop" and has_whole_calls else reason
-        fields["stop_reason"] = matched[0] if isinstance(matched, list) else matched
+            stop_reason = result.finish_reason.value
+        finish_reason = FINISH_REASONS[result.finish_reason]
+        # A stop string may have cut a tool call off, so the reason then stays "stop".
+        has_complete_calls = choice.has_tool_calls and not isinstance(stop_reason, str)
+        if finish_reason == "stop" and has_complete_calls:
+            finish_reason = "tool_calls"
+        fields["finish_reason"] = finish_reason
+        fields["stop_reason"] = stop_reason[0] if isinstance(stop_reason, list) else stop_reason
     return fields
 
 
-def _beam_result(snapshot: Result, index: int) -> Result:
-    beam = snapshot.beams[index]
+def _extract_beam(result: Result, index: int) -> Result:
+    """Returns one beam of a beam search's result as a final result of its own."""
+    beam = result.beams[index]
     return Result(
-        output_token_ids=[snapshot.output_token_ids[index]],
+        output_token_ids=[result.output_token_ids[index]],
         text=beam.text,
         is_final=True,
         finish_reason=beam.finish_reason,
         stop_reason=beam.stop_reason,
-        log_probs=snapshot.log_probs[index : index + 1],
+        log_probs=result.log_probs[index : index + 1],
     )
 
 
-def _call(call: ToolCall, is_piece: bool) -> Json:
-    place = {"index": call.index} if is_piece else {}
+def _build_tool_call(call: ToolCall, is_streamed: bool) -> Json:
+    """Builds an entry of `tool_calls`. A call with no ID continues an earlier one's arguments."""
+    index_field = {"index": call.index} if is_streamed else {}
     if not call.id:
-        return place | {"function": {"arguments": call.arguments}}
-    return place | {
+        return index_field | {"function": {"arguments": call.arguments}}
+    return index_field | {
         "id": call.id,
         "type": "function",
         "function": {"name": call.name, "arguments": call.arguments},
     }
 
 
-def _counts(prompt_tokens: int, output_tokens: int) -> Json:
-    total = prompt_tokens + output_tokens
+def _build_usage(num_prompt_tokens: int, num_output_tokens: int) -> Json:
     return {
-        "prompt_tokens": prompt_tokens,
-        "completion_tokens": output_tokens,
-        "total_tokens": total,
+        "prompt_tokens": num_prompt_tokens,
+        "completion_tokens": num_output_tokens,
+        "total_tokens": num_prompt_tokens + num_output_tokens,
     }
 
 
-def _final_usage(usages: list[Usage]) -> Json:
-    counts = _counts(
-        sum(each.prompt_tokens for each in usages), sum(each.output_tokens for each in usages)
-    )
-    return counts | {
-        "prompt_tokens_details": {"cached_tokens": sum(each.cached_tokens for each in usages)}
-    }
+def _build_final_usage(usages: list[Usage]) -> Json:
+    """Sums the usage of finished requests, including their prefix cache hits."""
+    num_prompt_tokens = sum(usage.prompt_tokens for usage in usages)
+    num_output_tokens = sum(usage.output_tokens for usage in usages)
+    num_cached_tokens = sum(usage.cached_tokens for usage in usages)
+    details = {"prompt_tokens_details": {"cached_tokens": num_cached_tokens}}
+    return _build_usage(num_prompt_tokens, num_output_tokens) | details

@@ -1,7 +1,16 @@
-"""An OpenAI call from its body to its reply, whether it came over HTTP or inside a gRPC call."""
+"""Takes an OpenAI call from its body to its response, over HTTP or inside a gRPC call.
+
+A completion or a chat passes through `load_body` and `generate`, and then through
+`collect_full_response` unless it is streamed. Embeddings and reranking use `serve_pooling`.
+`serve_call` does all of that for gRPC's CallOpenAi. vLLM's counterparts are its `OpenAIServing`
+classes.
+
+A `size` is the body's size in bytes. Work on a large body runs in a thread pool, so that it does
+not stall the event loop.
+"""
 
 from collections import deque
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 from functools import partial
@@ -12,236 +21,293 @@ import msgspec
 from baton.errors import InvalidRequestError
 from baton.request import Request
 from baton.response import Result
+from orchestrator.frontends.limits import SizeReporter
 from orchestrator.frontends.openai.chat_messages import image_urls
-from orchestrator.frontends.openai.embeddings import EmbeddingBody, PoolingBody, RerankBody
+from orchestrator.frontends.openai.embeddings import (
+    BasePoolingRequest,
+    EmbeddingBody,
+    RerankRequest,
+)
 from orchestrator.frontends.openai.errors import HttpError, as_http_error
 from orchestrator.frontends.openai.image_urls import load_images
 from orchestrator.frontends.openai.json_errors import quoted
-from orchestrator.frontends.openai.log_probs import LogProbWriter
-from orchestrator.frontends.openai.requests import Body, BodyT, ChatBody, CompletionBody, parse_body
+from orchestrator.frontends.openai.log_probs import LogProbFormatter
+from orchestrator.frontends.openai.requests import (
+    BodyT,
+    ChatBody,
+    CompletionBody,
+    OpenAIRequest,
+    parse_body,
+)
 from orchestrator.frontends.openai.responses import (
     ChatCompletionResponse,
     CompletionResponse,
     EchoedPrompt,
     OpenAIResponse,
-    result_of,
+    unwrap_result,
 )
 from orchestrator.service.mailbox import log_probs_bytes
 from orchestrator.service.service import ResponseStream, Service
 from orchestrator.utils.thread_pools import in_lane_if_large, map_in_lane_if_large
 
-MAX_PROMPT_VALUES = 500_000
-MAX_EMBEDDING_BYTES = 64 << 20  # of one reply, as float32
+MAX_PROMPT_VALUES = 500_000  # the prompt tokens and prompt log-probs in one response
+MAX_EMBEDDING_BYTES = 64 << 20  # in one response, as float32
 
-BODIES: dict[str, type[CompletionBody | ChatBody]] = {
+GENERATION_ROUTES: dict[str, type[CompletionBody | ChatBody]] = {
     "/v1/completions": CompletionBody,
     "/v1/chat/completions": ChatBody,
 }
-POOLING_BODIES: dict[str, type[PoolingBody]] = {
+POOLING_ROUTES: dict[str, type[BasePoolingRequest]] = {
     "/v1/embeddings": EmbeddingBody,
-    "/v1/rerank": RerankBody,
-    "/v2/rerank": RerankBody,
-    "/rerank": RerankBody,
+    "/v1/rerank": RerankRequest,
+    "/v2/rerank": RerankRequest,
+    "/rerank": RerankRequest,
 }
-TRANSCRIPTIONS = "/v1/audio/transcriptions"
+TRANSCRIPTION_ROUTE = "/v1/audio/transcriptions"
 
-# What each kind of model is, and the routes that it answers.
-_KINDS = {
-    "decoder": ("a decoder", [*BODIES]),
-    "encoder": ("encoder-only", [*POOLING_BODIES]),
-    "text_to_text": ("an encoder-decoder for text", [*BODIES]),
-    "speech_to_text": ("for speech", [TRANSCRIPTIONS]),
+# Each kind of model has a description for error messages, and the routes that it supports.
+_MODEL_KINDS = {
+    "decoder": ("a decoder", [*GENERATION_ROUTES]),
+    "encoder": ("encoder-only", [*POOLING_ROUTES]),
+    "text_to_text": ("an encoder-decoder for text", [*GENERATION_ROUTES]),
+    "speech_to_text": ("for speech", [TRANSCRIPTION_ROUTE]),
 }
 
-Hold = Callable[[int], None]  # hears how many bytes a call keeps, and may refuse
 
-
-def require_answered(service: Service, url: str) -> None:
-    kind, urls = _KINDS[service.limits.kind]
+def require_supported_route(service: Service, url: str) -> None:
+    """Raises InvalidRequestError if the route is for another kind of model."""
+    description, urls = _MODEL_KINDS[service.limits.kind]
     if url not in urls:
         raise InvalidRequestError(
-            f"the model {service.model_name!r} is {kind}, so it cannot answer {url}; use {' or '.join(urls[:2])}"
+            f"the model {service.model_name!r} is {description}, so it cannot answer {url}; "
+            f"use {' or '.join(urls[:2])}"
         )
 
 
-def require_served(service: Service, name: str) -> None:
+def require_served_model(service: Service, name: str) -> None:
+    """Raises a 404 unless `name` is one of the model's names or a named LoRA adapter."""
     if name not in service.model_names and name not in service.adapters.named:
         others = " and the adapters that /v1/models lists" if service.adapters.named else ""
-        message = f"the model {quoted(name)} does not exist; this server has {service.model_name!r}{others}"
+        message = (
+            f"the model {quoted(name)} does not exist; "
+            f"this server has {service.model_name!r}{others}"
+        )
         raise HttpError(404, message, "model_not_found")
 
 
-def adapter_for(service: Service, body: Body) -> str | None:
+def requested_adapter(service: Service, body: OpenAIRequest) -> str | None:
+    """Returns the LoRA adapter that the body's `model` names, or None for the base model."""
     return None if body.model in service.model_names else body.model
 
 
-async def read_body(service: Service, data: bytes | bytearray, shape: type[BodyT]) -> BodyT:
-    body = await in_lane_if_large(len(data), partial(parse_body, data, shape))
+async def load_body(service: Service, data: bytes | bytearray, body_type: type[BodyT]) -> BodyT:
+    """Parses a JSON body, and checks that the model that it names is served."""
+    body = await in_lane_if_large(len(data), partial(parse_body, data, body_type))
     if body.model is not None:
-        require_served(service, body.model)
+        require_served_model(service, body.model)
     return body
 
 
-async def with_images(
-    service: Service, request: Request, messages: list[dict[str, Any]], size: int, hold: Hold
+async def attach_images(
+    service: Service,
+    request: Request,
+    messages: list[dict[str, Any]],
+    size: int,
+    report_size: SizeReporter,
 ) -> Request:
-    """`messages` are the body's, from which the request was made."""
-    if not (urls := await in_lane_if_large(size, partial(image_urls, messages))):
+    """Returns the request with the images that its messages refer to, decoded or fetched.
+
+    `messages` are the body's own. The request's normalised messages no longer have the URLs.
+    """
+    urls = await in_lane_if_large(size, partial(image_urls, messages))
+    if not urls:
         return request
     if not service.limits.takes_images:
-        raise InvalidRequestError(
-            f"{next(iter(urls))}: the model {service.model_name!r} takes no images"
-        )
+        first_path = next(iter(urls))
+        raise InvalidRequestError(f"{first_path}: the model {service.model_name!r} takes no images")
     images = await load_images(
-        urls, service.allowed_media_domains, lambda fetched: hold(size + fetched)
+        urls, service.allowed_media_domains, lambda num_bytes: report_size(size + num_bytes)
     )
     return replace(request, images=images)
 
 
 @asynccontextmanager
-async def running(
-    service: Service, body: CompletionBody | ChatBody, size: int, hold: Hold
+async def generate(
+    service: Service, body: CompletionBody | ChatBody, size: int, report_size: SizeReporter
 ) -> AsyncIterator[tuple[ResponseStream, OpenAIResponse]]:
-    """Leaving cancels whatever has not finished."""
+    """Submits a completion or a chat. Leaving the block cancels whatever has not finished.
+
+    Yields the stream of Baton's responses, and the object that turns them into OpenAI's JSON.
+    """
     requests = await in_lane_if_large(size, body.requests)
     if isinstance(body, ChatBody):
-        requests = [await with_images(service, requests[0], body.messages, size, hold)]
-    adapter = adapter_for(service, body)
-    requests = [replace(each, adapter=adapter) for each in requests] if adapter else requests
-    prompts = await _prompts(service, body, requests)
+        request = await attach_images(
+            service, requests[0], body.messages, size=size, report_size=report_size
+        )
+        requests = [request]
+    adapter = requested_adapter(service, body)
+    if adapter:
+        requests = [replace(request, adapter=adapter) for request in requests]
+    prompts = await _build_echoed_prompts(service, body, requests)
     async with AsyncExitStack() as stack:
         try:
             stream = await stack.enter_async_context(service.stream(requests))
         except InvalidRequestError as error:
-            raise InvalidRequestError(body.in_own_words(str(error))) from None
+            raise InvalidRequestError(body.translate_error(str(error))) from None
         for prompt, length in zip(prompts, stream.prompt_lengths, strict=True):
             prompt.length = length
-        writer = LogProbWriter(service.token_bytes, body.return_tokens_as_token_ids)
-        reply_type = ChatCompletionResponse if isinstance(body, ChatBody) else CompletionResponse
-        by_id = dict(zip(stream.global_ids, prompts, strict=True))
-        yield stream, reply_type(adapter or service.model_name, by_id, body, writer)
+        response_type = ChatCompletionResponse if isinstance(body, ChatBody) else CompletionResponse
+        openai_response = response_type(
+            model=adapter or service.model_name,
+            prompts=dict(zip(stream.global_ids, prompts, strict=True)),
+            body=body,
+            formatter=LogProbFormatter(service.token_bytes, body.return_tokens_as_token_ids),
+        )
+        yield stream, openai_response
 
 
-async def _prompts(
+async def _build_echoed_prompts(
     service: Service, body: CompletionBody | ChatBody, requests: list[Request]
 ) -> list[EchoedPrompt]:
-    """Filled in as far as the reply needs."""
+    """Returns a prompt for each request, with token IDs and text only if the response has them."""
     prompts = [EchoedPrompt() for _ in requests]
-    num_values = 0
-    if not body.values_per_prompt_token:
+    if not body.num_values_per_prompt_token:
         return prompts
+    num_values = 0
     for prompt, request in zip(prompts, requests, strict=True):
-        is_whole = request.truncate_prompt_tokens is None
-        prompt.token_ids = (is_whole and request.input_token_ids) or await service.tokenize(request)
-        if (
-            num_values := num_values + len(prompt.token_ids) * body.values_per_prompt_token
-        ) > MAX_PROMPT_VALUES:
+        is_untruncated = request.truncate_prompt_tokens is None
+        if is_untruncated and request.input_token_ids:
+            prompt.token_ids = request.input_token_ids
+        else:
+            prompt.token_ids = await service.tokenize(request)
+        num_values += len(prompt.token_ids) * body.num_values_per_prompt_token
+        if num_values > MAX_PROMPT_VALUES:
             raise InvalidRequestError(
-                f"`echo`, `prompt_logprobs` and `return_token_ids` may give {MAX_PROMPT_VALUES} prompt tokens and "
-                "log-probs in one reply: send fewer or shorter prompts, or lower `n` or the number of top tokens"
+                f"`echo`, `prompt_logprobs` and `return_token_ids` may give {MAX_PROMPT_VALUES} "
+                "prompt tokens and log-probs in one reply: send fewer or shorter prompts, or lower "
+                "`n` or the number of top tokens"
             )
         if isinstance(body, CompletionBody) and body.echo:
-            prompt.text = (is_whole and request.prompt) or await service.detokenize(
-                prompt.token_ids
-            )
+            if is_untruncated and request.prompt:
+                prompt.text = request.prompt
+            else:
+                prompt.text = await service.detokenize(prompt.token_ids)
     return prompts
 
 
-async def whole_reply(
-    stream: ResponseStream, reply: OpenAIResponse, body: CompletionBody | ChatBody
+async def collect_full_response(
+    stream: ResponseStream, openai_response: OpenAIResponse, body: CompletionBody | ChatBody
 ) -> bytes:
-    """Encodes a large reply a sequence at a time, so that calls take turns, and one that has left costs no more."""
+    """Waits for every result of a call that does not stream, and returns the JSON response.
+
+    A large response is encoded one sequence at a time. Calls then take turns in the thread pool,
+    and the work stops if the client leaves.
+    """
+    has_allotted_time = body.allotted_time_ms is not None
     results: deque[tuple[int, Result]] = deque()
     while responses := await stream.next(will_keep=True):
         results += [
-            (each.global_id, result_of(each, body.allotted_time_ms is not None))
-            for each in responses
+            (response.global_id, unwrap_result(response, has_allotted_time))
+            for response in responses
         ]
     size = sum(log_probs_bytes(result) for _, result in results) * body.n
     choices: dict[int, msgspec.Raw] = {}
 
     def encode_next(_: int) -> None:
         global_id, result = results.popleft()  # so that each result is freed once it is JSON
-        choices.update(reply.encode_choices(global_id, result))
+        choices.update(openai_response.encode_choices(global_id, result))
 
     await map_in_lane_if_large(size, encode_next, range(len(results)))
-    return await in_lane_if_large(size, lambda: msgspec.json.encode(reply.whole(choices)))
+    return await in_lane_if_large(
+        size, lambda: msgspec.json.encode(openai_response.build_full_response(choices))
+    )
 
 
-async def final_results(stream: ResponseStream) -> list[Result]:
-    """Of requests that do not stream, in their order."""
+async def collect_final_results(stream: ResponseStream) -> list[Result]:
+    """Waits for requests that do not stream, and returns their results in the requests' order."""
     results = {}
-    size = 0
+    embedding_bytes = 0
     while responses := await stream.next(will_keep=True):
         for response in responses:
-            results[response.global_id] = result = result_of(response, has_allotted_time=False)
-            size += len(result.embeddings.data) if result.embeddings else 0
-        if size > MAX_EMBEDDING_BYTES:
+            result = unwrap_result(response, has_allotted_time=False)
+            results[response.global_id] = result
+            if result.embeddings:
+                embedding_bytes += len(result.embeddings.data)
+        if embedding_bytes > MAX_EMBEDDING_BYTES:
             raise InvalidRequestError(
                 f"the embeddings pass {MAX_EMBEDDING_BYTES >> 20} MiB: send a shorter `input`"
             )
     return [results[global_id] for global_id in stream.global_ids]
 
 
-def _refuse_foreign_token_ids(service: Service, requests: list[Request]) -> None:
-    """LangChain sends the IDs of OpenAI's tokenizer by default, which would be embedded as other words."""
-    reader = service.intake_texts
-    for index, request in enumerate(requests):
-        if (
-            reader
-            and request.input_token_ids
-            and not reader.has_special_tokens(request.input_token_ids)
-        ):
-            raise InvalidRequestError(
-                f"`input` has token IDs (at index {index}) that lack this model's opening and closing tokens, so they "
-                "seem to be another tokenizer's: send text, or in LangChain set check_embedding_ctx_length=False"
-            )
-
-
-async def pooled_reply(service: Service, body: PoolingBody, size: int) -> bytes:
-    scores = service.intake_texts and service.intake_texts.scores_by_default
-    if scores and isinstance(body, EmbeddingBody) and not body.pooling:
+async def serve_pooling(service: Service, body: BasePoolingRequest, size: int) -> bytes:
+    """Runs an embedding or a reranking call, and returns its JSON response."""
+    is_classifier = service.intake_texts and service.intake_texts.scores_by_default
+    if is_classifier and isinstance(body, EmbeddingBody) and not body.pooling:
         raise InvalidRequestError(
             f"the model {service.model_name!r} is a classifier: use /v1/rerank, or set `pooling`"
         )
-    requests = await in_lane_if_large(size, partial(body.requests, service.limits.hidden_size))
+    requests = await in_lane_if_large(size, partial(body.to_requests, service.limits.hidden_size))
     _refuse_foreign_token_ids(service, requests)
-    if adapter := adapter_for(service, body):
-        requests = [replace(each, adapter=adapter) for each in requests]
+    adapter = requested_adapter(service, body)
+    if adapter:
+        requests = [replace(request, adapter=adapter) for request in requests]
     async with service.stream(requests) as stream:
-        results = await final_results(stream)
+        results = await collect_final_results(stream)
     outputs = [result.embeddings for result in results if result.embeddings is not None]
     assert len(outputs) == len(results)
     num_tokens = sum(result.usage.prompt_tokens for result in results if result.usage)
-    rest = {
+    common_fields = {
         "model": adapter or service.model_name,
         "usage": {"prompt_tokens": num_tokens, "total_tokens": num_tokens},
     }
-    size += sum(len(output.data) for output in outputs)
-    return await in_lane_if_large(
-        size, lambda: msgspec.json.encode(body.reply(outputs, stream.global_ids[0]) | rest)
-    )
+
+    def encode() -> bytes:
+        fields = body.build_response(outputs, stream.global_ids[0])
+        return msgspec.json.encode(fields | common_fields)
+
+    output_bytes = sum(len(output.data) for output in outputs)
+    return await in_lane_if_large(size + output_bytes, encode)
 
 
-async def call(service: Service, url: str, data: bytes, hold: Hold) -> tuple[int, bytes]:
-    """The status and the body that HTTP would give."""
+def _refuse_foreign_token_ids(service: Service, requests: list[Request]) -> None:
+    """Raises for token IDs that seem to come from another model's tokenizer.
+
+    LangChain sends the IDs of OpenAI's tokenizer by default, and they would be embedded as other
+    words.
+    """
+    input_processor = service.intake_texts
+    if not input_processor:
+        return
+    for index, request in enumerate(requests):
+        token_ids = request.input_token_ids
+        if token_ids and not input_processor.has_special_tokens(token_ids):
+            raise InvalidRequestError(
+                f"`input` has token IDs (at index {index}) that lack this model's opening and "
+                "closing tokens, so they seem to be another tokenizer's: send text, or in "
+                "LangChain set check_embedding_ctx_length=False"
+            )
+
+
+async def serve_call(
+    service: Service, url: str, data: bytes, report_size: SizeReporter
+) -> tuple[int, bytes]:
+    """Serves a call that came over gRPC, and returns the status and body that HTTP would give."""
     try:
-        if url not in BODIES and url not in POOLING_BODIES:
-            raise HttpError(
-                404,
-                f"there is no route {quoted(url)}, only {', '.join([*BODIES, *POOLING_BODIES])}",
-            )
-        service.require_room()  # first, so that any call tells a batch whether the cluster is up
-        require_answered(service, url)
-        if url in POOLING_BODIES:
-            return 200, await pooled_reply(
-                service, await read_body(service, data, POOLING_BODIES[url]), len(data)
-            )
-        body: CompletionBody | ChatBody = await read_body(service, data, BODIES[url])
+        if url not in GENERATION_ROUTES and url not in POOLING_ROUTES:
+            routes = ", ".join([*GENERATION_ROUTES, *POOLING_ROUTES])
+            raise HttpError(404, f"there is no route {quoted(url)}, only {routes}")
+        # This check comes first, so that any call tells a batch job whether the cluster is up.
+        service.require_room()
+        require_supported_route(service, url)
+        if url in POOLING_ROUTES:
+            pooling_body = await load_body(service, data, POOLING_ROUTES[url])
+            return 200, await serve_pooling(service, pooling_body, len(data))
+        body: CompletionBody | ChatBody = await load_body(service, data, GENERATION_ROUTES[url])
         if body.stream:
             raise InvalidRequestError("request: `stream` is not possible here; leave it out")
-        async with running(service, body, len(data), hold) as (stream, reply):
-            return 200, await whole_reply(stream, reply, body)
+        async with generate(service, body, len(data), report_size) as (stream, openai_response):
+            return 200, await collect_full_response(stream, openai_response, body)
     except Exception as error:
-        failure = as_http_error(quoted(url), error)
-        return failure.status, msgspec.json.encode(failure.body)
+        http_error = as_http_error(quoted(url), error)
+        return http_error.status, msgspec.json.encode(http_error.body)

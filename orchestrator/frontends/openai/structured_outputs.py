@@ -1,4 +1,8 @@
-"""The three spellings of guided decoding: OpenAI's, and vLLM's old and new ones."""
+"""Converts a body's structured output fields to Baton's `GuidedDecoding`.
+
+There are three spellings: OpenAI's `response_format`, vLLM's `structured_outputs`, and vLLM's older
+`guided_*` fields.
+"""
 
 from typing import Any, ClassVar, Literal
 
@@ -8,9 +12,9 @@ from baton.errors import InvalidRequestError
 from baton.request import GuidedDecoding
 from orchestrator.frontends.openai.field_names import NeutralValues
 from orchestrator.frontends.openai.json_errors import decode_object
-from orchestrator.frontends.openai.json_fields import JsonObject, convert
+from orchestrator.frontends.openai.json_fields import JsonObject, parse_object
 
-GUIDANCE_FIELDS = (
+STRUCTURED_OUTPUT_FIELDS = (
     "response_format",
     "structured_outputs",
     "guided_json",
@@ -20,24 +24,32 @@ GUIDANCE_FIELDS = (
 )
 
 
-class NamedSchema(JsonObject):
+class JsonSchemaResponseFormat(JsonObject):
+    """The `json_schema` object of a `response_format`."""
+
     schema: dict[str, Any]
-    # The answer follows the schema whatever these say.
+    # These are accepted and ignored: the output always follows the schema.
     name: Any = None
     description: Any = None
     strict: Any = None
 
 
 class ResponseFormat(JsonObject):
-    neutral: ClassVar[NeutralValues] = dict.fromkeys(["regex", "ebnf", "grammar", "value"], ())
+    """OpenAI's `response_format`."""
+
+    neutral_values: ClassVar[NeutralValues] = dict.fromkeys(
+        ["regex", "ebnf", "grammar", "value"], ()
+    )
 
     type: Literal["text", "json_object", "json_schema"]
-    json_schema: NamedSchema | None = None
+    json_schema: JsonSchemaResponseFormat | None = None
     schema: dict[str, Any] | None = None  # llama.cpp and SGLang take it here too
 
 
 class StructuredOutputs(JsonObject):
-    neutral: ClassVar[NeutralValues] = {
+    """vLLM's `structured_outputs`. Each `guided_x` field is read as this object's field `x`."""
+
+    neutral_values: ClassVar[NeutralValues] = {
         "disable_additional_properties": (False,),
         "disable_any_whitespace": (False,),
         "ebnf": (),
@@ -54,31 +66,31 @@ class StructuredOutputs(JsonObject):
     grammar: str | None = None
 
 
-def guided_decoding(given: dict[str, Any]) -> GuidedDecoding | None:
-    """From those of GUIDANCE_FIELDS that a body has."""
-    forms = {field: _guidance_of(field, value) for field, value in given.items()}
-    fields = [field for field, form in forms.items() if form != GuidedDecoding()]
-    if len(fields) > 1:
+def build_guided_decoding(fields: dict[str, Any]) -> GuidedDecoding | None:
+    """Converts the STRUCTURED_OUTPUT_FIELDS that a body sets. Only one may constrain the output."""
+    constraints = {name: _convert_field(name, value) for name, value in fields.items()}
+    active = [name for name, constraint in constraints.items() if constraint != GuidedDecoding()]
+    if len(active) > 1:
         raise InvalidRequestError(
-            f"`{fields[0]}` cannot be combined with `{fields[1]}`; give one of them"
+            f"`{active[0]}` cannot be combined with `{active[1]}`; give one of them"
         )
-    return forms[fields[0]] if fields else None
+    return constraints[active[0]] if active else None
 
 
-def _guidance_of(field: str, value: Any) -> GuidedDecoding:
-    """The result is blank if the value asks for nothing."""
+def _convert_field(name: str, value: Any) -> GuidedDecoding:
+    """Converts one field. The result is an empty `GuidedDecoding` if it constrains nothing."""
     if isinstance(value, ResponseFormat):
-        return _guidance_of_format(value)
+        return _convert_response_format(value)
     if not isinstance(value, StructuredOutputs):
-        value = convert({field.removeprefix("guided_"): value}, StructuredOutputs, field)
-    forms = msgspec.structs.asdict(value)
-    schema = forms.pop("json")
+        value = parse_object({name.removeprefix("guided_"): value}, StructuredOutputs, name)
+    kwargs = msgspec.structs.asdict(value)
+    schema = kwargs.pop("json")
     if isinstance(schema, str):
-        schema = decode_object(schema.encode(), f"the schema in `{field}`")
-    return GuidedDecoding(json_schema=schema, **forms)
+        schema = decode_object(schema.encode(), f"the schema in `{name}`")
+    return GuidedDecoding(json_schema=schema, **kwargs)
 
 
-def _guidance_of_format(given: ResponseFormat) -> GuidedDecoding:
+def _convert_response_format(given: ResponseFormat) -> GuidedDecoding:
     if given.json_schema is not None and given.schema not in (None, given.json_schema.schema):
         raise InvalidRequestError(
             "`response_format` has two schemas, in `json_schema` and in `schema`; give one"

@@ -1,7 +1,12 @@
-"""Has a speech model transcribe sound of any length: all of its speech, and nothing for its silence."""
+"""Transcribes audio of any length with a speech model such as Whisper.
+
+The audio is cut into windows that fit the encoder, and each window is one request. Windows with no
+speech are dropped, since the model makes words up for them. A window whose text reaches the token
+limit is halved and transcribed again.
+"""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from statistics import fmean
@@ -12,7 +17,8 @@ from baton.errors import InvalidRequestError
 from baton.inputs import EncoderInput
 from baton.request import OutputConfig, Request, SamplingConfig
 from baton.response import FinishReason, Result
-from orchestrator.frontends.openai.serving import final_results
+from orchestrator.frontends.limits import SizeReporter
+from orchestrator.frontends.openai.serving import collect_final_results
 from orchestrator.inputs.media.audio_windows import halves_of, is_silent_or_steady, windows_of
 from orchestrator.inputs.media.speech import SpeechInputProcessor
 from orchestrator.service.service import Service
@@ -21,145 +27,148 @@ from orchestrator.utils.thread_pools import in_audio_lane
 MAX_HALVINGS = 2  # of a window whose text reaches the token limit
 _MIN_SECONDS_TO_HALVE = 2
 
-# A window has no speech if the no-speech token's probability is above the first number of a pair, and the mean
-# log-prob of its text is below the second. The first pair is close to Whisper's own rule (0.6 and -1), which by itself
-# keeps the word that the model confidently makes up for a quiet room.
-_NO_SPEECH_RULES = ((0.5, -1.0), (0.8, -0.5))
+# A window has no speech if, for either pair, the no-speech token's probability is above the first
+# number and the mean log-prob of its text is below the second. The first pair is close to Whisper's
+# own rule (0.6 and -1), which by itself keeps the word that the model confidently makes up for a
+# quiet room.
+_NO_SPEECH_THRESHOLDS = ((0.5, -1.0), (0.8, -0.5))
 
 
 @dataclass(frozen=True, eq=False)
-class _Window:
-    start: int  # the index of its first sample in the whole sound
+class _AudioWindow:
+    """A stretch of audio that fits the encoder, with its log-mel features."""
+
+    start: int  # the index of its first sample in the whole audio
     samples: np.ndarray
     encoder_input: EncoderInput
     is_silent: bool
 
 
 class Transcriber:
-    """Serves one call. `settings` is a request without the sound, and `hold` hears how many bytes are kept."""
+    """The transcriber of one audio file.
+
+    `base_request` has the caller's settings, and is copied for each window. `report_size` is told
+    how many bytes of samples and features are held.
+    """
 
     def __init__(
         self,
         service: Service,
         speech: SpeechInputProcessor,
-        settings: Request,
-        hold: Callable[[int], None],
+        base_request: Request,
+        report_size: SizeReporter,
     ) -> None:
         self._service = service
         self._speech = speech
-        self._settings = settings
-        self._hold = hold
+        self._base_request = base_request
+        self._report_size = report_size
         self._held_bytes = 0
-        self._rate: int = speech.extractor.sampling_rate
+        self._sampling_rate: int = speech.extractor.sampling_rate
 
     async def transcribe(self, samples: np.ndarray) -> list[Result]:
-        """The result for each window that has speech, in order. `samples` are mono int16 at the model's rate."""
-        self._hold_more(samples.nbytes)
-        windows = await self._windows(
-            0, windows_of(samples, self._rate, self._speech.extractor.n_samples)
-        )
-        finished: dict[int, Result] = {}
+        """Returns the result of each window that has speech, in order.
+
+        `samples` are mono int16 at the model's sampling rate.
+        """
+        self._add_held_bytes(samples.nbytes)
+        segments = windows_of(samples, self._sampling_rate, self._speech.extractor.n_samples)
+        windows = await self._make_windows(0, segments)
+        finished: dict[int, Result] = {}  # by the window's start
         num_halvings = 0
         while True:
             results = await self._recognize(windows)
-            unfinished = [
-                window
-                for window, result in results.items()
-                if result.finish_reason is FinishReason.LENGTH
-            ]
-            finished |= {
-                window.start: result
-                for window, result in results.items()
-                if window not in unfinished
-            }
+            unfinished = []
+            for window, result in results.items():
+                if result.finish_reason is FinishReason.LENGTH:
+                    unfinished.append(window)
+                else:
+                    finished[window.start] = result
             if not unfinished:
                 return [finished[start] for start in sorted(finished)]
             windows = []
             for window in unfinished:
-                if (
-                    num_halvings == MAX_HALVINGS
-                    or len(window.samples) < _MIN_SECONDS_TO_HALVE * self._rate
-                ):
-                    raise self._too_many_tokens(window)
-                windows += await self._windows(window.start, halves_of(window.samples, self._rate))
+                is_too_short = len(window.samples) < _MIN_SECONDS_TO_HALVE * self._sampling_rate
+                if num_halvings == MAX_HALVINGS or is_too_short:
+                    raise self._token_limit_error(window)
+                halves = halves_of(window.samples, self._sampling_rate)
+                windows += await self._make_windows(window.start, halves)
             num_halvings += 1
 
-    async def _windows(self, start: int, pieces: Iterable[np.ndarray]) -> list[_Window]:
-        """Makes windows of consecutive pieces of sound, the first of which begins at `start`."""
-        windows = await in_audio_lane(partial(self._extract_features, start, pieces))
-        self._hold_more(sum(len(window.encoder_input.features or b"") for window in windows))
+    async def _make_windows(self, start: int, segments: Iterable[np.ndarray]) -> list[_AudioWindow]:
+        """Makes a window of each of consecutive segments, the first of which begins at `start`."""
+        windows = await in_audio_lane(partial(self._extract_features, start, segments))
+        self._add_held_bytes(sum(len(window.encoder_input.features or b"") for window in windows))
         return windows
 
-    def _extract_features(self, start: int, pieces: Iterable[np.ndarray]) -> list[_Window]:
+    def _extract_features(self, start: int, segments: Iterable[np.ndarray]) -> list[_AudioWindow]:
         extractor = self._speech.extractor
         windows = []
-        for samples in pieces:
+        for samples in segments:
             scaled = samples / np.float32(1 << 15)
-            [log_mel] = extractor(
-                scaled, sampling_rate=self._rate, return_tensors="np"
-            ).input_features
-            is_silent = is_silent_or_steady(
-                samples, log_mel[:, : len(samples) // extractor.hop_length]
+            features = extractor(scaled, sampling_rate=self._sampling_rate, return_tensors="np")
+            [log_mel] = features.input_features
+            num_frames = len(samples) // extractor.hop_length  # the rest is padding
+            window = _AudioWindow(
+                start=start,
+                samples=samples,
+                encoder_input=EncoderInput(features=log_mel.astype("<f4").tobytes()),
+                is_silent=is_silent_or_steady(samples, log_mel[:, :num_frames]),
             )
-            windows.append(
-                _Window(
-                    start,
-                    samples,
-                    EncoderInput(features=log_mel.astype("<f4").tobytes()),
-                    is_silent,
-                )
-            )
+            windows.append(window)
             start += len(samples)
         return windows
 
-    async def _recognize(self, windows: list[_Window]) -> dict[_Window, Result]:
+    async def _recognize(self, windows: list[_AudioWindow]) -> dict[_AudioWindow, Result]:
         """Transcribes the windows together, and leaves out those that have no speech.
 
-        Silent windows are sent too: only the service checks the settings, and a bad one is refused for any sound.
+        Silent windows are submitted too. Only the service checks the request's settings, and a bad
+        setting must be refused whatever the audio is.
         """
         output = OutputConfig(log_probs=0)
         requests = [
-            replace(self._settings, encoder_input=each.encoder_input, output=output)
-            for each in windows
+            replace(self._base_request, encoder_input=window.encoder_input, output=output)
+            for window in windows
         ]
-        answers = await self._run(requests)
+        all_results = await self._run(requests)
         results = {
             window: result
-            for window, result in zip(windows, answers, strict=True)
+            for window, result in zip(windows, all_results, strict=True)
             if not window.is_silent
         }
         confidence = {window: self._mean_log_prob(result) for window, result in results.items()}
         doubtful = [
-            each
-            for each in results
-            if any(confidence[each] < limit for _, limit in _NO_SPEECH_RULES)
+            window
+            for window in results
+            if any(confidence[window] < max_log_prob for _, max_log_prob in _NO_SPEECH_THRESHOLDS)
         ]
-        for window, no_speech in zip(
-            doubtful, await self._no_speech_probabilities(doubtful), strict=True
-        ):
-            if any(
-                no_speech > least and confidence[window] < limit
-                for least, limit in _NO_SPEECH_RULES
-            ):
+        no_speech_probs = await self._no_speech_probabilities(doubtful)
+        for window, no_speech_prob in zip(doubtful, no_speech_probs, strict=True):
+            has_no_speech = any(
+                no_speech_prob > min_prob and confidence[window] < max_log_prob
+                for min_prob, max_log_prob in _NO_SPEECH_THRESHOLDS
+            )
+            if has_no_speech:
                 del results[window]
         return results
 
     def _mean_log_prob(self, result: Result) -> float:
-        """Of the text and its end token. The tokens of a detected language and of the task do not count."""
+        """Returns the mean over the text and its end token, without language and task tokens."""
         log_probs = [
-            each.log_prob
-            for each in result.log_probs[0]
-            if each.token_id <= self._speech.end_of_text_id
+            token.log_prob
+            for token in result.log_probs[0]
+            if token.token_id <= self._speech.end_of_text_id
         ]
         return fmean(log_probs or [0.0])
 
-    async def _no_speech_probabilities(self, windows: list[_Window]) -> list[float]:
-        """How likely the no-speech token is to follow the start token, or 0 where another token is likelier.
+    async def _no_speech_probabilities(self, windows: list[_AudioWindow]) -> list[float]:
+        """Returns, for each window, how likely the no-speech token is to follow the start token.
 
-        That position is in a transcription's prompt, so this takes one more token, with the encoder's rows cached.
+        The value is 0 where another token is likelier. That position lies inside a transcription's
+        prompt, so this takes a further request of one token, which finds the encoder's output
+        cached.
         """
         probe = replace(
-            self._settings,
+            self._base_request,
             prompt=None,
             language=None,
             input_token_ids=[self._speech.start_id],
@@ -167,29 +176,27 @@ class Transcriber:
             sampling=SamplingConfig(temperature=0),
             output=OutputConfig(log_probs=1),
         )
-        results = await self._run(
-            [replace(probe, encoder_input=each.encoder_input) for each in windows]
-        )
-        return [
-            math.exp(each.log_probs[0][0].top.get(self._speech.no_speech_id, -math.inf))
-            for each in results
-        ]
+        requests = [replace(probe, encoder_input=window.encoder_input) for window in windows]
+        results = await self._run(requests)
+        top_log_probs = [result.log_probs[0][0].top for result in results]
+        return [math.exp(top.get(self._speech.no_speech_id, -math.inf)) for top in top_log_probs]
 
     async def _run(self, requests: list[Request]) -> list[Result]:
         if not requests:
             return []
         async with self._service.stream(requests) as stream:
-            return await final_results(stream)
+            return await collect_final_results(stream)
 
-    def _hold_more(self, num_bytes: int) -> None:
+    def _add_held_bytes(self, num_bytes: int) -> None:
         self._held_bytes += num_bytes
-        self._hold(self._held_bytes)
+        self._report_size(self._held_bytes)
 
-    def _too_many_tokens(self, window: _Window) -> InvalidRequestError:
-        start_s = window.start / self._rate
-        end_s = start_s + len(window.samples) / self._rate
+    def _token_limit_error(self, window: _AudioWindow) -> InvalidRequestError:
+        start_s = window.start / self._sampling_rate
+        end_s = start_s + len(window.samples) / self._sampling_rate
         return InvalidRequestError(
-            f"`file` cannot be transcribed from {start_s:.1f} s to {end_s:.1f} s: the text does not end within the "
-            "model's token limit, which usually means that the model repeats itself; set `language`, shorten `prompt`, "
-            "try a `temperature` of 0.2, or cut that part out"
+            f"`file` cannot be transcribed from {start_s:.1f} s to {end_s:.1f} s: the text does "
+            "not end within the model's token limit, which usually means that the model repeats "
+            "itself; set `language`, shorten `prompt`, try a `temperature` of 0.2, or cut that "
+            "part out"
         )

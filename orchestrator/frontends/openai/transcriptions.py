@@ -1,4 +1,7 @@
-"""OpenAI's transcriptions: from a form with a sound file to its text."""
+"""Serves /v1/audio/transcriptions: parses the form, decodes the audio and builds the response.
+
+`transcriber.py` runs the model.
+"""
 
 import math
 from functools import partial
@@ -9,21 +12,28 @@ import numpy as np
 
 from baton.errors import InvalidRequestError
 from baton.request import Request, SamplingConfig
+from orchestrator.frontends.limits import SizeReporter
 from orchestrator.frontends.openai import field_names, serving
 from orchestrator.frontends.openai.errors import HttpError
 from orchestrator.frontends.openai.field_names import NeutralValues
 from orchestrator.frontends.openai.json_errors import quoted
-from orchestrator.frontends.openai.json_fields import Json, convert
-from orchestrator.frontends.openai.requests import GENERATION_NEUTRAL, Body, priority_from_rank
+from orchestrator.frontends.openai.json_fields import Json, parse_object
+from orchestrator.frontends.openai.requests import (
+    GENERATION_NEUTRAL_VALUES,
+    OpenAIRequest,
+    priority_from_rank,
+)
 from orchestrator.frontends.openai.transcriber import Transcriber
 from orchestrator.service.service import Service
 from orchestrator.utils.thread_pools import in_audio_lane
 
-_FORMATS = ("json", "text", "verbose_json")
+_RESPONSE_FORMATS = ("json", "text", "verbose_json")
 
 
-class TranscriptionBody(Body, kw_only=True):
-    neutral: ClassVar[NeutralValues] = GENERATION_NEUTRAL | field_names.TRANSCRIPTION
+class TranscriptionRequest(OpenAIRequest, kw_only=True):
+    """The fields of a transcription's form, apart from `file`."""
+
+    neutral_values: ClassVar[NeutralValues] = GENERATION_NEUTRAL_VALUES | field_names.TRANSCRIPTION
 
     language: str | None = None
     task: str | None = None
@@ -36,22 +46,25 @@ class TranscriptionBody(Body, kw_only=True):
 
 
 async def transcribe(
-    service: Service, file: bytes, fields: dict[str, str], hold: serving.Hold
+    service: Service, file: bytes, fields: dict[str, str], report_size: SizeReporter
 ) -> Json | str:
-    """For a speech model."""
-    body = _body_of(fields)
+    """Transcribes an audio file, and returns JSON or plain text as `response_format` asks.
+
+    The caller must have checked that the model is a speech model.
+    """
+    body = _parse_form(fields)
     speech = service.intake_speech
     assert speech is not None
     if body.model is not None:
-        serving.require_served(service, body.model)
+        serving.require_served_model(service, body.model)
     language = speech.language_for(body.language)
     task = speech.task_for(body.language)
     if body.task not in (None, task):
         raise InvalidRequestError(
             f"request: `task` is not supported; leave it out or set it to the model's, {task}"
         )
-    settings = Request(
-        adapter=serving.adapter_for(service, body),
+    base_request = Request(
+        adapter=serving.requested_adapter(service, body),
         language=body.language,
         prompt=body.prompt,
         sampling=SamplingConfig(temperature=body.temperature, seed=body.seed),
@@ -61,46 +74,52 @@ async def transcribe(
     samples = await in_audio_lane(partial(_decode_audio, file, speech.extractor.sampling_rate))
     seconds = len(samples) / speech.extractor.sampling_rate
     transcriber = Transcriber(
-        service, speech, settings, lambda num_bytes: hold(len(file) + num_bytes)
+        service, speech, base_request, lambda num_bytes: report_size(len(file) + num_bytes)
     )
     results = await transcriber.transcribe(samples)
     text = "".join(result.text for result in results).strip()
     if body.response_format == "text":
         return text + "\n"
-    reply = {"text": text, "usage": {"type": "duration", "seconds": math.ceil(seconds)}}
+    response = {"text": text, "usage": {"type": "duration", "seconds": math.ceil(seconds)}}
     if body.response_format == "json":
-        return reply
-    heard = [
-        speech.language_of(token) for result in results for token in result.output_token_ids[0][:1]
-    ]
-    # a model that names none has only English
-    code = language or mode([each for each in heard if each] or ["en"])
-    return {"task": task, "language": _name_of(code), "duration": round(seconds, 3)} | reply
+        return response
+    # A window's first output token names the language that the model detected.
+    first_tokens = [token for result in results for token in result.output_token_ids[0][:1]]
+    detected = list(filter(None, map(speech.language_of, first_tokens)))
+    # A model that names no language knows only English.
+    code = language or mode(detected or ["en"])
+    details = {"task": task, "language": _language_name(code), "duration": round(seconds, 3)}
+    return details | response
 
 
-def _body_of(fields: dict[str, str]) -> TranscriptionBody:
-    # A form spells a list as `name[]` and an object as `name[key]`, and an empty field is one that was not filled in.
+def _parse_form(fields: dict[str, str]) -> TranscriptionRequest:
+    # A form spells a list as `name[]` and an object as `name[key]`. An empty field is one that was
+    # not filled in.
     given = {name.partition("[")[0]: value for name, value in fields.items() if value}
-    body = convert(given, TranscriptionBody, "request", from_strings=True)
-    if body.response_format not in _FORMATS:
+    body = parse_object(given, TranscriptionRequest, "request", from_strings=True)
+    if body.response_format not in _RESPONSE_FORMATS:
         raise InvalidRequestError(
-            f"`response_format` {quoted(body.response_format)} is not supported; use one of {', '.join(_FORMATS)}"
+            f"`response_format` {quoted(body.response_format)} is not supported; "
+            f"use one of {', '.join(_RESPONSE_FORMATS)}"
         )
     return body
 
 
-def _decode_audio(file: bytes, rate: int) -> np.ndarray:
-    """Imports av only now, so that everything but sound files works on a machine without it."""
+def _decode_audio(file: bytes, sampling_rate: int) -> np.ndarray:
+    """Decodes an audio file to mono samples at `sampling_rate`.
+
+    The package av is imported only here, so that everything else works on a machine without it.
+    """
     try:
         from orchestrator.inputs.media.audio_files import decode_audio
     except ModuleNotFoundError as error:
-        message = f"sound files need the package av on the server (pip install av): {error}"
+        message = f"audio files need the package av on the server (pip install av): {error}"
         raise HttpError(501, message) from error
-    return decode_audio(file, rate)
+    return decode_audio(file, sampling_rate)
 
 
-def _name_of(language: str) -> str:
-    """OpenAI answers "english", not "en"."""
+def _language_name(code: str) -> str:
+    """Returns a language's name, since OpenAI responds with "english" and not "en"."""
     from transformers.models.whisper.tokenization_whisper import LANGUAGES
 
-    return LANGUAGES.get(language, language)
+    return LANGUAGES.get(code, code)

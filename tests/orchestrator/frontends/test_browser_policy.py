@@ -16,7 +16,7 @@ from orchestrator import Cluster
 from orchestrator.cli.check import check_cluster_file
 from orchestrator.frontends.access import Access, check_access_settings
 from orchestrator.frontends.grpc.server import GrpcServer
-from orchestrator.frontends.http.server import Routes, start_http
+from orchestrator.frontends.http.server import HttpRoutes, start_http
 from orchestrator.frontends.openai.event_stream import EventStream
 from tests.support.processes import baton
 
@@ -36,7 +36,10 @@ def no_key_in_the_environment(monkeypatch):
 
 @asynccontextmanager
 async def serving(settings):
-    """A session with a server on loopback, whatever its hostname, that is too busy for any request it lets in."""
+    """Yields a client session with a server that answers 429 to any completion that it lets in.
+
+    The server listens on loopback, whatever hostname the settings have.
+    """
     service = MagicMock(is_live=True, debug_tensors=AsyncMock(return_value=b""))
     service.limits.kind = "decoder"
     service.status.return_value = {}
@@ -49,46 +52,42 @@ async def serving(settings):
         await server.stop()
 
 
-def replies(settings, calls):
-    """The reply to each of the calls, which are a method, a path, headers and perhaps a body."""
+def send_calls(settings, calls):
+    """Returns the response to each call, which is a method, a path, headers and perhaps a body."""
 
     async def run():
-        found = []
+        responses = []
         async with serving(settings) as session:
             for method, path, headers, *body in calls:
-                reply = await session.request(
+                response = await session.request(
                     method, path, headers=headers, data=body[0] if body else None
                 )
-                await reply.read()
-                found.append(reply)
-        return found
+                await response.read()
+                responses.append(response)
+        return responses
 
     return asyncio.run(run())
 
 
-def error_of(reply):
-    return asyncio.run(reply.json())["error"]
+def read_error(response):
+    return asyncio.run(response.json())["error"]
 
 
 def admitted_hosts(settings, hosts):
-    found = replies(settings, [("GET", "/v1/cluster", {"Host": host}) for host in hosts])
-    assert {reply.status for reply in found} <= {200, 403}
-    return [host for host, reply in zip(hosts, found, strict=True) if reply.status == 200]
+    responses = send_calls(settings, [("GET", "/v1/cluster", {"Host": host}) for host in hosts])
+    assert {response.status for response in responses} <= {200, 403}
+    return [host for host, response in zip(hosts, responses, strict=True) if response.status == 200]
 
 
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", "0", "192.0.2.7"])
 def test_listening_beyond_loopback_needs_a_key_or_allow_anonymous(host, monkeypatch):
     with pytest.raises(ConfigError, match=r"BATON_API_KEY.*--allow-anonymous"):
         Access.from_config(load_config({"hostname": host}))
-    assert (
-        Access.from_config(load_config({"hostname": host, "allow_anonymous": True})).api_key is None
-    )
+    anonymous = {"hostname": host, "allow_anonymous": True}
+    assert Access.from_config(load_config(anonymous)).api_key is None
     assert Access.from_config(load_config({"hostname": host, "api_key": "key"})).api_key == "key"
     monkeypatch.setenv("BATON_API_KEY", "other")
-    assert (
-        Access.from_config(load_config({"hostname": host, "allow_anonymous": True})).api_key
-        == "other"
-    )
+    assert Access.from_config(load_config(anonymous)).api_key == "other"
 
 
 def test_the_class_and_the_command_refuse_it_before_they_look_for_the_model():
@@ -111,12 +110,12 @@ def test_a_file_that_leaves_its_key_to_the_environment_passes_the_check_with_a_w
     ("setting", "entry"),
     [
         *[
-            ("allowed_hosts", each)
-            for each in ("", "http://a.example", "a.example:8000", "a*.example", "a,b", "é.fr")
+            ("allowed_hosts", host)
+            for host in ("", "http://a.example", "a.example:8000", "a*.example", "a,b", "é.fr")
         ],
         *[
-            ("allowed_origins", each)
-            for each in ("", "null", "localhost:3000", f"{APP}/chat", "https://*.example")
+            ("allowed_origins", origin)
+            for origin in ("", "null", "localhost:3000", f"{APP}/chat", "https://*.example")
         ],
     ],
 )
@@ -144,8 +143,6 @@ def test_on_loopback_only_localhost_and_ip_addresses_are_answered():
         "127.0.0.1.evil.example",
         "notlocalhost",
         "baton",
-    ]
-    foreign += [
         "printer.local",
         "localhost@evil.example",
         "localhost:80.evil.example",
@@ -154,7 +151,7 @@ def test_on_loopback_only_localhost_and_ip_addresses_are_answered():
     assert admitted_hosts({}, own + foreign) == own
 
 
-def test_with_allow_anonymous_so_are_the_names_that_nobody_can_register(monkeypatch):
+def test_allow_anonymous_adds_the_names_that_nobody_can_register(monkeypatch):
     monkeypatch.setattr(socket, "gethostname", lambda: "Box.corp.example")
     own = [
         "baton:8000",
@@ -170,12 +167,8 @@ def test_with_allow_anonymous_so_are_the_names_that_nobody_can_register(monkeypa
 def test_allowed_hosts_adds_names():
     listed = ["llm.example.com:443", "a.b.corp.example", "localhost"]
     others = ["a.llm.example.com", "corp.example", "evilcorp.example"]
-    assert (
-        admitted_hosts(
-            {"allowed_hosts": ["LLM.example.com", "*.corp.example", "::1"]}, listed + others
-        )
-        == listed
-    )
+    settings = {"allowed_hosts": ["LLM.example.com", "*.corp.example", "::1"]}
+    assert admitted_hosts(settings, listed + others) == listed
     assert admitted_hosts({"allowed_hosts": ["*"]}, others) == others
 
 
@@ -186,16 +179,15 @@ def test_a_refusal_names_the_setting_and_probes_pass_by_any_name():
     calls += [
         ("GET", path, headers) for path in ("/health", "/live") for headers in (name, name | page)
     ]
-    by_name, by_page, *probes = replies({}, calls)
-    assert "'evil.example' in the Host header" in error_of(by_name)["message"]
-    assert "allowed_hosts" in error_of(by_name)["message"]
+    by_name, by_page, *probes = send_calls({}, calls)
+    assert "'evil.example' in the Host header" in read_error(by_name)["message"]
+    assert "allowed_hosts" in read_error(by_name)["message"]
     assert (
         f"{FOREIGN!r} may not call this server: add it to its allowed_origins"
-        in error_of(by_page)["message"]
+        in read_error(by_page)["message"]
     )
-    assert [(each.status, each.headers.get("Access-Control-Allow-Origin")) for each in probes] == [
-        (200, None)
-    ] * 4
+    assert [probe.status for probe in probes] == [200] * 4
+    assert not any("Access-Control-Allow-Origin" in probe.headers for probe in probes)
 
 
 @pytest.mark.parametrize(
@@ -211,7 +203,7 @@ def test_no_foreign_page_gets_in_however_it_asks(settings):
         "http://127.0.0.1:8000",
         "http://localhost:8000.evil.example",
     ]
-    # as text/plain
+    # These bodies are sent as text/plain.
     calls = [("POST", "/v1/completions", host | {"Origin": origin}, "{}") for origin in origins]
     form = aiohttp.FormData({"file": "RIFF"}, default_to_multipart=True)
     embedded = host | {"Sec-Fetch-Site": "cross-site"}
@@ -229,41 +221,39 @@ def test_no_foreign_page_gets_in_however_it_asks(settings):
         ("POST", "/v1/completions", embedded | {"Sec-Fetch-Dest": "document"}),  # a form
         ("POST", "/v1/completions", embedded | {"Origin": "https://localhost:8000"}),
     ]
-    for reply in replies(settings, calls):
-        assert (reply.status, error_of(reply)["code"]) == (403, "origin_not_allowed"), (
-            reply.request_info
+    for response in send_calls(settings, calls):
+        assert (response.status, read_error(response)["code"]) == (403, "origin_not_allowed"), (
+            response.request_info
         )
-        assert "Access-Control-Allow-Origin" not in reply.headers
+        assert "Access-Control-Allow-Origin" not in response.headers
 
 
 def test_the_dashboard_and_a_link_to_it_are_not_foreign():
     pages = [
-        # plain HTTP gets no Sec-Fetch-Site
+        # Browsers send no Sec-Fetch-Site over plain HTTP.
         {"Host": "10.0.0.10:8000", "Origin": "http://10.0.0.10:8000"},
         {"Host": "[::1]:8000", "Origin": "http://[::1]:8000"},
         {"Host": "baton:443", "Origin": "https://baton"},
-        # a proxy has rewritten Host
+        # Here a proxy has rewritten Host.
         {"Origin": "https://llm.example.com", "Sec-Fetch-Site": "same-origin"},
     ]
     links = [
         {"Sec-Fetch-Site": site, "Sec-Fetch-Dest": "document"} for site in ("none", "cross-site")
     ]
-    calls = [("POST", "/v1/completions", each, "{}") for each in pages] + [
-        ("GET", "/", each) for each in links
-    ]
-    assert [reply.status for reply in replies(ANONYMOUS, calls)] == [429] * len(pages) + [
-        200
-    ] * len(links)
+    calls = [("POST", "/v1/completions", headers, "{}") for headers in pages]
+    calls += [("GET", "/", headers) for headers in links]
+    statuses = [response.status for response in send_calls(ANONYMOUS, calls)]
+    assert statuses == [429] * len(pages) + [200] * len(links)
 
 
 @pytest.mark.parametrize("key", [None, "key"])
 def test_an_allowed_page_passes_its_preflight_and_reads_streams_errors_and_probes(key, monkeypatch):
-    async def stream(self, http):
-        events = EventStream(http)
+    async def stream(self, http_request):
+        events = EventStream(http_request)
         await events.flush([b"data: [DONE]\n\n"])
         return events.response
 
-    monkeypatch.setattr(Routes, "_tokenize", stream)
+    monkeypatch.setattr(HttpRoutes, "_tokenize", stream)
     page = {"Origin": APP, "Sec-Fetch-Site": "cross-site"}
     keyed = page | {"Authorization": "Bearer key"}
     calls = [
@@ -280,17 +270,22 @@ def test_an_allowed_page_passes_its_preflight_and_reads_streams_errors_and_probe
     ]
     if key:
         monkeypatch.setenv("BATON_API_KEY", key)
-    found = replies({"allowed_origins": ["HTTP://localhost:3000/"]}, calls)
-    assert [reply.status for reply in found] == [204, 200, 200, 429, 404, 401 if key else 200]
-    for reply in found:
-        assert (reply.headers["Access-Control-Allow-Origin"], reply.headers["Vary"]) == (
-            APP,
-            "Origin",
-        )
-        exposed = reply.headers["Access-Control-Expose-Headers"].lower().split(", ")
+    responses = send_calls({"allowed_origins": ["HTTP://localhost:3000/"]}, calls)
+    assert [response.status for response in responses] == [
+        204,
+        200,
+        200,
+        429,
+        404,
+        401 if key else 200,
+    ]
+    for response in responses:
+        assert response.headers["Access-Control-Allow-Origin"] == APP
+        assert response.headers["Vary"] == "Origin"
+        exposed = response.headers["Access-Control-Expose-Headers"].lower().split(", ")
         assert {"x-request-id", "retry-after", "x-should-retry"} <= set(exposed)
-        assert "Access-Control-Allow-Credentials" not in reply.headers
-    preflight = found[0].headers
+        assert "Access-Control-Allow-Credentials" not in response.headers
+    preflight = responses[0].headers
     assert "POST" in preflight["Access-Control-Allow-Methods"]
     assert preflight["Access-Control-Allow-Headers"] == PREFLIGHT["Access-Control-Request-Headers"]
     assert preflight["Access-Control-Allow-Private-Network"] == "true"
@@ -301,27 +296,24 @@ def test_a_key_is_enough_by_any_name_but_only_listed_pages_get_cors():
     origins = [FOREIGN, "https://app.example", "chrome-extension://abc"]
     calls = [("GET", "/v1/cluster", keyed | {"Origin": origin}) for origin in origins]
     calls.append(("OPTIONS", "/v1/cluster", {"Origin": FOREIGN} | PREFLIGHT))
-    found = replies(
+    responses = send_calls(
         {"api_key": "key", "allowed_origins": ["https://app.example:443", origins[2]]}, calls
     )
-    assert [reply.status for reply in found] == [200, 200, 200, 403]
-    assert [reply.headers.get("Access-Control-Allow-Origin") for reply in found] == [
-        None,
-        *origins[1:],
-        None,
-    ]
+    assert [response.status for response in responses] == [200, 200, 200, 403]
+    allowed = [response.headers.get("Access-Control-Allow-Origin") for response in responses]
+    assert allowed == [None, *origins[1:], None]
 
 
 def test_a_star_lets_every_page_in_but_not_to_the_debug_tensors():
     callers = [{"Origin": FOREIGN}, {"Origin": "null"}, {"Host": "evil.example"}, {}]
     calls = [
-        ("GET", path, each)
+        ("GET", path, headers)
         for path in ("/v1/cluster", "/v1/debug_tensors?worker=a")
-        for each in callers
+        for headers in callers
     ]
-    found = replies({"allowed_hosts": ["*"], "allowed_origins": ["*"]}, calls)
-    assert [reply.status for reply in found] == [200, 200, 200, 200, 401, 401, 401, 200]
-    assert found[0].headers["Access-Control-Allow-Origin"] == "*"
+    responses = send_calls({"allowed_hosts": ["*"], "allowed_origins": ["*"]}, calls)
+    assert [response.status for response in responses] == [200, 200, 200, 200, 401, 401, 401, 200]
+    assert responses[0].headers["Access-Control-Allow-Origin"] == "*"
 
 
 def test_no_web_page_can_call_the_grpc_port_of_a_server_with_no_key():

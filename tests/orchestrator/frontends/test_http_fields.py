@@ -16,58 +16,54 @@ from transformers import PreTrainedTokenizerFast
 
 from baton import GuidedDecoding, InvalidRequestError, OutputConfig, Request, SamplingConfig
 from orchestrator.frontends.openai import field_names, json_fields
-from orchestrator.frontends.openai.embeddings import EmbeddingBody, RerankBody
-from orchestrator.frontends.openai.json_fields import convert
+from orchestrator.frontends.openai.embeddings import EmbeddingBody, RerankRequest
+from orchestrator.frontends.openai.json_fields import parse_object
 from orchestrator.frontends.openai.near_misses import NearMisses
 from orchestrator.frontends.openai.requests import (
     ChatBody,
     CompletionBody,
-    DetokenizeBody,
-    TokenizeBody,
+    DetokenizeRequest,
+    TokenizeRequest,
     parse_body,
 )
-from orchestrator.frontends.openai.transcriptions import TranscriptionBody
+from orchestrator.frontends.openai.transcriptions import TranscriptionRequest
 from orchestrator.inputs.chat.template import ChatTemplate
 
 MESSAGES = [{"role": "user", "content": "a"}]
 SCHEMA = {"type": "object", "properties": {"a": {"const": None}}}
-SMALLEST = {
+MINIMAL_FIELDS = {
     CompletionBody: {"prompt": "a"},
     ChatBody: {"messages": MESSAGES},
     EmbeddingBody: {"input": "a"},
-    RerankBody: {"query": "a", "documents": ["b"]},
-    TokenizeBody: {"messages": MESSAGES},
-    DetokenizeBody: {"tokens": [1]},
-    TranscriptionBody: {},
+    RerankRequest: {"query": "a", "documents": ["b"]},
+    TokenizeRequest: {"messages": MESSAGES},
+    DetokenizeRequest: {"tokens": [1]},
+    TranscriptionRequest: {},
 }
 
 
-def body_of(shape, fields):
-    if shape is TranscriptionBody:
-        return convert(
-            {name: str(value) for name, value in fields.items()},
-            shape,
-            "request",
-            from_strings=True,
-        )
-    return parse_body(json.dumps(SMALLEST[shape] | fields).encode(), shape)
+def parse_fields(body_type, fields):
+    if body_type is TranscriptionRequest:
+        form = {name: str(value) for name, value in fields.items()}
+        return parse_object(form, body_type, "request", from_strings=True)
+    return parse_body(json.dumps(MINIMAL_FIELDS[body_type] | fields).encode(), body_type)
 
 
-def requests_of(shape, fields):
-    body = body_of(shape, fields)
-    if shape in (EmbeddingBody, RerankBody):
-        return body.requests(8)
-    return [body.request()] if shape is TokenizeBody else body.requests()
+def build_requests(body_type, fields):
+    body = parse_fields(body_type, fields)
+    if body_type in (EmbeddingBody, RerankRequest):
+        return body.to_requests(hidden_size=8)
+    return [body.to_request()] if body_type is TokenizeRequest else body.requests()
 
 
-def refusal_of(shape, fields):
+def get_refusal(body_type, fields):
     with pytest.raises(InvalidRequestError) as raised:
-        requests_of(shape, fields)
+        build_requests(body_type, fields)
     return str(raised.value)
 
 
 @pytest.mark.parametrize(
-    ("shape", "fields", "advice"),
+    ("body_type", "fields", "advice"),
     [
         (ChatBody, {"guided_decoding": {"regex": "a"}}, "use `structured_outputs`"),
         (ChatBody, {"adapter": "french"}, "use `model`"),
@@ -105,16 +101,18 @@ def refusal_of(shape, fields):
         (ChatBody, {"repeat_penalty": 1.1, "repetition_penalty": 1.2}, "use `repetition_penalty`"),
         (ChatBody, {"mirostat": 2}, "leave it out or set it to 0"),
         (CompletionBody, {"messages": MESSAGES}, "use `prompt`"),
-        (RerankBody, {"top_k": 1}, "use `top_n`"),
-        (RerankBody, {"raw_scores": True}, "set it to false"),
-        (TokenizeBody, {"addSpecialTokens": False}, "did you mean `add_special_tokens`"),
-        (DetokenizeBody, {"skip_special_tokens": True}, "set it to false"),
-        (TranscriptionBody, {"initial_prompt": "a"}, "use `prompt`"),
-        (TranscriptionBody, {"langauge": "fr"}, "did you mean `language`"),
+        (RerankRequest, {"top_k": 1}, "use `top_n`"),
+        (RerankRequest, {"raw_scores": True}, "set it to false"),
+        (TokenizeRequest, {"addSpecialTokens": False}, "did you mean `add_special_tokens`"),
+        (DetokenizeRequest, {"skip_special_tokens": True}, "set it to false"),
+        (TranscriptionRequest, {"initial_prompt": "a"}, "use `prompt`"),
+        (TranscriptionRequest, {"langauge": "fr"}, "did you mean `language`"),
     ],
 )
-def test_a_name_that_would_change_the_answer_is_refused_with_the_right_one(shape, fields, advice):
-    refusal = refusal_of(shape, fields)
+def test_a_name_that_would_change_the_output_is_refused_with_the_right_one(
+    body_type, fields, advice
+):
+    refusal = get_refusal(body_type, fields)
     assert next(iter(fields)) in refusal
     assert advice in refusal
 
@@ -147,41 +145,44 @@ def test_a_name_that_would_change_the_answer_is_refused_with_the_right_one(shape
     ],
 )
 def test_names_are_checked_in_nested_objects(fields, refusal):
-    assert re.match(refusal, refusal_of(ChatBody, fields))
+    assert re.match(refusal, get_refusal(ChatBody, fields))
 
 
-@pytest.mark.parametrize("shape", [CompletionBody, ChatBody, TranscriptionBody])
-def test_no_setting_of_the_python_api_is_ignored(shape):
+@pytest.mark.parametrize("body_type", [CompletionBody, ChatBody, TranscriptionRequest])
+def test_no_setting_of_the_python_api_is_ignored(body_type):
     names = {
-        each.name
-        for kind in (Request, SamplingConfig, OutputConfig)
-        for each in dataclasses.fields(kind)
+        field.name
+        for cls in (Request, SamplingConfig, OutputConfig)
+        for field in dataclasses.fields(cls)
     }
-    for name in names - {"client_id", "type", *shape.__struct_fields__}:
-        assert f"`{name}` is not supported" in refusal_of(shape, {name: 7})
+    for name in names - {"client_id", "type", *body_type.__struct_fields__}:
+        assert f"`{name}` is not supported" in get_refusal(body_type, {name: 7})
 
 
 @pytest.mark.parametrize(
-    ("shape", "parameters"),
+    ("body_type", "parameters"),
     [
         (CompletionBody, CompletionCreateParams.__args__[0]),
         (ChatBody, ChatCreateParams.__args__[0]),
         (EmbeddingBody, EmbeddingCreateParams),
-        (TranscriptionBody, TranscriptionCreateParams.__args__[0]),
+        (TranscriptionRequest, TranscriptionCreateParams.__args__[0]),
     ],
 )
-def test_every_parameter_of_the_openai_package_is_known(shape, parameters):
-    known = {"file", *shape.__struct_fields__, *shape.neutral, *field_names.HARMLESS}
+def test_every_parameter_of_the_openai_package_is_known(body_type, parameters):
+    known = {"file", *body_type.__struct_fields__, *body_type.neutral_values, *field_names.HARMLESS}
     assert set(get_type_hints(parameters)) <= known
 
 
-@pytest.mark.parametrize("shape", SMALLEST)
-def test_harmless_unknown_fields_pass(shape):
-    names = "user trace_id pod_id env_id step tags name id provider prompt_id message_id timeout x-team keep_alive type"
-    assert body_of(shape, dict.fromkeys(names.split(), "a")) == body_of(shape, {})
+@pytest.mark.parametrize("body_type", MINIMAL_FIELDS)
+def test_harmless_unknown_fields_pass(body_type):
+    names = (
+        "user trace_id pod_id env_id step tags name id provider prompt_id message_id timeout "
+        "x-team keep_alive type"
+    )
+    assert parse_fields(body_type, dict.fromkeys(names.split(), "a")) == parse_fields(body_type, {})
 
 
-@pytest.mark.parametrize("shape", [CompletionBody, ChatBody])
+@pytest.mark.parametrize("body_type", [CompletionBody, ChatBody])
 @pytest.mark.parametrize(
     ("fields", "same_as"),
     [
@@ -247,8 +248,8 @@ def test_harmless_unknown_fields_pass(shape):
     ],
     ids=str,
 )
-def test_a_value_with_one_clear_meaning_has_it(shape, fields, same_as):
-    assert requests_of(shape, fields) == requests_of(shape, same_as)
+def test_equivalent_values_give_the_same_request(body_type, fields, same_as):
+    assert build_requests(body_type, fields) == build_requests(body_type, same_as)
 
 
 def test_values_arrive_as_they_were_meant():
@@ -256,31 +257,31 @@ def test_values_arrive_as_they_were_meant():
         "type": "json_schema",
         "json_schema": {"name": "a", "strict": None, "schema": SCHEMA},
     }
-    [request] = requests_of(
+    [request] = build_requests(
         CompletionBody, {"max_tokens": 6.0, "seed": -1, "logprobs": 0, "response_format": format_}
     )
-    assert (repr(request.max_tokens), request.sampling.seed, request.output.log_probs) == (
-        "6",
-        None,
-        0,
-    )
+    assert repr(request.max_tokens) == "6"
+    assert request.sampling.seed is None
+    assert request.output.log_probs == 0
     assert request.guided_decoding == GuidedDecoding(json_schema=SCHEMA)
-    assert requests_of(CompletionBody, {"max_tokens": -1})[0].max_tokens is None
-    assert requests_of(CompletionBody, {"reasoning_effort": "none", "verbosity": "low"}) == [
+    assert build_requests(CompletionBody, {"max_tokens": -1})[0].max_tokens is None
+    assert build_requests(CompletionBody, {"reasoning_effort": "none", "verbosity": "low"}) == [
         Request(prompt="a", max_tokens=16)
     ]
 
 
-def test_an_empty_value_asks_an_embedding_for_nothing():
-    assert body_of(EmbeddingBody, {"input_type": "", "task": ""}) == body_of(EmbeddingBody, {})
+def test_an_empty_value_has_no_effect_on_an_embedding():
+    assert parse_fields(EmbeddingBody, {"input_type": "", "task": ""}) == parse_fields(
+        EmbeddingBody, {}
+    )
 
 
 def test_a_form_spells_neutral_values_as_text():
     fields = {"seed": -1, "stream": False, "top_p": 1.0, "frequency_penalty": 0, "language": "auto"}
-    assert body_of(TranscriptionBody, fields) == TranscriptionBody()
+    assert parse_fields(TranscriptionRequest, fields) == TranscriptionRequest()
 
 
-@pytest.mark.parametrize("shape", [ChatBody, TokenizeBody])
+@pytest.mark.parametrize("body_type", [ChatBody, TokenizeRequest])
 @pytest.mark.parametrize(
     ("template", "fields", "expected"),
     [
@@ -311,18 +312,20 @@ def test_a_form_spells_neutral_values_as_text():
         ("", {"reasoning_effort": "high", "verbosity": "high"}, ""),
     ],
 )
-def test_effort_and_verbosity_reach_the_templates_that_know_them(shape, template, fields, expected):
+def test_effort_and_verbosity_reach_the_templates_that_know_them(
+    body_type, template, fields, expected
+):
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.BPE()))
     source = "{% for each in messages %}{{ each.content }}{% endfor %}" + template
-    [request] = requests_of(shape, fields)
+    [request] = build_requests(body_type, fields)
     assert ChatTemplate(tokenizer, source).render(request) == "a" + expected
 
 
 @pytest.mark.parametrize(
-    "shape", [CompletionBody, ChatBody, TokenizeBody, EmbeddingBody, RerankBody]
+    "body_type", [CompletionBody, ChatBody, TokenizeRequest, EmbeddingBody, RerankRequest]
 )
-def test_truncate_prompt_tokens_reaches_the_request(shape):
-    assert requests_of(shape, {"truncate_prompt_tokens": 5})[0].truncate_prompt_tokens == 5
+def test_truncate_prompt_tokens_reaches_the_request(body_type):
+    assert build_requests(body_type, {"truncate_prompt_tokens": 5})[0].truncate_prompt_tokens == 5
 
 
 def test_the_prompts_of_a_call_share_their_settings():
@@ -333,22 +336,22 @@ def test_the_prompts_of_a_call_share_their_settings():
         "bad_words": ["b"],
         "stop": "c",
     }
-    first, second = requests_of(CompletionBody, fields)
+    first, second = build_requests(CompletionBody, fields)
     for name in ("logit_bias", "guided_decoding", "bad_strings", "stop", "sampling", "output"):
         assert getattr(first, name) is getattr(second, name)
 
 
 def test_the_search_for_typos_is_bounded(monkeypatch):
     searched = []
-    monkeypatch.setattr(NearMisses, "closest", lambda self, name: searched.append(name))
+    monkeypatch.setattr(NearMisses, "find_closest", lambda self, name: searched.append(name))
     unknown = {f"field{number}": 1 for number in range(1000)}
-    requests_of(ChatBody, unknown | {"messages": [MESSAGES[0] | unknown] * 3})
+    build_requests(ChatBody, unknown | {"messages": [MESSAGES[0] | unknown] * 3})
     assert len(searched) == json_fields.MAX_TYPO_SEARCHES
-    assert "`max_tokens`" in refusal_of(ChatBody, unknown | {"maxTokens": 1})
+    assert "`max_tokens`" in get_refusal(ChatBody, unknown | {"maxTokens": 1})
 
 
 @pytest.mark.parametrize(
-    ("shape", "fields", "refusal"),
+    ("body_type", "fields", "refusal"),
     [
         (ChatBody, {"n": "two"}, "`n` must be a whole number, not the string 'two'"),
         (ChatBody, {"max_tokens": 6.5}, "`max_tokens` must be a whole number, not 6.5"),
@@ -385,22 +388,22 @@ def test_the_search_for_typos_is_bounded(monkeypatch):
             {"encoding_format": "int8"},
             '`encoding_format` must be "base64" or "float", not the string \'int8\'',
         ),
-        (RerankBody, {"top_n": -1}, "`top_n` must be a whole number from 0 up, not -1"),
+        (RerankRequest, {"top_n": -1}, "`top_n` must be a whole number from 0 up, not -1"),
         (
-            TranscriptionBody,
+            TranscriptionRequest,
             {"temperature": "warm"},
             "`temperature` must be a number, not the string 'warm'",
         ),
     ],
 )
-def test_a_wrong_type_is_explained(shape, fields, refusal):
-    assert refusal_of(shape, fields) == f"request: {refusal}"
+def test_a_wrong_type_is_explained(body_type, fields, refusal):
+    assert get_refusal(body_type, fields) == f"request: {refusal}"
 
 
 @pytest.mark.parametrize(
-    "shape", [CompletionBody, ChatBody, EmbeddingBody, RerankBody, TokenizeBody]
+    "body_type", [CompletionBody, ChatBody, EmbeddingBody, RerankRequest, TokenizeRequest]
 )
-def test_any_value_in_any_field_is_taken_or_refused_in_batons_words(shape):
+def test_any_value_in_any_field_is_accepted_or_refused_in_batons_words(body_type):
     rng = random.Random(0)
     keys = [
         "type",
@@ -425,15 +428,14 @@ def test_any_value_in_any_field_is_taken_or_refused_in_batons_words(shape):
         return entries if kind == 1 else dict(zip(rng.sample(keys, 2), entries, strict=False))
 
     refusals = []
-    for name in shape.__struct_fields__ * 40:
+    for name in body_type.__struct_fields__ * 40:
         try:
-            requests_of(shape, {name: value(3)})
+            build_requests(body_type, {name: value(3)})
         except InvalidRequestError as error:
             refusals.append(str(error))
     assert len(refusals) > 100
-    assert [
-        each for each in refusals if re.search(r"Expected|Invalid|Object missing|\$|``", each)
-    ] == []
+    msgspec_words = re.compile(r"Expected|Invalid|Object missing|\$|``")
+    assert [refusal for refusal in refusals if msgspec_words.search(refusal)] == []
 
 
 @pytest.mark.parametrize(

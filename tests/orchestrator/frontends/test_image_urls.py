@@ -20,11 +20,13 @@ ENCODED = base64.b64encode(FILE).decode()
 DATA_URL = f"data:image/png;base64,{ENCODED}"
 
 
-class Site:
+class ImageSite:
+    """A web server that serves images, well or badly, and records the requests that it gets."""
+
     def __init__(self):
         self.seen = []
 
-    async def answer(self, request):
+    async def handle(self, request):
         self.seen.append(request)
         match request.path:
             case "/to":
@@ -32,7 +34,8 @@ class Site:
             case "/missing":
                 raise web.HTTPNotFound()
             case "/endless" | "/stalled":
-                await (response := web.StreamResponse()).prepare(request)
+                response = web.StreamResponse()
+                await response.prepare(request)
                 while True:
                     await response.write(b"x" * (1 << 20 if request.path == "/endless" else 1))
                     await asyncio.sleep(0.001)
@@ -40,24 +43,26 @@ class Site:
             body=request.query.get("text", "").encode() * int(request.query.get("times", 1))
         )
 
-    def request_for(self, *parts, hosts=("127.0.0.1",), takes_images=True, budget=None):
-        """What a chat with these parts becomes. A string is an image's URL, in which PORT is this site's."""
+    def build_request(self, *parts, hosts=("127.0.0.1",), takes_images=True, budget=None):
+        """Returns the `Request` of a chat with these parts.
+
+        A string stands for an image's URL, in which PORT becomes this site's port.
+        """
         parts = [
-            {"type": "image_url", "image_url": {"url": each}} if isinstance(each, str) else each
-            for each in parts
+            {"type": "image_url", "image_url": {"url": part}} if isinstance(part, str) else part
+            for part in parts
         ]
         limits = SimpleNamespace(takes_images=takes_images)
         service = SimpleNamespace(model_name="m", allowed_media_domains=hosts, limits=limits)
 
         async def run():
-            async with RawTestServer(self.answer) as server:
-                data = json.dumps({"messages": [{"role": "user", "content": parts}]}).replace(
-                    "PORT", str(server.port)
-                )
+            async with RawTestServer(self.handle) as server:
+                data = json.dumps({"messages": [{"role": "user", "content": parts}]})
+                data = data.replace("PORT", str(server.port))
                 body = parse_body(data.encode(), ChatBody)
-                with CallBudget(budget).open_call() as hold:
-                    return await serving.with_images(
-                        service, body.requests()[0], body.messages, len(data), hold
+                with CallBudget(budget).open_call() as report_size:
+                    return await serving.attach_images(
+                        service, body.requests()[0], body.messages, len(data), report_size
                     )
 
         return asyncio.run(run())
@@ -65,21 +70,21 @@ class Site:
 
 @pytest.fixture
 def site():
-    return Site()
+    return ImageSite()
 
 
-def test_images_keep_their_places_among_the_text(site):
+def test_images_keep_their_positions_among_the_text(site):
     text = {"type": "text", "text": "a"}
     image = {"type": "image"}
-    request = site.request_for(
+    request = site.build_request(
         "http://127.0.0.1:PORT/to?url=/%3Ftext=first",
         text,
         DATA_URL,
         "HTTP://127.0.0.1:PORT?text=3",
     )
     assert request.messages == [{"role": "user", "content": [image, text, image, image]}]
-    assert [each.data for each in request.images] == [b"first", FILE, b"3"]
-    assert not any("Cookie" in each.headers for each in site.seen)
+    assert [loaded.data for loaded in request.images] == [b"first", FILE, b"3"]
+    assert not any("Cookie" in fetch.headers for fetch in site.seen)
 
 
 @pytest.mark.parametrize(
@@ -93,9 +98,8 @@ def test_images_keep_their_places_among_the_text(site):
     ids=range(4),
 )
 def test_a_data_url_is_read_as_clients_write_it(site, given):
-    assert (
-        site.request_for({"type": "image_url", "image_url": given}, hosts=()).images[0].data == FILE
-    )
+    request = site.build_request({"type": "image_url", "image_url": given}, hosts=())
+    assert request.images[0].data == FILE
 
 
 @pytest.mark.parametrize(
@@ -121,11 +125,11 @@ def test_a_data_url_is_read_as_clients_write_it(site, given):
     ],
     ids=lambda value: str(value)[:40],
 )
-def test_a_bad_part_is_refused_by_its_place_before_anything_is_fetched(site, part, refusal):
+def test_a_bad_part_is_refused_by_its_path_before_anything_is_fetched(site, part, refusal):
     with pytest.raises(
         InvalidRequestError, match=rf"^messages\[0\]\.content\[1\].*{refusal}"
     ) as raised:
-        site.request_for("http://127.0.0.1:PORT/?text=a", part)
+        site.build_request("http://127.0.0.1:PORT/?text=a", part)
     assert len(str(raised.value)) < 200
     assert site.seen == []
 
@@ -140,7 +144,7 @@ def test_a_bad_part_is_refused_by_its_place_before_anything_is_fetched(site, par
 )
 def test_nothing_is_fetched_for_a_request_that_cannot_run(site, count, settings, refusal):
     with pytest.raises(InvalidRequestError, match=refusal):
-        site.request_for(*["http://127.0.0.1:PORT/?text=a"] * count, **settings)
+        site.build_request(*["http://127.0.0.1:PORT/?text=a"] * count, **settings)
     assert site.seen == []
 
 
@@ -159,20 +163,20 @@ def test_a_fetch_that_goes_wrong_names_the_part_and_the_cause(site, path, refusa
     with pytest.raises(
         InvalidRequestError, match=rf"content\[0\].image_url: cannot fetch.*{refusal}"
     ):
-        site.request_for(f"http://127.0.0.1:PORT{path}", hosts=("127.0.0.1", "localhost"))
+        site.build_request(f"http://127.0.0.1:PORT{path}", hosts=("127.0.0.1", "localhost"))
     assert len(site.seen) == num_calls
 
 
 def test_a_requests_images_share_its_limits_and_count_against_the_budget(site, monkeypatch):
     large = f"http://127.0.0.1:PORT/?text=a&times={9 << 20}"
-    assert len(site.request_for(large).images[0].data) == 9 << 20
+    assert len(site.build_request(large).images[0].data) == 9 << 20
     with pytest.raises(InvalidRequestError, match="at most 16 MiB"):
-        site.request_for(large, large)
+        site.build_request(large, large)
     with pytest.raises(OverloadedError):
-        site.request_for(large, budget=8 << 20)
+        site.build_request(large, budget=8 << 20)
     monkeypatch.setattr(image_urls, "FETCH_TIMEOUT_S", 0.05)
     with pytest.raises(InvalidRequestError, match="did not arrive within"):
-        site.request_for("http://127.0.0.1:PORT/stalled")
+        site.build_request("http://127.0.0.1:PORT/stalled")
 
 
 def test_the_environments_proxy_is_not_used(site, monkeypatch):
@@ -181,6 +185,6 @@ def test_the_environments_proxy_is_not_used(site, monkeypatch):
         address = f"http://127.0.0.1:{refusing.getsockname()[1]}"
         monkeypatch.setenv("http_proxy", address)
         monkeypatch.setenv("no_proxy", "")
-        assert site.request_for("http://127.0.0.1:PORT/?text=a").images[0].data == b"a"
+        assert site.build_request("http://127.0.0.1:PORT/?text=a").images[0].data == b"a"
         with pytest.raises(InvalidRequestError, match=r"from 127\.0\.0\.1: ClientConnectorError$"):
-            site.request_for(address)
+            site.build_request(address)

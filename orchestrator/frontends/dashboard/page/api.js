@@ -35,7 +35,7 @@ export function post(path, body, signal) {
   return call(path, { method: "POST", headers, body: JSON.stringify(body), signal });
 }
 
-// Gives the chunks of a streamed answer.
+// Yields the chunks of a streamed response.
 export async function* streamChunks(path, body, signal) {
   const response = await post(path, body, signal);
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();

@@ -1,4 +1,4 @@
-// The box that sends a prompt through the server's OpenAI routes, and shows the answer, embedding or scores.
+// The box that sends a prompt through the server's OpenAI routes, and shows the completion, embedding or scores.
 
 import { Refusal, post, streamChunks } from "./api.js";
 import { byId, element, setText } from "./dom.js";
@@ -87,7 +87,7 @@ async function answerInAnyMode(signal) {
   }
 }
 
-// Gives a line about the finished answer.
+// Returns a line about the finished completion.
 async function answer(signal) {
   const content = byId("prompt").value;
   const [path, input] =
