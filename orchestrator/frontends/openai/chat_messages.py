@@ -163,7 +163,8 @@ def image_urls(messages: list[dict[str, Any]]) -> dict[str, str]:
         if not isinstance(content, list):
             continue
         for part_index, part in enumerate(content):
-            if isinstance(part, dict) and part.get("type") == "image_url":
+            # An entry with this type and no URL is a tool's data, and not a content part.
+            if isinstance(part, dict) and part.get("type") == "image_url" and "image_url" in part:
                 path = f"messages[{message_index}].content[{part_index}].image_url"
                 url = part["image_url"]
                 urls[path] = url if isinstance(url, str) else parse_object(url, ImageUrl, path).url

@@ -188,3 +188,13 @@ def test_the_environments_proxy_is_not_used(site, monkeypatch):
         assert site.build_request("http://127.0.0.1:PORT/?text=a").images[0].data == b"a"
         with pytest.raises(InvalidRequestError, match=r"from 127\.0\.0\.1: ClientConnectorError$"):
             site.build_request(address)
+
+
+def test_a_tool_result_that_only_names_the_type_image_url_is_data():
+    result = [{"type": "image_url", "count": 3}]
+    data = json.dumps({"messages": [{"role": "tool", "content": result}]}).encode()
+    body = parse_body(data, ChatBody)
+    [request] = body.requests()
+    assert json.loads(request.messages[0]["content"]) == result
+    attaching = serving.attach_images(None, request, body.messages, len(data), report_size=None)
+    assert asyncio.run(attaching) is request
