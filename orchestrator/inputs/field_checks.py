@@ -6,10 +6,11 @@ import numpy as np
 
 from baton.adapter import PromptTable
 from baton.errors import InvalidRequestError
-from baton.messages import TokenizedRequest, VirtualTokens
+from baton.messages import VirtualTokens
 from baton.request import MAX_RETENTION_PRIORITY, Draft, OutputConfig, Request, Retention
-from orchestrator.inputs.chat.tools import forces_call, may_call, needs_grammar
+from orchestrator.inputs.chat.tools import may_call
 from orchestrator.inputs.limits import InputLimits, require_duration, require_range
+from orchestrator.inputs.request_grammar import grammar_field
 
 
 def refuse_conflicts(request: Request, end_ids: list[int]) -> None:
@@ -31,17 +32,6 @@ def refuse_conflicts(request: Request, end_ids: list[int]) -> None:
             ignore_eos=request.ignore_eos,
             end_id=has_other_end,
         )
-
-
-def grammar_field(request: Request) -> str | None:
-    """The field that binds the answer to a grammar, if one does."""
-    if request.guided_decoding and not (request.tools and forces_call(request.tools)):
-        return "guided_decoding"
-    return (
-        "a required, allowed or strict call of tools"
-        if request.tools and needs_grammar(request.tools)
-        else None
-    )
 
 
 def _refuse(field: str, **others: object) -> None:
@@ -114,7 +104,6 @@ def _check_wish(prefix: str, priority: int, duration_ms: float | None) -> None:
 
 
 MAX_TOP_LOG_PROBS = 100
-MAX_LOGITS_BYTES = 256 << 20  # of one request
 
 _NO_OUTPUT = OutputConfig()
 
@@ -125,26 +114,6 @@ def output_of(config: OutputConfig) -> OutputConfig | None:
     if config.normalize_log_probs and config.log_probs is None:
         raise InvalidRequestError("normalize_log_probs needs log_probs")
     return None if config == _NO_OUTPUT else config
-
-
-def logits_bytes(tokenized: TokenizedRequest, vocab_size: int) -> dict[str, int]:
-    """The most that the task's logits can take, by the field that asks for them. Refuses too many."""
-    rows = {
-        "context_logits": len(tokenized.prompt),
-        "generation_logits": tokenized.width * tokenized.max_tokens,
-    }
-    rows = {
-        name: count
-        for name, count in rows.items()
-        if tokenized.output and getattr(tokenized.output, name)
-    }
-    max_rows = MAX_LOGITS_BYTES // (4 * vocab_size)
-    if sum(rows.values()) > max_rows:
-        raise InvalidRequestError(
-            f"{' and '.join(rows)} could come to {sum(rows.values())} rows, and the limit is {max_rows} "
-            f"({MAX_LOGITS_BYTES >> 20} MiB): shorten the prompt, or lower max_tokens"
-        )
-    return {name: count * 4 * vocab_size for name, count in rows.items()}
 
 
 MAX_VIRTUAL_TOKENS = 16384

@@ -5,10 +5,12 @@ counts for each of them, because each takes a copy to its workers.
 """
 
 from baton.adapter import Adapter
+from baton.errors import InvalidRequestError
 from baton.messages import LogitsRules, TokenizedRequest
 from baton.request import Request
-from orchestrator.inputs.field_checks import logits_bytes
 from orchestrator.inputs.limits import InputLimits
+
+MAX_LOGITS_BYTES = 256 << 20  # of one request
 
 # As Python objects:
 _SEQUENCE_BYTES = 2048
@@ -92,6 +94,26 @@ def count_log_probs(request: Request, tokenized: TokenizedRequest) -> int:
     may_end_early = request.max_tokens is None and not request.ignore_eos
     num_tokens = tokenized.sampling.min_tokens if may_end_early else tokenized.max_tokens
     return tokenized.width * num_tokens * (1 + tokenized.output.log_probs)
+
+
+def logits_bytes(tokenized: TokenizedRequest, vocab_size: int) -> dict[str, int]:
+    """The most that the task's logits can take, by the field that asks for them. Refuses too many."""
+    rows = {
+        "context_logits": len(tokenized.prompt),
+        "generation_logits": tokenized.width * tokenized.max_tokens,
+    }
+    rows = {
+        name: count
+        for name, count in rows.items()
+        if tokenized.output and getattr(tokenized.output, name)
+    }
+    max_rows = MAX_LOGITS_BYTES // (4 * vocab_size)
+    if sum(rows.values()) > max_rows:
+        raise InvalidRequestError(
+            f"{' and '.join(rows)} could come to {sum(rows.values())} rows, and the limit is {max_rows} "
+            f"({MAX_LOGITS_BYTES >> 20} MiB): shorten the prompt, or lower max_tokens"
+        )
+    return {name: count * 4 * vocab_size for name, count in rows.items()}
 
 
 def _runs_bytes(runs: list[list[int]]) -> int:

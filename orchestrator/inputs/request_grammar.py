@@ -2,11 +2,21 @@
 
 from baton.errors import InvalidRequestError
 from baton.request import Request
-from orchestrator.inputs.chat.tools import forces_call, may_call
-from orchestrator.inputs.field_checks import grammar_field
+from orchestrator.inputs.chat.tools import forces_call, may_call, needs_grammar
 from orchestrator.inputs.structured_outputs.grammar_checker import GrammarChecker
 from orchestrator.inputs.structured_outputs.grammars import field_of, grammar_of
 from orchestrator.inputs.tokenizer import PromptTokenizer
+
+
+def grammar_field(request: Request) -> str | None:
+    """The field that binds the answer to a grammar, if one does."""
+    if request.guided_decoding and not (request.tools and forces_call(request.tools)):
+        return "guided_decoding"
+    return (
+        "a required, allowed or strict call of tools"
+        if request.tools and needs_grammar(request.tools)
+        else None
+    )
 
 
 def request_grammar(

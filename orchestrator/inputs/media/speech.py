@@ -10,10 +10,10 @@ from baton.errors import ConfigError, InvalidRequestError
 from baton.request import Request
 from model_engine.config.encoder_spec import WhisperSpec
 from model_engine.config.model_spec import ModelSpec
-from orchestrator.inputs.field_checks import grammar_field
 from orchestrator.inputs.limits import InputLimits
 from orchestrator.inputs.media.encoder_inputs import Tokenize, lay_out
 from orchestrator.inputs.parsed_input import ParsedInput, refuse_fields
+from orchestrator.inputs.request_grammar import grammar_field
 
 
 class WhisperGenerationConfig(msgspec.Struct):
