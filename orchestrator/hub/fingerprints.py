@@ -1,6 +1,7 @@
-"""Short digests that tell one served model or adapter from another, whatever name it is served under.
+"""Fingerprints: short digests that identify a model or an adapter, whatever its served name.
 
-`baton batch` stores them in its rows. A change to how they are computed keeps stored outputs from resuming.
+`baton batch` stores them in its output rows. Do not change how they are computed, or users can no
+longer resume the outputs that they have stored.
 """
 
 import hashlib
@@ -17,21 +18,24 @@ from orchestrator.hub.weight_files import WEIGHT_INDEX
 _NUM_DIGITS = 12
 _MODEL_FILES = (
     "config*.json", "*_config.json", "modules.json", "[0-9]_*/config.json", "chat_template.*",
-    "additional_chat_templates/*", "tokenizer.*", "vocab.*", "merges.txt", "special_tokens_map.json",
-    "added_tokens.json",
+    "additional_chat_templates/*", "tokenizer.*", "vocab.*", "merges.txt",
+    "special_tokens_map.json", "added_tokens.json",
 )  # fmt: skip
-_SAMPLE_BYTES = 4096  # of each tensor
+_SAMPLE_BYTES = 4096  # read from each tensor
+_HEADER_SIZE_BYTES = 8  # a safetensors file begins with the size of its JSON header
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
 
 def model_fingerprint(source: ModelSource) -> str:
-    """Digests the checkpoint and the settings that change its answers, but not the cluster's layout.
+    """Digests the checkpoint and the settings that change its output, but not the cluster's layout.
 
-    A Hub model is known by its commit. A folder is known by its contents, so it may be moved or copied.
+    A Hub model is identified by its commit. A folder is identified by its contents, so it may be
+    moved or copied.
     """
     config = source.config
     workers = [worker for _, _, worker in config.workers()]
-    cache = workers[0].kv_cache_config  # these three of its settings are the same on all workers
+    # The three KV cache settings that are read here are the same on all workers.
+    kv_cache_config = workers[0].kv_cache_config
     settings = [
         source.chat_template,
         config.tool_call_format,
@@ -39,50 +43,49 @@ def model_fingerprint(source: ModelSource) -> str:
         config.load_format,
         config.quantization,
         sorted({worker.dtype for worker in workers}),
-        cache.dtype,
-        cache.max_attention_window,
-        cache.sink_token_length,
+        kv_cache_config.dtype,
+        kv_cache_config.max_attention_window,
+        kv_cache_config.sink_token_length,
     ]
-    with source.reading("the files"):
-        if Path(source.name).expanduser().is_dir():
-            checkpoint = _digest(_folder_contents(source))
-        else:
-            checkpoint = source.folder.name
-    return _digest([checkpoint.encode(), msgspec.json.encode(settings)])
+    with source.explain_errors("the files"):
+        checkpoint_id = _digest(_read_folder(source)) if source.is_local else source.commit
+    return _digest([checkpoint_id.encode(), msgspec.json.encode(settings)])
 
 
 def adapter_fingerprint(config_file: bytes, weights: bytes) -> str:
+    """Digests the two files of a PEFT adapter."""
     return _digest([config_file, weights])
 
 
-def _folder_contents(source: ModelSource) -> Iterator[bytes]:
-    """The small files whole, and samples of the weights, which would take minutes to read whole."""
+def _read_folder(source: ModelSource) -> Iterator[bytes]:
+    """Yields the small files whole, then samples of the weights, which take minutes to read."""
     folder = source.folder
-    for path in sorted({path for pattern in _MODEL_FILES for path in folder.glob(pattern)}):
+    small_files = {path for pattern in _MODEL_FILES for path in folder.glob(pattern)}
+    for path in sorted(small_files):
         yield path.read_bytes()
     if source.config.load_format == "dummy":
         return
     shards = source.read_json(WEIGHT_INDEX, {}).get("weight_map", {}).values()
-    paths = {folder / name for name in ("model.safetensors", *shards)} | set(
-        folder.glob("[0-9]_*/model.safetensors")
-    )
-    for path in sorted(filter(Path.is_file, paths)):
-        yield from _tensor_samples(path)
+    weight_files = {folder / name for name in ("model.safetensors", *shards)}
+    weight_files.update(folder.glob("[0-9]_*/model.safetensors"))
+    for path in sorted(filter(Path.is_file, weight_files)):
+        yield from _sample_tensors(path)
 
 
-def _tensor_samples(path: Path) -> Iterator[bytes]:
-    """The middle of every tensor in a safetensors file, since a fine-tune may have changed only one."""
+def _sample_tensors(path: Path) -> Iterator[bytes]:
+    """Yields the middle of every tensor in a safetensors file: a fine-tune may change only one."""
     with path.open("rb") as file:
-        header_size = int.from_bytes(file.read(8), "little")
+        header_size = int.from_bytes(file.read(_HEADER_SIZE_BYTES), "little")
         try:
             header = json.loads(file.read(min(header_size, _MAX_HEADER_BYTES)))
         except ValueError:
             require_no_lfs_pointer(path)
             raise ConfigError(f"{path.name} is cut off or damaged: download it again") from None
         header.pop("__metadata__", None)
+        data_start = _HEADER_SIZE_BYTES + header_size
         for start, end in sorted(entry["data_offsets"] for entry in header.values()):
             size = min(end - start, _SAMPLE_BYTES)
-            file.seek(8 + header_size + (start + end - size) // 2)
+            file.seek(data_start + (start + end - size) // 2)
             yield file.read(size)
 
 

@@ -1,4 +1,7 @@
-"""Finds a model, on disk or on the Hugging Face Hub. It needs neither torch nor transformers, so it is quick."""
+"""Resolves the name of a model or an adapter to a folder, on disk or in the Hugging Face cache.
+
+This module imports neither torch nor transformers, so a wrong name is refused quickly at start-up.
+"""
 
 import codecs
 import json
@@ -24,46 +27,59 @@ from huggingface_hub.errors import HFValidationError
 from baton.adapter import CONFIG_FILE, WEIGHTS_FILE
 from baton.config import ClusterConfig
 from baton.errors import ConfigError
-from orchestrator.hub.errors import hide_credentials_in_logs, hub_failure, without_credentials
+from orchestrator.hub.errors import describe_hub_error, hide_credentials_in_logs, strip_credentials
 from orchestrator.hub.weight_files import WEIGHT_FILES, HubSnapshot, has_weights
 
 T = TypeVar("T")
 
 _SMALL_FILES = ["config.json", "*.json", "*.jinja", "merges.txt", "vocab.txt", "tokenizer.model"]
-# Subfolders hold other exports of the model. Their templates do count: additional_chat_templates/ has the named ones.
-_IN_SUBFOLDERS = ["*/*.json", "*/*.safetensors"]
+# Subfolders hold other exports of the model, so their configs and weights are not downloaded.
+# Their templates are, because additional_chat_templates/ has the named chat templates.
+_IGNORED_FILES = ["*/*.json", "*/*.safetensors"]
 _PROBE_TIMEOUT_S = 10
 _LFS_POINTER = b"version https://git-lfs"
 
 
 class UnreachableError(ConfigError):
-    """A model, adapter or template cannot be got from this machine. Another machine may have it."""
+    """A model, adapter or template that this machine cannot get. Another machine may have it."""
 
 
 class ModelSource:
-    """Making it fetches the small files alone, so that a model is refused before its weights are downloaded."""
+    """The location of a model's files: a local folder, or one commit of a Hub repository.
 
-    def __init__(self, config: ClusterConfig, other_name: str | None = None) -> None:
-        """Of the served model, or of another that it needs."""
-        self.name = other_name or config.model
+    The constructor downloads only the small files (configs, tokenizer and templates), so that a
+    model can be refused before `fetch_weights` downloads its weights.
+    """
+
+    def __init__(self, config: ClusterConfig, draft_name: str | None = None) -> None:
+        """Finds the served model, or with `draft_name` one of its `speculative_model`s."""
+        self.name = draft_name or config.model
         self.config = config
-        revision = None if other_name else config.revision
-        self._chat_template = None if other_name else config.chat_template
-        self.is_local = Path(self.name).expanduser().is_dir()
+        revision = None if draft_name else config.revision
+        self._chat_template = None if draft_name else config.chat_template
+        path = Path(self.name).expanduser()
+        self.is_local = path.is_dir()
         if self.is_local and revision:
             raise ConfigError(f"revision is for Hub models, and {self.name} is a folder")
-        local = Path(self.name).expanduser().resolve()
-        if local.is_file():
+        path = path.resolve()
+        if path.is_file():
             raise ConfigError(
-                f"the model {self.name} is a file: give a folder with config.json and safetensors files"
+                f"the model {self.name} is a file: "
+                "give a folder with config.json and safetensors files"
             )
-        self.folder = (
-            local if self.is_local else download("model", self.name, _SMALL_FILES, revision)
-        )
+        if self.is_local:
+            self.folder = path
+        else:
+            self.folder = download("model", self.name, _SMALL_FILES, revision)
+
+    @property
+    def commit(self) -> str:
+        """The commit of a Hub model. The Hugging Face cache names a snapshot's folder after it."""
+        return self.folder.name
 
     @cached_property
     def chat_template(self) -> str | None:
-        """The text of the cluster's own `chat_template`, which may name a file."""
+        """The text of the cluster's `chat_template` setting, which is a template or a file name."""
         if not self._chat_template or "{" in self._chat_template:
             return self._chat_template
         try:
@@ -78,11 +94,11 @@ class ModelSource:
             ) from error
 
     def snapshot(self) -> HubSnapshot | None:
-        """For the workers' nodes. A snapshot's folder is named after its commit."""
+        """Returns what a worker's node needs to fetch the same commit, or None for a folder."""
         if self.is_local:
             return None
-        endpoint = without_credentials(constants.ENDPOINT)
-        return HubSnapshot(self.name, self.folder.name, endpoint, constants.HF_HUB_OFFLINE)
+        endpoint = strip_credentials(constants.ENDPOINT)
+        return HubSnapshot(self.name, self.commit, endpoint, constants.HF_HUB_OFFLINE)
 
     @property
     def needs_download(self) -> bool:
@@ -92,32 +108,38 @@ class ModelSource:
     def require_cached_if_offline(self) -> None:
         if constants.HF_HUB_OFFLINE and self.needs_download:
             raise ConfigError(
-                f"the Hugging Face cache lacks the weights of {self.name}, and HF_HUB_OFFLINE is set"
+                f"the Hugging Face cache lacks the weights of {self.name}, "
+                "and HF_HUB_OFFLINE is set"
             )
 
     def fetch_weights(self) -> None:
+        """Downloads a Hub model's weights into `folder`."""
         if not self.is_local:
-            download("model", self.name, [*_SMALL_FILES, *WEIGHT_FILES], revision=self.folder.name)
+            download("model", self.name, [*_SMALL_FILES, *WEIGHT_FILES], revision=self.commit)
 
     def fetch_file(self, name: str) -> None:
-        """Adds a small file from a subfolder to `folder`."""
+        """Downloads one more small file of a Hub model, such as a config in a subfolder."""
         if not self.is_local:
-            _from_hub(
+            _call_hub(
                 f"the Hub did not give {name}",
-                lambda: hf_hub_download(self.name, name, revision=self.folder.name),
+                lambda: hf_hub_download(self.name, name, revision=self.commit),
             )
 
-    def file_names(self) -> list[str]:
+    def list_files(self) -> list[str]:
         """Lists the model's files, including those on the Hub that have not been downloaded."""
         if self.is_local:
             return sorted(path.name for path in self.folder.iterdir())
-        failure = f"the Hub did not list the files of {self.name}"
-        return _from_hub(
-            failure, lambda: HfApi().list_repo_files(self.name, revision=self.folder.name)
+        return _call_hub(
+            f"the Hub did not list the files of {self.name}",
+            lambda: HfApi().list_repo_files(self.name, revision=self.commit),
         )
 
     def read_json(self, name: str, default: dict[str, Any] | list[Any] | None = None) -> Any:
-        """Reads a file that holds an object, or a list if `default` is one. Without a default it must exist."""
+        """Parses one of the model's JSON files, or returns `default` if the file is missing.
+
+        Without a default the file must exist. It must hold a list if `default` is one, and
+        otherwise an object.
+        """
         path = self.folder / name
         if default is not None and not path.exists():
             return default
@@ -127,35 +149,39 @@ class ModelSource:
             raise ConfigError(f"cannot read {name}: {error.strerror}") from error
         except json.JSONDecodeError as error:
             require_no_lfs_pointer(path)
-            place = f"line {error.lineno}, column {error.colno}"
             raise ConfigError(
-                f"{name} is not valid JSON at {place}: correct it, or download it again"
+                f"{name} is not valid JSON at line {error.lineno}, column {error.colno}: "
+                "correct it, or download it again"
             ) from error
         except UnicodeError as error:
             raise ConfigError(f"{name} is not UTF-8: save it as that") from error
-        if not isinstance(content, list if isinstance(default, list) else dict):
-            raise ConfigError(
-                f"{name} must hold a JSON {'list' if isinstance(default, list) else 'object'}"
-            )
+        expects_list = isinstance(default, list)
+        if not isinstance(content, list if expects_list else dict):
+            raise ConfigError(f"{name} must hold a JSON {'list' if expects_list else 'object'}")
         return content
 
     @contextmanager
-    def reading(self, what: str, *json_files: str) -> Iterator[None]:
-        """Turns any error into a ConfigError that names the model. `json_files` are those that `what` is read from."""
+    def explain_errors(self, subject: str, *json_files: str) -> Iterator[None]:
+        """Turns any error in the block into a ConfigError that names the model.
+
+        `subject` is what the block reads: a file's name, or words such as "the tokenizer". After a
+        library's error, `json_files` (by default `subject`) are checked for a clearer cause.
+        """
         try:
             try:
                 yield
             except ConfigError:
                 raise
             except Exception as error:  # transformers has no error type of its own for a bad file
-                for name in json_files or [what]:
+                for name in json_files or [subject]:
                     self._require_plain_json(name)
-                raise ConfigError(f"cannot read {what}: {_described(error)}") from error
+                cause = _describe_library_error(error)
+                raise ConfigError(f"cannot read {subject}: {cause}") from error
         except ConfigError as error:
             raise type(error)(f"{self.name}: {error}") from error
 
     def _require_plain_json(self, name: str) -> None:
-        """Names what is wrong with the file's form, if anything. transformers reads only UTF-8 with no mark."""
+        """Refuses a JSON file that transformers cannot read: it needs UTF-8 without a BOM."""
         path = self.folder / name
         if not path.is_file():
             return
@@ -167,7 +193,49 @@ class ModelSource:
             )
 
 
+def folder_of(source: str) -> Path:
+    """Returns the folder of an adapter that is given as a path or as a name on the Hub."""
+    path = Path(source).expanduser()
+    return path if path.is_dir() else download("adapter", source, [CONFIG_FILE, WEIGHTS_FILE])
+
+
+def download(kind: str, name: str, patterns: list[str], revision: str | None = None) -> Path:
+    """Downloads the files of a Hub repository that match `patterns`, and returns their folder.
+
+    `kind` is "model" or "adapter", for errors. The first pattern must be a file's exact name. That
+    file decides which commit is fetched, because a mirror's index may be ahead of its files.
+    """
+
+    def fetch() -> Path:
+        first_file = Path(hf_hub_download(name, patterns[0], revision=revision))
+        commit = first_file.parent.name
+        folder = snapshot_download(
+            name, revision=commit, allow_patterns=patterns, ignore_patterns=_IGNORED_FILES
+        )
+        return Path(folder)
+
+    return _call_hub(f"the {kind} {name!r} is no folder, and the Hub did not give it", fetch)
+
+
+def require_hub_or_cache(name: str, revision: str | None) -> None:
+    """Refuses a model that is not on disk, in the Hugging Face cache or on the Hub.
+
+    It asks the Hub only once, whereas a download would retry for half a minute.
+    """
+    if Path(name).expanduser().exists():
+        return
+
+    def probe() -> None:
+        cached_path = try_to_load_from_cache(name, "config.json", revision=revision)
+        if not isinstance(cached_path, str):
+            url = hf_hub_url(name, "config.json", revision=revision)
+            get_hf_file_metadata(url, timeout=_PROBE_TIMEOUT_S)
+
+    _call_hub(f"the model {name!r} is no folder, and the Hub did not give it", probe)
+
+
 def require_no_lfs_pointer(path: Path) -> None:
+    """Refuses the stub that a clone without Git LFS leaves in place of a large file."""
     with path.open("rb") as file:
         if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
             raise ConfigError(
@@ -175,64 +243,33 @@ def require_no_lfs_pointer(path: Path) -> None:
             )
 
 
-def download(kind: str, name: str, patterns: list[str], revision: str | None = None) -> Path:
-    """The first pattern is a file's name. Its commit is the one fetched: a mirror's index may be ahead of its files."""
-
-    def fetch() -> Path:
-        commit = Path(hf_hub_download(name, patterns[0], revision=revision)).parent.name
-        return Path(
-            snapshot_download(
-                name, revision=commit, allow_patterns=patterns, ignore_patterns=_IN_SUBFOLDERS
-            )
-        )
-
-    return _from_hub(f"the {kind} {name!r} is no folder, and the Hub did not give it", fetch)
-
-
-def require_hub_or_cache(name: str, revision: str | None) -> None:
-    """Asks the Hub once for a model that is neither a folder nor cached. A download would try for half a minute."""
-    if Path(name).expanduser().exists():
-        return
-
-    def probe() -> None:
-        if not isinstance(try_to_load_from_cache(name, "config.json", revision=revision), str):
-            get_hf_file_metadata(
-                hf_hub_url(name, "config.json", revision=revision), timeout=_PROBE_TIMEOUT_S
-            )
-
-    _from_hub(f"the model {name!r} is no folder, and the Hub did not give it", probe)
-
-
-def _from_hub(failure: str, call: Callable[[], T]) -> T:
-    """Makes a call to the Hub. `failure` begins the message if it fails."""
+def _call_hub(error_prefix: str, call: Callable[[], T]) -> T:
+    """Makes a call to the Hub, and turns any failure into an UnreachableError."""
     hide_credentials_in_logs()
-    # On a thread that an interrupt leaves behind: the Hub's library would finish the file first.
+    # The call runs on a thread that Ctrl-C can abandon. On this thread, huggingface_hub would
+    # finish the file first.
     pool = ThreadPoolExecutor(1, thread_name_prefix="download")
     try:
         return pool.submit(call).result()
     except HFValidationError:
-        raise UnreachableError(f"{failure}: a name on the Hub has the form owner/name") from None
-    # the Hub's errors, and those of its HTTP library, have no common base
-    except Exception as error:
-        cause = hub_failure(error, "this machine")
+        raise UnreachableError(
+            f"{error_prefix}: a name on the Hub has the form owner/name"
+        ) from None
+    except Exception as error:  # the Hub's errors and its HTTP library's have no common base
+        cause = describe_hub_error(error, "this machine")
         if constants.HF_HUB_OFFLINE:
             cause = "it is not in the Hugging Face cache, and HF_HUB_OFFLINE is set"
-        # the library's error may show credentials
-        raise UnreachableError(f"{failure}: {cause}") from None
+        # The library's error is not chained, because it may show credentials.
+        raise UnreachableError(f"{error_prefix}: {cause}") from None
     finally:
         pool.shutdown(wait=False)
 
 
-def _described(error: BaseException) -> str:
+def _describe_library_error(error: BaseException) -> str:
     """Puts a library's error on one line, in plain words where its form is known."""
     text = " ".join(str(error).split())
     if isinstance(error, KeyError) and " " not in text:
         return f"the key {text} is missing"
-    if field := re.match(r"Validation error for field '(\w+)'", text):
-        return f"{field[1]} has a value of the wrong type or range"
+    if match := re.match(r"Validation error for field '(\w+)'", text):
+        return f"{match[1]} has a value of the wrong type or range"
     return re.sub(r"^Class validation error for validator '\w+': \w+: ", "", text)
-
-
-def folder_of(source: str) -> Path:
-    local = Path(source).expanduser()
-    return local if local.is_dir() else download("adapter", source, [CONFIG_FILE, WEIGHTS_FILE])

@@ -1,4 +1,4 @@
-"""Gets a model's weights onto the node of the rank that asks."""
+"""Finds a model's weights on a rank's own node, and downloads them there if they are missing."""
 
 import json
 import os
@@ -10,7 +10,7 @@ from pathlib import Path
 
 from baton.errors import ConfigError
 from model_engine.config.head_specs import MEDUSA_FILE
-from orchestrator.hub.errors import hide_credentials_in_logs, hub_failure, without_credentials
+from orchestrator.hub.errors import describe_hub_error, hide_credentials_in_logs, strip_credentials
 
 WEIGHT_INDEX = "model.safetensors.index.json"
 WEIGHT_FILES = ["model*.safetensors", WEIGHT_INDEX, MEDUSA_FILE]
@@ -18,7 +18,10 @@ WEIGHT_FILES = ["model*.safetensors", WEIGHT_INDEX, MEDUSA_FILE]
 
 @dataclass(frozen=True)
 class HubSnapshot:
-    """A revision as the orchestrator resolved it. It travels to the nodes unencrypted, so it holds no credentials."""
+    """The commit of a Hub model that the orchestrator resolved, so that all nodes load the same.
+
+    It travels to the nodes unencrypted, so it holds no credentials.
+    """
 
     name: str
     commit: str
@@ -26,55 +29,61 @@ class HubSnapshot:
     is_offline: bool
 
 
-Snapshots = Mapping[Path, HubSnapshot | None]  # by the orchestrator's folder of each model
+# Each model's snapshot, by the model's folder on the orchestrator. A local folder has None.
+Snapshots = Mapping[Path, HubSnapshot | None]
 
 
 def find_weights(folder: Path, snapshot: HubSnapshot | None, node: str) -> Path:
-    """`folder` is where the orchestrator has the model. Ranks that download together share the Hub cache's locks."""
+    """Returns the folder with the model's weights on this node, downloading them if necessary.
+
+    `folder` is where the orchestrator has the model, and `node` names this node in messages. Ranks
+    may call this at the same time, because they share the Hugging Face cache's locks.
+    """
     if snapshot is None and not folder.is_dir():
         raise ConfigError(f"the model's folder {folder} is not on the node {node}")
     if snapshot is None or has_weights(folder):
         return folder
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    # most ranks get by without its time and memory
+    # This import is late because it costs time and memory, and most ranks do not need it.
     from huggingface_hub import constants, snapshot_download
 
     hide_credentials_in_logs()
-    # The node's own HF_ENDPOINT may be the same Hub's with a user name and a password.
-    endpoint = (
-        constants.ENDPOINT
-        if without_credentials(constants.ENDPOINT) == snapshot.endpoint
-        else snapshot.endpoint
-    )
+    endpoint = snapshot.endpoint
+    # The node's own HF_ENDPOINT may name the same Hub, with a user name and a password.
+    if strip_credentials(constants.ENDPOINT) == endpoint:
+        endpoint = constants.ENDPOINT
 
     def fetch(is_offline: bool) -> Path:
-        access = {"endpoint": endpoint, "local_files_only": is_offline}
-        files = {
-            "revision": snapshot.commit,
-            "allow_patterns": WEIGHT_FILES,
-            "ignore_patterns": "*/*",
-        }
-        return Path(snapshot_download(snapshot.name, **access, **files))  # type: ignore[call-overload]
+        node_folder = snapshot_download(
+            snapshot.name,
+            endpoint=endpoint,
+            local_files_only=is_offline,
+            revision=snapshot.commit,
+            allow_patterns=WEIGHT_FILES,
+            ignore_patterns="*/*",
+        )
+        return Path(node_folder)
 
-    with suppress(OSError):  # this writes nothing, so the cache may be read-only
-        if has_weights(cached := fetch(is_offline=True)):
-            return cached
-    lacks = f"the cache on {node} lacks the weights of {snapshot.name} at {snapshot.commit}"
+    # An offline look-up writes nothing, so the cache may be read-only.
+    with suppress(OSError):
+        cached_folder = fetch(is_offline=True)
+        if has_weights(cached_folder):
+            return cached_folder
+    problem = f"the cache on {node} lacks the weights of {snapshot.name} at {snapshot.commit}"
     if snapshot.is_offline:
-        raise ConfigError(f"{lacks}, and HF_HUB_OFFLINE is set")
+        raise ConfigError(f"{problem}, and HF_HUB_OFFLINE is set")
     print(f"Fetching {snapshot.name} on {node}", file=sys.stderr)
     try:
         return fetch(is_offline=False)
-    # the Hub's errors, and those of its HTTP library, have no common base
-    except Exception as error:
-        cause = hub_failure(
-            error, f"the node {node}, before Ray starts there (each node uses its own)"
-        )
-        raise ConfigError(f"{lacks}, and they could not be fetched: {cause}") from None
+    except Exception as error:  # the Hub's errors and its HTTP library's have no common base
+        machine = f"the node {node}, before Ray starts there (each node uses its own)"
+        cause = describe_hub_error(error, machine)
+        raise ConfigError(f"{problem}, and they could not be fetched: {cause}") from None
 
 
 def has_weights(folder: Path) -> bool:
+    """Whether the folder has every shard that its index lists, or else a single weights file."""
     with suppress(OSError, ValueError, KeyError):
         shards = json.loads((folder / WEIGHT_INDEX).read_bytes())["weight_map"].values()
         return all((folder / shard).exists() for shard in set(shards))

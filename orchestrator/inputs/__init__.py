@@ -1,1 +1,4 @@
-"""Where a request is validated and tokenised, and its defaults are filled in."""
+"""Turns a `Request` into a `TokenizedRequest`: validation, chat templates, tokenising and defaults.
+
+Start at input_processor.py, which calls the other modules.
+"""

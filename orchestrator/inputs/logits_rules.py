@@ -1,4 +1,8 @@
-"""From a request's biases, bans and post-processors to a task's rules."""
+"""Builds a request's `LogitsRules`: biases, bad words, n-gram bans, top-p decay, post-processors.
+
+These are the less common ways to steer sampling. Most requests have none, and the workers then
+skip them all. The parameters that every request has are in sampling_params.py.
+"""
 
 from collections.abc import Sequence
 
@@ -12,9 +16,11 @@ from orchestrator.inputs.limits import InputLimits, require_entries, require_ran
 from orchestrator.inputs.parsed_input import ParsedInput
 from orchestrator.inputs.sampling_params import require_defaults
 
-MAX_BAD_WORDS = 1024  # of each kind
+MAX_BAD_WORDS = 1024  # in each of bad_words and bad_strings
 MAX_BAD_WORD_LENGTH = 256  # characters or tokens
 MAX_LOGIT_BIAS = 100
+# This must list every field of `Request` that `build_logits_rules` reads. The requests of one call
+# share their rules if they share these fields.
 RULE_FIELDS = (
     "embedding_bias",
     "logit_bias",
@@ -35,20 +41,24 @@ def rules_of(
     tokenizer: Tokenizer | None,
     model_bad_words: Sequence[list[int]],
 ) -> LogitsRules | None:
-    """Validates the request's RULE_FIELDS, and reads no other. Returns None if they ask for nothing."""
+    """Validates the request's RULE_FIELDS and returns its rules, or None if there are none.
+
+    The rules include the model's own bad words. A grammar replaces the model's own token masks.
+    """
     rules = LogitsRules(
-        bias=_bias(request, limits),
-        bad_words=[*model_bad_words, *_bad_words(request, limits, tokenizer)],
+        bias=_build_bias(request, limits),
+        bad_words=[*model_bad_words, *_build_bad_words(request, limits, tokenizer)],
         no_repeat_ngram_size=request.sampling.no_repeat_ngram_size,
-        top_p_decay=_top_p_decay(request.sampling, limits),
-        post_processors=_post_processors(request.logits_post_processors, limits),
+        top_p_decay=_build_top_p_decay(request.sampling, limits),
+        post_processors=_check_post_processors(request.logits_post_processors, limits),
         grammar=grammar,
         allowed=() if grammar else reading.allowed,
     )
     return None if rules == _NO_RULES else rules
 
 
-def _bias(request: Request, limits: InputLimits) -> LogitBias | None:
+def _build_bias(request: Request, limits: InputLimits) -> LogitBias | None:
+    """Adds up the dense `embedding_bias` and the sparse `logit_bias`, and keeps what is not 0."""
     if request.embedding_bias is None and not request.logit_bias:
         return None
     dense = np.zeros(limits.vocab_size, np.float32)
@@ -58,7 +68,7 @@ def _bias(request: Request, limits: InputLimits) -> LogitBias | None:
                 f"embedding_bias has {len(request.embedding_bias)} numbers, "
                 f"and the vocabulary has {limits.vocab_size} tokens"
             )
-        with np.errstate(over="ignore"):
+        with np.errstate(over="ignore"):  # a value beyond float32 becomes an infinity
             dense[:] = request.embedding_bias
         if not (dense < np.inf).all():
             raise InvalidRequestError("embedding_bias may hold -inf, but neither NaN nor +inf")
@@ -70,41 +80,39 @@ def _bias(request: Request, limits: InputLimits) -> LogitBias | None:
     return LogitBias(token_ids.tobytes(), dense[token_ids].tobytes()) if len(token_ids) else None
 
 
-def _bad_words(
+def _build_bad_words(
     request: Request, limits: InputLimits, tokenizer: Tokenizer | None
 ) -> list[list[int]]:
-    for name in ("bad_words", "bad_strings"):
-        require_entries(name, getattr(request, name), MAX_BAD_WORDS, MAX_BAD_WORD_LENGTH)
-    limits.check_vocabulary(
-        "bad_words", [token_id for word in request.bad_words for token_id in word]
-    )
+    """Returns the token sequences that `bad_words` and `bad_strings` ban."""
+    require_entries("bad_words", request.bad_words, MAX_BAD_WORDS, MAX_BAD_WORD_LENGTH)
+    require_entries("bad_strings", request.bad_strings, MAX_BAD_WORDS, MAX_BAD_WORD_LENGTH)
+    token_ids = [token_id for word in request.bad_words for token_id in word]
+    limits.check_vocabulary("bad_words", token_ids)
     if not request.bad_strings:
         return request.bad_words
     if tokenizer is None:
         raise InvalidRequestError("bad_strings need a tokenizer, and the model has none")
-    spellings = [
-        each
-        for text in request.bad_strings
-        for each in (text.removeprefix(" "), " " + text.removeprefix(" "))
-    ]
-    words = [
-        each.ids
-        for each in tokenizer.encode_batch_fast(spellings, add_special_tokens=False)
-        if each.ids
-    ]
+    # A word has other tokens after a space, so each string is banned both without and with one.
+    spellings = []
+    for text in request.bad_strings:
+        without_space = text.removeprefix(" ")
+        spellings += [without_space, " " + without_space]
+    encodings = tokenizer.encode_batch_fast(spellings, add_special_tokens=False)
+    words = [encoding.ids for encoding in encodings if encoding.ids]
     limits.check_vocabulary("bad_strings", [token_id for word in words for token_id in word])
     return request.bad_words + words
 
 
-def _top_p_decay(config: SamplingConfig, limits: InputLimits) -> TopPDecay | None:
+def _build_top_p_decay(config: SamplingConfig, limits: InputLimits) -> TopPDecay | None:
     if config.top_p_decay == 1:
-        require_defaults(config, "top_p_decay below 1", "top_p_min", "top_p_reset_id")
+        require_defaults(config, ("top_p_min", "top_p_reset_id"), needs="top_p_decay below 1")
         return None
     require_range("top_p_reset_id", config.top_p_reset_id, 0, limits.vocab_size - 1)
     return TopPDecay(config.top_p_decay, config.top_p_min, config.top_p_reset_id)
 
 
-def _post_processors(names: list[str], limits: InputLimits) -> tuple[str, ...]:
+def _check_post_processors(names: list[str], limits: InputLimits) -> tuple[str, ...]:
+    """Returns the names, each of which must be one of the cluster's logits post-processors."""
     for name in names:
         if name not in limits.post_processors:
             known = ", ".join(sorted(limits.post_processors)) or "none"

@@ -1,4 +1,4 @@
-"""What a request's input has become, whatever kind of model reads it."""
+"""`ParsedInput`, and the check by which each kind of model refuses fields that it cannot use."""
 
 import sys
 from operator import attrgetter
@@ -8,20 +8,23 @@ from baton.errors import InvalidRequestError
 from baton.messages import MultiModalItem
 from baton.request import Request
 
-_BLANK = Request()
+_DEFAULT_REQUEST = Request()
 
 
 class ParsedInput(NamedTuple):
+    """A request's input as token IDs and multimodal items, for any kind of model that generates."""
+
     prompt: list[int]
     media: tuple[MultiModalItem, ...] = ()
-    num_encoded: int = 0
-    # What the model itself asks of its answers:
+    num_encoded: int = 0  # how many leading positions stand for an encoder's output
+    # The model itself may limit the output, as Whisper does.
     max_tokens: int = sys.maxsize
-    allowed: tuple[bytes, ...] = ()  # as in Rules
+    allowed: tuple[bytes, ...] = ()  # token bitmasks by output position, as in LogitsRules
 
 
 def refuse_fields(request: Request, reason: str, *names: str) -> None:
-    """A name may be dotted."""
+    """Refuses a request that sets any of these fields. A name may be dotted: `output.log_probs`."""
     for name in names:
-        if (get := attrgetter(name))(request) != get(_BLANK):
+        get_field = attrgetter(name)
+        if get_field(request) != get_field(_DEFAULT_REQUEST):
             raise InvalidRequestError(f"{name} cannot be used: {reason}")

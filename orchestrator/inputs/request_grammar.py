@@ -1,4 +1,7 @@
-"""Chooses the grammar that a request's answer must follow, from its guided decoding and its tools."""
+"""Chooses the grammar that a request's output must follow, from `guided_decoding` and `tools`.
+
+The grammars themselves are built in structured_outputs/ and by the chat template.
+"""
 
 from baton.errors import InvalidRequestError
 from baton.request import Request
@@ -8,22 +11,24 @@ from orchestrator.inputs.structured_outputs.grammars import field_of, grammar_of
 from orchestrator.inputs.tokenizer import PromptTokenizer
 
 
-def grammar_field(request: Request) -> str | None:
-    """The field that binds the answer to a grammar, if one does."""
+def find_grammar_field(request: Request) -> str | None:
+    """Names what constrains the output to a grammar, for errors. Returns None if nothing does."""
     if request.guided_decoding and not (request.tools and forces_call(request.tools)):
         return "guided_decoding"
-    return (
-        "a required, allowed or strict call of tools"
-        if request.tools and needs_grammar(request.tools)
-        else None
-    )
+    if request.tools and needs_grammar(request.tools):
+        return "a required, allowed or strict call of tools"
+    return None
 
 
 def request_grammar(
     request: Request, tokenizer: PromptTokenizer | None, trials: GrammarChecker | None
 ) -> str | None:
-    """The grammar in llguidance's Lark, or None for a free answer. It is the same for all prompts of a call."""
-    if not (field := grammar_field(request)):
+    """Returns the request's grammar in llguidance's Lark, or None if its output is unconstrained.
+
+    The grammar is the same for all prompts of a call.
+    """
+    field = find_grammar_field(request)
+    if not field:
         return None
     if trials is None or tokenizer is None:
         raise InvalidRequestError(
@@ -34,14 +39,14 @@ def request_grammar(
         text_grammar = grammar_of(request.guided_decoding, trials.lark_of)
         if not (tools and may_call(tools)):
             return text_grammar
-        if not forces_call(tools):  # a demanded call leaves no text to guide
+        if not forces_call(tools):  # a forced tool call leaves no text to constrain
             return tokenizer.chat.calls_or_text_grammar(request, text_grammar)
     assert tools
     return tokenizer.chat.call_grammar(tools)
 
 
 def grammar_source(request: Request) -> str:
-    """Names the fields that the request's grammar was made from, for an error."""
+    """Names the fields that the request's grammar was built from, for an error in compiling it."""
     if request.guided_decoding is None or (request.tools and forces_call(request.tools)):
         return "tools"
     field = field_of(request.guided_decoding)

@@ -1,4 +1,7 @@
-"""Refuses a model that the workers could not serve, as far as its files and the cluster's settings show that."""
+"""The start-up check that refuses a model that the workers could not serve.
+
+It finds whatever the model's files and the cluster's settings show, before any worker starts.
+"""
 
 from model_engine.config.model_spec import ModelSpec
 from model_engine.layers.debug_tensors import DebugTensorRecorder
@@ -11,25 +14,26 @@ from orchestrator.model.worker_settings import require_runnable
 
 
 def read_servable_model(source: ModelSource) -> ModelFiles:
-    """Needs no Ray, and downloads no weights.
+    """Reads and checks the model's files. It needs no Ray, and downloads no weights.
 
-    The model's own shape and weights come first, so they are checked even if an adapter or a draft is out of reach.
+    The model's own architecture and weights come first, so that they are checked even if an adapter
+    or a draft model is unreachable.
     """
     config = source.config
     workers = [worker for _, _, worker in config.workers()]
-    has_weights = config.load_format != "dummy"
+    loads_weights = config.load_format != "dummy"
     spec = fitted_spec(config, read_spec(source))
     require_runnable(config.workers(), spec)
     for worker in workers:
         if worker.debug_config and spec.kind != "encoder":
             DebugTensorRecorder.checked(worker.debug_config, decoder_tap_names(spec))
-    if has_weights:
+    if loads_weights:
         require_loadable(source, spec, {worker.tensor_parallel_size for worker in workers})
 
     model = ModelFiles(source)
-    # again, now that the draft models are known
+    # The workers are checked again, now that the draft models are known.
     require_runnable(model.config.workers(), model.spec)
-    if has_weights:
+    if loads_weights:
         for name, draft in model.drafts.items():
             if isinstance(draft.spec, ModelSpec):
                 require_loadable(model.draft_sources[name], draft.spec)

@@ -1,4 +1,4 @@
-"""Reads the config of Medusa's or EAGLE's heads, and refuses those that do not fit the model."""
+"""Reads the config of Medusa or EAGLE heads, which propose tokens for speculative decoding."""
 
 from dataclasses import replace
 from typing import Annotated, Any
@@ -11,46 +11,60 @@ from model_engine.config.head_specs import EagleSpec, HeadSpec, MedusaSpec
 from model_engine.config.model_spec import ModelSpec, require_supported_layers, spec_from_config
 from orchestrator.hub.model_source import ModelSource
 
+# An EAGLE head must agree with the target model in these fields of ModelSpec.
 _SHARED_SIZES = ("vocab_size", "hidden_size", "num_kv_heads", "head_size")
 _Count = Annotated[int, msgspec.Meta(ge=1, le=64)]
 
 
 class _MedusaConfig(msgspec.Struct):
+    """The keys that Baton reads from the config.json of Medusa heads."""
+
     medusa_num_heads: _Count
     medusa_num_layers: _Count
 
 
-def read_heads(source: ModelSource, kind: str, model: ModelSpec) -> HeadSpec:
-    with source.reading(f"config.json of {kind}'s heads", "config.json"):
-        raw = source.read_json("config.json")
-        return _medusa(raw, model) if kind == "Medusa" else _eagle(raw, source, model)
+def read_head_spec(source: ModelSource, decoding_type: str, target: ModelSpec) -> HeadSpec:
+    """Reads the heads' config.json, and refuses heads that do not fit the target model."""
+    with source.explain_errors(f"config.json of {decoding_type}'s heads", "config.json"):
+        raw_config = source.read_json("config.json")
+        if decoding_type == "Medusa":
+            return _build_medusa_spec(raw_config, target)
+        return _build_eagle_spec(raw_config, source, target)
 
 
-def _medusa(raw: dict[str, Any], model: ModelSpec) -> MedusaSpec:
-    config = msgspec.convert(raw, _MedusaConfig)
-    width = model.hidden_size
-    size = config.medusa_num_heads * width * (config.medusa_num_layers * width + model.vocab_size)
-    return MedusaSpec(config.medusa_num_heads, config.medusa_num_layers, size)
+def _build_medusa_spec(raw_config: dict[str, Any], target: ModelSpec) -> MedusaSpec:
+    config = msgspec.convert(raw_config, _MedusaConfig)
+    num_heads = config.medusa_num_heads
+    num_layers = config.medusa_num_layers
+    hidden_size = target.hidden_size
+    num_parameters = num_heads * hidden_size * (num_layers * hidden_size + target.vocab_size)
+    return MedusaSpec(num_heads, num_layers, num_parameters)
 
 
-def _eagle(raw: dict[str, Any], source: ModelSource, model: ModelSpec) -> EagleSpec:
-    if "draft_vocab_size" in raw:
+def _build_eagle_spec(
+    raw_config: dict[str, Any], source: ModelSource, target: ModelSpec
+) -> EagleSpec:
+    if "draft_vocab_size" in raw_config:
         raise ConfigError("EAGLE-3 is not supported; Baton runs the heads of EAGLE and EAGLE-2")
-    if raw.get("model_type") not in ("llama", "qwen2") or raw.get("num_hidden_layers") != 1:
+    is_known_family = raw_config.get("model_type") in ("llama", "qwen2")
+    if not is_known_family or raw_config.get("num_hidden_layers") != 1:
         raise ConfigError("an EAGLE head must be one llama or qwen2 layer")
-    require_supported_layers(raw)
+    require_supported_layers(raw_config)
     layer = spec_from_config(AutoConfig.from_pretrained(source.folder))
     for name in _SHARED_SIZES:
-        if (own := getattr(layer, name)) != getattr(model, name):
+        head_value = getattr(layer, name)
+        target_value = getattr(target, name)
+        if head_value != target_value:
             raise ConfigError(
-                f"the EAGLE head's {name} is {own}, and must be the model's {getattr(model, name)}"
+                f"the EAGLE head's {name} is {head_value}, and must be the model's {target_value}"
             )
-    if model.windows[0]:
+    # The widest window is listed first, and is None if any layer has full attention.
+    if target.windows[0]:
         raise ConfigError(
-            "EAGLE reads every token's feature, so it needs a model with a layer that has no window"
+            "EAGLE reads every token's hidden state, "
+            "so it needs a model with a layer that has no window"
         )
-    qkv_bias = bool(raw.get("qkv_bias", layer.qkv_bias))
-    return EagleSpec(
-        replace(layer, max_positions=model.max_positions, qkv_bias=qkv_bias),
-        bool(raw.get("bias", True)),
-    )
+    qkv_bias = bool(raw_config.get("qkv_bias", layer.qkv_bias))
+    layer = replace(layer, max_positions=target.max_positions, qkv_bias=qkv_bias)
+    has_bias = bool(raw_config.get("bias", True))
+    return EagleSpec(layer, has_bias)

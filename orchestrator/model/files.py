@@ -1,4 +1,4 @@
-"""Reads what the orchestrator needs of a model: its shape, its defaults, its tokenizer and its adapters."""
+"""Loads what the orchestrator needs of the served model, which is all but its weights."""
 
 import logging
 from typing import Any
@@ -6,11 +6,11 @@ from typing import Any
 from transformers import AutoConfig, AutoFeatureExtractor
 
 from baton.adapter import read_files
-from baton.config import Role
+from baton.config import ClusterConfig, Role
 from baton.errors import ConfigError, InvalidRequestError
 from model_engine.config.encoder_spec import BertSpec, WhisperSpec
 from model_engine.config.engine_settings import DraftFiles
-from model_engine.config.head_specs import with_room_for
+from model_engine.config.head_specs import HeadSpec, with_room_for
 from model_engine.config.model_spec import ModelSpec
 from model_engine.models.registry import require_supported, spec_of
 from model_engine.structured_outputs.grammar import GrammarCompiler, Vocabulary
@@ -25,94 +25,106 @@ from orchestrator.inputs.media.images import make_image_input_processor
 from orchestrator.inputs.media.speech import SpeechInputProcessor
 from orchestrator.inputs.pooling import PoolingInputProcessor
 from orchestrator.inputs.structured_outputs.grammar_checker import GrammarChecker
-from orchestrator.model.draft_heads import read_heads
-from orchestrator.model.fit import fitted_config, fitted_spec, quantized
+from orchestrator.model.draft_heads import read_head_spec
+from orchestrator.model.fit import apply_quantization, fit_config_to_model, fitted_spec
 from orchestrator.model.generation_defaults import GenerationDefaults
-from orchestrator.model.pooling_files import pooling_defaults
+from orchestrator.model.pooling_files import read_pooling_defaults
 from orchestrator.model.tokenizer_files import TokenizerFiles
 
 log = logging.getLogger("baton")
 
 
 class ModelFiles:
+    """The served model as the orchestrator sees it: spec, tokenizer, defaults, drafts and adapters.
+
+    The constructor reads all of them, and raises ConfigError for any that cannot be served.
+    """
+
     def __init__(self, source: ModelSource) -> None:
         self.source = source
         self.folder = source.folder
-        with source.reading("config.json"):
-            model_config = _supported_config(source)
-            self.spec = fitted_spec(source.config, spec_of(model_config))
-        self.config = fitted_config(source.config, self.spec)
+        with source.explain_errors("config.json"):
+            hf_config = _read_hf_config(source)
+            self.spec = fitted_spec(source.config, spec_of(hf_config))
+        self.config = fit_config_to_model(source.config, self.spec)
         tokenizer_files = TokenizerFiles(source, has_processor=self.spec.vision is not None)
         self.tokenizer = tokenizer_files.tokenizer
-        self.generation = GenerationDefaults(source, self.spec, model_config, tokenizer_files)
-        with source.reading("preprocessor_config.json"):
+        self.generation = GenerationDefaults(source, self.spec, hf_config, tokenizer_files)
+
+        # A model has at most one of these three input processors. A text-only decoder has none.
+        with source.explain_errors("preprocessor_config.json"):
             self.images = make_image_input_processor(self.spec, self.tokenizer)
-        self.encoder = _encoder_reader(source, self.spec, model_config, self.generation.settings)
-        self.texts = _text_reader(source, self.spec, model_config, tokenizer_files)
-        self.compiler = None if self.texts else self._grammar_compiler()
+        generation_config = self.generation.raw_config
+        self.encoder = _make_encoder_processor(source, self.spec, hf_config, generation_config)
+        self.texts = _make_pooling_processor(source, self.spec, hf_config, tokenizer_files)
+
+        self.compiler = None if self.texts else self._make_grammar_compiler()
         self.grammar_trials = GrammarChecker(self.compiler.vocabulary) if self.compiler else None
-        # even empty, since they can be scaled
-        sections = map(source.config.section, (Role.GENERATION, Role.MIXED))
-        configs = (
-            worker.speculative_config
-            for section in sections
-            for worker in (section, *section.instances)
-        )
-        kinds = {
-            each.speculative_model: each.decoding_type
-            for each in configs
-            if each and each.speculative_model
-        }
-        self.draft_sources = {name: ModelSource(source.config, name) for name in kinds}
+
+        # The draft models and heads for speculative decoding are keyed by `speculative_model`.
+        decoding_types = _find_speculative_models(source.config)
+        self.draft_sources = {name: ModelSource(source.config, name) for name in decoding_types}
         self.drafts = {
-            name: self._read_draft(each, kinds[name]) for name, each in self.draft_sources.items()
+            name: self._read_draft(draft_source, decoding_types[name])
+            for name, draft_source in self.draft_sources.items()
         }
         self.spec = with_room_for(self.spec, [draft.spec for draft in self.drafts.values()])
+
         self.fingerprint = model_fingerprint(source)
         self.adapters = AdapterRegistry(source.config, self.spec)
         try:
-            for name, place in source.config.adapters.items():
-                self.adapters.load(name, *read_files(folder_of(place)))
+            for name, location in source.config.adapters.items():
+                config_file, weights = read_files(folder_of(location))
+                self.adapters.load(name, config_file, weights)
         except InvalidRequestError as error:
             raise ConfigError(f"adapters: {error}") from error
 
-    def _read_draft(self, source: ModelSource, kind: str) -> DraftFiles:
+    def _read_draft(self, source: ModelSource, decoding_type: str) -> DraftFiles:
+        """Reads one `speculative_model`, which is a whole draft model or Medusa or EAGLE heads."""
         if self.spec.encoder:
             raise ConfigError(
                 "a speculative_model is for decoder-only models; NGram and Lookahead need none"
             )
-        spec = (
-            self._read_draft_model(source)
-            if kind == "DraftTarget"
-            else read_heads(source, kind, self.spec)
-        )
-        return DraftFiles(spec, None if source.config.load_format == "dummy" else source.folder)
-
-    def _read_draft_model(self, source: ModelSource) -> ModelSpec:
-        """Tables that are padded to other sizes will do, if the tokenizers show that the IDs mean the same."""
-        if (spec := read_spec(source)).encoder:
-            raise ConfigError(f"the speculative_model {source.name} must be a decoder-only model")
-        ours, theirs = (
-            each and each.backend.get_vocab()
-            for each in (self.tokenizer, TokenizerFiles(source).tokenizer)
-        )
-        if ours and theirs:
-            token = next(
-                (token for token, token_id in theirs.items() if ours.get(token) != token_id), None
-            )
-            difference = token is not None and f"its token {theirs[token]} is {token!r}"
+        spec: ModelSpec | HeadSpec
+        if decoding_type == "DraftTarget":
+            spec = self._read_draft_model_spec(source)
         else:
-            difference = (
-                spec.vocab_size != self.spec.vocab_size
-                and f"{spec.vocab_size} tokens, not {self.spec.vocab_size}"
-            )
-        if difference:
-            raise ConfigError(
-                f"the speculative_model {source.name} has another vocabulary than the model: {difference}"
-            )
-        return quantized(source.config, spec)
+            spec = read_head_spec(source, decoding_type, self.spec)
+        checkpoint = None if source.config.load_format == "dummy" else source.folder
+        return DraftFiles(spec, checkpoint)
 
-    def _grammar_compiler(self) -> GrammarCompiler | None:
+    def _read_draft_model_spec(self, source: ModelSource) -> ModelSpec:
+        spec = read_spec(source)
+        if spec.encoder:
+            raise ConfigError(f"the speculative_model {source.name} must be a decoder-only model")
+        if difference := self._describe_vocabulary_difference(source, spec):
+            raise ConfigError(
+                f"the speculative_model {source.name} has another vocabulary than the model: "
+                f"{difference}"
+            )
+        return apply_quantization(source.config, spec)
+
+    def _describe_vocabulary_difference(
+        self, draft_source: ModelSource, draft_spec: ModelSpec
+    ) -> str | None:
+        """Says how a draft model's vocabulary differs from the target's, or returns None.
+
+        Their embedding tables may be padded to different sizes, if the two tokenizers show that
+        the token IDs mean the same. Without both tokenizers, the sizes must be equal.
+        """
+        draft_tokenizer = TokenizerFiles(draft_source).tokenizer
+        target_vocab = self.tokenizer.backend.get_vocab() if self.tokenizer else None
+        draft_vocab = draft_tokenizer.backend.get_vocab() if draft_tokenizer else None
+        if target_vocab and draft_vocab:
+            for token, token_id in draft_vocab.items():
+                if target_vocab.get(token) != token_id:
+                    return f"its token {token_id} is {token!r}"
+        elif draft_spec.vocab_size != self.spec.vocab_size:
+            return f"{draft_spec.vocab_size} tokens, not {self.spec.vocab_size}"
+        return None
+
+    def _make_grammar_compiler(self) -> GrammarCompiler | None:
+        """Returns the compiler for guided decoding, or None if this model cannot have one."""
         if self.tokenizer is None or not self.generation.chat_end_ids:
             return None
         backend = self.tokenizer.backend
@@ -127,46 +139,66 @@ class ModelFiles:
 
 
 def read_spec(source: ModelSource) -> ModelSpec:
-    with source.reading("config.json"):
-        return spec_of(_supported_config(source))
+    """Reads a model's architecture from config.json, with none of the cluster's overrides."""
+    with source.explain_errors("config.json"):
+        return spec_of(_read_hf_config(source))
 
 
-def _supported_config(source: ModelSource) -> Any:
+def _read_hf_config(source: ModelSource) -> Any:
+    """Returns transformers' config of the model, after refusing an unsupported architecture."""
     require_supported(source.read_json("config.json"))
     return AutoConfig.from_pretrained(source.folder)
 
 
-def _encoder_reader(
-    source: ModelSource, spec: ModelSpec, config: Any, generation: dict[str, Any]
+def _find_speculative_models(config: ClusterConfig) -> dict[str, str]:
+    """Returns the `decoding_type` of each `speculative_model` that a generating worker may use."""
+    decoding_types: dict[str, str] = {}
+    for role in (Role.GENERATION, Role.MIXED):
+        section = config.section(role)
+        # A section counts even if it has no workers yet, because it can be scaled up.
+        for worker in (section, *section.instances):
+            speculative = worker.speculative_config
+            if speculative and speculative.speculative_model:
+                decoding_types[speculative.speculative_model] = speculative.decoding_type
+    return decoding_types
+
+
+def _make_encoder_processor(
+    source: ModelSource, spec: ModelSpec, hf_config: Any, generation_config: dict[str, Any]
 ) -> EncoderInputProcessor | None:
+    """Returns the input processor of an encoder-decoder model, or None for any other model."""
     if spec.kind == "text_to_text":
-        start_id = (config.to_dict() | generation).get("decoder_start_token_id")
+        start_id = (hf_config.to_dict() | generation_config).get("decoder_start_token_id")
         if not isinstance(start_id, int) or not 0 <= start_id < spec.vocab_size:
             raise ConfigError(
-                f"{source.name}: generation_config.json must give a token's ID as decoder_start_token_id"
+                f"{source.name}: generation_config.json must give a token's ID as "
+                "decoder_start_token_id"
             )
         return TextEncoderInputProcessor(start_id)
     if not isinstance(spec.encoder, WhisperSpec):
         return None
-    with source.reading("preprocessor_config.json"):
+    with source.explain_errors("preprocessor_config.json"):
         extractor = AutoFeatureExtractor.from_pretrained(source.folder, trust_remote_code=False)
-    with source.reading("generation_config.json"):
-        # transformers falls back to it
-        older = {"forced_decoder_ids": getattr(config, "forced_decoder_ids", None)}
-        return SpeechInputProcessor(spec, spec.encoder, older | generation, extractor)
+    with source.explain_errors("generation_config.json"):
+        # As in transformers, config.json gives this key if generation_config.json does not.
+        fallback = {"forced_decoder_ids": getattr(hf_config, "forced_decoder_ids", None)}
+        return SpeechInputProcessor(spec, spec.encoder, fallback | generation_config, extractor)
 
 
-def _text_reader(
-    source: ModelSource, spec: ModelSpec, config: Any, tokenizer_files: TokenizerFiles
+def _make_pooling_processor(
+    source: ModelSource, spec: ModelSpec, hf_config: Any, tokenizer_files: TokenizerFiles
 ) -> PoolingInputProcessor | None:
-    if not isinstance(shape := spec.encoder, BertSpec):
+    """Returns the input processor of an encoder-only model, or None for any other model."""
+    if not isinstance(spec.encoder, BertSpec):
         return None
-    with source.reading("the pooling settings"):
-        defaults = pooling_defaults(source, spec, getattr(config, "default_language", None))
+    with source.explain_errors("the pooling settings"):
+        language = getattr(hf_config, "default_language", None)
+        defaults = read_pooling_defaults(source, spec, language)
     if tokenizer_files.tokenizer is None:
-        return PoolingInputProcessor(shape, defaults, None)
+        return PoolingInputProcessor(spec.encoder, defaults, tokenizer=None)
+    hf_tokenizer = tokenizer_files.hf_tokenizer
     defaults = defaults._replace(
-        truncation_side=tokenizer_files.pretrained.truncation_side,
-        uses_token_types="token_type_ids" in tokenizer_files.pretrained.model_input_names,
+        truncation_side=hf_tokenizer.truncation_side,
+        uses_token_types="token_type_ids" in hf_tokenizer.model_input_names,
     )
-    return PoolingInputProcessor(shape, defaults, tokenizer_files.tokenizer.backend)
+    return PoolingInputProcessor(spec.encoder, defaults, tokenizer_files.tokenizer.backend)

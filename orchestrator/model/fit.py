@@ -1,4 +1,8 @@
-"""Fits a cluster's settings and its model to each other."""
+"""Fits the cluster's settings and the model to each other, and refuses those that do not fit.
+
+Settings override parts of the model's spec (quantisation, attention windows), and an encoder-only
+model changes the cluster's layout.
+"""
 
 import logging
 from dataclasses import replace
@@ -11,58 +15,70 @@ from model_engine.quantization.methods import INT8
 
 log = logging.getLogger("baton")
 
-Config = TypeVar("Config", bound=WorkerConfig)
+WorkerConfigT = TypeVar("WorkerConfigT", bound=WorkerConfig)
 
 
 def fitted_spec(config: ClusterConfig, spec: ModelSpec) -> ModelSpec:
-    kv_cache = config.workers()[0][2].kv_cache_config  # what is read of it here is the same on all
-    if spec.encoder and (config.quantization or kv_cache.dtype != "auto"):
+    """Returns the spec with the cluster's quantisation and attention windows applied."""
+    # The KV cache settings that are read here are the same on all workers.
+    _, _, first_worker = config.workers()[0]
+    kv_cache_config = first_worker.kv_cache_config
+    if spec.encoder and (config.quantization or kv_cache_config.dtype != "auto"):
         raise ConfigError("quantization and kv_cache_config.dtype are for decoder-only models")
     if config.quantization and spec.quantization:
         raise ConfigError("the checkpoint is in FP8 already: leave out quantization")
-    return quantized(config, spec).narrowed(
-        kv_cache.max_attention_window, kv_cache.sink_token_length
-    )
+    spec = apply_quantization(config, spec)
+    return spec.narrowed(kv_cache_config.max_attention_window, kv_cache_config.sink_token_length)
 
 
-def quantized(config: ClusterConfig, spec: ModelSpec) -> ModelSpec:
-    return (
-        replace(spec, quantization=INT8) if config.quantization and not spec.quantization else spec
-    )
+def apply_quantization(config: ClusterConfig, spec: ModelSpec) -> ModelSpec:
+    """Returns the spec in int8 if the cluster asks for it and the checkpoint is not quantised."""
+    if config.quantization and not spec.quantization:
+        return replace(spec, quantization=INT8)
+    return spec
 
 
-def fitted_config(config: ClusterConfig, spec: ModelSpec) -> ClusterConfig:
+def fit_config_to_model(config: ClusterConfig, spec: ModelSpec) -> ClusterConfig:
+    """Returns the config with which this model is served. Only an encoder-only model changes it.
+
+    Such a model keeps no KV cache and has no decode phase, so prefix caching is turned off and the
+    generation workers become mixed workers.
+    """
     if spec.encoder and (config.adapters or config.max_loras):
         raise ConfigError("adapters and lora_config are for decoder-only models")
     if spec.encoder and any(worker.gpu_weights_percent < 1 for _, _, worker in config.workers()):
         raise ConfigError("gpu_weights_percent is for decoder-only models")
     if spec.kind != "encoder":
         return config
-    context, generation, mixed = (
-        replace(_keeping_nothing(section), instances=list(map(_keeping_nothing, section.instances)))
-        for section in map(config.section, Role)
-    )
+    sections = {}
+    for role in Role:
+        section = _disable_block_reuse(config.section(role))
+        instances = [_disable_block_reuse(worker) for worker in section.instances]
+        sections[role] = replace(section, instances=instances)
+    generation = sections[Role.GENERATION]
+    mixed = sections[Role.MIXED]
     if generation.instances:
         log.info(
-            "The model generates nothing, so the generation workers start as mixed ones, which read prompts"
+            "The model generates nothing, so the generation workers start as mixed ones, "
+            "which read prompts"
         )
         instances = mixed.instances + generation.instances
-        mixed = replace(
-            mixed if mixed.instances else generation,
-            instances=instances,
-            num_instances=len(instances),
-        )
+        template = mixed if mixed.instances else generation
+        mixed = replace(template, instances=instances, num_instances=len(instances))
         generation = replace(generation, instances=[], num_instances=0)
     return replace(
-        config, context_servers=context, generation_servers=generation, mixed_servers=mixed
+        config,
+        context_servers=sections[Role.CONTEXT],
+        generation_servers=generation,
+        mixed_servers=mixed,
     )
 
 
-def _keeping_nothing(worker: Config) -> Config:
+def _disable_block_reuse(worker: WorkerConfigT) -> WorkerConfigT:
+    """Turns prefix caching off, and refuses the settings that an encoder-only model cannot use."""
     if worker.speculative_config or worker.kv_cache_config.host_cache_size:
         raise ConfigError(
             "an encoder-only model has no use for speculative_config or host_cache_size"
         )
-    return replace(
-        worker, kv_cache_config=replace(worker.kv_cache_config, enable_block_reuse=False)
-    )
+    kv_cache_config = replace(worker.kv_cache_config, enable_block_reuse=False)
+    return replace(worker, kv_cache_config=kv_cache_config)

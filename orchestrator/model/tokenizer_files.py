@@ -1,4 +1,4 @@
-"""Loads a model's tokenizer, and finds its chat template and the tokens with which these end an answer."""
+"""Loads a model's tokenizer and chat template, and finds the tokens that end an output."""
 
 import logging
 from typing import Any
@@ -18,62 +18,74 @@ _JSON_FILES = [
     "tokenizer.json",
     "vocab.json",
 ]
-# in transformers' order of precedence
+# These files are in transformers' order of precedence.
 _PROCESSOR_TEMPLATE_FILES = ["processor_config.json", "chat_template.json"]
-_SAMPLE_ANSWER = "A sample answer"
+_SAMPLE_REPLY = "A sample answer"
 
 
 class TokenizerFiles:
-    """A model may have no tokenizer. Then `tokenizer` and `pretrained` are None, and there are no IDs."""
+    """A model's tokenizer, as Baton's and as transformers', with the IDs of its special tokens.
+
+    A model may have no tokenizer. Then `tokenizer` and `hf_tokenizer` are None, and no IDs are set.
+    """
 
     def __init__(self, source: ModelSource, has_processor: bool = False) -> None:
-        """`has_processor` says that transformers writes this model's chats with a processor, as for a vision model."""
+        """Loads the tokenizer.
+
+        `has_processor` says that transformers renders this model's chats with a processor, as for a
+        vision model. The processor's chat template then wins over the tokenizer's.
+        """
         self.tokenizer: PromptTokenizer | None = None
-        self.pretrained: Any = None  # transformers' own tokenizer
-        self.special_ids: dict[str, int] = {}
+        self.hf_tokenizer: Any = None
+        self.special_ids: dict[str, int] = {}  # by the token's text
         self.eos_id: int | None = None
-        self.end_of_turn_id: int | None = None  # what the chat template writes after an answer
+        self.end_of_turn_id: int | None = None  # what the chat template writes after a reply
         if not any((source.folder / name).exists() for name in _VOCABULARY_FILES):
             log.warning("%s has no tokenizer, so it takes and gives token IDs only", source.name)
             return
-        own_template = source.chat_template
-        with source.reading("the tokenizer", *_JSON_FILES):
-            pretrained = AutoTokenizer.from_pretrained(source.folder, trust_remote_code=False)
-            if has_processor or not pretrained.chat_template:
-                pretrained.chat_template = _processor_template(source) or pretrained.chat_template
-            # a byte order mark would begin every prompt
-            if isinstance(pretrained.chat_template, str):
-                pretrained.chat_template = pretrained.chat_template.removeprefix("\ufeff")
+        template_override = source.chat_template
+        with source.explain_errors("the tokenizer", *_JSON_FILES):
+            hf_tokenizer = AutoTokenizer.from_pretrained(source.folder, trust_remote_code=False)
+            template = hf_tokenizer.chat_template
+            if has_processor or not template:
+                template = _read_processor_template(source) or template
+            if isinstance(template, str):
+                # A byte order mark would otherwise begin every prompt.
+                template = template.removeprefix("\ufeff")
+            hf_tokenizer.chat_template = template
             config = source.config
             self.tokenizer = PromptTokenizer(
-                pretrained, own_template, config.tool_call_format, config.reasoning_format
+                hf_tokenizer, template_override, config.tool_call_format, config.reasoning_format
             )
-        self.pretrained = pretrained
-        added_tokens = pretrained.added_tokens_decoder.items()
+        self.hf_tokenizer = hf_tokenizer
+        added_tokens = hf_tokenizer.added_tokens_decoder.items()
         self.special_ids = {
             token.content: token_id for token_id, token in added_tokens if token.special
         }
-        self.eos_id = pretrained.eos_token_id
-        self.end_of_turn_id = self._find_end_of_turn(own_template)
+        self.eos_id = hf_tokenizer.eos_token_id
+        self.end_of_turn_id = self._find_end_of_turn(template_override)
 
     def _find_end_of_turn(self, template: str | None) -> int | None:
+        """Renders a sample chat, and returns the special token that follows the reply, if any."""
         chat = [
             {"role": "user", "content": "Hello"},
-            {"role": "assistant", "content": _SAMPLE_ANSWER},
+            {"role": "assistant", "content": _SAMPLE_REPLY},
         ]
         try:
-            text = self.pretrained.apply_chat_template(chat, chat_template=template, tokenize=False)
+            text = self.hf_tokenizer.apply_chat_template(
+                chat, chat_template=template, tokenize=False
+            )
         except Exception:  # there is no template, or it refuses this chat
             return None
-        if _SAMPLE_ANSWER not in text:
+        if _SAMPLE_REPLY not in text:
             return None
-        after_answer = text.rpartition(_SAMPLE_ANSWER)[2].lstrip()
-        matches = [token for token in self.special_ids if after_answer.startswith(token)]
+        after_reply = text.rpartition(_SAMPLE_REPLY)[2].lstrip()
+        matches = [token for token in self.special_ids if after_reply.startswith(token)]
         return self.special_ids[max(matches, key=len)] if matches else None
 
 
-def _processor_template(source: ModelSource) -> str | None:
-    """Gives the template from the files that only transformers' processors read."""
+def _read_processor_template(source: ModelSource) -> str | None:
+    """Returns the chat template from the files that only transformers' processors read."""
     for name in _PROCESSOR_TEMPLATE_FILES:
         if template := source.read_json(name, {}).get("chat_template"):
             return template

@@ -1,4 +1,8 @@
-"""Each worker's settings, with the defaults that depend on the model and the device filled in."""
+"""Builds each worker's `WorkerSettings` from the cluster's config.
+
+The defaults that depend on the model or on the device, such as the token budget of a step and the
+size of a CPU's KV pool, are filled in here.
+"""
 
 import logging
 from collections import Counter
@@ -10,7 +14,7 @@ from pathlib import Path
 
 import torch
 
-from baton.config import ClusterConfig, Role, WorkerConfig
+from baton.config import ClusterConfig, KvCacheConfig, Role, WorkerConfig
 from baton.errors import ConfigError
 from baton.messages import WorkerInfo
 from kv_transfer.gloo import GlooTransport
@@ -29,53 +33,25 @@ from worker_process.settings import WorkerSettings
 
 log = logging.getLogger("baton")
 
-Members = Sequence[tuple[str, Role, WorkerConfig]]
+Members = Sequence[tuple[str, Role, WorkerConfig]]  # each worker's name, role and config
 
-_STEP_TOKENS = {"cpu": 256, "cuda": 8192}
-_STAGING_BYTES = {"cpu": 16 << 20, "cuda": 128 << 20}  # of a rank, for one link
+_DEFAULT_MAX_NUM_TOKENS = {"cpu": 256, "cuda": 8192}
+_STAGING_BYTES = {"cpu": 16 << 20, "cuda": 128 << 20}  # on each rank, for one link
 _NUM_STAGING_BUFFERS = {
     "cpu": GlooTransport.num_staging_buffers,
     "cuda": NcclTransport.num_staging_buffers,
 }
-_CPU_POOL_TOKENS = 16384
+_MIN_DEFAULT_POOL_TOKENS = 16384  # for a KV pool that is not sized from free GPU memory
 _DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 
 
 @dataclass(frozen=True)
 class DeviceInfo:
-    """What each rank is given."""
+    """The kind of device that the workers run on, and the resources that each rank gets."""
 
-    device: str
+    device: str  # "cpu" or "cuda"
     cpus: float
-    gpus: float = 0
-
-
-def rank_bytes(worker: WorkerSettings) -> list[int]:
-    """Of each rank's weights. The leader has all of a draft model."""
-    engine = worker.engine
-    number_bytes = _DTYPE_BYTES[worker.engine.dtype]
-    sizes = [shard.weight_bytes(engine.spec, number_bytes) for shard in worker.shards]
-    if draft := engine.draft and engine.draft.spec:
-        sizes[0] += (
-            draft.weight_bytes(number_bytes)
-            if isinstance(draft, ModelSpec)
-            else draft.num_parameters * number_bytes
-        )
-    return sizes
-
-
-def require_runnable(members: Members, spec: ModelSpec) -> None:
-    for name, _, worker in members:
-        try:
-            require_divisible(spec, worker.tensor_parallel_size, worker.pipeline_parallel_size)
-        except ConfigError as error:
-            raise ConfigError(f"{name}: {error}") from None
-    kinds = {(role, _dtype(worker, spec)): name for name, role, worker in reversed(members)}
-    for ((role, own), name), ((peer_role, other), peer_name) in permutations(kinds.items(), 2):
-        if own != other and role.sends_to(peer_role):
-            raise ConfigError(
-                f"dtype is {own} on {name} but {other} on {peer_name}; KV moves between them as it is"
-            )
+    gpus: float = 0  # below 1 if ranks share a GPU
 
 
 def worker_settings(
@@ -87,54 +63,34 @@ def worker_settings(
     drafts: Mapping[str, DraftFiles] = {},
     members: Members = (),
 ) -> list[WorkerSettings]:
-    """`members` are the workers, if they are no longer the config's."""
+    """Returns the settings of every worker. After scaling, pass the current ones as `workers`."""
     members = members or config.workers()
+    device = hardware.device
+    is_cpu = device == "cpu"
+    deterministic = is_cpu if config.deterministic is None else config.deterministic
+    link_bytes = _estimate_link_bytes(members, config.max_links, spec, device)
     settings = []
-    link_bytes = _link_bytes(members, config.max_links, spec, hardware.device)
     for name, role, worker in members:
-        max_seq_len = min(worker.max_seq_len or spec.max_positions, spec.max_positions)
-        if worker.max_seq_len and worker.max_seq_len > max_seq_len:
-            log.warning(
-                "%s: max_seq_len is %d, but the model's limit is %d",
-                name,
-                worker.max_seq_len,
-                max_seq_len,
-            )
-        if worker.nccl_env and hardware.device == "cpu":
-            log.warning("%s: nccl_env has no effect on the CPU, where KV moves over gloo", name)
-        if worker.gpu_weights_percent < 1 and hardware.device == "cpu":
-            raise ConfigError(
-                f"{name}: gpu_weights_percent needs a GPU; on the CPU all weights are on the host"
-            )
-        if config.quantization and hardware.device != "cpu":
-            raise ConfigError(
-                "quantization: int8 is for the CPU kernels; on a GPU, serve an FP8 checkpoint"
-            )
-        kv_cache = worker.kv_cache_config
-        step_tokens = worker.max_num_tokens or _STEP_TOKENS[hardware.device]
-        # a text is never cut into chunks, and its blocks last only for its step
+        max_seq_len = _resolve_max_seq_len(name, worker, spec)
+        _check_device_settings(name, worker, config, device)
+        max_num_tokens = worker.max_num_tokens or _DEFAULT_MAX_NUM_TOKENS[device]
         if spec.kind == "encoder":
-            step_tokens = worker.max_num_tokens or max(step_tokens, max_seq_len - 1)
-            max_seq_len = min(max_seq_len, step_tokens + 1)
-            kv_cache = replace(
-                kv_cache, max_tokens=kv_cache.max_tokens or max(_CPU_POOL_TOKENS, 2 * step_tokens)
-            )
-        if hardware.device == "cpu" and kv_cache.max_tokens is None:
-            one_sequence = max_seq_len + kv_cache.tokens_per_block - 1 if worker.max_seq_len else 0
-            kv_cache = replace(kv_cache, max_tokens=max(_CPU_POOL_TOKENS, one_sequence))
+            # An encoder has no chunked prefill, so a whole prompt must fit in one step.
+            max_num_tokens = worker.max_num_tokens or max(max_num_tokens, max_seq_len - 1)
+            max_seq_len = min(max_seq_len, max_num_tokens + 1)
+        kv_cache_config = _size_kv_pool(
+            worker, spec, is_cpu=is_cpu, max_seq_len=max_seq_len, max_num_tokens=max_num_tokens
+        )
         engine = EngineSettings(
             spec=spec,
             checkpoint=None if config.load_format == "dummy" else folder,
-            # Ray shows a rank only its own GPU
-            device="cpu" if hardware.device == "cpu" else "cuda:0",
-            dtype=_dtype(worker, spec),
-            deterministic=hardware.device == "cpu"
-            if config.deterministic is None
-            else config.deterministic,
+            device="cpu" if is_cpu else "cuda:0",  # Ray shows a rank only its own GPU
+            dtype=_resolve_dtype(worker, spec),
+            deterministic=deterministic,
             threads=worker.threads or max(1, int(hardware.cpus)),
             max_batch_size=worker.max_batch_size,
-            max_num_tokens=step_tokens,
-            kv_cache=kv_cache,
+            max_num_tokens=max_num_tokens,
+            kv_cache=kv_cache_config,
             scheduler=worker.scheduler_config,
             vocabulary=vocabulary,
             post_processors=config.logits_post_processors,
@@ -143,8 +99,9 @@ def worker_settings(
             draft=drafts[worker.draft_model] if role.generates and worker.draft_model else None,
             max_loras=config.max_loras,
             max_lora_rank=config.lora_config.max_lora_rank,
-            # On a GPU a late load would find the pool in its memory, and would wait behind a posted receive.
-            preloads_tower=role.reads_prompts or hardware.device == "cuda",
+            # On a GPU, even a generation worker loads the vision encoder at start-up. Later the KV
+            # pool would have taken its memory, and the load would wait behind a posted receive.
+            preloads_tower=role.reads_prompts or device == "cuda",
             debug=worker.debug_config,
             device_share=worker.gpu_weights_percent,
         )
@@ -158,8 +115,7 @@ def worker_settings(
                 max_seq_len=max_seq_len,
                 shares_gpu=0 < hardware.gpus < 1,
                 nccl_env={variable: str(value) for variable, value in worker.nccl_env.items()},
-                staging_bytes=_STAGING_BYTES[hardware.device]
-                // _NUM_STAGING_BUFFERS[hardware.device],
+                staging_bytes=_STAGING_BYTES[device] // _NUM_STAGING_BUFFERS[device],
                 link_bytes=link_bytes[name],
                 lease_s=config.lease_seconds,
                 transfer_timeout_s=config.transfer_timeout_seconds,
@@ -171,53 +127,148 @@ def worker_settings(
     return settings
 
 
+def rank_bytes(worker: WorkerSettings) -> list[int]:
+    """Returns the size of each rank's weights. The leader also holds all draft weights."""
+    engine = worker.engine
+    dtype_bytes = _DTYPE_BYTES[engine.dtype]
+    sizes = [shard.weight_bytes(engine.spec, dtype_bytes) for shard in worker.shards]
+    if engine.draft:
+        draft_spec = engine.draft.spec
+        if isinstance(draft_spec, ModelSpec):
+            sizes[0] += draft_spec.weight_bytes(dtype_bytes)
+        else:
+            sizes[0] += draft_spec.num_parameters * dtype_bytes
+    return sizes
+
+
+def require_runnable(members: Members, spec: ModelSpec) -> None:
+    """Refuses parallel sizes that do not divide the model, and KV transfer between two dtypes."""
+    for name, _, worker in members:
+        try:
+            require_divisible(spec, worker.tensor_parallel_size, worker.pipeline_parallel_size)
+        except ConfigError as error:
+            raise ConfigError(f"{name}: {error}") from None
+    # The first worker with each role and dtype stands for all that are like it.
+    names = {(role, _resolve_dtype(worker, spec)): name for name, role, worker in reversed(members)}
+    for sender, receiver in permutations(names, 2):
+        sender_role, sender_dtype = sender
+        receiver_role, receiver_dtype = receiver
+        if sender_dtype != receiver_dtype and sender_role.sends_to(receiver_role):
+            raise ConfigError(
+                f"dtype is {sender_dtype} on {names[sender]} but {receiver_dtype} on "
+                f"{names[receiver]}; KV moves between them as it is"
+            )
+
+
 def require_room_for_links(resized: WorkerSettings, set_aside: int, running: WorkerInfo) -> None:
-    """A pool cannot shrink, so more partners must fit in half of the GPU memory that it left free."""
+    """Refuses a scaling that would give a running GPU worker more links than it has memory for.
+
+    `new_settings` are the worker's after the scaling, and `reserved_bytes` is what it kept for
+    links when it started. Its KV pool cannot shrink, so further links must fit in half of the
+    memory that the pool left free.
+    """
     if resized.engine.device == "cpu":
         return
-    left_free = (min(running.memory_shares) - set_aside) * (
-        1 - resized.engine.kv_cache.free_gpu_memory_fraction
-    )
-    if resized.link_bytes > (room := set_aside + int(left_free / 2)):
+    free_fraction = 1 - resized.engine.kv_cache.free_gpu_memory_fraction
+    free_bytes = (min(running.memory_shares) - set_aside) * free_fraction
+    max_link_bytes = set_aside + int(free_bytes / 2)
+    if resized.link_bytes > max_link_bytes:
+        name = resized.name
+        needed_mib = resized.link_bytes >> 20
         raise ConfigError(
-            f"{resized.name} would need {resized.link_bytes >> 20} MiB for its links, and has room for {room >> 20}; "
-            "add workers of its role too, or restart at this size or with a lower free_gpu_memory_fraction"
+            f"{name} would need {needed_mib} MiB for its links, "
+            f"and has room for {max_link_bytes >> 20}; add workers of its role too, "
+            "or restart at this size or with a lower free_gpu_memory_fraction"
         )
 
 
-def _link_bytes(members: Members, max_links: int, spec: ModelSpec, device: str) -> Counter[str]:
-    """For a rank of each worker: staging for each of its partners, and a communicator for each of their routes."""
-
-    @cache
-    def most_routes(*ends: Shard) -> list[int]:
-        routes = routes_between(
-            *(kv_format_of(KvLayout(spec, torch.float32, 1), end) for end in ends)
+def _resolve_max_seq_len(name: str, worker: WorkerConfig, spec: ModelSpec) -> int:
+    """Returns the worker's `max_seq_len`, which defaults to the model's limit and is cut to it."""
+    max_seq_len = min(worker.max_seq_len or spec.max_positions, spec.max_positions)
+    if worker.max_seq_len and worker.max_seq_len > max_seq_len:
+        log.warning(
+            "%s: max_seq_len is %d, but the model's limit is %d",
+            name,
+            worker.max_seq_len,
+            max_seq_len,
         )
-        return [
-            max(Counter(route[side] for route in routes).values())
-            for side in (SENDER_RANK, RECEIVER_RANK)
-        ]
-
-    shards = {
-        name: Shard(each.tensor_parallel_size, each.pipeline_parallel_size)
-        for name, _, each in members
-    }
-    route_bytes = {name: link_communicator_bytes(each.nccl_env) for name, _, each in members}
-    link_bytes: Counter[str] = Counter()
-    for pair in partners([(name, role) for name, role, _ in members], max_links):
-        for name, num_routes in zip(
-            pair, most_routes(*(shards[name] for name in pair)), strict=True
-        ):
-            link_bytes[name] += _STAGING_BYTES[device]
-            if device != "cpu":
-                link_bytes[name] += num_routes * route_bytes[name]
-    return link_bytes
+    return max_seq_len
 
 
-def _dtype(worker: WorkerConfig, spec: ModelSpec) -> str:
+def _resolve_dtype(worker: WorkerConfig, spec: ModelSpec) -> str:
     dtype = spec.dtype if worker.dtype == "auto" else worker.dtype
     if dtype not in _DTYPE_BYTES:
         raise ConfigError(
             f"the checkpoint's dtype is {dtype}: set dtype to one of {', '.join(_DTYPE_BYTES)}"
         )
     return dtype
+
+
+def _check_device_settings(
+    name: str, worker: WorkerConfig, config: ClusterConfig, device: str
+) -> None:
+    """Refuses, or warns of, the settings that are for the other kind of device."""
+    if worker.nccl_env and device == "cpu":
+        log.warning("%s: nccl_env has no effect on the CPU, where KV moves over gloo", name)
+    if worker.gpu_weights_percent < 1 and device == "cpu":
+        raise ConfigError(
+            f"{name}: gpu_weights_percent needs a GPU; on the CPU all weights are on the host"
+        )
+    if config.quantization and device != "cpu":
+        raise ConfigError(
+            "quantization: int8 is for the CPU kernels; on a GPU, serve an FP8 checkpoint"
+        )
+
+
+def _size_kv_pool(
+    worker: WorkerConfig, spec: ModelSpec, *, is_cpu: bool, max_seq_len: int, max_num_tokens: int
+) -> KvCacheConfig:
+    """Returns the worker's `kv_cache_config` with the default of `max_tokens` filled in.
+
+    On a GPU it stays unset, except for an encoder-only model: the worker sizes its pool from the
+    memory that is free.
+    """
+    config = worker.kv_cache_config
+    if spec.kind == "encoder":
+        # A prompt's blocks last only for its own step.
+        default_tokens = max(_MIN_DEFAULT_POOL_TOKENS, 2 * max_num_tokens)
+        return replace(config, max_tokens=config.max_tokens or default_tokens)
+    if is_cpu and config.max_tokens is None:
+        # If max_seq_len was set, the pool holds at least one sequence of that length.
+        one_sequence = max_seq_len + config.tokens_per_block - 1 if worker.max_seq_len else 0
+        return replace(config, max_tokens=max(_MIN_DEFAULT_POOL_TOKENS, one_sequence))
+    return config
+
+
+def _estimate_link_bytes(
+    workers: Members, max_links: int, spec: ModelSpec, device: str
+) -> Counter[str]:
+    """Returns the memory that one rank of each worker needs for KV transfer, by the worker's name.
+
+    That is staging buffers for each of its links, and on a GPU a communicator for each route.
+    """
+
+    @cache
+    def max_routes_per_rank(sender: Shard, receiver: Shard) -> list[int]:
+        """Returns the most routes that one rank has: at the sender, and at the receiver."""
+        layout = KvLayout(spec, torch.float32, 1)
+        routes = routes_between(kv_format_of(layout, sender), kv_format_of(layout, receiver))
+        return [
+            max(Counter(route[side] for route in routes).values())
+            for side in (SENDER_RANK, RECEIVER_RANK)
+        ]
+
+    shards = {
+        name: Shard(worker.tensor_parallel_size, worker.pipeline_parallel_size)
+        for name, _, worker in workers
+    }
+    route_bytes = {name: link_communicator_bytes(worker.nccl_env) for name, _, worker in workers}
+    roles = [(name, role) for name, role, _ in workers]
+    link_bytes: Counter[str] = Counter()
+    for sender_name, receiver_name in partners(roles, max_links):
+        route_counts = max_routes_per_rank(shards[sender_name], shards[receiver_name])
+        for name, num_routes in zip((sender_name, receiver_name), route_counts, strict=True):
+            link_bytes[name] += _STAGING_BYTES[device]
+            if device != "cpu":
+                link_bytes[name] += num_routes * route_bytes[name]
+    return link_bytes

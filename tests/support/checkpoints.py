@@ -6,13 +6,13 @@ from safetensors.torch import load_file, save_file
 
 
 def edit_json(path, **changes):
-    """The file need not exist yet."""
+    """Sets keys in a JSON file, which need not exist yet."""
     content = json.loads(path.read_bytes()) if path.exists() else {}
     path.write_text(json.dumps(content | changes))
 
 
 def edit_tensors(folder, changes):
-    """A tensor that is given as None is removed."""
+    """Sets tensors in a model's safetensors file, and removes those that are given as None."""
     path = folder / "model.safetensors"
     tensors = {
         name: tensor.clone()

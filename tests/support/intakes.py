@@ -1,4 +1,4 @@
-"""The real intake of a model, with no workers behind it."""
+"""Builds a model's real InputProcessor, with no workers behind it."""
 
 from baton import load_config
 from baton.messages import KvFormat, WorkerInfo
@@ -8,9 +8,9 @@ from orchestrator.model.files import ModelFiles
 from orchestrator.service.builder import build_input_processor
 
 
-def input_processor_of(folder, settings=None, **process):
-    """`process` has the fields of each worker's `WorkerInfo`."""
+def make_input_processor(folder, settings=None, **worker_fields):
+    """Returns the input processor for workers whose `WorkerInfo` has `worker_fields`."""
     config = load_config({"model": str(folder), **(settings or {})})
-    started = WorkerInfo(kv_format=KvFormat(16), **process)
-    records = [WorkerRecord(name, role, started) for name, role, _ in config.workers()]
+    worker_info = WorkerInfo(kv_format=KvFormat(16), **worker_fields)
+    records = [WorkerRecord(name, role, worker_info) for name, role, _ in config.workers()]
     return build_input_processor(config, ModelFiles(ModelSource(config)), records)

@@ -1,4 +1,4 @@
-"""As much of the Hugging Face Hub as a download needs, for one private model."""
+"""A mock of the Hugging Face Hub with one private model, and just enough API to download it."""
 
 import base64
 import hashlib
@@ -12,15 +12,19 @@ NAME = "team/tiny"
 TOKEN = "hf_secret"
 COMMIT = "c0" * 20
 PASSWORD = "of-a-mirror"
-_ACCEPTED = (f"Bearer {TOKEN}", f"Basic {base64.b64encode(f'user:{PASSWORD}'.encode()).decode()}")
-_NEWER_COMMIT = "d1" * 20  # as with a mirror, the index names it before its files are there
+_BASIC_CREDENTIALS = base64.b64encode(f"user:{PASSWORD}".encode()).decode()
+_AUTHORIZATIONS = (f"Bearer {TOKEN}", f"Basic {_BASIC_CREDENTIALS}")
+# As on a mirror, the index names this commit before its files are there.
+_NEWER_COMMIT = "d1" * 20
 
 
-class _Handler(BaseHTTPRequestHandler):
+class _HubHandler(BaseHTTPRequestHandler):
+    """Serves a file, the list of files, or the model's description, to an authorised caller."""
+
     def do_GET(self):
         path = self.path.partition("?")[0]
         files = self.server.files
-        if self.headers["Authorization"] not in _ACCEPTED:
+        if self.headers["Authorization"] not in _AUTHORIZATIONS:
             return self.send_error(401)
         if _NEWER_COMMIT in path:
             return self.send_error(404)
@@ -30,21 +34,17 @@ class _Handler(BaseHTTPRequestHandler):
             body = files[path.partition("/resolve/")[2].partition("/")[2]]
         elif "/tree/" in path:
             listing = [
-                {"type": "file", "path": name, "size": len(data), "oid": _tag(data)}
+                {"type": "file", "path": name, "size": len(data), "oid": _etag(data)}
                 for name, data in files.items()
             ]
             body = json.dumps(listing).encode()
         else:
-            body = json.dumps(
-                {"id": NAME, "sha": COMMIT if COMMIT in path else _NEWER_COMMIT}
-            ).encode()
+            commit = COMMIT if COMMIT in path else _NEWER_COMMIT
+            body = json.dumps({"id": NAME, "sha": commit}).encode()
         self.send_response(200)
-        for header in {
-            "X-Repo-Commit": COMMIT,
-            "ETag": f'"{_tag(body)}"',
-            "Content-Length": len(body),
-        }.items():
-            self.send_header(*header)
+        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("ETag", f'"{_etag(body)}"')
+        self.send_header("Content-Length", len(body))
         self.end_headers()
         self.wfile.write(body if self.command == "GET" else b"")
 
@@ -54,13 +54,13 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
 
-def _tag(data):
+def _etag(data):
     return hashlib.sha1(data).hexdigest()
 
 
 def use_hub(monkeypatch, url):
-    """Does for this process what HF_ENDPOINT does for a new one."""
-    # it reads its environment as it is imported, which others set first
+    """Points this process at a Hub, as HF_ENDPOINT does for a new process."""
+    # This import is late: huggingface_hub reads the environment on import, after others set it.
     from huggingface_hub import constants
 
     monkeypatch.setattr(constants, "ENDPOINT", url)
@@ -72,8 +72,8 @@ def use_hub(monkeypatch, url):
 
 @contextmanager
 def mock_hub(folder, host="127.0.0.1"):
-    """Gives its URL, and how often each caller has fetched each path."""
-    with ThreadingHTTPServer((host, 0), _Handler) as server:
+    """Serves a folder as the model. Yields the URL, and a count of GETs by (client, path)."""
+    with ThreadingHTTPServer((host, 0), _HubHandler) as server:
         paths = [path for path in folder.rglob("*") if path.is_file()]
         server.files = {str(path.relative_to(folder)): path.read_bytes() for path in paths}
         server.served = Counter()

@@ -1,4 +1,4 @@
-"""Sound files for tests."""
+"""Audio samples and files for tests."""
 
 import wave
 from io import BytesIO
@@ -12,29 +12,32 @@ SPOKEN = "This is a test. Thank you very much for your time."
 
 
 def speech():
-    """As int16 at 16 kHz."""
+    """Returns the samples of the recorded speech, as int16 at 16 kHz."""
     with av.open(SPEECH) as file:
         return np.concatenate([frame.to_ndarray()[0] for frame in file.decode(audio=0)])
 
 
 def wav(samples, rate=16_000):
-    """Of int16, with a column for each channel if there are several."""
-    with wave.open(file := BytesIO(), "wb") as writer:
-        writer.setparams(
-            (samples.size // len(samples) if samples.size else 1, 2, rate, 0, "NONE", "")
-        )
+    """Returns a wav file of int16 samples, which have a column for each channel if several."""
+    num_channels = samples.size // len(samples) if samples.size else 1
+    file = BytesIO()
+    with wave.open(file, "wb") as writer:
+        writer.setnchannels(num_channels)
+        writer.setsampwidth(2)
+        writer.setframerate(rate)
         writer.writeframes(samples.astype("<i2").tobytes())
     return file.getvalue()
 
 
 def encoded(samples, container, codec, rate=16_000, layout="mono"):
-    """`samples` are mono int16 at 16 kHz."""
-    with av.open(file := BytesIO(), "w", format=container) as output:
-        write_sound(output, samples, codec, rate, layout)
+    """Returns an audio file in this format, from mono int16 samples at 16 kHz."""
+    file = BytesIO()
+    with av.open(file, "w", format=container) as output:
+        write_audio(output, samples, codec, rate, layout)
     return file.getvalue()
 
 
-def write_sound(output, samples, codec, rate=16_000, layout="mono"):
+def write_audio(output, samples, codec, rate=16_000, layout="mono"):
     track = output.add_stream(codec, rate=rate, layout=layout, options={"strict": "experimental"})
     frame = av.AudioFrame.from_ndarray(samples[None], format="s16", layout="mono")
     frame.sample_rate = 16_000

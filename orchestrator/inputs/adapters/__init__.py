@@ -1,1 +1,4 @@
-"""PEFT adapters: reading them, keeping them by name or task ID, and getting them to the workers."""
+"""PEFT adapters (LoRA and prompt tuning): validating their files, and keeping them for requests.
+
+Start at registry.py.
+"""

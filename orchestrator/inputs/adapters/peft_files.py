@@ -1,7 +1,11 @@
-"""Turns a PEFT adapter's two files into what a task carries, if they fit the model. Nothing is unpickled."""
+"""Validates a PEFT adapter's config and weights against the served model.
+
+The files may come from any client, so only safetensors is read and nothing is unpickled.
+"""
 
 import hashlib
 from collections import Counter
+from typing import NoReturn
 
 import msgspec
 import safetensors.torch
@@ -13,16 +17,17 @@ from baton.errors import InvalidRequestError
 from baton.messages import LoraWeights
 from model_engine.config.model_spec import ModelSpec, layer_name
 from model_engine.loader.lora import tensor_names
-from orchestrator.inputs.adapters.peft_config import PeftConfig, read_config
+from orchestrator.inputs.adapters.peft_config import PeftConfig, parse_peft_config
 
 
 def read_adapter(
-    config_file: bytes, weights: bytes, spec: ModelSpec, max_rank: int
+    config_file: bytes, weights: bytes, spec: ModelSpec, max_lora_rank: int
 ) -> LoraWeights | PromptTable:
-    config = read_config(config_file)
+    """Returns the adapter as a request carries it, or refuses one that does not fit the model."""
+    config = parse_peft_config(config_file)
     try:
         tensors = safetensors.torch.load(weights)
-    # the last two for a dtype or a shape that torch lacks
+    # KeyError and ValueError come of a dtype or a shape that torch does not support.
     except (SafetensorError, KeyError, ValueError) as error:
         raise InvalidRequestError(
             f"{WEIGHTS_FILE} is not a whole safetensors file: {str(error)[:200]}"
@@ -33,79 +38,89 @@ def read_adapter(
                 f"its tensor {name[:200]!r} must hold finite floats of 16 bits or more"
             )
     if config.peft_type == "PROMPT_TUNING":
-        return _prompt_table(tensors, config, spec)
-    scales = _scales(tensors, config, spec, max_rank)
+        return _build_prompt_table(tensors, config, spec)
+    scales = _check_lora_tensors(tensors, config, spec, max_lora_rank)
     digest = hashlib.sha256(msgspec.msgpack.encode(scales))
     digest.update(weights)
     return LoraWeights(digest.digest(), scales, weights)
 
 
-def _prompt_table(tensors: dict[str, Tensor], config: PeftConfig, spec: ModelSpec) -> PromptTable:
+def _build_prompt_table(
+    tensors: dict[str, Tensor], config: PeftConfig, spec: ModelSpec
+) -> PromptTable:
     rows = tensors.get("prompt_embeddings")
     if rows is None or len(tensors) > 1 or rows.ndim != 2 or not len(rows):
         raise InvalidRequestError(
             "for prompt tuning, it must have the matrix prompt_embeddings and nothing else"
         )
     if rows.shape[1] != spec.hidden_size:
-        raise _for_another_model(
+        raise _wrong_model_error(
             config, f"its rows are {rows.shape[1]} wide, not {spec.hidden_size}"
         )
     return PromptTable(width=spec.hidden_size, data=rows.float().numpy().tobytes())
 
 
-def _scales(
-    tensors: dict[str, Tensor], config: PeftConfig, spec: ModelSpec, max_rank: int
+def _check_lora_tensors(
+    tensors: dict[str, Tensor], config: PeftConfig, spec: ModelSpec, max_lora_rank: int
 ) -> dict[str, float]:
-    unread = dict(tensors)
+    """Checks a LoRA's matrices against the model, and returns the scale of each adapted module."""
+    unmatched = dict(tensors)
     scales = {}
-    num_layers = Counter[str]()
+    layer_counts = Counter[str]()  # in how many layers each projection is adapted
     for layer in range(spec.num_layers):
-        for kind, (outputs, inputs) in spec.projections.items():
-            names = tensor_names(module := f"{layer_name(layer, spec.body)}.{kind}")
-            if not (pair := [unread.pop(name) for name in names if name in unread]):
+        for projection, (out_features, in_features) in spec.projections.items():
+            module = f"{layer_name(layer, spec.body)}.{projection}"
+            matrices = [unmatched.pop(name) for name in tensor_names(module) if name in unmatched]
+            if not matrices:
                 continue
-            if len(pair) < 2 or any(each.ndim != 2 for each in pair):
+            if len(matrices) < 2 or any(matrix.ndim != 2 for matrix in matrices):
                 raise InvalidRequestError(f"{module} needs the two matrices lora_A and lora_B")
-            (rank, its_inputs), (its_outputs, other_rank) = (each.shape for each in pair)
-            if (its_inputs, its_outputs) != (inputs, outputs):
-                raise _for_another_model(
+            lora_a, lora_b = matrices
+            rank, lora_in = lora_a.shape
+            lora_out, rank_of_b = lora_b.shape
+            if (lora_in, lora_out) != (in_features, out_features):
+                raise _wrong_model_error(
                     config,
-                    f"its {module} is {its_outputs} x {its_inputs}, not {outputs} x {inputs}",
+                    f"its {module} is {lora_out} x {lora_in}, not {out_features} x {in_features}",
                 )
-            if not 0 < rank == other_rank == config.rank_of(module):
+            config_rank = config.lora_rank(module)
+            if not 0 < rank == rank_of_b == config_rank:
                 raise InvalidRequestError(
-                    f"{module} has the rank {rank}, but its config says {config.rank_of(module)}"
+                    f"{module} has the rank {rank}, but its config says {config_rank}"
                 )
-            if rank > max_rank:
+            if rank > max_lora_rank:
                 raise InvalidRequestError(
-                    f"its rank is {rank}, and lora_config.max_lora_rank is {max_rank}"
+                    f"its rank is {rank}, and lora_config.max_lora_rank is {max_lora_rank}"
                 )
-            scales[module] = config.scale_of(module)
-            if not (pair[1].float() * scales[module]).isfinite().all():
+            scales[module] = config.lora_scale(module)
+            if not (lora_b.float() * scales[module]).isfinite().all():
                 raise InvalidRequestError(
                     f"it needs a finite lora_alpha, under which {module} stays within float32"
                 )
-            num_layers[kind] += 1
-    if unread:
-        _refuse_tensor(min(unread), config, spec)
+            layer_counts[projection] += 1
+    if unmatched:
+        _refuse_unmatched_tensor(min(unmatched), config, spec)
     if not scales:
         raise InvalidRequestError("it needs at least one pair of matrices")
-    if config.treats_layers_alike and (most := max(num_layers.values())) < spec.num_layers:
-        raise _for_another_model(config, f"it has {most} layers, not {spec.num_layers}")
+    num_layers = max(layer_counts.values())
+    if config.targets_all_layers and num_layers < spec.num_layers:
+        raise _wrong_model_error(config, f"it has {num_layers} layers, not {spec.num_layers}")
     return scales
 
 
-def _refuse_tensor(name: str, config: PeftConfig, spec: ModelSpec) -> None:
-    if name.endswith(
-        tuple(f"{kind}.lora_{side}.weight" for kind in spec.projections for side in "AB")
-    ):
-        raise _for_another_model(config, f"this one has no place for {name[:200]!r}")
-    kinds = ", ".join(kind.partition(".")[2] for kind in spec.projections)
+def _refuse_unmatched_tensor(name: str, config: PeftConfig, spec: ModelSpec) -> NoReturn:
+    """Refuses a tensor that is for a layer that the model lacks, or for an unsupported module."""
+    supported_suffixes = tuple(
+        f"{projection}.lora_{side}.weight" for projection in spec.projections for side in "AB"
+    )
+    if name.endswith(supported_suffixes):
+        raise _wrong_model_error(config, f"this one has no place for {name[:200]!r}")
+    supported = ", ".join(projection.partition(".")[2] for projection in spec.projections)
     raise InvalidRequestError(
-        f"its tensor {name[:200]!r} is not supported: Baton adapts only {kinds}"
+        f"its tensor {name[:200]!r} is not supported: Baton adapts only {supported}"
     )
 
 
-def _for_another_model(config: PeftConfig, sign: str) -> InvalidRequestError:
+def _wrong_model_error(config: PeftConfig, evidence: str) -> InvalidRequestError:
     base = f" ({config.base_model_name_or_path[:200]!r})" if config.base_model_name_or_path else ""
-    return InvalidRequestError(f"it is for another model{base}: {sign}")
+    return InvalidRequestError(f"it is for another model{base}: {evidence}")

@@ -21,10 +21,10 @@ from tests.support.mock_hub import COMMIT, NAME, PASSWORD, TOKEN, mock_hub, use_
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    (model := tmp_path / "model").mkdir()
-    (model / "model.safetensors.index.json").write_text(
-        '{"weight_map": {"a": "model-1.safetensors"}}'
-    )
+    model = tmp_path / "model"
+    model.mkdir()
+    index = '{"weight_map": {"a": "model-1.safetensors"}}'
+    (model / "model.safetensors.index.json").write_text(index)
     (model / "config.json").write_text("{}")
     (model / "model-1.safetensors").write_bytes(b"weights")
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
@@ -35,27 +35,22 @@ def hub(tmp_path, monkeypatch):
         yield HubSnapshot(NAME, COMMIT, url, is_offline=False), served
 
 
-def test_a_cache_that_has_them_is_neither_written_to_nor_is_the_hub_asked(hub, tmp_path):
+def test_cached_weights_need_no_write_to_the_cache_and_no_call_to_the_hub(hub, tmp_path):
     def state():
-        return served.total(), {
-            path: path.lstat().st_mtime_ns for path in (tmp_path / "cache").rglob("*")
-        }
+        mtimes = {path: path.lstat().st_mtime_ns for path in (tmp_path / "cache").rglob("*")}
+        return served.total(), mtimes
 
     snapshot, served = hub
     folder = find_weights(tmp_path / "elsewhere", snapshot, "10.0.0.2")
     assert (folder.name, (folder / "model-1.safetensors").read_bytes()) == (COMMIT, b"weights")
     before = state()
     for is_offline in (False, True):
-        assert (
-            find_weights(
-                tmp_path / "elsewhere", replace(snapshot, is_offline=is_offline), "10.0.0.2"
-            )
-            == folder
-        )
+        node_snapshot = replace(snapshot, is_offline=is_offline)
+        assert find_weights(tmp_path / "elsewhere", node_snapshot, "10.0.0.2") == folder
     assert state() == before
 
 
-def test_an_offline_node_that_lacks_them_is_named(hub, tmp_path):
+def test_an_offline_node_that_lacks_the_weights_is_named(hub, tmp_path):
     with pytest.raises(
         ConfigError, match=f"the cache on 10.0.0.2 lacks the weights of {NAME} .*HF_HUB_OFFLINE"
     ):
@@ -73,9 +68,8 @@ def test_the_token_stays_with_the_orchestrator_and_each_node_uses_its_own(
     with pytest.raises(ConfigError, match=r"status 401.* set HF_TOKEN .* on the node 10\.0\.0\.2"):
         find_weights(tmp_path / "elsewhere", snapshot, "10.0.0.2")
     (tmp_path / "token").write_text(TOKEN)  # as `hf auth login` saves it
-    assert (
-        find_weights(tmp_path / "elsewhere", snapshot, "10.0.0.2") / "model-1.safetensors"
-    ).exists()
+    folder = find_weights(tmp_path / "elsewhere", snapshot, "10.0.0.2")
+    assert (folder / "model-1.safetensors").exists()
 
 
 def test_a_rank_beside_the_orchestrator_needs_no_token(hub, monkeypatch):
@@ -95,9 +89,8 @@ def test_a_password_in_the_endpoint_reaches_neither_nodes_nor_errors_nor_logs(
     assert snapshot == hub[0]
 
     del os.environ["HF_TOKEN"]  # the node's own HF_ENDPOINT has the password
-    assert (
-        find_weights(tmp_path / "elsewhere", snapshot, "10.0.0.2") / "model-1.safetensors"
-    ).exists()
+    folder = find_weights(tmp_path / "elsewhere", snapshot, "10.0.0.2")
+    assert (folder / "model-1.safetensors").exists()
 
     use_hub(monkeypatch, with_password.replace("user:", "stranger:"))
     with pytest.raises(ConfigError, match="status 401") as refusal:
@@ -125,10 +118,10 @@ def test_a_mirror_whose_index_is_ahead_gives_the_commit_that_it_has(hub, tmp_pat
         "HF_HUB_OFFLINE": "0",
     }
     files = ["model.safetensors.index.json", "*.safetensors"]
-    program = f"from orchestrator.hub.model_source import download; print(download('model', {NAME!r}, {files}), end='')"
-    folder = Path(
-        subprocess.check_output(
-            [sys.executable, "-c", program], env=os.environ | environment, text=True
-        )
+    program = (
+        "from orchestrator.hub.model_source import download; "
+        f"print(download('model', {NAME!r}, {files}), end='')"
     )
+    command = [sys.executable, "-c", program]
+    folder = Path(subprocess.check_output(command, env=os.environ | environment, text=True))
     assert (folder.name, (folder / "model-1.safetensors").read_bytes()) == (COMMIT, b"weights")

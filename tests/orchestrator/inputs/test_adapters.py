@@ -1,4 +1,4 @@
-"""Which adapter files are refused, what the registry keeps, and who gets a slot."""
+"""Which adapter files are refused, what the registry keeps, and who gets a LoRA slot."""
 
 import json
 import pickle
@@ -18,13 +18,12 @@ from orchestrator.inputs.adapters.registry import AdapterRegistry
 from tests.support.pipeline import TINY_SPEC
 
 CONFIG, WEIGHTS = random_lora(TINY_SPEC, rank=4, seed=0)
-FIRST = "base_model.model.model.layers.0.self_attn.q_proj.lora_A.weight"
+FIRST_TENSOR = "base_model.model.model.layers.0.self_attn.q_proj.lora_A.weight"
 
 
-def registry(**settings):
-    return AdapterRegistry(
-        load_config({"model": "base", "lora_config": {"max_loras": 1} | settings}), TINY_SPEC
-    )
+def make_registry(**settings):
+    cluster_config = load_config({"model": "base", "lora_config": {"max_loras": 1} | settings})
+    return AdapterRegistry(cluster_config, TINY_SPEC)
 
 
 def config(**changes):
@@ -34,23 +33,26 @@ def config(**changes):
 def weights(changes):
     tensors = safetensors.torch.load(WEIGHTS) | changes
     return safetensors.torch.save(
-        {name: each for name, each in tensors.items() if each is not None}
+        {name: tensor for name, tensor in tensors.items() if tensor is not None}
     )
 
 
-def of_model(**shape):
+def weights_for_model(**shape):
     return random_lora(replace(TINY_SPEC, **shape), rank=4, seed=0)[1]
 
 
 REFUSED = {
     r"another model \('big'\): its .*q_proj is 64 x 128, not 64 x 64": (
         config(base_model_name_or_path="big"),
-        of_model(hidden_size=128),
+        weights_for_model(hidden_size=128),
     ),
-    "another model: this one has no place for .*layers.2": (CONFIG, of_model(num_layers=3)),
+    "another model: this one has no place for .*layers.2": (
+        CONFIG,
+        weights_for_model(num_layers=3),
+    ),
     "another model: it has 1 layers, not 2": (
         config(target_modules=["q_proj"]),
-        of_model(num_layers=1),
+        weights_for_model(num_layers=1),
     ),
     "another model: its rows are 32 wide, not 64": (
         config(peft_type="PROMPT_TUNING"),
@@ -70,10 +72,10 @@ REFUSED = {
     "stays within float32": (config(lora_alpha=1e45), WEIGHTS),
     "not valid JSON": (b"{", WEIGHTS),
     "at most 256 KiB": (CONFIG + b" " * (1 << 18), WEIGHTS),
-    "not a whole safetensors file": (CONFIG, pickle.dumps({FIRST: [1.0]})),
+    "not a whole safetensors file": (CONFIG, pickle.dumps({FIRST_TENSOR: [1.0]})),
     "adapter_model.safetensors is not a whole": (CONFIG, WEIGHTS[:-1]),
-    "finite floats": (CONFIG, weights({FIRST: torch.full((4, 64), torch.inf)})),
-    "needs the two matrices": (CONFIG, weights({FIRST: None})),
+    "finite floats": (CONFIG, weights({FIRST_TENSOR: torch.full((4, 64), torch.inf)})),
+    "needs the two matrices": (CONFIG, weights({FIRST_TENSOR: None})),
     "lm_head.lora_A.weight' is not supported": (
         CONFIG,
         weights({"lm_head.lora_A.weight": torch.ones(4, 64)}),
@@ -85,25 +87,25 @@ REFUSED = {
 @pytest.mark.parametrize("cause", REFUSED)
 def test_an_adapter_that_does_not_fit_is_refused_by_name(cause):
     with pytest.raises(InvalidRequestError, match=f"^the adapter 'mine' is refused: .*{cause}"):
-        registry().load("mine", *REFUSED[cause])
+        make_registry().load("mine", *REFUSED[cause])
 
 
 @pytest.mark.parametrize(
     ("name", "cause"), [("base", "own name"), ("", "ASCII"), ("a\nb", "ASCII")]
 )
-def test_names(name, cause):
+def test_a_bad_name_is_refused(name, cause):
     with pytest.raises(InvalidRequestError, match=cause):
-        registry().load(name, CONFIG, WEIGHTS)
+        make_registry().load(name, CONFIG, WEIGHTS)
 
 
 def test_a_cluster_without_slots_says_how_to_get_some():
     with pytest.raises(InvalidRequestError, match=r"start it with lora_config\.max_loras"):
-        registry(max_loras=0).load(1, CONFIG, WEIGHTS)
+        make_registry(max_loras=0).load(1, CONFIG, WEIGHTS)
 
 
 def test_the_digest_covers_the_scale_and_not_how_the_config_is_saved():
     def digest(config_file):
-        return registry().load(1, config_file, WEIGHTS).digest
+        return make_registry().load(1, config_file, WEIGHTS).digest
 
     assert (
         digest(CONFIG)
@@ -113,26 +115,26 @@ def test_the_digest_covers_the_scale_and_not_how_the_config_is_saved():
     assert digest(CONFIG) != digest(config(lora_alpha=2))
 
 
-def test_task_ids_belong_to_a_salt_and_give_way_oldest_first_but_names_stay():
-    kept = registry(host_cache_size=3 * len(WEIGHTS))
+def test_task_ids_belong_to_a_salt_and_are_evicted_oldest_first_but_names_stay():
+    registry = make_registry(host_cache_size=3 * len(WEIGHTS))
 
     def has(task_id, salt="ours"):
         try:
-            return bool(kept.find(Adapter(task_id=task_id), salt))
+            return bool(registry.find(Adapter(task_id=task_id), salt))
         except InvalidRequestError:
             return False
 
-    kept.load("named", CONFIG, WEIGHTS)
+    registry.load("named", CONFIG, WEIGHTS)
     for task_id in (1, 2):
-        kept.load(task_id, CONFIG, WEIGHTS, "ours")
+        registry.load(task_id, CONFIG, WEIGHTS, "ours")
     assert (has(1), has(1, "theirs")) == (True, False)
-    kept.load(3, CONFIG, WEIGHTS, "ours")
+    registry.load(3, CONFIG, WEIGHTS, "ours")
     assert [has(1), has(2), has(3)] == [True, False, True]
     for name in ("second", "third", "third"):
-        kept.load(name, CONFIG, WEIGHTS)
-    assert (list(kept.named), has(1), has(3)) == (["named", "second", "third"], False, False)
+        registry.load(name, CONFIG, WEIGHTS)
+    assert (list(registry.named), has(1), has(3)) == (["named", "second", "third"], False, False)
     with pytest.raises(InvalidRequestError, match="host_cache_size"):
-        kept.load(4, CONFIG, WEIGHTS)
+        registry.load(4, CONFIG, WEIGHTS)
 
 
 def test_a_folder_with_only_a_pickle_or_a_missing_file_is_refused(tmp_path):
@@ -147,12 +149,11 @@ def test_a_folder_with_only_a_pickle_or_a_missing_file_is_refused(tmp_path):
 
 def test_short_requests_for_the_adapter_that_has_the_slot_do_not_starve_another():
     scheduler = Scheduler(KvCacheManager(200, 16), 8, 256, max_loras=1)
-    tokens = {}
+    first_token_steps = {}
 
     def add(global_id, digest, length):
-        tokenized = TokenizedRequest(
-            list(range(length)), max_tokens=4, lora=digest and LoraWeights(digest, {}, b".")
-        )
+        lora = LoraWeights(digest, {}, b".") if digest else None
+        tokenized = TokenizedRequest(list(range(length)), max_tokens=4, lora=lora)
         scheduler.add(EngineRequest(RequestKey(global_id, 0), tokenized, [[]]))
 
     add(0, b"popular", 2)
@@ -162,5 +163,5 @@ def test_short_requests_for_the_adapter_that_has_the_slot_do_not_starve_another(
         add(10 + step, b"popular", 2)
         plan = scheduler.schedule()
         for token in scheduler.apply([0] * sum(len(chunk.draws) for chunk in plan.chunks)):
-            tokens.setdefault(token.key.global_id, step)
-    assert tokens == {0: 0, 2: 0, 1: 4}
+            first_token_steps.setdefault(token.key.global_id, step)
+    assert first_token_steps == {0: 0, 2: 0, 1: 4}

@@ -1,4 +1,4 @@
-"""Decoding sound files, and cutting long sound into windows."""
+"""Decoding audio files, and splitting long audio into windows."""
 
 import random
 from io import BytesIO
@@ -12,7 +12,7 @@ from baton import InvalidRequestError
 from orchestrator.inputs.media import audio_files
 from orchestrator.inputs.media.audio_files import decode_audio
 from orchestrator.inputs.media.audio_windows import halves_of, is_silent_or_steady, windows_of
-from tests.support.sounds import SPEECH, encoded, speech, wav, write_sound
+from tests.support.sounds import SPEECH, encoded, speech, wav, write_audio
 
 RATE = 16_000
 FORMATS = [
@@ -30,12 +30,11 @@ FORMATS = [
 
 
 def tone(seconds, hertz=440, rate=RATE):
-    return (8000 * np.sin(2 * np.pi * hertz * np.arange(round(seconds * rate)) / rate)).astype(
-        np.int16
-    )
+    phases = 2 * np.pi * hertz * np.arange(round(seconds * rate)) / rate
+    return (8000 * np.sin(phases)).astype(np.int16)
 
 
-def pitch_of(samples):
+def pitch(samples):
     return np.abs(np.fft.rfft(samples)).argmax() * RATE / len(samples)
 
 
@@ -46,28 +45,28 @@ def test_plain_samples_come_out_as_they_went_in_and_channels_are_averaged():
 
 
 def test_another_rate_is_resampled():
-    np.testing.assert_allclose(
-        decode_audio(wav(tone(1, rate=44_100), 44_100), RATE)[50:-50], tone(1)[50:-50], atol=8
-    )
+    resampled = decode_audio(wav(tone(1, rate=44_100), 44_100), RATE)
+    np.testing.assert_allclose(resampled[50:-50], tone(1)[50:-50], atol=8)
 
 
 @pytest.mark.parametrize("form", FORMATS, ids=str)
 def test_each_format_keeps_a_tones_pitch_and_length(form):
     samples = decode_audio(encoded(tone(1), *form), RATE)
     assert len(samples) == pytest.approx(RATE, rel=0.05)
-    assert pitch_of(samples) == pytest.approx(440, abs=2)
+    assert pitch(samples) == pytest.approx(440, abs=2)
 
 
-def test_joined_mp3_files_are_read_to_the_end_though_their_formats_differ():
+def test_concatenated_mp3_files_are_read_to_the_end_though_their_formats_differ():
     first = encoded(tone(1), "mp3", "libmp3lame")
     second = encoded(tone(1, 880), *FORMATS[3])
     samples = decode_audio(first + second, RATE)
     assert len(samples) == pytest.approx(2 * RATE, rel=0.1)
-    assert [pitch_of(samples[:8000]), pitch_of(samples[-8000:])] == pytest.approx([440, 880], abs=4)
+    assert [pitch(samples[:8000]), pitch(samples[-8000:])] == pytest.approx([440, 880], abs=4)
 
 
 def video():
-    with av.open(file := BytesIO(), "w", format="mp4") as output:
+    file = BytesIO()
+    with av.open(file, "w", format="mp4") as output:
         track = output.add_stream("mpeg4", width=16, height=16)
         output.mux([*track.encode(av.VideoFrame(16, 16, "yuv420p")), *track.encode(None)])
     return file.getvalue()
@@ -110,9 +109,9 @@ def test_a_file_that_is_cut_short_is_refused(form):
     ],
 )
 def test_a_cut_that_leaves_the_rest_readable_is_noticed(tmp_path, container, codec, options, mark):
-    with av.open(tmp_path / "sound", "w", format=container, options=options) as output:
-        write_sound(output, tone(3), codec)
-    whole = (tmp_path / "sound").read_bytes()
+    with av.open(tmp_path / "audio", "w", format=container, options=options) as output:
+        write_audio(output, tone(3), codec)
+    whole = (tmp_path / "audio").read_bytes()
     assert len(decode_audio(whole, RATE)) == pytest.approx(3 * RATE, rel=0.03)
     with pytest.raises(
         InvalidRequestError, match=r"`file` is (cut short: it ends|broken) after [1-3]\.\d s"
@@ -121,7 +120,7 @@ def test_a_cut_that_leaves_the_rest_readable_is_noticed(tmp_path, container, cod
 
 
 @pytest.mark.parametrize("declared", [0, 3200, 32_044, 0x7FFF_F000, 0x8000_0000, 0xFFFF_FFFF])
-def test_a_streamed_wav_whose_header_has_no_real_length_is_whole(declared):
+def test_a_streamed_wav_whose_header_has_no_real_length_is_complete(declared):
     data = bytearray(wav(tone(1)))
     data[4:8] = min(declared + 36, 0xFFFF_FFFF).to_bytes(4, "little")
     data[40:44] = declared.to_bytes(4, "little")
@@ -129,7 +128,7 @@ def test_a_streamed_wav_whose_header_has_no_real_length_is_whole(declared):
 
 
 class Pipe:
-    """A writer cannot go back in it to fill in the length."""
+    """A file that cannot seek, so a writer cannot go back to fill in the length."""
 
     def __init__(self):
         self.data = b""
@@ -138,14 +137,15 @@ class Pipe:
         self.data += data
 
 
-@pytest.mark.parametrize("form", [each for each in FORMATS if each[0] != "ipod"], ids=str)
-def test_a_file_that_was_written_to_a_pipe_is_whole(form):
-    with av.open(pipe := Pipe(), "w", format=form[0]) as output:
-        write_sound(output, tone(1), *form[1:])
+@pytest.mark.parametrize("form", [form for form in FORMATS if form[0] != "ipod"], ids=str)
+def test_a_file_that_was_written_to_a_pipe_is_complete(form):
+    pipe = Pipe()
+    with av.open(pipe, "w", format=form[0]) as output:
+        write_audio(output, tone(1), *form[1:])
     assert len(decode_audio(pipe.data, RATE)) == pytest.approx(RATE, rel=0.07)
 
 
-def test_what_follows_a_wav_is_not_sound():
+def test_what_follows_a_wav_is_not_decoded():
     assert np.array_equal(decode_audio(wav(tone(1)) + b"TAG" + bytes(125), RATE), tone(1))
     with pytest.raises(InvalidRequestError, match="several wav files"):
         decode_audio(wav(tone(1)) * 2, RATE)
@@ -157,7 +157,7 @@ def test_a_playlist_opens_no_other_file(tmp_path, monkeypatch):
     playlist = b"ffconcat version 1.0\nfile private.wav\n"
     with pytest.raises(InvalidRequestError, match="is not wav, mp3"):
         decode_audio(playlist, RATE)
-    monkeypatch.setattr(audio_files, "_OPTIONS", {})
+    monkeypatch.setattr(audio_files, "_FFMPEG_OPTIONS", {})
     assert len(decode_audio(playlist, RATE)) == RATE, "FFmpeg would have followed it"
 
 
@@ -170,9 +170,8 @@ def test_a_playlist_opens_no_other_file(tmp_path, monkeypatch):
     ],
 )
 def test_a_small_file_that_expands_is_refused_before_its_end(monkeypatch, limit, value, refusal):
-    broken_late = encoded(np.concatenate([np.zeros(60 * RATE, np.int16), tone(1)]), "flac", "flac")[
-        :-100
-    ]
+    samples = np.concatenate([np.zeros(60 * RATE, np.int16), tone(1)])
+    broken_late = encoded(samples, "flac", "flac")[:-100]
     with pytest.raises(InvalidRequestError, match=r"broken after 6[01]"):
         decode_audio(broken_late, RATE)
     monkeypatch.setattr(audio_files, limit, value)
@@ -196,7 +195,7 @@ def test_a_damaged_file_is_read_or_refused_and_raises_nothing_else(form):
 
 
 @pytest.mark.parametrize("seconds", [0.01, 30, 30.001, 59.9, 95])
-def test_windows_cover_the_sound_and_leave_no_scrap(seconds):
+def test_windows_cover_the_audio_and_none_is_tiny(seconds):
     samples = tone(seconds)
     windows = list(windows_of(samples, RATE, 30 * RATE))
     assert np.array_equal(np.concatenate(windows), samples)
@@ -209,9 +208,8 @@ def test_windows_end_in_pauses_and_not_in_the_gaps_of_a_word():
     samples[28 * RATE : 28 * RATE + 500] = 0
     for start in (5, 23, 50):
         samples[start * RATE : start * RATE + RATE // 2] //= 50
-    first, second, _ = np.cumsum(
-        [len(window) / RATE for window in windows_of(samples, RATE, 30 * RATE)]
-    )
+    windows = windows_of(samples, RATE, 30 * RATE)
+    first, second, _ = np.cumsum([len(window) / RATE for window in windows])
     assert [first, second] == pytest.approx([23.25, 50.25], abs=0.16)
 
 
@@ -246,7 +244,6 @@ def with_speech(background, gain):
 )
 def test_silence_hiss_and_hum_are_told_from_even_faint_speech(make, expected):
     samples = make().round().astype(np.int16)
-    [log_mel] = WhisperFeatureExtractor()(
-        samples / 32768, sampling_rate=RATE, return_tensors="np"
-    ).input_features
+    features = WhisperFeatureExtractor()(samples / 32768, sampling_rate=RATE, return_tensors="np")
+    [log_mel] = features.input_features
     assert is_silent_or_steady(samples, log_mel[:, : len(samples) // 160]) == expected

@@ -16,21 +16,22 @@ import pytest
 from baton import InvalidRequestError, OutputConfig, Request
 from baton.messages import Prefill, RequestKey
 from orchestrator.frontends.openai.requests import CompletionBody, parse_body
-from orchestrator.inputs import input_processor as intake_module
+from orchestrator.inputs import input_processor as input_processor_module
 from orchestrator.inputs import logits_rules
+from orchestrator.inputs.request_grammar import request_grammar
 from orchestrator.ipc.codec import encode_commands
 from orchestrator.service.input_runner import InputRunner
 from orchestrator.utils import thread_pools
 from orchestrator.utils.thread_pools import HUGE_BYTES, map_in_lane
 from tests.support.features import completion, drawn
-from tests.support.intakes import input_processor_of
+from tests.support.intakes import make_input_processor
 from tests.support.models import save_tiny_model
 
 VOCAB_SIZE = 49_152
 CONTEXT = 8192
-# As the docs state them:
+# These are the limits that the docs state.
 MAX_QUEUE_TOKENS = 4_194_304
-MAX_PROMPT_TOKENS = 3_145_728  # of a list
+MAX_PROMPT_TOKENS = 3_145_728  # of a call with several prompts
 MAX_LOG_PROBS = 4_000_000
 MAX_BULK_BYTES = 384 << 20
 MAX_SEQUENCES = 65_536
@@ -42,23 +43,22 @@ BIASES = {str(token_id): 1 for token_id in range(49_000)}
 
 @pytest.fixture(scope="module")
 def input_processor(tmp_path_factory):
-    """With the default model's vocabulary size and context."""
+    """An input processor with the default model's vocabulary size and context length."""
     folder = save_tiny_model(tmp_path_factory.mktemp("tiny"), max_position_embeddings=CONTEXT)
-    input_processor = input_processor_of(folder, max_seq_len=CONTEXT)
+    input_processor = make_input_processor(folder, max_seq_len=CONTEXT)
     yield replace(input_processor, limits=replace(input_processor.limits, vocab_size=VOCAB_SIZE))
     input_processor.trials.close()
 
 
-def requests_of(**body):
+def parse_requests(**body):
     return parse_body(msgspec.json.encode(body), CompletionBody).requests()
 
 
 def admit(input_processor, requests):
-    # asyncio.run would spend seconds on the result's repr
+    # asyncio.run would spend seconds on the result's repr.
     with closing(asyncio.new_event_loop()) as loop:
-        return loop.run_until_complete(
-            InputRunner(input_processor, MAX_QUEUE_TOKENS).admit(requests)
-        )
+        runner = InputRunner(input_processor, MAX_QUEUE_TOKENS)
+        return loop.run_until_complete(runner.admit(requests))
 
 
 @pytest.mark.parametrize(
@@ -79,7 +79,7 @@ def admit(input_processor, requests):
 )
 def test_a_list_of_prompts_is_refused_by_its_total(input_processor, body, cause):
     with pytest.raises(InvalidRequestError, match=cause):
-        admit(input_processor, requests_of(**{"prompt": ["a"] * 1024} | body))
+        admit(input_processor, parse_requests(**{"prompt": ["a"] * 1024} | body))
 
 
 def test_one_request_has_the_same_limit_on_log_probs(input_processor):
@@ -108,35 +108,32 @@ def test_what_prompts_share_is_worked_out_once_and_their_seeds_still_differ(
             owner, name, lambda *arguments: calls.update([name]) or real(*arguments)
         )
 
-    count(logits_rules, "_bias")
-    count(logits_rules, "_bad_words")
-    count(intake_module, "request_grammar")
+    count(logits_rules, "_build_bias")
+    count(logits_rules, "_build_bad_words")
+    count(input_processor_module, request_grammar.__name__)
     count(input_processor.trials, "compile")
     body = {"guided_json": {"enum": LABELS}, "bad_words": BAD_WORDS, "logit_bias": {"5": 1}}
-    entries = admit(input_processor, requests_of(prompt=["a"] * 400, **body))
-    assert calls == {"_bias": 1, "_bad_words": 1, "request_grammar": 1, "compile": 1}
-    assert len({id(each.tokenized.rules) for each in entries}) == 1
-    assert len({each.tokenized.sampling.seed for each in entries}) == 400
+    entries = admit(input_processor, parse_requests(prompt=["a"] * 400, **body))
+    names = ["_build_bias", "_build_bad_words", request_grammar.__name__, "compile"]
+    assert calls == dict.fromkeys(names, 1)
+    assert len({id(entry.tokenized.rules) for entry in entries}) == 1
+    assert len({entry.tokenized.sampling.seed for entry in entries}) == 400
 
 
 def test_requests_of_one_call_keep_their_own_settings(input_processor):
     entries = admit(input_processor, [completion(bad_words=[[number]]) for number in range(50)])
-    assert [each.tokenized.rules.bad_words for each in entries] == [
-        [[number]] for number in range(50)
-    ]
+    bad_words = [entry.tokenized.rules.bad_words for entry in entries]
+    assert bad_words == [[[number]] for number in range(50)]
 
 
 def test_the_checkpoints_bad_words_join_a_requests_own(input_processor):
     banning = replace(input_processor, model_bad_words=[[7], [8, 9]])
     assert banning.admit(completion()).tokenized.rules.bad_words == [[7], [8, 9]]
-    assert banning.admit(completion(bad_words=[[5]])).tokenized.rules.bad_words == [
-        [7],
-        [8, 9],
-        [5],
-    ]
+    rules = banning.admit(completion(bad_words=[[5]])).tokenized.rules
+    assert rules.bad_words == [[7], [8, 9], [5]]
 
 
-def test_calls_take_turns_on_a_thread_and_one_that_has_left_costs_no_more():
+def test_calls_take_turns_on_a_thread_and_a_cancelled_one_costs_no_more():
     done = []
     has_begun = threading.Event()
 
@@ -181,6 +178,11 @@ def test_huge_requests_get_a_third_of_the_time_while_the_server_is_in_use(monkey
     assert asyncio.run(seconds_for_ten(is_in_use=True)) == pytest.approx(3)
 
 
+def pick_fields(rng, choices):
+    names = rng.sample(sorted(choices), rng.randint(1, 4))
+    return {name: rng.choice(choices[name]) for name in names}
+
+
 def random_http_call(rng):
     prompt = rng.choice(["a", "a relay " * 40, [1], [2] * 300, [3] * 8000])
     num_prompts = rng.choice([1, 3, 100, 400, 1024])
@@ -199,17 +201,15 @@ def random_http_call(rng):
         "guided_choice": [LABELS[:500]],
         "stop": [["s" * 256] * 64],
         "cache_salt": ["s" * 1024],
-        "retention": [{"ranges": [{"start": at, "end": at + 1} for at in range(256)]}],
+        "retention": [{"ranges": [{"start": start, "end": start + 1} for start in range(256)]}],
     }
-    body = {
-        name: rng.choice(choices[name]) for name in rng.sample(sorted(choices), rng.randint(1, 4))
-    }
+    body = pick_fields(rng, choices)
     data = msgspec.json.encode(body | {"prompt": [prompt] * num_prompts})
     return lambda: parse_body(data, CompletionBody).requests()
 
 
 def random_enqueue(rng):
-    """With the fields that HTTP does not have."""
+    """Returns a maker of a gRPC call's requests, with fields that HTTP does not have."""
     choices = {
         "max_tokens": [1, 200, 8000, None],
         "sampling": [
@@ -227,9 +227,7 @@ def random_enqueue(rng):
         "stop_words": [[[1] * 256] * 64],
         "bad_words": [[[1] * 256] * 1024],
     }
-    fields = {
-        name: rng.choice(choices[name]) for name in rng.sample(sorted(choices), rng.randint(1, 4))
-    }
+    fields = pick_fields(rng, choices)
     request = Request(input_token_ids=[1] * rng.choice([1, 300, 8000]), **fields)
     num_requests = rng.choice([1, 12, 100, 1000])
     return lambda: [request] * num_requests
@@ -253,21 +251,16 @@ def test_a_call_is_refused_within_a_cpu_second_or_stays_inside_the_budgets(input
     assert count * tokenized.width <= MAX_SEQUENCES
     num_outputs = count * tokenized.width * tokenized.max_tokens
     if request.output.log_probs is not None:
-        num_sure = request.max_tokens or (
-            tokenized.max_tokens if request.ignore_eos else request.sampling.min_tokens
-        )
-        assert (
-            count
-            * tokenized.width
-            * min(num_sure, tokenized.max_tokens)
-            * (1 + request.output.log_probs)
-            <= MAX_LOG_PROBS
-        )
+        num_certain = tokenized.max_tokens if request.ignore_eos else request.sampling.min_tokens
+        num_tokens = min(request.max_tokens or num_certain, tokenized.max_tokens)
+        num_log_probs = count * tokenized.width * num_tokens * (1 + request.output.log_probs)
+        assert num_log_probs <= MAX_LOG_PROBS
 
-    # What the call is charged must cover what it sends to a worker, the logits that come back, and what it allocates.
-    charged = sum(each.bulk_bytes for each in entries)
+    # The call's charge must cover what it sends to a worker, the logits that come back, and what it
+    # allocates.
+    charged = sum(entry.bulk_bytes for entry in entries)
     assert charged <= MAX_BULK_BYTES
-    # for a plain request, which max_queue_size bounds
+    # A plain request is not charged for this much, because max_queue_size bounds it.
     allowance = count * (8192 + 16 * len(tokenized.prompt))
     sent = count * len(encode_commands([Prefill(RequestKey(1, 0), tokenized)]))
     logit_rows = (

@@ -1,4 +1,4 @@
-"""What is refused before any work."""
+"""Which requests the input processor refuses, and which limits it puts on the others."""
 
 import asyncio
 import math
@@ -15,7 +15,7 @@ from orchestrator.service.input_runner import InputRunner
 from tests.support import post_processors
 from tests.support.dispatching import ScriptedCluster
 from tests.support.features import PROMPT, STRICT_TOOL, TOOL, chat, completion, drawn, guided
-from tests.support.intakes import input_processor_of
+from tests.support.intakes import make_input_processor
 from tests.support.models import VOCAB_SIZE, save_tiny_model
 from tests.support.pipeline import new_request
 
@@ -31,14 +31,14 @@ UNENFORCEABLE = {
 @pytest.fixture(scope="module")
 def input_processor(tmp_path_factory):
     folder = save_tiny_model(tmp_path_factory.mktemp("tiny"), max_position_embeddings=1024)
-    input_processor = input_processor_of(
+    input_processor = make_input_processor(
         folder, post_processors.SETTINGS, max_seq_len=1024, num_blocks=64
     )
     yield input_processor
     input_processor.trials.close()
 
 
-def chained(length):
+def chained_schema(length):
     links = {
         str(index): {"properties": {"a": {"$ref": f"#/$defs/{index + 1}"}}}
         for index in range(length)
@@ -46,8 +46,8 @@ def chained(length):
     return {"$ref": "#/$defs/0", "$defs": links | {str(length): {}}}
 
 
-def nested(depth):
-    return {"type": "array", "items": nested(depth - 1)} if depth else {}
+def nested_schema(depth):
+    return {"type": "array", "items": nested_schema(depth - 1)} if depth else {}
 
 
 @pytest.mark.parametrize(
@@ -83,12 +83,12 @@ def nested(depth):
             guided(json_schema={"$ref": "http://example.invalid/schema"}),
             "json_schema cannot be followed",
         ),
-        (guided(json_schema=chained(1000)), "json_schema.*chained too deeply"),
+        (guided(json_schema=chained_schema(1000)), "json_schema.*chained too deeply"),
         (
             chat("a", tools=ToolConfig(tools=[UNENFORCEABLE], name="f")),
             r"^tools.* cannot be followed: at #/properties/a, .*dynamicRef",
         ),
-        (guided(json_schema=nested(64)), "json_schema is nested more than 64"),
+        (guided(json_schema=nested_schema(64)), "json_schema is nested more than 64"),
         (guided(json_schema={"description": "a" * (128 << 10)}), "json_schema has .* characters"),
         (completion(embedding_bias=[0.0] * 7), "embedding_bias has 7 numbers.*300"),
         (completion(embedding_bias=[1e39] * VOCAB_SIZE), "embedding_bias"),
@@ -125,42 +125,32 @@ def test_a_grammar_that_takes_too_long_is_refused_and_the_next_is_checked(
     def check(**form):
         input_processor.check_grammar(input_processor.admit(guided(**form)))
 
+    long_chain = "".join(f'r{index} ::= "a" r{index + 1}\n' for index in range(6000))
     with monkeypatch.context() as patch:
         patch.setattr(grammar_checker, "MAX_COMPILE_S", 0.1)
         with pytest.raises(InvalidRequestError, match=r"regex.*too complex to compile in 0\.1 s"):
             check(regex="a?" * 30_000)
         with pytest.raises(InvalidRequestError, match=r"grammar.*too complex"):
-            check(
-                grammar="root ::= r0\n"
-                + "".join(f'r{at} ::= "a" r{at + 1}\n' for at in range(6000))
-                + 'r6000 ::= "b"'
-            )
-    check(json_schema=nested(62))
-    check(json_schema=chained(100))
+            check(grammar=f'root ::= r0\n{long_chain}r6000 ::= "b"')
+    check(json_schema=nested_schema(62))
+    check(json_schema=chained_schema(100))
 
 
 def test_with_no_max_tokens_sequences_divide_the_pool(input_processor):
-    assert (
-        input_processor.admit(
-            completion(drawn(num_return_sequences=8), max_tokens=None)
-        ).tokenized.max_tokens
-        == 9 * 16 - 37
-    )
+    request = completion(drawn(num_return_sequences=8), max_tokens=None)
+    assert input_processor.admit(request).tokenized.max_tokens == 9 * 16 - 37
 
 
-def test_an_answer_ends_at_the_models_last_position(input_processor):
-    assert (
-        input_processor.admit(completion(position_ids=[1020] * len(PROMPT))).tokenized.max_tokens
-        == 4
-    )
+def test_an_output_ends_at_the_models_last_position(input_processor):
+    request = completion(position_ids=[1020] * len(PROMPT))
+    assert input_processor.admit(request).tokenized.max_tokens == 4
 
 
 def test_logits_have_a_limit(input_processor):
     wide = replace(input_processor, limits=replace(input_processor.limits, vocab_size=1 << 20))
     output = OutputConfig(context_logits=True, generation_logits=True)
-    assert (
-        wide.admit(completion(output=output, max_tokens=64 - len(PROMPT))).bulk_bytes == 256 << 20
-    )
+    largest = completion(output=output, max_tokens=64 - len(PROMPT))
+    assert wide.admit(largest).bulk_bytes == 256 << 20
     with pytest.raises(
         InvalidRequestError, match=r"context_logits and generation_logits.*65 rows.*256 MiB"
     ):
@@ -188,14 +178,14 @@ def test_grammars_that_are_being_compiled_keep_no_other_request_waiting(
     monkeypatch.setattr(input_processor.trials, "compile", lambda grammar: may_end.wait(60))
 
     async def admit_plain_after_guided():
-        reception = InputRunner(input_processor)
-        slow = [asyncio.create_task(reception.admit([guided(regex="a")])) for _ in range(8)]
+        runner = InputRunner(input_processor)
+        slow = [asyncio.create_task(runner.admit([guided(regex="a")])) for _ in range(8)]
         await asyncio.sleep(0.05)
-        await reception.admit([completion()])
-        await reception.admit(
+        await runner.admit([completion()])
+        await runner.admit(
             [completion(embedding_bias=[0.0] * VOCAB_SIZE, bad_strings=["a" * 256] * 99)]
         )
-        finished = [each.done() for each in slow]
+        finished = [task.done() for task in slow]
         may_end.set()
         await asyncio.gather(*slow)
         return finished

@@ -1,4 +1,4 @@
-"""Whisper's configured language and task give the decoder the prompt that transformers gives it."""
+"""Whisper's decoder prompt for a configured language and task, compared with transformers'."""
 
 from types import SimpleNamespace
 
@@ -11,15 +11,17 @@ from orchestrator.inputs.media.speech import SpeechInputProcessor
 from tests.support.encoder_models import VOCAB_SIZE, WHISPER_CONVENTIONS
 
 
-def reader_with(configured):
+def make_processor(configured):
     spec = SimpleNamespace(vocab_size=VOCAB_SIZE, max_positions=41)
-    shape = SimpleNamespace(max_length=1, num_mel_bins=1, num_frames=1)
-    return SpeechInputProcessor(spec, shape, WHISPER_CONVENTIONS | configured, extractor=None)
+    encoder_spec = SimpleNamespace(max_length=1, num_mel_bins=1, num_frames=1)
+    return SpeechInputProcessor(
+        spec, encoder_spec, WHISPER_CONVENTIONS | configured, extractor=None
+    )
 
 
 def decoder_prompt(configured, language):
     request = Request(encoder_input=EncoderInput(features=bytes(4)), language=language)
-    return reader_with(configured).read(request, None, None).prompt[1:]
+    return make_processor(configured).read(request, tokenize=None, limits=None).prompt[1:]
 
 
 @pytest.mark.parametrize("language", [None, "de", "German"])
@@ -34,8 +36,10 @@ def decoder_prompt(configured, language):
     ids=str,
 )
 def test_the_configured_language_and_task_are_read(configured, language):
-    asked = {"language": language} if language else {}
-    config = GenerationConfig(**WHISPER_CONVENTIONS | configured | asked, return_timestamps=False)
+    requested = {"language": language} if language else {}
+    config = GenerationConfig(
+        **WHISPER_CONVENTIONS | configured | requested, return_timestamps=False
+    )
     model = SimpleNamespace(device="cpu")
     [expected] = WhisperGenerationMixin._retrieve_init_tokens(
         model, None, 1, config, None, 1, {}
@@ -50,6 +54,6 @@ def test_a_locale_names_its_language_and_an_open_language_is_detected():
 
 def test_a_language_or_task_that_the_model_lacks_is_refused_at_start():
     with pytest.raises(InvalidRequestError, match="'swedish', and the model knows de, en, fr"):
-        reader_with({"language": "swedish"})
+        make_processor({"language": "swedish"})
     with pytest.raises(ConfigError, match="set it to transcribe or translate"):
-        reader_with({"task": "sing"})
+        make_processor({"task": "sing"})

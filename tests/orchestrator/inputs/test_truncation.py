@@ -5,7 +5,7 @@ from tokenizers import processors
 from transformers import AutoTokenizer
 
 from baton import InvalidRequestError, Request
-from tests.support.intakes import input_processor_of
+from tests.support.intakes import make_input_processor
 from tests.support.models import save_tiny_model
 
 CONTEXT = 64
@@ -15,7 +15,7 @@ MESSAGES = [{"role": "user", "content": TEXT}]
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    """Its tokenizer puts a BOS token in front."""
+    """The input processor and transformers' tokenizer of a model that adds a BOS token."""
     folder = save_tiny_model(tmp_path_factory.mktemp("tiny"))
     tokenizer = AutoTokenizer.from_pretrained(folder, truncation_side="left")
     bos = tokenizer.convert_ids_to_tokens(0)
@@ -23,7 +23,12 @@ def model(tmp_path_factory):
         f"{bos} $A", special_tokens=[(bos, 0)]
     )
     tokenizer.save_pretrained(folder)
-    return input_processor_of(folder, max_seq_len=CONTEXT), tokenizer
+    return make_input_processor(folder, max_seq_len=CONTEXT), tokenizer
+
+
+def truncate(input_processor, count, **fields):
+    request = Request(truncate_prompt_tokens=count, **fields)
+    return input_processor.admit(request).tokenized.prompt
 
 
 @pytest.mark.parametrize("count", [2, 10, CONTEXT - 1])
@@ -31,45 +36,23 @@ def test_a_text_keeps_its_end_and_its_bos_token(model, count):
     input_processor, tokenizer = model
     expected = tokenizer(TEXT, truncation=True, max_length=count).input_ids
     assert expected[0] == 0
-    assert (
-        input_processor.admit(Request(prompt=TEXT, truncate_prompt_tokens=count)).tokenized.prompt
-        == expected
-    )
+    assert truncate(input_processor, count, prompt=TEXT) == expected
 
 
 def test_a_chat_and_token_ids_keep_their_ends(model):
     input_processor, tokenizer = model
     whole = tokenizer.apply_chat_template(MESSAGES, add_generation_prompt=True, return_dict=False)
-    kept = input_processor.admit(
-        Request(messages=MESSAGES, truncate_prompt_tokens=20)
-    ).tokenized.prompt
+    kept = truncate(input_processor, 20, messages=MESSAGES)
     assert (len(kept), kept[1:]) == (20, whole[-19:])
-    assert input_processor.admit(
-        Request(input_token_ids=[5, 6, 7], truncate_prompt_tokens=2)
-    ).tokenized.prompt == [
-        6,
-        7,
-    ]
-    assert input_processor.admit(
-        Request(input_token_ids=[5, 6, 7], truncate_prompt_tokens=9)
-    ).tokenized.prompt == [
-        5,
-        6,
-        7,
-    ]
-    assert input_processor.admit(
-        Request(input_token_ids=[0, 5, 6, 7], truncate_prompt_tokens=3)
-    ).tokenized.prompt == [
-        0,
-        6,
-        7,
-    ]
+    assert truncate(input_processor, 2, input_token_ids=[5, 6, 7]) == [6, 7]
+    assert truncate(input_processor, 9, input_token_ids=[5, 6, 7]) == [5, 6, 7]
+    assert truncate(input_processor, 3, input_token_ids=[0, 5, 6, 7]) == [0, 6, 7]
 
 
-def test_minus_one_leaves_room_for_the_answer(model):
-    tokenized = (
-        model[0].admit(Request(prompt=TEXT, max_tokens=10, truncate_prompt_tokens=-1)).tokenized
-    )
+def test_minus_one_leaves_space_for_the_output(model):
+    input_processor, _ = model
+    request = Request(prompt=TEXT, max_tokens=10, truncate_prompt_tokens=-1)
+    tokenized = input_processor.admit(request).tokenized
     assert (len(tokenized.prompt), tokenized.max_tokens) == (CONTEXT - 10, 10)
 
 
@@ -83,5 +66,6 @@ def test_minus_one_leaves_room_for_the_answer(model):
     ],
 )
 def test_what_cannot_be_truncated_is_refused(model, fields, cause):
+    input_processor, _ = model
     with pytest.raises(InvalidRequestError, match=cause):
-        model[0].admit(Request(**{"prompt": TEXT} | fields))
+        input_processor.admit(Request(**{"prompt": TEXT} | fields))

@@ -36,7 +36,7 @@ def folder(original, tmp_path):
     return shutil.copytree(original, tmp_path / "model")
 
 
-def task_of(model, request):
+def process(model, request):
     config = load_config({"model": str(model)})
     records = [
         WorkerRecord(name, role, WorkerInfo(max_seq_len=64)) for name, role, _ in config.workers()
@@ -49,24 +49,23 @@ def task_of(model, request):
             input_processor.trials.close()
 
 
-def task_with(folder, generation_config, **sampling):
+def process_with_config(folder, generation_config, **sampling):
     (folder / "config.json").write_text(
         json.dumps({"model_type": "llama", "vocab_size": 100, "eos_token_id": 9})
     )
     (folder / "generation_config.json").write_text(json.dumps(generation_config))
-    return task_of(folder, Request(input_token_ids=[1], sampling=SamplingConfig(**sampling)))
+    return process(folder, Request(input_token_ids=[1], sampling=SamplingConfig(**sampling)))
 
 
-def tokens_of_transformers(folder):
+def generate_with_transformers(folder):
     model = AutoModelForCausalLM.from_pretrained(folder)
-    return model.generate(torch.tensor([PROMPT]), max_new_tokens=24, do_sample=False)[
-        0, len(PROMPT) :
-    ].tolist()
+    output = model.generate(torch.tensor([PROMPT]), max_new_tokens=24, do_sample=False)
+    return output[0, len(PROMPT) :].tolist()
 
 
 @pytest.fixture(scope="module")
 def usual(original):
-    return tokens_of_transformers(original)
+    return generate_with_transformers(original)
 
 
 @pytest.mark.parametrize(
@@ -79,7 +78,7 @@ def usual(original):
     ],
 )
 def test_every_end_id_counts(tmp_path, generation_config, end_ids):
-    assert task_with(tmp_path, generation_config).end_ids == end_ids
+    assert process_with_config(tmp_path, generation_config).end_ids == end_ids
 
 
 def test_the_tokenizers_end_token_ends_a_turn_though_the_generation_config_lacks_it(folder):
@@ -89,21 +88,21 @@ def test_the_tokenizers_end_token_ends_a_turn_though_the_generation_config_lacks
     assert (result.output_token_ids, result.finish_reason) == ([[END_ID]], "end_id")
 
 
-def without_an_end_token(folder):
-    """Leaves END_TOKEN as a special token that only the template uses."""
+def remove_end_token(folder):
+    """Edits the model so that END_TOKEN is a special token that only the template uses."""
     edit_json(folder / "generation_config.json", eos_token_id=299)
     edit_json(folder / "tokenizer_config.json", eos_token=None)
 
 
-def test_the_token_that_the_template_writes_after_an_answer_ends_a_chat_and_no_completion(folder):
-    without_an_end_token(folder)
-    assert task_of(folder, Request(messages=CHAT)).end_ids == [299, END_ID]
-    assert task_of(folder, Request(prompt="hi")).end_ids == [299]
-    assert task_of(folder, Request(messages=CHAT, ignore_eos=True)).end_ids == []
+def test_the_token_that_the_template_writes_after_a_reply_ends_a_chat_and_no_completion(folder):
+    remove_end_token(folder)
+    assert process(folder, Request(messages=CHAT)).end_ids == [299, END_ID]
+    assert process(folder, Request(prompt="hi")).end_ids == [299]
+    assert process(folder, Request(messages=CHAT, ignore_eos=True)).end_ids == []
 
 
 def test_a_grammar_lets_a_chat_end_at_the_token_that_the_template_writes(folder):
-    without_an_end_token(folder)
+    remove_end_token(folder)
     guided = GuidedDecoding(regex="a+")
     with Serving(folder, mixed=[worker()]) as cluster:
         request = Request(
@@ -114,21 +113,21 @@ def test_a_grammar_lets_a_chat_end_at_the_token_that_the_template_writes(folder)
 
 
 def test_a_stop_string_that_is_a_special_token_is_an_end_token(folder):
-    without_an_end_token(folder)
+    remove_end_token(folder)
     edit_json(folder / "generation_config.json", stop_strings=[END_TOKEN])
-    assert task_of(folder, Request(prompt="hi")).end_ids == [299, END_ID]
+    assert process(folder, Request(prompt="hi")).end_ids == [299, END_ID]
 
 
 def test_sampling_defaults_come_from_the_model(tmp_path):
-    sampling = task_with(
-        tmp_path, {"temperature": 0.6, "top_k": 20.0, "top_p": 0.8}, top_p=0.5
-    ).sampling
+    generation_config = {"temperature": 0.6, "top_k": 20.0, "top_p": 0.8}
+    sampling = process_with_config(tmp_path, generation_config, top_p=0.5).sampling
     assert (sampling.temperature, repr(sampling.top_k), sampling.top_p) == (0.6, "20", 0.5)
-    assert task_with(tmp_path, {}).sampling.temperature == 1
-    assert task_with(tmp_path, {"do_sample": False, "temperature": 0.6}).sampling.temperature == 0
+    assert process_with_config(tmp_path, {}).sampling.temperature == 1
+    no_sampling = {"do_sample": False, "temperature": 0.6}
+    assert process_with_config(tmp_path, no_sampling).sampling.temperature == 0
 
 
-# Each makes its settings from the tokens that the model gives without any.
+# Each case builds a generation config from the tokens that the model usually generates.
 OBEYED = {
     "suppress_tokens": lambda usual: {"suppress_tokens": [usual[0], usual[3], 9999]},
     "bad_words_ids": lambda usual: {"bad_words_ids": [usual[2:4], [usual[9]]]},
@@ -156,18 +155,18 @@ def test_a_generation_config_gives_the_tokens_that_it_gives_transformers(folder,
     edit_json(path, **OBEYED[case](usual))
     with Serving(folder, mixed=[worker()]) as cluster:
         [result] = cluster.results(Request(input_token_ids=PROMPT, max_tokens=24, sampling=GREEDY))
-    assert result.output_token_ids[0] == tokens_of_transformers(folder) != usual
+    assert result.output_token_ids[0] == generate_with_transformers(folder) != usual
 
 
 def test_a_requests_own_settings_and_grammar_win_over_the_models(folder):
     edit_json(folder / "generation_config.json", no_repeat_ngram_size=2, min_new_tokens=9)
-    own = task_of(
-        folder, Request(prompt="hi", sampling=SamplingConfig(no_repeat_ngram_size=5, min_tokens=1))
-    )
+    sampling = SamplingConfig(no_repeat_ngram_size=5, min_tokens=1)
+    own = process(folder, Request(prompt="hi", sampling=sampling))
     assert (own.rules.no_repeat_ngram_size, own.sampling.min_tokens) == (5, 1)
-    guided = task_of(folder, Request(prompt="hi", guided_decoding=GuidedDecoding(choice=["aaaa"])))
+    choice = GuidedDecoding(choice=["aaaa"])
+    guided = process(folder, Request(prompt="hi", guided_decoding=choice))
     assert (guided.rules.no_repeat_ngram_size, guided.sampling.min_tokens) == (0, 0)
-    assert task_of(folder, Request(prompt="hi", max_tokens=4)).sampling.min_tokens == 4
+    assert process(folder, Request(prompt="hi", max_tokens=4)).sampling.min_tokens == 4
 
 
 @pytest.mark.parametrize(
@@ -192,23 +191,19 @@ def test_a_requests_own_settings_and_grammar_win_over_the_models(folder):
 )
 def test_a_default_that_is_wrong_or_cannot_be_obeyed_is_refused_by_name(tmp_path, wrong):
     with pytest.raises(ConfigError, match=next(iter(wrong))) as refusal:
-        task_with(tmp_path, wrong)
+        process_with_config(tmp_path, wrong)
     assert "generation_config.json" in str(refusal.value)
 
 
 def test_the_defaults_that_older_versions_of_transformers_wrote_out_ask_for_nothing(tmp_path):
-    tokenized = task_with(
-        tmp_path, GenerationConfig._get_default_generation_params() | {"typical_p": 0.9}
-    )
-    assert (tokenized.rules, tokenized.sampling.min_tokens, tokenized.sampling.temperature) == (
-        None,
-        0,
-        0,
-    )
+    old_defaults = GenerationConfig._get_default_generation_params()
+    tokenized = process_with_config(tmp_path, old_defaults | {"typical_p": 0.9})
+    assert tokenized.rules is None
+    assert (tokenized.sampling.min_tokens, tokenized.sampling.temperature) == (0, 0)
 
 
 def prompt_text(original, model, request):
-    return AutoTokenizer.from_pretrained(original).decode(task_of(model, request).prompt)
+    return AutoTokenizer.from_pretrained(original).decode(process(model, request).prompt)
 
 
 def test_chat_template_json_serves_a_tokenizer_that_has_no_template(original, folder):
