@@ -27,9 +27,9 @@ from kv_transfer.gloo import GlooTransport
 from kv_transfer.transport import Channel
 from model_engine.config.model_spec import ModelSpec
 from orchestrator.dispatch.dispatcher import Dispatcher
-from orchestrator.dispatch.request_state import NewRequest
 from orchestrator.dispatch.routing.worker_record import WorkerRecord
 from orchestrator.model.worker_settings import DeviceInfo, worker_settings
+from orchestrator.outputs.factory import build_new_request
 from orchestrator.supervision.startup import start_workers
 from worker_process.worker import Worker
 
@@ -163,7 +163,7 @@ class Rig:
             self._rng.choices(range(self._spec.vocab_size), k=length), OUTPUT_TOKENS
         )
         request = Request(input_token_ids=tokenized.prompt, max_tokens=OUTPUT_TOKENS)
-        [ticket] = self._dispatcher.submit([NewRequest.of(request, tokenized)])
+        [ticket] = self._dispatcher.submit([build_new_request(request, tokenized)])
         return ticket.global_id
 
     def _ended(self) -> list[int]:

@@ -19,9 +19,9 @@ from benchmarks.tables import median_and_range, print_header, print_row
 from model_engine.kv_cache.manager import KvCacheManager
 from model_engine.scheduler.scheduler import Scheduler
 from orchestrator.dispatch.dispatcher import Dispatcher
-from orchestrator.dispatch.request_state import NewRequest
 from orchestrator.dispatch.routing.worker_record import WorkerRecord
 from orchestrator.ipc import codec
+from orchestrator.outputs.factory import build_new_request
 from worker_process.core import WorkerCore
 
 SCRAPE_INTERVAL_S = 1.0
@@ -69,7 +69,7 @@ def bookkeeping_us(streams: int, has_metrics: bool) -> float:
     dispatcher = Dispatcher(config, [WorkerRecord(name, role)], count(1), time.monotonic)
     dispatcher.submit(
         [
-            NewRequest.of(Request(streaming=True), TokenizedRequest([seed], STEPS))
+            build_new_request(Request(streaming=True), TokenizedRequest([seed], STEPS))
             for seed in range(streams)
         ]
     )

@@ -24,9 +24,10 @@ from baton.messages import (
 from benchmarks.tables import print_header, print_row
 from orchestrator.dispatch.link_manager import LinkManager
 from orchestrator.dispatch.phase_coordinator import PhaseCoordinator
-from orchestrator.dispatch.request_state import NewRequest, RequestState
+from orchestrator.dispatch.request_state import RequestState
 from orchestrator.dispatch.routing.worker_record import WorkerRecord
 from orchestrator.dispatch.timeline import Arrival, RequestTimeline
+from orchestrator.outputs.factory import build_new_request
 from orchestrator.utils.gc_tuning import lighter_collections
 
 PROMPT_TOKENS = 8000
@@ -96,7 +97,7 @@ class Rig:
         return times
 
     def _new_req_state(self) -> RequestState:
-        new = NewRequest.of(
+        new = build_new_request(
             Request(),
             TokenizedRequest(self.rng.choices(range(30000), k=PROMPT_TOKENS), max_tokens=8),
         )

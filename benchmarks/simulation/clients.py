@@ -12,6 +12,7 @@ from baton.response import Response
 from benchmarks.simulation.toy_model import VOCABULARY, ToyDetokenizer, reference, text_of
 from orchestrator.dispatch.request_state import NewRequest
 from orchestrator.dispatch.routing.worker_record import WorkerState
+from orchestrator.outputs.factory import build_new_request
 from orchestrator.outputs.sequence_output import SequenceOutput
 from orchestrator.simulator.cluster import SimulatedCluster
 
@@ -140,7 +141,7 @@ class Clients:
 
 
 def _new_request(request: Request, tokenized: TokenizedRequest) -> NewRequest:
-    return NewRequest.of(
+    return build_new_request(
         request,
         tokenized,
         lambda index: SequenceOutput(request, tokenized, index, ToyDetokenizer()),

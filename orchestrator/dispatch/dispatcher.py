@@ -424,7 +424,7 @@ class Dispatcher:
             case messages.Received():
                 req_state.received_by.add(worker)
             case messages.PromptScores():
-                req_state.answer.add_prompt_scores(event)
+                req_state.output_sink.add_prompt_scores(event)
             case messages.Allocated():
                 self._coordinator.reserve_generation_blocks(req_state)
             case messages.CatchingUp():
@@ -443,14 +443,18 @@ class Dispatcher:
                 self._try_again(req_state, "failed", f"{worker.name}: {event.reason}")
 
     def _on_token(self, req_state: RequestState, token: Token | BeamStep, now: float) -> None:
-        answer = req_state.answer
+        history = req_state.history
         is_context = req_state.stage is RequestStage.CONTEXT
-        if is_context and answer.has_begun:  # after a restart: the client has had this token
+        if is_context and history.has_begun:  # after a restart: the client has had this token
             self._coordinator.end_context(req_state)
             self._coordinator.hand_over(req_state)
             return
-        if not answer.add(token):
+        if not history.add(token):
             return
+        stopped_index = None
+        if isinstance(token, Token) and req_state.output_sink.add_token(token):
+            stopped_index = token.sequence_index
+            history.stop_sequence(stopped_index)
         if token.position == 0:
             req_state.cached_tokens = token.cached_tokens
         if req_state.failed_tries:
@@ -459,30 +463,25 @@ class Dispatcher:
             self._coordinator.on_generating(req_state)
         self.recorder.on_token(req_state, token.position, now)
         req_state.idle_since = now
-        if answer.is_finished:
-            self._end(
-                req_state,
-                req_state.take_responses(ends_phase=True),
-                has_finished=not answer.stopped,
-            )
+        if history.is_finished:
+            responses = _take_last_responses(req_state)
+            self._end(req_state, responses, has_finished=not history.has_hit_stop_string)
             return
-        if answer.stopped and isinstance(token, Token) and token.sequence_index in answer.stopped:
-            self._coordinator.stop_sequence(req_state, token.sequence_index)
-        if answer.has_begun:
-            self._go_on(req_state, is_context)
-
-    def _go_on(self, req_state: RequestState, is_context: bool) -> None:
-        if is_context and req_state.generation is None:
-            self._park(req_state)
+        if stopped_index is not None:
+            self._coordinator.stop_sequence(req_state, stopped_index)
+        if not history.has_begun:
             return
         if is_context:
             self._coordinator.end_context(req_state)
+            if req_state.generation is None:
+                self._park(req_state)
+                return
             self._coordinator.hand_over(req_state)
         if req_state.request.streaming:
-            self._decisions.responses.extend(req_state.take_responses(ends_phase=False))
+            responses = req_state.output_sink.take_responses(req_state.key.global_id)
+            self._decisions.responses.extend(responses)
 
     def _park(self, req_state: RequestState) -> None:
-        self._coordinator.end_context(req_state)
         self._coordinator.poison_guard.clear(req_state)
         req_state.park()
         while not self._parked.has_room_for(
@@ -490,7 +489,7 @@ class Dispatcher:
         ):
             self._drop_parked(self._parked.oldest_of_largest_owner())
         self._parked.add(req_state)
-        self._end_phase(req_state, req_state.take_responses(ends_phase=True))
+        self._end_phase(req_state, _take_last_responses(req_state))
 
     def _drop_parked(self, req_state: RequestState) -> None:
         self._parked.discard(req_state)
@@ -519,12 +518,11 @@ class Dispatcher:
             )
 
     def _cut_short(self, req_state: RequestState, reason: FinishReason) -> None:
-        req_state.answer.cut_short(reason)
-        self._end(req_state, req_state.take_responses(ends_phase=True))
+        req_state.output_sink.cut_short(reason)
+        self._end(req_state, _take_last_responses(req_state))
 
     def _fail(self, req_state: RequestState, error: str, is_invalid: bool = False) -> None:
         global_id = req_state.key.global_id
-        client_id = req_state.request.client_id
         # A worker's reason for an invalid request may quote it.
         log_request(
             logging.WARNING,
@@ -532,14 +530,8 @@ class Dispatcher:
             "failed: %s",
             "it cannot be answered as it is" if is_invalid else error,
         )
-        self._end(
-            req_state,
-            [
-                Response(
-                    global_id=global_id, client_id=client_id, error=error, is_invalid=is_invalid
-                )
-            ],
-        )
+        response = req_state.output_sink.build_error_response(global_id, error, is_invalid)
+        self._end(req_state, [response])
 
     def _end(
         self, req_state: RequestState, responses: list[Response], has_finished: bool = False
@@ -567,6 +559,11 @@ class Dispatcher:
             )
         else:
             commands.append(command)
+
+
+def _take_last_responses(req_state: RequestState) -> list[Response]:
+    phase_end = req_state.describe_phase_end()
+    return req_state.output_sink.take_responses(req_state.key.global_id, phase_end)
 
 
 def _ticket_of(req_state: RequestState, worker: int | None) -> SubmittedRequest:

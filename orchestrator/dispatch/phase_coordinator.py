@@ -149,7 +149,7 @@ class PhaseCoordinator:
         # the released blocks are still cache hits, if this is the worker that has them
         if source is None:
             self.release_hold(req_state)
-        self._send(generation, req_state.answer.continuation(req_state.key, source))
+        self._send(generation, req_state.history.build_generate(req_state.key, source))
 
     def on_generating(self, req_state: RequestState) -> None:
         """At the generation worker's first token. It has the KV, even if it did without the context worker's."""
@@ -246,14 +246,14 @@ class PhaseCoordinator:
             worker.take_on(req_state.key.global_id, req_state.prompt, computes=worker is context)
         if req_state.generation is context:
             req_state.stage = RequestStage.GENERATION
-            self._send(context, req_state.answer.continuation(req_state.key, None))
+            self._send(context, req_state.history.build_generate(req_state.key, None))
         else:
             req_state.stage = RequestStage.CONTEXT
             req_state.may_be_held = True
             # Once the answer has begun, only the KV is wanted, and cached blocks will do.
             tokenized = (
                 replace(req_state.tokenized, output=None)
-                if req_state.answer.has_begun
+                if req_state.history.has_begun
                 else req_state.tokenized
             )
             self._send(
@@ -291,7 +291,7 @@ def _count_uncached(req_state: RequestState, worker: WorkerRecord) -> int:
     return (
         req_state.prompt.length
         - worker.load_estimate.cached_now(req_state.prompt)
-        + req_state.answer.count_tokens()
+        + req_state.history.count_tokens()
     )
 
 

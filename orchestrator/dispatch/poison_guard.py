@@ -51,10 +51,7 @@ class PoisonRequestGuard:
         if index not in tokens_left:
             return
         tokens_left[index] -= 1
-        has_finished = isinstance(token, Token) and (
-            token.finish_reason or index in req_state.answer.stopped
-        )
-        if has_finished or not tokens_left[index]:
+        if index in req_state.history.finished or not tokens_left[index]:
             del tokens_left[index]
         if not tokens_left:
             self.clear(req_state)
@@ -83,5 +80,4 @@ def _unfinished_sequences(req_state: RequestState) -> set[int]:
     """By index. The beams of a search advance together, so they count as one sequence."""
     if req_state.tokenized.beams or req_state.tokenized.width == 1:
         return {0}
-    finished = req_state.answer.continuation(req_state.key, None).finished
-    return set(range(req_state.tokenized.width)) - set(finished)
+    return set(range(req_state.tokenized.width)) - req_state.history.finished

@@ -4,22 +4,17 @@ import math
 import secrets
 from dataclasses import dataclass, field, fields, replace
 from enum import Enum, auto
-from functools import partial
 from typing import NamedTuple
 
 from baton.errors import InvalidRequestError
 from baton.messages import RequestKey, TokenizedRequest
 from baton.request import ContextPhaseParams, Request, RequestType
-from baton.response import Response, Usage
+from baton.response import Usage
+from orchestrator.dispatch.output_sink import OutputSink, PhaseEnd
 from orchestrator.dispatch.routing.hashed_prompt import HashedPrompt
 from orchestrator.dispatch.routing.worker_record import WorkerRecord
 from orchestrator.dispatch.timeline import RequestTimeline
-from orchestrator.outputs.beams import BeamOutputProcessor
-from orchestrator.outputs.copies import copy_with
-from orchestrator.outputs.output_processor import OutputProcessor, SequenceOutputFactory
-from orchestrator.outputs.pooling import PoolingOutputProcessor
-from orchestrator.outputs.sequence_output import SequenceOutput
-from orchestrator.outputs.sequences import SamplingOutputProcessor
+from orchestrator.dispatch.token_history import TokenHistory
 
 
 class NewRequest(NamedTuple):
@@ -28,43 +23,9 @@ class NewRequest(NamedTuple):
     request: Request
     tokenized: TokenizedRequest
     prompt: HashedPrompt
-    answer: OutputProcessor
+    history: TokenHistory
+    output_sink: OutputSink
     bulk_bytes: int = 0  # what it can come to hold of logits and the like
-
-    @classmethod
-    def of(
-        cls,
-        request: Request,
-        tokenized: TokenizedRequest,
-        new_sequence_output: SequenceOutputFactory | None = None,
-        bulk_bytes: int = 0,
-    ) -> "NewRequest":
-        """With no `new_sequence_output`, the answer has no text."""
-        new_sequence_output = new_sequence_output or partial(SequenceOutput, request, tokenized)
-        if tokenized.pooling:
-            return cls(
-                request,
-                tokenized,
-                HashedPrompt(tokenized),
-                PoolingOutputProcessor(tokenized),
-                bulk_bytes,
-            )
-        if tokenized.beams:
-            num_returned = request.sampling.num_return_sequences or tokenized.width
-            return cls(
-                request,
-                tokenized,
-                HashedPrompt(tokenized),
-                BeamOutputProcessor(tokenized, new_sequence_output, num_returned),
-                bulk_bytes,
-            )
-        return cls(
-            request,
-            tokenized,
-            HashedPrompt(tokenized),
-            SamplingOutputProcessor(tokenized, new_sequence_output),
-            bulk_bytes,
-        )
 
     @property
     def grammar(self) -> str | None:
@@ -87,7 +48,8 @@ class RequestState:
     request: Request
     tokenized: TokenizedRequest
     prompt: HashedPrompt
-    answer: OutputProcessor
+    history: TokenHistory
+    output_sink: OutputSink
     bulk_bytes: int
     timeline: RequestTimeline
     deadline: float = math.inf  # the end of its allotted time
@@ -143,7 +105,9 @@ class RequestState:
         self.stage = RequestStage.BETWEEN_PHASES
         self.params = ContextPhaseParams(
             global_id=self.key.global_id,
-            first_tokens=[output[0] for output in self.answer.continuation(self.key, None).outputs],
+            first_tokens=[
+                output[0] for output in self.history.build_generate(self.key, None).outputs
+            ],
             opaque_state=secrets.token_bytes(16),
         )
 
@@ -161,30 +125,21 @@ class RequestState:
                 f"the generation request differs from its context request in {', '.join(differing)}"
             )
 
-    def take_responses(self, ends_phase: bool) -> list[Response]:
-        results = self.answer.take_results(ends_phase)
-        if ends_phase:
-            params = self.params if self.stage is RequestStage.BETWEEN_PHASES else None
-            timings = self.timeline.timings() if self.request.return_timings else None
-            results[-1] = copy_with(
-                results[-1],
-                is_final=True,
-                usage=self.usage(),
-                timings=timings,
-                context_phase_params=params,
-            )
-        global_id = self.key.global_id
-        client_id = self.request.client_id
-        return [
-            Response(global_id=global_id, client_id=client_id, result=result) for result in results
-        ]
+    def describe_phase_end(self) -> PhaseEnd:
+        """Returns what the phase's last response says besides the output."""
+        is_parked = self.stage is RequestStage.BETWEEN_PHASES
+        return PhaseEnd(
+            usage=self.usage(),
+            timings=self.timeline.timings() if self.request.return_timings else None,
+            context_phase_params=self.params if is_parked else None,
+        )
 
     def usage(self) -> Usage:
         generated_on = self.generation if self.stage is RequestStage.GENERATION else None
         return Usage(
             prompt_tokens=len(self.tokenized.prompt),
             cached_tokens=self.cached_tokens,
-            output_tokens=self.answer.count_tokens(),
+            output_tokens=self.history.count_tokens(),
             kv_bytes_moved=self.kv_bytes_moved,
             context_worker=self.context.name if self.context else "",
             generation_worker=generated_on.name if generated_on else "",

@@ -36,6 +36,7 @@ from orchestrator.inputs.structured_outputs.grammar_checker import GrammarChecke
 from orchestrator.inputs.structured_outputs.grammars import refusing_as
 from orchestrator.inputs.tokenizer import PromptTokenizer
 from orchestrator.inputs.truncation import tokens_to_keep, truncated
+from orchestrator.outputs.factory import build_new_request
 
 MAX_STOPS = 64  # of each kind
 MAX_STOP_LENGTH = 256  # characters or tokens
@@ -105,7 +106,7 @@ class InputProcessor:
             "size of rules", (tokenized.rules,), lambda: rules_bytes(request, tokenized.rules)
         )
         totals.add(len(tokenized.prompt), count_log_probs(request, tokenized), bulk_bytes)
-        new = NewRequest.of(
+        new = build_new_request(
             request,
             tokenized,
             transcript_maker(request, tokenized, self.tokenizer),

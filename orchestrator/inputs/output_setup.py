@@ -4,8 +4,7 @@ from baton.messages import TokenizedRequest
 from baton.request import Request
 from orchestrator.inputs.tokenizer import PromptTokenizer
 from orchestrator.outputs.detokenizer import Detokenizer
-from orchestrator.outputs.output_processor import SequenceOutputFactory
-from orchestrator.outputs.sequence_output import SequenceOutput
+from orchestrator.outputs.sequence_output import SequenceOutput, SequenceOutputFactory
 
 
 def transcript_maker(

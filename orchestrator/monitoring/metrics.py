@@ -110,7 +110,7 @@ class ClusterMetrics:
 
     def on_end(self, req_state: RequestState, ending: str, now: float) -> None:
         timeline = req_state.timeline
-        num_outputs = req_state.answer.count_tokens()
+        num_outputs = req_state.history.count_tokens()
         reason = _FINISHED_REASONS.get(ending, "abort")
         # an embedding is complete, not cut short
         if req_state.tokenized.pooling and reason == "length":

@@ -165,7 +165,7 @@ class Recorder:
         timeline.first_token = now
         timeline.reused_blocks = req_state.cached_tokens // size
         timeline.missed_blocks = -(-req_state.prompt.length // size) - timeline.reused_blocks
-        if not req_state.answer.is_finished:
+        if not req_state.history.is_finished:
             timeline.enter(timeline.generation_phase, now)
         if self.measures:
             self.measures.on_first_token(req_state)

@@ -46,7 +46,7 @@ def request_json(req_state: RequestState, now: float) -> dict[str, Any]:
         "generation_worker": req_state.generation.name if req_state.generation else "",
         "prompt_tokens": req_state.prompt.length,
         "prefill_position": timeline.prefill_position,
-        "output_tokens": req_state.answer.count_tokens(),
+        "output_tokens": req_state.history.count_tokens(),
         "paused": timeline.is_paused,
         "transfer_ms": None if start is None or end is None else 1000 * (end - start),
         "failovers": len(timeline.failovers),

@@ -59,7 +59,7 @@ def summarise(
         ending=ending,
         workers=[worker.name for worker in dict.fromkeys(req_state.workers)],
         prompt_tokens=len(req_state.tokenized.prompt),
-        output_tokens=req_state.answer.count_tokens(),
+        output_tokens=req_state.history.count_tokens(),
         failovers=len(timeline.failovers),
         spans=_spans(req_state, slo, now),
         first_token_s=None if timeline.first_token is None else waited_s,

@@ -1,70 +1,90 @@
-"""All that is known of a request's answer. With its task, that is enough for any worker to go on."""
+"""Turns one request's tokens into the Responses that its client gets.
+
+The dispatcher calls it through the OutputSink protocol, which documents the public methods. vLLM
+has one OutputProcessor for all requests; here each request has its own.
+"""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Generic, TypeVar
 
-from baton.messages import BeamStep, Generate, PromptScores, RequestKey, Token, TokenizedRequest
-from baton.response import FinishReason, Logits, Result
+from baton.messages import PromptScores, Token, TokenizedRequest
+from baton.request import Request
+from baton.response import FinishReason, Logits, Response, Result
+from orchestrator.dispatch.output_sink import OutputSink, PhaseEnd
+from orchestrator.dispatch.token_history import TokenHistory
 from orchestrator.outputs.copies import copy_with
-from orchestrator.outputs.sequence_output import SequenceOutput
 
-SequenceOutputFactory = Callable[[int], SequenceOutput]  # from a sequence's index
-News = TypeVar("News", Token, BeamStep)
+_FLOAT32_BYTES = 4
 
 
-class OutputProcessor(ABC, Generic[News]):
-    def __init__(self, tokenized: TokenizedRequest) -> None:
-        self.has_begun = False  # every sequence has its first token; those all come in one report
-        self.is_finished = False
-        # the sequences that a stop string has ended, of which workers know nothing
-        self.stopped: list[int] = []
-        self._tokenized = tokenized
+class OutputProcessor(OutputSink, ABC):
+    """What sampling, beam search and pooling share: the prompt's scores, and making Responses."""
+
+    def __init__(
+        self, request: Request, tokenized: TokenizedRequest, history: TokenHistory
+    ) -> None:
+        self._client_id = request.client_id
+        self._prompt_length = len(tokenized.prompt)
+        self._history = history  # only the dispatcher writes to it
         self._prompt_scores: list[PromptScores] = []
 
-    def add_prompt_scores(self, scores: PromptScores) -> None:
-        if not self.has_begun:
-            self._prompt_scores = [*self._prompt_scores, scores] if scores.start else [scores]
-
-    def take_results(self, ends_phase: bool) -> list[Result]:
-        """At least one if it `ends_phase`. A stream calls it after each `add`, once the answer has begun."""
-        results = self._take_results(ends_phase)
-        # a prompt that was cut short gives none
-        if self._prompt_scores and results and self.has_begun:
-            results[0] = self._with_prompt_scores(results[0])
-        return results
-
-    def _with_prompt_scores(self, result: Result) -> Result:
-        chunks = self._prompt_scores
-        self._prompt_scores = []
-        data = b"".join(chunk.logits for chunk in chunks)
-        encoded = [chunk.embeddings for chunk in chunks if chunk.embeddings]
-        return copy_with(
-            result,
-            embeddings=replace(encoded[0], data=b"".join(each.data for each in encoded))
-            if encoded
-            else None,
-            prompt_log_probs=[each for chunk in chunks for each in chunk.log_probs],
-            context_logits=Logits(
-                vocab_size=len(data) // 4 // len(self._tokenized.prompt), data=data
-            )
-            if data
-            else None,
-        )
-
     @abstractmethod
-    def add(self, news: News) -> bool:
-        """False if it is no news after all."""
+    def add_token(self, token: Token) -> bool: ...
 
     @abstractmethod
     def cut_short(self, reason: FinishReason) -> None: ...
 
     @abstractmethod
-    def continuation(self, key: RequestKey, source: str | None) -> Generate: ...
+    def _take_results(self, ends_phase: bool) -> list[Result]:
+        """Returns the results that are due, and at least one if `ends_phase`."""
 
-    @abstractmethod
-    def count_tokens(self) -> int: ...
+    def add_prompt_scores(self, scores: PromptScores) -> None:
+        if self._history.has_begun:
+            return
+        if scores.start == 0:  # also when the prompt is computed again
+            self._prompt_scores = []
+        self._prompt_scores.append(scores)
 
-    @abstractmethod
-    def _take_results(self, ends_phase: bool) -> list[Result]: ...
+    def take_responses(self, global_id: int, phase_end: PhaseEnd | None = None) -> list[Response]:
+        results = self._take_results(ends_phase=phase_end is not None)
+        # A request that was cut short during its prefill returns none of its prompt's scores.
+        if self._prompt_scores and results and self._history.has_begun:
+            results[0] = self._attach_prompt_scores(results[0])
+        if phase_end:
+            results[-1] = copy_with(
+                results[-1],
+                is_final=True,
+                usage=phase_end.usage,
+                timings=phase_end.timings,
+                context_phase_params=phase_end.context_phase_params,
+            )
+        client_id = self._client_id
+        return [
+            Response(global_id=global_id, client_id=client_id, result=result) for result in results
+        ]
+
+    def build_error_response(self, global_id: int, error: str, is_invalid: bool) -> Response:
+        return Response(
+            global_id=global_id, client_id=self._client_id, error=error, is_invalid=is_invalid
+        )
+
+    def _attach_prompt_scores(self, result: Result) -> Result:
+        """Joins the chunks of the prompt's scores, and moves them into a copy of `result`."""
+        chunks = self._prompt_scores
+        self._prompt_scores = []
+
+        embeddings = None
+        if parts := [chunk.embeddings for chunk in chunks if chunk.embeddings]:
+            embeddings = replace(parts[0], data=b"".join(part.data for part in parts))
+
+        context_logits = None
+        if data := b"".join(chunk.logits for chunk in chunks):
+            vocab_size = len(data) // _FLOAT32_BYTES // self._prompt_length
+            context_logits = Logits(vocab_size=vocab_size, data=data)
+
+        return copy_with(
+            result,
+            embeddings=embeddings,
+            prompt_log_probs=[log_prob for chunk in chunks for log_prob in chunk.log_probs],
+            context_logits=context_logits,
+        )

@@ -1,6 +1,6 @@
 """Gathers one sequence's tokens and text, and cuts them into results."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from baton.messages import Token, TokenizedRequest
 from baton.request import OutputConfig, Request
@@ -22,7 +22,6 @@ class SequenceOutput:
         special_tokens: Mapping[int, str] | None = None,
     ) -> None:
         self.index = index
-        self.token_ids: list[int] = []
         self.finish_reason: FinishReason | None = None
         self.stop_reason: str | list[int] | None = None
         self._min_tokens = tokenized.sampling.min_tokens
@@ -37,6 +36,7 @@ class SequenceOutput:
             *(word[0] for word in tokenized.stop_words if len(word) == 1),
             request.pad_id,
         )
+        self._num_tokens = 0
         self._num_steps = 0
         self._repeats = request.return_all_generated_tokens
         self._outputs = _TokenOutputs(tokenized.output) if tokenized.output else None
@@ -47,7 +47,7 @@ class SequenceOutput:
         self._due_calls: list[ToolCall] = []
 
     def add(self, token: Token) -> None:
-        self.token_ids.append(token.token_id)
+        self._num_tokens += 1
         self._due_ids.append(token.token_id)
         self._num_steps += not token.follows_draft
         self.finish_reason = token.finish_reason
@@ -58,7 +58,7 @@ class SequenceOutput:
             return
         text = "" if token.token_id in self._silent_ids else self._detokenizer.push(token.token_id)
         if self._stop_strings:
-            may_stop = len(self.token_ids) > self._min_tokens
+            may_stop = self._num_tokens > self._min_tokens
             if token.token_id in self._special_tokens:
                 text, stop_string = self._stop_strings.push_special(
                     self._special_tokens[token.token_id], may_stop
@@ -118,6 +118,9 @@ class SequenceOutput:
         self._due_text += said.text
         self._due_reasoning += said.reasoning
         self._due_calls += said.tool_calls
+
+
+SequenceOutputFactory = Callable[[int], SequenceOutput]  # takes the sequence's index
 
 
 class _TokenOutputs:

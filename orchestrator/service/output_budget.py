@@ -37,7 +37,7 @@ def callers_over_budget(
     )
     for req_state in req_states:
         if mailbox := mailboxes.get(req_state.key.global_id):
-            held[mailbox] += req_state.answer.count_tokens() * _bytes_per_token(req_state)
+            held[mailbox] += req_state.history.count_tokens() * _bytes_per_token(req_state)
     finished_bytes = sum(mailbox.num_bytes + mailbox.kept_bytes for mailbox in finished)
     running_bytes = held.total()
     if running_bytes + finished_bytes <= MAX_ANSWER_BYTES:

@@ -20,9 +20,9 @@ from baton.config import KvCacheConfig, SectionConfig, WorkerConfig
 from baton.messages import SamplingParams, TokenizedRequest
 from model_engine.config.model_spec import ModelSpec
 from orchestrator.dispatch.dispatcher import Dispatcher
-from orchestrator.dispatch.request_state import NewRequest
 from orchestrator.dispatch.routing.worker_record import WorkerRecord
 from orchestrator.model.worker_settings import DeviceInfo, worker_settings
+from orchestrator.outputs.factory import build_new_request
 from orchestrator.supervision.startup import start_replacement, start_workers
 from worker_process.ranks.follower import follow
 from worker_process.ranks.rank import Rank
@@ -76,7 +76,7 @@ def layout(context=(), generation=(), mixed=(), **settings):
 
 def new_request(tokenized, **options):
     request = Request(input_token_ids=tokenized.prompt, **options)
-    return NewRequest.of(request, tokenized)
+    return build_new_request(request, tokenized)
 
 
 def varied_tasks(seed, lengths, vocab_size=TINY_SPEC.vocab_size, max_tokens=12):

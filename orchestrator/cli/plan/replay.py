@@ -12,7 +12,7 @@ from orchestrator.cli.bench.workload import Prompts, RequestShape
 from orchestrator.cli.plan.layout import Layout
 from orchestrator.cli.plan.profile import Profile
 from orchestrator.cli.plan.timed_hardware import TimedHardware
-from orchestrator.dispatch.request_state import NewRequest
+from orchestrator.outputs.factory import build_new_request
 from orchestrator.simulator.clock import Clock
 from orchestrator.simulator.cluster import SimulatedCluster
 from orchestrator.simulator.hooks import Hooks
@@ -51,7 +51,7 @@ class Replay:
         )
         if shape.input_tokens + shape.output_tokens <= self._max_seq_len:
             tokenized = TokenizedRequest(self._prompts.draw(shape), shape.output_tokens)
-            global_id = self.cluster.submit(NewRequest.of(_REQUEST, tokenized))
+            global_id = self.cluster.submit(build_new_request(_REQUEST, tokenized))
             assert global_id
             self._by_id[global_id] = timeline
             timeline.failure = None

@@ -199,7 +199,7 @@ def test_preempted_prompts_give_the_answers_that_they_give_alone(folder):
             list(map(serving.input_processor.admit, prompts)), None, Arrival(0.0, 0.0)
         )
         last = serving.dispatcher.req_states()[-1]
-        serving.run_until(lambda: last.answer.count_tokens() > 2)
+        serving.run_until(lambda: last.history.count_tokens() > 2)
         serving.finish(serving.start(completion(max_tokens=1)))
         answers = [
             serving.finish(ticket.global_id)[-1].result.output_token_ids for ticket in tickets

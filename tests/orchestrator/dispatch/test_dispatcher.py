@@ -25,10 +25,10 @@ from baton.messages import (
     WorkerInfo,
 )
 from orchestrator.dispatch.dispatcher import BETWEEN_PHASES_LIMIT_S
-from orchestrator.dispatch.request_state import NewRequest
 from orchestrator.dispatch.routing.worker_record import WorkerRecord
 from orchestrator.frontends.grpc.clients import IDLE_LIMIT_S, ClientMailboxes
 from orchestrator.model.worker_settings import require_runnable
+from orchestrator.outputs.factory import build_new_request
 from orchestrator.outputs.sequence_output import SequenceOutput
 from tests.support.dispatching import ScriptedCluster, requests
 from tests.support.pipeline import TINY_SPEC
@@ -147,7 +147,7 @@ def test_the_workers_hear_once_of_each_sequence_that_a_stop_string_ends():
     cluster = ScriptedCluster()
     cluster.submit(
         [
-            NewRequest.of(
+            build_new_request(
                 request, tokenized, lambda index: SequenceOutput(request, tokenized, index, digits)
             )
         ]

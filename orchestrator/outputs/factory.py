@@ -1,0 +1,49 @@
+"""Equips a validated request with the token history and the output processor that suit it."""
+
+from functools import partial
+
+from baton.messages import TokenizedRequest
+from baton.request import Request
+from orchestrator.dispatch.request_state import NewRequest
+from orchestrator.dispatch.routing.hashed_prompt import HashedPrompt
+from orchestrator.dispatch.token_history import (
+    BeamHistory,
+    PoolingHistory,
+    SamplingHistory,
+    TokenHistory,
+)
+from orchestrator.outputs.beams import BeamOutputProcessor
+from orchestrator.outputs.output_processor import OutputProcessor
+from orchestrator.outputs.pooling import PoolingOutputProcessor
+from orchestrator.outputs.sequence_output import SequenceOutput, SequenceOutputFactory
+from orchestrator.outputs.sequences import SamplingOutputProcessor
+
+
+def build_new_request(
+    request: Request,
+    tokenized: TokenizedRequest,
+    new_sequence_output: SequenceOutputFactory | None = None,
+    bulk_bytes: int = 0,
+) -> NewRequest:
+    """Builds what `Dispatcher.submit` takes. With no `new_sequence_output` there is no text."""
+    new_sequence_output = new_sequence_output or partial(SequenceOutput, request, tokenized)
+    history: TokenHistory
+    processor: OutputProcessor
+    if tokenized.pooling:
+        history = PoolingHistory(tokenized)
+        processor = PoolingOutputProcessor(request, tokenized, history)
+    elif tokenized.beams:
+        num_returned = request.sampling.num_return_sequences or tokenized.width
+        history = BeamHistory(tokenized, num_returned)
+        processor = BeamOutputProcessor(request, tokenized, history, new_sequence_output)
+    else:
+        history = SamplingHistory(tokenized)
+        processor = SamplingOutputProcessor(request, tokenized, history, new_sequence_output)
+    return NewRequest(
+        request=request,
+        tokenized=tokenized,
+        prompt=HashedPrompt(tokenized),
+        history=history,
+        output_sink=processor,
+        bulk_bytes=bulk_bytes,
+    )
