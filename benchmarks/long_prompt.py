@@ -29,6 +29,7 @@ from model_engine.config.model_spec import ModelSpec
 from orchestrator.dispatch.dispatcher import Dispatcher
 from orchestrator.dispatch.routing.worker_record import WorkerRecord
 from orchestrator.model.worker_settings import DeviceInfo, worker_settings
+from orchestrator.monitoring.recorder import Recorder
 from orchestrator.outputs.factory import build_new_request
 from orchestrator.supervision.startup import start_workers
 from worker_process.worker import Worker
@@ -122,7 +123,7 @@ class Rig:
             WorkerRecord(each.name, each.role, info)
             for each, info in zip(settings, started, strict=True)
         ]
-        self._dispatcher = Dispatcher(config, records, count(1), time.monotonic)
+        self._dispatcher = Dispatcher(config, records, count(1), time.monotonic, Recorder(config))
         self._reports: queue.SimpleQueue[tuple[str, Report | Exception]] = queue.SimpleQueue()
         for name in self._workers:
             threading.Thread(target=self._hear, args=(name,), daemon=True).start()

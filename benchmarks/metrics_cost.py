@@ -21,6 +21,7 @@ from model_engine.scheduler.scheduler import Scheduler
 from orchestrator.dispatch.dispatcher import Dispatcher
 from orchestrator.dispatch.routing.worker_record import WorkerRecord
 from orchestrator.ipc import codec
+from orchestrator.monitoring.recorder import Recorder
 from orchestrator.outputs.factory import build_new_request
 from worker_process.core import WorkerCore
 
@@ -66,7 +67,9 @@ def bookkeeping_us(streams: int, has_metrics: bool) -> float:
     [(name, role, _)] = config.workers()
     scheduler = Scheduler(KvCacheManager(streams * STEPS, 16), streams, 256)
     core = WorkerCore(name, scheduler, time.monotonic, 60, 60, has_metrics)
-    dispatcher = Dispatcher(config, [WorkerRecord(name, role)], count(1), time.monotonic)
+    dispatcher = Dispatcher(
+        config, [WorkerRecord(name, role)], count(1), time.monotonic, Recorder(config)
+    )
     dispatcher.submit(
         [
             build_new_request(Request(streaming=True), TokenizedRequest([seed], STEPS))

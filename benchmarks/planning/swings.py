@@ -70,7 +70,7 @@ class SimulatedAutoscaler:
         workers = self._cluster.dispatcher.workers
         counts = {role: sum(each.role is role for each in workers.values()) for role in Role}
         self._decision = self._policy.decide(
-            counts, self._cluster.dispatcher.recorder.demand.read(workers.values(), now), now
+            counts, self._cluster.dispatcher.observer.demand.read(workers.values(), now), now
         )
         if self._decision:
             self.decisions.append(f"At {now:.0f} s: {self._decision}")

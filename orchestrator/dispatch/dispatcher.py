@@ -4,7 +4,7 @@ import logging
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 from baton import messages
 from baton.config import ClusterConfig, Role
@@ -14,18 +14,20 @@ from baton.request import Request, RequestType
 from baton.response import OUT_OF_TRIES, FinishReason, Response
 from orchestrator.dispatch.call_pacer import CallPacer
 from orchestrator.dispatch.link_manager import LinkManager
+from orchestrator.dispatch.observer import DispatchObserver
 from orchestrator.dispatch.phase_coordinator import PhaseCoordinator
-from orchestrator.dispatch.request_state import NewRequest, RequestStage, RequestState
+from orchestrator.dispatch.request_state import NewRequest, RequestStage, RequestState, log_request
 from orchestrator.dispatch.request_table import RequestTable
 from orchestrator.dispatch.routing.worker_pool import WorkerPool
 from orchestrator.dispatch.routing.worker_record import DeliveredLoras, WorkerRecord, WorkerState
 from orchestrator.dispatch.timeline import Arrival, RequestTimeline
-from orchestrator.monitoring.recorder import Recorder, log_request
 
 BETWEEN_PHASES_LIMIT_S = 600.0  # beyond the lease
 # in a drain, for clients to collect their last responses or to ask for their second phase
 LINGER_S = 1.0
 _MAX_CAUSE_CHARS = 300  # the log has it whole
+
+ObserverT = TypeVar("ObserverT", bound=DispatchObserver)
 
 
 class SubmittedRequest(NamedTuple):
@@ -45,17 +47,18 @@ class Decisions(NamedTuple):
     responses: list[Response]
 
 
-class Dispatcher:
+class Dispatcher(Generic[ObserverT]):
     def __init__(
         self,
         config: ClusterConfig,
         workers: Sequence[WorkerRecord],
         global_ids: Iterator[int],
         clock: Callable[[], float],
+        observer: ObserverT,
     ) -> None:
         # of the allotted times; the other deadlines can wait for a regular check
         self.next_deadline = math.inf
-        self.recorder = Recorder(config)
+        self.observer = observer
         self._config = config
         self._global_ids = global_ids
         self._clock = clock
@@ -101,7 +104,7 @@ class Dispatcher:
             self._running.require_room_for(num_requests, num_tokens, num_entering)
             self._running.require_room_for_bulk(bulk_bytes)
         except BatonError as error:
-            self.recorder.on_refusal(error, num_requests)
+            self.observer.on_refusal(error, num_requests)
             raise
 
     def submit(
@@ -244,7 +247,7 @@ class Dispatcher:
         self._coordinator.retry_waiting()
 
     def add_worker(self, worker: WorkerRecord) -> None:
-        self.recorder.on_worker_added(worker.name)
+        self.observer.on_worker_added(worker.name)
         self._set_workers([*self.workers.values(), worker])
         self._coordinator.retry_waiting()
 
@@ -263,7 +266,7 @@ class Dispatcher:
     def on_report(self, worker_name: str, report: Report) -> None:
         worker = self.workers[worker_name]
         now = self._clock()
-        self.recorder.on_report(worker, report, now)
+        self.observer.on_report(worker, report, now)
         worker.stats = report.stats
         if worker.load_estimate.mirror.follow(report, now):
             self._send(worker, messages.ListBlocks())
@@ -277,7 +280,7 @@ class Dispatcher:
                 ) and req_state.key == event.key:
                     req_state.note_progress(now)
                     if isinstance(event, messages.Grant) and event.accepted:
-                        self.recorder.on_granted(req_state, now)
+                        self.observer.on_transfer_granted(req_state, now)
             elif isinstance(event, messages.LinkMessage):
                 self._links.on_event(worker_name, event)
                 self._coordinator.retry_waiting()
@@ -419,7 +422,7 @@ class Dispatcher:
     ) -> None:
         match event:
             case messages.ProgressEvent():
-                self.recorder.on_note(req_state, worker, event, now)
+                self.observer.on_progress(req_state, worker, event, now)
                 self._coordinator.revise_load(req_state, worker, event)
             case messages.Received():
                 req_state.received_by.add(worker)
@@ -432,7 +435,7 @@ class Dispatcher:
             case messages.KvReceived():
                 req_state.kv_bytes_moved += event.kv_bytes
                 req_state.may_be_held = False
-                self.recorder.on_landed(req_state, event.kv_bytes, now)
+                self.observer.on_kv_received(req_state, event.kv_bytes, now)
             case messages.Failed(is_invalid=True):
                 self._fail(req_state, event.reason, is_invalid=True)
             case messages.Failed():
@@ -461,7 +464,7 @@ class Dispatcher:
             self._coordinator.poison_guard.on_token(req_state, token)
         if not (is_context or req_state.is_generating):
             self._coordinator.on_generating(req_state)
-        self.recorder.on_token(req_state, token.position, now)
+        self.observer.on_token(req_state, token.position, now)
         req_state.idle_since = now
         if history.is_finished:
             responses = _take_last_responses(req_state)
@@ -494,16 +497,16 @@ class Dispatcher:
     def _drop_parked(self, req_state: RequestState) -> None:
         self._parked.discard(req_state)
         self._coordinator.withdraw(req_state)
-        self.recorder.on_end(
+        self.observer.on_end(
             req_state, FinishReason.CANCELLED.value, req_state.timeline.last_token or self._clock()
         )
 
     def _fail_over(self, req_state: RequestState, cause: str, details: str) -> None:
-        self.recorder.on_failover(req_state, cause, details, self._clock())
+        self.observer.on_failover(req_state, cause, details, self._clock())
         self._coordinator.restart(req_state)
 
     def _preempt(self, req_state: RequestState) -> None:
-        self.recorder.on_preempted(req_state, self._clock())
+        self.observer.on_held_back(req_state, self._clock())
         self._coordinator.unplace(req_state)
         req_state.idle_since = None  # waiting for its turn is not a lack of progress
 
@@ -539,7 +542,7 @@ class Dispatcher:
         self._coordinator.withdraw(req_state, has_finished)
         self._end_phase(req_state, responses)
         last = responses[-1].result
-        self.recorder.on_end(req_state, str(last.finish_reason) if last else "error", self._clock())
+        self.observer.on_end(req_state, str(last.finish_reason) if last else "error", self._clock())
 
     def _end_phase(self, req_state: RequestState, responses: list[Response]) -> None:
         self._running.discard(req_state)

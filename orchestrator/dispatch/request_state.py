@@ -1,5 +1,6 @@
 """One request, from its admission to its last response."""
 
+import logging
 import math
 import secrets
 from dataclasses import dataclass, field, fields, replace
@@ -15,6 +16,8 @@ from orchestrator.dispatch.routing.hashed_prompt import HashedPrompt
 from orchestrator.dispatch.routing.worker_record import WorkerRecord
 from orchestrator.dispatch.timeline import RequestTimeline
 from orchestrator.dispatch.token_history import TokenHistory
+
+log = logging.getLogger("baton")
 
 
 class NewRequest(NamedTuple):
@@ -144,3 +147,8 @@ class RequestState:
             context_worker=self.context.name if self.context else "",
             generation_worker=generated_on.name if generated_on else "",
         )
+
+
+def log_request(level: int, req_state: RequestState, message: str, *arguments: object) -> None:
+    global_id = req_state.key.global_id
+    log.log(level, f"Request %d {message}", global_id, *arguments, extra={"global_id": global_id})

@@ -17,6 +17,7 @@ from orchestrator.monitoring.dashboard.model_task import ModelTask
 from orchestrator.monitoring.dashboard.snapshot import Dashboard
 from orchestrator.monitoring.metrics import MAX_ITERATIONS
 from orchestrator.monitoring.prometheus import ClusterCollector
+from orchestrator.monitoring.recorder import Recorder
 from orchestrator.monitoring.stats import iteration_json, request_json
 from orchestrator.utils.thread_pools import in_monitoring_lane
 
@@ -30,13 +31,13 @@ class Monitor:
     def __init__(
         self,
         config: ClusterConfig,
-        dispatcher: Dispatcher,
+        dispatcher: Dispatcher[Recorder],
         model_name: str,
         task: ModelTask = "generate",
     ) -> None:
         self._config = config
         self._dispatcher = dispatcher
-        self._measures = dispatcher.recorder.measures
+        self._measures = dispatcher.observer.measures
         self._model_name = model_name
         self._dashboard = Dashboard(config, dispatcher, task)
         self._buffer_sizes = {

@@ -6,15 +6,14 @@ from collections.abc import Callable
 from baton.config import AutoscaleConfig, ClusterConfig, SloConfig
 from baton.errors import BatonError, OverloadedError, UnavailableError
 from baton.messages import Admitted, BlocksAdded, Preempted, Prefilled, ProgressEvent, Report
-from orchestrator.dispatch.request_state import RequestState
+from orchestrator.dispatch.observer import DispatchObserver
+from orchestrator.dispatch.request_state import RequestState, log_request
 from orchestrator.dispatch.routing.worker_record import WorkerRecord
 from orchestrator.dispatch.timeline import INTERRUPTIONS, Phase
 from orchestrator.monitoring.demand import DemandMeter, SteadyDemandMeter
 from orchestrator.monitoring.history import History
 from orchestrator.monitoring.metrics import ClusterMetrics, WorkerMetrics
 from orchestrator.monitoring.summary import is_decode_stalled, is_pausing
-
-log = logging.getLogger("baton")
 
 Trace = Callable[[RequestState, str, float], None]  # gets what `Recorder.on_end` gets
 
@@ -25,7 +24,7 @@ _REFUSALS: dict[type[BatonError], str] = {
 }
 
 
-class Recorder:
+class Recorder(DispatchObserver):
     def __init__(self, config: ClusterConfig) -> None:
         self.measures = (
             ClusterMetrics(name for name, _, _ in config.workers())
@@ -64,33 +63,33 @@ class Recorder:
             self.demand.on_step(report.iteration, context_tokens, now)
             self.steady_demand.on_step(report.iteration, context_tokens, now)
 
-    def on_note(
-        self, req_state: RequestState, worker: WorkerRecord, note: ProgressEvent, now: float
+    def on_progress(
+        self, req_state: RequestState, worker: WorkerRecord, event: ProgressEvent, now: float
     ) -> None:
         timeline = req_state.timeline
         measures = self.measures.workers[worker.name] if self.measures else None
-        match note:
+        match event:
             case Admitted():
                 if measures:
-                    measures.on_admitted(note, timeline.is_paused)
+                    measures.on_admitted(event, timeline.is_paused)
                 if timeline.first_scheduled is None:
                     timeline.first_scheduled = now
                 if timeline.is_paused or not timeline.is_scheduled:
                     timeline.prefill_position = min(
-                        note.cached_tokens, len(req_state.tokenized.prompt)
+                        event.cached_tokens, len(req_state.tokenized.prompt)
                     )
                 timeline.is_scheduled = True
                 timeline.is_paused = False
-                timeline.allocated_blocks += note.new_blocks
+                timeline.allocated_blocks += event.new_blocks
                 if worker is req_state.context and timeline.first_token is None:
                     timeline.enter(Phase.PREFILL, now)
                 if worker is req_state.generation:
-                    _enter_generation_phase(req_state, _phase_once_admitted(req_state, note), now)
+                    _enter_generation_phase(req_state, _phase_once_admitted(req_state, event), now)
             case Prefilled():
-                timeline.prefill_position = note.position
+                timeline.prefill_position = event.position
                 timeline.last_progress = now
             case BlocksAdded():
-                timeline.allocated_blocks += note.new_blocks
+                timeline.allocated_blocks += event.new_blocks
             case Preempted():
                 timeline.is_paused = True
                 timeline.prefill_position = 0
@@ -118,7 +117,7 @@ class Recorder:
         if measures and not req_state.tokenized.pooling:
             measures.output_tokens += req_state.tokenized.width if req_state.tokenized.beams else 1
 
-    def on_granted(self, req_state: RequestState, now: float) -> None:
+    def on_transfer_granted(self, req_state: RequestState, now: float) -> None:
         timeline = req_state.timeline
         # the second is a later try's
         if timeline.transfer_start is None or timeline.transfer_end is not None:
@@ -126,7 +125,7 @@ class Recorder:
             timeline.transfer_end = None
         _enter_generation_phase(req_state, Phase.TRANSFER, now)
 
-    def on_landed(self, req_state: RequestState, num_bytes: int, now: float) -> None:
+    def on_kv_received(self, req_state: RequestState, num_bytes: int, now: float) -> None:
         req_state.timeline.transfer_end = now
         _enter_generation_phase(req_state, Phase.DECODE, now)
         self.history.on_landed(req_state, num_bytes, now)
@@ -141,7 +140,7 @@ class Recorder:
             self.measures.failovers[cause] += 1
         log_request(logging.INFO, req_state, "starts again: %s", details)
 
-    def on_preempted(self, req_state: RequestState, now: float) -> None:
+    def on_held_back(self, req_state: RequestState, now: float) -> None:
         """The request leaves its workers to give other callers their turn."""
         if self.measures and req_state.timeline.is_scheduled and (worker := req_state.running_on):
             self.measures.workers[worker.name].pauses += 1
@@ -201,11 +200,6 @@ def _enter_generation_phase(req_state: RequestState, phase: Phase, now: float) -
     timeline.generation_phase = phase
     if timeline.first_token is not None and timeline.phase not in INTERRUPTIONS:
         timeline.enter(phase, now)
-
-
-def log_request(level: int, req_state: RequestState, message: str, *arguments: object) -> None:
-    global_id = req_state.key.global_id
-    log.log(level, f"Request %d {message}", global_id, *arguments, extra={"global_id": global_id})
 
 
 def _log_end(req_state: RequestState, ending: str, now: float) -> None:

@@ -11,7 +11,7 @@ from orchestrator.dispatch.routing.worker_record import WorkerRecord
 from orchestrator.inputs.input_processor import InputProcessor
 from orchestrator.inputs.limits import InputLimits
 from orchestrator.model.files import ModelFiles
-from orchestrator.monitoring.recorder import Trace
+from orchestrator.monitoring.recorder import Recorder, Trace
 from orchestrator.service.service import Service
 from worker_process.settings import WorkerSettings, answer_alike
 
@@ -29,8 +29,9 @@ def build_service(
         WorkerRecord(name, role, each)
         for (name, role, _), each in zip(config.workers(), started, strict=True)
     ]
-    dispatcher = Dispatcher(config, records, _global_ids(), time.monotonic)
-    dispatcher.recorder.trace = trace
+    recorder = Recorder(config)
+    recorder.trace = trace
+    dispatcher = Dispatcher(config, records, _global_ids(), time.monotonic, recorder)
     return Service(config, build_input_processor(config, model, records), dispatcher, send)
 
 

@@ -24,6 +24,7 @@ from orchestrator.monitoring.dashboard.model_task import model_task
 from orchestrator.monitoring.debug_tensors import DebugTensors
 from orchestrator.monitoring.demand import Demand
 from orchestrator.monitoring.monitor import Monitor
+from orchestrator.monitoring.recorder import Recorder
 from orchestrator.service.input_runner import InputRunner
 from orchestrator.service.mailbox import Mailbox
 from orchestrator.service.output_budget import OVER_BUDGET, callers_over_budget, would_fail_again
@@ -61,7 +62,7 @@ class Service:
         self,
         config: ClusterConfig,
         input_processor: InputProcessor,
-        dispatcher: Dispatcher,
+        dispatcher: Dispatcher[Recorder],
         send: Callable[[str, list[Command]], None],
     ) -> None:
         self.model_name = config.served_names[0]
@@ -103,7 +104,7 @@ class Service:
         return self._dispatcher.workers
 
     def demand(self) -> Demand:
-        meter = self._dispatcher.recorder.demand
+        meter = self._dispatcher.observer.demand
         return meter.read(self.workers.values(), time.monotonic(), self._dispatcher.held_back())
 
     @property

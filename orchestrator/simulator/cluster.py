@@ -12,6 +12,7 @@ from orchestrator.dispatch.dispatcher import Dispatcher
 from orchestrator.dispatch.request_state import NewRequest
 from orchestrator.dispatch.routing.worker_record import WorkerRecord, WorkerState
 from orchestrator.dispatch.timeline import Arrival
+from orchestrator.monitoring.recorder import Recorder
 from orchestrator.simulator.clock import Clock, Timer
 from orchestrator.simulator.hardware import SimulatedHardware
 from orchestrator.simulator.hooks import Hooks
@@ -53,7 +54,9 @@ class SimulatedCluster:
             WorkerRecord(name, role, self.workers[name].describe())
             for name, role, _ in config.workers()
         ]
-        self.dispatcher = Dispatcher(config, records, count(FIRST_GLOBAL_ID), clock)
+        self.dispatcher = Dispatcher(
+            config, records, count(FIRST_GLOBAL_ID), clock, Recorder(config)
+        )
         self.coming_roles: dict[str, Role] = {}  # of the workers that drain for one
         self._hardware = hardware
         self._backoffs = {name: Backoff() for name in self.workers}

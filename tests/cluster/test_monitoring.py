@@ -261,7 +261,7 @@ def test_each_phase_is_a_span_in_the_callers_trace(cluster, api, monkeypatch):
     trace_service_pb2_grpc.add_TraceServiceServicer_to_server(collector, server)
     tracer = Tracer(f"http://127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}", "tiny")
     server.start()
-    monkeypatch.setattr(cluster._service._dispatcher.recorder, "trace", tracer.trace)
+    monkeypatch.setattr(cluster._service._dispatcher.observer, "trace", tracer.trace)
     header = "00-{}-00f067aa0ba902b7-01".format
     reply = complete(api.with_options(default_headers={"traceparent": header("a" * 32)}), "traced")
     with grpc.insecure_channel(cluster.grpc_address) as channel:

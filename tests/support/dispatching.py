@@ -20,6 +20,7 @@ from baton.messages import (
 from orchestrator.dispatch.dispatcher import Dispatcher
 from orchestrator.dispatch.routing.partners import partners
 from orchestrator.dispatch.routing.worker_record import WorkerRecord
+from orchestrator.monitoring.recorder import Recorder
 from tests.support.pipeline import new_request
 
 
@@ -40,7 +41,7 @@ class ScriptedCluster(Dispatcher):
             WorkerRecord(name, role, WorkerInfo(max_seq_len=limits.get(name, sys.maxsize)))
             for name, role, _ in config.workers()
         ]
-        super().__init__(config, records, count(1), lambda: self.now)
+        super().__init__(config, records, count(1), lambda: self.now, Recorder(config))
         for pair in (
             partners([(each, each.role) for each in records], config.max_links) if is_linked else ()
         ):

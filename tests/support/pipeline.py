@@ -22,6 +22,7 @@ from model_engine.config.model_spec import ModelSpec
 from orchestrator.dispatch.dispatcher import Dispatcher
 from orchestrator.dispatch.routing.worker_record import WorkerRecord
 from orchestrator.model.worker_settings import DeviceInfo, worker_settings
+from orchestrator.monitoring.recorder import Recorder
 from orchestrator.outputs.factory import build_new_request
 from orchestrator.supervision.startup import start_replacement, start_workers
 from worker_process.ranks.follower import follow
@@ -162,7 +163,7 @@ class Pipeline:
             WorkerRecord(each.name, each.role, info)
             for each, info in zip(settings, started, strict=True)
         ]
-        self.dispatcher = Dispatcher(config, records, count(1), time.monotonic)
+        self.dispatcher = Dispatcher(config, records, count(1), time.monotonic, Recorder(config))
         self.responses = {}  # the latest, by global ID
         self.heard = defaultdict(list)  # all of them
         self._reports = queue.SimpleQueue()

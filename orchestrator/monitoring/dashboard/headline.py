@@ -4,11 +4,12 @@ from baton.config import Role
 from orchestrator.dispatch.dispatcher import Dispatcher
 from orchestrator.dispatch.routing.worker_record import WorkerState
 from orchestrator.monitoring.dashboard.bottleneck import Bottleneck, find_bottleneck, is_negligible
+from orchestrator.monitoring.recorder import Recorder
 
 _MEMORY_S = 30.0  # a verdict older than this says nothing about the present load
 
 
-def has_drained(dispatcher: Dispatcher) -> bool:
+def has_drained(dispatcher: Dispatcher[Recorder]) -> bool:
     """Whether a draining cluster has no request left, on any worker's card either."""
     are_idle = all(each.is_idle for each in dispatcher.workers.values() if each.is_alive)
     return dispatcher.is_draining and not dispatcher.num_running and are_idle
@@ -17,7 +18,7 @@ def has_drained(dispatcher: Dispatcher) -> bool:
 class Headline:
     """Remembers which sides were overloaded, so that a load near 100% does not flip the verdict."""
 
-    def __init__(self, dispatcher: Dispatcher, generates: bool) -> None:
+    def __init__(self, dispatcher: Dispatcher[Recorder], generates: bool) -> None:
         self._dispatcher = dispatcher
         self._generates = generates
         self._overloaded: set[Role] = set()
@@ -52,7 +53,7 @@ class Headline:
                 "No token has come for longer than a first one may take.",
                 verdict.sides,
             )
-        silent = [each.name for each in workers if self._dispatcher.recorder.is_silent(each, now)]
+        silent = [each.name for each in workers if self._dispatcher.observer.is_silent(each, now)]
         if silent:
             headline = (
                 f"{silent[0]} is silent"
@@ -70,7 +71,7 @@ class Headline:
         return verdict
 
     def _bottleneck(self, now: float) -> Bottleneck:
-        recorder = self._dispatcher.recorder
+        recorder = self._dispatcher.observer
         workers = self._dispatcher.workers.values()
         demand = (
             recorder.steady_demand.read(workers, now, self._dispatcher.held_back())

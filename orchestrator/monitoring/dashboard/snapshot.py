@@ -10,6 +10,7 @@ from orchestrator.dispatch.dispatcher import Dispatcher
 from orchestrator.monitoring.dashboard.headline import Headline, has_drained
 from orchestrator.monitoring.dashboard.model_task import ModelTask
 from orchestrator.monitoring.history import MAX_KEPT, History, TransferRecord
+from orchestrator.monitoring.recorder import Recorder
 from orchestrator.monitoring.status_table import shown_state
 from orchestrator.monitoring.summary import (
     RequestSummary,
@@ -30,7 +31,9 @@ Json = dict[str, Any]
 class Dashboard:
     """Takes the page's snapshots. It keeps only the headline's state from one to the next."""
 
-    def __init__(self, config: ClusterConfig, dispatcher: Dispatcher, task: ModelTask) -> None:
+    def __init__(
+        self, config: ClusterConfig, dispatcher: Dispatcher[Recorder], task: ModelTask
+    ) -> None:
         self._has_default_limits = config.slo is None
         self._dispatcher = dispatcher
         self._task = task
@@ -39,8 +42,8 @@ class Dashboard:
     def snapshot(self, status: Json, now: float) -> Json:
         """`status` is that of `/v1/cluster`. The page makes rates of the `counters` and of each worker's `busy_s`."""
         dispatcher = self._dispatcher
-        history = dispatcher.recorder.history
-        measures = dispatcher.recorder.measures
+        history = dispatcher.observer.history
+        measures = dispatcher.observer.measures
         slo = history.slo
         counters = measures and {
             "prompt_tokens": measures.prompt_tokens,
@@ -85,7 +88,7 @@ class Dashboard:
         }
 
 
-def _worker(status: Json, dispatcher: Dispatcher, now: float) -> Json:
+def _worker(status: Json, dispatcher: Dispatcher[Recorder], now: float) -> Json:
     """`counts` and `busy_s` are None while the worker is being added, and if there are no metrics."""
     shown = {key: status[key] for key in _SHOWN_OF_STATUS}
     shown |= {
@@ -98,7 +101,7 @@ def _worker(status: Json, dispatcher: Dispatcher, now: float) -> Json:
     if worker is None:
         return shown
     shown["deaths"] = worker.deaths
-    recorder = dispatcher.recorder
+    recorder = dispatcher.observer
     if recorder.is_silent(worker, now):
         shown["state"] = "silent"
     if recorder.measures:
@@ -139,9 +142,9 @@ def _totals(transfers: Sequence[TransferRecord]) -> Json:
     }
 
 
-def _count_missed_in_flight(dispatcher: Dispatcher, now: float) -> int:
+def _count_missed_in_flight(dispatcher: Dispatcher[Recorder], now: float) -> int:
     """The requests that have missed a limit however they end. In an outage none ends, so these must count."""
-    slo = dispatcher.recorder.history.slo
+    slo = dispatcher.observer.history.slo
     return sum(
         req_state.timeline.has_paused
         or is_late(req_state.timeline, slo, now)
@@ -187,9 +190,9 @@ def _recent_trouble(ended: Sequence[RequestSummary], latency: Json) -> str:
     )
 
 
-def _timeline(dispatcher: Dispatcher, now: float) -> list[RequestSummary]:
+def _timeline(dispatcher: Dispatcher[Recorder], now: float) -> list[RequestSummary]:
     """Newest first. Of many in flight it takes an even sample, because the newest alone would all be queued."""
-    history = dispatcher.recorder.history
+    history = dispatcher.observer.history
     req_states = dispatcher.req_states()
     num_live = min(len(req_states), max(MAX_ROWS // 2, MAX_ROWS - len(history.requests)))
     live = [

@@ -246,10 +246,10 @@ def test_a_list_that_gives_way_is_waiting_and_not_stalled_and_counts_as_demand()
         cluster.token("mixed-0", position, 1)
         cluster.token("mixed-0", position, 2)
     shown = cluster.snapshot()
-    assert (shown["stalled"], cluster.recorder.measures.workers["mixed-0"].pauses) == (0, 98)
+    assert (shown["stalled"], cluster.observer.measures.workers["mixed-0"].pauses) == (0, 98)
     assert "98 prompts of lists wait for their turn" in shown["bottleneck"]["detail"]
     workers = cluster.workers.values()
-    meter = cluster.recorder.demand
+    meter = cluster.observer.demand
     waiting = meter.read(workers, cluster.now, cluster.held_back())
     assert waiting.generation == pytest.approx(3 * meter.read(workers, cluster.now).generation)
 
@@ -270,8 +270,8 @@ def levels_under(loads, seed):
             cluster.on_report(
                 "context-0", Report([], WorkerStats(prefill_tokens=tokens), iteration=step)
             )
-            cluster.recorder.demand.on_prompt()
-            cluster.recorder.steady_demand.on_prompt()
+            cluster.observer.demand.on_prompt()
+            cluster.observer.steady_demand.on_prompt()
             next_prompt_at += rng.expovariate(1)
         cluster.now = second + 1
         levels.append(cluster.verdict()[0])

@@ -197,7 +197,7 @@ def test_demand_is_what_the_costs_come_to_whatever_the_number_of_workers(workers
     replay = Replay(PROFILE, split(workers, workers), shapes, slo={"ttft_ms": 5000, "gap_ms": 40})
     replay.clock.run_for(29)
     dispatcher = replay.cluster.dispatcher
-    demand = dispatcher.recorder.demand.read(dispatcher.workers.values(), 29)
+    demand = dispatcher.observer.demand.read(dispatcher.workers.values(), 29)
     assert demand == pytest.approx((20 * 0.11 / 0.85, 20 * 69 * 0.034 / 24), rel=0.1)
 
 
