@@ -118,7 +118,7 @@ def launch(
     settings_builder, settings = prepare(model, ray_address, cleanup)
     config = model.config
 
-    from orchestrator.service.builder import build_service, log_promise
+    from orchestrator.service.builder import build_service, log_serving_summary
     from orchestrator.supervision.autoscaler import autoscale
     from orchestrator.supervision.scaler import Scaler
     from orchestrator.supervision.supervisor import Supervisor
@@ -137,7 +137,7 @@ def launch(
     loop.run(supervisor.supervise(service, settings, started))
     if config.autoscale:
         cleanup.callback(loop.start(autoscale(config, service, scaler)).cancel)
-    log_promise(settings, service)
+    log_serving_summary(settings, service)
     return service, loop
 
 

@@ -73,13 +73,13 @@ class Rig:
     def refill(self, worker: WorkerRecord, hashes: list[BlockHash]) -> None:
         """As if the pool had evicted all that it had, for these and as many others as fit."""
         hashes = hashes + [self.rng.randbytes(16) for _ in range(POOL_BLOCKS - len(hashes))]
-        mirror = worker.load_estimate.mirror
+        prefix_index = worker.load_estimate.prefix_index
         changes = [
-            KvChange(KvEventKind.REMOVED, list(mirror.blocks)),
+            KvChange(KvEventKind.REMOVED, list(prefix_index.blocks)),
             KvChange(KvEventKind.STORED, hashes),
         ]
         worker.stats = WorkerStats(kv_changes=worker.stats.kv_changes + len(changes))
-        mirror.follow(Report([], worker.stats, changes), now=0)
+        prefix_index.follow(Report([], worker.stats, changes), now=0)
 
     def time_decisions(self, blocks_at: Callable[[random.Random, int], int]) -> list[float]:
         """In microseconds, each for a new prompt. Each round begins with other blocks in every pool."""
@@ -101,10 +101,9 @@ class Rig:
             Request(),
             TokenizedRequest(self.rng.choices(range(30000), k=PROMPT_TOKENS), max_tokens=8),
         )
-        new.prompt.hash_for([TOKENS_PER_BLOCK])
-        return RequestState(
-            RequestKey(self.rng.getrandbits(48), 0), None, *new, RequestTimeline(Arrival(0, 0))
-        )
+        new.prompt.compute_hashes([TOKENS_PER_BLOCK])
+        key = RequestKey(self.rng.getrandbits(48), 0)
+        return RequestState.from_new(new, key, owner=None, timeline=RequestTimeline(Arrival(0, 0)))
 
     def _time_start(self, req_state: RequestState) -> float:
         began = time.perf_counter()

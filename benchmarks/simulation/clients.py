@@ -61,7 +61,7 @@ class Clients:
             replace(self._random_task(), priority=priority) for _ in range(self._rng.randint(2, 8))
         ]
         try:
-            self._cluster.dispatcher.require_room_for(
+            self._cluster.dispatcher.require_capacity_for(
                 len(tasks), sum(len(tokenized.prompt) for tokenized in tasks)
             )
         except BatonError:

@@ -1,4 +1,9 @@
-"""The one place where a request is validated and its defaults are filled in."""
+"""The one place where a request is validated and tokenised, and its defaults are filled in.
+
+Every front end's requests come here, to `InputProcessor.process_request`. It turns the public
+Request into the TokenizedRequest that workers get. The other modules of this package each check
+one part of a request: sampling parameters, for example, are in sampling_params.py.
+"""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -27,7 +32,7 @@ from orchestrator.inputs.logits_rules import RULE_FIELDS, rules_of
 from orchestrator.inputs.media.encoder_inputs import EncoderInputProcessor
 from orchestrator.inputs.media.images import ImageInputProcessor
 from orchestrator.inputs.memory_estimate import count_log_probs, rules_bytes, task_bytes
-from orchestrator.inputs.output_setup import transcript_maker
+from orchestrator.inputs.output_setup import build_sequence_output_factory
 from orchestrator.inputs.parsed_input import ParsedInput, refuse_fields
 from orchestrator.inputs.pooling import PoolingInputProcessor
 from orchestrator.inputs.request_grammar import grammar_source, request_grammar
@@ -38,7 +43,7 @@ from orchestrator.inputs.tokenizer import PromptTokenizer
 from orchestrator.inputs.truncation import tokens_to_keep, truncated
 from orchestrator.outputs.factory import build_new_request
 
-MAX_STOPS = 64  # of each kind
+MAX_STOPS = 64  # of each kind: strings, token IDs, and sequences of token IDs
 MAX_STOP_LENGTH = 256  # characters or tokens
 MAX_SALT_LENGTH = 1024
 
@@ -48,86 +53,83 @@ def check_salt(cache_salt: str) -> None:
         raise InvalidRequestError(f"cache_salt may have at most {MAX_SALT_LENGTH} characters")
 
 
-def _check_urgency(request: Request) -> None:
-    require_range("priority", request.priority, 0, 1)
-    require_duration("allotted_time_ms", request.allotted_time_ms)
+def _keep_unchanged(request: Request, tokenized: TokenizedRequest) -> TokenizedRequest:
+    return tokenized
 
 
 @dataclass(frozen=True, kw_only=True)
 class InputProcessor:
-    # None for a model folder without one, which serves token IDs alone
-    tokenizer: PromptTokenizer | None
-    compiler: GrammarCompiler | None  # None for a model that lacks a tokenizer or end IDs
-    trials: GrammarChecker | None  # likewise
+    """Validates and tokenises requests for one model. A fault raises InvalidRequestError.
+
+    Its methods can be slow, so orchestrator.service.input_runner calls them on threads.
+    """
+
+    tokenizer: PromptTokenizer | None  # a model without one serves only token IDs
+    # The next two are None for a model that lacks a tokenizer or end IDs.
+    compiler: GrammarCompiler | None
+    trials: GrammarChecker | None
     end_ids: list[int]
     sampling_defaults: dict[str, Any]
     limits: InputLimits
     adapters: AdapterRegistry
-    # runs of token IDs that the checkpoint bans from every answer
+    # The checkpoint bans these sequences of token IDs from every output.
     model_bad_words: Sequence[list[int]] = ()
-    with_model_defaults: Callable[[Request, TokenizedRequest], TokenizedRequest] = (
-        lambda request, tokenized: tokenized
-    )  # from generation_config.json
-    # At most one of these, by the kind of model:
-    images: ImageInputProcessor | None = None
-    encoder: EncoderInputProcessor | None = None
-    texts: PoolingInputProcessor | None = None
+    # This applies those defaults of generation_config.json that depend on the request.
+    with_model_defaults: Callable[[Request, TokenizedRequest], TokenizedRequest] = _keep_unchanged
+    # At most one of the next three is set, by the kind of model.
+    images: ImageInputProcessor | None = None  # for a vision-language model
+    encoder: EncoderInputProcessor | None = None  # for an encoder-decoder model
+    texts: PoolingInputProcessor | None = None  # for an encoder-only model
 
     def admit(
         self, request: Request, shared: SharedWork | None = None, totals: CallTotals | None = None
     ) -> NewRequest | Request:
-        """Validates one request of a call, whose other requests are given the same `shared` and `totals`.
+        """Validates and tokenises one request, and returns what `Dispatcher.submit` takes.
 
-        A generation-only request passes as it is: the dispatcher compares it with its context request.
+        Give all the requests of one call the same `shared` and `totals`. A generation-only request
+        is returned as it is: the dispatcher compares it with its context request.
         """
         if request.type is RequestType.GENERATION_ONLY:
             return request
         shared = shared or SharedWork()
         totals = totals or CallTotals()
-        if request.context_phase_params:
-            raise InvalidRequestError("context_phase_params belong in a generation-only request")
-        if request.max_tokens is not None and request.max_tokens < 1:
-            raise InvalidRequestError(f"max_tokens must be at least 1, not {request.max_tokens}")
-        check_salt(request.cache_salt)
-        _check_urgency(request)
-        if request.retention:
-            shared.once(
-                "retention", (request.retention,), partial(check_retention, request.retention)
-            )
-        if request.draft:
-            check_draft(request.draft, self.limits)
-        tokenized = (
-            self.texts.tokenized(request, self.limits)
-            if self.texts
-            else self._tokenized(request, shared)
-        )
+        self._check_common_fields(request, shared)
+        if self.texts:
+            tokenized = self.texts.tokenized(request, self.limits)
+        else:
+            tokenized = self._build_tokenized(request, shared)
+
         bulk_bytes = task_bytes(request, tokenized, self.limits)
         bulk_bytes |= shared.once(
             "size of rules", (tokenized.rules,), lambda: rules_bytes(request, tokenized.rules)
         )
         totals.add(len(tokenized.prompt), count_log_probs(request, tokenized), bulk_bytes)
-        new = build_new_request(
-            request,
-            tokenized,
-            transcript_maker(request, tokenized, self.tokenizer),
-            sum(bulk_bytes.values()),
-        )
-        new.prompt.hash_for(self.limits.block_sizes)
+
+        new_sequence_output = build_sequence_output_factory(request, tokenized, self.tokenizer)
+        new = build_new_request(request, tokenized, new_sequence_output, sum(bulk_bytes.values()))
+        new.prompt.compute_hashes(self.limits.block_sizes)
         return new
 
     def prepare_grammar(self, request: Request, shared: SharedWork) -> None:
-        """Translates a request's EBNF, which can take seconds. `admit` then finds it in `shared`."""
-        self._grammar(request, shared)
+        """Translates a request's EBNF, which can take seconds, and leaves it in `shared`.
+
+        Call it before `process_request`, which then finds the work done.
+        """
+        self._build_grammar(request, shared)
 
     def check_grammar(self, new: NewRequest) -> None:
-        """The last check of an admitted request: its grammar must compile. That can take seconds too."""
+        """Raises unless a request's grammar compiles, which can take seconds.
+
+        Call it after `process_request`, as the last check.
+        """
         if new.grammar and self.trials:
             with refusing_as(grammar_source(new.request)):
                 self.trials.compile(new.grammar)
 
     def tokenize(self, request: Request, add_special_tokens: bool = True) -> list[int]:
+        """Returns the prompt's token IDs, whether it is given as IDs, as text or as messages."""
         inputs = (request.input_token_ids, request.prompt, request.messages)
-        if sum(each is not None for each in inputs) > 1:
+        if sum(given is not None for given in inputs) > 1:
             raise InvalidRequestError("give only one of input_token_ids, prompt and messages")
         if not any(inputs):
             raise InvalidRequestError(
@@ -137,83 +139,104 @@ class InputProcessor:
             if getattr(request, name) and not request.messages:
                 raise InvalidRequestError(f"{name} cannot be used without messages")
         if request.truncate_prompt_tokens is not None:
-            return self._truncated_tokens(request, add_special_tokens)
+            return self._tokenize_and_truncate(request, add_special_tokens)
         if request.input_token_ids:
             return request.input_token_ids
-        return self._require_tokenizer("a text prompt").encode(
-            request, self.limits.prompt_limit, add_special_tokens
-        )
+        tokenizer = self._require_tokenizer("a text prompt")
+        return tokenizer.encode(request, self.limits.prompt_limit, add_special_tokens)
 
     def shown_tokens(self, request: Request, add_special_tokens: bool) -> list[int]:
-        """With each image's token expanded."""
+        """Tokenises a prompt, and expands each image's token to all the positions that it takes."""
         prompt = self.tokenize(request, add_special_tokens)
         if self.images and request.images:
-            return self.images.expand(request, prompt, self.limits.prompt_limit)[0]
+            prompt, _ = self.images.expand(request, prompt, self.limits.prompt_limit)
         return prompt
 
     def detokenize(self, token_ids: list[int]) -> str:
+        """Returns the text of token IDs that a client has sent, with their special tokens."""
         self.limits.check_vocabulary("tokens", token_ids)
         backend = self._require_tokenizer("detokenizing").backend
-        # the batch call releases the GIL
+        # Unlike `decode`, the batch call releases the GIL.
         return backend.decode_batch([token_ids], skip_special_tokens=False)[0]
 
     def token_bytes(self, token_id: int) -> bytes | None:
-        """They need not be whole characters."""
-        if self.compiler or not self.tokenizer:
-            return self.compiler.tokenizer.decode_bytes([token_id]) if self.compiler else None
+        """Returns a token's bytes, perhaps not whole characters, or None with no tokenizer."""
+        if self.compiler:
+            return self.compiler.tokenizer.decode_bytes([token_id])
+        if not self.tokenizer:
+            return None
+        # A text's first token can lose its leading space, so this takes the second of two.
         once, twice = self.tokenizer.backend.decode_batch(
             [[token_id], [token_id] * 2], skip_special_tokens=False
         )
-        return twice[len(once) :].encode()  # a text's first token loses its space
+        return twice[len(once) :].encode()
 
-    def _truncated_tokens(self, request: Request, add_special_tokens: bool) -> list[int]:
-        count = tokens_to_keep(request, self.limits)
+    def _check_common_fields(self, request: Request, shared: SharedWork) -> None:
+        """Checks the fields that are checked alike for every kind of model."""
+        if request.context_phase_params:
+            raise InvalidRequestError("context_phase_params belong in a generation-only request")
+        if request.max_tokens is not None and request.max_tokens < 1:
+            raise InvalidRequestError(f"max_tokens must be at least 1, not {request.max_tokens}")
+        check_salt(request.cache_salt)
+        require_range("priority", request.priority, 0, 1)
+        require_duration("allotted_time_ms", request.allotted_time_ms)
+        if retention := request.retention:
+            shared.once("retention", (retention,), partial(check_retention, retention))
+        if request.draft:
+            check_draft(request.draft, self.limits)
+
+    def _tokenize_and_truncate(self, request: Request, add_special_tokens: bool) -> list[int]:
+        num_kept = tokens_to_keep(request, self.limits)
         if request.input_token_ids:
             special_ids = self.tokenizer.backend.encode("").ids if self.tokenizer else []
-            return truncated(request.input_token_ids, count, special_ids)
+            return truncated(request.input_token_ids, num_kept, special_ids)
         tokenizer = self._require_tokenizer("a text prompt")
         token_ids = tokenizer.encode(request, sys.maxsize, add_special_tokens)
-        return truncated(token_ids, count, tokenizer.backend.encode("").ids)
+        return truncated(token_ids, num_kept, tokenizer.backend.encode("").ids)
 
-    def _tokenized(self, request: Request, shared: SharedWork) -> TokenizedRequest:
+    def _build_tokenized(self, request: Request, shared: SharedWork) -> TokenizedRequest:
+        """Builds the request that workers get, for a model that generates tokens."""
         config = request.sampling
-        limits = self.limits
         sampling = sampling_of(config, self.sampling_defaults)
-        beams = beams_of(config, limits.max_beam_width)
-        width = config.beam_width if beams else config.num_return_sequences or 1
+        beams = beams_of(config, self.limits.max_beam_width)
+        num_sequences = config.beam_width if beams else (config.num_return_sequences or 1)
         refuse_conflicts(request, self.end_ids)
-        stops = (
+        stop_settings = (
             request.stop,
             request.stop_words,
             request.stop_token_ids,
             request.end_id,
             request.pad_id,
         )
-        shared.once("stops", stops, lambda: self._check_stops(request))
+        shared.once("stops", stop_settings, lambda: self._check_stops(request))
         output = output_of(request.output)
-        lora, virtual = shared.once(
-            "tunings",
-            (request.adapter, request.prompt_table, request.cache_salt, request.output),
-            lambda: self._tunings(request),
+        adapter_settings = (
+            request.adapter,
+            request.prompt_table,
+            request.cache_salt,
+            request.output,
         )
-        reading = self._read(request, virtual)
-        max_tokens = self._max_tokens(request, reading, width)
+        lora, virtual = shared.once(
+            "adapter", adapter_settings, lambda: self._resolve_adapter(request)
+        )
+        parsed = self._parse_input(request, virtual)
+        max_tokens = self._resolve_max_tokens(request, parsed, num_sequences)
         if sampling.min_tokens > max_tokens:
             raise InvalidRequestError(
                 f"min_tokens is {sampling.min_tokens}, but at most {max_tokens} can be generated"
             )
         end_ids = self.end_ids if request.end_id is None else [request.end_id]
         tokenized = TokenizedRequest(
-            prompt=reading.prompt,
+            prompt=parsed.prompt,
             max_tokens=max_tokens,
             sampling=sampling,
             end_ids=[] if request.ignore_eos else end_ids,
             stop_words=[[token_id] for token_id in request.stop_token_ids] + request.stop_words,
             cache_salt=request.cache_salt,
             priority=request.priority,
-            width=width,
+            width=num_sequences,
             beams=beams,
-            rules=self._rules(request, reading, shared),
+            rules=self._build_logits_rules(request, parsed, shared),
             output=output,
             position_ids=request.position_ids,
             retention=request.retention,
@@ -221,111 +244,133 @@ class InputProcessor:
             draft=request.draft,
             lora=lora,
             virtual=virtual,
-            media=reading.media,
-            num_encoded=reading.num_encoded,
+            media=parsed.media,
+            num_encoded=parsed.num_encoded,
         )
         return self.with_model_defaults(request, tokenized)
 
-    def _tunings(self, request: Request) -> tuple[LoraWeights | None, VirtualTokens | None]:
-        tuning = (
-            None
-            if request.adapter is None
-            else self.adapters.find(request.adapter, request.cache_salt)
-        )
-        lora, table = (
-            (None, tuning) if isinstance(tuning, PromptTable) else (tuning, request.prompt_table)
-        )
+    def _resolve_adapter(self, request: Request) -> tuple[LoraWeights | None, VirtualTokens | None]:
+        """Returns the request's LoRA weights, and its virtual tokens for prompt tuning.
+
+        Virtual tokens come from `prompt_table` or from an adapter, but not from both.
+        """
+        lora = None
+        table = request.prompt_table
+        if request.adapter is not None:
+            adapter = self.adapters.find(request.adapter, request.cache_salt)
+            if isinstance(adapter, PromptTable):
+                table = adapter
+            else:
+                lora = adapter
         if request.prompt_table and table is not request.prompt_table:
             raise InvalidRequestError(
                 "prompt_table cannot be combined with an adapter for prompt tuning"
             )
-        if table and request.output.prompt_log_probs is not None:
+        if not table:
+            return lora, None
+        if request.output.prompt_log_probs is not None:
             raise InvalidRequestError(
                 "prompt_log_probs cannot be combined with virtual tokens, which have none"
             )
-        return lora, virtual_tokens_of(table, self.limits) if table else None
+        return lora, virtual_tokens_of(table, self.limits)
 
-    def _read(self, request: Request, virtual: VirtualTokens | None) -> ParsedInput:
+    def _parse_input(self, request: Request, virtual: VirtualTokens | None) -> ParsedInput:
+        """Returns the prompt and its multimodal items, and checks its length and its token IDs."""
         refuse_fields(
             request, "it is for encoder-only models", "pooling", "text_pair", "token_type_ids"
         )
         if not self.images:
             refuse_fields(request, "the model does not read images", "images")
         if self.encoder:
-            reading = self.encoder.read(request, self.tokenize, self.limits)
+            parsed = self.encoder.read(request, self.tokenize, self.limits)
         else:
-            reading = self._read_for_decoder(request, virtual)
-        if len(reading.prompt) >= self.limits.prompt_limit:
+            parsed = self._parse_decoder_only_input(request, virtual)
+        if len(parsed.prompt) >= self.limits.prompt_limit:
             raise InvalidRequestError(
                 f"This model's maximum context length is {self.limits.prompt_limit} tokens, "
-                f"and the prompt's {len(reading.prompt)} leave no room for an answer"
+                f"and the prompt's {len(parsed.prompt)} leave no room for an answer"
             )
-        own = reading.prompt[reading.num_encoded :]
-        self.limits.check_vocabulary(
-            "the prompt", [each for each in own if each < virtual.first_id] if virtual else own
-        )
-        return reading
+        # The positions of an encoder's output, and virtual tokens, have IDs past the vocabulary.
+        token_ids = parsed.prompt[parsed.num_encoded :]
+        if virtual:
+            token_ids = [token_id for token_id in token_ids if token_id < virtual.first_id]
+        self.limits.check_vocabulary("the prompt", token_ids)
+        return parsed
 
-    def _read_for_decoder(self, request: Request, virtual: VirtualTokens | None) -> ParsedInput:
+    def _parse_decoder_only_input(
+        self, request: Request, virtual: VirtualTokens | None
+    ) -> ParsedInput:
         refuse_fields(request, "the model has no encoder", "encoder_input", "output.encoder_output")
         refuse_fields(request, "the model has no language adapters", "language")
         if request.images and (virtual or request.position_ids is not None):
             raise InvalidRequestError(
                 "images cannot be combined with virtual tokens or position_ids"
             )
-        if not (prompt := self.tokenize(request)):
+        prompt = self.tokenize(request)
+        if not prompt:
             raise InvalidRequestError("the prompt is empty once it is tokenized")
         if virtual:
             prompt = with_virtual_ids(prompt, virtual, always_in_front=request.prompt_table is None)
-        return (
-            ParsedInput(*self.images.expand(request, prompt, self.limits.prompt_limit))
-            if self.images
-            else ParsedInput(prompt)
-        )
+        if not self.images:
+            return ParsedInput(prompt)
+        prompt, mm_items = self.images.expand(request, prompt, self.limits.prompt_limit)
+        return ParsedInput(prompt, mm_items)
 
-    def _grammar(self, request: Request, shared: SharedWork) -> str | None:
+    def _build_grammar(self, request: Request, shared: SharedWork) -> str | None:
+        """Returns the grammar for the request's structured output or tool calls, if it has one."""
         chat = (request.messages, request.chat_template_kwargs, request.separate_reasoning)
         settings = (request.guided_decoding, request.tools, *chat)
         return shared.once(
             "grammar", settings, lambda: request_grammar(request, self.tokenizer, self.trials)
         )
 
-    def _rules(
-        self, request: Request, reading: ParsedInput, shared: SharedWork
+    def _build_logits_rules(
+        self, request: Request, parsed: ParsedInput, shared: SharedWork
     ) -> LogitsRules | None:
-        grammar = self._grammar(request, shared)
+        grammar = self._build_grammar(request, shared)
         backend = self.tokenizer.backend if self.tokenizer else None
-        settings = (grammar, reading.allowed, *(getattr(request, name) for name in RULE_FIELDS))
+        settings = (grammar, parsed.allowed, *(getattr(request, name) for name in RULE_FIELDS))
         return shared.once(
             "rules",
             settings,
-            lambda: rules_of(request, reading, grammar, self.limits, backend, self.model_bad_words),
+            lambda: rules_of(request, parsed, grammar, self.limits, backend, self.model_bad_words),
         )
 
-    def _max_tokens(self, request: Request, reading: ParsedInput, width: int) -> int:
+    def _resolve_max_tokens(self, request: Request, parsed: ParsedInput, num_sequences: int) -> int:
+        """Returns the request's max_tokens, or a default, cut to what the model and workers allow.
+
+        It raises if the client has asked for more than a KV pool can hold of all the sequences.
+        """
         limits = self.limits
-        prompt_length = len(reading.prompt)
+        prompt_length = len(parsed.prompt)
         max_tokens = min(
             request.max_tokens or limits.max_seq_len,
-            reading.max_tokens,
+            parsed.max_tokens,
             limits.max_seq_len - prompt_length,
         )
-        if (positions := request.position_ids) is not None:
-            if len(positions) != prompt_length:
-                raise InvalidRequestError(
-                    f"position_ids has {len(positions)} entries for {prompt_length} prompt tokens"
-                )
-            for position in (min(positions), max(positions)):
-                require_range("position_ids", position, 0, limits.num_positions - 1)
-            max_tokens = min(max_tokens, limits.num_positions - positions[-1])
-        room = max(1, min(each.room_after(prompt_length, width) for each in limits.generators))
-        if request.max_tokens and max_tokens > room:
+        position_ids = request.position_ids
+        if position_ids is not None:
+            self._check_position_ids(position_ids, prompt_length)
+            max_tokens = min(max_tokens, limits.num_positions - position_ids[-1])
+        capacities = [
+            worker.room_after(prompt_length, num_sequences) for worker in limits.generators
+        ]
+        capacity = max(1, min(capacities))
+        if request.max_tokens and max_tokens > capacity:
             field = "beam_width" if request.sampling.beam_width > 1 else "num_return_sequences"
             raise InvalidRequestError(
-                f"with {field} at {width}, a worker's KV pool has room for {room} tokens each, "
-                f"and max_tokens is {request.max_tokens}"
+                f"with {field} at {num_sequences}, a worker's KV pool has room for {capacity} "
+                f"tokens each, and max_tokens is {request.max_tokens}"
             )
-        return min(max_tokens, room)
+        return min(max_tokens, capacity)
+
+    def _check_position_ids(self, position_ids: list[int], prompt_length: int) -> None:
+        if len(position_ids) != prompt_length:
+            raise InvalidRequestError(
+                f"position_ids has {len(position_ids)} entries for {prompt_length} prompt tokens"
+            )
+        for position in (min(position_ids), max(position_ids)):
+            require_range("position_ids", position, 0, self.limits.num_positions - 1)
 
     def _check_stops(self, request: Request) -> None:
         for name in ("stop", "stop_words"):
@@ -333,9 +378,8 @@ class InputProcessor:
         if len(request.stop_token_ids) > MAX_STOPS:
             raise InvalidRequestError(f"stop_token_ids may have at most {MAX_STOPS} entries")
         self.limits.check_vocabulary("stop_token_ids", request.stop_token_ids)
-        self.limits.check_vocabulary(
-            "stop_words", [token_id for word in request.stop_words for token_id in word]
-        )
+        stop_word_ids = [token_id for word in request.stop_words for token_id in word]
+        self.limits.check_vocabulary("stop_words", stop_word_ids)
         for name, token_id in (("end_id", request.end_id), ("pad_id", request.pad_id)):
             self.limits.check_vocabulary(name, [] if token_id is None else [token_id])
         if request.stop:

@@ -48,7 +48,7 @@ def measure_load(dispatcher: Dispatcher) -> ClusterLoad:
 
 def _is_waiting(req_state: RequestState) -> bool:
     timeline = req_state.timeline
-    if not timeline.is_scheduled or timeline.is_paused:
+    if not timeline.is_scheduled or timeline.is_preempted:
         return True
     return req_state.stage is not RequestStage.CONTEXT and timeline.generation_phase is Phase.QUEUE
 

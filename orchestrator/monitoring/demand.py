@@ -65,7 +65,7 @@ class DemandMeter:
         """`held_back` requests wait in the orchestrator, and count as if they were in the workers' queues."""
         self._fade(now)
         held_tokens = sum(each.prompt.length for each in held_back)
-        held_sequences = sum(each.tokenized.width for each in held_back if each.generates)
+        held_sequences = sum(each.tokenized.width for each in held_back if each.needs_decode)
         generators = [each for each in workers if each.role.generates]
         return Demand(
             self._context(workers, held_tokens), self._generation(generators, held_sequences)

@@ -38,7 +38,7 @@ class _Buffer:
             self._num_missed = 0
             return KvEvent(worker=self._worker.name, kind=KvEventKind.MISSED, num_missed=num_missed)
         if self._needs_snapshot:
-            self._snapshot = deque(self._worker.load_estimate.mirror.snapshot())
+            self._snapshot = deque(self._worker.load_estimate.prefix_index.snapshot())
             self._needs_snapshot = False
         waiting = self._snapshot or self._changes
         return self._event_of(waiting.popleft()) if waiting else None
@@ -71,7 +71,7 @@ class KvReader:
 
     def listen_to(self, worker: WorkerRecord, buffer_size: int) -> None:
         buffer = _Buffer(worker, buffer_size, self._has_news)
-        listeners = worker.load_estimate.mirror.listeners
+        listeners = worker.load_estimate.prefix_index.listeners
         listeners.append(buffer.add)
         self._listening.callback(listeners.remove, buffer.add)
         self._buffers.append(buffer)

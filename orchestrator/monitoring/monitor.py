@@ -90,7 +90,7 @@ class Monitor:
     @contextmanager
     def kv_events(self, worker_name: str | None) -> Iterator[kv_event_feed.KvReader]:
         workers = (
-            [self._dispatcher.named(worker_name)]
+            [self._dispatcher.get_worker(worker_name)]
             if worker_name
             else self._dispatcher.workers.values()
         )

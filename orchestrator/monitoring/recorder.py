@@ -71,15 +71,15 @@ class Recorder(DispatchObserver):
         match event:
             case Admitted():
                 if measures:
-                    measures.on_admitted(event, timeline.is_paused)
+                    measures.on_admitted(event, timeline.is_preempted)
                 if timeline.first_scheduled is None:
                     timeline.first_scheduled = now
-                if timeline.is_paused or not timeline.is_scheduled:
+                if timeline.is_preempted or not timeline.is_scheduled:
                     timeline.prefill_position = min(
                         event.cached_tokens, len(req_state.tokenized.prompt)
                     )
                 timeline.is_scheduled = True
-                timeline.is_paused = False
+                timeline.is_preempted = False
                 timeline.allocated_blocks += event.new_blocks
                 if worker is req_state.context and timeline.first_token is None:
                     timeline.enter(Phase.PREFILL, now)
@@ -91,7 +91,7 @@ class Recorder(DispatchObserver):
             case BlocksAdded():
                 timeline.allocated_blocks += event.new_blocks
             case Preempted():
-                timeline.is_paused = True
+                timeline.is_preempted = True
                 timeline.prefill_position = 0
                 timeline.interrupt(Phase.PREEMPTED, now)
                 if measures:
@@ -135,7 +135,7 @@ class Recorder(DispatchObserver):
 
     def on_failover(self, req_state: RequestState, cause: str, details: str, now: float) -> None:
         req_state.timeline.failovers.append((now, details))
-        req_state.timeline.start_again(Phase.FAILOVER, now)
+        req_state.timeline.end_attempt(Phase.FAILOVER, now)
         if self.measures:
             self.measures.failovers[cause] += 1
         log_request(logging.INFO, req_state, "starts again: %s", details)
@@ -145,7 +145,7 @@ class Recorder(DispatchObserver):
         if self.measures and req_state.timeline.is_scheduled and (worker := req_state.running_on):
             self.measures.workers[worker.name].pauses += 1
         has_begun = req_state.timeline.first_scheduled is not None
-        req_state.timeline.start_again(Phase.PREEMPTED if has_begun else Phase.QUEUE, now)
+        req_state.timeline.end_attempt(Phase.PREEMPTED if has_begun else Phase.QUEUE, now)
 
     def on_end(self, req_state: RequestState, ending: str, now: float) -> None:
         """`ending` is a finish reason, or "error"."""
@@ -175,12 +175,12 @@ class Recorder(DispatchObserver):
         """Ends the wait for a token after the first, before the timeline has that token."""
         timeline = req_state.timeline
         if is_pausing(req_state, self._slo, now):
-            timeline.has_paused = True
+            timeline.has_had_long_gap = True
             if is_decode_stalled(timeline, self._slo, now):
                 timeline.interrupt(Phase.STALLED, now)
         timeline.generation_phase = Phase.DECODE
         # a step that was under way can still give a preempted request a token
-        if not timeline.is_paused:
+        if not timeline.is_preempted:
             timeline.enter(Phase.DECODE, now)
 
 

@@ -47,7 +47,7 @@ def request_json(req_state: RequestState, now: float) -> dict[str, Any]:
         "prompt_tokens": req_state.prompt.length,
         "prefill_position": timeline.prefill_position,
         "output_tokens": req_state.history.count_tokens(),
-        "paused": timeline.is_paused,
+        "paused": timeline.is_preempted,
         "transfer_ms": None if start is None or end is None else 1000 * (end - start),
         "failovers": len(timeline.failovers),
     }
@@ -56,7 +56,7 @@ def request_json(req_state: RequestState, now: float) -> dict[str, Any]:
 def _stage_of(req_state: RequestState) -> str:
     if req_state.stage is RequestStage.BETWEEN_PHASES:
         return "between_phases"
-    if req_state.stage is RequestStage.UNPLACED or not req_state.timeline.is_scheduled:
+    if req_state.stage is RequestStage.UNASSIGNED or not req_state.timeline.is_scheduled:
         return "queued"
     if (
         req_state.stage is RequestStage.CONTEXT

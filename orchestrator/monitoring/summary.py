@@ -50,7 +50,7 @@ def summarise(
     misses = {
         "first_token": is_late(timeline, slo, now),
         "gap": 1000 * (tail_gap_s or 0) > slo.gap_ms,
-        "pause": timeline.has_paused or is_pausing(req_state, slo, now),
+        "pause": timeline.has_had_long_gap or is_pausing(req_state, slo, now),
         "failed": has_failed(req_state, ending, now),
     }
     return RequestSummary(
@@ -87,7 +87,7 @@ def is_stalled(req_state: RequestState, slo: SloConfig, now: float) -> bool:
     if timeline.last_token is None:
         return False
     # its client decides when the second phase begins
-    if req_state.params is not None and not timeline.last_position:
+    if req_state.context_phase_params is not None and not timeline.last_position:
         return False
     return _is_too_long(now - timeline.last_token, slo)
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from baton.messages import Token, TokenizedRequest
 from baton.request import Request
 from baton.response import Beam, FinishReason, Result
-from orchestrator.dispatch.token_history import BeamHistory
+from orchestrator.dispatch.decoding_history import BeamHistory
 from orchestrator.outputs.output_processor import OutputProcessor
 from orchestrator.outputs.sequence_output import SequenceOutputFactory
 

@@ -1,22 +1,22 @@
-"""Equips a validated request with the token history and the output processor that suit it."""
+"""Equips a validated request with the decoding history and the output processor that suit it."""
 
 from functools import partial
 
 from baton.messages import TokenizedRequest
 from baton.request import Request
-from orchestrator.dispatch.request_state import NewRequest
-from orchestrator.dispatch.routing.hashed_prompt import HashedPrompt
-from orchestrator.dispatch.token_history import (
+from orchestrator.dispatch.decoding_history import (
     BeamHistory,
+    DecodingHistory,
     PoolingHistory,
     SamplingHistory,
-    TokenHistory,
 )
+from orchestrator.dispatch.request_state import NewRequest
+from orchestrator.dispatch.routing.hashed_prompt import HashedPrompt
 from orchestrator.outputs.beams import BeamOutputProcessor
 from orchestrator.outputs.output_processor import OutputProcessor
 from orchestrator.outputs.pooling import PoolingOutputProcessor
+from orchestrator.outputs.sampling import SamplingOutputProcessor
 from orchestrator.outputs.sequence_output import SequenceOutput, SequenceOutputFactory
-from orchestrator.outputs.sequences import SamplingOutputProcessor
 
 
 def build_new_request(
@@ -27,7 +27,7 @@ def build_new_request(
 ) -> NewRequest:
     """Builds what `Dispatcher.submit` takes. With no `new_sequence_output` there is no text."""
     new_sequence_output = new_sequence_output or partial(SequenceOutput, request, tokenized)
-    history: TokenHistory
+    history: DecodingHistory
     processor: OutputProcessor
     if tokenized.pooling:
         history = PoolingHistory(tokenized)

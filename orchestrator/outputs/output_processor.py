@@ -10,18 +10,17 @@ from dataclasses import replace
 from baton.messages import PromptScores, Token, TokenizedRequest
 from baton.request import Request
 from baton.response import FinishReason, Logits, Response, Result
+from orchestrator.dispatch.decoding_history import DecodingHistory
 from orchestrator.dispatch.output_sink import OutputSink, PhaseEnd
-from orchestrator.dispatch.token_history import TokenHistory
 from orchestrator.outputs.copies import copy_with
-
-_FLOAT32_BYTES = 4
+from orchestrator.outputs.sequence_output import FLOAT32_BYTES
 
 
 class OutputProcessor(OutputSink, ABC):
     """What sampling, beam search and pooling share: the prompt's scores, and making Responses."""
 
     def __init__(
-        self, request: Request, tokenized: TokenizedRequest, history: TokenHistory
+        self, request: Request, tokenized: TokenizedRequest, history: DecodingHistory
     ) -> None:
         self._client_id = request.client_id
         self._prompt_length = len(tokenized.prompt)
@@ -79,7 +78,7 @@ class OutputProcessor(OutputSink, ABC):
 
         context_logits = None
         if data := b"".join(chunk.logits for chunk in chunks):
-            vocab_size = len(data) // _FLOAT32_BYTES // self._prompt_length
+            vocab_size = len(data) // FLOAT32_BYTES // self._prompt_length
             context_logits = Logits(vocab_size=vocab_size, data=data)
 
         return copy_with(

@@ -1,4 +1,8 @@
-"""Gathers one sequence's tokens and text, and cuts them into results."""
+"""One sequence's output: its tokens, text, reasoning, tool calls and log-probs.
+
+A token's text goes through the detokeniser, then the search for stop strings, then the parser for
+reasoning and tool calls. What comes out is "due" until `take_result` puts it into a Result.
+"""
 
 from collections.abc import Callable, Mapping
 
@@ -10,15 +14,22 @@ from orchestrator.outputs.detokenizer import Detokenizer, StopStrings
 from orchestrator.outputs.parsers.parsed_output import ParsedDelta, merged_calls
 from orchestrator.outputs.parsers.reasoning_parser import ChatOutputParser
 
+FLOAT32_BYTES = 4  # of a logit
+
 
 class SequenceOutput:
+    """Gathers one sequence's output, and cuts it into results. With no detokenizer it has no text.
+
+    `special_tokens` has their spellings by ID, because a stop string may contain one.
+    """
+
     def __init__(
         self,
         request: Request,
         tokenized: TokenizedRequest,
         index: int,
         detokenizer: Detokenizer | None = None,
-        reader: ChatOutputParser | None = None,
+        parser: ChatOutputParser | None = None,
         special_tokens: Mapping[int, str] | None = None,
     ) -> None:
         self.index = index
@@ -26,62 +37,61 @@ class SequenceOutput:
         self.stop_reason: str | list[int] | None = None
         self._min_tokens = tokenized.sampling.min_tokens
         self._detokenizer = detokenizer
-        self._reader = reader
+        self._parser = parser
         self._stop_strings = StopStrings(request.stop) if request.stop else None
-        # their spellings by ID, which stop strings may have
         self._special_tokens = special_tokens or {}
-        # These are signals, not text.
-        self._silent_ids = (
-            *tokenized.end_ids,
-            *(word[0] for word in tokenized.stop_words if len(word) == 1),
-            request.pad_id,
-        )
+        # End, stop and padding tokens add nothing to the text.
+        stop_ids = [word[0] for word in tokenized.stop_words if len(word) == 1]
+        self._silent_ids = (*tokenized.end_ids, *stop_ids, request.pad_id)
         self._num_tokens = 0
-        self._num_steps = 0
-        self._repeats = request.return_all_generated_tokens
-        self._outputs = _TokenOutputs(tokenized.output) if tokenized.output else None
-        self._due_ids = (
-            tokenized.prompt[tokenized.num_encoded :] if request.include_input_in_output else []
-        )
-        self._due_text = self._due_reasoning = ""
+        self._num_steps = 0  # fewer than the tokens, with speculative decoding
+        self._return_all_generated_tokens = request.return_all_generated_tokens
+        self._scores = _TokenScores(tokenized.output) if tokenized.output else None
+        self._due_ids: list[int] = []
+        if request.include_input_in_output:
+            self._due_ids = tokenized.prompt[tokenized.num_encoded :]
+        self._due_text = ""
+        self._due_reasoning = ""
         self._due_calls: list[ToolCall] = []
 
     def add(self, token: Token) -> None:
+        """Takes the next token. If that completes a stop string, it sets `finish_reason` itself."""
         self._num_tokens += 1
         self._due_ids.append(token.token_id)
-        self._num_steps += not token.follows_draft
+        if not token.follows_draft:
+            self._num_steps += 1
         self.finish_reason = token.finish_reason
         self.stop_reason = token.stop_word
-        if self._outputs:
-            self._outputs.add(token)
+        if self._scores:
+            self._scores.add(token)
         if self._detokenizer is None:
             return
         text = "" if token.token_id in self._silent_ids else self._detokenizer.push(token.token_id)
         if self._stop_strings:
             may_stop = self._num_tokens > self._min_tokens
             if token.token_id in self._special_tokens:
-                text, stop_string = self._stop_strings.push_special(
-                    self._special_tokens[token.token_id], may_stop
-                )
+                spelling = self._special_tokens[token.token_id]
+                text, stop_string = self._stop_strings.push_special(spelling, may_stop)
             else:
                 text, stop_string = self._stop_strings.push(text, may_stop)
             if stop_string and self.finish_reason in (None, FinishReason.LENGTH):
                 self.finish_reason = FinishReason.STOP_WORDS
                 self.stop_reason = stop_string
-        self._write(text)
+        self._add_text(text)
         if self.finish_reason:
             self.end(self.finish_reason)
 
     def end(self, reason: FinishReason) -> None:
-        """Text that was held back, because it might have become a stop string or a tag, is due after all."""
+        """Ends the sequence, and releases text held back as a possible stop string or tag."""
         self.finish_reason = reason
         if self._stop_strings:
-            self._write(self._stop_strings.flush())
-        if self._reader:
-            self._note(self._reader.flush())
+            self._add_text(self._stop_strings.flush())
+        if self._parser:
+            self._add_parsed(self._parser.flush())
 
     def take_result(self, is_last: bool) -> Result:
-        will_repeat = self._repeats and not is_last
+        """Returns what is new since the last result, or all if return_all_generated_tokens."""
+        will_repeat = self._return_all_generated_tokens and not is_last
         result = copy_with(
             BLANK_RESULT,
             output_token_ids=[self._due_ids.copy() if will_repeat else self._due_ids],
@@ -99,31 +109,33 @@ class SequenceOutput:
                 finish_reason=self.finish_reason,
                 stop_reason=self.stop_reason,
             )
-        if self._reader:
+        if self._parser:
             result = copy_with(
                 result, reasoning=self._due_reasoning, tool_calls=merged_calls(self._due_calls)
             )
             if not will_repeat:
                 self._due_reasoning = ""
                 self._due_calls = []
-        return self._outputs.put_into(result, will_repeat) if self._outputs else result
+        return self._scores.attach_to(result, will_repeat) if self._scores else result
 
-    def _write(self, text: str) -> None:
-        if self._reader:
-            self._note(self._reader.push(text))
+    def _add_text(self, text: str) -> None:
+        if self._parser:
+            self._add_parsed(self._parser.push(text))
         else:
             self._due_text += text
 
-    def _note(self, said: ParsedDelta) -> None:
-        self._due_text += said.text
-        self._due_reasoning += said.reasoning
-        self._due_calls += said.tool_calls
+    def _add_parsed(self, delta: ParsedDelta) -> None:
+        self._due_text += delta.text
+        self._due_reasoning += delta.reasoning
+        self._due_calls += delta.tool_calls
 
 
 SequenceOutputFactory = Callable[[int], SequenceOutput]  # takes the sequence's index
 
 
-class _TokenOutputs:
+class _TokenScores:
+    """The log-probs and logits of one sequence's tokens, for a request that asks for them."""
+
     def __init__(self, config: OutputConfig) -> None:
         self._config = config
         self._cum_log_prob = 0.0
@@ -137,10 +149,13 @@ class _TokenOutputs:
             self._cum_log_prob += token.log_prob.log_prob
         if token.logits:
             self._due_logits.append(token.logits)
-            self._vocab_size = len(token.logits) // 4
+            self._vocab_size = len(token.logits) // FLOAT32_BYTES
 
-    def put_into(self, result: Result, will_repeat: bool) -> Result:
-        """Logits are too large to repeat, so there they wait for the last result."""
+    def attach_to(self, result: Result, will_repeat: bool) -> Result:
+        """Returns `result` with the scores that are due.
+
+        Logits are too large to repeat, so with `will_repeat` they wait for the last result.
+        """
         if self._config.log_probs is not None:
             result = copy_with(
                 result, log_probs=[self._due_log_probs.copy()], cum_log_probs=[self._cum_log_prob]

@@ -1,1 +1,4 @@
-"""The asyncio layer that front ends call: it joins inputs, dispatch and outputs."""
+"""The asyncio layer that front ends call. It joins inputs, dispatch, outputs and monitoring.
+
+Read service.py first. builder.py puts a Service together.
+"""

@@ -1,4 +1,4 @@
-"""Puts a service together from a model and the workers that have started."""
+"""Puts a Service together from a model and the workers that have started."""
 
 import logging
 import time
@@ -25,19 +25,21 @@ def build_service(
     send: Callable[[str, list[Command]], None],
     trace: Trace | None = None,
 ) -> Service:
+    """Builds the service. `started` describes the workers, in the order of `config.workers()`."""
     records = [
-        WorkerRecord(name, role, each)
-        for (name, role, _), each in zip(config.workers(), started, strict=True)
+        WorkerRecord(name, role, process)
+        for (name, role, _), process in zip(config.workers(), started, strict=True)
     ]
     recorder = Recorder(config)
     recorder.trace = trace
-    dispatcher = Dispatcher(config, records, _global_ids(), time.monotonic, recorder)
+    dispatcher = Dispatcher(config, records, _generate_global_ids(), time.monotonic, recorder)
     return Service(config, build_input_processor(config, model, records), dispatcher, send)
 
 
 def build_input_processor(
     config: ClusterConfig, model: ModelFiles, records: Sequence[WorkerRecord]
 ) -> InputProcessor:
+    """Builds the input processor, with limits that every one of these workers can meet."""
     limits = InputLimits(
         vocab_size=model.spec.vocab_size,
         hidden_size=model.spec.hidden_size,
@@ -68,22 +70,26 @@ def build_input_processor(
     )
 
 
-def _global_ids() -> Iterator[int]:
-    """Microseconds since 1970: unique across restarts, and small enough for a JSON number."""
+def _generate_global_ids() -> Iterator[int]:
+    """Yields microseconds since 1970, which are unique across restarts and fit a JSON number."""
     global_id = 0
     while True:
-        yield (global_id := max(global_id + 1, time.time_ns() // 1000))
+        global_id = max(global_id + 1, time.time_ns() // 1000)
+        yield global_id
 
 
-def log_promise(settings: Sequence[WorkerSettings], service: Service) -> None:
-    promise = (
-        "an answer is the same, bit for bit, whatever the layout and the load"
-        if answer_alike(settings)
-        else "an answer can vary, because deterministic is off or the workers' dtypes or tensor sizes differ"
-    )
+def log_serving_summary(settings: Sequence[WorkerSettings], service: Service) -> None:
+    """Logs the longest sequence, the dtype, and whether the outputs are deterministic."""
+    if answer_alike(settings):
+        determinism = "an answer is the same, bit for bit, whatever the layout and the load"
+    else:
+        determinism = (
+            "an answer can vary, because deterministic is off "
+            "or the workers' dtypes or tensor sizes differ"
+        )
     log.info(
         "Up to %d tokens a sequence, in %s; %s",
         service.max_seq_len,
         settings[0].engine.dtype,
-        promise,
+        determinism,
     )

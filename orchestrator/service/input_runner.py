@@ -1,4 +1,4 @@
-"""Runs the intake's work off the event loop."""
+"""Runs the input processor on thread pools, so that tokenising never blocks the event loop."""
 
 import sys
 from collections.abc import Iterator, Sequence
@@ -20,12 +20,17 @@ from orchestrator.utils.thread_pools import (
     map_in_lane,
 )
 
-# What each costs, in bytes of text.
+# Work is measured in bytes of text. A message and a token ID each cost as much as this many.
 _MESSAGE_BYTES = 32
 _TOKEN_BYTES = 4
 
 
 class InputRunner:
+    """The InputProcessor's methods as coroutines.
+
+    A call's size decides its thread pool, so that small calls never wait for large ones.
+    """
+
     def __init__(
         self, input_processor: InputProcessor, max_prompt_tokens: int = sys.maxsize
     ) -> None:
@@ -33,54 +38,45 @@ class InputRunner:
         self._max_prompt_tokens = max_prompt_tokens
 
     async def admit(self, requests: Sequence[Request]) -> list[NewRequest | Request]:
-        """Validates all the requests of one call.
+        """Validates and tokenises all the requests of one call, or raises InvalidRequestError.
 
-        It goes to the threads a slice at a time, so calls take turns, and a cancelled one costs nothing more.
+        The work goes to the threads a slice at a time, so calls take turns, and a cancelled one
+        costs nothing more. Each distinct grammar is handled once, on the grammars' own pool.
         """
         check_sequence_count(requests)
         if len(requests) > 1:
             self._check_token_ids(requests)
         shared = SharedWork()
         totals = CallTotals(self._max_prompt_tokens)
-        in_ebnf = [
-            each for each in requests if each.guided_decoding and each.guided_decoding.grammar
-        ]
-        for request in {id(each.guided_decoding): each for each in in_ebnf}.values():
+        by_ebnf = {
+            id(request.guided_decoding): request
+            for request in requests
+            if request.guided_decoding and request.guided_decoding.grammar
+        }
+        for request in by_ebnf.values():
             await in_grammar_lane(partial(self._input_processor.prepare_grammar, request, shared))
 
-        def admit_one(index: int) -> NewRequest | Request:
+        def process_one(index: int) -> NewRequest | Request:
             try:
                 return self._input_processor.admit(requests[index], shared, totals)
             except InvalidRequestError as error:
                 if len(requests) > 1:
-                    error.args = (
-                        f"{error} (at index {index} of the call's {len(requests)} inputs)",
-                    )
+                    message = f"{error} (at index {index} of the call's {len(requests)} inputs)"
+                    error.args = (message,)
                 raise
 
-        entries = await map_in_lane(_size_of(requests), admit_one, range(len(requests)))
-        guided = {
+        entries = await map_in_lane(_estimate_work(requests), process_one, range(len(requests)))
+        by_grammar = {
             new.grammar: new for new in entries if isinstance(new, NewRequest) and new.grammar
         }
-        for new in guided.values():
+        for new in by_grammar.values():
             await in_grammar_lane(partial(self._input_processor.check_grammar, new))
         return entries
-
-    def _check_token_ids(self, requests: Sequence[Request]) -> None:
-        """Refuses a call whose token IDs alone pass the limit, before any of them is looked at."""
-        totals = CallTotals(self._max_prompt_tokens)
-        for request in requests:
-            is_whole = (
-                request.truncate_prompt_tokens is None
-                and request.type is not RequestType.GENERATION_ONLY
-            )
-            totals.add(
-                len(request.input_token_ids or ()) if is_whole else 0, log_probs=0, bulk_bytes={}
-            )
 
     async def load_adapter(
         self, key: str | int, config: bytes, parts: list[bytes], cache_salt: str
     ) -> None:
+        """Registers an adapter that a client has uploaded. `parts` are its weights, in order."""
         check_salt(cache_salt)
         await in_adapter_lane(
             lambda: self._input_processor.adapters.load(key, config, b"".join(parts), cache_salt)
@@ -88,7 +84,7 @@ class InputRunner:
 
     async def tokenize(self, request: Request, add_special_tokens: bool) -> list[int]:
         return await in_lane(
-            _size_of([request]),
+            _estimate_work([request]),
             lambda: self._input_processor.shown_tokens(request, add_special_tokens),
         )
 
@@ -97,38 +93,52 @@ class InputRunner:
             _TOKEN_BYTES * len(token_ids), lambda: self._input_processor.detokenize(token_ids)
         )
 
+    def _check_token_ids(self, requests: Sequence[Request]) -> None:
+        """Refuses a call whose token IDs alone pass the limit, before any of them is looked at."""
+        totals = CallTotals(self._max_prompt_tokens)
+        for request in requests:
+            counts_in_full = (
+                request.truncate_prompt_tokens is None
+                and request.type is not RequestType.GENERATION_ONLY
+            )
+            num_tokens = len(request.input_token_ids or ()) if counts_in_full else 0
+            totals.add(num_tokens, log_probs=0, bulk_bytes={})
 
-def _size_of(requests: Sequence[Request]) -> int:
-    """Counts only as far as the choice of a lane needs, because this runs on the event loop."""
+
+def _estimate_work(requests: Sequence[Request]) -> int:
+    """Estimates the work of processing a call, in bytes of text.
+
+    This runs on the event loop, so it stops counting once the choice of a thread pool is clear.
+    """
     total = 0
-    for size in (size for request in requests for size in _sizes_of_parts(request)):
-        if (total := total + size) > HUGE_BYTES:
-            break
+    for request in requests:
+        for size in _estimate_parts(request):
+            total += size
+            if total > HUGE_BYTES:
+                return total
     return total
 
 
-def _sizes_of_parts(request: Request) -> Iterator[int]:
-    yield (
-        REQUEST_BYTES
-        + len(request.prompt or "")
-        + _TOKEN_BYTES * len(request.input_token_ids or ())
-    )
-    # a small file can be a large picture
-    yield len(request.text_pair or "") + (SMALL_BYTES if request.images else 0)
+def _estimate_parts(request: Request) -> Iterator[int]:
+    """Yields the work on each part of a request.
+
+    A part whose cost is hard to tell counts as SMALL_BYTES, which keeps it off the small calls'
+    pool. A small file can be a large image, for example.
+    """
+    yield REQUEST_BYTES + len(request.prompt or "") + len(request.text_pair or "")
+    yield _TOKEN_BYTES * len(request.input_token_ids or ())
+    if request.images:
+        yield SMALL_BYTES
     for message in request.messages or ():
-        yield _MESSAGE_BYTES + sum(
-            len(value) for value in message.values() if isinstance(value, str)
-        )
-        yield (
-            SMALL_BYTES
-            if "tool_calls" in message or isinstance(message.get("content"), list)
-            else 0
-        )
+        text_length = sum(len(value) for value in message.values() if isinstance(value, str))
+        yield _MESSAGE_BYTES + text_length
+        if "tool_calls" in message or isinstance(message.get("content"), list):
+            yield SMALL_BYTES
     for value in request.chat_template_kwargs.values():
         yield SMALL_BYTES if isinstance(value, list | dict) else _MESSAGE_BYTES + len(str(value))
     yield from map(len, request.bad_strings)
-    yield _TOKEN_BYTES * (
-        len(request.logit_bias) + len(request.bad_words) + len(request.embedding_bias or ())
-    )
+    num_biases = len(request.logit_bias) + len(request.embedding_bias or ())
+    yield _TOKEN_BYTES * (num_biases + len(request.bad_words))
     yield from brought_bytes(request).values()
-    yield SMALL_BYTES if request.tools or request.guided_decoding else 0
+    if request.tools or request.guided_decoding:
+        yield SMALL_BYTES

@@ -1,4 +1,4 @@
-"""Where responses wait for the caller that they belong to."""
+"""The queue in which responses wait for their caller, such as an HTTP call or a gRPC client."""
 
 import asyncio
 from collections.abc import Collection, Iterator
@@ -12,79 +12,90 @@ from orchestrator.outputs.parsers.parsed_output import merged_calls
 
 MERGE_ABOVE_BYTES = 64 << 10  # of one request's waiting responses: about 120 with a token each
 MAX_MERGED_TOKENS = 1024
-_RESPONSE_BYTES = 512  # as Python objects
-_TOKEN_BYTES = 40
-_LOG_PROB_BYTES = 100  # for the token, and for each of the likeliest
 _MAX_BYTES_TAKEN = 2 << 20  # keeps a reply under gRPC's default limit of 4 MiB
+
+# These are estimated sizes, as Python objects.
+_RESPONSE_BYTES = 512
+_TOKEN_BYTES = 40
+_LOG_PROB_BYTES = 100  # for the sampled token, and again for each of the likeliest tokens
 
 
 @dataclass(frozen=True)
 class ResponseFilter:
-    """An empty field matches every request."""
+    """Says which requests' responses a caller wants. An empty field matches every request."""
 
     global_ids: frozenset[int] = frozenset()
     type: RequestType | None = None
     worker: int | None = None
 
-    def among(self, tickets: dict[int, SubmittedRequest]) -> Iterator[int]:
-        """The global IDs that match, at the cost of the shorter list."""
-        global_ids: Collection[int] = tickets
-        if 0 < len(self.global_ids) < len(tickets):
+    def select(self, requests: dict[int, SubmittedRequest]) -> Iterator[int]:
+        """Yields the global IDs that match, going through the shorter of the two collections."""
+        global_ids: Collection[int] = requests
+        if 0 < len(self.global_ids) < len(requests):
             global_ids = sorted(self.global_ids)
         for global_id in global_ids:
-            ticket = tickets.get(global_id)
+            submitted = requests.get(global_id)
             is_named = not self.global_ids or global_id in self.global_ids
             if (
-                ticket
+                submitted
                 and is_named
-                and self.type in (None, ticket.type)
-                and self.worker in (None, ticket.worker)
+                and self.type in (None, submitted.type)
+                and self.worker in (None, submitted.worker)
             ):
                 yield global_id
 
 
 class _Backlog(list[Response]):
-    """One request's waiting responses. Most streamed tokens get a new one, and a deque is far dearer to make."""
+    """One request's waiting responses.
+
+    It is a list because most streamed tokens get a new one, and a deque costs far more to make.
+    """
 
     __slots__ = ("num_bytes",)
     num_bytes: int
 
 
 class Mailbox:
-    """A caller that falls behind gets a request's tokens in fewer responses, which cost little memory."""
+    """One caller's waiting responses, by request. The service puts them in as they are made.
+
+    If the caller falls behind, a request's responses are merged, so that they cost little memory.
+    """
 
     def __init__(self) -> None:
-        self.running: dict[int, SubmittedRequest] = {}
-        self.num_bytes = 0  # about what the waiting responses take
-        self.kept_bytes = 0  # likewise, those that the caller has taken and still keeps
-        self._waiting: dict[int, SubmittedRequest] = {}
+        self.running: dict[int, SubmittedRequest] = {}  # until their final responses are put in
+        self.num_bytes = 0  # the estimated size of the waiting responses
+        self.kept_bytes = 0  # that of the responses which the caller has taken and still keeps
+        self._waiting: dict[int, SubmittedRequest] = {}  # the requests that have a backlog
         self._backlogs: dict[int, _Backlog] = {}
         self._changed = asyncio.Event()
 
     def put(self, response: Response) -> None:
+        """Adds a response to a request that is in `running`."""
         global_id = response.global_id
         backlog = self._backlogs.get(global_id)
         if backlog is None:
-            backlog = self._backlogs[global_id] = _Backlog()
+            backlog = _Backlog()
             backlog.num_bytes = 0
+            self._backlogs[global_id] = backlog
             self._waiting[global_id] = self.running[global_id]
         elif backlog.num_bytes > MERGE_ABOVE_BYTES and response.result:
-            response = replace(
-                response, result=self._absorb(backlog, response.result, self.running[global_id])
-            )
+            merged = self._merge_with_backlog(backlog, response.result, self.running[global_id])
+            response = replace(response, result=merged)
         backlog.append(response)
-        self._account(backlog, _size_of(response))
+        self._add_bytes(backlog, _estimate_bytes(response))
         if response.is_final:
             del self.running[global_id]
         self._changed.set()
 
     def count(self, wanted: ResponseFilter) -> int:
-        return sum(len(self._backlogs[global_id]) for global_id in wanted.among(self._waiting))
+        """Counts the waiting responses that match."""
+        return sum(len(self._backlogs[global_id]) for global_id in wanted.select(self._waiting))
 
     async def take_all(self, will_keep: bool = False) -> list[Response]:
-        """Waits for a response while a request is running. This is each streamed token's way, so it filters nothing.
+        """Takes all the waiting responses. While a request is running, it waits for at least one.
 
-        If the caller `will_keep` the responses until its last, they go on counting as its memory.
+        Every streamed token comes this way, so it has no filter. If the caller `will_keep` the
+        responses until it has the last, they go on counting as its memory.
         """
         while self.running and not self._waiting:
             self._changed.clear()
@@ -98,59 +109,74 @@ class Mailbox:
         return taken
 
     async def take(self, wanted: ResponseFilter, timeout_s: float | None = None) -> list[Response]:
-        """Waits for a wanted response. With no timeout, it waits only while a wanted request is running."""
+        """Takes the responses that match, up to what fits one reply, after waiting for the first.
+
+        With no timeout, it waits only while a request that matches is running.
+        """
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):
-                while not any(wanted.among(self._waiting)) and (
-                    timeout_s is not None or any(wanted.among(self.running))
-                ):
+                while not any(wanted.select(self._waiting)):
+                    if timeout_s is None and not any(wanted.select(self.running)):
+                        break
                     self._changed.clear()
                     await self._changed.wait()
         taken = []
         emptied = []
-        enough = self.num_bytes - _MAX_BYTES_TAKEN
-        for global_id in wanted.among(self._waiting):
+        stop_at_bytes = self.num_bytes - _MAX_BYTES_TAKEN
+        for global_id in wanted.select(self._waiting):
             backlog = self._backlogs[global_id]
-            while backlog and self.num_bytes > enough:
-                taken.append(backlog.pop(0))
-                self._account(backlog, -_size_of(taken[-1]))
+            while backlog and self.num_bytes > stop_at_bytes:
+                response = backlog.pop(0)
+                taken.append(response)
+                self._add_bytes(backlog, -_estimate_bytes(response))
             if backlog:
                 break
             emptied.append(global_id)
         for global_id in emptied:
-            del self._waiting[global_id], self._backlogs[global_id]
+            del self._waiting[global_id]
+            del self._backlogs[global_id]
         return taken
 
     def discard(self, global_id: int) -> None:
         """Drops one request's waiting responses."""
-        if (backlog := self._backlogs.pop(global_id, None)) is not None:
+        backlog = self._backlogs.pop(global_id, None)
+        if backlog is not None:
             self.num_bytes -= backlog.num_bytes
             del self._waiting[global_id]
 
     def clear(self) -> None:
-        """Drops the waiting responses."""
+        """Drops all the waiting responses."""
         self._waiting.clear()
         self._backlogs.clear()
         self.num_bytes = 0
 
-    def _account(self, backlog: _Backlog, num_bytes: int) -> None:
+    def _add_bytes(self, backlog: _Backlog, num_bytes: int) -> None:
         backlog.num_bytes += num_bytes
         self.num_bytes += num_bytes
 
-    def _absorb(self, backlog: _Backlog, later: Result, ticket: SubmittedRequest) -> Result:
-        """Takes the last result of the same sequence out of the backlog, if the two can be one."""
+    def _merge_with_backlog(
+        self, backlog: _Backlog, later: Result, submitted: SubmittedRequest
+    ) -> Result:
+        """Merges the same sequence's last waiting result into `later`, and removes that result.
+
+        It returns `later` unchanged if there is no such result, or the two cannot be merged.
+        """
         for steps_back, response in enumerate(reversed(backlog), 1):
-            if (earlier := response.result) is None or earlier.is_final:
+            earlier = response.result
+            if earlier is None or earlier.is_final:
                 break
             if earlier.sequence_index == later.sequence_index:
-                if merged := _merged(earlier, later, ticket.repeats_tokens):
-                    del backlog[-steps_back]
-                    self._account(backlog, -_size_of(response))
-                return merged or later
+                merged = _merge_results(earlier, later, submitted.repeats_tokens)
+                if merged is None:
+                    break
+                del backlog[-steps_back]
+                self._add_bytes(backlog, -_estimate_bytes(response))
+                return merged
         return later
 
 
-def _merged(earlier: Result, later: Result, repeats_tokens: bool) -> Result | None:
+def _merge_results(earlier: Result, later: Result, repeats_tokens: bool) -> Result | None:
+    """Returns one result in place of two of a sequence, or None if they must stay apart."""
     if (
         earlier.prompt_log_probs
         or earlier.context_logits
@@ -173,21 +199,22 @@ def _merged(earlier: Result, later: Result, repeats_tokens: bool) -> Result | No
 
 
 def log_probs_bytes(result: Result) -> int:
+    """Estimates the memory of a result's log-probs, of its output and of its prompt."""
     runs = [run for run in (*result.log_probs, result.prompt_log_probs) if run]
     return _LOG_PROB_BYTES * sum(len(run) * (1 + len(run[0].top)) for run in runs)
 
 
-def _size_of(response: Response) -> int:
-    if (result := response.result) is None:
+def _estimate_bytes(response: Response) -> int:
+    result = response.result
+    if result is None:
         return _RESPONSE_BYTES
     size = _RESPONSE_BYTES + _TOKEN_BYTES * sum(map(len, result.output_token_ids))
     size += len(result.text) + len(result.reasoning)
     if result.log_probs or result.prompt_log_probs:
         size += log_probs_bytes(result)
     if result.generation_logits or result.context_logits:
-        size += sum(
-            len(logits.data)
-            for logits in (*result.generation_logits, result.context_logits)
-            if logits
-        )
-    return size + len(result.embeddings.data) if result.embeddings else size
+        all_logits = (*result.generation_logits, result.context_logits)
+        size += sum(len(logits.data) for logits in all_logits if logits)
+    if result.embeddings:
+        size += len(result.embeddings.data)
+    return size

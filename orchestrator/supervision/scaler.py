@@ -69,7 +69,7 @@ class Scaler:
         while self._change and self.is_busy:
             if counts == self._goal:
                 return self._change
-            if not self._service.coming:
+            if not self._service.workers_being_added:
                 raise UnavailableError(
                     "the cluster is still removing workers or changing their roles; `baton status` shows how far it is"
                 )
@@ -78,7 +78,7 @@ class Scaler:
         running = {name: worker.process for name, worker in self._service.workers.items()}
         new = self._settings_for(resize.members, running)
         self._settings |= {each.name: each.settings for each in resize.members}
-        self._service.coming = [
+        self._service.workers_being_added = [
             WorkerRecord(each.name, each.role, state=WorkerState.STARTING) for each in new
         ]
         self._goal, self._change = counts, asyncio.create_task(self._carry_out(resize, new))
@@ -87,7 +87,7 @@ class Scaler:
 
     def _on_end(self, change: "asyncio.Task[None]") -> None:
         if change is self._change:
-            self._service.coming = []
+            self._service.workers_being_added = []
         if not change.cancelled() and (error := change.exception()):
             log.error(
                 "Scaling failed: %s",
@@ -153,7 +153,7 @@ class Scaler:
             if isinstance(error, BatonError):
                 raise UnavailableError(f"no worker was added: {error}") from None
             raise
-        service.coming = []
+        service.workers_being_added = []
         for record in records:
             service.add_worker(record, configs[record.name])
         await self._supervisor.supervise(service, settings, started)

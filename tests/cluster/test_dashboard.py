@@ -180,7 +180,7 @@ def test_an_answer_streams_and_can_be_stopped_or_fail_midway(page, proxy):
 
 def test_a_model_with_no_chat_template_gets_a_completion(page, proxy, cluster, monkeypatch):
     monkeypatch.setattr(
-        cluster._service._reception._input_processor.tokenizer.chat._tokenizer,
+        cluster._service._input_runner._input_processor.tokenizer.chat._tokenizer,
         "chat_template",
         None,
     )

@@ -31,7 +31,7 @@ def requests(number, prompt=(1, 2), max_tokens=4, **options):
 
 
 class ScriptedCluster(Dispatcher):
-    """If it `is_linked`, all partners begin with a link of epoch 0."""
+    """A dispatcher that a test drives. If `is_linked`, all partners begin with their links up."""
 
     def __init__(self, settings=None, max_seq_lens=None, is_linked=True):
         self.now = 0.0
@@ -42,17 +42,18 @@ class ScriptedCluster(Dispatcher):
             for name, role, _ in config.workers()
         ]
         super().__init__(config, records, count(1), lambda: self.now, Recorder(config))
-        for pair in (
-            partners([(each, each.role) for each in records], config.max_links) if is_linked else ()
-        ):
-            self._links.want(*pair, global_id=0)
-            self._links.release(*pair, global_id=0)
+        if not is_linked:
+            return
+        with_roles = [(record, record.role) for record in records]
+        for sender, receiver in partners(with_roles, config.max_links):
+            self._links.acquire(sender, receiver, global_id=0)
+            self._links.release(sender, receiver, global_id=0)
             self.make_links()
 
     def make_links(self):
-        """Takes the decisions, and has both ends confirm each link that is asked for. Gives their names."""
+        """Takes the decisions, has both ends confirm each link asked for, and returns the links."""
         made = []
-        while opened := [each.link for _, each in self.sent(OpenLink)]:
+        while opened := [command.link for _, command in self.sent(OpenLink)]:
             made += opened
             for link in opened:
                 self.report(link.sender, LinkUp(link))
@@ -60,21 +61,19 @@ class ScriptedCluster(Dispatcher):
         return made
 
     def report(self, worker, *events):
-        """With the stats of a worker that has handled every task, and holds nothing."""
-        self.on_report(
-            worker,
-            Report(list(events), WorkerStats(commands_handled=self.workers[worker].commands_sent)),
-        )
+        """Reports events, with the stats of a worker that is up to date and holds nothing."""
+        stats = WorkerStats(commands_handled=self.workers[worker].commands_sent)
+        self.on_report(worker, Report(list(events), stats))
 
     def token(self, worker, position, global_id=1, attempt=0):
         self.report(worker, Token(RequestKey(global_id, attempt), 0, position, 10 + position))
 
     def acknowledge(self):
-        """The workers confirm every task that has been sent since the last look. Gives those tasks' keys."""
-        tasks = self.sent(Prefill, Generate)
-        for worker, each in tasks:
-            self.report(worker, Received(each.key))
-        return [each.key for _, each in tasks]
+        """Takes the decisions, has the workers confirm each request sent, and returns the keys."""
+        commands = self.sent(Prefill, Generate)
+        for worker, command in commands:
+            self.report(worker, Received(command.key))
+        return [command.key for _, command in commands]
 
     def replace(self, worker):
         self.on_worker_replaced(worker, self.workers[worker].process)
@@ -84,11 +83,11 @@ class ScriptedCluster(Dispatcher):
         self.check_deadlines()
 
     def sent(self, *kinds):
-        """Takes the decisions, and gives each worker and command of these kinds."""
+        """Takes the decisions, and returns each command of these kinds with its worker's name."""
         commands = self.take_decisions().commands
         return [
-            (name, each)
+            (name, command)
             for name, batch in commands.items()
-            for each in batch
-            if isinstance(each, kinds)
+            for command in batch
+            if isinstance(command, kinds)
         ]

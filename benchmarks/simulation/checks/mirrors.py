@@ -9,7 +9,7 @@ def require_true_mirrors(cluster: SimulatedCluster) -> None:
         load_estimate = cluster.dispatcher.workers[name].load_estimate
         known = {
             each: (change.on_host, change.priority)
-            for change in load_estimate.mirror.snapshot()
+            for change in load_estimate.prefix_index.snapshot()
             for each in change.hashes
         }
         cache = worker.engine.scheduler.cache

@@ -1,27 +1,34 @@
 """Which workers pass KV to which, so that each needs few links however large the cluster is."""
 
+import math
 from collections.abc import Sequence
 from typing import TypeVar
 
 from baton.config import Role
 
-Worker = TypeVar("Worker")
+WorkerT = TypeVar("WorkerT")
 
 
-def partners(workers: Sequence[tuple[Worker, Role]], max_links: int) -> list[tuple[Worker, Worker]]:
-    """Pairs of a sender and a receiver. Each worker of the smaller side gets a window of the larger one.
+def partners(
+    workers: Sequence[tuple[WorkerT, Role]], max_links: int
+) -> list[tuple[WorkerT, WorkerT]]:
+    """Returns the pairs of a sender and a receiver that routing prefers.
 
-    The windows cover that side and overlap, so that load can spread. That may take more than `max_links`.
+    Each worker of the smaller side gets a window of the larger side. The windows cover that side
+    and overlap, so that load can spread. That may take more than `max_links` for a worker.
     """
-    senders = [each for each in workers if each[1].reads_prompts]
-    receivers = [each for each in workers if each[1].generates]
-    few, many = sorted([senders, receivers], key=len)
+    senders = [(worker, role) for worker, role in workers if role.reads_prompts]
+    receivers = [(worker, role) for worker, role in workers if role.generates]
+    smaller, larger = sorted([senders, receivers], key=len)
     pairs = []
-    for index, one in enumerate(few):
-        first = index * len(many) // len(few)
-        width = max(max_links, -(-len(many) // len(few)) + 1)
-        window = [many[(first + step) % len(many)] for step in range(min(width, len(many)))]
-        pairs += [(one, other) if few is senders else (other, one) for other in window]
+    for index, member in enumerate(smaller):
+        first = index * len(larger) // len(smaller)
+        window_size = max(max_links, math.ceil(len(larger) / len(smaller)) + 1)
+        for offset in range(min(window_size, len(larger))):
+            partner = larger[(first + offset) % len(larger)]
+            pairs.append((member, partner) if smaller is senders else (partner, member))
     return [
-        (sender, receiver) for (sender, role), (receiver, other) in pairs if role.sends_to(other)
+        (sender, receiver)
+        for (sender, sender_role), (receiver, receiver_role) in pairs
+        if sender_role.sends_to(receiver_role)
     ]

@@ -1,4 +1,4 @@
-"""The orchestrator's copy of one worker's prefix index."""
+"""The orchestrator's copy of which KV blocks one worker has cached, for cache-aware routing."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -6,21 +6,25 @@ from collections.abc import Callable, Iterator
 from baton.kv_events import KvEventKind
 from baton.messages import BlockHash, KvChange, Report, kv_changes_of
 
-ASK_AGAIN_S = 2.0
+ASK_AGAIN_S = 2.0  # the wait for a worker's list of blocks, before it is asked again
 
 
 class RemotePrefixIndex:
-    """Every report says how many changes there have been. If one is missing, the copy starts over from a full list."""
+    """The hashes in one worker's prefix cache, kept up to date from the KV events in its reports.
+
+    Every report says how many changes there have been. If one was lost, the index is emptied, and
+    ignores further changes until the worker has sent a full list, which begins with CREATED.
+    """
 
     def __init__(self) -> None:
-        # tier and priority as an integer, which the collector need not follow
+        # A value is 2 * priority + on_host. The garbage collector need not follow an integer.
         self.blocks: dict[BlockHash, int] = {}
-        self.listeners: list[Callable[[KvChange], None]] = []
-        self._num_changes = 0
-        self._asked_at: float | None = None
+        self.listeners: list[Callable[[KvChange], None]] = []  # told of each change
+        self._num_changes = 0  # since the last CREATED
+        self._asked_at: float | None = None  # None unless a full list is awaited
 
     def follow(self, report: Report, now: float) -> bool:
-        """True if the worker must be asked to list its blocks."""
+        """Applies a report's changes. Returns True if the worker must be asked for a full list."""
         for change in report.kv_changes or ():
             if change.kind is KvEventKind.CREATED:
                 self.reset()
@@ -36,6 +40,7 @@ class RemotePrefixIndex:
         return True
 
     def reset(self) -> None:
+        """Empties the index, and tells the listeners."""
         self.blocks = {}
         self._num_changes = 0
         self._asked_at = None
@@ -43,14 +48,15 @@ class RemotePrefixIndex:
             listener(KvChange(KvEventKind.CREATED, []))
 
     def snapshot(self) -> Iterator[KvChange]:
-        """The changes that lead to the present state."""
-        by_state = defaultdict(list)
+        """Yields changes that lead from nothing to the present state, for a new listener."""
+        hashes_by_state = defaultdict(list)
         for block_hash, state in self.blocks.items():
-            by_state[state].append(block_hash)
+            hashes_by_state[state].append(block_hash)
         yield KvChange(KvEventKind.CREATED, [])
-        for state, hashes in by_state.items():
+        for state, hashes in hashes_by_state.items():
+            priority, on_host = divmod(state, 2)
             yield from kv_changes_of(
-                KvEventKind.STORED, hashes, on_host=bool(state % 2), priority=state // 2
+                KvEventKind.STORED, hashes, on_host=bool(on_host), priority=priority
             )
 
     def _apply(self, change: KvChange) -> None:

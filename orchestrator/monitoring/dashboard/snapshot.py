@@ -146,7 +146,7 @@ def _count_missed_in_flight(dispatcher: Dispatcher[Recorder], now: float) -> int
     """The requests that have missed a limit however they end. In an outage none ends, so these must count."""
     slo = dispatcher.observer.history.slo
     return sum(
-        req_state.timeline.has_paused
+        req_state.timeline.has_had_long_gap
         or is_late(req_state.timeline, slo, now)
         or is_pausing(req_state, slo, now)
         for req_state in dispatcher.req_states()

@@ -1,4 +1,4 @@
-"""A call with a list of prompts takes turns with other callers, and answers in progress stay within their budget."""
+"""A list of prompts takes turns with other callers, and outputs stay within their budget."""
 
 import json
 from dataclasses import replace
@@ -22,7 +22,7 @@ from tests.support.serving import Serving
 
 
 def with_long_call(entries=None, **process):
-    """A cluster whose batches have 64 places, with a call of 1,000 prompts that have the global IDs 1 to 1,000."""
+    """Returns a cluster with 64 batch slots, and a call whose global IDs are 1 to 1,000."""
     cluster = ScriptedCluster()
     for record in list(cluster.workers.values()):
         record.process = replace(record.process, **process)
@@ -32,10 +32,10 @@ def with_long_call(entries=None, **process):
 
 
 def global_ids(commands, kind):
-    return sorted({each.key.global_id for _, each in commands if isinstance(each, kind)})
+    return sorted({command.key.global_id for _, command in commands if isinstance(command, kind)})
 
 
-def test_a_call_that_is_alone_fills_the_workers_and_keeps_the_rest_back():
+def test_a_call_that_is_alone_fills_the_workers_and_holds_the_rest_back():
     cluster = with_long_call()
     assert global_ids(cluster.sent(Prefill), Prefill) == list(range(1, 129))
     cluster.cancel(5, None)
@@ -43,7 +43,7 @@ def test_a_call_that_is_alone_fills_the_workers_and_keeps_the_rest_back():
 
 
 @pytest.mark.parametrize(("is_gpu", "kept"), [(False, 2), (True, 32)])
-def test_a_call_gives_way_to_another_caller_and_comes_back(is_gpu, kept):
+def test_a_call_is_held_back_for_another_caller_and_then_resumes(is_gpu, kept):
     cluster = with_long_call(is_gpu=is_gpu)
     cluster.sent()
     [other] = cluster.submit(requests(1))
@@ -76,7 +76,7 @@ def test_a_window_counts_sequences_and_always_has_one_request():
     assert global_ids(cluster.sent(Prefill), Prefill) == [1]
 
 
-def test_a_call_of_wide_requests_keeps_only_one_beside_another_caller():
+def test_a_call_of_requests_with_many_sequences_keeps_only_one_beside_another_caller():
     cluster = with_long_call([new_request(TokenizedRequest([1], 4, width=64)) for _ in range(2)])
     cluster.sent()
     cluster.submit(requests(1))
@@ -84,7 +84,7 @@ def test_a_call_of_wide_requests_keeps_only_one_beside_another_caller():
 
 
 def test_unlike_requests_share_one_window_in_the_order_of_their_priority():
-    entries = [new_request(TokenizedRequest([1], 4, priority=each / 1000)) for each in range(500)]
+    entries = [new_request(TokenizedRequest([1], 4, priority=rank / 1000)) for rank in range(500)]
     cluster = ScriptedCluster()
     cluster.submit_paced(
         [*entries, new_request(TokenizedRequest([1], 4, width=2))], "client", Arrival(0.0, 0.0)
@@ -92,7 +92,7 @@ def test_unlike_requests_share_one_window_in_the_order_of_their_priority():
     assert global_ids(cluster.sent(Prefill), Prefill) == list(range(375, 502))
 
 
-def test_a_call_does_not_give_way_to_its_own_client():
+def test_a_call_is_not_held_back_for_its_own_client():
     cluster = ScriptedCluster()
     cluster.submit_paced(requests(100), "client", Arrival(0.0, 0.0))
     cluster.sent()
@@ -102,7 +102,7 @@ def test_a_call_does_not_give_way_to_its_own_client():
     assert len(global_ids(cluster.sent(Cancel), Cancel)) == 98
 
 
-def test_among_many_calls_each_is_refilled_at_once_and_gives_way_within_a_few_reports():
+def test_among_many_calls_each_is_refilled_at_once_and_held_back_within_a_few_reports():
     cluster = ScriptedCluster()
     for _ in range(20):
         cluster.submit_paced(requests(100), None, Arrival(0.0, 0.0))
@@ -110,7 +110,8 @@ def test_among_many_calls_each_is_refilled_at_once_and_gives_way_within_a_few_re
     for _ in range(3):
         cluster.sent()
     assert len(cluster.req_states()) - len(cluster.held_back()) <= 2 * 128
-    started = [each for each in cluster.req_states() if each not in set(cluster.held_back())]
+    held_back = set(cluster.held_back())
+    started = [req_state for req_state in cluster.req_states() if req_state not in held_back]
     for req_state in started:
         cluster.cancel(req_state.key.global_id, None)
     assert len(global_ids(cluster.sent(Prefill), Prefill)) == 20 * (128 // 20)
@@ -129,7 +130,7 @@ def test_in_an_outage_all_of_a_call_times_out_together():
 def test_a_large_enqueue_is_paced_and_a_small_one_is_not(folder):
     def peak_on_a_worker(num_requests):
         global_ids = client.enqueue([completion(max_tokens=3000, ignore_eos=True)] * num_requests)
-        peak = max(each["requests"] for each in client.status()["workers"])
+        peak = max(status["requests"] for status in client.status()["workers"])
         for global_id in global_ids:
             client.cancel(global_id)
         return peak
@@ -156,16 +157,16 @@ def test_the_callers_that_hold_most_are_over_the_budget(monkeypatch):
     tokenized = TokenizedRequest([1], 100)
     asks = Request(input_token_ids=[1], output=OutputConfig(log_probs=100))
     entries = [
-        new_request(tokenized)._replace(request=each)
-        for each in (asks, replace(asks, streaming=True), Request())
+        new_request(tokenized)._replace(request=request)
+        for request in (asks, replace(asks, streaming=True), Request())
     ]
-    mailboxes = {ticket.global_id: Mailbox() for ticket in cluster.submit(entries)}
+    mailboxes = {request.global_id: Mailbox() for request in cluster.submit(entries)}
     for global_id in mailboxes:
         cluster.token("context-0", 0, global_id)
 
     def over(budget):
-        monkeypatch.setattr(output_budget, "MAX_ANSWER_BYTES", budget)
-        callers = output_budget.callers_over_budget(cluster.req_states(), mailboxes)
+        monkeypatch.setattr(output_budget, "MAX_OUTPUT_BYTES", budget)
+        callers = output_budget.find_callers_over_budget(cluster.req_states(), mailboxes)
         return [global_id for global_id, mailbox in mailboxes.items() if mailbox in callers]
 
     assert over(20_000) == []
@@ -177,8 +178,8 @@ def test_the_callers_that_hold_most_are_over_the_budget(monkeypatch):
 
     unwritten = Mailbox()
     unwritten.kept_bytes = 1_000_000
-    monkeypatch.setattr(output_budget, "MAX_ANSWER_BYTES", 320_000)
-    callers = output_budget.callers_over_budget(cluster.req_states(), mailboxes, [unwritten])
+    monkeypatch.setattr(output_budget, "MAX_OUTPUT_BYTES", 320_000)
+    callers = output_budget.find_callers_over_budget(cluster.req_states(), mailboxes, [unwritten])
     # the first is too small to end for another's reply
     assert set(callers) == {mailboxes[2], mailboxes[3]}
 
@@ -188,25 +189,25 @@ def folder(tmp_path_factory):
     return save_tiny_model(tmp_path_factory.mktemp("tiny"), max_position_embeddings=4096)
 
 
-def test_preempted_prompts_give_the_answers_that_they_give_alone(folder):
+def test_held_back_prompts_give_the_outputs_that_they_give_alone(folder):
     prompts = [
         completion(input_token_ids=[1 + number] * 20, max_tokens=30, ignore_eos=True)
         for number in range(12)
     ]
     with Serving(folder, context=[worker()], generation=[worker()]) as serving:
         expected = [responses[-1].result.output_token_ids for responses in serving.serve(prompts)]
-        tickets = serving.dispatcher.submit_paced(
+        submitted = serving.dispatcher.submit_paced(
             list(map(serving.input_processor.admit, prompts)), None, Arrival(0.0, 0.0)
         )
         last = serving.dispatcher.req_states()[-1]
         serving.run_until(lambda: last.history.count_tokens() > 2)
         serving.finish(serving.start(completion(max_tokens=1)))
-        answers = [
-            serving.finish(ticket.global_id)[-1].result.output_token_ids for ticket in tickets
+        outputs = [
+            serving.finish(request.global_id)[-1].result.output_token_ids for request in submitted
         ]
         serving.wait_until_clean()
     assert last.key.attempt == 1
-    assert answers == expected
+    assert outputs == expected
 
 
 @pytest.mark.parametrize("status", [400, 503])
@@ -216,7 +217,7 @@ def test_a_call_over_the_budget_fails_and_the_next_is_served(folder, monkeypatch
         with urlopen(f"{cluster.http_url}/v1/completions", json.dumps(body).encode()) as reply:
             return json.load(reply)["choices"]
 
-    monkeypatch.setattr(output_budget, "MAX_ANSWER_BYTES", 100_000)
+    monkeypatch.setattr(output_budget, "MAX_OUTPUT_BYTES", 100_000)
     if status == 503:  # as when it is only the largest of many
         monkeypatch.setattr("orchestrator.service.service.would_fail_again", lambda _: False)
     with RaylessCluster(folder) as cluster:

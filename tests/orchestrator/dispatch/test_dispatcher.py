@@ -1,11 +1,13 @@
-"""Routing, placement and the limits on what is kept for absent clients."""
+"""Routing, stop strings, and the limits on what is kept for absent clients."""
 
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 
 from baton import (
     ConfigError,
+    FinishReason,
     InvalidRequestError,
     OverloadedError,
     Request,
@@ -48,10 +50,10 @@ def test_routers(router, after_a_cancel):
     dispatcher = ScriptedCluster(
         {"context_servers": {"num_instances": 3, "router": {"type": router}}}
     )
-    tickets = dispatcher.submit(requests(3))
-    assert [ticket.worker for ticket in tickets] == [0, 1, 2]
-    dispatcher.cancel(tickets[2].global_id, owner=None)
-    assert [ticket.worker for ticket in dispatcher.submit(requests(2))] == after_a_cancel
+    submitted = dispatcher.submit(requests(3))
+    assert [request.worker for request in submitted] == [0, 1, 2]
+    dispatcher.cancel(submitted[2].global_id, owner=None)
+    assert [request.worker for request in dispatcher.submit(requests(2))] == after_a_cancel
 
 
 def test_a_role_that_grows_from_no_workers_gets_its_own_router():
@@ -63,17 +65,17 @@ def test_a_role_that_grows_from_no_workers_gets_its_own_router():
     dispatcher.add_worker(WorkerRecord("context-0", Role.CONTEXT, WorkerInfo(max_seq_len=64)))
     chosen = []
     for _ in range(3):
-        [ticket] = dispatcher.submit(requests(1))
-        dispatcher.cancel(ticket.global_id, owner=None)
-        chosen.append(ticket.worker)
+        [submitted] = dispatcher.submit(requests(1))
+        dispatcher.cancel(submitted.global_id, owner=None)
+        chosen.append(submitted.worker)
     assert chosen == [0, 1, 0]
 
 
 def test_a_batch_goes_to_one_worker_and_dead_workers_get_nothing():
     dispatcher = ScriptedCluster({"context_servers": {"num_instances": 3}})
     dispatcher.on_worker_lost("context-0", "killed")
-    assert [ticket.worker for ticket in dispatcher.submit(requests(3), batch=True)] == [1, 1, 1]
-    assert [ticket.worker for ticket in dispatcher.submit(requests(2), worker=2)] == [2, 2]
+    assert [request.worker for request in dispatcher.submit(requests(3), batch=True)] == [1, 1, 1]
+    assert [request.worker for request in dispatcher.submit(requests(2), worker=2)] == [2, 2]
     with pytest.raises(UnavailableError, match="context-0 is dead"):
         dispatcher.submit(requests(1), worker=0)
     with pytest.raises(InvalidRequestError, match="from 0 to 2"):
@@ -85,7 +87,8 @@ def test_mixed_workers_keep_their_requests():
     dispatcher.submit(requests(4))
     commands = dispatcher.take_decisions().commands
     assert {
-        name: [(type(each), each.source) for each in batch] for name, batch in commands.items()
+        name: [(type(command), command.source) for command in batch]
+        for name, batch in commands.items()
     } == {name: [(Generate, None)] * 2 for name in ("mixed-0", "mixed-1")}
 
 
@@ -97,10 +100,9 @@ def test_a_batch_past_the_queue_limit_starts_nothing():
     with pytest.raises(InvalidRequestError, match="max_queue_size"):
         dispatcher.submit(requests(4))
     with pytest.raises(OverloadedError, match="7 requests are in flight"):
-        dispatcher.require_room_for(1, num_entering=5)
-    assert [type(each) for each in dispatcher.take_decisions().commands["context-0"]] == [
-        Prefill
-    ] * 2
+        dispatcher.require_capacity_for(1, num_entering=5)
+    commands = dispatcher.take_decisions().commands["context-0"]
+    assert [type(command) for command in commands] == [Prefill] * 2
 
 
 def test_stale_and_repeated_tokens_are_dropped():
@@ -140,18 +142,38 @@ def test_ends_of_a_link_with_other_dtypes_are_refused_naming_both():
         )
 
 
-def test_the_workers_hear_once_of_each_sequence_that_a_stop_string_ends():
+def stopping_at_seven(num_sequences=1):
+    """Returns a cluster with one request, whose tokens' texts are their IDs and stop at "7"."""
     request = Request(input_token_ids=[1], stop=["7"])
-    tokenized = TokenizedRequest([1], max_tokens=9, width=3)
+    tokenized = TokenizedRequest([1], max_tokens=9, width=num_sequences)
     digits = SimpleNamespace(push=str, flush=str)
+    new_sequence_output = partial(SequenceOutput, request, tokenized, detokenizer=digits)
     cluster = ScriptedCluster()
-    cluster.submit(
-        [
-            build_new_request(
-                request, tokenized, lambda index: SequenceOutput(request, tokenized, index, digits)
-            )
-        ]
-    )
+    cluster.submit([build_new_request(request, tokenized, new_sequence_output)])
+    return cluster
+
+
+def test_a_stop_string_in_the_first_token_prevents_the_hand_over():
+    cluster = stopping_at_seven()
+    cluster.report("context-0", Token(RequestKey(1, 0), 0, 0, 7))
+    commands, [response] = cluster.take_decisions()
+    assert response.result.finish_reason is FinishReason.STOP_WORDS
+    assert [type(command) for command in commands["context-0"]] == [Prefill, Cancel]
+    assert [type(command) for command in commands["generation-0"]] == [Cancel]
+
+
+def test_tokens_after_a_stop_string_in_the_same_report_are_dropped_and_not_counted():
+    cluster = stopping_at_seven(num_sequences=2)
+    key = RequestKey(1, 0)
+    cluster.report("context-0", Token(key, 0, 0, 5), Token(key, 1, 0, 5))
+    cluster.report("generation-0", Token(key, 0, 1, 7), Token(key, 0, 2, 5), Token(key, 1, 1, 7))
+    first, last = [response.result for response in cluster.take_decisions().responses]
+    assert (first.output_token_ids, first.text) == ([[5, 7]], "5")
+    assert last.usage.output_tokens == cluster.observer.measures.output_tokens == 4
+
+
+def test_the_workers_hear_once_of_each_sequence_that_a_stop_string_ends():
+    cluster = stopping_at_seven(num_sequences=3)
 
     def commands_after(worker, position, token_ids):
         tokens = [

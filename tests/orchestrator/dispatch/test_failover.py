@@ -39,7 +39,7 @@ TWO_GENERATORS = {"generation_servers": {"num_instances": 2}}
 
 
 def decoding(settings=None, **options):
-    """With request 1 on generation-0, after two tokens."""
+    """Returns a cluster with request 1 on generation-0, after two tokens."""
     cluster = ScriptedCluster(settings, **options)
     cluster.submit(requests(1, streaming=True))
     cluster.token("context-0", 0)
@@ -49,24 +49,23 @@ def decoding(settings=None, **options):
 
 
 def endings(cluster):
-    finals = [each for each in cluster.take_decisions().responses if each.is_final]
-    return {each.global_id: each.error or each.result.finish_reason for each in finals}
+    finals = [response for response in cluster.take_decisions().responses if response.is_final]
+    return {final.global_id: final.error or final.result.finish_reason for final in finals}
 
 
 def kill_and_replace(cluster):
-    """Gives the keys of the tasks that mixed-0 had been sent."""
+    """Kills and replaces mixed-0, and returns the keys of the requests that it had been sent."""
     keys = cluster.acknowledge()
     cluster.on_worker_lost("mixed-0", "killed")
     cluster.replace("mixed-0")
     return keys
 
 
-def test_a_request_goes_on_from_its_tokens_and_repeats_none():
+def test_a_request_continues_from_its_tokens_and_repeats_none():
     cluster = decoding(TWO_GENERATORS)
     cluster.on_worker_lost("generation-0", "killed")
-    assert [(name, each.key) for name, each in cluster.sent(Prefill)] == [
-        ("context-0", RequestKey(1, 1))
-    ]
+    sent = cluster.sent(Prefill)
+    assert [(name, command.key) for name, command in sent] == [("context-0", RequestKey(1, 1))]
     cluster.token("context-0", 0, attempt=1)
     commands, responses = cluster.take_decisions()
     [generate] = commands["generation-1"]
@@ -81,17 +80,15 @@ def test_while_a_role_is_gone_the_other_does_both_phases(lost, other):
     cluster.on_worker_lost(lost, "killed")
     assert cluster.can_serve
     cluster.submit(requests(1))
-    assert [(name, type(each)) for name, each in cluster.sent(Prefill, Generate)] == [
-        (other, Generate)
-    ]
+    sent = cluster.sent(Prefill, Generate)
+    assert [(name, type(command)) for name, command in sent] == [(other, Generate)]
     cluster.replace(lost)
     cluster.submit(requests(1))
-    assert [(name, type(each)) for name, each in cluster.sent(Prefill, Generate)] == [
-        ("context-0", Prefill)
-    ]
+    sent = cluster.sent(Prefill, Generate)
+    assert [(name, type(command)) for name, command in sent] == [("context-0", Prefill)]
 
 
-def test_a_request_that_no_worker_has_room_for_waits_for_the_replacement():
+def test_a_request_that_no_worker_has_capacity_for_waits_for_the_replacement():
     cluster = decoding(max_seq_lens={"context-0": 5})
     cluster.on_worker_lost("generation-0", "killed")
     assert cluster.sent(Prefill, Generate) == []
@@ -134,7 +131,7 @@ def test_a_request_that_kills_workers_gets_an_error_and_its_neighbours_do_not():
         assert len(kill_and_replace(cluster)) == 3
     assert cluster.acknowledge() == [RequestKey(1, 3)]
     for position in range(TOKENS_TO_CLEAR):
-        cluster.wait(100)  # those in line are not idle
+        cluster.wait(100)  # requests that wait for their last attempt are not idle
         assert cluster.acknowledge() == []
         cluster.token("mixed-0", position, attempt=3)
     assert cluster.acknowledge() == [RequestKey(2, 3)]
@@ -164,13 +161,14 @@ def test_a_request_that_gets_a_token_before_each_kill_is_given_up_too():
         ({}, Draft(token_ids=[7] * 12)),
         ({"speculative_config": {"decoding_type": "NGram", "max_draft_len": 12}}, None),
     ],
-    ids=["the caller's draft", "a drafter's"],
+    ids=["the caller's draft", "a proposer's"],
 )
 @pytest.mark.parametrize(("num_tokens", "is_given_up"), [(12, True), (12 + TOKENS_TO_CLEAR, False)])
-def test_tokens_that_the_failed_step_can_have_guessed_do_not_clear_a_request(
+def test_tokens_that_the_failed_step_can_have_drafted_do_not_clear_a_request(
     settings, draft, num_tokens, is_given_up
 ):
-    """The first worker dies of a token far into a draft. The second has no room to guess, and reports those before."""
+    # The first worker dies of a token far into a draft. The second has no capacity for draft
+    # tokens, and reports the tokens before that one.
     cluster = ScriptedCluster({"mixed_servers": {}, "max_request_tries": 2} | settings)
     cluster.submit([new_request(TokenizedRequest([1, 2], 100, draft=draft))])
     kill_and_replace(cluster)
@@ -199,7 +197,7 @@ def test_a_request_is_cleared_only_when_each_of_its_sequences_is(second, is_give
     assert ("given up after 2 tries" in endings(cluster).get(1, "")) == is_given_up
 
 
-def test_only_a_request_that_is_out_of_tries_is_told_not_to_come_again():
+def test_only_a_request_that_is_out_of_attempts_is_told_not_to_come_again():
     cluster = ScriptedCluster(
         {"mixed_servers": {}, "max_request_tries": 1, "drain_grace_seconds": 5}
     )
@@ -208,9 +206,11 @@ def test_only_a_request_that_is_out_of_tries_is_told_not_to_come_again():
     cluster.submit(requests(1))
     cluster.drain_all()
     cluster.wait(5)
-    errors = [error_type(each)(each.error) for each in cluster.take_decisions().responses]
+    errors = [
+        error_type(response)(response.error) for response in cluster.take_decisions().responses
+    ]
     failures = [as_http_error("a route", error) for error in errors]
-    assert [(each.status, each.headers) for each in failures] == [
+    assert [(failure.status, failure.headers) for failure in failures] == [
         (503, {"x-should-retry": "false"}),
         (503, None),
     ]
@@ -224,10 +224,10 @@ def test_a_death_is_counted_once_and_a_failed_start_is_none():
     cluster.on_worker_lost("context-0", "out of memory")
     cluster.replace("context-0")
     cluster.on_worker_lost("context-0", "killed")
-    assert [each.deaths for each in cluster.workers.values()] == [2, 0]
+    assert [worker.deaths for worker in cluster.workers.values()] == [2, 0]
 
 
-def test_a_last_try_waits_for_suspects_that_have_tries_left():
+def test_a_last_attempt_waits_for_possibly_poison_requests_that_have_attempts_left():
     cluster = ScriptedCluster({"mixed_servers": {}, "max_request_tries": 3})
     cluster.submit(requests(1))
     kill_and_replace(cluster)
@@ -244,9 +244,9 @@ def test_a_request_avoids_every_worker_whose_logits_were_not_finite():
     tried = []
     cluster.submit(requests(1))
     for _ in range(3):
-        [(name, tokenized)] = cluster.sent(Generate)
+        [(name, command)] = cluster.sent(Generate)
         tried.append(name)
-        cluster.report(name, Failed(tokenized.key, "not finite"))
+        cluster.report(name, Failed(command.key, "not finite"))
     assert sorted(tried) == list(cluster.workers)
 
 
@@ -260,7 +260,7 @@ def test_a_death_counts_only_against_the_requests_that_the_worker_had_received()
     assert "context-0 died" in endings(cluster)[1]
 
 
-def test_workers_that_die_together_cost_a_request_one_try():
+def test_workers_that_die_together_cost_a_request_one_attempt():
     cluster = ScriptedCluster({"max_request_tries": 2, "mixed_servers": {"num_instances": 4}})
     cluster.submit(requests(1))
     cluster.acknowledge()
@@ -274,9 +274,8 @@ def test_workers_that_die_together_cost_a_request_one_try():
 def test_non_finite_logits_send_a_request_elsewhere():
     cluster = decoding()
     cluster.report("generation-0", Failed(RequestKey(1, 0), "not finite"))
-    assert [(name, each.outputs) for name, each in cluster.sent(Generate)] == [
-        ("context-0", [[10, 11]])
-    ]
+    sent = cluster.sent(Generate)
+    assert [(name, command.outputs) for name, command in sent] == [("context-0", [[10, 11]])]
 
 
 def test_a_link_that_keeps_breaking_is_made_again_ever_later():
@@ -288,7 +287,7 @@ def test_a_link_that_keeps_breaking_is_made_again_ever_later():
         cluster.report("generation-0", LinkDown(link))
         cluster.report("context-0", LinkDown(link))
         sent = cluster.sent(CloseLink, OpenLink)
-        assert [name for name, each in sent if each == CloseLink(link)] == [
+        assert [name for name, command in sent if command == CloseLink(link)] == [
             "context-0",
             "generation-0",
         ]
@@ -299,23 +298,24 @@ def test_a_link_that_keeps_breaking_is_made_again_ever_later():
     assert delays == [0, 1, 2, 4]
 
 
-def test_a_hand_off_waits_for_a_link_that_is_being_made():
+def test_a_hand_over_waits_for_a_link_that_is_being_made():
     cluster = ScriptedCluster()
     link = LinkName("context-0", "generation-0", 1)
     cluster.on_worker_lost("generation-0", "killed")
     cluster.replace("generation-0")
     cluster.submit(requests(1))
     cluster.token("context-0", 0)
-    cluster.report("context-0", invitation := JoinLink(link, KvFormat(), [b"here"]), LinkUp(link))
-    assert cluster.sent(JoinLink, Generate) == [("generation-0", invitation)]
+    join = JoinLink(link, KvFormat(), [b"here"])
+    cluster.report("context-0", join, LinkUp(link))
+    assert cluster.sent(JoinLink, Generate) == [("generation-0", join)]
     cluster.report("generation-0", LinkUp(link))
-    assert [each.source for _, each in cluster.sent(Generate)] == ["context-0"]
+    assert [command.source for _, command in cluster.sent(Generate)] == ["context-0"]
 
 
 def test_backoff_has_a_ceiling_and_starts_afresh_after_a_stable_spell():
     backoff = Backoff()
     lasted = [0] * 8 + [10, 0]
-    assert [backoff.delay_after(each) for each in lasted] == [0, 1, 2, 4, 8, 16, 30, 30, 0, 1]
+    assert [backoff.delay_after(seconds) for seconds in lasted] == [0, 1, 2, 4, 8, 16, 30, 30, 0, 1]
 
 
 def test_a_drained_worker_gives_up_its_requests_and_gets_none_until_it_is_resumed():
@@ -324,7 +324,8 @@ def test_a_drained_worker_gives_up_its_requests_and_gets_none_until_it_is_resume
     assert ("generation-0", Cancel(RequestKey(1, 0))) in cluster.sent(Cancel)
     cluster.report("generation-0")
     cluster.submit(requests(2))
-    assert [(each.status()["state"], len(each.requests)) for each in cluster.workers.values()] == [
+    workers = cluster.workers.values()
+    assert [(worker.status()["state"], len(worker.requests)) for worker in workers] == [
         ("ready", 3),
         ("drained", 0),
         ("ready", 3),
@@ -334,30 +335,31 @@ def test_a_drained_worker_gives_up_its_requests_and_gets_none_until_it_is_resume
     assert cluster.workers["generation-0"].requests == {4}
 
 
-# What a worker reports, in order, of one task that was cancelled while it was on its way. Only the last is final.
-REPORTS_OF_A_CANCELLED_TASK = [
+# A worker reports these stats, in order, for a request that was cancelled on its way there.
+# Only the last shows that it is idle.
+REPORTS_OF_A_CANCELLED_REQUEST = [
     WorkerStats(),
     WorkerStats(commands_handled=1, open_requests=1),
     WorkerStats(commands_handled=1, open_requests=1, kv_blocks=BlockCounts(total=8, in_use=6)),
-    # a step is still using them
+    # The request has ended, but a step is still using its blocks.
     WorkerStats(commands_handled=1, kv_blocks=BlockCounts(total=8, in_use=6)),
     WorkerStats(commands_handled=1),
 ]
 
 
-def test_a_worker_has_drained_only_once_its_report_covers_every_task_that_it_was_sent():
+def test_a_worker_has_drained_only_once_its_report_covers_every_command_that_it_was_sent():
     cluster = ScriptedCluster({"mixed_servers": {"num_instances": 2}})
     cluster.submit(requests(1), worker=0)
     cluster.drain("mixed-0")
     worker = cluster.workers["mixed-0"]
     seen = []
-    for stats in REPORTS_OF_A_CANCELLED_TASK:
+    for stats in REPORTS_OF_A_CANCELLED_REQUEST:
         cluster.on_report("mixed-0", Report([], stats))
         seen.append((worker.status()["state"], worker.is_vacant))
     assert seen == [("draining", False)] * 4 + [("drained", True)]
 
 
-def test_a_replacement_is_not_waited_on_for_the_tasks_of_the_process_before_it():
+def test_a_replacement_is_not_waited_on_for_the_commands_of_the_process_before_it():
     cluster = ScriptedCluster({"mixed_servers": {"num_instances": 2}})
     cluster.submit(requests(1), worker=0)
     kill_and_replace(cluster)
@@ -377,7 +379,7 @@ def draining_after_a_cancel():
 def test_the_cluster_has_drained_only_once_its_workers_are_empty_too():
     cluster = draining_after_a_cancel()
     seen = []
-    for stats in REPORTS_OF_A_CANCELLED_TASK:
+    for stats in REPORTS_OF_A_CANCELLED_REQUEST:
         cluster.on_report("mixed-0", Report([], stats))
         seen.append(cluster.is_drained)
     assert seen == [False] * 4 + [True]
@@ -391,7 +393,7 @@ def test_the_clusters_drain_waits_for_no_dead_worker_no_stuck_one_beyond_the_gra
     holding = ScriptedCluster()
     holding.submit(requests(1, type=RequestType.CONTEXT_ONLY))
     holding.on_report(
-        "context-0", Report([Token(RequestKey(1, 0), 0, 0, 10)], REPORTS_OF_A_CANCELLED_TASK[2])
+        "context-0", Report([Token(RequestKey(1, 0), 0, 0, 10)], REPORTS_OF_A_CANCELLED_REQUEST[2])
     )
     holding.drain_all()
     holding.wait(LINGER_S)

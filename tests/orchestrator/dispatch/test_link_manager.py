@@ -32,13 +32,12 @@ def sized(context, generation, **settings):
 
 
 def first_phase(cluster, context):
-    """Gives the request that continues it."""
+    """Runs a context-only request, and returns the generation request that continues it."""
     [new] = requests(1, type=RequestType.CONTEXT_ONLY)
-    [ticket] = cluster.submit([new], worker=context)
-    cluster.token(f"context-{context}", 0, ticket.global_id)
-    return new.request.for_generation(
-        cluster.take_decisions().responses[-1].result.context_phase_params
-    )
+    [submitted] = cluster.submit([new], worker=context)
+    cluster.token(f"context-{context}", 0, submitted.global_id)
+    result = cluster.take_decisions().responses[-1].result
+    return new.request.for_generation(result.context_phase_params)
 
 
 @pytest.mark.parametrize("max_links", [2, 4])
@@ -54,8 +53,8 @@ def test_partners_are_few_and_join_the_whole_cluster(max_links):
             for _ in workers:
                 reached |= {end for pair in pairs if reached & set(pair) for end in pair}
             assert len(reached) == len(workers)
-            most = max(max_links, -(-max(context, generation) // min(context, generation)) + 1)
-            assert max(Counter(end for pair in pairs for end in pair).values()) <= most
+            limit = max(max_links, -(-max(context, generation) // min(context, generation)) + 1)
+            assert max(Counter(end for pair in pairs for end in pair).values()) <= limit
 
 
 def test_32_by_32_workers_make_no_link_until_it_is_needed_and_then_four_each():
@@ -65,9 +64,9 @@ def test_32_by_32_workers_make_no_link_until_it_is_needed_and_then_four_each():
     cluster.wait(10)
     assert cluster.make_links() == []
     for _ in range(1000):
-        [ticket] = cluster.submit(requests(1, prompt=rng.choices(range(1000), k=5)))
+        [submitted] = cluster.submit(requests(1, prompt=rng.choices(range(1000), k=5)))
         made += cluster.make_links()
-        cluster.token(f"context-{ticket.worker}", 0, ticket.global_id)
+        cluster.token(f"context-{submitted.worker}", 0, submitted.global_id)
         if cluster.num_running > 320:
             cluster.cancel(rng.choice(cluster.req_states()).key.global_id, owner=None)
     assert max(Counter(end for link in made for end in link[:2]).values()) == 4
@@ -75,25 +74,19 @@ def test_32_by_32_workers_make_no_link_until_it_is_needed_and_then_four_each():
     assert 5 <= min(loads) <= max(loads) <= 15
 
 
-def test_a_worker_with_its_fill_of_links_closes_the_longest_idle_one_or_does_without():
+def test_a_worker_at_its_limit_of_links_closes_the_longest_idle_one_or_does_without():
     cluster = sized(4, 4, max_links=2)
 
     def hand_over(generation):
-        [ticket] = cluster.submit([first_phase(cluster, 0)], worker=generation)
-        sent = [each for _, each in cluster.sent(OpenLink, CloseLink, Generate)]
-        for link in [each.link for each in sent if isinstance(each, OpenLink)]:
+        [submitted] = cluster.submit([first_phase(cluster, 0)], worker=generation)
+        sent = [command for _, command in cluster.sent(OpenLink, CloseLink, Generate)]
+        for link in [command.link for command in sent if isinstance(command, OpenLink)]:
             cluster.report(link.sender, LinkUp(link))
             cluster.report(link.receiver, LinkUp(link))
-        [source] = [
-            each.source
-            for each in sent + [each for _, each in cluster.sent(Generate)]
-            if isinstance(each, Generate)
-        ]
-        return (
-            ticket.global_id,
-            source,
-            {each.link.receiver for each in sent if isinstance(each, CloseLink)},
-        )
+        sent += [command for _, command in cluster.sent(Generate)]
+        [source] = [command.source for command in sent if isinstance(command, Generate)]
+        closed = {command.link.receiver for command in sent if isinstance(command, CloseLink)}
+        return submitted.global_id, source, closed
 
     first = hand_over(0)
     second = hand_over(1)
@@ -127,6 +120,6 @@ def test_a_context_result_outlives_its_workers_removal(comes_back):
         cluster.submit(requests(1), worker=1)
         assert [link.sender for link in cluster.make_links()] == ["context-1"]
     cluster.submit([second_phase])
-    assert [(name, each.source) for name, each in cluster.sent(Generate, Prefill)] == [
+    assert [(name, command.source) for name, command in cluster.sent(Generate, Prefill)] == [
         ("generation-0", None)
     ]

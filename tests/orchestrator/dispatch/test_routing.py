@@ -33,12 +33,12 @@ def tokens(length, seed):
 
 def prompt_of(token_ids):
     prompt = HashedPrompt(TokenizedRequest([*token_ids, 0], 1))
-    prompt.hash_for([1])
+    prompt.compute_hashes([1])
     return prompt
 
 
 class Caches(ScriptedCluster):
-    """Its blocks have one token each."""
+    """A cluster whose workers' prefix caches a test fills. A block has one token."""
 
     def change(self, worker, kind, token_ids, lost=0):
         count = (
@@ -57,7 +57,7 @@ class Caches(ScriptedCluster):
         return self.req_states()[-1]
 
     def serve(self, token_ids):
-        """Gives its workers, which then have the prompt."""
+        """Routes a prompt, has its workers cache it, and returns their names."""
         req_state = self.start(token_ids)
         self.cancel(req_state.key.global_id, None)
         for worker in req_state.workers:
@@ -72,7 +72,8 @@ def test_the_choice_is_the_cheapest_of_all():
         token_ids = tokens(199, 0)
         costs = {}
         for worker in cluster.workers.values():
-            cluster.store(worker.name, token_ids[: (held := rng.randrange(200))])
+            held = rng.randrange(200)
+            cluster.store(worker.name, token_ids[:held])
             worker.load_estimate.queued_tokens = rng.randrange(300)
             worker.requests = set(range(rng.randrange(3)))
             costs[worker] = (
@@ -80,9 +81,8 @@ def test_the_choice_is_the_cheapest_of_all():
                 + REQUEST_COST * len(worker.requests)
                 + 3 * (200 - held)
             )
-        assert costs[CacheAwareRouter(miss_cost=3).pick(list(costs), prompt_of(token_ids))] == min(
-            costs.values()
-        )
+        picked = CacheAwareRouter(miss_cost=3).pick(list(costs), prompt_of(token_ids))
+        assert costs[picked] == min(costs.values())
 
 
 def test_every_turn_of_a_chat_stays_with_its_workers_and_new_chats_spread():
@@ -103,26 +103,24 @@ def test_a_prefix_that_all_share_piles_nothing_up(settings, at_once):
     cluster.serve([*shared, 1])
     for seed in range(1, 64 if at_once else 400):
         prompt = shared + tokens(10, seed)
-        served.update(
-            {worker.name for worker in cluster.start(prompt).workers}
-            if at_once
-            else set(cluster.serve(prompt))
-        )
-    for role in (
-        ("generation", "mixed") if settings is LOCAL else ("context", "generation", "mixed")
-    ):
+        if at_once:
+            served.update({worker.name for worker in cluster.start(prompt).workers})
+        else:
+            served.update(set(cluster.serve(prompt)))
+    roles = ("generation", "mixed") if settings is LOCAL else ("context", "generation", "mixed")
+    for role in roles:
         counts = [served[name] for name in cluster.workers if name.startswith(role)]
         assert max(counts, default=0) * len(counts) <= 1.3 * sum(counts), served
 
 
-def test_a_prompt_that_is_still_being_computed_draws_its_like():
+def test_a_prompt_that_is_still_being_computed_attracts_prompts_with_its_prefix():
     cluster = Caches(FOUR_AND_TWO)
     document = tokens(500, 0)
     first, second, other = map(cluster.start, ([*document, 1], [*document, 2], tokens(500, 1)))
     assert first.context is second.context is not other.context
 
 
-def test_a_dozen_questions_on_a_long_document_do_not_buy_a_copy_even_if_the_first_is_cancelled():
+def test_a_dozen_questions_on_a_long_document_cause_no_copy_even_if_the_first_is_cancelled():
     cluster = Caches(FOUR_AND_TWO)
     document = tokens(2000, 0)
     req_states = [cluster.start(document + tokens(12, seed)) for seed in range(1, 4)]
@@ -130,11 +128,11 @@ def test_a_dozen_questions_on_a_long_document_do_not_buy_a_copy_even_if_the_firs
     req_states += [cluster.start(document + tokens(12, seed)) for seed in range(4, 13)]
     [worker] = {req_state.context for req_state in req_states}
     others = worker.load_estimate.queued_tokens - 12
-    for note in (
+    for event in (
         Admitted(req_states[1].key, 0, 2012, cached_tokens=0, new_blocks=1),
         Prefilled(req_states[1].key, 500),
     ):
-        cluster.report(worker.name, note)
+        cluster.report(worker.name, event)
     assert worker.load_estimate.queued_tokens - others == pytest.approx(1512, abs=8)
 
 
@@ -145,7 +143,7 @@ def test_a_long_queue_outweighs_a_short_hit():
     assert cluster.start(tokens(60, 0)).context.name != "context-0"
 
 
-def test_evicted_blocks_and_a_dead_workers_draw_nothing():
+def test_evicted_blocks_and_a_dead_workers_attract_nothing():
     cluster = Caches(FOUR_AND_TWO)
     prompt = tokens(50, 0)
     for worker, length in (("context-1", 20), ("context-2", 50), ("context-3", 50)):
@@ -170,7 +168,7 @@ def test_after_a_lost_event_the_worker_is_asked_until_it_has_listed_its_blocks()
     assert cluster.sent(ListBlocks) == [("context-2", ListBlocks())]
     cluster.change("context-2", KvEventKind.CREATED, [])
     cluster.store("context-2", kept)
-    assert [cluster.serve(each)[0] for each in (evicted, kept)] == ["context-0", "context-2"]
+    assert [cluster.serve(prompt)[0] for prompt in (evicted, kept)] == ["context-0", "context-2"]
     assert cluster.sent(ListBlocks) == []
 
 

@@ -242,7 +242,7 @@ def test_a_slow_reader_is_told_what_it_missed_and_then_gets_all_that_is_there():
                 cluster.store(number)
                 heard[quick].append(await quick.next())
             heard[slow] += [await slow.next() for _ in range(3)]
-        assert cluster.workers["context-0"].load_estimate.mirror.listeners == []
+        assert cluster.workers["context-0"].load_estimate.prefix_index.listeners == []
         return [
             [(each.kind, each.num_missed, list(b"".join(each.block_hashes))) for each in events]
             for events in heard.values()

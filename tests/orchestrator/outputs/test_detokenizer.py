@@ -11,7 +11,7 @@ seeded = settings(derandomize=True, deadline=None, max_examples=300, database=No
 
 
 def sentencepiece_style():
-    """IDs below 256 are bytes, and the text's first space is dropped."""
+    """Returns a tokenizer whose IDs below 256 are bytes, and which drops a text's first space."""
     vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)} | {
         "▁hello": 256,
         "▁world": 257,
@@ -29,11 +29,11 @@ def sentencepiece_style():
 
 
 def byte_level():
-    """A token's ID is its byte."""
+    """Returns a byte-level tokenizer in which a token's ID is its byte."""
     printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
     shifted = [byte for byte in range(256) if byte not in printable]
     vocabulary = {chr(byte): byte for byte in printable} | {
-        chr(256 + at): byte for at, byte in enumerate(shifted)
+        chr(256 + index): byte for index, byte in enumerate(shifted)
     }
     tokenizer = Tokenizer(models.BPE(vocabulary, []))
     tokenizer.decoder = decoders.ByteLevel()
@@ -64,7 +64,7 @@ def test_a_prompt_that_ends_inside_a_character_is_not_repeated():
     assert streamed(byte_level(), b"ok", continues=b"abc\xf0\x9f") == "ok"
 
 
-def test_a_continuation_keeps_its_leading_space_and_a_chat_answer_does_not():
+def test_a_continuation_keeps_its_leading_space_and_a_chat_message_does_not():
     assert streamed(sentencepiece_style(), [257], continues=[256]) == " world"
     assert streamed(sentencepiece_style(), [256, 257]) == "hello world"
 
@@ -96,10 +96,10 @@ def test_text_is_cut_before_the_first_stop_string_and_held_no_longer_than_needed
             assert whole[min(starts) :].startswith(matched)
             return
         assert matched is None
-        doubtful = [
-            at
-            for at in range(len(whole))
-            if any(string.startswith(whole[at:]) for string in strings)
+        partial_starts = [
+            index
+            for index in range(len(whole))
+            if any(string.startswith(whole[index:]) for string in strings)
         ]
-        assert shown == whole[: min(doubtful, default=len(whole))]
+        assert shown == whole[: min(partial_starts, default=len(whole))]
     assert shown + stops.flush() == whole

@@ -1,29 +1,29 @@
-"""An answer's text and finish reason, from its tokens."""
+"""A sequence's text and finish reason, from its tokens."""
 
 import pytest
 
 from baton.messages import RequestKey, Token, TokenizedRequest
 from baton.request import GuidedDecoding, Request
 from baton.response import FinishReason
-from orchestrator.inputs.output_setup import transcript_maker
+from orchestrator.inputs.output_setup import build_sequence_output_factory
 from tests.support.chat_tokenizers import prompt_tokenizer
 
 QUESTION = {"role": "user", "content": "q"}
 
 
-def answer(request, pieces, design="byte level"):
-    """The result if the model writes these tokens, and the last of them reaches the limit."""
+def result_of(request, tokens, design="byte level"):
+    """Returns the result if the model writes these tokens, and the last reaches the limit."""
     tokenizer = prompt_tokenizer(design)
-    tokenized = TokenizedRequest(prompt=tokenizer.encode(request, 1000), max_tokens=len(pieces))
-    transcript = transcript_maker(request, tokenized, tokenizer)(0)
-    for position, piece in enumerate(pieces):
-        reason = FinishReason.LENGTH if position == len(pieces) - 1 else None
-        transcript.add(
-            Token(RequestKey(1, 0), 0, position, tokenizer.backend.token_to_id(piece), reason)
+    tokenized = TokenizedRequest(prompt=tokenizer.encode(request, 1000), max_tokens=len(tokens))
+    output = build_sequence_output_factory(request, tokenized, tokenizer)(0)
+    for position, token in enumerate(tokens):
+        reason = FinishReason.LENGTH if position == len(tokens) - 1 else None
+        output.add(
+            Token(RequestKey(1, 0), 0, position, tokenizer.backend.token_to_id(token), reason)
         )
-        if transcript.finish_reason:
+        if output.finish_reason:
             break
-    return transcript.take_result(is_last=True)
+    return output.take_result(is_last=True)
 
 
 @pytest.mark.parametrize(
@@ -42,14 +42,14 @@ def answer(request, pieces, design="byte level"):
     ],
 )
 def test_stop_strings_match_special_tokens_and_the_last_token(stop, text, num_tokens):
-    result = answer(Request(prompt="q", stop=[stop]), ["a", "b", "<|im_start|>", "c", "d"])
+    result = result_of(Request(prompt="q", stop=[stop]), ["a", "b", "<|im_start|>", "c", "d"])
     ending = (FinishReason.STOP_WORDS, stop) if num_tokens else (FinishReason.LENGTH, None)
     assert (result.text, len(result.output_token_ids[0])) == (text, num_tokens or 5)
     assert (result.finish_reason, result.stop_reason) == ending
 
 
 def test_a_special_token_that_the_model_spells_out_stops_it_too():
-    assert answer(Request(prompt="q", stop=["</s>"]), [*"a</s>bc"]).text == "a"
+    assert result_of(Request(prompt="q", stop=["</s>"]), [*"a</s>bc"]).text == "a"
 
 
 @pytest.mark.parametrize(
@@ -62,4 +62,4 @@ def test_a_special_token_that_the_model_spells_out_stops_it_too():
 )
 def test_only_a_new_and_unguided_message_loses_sentencepieces_leading_space(fields, text):
     request = Request(messages=[QUESTION, {"role": "assistant", "content": "b"}], **fields)
-    assert answer(request, ["▁a", "▁a"], "sentencepiece").text == text
+    assert result_of(request, ["▁a", "▁a"], "sentencepiece").text == text

@@ -40,7 +40,7 @@ def start(
 
 
 def response(token_ids, global_id=1, is_final=False):
-    text = "".join(f"{each} " for each in token_ids)
+    text = "".join(f"{token_id} " for token_id in token_ids)
     reason = FinishReason.LENGTH if is_final else None
     result = Result(
         output_token_ids=[list(token_ids)], text=text, is_final=is_final, finish_reason=reason
@@ -52,7 +52,11 @@ def take(mailbox, **wanted):
     return asyncio.run(mailbox.take(ResponseFilter(**wanted), timeout_s=0))
 
 
-def test_a_laggard_gets_every_token_in_few_responses():
+def take_global_ids(mailbox, **wanted):
+    return [taken.global_id for taken in take(mailbox, **wanted)]
+
+
+def test_a_slow_reader_gets_every_token_in_few_responses():
     mailbox = start(Mailbox())
     length = 20_000
     for token in range(length):
@@ -63,11 +67,10 @@ def test_a_laggard_gets_every_token_in_few_responses():
         list(range(length)),
         response(range(length)).result.text,
     )
-    assert [len(tokens_of([each])) for each in taken[:100]] == [1] * 100
-    assert max(len(tokens_of([each])) for each in taken) == MAX_MERGED_TOKENS
-    assert [each.result.finish_reason for each in taken] == [None] * (len(taken) - 1) + [
-        FinishReason.LENGTH
-    ]
+    assert [len(tokens_of([reply])) for reply in taken[:100]] == [1] * 100
+    assert max(len(tokens_of([reply])) for reply in taken) == MAX_MERGED_TOKENS
+    finish_reasons = [reply.result.finish_reason for reply in taken]
+    assert finish_reasons == [None] * (len(taken) - 1) + [FinishReason.LENGTH]
     assert len(taken) < 150
     assert mailbox.num_bytes == 0
 
@@ -79,14 +82,16 @@ def test_responses_that_repeat_replace_each_other_and_an_error_replaces_nothing(
     mailbox.put(Response(global_id=1, error="broken"))
     assert mailbox.num_bytes < 2 * MERGE_ABOVE_BYTES
     *results, error = take(mailbox)
-    assert [tokens_of([each]) for each in results] == [
+    assert [tokens_of([reply]) for reply in results] == [
         list(range(n)) for n in (*range(1, len(results)), 1000)
     ]
     assert error.error == "broken"
 
 
-def test_a_laggard_loses_nothing_of_several_sequences():
-    def piece(index, position):
+def test_a_slow_reader_loses_nothing_of_several_sequences():
+    def delta(index, position):
+        is_first = index == position == 0
+        logits = Logits(vocab_size=1, data=bytes(MERGE_ABOVE_BYTES)) if is_first else None
         return Result(
             output_token_ids=[[position]],
             text="t",
@@ -95,23 +100,21 @@ def test_a_laggard_loses_nothing_of_several_sequences():
             sequence_index=index,
             tool_calls=[ToolCall(index=0, id="" if position else f"call {index}", arguments="a")],
             log_probs=[[LogProb(token_id=position, log_prob=-index, rank=1, top={})]],
-            context_logits=None
-            if index or position
-            else Logits(vocab_size=1, data=bytes(MERGE_ABOVE_BYTES)),
+            context_logits=logits,
         )
 
     mailbox = start(Mailbox())
     for position in range(500):
         for index in range(3):
-            mailbox.put(Response(global_id=1, result=piece(index, position)))
-    first, *merged = [each.result for each in take(mailbox)]
-    assert first == piece(0, 0)
-    assert [each.sequence_index for each in merged] == [0, 1, 2]
+            mailbox.put(Response(global_id=1, result=delta(index, position)))
+    first, *merged = [reply.result for reply in take(mailbox)]
+    assert first == delta(0, 0)
+    assert [result.sequence_index for result in merged] == [0, 1, 2]
     for index, result in enumerate(merged):
         positions = list(range(0 if index else 1, 500))
         assert (
             result.output_token_ids[0]
-            == [each.token_id for each in result.log_probs[0]]
+            == [log_prob.token_id for log_prob in result.log_probs[0]]
             == positions
         )
         assert (
@@ -133,11 +136,9 @@ def test_filters_take_only_what_they_name():
         start(mailbox, global_id, RequestType(kind), worker).put(response([7], global_id))
     assert mailbox.count(ResponseFilter(worker=1)) == 2
     assert mailbox.count(ResponseFilter(frozenset({1, 8, 9, 10}))) == 1
-    assert [each.global_id for each in take(mailbox, type=RequestType.CONTEXT_ONLY, worker=1)] == [
-        2
-    ]
-    assert [each.global_id for each in take(mailbox, global_ids=frozenset({3}))] == [3]
-    assert [each.global_id for each in take(mailbox)] == [1]
+    assert take_global_ids(mailbox, type=RequestType.CONTEXT_ONLY, worker=1) == [2]
+    assert take_global_ids(mailbox, global_ids=frozenset({3})) == [3]
+    assert take_global_ids(mailbox) == [1]
     assert (take(mailbox), mailbox.num_bytes) == ([], 0)
 
 
@@ -211,17 +212,17 @@ def test_small_prompts_do_not_wait_for_large_ones():
             return request
 
     async def run():
-        reception = InputRunner(SlowOnLarge())
+        input_runner = InputRunner(SlowOnLarge())
         text = "a" * 100_000
         large = [Request(prompt=text * 20), Request(input_token_ids=[1] * 100_000)]
         large += [
             Request(messages=[{"role": "user", "content": text}]),
             Request(chat_template_kwargs={"a": [text]}),
         ]
-        waiting = [asyncio.ensure_future(reception.admit([request])) for request in large * 40]
+        waiting = [asyncio.ensure_future(input_runner.admit([request])) for request in large * 40]
         await asyncio.sleep(0)
-        assert await reception.admit([Request(prompt="small")]) == [Request(prompt="small")]
-        assert not any(each.done() for each in waiting)
+        assert await input_runner.admit([Request(prompt="small")]) == [Request(prompt="small")]
+        assert not any(task.done() for task in waiting)
         may_finish.set()
         await asyncio.gather(*waiting)
 

@@ -128,7 +128,7 @@ def adopt_a_closed_link(real, table, link, end):
 
 
 def never_give_up(real, dispatcher, req_state, *cause):
-    req_state.failed_tries = 0
+    req_state.num_failed_attempts = 0
     real(dispatcher, req_state, *cause)
 
 
@@ -193,13 +193,13 @@ PLANTS = {
     ),
     "a lethal request is tried for ever": (
         Dispatcher,
-        "_try_again",
+        "_count_failure_and_restart",
         never_give_up,
         "more than max_request_tries",
     ),
     "last tries run together": (
         PoisonRequestGuard,
-        "is_on_last_try",
+        "is_on_last_attempt",
         share_last_tries,
         "failed by another request",
     ),

@@ -3,7 +3,7 @@
 from baton.messages import Token, TokenizedRequest
 from baton.request import Request
 from baton.response import FinishReason, Result
-from orchestrator.dispatch.token_history import SamplingHistory
+from orchestrator.dispatch.decoding_history import SamplingHistory
 from orchestrator.outputs.output_processor import OutputProcessor
 from orchestrator.outputs.sequence_output import SequenceOutput, SequenceOutputFactory
 

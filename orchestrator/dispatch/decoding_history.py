@@ -14,7 +14,7 @@ from baton.messages import BeamScores, BeamStep, Generate, RequestKey, Token, To
 TokenEvent = TypeVar("TokenEvent", Token, BeamStep)
 
 
-class TokenHistory(ABC, Generic[TokenEvent]):
+class DecodingHistory(ABC, Generic[TokenEvent]):
     """One request's generated tokens. There is a subclass for each way of decoding."""
 
     def __init__(self, tokenized: TokenizedRequest) -> None:
@@ -51,7 +51,7 @@ class TokenHistory(ABC, Generic[TokenEvent]):
         self.is_finished = len(self.finished) == self._tokenized.width
 
 
-class SamplingHistory(TokenHistory[Token]):
+class SamplingHistory(DecodingHistory[Token]):
     """The token IDs of one or more sequences that are sampled independently."""
 
     def __init__(self, tokenized: TokenizedRequest) -> None:
@@ -99,7 +99,7 @@ class BeamPath:
         return tokens[::-1]
 
 
-class BeamHistory(TokenHistory[BeamStep]):
+class BeamHistory(DecodingHistory[BeamStep]):
     """The live beams of a beam search, and the best of those that have finished."""
 
     def __init__(self, tokenized: TokenizedRequest, num_returned: int) -> None:
@@ -148,7 +148,7 @@ class BeamHistory(TokenHistory[BeamStep]):
         return _best_first(self._finished_beams + live)[: self.num_returned]
 
 
-class PoolingHistory(TokenHistory[Token]):
+class PoolingHistory(DecodingHistory[Token]):
     """The history of an encoder-only request, whose one token only says that it is complete."""
 
     def add(self, event: Token) -> bool:
