@@ -1,16 +1,38 @@
-"""`baton check`: validates a cluster file and its model without starting the cluster."""
+"""`baton check` and `baton verify`: the two commands that test a cluster before it serves.
+
+`check` validates a cluster file and its model, and starts nothing. `verify` starts the workers and
+tests the hardware. Only its flags are here: its checks are in the package verify/.
+"""
 
 import json
 import sys
+from argparse import Namespace
 from dataclasses import asdict
 
 from baton import ClusterConfig, load_config
+from orchestrator.cli.clusters import model_override
+from orchestrator.cli.flags import MODEL_HELP, RAY_ADDRESS_HELP, Subparsers
 from orchestrator.frontends.access import check_access_settings
 
 
+def add_commands(subparsers: Subparsers) -> None:
+    _add_check(subparsers)
+    _add_verify(subparsers)
+
+
+def _add_check(subparsers: Subparsers) -> None:
+    summary = "validate a cluster YAML and print its resolved settings"
+    parser = subparsers.add_parser("check", help=summary)
+    parser.set_defaults(run=lambda arguments: check_cluster_file(arguments.file, arguments.model))
+    parser.add_argument("file", metavar="FILE")
+    parser.add_argument(
+        "--model", metavar="M", help="a Hugging Face name or a folder, in place of the file's"
+    )
+
+
 def check_cluster_file(path: str, model: str | None = None) -> None:
-    """Prints the resolved settings, or raises ConfigError."""
-    config = load_config(path, {} if model is None else {"model": model})
+    """Prints the file's resolved settings, or raises ConfigError if they could not be served."""
+    config = load_config(path, model_override(model))
     check_access_settings(config)
     _check_model(config)
     settings = asdict(config) | {"api_key": config.api_key and "(hidden)"}
@@ -18,8 +40,11 @@ def check_cluster_file(path: str, model: str | None = None) -> None:
 
 
 def _check_model(config: ClusterConfig) -> None:
-    """Files that are out of reach pass with a note, since the cluster's machines may have them."""
-    # Imported here, because the other commands should wait neither for the Hub's library nor for torch.
+    """Checks the model's files against the settings, without downloading its weights.
+
+    Files that are out of reach pass with a notice, since the cluster's machines may have them.
+    """
+    # The other commands should not wait for the Hub's library.
     from orchestrator.hub.model_source import ModelSource, UnreachableError, require_hub_or_cache
 
     try:
@@ -29,16 +54,35 @@ def _check_model(config: ClusterConfig) -> None:
         print(f"The model was not checked: {error}", file=sys.stderr)
         return
 
-    from orchestrator.model.check import read_servable_model
+    from orchestrator.model.check import read_servable_model  # this imports torch
 
     try:
         model = read_servable_model(source)
     except UnreachableError as error:
         print(f"The model was checked only in part: {error}", file=sys.stderr)
         return
-    for each in (source, *model.draft_sources.values()):
-        if each.needs_download and config.load_format != "dummy":
+    for checkpoint in (source, *model.draft_sources.values()):
+        if checkpoint.needs_download and config.load_format != "dummy":
             print(
-                f"The tensors of {each.name} were not checked: its weights are not downloaded",
+                f"The tensors of {checkpoint.name} were not checked: "
+                "its weights are not downloaded",
                 file=sys.stderr,
             )
+
+
+def _add_verify(subparsers: Subparsers) -> None:
+    summary = "test this hardware: versions, every link, and that split answers equal one worker's"
+    parser = subparsers.add_parser("verify", help=summary, description=summary)
+    parser.set_defaults(run=_run_verify)
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("--model", metavar="M", help=MODEL_HELP)
+    source.add_argument("--config", metavar="FILE", help="a cluster YAML")
+    parser.add_argument("--ray-address", metavar="A", help=RAY_ADDRESS_HELP)
+
+
+def _run_verify(arguments: Namespace) -> None:
+    config = load_config(arguments.config, model_override(arguments.model))
+    # The error for a wrong file should not wait for the orchestrator's imports.
+    from orchestrator.cli.verify.command import run
+
+    run(config, arguments.ray_address)

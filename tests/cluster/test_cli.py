@@ -106,7 +106,7 @@ ENDLESS_DRAIN = """
 import sys, threading
 from unittest.mock import MagicMock
 from baton import UnavailableError
-from orchestrator.cli import commands, main
+from orchestrator.cli import main, serve
 
 failures = [UnavailableError("the drain was undone")]
 
@@ -116,8 +116,8 @@ def drain():
     print("draining", flush=True)
     threading.Event().wait()
 
-commands._cluster = MagicMock()
-cluster = commands._cluster()
+serve.start_cluster = MagicMock()
+cluster = serve.start_cluster()
 cluster.__enter__().drain = drain
 cluster.__exit__.side_effect = lambda *_: print("stopped")
 sys.exit(main.main(["serve"]))

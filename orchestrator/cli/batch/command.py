@@ -1,80 +1,78 @@
-"""`baton batch`: checks the files, runs the lines that have no row yet, and sums up."""
+"""`baton batch`: its flags, and the choice between `--server` and a cluster of its own.
 
-import logging
+It is the counterpart of `vllm run-batch`. The run itself is in job.py.
+"""
+
 from argparse import Namespace
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, closing
-from functools import cache
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 
-from baton.errors import BatonError, ConfigError
-from orchestrator.cli.batch.grpc_caller import GrpcCaller
-from orchestrator.cli.batch.input_file import InputLine, read_lines, survey
-from orchestrator.cli.batch.output import BatchOutput
-from orchestrator.cli.batch.progress import progress_display
-from orchestrator.cli.batch.runner import BatchRunner
-from orchestrator.cli.batch.served_model import ServedModel
-from orchestrator.cli.batch.storage import check_job_files, locate
-from orchestrator.supervision.ray_session import is_ray_job
-
-log = logging.getLogger("baton")
-
-CALLS_PER_WORKER = 128
-
-# Given the model that every line names, if there is one.
-Connect = Callable[[str | None], AbstractContextManager[GrpcCaller]]
+from baton.errors import ConfigError
+from orchestrator.cli.clusters import access_options, load_private_config, start_cluster
+from orchestrator.cli.flags import (
+    Subparsers,
+    add_access_flags,
+    add_cluster_flags,
+    non_negative_float,
+    positive_int,
+)
 
 
-def run(arguments: Namespace, connect: Connect, identify: Callable[[], ServedModel]) -> None:
-    """`identify` says what `connect` would serve, without starting a cluster."""
-    served_model = cache(identify)
-    source = locate(arguments.input)
-    target = locate(arguments.output)
-    if target.is_same_file(source):
-        raise ConfigError(f"{target.name} is the input; name another output")
-    if is_ray_job():
-        check_job_files(source, target)
-    found = survey(source)
-    with closing(read_lines(source)) as lines, closing(BatchOutput(target)) as output:
-        output.skip_answered(lines, served_model)
-        num_kept = output.tally.rows
-        if num_kept < found.num_lines:
-            output.prepare()
-            if num_kept:
-                log.info("Resuming after %s of %s rows", f"{num_kept:,}", f"{found.num_lines:,}")
-            with connect(found.only_model) as server:
-                # a wrong address or key fails here, without retries
-                num_workers = len(server.status()["workers"])
-                concurrency = arguments.concurrency or CALLS_PER_WORKER * num_workers
-                traffic = BatchRunner(
-                    server, served_model(), concurrency, arguments.wait, found.only_model
-                )
-                _answer(lines, traffic, output, found.num_lines)
-        output.finish()
-    tally = output.tally
-    summary = f"{target.name} is complete: {tally.rows - tally.errors:,} succeeded, {tally.errors:,} failed"
-    log.info("%s%s", summary, f" ({num_kept:,} from earlier runs)" if num_kept else "")
-    if tally.errors == tally.rows:
-        raise BatonError(f"every row is an error, such as {tally.first_error}")
-    if tally.errors:
-        log.info("The first error is in %s", tally.first_error)
+def add_commands(subparsers: Subparsers) -> None:
+    summary = "answer an OpenAI batch file; a rerun resumes"
+    parser = subparsers.add_parser("batch", help=summary, description=summary)
+    parser.set_defaults(run=run)
+    parser.add_argument(
+        "input", metavar="IN.jsonl", help="a path or an fsspec URL; it may be compressed"
+    )
+    parser.add_argument(
+        "-o", "--output", required=True, metavar="OUT.jsonl", help="a path or an fsspec URL"
+    )
+    add_cluster_flags(parser)
+    parser.add_argument(
+        "--concurrency",
+        type=positive_int,
+        metavar="N",
+        help="lines in progress (default: 128 a worker)",
+    )
+    parser.add_argument(
+        "--wait",
+        type=non_negative_float,
+        default=600.0,
+        metavar="S",
+        help="seconds to wait for a server that has stopped working (default: 600)",
+    )
+    add_access_flags(parser)
 
 
-def _answer(
-    lines: Iterator[InputLine], traffic: BatchRunner, output: BatchOutput, num_lines: int
-) -> None:
-    num_rows = output.tally.rows
-    num_errors = output.tally.errors
-    try:
-        with progress_display(num_lines, num_rows) as show:
-            for finished in traffic.run(lines):
-                if finished:
-                    index, row = finished
-                    output.add(index, row)
-                    num_rows += 1
-                    num_errors += row.failure is not None
-                output.save_if_due()
-                show(num_rows, num_errors)
-    except BaseException:
-        if output.tally.rows:
-            log.info("Stopped before the end; the same command resumes")
-        raise
+def run(arguments: Namespace) -> None:
+    # The other commands should not wait for fsspec.
+    from orchestrator.cli.batch.grpc_caller import GrpcCaller
+    from orchestrator.cli.batch.job import run_batch
+    from orchestrator.cli.batch.served_model import ServedModel
+
+    if arguments.server is not None:
+        with GrpcCaller(arguments.server, is_shared=True, **access_options(arguments)) as caller:
+            run_batch(arguments, lambda _: nullcontext(caller), caller.served_model)
+        return
+    config = load_private_config(arguments)
+
+    @contextmanager
+    def start_and_connect(only_model: str | None) -> Iterator[GrpcCaller]:
+        if only_model not in (None, *config.model_names, *config.adapters):
+            raise ConfigError(
+                f"every line asks for the model {only_model!r}, but the cluster would serve "
+                f"{config.model!r}; change --model, or name it in a --config file: "
+                "under adapters if it is one, else as served_model_name"
+            )
+        with start_cluster(config) as cluster:
+            caller = GrpcCaller(
+                cluster.grpc_address,
+                is_shared=False,
+                is_live=lambda: cluster.is_live,
+                api_key=config.api_key,
+            )
+            with caller:
+                yield caller
+
+    run_batch(arguments, start_and_connect, lambda: ServedModel.from_config(config))

@@ -1,99 +1,88 @@
-"""`baton bench`: runs the load, shows its progress, and writes the results."""
+"""`baton bench`: its flags. settings.py fills in their defaults, and job.py runs the load.
 
-import asyncio
-import sys
+It is the counterpart of `vllm bench serve`.
+"""
+
 from argparse import Namespace
+from pathlib import Path
 
-from tqdm import tqdm
+from orchestrator.cli.flags import (
+    Subparsers,
+    add_latency_limit_flags,
+    non_negative_int,
+    positive_float,
+    positive_int,
+)
 
-from orchestrator.cli.bench.endpoint import as_error, connect, key_from_environment
-from orchestrator.cli.bench.report import BenchReport
-from orchestrator.cli.bench.sender import Sender
-from orchestrator.cli.bench.settings import BenchSettings, plan_run
-from orchestrator.cli.bench.timeline import LatencyLimits, RequestTiming
-from orchestrator.cli.bench.workload import Prompts, RequestShape
-from orchestrator.cli.output_paths import require_plot_path, writing
-from orchestrator.utils.open_files import raise_open_file_limit
+
+def add_commands(subparsers: Subparsers) -> None:
+    summary = "measure any OpenAI-compatible server under load"
+    parser = subparsers.add_parser("bench", help=summary, description=summary, allow_abbrev=False)
+    parser.set_defaults(run=run)
+
+    server = parser.add_argument_group("the server")
+    server.add_argument(
+        "url",
+        nargs="?",
+        default="http://127.0.0.1:8000",
+        metavar="URL",
+        help="default: %(default)s",
+    )
+    server.add_argument(
+        "--model", metavar="NAME", help="default: the only one that the server lists"
+    )
+    server.add_argument(
+        "--api-key",
+        metavar="KEY",
+        help="default: BATON_API_KEY for a local server, "
+        "and OPENAI_API_KEY for OpenAI or OPENAI_BASE_URL",
+    )
+
+    workload = parser.add_argument_group("what is sent")
+    workload.add_argument(
+        "--input-tokens", type=positive_int, metavar="N", help="of each prompt (default: 128)"
+    )
+    workload.add_argument(
+        "--output-tokens", type=positive_int, metavar="N", help="of each answer (default: 64)"
+    )
+    workload.add_argument(
+        "--trace", type=Path, metavar="FILE", help="lengths and times: Azure CSV or Mooncake JSONL"
+    )
+    workload.add_argument(
+        "--shrink", type=positive_float, metavar="X", help="divides the trace's lengths by X"
+    )
+    workload.add_argument(
+        "--requests",
+        type=positive_int,
+        metavar="N",
+        help="default: the whole trace; else 4 a stream or a minute at --rate, and at least 16",
+    )
+    workload.add_argument(
+        "--seed",
+        type=non_negative_int,
+        metavar="N",
+        help="of prompts and arrivals (default: a fresh one)",
+    )
+
+    arrivals = parser.add_argument_group("when (default: at the trace's times, or one at a time)")
+    pace = arrivals.add_mutually_exclusive_group()
+    pace.add_argument("--concurrency", type=positive_int, metavar="N", help="keeps N requests open")
+    pace.add_argument(
+        "--rate", type=positive_float, metavar="R", help="Poisson arrivals, R requests a second"
+    )
+
+    results = parser.add_argument_group("the results")
+    add_latency_limit_flags(results)
+    results.add_argument(
+        "--json", action="store_true", help="prints JSON; the table then goes to stderr"
+    )
+    results.add_argument(
+        "--plot", type=Path, metavar="FILE", help="draws the run into a .png, .svg or .pdf"
+    )
 
 
 def run(arguments: Namespace) -> None:
-    settings, shapes = plan_run(arguments)
-    if arguments.plot:
-        require_plot_path(arguments.plot)
-    raise_open_file_limit()
-    measurement = _Measurement(arguments, settings)
-    try:
-        asyncio.run(measurement.run(shapes))
-    finally:  # an interrupted run still reports what it has sent
-        if measurement.report:
-            _write(measurement.report, arguments)
-    report = measurement.report
-    if report and not report.summary.succeeded and (failure := report.timelines[0].failure):
-        raise as_error("every request failed", failure)
+    # The other commands should not wait for numpy and aiohttp.
+    from orchestrator.cli.bench.job import run_bench
 
-
-class _Measurement:
-    def __init__(self, arguments: Namespace, settings: BenchSettings) -> None:
-        self._arguments = arguments
-        self._settings = settings
-        self._limits = LatencyLimits(arguments.ttft_ms, arguments.gap_ms)
-        self.report: BenchReport | None = None
-
-    async def run(self, shapes: list[RequestShape]) -> None:
-        arguments = self._arguments
-        settings = self._settings
-        api_key = arguments.api_key or key_from_environment(arguments.url)
-        async with connect(arguments.url, arguments.model, api_key) as endpoint:
-            progress = _Progress(len(shapes), self._limits)
-            sender = Sender(endpoint, Prompts(settings.seed), progress.count)
-            try:
-                streams = settings.concurrency
-                await (
-                    sender.concurrently(shapes, streams) if streams else sender.on_schedule(shapes)
-                )
-            finally:
-                progress.close()
-                if sender.timelines:
-                    self.report = BenchReport(
-                        url=endpoint.url,
-                        model=endpoint.model,
-                        dialect=endpoint.dialect,
-                        settings=settings,
-                        limits=self._limits,
-                        timelines=sender.timelines,
-                        longest_delay_s=sender.longest_delay_s,
-                    )
-
-
-class _Progress:
-    def __init__(self, total: int, limits: LatencyLimits) -> None:
-        self._limits = limits
-        self._slow = self._failed = 0
-        interval_s = 0.5 if sys.stderr.isatty() else 10  # a log keeps every redraw
-        self._bar = tqdm(
-            total=total, unit=" requests", mininterval=interval_s, miniters=1, smoothing=0
-        )
-
-    def count(self, timeline: RequestTiming) -> None:
-        if timeline.failure:
-            self._failed += 1
-        elif not self._limits.met_by(timeline):
-            self._slow += 1
-        self._bar.set_postfix_str(
-            f"{self._slow} over a limit, {self._failed} failed", refresh=False
-        )
-        self._bar.update()
-
-    def close(self) -> None:
-        self._bar.close()
-
-
-def _write(report: BenchReport, arguments: Namespace) -> None:
-    print(report.table(), file=sys.stderr if arguments.json else sys.stdout, flush=True)
-    if arguments.json:
-        print(report.json(), flush=True)
-    if arguments.plot:
-        from orchestrator.cli.bench.plot import save_plot  # matplotlib takes a second to load
-
-        with writing(arguments.plot):
-            save_plot(report, arguments.plot)
+    run_bench(arguments)

@@ -25,7 +25,8 @@ from safetensors.numpy import save_file
 from baton.errors import AccessError, BatonError, ConfigError, UnavailableError
 from baton.v1 import baton_pb2 as pb
 from baton.v1 import baton_pb2_grpc
-from orchestrator.cli import commands, main
+from orchestrator.cli import main
+from orchestrator.cli.batch import command as batch_command
 from orchestrator.cli.batch import input_file, multipart_output, progress, runner
 from orchestrator.cli.batch.grpc_caller import GrpcCaller
 from orchestrator.cli.batch.output import BatchOutput
@@ -122,7 +123,7 @@ def own_cluster(server, tmp_path, monkeypatch):
         server.model = config.served_names[0]
         return nullcontext(cluster)
 
-    monkeypatch.setattr(commands, "_cluster", start)
+    monkeypatch.setattr(batch_command, "start_cluster", start)
     return cluster
 
 
@@ -146,11 +147,8 @@ def write_lines(path, number):
 
 def batch(source, target, server=None, *flags):
     address = ["--server", server.address] if server else []
-    commands.batch(
-        main.new_parser("").parse_args(
-            ["batch", str(source), "-o", str(target), *address, *map(str, flags)]
-        )
-    )
+    words = ["batch", str(source), "-o", str(target), *address, *map(str, flags)]
+    batch_command.run(main.new_parser("").parse_args(words))
 
 
 def content(target):

@@ -6,9 +6,9 @@ import pytest
 from aiohttp import web
 
 from baton import BatonError, ConfigError
-from orchestrator.cli.arguments import new_parser
 from orchestrator.cli.bench import command, endpoint
 from orchestrator.cli.bench.endpoint import api_url, connect
+from orchestrator.cli.main import new_parser
 from tests.support.mock_openai import MockServer
 from tests.support.mock_proxy import PROXY_VARIABLES, mock_proxy
 

@@ -236,7 +236,7 @@ def plan(tmp_path, monkeypatch):
     """For a model that is only a config.json."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(
-        "orchestrator.cli.plan.command.GoodputSearch", partial(GoodputSearch, effort=0)
+        "orchestrator.cli.plan.job.GoodputSearch", partial(GoodputSearch, effort=0)
     )
     (tmp_path / "config.json").write_text(json.dumps(LLAMA))
     (tmp_path / "round.json").write_text(FORMAT_1)
