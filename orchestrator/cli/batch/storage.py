@@ -14,6 +14,8 @@ from fsspec.implementations.local import LocalFileSystem
 
 from baton.errors import BatonError, ConfigError
 
+log = logging.getLogger("baton")
+
 
 @dataclass(frozen=True)
 class Location:
@@ -53,9 +55,6 @@ def storage_errors(what: str, kind: type[BatonError] = ConfigError) -> Iterator[
         raise kind(
             f"{what}: {getattr(error, 'strerror', None) or str(error) or type(error).__name__}"
         ) from error
-
-
-log = logging.getLogger("baton")
 
 
 def check_job_files(source: Location, target: Location) -> None:

@@ -1,21 +1,18 @@
 """One model on an OpenAI-compatible server: finding it, and streaming completions from it."""
 
 import asyncio
-import os
 import re
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from http import HTTPStatus
 from urllib.parse import urlsplit
 
 import aiohttp
 import msgspec
-from yarl import URL
 
-from baton.credentials import API_KEY_VARIABLE, without_key
+from baton.credentials import without_key
 from baton.errors import BatonError, ConfigError, UnavailableError
-from baton.proxies import is_this_machine
 from orchestrator.cli.bench.stream import StreamReader, error_message
 from orchestrator.cli.bench.timeline import Failure, RequestTiming
 from orchestrator.cli.bench.workload import TOKEN_IDS, RequestShape
@@ -213,25 +210,3 @@ def _broken_connection(error: Exception) -> Failure:
     if isinstance(error, aiohttp.ClientResponseError):
         return Failure("connection failed", "the reply is not HTTP/1.1; is this a gRPC port?")
     return Failure("connection failed", " ".join(str(error).split()))
-
-
-_OPENAI_URL = "https://api.openai.com/v1"
-
-
-def key_from_environment(url: str) -> str | None:
-    """OPENAI_API_KEY for the server that OpenAI's own client would call, and BATON_API_KEY for one on this machine."""
-    server = URL(api_url(url))
-    openai_key = os.environ.get("OPENAI_API_KEY")
-    if openai_key and _is_openai_base_url(server):
-        return openai_key
-    baton_key = os.environ.get(API_KEY_VARIABLE)
-    if baton_key and is_this_machine(server.host or ""):
-        return baton_key
-    return None
-
-
-def _is_openai_base_url(server: URL) -> bool:
-    with suppress(ValueError):
-        base = URL(os.environ.get("OPENAI_BASE_URL") or _OPENAI_URL)
-        return (server.scheme, server.host, server.port) == (base.scheme, base.host, base.port)
-    return False

@@ -6,7 +6,8 @@ from argparse import Namespace
 
 from tqdm import tqdm
 
-from orchestrator.cli.bench.endpoint import as_error, connect, key_from_environment
+from orchestrator.cli.bench.api_keys import key_from_environment
+from orchestrator.cli.bench.endpoint import as_error, connect
 from orchestrator.cli.bench.report import BenchReport
 from orchestrator.cli.bench.sender import Sender
 from orchestrator.cli.bench.settings import BenchSettings, plan_run

@@ -6,7 +6,7 @@ import pytest
 from aiohttp import web
 
 from baton import BatonError, ConfigError
-from orchestrator.cli.bench import command, endpoint
+from orchestrator.cli.bench import api_keys, command
 from orchestrator.cli.bench.endpoint import api_url, connect
 from orchestrator.cli.main import new_parser
 from tests.support.mock_openai import MockServer
@@ -61,7 +61,7 @@ def test_a_local_server_gets_only_its_own_key_and_no_proxy_sees_it(
 
 
 def test_openais_key_goes_to_openai_unless_it_belongs_to_another_base_url(monkeypatch):
-    key_for = endpoint.key_from_environment
+    key_for = api_keys.key_from_environment
     assert key_for("https://API.openai.com:443") == "openai"
     for url in (
         "api.openai.com",
@@ -77,7 +77,7 @@ def test_openais_key_goes_to_openai_unless_it_belongs_to_another_base_url(monkey
 
 
 def test_a_remote_server_gets_no_key_unasked(monkeypatch):
-    monkeypatch.setattr(endpoint, "is_this_machine", lambda host: False)
+    monkeypatch.setattr(api_keys, "is_this_machine", lambda host: False)
     with (
         Listening(api_key="its own").on_a_thread() as other,
         pytest.raises(ConfigError, match="--api-key"),
