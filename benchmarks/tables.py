@@ -1,4 +1,7 @@
-"""Results as Markdown, ready for the docs."""
+"""Prints benchmark results as Markdown tables, ready for the docs.
+
+Each row is printed as soon as it is measured, since a benchmark can run for a long time.
+"""
 
 import statistics
 from collections.abc import Sequence
@@ -15,7 +18,9 @@ def print_row(*cells: str) -> None:
 
 
 def median_and_range(values: Sequence[float], digits: int = 1) -> str:
-    median, least, most = (
-        f"{value:,.{digits}f}" for value in (statistics.median(values), min(values), max(values))
-    )
-    return f"{median} ({least} to {most})" if len(values) > 1 else median
+    """Formats repeated measurements as "median (min to max)", or a single one as itself."""
+    spec = f",.{digits}f"
+    median = format(statistics.median(values), spec)
+    if len(values) == 1:
+        return median
+    return f"{median} ({min(values):{spec}} to {max(values):{spec}})"

@@ -1,3 +1,5 @@
+"""Runs the `baton` command as `python -m orchestrator`."""
+
 import sys
 
 from orchestrator.cli.main import main

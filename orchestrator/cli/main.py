@@ -1,7 +1,7 @@
 """The entry point of the `baton` command: its list of commands, its signals and exit statuses.
 
 Every command's module is imported to build the parser, even for `baton --help`. So those modules
-import torch, Ray, numpy, aiohttp and fsspec only inside the functions that need them.
+import torch, Ray, numpy and fsspec only inside the functions that need them.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""Files that a long command writes at its end, and checks at its start."""
+"""Checks at the start of a long command that it can write its output files at the end."""
 
 import os
 from collections.abc import Iterator
@@ -24,7 +24,8 @@ def require_plot_path(path: Path) -> None:
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[None]:
+def write_errors(path: Path) -> Iterator[None]:
+    """Raises an OSError from writing `path` again as a ConfigError."""
     try:
         yield
     except OSError as error:

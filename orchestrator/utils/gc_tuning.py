@@ -1,29 +1,33 @@
-"""Keeps Python's cycle collector out of the way of streams."""
+"""Tunes Python's garbage collector, so that its pauses do not stall streamed tokens."""
 
 import gc
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_YOUNG_OBJECTS = 50_000  # more than one step of a thousand streams keeps alive
+# This is more young objects than one step of a thousand streams keeps alive.
+_YOUNG_THRESHOLD = 50_000
+
 _lock = threading.Lock()
-_earlier_thresholds: list[tuple[int, ...]] = []  # one for each user; the first is the program's own
+# Each open context has saved one entry here. The first is the program's own thresholds.
+_saved_thresholds: list[tuple[int, ...]] = []
 
 
 @contextmanager
 def lighter_collections() -> Iterator[None]:
-    """Exempts all that exists now, because walking all of torch and transformers would stall every stream.
+    """Freezes all objects that exist now, and makes young collections rarer.
 
-    Clusters may overlap, and end in any order. The last one to end undoes this.
+    A collection that walked all of torch and transformers would stall every stream. The contexts of
+    several clusters may overlap, and end in any order. The last one to end undoes the tuning.
     """
     with _lock:
-        _earlier_thresholds.append(gc.get_threshold())
+        _saved_thresholds.append(gc.get_threshold())
         gc.freeze()
-        gc.set_threshold(_YOUNG_OBJECTS)
+        gc.set_threshold(_YOUNG_THRESHOLD)
     try:
         yield
     finally:
         with _lock:
-            gc.set_threshold(*_earlier_thresholds.pop())
-            if not _earlier_thresholds:
+            gc.set_threshold(*_saved_thresholds.pop())
+            if not _saved_thresholds:
                 gc.unfreeze()

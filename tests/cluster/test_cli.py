@@ -1,4 +1,4 @@
-"""The `baton` command, in processes of its own. What it refuses at once is in tests/orchestrator/cli/test_refusals.py."""
+"""The `baton` command in processes of its own. See test_refusals.py for what it refuses at once."""
 
 import json
 import os
@@ -21,7 +21,7 @@ from tests.support.models import REAL_MODEL
 from tests.support.processes import BATON, baton, free_ports, spawn
 
 
-def test_the_real_model_answers_as_transformers_does_and_leaves_no_process(tmp_path):
+def test_the_real_model_generates_as_transformers_does_and_leaves_no_process(tmp_path):
     question = "Why do relay runners carry a baton?"
     config = tmp_path / "cluster.yaml"
     config.write_text(f"model: {REAL_MODEL}\ndtype: float32\ndevice: cpu\n")
@@ -52,20 +52,20 @@ def test_serve_listens_on_loopback_only_and_sigterm_drains_then_stops_everything
         request = greedy(range(1, 70), 30)
         with Client(address) as mixed, cluster.client() as split:
             assert tokens_of(mixed.generate(request)) == tokens_of(split.generate(request))
-        answer = baton_here("generate", "hi", "--server", address, "--max-tokens", 3)
-        assert "mixed-0 | 0 KV bytes moved" in answer.stderr
+        generated = baton_here("generate", "hi", "--server", address, "--max-tokens", 3)
+        assert "mixed-0 | 0 KV bytes moved" in generated.stderr
         table = baton_here("status", "--server", address).stdout
         assert re.search(r"RESTARTS +LAST DEATH\nmixed-0 +ready .* 0 +-\n", table)
         by_grpc = json.loads(baton_here("status", "--server", address, "--json").stdout)
         assert by_grpc == json.load(urllib.request.urlopen(f"{url}/v1/cluster"))
 
         family = server.family()
-        assert by_grpc["workers"][0]["pid"] in [each.pid for each in family]
+        assert by_grpc["workers"][0]["pid"] in [member.pid for member in family]
         hosts = {
-            each.laddr.ip
+            connection.laddr.ip
             for member in family
-            for each in member.net_connections()
-            if each.status == psutil.CONN_LISTEN
+            for connection in member.net_connections()
+            if connection.status == psutil.CONN_LISTEN
         }
         assert {host.removeprefix("::ffff:") for host in hosts} == {"127.0.0.1"}
 
@@ -91,14 +91,13 @@ def test_the_workers_end_when_the_orchestrator_or_its_ray_is_killed(tiny_model, 
     with spawn(command, stdout=subprocess.PIPE) as server:
         with Client(server.stdout.readline().split()[-1]) as client:
             [worker] = client.status()["workers"]
-        assert worker["pid"] in [each.pid for each in server.family()]
-        [process] = (
-            [server]
-            if victim == "orchestrator"
-            else filter(lambda p: p.name() == victim, server.family())
-        )
+        assert worker["pid"] in [member.pid for member in server.family()]
+        if victim == "orchestrator":
+            process = server
+        else:
+            [process] = [member for member in server.family() if member.name() == victim]
         process.kill()
-        wait_for(lambda: worker["pid"] not in [each.pid for each in server.family()])
+        wait_for(lambda: worker["pid"] not in [member.pid for member in server.family()])
         assert server.wait() == {"orchestrator": -signal.SIGKILL, "raylet": 1}[victim]
 
 
@@ -161,9 +160,10 @@ def test_ctrl_c_during_start_up_stops_everything(tiny_model, moment):
 def test_ctrl_c_ends_a_download_that_hangs(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as silent_hub:
         environment = os.environ | {
-            "HF_ENDPOINT": f"http://127.0.0.1:{silent_hub.getsockname()[1]}"
+            "HF_ENDPOINT": f"http://127.0.0.1:{silent_hub.getsockname()[1]}",
+            "HF_HOME": str(tmp_path),
+            "HF_HUB_OFFLINE": "0",
         }
-        environment |= {"HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "0"}
         with (
             spawn([*BATON, "serve", "some/model", *ANY_PORT_FLAGS], env=environment) as server,
             silent_hub.accept()[0],

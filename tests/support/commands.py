@@ -1,4 +1,4 @@
-"""Runs a `baton` command in this process, which saves the seconds that a new one spends on imports."""
+"""Runs a `baton` command in this process, which saves the seconds of a new one's imports."""
 
 import io
 import logging
@@ -13,7 +13,10 @@ ANY_PORT_FLAGS = ["--port", "0", "--grpc-port", "0", "--set", "device=cpu"]
 
 
 def baton_here(*arguments):
-    """Gives what `subprocess.run` would. Signal handlers, the log and the environment are left as they were."""
+    """Runs `baton` with the arguments, and returns what `subprocess.run` would.
+
+    Signal handlers, the log and the environment are left as they were.
+    """
     stdout = io.StringIO()
     stderr = io.StringIO()
     log = logging.getLogger("baton")

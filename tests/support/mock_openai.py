@@ -11,7 +11,7 @@ from aiohttp import web
 
 
 class _SkippingSelector(selectors.DefaultSelector):
-    """Where the loop would wait for a timer, the clock jumps to it. Loopback bytes arrive in no time."""
+    """A selector whose clock jumps to the next timer. So loopback bytes arrive in no time."""
 
     now = 0.0
 
@@ -23,6 +23,8 @@ class _SkippingSelector(selectors.DefaultSelector):
 
 
 class _SimulatedLoop(asyncio.SelectorEventLoop):
+    """An event loop that runs on the skipping selector's clock."""
+
     def __init__(self):
         self._skipping = _SkippingSelector()
         super().__init__(self._skipping)
@@ -32,13 +34,17 @@ class _SimulatedLoop(asyncio.SelectorEventLoop):
 
 
 def simulate(coroutine):
+    """Runs a coroutine as `asyncio.run` does, but in simulated time."""
     with asyncio.Runner(loop_factory=_SimulatedLoop) as runner:
         return runner.run(coroutine)
 
 
 @dataclass
 class MockServer:
-    """`bodies` leaves out the load generator's probe, which is also answered at once."""
+    """A server of `/v1/completions` with set latencies and faults, which records its requests.
+
+    The load generator's probe gets its response at once, and is left out of `bodies`.
+    """
 
     ttft_s: float = 0.0
     gap_s: float = 0.0
@@ -50,9 +56,9 @@ class MockServer:
     wrong_usage: dict = field(default_factory=dict)
     faults: dict = field(default_factory=dict)  # by a request's index: a status, "drop" or "hang"
     bodies: list = field(default_factory=list)
-    most_open: int = 0
+    max_open: int = 0
     url: str = ""
-    _open: int = 0
+    _num_open: int = 0
 
     @asynccontextmanager
     async def serving(self):
@@ -69,7 +75,7 @@ class MockServer:
 
     @contextmanager
     def on_a_thread(self):
-        """In real time, for callers that have a loop or a process of their own."""
+        """Serves in real time, for callers that have a loop or a process of their own."""
         loop = asyncio.new_event_loop()
         serving = self.serving()
         loop.run_until_complete(serving.__aenter__())
@@ -93,25 +99,22 @@ class MockServer:
         await asyncio.sleep(self.gap_s)
 
     async def _models(self, http):
-        return (
-            web.json_response({"data": [{"id": name} for name in self.models]})
-            if self._admits(http)
-            else _error(401)
-        )
+        if not self._is_authorized(http):
+            return _error(401)
+        return web.json_response({"data": [{"id": name} for name in self.models]})
 
     async def _completions(self, http):
         body = await http.json()
-        if not self._admits(http):
+        if not self._is_authorized(http):
             return _error(401)
         if body["model"] not in self.models:
             return _error(404, f"no model {body['model']}")
         if isinstance(body["prompt"], list) and not self.takes_token_ids:
             return _error(400, "prompt must be text")
-        if (
-            "ignore_eos" in body or "continuous_usage_stats" in body["stream_options"]
-        ) and not self.takes_extensions:
+        has_extensions = "ignore_eos" in body or "continuous_usage_stats" in body["stream_options"]
+        if has_extensions and not self.takes_extensions:
             return _error(400, "unknown field")
-        if len(_tokens(body)) == body["max_tokens"] == 2:
+        if len(_tokens(body)) == body["max_tokens"] == 2:  # the probe
             return web.Response(
                 body=_event({"choices": [{"text": "x", "finish_reason": "length"}]})
             )
@@ -119,12 +122,12 @@ class MockServer:
         self.bodies.append(body)
         if isinstance(fault, int):
             return _error(fault, f"request {len(self.bodies) - 1} is refused")
-        self._open += 1
-        self.most_open = max(self.most_open, self._open)
+        self._num_open += 1
+        self.max_open = max(self.max_open, self._num_open)
         try:
             return await self._stream(http, body, fault)
         finally:
-            self._open -= 1
+            self._num_open -= 1
 
     async def _stream(self, http, body, fault):
         reply = web.StreamResponse()
@@ -148,7 +151,7 @@ class MockServer:
         )
         return reply
 
-    def _admits(self, http):
+    def _is_authorized(self, http):
         return not self.api_key or http.headers.get("Authorization") == f"Bearer {self.api_key}"
 
 

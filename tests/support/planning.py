@@ -1,4 +1,4 @@
-"""A profile with round numbers: a step takes 10 ms, and 1 ms for each of its tokens."""
+"""Layouts, and a profile with round numbers: a step takes 10 ms, and 1 ms for each token."""
 
 from baton.config import Role
 from orchestrator.cli.plan.layout import Layout, PoolLayout
@@ -20,12 +20,12 @@ PROFILE = Profile(
 
 
 def split(context, generation, chunk=256, batch=64, costs=COSTS):
-    return Layout(
-        (PoolLayout(Role.CONTEXT, context, costs), PoolLayout(Role.GENERATION, generation, costs)),
-        chunk,
-        batch,
-    )
+    context_pool = PoolLayout(Role.CONTEXT, context, costs)
+    generation_pool = PoolLayout(Role.GENERATION, generation, costs)
+    return Layout((context_pool, generation_pool), max_num_tokens=chunk, max_batch_size=batch)
 
 
 def mixed(count, chunk=256, batch=64, costs=COSTS):
-    return Layout((PoolLayout(Role.MIXED, count, costs),), chunk, batch)
+    return Layout(
+        (PoolLayout(Role.MIXED, count, costs),), max_num_tokens=chunk, max_batch_size=batch
+    )

@@ -1,4 +1,4 @@
-"""An output on a local or mounted file system: rows are appended to it."""
+"""The `RowStore` for a local or mounted file system."""
 
 import fcntl
 import logging
@@ -13,12 +13,14 @@ log = logging.getLogger("baton")
 
 
 class AppendedOutput:
+    """An output file that rows are appended to, with a lock that keeps a second run out."""
+
     def __init__(self, target: Location) -> None:
         path = Path(target.path)
         if path.exists() and not path.is_file():
             raise ConfigError(f"{target.name} is not a regular file")
         self._file = path.open("a+b")
-        self._whole_bytes = 0
+        self._whole_bytes = 0  # where the last whole stored line ends
         try:
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -31,7 +33,7 @@ class AppendedOutput:
                 error.strerror,
             )
 
-    def stored(self) -> Iterator[bytes]:
+    def read_stored(self) -> Iterator[bytes]:
         self._file.seek(0)
         for data in self._file:
             if data.endswith(b"\n"):

@@ -53,7 +53,7 @@ def run(arguments: Namespace) -> None:
 
     if arguments.server is not None:
         with GrpcCaller(arguments.server, is_shared=True, **access_options(arguments)) as caller:
-            run_batch(arguments, lambda _: nullcontext(caller), caller.served_model)
+            run_batch(arguments, lambda _: nullcontext(caller), caller.get_served_model)
         return
     config = load_private_config(arguments)
 

@@ -1,4 +1,4 @@
-"""Sends a batch's calls over gRPC, and gives every outcome the shape of an HTTP reply."""
+"""Sends a batch's OpenAI calls over gRPC, and gives each result the shape of an HTTP response."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -20,6 +20,8 @@ LOW_PRIORITY = 1_000_000  # lower goes first, and other callers' default is 0
 
 @dataclass(frozen=True)
 class CallResult:
+    """A call's HTTP status and JSON body. Only a failure has `error_message` and `error_code`."""
+
     status: int
     body: bytes
 
@@ -36,7 +38,11 @@ class CallResult:
 
 
 class GrpcCaller(Client):
-    """Not on AsyncClient: an embedded cluster has grpc.aio on a loop of its own, and two loops trip over each other."""
+    """A client that keeps many `CallOpenAi` calls open at once, as gRPC futures.
+
+    It is not built on `AsyncClient`: an embedded cluster runs grpc.aio on an event loop of its own,
+    and grpc.aio misbehaves with two loops in one process.
+    """
 
     def __init__(
         self,
@@ -46,32 +52,37 @@ class GrpcCaller(Client):
         is_live: Callable[[], bool] = lambda: True,
         **access: Any,
     ) -> None:
-        """`is_live` turns false if only a restart can help, and nobody else would do that."""
+        """`is_shared` says that the server has other callers, and so is not the batch's own.
+
+        `is_live` returns False once only a restart can help, and nobody else would restart it.
+        """
         super().__init__(address, **access)
         self.is_live = is_live
         self.is_shared = is_shared
         self._finished: SimpleQueue[tuple[int, Any]] = SimpleQueue()
 
-    def served_model(self) -> ServedModel:
+    def get_served_model(self) -> ServedModel:
         return ServedModel.from_status(self.status())
 
     def send(self, key: int, url: str, body: Mapping[str, object]) -> None:
-        message = pb.OpenAiCall(
-            url=url, body=msgspec.json.encode(_demoted(body) if self.is_shared else body)
-        )
+        """Starts a call without waiting for it. `poll_results` gives its result under `key`."""
+        if self.is_shared:
+            body = _lower_priority(body)
+        message = pb.OpenAiCall(url=url, body=msgspec.json.encode(body))
         call = self._stub.CallOpenAi.future(message, metadata=self._metadata)
         # gRPC cancels a call that nothing refers to, so the callback holds it.
         call.add_done_callback(lambda _: self._finished.put((key, call)))
 
-    def replies(self, timeout_s: float) -> Iterator[tuple[int, CallResult]]:
-        """Those that have come, each with its key, after waiting that long for the first."""
+    def poll_results(self, timeout_s: float) -> Iterator[tuple[int, CallResult]]:
+        """Yields each finished call's key and result. It waits up to `timeout_s` for the first."""
         with suppress(Empty):
             key, call = self._finished.get(timeout=timeout_s)
             while True:
-                yield key, self._reply_to(call)
+                yield key, self._to_result(call)
                 key, call = self._finished.get_nowait()
 
-    def _reply_to(self, call: Any) -> CallResult:
+    def _to_result(self, call: Any) -> CallResult:
+        """Converts a finished call. A gRPC error becomes 429 or 503, but an AccessError raises."""
         try:
             with self._baton_errors():
                 reply = call.result()
@@ -83,10 +94,11 @@ class GrpcCaller(Client):
         return CallResult(reply.status_code, reply.body)
 
 
-def _demoted(body: Mapping[str, object]) -> Mapping[str, object]:
-    """Behind other callers. The batch's own priorities keep their order."""
+def _lower_priority(body: Mapping[str, object]) -> Mapping[str, object]:
+    """Puts a request behind other callers'. The batch's own priorities keep their order."""
     try:
-        own = msgspec.json.decode(msgspec.json.encode(body.get("priority")), type=int | None) or 0
+        encoded = msgspec.json.encode(body.get("priority"))  # the value may be `msgspec.Raw`
+        priority = msgspec.json.decode(encoded, type=int | None) or 0
     except msgspec.DecodeError:  # the server will say what is wrong with it
         return body
-    return {**body, "priority": min(max(LOW_PRIORITY + own, 1), MAX_PRIORITY)}
+    return {**body, "priority": min(max(LOW_PRIORITY + priority, 1), MAX_PRIORITY)}

@@ -1,4 +1,4 @@
-"""Puts rows into the output in the input's order, after those that earlier runs left there."""
+"""Writes a batch's rows in the input's order, after those that earlier runs left in the output."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -17,71 +17,83 @@ from orchestrator.cli.batch.output_rows import (
     RowCounts,
     could_start_a_row,
     decode_row,
-    id_of,
+    row_id,
 )
 from orchestrator.cli.batch.served_model import ServedModel
 from orchestrator.cli.batch.storage import Location, storage_errors
 
 
 class RowStore(Protocol):
-    def stored(self) -> Iterator[bytes]:
-        """The lines that are there. One that a kill has torn has no line end."""
+    """The storage behind an output: `AppendedOutput` on a disk, `MultipartOutput` elsewhere."""
+
+    def read_stored(self) -> Iterator[bytes]:
+        """Yields the lines that earlier runs left. One that a kill has torn has no line end."""
 
     def prepare(self) -> None:
-        """Drops what is torn. It comes after `stored` and before `append`."""
+        """Drops a torn last line. Call it after `read_stored` and before `append`."""
 
     def append(self, data: bytes) -> None: ...
 
-    def save_if_due(self) -> None: ...
+    def save_if_due(self) -> None:
+        """Saves what has been appended, unless it is too soon after the last save."""
 
     def finish(self) -> None:
         """Makes the output whole under its own name."""
 
     def close(self) -> None:
-        """Saves what has been appended."""
+        """Saves what has been appended, so that a rerun resumes after it."""
 
 
 class BatchOutput:
+    """A batch's output. It takes rows in any order, and stores them in the input's order."""
+
     def __init__(self, target: Location) -> None:
         if infer_compression(target.path):
             raise ConfigError(
                 f"{target.name}: the output is not compressed, so give it a name such as out.jsonl"
             )
-        self.tally = RowCounts()
+        self.counts = RowCounts()  # of the rows that are in the store
         self._name = target.name
-        self._traces = (
-            "this one"
-            if target.is_local
-            else f"this one and the folder {target.name}{FOLDER_SUFFIX}"
-        )
+        self._files_to_remove = "this one"  # for messages: what a fresh start needs removed
+        if not target.is_local:
+            self._files_to_remove += f" and the folder {target.name}{FOLDER_SUFFIX}"
+        store_class = AppendedOutput if target.is_local else MultipartOutput
         with self._write_errors(ConfigError):
-            self._store: RowStore = (
-                AppendedOutput(target) if target.is_local else MultipartOutput(target)
-            )
-        self._early_rows = DiskMap()  # by index: those that wait for a slower one before them
+            self._store: RowStore = store_class(target)
+        # These rows wait for a slower line before them. The key is the line's index.
+        self._early_rows = DiskMap()
 
-    def skip_answered(
-        self, lines: Iterator[InputLine], served_model: Callable[[], ServedModel]
+    def skip_finished_lines(
+        self, lines: Iterator[InputLine], get_served_model: Callable[[], ServedModel]
     ) -> None:
-        """Takes from `lines` one for each stored row, and refuses a file of another input or another model."""
+        """Advances `lines` past those that have a stored row, and counts the rows.
+
+        It refuses an output that belongs to another input or another model.
+        """
         with storage_errors(f"cannot read {self._name}"):
-            for data in self._store.stored():
-                is_torn = not data.endswith(b"\n") and (self.tally.rows or could_start_a_row(data))
-                if not is_torn and not data.isspace():
-                    row = self._checked(decode_row(data), next(lines, None))
-                    self._require_same_model(row, served_model)
-                    self.tally.add(row)
+            for data in self._store.read_stored():
+                # Without a line end, only what may be a row counts as torn. Another file's text
+                # must be refused, and not truncated.
+                may_be_row = self.counts.num_rows > 0 or could_start_a_row(data)
+                is_torn = may_be_row and not data.endswith(b"\n")
+                if is_torn or data.isspace():
+                    continue
+                row = self._require_row_of_line(decode_row(data), next(lines, None))
+                self._require_same_model(row, get_served_model)
+                self.counts.add(row)
 
     def prepare(self) -> None:
+        """Makes the output ready for `add`. Call it after `skip_finished_lines`."""
         with self._write_errors(ConfigError):
             self._store.prepare()
 
     def add(self, index: int, row: OutputRow) -> None:
-        if index != self.tally.rows:
+        """Stores the row of the line at `index`, or keeps it until the rows before it have come."""
+        if index != self.counts.num_rows:
             self._early_rows.setdefault(index, row.encode())
             return
         self._append(row)
-        while data := self._early_rows.pop(self.tally.rows):
+        while data := self._early_rows.pop(self.counts.num_rows):
             early_row = decode_row(data)
             assert early_row
             self._append(early_row)
@@ -102,28 +114,35 @@ class BatchOutput:
     def _append(self, row: OutputRow) -> None:
         with self._write_errors():
             self._store.append(row.encode())
-        self.tally.add(row)
+        self.counts.add(row)
 
-    def _checked(self, row: OutputRow | None, line: InputLine | None) -> OutputRow:
+    def _require_row_of_line(self, row: OutputRow | None, line: InputLine | None) -> OutputRow:
+        """Returns a stored row if it was written for `line`, and raises if not."""
         if row is None or not row.id.startswith(ID_PREFIX):
             cause = "was not written by `baton batch`"
         elif line is None:
             cause = "is beyond the end of the input"
-        elif row.id != id_of(line):
+        elif row.id != row_id(line):
             cause = f"does not answer line {line.number} of the input as it is now"
         else:
             return row
         raise ConfigError(
-            f"{self._name} is not this input's output: its row {self.tally.rows + 1} {cause}. "
-            f"Name another output, or remove {self._traces}"
+            f"{self._name} is not this input's output: its row {self.counts.num_rows + 1} {cause}. "
+            f"Name another output, or remove {self._files_to_remove}"
         )
 
-    def _require_same_model(self, row: OutputRow, served_model: Callable[[], ServedModel]) -> None:
-        if other := row.other_model(served_model):
+    def _require_same_model(
+        self, row: OutputRow, get_served_model: Callable[[], ServedModel]
+    ) -> None:
+        if other := row.describe_other_model(get_served_model):
             raise ConfigError(
-                f"{self._name} holds another model's answers: its row {self.tally.rows + 1} came from {other}. "
-                f"Resume with the model and settings that began it, name another output, or remove {self._traces}"
+                f"{self._name} holds another model's answers: "
+                f"its row {self.counts.num_rows + 1} came from {other}. "
+                "Resume with the model and settings that began it, name another output, "
+                f"or remove {self._files_to_remove}"
             )
 
-    def _write_errors(self, kind: type[BatonError] = BatonError) -> AbstractContextManager[None]:
-        return storage_errors(f"cannot write {self._name}", kind)
+    def _write_errors(
+        self, error_class: type[BatonError] = BatonError
+    ) -> AbstractContextManager[None]:
+        return storage_errors(f"cannot write {self._name}", error_class)

@@ -1,4 +1,7 @@
-"""The rows of an OpenAI batch output: writing them, and recognising them again."""
+"""The rows of an OpenAI batch output: building them, and reading them back to resume.
+
+A row's fields and IDs are a stored format. Later releases must resume an output of this one.
+"""
 
 import codecs
 from collections.abc import Callable
@@ -12,16 +15,24 @@ from orchestrator.cli.batch.input_file import InputLine, LineError
 from orchestrator.cli.batch.served_model import ServedModel
 
 ID_PREFIX = "batch_req_v1_"
+_ROW_START = b'{"id":"%b' % ID_PREFIX.encode()
 
 
-class _Error(msgspec.Struct):
+class _RowError(msgspec.Struct):
+    """A row's `error` object."""
+
     code: str
     message: str
 
 
-class _Response(msgspec.Struct):
+class _RowResponse(msgspec.Struct):
+    """A row's `response` object.
+
+    Its `request_id` is "req", the line's digest, and the fingerprints of the model and adapter that
+    served the line, with underscores between them.
+    """
+
     status_code: int
-    # req_, the line's digest, and each fingerprint of what answered it after an underscore
     request_id: str
     body: msgspec.Raw
 
@@ -30,18 +41,20 @@ class _Response(msgspec.Struct):
         return self.request_id.split("_")[2:]
 
 
-class _Body(msgspec.Struct):
-    """The parts of a reply's body that a batch reads."""
+class _ResponseBody(msgspec.Struct):
+    """The parts of a response's body that a batch reads."""
 
     model: str | None = None
     error: dict[str, Any] = {}
 
 
 class OutputRow(msgspec.Struct):
+    """One line of the output, which is the result of one line of the input."""
+
     id: str
     custom_id: str | None
-    response: _Response | None
-    error: _Error | None  # of a line that was never sent
+    response: _RowResponse | None
+    error: _RowError | None  # set for a line that was never sent
 
     @property
     def failure(self) -> str | None:
@@ -52,14 +65,17 @@ class OutputRow(msgspec.Struct):
             return str(_decode_body(self.response.body).error.get("message"))
         return None
 
-    def other_model(self, served_model: Callable[[], ServedModel]) -> str | None:
-        """Describes what answered this row, unless that is `served_model()`, which is called only if need be."""
+    def describe_other_model(self, get_served_model: Callable[[], ServedModel]) -> str | None:
+        """Describes the model that wrote this row, or returns None if it may be the served one.
+
+        `get_served_model` can be slow, so it is called only if the row says what wrote it.
+        """
         if self.response is None:
             return None
         name = _decode_body(self.response.body).model
         if name is None and not self.response.fingerprints:
             return None
-        return served_model().difference_from(name, self.response.fingerprints)
+        return get_served_model().describe_mismatch(name, self.response.fingerprints)
 
     def encode(self) -> bytes:
         return msgspec.json.encode(self) + b"\n"
@@ -67,47 +83,42 @@ class OutputRow(msgspec.Struct):
 
 @dataclass
 class RowCounts:
-    rows: int = 0
-    errors: int = 0
+    """The running totals of an output's rows."""
+
+    num_rows: int = 0
+    num_errors: int = 0
     first_error: str = ""
 
     def add(self, row: OutputRow) -> None:
-        self.rows += 1
+        self.num_rows += 1
         if row.failure is not None:
-            self.errors += 1
-            self.first_error = self.first_error or f"row {self.rows}: {row.failure[:300]!r}"
+            self.num_errors += 1
+            self.first_error = self.first_error or f"row {self.num_rows}: {row.failure[:300]!r}"
 
 
-def id_of(line: InputLine) -> str:
+def row_id(line: InputLine) -> str:
     return ID_PREFIX + line.digest
 
 
-def flaw_row(line: InputLine, flaw: LineError) -> OutputRow:
-    return OutputRow(
-        id_of(line), line.custom_id, None, _Error(flaw.code, f"line {line.number} {flaw.message}")
-    )
+def build_error_row(line: InputLine, error: LineError) -> OutputRow:
+    """Builds the row of a line that could not be sent."""
+    row_error = _RowError(error.code, f"line {line.number} {error.message}")
+    return OutputRow(row_id(line), line.custom_id, response=None, error=row_error)
 
 
-def reply_row(line: InputLine, reply: CallResult, served_model: ServedModel) -> OutputRow:
-    """As in OpenAI's batches, an HTTP failure is a response like any other, and `error` stays null."""
-    fingerprints = served_model.fingerprints_for(_decode_body(reply.body).model)
+def build_response_row(line: InputLine, result: CallResult, served_model: ServedModel) -> OutputRow:
+    """Builds the row of a line that was sent.
+
+    As in OpenAI's batches, an HTTP failure is a response like any other, and `error` stays null.
+    """
+    fingerprints = served_model.fingerprints_for(_decode_body(result.body).model)
     request_id = "_".join(["req", line.digest, *fingerprints])
-    return OutputRow(
-        id_of(line),
-        line.custom_id,
-        _Response(reply.status, request_id, msgspec.Raw(reply.body)),
-        None,
-    )
-
-
-def _decode_body(body: bytes | msgspec.Raw) -> _Body:
-    try:
-        return msgspec.json.decode(body, type=_Body)
-    except (msgspec.DecodeError, UnicodeDecodeError):  # a stored row may have been edited
-        return _Body()
+    response = _RowResponse(result.status, request_id, msgspec.Raw(result.body))
+    return OutputRow(row_id(line), line.custom_id, response=response, error=None)
 
 
 def decode_row(data: bytes) -> OutputRow | None:
+    """Decodes a stored line, or returns None if it is not a row."""
     try:
         return msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8), type=OutputRow)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
@@ -115,5 +126,11 @@ def decode_row(data: bytes) -> OutputRow | None:
 
 
 def could_start_a_row(data: bytes) -> bool:
-    start = b'{"id":"%b' % ID_PREFIX.encode()
-    return start.startswith(data[: len(start)])
+    return _ROW_START.startswith(data[: len(_ROW_START)])
+
+
+def _decode_body(body: bytes | msgspec.Raw) -> _ResponseBody:
+    try:
+        return msgspec.json.decode(body, type=_ResponseBody)
+    except (msgspec.DecodeError, UnicodeDecodeError):  # a stored row may have been edited
+        return _ResponseBody()

@@ -1,4 +1,7 @@
-"""Shows how far a batch is: a bar on a terminal, and whole lines in a log, which would keep every redraw."""
+"""Shows a batch's progress: a bar on a terminal, or whole lines where stderr is a log.
+
+A log would keep every redraw of a bar.
+"""
 
 import logging
 import sys
@@ -15,19 +18,20 @@ LINE_INTERVAL_S = 10.0
 _BAR_INTERVAL_S = 0.5
 _LINE_FORMAT = "{n_fmt}/{total_fmt} rows [{elapsed}<{remaining}, {rate_fmt}{postfix}]"
 
-Show = Callable[[int, int], None]  # given the rows so far, and how many of them failed
+# It is called with the number of rows so far, and how many of those failed.
+ShowProgress = Callable[[int, int], None]
 
 
-def progress_display(total: int, initial: int) -> AbstractContextManager[Show]:
-    """Call what it gives as often as you like: it keeps its own pace."""
-    return _bar(total, initial) if sys.stderr.isatty() else _lines(total, initial)
+def progress_display(total: int, initial: int) -> AbstractContextManager[ShowProgress]:
+    """Gives a function that shows the progress. It limits its own rate, so call it freely."""
+    return _show_bar(total, initial) if sys.stderr.isatty() else _log_lines(total, initial)
 
 
 @contextmanager
-def _bar(total: int, initial: int) -> Iterator[Show]:
-    def show(rows: int, failed: int) -> None:
-        bar.set_postfix_str(f"{failed:,} failed", refresh=False)
-        bar.update(rows - bar.n)
+def _show_bar(total: int, initial: int) -> Iterator[ShowProgress]:
+    def show(num_rows: int, num_failed: int) -> None:
+        bar.set_postfix_str(f"{num_failed:,} failed", refresh=False)
+        bar.update(num_rows - bar.n)
 
     bar = tqdm(
         total=total,
@@ -42,23 +46,24 @@ def _bar(total: int, initial: int) -> Iterator[Show]:
 
 
 @contextmanager
-def _lines(total: int, initial: int) -> Iterator[Show]:
-    began = shown_at = time.monotonic()
-    shown_rows = initial
+def _log_lines(total: int, initial: int) -> Iterator[ShowProgress]:
+    began_at = shown_at = time.monotonic()
+    num_shown_rows = initial
 
-    def show(rows: int, failed: int) -> None:
-        nonlocal shown_at, shown_rows
+    def show(num_rows: int, num_failed: int) -> None:
+        nonlocal shown_at, num_shown_rows
         now = time.monotonic()
-        if now - shown_at >= LINE_INTERVAL_S or shown_rows < rows == total:
+        has_just_finished = num_shown_rows < num_rows == total
+        if now - shown_at >= LINE_INTERVAL_S or has_just_finished:
             shown_at = now
-            shown_rows = rows
+            num_shown_rows = num_rows
             line = tqdm.format_meter(
-                rows,
-                total,
-                now - began,
+                n=num_rows,
+                total=total,
+                elapsed=now - began_at,
                 unit="row",
                 bar_format=_LINE_FORMAT,
-                postfix=f"{failed:,} failed",
+                postfix=f"{num_failed:,} failed",
                 initial=initial,
             )
             log.info("%s", line)

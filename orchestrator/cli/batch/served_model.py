@@ -1,4 +1,4 @@
-"""Says which model answers a batch, so that one output never holds the answers of two."""
+"""Identifies the model that serves a batch, so that one output never mixes two models' rows."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,44 +11,51 @@ from baton.config import ClusterConfig
 
 @dataclass(frozen=True)
 class ServedModel:
-    """A cluster's model and adapters. See orchestrator/hub/fingerprints.py; a fingerprint that is not known is empty."""
+    """The names and fingerprints of a cluster's model and adapters.
 
-    names: tuple[str, ...]  # replies give the first
+    orchestrator/hub/fingerprints.py computes the fingerprints. One that is not known is empty.
+    """
+
+    names: tuple[str, ...]  # responses give the first
     fingerprint: str
     adapters: Mapping[str, str]  # each one's fingerprint, by name
 
     @classmethod
     def from_status(cls, status: Mapping[str, Any]) -> Self:
-        adapters = dict.fromkeys(status["adapters"], "") | dict(
-            status.get("adapter_fingerprints", {})
-        )
+        """Reads what a running cluster serves from the body of `GET /v1/cluster`."""
+        adapters = dict.fromkeys(status["adapters"], "")
+        adapters.update(status.get("adapter_fingerprints", {}))
         return cls((status["model"],), status.get("model_fingerprint", ""), adapters)
 
     @classmethod
     def from_config(cls, config: ClusterConfig) -> Self:
-        """What a cluster with these settings would serve. It downloads none of the model's weights."""
+        """Works out what a cluster would serve, without downloading the model's weights."""
         # A run with --server should not wait for the Hub's library.
         from orchestrator.hub.fingerprints import adapter_fingerprint, model_fingerprint
         from orchestrator.hub.model_source import ModelSource, folder_of
 
         fingerprint = model_fingerprint(ModelSource(config))
         adapters = {
-            name: adapter_fingerprint(*read_files(folder_of(place)))
-            for name, place in config.adapters.items()
+            name: adapter_fingerprint(*read_files(folder_of(source)))
+            for name, source in config.adapters.items()
         }
         return cls((*config.served_names, config.model), fingerprint, adapters)
 
     def fingerprints_for(self, name: str | None) -> list[str]:
-        """What a row stores if its reply has this `model`: the model's fingerprint, then the adapter's if any."""
+        """Returns the fingerprints that a row stores if its response's `model` is `name`.
+
+        The model's comes first, and then the adapter's if `name` is an adapter.
+        """
         if not self.fingerprint:
             return []
         adapter = self.adapters.get(name or "")
         return [self.fingerprint, adapter] if adapter else [self.fingerprint]
 
-    def difference_from(self, name: str | None, fingerprints: list[str]) -> str | None:
-        """How what gave an earlier reply differs from this, or None if it is the same as far as can be told.
+    def describe_mismatch(self, name: str | None, fingerprints: list[str]) -> str | None:
+        """Describes the model behind an earlier response, or returns None if it may be this one.
 
-        Fingerprints decide if both sides have them, and otherwise names do.
+        `name` and `fingerprints` are the response's. Fingerprints decide if both sides have them,
+        and otherwise names do.
         """
         can_compare = bool(fingerprints and self.fingerprint)
         current = self.fingerprints_for(name)[: len(fingerprints)]  # the row may lack its adapter's
@@ -68,5 +75,5 @@ class ServedModel:
     def _serves(self, name: str) -> bool:
         if name in self.names or name in self.adapters:
             return True
-        # `./model/` is `model`
-        return any(Path(name).absolute() == Path(each).absolute() for each in self.names)
+        # A folder has several spellings: `./model/` is `model`.
+        return any(Path(name).absolute() == Path(served).absolute() for served in self.names)

@@ -7,14 +7,18 @@ from yarl import URL
 
 from baton.credentials import API_KEY_VARIABLE
 from baton.proxies import is_this_machine
-from orchestrator.cli.bench.endpoint import api_url
+from orchestrator.cli.bench.endpoint import parse_api_url
 
 _OPENAI_URL = "https://api.openai.com/v1"
 
 
 def key_from_environment(url: str) -> str | None:
-    """OPENAI_API_KEY for the server that OpenAI's own client would call, and BATON_API_KEY for one on this machine."""
-    server = URL(api_url(url))
+    """Returns the environment's key for the server at `url`, if it has one for that server.
+
+    OPENAI_API_KEY is for the server that OpenAI's own client would call, and BATON_API_KEY is for
+    one on this machine.
+    """
+    server = URL(parse_api_url(url))
     openai_key = os.environ.get("OPENAI_API_KEY")
     if openai_key and _is_openai_base_url(server):
         return openai_key

@@ -82,7 +82,7 @@ def add_commands(subparsers: Subparsers) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    # The other commands should not wait for numpy and aiohttp.
+    # The other commands should not wait for numpy.
     from orchestrator.cli.bench.job import run_bench
 
     run_bench(arguments)

@@ -1,4 +1,4 @@
-"""A run's results as a picture: each request against the limits, and the flow of tokens."""
+"""Plots a run of `baton bench`: each request against the limits, the throughput and the gaps."""
 
 from pathlib import Path
 
@@ -7,98 +7,104 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from orchestrator.cli.bench.report import BenchReport
-from orchestrator.cli.bench.timeline import GAP_PERCENTILE, RequestTiming
+from orchestrator.cli.bench.timeline import GAP_PERCENTILE, RequestTiming, concatenate_gaps_s
 
-_GOOD, _SLOW, _FAILED = "#0072b2", "#e69f00", "#c00000"
+_GOOD_COLOUR = "#0072b2"
+_SLOW_COLOUR = "#e69f00"
+_FAILED_COLOUR = "#c00000"
 _MAX_BINS = 40
-_TOKENS_A_BIN = 20  # with fewer, the curve shows where the bins' edges fall
+_MIN_CHUNKS_PER_BIN = 20  # with fewer, the curve shows where the bins' edges fall
 
 
-def draw(report: BenchReport) -> Figure:
+def save_plot(report: BenchReport, path: Path) -> None:
+    build_figure(report).savefig(path, dpi=120)
+
+
+def build_figure(report: BenchReport) -> Figure:
     figure = Figure(figsize=(11, 8), layout="constrained")
-    title = f"{report.model}\n{report.settings.describe()}\nGoodput {report.goodput()}"
+    title = f"{report.model}\n{report.settings.describe()}\nGoodput {report.describe_goodput()}"
     figure.suptitle(title, fontsize=11, parse_math=False)
-    (first_tokens, gaps), (flow, all_gaps) = figure.subplots(2, 2)
-    succeeded = [each for each in report.timelines if each.failure is None]
+    ttft_axes, tail_gap_axes, throughput_axes, all_gaps_axes = figure.subplots(2, 2).flat
+    succeeded = [timing for timing in report.timings if timing.failure is None]
 
-    first_tokens.set(title="Time to first token")
-    _requests(
-        first_tokens, report, [(each, each.ttft_s) for each in succeeded], report.limits.ttft_ms
-    )
-    gaps.set(title=f"Each request's p{GAP_PERCENTILE} gap between tokens")
-    tail_gaps = [(each, gap) for each in succeeded if (gap := each.tail_gap_s) is not None]
-    _requests(gaps, report, tail_gaps, report.limits.gap_ms)
-    _token_flow(flow, report, succeeded)
-    _gap_tail(all_gaps, succeeded)
-    figure.legend(
-        *first_tokens.get_legend_handles_labels(),
-        loc="outside lower center",
-        ncols=4,
-        frameon=False,
-    )
+    ttft_axes.set(title="Time to first token")
+    ttfts_s = [(timing, timing.ttft_s) for timing in succeeded]
+    _plot_requests(ttft_axes, report, ttfts_s, report.limits.ttft_ms)
+
+    tail_gap_axes.set(title=f"Each request's p{GAP_PERCENTILE} gap between tokens")
+    gaps_s = [(timing, timing.tail_gap_s) for timing in succeeded]
+    tail_gaps_s = [(timing, gap_s) for timing, gap_s in gaps_s if gap_s is not None]
+    _plot_requests(tail_gap_axes, report, tail_gaps_s, report.limits.gap_ms)
+
+    _plot_throughput(throughput_axes, report, succeeded)
+    _plot_all_gaps(all_gaps_axes, succeeded)
+    handles, labels = ttft_axes.get_legend_handles_labels()
+    figure.legend(handles, labels, loc="outside lower center", ncols=4, frameon=False)
     for axes in figure.axes:
         axes.grid(alpha=0.25)
         axes.spines[["top", "right"]].set_visible(False)
     return figure
 
 
-def save_plot(report: BenchReport, path: Path) -> None:
-    draw(report).savefig(path, dpi=120)
-
-
-def _requests(
-    axes: Axes, report: BenchReport, seconds: list[tuple[RequestTiming, float]], limit_ms: float
+def _plot_requests(
+    axes: Axes, report: BenchReport, points: list[tuple[RequestTiming, float]], limit_ms: float
 ) -> None:
-    started_at = report.timelines[0].sent_at
+    """Scatters a latency, given in seconds for each request, against when the request was sent.
+
+    Failed requests have no latency, so they go along the top.
+    """
+    started_at = report.timings[0].sent_at
     for is_good, colour, marker, label in (
-        (True, _GOOD, "o", "within both limits"),
-        (False, _SLOW, "^", "over a limit"),
+        (True, _GOOD_COLOUR, "o", "within both limits"),
+        (False, _SLOW_COLOUR, "^", "over a limit"),
     ):
-        chosen = [(each, value) for each, value in seconds if report.limits.met_by(each) == is_good]
-        sent = [each.sent_at - started_at for each, _ in chosen]
-        values_ms = [value * 1000 for _, value in chosen]
+        group = [point for point in points if report.limits.met_by(point[0]) == is_good]
         axes.scatter(
-            sent,
-            values_ms,
+            [timing.sent_at - started_at for timing, _ in group],
+            [seconds * 1000 for _, seconds in group],
             s=18,
             color=colour,
             marker=marker,
             alpha=0.8,
-            label=f"{label} ({len(chosen)})",
+            label=f"{label} ({len(group)})",
         )
-    top = 1.12 * max([limit_ms, *(value * 1000 for _, value in seconds)])
-    failed = [each.sent_at - started_at for each in report.timelines if each.failure]
+    top_ms = 1.12 * max([limit_ms, *(seconds * 1000 for _, seconds in points)])
+    failed_at = [timing.sent_at - started_at for timing in report.timings if timing.failure]
     axes.scatter(
-        failed,
-        [0.97 * top] * len(failed),
-        color=_FAILED,
+        failed_at,
+        [0.97 * top_ms] * len(failed_at),
+        color=_FAILED_COLOUR,
         marker="x",
-        label=f"failed ({len(failed)})",
+        label=f"failed ({len(failed_at)})",
     )
     axes.axhline(limit_ms, color="grey", linestyle="--", label="limit")
-    axes.set(xlabel="sent at, s", ylabel="ms", ylim=(0, top))
+    axes.set(xlabel="sent at, s", ylabel="ms", ylim=(0, top_ms))
 
 
-def _token_flow(axes: Axes, report: BenchReport, succeeded: list[RequestTiming]) -> None:
-    times = (
-        np.concatenate([[], *(each.token_times for each in succeeded)])
-        - report.timelines[0].sent_at
+def _plot_throughput(axes: Axes, report: BenchReport, succeeded: list[RequestTiming]) -> None:
+    """Plots output tokens a second over time. A request's tokens are spread over its chunks."""
+    chunk_times = np.concatenate([[], *(timing.token_times for timing in succeeded)])
+    chunk_times -= report.timings[0].sent_at
+    num_chunks = [len(timing.token_times) for timing in succeeded]
+    tokens_per_chunk = [timing.output_tokens / len(timing.token_times) for timing in succeeded]
+    tokens, edges = np.histogram(
+        chunk_times,
+        bins=min(_MAX_BINS, 1 + len(chunk_times) // _MIN_CHUNKS_PER_BIN),
+        range=(0, report.summary.duration_s),
+        weights=np.repeat(tokens_per_chunk, num_chunks),
     )
-    tokens_a_chunk = [each.output_tokens / len(each.token_times) for each in succeeded]
-    weights = np.repeat(tokens_a_chunk, [len(each.token_times) for each in succeeded])
-    bins = min(_MAX_BINS, 1 + len(times) // _TOKENS_A_BIN)
-    tokens, edges = np.histogram(times, bins, range=(0, report.summary.duration_s), weights=weights)
-    axes.stairs(tokens / np.diff(edges), edges, fill=True, color=_GOOD, alpha=0.7)
+    axes.stairs(tokens / np.diff(edges), edges, fill=True, color=_GOOD_COLOUR, alpha=0.7)
     axes.set(title="Output throughput", xlabel="time, s", ylabel="tokens/s")
 
 
-def _gap_tail(axes: Axes, succeeded: list[RequestTiming]) -> None:
+def _plot_all_gaps(axes: Axes, succeeded: list[RequestTiming]) -> None:
+    """Plots the tail distribution of the gaps of all requests together, on a log scale."""
     axes.set(
         title="All gaps between tokens", xlabel="gap, ms", ylabel="share of gaps at least this long"
     )
-    gaps_ms = np.sort(np.concatenate([[], *(each.gaps_s for each in succeeded)])) * 1000
+    gaps_ms = np.sort(concatenate_gaps_s(succeeded)) * 1000
     if len(gaps_ms):
-        axes.step(gaps_ms, 1 - np.arange(len(gaps_ms)) / len(gaps_ms), color=_GOOD)
+        axes.step(gaps_ms, 1 - np.arange(len(gaps_ms)) / len(gaps_ms), color=_GOOD_COLOUR)
         axes.set(yscale="log", xlim=(0, None))
         axes.yaxis.set_major_formatter(lambda share, _: f"{share * 100:g}%")
         axes.tick_params(axis="y", which="minor", labelleft=False)

@@ -1,42 +1,49 @@
-"""Sends requests at their arrival times, or so many at a time, and keeps their timelines."""
+"""Sends a workload's requests, at their arrival times or at a fixed concurrency."""
 
 import asyncio
 from collections.abc import Callable, Iterable
 
-from orchestrator.cli.bench.endpoint import Endpoint, now
+from orchestrator.cli.bench.endpoint import CompletionsEndpoint, now
 from orchestrator.cli.bench.timeline import RequestTiming
 from orchestrator.cli.bench.workload import Prompts, RequestShape
 
 
 class Sender:
-    """`timelines` is in order of sending, and stays valid if the run is cancelled."""
+    """A source of load on one endpoint, which records a `RequestTiming` for each request.
+
+    `timings` is in order of sending, and stays valid if the run is cancelled.
+    """
 
     def __init__(
         self,
-        endpoint: Endpoint,
+        endpoint: CompletionsEndpoint,
         prompts: Prompts,
-        on_end: Callable[[RequestTiming], None] = lambda timeline: None,
+        on_end: Callable[[RequestTiming], None] = lambda timing: None,
     ) -> None:
         self._endpoint = endpoint
         self._prompts = prompts
         self._on_end = on_end
         self.timelines: list[RequestTiming] = []
-        self.longest_delay_s = 0.0  # behind an arrival time: the load generator's own fault
+        # This is how late a request has left, at worst. It is our own fault, and not the server's.
+        self.max_send_delay_s = 0.0
 
     async def concurrently(self, shapes: Iterable[RequestShape], streams: int) -> None:
-        """Each stream sends its next request when its last one ends."""
+        """Runs a closed loop: each of `streams` sends its next request when its last one ends."""
         unsent = iter(shapes)
 
-        async def stream() -> None:
+        async def run_stream() -> None:
             for shape in unsent:
                 await self._send(shape, self._prompts.draw(shape))
 
         async with asyncio.TaskGroup() as tasks:
             for _ in range(streams):
-                tasks.create_task(stream())
+                tasks.create_task(run_stream())
 
     async def on_schedule(self, shapes: Iterable[RequestShape], *, skip_idle: bool = False) -> None:
-        """Arrivals do not wait for answers. `skip_idle` cuts out the time in which no request is open."""
+        """Runs an open loop: each request is sent at its `arrival_s`, however many are open.
+
+        `skip_idle` cuts out the time in which no request is open.
+        """
         started_at = now()
         in_flight: set[asyncio.Task[None]] = set()
         async with asyncio.TaskGroup() as tasks:
@@ -50,13 +57,13 @@ class Sender:
                         due_at = now()
                         started_at = due_at - shape.arrival_s
                 await asyncio.sleep(due_at - now())
-                self.longest_delay_s = max(self.longest_delay_s, now() - due_at)
+                self.max_send_delay_s = max(self.max_send_delay_s, now() - due_at)
                 task = tasks.create_task(self._send(shape, prompt))
                 in_flight.add(task)
                 task.add_done_callback(in_flight.discard)
 
     async def _send(self, shape: RequestShape, prompt: list[int]) -> None:
-        timeline = RequestTiming(shape, sent_at=now(), ended_at=now())
-        self.timelines.append(timeline)
-        await self._endpoint.complete(prompt, timeline)
-        self._on_end(timeline)
+        timing = RequestTiming(shape, sent_at=now(), ended_at=now())
+        self.timelines.append(timing)
+        await self._endpoint.complete(prompt, timing)
+        self._on_end(timing)

@@ -1,5 +1,6 @@
-"""What became of one request, and the limits that it is held to."""
+"""The measurements of one request, and the latency limits (the SLO) that it is held to."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -11,9 +12,11 @@ GAP_PERCENTILE = 95
 
 @dataclass(frozen=True)
 class Failure:
+    """Why a request did not complete."""
+
     kind: str  # what failures are grouped by, since messages differ in their numbers
     message: str
-    status: int | None = None
+    status: int | None = None  # of an HTTP error
 
     def __str__(self) -> str:
         return f"{self.kind}: {self.message}"
@@ -24,7 +27,10 @@ UNFINISHED = Failure("interrupted", "the run was stopped before the answer ended
 
 @dataclass
 class RequestTiming:
-    """Filled in while the answer streams. Times are seconds on one clock; counts are the server's if it gives any."""
+    """One request's times and token counts, which are filled in while its response streams.
+
+    Times are seconds on one clock. Counts are the server's, if it gives any.
+    """
 
     shape: RequestShape
     sent_at: float
@@ -34,7 +40,7 @@ class RequestTiming:
     input_tokens: int | None = None
     output_tokens: int = 0
     cached_tokens: int | None = None
-    failure: Failure | None = UNFINISHED
+    failure: Failure | None = UNFINISHED  # None once the request has succeeded
 
     @property
     def ttft_s(self) -> float:
@@ -42,25 +48,30 @@ class RequestTiming:
 
     @property
     def gaps_s(self) -> np.ndarray:
+        """The times between consecutive chunks: the inter-token latencies."""
         return np.diff(self.token_times)
 
     @property
     def tail_gap_s(self) -> float | None:
-        """The gap that is held to the limit. An answer of one chunk has none."""
-        return (
-            float(np.percentile(self.gaps_s, GAP_PERCENTILE)) if len(self.token_times) > 1 else None
-        )
+        """The p95 gap, which is held to the limit. A response of one chunk has none."""
+        if len(self.token_times) < 2:
+            return None
+        return float(np.percentile(self.gaps_s, GAP_PERCENTILE))
 
 
 @dataclass(frozen=True)
 class LatencyLimits:
+    """The limits on time to first token and on the p95 gap, within which a request is goodput."""
+
     ttft_ms: float
     gap_ms: float
 
-    def met_by(self, timeline: RequestTiming) -> bool:
-        if timeline.failure:
+    def met_by(self, timing: RequestTiming) -> bool:
+        if timing.failure or timing.ttft_s * 1000 > self.ttft_ms:
             return False
-        return (
-            timeline.ttft_s * 1000 <= self.ttft_ms
-            and (timeline.tail_gap_s or 0) * 1000 <= self.gap_ms
-        )
+        return (timing.tail_gap_s or 0) * 1000 <= self.gap_ms
+
+
+def concatenate_gaps_s(timings: Iterable[RequestTiming]) -> np.ndarray:
+    """Returns the gaps of all the requests as one array, which is empty if there are none."""
+    return np.concatenate([[], *(timing.gaps_s for timing in timings)])

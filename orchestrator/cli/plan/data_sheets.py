@@ -1,4 +1,4 @@
-"""A profile that is estimated from what a GPU's maker publishes."""
+"""Estimates a profile from a GPU's data sheet with a roofline model, for `baton plan --gpu`."""
 
 import math
 from typing import NamedTuple
@@ -7,11 +7,13 @@ from baton.config import KvCacheConfig
 from baton.errors import ConfigError
 from model_engine.config.model_spec import ModelSpec
 from model_engine.distributed.sharding import Shard
-from orchestrator.cli.plan.model_shape import number_bytes, shape_of, tensor_sizes
+from orchestrator.cli.plan.model_shape import build_model_shape, dtype_bytes, list_tp_sizes
 from orchestrator.cli.plan.profile import Profile, WorkerCosts
 
 
 class DataSheet(NamedTuple):
+    """The peak figures that a GPU's maker publishes."""
+
     teraflops: float  # 16-bit and dense
     memory_gb_per_s: float
     memory_gib: float
@@ -27,78 +29,87 @@ DATA_SHEETS = {
     "L40S": DataSheet(362, 864, 45, 32),
 }
 
-# Assumptions, which docs/planning.md repeats.
-_MATRIX_SHARE = 0.65
-_ATTENTION_SHARE = 0.4
-_BANDWIDTH_SHARE = 0.8
-_LAYER_S = 30e-6  # its small kernels
-_ALL_REDUCE_S = 10e-6
+# These are assumptions, which docs/planning.md repeats. An efficiency is a share of the peak.
+_MATMUL_EFFICIENCY = 0.65
+_ATTENTION_EFFICIENCY = 0.4
+_BANDWIDTH_EFFICIENCY = 0.8
+_LAYER_OVERHEAD_S = 30e-6  # a layer's small kernels
+_ALL_REDUCE_LATENCY_S = 10e-6
 _RESERVED_BYTES = 4 << 30  # for graphs, activations and links
 _LINK_BYTES_PER_S = 25e9
-_REQUEST_S = 0.003
+_REQUEST_OVERHEAD_S = 0.003
 
-_ROWS = tuple(1 << power for power in range(14))
-_LEAST_POOL_TOKENS = 4096
+_STEP_SIZES = tuple(1 << power for power in range(14))  # in tokens
+_MIN_POOL_TOKENS = 4096
 
 
 def estimated_profile(gpu: str, model: str, spec: ModelSpec) -> Profile:
-    if (sheet := DATA_SHEETS.get(name := gpu.strip().upper())) is None:
+    """Estimates a worker's costs for each tensor-parallel size at which the model fits the GPU."""
+    name = gpu.strip().upper()
+    if name not in DATA_SHEETS:
         raise ConfigError(
             f"there is no data sheet for the GPU {gpu!r}, only for {', '.join(DATA_SHEETS)}"
         )
-    sizes = tensor_sizes(spec)
-    if not (workers := tuple(filter(None, (_costs(sheet, spec, Shard(size)) for size in sizes)))):
-        raise ConfigError(f"{model} does not fit {sizes[-1]} {name}, and pipelines are not planned")
+    tp_sizes = list_tp_sizes(spec)
+    estimates = [_estimate_costs(DATA_SHEETS[name], spec, Shard(size)) for size in tp_sizes]
+    workers = tuple(costs for costs in estimates if costs is not None)
+    if not workers:
+        raise ConfigError(
+            f"{model} does not fit {tp_sizes[-1]} {name}, and pipelines are not planned"
+        )
     return Profile(
         model=model,
-        shape=shape_of(spec),
+        shape=build_model_shape(spec),
         device="cuda",
         hardware=name,
         is_measured=False,
-        request_s=_REQUEST_S,
+        request_s=_REQUEST_OVERHEAD_S,
         link_bytes_per_s=_LINK_BYTES_PER_S,
         workers=workers,
     )
 
 
-def _costs(sheet: DataSheet, spec: ModelSpec, shard: Shard) -> WorkerCosts | None:
-    """None if it does not fit."""
-    own = shard.local_spec(spec)
-    size = shard.tensor_size
-    width = number_bytes(spec)
-    flops = sheet.teraflops * 1e12 / (1 if width == 2 else 16)  # float32 gets no tensor cores
-    bandwidth = sheet.memory_gb_per_s * 1e9 * _BANDWIDTH_SHARE
-    token_bytes = shape_of(own).kv_bytes_per_token
-    free_bytes = sheet.memory_gib * (1 << 30) - shard.weight_bytes(spec, width) - _RESERVED_BYTES
-    if (
-        pool_tokens := int(free_bytes * KvCacheConfig.free_gpu_memory_fraction / token_bytes)
-    ) < _LEAST_POOL_TOKENS:
+def _estimate_costs(sheet: DataSheet, spec: ModelSpec, shard: Shard) -> WorkerCosts | None:
+    """Estimates a worker's costs from one rank's shard, or returns None if that does not fit."""
+    local = shard.local_spec(spec)
+    tp_size = shard.tensor_size
+    item_bytes = dtype_bytes(spec)
+    kv_bytes_per_token = build_model_shape(local).kv_bytes_per_token
+    memory_bytes = sheet.memory_gib * (1 << 30)
+    free_bytes = memory_bytes - shard.weight_bytes(spec, item_bytes) - _RESERVED_BYTES
+    pool_tokens = int(free_bytes * KvCacheConfig.free_gpu_memory_fraction / kv_bytes_per_token)
+    if pool_tokens < _MIN_POOL_TOKENS:
         return None
-    active = own.layer_parameters(rows=1)
-    in_head = spec.vocab_size * spec.hidden_size / size
-    layer_flops = flops * (sheet.fp8_speedup if spec.quantization and width == 2 else 1)
 
-    def rows_s(rows: int) -> float:
-        read_bytes = (
-            own.layer_parameters(rows) * (1 if spec.quantization else width) + in_head * width
-        )
+    is_16_bit = item_bytes == 2
+    flops = sheet.teraflops * 1e12 / (1 if is_16_bit else 16)  # float32 gets no tensor cores
+    layer_flops = flops * (sheet.fp8_speedup if spec.quantization and is_16_bit else 1)
+    memory_bandwidth = sheet.memory_gb_per_s * 1e9 * _BANDWIDTH_EFFICIENCY
+    peer_bandwidth = sheet.peer_gb_per_s * 1e9 * _BANDWIDTH_EFFICIENCY
+    bytes_per_weight = 1 if spec.quantization else item_bytes
+    active_parameters = local.layer_parameters(rows=1)
+    lm_head_parameters = spec.vocab_size * spec.hidden_size / tp_size
+
+    def estimate_rows_s(num_tokens: int) -> float:
+        layer_bytes = local.layer_parameters(num_tokens) * bytes_per_weight
+        memory_s = (layer_bytes + lm_head_parameters * item_bytes) / memory_bandwidth
+        compute_s = 2 * active_parameters * num_tokens / layer_flops / _MATMUL_EFFICIENCY
         # Reading and arithmetic overlap, but not perfectly where they are about equal.
-        matrices_s = math.hypot(
-            read_bytes / bandwidth, 2 * active * rows / layer_flops / _MATRIX_SHARE
-        )
-        # by each rank, in a ring
-        sent_bytes = 2 * (size - 1) / size * rows * spec.hidden_size * width
-        sent_s = sent_bytes / (sheet.peer_gb_per_s * 1e9 * _BANDWIDTH_SHARE)
-        return matrices_s + spec.num_layers * (
-            _LAYER_S + (2 * (_ALL_REDUCE_S + sent_s) if size > 1 else 0)
-        )
+        matmul_s = math.hypot(memory_s, compute_s)
+        per_layer_s = _LAYER_OVERHEAD_S
+        if tp_size > 1:
+            # A layer has two all-reduces. In a ring, each rank sends this much for one.
+            sent_bytes = 2 * (tp_size - 1) / tp_size * num_tokens * spec.hidden_size * item_bytes
+            per_layer_s += 2 * (_ALL_REDUCE_LATENCY_S + sent_bytes / peer_bandwidth)
+        return matmul_s + spec.num_layers * per_layer_s
 
+    operations_per_pair = 4 * local.num_layers * local.num_heads * local.head_size
     return WorkerCosts(
-        devices=size,
+        devices=tp_size,
         pool_tokens=pool_tokens,
-        rows=_ROWS,
-        rows_s=tuple(map(rows_s, _ROWS)),
-        draw_s=2 * in_head / flops / _MATRIX_SHARE,
-        read_s=token_bytes / bandwidth,
-        pair_s=4 * own.num_layers * own.num_heads * own.head_size / flops / _ATTENTION_SHARE,
+        rows=_STEP_SIZES,
+        rows_s=tuple(map(estimate_rows_s, _STEP_SIZES)),
+        draw_s=2 * lm_head_parameters / flops / _MATMUL_EFFICIENCY,
+        read_s=kv_bytes_per_token / memory_bandwidth,
+        pair_s=operations_per_pair / flops / _ATTENTION_EFFICIENCY,
     )

@@ -1,4 +1,7 @@
-"""Finds a layout's goodput by simulation: first at saturation, and then at lower rates until the limits hold."""
+"""Finds a layout's goodput by simulation: the highest rate at which the latency limits hold.
+
+It first overloads the layout to find its rate at saturation, and then searches below that.
+"""
 
 import math
 from dataclasses import dataclass, replace
@@ -7,37 +10,48 @@ from typing import NamedTuple
 
 import numpy as np
 
-from orchestrator.cli.bench.timeline import LatencyLimits, RequestTiming
+from orchestrator.cli.bench.timeline import LatencyLimits, RequestTiming, concatenate_gaps_s
 from orchestrator.cli.plan.candidates import CandidateLayout
-from orchestrator.cli.plan.estimate import BUSIEST, WITHIN_LIMITS
-from orchestrator.cli.plan.layout import Cell, Layout
+from orchestrator.cli.plan.estimate import MAX_LOAD, WITHIN_LIMITS
+from orchestrator.cli.plan.layout import Layout, LayoutSample
 from orchestrator.cli.plan.profile import Profile
 from orchestrator.cli.plan.replay import Replay
-from orchestrator.cli.plan.segments import SEGMENT_TOKENS, in_segments, is_continuation
+from orchestrator.cli.plan.segments import SEGMENT_TOKENS, cut_into_segments, is_continuation
 from orchestrator.cli.plan.traffic import Traffic
 from orchestrator.utils.gc_tuning import lighter_collections
 
+PRECISION = 1.07  # goodput is found to within this factor
+_MAX_TRIALS = 8
 _OVERLOAD = 1.25  # times the estimate of saturation
-_FEWEST_REQUESTS, _MOST_REQUESTS = 60, 3000  # in a run, unless it needs more to settle
-_LIFETIMES = 2.5  # a run lasts at least as long as so many answers
-# what simulating one takes, in decoded tokens
-_REQUEST_EFFORT, _STEP_EFFORT, _PROMPT_TOKEN_EFFORT = 60, 8, 1 / 80
-_WARM_UP, _COOL_DOWN = 0.35, 0.05  # shares of a run, whose requests are not judged
-_PRECISION = 1.07
-_MOST_RUNS = 8
+
+_MIN_REQUESTS = 60  # in one run
+_MAX_REQUESTS = 3000  # in one run, unless it needs more to reach its steady state
+_MIN_LIFETIMES = 2.5  # a run lasts at least this many times as long as a request's decode
+# Requests that arrive in these first and last shares of a run are not judged.
+_WARM_UP_SHARE = 0.35
+_COOL_DOWN_SHARE = 0.05
+
+# Effort is the CPU time that simulating something takes, in units of one decoded token.
+_REQUEST_EFFORT = 60
+_STEP_EFFORT = 8
+_PROMPT_TOKEN_EFFORT = 1 / 80
 
 
 class RateTrial(NamedTuple):
+    """The result of simulating a layout at one rate of requests."""
+
     rate: float
     within_limits: float  # the share of the requests
-    ttft_ms: float  # medians
-    gap_ms: float
+    ttft_ms: float  # the median
+    gap_ms: float  # the median
 
 
 class GoodputResult(NamedTuple):
+    """What the search has found for one layout."""
+
     layout: Layout
-    best: RateTrial | None  # the highest rate at which the limits held
-    offered: RateTrial | None  # at the traffic's own rate, unless that saturates it
+    best: RateTrial | None  # at the highest rate at which the limits held
+    offered: RateTrial | None  # at the traffic's own rate, unless that saturates the layout
 
     @property
     def goodput(self) -> float:
@@ -46,121 +60,153 @@ class GoodputResult(NamedTuple):
 
 @dataclass(frozen=True)
 class GoodputSearch:
+    """The search for goodput with one profile, traffic and pair of limits, for any layout."""
+
     profile: Profile
     traffic: Traffic
     limits: LatencyLimits
     offered_rate: float | None = None
-    effort: int = 120_000  # of one run, in decoded tokens: about three seconds
-    # with a greater mean, answers are simulated in segments
-    long_answer: float = 2 * SEGMENT_TOKENS
+    effort: int = 120_000  # to spend on one run: about three seconds
+    # Outputs are simulated in segments if their mean length is above this.
+    max_unsegmented_output: float = 2 * SEGMENT_TOKENS
 
     def run(self, candidate: CandidateLayout) -> GoodputResult:
+        """Finds the layout's goodput, starting from its estimate, and tries the offered rate."""
         layout, estimate = candidate
+        best = offered = None
         with lighter_collections():
-            saturation = self._saturation(layout, _OVERLOAD * estimate.saturation)
-            best = (
-                self._highest(layout, BUSIEST * saturation, estimate.goodput)
-                if saturation
-                else None
-            )
-            rate = self.offered_rate
-            return GoodputResult(
-                layout, best, self.trial(layout, rate) if rate and rate < saturation else None
-            )
+            saturation = self._measure_saturation(layout, _OVERLOAD * estimate.saturation)
+            if saturation:
+                best = self._find_highest_rate(layout, MAX_LOAD * saturation, estimate.goodput)
+            if self.offered_rate and self.offered_rate < saturation:
+                offered = self.run_trial(layout, self.offered_rate)
+        return GoodputResult(layout, best, offered)
 
-    def trial(self, layout: Layout, rate: float) -> RateTrial:
-        timelines, end_s = self._replay(layout, rate)
-        timelines = [each for each in timelines if not is_continuation(each.shape)]
+    def run_trial(self, layout: Layout, rate: float) -> RateTrial:
+        """Simulates the layout at one rate, and judges the requests from the middle of the run."""
+        timings, end_s = self._simulate(layout, rate)
         judged = [
-            each
-            for each in timelines
-            if _WARM_UP * end_s <= each.sent_at <= (1 - _COOL_DOWN) * end_s
+            timing
+            for timing in timings
+            if _WARM_UP_SHARE * end_s <= timing.sent_at <= (1 - _COOL_DOWN_SHARE) * end_s
+            and not is_continuation(timing.shape)
         ]
-        served = [each for each in judged if each.failure is None]
-        for timeline in served:
-            timeline.token_times = timeline.token_times or [end_s]  # it has waited at least so long
-        in_time = [each for each in served if 1000 * each.ttft_s <= self.limits.ttft_ms]
-        fluent = [self.limits.met_by(each) for each in in_time if each.shape.output_tokens > 1]
-        ttfts_s = [each.ttft_s for each in served]
-        gaps_s = np.concatenate([[], *(each.gaps_s for each in served)])
-        medians_ms = (
-            1000 * float(np.median(each)) if len(each) else 0.0 for each in (ttfts_s, gaps_s)
+        served = [timing for timing in judged if timing.failure is None]
+        for timing in served:
+            # A request with no token yet has waited at least until the end.
+            timing.token_times = timing.token_times or [end_s]
+        # Some requests of a `LayoutSample` end at their first token, so the two limits are judged
+        # apart: the gaps only on those that decode.
+        on_time = [timing for timing in served if 1000 * timing.ttft_s <= self.limits.ttft_ms]
+        decoding = [timing for timing in on_time if timing.shape.output_tokens > 1]
+        gap_share = fmean(map(self.limits.met_by, decoding)) if decoding else 1.0
+        return RateTrial(
+            rate=rate,
+            within_limits=len(on_time) / len(judged) * gap_share,
+            ttft_ms=_median_ms([timing.ttft_s for timing in served]),
+            gap_ms=_median_ms(concatenate_gaps_s(served)),
         )
-        return RateTrial(rate, len(in_time) / len(judged) * fmean(fluent or [1]), *medians_ms)
 
-    def _saturation(self, layout: Layout, rate: float) -> float:
-        """The rate at which the slower of prompts and answers gets done."""
-        timelines, end_s = self._replay(layout, rate)
-        start_s = _WARM_UP * end_s
-        prompts = [each for each in timelines if not is_continuation(each.shape)]
-        read = sum(
-            each.shape.input_tokens
-            for each in prompts
-            if each.token_times and each.token_times[0] > start_s
+    def _measure_saturation(self, layout: Layout, rate: float) -> float:
+        """Overloads the layout at `rate`. Returns the rate of the slower of prefill and decode."""
+        timings, end_s = self._simulate(layout, rate)
+        start_s = _WARM_UP_SHARE * end_s
+        prompts = [timing for timing in timings if not is_continuation(timing.shape)]
+        num_prefilled = sum(
+            timing.shape.input_tokens
+            for timing in prompts
+            if timing.token_times and timing.token_times[0] > start_s
         )
-        shares = [read / sum(each.shape.input_tokens for each in prompts)]
-        if asked := sum(each.shape.output_tokens - 1 for each in timelines):
-            shares.append(
-                sum(at > start_s for each in timelines for at in each.token_times[1:]) / asked
+        done_share = num_prefilled / sum(timing.shape.input_tokens for timing in prompts)
+        num_to_decode = sum(timing.shape.output_tokens - 1 for timing in timings)
+        if num_to_decode:
+            num_decoded = sum(
+                time > start_s for timing in timings for time in timing.token_times[1:]
             )
-        return rate * min(shares) / (1 - _WARM_UP)
+            done_share = min(done_share, num_decoded / num_to_decode)
+        return rate * done_share / (1 - _WARM_UP_SHARE)
 
-    def _highest(self, layout: Layout, ceiling: float, guess: float) -> RateTrial | None:
+    def _find_highest_rate(
+        self, layout: Layout, max_rate: float, estimated_rate: float
+    ) -> RateTrial | None:
+        """Returns the trial with the highest rate at which the limits held, if they ever did.
+
+        From the estimate it moves in growing strides until one rate has passed and one has failed,
+        and then it bisects.
+        """
         best = None
-        failed = math.inf
-        rate = ceiling if guess * _PRECISION**2 > ceiling else guess
-        for number in range(1, _MOST_RUNS + 1):
-            if (trial := self.trial(layout, rate)).within_limits >= WITHIN_LIMITS:
+        failed_rate = math.inf
+        rate = max_rate if estimated_rate * PRECISION**2 > max_rate else estimated_rate
+        for num_trials in range(1, _MAX_TRIALS + 1):
+            trial = self.run_trial(layout, rate)
+            if trial.within_limits >= WITHIN_LIMITS:
                 best = trial
             else:
-                failed = rate
-            if best and (best.rate == ceiling or failed <= best.rate * _PRECISION * 1.001):
+                failed_rate = rate
+            if best and (best.rate == max_rate or failed_rate <= best.rate * PRECISION * 1.001):
                 break
-            stride = _PRECISION ** (2**number)
+            stride = PRECISION ** (2**num_trials)
             if best is None:
                 rate /= stride
+            elif failed_rate == math.inf:
+                rate = min(rate * stride, max_rate)
             else:
-                rate = (
-                    min(rate * stride, ceiling)
-                    if failed == math.inf
-                    else math.sqrt(best.rate * failed)
-                )
+                rate = math.sqrt(best.rate * failed_rate)
         return best
 
     @property
-    def _plays_segments(self) -> bool:
-        return self.traffic.mean_output > self.long_answer
+    def _uses_segments(self) -> bool:
+        return self.traffic.mean_output > self.max_unsegmented_output
 
-    def _replay(self, layout: Layout, rate: float) -> tuple[list[RequestTiming], float]:
-        """Up to the last arrival, whose time it gives too."""
-        cell = layout.cell()
-        shapes = self.traffic.sample(self._count_requests(cell, rate), rate * cell.prompt_share)
-        answered = cell.answer_share / cell.prompt_share
-        is_answered = np.diff(np.ceil(answered * np.arange(len(shapes) + 1)))  # spread evenly
+    def _simulate(self, layout: Layout, rate: float) -> tuple[list[RequestTiming], float]:
+        """Simulates a sample of the layout until the last request arrives.
+
+        `rate` is the whole layout's. Returns the requests' timings, and the time of that arrival.
+        """
+        sample = layout.scale_down()
+        num_requests = self._count_requests(sample, rate)
+        shapes = self.traffic.sample(num_requests, rate * sample.prefill_share)
+        # The requests that are decoded are spread evenly among those that end at their first token.
+        decoded_share = sample.decode_share / sample.prefill_share
+        is_decoded = np.diff(np.ceil(decoded_share * np.arange(len(shapes) + 1)))
         shapes = [
-            each if is_answered[at] else replace(each, output_tokens=1)
-            for at, each in enumerate(shapes)
+            shape if is_decoded[index] else replace(shape, output_tokens=1)
+            for index, shape in enumerate(shapes)
         ]
-        played = in_segments(shapes) if self._plays_segments else shapes
-        replay = Replay(self.profile, cell.layout, played, enable_metrics=False)
-        replay.clock.run_for(shapes[-1].arrival_s)
-        return replay.timelines, shapes[-1].arrival_s
+        end_s = shapes[-1].arrival_s
+        if self._uses_segments:
+            shapes = cut_into_segments(shapes)
+        replay = Replay(self.profile, sample.layout, shapes, enable_metrics=False)
+        replay.clock.run_for(end_s)
+        return replay.timelines, end_s
 
-    def _count_requests(self, cell: Cell, rate: float) -> int:
-        writers = cell.layout.sides[-1]
-        most = cell.layout.max_batch_size
+    def _count_requests(self, sample: LayoutSample, rate: float) -> int:
+        """Returns a run's length: what `effort` affords, or more if the steady state needs it."""
+        layout = sample.layout
         traffic = self.traffic
-        tokens_per_s = rate * cell.answer_share * traffic.mean_output / writers.workers
-        longest_step_s = writers.costs.step_s(
-            most if cell.layout.is_split else cell.layout.max_num_tokens,
-            most,
-            most * traffic.mean_context,
+        pool = layout.sides[-1]  # the one that decodes
+        max_batch_size = layout.max_batch_size
+        decoded_share = sample.decode_share / sample.prefill_share
+
+        # By Little's law, a worker's batch is its rate of tokens times the time of a step.
+        tokens_per_s = rate * sample.decode_share * traffic.mean_output / pool.num_workers
+        longest_step_s = pool.costs.step_s(
+            num_tokens=max_batch_size if layout.is_split else layout.max_num_tokens,
+            num_sampled=max_batch_size,
+            num_context_tokens=max_batch_size * traffic.mean_context,
         )
-        in_flight = writers.workers * min(tokens_per_s * longest_step_s, _OVERLOAD * most)
-        least_batch = min(max(tokens_per_s * writers.costs.step_s(1, 1), 1), most)
-        answered = cell.answer_share / cell.prompt_share
-        effort = _REQUEST_EFFORT + traffic.mean_input * _PROMPT_TOKEN_EFFORT
-        effort += answered * traffic.mean_output * (1 + _STEP_EFFORT / least_batch)
-        segments = traffic.mean_output / SEGMENT_TOKENS if self._plays_segments else 1
-        to_settle = max(_LIFETIMES * in_flight / segments, _FEWEST_REQUESTS) / answered
-        return round(max(to_settle, min(self.effort / effort, _MOST_REQUESTS)))
+        largest_batch = min(tokens_per_s * longest_step_s, _OVERLOAD * max_batch_size)
+        smallest_batch = min(max(tokens_per_s * pool.costs.step_s(1, 1), 1), max_batch_size)
+
+        num_in_flight = pool.num_workers * largest_batch
+        num_segments = traffic.mean_output / SEGMENT_TOKENS if self._uses_segments else 1
+        num_decodes_needed = max(_MIN_LIFETIMES * num_in_flight / num_segments, _MIN_REQUESTS)
+
+        request_effort = _REQUEST_EFFORT + traffic.mean_input * _PROMPT_TOKEN_EFFORT
+        request_effort += decoded_share * traffic.mean_output * (1 + _STEP_EFFORT / smallest_batch)
+        num_affordable = min(self.effort / request_effort, _MAX_REQUESTS)
+        return round(max(num_decodes_needed / decoded_share, num_affordable))
+
+
+def _median_ms(seconds: list[float] | np.ndarray) -> float:
+    return 1000 * float(np.median(seconds)) if len(seconds) else 0.0

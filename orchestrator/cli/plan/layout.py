@@ -1,4 +1,4 @@
-"""One way to use the devices."""
+"""A layout: one way to divide the devices among workers, with the limits on their steps."""
 
 import math
 from dataclasses import dataclass, replace
@@ -7,25 +7,36 @@ from typing import Any, NamedTuple
 from baton.config import Role
 from orchestrator.cli.plan.profile import WorkerCosts
 
-_CELL_WORKERS = 4
-_CELL_SEQUENCES = 256  # decodes are what a simulation spends its time on
+_MAX_SAMPLE_WORKERS = 4
+_MAX_SAMPLE_SEQUENCES = 256  # decodes are what a simulation spends its time on
 
 
 class PoolLayout(NamedTuple):
+    """The workers of one role in a layout: how many there are, and of which size."""
+
     role: Role
-    workers: int
+    num_workers: int
     costs: WorkerCosts
 
     @property
     def devices(self) -> int:
-        return self.workers * self.costs.devices
+        return self.num_workers * self.costs.devices
+
+    def describe(self, device: str) -> str:
+        text = f"{self.num_workers} {self.role}"
+        if self.costs.devices > 1:
+            text += f" of {self.costs.devices} {'threads' if device == 'cpu' else 'GPUs'}"
+        return text
 
 
 @dataclass(frozen=True)
 class Layout:
-    """Both sides get the same limits on a step, so that workers of one size can change roles."""
+    """A cluster's pools of workers, which are either one mixed pool or the two of a split.
 
-    sides: tuple[PoolLayout, ...]  # the mixed one, or the context and then the generation one
+    Both pools get the same limits on a step, so that workers of one size can change roles.
+    """
+
+    sides: tuple[PoolLayout, ...]  # the mixed pool, or the context and then the generation pool
     max_num_tokens: int
     max_batch_size: int
 
@@ -34,57 +45,55 @@ class Layout:
         return len(self.sides) > 1
 
     def describe(self, device: str) -> str:
-        def of(side: PoolLayout) -> str:
-            size = side.costs.devices
-            return (
-                f"{side.workers} {side.role}"
-                + f" of {size} {'threads' if device == 'cpu' else 'GPUs'}" * (size > 1)
-            )
-
-        return f"{' + '.join(map(of, self.sides))}, chunk {self.max_num_tokens}"
+        pools = " + ".join(pool.describe(device) for pool in self.sides)
+        return f"{pools}, chunk {self.max_num_tokens}"
 
     def settings(self, device: str) -> dict[str, Any]:
-        """As in a cluster YAML."""
-        limits = {
+        """Returns the layout as the settings of a cluster YAML."""
+        settings: dict[str, Any] = {
             "device": device,
             "max_num_tokens": self.max_num_tokens,
             "max_batch_size": self.max_batch_size,
         }
-        return limits | {
-            side.role.section_key: {
-                "num_instances": side.workers,
-                size_key(device): side.costs.devices,
+        for pool in self.sides:
+            settings[pool.role.section_key] = {
+                "num_instances": pool.num_workers,
+                worker_size_key(device): pool.costs.devices,
             }
-            for side in self.sides
-        }
+        return settings
 
-    def cell(self) -> "Cell":
-        """A few of its workers, since simulating them all would take too long."""
-        *readers, writers = self.sides
-        if sum(side.workers for side in self.sides) <= _CELL_WORKERS:
-            return Cell(self, 1.0, 1.0)
-        few = min(
-            writers.workers,
-            _CELL_WORKERS,
-            max(1 if readers else 2, _CELL_SEQUENCES // self.max_batch_size),
-        )
-        share = few / writers.workers
-        sides = [
-            side._replace(workers=min(side.workers, max(2, math.ceil(share * side.workers))))
-            for side in readers
-        ]
-        cell = replace(self, sides=(*sides, writers._replace(workers=few)))
-        return Cell(cell, cell.sides[0].workers / self.sides[0].workers, share)
+    def scale_down(self) -> "LayoutSample":
+        """Returns a few of the layout's workers to simulate, since all would take too long."""
+        if sum(pool.num_workers for pool in self.sides) <= _MAX_SAMPLE_WORKERS:
+            return LayoutSample(self, prefill_share=1.0, decode_share=1.0)
+        prefill_pool = self.sides[0]
+        decode_pool = self.sides[-1]  # in a mixed layout, the same pool
+        # Prompts need two workers to choose from, to queue as they would in the whole layout.
+        min_decode = 1 if self.is_split else 2
+        num_decode = max(min_decode, _MAX_SAMPLE_SEQUENCES // self.max_batch_size)
+        num_decode = min(num_decode, decode_pool.num_workers, _MAX_SAMPLE_WORKERS)
+        decode_share = num_decode / decode_pool.num_workers
+        pools = [decode_pool._replace(num_workers=num_decode)]
+        if self.is_split:
+            num_prefill = max(2, math.ceil(decode_share * prefill_pool.num_workers))
+            num_prefill = min(num_prefill, prefill_pool.num_workers)
+            pools.insert(0, prefill_pool._replace(num_workers=num_prefill))
+        prefill_share = pools[0].num_workers / prefill_pool.num_workers
+        return LayoutSample(replace(self, sides=tuple(pools)), prefill_share, decode_share)
 
 
-class Cell(NamedTuple):
-    """Each worker has the load that it would have in the whole, if some requests end at their first token."""
+class LayoutSample(NamedTuple):
+    """A small layout that stands in for a large one, with its shares of that one's requests.
+
+    It prefills `prefill_share` of them and decodes `decode_share`: the others end at their first
+    token. So each worker has the load that it would have in the whole layout.
+    """
 
     layout: Layout
-    prompt_share: float  # of the whole layout's
-    answer_share: float  # likewise, and no more than that
+    prefill_share: float
+    decode_share: float  # at most `prefill_share`
 
 
-def size_key(device: str) -> str:
-    """That gives a worker several devices."""
+def worker_size_key(device: str) -> str:
+    """Returns the YAML key that gives a worker several devices."""
     return "threads" if device == "cpu" else "tensor_parallel_size"

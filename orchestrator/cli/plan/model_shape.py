@@ -1,4 +1,4 @@
-"""What the planner needs of a model. Only its config.json is read."""
+"""The few facts about a model that the planner needs. They come from its config.json alone."""
 
 from contextlib import suppress
 
@@ -9,23 +9,26 @@ from model_engine.config.model_spec import ModelSpec
 from model_engine.distributed.sharding import require_divisible
 from orchestrator.cli.plan.profile import ModelShape
 
-_GPUS_A_NODE = 8  # tensor ranks share a node
+_GPUS_PER_NODE = 8  # a worker's tensor-parallel ranks share a node
 
 
-def number_bytes(spec: ModelSpec) -> int:
+def dtype_bytes(spec: ModelSpec) -> int:
     return getattr(torch, spec.dtype).itemsize
 
 
-def shape_of(spec: ModelSpec) -> ModelShape:
-    kv_numbers = 2 * spec.num_layers * spec.num_kv_heads * spec.head_size
+def build_model_shape(spec: ModelSpec) -> ModelShape:
+    kv_values_per_token = 2 * spec.num_layers * spec.num_kv_heads * spec.head_size
     return ModelShape(
-        spec.num_parameters, kv_numbers * number_bytes(spec), spec.quantization is not None
+        parameters=spec.num_parameters,
+        kv_bytes_per_token=kv_values_per_token * dtype_bytes(spec),
+        has_fp8_weights=spec.quantization is not None,
     )
 
 
-def tensor_sizes(spec: ModelSpec, most: int = _GPUS_A_NODE) -> list[int]:
+def list_tp_sizes(spec: ModelSpec, max_size: int = _GPUS_PER_NODE) -> list[int]:
+    """Lists the tensor-parallel sizes, within one node, that the model can be sharded into."""
     sizes = []
-    for size in range(1, min(most, _GPUS_A_NODE) + 1):
+    for size in range(1, min(max_size, _GPUS_PER_NODE) + 1):
         with suppress(ConfigError):
             require_divisible(spec, size, num_stages=1)
             sizes.append(size)

@@ -1,4 +1,4 @@
-"""Cuts long outputs into short ones, so that a simulation reaches its steady state sooner."""
+"""Cuts long outputs into short segments, so that a simulation reaches its steady state sooner."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,36 +9,46 @@ from baton.config import KvCacheConfig
 from orchestrator.cli.bench.workload import RequestShape
 
 SEGMENT_TOKENS = 256
-_CACHED = (-1,)  # the prefix that all continuations share
+_CONTINUATION_PREFIX_IDS = (-1,)  # all continuations share this prefix, so it stays cached
 
 
-def in_segments(shapes: Sequence[RequestShape]) -> list[RequestShape]:
-    """The rest of an answer becomes continuations: requests with its context, which is cached and so costs nothing.
+def cut_into_segments(shapes: Sequence[RequestShape]) -> list[RequestShape]:
+    """Returns the requests cut off after one segment of output, and continuations for the rest.
 
-    They arrive all through the run, as if their answers had begun long before. Prompts, batches and contexts stay as
-    they were. The KV pool seems emptier, but a layout's `max_batch_size` keeps its batches within the real one.
+    A continuation is a request whose prompt is as long as the context at that point, but is cached
+    and so costs nothing. Continuations arrive all through the run, as if their requests had begun
+    long before. Prefills, batches and context lengths stay as they were. The KV pool seems emptier,
+    but a layout's `max_batch_size` keeps its batches within the real pool.
     """
     rng = np.random.default_rng(0)
     end_s = shapes[-1].arrival_s
-    firsts = [
-        replace(each, output_tokens=min(each.output_tokens, SEGMENT_TOKENS)) for each in shapes
-    ]
-    return firsts + [
-        _continuation(
-            each.input_tokens + done,
-            min(SEGMENT_TOKENS, each.output_tokens - done),
-            rng.uniform(0, end_s),
-        )
-        for each in shapes
-        for done in range(SEGMENT_TOKENS, each.output_tokens, SEGMENT_TOKENS)
-    ]
+    first_segments = []
+    continuations = []
+    for shape in shapes:
+        first_tokens = min(shape.output_tokens, SEGMENT_TOKENS)
+        first_segments.append(replace(shape, output_tokens=first_tokens))
+        for start in range(SEGMENT_TOKENS, shape.output_tokens, SEGMENT_TOKENS):
+            continuation = _build_continuation(
+                context_tokens=shape.input_tokens + start,
+                output_tokens=min(SEGMENT_TOKENS, shape.output_tokens - start),
+                arrival_s=rng.uniform(0, end_s),
+            )
+            continuations.append(continuation)
+    return first_segments + continuations
 
 
 def is_continuation(shape: RequestShape) -> bool:
-    return shape.prefix_ids == _CACHED
+    return shape.prefix_ids == _CONTINUATION_PREFIX_IDS
 
 
-def _continuation(context: int, tokens: int, arrival_s: float) -> RequestShape:
-    """Only whole blocks are cached, so it has one token more than some."""
-    cached = (context - 1) // KvCacheConfig.tokens_per_block * KvCacheConfig.tokens_per_block
-    return RequestShape(cached + 1, tokens, arrival_s, _CACHED, cached)
+def _build_continuation(context_tokens: int, output_tokens: int, arrival_s: float) -> RequestShape:
+    # Only whole blocks are cached, so the prompt is cut to whole blocks and one token more.
+    block_size = KvCacheConfig.tokens_per_block
+    cached_tokens = (context_tokens - 1) // block_size * block_size
+    return RequestShape(
+        input_tokens=cached_tokens + 1,
+        output_tokens=output_tokens,
+        arrival_s=arrival_s,
+        prefix_ids=_CONTINUATION_PREFIX_IDS,
+        tokens_per_id=cached_tokens,
+    )

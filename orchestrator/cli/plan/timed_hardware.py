@@ -1,4 +1,4 @@
-"""Simulated workers that compute nothing, and take as long over it as a profile says."""
+"""The simulator's hardware for a plan: it computes nothing, but takes as long as a profile says."""
 
 import math
 from collections import deque
@@ -16,10 +16,13 @@ from orchestrator.cli.plan.profile import Profile, WorkerCosts
 from orchestrator.simulator.hardware import SimulatedEngine
 
 _CONNECT_S = 0.05
-_MESSAGE_SHARE = 1 / 16  # of a request's overhead, most of which is the front end's
+# One message takes this share of a request's overhead, most of which is the front end's.
+_MESSAGE_SHARE = 1 / 16
 
 
-class _EmptyDevice:
+class _NoOpDevice:
+    """A `SimulatedDevice` that holds no KV, and always samples token 0."""
+
     steps_ahead = 0
 
     def __init__(self) -> None:
@@ -40,6 +43,8 @@ class _EmptyDevice:
 
 
 class TimedHardware:
+    """A `SimulatedHardware` whose steps and KV transfers take the times that a profile gives."""
+
     link_timeout_s = 3600.0
 
     def __init__(
@@ -49,42 +54,44 @@ class TimedHardware:
         costs: Mapping[str, WorkerCosts],
         clock: Callable[[], float],
     ) -> None:
-        """`costs` has each worker's, by name."""
+        """`costs` maps each worker's name to the costs of its size."""
         self._profile = profile
         self._costs = costs
         self._clock = clock
         self._workers = {name: worker for name, _, worker in config.workers()}
-        ranks = 1 if profile.device == "cpu" else min(each.devices for each in costs.values())
-        self._link_bytes_per_s = ranks * profile.link_bytes_per_s
+        # KV moves between as many pairs of ranks as the smaller worker has.
+        min_devices = min(worker_costs.devices for worker_costs in costs.values())
+        num_ranks = 1 if profile.device == "cpu" else min_devices
+        self._link_bytes_per_s = num_ranks * profile.link_bytes_per_s
         self._busy_until = dict.fromkeys(costs, -math.inf)
         self._rng = Random(0)
 
     def new_engine(self, worker_name: str) -> SimulatedEngine:
         worker = self._workers[worker_name]
-        size = self._workers[worker_name].kv_cache_config.tokens_per_block
-        num_blocks = self._costs[worker_name].pool_tokens // size
-        cache = KvCacheManager(
-            num_blocks, size, worker.kv_cache_config.enable_block_reuse, clock=self._clock
-        )
+        block_size = worker.kv_cache_config.tokens_per_block
+        num_blocks = self._costs[worker_name].pool_tokens // block_size
+        enable_block_reuse = worker.kv_cache_config.enable_block_reuse
+        cache = KvCacheManager(num_blocks, block_size, enable_block_reuse, clock=self._clock)
         assert worker.max_num_tokens
         scheduler = Scheduler(cache, worker.max_batch_size, worker.max_num_tokens)
-        kv_format = KvFormat(size, head_bytes=self._profile.shape.kv_bytes_per_token)
-        return SimulatedEngine(scheduler, kv_format, _EmptyDevice(), max_seq_len=num_blocks * size)
+        kv_format = KvFormat(block_size, head_bytes=self._profile.shape.kv_bytes_per_token)
+        max_seq_len = num_blocks * block_size
+        return SimulatedEngine(scheduler, kv_format, _NoOpDevice(), max_seq_len)
 
     def step_s(self, worker_name: str, plan: StepPlan) -> float:
         costs = self._costs[worker_name]
-        rows = draws = reads = pairs = 0
+        num_tokens = num_sampled = num_context_tokens = num_attention_pairs = 0
         for chunk in plan.chunks:
-            rows += (length := len(chunk.token_ids))
-            draws += chunk.draw is not None
+            length = len(chunk.token_ids)
+            num_tokens += length
+            num_sampled += chunk.draw is not None
             if length == 1:
-                reads += chunk.start
+                num_context_tokens += chunk.start
             else:
-                pairs += length * (chunk.start + length // 2)
-        seconds = costs.step_s(rows, draws, reads, pairs) * self._rng.lognormvariate(
-            0, costs.jitter
-        )
-        return seconds if costs.crowding == 1 else self._crowded(worker_name, seconds)
+                num_attention_pairs += length * (chunk.start + length // 2)
+        seconds = costs.step_s(num_tokens, num_sampled, num_context_tokens, num_attention_pairs)
+        seconds *= self._rng.lognormvariate(0, costs.jitter)
+        return seconds if costs.crowding == 1 else self._apply_crowding(worker_name, seconds)
 
     def piece_s(self, transfer: Transfer) -> float:
         return transfer.piece.num_bytes / self._link_bytes_per_s
@@ -95,7 +102,7 @@ class TimedHardware:
     notice_s = message_s
 
     def front_end_s(self) -> float:
-        """A request's overhead, less its message to a worker and the first token's back."""
+        """Returns a request's overhead, less the two messages that the simulator adds itself."""
         return self._profile.request_s - 2 * self.message_s()
 
     def connect_s(self) -> float:
@@ -109,11 +116,11 @@ class TimedHardware:
     def copy_s(self, copy: BlockCopy) -> float:
         return 0.0
 
-    def _crowded(self, worker_name: str, seconds: float) -> float:
+    def _apply_crowding(self, worker_name: str, seconds: float) -> float:
+        """Stretches a step by the share of other workers that are busy, and marks this one busy."""
         now = self._clock()
-        if others := [
-            until > now for name, until in self._busy_until.items() if name != worker_name
-        ]:
-            seconds *= 1 + (self._costs[worker_name].crowding - 1) * sum(others) / len(others)
+        is_busy = [until > now for name, until in self._busy_until.items() if name != worker_name]
+        if is_busy:
+            seconds *= 1 + (self._costs[worker_name].crowding - 1) * sum(is_busy) / len(is_busy)
         self._busy_until[worker_name] = now + seconds
         return seconds

@@ -38,8 +38,8 @@ from tests.support.processes import BATON, spawn
 PROBE = "probe"
 
 
-class StandIn(baton_pb2_grpc.BatonServicer):
-    """Echoes each prompt, unless `hook` returns the arguments of an error."""
+class EchoServer(baton_pb2_grpc.BatonServicer):
+    """A gRPC server that echoes each prompt, unless `hook` returns the arguments of an error."""
 
     def __init__(self):
         self.bodies = []
@@ -56,7 +56,8 @@ class StandIn(baton_pb2_grpc.BatonServicer):
 
     def CallOpenAi(self, call, context):
         body = json.loads(call.body)
-        if isinstance(prompt := body["prompt"], str):
+        prompt = body["prompt"]
+        if isinstance(prompt, str):
             self.bodies.append(body)
             self.urls.append(call.url)
         else:
@@ -72,13 +73,13 @@ class StandIn(baton_pb2_grpc.BatonServicer):
 
 @pytest.fixture
 def server(monkeypatch):
-    monkeypatch.setattr(runner, "PAUSE_S", 0.005)
-    stand_in = StandIn()
+    monkeypatch.setattr(runner, "POLL_INTERVAL_S", 0.005)
+    echo_server = EchoServer()
     running = grpc.server(ThreadPoolExecutor(16))
-    baton_pb2_grpc.add_BatonServicer_to_server(stand_in, running)
-    stand_in.address = f"127.0.0.1:{running.add_insecure_port('127.0.0.1:0')}"
+    baton_pb2_grpc.add_BatonServicer_to_server(echo_server, running)
+    echo_server.address = f"127.0.0.1:{running.add_insecure_port('127.0.0.1:0')}"
     running.start()
-    yield stand_in
+    yield echo_server
     running.stop(None)
 
 
@@ -87,13 +88,11 @@ def source(tmp_path):
     return tmp_path / "in.jsonl"
 
 
-@pytest.fixture(params=["appended", "parted"])
+@pytest.fixture(params=["appended", "multipart"])
 def any_target(request, tmp_path):
-    return (
-        tmp_path / "out.jsonl"
-        if request.param == "appended"
-        else f"memory://{uuid.uuid4()}/out.jsonl"
-    )
+    if request.param == "appended":
+        return tmp_path / "out.jsonl"
+    return f"memory://{uuid.uuid4()}/out.jsonl"
 
 
 @pytest.fixture
@@ -108,7 +107,7 @@ def tensors_of(seed):
 
 @pytest.fixture
 def own_cluster(server, tmp_path, monkeypatch):
-    """Has the stand-in serve as the batch's own cluster, with two models and two adapters in the current folder."""
+    """Makes `server` the batch's own cluster. The current folder gets two models and adapters."""
     monkeypatch.chdir(tmp_path)
     for seed, name in enumerate(["first", "second"]):
         Path(name).mkdir()
@@ -157,22 +156,20 @@ def content(target):
 
 
 def rows(target):
-    return [json.loads(each) for each in content(target).splitlines()]
+    return [json.loads(data) for data in content(target).splitlines()]
 
 
 def texts(target):
-    """Each row's answer, or the code of its error."""
+    """Returns each row's text, or the code of its error."""
 
     def text_of(row):
         assert (row["error"] is None) != (row["response"] is None)
         if row["error"]:
             return row["error"]["code"]
         body = row["response"]["body"]
-        return (
-            body["text"]
-            if row["response"]["status_code"] == 200
-            else body["error"]["code"] or body["error"]["type"]
-        )
+        if row["response"]["status_code"] == 200:
+            return body["text"]
+        return body["error"]["code"] or body["error"]["type"]
 
     return list(map(text_of, rows(target)))
 
@@ -336,10 +333,10 @@ def test_a_finished_job_sends_nothing_and_added_lines_continue_it(server, source
 def test_another_inputs_output_and_other_files_are_left_alone(server, source, any_target):
     write_lines(source, 2)
     batch(source, any_target, server)
-    answered = content(any_target)
+    written = content(any_target)
     for data, stored, cause in [
-        (line("0") + line("1", seed=1), answered, "row 2 does not answer line 2"),
-        (line("0"), answered, "row 2 is beyond the end"),
+        (line("0") + line("1", seed=1), written, "row 2 does not answer line 2"),
+        (line("0"), written, "row 2 is beyond the end"),
         (line("0"), line("0"), "row 1 was not written by"),
         (line("0"), b"notes with no line end", "row 1 was not written by"),
     ]:
@@ -380,12 +377,12 @@ def test_a_rerun_with_another_model_is_refused(
 ):
     source.write_bytes(line("a") + line("b", model="tuned"))
     batch_with(BEGUN_WITH, source, target)
-    answered = content(target)
+    written = content(target)
     if not is_complete:
         source.write_bytes(source.read_bytes() + line("c"))
     with pytest.raises(ConfigError, match=cause):
         batch_with(BEGUN_WITH | change, source, target)
-    assert content(target) == answered
+    assert content(target) == written
     assert own_cluster.starts == 1
 
 
@@ -455,14 +452,16 @@ def test_a_server_that_has_another_model_is_refused_even_within_a_run(
     assert texts(target) == ["0"]
 
 
-# As the first release wrote them: no fingerprint, and an HTTP failure with both `response` and `error`.
+# The first release wrote rows like these: with no fingerprint, and with both `response` and `error`
+# for an HTTP failure.
 RELEASED_ROWS = (
     b'{"id":"batch_req_v1_757fda4c12e7771a0cb71ad0776f5325","custom_id":"0",'
     b'"response":{"status_code":200,"request_id":"req_757fda4c12e7771a0cb71ad0776f5325",'
     b'"body":{"model":"first","text":"0"}},"error":null}\n'
     b'{"id":"batch_req_v1_f845bf7afa3e552554182594f8295ac5","custom_id":"1",'
     b'"response":{"status_code":400,"request_id":"req_f845bf7afa3e552554182594f8295ac5",'
-    b'"body":{"error":{"message":"wrong","type":"invalid_request_error","param":null,"code":null}}},'
+    b'"body":{"error":{"message":"wrong","type":"invalid_request_error",'
+    b'"param":null,"code":null}}},'
     b'"error":{"code":"invalid_request_error","message":"wrong"}}\n'
 )
 
@@ -581,15 +580,14 @@ def test_calls_go_behind_other_callers_in_their_own_order(server, source, target
 )
 def test_a_long_spell_of_refusals_leaves_no_error_row(server, source, target, refusal):
     write_lines(source, 2)
-    refusals = iter(range(3 * runner.TRIES_IF_UNAVAILABLE))
+    refusals = iter(range(3 * runner.MAX_ATTEMPTS_IF_UNAVAILABLE))
 
     def refuse(prompt, context):
-        if next(refusals, None) is not None:
-            return (
-                (refusal, "not now")
-                if isinstance(refusal, int)
-                else context.abort(refusal, "not now")
-            )
+        if next(refusals, None) is None:
+            return None
+        if isinstance(refusal, int):
+            return refusal, "not now"
+        return context.abort(refusal, "not now")
 
     server.hook = refuse
     batch(source, target, server)

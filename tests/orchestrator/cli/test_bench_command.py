@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from orchestrator.cli.bench.endpoint import ApiFeatures
-from orchestrator.cli.bench.plot import draw
+from orchestrator.cli.bench.plot import build_figure
 from orchestrator.cli.bench.report import BenchReport
 from orchestrator.cli.bench.settings import BenchSettings
 from orchestrator.cli.bench.timeline import Failure, LatencyLimits, RequestTiming
@@ -53,25 +53,18 @@ def test_a_run_gives_progress_a_table_json_and_a_plot(server, tmp_path):
     ):
         assert expected in result.stderr
     report = json.loads(result.stdout)
-    assert (report["format_version"], report["server"]["model"], report["settings"]["seed"]) == (
-        1,
-        "mock",
-        0,
-    )
+    assert report["format_version"] == 1
+    assert (report["server"]["model"], report["settings"]["seed"]) == ("mock", 0)
     assert (report["summary"]["input_tokens"], report["summary"]["output_tokens"]) == (60, 15)
-    assert [each["within_limits"] for each in report["requests"]] == [True, True, False, True]
+    assert [request["within_limits"] for request in report["requests"]] == [True, True, False, True]
     assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_each_limit_is_applied(server):
     server.ttft_s = server.gap_s = 0.05
     for flag in ("--ttft-ms", "--gap-ms"):
-        assert (
-            "0 of 1 (0.0%)"
-            in bench(
-                server.url, "--requests", 1, "--output-tokens", 8, *NO_LIMITS, flag, 1e-9
-            ).stdout
-        )
+        result = bench(server.url, "--requests", 1, "--output-tokens", 8, *NO_LIMITS, flag, 1e-9)
+        assert "0 of 1 (0.0%)" in result.stdout
 
 
 def test_runs_have_new_prompts_unless_they_name_a_seed(server):
@@ -95,10 +88,8 @@ def test_a_trace_gives_the_lengths_and_the_shared_prefixes(
         server.url, "--trace", trace, "--shrink", 32, "--requests", 2, "--seed", 1, "--json", *pace
     )
 
-    assert [(len(body["prompt"]), body["max_tokens"]) for body in server.bodies] == [
-        (32, 2),
-        (20, 3),
-    ]
+    lengths = [(len(body["prompt"]), body["max_tokens"]) for body in server.bodies]
+    assert lengths == [(32, 2), (20, 3)]
     assert server.bodies[0]["prompt"][:16] == server.bodies[1]["prompt"][:16]
     assert "30.8% of input tokens could be reused" in result.stderr
     assert json.loads(result.stdout)["requests"][1]["sent_s"] > last_sent_after_s
@@ -141,10 +132,8 @@ def test_a_run_with_no_success_fails(server, tmp_path, status, exit_status):
     server.faults = {0: status}
     result = bench(server.url, "--requests", 1, "--plot", tmp_path / "run.svg")
     assert result.returncode == exit_status
-    assert (
-        result.stderr.splitlines()[-1]
-        == f"baton: every request failed: HTTP {status}: request 0 is refused"
-    )
+    last_line = result.stderr.splitlines()[-1]
+    assert last_line == f"baton: every request failed: HTTP {status}: request 0 is refused"
 
 
 def test_a_server_that_is_not_there_is_named():
@@ -159,11 +148,8 @@ def test_ctrl_c_reports_what_was_sent(server):
         process.send_signal(signal.SIGINT)
         summary = json.load(process.stdout)["summary"]
         assert process.wait() == 130
-    assert (summary["sent"], summary["succeeded"], summary["failures"][0]["kind"]) == (
-        3,
-        2,
-        "interrupted",
-    )
+    assert (summary["sent"], summary["succeeded"]) == (3, 2)
+    assert summary["failures"][0]["kind"] == "interrupted"
 
 
 @pytest.mark.parametrize(
@@ -187,7 +173,7 @@ def test_a_wrong_call_exits_2_before_anything_is_sent(server, arguments, cause):
 
 def test_the_plot_shows_good_slow_and_failed_requests_where_they_belong():
     shape = RequestShape(5, 2)
-    timelines = [
+    timings = [
         RequestTiming(shape, 10, 10.75, [10.5, 10.75], output_tokens=2, failure=None),
         RequestTiming(shape, 11, 13.25, [13, 13.25], output_tokens=2, failure=None),
         RequestTiming(shape, 12, 12, failure=Failure("HTTP 429", "full")),
@@ -205,13 +191,12 @@ def test_the_plot_shows_good_slow_and_failed_requests_where_they_belong():
     report = BenchReport(
         url="",
         model="mock",
-        dialect=ApiFeatures(token_ids=True, ignore_eos=True),
+        features=ApiFeatures(token_ids=True, ignore_eos=True),
         settings=settings,
         limits=LatencyLimits(ttft_ms=1000, gap_ms=300),
-        timelines=timelines,
-        longest_delay_s=0,
+        timings=timings,
+        max_send_delay_s=0,
     )
-    good, slow, failed = (
-        points.get_offsets().tolist() for points in draw(report).axes[0].collections
-    )
+    ttft_axes = build_figure(report).axes[0]
+    good, slow, failed = (points.get_offsets().tolist() for points in ttft_axes.collections)
     assert (good, slow, [sent_s for sent_s, _ in failed]) == ([[0, 500]], [[1, 2000]], [2])

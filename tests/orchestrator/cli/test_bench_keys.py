@@ -7,7 +7,7 @@ from aiohttp import web
 
 from baton import BatonError, ConfigError
 from orchestrator.cli.bench import api_keys, command
-from orchestrator.cli.bench.endpoint import api_url, connect
+from orchestrator.cli.bench.endpoint import connect, parse_api_url
 from orchestrator.cli.main import new_parser
 from tests.support.mock_openai import MockServer
 from tests.support.mock_proxy import PROXY_VARIABLES, mock_proxy
@@ -22,16 +22,16 @@ def both_keys(monkeypatch):
     monkeypatch.delenv("OPENAI_BASE_URL", raising=False)
 
 
-class Listening(MockServer):
-    """Notes each Authorization header that it is shown."""
+class RecordingServer(MockServer):
+    """A server that records each Authorization header that it is shown."""
 
     def __init__(self, **options):
         super().__init__(**options)
         self.shown = set()
 
-    def _admits(self, http):
+    def _is_authorized(self, http):
         self.shown.add(http.headers.get("Authorization"))
-        return super()._admits(http)
+        return super()._is_authorized(http)
 
 
 def bench(url, *flags):
@@ -51,10 +51,9 @@ def bench(url, *flags):
 def test_a_local_server_gets_only_its_own_key_and_no_proxy_sees_it(
     changes, flags, expected, monkeypatch
 ):
-    with Listening().on_a_thread() as server, mock_proxy() as (proxy_url, asked):
-        for name, value in (
-            changes | dict.fromkeys(PROXY_VARIABLES, proxy_url) | {"no_proxy": ""}
-        ).items():
+    with RecordingServer().on_a_thread() as server, mock_proxy() as (proxy_url, asked):
+        variables = changes | dict.fromkeys(PROXY_VARIABLES, proxy_url) | {"no_proxy": ""}
+        for name, value in variables.items():
             monkeypatch.setenv(name, value.format(url=server.url))
         bench(server.url, *flags)
     assert (server.shown, asked) == ({expected}, [])
@@ -70,16 +69,14 @@ def test_openais_key_goes_to_openai_unless_it_belongs_to_another_base_url(monkey
     ):
         assert key_for(url) is None
     monkeypatch.setenv("OPENAI_BASE_URL", "https://gateway.example/v1")
-    assert (key_for("https://gateway.example"), key_for("https://api.openai.com")) == (
-        "openai",
-        None,
-    )
+    assert key_for("https://gateway.example") == "openai"
+    assert key_for("https://api.openai.com") is None
 
 
 def test_a_remote_server_gets_no_key_unasked(monkeypatch):
     monkeypatch.setattr(api_keys, "is_this_machine", lambda host: False)
     with (
-        Listening(api_key="its own").on_a_thread() as other,
+        RecordingServer(api_key="its own").on_a_thread() as other,
         pytest.raises(ConfigError, match="--api-key"),
     ):
         bench(other.url)
@@ -102,7 +99,7 @@ def test_a_remote_server_gets_no_key_unasked(monkeypatch):
 def test_a_key_that_the_server_quotes_is_hidden_and_no_redirect_is_followed(reply, model):
     paths = []
 
-    class Quoting(MockServer):
+    class QuotingServer(MockServer):
         def routes(self):
             return [web.route("*", "/{path:.*}", self._quote)]
 
@@ -111,7 +108,7 @@ def test_a_key_that_the_server_quotes_is_hidden_and_no_redirect_is_followed(repl
             return web.Response(**reply)
 
     async def run():
-        async with Quoting().serving() as server, connect(server.url, model, KEY):
+        async with QuotingServer().serving() as server, connect(server.url, model, KEY):
             pass
 
     with pytest.raises(BatonError) as failure:
@@ -134,7 +131,7 @@ def test_an_endpoint_does_not_show_its_key():
 )
 def test_a_refused_url_is_not_shown_with_its_secret(url):
     with pytest.raises(ConfigError) as refusal:
-        api_url(url)
+        parse_api_url(url)
     assert "sesame" not in str(refusal.value)
 
 

@@ -38,7 +38,9 @@ def read(tmp_path):
         CSV.replace(",", "\t"),
         "Requests, March\n\n" + CSV.replace(",", ", ") + ",,\n\n",
         CSV.replace("ContextTokens", "context_tokens").replace("1200", '"1200.0"'),
-        "GeneratedTokens,id,ContextTokens,Timestamp\n7,b,90,2024-03-02T01:00:01.75+01:00\n40,a,1200,2024-03-01T23:59:59.5Z",
+        "GeneratedTokens,id,ContextTokens,Timestamp\n"
+        "7,b,90,2024-03-02T01:00:01.75+01:00\n"
+        "40,a,1200,2024-03-01T23:59:59.5Z",
     ],
 )
 def test_a_csv_is_read_however_it_was_saved(read, content):
@@ -53,7 +55,7 @@ def test_a_date_is_read_in_any_spelling_that_has_one_meaning(read, spelling):
     rows = [
         f"{spelling.format(*moment)},90,7\n" for moment in ((16, "11:59:59 PM"), (17, "00:00:01.5"))
     ]
-    assert [each.arrival_s for each in read(HEADER + "".join(rows))] == [0, 2.5]
+    assert [shape.arrival_s for shape in read(HEADER + "".join(rows))] == [0, 2.5]
 
 
 @pytest.mark.parametrize(
@@ -109,22 +111,20 @@ def test_a_wrong_trace_is_refused_with_its_cause(read, content, cause):
 
 @pytest.mark.parametrize(("divisor", "shared"), [(1, 1024), (32, 32), (10, 102)])
 def test_prompts_share_exactly_the_prefixes_that_their_hash_ids_say(read, divisor, shared):
-    trace = read(
-        jsonl(
-            (1000, 1600, 320, [7, 8, 9, 10]), (3500, 1280, 0, [7, 8, 11]), (3500, 640, 64, [12, 13])
-        )
-    )
+    rows = [
+        (1000, 1600, 320, [7, 8, 9, 10]),
+        (3500, 1280, 0, [7, 8, 11]),
+        (3500, 640, 64, [12, 13]),
+    ]
+    trace = read(jsonl(*rows))
     shapes = [shape.shrunk(divisor) for shape in trace]
     prompts = Prompts(seed=1)
     first, second, third = map(prompts.draw, shapes)
 
     assert [shape.arrival_s for shape in shapes] == [0, 2.5, 2.5]
     assert [shape.output_tokens for shape in shapes[:2]] == [320 // divisor, 1]
-    assert [len(first), len(second), len(third)] == [
-        1600 // divisor,
-        1280 // divisor,
-        640 // divisor,
-    ]
+    lengths = [len(first), len(second), len(third)]
+    assert lengths == [1600 // divisor, 1280 // divisor, 640 // divisor]
     assert first[:shared] == second[:shared]
     assert first[shared] != second[shared]
     assert reusable_tokens(shapes) == shared
@@ -132,9 +132,9 @@ def test_prompts_share_exactly_the_prefixes_that_their_hash_ids_say(read, diviso
 
 
 def test_other_prompts_are_all_different_and_depend_only_on_the_seed():
-    def draw(seed):
+    def generate(seed):
         prompts = Prompts(seed)
         return [tuple(prompts.draw(RequestShape(4, 1))) for _ in range(50)]
 
-    assert draw(1) == draw(1)
-    assert len({*draw(1), *draw(2)}) == 100
+    assert generate(1) == generate(1)
+    assert len({*generate(1), *generate(2)}) == 100

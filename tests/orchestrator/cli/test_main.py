@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-SLOW_IMPORTS = {"aiohttp", "fsspec", "huggingface_hub", "numpy", "ray", "torch", "tqdm"}
+SLOW_IMPORTS = {"fsspec", "huggingface_hub", "numpy", "ray", "torch", "tqdm"}
 
 
 def test_building_the_parser_imports_no_slow_library():

@@ -17,20 +17,21 @@ from orchestrator.cli.bench.timeline import LatencyLimits
 from orchestrator.cli.bench.workload import RequestShape, with_poisson_arrivals
 from orchestrator.cli.plan.candidates import CandidateLayout, CandidateLayouts
 from orchestrator.cli.plan.data_sheets import estimated_profile
-from orchestrator.cli.plan.estimate import Estimate
+from orchestrator.cli.plan.estimate import RateEstimate
 from orchestrator.cli.plan.goodput import GoodputSearch
 from orchestrator.cli.plan.planner import UnmetLimitsError, make_plan
 from orchestrator.cli.plan.profile import read_profile, save_profile
 from orchestrator.cli.plan.replay import Replay
-from orchestrator.cli.plan.report import verdict
+from orchestrator.cli.plan.report import describe_verdict
 from orchestrator.cli.plan.traffic import Traffic
 from tests.support.planning import COSTS, PROFILE, mixed, split
 
-# As the first release with profiles wrote one. It must always load.
-FORMAT_1 = """{"format_version": 1, "model": "round", "shape": {"parameters": 1, "kv_bytes_per_token": 1000},
-"device": "cpu", "hardware": "paper", "is_measured": true, "request_s": 0, "link_bytes_per_s": 1e12, "workers": [
-{"devices": 1, "pool_tokens": 16384, "rows": [1, 101], "rows_s": [0.011, 0.111], "draw_s": 0, "read_s": 0,
-"pair_s": 0, "crowding": 1.0}]}"""
+# The first release with profiles wrote one like this. It must always load.
+FORMAT_1 = """{"format_version": 1, "model": "round",
+"shape": {"parameters": 1, "kv_bytes_per_token": 1000}, "device": "cpu", "hardware": "paper",
+"is_measured": true, "request_s": 0, "link_bytes_per_s": 1e12, "workers": [
+{"devices": 1, "pool_tokens": 16384, "rows": [1, 101], "rows_s": [0.011, 0.111], "draw_s": 0,
+"read_s": 0, "pair_s": 0, "crowding": 1.0}]}"""
 LLAMA = {
     "model_type": "llama",
     "dtype": "bfloat16",
@@ -39,7 +40,7 @@ LLAMA = {
 }
 
 
-def timelines(layout, shapes, profile=PROFILE):
+def simulate(layout, shapes, profile=PROFILE):
     replay = Replay(profile, layout, shapes)
     replay.clock.run_until_quiet()
     return replay.timelines
@@ -48,17 +49,17 @@ def timelines(layout, shapes, profile=PROFILE):
 def test_a_lone_request_takes_what_its_steps_and_its_transfer_add_up_to():
     costs = replace(COSTS, draw_s=0.002, read_s=1e-5, pair_s=1e-6)
     profile = replace(PROFILE, request_s=0.004, link_bytes_per_s=1e6)
-    [alone] = timelines(mixed(1, chunk=100, costs=costs), [RequestShape(250, 3)], profile)
+    [alone] = simulate(mixed(1, chunk=100, costs=costs), [RequestShape(250, 3)], profile)
     assert alone.ttft_s == pytest.approx(0.004 + 3 * 0.01 + 0.25 + 250**2 / 2 * 1e-6 + 0.002)
     assert alone.gaps_s == pytest.approx([0.013 + 250e-5, 0.013 + 251e-5])
-    [moved] = timelines(split(1, 1, costs=costs), [RequestShape(192, 2)], profile)
-    # the messages, without the front end
+    [moved] = simulate(split(1, 1, costs=costs), [RequestShape(192, 2)], profile)
+    # What is left of the first gap is the messages, without the front end.
     assert 0 < moved.gaps_s[0] - 0.192 - (0.013 + 192e-5) < 0.004
 
 
 def test_steps_that_vary_keep_their_median_and_are_planned_by_their_tail():
     costs = replace(COSTS, jitter=0.2)
-    [alone] = timelines(mixed(1, costs=costs), [RequestShape(1, 3000)])
+    [alone] = simulate(mixed(1, costs=costs), [RequestShape(1, 3000)])
     assert np.percentile(alone.gaps_s, [50, 95]) == pytest.approx([0.011, 0.011 * 1.39], rel=0.03)
     profile = replace(PROFILE, workers=(costs,))
     traffic = Traffic([RequestShape(1, 100)])
@@ -69,127 +70,111 @@ def test_steps_that_vary_keep_their_median_and_are_planned_by_their_tail():
 def test_prompts_queue_as_theory_says():
     """M/D/1 at 60% load: the mean wait is three quarters of the service."""
     shapes = with_poisson_arrivals([RequestShape(90, 1)] * 3000, rate=6, seed=0)
-    assert np.mean(
-        [each.ttft_s for each in timelines(mixed(1, chunk=90), shapes)]
-    ) == pytest.approx(0.175, rel=0.06)
+    ttfts_s = [timing.ttft_s for timing in simulate(mixed(1, chunk=90), shapes)]
+    assert np.mean(ttfts_s) == pytest.approx(0.175, rel=0.06)
 
 
-@pytest.mark.parametrize("guess", [1, 9])
-def test_goodput_is_where_theory_puts_it_whatever_the_first_guess(guess):
-    """In M/D/1, 90% wait no longer than one service while exp(load) * (1 - load) >= 0.9, which is up to 0.39."""
+@pytest.mark.parametrize("estimate", [1, 9])
+def test_goodput_is_where_theory_puts_it_whatever_the_first_estimate(estimate):
+    """In M/D/1, 90% wait at most one service while exp(load) * (1 - load) >= 0.9: up to 0.39."""
     search = GoodputSearch(PROFILE, Traffic([RequestShape(90, 1)]), LatencyLimits(200, 100))
-    assert search.run(
-        CandidateLayout(mixed(1, chunk=90), Estimate(guess, 10))
-    ).goodput == pytest.approx(3.9, rel=0.15)
+    result = search.run(CandidateLayout(mixed(1, chunk=90), RateEstimate(estimate, 10)))
+    assert result.goodput == pytest.approx(3.9, rel=0.15)
 
 
 def test_goodput_stays_below_saturation_however_loose_the_limits():
     search = GoodputSearch(
         PROFILE, Traffic([RequestShape(1, 21)]), LatencyLimits(1e6, 1e6), effort=20_000
     )
-    # a batch of 10 in 20 ms; a place is held for one more step, by the hand-off
+    # A batch of 10 takes 20 ms. The hand-off holds a batch slot for one more step.
     saturation = 10 / 0.020 / 21
-    result = search.run(CandidateLayout(split(1, 1, batch=10), Estimate(30, 30)))
+    result = search.run(CandidateLayout(split(1, 1, batch=10), RateEstimate(30, 30)))
     assert result.goodput == pytest.approx(0.9 * saturation, rel=0.06)
 
 
-def test_a_cell_of_a_large_split_waits_as_long_as_the_whole():
+def test_a_sample_of_a_large_split_waits_as_long_as_the_whole():
     search = GoodputSearch(
         PROFILE, Traffic([RequestShape(90, 20)]), LatencyLimits(1000, 100), effort=20_000
     )
     layout = split(9, 5, batch=128)
-    assert sum(side.workers for side in layout.cell().layout.sides) < 7
-    whole = timelines(layout, search.traffic.sample(500, rate=40))[100:-100]
-    trial = search.trial(layout, 40)
-    assert trial.ttft_ms == pytest.approx(
-        1000 * np.median([each.ttft_s for each in whole]), rel=0.05
-    )
-    assert trial.gap_ms == pytest.approx(
-        1000 * np.median([each.gaps_s for each in whole]), rel=0.08
-    )
+    assert sum(pool.num_workers for pool in layout.scale_down().layout.sides) < 7
+    whole = simulate(layout, search.traffic.sample(500, rate=40))[100:-100]
+    trial = search.run_trial(layout, 40)
+    median_ttft_s = np.median([timing.ttft_s for timing in whole])
+    median_gap_s = np.median([timing.gaps_s for timing in whole])
+    assert trial.ttft_ms == pytest.approx(1000 * median_ttft_s, rel=0.05)
+    assert trial.gap_ms == pytest.approx(1000 * median_gap_s, rel=0.08)
 
 
-@pytest.mark.parametrize("writers", [5, 6, 7, 9])
-def test_the_one_generation_worker_of_a_cell_gets_its_share_of_the_answers(writers):
+@pytest.mark.parametrize("num_generation", [5, 6, 7, 9])
+def test_the_one_generation_worker_of_a_sample_gets_its_share_of_the_decodes(num_generation):
     """200 tokens a second take a fifth of its time, so its steps come to 10 ms / 0.8."""
     search = GoodputSearch(
         PROFILE, Traffic([RequestShape(10, 101)]), LatencyLimits(1000, 100), effort=0
     )
-    assert search.trial(split(1, writers, batch=256), 2 * writers).gap_ms == pytest.approx(
-        12.5, rel=0.06
-    )
+    trial = search.run_trial(split(1, num_generation, batch=256), 2 * num_generation)
+    assert trial.gap_ms == pytest.approx(12.5, rel=0.06)
 
 
 @pytest.mark.parametrize("layout", [mixed(1, chunk=64), split(1, 1)], ids=["mixed", "split"])
-def test_long_answers_in_segments_load_a_worker_as_whole_ones_do(layout):
+def test_long_outputs_in_segments_load_a_worker_as_whole_ones_do(layout):
     costs = replace(COSTS, pool_tokens=1 << 17, read_s=1e-6)
-    layout = dataclasses.replace(
-        layout, sides=tuple(each._replace(costs=costs) for each in layout.sides)
-    )
+    pools = tuple(pool._replace(costs=costs) for pool in layout.sides)
+    layout = dataclasses.replace(layout, sides=pools)
     cut = GoodputSearch(
         PROFILE, Traffic([RequestShape(200, 1024)]), LatencyLimits(1000, 100), effort=0
     )
-    whole = dataclasses.replace(cut, long_answer=1024)
-    assert cut.trial(layout, 0.3) == pytest.approx(whole.trial(layout, 0.3), rel=0.15)
+    whole = dataclasses.replace(cut, max_unsegmented_output=1024)
+    assert cut.run_trial(layout, 0.3) == pytest.approx(whole.run_trial(layout, 0.3), rel=0.15)
 
 
-def test_a_long_prompt_with_no_answer_to_speak_of_is_planned_mixed():
-    """It takes 8.3 s, and the limit leaves so little room for a queue that the worker must be nearly idle."""
-    ranked = CandidateLayouts(
-        PROFILE, 1, Traffic([RequestShape(8000, 1)]), LatencyLimits(8400, 100)
-    ).ranked
+def test_a_long_prompt_with_no_output_to_speak_of_is_planned_mixed():
+    """It takes 8.3 s, which leaves so little time to queue that the worker must be nearly idle."""
+    traffic = Traffic([RequestShape(8000, 1)])
+    ranked = CandidateLayouts(PROFILE, 1, traffic, LatencyLimits(8400, 100)).ranked
     assert 0.05 < 8.3 * ranked[0].estimate.goodput < 0.2
 
 
 def test_a_limit_just_above_a_lone_step_still_allows_a_batch():
     profile = replace(PROFILE, workers=(replace(COSTS, rows_s=(0.011, 0.012)),))
-    best = CandidateLayouts(
-        profile, 1, Traffic([RequestShape(10, 200)]), LatencyLimits(1000, 11.5)
-    ).ranked[0]
+    traffic = Traffic([RequestShape(10, 200)])
+    best = CandidateLayouts(profile, 1, traffic, LatencyLimits(1000, 11.5)).ranked[0]
     assert 32 <= best.layout.max_batch_size <= 51
 
 
 def test_the_best_ratio_is_that_of_the_work():
-    """A prompt takes 0.31 s. An answer takes 0.1 s of a batch of 10, which is the largest within the gap."""
-    ranked = CandidateLayouts(
-        PROFILE, 40, Traffic([RequestShape(300, 50)]), LatencyLimits(60_000, 23)
-    ).ranked
-    best = next(each.layout for each in ranked if each.layout.is_split)
-    assert ([side.workers for side in best.sides], best.max_batch_size) == ([30, 10], 10)
+    """A prefill takes 0.31 s, and a decode 0.1 s of a batch of 10, the largest within the gap."""
+    traffic = Traffic([RequestShape(300, 50)])
+    ranked = CandidateLayouts(PROFILE, 40, traffic, LatencyLimits(60_000, 23)).ranked
+    best = next(layout for layout, _ in ranked if layout.is_split)
+    assert ([pool.num_workers for pool in best.sides], best.max_batch_size) == ([30, 10], 10)
 
 
 def test_the_split_helps_where_a_step_has_no_time_for_a_prompt_and_not_elsewhere():
     traffic = Traffic([RequestShape(200, 16)])
-    assert verdict(
-        make_plan(GoodputSearch(PROFILE, traffic, LatencyLimits(3000, 16), effort=0), 4)
-    ).startswith("The split helps")
-    assert verdict(
-        make_plan(GoodputSearch(PROFILE, traffic, LatencyLimits(3000, 400), effort=0), 2)
-    ).startswith("The split does not help")
+    tight = make_plan(GoodputSearch(PROFILE, traffic, LatencyLimits(3000, 16), effort=0), 4)
+    assert describe_verdict(tight).startswith("The split helps")
+    loose = make_plan(GoodputSearch(PROFILE, traffic, LatencyLimits(3000, 400), effort=0), 2)
+    assert describe_verdict(loose).startswith("The split does not help")
 
 
 def test_limits_that_nothing_meets_come_with_the_nearest_that_can_be():
     traffic = Traffic([RequestShape(length, 4) for length in range(100, 500, 10)])
     with pytest.raises(UnmetLimitsError, match=r"--ttft-ms 5\d\d --gap-ms 50$") as unmet:
         make_plan(GoodputSearch(PROFILE, traffic, LatencyLimits(100, 50)), 2)
-    assert (
-        make_plan(GoodputSearch(PROFILE, traffic, unmet.value.nearest, effort=0), 2)
-        .results[0]
-        .goodput
-        > 0
-    )
+    plan = make_plan(GoodputSearch(PROFILE, traffic, unmet.value.nearest, effort=0), 2)
+    assert plan.results[0].goodput > 0
 
 
 def test_shared_prefixes_are_not_computed_twice():
     alike = Traffic([RequestShape(512, 2, prefix_ids=(7,), tokens_per_id=496)] * 50)
-    assert np.median(
-        [each.ttft_s for each in timelines(mixed(1), alike.sample(50, 1))]
-    ) == pytest.approx(0.026)
+    ttfts_s = [timing.ttft_s for timing in simulate(mixed(1), alike.sample(50, 1))]
+    assert np.median(ttfts_s) == pytest.approx(0.026)
 
 
 def test_a_data_sheet_leaves_out_sizes_that_do_not_fit_and_is_never_faster_than_its_limits():
     profile = estimated_profile("h100", "70B", MODELS["70B"])
-    assert [each.devices for each in profile.workers] == [2, 4, 8]
+    assert [costs.devices for costs in profile.workers] == [2, 4, 8]
     four = profile.workers[1]
     assert 1 < four.step_s(1, 1) / (140e9 / 4 / 3.35e12) < 2
     assert 1 < four.step_s(4096, 1) / (2 * 68e9 * 4096 / 4 / 989e12) < 2.5
@@ -202,15 +187,16 @@ def test_fp8_weights_speed_prompts_up_where_the_gpu_computes_in_fp8(gpu, least, 
     specs = MODELS["70B"], dataclasses.replace(MODELS["70B"], quantization=BLOCK_FP8)
     plain, fp8 = (estimated_profile(gpu, "70B", spec) for spec in specs)
     plain_s, fp8_s = (
-        next(one for one in each.workers if one.devices == 2).step_s(4096, 1)
-        for each in (plain, fp8)
+        next(costs for costs in profile.workers if costs.devices == 2).step_s(4096, 1)
+        for profile in (plain, fp8)
     )
     assert least < plain_s / fp8_s < most
     assert plain.shape != fp8.shape
 
 
 def test_a_profile_loads_as_it_was_saved_and_as_the_first_format_had_it(tmp_path):
-    save_profile(PROFILE, path := tmp_path / "profile.json")
+    path = tmp_path / "profile.json"
+    save_profile(PROFILE, path)
     assert read_profile(path) == PROFILE
     path.write_text(FORMAT_1.replace("\n", "\r\n"), encoding="utf-8-sig")
     assert read_profile(path) == PROFILE
@@ -226,18 +212,17 @@ def test_a_profile_loads_as_it_was_saved_and_as_the_first_format_had_it(tmp_path
     ],
 )
 def test_a_broken_profile_is_refused(tmp_path, old, new, message):
-    (path := tmp_path / "profile.json").write_text(FORMAT_1.replace(old, new))
+    path = tmp_path / "profile.json"
+    path.write_text(FORMAT_1.replace(old, new))
     with pytest.raises(ConfigError, match=message):
         read_profile(path)
 
 
 @pytest.fixture
 def plan(tmp_path, monkeypatch):
-    """For a model that is only a config.json."""
+    """Gives a function that runs `baton plan` for a model that is only a config.json."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(
-        "orchestrator.cli.plan.job.GoodputSearch", partial(GoodputSearch, effort=0)
-    )
+    monkeypatch.setattr("orchestrator.cli.plan.job.GoodputSearch", partial(GoodputSearch, effort=0))
     (tmp_path / "config.json").write_text(json.dumps(LLAMA))
     (tmp_path / "round.json").write_text(FORMAT_1)
     rows = [
@@ -259,18 +244,8 @@ def plan(tmp_path, monkeypatch):
 
 def test_the_command_ranks_draws_and_writes_a_cluster(plan, tmp_path, capsys, caplog):
     caplog.set_level(logging.WARNING, "baton")
-    plan(
-        "--gpu",
-        "L40S",
-        "--trace",
-        "trace.csv",
-        "--ttft-ms",
-        "900",
-        "--gap-ms",
-        "40",
-        "-o",
-        "out.yaml",
-    )
+    limits = ["--ttft-ms", "900", "--gap-ms", "40"]
+    plan("--gpu", "L40S", "--trace", "trace.csv", *limits, "-o", "out.yaml")
     text = capsys.readouterr().out
     assert "estimates, not measurements" in text
     assert "at the offered 1 requests/s" in text

@@ -56,7 +56,7 @@ def assert_both_refuse(file, cause):
     assert_refused(baton_here("serve", "--config", file, *ANY_PORT_FLAGS), cause)
 
 
-def passing_notes(file):
+def notices_of_passing_check(file):
     result = baton_here("check", file)
     assert result.returncode == 0, result.stderr
     assert "model" in json.loads(result.stdout)
@@ -67,9 +67,8 @@ def test_check_takes_the_model_that_a_tensorrt_file_lacks(tmp_path, original):
     path = tmp_path / "disagg_config.yaml"
     path.write_text("backend: pytorch")
     assert_refused(baton_here("check", path), "name no model")
-    assert json.loads(baton_here("check", path, "--model", original).stdout)["model"] == str(
-        original
-    )
+    settings = json.loads(baton_here("check", path, "--model", original).stdout)
+    assert settings["model"] == str(original)
 
 
 def test_check_prints_the_resolved_settings(cluster_file, original):
@@ -125,7 +124,7 @@ def written(name, text):
     return lambda folder: (folder / name).write_text(text)
 
 
-def with_mark(name):
+def with_bom(name):
     return lambda folder: (folder / name).write_bytes(
         codecs.BOM_UTF8 + (folder / name).read_bytes()
     )
@@ -153,8 +152,8 @@ FAULTS = {
     "config.json is not valid JSON at line 1, column 2": written("config.json", "{"),
     "config.json must hold a JSON object": written("config.json", "[]"),
     "cannot read config.json: No such file": lambda folder: (folder / "config.json").unlink(),
-    "config.json has a byte order mark": with_mark("config.json"),
-    "tokenizer_config.json has a byte order mark": with_mark("tokenizer_config.json"),
+    "config.json has a byte order mark": with_bom("config.json"),
+    "tokenizer_config.json has a byte order mark": with_bom("tokenizer_config.json"),
     "tokenizer.json is only a Git LFS pointer": written("tokenizer.json", LFS_POINTER),
     "guidance_scale in generation_config.json": written(
         "generation_config.json", '{"guidance_scale": 3}'
@@ -214,21 +213,25 @@ def test_so_is_a_draft_model_with_a_missing_tensor(cluster_file, original, folde
 
 def test_fp8_weights_pass_only_with_their_scales(cluster_file, original, tmp_path):
     fp8, _ = save_fp8(original, tmp_path, "block-scaled")
-    assert passing_notes(cluster_file(model=fp8)) == ""
+    assert notices_of_passing_check(cluster_file(model=fp8)) == ""
     edit_tensors(fp8, {f"{UP}_scale_inv": None})
     assert_both_refuse(cluster_file(model=fp8), f"no tensor {UP}_scale_inv")
 
 
 def test_dummy_weights_need_no_files(cluster_file, folder):
     (folder / "model.safetensors").unlink()
-    assert passing_notes(cluster_file(model=folder, load_format="dummy")) == ""
+    assert notices_of_passing_check(cluster_file(model=folder, load_format="dummy")) == ""
 
 
 @pytest.mark.parametrize("model", ["/only/on/the/cluster", NAME])
 def test_check_passes_a_model_that_is_out_of_reach_and_says_so(cluster_file, monkeypatch, model):
-    assert passing_notes(cluster_file(model=model)).startswith("The model was not checked")
+    assert notices_of_passing_check(cluster_file(model=model)).startswith(
+        "The model was not checked"
+    )
     use_hub(monkeypatch, f"http://127.0.0.1:{free_ports(1)[0]}")
-    assert passing_notes(cluster_file(model=model)).startswith("The model was not checked")
+    assert notices_of_passing_check(cluster_file(model=model)).startswith(
+        "The model was not checked"
+    )
 
 
 @pytest.mark.parametrize(
@@ -238,7 +241,7 @@ def test_a_part_that_is_out_of_reach_does_not_keep_the_rest_from_being_checked(
     cluster_file, folder, settings
 ):
     file = cluster_file(model=folder, **settings)
-    assert "checked only in part" in passing_notes(file)
+    assert "checked only in part" in notices_of_passing_check(file)
     assert_refused(baton_here("serve", "--config", file, *ANY_PORT_FLAGS), "/elsewhere/")
     edit_tensors(folder, {UP: None})
     assert_both_refuse(file, UP)
@@ -247,13 +250,15 @@ def test_a_part_that_is_out_of_reach_does_not_keep_the_rest_from_being_checked(
 def test_check_downloads_no_weights(cluster_file, original, monkeypatch):
     with mock_hub(original) as (url, served):
         use_hub(monkeypatch, url)
-        assert f"The tensors of {NAME} were not checked" in passing_notes(cluster_file(model=NAME))
+        assert f"The tensors of {NAME} were not checked" in notices_of_passing_check(
+            cluster_file(model=NAME)
+        )
     paths = [path for _, path in served]
     assert any(path.endswith("tokenizer.json") for path in paths)
     assert not any(path.endswith(".safetensors") for path in paths)
 
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    # other tests may have a Ray running
+    # Other tests may have a Ray running.
     monkeypatch.setattr("orchestrator.launch.would_start_ray", lambda _: True)
     assert_refused(
         baton_here("serve", NAME, *ANY_PORT_FLAGS),

@@ -1,3 +1,5 @@
+"""The tuning of the garbage collector is undone when the last cluster ends."""
+
 import gc
 import subprocess
 import sys
@@ -20,6 +22,6 @@ def end_in_the_order_of_starting():
 
 
 def test_the_collector_is_restored_by_the_last_of_overlapping_clusters():
-    # In a process of its own, because this one may be running a shared cluster.
+    # It runs in a process of its own, because this one may be running a shared cluster.
     code = f"import runpy; runpy.run_path({__file__!r})['end_in_the_order_of_starting']()"
     subprocess.run([sys.executable, "-c", code], check=True)
