@@ -19,6 +19,7 @@ from orchestrator.cli.plan.candidates import CandidateLayout, CandidateLayouts
 from orchestrator.cli.plan.data_sheets import estimated_profile
 from orchestrator.cli.plan.estimate import RateEstimate
 from orchestrator.cli.plan.goodput import GoodputSearch
+from orchestrator.cli.plan.layout import Layout
 from orchestrator.cli.plan.planner import UnmetLimitsError, make_plan
 from orchestrator.cli.plan.profile import read_profile, save_profile
 from orchestrator.cli.plan.replay import Replay
@@ -120,7 +121,7 @@ def test_the_one_generation_worker_of_a_sample_gets_its_share_of_the_decodes(num
 def test_long_outputs_in_segments_load_a_worker_as_whole_ones_do(layout):
     costs = replace(COSTS, pool_tokens=1 << 17, read_s=1e-6)
     pools = tuple(pool._replace(costs=costs) for pool in layout.sides)
-    layout = dataclasses.replace(layout, sides=pools)
+    layout = Layout(pools, layout.max_num_tokens, layout.max_batch_size)
     cut = GoodputSearch(
         PROFILE, Traffic([RequestShape(200, 1024)]), LatencyLimits(1000, 100), effort=0
     )
