@@ -20,7 +20,7 @@ from baton.messages import (
 from context_worker.kv_sender import KvSender
 from kv_transfer.leases import Leases
 from kv_transfer.transfer_table import LinkEnd, Transfer, TransferTable
-from model_engine.request import EngineRequest
+from model_engine.request import EngineRequest, RequestStatus
 from model_engine.scheduler.scheduler import Scheduler
 
 
@@ -38,17 +38,16 @@ class ContextRole:
         self._name = name
         self._scheduler = scheduler
         self._emit = emit
-        self._prefilling: dict[RequestKey, EngineRequest] = {}
+        self._requests: dict[RequestKey, EngineRequest] = {}
         self._unallocated: set[EngineRequest] = set()
         # even if its link has gone since: no other pull will come
         self._pulled_early: set[RequestKey] = set()
-        self._held: dict[RequestKey, EngineRequest] = {}
         # of the holds that nobody awaits
         self._leases: Leases[RequestKey, RequestKey] = Leases(lease_s, clock)
 
     @property
     def num_requests(self) -> int:
-        return len(self._prefilling) + len(self._held)
+        return len(self._requests)
 
     def add_link(self, peer: str, link: LinkEnd) -> None:
         self.transfer_tables[peer] = TransferTable(link)
@@ -57,7 +56,7 @@ class ContextRole:
         request = EngineRequest(
             command.key, command.tokenized, [[]], decodes=False, awaited_by=command.awaited_by
         )
-        self._prefilling[command.key] = request
+        self._requests[command.key] = request
         self._unallocated.add(request)
         self._scheduler.add(request)
 
@@ -80,7 +79,8 @@ class ContextRole:
 
     def on_output(self, output: Output) -> None:
         key = output.key
-        if (request := self._prefilling.get(key)) is None:
+        request = self._requests.get(key)
+        if request is None or request.status is RequestStatus.HELD:
             return
         if request.ended:
             self.cancel(key)
@@ -89,7 +89,6 @@ class ContextRole:
             for peer in self._receivers_of(key):
                 self._advance(peer, key)
         else:
-            self._held[key] = self._prefilling.pop(key)
             self._scheduler.hold(request, on_given_up=partial(self._release, key))
             if not request.awaited_by:
                 self._leases.hold(key, key)
@@ -109,7 +108,7 @@ class ContextRole:
     def on_pull(self, pull: Pull) -> None:
         key = pull.key
         peer = pull.sender
-        request = self._prefilling.get(key) or self._held.get(key)
+        request = self._requests.get(key)
         transfer_table = self.transfer_tables.get(peer)
         if request and transfer_table:
             if key not in transfer_table.jobs:
@@ -119,7 +118,7 @@ class ContextRole:
             self._advance(peer, key)
         else:
             self._emit(KvUnavailable(self._name, peer, key))
-        if key in self._prefilling:
+        if request and request.status is not RequestStatus.HELD:
             self._pulled_early.add(key)
         else:
             self._release(key)
@@ -150,7 +149,7 @@ class ContextRole:
 
     def _release(self, key: RequestKey) -> None:
         """Ends a request that is prefilling or held. Its blocks stay for as long as a link needs them."""
-        if request := self._prefilling.pop(key, None) or self._held.pop(key, None):
+        if request := self._requests.pop(key, None):
             self._unallocated.discard(request)
             self._pulled_early.discard(key)
             self._leases.take(key)

@@ -23,7 +23,7 @@ from baton.messages import (
 )
 from kv_transfer.plan import next_needed
 from kv_transfer.transfer_table import LinkEnd, Transfer, TransferTable
-from model_engine.request import EngineRequest
+from model_engine.request import FINISHED, EngineRequest
 from model_engine.scheduler.scheduler import Scheduler
 
 _STAND_IN_TOKEN = 0  # takes up the first token's room until that is known
@@ -119,7 +119,8 @@ class GenerationRole:
                 self._emit(CatchingUp(request.key))
 
     def on_output(self, output: Output) -> None:
-        if output.key in self._requests and self._requests[output.key].ended:
+        request = self._requests.get(output.key)
+        if request and request.status is FINISHED:
             del self._requests[output.key]
 
     def stop_sequence(self, command: StopSequence) -> None:

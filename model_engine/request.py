@@ -2,10 +2,40 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 from typing import Protocol
 
 from baton.messages import BeamScores, BlockHash, RequestKey, TokenizedRequest
 from model_engine.step_plan import NO_LORA, BeamCandidate, Chunk
+
+
+class RequestStatus(Enum):
+    """Where a request is on this worker. Only the Scheduler changes it, in the methods named here.
+
+    NEW                   -> WAITING                `add`, called by either role
+    NEW                   -> WAITING_TO_RESERVE     `reserve`, called by the generation role
+    WAITING, PREEMPTED    -> RUNNING                `_admit`, when it gets blocks and a batch slot
+    WAITING_TO_RESERVE    -> RESERVED               `_admit`, likewise
+    RESERVED              -> WAITING_FOR_REMOTE_KV  `reserve_waiting`; the role then pulls the KV
+    WAITING_FOR_REMOTE_KV -> RUNNING                `start_reserved`, called by the generation role
+    RUNNING               -> PREEMPTED              `_preempt`, when the blocks run out
+    RUNNING               -> HELD                   `hold`, called by the context role
+    any                   -> FINISHED               `end`: last token, failure, cancel or release
+    """
+
+    NEW = auto()  # not given to the scheduler yet
+    WAITING = auto()  # queued for blocks, to be computed here
+    WAITING_TO_RESERVE = auto()  # queued for blocks, to receive its KV from another worker
+    RESERVED = auto()  # has blocks, but a host tier copy must end before a link writes to them
+    WAITING_FOR_REMOTE_KV = auto()  # has blocks, and waits for the KV and the first token
+    RUNNING = auto()  # in prefill or decode
+    PREEMPTED = auto()  # has lost its blocks, and is queued to be computed again
+    HELD = auto()  # prefilled, and keeps its blocks until another worker pulls them
+    FINISHED = auto()  # its blocks are freed once no step and no transfer uses them
+
+
+# Code that runs for each token compares with this, because an enum's member is slow to look up.
+FINISHED = RequestStatus.FINISHED
 
 
 class Guide(Protocol):
@@ -82,6 +112,7 @@ class EngineRequest:
         The worker that it is `awaited_by` is sure to pull its blocks then.
         """
         self.key = key
+        self.status = RequestStatus.NEW
         self.tokenized = tokenized
         self.decodes = decodes
         self.awaited_by = awaited_by
@@ -95,7 +126,6 @@ class EngineRequest:
         self.queued_at = 0.0
         self.steps_in_flight = 0
         self.num_pins = 0  # transfers that read its blocks
-        self.ended = False
 
     def continue_from(
         self,
@@ -138,6 +168,10 @@ class EngineRequest:
         self.sequences = [first]
         for sequence in self.all_sequences:
             sequence.candidates = None
+
+    @property
+    def ended(self) -> bool:
+        return self.status is FINISHED
 
     @property
     def all_sequences(self) -> list[Sequence]:

@@ -5,14 +5,13 @@ from collections import Counter
 from collections.abc import Callable
 
 from model_engine.kv_cache.manager import KvCacheManager
-from model_engine.request import EngineRequest
+from model_engine.request import EngineRequest, RequestStatus
 from model_engine.scheduler.batch_limits import BatchLimits
 from model_engine.scheduler.capacity_policy import Capacity
 from model_engine.scheduler.lora_slots import LoraSlots
 from model_engine.scheduler.stats import SchedulerStats
 from model_engine.scheduler.token_budget import MUCH_SHORTER
 from model_engine.scheduler.waiting_queue import (
-    Kind,
     Line,
     SortedRequests,
     Turns,
@@ -60,10 +59,10 @@ class HeldRequests:
         self._on_given_up[request]()
 
 
-Kinds = frozenset[Kind]
-ANY: Kinds = frozenset(Kind)
-REMOTE: Kinds = frozenset({Kind.REMOTE})
-LOCAL: Kinds = frozenset({Kind.LOCAL})
+Statuses = frozenset[RequestStatus]
+LOCAL: Statuses = frozenset({RequestStatus.WAITING, RequestStatus.PREEMPTED})
+REMOTE: Statuses = frozenset({RequestStatus.WAITING_TO_RESERVE})
+ANY: Statuses = LOCAL | REMOTE
 
 
 class Admission:
@@ -97,7 +96,7 @@ class Admission:
         # owners that were admitted since the last one whose turn it was
         self._passers: set[EngineRequest] = set()
         # there is no use in trying these again until something changes
-        self._refused: set[Kinds] = set()
+        self._refused: set[Statuses] = set()
         self._batch_has_begun = False
 
     @property
@@ -108,23 +107,20 @@ class Admission:
     def num_owners(self) -> int:
         return len(self._owners)
 
-    def enqueue(self, request: EngineRequest, kind: Kind) -> None:
+    def enqueue(self, request: EngineRequest) -> None:
         self._activity.on_queued(request)
-        self._queue.add(request, kind)
+        self._queue.add(request)
         self.reconsider()
 
-    def admit(
-        self, kinds: Kinds, max_length: int | None = None
-    ) -> tuple[EngineRequest, Kind] | None:
-        """Gives blocks to one request of these kinds, if one may have them now."""
-        if kinds in self._refused or not self._queue or not self._has_place():
+    def admit(self, statuses: Statuses, max_length: int | None = None) -> EngineRequest | None:
+        """Gives blocks to one request with one of these statuses, if one may have them now."""
+        if statuses in self._refused or not self._queue or not self._has_place():
             return None
-        request = self._allocate_next(kinds, max_length)
+        request = self._allocate_next(statuses, max_length)
         if request is None:
             if max_length is None:
-                self._refused.add(kinds)
+                self._refused.add(statuses)
             return None
-        kind = self._queue.kind_of(request)
         self._queue.discard(request)
         if not self._active:
             self._batch_has_begun = False
@@ -132,7 +128,7 @@ class Admission:
         self._owners.add(request)
         self._activity.on_admitted(request)
         self.reconsider()
-        return request, kind
+        return request
 
     def note_step(self) -> None:
         self._batch_has_begun = True
@@ -197,11 +193,11 @@ class Admission:
     def _room_to_hold(self, line: Line) -> float:
         return self._limits.max_batch_size - self._holds.num_awaited_by[line] if line else math.inf
 
-    def _allocate_next(self, kinds: Kinds, max_length: int | None) -> EngineRequest | None:
+    def _allocate_next(self, statuses: Statuses, max_length: int | None) -> EngineRequest | None:
         lines = {line for line in self._queue.lines() if self._room_to_hold(line) > 0}
         if (first := self._queue.first(self._turns.order(lines), ANY, lines)) is None:
             return None
-        may_begin = self._queue.kind_of(first) in kinds and (
+        may_begin = first.status in statuses and (
             max_length is None or first.num_tokens <= max_length
         )
         if may_begin and self._allocate(first):
@@ -211,13 +207,13 @@ class Admission:
         much_shorter = first.num_tokens // MUCH_SHORTER
         return self._allocate_passer(
             first,
-            kinds,
+            statuses,
             lines,
             much_shorter if max_length is None else min(much_shorter, max_length),
         )
 
     def _allocate_passer(
-        self, first: EngineRequest, kinds: Kinds, lines: set[Line], max_length: int
+        self, first: EngineRequest, statuses: Statuses, lines: set[Line], max_length: int
     ) -> EngineRequest | None:
         """Passers together leave `first` a place, a token of each step, a hold and all the blocks that it needs.
 
@@ -231,7 +227,7 @@ class Admission:
             lines = lines - {first.awaited_by}
         claim = self._capacity.claim
         while passer := self._queue.first(
-            self._passing_turns.order(lines), kinds, lines, max_length
+            self._passing_turns.order(lines), statuses, lines, max_length
         ):
             leaves_blocks = self._cache.could_hold(
                 (each.tokenized, claim(each)) for each in (first, passer, *self._passers)

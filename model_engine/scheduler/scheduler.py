@@ -8,16 +8,16 @@ from baton.config import SchedulerConfig
 from baton.messages import Failed, Output, PromptScores, RequestCounts
 from model_engine.chunk_builder import take_chunk
 from model_engine.kv_cache.manager import KvCacheManager
-from model_engine.request import EngineRequest, Guide, Sequence, Work
+from model_engine.request import FINISHED, EngineRequest, Guide, RequestStatus, Sequence, Work
 from model_engine.sampling.rules import can_overlap
-from model_engine.scheduler.admission import ANY, LOCAL, REMOTE, Admission
+from model_engine.scheduler.admission import ANY, LOCAL, REMOTE, Admission, Statuses
 from model_engine.scheduler.batch_limits import BatchLimits
 from model_engine.scheduler.capacity_policy import POLICIES
 from model_engine.scheduler.lora_slots import LoraSlots
 from model_engine.scheduler.output_update import OutputUpdater
 from model_engine.scheduler.stats import SchedulerStats
 from model_engine.scheduler.token_budget import CHUNKING_POLICIES, Chunking
-from model_engine.scheduler.waiting_queue import Kind, by_age, by_priority
+from model_engine.scheduler.waiting_queue import by_age, by_priority
 from model_engine.spec_decode.speculator import Speculator
 from model_engine.step_plan import Outcome, Scores, StepPlan
 
@@ -68,22 +68,21 @@ class Scheduler:
         self._in_flight: deque[list[Work]] = deque()
 
     def add(self, request: EngineRequest) -> None:
-        self._guide(request)
-        self._admission.enqueue(request, Kind.LOCAL)
+        self._enqueue(request, RequestStatus.WAITING)
 
     def reserve(self, request: EngineRequest) -> list[EngineRequest]:
         """Queues a request whose KV comes from elsewhere, and gives what `reserve_waiting` gives."""
-        self._guide(request)
-        self._admission.enqueue(request, Kind.REMOTE)
+        self._enqueue(request, RequestStatus.WAITING_TO_RESERVE)
         return self.reserve_waiting()
 
     def reserve_waiting(self) -> list[EngineRequest]:
         """The requests for remote KV that get blocks and a place in the batch now. They need no step for that."""
-        while admitted := self._admission.admit(ANY if self._capacity.admits_together else REMOTE):
-            request, kind = admitted
-            (self._reserved if kind is Kind.REMOTE else self.running).append(request)
+        while self._admit(ANY if self._capacity.admits_together else REMOTE):
+            pass
         settled = list(filter(self.is_settled, self._reserved))
-        self._reserved = [request for request in self._reserved if request not in settled]
+        for request in settled:
+            self._reserved.remove(request)
+            request.status = RequestStatus.WAITING_FOR_REMOTE_KV
         return settled
 
     def is_settled(self, request: EngineRequest) -> bool:
@@ -112,14 +111,16 @@ class Scheduler:
         sequence.num_scheduled = sequence.num_computed
         self._progress.fork(request)
         self._progress.slide(request, sequence)
+        request.status = RequestStatus.RUNNING
         self.running.append(request)
         # no first token came, and the prompt's last is in a block that others share
         if not request.num_unscheduled:
-            self._pause(request)
+            self._preempt(request)
 
     def hold(self, request: EngineRequest, on_given_up: Callable[[], object]) -> None:
         """Stops running a request. It keeps its blocks until `end`, which `on_given_up` must call."""
         self.running.remove(request)
+        request.status = RequestStatus.HELD
         self._admission.hold(request, on_given_up)
 
     def pin(self, request: EngineRequest) -> None:
@@ -142,10 +143,11 @@ class Scheduler:
         """Forgets a request, whatever its state."""
         if not request.ended:
             self.limits.learn_from(request)
-        request.ended = True
-        for requests in (self.running, self._reserved):
-            if request in requests:
-                requests.remove(request)
+        if request.status is RequestStatus.RUNNING:
+            self.running.remove(request)
+        elif request.status is RequestStatus.RESERVED:
+            self._reserved.remove(request)
+        request.status = FINISHED
         self._admission.withdraw(request)
         if request.steps_in_flight == 0 and request.num_pins == 0:
             self._admission.free(request)
@@ -160,7 +162,7 @@ class Scheduler:
             and self.speculator.would_guess(self.running, self.limits.num_tokens)
         ):
             return None  # a step for the others would split the batch into halves that take turns
-        while self._capacity.admits_together and self._admit():
+        while self._capacity.admits_together and self._admit_prompt():
             pass
         decodes: list[EngineRequest] = []
         prompts: list[EngineRequest] = []
@@ -181,7 +183,7 @@ class Scheduler:
         # Decodes go first, so that a long prompt never stalls a stream. But they cannot shut out an earlier prompt.
         kept = int(bool(prompts) and prompts[0] is self.running[0])
         budget = kept + self._plan(decodes, self.limits.num_tokens - kept, being_drawn, work)
-        for prompt, share in self._chunking(prompts, self._admit).divide(budget).items():
+        for prompt, share in self._chunking(prompts, self._admit_prompt).divide(budget).items():
             budget -= share - self._plan([prompt], share, {}, work)
         work = self.speculator.add_guesses(work, budget)
         self.activity.count_growth(self.running)
@@ -220,7 +222,7 @@ class Scheduler:
                 for each in request.sequences:
                     self.cache.distrust(each)
             self._progress.slide(request, sequence)
-            if request.ended:
+            if request.status is FINISHED:
                 self.end(request)
             elif (
                 request.tokenized.width == 1 and drawn and isinstance(token_id := drawn[0], int)
@@ -235,6 +237,11 @@ class Scheduler:
             self._admission.reconsider()
         return events
 
+    def _enqueue(self, request: EngineRequest, status: RequestStatus) -> None:
+        self._guide(request)
+        request.status = status
+        self._admission.enqueue(request)
+
     def _guide(self, request: EngineRequest) -> None:
         if (
             request.guide is None
@@ -244,14 +251,23 @@ class Scheduler:
             assert self._new_guide, "a worker without a vocabulary was sent a grammar"
             request.follow(self._new_guide(request, grammar))
 
-    def _admit(self, max_length: int | None = None) -> EngineRequest | None:
+    def _admit(self, statuses: Statuses, max_length: int | None = None) -> EngineRequest | None:
+        request = self._admission.admit(statuses, max_length)
+        if request is None:
+            return None
+        if request.status is RequestStatus.WAITING_TO_RESERVE:
+            request.status = RequestStatus.RESERVED
+            self._reserved.append(request)
+        else:
+            request.status = RequestStatus.RUNNING
+            self.running.append(request)
+        return request
+
+    def _admit_prompt(self, max_length: int | None = None) -> EngineRequest | None:
         """Gives the first one that can be planned at once."""
-        while not self._awaits_a_full_step() and (
-            admitted := self._admission.admit(LOCAL, max_length)
-        ):
-            self.running.append(admitted[0])
-            if admitted[0].is_ready and self.is_settled(admitted[0]):
-                return admitted[0]
+        while not self._awaits_a_full_step() and (request := self._admit(LOCAL, max_length)):
+            if request.is_ready and self.is_settled(request):
+                return request
         return None
 
     def _awaits_a_full_step(self) -> bool:
@@ -332,10 +348,10 @@ class Scheduler:
             self.cache.grow(sequence) for request in self.running for sequence in request.sequences
         ):
             return self.running
-        stalled = self._preempt()
+        stalled = self._preempt_until_all_fit()
         return [request for request in self.running if request not in stalled]
 
-    def _preempt(self) -> set[EngineRequest]:
+    def _preempt_until_all_fit(self) -> set[EngineRequest]:
         """Frees blocks until all can grow, or the next to give way is in a step. Gives those that must wait for that.
 
         The lowest priority gives way first, and within it the newest. The oldest request does so last. One that does
@@ -352,13 +368,13 @@ class Scheduler:
             elif not self._admission.give_up_lease():
                 if ranked[-1].steps_in_flight:
                     break
-                self._pause(ranked.pop())
+                self._preempt(ranked.pop())
         return set(ranked)
 
-    def _pause(self, request: EngineRequest) -> None:
+    def _preempt(self, request: EngineRequest) -> None:
         self.running.remove(request)
         self._admission.withdraw(request)
         self._admission.free(request)
         request.unfork()
         self.activity.on_paused(request)
-        self.add(request)
+        self._enqueue(request, RequestStatus.PREEMPTED)

@@ -3,17 +3,11 @@
 from bisect import bisect_left, insort
 from collections import Counter
 from collections.abc import Callable, Collection, Container
-from enum import Enum, auto
 from typing import Any, NamedTuple
 
-from model_engine.request import EngineRequest
+from model_engine.request import EngineRequest, RequestStatus
 
 OLDEST_EVERY = 4
-
-
-class Kind(Enum):
-    LOCAL = auto()  # computed here
-    REMOTE = auto()  # its KV comes from another worker
 
 
 def by_age(request: EngineRequest) -> Any:
@@ -66,13 +60,13 @@ class SortedRequests:
 
 
 class _Lane(NamedTuple):
-    kind: Kind
+    status: RequestStatus
     line: Line
     max_length: int  # a power of two
 
 
 class WaitingQueue:
-    """One queue, indexed by kind, line and length, so that a look-up costs the same however many requests wait."""
+    """One queue, indexed by status, line and length, so that a look-up costs the same however many requests wait."""
 
     def __init__(self) -> None:
         self._lanes: dict[_Lane, dict[Order, SortedRequests]] = {}
@@ -81,15 +75,12 @@ class WaitingQueue:
     def __len__(self) -> int:
         return len(self._lane_of)
 
-    def kind_of(self, request: EngineRequest) -> Kind:
-        return self._lane_of[request].kind
-
     def lines(self) -> set[Line]:
         return {lane.line for lane in self._lanes}
 
-    def add(self, request: EngineRequest, kind: Kind) -> None:
+    def add(self, request: EngineRequest) -> None:
         lane = self._lane_of[request] = _Lane(
-            kind, request.awaited_by, 1 << (request.num_tokens - 1).bit_length()
+            request.status, request.awaited_by, 1 << (request.num_tokens - 1).bit_length()
         )
         if lane not in self._lanes:
             self._lanes[lane] = {order: SortedRequests(order) for order in (by_age, by_priority)}
@@ -106,7 +97,7 @@ class WaitingQueue:
     def first(
         self,
         order: Order,
-        kinds: Container[Kind],
+        statuses: Container[RequestStatus],
         lines: Container[Line],
         max_length: int | None = None,
     ) -> EngineRequest | None:
@@ -114,7 +105,7 @@ class WaitingQueue:
         firsts = (
             orders[order].requests[0]
             for lane, orders in self._lanes.items()
-            if lane.kind in kinds
+            if lane.status in statuses
             and lane.line in lines
             and (max_length is None or lane.max_length <= max_length)
         )

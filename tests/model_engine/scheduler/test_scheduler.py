@@ -2,7 +2,7 @@
 
 import random
 import zlib
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from dataclasses import replace
 from functools import partial
 
@@ -22,13 +22,15 @@ from baton.messages import (
 )
 from model_engine.kv_cache.manager import KvCacheManager
 from model_engine.kv_cache.sliding_window import blocks_of, window_policies_of
-from model_engine.request import EngineRequest
+from model_engine.request import EngineRequest, RequestStatus
 from model_engine.scheduler.capacity_policy import POLICIES
 from model_engine.scheduler.scheduler import Scheduler
 from model_engine.step_plan import BeamCandidate, SampledToken
 from orchestrator.dispatch.request_state import NewRequest
 
 END = 0
+QUEUED = (RequestStatus.WAITING, RequestStatus.WAITING_TO_RESERVE, RequestStatus.PREEMPTED)
+IN_BATCH = (RequestStatus.RESERVED, RequestStatus.WAITING_FOR_REMOTE_KV, RequestStatus.RUNNING)
 
 
 def next_token(token_ids, sequence_index):
@@ -188,6 +190,7 @@ class Simulation:
         for action in self.rng.choices(actions, weights=[3, 0.5, 0.5, 1, 1, 10, 7], k=300):
             action()
             self.check_accounts()
+            self.check_statuses()
         for _ in range(10_000):
             if not self.live() and not self.in_flight:
                 break
@@ -301,6 +304,7 @@ class Simulation:
         running = list(self.scheduler.running)
         plan = self.scheduler.schedule()
         for preempted in set(running) - set(self.scheduler.running):
+            assert preempted.status is RequestStatus.PREEMPTED
             assert preempted.decodes
             assert self.policy == "MAX_UTILIZATION"
             self.seen["preempted"] += 1
@@ -368,6 +372,27 @@ class Simulation:
         assert self.cache.counts().in_use == len(owned)
         active = [request for request in self.live() if request not in self.suspended]
         assert sum(bool(request.sequences[0].block_tables) for request in active) <= self.batch_size
+
+    def check_statuses(self):
+        """Each request is in the one queue that its status names."""
+        admission = self.scheduler._admission
+        expected = defaultdict(list)
+        for request, bucket in admission._queue._lane_of.items():
+            expected[request].append(bucket.status)
+        for status, requests in [
+            (RequestStatus.RUNNING, self.scheduler.running),
+            (RequestStatus.RESERVED, self.scheduler._reserved),
+            (RequestStatus.WAITING_FOR_REMOTE_KV, set(self.reserved) & set(admission._active)),
+            (RequestStatus.HELD, admission._holds.awaited + admission._holds.leased),
+        ]:
+            for request in requests:
+                expected[request].append(status)
+        assert expected == {request: [request.status] for request in self.live()}
+        for request in expected:
+            is_queued = request.status in QUEUED
+            assert is_queued == (request in admission._queue._lane_of)
+            assert is_queued != bool(request.sequences[0].block_tables)
+            assert (request in admission._active) == (request.status in IN_BATCH)
 
 
 @pytest.mark.parametrize(
@@ -541,6 +566,23 @@ def test_reserved_blocks_are_hits_only_once_landed():
     scheduler.start_reserved(reserved, 9)
     drain(scheduler)
     assert cached_tokens(scheduler, [1] * 9) == 8
+
+
+def test_a_reservation_waits_until_the_host_tier_has_copied_its_blocks():
+    cache = KvCacheManager(4, tokens_per_block=4, num_host_blocks=4)
+    scheduler = Scheduler(cache, max_batch_size=8, max_num_tokens=64)
+    cached_tokens(scheduler, [1] * 16)
+    cancelled = make_request([2] * 5, max_tokens=2, output=[7])
+    remote = make_request([3] * 5, max_tokens=2, output=[7])
+    assert not scheduler.reserve(cancelled)
+    assert cancelled.status is RequestStatus.RESERVED
+    scheduler.end(cancelled)
+    assert not scheduler.reserve(remote)
+    assert remote.status is RequestStatus.RESERVED
+    cache.copies.num_done += len(cache.take_copies())
+    assert scheduler.reserve_waiting() == [remote]
+    assert remote.status is RequestStatus.WAITING_FOR_REMOTE_KV
+    assert cancelled.status is RequestStatus.FINISHED
 
 
 def test_a_reservation_does_not_overtake_a_waiting_request():
